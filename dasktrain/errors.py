@@ -1,0 +1,35 @@
+"""The exceptions that dasktrain raises on purpose. Their text is meant for the user."""
+
+from __future__ import annotations
+
+
+class DasktrainError(Exception):
+    """Base class of dasktrain's errors."""
+
+    exit_status = 1
+
+
+class InputError(DasktrainError, ValueError):
+    """The input was refused, and nothing was changed."""
+
+    exit_status = 2
+
+
+class RunFailed(DasktrainError):
+    """The run ended before its last step finished. It can be continued."""
+
+
+class TrialError(DasktrainError):
+    """Ends a trial as `error` with this message alone, where a traceback would not help."""
+
+
+class SettingError(InputError):
+    """One setting is wrong. `key` is its dotted path within a desc, such as `trainer.loss`."""
+
+    def __init__(self, key: str, problem: str) -> None:
+        super().__init__(key, problem)
+        self.key = key
+        self.problem = problem
+
+    def __str__(self) -> str:
+        return f"{self.key}: {self.problem}"

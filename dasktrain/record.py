@@ -1,0 +1,83 @@
+"""A trial's record, as users hold it: from a run folder, or as `trial.parent`."""
+
+from __future__ import annotations
+
+import contextlib
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from dasktrain.errors import InputError
+from dasktrain.runner.code import ProjectCode
+
+
+@dataclass(frozen=True, kw_only=True)
+class Record:
+    """The desc of a trial, its hps and what came of it. The fields are those of `reports.json`.
+
+    Example:
+        best = dasktrain.open_run("runs/digits")["search"].best
+        print(best.hps, best.performance["val_accuracy"])
+        model = best.load_model()
+    """
+
+    step_name: str
+    worker_id: int
+    status: str
+    desc: dict[str, Any] = field(repr=False)
+    hps: dict[str, Any]
+    performance: dict[str, Any]
+    objectives: dict[str, str] = field(default_factory=dict, repr=False)
+    current_epoch: int = field(default=0, repr=False)
+    start_time: str | None = field(default=None, repr=False)
+    end_time: str | None = field(default=None, repr=False)
+    message: str | None = field(default=None, repr=False)
+    weights_file: str | None = field(default=None, repr=False)
+    parent: dict[str, Any] | None = field(default=None, repr=False)
+    host: str | None = field(default=None, repr=False)
+    devices: list[str] = field(default_factory=list, repr=False)
+    attempts: int = field(default=0, repr=False)
+    tags: Any = field(default=None, repr=False)
+    unit: str | None = field(default=None, repr=False)
+    repeat: int = field(default=0, repr=False)
+    code: str | None = field(default=None, repr=False)
+    fingerprint: str | None = field(default=None, repr=False)
+    reused_from: str | None = field(default=None, repr=False)
+
+    history: list[dict[str, Any]] = field(default_factory=list, repr=False)
+    """One mapping for each report: `epoch` and the metrics."""
+    folder: Path = field(repr=False)
+    """Where the trial's log and files are."""
+    weights_path: Path | None = field(default=None, repr=False)
+    """Where the saved model is on this machine."""
+    _code: ProjectCode | None = field(default=None, repr=False, compare=False)
+
+    @property
+    def files(self) -> list[Path]:
+        """The files in `folder`, less dasktrain's own hidden ones."""
+        hidden = self.folder / ".dasktrain"
+        found = self.folder.rglob("*")
+        return sorted(path for path in found if path.is_file() and hidden not in path.parents)
+
+    def load_model(self) -> Any:
+        """The model that this trial saved. It runs the run's stored code.
+
+        The trainer's model comes as a module on the CPU, in evaluation mode. A function's
+        comes as the state dict that it saved, or as the path of its file or folder.
+        """
+        name = f"{self.step_name} #{self.worker_id}"
+        if self.weights_path is None:
+            raise InputError(f"{name} has no weights: it saved none, or it was not kept")
+        if not self.weights_path.exists():
+            raise InputError(f"the weights of {name} are missing: {self.weights_path}")
+        if "function" in self.desc:
+            if self.weights_path.suffix != ".pt" or self.weights_path.is_dir():
+                return self.weights_path
+            import torch
+
+            return torch.load(self.weights_path, map_location="cpu", weights_only=True)
+
+        from dasktrain.training.saved import load_model
+
+        with self._code.borrowed() if self._code else contextlib.nullcontext():
+            return load_model(self.desc, self.weights_path, self.folder)

@@ -1,0 +1,1 @@
+"""What runs inside the pinned process: `Trial`, and the loading of the user's code."""
