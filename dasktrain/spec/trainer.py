@@ -1,0 +1,272 @@
+"""The settings of the built-in trainer: the `trainer` key of a desc."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, ValidationError, field_validator, model_validator
+
+from dasktrain.spec.settings import Component, Settings, explain, refuse, suggest
+
+Count = Annotated[int, Field(ge=1)]
+Positive = Annotated[float, Field(gt=0)]
+NonNegative = Annotated[float, Field(ge=0)]
+
+EVERY_SPLIT = "all"
+"""Stands for a split's name where a setting holds for each split that has none of its own."""
+
+WHOLE_TRIAL_KEYS = (
+    *("metrics", "predict", "val_split", "weights", "stages", "device", "precision"),
+    *("compile", "processes", "callbacks", "checkpoint_seconds"),
+)
+"""The keys that a stage cannot change."""
+
+
+class Optimizer(Component):
+    type: str = "adam"
+
+
+class Scheduler(Component):
+    monitor: str | None = None
+    """The metric that is passed to the scheduler's `step`."""
+
+
+class EarlyStopping(Settings):
+    metric: str | None = None
+    mode: Literal["min", "max"] | None = None
+    patience: Count = 5
+    min_delta: NonNegative = 0.0
+
+
+class Adversarial(Settings):
+    eps: Positive
+    steps: Count = 10
+    step_size: Positive | None = None
+    share: Annotated[float, Field(ge=0, le=1)] = 1.0
+    random_start: bool = True
+    range: list[float] | None = None
+
+    @field_validator("range")
+    @classmethod
+    def _low_and_high(cls, ends: list[float] | None) -> list[float] | None:
+        if ends is not None and (len(ends) != 2 or ends[0] >= ends[1]):
+            raise refuse(f"must be [low, high] with low below high, not {ends}")
+        return ends
+
+
+class Compile(Settings):
+    backend: str = "inductor"
+    mode: Literal["reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs"] | None = None
+    dynamic: bool = False
+    fullgraph: bool = False
+
+
+class Loader(Settings):
+    """Arguments of `DataLoader`. `None` leaves one to the weaker layer."""
+
+    batch_size: Count | None = None
+    shuffle: bool | None = None
+    drop_last: bool | None = None
+    sampler: Component | None = None
+    collate_fn: Component | None = None
+    num_workers: Annotated[int, Field(ge=0)] | None = None
+    worker_init_fn: Component | None = None
+    prefetch_factor: Count | None = None
+    persistent_workers: bool | None = None
+    timeout: NonNegative | None = None
+    pin_memory: bool | None = None
+
+
+_ORDER_KEYS = ("shuffle", "drop_last", "sampler")
+_WORKER_KEYS = ("worker_init_fn", "prefetch_factor", "persistent_workers", "timeout")
+
+
+class Trainer(Settings):
+    """Every key is optional. docs/trainer.md says what each one does."""
+
+    epochs: Count = 10
+    batch_size: Count = 32
+    optimizer: Optimizer = Field(default_factory=Optimizer)
+    loss: Component | None = None
+    scheduler: Scheduler | None = None
+    scheduler_interval: Literal["epoch", "batch"] | None = None
+    accumulate: Count = 1
+    clip_norm: Positive | None = None
+    clip_value: Positive | None = None
+    metrics: dict[str, Component] | None = None
+    predict: Component | None = None
+    val_split: Annotated[float, Field(gt=0, lt=1)] | None = None
+    loader: dict[str, Loader] = Field(default_factory=dict)
+    transform: dict[str, Component] = Field(default_factory=dict)
+    target_transform: dict[str, Component] = Field(default_factory=dict)
+    early_stopping: EarlyStopping | None = None
+    weights: Literal["best", "last"] = "best"
+    adversarial: Adversarial | None = None
+    stages: Annotated[list[dict[str, Any]], Field(min_length=1)] | None = None
+    device: Literal["auto", "cpu", "cuda"] = "auto"
+    precision: Literal["fp32", "bf16", "fp16"] = "fp32"
+    compile: Compile | None = None
+    processes: Count | None = None
+    callbacks: dict[str, Component] = Field(default_factory=dict)
+    validate_every: Count = 1
+    log_every: Count | None = None
+    checkpoint_seconds: NonNegative = 30.0
+
+    def by_stage(self) -> list[Trainer]:
+        """The settings of each entry of `stages`, or just these if there is none."""
+        return [self._with(changes) for changes in self.stages] if self.stages else [self]
+
+    def loader_of(self, split: str) -> Loader:
+        """The split's own arguments over the shared ones. Only `train` shares the row order."""
+        shared = dict(self.loader.get(EVERY_SPLIT) or ())
+        if split != "train":
+            shared.update(dict.fromkeys(_ORDER_KEYS))
+        own = {key: value for key, value in self.loader.get(split) or () if value is not None}
+        return Loader.model_construct(**{**shared, **own})
+
+    def attack(self) -> Adversarial | None:
+        """The attack that scores are taken under: the shared one, else the last stage's."""
+        attacks = [stage.adversarial for stage in (*self.by_stage(), self) if stage.adversarial]
+        return attacks[-1] if attacks else None
+
+    def _with(self, changes: Mapping[str, Any]) -> Trainer:
+        shared = self.model_dump(exclude={"stages"}, exclude_defaults=True)
+        shared["optimizer"] = self.optimizer.model_dump()
+        changes = dict(changes)
+        for key, spell_out in (
+            ("loader", _loader_by_split),
+            ("transform", _component_by_split),
+            ("target_transform", _component_by_split),
+        ):
+            if key in changes:
+                changes[key] = spell_out(changes[key])
+        if changes.get("scheduler", ...) is None:
+            shared.pop("scheduler_interval", None)
+        return Trainer.model_validate(_merged(shared, changes))
+
+    @field_validator("metrics", "callbacks", mode="before")
+    @classmethod
+    def _name_each(cls, value: Any) -> Any:
+        if isinstance(value, str) or (isinstance(value, Mapping) and "type" in value):
+            value = [value]
+        if not isinstance(value, list):
+            return value
+        named = {}
+        for index, entry in enumerate(value):
+            kind = entry.get("type") if isinstance(entry, Mapping) else entry
+            if not isinstance(kind, str):
+                raise refuse("must be a name, or {type: NAME, ...arguments}", index)
+            name = kind.partition("@")[0].rpartition(":")[2].rpartition(".")[2]
+            if name in named:
+                raise refuse(f'"{name}" comes twice; name each, as in {{a: ..., b: ...}}', index)
+            named[name] = entry
+        return named
+
+    @field_validator("metrics")
+    @classmethod
+    def _loss_is_taken(cls, value: dict[str, Component] | None) -> dict[str, Component] | None:
+        if value and "loss" in value:
+            raise refuse('"loss" is always reported; remove it, or choose another name', "loss")
+        return value
+
+    @field_validator("transform", "target_transform", mode="before")
+    @classmethod
+    def _transform_by_split(cls, value: Any) -> Any:
+        return _component_by_split(value)
+
+    @field_validator("loader", mode="before")
+    @classmethod
+    def _arguments_by_split(cls, value: Any) -> Any:
+        return _loader_by_split(value)
+
+    @field_validator("compile", mode="before")
+    @classmethod
+    def _on_or_off(cls, value: Any) -> Any:
+        return ({} if value else None) if isinstance(value, bool) else value
+
+    @field_validator("stages", mode="before")
+    @classmethod
+    def _numbered(cls, value: Any) -> Any:
+        if not isinstance(value, Mapping):
+            return value
+        by_number = {str(key): stage for key, stage in value.items()}
+        if set(by_number) != {str(number) for number in range(len(value))}:
+            raise refuse("must be a list, or a mapping whose keys count from 0 without a gap")
+        return [by_number[str(number)] for number in range(len(value))]
+
+    @model_validator(mode="after")
+    def _each_key_has_an_effect(self) -> Self:
+        if self.stages:
+            self._check_stages(self.stages)
+            return self
+        if self.scheduler_interval and not self.scheduler:
+            raise refuse("has no effect without a scheduler", "scheduler_interval")
+        if self.scheduler and self.scheduler.monitor and self.scheduler_interval == "batch":
+            raise refuse("must be epoch for a scheduler with a monitor", "scheduler_interval")
+        if self.processes and self.processes > self.batch_size:
+            raise refuse(f"is more than the {self.batch_size} rows of a batch", "processes")
+        for split in self.loader:
+            self._check_loader(split)
+        return self
+
+    def _check_stages(self, stages: list[dict[str, Any]]) -> None:
+        for number, changes in enumerate(stages):
+            for key in changes:
+                if key in WHOLE_TRIAL_KEYS:
+                    raise refuse("holds for all stages; set it on trainer", "stages", number, key)
+            try:
+                self._with(changes)
+            except ValidationError as error:
+                path, problem = next(explain(error, changes))
+                raise refuse(problem, "stages", number, *path) from None
+
+    def _check_loader(self, split: str) -> None:
+        own, whole = self.loader[split], self.loader_of(split)
+        place = ("loader",) if split == EVERY_SPLIT else ("loader", split)
+        if split in ("train", EVERY_SPLIT):
+            if own.batch_size:
+                raise refuse("use trainer.batch_size for training", *place, "batch_size")
+            order = self.loader_of("train")
+            if order.sampler and order.shuffle:
+                raise refuse("has no effect with a sampler", *place, "shuffle")
+        else:
+            for key in _ORDER_KEYS:
+                if getattr(own, key):
+                    raise refuse("is for train alone: scores count every row once", *place, key)
+        users = self.loader.values() if split == EVERY_SPLIT else [whole]
+        for key in _WORKER_KEYS:
+            if getattr(own, key) and not any(each.num_workers for each in users):
+                raise refuse("has no effect without num_workers", *place, key)
+
+
+def _component_by_split(value: Any) -> Any:
+    if isinstance(value, str) or (isinstance(value, Mapping) and "type" in value):
+        return {EVERY_SPLIT: value}
+    return value
+
+
+def _loader_by_split(value: Any) -> Any:
+    if not isinstance(value, Mapping):
+        return value
+    splits = {key: entry for key, entry in value.items() if key not in Loader.model_fields}
+    for key, entry in splits.items():
+        if entry is not None and not isinstance(entry, Mapping):
+            raise refuse(f"unknown key; {suggest(key, Loader.model_fields)}", key)
+    if shared := {key: entry for key, entry in value.items() if key not in splits}:
+        splits[EVERY_SPLIT] = {**(splits.get(EVERY_SPLIT) or {}), **shared}
+    return splits
+
+
+def _merged(weaker: Any, stronger: Any) -> Any:
+    """A stage's changes over the shared settings, by the rules that merge a pipeline's layers."""
+    if not isinstance(weaker, Mapping):
+        return stronger
+    if isinstance(stronger, str) and stronger == weaker.get("type"):
+        return weaker
+    if not isinstance(stronger, Mapping):
+        return stronger
+    if stronger.get("type", weaker.get("type")) != weaker.get("type"):
+        return stronger
+    merged = {**weaker, **{key: _merged(weaker.get(key), new) for key, new in stronger.items()}}
+    return {key: value for key, value in merged.items() if value is not None}
