@@ -1,0 +1,1 @@
+"""The built-in trainer. `entry` holds its two trial functions."""

@@ -1,0 +1,118 @@
+"""Callbacks: objects with any of a few hooks, and state that is saved with each checkpoint."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from pathlib import PurePath
+from typing import Any
+
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from dasktrain.errors import SettingError, TrialError
+from dasktrain.spec.settings import Component, suggest
+from dasktrain.spec.trainer import EarlyStopping
+from dasktrain.training.components import check_arguments, find_reference
+from dasktrain.training.goals import Goal
+
+HOOKS = ("on_start", "on_epoch_start", "on_batch_end", "on_epoch_end", "on_end")
+
+
+@dataclass(kw_only=True, slots=True)
+class Training:
+    """What a hook is given. Its public names are part of dasktrain's interface."""
+
+    model: nn.Module
+    rank: int
+    optimizer: Optimizer | None = None
+    stage: int = 0
+    epoch: int = 0
+    step: int = 0
+    loss: Tensor | None = None
+    metrics: dict[str, Any] = field(default_factory=dict)
+    stopping: bool = False
+    files: dict[str, bytes] = field(default_factory=dict)
+
+    def stop(self) -> None:
+        """End this stage when the epoch is over."""
+        self.stopping = True
+
+    def save_file(self, name: str, content: str | bytes) -> None:
+        """Put a file into the trial's folder with the next checkpoint."""
+        if PurePath(name).name != name or name.startswith("."):
+            raise TrialError(f"save_file takes a plain file name, not {name!r}")
+        self.files[name] = content.encode() if isinstance(content, str) else content
+
+
+class Callbacks:
+    def __init__(self, callbacks: Mapping[str, Any]) -> None:
+        self._callbacks = dict(callbacks)
+
+    @classmethod
+    def build(cls, settings: Mapping[str, Component]) -> Callbacks:
+        callbacks = {}
+        # By name, since a mapping's order is no part of a desc.
+        for name, component in sorted(settings.items()):
+            key = f"trainer.callbacks.{name}"
+            callbacks[name] = find_reference(key, component.type)(**component.arguments)
+            _check_hooks(key, callbacks[name])
+        return cls(callbacks)
+
+    def hooks(self, hook: str) -> list[Callable[[Training], None]]:
+        return [getattr(each, hook) for each in self._callbacks.values() if hasattr(each, hook)]
+
+    def call(self, hook: str, training: Training) -> None:
+        for function in self.hooks(hook):
+            function(training)
+
+    def state_dict(self) -> dict[str, Any]:
+        callbacks = self._callbacks.items()
+        return {name: each.state_dict() for name, each in callbacks if hasattr(each, "state_dict")}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        for name, saved in state.items():
+            self._callbacks[name].load_state_dict(saved)
+
+
+class StopEarly:
+    """Ends a stage after `patience` validations in a row that were no better than the best."""
+
+    def __init__(self, settings: EarlyStopping, goal: Goal) -> None:
+        self._settings, self._goal = settings, goal
+        self._best: float | None = None
+        self._misses = 0
+
+    def on_epoch_end(self, training: Training) -> None:
+        value = self._goal.value_in(training.metrics)
+        if self._goal.improves(value, self._best, by=self._settings.min_delta):
+            self._best, self._misses = value, 0
+            return
+        self._misses += 1
+        if self._misses >= self._settings.patience:
+            training.stop()
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"best": self._best, "misses": self._misses}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._best, self._misses = state["best"], state["misses"]
+
+
+def check_callback(key: str, component: Component) -> None:
+    make = find_reference(key, component.type)
+    check_arguments(key, make, component.arguments)
+    if inspect.isclass(make):
+        _check_hooks(key, make)
+
+
+def _check_hooks(key: str, callback: Any) -> None:
+    hooks = [n for n in dir(callback) if n.startswith("on_") and callable(getattr(callback, n))]
+    for name in hooks:
+        if name not in HOOKS:
+            raise SettingError(key, f"{name} would never be called; {suggest(name, HOOKS)}")
+    if not hooks:
+        raise SettingError(key, f"has none of the hooks {', '.join(HOOKS)}")
+    if hasattr(callback, "state_dict") != hasattr(callback, "load_state_dict"):
+        raise SettingError(key, "needs both state_dict and load_state_dict, or neither")

@@ -1,0 +1,157 @@
+"""Checks of a desc that need torch or the user's code, made before any trial runs."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+
+from dasktrain.errors import SettingError
+from dasktrain.spec.data import BuiltinData, builtin_data, check_builtin
+from dasktrain.spec.settings import Component, is_reference, suggest
+from dasktrain.spec.trainer import EVERY_SPLIT, Trainer
+from dasktrain.training.callbacks import check_callback
+from dasktrain.training.components import (
+    FUNCTION_ARGUMENTS,
+    check_arguments,
+    check_function,
+    find_reference,
+    parameters_of,
+)
+from dasktrain.training.facts import asked_by
+from dasktrain.training.goals import (
+    all_goals,
+    check_goal,
+    implied_task,
+    objective_goals,
+    scheduler_goal,
+    stopping_goal,
+)
+from dasktrain.training.job import DEFAULT_OBJECTIVES
+from dasktrain.training.metrics import CLASS_METRICS, check_metric
+from dasktrain.training.optimizers import check_optimizer
+from dasktrain.training.task import check_loss, kind_of_loss
+
+
+def check_desc(desc: Mapping[str, Any], *, evaluate: bool, objectives: Mapping[str, str]) -> None:
+    """Raise `SettingError` for what would fail, or have no effect, once the trial runs.
+
+    It imports the user's code, but calls neither their data nor their model.
+    """
+    check_builtin(desc)
+    _check_factories(desc)
+    trainer = Trainer.model_validate(desc.get("trainer", {}))
+    objectives = objectives or DEFAULT_OBJECTIVES
+    data = builtin_data(desc["data"])
+    splits = _splits_of(data) if data else None
+    _check_shared(trainer)
+    for number, stage in enumerate(trainer.by_stage()):
+        try:
+            _check_stage(stage, objectives, None if evaluate else splits)
+        except SettingError as error:
+            key = error.key.removeprefix("trainer.")
+            if trainer.stages and key.partition(".")[0] in trainer.stages[number]:
+                raise SettingError(f"trainer.stages.{number}.{key}", error.problem) from None
+            raise
+    for goal in objective_goals(objectives) if evaluate else all_goals(trainer, objectives):
+        check_goal(goal, trainer, splits, evaluate)
+    if data:
+        from dasktrain.training.sources.loading import check_files
+
+        if trainer.val_split and "val" in data.splits and not evaluate:
+            raise SettingError("trainer.val_split", "has no effect with data.splits.val")
+        check_files(data, implied_task(trainer, objectives))
+
+
+def references(desc: Mapping[str, Any]) -> list[str]:
+    """The import names of the user's code in a desc."""
+    trainer = Trainer.model_validate(desc.get("trainer", {}))
+    found = [Component.model_validate(desc[key]).type for key in ("model", "data") if key in desc]
+    for stage in trainer.by_stage():
+        found += _names_in(stage.model_dump())
+    return sorted({name for name in found if is_reference(name)})
+
+
+def _names_in(value: Any) -> Iterator[str]:
+    if isinstance(value, Mapping):
+        for key, item in value.items():
+            if key in ("type", *FUNCTION_ARGUMENTS) and isinstance(item, str):
+                yield item
+            elif key == "schedulers" and isinstance(item, list):
+                for part in item:
+                    yield from [part] if isinstance(part, str) else _names_in(part)
+            elif "type" not in value:  # a component's other arguments are the user's business
+                yield from _names_in(item)
+
+
+def _splits_of(data: BuiltinData) -> set[str]:
+    return {"train", "val", *data.splits, *(["test"] if data.test_split else [])}
+
+
+def _check_factories(desc: Mapping[str, Any]) -> None:
+    for key in ("model", "data"):
+        component = Component.model_validate(desc[key])
+        if component.is_builtin:
+            continue
+        make = find_reference(key, component.type)
+        if isinstance(make, torch.nn.Module):
+            problem = (
+                "is a model that was already made; name its class, or a function that makes it"
+            )
+            raise SettingError(key, f'"{component.type}" {problem}')
+        if key == "model":
+            supplied = list(asked_by(make, component.arguments))
+        else:
+            supplied = [name for name in parameters_of(make) or () if name == "data_seed"]
+        check_arguments(key, make, dict.fromkeys(supplied) | component.arguments)
+
+
+def _check_shared(trainer: Trainer) -> None:
+    for name, metric in (trainer.metrics or {}).items():
+        key = f"trainer.metrics.{name}"
+        check_metric(key, metric)
+        if metric.type == "adversarial_accuracy" and not trainer.attack():
+            raise SettingError(key, "needs an attack; add trainer.adversarial")
+        numbers = kind_of_loss(trainer.loss) == "regression" and not trainer.predict
+        if metric.type in CLASS_METRICS and numbers:
+            raise SettingError(
+                key, "needs classes, but the loss is for numbers; set trainer.predict"
+            )
+    for name, callback in trainer.callbacks.items():
+        check_callback(f"trainer.callbacks.{name}", callback)
+    if trainer.predict:
+        check_function("trainer.predict", trainer.predict, positional=1)
+    if trainer.compile:
+        backend, known = trainer.compile.backend, torch.compiler.list_backends(())  # type: ignore[no-untyped-call]
+        if backend not in known:
+            problem = f"unknown value {backend!r}; {suggest(backend, known)}"
+            raise SettingError("trainer.compile.backend", problem)
+
+
+def _check_stage(stage: Trainer, objectives: Mapping[str, str], splits: set[str] | None) -> None:
+    check_optimizer(stage)
+    if stage.loss:
+        check_loss(stage.loss)
+    for key in ("transform", "target_transform", "loader"):
+        for split, entry in getattr(stage, key).items():
+            place = f"trainer.{key}" if split == EVERY_SPLIT else f"trainer.{key}.{split}"
+            if splits and split not in (*splits, EVERY_SPLIT):
+                raise SettingError(place, f"the data has no such split; {suggest(split, splits)}")
+            if key != "loader":
+                check_function(place, entry, positional=1)
+                continue
+            for name in ("collate_fn", "worker_init_fn"):
+                if function := getattr(entry, name):
+                    check_function(f"{place}.{name}", function, positional=1)
+            if entry.sampler:
+                make = find_reference(f"{place}.sampler", entry.sampler.type)
+                check_arguments(f"{place}.sampler", make, entry.sampler.arguments, positional=1)
+    follows_plateau = stage.scheduler and stage.scheduler.is_builtin
+    for key, goal in (
+        ("trainer.early_stopping", stopping_goal(stage, objectives)),
+        ("trainer.scheduler", scheduler_goal(stage, objectives) if follows_plateau else None),
+    ):
+        if goal and not goal.mode:
+            check_goal(goal, stage, splits, evaluate=False)
+            raise SettingError(f"{key}.mode", f"is required for {goal.metric}: min or max")

@@ -1,0 +1,129 @@
+"""A trial's data: loaded once for each runner, and divided into stages and splits."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+
+from dasktrain.errors import TrialError
+from dasktrain.spec.data import builtin_data
+from dasktrain.spec.settings import Component, suggest
+from dasktrain.spec.trainer import EVERY_SPLIT, Trainer
+from dasktrain.training.components import find_reference, parameters_of
+from dasktrain.training.goals import all_goals, implied_task, is_validated
+from dasktrain.training.job import Job
+from dasktrain.training.seeds import seed_all
+from dasktrain.training.splits import Split, as_split, as_stages
+
+DEFAULT_VAL_SPLIT = 0.2
+
+
+@dataclass(frozen=True, kw_only=True)
+class Data:
+    train: list[Split]
+    """One for each stage."""
+    others: dict[str, Split]
+    held_out: list[Split] = field(default_factory=list)
+    """Each stage's `val`, when that was taken from its training rows."""
+    val_split: float | None = None
+    unread: tuple[str, ...] = ()
+    """The splits of built-in data that this step has no use for."""
+    preprocessing: dict[str, Any] | None = None
+    """What a built-in data type learned from the training rows, as plain data."""
+    facts: dict[str, Any] = field(default_factory=dict)
+    """What is known of the answers that a model factory can ask for."""
+    vectors: tuple[torch.Tensor, torch.Tensor] | None = None
+    """Positions in the vocabulary, and the pretrained vectors of those words."""
+    notes: tuple[str, ...] = ()
+    """How the data was read, for the log."""
+    measured: dict[str, Any] = field(default_factory=dict)
+    """Facts that took a pass over the rows, kept for the runner's next trials."""
+
+    def scored(self, stage: int) -> dict[str, Split]:
+        """Every split but `train`."""
+        if not self.held_out:
+            return self.others
+        return {"val": self.held_out[min(stage, len(self.held_out) - 1)], **self.others}
+
+
+def load_data(
+    job: Job, cache: dict[str, Any], inherited: Mapping[str, Any], *, evaluate: bool
+) -> Data:
+    """`inherited` is what the parent saved beside its weights, if the trial starts from them."""
+    share = job.trainer.val_split or inherited.get("val_split")
+    goals = all_goals(job.trainer, job.objectives)
+    if not share and any(goal.metric.startswith("val_") for goal in goals):
+        share = DEFAULT_VAL_SPLIT
+    settings = builtin_data(job.desc["data"])
+    key = [job.desc["data"], job.data_seed]
+    if settings:
+        task, learned = implied_task(job.trainer, job.objectives), inherited.get("preprocessing")
+        key += [share, task, learned, evaluate]
+    text = json.dumps(key, sort_keys=True)
+    if cache.get("data_key") != text:
+        # One data set at a time, and the old one goes first: two may not fit.
+        cache.update(data_key=None, data=None, divided=(None, None))
+        if settings:
+            from dasktrain.training.sources.loading import load_builtin
+
+            data = load_builtin(job, settings, share, task, learned, evaluate=evaluate)
+        else:
+            data = _load_own(job)
+        cache.update(data_key=text, data=data)
+    data = cache["data"]
+    if not evaluate:
+        _check_fit(job.trainer, data)
+    if share and not settings and "val" not in data.others:
+        if cache["divided"][0] != share:
+            parts = [split.with_val(share, job.data_seed) for split in data.train]
+            train, held_out = [part[0] for part in parts], [part[1] for part in parts]
+            note = f"val is {share:.0%} of the training rows"
+            changed = replace(data, train=train, held_out=held_out, val_split=share, notes=(note,))
+            cache["divided"] = (share, changed)
+        data = cache["divided"][1]
+    return data
+
+
+def validated_splits(data: Data, stage: int) -> dict[str, Split]:
+    return {name: split for name, split in data.scored(stage).items() if is_validated(name)}
+
+
+def _load_own(job: Job) -> Data:
+    component = Component.model_validate(job.desc["data"])
+    make, arguments = find_reference("data", component.type), component.arguments
+    if "data_seed" in (parameters_of(make) or ()):
+        arguments.setdefault("data_seed", job.data_seed)
+    seed_all(job.data_seed)
+    splits = make(**arguments)
+    if not isinstance(splits, Mapping) or not all(isinstance(name, str) for name in splits):
+        raise TrialError(
+            f"data: {component.type} returned a {type(splits).__name__}; it must return a "
+            'mapping from split names, such as {"train": ..., "val": ...}'
+        )
+    return Data(
+        train=as_stages(splits["train"]) if "train" in splits else [],
+        others={name: as_split(name, each) for name, each in splits.items() if name != "train"},
+    )
+
+
+def _check_fit(trainer: Trainer, data: Data) -> None:
+    """Refuse settings that this data would leave without an effect."""
+    if not data.train:
+        raise TrialError(f'data: there is no split "train", only: {", ".join(data.others)}')
+    if trainer.val_split and "val" in data.others:
+        raise TrialError("trainer.val_split has no effect, as the data has a val split; remove it")
+    if trainer.stages and len(data.train) not in (1, len(trainer.stages)):
+        raise TrialError(
+            f"trainer.stages has {len(trainer.stages)} entries, "
+            f"but the data's train lists {len(data.train)} data sets"
+        )
+    known = {"train", "val", *data.others, *data.unread}
+    for stage in trainer.by_stage():
+        for key in ("loader", "transform", "target_transform"):
+            for name in getattr(stage, key).keys() - known - {EVERY_SPLIT}:
+                problem = f"the data has no such split; {suggest(name, known)}"
+                raise TrialError(f"trainer.{key}.{name}: {problem}")

@@ -1,0 +1,68 @@
+"""The trial functions of the built-in trainer."""
+
+from __future__ import annotations
+
+import contextlib
+import time
+from collections.abc import Iterator
+
+from dasktrain.errors import InputError, TrialError
+from dasktrain.runner.trial import TrainerTrial
+from dasktrain.training.checkpoint import Files, weights_of
+from dasktrain.training.devices import count_processes, take_place
+from dasktrain.training.job import Job
+from dasktrain.training.loop import Loop
+from dasktrain.training.metrics import as_number
+from dasktrain.training.parallel import train_in_processes
+from dasktrain.training.scoring import score
+from dasktrain.training.setup import Setup
+
+
+def train(trial: TrainerTrial) -> dict[str, float]:
+    """Train the desc's model, and return the metrics of the weights that were saved."""
+    with _plain_errors():
+        job = Job.of(trial)
+        if (processes := count_processes(job)) > 1:
+            return train_in_processes(job, processes, trial.code, trial)
+        return Loop(Setup(job, take_place(job), trial.cache, evaluate=False), trial).run()
+
+
+def evaluate(trial: TrainerTrial) -> dict[str, float]:
+    """Score the parent's weights on every split but `train`."""
+    with _plain_errors():
+        job = Job.of(trial)
+        if job.parent_folder is None:
+            raise TrialError("there are no weights to evaluate: the trial has no parent")
+        setup = Setup(job, take_place(job), trial.cache, evaluate=True)
+        stages = job.trainer.by_stage()
+        splits = setup.batches(stages[-1], setup.data.scored(len(setup.data.train)))
+        if not splits:
+            raise TrialError("data: there is no split but train, so nothing can be evaluated")
+        weights, task, started = weights_of(setup.model), setup.task(stages[-1]), time.monotonic()
+        under_attack = setup.metrics.under_attack or ["adversarial_accuracy"]
+        try:
+            scores, totals = score(setup, task, splits, under_attack)
+        finally:
+            for batches in splits.values():
+                batches.close()
+        performance = {name: as_number(name, value) for name, value in scores.items()}
+        print(", ".join(f"{name} {value:.5g}" for name, value in performance.items()))
+        counts = {split: each.by_class(setup.classes) for split, each in totals.items()}
+        stats = {
+            "performance": performance,
+            "epochs": 0,
+            "val_seconds": round(time.monotonic() - started, 3),
+            "classes": {split: each for split, each in counts.items() if each},
+        }
+        trial.commit(0, Files(setup.model_files(task.kind, stats)))
+        trial.save_model(weights)
+        return performance
+
+
+@contextlib.contextmanager
+def _plain_errors() -> Iterator[None]:
+    """A setting or a data file that is refused this late needs no traceback either."""
+    try:
+        yield
+    except InputError as error:
+        raise TrialError(str(error)) from None

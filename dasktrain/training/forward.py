@@ -1,0 +1,74 @@
+"""Calling the model on a batch's inputs, whatever their form, at the trial's precision."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from dasktrain.training.components import is_required, parameters_of
+from dasktrain.training.nested import map_tensors
+
+_AUTOCAST = {"bf16": torch.bfloat16, "fp16": torch.float16}
+_HALF = tuple(_AUTOCAST.values())
+
+
+def weight_dtype(model: nn.Module) -> torch.dtype:
+    floats = (each.dtype for each in model.parameters() if each.is_floating_point())
+    return next(floats, torch.float32)
+
+
+class Forward:
+    """Calls `model`, or the `wrapper` that compiles or distributes it."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        precision: str,
+        device: torch.device,
+        wrapper: Callable[..., Any] | None = None,
+    ) -> None:
+        self.model = model
+        self._call = model if wrapper is None else wrapper
+        self._autocast = _AUTOCAST.get(precision)
+        self._device_type = device.type
+
+    def __call__(self, inputs: Any) -> Any:
+        """The outputs, at least as precise as float32, which the loss needs."""
+        if self._autocast is None:
+            outputs = self._apply(inputs)
+        else:
+            with torch.autocast(self._device_type, self._autocast):
+                outputs = self._apply(inputs)
+        return map_tensors(_widened, outputs)
+
+    def _apply(self, inputs: Any) -> Any:
+        if isinstance(inputs, Tensor):
+            return self._call(inputs)
+        names, required, open_ended = self._signature
+        if isinstance(inputs, Mapping):
+            if open_ended and (len(inputs) > 1 or not required):
+                return self._call(**inputs)
+            if named := {key: value for key, value in inputs.items() if key in names}:
+                return self._call(**named)
+            if len(inputs) == 1:
+                return self._call(*inputs.values())
+        elif isinstance(inputs, (tuple, list)) and (len(names) >= len(inputs) or not required):
+            return self._call(*inputs)
+        return self._call(inputs)
+
+    @cached_property
+    def _signature(self) -> tuple[set[str], int, bool]:
+        parameters = (parameters_of(self.model.forward) or {}).values()
+        return (
+            {each.name for each in parameters},
+            sum(map(is_required, parameters)),
+            any(each.kind is each.VAR_KEYWORD for each in parameters),
+        )
+
+
+def _widened(tensor: Tensor) -> Tensor:
+    return tensor.float() if tensor.dtype in _HALF else tensor

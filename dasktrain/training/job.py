@@ -1,0 +1,61 @@
+"""What the trainer is asked to do, and where its results go."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Protocol
+
+from dasktrain.runner.trial import TrainerTrial
+from dasktrain.spec.data import data_paths
+from dasktrain.spec.trainer import Trainer
+
+DEFAULT_OBJECTIVES = {"val_loss": "min"}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Job:
+    """A trial as plain values, so that each process of a parallel trial can have a copy."""
+
+    desc: Mapping[str, Any]
+    trainer: Trainer
+    objectives: Mapping[str, str]
+    seed: int
+    data_seed: int
+    smoke: bool
+    cpus: int
+    gpus: int
+    folder: Path
+    paths: Mapping[str, Path]
+    """Where each path that a built-in data type names lies on this node."""
+    parent_weights: Path | None
+    parent_folder: Path | None
+
+    @classmethod
+    def of(cls, trial: TrainerTrial) -> Job:
+        parent = trial.parent if trial.start_from_parent else None
+        return cls(
+            desc=dict(trial.desc),
+            trainer=Trainer.model_validate(trial.desc.get("trainer", {})),
+            objectives=dict(trial.objectives or DEFAULT_OBJECTIVES),
+            seed=trial.seed,
+            data_seed=trial.data_seed,
+            smoke=trial.smoke,
+            cpus=trial.cpus,
+            gpus=trial.gpus,
+            folder=trial.folder,
+            paths={path: trial.locate(path) for _, path in data_paths(trial.desc["data"])},
+            parent_weights=parent and parent.weights_path,
+            parent_folder=parent and parent.folder,
+        )
+
+
+class Sink(Protocol):
+    """The part of `TrainerTrial` that takes results."""
+
+    def report_epoch(self, metrics: Mapping[str, Any], epoch: int, *, last: bool) -> None: ...
+
+    def commit(self, epoch: int, write: Callable[[Path], None]) -> None: ...
+
+    def save_model(self, model: Any) -> None: ...

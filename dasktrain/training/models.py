@@ -1,0 +1,147 @@
+"""The built-in models, and making a desc's model."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from dasktrain.errors import TrialError
+from dasktrain.spec.data import CnnModel, LstmModel, MlpModel, builtin_model
+from dasktrain.spec.settings import Component
+from dasktrain.training.components import find_reference
+
+
+def model_factory(model: str | Mapping[str, Any]) -> tuple[Callable[..., Any], dict[str, Any]]:
+    """What makes the model of a desc, and the arguments that the desc gives it."""
+    component = Component.model_validate(model)
+    if settings := builtin_model(model):
+        return functools.partial(_BUILTIN[component.type], settings), {}
+    return find_reference("model", component.type), component.arguments
+
+
+def build_model(model: str | Mapping[str, Any], facts: Mapping[str, Any]) -> nn.Module:
+    """`facts` are the answers to what the factory asks about the data."""
+    factory, arguments = model_factory(model)
+    if "input_shape" in facts:
+        facts = {**facts, "input_shape": tuple(facts["input_shape"])}
+    built = factory(**{**facts, **arguments})
+    if not isinstance(built, nn.Module):
+        raise TrialError(f"model: it returned a {type(built).__name__}, not a torch.nn.Module")
+    return built
+
+
+def copy_vectors(model: nn.Module, words: int, positions: Tensor, vectors: Tensor) -> None:
+    """Put pretrained vectors into the embedding that has a row for each of the `words`."""
+    for module in model.modules():
+        if isinstance(module, (nn.Embedding, nn.EmbeddingBag)) and module.num_embeddings == words:
+            if module.embedding_dim != vectors.shape[1]:
+                raise TrialError(
+                    f"data.vectors has {vectors.shape[1]} numbers for each word, "
+                    f"but the model's embedding has {module.embedding_dim}"
+                )
+            module.weight.detach()[positions] = vectors.to(module.weight.dtype)
+            return
+    raise TrialError(f"data.vectors has no effect: the model has no embedding with {words} rows")
+
+
+class Head(nn.Linear):
+    """A last layer whose outputs start at the scale of the targets, be they prices or grams."""
+
+    def __init__(self, inputs: int, outputs: int, mean: float | None, std: float | None) -> None:
+        super().__init__(inputs, outputs)
+        self.mean, self.std = mean, std
+
+    def forward(self, input: Tensor) -> Tensor:
+        outputs = super().forward(input)
+        return outputs if self.mean is None else outputs.float() * (self.std or 1.0) + self.mean
+
+
+class AsFloat(nn.Module):
+    """Rows of whole numbers, such as counts or bytes, in a shape that the next layer takes."""
+
+    def __init__(self, shape: Sequence[int]) -> None:
+        super().__init__()
+        self.shape = tuple(shape)
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        return (inputs if inputs.is_floating_point() else inputs.float()).reshape(-1, *self.shape)
+
+
+def mlp(
+    settings: MlpModel,
+    input_shape: Sequence[int],
+    num_outputs: int,
+    target_mean: float | None = None,
+    target_std: float | None = None,
+) -> nn.Module:
+    size = math.prod(input_shape)
+    layers: list[nn.Module] = [AsFloat([size])]
+    for _ in range(settings.depth):
+        layers += [nn.Linear(size, settings.width), nn.ReLU(), nn.Dropout(settings.dropout)]
+        size = settings.width
+    return nn.Sequential(*layers, Head(size, num_outputs, target_mean, target_std))
+
+
+def cnn(
+    settings: CnnModel,
+    input_shape: Sequence[int],
+    num_outputs: int,
+    target_mean: float | None = None,
+    target_std: float | None = None,
+) -> nn.Module:
+    if len(input_shape) not in (2, 3):
+        raise TrialError(f"model: cnn needs [channels, height, width], not {list(input_shape)}")
+    channels, height, width = (1, *input_shape)[-3:]
+    layers: list[nn.Module] = [AsFloat([channels, height, width])]
+    for block in range(settings.depth):
+        wider = settings.width * 2**block
+        # Unlike batch norm, group norm does not mind how a batch is cut up.
+        layers += [nn.Conv2d(channels, wider, 3, padding=1), nn.GroupNorm(1, wider), nn.ReLU()]
+        layers.append(nn.MaxPool2d(2, ceil_mode=True))
+        channels, height, width = wider, -(-height // 2), -(-width // 2)
+    height, width = min(height, 4), min(width, 4)
+    layers += [nn.AdaptiveAvgPool2d((height, width)), nn.Flatten(), nn.Dropout(settings.dropout)]
+    head = Head(channels * height * width, num_outputs, target_mean, target_std)
+    return nn.Sequential(*layers, head)
+
+
+class Lstm(nn.Module):
+    """Reads word numbers, where 0 is padding, and pools each feature's highest value."""
+
+    def __init__(
+        self,
+        settings: LstmModel,
+        vocabulary: Sequence[str],
+        num_outputs: int,
+        embedding_dim: int | None = None,
+        target_mean: float | None = None,
+        target_std: float | None = None,
+    ) -> None:
+        super().__init__()
+        size = settings.embedding_dim or embedding_dim or 64
+        self.embedding = nn.Embedding(len(vocabulary), size, padding_idx=0)
+        self.lstm = nn.LSTM(
+            size,
+            settings.width,
+            settings.depth,
+            batch_first=True,
+            bidirectional=settings.bidirectional,
+        )
+        self.dropout = nn.Dropout(settings.dropout)
+        features = settings.width * (2 if settings.bidirectional else 1)
+        self.head = Head(features, num_outputs, target_mean, target_std)
+
+    def forward(self, words: Tensor) -> Tensor:
+        states, _ = self.lstm(self.dropout(self.embedding(words)))
+        # No state is below -1, so padding never wins.
+        pooled = torch.amax(states.masked_fill((words == 0).unsqueeze(-1), -1.0), dim=1)
+        outputs: Tensor = self.head(self.dropout(pooled))
+        return outputs
+
+
+_BUILTIN: dict[str, Callable[..., nn.Module]] = {"mlp": mlp, "cnn": cnn, "lstm": Lstm}

@@ -1,0 +1,192 @@
+"""Optimizers and learning rate schedulers, from their settings."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from pydantic import ValidationError
+from torch import nn, optim
+from torch.optim import lr_scheduler
+
+from dasktrain.errors import SettingError
+from dasktrain.spec.settings import Component
+from dasktrain.spec.trainer import Trainer
+from dasktrain.training.components import (
+    Catalogue,
+    check_arguments,
+    is_required,
+    parameters_of,
+    with_functions,
+)
+
+
+def _subclasses(module: Any, base: type) -> dict[str, type]:
+    return {
+        name: cls
+        for name, cls in vars(module).items()
+        if inspect.isclass(cls) and issubclass(cls, base) and cls is not base and name[0] != "_"
+    }
+
+
+OPTIMIZERS = Catalogue(_subclasses(optim, optim.Optimizer))
+SCHEDULERS = Catalogue(
+    _subclasses(lr_scheduler, lr_scheduler.LRScheduler),
+    "LR",
+    cosine="CosineAnnealingLR",
+    plateau="ReduceLROnPlateau",
+    chained="ChainedScheduler",
+)
+_FUSED = (optim.Adam, optim.AdamW, optim.SGD, optim.Adagrad)
+_LENGTH_ARGUMENTS: dict[type, str] = {
+    lr_scheduler.CosineAnnealingLR: "T_max",
+    lr_scheduler.OneCycleLR: "total_steps",
+    lr_scheduler.PolynomialLR: "total_iters",
+}
+_RATE_ARGUMENTS: dict[type, str] = {
+    lr_scheduler.OneCycleLR: "max_lr",
+    lr_scheduler.CyclicLR: "base_lr",
+}
+"""These schedulers overwrite the optimizer's rate with an argument, and step by batch."""
+_SCHEDULER = "trainer.scheduler"
+
+
+def build_optimizer(
+    settings: Component, model: nn.Module, parameters: list[nn.Parameter]
+) -> optim.Optimizer:
+    make = OPTIMIZERS.find("trainer.optimizer", settings.type)
+    arguments = settings.arguments
+    if isinstance(arguments.get("betas"), list):
+        arguments["betas"] = tuple(float(beta) for beta in arguments["betas"])
+    if make in _FUSED and not {"fused", "foreach", "differentiable"} & set(arguments):
+        sparse = any(getattr(module, "sparse", False) is True for module in model.modules())
+        on_gpu = any(each.is_cuda for each in parameters)
+        # On a CPU, the fused kernels are only trusted with full precision.
+        kinds = {torch.float32, torch.float64, *([torch.float16, torch.bfloat16] * on_gpu)}
+        if not sparse and all(each.dtype in kinds for each in parameters):
+            arguments["fused"] = not (on_gpu and make is optim.Adagrad)
+    wants_model = make not in _FUSED and next(iter(parameters_of(make) or ()), None) == "model"
+    optimizer: optim.Optimizer = make(model if wants_model else parameters, **arguments)
+    return optimizer
+
+
+def needs_closure(optimizer: optim.Optimizer) -> bool:
+    closure = (parameters_of(optimizer.step) or {}).get("closure")
+    return closure is not None and is_required(closure)
+
+
+def load_optimizer(optimizer: optim.Optimizer, saved: dict[str, Any]) -> None:
+    """`load_state_dict`, without its rounding of float32 counters to a parameter's dtype."""
+    optimizer.load_state_dict(saved)
+    parameters = [each for group in optimizer.param_groups for each in group["params"]]
+    for index, state in saved["state"].items():
+        loaded = optimizer.state[parameters[index]] if isinstance(index, int) else {}
+        for name, value in loaded.items():
+            if isinstance(value, torch.Tensor) and value.dtype != state[name].dtype:
+                loaded[name] = state[name].to(value.device)
+
+
+def scheduler_interval(trainer: Trainer) -> str | None:
+    """When the scheduler steps: each `batch`, each `epoch`, or on each validated `metric`."""
+    if not trainer.scheduler:
+        return None
+    make = SCHEDULERS.find(_SCHEDULER, trainer.scheduler.type)
+    if _is_plateau(make) or trainer.scheduler.monitor:
+        return "metric"
+    return trainer.scheduler_interval or ("batch" if make in _RATE_ARGUMENTS else "epoch")
+
+
+def build_scheduler(
+    settings: Component,
+    optimizer: optim.Optimizer,
+    length: Callable[[], int],
+    mode: str | None,
+    key: str = _SCHEDULER,
+) -> Any:
+    """`length` tells how often it will step; `mode` is the direction of its monitored metric."""
+    make = SCHEDULERS.find(key, settings.type)
+    arguments = with_functions(key, settings.arguments)
+    if make in _LENGTH_ARGUMENTS and not {_LENGTH_ARGUMENTS[make], "epochs"} & set(arguments):
+        arguments[_LENGTH_ARGUMENTS[make]] = length()
+    if make in _RATE_ARGUMENTS:
+        arguments.setdefault(_RATE_ARGUMENTS[make], [g["lr"] for g in optimizer.param_groups])
+    if _is_plateau(make) and mode:
+        arguments.setdefault("mode", mode)
+    if make in (lr_scheduler.SequentialLR, lr_scheduler.ChainedScheduler):
+        starts = [0, *arguments.get("milestones", ())]
+
+        def length_of(index: int) -> Callable[[], int]:
+            if index + 1 < len(starts):
+                return lambda: int(starts[index + 1] - starts[index])
+            return lambda: int(length() - starts[-1])
+
+        arguments["schedulers"] = [
+            build_scheduler(part, optimizer, length_of(index), mode, f"{key}.schedulers.{index}")
+            for index, part in enumerate(_parts(key, arguments))
+        ]
+        check_arguments(key, make, {**arguments, "optimizer": optimizer})
+        return make(optimizer=optimizer, **arguments)
+    check_arguments(key, make, arguments, positional=1)
+    return make(optimizer, **arguments)
+
+
+def check_optimizer(trainer: Trainer) -> None:
+    """Refuse wrong names and arguments. Torch's own classes are tried on a small layer."""
+    key, layer = "trainer.optimizer", nn.Linear(2, 2, bias=False)
+    make = OPTIMIZERS.find(key, trainer.optimizer.type)
+    check_arguments(key, make, trainer.optimizer.arguments, positional=1)
+    optimizer: optim.Optimizer = optim.Adam(layer.parameters())
+    if trainer.optimizer.is_builtin:
+        _check_numbers(key, make, trainer.optimizer.arguments)
+        optimizer = _tried(key, build_optimizer, trainer.optimizer, layer, [*layer.parameters()])
+        if needs_closure(optimizer) and trainer.precision == "fp16":
+            raise SettingError("trainer.precision", f"{make.__name__} cannot use fp16; use bf16")
+    if not (scheduler := trainer.scheduler):
+        return
+    make = SCHEDULERS.find(_SCHEDULER, scheduler.type)
+    if _is_plateau(make) and trainer.scheduler_interval == "batch":
+        raise SettingError("trainer.scheduler_interval", "must be epoch: it follows a metric")
+    if not scheduler.is_builtin and make.__module__ != lr_scheduler.__name__:
+        check_arguments(_SCHEDULER, make, scheduler.arguments, positional=1)
+        return
+    if scheduler.monitor and not _is_plateau(make):
+        raise SettingError(f"{_SCHEDULER}.monitor", f"has no effect on {make.__name__}")
+    _check_numbers(_SCHEDULER, make, scheduler.arguments)
+    rate = _RATE_ARGUMENTS.get(make, "")
+    given = (scheduler.arguments.get(rate), trainer.optimizer.arguments.get("lr"))
+    if None not in given and given[0] != given[1]:
+        raise SettingError(
+            f"{_SCHEDULER}.{rate}",
+            "overwrites trainer.optimizer.lr, which would have no effect; set only one of them",
+        )
+    _tried(_SCHEDULER, build_scheduler, scheduler, optimizer, lambda: 10**6, "min")
+
+
+def _is_plateau(make: Any) -> bool:
+    return inspect.isclass(make) and issubclass(make, lr_scheduler.ReduceLROnPlateau)
+
+
+def _parts(key: str, arguments: Mapping[str, Any]) -> list[Component]:
+    try:
+        return [Component.model_validate(part) for part in arguments.get("schedulers") or [None]]
+    except (ValidationError, TypeError):
+        raise SettingError(f"{key}.schedulers", "must be a list of schedulers") from None
+
+
+def _check_numbers(key: str, make: Any, arguments: Mapping[str, Any]) -> None:
+    """Torch takes text for many numbers, and only fails at some later step."""
+    for name, parameter in (parameters_of(make) or {}).items():
+        numeric = str(parameter.annotation).removeprefix("<class '").startswith(("int", "float"))
+        if numeric and isinstance(arguments.get(name), (str, bool)):
+            raise SettingError(f"{key}.{name}", f"must be a number, not {arguments[name]!r}")
+
+
+def _tried(key: str, build: Callable[..., Any], *arguments: Any) -> Any:
+    try:
+        return build(*arguments)
+    except SettingError:
+        raise
+    except (TypeError, ValueError, RuntimeError, IndexError, KeyError) as error:
+        raise SettingError(key, f"torch refuses these arguments: {error}") from None

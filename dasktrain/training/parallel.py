@@ -1,0 +1,172 @@
+"""One trial in several processes, with DistributedDataParallel.
+
+The runner trains nothing itself. It starts the ranks and passes on what the first one reports,
+so it never waits in a collective for a rank that has died.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import datetime
+import os
+import pickle
+import signal
+import subprocess
+import sys
+import tempfile
+import traceback
+from collections.abc import Callable, Mapping
+from multiprocessing.connection import Connection, Pipe, wait
+from pathlib import Path
+from typing import Any, NoReturn
+
+import torch
+import torch.distributed
+
+from dasktrain.errors import DasktrainError, TrialError
+from dasktrain.runner.code import ProjectCode
+from dasktrain.runner.trial import Pruned
+from dasktrain.training.devices import take_place
+from dasktrain.training.job import Job, Sink
+from dasktrain.training.loop import Loop
+from dasktrain.training.setup import Setup
+
+_LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
+_START = "from dasktrain.training.parallel import serve_rank; serve_rank()"
+
+
+def train_in_processes(job: Job, processes: int, code: ProjectCode, sink: Sink) -> dict[str, float]:
+    environment = {
+        "TORCH_CPP_LOG_LEVEL": "ERROR",
+        **os.environ,
+        "GLOO_SOCKET_IFNAME": _LOOPBACK,
+        "NCCL_SOCKET_IFNAME": _LOOPBACK,
+    }
+    ranks: dict[Connection, subprocess.Popen[bytes]] = {}
+    sys.stdout.flush()
+    with tempfile.TemporaryDirectory(prefix="dasktrain-ranks-") as meeting:
+        try:
+            for _ in range(processes):
+                ours, theirs = Pipe()
+                with theirs:
+                    # -P, or a module of the project could stand in for one of torch's.
+                    command = [sys.executable, "-P", "-u", "-c", _START, str(theirs.fileno())]
+                    ranks[ours] = subprocess.Popen(
+                        command, env=environment, pass_fds=[theirs.fileno()]
+                    )
+            for rank, connection in enumerate(ranks):
+                _send(connection, job, code, rank, processes, Path(meeting) / "store")
+            return _relay(ranks, sink)
+        except _RankKilled as killed:
+            number = killed.number
+        finally:
+            for connection, process in ranks.items():
+                process.kill()
+                process.wait()
+                connection.close()
+    # The runner dies the same way, so that the trial continues from its checkpoint like any other.
+    message = f"one of the trial's {processes} processes was killed by {number.name}"
+    print(message, flush=True)
+    signal.raise_signal(number)
+    raise TrialError(message)
+
+
+class _RankKilled(Exception):
+    def __init__(self, number: int) -> None:
+        self.number = signal.Signals(number)
+
+
+def _relay(ranks: Mapping[Connection, subprocess.Popen[bytes]], sink: Sink) -> dict[str, float]:
+    results: dict[Connection, dict[str, float]] = {}
+    pruned: Pruned | None = None
+    while len(results) < len(ranks):
+        # A rank's own children can keep its pipe open, so its exit is looked for as well.
+        ready = wait(list(ranks), timeout=1.0)
+        for connection, process in ranks.items():
+            if connection not in ready:
+                if process.poll() is not None:
+                    _raise_death(process)
+                continue
+            try:
+                kind, *values = pickle.loads(connection.recv_bytes())
+            except (EOFError, OSError):
+                _raise_death(process)
+            if kind == "report":
+                try:
+                    sink.report_epoch(values[0], values[1], last=values[2])
+                except Pruned as verdict:
+                    pruned = verdict
+                _send(connection, pruned is not None)
+            elif kind == "commit":
+                sink.commit(*values)
+            elif kind == "model":
+                sink.save_model(*values)
+            elif kind == "done":
+                results[connection] = values[0]
+            elif pruned:
+                raise pruned
+            else:
+                for other in ranks.values():  # the cause may be that a peer is gone
+                    with contextlib.suppress(subprocess.TimeoutExpired):
+                        other.wait(timeout=0.2)
+                        _raise_death(other)
+                raise TrialError(values[0])
+    return results[next(iter(ranks))]
+
+
+def _raise_death(process: subprocess.Popen[bytes]) -> NoReturn:
+    if (status := process.wait()) < 0:
+        raise _RankKilled(-status)
+    raise TrialError(f"one of the trial's processes ended with exit code {status}")
+
+
+def _send(connection: Connection, *message: Any) -> None:
+    # Plain pickle: Connection.send would hand tensors over in shared memory.
+    connection.send_bytes(pickle.dumps(message, protocol=pickle.HIGHEST_PROTOCOL))
+
+
+class _RunnerSink:
+    """The trial, as the first rank reaches it."""
+
+    def __init__(self, connection: Connection) -> None:
+        self._connection = connection
+
+    def report_epoch(self, metrics: Mapping[str, Any], epoch: int, *, last: bool) -> None:
+        _send(self._connection, "report", metrics, epoch, last)
+        if pickle.loads(self._connection.recv_bytes())[0]:
+            raise Pruned
+
+    def commit(self, epoch: int, write: Callable[[Path], None]) -> None:
+        _send(self._connection, "commit", epoch, write)
+
+    def save_model(self, model: Any) -> None:
+        _send(self._connection, "model", model)
+
+
+def serve_rank() -> None:
+    """The main function of a rank's process."""
+    connection = Connection(int(sys.argv[1]))
+    job, code, rank, processes, store = pickle.loads(connection.recv_bytes())
+    try:
+        code.activate()
+        torch.set_num_threads(max(1, job.cpus // processes))
+        place = take_place(job, rank, processes)
+        torch.distributed.init_process_group(
+            "nccl" if place.device.type == "cuda" else "gloo",
+            init_method=store.as_uri(),
+            rank=rank,
+            world_size=processes,
+            # The runner notices a dead rank, and a step's `timeout` a stuck one.
+            timeout=datetime.timedelta(days=1),
+        )
+        sink = None if rank else _RunnerSink(connection)
+        _send(connection, "done", Loop(Setup(job, place, {}, evaluate=False), sink).run())
+    except Pruned:
+        _send(connection, "pruned")
+    except DasktrainError as error:
+        _send(connection, "failed", str(error))
+    except Exception:
+        _send(connection, "failed", f"in process {rank} of {processes}:\n{traceback.format_exc()}")
+    # Leaving now would look like a failure to the other ranks. The runner ends them all.
+    connection.poll(None)
+    os._exit(0)

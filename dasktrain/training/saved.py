@@ -1,0 +1,106 @@
+"""A finished model, made again from its record without the data, and its predictions."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from dasktrain.errors import InputError, TrialError
+from dasktrain.spec.data import builtin_data
+from dasktrain.spec.trainer import Trainer
+from dasktrain.training.batches import Batches
+from dasktrain.training.components import build_function
+from dasktrain.training.devices import Place
+from dasktrain.training.facts import asked_by
+from dasktrain.training.forward import Forward, weight_dtype
+from dasktrain.training.models import build_model, model_factory
+from dasktrain.training.nested import tensors_in
+from dasktrain.training.splits import Arrays, Split, as_tensors
+from dasktrain.training.task import default_predictions
+
+MODEL_FILE = "model.json"
+"""What the model's factory was told about the data, and what preprocessing learned."""
+
+
+def read_model_file(folder: Path) -> dict[str, Any]:
+    """Its contents, or nothing if the weights did not come from the trainer."""
+    path = folder / MODEL_FILE
+    about: dict[str, Any] = json.loads(path.read_bytes()) if path.is_file() else {}
+    return about
+
+
+def load_weights(model: nn.Module, path: Path) -> None:
+    weights = torch.load(path, map_location="cpu", weights_only=True)
+    try:
+        model.load_state_dict(weights)
+    except RuntimeError as error:
+        raise TrialError(f"the weights in {path.name} do not fit the model: {error}") from None
+
+
+def load_model(desc: Mapping[str, Any], weights: Path, folder: Path) -> nn.Module:
+    """The model of a record, on the CPU and in evaluation mode."""
+    about = read_model_file(folder)
+    if not about and any(asked_by(*model_factory(desc["model"])).values()):
+        raise InputError(f"{folder / MODEL_FILE} is missing; the model cannot be made without it")
+    with torch.random.fork_rng(devices=[]):  # the caller's random numbers stay as they were
+        model = build_model(desc["model"], about.get("facts", {}))
+    load_weights(model, weights)
+    return model.cpu().eval()
+
+
+def predict(
+    desc: Mapping[str, Any], weights: Path, folder: Path, rows: Any, *, probabilities: bool = False
+) -> list[Any]:
+    """A class or a number for each of `rows`, which are prepared as the `val` rows were.
+
+    With `probabilities`, a mapping from each class to its probability instead.
+    """
+    about = read_model_file(folder)
+    if not about:
+        raise InputError(f"{folder / MODEL_FILE} is missing; it says how to prepare the rows")
+    kind, classes = about["task"], about["classes"]
+    if probabilities and kind in ("regression", "other"):
+        raise InputError("this model predicts no classes, so it has no probabilities")
+    trainer = Trainer.model_validate(desc.get("trainer", {})).by_stage()[-1]
+    trainer = trainer.model_copy(update={"target_transform": {}})
+    own = trainer.predict and build_function("trainer.predict", trainer.predict)
+    model, cpu = load_model(desc, weights, folder), torch.device("cpu")
+    forward = Forward(model, "fp32", cpu)
+    split = Split(_as_arrays(desc, about, rows))
+    if not len(split):
+        return []
+    found: list[Any] = []
+    with torch.random.fork_rng(devices=[]), torch.no_grad():
+        for batch in Batches("val", split, trainer, Place(cpu), weight_dtype(model)).read(None):
+            outputs = forward(batch.inputs)
+            if probabilities:
+                found += _probabilities(kind, outputs).tolist()
+                continue
+            guesses = own(outputs) if own else default_predictions(kind, outputs)
+            if isinstance(guesses, torch.Tensor):
+                guesses = (guesses[:, 0] if guesses.shape[1:] == (1,) else guesses).tolist()
+            found += guesses
+    if probabilities:
+        return [dict(zip(classes or range(len(row)), row, strict=True)) for row in found]
+    return [classes[each] if classes and isinstance(each, int) else each for each in found]
+
+
+def _as_arrays(desc: Mapping[str, Any], about: Mapping[str, Any], rows: Any) -> Arrays:
+    if settings := builtin_data(desc["data"]):
+        from dasktrain.training.sources.loading import encode_new_rows
+
+        return encode_new_rows(settings, about["preprocessing"], rows)
+    inputs = as_tensors(rows)
+    return Arrays(inputs, torch.zeros(len(next(tensors_in(inputs)))))
+
+
+def _probabilities(kind: str, outputs: torch.Tensor) -> torch.Tensor:
+    if kind == "classes":
+        return outputs.softmax(1)
+    yes = (outputs.sigmoid() if kind == "binary" else outputs).reshape(len(outputs), -1)
+    return torch.cat([1 - yes, yes], dim=1) if yes.shape[1] == 1 else yes

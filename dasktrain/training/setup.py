@@ -1,0 +1,111 @@
+"""What training and evaluating both begin with: the data, and the model on its device."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from dasktrain.errors import TrialError
+from dasktrain.spec.trainer import Trainer
+from dasktrain.training.batches import Batches
+from dasktrain.training.data import load_data
+from dasktrain.training.devices import Place
+from dasktrain.training.facts import asked_by, find_facts
+from dasktrain.training.forward import Forward, weight_dtype
+from dasktrain.training.goals import implied_task
+from dasktrain.training.job import Job
+from dasktrain.training.metrics import Metrics
+from dasktrain.training.models import build_model, copy_vectors, model_factory
+from dasktrain.training.saved import MODEL_FILE, load_weights, read_model_file
+from dasktrain.training.seeds import seed_all
+from dasktrain.training.splits import Split
+from dasktrain.training.task import Task
+
+_SMOKE_BATCHES = 3
+
+
+class Setup:
+    def __init__(self, job: Job, place: Place, cache: dict[str, Any], *, evaluate: bool) -> None:
+        self.job, self.place = job, place
+        self.most_batches = _SMOKE_BATCHES if job.smoke else None
+        inherited = read_model_file(job.parent_folder) if job.parent_folder else {}
+        self.data = load_data(job, cache, inherited, evaluate=evaluate)
+        for note in self.data.notes:
+            self.log(f"data: {note}")
+        self._facts = self._answer_factory(inherited.get("facts", {}))
+
+        seed_all(job.seed, place.device)
+        self.model = build_model(job.desc["model"], self._facts)
+        if job.parent_folder:
+            if job.parent_weights is None:
+                raise TrialError("the parent has no weights to start from")
+            load_weights(self.model, job.parent_weights)
+        elif self.data.vectors:
+            copy_vectors(self.model, len(self.data.facts["vocabulary"]), *self.data.vectors)
+        self.model.to(place.device)
+        self.forward = Forward(self.model, job.trainer.precision, place.device)
+        self.metrics = Metrics(job.trainer.metrics)
+
+    @property
+    def classes(self) -> list[Any] | None:
+        """The name of each class, where the data has told them."""
+        known = None if self.job.trainer.target_transform else self.data.facts.get("classes")
+        classes: list[Any] | None = self._facts.get("classes", known)
+        return classes
+
+    def log(self, line: str) -> None:
+        if not self.place.rank:
+            print(line)
+
+    def task(self, stage: Trainer) -> Task:
+        wants_classes = implied_task(self.job.trainer, self.job.objectives) == "classification"
+        return Task(stage, wants_classes, self.place.device)
+
+    def batches(self, stage: Trainer, splits: Mapping[str, Split]) -> dict[str, Batches]:
+        dtype = weight_dtype(self.model)
+        return {
+            name: Batches(name, split, stage, self.place, dtype) for name, split in splits.items()
+        }
+
+    def model_files(self, kind: str, stats: Mapping[str, Any]) -> dict[str, bytes]:
+        """The files that describe the finished model."""
+        about = {
+            "facts": self._facts,
+            "preprocessing": self.data.preprocessing,
+            "val_split": self.data.val_split,
+            "classes": self.classes,
+            "task": kind,
+        }
+        sized = [
+            (name, each)
+            for name, each in self.model.named_parameters()
+            if not torch.nn.parameter.is_lazy(each)
+        ]
+        count = sum(each.numel() for _, each in sized)
+        shapes = "".join(f"{name} {list(each.shape)}\n" for name, each in sized)
+        stats = {**stats, "parameters": count, "device": self.place.device.type}
+        return {
+            MODEL_FILE: json.dumps(about).encode(),
+            "stats.json": json.dumps(_strict(stats), indent=2).encode(),
+            "graph.txt": f"{self.model}\n\n{shapes}\n{count:,} parameters\n".encode(),
+        }
+
+    def _answer_factory(self, inherited: Mapping[str, Any]) -> dict[str, Any]:
+        asked = asked_by(*model_factory(self.job.desc["model"]))
+        facts = {name: inherited[name] for name in asked if name in inherited}
+        if not facts:  # a parent's weights only fit a model made from the parent's answers
+            facts = find_facts(asked, self.job, self.data)
+        for name, insists in asked.items():
+            if insists and name not in facts:
+                raise TrialError(f"model: it asks for {name}, which this data does not have")
+        return facts
+
+
+def _strict(value: Any) -> Any:
+    """JSON has no NaN."""
+    if isinstance(value, Mapping):
+        return {key: _strict(item) for key, item in value.items()}
+    return None if value != value else value

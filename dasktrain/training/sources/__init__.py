@@ -1,0 +1,1 @@
+"""The built-in data types: tables, images and text."""

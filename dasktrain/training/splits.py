@@ -1,0 +1,164 @@
+"""One split of the data: tensors in memory, or any `Dataset`."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.data import IterableDataset, Subset, TensorDataset
+
+from dasktrain.errors import TrialError
+from dasktrain.training.nested import map_tensors, tensors_in
+from dasktrain.training.seeds import hold_out
+
+TARGET_KEYS = ("target", "targets", "label", "labels", "y")
+_SHARE_OF_FREE_MEMORY = 0.25
+
+
+class Arrays:
+    """Inputs and targets in memory. `pixels` are kept as bytes, and read from 0 to 1."""
+
+    def __init__(self, inputs: Any, targets: Any, *, pixels: bool = False) -> None:
+        self.inputs = inputs
+        self.targets = targets
+        self.pixels = pixels
+        self.first = next(tensors_in(inputs))
+        self._moved: Arrays | None = None
+
+    def __len__(self) -> int:
+        return len(self.first)
+
+    def __getitem__(self, index: int) -> tuple[Any, Any]:
+        # A copy, since the runner's next trial must not see what a transform did in place.
+        inputs, targets = map_tensors(lambda t: t[index].clone(), (self.inputs, self.targets))
+        return (inputs / 255 if self.pixels else inputs), targets
+
+    def take(self, rows: Tensor) -> tuple[Any, Any]:
+        inputs = map_tensors(lambda t: t.index_select(0, rows), self.inputs)
+        targets = map_tensors(lambda t: t.index_select(0, rows), self.targets)
+        return (inputs / 255 if self.pixels else inputs), targets
+
+    def on(self, device: torch.device) -> Arrays:
+        """A copy that stays on a GPU if there is plenty of room for it, else these arrays."""
+        if device.type == "cpu":
+            return self
+        if self._moved is None:
+            both = (self.inputs, self.targets)
+            size = sum(tensor.nbytes for tensor in tensors_in(both))
+            if size > _SHARE_OF_FREE_MEMORY * torch.cuda.mem_get_info(device)[0]:
+                return self
+            self._moved = Arrays(*map_tensors(lambda t: t.to(device), both), pixels=self.pixels)
+        return self._moved
+
+
+@dataclass(frozen=True)
+class Split:
+    """Some or all `rows` of a source. Holding rows out copies no data."""
+
+    source: Any
+    rows: Tensor | None = None
+
+    @property
+    def is_stream(self) -> bool:
+        return isinstance(self.source, IterableDataset)
+
+    def __len__(self) -> int:
+        return len(self.source if self.rows is None else self.rows)
+
+    def __getitem__(self, index: int) -> Any:
+        return self.source[index if self.rows is None else int(self.rows[index])]
+
+    def select(self, rows: Sequence[int]) -> Split:
+        chosen = torch.as_tensor(rows, dtype=torch.long)
+        return Split(self.source, chosen if self.rows is None else self.rows[chosen])
+
+    def with_val(self, share: float, data_seed: int) -> tuple[Split, Split]:
+        if self.is_stream or len(self) < 2:
+            what = "an IterableDataset" if self.is_stream else "a single row"
+            raise TrialError(f"val cannot be taken from {what}; let the data return a val split")
+        stay, go = hold_out(len(self), share, data_seed, "val")
+        return self.select(stay), self.select(go)
+
+
+def as_stages(value: Any) -> list[Split]:
+    """`train`, which may be a list of data sets."""
+    if isinstance(value, (list, tuple)) and value and not _is_pair(value):
+        return [as_split(f"train[{number}]", each) for number, each in enumerate(value)]
+    return [as_split("train", value)]
+
+
+def as_split(name: str, value: Any) -> Split:
+    if type(value) is Subset:  # what random_split gives
+        split = as_split(name, value.dataset).select(value.indices)
+    elif type(value) is TensorDataset and len(value.tensors) > 1:
+        split = Split(_arrays(name, *divide(value.tensors)))
+    elif _is_pair(value):
+        split = Split(_arrays(name, *value))
+    elif isinstance(value, IterableDataset):
+        return Split(value)
+    elif hasattr(value, "__getitem__") and not (
+        _is_array(value) or isinstance(value, (Mapping, str, tuple, list))
+    ):
+        split = Split(value)
+    else:
+        raise TrialError(
+            f"data: the split {name} is a {type(value).__name__}; give a Dataset, or an "
+            "(inputs, targets) pair of tensors or arrays"
+        )
+    if not len(split):
+        raise TrialError(f"data: the split {name} has no rows")
+    return split
+
+
+def divide(item: Any) -> tuple[Any, Any]:
+    """The inputs and the targets of a sample or a batch."""
+    if isinstance(item, Mapping):
+        for key in TARGET_KEYS:
+            if key in item:
+                return {name: value for name, value in item.items() if name != key}, item[key]
+        raise TrialError(
+            f"data: a sample has the keys {', '.join(map(str, item))}; "
+            f"its target must be under one of: {', '.join(TARGET_KEYS)}"
+        )
+    if not isinstance(item, (tuple, list)) or len(item) < 2:
+        raise TrialError(
+            f"data: a sample is a {type(item).__name__} with no target; "
+            "give (inputs, target), or a dict"
+        )
+    return (item[0] if len(item) == 2 else tuple(item[:-1])), item[-1]
+
+
+def as_tensors(value: Any) -> Any:
+    """Arrays as tensors, also within tuples and mappings."""
+    if isinstance(value, Mapping):
+        return {key: as_tensors(item) for key, item in value.items()}
+    if isinstance(value, (tuple, list)) and any(_is_array(item) for item in value):
+        return tuple(as_tensors(item) for item in value)
+    if isinstance(value, Tensor):
+        return value.detach()
+    array = np.asarray(value)
+    if array.dtype.kind not in "biuf":
+        raise TrialError(f"data: an array holds {array.dtype} values; only numbers can be used")
+    return torch.from_numpy(np.require(array, requirements=["C", "W"]))
+
+
+def _is_array(value: Any) -> bool:
+    return hasattr(value, "__array__")
+
+
+def _is_pair(value: Any) -> bool:
+    if not isinstance(value, (tuple, list)) or len(value) != 2:
+        return False
+    return any(_is_array(part) or isinstance(part, Mapping) for part in value)
+
+
+def _arrays(name: str, inputs: Any, targets: Any) -> Arrays:
+    inputs, targets = as_tensors(inputs), as_tensors(targets)
+    lengths = [len(each) if each.ndim else 0 for each in tensors_in((inputs, targets))]
+    if len(set(lengths)) != 1:
+        raise TrialError(f"data: the inputs and targets of {name} differ in length: {lengths}")
+    return Arrays(inputs, targets)

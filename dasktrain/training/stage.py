@@ -1,0 +1,203 @@
+"""One stage of a trial: its batches, loss, optimizer and scheduler, and the inner loop."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from dasktrain.errors import TrialError
+from dasktrain.spec.trainer import Trainer
+from dasktrain.training.attack import attacked, check_range, is_attacked
+from dasktrain.training.batches import Batch
+from dasktrain.training.callbacks import Callbacks, StopEarly, Training
+from dasktrain.training.data import validated_splits
+from dasktrain.training.forward import Forward
+from dasktrain.training.goals import scheduler_goal, stopping_goal
+from dasktrain.training.metrics import Tally
+from dasktrain.training.optimizers import (
+    build_optimizer,
+    build_scheduler,
+    load_optimizer,
+    needs_closure,
+    scheduler_interval,
+)
+from dasktrain.training.seeds import derive_seed, seed_all
+from dasktrain.training.setup import Setup
+
+
+class Stage:
+    """`forward` calls the model as it is trained: compiled, and through `parallel`, if any."""
+
+    def __init__(
+        self,
+        number: int,
+        settings: Trainer,
+        setup: Setup,
+        forward: Forward,
+        parallel: DistributedDataParallel | None,
+    ) -> None:
+        job, data, device = setup.job, setup.data, setup.place.device
+        self.settings = settings
+        self._setup, self._forward, self._parallel = setup, forward, parallel
+        seed_all(derive_seed(job.seed, "stage", number), device)
+        self.task = setup.task(settings)
+        self.validated = setup.batches(settings, validated_splits(data, number))
+        rows = data.train[min(number, len(data.train) - 1)]
+        self._train = setup.batches(settings, {"train": rows})["train"]
+        self._batches_done = 0
+
+        self._parameters = list(setup.model.parameters())
+        self._stateful: dict[str, Any] = {}
+        if isinstance(criterion := self.task.criterion, nn.Module):
+            if parallel and list(criterion.parameters()):
+                raise TrialError("a loss with parameters cannot be shared between processes")
+            self._parameters += criterion.parameters()
+            self._stateful["loss"] = criterion
+        if not self._parameters:
+            raise TrialError("model: it has no parameters to train")
+        self.optimizer = build_optimizer(settings.optimizer, setup.model, self._parameters)
+        self._needs_closure = needs_closure(self.optimizer)
+
+        self._scaler = None
+        if settings.precision == "fp16":
+            self._scaler = self._stateful["scaler"] = torch.GradScaler(device.type)
+        self._interval = scheduler_interval(settings)
+        self._monitor = scheduler_goal(settings, job.objectives)
+        if settings.scheduler:
+            mode = self._monitor and self._monitor.mode
+            self._scheduler = self._stateful["scheduler"] = build_scheduler(
+                settings.scheduler, self.optimizer, self._scheduler_length, mode
+            )
+        builtin = {}
+        if settings.early_stopping and (goal := stopping_goal(settings, job.objectives)):
+            builtin["early_stopping"] = StopEarly(settings.early_stopping, goal)
+        self.callbacks = self._stateful["callbacks"] = Callbacks(builtin)
+
+    def train_epoch(
+        self, training: Training, after_step: Sequence[Callable[[Training], None]]
+    ) -> dict[str, float]:
+        """One pass over the training rows, and their metrics as they went by."""
+        setup, settings = self._setup, self.settings
+        tally = Tally(self.task, setup.metrics)
+        stream = self._train.read(derive_seed(setup.job.seed, "epoch", training.epoch))
+        batches = itertools.islice(stream, setup.most_batches)
+        steps = 0
+        while group := list(itertools.islice(batches, settings.accumulate)):
+            if settings.adversarial:
+                group = [self._perhaps_attacked(batch) for batch in group]
+            training.loss = self._step(group, tally)
+            training.step += 1
+            steps += 1
+            if self._interval == "batch":
+                self._scheduler.step()
+            for hook in after_step:
+                hook(training)
+            if settings.log_every and steps % settings.log_every == 0:
+                loss = float(training.loss)
+                setup.log(f"epoch {training.epoch}, batch {steps}: loss {loss:.5g}")
+            if not math.isfinite(tally.totals.sums["loss"]):
+                raise _diverged(tally.totals.sums["loss"], training.epoch)
+        if not steps:
+            raise TrialError(f"data: train gave no rows in epoch {training.epoch}")
+        tally.sum_up()
+        if not math.isfinite(tally.totals.sums["loss"]):
+            raise _diverged(tally.totals.sums["loss"], training.epoch)
+        return {f"train_{name}": value for name, value in tally.scores(setup.place).items()}
+
+    def end_epoch(self, metrics: Mapping[str, float] | None) -> None:
+        """Step the scheduler. `metrics` is `None` for an epoch that was not validated."""
+        if self._interval == "epoch":
+            self._scheduler.step()
+        elif self._monitor and metrics is not None:
+            self._scheduler.step(self._monitor.value_in(metrics))
+
+    def state_dict(self) -> dict[str, Any]:
+        state = {name: part.state_dict() for name, part in self._stateful.items()}
+        return {**state, "optimizer": self.optimizer.state_dict(), "batches": self._batches_done}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        load_optimizer(self.optimizer, state["optimizer"])
+        for name, part in self._stateful.items():
+            part.load_state_dict(state[name])
+        self._batches_done = state["batches"]
+
+    def close(self) -> None:
+        for batches in (self._train, *self.validated.values()):
+            batches.close()
+
+    def _scheduler_length(self) -> int:
+        steps = -(-len(self._train) // self.settings.accumulate) if self._interval == "batch" else 1
+        return self.settings.epochs * steps
+
+    def _perhaps_attacked(self, batch: Batch) -> Batch:
+        attack, number = self.settings.adversarial, self._batches_done
+        assert attack is not None
+        self._batches_done += 1
+        if not number:
+            check_range(batch, attack)
+        if not is_attacked(attack, number):
+            return batch
+        return attacked(batch, attack, self._setup.forward, self.task)
+
+    def _step(self, group: list[Batch], tally: Tally) -> Tensor:
+        if self._needs_closure:
+            tallies = iter([tally])  # the optimizer tries many points; the first one counts
+
+            def closure() -> Any:
+                loss = self._find_gradients(group, next(tallies, None))
+                losses = self._setup.place.gather(float(loss))
+                return loss.new_tensor(sum(losses) / len(losses))
+
+            return torch.as_tensor(self.optimizer.step(closure))
+        loss = self._find_gradients(group, tally)
+        if self._scaler:
+            self._scaler.step(self.optimizer)
+            self._scaler.update()
+        else:
+            self.optimizer.step()
+        return loss
+
+    def _find_gradients(self, group: list[Batch], tally: Tally | None) -> Tensor:
+        """Leave the clipped gradients of the group's mean loss, and return that loss."""
+        for parameter in self._parameters:
+            parameter.grad = None
+        if len(group) == 1 and not self._parallel:
+            loss = self._backward(group[0], 1.0, tally)
+        else:
+            # Each row counts the same, however the rows fall to batches and to processes.
+            weight = self._setup.place.processes / sum(batch.total for batch in group)
+            with self._parallel.no_sync() if self._parallel else contextlib.nullcontext():
+                parts = [self._backward(batch, batch.rows * weight, tally) for batch in group[:-1]]
+            loss = sum(parts, self._backward(group[-1], group[-1].rows * weight, tally))
+        clip_value, clip_norm = self.settings.clip_value, self.settings.clip_norm
+        if self._scaler and (clip_value or clip_norm):
+            self._scaler.unscale_(self.optimizer)
+        if clip_value:
+            nn.utils.clip_grad_value_(self._parameters, clip_value)
+        if clip_norm:
+            nn.utils.clip_grad_norm_(self._parameters, clip_norm)
+        return loss
+
+    def _backward(self, batch: Batch, weight: float, tally: Tally | None) -> Tensor:
+        outputs = self._forward(batch.inputs)
+        loss = self.task.loss(outputs, batch.targets)
+        if tally:
+            tally.add(loss, outputs, batch.targets, batch.rows)
+        if weight != 1.0:
+            loss = loss * weight
+        (self._scaler.scale(loss) if self._scaler else loss).backward()  # type: ignore[no-untyped-call]
+        return loss.detach()
+
+
+def _diverged(loss: float, epoch: int) -> TrialError:
+    return TrialError(
+        f"the training loss is not finite ({loss}) in epoch {epoch}; lower the learning rate, "
+        "set trainer.clip_norm, or look for NaN in the data"
+    )
