@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, IterableDataset, default_collate, get_worker_info
@@ -176,6 +177,10 @@ def _unchanged(batch: Any) -> Any:
     return batch
 
 
+def _own_copy(value: Any) -> Any:
+    return value.copy() if isinstance(value, np.ndarray) else map_tensors(Tensor.clone, value)
+
+
 @dataclass(frozen=True)
 class _Collate:
     """From samples to the inputs and targets of a batch."""
@@ -190,7 +195,8 @@ class _Collate:
         return divide((self.collate or default_collate)(list(samples)))
 
     def _transformed(self, sample: Any) -> Any:
-        inputs, target = divide(sample)
+        # A transform may work in place, and the data set serves the runner's next trials too.
+        inputs, target = (_own_copy(part) for part in divide(sample))
         transform = self.transform or _unchanged
         target = (self.target_transform or _unchanged)(target)
         if isinstance(sample, Mapping):

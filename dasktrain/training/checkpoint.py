@@ -21,6 +21,7 @@ from dasktrain.errors import TrialError
 
 CHECKPOINT, BEST, HISTORY = "checkpoint.zip", "best.zip", "history.csv"
 _FORMAT = 1
+_MEMBERS = ("parameters.npz", "log.pkl", "state.pt")
 
 Row = dict[str, float]
 
@@ -61,8 +62,8 @@ class Snapshot:
             return None
         try:
             with zipfile.ZipFile(path) as archive:
-                parts = {name: io.BytesIO(archive.read(name)) for name in archive.namelist()}
-        except zipfile.BadZipFile as error:
+                parts = {name: io.BytesIO(archive.read(name)) for name in _MEMBERS}
+        except (zipfile.BadZipFile, KeyError) as error:
             raise TrialError(f"{path.name} is damaged: {error}") from None
         # A callback's state is any object, and the trial that wrote it ran the same code.
         rest = torch.load(parts["state.pt"], map_location="cpu", weights_only=False)

@@ -123,7 +123,7 @@ def _check_shared(trainer: Trainer) -> None:
     if trainer.predict:
         check_function("trainer.predict", trainer.predict, positional=1)
     if trainer.compile:
-        backend, known = trainer.compile.backend, torch.compiler.list_backends(())  # type: ignore[no-untyped-call]
+        backend, known = trainer.compile.backend, torch.compiler.list_backends(())
         if backend not in known:
             problem = f"unknown value {backend!r}; {suggest(backend, known)}"
             raise SettingError("trainer.compile.backend", problem)

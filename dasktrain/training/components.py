@@ -130,8 +130,8 @@ def build_function(key: str, component: Component) -> Callable[..., Any]:
     if is_factory(target, arguments):
         target = target(**arguments)
         if not callable(target):
-            raise SettingError(key, f'"{component.type}" made a {type(target).__name__}, '
-                               "which cannot be called")  # fmt: skip
+            made = type(target).__name__
+            raise SettingError(key, f'"{component.type}" made a {made}, which cannot be called')
     elif arguments:
         target = functools.partial(target, **arguments)
     function: Callable[..., Any] = target

@@ -75,6 +75,7 @@ def load_data(
             data = _load_own(job)
         cache.update(data_key=text, data=data)
     data = cache["data"]
+    assert isinstance(data, Data)
     if not evaluate:
         _check_fit(job.trainer, data)
     if share and not settings and "val" not in data.others:
@@ -84,7 +85,8 @@ def load_data(
             note = f"val is {share:.0%} of the training rows"
             changed = replace(data, train=train, held_out=held_out, val_split=share, notes=(note,))
             cache["divided"] = (share, changed)
-        data = cache["divided"][1]
+        divided: Data = cache["divided"][1]
+        return divided
     return data
 
 

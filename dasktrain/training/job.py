@@ -46,8 +46,8 @@ class Job:
             gpus=trial.gpus,
             folder=trial.folder,
             paths={path: trial.locate(path) for _, path in data_paths(trial.desc["data"])},
-            parent_weights=parent and parent.weights_path,
-            parent_folder=parent and parent.folder,
+            parent_weights=parent.weights_path if parent else None,
+            parent_folder=parent.folder if parent else None,
         )
 
 

@@ -152,7 +152,7 @@ class Loop:
         stage.end_epoch(metrics if validated else None)
         last = training.stopping and training.stage == len(self._stages) - 1
         if validated:
-            best = self._best and self._best.history[-1][self._goal.metric]
+            best = self._best.history[-1][self._goal.metric] if self._best else None
             if self._goal.improves(self._goal.value_in(metrics), best):
                 self._best = self._snapshot({})
             scores = ", ".join(f"{name} {value:.5g}" for name, value in metrics.items())

@@ -150,7 +150,7 @@ class Tally:
         losses, outputs, targets, rows = zip(*self._waiting, strict=True)
         self._waiting, self._values = [], 0
         weighted = zip(torch.stack(losses).tolist(), rows, strict=True)
-        self.totals.sums.update(loss=sum(loss * n for loss, n in weighted), rows=sum(rows))  # type: ignore[arg-type]
+        self.totals.sums.update(loss=sum(loss * n for loss, n in weighted), rows=sum(rows))
         types = {kind for kind, _ in self._metrics.builtin(self._task).values()}
         if not types and not self._metrics.own:
             return
@@ -197,8 +197,8 @@ class Tally:
             return
         if not comparable:
             raise TrialError(
-                f"{', '.join(sorted(types))} needs one prediction for each target; set "
-                "trainer.predict to a function from outputs to predictions, or trainer.metrics to []"
+                f"{', '.join(sorted(types))} needs one prediction for each target; set trainer.predict "
+                "to a function of the outputs, or trainer.metrics to []"
             )
         guess, truth = (each.cpu().double().flatten().numpy() for each in (predictions, targets))
         if types & set(ERROR_METRICS):

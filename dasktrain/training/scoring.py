@@ -25,7 +25,8 @@ def score(
     """
     job, forward, place = setup.job, setup.forward, setup.place
     attack = job.trainer.attack() if under_attack else None
-    scores, totals = {}, {}
+    scores: dict[str, float] = {}
+    totals = {}
     setup.model.eval()
     for split, batches in splits.items():
         tally = Tally(task, setup.metrics)

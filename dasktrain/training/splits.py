@@ -33,8 +33,7 @@ class Arrays:
         return len(self.first)
 
     def __getitem__(self, index: int) -> tuple[Any, Any]:
-        # A copy, since the runner's next trial must not see what a transform did in place.
-        inputs, targets = map_tensors(lambda t: t[index].clone(), (self.inputs, self.targets))
+        inputs, targets = map_tensors(lambda t: t[index], (self.inputs, self.targets))
         return (inputs / 255 if self.pixels else inputs), targets
 
     def take(self, rows: Tensor) -> tuple[Any, Any]:

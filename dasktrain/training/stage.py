@@ -71,7 +71,7 @@ class Stage:
         self._interval = scheduler_interval(settings)
         self._monitor = scheduler_goal(settings, job.objectives)
         if settings.scheduler:
-            mode = self._monitor and self._monitor.mode
+            mode = self._monitor.mode if self._monitor else None
             self._scheduler = self._stateful["scheduler"] = build_scheduler(
                 settings.scheduler, self.optimizer, self._scheduler_length, mode
             )

@@ -206,7 +206,7 @@ def asking(input_shape, num_classes, classes, vocabulary=None):
 
 
 def brittle(count=400):
-    """One feature with a wide margin that is right 9 times in 10, and many that a small push flips."""
+    """One robust feature that is right 9 times in 10, and many that a small push flips."""
 
     def split(seed):
         generator = torch.Generator().manual_seed(seed)
@@ -231,3 +231,12 @@ def returning(what):
         "no_target": {"train": Samples(inputs, targets, lambda x, y: {"x": x, "kind": y})},
         "nan": {"train": (inputs * torch.nan, targets)},
     }[what]
+
+
+class MeanAndVariance(nn.Linear):
+    def __init__(self):
+        super().__init__(4, 2)
+
+    def forward(self, inputs):
+        mean, spread = super().forward(inputs).unbind(1)
+        return mean, 1 + nn.functional.softplus(spread)

@@ -1,0 +1,202 @@
+"""Reading a table as people save it. What is in doubt is refused, never guessed."""
+
+from __future__ import annotations
+
+import codecs
+import csv
+import io
+import itertools
+import re
+import unicodedata
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from dasktrain.errors import InputError
+from dasktrain.spec.settings import suggest
+
+_SEPARATORS = (",", ";", "\t", "|")
+_HEAD_ROWS = 100
+_MARKS = (
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+)
+_NOT_TEXT = {
+    b"PK\x03\x04": "a workbook or zip",
+    b"\xd0\xcf\x11\xe0": "a workbook",
+    b"\x1f\x8b": "gzip",
+}
+_SUMMARY = re.compile(r"(grand |sub)?totals?:?|sum:?", re.IGNORECASE)
+
+
+def plain_name(name: str) -> str:
+    """A column's name without what people vary: case, spaces, hyphens and underscores."""
+    return re.sub(r"[\s_-]+", "_", unicodedata.normalize("NFKC", name).strip().casefold())
+
+
+@dataclass(frozen=True)
+class Table:
+    """Text cells by column. Columns go by their `plain_name`."""
+
+    name: str
+    columns: dict[str, list[str]]
+    lines: list[int]
+    """The line of the file on which each row starts."""
+    sep: str = ","
+    notes: tuple[str, ...] = ()
+
+    def __len__(self) -> int:
+        return len(self.lines)
+
+    def column(self, name: str) -> list[str]:
+        if (cells := self.columns.get(plain_name(name))) is None:
+            advice = suggest(plain_name(name), self.columns)
+            raise InputError(f'{self.name} has no column "{name}"; {advice}')
+        return cells
+
+    def select(self, rows: Sequence[int]) -> Table:
+        columns = {name: [cells[row] for row in rows] for name, cells in self.columns.items()}
+        return replace(self, columns=columns, lines=[self.lines[row] for row in rows])
+
+    def error(self, row: int, problem: str) -> InputError:
+        return InputError(f"{self.name}:{self.lines[row]}: {problem}")
+
+
+def read_text(path: Path, name: str, encoding: str | None) -> tuple[str, str]:
+    """The text of a file, and the encoding that it turned out to have."""
+    try:
+        raw = path.read_bytes()
+    except OSError as error:
+        raise InputError(f"{name} cannot be read: {error.strerror}") from None
+    for start, what in _NOT_TEXT.items():
+        if raw.startswith(start):
+            raise InputError(f"{name} is {what} file, not text; save it as CSV or plain text")
+    given, encoding = encoding, encoding or _encoding_of(raw)
+    try:
+        text = raw.decode(encoding)
+    except UnicodeDecodeError as error:
+        line = raw.count(b"\n", 0, error.start) + 1
+        advice = "check data.encoding" if given else "set data.encoding"
+        raise InputError(f"{name}:{line}: this is not {encoding} text; {advice}") from None
+    return unicodedata.normalize("NFC", text.lstrip("\ufeff").rstrip("\x1a")), encoding
+
+
+def read_table(
+    path: Path, name: str, wanted: Sequence[str], sep: str | None, encoding: str | None
+) -> Table:
+    """The table whose header is the row that has the `wanted` columns. `name` is for messages."""
+    text, used = read_text(path, name, encoding)
+    notes = [f"{name} is not UTF-8, and is read as {used}"] if used == "cp1252" != encoding else []
+    if not text.strip():
+        raise InputError(f"{name} is empty")
+    if hint := re.match(r'"?sep=(.)"?[\r\n]', text):  # a first line that Excel understands
+        sep = sep or hint[1]
+    csv.field_size_limit(max(csv.field_size_limit(), min(len(text), 2**31 - 1)))
+    sep, header_line = _find_header(text, name, wanted, sep)
+    records = itertools.dropwhile(lambda row: row[0] < header_line, _records(text, name, sep))
+    _, header = next(records)
+    names = [plain_name(cell) for cell in header]
+    width = max(index for index, each in enumerate(names) if each) + 1
+    for each in filter(None, names):
+        if names.count(each) > 1:
+            raise InputError(f'{name}:{header_line}: two columns are named "{each}"; rename one')
+
+    lines, rows = [], []
+    for line, cells in records:
+        if len(cells) < width or any(cells[width:]):
+            count = len(cells) if len(cells) < width else len(_trimmed(cells))
+            hint_text = f', or put quotes around cells with a "{sep}"' if count > width else ""
+            raise InputError(
+                f"{name}:{line}: the row has {count} cell(s), but the header on line {header_line} "
+                f"has {width}; mend or remove the row{hint_text}"
+            )
+        if cells[:width] != header[:width]:  # joined files repeat their header
+            lines.append(line)
+            rows.append(cells[:width])
+    if not rows:
+        raise InputError(f"{name} has a header on line {header_line}, but no rows")
+    columns = {}
+    for number, (each, column) in enumerate(zip(names, zip(*rows, strict=True), strict=False)):
+        if each:
+            columns[each] = list(column)
+        elif any(column):
+            if number or not all(cell.isdecimal() for cell in column):
+                raise InputError(f"{name}:{header_line}: column {number + 1} has no name; add one")
+            notes.append(f"the first column of {name} has no name, and is left out as row numbers")
+    first = [next(filter(None, row)) for row in rows[-2:]]
+    if _SUMMARY.fullmatch(first[-1]) and not any(first[-1] in row for row in rows[:-1]):
+        raise InputError(f'{name}:{lines[-1]}: "{first[-1]}" looks like a summary row; remove it')
+    return Table(name, columns, lines, sep, tuple(notes))
+
+
+def _encoding_of(raw: bytes) -> str:
+    for mark, encoding in _MARKS:
+        if raw.startswith(mark):
+            return encoding
+    head = raw[:4096]
+    if head.count(0) > len(head) // 4:
+        return "utf-16-le" if head[1::2].count(0) > head[::2].count(0) else "utf-16-be"
+    # Whole UTF-8 characters beside bad bytes mean a mixed file, which decoding then refuses.
+    if raw.isascii() or not raw.decode("utf-8", errors="ignore").isascii():
+        return "utf-8"
+    return "cp1252"
+
+
+def _records(text: str, name: str, sep: str) -> Iterator[tuple[int, list[str]]]:
+    """Each row that is not empty, with the line on which it starts."""
+    reader = csv.reader(io.StringIO(text, newline=None), delimiter=sep, skipinitialspace=True)
+    lines = io.StringIO(text, newline=None).readlines() if '"' in text else []
+    line = 1
+    for cells in reader:
+        # A quote that is never closed swallows the rows after it, and csv does not mind.
+        if reader.line_num > line or reader.line_num == len(lines):
+            _check_quotes(lines[line - 1 : reader.line_num], name, line, sep)
+        if any(stripped := [cell.strip() for cell in cells]):
+            yield line, stripped
+        line = reader.line_num + 1
+
+
+def _check_quotes(lines: list[str], name: str, line: int, sep: str) -> None:
+    tidied = re.sub(rf'" +(?={re.escape(sep)}|$)', '"', "".join(lines), flags=re.MULTILINE)
+    try:
+        list(csv.reader(io.StringIO(tidied), delimiter=sep, skipinitialspace=True, strict=True))
+    except csv.Error:
+        problem = 'a quote in this row is not closed where its cell ends; write a quote as ""'
+        raise InputError(f"{name}:{line}: {problem}") from None
+
+
+def _find_header(text: str, name: str, wanted: Sequence[str], sep: str | None) -> tuple[str, int]:
+    """The separator, and the header's line."""
+    keys = {plain_name(each) for each in wanted}
+    head = "".join(itertools.islice(io.StringIO(text, newline=None), _HEAD_ROWS))
+    found: dict[str, tuple[int, int]] = {}
+    nearest: tuple[tuple[int, int], list[str]] = ((0, 0), [])
+    for candidate in [sep] if sep else _SEPARATORS:
+        reader = csv.reader(io.StringIO(head), delimiter=candidate, skipinitialspace=True)
+        line = 1
+        for cells in reader:
+            names = [each for cell in cells if (each := plain_name(cell))]
+            # A title can be a column's name too, so the fullest such row is the header.
+            if keys <= set(names) and len(names) > found.get(candidate, (0, 0))[0]:
+                found[candidate] = (len(names), line)
+            if (closeness := (len(keys & set(names)), len(names))) > nearest[0]:
+                nearest = (closeness, names)
+            line = reader.line_num + 1
+    if not found:
+        missing = next(each for each in wanted if plain_name(each) not in nearest[1])
+        advice = suggest(plain_name(missing), nearest[1][:30])
+        if len(nearest[1]) == 1:
+            advice += "; if that is several columns, set data.sep"
+        raise InputError(f'{name} has no column "{missing}"; {advice}')
+    several = [each for each in found if found[each][0] > 1]
+    if len(several) > 1:
+        options = " or ".join(map(repr, several))
+        raise InputError(f"{name}: the cells may be separated by {options}; set data.sep")
+    sep = several[0] if several else next(iter(found))
+    return sep, found[sep][1]
+
+
+def _trimmed(cells: list[str]) -> list[str]:
+    return cells[: max(index for index, cell in enumerate(cells) if cell) + 1]
