@@ -33,3 +33,14 @@ class SettingError(InputError):
 
     def __str__(self) -> str:
         return f"{self.key}: {self.problem}"
+
+
+class Interrupted(DasktrainError):
+    """The run was stopped from outside. It can be continued at once."""
+
+    def __init__(self, by: str, exit_status: int) -> None:
+        super().__init__(by, exit_status)
+        self.exit_status = exit_status
+
+    def __str__(self) -> str:
+        return f"stopped by {self.args[0]}"

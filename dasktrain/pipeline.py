@@ -1,0 +1,31 @@
+"""A pipeline built in Python."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any
+
+
+class Pipeline:
+    """The keys of a pipeline file, as keyword arguments.
+
+    Real functions and classes may stand wherever an import name can. Keys and types are
+    checked at once; imports and data paths when it runs.
+
+    Example:
+        pipeline = dasktrain.Pipeline(
+            name="mine",
+            steps=[{"name": "fit", "type": "train", "function": train, "params": {"lr": 0.1}}],
+        )
+    """
+
+    def __init__(self, **keys: Any) -> None:
+        from dasktrain.spec.objects import Freezer
+        from dasktrain.spec.resolving import resolve_pipeline
+
+        resolve_pipeline(Freezer(Path.cwd(), names_only=True).freeze(keys, "Pipeline"), "pipeline")
+        self.keys = keys
+
+    def __repr__(self) -> str:
+        steps = ", ".join(str(step["name"]) for step in self.keys["steps"])
+        return f"<Pipeline {self.keys.get('name', 'pipeline')}: {steps}>"

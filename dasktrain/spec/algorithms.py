@@ -1,0 +1,31 @@
+"""The arguments of the built-in samplers and pruners."""
+
+from __future__ import annotations
+
+from typing import Annotated
+
+from pydantic import Field
+
+from dasktrain.spec.settings import Settings
+
+
+class NoArguments(Settings):
+    pass
+
+
+class TpeSettings(Settings):
+    startup_trials: Annotated[int, Field(ge=0)] = 10
+    multivariate: bool = True
+
+
+class AshaSettings(Settings):
+    first_rung: Annotated[int, Field(ge=1)] = 1
+    reduction_factor: Annotated[int, Field(ge=2)] = 3
+
+
+SAMPLERS: dict[str, type[Settings]] = {
+    "random": NoArguments,
+    "grid": NoArguments,
+    "tpe": TpeSettings,
+}
+PRUNERS: dict[str, type[Settings]] = {"asha": AshaSettings}

@@ -1,0 +1,65 @@
+"""`--set dotted.key=value`."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Iterable
+from typing import Any
+
+from dasktrain.errors import InputError
+from dasktrain.spec.settings import KeyPath, suggest
+from dasktrain.spec.source import Source
+from dasktrain.spec.space import Domain
+from dasktrain.spec.yaml_file import read_text
+
+
+def apply_overrides(source: Source, overrides: Iterable[str]) -> Source:
+    data, places = copy.deepcopy(source.data), dict(source.places)
+    for override in overrides:
+        flag = f"--set {override}"
+        key, equals, text = override.partition("=")
+        if not equals or not all(key.split(".")):
+            raise InputError(f"{flag}: write it as dotted.key=value")
+        path = _assign(data, key.strip().split("."), read_text(text, flag).data, flag)
+        places = {old: place for old, place in places.items() if old[: len(path)] != path}
+        for length in range(1, len(path) + 1):
+            places.setdefault(path[:length], flag)
+    return Source(source.label, data, places)
+
+
+def _assign(data: Any, parts: list[str], value: Any, flag: str) -> KeyPath:
+    path: KeyPath = ()
+    while True:
+        if not isinstance(data, list | dict):
+            raise InputError(f"{flag}: {'.'.join(map(str, path))} is {data!r}, which has no keys")
+        key, parts = _next_key(data, parts, path, flag)
+        path = (*path, key)
+        if not parts:
+            data[key] = value  # type: ignore[index]
+            return path
+        below = data.get(key) if isinstance(data, dict) else data[int(key)]
+        if below is None or isinstance(below, str):  # a bare NAME gains its first argument
+            below = data[key] = {} if below is None else {"type": below}  # type: ignore[index]
+        data = below
+
+
+def _next_key(
+    data: list[Any] | dict[str, Any], parts: list[str], path: KeyPath, flag: str
+) -> tuple[str | int, list[str]]:
+    """The key that `parts` begin with, which may itself have dots, and the parts after it."""
+    keys: dict[str, str | int] = {}
+    if isinstance(data, dict):
+        keys = {key: key for key in data}
+    else:
+        named = (item.get("name") if isinstance(item, dict) else None for item in data)
+        keys = {str(name or position): position for position, name in enumerate(named)}
+    if path[-1:] == ("space",):
+        end = next((i for i, p in enumerate(parts) if i > 1 and p in Domain.model_fields), None)
+        return ".".join(parts[:end]), parts[end:] if end else []
+    for length in range(len(parts), 0, -1):
+        if (name := ".".join(parts[:length])) in keys:
+            return keys[name], parts[length:]
+    if isinstance(data, dict):
+        return parts[0], parts[1:]
+    where = ".".join(map(str, path))
+    raise InputError(f'{flag}: {where} has no "{parts[0]}"; {suggest(parts[0], keys)}')

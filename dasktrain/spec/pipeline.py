@@ -1,0 +1,207 @@
+"""The keys of a pipeline, their types and their defaults."""
+
+from __future__ import annotations
+
+import string
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import AfterValidator, BeforeValidator, Field, field_validator, model_validator
+
+from dasktrain.spec.merging import DESC_KEYS, TRAINER_KEYS
+from dasktrain.spec.settings import Component, Settings, refuse, suggest
+from dasktrain.spec.space import Domain
+
+Count = Annotated[int, Field(ge=1)]
+Seconds = Annotated[float, Field(gt=0)]
+Text = Annotated[str, Field(min_length=1)]
+Objectives = dict[str, Literal["min", "max"]]
+
+_SEARCH = ("space", "trials", "sampler", "pruner", "forbid", "try_first", "time_budget")
+KEYS_OF_TYPE = {
+    "search": {*_SEARCH, "target", "reproducible", "models_folder"},
+    "train": {"from", "models_folder", "repeats", "init", "units"},
+    "evaluate": {"from", "models_folder"},
+}
+TYPED_KEYS = set().union(*KEYS_OF_TYPE.values())
+EXPORT_FIELDS = ("step", "number", "unit", "repeat", "id", "hash")
+
+
+def _folder_name(name: str) -> str:
+    if name.lower() in ("_steps_", "reports.json"):
+        raise ValueError(f'"{name}" is used by the run folder itself; choose another name')
+    if not name.isprintable() or name != name.strip() or len(name.encode()) > 100:
+        raise ValueError("names a folder: use up to 100 printable letters, with no outer spaces")
+    if name.startswith(".") or "/" in name or "\\" in name:
+        raise ValueError(f'"{name}" names a folder, so it cannot start with "." or hold a slash')
+    return name
+
+
+FolderName = Annotated[Text, AfterValidator(_folder_name)]
+
+
+class Resources(Settings):
+    cpus: Count = 1
+    gpus: float | Literal["auto"] = "auto"
+    fresh_process: bool = False
+
+    @field_validator("gpus", mode="before")
+    @classmethod
+    def _whole_or_fraction(cls, gpus: Any) -> Any:
+        if gpus == "auto" or (type(gpus) in (int, float) and gpus >= 0 and gpus % 1 == 0):
+            return gpus
+        if type(gpus) is float and 0.01 <= gpus < 1:
+            return gpus
+        raise ValueError(f"must be auto, a whole number or a fraction such as 0.25, not {gpus!r}")
+
+
+class Export(Settings):
+    folder: Text
+    name: Text = "{step}_{number}"
+    format: Literal["state_dict", "module"] = "state_dict"
+    ids: list[str | int] | dict[str, list[str | int]] | None = None
+
+    @model_validator(mode="after")
+    def _sound_pattern(self) -> Self:
+        sample = dict.fromkeys(EXPORT_FIELDS, "x") | {"number": 0, "repeat": 0}
+        try:
+            used = {name for _, name, _, _ in string.Formatter().parse(self.name)} - {None}
+            unknown = used - set(EXPORT_FIELDS)
+            if not unknown:
+                _folder_name(self.name.format(**sample))
+        except ValueError as error:
+            raise refuse(f"is not a usable file name pattern: {error}", "name") from None
+        for name in unknown:
+            raise refuse(f"has no field {{{name}}}; {suggest(name, EXPORT_FIELDS)}", "name")
+        if ("id" in used) != (self.ids is not None):
+            raise refuse("{id} in name and a list of ids go together; give both or neither")
+        return self
+
+
+class Layer(Settings):
+    """The keys of a desc. Their values are validated once the layers are merged."""
+
+    model: Any = None
+    data: Any = None
+    trainer: dict[str, Any] | None = None
+    function: Text | None = None
+    params: dict[str, Any] | None = None
+    seed: Annotated[int, Field(ge=0, lt=2**31)] | None = None
+    data_seed: Annotated[int, Field(ge=0, lt=2**31)] | None = None
+
+    @model_validator(mode="after")
+    def _one_kind(self) -> Self:
+        if any(getattr(self, key) is not None for key in TRAINER_KEYS):
+            for key in ("function", "params"):
+                if getattr(self, key) is not None:
+                    problem = "cannot stand beside model, data or trainer; keep one kind"
+                    raise refuse(problem, key)
+        return self
+
+    @property
+    def layer(self) -> dict[str, Any]:
+        """The keys that were written, `None` included, since that unsets."""
+        return {key: getattr(self, key) for key in DESC_KEYS if key in self.model_fields_set}
+
+
+class Defaults(Layer):
+    """What is left of `defaults` once its other keys have been moved into the steps."""
+
+    objectives: Objectives | None = None
+
+
+class Unit(Layer):
+    name: Text
+    lane: str | int | None = None
+
+
+def _bare_folder(value: Any) -> Any:
+    return {"folder": value} if isinstance(value, str) else value
+
+
+def _bare_domains(space: Any) -> Any:
+    for key, domain in space.items() if isinstance(space, dict) else ():
+        if not isinstance(domain, dict):
+            shown = domain if isinstance(domain, list) else [domain]
+            raise refuse(f"must be a domain, such as {{choice: {shown}}}", key)
+    return space
+
+
+class Step(Defaults):
+    name: FolderName
+    type: Literal["search", "train", "evaluate"]
+    keep: int | Literal["all"] | None = None
+    resources: Resources = Field(default_factory=Resources)
+    concurrency: Count | None = None
+    timeout: Seconds | None = None
+    retries: Annotated[int, Field(ge=0)] = 1
+    allow_failures: bool = False
+    export: Annotated[Export | None, BeforeValidator(_bare_folder)] = None
+
+    space: Annotated[dict[str, Domain], BeforeValidator(_bare_domains)] = {}
+    trials: Count | None = None
+    sampler: Component | None = None
+    pruner: Component | None = None
+    forbid: list[dict[str, Any]] = []
+    try_first: list[dict[str, Any]] = []
+    time_budget: Seconds | None = None
+    target: float | None = None
+    reproducible: Count | None = None
+
+    from_: str | None = Field(default=None, alias="from")
+    models_folder: Text | None = None
+    repeats: Count = 1
+    init: Literal["fresh", "parent"] = "fresh"
+    units: Annotated[list[Unit], Field(min_length=1)] | None = None
+
+    @field_validator("keep", mode="before")
+    @classmethod
+    def _number_or_all(cls, keep: Any) -> Any:
+        if keep == "all" or (type(keep) is int and keep >= 1):
+            return keep
+        raise ValueError(f"must be a whole number from 1, or all, not {keep!r}")
+
+    @field_validator("pruner", mode="before")
+    @classmethod
+    def _none_by_name(cls, pruner: Any) -> Any:
+        return None if pruner in ("none", {"type": "none"}) else pruner
+
+    @model_validator(mode="after")
+    def _keys_fit_together(self) -> Self:
+        for key in sorted({name.rstrip("_") for name in self.model_fields_set} & TYPED_KEYS):
+            if key not in KEYS_OF_TYPE[self.type]:
+                types = " and ".join(kind for kind, keys in KEYS_OF_TYPE.items() if key in keys)
+                raise refuse(f"is a key of {types} steps, not of {self.type}; remove it", key)
+        if self.from_ and self.models_folder:
+            raise refuse("cannot stand beside from; keep one of them", "models_folder")
+        if self.reproducible and self.time_budget:
+            raise refuse("depends on timing, so reproducible refuses it; use trials", "time_budget")
+        if self.type == "search" and not self.space and not self.models_folder:
+            raise refuse("a search needs at least one key to search; add one", "space")
+        _refuse_twins([unit.name for unit in self.units or ()], "units")
+        return self
+
+
+class PipelineSpec(Settings):
+    name: FolderName
+    seed: int = 0
+    defaults: Defaults = Field(default_factory=Defaults)
+    steps: Annotated[list[Step], Field(min_length=1)]
+    files: list[Text] = []
+    tags: Any = None
+    backup: Text | None = None
+    reuse: bool = False
+    node_timeout: Annotated[float, Field(ge=1)] = 30.0
+
+    @model_validator(mode="after")
+    def _distinct_steps(self) -> Self:
+        # Some file systems take "Train" and "train" for one folder.
+        _refuse_twins([step.name.casefold() for step in self.steps], "steps")
+        return self
+
+
+def _refuse_twins(names: list[str], key: str) -> None:
+    seen = set()
+    for position, name in enumerate(names):
+        if name in seen:
+            raise refuse("is the name of an earlier one too; rename one", key, position, "name")
+        seen.add(name)

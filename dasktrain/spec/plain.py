@@ -1,0 +1,46 @@
+"""Plain data: what JSON can hold, how deep and large it may be, and its stable hash."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+from collections.abc import Mapping
+from typing import Any
+
+MAX_BYTES = 4 * 1024 * 1024
+MAX_DEPTH = 32
+MAX_VALUES = 200_000
+"""How many values a pipeline may hold once its aliases are expanded."""
+
+MISSING: Any = object()
+
+
+def canonical(value: Any) -> str:
+    return json.dumps(value, sort_keys=True)
+
+
+def digest(*values: Any) -> str:
+    """A hash that is the same in every process and release."""
+    return hashlib.sha256(canonical(values).encode()).hexdigest()[:16]
+
+
+def seed_from(*values: Any) -> int:
+    """A seed that every library accepts: NumPy and scikit-learn want 32 bits or fewer."""
+    return int(digest(*values), 16) % 2**31
+
+
+def look_up(data: Any, dotted: str) -> Any:
+    """The value at a dotted key, or `MISSING`."""
+    for part in dotted.split("."):
+        if isinstance(data, Mapping) and part in data:
+            data = data[part]
+        elif isinstance(data, list) and part.isdigit() and int(part) < len(data):
+            data = data[int(part)]
+        elif not (isinstance(data, str) and part == "type"):  # NAME is short for {type: NAME}
+            return MISSING
+    return data
+
+
+def same(one: Any, other: Any) -> bool:
+    """Equality under which 1 is 1.0, but is not `True`."""
+    return bool(one == other) and isinstance(one, bool) == isinstance(other, bool)

@@ -1,0 +1,196 @@
+"""What a pipeline asks for: each step's source, objectives, and the descs of its trials."""
+
+from __future__ import annotations
+
+import itertools
+import posixpath
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+from dasktrain.spec.merging import add_layer, add_sampled
+from dasktrain.spec.pipeline import PipelineSpec, Step, Unit
+from dasktrain.spec.plain import MISSING, digest, look_up, seed_from
+from dasktrain.spec.settings import Component
+from dasktrain.spec.space import Domain, Space
+
+RUN_FOLDER = "{local_base_path}"
+DESC_CHOICE = "desc"
+"""The hp that says which desc of a `models_folder` a search's trial uses."""
+MAX_GRID = 1_000_000
+
+
+@dataclass(frozen=True, kw_only=True)
+class FolderModel:
+    """A desc from a `models_folder`, and what its step folder says about it."""
+
+    name: str
+    desc: dict[str, Any]
+    hps: dict[str, Any] = field(default_factory=dict)
+    performance: dict[str, Any] = field(default_factory=dict)
+    objectives: dict[str, str] = field(default_factory=dict)
+    step_name: str
+    worker_id: int
+    folder: str
+    """The path from the project to the folder that `weights` and `files` are in."""
+    weights: str | None = None
+    files: list[str] = field(default_factory=list)
+    content: str = ""
+    """A hash of the weights."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Example:
+    """A desc such as the step's trials will have, and what is particular to it."""
+
+    desc: dict[str, Any]
+    unit: int | None = None
+    space_key: str | None = None
+
+
+@dataclass(frozen=True)
+class StepPlan:
+    pipeline: PipelineSpec
+    step: Step
+    source: StepPlan | None
+    """The earlier step whose kept records are this step's parents."""
+    folder: Sequence[FolderModel]
+
+    @property
+    def name(self) -> str:
+        return self.step.name
+
+    @property
+    def needs_parent_weights(self) -> bool:
+        return self.step.type == "evaluate" or self.step.init == "parent"
+
+    @cached_property
+    def uses_trainer(self) -> bool:
+        return any("function" not in example.desc for example in self.examples)
+
+    @cached_property
+    def objectives(self) -> dict[str, str]:
+        return self._given_objectives or ({"val_loss": "min"} if self.uses_trainer else {})
+
+    @cached_property
+    def _given_objectives(self) -> dict[str, str]:
+        if "objectives" in self.step.model_fields_set:
+            return dict(self.step.objectives or {})
+        if self.source:
+            return self.source._given_objectives
+        inherited = self.folder[0].objectives if self.folder else None
+        return dict(inherited or self.pipeline.defaults.objectives or {})
+
+    @cached_property
+    def domains(self) -> dict[str, Domain]:
+        names = [model.name for model in self.folder if self.step.type == "search"]
+        return ({DESC_CHOICE: Domain(choice=list(names))} if names else {}) | self.step.space
+
+    @cached_property
+    def space(self) -> Space:
+        return Space.ordered(self.domains, self.step.forbid)
+
+    @cached_property
+    def sampler(self) -> Component:
+        each_once = self.folder and not self.step.space and not self.step.trials
+        return self.step.sampler or Component(type="grid" if each_once else "random")
+
+    @cached_property
+    def size(self) -> int | None:
+        """How many points a finite space has, counting no further than is of use."""
+        if not self.space.is_finite:
+            return None
+        enough = MAX_GRID if self.step.trials is None else self.step.trials
+        return sum(1 for _ in itertools.islice(self.space.grid(), enough + 1))
+
+    @cached_property
+    def trials(self) -> int | None:
+        """How many trials a search has, unless only a budget or a target ends it."""
+        if self.sampler.type == "grid" and self.size is not None:
+            return min(self.size, self.step.trials or self.size)
+        return self.step.trials
+
+    def search_identity(self, index: int) -> str:
+        return digest(self.name, index)
+
+    def search_desc(self, index: int, hps: Mapping[str, Any]) -> dict[str, Any]:
+        chosen = (model.desc for model in self.folder if model.name == hps[DESC_CHOICE])
+        desc = self.child_desc(next(chosen, None), None, self.search_identity(index), 0)
+        return add_sampled(desc, {key: hps[key] for key in hps if key != DESC_CHOICE})
+
+    def child_identity(self, parent: str | None, unit: Unit | None, repeat: int) -> str:
+        return digest(self.name, parent, unit.name if unit else None, repeat)
+
+    def child_hps(
+        self,
+        hps: Mapping[str, Any],
+        parent: Mapping[str, Any],
+        child: Mapping[str, Any],
+        unit: Unit | None,
+    ) -> dict[str, Any]:
+        """Those of a parent's hps that still describe its child."""
+        layers = (self.step.layer, unit.layer if unit else {})
+        return {
+            key: value
+            for key, value in hps.items()
+            if look_up(parent, key) == look_up(child, key)
+            and all(look_up(layer, key) is MISSING for layer in layers)
+        }
+
+    def child_desc(
+        self, parent: Mapping[str, Any] | None, unit: Unit | None, identity: str, repeat: int
+    ) -> dict[str, Any]:
+        # Weights must meet the split that they were trained on, even those of another run.
+        own_split = self.source is None and not self.needs_parent_weights
+        withheld = ("seed", "data_seed") if own_split else ("seed",)
+        inherited = {key: value for key, value in (parent or {}).items() if key not in withheld}
+        desc: dict[str, Any] = {}
+        for layer in (self.pipeline.defaults.layer, inherited, self.step.layer):
+            desc = add_layer(desc, layer)
+        desc = add_layer(desc, unit.layer if unit else {})
+        seed = desc["seed"] + repeat if "seed" in desc else seed_from(self.pipeline.seed, identity)
+        data_seed = desc.get("data_seed", seed_from(self.pipeline.seed, "data"))
+        empty = "params" if "function" in desc else "trainer"
+        return {**desc, empty: desc.get(empty, {}), "seed": seed, "data_seed": data_seed}
+
+    @cached_property
+    def examples(self) -> list[Example]:
+        """Descs that together show every setting that a trial of this step can get."""
+        distinct: dict[str, Example] = {}
+        for example in self._all_examples():
+            distinct.setdefault(digest({**example.desc, "seed": 0}), example)
+        return list(distinct.values())
+
+    def _all_examples(self) -> Iterator[Example]:
+        if self.step.type == "search":
+            for key, point in self.space.examples():
+                yield Example(desc=self.search_desc(0, point), space_key=key)
+            return
+        parents = self.source.examples if self.source else self.folder
+        for parent in [model.desc for model in parents] or [{}]:
+            for position, unit in enumerate(self.step.units) if self.step.units else [(None, None)]:
+                yield Example(desc=self.child_desc(parent, unit, "", 0), unit=position)
+
+
+def source_name(pipeline: PipelineSpec, position: int) -> str | None:
+    """The step that the step at `position` takes its parents from."""
+    step = pipeline.steps[position]
+    if step.type == "search":
+        return None
+    if step.models_folder:
+        own = {f"{RUN_FOLDER}/output/{other.name}": other.name for other in pipeline.steps}
+        return own.get(posixpath.normpath(step.models_folder))
+    if "from_" in step.model_fields_set:
+        return step.from_
+    return pipeline.steps[position - 1].name if position else None
+
+
+def plan_steps(
+    pipeline: PipelineSpec, folders: Mapping[str, Sequence[FolderModel]]
+) -> dict[str, StepPlan]:
+    plans: dict[str, StepPlan] = {}
+    for position, step in enumerate(pipeline.steps):
+        source = plans.get(source_name(pipeline, position) or "")
+        plans[step.name] = StepPlan(pipeline, step, source, folders.get(step.name, ()))
+    return plans

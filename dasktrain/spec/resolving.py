@@ -1,0 +1,66 @@
+"""From the pipeline as written to the pipeline as stored: `defaults` go into the steps."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from pydantic import ValidationError
+
+from dasktrain.spec.merging import merge
+from dasktrain.spec.pipeline import KEYS_OF_TYPE, TYPED_KEYS, Defaults, PipelineSpec, Step
+from dasktrain.spec.settings import explain, suggest
+from dasktrain.spec.source import Source
+
+# These stay apart, because a parent's desc and objectives rank between defaults and the step.
+_LAYERED = set(Defaults.model_fields)
+_STEP_KEYS = {field.alias or name for name, field in Step.model_fields.items()}
+
+
+def resolve_pipeline(source: Source, default_name: str) -> dict[str, Any]:
+    """The plain data that `PipelineSpec` accepts. Raises `InputError` with every problem."""
+    if not isinstance(source.data, dict):
+        found = "is empty" if source.data is None else "must be a mapping"
+        raise source.error((), f"{found}; a pipeline needs at least `steps`")
+    written = {key: value for key, value in source.data.items() if value is not None}
+    data = {"name": default_name, **written}
+    defaults, steps = data.get("defaults", {}), data.get("steps")
+    if isinstance(defaults, dict) and isinstance(steps, list):
+        _check_defaults(source, defaults, steps)
+        data["defaults"] = {key: value for key, value in defaults.items() if key in _LAYERED}
+        data["steps"] = [_with_defaults(step, defaults) for step in steps]
+    try:
+        PipelineSpec.model_validate(data)
+    except ValidationError as error:
+        raise source.errors(explain(error, data)) from None
+    return data
+
+
+def _applies(key: str, kind: Any) -> bool:
+    return key not in TYPED_KEYS or key in KEYS_OF_TYPE.get(str(kind), TYPED_KEYS)
+
+
+def _check_defaults(source: Source, defaults: dict[str, Any], steps: list[Any]) -> None:
+    kinds = [step.get("type", defaults.get("type")) for step in steps if isinstance(step, dict)]
+    for key in defaults:
+        if key not in _STEP_KEYS:
+            raise source.error(("defaults", key), f"unknown key; {suggest(key, _STEP_KEYS)}")
+        if kinds and not any(_applies(key, kind) for kind in kinds):
+            raise source.error(("defaults", key), "no step has a type that uses it; remove it")
+
+
+def _with_defaults(step: Any, defaults: dict[str, Any]) -> Any:
+    if not isinstance(step, dict):
+        return step
+    kind = step.get("type", defaults.get("type"))
+    shared = {k: v for k, v in defaults.items() if k not in _LAYERED and _applies(k, kind)}
+    merged = {}
+    for key in step | shared:
+        weak, value = shared.get(key), step.get(key, shared.get(key))
+        if key == "space" and isinstance(value, dict):  # a domain is replaced whole
+            domains = (weak if isinstance(weak, dict) else {}) | value
+            value = {name: domain for name, domain in domains.items() if domain is not None}
+        elif key not in _LAYERED:
+            value = merge(weak, value, plain=key not in ("sampler", "pruner"))
+        if value is not None or key in _LAYERED or key == "from" or key not in _STEP_KEYS:
+            merged[key] = value
+    return merged

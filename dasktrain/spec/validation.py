@@ -1,0 +1,174 @@
+"""Checks of a whole plan that need neither files nor the user's code."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from pydantic import ValidationError
+
+from dasktrain.errors import SettingError
+from dasktrain.spec.algorithms import PRUNERS, SAMPLERS
+from dasktrain.spec.data import check_builtin
+from dasktrain.spec.merging import DESC_KEYS
+from dasktrain.spec.plain import MISSING, look_up
+from dasktrain.spec.plan import DESC_CHOICE, MAX_GRID, Example, StepPlan, source_name
+from dasktrain.spec.settings import Component, KeyPath, Settings, explain, is_reference, suggest
+from dasktrain.spec.source import Source
+from dasktrain.spec.space import space_problems
+from dasktrain.spec.trainer import Trainer
+
+Problems = Iterator[tuple[KeyPath, str]]
+
+
+def validate_plans(plans: Mapping[str, StepPlan], source: Source) -> None:
+    """Raise `InputError` with the problems of the first step that has any."""
+    for position, plan in enumerate(plans.values()):
+        for check in (_source, _space, _search, _objectives):  # each relies on those before
+            try:
+                problems = [(("steps", position, *path), text) for path, text in check(plan)]
+            except SettingError as error:
+                problems = [(("steps", position, "space", error.key), error.problem)]
+            if problems:
+                raise source.errors(problems)
+        for example in plan.examples:
+            found = list(_desc(plan, example.desc))
+            if found:
+                raise source.errors((blame(plan, example, key), text) for key, text in found)
+
+
+def blame(plan: StepPlan, example: Example, key: str) -> KeyPath:
+    """Where in the pipeline a desc's dotted key got its value: the strongest layer that has it."""
+    here: KeyPath = ("steps", plan.pipeline.steps.index(plan.step))
+    parts: KeyPath = tuple(int(part) if part.isdigit() else part for part in key.split("."))
+    for searched in (example.space_key, *plan.step.space):
+        if searched in plan.step.space and f"{key}.".startswith(f"{searched}."):
+            return (*here, "space", searched)
+    layers = [(here, plan.step.layer)]
+    if plan.step.units and example.unit is not None:
+        layers.insert(0, ((*here, "units", example.unit), plan.step.units[example.unit].layer))
+    layers.append((("defaults",), plan.pipeline.defaults.layer))
+    for length in range(len(parts), 0, -1):
+        for path, layer in layers:
+            if look_up(layer, ".".join(map(str, parts[:length]))) is not MISSING:
+                return (*path, *parts)
+    return (*here, *parts)
+
+
+def _source(plan: StepPlan) -> Problems:
+    step, steps = plan.step, plan.pipeline.steps
+    position = steps.index(step)
+    named = source_name(plan.pipeline, position)
+    if named is not None and plan.source is None:
+        hint = suggest(named, [earlier.name for earlier in steps[:position]])
+        key = "models_folder" if step.models_folder else "from"
+        yield (key,), f'"{named}" is not an earlier step; {hint}'
+    elif plan.needs_parent_weights and not plan.source and not plan.folder:
+        key = "type" if step.type == "evaluate" else "init"
+        yield (key,), "needs trained weights; put a step before this one, or give models_folder"
+    elif plan.needs_parent_weights:
+        for model in plan.folder:
+            if model.weights is None and "function" not in model.desc:
+                yield ("models_folder",), f"{model.name} has no weights; name a step's folder"
+    if step.export and isinstance(step.export.ids, dict) and step.units:
+        units = [unit.name for unit in step.units]
+        for name in step.export.ids.keys() - units:
+            yield ("export", "ids", name), f"is not a unit of this step; {suggest(name, units)}"
+        for name in units:
+            if len(step.export.ids.get(name, ())) < step.repeats:
+                yield ("export", "ids"), f'needs {step.repeats} for "{name}", one for each repeat'
+
+
+def _space(plan: StepPlan) -> Problems:
+    for key in plan.step.space:
+        root, *rest = key.split(".")
+        if root not in DESC_KEYS or not all(rest):
+            known = [f"{top}.{key}" for top in ("params", "trainer", "model")]
+            hint = f"start it with its section, as in {' or '.join(known)}"
+            yield ("space", key), f"is not a dotted key of a desc; {hint}"
+    yield from space_problems(plan.domains, plan.step.forbid, plan.step.try_first)
+
+
+def _search(plan: StepPlan) -> Problems:
+    step = plan.step
+    if step.type != "search":
+        return
+    yield from _algorithm("sampler", plan.sampler, SAMPLERS)
+    if step.pruner:
+        yield from _algorithm("pruner", step.pruner, PRUNERS)
+    if plan.sampler.type == "grid":
+        for key, domain in step.space.items():
+            if domain.is_continuous:
+                yield ("space", key), "a grid cannot cover a continuous range; use choice or int"
+        if (plan.size or 0) > MAX_GRID and not step.trials:
+            yield ("space",), f"the grid has over {MAX_GRID:,} points; shrink it, or set trials"
+    elif not step.trials and not step.time_budget and step.target is None:
+        yield ("trials",), "is required, unless a grid, a time_budget or a target ends the search"
+    if plan.size == 0:
+        yield ("forbid",), "forbids every point of the space; allow at least one"
+    for position, partial in enumerate(step.try_first):
+        point = plan.space.with_conditions(partial)
+        if plan.space.forbids(point) or not all(plan.domains[k].applies(point) for k in point):
+            yield ("try_first", position), "is ruled out by forbid or by a when; change one"
+    if plan.trials and len(step.try_first) > plan.trials:
+        yield ("try_first",), f"has more points than the {plan.trials} trials; raise trials"
+    for example in plan.examples:
+        foreign = ("model", "data", "trainer") if "function" in example.desc else ("params",)
+        for key in step.space:
+            if key != DESC_CHOICE and key.split(".")[0] in foreign:
+                use = "params.<name>" if "function" in example.desc else "model, data or trainer"
+                yield ("space", key), f"would have no effect on this kind of trial; search {use}"
+
+
+def _algorithm(key: str, component: Component, builtin: Mapping[str, type[Settings]]) -> Problems:
+    if not component.is_builtin:
+        return
+    if component.type not in builtin:
+        yield (key,), f'unknown {key} "{component.type}"; {suggest(component.type, builtin)}'
+        return
+    try:
+        builtin[component.type].model_validate(component.arguments)
+    except ValidationError as error:
+        yield from (((key, *path), text) for path, text in explain(error, component.arguments))
+
+
+def _objectives(plan: StepPlan) -> Problems:
+    if not plan.objectives and plan.step.type == "search":
+        yield ("objectives",), "a function search needs them; add, say, objectives: {loss: min}"
+    export = plan.step.export
+    if export and export.format == "module" and any("function" in e.desc for e in plan.examples):
+        problem = "only the trainer can rebuild a module; a function's model is exported as saved"
+        yield ("export", "format"), problem
+
+
+def _desc(plan: StepPlan, desc: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
+    for key in ("seed", "data_seed"):
+        if type(desc[key]) is not int or desc[key] < 0:
+            yield key, f"must be a whole number from 0, not {desc[key]!r}"
+    if "function" in desc:
+        if not isinstance(desc["function"], str) or not is_reference(desc["function"]):
+            yield "function", f'write it as "module:name", not {desc["function"]!r}'
+        elif not isinstance(desc["params"], dict):
+            yield "params", f"must be a mapping, not {desc['params']!r}"
+        elif plan.step.type == "evaluate" and not plan.step.function:
+            yield "function", "an evaluate step after a function needs a function of its own"
+        return
+    if "params" in desc:
+        yield "params", "only a function gets params; name a function, or remove them"
+        return
+    missing = [key for key in ("model", "data") if key not in desc]
+    for key in missing:
+        yield key, "is required; give the trainer a model and data, or name a function"
+    for key, settings in (("model", Component), ("data", Component), ("trainer", Trainer)):
+        try:
+            if key not in missing:
+                settings.model_validate(desc[key])
+        except ValidationError as error:
+            for path, text in explain(error, desc[key]):
+                yield ".".join(map(str, (key, *path))), text
+            return
+    try:
+        if not missing:
+            check_builtin(desc)
+    except SettingError as error:
+        yield error.key, error.problem

@@ -1,0 +1,145 @@
+"""Reading YAML 1.2 and JSON into plain data, with line numbers and within limits."""
+
+from __future__ import annotations
+
+import codecs
+import io
+import math
+from pathlib import Path
+from typing import Any
+
+from ruamel.yaml import YAML
+from ruamel.yaml.error import MarkedYAMLError, YAMLError
+from ruamel.yaml.nodes import MappingNode, Node, SequenceNode
+
+from dasktrain.errors import InputError
+from dasktrain.spec.plain import MAX_BYTES, MAX_DEPTH, MAX_VALUES
+from dasktrain.spec.settings import KeyPath
+from dasktrain.spec.source import Source
+
+_TAG = "tag:yaml.org,2002:"
+_TEXT = {"str", "timestamp", "value"}
+_KNOWN = _TEXT | {"int", "float", "bool", "null", "map", "seq"}
+
+
+def read_file(path: Path) -> Source:
+    try:
+        with path.open("rb") as file:
+            raw = file.read(MAX_BYTES + 1)
+    except OSError as error:
+        raise InputError(f"{path}: cannot be read: {error.strerror}") from None
+    if len(raw) > MAX_BYTES:
+        raise InputError(f"{path}: is larger than {MAX_BYTES >> 20} MB; is it the right file?")
+    wide = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    try:
+        text = raw.decode("utf-16" if wide else "utf-8-sig")
+    except UnicodeDecodeError as error:
+        line = raw.count(b"\n", 0, error.start) + 1
+        raise InputError(f"{path}:{line}: is not UTF-8 text; save the file as UTF-8") from None
+    if path.suffix.lower() == ".json":
+        text = text.replace("\t", " ")  # in JSON a raw tab is only ever spacing
+    return read_text(text, str(path))
+
+
+def read_text(text: str, label: str) -> Source:
+    yaml = YAML(typ="safe", pure=True)
+    try:
+        root = yaml.compose(text)
+    except MarkedYAMLError as error:
+        raise InputError(_syntax_error(error, text, label)) from None
+    except YAMLError as error:
+        line = text.count("\n", 0, getattr(error, "position", 0)) + 1
+        raise InputError(f"{label}:{line}: {str(error).splitlines()[0]}; remove it") from None
+    except RecursionError:
+        raise InputError(f"{label}: is nested more than {MAX_DEPTH} levels deep") from None
+    reader = _Reader(yaml, label)
+    return Source(label, None if root is None else reader.read(root, ()), reader.places)
+
+
+def to_yaml(data: Any) -> str:
+    yaml = YAML(typ="safe", pure=True)
+    yaml.default_flow_style = False
+    yaml.representer.sort_base_mapping_type_on_output = False
+    yaml.representer.ignore_aliases = lambda _: True
+    text = io.StringIO()
+    yaml.dump(data, text)
+    return text.getvalue()
+
+
+def _syntax_error(error: MarkedYAMLError, text: str, label: str) -> str:
+    mark = error.problem_mark or error.context_mark
+    line = text.splitlines()[mark.line : mark.line + 1]
+    if line and "\t" in line[0]:
+        return f"{label}:{mark.line + 1}: a tab cannot be used for spacing in YAML; use spaces"
+    if line and "\xa0" in line[0]:
+        return f"{label}:{mark.line + 1}: has a no-break space; type an ordinary space there"
+    started = error.context_mark and error.context_mark.line != mark.line
+    context = f" ({error.context} from line {error.context_mark.line + 1})" if started else ""
+    return f"{label}:{mark.line + 1}: {error.problem}{context}; check indents, brackets and quotes"
+
+
+class _Reader:
+    """Builds the data from YAML's nodes, so that an alias counts each time it is used."""
+
+    def __init__(self, yaml: YAML, label: str) -> None:
+        self.places: dict[KeyPath, str] = {}
+        self._constructor = yaml.constructor
+        self._label = label
+        self._count = 0
+
+    def read(self, node: Node, path: KeyPath, depth: int = 0) -> Any:
+        self._count += 1
+        if self._count > MAX_VALUES:
+            raise self._error(node, (), f"has over {MAX_VALUES:,} values with aliases expanded")
+        if depth > MAX_DEPTH:
+            raise self._error(node, path[:3], f"is nested more than {MAX_DEPTH} levels deep")
+        kind = str(node.tag).removeprefix(_TAG)
+        if kind not in _KNOWN:
+            raise self._error(node, path, f"the tag {kind} is not supported; write plain data")
+        self.places.setdefault(path, self._place(node))
+        if isinstance(node, SequenceNode):
+            return [self.read(item, (*path, i), depth + 1) for i, item in enumerate(node.value)]
+        if isinstance(node, MappingNode):
+            return self._mapping(node, path, depth + 1)
+        try:
+            if kind in _TEXT:  # JSON writes an emoji as two escapes, which have to be joined
+                return node.value.encode("utf-16", "surrogatepass").decode("utf-16")
+            value = self._constructor.construct_object(node)
+        except (ValueError, KeyError, IndexError, YAMLError):
+            raise self._error(node, path, f"{node.value!r:.40} is not a valid {kind}") from None
+        if isinstance(value, float) and not math.isfinite(value):
+            raise self._error(node, path, "must be a finite number, as JSON has no other")
+        return value
+
+    def _mapping(self, node: MappingNode, path: KeyPath, depth: int) -> dict[str, Any]:
+        own: dict[str, Any] = {}
+        lines: dict[str, int] = {}
+        bases: list[Node] = []
+        for key_node, value_node in node.value:
+            if key_node.tag == _TAG + "merge":
+                bases += value_node.value if isinstance(value_node, SequenceNode) else [value_node]
+                continue
+            key = key_node.value
+            if str(key_node.tag).removeprefix(_TAG) not in _TEXT:
+                shown = key if isinstance(key, str) else "this"
+                problem = f"the key {shown} must be text; quote it, and write decimals with a point"
+                raise self._error(key_node, path, problem)
+            if key in own:
+                problem = f"is given twice, first on line {lines[key]}; remove one"
+                raise self._error(key_node, (*path, key), problem)
+            lines[key] = key_node.start_mark.line + 1
+            self.places.setdefault((*path, key), self._place(key_node))
+            own[key] = self.read(value_node, (*path, key), depth)
+        for base in bases:
+            if not isinstance(base, MappingNode):
+                raise self._error(base, path, "only mappings can be merged with <<")
+            for key, value in self.read(base, path, depth).items():
+                own.setdefault(key, value)
+        return own
+
+    def _place(self, node: Node) -> str:
+        return f"{self._label}:{node.start_mark.line + 1}"
+
+    def _error(self, node: Node, path: KeyPath, problem: str) -> InputError:
+        parts = (self._place(node), ".".join(map(str, path)), problem)
+        return InputError(": ".join(part for part in parts if part))
