@@ -1,0 +1,1 @@
+"""The state of a run and the decisions that follow from it. No I/O, clock or thread."""

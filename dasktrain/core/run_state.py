@@ -1,0 +1,127 @@
+"""What the events say about a whole run."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from functools import cached_property
+
+from dasktrain.core import events
+from dasktrain.core.events import Status
+from dasktrain.core.step_state import StepState
+from dasktrain.core.trial_state import TrialState
+from dasktrain.search import ranking
+from dasktrain.spec.pipeline import PipelineSpec
+from dasktrain.spec.plain import canonical, digest
+from dasktrain.spec.plan import FolderModel, StepPlan, plan_steps
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """A stored pipeline, with what follows from it."""
+
+    stored: events.PipelineStored
+
+    @cached_property
+    def pipeline(self) -> PipelineSpec:
+        return PipelineSpec.model_validate(self.stored.pipeline)
+
+    @cached_property
+    def plans(self) -> dict[str, StepPlan]:
+        folders = {
+            step: [FolderModel(**model) for model in models]
+            for step, models in self.stored.folders.items()
+        }
+        return plan_steps(self.pipeline, folders)
+
+    @cached_property
+    def content(self) -> str:
+        """A hash of the code and the named data files."""
+        return digest(self.stored.sources, {k: file[2] for k, file in self.stored.files.items()})
+
+
+@dataclass(eq=False)
+class RunState:
+    inputs: Inputs
+    steps: dict[str, StepState] = field(default_factory=dict)
+    """It may hold steps that the pipeline no longer has; `inputs.plans` names those it has."""
+    status: Status = "unstarted"
+    message: str | None = None
+    start_time: float | None = None
+    end_time: float | None = None
+    master: events.MasterStarted | None = None
+    redone: dict[str, int] = field(default_factory=dict)
+    """The last revision that asked for each step to be done again."""
+    restarted: int = 0
+    retried: int = 0
+    """The last revision that asked for failed trials to be tried again."""
+
+    @classmethod
+    def beginning(cls, event: events.PipelineStored) -> RunState:
+        run = cls(Inputs(event), start_time=event.time)
+        run.apply(event)
+        return run
+
+    @property
+    def revision(self) -> int:
+        return self.inputs.stored.revision
+
+    @property
+    def holds_results(self) -> bool:
+        return any(
+            trial.status == "finished" or trial.checkpoint is not None
+            for step in self.steps.values()
+            for trial in (*step.trials.values(), *step.set_aside.values())
+        )
+
+    def apply(self, event: events.Event) -> None:
+        match event:
+            case events.PipelineStored():
+                if event.revision != self.revision:
+                    self.status = "unstarted"
+                self.inputs = Inputs(event)
+                self.redone |= dict.fromkeys(event.redo, event.revision)
+                self.restarted = event.revision if event.restart else self.restarted
+                self.retried = event.revision if event.retry_failed else self.retried
+                for step in event.pipeline["steps"]:
+                    self.steps.setdefault(step["name"], StepState(step["name"]))
+            case events.MasterStarted():
+                self.master, self.status, self.message, self.end_time = event, "running", None, None
+            case events.RunEnded():
+                self.status, self.message, self.end_time = event.status, event.message, event.time
+            case _:
+                raise AssertionError(f"{event} is not about a run")
+
+    def is_current(self, name: str) -> bool:
+        """Whether the step has caught up with the last update. Until then it ranks nothing."""
+        return self.steps[name].revision == self.revision
+
+    def is_finished(self, name: str) -> bool:
+        return self.is_current(name) and self.steps[name].status == "finished"
+
+    def kept(self, name: str) -> list[TrialState]:
+        """A step's kept trials, best first; while it runs, the best so far."""
+        step = self.steps[name]
+        if not self.is_current(name):
+            return []
+        if step.status == "finished":
+            return [step.trials[number] for number in step.kept]
+        return best_of(self.inputs.plans[name], list(step.trials.values()))
+
+
+def keep_rule(plan: StepPlan) -> ranking.Keep:
+    return plan.step.keep or ("front" if plan.step.type == "search" else "all")
+
+
+def entry_of(plan: StepPlan, trial: TrialState) -> ranking.Entry | None:
+    """How a trial ranks, if it can be kept at all."""
+    costs = ranking.costs(trial.performance, plan.objectives)
+    if trial.status != "finished" or costs is None:
+        return None
+    point = canonical(trial.plan.hps) if plan.step.type == "search" else str(trial.number)
+    return ranking.Entry(costs, trial.number, point)
+
+
+def best_of(plan: StepPlan, trials: list[TrialState]) -> list[TrialState]:
+    by_number = {trial.number: trial for trial in trials}
+    entries = [entry for trial in trials if (entry := entry_of(plan, trial))]
+    return [by_number[number] for number in ranking.kept(entries, keep_rule(plan))]

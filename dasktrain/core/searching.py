@@ -1,0 +1,203 @@
+"""A search's own decisions: the next point, whom to prune, and when it has had enough."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import traceback
+from collections.abc import Callable, Iterator, Mapping
+from functools import cached_property
+
+from dasktrain.core import events, wanted
+from dasktrain.core.run_state import RunState
+from dasktrain.core.trial_state import TrialState
+from dasktrain.errors import RunFailed
+from dasktrain.search.algorithms import Resolve, make_pruner, make_sampler
+from dasktrain.search.ranking import costs
+from dasktrain.search.samplers import draw
+from dasktrain.search.view import Pruner, Sampler, Search, SearchTrial
+from dasktrain.spec.plain import canonical, same, seed_from
+from dasktrain.spec.plan import StepPlan
+from dasktrain.spec.space import Point
+
+_SAMPLER_TRIES = 20
+_RANDOM_TRIES = 2000
+
+
+class Searcher:
+    """It holds only what can be worked out again from the step's state."""
+
+    def __init__(self, run: RunState, plan: StepPlan, resolve: Resolve) -> None:
+        self._plan = plan
+        self._step = run.steps[plan.name]
+        self._resolve = resolve
+        self._size = wanted.search_size(run, plan)
+        self._smoke = run.inputs.stored.smoke
+        self._by_index = {_index(trial): trial for trial in self._step.trials.values()}
+        self._taken = {canonical(trial.plan.hps) for trial in self._by_index.values()}
+        self._untried = [
+            point
+            for point in plan.step.try_first
+            if not any(_agrees(point, trial.plan.hps) for trial in self._by_index.values())
+        ]
+        self._next = 0
+        self._exhausted = False
+        self._first_hit: int | None = None
+        for trial in self._by_index.values():
+            self.note_end(trial)
+
+    @cached_property
+    def _sampler(self) -> Sampler:
+        return make_sampler(self._plan.sampler, self._plan.space, self._taken, self._resolve)
+
+    @cached_property
+    def _pruner(self) -> Pruner:
+        assert self._plan.step.pruner is not None
+        return make_pruner(self._plan.step.pruner, self._resolve)
+
+    def note_end(self, trial: TrialState) -> None:
+        target, found = self._plan.step.target, costs(trial.performance, self._plan.objectives)
+        if target is not None and trial.status == "finished" and found:
+            sign = 1 if next(iter(self._plan.objectives.values())) == "min" else -1
+            if found[0] <= sign * target:
+                hits = (_index(trial), self._first_hit)
+                self._first_hit = min(hit for hit in hits if hit is not None)
+
+    def reason_to_stop(self, now: float) -> str | None:
+        """Why unfinished trials must stop now, if they must."""
+        step = self._plan.step
+        if step.time_budget and self._step.elapsed(now) >= step.time_budget:
+            return f"the time budget of {step.time_budget:g} s is spent"
+        return None if step.reproducible else self.target_message
+
+    @property
+    def target_message(self) -> str | None:
+        if self._first_hit is None:
+            return None
+        number = self._by_index[self._first_hit].number
+        return f"trial {number} reached the target of {self._plan.step.target:g}"
+
+    def remaining(self, now: float) -> int | None:
+        """How many trials are still to be proposed; `None` if that has no bound yet."""
+        if self._exhausted or self.reason_to_stop(now):
+            return 0
+        limits = [] if self._size is None else [self._size - len(self._by_index)]
+        if self._first_hit is not None and (lag := self._plan.step.reproducible):
+            # Trials that could not yet see the hit exist, whatever the timing.
+            blind = range(self._next, self._first_hit + lag)
+            limits.append(sum(index not in self._by_index for index in blind))
+        return max(0, min(limits)) if limits else None
+
+    def may_start(self, trial: TrialState) -> bool:
+        return self._sees_all(_index(trial))
+
+    def _sees_all(self, index: int) -> bool:
+        lag = self._plan.step.reproducible
+        if not lag:
+            return True
+        unfinished = (*self._step.running.values(), *self._step.waiting.values())
+        return all(_index(trial) > index - lag for trial in unfinished)
+
+    def propose(self, now: float) -> events.TrialPlanned | None:
+        while self._next in self._by_index:
+            self._next += 1
+        if self.remaining(now) == 0 or not self._sees_all(self._next):
+            return None
+        with self._blaming("sampler"):
+            point = self._point(self._next)
+        if point is None:
+            self._exhausted = True
+            return None
+        return wanted.search_trial(self._plan, self._step.next_number, self._next, point)
+
+    def note_planned(self, trial: TrialState) -> None:
+        self._by_index[_index(trial)] = trial
+        self._taken.add(canonical(trial.plan.hps))
+        self._untried = [point for point in self._untried if not _agrees(point, trial.plan.hps)]
+
+    def _point(self, index: int) -> Point | None:
+        space = self._plan.space
+        fixed = space.with_conditions(self._untried[0]) if self._untried else None
+        # Our own samplers try no point twice while there are others; a user's may mean to.
+        size = self._plan.size
+        fresh_only = self._plan.sampler.is_builtin and (size is None or len(self._taken) < size)
+        fallback = None
+        for attempt in range(_RANDOM_TRIES):
+            search = self._view(index, attempt)
+            if fixed is not None or (attempt >= _SAMPLER_TRIES and self._plan.sampler.is_builtin):
+                point = draw(space.domains, search.seed, fixed or {})
+            elif (proposed := self._sampler.propose(search)) is None:
+                return None
+            else:
+                point = self._checked(proposed)
+            if not space.forbids(point):
+                if not fresh_only or canonical(point) not in self._taken:
+                    return point
+                fallback = fallback or point
+        if fallback is None:
+            raise RunFailed(f"{_RANDOM_TRIES} proposals in a row were forbidden; loosen forbid")
+        return fallback
+
+    def _checked(self, proposed: Mapping[str, object]) -> Point:
+        """The proposal as plain data: a sampler may well answer with NumPy's numbers."""
+        point = {
+            key: getattr(value, "tolist", lambda v=value: v)() for key, value in proposed.items()
+        }
+        if problem := self._plan.space.misfit(point):
+            raise RunFailed(f"the sampler proposed {point}, but {problem}")
+        domains = self._plan.space.domains
+        return {
+            key: next((c for c in domain.choice or () if same(c, point[key])), point[key])
+            for key, domain in domains.items()
+            if key in point
+        }
+
+    def prunes(self, trial: TrialState, epoch: int, value: float) -> bool:
+        if self._plan.step.pruner is None or self._smoke:
+            return False
+        judged = dataclasses.replace(_seen(trial), curve={**trial.curve, epoch: value})
+        with self._blaming("pruner"):
+            return bool(self._pruner.prune(judged, self._view(_index(trial), f"epoch {epoch}")))
+
+    def _view(self, index: int, salt: object) -> Search:
+        lag = self._plan.step.reproducible
+        visible: Callable[[int], bool] = (lambda i: i <= index - lag) if lag else index.__ne__
+        return Search(
+            number=index,
+            seed=seed_from(self._plan.pipeline.seed, self._plan.name, index, salt),
+            space=self._plan.space.domains,
+            objectives=self._plan.objectives,
+            _others=lambda: [
+                _seen(self._by_index[i]) for i in sorted(self._by_index) if visible(i)
+            ],
+        )
+
+    @contextlib.contextmanager
+    def _blaming(self, part: str) -> Iterator[None]:
+        try:
+            yield
+        except RunFailed:
+            raise
+        except Exception as error:
+            report = traceback.TracebackException.from_exception(error)
+            report.stack[:] = [frame for frame in report.stack if frame.filename != __file__]
+            raise RunFailed(f"the {part} failed:\n{''.join(report.format()).rstrip()}") from error
+
+
+def _index(trial: TrialState) -> int:
+    assert trial.plan.index is not None
+    return trial.plan.index
+
+
+def _seen(trial: TrialState) -> SearchTrial:
+    return SearchTrial(
+        number=_index(trial),
+        hps=trial.plan.hps,
+        status=trial.status if trial.has_ended else "running",
+        performance=trial.performance,
+        curve=trial.curve,
+    )
+
+
+def _agrees(partial: Point, point: Point) -> bool:
+    return all(key in point and same(point[key], value) for key, value in partial.items())

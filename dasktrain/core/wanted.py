@@ -1,0 +1,218 @@
+"""Which trials a step asks for, and which of those that it has are still among them."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from dasktrain.core import events
+from dasktrain.core.run_state import RunState
+from dasktrain.core.trial_state import TrialState
+from dasktrain.spec.plain import digest
+from dasktrain.spec.plan import FolderModel, StepPlan
+from dasktrain.spec.trainer import Trainer
+
+SMOKE_TRIALS = 2
+
+
+@dataclass(frozen=True, kw_only=True)
+class Parent:
+    """A kept trial of an earlier step, or a model of a `models_folder`."""
+
+    identity: str
+    version: Any
+    """Differs once it has been trained anew."""
+    link: dict[str, Any]
+    desc: dict[str, Any]
+    hps: dict[str, Any]
+    unit: str | None = None
+    repeat: int = 0
+
+
+def parents_of(run: RunState, plan: StepPlan, kept: Sequence[TrialState] = ()) -> list[Parent]:
+    """The parents of a step, best first. `kept` stands in for a source that has yet to end."""
+    if plan.source is None:
+        return [_from_folder(model) for model in plan.folder]
+    source = run.steps[plan.source.name]
+    return [
+        Parent(
+            identity=trial.plan.identity,
+            version=(source.name, source.generation, trial.number),
+            link={"step_name": source.name, "worker_id": trial.number},
+            desc=trial.plan.desc,
+            hps=trial.plan.hps,
+            unit=trial.plan.unit,
+            repeat=trial.plan.repeat,
+        )
+        for trial in kept or run.kept(source.name)
+    ]
+
+
+def _from_folder(model: FolderModel) -> Parent:
+    return Parent(
+        identity=digest(model.name, model.desc),
+        version=model.content,
+        link={"step_name": model.step_name, "worker_id": model.worker_id},
+        desc=model.desc,
+        hps=model.hps,
+    )
+
+
+def _work(plan: StepPlan, desc: dict[str, Any]) -> list[Any]:
+    """What shapes a trial's result besides its desc and its parent."""
+    evaluates = plan.step.type == "evaluate"
+    picks_best_epoch = "function" not in desc and not evaluates
+    objective = next(iter(plan.objectives.items()), None) if picks_best_epoch else None
+    return [evaluates, plan.needs_parent_weights, objective]
+
+
+def pruning_rule(plan: StepPlan) -> str | None:
+    pruner = plan.step.pruner
+    return digest(pruner.model_dump(), next(iter(plan.objectives.items()))) if pruner else None
+
+
+def fingerprint(run: RunState, plan: StepPlan, trial: TrialState) -> str:
+    """Equal for two trials, in any runs, only if they are the same experiment."""
+    desc = trial.plan.desc
+    if "trainer" in desc:
+        desc = desc | {"trainer": Trainer.model_validate(desc["trainer"]).model_dump(mode="json")}
+        desc |= {k: {"type": desc[k]} for k in ("model", "data") if isinstance(desc[k], str)}
+    parent = parent_of(run, plan, trial)
+    ancestry = parent.content if isinstance(parent, FolderModel) else parent and parent.fingerprint
+    smoke = run.inputs.stored.smoke
+    return digest(desc, _work(plan, desc), run.inputs.content, ancestry, smoke)
+
+
+def parent_of(run: RunState, plan: StepPlan, trial: TrialState) -> TrialState | FolderModel | None:
+    link = trial.plan.parent
+    if link is None:
+        return None
+    if plan.source:
+        return run.steps[plan.source.name].trials[link["worker_id"]]
+    return next(model for model in plan.folder if model.worker_id == link["worker_id"])
+
+
+def search_trial(plan: StepPlan, number: int, index: int, hps: Any) -> events.TrialPlanned:
+    desc = plan.search_desc(index, hps)
+    return events.TrialPlanned(
+        number=number,
+        index=index,
+        identity=plan.search_identity(index),
+        desc=desc,
+        hps=hps,
+        origin=digest(_work(plan, desc)),
+    )
+
+
+def children(run: RunState, plan: StepPlan, parents: Sequence[Parent]) -> list[events.TrialPlanned]:
+    """The trials of a train or evaluate step, by parent, unit and repeat, not yet numbered."""
+    found = list(_children(plan, parents))
+    return found[:SMOKE_TRIALS] if run.inputs.stored.smoke else found
+
+
+def _children(plan: StepPlan, parents: Sequence[Parent]) -> Iterator[events.TrialPlanned]:
+    for parent in parents or (None,):
+        for unit in plan.step.units or (None,):
+            for repeat in range(plan.step.repeats):
+                identity = plan.child_identity(parent.identity if parent else None, unit, repeat)
+                desc = plan.child_desc(parent.desc if parent else None, unit, identity, repeat)
+                evaluated = parent if plan.step.type == "evaluate" else None
+                yield events.TrialPlanned(
+                    number=-1,
+                    identity=identity,
+                    desc=desc,
+                    hps=plan.child_hps(parent.hps, parent.desc, desc, unit) if parent else {},
+                    parent=parent.link if parent else None,
+                    origin=digest(_work(plan, desc), parent.version if parent else None),
+                    unit=unit.name if unit else parent.unit if parent else None,
+                    repeat=evaluated.repeat if evaluated else repeat,
+                )
+
+
+def search_size(run: RunState, plan: StepPlan) -> int | None:
+    if run.inputs.stored.smoke:
+        return min(plan.trials or SMOKE_TRIALS, SMOKE_TRIALS)
+    return plan.trials
+
+
+def opening(
+    run: RunState, plan: StepPlan, parents: Sequence[Parent], now: float
+) -> events.StepOpened:
+    """What happens to the trials of a step when a master takes it up."""
+    step = run.steps[plan.name]
+    everything = dict(sorted((step.trials | step.set_aside).items()))
+    updated = step.revision != run.revision
+    if max(run.redone.get(plan.name, 0), run.restarted) > step.revision:
+        wanted = set()
+    elif plan.step.type == "search":
+        wanted = _wanted_by_search(run, plan, everything.values()) if updated else set(step.trials)
+    else:
+        asked = {child.identity: child for child in children(run, plan, parents)}
+        wanted = _one_each(t for t in everything.values() if _is(t, asked.get(t.plan.identity)))
+    if everything and not wanted:
+        return events.StepOpened(time=now, revision=run.revision, afresh=True)
+    retry = step.status == "error" or run.retried > step.revision
+    again = [
+        number
+        for number in sorted(wanted)
+        if (retry and everything[number].status == "error")
+        or (updated and everything[number].status == "stopped")
+    ]
+    aside = sorted(everything.keys() - wanted)
+    return events.StepOpened(time=now, revision=run.revision, set_aside=aside, again=again)
+
+
+def is_settled(run: RunState, plan: StepPlan) -> bool:
+    """Whether a step is finished, with the trials that the steps before it call for."""
+    step = run.steps[plan.name]
+    if not run.is_finished(plan.name) or any(t.weights_dropped for t in run.kept(plan.name)):
+        return False
+    if plan.step.type == "search":
+        return True
+    asked = {(child.identity, child.origin) for child in children(run, plan, parents_of(run, plan))}
+    return asked == {(trial.plan.identity, trial.plan.origin) for trial in step.trials.values()}
+
+
+def _is(trial: TrialState, asked: events.TrialPlanned | None) -> bool:
+    if asked is None:
+        return False
+    # Python takes True for 1, and a trial might not.
+    return digest(_numbers(trial.plan.desc)) == digest(_numbers(asked.desc)) and (
+        dataclasses.replace(asked, number=trial.number, hps=trial.plan.hps) == trial.plan
+    )
+
+
+def _numbers(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _numbers(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_numbers(item) for item in value]
+    return int(value) if isinstance(value, float) and value.is_integer() else value
+
+
+def _one_each(trials: Iterator[TrialState]) -> set[int]:
+    """One trial for each identity: a finished one if there is one, else the oldest."""
+    chosen: dict[str, int] = {}
+    for trial in sorted(trials, key=lambda trial: trial.status != "finished"):
+        chosen.setdefault(trial.plan.identity, trial.number)
+    return set(chosen.values())
+
+
+def _wanted_by_search(run: RunState, plan: StepPlan, trials: Collection[TrialState]) -> set[int]:
+    def fits(trial: TrialState) -> bool:
+        index, hps = trial.plan.index, trial.plan.hps
+        return (
+            index is not None
+            and plan.space.misfit(hps) is None
+            and not plan.space.forbids(hps)
+            and _is(trial, search_trial(plan, trial.number, index, hps))
+            and trial.pruned_by in (None, pruning_rule(plan))
+        )
+
+    wanted = _one_each(filter(fits, trials))
+    in_order = sorted((t for t in trials if t.number in wanted), key=lambda t: t.plan.index or 0)
+    if plan.sampler.type == "grid":  # it has each point once
+        in_order = list({digest(t.plan.hps): t for t in reversed(in_order)}.values())[::-1]
+    return {trial.number for trial in in_order[: search_size(run, plan)]}

@@ -1,0 +1,1 @@
+"""Samplers, pruners and ranking: pure functions of what a search has seen."""

@@ -1,0 +1,38 @@
+"""From a `sampler` or `pruner` component to the object that does the work."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Container
+from typing import Any
+
+from dasktrain.search.asha import AshaPruner
+from dasktrain.search.samplers import GridSampler, RandomSampler
+from dasktrain.search.view import Pruner, Sampler
+from dasktrain.spec.algorithms import AshaSettings, TpeSettings
+from dasktrain.spec.settings import Component
+from dasktrain.spec.space import Space
+
+Resolve = Callable[[str], Any]
+"""Gives the user's object for an import name."""
+
+
+def make_sampler(
+    component: Component, space: Space, taken: Container[str], resolve: Resolve
+) -> Sampler:
+    if component.type == "random":
+        return RandomSampler()
+    if component.type == "grid":
+        return GridSampler(space, taken)
+    if component.type == "tpe":
+        from dasktrain.search.tpe import TpeSampler
+
+        return TpeSampler(TpeSettings(**component.arguments))
+    sampler: Sampler = resolve(component.type)(**component.arguments)
+    return sampler
+
+
+def make_pruner(component: Component, resolve: Resolve) -> Pruner:
+    if component.type == "asha":
+        return AshaPruner(AshaSettings(**component.arguments))
+    pruner: Pruner = resolve(component.type)(**component.arguments)
+    return pruner

@@ -1,0 +1,39 @@
+"""Asynchronous successive halving, in the form that stops trials and never pauses them."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+
+from dasktrain.search.view import Search, SearchTrial
+from dasktrain.spec.algorithms import AshaSettings
+
+
+class AshaPruner:
+    """At each rung a trial goes on if it is among the best 1/factor of those that got there."""
+
+    def __init__(self, settings: AshaSettings) -> None:
+        self._settings = settings
+
+    def prune(self, trial: SearchTrial, search: Search) -> bool:
+        epochs = reversed(list(trial.curve))
+        epoch, before = next(epochs), next(epochs, 0)
+        sign = 1 if next(iter(search.objectives.values())) == "min" else -1
+        value, factor = sign * trial.curve[epoch], self._settings.reduction_factor
+        rung = self._settings.first_rung
+        while rung <= epoch:
+            if rung > before:
+                if not math.isfinite(value):
+                    return True
+                there = (_at_rung(other.curve, rung) for other in search.trials)
+                rivals = [sign * rival for rival in there if rival is not None]
+                better = sum(math.isfinite(rival) and rival < value for rival in rivals)
+                if better >= max(1, (len(rivals) + 1) // factor):
+                    return True
+            rung *= factor
+        return False
+
+
+def _at_rung(curve: Mapping[int, float], rung: int) -> float | None:
+    """A trial that does not report every epoch meets a rung with its first report past it."""
+    return next((value for epoch, value in curve.items() if epoch >= rung), None)

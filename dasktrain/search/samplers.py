@@ -1,0 +1,51 @@
+"""The random and grid samplers."""
+
+from __future__ import annotations
+
+import math
+import random
+from collections.abc import Container, Mapping
+from typing import Any
+
+from dasktrain.search.view import Search
+from dasktrain.spec.plain import canonical
+from dasktrain.spec.space import Domain, Point, Space
+
+
+def draw(domains: Mapping[str, Domain], seed: int, fixed: Mapping[str, Any]) -> Point:
+    """A random point. Each key has its own generator, so that adding one disturbs no other."""
+    point: Point = {}
+    for key, domain in domains.items():
+        if domain.applies(point):
+            point[key] = fixed[key] if key in fixed else _value(domain, f"{seed}:{key}")
+    return point
+
+
+def _value(domain: Domain, seed: str) -> Any:
+    share = random.Random(seed).random()  # the one method that Python keeps stable
+    if domain.choice is not None:
+        return domain.choice[int(share * len(domain.choice))]
+    low, high = domain.low, domain.high + (0 if domain.is_continuous else 1)
+    if domain.is_log:
+        value = math.exp(math.log(low) + share * (math.log(high) - math.log(low)))
+    else:
+        value = low + share * (high - low)
+    # The last digits of exp and log differ between C libraries.
+    value = float(f"{value:.12g}") if domain.is_continuous else math.floor(value)
+    return min(max(value, domain.low), domain.high)
+
+
+class RandomSampler:
+    def propose(self, search: Search) -> Point:
+        return draw(search.space, search.seed, {})
+
+
+class GridSampler:
+    """Proposes the first point that no trial has, so a wider grid adds only its new points."""
+
+    def __init__(self, space: Space, taken: Container[str]) -> None:
+        self._points = space.grid()
+        self._taken = taken
+
+    def propose(self, search: Search) -> Point | None:
+        return next((p for p in self._points if canonical(p) not in self._taken), None)

@@ -1,0 +1,102 @@
+"""Optuna's TPE, without a state of its own: each proposal replays the search so far."""
+
+from __future__ import annotations
+
+import math
+import warnings
+from typing import Any
+
+import optuna
+from optuna.distributions import (
+    BaseDistribution,
+    CategoricalDistribution,
+    FloatDistribution,
+    IntDistribution,
+)
+from optuna.study import StudyDirection
+from optuna.trial import FrozenTrial, TrialState
+
+from dasktrain.search.view import Search, SearchTrial
+from dasktrain.spec.algorithms import TpeSettings
+from dasktrain.spec.plain import same
+from dasktrain.spec.space import Domain, Point
+
+_DIRECTIONS = {"min": StudyDirection.MINIMIZE, "max": StudyDirection.MAXIMIZE}
+
+
+class TpeSampler:
+    def __init__(self, settings: TpeSettings) -> None:
+        self._settings = settings
+        self._ended: dict[tuple[int, str], FrozenTrial | None] = {}
+        optuna.logging.set_verbosity(optuna.logging.ERROR)
+
+    def propose(self, search: Search) -> Point:
+        distributions = {key: _distribution(domain) for key, domain in search.space.items()}
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", optuna.exceptions.ExperimentalWarning)
+            sampler = optuna.samplers.TPESampler(
+                seed=search.seed,
+                n_startup_trials=self._settings.startup_trials,
+                multivariate=self._settings.multivariate,
+                constant_liar=True,
+            )
+        directions = [_DIRECTIONS[way] for way in search.objectives.values()]
+        study = optuna.create_study(sampler=sampler, directions=directions, study_name="search")
+        replayed = (self._replay(trial, search, distributions) for trial in search.trials)
+        study.add_trials(trial for trial in replayed if trial is not None)
+        asked = study.ask()
+        point: Point = {}
+        for key, domain in search.space.items():
+            if not domain.applies(point):
+                continue
+            if domain.choice is not None:
+                point[key] = domain.choice[asked.suggest_categorical(key, _indices(domain))]
+            else:
+                suggest = asked.suggest_float if domain.is_continuous else asked.suggest_int
+                point[key] = suggest(key, domain.low, domain.high, log=domain.is_log)
+        return point
+
+    def _replay(
+        self, trial: SearchTrial, search: Search, distributions: dict[str, BaseDistribution]
+    ) -> FrozenTrial | None:
+        key = (trial.number, trial.status)
+        if key not in self._ended:
+            self._ended[key] = _as_optuna(trial, search, distributions)
+        return self._ended[key]
+
+
+def _as_optuna(
+    trial: SearchTrial, search: Search, distributions: dict[str, BaseDistribution]
+) -> FrozenTrial | None:
+    values = [trial.performance.get(metric, math.nan) for metric in search.objectives]
+    outcome: dict[str, Any]
+    if trial.status in ("unstarted", "running"):
+        outcome = {"state": TrialState.RUNNING}
+    elif trial.status == "finished" and all(map(math.isfinite, values)):
+        outcome = {"state": TrialState.COMPLETE, "values": values}
+    elif trial.status == "stopped":
+        return None
+    else:  # with no value, a failed trial counts as the worst, so that its region is left alone
+        usable = trial.status == "pruned" and len(values) == 1
+        outcome = {
+            "state": TrialState.PRUNED,
+            "intermediate_values": dict(trial.curve) if usable else {},
+        }
+    params = {}
+    for key, value in trial.hps.items():
+        choices = search.space[key].choice
+        params[key] = [same(value, c) for c in choices].index(True) if choices else value
+    used = {key: distributions[key] for key in params}
+    return optuna.trial.create_trial(params=params, distributions=used, **outcome)
+
+
+def _indices(domain: Domain) -> list[int]:
+    """Optuna gets a choice's position: it takes `True` for 1, and refuses lists."""
+    return list(range(len(domain.values)))
+
+
+def _distribution(domain: Domain) -> BaseDistribution:
+    if domain.choice is not None:
+        return CategoricalDistribution(_indices(domain))
+    kind = FloatDistribution if domain.is_continuous else IntDistribution
+    return kind(domain.low, domain.high, log=domain.is_log)

@@ -1,0 +1,53 @@
+"""What a sampler or a pruner sees of a search, and what it must answer."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, Protocol
+
+from dasktrain.spec.space import Domain
+
+
+@dataclass(frozen=True, kw_only=True)
+class SearchTrial:
+    """One trial of a search, so far."""
+
+    number: int
+    hps: Mapping[str, Any]
+    status: str
+    performance: Mapping[str, float]
+    curve: Mapping[int, float]
+    """The first objective at each epoch, as it was first reported."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Search:
+    """A search, as one trial may see it.
+
+    A sampler or pruner that answers from this alone, with `seed` for its randomness, gives
+    the same answer after a restart.
+    """
+
+    number: int
+    """The trial that is being proposed or judged."""
+    seed: int
+    space: Mapping[str, Domain]
+    objectives: Mapping[str, str]
+    _others: Callable[[], Sequence[SearchTrial]] = field(repr=False)
+
+    @cached_property
+    def trials(self) -> Sequence[SearchTrial]:
+        """The other trials, in order. Under `reproducible: K`, those up to `number` - K."""
+        return self._others()
+
+
+class Sampler(Protocol):
+    def propose(self, search: Search) -> Mapping[str, Any] | None:
+        """A value for each key of the space that applies, or `None` if there is no more to try."""
+
+
+class Pruner(Protocol):
+    def prune(self, trial: SearchTrial, search: Search) -> bool:
+        """Whether to stop `trial`, whose newest value is the last of its `curve`."""
