@@ -1,0 +1,1 @@
+"""The run folder: every path in it, the `.reports` files, the lock and the views."""

@@ -1,0 +1,105 @@
+"""Files from a node reach a trial's folder all at once, together with the event that names them.
+
+They gather in `.incoming/<delivery>`. Once the event is synced they are moved into place, and
+a master that finds the move half done completes it.
+"""
+
+from __future__ import annotations
+
+import json
+import shutil
+import zlib
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+
+from dasktrain.core.run_state import RunState
+from dasktrain.core.trial_state import TrialState
+from dasktrain.store import durable
+from dasktrain.store.layout import RunFolder
+from dasktrain.trial_files import LOG, OWN_FOLDER, TRAINER_STATE, inside, is_part_of, walk
+from dasktrain.wire import Piece
+
+
+class Delivery:
+    def __init__(self, folder: RunFolder, name: str) -> None:
+        self.name = name
+        self._root = inside(folder.incoming, name)
+        self._files = self._root / "files"
+        self._listing = self._root / "listing.json"
+
+    def add(self, pieces: Iterable[Piece]) -> None:
+        for piece in pieces:
+            path = inside(self._files, piece.name)
+            if piece.name.partition("/")[0] == LOG:
+                raise ValueError(f"{LOG} is written by the master")
+            if zlib.crc32(piece.data) != piece.crc32:
+                raise ValueError(f"a chunk of {piece.name} was damaged on its way")
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with path.open("ab") as file:
+                if file.tell() != piece.offset:
+                    raise ValueError(f"a chunk of {piece.name} is missing at byte {file.tell()}")
+                file.write(piece.data)
+
+    def copy_from(self, other: Path) -> dict[str, int]:
+        for name, _ in walk(other):
+            (self._files / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(other / name, self._files / name)
+        return {name: status.st_size for name, status in walk(self._files)}
+
+    def seal(self, sizes: Mapping[str, int], target: Path) -> None:
+        """Make it durable. `sizes` lists all that `target` is to hold, the unchanged files too."""
+        for name, size in sizes.items():
+            places = (inside(self._files, name), inside(target, name))
+            if next((p.stat().st_size for p in places if p.is_file()), None) != size:
+                raise ValueError(f"{name} did not arrive whole")
+        self._root.mkdir(parents=True, exist_ok=True)
+        self._listing.write_text(json.dumps(list(sizes)))
+        durable.sync_tree(self._root)
+
+    def place_early(self, weights: str, target: Path) -> None:
+        """Move the weights ahead of the rest, so that they are there before a record names them."""
+        self._move([name for name, _ in walk(self._files) if is_part_of(name, weights)], target)
+
+    def apply(self, target: Path) -> None:
+        if self._listing.exists():
+            listed = set(json.loads(self._listing.read_text()))
+            for name, _ in list(walk(target)):
+                if name not in listed and name != LOG:
+                    (target / name).unlink()
+            self._move(listed, target)
+            self._listing.unlink()
+        self.discard()
+
+    def discard(self) -> None:
+        durable.remove(self._root)
+
+    def _move(self, names: Iterable[str], target: Path) -> None:
+        changed = set()
+        for name in names:
+            if (source := inside(self._files, name)).exists():
+                place = target / name
+                if place.is_dir():  # what was a folder has become a file
+                    durable.remove(place)
+                place.parent.mkdir(parents=True, exist_ok=True)
+                source.replace(place)
+                changed |= {above for above in place.parents if above.is_relative_to(target.parent)}
+        for folder in changed:
+            durable.sync(folder)
+
+
+def drop_weights(folder: Path, trial: TrialState) -> None:
+    """Remove a trial's weights and checkpoints, and nothing that a function wrote."""
+    for name in (OWN_FOLDER, *(() if "function" in trial.plan.desc else TRAINER_STATE)):
+        durable.remove(folder / name)
+
+
+def recover(folder: RunFolder, run: RunState) -> None:
+    """Complete the moves and removals that recorded events call for, and discard the rest."""
+    pending = {path.name for path in folder.incoming.glob("*")}
+    for step in run.steps.values():
+        for trial in step.trials.values():
+            if trial.delivery in pending:
+                Delivery(folder, trial.delivery).apply(folder.trial(step.name, trial))
+            if trial.delivery and trial.has_ended and not trial.holds_files:
+                drop_weights(folder.trial(step.name, trial), trial)
+    durable.remove(folder.incoming)

@@ -1,0 +1,168 @@
+"""The `.reports` format: a header, then events, each with checksums on length and content."""
+
+from __future__ import annotations
+
+import io
+import os
+import pickle
+import struct
+import zlib
+from pathlib import Path
+from typing import Any, Literal, NoReturn
+
+from dasktrain.core.events import EVENTS, Event
+from dasktrain.errors import InputError
+from dasktrain.store import durable
+
+FORMAT_VERSION = 1
+Kind = Literal["run", "step"]
+
+_MAGIC = b"dasktrain reports\n"
+_HEADER = struct.Struct(f"<{len(_MAGIC)}s4sI")  # magic, kind, format version
+_FRAME = struct.Struct("<III")  # length, its checksum, the content's checksum
+_PROTOCOL = 5
+_PICKLE_START = bytes([0x80, _PROTOCOL])
+
+
+class DamagedReports(InputError):
+    pass
+
+
+def _header(kind: Kind) -> bytes:
+    return _HEADER.pack(_MAGIC, kind.encode(), FORMAT_VERSION)
+
+
+def frame(content: bytes) -> bytes:
+    length = len(content)
+    return (
+        _FRAME.pack(length, zlib.crc32(length.to_bytes(4, "little")), zlib.crc32(content)) + content
+    )
+
+
+class _PlainPickler(pickle.Pickler):
+    def reducer_override(self, obj: Any) -> NoReturn:
+        raise TypeError(f"an event holds plain data, which {obj!r} is not")
+
+
+class _PlainUnpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> NoReturn:
+        raise pickle.UnpicklingError(f"it names {module}.{name}, but may hold only plain data")
+
+
+def _content_at(data: bytes, start: int) -> bytes | None:
+    if start + _FRAME.size > len(data):
+        return None
+    length, length_sum, content_sum = _FRAME.unpack_from(data, start)
+    if zlib.crc32(data[start : start + 4]) != length_sum:
+        return None
+    content = data[start + _FRAME.size : start + _FRAME.size + length]
+    return content if len(content) == length and zlib.crc32(content) == content_sum else None
+
+
+def _event_follows(data: bytes, start: int) -> bool:
+    """Whether a sound event comes after a bad one, which then is no torn end."""
+    found = start + _FRAME.size
+    while (found := data.find(_PICKLE_START, found + 1)) != -1:
+        if _content_at(data, found - _FRAME.size) is not None:
+            return True
+    return False
+
+
+class JournalReader:
+    """Reads a file that may still be growing. It imports and runs nothing that the file names."""
+
+    def __init__(self, path: Path, kind: Kind) -> None:
+        self.path = path
+        self.offset = 0
+        """Where the last whole event ends."""
+        self._kind = kind
+
+    def read(self) -> list[Event]:
+        """The events since the last call."""
+        try:
+            with self.path.open("rb") as file:
+                file.seek(self.offset)
+                data = file.read()
+        except FileNotFoundError:
+            return []
+        except OSError as error:
+            raise InputError(f"{self.path}: cannot be read: {error.strerror}") from None
+        position = 0
+        if self.offset == 0:
+            if len(data) < _HEADER.size and _header(self._kind).startswith(data):
+                return []
+            self._check_header(data)
+            position = _HEADER.size
+        found = []
+        while (content := _content_at(data, position)) is not None:
+            found.append(self._decode(content, position))
+            position += _FRAME.size + len(content)
+        if _event_follows(data, position):
+            raise self._damage(position, "a checksum is wrong, and sound events follow")
+        self.offset += position
+        return found
+
+    def _check_header(self, data: bytes) -> None:
+        magic, kind, version = _HEADER.unpack(data[: _HEADER.size].ljust(_HEADER.size, b"\0"))
+        if magic != _MAGIC or kind.rstrip(b"\0") != self._kind.encode():
+            raise self._damage(0, f"it does not begin as the .reports of a dasktrain {self._kind}")
+        if version != FORMAT_VERSION:
+            raise DamagedReports(
+                f"{self.path}: has format version {version}, and this dasktrain reads version "
+                f"{FORMAT_VERSION}; install a newer dasktrain"
+            )
+
+    def _decode(self, content: bytes, position: int) -> Event:
+        try:
+            name, fields = _PlainUnpickler(io.BytesIO(content)).load()
+            if name not in EVENTS:
+                raise ValueError(
+                    f"the event {name!r} is unknown; was it made by a newer dasktrain?"
+                )
+            return EVENTS[name](**fields)
+        except Exception as error:  # pickle documents no bound on what bad input raises
+            raise self._damage(position, str(error)) from error
+
+    def _damage(self, position: int, what: str) -> DamagedReports:
+        return DamagedReports(
+            f"{self.path}: damaged at byte {self.offset + position}: {what}. "
+            "Nothing was changed; restore the file from a backup"
+        )
+
+
+class JournalWriter:
+    """Appends after the last whole event, which is where a reader's `offset` ends."""
+
+    def __init__(self, path: Path, kind: Kind, offset: int) -> None:
+        if offset == 0:
+            durable.write(path, _header(kind), durable=True)
+            durable.sync(path.parent.parent)
+        self.path = path
+        self._end = self._synced = offset or _HEADER.size
+        self._descriptor = os.open(path, os.O_WRONLY | os.O_APPEND)
+        self.dropped = os.fstat(self._descriptor).st_size - self._end
+        """The size of the torn end that was cut off."""
+        if self.dropped:
+            os.ftruncate(self._descriptor, self._end)
+
+    def append(self, event: Event) -> None:
+        content = io.BytesIO()
+        _PlainPickler(content, _PROTOCOL).dump((type(event).__name__, vars(event)))
+        data = rest = frame(content.getvalue())
+        try:
+            while rest:
+                rest = rest[os.write(self._descriptor, rest) :]
+        except OSError as error:
+            os.ftruncate(self._descriptor, self._end)  # a later event must not follow a part
+            raise OSError(error.errno, error.strerror, str(self.path)) from None
+        self._end += len(data)
+
+    def sync(self) -> None:
+        """May be called from another thread than `append`."""
+        end = self._end
+        if end != self._synced:
+            os.fsync(self._descriptor)
+            self._synced = end
+
+    def close(self) -> None:
+        os.close(self._descriptor)

@@ -1,0 +1,108 @@
+"""Every path of a run folder."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+from dasktrain.core.trial_state import TrialState
+from dasktrain.errors import InputError
+from dasktrain.trial_files import MODEL
+
+REPORTS = ".reports"
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    root: Path
+
+    @classmethod
+    def find(cls, path: str | os.PathLike[str]) -> RunFolder:
+        """The run that `path` names: its folder, or any of its `.reports` files."""
+        found = Path(path).expanduser().resolve()
+        if found.name == REPORTS:
+            found = found.parent
+        if found.parent.name == "output" and (found.parent.parent / REPORTS).is_file():
+            found = found.parent.parent
+        if not (found / REPORTS).is_file():
+            why = f"it has no {REPORTS}" if found.exists() else "it does not exist"
+            raise InputError(f"{path} is not a run folder: {why}. `dasktrain ls` lists runs")
+        return cls(found)
+
+    @property
+    def reports(self) -> Path:
+        return self.root / REPORTS
+
+    @property
+    def lock(self) -> Path:
+        return self.root / ".lock"
+
+    @property
+    def master_note(self) -> Path:
+        return self.root / ".master.json"
+
+    @property
+    def incoming(self) -> Path:
+        return self.root / ".incoming"
+
+    @property
+    def pipeline(self) -> Path:
+        return self.root / "pipeline.yaml"
+
+    @property
+    def join(self) -> Path:
+        return self.root / "join.json"
+
+    @property
+    def output(self) -> Path:
+        return self.root / "output"
+
+    @property
+    def html_report(self) -> Path:
+        return self.root / "report.html"
+
+    @property
+    def logs(self) -> Path:
+        return self.root / "logs"
+
+    @property
+    def master_log(self) -> Path:
+        return self.logs / "master.log"
+
+    @property
+    def code(self) -> Path:
+        return self.root / "code"
+
+    def snapshot(self, name: str) -> Path:
+        return self.code / name
+
+    def step_output(self, step: str) -> Path:
+        return self.output / step
+
+    def step_reports(self, step: str) -> Path:
+        return self.output / step / REPORTS
+
+    def workers(self, step: str) -> Path:
+        return self.root / "workers" / step
+
+    def visual(self, step: str) -> Path:
+        return self.root / "visual" / step
+
+    def archive(self, step: str, revision: int | None = None) -> Path:
+        """Where a step's trial folders go when a revision begins it anew."""
+        return self.root / "set_aside" / step / ("" if revision is None else str(revision))
+
+    def trial(self, step: str, trial: TrialState) -> Path:
+        above = self.workers(step) if trial.archive is None else self.archive(step, trial.archive)
+        return above / str(trial.number)
+
+    def weights(self, step: str, trial: TrialState) -> Path | None:
+        return self.trial(step, trial) / trial.weights if trial.weights else None
+
+    def kept_model(self, step: str, trial: TrialState) -> Path | None:
+        suffix = trial.weights and trial.weights.removeprefix(MODEL)
+        return None if suffix is None else self.step_output(step) / f"model_{trial.number}{suffix}"
+
+    def relative(self, path: Path) -> str:
+        return path.relative_to(self.root).as_posix()

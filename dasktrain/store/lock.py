@@ -1,0 +1,129 @@
+"""One master for each run: a kernel lock, and a note for file systems that lock only locally."""
+
+from __future__ import annotations
+
+import errno
+import fcntl
+import json
+import os
+import socket
+import time
+from dataclasses import asdict, dataclass
+
+from dasktrain.errors import InputError, RunFailed
+from dasktrain.store import durable
+from dasktrain.store.layout import RunFolder
+
+HEARTBEAT_SECONDS = 3.0
+STALE_SECONDS = 60.0
+_NO_LOCKS = (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP)
+
+
+@dataclass(frozen=True)
+class Holder:
+    host: str
+    pid: int
+    home: int
+    """The run folder's inode. In a copy it is another, and the note means nothing."""
+    heartbeat: float
+
+    def __str__(self) -> str:
+        return f"process {self.pid} on {self.host}"
+
+    @property
+    def is_local(self) -> bool:
+        return self.host == socket.gethostname()
+
+    @property
+    def is_this_process(self) -> bool:
+        return self.is_local and self.pid == os.getpid()
+
+    @property
+    def is_fresh(self) -> bool:
+        return time.time() - self.heartbeat < STALE_SECONDS
+
+
+def _note(folder: RunFolder) -> Holder | None:
+    try:
+        holder = Holder(**json.loads(folder.master_note.read_text()))
+    except (FileNotFoundError, ValueError, TypeError):
+        return None  # after a power cut a note can be empty, and its master is gone
+    return holder if holder.home == folder.root.stat().st_ino else None
+
+
+def live_master(folder: RunFolder) -> Holder | None:
+    """The master that holds the run now, if there is one."""
+    holder = _note(folder)
+    # Closing any descriptor of the lock file would release this process's own lock.
+    if holder is None or holder.is_this_process:
+        return holder
+    if not holder.is_local:
+        return holder if holder.is_fresh else None
+    try:
+        with folder.lock.open("rb") as file:
+            os.lockf(file.fileno(), os.F_TEST, 0)
+    except FileNotFoundError:
+        return None
+    except OSError as error:
+        return holder if error.errno not in _NO_LOCKS or holder.is_fresh else None
+    return None
+
+
+class RunLock:
+    """A POSIX lock, which no child inherits and which ends with its process."""
+
+    def __init__(self, folder: RunFolder) -> None:
+        self._folder = folder
+        self._descriptor = os.open(folder.lock, os.O_RDWR | os.O_CREAT, 0o666)
+        try:
+            self._acquire()
+            self._write_note()
+        except BaseException:
+            os.close(self._descriptor)
+            raise
+
+    def _acquire(self) -> None:
+        locked = True
+        try:
+            fcntl.lockf(self._descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError as error:
+            if error.errno not in _NO_LOCKS:
+                raise self._refusal(_note(self._folder)) from None
+            locked = False
+        holder = _note(self._folder)
+        if holder is None or (holder.is_local and locked) or not holder.is_fresh:
+            return
+        # Only a heartbeat that moves shows that a master on another host still lives.
+        for _ in range(20):
+            time.sleep(HEARTBEAT_SECONDS / 5)
+            if (latest := _note(self._folder)) is None:
+                return
+            if latest != holder:
+                raise self._refusal(latest)
+
+    def _refusal(self, holder: Holder | None) -> InputError:
+        return InputError(
+            f"{self._folder.root} is held by another master ({holder or 'just starting'}); "
+            "wait for it, end it with `dasktrain stop`, or give another --out"
+        )
+
+    def _write_note(self) -> None:
+        home = self._folder.root.stat().st_ino
+        note = Holder(socket.gethostname(), os.getpid(), home, time.time())
+        durable.write(self._folder.master_note, json.dumps(asdict(note)))
+
+    def beat(self) -> None:
+        holder = _note(self._folder)
+        if holder is not None and not holder.is_this_process:
+            raise LockLost(f"another master ({holder}) has taken the run over")
+        self._write_note()
+
+    def release(self) -> None:
+        holder = _note(self._folder)
+        if holder is not None and holder.is_this_process:
+            self._folder.master_note.unlink()
+        os.close(self._descriptor)
+
+
+class LockLost(RunFailed):
+    """This master must not write another byte."""

@@ -1,0 +1,90 @@
+"""Reading a `models_folder`: another run's step folder, or a folder of JSON descs."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+
+from pydantic import ValidationError
+
+from dasktrain.errors import InputError
+from dasktrain.spec.pipeline import Layer
+from dasktrain.spec.plan import FolderModel
+from dasktrain.spec.settings import explain
+from dasktrain.spec.yaml_file import read_file
+from dasktrain.store.durable import sha256_of
+from dasktrain.store.layout import REPORTS, RunFolder
+from dasktrain.store.reading import RunReader
+from dasktrain.trial_files import TRAINER_STATE, walk
+
+_BESIDE_DESCS = ("hps_", "performance_")
+
+
+def read_models(path: Path, project: Path) -> list[FolderModel]:
+    if not path.is_dir():
+        raise InputError(f"{path} is not a folder; name a step's folder, or one of JSON descs")
+    is_step = (path / REPORTS).exists() and (path.parent.parent / REPORTS).exists()
+    models = _of_step(path, project) if is_step else _of_descs(path, project)
+    if not models:
+        raise InputError(f"{path} holds no desc; name a step's folder, or one of JSON descs")
+    return models
+
+
+def _of_step(path: Path, project: Path) -> list[FolderModel]:
+    folder, name = RunFolder(path.parent.parent), path.name
+    run = RunReader(folder).read()
+    if name not in run.inputs.plans or not run.is_finished(name):
+        raise InputError(f"{path} is a step that has not finished; let its run finish first")
+    models = []
+    for trial in run.kept(name):
+        home, weights = folder.trial(name, trial), folder.weights(name, trial)
+        if weights and not weights.exists():
+            raise InputError(f"{weights} is missing; `dasktrain resume {folder.root}` remakes it")
+        needless = () if "function" in trial.plan.desc else TRAINER_STATE
+        models.append(
+            FolderModel(
+                name=f"desc_{trial.number}",
+                desc=trial.plan.desc,
+                hps=trial.plan.hps,
+                performance=trial.performance,
+                objectives=run.inputs.plans[name].objectives,
+                step_name=name,
+                worker_id=trial.number,
+                folder=os.path.relpath(home, project),
+                weights=trial.weights,
+                files=sorted(file for file, _ in walk(home) if file not in needless),
+                content=sha256_of(weights) if weights else "",
+            )
+        )
+    return models
+
+
+def _of_descs(path: Path, project: Path) -> list[FolderModel]:
+    files = [
+        file
+        for file in sorted(path.glob("*.json"), key=lambda file: (len(file.name), file.name))
+        if not file.name.startswith((".", *_BESIDE_DESCS))
+        and file.name not in ("reports.json", "set_aside.json")
+    ]
+    models = []
+    for position, file in enumerate(files):
+        source = read_file(file)
+        try:
+            desc = Layer.model_validate(source.data).layer
+        except ValidationError as error:
+            raise source.errors(explain(error, source.data)) from None
+        weights = path / f"{file.stem.replace('desc_', 'model_', 1)}.pt"
+        found = [weights.name] if weights.is_file() else []
+        models.append(
+            FolderModel(
+                name=file.stem,
+                desc=desc,
+                step_name=path.name,
+                worker_id=position,
+                folder=os.path.relpath(path, project),
+                weights=weights.name if found else None,
+                files=found,
+                content=sha256_of(weights) if found else "",
+            )
+        )
+    return models

@@ -1,0 +1,68 @@
+"""A run's state, from its `.reports` files."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from pathlib import Path
+
+from dasktrain.core.events import Event, PipelineStored
+from dasktrain.core.run_state import RunState
+from dasktrain.core.step_state import StepState
+from dasktrain.errors import InputError
+from dasktrain.store.journal import DamagedReports, JournalReader
+from dasktrain.store.layout import REPORTS, RunFolder
+
+
+class RunReader:
+    """Follows a run, live or ended. Each `refresh` reads only what is new."""
+
+    def __init__(self, folder: RunFolder, *, tolerant: bool = False) -> None:
+        self.folder = folder
+        self.state: RunState | None = None
+        self.run_journal = JournalReader(folder.reports, "run")
+        self.step_journals: dict[str, JournalReader] = {}
+        self.problems: dict[str, str] = {}
+        """If `tolerant`: the steps that could not be read, and why."""
+        self._tolerant = tolerant
+
+    def refresh(self) -> RunState | None:
+        """`None` while the run has no pipeline yet."""
+        for event in self.run_journal.read():
+            if self.state is None and isinstance(event, PipelineStored):
+                self.state = RunState.beginning(event)
+            else:
+                _apply(self.state, event, self.folder.reports)
+        for name, step in self.state.steps.items() if self.state else ():
+            path = self.folder.step_reports(name)
+            try:
+                for event in self.step_journals.setdefault(
+                    name, JournalReader(path, "step")
+                ).read():
+                    _apply(step, event, path)
+            except InputError as error:
+                if not self._tolerant:
+                    raise
+                self.problems[name] = str(error)
+        return self.state
+
+    def read(self) -> RunState:
+        state = self.refresh()
+        if state is None:
+            raise InputError(f"{self.folder.root} holds no pipeline yet; start it with `run`")
+        return state
+
+
+def _apply(state: RunState | StepState | None, event: Event, path: Path) -> None:
+    try:
+        assert state is not None, "it comes before the pipeline"
+        state.apply(event)
+    except (AssertionError, LookupError, TypeError) as error:
+        name = type(event).__name__
+        raise DamagedReports(
+            f"{path}: {name} does not fit the events before it: {error!r}"
+        ) from error
+
+
+def runs_in(folder: Path) -> Iterator[RunFolder]:
+    """The run folders directly in `folder`, by name."""
+    return (RunFolder(path.parent) for path in sorted(folder.glob(f"*/{REPORTS}")))

@@ -1,0 +1,113 @@
+"""Steps and trials in the shape that `reports.json` gives them."""
+
+from __future__ import annotations
+
+import json
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Any
+
+from dasktrain.core.events import Status
+from dasktrain.core.run_state import RunState
+from dasktrain.core.trial_state import TrialState
+from dasktrain.store.layout import RunFolder
+
+
+def iso(time: float | None) -> str | None:
+    if time is None:
+        return None
+    return datetime.fromtimestamp(time).astimezone().isoformat(timespec="milliseconds")
+
+
+def finite(metrics: dict[str, float]) -> dict[str, float | None]:
+    """Strict JSON has no NaN and no infinity."""
+    return {name: value if math.isfinite(value) else None for name, value in metrics.items()}
+
+
+def to_json(value: Any, *, indent: int | None = None, sort_keys: bool = False) -> str:
+    return json.dumps(value, allow_nan=False, indent=indent, sort_keys=sort_keys)
+
+
+@dataclass(frozen=True)
+class Describer:
+    folder: RunFolder
+    run: RunState
+    alive: bool
+    """Whether the run has a master. Without one, nothing is running, whatever the events say."""
+
+    @property
+    def status(self) -> Status:
+        return "stopped" if self.run.status == "running" and not self.alive else self.run.status
+
+    def step_status(self, name: str) -> Status:
+        status = self.run.steps[name].status if self.run.is_current(name) else "unstarted"
+        return "stopped" if status == "running" and not self.alive else status
+
+    def trial_status(self, name: str, trial: TrialState) -> Status:
+        step = self.run.steps[name]
+        active = self.step_status(name) == "running" and step.trials.get(trial.number) is trial
+        return "stopped" if trial.attempts and not trial.has_ended and not active else trial.status
+
+    def step(self, name: str) -> dict[str, Any]:
+        step = self.run.steps[name]
+        message = step.message
+        if step.trials and not self.run.is_current(name):
+            message = "the pipeline was updated; this step has yet to be brought up to date"
+        elif step.status == "running" and not self.alive:
+            message = "the master is gone; `dasktrain resume` continues"
+        return {
+            "step_name": name,
+            "status": self.step_status(name),
+            "start_time": iso(step.start_time),
+            "end_time": iso(step.end_time),
+            "message": message,
+            "num_models": len(step.trials),
+            "num_epochs": sum(trial.epoch for trial in step.trials.values()),
+            "best_models": [trial.number for trial in self.run.kept(name)],
+        }
+
+    def recorder(self, name: str) -> Callable[[TrialState], dict[str, Any]]:
+        """A function that gives the record of any trial of the step."""
+        step = self.run.steps[name]
+        published = {step.trials[n] for n in step.kept} if self.run.is_finished(name) else set()
+        objectives = self.run.inputs.plans[name].objectives
+        tags = self.run.inputs.pipeline.tags
+
+        def record(trial: TrialState) -> dict[str, Any]:
+            place = self.folder.kept_model if trial in published else self.folder.weights
+            weights = place(name, trial)
+            last = trial.attempts[-1] if trial.attempts else None
+            return {
+                "step_name": name,
+                "worker_id": trial.number,
+                "status": self.trial_status(name, trial),
+                "desc": trial.plan.desc,
+                "hps": trial.plan.hps,
+                "performance": finite(trial.performance if trial.has_ended else trial.last_metrics),
+                "objectives": objectives,
+                "current_epoch": trial.epoch,
+                "start_time": iso(trial.attempts[0].start if last else trial.end_time),
+                "end_time": iso(trial.end_time),
+                "message": trial.message,
+                "weights_file": self.folder.relative(weights) if weights else None,
+                "parent": trial.plan.parent,
+                "host": last.host if last else None,
+                "devices": last.devices if last else [],
+                "attempts": len(trial.attempts),
+                "tags": {} if tags is None else tags,
+                "unit": trial.plan.unit,
+                "repeat": trial.plan.repeat,
+                "code": trial.snapshot,
+                "fingerprint": trial.fingerprint,
+                "reused_from": trial.reused_from,
+            }
+
+        return record
+
+    def everything(self) -> dict[str, Any]:
+        """All of `reports.json`."""
+        names = list(self.run.inputs.plans)
+        records = {n: list(map(self.recorder(n), self.run.steps[n].trials.values())) for n in names}
+        return {"_steps_": [self.step(name) for name in names], **records}

@@ -1,0 +1,226 @@
+"""What a node and the master say to each other. Both ends run the same version."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any, Generic, TypeVar
+
+GREETING = "dasktrain_greeting"
+"""The scheduler handler that tells versions. Its plain answer never changes shape."""
+CALL = "dasktrain_call"
+CHUNK_BYTES = 4 * 1024 * 1024
+GPU_UNITS = 1000
+"""Dask counts a card as this many, since fractions of its resources do not add up exactly."""
+
+Reply = TypeVar("Reply")
+
+
+class Call(Generic[Reply]):
+    """A message from a node, which the master answers with a `Reply`."""
+
+
+@dataclass(frozen=True)
+class Offer:
+    """What a node has to give."""
+
+    host: str
+    cpus: int
+    gpu_ids: tuple[str, ...]
+    job: str | None = None
+    """The name of the queue job that it runs in, if the master submitted that."""
+
+    def slots(self, cpus: int, gpus: float) -> int:
+        """How many trials of this size it can run at once."""
+        if gpus == 0:
+            return self.cpus // cpus
+        by_gpu = len(self.gpu_ids) // gpus if gpus >= 1 else len(self.gpu_ids) * per_card(gpus)
+        return min(self.cpus // cpus, int(by_gpu))
+
+    def __str__(self) -> str:
+        cores = "1 core" if self.cpus == 1 else f"{self.cpus} cores"
+        return f"{cores}, " + (f"GPUs {','.join(self.gpu_ids)}" if self.gpu_ids else "no GPU")
+
+
+def per_card(gpus: float) -> int:
+    return int(1 / gpus + 1e-6)
+
+
+@dataclass(frozen=True)
+class FileRef:
+    """A file that the master will send to whoever names its hash."""
+
+    name: str
+    size: int
+    sha256: str
+    mtime_ns: int = 0
+
+
+@dataclass(frozen=True)
+class Bundle:
+    """The code and the named data files of a run."""
+
+    project: str
+    project_inode: int
+    code: tuple[FileRef, ...]
+    data: tuple[FileRef, ...]
+    python: str | None
+    """The version of Python that pickled the snapshot's objects, if it has any."""
+
+
+@dataclass(frozen=True)
+class SlotOrder:
+    """The argument of a step's future."""
+
+    slot: str
+    cpus: int
+    gpus: float
+    fresh_process: bool
+    trainer: bool
+    descs: tuple[dict[str, Any], ...]
+    """Enough of the step's descs to name all the code that it uses."""
+
+
+@dataclass(frozen=True)
+class Assignment:
+    token: str
+    """Dask may run a task twice, so only what carries the newest token counts."""
+    number: int
+    desc: dict[str, Any]
+    objectives: dict[str, str]
+    evaluates: bool
+    start_from_parent: bool
+    timeout: float | None
+    awaits_verdict: bool
+    """Whether there is a pruner, for whose word each report has to wait."""
+    smoke: bool
+    files: tuple[FileRef, ...] = ()
+    """The trial's folder at its last checkpoint."""
+    parent: dict[str, Any] | None = None
+    parent_files: tuple[FileRef, ...] = ()
+    parent_weights: str | None = None
+    cut_short: bool = False
+    """Under --smoke: a function may be ended after a few reports."""
+
+
+@dataclass(frozen=True)
+class Report:
+    epoch: int
+    metrics: dict[str, float]
+    last: bool = False
+
+
+@dataclass(frozen=True)
+class Piece:
+    name: str
+    offset: int
+    data: bytes
+    crc32: int
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """The trial's function came to an end."""
+
+    performance: dict[str, float] | None = None
+    error: str | None = None
+    weights: str | None = None
+    missing_module: str | None = None
+
+
+@dataclass(frozen=True)
+class Death:
+    """The trial's process ended without an outcome."""
+
+    how: str
+
+
+@dataclass(frozen=True)
+class Verdict:
+    stale: bool = False
+    """The attempt no longer counts. Nothing of the update was taken."""
+    pruned: bool = False
+
+
+@dataclass(frozen=True)
+class Orders:
+    revoked: tuple[str, ...] = ()
+    """Slots to close at once."""
+    leave: str | None = None
+    """Why the node is done for good."""
+    unknown: bool = False
+    """The master has given this node up; it has to join again."""
+
+
+@dataclass(frozen=True)
+class Hello(Call[float]):
+    """Answered with `node_timeout`."""
+
+    node: str
+    offer: Offer
+
+
+@dataclass(frozen=True)
+class Beat(Call[Orders]):
+    """The master holds its answer until it has orders, or the next beat is due."""
+
+    node: str
+
+
+@dataclass(frozen=True)
+class Goodbye(Call[None]):
+    node: str
+
+
+@dataclass(frozen=True)
+class GetBundle(Call[Bundle]):
+    pass
+
+
+@dataclass(frozen=True)
+class GetChunk(Call[bytes]):
+    sha256: str
+    offset: int
+
+
+@dataclass(frozen=True)
+class Claim(Call[Assignment | None]):
+    """Waits for a trial. `None` means that the slot is no longer needed."""
+
+    slot: str
+    devices: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Update(Call[Verdict]):
+    """News of an attempt. The parts take effect in the order of the fields."""
+
+    token: str
+    log: bytes = b""
+    reports: tuple[Report, ...] = ()
+    pieces: tuple[Piece, ...] = ()
+    sizes: dict[str, int] | None = None
+    """With a checkpoint or an outcome: every file that the trial's folder now holds."""
+    checkpoint: int | None = None
+    end: Outcome | Death | None = None
+
+
+@dataclass(frozen=True)
+class UpdateAndClaim(Call[Assignment | None]):
+    """The end of one trial and the start of the next, for one round trip and one sync."""
+
+    update: Update
+    claim: Claim
+
+
+@dataclass(frozen=True)
+class GiveUp(Call[None]):
+    """The slot cannot work: for now if its cards are `busy`, else for the whole step."""
+
+    slot: str
+    cause: str
+    busy: bool = False
+
+
+@dataclass(frozen=True)
+class Stop(Call[None]):
+    """From `dasktrain stop`."""
