@@ -9,6 +9,7 @@ from typing import Any
 
 from dasktrain.errors import InputError
 from dasktrain.runner.code import ProjectCode
+from dasktrain.trial_files import OWN_FOLDER
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -55,7 +56,7 @@ class Record:
     @property
     def files(self) -> list[Path]:
         """The files in `folder`, less dasktrain's own hidden ones."""
-        hidden = self.folder / ".dasktrain"
+        hidden = self.folder / OWN_FOLDER
         found = self.folder.rglob("*")
         return sorted(path for path in found if path.is_file() and hidden not in path.parents)
 

@@ -19,6 +19,8 @@ from typing import Any
 
 from dasktrain.errors import InputError
 
+IMPORTING = "DASKTRAIN_IMPORTING"
+"""Set while a runner imports the user's modules, which must not start a run of their own."""
 OBJECTS = ".objects"
 """The folder of a snapshot that holds pickled functions and classes, one file for each."""
 
@@ -131,6 +133,15 @@ class _SnapshotFinder:
 
     def invalidate_caches(self) -> None:
         self._rest.invalidate_caches()
+
+
+@contextlib.contextmanager
+def importing() -> Iterator[None]:
+    os.environ[IMPORTING] = "1"
+    try:
+        yield
+    finally:
+        del os.environ[IMPORTING]
 
 
 def resolve(reference: str) -> Any:

@@ -1,0 +1,48 @@
+"""`join.json`: where the master is, and the credentials that it accepts."""
+
+from __future__ import annotations
+
+import json
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+
+from dasktrain.errors import InputError
+
+
+@dataclass(frozen=True)
+class JoinFile:
+    address: str
+    certificate: str
+    key: str = field(repr=False)
+    other_addresses: list[str] = field(default_factory=list)
+    """The master's numeric addresses, for nodes that do not know its name."""
+    ended: bool = False
+
+    @classmethod
+    def read(cls, path: Path) -> JoinFile:
+        """Raises `FileNotFoundError` if there is none, which may only mean not yet."""
+        try:
+            data = json.loads(path.read_text(encoding="utf-8-sig"))
+            join = cls(**{key: data[key] for key in cls.__dataclass_fields__ if key in data})
+            split_address(join.address)
+        except FileNotFoundError:
+            raise
+        except OSError as error:
+            raise InputError(f"{path}: cannot be read: {error.strerror}") from None
+        except (ValueError, TypeError, AttributeError) as error:
+            raise InputError(f"{path}: is not a join file ({error}); copy RUN/join.json") from None
+        return join
+
+    def text(self) -> str:
+        return json.dumps(asdict(self), indent=2) + "\n"
+
+
+def split_address(address: str) -> tuple[str, int]:
+    host, _, port = address.removeprefix("tls://").rpartition(":")
+    if ":" not in address or not port.isdecimal() or int(port) > 65535:
+        raise InputError(f'"{address}" is not an address; write it as HOST:PORT')
+    return host.strip("[]"), int(port)
+
+
+def join_address(host: str, port: int) -> str:
+    return f"tls://[{host}]:{port}" if ":" in host else f"tls://{host}:{port}"

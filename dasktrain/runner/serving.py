@@ -1,0 +1,133 @@
+"""A runner's life: it is set up once, and then does what the worker sends, one job at a time."""
+
+from __future__ import annotations
+
+import errno
+import faulthandler
+import gc
+import os
+import shutil
+import socket
+import sys
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from dasktrain.runner import checks, linux, messages, tracebacks
+from dasktrain.runner.attempt import Attempt, Channel, plain_metrics
+from dasktrain.runner.code import resolve
+from dasktrain.runner.seeding import Seeder
+from dasktrain.runner.trial import Pruned
+from dasktrain.wire import Outcome
+
+_NEARLY_FULL = 1024 * 1024
+
+
+def serve(line: socket.socket, answers: socket.socket) -> None:
+    faulthandler.enable()
+    channel = Channel(line, answers)
+    try:
+        runner = _Runner(messages.receive(channel.orders), channel)
+        while True:
+            channel.send(runner.do(messages.receive(channel.orders)))
+    except (EOFError, ConnectionError):
+        return  # the worker has gone
+
+
+class _Runner:
+    def __init__(self, setup: messages.Setup, channel: Channel) -> None:
+        os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(setup.devices)
+        setup.code.activate()
+        self._setup = setup
+        self._channel = channel
+        self._seeder = Seeder()
+        self._seeder.seed(0)  # what a module draws as it is imported is the same in all runners
+        self._cache: dict[str, Any] = {}
+        self._pid = os.getpid()
+
+    def do(self, order: object) -> object:
+        match order:
+            case messages.Job():
+                return self._trial(order)
+            case messages.Probe():
+                return checks.probe(order, self._setup)
+            case messages.CheckDesc() | messages.CheckAlgorithm():
+                return checks.check(order, self._setup.code)
+            case messages.SaveModule():
+                return _save_module(order)
+        raise AssertionError(f"unknown order {order!r}")
+
+    def _trial(self, job: messages.Job) -> messages.Ended:
+        os.chdir(self._setup.code.project)
+        attempt = Attempt(job, self._setup, self._channel, self._cache)
+        try:
+            performance = self._call(attempt, job.assignment.evaluates)
+        except BaseException as error:
+            if os.getpid() != self._pid:  # a process that the trial forked has come this far
+                os._exit(
+                    error.code
+                    if isinstance(error, SystemExit) and isinstance(error.code, int)
+                    else 1
+                )
+            return _failure(error, job)
+        if self._setup.devices:
+            _free_gpu_memory()
+        _flush()
+        outcome = Outcome(performance=performance, weights=attempt.saved_model())
+        return messages.Ended(outcome, spent=linux.has_children())
+
+    def _call(self, attempt: Attempt, evaluates: bool) -> dict[str, float] | None:
+        function: Callable[[Attempt], Any]
+        if "function" in attempt.desc:
+            function = resolve(attempt.desc["function"])
+        else:
+            from dasktrain.training import entry
+
+            function = entry.evaluate if evaluates else entry.train
+        self._seeder.seed(attempt.seed)
+        try:
+            result = function(attempt)
+        except Pruned:
+            result = None
+        finally:
+            attempt.finish_commits()
+        if result is not None and not isinstance(result, Mapping) and len(attempt.objectives) == 1:
+            result = dict.fromkeys(attempt.objectives, result)
+        return None if result is None else plain_metrics(result)
+
+
+def _failure(error: BaseException, job: messages.Job) -> messages.Ended:
+    _flush()
+    missing = error.name if isinstance(error, ModuleNotFoundError) else None
+    # torch.save reports a full disk as a RuntimeError, so the disk itself is asked.
+    over_quota = isinstance(error, OSError) and error.errno == errno.EDQUOT
+    full = over_quota or shutil.disk_usage(job.folder.parent).free < _NEARLY_FULL
+    outcome = Outcome(error=tracebacks.describe(error), missing_module=missing)
+    return messages.Ended(outcome, spent=True, disk_full=full)
+
+
+def _flush() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        if not getattr(stream, "closed", True):
+            stream.flush()
+
+
+def _free_gpu_memory() -> None:
+    torch = sys.modules.get("torch")
+    if torch is not None and torch.cuda.is_initialized():
+        gc.collect()
+        torch.cuda.empty_cache()
+
+
+def _save_module(order: messages.SaveModule) -> str | None:
+    import cloudpickle
+    import torch
+
+    from dasktrain.training.saved import load_model
+
+    try:
+        model = load_model(order.desc, order.weights, order.folder)
+        with order.target.open("wb") as file:
+            torch.save(model, file, pickle_module=cloudpickle)
+    except Exception as error:
+        return tracebacks.describe(error)
+    return None

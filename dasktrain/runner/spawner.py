@@ -1,0 +1,125 @@
+"""The process that forks runners, and the keeper that stands over each of them.
+
+A keeper runs no code of the user's, so it always gets to act. When its runner ends, or the
+worker hangs up or dies, it kills everything that the runner started, and only then reports
+the runner's exit status.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import gc
+import os
+import select
+import signal
+import socket
+import sys
+import traceback
+from collections.abc import Callable
+from typing import NoReturn
+
+from dasktrain.runner import linux
+from dasktrain.runner.serving import serve
+
+
+def main(control_descriptor: int, preload: bool) -> NoReturn:
+    linux.die_with_parent()
+    # A queue signals all of a job's processes at once; the worker decides what then happens.
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    if preload:
+        _preload()
+    gc.freeze()  # or each runner's first collection would copy these pages
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+    control = socket.socket(fileno=control_descriptor)
+    while True:
+        request, descriptors, _, _ = socket.recv_fds(control, 1, 4)
+        if not request:
+            os._exit(0)
+        if os.fork() == 0:
+            control.close()
+            _exit_after(_keep, *descriptors)
+        for descriptor in descriptors:
+            os.close(descriptor)
+
+
+def _preload() -> None:
+    """Import what every trial of the trainer needs, once for all runners."""
+    gc.disable()
+    # A runner meets the same error when it imports these itself, and it can report it.
+    with contextlib.suppress(Exception):
+        import torch._dynamo  # noqa: F401  (the first optimizer would)
+
+        import dasktrain.training.checks
+        import dasktrain.training.entry  # noqa: F401
+    gc.enable()
+
+
+def _exit_after(function: Callable[..., None], *descriptors: int) -> NoReturn:
+    """A forked process must never return into its parent's code."""
+    try:
+        function(*descriptors)
+    except BaseException:
+        traceback.print_exc()
+        os._exit(1)
+    os._exit(0)
+
+
+def _keep(lifeline: int, channel: int, answers: int, log: int) -> None:
+    for standard in (1, 2):
+        os.dup2(log, standard)
+    os.close(log)
+    linux.adopt_orphans()
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    tether, held = os.pipe()
+    runner = os.fork()
+    if runner == 0:
+        os.close(lifeline)
+        os.close(held)
+        _exit_after(_become_runner, tether, channel, answers)
+    for descriptor in (tether, channel, answers):
+        os.close(descriptor)
+    _await_end(runner, lifeline)
+    status = _kill_all(runner)
+    with contextlib.suppress(BrokenPipeError, ConnectionResetError):  # the worker may be dead
+        os.write(lifeline, str(os.waitstatus_to_exitcode(status)).encode())
+
+
+def _await_end(runner: int, lifeline: int) -> None:
+    woken, wake = os.pipe()
+    os.set_blocking(wake, False)
+    signal.signal(signal.SIGCHLD, lambda *_: None)
+    signal.set_wakeup_fd(wake)
+    # The runner is left unreaped, so that its number cannot go to another process yet.
+    while os.waitid(os.P_PID, runner, os.WEXITED | os.WNOHANG | os.WNOWAIT) is None:
+        if lifeline in select.select([lifeline, woken], [], [])[0]:
+            return
+        os.read(woken, 4096)
+
+
+def _kill_all(runner: int) -> int:
+    os.kill(runner, signal.SIGKILL)
+    with contextlib.suppress(ProcessLookupError, PermissionError):  # it has no group yet, or left
+        os.killpg(runner, signal.SIGKILL)
+    status = os.waitpid(runner, 0)[1]
+    while linux.has_children():  # those that left the group have come to us as orphans
+        import psutil
+
+        for child in psutil.Process().children():
+            os.kill(child.pid, signal.SIGKILL)
+            os.waitpid(child.pid, 0)
+    return status
+
+
+def _become_runner(tether: int, channel: int, answers: int) -> None:
+    os.setsid()
+    linux.adopt_orphans()
+    if sys.platform == "linux":
+        # Should the keeper itself be killed, the kernel kills this whole group.
+        fcntl.fcntl(tether, fcntl.F_SETOWN, -os.getpid())
+        fcntl.fcntl(tether, fcntl.F_SETSIG, signal.SIGKILL)
+        fcntl.fcntl(tether, fcntl.F_SETFL, os.O_ASYNC)
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    for descriptor in (channel, answers):
+        os.set_inheritable(descriptor, False)
+    serve(socket.socket(fileno=channel), socket.socket(fileno=answers))

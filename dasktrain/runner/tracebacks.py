@@ -1,0 +1,26 @@
+"""An exception of the user's code, without the frames that only show how it was called."""
+
+from __future__ import annotations
+
+import os
+import traceback
+
+from dasktrain.errors import DasktrainError
+
+_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_MAX_LENGTH = 20_000
+
+
+def describe(error: BaseException) -> str:
+    if isinstance(error, DasktrainError) and not _user_frames(error):
+        return str(error)
+    report = traceback.TracebackException.from_exception(error)
+    report.stack[:] = _user_frames(error) or report.stack
+    text = "".join(report.format()).rstrip()
+    half = _MAX_LENGTH // 2
+    return text if len(text) <= _MAX_LENGTH else f"{text[:half]}\n[...]\n{text[-half:]}"
+
+
+def _user_frames(error: BaseException) -> list[traceback.FrameSummary]:
+    frames = traceback.extract_tb(error.__traceback__)
+    return [frame for frame in frames if not frame.filename.startswith((_PACKAGE, "<frozen"))]

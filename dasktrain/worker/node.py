@@ -1,0 +1,188 @@
+"""A node's life: find the master, serve it, and wait for it when it goes."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import secrets
+import ssl
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from distributed import Worker
+
+from dasktrain import wire
+from dasktrain.errors import InputError, RunFailed
+from dasktrain.join_file import JoinFile
+from dasktrain.link import Link, MasterError, versions
+from dasktrain.worker.plugin import NodePlugin
+from dasktrain.worker.runners import Runners
+from dasktrain.worker.scratch import Scratch
+
+_RETRY_SECONDS = 0.5
+_CONNECT_SECONDS = 10
+_FAREWELL_SECONDS = 2
+
+
+class _QuietWorker(Worker):
+    """A Dask worker that serves no HTTP, and that stops listening as soon as it has started."""
+
+    def start_http_server(self, *_: Any, **__: Any) -> None:
+        return
+
+    async def _register_with_scheduler(self) -> None:
+        for listener in self.listeners:
+            listener.stop()
+        await super()._register_with_scheduler()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Node:
+    offer: wire.Offer
+    scratch: Scratch
+    runners: Runners
+    read_join: Callable[[], JoinFile]
+    patience: float
+    """How many seconds to wait for a master that is not there."""
+    address: str | None = None
+    """Takes the place of the join file's addresses."""
+    say: Callable[[str], None]
+
+    async def serve(self) -> None:
+        """Returns when the run has ended, or has no more use for this node."""
+        served = False
+        while link := await self._find_master(served):
+            served = True
+            try:
+                self.say(await self._session(link))
+                return
+            except (OSError, MasterError) as error:
+                cause = "it does not answer" if isinstance(error, TimeoutError) else error
+                self.say(f"lost the master ({cause}); its trials here were ended")
+            finally:
+                link.close()
+        self.say("the run has ended")
+
+    async def _find_master(self, served: bool) -> Link | None:
+        deadline, told = time.monotonic() + self.patience, False
+        refusal: tuple[JoinFile, InputError] | None = None
+        while True:
+            try:
+                join = self.read_join()
+                # To a worker started by hand, an ended run may be one about to be continued.
+                if join.ended and (served or self.offer.job):
+                    return None
+                if refusal and refusal[0] == join:
+                    raise refusal[1]
+                try:
+                    known = [join.address, *join.other_addresses]
+                    return await greet_any([self.address] if self.address else known, join)
+                except InputError as error:  # a new master may be just about to write its file
+                    refusal = (join, error)
+                    await asyncio.sleep(_RETRY_SECONDS)
+                    continue
+            except FileNotFoundError as error:
+                why = f"{error.filename} does not exist"
+            except OSError as error:
+                why = str(error)
+            if time.monotonic() > deadline:
+                raise RunFailed(f"no master after {self.patience:g} s: {why}")
+            if not told:
+                self.say(f"waiting up to {self.patience:g} s for the master: {why}")
+                told = True
+            await asyncio.sleep(_RETRY_SECONDS)
+
+    async def _session(self, link: Link) -> str:
+        name = f"{self.offer.host}-{secrets.token_hex(4)}"
+        plugin = NodePlugin(self.offer, link, self.scratch, self.runners, self.say)
+        worker = _QuietWorker(
+            link.address,
+            name=name,
+            security=link.security,
+            host="127.0.0.1",
+            # Nobody connects to it, but the scheduler knows workers by their address.
+            contact_address="tls://127.{}.{}.{}:1".format(*secrets.token_bytes(3)),
+            nthreads=self.offer.cpus,
+            resources={"CPU": self.offer.cpus, "GPU": len(self.offer.gpu_ids) * wire.GPU_UNITS},
+            memory_limit=0,
+            local_directory=str(self.scratch.root),
+            plugins=(plugin,),
+            heartbeat_interval="5s",
+        )
+        try:
+            async with asyncio.timeout(3 * _CONNECT_SECONDS):
+                await worker
+                timeout = await link.call(wire.Hello(name, self.offer))
+            self.say(f"joined {link.address} with {self.offer}")
+            while True:
+                async with asyncio.timeout(timeout):
+                    orders = await link.call(wire.Beat(name))
+                plugin.revoke(orders.revoked)
+                if orders.leave:
+                    return orders.leave
+                if orders.unknown:
+                    raise ConnectionError("it had given this node up")
+        except asyncio.CancelledError:
+            await plugin.teardown()
+            with contextlib.suppress(OSError, MasterError):  # then the master finds out by itself
+                await asyncio.wait_for(link.call(wire.Goodbye(name)), _FAREWELL_SECONDS)
+            raise
+        except RuntimeError as error:
+            if not isinstance(error.__cause__, OSError):
+                raise
+            raise error.__cause__ from None  # Dask wraps what stops a worker from starting
+        finally:
+            await plugin.teardown()
+            worker.batched_stream.abort()  # a polite close would wait on a link that is cut
+            await worker.close(timeout=_FAREWELL_SECONDS, executor_wait=False)
+
+
+async def greet_any(addresses: list[str], join: JoinFile) -> Link:
+    """A link to a master that takes our credentials and has our versions.
+
+    Raises `InputError` if it has not, and `OSError` if there is no master.
+    """
+    refusal = None
+    for address in addresses:
+        try:
+            return await _greet(address, join)
+        except InputError as error:
+            refusal = refusal or error
+        except OSError:
+            continue
+    raise refusal or OSError(f"nothing answers at {' or '.join(addresses)}")
+
+
+async def _greet(address: str, join: JoinFile) -> Link:
+    try:
+        link = Link(address, join)
+    except (OSError, ValueError, TypeError) as error:
+        raise InputError(
+            f"the join file's credentials are damaged ({error}); copy it again"
+        ) from None
+    try:
+        async with asyncio.timeout(_CONNECT_SECONDS):
+            await link.knock()
+            theirs = await link.ask(wire.GREETING)
+    except BaseException as error:
+        link.close()
+        if isinstance(error, ssl.SSLCertVerificationError):
+            raise InputError(
+                f"the master at {address} has other credentials than this join file; "
+                "copy join.json from its run folder again"
+            ) from None
+        raise
+    if theirs != versions():
+        link.close()
+        differences = [
+            f"{name} {theirs.get(name) if theirs else 'none'} there, {ours} here"
+            for name, ours in versions().items()
+            if not theirs or theirs.get(name) != ours
+        ]
+        raise InputError(
+            f"the master at {address} has an incompatible version ({'; '.join(differences)}); "
+            "install the same versions on both"
+        )
+    return link

@@ -1,0 +1,166 @@
+"""The worker plugin, which pins GPUs for each runner, and the task that a step's futures run."""
+
+from __future__ import annotations
+
+import asyncio
+import pickle
+import shutil
+from collections.abc import Callable, Iterable
+from pathlib import Path
+
+from distributed import Worker, WorkerPlugin, get_worker
+
+from dasktrain import wire
+from dasktrain.link import Link, MasterError
+from dasktrain.runner import messages
+from dasktrain.runner.code import ProjectCode
+from dasktrain.worker.attempt import Attempt, Stale
+from dasktrain.worker.devices import Cards
+from dasktrain.worker.runners import Runner, RunnerDied, Runners
+from dasktrain.worker.scratch import Scratch
+from dasktrain.worker.transfers import Downloads, Unfit
+
+_START_TRIES = 4
+
+
+async def serve_slot(order: bytes) -> None:
+    """One slot of a step: claim a trial, run it, claim the next."""
+    plugin = get_worker().plugins[NodePlugin.name]
+    assert isinstance(plugin, NodePlugin)
+    await plugin.serve(pickle.loads(order))
+
+
+class NodePlugin(WorkerPlugin):
+    """Owns the node's devices and runners, for as long as one master is there."""
+
+    name = "dasktrain"
+
+    def __init__(
+        self,
+        offer: wire.Offer,
+        link: Link,
+        scratch: Scratch,
+        runners: Runners,
+        say: Callable[[str], None],
+    ) -> None:
+        self._link = link
+        self._scratch = scratch
+        self._runners = runners
+        self._say = say
+        self._cards = Cards(offer.gpu_ids)
+        self._downloads = Downloads(link, scratch)
+        self._project: asyncio.Task[tuple[ProjectCode, Path | None]] | None = None
+        self._slots: dict[str, asyncio.Task[None]] = {}
+        self._warm: list[tuple[object, Runner]] = []
+        self._complaints: set[str] = set()
+        self._closed = False
+
+    async def teardown(self, worker: Worker | None = None) -> None:
+        self._closed = True
+        tasks = [*self._slots.values(), *filter(None, [self._project])]
+        self.revoke(self._slots)
+        if self._project:
+            self._project.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)  # each slot reports its own
+        await self._retire_warm(keep=None)
+        for folder in self._scratch.root.glob("project-*"):
+            await asyncio.to_thread(shutil.rmtree, folder, ignore_errors=True)
+
+    def revoke(self, slots: Iterable[str]) -> None:
+        for slot in slots:
+            if (task := self._slots.get(slot)) and not task.cancelling():
+                task.cancel()
+
+    async def serve(self, order: wire.SlotOrder) -> None:
+        if self._closed or order.slot in self._slots:
+            return
+        # A task of our own, as Dask must not see the cancellation of a revoked slot.
+        task = self._slots[order.slot] = asyncio.create_task(self._slot(order))
+        task.add_done_callback(lambda _: self._slots.pop(order.slot))
+        await asyncio.wait([task])
+        if not task.cancelled():
+            task.result()
+
+    async def _slot(self, order: wire.SlotOrder) -> None:
+        devices = None
+        try:
+            devices = self._cards.take(order.gpus)
+            if devices is None:
+                cause = "its GPUs are in use by another dasktrain worker"
+                await self._link.call(wire.GiveUp(order.slot, cause, busy=True))
+            else:
+                await self._work(order, devices)
+        except Stale:
+            return
+        except (Unfit, MasterError, OSError) as error:
+            if isinstance(error, OSError) and (
+                isinstance(error, ConnectionError) or not error.errno
+            ):
+                raise  # the link, which the node's heartbeat deals with
+            cause = str(error)
+            if isinstance(error, OSError):
+                cause = f"{error.filename or self._scratch.root}: {error.strerror}"
+            if cause not in self._complaints:
+                self._complaints.add(cause)
+                self._say(f"this node cannot do the step: {cause}")
+            await self._link.call(wire.GiveUp(order.slot, cause))
+        finally:
+            self._cards.give_back(devices or ())
+
+    async def _work(self, order: wire.SlotOrder, devices: tuple[str, ...]) -> None:
+        if self._project is None or (self._project.done() and self._project.exception()):
+            self._project = asyncio.create_task(self._downloads.project())
+        code, mirror = await asyncio.shield(self._project)
+        setup = messages.Setup(code, order.cpus, devices, mirror)
+        kind = (setup, order.trainer, order.fresh_process)
+        claim = wire.Claim(order.slot, devices)
+        await self._retire_warm(keep=kind)
+        runner = self._warm.pop()[1] if self._warm else None
+        stays_warm = False
+        try:
+            runner = await self._ready(runner, setup, order)
+            assignment = await self._link.call(claim)
+            while assignment is not None:
+                if not runner.is_alive:
+                    runner = await self._ready(runner, setup, order)
+                attempt = Attempt(assignment, runner, self._link, self._scratch)
+                update = await attempt.run(self._downloads)
+                if order.fresh_process:
+                    await runner.kill()
+                assignment = await self._link.call(wire.UpdateAndClaim(update, claim))
+            stays_warm = runner.is_alive and not devices  # it would hold on to GPU memory
+        finally:
+            if runner and stays_warm:
+                self._warm.append((kind, runner))
+            elif runner:
+                await runner.close()
+
+    async def _ready(
+        self, runner: Runner | None, setup: messages.Setup, order: wire.SlotOrder
+    ) -> Runner:
+        """A runner that has shown that it can import the step's code, and use its GPUs."""
+        for _ in range(_START_TRIES):  # a runner can be killed from outside at any moment
+            if runner is None or not runner.is_alive:
+                if runner:
+                    await runner.close()
+                runner = await self._runners.start(setup, trainer=order.trainer)
+            try:
+                problem = await runner.ask(messages.Probe(order.descs))
+            except RunnerDied as died:
+                said = runner.read_log().decode(errors="replace")[-2000:]
+                problem = f"{died} while it imported the step's code\n{said}".rstrip()
+                continue
+            except BaseException:
+                await runner.close()
+                raise
+            if problem is None:
+                return runner
+            break
+        assert runner is not None
+        await runner.close()
+        raise Unfit(problem)
+
+    async def _retire_warm(self, keep: object) -> None:
+        others = [runner for kind, runner in self._warm if kind != keep]
+        self._warm = [(kind, runner) for kind, runner in self._warm if kind == keep]
+        await asyncio.gather(*(runner.close() for runner in others))

@@ -1,0 +1,183 @@
+"""Starting runners, talking to them, and ending them."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import os
+import pickle
+import signal
+import socket
+import subprocess
+import sys
+from pathlib import Path
+from typing import Any
+
+import dasktrain
+from dasktrain.runner import messages
+from dasktrain.wire import CHUNK_BYTES
+from dasktrain.worker.scratch import Scratch
+
+THREAD_VARIABLES = (
+    *("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"),
+    *("NUMEXPR_NUM_THREADS", "NUMBA_NUM_THREADS", "VECLIB_MAXIMUM_THREADS"),
+)
+
+
+def python_command(module: str, call: str) -> list[str]:
+    """Runs a function of ours in this same Python, with no folder of the user's on its path."""
+    home = str(Path(dasktrain.__file__).parent.parent)
+    code = (
+        f"import sys; sys.path.append({home!r}); import {module}; sys.path.pop(); {module}.{call}"
+    )
+    return [sys.executable, "-P", "-c", code]
+
+
+class RunnerDied(Exception):
+    def __init__(self, exit_code: int | None) -> None:
+        self.exit_code = exit_code
+        if exit_code is None:
+            how = "was killed along with its keeper"
+        elif exit_code >= 0:
+            how = f"ended with exit code {exit_code}"
+        else:
+            known = -exit_code in list(signal.Signals)
+            name = signal.Signals(-exit_code).name if known else f"signal {-exit_code}"
+            how = f"was killed by {name}"
+            how += ", perhaps for lack of memory" if exit_code == -signal.SIGKILL else ""
+        super().__init__(f"its process {how}")
+
+
+class Runner:
+    """The worker's end of one runner process."""
+
+    def __init__(self, lifeline: socket.socket, answers: socket.socket, log: int) -> None:
+        self._lifeline = lifeline
+        self._answers = answers
+        self._log = log
+        self._log_offset = 0
+        self._exit: asyncio.Task[int | None] | None = None
+
+    async def connect(self, channel: socket.socket) -> None:
+        self._reader, self._writer = await asyncio.open_unix_connection(sock=channel)
+
+    def send(self, message: object) -> None:
+        self._writer.write(messages.encode(message))
+
+    def answer_commit(self) -> None:
+        with contextlib.suppress(OSError):  # if it has died, `receive` says so
+            self._answers.send(messages.encode(None))
+
+    async def receive(self) -> Any:
+        try:
+            (length,) = messages.LENGTH.unpack(await self._reader.readexactly(messages.LENGTH.size))
+            return pickle.loads(await self._reader.readexactly(length))
+        except (asyncio.IncompleteReadError, ConnectionError):
+            raise RunnerDied(await self.kill()) from None
+
+    async def ask(self, message: object) -> Any:
+        self.send(message)
+        return await self.receive()
+
+    @property
+    def is_alive(self) -> bool:
+        return self._exit is None and not self._reader.at_eof()
+
+    def read_log(self) -> bytes:
+        """The next part of what the runner and its children have printed."""
+        size = min(CHUNK_BYTES, os.fstat(self._log).st_size - self._log_offset)
+        data = os.pread(self._log, size, self._log_offset) if size > 0 else b""
+        self._log_offset += len(data)
+        return data
+
+    def clear_log(self) -> None:
+        if self._log_offset:
+            os.ftruncate(self._log, 0)
+            self._log_offset = 0
+
+    async def kill(self) -> int | None:
+        """Returns its exit code, once it and all that it started are gone."""
+        self._exit = self._exit or asyncio.create_task(self._await_keeper())
+        return await asyncio.shield(self._exit)
+
+    async def _await_keeper(self) -> int | None:
+        self._lifeline.setblocking(False)
+        try:
+            self._lifeline.shutdown(socket.SHUT_WR)
+            said = await asyncio.get_running_loop().sock_recv(self._lifeline, 16)
+        except OSError:
+            said = b""
+        self._writer.transport.abort()
+        self._answers.close()
+        self._lifeline.close()
+        return int(said) if said else None
+
+    async def close(self) -> None:
+        await self.kill()
+        if self._log >= 0:
+            os.close(self._log)
+            self._log = -1
+
+
+class _Spawner:
+    def __init__(self, cpus: int, preload: bool) -> None:
+        environment = {"PYTHONHASHSEED": "0", **os.environ}
+        if "OMP_NUM_THREADS" not in environment:  # the others fall back on that one
+            environment = dict.fromkeys(THREAD_VARIABLES, str(cpus)) | environment
+        environment |= {"CUDA_VISIBLE_DEVICES": "", "PYTHONUNBUFFERED": "1"}
+        self.control, theirs = socket.socketpair()
+        with theirs:
+            self.process = subprocess.Popen(
+                python_command("dasktrain.runner.spawner", f"main({theirs.fileno()}, {preload})"),
+                env=environment,
+                pass_fds=[theirs.fileno()],
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.DEVNULL,
+                start_new_session=True,
+            )
+
+    def close(self) -> None:
+        self.control.close()
+        self.process.kill()
+        self.process.wait()
+
+
+class Runners:
+    """Starts runners by having a spawner fork them. Libraries read their thread counts as they
+    are loaded, so there is a spawner for each count."""
+
+    def __init__(self, scratch: Scratch) -> None:
+        self._scratch = scratch
+        self._spawners: dict[tuple[int, bool], _Spawner] = {}
+
+    def warm_up(self, cpus: int, preload: bool) -> _Spawner:
+        spawner = self._spawners.get((cpus, preload))
+        if spawner is None or spawner.process.poll() is not None:
+            if spawner:
+                spawner.close()
+            spawner = self._spawners[cpus, preload] = _Spawner(cpus, preload)
+        return spawner
+
+    async def start(self, setup: messages.Setup, *, trainer: bool) -> Runner:
+        # A runner with GPUs imports torch itself, so that nothing can have looked at CUDA
+        # before its mask is set.
+        spawner = self.warm_up(setup.cpus, trainer and not setup.devices)
+        path = self._scratch.new_path("log")
+        log = os.open(path, os.O_RDWR | os.O_CREAT | os.O_APPEND, 0o600)
+        path.unlink()
+        (lifeline, channel, answers), theirs = zip(
+            *(socket.socketpair() for _ in range(3)), strict=True
+        )
+        # If the spawner has just died, the runner's first `receive` says so.
+        with contextlib.suppress(ConnectionError):
+            socket.send_fds(spawner.control, [b"r"], [*(end.fileno() for end in theirs), log])
+        for end in theirs:
+            end.close()
+        runner = Runner(lifeline, answers, log)
+        await runner.connect(channel)
+        runner.send(setup)
+        return runner
+
+    def close(self) -> None:
+        while self._spawners:
+            self._spawners.popitem()[1].close()

@@ -1,0 +1,116 @@
+"""A node's scratch space: a folder for each worker, and a cache that they share."""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import itertools
+import os
+import shutil
+import tempfile
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+from dasktrain.errors import InputError
+
+DEFAULT_CACHE_BYTES = 20 * 1000**3
+_PREFIX = f"worker@{os.uname().nodename}@"
+_UNTOUCHED = 10**18
+"""The time of change that cached files are given. Any other shows that a trial wrote to one."""
+
+
+class Scratch:
+    def __init__(self, parent: Path | None = None, cache_bytes: int = DEFAULT_CACHE_BYTES) -> None:
+        base = (parent or Path(tempfile.gettempdir())).absolute() / f"dasktrain-{os.getuid()}"
+        self._cache = base / "cache"
+        self._cache_bytes = cache_bytes
+        self._names = itertools.count()
+        try:
+            base.mkdir(mode=0o700, parents=True, exist_ok=True)
+            if base.lstat().st_uid != os.getuid():
+                raise InputError(f"{base} belongs to another user; choose another --scratch")
+            self._cache.mkdir(exist_ok=True)
+            with _locked(base):
+                self._sweep(base)
+                self.root = Path(tempfile.mkdtemp(prefix=_PREFIX, dir=base)).resolve()
+                self._lock = os.open(self.root, os.O_RDONLY)
+                _try_lock(self._lock)
+        except OSError as error:
+            raise InputError(f"cannot use {base} as scratch space: {error.strerror}") from None
+
+    @staticmethod
+    def _sweep(base: Path) -> None:
+        """Remove what killed workers of this host left. Another host's may be alive."""
+        for folder in base.glob(_PREFIX + "*"):
+            with contextlib.suppress(FileNotFoundError):  # its worker has just ended
+                descriptor = os.open(folder, os.O_RDONLY)
+                if _try_lock(descriptor):
+                    shutil.rmtree(folder, ignore_errors=True)
+                os.close(descriptor)
+
+    def new_path(self, kind: str) -> Path:
+        return self.root / f"{kind}-{next(self._names)}"
+
+    def take_cached(self, sha256: str, target: Path) -> bool:
+        """Put the cached file with this hash at `target`, if there is one."""
+        cached = self._cache / sha256
+        try:
+            if cached.stat().st_mtime_ns != _UNTOUCHED:
+                cached.unlink()
+                return False
+            os.utime(cached, ns=(time.time_ns(), _UNTOUCHED))
+            _link(cached, target)
+        except FileNotFoundError:  # never cached, or just evicted by another worker
+            return False
+        return True
+
+    def add_to_cache(self, sha256: str, file: Path) -> None:
+        file.chmod(0o444)
+        os.utime(file, ns=(time.time_ns(), _UNTOUCHED))
+        second = file.with_name(f".{sha256}")
+        _link(file, second)
+        second.replace(self._cache / sha256)
+
+    def trim_cache(self) -> None:
+        """Evict what was used longest ago. A file in use lives on under its other name."""
+        found = []
+        for entry in os.scandir(self._cache):
+            with contextlib.suppress(FileNotFoundError):
+                found.append((entry.stat().st_atime_ns, entry.stat().st_size, entry.path))
+        excess = sum(size for _, size, _ in found) - self._cache_bytes
+        for _, size, path in sorted(found):
+            if excess > 0:
+                Path(path).unlink(missing_ok=True)
+                excess -= size
+
+    def close(self) -> None:
+        shutil.rmtree(self.root, ignore_errors=True)  # what stays is swept by the next worker
+        os.close(self._lock)
+
+
+def _link(source: Path, target: Path) -> None:
+    try:
+        os.link(source, target)
+    except PermissionError:  # a file system without hard links
+        shutil.copy2(source, target)
+
+
+def _try_lock(descriptor: int) -> bool:
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError:  # held, or on a file system without locks: either way not ours to sweep
+        return False
+    return True
+
+
+@contextlib.contextmanager
+def _locked(folder: Path) -> Iterator[None]:
+    """Keeps a sweep from taking a new worker's folder in the moment before it is locked."""
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        with contextlib.suppress(OSError):  # without locks, nothing is ever swept
+            fcntl.flock(descriptor, fcntl.LOCK_EX)
+        yield
+    finally:
+        os.close(descriptor)

@@ -1,0 +1,162 @@
+"""Files to and from the master, a chunk at a time."""
+
+from __future__ import annotations
+
+import asyncio
+import hashlib
+import os
+import zlib
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from dasktrain import wire
+from dasktrain.link import Link, MasterError, python_version
+from dasktrain.runner.code import ProjectCode
+from dasktrain.trial_files import LOG, TRIALS_OWN_LOG, inside, walk
+from dasktrain.worker.scratch import Scratch
+
+_AT_ONCE = 4
+
+
+class Unfit(Exception):
+    """This node cannot do the step's work. The text says why."""
+
+
+class Downloads:
+    def __init__(self, link: Link, scratch: Scratch) -> None:
+        self._link = link
+        self._scratch = scratch
+        self._cached_fetches = asyncio.Lock()  # or two slots would fetch the same file twice
+
+    async def trial_folder(self, files: Sequence[wire.FileRef], folder: Path) -> None:
+        """A trial will change these files, so they stay out of the cache."""
+        names = [LOG if file.name == TRIALS_OWN_LOG else file.name for file in files]
+        await self._fetch(
+            [(f, inside(folder, n)) for f, n in zip(files, names, strict=True)], False
+        )
+
+    async def cached(self, files: Sequence[tuple[wire.FileRef, Path]]) -> None:
+        async with self._cached_fetches:
+            await self._fetch(files, True)
+            await asyncio.to_thread(self._scratch.trim_cache)
+
+    async def project(self) -> tuple[ProjectCode, Path | None]:
+        """The run's code, and where the head node's paths are mirrored if they are not ours."""
+        bundle = await self._link.call(wire.GetBundle())
+        if bundle.python not in (None, python_version()):
+            raise Unfit(
+                f"it has Python {python_version()}, and the pipeline's functions and classes "
+                f"were pickled by {bundle.python}"
+            )
+        root = self._scratch.new_path("project")
+        snapshot, project = root / "code", Path(bundle.project)
+        snapshot.mkdir(parents=True)
+        await self.cached([(file, inside(snapshot, file.name)) for file in bundle.code])
+        unseen = await asyncio.to_thread(
+            lambda: {f for f in bundle.data if not _is_here(f, project)}
+        )
+        if not unseen and project.is_dir() and project.stat().st_ino == bundle.project_inode:
+            return ProjectCode(snapshot, project), None
+
+        mirror = root / "mirror"
+        places = {
+            mirror / os.path.normpath(project / file.name).lstrip("/"): file for file in bundle.data
+        }
+        stand_in = mirror / project.relative_to("/")
+        stand_in.mkdir(parents=True)
+        places = {inside(stand_in, file.name): file for file in bundle.code} | places
+        seen = set(bundle.data) - unseen
+        await asyncio.to_thread(
+            _link_all, {p: project / f.name for p, f in places.items() if f in seen}
+        )
+        await self.cached([(file, place) for place, file in places.items() if file not in seen])
+        return ProjectCode(snapshot, stand_in), mirror
+
+    async def _fetch(self, files: Sequence[tuple[wire.FileRef, Path]], cache: bool) -> None:
+        queue = iter(files)
+
+        async def work() -> None:
+            for file, target in queue:
+                target.parent.mkdir(parents=True, exist_ok=True)
+                if cache and self._scratch.take_cached(file.sha256, target):
+                    await asyncio.sleep(0)  # thousands of these must not hold up the heartbeat
+                    continue
+                await self._download(file, target)
+                if cache:
+                    self._scratch.add_to_cache(file.sha256, target)
+
+        workers = [asyncio.create_task(work()) for _ in range(min(_AT_ONCE, len(files)))]
+        try:
+            await asyncio.gather(*workers)
+        finally:
+            for worker in workers:
+                worker.cancel()
+
+    async def _download(self, file: wire.FileRef, target: Path) -> None:
+        content = hashlib.sha256()
+        with target.open("wb") as stream:
+
+            def keep(chunk: bytes) -> None:
+                content.update(chunk)
+                stream.write(chunk)
+
+            for offset in range(0, file.size, wire.CHUNK_BYTES):
+                await asyncio.to_thread(
+                    keep, await self._link.call(wire.GetChunk(file.sha256, offset))
+                )
+        if content.hexdigest() != file.sha256:
+            raise MasterError(f"{file.name} has changed on the head node since the run began")
+
+
+def _is_here(file: wire.FileRef, project: Path) -> bool:
+    try:
+        status = (project / file.name).stat()
+    except OSError:
+        return False
+    return (status.st_size, status.st_mtime_ns) == (file.size, file.mtime_ns)
+
+
+def _link_all(links: dict[Path, Path]) -> None:
+    for place, original in links.items():
+        place.parent.mkdir(parents=True, exist_ok=True)
+        place.symlink_to(original)
+
+
+class Uploads:
+    """Knows which files of a trial's folder the master already has."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._sent: dict[str, tuple[int, ...]] = {}
+        self.sizes: dict[str, int] = {}
+        """Every file of the folder, once `batches` has been read to its end."""
+
+    def assume_sent(self) -> None:
+        self._sent = {name: _stamp(status) for name, status in walk(self._folder)}
+
+    def batches(self) -> Iterator[tuple[tuple[wire.Piece, ...], bool]]:
+        """What has changed, in batches of at most a chunk's size, and whether each is the last."""
+        batch: list[wire.Piece] = []
+        room = wire.CHUNK_BYTES
+        earlier, self._sent, self.sizes = self._sent, {}, {}
+        for name, status in walk(self._folder):
+            stored = TRIALS_OWN_LOG if name == LOG else name
+            size = status.st_size
+            if earlier.get(name) != _stamp(status):
+                with (self._folder / name).open("rb") as file:
+                    while True:
+                        offset, data = file.tell(), file.read(min(room, size - file.tell()))
+                        batch.append(wire.Piece(stored, offset, data, zlib.crc32(data)))
+                        room -= len(data) + 1024  # the more files, the more work for the master
+                        if room <= 0:
+                            yield tuple(batch), False
+                            batch, room = [], wire.CHUNK_BYTES
+                        if not data or file.tell() == size:
+                            break
+                    size = file.tell()
+            self._sent[name], self.sizes[stored] = _stamp(status), size
+        yield tuple(batch), True
+
+
+def _stamp(status: os.stat_result) -> tuple[int, ...]:
+    return status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino
