@@ -1,0 +1,3 @@
+from dasktrain.cli.main import main
+
+main()

@@ -1,0 +1,138 @@
+"""`dasktrain.run`. The master gets a process of its own, so that a notebook's event loop, signal
+handlers and imports are left alone, and the master stays clear of torch."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+import pickle
+import signal
+import subprocess
+import sys
+import sysconfig
+import tempfile
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from dasktrain.errors import InputError, RunFailed
+from dasktrain.master import loading
+from dasktrain.master.request import Choices, Options, Request, Written
+from dasktrain.pipeline import Pipeline
+from dasktrain.results.run import Run, open_run
+from dasktrain.runner.code import IMPORTING
+from dasktrain.worker.devices import parse_ids
+from dasktrain.worker.runners import python_command
+
+
+def run(
+    pipeline: str | os.PathLike[str] | Mapping[str, Any] | Pipeline,
+    out: str | os.PathLike[str] | None = None,
+    *,
+    cpus: int | None = None,
+    gpu_ids: Iterable[int | str] | str | None = None,
+    listen: str | None = None,
+    project: str | os.PathLike[str] | None = None,
+    overrides: Iterable[str] = (),
+    update: bool = False,
+    keep_results: bool = False,
+    redo: str | None = None,
+    retry_failed: bool = False,
+    quiet: bool = False,
+) -> Run:
+    """Run a pipeline, or continue it, and return the run.
+
+    The arguments are the flags of `dasktrain run`; `overrides` is `--set`. With `listen` it is
+    `dasktrain master` instead, and nodes may join. `project` is the folder of the code and data
+    of a pipeline built in Python: by default the script's, or else the current one.
+
+    Raises `InputError` if the pipeline is refused, and `RunFailed` if the run fails.
+
+    Example:
+        run = dasktrain.run("pipeline.yaml", cpus=4)
+        model = run["fully_train"].best.load_model()
+    """
+    if IMPORTING in os.environ:
+        raise InputError(
+            "this module starts a run as it is imported; put dasktrain.run under "
+            '`if __name__ == "__main__":`'
+        )
+    if cpus is not None and (type(cpus) is not int or cpus < 1):
+        raise InputError(f"cpus must be a whole number from 1, not {cpus!r}")
+    if gpu_ids is not None and not isinstance(gpu_ids, str):
+        gpu_ids = ",".join(map(str, gpu_ids))
+    request = Request(
+        written=loading.with_overrides(_written(pipeline, project), overrides),
+        out=None if out is None else Path(out),
+        options=Options(
+            mode="master" if listen else "run",
+            cpus=cpus,
+            gpu_ids=None if gpu_ids is None else parse_ids(gpu_ids),
+            listen=listen,
+        ),
+        choices=Choices(
+            update=update, keep_results=keep_results, redo=redo, retry_failed=retry_failed
+        ),
+    )
+    return open_run(_in_child(request, quiet))
+
+
+def _written(pipeline: object, project: str | os.PathLike[str] | None) -> Written:
+    if isinstance(pipeline, str | os.PathLike):
+        if project is not None:
+            raise InputError("the project of a pipeline file is its folder; leave project out")
+        return loading.load(pipeline)
+    script = _script()
+    home = Path(project or (script.parent if script else ".")).expanduser().resolve()
+    if not home.is_dir():
+        raise InputError(f"the project {home} is not a folder")
+    written = loading.from_python(pipeline, home, "pipeline", script.stem if script else "pipeline")
+    return dataclasses.replace(written, script=script)
+
+
+def _script() -> Path | None:
+    """The user's script. A notebook has none, nor has an installed program such as pytest."""
+    file = getattr(sys.modules["__main__"], "__file__", None)
+    path = Path(file).resolve() if file and os.path.isfile(file) else None
+    installed = (
+        Path(sysconfig.get_path(name)).resolve() for name in ("purelib", "scripts", "stdlib")
+    )
+    if path is None or "site-packages" in path.parts or any(map(path.is_relative_to, installed)):
+        return None
+    return path
+
+
+def _in_child(request: Request, quiet: bool) -> Path:
+    # A terminal is handed over for the live display. Anything else, such as a notebook's
+    # cell, is written to from here.
+    relayed = not quiet and not (sys.stdout is sys.__stdout__ and os.isatty(1))
+    with tempfile.TemporaryFile() as answer:
+        child = subprocess.Popen(
+            python_command("dasktrain.cli.child", f"main({answer.fileno()})"),
+            stdin=subprocess.PIPE,
+            stdout=subprocess.DEVNULL if quiet else subprocess.PIPE if relayed else None,
+            pass_fds=[answer.fileno()],
+            start_new_session=True,  # or it would get each Ctrl-C twice
+        )
+        with child:
+            assert child.stdin is not None
+            try:
+                pickle.dump(request, child.stdin)
+                child.stdin.flush()
+                for line in child.stdout or ():
+                    print(line.decode(errors="replace"), end="", flush=True)
+                child.wait()
+            except KeyboardInterrupt:
+                child.send_signal(signal.SIGINT)
+                child.wait()
+                raise
+        answer.seek(0)
+        said = answer.read()
+    if not said:
+        raise RunFailed(
+            f"the master ended with status {child.returncode}; run it again to continue"
+        )
+    result: Path | Exception = pickle.loads(said)
+    if isinstance(result, Exception):
+        raise result
+    return result

@@ -1,0 +1,1 @@
+"""The `dasktrain` command: arguments, printing and exit status."""

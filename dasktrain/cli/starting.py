@@ -1,0 +1,37 @@
+"""`init` and `check`."""
+
+from __future__ import annotations
+
+import shlex
+from pathlib import Path
+
+from dasktrain.cli.terminal import write_line
+from dasktrain.errors import InputError
+
+_STARTER = Path(__file__).parent / "starter"
+
+
+def write_starter(folder: Path) -> None:
+    files = {folder / path.stem: path for path in sorted(_STARTER.glob("*.template"))}
+    try:
+        for target in files:
+            if target.exists():
+                raise InputError(f"{target} exists already; give init a new folder")
+        folder.mkdir(parents=True, exist_ok=True)
+        for target, template in files.items():
+            target.write_bytes(template.read_bytes())
+    except OSError as error:
+        raise InputError(f"{error.filename}: {error.strerror}; give init another folder") from None
+    write_line(f"Wrote {' and '.join(map(str, files))}. Next:")
+    write_line(f"  dasktrain run {shlex.quote(str(folder / 'pipeline.yaml'))}")
+
+
+def check_pipeline(pipeline: str, overrides: list[str]) -> None:
+    from dasktrain.master.forecast import describe_plans
+    from dasktrain.master.launch import check
+    from dasktrain.master.loading import load
+
+    candidate = check(load(pipeline, overrides))
+    write_line(f"{pipeline} is valid. It would run in {candidate.folder.root}:")
+    for line in describe_plans(candidate.plans):
+        write_line(line)

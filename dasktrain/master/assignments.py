@@ -1,0 +1,81 @@
+"""All that a node is told about one attempt."""
+
+from __future__ import annotations
+
+import asyncio
+import dataclasses
+from pathlib import Path
+from typing import Any
+
+from dasktrain import wire
+from dasktrain.core import wanted
+from dasktrain.core.trial_state import TrialState
+from dasktrain.errors import RunFailed
+from dasktrain.master.ledger import Ledger
+from dasktrain.master.shelf import Shelf
+from dasktrain.spec.plan import FolderModel, StepPlan
+from dasktrain.store.records import Describer
+from dasktrain.trial_files import LOG, TRAINER_STATE, walk
+
+
+class Assigner:
+    def __init__(self, ledger: Ledger, plan: StepPlan, shelf: Shelf) -> None:
+        self._folder, self._run = ledger.folder, ledger.run
+        self._plan = plan
+        self._shelf = shelf
+        self._smoke = ledger.run.inputs.stored.smoke
+        self._weights_are_used = any(
+            later.source is plan and later.needs_parent_weights
+            for later in ledger.run.inputs.plans.values()
+        )
+        if plan.source:
+            describer = Describer(ledger.folder, ledger.run, alive=True)
+            self._parent_record = describer.recorder(plan.source.name)
+
+    async def assign(self, trial: TrialState, token: str) -> wire.Assignment:
+        """The trial's files must be in place: call it after a sync."""
+        plan = self._plan
+        assignment = wire.Assignment(
+            token=token,
+            number=trial.number,
+            desc=trial.plan.desc,
+            objectives=plan.objectives,
+            evaluates=plan.step.type == "evaluate",
+            start_from_parent=plan.needs_parent_weights,
+            timeout=plan.step.timeout,
+            awaits_verdict=plan.step.pruner is not None,
+            smoke=self._smoke,
+            cut_short=self._smoke and not self._weights_are_used and plan.step.export is None,
+        )
+        if trial.checkpoint is None and trial.plan.parent is None:
+            return assignment
+        return await asyncio.to_thread(self._with_files, assignment, trial)
+
+    def _with_files(self, assignment: wire.Assignment, trial: TrialState) -> wire.Assignment:
+        if trial.checkpoint is not None:
+            folder = self._folder.trial(self._plan.name, trial)
+            names = [name for name, _ in walk(folder) if name != LOG]
+            assignment = dataclasses.replace(assignment, files=self._shelf.offer(folder, names))
+        parent = wanted.parent_of(self._run, self._plan, trial)
+        if parent is None:
+            return assignment
+        record: dict[str, Any]
+        if isinstance(parent, FolderModel):
+            folder, names = Path(self._run.inputs.stored.project, parent.folder), parent.files
+            shared = ("step_name", "worker_id", "desc", "hps", "performance", "objectives")
+            record = {"status": "finished"} | {key: getattr(parent, key) for key in shared}
+        else:
+            assert self._plan.source is not None
+            folder = self._folder.trial(self._plan.source.name, parent)
+            needless = () if "function" in parent.plan.desc else TRAINER_STATE
+            names = [name for name, _ in walk(folder) if name not in needless]
+            record = self._parent_record(parent) | {"history": parent.history}
+        if "function" not in trial.plan.desc and not self._plan.needs_parent_weights:
+            return dataclasses.replace(assignment, parent=record)
+        try:
+            files = self._shelf.offer(folder, names)
+        except FileNotFoundError as error:
+            raise RunFailed(f"{error.filename}, of this step's models_folder, is gone") from None
+        return dataclasses.replace(
+            assignment, parent=record, parent_files=files, parent_weights=parent.weights
+        )

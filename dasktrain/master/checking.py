@@ -1,0 +1,76 @@
+"""Trying a pipeline's imports and arguments in a runner, before the run folder is made."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from dasktrain.master.preparing import Candidate
+from dasktrain.runner import messages
+from dasktrain.runner.code import ProjectCode
+from dasktrain.spec.plan import StepPlan
+from dasktrain.spec.settings import KeyPath
+from dasktrain.spec.validation import blame
+from dasktrain.worker.runners import Runner, RunnerDied, Runners
+from dasktrain.worker.scratch import Scratch
+
+
+def runner_kind(plans: dict[str, StepPlan]) -> tuple[int, bool]:
+    """The thread count, and whether torch is loaded, of the spawner that a run needs first."""
+    plan = next((plan for plan in plans.values() if plan.uses_trainer), next(iter(plans.values())))
+    return plan.step.resources.cpus, plan.uses_trainer
+
+
+class CodeCheck:
+    """`begin` returns at once, so that the caller can do other work while the runner imports."""
+
+    def __init__(self, candidate: Candidate, scratch: Scratch, runners: Runners) -> None:
+        self._candidate = candidate
+        self._scratch = scratch
+        self._runners = runners
+        self._runner: Runner | None = None
+
+    async def begin(self) -> None:
+        snapshot = self._scratch.new_path("checked")
+        self._candidate.snapshot.write(snapshot, sync=False)
+        cpus, trainer = runner_kind(self._candidate.plans)
+        setup = messages.Setup(ProjectCode(snapshot, self._candidate.written.project), cpus)
+        self._runner = await self._runners.start(setup, trainer=trainer)
+        for order, _, _ in self._orders():
+            self._runner.send(order)
+
+    async def finish(self) -> None:
+        """Raises `InputError` with the first problem."""
+        assert self._runner is not None
+        try:
+            for _, plan, position in self._orders():
+                try:
+                    found = await self._runner.receive()
+                except RunnerDied as died:
+                    said = self._runner.read_log().decode(errors="replace")[-3000:]
+                    found = "type", f"while this step's code was imported, {died}\n{said}".rstrip()
+                if found:
+                    raise self._candidate.written.source.error(
+                        _path(plan, position, found[0]), found[1]
+                    )
+        finally:
+            await self._runner.close()
+
+    def _orders(self) -> Iterator[tuple[object, StepPlan, int | None]]:
+        for plan in self._candidate.plans.values():
+            for position, example in enumerate(plan.examples):
+                evaluates = plan.step.type == "evaluate"
+                yield messages.CheckDesc(example.desc, evaluates, plan.objectives), plan, position
+            for key, component in (("sampler", plan.step.sampler), ("pruner", plan.step.pruner)):
+                if component and not component.is_builtin:
+                    yield (
+                        messages.CheckAlgorithm(key, component.type, component.arguments),
+                        plan,
+                        None,
+                    )
+
+
+def _path(plan: StepPlan, example: int | None, key: str) -> KeyPath:
+    here = ("steps", plan.pipeline.steps.index(plan.step))
+    if key == "type":
+        return here
+    return (*here, key) if example is None else blame(plan, plan.examples[example], key)

@@ -1,0 +1,97 @@
+"""What a master does on the side: views and backups. Neither holds up a trial."""
+
+from __future__ import annotations
+
+import asyncio
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import Future
+from pathlib import Path
+from typing import TypeVar
+
+from dasktrain.master.ledger import Ledger
+from dasktrain.store.views import Views
+
+Result = TypeVar("Result")
+
+_LEAST_PAUSE_SECONDS = 1.0
+_PAUSE_FOR_EACH_SECOND = 30
+"""So the views take a thirtieth of the master's time at most, however large they grow."""
+
+
+class Viewer:
+    def __init__(self, ledger: Ledger) -> None:
+        self._ledger = ledger
+        self._views = Views(ledger.folder, ledger.run)
+        self._writing = asyncio.Lock()
+
+    async def keep_fresh(self) -> None:
+        while True:
+            cost = await asyncio.shield(self.refresh())
+            await asyncio.sleep(max(_LEAST_PAUSE_SECONDS, _PAUSE_FOR_EACH_SECOND * cost))
+
+    async def refresh(self) -> float:
+        """Returns the processor time that it took."""
+        async with self._writing:
+            changes, rendering = _timed(self._views.render)
+            if not changes.files:
+                return rendering
+            await self._ledger.synced()
+            _, writing = await asyncio.to_thread(_timed, changes.write)
+            return rendering + writing
+
+
+def _timed(work: Callable[[], Result]) -> tuple[Result, float]:
+    start = time.thread_time()
+    return work(), time.thread_time() - start
+
+
+class Backups:
+    def __init__(self, ledger: Ledger) -> None:
+        self._ledger = ledger
+        self._last: asyncio.Future[None] | None = None
+
+    def start(self) -> None:
+        """Copy the steps that have ended, after any copy that is still under way."""
+        run, url = self._ledger.run, self._ledger.run.inputs.pipeline.backup
+        if url and not run.inputs.stored.smoke:
+            running = run.status == "running"
+            steps = [name for name in run.steps if not running or run.is_finished(name)]
+            self._last = asyncio.ensure_future(self._copy(self._last, url, steps))
+
+    async def finish(self) -> None:
+        if self._last:
+            await self._last
+
+    async def _copy(self, before: asyncio.Future[None] | None, url: str, steps: list[str]) -> None:
+        from dasktrain.store.backup import Backup
+
+        if before:
+            await before
+        run = self._ledger.run
+        backup = Backup(
+            self._ledger.folder, url, Path(run.inputs.stored.project), repr(run.start_time)
+        )
+        try:
+            await _in_daemon_thread(lambda: backup.copy(steps))
+        except Exception as error:  # each of fsspec's file systems has exceptions of its own
+            self._ledger.say(f"the backup to {url} failed, and the run is unharmed: {error}")
+        else:
+            self._ledger.log(f"backed up to {url}")
+
+
+def _in_daemon_thread(work: Callable[[], None]) -> asyncio.Future[None]:
+    """A store that hangs must not keep an interrupted master from exiting."""
+    future: Future[None] = Future()
+    future.set_running_or_notify_cancel()
+
+    def run() -> None:
+        try:
+            work()
+            future.set_result(None)
+        except Exception as error:
+            future.set_exception(error)
+
+    threading.Thread(target=run, daemon=True).start()
+    return asyncio.wrap_future(future)

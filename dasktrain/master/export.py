@@ -1,0 +1,129 @@
+"""`export`: copies of a step's kept models under names of the user's choice."""
+
+from __future__ import annotations
+
+import asyncio
+import itertools
+import json
+import re
+import shutil
+from pathlib import Path
+from typing import Any
+
+from dasktrain.core.trial_state import TrialState
+from dasktrain.errors import RunFailed
+from dasktrain.master.ledger import Ledger
+from dasktrain.master.preparing import place
+from dasktrain.runner import messages
+from dasktrain.runner.code import ProjectCode
+from dasktrain.spec.pipeline import Export
+from dasktrain.spec.plan import StepPlan
+from dasktrain.store import durable
+from dasktrain.store.records import Describer, to_json
+from dasktrain.trial_files import MODEL
+from dasktrain.worker.runners import Runner, RunnerDied, Runners
+
+
+async def export_step(ledger: Ledger, plan: StepPlan, export: Export, runners: Runners) -> None:
+    """It can be repeated: what is there already is left alone."""
+    run, stored = ledger.run, ledger.run.inputs.stored
+    project = Path(stored.project)
+    target = (
+        ledger.folder.root / "export"
+        if stored.smoke
+        else place(export.folder, project, ledger.folder)
+    )
+    describe = Describer(ledger.folder, run, alive=True).recorder(plan.name)
+    kept = sorted(run.kept(plan.name), key=lambda trial: trial.number)
+    runner: Runner | None = None
+    written = 0
+    try:
+        for position, trial in enumerate(kept):
+            weights, home = (
+                ledger.folder.weights(plan.name, trial),
+                ledger.folder.trial(plan.name, trial),
+            )
+            if weights is None or trial.weights is None:
+                raise RunFailed(f"trial {trial.number} saved no model; call trial.save_model")
+            content = await asyncio.to_thread(durable.sha256_of, weights)
+            stem = _stem(export, plan, trial, position, content)
+            stats = _stats(home, trial) | {"format": export.format, "sha256": content}
+            suffix = trial.weights.removeprefix(MODEL)
+            path = _claim(target, stem, suffix, stats | {"record": describe(trial)})
+            if path.exists():
+                continue
+            with durable.replacing(path) as partial:
+                if export.format == "module":
+                    code = ProjectCode(ledger.folder.snapshot(stored.snapshot), project)
+                    runner = runner or await runners.start(messages.Setup(code), trainer=True)
+                    order = messages.SaveModule(trial.plan.desc, weights, home, partial)
+                    if problem := await runner.ask(order):
+                        raise RunFailed(problem)
+                else:
+                    copy: Any = shutil.copytree if weights.is_dir() else shutil.copyfile
+                    await asyncio.to_thread(copy, weights, partial)
+            written += 1
+    except (OSError, RunFailed, RunnerDied) as error:
+        raise RunFailed(f'step "{plan.name}" finished, but its export failed: {error}') from None
+    finally:
+        if runner:
+            await runner.close()
+    if written:
+        ledger.say(f"{plan.name}: exported {written} to {target}")
+
+
+def _stem(export: Export, plan: StepPlan, trial: TrialState, position: int, content: str) -> str:
+    unit, repeat = trial.plan.unit, trial.plan.repeat
+    ids = export.ids
+    if isinstance(ids, dict):
+        ids, position = ids.get(unit or "", []), repeat
+    if ids is not None and position >= len(ids):
+        raise RunFailed(f"export.ids has none for trial {trial.number}; add more, and run again")
+    name = export.name.format(
+        step=plan.name,
+        number=trial.number,
+        unit=unit or plan.name,
+        repeat=repeat,
+        id=ids[position] if ids else "",
+        hash=content[:12],
+    )
+    return re.sub(r"^\.|[/\\\x00-\x1f]", "_", name.removesuffix(".pt"))
+
+
+def _stats(home: Path, trial: TrialState) -> dict[str, Any]:
+    path = home / "stats.json"
+    if "function" in trial.plan.desc or not path.exists():
+        return {}
+    return dict(json.loads(path.read_text(), parse_constant=lambda _: None))
+
+
+def _claim(folder: Path, stem: str, suffix: str, stats: dict[str, Any]) -> Path:
+    """The model's path. Its stats file, which is made first and exclusively, reserves the name."""
+    folder.mkdir(parents=True, exist_ok=True)
+    for count in itertools.count(1):
+        name = stem if count == 1 else f"{stem}-{count}"
+        model, beside = folder / f"{name}{suffix}", folder / f"{name}.stats.json"
+        if _identity(_read(beside)) == _identity(stats):
+            return model
+        if not model.exists() and not beside.exists():
+            try:
+                with beside.open("x") as file:
+                    file.write(to_json(stats, indent=2) + "\n")
+            except FileExistsError:  # another run exports to this folder too
+                continue
+            return model
+    raise AssertionError("unreachable")
+
+
+def _read(path: Path) -> Any:
+    try:
+        return json.loads(path.read_text())
+    except (FileNotFoundError, ValueError):
+        return None
+
+
+def _identity(stats: Any) -> tuple[Any, ...] | None:
+    if not isinstance(stats, dict) or not isinstance(record := stats.get("record"), dict):
+        return None
+    names = ("step_name", "worker_id", "fingerprint")
+    return stats.get("format"), stats.get("sha256"), *(record.get(name) for name in names)

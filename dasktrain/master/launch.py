@@ -1,0 +1,216 @@
+"""From a request to a master at work. Until the run folder is opened, nothing is changed."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import dataclasses
+import importlib.util
+import shlex
+import signal
+import time
+from collections.abc import Iterator
+
+from dasktrain.core.run_state import Inputs, RunState
+from dasktrain.errors import InputError, Interrupted, RunFailed
+from dasktrain.join_file import join_address, split_address
+from dasktrain.master import admission, credentials, forecast
+from dasktrain.master.checking import CodeCheck, runner_kind
+from dasktrain.master.ledger import Ledger
+from dasktrain.master.preparing import Candidate, prepare
+from dasktrain.master.request import Observer, Options, Request, Written
+from dasktrain.store import deliveries
+from dasktrain.store.journal import JournalWriter
+from dasktrain.store.layout import RunFolder
+from dasktrain.store.lock import RunLock
+from dasktrain.store.reading import RunReader
+from dasktrain.worker.devices import make_offer
+from dasktrain.worker.runners import Runners
+from dasktrain.worker.scratch import Scratch
+
+
+@contextlib.contextmanager
+def _workbench() -> Iterator[tuple[Scratch, Runners]]:
+    with contextlib.closing(Scratch()) as scratch, contextlib.closing(Runners(scratch)) as runners:
+        yield scratch, runners
+
+
+def check(written: Written) -> Candidate:
+    """Every check that a run begins with. Raises `InputError`."""
+
+    async def in_runner() -> None:
+        with _workbench() as (scratch, runners):
+            code_check = CodeCheck(candidate, scratch, runners)
+            await code_check.begin()
+            await code_check.finish()
+
+    candidate = prepare(written, None)
+    candidate.inputs({})
+    asyncio.run(in_runner())
+    return candidate
+
+
+def launch(request: Request, observer: Observer) -> RunFolder:
+    """Run a master in this process, to the end. Raises a `DasktrainError` unless it finishes."""
+    with _workbench() as (scratch, runners):
+        return asyncio.run(_Launch(request, observer, scratch, runners).go())
+
+
+class _Launch:
+    def __init__(
+        self, request: Request, observer: Observer, scratch: Scratch, runners: Runners
+    ) -> None:
+        self._request, self._observer = request, observer
+        self._scratch, self._runners = scratch, runners
+        self._ledger: Ledger | None = None
+        self._interrupted: Interrupted | None = None
+
+    async def go(self) -> RunFolder:
+        task = asyncio.current_task()
+        assert task is not None
+        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+            if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup
+                asyncio.get_running_loop().add_signal_handler(number, self._on_signal, number, task)
+        out = self._request.out
+        if self._request.smoke:
+            out = self._scratch.new_path("smoke") / "run"
+        candidate = prepare(self._request.written, out) if self._request.written else None
+        folder = candidate.folder if candidate else RunFolder.find(out or "")
+        try:
+            with contextlib.ExitStack() as stack:
+                await self._run(candidate, folder, stack)
+        except asyncio.CancelledError:
+            if self._interrupted is None:
+                raise
+            raise self._interrupted from None
+        except OSError as error:
+            problem = f"{error.filename or folder.root}: {error.strerror or error}"
+            if self._ledger is None and not folder.reports.exists():
+                raise InputError(problem) from None
+            again = f"dasktrain resume {shlex.quote(str(folder.root))}"
+            raise RunFailed(f"{problem}. Nothing is lost: mend that, then run `{again}`") from None
+        return folder
+
+    def _on_signal(self, number: signal.Signals, task: asyncio.Task[RunFolder]) -> None:
+        self._interrupted = Interrupted(number.name, 130 if number == signal.SIGINT else 143)
+        if (
+            self._ledger
+            and self._ledger.run.status == "running"
+            and not self._ledger.failure.done()
+        ):
+            self._ledger.fail(self._interrupted)
+        else:
+            task.cancel()
+
+    async def _run(
+        self, candidate: Candidate | None, folder: RunFolder, stack: contextlib.ExitStack
+    ) -> None:
+        admission.refuse_foreign(folder)
+        reader, lock = RunReader(folder), None
+        if folder.reports.exists():
+            reader.refresh()  # a damaged or foreign folder is refused before it is locked
+            lock = _locked(folder, stack)
+        run = reader.refresh()
+        if candidate:
+            known = run.inputs.stored.files if run else {}
+            inputs = candidate.inputs(known, smoke=self._request.smoke)
+        else:
+            inputs = admission.as_stored(reader.read(), self._request.project, folder)
+        stored = admission.admit(run, inputs, self._request.choices, folder, time.time())
+        is_copy = not (run and run.master) or run.master.home != folder.root.stat().st_ino
+        options = self._options(run, is_copy)
+
+        code_check = (
+            CodeCheck(candidate, self._scratch, self._runners) if candidate and stored else None
+        )
+        if code_check:
+            await code_check.begin()
+        elif options.runs_trials and (run is None or run.status != "finished"):
+            self._runners.warm_up(*runner_kind(inputs.plans))
+        # Dask takes a while to import, and meanwhile the runner imports the user's code.
+        from dasktrain.master.serving import Master, Means
+        from dasktrain.master.supply import refuse_too_large
+
+        offer = make_offer(options.cpus, options.gpu_ids) if options.runs_trials else None
+        join = credentials.credentials(folder, is_copy=is_copy)
+        if code_check:
+            await code_check.finish()
+        for name, plan in inputs.plans.items() if offer and options.mode == "run" else ():
+            continues = run and not (stored and stored.revision != run.revision)
+            if offer and not (run and continues and run.is_finished(name)):
+                refuse_too_large(plan, run.steps[name].gpus if run and continues else None, offer)
+
+        if lock is None:
+            folder.root.mkdir(parents=True, exist_ok=True)
+            lock = _locked(folder, stack)
+            if folder.reports.exists():
+                raise InputError(f"another master has just made a run in {folder.root}; try again")
+        journal = JournalWriter(folder.reports, "run", reader.run_journal.offset)
+        if run:
+            deliveries.recover(folder, run)
+        if candidate and not folder.snapshot(candidate.snapshot.name).exists():
+            candidate.snapshot.write(folder.snapshot(candidate.snapshot.name), sync=True)
+        revision = run.revision if run else None
+        if stored:
+            journal.append(stored)
+            journal.sync()
+        ledger = self._ledger = stack.enter_context(
+            contextlib.closing(Ledger(reader, journal, self._observer.say))
+        )
+        self._introduce(ledger, revision, inputs)
+        means = Means(
+            options=options,
+            offer=offer,
+            join=join,
+            lock=lock,
+            scratch=self._scratch,
+            runners=self._runners,
+            observer=self._observer,
+        )
+        try:
+            await Master(ledger, means).serve()
+        finally:
+            self._observer.close(folder, ledger.run)
+
+    def _introduce(self, ledger: Ledger, revision: int | None, inputs: Inputs) -> None:
+        name, where = inputs.pipeline.name, ledger.folder.root
+        if self._request.smoke:
+            ledger.say(f"Smoke test of {name}: a trial or two of each step, in a temporary folder")
+        elif revision is None or (ledger.run.restarted > revision):
+            ledger.say(f"Starting {name} in {where}")
+        elif revision == ledger.run.revision:
+            ledger.say(f"Continuing {name} in {where}")
+        else:
+            ledger.say(
+                "\n".join([f"Updating {name} in {where}", *forecast.describe_update(ledger.run)])
+            )
+
+    def _options(self, run: RunState | None, is_copy: bool) -> Options:
+        """Those given, over those that the run remembers."""
+        given = self._request.options
+        remembered = Options(**run.master.options) if run and run.master else Options()
+        options = dataclasses.replace(given, listen=given.listen or remembered.listen)
+        if self._request.written is None:
+            stated = {key: value for key, value in vars(given).items() if value is not None}
+            stated["mode"] = "master" if given.listen else remembered.mode
+            options = dataclasses.replace(remembered, **stated)
+        if given.listen and (error := credentials.can_listen(given.listen)):
+            raise InputError(f"--listen {given.listen}: {error.strerror}; choose another address")
+        if (
+            options.listen
+            and not given.listen
+            and (is_copy or credentials.can_listen(options.listen))
+        ):
+            any_port = join_address(split_address(options.listen)[0], 0)
+            options = dataclasses.replace(
+                options, listen=None if credentials.can_listen(any_port) else any_port
+            )
+        if options.dashboard is not None and importlib.util.find_spec("bokeh") is None:
+            raise InputError("--dashboard needs Bokeh; run `pip install bokeh`")
+        return options
+
+
+def _locked(folder: RunFolder, stack: contextlib.ExitStack) -> RunLock:
+    lock = RunLock(folder)
+    stack.callback(lock.release)
+    return lock

@@ -1,0 +1,146 @@
+"""The master's only way to change a run: append the event, apply it, and sync before acting."""
+
+from __future__ import annotations
+
+import asyncio
+import functools
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from datetime import datetime
+from pathlib import Path
+from typing import TypeVar
+
+from dasktrain.core import events
+from dasktrain.core.run_state import RunState
+from dasktrain.core.trial_state import TrialState
+from dasktrain.store import deliveries, durable
+from dasktrain.store.journal import JournalWriter
+from dasktrain.store.layout import RunFolder
+from dasktrain.store.reading import RunReader
+from dasktrain.trial_files import LOG
+
+Result = TypeVar("Result")
+
+
+class Ledger:
+    """Events are applied as soon as they are written, so that many can share one sync. Nothing
+    that follows from one leaves the master, or touches a file, before that sync.
+
+    One thread does the file work, in the order in which it was asked for.
+    """
+
+    def __init__(
+        self,
+        reader: RunReader,
+        journal: JournalWriter,
+        tell: Callable[[str], None],
+    ) -> None:
+        self.folder: RunFolder = reader.folder
+        self.run: RunState = reader.read()
+        self.failure: asyncio.Future[BaseException] = asyncio.get_running_loop().create_future()
+        """Done once the master cannot go on."""
+        self._reader = reader
+        self._journals: dict[str | None, JournalWriter] = {None: journal}
+        self._tell = tell
+        self._loop = asyncio.get_running_loop()
+        self._disk = ThreadPoolExecutor(1, thread_name_prefix="disk")
+        self._disk_error: BaseException | None = None
+        self.folder.logs.mkdir(exist_ok=True)
+        self._log = self.folder.master_log.open("ab", buffering=0)
+        self._note_torn_end(journal)
+
+    def fail(self, error: BaseException) -> None:
+        if not self.failure.done():
+            self.failure.set_result(error)
+
+    def say(self, text: str) -> None:
+        self._tell(text)
+        self.log(text)
+
+    def log(self, text: str) -> None:
+        if self._log.closed:  # Dask may have a last word as Python exits
+            return
+        stamp = datetime.now().astimezone().isoformat(timespec="seconds")
+        try:
+            self._log.write(f"{stamp} {text}\n".encode(errors="backslashreplace"))
+        except OSError as error:
+            self._loop.call_soon_threadsafe(self.fail, error)
+
+    def record(self, event: events.Event) -> None:
+        self._journals[None].append(event)
+        self.run.apply(event)
+
+    def record_in(self, step: str, event: events.Event) -> None:
+        if step not in self._journals:
+            reader = self._reader.step_journals[step]
+            self._journals[step] = JournalWriter(reader.path, "step", reader.offset)
+            self._note_torn_end(self._journals[step])
+        if isinstance(event, events.StepOpened) and event.afresh:
+            self._archive(step, event.revision)
+        self._journals[step].append(event)
+        state = self.run.steps[step]
+        state.apply(event)
+        match event:
+            case events.CheckpointSaved() | events.TrialEnded() | events.TrialReused():
+                if event.delivery:
+                    target = self.folder.trial(step, state.trials[event.number])
+                    self.after_sync(deliveries.Delivery(self.folder, event.delivery).apply, target)
+            case events.WeightsDropped():
+                trial = state.trials[event.number]
+                self.after_sync(deliveries.drop_weights, self.folder.trial(step, trial), trial)
+
+    def _archive(self, step: str, revision: int) -> None:
+        """Before the event, and safe to repeat: no new trial begins until it is recorded."""
+        workers, archive = self.folder.workers(step), self.folder.archive(step, revision)
+        if workers.exists() and not archive.exists():
+            archive.parent.mkdir(parents=True, exist_ok=True)
+            workers.rename(archive)
+            durable.sync(archive.parent)
+        durable.remove(self.folder.visual(step))
+
+    def _note_torn_end(self, journal: JournalWriter) -> None:
+        if journal.dropped:
+            self.say(f"{journal.path}: dropped a torn end of {journal.dropped} bytes")
+
+    def append_log(self, step: str, trial: TrialState, text: bytes) -> None:
+        self._queue(functools.partial(_append, self.folder.trial(step, trial) / LOG, text))
+
+    def after_sync(self, work: Callable[..., Result], *arguments: object) -> Future[Result]:
+        """Have the disk thread do `work` once all events so far are safe."""
+        journals = list(self._journals.values())
+
+        def job() -> Result:
+            for journal in journals:
+                journal.sync()
+            return work(*arguments)
+
+        return self._queue(job)
+
+    async def synced(self) -> None:
+        """Returns once all events so far are safe, and the file work that they call for is done."""
+        await asyncio.wrap_future(self.after_sync(bool))
+
+    def _queue(self, job: Callable[[], Result]) -> Future[Result]:
+        def guarded() -> Result:
+            if self._disk_error:  # what comes later may rely on what has failed
+                raise self._disk_error
+            try:
+                return job()
+            except Exception as error:
+                self._disk_error = error
+                self._loop.call_soon_threadsafe(self.fail, error)
+                raise
+
+        return self._disk.submit(guarded)
+
+    def close(self) -> None:
+        self._disk.shutdown()
+        for journal in self._journals.values():
+            journal.close()
+        self._log.close()
+
+
+def _append(path: Path, text: bytes) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with path.open("ab") as file:
+        file.write(text)

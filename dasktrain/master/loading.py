@@ -1,0 +1,89 @@
+"""From the `PIPELINE` argument to the pipeline as written."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+import pickle
+import re
+import subprocess
+import sys
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+
+from dasktrain.errors import InputError
+from dasktrain.master.request import Written
+from dasktrain.pipeline import Pipeline
+from dasktrain.runner.code import importing
+from dasktrain.spec.overrides import apply_overrides
+from dasktrain.spec.yaml_file import read_file
+
+
+def load(pipeline: str | os.PathLike[str], overrides: Iterable[str] = ()) -> Written:
+    path = Path(pipeline).expanduser()
+    if not path.exists() and re.fullmatch(r"[\w.]+:[\w.]+", str(pipeline)):
+        written = _from_module(str(pipeline))
+    elif path.is_dir():
+        raise InputError(f"{path} is a folder; name the file, such as {path / 'pipeline.yaml'}")
+    else:
+        project = path.absolute().parent.resolve()
+        name = project.name if path.stem == "pipeline" else path.stem
+        written = Written(source=read_file(path), project=project, default_name=name)
+    return with_overrides(written, overrides)
+
+
+def with_overrides(written: Written, overrides: Iterable[str]) -> Written:
+    if not isinstance(written.source.data, dict):
+        return written  # validation says what is wrong with it
+    return dataclasses.replace(written, source=apply_overrides(written.source, overrides))
+
+
+def from_python(pipeline: object, project: Path, label: str, name: str) -> Written:
+    from dasktrain.spec.objects import Freezer
+
+    keys = pipeline.keys if isinstance(pipeline, Pipeline) else pipeline
+    if not isinstance(keys, Mapping):
+        raise InputError(f"{label} is a {type(keys).__name__}; give a dasktrain.Pipeline or a dict")
+    freezer = Freezer(project)
+    source = freezer.freeze(keys, label)
+    return Written(source=source, project=project, default_name=name, objects=freezer.pickles)
+
+
+def _from_module(reference: str) -> Written:
+    """The module is imported in another process, as the master must stay clear of torch."""
+    from dasktrain.worker.runners import python_command
+
+    read_end, write_end = os.pipe()
+    command = python_command(__name__, f"send_pipeline({reference!r}, {write_end})")
+    with subprocess.Popen(command, pass_fds=[write_end]) as child, open(read_end, "rb") as pipe:
+        os.close(write_end)
+        answer = pipe.read()
+    if not answer:
+        raise InputError(f"{reference}: importing it ended Python with status {child.returncode}")
+    written: Written | str = pickle.loads(answer)
+    if isinstance(written, str):
+        raise InputError(written)
+    return written
+
+
+def send_pipeline(reference: str, descriptor: int) -> None:
+    from dasktrain.runner import linux, tracebacks
+    from dasktrain.runner.code import resolve
+
+    linux.die_with_parent()
+    os.set_inheritable(descriptor, False)
+    project = Path.cwd().resolve()
+    sys.path.insert(0, str(project))
+    sys.dont_write_bytecode = True
+    module = reference.partition(":")[0]
+    answer: Written | str
+    try:
+        with importing():
+            answer = from_python(resolve(reference), project, reference, module.rpartition(".")[2])
+    except (Exception, SystemExit) as error:
+        problem = tracebacks.describe(error)
+        if isinstance(error, ModuleNotFoundError) and f"{module}.".startswith(f"{error.name}."):
+            problem = f'no such file, and no module "{error.name}" in {project}'
+        answer = problem if problem.startswith(reference) else f"{reference}: {problem}"
+    with open(descriptor, "wb") as pipe:
+        pickle.dump(answer, pipe)

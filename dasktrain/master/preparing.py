@@ -1,0 +1,125 @@
+"""All that can be found out about a pipeline before anything is written."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from dasktrain.core.events import PipelineStored
+from dasktrain.core.run_state import Inputs
+from dasktrain.errors import InputError
+from dasktrain.master.request import Written
+from dasktrain.spec.data import data_paths
+from dasktrain.spec.pipeline import PipelineSpec
+from dasktrain.spec.plan import RUN_FOLDER, FolderModel, StepPlan, plan_steps, source_name
+from dasktrain.spec.resolving import resolve_pipeline
+from dasktrain.spec.settings import KeyPath, suggest
+from dasktrain.spec.validation import blame, validate_plans
+from dasktrain.store import data_files
+from dasktrain.store.layout import RunFolder
+from dasktrain.store.models_folder import read_models
+from dasktrain.store.snapshot import Snapshot
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """A valid pipeline with its code, and the folder that it is to run in."""
+
+    written: Written
+    data: dict[str, Any]
+    folder: RunFolder
+    plans: dict[str, StepPlan]
+    snapshot: Snapshot
+
+    def inputs(self, known: Mapping[str, data_files.Stamp], *, smoke: bool = False) -> Inputs:
+        """What a run would store. It hashes the named files, but for the `known` ones."""
+        files = {}
+        for path, named in self._named_paths():
+            try:
+                for name in data_files.expand(self.written.project, named):
+                    files[name] = data_files.stamp(self.written.project, name, known)
+            except InputError as error:
+                raise self.written.source.error(path, str(error)) from None
+        stored = PipelineStored(
+            time=0.0,
+            revision=1,
+            pipeline=self.data,
+            project=str(self.written.project),
+            snapshot=self.snapshot.name,
+            sources=self.snapshot.hashes,
+            files=files,
+            folders={
+                name: [dataclasses.asdict(model) for model in plan.folder]
+                for name, plan in self.plans.items()
+                if plan.folder
+            },
+            smoke=smoke,
+        )
+        return Inputs(stored)
+
+    def _named_paths(self) -> Iterator[tuple[KeyPath, str]]:
+        for position, named in enumerate(self.data.get("files", ())):
+            yield ("files", position), named
+        seen = set()
+        for plan in self.plans.values():
+            for example in plan.examples:
+                for key, named in (
+                    data_paths(example.desc["data"]) if "data" in example.desc else ()
+                ):
+                    if named not in seen:
+                        seen.add(named)
+                        yield blame(plan, example, key), named
+
+
+def place(written: str, project: Path, folder: RunFolder) -> Path:
+    """Where a path of the pipeline leads: from the project, unless it names the run folder."""
+    path = os.path.expanduser(written.replace(RUN_FOLDER, str(folder.root)))
+    return Path(os.path.normpath(project / path))
+
+
+def prepare(written: Written, out: Path | None) -> Candidate:
+    source, project = written.source, written.project
+    data = resolve_pipeline(source, written.default_name)
+    pipeline = PipelineSpec.model_validate(data)
+    folder = RunFolder((out or project / "runs" / pipeline.name).expanduser().resolve())
+    folders: dict[str, list[FolderModel]] = {}
+    for position, step in enumerate(pipeline.steps):
+        if step.models_folder and source_name(pipeline, position) is None:
+            try:
+                path = place(step.models_folder, project, folder)
+                if path.is_relative_to(folder.output):
+                    raise InputError(_own_output(pipeline, position))
+                folders[step.name] = read_models(path, project)
+            except InputError as error:
+                raise source.error(("steps", position, "models_folder"), str(error)) from None
+    plans = plan_steps(pipeline, folders)
+    validate_plans(plans, source)
+    if pipeline.backup:
+        _check_backup(written, pipeline.backup, folder)
+    script = written.script
+    if script and f'"{script.stem}:' in str(data).replace("'", '"'):
+        script = None  # it is imported by name, like any other module
+    return Candidate(written, data, folder, plans, Snapshot.take(project, written.objects, script))
+
+
+def _own_output(pipeline: PipelineSpec, position: int) -> str:
+    if pipeline.steps[position].type == "search":
+        return "a search takes its descs from before the run; name a folder outside it"
+    earlier = [f"{RUN_FOLDER}/output/{step.name}" for step in pipeline.steps[:position]]
+    written = pipeline.steps[position].models_folder
+    return f'"{written}" is not the folder of an earlier step; {suggest(written, earlier)}'
+
+
+def _check_backup(written: Written, url: str, folder: RunFolder) -> None:
+    from dasktrain.store.backup import open_target
+
+    try:
+        filesystem, path = open_target(url, written.project)
+        if "file" in filesystem.protocol and Path(path).resolve().is_relative_to(folder.root):
+            raise InputError("lies in the run folder itself; name a place outside it")
+    except InputError as error:
+        raise written.source.error(("backup",), str(error)) from None

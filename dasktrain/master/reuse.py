@@ -1,0 +1,118 @@
+"""`reuse: true`: taking over what a run beside this one has already done."""
+
+from __future__ import annotations
+
+import asyncio
+import os
+import secrets
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+from dasktrain.core import events, wanted
+from dasktrain.core.decisions import StepDecisions
+from dasktrain.core.trial_state import TrialState
+from dasktrain.errors import InputError
+from dasktrain.master.ledger import Ledger
+from dasktrain.store.deliveries import Delivery
+from dasktrain.store.layout import RunFolder
+from dasktrain.store.reading import RunReader, runs_in
+from dasktrain.trial_files import is_part_of
+
+_REFRESH_SECONDS = 5
+
+
+@dataclass(frozen=True)
+class _Donor:
+    folder: RunFolder
+    step: str
+    trial: TrialState
+
+
+class Reuse:
+    """It reads the other runs' own `.reports`, so there is no index to keep right."""
+
+    def __init__(self, ledger: Ledger) -> None:
+        self._ledger = ledger
+        self._readers: dict[RunFolder, RunReader | None] = {}
+        self._donors: dict[str | None, list[_Donor]] = {}
+        self._refreshed = -float("inf")
+
+    async def take_over(self, decisions: StepDecisions, trial: TrialState) -> bool:
+        """End `trial` with the result of its twin, if it has one."""
+        if time.monotonic() - self._refreshed > _REFRESH_SECONDS:
+            for problem in await asyncio.to_thread(self._refresh):
+                self._ledger.say(f"reuse skips a run: {problem}")
+            self._refreshed = time.monotonic()
+        fingerprint = decisions.fingerprint(trial)
+        twins = [d for d in self._donors.get(fingerprint, ()) if _serves(d.trial, trial, decisions)]
+        for donor in sorted(
+            twins, key=lambda d: (d.trial.status != "finished", not d.trial.weights)
+        ):
+            delivery = Delivery(self._ledger.folder, secrets.token_hex(8))
+            target = self._ledger.folder.trial(decisions.plan.name, trial)
+            try:
+                await asyncio.to_thread(_copy, donor, delivery, target)
+            except FileNotFoundError:  # a live run has just removed those weights
+                await asyncio.to_thread(delivery.discard)
+                continue
+            if trial.status == "unstarted":  # a time budget may have ended it meanwhile
+                decisions.end(trial, self._event(donor, trial, decisions, delivery.name))
+            return True
+        return False
+
+    def _event(
+        self, donor: _Donor, trial: TrialState, decisions: StepDecisions, delivery: str
+    ) -> events.TrialReused:
+        twin, objective = donor.trial, next(iter(decisions.plan.objectives), "")
+        return events.TrialReused(
+            number=trial.number,
+            time=time.time(),
+            run=os.path.relpath(donor.folder.root, self._ledger.folder.root),
+            status=twin.status,
+            performance=twin.performance,
+            history=twin.history,
+            curve={int(row["epoch"]): row[objective] for row in twin.history if objective in row},
+            pruned_by=twin.pruned_by,
+            weights=twin.weights,
+            weights_dropped=twin.weights_dropped,
+            snapshot=self._ledger.run.inputs.stored.snapshot,
+            fingerprint=decisions.fingerprint(trial),
+            delivery=delivery,
+        )
+
+    def _refresh(self) -> list[str]:
+        problems, self._donors = [], {}
+        for folder in runs_in(self._ledger.folder.root.parent):
+            reader = self._readers.setdefault(folder, RunReader(folder))
+            if folder == self._ledger.folder or reader is None:
+                continue
+            try:
+                run = reader.refresh()
+            except InputError as error:
+                self._readers[folder] = None
+                problems.append(str(error))
+                continue
+            for step in run.steps.values() if run else ():
+                for trial in (*step.trials.values(), *step.set_aside.values()):
+                    donor = _Donor(folder, step.name, trial)
+                    self._donors.setdefault(trial.fingerprint, []).append(donor)
+        return problems
+
+
+def _serves(twin: TrialState, trial: TrialState, decisions: StepDecisions) -> bool:
+    if trial.retraining and not twin.weights:
+        return False
+    if twin.status == "pruned":
+        return twin.pruned_by == wanted.pruning_rule(decisions.plan)
+    return twin.status == "finished" and decisions.plan.objectives.keys() <= twin.performance.keys()
+
+
+def _copy(donor: _Donor, delivery: Delivery, target: Path) -> None:
+    sizes = delivery.copy_from(donor.folder.trial(donor.step, donor.trial))
+    weights = donor.trial.weights
+    if weights and not any(is_part_of(name, weights) for name in sizes):
+        raise FileNotFoundError(weights)
+    delivery.seal(sizes, target)
+    if weights:
+        delivery.place_early(weights, target)

@@ -1,0 +1,82 @@
+"""Looking records up by their settings, across a folder of runs."""
+
+from __future__ import annotations
+
+import os
+import warnings
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from dasktrain.errors import InputError
+from dasktrain.record import Record
+from dasktrain.results.run import open_run
+from dasktrain.spec.plain import MISSING, look_up, same
+from dasktrain.spec.trainer import Trainer
+from dasktrain.store.layout import REPORTS, RunFolder
+from dasktrain.store.reading import runs_in
+
+
+def run_folders(folder: str | os.PathLike[str]) -> list[RunFolder]:
+    """The run that `folder` is, or the runs in it and in its `runs`."""
+    root = Path(folder).expanduser().resolve()
+    if not root.is_dir():
+        raise InputError(f"{folder} is not a folder")
+    if (root / REPORTS).exists():
+        return [RunFolder.find(root)]
+    return [*runs_in(root), *runs_in(root / "runs")]
+
+
+def find(
+    settings: Mapping[str, Any] | None = None,
+    folder: str | os.PathLike[str] = ".",
+    *,
+    step: str | None = None,
+    unit: str | None = None,
+    status: str | None = "finished",
+) -> list[Record]:
+    """The records, of all runs in `folder`, whose desc has these settings.
+
+    Keys are dotted or nested. A value may be a function that says whether a setting will do.
+    The trainer's defaults count as set. `unit` is a part of a unit's name.
+
+    Example:
+        dasktrain.find({"model.width": 64, "trainer.optimizer.lr": lambda lr: lr < 0.01}, "runs")
+    """
+    wanted = list(_dotted(settings or {}, ""))
+    found = []
+    for run_folder in run_folders(folder):
+        try:
+            run = open_run(run_folder.root)
+        except InputError as error:
+            warnings.warn(f"a run was skipped: {error}", stacklevel=2)
+            continue
+        for name in run if step is None else run.keys() & {step}:
+            found += [
+                record
+                for record in run[name].records
+                if status in (None, record.status)
+                and (unit is None or unit in (record.unit or ""))
+                and all(_has(record.desc, key, value) for key, value in wanted)
+            ]
+    return found
+
+
+def _dotted(settings: Mapping[str, Any], prefix: str) -> Iterator[tuple[str, Any]]:
+    for key, value in settings.items():
+        if isinstance(value, Mapping):
+            yield from _dotted(value, f"{prefix}{key}.")
+        else:
+            yield prefix + key, list(value) if isinstance(value, tuple) else value
+
+
+def _has(desc: dict[str, Any], key: str, wanted: Any) -> bool:
+    value = look_up(desc, key)
+    if value is MISSING and "trainer" in desc:
+        filled = Trainer.model_validate(desc["trainer"]).model_dump(mode="json")
+        value = look_up({"trainer": filled}, key)
+    if isinstance(value, dict) and isinstance(wanted, str):
+        value = value.get("type")
+    return value is not MISSING and (
+        bool(wanted(value)) if callable(wanted) else same(value, wanted)
+    )

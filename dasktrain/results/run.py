@@ -1,0 +1,195 @@
+"""A run and its steps, as users hold them."""
+
+from __future__ import annotations
+
+import os
+import warnings
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from dasktrain.core.trial_state import TrialState
+from dasktrain.record import Record
+from dasktrain.runner.code import ProjectCode
+from dasktrain.spec.settings import suggest
+from dasktrain.store.layout import RunFolder
+from dasktrain.store.lock import live_master
+from dasktrain.store.reading import RunReader
+from dasktrain.store.records import Describer
+
+if TYPE_CHECKING:
+    import pandas
+
+
+def describe(reader: RunReader) -> Describer:
+    """The run as it is now. Call it again to follow a live one."""
+    # In this order, a master that ends in between is not taken for one that died.
+    alive = live_master(reader.folder) is not None
+    return Describer(reader.folder, reader.read(), alive)
+
+
+def open_run(path: str | os.PathLike[str]) -> Run:
+    """Read a run folder, live or ended. Nothing in it is executed.
+
+    Example:
+        run = dasktrain.open_run("runs/digits")
+        run["search"].best.hps
+        run.dataframe()
+    """
+    reader = RunReader(RunFolder.find(path), tolerant=True)
+    run = Run(describe(reader))
+    for step, problem in reader.problems.items():
+        warnings.warn(f'step "{step}" could not be read to its end: {problem}', stacklevel=2)
+    return run
+
+
+@dataclass(frozen=True, eq=False)
+class StepResult:
+    """One step of a run."""
+
+    name: str
+    _describer: Describer = field(repr=False)
+
+    @property
+    def status(self) -> str:
+        return self._describer.step_status(self.name)
+
+    @property
+    def message(self) -> str | None:
+        message: str | None = self._describer.step(self.name)["message"]
+        return message
+
+    @cached_property
+    def records(self) -> list[Record]:
+        """Every trial, by number."""
+        return self._records(self._describer.run.steps[self.name].trials.values())
+
+    @cached_property
+    def kept(self) -> list[Record]:
+        """The kept records, best first."""
+        by_number = {record.worker_id: record for record in self.records}
+        return [by_number[trial.number] for trial in self._describer.run.kept(self.name)]
+
+    @property
+    def best(self) -> Record | None:
+        return self.kept[0] if self.kept else None
+
+    @cached_property
+    def set_aside(self) -> list[Record]:
+        """Trials that an update no longer asks for. They are never ranked."""
+        step = self._describer.run.steps[self.name]
+        return self._records([*step.archived, *step.set_aside.values()])
+
+    def unit(self, name: str) -> list[Record]:
+        """The records of the unit with this name."""
+        found = [record for record in self.records if record.unit == name]
+        if not found:
+            known = {record.unit for record in self.records if record.unit}
+            raise KeyError(f'{self.name} has no unit "{name}"; {suggest(name, known)}')
+        return found
+
+    def units(self, containing: str = "") -> dict[str, list[Record]]:
+        """The records of each unit whose name has `containing` in it."""
+        found: dict[str, list[Record]] = {}
+        for record in self.records:
+            if record.unit is not None and containing in record.unit:
+                found.setdefault(record.unit, []).append(record)
+        return found
+
+    def dataframe(self) -> pandas.DataFrame:
+        """A row for each trial, with a column for each metric and hp."""
+        return _records_frame([self])
+
+    def history(self) -> pandas.DataFrame:
+        """A row for each epoch of each trial."""
+        return _history_frame([self])
+
+    def _repr_html_(self) -> str:
+        return self.dataframe().to_html(index=False, max_rows=40, na_rep="")
+
+    def _records(self, trials: Iterable[TrialState]) -> list[Record]:
+        folder, stored = self._describer.folder, self._describer.run.inputs.stored
+        fields_of = self._describer.recorder(self.name)
+        records = []
+        for trial in trials:
+            fields, own = fields_of(trial), folder.weights(self.name, trial)
+            named = folder.root / fields["weights_file"] if own else None
+            records.append(
+                Record(
+                    **fields,
+                    history=trial.history,
+                    folder=folder.trial(self.name, trial),
+                    weights_path=named if named and named.exists() else own,
+                    _code=ProjectCode(
+                        folder.snapshot(trial.snapshot or stored.snapshot), Path(stored.project)
+                    ),
+                )
+            )
+        return records
+
+
+class Run(Mapping[str, StepResult]):
+    """A run as it was when it was opened: a mapping from the names of its steps to them."""
+
+    def __init__(self, describer: Describer) -> None:
+        self.name: str = describer.run.inputs.pipeline.name
+        self.folder: Path = describer.folder.root
+        self.status: str = describer.status
+        self.message: str | None = describer.run.message
+        self._steps = {name: StepResult(name, describer) for name in describer.run.inputs.plans}
+
+    def __getitem__(self, name: str) -> StepResult:
+        if name not in self._steps:
+            raise KeyError(f'there is no step "{name}"; {suggest(name, self._steps)}')
+        return self._steps[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._steps)
+
+    def __len__(self) -> int:
+        return len(self._steps)
+
+    def __repr__(self) -> str:
+        steps = ", ".join(f"{name} {step.status}" for name, step in self.items())
+        return f"<Run {self.name} in {self.folder}: {steps}>"
+
+    def dataframe(self) -> pandas.DataFrame:
+        """A row for each trial of each step, with a column for each metric and hp."""
+        return _records_frame(self.values())
+
+    def history(self) -> pandas.DataFrame:
+        """A row for each epoch of each trial."""
+        return _history_frame(self.values())
+
+    def _repr_html_(self) -> str:
+        return self.dataframe().to_html(index=False, max_rows=40, na_rep="")
+
+
+def _records_frame(steps: Iterable[StepResult]) -> pandas.DataFrame:
+    import pandas
+
+    own = ("step_name", "worker_id", "status", "kept", "unit", "repeat", "current_epoch")
+    rows: list[dict[str, Any]] = []
+    for step in steps:
+        kept = {record.worker_id for record in step.kept}
+        for record in step.records:
+            fields = vars(record) | {"kept": record.worker_id in kept}
+            metrics = {
+                f"performance.{k}" if k in own else k: v for k, v in record.performance.items()
+            }
+            rows.append({name: fields[name] for name in own} | metrics | record.hps)
+    return pandas.DataFrame(rows, columns=None if rows else list(own))
+
+
+def _history_frame(steps: Iterable[StepResult]) -> pandas.DataFrame:
+    import pandas
+
+    rows = [
+        {"step_name": step.name, "worker_id": record.worker_id, **row}
+        for step in steps
+        for record in step.records
+        for row in record.history
+    ]
+    return pandas.DataFrame(rows, columns=None if rows else ["step_name", "worker_id", "epoch"])
