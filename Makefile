@@ -1,0 +1,26 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: demo test lint
+
+# The digits example, from the start.
+demo: .venv/.has-examples
+	rm -rf examples/digits/runs/demo
+	$(BIN)/dasktrain run examples/digits/pipeline.yaml --out examples/digits/runs/demo
+
+test: .venv/.has-test
+	$(BIN)/python -m pytest -n 3 --dist worksteal $(ARGS)
+
+lint: .venv/.has-lint .venv/.has-test
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+# Installs the package with one of its extras, at the tested versions.
+.venv/.has-%: pyproject.toml constraints.txt | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable ".[$*]"
+	touch $@

@@ -1,0 +1,29 @@
+import contextlib
+import fcntl
+import os
+
+import pytest
+
+pytest.register_assert_rewrite("tests.harness")
+
+from tests.harness import Project  # noqa: E402
+
+
+@pytest.fixture
+def project(tmp_path):
+    with contextlib.closing(Project(tmp_path)) as made:
+        yield made
+
+
+@pytest.fixture(scope="session")
+def undisturbed(tmp_path_factory):
+    """The folder of a local run of the fixed pipeline, on one slot. Tests only read it."""
+    base = tmp_path_factory.getbasetemp()
+    shared = base.parent if "PYTEST_XDIST_WORKER" in os.environ else base
+    with (shared / "undisturbed.lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not (shared / "undisturbed").exists():
+            with contextlib.closing(Project(shared / "undisturbed")) as made:
+                made.copy("tests/projects/fixed")
+                made.run(cpus=1)
+    return shared / "undisturbed" / "runs" / "run"
