@@ -63,6 +63,24 @@ class RunEnded(Event):
     message: str | None
 
 
+@dataclass(frozen=True, kw_only=True)
+class JobSubmitted(Event):
+    """It is recorded twice: before the queue is asked, and with the id that the queue gave."""
+
+    time: float
+    name: str
+    system: str
+    queue: str
+    job_id: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class JobEnded(Event):
+    time: float
+    name: str
+    message: str
+
+
 # A step's events
 
 

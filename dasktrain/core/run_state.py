@@ -49,6 +49,8 @@ class RunState:
     start_time: float | None = None
     end_time: float | None = None
     master: events.MasterStarted | None = None
+    jobs: dict[str, events.JobSubmitted] = field(default_factory=dict)
+    """The queue jobs of this very folder that have not ended, by name."""
     redone: dict[str, int] = field(default_factory=dict)
     """The last revision that asked for each step to be done again."""
     restarted: int = 0
@@ -84,7 +86,13 @@ class RunState:
                 self.retried = event.revision if event.retry_failed else self.retried
                 for step in event.pipeline["steps"]:
                     self.steps.setdefault(step["name"], StepState(step["name"]))
+            case events.JobSubmitted():
+                self.jobs[event.name] = event
+            case events.JobEnded():
+                self.jobs.pop(event.name, None)
             case events.MasterStarted():
+                if self.master and self.master.home != event.home:
+                    self.jobs = {}  # this is a copy, and they are the original's
                 self.master, self.status, self.message, self.end_time = event, "running", None, None
             case events.RunEnded():
                 self.status, self.message, self.end_time = event.status, event.message, event.time

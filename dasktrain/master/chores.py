@@ -31,6 +31,10 @@ class Viewer:
             cost = await asyncio.shield(self.refresh())
             await asyncio.sleep(max(_LEAST_PAUSE_SECONDS, _PAUSE_FOR_EACH_SECOND * cost))
 
+    async def finish(self) -> None:
+        """The run has ended, well or not."""
+        await self.refresh()
+
     async def refresh(self) -> float:
         """Returns the processor time that it took."""
         async with self._writing:

@@ -129,16 +129,19 @@ class _Launch:
             self._runners.warm_up(*runner_kind(inputs.plans))
         # Dask takes a while to import, and meanwhile the runner imports the user's code.
         from dasktrain.master.serving import Master, Means
-        from dasktrain.master.supply import refuse_too_large
+        from dasktrain.master.supply import refuse_unservable
 
         offer = make_offer(options.cpus, options.gpu_ids) if options.runs_trials else None
         join = credentials.credentials(folder, is_copy=is_copy)
         if code_check:
             await code_check.finish()
-        for name, plan in inputs.plans.items() if offer and options.mode == "run" else ():
-            continues = run and not (stored and stored.revision != run.revision)
-            if offer and not (run and continues and run.is_finished(name)):
-                refuse_too_large(plan, run.steps[name].gpus if run and continues else None, offer)
+        earlier = run if run and (stored is None or stored.revision == run.revision) else None
+        to_do = {
+            plan: earlier.steps[name].gpus if earlier else None
+            for name, plan in inputs.plans.items()
+            if not (earlier and earlier.is_finished(name))
+        }
+        refuse_unservable(to_do, options, offer)
 
         if lock is None:
             folder.root.mkdir(parents=True, exist_ok=True)

@@ -29,7 +29,7 @@ from dasktrain.master.reuse import Reuse
 from dasktrain.master.scheduler import Cluster, start_cluster
 from dasktrain.master.shelf import Shelf
 from dasktrain.master.step_run import StepRun, Surroundings
-from dasktrain.master.supply import OwnNodeOnly, Supply
+from dasktrain.master.supply import make_supply
 from dasktrain.runner.code import ProjectCode, resolve
 from dasktrain.store import durable
 from dasktrain.store.lock import HEARTBEAT_SECONDS, LockLost, RunLock
@@ -63,7 +63,7 @@ class Master:
         self._nodes = Nodes(
             self._run.inputs.pipeline.node_timeout, ledger.log if self._alone else ledger.say
         )
-        self._supply = (OwnNodeOnly if self._alone else Supply)(self._nodes, means.offer)
+        self._supply = make_supply(ledger, self._nodes, means.options, means.offer)
         self._shelf = Shelf(ledger.folder, self._run.inputs)
         self._viewer, self._backups = Viewer(ledger), Backups(ledger)
         self._step: tuple[str, StepRun] | None = None
@@ -230,7 +230,7 @@ class Master:
                 ledger.record_in(name, step.abandon("stopped", str(message)))
             ledger.record(events.RunEnded(time=time.time(), status=status, message=message))
             await ledger.synced()
-            await self._viewer.refresh()
+            await self._viewer.finish()
         # After a signal the nodes stay, as a queue may be about to start this master again.
         if not interrupted or self._stopped:
             with contextlib.suppress(OSError) if problem else contextlib.nullcontext():

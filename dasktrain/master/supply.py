@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+
 from dasktrain import wire
 from dasktrain.errors import InputError, RunFailed
+from dasktrain.master.ledger import Ledger
 from dasktrain.master.nodes import Nodes
+from dasktrain.master.request import Options
 from dasktrain.spec.plan import StepPlan
 
 
@@ -58,6 +62,19 @@ class OwnNodeOnly(Supply):
     is_fixed = True
 
 
+def make_supply(ledger: Ledger, nodes: Nodes, options: Options, own: wire.Offer | None) -> Supply:
+    return (OwnNodeOnly if options.mode == "run" else Supply)(nodes, own)
+
+
+def refuse_unservable(
+    plans: Mapping[StepPlan, float | None], options: Options, own: wire.Offer | None
+) -> None:
+    """Before anything is written: `plans` are the steps to do, with their GPUs if settled."""
+    if own and options.mode == "run":
+        for plan, settled in plans.items():
+            _refuse_too_large(plan, settled, own)
+
+
 def settle_gpus(plan: StepPlan, settled: float | None, offers: list[wire.Offer]) -> float | None:
     asked = plan.step.resources.gpus
     if asked != "auto":
@@ -71,7 +88,7 @@ def needs(plan: StepPlan, gpus: float) -> str:
     return f"cpus: {plan.step.resources.cpus} and gpus: {gpus:g}"
 
 
-def refuse_too_large(plan: StepPlan, settled: float | None, offer: wire.Offer) -> None:
+def _refuse_too_large(plan: StepPlan, settled: float | None, offer: wire.Offer) -> None:
     gpus = settle_gpus(plan, settled, [offer]) or 0
     if not offer.slots(plan.step.resources.cpus, gpus):
         raise InputError(

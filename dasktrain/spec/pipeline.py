@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import AfterValidator, BeforeValidator, Field, field_validator, model_validator
 
 from dasktrain.spec.merging import DESC_KEYS, TRAINER_KEYS
+from dasktrain.spec.queues import Queues
 from dasktrain.spec.settings import Component, Settings, refuse, suggest
 from dasktrain.spec.space import Domain
 
@@ -191,6 +192,7 @@ class PipelineSpec(Settings):
     backup: Text | None = None
     reuse: bool = False
     node_timeout: Annotated[float, Field(ge=1)] = 30.0
+    queues: Queues | None = None
 
     @model_validator(mode="after")
     def _distinct_steps(self) -> Self:

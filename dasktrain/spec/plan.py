@@ -49,7 +49,7 @@ class Example:
     space_key: str | None = None
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class StepPlan:
     pipeline: PipelineSpec
     step: Step
