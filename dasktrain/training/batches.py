@@ -50,12 +50,14 @@ class Batches:
         self._keys: list[tuple[int, list[int]]] = []
         self._loader: Iterable[Any] | None = None
         plain = self._collate == _Collate(None, None, None) and not options.num_workers
-        in_memory = plain and isinstance(split.source, Arrays)
+        self._pinned = bool(options.pin_memory) and place.device.type == "cuda"
+        in_memory = plain and not self._pinned and isinstance(split.source, Arrays)
         self._arrays: Arrays | None = split.source.on(place.device) if in_memory else None
-        if split.is_stream and (options.shuffle or options.sampler or place.processes > 1):
+        by_index = options.shuffle or options.sampler or options.persistent_workers
+        if split.is_stream and (by_index or place.processes > 1):
             raise TrialError(
-                f"{name} is an IterableDataset, which cannot be shuffled, sampled "
-                "or shared between processes"
+                f"{name} is an IterableDataset, which cannot be shuffled, sampled, "
+                "read by persistent workers or shared between processes"
             )
 
     def __len__(self) -> int:
@@ -143,7 +145,7 @@ class Batches:
             batch_size=None,
             sampler=None if self._split.is_stream else self._keys,
             collate_fn=_unchanged,
-            pin_memory=bool(options.pin_memory) and self._place.device.type == "cuda",
+            pin_memory=self._pinned,
             # With its own generator, a loader draws nothing from the one that dropout uses.
             generator=torch.Generator().manual_seed(seed),
             **arguments,

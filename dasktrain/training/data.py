@@ -55,9 +55,11 @@ def load_data(
 ) -> Data:
     """`inherited` is what the parent saved beside its weights, if the trial starts from them."""
     share = job.trainer.val_split or inherited.get("val_split")
-    goals = all_goals(job.trainer, job.objectives)
-    if not share and any(goal.metric.startswith("val_") for goal in goals):
-        share = DEFAULT_VAL_SPLIT
+    if evaluate and inherited:
+        _check_same_rows(job, inherited)
+    elif not share:
+        goals = all_goals(job.trainer, job.objectives)
+        share = DEFAULT_VAL_SPLIT if any(g.metric.startswith("val_") for g in goals) else None
     settings = builtin_data(job.desc["data"])
     key = [job.desc["data"], job.data_seed]
     if settings:
@@ -112,11 +114,32 @@ def _load_own(job: Job) -> Data:
     )
 
 
+def _check_same_rows(job: Job, inherited: Mapping[str, Any]) -> None:
+    """Another division of the same data would score weights on rows that they were trained on."""
+    now, then = builtin_data(job.desc["data"]), builtin_data(inherited["data"])
+    if now and then and now.path == then.path:
+        shares = {"data.test_split": (now.test_split, then.test_split)}
+    elif job.desc["data"] == inherited["data"]:
+        shares = {}
+    else:
+        return
+    if job.trainer.val_split:
+        shares["trainer.val_split"] = (job.trainer.val_split, inherited["val_split"])
+    if any(share for share, _ in shares.values()) or inherited["val_split"]:
+        shares["data_seed"] = (job.data_seed, inherited["data_seed"])
+    for key, (value, before) in shares.items():
+        if value != before:
+            raise TrialError(
+                f"{key} is {value}, but the weights were trained with {before or 'none'}, "
+                "so they would be scored on training rows; use one value for both steps"
+            )
+
+
 def _check_fit(trainer: Trainer, data: Data) -> None:
     """Refuse settings that this data would leave without an effect."""
     if not data.train:
         raise TrialError(f'data: there is no split "train", only: {", ".join(data.others)}')
-    if trainer.val_split and "val" in data.others:
+    if trainer.val_split and "val" in data.others and not data.val_split:
         raise TrialError("trainer.val_split has no effect, as the data has a val split; remove it")
     if trainer.stages and len(data.train) not in (1, len(trainer.stages)):
         raise TrialError(

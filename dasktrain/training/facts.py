@@ -75,6 +75,9 @@ def _first(data: Data) -> Any:
 def _measured(part: str, job: Job, data: Data) -> Any:
     """The shape of the `inputs` or the extent of the `targets`, as the model will see them."""
     trainer = job.trainer.by_stage()[0]
+    every_row = {"shuffle": None, "drop_last": None, "sampler": None}
+    loader = {name: each.model_copy(update=every_row) for name, each in trainer.loader.items()}
+    trainer = trainer.model_copy(update={"loader": loader})
     shaping = trainer.model_dump(include={"transform", "target_transform", "loader"})
     key = json.dumps([part, shaping], sort_keys=True)
     if key in data.measured:

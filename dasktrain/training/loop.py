@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import time
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -27,6 +28,7 @@ from dasktrain.training.forward import Forward
 from dasktrain.training.goals import objective_goals
 from dasktrain.training.job import Sink
 from dasktrain.training.metrics import as_number
+from dasktrain.training.nested import map_tensors
 from dasktrain.training.scoring import score
 from dasktrain.training.seeds import derive_seed, seed_all
 from dasktrain.training.setup import Setup
@@ -115,6 +117,8 @@ class Loop:
         if trainer.compile:
             torch.compiler.reset()  # or earlier trials would use up the allowed recompilations
             wrapper = torch.compile(wrapper, **trainer.compile.model_dump())
+            if trainer.compile.mode:
+                wrapper = _with_own_outputs(wrapper)
         self._forward = Forward(setup.model, trainer.precision, setup.place.device, wrapper)
 
     def _open_stage(self, number: int) -> None:
@@ -240,3 +244,8 @@ class Loop:
             self._commit(checkpoint, setup.model_files(progress["kind"], stats))
             self._sink.save_model(kept.weights)
         return performance
+
+
+def _with_own_outputs(model: Callable[..., Any]) -> Callable[..., Any]:
+    """A CUDA graph overwrites its outputs at the next call, and metrics hold on to them."""
+    return lambda *args, **kwargs: map_tensors(torch.clone, model(*args, **kwargs))

@@ -197,8 +197,8 @@ class Tally:
             return
         if not comparable:
             raise TrialError(
-                f"{', '.join(sorted(types))} needs one prediction for each target; set trainer.predict "
-                "to a function of the outputs, or trainer.metrics to []"
+                f"{', '.join(sorted(types))} needs one prediction for each target; set "
+                "trainer.predict to a function of the outputs, or trainer.metrics to []"
             )
         guess, truth = (each.cpu().double().flatten().numpy() for each in (predictions, targets))
         if types & set(ERROR_METRICS):

@@ -75,6 +75,8 @@ class Setup:
         about = {
             "facts": self._facts,
             "preprocessing": self.data.preprocessing,
+            "data": self.job.desc["data"],
+            "data_seed": self.job.data_seed,
             "val_split": self.data.val_split,
             "classes": self.classes,
             "task": kind,

@@ -19,6 +19,7 @@ from dasktrain.training.batches import Batch
 from dasktrain.training.callbacks import Callbacks, StopEarly, Training
 from dasktrain.training.data import validated_splits
 from dasktrain.training.forward import Forward
+from dasktrain.training.fused import quick_step
 from dasktrain.training.goals import scheduler_goal, stopping_goal
 from dasktrain.training.metrics import Tally
 from dasktrain.training.optimizers import (
@@ -64,6 +65,11 @@ class Stage:
             raise TrialError("model: it has no parameters to train")
         self.optimizer = build_optimizer(settings.optimizer, setup.model, self._parameters)
         self._needs_closure = needs_closure(self.optimizer)
+        # The user's code can change an optimizer at any time, once it has seen it.
+        own_scheduler = settings.scheduler and not settings.scheduler.is_builtin
+        self._quick_step = None
+        if settings.optimizer.is_builtin and not (settings.callbacks or own_scheduler):
+            self._quick_step = quick_step(self.optimizer)
 
         self._scaler = None
         if settings.precision == "fp16":
@@ -161,7 +167,7 @@ class Stage:
             self._scaler.step(self.optimizer)
             self._scaler.update()
         else:
-            self.optimizer.step()
+            (self._quick_step or self.optimizer.step)()
         return loss
 
     def _find_gradients(self, group: list[Batch], tally: Tally | None) -> Tensor:

@@ -240,3 +240,14 @@ class MeanAndVariance(nn.Linear):
     def forward(self, inputs):
         mean, spread = super().forward(inputs).unbind(1)
         return mean, 1 + nn.functional.softplus(spread)
+
+
+class Moody(nn.Module):
+    """Some batches leave one layer without a gradient."""
+
+    def __init__(self):
+        super().__init__()
+        self.always, self.sometimes = nn.Linear(4, 3), nn.Linear(4, 3)
+
+    def forward(self, inputs):
+        return self.always(inputs) + (self.sometimes(inputs) if inputs[0, 0] > 0 else 0)

@@ -11,6 +11,8 @@ from dasktrain.training.seeds import derive_seed
 from tests.training import project
 from tests.training.project import own
 
+pytestmark = pytest.mark.filterwarnings("error:Detected call of `lr_scheduler")
+
 EPOCHS, SIZE, SEED = 3, 16, 7
 BASE = {"epochs": EPOCHS, "batch_size": SIZE, "weights": "last"}
 SGD = {"type": "sgd", "lr": 0.1}
@@ -93,6 +95,21 @@ def assert_same(trial, model):
 )
 def test_optimizer(trial, settings, make):
     assert_same(trial(BASE | {"optimizer": settings}), by_hand(start(), make))
+
+
+@pytest.mark.parametrize("kind", [optim.Adam, optim.AdamW])
+def test_the_quick_adam_step_is_torchs_to_the_bit(trial, kind):
+    torch.manual_seed(SEED)
+    expected = by_hand(
+        project.Moody(),
+        lambda parameters: kind(parameters, 0.05, weight_decay=0.1, fused=True),
+        make_scheduler=lambda optimizer: schedule.OneCycleLR(optimizer, 0.05, 15),
+        interval="batch",
+    )
+    optimizer = {"type": kind.__name__.lower(), "lr": 0.05, "weight_decay": 0.1}
+    settings = BASE | {"optimizer": optimizer, "scheduler": "one_cycle", "checkpoint_seconds": 0}
+    done = trial(settings, model=own("Moody")).run_with_kills([3])
+    torch.testing.assert_close(done.weights, expected.state_dict(), atol=0, rtol=0)
 
 
 def test_muon_on_a_model_of_matrices(trial):

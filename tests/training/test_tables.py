@@ -108,7 +108,8 @@ def test_the_same_result_as_a_clean_table(on_table, form):
         ("a;kind\n1,234;x\n2,345;y\n", ':2: "1,234" .* set data.decimal'),
         ("a;kind\n1.234;x\n2.345;y\n", ':2: "1.234" .* set data.decimal'),
         ("a,kind\n1,x\n2,\n3,y\n", ':3: the target "kind" is empty in 1 of 3'),
-        ("a,kind\n1,cat\n2,Cat\n3,cat\n", ':3: "Cat" and "cat" are both classes'),
+        ("a,kind\n1,cat\n2,Cat\n3,cat\n", ":3: 'Cat' and 'cat' are both classes"),
+        ("a,kind\n1,cat\n2,dog\n3,cat\n4,cat.\n", ":5: 'cat' and 'cat.' are both classes"),
         ("a,kind\n1,x\n2,x\n", 'every row has the class "x"'),
         ("a,kind\nu,1\nu,2\nTotal,3\n", ':4: "Total" looks like a summary row'),
         ("kind\nx\ny\n", "no column to learn from"),
@@ -202,6 +203,14 @@ def test_children_use_the_parents_preprocessing_on_other_files(on_table, tmp_pat
     assert not torch.equal(child.weights["1.weight"], parent.weights["1.weight"])
     with pytest.raises(TrialError, match=r"data.ignore differs from the parent's"):
         on_table(parent=parent.record(), ignore=["size"]).run()
+
+
+@pytest.mark.parametrize("key", ["trainer.val_split", "data.test_split"])
+def test_evaluating_on_rows_that_were_trained_on_is_refused(on_table, key):
+    parent = on_table().run()
+    part, name = key.split(".")
+    with pytest.raises(TrialError, match=f"{key} is 0.5, but the weights were trained with"):
+        parent.evaluate(**{part: parent.desc[part] | {name: 0.5}})
 
 
 def test_a_class_that_training_never_saw_is_named(on_table, tmp_path):

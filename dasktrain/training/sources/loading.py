@@ -82,6 +82,10 @@ def load_builtin(
         f"classes: {facts['classes']!s:.500}" if facts["classes"] else "the target is a number",
         *source.describe(learned["inputs"]),
     ]
+    if facts["classes"]:
+        counts = torch.bincount(whole.source.targets).tolist()
+        if lonely := [name for name, n in zip(facts["classes"], counts, strict=False) if n == 1]:
+            notes.append(f"classes with a single row, which may be misspelt: {lonely!s:.500}")
     vectors = None
     if isinstance(settings, TextData) and settings.vectors and not evaluate:
         vectors = read_vectors(job.paths[settings.vectors], settings.vectors, facts["vocabulary"])

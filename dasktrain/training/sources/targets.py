@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
+import unicodedata
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -64,10 +65,10 @@ def learn_target(
         classes: list[Any] = [int(each) if whole else float(each) for each in distinct]
     else:
         classes = sorted(set(cells), key=lambda name: (name.casefold(), name))
-        for one, other in itertools.pairwise(classes):
-            if len(one) > 1 and one.casefold() == other.casefold():
+        for one, other in itertools.pairwise(sorted(classes, key=_spelling)):
+            if _spelling(one) == _spelling(other):
                 rarer = min(one, other, key=cells.count)
-                problem = f'"{one}" and "{other}" are both classes; spell a class in one way'
+                problem = f"{one!r} and {other!r} are both classes; spell a class in one way"
                 raise table.error(cells.index(rarer), problem)
     if len(classes) < 2:
         raise InputError(f'{table.name}: every row has the class "{classes[0]}"; two are needed')
@@ -86,6 +87,13 @@ def encode_target(table: Table, settings: BuiltinData, learned: Mapping[str, Any
             advice = suggest(cell, map(str, classes))
             raise table.error(row, f'the model was not trained on the class "{cell}"; {advice}')
     return torch.tensor([positions[cell] for cell in cells])
+
+
+def _spelling(name: str) -> str:
+    """A class's name without the slips of typing. Single letters keep their case."""
+    visible = "".join(filter(str.isprintable, unicodedata.normalize("NFKC", name)))
+    tidy = " ".join(visible.rstrip(".").split()) or name
+    return tidy.casefold() if len(tidy) > 1 else tidy
 
 
 def _numbers(table: Table, settings: BuiltinData) -> Any:

@@ -1,0 +1,91 @@
+"""The trainer within real runs."""
+
+import json
+import shutil
+import subprocess
+import sys
+
+import torch
+
+import dasktrain
+from tests.training.local_trial import REPOSITORY
+from tests.training.samples import reviews, stripes, write_table
+
+PREDICT = """
+import csv, json, sys
+import dasktrain
+from dasktrain.training.saved import predict
+
+best = dasktrain.open_run(sys.argv[1])["test"].best
+print(json.dumps(predict(best.desc, best.weights_path, best.folder, "new.csv")))
+"""
+
+
+def test_the_csv_example_and_a_prediction_in_a_fresh_process(tmp_path):
+    project = shutil.copytree(
+        REPOSITORY / "examples/csv", tmp_path / "project", ignore=shutil.ignore_patterns("runs")
+    )
+    run = dasktrain.run(project / "pipeline.yaml", out=tmp_path / "run", cpus=1)
+    assert run["test"].best.performance["test_accuracy"] > 0.9
+
+    header, *rows = (line.split(",") for line in (project / "wine.csv").read_text().splitlines())
+    write_table(tmp_path / "new.csv", [row[:-1] for row in (header, rows[0], rows[-1])])
+    (project / "wine.csv").unlink()
+    command = [sys.executable, "-c", PREDICT, tmp_path / "run"]
+    printed = subprocess.run(command, cwd=tmp_path, stdout=subprocess.PIPE, check=True).stdout
+    assert json.loads(printed) == ["class_0", "class_2"]
+
+
+def test_images_and_text(tmp_path):
+    write_table(tmp_path / "pictures/list.csv", stripes(tmp_path / "pictures"))
+    stripes(tmp_path / "unseen", count=10, seed=1)
+    write_table(tmp_path / "reviews.csv", reviews(120))
+    images = {"type": "images", "path": "pictures/list.csv", "splits": {"test": "unseen"}}
+    text = {"type": "text", "path": "reviews.csv", "test_split": 0.2}
+    pipeline = {
+        "name": "both",
+        "defaults": {"trainer": {"epochs": 15, "batch_size": 8, "optimizer": {"lr": 0.01}}},
+        "steps": [
+            {"name": "images", "type": "train", "model": "cnn", "data": images},
+            {"name": "images_test", "type": "evaluate"},
+            {"name": "text", "type": "train", "model": {"type": "lstm", "width": 8}, "data": text},
+            {"name": "text_test", "type": "evaluate"},
+        ],
+    }
+    run = dasktrain.run(pipeline, out=tmp_path / "run", cpus=1, project=tmp_path)
+    for step in ("images_test", "text_test"):
+        assert run[step].best.performance["test_accuracy"] >= 0.9
+    assert isinstance(run["text_test"].best.load_model().lstm, torch.nn.LSTM)
+
+
+def run_with_a_kill(tmp_path, name, trainer, rank):
+    """The record of a trial whose process gets SIGKILL in epoch 3, unless `name` exists."""
+    kill = {"type": "project:Fail", "rank": rank, "epoch": 3, "marker": str(tmp_path / name)}
+    step = {
+        "name": "train",
+        "type": "train",
+        "model": {"type": "project:net", "noisy": True},
+        "data": "project:blobs",
+        "trainer": {"epochs": 4, "checkpoint_seconds": 0, "callbacks": [kill], **trainer},
+    }
+    (tmp_path / "code").mkdir(exist_ok=True)
+    shutil.copy(REPOSITORY / "tests/training/project.py", tmp_path / "code")
+    pipeline = {"name": "kill", "steps": [step]}
+    run = dasktrain.run(pipeline, out=tmp_path / f"{name}_run", cpus=1, project=tmp_path / "code")
+    return run["train"].best
+
+
+def test_a_real_kill_with_workers_and_random_transforms_changes_nothing(tmp_path):
+    trainer = {"transform": "project:jitter", "loader": {"num_workers": 2}, "scheduler": "cosine"}
+    (tmp_path / "spared").touch()
+    whole, killed = (run_with_a_kill(tmp_path, name, trainer, 0) for name in ("spared", "killed"))
+    assert (whole.attempts, killed.attempts) == (1, 2)
+    assert killed.history == whole.history
+    weights = [torch.load(record.weights_path) for record in (killed, whole)]
+    torch.testing.assert_close(*weights, atol=0, rtol=0)
+    assert "epoch 1:" in (killed.folder / "log.txt").read_text()
+
+
+def test_a_trial_goes_on_when_one_of_its_processes_is_killed(tmp_path):
+    record = run_with_a_kill(tmp_path, "killed", {"processes": 2}, rank=1)
+    assert (record.attempts, [row["epoch"] for row in record.history]) == (2, [1, 2, 3, 4])
