@@ -1,0 +1,224 @@
+"""What a report says, as plain data for its scripts.
+
+The user's names are never keys here: in JavaScript some keys, such as `constructor`, are taken.
+"""
+
+from __future__ import annotations
+
+import json
+import math
+import time
+from collections.abc import Iterable
+from typing import Any
+
+from dasktrain.core.events import Metrics
+from dasktrain.core.run_state import RunState
+from dasktrain.core.trial_state import TrialState
+from dasktrain.results.report.timeline import timeline
+from dasktrain.search import ranking
+from dasktrain.spec.plan import StepPlan
+from dasktrain.store.records import Describer
+
+POINTS_OF_A_CURVE = 250
+CURVE_VALUES_OF_A_STEP = 200_000
+WHOLE_MESSAGES = 200
+_MESSAGE_LENGTH = 20_000
+_DESCS_OF_A_STEP = 20
+
+_FIELDS = (
+    *("number", "status", "scores", "hps", "epoch", "unit", "repeat", "group"),
+    *("parent", "message", "curve"),
+)
+
+
+def contents(describer: Describer) -> dict[str, Any]:
+    run, now, messages = describer.run, time.time(), _Messages()
+    groups = _groups_of_repeats(run)
+    return {
+        "name": run.inputs.pipeline.name,
+        "status": describer.status,
+        "message": run.message,
+        "start": run.start_time,
+        "written": now,
+        "fields": _FIELDS,
+        "steps": [
+            _step(describer, plan, groups, messages, now) for plan in run.inputs.plans.values()
+        ],
+        "timeline": timeline(describer, now),
+        "messages": messages.texts,
+    }
+
+
+class _Messages:
+    """Thousands of trials may fail with one traceback, which the file then holds once."""
+
+    def __init__(self) -> None:
+        self.texts: list[str] = []
+        self._places: dict[str, int] = {}
+
+    def place(self, message: str | None) -> int | None:
+        if not message:
+            return None
+        if message not in self._places:
+            self._places[message] = len(self.texts)
+            length = _MESSAGE_LENGTH if len(self.texts) < WHOLE_MESSAGES else 300
+            cut = "[cut short; reports.json has all of it]\n…" if len(message) > length else ""
+            self.texts.append(cut + message[-length:])
+        return self._places[message]
+
+
+def _step(
+    describer: Describer,
+    plan: StepPlan,
+    groups: dict[TrialState, int],
+    messages: _Messages,
+    now: float,
+) -> dict[str, Any]:
+    step, summary = describer.run.steps[plan.name], describer.step(plan.name)
+    kept = [step.trials[number] for number in summary["best_models"]]
+    scores = {t: t.performance if t.has_ended else t.last_metrics for t in step.trials.values()}
+    costs = {trial: ranking.costs(scores[trial], plan.objectives) for trial in scores}
+    trials = _best_first(kept, costs)
+    # A test score is what people look for after the objectives.
+    metrics = sorted(
+        _names([plan.objectives, *scores.values()]),
+        key=lambda metric: (metric not in plan.objectives, not metric.startswith("test")),
+    )
+    keys = _names([plan.step.space, *(trial.plan.hps for trial in trials)])
+    curve_metrics, curves = _curves(trials)
+    record = describer.recorder(plan.name)
+    return {
+        "name": plan.name,
+        "type": plan.step.type,
+        "status": summary["status"],
+        "message": summary["message"],
+        "seconds": step.elapsed(now) if summary["status"] == "running" else step.spent,
+        "source": plan.source.name if plan.source and describer.run.is_current(plan.name) else None,
+        "objectives": list(plan.objectives.items()),
+        "metrics": metrics,
+        "curveMetrics": curve_metrics,
+        "hps": [_axis(plan, key) for key in keys],
+        "kept": summary["best_models"],
+        "front": _front(costs) if len(plan.objectives) > 1 else [],
+        "models": [
+            [trial.number, record(trial)["weights_file"], json.dumps(trial.plan.desc, indent=2)]
+            for trial in kept[:_DESCS_OF_A_STEP]
+        ],
+        "trials": [
+            (
+                trial.number,
+                describer.trial_status(plan.name, trial),
+                [_score(scores[trial].get(metric)) for metric in metrics],
+                [_value(trial.plan.hps[key]) if key in trial.plan.hps else None for key in keys],
+                trial.epoch,
+                trial.plan.unit,
+                trial.plan.repeat,
+                groups.get(trial),
+                (parent := trial.plan.parent) and (parent["step_name"], parent["worker_id"]),
+                messages.place(trial.message),
+                curves.get(trial),
+            )
+            for trial in trials
+        ],
+    }
+
+
+Costs = dict[TrialState, tuple[float, ...] | None]
+
+
+def _best_first(kept: list[TrialState], costs: Costs) -> list[TrialState]:
+    places = {trial: place for place, trial in enumerate(kept)}
+
+    def order(trial: TrialState) -> tuple[object, ...]:
+        cost = costs[trial]
+        unranked = cost is None or trial.status == "error"
+        return places.get(trial, len(kept)), unranked, trial.status != "finished", cost or ()
+
+    return sorted(costs, key=order)
+
+
+def _front(costs: Costs) -> list[int]:
+    entries = [
+        ranking.Entry(cost, trial.number, str(trial.number))
+        for trial, cost in costs.items()
+        if cost and trial.status == "finished"
+    ]
+    return ranking.kept(entries, "front")
+
+
+def _names(mappings: Iterable[Iterable[str]]) -> list[str]:
+    return list(dict.fromkeys(name for mapping in mappings for name in mapping))
+
+
+def _score(value: float | None) -> float | str | None:
+    return value if value is None or math.isfinite(value) else json.dumps(value)
+
+
+def _value(value: Any) -> float | str:
+    """A number that JavaScript can hold exactly, or else text."""
+    is_exact = type(value) is float or (type(value) is int and abs(value) <= 2**53)
+    return value if is_exact or isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+
+
+def _axis(plan: StepPlan, key: str) -> dict[str, Any]:
+    domain = plan.domains.get(key)
+    choices = domain and domain.choice and list(map(_value, domain.choice))
+    return {"name": key, "log": bool(domain and domain.is_log), "choices": choices}
+
+
+def _curves(trials: list[TrialState]) -> tuple[list[str], dict[TrialState, list[list[Any]]]]:
+    """For as many of the first trials as fit: the epochs, then each metric's values."""
+    chosen: dict[TrialState, list[Metrics]] = {}
+    names, points = {"epoch": None}, 0
+    for trial in trials:
+        if points * len(names) >= CURVE_VALUES_OF_A_STEP:
+            break
+        if trial.history:
+            chosen[trial] = rows = _thinned(trial.history)
+            names |= dict.fromkeys(_names(rows))
+            points += len(rows)
+    curves = {
+        trial: [[_rounded(row.get(name)) for row in rows] for name in names]
+        for trial, rows in chosen.items()
+    }
+    return list(names)[1:], curves
+
+
+def _thinned(history: list[Metrics]) -> list[Metrics]:
+    """A row for each stretch of epochs, with the last value of each metric that it has.
+
+    Taking every nth row instead could miss all values of a metric that is not in every row.
+    """
+    stride = math.ceil(len(history) / POINTS_OF_A_CURVE)
+    if stride == 1:
+        return history
+    rows: list[Metrics] = []
+    for start in range(0, len(history), stride):
+        rows.append({})
+        for row in history[start : start + stride]:
+            rows[-1] |= row
+    return rows
+
+
+def _rounded(value: float | None) -> float | None:
+    if isinstance(value, float):
+        return float(f"{value:.6g}") if math.isfinite(value) else None
+    return value
+
+
+def _groups_of_repeats(run: RunState) -> dict[TrialState, int]:
+    """Trials that differ only in their seed, or whose parents do, get the same number."""
+    groups: dict[TrialState, int] = {}
+    numbers: dict[object, int] = {}
+    for name, plan in run.inputs.plans.items():
+        parents = run.steps[plan.source.name].trials if plan.source else {}
+        for trial in run.steps[name].trials.values() if run.is_current(name) else ():
+            link = trial.plan.parent
+            if plan.step.repeats > 1:
+                origin = link and link["worker_id"]
+            elif link and parents.get(link["worker_id"]) in groups:
+                origin = groups[parents[link["worker_id"]]]
+            else:
+                continue
+            groups[trial] = numbers.setdefault((name, origin, trial.plan.unit), len(numbers))
+    return groups

@@ -1,0 +1,74 @@
+// Making elements and text. The user's words only ever become text nodes, never markup.
+
+function element(tag, properties, ...children) {
+  const made = Object.assign(document.createElement(tag), properties);
+  made.append(...children.flat().filter((child) => child != null && child !== false));
+  return made;
+}
+
+const quiet = (text) => element("span", { className: "quiet" }, text);
+const note = (text) => element("p", { className: "quiet" }, text);
+
+function card(title, controls, ...children) {
+  const header = element("header", {}, element("h3", {}, title), controls);
+  return element("div", { className: "card" }, header, ...children);
+}
+
+function facts(pairs, className = "facts") {
+  const given = pairs.filter(([, value]) => value != null && value !== "");
+  const entries = given.map(([name, value]) => [
+    element("dt", {}, name),
+    element("dd", {}, typeof value === "number" ? figure(value) : value),
+  ]);
+  const tiled = className === "tiles" ? entries.map((e) => element("div", {}, e)) : entries.flat();
+  return element("dl", { className }, tiled);
+}
+
+function choose(label, names, onchange, selectedIndex = 0) {
+  const options = names.map((name) => element("option", {}, name));
+  const select = element("select", { ariaLabel: label, onchange }, options);
+  return Object.assign(select, { selectedIndex, hidden: names.length < 2 });
+}
+
+const palette = getComputedStyle(document.documentElement);
+const colour = (name) => (palette.getPropertyValue(`--${name}`) || colour("pruned")).trim();
+
+function statusMark(status) {
+  const mark = element("span", { className: "status" }, status);
+  mark.style.setProperty("--colour", `var(--${status})`);
+  return mark;
+}
+
+function figure(value) {
+  if (typeof value !== "number") return value ?? "";
+  if (Number.isSafeInteger(value)) return String(value);
+  const size = Math.abs(value);
+  if (size < 1e-3 || size >= 1e9) return value.toExponential(2);
+  return size >= 1000 ? value.toFixed(1) : value.toPrecision(4);
+}
+
+const count = (number, noun) => `${number.toLocaleString("en")} ${noun}${number === 1 ? "" : "s"}`;
+const lastLine = (text) => text.trimEnd().split("\n").at(-1);
+const clock = (seconds) => new Date(seconds * 1000).toLocaleString();
+
+function duration(seconds) {
+  if (seconds < 1) return `${Math.round(seconds * 1000)} ms`;
+  if (seconds < 60) return `${seconds.toFixed(1)} s`;
+  const minutes = Math.floor(seconds / 60);
+  if (minutes < 60) return `${minutes} min ${Math.floor(seconds % 60)} s`;
+  return `${Math.floor(minutes / 60)} h ${minutes % 60} min`;
+}
+
+function grouped(items, keyOf) {
+  const groups = new Map();
+  for (const item of items) {
+    const key = keyOf(item);
+    if (!groups.has(key)) groups.set(key, []);
+    groups.get(key).push(item);
+  }
+  return groups;
+}
+
+const sum = (numbers) => numbers.reduce((a, b) => a + b, 0);
+const least = (numbers) => numbers.reduce((a, b) => Math.min(a, b), Infinity);
+const most = (numbers) => numbers.reduce((a, b) => Math.max(a, b), -Infinity);

@@ -1,0 +1,85 @@
+// The page, from top to bottom.
+
+const BEST_SHOWN = 5;
+
+const goal = (step) => step.objectives.map(([metric, way]) => `${way} ${metric}`).join(", ");
+
+function tally(step) {
+  const groups = [...grouped(step.trials, (trial) => trial.status)];
+  const counts = groups.map(([status, { length }]) => `${length} ${status === "error" ? "failed" : status}`);
+  return counts.join(", ") || "no trials yet";
+}
+
+function bestCard(step) {
+  const [best] = step.kept;
+  const columns = [
+    trialColumn,
+    unitColumn,
+    ...metricColumns(step).slice(0, Math.max(4, step.objectives.length)),
+    ...hpColumns(step),
+    { name: "weights", value: (trial) => trial.weights },
+  ];
+  const ranked = step.objectives.length > 0;
+  const which = `${Math.min(BEST_SHOWN, step.kept.length)} of ${step.kept.length} kept`;
+  const order = ranked ? `by ${goal(step)}` : "by number, as the step has no objectives";
+  return card(
+    step.status === "finished" ? step.name : `${step.name}, so far`,
+    quiet(`${which}, ${order}`),
+    ranked && facts([["best", `#${best.number}`], ...scoresOf(best).slice(0, 4)], "tiles"),
+    table(columns, step.kept.slice(0, BEST_SHOWN)),
+  );
+}
+
+// The results of a pipeline are those of the steps that no later step has built on.
+function bestCards() {
+  const keeping = run.steps.filter((step) => step.kept.length);
+  const last = keeping.filter((step) => !keeping.some((other) => other.source === step.name));
+  return last.length ? last.reverse().map(bestCard) : [note("No trial has been kept yet.")];
+}
+
+function stepCards(step) {
+  const message = step.message && element("pre", {}, step.message);
+  if (!step.trials.length) return [message || note("This step has no trials yet.")];
+  const plots = [paretoCard(step), progressCard(step), curvesCard(step, step.trials)];
+  return [
+    message,
+    element("div", { className: "pair" }, plots),
+    parametersCard(step),
+    repeatsCard(step),
+    trialsCard(step),
+  ];
+}
+
+function section(id, title, cards, ...beside) {
+  if (!cards.some(Boolean)) return null;
+  navigation.append(element("a", { href: `#${id}` }, title));
+  return element("section", { id }, element("h2", {}, title, beside), cards);
+}
+
+const navigation = element("nav");
+const about = [
+  count(run.steps.length, "step"),
+  count(sum(run.steps.map((step) => step.trials.length)), "trial"),
+  duration(sum(run.steps.map((step) => step.seconds))),
+  `began ${clock(run.start)}`,
+  `as of ${clock(run.written)}`,
+];
+const main = element(
+  "main",
+  {},
+  element("h1", {}, run.name, statusMark(run.status), quiet(about.join(" · "))),
+  run.message && element("pre", {}, run.message),
+  section("best", "Best models", bestCards()),
+  run.steps.map((step, i) => {
+    const summary = quiet([step.type, tally(step), duration(step.seconds)].join(" · "));
+    return section(`step-${i}`, step.name, stepCards(step), statusMark(step.status), summary);
+  }),
+  section("lineage", "Lineage", [lineageCard()]),
+  section("timeline", "Timeline", [timelineCard()]),
+  section("failures", "Failures", failureCards()),
+);
+document.body.append(navigation, main);
+addEventListener("scroll", hideTooltip);
+matchMedia("(prefers-color-scheme: dark)").onchange = () => {
+  document.querySelectorAll(".plot").forEach((drawn) => drawn.redraw());
+};
