@@ -211,8 +211,8 @@ class Tally:
                     "the outputs are numbers, not classes, so there is no accuracy or f1; "
                     "use mae or rmse, or set trainer.predict"
                 )
-            # Torch's losses skip the label -100.
-            guess, truth = (each[truth != -100].round().astype(int) for each in (guess, truth))
+            counted = truth != getattr(task.criterion, "ignore_index", -100)
+            guess, truth = (each[counted].round().astype(int) for each in (guess, truth))
             totals = self.totals
             for counter, labels in (
                 (totals.actual, truth),

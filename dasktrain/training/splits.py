@@ -85,7 +85,7 @@ class Split:
 
 def as_stages(value: Any) -> list[Split]:
     """`train`, which may be a list of data sets."""
-    if isinstance(value, (list, tuple)) and value and not _is_pair(value):
+    if isinstance(value, (list, tuple)) and value and not (_is_pair(value) or _is_samples(value)):
         return [as_split(f"train[{number}]", each) for number, each in enumerate(value)]
     return [as_split("train", value)]
 
@@ -95,6 +95,8 @@ def as_split(name: str, value: Any) -> Split:
         split = as_split(name, value.dataset).select(value.indices)
     elif type(value) is TensorDataset and len(value.tensors) > 1:
         split = Split(_arrays(name, *divide(value.tensors)))
+    elif _is_samples(value):
+        split = Split(value)
     elif _is_pair(value):
         split = Split(_arrays(name, *value))
     elif isinstance(value, IterableDataset):
@@ -152,7 +154,17 @@ def _is_array(value: Any) -> bool:
 def _is_pair(value: Any) -> bool:
     if not isinstance(value, (tuple, list)) or len(value) != 2:
         return False
+    if isinstance(value[1], list) and value[1] and isinstance(value[1][0], (int, float)):
+        return True
     return any(_is_array(part) or isinstance(part, Mapping) for part in value)
+
+
+def _is_samples(value: Any) -> bool:
+    """A list of `(inputs, target)` with one number as each target, which no list of stages has."""
+    if not (isinstance(value, list) and value and isinstance(value[0], tuple) and value[0]):
+        return False
+    target = value[0][-1]
+    return isinstance(target, (int, float)) or getattr(target, "ndim", None) == 0
 
 
 def _arrays(name: str, inputs: Any, targets: Any) -> Arrays:

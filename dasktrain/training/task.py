@@ -159,10 +159,16 @@ def _adapted(criterion: Callable[..., Any], outputs: Any, targets: Any) -> Calla
     assert isinstance(criterion, nn.Module)
     forward = criterion.forward  # nobody can have put a hook on it
     if kind == "classes":
+        skipped = getattr(criterion, "ignore_index", None)
         if targets.shape == outputs.shape and targets.is_floating_point():
             return forward  # a probability for each class
         if outputs.ndim < 2 or outputs.numel() != targets.numel() * outputs.shape[1]:
             raise misfit
+        if (highest := int(targets.max())) >= outputs.shape[1] and highest != skipped:
+            raise TrialError(
+                f"a target is {highest}, but the model has only {outputs.shape[1]} outputs; "
+                "classes count from 0, and each needs an output"
+            )
         if targets.dtype == torch.long and targets.ndim == outputs.ndim - 1:
             return forward
         return lambda out, targets: forward(out, targets.long().reshape(-1, *out.shape[2:]))

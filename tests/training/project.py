@@ -61,6 +61,8 @@ FORMS = {
     "subset": lambda x, y: torch.utils.data.Subset(
         torch.utils.data.TensorDataset(x.flip(0), y.flip(0)), range(len(x) - 1, -1, -1)
     ),
+    "lists": lambda x, y: (x.tolist(), y.tolist()),
+    "samples": lambda x, y: list(zip(x, y.tolist(), strict=True)),
     "dataset": Samples,
     "stream": Stream,
     "dict": lambda x, y: Samples(x, y, lambda x, y: {"features": x, "label": y}),

@@ -152,6 +152,13 @@ def test_sums_span_more_batches_than_are_held_at_once(trial):
     assert done.performance["val_accuracy"] == pytest.approx(reference.accuracy_score(truth, guess))
 
 
+def test_a_label_that_the_loss_ignores_is_not_scored(trial):
+    done = trial(QUICK | {"loss": {"type": "cross_entropy", "ignore_index": 2}}).run()
+    inputs, truth = project.blobs()["val"]
+    right = (outputs_on(done, inputs).argmax(1) == truth)[truth != 2]
+    assert done.performance["val_accuracy"] == pytest.approx(right.double().mean().item())
+
+
 def test_the_users_own_predictions(trial):
     done = trial(QUICK | {"predict": own("always_two")}).run()
     share = (project.blobs()["val"][1] == 2).double().mean().item()
@@ -311,6 +318,7 @@ def test_adversarial_training_withstands_the_attack_that_breaks_a_plain_model(tr
         ({}, {"model": "lstm"}, "asks for vocabulary, which this data does not have"),
         ({}, {"model": own("net", outputs=1)}, "targets are not 0 or 1; for regression set"),
         ({}, {"data": own("blobs", task="regression")}, "no default loss fits outputs"),
+        ({}, {"model": own("net", outputs=2)}, "a target is 2, but the model has only 2 outputs"),
         ({"loss": "mse"}, {}, r"MSELoss cannot compare outputs of shape \[32, 3\]"),
         ({"val_split": 0.1}, {}, "val_split has no effect"),
         ({"stages": [{}] * 3}, {"data": own("blobs", stages=2)}, "3 entries.*2 data sets"),
