@@ -1,0 +1,83 @@
+"""A throw-away project for one measurement, and what a process costs."""
+
+import contextlib
+import os
+import re
+import tempfile
+import threading
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy
+import psutil
+
+from dasktrain import Record
+from tests.harness import Command, Project
+
+_SAMPLE_SECONDS = 0.05
+_ONE_THREAD = {f"{library}_NUM_THREADS": "1" for library in ("OMP", "MKL", "OPENBLAS")}
+
+
+class Unmeasurable(Exception):
+    """What ran is not what was to be measured, so there is no figure."""
+
+
+@contextlib.contextmanager
+def fresh_project(source: str = "benchmarks/project") -> Iterator[Project]:
+    """A copy of `source`. Its processes and files are gone afterwards."""
+    with (
+        tempfile.TemporaryDirectory(prefix="dasktrain-bench-") as base,
+        contextlib.closing(Project(Path(base))) as project,
+    ):
+        project.copy(source)
+        project.env |= _ONE_THREAD
+        yield project
+
+
+@dataclass(frozen=True, kw_only=True)
+class Cost:
+    """Memory and CPU time are those of the process itself, without its children."""
+
+    seconds: float
+    peak_megabytes: float
+    cpu_by_time: dict[float, float]
+    """CPU seconds used so far, by `time.time()`."""
+
+    def cpu_between(self, start: float, end: float) -> float:
+        times, used = zip(*self.cpu_by_time.items(), strict=True)
+        before, after = numpy.interp([start, end], times, used)
+        return float(after - before)
+
+
+def measure(start: Callable[[], Command]) -> Cost:
+    """From the call of `start` to the exit of its process, which must succeed."""
+    began = time.perf_counter()
+    command = start()
+    process = psutil.Process(command.pid)
+    # WNOWAIT leaves a zombie, so that /proc can be read without a race.
+    until_exit = (os.P_PID, command.pid, os.WEXITED | os.WNOWAIT)
+    waiter = threading.Thread(target=os.waitid, args=until_exit, daemon=True)
+    waiter.start()
+    kibibytes, cpu_by_time = 0, {}
+    while waiter.is_alive():
+        facts = Path(f"/proc/{command.pid}/status").read_text()
+        if peak := re.search(r"VmHWM:\s*(\d+)", facts):
+            kibibytes = int(peak[1])
+        used = process.cpu_times()
+        cpu_by_time[time.time()] = used.user + used.system
+        waiter.join(_SAMPLE_SECONDS)
+    seconds = time.perf_counter() - began
+    if status := command.process.wait():
+        raise Unmeasurable(f"{command.process.args} exited with {status}:\n{command.output}")
+    return Cost(seconds=seconds, peak_megabytes=kibibytes * 1024 / 1e6, cpu_by_time=cpu_by_time)
+
+
+def finished_records(project: Project, trials: int) -> list[Record]:
+    """The records of the project's step `search`, all of which must have finished at once."""
+    records = project.open()["search"].records
+    sound = sum(record.status == "finished" and record.attempts == 1 for record in records)
+    if sound != trials:
+        raise Unmeasurable(f"{sound} of {trials} trials finished at their first attempt")
+    return records

@@ -1,0 +1,89 @@
+"""Speed and scale, beside a process pool, Optuna and Ray Tune. It needs Linux and a quiet machine.
+
+Each result goes to stderr as it comes, and the tables go to stdout as Markdown.
+"""
+
+import argparse
+import functools
+import sys
+from collections.abc import Collection
+
+from benchmarks import races, scale
+from benchmarks.bench import Unmeasurable
+from benchmarks.contestants import NAMES, RAYS, why_ray_cannot_run
+from benchmarks.tables import hardware, table_of_targets, versions
+
+CASES = {
+    "startup": races.startup,
+    "empty": races.empty,
+    "digits": races.digits,
+    "long": scale.long_run,
+    "bookkeeping": scale.bookkeeping,
+    "cluster": scale.cluster,
+    "saturation": scale.saturation,
+}
+
+
+def _some_of(known: Collection[str], text: str) -> list[str]:
+    for name in (names := text.split(",")):
+        if name not in known:
+            raise argparse.ArgumentTypeError(f'"{name}" is not one of {", ".join(known)}')
+    return names
+
+
+def _arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser("python -m benchmarks.speed", description=__doc__)
+    parser.add_argument("--runs", type=int, default=3, help="how many to take medians of (3)")
+    parser.add_argument(
+        "--only",
+        type=functools.partial(_some_of, CASES),
+        default=list(CASES),
+        metavar="CASE,...",
+        help=f"of {', '.join(CASES)}",
+    )
+    parser.add_argument(
+        "--without",
+        type=functools.partial(_some_of, NAMES),
+        default=[],
+        metavar="CONTESTANT,...",
+        help=f"of {', '.join(NAMES)}",
+    )
+    parser.add_argument("--quick", action="store_true", help="tiny sizes, to try the benchmark")
+    arguments = parser.parse_args()
+    if arguments.runs < 1:
+        parser.error("--runs must be 1 or more")
+    return arguments
+
+
+def main() -> int:
+    """A missed target is a result. Only a case that could not be measured is a failure."""
+    arguments = _arguments()
+    say = functools.partial(print, end="\n\n", flush=True)
+    contestants = [who for who in NAMES if who not in arguments.without]
+    if set(RAYS) & set(contestants) and (reason := why_ray_cannot_run()):
+        say(f"Ray Tune is skipped: {reason}.")
+        contestants = [who for who in contestants if who not in RAYS]
+    ray = ["ray"] if set(RAYS) & set(contestants) else []
+    say(f"{hardware()}. {versions('dasktrain', 'distributed', 'torch', 'optuna', *ray)}.")
+    say(f"Medians of {arguments.runs} runs, with the lowest and the highest in brackets.")
+    if arguments.quick:
+        say("The sizes are tiny, and the targets are not meant for them.")
+
+    setup = races.Setup(runs=arguments.runs, quick=arguments.quick, contestants=contestants)
+    targets, status = [], 0
+    for case in arguments.only:
+        try:
+            table, its_targets = CASES[case](setup)
+        except Unmeasurable as error:
+            say(f"**The case `{case}` has no result:** {error}")
+            status = 1
+        else:
+            say(table)
+            targets += its_targets
+    if targets:
+        print(table_of_targets(targets))
+    return status
+
+
+if __name__ == "__main__":
+    sys.exit(main())
