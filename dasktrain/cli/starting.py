@@ -3,10 +3,15 @@
 from __future__ import annotations
 
 import shlex
+from collections.abc import Iterator
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from dasktrain.cli.terminal import write_line
 from dasktrain.errors import InputError
+
+if TYPE_CHECKING:
+    from dasktrain.master.preparing import Candidate
 
 _STARTER = Path(__file__).parent / "starter"
 
@@ -32,6 +37,23 @@ def check_pipeline(pipeline: str, overrides: list[str]) -> None:
     from dasktrain.master.loading import load
 
     candidate = check(load(pipeline, overrides))
+    scripts = list(_job_scripts(candidate))
     write_line(f"{pipeline} is valid. It would run in {candidate.folder.root}:")
     for line in describe_plans(candidate.plans):
         write_line(line)
+    for text in scripts:
+        write_line(text)
+
+
+def _job_scripts(candidate: Candidate) -> Iterator[str]:
+    queues = next(iter(candidate.plans.values())).pipeline.queues
+    if queues is None:
+        return
+    from dasktrain.master.queues.script import JobFiles, job_script
+    from dasktrain.master.queues.system import checked_system
+
+    system, files = checked_system(queues), JobFiles(candidate.folder, "dasktrain-JOB")
+    project = candidate.written.project
+    for name, partition in queues.resolved().items():
+        yield f"\nThe script that `dasktrain master` submits to {name}:\n"
+        yield job_script(system, partition, files, project=project, wait=queues.wait).rstrip()

@@ -63,7 +63,18 @@ class OwnNodeOnly(Supply):
 
 
 def make_supply(ledger: Ledger, nodes: Nodes, options: Options, own: wire.Offer | None) -> Supply:
-    return (OwnNodeOnly if options.mode == "run" else Supply)(nodes, own)
+    queues, alone = ledger.run.inputs.pipeline.queues, options.mode == "run"
+    if queues and not alone:
+        from dasktrain.master.queues.supply import QueueSupply
+
+        return QueueSupply(nodes, own, ledger, queues)
+    if queues:
+        ledger.say("`run` stays on this machine and leaves `queues` unused; `master` submits jobs")
+    if ledger.run.jobs:
+        from dasktrain.master.queues.supply import AfterQueues
+
+        return AfterQueues(nodes, own, ledger, fixed=alone)
+    return (OwnNodeOnly if alone else Supply)(nodes, own)
 
 
 def refuse_unservable(
@@ -73,6 +84,11 @@ def refuse_unservable(
     if own and options.mode == "run":
         for plan, settled in plans.items():
             _refuse_too_large(plan, settled, own)
+    queues = next((plan.pipeline.queues for plan in plans), None)
+    if queues and options.mode == "master":
+        from dasktrain.master.queues.system import checked_system
+
+        checked_system(queues).refuse_missing_commands()
 
 
 def settle_gpus(plan: StepPlan, settled: float | None, offers: list[wire.Offer]) -> float | None:

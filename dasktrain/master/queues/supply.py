@@ -1,0 +1,320 @@
+"""Nodes from a batch queue: as many jobs as the step can use, for as long as it can use them."""
+
+from __future__ import annotations
+
+import asyncio
+import math
+import os
+import secrets
+import time
+from collections import defaultdict
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from dasktrain import wire
+from dasktrain.errors import RunFailed
+from dasktrain.master.ledger import Ledger
+from dasktrain.master.nodes import JoinedNode, Nodes
+from dasktrain.master.queues import planning
+from dasktrain.master.queues.jobs import Job, Jobs
+from dasktrain.master.queues.script import JobFiles, job_script
+from dasktrain.master.queues.system import system_named
+from dasktrain.master.supply import Supply, needs
+from dasktrain.spec.plan import StepPlan
+from dasktrain.spec.queues import Partition, Queues
+
+_TICK_SECONDS = 0.2
+IDLE_SECONDS = 15.0
+"""Long enough for a job to be kept from one step to the next."""
+_LATE_SECONDS = 60.0
+_LOST_SECONDS = 1800.0
+"""A job that runs this long without being a node hangs in its set-up, or its machine does."""
+
+
+@dataclass(frozen=True)
+class _Need:
+    plan: StepPlan
+    gpus: float
+    demand: float
+
+    def slots(self, offer: wire.Offer) -> int:
+        return offer.slots(self.plan.step.resources.cpus, self.gpus)
+
+    def slots_on(self, node: JoinedNode) -> int:
+        return 0 if self.plan.name in node.unfit else self.slots(node.offer)
+
+
+@dataclass
+class _Service:
+    """What a job has done for the run."""
+
+    attempts_before: int
+    node: JoinedNode | None = None
+    has_joined: bool = False
+    last_present: float = -math.inf
+    last_needed: float = field(default_factory=time.monotonic)
+    is_late: bool = False
+
+
+class QueueSupply(Supply):
+    def __init__(
+        self, nodes: Nodes, own: wire.Offer | None, ledger: Ledger, queues: Queues
+    ) -> None:
+        super().__init__(nodes, own)
+        self._ledger, self._queues = ledger, queues
+        self._system = system_named(queues.system)
+        self._partitions = queues.resolved()
+        self._shapes = {name: _shape(partition) for name, partition in self._partitions.items()}
+        self._jobs = Jobs(ledger)
+        self._services: dict[Job, _Service] = {}
+        self._setbacks: dict[tuple[str, str | None], planning.Setbacks] = defaultdict(
+            planning.Setbacks
+        )
+        """By partition and step, for jobs of no use to it; with no step, for failures to start."""
+        self._wanted: _Need | None = None
+        self._closed = False
+
+    def offers(self) -> list[wire.Offer]:
+        return super().offers() + list(self._shapes.values())
+
+    def want(self, plan: StepPlan, gpus: float | None, demand: int | None) -> str | None:
+        assert gpus is not None  # there is always a partition to go by
+        need = self._wanted = _Need(plan, gpus, math.inf if demand is None else demand)
+        if demand == 0 or self._present_slots(need):
+            return None
+        fitting = [name for name, shape in self._shapes.items() if need.slots(shape)]
+        if not fitting:
+            return (
+                f"{plan.name}: no partition of queues has jobs with {needs(plan, gpus)}; "
+                "waiting for such a node to be started by hand"
+            )
+        causes = [self._given_up(name, need) for name in fitting]
+        if all(causes) and not any(self._awaited(need).values()):
+            raise RunFailed("\n".join([f'no queue gives step "{plan.name}" a node:', *causes]))
+        return f"{plan.name}: waiting for a job in {' or '.join(fitting)} to start"
+
+    async def run(self) -> None:
+        await self._take_over()
+        while not self._closed:
+            self._match_nodes()
+            if self._jobs.look_is_due:
+                await self._jobs.look()
+            for job in self._jobs:
+                await self._judge(job)
+            self._give_back()
+            if not await self._order_one():
+                await asyncio.sleep(_TICK_SECONDS)
+
+    async def close(self) -> None:
+        self._closed = True
+        await self._jobs.close()
+
+    @property
+    def _need(self) -> _Need | None:
+        """There is none between steps, as while one is exported."""
+        wanted = self._wanted
+        over = self._closed or self._ledger.run.status != "running"
+        return (
+            None if over or not wanted or self._ledger.run.is_finished(wanted.plan.name) else wanted
+        )
+
+    # What there is
+
+    def _present_slots(self, need: _Need) -> int:
+        nodes = list(self._nodes)
+        is_coming = self._own and all(node.offer != self._own for node in nodes)
+        own = need.slots(self._own) if self._own and is_coming else 0
+        return own + sum(map(need.slots_on, nodes))
+
+    def _awaited(self, need: _Need) -> dict[Job, int]:
+        """The jobs that are to become nodes, oldest first, with the slots that each will bring."""
+        joined = {node.offer.job for node in self._nodes}
+        return {
+            job: need.slots(self._shapes[job.queue])
+            for job in self._services
+            if not job.unwanted and job.record.name not in joined
+        }
+
+    def _match_nodes(self) -> None:
+        nodes = {node.offer.job: node for node in self._nodes if node.offer.job}
+        for job, service in self._services.items():
+            node = nodes.pop(job.record.name, None)
+            if service.node and not node:
+                self._jobs.stir()
+            if node and not service.has_joined:
+                self._setbacks[job.queue, None].clear()
+                self._notice_missing_gpus(job, node)
+            if node:
+                service.has_joined, service.last_present = True, time.monotonic()
+            service.node = node
+        for stray in nodes.values():
+            stray.dismiss("its job has been given up")
+
+    def _notice_missing_gpus(self, job: Job, node: JoinedNode) -> None:
+        if not job.unwanted and (lack := self._missing_gpus(job, node)):
+            self._ledger.say(f"{job} {lack}")
+
+    def _missing_gpus(self, job: Job, node: JoinedNode) -> str | None:
+        asked, told = self._partitions[job.queue].gpus, len(node.offer.gpu_ids)
+        if told >= asked:
+            return None
+        return (
+            f"asked for gpus: {asked} and was told of {told}; set queues.gpu_variable to the "
+            "variable in which this site lists a job's cards"
+        )
+
+    def _attempts(self) -> int:
+        steps = self._ledger.run.steps.values()
+        return sum(len(trial.attempts) for step in steps for trial in step.trials.values())
+
+    # Asking and giving back
+
+    async def _take_over(self) -> None:
+        for job in self._jobs.recall():
+            self._services[job] = _Service(attempts_before=-1)
+            partition = self._partitions.get(job.queue)
+            if partition and _holds(job.files.script, self._script(job.files, partition)):
+                self._ledger.log(f"taking over {job}")
+            else:
+                self._jobs.cancel(job, "it was submitted with other settings")
+
+    def _script(self, files: JobFiles, partition: Partition) -> str:
+        project = Path(self._ledger.run.inputs.stored.project)
+        return job_script(self._system, partition, files, project=project, wait=self._queues.wait)
+
+    async def _order_one(self) -> bool:
+        """One at a time, since the step moves on while the queue answers."""
+        if (need := self._need) is None:
+            return False
+        choices = {
+            name: planning.Choice(partition.share or 1, need.slots(self._shapes[name]))
+            for name, partition in self._partitions.items()
+            if not self._given_up(name, need)
+        }
+        order = planning.to_order(
+            choices,
+            [job.queue for job in self._jobs if not job.unwanted],
+            need.demand - self._present_slots(need) - sum(self._awaited(need).values()),
+            self._queues.jobs - len(self._jobs),
+        )
+        for name in order:
+            if not any(record.pauses(time.monotonic()) for record in self._records(name, need)):
+                await self._submit(self._partitions[name])
+                return True
+        return False
+
+    async def _submit(self, partition: Partition) -> None:
+        files = JobFiles(self._ledger.folder, f"dasktrain-{secrets.token_hex(5)}")
+        script, before = self._script(files, partition), self._attempts()
+        job = await self._jobs.submit(files, script, self._queues.system, partition)
+        self._services[job] = _Service(before)
+        if job.unwanted is None:
+            self._ledger.say(f"submitted {job}")
+        elif not self._closed:
+            cause = f"{partition.name} refused the job {files.script}: {job.unwanted}"
+            self._set_back(job, None, cause)
+
+    def _give_back(self) -> None:
+        now, need = time.monotonic(), self._need
+        awaited = []
+        if need:
+            awaited = planning.needed(self._awaited(need), need.demand - self._present_slots(need))
+        for job, service in self._services.items():
+            if job in awaited or (service.node and service.node.slots):
+                service.last_needed = now
+            elif not job.is_leaving and now - service.last_needed > IDLE_SECONDS:
+                self._ledger.say(f"giving back {job}: no trial needs it")
+                self._cancel(job, "no trial needs it")
+
+    def _cancel(self, job: Job, why: str) -> None:
+        if node := self._services[job].node:
+            node.dismiss(why)
+        self._jobs.cancel(job, why)
+
+    # What goes wrong
+
+    async def _judge(self, job: Job) -> None:
+        service, need = self._services[job], self._need
+        absent = time.monotonic() - max(job.state_since, service.last_present)
+        if job.state == "ended":
+            if not job.unwanted:
+                await self._judge_end(job, service, need)
+            self._jobs.forget(job, job.unwanted or job.words or "it has left the queue")
+            del self._services[job]
+        elif job.is_leaving:
+            return
+        elif job.state == "stuck":
+            self._set_back(job, None, f"{job} cannot start: {job.words}; see {job.files.script}")
+        elif service.node:
+            if need and not service.node.slots:
+                self._judge_node(job, service.node, need)
+        elif job.state == "running" and absent > _LOST_SECONDS:
+            what = f"has run for {_LOST_SECONDS / 60:g} minutes without joining"
+            self._set_back(job, None, await self._jobs.account(job, what))
+        elif absent > _LATE_SECONDS and not service.is_late:
+            service.is_late = True
+            if job.state == "running":
+                self._ledger.say(await self._jobs.account(job, "runs, but has not joined"))
+            else:
+                self._ledger.say(f"{job} still waits: {job.words}")
+
+    async def _judge_end(self, job: Job, service: _Service, need: _Need | None) -> None:
+        words = f": {job.words}" if job.words else ""
+        if not service.has_joined and service.attempts_before >= 0:
+            cause = await self._jobs.account(job, f"ended before it joined{words}")
+            self._set_back(job, None, cause)
+        elif need and service.attempts_before == self._attempts():
+            cause = await self._jobs.account(job, f"ended before it began a trial{words}")
+            self._set_back(job, need.plan.name, cause)
+        elif service.has_joined:
+            self._ledger.say(f"{job} has ended{words}")
+            for record in self._records(job.queue, need) if need else ():
+                record.clear()
+
+    def _judge_node(self, job: Job, node: JoinedNode, need: _Need) -> None:
+        if need.slots(self._shapes[job.queue]) and not need.slots_on(node):
+            step = need.plan.name
+            why = node.unfit.get(step) or self._missing_gpus(job, node) or f"it has {node.offer}"
+            self._set_back(job, step, f"{job}, on {node.offer.host}, cannot do the step: {why}")
+
+    def _set_back(self, job: Job, step: str | None, cause: str) -> None:
+        record = self._setbacks[job.queue, step]
+        counted = record.add(cause, submitted=job.submitted, now=time.monotonic())
+        (self._ledger.say if counted else self._ledger.log)(cause)
+        if counted and record.given_up:
+            self._ledger.say(f"no more jobs go to {job.queue}: {record.count} tries have failed")
+        self._cancel(job, cause.splitlines()[0])
+
+    def _records(self, partition: str, need: _Need) -> list[planning.Setbacks]:
+        return [self._setbacks[partition, step] for step in (None, need.plan.name)]
+
+    def _given_up(self, partition: str, need: _Need) -> str:
+        """Why no more jobs go to the partition; empty as long as they do."""
+        return next((one.cause for one in self._records(partition, need) if one.given_up), "")
+
+
+class AfterQueues(Supply):
+    """For a master without `queues` whose run still has jobs. It cancels them."""
+
+    def __init__(self, nodes: Nodes, own: wire.Offer | None, ledger: Ledger, fixed: bool) -> None:
+        super().__init__(nodes, own)
+        self.is_fixed = fixed
+        self._jobs = Jobs(ledger)
+
+    async def run(self) -> None:
+        await asyncio.shield(self._jobs.close())
+
+    async def close(self) -> None:
+        await self._jobs.close()
+
+
+def _shape(partition: Partition) -> wire.Offer:
+    """The node that a job of this partition will be."""
+    return wire.Offer(partition.name, partition.cores, tuple(map(str, range(partition.gpus))))
+
+
+def _holds(file: Path, script: str) -> bool:
+    try:
+        return file.read_bytes() == os.fsencode(script)
+    except FileNotFoundError:
+        return False

@@ -1,0 +1,144 @@
+"""What the master needs from a queue system, and how its commands are run."""
+
+from __future__ import annotations
+
+import abc
+import importlib
+import os
+import re
+import shutil
+import subprocess
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from dasktrain.errors import InputError
+from dasktrain.spec.queues import Partition, Queues
+
+State = Literal["waiting", "running", "stuck", "ending", "ended"]
+"""A job that is `stuck` is in the queue, and will never start."""
+
+_COMMAND_SECONDS = 60
+_CARD_MASKS = ("CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "GPU_DEVICE_ORDINAL")
+
+
+class QueueError(Exception):
+    """A command of the queue system failed. The text has its own words."""
+
+
+@dataclass(frozen=True)
+class Sighting:
+    job_id: str
+    state: State
+    words: str
+    """The state, and the reason for it, as the queue puts them."""
+
+
+class System(abc.ABC):
+    """Its methods block, and raise `QueueError`."""
+
+    submit_command: tuple[str, ...]
+    """Given a script, it prints the job's id at the start of a line."""
+    list_command: str
+    cancel_command: str
+    job_variable: str
+    """It is set inside a job."""
+    cores_variable: str
+    foreign_variables: str
+    """A pattern for variables that describe the master's own job, or would override a script."""
+    reserved_options: Collection[str]
+    """Directives that would hide a job or its log from the master, or make several of it."""
+
+    @abc.abstractmethod
+    def header(self, name: str, partition: Partition) -> str:
+        """A job's directives. They have no dependable quoting, so no path is among them."""
+
+    @abc.abstractmethod
+    def log_options(self, log: Path) -> tuple[str, ...]:
+        """For submitting a job, from the folder of `log`, that writes all its output there."""
+
+    @abc.abstractmethod
+    def look(self, names: Collection[str]) -> dict[str, Sighting]:
+        """Those of this user's jobs that have one of `names`."""
+
+    def cards(self, partition: Partition) -> str:
+        """A shell expansion that lists a job's GPUs, where `gpu_variable` is not set."""
+        return "${CUDA_VISIBLE_DEVICES-}"
+
+    def refuse_settings(self, partition: Partition) -> None:
+        """Raises `InputError` for what this system would have to ignore."""
+        for directive in partition.directives:
+            for option in re.findall(r"(?<!\S)-[\w-]+", directive):
+                if option in self.reserved_options:
+                    raise InputError(
+                        f'queues: the directive "{directive}" cannot be used, as dasktrain sets '
+                        f"each job's name, queue, folder and log itself; remove {option}"
+                    )
+
+    def refuse_missing_commands(self) -> None:
+        for command in (self.submit_command[0], self.list_command, self.cancel_command):
+            if shutil.which(command) is None:
+                raise InputError(
+                    f"queues.system: there is no `{command}` on the PATH; start the master on a "
+                    "machine that can submit jobs, or use `dasktrain run` to stay on this one"
+                )
+
+    def submit(self, script: Path, log: Path, partition: Partition) -> str:
+        """Returns the job's id."""
+        command = (*self.submit_command, *self.log_options(log), script.name)
+        said = self.call(command, folder=script.parent, without=partition.gpu_variable)
+        # A site's wrapper may print a notice first, with numbers of its own.
+        if ids := re.findall(r"^(\d+)(?:;\S+)?\s*$", said, re.MULTILINE):
+            return str(ids[-1])
+        raise QueueError(f"{command[0]} gave no job id: {said.strip()}")
+
+    def cancel(self, job_ids: Sequence[str]) -> None:
+        self.call((self.cancel_command, *job_ids))
+
+    def environment(self) -> dict[str, str]:
+        """The master's, which jobs inherit, less what is true of the master alone."""
+        own = {*_CARD_MASKS, *(("TMPDIR", "TMP") if self.job_variable in os.environ else ())}
+        return {
+            name: value
+            for name, value in os.environ.items()
+            if name not in own and not re.fullmatch(self.foreign_variables, name)
+        }
+
+    def call(
+        self, command: Sequence[str], *, folder: Path | None = None, without: str | None = None
+    ) -> str:
+        environment = {name: value for name, value in self.environment().items() if name != without}
+        try:
+            done = subprocess.run(
+                command,
+                cwd=folder,
+                env=environment | ({"PWD": str(folder)} if folder else {}),
+                stdin=subprocess.DEVNULL,
+                capture_output=True,
+                text=True,
+                errors="replace",
+                timeout=_COMMAND_SECONDS,
+            )
+        except subprocess.TimeoutExpired:
+            raise QueueError(f"{command[0]} gave no answer in {_COMMAND_SECONDS} s") from None
+        except OSError as error:
+            raise QueueError(f"{command[0]} cannot be run: {error.strerror}") from None
+        if done.returncode:
+            said = f"{done.stderr.strip()}\n{done.stdout.strip()}".strip()
+            raise QueueError(said or f"{command[0]} ended with status {done.returncode}")
+        return done.stdout
+
+
+def system_named(name: str) -> System:
+    system = importlib.import_module(f"{__package__}.{name}").SYSTEM
+    assert isinstance(system, System)
+    return system
+
+
+def checked_system(queues: Queues) -> System:
+    """Raises `InputError` if the settings do not suit their system."""
+    system = system_named(queues.system)
+    for partition in queues.resolved().values():
+        system.refuse_settings(partition)
+    return system

@@ -1,0 +1,151 @@
+"""Against a real Slurm."""
+
+import re
+import shutil
+import signal
+from collections import Counter
+
+from tests.harness import DASKTRAIN, ROOT, result_of, wait_until
+
+
+def queues(*partitions, **keys):
+    return {"system": "slurm", "walltime": "00:20:00", "partitions": list(partitions), **keys}
+
+
+def submit(slurm, *arguments):
+    log = str(slurm.project.base / "job.log").replace("%", "%%")
+    return slurm.call("sbatch", "--parsable", f"--output={log}", *arguments)
+
+
+def state(slurm, job):
+    return slurm.call("squeue", "--noheader", "--states=all", "--format=%T", "--jobs", job)
+
+
+def until(slurm, job, condition):
+    """Waits for `condition`, and fails with the job's log if the job ends first."""
+
+    def met():
+        ended = state(slurm, job) in ("COMPLETED", "FAILED", "CANCELLED")
+        assert (value := condition()) or not ended, (slurm.project.base / "job.log").read_text()
+        return value
+
+    return wait_until(met)
+
+
+def test_a_master_in_a_job_keeps_the_shares_and_continues_on_requeue(slurm, project):
+    partitions = {"name": "gpu", "gpus": 1, "share": 0.75}, {"name": "cpu", "share": 0.25}
+    project.pipeline(
+        project.search(6, resources={"gpus": 0}),
+        queues=queues(*partitions, jobs=4, setup=["export FROM_SETUP=$(ls pipeline.yaml)"]),
+    )
+    stranger = slurm.call("sbatch", "--parsable", "--hold", "--wrap=true")
+    script = ROOT / "cluster" / "slurm-master.sh"
+    master = submit(slurm, "--gres=gpu:1", script, project.file, "--out", project.out)
+    until(slurm, master, lambda: len(project.at(0)) == 4)
+    assert Counter(seen["SLURM_JOB_PARTITION"] for seen in project.at(0)) == {"gpu": 3, "cpu": 1}
+    assert slurm.queued() == {stranger, master, *slurm.submitted()}
+    for seen in project.at(0):
+        assert seen["FROM_SETUP"] == "pipeline.yaml"
+        assert ("SLURM_JOB_GPUS" in seen) == (seen["SLURM_JOB_PARTITION"] == "gpu")
+
+    slurm.call("scancel", "--batch", "--signal=USR1", master)  # as Slurm does near the time limit
+    until(slurm, master, lambda: state(slurm, master) == "PENDING")
+    assert slurm.queued() == {stranger, master}
+    project.open_gate()
+    slurm.call("scontrol", "update", f"JobId={master}", "StartTime=now")
+    until(slurm, master, lambda: state(slurm, master) == "COMPLETED")
+    assert "Continuing" in (project.base / "job.log").read_text()
+    assert [record.status for record in project.open()["search"].records] == ["finished"] * 6
+    assert slurm.queued() == {stranger}
+
+
+def test_five_cancelled_jobs_and_a_killed_master_change_nothing(slurm, project):
+    project.pipeline(
+        project.search(2, epochs=7),
+        queues=queues({"name": "gpu", "gpus": 2}, {"name": "cpu"}, jobs=3),
+    )
+    holder = submit(slurm, "--gres=gpu:1", "--wrap=sleep 1000")
+    until(slurm, holder, lambda: state(slurm, holder) == "RUNNING")
+    master = slurm.master(env={"CUDA_VISIBLE_DEVICES": "0", "SBATCH_PARTITION": "nowhere"})
+    for epoch in range(5):
+        master.until(lambda epoch=epoch: len(project.at(epoch)) == 2)
+        assert sorted(seen["CUDA_VISIBLE_DEVICES"] for seen in project.at(epoch)) == ["1", "2"]
+        (job,) = slurm.queued() - {holder}
+        slurm.call("scancel", job)
+        master.until(lambda epoch=epoch: len(project.at(epoch)) == 4)
+        project.open_gate(epoch)
+    master.until(lambda: len(project.at(5)) == 2)
+    slurm.signal(master, signal.SIGKILL)
+    master.ends(-signal.SIGKILL)
+
+    original, copy = slurm.queued(), project.base / "copy"
+    shutil.copytree(project.out, copy)
+    local = slurm.start(*DASKTRAIN, "run", project.file, "--out", copy, "--gpu-ids", "GPU-copy")
+    local.until(lambda: len(project.at(5)) > 2)
+    slurm.signal(local, signal.SIGINT)
+    assert "leaves `queues` unused" in local.ends(130)
+    assert slurm.queued() == original
+
+    project.open_gate()
+    slurm.call(*DASKTRAIN, "resume", project.out)
+    assert list(slurm.submitted().values()) == ["gpu"] * 6
+    assert slurm.queued() == {holder}
+    project.cli("run", project.file, "--out", project.base / "calm")
+    assert result_of(project.out) == result_of(project.base / "calm")
+
+
+def test_each_kind_of_failing_job_is_reported_and_not_sent_for_ever(slurm, project):
+    slurm.call("scontrol", "create", "PartitionName=short", "Nodes=node1", "MaxTime=1")
+    project.pipeline(
+        project.search(9, resources={"gpus": 1}),
+        queues=queues(
+            {"name": "gpus", "gpus": 1},
+            {"name": "cpu", "gpus": 1, "setup": ["module load cuda"]},
+            {"name": "short", "gpus": 1},
+            {"name": "gpu", "gpus": 1, "gpu_variable": "NOT_SET"},
+            jobs=4,
+        ),
+    )
+    said = slurm.master().ends(1).rpartition('no queue gives step "search" a node')[2]
+    assert "invalid partition specified: gpus" in said
+    assert "module: command not found" in said
+    assert "this set-up line failed with status 127: module load cuda" in said
+    assert "in short cannot start: PENDING (PartitionTimeLimit)" in said
+    assert "asked for gpus: 1 and was told of 0; set queues.gpu_variable" in said
+    assert "Traceback" not in said
+    assert not slurm.queued()
+
+
+def test_jobs_that_no_trial_needs_are_given_back_and_the_rest_end_without_a_master(slurm, project):
+    last = {"name": "last", "type": "train", "params": {"epochs": 2}}
+    partitions = {"name": "cpu"}, {"name": "gpu", "directives": ["--hold"]}
+    project.pipeline(project.search(3, keep=1), last, queues=queues(*partitions, jobs=8, wait=3))
+    master = slurm.master()
+    master.until(lambda: len(project.at(0)) == 2)
+    project.open_gate(0)
+    master.until(lambda: project.at(1) and len(slurm.queued()) == 1)
+    assert Counter(slurm.submitted().values()) == {"cpu": 2, "gpu": 1}
+    assert slurm.queued() == {project.at(1)[0]["SLURM_JOB_ID"]}
+    assert len(re.findall("giving back", master.output)) == 2
+
+    slurm.signal(master, signal.SIGKILL)
+    slurm.until_empty()
+    logs = [path.read_text() for path in (project.out / "logs" / "jobs").glob("*.log")]
+    assert sum("no master after 3 s" in log for log in logs) == 1
+
+
+def test_a_master_and_its_workers_share_one_allocation(slurm, project):
+    project.pipeline(project.search(6))
+    script = ROOT / "cluster" / "slurm-allocation.sh"
+    size = ("--ntasks-per-node=2", "--cpus-per-task=2")
+    job = submit(slurm, *size, script, project.file, project.out)
+    until(slurm, job, lambda: len(project.at(0)) == 4)
+    assert Counter(seen["SLURM_PROCID"] for seen in project.at(0)) == {"0": 2, "1": 2}
+    project.open_gate()
+    until(slurm, job, lambda: state(slurm, job) == "COMPLETED")
+    assert [record.status for record in project.open()["search"].records] == ["finished"] * 6
+
+    project.pipeline(project.search(6, trails=1))
+    job = submit(slurm, *size, script, project.file, project.base / "other")
+    until(slurm, job, lambda: state(slurm, job) == "FAILED")
+    assert 'did you mean "trials"' in (project.base / "job.log").read_text()
