@@ -1,23 +1,29 @@
-"""What a master does on the side: views and backups. Neither holds up a trial."""
+"""What a master does on the side: views, the report and backups. None holds up a trial."""
 
 from __future__ import annotations
 
 import asyncio
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from concurrent.futures import Future
 from pathlib import Path
 from typing import TypeVar
 
 from dasktrain.master.ledger import Ledger
+from dasktrain.results.report import write_report
+from dasktrain.store.records import Describer
+from dasktrain.store.tensorboard import TensorBoard
 from dasktrain.store.views import Views
 
 Result = TypeVar("Result")
 
 _LEAST_PAUSE_SECONDS = 1.0
 _PAUSE_FOR_EACH_SECOND = 30
-"""So the views take a thirtieth of the master's time at most, however large they grow."""
+"""So the views take a thirtieth of the master's time at most, however large they grow.
+TensorBoard's events take another."""
+_GRACE_SECONDS = 1.0
+"""How long an interrupted master goes on writing TensorBoard's events."""
 
 
 class Viewer:
@@ -25,15 +31,31 @@ class Viewer:
         self._ledger = ledger
         self._views = Views(ledger.folder, ledger.run)
         self._writing = asyncio.Lock()
+        self._board = TensorBoard(ledger.folder, ledger.run)
+        self._boarding = asyncio.Lock()
+        self._found = {name: step.version for name, step in ledger.run.steps.items()}
 
     async def keep_fresh(self) -> None:
-        while True:
-            cost = await asyncio.shield(self.refresh())
-            await asyncio.sleep(max(_LEAST_PAUSE_SECONDS, _PAUSE_FOR_EACH_SECOND * cost))
+        """It runs until the master exits, which no thread that still writes events may delay."""
+        loops = [asyncio.create_task(_again(work)) for work in (self.refresh, self._write_events)]
+        try:
+            await asyncio.gather(*loops)
+        finally:
+            self._board.deadline = 0
+            for loop in loops:
+                loop.cancel()
 
     async def finish(self) -> None:
         """The run has ended, well or not."""
+        run = self._ledger.run
         await self.refresh()
+        if run.inputs.stored.smoke:
+            return
+        # On the event loop, where the state holds still.
+        write_report(Describer(self._ledger.folder, run, alive=True))
+        if run.status == "stopped":
+            self._board.deadline = time.monotonic() + _GRACE_SECONDS
+        await self._write_events()
 
     async def refresh(self) -> float:
         """Returns the processor time that it took."""
@@ -44,6 +66,33 @@ class Viewer:
             await self._ledger.synced()
             _, writing = await asyncio.to_thread(_timed, changes.write)
             return rendering + writing
+
+    async def _write_events(self) -> float:
+        if self._ledger.run.inputs.stored.smoke:
+            return 0
+        async with self._boarding:
+            additions, rendering = _timed(lambda: self._board.render(self._steps_reached()))
+            if not additions:
+                return rendering
+            await self._ledger.synced()
+            _, writing = await asyncio.to_thread(_timed, lambda: self._board.write(additions))
+            return rendering + writing
+
+    def _steps_reached(self) -> list[str]:
+        """A step that the master has yet to reach may begin anew, and lose its folder of events."""
+        run = self._ledger.run
+        names = list(run.inputs.plans)
+        while run.status == "running" and names:
+            if run.steps[names[-1]].version != self._found[names[-1]]:
+                break
+            names.pop()
+        return names
+
+
+async def _again(work: Callable[[], Awaitable[float]]) -> None:
+    while True:
+        cost = await asyncio.shield(work())
+        await asyncio.sleep(max(_LEAST_PAUSE_SECONDS, _PAUSE_FOR_EACH_SECOND * cost))
 
 
 def _timed(work: Callable[[], Result]) -> tuple[Result, float]:

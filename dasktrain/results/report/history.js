@@ -107,8 +107,8 @@ function timelineCard() {
     const xaxis = axis(`${unit} since the run began`);
     return [[...traces, crosses], { xaxis, yaxis, shapes, annotations, barmode: "overlay", showlegend: true }];
   });
-  const summary = `${percent(1 - busy(bars) / rows.length)} idle; ${count(lost.length, "lost attempt")}`;
-  return card("Attempts on each slot", quiet(summary), drawn);
+  const idle = `${percent(1 - busy(bars) / rows.length)} idle`;
+  return card("Attempts on each slot", quiet(lost.length ? `${idle}; ✕ marks a lost attempt` : idle), drawn);
 }
 
 // Trials that failed for one reason are listed together, under the traceback of the first.

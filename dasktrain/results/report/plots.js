@@ -13,7 +13,8 @@ function label(text, length = 40) {
 function axis(title, more) {
   const lines = { gridcolor: colour("line"), zeroline: false, automargin: true };
   const text = label(title, 60);
-  return { title: { text, standoff: 8 }, type: "linear", exponentformat: "e", ...lines, ...more };
+  const numbers = { type: "linear", exponentformat: "power", minorloglabels: "complete" };
+  return { title: { text, standoff: 8 }, ...numbers, ...lines, ...more };
 }
 
 const nearing = new IntersectionObserver(
@@ -39,7 +40,7 @@ function plot(kind, { height = 280, points }, make) {
       traces.map(({ items, ...trace }) => ({ hoverinfo: items ? "none" : "skip", ...trace })),
       {
         height,
-        margin: { l: 50, r: 12, t: 26, b: 40 },
+        margin: { l: 50, r: 12, t: 36, b: 40 },
         font: { family: getComputedStyle(document.body).fontFamily, size: 12, color: colour("quiet") },
         paper_bgcolor: colour("card"),
         plot_bgcolor: colour("card"),
@@ -92,30 +93,34 @@ function curvesCard(step, trials) {
   const scale = scaleChoice(() => drawn.redraw());
 
   function lines(name, group, line, opacity) {
-    const trace = { name, mode: "lines", x: [], y: [], items: [], line, opacity };
+    const [curves, singles] = ["lines", "markers"].map((mode) => (
+      { name, legendgroup: name, mode, x: [], y: [], items: [], line, opacity }
+    ));
     for (const trial of group) {
       const explain = ({ x, y }) => trialSummary(trial, [[`at epoch ${x}`, y]]);
       const item = { trial, explain };
-      const add = (x, y) => [trace.x.push(x), trace.y.push(y), trace.items.push(item)];
       const values = trial.curve[metric.selectedIndex + 1];
       const known = trial.curve[0].map((epoch, i) => [epoch, values[i]]).filter(([, y]) => y !== null);
-      known.forEach(([epoch, value]) => add(epoch, value));
-      if (known.length === 1) add(...known[0]); // the round ends of the line make it a dot
-      add(null, null);
+      const trace = known.length > 1 ? curves : singles;
+      for (const [x, y] of known.length > 1 ? [...known, [null, null]] : known) {
+        trace.x.push(x);
+        trace.y.push(y);
+        trace.items.push(item);
+      }
     }
-    return trace;
+    return [curves, { ...singles, marker: { color: line.color, size: 5 }, showlegend: !curves.x.length }];
   }
-  const points = sum(shown.map((trial) => trial.curve[0].length)) / 10;
-  const drawn = plot("curves", { points }, () => {
+  const lastEpoch = most(shown.map((trial) => trial.curve[0].at(-1)));
+  const drawn = plot("curves", { points: shown.length }, () => {
     const named = shown.filter((t) => t.rank || shown.length === 1).slice(0, NAMED_CURVES.length);
     const others = layers(shown.filter((trial) => !named.includes(trial)));
     const opacity = shown.length > 300 ? 0.3 : 0.6;
     const traces = [
-      ...others.map(([name, group]) => lines(name, group, { color: colour(name), width: 1.2 }, opacity)),
-      ...named.map((t, i) => lines(`#${t.number}`, [t], { color: NAMED_CURVES[i], width: 2.2 }, 1)).reverse(),
+      ...others.flatMap(([name, group]) => lines(name, group, { color: colour(name), width: 1.2 }, opacity)),
+      ...named.map((t, i) => lines(`#${t.number}`, [t], { color: NAMED_CURVES[i], width: 2.2 }, 1)).reverse().flat(),
     ];
     const yaxis = axis(step.curveMetrics[metric.selectedIndex], { type: scale.value });
-    return [traces, { xaxis: axis("epoch"), yaxis }];
+    return [traces, { xaxis: axis("epoch", lastEpoch < 8 ? { dtick: 1 } : {}), yaxis }];
   });
   const all = trials.filter((trial) => trial.curve || trial.epoch).length;
   const cut = shown.length < all && note(`The best ${shown.length} of ${all}. TensorBoard has them all.`);
@@ -153,6 +158,7 @@ function parametersCard(step) {
     plot("parameter", { height: 240, points: scored.length }, () => {
       const trials = scored.filter((trial) => trial.hps[i] !== null);
       let [x, xaxis] = [(trial) => trial.hps[i], axis(name, { type: log ? "log" : "linear" })];
+      if (log && most(trials.map(x)) > 100 * least(trials.map(x))) xaxis.dtick = 1;
       if (choices) {
         const values = [...new Set([...choices, ...trials.map(x)])];
         const places = new Map(values.map((value, place) => [value, place]));

@@ -134,7 +134,7 @@ function repeatsCard(step) {
     show(trials) {
       const { mean, deviation, count } = spread(trials, i);
       const fewer = count < trials.length ? ` (${count} of ${trials.length})` : "";
-      const plusOrMinus = deviation === null ? "" : ` ± ${figure(Number(deviation.toPrecision(2)))}`;
+      const plusOrMinus = deviation === null ? "" : ` ± ${Number(deviation.toPrecision(2))}`;
       return [figure(mean), quiet(plusOrMinus + fewer)];
     },
   }));
