@@ -3,9 +3,11 @@ handlers and imports are left alone, and the master stays clear of torch."""
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import os
 import pickle
+import re
 import signal
 import subprocess
 import sys
@@ -46,7 +48,8 @@ def run(
     `dasktrain master` instead, and nodes may join. `project` is the folder of the code and data
     of a pipeline built in Python: by default the script's, or else the current one.
 
-    Raises `InputError` if the pipeline is refused, and `RunFailed` if the run fails.
+    Raises `InputError` if the pipeline is refused, `RunFailed` if the run fails, and their base
+    `DasktrainError` if it is stopped from outside.
 
     Example:
         run = dasktrain.run("pipeline.yaml", cpus=4)
@@ -60,7 +63,11 @@ def run(
     if cpus is not None and (type(cpus) is not int or cpus < 1):
         raise InputError(f"cpus must be a whole number from 1, not {cpus!r}")
     if gpu_ids is not None and not isinstance(gpu_ids, str):
+        if not isinstance(gpu_ids, Iterable):
+            raise InputError(f"gpu_ids lists GPUs, as in [0, 1]; it cannot be {gpu_ids!r}")
         gpu_ids = ",".join(map(str, gpu_ids))
+    if isinstance(overrides, str | Mapping):
+        raise InputError('overrides is a list, as in ["steps.search.trials=50"]')
     request = Request(
         written=loading.with_overrides(_written(pipeline, project), overrides),
         out=None if out is None else Path(out),
@@ -115,16 +122,16 @@ def _in_child(request: Request, quiet: bool) -> Path:
             start_new_session=True,  # or it would get each Ctrl-C twice
         )
         with child:
-            assert child.stdin is not None
             try:
-                pickle.dump(request, child.stdin)
-                child.stdin.flush()
-                for line in child.stdout or ():
-                    print(line.decode(errors="replace"), end="", flush=True)
-                child.wait()
-            except KeyboardInterrupt:
-                child.send_signal(signal.SIGINT)
-                child.wait()
+                _send(request, child)
+                _relay(child)
+            except BaseException:
+                # It must not outlive this call, and it winds up in order only if it is heard out.
+                child.send_signal(signal.SIGTERM)
+                try:
+                    _relay(child)
+                finally:
+                    child.kill()
                 raise
         answer.seek(0)
         said = answer.read()
@@ -134,5 +141,19 @@ def _in_child(request: Request, quiet: bool) -> Path:
         )
     result: Path | Exception = pickle.loads(said)
     if isinstance(result, Exception):
+        if isinstance(result, InputError) and re.search(r"\s--\w", str(result)):
+            result.add_note("In Python, flags are arguments: --update is update=True, and so on.")
         raise result
     return result
+
+
+def _send(request: Request, child: subprocess.Popen[bytes]) -> None:
+    assert child.stdin is not None
+    with contextlib.suppress(BrokenPipeError), child.stdin:  # its exit status will tell why
+        pickle.dump(request, child.stdin)
+
+
+def _relay(child: subprocess.Popen[bytes]) -> None:
+    for line in child.stdout or ():
+        print(line.decode(errors="replace"), end="", flush=True)
+    child.wait()

@@ -66,19 +66,48 @@ class Record:
         The trainer's model comes as a module on the CPU, in evaluation mode. A function's
         comes as the state dict that it saved, or as the path of its file or folder.
         """
+        weights = self._weights()
+        if "function" in self.desc:
+            if weights.suffix != ".pt" or weights.is_dir():
+                return weights
+            import torch
+
+            return torch.load(weights, map_location="cpu", weights_only=True)
+
+        from dasktrain.training.saved import load_model
+
+        with self._stored_code():
+            return load_model(self.desc, weights, self.folder)
+
+    def predict(self, rows: Any, *, probabilities: bool = False) -> list[Any]:
+        """A class or a number for each of `rows`, from the trainer's model.
+
+        The rows are prepared as the validation rows were. With `probabilities` each answer
+        is a mapping from class to probability. It runs the run's stored code.
+
+        Example:
+            run["search"].best.predict("new_rows.csv")
+        """
+        if "function" in self.desc:
+            raise InputError("only the trainer's models can predict; use load_model")
+        weights = self._weights()
+
+        from dasktrain.training.saved import predict
+
+        with self._stored_code():
+            return predict(self.desc, weights, self.folder, rows, probabilities=probabilities)
+
+    def _weights(self) -> Path:
         name = f"{self.step_name} #{self.worker_id}"
         if self.weights_path is None:
             raise InputError(f"{name} has no weights: it saved none, or it was not kept")
         if not self.weights_path.exists():
             raise InputError(f"the weights of {name} are missing: {self.weights_path}")
-        if "function" in self.desc:
-            if self.weights_path.suffix != ".pt" or self.weights_path.is_dir():
-                return self.weights_path
-            import torch
+        return self.weights_path
 
-            return torch.load(self.weights_path, map_location="cpu", weights_only=True)
-
-        from dasktrain.training.saved import load_model
-
-        with self._code.borrowed() if self._code else contextlib.nullcontext():
-            return load_model(self.desc, self.weights_path, self.folder)
+    def _stored_code(self) -> contextlib.AbstractContextManager[None]:
+        if self._code is None:  # a parent, in a runner that has the code already
+            return contextlib.nullcontext()
+        if not self._code.snapshot.is_dir():
+            raise InputError(f"{self._code.snapshot} is missing; restore it from a backup")
+        return self._code.borrowed()

@@ -6,15 +6,23 @@ import os
 import pickle
 import sys
 
-from dasktrain.cli.progress import Progress
-from dasktrain.errors import DasktrainError
-from dasktrain.master.launch import launch
-from dasktrain.runner import linux
+from dasktrain.cli.main import interruptible
 
 
 def main(descriptor: int) -> None:
+    interruptible(lambda: _serve(descriptor))
+
+
+def _serve(descriptor: int) -> None:
+    from dasktrain.runner import linux
+
     linux.die_with_parent()
     os.set_inheritable(descriptor, False)
+
+    from dasktrain.cli.progress import Progress
+    from dasktrain.errors import DasktrainError
+    from dasktrain.master.launch import launch
+
     answer: object
     try:
         answer = launch(pickle.load(sys.stdin.buffer), Progress()).root

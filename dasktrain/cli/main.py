@@ -1,271 +1,23 @@
-"""The commands. Each imports what it needs when it is called, so that `--help` is quick."""
+"""Where the command starts, and its exit status. It imports next to nothing, so that a Ctrl-C
+in its first moments is handled like any other."""
 
 from __future__ import annotations
 
+import os
+import signal
 import sys
-from pathlib import Path
-from typing import Annotated, Literal
-
-import typer
-
-from dasktrain import __version__
-from dasktrain.cli.terminal import write_line
-from dasktrain.errors import DasktrainError, Interrupted
-
-app = typer.Typer(
-    name="dasktrain",
-    help="Search, train and evaluate PyTorch models on Dask, with a resume that can be trusted.",
-    no_args_is_help=True,
-    pretty_exceptions_enable=False,
-    rich_markup_mode=None,
-    context_settings={"help_option_names": ["-h", "--help"]},
-)
-
-PipelineArgument = Annotated[
-    str, typer.Argument(metavar="PIPELINE", help="A YAML or JSON file, or module:name.")
-]
-RunArgument = Annotated[
-    Path, typer.Argument(metavar="RUN", help="A run folder, or one of its .reports files.")
-]
-Out = Annotated[
-    Path | None,
-    typer.Option(
-        "--out", metavar="RUN", help="The run folder; by default runs/<name> in the project."
-    ),
-]
-Overrides = Annotated[
-    list[str] | None,
-    typer.Option("--set", metavar="KEY=VALUE", help="Change a key, as in steps.search.trials=50."),
-]
-Cpus = Annotated[
-    int | None, typer.Option("--cpus", min=1, metavar="N", help="Cores to offer; by default all.")
-]
-GpuIds = Annotated[
-    str | None, typer.Option("--gpu-ids", metavar="ID,ID", help="GPUs to offer; by default all.")
-]
-Listen = Annotated[
-    str | None,
-    typer.Option(
-        "--listen",
-        metavar="HOST:PORT",
-        help="Where nodes connect; by default as before, or else a free port on every interface.",
-    ),
-]
-Dashboard = Annotated[
-    int | None,
-    typer.Option(
-        "--dashboard", min=0, max=65535, metavar="PORT", help="Serve Dask's dashboard on loopback."
-    ),
-]
-Update = Annotated[
-    bool,
-    typer.Option("--update", help="Accept a changed pipeline; keep the trials that still apply."),
-]
-KeepResults = Annotated[
-    bool, typer.Option("--keep-results", help="Accept changed code or data; keep finished trials.")
-]
-Redo = Annotated[
-    str | None,
-    typer.Option("--redo", metavar="STEP", help="Do this step and the later ones again."),
-]
-RetryFailed = Annotated[bool, typer.Option("--retry-failed", help="Try the failed trials again.")]
-
-
-def _print_version(asked: bool) -> None:
-    if asked:
-        write_line(f"dasktrain {__version__}")
-        raise typer.Exit
-
-
-@app.callback()
-def _options(
-    version: Annotated[
-        bool,
-        typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version."),
-    ] = False,
-) -> None:
-    return
-
-
-@app.command()
-def init(folder: Annotated[Path, typer.Argument(metavar="DIR")]) -> None:
-    """Write a small working project."""
-    from dasktrain.cli.starting import write_starter
-
-    write_starter(folder)
-
-
-@app.command()
-def check(pipeline: PipelineArgument, overrides: Overrides = None) -> None:
-    """Validate a pipeline, imports and data paths included, and print the plan."""
-    from dasktrain.cli.starting import check_pipeline
-
-    check_pipeline(pipeline, overrides or [])
-
-
-@app.command()
-def run(
-    pipeline: PipelineArgument,
-    out: Out = None,
-    overrides: Overrides = None,
-    cpus: Cpus = None,
-    gpu_ids: GpuIds = None,
-    update: Update = False,
-    keep_results: KeepResults = False,
-    redo: Redo = None,
-    retry_failed: RetryFailed = False,
-    dashboard: Dashboard = None,
-    smoke: Annotated[
-        bool, typer.Option("--smoke", help="Try each step briefly, in a temporary folder.")
-    ] = False,
-) -> None:
-    """Run a pipeline on this machine, or continue it."""
-    _launch("run", **locals())
-
-
-@app.command()
-def master(
-    pipeline: PipelineArgument,
-    out: Out = None,
-    overrides: Overrides = None,
-    listen: Listen = None,
-    cpus: Cpus = None,
-    gpu_ids: GpuIds = None,
-    update: Update = False,
-    keep_results: KeepResults = False,
-    redo: Redo = None,
-    retry_failed: RetryFailed = False,
-    dashboard: Dashboard = None,
-) -> None:
-    """Run a pipeline on nodes that join, or continue it.
-
-    The master runs trials itself only if given --cpus or --gpu-ids.
-    """
-    _launch("master", **locals())
-
-
-@app.command()
-def resume(
-    out: RunArgument,
-    project: Annotated[
-        Path | None, typer.Option("--project", metavar="DIR", help="Where the project is now.")
-    ] = None,
-    listen: Listen = None,
-    cpus: Cpus = None,
-    gpu_ids: GpuIds = None,
-    keep_results: KeepResults = False,
-    redo: Redo = None,
-    retry_failed: RetryFailed = False,
-    dashboard: Dashboard = None,
-) -> None:
-    """Continue a run with its stored pipeline, code and options."""
-    _launch("run", **locals())
-
-
-def _launch(
-    mode: Literal["run", "master"],
-    *,
-    out: Path | None,
-    cpus: int | None,
-    gpu_ids: str | None,
-    keep_results: bool,
-    redo: str | None,
-    retry_failed: bool,
-    dashboard: int | None,
-    pipeline: str | None = None,
-    overrides: list[str] | None = None,
-    project: Path | None = None,
-    listen: str | None = None,
-    update: bool = False,
-    smoke: bool = False,
-) -> None:
-    from dasktrain.cli.progress import Progress
-    from dasktrain.master.launch import launch
-    from dasktrain.master.loading import load
-    from dasktrain.master.request import Choices, Options, Request
-    from dasktrain.worker.devices import parse_ids
-
-    cards = None if gpu_ids is None else parse_ids(gpu_ids)
-    request = Request(
-        written=None if pipeline is None else load(pipeline, overrides or []),
-        out=out,
-        project=project,
-        options=Options(mode=mode, cpus=cpus, gpu_ids=cards, listen=listen, dashboard=dashboard),
-        choices=Choices(
-            update=update, keep_results=keep_results, redo=redo, retry_failed=retry_failed
-        ),
-        smoke=smoke,
-    )
-    launch(request, Progress())
-
-
-@app.command()
-def worker(
-    join_file: Annotated[Path, typer.Argument(metavar="JOIN_FILE", help="The run's join.json.")],
-    cpus: Cpus = None,
-    gpu_ids: GpuIds = None,
-    scratch: Annotated[
-        Path | None,
-        typer.Option(
-            "--scratch", metavar="DIR", help="For trials' files and the cache; by default TMPDIR."
-        ),
-    ] = None,
-    cache_size: Annotated[
-        str, typer.Option("--cache-size", metavar="SIZE", help="How much the cache may hold.")
-    ] = "20GB",
-    wait: Annotated[
-        float,
-        typer.Option("--wait", min=0, metavar="SECONDS", help="How long to wait for a master."),
-    ] = 600,
-    address: Annotated[
-        str | None,
-        typer.Option(
-            "--address", metavar="HOST:PORT", help="Connect here instead, as for a tunnel."
-        ),
-    ] = None,
-) -> None:
-    """Serve a run on this node until the run ends."""
-    from dasktrain.cli.node import serve_node
-
-    serve_node(
-        join_file,
-        cpus=cpus,
-        gpu_ids=gpu_ids,
-        scratch=scratch,
-        cache_size=cache_size,
-        wait=wait,
-        address=address,
-    )
-
-
-@app.command()
-def stop(run_folder: RunArgument) -> None:
-    """Stop a run's master and its workers. The run can be resumed."""
-    from dasktrain.cli.stopping import stop_run
-
-    stop_run(run_folder)
-
-
-@app.command()
-def status(
-    run_folder: RunArgument,
-    as_json: Annotated[bool, typer.Option("--json", help="In the shape of reports.json.")] = False,
-) -> None:
-    """Show how far a run has come."""
-    from dasktrain.cli.looking import print_status
-
-    print_status(run_folder, as_json=as_json)
-
-
-@app.command()
-def ls(folder: Annotated[Path, typer.Argument(metavar="[FOLDER]")] = Path()) -> None:
-    """List the runs in a folder, and in its runs/."""
-    from dasktrain.cli.looking import list_runs
-
-    list_runs(folder)
+from collections.abc import Callable
 
 
 def main() -> None:
+    interruptible(_command)
+
+
+def _command() -> None:
+    from dasktrain.cli.commands import app
+    from dasktrain.cli.terminal import write_line
+    from dasktrain.errors import DasktrainError, Interrupted
+
     try:
         app(prog_name="dasktrain")
     except Interrupted as stopped:
@@ -274,3 +26,35 @@ def main() -> None:
     except DasktrainError as error:
         write_line(str(error), sys.stderr)
         sys.exit(error.exit_status)
+
+
+def interruptible(work: Callable[[], None]) -> None:
+    """Do a process's whole `work`. SIGINT or SIGTERM unwinds it, and exits with no traceback."""
+    # A shell starts a background job with SIGINT ignored, and means it.
+    numbers = [n for n in (signal.SIGINT, signal.SIGTERM) if signal.getsignal(n) != signal.SIG_IGN]
+    received: list[int] = []
+
+    def unwind(number: int, _: object) -> None:
+        received.append(number)
+        raise KeyboardInterrupt
+
+    def on_unraisable(unraisable: sys.UnraisableHookArgs) -> None:
+        # It struck in a finalizer, which cannot raise, and the command would go on.
+        if unraisable.exc_type is KeyboardInterrupt:
+            os._exit(128 + (received or [signal.SIGINT])[0])
+        sys.__unraisablehook__(unraisable)
+
+    try:
+        try:
+            sys.unraisablehook = on_unraisable
+            for number in numbers:
+                signal.signal(number, unwind)
+            work()
+        finally:
+            for number in numbers:
+                signal.signal(number, lambda number, _: os._exit(128 + number))
+    except BaseException as error:
+        # A library that is interrupted as it is imported may raise anything instead.
+        if received or isinstance(error, KeyboardInterrupt):
+            sys.exit(128 + (received or [signal.SIGINT])[0])
+        raise

@@ -1,20 +1,109 @@
-"""What a running master shows."""
+"""What is shown of a run as it goes: a live display on a terminal, and else a line now and then."""
 
 from __future__ import annotations
 
-from dasktrain.cli.summary import summary
-from dasktrain.cli.terminal import write_line
+import time
+from collections.abc import Callable, Sequence
+from typing import Protocol
+
+from dasktrain.cli.gauge import Gauge, Reading
+from dasktrain.cli.summary import count_done, failure, scores_of, summary, time_left
+from dasktrain.cli.terminal import can_redraw, write_line
 from dasktrain.core.run_state import RunState
 from dasktrain.store.layout import RunFolder
 from dasktrain.store.records import Describer
 
+_FIRST_PAUSE_SECONDS = 10.0
+_LONGEST_PAUSE_SECONDS = 600.0
+_TOLD_FAILURES = 20
+
+
+class Display(Protocol):
+    def say(self, text: str) -> None: ...
+
+    def draw(self, steps: Sequence[Reading], now: float) -> None: ...
+
+    def clear(self) -> None: ...
+
 
 class Progress:
+    """The master's observer. With `tells_events` it stands in for a master's own words."""
+
+    def __init__(
+        self, *, tells_events: bool = False, clock: Callable[[], float] = time.time
+    ) -> None:
+        self._tells_events = tells_events
+        self._clock = clock
+        self._display: Display | None = None
+        self._gauges: dict[str, Gauge] = {}
+        self._statuses: dict[str, str] = {}
+
+    def say(self, text: str) -> None:
+        if self._display:
+            self._display.say(text)
+        else:
+            write_line(text)
+
+    def show(self, folder: RunFolder, run: RunState) -> None:
+        if self._display is None and can_redraw():
+            from dasktrain.cli.live import LiveDisplay
+
+            self._display = LiveDisplay()
+        self._display = self._display or _PlainDisplay()
+        now = self._clock()
+        self._gauges = {name: self._gauges.get(name) or Gauge(name) for name in run.inputs.plans}
+        steps = [gauge.read(run, now) for gauge in self._gauges.values()]
+        for step in steps if self._tells_events else ():
+            self._tell(step)
+        self._display.draw(steps, now)
+
+    def _tell(self, step: Reading) -> None:
+        room = _TOLD_FAILURES - (step.failed - len(step.new_failures))
+        for trial in step.new_failures[: max(room, 0)]:
+            self.say(f"{step.name} {failure(trial)}")
+        if step.status != self._statuses.get(step.name, "unstarted"):
+            self._statuses[step.name] = step.status
+            self.say(f"{step.name}: {step.status}")
+
+    def clear(self) -> None:
+        if self._display:
+            self._display.clear()
+        self._display = None
+
+    def close(self, folder: RunFolder, run: RunState) -> None:
+        self.clear()
+        write_line("\n" + "\n".join(summary(Describer(folder, run, alive=False))))
+
+
+class _PlainDisplay:
+    """For a file or a queue's log. The longer a step runs, the rarer its lines."""
+
+    def __init__(self) -> None:
+        self._last: dict[str, tuple[float, float, object]] = {}
+        """For each step: the time of its last line, the pause until the next, and its news."""
+
     def say(self, text: str) -> None:
         write_line(text)
 
-    def show(self, folder: RunFolder, run: RunState) -> None:
+    def draw(self, steps: Sequence[Reading], now: float) -> None:
+        for step in steps:
+            if step.status != "running":
+                continue
+            then, pause, old = self._last.setdefault(step.name, (now, _FIRST_PAUSE_SECONDS, None))
+            news = (step.ended, [(trial.number, trial.epoch) for trial, _ in step.running])
+            if now - then >= pause and news != old:
+                self._last[step.name] = (now, min(1.5 * pause, _LONGEST_PAUSE_SECONDS), news)
+                write_line(_one_line(step))
+
+    def clear(self) -> None:
         return
 
-    def close(self, folder: RunFolder, run: RunState) -> None:
-        write_line("\n" + "\n".join(summary(Describer(folder, run, alive=False))))
+
+def _one_line(step: Reading) -> str:
+    parts = [f"{count_done(step)} trials", f"{len(step.running)} running"]
+    if len(step.running) == 1:
+        parts[1] += f" (epoch {step.running[0][0].epoch})"
+    parts += [f"{step.failed} failed" if step.failed else "", time_left(step)]
+    if step.best:
+        parts.append(f"best {scores_of(step.best.performance, step.objectives)}")
+    return f"{step.name}: {', '.join(filter(None, parts))}"

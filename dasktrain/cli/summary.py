@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import time
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+from dasktrain.cli.gauge import Gauge, Reading
 from dasktrain.core.trial_state import TrialState
 from dasktrain.store.records import Describer
 
 _SHOWN_KEPT = 10
 _SHOWN_FAILURES = 5
+_SHOWN_RUNNING = 32
 
 
 def duration(seconds: float) -> str:
@@ -29,6 +31,51 @@ def pairs(values: Mapping[str, Any]) -> str:
     return "  ".join(
         f"{k}={v:.4g}" if isinstance(v, float) else f"{k}={v}" for k, v in values.items()
     )
+
+
+def time_left(reading: Reading) -> str:
+    left = reading.seconds_left
+    return "" if left is None else f"{duration(max(1, round(left))).replace('.0 s', ' s')} left"
+
+
+def count_done(reading: Reading) -> str:
+    return f"{reading.ended}" + ("" if reading.total is None else f"/{reading.total}")
+
+
+def scores_of(metrics: Mapping[str, float], objectives: Mapping[str, str]) -> str:
+    """The objectives, or the first metrics where there is none."""
+    return pairs({m: metrics[m] for m in objectives or list(metrics)[:2] if m in metrics})
+
+
+def failure(trial: TrialState) -> str:
+    return f"#{trial.number} failed: {(trial.message or ' ').splitlines()[-1]}"
+
+
+def running_trials(reading: Reading, room: int) -> Iterator[str]:
+    """A line for each running trial, in at most `room` lines."""
+    shown = reading.running if len(reading.running) <= room else reading.running[: room - 1]
+    rows = []
+    for trial, epochs in shown:
+        attempt = trial.attempts[-1]
+        # Eight digits tell apart the cards that go by a UUID.
+        cards = ",".join(device[:12] for device in attempt.devices)
+        rows.append(
+            (
+                f"#{trial.number} {trial.plan.unit or ''}".rstrip(),
+                attempt.host.partition(".")[0],
+                f"GPU {cards}" if cards else "CPU",
+                f"epoch {trial.epoch}" + (f"/{epochs}" if epochs else ""),
+                scores_of(trial.last_metrics, reading.objectives),
+            )
+        )
+    yield from aligned(rows)
+    if more := len(reading.running) - len(shown):
+        yield f"and {more} more running"
+
+
+def aligned(rows: Sequence[Sequence[str]]) -> Iterator[str]:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return ("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
 
 
 def summary(describer: Describer) -> Iterator[str]:
@@ -55,14 +102,20 @@ def _step(describer: Describer, name: str) -> Iterator[str]:
     yield f"{name}: {status}, {duration(spent)}; trials: {tally or 'none'}" + (
         f" ({reused} reused)" if reused else ""
     )
+    if status == "running":
+        reading = Gauge(name).read(describer.run, time.time())
+        yield f"  {count_done(reading)} trials have ended, {time_left(reading)}".rstrip(", ")
+        yield from (f"  {line}" for line in running_trials(reading, _SHOWN_RUNNING))
     kept = describer.run.kept(name)
+    if kept and status == "running":
+        yield "  best so far:"
     for trial in kept[:_SHOWN_KEPT]:
         yield from _kept(trial, describer.run.inputs.plans[name].objectives)
     if len(kept) > _SHOWN_KEPT:
         yield f"  and {len(kept) - _SHOWN_KEPT} more kept"
     failed = [trial for trial in step.trials.values() if trial.status == "error"]
     for trial in failed[:_SHOWN_FAILURES]:
-        yield f"  #{trial.number} failed: {(trial.message or ' ').splitlines()[-1]}"
+        yield f"  {failure(trial)}"
     if len(failed) > _SHOWN_FAILURES:
         yield f"  and {len(failed) - _SHOWN_FAILURES} more failures"
 

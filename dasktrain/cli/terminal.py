@@ -15,15 +15,35 @@ def printable(text: str) -> str:
     return _CONTROL.sub(lambda found: f"\\x{ord(found[0]):02x}", text)
 
 
-def write_line(text: str, stream: TextIO | None = None) -> None:
-    stream = stream or sys.stdout
+def encodable(text: str, stream: TextIO) -> str:
     encoding = stream.encoding or "utf-8"
+    return text.encode(encoding, "backslashreplace").decode(encoding)
+
+
+def write_line(text: str, stream: TextIO | None = None) -> bool:
+    """Returns false if it finds that the reader has gone."""
+    stream = stream or sys.stdout
+    if stream is None:  # the command was started with it closed
+        return False
     try:
-        print(
-            printable(text).encode(encoding, "backslashreplace").decode(encoding),
-            file=stream,
-            flush=True,
-        )
+        print(encodable(printable(text), stream), file=stream, flush=True)
     except OSError:
-        # Whoever was reading has gone. A run goes on all the same, and master.log has it all.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+        silence(stream)
+        return False
+    return True
+
+
+def silence(stream: TextIO) -> None:
+    """Whoever was reading has gone. A run goes on all the same, and master.log has it all."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+
+
+def can_redraw() -> bool:
+    """Whether the output is a terminal that moves its cursor, and is ours to draw on."""
+    if sys.stdout is None or not sys.stdout.isatty():
+        return False
+    try:
+        in_front = os.tcgetpgrp(sys.stdout.fileno()) == os.getpgrp()
+    except OSError:  # `dasktrain.run` lends its terminal to a master in another session
+        in_front = True
+    return in_front and os.environ.get("TERM") not in ("dumb", "unknown")

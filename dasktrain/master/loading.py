@@ -55,9 +55,17 @@ def _from_module(reference: str) -> Written:
 
     read_end, write_end = os.pipe()
     command = python_command(__name__, f"send_pipeline({reference!r}, {write_end})")
-    with subprocess.Popen(command, pass_fds=[write_end]) as child, open(read_end, "rb") as pipe:
+    with (
+        # In a session of its own it does not get the user's Ctrl-C, and prints no traceback.
+        subprocess.Popen(command, pass_fds=[write_end], start_new_session=True) as child,
+        open(read_end, "rb") as pipe,
+    ):
         os.close(write_end)
-        answer = pipe.read()
+        try:
+            answer = pipe.read()
+        except BaseException:
+            child.kill()
+            raise
     if not answer:
         raise InputError(f"{reference}: importing it ended Python with status {child.returncode}")
     written: Written | str = pickle.loads(answer)
@@ -87,3 +95,5 @@ def send_pipeline(reference: str, descriptor: int) -> None:
         answer = problem if problem.startswith(reference) else f"{reference}: {problem}"
     with open(descriptor, "wb") as pipe:
         pickle.dump(answer, pipe)
+    sys.stdout.flush()
+    os._exit(0)  # a thread that the module has started must not hold up the run

@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import os
+import re
 import warnings
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
+from dasktrain.core.events import Status
 from dasktrain.errors import InputError
 from dasktrain.record import Record
 from dasktrain.results.run import open_run
 from dasktrain.spec.plain import MISSING, look_up, same
+from dasktrain.spec.settings import is_reference, suggest
 from dasktrain.spec.trainer import Trainer
 from dasktrain.store.layout import REPORTS, RunFolder
 from dasktrain.store.reading import runs_in
@@ -37,14 +40,16 @@ def find(
 ) -> list[Record]:
     """The records, of all runs in `folder`, whose desc has these settings.
 
-    Keys are dotted or nested. A value may be a function that says whether a setting will do.
+    Keys are dotted or nested. A value may be a lambda that says whether a setting will do.
     The trainer's defaults count as set. `unit` is a part of a unit's name.
 
     Example:
         dasktrain.find({"model.width": 64, "trainer.optimizer.lr": lambda lr: lr < 0.01}, "runs")
     """
     wanted = list(_dotted(settings or {}, ""))
-    found = []
+    if status not in (None, *get_args(Status)):
+        raise InputError(f'there is no status "{status}"; {suggest(status, get_args(Status))}')
+    candidates = []
     for run_folder in run_folders(folder):
         try:
             run = open_run(run_folder.root)
@@ -52,13 +57,16 @@ def find(
             warnings.warn(f"a run was skipped: {error}", stacklevel=2)
             continue
         for name in run if step is None else run.keys() & {step}:
-            found += [
+            candidates += [
                 record
                 for record in run[name].records
-                if status in (None, record.status)
-                and (unit is None or unit in (record.unit or ""))
-                and all(_has(record.desc, key, value) for key, value in wanted)
+                if status in (None, record.status) and (unit is None or unit in (record.unit or ""))
             ]
+    found = candidates
+    for key, value in wanted:
+        found = [record for record in found if _fits(_setting(record.desc, key), value)]
+        if candidates and all(_setting(record.desc, key) is MISSING for record in candidates):
+            warnings.warn(f'no record has the setting "{key}"; is it misspelt?', stacklevel=2)
     return found
 
 
@@ -70,13 +78,22 @@ def _dotted(settings: Mapping[str, Any], prefix: str) -> Iterator[tuple[str, Any
             yield prefix + key, list(value) if isinstance(value, tuple) else value
 
 
-def _has(desc: dict[str, Any], key: str, wanted: Any) -> bool:
+def _setting(desc: dict[str, Any], key: str) -> Any:
     value = look_up(desc, key)
-    if value is MISSING and "trainer" in desc:
+    if value is MISSING and "trainer" in desc and key.startswith("trainer."):
         filled = Trainer.model_validate(desc["trainer"]).model_dump(mode="json")
         value = look_up({"trainer": filled}, key)
-    if isinstance(value, dict) and isinstance(wanted, str):
-        value = value.get("type")
-    return value is not MISSING and (
-        bool(wanted(value)) if callable(wanted) else same(value, wanted)
-    )
+    return value
+
+
+def _fits(value: Any, wanted: Any) -> bool:
+    if value is MISSING:
+        return False
+    kind = value.get("type") if isinstance(value, dict) else value
+    if not callable(wanted):
+        return same(kind if isinstance(wanted, str) else value, wanted)
+    name = getattr(wanted, "__name__", "<lambda>")
+    names_code = isinstance(kind, str) and is_reference(kind)
+    if isinstance(wanted, type) or (names_code and name != "<lambda>"):  # the very model, say
+        return names_code and re.split(r"[:.]", str(kind).partition("@")[0])[-1] == name
+    return bool(wanted(value))

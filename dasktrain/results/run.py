@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+import html
 import os
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from pydantic import ValidationError
+
 from dasktrain.core.trial_state import TrialState
+from dasktrain.errors import InputError
 from dasktrain.record import Record
 from dasktrain.runner.code import ProjectCode
 from dasktrain.spec.settings import suggest
@@ -27,7 +31,14 @@ def describe(reader: RunReader) -> Describer:
     """The run as it is now. Call it again to follow a live one."""
     # In this order, a master that ends in between is not taken for one that died.
     alive = live_master(reader.folder) is not None
-    return Describer(reader.folder, reader.read(), alive)
+    run = reader.read()
+    try:
+        run.inputs.plans  # noqa: B018
+    except ValidationError as error:
+        key = ".".join(map(str, error.errors()[0]["loc"])) or "a key"
+        problem = f"this dasktrain does not understand {key} in its pipeline; install a newer one"
+        raise InputError(f"{reader.folder.root}: {problem}") from None
+    return Describer(reader.folder, run, alive)
 
 
 def open_run(path: str | os.PathLike[str]) -> Run:
@@ -39,26 +50,27 @@ def open_run(path: str | os.PathLike[str]) -> Run:
         run.dataframe()
     """
     reader = RunReader(RunFolder.find(path), tolerant=True)
-    run = Run(describe(reader))
+    run = Run(describe(reader), reader.problems)
     for step, problem in reader.problems.items():
         warnings.warn(f'step "{step}" could not be read to its end: {problem}', stacklevel=2)
     return run
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, repr=False)
 class StepResult:
     """One step of a run."""
 
     name: str
-    _describer: Describer = field(repr=False)
+    _describer: Describer
+    _problem: str | None = None
 
     @property
     def status(self) -> str:
-        return self._describer.step_status(self.name)
+        return "unreadable" if self._problem else self._describer.step_status(self.name)
 
     @property
     def message(self) -> str | None:
-        message: str | None = self._describer.step(self.name)["message"]
+        message: str | None = self._problem or self._describer.step(self.name)["message"]
         return message
 
     @cached_property
@@ -70,7 +82,8 @@ class StepResult:
     def kept(self) -> list[Record]:
         """The kept records, best first."""
         by_number = {record.worker_id: record for record in self.records}
-        return [by_number[trial.number] for trial in self._describer.run.kept(self.name)]
+        kept = self._describer.run.kept(self.name)
+        return [by_number[trial.number] for trial in kept if trial.number in by_number]
 
     @property
     def best(self) -> Record | None:
@@ -106,15 +119,34 @@ class StepResult:
         """A row for each epoch of each trial."""
         return _history_frame([self])
 
+    def __repr__(self) -> str:
+        return f"<StepResult {self.name}: {self.status}, {len(self.records)} records>"
+
     def _repr_html_(self) -> str:
-        return self.dataframe().to_html(index=False, max_rows=40, na_rep="")
+        return self._table(rows=40)
+
+    def _table(self, rows: int) -> str:
+        """The kept records first, best first."""
+        heading = f"<b>{html.escape(self.name)}</b>: {self.status}, {len(self.records)} records"
+        if not self.records:
+            return f"<p>{heading}</p>"
+        kept = {record.worker_id: place for place, record in enumerate(self.kept)}
+        frame = self.dataframe().drop(columns="step_name").dropna(axis=1, how="all")
+        frame = frame.sort_values("worker_id", key=lambda ids: ids.map(kept), kind="stable")
+        more = f" (the first {rows} are shown)" if len(frame) > rows else ""
+        return f"<p>{heading}{more}</p>{frame.head(rows).to_html(index=False, na_rep='')}"
 
     def _records(self, trials: Iterable[TrialState]) -> list[Record]:
         folder, stored = self._describer.folder, self._describer.run.inputs.stored
         fields_of = self._describer.recorder(self.name)
         records = []
         for trial in trials:
-            fields, own = fields_of(trial), folder.weights(self.name, trial)
+            try:
+                fields, own = fields_of(trial), folder.weights(self.name, trial)
+            except (ArithmeticError, LookupError, TypeError, ValueError) as error:
+                problem = f"{self.name} #{trial.number} cannot be read, and is left out: {error!r}"
+                warnings.warn(problem, stacklevel=4)
+                continue
             named = folder.root / fields["weights_file"] if own else None
             records.append(
                 Record(
@@ -133,12 +165,15 @@ class StepResult:
 class Run(Mapping[str, StepResult]):
     """A run as it was when it was opened: a mapping from the names of its steps to them."""
 
-    def __init__(self, describer: Describer) -> None:
+    def __init__(self, describer: Describer, problems: Mapping[str, str]) -> None:
         self.name: str = describer.run.inputs.pipeline.name
         self.folder: Path = describer.folder.root
         self.status: str = describer.status
         self.message: str | None = describer.run.message
-        self._steps = {name: StepResult(name, describer) for name in describer.run.inputs.plans}
+        self._steps = {
+            name: StepResult(name, describer, problems.get(name))
+            for name in describer.run.inputs.plans
+        }
 
     def __getitem__(self, name: str) -> StepResult:
         if name not in self._steps:
@@ -164,7 +199,8 @@ class Run(Mapping[str, StepResult]):
         return _history_frame(self.values())
 
     def _repr_html_(self) -> str:
-        return self.dataframe().to_html(index=False, max_rows=40, na_rep="")
+        heading = f"<p><b>{html.escape(self.name)}</b>: {self.status}</p>"
+        return heading + "".join(step._table(rows=10) for step in self.values())
 
 
 def _records_frame(steps: Iterable[StepResult]) -> pandas.DataFrame:
@@ -187,7 +223,8 @@ def _history_frame(steps: Iterable[StepResult]) -> pandas.DataFrame:
     import pandas
 
     rows = [
-        {"step_name": step.name, "worker_id": record.worker_id, **row}
+        {"step_name": step.name, "worker_id": record.worker_id}
+        | {f"performance.{k}" if k in ("step_name", "worker_id") else k: v for k, v in row.items()}
         for step in steps
         for record in step.records
         for row in record.history

@@ -6,11 +6,13 @@ import contextlib
 import functools
 import importlib
 import importlib.util
+import io
 import linecache
 import os
 import pickle
+import struct
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from importlib import machinery
 from pathlib import Path
@@ -23,6 +25,7 @@ IMPORTING = "DASKTRAIN_IMPORTING"
 """Set while a runner imports the user's modules, which must not start a run of their own."""
 OBJECTS = ".objects"
 """The folder of a snapshot that holds pickled functions and classes, one file for each."""
+_borrowed: list[ProjectCode] = []
 
 
 @dataclass(frozen=True)
@@ -40,25 +43,23 @@ class ProjectCode:
     @contextlib.contextmanager
     def borrowed(self) -> Iterator[None]:
         """Import from the snapshot for a while, in a process that has other work too."""
-        outdated = {
-            name.partition(".")[0]
-            for name, module in list(sys.modules.items())
-            if self._differs(name, module)
-        }
-
-        def take_out() -> dict[str, ModuleType]:
-            names = [name for name in sys.modules if name.partition(".")[0] in outdated]
-            return {name: sys.modules.pop(name) for name in names}
-
-        hidden = take_out()
+        # Modules refer to each other, so one that differs puts all of them in doubt.
+        loaded = self._loaded()
+        outdated = any(_differs(sys.modules[name], stored) for name, stored in loaded.items())
+        hidden = _take_out(loaded) if outdated else {}
         self._install()
+        _borrowed.append(self)
         try:
             yield
         finally:
+            _borrowed.pop()
             sys.path.remove(str(self.project))
             sys.path_hooks.remove(self._finder)
             sys.path_importer_cache.clear()
-            take_out()
+            # They stay where they are in nobody's way, so that a model can be pickled.
+            new = {k: v for k, v in self._loaded().items() if outdated or k not in loaded}
+            if outdated or any(map(self._shadows, new.values())):
+                _take_out(new)
             sys.modules.update(hidden)
 
     def _install(self) -> None:
@@ -74,15 +75,40 @@ class ProjectCode:
                 return _SnapshotFinder(stored, live)
         raise ImportError("not a folder of the snapshot")  # how a path hook declines
 
-    def _differs(self, name: str, module: ModuleType) -> bool:
-        stem = self.snapshot.joinpath(*name.split("."))
-        for stored in (stem.with_suffix(".py"), stem / "__init__.py"):
-            if stored.is_file():
-                loader = getattr(module, "__loader__", None)
-                source = getattr(loader, "stored", None) or getattr(module, "__file__", None)
-                same = source and os.path.isfile(source)
-                return not same or Path(str(source)).read_bytes() != stored.read_bytes()
-        return False
+    def _loaded(self) -> dict[str, Path]:
+        """The stored file of each imported module that the snapshot has a version of."""
+        ours = {path.stem for path in self.snapshot.glob("*")}
+        ours -= {*sys.stdlib_module_names, "__main__", "dasktrain"}
+        found = {}
+        for name in list(sys.modules):
+            if name.partition(".")[0] in ours:
+                stem = self.snapshot.joinpath(*name.split("."))
+                for file in filter(Path.is_file, (stem.with_suffix(".py"), stem / "__init__.py")):
+                    found[name] = file
+        return found
+
+    def _shadows(self, stored: Path) -> bool:
+        """Whether this process would import other code under the same name."""
+        live = (Path(entry, stored.relative_to(self.snapshot)) for entry in sys.path)
+        return any(path.is_file() and path.read_bytes() != stored.read_bytes() for path in live)
+
+
+def _take_out(modules: dict[str, Path]) -> dict[str, ModuleType]:
+    packages = {name.partition(".")[0] for name in modules}
+    names = [name for name in list(sys.modules) if name.partition(".")[0] in packages]
+    return {name: sys.modules.pop(name) for name in names}
+
+
+def _differs(module: ModuleType, stored: Path) -> bool:
+    copy = getattr(getattr(module, "__loader__", None), "stored", None)
+    source = Path(copy or getattr(module, "__file__", None) or "")
+    if not source.is_file() or source.read_bytes() != stored.read_bytes():
+        return True
+    # A notebook keeps a module while its file is edited. Its bytecode tells which one it read.
+    cached = Path(getattr(module, "__cached__", None) or "")
+    header = cached.read_bytes()[:16] if not copy and cached.is_file() else b""
+    stamp = struct.pack("<II", int(source.stat().st_mtime) % 2**32, source.stat().st_size)
+    return header[4:8] == bytes(4) and header[8:] != stamp
 
 
 class _SnapshotLoader(machinery.SourceFileLoader):
@@ -147,7 +173,11 @@ def importing() -> Iterator[None]:
 def resolve(reference: str) -> Any:
     """The object that `module:attribute` or a pickled `name@hash` stands for."""
     if ":" not in reference:
-        return _unpickle(_stored_object(reference))
+        path = _stored_object(reference)
+        if not _borrowed:
+            return _unpickle(path, None)
+        own = _defined_here(reference, _borrowed[-1].project)
+        return _unpickle(path, str(_borrowed[-1].snapshot)) if own is None else own
     module_name, _, attribute = reference.partition(":")
     if not all(part.isidentifier() for part in f"{module_name}.{attribute}".split(".")):
         raise InputError(f'"{reference}" is not an import name; write it as module:attribute')
@@ -172,6 +202,36 @@ def _stored_object(reference: str) -> Path:
     )
 
 
+def _defined_here(reference: str, project: Path) -> Any:
+    """The script's or notebook's own object, if it is still what was stored."""
+    from dasktrain.spec.pickling import Pickled
+
+    own = getattr(sys.modules["__main__"], reference.partition("@")[0], None)
+    try:
+        return own if own is not None and Pickled(own, project).reference == reference else None
+    except Exception:  # it has come to refer to what cannot be pickled, so it is another
+        return None
+
+
 @functools.cache
-def _unpickle(path: Path) -> Any:
-    return pickle.loads(path.read_bytes())
+def _unpickle(path: Path, scope: str | None) -> Any:
+    with path.open("rb") as file:
+        made_by, this = file.readline().decode().strip(), sys.implementation.cache_tag
+        if made_by != this:
+            raise InputError(f"{path.name} is bytecode of {made_by}, not of {this}; use {made_by}")
+        return (pickle.Unpickler(file) if scope is None else _Apart(file, scope)).load()
+
+
+class _Apart(pickle.Unpickler):
+    """cloudpickle knows a class by an id, and would overwrite the methods of the user's own
+    class, or of another run's, with the stored ones. Ids within a scope cannot meet those."""
+
+    def __init__(self, file: io.BufferedReader, scope: str) -> None:
+        super().__init__(file)
+        self._scope = scope
+
+    def find_class(self, module: str, name: str) -> Any:
+        found: Callable[..., Any] = super().find_class(module, name)
+        if not (module.startswith("cloudpickle") and name.startswith("_make_skeleton_")):
+            return found
+        return lambda *given: found(*given[:-2], f"{self._scope}/{given[-2]}", given[-1])

@@ -1,0 +1,144 @@
+"""`logs`."""
+
+from __future__ import annotations
+
+import re
+import sys
+import time
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from dasktrain.cli.looking import looks_at
+from dasktrain.cli.terminal import write_line
+from dasktrain.core.trial_state import TrialState
+from dasktrain.errors import InputError
+from dasktrain.results.run import describe
+from dasktrain.spec.settings import suggest
+from dasktrain.store.layout import RunFolder
+from dasktrain.store.reading import RunReader
+from dasktrain.store.records import Describer
+from dasktrain.trial_files import LOG
+
+_CHUNK_BYTES = 1 << 20
+_LINGER_SECONDS = 1.0
+"""The master may write the end of a log a moment after it has recorded the end of the trial."""
+
+
+class _Tail:
+    """The lines that a file gains."""
+
+    def __init__(self, path: Path, prefix: str = "") -> None:
+        self._path, self._prefix = path, prefix
+        self._offset = 0
+        self._rest = b""
+
+    def lines(self, *, last: bool) -> Iterator[str]:
+        """Several at a time. Unless it is the `last` call, half a line waits for its end."""
+        while chunk := self._read():
+            data = self._rest + chunk
+            end = max(data.rfind(b"\n"), data.rfind(b"\r", 0, -1)) + 1
+            end = end or (len(data) if len(data) > _CHUNK_BYTES else 0)
+            self._rest = data[end:]
+            yield from self._text(data[:end])
+        if last:
+            yield from self._text(self._rest)
+            self._rest = b""
+
+    def _read(self) -> bytes:
+        try:
+            with self._path.open("rb") as file:
+                file.seek(self._offset)
+                chunk = file.read(_CHUNK_BYTES)
+        except FileNotFoundError:
+            return b""  # nothing has been written yet
+        except OSError as error:
+            raise InputError(f"{self._path}: cannot be read: {error.strerror}") from None
+        self._offset += len(chunk)
+        return chunk
+
+    def _text(self, data: bytes) -> Iterator[str]:
+        # Each state of a progress bar, which redraws itself with "\r", becomes a line.
+        text = re.sub(r"(?m)^\r+", "", data.decode(errors="backslashreplace"))
+        if text:
+            lines = re.sub(r"\r+\n?", "\n", text).removesuffix("\n").split("\n")
+            yield "\n".join(self._prefix + line for line in lines)
+
+
+def print_logs(path: Path, step: str | None, number: int | None, *, follow: bool) -> None:
+    folder = RunFolder.find(path)
+    if step is None:
+        texts = _of_master(folder, follow)
+    else:
+        looks = looks_at(folder) if follow else [describe(RunReader(folder))]
+        texts = _of_trials(looks, step, number, follow)
+    for text in texts:
+        if not write_line(text):
+            return
+
+
+def _of_master(folder: RunFolder, follow: bool) -> Iterator[str]:
+    tail, describer = _Tail(folder.master_log), None
+    for describer in looks_at(folder) if follow else ():
+        yield from tail.lines(last=not describer.alive)
+    yield from tail.lines(last=True)
+    if describer:
+        _note_death(describer)
+
+
+def _of_trials(
+    looks: Iterable[Describer], name: str, number: int | None, follow: bool
+) -> Iterator[str]:
+    tails: dict[TrialState, _Tail] = {}
+    active: dict[TrialState, tuple[int, float]] = {}
+    """Each trial's version, and when it was last seen to run or change."""
+    busy_at = None
+    for describer in looks:
+        now = time.monotonic()
+        trials, is_over = _chosen(describer, name, number, may_wait=follow and describer.alive)
+        busy_at = now if busy_at is None or not is_over else busy_at
+        last = not (follow and describer.alive) or now - busy_at > _LINGER_SECONDS
+        for trial in trials:
+            if trial not in tails:
+                prefix = f"#{trial.number} " if number is None else ""
+                tails[trial] = _Tail(describer.folder.trial(name, trial) / LOG, prefix)
+            if trial.status == "running" or active.get(trial, (-1,))[0] != trial.version:
+                active[trial] = (trial.version, now)
+            if last or now - active[trial][1] <= 2 * _LINGER_SECONDS:
+                yield from tails[trial].lines(last=last)
+        if last:
+            if follow and not is_over:
+                _note_death(describer)
+            return
+
+
+def _chosen(
+    describer: Describer, name: str, number: int | None, *, may_wait: bool
+) -> tuple[list[TrialState], bool]:
+    """The trials to print, and whether they have all ended."""
+    run = describer.run
+    if name not in run.inputs.plans:
+        raise InputError(f'there is no step "{name}"; {suggest(name, run.inputs.plans)}')
+    step = run.steps[name]
+    # A master that has just started has yet to take up the steps that were stopped or failed.
+    is_over = run.is_finished(name)
+    if number is None:
+        return list(step.trials.values()), is_over
+    if trial := step.trials.get(number) or step.set_aside.get(number):
+        return [trial], is_over or trial.has_ended
+    if may_wait and not is_over:
+        return [], False
+    known = f"its last is {step.next_number - 1}" if step.next_number else "it has none yet"
+    raise InputError(f'step "{name}" has no trial {number}; {known}')
+
+
+def _note_death(describer: Describer) -> None:
+    if describer.status != describer.run.status:
+        write_line("the master is gone; `dasktrain resume` continues", sys.stderr)
+
+
+def step_names(path: str | Path | None) -> list[str]:
+    """For shell completion, which has no place for an error."""
+    try:
+        return list(RunReader(RunFolder.find(path or "")).read().inputs.plans)
+    except InputError:
+        return []

@@ -1,0 +1,209 @@
+"""A function or class that has no import name: its pickle, and a hash that is always the same."""
+
+from __future__ import annotations
+
+import dis
+import functools
+import hashlib
+import io
+import os
+import re
+import sys
+import sysconfig
+import types
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+# What Python, dataclasses and pickling put on a class, and what differs between processes.
+_CLASS_NOISE = {
+    *("__dict__", "__weakref__", "__module__", "__doc__", "__firstlineno__", "__slotnames__"),
+    *("_abc_impl", "__dataclass_fields__", "__dataclass_params__", "__annotations__"),
+}
+_MAIN = ("__main__", "__mp_main__")
+
+
+def short_name(value: Any) -> str:
+    return re.sub(r"\W", "", getattr(value, "__name__", type(value).__name__))
+
+
+def import_name(value: Any, project: Path) -> str | None:
+    """The name under which a runner will find this very object, if there is one."""
+    module = found = sys.modules.get(getattr(value, "__module__", None) or "")
+    qualified = getattr(value, "__qualname__", None)
+    if module is None or not isinstance(qualified, str):
+        return None
+    for part in qualified.split("."):
+        found = getattr(found, part, None)
+    same = found is value or (isinstance(value, types.MethodType) and found == value)
+    return f"{module.__name__}:{qualified}" if same and _reachable(module, project) else None
+
+
+def _reachable(module: types.ModuleType, project: Path) -> bool:
+    if module.__name__ in _MAIN:
+        return False
+    file = getattr(module, "__file__", None)
+    if file is None:
+        return True
+    root = Path(os.path.abspath(file))
+    for _ in range(module.__name__.count(".") + 1 + (root.stem == "__init__")):
+        root = root.parent
+    return (
+        module.__name__.partition(".")[0] == "dasktrain"
+        or not {"site-packages", "dist-packages"}.isdisjoint(Path(file).parts)
+        or Path(file).is_relative_to(sysconfig.get_path("stdlib"))
+        or root.resolve() == project
+    )
+
+
+class Pickled:
+    """An object by value, under the name `name@hash`.
+
+    The hash covers its code and all that it refers to, less file names, lines and addresses.
+    Its pickle would not do for that, since it differs from one process to the next.
+    """
+
+    def __init__(self, value: Any, project: Path) -> None:
+        self._value, self._project = value, project
+        self._modules: dict[str, types.ModuleType] = {}
+        """Those that a runner cannot import, and that travel by value too."""
+        self.reference = f"{short_name(value)}@{self._hash(value, {}, ())[:12]}"
+
+    def content(self) -> bytes:
+        """A line that names the Python whose bytecode it holds, and then the pickle."""
+        import cloudpickle
+
+        project, file = self._project, io.BytesIO()
+
+        class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+            def reducer_override(self, value: Any) -> Any:
+                return _own_reduction(value, project) or super().reducer_override(value)
+
+        names = self._modules.keys() - cloudpickle.list_registry_pickle_by_value()
+        for name in names:
+            cloudpickle.register_pickle_by_value(self._modules[name])
+        try:
+            file.write(f"{sys.implementation.cache_tag}\n".encode())
+            Pickler(file).dump(self._value)
+        finally:
+            for name in names:
+                cloudpickle.unregister_pickle_by_value(self._modules[name])
+        return file.getvalue()
+
+    def _hash(self, value: Any, met: dict[int, Any], above: tuple[int, ...]) -> str:
+        content = hashlib.sha256()
+        for part in self._describe(value, met, above):
+            content.update(f"{part}\0".encode() if isinstance(part, str) else part)
+        return content.hexdigest()
+
+    def _describe(
+        self, value: Any, met: dict[int, Any], above: tuple[int, ...]
+    ) -> Iterator[str | bytes | memoryview]:
+        """`met` numbers the code described so far; `above` is the data that holds `value`."""
+        if value is None or type(value) in (bool, int, float, complex, str):
+            yield repr(value)
+        elif type(value) in (bytes, memoryview):
+            yield from (f"bytes[{len(value)}]", value)
+        elif id(value) in met or id(value) in above:
+            yield f"met {met[id(value)][0]}" if id(value) in met else f"up {above.index(id(value))}"
+        elif isinstance(value, types.ModuleType):
+            yield value.__name__
+            if self._travels(value):
+                met[id(value)] = (len(met), value)
+                yield Path(str(value.__file__)).read_bytes()
+                for home in filter(None, map(_home_of, list(vars(value).values()))):
+                    yield from self._describe(home, met, above) if self._travels(home) else ()
+        elif name := import_name(value, self._project):
+            yield name
+        elif type(value) in (set, frozenset):
+            yield repr(sorted(self._hash(item, dict(met), above) for item in value))
+        else:
+            if isinstance(value, types.FunctionType | type):
+                met[id(value)] = (len(met), value)
+                self._travels(_home_of(value))
+            parts = _own_reduction(value, self._project) or _parts(value)
+            yield f"{type(value).__name__}[{len(parts)}]"
+            for part in parts:
+                yield from self._describe(part, met, (*above, id(value)))
+
+    def _travels(self, module: types.ModuleType | None) -> bool:
+        if module is None or module.__name__ in _MAIN or _reachable(module, self._project):
+            return False
+        self._modules[module.__name__] = module
+        return True
+
+
+def _home_of(value: Any) -> types.ModuleType | None:
+    if isinstance(value, types.ModuleType):
+        return value
+    code = value if isinstance(value, types.FunctionType | type) else type(value)
+    return sys.modules.get(code.__module__)
+
+
+def _own_reduction(value: Any, project: Path) -> tuple[Any, ...] | None:
+    """For what cloudpickle refuses or gets wrong."""
+    if isinstance(value, functools.cached_property):
+        return functools.cached_property, (value.func,), {"attrname": value.attrname}
+    if isinstance(value, functools._lru_cache_wrapper) and not import_name(value, project):
+        return _cached, (value.__wrapped__, value.cache_parameters())
+    # After `from random import choice`, a copy of the generator would miss the trial's seed.
+    if (owner := getattr(value, "__self__", None)) is not None and callable(value):
+        module, name = sys.modules.get(type(owner).__module__), getattr(value, "__name__", "")
+        if module and getattr(module, name, None) is value and _reachable(module, project):
+            return getattr, (module, name)
+    return None
+
+
+def _cached(function: Any, parameters: dict[str, Any]) -> Any:
+    """Stored pickles name this function, so it must stay here."""
+    return functools.lru_cache(**parameters)(function)
+
+
+def _parts(value: Any) -> list[Any]:
+    """What makes up an object that has no import name."""
+    if type(value) in (list, tuple):
+        return list(value)
+    if type(value) in (dict, types.MappingProxyType):
+        return list(value.items())
+    if isinstance(value, types.CodeType):
+        arguments = (value.co_argcount, value.co_kwonlyargcount, value.co_varnames)
+        return [value.co_code, value.co_exceptiontable, value.co_consts, value.co_names, arguments]
+    if isinstance(value, types.FunctionType):
+        used = sorted(set(_global_names(value.__code__)) & value.__globals__.keys())
+        named = {name: value.__globals__[name] for name in used}
+        defaults = (value.__defaults__, value.__kwdefaults__)
+        return [value.__code__, defaults, value.__closure__, named, vars(value)]
+    if isinstance(value, types.CellType):
+        return [] if value == types.CellType() else [value.cell_contents]
+    if isinstance(value, types.MethodType):
+        return [value.__func__, value.__self__]
+    if isinstance(value, type):
+        members = {k: v for k, v in vars(value).items() if k not in _CLASS_NOISE}
+        return [value.__name__, value.__bases__, members]
+    if isinstance(value, staticmethod | classmethod):
+        return [value.__func__]
+    if isinstance(value, property):
+        return [value.fget, value.fset]
+    if isinstance(value, types.MemberDescriptorType | types.GetSetDescriptorType):
+        return [value.__name__]
+    torch = sys.modules.get("torch")
+    if torch and isinstance(value, torch.Tensor):  # its own pickle holds its address
+        flat = value.detach().cpu().to_dense().contiguous().flatten()
+        raw = flat.view(torch.uint8).numpy() if flat.numel() else b""
+        return [str(value.dtype), tuple(value.shape), memoryview(raw)]
+    import cloudpickle
+
+    known = cloudpickle.Pickler.dispatch_table.get(type(value))
+    reduced = known(value) if known else value.__reduce_ex__(4)
+    if isinstance(reduced, str):
+        return [reduced]
+    return [list(part) if isinstance(part, Iterator) else part for part in reduced]
+
+
+def _global_names(code: types.CodeType) -> Iterator[str]:
+    for instruction in dis.get_instructions(code):
+        if instruction.opname in ("LOAD_GLOBAL", "LOAD_NAME"):
+            yield instruction.argval
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            yield from _global_names(constant)

@@ -1,0 +1,165 @@
+"""The JSON Schema of a pipeline as it is written, made from the models that validate it.
+
+The models describe a pipeline after its layers are merged. As written, any key of a step may
+be left to another layer or be unset by `null`, and several keys have a short form.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue, models_json_schema
+from pydantic_core import core_schema
+
+from dasktrain.spec import queues
+from dasktrain.spec.algorithms import PRUNERS, SAMPLERS
+from dasktrain.spec.data import DATA_TYPES, MODELS
+from dasktrain.spec.merging import DESC_KEYS
+from dasktrain.spec.pipeline import KEYS_OF_TYPE, TYPED_KEYS, PipelineSpec
+from dasktrain.spec.settings import Component, Settings
+from dasktrain.spec.space import KINDS
+from dasktrain.spec.trainer import WHOLE_TRIAL_KEYS, Trainer
+
+Schema = dict[str, Any]
+
+_TEXT: Schema = {"type": "string"}
+_NULL: Schema = {"type": "null"}
+_REFERENCE: Schema = {"type": "string", "pattern": "[:@]", "description": "module:attribute"}
+_CATALOGUES: dict[str, Mapping[str, type[Settings]]] = {
+    "model": MODELS,
+    "data": DATA_TYPES,
+    "sampler": SAMPLERS,
+    "pruner": PRUNERS,
+}
+
+
+class _AsWritten(GenerateJsonSchema):
+    def field_title_should_be_set(self, schema: Any) -> bool:
+        return False
+
+    def model_schema(self, schema: core_schema.ModelSchema) -> JsonSchemaValue:
+        found = super().model_schema(schema)
+        for key in ("title", "description"):  # they are written for the readers of the source
+            found.pop(key, None)
+        if schema["cls"].__module__ != queues.__name__:  # these have no weaker layer
+            found.pop("required", None)
+        if issubclass(schema["cls"], Component):
+            found["type"] = ["string", "object"]
+        return found
+
+
+def pipeline_schema() -> Schema:
+    built_in = [model for models in _CATALOGUES.values() for model in models.values()]
+    _, made = models_json_schema(
+        [(model, "validation") for model in dict.fromkeys((PipelineSpec, Trainer, *built_in))],
+        ref_template="#/definitions/{model}",
+        schema_generator=_AsWritten,
+    )
+    known: dict[str, Schema] = made["$defs"]
+    _write_trainer(known)
+    _write_domain(known["Domain"])
+    _write_steps(known)
+    _widen(known["ImagesData"], "size", {"type": "integer", "minimum": 1})
+    for model in DATA_TYPES.values():
+        _widen(known[model.__name__], "sep", {"enum": ["tab", "\\t"]})
+    for model in built_in:
+        known[model.__name__]["properties"]["type"] = _TEXT
+    for group in known.values():
+        properties = group.get("properties", {})
+        properties.update({key: _or_null(value) for key, value in properties.items()})
+    pipeline = known.pop("PipelineSpec")
+    pipeline["properties"]["steps"] = {"type": "array", "minItems": 1, "items": _ref("Step")}
+    return {
+        "$schema": "http://json-schema.org/draft-07/schema#",
+        "title": "dasktrain pipeline",
+        **pipeline,
+        "required": ["steps"],
+        "if": {"required": ["defaults"], "properties": {"defaults": {"required": ["type"]}}},
+        "else": {"properties": {"steps": {"items": {"required": ["type"]}}}},
+        "definitions": known,
+    }
+
+
+def _ref(name: str) -> Schema:
+    return {"$ref": f"#/definitions/{name}"}
+
+
+def _or_null(schema: Schema) -> Schema:
+    default = {"default": schema["default"]} if schema.get("default") is not None else {}
+    rest = {key: value for key, value in schema.items() if key != "default"}
+    options = rest["anyOf"] if rest.keys() == {"anyOf"} else [rest]
+    return {"anyOf": [*(one for one in options if one != _NULL), _NULL], **default}
+
+
+def _mapping_of(value: Schema) -> Schema:
+    return {"type": "object", "additionalProperties": _or_null(value)}
+
+
+def _widen(group: Schema, key: str, *short_forms: Schema) -> None:
+    group["properties"][key] = {"anyOf": [group["properties"][key], *short_forms]}
+
+
+def _component(built_in: Mapping[str, type[Settings]], others: Iterable[str] = ()) -> Schema:
+    """A built-in name has known arguments; those of the user's code are free."""
+    name = {"anyOf": [{"enum": [*built_in, *others]}, _REFERENCE]}
+    arguments = [
+        {
+            "if": {"required": ["type"], "properties": {"type": {"const": kind}}},
+            "then": _ref(model.__name__),
+        }
+        for kind, model in built_in.items()
+    ]
+    return {"anyOf": [name, {"type": "object", "properties": {"type": name}, "allOf": arguments}]}
+
+
+def _write_trainer(known: dict[str, Schema]) -> None:
+    trainer, component = known["Trainer"], _ref("Component")
+    keys = trainer["properties"]
+    for key in ("metrics", "callbacks"):
+        keys[key] = {"anyOf": [component, {"type": "array", "items": component}]}
+    keys["transform"] = keys["target_transform"] = component  # or one for each split
+    keys["loader"] = _mapping_of(_ref("Loader")) | {"properties": known["Loader"]["properties"]}
+    _widen(trainer, "compile", {"type": "boolean"})
+    stage = {key: value for key, value in keys.items() if key not in WHOLE_TRIAL_KEYS}
+    known["Stage"] = trainer | {"properties": stage}
+    listed = {"type": "array", "minItems": 1, "items": _ref("Stage")}
+    keys["stages"] = {"anyOf": [listed, _mapping_of(_ref("Stage"))]}
+
+
+def _write_domain(domain: Schema) -> None:
+    domain["oneOf"] = [{"required": [kind]} for kind in KINDS]
+    for kind in KINDS:
+        if kind != "choice":
+            domain["properties"][kind]["anyOf"][0] |= {"minItems": 2, "maxItems": 2}
+
+
+def _write_steps(known: dict[str, Schema]) -> None:
+    step = known["Step"]
+    for group in (step, known["Unit"]):
+        group["properties"] |= {key: _component(_CATALOGUES[key]) for key in ("model", "data")}
+        group["properties"] |= {"trainer": _ref("Trainer"), "function": _REFERENCE}
+        group["required"] = ["name"]
+    searchable = {"pattern": rf"^({'|'.join(DESC_KEYS)})(\.|$)"}
+    step["properties"] |= {
+        "sampler": _component(SAMPLERS),
+        "pruner": _component(PRUNERS, ["none"]),
+        "space": _mapping_of(_ref("Domain")) | {"propertyNames": searchable},
+        "keep": {"anyOf": [{"type": "integer", "minimum": 1}, {"const": "all"}]},
+    }
+    known["Resources"]["properties"]["gpus"] = {
+        "anyOf": [
+            {"const": "auto"},
+            {"type": "integer", "minimum": 0},
+            {"type": "number", "minimum": 0.01, "maximum": 1},
+        ]
+    }
+    _widen(step, "export", _TEXT)
+    known["Defaults"] = {key: value for key, value in step.items() if key != "required"}
+    step["allOf"] = [
+        {
+            "if": {"required": ["type"], "properties": {"type": {"const": kind}}},
+            "then": {"properties": dict.fromkeys(sorted(TYPED_KEYS - own), _NULL)},
+        }
+        for kind, own in KEYS_OF_TYPE.items()
+    ]
