@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, ValidationError, field_validator, model_validator
 
+from dasktrain.spec.merging import merge
 from dasktrain.spec.settings import Component, Settings, explain, refuse, suggest
 
 Count = Annotated[int, Field(ge=1)]
@@ -143,7 +144,7 @@ class Trainer(Settings):
                 changes[key] = spell_out(changes[key])
         if changes.get("scheduler", ...) is None:
             shared.pop("scheduler_interval", None)
-        return Trainer.model_validate(_merged(shared, changes))
+        return Trainer.model_validate(merge(shared, changes))
 
     @field_validator("metrics", "callbacks", mode="before")
     @classmethod
@@ -256,17 +257,3 @@ def _loader_by_split(value: Any) -> Any:
     if shared := {key: entry for key, entry in value.items() if key not in splits}:
         splits[EVERY_SPLIT] = {**(splits.get(EVERY_SPLIT) or {}), **shared}
     return splits
-
-
-def _merged(weaker: Any, stronger: Any) -> Any:
-    """A stage's changes over the shared settings, by the rules that merge a pipeline's layers."""
-    if not isinstance(weaker, Mapping):
-        return stronger
-    if isinstance(stronger, str) and stronger == weaker.get("type"):
-        return weaker
-    if not isinstance(stronger, Mapping):
-        return stronger
-    if stronger.get("type", weaker.get("type")) != weaker.get("type"):
-        return stronger
-    merged = {**weaker, **{key: _merged(weaker.get(key), new) for key, new in stronger.items()}}
-    return {key: value for key, value in merged.items() if value is not None}

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import sys
 from collections.abc import Mapping
 from typing import Any
 
@@ -58,7 +59,9 @@ class Setup:
 
     def log(self, line: str) -> None:
         if not self.place.rank:
-            print(line)
+            # A column's name must not end a trial on a node whose locale is ASCII.
+            encoding = sys.stdout.encoding or "utf-8"
+            print(line.encode(encoding, "backslashreplace").decode(encoding))
 
     def task(self, stage: Trainer) -> Task:
         wants_classes = implied_task(self.job.trainer, self.job.objectives) == "classification"

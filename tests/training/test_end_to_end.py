@@ -12,12 +12,11 @@ from tests.training.local_trial import REPOSITORY
 from tests.training.samples import reviews, stripes, write_table
 
 PREDICT = """
-import csv, json, sys
+import json, sys
 import dasktrain
-from dasktrain.training.saved import predict
 
 best = dasktrain.open_run(sys.argv[1])["test"].best
-print(json.dumps(predict(best.desc, best.weights_path, best.folder, "new.csv")))
+print(json.dumps(best.predict("new.csv")))
 """
 
 

@@ -1,5 +1,7 @@
 """Tables as people save them give the same result as a clean one, or a message with the cause."""
 
+import contextlib
+import io
 import json
 import re
 
@@ -9,7 +11,6 @@ import pytest
 import torch
 
 from dasktrain.errors import InputError, SettingError, TrialError
-from dasktrain.training.saved import predict
 from tests.training.samples import HEADER, animals, write_table
 
 ROWS = animals()
@@ -36,8 +37,7 @@ def learned_by(trial):
 
 
 def predictions(trial, rows, **options):
-    record = trial.record()
-    return predict(record.desc, record.weights_path, record.folder, rows, **options)
+    return trial.record().predict(rows, **options)
 
 
 def numbers_as(spell):
@@ -158,6 +158,13 @@ def test_columns_are_ignored_or_made_categorical_and_names_are_left_out(on_table
         ("pen", True),
     ]
     assert "no value repeats: name" in capsys.readouterr().out
+
+
+def test_names_are_logged_under_an_ascii_locale(on_table):
+    log = io.TextIOWrapper(io.BytesIO(), encoding="ascii", write_through=True)
+    with contextlib.redirect_stdout(log):
+        on_table().run()
+    assert rb"categorical columns: c\xf4te" in log.buffer.getvalue()
 
 
 def test_predictions_on_new_rows_in_any_form(on_table, tmp_path):

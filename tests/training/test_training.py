@@ -13,7 +13,6 @@ from torch import nn
 
 from dasktrain.errors import TrialError
 from dasktrain.runner.trial import Pruned
-from dasktrain.training.saved import predict
 from tests.training import project
 from tests.training.project import own
 
@@ -268,7 +267,7 @@ def test_a_factory_asks_about_the_data_and_is_loaded_without_it(trial, form):
     model = record.load_model()
     assert (model.told, model.training) == (((4,), [0, 1, 2], None), False)
     inputs = project.blobs()["val"][0]
-    guesses = predict(record.desc, record.weights_path, record.folder, inputs.double().numpy())
+    guesses = record.predict(inputs.double().numpy())
     assert guesses == model(inputs).argmax(1).tolist()
     assert torch.equal(state, torch.get_rng_state())
 
