@@ -119,12 +119,21 @@ def _epochs(records: list[Record]) -> int:
 
 def main() -> None:
     parser = argparse.ArgumentParser("python -m benchmarks.search_quality", description=__doc__)
+    parser.add_argument("--only", choices=["tpe", "asha"])
+    parser.add_argument("--seeds", type=int, help="how many (20 for TPE, 10 for ASHA)")
     parser.add_argument("--quick", action="store_true", help="tiny sizes, to try the benchmark")
-    quick = parser.parse_args().quick
-    samplers, on_samplers = compare_samplers(*((3, 15) if quick else (20, 100)))
-    print(samplers, end="\n\n", flush=True)
-    pruning, on_pruning = compare_pruning(*((2, 6, 4) if quick else (10, 32, 20)))
-    print(pruning, table_of_targets(on_samplers + on_pruning), sep="\n\n", end="\n\n")
+    arguments = parser.parse_args()
+    if arguments.seeds is not None and arguments.seeds < 3:
+        parser.error("--seeds must be 3 or more, to have quartiles")
+    quick = arguments.quick
+    seeds = arguments.seeds or (3 if quick else None)
+    cases = {
+        "tpe": lambda: compare_samplers(seeds or 20, trials=15 if quick else 100),
+        "asha": lambda: compare_pruning(seeds or 10, *((6, 4) if quick else (32, 20))),
+    }
+    for case in [arguments.only] if arguments.only else cases:
+        figures, targets = cases[case]()
+        print(figures, table_of_targets(targets), sep="\n\n", end="\n\n", flush=True)
     print(versions("dasktrain", "optuna", "torch"))
 
 
