@@ -27,3 +27,19 @@ def undisturbed(tmp_path_factory):
                 made.copy("tests/projects/fixed")
                 made.run(cpus=1)
     return shared / "undisturbed" / "runs" / "run"
+
+
+@pytest.fixture
+def fixed(project):
+    project.copy("tests/projects/fixed")
+    return project
+
+
+@pytest.fixture
+def functions(project):
+    """A project with `trials.py`, whose gates are in `functions.gates`."""
+    project.copy("tests/projects/functions")
+    project.gates = project.base / "gates"
+    project.gates.mkdir()
+    project.env["GATES"] = str(project.gates)
+    return project

@@ -195,3 +195,17 @@ def result_of(run):
 def files_of(folder):
     """Every file's bytes, to show that nothing was changed."""
     return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
+
+
+def require(*command):
+    """Skips the test unless `command` works here. CI sets a variable that fails it instead."""
+    import pytest
+
+    try:
+        tried = subprocess.run(command, capture_output=True, text=True, check=False)
+        problem = tried.returncode and (tried.stderr.strip() or f"status {tried.returncode}")
+    except FileNotFoundError as error:
+        problem = str(error)
+    if problem:
+        give_up = pytest.fail if os.environ.get("DASKTRAIN_REQUIRE_SYSTEM_TESTS") else pytest.skip
+        give_up(f"`{' '.join(command)}` does not work here: {problem}")

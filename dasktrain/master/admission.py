@@ -59,7 +59,7 @@ def admit(
     if run is None:
         return plain
     old = run.inputs
-    settings = [*changes(old.pipeline, new.pipeline), *_folder_changes(old, new)]
+    settings = [*changes(old.plans, new.plans), *_folder_changes(old, new)]
     content = list(_content_changes(old.stored, new.stored))
     if (settings or content) and not run.holds_results:
         return dataclasses.replace(plain, revision=run.revision + 1, restart=True)

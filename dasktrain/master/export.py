@@ -91,10 +91,10 @@ def _stem(export: Export, plan: StepPlan, trial: TrialState, position: int, cont
 
 
 def _stats(home: Path, trial: TrialState) -> dict[str, Any]:
-    path = home / "stats.json"
-    if "function" in trial.plan.desc or not path.exists():
+    """The trainer's stats, and under `model` what it takes to rebuild and feed the model."""
+    if "function" in trial.plan.desc:
         return {}
-    return dict(json.loads(path.read_text(), parse_constant=lambda _: None))
+    return {**(_read(home / "stats.json") or {}), "model": _read(home / "model.json")}
 
 
 def _claim(folder: Path, stem: str, suffix: str, stats: dict[str, Any]) -> Path:
@@ -117,7 +117,7 @@ def _claim(folder: Path, stem: str, suffix: str, stats: dict[str, Any]) -> Path:
 
 def _read(path: Path) -> Any:
     try:
-        return json.loads(path.read_text())
+        return json.loads(path.read_bytes(), parse_constant=lambda _: None)
     except (FileNotFoundError, ValueError):
         return None
 

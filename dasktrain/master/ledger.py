@@ -3,11 +3,9 @@
 from __future__ import annotations
 
 import asyncio
-import functools
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from datetime import datetime
-from pathlib import Path
 from typing import TypeVar
 
 from dasktrain.core import events
@@ -103,44 +101,36 @@ class Ledger:
             self.say(f"{journal.path}: dropped a torn end of {journal.dropped} bytes")
 
     def append_log(self, step: str, trial: TrialState, text: bytes) -> None:
-        self._queue(functools.partial(_append, self.folder.trial(step, trial) / LOG, text))
+        """At once, so that a log is whole by the time that its trial's end is recorded."""
+        folder = self.folder.trial(step, trial)
+        folder.mkdir(parents=True, exist_ok=True)
+        with (folder / LOG).open("ab", buffering=0) as file:
+            file.write(text)
 
     def after_sync(self, work: Callable[..., Result], *arguments: object) -> Future[Result]:
         """Have the disk thread do `work` once all events so far are safe."""
         journals = list(self._journals.values())
 
         def job() -> Result:
-            for journal in journals:
-                journal.sync()
-            return work(*arguments)
-
-        return self._queue(job)
-
-    async def synced(self) -> None:
-        """Returns once all events so far are safe, and the file work that they call for is done."""
-        await asyncio.wrap_future(self.after_sync(bool))
-
-    def _queue(self, job: Callable[[], Result]) -> Future[Result]:
-        def guarded() -> Result:
             if self._disk_error:  # what comes later may rely on what has failed
                 raise self._disk_error
             try:
-                return job()
+                for journal in journals:
+                    journal.sync()
+                return work(*arguments)
             except Exception as error:
                 self._disk_error = error
                 self._loop.call_soon_threadsafe(self.fail, error)
                 raise
 
-        return self._disk.submit(guarded)
+        return self._disk.submit(job)
+
+    async def synced(self) -> None:
+        """Returns once all events so far are safe, and the file work that they call for is done."""
+        await asyncio.wrap_future(self.after_sync(bool))
 
     def close(self) -> None:
         self._disk.shutdown()
         for journal in self._journals.values():
             journal.close()
         self._log.close()
-
-
-def _append(path: Path, text: bytes) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with path.open("ab") as file:
-        file.write(text)

@@ -187,7 +187,8 @@ class Master:
 
     async def _run_step(self, name: str, around: Surroundings) -> None:
         ledger = self._ledger
-        ledger.say(describe_step(self._run.inputs.plans[name]))
+        smoke = self._run.inputs.stored.smoke
+        ledger.say(f"{name}: trying it" if smoke else describe_step(self._run.inputs.plans[name]))
         self._step = name, StepRun(name, around)
         ending = await self._step[1].run()
         kept = [self._run.steps[name].trials[number] for number in ending.kept]

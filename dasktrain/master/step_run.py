@@ -308,12 +308,13 @@ class StepRun:
     # Telling the user
 
     def _emit(self, event: events.Event) -> None:
+        if isinstance(event, events.TrialEnded) and event.status == "error":
+            text = f"{event.message}\n".encode(errors="replace")
+            self._ledger.append_log(self._name, self._state.trials[event.number], text)
         self._ledger.record_in(self._name, event)
         say = self._ledger.say
         match event:
             case events.TrialEnded(status="error", message=str(message)):
-                trial = self._ledger.run.steps[self._name].trials[event.number]
-                self._ledger.append_log(self._name, trial, f"{message}\n".encode(errors="replace"))
                 self._failures += 1
                 tell = say if self._failures <= _SHOWN_FAILURES else self._ledger.log
                 tell(f"{self._name} #{event.number} failed: {message.splitlines()[-1]}")

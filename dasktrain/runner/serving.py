@@ -5,6 +5,7 @@ from __future__ import annotations
 import errno
 import faulthandler
 import gc
+import io
 import os
 import shutil
 import socket
@@ -24,6 +25,9 @@ _NEARLY_FULL = 1024 * 1024
 
 def serve(line: socket.socket, answers: socket.socket) -> None:
     faulthandler.enable()
+    for stream in (sys.stdout, sys.stderr):  # log.txt is UTF-8, whatever the node's locale
+        assert isinstance(stream, io.TextIOWrapper)
+        stream.reconfigure(encoding="utf-8", errors="backslashreplace")
     channel = Channel(line, answers)
     try:
         runner = _Runner(messages.receive(channel.orders), channel)

@@ -15,7 +15,8 @@ class NoArguments(Settings):
 
 class TpeSettings(Settings):
     startup_trials: Annotated[int, Field(ge=0)] = 10
-    multivariate: bool = True
+    multivariate: bool | None = None
+    """`None` leaves it to Optuna."""
 
 
 class AshaSettings(Settings):

@@ -3,44 +3,39 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
-from dasktrain.spec.pipeline import PipelineSpec
 from dasktrain.spec.plain import MISSING, same
-from dasktrain.spec.plan import source_name
+from dasktrain.spec.plan import StepPlan
 
 _FREE = {"name", "tags", "backup", "reuse", "node_timeout", "queues", "files"}
 _FREE_IN_STEP = {"timeout", "retries", "concurrency", "resources", "allow_failures", "export"}
 
 
-def changes(old: PipelineSpec, new: PipelineSpec) -> list[str]:
+def changes(old: Mapping[str, StepPlan], new: Mapping[str, StepPlan]) -> list[str]:
     """A line for each difference that can change a result, with the old and new values."""
     return list(_compare(_essence(old), _essence(new), ""))
 
 
-def _essence(pipeline: PipelineSpec) -> dict[str, Any]:
+def _essence(plans: Mapping[str, StepPlan]) -> dict[str, Any]:
     steps = {}
-    for position, step in enumerate(pipeline.steps):
+    for name, plan in plans.items():
+        step, pipeline = plan.step, plan.pipeline
         keys = step.model_dump(exclude=_FREE_IN_STEP | {"from_", "units"}, exclude_none=True)
-        keys |= step.layer | {"from": source_name(pipeline, position)}
-        keys["units"] = {
-            unit.name: {"position": place, "lane": unit.lane, **unit.layer}
-            for place, unit in enumerate(step.units or ())
+        steps[name] = keys | step.layer
+        steps[name] |= {
+            "from": plan.source and plan.source.name,
+            "sampler": plan.sampler.model_dump(),
+            # A list, since the order of objectives counts.
+            "objectives": [f"{metric}: {way}" for metric, way in plan.objectives.items()],
+            "units": {
+                unit.name: {"position": place, "lane": unit.lane, **unit.layer}
+                for place, unit in enumerate(step.units or ())
+            },
         }
-        if "objectives" in step.model_fields_set:
-            keys["objectives"] = _in_order(step.objectives)
-        if step.type == "search":
-            keys["sampler"] = keys.get("sampler", {"type": "random"})
-        steps[step.name] = keys
-    defaults = pipeline.defaults.layer | {"objectives": _in_order(pipeline.defaults.objectives)}
     top = pipeline.model_dump(exclude=_FREE | {"steps", "defaults"})
-    return top | {"defaults": defaults, "steps": steps}
-
-
-def _in_order(objectives: Any) -> list[str]:
-    """The order of objectives counts, which that of a mapping's keys would not."""
-    return [f"{metric}: {way}" for metric, way in (objectives or {}).items()]
+    return top | {"defaults": pipeline.defaults.layer, "steps": steps}
 
 
 def _compare(old: Any, new: Any, key: str) -> Iterator[str]:

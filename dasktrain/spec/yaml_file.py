@@ -86,6 +86,7 @@ class _Reader:
         self._constructor = yaml.constructor
         self._label = label
         self._count = 0
+        self._names: dict[KeyPath, object] = {}
 
     def read(self, node: Node, path: KeyPath, depth: int = 0) -> Any:
         self._count += 1
@@ -97,6 +98,8 @@ class _Reader:
         if kind not in _KNOWN:
             raise self._error(node, path, f"the tag {kind} is not supported; write plain data")
         self.places.setdefault(path, self._place(node))
+        if isinstance(node, MappingNode) and path and isinstance(path[-1], int):
+            self._names.update((path, v.value) for k, v in node.value if k.value == "name")
         if isinstance(node, SequenceNode):
             return [self.read(item, (*path, i), depth + 1) for i, item in enumerate(node.value)]
         if isinstance(node, MappingNode):
@@ -141,5 +144,7 @@ class _Reader:
         return f"{self._label}:{node.start_mark.line + 1}"
 
     def _error(self, node: Node, path: KeyPath, problem: str) -> InputError:
-        parts = (self._place(node), ".".join(map(str, path)), problem)
+        names = (self._names.get(path[: i + 1], part) for i, part in enumerate(path))
+        dotted = ".".join(str(name) for name in names if isinstance(name, str | int))
+        parts = (self._place(node), dotted, problem)
         return InputError(": ".join(part for part in parts if part))

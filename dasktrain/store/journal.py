@@ -7,6 +7,7 @@ import os
 import pickle
 import struct
 import zlib
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Literal, NoReturn
 
@@ -25,7 +26,8 @@ _PICKLE_START = bytes([0x80, _PROTOCOL])
 
 
 class DamagedReports(InputError):
-    pass
+    sound: Sequence[Event] = ()
+    """The events before the damage that no earlier read has returned."""
 
 
 def _header(kind: Kind) -> bytes:
@@ -94,12 +96,17 @@ class JournalReader:
             self._check_header(data)
             position = _HEADER.size
         found = []
-        while (content := _content_at(data, position)) is not None:
-            found.append(self._decode(content, position))
-            position += _FRAME.size + len(content)
-        if _event_follows(data, position):
-            raise self._damage(position, "a checksum is wrong, and sound events follow")
-        self.offset += position
+        try:
+            while (content := _content_at(data, position)) is not None:
+                found.append(self._decode(content, position))
+                position += _FRAME.size + len(content)
+            if _event_follows(data, position):
+                raise self._damage(position, "a checksum is wrong, and sound events follow")
+        except DamagedReports as damage:
+            damage.sound = found
+            raise
+        finally:
+            self.offset += position
         return found
 
     def _check_header(self, data: bytes) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from pathlib import Path
 
 from pydantic import ValidationError
@@ -59,10 +60,15 @@ def _of_step(path: Path, project: Path) -> list[FolderModel]:
     return models
 
 
+def _natural(file: Path) -> str:
+    """So that desc_2 comes before desc_10."""
+    return re.sub(r"\d+", lambda digits: digits[0].zfill(20), file.name)
+
+
 def _of_descs(path: Path, project: Path) -> list[FolderModel]:
     files = [
         file
-        for file in sorted(path.glob("*.json"), key=lambda file: (len(file.name), file.name))
+        for file in sorted(path.glob("*.json"), key=_natural)
         if not file.name.startswith((".", *_BESIDE_DESCS))
         and file.name not in ("reports.json", "set_aside.json")
     ]

@@ -1,5 +1,6 @@
 """Shuffling, dropout and batch norm: all that a resume has to get right."""
 
+import contextlib
 import os
 import time
 
@@ -9,6 +10,18 @@ from torch import nn
 
 PAUSE = float(os.environ.get("FIXED_PAUSE", "0"))
 """Seconds for each validation, so that a test gets to disturb a trial in the middle."""
+TICKETS = os.environ.get("FIXED_TICKETS")
+"""While this folder exists, each validation waits to take a file from it."""
+
+
+def take_ticket():
+    with contextlib.suppress(FileNotFoundError):
+        while TICKETS:
+            for name in os.listdir(TICKETS):
+                with contextlib.suppress(FileNotFoundError):
+                    return os.unlink(os.path.join(TICKETS, name))
+            time.sleep(0.02)
+    return None
 
 
 class Net(nn.Sequential):
@@ -19,6 +32,7 @@ class Net(nn.Sequential):
     def forward(self, inputs):
         if not self.training:
             time.sleep(PAUSE)
+            take_ticket()
         return super().forward(inputs)
 
 

@@ -1,0 +1,151 @@
+import pytest
+
+from dasktrain.errors import InputError
+from dasktrain.master.forecast import describe_update
+from tests.core.simulation import Crash, Simulation, bowl, outcome, pipeline, search
+from tests.core.test_decisions import fails_for, grid
+
+TRAIN = {"name": "train", "type": "train"}
+
+
+def finished(*steps, **keys):
+    simulation = Simulation(pipeline(*steps), **keys)
+    simulation.run()
+    return simulation, len(simulation.log)
+
+
+def points(run):
+    return [trial.plan.hps["params.x"] for trial in run.steps["search"].trials.values()]
+
+
+def test_a_changed_range_or_direction_is_refused_with_both_values():
+    simulation, _ = finished(search())
+    changed = search(space={"params.x": {"uniform": [0, 2]}}, objectives={"loss": "max"})
+    with pytest.raises(InputError) as refused:
+        simulation.update(pipeline(changed))
+    assert "steps.search.space.params.x.uniform: [0.0, 1.0] -> [0.0, 2.0]" in str(refused.value)
+    assert '["loss: min"] -> ["loss: max"]' in str(refused.value)
+    assert all(way in str(refused.value) for way in ("dasktrain resume", "--update", "--out"))
+
+
+def test_keys_that_change_no_result_may_change_freely():
+    simulation, mark = finished(search())
+    simulation.update(pipeline(search(timeout=5, retries=3, concurrency=1), tags=["x"])).run()
+    assert len(simulation.log) == mark + 1
+    assert simulation.state().inputs.pipeline.tags == ["x"]
+
+
+def test_a_run_without_results_takes_any_change_and_counts_from_zero():
+    simulation, _ = finished(grid([1, 2]), metrics=fails_for({1, 2}))
+    run = simulation.update(pipeline(grid([2, 3, 4])), code="two").run()
+    assert points(run) == [2, 3, 4]
+    assert run.steps["search"].kept == [1]
+
+
+@pytest.mark.parametrize("sampler", ["random", {"type": "tpe", "startup_trials": 2}])
+def test_more_trials_are_those_of_one_longer_run(sampler):
+    simulation, mark = finished(search(trials=4, sampler=sampler))
+    longer = pipeline(search(trials=8, sampler=sampler))
+    forecast = list(describe_update(simulation.update(longer, update=True).state()))
+    assert forecast == ["  search: keeps 4 trials, sets aside 0, runs 4 trials"]
+    assert outcome(simulation.run()) == outcome(Simulation(longer).run())
+    assert simulation.started("search", mark) == [4, 5, 6, 7]
+
+
+def test_a_new_choice_is_tried_and_only_new_parents_get_children():
+    simulation, mark = finished(grid([0.5, 2, 3], keep=2), TRAIN)
+    run = simulation.update(pipeline(grid([0.3, 0.5, 2, 3], keep=2), TRAIN), update=True).run()
+    assert points(run) == [0.5, 2, 3, 0.3]
+    assert (simulation.started("search", mark), simulation.started("train", mark)) == ([3], [2])
+    assert {t.plan.parent["worker_id"] for t in run.steps["train"].trials.values()} == {3, 0}
+    assert list(run.steps["train"].set_aside) == [1]
+
+
+def test_trials_outside_a_narrower_space_are_set_aside_and_can_come_back():
+    simulation, mark = finished(grid([0.3, 1, 2]))
+    run = simulation.update(pipeline(grid([1, 2])), update=True).run()
+    assert (run.steps["search"].kept, list(run.steps["search"].set_aside)) == ([1], [0])
+    assert simulation.started("search", mark) == [1], "its weights had been removed"
+    mark = len(simulation.log)
+    assert simulation.update(pipeline(grid([0.3, 1, 2])), update=True).run().steps[
+        "search"
+    ].kept == [0]
+    assert simulation.started("search", mark) == []
+
+
+def test_keeping_more_says_that_it_retrains_and_does():
+    simulation, mark = finished(search(keep=1, pruner=None))
+    simulation.update(pipeline(search(keep=3)), update=True)
+    assert "retrains 2 whose weights had been removed" in next(describe_update(simulation.state()))
+    run = simulation.run()
+    assert sorted(simulation.started("search", mark)) == sorted(run.steps["search"].kept[1:])
+    assert outcome(run) == outcome(Simulation(pipeline(search(keep=3))).run())
+
+
+def test_a_new_step_runs_alone():
+    simulation, mark = finished(search())
+    assert simulation.update(pipeline(search(), TRAIN), update=True).run().is_finished("train")
+    assert simulation.started("search", mark) == []
+
+
+def test_changed_code_needs_a_choice_and_each_record_names_its_code():
+    simulation, _ = finished(search(trials=2))
+    with pytest.raises(InputError, match=r"(?s)m\.py has changed.*--keep-results.*--redo search"):
+        simulation.update(pipeline(search(trials=3)), code="two", update=True)
+    simulation.update(pipeline(search(trials=3)), code="two", update=True, keep_results=True)
+    trials = simulation.run().steps["search"].trials.values()
+    assert [trial.snapshot for trial in trials] == ["one", "one", "two"]
+
+
+def test_a_checkpoint_is_not_loaded_under_other_code():
+    simulation = Simulation(pipeline(search(trials=1)))
+    with pytest.raises(Crash):
+        simulation.run(crash_after=6)
+    assert simulation.state().steps["search"].trials[0].checkpoint == 2
+    simulation.metrics = lambda *_: {"loss": 7}
+    run = simulation.update(pipeline(search(trials=1)), code="two", keep_results=True).run()
+    assert [row["loss"] for row in run.steps["search"].trials[0].history] == [7] * 4
+
+
+def test_redo_does_that_step_and_the_later_ones_and_deletes_no_record():
+    steps = (search(), TRAIN, {"name": "more", "type": "train"})
+    simulation, mark = finished(*steps)
+    run = simulation.update(pipeline(*steps), redo="train").run()
+    assert [simulation.started(name, mark) for name in run.steps] == [[], [0], [0]]
+    assert [trial.status for trial in run.steps["train"].archived] == ["finished"]
+    with pytest.raises(InputError, match='did you mean "train"'):
+        simulation.update(pipeline(*steps), redo="trian")
+
+
+def test_retry_failed_runs_only_those():
+    simulation, mark = finished(grid([0.3, 1, 2]), metrics=fails_for({0.3}))
+    simulation.metrics = bowl
+    assert simulation.run().steps["search"].kept == [1], "continuing alone leaves them"
+    run = simulation.update(pipeline(grid([0.3, 1, 2])), retry_failed=True).run()
+    assert (simulation.started("search", mark), run.steps["search"].kept) == ([0], [0])
+
+
+@pytest.mark.parametrize(
+    ("keys", "choices"),
+    [
+        (
+            {"trials": 9, "keep": 3, "space": {"params.x": {"uniform": [0.2, 0.9]}}},
+            {"update": True},
+        ),
+        ({}, {"redo": "search"}),
+    ],
+)
+def test_an_update_survives_a_crash_after_any_event(keys, choices):
+    def updated():
+        simulation, _ = finished(search(trials=6, keep=2, pruner="asha"), TRAIN)
+        step = search(**{"trials": 6, "keep": 2, "pruner": "asha"} | keys)
+        return simulation.update(pipeline(step, TRAIN), **choices)
+
+    whole = updated()
+    mark = len(whole.log)
+    expected = outcome(whole.run())
+    for count in range(1, len(whole.log) - mark + 1):
+        crashed = updated()
+        with pytest.raises(Crash):
+            crashed.run(crash_after=count)
+        assert outcome(crashed.run()) == expected

@@ -1,0 +1,75 @@
+import os
+
+import pytest
+
+from dasktrain.errors import InputError
+from dasktrain.wire import Offer
+from dasktrain.worker import devices
+from dasktrain.worker.devices import Cards, make_offer, parse_ids
+from dasktrain.worker.scratch import Scratch
+
+
+@pytest.fixture(autouse=True)
+def own_locks(tmp_path, monkeypatch):
+    monkeypatch.setattr(devices, "LOCKS", tmp_path)
+    monkeypatch.setenv("CUDA_DEVICE_ORDER", "PCI_BUS_ID")
+
+
+@pytest.mark.parametrize(
+    ("mask", "ids"),
+    [
+        ("4,5, 6", ("4", "5", "6")),
+        ("", ()),
+        ("-1", ()),
+        ("NoDevFiles", ()),
+        ("0,-1,1", ("0",)),
+        ("GPU-8f2e,MIG-GPU-1/2/0", ("GPU-8f2e", "MIG-GPU-1/2/0")),
+    ],
+)
+def test_the_mask_says_which_gpus_a_node_offers(monkeypatch, mask, ids):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", mask)
+    assert make_offer(1, None).gpu_ids == ids
+    assert make_offer(1, ("9",)).gpu_ids == ("9",)
+
+
+def test_a_gpu_listed_twice_is_refused():
+    with pytest.raises(InputError, match="each GPU once"):
+        parse_ids("0,0")
+
+
+@pytest.mark.parametrize(
+    ("cpus", "gpus", "slots"),
+    [(1, 0, 32), (1, 1, 4), (1, 3, 1), (1, 0.25, 16), (4, 0.25, 8), (1, 0.3, 12), (1, 5, 0)],
+)
+def test_slots_follow_the_scarcer_resource(cpus, gpus, slots):
+    assert Offer("host", 32, ("0", "1", "2", "3")).slots(cpus, gpus) == slots
+
+
+def test_shares_spread_over_cards_and_two_workers_never_get_the_same_one():
+    one, other = Cards(["0", "1"]), Cards(["1", "2"])
+    assert [one.take(0.5) for _ in range(5)] == [("0",), ("1",), ("0",), ("1",), None]
+    assert (other.take(2), other.take(1), other.take(1)) == (None, ("2",), None)
+    one.give_back(["1", "1"])
+    assert other.take(1) == ("1",)
+
+
+def test_the_cache_is_bounded_and_distrusts_a_file_that_was_written_to(tmp_path):
+    scratch = Scratch(tmp_path, cache_bytes=25)
+    for name in "abc":
+        (scratch.root / name).write_text("0123456789")
+        scratch.add_to_cache(name, scratch.root / name)
+    assert scratch.take_cached("a", scratch.new_path("use"))
+    scratch.trim_cache()
+    os.utime(scratch.root / "c")
+    assert [scratch.take_cached(name, scratch.new_path("use")) for name in "abc"] == [
+        True,
+        False,
+        False,
+    ]
+
+
+def test_what_a_killed_worker_left_is_swept_and_a_living_ones_is_not(tmp_path):
+    living, killed = Scratch(tmp_path), Scratch(tmp_path)
+    os.close(killed._lock)
+    Scratch(tmp_path)
+    assert (living.root.exists(), killed.root.exists()) == (True, False)
