@@ -66,8 +66,8 @@ class Site:
         """The ids of all the jobs in the queue."""
         return set(self.call("sh", "-c", _LISTS[self.system]).split())
 
-    def until_empty(self):
-        wait_until(lambda: not self.queued(), "the queue to be empty")
+    def until_it_holds_only(self, *jobs):
+        wait_until(lambda: self.queued() == set(jobs), f"the queue to hold only {jobs}")
 
     def submitted(self):
         """The partition of each job that the run's masters submitted, by id."""

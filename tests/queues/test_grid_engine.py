@@ -1,6 +1,7 @@
 """Against a real Grid Engine."""
 
 import signal
+import sys
 from collections import Counter
 
 from tests.harness import ROOT, wait_until
@@ -40,7 +41,7 @@ def test_a_master_in_a_job_keeps_the_shares_and_leaves_the_queue_empty(sge, proj
     project.open_gate()
     wait_until(lambda: master not in sge.queued())
     assert [step["status"] for step in project.reports()["_steps_"]] == ["finished"] * 2
-    assert sge.queued() == {stranger}
+    sge.until_it_holds_only(stranger)
 
 
 def test_each_kind_of_failing_job_is_reported_and_not_sent_for_ever(sge, project):
@@ -54,13 +55,13 @@ def test_each_kind_of_failing_job_is_reported_and_not_sent_for_ever(sge, project
             jobs=4,
         ),
     )
-    said = sge.master().ends(1).rpartition('no queue gives step "search" a node')[2]
+    said = sge.master().ends(1).partition('no queue gives step "search" a node')[2]
     assert 'unknown queue "cpus.q"' in said
     assert "no/such/activate: No such file or directory" in said
     assert "no suitable queues" in said
     assert "cannot start: Eqw" in said
     assert "/no/such/input" in said
-    assert not sge.queued()
+    sge.until_it_holds_only()
 
 
 def test_jobs_are_cancelled_when_their_settings_change_or_go(sge, project):
@@ -78,7 +79,9 @@ def test_jobs_are_cancelled_when_their_settings_change_or_go(sge, project):
     second.ends(-signal.SIGKILL)
     (new,) = sge.queued()
     assert new != old
+    ask = f"from dasktrain.master.queues.sge import SYSTEM; print(SYSTEM.why_waiting('{new}'))"
+    assert "held" in sge.call(sys.executable, "-c", ask)
 
     project.open_gate()
     sge.master("--set", "queues=null", "--cpus", 1).ends()
-    assert not sge.queued()
+    sge.until_it_holds_only()

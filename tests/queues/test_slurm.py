@@ -26,7 +26,8 @@ def until(slurm, job, condition):
 
     def met():
         ended = state(slurm, job) in ("COMPLETED", "FAILED", "CANCELLED")
-        assert (value := condition()) or not ended, (slurm.project.base / "job.log").read_text()
+        value = condition()
+        assert value or not ended, (slurm.project.base / "job.log").read_text()
         return value
 
     return wait_until(met)
@@ -50,13 +51,13 @@ def test_a_master_in_a_job_keeps_the_shares_and_continues_on_requeue(slurm, proj
 
     slurm.call("scancel", "--batch", "--signal=USR1", master)  # as Slurm does near the time limit
     until(slurm, master, lambda: state(slurm, master) == "PENDING")
-    assert slurm.queued() == {stranger, master}
+    slurm.until_it_holds_only(stranger, master)
     project.open_gate()
     slurm.call("scontrol", "update", f"JobId={master}", "StartTime=now")
     until(slurm, master, lambda: state(slurm, master) == "COMPLETED")
     assert "Continuing" in (project.base / "job.log").read_text()
     assert [record.status for record in project.open()["search"].records] == ["finished"] * 6
-    assert slurm.queued() == {stranger}
+    slurm.until_it_holds_only(stranger)
 
 
 def test_five_cancelled_jobs_and_a_killed_master_change_nothing(slurm, project):
@@ -89,31 +90,47 @@ def test_five_cancelled_jobs_and_a_killed_master_change_nothing(slurm, project):
     project.open_gate()
     slurm.call(*DASKTRAIN, "resume", project.out)
     assert list(slurm.submitted().values()) == ["gpu"] * 6
-    assert slurm.queued() == {holder}
+    slurm.until_it_holds_only(holder)
     project.cli("run", project.file, "--out", project.base / "calm")
     assert result_of(project.out) == result_of(project.base / "calm")
 
 
 def test_each_kind_of_failing_job_is_reported_and_not_sent_for_ever(slurm, project):
     slurm.call("scontrol", "create", "PartitionName=short", "Nodes=node1", "MaxTime=1")
+    needy = """
+        import os, signal
+        import on_the_head_node
+        from trials import train
+
+        if "END_THE_JOB" in os.environ:  # as an import does that needs too much memory
+            os.system("scancel $SLURM_JOB_ID")
+            signal.pause()
+    """
+    project.write("needy.py", needy)
+    (project.gates / "on_the_head_node.py").touch()
     project.pipeline(
-        project.search(9, resources={"gpus": 1}),
+        project.search(9, resources={"gpus": 1}, function="needy:train"),
         queues=queues(
             {"name": "gpus", "gpus": 1},
             {"name": "cpu", "gpus": 1, "setup": ["module load cuda"]},
             {"name": "short", "gpus": 1},
             {"name": "gpu", "gpus": 1, "gpu_variable": "NOT_SET"},
-            jobs=4,
+            {"name": "gpu,cpu", "gpus": 1, "setup": ["unset PYTHONPATH"]},
+            {"name": "cpu,gpu", "gpus": 1, "setup": ["export END_THE_JOB=1"]},
+            jobs=3,
         ),
     )
-    said = slurm.master().ends(1).rpartition('no queue gives step "search" a node')[2]
+    master = slurm.master(env={"PYTHONPATH": str(project.gates)})
+    said = master.ends(1).partition('no queue gives step "search" a node')[2]
+    assert re.search("on node1, cannot do the step: .*on_the_head_node", said)
     assert "invalid partition specified: gpus" in said
     assert "module: command not found" in said
     assert "this set-up line failed with status 127: module load cuda" in said
-    assert "in short cannot start: PENDING (PartitionTimeLimit)" in said
+    assert re.search(r"in short cannot start: PENDING \(Partition(TimeLimit|Config)", said)
     assert "asked for gpus: 1 and was told of 0; set queues.gpu_variable" in said
+    assert "in cpu,gpu ended before it began a trial: CANCELLED" in said
     assert "Traceback" not in said
-    assert not slurm.queued()
+    slurm.until_it_holds_only()
 
 
 def test_jobs_that_no_trial_needs_are_given_back_and_the_rest_end_without_a_master(slurm, project):
@@ -129,7 +146,7 @@ def test_jobs_that_no_trial_needs_are_given_back_and_the_rest_end_without_a_mast
     assert len(re.findall("giving back", master.output)) == 2
 
     slurm.signal(master, signal.SIGKILL)
-    slurm.until_empty()
+    slurm.until_it_holds_only()
     logs = [path.read_text() for path in (project.out / "logs" / "jobs").glob("*.log")]
     assert sum("no master after 3 s" in log for log in logs) == 1
 
@@ -137,10 +154,10 @@ def test_jobs_that_no_trial_needs_are_given_back_and_the_rest_end_without_a_mast
 def test_a_master_and_its_workers_share_one_allocation(slurm, project):
     project.pipeline(project.search(6))
     script = ROOT / "cluster" / "slurm-allocation.sh"
-    size = ("--ntasks-per-node=2", "--cpus-per-task=2")
+    size = ("--partition=both", "--nodes=2", "--cpus-per-task=2")
     job = submit(slurm, *size, script, project.file, project.out)
     until(slurm, job, lambda: len(project.at(0)) == 4)
-    assert Counter(seen["SLURM_PROCID"] for seen in project.at(0)) == {"0": 2, "1": 2}
+    assert Counter(seen["SLURMD_NODENAME"] for seen in project.at(0)) == {"node1": 2, "node2": 2}
     project.open_gate()
     until(slurm, job, lambda: state(slurm, job) == "COMPLETED")
     assert [record.status for record in project.open()["search"].records] == ["finished"] * 6

@@ -26,7 +26,7 @@ Result = TypeVar("Result")
 _LOOK_SECONDS = (1.0, 30.0)
 _ENDING_SECONDS = 60.0
 """A job on a dead node is never done with ending, and must not keep its place for that."""
-_CLOSE_SECONDS = 8.0
+_CLOSE_SECONDS = 6.0
 _LOG_LINES = 15
 _LOG_BYTES = 4000
 
@@ -69,8 +69,7 @@ class Jobs:
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="queue")
         self._looked = self._stirred = -float("inf")
         self._trouble: str | None = None
-        self._closing = asyncio.Lock()
-        self._closed = False
+        self._closing: asyncio.Task[None] | None = None
 
     def __iter__(self) -> Iterator[Job]:
         return iter(list(self._jobs.values()))
@@ -78,10 +77,11 @@ class Jobs:
     def __len__(self) -> int:
         return len(self._jobs)
 
-    def recall(self) -> list[Job]:
+    def recall(self) -> None:
         """Take up the jobs that an earlier master left."""
-        records = [r for name, r in self._ledger.run.jobs.items() if name not in self._jobs]
-        return [self._add(record) for record in records]
+        for name, record in self._ledger.run.jobs.items():
+            if name not in self._jobs:
+                self._add(record)
 
     def _add(self, record: events.JobSubmitted) -> Job:
         job = self._jobs[record.name] = Job(record, JobFiles(self._ledger.folder, record.name))
@@ -96,7 +96,7 @@ class Jobs:
         self._ledger.record(record)
         job = self._add(record)
         await asyncio.wrap_future(self._ledger.after_sync(_write, files.script, script))
-        if self._closed:
+        if self._closing:
             return job
         try:
             submit = system_named(system).submit
@@ -109,7 +109,7 @@ class Jobs:
         return job
 
     def _note_id(self, job: Job, job_id: str) -> None:
-        if job.record.job_id != job_id and not self._closed:
+        if job.record.job_id != job_id and not self._closing:
             job.record = dataclasses.replace(job.record, job_id=job_id)
             self._ledger.record(job.record)
 
@@ -175,32 +175,39 @@ class Jobs:
         """`what` happened to the job, with the end of its log."""
         return f"{job} {what}\n{await asyncio.to_thread(_end_of, job.files.log)}"
 
+    async def why_waiting(self, job: Job) -> str:
+        ask = system_named(job.record.system).why_waiting
+        more = job.record.job_id and await self._call(ask, job.record.job_id)
+        return f"{job.words} ({more})" if more else job.words
+
     async def close(self) -> None:
         """Cancel every job, and see it go. Those that stay are left for the next master."""
-        async with self._closing:
-            failure = self._ledger.failure
-            if self._closed or (failure.done() and isinstance(failure.result(), LockLost)):
-                return  # the jobs are then the other master's
-            self._closed = True
-            self.recall()
+        # A second signal cancels the caller, and the next caller waits for the same work.
+        self._closing = self._closing or asyncio.create_task(self._close())
+        await asyncio.shield(self._closing)
+
+    async def _close(self) -> None:
+        failure = self._ledger.failure
+        if failure.done() and isinstance(failure.result(), LockLost):
+            return  # the jobs are the other master's
+        self.recall()
+        for job in self:
+            self.cancel(job, "the run has no more use for it")
+        await self._see_off()
+        if left := [job for job in self if job.state not in ("ending", "ended")]:
+            self._ledger.say(
+                f"could not cancel {', '.join(map(str, left))}: "
+                f"{self._trouble or 'see logs/master.log'}. Without a master a job soon ends"
+            )
+        with contextlib.suppress(OSError):  # the disk is full; a later look finds them gone
             for job in self:
-                self.cancel(job, "the run has ended")
-            with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(_CLOSE_SECONDS):
-                    await self._see_off()
-            if left := [job for job in self if job.state not in ("ending", "ended")]:
-                self._ledger.say(
-                    f"could not cancel {', '.join(map(str, left))}: "
-                    f"{self._trouble or 'see logs/master.log'}. Without a master a job soon ends"
-                )
-            with contextlib.suppress(OSError):  # the disk is full; a later look finds them gone
-                for job in self:
-                    if job.state == "ended":
-                        self.forget(job, str(job.unwanted))
+                if job.state == "ended":
+                    self.forget(job, str(job.unwanted))
 
     async def _see_off(self) -> None:
         await self.look()
-        while any(job.state != "ended" for job in self):
+        deadline = time.monotonic() + _CLOSE_SECONDS
+        while any(job.state != "ended" for job in self) and time.monotonic() < deadline:
             await asyncio.sleep(0.25)
             await self.look()
 

@@ -16,6 +16,8 @@ from dask_jobqueue.sge import SGEJob
 from dasktrain.master.queues.system import QueueError, Sighting, State, System
 from dasktrain.spec.queues import Partition
 
+_REASON_LINES = 5
+
 
 class GridEngine(System):
     submit_command = (SGEJob.submit_command, "-terse")
@@ -30,8 +32,7 @@ class GridEngine(System):
     reserved_options = ("-N", "-q", "-o", "-e", "-j", "-wd", "-t", "-sync", "-clear")
 
     def header(self, name: str, partition: Partition) -> str:
-        # Without "-w e", a job that no host can ever run is accepted, and waits for good.
-        lines = ["-S /bin/bash", "-V", "-w e", "-r n"]
+        lines = ["-S /bin/bash", "-V", "-r n"]
         if partition.cores > 1 or partition.parallel_environment:
             lines.append(f"-pe {partition.parallel_environment or 'smp'} {partition.cores}")
         if partition.gpus:
@@ -39,6 +40,9 @@ class GridEngine(System):
         if partition.memory:  # it is counted for each slot
             megabytes = math.ceil(parse_bytes(partition.memory) / partition.cores / 2**20)
             lines.append(f"-l mem_free={megabytes}M")
+        else:
+            # It refuses a job that no host can ever run, but also any that asks for mem_free.
+            lines.append("-w e")
         job = SGEJob(
             job_name=name,
             queue=partition.name,
@@ -76,6 +80,13 @@ class GridEngine(System):
                 words = f"{letters} ({self._error(job_id)})" if state == "stuck" else letters
                 found[name] = Sighting(job_id, state, words)
         return found
+
+    def why_waiting(self, job_id: str) -> str:
+        try:
+            said = self.call(("qalter", "-w", "p", job_id))  # it only verifies, and alters nothing
+        except QueueError as error:  # which is how it says that no queue would do now
+            said = str(error)
+        return "; ".join(said.strip().splitlines()[-_REASON_LINES:])
 
     def _error(self, job_id: str) -> str:
         try:

@@ -18,8 +18,8 @@ _ENDED = (
     r"|TIMEOUT"
 )
 _NEVER_STARTS = (
-    r"Partition(Config|NodeLimit|TimeLimit)|BadConstraints|DependencyNeverSatisfied"
-    r"|Invalid(Account|QOS)|(Account|QOS)NotAllowed|(QOS|Assoc)Max\w+PerJob(Limit)?|QOSMin\w+"
+    r"Partition(Config.*|NodeLimit|TimeLimit)|BadConstraints|DependencyNeverSatisfied"
+    r"|InvalidQOS|(Account|QOS)NotAllowed|(QOS|Assoc)Max\w+PerJob(Limit)?|QOSMin\w+"
     r"|.*requeued.held"
 )
 
@@ -72,6 +72,8 @@ class Slurm(System):
             name, _, rest = line.partition("|")
             if name in names:
                 job_id, state, reason = rest.split("|", 2)
+                if reason == "PartitionConfig":  # it also takes the place of more telling ones
+                    reason += ": more time, cores, memory or GPUs than the partition allows"
                 words = state if reason == "None" else f"{state} ({reason})"
                 found[name] = Sighting(job_id, state_of(state, reason), words)
         return found

@@ -72,7 +72,6 @@ class QueueSupply(Supply):
         )
         """By partition and step, for jobs of no use to it; with no step, for failures to start."""
         self._wanted: _Need | None = None
-        self._closed = False
 
     def offers(self) -> list[wire.Offer]:
         return super().offers() + list(self._shapes.values())
@@ -95,7 +94,7 @@ class QueueSupply(Supply):
 
     async def run(self) -> None:
         await self._take_over()
-        while not self._closed:
+        while not self._is_over:
             self._match_nodes()
             if self._jobs.look_is_due:
                 await self._jobs.look()
@@ -106,17 +105,19 @@ class QueueSupply(Supply):
                 await asyncio.sleep(_TICK_SECONDS)
 
     async def close(self) -> None:
-        self._closed = True
         await self._jobs.close()
+
+    @property
+    def _is_over(self) -> bool:
+        return self._ledger.failure.done() or self._ledger.run.status != "running"
 
     @property
     def _need(self) -> _Need | None:
         """There is none between steps, as while one is exported."""
         wanted = self._wanted
-        over = self._closed or self._ledger.run.status != "running"
-        return (
-            None if over or not wanted or self._ledger.run.is_finished(wanted.plan.name) else wanted
-        )
+        if wanted is None or self._is_over or self._ledger.run.is_finished(wanted.plan.name):
+            return None
+        return wanted
 
     # What there is
 
@@ -151,7 +152,8 @@ class QueueSupply(Supply):
             stray.dismiss("its job has been given up")
 
     def _notice_missing_gpus(self, job: Job, node: JoinedNode) -> None:
-        if not job.unwanted and (lack := self._missing_gpus(job, node)):
+        need, lack = self._need, self._missing_gpus(job, node)
+        if lack and not job.unwanted and (not need or need.slots_on(node)):  # else it has failed
             self._ledger.say(f"{job} {lack}")
 
     def _missing_gpus(self, job: Job, node: JoinedNode) -> str | None:
@@ -170,10 +172,15 @@ class QueueSupply(Supply):
     # Asking and giving back
 
     async def _take_over(self) -> None:
-        for job in self._jobs.recall():
-            self._services[job] = _Service(attempts_before=-1)
+        self._jobs.recall()
+        await self._jobs.look()
+        attempts = self._attempts()
+        for job in self._jobs:
+            self._services[job] = _Service(attempts)
             partition = self._partitions.get(job.queue)
-            if partition and _holds(job.files.script, self._script(job.files, partition)):
+            if job.is_leaving:
+                self._jobs.cancel(job, "there was no master")
+            elif partition and _holds(job.files.script, self._script(job.files, partition)):
                 self._ledger.log(f"taking over {job}")
             else:
                 self._jobs.cancel(job, "it was submitted with other settings")
@@ -210,7 +217,7 @@ class QueueSupply(Supply):
         self._services[job] = _Service(before)
         if job.unwanted is None:
             self._ledger.say(f"submitted {job}")
-        elif not self._closed:
+        elif not self._is_over:
             cause = f"{partition.name} refused the job {files.script}: {job.unwanted}"
             self._set_back(job, None, cause)
 
@@ -256,17 +263,17 @@ class QueueSupply(Supply):
             if job.state == "running":
                 self._ledger.say(await self._jobs.account(job, "runs, but has not joined"))
             else:
-                self._ledger.say(f"{job} still waits: {job.words}")
+                self._ledger.say(f"{job} still waits: {await self._jobs.why_waiting(job)}")
 
     async def _judge_end(self, job: Job, service: _Service, need: _Need | None) -> None:
         words = f": {job.words}" if job.words else ""
-        if not service.has_joined and service.attempts_before >= 0:
+        if not service.has_joined:
             cause = await self._jobs.account(job, f"ended before it joined{words}")
             self._set_back(job, None, cause)
         elif need and service.attempts_before == self._attempts():
             cause = await self._jobs.account(job, f"ended before it began a trial{words}")
             self._set_back(job, need.plan.name, cause)
-        elif service.has_joined:
+        else:
             self._ledger.say(f"{job} has ended{words}")
             for record in self._records(job.queue, need) if need else ():
                 record.clear()
@@ -283,7 +290,7 @@ class QueueSupply(Supply):
         (self._ledger.say if counted else self._ledger.log)(cause)
         if counted and record.given_up:
             self._ledger.say(f"no more jobs go to {job.queue}: {record.count} tries have failed")
-        self._cancel(job, cause.splitlines()[0])
+        self._cancel(job, "it failed")
 
     def _records(self, partition: str, need: _Need) -> list[planning.Setbacks]:
         return [self._setbacks[partition, step] for step in (None, need.plan.name)]
@@ -302,7 +309,7 @@ class AfterQueues(Supply):
         self._jobs = Jobs(ledger)
 
     async def run(self) -> None:
-        await asyncio.shield(self._jobs.close())
+        await self._jobs.close()
 
     async def close(self) -> None:
         await self._jobs.close()

@@ -62,6 +62,10 @@ class System(abc.ABC):
     def look(self, names: Collection[str]) -> dict[str, Sighting]:
         """Those of this user's jobs that have one of `names`."""
 
+    def why_waiting(self, job_id: str) -> str:
+        """What more the queue has to say of a waiting job than a look tells."""
+        return ""
+
     def cards(self, partition: Partition) -> str:
         """A shell expansion that lists a job's GPUs, where `gpu_variable` is not set."""
         return "${CUDA_VISIBLE_DEVICES-}"

@@ -5,8 +5,8 @@
 #$ -j y
 #$ -S /bin/bash
 #$ -V
-#$ -w e
 #$ -r n
+#$ -w e
 PATH=${SGE_O_PATH:-$PATH}
 
 exec '/my venv/bin/python' -P -m dasktrain.cli.job '/it'"'"'s a $run/join.json' \

@@ -6,7 +6,6 @@
 #$ -j y
 #$ -S /bin/bash
 #$ -V
-#$ -w e
 #$ -r n
 #$ -pe smp 8
 #$ -l a100=2
