@@ -3,6 +3,7 @@
 import contextlib
 import os
 import re
+import signal
 import tempfile
 import threading
 import time
@@ -51,8 +52,8 @@ class Cost:
         return float(after - before)
 
 
-def measure(start: Callable[[], Command]) -> Cost:
-    """From the call of `start` to the exit of its process, which must succeed."""
+def measure(start: Callable[[], Command], patience: float = 600) -> Cost:
+    """From the call of `start` to the exit of its process, which must succeed in time."""
     began = time.perf_counter()
     command = start()
     process = psutil.Process(command.pid)
@@ -62,6 +63,10 @@ def measure(start: Callable[[], Command]) -> Cost:
     waiter.start()
     kibibytes, cpu_by_time = 0, {}
     while waiter.is_alive():
+        if time.perf_counter() - began > patience:
+            os.kill(command.pid, signal.SIGKILL)
+            waiter.join()
+            raise Unmeasurable(f"it had not ended after {patience:g} s:\n{command.output[-3000:]}")
         facts = Path(f"/proc/{command.pid}/status").read_text()
         if peak := re.search(r"VmHWM:\s*(\d+)", facts):
             kibibytes = int(peak[1])
@@ -70,7 +75,7 @@ def measure(start: Callable[[], Command]) -> Cost:
         waiter.join(_SAMPLE_SECONDS)
     seconds = time.perf_counter() - began
     if status := command.process.wait():
-        raise Unmeasurable(f"{command.process.args} exited with {status}:\n{command.output}")
+        raise Unmeasurable(f"it exited with {status}:\n{command.output[-3000:]}")
     return Cost(seconds=seconds, peak_megabytes=kibibytes * 1024 / 1e6, cpu_by_time=cpu_by_time)
 
 

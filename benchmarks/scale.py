@@ -84,7 +84,7 @@ class Sleepers:
                     "pruner": self.pruner,
                 }
             )
-            master = measure(lambda: self._start(project))
+            master = measure(lambda: self._start(project), patience=240)
             records = finished_records(project, self.trials)
         naps = sorted((nap["began"], nap["runner"]) for r in records for nap in r.history)
         if len(naps) != self.trials * self.naps:

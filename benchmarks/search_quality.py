@@ -21,7 +21,7 @@ def searches(source: str, seeds: int, **step: Any) -> list[list[Record]]:
     step |= {"type": "search", "concurrency": 1}
     with fresh_project(source) as project:
         project.pipeline(*({"name": name, **step} for name in names))
-        measure(lambda: project.start_run(cpus=1))
+        measure(lambda: project.start_run(cpus=1), patience=120 * seeds)
         run = project.open()
         found = [run[name].records for name in names]
     for records in found:

@@ -5,6 +5,7 @@ Each result goes to stderr as it comes, and the tables go to stdout as Markdown.
 
 import argparse
 import functools
+import signal
 import sys
 from collections.abc import Collection
 
@@ -58,6 +59,7 @@ def _arguments() -> argparse.Namespace:
 def main() -> int:
     """A missed target is a result. Only a case that could not be measured is a failure."""
     arguments = _arguments()
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that it cleans up
     say = functools.partial(print, end="\n\n", flush=True)
     contestants = [who for who in NAMES if who not in arguments.without]
     if set(RAYS) & set(contestants) and (reason := why_ray_cannot_run()):
