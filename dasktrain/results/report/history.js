@@ -5,7 +5,9 @@ const SHOWN_FAILURES = 50;
 
 function lineageCard() {
   const trials = run.steps.flatMap((step) => step.trials);
-  const ends = run.steps.toReversed().flatMap((s) => s.trials.filter((t) => t.from && !t.children.length));
+  const ends = run.steps
+    .toReversed()
+    .flatMap((s) => s.trials.filter((t) => t.from && !t.children.length));
   if (!ends.length) return null;
   const shown = new Set();
   for (let trial of ends.slice(0, LINEAGE_ROWS)) {
@@ -41,11 +43,15 @@ function lineageCard() {
       textposition: "top center",
       textfont: { color: colour("text") },
     }));
-    const heading = ({ name, objectives: [first] }) => `<b>${label(name)}</b>${first ? `<br>${label(first[0])}` : ""}`;
+    const heading = ({ name, objectives: [first] }) =>
+      `<b>${label(name)}</b>${first ? `<br>${label(first[0])}` : ""}`;
     const ticks = { tickvals: steps.map((_, i) => i), ticktext: steps.map(heading), side: "top" };
     const xaxis = axis("", { ...ticks, range: [-0.3, steps.length - 0.7], showgrid: false });
     const yaxis = { visible: false, range: [rows - 0.6, -0.9] };
-    return [[links, ...nodes], { xaxis, yaxis, showlegend: false, margin: { l: 8, r: 8, t: 40, b: 8 } }];
+    return [
+      [links, ...nodes],
+      { xaxis, yaxis, showlegend: false, margin: { l: 8, r: 8, t: 40, b: 8 } },
+    ];
   });
   const cut = `The best ${LINEAGE_ROWS} of ${ends.length} lines. The tables give every trial's parent.`;
   return card("Which trial came from which", null, drawn, ends.length > LINEAGE_ROWS && note(cut));
@@ -56,7 +62,8 @@ function timelineCard() {
   const bars = rows.flatMap((row) => row.bars);
   if (!bars.length) return null;
   const [start, end] = [least(bars.map((bar) => bar.start)), most(bars.map((bar) => bar.end))];
-  const [unit, seconds] = end > 7200 ? ["hours", 3600] : end > 300 ? ["minutes", 60] : ["seconds", 1];
+  const [unit, seconds] =
+    end > 7200 ? ["hours", 3600] : end > 300 ? ["minutes", 60] : ["seconds", 1];
   const busy = (some) => sum(some.map((bar) => bar.end - bar.start)) / (end - start || 1);
   const percent = (share) => `${Math.round(100 * share)}%`;
   const places = new Map(rows.map((row, place) => [row, place]));
@@ -100,15 +107,42 @@ function timelineCard() {
       at: least(own.map((bar) => bar.start)) / seconds,
     }));
     const line = { color: colour("quiet"), width: 1, dash: "dot" };
-    const shapes = beginnings.map(({ at }) => ({ type: "line", x0: at, x1: at, y0: -1.1, y1: rows.length - 0.5, line }));
-    const annotations = beginnings.map(({ name, at }) => ({ text: label(name, 24), x: at, y: -0.8, xanchor: "left", showarrow: false }));
-    const ticktext = rows.map((row) => `${label(row.place)}, slot ${row.slot + 1} (${percent(busy(row.bars))} busy)`);
-    const yaxis = axis("", { tickvals: [...places.values()], ticktext, range: [rows.length - 0.5, -1.2], showgrid: false });
+    const shapes = beginnings.map(({ at }) => ({
+      type: "line",
+      x0: at,
+      x1: at,
+      y0: -1.1,
+      y1: rows.length - 0.5,
+      line,
+    }));
+    const annotations = beginnings.map(({ name, at }) => ({
+      text: label(name, 24),
+      x: at,
+      y: -0.8,
+      xanchor: "left",
+      showarrow: false,
+    }));
+    const ticktext = rows.map(
+      (row) => `${label(row.place)}, slot ${row.slot + 1} (${percent(busy(row.bars))} busy)`,
+    );
+    const yaxis = axis("", {
+      tickvals: [...places.values()],
+      ticktext,
+      range: [rows.length - 0.5, -1.2],
+      showgrid: false,
+    });
     const xaxis = axis(`${unit} since the run began`);
-    return [[...traces, crosses], { xaxis, yaxis, shapes, annotations, barmode: "overlay", showlegend: true }];
+    return [
+      [...traces, crosses],
+      { xaxis, yaxis, shapes, annotations, barmode: "overlay", showlegend: true },
+    ];
   });
   const idle = `${percent(1 - busy(bars) / rows.length)} idle`;
-  return card("Attempts on each slot", quiet(lost.length ? `${idle}; ✕ marks a lost attempt` : idle), drawn);
+  return card(
+    "Attempts on each slot",
+    quiet(lost.length ? `${idle}; ✕ marks a lost attempt` : idle),
+    drawn,
+  );
 }
 
 // Trials that failed for one reason are listed together, under the traceback of the first.
@@ -118,20 +152,46 @@ function failureCards() {
   );
   const causes = [...grouped(failed, (trial) => lastLine(trial.message ?? ""))];
   const listed = causes.slice(0, SHOWN_FAILURES).map(([cause, trials], i) => {
-    const summary = element("summary", {}, element("code", {}, cause), " ", quiet(count(trials.length, "trial")));
-    return element("details", { open: i < 3 }, summary, trialLinks(trials), element("pre", {}, trials[0].message));
+    const summary = element(
+      "summary",
+      {},
+      element("code", {}, cause),
+      " ",
+      quiet(count(trials.length, "trial")),
+    );
+    return element(
+      "details",
+      { open: i < 3 },
+      summary,
+      trialLinks(trials),
+      element("pre", {}, trials[0].message),
+    );
   });
   const more = causes.length - listed.length;
   const lost = run.timeline.flatMap((row) => row.bars.filter((bar) => bar.why && bar.trial));
   const lostColumns = [
     { name: "trial", value: nameOf, show: (bar) => trialLink(bar.trial, nameOf(bar)) },
-    { name: "lost at", value: (bar) => bar.end, show: (bar) => clock(run.start + bar.end), left: true },
+    {
+      name: "lost at",
+      value: (bar) => bar.end,
+      show: (bar) => clock(run.start + bar.end),
+      left: true,
+    },
     { name: "on", value: (bar) => bar.row.place },
     { name: "why", value: (bar) => bar.why },
   ];
-  const cut = more > 0 && note(`And ${count(more, "other cause")}: filter a table of trials by "error".`);
+  const cut =
+    more > 0 && note(`And ${count(more, "other cause")}: filter a table of trials by "error".`);
   return [
     failed.length > 0 && card(count(failed.length, "failed trial"), null, listed, cut),
-    lost.length > 0 && card(count(lost.length, "lost attempt"), null, table(lostColumns, lost.sort((a, b) => a.end - b.end))),
+    lost.length > 0 &&
+      card(
+        count(lost.length, "lost attempt"),
+        null,
+        table(
+          lostColumns,
+          lost.sort((a, b) => a.end - b.end),
+        ),
+      ),
   ];
 }

@@ -6,7 +6,9 @@ const goal = (step) => step.objectives.map(([metric, way]) => `${way} ${metric}`
 
 function tally(step) {
   const groups = [...grouped(step.trials, (trial) => trial.status)];
-  const counts = groups.map(([status, { length }]) => `${length} ${status === "error" ? "failed" : status}`);
+  const counts = groups.map(
+    ([status, { length }]) => `${length} ${status === "error" ? "failed" : status}`,
+  );
   return counts.join(", ") || "no trials yet";
 }
 

@@ -6,19 +6,35 @@ const NAMED_CURVES = ["#e8780c", "#7c3aed", "#0f9d6b", "#db2777", "#0891b2", "#a
 // Plotly reads its labels as HTML. Hover texts do not go through it: see `showTooltip`.
 function label(text, length = 40) {
   const letters = [...String(text)];
-  const short = letters.length > length ? `${letters.slice(0, length - 1).join("")}…` : String(text);
+  const short =
+    letters.length > length ? `${letters.slice(0, length - 1).join("")}…` : String(text);
   return short.replaceAll("&", "&amp;").replaceAll("<", "&lt;").replaceAll(">", "&gt;");
 }
 
 function axis(title, more) {
-  const lines = { gridcolor: colour("line"), zeroline: false, automargin: true };
+  const lines = { gridcolor: colour("line"), nticks: 8, zeroline: false, automargin: true };
   const text = label(title, 60);
   const numbers = { type: "linear", exponentformat: "power", minorloglabels: "complete" };
   return { title: { text, standoff: 8 }, ...numbers, ...lines, ...more };
 }
 
+// One plot is drawn at a time, and the page answers the reader in between.
+const queue = new Set();
+
+function drawNext() {
+  const [holder] = queue;
+  queue.delete(holder);
+  if (queue.size) setTimeout(drawNext, 10);
+  if (holder.isConnected) holder.draw();
+}
+
+function enqueue(holder) {
+  if (!queue.size) setTimeout(drawNext);
+  queue.add(holder);
+}
+
 const nearing = new IntersectionObserver(
-  (entries) => entries.forEach((entry) => entry.isIntersecting && entry.target.draw()),
+  (entries) => entries.forEach((entry) => entry.isIntersecting && enqueue(entry.target)),
   { rootMargin: "200px" },
 );
 
@@ -41,14 +57,22 @@ function plot(kind, { height = 280, points }, make) {
       {
         height,
         margin: { l: 50, r: 12, t: 36, b: 40 },
-        font: { family: getComputedStyle(document.body).fontFamily, size: 12, color: colour("quiet") },
+        font: {
+          family: getComputedStyle(document.body).fontFamily,
+          size: 12,
+          color: colour("quiet"),
+        },
         paper_bgcolor: colour("card"),
         plot_bgcolor: colour("card"),
         hovermode: "closest",
         legend: { orientation: "h", x: 0, y: 1, yanchor: "bottom", traceorder: "reversed" },
         ...layout,
       },
-      { responsive: true, displaylogo: false, modeBarButtons: [["toImage", "zoom2d", "pan2d", "resetScale2d"]] },
+      {
+        responsive: true,
+        displaylogo: false,
+        modeBarButtons: [["toImage", "zoom2d", "pan2d", "resetScale2d"]],
+      },
     );
     if (!isFirst) return;
     holder.on("plotly_hover", (hover) => {
@@ -58,8 +82,8 @@ function plot(kind, { height = 280, points }, make) {
     holder.on("plotly_unhover", hideTooltip);
     holder.on("plotly_click", (click) => itemAt(click).trial && showTrial(itemAt(click).trial));
   };
-  holder.redraw = () => traces && holder.draw();
-  points > MANY_POINTS ? nearing.observe(holder) : setTimeout(() => holder.isConnected && holder.draw());
+  holder.redraw = () => (points > MANY_POINTS ? nearing.observe(holder) : enqueue(holder));
+  holder.redraw();
   return holder;
 }
 
@@ -79,7 +103,11 @@ function dots(trials, x, y) {
     x: group.map(x),
     y: group.map(y),
     items: group.map((trial) => ({ trial })),
-    marker: { color: colour(name), size: name === "kept" ? 10 : small ? 4 : 7, opacity: name === "kept" ? 1 : 0.7 },
+    marker: {
+      color: colour(name),
+      size: name === "kept" ? 10 : small ? 4 : 7,
+      opacity: name === "kept" ? 1 : 0.7,
+    },
   }));
 }
 
@@ -93,14 +121,23 @@ function curvesCard(step, trials) {
   const scale = scaleChoice(() => drawn.redraw());
 
   function lines(name, group, line, opacity) {
-    const [curves, singles] = ["lines", "markers"].map((mode) => (
-      { name, legendgroup: name, mode, x: [], y: [], items: [], line, opacity }
-    ));
+    const [curves, singles] = ["lines", "markers"].map((mode) => ({
+      name,
+      legendgroup: name,
+      mode,
+      x: [],
+      y: [],
+      items: [],
+      line,
+      opacity,
+    }));
     for (const trial of group) {
       const explain = ({ x, y }) => trialSummary(trial, [[`at epoch ${x}`, y]]);
       const item = { trial, explain };
       const values = trial.curve[metric.selectedIndex + 1];
-      const known = trial.curve[0].map((epoch, i) => [epoch, values[i]]).filter(([, y]) => y !== null);
+      const known = trial.curve[0]
+        .map((epoch, i) => [epoch, values[i]])
+        .filter(([, y]) => y !== null);
       const trace = known.length > 1 ? curves : singles;
       for (const [x, y] of known.length > 1 ? [...known, [null, null]] : known) {
         trace.x.push(x);
@@ -108,7 +145,10 @@ function curvesCard(step, trials) {
         trace.items.push(item);
       }
     }
-    return [curves, { ...singles, marker: { color: line.color, size: 5 }, showlegend: !curves.x.length }];
+    return [
+      curves,
+      { ...singles, marker: { color: line.color, size: 5 }, showlegend: !curves.x.length },
+    ];
   }
   const lastEpoch = most(shown.map((trial) => trial.curve[0].at(-1)));
   const drawn = plot("curves", { points: shown.length }, () => {
@@ -116,14 +156,20 @@ function curvesCard(step, trials) {
     const others = layers(shown.filter((trial) => !named.includes(trial)));
     const opacity = shown.length > 300 ? 0.3 : 0.6;
     const traces = [
-      ...others.flatMap(([name, group]) => lines(name, group, { color: colour(name), width: 1.2 }, opacity)),
-      ...named.map((t, i) => lines(`#${t.number}`, [t], { color: NAMED_CURVES[i], width: 2.2 }, 1)).reverse().flat(),
+      ...others.flatMap(([name, group]) =>
+        lines(name, group, { color: colour(name), width: 1.2 }, opacity),
+      ),
+      ...named
+        .map((t, i) => lines(`#${t.number}`, [t], { color: NAMED_CURVES[i], width: 2.2 }, 1))
+        .reverse()
+        .flat(),
     ];
     const yaxis = axis(step.curveMetrics[metric.selectedIndex], { type: scale.value });
     return [traces, { xaxis: axis("epoch", lastEpoch < 8 ? { dtick: 1 } : {}), yaxis }];
   });
   const all = trials.filter((trial) => trial.curve || trial.epoch).length;
-  const cut = shown.length < all && note(`The best ${shown.length} of ${all}. TensorBoard has them all.`);
+  const cut =
+    shown.length < all && note(`The best ${shown.length} of ${all}. TensorBoard has them all.`);
   return card("Learning curves", [metric, scale], drawn, cut);
 }
 
@@ -137,12 +183,20 @@ function progressCard(step) {
     const best = { name: "best so far", mode: "lines", x: [], y: [], line };
     const better = way === "max" ? Math.max : Math.min;
     for (const { number, status, scores } of trials) {
-      const counts = status === "finished" && step.objectives.every((_, i) => Number.isFinite(scores[i]));
+      const counts =
+        status === "finished" && step.objectives.every((_, i) => Number.isFinite(scores[i]));
       if (!counts && !best.y.length) continue;
       best.x.push(number);
       best.y.push(counts ? better(scores[0], best.y.at(-1) ?? scores[0]) : best.y.at(-1));
     }
-    const traces = [best, ...dots(trials, (trial) => trial.number, (trial) => trial.scores[0])];
+    const traces = [
+      best,
+      ...dots(
+        trials,
+        (trial) => trial.number,
+        (trial) => trial.scores[0],
+      ),
+    ];
     const xaxis = axis("trial", trials.length < 8 ? { dtick: 1 } : {});
     return [traces, { xaxis, yaxis: axis(metric, { type: scale.value }) }];
   });
@@ -172,7 +226,11 @@ function parametersCard(step) {
       return [traces, { xaxis, yaxis, showlegend: i === 0 }];
     }),
   );
-  return card("Score against each parameter", [metric, scale], element("div", { className: "many" }, plots));
+  return card(
+    "Score against each parameter",
+    [metric, scale],
+    element("div", { className: "many" }, plots),
+  );
 }
 
 function paretoCard(step) {

@@ -5,7 +5,8 @@ const collator = new Intl.Collator("en", { numeric: true });
 
 // Missing values and NaN come last in both directions.
 function ordering(column, sign) {
-  const kind = (value) => (value == null ? 3 : value === "NaN" ? 2 : typeof value === "number" ? 0 : 1);
+  const kind = (value) =>
+    value == null ? 3 : value === "NaN" ? 2 : typeof value === "number" ? 0 : 1;
   return (one, other) => {
     const [a, b] = [column.value(one), column.value(other)];
     return kind(a) - kind(b) || sign * (kind(a) ? collator.compare(a, b) : a - b);
@@ -29,7 +30,13 @@ function table(allColumns, allRows) {
   }
   function extend() {
     for (const row of rows.slice(body.rows.length, body.rows.length + ROWS_AT_ONCE)) {
-      body.append(element("tr", {}, columns.map((column, i) => cell(row, column, i))));
+      body.append(
+        element(
+          "tr",
+          {},
+          columns.map((column, i) => cell(row, column, i)),
+        ),
+      );
     }
   }
   function refill() {
@@ -54,9 +61,13 @@ function table(allColumns, allRows) {
   });
   const head = element("thead", {}, element("tr", {}, headings));
   const holder = element("div", { className: "scroll" }, element("table", {}, head, body));
-  holder.onscroll = () => holder.scrollHeight - holder.scrollTop < 2 * holder.clientHeight && extend();
+  holder.onscroll = () =>
+    holder.scrollHeight - holder.scrollTop < 2 * holder.clientHeight && extend();
   holder.search = (text) => {
-    const has = (row, column) => String(column.value(row) ?? "").toLowerCase().includes(text);
+    const has = (row, column) =>
+      String(column.value(row) ?? "")
+        .toLowerCase()
+        .includes(text);
     wanted = (row) => columns.some((column) => has(row, column));
     return refill();
   };
@@ -73,7 +84,8 @@ function metricColumns(step) {
   }));
 }
 
-const hpColumns = (step) => step.hps.map(({ name }, i) => ({ name, value: (trial) => trial.hps[i] }));
+const hpColumns = (step) =>
+  step.hps.map(({ name }, i) => ({ name, value: (trial) => trial.hps[i] }));
 const trialColumn = { name: "trial", value: (trial) => trial.number, show: trialLink, left: true };
 const unitColumn = { name: "unit", value: (trial) => trial.unit };
 const parentColumn = {
@@ -95,8 +107,15 @@ function trialsCard(step) {
       parentColumn,
       { name: "repeat", value: (trial) => (repeated ? trial.repeat : null) },
       { name: "epochs", value: (trial) => trial.epoch || null },
-      { name: "time", value: (t) => (t.attempts.length ? secondsOf(t) : null), show: (t) => duration(secondsOf(t)) },
-      { name: "attempts", value: (trial) => (trial.attempts.length > 1 ? trial.attempts.length : null) },
+      {
+        name: "time",
+        value: (t) => (t.attempts.length ? secondsOf(t) : null),
+        show: (t) => duration(secondsOf(t)),
+      },
+      {
+        name: "attempts",
+        value: (trial) => (trial.attempts.length > 1 ? trial.attempts.length : null),
+      },
       { name: "message", value: (trial) => trial.message && lastLine(trial.message) },
     ],
     step.trials,
@@ -141,7 +160,12 @@ function repeatsCard(step) {
   if (step.objectives.length) groups.sort(ordering(metrics[0], metrics[0].descending ? -1 : 1));
   const members = {
     name: "trials",
-    value: (trials) => trials.map((t) => t.number).sort((a, b) => a - b).map((n) => `#${n}`).join(" "),
+    value: (trials) =>
+      trials
+        .map((t) => t.number)
+        .sort((a, b) => a - b)
+        .map((n) => `#${n}`)
+        .join(" "),
   };
   const columns = [members, ofFirst(unitColumn), ...metrics, ...hpColumns(step).map(ofFirst)];
   const listed = table(columns, groups);

@@ -13,7 +13,9 @@ for (const step of run.steps) {
     return trial;
   });
   step.byNumber = new Map(step.trials.map((trial) => [trial.number, trial]));
-  step.kept = step.kept.map((number, i) => Object.assign(step.byNumber.get(number), { rank: i + 1 }));
+  step.kept = step.kept.map((number, i) =>
+    Object.assign(step.byNumber.get(number), { rank: i + 1 }),
+  );
   for (const [number, weights, desc] of step.models) {
     Object.assign(step.byNumber.get(number), { weights, desc });
   }
@@ -78,7 +80,8 @@ function showTrial(trial) {
     ]),
     trial.message && element("pre", {}, trial.message),
     trial.curve && curvesCard(trial.step, [trial]),
-    trial.desc && element("details", {}, element("summary", {}, "desc"), element("pre", {}, trial.desc)),
+    trial.desc &&
+      element("details", {}, element("summary", {}, "desc"), element("pre", {}, trial.desc)),
   );
   dialog.onclose = () => {
     dialog.querySelectorAll(".plot").forEach((plot) => Plotly.purge(plot));
