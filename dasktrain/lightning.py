@@ -34,13 +34,15 @@ class TrialCallback(Callback):
     def __init__(self, trial: Trial) -> None:
         self._trial = trial
         self._ended_epoch: int | None = None
+        self._loop_at_end: dict[str, Any] = {}
+        self._metrics: dict[str, float] = {}
         self._restored_step: int | None = None
         self._on_sigterm = signal.getsignal(signal.SIGTERM)
         # The Slurm job is the worker's. Lightning would take its rank from it, and requeue it;
         # this job name is its documented way to be told not to. The `Trainer` is made after us.
         if "SLURM_NTASKS" in os.environ:
             os.environ["SLURM_JOB_NAME"] = "interactive"
-        rank_zero_only.rank = 0
+        rank_zero_only.rank = 0  # type: ignore[attr-defined]
 
     def __getstate__(self) -> Any:
         raise TrialError(_ONE_DEVICE)  # only a strategy that spawns processes pickles callbacks
@@ -49,8 +51,10 @@ class TrialCallback(Callback):
         if trainer.world_size > 1:
             raise TrialError(_ONE_DEVICE)
         if stage == "fit" and (saved := self._trial.restore()) is not None:
-            checkpoint = torch.load(io.BytesIO(saved), map_location="cpu", weights_only=False)
-            self._restored_step = checkpoint["global_step"]
+            checkpoint = torch.load(io.BytesIO(saved["file"]), "cpu", weights_only=False)
+            # From the start of an epoch, Lightning would take that epoch for done.
+            checkpoint["loops"]["fit_loop"] = saved["loop"]
+            self._restored_step, self._metrics = checkpoint["global_step"], saved["metrics"]
             # `ckpt_path` is settled before any hook, but this is where it is loaded to.
             trainer._checkpoint_connector._loaded_checkpoint = checkpoint
 
@@ -64,6 +68,13 @@ class TrialCallback(Callback):
                 "Lightning did not take up the trial's checkpoint; "
                 "give fit a ckpt_path only if trial.restore() is None"
             )
+        loop = trainer.fit_loop
+        if self._restored_step is not None and loop.restarting:
+            # With `max_steps`, Lightning would end the saved epoch again, without its metrics.
+            loop.epoch_progress.increment_completed()
+            loop.epoch_loop.restarting = False
+            loop.epoch_loop.on_iteration_done()
+            loop.on_iteration_done()
 
     def _undo_sigterm_handler(self) -> None:
         """Lightning turns SIGTERM into an exception, which fails a trial that could go on."""
@@ -74,21 +85,28 @@ class TrialCallback(Callback):
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._ended_epoch = trainer.current_epoch + 1
+        self._loop_at_end = trainer.fit_loop.state_dict()
 
     def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._ended_epoch is not None:
             if self._trial.smoke:  # the report may cut it short, and a later step needs weights
                 self._trial.save_model(pl_module)
-            self._report(trainer, _checkpoint(trainer))
+            self._report(trainer, with_checkpoint=True)
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._trial.save_model(pl_module)
         if self._ended_epoch is not None:
-            self._report(trainer, None)
+            self._report(trainer, with_checkpoint=False)
 
-    def _report(self, trainer: Trainer, checkpoint: bytes | None) -> None:
+    def _report(self, trainer: Trainer, *, with_checkpoint: bool) -> None:
         epoch, self._ended_epoch = self._ended_epoch, None
-        self._trial.report(dict(trainer.callback_metrics), checkpoint=checkpoint, epoch=epoch)
+        # In Lightning a metric stands until it is logged again, though not across a restart.
+        self._metrics |= {name: float(value) for name, value in trainer.callback_metrics.items()}
+        saved = None
+        if with_checkpoint:
+            saved = {"file": _checkpoint(trainer), "loop": self._loop_at_end}
+            saved["metrics"] = self._metrics
+        self._trial.report(self._metrics, checkpoint=saved, epoch=epoch)
 
 
 def _checkpoint(trainer: Trainer) -> bytes:

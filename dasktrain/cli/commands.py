@@ -275,10 +275,10 @@ def logs(
     run_folder: RunArgument,
     step: Annotated[
         str | None,
-        typer.Argument(metavar="[STEP]", help="A step's name.", autocompletion=_complete_step),
+        typer.Argument(metavar="STEP", help="A step's name.", autocompletion=_complete_step),
     ] = None,
     number: Annotated[
-        int | None, typer.Argument(metavar="[ID]", min=0, help="A trial's number.")
+        int | None, typer.Argument(metavar="ID", min=0, help="A trial's number.")
     ] = None,
     follow: Annotated[
         bool, typer.Option("--follow", "-f", help="Keep printing until it has ended.")
@@ -299,7 +299,7 @@ def report(run_folder: RunArgument) -> None:
 
 
 @app.command()
-def ls(folder: Annotated[Path, typer.Argument(metavar="[FOLDER]")] = Path()) -> None:
+def ls(folder: Annotated[Path, typer.Argument(metavar="FOLDER")] = Path()) -> None:
     """List the runs in a folder, and in its runs/."""
     from dasktrain.cli.looking import list_runs
 

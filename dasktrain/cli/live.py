@@ -37,6 +37,7 @@ class LiveDisplay:
         self._writer = ThreadPoolExecutor(1, thread_name_prefix="terminal")
         self._writes: list[Future[None]] = []
         self._drawn: list[Text] = []
+        self._closed = False
         self._write(self._live.start)
         # Rich hides the cursor, and after a kill nobody would bring it back.
         self._write(self._console.show_cursor)
@@ -64,8 +65,10 @@ class LiveDisplay:
     def _write(self, work: Callable[[], object]) -> None:
         def guarded() -> None:
             try:
-                work()
+                if not self._closed:
+                    work()
             except OSError:
+                self._closed = True
                 silence(sys.stdout)
 
         self._writes.append(self._writer.submit(guarded))

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import re
 import sys
-import time
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
@@ -20,8 +19,6 @@ from dasktrain.store.records import Describer
 from dasktrain.trial_files import LOG
 
 _CHUNK_BYTES = 1 << 20
-_LINGER_SECONDS = 1.0
-"""The master may write the end of a log a moment after it has recorded the end of the trial."""
 
 
 class _Tail:
@@ -89,26 +86,22 @@ def _of_trials(
     looks: Iterable[Describer], name: str, number: int | None, follow: bool
 ) -> Iterator[str]:
     tails: dict[TrialState, _Tail] = {}
-    active: dict[TrialState, tuple[int, float]] = {}
-    """Each trial's version, and when it was last seen to run or change."""
-    busy_at = None
+    versions: dict[TrialState, int] = {}
     for describer in looks:
-        now = time.monotonic()
-        trials, is_over = _chosen(describer, name, number, may_wait=follow and describer.alive)
-        busy_at = now if busy_at is None or not is_over else busy_at
-        last = not (follow and describer.alive) or now - busy_at > _LINGER_SECONDS
+        goes_on = follow and describer.alive
+        trials, is_over = _chosen(describer, name, number, may_wait=goes_on)
         for trial in trials:
             if trial not in tails:
                 prefix = f"#{trial.number} " if number is None else ""
                 tails[trial] = _Tail(describer.folder.trial(name, trial) / LOG, prefix)
-            if trial.status == "running" or active.get(trial, (-1,))[0] != trial.version:
-                active[trial] = (trial.version, now)
-            if last or now - active[trial][1] <= 2 * _LINGER_SECONDS:
-                yield from tails[trial].lines(last=last)
-        if last:
-            if follow and not is_over:
-                _note_death(describer)
+            # A log is whole by the time that the end of its attempt is recorded.
+            if trial.status == "running" or versions.get(trial) != trial.version:
+                versions[trial] = trial.version
+                yield from tails[trial].lines(last=not goes_on or trial.status != "running")
+        if is_over:
             return
+    if follow:
+        _note_death(describer)
 
 
 def _chosen(

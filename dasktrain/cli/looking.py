@@ -9,7 +9,7 @@ from datetime import datetime
 from pathlib import Path
 
 from dasktrain.cli.progress import Progress
-from dasktrain.cli.summary import aligned, pairs, summary
+from dasktrain.cli.summary import aligned, pairs, print_summary
 from dasktrain.cli.terminal import write_line
 from dasktrain.errors import InputError
 from dasktrain.results.finding import run_folders
@@ -24,7 +24,10 @@ _LOOK_SECONDS = 0.25
 
 def print_status(path: Path, *, as_json: bool) -> None:
     describer = describe(RunReader(RunFolder.find(path)))
-    write_line(to_json(describer.everything()) if as_json else "\n".join(summary(describer)))
+    if as_json:
+        write_line(to_json(describer.everything()))
+    else:
+        print_summary(describer)
 
 
 def looks_at(folder: RunFolder) -> Iterator[Describer]:
@@ -46,7 +49,7 @@ def watch_status(path: Path) -> None:
                 progress.show(describer.folder, describer.run)
     finally:
         progress.clear()
-    write_line("\n".join(summary(describer)))
+    print_summary(describer)
 
 
 def write_html_report(path: Path) -> None:

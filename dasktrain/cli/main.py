@@ -30,8 +30,7 @@ def _command() -> None:
 
 def interruptible(work: Callable[[], None]) -> None:
     """Do a process's whole `work`. SIGINT or SIGTERM unwinds it, and exits with no traceback."""
-    # A shell starts a background job with SIGINT ignored, and means it.
-    numbers = [n for n in (signal.SIGINT, signal.SIGTERM) if signal.getsignal(n) != signal.SIG_IGN]
+    numbers = (signal.SIGINT, signal.SIGTERM)
     received: list[int] = []
 
     def unwind(number: int, _: object) -> None:

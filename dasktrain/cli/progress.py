@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Protocol
 
 from dasktrain.cli.gauge import Gauge, Reading
-from dasktrain.cli.summary import count_done, failure, scores_of, summary, time_left
+from dasktrain.cli.summary import count_done, failure, print_summary, scores_of, time_left
 from dasktrain.cli.terminal import can_redraw, write_line
 from dasktrain.core.run_state import RunState
 from dasktrain.store.layout import RunFolder
@@ -72,7 +72,8 @@ class Progress:
 
     def close(self, folder: RunFolder, run: RunState) -> None:
         self.clear()
-        write_line("\n" + "\n".join(summary(Describer(folder, run, alive=False))))
+        write_line("")
+        print_summary(Describer(folder, run, alive=False))
 
 
 class _PlainDisplay:

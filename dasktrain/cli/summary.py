@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import re
+import shutil
 import time
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from dasktrain.cli.gauge import Gauge, Reading
+from dasktrain.cli.terminal import can_redraw, write_line
 from dasktrain.core.trial_state import TrialState
 from dasktrain.store.records import Describer
 
@@ -76,6 +79,20 @@ def running_trials(reading: Reading, room: int) -> Iterator[str]:
 def aligned(rows: Sequence[Sequence[str]]) -> Iterator[str]:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return ("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+
+
+def print_summary(describer: Describer) -> None:
+    """On a terminal, a line of scores that is too long breaks between two of them."""
+    width = shutil.get_terminal_size().columns if can_redraw() else None
+    lines: list[str] = []
+    for line in summary(describer):
+        first, *rest = re.split(r"(?<=\S)  ", line) if width else [line]
+        lines.append(first)
+        for part in rest:
+            if width and len(lines[-1]) + 2 + len(part) > width:
+                lines.append("    ")
+            lines[-1] += f"  {part}"
+    write_line("\n".join(lines))
 
 
 def summary(describer: Describer) -> Iterator[str]:

@@ -147,7 +147,8 @@ def _own_reduction(value: Any, project: Path) -> tuple[Any, ...] | None:
     if isinstance(value, functools._lru_cache_wrapper) and not import_name(value, project):
         return _cached, (value.__wrapped__, value.cache_parameters())
     # After `from random import choice`, a copy of the generator would miss the trial's seed.
-    if (owner := getattr(value, "__self__", None)) is not None and callable(value):
+    owner = getattr(value, "__self__", None) if callable(value) else None
+    if owner is not None and not isinstance(owner, types.ModuleType):
         module, name = sys.modules.get(type(owner).__module__), getattr(value, "__name__", "")
         if module and getattr(module, name, None) is value and _reachable(module, project):
             return getattr, (module, name)

@@ -51,8 +51,9 @@ class _AsWritten(GenerateJsonSchema):
 
 def pipeline_schema() -> Schema:
     built_in = [model for models in _CATALOGUES.values() for model in models.values()]
+    roots: list[type[Settings]] = [PipelineSpec, Trainer, *dict.fromkeys(built_in)]
     _, made = models_json_schema(
-        [(model, "validation") for model in dict.fromkeys((PipelineSpec, Trainer, *built_in))],
+        [(model, "validation") for model in roots],
         ref_template="#/definitions/{model}",
         schema_generator=_AsWritten,
     )
@@ -61,8 +62,8 @@ def pipeline_schema() -> Schema:
     _write_domain(known["Domain"])
     _write_steps(known)
     _widen(known["ImagesData"], "size", {"type": "integer", "minimum": 1})
-    for model in DATA_TYPES.values():
-        _widen(known[model.__name__], "sep", {"enum": ["tab", "\\t"]})
+    for data in DATA_TYPES.values():
+        _widen(known[data.__name__], "sep", {"enum": ["tab", "\\t"]})
     for model in built_in:
         known[model.__name__]["properties"]["type"] = _TEXT
     for group in known.values():

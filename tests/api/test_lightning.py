@@ -1,0 +1,105 @@
+import os
+import signal
+
+import pytest
+
+from tests.cli.documents import write_files
+
+pytest.importorskip("lightning")
+
+# As in the second task of a job with several.
+SLURM = {"SLURM_NTASKS": "2", "SLURM_PROCID": "1", "SLURM_JOB_ID": "1", "SLURM_JOB_NAME": "worker"}
+
+STATEFUL = """
+    import os, pathlib, signal
+    import lightning as L
+    import torch
+    from torch.utils.data import DataLoader, TensorDataset
+    import lit
+    from dasktrain.lightning import TrialCallback
+
+    class Stateful(lit.Line):
+        def __init__(self, disturbed):
+            super().__init__(0.6)
+            self.disturbed = disturbed
+
+        def configure_optimizers(self):
+            optimizer = torch.optim.Adam(self.parameters(), lr=self.lr)
+            plateau = torch.optim.lr_scheduler.ReduceLROnPlateau(
+                optimizer, factor=0.5, patience=0, threshold=0.9
+            )
+            steps = torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.9)
+            return [optimizer], [{"scheduler": plateau, "monitor": "val_loss"}, steps]
+
+        def on_train_epoch_end(self):
+            self.log("lr", self.optimizers().param_groups[0]["lr"])
+
+        def on_train_batch_start(self, batch, index):
+            assert signal.getsignal(signal.SIGUSR1) == signal.SIG_DFL, "it would requeue the job"
+            if self.disturbed and index == 2:
+                print("training epoch", self.current_epoch)
+                mark = pathlib.Path(f"reached_{self.current_epoch}")
+                if self.current_epoch in (1, 2, 4) and not mark.exists():
+                    mark.write_text(str(os.getpid()))
+                    signal.pause()
+
+    def train(trial):
+        # Lightning resumes in another way under each of its two limits.
+        limit = {"max_steps": 80} if os.path.exists("reached_2") else {"max_epochs": 20}
+        inputs = torch.linspace(-1, 1, 64).unsqueeze(1)
+        rows = DataLoader(TensorDataset(inputs, 3 * inputs + 1), batch_size=16)
+        patience = L.pytorch.callbacks.EarlyStopping("val_loss", min_delta=100, patience=5)
+        trainer = L.Trainer(
+            **limit,
+            callbacks=[TrialCallback(trial), patience],
+            default_root_dir=trial.folder,
+            enable_progress_bar=False,
+        )
+        trainer.fit(Stateful(**trial.params), rows, rows)
+"""
+
+
+def test_a_module_is_searched_and_pruned_and_survives_kills_within_a_slurm_job(project):
+    import torch
+
+    from dasktrain.spec.yaml_file import read_file
+
+    write_files("existing-code.md", project)
+    project.write("stateful.py", STATEFUL)
+    killed = {
+        "name": "killed",
+        "type": "search",
+        "function": "stateful:train",
+        "seed": 1,
+        "space": {"params.disturbed": {"choice": [False, True]}},
+        "sampler": "grid",
+        "objectives": {"val_loss": "min"},
+        "keep": "all",
+        "retries": 2,
+    }
+    project.pipeline(*read_file(project.folder / "lit.yaml").data["steps"], killed)
+
+    def reached(epoch):
+        mark = project.folder / f"reached_{epoch}"
+        return int(master.until(lambda: mark.exists() and mark.read_text(), f"epoch {epoch}"))
+
+    master = project.start_run(cpus=1, env=SLURM)
+    os.kill(reached(1), signal.SIGKILL)
+    os.kill(reached(2), signal.SIGTERM)
+    reached(4)
+    master.kill()
+    project.run(cpus=1, env=SLURM)
+
+    run = project.open()
+    assert [r.status for r in run["search"].records] == ["finished", "pruned", "pruned"]
+    assert run["search"].best.hps == {"params.lr": 0.3}
+    assert [row["epoch"] for row in run["search"].best.history] == [1, 2, 3, 4, 5]
+
+    calm, disturbed = run["killed"].records
+    assert (disturbed.status, disturbed.attempts) == ("finished", 4)
+    assert [row["epoch"] for row in calm.history] == [1, 2, 3, 4, 5, 6]
+    assert calm.history[-1]["lr"] < 0.6 * 0.9**6 * 0.51, "the plateau scheduler has acted"
+    assert disturbed.history == calm.history
+    torch.testing.assert_close(disturbed.load_model(), calm.load_model(), rtol=0, atol=0)
+    log = (disturbed.folder / "log.txt").read_text()
+    assert (log.count("training epoch 0"), log.count("training epoch 3")) == (1, 1)
