@@ -83,7 +83,8 @@ class FileData(BuiltinData):
     @model_validator(mode="after")
     def _table_keys_need_a_table(self) -> Self:
         if not any(self.is_table(path) for path in (self.path, *self.splits.values())):
-            for key in ("root", "target", "text", "sep", "decimal", "drop_unlabelled"):
+            unread = ["encoding"] if isinstance(self, ImagesData) else []
+            for key in ("root", "target", "text", "sep", "decimal", "drop_unlabelled", *unread):
                 field = type(self).model_fields.get(key)
                 if field and getattr(self, key) != field.default:
                     suffixes = ", ".join(_TABLE_SUFFIXES)

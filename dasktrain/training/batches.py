@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import PackedSequence
 from torch.utils.data import DataLoader, Dataset, IterableDataset, default_collate, get_worker_info
 
 from dasktrain.errors import TrialError
@@ -16,7 +17,7 @@ from dasktrain.spec.settings import Component
 from dasktrain.spec.trainer import EVERY_SPLIT, Trainer
 from dasktrain.training.components import build_function, find_reference
 from dasktrain.training.devices import Place
-from dasktrain.training.nested import map_tensors
+from dasktrain.training.nested import map_parts, map_tensors
 from dasktrain.training.seeds import derive_seed, seed_all
 from dasktrain.training.splits import Arrays, Split, divide
 
@@ -153,6 +154,9 @@ class Batches:
 
     def _on_device(self, inputs: Any, targets: Any, rows: int, total: int) -> Batch:
         device, (input_dtype, target_dtype) = self._place.device, self._dtypes
+        if self._options.num_workers and device.type == "cpu":
+            # Metrics hold on to targets, and each tensor from a worker keeps a file open.
+            targets = map_tensors(Tensor.clone, targets)
         return Batch(
             moved(inputs, device, input_dtype), moved(targets, device, target_dtype), rows, total
         )
@@ -161,7 +165,12 @@ class Batches:
 def moved(value: Any, device: torch.device, dtype: torch.dtype) -> Any:
     """`value` on `device`, with its floating-point tensors as `dtype`."""
     if not isinstance(value, Tensor):
-        return map_tensors(lambda tensor: moved(tensor, device, dtype), value)
+        # A batch of graphs moves itself, and a packed sequence leaves a part on the CPU.
+        if device.type != "cpu" and callable(getattr(type(value), "to", None)):
+            value = value.to(device)
+        if isinstance(value, PackedSequence):
+            return value._replace(data=moved(value.data, device, dtype))
+        return map_parts(lambda part: moved(part, device, dtype), value)
     if value.dtype is not dtype and value.is_floating_point():
         value = value.to(dtype)
     return value if value.device == device else value.to(device, non_blocking=device.type != "cpu")

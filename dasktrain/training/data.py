@@ -15,7 +15,7 @@ from dasktrain.spec.settings import Component, suggest
 from dasktrain.spec.trainer import EVERY_SPLIT, Trainer
 from dasktrain.training.components import find_reference, parameters_of
 from dasktrain.training.goals import all_goals, implied_task, is_validated
-from dasktrain.training.job import Job
+from dasktrain.training.job import DEFAULT_OBJECTIVES, Job
 from dasktrain.training.seeds import seed_all
 from dasktrain.training.splits import Split, as_split, as_stages
 
@@ -58,8 +58,7 @@ def load_data(
     if evaluate and inherited:
         _check_same_rows(job, inherited)
     elif not share:
-        goals = all_goals(job.trainer, job.objectives)
-        share = DEFAULT_VAL_SPLIT if any(g.metric.startswith("val_") for g in goals) else None
+        share = _default_share(job.trainer, job.objectives)
     settings = builtin_data(job.desc["data"])
     key = [job.desc["data"], job.data_seed]
     if settings:
@@ -90,6 +89,34 @@ def load_data(
         divided: Data = cache["divided"][1]
         return divided
     return data
+
+
+def inherited_from_desc(job: Job) -> dict[str, Any]:
+    """For weights with a desc alone. Preprocessing is learned again, from the same rows."""
+    desc = job.parent_desc
+    trainer = Trainer.model_validate(desc.get("trainer") or {})
+    share = trainer.val_split or _default_share(trainer, DEFAULT_OBJECTIVES)
+    seed = desc.get("data_seed", job.data_seed)
+    now, then = builtin_data(job.desc["data"]), builtin_data(desc["data"])
+    if now and then:
+        pairs = {
+            **{f"data.{key}": (value, getattr(then, key, None)) for key, value in now},
+            "data.splits.val": ("val" in now.splits, "val" in then.splits),
+            "data_seed": (job.data_seed, seed),
+            "trainer.val_split": (job.trainer.val_split or share, share),
+        }
+        for key, (value, before) in pairs.items():
+            if value != before and key != "data.splits":
+                raise TrialError(
+                    f"{key} differs from the parent's, whose preprocessing was not copied with its "
+                    "weights; let models_folder name the step's folder within its run"
+                )
+    return {"data": desc["data"], "data_seed": seed, "val_split": share}
+
+
+def _default_share(trainer: Trainer, objectives: Mapping[str, str]) -> float | None:
+    needed = any(goal.metric.startswith("val_") for goal in all_goals(trainer, objectives))
+    return DEFAULT_VAL_SPLIT if needed else None
 
 
 def validated_splits(data: Data, stage: int) -> dict[str, Split]:

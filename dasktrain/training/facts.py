@@ -54,6 +54,8 @@ def _fact(name: str, job: Job, data: Data) -> Any:
         return 1 if one_logit and classes == 2 else classes
     if name == "input_shape":
         return _measured("inputs", job, data)
+    if name in ("target_mean", "target_std") and job.trainer.target_transform:
+        return None if data.facts.get(name) is None else _measured("spread", job, data)[name]
     if data.preprocessing and not (name == "classes" and job.trainer.target_transform):
         return data.facts.get(name)
     source = _first(data).source
@@ -73,7 +75,7 @@ def _first(data: Data) -> Any:
 
 
 def _measured(part: str, job: Job, data: Data) -> Any:
-    """The shape of the `inputs` or the extent of the `targets`, as the model will see them."""
+    """The shape of the `inputs`, or the extent or `spread` of the `targets`, as transformed."""
     trainer = job.trainer.by_stage()[0]
     every_row = {"shuffle": None, "drop_last": None, "sampler": None}
     loader = {name: each.model_copy(update=every_row) for name, each in trainer.loader.items()}
@@ -82,7 +84,9 @@ def _measured(part: str, job: Job, data: Data) -> Any:
     key = json.dumps([part, shaping], sort_keys=True)
     if key in data.measured:
         return data.measured[key]
-    splits = [("train", split) for split in data.train] + [*validated_splits(data, 0).items()]
+    splits = [("train", split) for split in data.train]
+    if part != "spread":
+        splits += validated_splits(data, 0).items()
     place = Place(torch.device("cpu"))
     batches = (
         batch
@@ -96,6 +100,11 @@ def _measured(part: str, job: Job, data: Data) -> Any:
         return data.measured[key]
     if not isinstance(first.targets, Tensor):
         raise TrialError("model: classes and outputs can only be counted when targets are tensors")
+    if part == "spread":
+        values = torch.cat([batch.targets for batch in (first, *batches)]).double()
+        mean, std = float(values.mean()), float(values.std(correction=0)) or 1.0
+        data.measured[key] = {"target_mean": mean, "target_std": std}
+        return data.measured[key]
     highest = float(first.targets.max())
     if not data.preprocessing or trainer.target_transform:
         highest = max([highest, *(float(batch.targets.max()) for batch in batches)])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 
 import torch
@@ -12,15 +13,39 @@ _KERNELS = {optim.Adam: "_fused_adam_", optim.AdamW: "_fused_adamw_"}
 
 def quick_step(optimizer: optim.Optimizer) -> Callable[[], None] | None:
     """What `optimizer.step` does, to the bit, but without hooks. `None` for other optimizers."""
-    kernel = getattr(torch, _KERNELS.get(type(optimizer), ""), None)
+    kind: type = type(optimizer)
+    kernel = getattr(torch, _KERNELS.get(kind, ""), None)
     group, *others = optimizer.param_groups
     if kernel is None or others or not group["fused"] or group["amsgrad"]:
         return None
     parameters = group["params"]
-    mixed = len({(each.device, each.dtype) for each in parameters}) != 1
-    if mixed or (type(optimizer) is optim.Adam and group.get("decoupled_weight_decay")):
+    places = {(each.device, each.dtype) for each in parameters}
+    if len(places) != 1 or (kind is optim.Adam and group.get("decoupled_weight_decay")):
+        return None
+    if not _matches_torch(kind, kernel, *places.pop()):
         return None
     return _DirectStep(optimizer, parameters, kernel)
+
+
+@functools.cache
+def _matches_torch(
+    kind: type, kernel: Callable[..., None], device: torch.device, dtype: torch.dtype
+) -> bool:
+    """The kernel is private, so any version of torch may call it in another way."""
+
+    def after_steps(direct: bool) -> Tensor:
+        weight = torch.linspace(-1, 2, 7).to(device, dtype).requires_grad_()
+        optimizer = kind([weight], lr=0.1, betas=(0.5, 0.8), eps=0.01, weight_decay=0.3, fused=True)
+        step = _DirectStep(optimizer, [weight], kernel) if direct else optimizer.step
+        for _ in range(3):
+            weight.grad = weight.detach().cos()
+            step()
+        return weight
+
+    try:
+        return torch.equal(after_steps(direct=True), after_steps(direct=False))
+    except (TypeError, RuntimeError, KeyError):
+        return False
 
 
 class _DirectStep:

@@ -29,6 +29,7 @@ class Job:
     folder: Path
     paths: Mapping[str, Path]
     """Where each path that a built-in data type names lies on this node."""
+    parent_desc: Mapping[str, Any]
     parent_weights: Path | None
     parent_folder: Path | None
 
@@ -46,6 +47,7 @@ class Job:
             gpus=trial.gpus,
             folder=trial.folder,
             paths={path: trial.locate(path) for _, path in data_paths(trial.desc["data"])},
+            parent_desc=dict(parent.desc) if parent else {},
             parent_weights=parent.weights_path if parent else None,
             parent_folder=parent.folder if parent else None,
         )

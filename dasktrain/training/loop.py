@@ -111,9 +111,16 @@ class Loop:
         wrapper: Any = setup.model
         self._parallel = None
         if setup.place.processes > 1:
+            # DDP only ever shares the gradients of what is trainable now, and a callback may thaw.
+            floats = (each for each in setup.model.parameters() if each.is_floating_point())
+            frozen = [each for each in floats if trainer.callbacks and not each.requires_grad]
+            for each in frozen:
+                each.requires_grad_(True)
             # Looking for unused parameters also stops DDP from regrouping the gradients after
             # its first step, which would change the order of sums after a restart.
             wrapper = self._parallel = DistributedDataParallel(wrapper, find_unused_parameters=True)
+            for each in frozen:
+                each.requires_grad_(False)
         if trainer.compile:
             torch.compiler.reset()  # or earlier trials would use up the allowed recompilations
             wrapper = torch.compile(wrapper, **trainer.compile.model_dump())

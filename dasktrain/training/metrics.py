@@ -206,7 +206,7 @@ class Tally:
             sums = {"absolute": errors.sum(), "squared": (errors * errors).sum()}
             self.totals.sums.update({name: float(x) for name, x in sums.items()}, values=len(truth))
         if types & set(CLASS_METRICS):
-            if task.kind in ("regression", "other") and not task.has_own_predictions:
+            if not task.predicts_classes:
                 raise TrialError(
                     "the outputs are numbers, not classes, so there is no accuracy or f1; "
                     "use mae or rmse, or set trainer.predict"

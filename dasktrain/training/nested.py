@@ -1,7 +1,10 @@
-"""Tensors inside tuples, lists and mappings."""
+"""Tensors inside tuples, lists, mappings and dataclasses."""
 
 from __future__ import annotations
 
+import copy
+import dataclasses
+from collections import UserDict
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -12,11 +15,25 @@ def map_tensors(change: Callable[[Tensor], Any], value: Any) -> Any:
     """`value` with each of its tensors changed."""
     if isinstance(value, Tensor):
         return change(value)
-    if isinstance(value, Mapping):
-        return {key: map_tensors(change, item) for key, item in value.items()}
+    return map_parts(lambda part: map_tensors(change, part), value)
+
+
+def map_parts(change: Callable[[Any], Any], value: Any) -> Any:
+    """A container with its direct parts changed. It keeps its class, for `outputs.logits`."""
     if isinstance(value, (tuple, list)):
-        items = [map_tensors(change, item) for item in value]
+        items = [change(item) for item in value]
         return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
+    if isinstance(value, Mapping):
+        # A copy of another kind of mapping may share its contents with the original.
+        own_contents = isinstance(value, (dict, UserDict))
+        mapping: Any = copy.copy(value) if own_contents else {}
+        for key, item in value.items():
+            mapping[key] = change(item)
+        return mapping
+    if fields := _fields_of(value):
+        value = copy.copy(value)
+        for name, item in fields.items():
+            object.__setattr__(value, name, change(item))  # it may be frozen
     return value
 
 
@@ -26,3 +43,12 @@ def tensors_in(value: Any) -> Iterator[Tensor]:
     elif isinstance(value, (Mapping, tuple, list)):
         for item in value.values() if isinstance(value, Mapping) else value:
             yield from tensors_in(item)
+    else:
+        for item in _fields_of(value).values():
+            yield from tensors_in(item)
+
+
+def _fields_of(value: Any) -> dict[str, Any]:
+    if not dataclasses.is_dataclass(type(value)):
+        return {}
+    return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}

@@ -60,16 +60,36 @@ def build_optimizer(
     arguments = settings.arguments
     if isinstance(arguments.get("betas"), list):
         arguments["betas"] = tuple(float(beta) for beta in arguments["betas"])
-    if make in _FUSED and not {"fused", "foreach", "differentiable"} & set(arguments):
-        sparse = any(getattr(module, "sparse", False) is True for module in model.modules())
-        on_gpu = any(each.is_cuda for each in parameters)
-        # On a CPU, the fused kernels are only trusted with full precision.
-        kinds = {torch.float32, torch.float64, *([torch.float16, torch.bfloat16] * on_gpu)}
-        if not sparse and all(each.dtype in kinds for each in parameters):
-            arguments["fused"] = not (on_gpu and make is optim.Adagrad)
+    if make in _FUSED and _can_fuse(make, arguments, model, parameters):
+        arguments["fused"] = True
     wants_model = make not in _FUSED and next(iter(parameters_of(make) or ()), None) == "model"
     optimizer: optim.Optimizer = make(model if wants_model else parameters, **arguments)
     return optimizer
+
+
+def _can_fuse(
+    make: type, arguments: Mapping[str, Any], model: nn.Module, parameters: list[nn.Parameter]
+) -> bool:
+    if {"fused", "foreach", "differentiable"} & set(arguments):
+        return False
+    # Fused SGD fails on a parameter whose first gradient comes late, and its momentum stays
+    # uninitialised memory when a gradient scaler skips the first step.
+    if make is optim.SGD and arguments.get("momentum"):
+        return False
+    on_gpu = any(each.is_cuda for each in parameters)
+    sparse = any(getattr(module, "sparse", False) is True for module in model.modules())
+    if sparse or (on_gpu and make is optim.Adagrad):
+        return False
+    # On a CPU, the fused kernels are only trusted with full precision.
+    kinds = {torch.float32, torch.float64, *([torch.float16, torch.bfloat16] * on_gpu)}
+    return all(each.dtype in kinds and _has_no_gaps(each) for each in parameters)
+
+
+def _has_no_gaps(parameter: nn.Parameter) -> bool:
+    """A fused kernel walks through memory, and would miss the values of a slice."""
+    if nn.parameter.is_lazy(parameter):
+        return True
+    return torch.empty_like(parameter, device="meta").stride() == parameter.stride()
 
 
 def needs_closure(optimizer: optim.Optimizer) -> bool:

@@ -12,7 +12,7 @@ import torch
 from dasktrain.errors import TrialError
 from dasktrain.spec.trainer import Trainer
 from dasktrain.training.batches import Batches
-from dasktrain.training.data import load_data
+from dasktrain.training.data import inherited_from_desc, load_data
 from dasktrain.training.devices import Place
 from dasktrain.training.facts import asked_by, find_facts
 from dasktrain.training.forward import Forward, weight_dtype
@@ -33,6 +33,9 @@ class Setup:
         self.job, self.place = job, place
         self.most_batches = _SMOKE_BATCHES if job.smoke else None
         inherited = read_model_file(job.parent_folder) if job.parent_folder else {}
+        if not inherited and "data" in job.parent_desc:
+            inherited = inherited_from_desc(job)
+            self.log(f"data: the parent has no {MODEL_FILE}; the rows are divided as its desc says")
         self.data = load_data(job, cache, inherited, evaluate=evaluate)
         for note in self.data.notes:
             self.log(f"data: {note}")

@@ -144,7 +144,10 @@ def as_tensors(value: Any) -> Any:
     array = np.asarray(value)
     if array.dtype.kind not in "biuf":
         raise TrialError(f"data: an array holds {array.dtype} values; only numbers can be used")
-    return torch.from_numpy(np.require(array, requirements=["C", "W"]))
+    # Torch takes only this machine's byte order, and has few operations on wide unsigned numbers.
+    wide = array.dtype.kind == "u" and array.itemsize > 1
+    dtype = np.dtype(np.int64) if wide else array.dtype.newbyteorder("=")
+    return torch.from_numpy(np.require(array, dtype, requirements=["C", "W"]))
 
 
 def _is_array(value: Any) -> bool:
@@ -160,8 +163,12 @@ def _is_pair(value: Any) -> bool:
 
 
 def _is_samples(value: Any) -> bool:
-    """A list of `(inputs, target)` with one number as each target, which no list of stages has."""
-    if not (isinstance(value, list) and value and isinstance(value[0], tuple) and value[0]):
+    """A list of dicts, or of `(inputs, target)` with one number as each target: not of stages."""
+    if not (isinstance(value, list) and value):
+        return False
+    if all(isinstance(each, Mapping) for each in value[:2]):
+        return any(key in value[0] for key in TARGET_KEYS)
+    if not (isinstance(value[0], tuple) and value[0]):
         return False
     target = value[0][-1]
     return isinstance(target, (int, float)) or getattr(target, "ndim", None) == 0

@@ -105,7 +105,7 @@ class Stage:
                 self._scheduler.step()
             for hook in after_step:
                 hook(training)
-            if settings.log_every and steps % settings.log_every == 0:
+            if settings.log_every and training.step % settings.log_every == 0:
                 loss = float(training.loss)
                 setup.log(f"epoch {training.epoch}, batch {steps}: loss {loss:.5g}")
             if not math.isfinite(tally.totals.sums["loss"]):
@@ -177,11 +177,10 @@ class Stage:
         if len(group) == 1 and not self._parallel:
             loss = self._backward(group[0], 1.0, tally)
         else:
-            # Each row counts the same, however the rows fall to batches and to processes.
-            weight = self._setup.place.processes / sum(batch.total for batch in group)
+            *early, last = zip(group, self._weights(group), strict=True)
             with self._parallel.no_sync() if self._parallel else contextlib.nullcontext():
-                parts = [self._backward(batch, batch.rows * weight, tally) for batch in group[:-1]]
-            loss = sum(parts, self._backward(group[-1], group[-1].rows * weight, tally))
+                parts = [self._backward(*each, tally) for each in early]
+            loss = sum(parts, self._backward(*last, tally))
         clip_value, clip_norm = self.settings.clip_value, self.settings.clip_norm
         if self._scaler and (clip_value or clip_norm):
             self._scaler.unscale_(self.optimizer)
@@ -190,6 +189,14 @@ class Stage:
         if clip_norm:
             nn.utils.clip_grad_norm_(self._parameters, clip_norm)
         return loss
+
+    def _weights(self, group: list[Batch]) -> list[float]:
+        """Each row counts the same, however the rows fall to batches and to processes."""
+        processes = self._setup.place.processes  # DDP takes the mean of their gradients
+        if getattr(self.task.criterion, "reduction", None) == "sum":
+            return [processes if batch.rows else 0 for batch in group]
+        weight = processes / sum(batch.total for batch in group)
+        return [batch.rows * weight for batch in group]
 
     def _backward(self, batch: Batch, weight: float, tally: Tally | None) -> Tensor:
         outputs = self._forward(batch.inputs)

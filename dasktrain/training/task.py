@@ -90,6 +90,11 @@ class Task:
         self._wants_classes = wants_classes
         self.loss: Callable[[Any, Any], Tensor] = self._first_loss
 
+    @property
+    def predicts_classes(self) -> bool:
+        """Whether predictions can be right or wrong. The first loss must have been taken."""
+        return self.has_own_predictions or self.kind not in ("regression", "other")
+
     def predictions(self, outputs: Any) -> Any:
         return self._predict(outputs) if self._predict else default_predictions(self.kind, outputs)
 

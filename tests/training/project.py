@@ -1,10 +1,13 @@
 """The user's code of the trainer's tests."""
 
+import collections
+import dataclasses
 import os
 import random
 import signal
 
 import numpy as np
+import psutil
 import torch
 from torch import nn
 from torch.utils.data import Dataset, IterableDataset
@@ -56,6 +59,7 @@ class Stream(IterableDataset):
 FORMS = {
     "pair": lambda x, y: (x, y),
     "numpy": lambda x, y: (x.double().numpy(), y.numpy().astype("int32")),
+    "foreign_numpy": lambda x, y: (x.numpy().astype(">f4"), y.numpy().astype("uint16")),
     "column": lambda x, y: [x, y[:, None]],
     "tensor_dataset": torch.utils.data.TensorDataset,
     "subset": lambda x, y: torch.utils.data.Subset(
@@ -63,6 +67,7 @@ FORMS = {
     ),
     "lists": lambda x, y: (x.tolist(), y.tolist()),
     "samples": lambda x, y: list(zip(x, y.tolist(), strict=True)),
+    "dict_samples": lambda x, y: [{"x": a, "y": b} for a, b in zip(x, y, strict=True)],
     "dataset": Samples,
     "stream": Stream,
     "dict": lambda x, y: Samples(x, y, lambda x, y: {"features": x, "label": y}),
@@ -190,6 +195,57 @@ class Fail:
         if not os.path.exists(self.marker):
             open(self.marker, "w").close()
             os.kill(os.getpid(), signal.SIGKILL)
+
+
+class Thaw:
+    def on_epoch_start(self, training):
+        training.model[0].requires_grad_(training.epoch > 1)
+
+
+def frozen():
+    model = net()
+    model[0].requires_grad_(False)
+    return model
+
+
+def sliced():
+    """Its first weight is every other column of a wider matrix."""
+    model = net()
+    model[0].weight = nn.Parameter(torch.randn(16, 8)[:, ::2])
+    return model
+
+
+class ByAttribute(collections.OrderedDict):
+    @property
+    def logits(self):
+        return self["logits"]
+
+
+@dataclasses.dataclass(frozen=True)
+class Fields:
+    logits: torch.Tensor
+
+
+class Wrapping(nn.Sequential):
+    def __init__(self, kind):
+        super().__init__(*net())
+        self.kind = kind
+
+    def forward(self, inputs):
+        return globals()[self.kind](logits=super().forward(inputs))
+
+
+def logits_loss(outputs, targets):
+    return nn.functional.cross_entropy(outputs.logits, targets)
+
+
+def logits_class(outputs):
+    assert not outputs.logits.requires_grad
+    return outputs.logits.argmax(1)
+
+
+def open_files(predictions, targets):
+    return psutil.Process().num_fds()
 
 
 class Misspelt:

@@ -137,6 +137,7 @@ def test_a_wrong_trainer_is_refused(trainer, message):
         ({"model": "mpl"}, 'model: .* did you mean "mlp"'),
         ({"model": {"type": "cnn", "widht": 1}}, 'model.widht: .* did you mean "width"'),
         ({"data": {"type": "csv", "path": "a.csv"}}, "data.target: is required"),
+        ({"data": {"type": "images", "path": "a", "encoding": "utf-8"}}, "data.encoding: has no"),
         ({"data": {"type": "images", "path": "a", "target": "b"}}, "data.target: has no effect"),
         ({"data": {"type": "images", "path": "list.csv"}}, "data: add root"),
         ({"data": {"type": "text", "path": "a", "encoding": "x"}}, "data.encoding: unknown"),

@@ -57,34 +57,35 @@ def test_images_and_text(tmp_path):
     assert isinstance(run["text_test"].best.load_model().lstm, torch.nn.LSTM)
 
 
-def run_with_a_kill(tmp_path, name, trainer, rank):
-    """The record of a trial whose process gets SIGKILL in epoch 3, unless `name` exists."""
-    kill = {"type": "project:Fail", "rank": rank, "epoch": 3, "marker": str(tmp_path / name)}
-    step = {
-        "name": "train",
-        "type": "train",
-        "model": {"type": "project:net", "noisy": True},
-        "data": "project:blobs",
-        "trainer": {"epochs": 4, "checkpoint_seconds": 0, "callbacks": [kill], **trainer},
-    }
-    (tmp_path / "code").mkdir(exist_ok=True)
-    shutil.copy(REPOSITORY / "tests/training/project.py", tmp_path / "code")
-    pipeline = {"name": "kill", "steps": [step]}
-    run = dasktrain.run(pipeline, out=tmp_path / f"{name}_run", cpus=1, project=tmp_path / "code")
-    return run["train"].best
+def test_real_kills_of_a_trial_with_workers_and_of_one_of_two_processes(tmp_path):
+    def step(name, trainer, rank=0):
+        """Its process gets SIGKILL in epoch 3, unless the file `name` exists."""
+        kill = {"type": "project:Fail", "rank": rank, "epoch": 3, "marker": str(tmp_path / name)}
+        return {
+            "name": name,
+            "type": "train",
+            "seed": 1,
+            "model": {"type": "project:net", "noisy": True},
+            "data": "project:blobs",
+            "trainer": {"epochs": 4, "checkpoint_seconds": 0, "callbacks": [kill], **trainer},
+        }
 
-
-def test_a_real_kill_with_workers_and_random_transforms_changes_nothing(tmp_path):
-    trainer = {"transform": "project:jitter", "loader": {"num_workers": 2}, "scheduler": "cosine"}
     (tmp_path / "spared").touch()
-    whole, killed = (run_with_a_kill(tmp_path, name, trainer, 0) for name in ("spared", "killed"))
-    assert (whole.attempts, killed.attempts) == (1, 2)
+    (tmp_path / "code").mkdir()
+    shutil.copy(REPOSITORY / "tests/training/project.py", tmp_path / "code")
+    noisy = {"transform": "project:jitter", "loader": {"num_workers": 2}, "scheduler": "cosine"}
+    steps = [
+        step("spared", noisy),
+        step("killed", noisy),
+        step("rank", dict.fromkeys(noisy) | {"processes": 2}, rank=1),
+    ]
+    pipeline = {"name": "kill", "steps": steps}
+    run = dasktrain.run(pipeline, out=tmp_path / "run", cpus=1, project=tmp_path / "code")
+
+    whole, killed, rank = (run[each["name"]].best for each in steps)
+    assert (whole.attempts, killed.attempts, rank.attempts) == (1, 2, 2)
     assert killed.history == whole.history
     weights = [torch.load(record.weights_path) for record in (killed, whole)]
     torch.testing.assert_close(*weights, atol=0, rtol=0)
     assert "epoch 1:" in (killed.folder / "log.txt").read_text()
-
-
-def test_a_trial_goes_on_when_one_of_its_processes_is_killed(tmp_path):
-    record = run_with_a_kill(tmp_path, "killed", {"processes": 2}, rank=1)
-    assert (record.attempts, [row["epoch"] for row in record.history]) == (2, [1, 2, 3, 4])
+    assert [row["epoch"] for row in rank.history] == [1, 2, 3, 4]

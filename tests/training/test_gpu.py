@@ -31,6 +31,7 @@ def test_a_gpu_matches_the_cpu_and_keeps_the_data(trial):
         {"precision": "bf16"},
         {"precision": "fp16", "clip_norm": 10},
         {"compile": True},
+        {"compile": {"mode": "reduce-overhead"}, "accumulate": 2, "batch_size": 16},
         {"loader": {"num_workers": 2, "pin_memory": True}},
         {"adversarial": {"eps": 0.001, "steps": 2}},
     ],
@@ -52,6 +53,7 @@ def test_more_batches_need_no_more_waits_for_the_device(trial):
                 torch.cuda.set_sync_debug_mode("default")
         return sum("synchroniz" in str(each.message) for each in caught)
 
+    waits(35)  # a process's first trial also tries out the fused kernel
     assert 0 < waits(2) <= waits(35) + 2
 
 

@@ -127,6 +127,9 @@ def test_vectors_are_copied_into_the_embedding(trial, tmp_path):
     embedding = done.evaluate().record().load_model().embedding.weight
     found = embedding[[vocabulary.index("good"), vocabulary.index("bad")]]
     assert torch.equal(found, torch.tensor([[1, 2, 3], [-1, -2, -3.5]]))
+    (done.folder / "model.json").unlink()  # as with weights that were copied out of their run
+    (done.record().folder / "model.json").unlink()
+    assert done.evaluate().performance["val_loss"] == done.performance["val_loss"]
 
     with pytest.raises(TrialError, match=r"3 numbers for each word, but .* embedding has 5"):
         trial(frozen, model=LSTM | {"embedding_dim": 5}, data=data).run()

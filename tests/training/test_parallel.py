@@ -8,8 +8,8 @@ import torch
 
 from dasktrain.errors import TrialError
 from dasktrain.runner.trial import Pruned
+from dasktrain.training.checkpoint import CHECKPOINT, Snapshot
 from tests.training.project import own
-from tests.training.test_resume import assert_identical
 
 
 @pytest.fixture(autouse=True)
@@ -30,24 +30,33 @@ def test_two_processes_match_one(trial):
         "accumulate": 2,
         "clip_norm": 0.5,
         "metrics": ["accuracy", "f1", own("errors")],
+        "callbacks": [own("Thaw")],
     }
-    one = trial(settings, data=data).run()
-    two = trial(settings | {"processes": 2}, data=data).run()
+    one = trial(settings, model=own("frozen"), data=data).run()
+    two = trial(settings | {"processes": 2}, model=own("frozen"), data=data).run()
     torch.testing.assert_close(two.weights, one.weights, atol=1e-6, rtol=1e-5)
     assert two.reports == [pytest.approx(row, rel=1e-5) for row in one.reports]
     assert json.loads((two.folder / "stats.json").read_text())["processes"] == 2
 
 
-def test_resume_is_exact_after_a_stop_by_the_pruner(trial):
-    settings = {"epochs": 3, "processes": 2, "checkpoint_seconds": 0, "transform": own("jitter")}
-    model = own("net", noisy=True)
-    whole = trial(settings, model=model).run()
-    resumed = trial(settings, model=model, prune_at=2)
-    with pytest.raises(Pruned):
-        resumed.run()
-    assert resumed.committed == 1
-    resumed.prune_at, resumed.reports = None, resumed.reports[:1]
-    assert_identical(resumed.run(), whole)
+def test_resume_is_exact_and_the_pruner_stops_all_processes(trial):
+    settings = {"epochs": 5, "processes": 2, "checkpoint_seconds": 0, "transform": own("jitter")}
+    whole, resumed = (trial(settings, model=own("net", noisy=True), prune_at=4) for _ in range(2))
+    commit = whole.commit
+
+    def share_the_first(epoch, write):
+        commit(epoch, write)
+        if epoch == 1:
+            write(resumed.folder)
+
+    whole.commit = share_the_first
+    for each in (whole, resumed):
+        with pytest.raises(Pruned):
+            each.run()
+        assert each.committed == 3
+    assert resumed.reports == whole.reports[1:]
+    weights = [Snapshot.read(each.folder / CHECKPOINT).weights for each in (resumed, whole)]
+    torch.testing.assert_close(*weights, atol=0, rtol=0)
 
 
 def test_the_failure_of_one_process_ends_all_with_its_traceback(trial):

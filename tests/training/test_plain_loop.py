@@ -7,6 +7,7 @@ import torch
 from torch import nn, optim
 from torch.optim import lr_scheduler as schedule
 
+from dasktrain.training import fused
 from dasktrain.training.seeds import derive_seed
 from tests.training import project
 from tests.training.project import own
@@ -110,6 +111,61 @@ def test_the_quick_adam_step_is_torchs_to_the_bit(trial, kind):
     settings = BASE | {"optimizer": optimizer, "scheduler": "one_cycle", "checkpoint_seconds": 0}
     done = trial(settings, model=own("Moody")).run_with_kills([3])
     torch.testing.assert_close(done.weights, expected.state_dict(), atol=0, rtol=0)
+
+
+def renamed_arguments(*tensors, learning_rate):
+    raise AssertionError("never called")
+
+
+def other_meaning(*tensors, lr, **more):
+    torch._fused_adam_(*tensors, lr=2 * lr, **more)
+
+
+@pytest.mark.parametrize("kernel", [None, renamed_arguments, other_meaning])
+def test_a_private_kernel_that_is_missing_or_differs_is_not_used(trial, monkeypatch, kernel):
+    assert fused.quick_step(optim.Adam(start().parameters(), fused=True))
+    monkeypatch.setitem(fused._KERNELS, optim.Adam, "_another_version_")
+    if kernel:
+        monkeypatch.setattr(torch, "_another_version_", kernel, raising=False)
+    assert_same(trial(BASE), by_hand(start(), optim.Adam))
+
+
+def test_a_parameter_that_is_a_slice(trial):
+    torch.manual_seed(SEED)
+    assert_same(trial(BASE, model=own("sliced")), by_hand(project.sliced(), optim.Adam))
+
+
+def test_momentum_for_a_layer_that_thaws(trial):
+    settings = BASE | {"optimizer": SGD | {"momentum": 0.9}, "callbacks": [own("Thaw")]}
+    model = start()
+
+    def epochs():
+        for epoch in range(1, EPOCHS + 1):
+            model[0].requires_grad_(epoch > 1)
+            yield epoch
+
+    assert_same(trial(settings), by_hand(model, lambda p: optim.SGD(p, 0.1, 0.9), epochs=epochs()))
+
+
+def test_momentum_when_the_scaler_skips_the_first_steps(trial):
+    loss = own("scaled_loss", by=100)  # its first gradients overflow fp16
+    settings = BASE | {"precision": "fp16", "loss": loss}
+    optimizer = {"type": "sgd", "lr": 1e-3, "momentum": 0.9}
+    torch.use_deterministic_algorithms(True)  # fills uninitialised memory with NaN
+    try:
+        done = trial(settings | {"optimizer": optimizer}).run()
+    finally:
+        torch.use_deterministic_algorithms(False)
+    plain = trial(settings | {"optimizer": optimizer | {"fused": False}}).run()
+    torch.testing.assert_close(done.weights, plain.weights)
+
+
+def test_a_summed_loss_is_summed_over_accumulated_batches(trial):
+    loss = {"type": "cross_entropy", "reduction": "sum"}
+    settings = BASE | {"optimizer": SGD | {"lr": 0.01}, "loss": loss, "accumulate": 2}
+    summed = nn.CrossEntropyLoss(reduction="sum")
+    expected = by_hand(start(), lambda p: optim.SGD(p, 0.01), size=2 * SIZE, loss=summed)
+    assert_same(trial(settings), expected)
 
 
 def test_muon_on_a_model_of_matrices(trial):

@@ -51,6 +51,8 @@ OPTIONS = {
     "fp16": {"precision": "fp16", "clip_norm": 1},
     "compile": {"compile": {"backend": "eager"}},
 }
+SLOW_TO_START = ("workers", "persistent_workers", "compile")
+"""They add no state to a checkpoint, so an early and a late kill show as much as five."""
 
 
 def assert_identical(resumed, whole):
@@ -66,10 +68,11 @@ def assert_identical(resumed, whole):
 def test_killed_at_each_epoch(trial, option, capsys):
     children = psutil.Process().children()
     whole = trial(BASE | OPTIONS[option], model=NOISY).run()
-    resumed = trial(BASE | OPTIONS[option], model=NOISY).run_with_kills([1, 2, 3, 4, "end"])
+    moments = [2, 4] if option in SLOW_TO_START else [1, 2, 3, 4, "end"]
+    resumed = trial(BASE | OPTIONS[option], model=NOISY).run_with_kills(moments)
     assert_identical(resumed, whole)
     assert len(whole.reports) == 4
-    assert capsys.readouterr().out.count("continuing after epoch") == 4
+    assert capsys.readouterr().out.count("continuing after epoch") == len({*moments} - {1})
     assert psutil.Process().children() == children
 
 

@@ -11,6 +11,8 @@ import pytest
 import torch
 
 from dasktrain.errors import InputError, SettingError, TrialError
+from dasktrain.training import entry
+from tests.training.project import own
 from tests.training.samples import HEADER, animals, write_table
 
 ROWS = animals()
@@ -73,6 +75,7 @@ SAVED_AS = {
     "other spelling of names": ([[" BODY_MASS", "size ", "CÔTE", " Kind "], *ROWS], {}),
     "padded cells": ([[f" {cell} " for cell in row] for row in CLEAN], {}),
     "empty last column": ([[*row, ""] for row in CLEAN], {}),
+    "a separator after each row": ([HEADER, *([*row, ""] for row in ROWS)], {}),
     "row numbers": ([["", *HEADER], *([n, *row] for n, row in enumerate(ROWS))], {}),
     "repeated header": ([*CLEAN[:20], HEADER, *CLEAN[20:]], {}),
     "gaps as NA": ([[cell or "NA" for cell in row] for row in CLEAN], {}),
@@ -99,6 +102,9 @@ def test_the_same_result_as_a_clean_table(on_table, form):
         ("a,A,kind\n1,2,x\n", ':1: two columns are named "a"'),
         ("a,,kind\n1,u,x\n", ":1: column 2 has no name"),
         ("a,kind\n1,x\n2,5,y\n", ":3: the row has 3 cell.*has 2"),
+        ("a,kind,note\n1,0,\n2,1,0,\n3,1,\n", ":3: the row has 4 cell.*has 3"),
+        ("a,kind\n" + "".join(f"{n} kg,{n % 2}\n" for n in range(30)), ':2: "0 kg" in column "a"'),
+        ("a,kind\nu,1\nu,2\nAverage,1.5\n", ':4: "Average" looks like a summary row'),
         ("a,b,kind\n1,2,x\n3,y\n", ":3: the row has 2 cell.*has 3"),
         ('a,kind\n1,x\n2,"y\n3,x\n', ":3: a quote"),
         ("a,kind\n1,x\n2,y\n3o,x\n", ':4: "3o" in column "a" is not a number'),
@@ -128,6 +134,7 @@ def test_a_doubtful_table_is_refused_before_any_trial(on_table, text, message):
         ("a;kind\n" + "1,500;x\n1,500;y\n" * 3, {"decimal": "."}, 1500, ["x", "y"]),
         ("a;b;kind\n" + "1,500;0,5;x\n1,500;2;y\n" * 3, {}, 1.5, ["x", "y"]),
         ("a,kind\n" + "1.500,1.0\n1.500,0\n" * 3, {}, 1.5, [0, 1]),
+        (",a,kind\n" + "0,2,rude\n1,2,kind\n" * 3, {}, 2, ["kind", "rude"]),
         ("a kind\n" + "2 x\n2 y\n" * 3, {"sep": " "}, 2, ["x", "y"]),
         (("a,kind\n" + "2,ł\n2,ż\n" * 3).encode("cp1250"), {"encoding": "cp1250"}, 2, ["ł", "ż"]),
         ("a,kind\n" + "2,x\n2,y\n9,\n" * 3, {"drop_unlabelled": True}, 2, ["x", "y"]),
@@ -191,6 +198,11 @@ def test_regression_is_scored_in_the_targets_own_units(on_table):
     assert mass == pytest.approx(3000, abs=300)
 
 
+def test_a_transformed_target_sets_the_scale_of_the_outputs(on_table):
+    trainer = LEARN | {"target_transform": own("Scale", by=0.001)}
+    assert on_table(trainer=trainer, target="Body mass").run().performance["val_mae"] < 0.2
+
+
 def test_a_binary_loss_gets_one_output(on_table):
     done = on_table(trainer=LEARN | {"loss": "bce_with_logits"}).run()
     assert list(done.weights.values())[-1].shape == (1,)
@@ -218,6 +230,22 @@ def test_evaluating_on_rows_that_were_trained_on_is_refused(on_table, key):
     part, name = key.split(".")
     with pytest.raises(TrialError, match=f"{key} is 0.5, but the weights were trained with"):
         parent.evaluate(**{part: parent.desc[part] | {name: 0.5}})
+
+
+def test_weights_that_were_copied_with_their_desc_alone(on_table, trial):
+    parent = on_table(test_split=0.25).run()
+    expected = parent.evaluate().performance
+    copied = parent.record()
+    (copied.folder / "model.json").unlink()
+
+    def scored(**changes):
+        data, goal = parent.desc["data"] | changes, {"test_loss": "min"}
+        child = trial(QUICK, model=parent.desc["model"], data=data, parent=copied, objectives=goal)
+        return child.run(entry.evaluate).performance
+
+    assert scored() == expected
+    with pytest.raises(TrialError, match=r"data.test_split differs.*name the step's folder"):
+        scored(test_split=0.5)
 
 
 def test_a_class_that_training_never_saw_is_named(on_table, tmp_path):

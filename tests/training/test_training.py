@@ -3,6 +3,7 @@
 import csv
 import json
 import math
+import re
 import subprocess
 import sys
 
@@ -228,8 +229,9 @@ def test_no_rows_are_held_out_unless_something_needs_them(trial):
 def test_validating_and_logging_change_no_weight(trial, capsys):
     settings = QUICK | {"weights": "last", "transform": own("jitter")}
     model = own("net", noisy=True)
-    seldom = trial(settings | {"validate_every": 9, "log_every": 2}, model=model).run()
-    assert capsys.readouterr().out.count(", batch 2: loss") == 3
+    seldom = trial(settings | {"validate_every": 9, "log_every": 4}, model=model).run()
+    logged = re.findall(r"epoch (\d), batch (\d): loss", capsys.readouterr().out)
+    assert logged == [("2", "1"), ("3", "2")]  # an epoch has three steps
     assert [bool(row["val_loss"]) for row in history_of(seldom)] == [False, False, True]
     torch.testing.assert_close(seldom.weights, trial(settings, model=model).run().weights)
 

@@ -50,6 +50,8 @@ def load_builtin(
                 name: [rows["train"][i] for i in go],
             }
 
+    # Even weights that are only scored need a model of the vectors' length.
+    needs_vectors = not (evaluate and learned)
     if learned:
         _check_unchanged(source, learned)
     else:
@@ -87,7 +89,7 @@ def load_builtin(
         if lonely := [name for name, n in zip(facts["classes"], counts, strict=False) if n == 1]:
             notes.append(f"classes with a single row, which may be misspelt: {lonely!s:.500}")
     vectors = None
-    if isinstance(settings, TextData) and settings.vectors and not evaluate:
+    if isinstance(settings, TextData) and settings.vectors and needs_vectors:
         vectors = read_vectors(job.paths[settings.vectors], settings.vectors, facts["vocabulary"])
         facts["embedding_dim"] = vectors[1].shape[1]
         notes.append(f"{settings.vectors} has vectors for {len(vectors[0])} of the words")

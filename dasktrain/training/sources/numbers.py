@@ -17,6 +17,9 @@ _MISSING = {"", "na", "n/a", "nan", "null", "#n/a", "<na>", "?"}
 _NO_NUMBER = _MISSING | {"none", "-", "--", "\u2013", "\u2014", "."}
 _SPACES = " \u00a0\u202f\u2009'\u2019"
 _DECORATED = re.compile(rf"[-+\u2212(<>~'$€£¥\s]*\d[\d.,{_SPACES}]*[-)%$€£¥\s]*")
+_WITH_UNIT = re.compile(r"[-+\u2212]?\d[\d.,]*\s?([^\d\s.,]{1,8})")
+_MOST_LEVELS = 20
+"""Up to so many values with one unit, such as "36 months", are taken for categories."""
 
 
 def _pattern(decimal: str, grouping: str) -> re.Pattern[str]:
@@ -54,7 +57,10 @@ class Numbers:
             or _NUMBER[","].fullmatch(cell)
             or (_DECORATED.fullmatch(cell) and cell.count(".") < 2)  # not a date or a version
         )
-        return 2 * numeric > sum(filled.values())
+        if 2 * numeric > sum(filled.values()):
+            return True
+        units = Counter(found[1] for cell in filled if (found := _WITH_UNIT.fullmatch(cell)))
+        return max(units.values(), default=0) > max(_MOST_LEVELS, len(filled) // 2)
 
     def read(self, column: str, way_out: str) -> NDArray[np.float64]:
         """The column, with NaN for empty cells. `way_out` ends the message about a bad cell."""

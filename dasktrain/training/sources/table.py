@@ -28,7 +28,7 @@ _NOT_TEXT = {
     b"\xd0\xcf\x11\xe0": "a workbook",
     b"\x1f\x8b": "gzip",
 }
-_SUMMARY = re.compile(r"(grand |sub)?totals?:?|sum:?", re.IGNORECASE)
+_SUMMARY = re.compile(r"((grand |sub)?totals?|sum|mean|average):?", re.IGNORECASE)
 
 
 def plain_name(name: str) -> str:
@@ -104,17 +104,19 @@ def read_table(
             raise InputError(f'{name}:{header_line}: two columns are named "{each}"; rename one')
 
     lines, rows = [], []
-    for line, cells in records:
-        if len(cells) < width or any(cells[width:]):
-            count = len(cells) if len(cells) < width else len(_trimmed(cells))
+    body = [(line, cells) for line, cells in records if cells[:width] != header[:width]]
+    # A separator within a cell shifts the row, and what it pushes out may be an empty cell.
+    longest = max(len(header), min((len(cells) for _, cells in body), default=0))
+    for line, cells in body:  # without the headers that joined files repeat
+        if not width <= len(cells) <= longest or any(cells[width:]):
+            count = len(_trimmed(cells)) if any(cells[width:]) else len(cells)
             hint_text = f', or put quotes around cells with a "{sep}"' if count > width else ""
             raise InputError(
                 f"{name}:{line}: the row has {count} cell(s), but the header on line {header_line} "
                 f"has {width}; mend or remove the row{hint_text}"
             )
-        if cells[:width] != header[:width]:  # joined files repeat their header
-            lines.append(line)
-            rows.append(cells[:width])
+        lines.append(line)
+        rows.append(cells[:width])
     if not rows:
         raise InputError(f"{name} has a header on line {header_line}, but no rows")
     columns = {}
@@ -178,9 +180,10 @@ def _find_header(text: str, name: str, wanted: Sequence[str], sep: str | None) -
         line = 1
         for cells in reader:
             names = [each for cell in cells if (each := plain_name(cell))]
-            # A title can be a column's name too, so the fullest such row is the header.
-            if keys <= set(names) and len(names) > found.get(candidate, (0, 0))[0]:
-                found[candidate] = (len(names), line)
+            # A title or a class can be a column's name too: the header is the first widest row.
+            width = len(_trimmed([cell.strip() for cell in cells])) if len(names) > 1 else 1
+            if keys <= set(names) and width > found.get(candidate, (0, 0))[0]:
+                found[candidate] = (width, line)
             if (closeness := (len(keys & set(names)), len(names))) > nearest[0]:
                 nearest = (closeness, names)
             line = reader.line_num + 1
