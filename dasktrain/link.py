@@ -34,6 +34,8 @@ dask.config.set(
         "distributed.admin.system-monitor.interval": "10s",
         "distributed.admin.system-monitor.gil.enabled": False,
         "distributed.comm.compression": False,
+        "distributed.comm.timeouts.tcp": "1h",  # node_timeout decides, and may be long
+        "distributed.comm.timeouts.connect": "300s",
     }
 )
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import stat
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -33,5 +34,9 @@ def walk(folder: Path) -> Iterator[tuple[str, os.stat_result]]:
     for parent, _, names in os.walk(folder):
         for name in names:
             path = Path(parent, name)
-            if path.is_file():
-                yield path.relative_to(folder).as_posix(), path.stat()
+            try:
+                status = path.stat()
+            except FileNotFoundError:  # a broken link, or a file that has just been renamed
+                continue
+            if stat.S_ISREG(status.st_mode):
+                yield path.relative_to(folder).as_posix(), status

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import logging
+import os
 import signal
 from datetime import datetime
 from pathlib import Path
@@ -61,8 +62,9 @@ async def _until_signal(node: Node) -> None:
     received: list[signal.Signals] = []
 
     def on_signal(number: signal.Signals) -> None:
-        if not received:
-            serving.cancel()
+        if received:  # the keepers end the trials, and the master finds out by itself
+            os._exit(128 + number)
+        serving.cancel()
         received.append(number)
 
     for number in (signal.SIGINT, signal.SIGTERM):

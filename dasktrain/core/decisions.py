@@ -82,7 +82,7 @@ class StepDecisions:
         if self._searcher is None:
             return self._next_in_lanes(slot) if self._lanes else _first(self.state.waiting)
         for _, trial in sorted(self.state.waiting.items()):
-            if self._searcher.may_start(trial):
+            if self._searcher.may_start(trial, now):
                 return trial
         if planned := self._searcher.propose(now):
             self._emit(planned)
@@ -140,7 +140,7 @@ class StepDecisions:
             value is not None
             and self._searcher is not None
             and not (last or trial.retraining or trial.pruned_by)
-            and self._searcher.prunes(trial, epoch, value)
+            and self._searcher.prunes(trial, {**trial.curve, epoch: value})
         )
         rule = wanted.pruning_rule(self.plan) if pruned else None
         self._emit(
@@ -153,6 +153,12 @@ class StepDecisions:
                 pruned_by=rule,
             )
         )
+
+    def would_prune(self, trial: TrialState, curve: dict[int, float]) -> bool:
+        """Whether the pruner would stop `trial` somewhere along this curve."""
+        points, searcher = list(curve.items()), self._searcher
+        starts = (dict(points[:length]) for length in range(1, len(points) + 1))
+        return searcher is not None and any(searcher.prunes(trial, start) for start in starts)
 
     def checkpoint(self, trial: TrialState, epoch: int, delivery: str) -> None:
         self._emit(events.CheckpointSaved(number=trial.number, epoch=epoch, delivery=delivery))
@@ -249,17 +255,13 @@ class StepDecisions:
             first = next(iter(self.state.trials.values()))
             return self._failure(f"its first {FIRST_FAILURES} trials all failed", first, now)
         reason = self._searcher.reason_to_stop(now) if self._searcher else None
-        if reason:
-            for trial in [*self.state.running.values(), *self.state.waiting.values()]:
-                if not trial.retraining:
-                    self.end(
-                        trial,
-                        self._ending(
-                            trial, now, "pruned" if trial.pruned_by else "stopped", reason
-                        ),
-                    )
-        if self.demand(now) != 0:
-            return None
+        for trial in [*self.state.running.values(), *self.state.waiting.values()] if reason else ():
+            if not (trial.retraining or trial.retried):
+                status: Status = "pruned" if trial.pruned_by else "stopped"
+                self.end(trial, self._ending(trial, now, status, reason))
+        return self._verdict(reason, now) if self.demand(now) == 0 else None
+
+    def _verdict(self, reason: str | None, now: float) -> events.StepEnded | None:
         trials = list(self.state.trials.values())
         kept = best_of(self.plan, trials)
         failed = [trial for trial in trials if trial.status == "error"]
@@ -267,21 +269,29 @@ class StepDecisions:
         if not kept:
             cause = failed[0] if failed else next((t for t in trials if t.message), None)
             return self._failure(f"it has nothing to keep ({_tally(trials)})", cause, now)
-        if counted and self._searcher is None and not self.plan.step.allow_failures:
+        goes_on = self._searcher is not None and not self._run.inputs.stored.smoke
+        if counted and not (goes_on or self.plan.step.allow_failures):
             return self._failure(counted, failed[0], now)
-        if lacking := [trial for trial in kept if trial.weights_dropped]:
-            for trial in lacking:
-                why = "it is kept now, and its weights had been removed, so it trains again"
-                self._emit(events.TrialReset(number=trial.number, message=why))
+        lacking = [trial for trial in kept if trial.weights_dropped]
+        if stuck := next((trial for trial in lacking if trial.retraining_failed), None):
+            return self._failure("a kept trial could not be trained again", stuck, now)
+        for trial in lacking:
+            why = "it is kept now, and its weights had been removed, so it trains again"
+            self._emit(events.TrialReset(number=trial.number, message=why))
+        if lacking:
             return None
         for number in sorted(self._holders.keys() - {trial.number for trial in kept}):
             del self._holders[number]
             self._emit(events.WeightsDropped(number=number))
-        reason = reason or (self._searcher.target_message if self._searcher else None)
-        message = "; ".join(part for part in (reason, counted) if part) or None
-        return events.StepEnded(
-            time=now, status="finished", message=message, kept=[t.number for t in kept]
+        odd = sum(t.status == "finished" and not entry_of(self.plan, t) for t in trials)
+        notes = (
+            reason or (self._searcher.target_message if self._searcher else None),
+            counted,
+            odd and f"{odd} of {len(trials)} cannot be kept, as an objective is not finite",
         )
+        message = "; ".join(note for note in notes if note) or None
+        numbers = [trial.number for trial in kept]
+        return events.StepEnded(time=now, status="finished", message=message, kept=numbers)
 
     def abandon(self, status: Status, message: str, now: float) -> events.StepEnded:
         """Take back the running trials, and return the event that ends the step unfinished."""

@@ -95,6 +95,8 @@ class StepOpened(Event):
     set_aside: list[int] = field(default_factory=list)
     again: list[int] = field(default_factory=list)
     """Failed or stopped trials that get another go."""
+    objective: str | None = None
+    """The metric that curves are of."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -112,6 +114,8 @@ class TrialPlanned(Event):
     desc: dict[str, Any]
     hps: dict[str, Any]
     parent: dict[str, Any] | None = None
+    model: str | None = None
+    """The name of its parent in a `models_folder`."""
     origin: str
     """A hash of what it depends on besides its desc: kind of work, parent, objective."""
     unit: str | None = None
@@ -176,6 +180,7 @@ class TrialReused(Event):
     number: int
     time: float
     run: str
+    trained: float
     status: Status
     performance: Metrics
     history: list[dict[str, float]]

@@ -16,7 +16,7 @@ from dasktrain.search.algorithms import Resolve, make_pruner, make_sampler
 from dasktrain.search.ranking import costs
 from dasktrain.search.samplers import draw
 from dasktrain.search.view import Pruner, Sampler, Search, SearchTrial
-from dasktrain.spec.plain import canonical, same, seed_from
+from dasktrain.spec.plain import same, seed_from, value_key
 from dasktrain.spec.plan import StepPlan
 from dasktrain.spec.space import Point
 
@@ -34,7 +34,7 @@ class Searcher:
         self._size = wanted.search_size(run, plan)
         self._smoke = run.inputs.stored.smoke
         self._by_index = {_index(trial): trial for trial in self._step.trials.values()}
-        self._taken = {canonical(trial.plan.hps) for trial in self._by_index.values()}
+        self._taken = {value_key(trial.plan.hps) for trial in self._by_index.values()}
         self._untried = [
             point
             for point in plan.step.try_first
@@ -56,6 +56,7 @@ class Searcher:
         return make_pruner(self._plan.step.pruner, self._resolve)
 
     def note_end(self, trial: TrialState) -> None:
+        trial = trial.earlier or trial
         target, found = self._plan.step.target, costs(trial.performance, self._plan.objectives)
         if target is not None and trial.status == "finished" and found:
             sign = 1 if next(iter(self._plan.objectives.values())) == "min" else -1
@@ -88,8 +89,17 @@ class Searcher:
             limits.append(sum(index not in self._by_index for index in blind))
         return max(0, min(limits)) if limits else None
 
-    def may_start(self, trial: TrialState) -> bool:
-        return self._sees_all(_index(trial))
+    def may_start(self, trial: TrialState, now: float) -> bool:
+        lag, index = self._plan.step.reproducible, _index(trial)
+        # After an update, a trial that it should see may have yet to be proposed anew.
+        if lag and self._first_free() <= index - lag and self.remaining(now) != 0:
+            return False
+        return self._sees_all(index)
+
+    def _first_free(self) -> int:
+        while self._next in self._by_index:
+            self._next += 1
+        return self._next
 
     def _sees_all(self, index: int) -> bool:
         lag = self._plan.step.reproducible
@@ -99,9 +109,7 @@ class Searcher:
         return all(_index(trial) > index - lag for trial in unfinished)
 
     def propose(self, now: float) -> events.TrialPlanned | None:
-        while self._next in self._by_index:
-            self._next += 1
-        if self.remaining(now) == 0 or not self._sees_all(self._next):
+        if self.remaining(now) == 0 or not self._sees_all(self._first_free()):
             return None
         with self._blaming("sampler"):
             point = self._point(self._next)
@@ -112,7 +120,7 @@ class Searcher:
 
     def note_planned(self, trial: TrialState) -> None:
         self._by_index[_index(trial)] = trial
-        self._taken.add(canonical(trial.plan.hps))
+        self._taken.add(value_key(trial.plan.hps))
         self._untried = [point for point in self._untried if not _agrees(point, trial.plan.hps)]
 
     def _point(self, index: int) -> Point | None:
@@ -131,7 +139,7 @@ class Searcher:
             else:
                 point = self._checked(proposed)
             if not space.forbids(point):
-                if not fresh_only or canonical(point) not in self._taken:
+                if not fresh_only or value_key(point) not in self._taken:
                     return point
                 fallback = fallback or point
         if fallback is None:
@@ -152,10 +160,11 @@ class Searcher:
             if key in point
         }
 
-    def prunes(self, trial: TrialState, epoch: int, value: float) -> bool:
+    def prunes(self, trial: TrialState, curve: dict[int, float]) -> bool:
+        """The verdict on `trial` at the end of `curve`."""
         if self._plan.step.pruner is None or self._smoke:
             return False
-        judged = dataclasses.replace(_seen(trial), curve={**trial.curve, epoch: value})
+        judged, epoch = dataclasses.replace(_seen(trial), curve=curve), next(reversed(curve))
         with self._blaming("pruner"):
             return bool(self._pruner.prune(judged, self._view(_index(trial), f"epoch {epoch}")))
 

@@ -21,6 +21,7 @@ class StepState:
     start_time: float | None = None
     end_time: float | None = None
     gpus: float | None = None
+    objective: str | None = None
     kept: list[int] = field(default_factory=list)
     """Best first, once the step has ended."""
     trials: dict[int, TrialState] = field(default_factory=dict)
@@ -83,10 +84,16 @@ class StepState:
                 trial.archive = event.revision
             self.archived += everything.values()
             everything, self.generation = {}, event.revision
-            self.spent, self.start_time, self.gpus = 0.0, None, None
         aside = set(event.set_aside)
         self.trials = {number: t for number, t in everything.items() if number not in aside}
         self.set_aside = {number: t for number, t in everything.items() if number in aside}
+        if not self.trials:
+            self.spent, self.start_time, self.gpus = 0.0, None, None
+        for trial in everything.values():
+            trial.retraining_failed = trial.retraining_failed and self.status != "error"
+            if event.objective != self.objective:
+                trial.curve = trial.curve_of(event.objective)
+        self.objective = event.objective
         for number in event.again:
             self.trials[number].reopen(None)
         self.waiting = {number: t for number, t in self.trials.items() if not t.has_ended}

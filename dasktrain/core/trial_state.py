@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from dataclasses import dataclass, field
 
 from dasktrain.core import events
@@ -39,8 +40,13 @@ class TrialState:
     delivery: str | None = None
     weights: str | None = None
     weights_dropped: bool = False
-    retraining: bool = False
-    """It has finished once, and runs again for its weights."""
+    trained: float | None = None
+    """When its result came about, in this run or in the one that it was taken from."""
+    earlier: TrialState | None = None
+    """Its finished self, while it runs again for its weights."""
+    retraining_failed: bool = False
+    retried: bool = False
+    """It failed, and was asked for again. No budget or target stops it."""
     deaths: int = 0
     lost_nodes: int = 0
     """In a row, since the last progress."""
@@ -53,6 +59,10 @@ class TrialState:
     @property
     def number(self) -> int:
         return self.plan.number
+
+    @property
+    def retraining(self) -> bool:
+        return self.earlier is not None
 
     @property
     def has_ended(self) -> bool:
@@ -100,7 +110,7 @@ class TrialState:
                 self.weights_dropped = self.weights_dropped or self.weights is not None
                 self.weights = self.checkpoint = None
             case events.TrialReset():
-                self.retraining = self.retraining or self.status == "finished"
+                self.earlier = copy.copy(self) if self.status == "finished" else self.earlier
                 self.checkpoint = self.weights = None
                 self.reopen(event.message)
             case _:
@@ -113,6 +123,7 @@ class TrialState:
 
     def reopen(self, why: str | None) -> None:
         self.version += 1
+        self.retried = self.retried or self.status == "error"
         self.status, self.message, self.performance, self.end_time = "unstarted", why, {}, None
         self.deaths = self.lost_nodes = 0
         self.weights_dropped, self.reused_from, self.pruned_by = False, None, None
@@ -132,11 +143,25 @@ class TrialState:
             self.attempts[-1].end = event.time
         self.status, self.performance, self.end_time = event.status, event.performance, event.time
         self.weights, self.delivery = event.weights, event.delivery or self.delivery
-        self.retraining = False
+        earlier, self.earlier, self.retried = self.earlier, None, False
         if isinstance(event, events.TrialEnded):
-            self.message = event.message
+            self.message, self.trained = event.message, event.time
+            if earlier and event.status == "error":
+                self._fall_back(earlier)
             return
-        self.message, self.reused_from = None, event.run
+        self.message, self.reused_from, self.trained = None, event.run, event.trained
         self.history, self.curve = list(event.history), dict(event.curve)
         self.pruned_by, self.weights_dropped = event.pruned_by, event.weights_dropped
         self.snapshot, self.fingerprint = event.snapshot, event.fingerprint
+
+    def _fall_back(self, earlier: TrialState) -> None:
+        """It could not be trained again, which takes nothing from the result that it had."""
+        self.status, self.retraining_failed = "finished", True
+        self.weights, self.weights_dropped, self.checkpoint = None, True, None
+        self.performance, self.history = earlier.performance, earlier.history
+        self.end_time, self.trained = earlier.end_time, earlier.trained
+        self.snapshot, self.fingerprint = earlier.snapshot, earlier.fingerprint
+
+    def curve_of(self, metric: str | None) -> dict[int, float]:
+        """The curve that its history gives."""
+        return {int(row["epoch"]): row[metric] for row in self.history if metric and metric in row}

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from dasktrain.core import events
 from dasktrain.core.run_state import RunState
 from dasktrain.core.trial_state import TrialState
-from dasktrain.spec.plain import digest
+from dasktrain.spec.plain import digest, same, value_key
 from dasktrain.spec.plan import FolderModel, StepPlan
 from dasktrain.spec.trainer import Trainer
 
@@ -27,6 +27,7 @@ class Parent:
     link: dict[str, Any]
     desc: dict[str, Any]
     hps: dict[str, Any]
+    model: str | None = None
     unit: str | None = None
     repeat: int = 0
 
@@ -39,7 +40,7 @@ def parents_of(run: RunState, plan: StepPlan, kept: Sequence[TrialState] = ()) -
     return [
         Parent(
             identity=trial.plan.identity,
-            version=(source.name, source.generation, trial.number),
+            version=(trial.fingerprint, trial.trained),
             link={"step_name": source.name, "worker_id": trial.number},
             desc=trial.plan.desc,
             hps=trial.plan.hps,
@@ -54,6 +55,7 @@ def _from_folder(model: FolderModel) -> Parent:
     return Parent(
         identity=digest(model.name, model.desc),
         version=model.content,
+        model=model.name,
         link={"step_name": model.step_name, "worker_id": model.worker_id},
         desc=model.desc,
         hps=model.hps,
@@ -66,6 +68,10 @@ def _work(plan: StepPlan, desc: dict[str, Any]) -> list[Any]:
     picks_best_epoch = "function" not in desc and not evaluates
     objective = next(iter(plan.objectives.items()), None) if picks_best_epoch else None
     return [evaluates, plan.needs_parent_weights, objective]
+
+
+def gets_parent_files(plan: StepPlan, desc: dict[str, Any]) -> bool:
+    return plan.needs_parent_weights or "function" in desc
 
 
 def pruning_rule(plan: StepPlan) -> str | None:
@@ -91,7 +97,7 @@ def parent_of(run: RunState, plan: StepPlan, trial: TrialState) -> TrialState | 
         return None
     if plan.source:
         return run.steps[plan.source.name].trials[link["worker_id"]]
-    return next(model for model in plan.folder if model.worker_id == link["worker_id"])
+    return next(model for model in plan.folder if model.name == trial.plan.model)
 
 
 def search_trial(plan: StepPlan, number: int, index: int, hps: Any) -> events.TrialPlanned:
@@ -109,7 +115,9 @@ def search_trial(plan: StepPlan, number: int, index: int, hps: Any) -> events.Tr
 def children(run: RunState, plan: StepPlan, parents: Sequence[Parent]) -> list[events.TrialPlanned]:
     """The trials of a train or evaluate step, by parent, unit and repeat, not yet numbered."""
     found = list(_children(plan, parents))
-    return found[:SMOKE_TRIALS] if run.inputs.stored.smoke else found
+    if run.inputs.stored.smoke:  # another unit says more than another repeat
+        return sorted(found, key=lambda child: child.repeat)[:SMOKE_TRIALS]
+    return found
 
 
 def _children(plan: StepPlan, parents: Sequence[Parent]) -> Iterator[events.TrialPlanned]:
@@ -119,13 +127,15 @@ def _children(plan: StepPlan, parents: Sequence[Parent]) -> Iterator[events.Tria
                 identity = plan.child_identity(parent.identity if parent else None, unit, repeat)
                 desc = plan.child_desc(parent.desc if parent else None, unit, identity, repeat)
                 evaluated = parent if plan.step.type == "evaluate" else None
+                version = parent.version if parent and gets_parent_files(plan, desc) else None
                 yield events.TrialPlanned(
                     number=-1,
                     identity=identity,
                     desc=desc,
                     hps=plan.child_hps(parent.hps, parent.desc, desc, unit) if parent else {},
                     parent=parent.link if parent else None,
-                    origin=digest(_work(plan, desc), parent.version if parent else None),
+                    model=parent.model if parent else None,
+                    origin=digest(_work(plan, desc), version),
                     unit=unit.name if unit else parent.unit if parent else None,
                     repeat=evaluated.repeat if evaluated else repeat,
                 )
@@ -144,15 +154,16 @@ def opening(
     step = run.steps[plan.name]
     everything = dict(sorted((step.trials | step.set_aside).items()))
     updated = step.revision != run.revision
-    if max(run.redone.get(plan.name, 0), run.restarted) > step.revision:
-        wanted = set()
-    elif plan.step.type == "search":
-        wanted = _wanted_by_search(run, plan, everything.values()) if updated else set(step.trials)
+    objective = next(iter(plan.objectives), None)
+    if everything and max(run.redone.get(plan.name, 0), run.restarted) > step.revision:
+        return events.StepOpened(time=now, revision=run.revision, afresh=True, objective=objective)
+    # Trials that the step has now come first, so that they win over twins that were set aside.
+    usable = [t for t in (*step.trials.values(), *step.set_aside.values()) if _can_rank(t, plan)]
+    if plan.step.type == "search":
+        wanted = _wanted_by_search(run, plan, usable) if updated else set(step.trials)
     else:
         asked = {child.identity: child for child in children(run, plan, parents)}
-        wanted = _one_each(t for t in everything.values() if _is(t, asked.get(t.plan.identity)))
-    if everything and not wanted:
-        return events.StepOpened(time=now, revision=run.revision, afresh=True)
+        wanted = _one_each(t for t in usable if _is(t, asked.get(t.plan.identity)))
     retry = step.status == "error" or run.retried > step.revision
     again = [
         number
@@ -161,7 +172,9 @@ def opening(
         or (updated and everything[number].status == "stopped")
     ]
     aside = sorted(everything.keys() - wanted)
-    return events.StepOpened(time=now, revision=run.revision, set_aside=aside, again=again)
+    return events.StepOpened(
+        time=now, revision=run.revision, set_aside=aside, again=again, objective=objective
+    )
 
 
 def is_settled(run: RunState, plan: StepPlan) -> bool:
@@ -175,25 +188,21 @@ def is_settled(run: RunState, plan: StepPlan) -> bool:
     return asked == {(trial.plan.identity, trial.plan.origin) for trial in step.trials.values()}
 
 
+def _can_rank(trial: TrialState, plan: StepPlan) -> bool:
+    return trial.status != "finished" or plan.objectives.keys() <= trial.performance.keys()
+
+
 def _is(trial: TrialState, asked: events.TrialPlanned | None) -> bool:
-    if asked is None:
+    if asked is None or not same(trial.plan.desc, asked.desc):
         return False
-    # Python takes True for 1, and a trial might not.
-    return digest(_numbers(trial.plan.desc)) == digest(_numbers(asked.desc)) and (
-        dataclasses.replace(asked, number=trial.number, hps=trial.plan.hps) == trial.plan
-    )
+    # A model's place in its folder shifts when another is added.
+    parent = trial.plan.parent if asked.model else asked.parent
+    own = dataclasses.replace(asked, number=trial.number, hps=trial.plan.hps, parent=parent)
+    return own == trial.plan
 
 
-def _numbers(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: _numbers(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return [_numbers(item) for item in value]
-    return int(value) if isinstance(value, float) and value.is_integer() else value
-
-
-def _one_each(trials: Iterator[TrialState]) -> set[int]:
-    """One trial for each identity: a finished one if there is one, else the oldest."""
+def _one_each(trials: Iterable[TrialState]) -> set[int]:
+    """One trial for each identity: a finished one if there is one, else the first."""
     chosen: dict[str, int] = {}
     for trial in sorted(trials, key=lambda trial: trial.status != "finished"):
         chosen.setdefault(trial.plan.identity, trial.number)
@@ -211,8 +220,13 @@ def _wanted_by_search(run: RunState, plan: StepPlan, trials: Collection[TrialSta
             and trial.pruned_by in (None, pruning_rule(plan))
         )
 
-    wanted = _one_each(filter(fits, trials))
-    in_order = sorted((t for t in trials if t.number in wanted), key=lambda t: t.plan.index or 0)
+    fitting = {trial.number: trial for trial in trials if fits(trial)}
+    if run.steps[plan.name].trials.keys() - fitting.keys():
+        # A verdict rests on rivals, and some of those are leaving.
+        fitting = {number: trial for number, trial in fitting.items() if not trial.pruned_by}
+    chosen = (fitting[number] for number in _one_each(fitting.values()))
+    in_order = sorted(chosen, key=lambda trial: trial.plan.index or 0)
     if plan.sampler.type == "grid":  # it has each point once
-        in_order = list({digest(t.plan.hps): t for t in reversed(in_order)}.values())[::-1]
+        firsts = {value_key(trial.plan.hps): trial for trial in reversed(in_order)}
+        in_order = [trial for trial in in_order if firsts[value_key(trial.plan.hps)] is trial]
     return {trial.number for trial in in_order[: search_size(run, plan)]}

@@ -10,6 +10,7 @@ from pathlib import Path
 from dasktrain.core.events import PipelineStored
 from dasktrain.core.run_state import Inputs, RunState
 from dasktrain.errors import InputError
+from dasktrain.master.preparing import named_paths
 from dasktrain.master.request import Choices
 from dasktrain.spec.changes import changes
 from dasktrain.spec.settings import suggest
@@ -42,7 +43,12 @@ def as_stored(run: RunState, project: Path | None, folder: RunFolder) -> Inputs:
         raise InputError(f"the project folder {home} is not there; say where it is with --project")
     if not folder.snapshot(stored.snapshot).is_dir():
         raise InputError(f"{folder.snapshot(stored.snapshot)} is missing; restore it from a backup")
-    files = {name: data_files.stamp(home, name, stored.files) for name in stored.files}
+    names = (
+        name
+        for _, named in named_paths(run.inputs.plans)
+        for name in data_files.expand(home, named)
+    )
+    files = {name: data_files.stamp(home, name, stored.files) for name in names}
     return Inputs(dataclasses.replace(stored, project=str(home), files=files))
 
 
@@ -60,14 +66,15 @@ def admit(
         return plain
     old = run.inputs
     settings = [*changes(old.plans, new.plans), *_folder_changes(old, new)]
-    content = list(_content_changes(old.stored, new.stored))
+    content = list(_differences(*(i.stored.sources | _hashes(i.stored) for i in (old, new))))
     if (settings or content) and not run.holds_results:
         return dataclasses.replace(plain, revision=run.revision + 1, restart=True)
     redoes = choices.redo is not None
     if (settings and not (choices.update or redoes)) or (
         content and not (choices.keep_results or redoes)
     ):
-        raise InputError(_refusal(folder, settings, content, names[0]))
+        same_data = _hashes(old.stored) == _hashes(new.stored)
+        raise InputError(_refusal(folder, settings, content, names[0], same_data))
     if settings or content or redoes or choices.retry_failed:
         return dataclasses.replace(
             plain,
@@ -91,12 +98,8 @@ def _folder_changes(old: Inputs, new: Inputs) -> Iterator[str]:
         yield from (f"steps.{name}.models_folder: {line}" for line in _differences(before, after))
 
 
-def _content_changes(old: PipelineStored, new: PipelineStored) -> Iterator[str]:
-    before, after = (
-        stored.sources | {name: stamp[2] for name, stamp in stored.files.items()}
-        for stored in (old, new)
-    )
-    return _differences(before, after)
+def _hashes(stored: PipelineStored) -> dict[str, str]:
+    return {name: stamp[2] for name, stamp in stored.files.items()}
 
 
 def _differences(before: Mapping[str, object], after: Mapping[str, object]) -> Iterator[str]:
@@ -106,10 +109,14 @@ def _differences(before: Mapping[str, object], after: Mapping[str, object]) -> I
             yield f"{name} {how}"
 
 
-def _refusal(folder: RunFolder, settings: list[str], content: list[str], first: str) -> str:
+def _refusal(
+    folder: RunFolder, settings: list[str], content: list[str], first: str, same_data: bool
+) -> str:
     found = settings + content
     more = [f"and {len(found) - _SHOWN} more"] if len(found) > _SHOWN else []
     ways = {f"dasktrain resume {shlex.quote(str(folder.root))}": "go on as the run was started"}
+    if not same_data:  # a run keeps its code, but not its data
+        ways = {"put the data files back as they were": "and give the same command again"}
     if content:
         ways["--update --keep-results" if settings else "--keep-results"] = (
             "keep finished trials, though other code or data made them"

@@ -25,8 +25,9 @@ class Assigner:
         self._shelf = shelf
         self._smoke = ledger.run.inputs.stored.smoke
         self._weights_are_used = any(
-            later.source is plan and later.needs_parent_weights
+            later.source is plan and wanted.gets_parent_files(later, example.desc)
             for later in ledger.run.inputs.plans.values()
+            for example in later.examples
         )
         if plan.source:
             describer = Describer(ledger.folder, ledger.run, alive=True)
@@ -70,7 +71,7 @@ class Assigner:
             needless = () if "function" in parent.plan.desc else TRAINER_STATE
             names = [name for name, _ in walk(folder) if name not in needless]
             record = self._parent_record(parent) | {"history": parent.history}
-        if "function" not in trial.plan.desc and not self._plan.needs_parent_weights:
+        if not wanted.gets_parent_files(self._plan, trial.plan.desc):
             return dataclasses.replace(assignment, parent=record)
         try:
             files = self._shelf.offer(folder, names)

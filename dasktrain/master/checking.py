@@ -29,17 +29,22 @@ class CodeCheck:
         self._runners = runners
         self._runner: Runner | None = None
 
-    async def begin(self) -> None:
+    async def begin(self, cards: tuple[str, ...]) -> None:
+        """It sees one of `cards` if a trial might, as a module may need a GPU to be imported."""
         snapshot = self._scratch.new_path("checked")
         self._candidate.snapshot.write(snapshot, sync=False)
         cpus, trainer = runner_kind(self._candidate.plans)
-        setup = messages.Setup(ProjectCode(snapshot, self._candidate.written.project), cpus)
+        steps = (plan.step for plan in self._candidate.plans.values())
+        devices = cards[:1] if any(step.resources.gpus != 0 for step in steps) else ()
+        setup = messages.Setup(
+            ProjectCode(snapshot, self._candidate.written.project), cpus, devices
+        )
         self._runner = await self._runners.start(setup, trainer=trainer)
         for order, _, _ in self._orders():
             self._runner.send(order)
 
-    async def finish(self) -> None:
-        """Raises `InputError` with the first problem."""
+    async def finish(self) -> list[str]:
+        """Returns the project's imported files that the snapshot lacks. Raises `InputError`."""
         assert self._runner is not None
         try:
             for _, plan, position in self._orders():
@@ -52,6 +57,7 @@ class CodeCheck:
                     raise self._candidate.written.source.error(
                         _path(plan, position, found[0]), found[1]
                     )
+            return list(await self._runner.ask(messages.ListStrays()))
         finally:
             await self._runner.close()
 

@@ -10,6 +10,8 @@ import shutil
 from pathlib import Path
 from typing import Any
 
+from dasktrain.core import wanted
+from dasktrain.core.run_state import RunState, keep_rule
 from dasktrain.core.trial_state import TrialState
 from dasktrain.errors import RunFailed
 from dasktrain.master.ledger import Ledger
@@ -34,21 +36,18 @@ async def export_step(ledger: Ledger, plan: StepPlan, export: Export, runners: R
         else place(export.folder, project, ledger.folder)
     )
     describe = Describer(ledger.folder, run, alive=True).recorder(plan.name)
-    kept = sorted(run.kept(plan.name), key=lambda trial: trial.number)
     runner: Runner | None = None
     written = 0
     try:
-        for position, trial in enumerate(kept):
-            weights, home = (
-                ledger.folder.weights(plan.name, trial),
-                ledger.folder.trial(plan.name, trial),
-            )
-            if weights is None or trial.weights is None:
+        for position, trial in _in_order(run, plan):
+            step, holder = _holder_of_weights(run, plan, trial)
+            weights, home = ledger.folder.weights(step, holder), ledger.folder.trial(step, holder)
+            if weights is None or holder.weights is None:
                 raise RunFailed(f"trial {trial.number} saved no model; call trial.save_model")
             content = await asyncio.to_thread(durable.sha256_of, weights)
             stem = _stem(export, plan, trial, position, content)
             stats = _stats(home, trial) | {"format": export.format, "sha256": content}
-            suffix = trial.weights.removeprefix(MODEL)
+            suffix = holder.weights.removeprefix(MODEL)
             path = _claim(target, stem, suffix, stats | {"record": describe(trial)})
             if path.exists():
                 continue
@@ -70,6 +69,24 @@ async def export_step(ledger: Ledger, plan: StepPlan, export: Export, runners: R
             await runner.close()
     if written:
         ledger.say(f"{plan.name}: exported {written} to {target}")
+
+
+def _in_order(run: RunState, plan: StepPlan) -> list[tuple[int, TrialState]]:
+    """The kept trials with their places among `ids`, which another trial's failure leaves alone."""
+    kept = sorted(run.kept(plan.name), key=lambda trial: trial.number)
+    if plan.step.type == "search" or keep_rule(plan) != "all":
+        return list(enumerate(kept))
+    asked = wanted.children(run, plan, wanted.parents_of(run, plan))
+    places = {child.identity: place for place, child in enumerate(asked)}
+    return [(places[trial.plan.identity], trial) for trial in kept]
+
+
+def _holder_of_weights(run: RunState, plan: StepPlan, trial: TrialState) -> tuple[str, TrialState]:
+    """A function that evaluates need not save the model again."""
+    parent = wanted.parent_of(run, plan, trial) if plan.step.type == "evaluate" else None
+    if trial.weights is None and plan.source and isinstance(parent, TrialState):
+        return _holder_of_weights(run, plan.source, parent)
+    return plan.name, trial
 
 
 def _stem(export: Export, plan: StepPlan, trial: TrialState, position: int, content: str) -> str:

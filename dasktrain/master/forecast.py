@@ -72,13 +72,15 @@ def describe_update(run: RunState) -> Iterator[str]:
             continue
         parents = wanted.parents_of(run, plan, foreseen[plan.source.name] if plan.source else ())
         opened = wanted.opening(run, plan, parents, 0.0)
-        gone = set(everything) if opened.afresh else set(opened.set_aside)
+        gone = set(opened.set_aside)
         staying = [trial for number, trial in everything.items() if number not in gone]
         done = [trial for trial in staying if trial.has_ended and trial.number not in opened.again]
         total = (
             plan.trials if plan.step.type == "search" else len(wanted.children(run, plan, parents))
         )
         more = "more" if total is None else count(total - len(done), "trial")
+        if total != len(done) and (plan.step.time_budget or plan.step.target is not None):
+            more += " if its budget and target leave room"
         leaving = len(gone & step.trials.keys())
         line = f"  {name}: keeps {count(len(done), 'trial')}, sets aside {leaving}, runs {more}"
         if total == len(done):
@@ -87,4 +89,6 @@ def describe_update(run: RunState) -> Iterator[str]:
                 line += f", retrains {lacking} whose weights had been removed"
             elif kept:
                 foreseen[name] = kept
+            if plan.step.type == "search" and plan.sampler.type != "grid":
+                line += " (to try new points, raise trials)"
         yield line

@@ -24,7 +24,7 @@ from dasktrain.store.journal import JournalWriter
 from dasktrain.store.layout import RunFolder
 from dasktrain.store.lock import RunLock
 from dasktrain.store.reading import RunReader
-from dasktrain.worker.devices import make_offer
+from dasktrain.worker.devices import make_offer, offered_gpus
 from dasktrain.worker.runners import Runners
 from dasktrain.worker.scratch import Scratch
 
@@ -41,7 +41,7 @@ def check(written: Written) -> Candidate:
     async def in_runner() -> None:
         with _workbench() as (scratch, runners):
             code_check = CodeCheck(candidate, scratch, runners)
-            await code_check.begin()
+            await code_check.begin(offered_gpus(None))
             await code_check.finish()
 
     candidate = prepare(written, None)
@@ -66,11 +66,6 @@ class _Launch:
         self._interrupted: Interrupted | None = None
 
     async def go(self) -> RunFolder:
-        task = asyncio.current_task()
-        assert task is not None
-        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-            if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup
-                asyncio.get_running_loop().add_signal_handler(number, self._on_signal, number, task)
         out = self._request.out
         if self._request.smoke:
             out = self._scratch.new_path("smoke") / "run"
@@ -90,6 +85,14 @@ class _Launch:
             again = f"dasktrain resume {shlex.quote(str(folder.root))}"
             raise RunFailed(f"{problem}. Nothing is lost: mend that, then run `{again}`") from None
         return folder
+
+    def _catch_signals(self) -> None:
+        """Not sooner: the loop cannot answer a signal while files are being hashed."""
+        task = asyncio.current_task()
+        assert task is not None
+        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+            if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup
+                asyncio.get_running_loop().add_signal_handler(number, self._on_signal, number, task)
 
     def _on_signal(self, number: signal.Signals, task: asyncio.Task[RunFolder]) -> None:
         self._interrupted = Interrupted(number.name, 130 if number == signal.SIGINT else 143)
@@ -120,11 +123,13 @@ class _Launch:
         is_copy = not (run and run.master) or run.master.home != folder.root.stat().st_ino
         options = self._options(run, is_copy)
 
-        code_check = (
-            CodeCheck(candidate, self._scratch, self._runners) if candidate and stored else None
-        )
-        if code_check:
-            await code_check.begin()
+        cards = offered_gpus(options.gpu_ids) if options.runs_trials else ()
+
+        self._catch_signals()
+        code_check = None
+        if candidate and stored:
+            code_check = CodeCheck(candidate, self._scratch, self._runners)
+            await code_check.begin(cards)
         elif options.runs_trials and (run is None or run.status != "finished"):
             self._runners.warm_up(*runner_kind(inputs.plans))
         # Dask takes a while to import, and meanwhile the runner imports the user's code.
@@ -133,8 +138,7 @@ class _Launch:
 
         offer = make_offer(options.cpus, options.gpu_ids) if options.runs_trials else None
         join = credentials.credentials(folder, is_copy=is_copy)
-        if code_check:
-            await code_check.finish()
+        strays = await code_check.finish() if code_check else []
         earlier = run if run and (stored is None or stored.revision == run.revision) else None
         to_do = {
             plan: earlier.steps[name].gpus if earlier else None
@@ -161,6 +165,11 @@ class _Launch:
             contextlib.closing(Ledger(reader, journal, self._observer.say))
         )
         self._introduce(ledger, revision, inputs)
+        if untracked := [name for name in strays if name not in inputs.stored.files]:
+            ledger.say(
+                f"the snapshot leaves out {', '.join(untracked[:3])}, which the code imports: "
+                "edits there go unnoticed, and other nodes lack it. To mend that, list it in files"
+            )
         means = Means(
             options=options,
             offer=offer,

@@ -38,7 +38,7 @@ class Candidate:
     def inputs(self, known: Mapping[str, data_files.Stamp], *, smoke: bool = False) -> Inputs:
         """What a run would store. It hashes the named files, but for the `known` ones."""
         files = {}
-        for path, named in self._named_paths():
+        for path, named in named_paths(self.plans):
             try:
                 for name in data_files.expand(self.written.project, named):
                     files[name] = data_files.stamp(self.written.project, name, known)
@@ -61,18 +61,18 @@ class Candidate:
         )
         return Inputs(stored)
 
-    def _named_paths(self) -> Iterator[tuple[KeyPath, str]]:
-        for position, named in enumerate(self.data.get("files", ())):
-            yield ("files", position), named
-        seen = set()
-        for plan in self.plans.values():
-            for example in plan.examples:
-                for key, named in (
-                    data_paths(example.desc["data"]) if "data" in example.desc else ()
-                ):
-                    if named not in seen:
-                        seen.add(named)
-                        yield blame(plan, example, key), named
+
+def named_paths(plans: Mapping[str, StepPlan]) -> Iterator[tuple[KeyPath, str]]:
+    """The data that a pipeline names, under `files` or in a built-in data type, and where."""
+    for position, named in enumerate(next(iter(plans.values())).pipeline.files):
+        yield ("files", position), named
+    seen = set()
+    for plan in plans.values():
+        for example in plan.examples:
+            for key, named in data_paths(example.desc["data"]) if "data" in example.desc else ():
+                if named not in seen:
+                    seen.add(named)
+                    yield blame(plan, example, key), named
 
 
 def place(written: str, project: Path, folder: RunFolder) -> Path:

@@ -14,6 +14,7 @@ from dasktrain.core.decisions import StepDecisions
 from dasktrain.core.trial_state import TrialState
 from dasktrain.errors import InputError
 from dasktrain.master.ledger import Ledger
+from dasktrain.spec.plan import StepPlan
 from dasktrain.store.deliveries import Delivery
 from dasktrain.store.layout import RunFolder
 from dasktrain.store.reading import RunReader, runs_in
@@ -26,6 +27,7 @@ _REFRESH_SECONDS = 5
 class _Donor:
     folder: RunFolder
     step: str
+    plan: StepPlan | None
     trial: TrialState
 
 
@@ -45,7 +47,7 @@ class Reuse:
                 self._ledger.say(f"reuse skips a run: {problem}")
             self._refreshed = time.monotonic()
         fingerprint = decisions.fingerprint(trial)
-        twins = [d for d in self._donors.get(fingerprint, ()) if _serves(d.trial, trial, decisions)]
+        twins = [d for d in self._donors.get(fingerprint, ()) if _serves(d, trial, decisions)]
         for donor in sorted(
             twins, key=lambda d: (d.trial.status != "finished", not d.trial.weights)
         ):
@@ -69,10 +71,11 @@ class Reuse:
             number=trial.number,
             time=time.time(),
             run=os.path.relpath(donor.folder.root, self._ledger.folder.root),
+            trained=twin.trained or 0.0,
             status=twin.status,
             performance=twin.performance,
             history=twin.history,
-            curve={int(row["epoch"]): row[objective] for row in twin.history if objective in row},
+            curve=twin.curve_of(objective),
             pruned_by=twin.pruned_by,
             weights=twin.weights,
             weights_dropped=twin.weights_dropped,
@@ -94,18 +97,33 @@ class Reuse:
                 problems.append(str(error))
                 continue
             for step in run.steps.values() if run else ():
+                plan = (
+                    run.inputs.plans.get(step.name) if run and run.is_current(step.name) else None
+                )
                 for trial in (*step.trials.values(), *step.set_aside.values()):
-                    donor = _Donor(folder, step.name, trial)
+                    donor = _Donor(
+                        folder, step.name, plan if trial.number in step.trials else None, trial
+                    )
                     self._donors.setdefault(trial.fingerprint, []).append(donor)
         return problems
 
 
-def _serves(twin: TrialState, trial: TrialState, decisions: StepDecisions) -> bool:
-    if trial.retraining and not twin.weights:
+def _serves(donor: _Donor, trial: TrialState, decisions: StepDecisions) -> bool:
+    twin, plan = donor.trial, decisions.plan
+    # The origin tells apart two trainings of the same parent, whose weights may differ.
+    if twin.plan.origin != trial.plan.origin or (trial.retraining and not twin.weights):
         return False
-    if twin.status == "pruned":
-        return twin.pruned_by == wanted.pruning_rule(decisions.plan)
-    return twin.status == "finished" and decisions.plan.objectives.keys() <= twin.performance.keys()
+    if twin.status != "pruned":
+        return twin.status == "finished" and plan.objectives.keys() <= twin.performance.keys()
+    if twin.pruned_by != wanted.pruning_rule(plan):
+        return False
+    # A verdict rests on rivals: it carries over to the same search, or if ours agrees.
+    same_search = donor.plan and _search_of(donor.plan) == _search_of(plan)
+    return same_search or decisions.would_prune(trial, twin.curve)
+
+
+def _search_of(plan: StepPlan) -> object:
+    return plan.domains, plan.step.forbid, plan.step.try_first, plan.sampler, plan.trials
 
 
 def _copy(donor: _Donor, delivery: Delivery, target: Path) -> None:

@@ -13,6 +13,7 @@ from typing import Any
 from distributed import Client, Scheduler, wait
 
 from dasktrain import link, wire
+from dasktrain.errors import RunFailed
 from dasktrain.join_file import JoinFile, join_address
 from dasktrain.master.credentials import EVERY_INTERFACE
 from dasktrain.worker.plugin import serve_slot
@@ -58,6 +59,13 @@ class Cluster:
             return repr(await future.exception()) if future.status == "error" else None
         finally:
             future.release()
+
+    async def watch_client(self) -> None:
+        """Dask's client would reconnect by itself, and come back unable to run anything."""
+        first = self.client.scheduler_comm
+        while self.client.scheduler_comm is first and self.client.status == "running":
+            await asyncio.sleep(1)
+        raise RunFailed("the master lost the link to its own scheduler; run it again to continue")
 
     def is_connected(self, node: str) -> bool:
         return node in self.scheduler.aliases

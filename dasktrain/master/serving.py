@@ -111,8 +111,9 @@ class Master:
         )
         self._ledger.record(started)
         if not self._alone:
+            lead = "To add a node by hand" if self._run.inputs.pipeline.queues else "On each node"
             self._ledger.say(
-                f"listening at {join.address}. On each node, with a copy of the join file, run:\n"
+                f"listening at {join.address}. {lead}, with a copy of the join file, run:\n"
                 f"  dasktrain worker {shlex.quote(str(folder.join))}"
             )
         if options.dashboard is not None:
@@ -124,13 +125,14 @@ class Master:
             self._start(work)
         self._start(self._hold_lock())
         self._start(self._show())
+        self._start(cluster.watch_client())
         if self._means.offer:
             node = Node(
                 offer=self._means.offer,
                 scratch=self._means.scratch,
                 runners=self._means.runners,
                 read_join=lambda: join,
-                patience=float("inf"),
+                patience=None,
                 address=cluster.address,
                 say=lambda text: self._ledger.log(f"own node: {text}"),
             )
@@ -187,9 +189,12 @@ class Master:
 
     async def _run_step(self, name: str, around: Surroundings) -> None:
         ledger = self._ledger
+        if not self._run.steps[name].revision and ledger.folder.workers(name).exists():
+            ledger.say(f"{ledger.folder.step_reports(name)} is gone, so that step runs anew")
         smoke = self._run.inputs.stored.smoke
         ledger.say(f"{name}: trying it" if smoke else describe_step(self._run.inputs.plans[name]))
         self._step = name, StepRun(name, around)
+        ledger.after_sync(publish_models, ledger.folder, name, [])
         ending = await self._step[1].run()
         kept = [self._run.steps[name].trials[number] for number in ending.kept]
         await asyncio.wrap_future(ledger.after_sync(publish_models, ledger.folder, name, kept))

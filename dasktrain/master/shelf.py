@@ -51,15 +51,18 @@ class Shelf:
         self._paths.setdefault(sha256, set()).add(path)
 
     def chunk(self, call: wire.GetChunk) -> bytes:
-        """Nothing, if no file has that content any more: the node's own check then fails."""
+        """A file that was touched may still have that content. The node's own check decides."""
+        outdated = b""
         for path in list(self._paths.get(call.sha256, ())):
             try:
                 with path.open("rb") as file:
+                    data = os.pread(file.fileno(), wire.CHUNK_BYTES, call.offset)
                     if self._known[path] == (_stamp(os.fstat(file.fileno())), call.sha256):
-                        return os.pread(file.fileno(), wire.CHUNK_BYTES, call.offset)
+                        return data
+                    outdated = data
             except FileNotFoundError:
                 continue  # another trial's file, which had the same content
-        return b""
+        return outdated
 
 
 def _stamp(status: os.stat_result) -> tuple[int, int]:

@@ -25,12 +25,18 @@ class OpenSlot:
     name: str
     node: JoinedNode
     future: asyncio.Task[str | None]
+    ready_by: float | None
+    """Until its first claim: when to stop counting on it."""
     closing: bool = False
     """It gets no more trials."""
     trial: TrialState | None = None
     token: str | None = None
     turn: asyncio.Future[None] | None = field(default=None, repr=False)
     """Set while it waits for a trial."""
+
+    @property
+    def is_late(self) -> bool:
+        return self.ready_by is not None and time.monotonic() > self.ready_by
 
     def wake(self) -> None:
         if self.turn and not self.turn.done():
@@ -61,7 +67,7 @@ class Slots:
 
     @property
     def serving(self) -> int:
-        return sum(not slot.closing for slot in self.open.values())
+        return sum(not (slot.closing or slot.is_late) for slot in self.open.values())
 
     def fill(self, demand: int | None, gpus: float) -> None:
         """Open slots up to `demand`, each on the node with most room."""
@@ -85,7 +91,8 @@ class Slots:
             self._descs,
         )
         future = asyncio.create_task(self._cluster.run_slot(self._plan.name, node.name, order))
-        slot = self.open[name] = OpenSlot(name, node, future)
+        ready_by = time.monotonic() + self._plan.pipeline.node_timeout
+        slot = self.open[name] = OpenSlot(name, node, future, ready_by)
         node.slots.add(name)
         future.add_done_callback(lambda _: self._future_ended(slot))
 

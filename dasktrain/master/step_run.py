@@ -106,6 +106,10 @@ class StepRun:
             if gpus != self._state.gpus:
                 self._emit(events.GpusSettled(gpus=gpus))
             self._slots.fill(demand, gpus)
+        for slot in self._slots.open.values():
+            if slot.is_late:
+                host = slot.node.offer.host
+                self._say_once(f"{self._name}: {host} is still fetching files or importing code")
         if shortage := self._supply.want(self._plan, gpus, demand):
             self._say_once(shortage)
         self._wake_waiting()
@@ -122,6 +126,7 @@ class StepRun:
     async def claim(self, call: wire.Claim) -> wire.Assignment | None:
         slot = self._slots.open.get(call.slot)
         while slot and not slot.closing:
+            slot.ready_by = None
             self._lose(slot, "node", "its slot was started twice")
             async with self._choosing:
                 unfit = self._name in slot.node.unfit
@@ -143,7 +148,12 @@ class StepRun:
             return None
         self._wake_waiting()
         await self._ledger.synced()
-        return await self._assigner.assign(trial, token)
+        try:
+            return await self._assigner.assign(trial, token)
+        except FileNotFoundError:
+            if self._holder(token):
+                raise
+            return None  # it was stopped meanwhile, and its checkpoint removed
 
     async def _next_trial(self, slot: str | None) -> TrialState | None:
         while not self._over and (trial := self._decisions.next_trial(slot, time.time())):
@@ -210,8 +220,9 @@ class StepRun:
         )  # it has emptied its folder
         if not completes and not call.pieces:
             return None
-        fresh = Delivery(self._ledger.folder, secrets.token_hex(8))
-        delivery = self._deliveries.setdefault(call.token, fresh)
+        # While a thread writes to it, it is out of reach of `_release`, which would remove it.
+        delivery = self._deliveries.pop(call.token, None)
+        delivery = delivery or Delivery(self._ledger.folder, secrets.token_hex(8))
         target = self._ledger.folder.trial(self._name, trial)
         weights = call.end.weights if isinstance(call.end, wire.Outcome) else None
         if weights is not None:
@@ -222,8 +233,6 @@ class StepRun:
             if completes:
                 delivery.seal(call.sizes or {}, target)
 
-        if completes:
-            del self._deliveries[call.token]
         await asyncio.to_thread(store)
         if weights is not None and self._holder(call.token):
             await asyncio.wrap_future(
@@ -231,6 +240,8 @@ class StepRun:
             )
         if self._holder(call.token) is None:
             self._ledger.after_sync(delivery.discard)
+        elif not completes:
+            self._deliveries[call.token] = delivery
         return delivery.name if completes else None
 
     def _finish(

@@ -65,6 +65,20 @@ def check(
     return None
 
 
+def strays(code: ProjectCode) -> list[str]:
+    files = (
+        getattr(module, "__dict__", {}).get("__file__") for module in list(sys.modules.values())
+    )
+    paths = (Path(file) for file in files if isinstance(file, str) and file.endswith(".py"))
+    own = {path.relative_to(code.project) for path in paths if path.is_relative_to(code.project)}
+    installed = {"site-packages", "dist-packages", "dasktrain", f"python3.{sys.version_info.minor}"}
+    return sorted(
+        str(path)
+        for path in own
+        if installed.isdisjoint(path.parts) and not (code.snapshot / path).exists()
+    )
+
+
 def _key_of(reference: str, value: Any) -> str | None:
     """The dotted key at which `reference` stands, or that of the component whose type it is."""
     items = value.items() if isinstance(value, dict) else enumerate(value)

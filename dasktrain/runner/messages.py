@@ -62,6 +62,11 @@ class CheckAlgorithm:
 
 
 @dataclass(frozen=True)
+class ListStrays:
+    """Answered with the project's Python files that were imported from outside the snapshot."""
+
+
+@dataclass(frozen=True)
 class SaveModule:
     """Rebuild a model and pickle it whole. Answered with an error, or `None`."""
 
@@ -92,4 +97,5 @@ class Ended:
     outcome: Outcome
     spent: bool
     """The runner must not be used again."""
-    disk_full: bool = False
+    node_fault: str | None = None
+    """Set if the trial failed for what is wrong with this node."""

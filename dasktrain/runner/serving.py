@@ -7,6 +7,7 @@ import faulthandler
 import gc
 import io
 import os
+import re
 import shutil
 import socket
 import sys
@@ -56,6 +57,8 @@ class _Runner:
                 return checks.probe(order, self._setup)
             case messages.CheckDesc() | messages.CheckAlgorithm():
                 return checks.check(order, self._setup.code)
+            case messages.ListStrays():
+                return checks.strays(self._setup.code)
             case messages.SaveModule():
                 return _save_module(order)
         raise AssertionError(f"unknown order {order!r}")
@@ -72,7 +75,7 @@ class _Runner:
                     if isinstance(error, SystemExit) and isinstance(error.code, int)
                     else 1
                 )
-            return _failure(error, job)
+            return _failure(error, job, self._setup)
         if self._setup.devices:
             _free_gpu_memory()
         _flush()
@@ -99,14 +102,25 @@ class _Runner:
         return None if result is None else plain_metrics(result)
 
 
-def _failure(error: BaseException, job: messages.Job) -> messages.Ended:
+def _failure(error: BaseException, job: messages.Job, setup: messages.Setup) -> messages.Ended:
     _flush()
     missing = error.name if isinstance(error, ModuleNotFoundError) else None
+    outcome = Outcome(error=tracebacks.describe(error), missing_module=missing)
+    return messages.Ended(outcome, spent=True, node_fault=_node_fault(error, job, setup))
+
+
+def _node_fault(error: BaseException, job: messages.Job, setup: messages.Setup) -> str | None:
+    scratch, torch = job.folder.parent.parent, sys.modules.get("torch")
     # torch.save reports a full disk as a RuntimeError, so the disk itself is asked.
     over_quota = isinstance(error, OSError) and error.errno == errno.EDQUOT
-    full = over_quota or shutil.disk_usage(job.folder.parent).free < _NEARLY_FULL
-    outcome = Outcome(error=tracebacks.describe(error), missing_module=missing)
-    return messages.Ended(outcome, spent=True, disk_full=full)
+    if over_quota or shutil.disk_usage(scratch).free < _NEARLY_FULL:
+        return f"its scratch space {scratch} is full"
+    if isinstance(error, ImportError | OSError) and "cannot open shared object file" in str(error):
+        return f"it lacks a library: {error}"
+    about_gpu = setup.devices and re.search("cuda|nvidia", str(error), re.IGNORECASE)
+    if about_gpu and torch is not None and not torch.cuda.is_available():
+        return f"torch cannot use its GPU: {error}"
+    return None
 
 
 def _flush() -> None:

@@ -112,7 +112,7 @@ def _kill_all(runner: int) -> int:
 
 
 def _become_runner(tether: int, channel: int, answers: int) -> None:
-    os.setsid()
+    os.setpgid(0, 0)  # with a session each, many runners could starve the worker of CPU
     linux.adopt_orphans()
     if sys.platform == "linux":
         # Should the keeper itself be killed, the kernel kills this whole group.

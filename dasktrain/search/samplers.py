@@ -8,7 +8,7 @@ from collections.abc import Container, Mapping
 from typing import Any
 
 from dasktrain.search.view import Search
-from dasktrain.spec.plain import canonical
+from dasktrain.spec.plain import value_key
 from dasktrain.spec.space import Domain, Point, Space
 
 
@@ -48,4 +48,4 @@ class GridSampler:
         self._taken = taken
 
     def propose(self, search: Search) -> Point | None:
-        return next((p for p in self._points if canonical(p) not in self._taken), None)
+        return next((p for p in self._points if value_key(p) not in self._taken), None)

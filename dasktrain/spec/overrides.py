@@ -20,7 +20,8 @@ def apply_overrides(source: Source, overrides: Iterable[str]) -> Source:
         key, equals, text = override.partition("=")
         if not equals or not all(key.split(".")):
             raise InputError(f"{flag}: write it as dotted.key=value")
-        path = _assign(data, key.strip().split("."), read_text(text, flag).data, flag)
+        value = text if text.startswith("#") else read_text(text, flag).data  # no comment
+        path = _assign(data, key.strip().split("."), value, flag)
         places = {old: place for old, place in places.items() if old[: len(path)] != path}
         for length in range(1, len(path) + 1):
             places.setdefault(path[:length], flag)
@@ -38,7 +39,8 @@ def _assign(data: Any, parts: list[str], value: Any, flag: str) -> KeyPath:
             data[key] = value  # type: ignore[index]
             return path
         below = data.get(key) if isinstance(data, dict) else data[int(key)]
-        if below is None or isinstance(below, str):  # a bare NAME gains its first argument
+        bare_name = isinstance(below, str) and "params" not in path  # it gains its first argument
+        if below is None or bare_name:
             below = data[key] = {} if below is None else {"type": below}  # type: ignore[index]
         data = below
 

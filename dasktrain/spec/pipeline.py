@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import string
+import sys
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, field_validator, model_validator
@@ -32,6 +33,8 @@ def _folder_name(name: str) -> str:
         raise ValueError(f'"{name}" is used by the run folder itself; choose another name')
     if not name.isprintable() or name != name.strip() or len(name.encode()) > 100:
         raise ValueError("names a folder: use up to 100 printable letters, with no outer spaces")
+    if not name.isascii() and sys.getfilesystemencoding() == "ascii":
+        raise ValueError("names a folder, and this locale has only ASCII; set LC_ALL=C.UTF-8")
     if name.startswith(".") or "/" in name or "\\" in name:
         raise ValueError(f'"{name}" names a folder, so it cannot start with "." or hold a slash')
     return name

@@ -41,6 +41,20 @@ def look_up(data: Any, dotted: str) -> Any:
     return data
 
 
+def value_key(value: Any) -> str:
+    """Text that is equal for equal settings: 1 is 1.0, but neither is `True`."""
+    return canonical(_whole_numbers(value))
+
+
+def _whole_numbers(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _whole_numbers(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_whole_numbers(item) for item in value]
+    return int(value) if isinstance(value, float) and value.is_integer() else value
+
+
 def same(one: Any, other: Any) -> bool:
-    """Equality under which 1 is 1.0, but is not `True`."""
+    if isinstance(one, dict | list):
+        return bool(one == other) and value_key(one) == value_key(other)
     return bool(one == other) and isinstance(one, bool) == isinstance(other, bool)

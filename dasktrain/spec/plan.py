@@ -143,11 +143,16 @@ class StepPlan:
     ) -> dict[str, Any]:
         # Weights must meet the split that they were trained on, even those of another run.
         own_split = self.source is None and not self.needs_parent_weights
+        whole = parent is not None and "seed" in parent
         withheld = ("seed", "data_seed") if own_split else ("seed",)
         inherited = {key: value for key, value in (parent or {}).items() if key not in withheld}
-        desc: dict[str, Any] = {}
-        for layer in (self.pipeline.defaults.layer, inherited, self.step.layer):
-            desc = add_layer(desc, layer)
+        defaults = self.pipeline.defaults.layer
+        if whole:
+            # A record's desc is whole: what it lacks was unset, and must stay so.
+            desc = add_layer(inherited, {key: defaults[key] for key in withheld if key in defaults})
+        else:
+            desc = add_layer(add_layer({}, defaults), inherited)
+        desc = add_layer(desc, self.step.layer)
         desc = add_layer(desc, unit.layer if unit else {})
         seed = desc["seed"] + repeat if "seed" in desc else seed_from(self.pipeline.seed, identity)
         data_seed = desc.get("data_seed", seed_from(self.pipeline.seed, "data"))

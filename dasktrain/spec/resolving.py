@@ -7,9 +7,17 @@ from typing import Any
 from pydantic import ValidationError
 
 from dasktrain.spec.merging import merge
-from dasktrain.spec.pipeline import KEYS_OF_TYPE, TYPED_KEYS, Defaults, PipelineSpec, Step
-from dasktrain.spec.settings import explain, suggest
+from dasktrain.spec.pipeline import (
+    KEYS_OF_TYPE,
+    TYPED_KEYS,
+    Defaults,
+    PipelineSpec,
+    Resources,
+    Step,
+)
+from dasktrain.spec.settings import KeyPath, explain, suggest
 from dasktrain.spec.source import Source
+from dasktrain.spec.trainer import Trainer
 
 # These stay apart, because a parent's desc and objectives rank between defaults and the step.
 _LAYERED = set(Defaults.model_fields)
@@ -21,11 +29,15 @@ def resolve_pipeline(source: Source, default_name: str) -> dict[str, Any]:
     if not isinstance(source.data, dict):
         found = "is empty" if source.data is None else "must be a mapping"
         raise source.error((), f"{found}; a pipeline needs at least `steps`")
-    written = {key: value for key, value in source.data.items() if value is not None}
+    known = PipelineSpec.model_fields
+    written = {k: v for k, v in source.data.items() if v is not None or k not in known}
     data = {"name": default_name, **written}
     defaults, steps = data.get("defaults", {}), data.get("steps")
     if isinstance(defaults, dict) and isinstance(steps, list):
         _check_defaults(source, defaults, steps)
+        _check_unset(source, ("defaults",), defaults)
+        for position, step in enumerate(steps):
+            _check_unset(source, ("steps", position), step)
         data["defaults"] = {key: value for key, value in defaults.items() if key in _LAYERED}
         data["steps"] = [_with_defaults(step, defaults) for step in steps]
     try:
@@ -46,6 +58,16 @@ def _check_defaults(source: Source, defaults: dict[str, Any], steps: list[Any]) 
             raise source.error(("defaults", key), f"unknown key; {suggest(key, _STEP_KEYS)}")
         if kinds and not any(_applies(key, kind) for kind in kinds):
             raise source.error(("defaults", key), "no step has a type that uses it; remove it")
+
+
+def _check_unset(source: Source, path: KeyPath, keys: Any) -> None:
+    """Merging drops a key whose value is null, so nothing later would see that it is misspelt."""
+    for section, settings in (("resources", Resources), ("trainer", Trainer)):
+        written = keys.get(section) if isinstance(keys, dict) else None
+        for key, value in written.items() if isinstance(written, dict) else ():
+            if value is None and key not in settings.model_fields:
+                hint = suggest(key, settings.model_fields)
+                raise source.error((*path, section, key), f"unknown key; {hint}")
 
 
 def _with_defaults(step: Any, defaults: dict[str, Any]) -> Any:

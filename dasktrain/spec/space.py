@@ -11,7 +11,7 @@ from typing import Annotated, Any, Self
 
 from pydantic import Field, model_validator
 
-from dasktrain.spec.plain import canonical, same
+from dasktrain.spec.plain import same, value_key
 from dasktrain.spec.settings import KeyPath, Settings, refuse, suggest
 
 Point = dict[str, Any]
@@ -35,7 +35,7 @@ class Domain(Settings):
             raise refuse(f"needs exactly one of: {', '.join(KINDS)}")
         values = getattr(self, self.kind)
         if self.choice is not None:
-            if len({canonical(value) for value in values}) < len(values):
+            if len({value_key(value) for value in values}) < len(values):
                 raise refuse("lists a value twice; remove one", "choice")
         elif len(values) != 2:
             raise refuse(f"must be [low, high], not {values}", self.kind)

@@ -135,6 +135,8 @@ def _algorithm(key: str, component: Component, builtin: Mapping[str, type[Settin
 def _objectives(plan: StepPlan) -> Problems:
     if not plan.objectives and plan.step.type == "search":
         yield ("objectives",), "a function search needs them; add, say, objectives: {loss: min}"
+    elif not plan.objectives and isinstance(plan.step.keep, int):
+        yield ("keep",), "has nothing to rank by; add objectives"
     export = plan.step.export
     if export and export.format == "module" and any("function" in e.desc for e in plan.examples):
         problem = "only the trainer can rebuild a module; a function's model is exported as saved"

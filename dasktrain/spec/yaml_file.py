@@ -5,6 +5,7 @@ from __future__ import annotations
 import codecs
 import io
 import math
+import re
 from pathlib import Path
 from typing import Any
 
@@ -71,8 +72,11 @@ def _syntax_error(error: MarkedYAMLError, text: str, label: str) -> str:
     line = text.splitlines()[mark.line : mark.line + 1]
     if line and "\t" in line[0]:
         return f"{label}:{mark.line + 1}: a tab cannot be used for spacing in YAML; use spaces"
-    if line and "\xa0" in line[0]:
-        return f"{label}:{mark.line + 1}: has a no-break space; type an ordinary space there"
+    for number, earlier in enumerate(text.splitlines()[: mark.line + 1], 1):
+        if "\xa0" in earlier and number >= mark.line:
+            return f"{label}:{number}: has a no-break space; type an ordinary space there"
+        if earlier.startswith("```"):
+            return f"{label}:{number}: is a Markdown fence; remove it"
     started = error.context_mark and error.context_mark.line != mark.line
     context = f" ({error.context} from line {error.context_mark.line + 1})" if started else ""
     return f"{label}:{mark.line + 1}: {error.problem}{context}; check indents, brackets and quotes"
@@ -127,6 +131,8 @@ class _Reader:
                 shown = key if isinstance(key, str) else "this"
                 problem = f"the key {shown} must be text; quote it, and write decimals with a point"
                 raise self._error(key_node, path, problem)
+            if not key_node.style and value_node.value == "" and re.search("[:=].", key):
+                raise self._error(key_node, path, f'"{key}" has no value; write it as key: value')
             if key in own:
                 problem = f"is given twice, first on line {lines[key]}; remove one"
                 raise self._error(key_node, (*path, key), problem)

@@ -39,6 +39,8 @@ class Backup:
     def copy(self, steps: Iterable[str]) -> None:
         """Copy the run's own files and those of `steps`, which must be at rest."""
         filesystem, root = open_target(self._url, self._project)
+        if "file" in filesystem.protocol and Path(root).resolve() == self._folder.root:
+            raise InputError("this run folder is that backup itself; copy it, and resume the copy")
         sent = self._earlier(filesystem, root)
         folder, steps = self._folder, list(steps)
         trees = [folder.code, folder.logs]
@@ -74,7 +76,11 @@ class Backup:
             earlier = json.loads(filesystem.cat_file(mark))
             if earlier["run"] != self._run_id:
                 raise InputError("it holds the backup of another run; give each run its own")
-            return dict(earlier["files"])
+            if earlier["home"] == str(self._folder.root):
+                return dict(earlier["files"])
+            if Path(earlier["home"], REPORTS).exists():
+                raise InputError(f"it belongs to {earlier['home']}, of which this run is a copy")
+            return {name: [] for name in earlier["files"]}
         if filesystem.exists(root) and any(
             not name.endswith(".partial") for name in filesystem.ls(root, detail=False)
         ):
@@ -84,7 +90,7 @@ class Backup:
         return {}
 
     def _mark(self, filesystem: Any, root: str, sent: dict[str, list[int]]) -> None:
-        content = json.dumps({"run": self._run_id, "files": sent})
+        content = json.dumps({"run": self._run_id, "home": str(self._folder.root), "files": sent})
         mark = posixpath.join(root, MARK)
         filesystem.pipe_file(f"{mark}.partial", content.encode())
         filesystem.mv(f"{mark}.partial", mark)

@@ -30,12 +30,23 @@ def expand(project: Path, named: str) -> list[str]:
         beside = os.listdir(path.parent) if path.parent.is_dir() else []
         hint = suggest(path.name, beside) if 0 < len(beside) < 50 else "paths start at the project"
         raise InputError(f"{path} does not exist; {hint}")
-    files = [file for match in matches for file in _files(match, ())]
+    files = [
+        file
+        for match in matches
+        if match == path or not _in_a_run(match, project)
+        for file in _files(match, ())
+    ]
     if not files:
         raise InputError(f'"{named}" holds no file in {project}; correct it, or remove it')
     if os.path.isabs(os.path.expanduser(named)):
         return sorted(os.path.normpath(file) for file in files)
     return sorted(os.path.relpath(file, project) for file in files)
+
+
+def _in_a_run(path: Path, project: Path) -> bool:
+    """A pattern is not meant to match a run's output, or the files of a virtual environment."""
+    within = (above for above in path.parents if above != project and above.is_relative_to(project))
+    return any((above / mark).exists() for above in within for mark in (REPORTS, "pyvenv.cfg"))
 
 
 def _files(path: Path, above: tuple[Path, ...]) -> Iterator[Path]:

@@ -17,7 +17,7 @@ from dasktrain.store import durable
 from dasktrain.store.layout import RunFolder
 from dasktrain.store.records import Describer, finite, to_json
 
-_OF_A_KEPT_RECORD = re.compile(r"(desc|hps|performance)_\d+\.json|model_\d+(\..*)?")
+_OF_A_KEPT_RECORD = re.compile(r"(desc|hps|performance)_\d+\.json")
 _LEADING = ("worker_id", "status", "unit", "repeat", "current_epoch")
 _TRAILING = ("parent", "attempts", "host", "start_time", "end_time", "message")
 
@@ -122,8 +122,7 @@ class Views:
             if self._published.get(path) != (trial, trial.version):
                 self._published[path] = (trial, trial.version)
                 changes.files[path] = [to_json(value, indent=2, sort_keys=True), "\n"]
-        model = self._folder.kept_model(name, trial)
-        return names | {model.name} if model else names
+        return names
 
     def _reports(self, names: list[str]) -> list[str]:
         lists = {"_steps_": [self._steps[name][0] for name in names]}
@@ -138,9 +137,12 @@ class Views:
 
 
 def publish_models(folder: RunFolder, name: str, kept: Iterable[TrialState]) -> None:
-    """Give the kept trials' weights their second name, `output/<step>/model_N.pt`."""
-    for trial in kept:
-        weights, model = folder.weights(name, trial), folder.kept_model(name, trial)
+    """Give the kept trials' weights, and no others, their second name `model_N.pt`."""
+    models = {folder.kept_model(name, trial): folder.weights(name, trial) for trial in kept}
+    for path in folder.step_output(name).glob("model_*"):
+        if path not in models and re.fullmatch(r"model_\d+(\..*)?", path.name):
+            durable.remove(path)
+    for model, weights in models.items():
         if weights and model and not (model.exists() and model.samefile(weights)):
             durable.link_or_copy(weights, model)
 

@@ -97,8 +97,8 @@ class Attempt:
             return wire.Death(str(died)), False
         if ended.spent:
             await self._runner.kill()
-        if ended.disk_full:
-            raise Unfit(f"its scratch space {self._scratch.root.parent} is full")
+        if ended.node_fault:
+            raise Unfit(ended.node_fault)
         return ended.outcome, True
 
     async def _listen(self, tasks: asyncio.TaskGroup) -> messages.Ended:

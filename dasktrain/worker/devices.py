@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import fcntl
 import functools
+import itertools
 import os
 import re
 import socket
@@ -16,6 +17,7 @@ from dasktrain.wire import Offer, per_card
 
 LOCKS = Path("/tmp")
 """Not `TMPDIR`: queues give each job its own, and the locks are for all of a machine."""
+_CORES_OF_A_JOB = ("SLURM_CPUS_PER_TASK", "SLURM_CPUS_ON_NODE", "NSLOTS")
 
 
 def parse_ids(text: str) -> tuple[str, ...]:
@@ -25,43 +27,56 @@ def parse_ids(text: str) -> tuple[str, ...]:
     return ids
 
 
+def offered_gpus(given: Sequence[str] | None) -> tuple[str, ...]:
+    """Call it before any runner starts."""
+    mask = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if given is None and mask is not None:
+        entries = (part.strip() for part in mask.split(","))
+        # CUDA, too, stops at "-1", "NoDevFiles" or nothing.
+        valid = itertools.takewhile(
+            lambda e: e.isdecimal() or e.startswith(("GPU-", "MIG-")), entries
+        )
+        return tuple(dict.fromkeys(valid))
+    if given is None:
+        uuids, problem = _nvml_cards()
+        if problem:
+            raise InputError(f"NVML cannot list the GPUs ({problem}); name them with --gpu-ids")
+        given = [str(index) for index in range(len(uuids))]
+    # These numbers are NVML's, and CUDA would else count the fastest card first.
+    os.environ.setdefault("CUDA_DEVICE_ORDER", "PCI_BUS_ID")
+    return tuple(given)
+
+
 def make_offer(cpus: int | None, gpu_ids: Sequence[str] | None, job: str | None = None) -> Offer:
     """What was given is believed; the rest is what this process may use."""
-    mask = os.environ.get("CUDA_VISIBLE_DEVICES")
-    if mask is None or gpu_ids is not None:
-        # These numbers are NVML's, and CUDA would else count the fastest card first.
-        os.environ.setdefault("CUDA_DEVICE_ORDER", "PCI_BUS_ID")
-    if gpu_ids is None and mask is None:
-        gpu_ids = [str(index) for index in range(len(_nvml_cards()))]
-    elif gpu_ids is None:
-        gpu_ids = []
-        for entry in (part.strip() for part in str(mask).split(",")):
-            if not entry.isdecimal() and not entry.startswith(("GPU-", "MIG-")):
-                break  # as CUDA does, at "-1", "NoDevFiles" or nothing
-            gpu_ids.append(entry)
     if cpus is None:
         from dask.system import cpu_count
 
-        cpus = cpu_count()
-    return Offer(socket.gethostname(), cpus, tuple(dict.fromkeys(gpu_ids)), job)
+        # Not every queue binds a job to the cores that it was given.
+        given = (os.environ.get(name, "") for name in _CORES_OF_A_JOB)
+        cpus = min(cpu_count(), next((int(n) for n in given if n.isdecimal()), cpu_count()))
+    return Offer(socket.gethostname(), cpus, offered_gpus(gpu_ids), job)
 
 
 @functools.cache
-def _nvml_cards() -> list[str]:
-    """The UUID of each card. Without a driver there are none."""
+def _nvml_cards() -> tuple[list[str], str | None]:
+    """The UUID of each card, and what went wrong. Having no driver is not wrong."""
     import pynvml
 
+    uuids = []
     try:
         pynvml.nvmlInit()
-        handles = map(pynvml.nvmlDeviceGetHandleByIndex, range(pynvml.nvmlDeviceGetCount()))
-        return [pynvml.nvmlDeviceGetUUID(handle) for handle in handles]
-    except pynvml.NVMLError:
-        return []
+        for index in range(pynvml.nvmlDeviceGetCount()):
+            uuids.append(pynvml.nvmlDeviceGetUUID(pynvml.nvmlDeviceGetHandleByIndex(index)))
+    except pynvml.NVMLError as error:
+        absent = (pynvml.NVML_ERROR_LIBRARY_NOT_FOUND, pynvml.NVML_ERROR_DRIVER_NOT_LOADED)
+        return uuids, None if error.value in absent else str(error)
+    return uuids, None
 
 
 def _lock_name(card: str) -> str:
     """A name that means the same card to every process of the machine."""
-    for index, uuid in enumerate(_nvml_cards()):
+    for index, uuid in enumerate(_nvml_cards()[0]):
         if card == str(index) or (card.startswith("GPU-") and uuid.startswith(card)):
             return uuid
     # Slurm can show each job its own cards as 0, 1, ...

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import math
 import secrets
 import ssl
 import time
@@ -22,6 +23,7 @@ from dasktrain.worker.runners import Runners
 from dasktrain.worker.scratch import Scratch
 
 _RETRY_SECONDS = 0.5
+_REFUSALS = 6
 _CONNECT_SECONDS = 10
 _FAREWELL_SECONDS = 2
 
@@ -44,11 +46,11 @@ class Node:
     scratch: Scratch
     runners: Runners
     read_join: Callable[[], JoinFile]
-    patience: float
-    """How many seconds to wait for a master that is not there."""
+    patience: float | None
+    """Seconds to wait for a master that is not there. `None` within the master's own process."""
     address: str | None = None
     """Takes the place of the join file's addresses."""
-    say: Callable[[str], None]
+    say: Callable[[str], object]
 
     async def serve(self) -> None:
         """Returns when the run has ended, or has no more use for this node."""
@@ -66,32 +68,29 @@ class Node:
         self.say("the run has ended")
 
     async def _find_master(self, served: bool) -> Link | None:
-        deadline, told = time.monotonic() + self.patience, False
-        refusal: tuple[JoinFile, InputError] | None = None
+        patience = math.inf if self.patience is None else self.patience
+        deadline, told, refusals = time.monotonic() + patience, False, 0
         while True:
             try:
                 join = self.read_join()
                 # To a worker started by hand, an ended run may be one about to be continued.
                 if join.ended and (served or self.offer.job):
                     return None
-                if refusal and refusal[0] == join:
-                    raise refusal[1]
-                try:
-                    known = [join.address, *join.other_addresses]
-                    return await greet_any([self.address] if self.address else known, join)
-                except InputError as error:  # a new master may be just about to write its file
-                    refusal = (join, error)
-                    await asyncio.sleep(_RETRY_SECONDS)
-                    continue
-            except FileNotFoundError as error:
-                why = f"{error.filename} does not exist"
+                known = [join.address, *join.other_addresses]
+                return await greet_any([self.address] if self.address else known, join)
+            except InputError:
+                # The file may be half copied, or a new master about to write its own.
+                refusals += 1
+                if refusals > _REFUSALS:
+                    raise
             except OSError as error:
-                why = str(error)
-            if time.monotonic() > deadline:
-                raise RunFailed(f"no master after {self.patience:g} s: {why}")
-            if not told:
-                self.say(f"waiting up to {self.patience:g} s for the master: {why}")
-                told = True
+                refusals, missing = 0, isinstance(error, FileNotFoundError)
+                why = f"{error.filename} does not exist" if missing else str(error)
+                if time.monotonic() > deadline:
+                    raise RunFailed(f"no master after {patience:g} s: {why}") from None
+                if not told:
+                    self.say(f"waiting up to {patience:g} s for the master: {why}")
+                    told = True
             await asyncio.sleep(_RETRY_SECONDS)
 
     async def _session(self, link: Link) -> str:
@@ -117,7 +116,8 @@ class Node:
                 timeout = await link.call(wire.Hello(name, self.offer))
             self.say(f"joined {link.address} with {self.offer}")
             while True:
-                async with asyncio.timeout(timeout):
+                # When both stood still, as after Ctrl-Z, the master's own node has lost nothing.
+                async with asyncio.timeout(None if self.patience is None else timeout):
                     orders = await link.call(wire.Beat(name))
                 plugin.revoke(orders.revoked)
                 if orders.leave:
@@ -125,7 +125,7 @@ class Node:
                 if orders.unknown:
                     raise ConnectionError("it had given this node up")
         except asyncio.CancelledError:
-            await plugin.teardown()
+            await plugin.end_trials()
             with contextlib.suppress(OSError, MasterError):  # then the master finds out by itself
                 await asyncio.wait_for(link.call(wire.Goodbye(name)), _FAREWELL_SECONDS)
             raise

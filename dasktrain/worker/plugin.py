@@ -41,7 +41,7 @@ class NodePlugin(WorkerPlugin):
         link: Link,
         scratch: Scratch,
         runners: Runners,
-        say: Callable[[str], None],
+        say: Callable[[str], object],
     ) -> None:
         self._link = link
         self._scratch = scratch
@@ -55,7 +55,7 @@ class NodePlugin(WorkerPlugin):
         self._complaints: set[str] = set()
         self._closed = False
 
-    async def teardown(self, worker: Worker | None = None) -> None:
+    async def end_trials(self) -> None:
         self._closed = True
         tasks = [*self._slots.values(), *filter(None, [self._project])]
         self.revoke(self._slots)
@@ -63,6 +63,9 @@ class NodePlugin(WorkerPlugin):
             self._project.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)  # each slot reports its own
         await self._retire_warm(keep=None)
+
+    async def teardown(self, worker: Worker | None = None) -> None:
+        await self.end_trials()
         for folder in self._scratch.root.glob("project-*"):
             await asyncio.to_thread(shutil.rmtree, folder, ignore_errors=True)
 
@@ -127,6 +130,8 @@ class NodePlugin(WorkerPlugin):
                 update = await attempt.run(self._downloads)
                 if order.fresh_process:
                     await runner.kill()
+                if runner.is_stuck:
+                    raise Unfit("a trial's process cannot be killed; is its GPU driver hanging?")
                 assignment = await self._link.call(wire.UpdateAndClaim(update, claim))
             stays_warm = runner.is_alive and not devices  # it would hold on to GPU memory
         finally:

@@ -18,6 +18,7 @@ from dasktrain.runner import messages
 from dasktrain.wire import CHUNK_BYTES
 from dasktrain.worker.scratch import Scratch
 
+_DYING_SECONDS = 120
 THREAD_VARIABLES = (
     *("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"),
     *("NUMEXPR_NUM_THREADS", "NUMBA_NUM_THREADS", "VECLIB_MAXIMUM_THREADS"),
@@ -56,6 +57,8 @@ class Runner:
         self._answers = answers
         self._log = log
         self._log_offset = 0
+        self.is_stuck = False
+        """Even SIGKILL has not ended it."""
         self._exit: asyncio.Task[int | None] | None = None
 
     async def connect(self, channel: socket.socket) -> None:
@@ -104,9 +107,10 @@ class Runner:
         self._lifeline.setblocking(False)
         try:
             self._lifeline.shutdown(socket.SHUT_WR)
-            said = await asyncio.get_running_loop().sock_recv(self._lifeline, 16)
-        except OSError:
-            said = b""
+            async with asyncio.timeout(_DYING_SECONDS):
+                said = await asyncio.get_running_loop().sock_recv(self._lifeline, 16)
+        except OSError as error:
+            said, self.is_stuck = b"", isinstance(error, TimeoutError)
         self._writer.transport.abort()
         self._answers.close()
         self._lifeline.close()

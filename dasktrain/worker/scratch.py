@@ -9,7 +9,7 @@ import os
 import shutil
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from pathlib import Path
 
 from dasktrain.errors import InputError
@@ -66,19 +66,25 @@ class Scratch:
         return True
 
     def add_to_cache(self, sha256: str, file: Path) -> None:
-        file.chmod(0o444)
+        file.chmod(0o555)  # a named file may be a script
         os.utime(file, ns=(time.time_ns(), _UNTOUCHED))
         second = file.with_name(f".{sha256}")
         _link(file, second)
         second.replace(self._cache / sha256)
 
-    def trim_cache(self) -> None:
-        """Evict what was used longest ago. A file in use lives on under its other name."""
+    def trim_cache(self, incoming: int = 0, spared: Container[str] = ()) -> None:
+        """Evict what was used longest ago. A file in use lives on under its other name.
+
+        The cache also leaves half of the room that it could take to the trials.
+        """
         found = []
         for entry in os.scandir(self._cache):
             with contextlib.suppress(FileNotFoundError):
-                found.append((entry.stat().st_atime_ns, entry.stat().st_size, entry.path))
-        excess = sum(size for _, size, _ in found) - self._cache_bytes
+                if entry.name not in spared:
+                    found.append((entry.stat().st_atime_ns, entry.stat().st_size, entry.path))
+        held = sum(size for _, size, _ in found)
+        room = min(self._cache_bytes, (held + shutil.disk_usage(self._cache).free) // 2)
+        excess = held + incoming - room
         for _, size, path in sorted(found):
             if excess > 0:
                 Path(path).unlink(missing_ok=True)

@@ -37,6 +37,10 @@ class Downloads:
 
     async def cached(self, files: Sequence[tuple[wire.FileRef, Path]]) -> None:
         async with self._cached_fetches:
+            incoming = sum(file.size for file, _ in files)
+            await asyncio.to_thread(
+                self._scratch.trim_cache, incoming, {f.sha256 for f, _ in files}
+            )
             await self._fetch(files, True)
             await asyncio.to_thread(self._scratch.trim_cache)
 
@@ -59,17 +63,8 @@ class Downloads:
             return ProjectCode(snapshot, project), None
 
         mirror = root / "mirror"
-        places = {
-            mirror / os.path.normpath(project / file.name).lstrip("/"): file for file in bundle.data
-        }
         stand_in = mirror / project.relative_to("/")
-        stand_in.mkdir(parents=True)
-        places = {inside(stand_in, file.name): file for file in bundle.code} | places
-        seen = set(bundle.data) - unseen
-        await asyncio.to_thread(
-            _link_all, {p: project / f.name for p, f in places.items() if f in seen}
-        )
-        await self.cached([(file, place) for place, file in places.items() if file not in seen])
+        await self.cached(await asyncio.to_thread(_lay_out, bundle, unseen, mirror))
         return ProjectCode(snapshot, stand_in), mirror
 
     async def _fetch(self, files: Sequence[tuple[wire.FileRef, Path]], cache: bool) -> None:
@@ -116,10 +111,20 @@ def _is_here(file: wire.FileRef, project: Path) -> bool:
     return (status.st_size, status.st_mtime_ns) == (file.size, file.mtime_ns)
 
 
-def _link_all(links: dict[Path, Path]) -> None:
-    for place, original in links.items():
-        place.parent.mkdir(parents=True, exist_ok=True)
-        place.symlink_to(original)
+def _lay_out(
+    bundle: wire.Bundle, unseen: set[wire.FileRef], mirror: Path
+) -> list[tuple[wire.FileRef, Path]]:
+    """Link the data that this node can see into the mirror. Returns what has to be fetched."""
+    project = Path(bundle.project)
+    (mirror / project.relative_to("/")).mkdir(parents=True)
+    files = (*bundle.code, *bundle.data)
+    places = {mirror / os.path.normpath(project / file.name).lstrip("/"): file for file in files}
+    seen = set(bundle.data) - unseen
+    for place, file in places.items():
+        if file in seen:
+            place.parent.mkdir(parents=True, exist_ok=True)
+            place.symlink_to(project / file.name)
+    return [(file, place) for place, file in places.items() if file not in seen]
 
 
 class Uploads:
@@ -143,7 +148,11 @@ class Uploads:
             stored = TRIALS_OWN_LOG if name == LOG else name
             size = status.st_size
             if earlier.get(name) != _stamp(status):
-                with (self._folder / name).open("rb") as file:
+                try:
+                    file = (self._folder / name).open("rb")
+                except FileNotFoundError:  # a thread of the trial has just moved it
+                    continue
+                with file:
                     while True:
                         offset, data = file.tell(), file.read(min(room, size - file.tell()))
                         batch.append(wire.Piece(stored, offset, data, zlib.crc32(data)))

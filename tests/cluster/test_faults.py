@@ -1,12 +1,16 @@
+import asyncio
 import contextlib
 import signal
 from pathlib import Path
 
 import pytest
 
+from dasktrain import wire
+from dasktrain.join_file import JoinFile
+from dasktrain.link import Link
 from tests.cluster.faults import KINDS, run_with_faults
 from tests.cluster.tunnel import Tunnel
-from tests.harness import result_of
+from tests.harness import files_of, result_of
 from tests.steps import open_gates, train
 
 
@@ -87,3 +91,45 @@ def test_a_gigabyte_checkpoint_travels_in_little_memory(functions):
     assert functions.open()["fit"].best.performance["intact"]
     assert not list(functions.base.glob("*/dasktrain-*/worker*")), "scratch is cleaned"
     assert not list(functions.out.rglob("large.bin"))
+
+
+def test_a_node_lost_in_an_upload_and_files_that_vanish_in_one_do_no_harm(functions):
+    functions.pipeline(train("many_files", retries=0))
+    master = functions.start_master()
+    worker = functions.start_worker()
+    worker.until(lambda: list(functions.out.glob(".incoming/*/files")), "the upload")
+    worker.kill()
+    functions.start_worker().ends()
+    master.ends()
+    assert [path.name for path in functions.open()["fit"].best.files] == ["a.txt", "log.txt"]
+
+
+def test_an_update_with_a_token_that_does_not_hold_changes_nothing(functions):
+    async def send(update):
+        join = JoinFile.read(functions.out / "join.json")
+        with contextlib.closing(Link(join.address, join)) as link:
+            return await link.call(update)
+
+    functions.pipeline(train("counting", params={"gated": True, "epochs": 1}))
+    run = functions.start_run()
+    run.until((functions.gates / "at-0-1").exists)
+    before = functions.events("fit"), files_of(functions.out / "workers")
+    piece = wire.Piece("late.txt", 0, b"", 0)
+    report, end = wire.Report(1, {"loss": 0}), wire.Outcome({"loss": 0})
+    late = wire.Update("an old token", b"late", (report,), (piece,), {"late.txt": 0}, 1, end)
+    assert asyncio.run(send(late)).stale
+    assert (functions.events("fit"), files_of(functions.out / "workers")) == before
+
+
+def test_a_node_that_hangs_while_it_gets_ready_does_not_stall_the_step(functions):
+    functions.write(
+        "slow.py",
+        "import os, time\ntime.sleep(int(os.getenv('HANG', 0)))\nfrom trials import quick",
+    )
+    functions.pipeline(train("") | {"function": "slow:quick"}, node_timeout=5)
+    master = functions.start_master()
+    hanging = functions.start_worker(env={"HANG": "600"})
+    hanging.until(hanging.runners)
+    functions.start_worker().ends()
+    assert "is still fetching files or importing code" in master.ends()
+    hanging.ends()

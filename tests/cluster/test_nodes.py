@@ -11,6 +11,7 @@ from pathlib import Path
 import psutil
 import pytest
 
+import dasktrain
 from dasktrain.master.credentials import new_credentials
 from tests.cluster.tunnel import Tunnel
 from tests.harness import DASKTRAIN, ROOT, require, result_of, wait_until
@@ -232,6 +233,8 @@ def test_a_backup_can_be_resumed_and_a_failed_one_loses_nothing(functions):
     run.ends()
     assert result_of(backup) == result_of(functions.out)
     assert not list(backup.rglob("join.json"))
+    assert "is that backup itself" in functions.cli("resume", backup)
+    assert dasktrain.open_run(backup).status == "finished"
     shutil.rmtree(backup)
     functions.write("../backup/thesis.tex", "not ours")
     said = functions.cli("resume", midway)

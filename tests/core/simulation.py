@@ -144,7 +144,13 @@ def outcome(run):
             run.steps[name].status,
             run.steps[name].kept,
             [
-                (dataclasses.asdict(t.plan), t.status, t.performance, t.history, t.holds_files)
+                (
+                    dataclasses.replace(t.plan, origin=""),
+                    t.status,
+                    t.performance,
+                    t.history,
+                    t.holds_files,
+                )
                 for t in run.steps[name].trials.values()
             ],
         )

@@ -149,3 +149,86 @@ def test_an_update_survives_a_crash_after_any_event(keys, choices):
         with pytest.raises(Crash):
             crashed.run(crash_after=count)
         assert outcome(crashed.run()) == expected
+
+
+def test_a_misspelt_objective_loses_no_weights_and_can_be_taken_back():
+    simulation, _ = finished(search(keep=2))
+    before = outcome(simulation.state())
+    mistaken = simulation.update(pipeline(search(keep=2, objectives={"los": "min"})), update=True)
+    assert mistaken.run().steps["search"].status == "error"
+    mark = len(simulation.log)
+    assert outcome(simulation.update(pipeline(search(keep=2)), update=True).run()) == before
+    assert simulation.started("search", mark) == []
+
+
+def test_after_a_change_of_objective_the_pruner_compares_like_with_like():
+    def metrics(desc, epoch):
+        return {"loss": 100, "acc": desc["params"]["x"]}
+
+    simulation, _ = finished(grid([1, 2]), metrics=metrics)
+    wider = grid([1, 2, 3, 9], objectives={"acc": "max"}, pruner="asha")
+    assert simulation.update(pipeline(wider), update=True).run().steps["search"].kept == [3]
+
+
+def test_a_parent_that_is_trained_again_gets_new_children():
+    simulation, _ = finished(grid([1, 2], keep=2), TRAIN)
+    simulation.update(pipeline(grid([1, 2], keep=1), TRAIN), update=True).run()
+    mark = len(simulation.log)
+    simulation.update(pipeline(grid([1, 2], keep=2), TRAIN), update=True).run()
+    assert (simulation.started("search", mark), simulation.started("train", mark)) == ([1], [2])
+
+
+def test_verdicts_go_with_the_rivals_that_caused_them():
+    simulation, _ = finished(grid([0.3, 1, 2], pruner="asha"))
+    run = simulation.update(pipeline(grid([1, 2], pruner="asha")), update=True).run()
+    assert [trial.plan.hps for trial in run.kept("search")] == [{"params.x": 1}]
+
+
+def test_a_retraining_that_fails_fails_the_step_and_erases_no_result():
+    simulation, _ = finished(grid([1, 2, 3]))
+    before = [trial.performance for trial in simulation.state().steps["search"].trials.values()]
+    simulation.metrics = fails_for({2})
+    step = simulation.update(pipeline(grid([1, 2, 3], keep=2)), update=True).run().steps["search"]
+    assert step.message == "a kept trial could not be trained again. Trial 1: cannot do 2"
+    assert [trial.performance for trial in step.trials.values()] == before
+    simulation.metrics = bowl
+    assert [trial.weights for trial in simulation.run().kept("search")] == ["model.pt"] * 2
+
+
+def test_retry_failed_is_not_stopped_by_a_target_that_was_reached():
+    data = grid([1, 0.3, 2], target=0.4)
+    simulation, _ = finished(data, metrics=fails_for({1}))
+    simulation.metrics = bowl
+    run = simulation.update(pipeline(data), retry_failed=True).run()
+    assert [trial.status for trial in run.steps["search"].trials.values()] == ["finished"] * 2
+
+
+def test_1_is_1_point_0_but_not_true():
+    simulation, _ = finished(grid([1, 2]))
+    assert points(simulation.update(pipeline(grid([1.0, 2.0, 2.5])), update=True).run()) == [
+        1,
+        2,
+        2.5,
+    ]
+    with pytest.raises(InputError, match=r"-> \[true, 2.0, 2.5\]"):
+        simulation.update(pipeline(grid([True, 2.0, 2.5])))
+
+
+def test_a_reproducible_search_stays_so_through_an_update():
+    def result(slots, seed):
+        keys = {
+            "trials": 14,
+            "sampler": {"type": "tpe", "startup_trials": 2},
+            "pruner": "asha",
+            "reproducible": 3,
+        }
+        simulation, _ = finished(
+            search(**keys), metrics=lambda d, e: bowl(d, e / (d["seed"] % 4 != 0 or 0))
+        )
+        simulation.metrics = bowl
+        narrower = search(**keys, space={"params.x": {"uniform": [0.25, 1]}})
+        return outcome(
+            simulation.update(pipeline(narrower), update=True, retry_failed=True).run(slots, seed)
+        )
+
+    assert all(result(4, seed) == result(1, 0) for seed in range(4))

@@ -114,3 +114,11 @@ def test_defaults_reach_only_the_steps_that_have_such_a_key():
     first, second = inputs_of(data).pipeline.steps
     assert (first.trials, first.resources.cpus, first.resources.gpus) == (7, 2, 0)
     assert (second.repeats, second.trials) == (3, None)
+
+
+def test_what_a_parent_unset_or_sampled_as_null_stays_so_in_its_children():
+    step = search(trials=1, params={"a": None}, space={"params.depth": {"choice": [None]}})
+    data = pipeline(step, {"name": "fit", "type": "train"})
+    data["defaults"]["params"] = {"a": 1, "depth": 3}
+    child = Simulation(data).run().steps["fit"].trials[0].plan
+    assert (child.desc["params"], child.hps) == ({"depth": None}, {"params.depth": None})

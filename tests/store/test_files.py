@@ -73,7 +73,19 @@ def test_a_snapshot_leaves_out_runs_environments_and_ignored_files(tmp_path):
 
 
 def test_named_files_are_files_folders_or_patterns(tmp_path):
-    write(tmp_path, dict.fromkeys(["p/data/a.csv", "p/data/deep/b.txt", "beside.csv"], "1"))
+    write(
+        tmp_path,
+        dict.fromkeys(
+            [
+                "p/data/a.csv",
+                "p/data/deep/b.txt",
+                "beside.csv",
+                "p/runs/r/.reports",
+                "p/runs/r/output/trials.csv",
+            ],
+            "1",
+        ),
+    )
     project = tmp_path / "p"
     assert data_files.expand(project, "./data/") == ["data/a.csv", "data/deep/b.txt"]
     assert data_files.expand(project, "**/*.csv") == ["data/a.csv"]

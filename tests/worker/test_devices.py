@@ -32,6 +32,11 @@ def test_the_mask_says_which_gpus_a_node_offers(monkeypatch, mask, ids):
     assert make_offer(1, ("9",)).gpu_ids == ("9",)
 
 
+def test_a_node_offers_no_more_cores_than_its_job_was_given(monkeypatch):
+    monkeypatch.setenv("SLURM_CPUS_PER_TASK", "1")
+    assert (make_offer(None, ()).cpus, make_offer(3, ()).cpus) == (1, 3)
+
+
 def test_a_gpu_listed_twice_is_refused():
     with pytest.raises(InputError, match="each GPU once"):
         parse_ids("0,0")
@@ -73,3 +78,11 @@ def test_what_a_killed_worker_left_is_swept_and_a_living_ones_is_not(tmp_path):
     os.close(killed._lock)
     Scratch(tmp_path)
     assert (living.root.exists(), killed.root.exists()) == (True, False)
+
+
+def test_a_card_that_nvml_has_lost_is_not_taken_for_no_gpus(monkeypatch):
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    monkeypatch.setattr(devices, "_nvml_cards", lambda: (["GPU-a"], "GPU is lost"))
+    with pytest.raises(InputError, match=r"GPU is lost.*--gpu-ids"):
+        make_offer(1, None)
+    assert make_offer(1, ["0"]).gpu_ids == ("0",)

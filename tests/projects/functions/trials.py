@@ -146,3 +146,23 @@ def large(trial):
             total = zlib.crc32(part, total)
     path.unlink()
     return {"loss": 0, "intact": total == trial.restore()}
+
+
+def many_files(trial):
+    """A checkpoint of many batches, while a thread keeps renaming a file among them."""
+    import threading
+
+    def churn():
+        while not done.is_set():
+            (trial.folder / "a.tmp").write_text("new")
+            (trial.folder / "a.tmp").replace(trial.folder / "a.txt")
+
+    for number in range(0 if (GATES / "uploading").exists() else 9000):
+        (trial.folder / f"{number}.txt").write_text("x")
+    note("uploading")
+    done = threading.Event()
+    (thread := threading.Thread(target=churn)).start()
+    for _ in range(30):
+        trial.report({"loss": 1}, checkpoint=1)
+    done.set()
+    thread.join()
