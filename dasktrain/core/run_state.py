@@ -11,7 +11,7 @@ from dasktrain.core.step_state import StepState
 from dasktrain.core.trial_state import TrialState
 from dasktrain.search import ranking
 from dasktrain.spec.pipeline import PipelineSpec
-from dasktrain.spec.plain import digest, value_key
+from dasktrain.spec.plain import digest
 from dasktrain.spec.plan import FolderModel, StepPlan, plan_steps
 
 
@@ -125,7 +125,7 @@ def entry_of(plan: StepPlan, trial: TrialState) -> ranking.Entry | None:
     costs = ranking.costs(trial.performance, plan.objectives)
     if trial.status != "finished" or costs is None:
         return None
-    point = value_key(trial.plan.hps) if plan.step.type == "search" else str(trial.number)
+    point = trial.point if plan.step.type == "search" else str(trial.number)
     return ranking.Entry(costs, trial.number, point)
 
 

@@ -34,7 +34,7 @@ class Searcher:
         self._size = wanted.search_size(run, plan)
         self._smoke = run.inputs.stored.smoke
         self._by_index = {_index(trial): trial for trial in self._step.trials.values()}
-        self._taken = {value_key(trial.plan.hps) for trial in self._by_index.values()}
+        self._taken = {trial.point for trial in self._by_index.values()}
         self._untried = [
             point
             for point in plan.step.try_first
@@ -120,7 +120,7 @@ class Searcher:
 
     def note_planned(self, trial: TrialState) -> None:
         self._by_index[_index(trial)] = trial
-        self._taken.add(value_key(trial.plan.hps))
+        self._taken.add(trial.point)
         self._untried = [point for point in self._untried if not _agrees(point, trial.plan.hps)]
 
     def _point(self, index: int) -> Point | None:

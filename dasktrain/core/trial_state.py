@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 
 from dasktrain.core import events
 from dasktrain.core.events import Metrics, Status
+from dasktrain.spec.plain import value_key
 
 
 @dataclass(slots=True)
@@ -55,6 +56,12 @@ class TrialState:
     reused_from: str | None = None
     version: int = 0
     """Goes up with every change, so that a view knows what to make anew."""
+
+    point: str = field(init=False)
+    """Equal for trials with the same hps."""
+
+    def __post_init__(self) -> None:
+        self.point = value_key(self.plan.hps)
 
     @property
     def number(self) -> int:

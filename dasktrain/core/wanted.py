@@ -10,7 +10,7 @@ from typing import Any
 from dasktrain.core import events
 from dasktrain.core.run_state import RunState
 from dasktrain.core.trial_state import TrialState
-from dasktrain.spec.plain import digest, same, value_key
+from dasktrain.spec.plain import digest, same
 from dasktrain.spec.plan import FolderModel, StepPlan
 from dasktrain.spec.trainer import Trainer
 
@@ -227,6 +227,6 @@ def _wanted_by_search(run: RunState, plan: StepPlan, trials: Collection[TrialSta
     chosen = (fitting[number] for number in _one_each(fitting.values()))
     in_order = sorted(chosen, key=lambda trial: trial.plan.index or 0)
     if plan.sampler.type == "grid":  # it has each point once
-        firsts = {value_key(trial.plan.hps): trial for trial in reversed(in_order)}
-        in_order = [trial for trial in in_order if firsts[value_key(trial.plan.hps)] is trial]
+        firsts = {trial.point: trial for trial in reversed(in_order)}
+        in_order = [trial for trial in in_order if firsts[trial.point] is trial]
     return {trial.number for trial in in_order[: search_size(run, plan)]}

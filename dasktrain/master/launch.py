@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import dataclasses
+import gc
 import importlib.util
 import shlex
 import signal
@@ -52,6 +53,7 @@ def check(written: Written) -> Candidate:
 
 def launch(request: Request, observer: Observer) -> RunFolder:
     """Run a master in this process, to the end. Raises a `DasktrainError` unless it finishes."""
+    gc.disable()  # until all is imported and read
     with _workbench() as (scratch, runners):
         return asyncio.run(_Launch(request, observer, scratch, runners).go())
 
@@ -138,6 +140,9 @@ class _Launch:
 
         offer = make_offer(options.cpus, options.gpu_ids) if options.runs_trials else None
         join = credentials.credentials(folder, is_copy=is_copy)
+        # What has been loaded so far stays. No collection need look at it, the one at exit included.
+        gc.freeze()
+        gc.enable()
         strays = await code_check.finish() if code_check else []
         earlier = run if run and (stored is None or stored.revision == run.revision) else None
         to_do = {

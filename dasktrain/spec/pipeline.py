@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import string
 import sys
+from functools import cached_property
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, field_validator, model_validator
@@ -101,7 +102,7 @@ class Layer(Settings):
                     raise refuse(problem, key)
         return self
 
-    @property
+    @cached_property
     def layer(self) -> dict[str, Any]:
         """The keys that were written, `None` included, since that unsets."""
         return {key: getattr(self, key) for key in DESC_KEYS if key in self.model_fields_set}

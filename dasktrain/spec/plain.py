@@ -15,8 +15,7 @@ MAX_VALUES = 200_000
 MISSING: Any = object()
 
 
-def canonical(value: Any) -> str:
-    return json.dumps(value, sort_keys=True)
+canonical = json.JSONEncoder(sort_keys=True).encode
 
 
 def digest(*values: Any) -> str:

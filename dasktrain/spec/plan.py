@@ -111,6 +111,10 @@ class StepPlan:
             return min(self.size, self.step.trials or self.size)
         return self.step.trials
 
+    @cached_property
+    def _data_seed(self) -> int:
+        return seed_from(self.pipeline.seed, "data")
+
     def search_identity(self, index: int) -> str:
         return digest(self.name, index)
 
@@ -155,7 +159,7 @@ class StepPlan:
         desc = add_layer(desc, self.step.layer)
         desc = add_layer(desc, unit.layer if unit else {})
         seed = desc["seed"] + repeat if "seed" in desc else seed_from(self.pipeline.seed, identity)
-        data_seed = desc.get("data_seed", seed_from(self.pipeline.seed, "data"))
+        data_seed = desc.get("data_seed", self._data_seed)
         empty = "params" if "function" in desc else "trainer"
         return {**desc, empty: desc.get(empty, {}), "seed": seed, "data_seed": data_seed}
 

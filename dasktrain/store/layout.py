@@ -11,6 +11,7 @@ from dasktrain.errors import InputError
 from dasktrain.trial_files import MODEL
 
 REPORTS = ".reports"
+_WORKERS = "workers"
 
 
 @dataclass(frozen=True)
@@ -84,7 +85,7 @@ class RunFolder:
         return self.output / step / REPORTS
 
     def workers(self, step: str) -> Path:
-        return self.root / "workers" / step
+        return self.root / _WORKERS / step
 
     def visual(self, step: str) -> Path:
         return self.root / "visual" / step
@@ -94,8 +95,9 @@ class RunFolder:
         return self.root / "set_aside" / step / ("" if revision is None else str(revision))
 
     def trial(self, step: str, trial: TrialState) -> Path:
-        above = self.workers(step) if trial.archive is None else self.archive(step, trial.archive)
-        return above / str(trial.number)
+        if trial.archive is None:
+            return self.root.joinpath(_WORKERS, step, str(trial.number))
+        return self.archive(step, trial.archive) / str(trial.number)
 
     def weights(self, step: str, trial: TrialState) -> Path | None:
         return self.trial(step, trial) / trial.weights if trial.weights else None

@@ -168,6 +168,8 @@ def _cells(record: dict[str, Any]) -> dict[tuple[int, str], str]:
 
 
 def _cell(value: Any) -> str:
+    if type(value) in (int, float):
+        return repr(value)
     if not isinstance(value, str):
         return "" if value is None else to_json(value)
     # A spreadsheet would run such text as a formula.
