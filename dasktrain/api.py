@@ -127,7 +127,7 @@ def _in_child(request: Request, quiet: bool) -> Path:
                 _relay(child)
             except BaseException:
                 # It must not outlive this call, and it winds up in order only if it is heard out.
-                child.send_signal(signal.SIGTERM)
+                child.send_signal(signal.SIGINT)
                 try:
                     _relay(child)
                 finally:

@@ -15,10 +15,12 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-# What Python, dataclasses and pickling put on a class, and what differs between processes.
+# What Python and libraries put on a class, some of which differs between processes.
 _CLASS_NOISE = {
     *("__dict__", "__weakref__", "__module__", "__doc__", "__firstlineno__", "__slotnames__"),
     *("_abc_impl", "__dataclass_fields__", "__dataclass_params__", "__annotations__"),
+    *("__pydantic_core_schema__", "__pydantic_validator__", "__pydantic_serializer__"),
+    *("__pydantic_parent_namespace__", "__pydantic_setattr_handlers__", "__signature__"),
 }
 _MAIN = ("__main__", "__mp_main__")
 

@@ -87,6 +87,8 @@ def test_a_module_is_searched_and_pruned_and_survives_kills_within_a_slurm_job(p
     os.kill(reached(1), signal.SIGKILL)
     os.kill(reached(2), signal.SIGTERM)
     reached(4)
+    log = project.out / "workers" / "killed" / "1" / "log.txt"
+    master.until(lambda: "training epoch 4" in log.read_text(), "the log has caught up")
     master.kill()
     project.run(cpus=1, env=SLURM)
 
@@ -101,5 +103,4 @@ def test_a_module_is_searched_and_pruned_and_survives_kills_within_a_slurm_job(p
     assert calm.history[-1]["lr"] < 0.6 * 0.9**6 * 0.51, "the plateau scheduler has acted"
     assert disturbed.history == calm.history
     torch.testing.assert_close(disturbed.load_model(), calm.load_model(), rtol=0, atol=0)
-    log = (disturbed.folder / "log.txt").read_text()
-    assert (log.count("training epoch 0"), log.count("training epoch 3")) == (1, 1)
+    assert [log.read_text().count(f"training epoch {n}") for n in (0, 3, 4)] == [1, 1, 2]

@@ -15,7 +15,7 @@ from dasktrain.spec.objects import Freezer
 SCRIPT = """
     import abc, collections, dataclasses, enum, functools, json, logging, pathlib, pickle, re, sys
     from random import random, seed
-    import numpy
+    import numpy, pydantic
     from dasktrain.spec.objects import Freezer
 
     sys.path.append("elsewhere")
@@ -37,6 +37,9 @@ SCRIPT = """
         def double(self):
             return 2 * self.rate
 
+    class Options(pydantic.BaseModel):
+        depth: int = 4
+
     @functools.lru_cache
     def fib(n):
         return n if n < 2 else fib(n - 1) + fib(n - 2)
@@ -52,7 +55,7 @@ SCRIPT = """
     def everything():  # a comment
         log.debug(pattern.pattern)
         return [Pair(1, 2).left, Colour.RED.value, Config().double, fib(6), len(WORDS),
-                int(TABLE.sum()), outer.value(), "z" in {"x", "y"}]
+                int(TABLE.sum()), outer.value(), "z" in {"x", "y"}, Options().depth]
 
     def power(base=1):
         return base**2
@@ -90,7 +93,7 @@ def test_pickled_objects_work_in_a_process_that_has_none_of_their_modules(projec
     found = json.loads(project.spawn([sys.executable, "-c", RUNNER, json.dumps(names)]).ends())
     assert found == {
         "closure": 7,
-        "everything": [1, 1, 20, 8, 3, 3, 7, False],
+        "everything": [1, 1, 20, 8, 3, 3, 7, False, 4],
         "drawn": pytest.approx(0.2379646),
         "partial": 16,
     }
@@ -114,6 +117,7 @@ def test_a_name_changes_with_what_the_object_uses_and_with_nothing_else(project)
         "partial",
     }
     assert changed(("n < 2", "n < 3")) == {"everything"}
+    assert changed(("int = 4", "int = 5")) == {"everything"}
     assert changed(inner=8) == {"everything"}
 
 
