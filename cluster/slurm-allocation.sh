@@ -30,7 +30,9 @@ workers=$!
 # Neither is of any use without the other. Workers leave just before a master that ends well.
 (
     while kill -0 "$workers" 2>/dev/null; do sleep 1; done
-    grep -qs '"ended": true' "$run/join.json" || kill -TERM "$master" 2>/dev/null
+    # The join file may still be that of an earlier master, so it is read until this one has gone.
+    while grep -qs '"ended": true' "$run/join.json" && kill -0 "$master" 2>/dev/null; do sleep 1; done
+    kill -TERM "$master" 2>/dev/null && echo "no worker is left, so the master is stopped" >&2
 ) &
 trap 'kill -TERM "$master" 2>/dev/null' TERM
 while kill -0 "$master" 2>/dev/null; do

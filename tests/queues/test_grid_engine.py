@@ -4,7 +4,12 @@ import signal
 import sys
 from collections import Counter
 
+import pytest
+
 from tests.harness import ROOT, wait_until
+
+# The first test on a machine also installs the queue system, or waits for another that does.
+pytestmark = pytest.mark.timeout(900)
 
 
 def queues(*partitions, **keys):

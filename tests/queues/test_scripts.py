@@ -1,6 +1,7 @@
 """From `queues` to job scripts, and from a queue's words to states, with no queue."""
 
 import os
+import subprocess
 import sys
 from pathlib import Path
 
@@ -15,6 +16,7 @@ from dasktrain.spec.queues import Queues
 from dasktrain.spec.resolving import resolve_pipeline
 from dasktrain.spec.source import Source
 from dasktrain.store.layout import RunFolder
+from tests.harness import PATIENCE, ROOT
 
 FULL = {
     "name": "gpu",
@@ -55,6 +57,8 @@ def test_job_scripts_are_the_golden_ones(name, kind, monkeypatch):
         ({"walltime": "4:00"}, "hours, minutes and seconds"),
         ({"directives": ["#SBATCH -A physics"]}, "with no #SBATCH"),
         ({"directives": ["-A x --job-name=mine"]}, "remove --job-name"),
+        ({"directives": ["-Jmine"]}, "remove -Jmine"),
+        ({"directives": ["--part=gpu"]}, "remove --part"),
         ({"system": "sge", "directives": ["-t 1-9"]}, "remove -t"),
         ({"gpu_variable": "$SGE_GPU"}, "name of an environment variable"),
         ({"parallel_environment": "smp"}, "a key for Grid Engine"),
@@ -80,8 +84,32 @@ def test_check_prints_the_scripts_and_only_master_needs_the_queue(project):
     assert not project.out.exists()
 
 
+def test_an_allocation_without_workers_ends_though_an_earlier_master_had_ended(tmp_path):
+    # This master writes its join file only once the script has read the old one.
+    commands = {
+        "srun": "exit 1",
+        "grep": 'command -p grep "$@"; status=$?; touch read; exit $status',
+        "dasktrain": "until [ -e read ]; do sleep 0.05; done; echo {} >join.json; "
+        f"exec sleep {PATIENCE}",
+    }
+    for name, text in commands.items():
+        (tmp_path / name).write_text(f"#!/bin/sh\n{text}\n")
+        (tmp_path / name).chmod(0o755)
+    (tmp_path / "join.json").write_text('{"ended": true}')
+    done = subprocess.run(
+        ["bash", ROOT / "cluster" / "slurm-allocation.sh", "pipeline.yaml", "."],
+        cwd=tmp_path,
+        env={"PATH": f"{tmp_path}:{os.environ['PATH']}"},
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 143
+    assert "no worker is left" in done.stderr
+
+
 def test_jobs_inherit_nothing_of_the_masters_own_job(monkeypatch):
     kept = {"PATH": "/bin", "SLURM_CONF": "/etc/other.conf", "SBATCH_ACCOUNT": "physics"}
+    kept["SLURM_CLUSTERS"] = "the-gpu-one"
     own = ["SLURM_JOB_ID", "SLURM_MEM_PER_NODE", "SBATCH_GRES", "CUDA_VISIBLE_DEVICES", "TMPDIR"]
     monkeypatch.setattr(os, "environ", kept | dict.fromkeys(own, "1"))
     assert slurm.SYSTEM.environment() == kept

@@ -5,7 +5,12 @@ import shutil
 import signal
 from collections import Counter
 
+import pytest
+
 from tests.harness import DASKTRAIN, ROOT, result_of, wait_until
+
+# The first test on a machine also installs the queue system, or waits for another that does.
+pytestmark = pytest.mark.timeout(900)
 
 
 def queues(*partitions, **keys):
@@ -93,6 +98,20 @@ def test_five_cancelled_jobs_and_a_killed_master_change_nothing(slurm, project):
     slurm.until_it_holds_only(holder)
     project.cli("run", project.file, "--out", project.base / "calm")
     assert result_of(project.out) == result_of(project.base / "calm")
+
+
+def test_a_trial_outlives_its_jobs_wall_time_at_no_cost_to_its_retries(slurm, project):
+    project.pipeline(project.search(1, epochs=2, retries=0), queues=queues({"name": "cpu"}))
+    project.open_gate(0)
+    master = slurm.master()
+    (seen,) = master.until(lambda: project.at(1))
+    slurm.call("scontrol", "update", f"JobId={seen['SLURM_JOB_ID']}", "TimeLimit=1")
+    wait_until(lambda: "has ended: TIMEOUT" in master.output, "the wall time", seconds=300)
+    project.open_gate()
+    master.ends()
+    (record,) = project.open()["search"].records
+    assert (record.status, record.attempts, len(project.at(0))) == ("finished", 2, 1)
+    slurm.until_it_holds_only()
 
 
 def test_each_kind_of_failing_job_is_reported_and_not_sent_for_ever(slurm, project):

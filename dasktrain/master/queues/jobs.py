@@ -27,6 +27,7 @@ _LOOK_SECONDS = (1.0, 30.0)
 _ENDING_SECONDS = 60.0
 """A job on a dead node is never done with ending, and must not keep its place for that."""
 _CLOSE_SECONDS = 6.0
+_QUIET_CANCELS = 2
 _LOG_LINES = 15
 _LOG_BYTES = 4000
 
@@ -42,6 +43,7 @@ class Job:
     """What the queue last said of it."""
     unwanted: str | None = None
     """Why it is to be cancelled."""
+    failed_cancels: int = 0
 
     @property
     def queue(self) -> str:
@@ -142,16 +144,24 @@ class Jobs:
                 continue
             self._trouble = None
             doomed = [
-                seen[name].job_id
+                job
                 for name, job in jobs.items()
                 if self._update(job, seen.get(name)) not in ("ending", "ended") and job.unwanted
             ]
             try:
                 if doomed:
-                    await self._call(system_named(system).cancel, doomed)
-            except QueueError as error:  # most often one has just ended; the next look tells
-                self._ledger.log(f"while cancelling {', '.join(doomed)}: {error}")
+                    ids = [seen[job.record.name].job_id for job in doomed]
+                    await self._call(system_named(system).cancel, ids)
+            except QueueError as error:
+                self._note_failed_cancel(doomed, error)
         self._looked = time.monotonic()
+
+    def _note_failed_cancel(self, jobs: list[Job], error: QueueError) -> None:
+        """Most often one of them has just ended, and the next look tells."""
+        for job in jobs:
+            tell = self._ledger.say if job.failed_cancels == _QUIET_CANCELS else self._ledger.log
+            tell(f"cancelling {job} failed, and is tried again: {error}")
+            job.failed_cancels += 1
 
     def _update(self, job: Job, seen: Sighting | None) -> State:
         now, state = time.monotonic(), seen.state if seen else "ended"

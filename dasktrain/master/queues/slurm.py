@@ -31,7 +31,7 @@ class Slurm(System):
     job_variable = "SLURM_JOB_ID"
     cores_variable = "SLURM_CPUS_PER_TASK"
     foreign_variables = (
-        r"(?!SLURM_(CONF|CONF_SERVER|JWT)$|SBATCH_(ACCOUNT|QOS)$)"
+        r"(?!SLURM_(CLUSTERS|CONF|CONF_SERVER|JWT)$|SBATCH_(ACCOUNT|QOS)$)"
         r"(SLURM|SLURMD|SBATCH|SRUN|SQUEUE|SCANCEL)_.*"
     )
     reserved_options = (
@@ -59,6 +59,11 @@ class Slurm(System):
         special = "\\" if "\\" in str(log) else "%"
         return (f"--output={str(log).replace(special, 2 * special)}",)
 
+    def is_reserved(self, option: str) -> bool:
+        if option.startswith("--"):  # it may be cut short
+            return any(reserved.startswith(option) for reserved in self.reserved_options)
+        return option[:2] in self.reserved_options  # its value may follow with no space
+
     def refuse_settings(self, partition: Partition) -> None:
         super().refuse_settings(partition)
         if partition.parallel_environment:
@@ -66,12 +71,14 @@ class Slurm(System):
 
     def look(self, names: Collection[str]) -> dict[str, Sighting]:
         whose = (f"--user={os.getuid()}", f"--name={','.join(names)}")
-        form = ("--all", "--states=all", "--noheader", "--format=%j|%i|%T|%r")
+        form = ("--all", "--sibling", "--states=all", "--noheader", "--format=%j|%i|%T|%r")
         found = {}
         for line in self.call((self.list_command, *whose, *form)).splitlines():
             name, _, rest = line.partition("|")
             if name in names:
                 job_id, state, reason = rest.split("|", 2)
+                if state == "REVOKED" and name in found:  # another cluster of a federation has it
+                    continue
                 if reason == "PartitionConfig":  # it also takes the place of more telling ones
                     reason += ": more time, cores, memory or GPUs than the partition allows"
                 words = state if reason == "None" else f"{state} ({reason})"

@@ -18,7 +18,7 @@ from dasktrain.master.nodes import JoinedNode, Nodes
 from dasktrain.master.queues import planning
 from dasktrain.master.queues.jobs import Job, Jobs
 from dasktrain.master.queues.script import JobFiles, job_script
-from dasktrain.master.queues.system import system_named
+from dasktrain.master.queues.system import State, system_named
 from dasktrain.master.supply import Supply, needs
 from dasktrain.spec.plan import StepPlan
 from dasktrain.spec.queues import Partition, Queues
@@ -48,12 +48,14 @@ class _Need:
 class _Service:
     """What a job has done for the run."""
 
-    attempts_before: int
     node: JoinedNode | None = None
+    slots: set[str] = field(default_factory=set)
+    """Every slot that its node has had."""
     has_joined: bool = False
     last_present: float = -math.inf
     last_needed: float = field(default_factory=time.monotonic)
-    is_late: bool = False
+    late_in: State | None = None
+    """The state in which it was last reported as late."""
 
 
 class QueueSupply(Supply):
@@ -79,6 +81,7 @@ class QueueSupply(Supply):
     def want(self, plan: StepPlan, gpus: float | None, demand: int | None) -> str | None:
         assert gpus is not None  # there is always a partition to go by
         need = self._wanted = _Need(plan, gpus, math.inf if demand is None else demand)
+        self._match_nodes()  # `run` sees nothing for as long as the queue takes to answer
         if demand == 0 or self._present_slots(need):
             return None
         fitting = [name for name, shape in self._shapes.items() if need.slots(shape)]
@@ -95,9 +98,10 @@ class QueueSupply(Supply):
     async def run(self) -> None:
         await self._take_over()
         while not self._is_over:
-            self._match_nodes()
             if self._jobs.look_is_due:
                 await self._jobs.look()
+            self._match_nodes()
+            self._dismiss_strays()
             for job in self._jobs:
                 await self._judge(job)
             self._give_back()
@@ -139,7 +143,7 @@ class QueueSupply(Supply):
     def _match_nodes(self) -> None:
         nodes = {node.offer.job: node for node in self._nodes if node.offer.job}
         for job, service in self._services.items():
-            node = nodes.pop(job.record.name, None)
+            node = None if job.unwanted else nodes.get(job.record.name)
             if service.node and not node:
                 self._jobs.stir()
             if node and not service.has_joined:
@@ -147,13 +151,20 @@ class QueueSupply(Supply):
                 self._notice_missing_gpus(job, node)
             if node:
                 service.has_joined, service.last_present = True, time.monotonic()
+            if node and node.slots:
+                service.slots |= node.slots
+                service.last_needed = time.monotonic()
             service.node = node
-        for stray in nodes.values():
-            stray.dismiss("its job has been given up")
+
+    def _dismiss_strays(self) -> None:
+        wanted = {job.record.name for job in self._jobs if not job.unwanted}
+        for node in self._nodes:
+            if node.offer.job and node.offer.job not in wanted:
+                node.dismiss("its job has been given up")
 
     def _notice_missing_gpus(self, job: Job, node: JoinedNode) -> None:
         need, lack = self._need, self._missing_gpus(job, node)
-        if lack and not job.unwanted and (not need or need.slots_on(node)):  # else it has failed
+        if lack and (not need or need.slots_on(node)):  # else it has failed
             self._ledger.say(f"{job} {lack}")
 
     def _missing_gpus(self, job: Job, node: JoinedNode) -> str | None:
@@ -165,22 +176,29 @@ class QueueSupply(Supply):
             "variable in which this site lists a job's cards"
         )
 
-    def _attempts(self) -> int:
-        steps = self._ledger.run.steps.values()
-        return sum(len(trial.attempts) for step in steps for trial in step.trials.values())
+    def _began_a_trial(self, service: _Service) -> bool:
+        return any(
+            attempt.slot in service.slots
+            for step in self._ledger.run.steps.values()
+            for trial in step.trials.values()
+            for attempt in trial.attempts
+        )
 
     # Asking and giving back
 
     async def _take_over(self) -> None:
         self._jobs.recall()
         await self._jobs.look()
-        attempts = self._attempts()
-        for job in self._jobs:
-            self._services[job] = _Service(attempts)
+        room = self._queues.jobs
+        for job in sorted(self._jobs, key=lambda job: job.state != "running"):
+            self._services[job] = _Service()
             partition = self._partitions.get(job.queue)
             if job.is_leaving:
                 self._jobs.cancel(job, "there was no master")
+            elif not room:
+                self._jobs.cancel(job, "queues.jobs allows no more")
             elif partition and _holds(job.files.script, self._script(job.files, partition)):
+                room -= 1
                 self._ledger.log(f"taking over {job}")
             else:
                 self._jobs.cancel(job, "it was submitted with other settings")
@@ -212,9 +230,9 @@ class QueueSupply(Supply):
 
     async def _submit(self, partition: Partition) -> None:
         files = JobFiles(self._ledger.folder, f"dasktrain-{secrets.token_hex(5)}")
-        script, before = self._script(files, partition), self._attempts()
+        script = self._script(files, partition)
         job = await self._jobs.submit(files, script, self._queues.system, partition)
-        self._services[job] = _Service(before)
+        self._services[job] = _Service()
         if job.unwanted is None:
             self._ledger.say(f"submitted {job}")
         elif not self._is_over:
@@ -232,6 +250,8 @@ class QueueSupply(Supply):
             elif not job.is_leaving and now - service.last_needed > IDLE_SECONDS:
                 self._ledger.say(f"giving back {job}: no trial needs it")
                 self._cancel(job, "no trial needs it")
+                if service.has_joined:  # others may have been refused only for the place it held
+                    self._setbacks[job.queue, None].clear()
 
     def _cancel(self, job: Job, why: str) -> None:
         if node := self._services[job].node:
@@ -258,8 +278,8 @@ class QueueSupply(Supply):
         elif job.state == "running" and absent > _LOST_SECONDS:
             what = f"has run for {_LOST_SECONDS / 60:g} minutes without joining"
             self._set_back(job, None, await self._jobs.account(job, what))
-        elif absent > _LATE_SECONDS and not service.is_late:
-            service.is_late = True
+        elif absent > _LATE_SECONDS and service.late_in != job.state:
+            service.late_in = job.state
             if job.state == "running":
                 self._ledger.say(await self._jobs.account(job, "runs, but has not joined"))
             else:
@@ -270,7 +290,7 @@ class QueueSupply(Supply):
         if not service.has_joined:
             cause = await self._jobs.account(job, f"ended before it joined{words}")
             self._set_back(job, None, cause)
-        elif need and service.attempts_before == self._attempts():
+        elif need and not self._began_a_trial(service):
             cause = await self._jobs.account(job, f"ended before it began a trial{words}")
             self._set_back(job, need.plan.name, cause)
         else:

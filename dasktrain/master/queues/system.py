@@ -70,11 +70,14 @@ class System(abc.ABC):
         """A shell expansion that lists a job's GPUs, where `gpu_variable` is not set."""
         return "${CUDA_VISIBLE_DEVICES-}"
 
+    def is_reserved(self, option: str) -> bool:
+        return option in self.reserved_options
+
     def refuse_settings(self, partition: Partition) -> None:
         """Raises `InputError` for what this system would have to ignore."""
         for directive in partition.directives:
             for option in re.findall(r"(?<!\S)-[\w-]+", directive):
-                if option in self.reserved_options:
+                if self.is_reserved(option):
                     raise InputError(
                         f'queues: the directive "{directive}" cannot be used, as dasktrain sets '
                         f"each job's name, queue, folder and log itself; remove {option}"
