@@ -140,7 +140,7 @@ class _Launch:
 
         offer = make_offer(options.cpus, options.gpu_ids) if options.runs_trials else None
         join = credentials.credentials(folder, is_copy=is_copy)
-        # What has been loaded so far stays. No collection need look at it, the one at exit included.
+        # What is loaded by now stays, so no collection need look at it, not even that at exit.
         gc.freeze()
         gc.enable()
         strays = await code_check.finish() if code_check else []
