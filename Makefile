@@ -8,8 +8,9 @@ demo: .venv/.has-examples
 	rm -rf examples/digits/runs/demo
 	$(BIN)/dasktrain run examples/digits/pipeline.yaml --out examples/digits/runs/demo
 
+# More processes than cores, as many of these tests mostly wait for a queue or a timeout.
 test: .venv/.has-test
-	$(BIN)/python -m pytest -n 3 --dist worksteal $(ARGS)
+	$(BIN)/python -m pytest -n 4 --dist worksteal $(ARGS)
 
 lint: .venv/.has-lint .venv/.has-test
 	$(BIN)/ruff check .

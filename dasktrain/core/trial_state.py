@@ -82,7 +82,8 @@ class TrialState:
     @property
     def last_metrics(self) -> Metrics:
         last = self.history[-1] if self.history else {}
-        return {metric: value for metric, value in last.items() if metric != "epoch"}
+        no_scores = ("epoch",) if "function" in self.plan.desc else ("epoch", "lr")
+        return {metric: value for metric, value in last.items() if metric not in no_scores}
 
     @property
     def holds_files(self) -> bool:

@@ -25,9 +25,8 @@ class Assigner:
         self._shelf = shelf
         self._smoke = ledger.run.inputs.stored.smoke
         self._weights_are_used = any(
-            later.source is plan and wanted.gets_parent_files(later, example.desc)
+            later.source is plan and later.needs_parent_weights
             for later in ledger.run.inputs.plans.values()
-            for example in later.examples
         )
         if plan.source:
             describer = Describer(ledger.folder, ledger.run, alive=True)

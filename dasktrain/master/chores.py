@@ -37,13 +37,27 @@ class Viewer:
 
     async def keep_fresh(self) -> None:
         """It runs until the master exits, which no thread that still writes events may delay."""
-        loops = [asyncio.create_task(_again(work)) for work in (self.refresh, self._write_events)]
+        loops = [
+            asyncio.create_task(self._again(work)) for work in (self.refresh, self._write_events)
+        ]
         try:
             await asyncio.gather(*loops)
         finally:
             self._board.deadline = 0
             for loop in loops:
                 loop.cancel()
+
+    async def _again(self, work: Callable[[], Awaitable[float]]) -> None:
+        async def once() -> float:
+            try:
+                return await work()
+            except Exception as error:  # once shielded, it may have nobody waiting for it
+                self._ledger.fail(error)
+                return 0
+
+        while True:
+            cost = await asyncio.shield(once())
+            await asyncio.sleep(max(_LEAST_PAUSE_SECONDS, _PAUSE_FOR_EACH_SECOND * cost))
 
     async def finish(self) -> None:
         """The run has ended, well or not."""
@@ -87,12 +101,6 @@ class Viewer:
                 break
             names.pop()
         return names
-
-
-async def _again(work: Callable[[], Awaitable[float]]) -> None:
-    while True:
-        cost = await asyncio.shield(work())
-        await asyncio.sleep(max(_LEAST_PAUSE_SECONDS, _PAUSE_FOR_EACH_SECOND * cost))
 
 
 def _timed(work: Callable[[], Result]) -> tuple[Result, float]:

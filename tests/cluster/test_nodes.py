@@ -66,7 +66,9 @@ def test_two_workers_on_loopback_give_the_local_result_and_only_runners_have_tor
 
 
 def test_hosts_with_no_shared_folder_and_no_open_port_give_the_local_result(fixed, undisturbed):
-    require("unshare", "--net", "--mount", "--uts", "ip", "link", "add", "a", "type", "veth")
+    require(
+        "unshare", "--net", "--mount", "--uts", "ip", "link", "add", "name", "probe", "type", "veth"
+    )
     hosts = [
         fixed.spawn(["unshare", "--net", "sh", "-c", "echo up; exec sleep 600"]) for _ in range(3)
     ]

@@ -52,7 +52,7 @@ def test_however_a_run_is_ended_nothing_outlives_it_and_it_resumes(functions, ho
         train("misbehaves", units=[
             {"name": "stubborn", "params": {"x": "hangs"}},
             {"name": "counts", "function": "trials:counting", "params": {"gated": True}},
-        ], allow_failures=True)
+        ])
     )  # fmt: skip
     open_gates(functions, "go-1", "go-2")
     run = functions.start_run()
@@ -65,8 +65,8 @@ def test_however_a_run_is_ended_nothing_outlives_it_and_it_resumes(functions, ho
     functions.assert_no_process_is_left()
     assert [record.status for record in functions.open()["fit"].records] == ["stopped"] * 2
 
-    open_gates(functions, "go-3", "go-4")
-    functions.run("--set", "steps.fit.timeout=2", "--set", "steps.fit.retries=0")
+    open_gates(functions, "go-3", "go-4", "stop hanging")
+    functions.run("--set", "steps.fit.retries=0")
     record = functions.open()["fit"].records[1]
     assert (record.status, record.attempts) == ("finished", 2)
     assert [row["epoch"] for row in record.history] == [1, 2, 3, 4]

@@ -72,7 +72,7 @@ def misbehaves(trial):
     if how == "hangs":
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
         note("children", start_children())
-        time.sleep(600)
+        wait_for("stop hanging")
     if how == "dies once" and trial.restore() is None:
         trial.report({"loss": 9}, checkpoint="saved")
         trial.report({"loss": 8})
