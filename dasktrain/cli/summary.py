@@ -9,6 +9,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+from dasktrain.cause import cause
 from dasktrain.cli.gauge import Gauge, Reading
 from dasktrain.cli.terminal import can_redraw, write_line
 from dasktrain.core.trial_state import TrialState
@@ -51,7 +52,7 @@ def scores_of(metrics: Mapping[str, float], objectives: Mapping[str, str]) -> st
 
 
 def failure(trial: TrialState) -> str:
-    return f"#{trial.number} failed: {(trial.message or ' ').splitlines()[-1]}"
+    return f"#{trial.number} failed: {cause(trial.message)}"
 
 
 def running_trials(reading: Reading, room: int) -> Iterator[str]:

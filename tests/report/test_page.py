@@ -161,6 +161,18 @@ def test_the_users_words_stay_text_everywhere(tmp_path, show):
     assert page.locator("main, nav, dialog").locator("b, i, img, script, svg a").count() == 0
 
 
+def test_failures_that_end_in_the_same_advice_are_told_apart(tmp_path, show):
+    story = Story(tmp_path)
+    story.open()
+    causes = ["RuntimeError: illegal access", "RuntimeError: out of memory"]
+    for cause in causes:
+        message = f'Traceback:\n  File "work.py", line 2\n{cause}\nTry a debugger.'
+        story.end(story.start(story.propose(x=0)), "error", message)
+    page = show(story.write_report())
+    assert page.locator("#failures summary code").all_text_contents() == causes
+    assert column(page.locator(".trials"), "message") == causes
+
+
 def test_a_run_with_no_trials_yet(tmp_path, show):
     page = show(Story(tmp_path).write_report())
     assert "No trial has been kept yet" in page.locator("#best").text_content()

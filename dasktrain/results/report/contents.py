@@ -11,6 +11,7 @@ import time
 from collections.abc import Iterable
 from typing import Any
 
+from dasktrain.cause import cause
 from dasktrain.core.events import Metrics
 from dasktrain.core.run_state import RunState
 from dasktrain.core.trial_state import TrialState
@@ -23,6 +24,7 @@ POINTS_OF_A_CURVE = 250
 CURVE_VALUES_OF_A_STEP = 200_000
 WHOLE_MESSAGES = 200
 _MESSAGE_LENGTH = 20_000
+_SHORT_LENGTH = 300
 _DESCS_OF_A_STEP = 20
 
 _FIELDS = (
@@ -46,6 +48,7 @@ def contents(describer: Describer) -> dict[str, Any]:
         ],
         "timeline": timeline(describer, now),
         "messages": messages.texts,
+        "causes": messages.causes,
     }
 
 
@@ -54,6 +57,7 @@ class _Messages:
 
     def __init__(self) -> None:
         self.texts: list[str] = []
+        self.causes: list[str] = []
         self._places: dict[str, int] = {}
 
     def place(self, message: str | None) -> int | None:
@@ -61,9 +65,10 @@ class _Messages:
             return None
         if message not in self._places:
             self._places[message] = len(self.texts)
-            length = _MESSAGE_LENGTH if len(self.texts) < WHOLE_MESSAGES else 300
+            length = _MESSAGE_LENGTH if len(self.texts) < WHOLE_MESSAGES else _SHORT_LENGTH
             cut = "[cut short; reports.json has all of it]\n…" if len(message) > length else ""
             self.texts.append(cut + message[-length:])
+            self.causes.append(cause(message)[:_SHORT_LENGTH])
         return self._places[message]
 
 

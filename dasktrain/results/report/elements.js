@@ -48,7 +48,6 @@ function figure(value) {
 }
 
 const count = (number, noun) => `${number.toLocaleString("en")} ${noun}${number === 1 ? "" : "s"}`;
-const lastLine = (text) => text.trimEnd().split("\n").at(-1);
 const clock = (seconds) => new Date(seconds * 1000).toLocaleString();
 
 function duration(seconds) {

@@ -150,7 +150,7 @@ function failureCards() {
   const failed = run.steps.flatMap((step) =>
     step.trials.filter((trial) => trial.status === "error").sort((a, b) => a.number - b.number),
   );
-  const causes = [...grouped(failed, (trial) => lastLine(trial.message ?? ""))];
+  const causes = [...grouped(failed, (trial) => trial.cause ?? "")];
   const listed = causes.slice(0, SHOWN_FAILURES).map(([cause, trials], i) => {
     const summary = element(
       "summary",

@@ -116,7 +116,7 @@ function trialsCard(step) {
         name: "attempts",
         value: (trial) => (trial.attempts.length > 1 ? trial.attempts.length : null),
       },
-      { name: "message", value: (trial) => trial.message && lastLine(trial.message) },
+      { name: "message", value: (trial) => trial.cause },
     ],
     step.trials,
   );

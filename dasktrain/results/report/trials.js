@@ -7,8 +7,8 @@ for (const step of run.steps) {
   step.trials = step.trials.map((values) => {
     const trial = Object.fromEntries(run.fields.map((field, i) => [field, values[i]]));
     const from = trial.parent && source?.byNumber.get(trial.parent[1]);
-    const message = run.messages[trial.message];
-    Object.assign(trial, { step, from, message, children: [], attempts: [] });
+    const [message, cause] = [run.messages[trial.message], run.causes[trial.message]];
+    Object.assign(trial, { step, from, message, cause, children: [], attempts: [] });
     from?.children.push(trial);
     return trial;
   });
