@@ -313,4 +313,4 @@ def schema() -> None:
 
     from dasktrain.spec.schema import pipeline_schema
 
-    write_line(json.dumps(pipeline_schema(), indent=2))
+    write_line(json.dumps(pipeline_schema(), indent=2), is_result=True)

@@ -69,7 +69,7 @@ def print_logs(path: Path, step: str | None, number: int | None, *, follow: bool
         looks = looks_at(folder) if follow else [describe(RunReader(folder))]
         texts = _of_trials(looks, step, number, follow)
     for text in texts:
-        if not write_line(text):
+        if not write_line(text, is_result=True):
             return
 
 

@@ -25,7 +25,7 @@ _LOOK_SECONDS = 0.25
 def print_status(path: Path, *, as_json: bool) -> None:
     describer = describe(RunReader(RunFolder.find(path)))
     if as_json:
-        write_line(to_json(describer.everything()))
+        write_line(to_json(describer.everything()), is_result=True)
     else:
         print_summary(describer)
 
@@ -73,7 +73,7 @@ def list_runs(folder: Path) -> None:
         write_line(f"There are no runs in {folder.resolve()}")
         return
     for line in aligned(rows):
-        write_line(line)
+        write_line(line, is_result=True)
 
 
 def _row(folder: RunFolder) -> tuple[str, str, str, str, str, str]:

@@ -7,6 +7,8 @@ import re
 import sys
 from typing import TextIO
 
+from dasktrain.errors import DasktrainError
+
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
@@ -20,15 +22,20 @@ def encodable(text: str, stream: TextIO) -> str:
     return text.encode(encoding, "backslashreplace").decode(encoding)
 
 
-def write_line(text: str, stream: TextIO | None = None) -> bool:
-    """Returns false if it finds that the reader has gone."""
+def write_line(text: str, stream: TextIO | None = None, *, is_result: bool = False) -> bool:
+    """Returns false if it finds that the reader has gone.
+
+    A command fails if it cannot write what `is_result`, unless the reader has closed its pipe.
+    """
     stream = stream or sys.stdout
     if stream is None:  # the command was started with it closed
         return False
     try:
         print(encodable(printable(text), stream), file=stream, flush=True)
-    except OSError:
+    except OSError as error:
         silence(stream)
+        if is_result and not isinstance(error, BrokenPipeError):
+            raise DasktrainError(f"the output could not be written: {error.strerror}") from None
         return False
     return True
 

@@ -80,6 +80,7 @@ def test_text_stays_text_in_status_and_logs(project, ended_run):
         shown = text.replace("\x1b", "\\x1b")
         assert f"params.x={shown}\n" in status
         assert f"#{number} {shown}\n" in logs
+    assert "#4 failed: SystemError: =cmd() \\x1b[2J\n" in status
     assert "\x1b" not in status + logs + project.cli("logs", ended_run)
     assert logs.startswith("#0 10%\n#0 100%\n#0 \n#0 bad \\xff byte\n")
     assert files_of(ended_run) == before
@@ -104,6 +105,13 @@ def test_logs_ends_quietly_when_its_reader_has_gone(project, ended_run):
     (copy / "logs" / "master.log").write_text("line\n" * 500_000)
     line = f"set -o pipefail; {' '.join(DASKTRAIN)} logs {copy} | head -1"
     assert project.spawn(["bash", "-c", line]).ends() == "line\n"
+
+
+def test_output_that_finds_no_room_is_an_error(project, ended_run):
+    for arguments in (f"status {ended_run} --json", f"logs {ended_run}"):
+        line = f"{' '.join(DASKTRAIN)} {arguments} > /dev/full"
+        said = project.spawn(["bash", "-c", line]).ends(1)
+        assert said == "the output could not be written: No space left on device\n"
 
 
 def test_ls_lists_the_sound_runs_beside_a_damaged_one(project, ended_run):
