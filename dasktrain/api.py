@@ -66,6 +66,8 @@ def run(
         if not isinstance(gpu_ids, Iterable):
             raise InputError(f"gpu_ids lists GPUs, as in [0, 1]; it cannot be {gpu_ids!r}")
         gpu_ids = ",".join(map(str, gpu_ids))
+    if listen is not None and not (listen and isinstance(listen, str)):
+        raise InputError(f'listen is text, "HOST:PORT"; it cannot be {listen!r}')
     if isinstance(overrides, str | Mapping):
         raise InputError('overrides is a list, as in ["steps.search.trials=50"]')
     request = Request(

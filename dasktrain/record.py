@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import pickle
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -72,7 +73,11 @@ class Record:
                 return weights
             import torch
 
-            return torch.load(weights, map_location="cpu", weights_only=True)
+            try:
+                return torch.load(weights, map_location="cpu", weights_only=True)
+            except (pickle.UnpicklingError, RuntimeError, EOFError) as error:
+                problem = f"{weights} is not a plain state dict"
+                raise InputError(f"{problem}; open the record's weights_path yourself") from error
 
         from dasktrain.training.saved import load_model
 

@@ -6,6 +6,7 @@ import dis
 import functools
 import hashlib
 import io
+import linecache
 import os
 import re
 import sys
@@ -13,7 +14,7 @@ import sysconfig
 import types
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 # What Python and libraries put on a class, some of which differs between processes.
 _CLASS_NOISE = {
@@ -79,6 +80,8 @@ class Pickled:
 
         class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             def reducer_override(self, value: Any) -> Any:
+                if isinstance(value, types.CodeType) and (source := _source_of(value)):
+                    return _with_source, (*self.dispatch_table[types.CodeType](value), *source)
                 return _own_reduction(value, project) or super().reducer_override(value)
 
         names = self._modules.keys() - cloudpickle.list_registry_pickle_by_value()
@@ -162,6 +165,25 @@ def _cached(function: Any, parameters: dict[str, Any]) -> Any:
     return functools.lru_cache(**parameters)(function)
 
 
+def _source_of(code: types.CodeType) -> tuple[str, dict[int, str]] | None:
+    """A name for this version of the code's file or cell, and the code's lines by number."""
+    lines = linecache.getlines(code.co_filename)
+    last = max((end or 0 for _, end, _, _ in code.co_positions()), default=0)
+    if not 0 < last <= len(lines):
+        return None
+    version = hashlib.sha256("".join(lines).encode(errors="replace")).hexdigest()[:6]
+    own = dict(enumerate(lines[code.co_firstlineno - 1 : last], code.co_firstlineno))
+    return f"<{os.path.basename(code.co_filename)} {version}>", own
+
+
+def _with_source(make: Any, arguments: Any, name: str, own: dict[int, str]) -> Any:
+    """Code whose tracebacks show its lines. Stored pickles name this function too."""
+    known = dict(enumerate(linecache.getlines(name), 1)) | own
+    lines = [known.get(number, "\n") for number in range(1, max(known, default=0) + 1)]
+    linecache.cache[name] = (0, None, lines, name)
+    return make(*arguments).replace(co_filename=name)
+
+
 def _parts(value: Any) -> list[Any]:
     """What makes up an object that has no import name."""
     if type(value) in (list, tuple):
@@ -189,9 +211,12 @@ def _parts(value: Any) -> list[Any]:
         return [value.fget, value.fset]
     if isinstance(value, types.MemberDescriptorType | types.GetSetDescriptorType):
         return [value.__name__]
+    if isinstance(value, TypeVar):  # its pickle holds a random id
+        return [value.__name__]
     torch = sys.modules.get("torch")
     if torch and isinstance(value, torch.Tensor):  # its own pickle holds its address
-        flat = value.detach().cpu().to_dense().contiguous().flatten()
+        dense = value.detach().cpu().to_dense().resolve_conj().resolve_neg().contiguous()
+        flat = dense.as_strided([dense.numel()], [1])  # one element is contiguous at any stride
         raw = flat.view(torch.uint8).numpy() if flat.numel() else b""
         return [str(value.dtype), tuple(value.shape), memoryview(raw)]
     import cloudpickle

@@ -15,7 +15,7 @@ from dasktrain.spec.objects import Freezer
 SCRIPT = """
     import abc, collections, dataclasses, enum, functools, json, logging, pathlib, pickle, re, sys
     from random import random, seed
-    import numpy, pydantic
+    import numpy, pydantic, typing
     from dasktrain.spec.objects import Freezer
 
     sys.path.append("elsewhere")
@@ -29,7 +29,7 @@ SCRIPT = """
         RED = 1
 
     @dataclasses.dataclass
-    class Config(abc.ABC):
+    class Config(abc.ABC, typing.Generic[typing.TypeVar("T")]):
         rate: int = 10
         more: list = dataclasses.field(default_factory=list)
 
@@ -119,6 +119,17 @@ def test_a_name_changes_with_what_the_object_uses_and_with_nothing_else(project)
     assert changed(("n < 2", "n < 3")) == {"everything"}
     assert changed(("int = 4", "int = 5")) == {"everything"}
     assert changed(inner=8) == {"everything"}
+
+
+def test_a_traceback_shows_the_lines_of_pickled_code_whose_script_is_gone(project):
+    script = SCRIPT.replace("assert {key", "assert True or {key").replace("**2", " / 0  # oops")
+    names = names_in(project, script)
+    (project.folder / "script.py").unlink()
+    runner = f"import sys, traceback\nsys.excepthook = traceback.print_exception{RUNNER}"
+    said = project.spawn([sys.executable, "-c", runner, json.dumps(names)]).ends(1)
+    line = script.splitlines().index("        return base / 0  # oops") + 1
+    assert 'File "<script.py ' in said
+    assert f'>", line {line}, in power\n    return base / 0  # oops\n' in said
 
 
 def frozen(data):

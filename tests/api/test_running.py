@@ -63,6 +63,7 @@ def test_a_path_with_overrides_fails_and_is_continued(project, capsys):
         ({"steps": [FIT]}, {}, 'no module "work"'),
         ({"steps": [FIT]}, {"cpus": 0}, "cpus must be a whole number"),
         ({"steps": [FIT]}, {"gpu_ids": 0}, "gpu_ids lists GPUs"),
+        ({"steps": [FIT]}, {"listen": 8786}, "listen is text"),
         ({"steps": [FIT]}, {"overrides": "seed=1"}, "overrides is a list"),
         ({"steps": [FIT]}, {"project": "nowhere"}, "is not a folder"),
     ],

@@ -1,10 +1,13 @@
+import argparse
 import shutil
 import sys
 
 import nbformat
+import pytest
 from nbclient import NotebookClient
 
 import dasktrain
+from dasktrain.spec.pickling import Pickled
 from tests.cli.documents import blocks, write_files
 
 CHECKS = """
@@ -62,3 +65,25 @@ def test_the_guides_function_trial_is_searched_and_evaluated(project):
     assert run["search"].best.hps == {"params.lr": 0.5}
     assert "pruned" in {record.status for record in run["search"].records}
     assert run["test"].best.performance["loss"] < 1e-3
+
+
+def test_a_view_of_a_tensor_is_named_by_its_values(tmp_path):
+    import torch
+
+    rows = torch.arange(6.0).reshape(1, 6)
+    tensors = (rows[:, 2], torch.tensor([2.0]), rows[:, 3])
+    view, same, other = (Pickled(tensor, tmp_path).reference for tensor in tensors)
+    assert view == same != other
+
+
+def test_a_saved_file_that_is_no_plain_state_dict_is_pointed_to(tmp_path):
+    import torch
+
+    file = tmp_path / "model_0.pt"
+    torch.save({"arguments": argparse.Namespace(lr=0.1)}, file)
+    fields = {"step_name": "fit", "worker_id": 0, "status": "finished", "hps": {}}
+    record = dasktrain.Record(
+        **fields, desc={"function": "a:b"}, performance={}, folder=tmp_path, weights_path=file
+    )
+    with pytest.raises(dasktrain.InputError, match="not a plain state dict; open the record's"):
+        record.load_model()
