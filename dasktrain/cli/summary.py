@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import shlex
 import shutil
 import time
 from collections import Counter
@@ -104,6 +105,8 @@ def summary(describer: Describer) -> Iterator[str]:
         yield from _step(describer, name)
     if not run.inputs.stored.smoke:
         yield f"Output: {describer.folder.output}"
+        if describer.status == "stopped":
+            yield f"To continue: dasktrain resume {shlex.quote(str(describer.folder.root))}"
 
 
 def _step(describer: Describer, name: str) -> Iterator[str]:
@@ -141,10 +144,12 @@ def _step(describer: Describer, name: str) -> Iterator[str]:
 def _kept(trial: TrialState, objectives: Mapping[str, str]) -> Iterator[str]:
     # The objectives first, then what is new in an evaluate step, and the rest if it is little.
     ranked = sorted(
-        trial.performance, key=lambda m: (m not in objectives, not m.startswith("test"))
+        trial.performance,
+        key=lambda m: (m not in objectives, not m.startswith("test"), m.startswith("train_")),
     )
     scores = {metric: trial.performance[metric] for metric in ranked[: max(4, len(objectives))]}
     unit = f" {trial.plan.unit}" if trial.plan.unit else ""
-    yield f"  #{trial.number}{unit}  {pairs(scores)}".rstrip()
+    parent = f" from #{trial.plan.parent['worker_id']}" if trial.plan.parent else ""
+    yield f"  #{trial.number}{unit}{parent}  {pairs(scores)}".rstrip()
     if trial.plan.hps and trial.plan.index is not None:
         yield f"      {pairs(trial.plan.hps)}"

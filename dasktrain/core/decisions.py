@@ -181,7 +181,7 @@ class StepDecisions:
         elif error is not None:
             ending = self._ending(trial, now, "error", error)
         elif missing:
-            seen = ", ".join(sorted(metrics)) or "none"
+            seen = ", ".join(sorted(metrics)) or "none (return them, or use trial.report)"
             problem = f'the objective "{missing[0]}" is missing; the metrics seen are: {seen}'
             ending = dataclasses.replace(
                 self._ending(trial, now, "error", problem), performance=metrics

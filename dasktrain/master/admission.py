@@ -66,7 +66,7 @@ def admit(
         return plain
     old = run.inputs
     settings = [*changes(old.plans, new.plans), *_folder_changes(old, new)]
-    content = list(_differences(*(i.stored.sources | _hashes(i.stored) for i in (old, new))))
+    content = content_changes(old, new)
     if (settings or content) and not run.holds_results:
         return dataclasses.replace(plain, revision=run.revision + 1, restart=True)
     redoes = choices.redo is not None
@@ -98,6 +98,11 @@ def _folder_changes(old: Inputs, new: Inputs) -> Iterator[str]:
         yield from (f"steps.{name}.models_folder: {line}" for line in _differences(before, after))
 
 
+def content_changes(old: Inputs, new: Inputs) -> list[str]:
+    """How the code and the named data files differ."""
+    return list(_differences(*(i.stored.sources | _hashes(i.stored) for i in (old, new))))
+
+
 def _hashes(stored: PipelineStored) -> dict[str, str]:
     return {name: stamp[2] for name, stamp in stored.files.items()}
 
@@ -121,9 +126,13 @@ def _refusal(
         ways["--update --keep-results" if settings else "--keep-results"] = (
             "keep finished trials, though other code or data made them"
         )
-        ways[f"--redo {shlex.quote(first)}"] = "do that step, or another, and the later ones again"
+        ways[f"--redo {shlex.quote(first)}"] = "do that step and the later ones again"
     else:
         ways["--update"] = "keep the trials that still apply, and run the rest"
+    if any(line.endswith(".py is new") for line in content):
+        ways["list the new file in .gitignore"] = (
+            "if trials do not use it, as with a script that plots"
+        )
     ways["--out FOLDER"] = "start a new run"
     return "\n".join(
         [

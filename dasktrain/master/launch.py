@@ -162,14 +162,14 @@ class _Launch:
             deliveries.recover(folder, run)
         if candidate and not folder.snapshot(candidate.snapshot.name).exists():
             candidate.snapshot.write(folder.snapshot(candidate.snapshot.name), sync=True)
-        revision = run.revision if run else None
+        before = run.inputs if run else None
         if stored:
             journal.append(stored)
             journal.sync()
         ledger = self._ledger = stack.enter_context(
             contextlib.closing(Ledger(reader, journal, self._observer.say))
         )
-        self._introduce(ledger, revision, inputs)
+        self._introduce(ledger, before)
         if untracked := [name for name in strays if name not in inputs.stored.files]:
             ledger.say(
                 f"the snapshot leaves out {', '.join(untracked[:3])}, which the code imports: "
@@ -189,18 +189,24 @@ class _Launch:
         finally:
             self._observer.close(folder, ledger.run)
 
-    def _introduce(self, ledger: Ledger, revision: int | None, inputs: Inputs) -> None:
-        name, where = inputs.pipeline.name, ledger.folder.root
+    def _introduce(self, ledger: Ledger, before: Inputs | None) -> None:
+        run = ledger.run
+        name, where = run.inputs.pipeline.name, ledger.folder.root
         if self._request.smoke:
             ledger.say(f"Smoke test of {name}: a trial or two of each step, in a temporary folder")
-        elif revision is None or (ledger.run.restarted > revision):
+        elif before is None or run.restarted > before.stored.revision:
             ledger.say(f"Starting {name} in {where}")
-        elif revision == ledger.run.revision:
+        elif before.stored.revision == run.revision:
             ledger.say(f"Continuing {name} in {where}")
         else:
-            ledger.say(
-                "\n".join([f"Updating {name} in {where}", *forecast.describe_update(ledger.run)])
-            )
+            ledger.say("\n".join([f"Updating {name} in {where}", *forecast.describe_update(run)]))
+            changed = admission.content_changes(before, run.inputs)
+            kept = [step for step in run.inputs.plans if run.redone.get(step) != run.revision]
+            if changed and kept:
+                ledger.say(
+                    f"Note: {', '.join(changed[:3])}. What is kept of {', '.join(kept)} was made "
+                    "before that, and later steps load its weights with the code as it is now"
+                )
 
     def _options(self, run: RunState | None, is_copy: bool) -> Options:
         """Those given, over those that the run remembers."""

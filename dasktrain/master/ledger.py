@@ -83,6 +83,9 @@ class Ledger:
                 if event.delivery:
                     target = self.folder.trial(step, state.trials[event.number])
                     self.after_sync(deliveries.Delivery(self.folder, event.delivery).apply, target)
+            case events.StepOpened():
+                for number in event.set_aside:
+                    self.after_sync(durable.remove, self.folder.visual(step) / str(number))
             case events.WeightsDropped():
                 trial = state.trials[event.number]
                 self.after_sync(deliveries.drop_weights, self.folder.trial(step, trial), trial)

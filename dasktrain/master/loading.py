@@ -17,12 +17,15 @@ from dasktrain.pipeline import Pipeline
 from dasktrain.runner.code import importing
 from dasktrain.spec.overrides import apply_overrides
 from dasktrain.spec.yaml_file import read_file
+from dasktrain.store.layout import REPORTS
 
 
 def load(pipeline: str | os.PathLike[str], overrides: Iterable[str] = ()) -> Written:
     path = Path(pipeline).expanduser()
     if not path.exists() and re.fullmatch(r"[\w.]+:[\w.]+", str(pipeline)):
         written = _from_module(str(pipeline))
+    elif (home := path if path.is_dir() else path.parent) and (home / REPORTS).exists():
+        raise InputError(f"{home} is a run, not a project; `dasktrain resume {home}` continues it")
     elif path.is_dir():
         raise InputError(f"{path} is a folder; name the file, such as {path / 'pipeline.yaml'}")
     else:

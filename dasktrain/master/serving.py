@@ -68,6 +68,7 @@ class Master:
         self._viewer, self._backups = Viewer(ledger), Backups(ledger)
         self._step: tuple[str, StepRun] | None = None
         self._tasks: list[asyncio.Task[None]] = []
+        self._own_node: asyncio.Task[None] | None = None
         self._stopped = False
 
     async def serve(self) -> None:
@@ -113,7 +114,8 @@ class Master:
         if not self._alone:
             lead = "To add a node by hand" if self._run.inputs.pipeline.queues else "On each node"
             self._ledger.say(
-                f"listening at {join.address}. {lead}, with a copy of the join file, run:\n"
+                f"listening at {join.address}. {lead}, run this (with the path of a copy, "
+                "where the node cannot see the join file):\n"
                 f"  dasktrain worker {shlex.quote(str(folder.join))}"
             )
         if options.dashboard is not None:
@@ -136,7 +138,7 @@ class Master:
                 address=cluster.address,
                 say=lambda text: self._ledger.log(f"own node: {text}"),
             )
-            self._start(node.serve())
+            self._own_node = self._start(node.serve())
         return self._start(self._run_steps(cluster))
 
     def _start(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
@@ -242,6 +244,8 @@ class Master:
             with contextlib.suppress(OSError) if problem else contextlib.nullcontext():
                 credentials.write_join_file(ledger.folder, dataclasses.replace(join, ended=True))
             await self._nodes.dismiss_all(f"the run has ended ({status})", cluster)
+            if self._own_node:  # Dask takes it badly when a worker's close is cancelled
+                await asyncio.wait([self._own_node], timeout=3)
             await self._supply.close()
             self._backups.start()
             await self._backups.finish()

@@ -12,6 +12,7 @@ from collections import Counter
 from dataclasses import dataclass
 
 from dasktrain import wire
+from dasktrain.cause import cause
 from dasktrain.core import events
 from dasktrain.core.decisions import Slot, StepDecisions
 from dasktrain.core.trial_state import TrialState
@@ -277,10 +278,10 @@ class StepRun:
                 self._rule_out(slot.node, call.cause)
             self._lose(slot, "blameless", f"{host} could not run it")
 
-    def _rule_out(self, node: JoinedNode, cause: str) -> None:
+    def _rule_out(self, node: JoinedNode, why: str) -> None:
         if self._name not in node.unfit:
-            node.unfit[self._name] = cause
-            self._say_once(f"{self._name}: {node.offer.host} takes no trials of this step: {cause}")
+            node.unfit[self._name] = why
+            self._say_once(f"{self._name}: {node.offer.host} takes no trials of this step: {why}")
         self._look.set()
 
     # Losses
@@ -328,7 +329,7 @@ class StepRun:
             case events.TrialEnded(status="error", message=str(message)):
                 self._failures += 1
                 tell = say if self._failures <= _SHOWN_FAILURES else self._ledger.log
-                tell(f"{self._name} #{event.number} failed: {message.splitlines()[-1]}")
+                tell(f"{self._name} #{event.number} failed: {cause(message)}")
             case events.AttemptLost(loss="process" | "node"):
                 say(f"{self._name} #{event.number} will go on: {event.message}")
             case events.TrialReset():

@@ -101,6 +101,11 @@ def _load(key: str, reference: str, code: ProjectCode) -> Any:
         missing = error.name if isinstance(error, ModuleNotFoundError) else None
         if missing and f"{module}.".startswith(f"{missing}."):
             raise SettingError(key, f'no module "{missing}"; {_hint(missing, code)}') from None
+        if isinstance(error, SystemExit):
+            guard = (
+                'put what the script does, such as parse_args, under `if __name__ == "__main__":`'
+            )
+            raise SettingError(key, f'"{module}" exits as it is imported; {guard}') from None
         problem = f'importing "{module}" failed; mend it:\n{tracebacks.describe(error)}'
         raise SettingError(key, problem) from None
     file = Path(getattr(sys.modules.get(module), "__file__", None) or "/")

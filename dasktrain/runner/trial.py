@@ -42,6 +42,16 @@ class Trial(ABC):
     smoke: bool
     """True under `run --smoke`: do as little as shows that the code works."""
 
+    if not TYPE_CHECKING:  # a type checker must go on refusing unknown names
+
+        def __getattr__(self, name):
+            hint = ""
+            if name.startswith("suggest"):
+                hint = "; put the range in the step's space, and read trial.params"
+            elif name == "should_prune":
+                hint = "; trial.report stops a pruned trial by itself"
+            raise AttributeError(f"a dasktrain.Trial has no {name!r}{hint}", name=name, obj=self)
+
     @property
     @abstractmethod
     def folder(self) -> Path:

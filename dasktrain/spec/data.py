@@ -190,10 +190,11 @@ def _builtin(key: str, value: Any, known: Mapping[str, type[_S]]) -> _S | None:
     if is_reference(component.type):
         return None
     if component.type not in known:
+        module, _, attribute = component.type.rpartition(".")
         raise SettingError(
             key if isinstance(value, str) else f"{key}.type",
             f'"{component.type}" is neither built in nor module:attribute; '
-            + suggest(component.type, known),
+            + (f'did you mean "{module}:{attribute}"?' if module else suggest(attribute, known)),
         )
     return _validated(key, known[component.type], component.arguments)
 

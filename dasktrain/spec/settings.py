@@ -38,6 +38,8 @@ class Settings(BaseModel):
         if isinstance(value, Mapping) and cls.model_config["extra"] == "forbid":
             known = [field.alias or name for name, field in cls.model_fields.items()]
             for key in value:
+                if key in ("lr", "learning_rate") and "optimizer" in known:
+                    raise refuse('unknown key; did you mean "optimizer.lr"?', key)
                 if key not in known:
                     raise refuse(f"unknown key; {suggest(key, known)}", key)
         return value

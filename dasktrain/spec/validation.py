@@ -83,7 +83,8 @@ def _space(plan: StepPlan) -> Problems:
     for key in plan.step.space:
         root, *rest = key.split(".")
         if root not in DESC_KEYS or not all(rest):
-            known = [f"{top}.{key}" for top in ("params", "trainer", "model")]
+            trainer = "trainer" if root in Trainer.model_fields else "trainer.optimizer"
+            known = [f"{top}.{key}" for top in ("params", "model", trainer)]
             hint = f"start it with its section, as in {' or '.join(known)}"
             yield ("space", key), f"is not a dotted key of a desc; {hint}"
     yield from space_problems(plan.domains, plan.step.forbid, plan.step.try_first)

@@ -28,6 +28,8 @@ class RunFolder:
             found = found.parent.parent
         if not (found / REPORTS).is_file():
             why = f"it has no {REPORTS}" if found.exists() else "it does not exist"
+            if found.is_file():
+                why = "it is a file, and a pipeline's runs are in runs/ beside it"
             raise InputError(f"{path} is not a run folder: {why}. `dasktrain ls` lists runs")
         return cls(found)
 

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from dasktrain.cause import cause
 from dasktrain.core.run_state import RunState
 from dasktrain.core.trial_state import TrialState
 from dasktrain.spec.yaml_file import to_yaml
@@ -156,7 +157,7 @@ def _cells(record: dict[str, Any]) -> dict[tuple[int, str], str]:
     parent, message = record["parent"], record["message"]
     record = record | {
         "parent": parent and f"{parent['step_name']}/{parent['worker_id']}",
-        "message": message and message.splitlines()[-1],
+        "message": message and cause(message),
     }
     groups = [{name: record[name] for name in _LEADING}, record["performance"], record["hps"]]
     groups.append({name: record[name] for name in _TRAILING})

@@ -152,7 +152,8 @@ async def greet_any(addresses: list[str], join: JoinFile) -> Link:
             refusal = refusal or error
         except OSError:
             continue
-    raise refusal or OSError(f"nothing answers at {' or '.join(addresses)}")
+    hint = "if it has moved, copy join.json again"
+    raise refusal or OSError(f"nothing answers at {' or '.join(addresses)}; {hint}")
 
 
 async def _greet(address: str, join: JoinFile) -> Link:

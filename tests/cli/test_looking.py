@@ -91,7 +91,7 @@ def test_text_stays_text_in_trials_csv(ended_run):
         rows = list(csv.DictReader(file))
     assert [row["params.x"] for row in rows[:3]] == ["[red]x[/red]", "<script>", "'=1+1"]
     assert rows[0]["'=sum"] == "1"
-    assert rows[4]["message"].startswith("'=cmd()")
+    assert rows[4]["message"].startswith("SystemError: =cmd()")
 
 
 def test_logs_names_a_wrong_step_or_trial(project, ended_run):

@@ -35,6 +35,10 @@ def test_more_trials_with_update_run_only_the_new_ones_and_redo_deletes_nothing(
     assert all((record.folder / "epochs.txt").exists() for record in step.set_aside)
     assert len(json.loads((functions.out / "output/search/set_aside.json").read_text())) == 12
 
+    functions.write("new.py", "")
+    said = functions.run(*more, "--redo", "test")
+    assert "Note: new.py is new. What is kept of search was made before that" in said
+
 
 def test_reuse_trains_nothing_until_code_or_a_listed_file_changes(functions):
     functions.write("data.txt", "one")

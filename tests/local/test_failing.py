@@ -59,6 +59,7 @@ def test_a_step_whose_trials_all_fail_exits_1_and_a_mended_run_starts_afresh(fun
         (train("qiuck"), 'pipeline.yaml:4: steps.fit.function: "trials" has no "qiuck"; did you mean "quick"?'),
         (train("start_children"), "cannot be called with the trial as its one argument"),
         (train("quick") | {"function": "broken:f"}, "No module named 'absent_library'"),
+        (train("quick") | {"function": "script:f"}, 'under `if __name__ == "__main__":`'),
         (train("quick") | {"function": "ignored:f"}, "take it out of .gitignore"),
         (train("quick", resources={"gpus": 1}), "needs cpus: 1 and gpus: 1, and this machine offers 2 cores, no GPU"),
         (train("quick", resources={"cpus": 3}), "needs cpus: 3"),
@@ -69,6 +70,7 @@ def test_a_step_whose_trials_all_fail_exits_1_and_a_mended_run_starts_afresh(fun
 def test_bad_input_exits_2_with_the_cause_and_changes_nothing(functions, step, cause):
     functions.write("broken.py", "import absent_library")
     functions.write("ignored.py", "def f(trial): pass")
+    functions.write("script.py", "raise SystemExit(2)")
     functions.write(".gitignore", "ignored.py")
     functions.pipeline(step)
     before = files_of(functions.folder)

@@ -239,7 +239,7 @@ def test_tensorboard_itself_shows_no_doubled_points_after_a_kill_and_resume(proj
     server.until(lambda: results() == {0.5: 5, 0.25: 15}, "the hyper-parameters")
 
 
-def test_an_interrupted_run_leaves_a_report_and_a_step_begun_anew_only_new_events(project):
+def test_an_interrupted_run_leaves_a_report_and_an_update_only_the_wanted_events(project):
     master, visual = start_and_hang(project)
     master.signal(signal.SIGTERM)
     master.ends(143)
@@ -247,6 +247,6 @@ def test_an_interrupted_run_leaves_a_report_and_a_step_begun_anew_only_new_event
 
     project.pipeline(GRID | {"trials": 1, "space": {"params.x": {"choice": [2.0]}}})
     project.run("--update")
-    assert [path.name for path in visual.iterdir()] == ["0"]
-    assert hparams(visual / "0") == {"params.x": 2}
-    assert points(visual / "0", "lr") == [(epoch, 2) for epoch in range(1, 6)]
+    assert [path.name for path in visual.iterdir()] == ["2"]
+    assert hparams(visual / "2") == {"params.x": 2}
+    assert points(visual / "2", "lr") == [(epoch, 2) for epoch in range(1, 6)]

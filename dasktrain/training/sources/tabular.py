@@ -70,6 +70,11 @@ class Tabular(Source[CsvData]):
         return {"columns": columns, "unused": unused}
 
     def encode(self, table: Table, learned: Learned) -> torch.Tensor:
+        needed = [column["name"] for column in learned["columns"]]
+        if missing := [name for name in needed if name not in table.columns]:
+            raise InputError(
+                f'{table.name} has no column "{missing[0]}"; the model needs: {", ".join(needed)}'
+            )
         numbers = Numbers(table, self.settings.decimal)
         parts = []
         for column in learned["columns"]:
