@@ -75,7 +75,8 @@ class SlotOrder:
     cpus: int
     gpus: float
     fresh_process: bool
-    trainer: bool
+    preload: bool
+    """Whether its trials begin by importing torch."""
     descs: tuple[dict[str, Any], ...]
     """Enough of the step's descs to name all the code that it uses."""
 

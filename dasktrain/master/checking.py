@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from dasktrain.master.preloading import ReadSource, wants_torch
 from dasktrain.master.preparing import Candidate
 from dasktrain.runner import messages
 from dasktrain.runner.code import ProjectCode
@@ -14,10 +15,10 @@ from dasktrain.worker.runners import Runner, RunnerDied, Runners
 from dasktrain.worker.scratch import Scratch
 
 
-def runner_kind(plans: dict[str, StepPlan]) -> tuple[int, bool]:
+def runner_kind(plans: dict[str, StepPlan], read: ReadSource) -> tuple[int, bool]:
     """The thread count, and whether torch is loaded, of the spawner that a run needs first."""
-    plan = next((plan for plan in plans.values() if plan.uses_trainer), next(iter(plans.values())))
-    return plan.step.resources.cpus, plan.uses_trainer
+    with_torch = next((plan for plan in plans.values() if wants_torch(plan, read)), None)
+    return (with_torch or next(iter(plans.values()))).step.resources.cpus, with_torch is not None
 
 
 class CodeCheck:
@@ -33,13 +34,13 @@ class CodeCheck:
         """It sees one of `cards` if a trial might, as a module may need a GPU to be imported."""
         snapshot = self._scratch.new_path("checked")
         self._candidate.snapshot.write(snapshot, sync=False)
-        cpus, trainer = runner_kind(self._candidate.plans)
+        cpus, preload = runner_kind(self._candidate.plans, self._candidate.snapshot.sources.get)
         steps = (plan.step for plan in self._candidate.plans.values())
         devices = cards[:1] if any(step.resources.gpus != 0 for step in steps) else ()
         setup = messages.Setup(
             ProjectCode(snapshot, self._candidate.written.project), cpus, devices
         )
-        self._runner = await self._runners.start(setup, trainer=trainer)
+        self._runner = await self._runners.start(setup, preload=preload)
         for order, _, _ in self._orders():
             self._runner.send(order)
 

@@ -54,7 +54,7 @@ async def export_step(ledger: Ledger, plan: StepPlan, export: Export, runners: R
             with durable.replacing(path) as partial:
                 if export.format == "module":
                     code = ProjectCode(ledger.folder.snapshot(stored.snapshot), project)
-                    runner = runner or await runners.start(messages.Setup(code), trainer=True)
+                    runner = runner or await runners.start(messages.Setup(code), preload=True)
                     order = messages.SaveModule(trial.plan.desc, weights, home, partial)
                     if problem := await runner.ask(order):
                         raise RunFailed(problem)

@@ -25,6 +25,7 @@ from dasktrain.store.journal import JournalWriter
 from dasktrain.store.layout import RunFolder
 from dasktrain.store.lock import RunLock
 from dasktrain.store.reading import RunReader
+from dasktrain.store.snapshot import source_reader
 from dasktrain.worker.devices import make_offer, offered_gpus
 from dasktrain.worker.runners import Runners
 from dasktrain.worker.scratch import Scratch
@@ -133,7 +134,9 @@ class _Launch:
             code_check = CodeCheck(candidate, self._scratch, self._runners)
             await code_check.begin(cards)
         elif options.runs_trials and (run is None or run.status != "finished"):
-            self._runners.warm_up(*runner_kind(inputs.plans))
+            self._runners.warm_up(
+                *runner_kind(inputs.plans, source_reader(folder.snapshot(inputs.stored.snapshot)))
+            )
         # Dask takes a while to import, and meanwhile the runner imports the user's code.
         from dasktrain.master.serving import Master, Means
         from dasktrain.master.supply import refuse_unservable

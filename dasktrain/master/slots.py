@@ -47,12 +47,14 @@ class Slots:
     def __init__(
         self,
         plan: StepPlan,
+        preload: bool,
         cluster: Cluster,
         nodes: Nodes,
         closed: Callable[[OpenSlot, str | None], None],
     ) -> None:
         self.open: dict[str, OpenSlot] = {}
         self._plan = plan
+        self._preload = preload
         self._cluster = cluster
         self._nodes = nodes
         self._closed = closed
@@ -87,7 +89,7 @@ class Slots:
             resources.cpus,
             gpus,
             resources.fresh_process,
-            self._plan.uses_trainer,
+            self._preload,
             self._descs,
         )
         future = asyncio.create_task(self._cluster.run_slot(self._plan.name, node.name, order))

@@ -19,6 +19,7 @@ from dasktrain.core.trial_state import TrialState
 from dasktrain.master.assignments import Assigner
 from dasktrain.master.ledger import Ledger
 from dasktrain.master.nodes import JoinedNode, Nodes
+from dasktrain.master.preloading import wants_torch
 from dasktrain.master.reuse import Reuse
 from dasktrain.master.scheduler import Cluster
 from dasktrain.master.shelf import Shelf
@@ -26,6 +27,7 @@ from dasktrain.master.slots import OpenSlot, Slots
 from dasktrain.master.supply import Supply
 from dasktrain.search.algorithms import Resolve
 from dasktrain.store.deliveries import Delivery
+from dasktrain.store.snapshot import source_reader
 from dasktrain.trial_files import inside
 
 _LOOK_SECONDS = 0.25
@@ -58,7 +60,9 @@ class StepRun:
         redone = self._ledger.run.redone.get(name) == self._state.generation
         self._reuse = None if redone else around.reuse
         self._assigner = Assigner(self._ledger, self._plan, around.shelf)
-        self._slots = Slots(self._plan, around.cluster, around.nodes, self._slot_closed)
+        snapshot = self._ledger.folder.snapshot(self._ledger.run.inputs.stored.snapshot)
+        preload = wants_torch(self._plan, source_reader(snapshot))
+        self._slots = Slots(self._plan, preload, around.cluster, around.nodes, self._slot_closed)
         self._tokens: dict[str, OpenSlot] = {}
         self._deliveries: dict[str, Delivery] = {}
         self._breakdowns: Counter[JoinedNode] = Counter()

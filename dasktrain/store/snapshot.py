@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -66,6 +66,10 @@ class Snapshot:
                 durable.sync_tree(partial)
         if sync:
             durable.sync(target.parent)
+
+
+def source_reader(snapshot: Path) -> Callable[[str], bytes | None]:
+    return lambda name: (snapshot / name).read_bytes() if (snapshot / name).is_file() else None
 
 
 def _python_files(

@@ -115,7 +115,7 @@ class NodePlugin(WorkerPlugin):
             self._project = asyncio.create_task(self._downloads.project())
         code, mirror = await asyncio.shield(self._project)
         setup = messages.Setup(code, order.cpus, devices, mirror)
-        kind = (setup, order.trainer, order.fresh_process)
+        kind = (setup, order.preload, order.fresh_process)
         claim = wire.Claim(order.slot, devices)
         await self._retire_warm(keep=kind)
         runner = self._warm.pop()[1] if self._warm else None
@@ -148,7 +148,7 @@ class NodePlugin(WorkerPlugin):
             if runner is None or not runner.is_alive:
                 if runner:
                     await runner.close()
-                runner = await self._runners.start(setup, trainer=order.trainer)
+                runner = await self._runners.start(setup, preload=order.preload)
             try:
                 problem = await runner.ask(messages.Probe(order.descs))
             except RunnerDied as died:

@@ -162,10 +162,10 @@ class Runners:
             spawner = self._spawners[cpus, preload] = _Spawner(cpus, preload)
         return spawner
 
-    async def start(self, setup: messages.Setup, *, trainer: bool) -> Runner:
+    async def start(self, setup: messages.Setup, *, preload: bool) -> Runner:
         # A runner with GPUs imports torch itself, so that nothing can have looked at CUDA
         # before its mask is set.
-        spawner = self.warm_up(setup.cpus, trainer and not setup.devices)
+        spawner = self.warm_up(setup.cpus, preload and not setup.devices)
         path = self._scratch.new_path("log")
         log = os.open(path, os.O_RDWR | os.O_CREAT | os.O_APPEND, 0o600)
         path.unlink()
