@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from enum import IntEnum
 from typing import Any, Generic, TypeVar
 
 GREETING = "dasktrain_greeting"
@@ -67,6 +68,14 @@ class Bundle:
     """The version of Python that pickled the snapshot's objects, if it has any."""
 
 
+class Preload(IntEnum):
+    """What is imported once for a node, before its runners are forked."""
+
+    NOTHING = 0
+    TORCH = 1
+    TRAINER = 2
+
+
 @dataclass(frozen=True)
 class SlotOrder:
     """The argument of a step's future."""
@@ -75,8 +84,7 @@ class SlotOrder:
     cpus: int
     gpus: float
     fresh_process: bool
-    preload: bool
-    """Whether its trials begin by importing torch."""
+    preload: Preload
     descs: tuple[dict[str, Any], ...]
     """Enough of the step's descs to name all the code that it uses."""
 

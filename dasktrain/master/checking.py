@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from dasktrain.master.preloading import ReadSource, wants_torch
+from dasktrain.master.preloading import preload_for
 from dasktrain.master.preparing import Candidate
 from dasktrain.runner import messages
 from dasktrain.runner.code import ProjectCode
@@ -13,12 +13,6 @@ from dasktrain.spec.settings import KeyPath
 from dasktrain.spec.validation import blame
 from dasktrain.worker.runners import Runner, RunnerDied, Runners
 from dasktrain.worker.scratch import Scratch
-
-
-def runner_kind(plans: dict[str, StepPlan], read: ReadSource) -> tuple[int, bool]:
-    """The thread count, and whether torch is loaded, of the spawner that a run needs first."""
-    with_torch = next((plan for plan in plans.values() if wants_torch(plan, read)), None)
-    return (with_torch or next(iter(plans.values()))).step.resources.cpus, with_torch is not None
 
 
 class CodeCheck:
@@ -34,9 +28,10 @@ class CodeCheck:
         """It sees one of `cards` if a trial might, as a module may need a GPU to be imported."""
         snapshot = self._scratch.new_path("checked")
         self._candidate.snapshot.write(snapshot, sync=False)
-        cpus, preload = runner_kind(self._candidate.plans, self._candidate.snapshot.sources.get)
-        steps = (plan.step for plan in self._candidate.plans.values())
-        devices = cards[:1] if any(step.resources.gpus != 0 for step in steps) else ()
+        plans = list(self._candidate.plans.values())
+        preload = min(preload_for(plan, self._candidate.snapshot.sources.get) for plan in plans)
+        cpus = plans[0].step.resources.cpus  # so that the first step can use the same spawner
+        devices = cards[:1] if any(plan.step.resources.gpus != 0 for plan in plans) else ()
         setup = messages.Setup(
             ProjectCode(snapshot, self._candidate.written.project), cpus, devices
         )

@@ -23,6 +23,7 @@ from dasktrain.spec.plan import StepPlan
 from dasktrain.store import durable
 from dasktrain.store.records import Describer, to_json
 from dasktrain.trial_files import MODEL
+from dasktrain.wire import Preload
 from dasktrain.worker.runners import Runner, RunnerDied, Runners
 
 
@@ -54,7 +55,9 @@ async def export_step(ledger: Ledger, plan: StepPlan, export: Export, runners: R
             with durable.replacing(path) as partial:
                 if export.format == "module":
                     code = ProjectCode(ledger.folder.snapshot(stored.snapshot), project)
-                    runner = runner or await runners.start(messages.Setup(code), preload=True)
+                    runner = runner or await runners.start(
+                        messages.Setup(code), preload=Preload.TRAINER
+                    )
                     order = messages.SaveModule(trial.plan.desc, weights, home, partial)
                     if problem := await runner.ask(order):
                         raise RunFailed(problem)

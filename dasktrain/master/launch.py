@@ -16,8 +16,9 @@ from dasktrain.core.run_state import Inputs, RunState
 from dasktrain.errors import InputError, Interrupted, RunFailed
 from dasktrain.join_file import join_address, split_address
 from dasktrain.master import admission, credentials, forecast
-from dasktrain.master.checking import CodeCheck, runner_kind
+from dasktrain.master.checking import CodeCheck
 from dasktrain.master.ledger import Ledger
+from dasktrain.master.preloading import preload_for
 from dasktrain.master.preparing import Candidate, prepare
 from dasktrain.master.request import Observer, Options, Request, Written
 from dasktrain.store import deliveries
@@ -26,6 +27,7 @@ from dasktrain.store.layout import RunFolder
 from dasktrain.store.lock import RunLock
 from dasktrain.store.reading import RunReader
 from dasktrain.store.snapshot import source_reader
+from dasktrain.wire import Preload
 from dasktrain.worker.devices import make_offer, offered_gpus
 from dasktrain.worker.runners import Runners
 from dasktrain.worker.scratch import Scratch
@@ -127,16 +129,23 @@ class _Launch:
         options = self._options(run, is_copy)
 
         cards = offered_gpus(options.gpu_ids) if options.runs_trials else ()
+        earlier = run if run and (stored is None or stored.revision == run.revision) else None
+        to_do = {
+            plan: earlier.steps[name].gpus if earlier else None
+            for name, plan in inputs.plans.items()
+            if not (earlier and earlier.is_finished(name))
+        }
 
         self._catch_signals()
         code_check = None
         if candidate and stored:
             code_check = CodeCheck(candidate, self._scratch, self._runners)
             await code_check.begin(cards)
-        elif options.runs_trials and (run is None or run.status != "finished"):
-            self._runners.warm_up(
-                *runner_kind(inputs.plans, source_reader(folder.snapshot(inputs.stored.snapshot)))
-            )
+        elif options.runs_trials and to_do:
+            plan = next(iter(to_do))
+            preload = preload_for(plan, source_reader(folder.snapshot(inputs.stored.snapshot)))
+            on_gpus = cards and plan.step.resources.gpus != 0
+            self._runners.warm_up(plan.step.resources.cpus, Preload.NOTHING if on_gpus else preload)
         # Dask takes a while to import, and meanwhile the runner imports the user's code.
         from dasktrain.master.serving import Master, Means
         from dasktrain.master.supply import refuse_unservable
@@ -147,12 +156,6 @@ class _Launch:
         gc.freeze()
         gc.enable()
         strays = await code_check.finish() if code_check else []
-        earlier = run if run and (stored is None or stored.revision == run.revision) else None
-        to_do = {
-            plan: earlier.steps[name].gpus if earlier else None
-            for name, plan in inputs.plans.items()
-            if not (earlier and earlier.is_finished(name))
-        }
         refuse_unservable(to_do, options, offer)
 
         if lock is None:

@@ -47,7 +47,7 @@ class Slots:
     def __init__(
         self,
         plan: StepPlan,
-        preload: bool,
+        preload: wire.Preload,
         cluster: Cluster,
         nodes: Nodes,
         closed: Callable[[OpenSlot, str | None], None],

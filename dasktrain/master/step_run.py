@@ -19,7 +19,7 @@ from dasktrain.core.trial_state import TrialState
 from dasktrain.master.assignments import Assigner
 from dasktrain.master.ledger import Ledger
 from dasktrain.master.nodes import JoinedNode, Nodes
-from dasktrain.master.preloading import wants_torch
+from dasktrain.master.preloading import preload_for
 from dasktrain.master.reuse import Reuse
 from dasktrain.master.scheduler import Cluster
 from dasktrain.master.shelf import Shelf
@@ -61,7 +61,7 @@ class StepRun:
         self._reuse = None if redone else around.reuse
         self._assigner = Assigner(self._ledger, self._plan, around.shelf)
         snapshot = self._ledger.folder.snapshot(self._ledger.run.inputs.stored.snapshot)
-        preload = wants_torch(self._plan, source_reader(snapshot))
+        preload = preload_for(self._plan, source_reader(snapshot))
         self._slots = Slots(self._plan, preload, around.cluster, around.nodes, self._slot_closed)
         self._tokens: dict[str, OpenSlot] = {}
         self._deliveries: dict[str, Delivery] = {}

@@ -21,14 +21,14 @@ from typing import NoReturn
 
 from dasktrain.runner import linux
 from dasktrain.runner.serving import serve
+from dasktrain.wire import Preload
 
 
-def main(control_descriptor: int, preload: bool) -> NoReturn:
+def main(control_descriptor: int, preload: int) -> NoReturn:
     linux.die_with_parent()
     # A queue signals all of a job's processes at once; the worker decides what then happens.
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
-    if preload:
-        _preload()
+    _preload(Preload(preload))
     gc.freeze()  # or each runner's first collection would copy these pages
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     control = socket.socket(fileno=control_descriptor)
@@ -43,15 +43,17 @@ def main(control_descriptor: int, preload: bool) -> NoReturn:
             os.close(descriptor)
 
 
-def _preload() -> None:
-    """Import what every trial of the trainer needs, once for all runners."""
+def _preload(what: Preload) -> None:
     gc.disable()
     # A runner meets the same error when it imports these itself, and it can report it.
     with contextlib.suppress(Exception):
-        import torch._dynamo  # noqa: F401  (the first optimizer would)
+        if what >= Preload.TORCH:
+            import torch
+        if what >= Preload.TRAINER:
+            import torch._dynamo  # noqa: F401  (the first optimizer would)
 
-        import dasktrain.training.checks
-        import dasktrain.training.entry  # noqa: F401
+            import dasktrain.training.checks
+            import dasktrain.training.entry  # noqa: F401
     gc.enable()
 
 

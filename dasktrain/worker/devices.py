@@ -40,7 +40,10 @@ def offered_gpus(given: Sequence[str] | None) -> tuple[str, ...]:
     if given is None:
         uuids, problem = _nvml_cards()
         if problem:
-            raise InputError(f"NVML cannot list the GPUs ({problem}); name them with --gpu-ids")
+            raise InputError(
+                f"NVML cannot list the GPUs ({problem}); "
+                "name them with --gpu-ids or CUDA_VISIBLE_DEVICES"
+            )
         given = [str(index) for index in range(len(uuids))]
     # These numbers are NVML's, and CUDA would else count the fastest card first.
     os.environ.setdefault("CUDA_DEVICE_ORDER", "PCI_BUS_ID")

@@ -15,7 +15,7 @@ from typing import Any
 
 import dasktrain
 from dasktrain.runner import messages
-from dasktrain.wire import CHUNK_BYTES
+from dasktrain.wire import CHUNK_BYTES, Preload
 from dasktrain.worker.scratch import Scratch
 
 _DYING_SECONDS = 120
@@ -124,7 +124,7 @@ class Runner:
 
 
 class _Spawner:
-    def __init__(self, cpus: int, preload: bool) -> None:
+    def __init__(self, cpus: int, preload: Preload) -> None:
         environment = {"PYTHONHASHSEED": "0", **os.environ}
         if "OMP_NUM_THREADS" not in environment:  # the others fall back on that one
             environment = dict.fromkeys(THREAD_VARIABLES, str(cpus)) | environment
@@ -152,9 +152,9 @@ class Runners:
 
     def __init__(self, scratch: Scratch) -> None:
         self._scratch = scratch
-        self._spawners: dict[tuple[int, bool], _Spawner] = {}
+        self._spawners: dict[tuple[int, Preload], _Spawner] = {}
 
-    def warm_up(self, cpus: int, preload: bool) -> _Spawner:
+    def warm_up(self, cpus: int, preload: Preload) -> _Spawner:
         spawner = self._spawners.get((cpus, preload))
         if spawner is None or spawner.process.poll() is not None:
             if spawner:
@@ -162,10 +162,10 @@ class Runners:
             spawner = self._spawners[cpus, preload] = _Spawner(cpus, preload)
         return spawner
 
-    async def start(self, setup: messages.Setup, *, preload: bool) -> Runner:
+    async def start(self, setup: messages.Setup, *, preload: Preload) -> Runner:
         # A runner with GPUs imports torch itself, so that nothing can have looked at CUDA
         # before its mask is set.
-        spawner = self.warm_up(setup.cpus, preload and not setup.devices)
+        spawner = self.warm_up(setup.cpus, Preload.NOTHING if setup.devices else preload)
         path = self._scratch.new_path("log")
         log = os.open(path, os.O_RDWR | os.O_CREAT | os.O_APPEND, 0o600)
         path.unlink()
