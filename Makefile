@@ -18,7 +18,9 @@ lint: .venv/.has-lint .venv/.has-test
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+# pip has compiled the peers, which it does not do for an editable install.
 bench: .venv/.has-bench
+	$(BIN)/python -m compileall -q dasktrain
 	$(BIN)/python -m benchmarks.speed $(ARGS)
 
 $(BIN)/python:

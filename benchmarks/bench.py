@@ -37,6 +37,17 @@ def fresh_project(source: str = "benchmarks/project") -> Iterator[Project]:
         yield project
 
 
+@contextlib.contextmanager
+def on_cores(count: int) -> Iterator[None]:
+    """Processes started meanwhile get only that many, so that no helper process runs for free."""
+    allowed = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, sorted(allowed)[:count])
+    try:
+        yield
+    finally:
+        os.sched_setaffinity(0, allowed)
+
+
 @dataclass(frozen=True, kw_only=True)
 class Cost:
     """Memory and CPU time are those of the process itself, without its children."""
@@ -76,6 +87,8 @@ def measure(start: Callable[[], Command], patience: float = 600) -> Cost:
     seconds = time.perf_counter() - began
     if status := command.process.wait():
         raise Unmeasurable(f"it exited with {status}:\n{command.output[-3000:]}")
+    if not kibibytes:
+        raise Unmeasurable("/proc did not tell its peak memory")
     return Cost(seconds=seconds, peak_megabytes=kibibytes * 1024 / 1e6, cpu_by_time=cpu_by_time)
 
 

@@ -10,12 +10,12 @@ import statistics
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy
 
-from benchmarks.bench import Cost, Unmeasurable, finished_records, fresh_project, measure
+from benchmarks.bench import Cost, Unmeasurable, finished_records, fresh_project, measure, on_cores
 from benchmarks.project.work import DIGITS_BATCH, DIGITS_EPOCHS, SLOTS
 from tests.harness import Project
 
@@ -81,26 +81,21 @@ def why_ray_cannot_run() -> str | None:
 
 
 def run_lap(contestant: str, work: Work) -> Lap:
-    with lap_in_project(contestant, work) as (lap, _):
-        return lap
-
-
-@contextlib.contextmanager
-def lap_in_project(contestant: str, work: Work) -> Iterator[tuple[Lap, Project]]:
-    with fresh_project() as project:
+    with fresh_project() as project, on_cores(SLOTS):
         if work.is_digits:
             numpy.savez(project.folder / "digits.npz", **_digits())
         run = _run_dasktrain if contestant in ("function", "trainer") else _run_peer
         cost, results = run(contestant, work, project)
-        if sorted(x for x, _ in results) != work.points:
-            raise Unmeasurable(f"{NAMES[contestant]} did not run each of {work.title} once")
-        yield Lap(cost, statistics.fmean(score for _, score in results)), project
+    if sorted(x for x, _ in results) != work.points:
+        raise Unmeasurable(f"{NAMES[contestant]} did not run each of {work.title} once")
+    return Lap(cost, statistics.fmean(score for _, score in results))
 
 
 Results = tuple[Cost, Sequence[Sequence[float]]]
 
 
-def _run_dasktrain(contestant: str, work: Work, project: Project) -> Results:
+def write_pipeline(contestant: str, work: Work, project: Project) -> str:
+    """Returns the dotted key of the hyper-parameter."""
     key = "params.x"
     desc: dict[str, object] = {"function": f"{'digits' if work.is_digits else 'work'}:as_trial"}
     if contestant == "trainer":
@@ -110,8 +105,15 @@ def _run_dasktrain(contestant: str, work: Work, project: Project) -> Results:
     domain = {"choice": work.points} if work.is_digits else {"int": [0, work.trials - 1]}
     search = {"sampler": "grid", "space": {key: domain}, "objectives": {work.metric: "max"}}
     project.pipeline({"name": "search", "type": "search", **desc, **search})
+    return key
+
+
+def _run_dasktrain(contestant: str, work: Work, project: Project) -> Results:
+    key = write_pipeline(contestant, work, project)
     cost = measure(lambda: project.start_run(cpus=SLOTS))
     records = finished_records(project, work.trials)
+    if work.is_digits and any(len(record.history) != DIGITS_EPOCHS for record in records):
+        raise Unmeasurable(f"not every trial was validated in each of {DIGITS_EPOCHS} epochs")
     # The trainer's `performance` is that of its best epoch, and the peers give their last.
     return cost, [(record.hps[key], record.history[-1][work.metric]) for record in records]
 

@@ -9,15 +9,14 @@ from collections import defaultdict
 from dataclasses import dataclass
 from statistics import median
 
-from benchmarks.bench import Cost, Unmeasurable, finished_records, fresh_project, measure
-from benchmarks.contestants import Work, lap_in_project, run_lap
+from benchmarks.bench import Cost, Unmeasurable, finished_records, fresh_project, measure, on_cores
+from benchmarks.contestants import Work, run_lap, write_pipeline
+from benchmarks.project.work import SLOTS
 from benchmarks.races import Setup
 from benchmarks.tables import Findings, Target, progress, spread, table
 from tests.harness import Command, Project
 
-# A worker passes reports on four times a second. Any quicker, and several would share a call
-# to the master, which is cheaper than what many slots that report now and then would cost it.
-_REPORT_SECONDS = 0.3
+_TRIALS_LEFT = 100
 
 
 class Figures(defaultdict[str, list[float]]):
@@ -33,29 +32,48 @@ class Figures(defaultdict[str, list[float]]):
 
     def table(self) -> str:
         rows = ([name, spread(values, self._form)] for name, values in self.items())
-        return table([self._title, "measured"], rows)
+        return table([self._title, ""], rows)
 
 
 def long_run(setup: Setup) -> Findings:
-    few = Work(is_digits=False, trials=10 if setup.quick else 1000)
+    few = Work(is_digits=False, trials=100 if setup.quick else 1000)
     many = Work(is_digits=False, trials=10 * few.trials)
     figures = Figures("a long run")
-    names = f"{few.title}, s", f"{many.title}, s", "its master's peak memory, MB"
+    short, long, memory = f"{few.title}, s", f"{many.title}, s", "its master's peak memory, MB"
+    status, resume = "`status` after a kill -9 near its end, s", "`resume` from there to the end, s"
     for _ in range(setup.runs):
-        figures.add(names[0], run_lap("function", few).cost.seconds)
-        with lap_in_project("function", many) as (lap, project):
-            figures.add(names[1], lap.cost.seconds)
-            figures.add(names[2], lap.cost.peak_megabytes)
-            for command in ("status", "resume"):
+        figures.add(short, run_lap("function", few).cost.seconds)
+        cost = run_lap("function", many).cost
+        figures.add(long, cost.seconds)
+        figures.add(memory, cost.peak_megabytes)
+        with fresh_project() as project, on_cores(SLOTS):
+            _kill_near_the_end(project, many)
+            for name, command in ((status, "status"), (resume, "resume")):
                 cost = measure(functools.partial(project.start, command, project.out))
-                figures.add(f"`{command}` on it once finished, s", cost.seconds)
-    short, long, memory, status, resume = map(median, figures.values())
+                figures.add(name, cost.seconds)
+            if project.open()["search"].status != "finished":
+                raise Unmeasurable("`resume` did not finish the run")
+
+    def ratio(name: str, other: str) -> float:
+        return median(figures[name]) / median(figures[other])
+
+    peak = median(figures[memory])
     return figures.table(), [
-        Target(f"time of {many.title} / {few.title}", long / short, "at most", 11),
-        Target(f"{many.title}: the master's peak memory", memory, "under", 400, "{:.0f} MB"),
-        Target(f"{many.title}: time of `status` / the run", status / long, "at most", 0.25),
-        Target(f"{many.title}: time of `resume` / the run", resume / long, "at most", 0.25),
+        Target(f"time of {many.title} / {few.title}", ratio(long, short), "at most", 11),
+        Target(f"{many.title}: the master's peak memory", peak, "under", 400, "{:.0f} MB"),
+        Target(f"{many.title}: time of `status` / the run", ratio(status, long), "at most", 0.25),
+        Target(f"{many.title}: time of `resume` / the run", ratio(resume, long), "at most", 0.25),
     ]
+
+
+def _kill_near_the_end(project: Project, work: Work) -> None:
+    write_pipeline("function", work, project)
+    master = project.start_run(cpus=SLOTS)
+    master.until((project.out / "workers" / "search" / str(work.trials - _TRIALS_LEFT)).exists)
+    master.kill()
+    project.assert_no_process_is_left()
+    if project.open()["search"].status == "finished":
+        raise Unmeasurable("the run ended before it could be killed")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -69,6 +87,7 @@ class Sleepers:
     workers: int = 0
     """Processes that share the slots. With none, it is `dasktrain run`."""
     pruner: str | None = None
+    checkpoint_bytes: int = 0
 
     def run(self) -> "Night":
         with fresh_project() as project:
@@ -77,7 +96,11 @@ class Sleepers:
                     "name": "search",
                     "type": "search",
                     "function": "sleeper:nap",
-                    "params": {"naps": self.naps, "seconds": self.seconds},
+                    "params": {
+                        "naps": self.naps,
+                        "seconds": self.seconds,
+                        "checkpoint_bytes": self.checkpoint_bytes,
+                    },
                     "objectives": {"score": "max"},
                     "space": {"params.x": {"uniform": [0, 1]}},
                     "trials": self.trials,
@@ -89,11 +112,14 @@ class Sleepers:
         naps = sorted((nap["began"], nap["runner"]) for r in records for nap in r.history)
         if len(naps) != self.trials * self.naps:
             raise Unmeasurable(f"{len(naps)} of {self.trials * self.naps} reports were recorded")
+        first_naps = {runner: began for began, runner in reversed(naps)}
+        if len(first_naps) != self.slots:
+            raise Unmeasurable(f"{len(first_naps)} runners served {self.slots} slots")
         return Night(
             sleepers=self,
             master=master,
             naps=[began for began, _ in naps],
-            first_naps=sorted({runner: began for began, runner in reversed(naps)}.values()),
+            first_naps=sorted(first_naps.values()),
             last_trial=max(record.history[0]["began"] for record in records),
         )
 
@@ -127,19 +153,18 @@ class Night:
 
     def full_window(self) -> tuple[float, float]:
         """From the last slot's first nap to the last trial's: all are up, and work is waiting."""
-        slots = self.sleepers.slots
-        if len(self.first_naps) != slots or self.first_naps[-1] >= self.last_trial:
-            raise Unmeasurable(
-                f"{len(self.first_naps)} runners served {slots} slots, or the last came too late"
-            )
+        if self.first_naps[-1] >= self.last_trial:
+            raise Unmeasurable("the last slot came up only for the last trial")
         return self.first_naps[-1], self.last_trial
 
-    def reports_per_cpu_second(self) -> float:
-        """From the last slot's first nap on, so that starting slots is left out."""
-        start, end = self.first_naps[-1], self.naps[-1]
-        if not (used := self.master.cpu_between(start, end)):
-            raise Unmeasurable("the master used too little CPU time to be read")
-        return sum(start <= began + self.sleepers.seconds <= end for began in self.naps) / used
+    def master_load(self) -> float:
+        """The share of a core that the master used in the full window."""
+        start, end = self.full_window()
+        return self.master.cpu_between(start, end) / (end - start)
+
+    def report_rate(self) -> float:
+        start, end = self.full_window()
+        return sum(start <= began < end for began in self.naps) / (end - start)
 
 
 def bookkeeping(setup: Setup) -> Findings:
@@ -163,31 +188,33 @@ def cluster(setup: Setup) -> Findings:
         start, end = night.full_window()
         figures.add(name, 100 * night.busy_share(start, end))
         figures.add("length of that window, s", end - start)
-        load = night.master.cpu_between(start, end) / (end - start)
-        figures.add("the master's CPU use in it, % of a core", 100 * load)
+        figures.add("the master's CPU use in it, % of a core", 100 * night.master_load())
         figures.add("busy from the first start to the last end, %", 100 * night.overall_share())
     what = f"{slots} slots on {workers} workers: busy once all are up, while trials wait"
     return figures.table(), [Target(what, median(figures[name]), "at least", 95, "{:.1f}%")]
 
 
 def saturation(setup: Setup) -> Findings:
-    """The rates at which the master's process would use one whole core, from its CPU time."""
-    slots, naps, trials = (8, 12, 600) if setup.quick else (128, 20, 3000)
-    paced = {"trials": slots, "naps": naps, "seconds": _REPORT_SECONDS, "slots": slots}
+    """The rates that the master reaches when slots call it again as soon as it has answered."""
+    size = 1 if setup.quick else 10
+    flood = functools.partial(Sleepers, seconds=0, slots=8, workers=1)
     loads = {
-        "plain reports a second": Sleepers(**paced, workers=2),
-        "reports a second that wait for ASHA": Sleepers(**paced, workers=2, pruner="asha"),
-        "trials a second, of one report each": Sleepers(
-            trials=trials, naps=1, seconds=0, slots=4, workers=1
-        ),
+        # With a pruner each report is a call of its own, as it is from slots that report rarely.
+        "reports": flood(trials=40 * size, naps=50, pruner="asha"),
+        "trials of one report": flood(trials=500 * size, naps=1),
+        "checkpoints of 1 MB": flood(trials=16 * size, naps=10, checkpoint_bytes=10**6),
     }
-    figures = Figures("the master saturates at", "{:,.0f}")
+    figures = Figures("a master that is flooded", "{:,.0f}")
     for _ in range(setup.runs):
-        rates = [sleepers.run().reports_per_cpu_second() for sleepers in loads.values()]
-        for name, rate in zip(loads, rates, strict=True):
-            figures.add(name, rate)
-        plain, judged, of_trials = rates
-        for pruner, rate in (("no pruner", plain), ("ASHA", judged)):
-            name = f"slots with one-minute trials that report once a second, {pruner}"
-            figures.add(name, 1 / (1 / rate + 1 / (60 * of_trials)))
+        cost = []
+        for name, sleepers in loads.items():
+            night = sleepers.run()
+            figures.add(f"{name} a second", night.report_rate())
+            figures.add(f"its CPU use for {name}, % of a core", 100 * night.master_load())
+            cost.append(1 / night.report_rate())
+        report, trial, checkpoint = cost
+        name = "computed: slots with one-minute trials that report once a second"
+        figures.add(name, 1 / (report + trial / 60))
+        name = "computed: the same, with a 1 MB checkpoint every ten seconds"
+        figures.add(name, 1 / (report + trial / 60 + checkpoint / 10))
     return figures.table(), []

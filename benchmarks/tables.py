@@ -7,6 +7,7 @@ import platform
 import re
 import statistics
 import sys
+import tempfile
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -63,9 +64,12 @@ def progress(text: str) -> None:
 
 def hardware() -> str:
     model = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+    temporary = Path(tempfile.gettempdir()).resolve()
+    disks = [d for d in psutil.disk_partitions(all=True) if temporary.is_relative_to(d.mountpoint)]
+    disk = max(reversed(disks), key=lambda disk: len(disk.mountpoint))
     return (
         f"{model[1] if model else platform.machine()}, {len(os.sched_getaffinity(0))} cores, "
-        f"{psutil.virtual_memory().total / 2**30:.0f} GiB, {platform.system()}"
+        f"{psutil.virtual_memory().total / 2**30:.0f} GiB, {platform.system()}, {disk.fstype}"
     )
 
 

@@ -9,6 +9,7 @@ from work import SLOTS, hand_in, read_order
 
 work, points, metric = read_order()
 optuna.logging.set_verbosity(optuna.logging.WARNING)
+results: list[tuple[float, float]] = []
 
 
 def open_study() -> optuna.Study:
@@ -33,15 +34,18 @@ def objective(trial: optuna.Trial) -> float:
         trial.report(values[-1], step=len(values))
 
     work(x, report)
+    results.append((x, values[-1]))
     return values[-1]
 
 
-def serve(slot: int) -> None:
+def serve(slot: int) -> list[tuple[float, float]]:
+    """It hands its results back, so that Optuna is not timed reading its journal once more."""
+    results.clear()
     open_study().optimize(objective, n_trials=len(points[slot::SLOTS]))
+    return results
 
 
 if __name__ == "__main__":
-    study = open_study()
+    open_study()
     with multiprocessing.Pool(SLOTS) as pool:
-        pool.map(serve, range(SLOTS))
-    hand_in((trial.params["x"], trial.value) for trial in study.get_trials(deepcopy=False))
+        hand_in(result for share in pool.map(serve, range(SLOTS)) for result in share)
