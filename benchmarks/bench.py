@@ -65,6 +65,7 @@ class Cost:
 
 def measure(start: Callable[[], Command], patience: float = 600) -> Cost:
     """From the call of `start` to the exit of its process, which must succeed in time."""
+    os.sync()  # or it would pay for what the process before it wrote
     began = time.perf_counter()
     command = start()
     process = psutil.Process(command.pid)

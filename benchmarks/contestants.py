@@ -81,6 +81,12 @@ def why_ray_cannot_run() -> str | None:
 
 
 def run_lap(contestant: str, work: Work) -> Lap:
+    """After a short lap that does not count, as the page cache may have lost its libraries."""
+    _lap(contestant, Work(work.is_digits, SLOTS))
+    return _lap(contestant, work)
+
+
+def _lap(contestant: str, work: Work) -> Lap:
     with fresh_project() as project, on_cores(SLOTS):
         if work.is_digits:
             numpy.savez(project.folder / "digits.npz", **_digits())

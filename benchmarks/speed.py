@@ -7,12 +7,13 @@ import argparse
 import functools
 import signal
 import sys
+import time
 from collections.abc import Collection
 
 from benchmarks import races, scale
 from benchmarks.bench import Unmeasurable
 from benchmarks.contestants import NAMES, RAYS, why_ray_cannot_run
-from benchmarks.tables import hardware, table_of_targets, versions
+from benchmarks.tables import hardware, stolen_seconds, table_of_targets, versions
 
 CASES = {
     "startup": races.startup,
@@ -74,6 +75,7 @@ def main() -> int:
     setup = races.Setup(runs=arguments.runs, quick=arguments.quick, contestants=contestants)
     targets, status = [], 0
     for case in arguments.only:
+        began, stolen = time.monotonic(), stolen_seconds()
         try:
             table, its_targets = CASES[case](setup)
         except Unmeasurable as error:
@@ -81,6 +83,8 @@ def main() -> int:
             status = 1
         else:
             say(table)
+            share = (stolen_seconds() - stolen) / (time.monotonic() - began)
+            say(f"Meanwhile the hypervisor took {share:.1%} of the CPU time.")
             targets += its_targets
     if targets:
         print(table_of_targets(targets))

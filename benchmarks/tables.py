@@ -73,6 +73,11 @@ def hardware() -> str:
     )
 
 
+def stolen_seconds() -> float:
+    """How long the average core has had to wait for a virtual machine's host, since boot."""
+    return statistics.fmean(core.steal for core in psutil.cpu_times(percpu=True))
+
+
 def versions(*packages: str) -> str:
     found = (f"{name} {importlib.metadata.version(name)}" for name in packages)
     return ", ".join([f"Python {platform.python_version()}", *found])
