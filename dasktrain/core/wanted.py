@@ -10,6 +10,7 @@ from typing import Any
 from dasktrain.core import events
 from dasktrain.core.run_state import RunState
 from dasktrain.core.trial_state import TrialState
+from dasktrain.spec.hashed_settings import hashed_form
 from dasktrain.spec.plain import digest, same
 from dasktrain.spec.plan import FolderModel, StepPlan
 from dasktrain.spec.trainer import Trainer
@@ -83,7 +84,7 @@ def fingerprint(run: RunState, plan: StepPlan, trial: TrialState) -> str:
     """Equal for two trials, in any runs, only if they are the same experiment."""
     desc = trial.plan.desc
     if "trainer" in desc:
-        desc = desc | {"trainer": Trainer.model_validate(desc["trainer"]).model_dump(mode="json")}
+        desc = desc | {"trainer": hashed_form(Trainer.model_validate(desc["trainer"]))}
         desc |= {k: {"type": desc[k]} for k in ("model", "data") if isinstance(desc[k], str)}
     parent = parent_of(run, plan, trial)
     ancestry = parent.content if isinstance(parent, FolderModel) else parent and parent.fingerprint

@@ -16,6 +16,7 @@ from dasktrain.errors import InputError
 from dasktrain.store import durable
 
 FORMAT_VERSION = 1
+"""Each version only adds events and fields to those before it, so one reader serves them all."""
 Kind = Literal["run", "step"]
 
 _MAGIC = b"dasktrain reports\n"
@@ -113,10 +114,12 @@ class JournalReader:
         magic, kind, version = _HEADER.unpack(data[: _HEADER.size].ljust(_HEADER.size, b"\0"))
         if magic != _MAGIC or kind.rstrip(b"\0") != self._kind.encode():
             raise self._damage(0, f"it does not begin as the .reports of a dasktrain {self._kind}")
-        if version != FORMAT_VERSION:
+        if version < 1:
+            raise self._damage(0, f"no dasktrain writes format version {version}")
+        if version > FORMAT_VERSION:
             raise DamagedReports(
-                f"{self.path}: has format version {version}, and this dasktrain reads version "
-                f"{FORMAT_VERSION}; install a newer dasktrain"
+                f"{self.path}: has format version {version}, and this dasktrain reads versions "
+                f"up to {FORMAT_VERSION}; install a newer dasktrain"
             )
 
     def _decode(self, content: bytes, position: int) -> Event:
@@ -137,6 +140,18 @@ class JournalReader:
         )
 
 
+def _raise_version(path: Path, kind: Kind) -> None:
+    """Mark an older file as of this format before it gets this format's events.
+
+    An older dasktrain then asks for an upgrade, instead of calling the file damaged. Only one
+    byte changes, so a crash leaves either version.
+    """
+    with path.open("r+b", buffering=0) as file:
+        if file.read(_HEADER.size) != _header(kind):
+            os.pwrite(file.fileno(), _header(kind), 0)
+            os.fsync(file.fileno())
+
+
 class JournalWriter:
     """Appends after the last whole event, which is where a reader's `offset` ends."""
 
@@ -144,6 +159,8 @@ class JournalWriter:
         if offset == 0:
             durable.write(path, _header(kind), durable=True)
             durable.sync(path.parent.parent)
+        else:
+            _raise_version(path, kind)
         self.path = path
         self._end = self._synced = offset or _HEADER.size
         self._descriptor = os.open(path, os.O_WRONLY | os.O_APPEND)

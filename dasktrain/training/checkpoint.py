@@ -67,8 +67,8 @@ class Snapshot:
             raise TrialError(f"{path.name} is damaged: {error}") from None
         # A callback's state is any object, and the trial that wrote it ran the same code.
         rest = torch.load(parts["state.pt"], map_location="cpu", weights_only=False)
-        if rest["format"] != _FORMAT:
-            raise TrialError(f"{path.name} was written by another version of dasktrain")
+        if rest["format"] > _FORMAT:
+            raise TrialError(f"{path.name} was written by a newer dasktrain; install that one")
         arrays = np.load(parts["parameters.npz"])
         weights: Any = OrderedDict()
         for name, each in rest["weights"].items():

@@ -8,7 +8,7 @@ import torch
 
 import dasktrain
 from dasktrain.core import events
-from tests.harness import ROOT, files_of, result_of
+from tests.harness import files_of, result_of
 from tests.steps import open_gates, search, train
 
 STEP_KEYS = "step_name status start_time end_time message num_models num_epochs best_models"
@@ -145,27 +145,3 @@ def test_the_bytes_for_a_report_stay_flat(functions):
     sizes = [len(part) for part in content.split(b"\x80\x05\x95") if b"Reported" in part]
     assert len(sizes) == len(functions.events("search", events.Reported)) == 200
     assert max(sizes) <= min(sizes) + 2
-
-
-@pytest.mark.parametrize(
-    "fixture", sorted((ROOT / "tests" / "fixtures").glob("format-*")), ids=lambda p: p.name
-)
-def test_a_stored_run_of_each_format_opens_whole_and_goes_on(project, fixture):
-    shutil.copytree(fixture, project.out)
-    stored = project.reports()
-    run = project.open()
-    for name, step in run.items():
-        assert len(step.records) == len(stored[name]) > 0
-        for record, expected in zip(step.records, stored[name], strict=True):
-            for key, value in expected.items():
-                if key.endswith("_time"):
-                    assert datetime.fromisoformat(getattr(record, key)) == datetime.fromisoformat(
-                        value
-                    )
-                else:
-                    assert getattr(record, key) == value
-    assert run["test"].best.load_model()(torch.zeros(2, 2)).shape == (2, 3)
-    project.cli("resume", project.out, "--project", project.folder, "--redo", "test")
-    again = project.open()["test"].best
-    assert again.desc == run["test"].best.desc
-    assert again.performance == pytest.approx(run["test"].best.performance, rel=1e-4)

@@ -4,6 +4,7 @@ import pickle
 import pytest
 
 from dasktrain.core import events
+from dasktrain.store import journal
 from dasktrain.store.journal import DamagedReports, JournalReader, JournalWriter, frame
 
 EVENTS = [events.Reported(number=0, time=1.0, epoch=n, metrics={"loss": 0.5}) for n in range(3)]
@@ -63,3 +64,16 @@ def test_a_file_that_names_a_function_is_refused_without_running_it(path, tmp_pa
 def test_only_plain_data_can_be_written(path):
     with pytest.raises(TypeError, match="plain data"):
         JournalWriter(path, "step", 0).append(events.GpusSettled(gpus=path))
+
+
+def test_an_older_format_is_read_and_raised_by_a_writer_and_a_newer_one_is_refused(
+    path, monkeypatch
+):
+    with monkeypatch.context() as later_release:
+        later_release.setattr(journal, "FORMAT_VERSION", journal.FORMAT_VERSION + 1)
+        reader = JournalReader(path, "step")
+        assert reader.read() == EVENTS
+        JournalWriter(path, "step", reader.offset).append(EVENTS[0])
+        assert JournalReader(path, "step").read() == EVENTS + EVENTS[:1]
+    with pytest.raises(DamagedReports, match="install a newer dasktrain"):
+        JournalReader(path, "step").read()

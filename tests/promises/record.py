@@ -1,0 +1,57 @@
+"""Records what a release offers and stores, for every later release to be tested against.
+
+    python -m tests.promises.record surface   # adds to released.txt
+    python -m tests.promises.record runs      # a half-done and a finished run of a new format
+
+Recorded runs hold the project's path and the host's name, so `runs` wants both to be neutral:
+
+    unshare --mount --uts sh -c 'hostname node1; mount -t tmpfs tmpfs /srv; exec "$@"' - python ...
+"""
+
+import contextlib
+import shutil
+import sys
+from pathlib import Path
+
+from dasktrain.store.journal import FORMAT_VERSION
+from tests.harness import ROOT, Project
+from tests.promises.surface import surface
+
+FIXTURES = ROOT / "tests" / "fixtures"
+# They can be made again, or hold credentials, or belong to the master that was killed.
+_LEFT_OUT = shutil.ignore_patterns(
+    "join.json", "report.html", "visual", "logs", ".lock", ".master.json"
+)
+
+
+def record_surface():
+    file = FIXTURES / "released.txt"
+    earlier = file.read_text().splitlines() if file.exists() else []
+    file.write_text("".join(f"{line}\n" for line in sorted({*earlier, *surface()})))
+
+
+def record_runs():
+    with contextlib.closing(Project(Path("/srv"))) as project:
+        project.copy("tests/projects/stored")
+        notes = project.base / "notes"
+        run = project.start_run(env={"STORED_HOLD": "1", "STORED_NOTES": str(notes)})
+
+        def both_hang_after_a_checkpoint():
+            saved = [event for event in project.events("fit") if hasattr(event, "delivery")]
+            hanging = notes.read_text().count(" 4\n") if notes.exists() else 0
+            return hanging == 2 == sum(event.epoch == 3 for event in saved)
+
+        run.until(both_hang_after_a_checkpoint)
+        run.kill()
+        _keep(project, "half-done")
+        project.run()
+        _keep(project, "finished")
+
+
+def _keep(project, state):
+    """It fails if the fixture exists: a recorded run is never made anew."""
+    shutil.copytree(project.out, FIXTURES / f"format-{FORMAT_VERSION}-{state}", ignore=_LEFT_OUT)
+
+
+if __name__ == "__main__":
+    {"surface": record_surface, "runs": record_runs}[sys.argv[1]]()
