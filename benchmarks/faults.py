@@ -7,8 +7,8 @@ import tempfile
 from collections import Counter
 from pathlib import Path
 
-from tests.cluster.faults import run_with_faults
 from tests.harness import Project, result_of
+from tests.nodes.faults import run_with_faults
 
 
 def main() -> int:
@@ -32,7 +32,7 @@ def main() -> int:
         contextlib.closing(Project(Path(base, "rough"))) as rough,
     ):
         for project in (calm, rough):
-            project.copy("tests/projects/fixed")
+            project.copy("tests/sample_projects/fixed")
         calm.run(*longer)
         run_with_faults(rough, options.faults, options.seed, longer, tell)
         rough.assert_no_process_is_left()

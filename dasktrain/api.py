@@ -18,11 +18,12 @@ from pathlib import Path
 from typing import Any
 
 from dasktrain.errors import InputError, RunFailed
-from dasktrain.master import loading
-from dasktrain.master.request import Choices, Options, Request, Written
+from dasktrain.launch import loading
+from dasktrain.launch.request import PipelineSource, Request, UpdateFlags
+from dasktrain.master.config import Options
 from dasktrain.pipeline import Pipeline
+from dasktrain.project.code import IMPORTING
 from dasktrain.results.run import Run, open_run
-from dasktrain.runner.code import IMPORTING
 from dasktrain.worker.devices import parse_ids
 from dasktrain.worker.runners import python_command
 
@@ -71,7 +72,7 @@ def run(
     if isinstance(overrides, str | Mapping):
         raise InputError('overrides is a list, as in ["steps.search.trials=50"]')
     request = Request(
-        written=loading.with_overrides(_written(pipeline, project), overrides),
+        source=loading.with_overrides(_source(pipeline, project), overrides),
         out=None if out is None else Path(out),
         options=Options(
             mode="master" if listen else "run",
@@ -79,14 +80,14 @@ def run(
             gpu_ids=None if gpu_ids is None else parse_ids(gpu_ids),
             listen=listen,
         ),
-        choices=Choices(
+        flags=UpdateFlags(
             update=update, keep_results=keep_results, redo=redo, retry_failed=retry_failed
         ),
     )
     return open_run(_in_child(request, quiet))
 
 
-def _written(pipeline: object, project: str | os.PathLike[str] | None) -> Written:
+def _source(pipeline: object, project: str | os.PathLike[str] | None) -> PipelineSource:
     if isinstance(pipeline, str | os.PathLike):
         if project is not None:
             raise InputError("the project of a pipeline file is its folder; leave project out")
@@ -95,8 +96,8 @@ def _written(pipeline: object, project: str | os.PathLike[str] | None) -> Writte
     home = Path(project or (script.parent if script else ".")).expanduser().resolve()
     if not home.is_dir():
         raise InputError(f"the project {home} is not a folder")
-    written = loading.from_python(pipeline, home, "pipeline", script.stem if script else "pipeline")
-    return dataclasses.replace(written, script=script)
+    source = loading.from_python(pipeline, home, "pipeline", script.stem if script else "pipeline")
+    return dataclasses.replace(source, script=script)
 
 
 def _script() -> Path | None:

@@ -44,3 +44,7 @@ class Interrupted(DasktrainError):
 
     def __str__(self) -> str:
         return f"stopped by {self.args[0]}"
+
+
+class Pruned(BaseException):
+    """Raised by `Trial.report` to stop the trial. `except Exception` lets it pass."""

@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from dasktrain.errors import InputError
-from dasktrain.runner.code import ProjectCode
-from dasktrain.trial_files import OWN_FOLDER
+from dasktrain.project.code import ProjectCode
+from dasktrain.protocol.trial_files import OWN_FOLDER
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -24,21 +24,21 @@ def undisturbed(tmp_path_factory):
         fcntl.flock(lock, fcntl.LOCK_EX)
         if not (shared / "undisturbed").exists():
             with contextlib.closing(Project(shared / "undisturbed")) as made:
-                made.copy("tests/projects/fixed")
+                made.copy("tests/sample_projects/fixed")
                 made.run(cpus=1)
     return shared / "undisturbed" / "runs" / "run"
 
 
 @pytest.fixture
 def fixed(project):
-    project.copy("tests/projects/fixed")
+    project.copy("tests/sample_projects/fixed")
     return project
 
 
 @pytest.fixture
 def functions(project):
     """A project with `trials.py`, whose gates are in `functions.gates`."""
-    project.copy("tests/projects/functions")
+    project.copy("tests/sample_projects/functions")
     project.gates = project.base / "gates"
     project.gates.mkdir()
     project.env["GATES"] = str(project.gates)

@@ -209,3 +209,9 @@ def require(*command):
     if problem:
         give_up = pytest.fail if os.environ.get("DASKTRAIN_REQUIRE_SYSTEM_TESTS") else pytest.skip
         give_up(f"`{' '.join(command)}` does not work here: {problem}")
+
+
+def write_files_in(root, files):
+    for name, text in files.items():
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / name).write_text(text)

@@ -21,7 +21,7 @@ def _serve(descriptor: int) -> None:
 
     from dasktrain.cli.progress import Progress
     from dasktrain.errors import DasktrainError
-    from dasktrain.master.launch import launch
+    from dasktrain.launch.launch import launch
 
     answer: object
     try:

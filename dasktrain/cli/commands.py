@@ -89,7 +89,7 @@ def _options(
 @app.command()
 def init(folder: Annotated[Path, typer.Argument(metavar="DIR")]) -> None:
     """Write a small working project."""
-    from dasktrain.cli.starting import write_starter
+    from dasktrain.cli.init import write_starter
 
     write_starter(folder)
 
@@ -97,7 +97,7 @@ def init(folder: Annotated[Path, typer.Argument(metavar="DIR")]) -> None:
 @app.command()
 def check(pipeline: PipelineArgument, overrides: Overrides = None) -> None:
     """Validate a pipeline, its imports and paths; print the plan."""
-    from dasktrain.cli.starting import check_pipeline
+    from dasktrain.cli.check import check_pipeline
 
     check_pipeline(pipeline, overrides or [])
 
@@ -179,18 +179,19 @@ def _launch(
     smoke: bool = False,
 ) -> None:
     from dasktrain.cli.progress import Progress
-    from dasktrain.master.launch import launch
-    from dasktrain.master.loading import load
-    from dasktrain.master.request import Choices, Options, Request
+    from dasktrain.launch.launch import launch
+    from dasktrain.launch.loading import load
+    from dasktrain.launch.request import Request, UpdateFlags
+    from dasktrain.master.config import Options
     from dasktrain.worker.devices import parse_ids
 
     cards = None if gpu_ids is None else parse_ids(gpu_ids)
     request = Request(
-        written=None if pipeline is None else load(pipeline, overrides or []),
+        source=None if pipeline is None else load(pipeline, overrides or []),
         out=out,
         project=project,
         options=Options(mode=mode, cpus=cpus, gpu_ids=cards, listen=listen, dashboard=dashboard),
-        choices=Choices(
+        flags=UpdateFlags(
             update=update, keep_results=keep_results, redo=redo, retry_failed=retry_failed
         ),
         smoke=smoke,
@@ -224,7 +225,7 @@ def worker(
     ] = None,
 ) -> None:
     """Serve a run on this node until the run ends."""
-    from dasktrain.cli.node import serve_node
+    from dasktrain.cli.worker import serve_node
 
     serve_node(
         join_file,
@@ -240,7 +241,7 @@ def worker(
 @app.command()
 def stop(run_folder: RunArgument) -> None:
     """Stop a run's master and its workers. The run can be resumed."""
-    from dasktrain.cli.stopping import stop_run
+    from dasktrain.cli.stop import stop_run
 
     stop_run(run_folder)
 
@@ -254,7 +255,7 @@ def status(
     ] = False,
 ) -> None:
     """Show how far a run has come."""
-    from dasktrain.cli.looking import print_status, watch_status
+    from dasktrain.cli.status import print_status, watch_status
 
     if watch and as_json:
         raise InputError("--watch and --json do not go together; leave one out")
@@ -293,7 +294,7 @@ def logs(
 @app.command()
 def report(run_folder: RunArgument) -> None:
     """Write RUN/report.html, one file that works offline."""
-    from dasktrain.cli.looking import write_html_report
+    from dasktrain.cli.status import write_html_report
 
     write_html_report(run_folder)
 
@@ -301,7 +302,7 @@ def report(run_folder: RunArgument) -> None:
 @app.command()
 def ls(folder: Annotated[Path, typer.Argument(metavar="FOLDER")] = Path()) -> None:
     """List the runs in a folder, and in its runs/."""
-    from dasktrain.cli.looking import list_runs
+    from dasktrain.cli.status import list_runs
 
     list_runs(folder)
 

@@ -32,7 +32,7 @@ def main() -> None:
     parser.add_argument("--cards", default="")
     given = parser.parse_args()
 
-    from dasktrain.cli.node import serve_node
+    from dasktrain.cli.worker import serve_node
 
     try:
         serve_node(

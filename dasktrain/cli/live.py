@@ -12,7 +12,7 @@ from rich.console import Console, Group
 from rich.live import Live
 from rich.text import Text
 
-from dasktrain.cli.gauge import Reading
+from dasktrain.cli.step_progress import StepProgress
 from dasktrain.cli.summary import count_done, duration, pairs, running_trials, scores_of, time_left
 from dasktrain.cli.terminal import encodable, printable, silence
 
@@ -46,7 +46,7 @@ class LiveDisplay:
         line = Text(encodable(printable(text), sys.stdout))
         self._write(functools.partial(self._console.print, line, soft_wrap=True))
 
-    def draw(self, steps: Sequence[Reading], now: float) -> None:
+    def draw(self, steps: Sequence[StepProgress], now: float) -> None:
         while self._writes and self._writes[0].done():
             self._writes.pop(0).result()
         if self._writes:
@@ -73,7 +73,7 @@ class LiveDisplay:
 
         self._writes.append(self._writer.submit(guarded))
 
-    def _lines(self, steps: Sequence[Reading]) -> Iterator[Text]:
+    def _lines(self, steps: Sequence[StepProgress]) -> Iterator[Text]:
         height = self._console.height
         if 2 * len(steps) + 4 > height:
             steps = [step for step in steps if step.status == "running"]
@@ -87,7 +87,7 @@ class LiveDisplay:
                 yield line.append_text(_line(pairs(step.best.plan.hps), "dim"))
             yield from (_line(f"  {row}") for row in running_trials(step, room))
 
-    def _heading(self, step: Reading, width: int) -> Text:
+    def _heading(self, step: StepProgress, width: int) -> Text:
         line = _line("").append_text(_line(step.name, "bold"))
         line.truncate(width, pad=True)
         if step.status == "unstarted":

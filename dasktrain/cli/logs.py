@@ -7,16 +7,16 @@ import sys
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from dasktrain.cli.looking import looks_at
+from dasktrain.cli.status import looks_at
 from dasktrain.cli.terminal import write_line
 from dasktrain.core.trial_state import TrialState
 from dasktrain.errors import InputError
+from dasktrain.protocol.trial_files import LOG
 from dasktrain.results.run import describe
 from dasktrain.spec.settings import suggest
 from dasktrain.store.layout import RunFolder
 from dasktrain.store.reading import RunReader
-from dasktrain.store.records import Describer
-from dasktrain.trial_files import LOG
+from dasktrain.views.records import Describer
 
 _CHUNK_BYTES = 1 << 20
 

@@ -6,12 +6,12 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Protocol
 
-from dasktrain.cli.gauge import Gauge, Reading
+from dasktrain.cli.step_progress import ProgressMeter, StepProgress
 from dasktrain.cli.summary import count_done, failure, print_summary, scores_of, time_left
 from dasktrain.cli.terminal import can_redraw, write_line
 from dasktrain.core.run_state import RunState
 from dasktrain.store.layout import RunFolder
-from dasktrain.store.records import Describer
+from dasktrain.views.records import Describer
 
 _FIRST_PAUSE_SECONDS = 10.0
 _LONGEST_PAUSE_SECONDS = 600.0
@@ -21,7 +21,7 @@ _TOLD_FAILURES = 20
 class Display(Protocol):
     def say(self, text: str) -> None: ...
 
-    def draw(self, steps: Sequence[Reading], now: float) -> None: ...
+    def draw(self, steps: Sequence[StepProgress], now: float) -> None: ...
 
     def clear(self) -> None: ...
 
@@ -35,7 +35,7 @@ class Progress:
         self._tells_events = tells_events
         self._clock = clock
         self._display: Display | None = None
-        self._gauges: dict[str, Gauge] = {}
+        self._meters: dict[str, ProgressMeter] = {}
         self._statuses: dict[str, str] = {}
 
     def say(self, text: str) -> None:
@@ -51,13 +51,15 @@ class Progress:
             self._display = LiveDisplay()
         self._display = self._display or _PlainDisplay()
         now = self._clock()
-        self._gauges = {name: self._gauges.get(name) or Gauge(name) for name in run.inputs.plans}
-        steps = [gauge.read(run, now) for gauge in self._gauges.values()]
+        self._meters = {
+            name: self._meters.get(name) or ProgressMeter(name) for name in run.inputs.plans
+        }
+        steps = [meter.read(run, now) for meter in self._meters.values()]
         for step in steps if self._tells_events else ():
             self._tell(step)
         self._display.draw(steps, now)
 
-    def _tell(self, step: Reading) -> None:
+    def _tell(self, step: StepProgress) -> None:
         room = _TOLD_FAILURES - (step.failed - len(step.new_failures))
         for trial in step.new_failures[: max(room, 0)]:
             self.say(f"{step.name} {failure(trial)}")
@@ -86,7 +88,7 @@ class _PlainDisplay:
     def say(self, text: str) -> None:
         write_line(text)
 
-    def draw(self, steps: Sequence[Reading], now: float) -> None:
+    def draw(self, steps: Sequence[StepProgress], now: float) -> None:
         for step in steps:
             if step.status != "running":
                 continue
@@ -100,7 +102,7 @@ class _PlainDisplay:
         return
 
 
-def _one_line(step: Reading) -> str:
+def _one_line(step: StepProgress) -> str:
     parts = [f"{count_done(step)} trials", f"{len(step.running)} running"]
     if len(step.running) == 1:
         parts[1] += f" (epoch {step.running[0][0].epoch})"

@@ -10,11 +10,11 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from dasktrain.cause import cause
-from dasktrain.cli.gauge import Gauge, Reading
+from dasktrain.cli.step_progress import ProgressMeter, StepProgress
 from dasktrain.cli.terminal import can_redraw, write_line
 from dasktrain.core.trial_state import TrialState
-from dasktrain.store.records import Describer
+from dasktrain.views.cause import cause
+from dasktrain.views.records import Describer
 
 _SHOWN_KEPT = 10
 _SHOWN_FAILURES = 5
@@ -38,13 +38,13 @@ def pairs(values: Mapping[str, Any]) -> str:
     )
 
 
-def time_left(reading: Reading) -> str:
-    left = reading.seconds_left
+def time_left(progress: StepProgress) -> str:
+    left = progress.seconds_left
     return "" if left is None else f"{duration(max(1, round(left))).replace('.0 s', ' s')} left"
 
 
-def count_done(reading: Reading) -> str:
-    return f"{reading.ended}" + ("" if reading.total is None else f"/{reading.total}")
+def count_done(progress: StepProgress) -> str:
+    return f"{progress.ended}" + ("" if progress.total is None else f"/{progress.total}")
 
 
 def scores_of(metrics: Mapping[str, float], objectives: Mapping[str, str]) -> str:
@@ -56,9 +56,9 @@ def failure(trial: TrialState) -> str:
     return f"#{trial.number} failed: {cause(trial.message)}"
 
 
-def running_trials(reading: Reading, room: int) -> Iterator[str]:
+def running_trials(progress: StepProgress, room: int) -> Iterator[str]:
     """A line for each running trial, in at most `room` lines."""
-    shown = reading.running if len(reading.running) <= room else reading.running[: room - 1]
+    shown = progress.running if len(progress.running) <= room else progress.running[: room - 1]
     rows = []
     for trial, epochs in shown:
         attempt = trial.attempts[-1]
@@ -70,11 +70,11 @@ def running_trials(reading: Reading, room: int) -> Iterator[str]:
                 attempt.host.partition(".")[0],
                 f"GPU {cards}" if cards else "CPU",
                 f"epoch {trial.epoch}" + (f"/{epochs}" if epochs else ""),
-                scores_of(trial.last_metrics, reading.objectives),
+                scores_of(trial.last_metrics, progress.objectives),
             )
         )
     yield from aligned(rows)
-    if more := len(reading.running) - len(shown):
+    if more := len(progress.running) - len(shown):
         yield f"and {more} more running"
 
 
@@ -124,9 +124,9 @@ def _step(describer: Describer, name: str) -> Iterator[str]:
         f" ({reused} reused)" if reused else ""
     )
     if status == "running":
-        reading = Gauge(name).read(describer.run, time.time())
-        yield f"  {count_done(reading)} trials have ended, {time_left(reading)}".rstrip(", ")
-        yield from (f"  {line}" for line in running_trials(reading, _SHOWN_RUNNING))
+        progress = ProgressMeter(name).read(describer.run, time.time())
+        yield f"  {count_done(progress)} trials have ended, {time_left(progress)}".rstrip(", ")
+        yield from (f"  {line}" for line in running_trials(progress, _SHOWN_RUNNING))
     kept = describer.run.kept(name)
     if kept and status == "running":
         yield "  best so far:"

@@ -8,7 +8,7 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from dasktrain.core import events, wanted
+from dasktrain.core import events, planning
 from dasktrain.core.events import Metrics, Status
 from dasktrain.core.run_state import RunState, best_of, entry_of, keep_rule
 from dasktrain.core.searching import Searcher
@@ -46,13 +46,13 @@ class StepDecisions:
         self._lane_slots: dict[str | int, str] = {}
         self._searcher: Searcher | None = None
 
-        parents = wanted.parents_of(run, self.plan)
-        emit(wanted.opening(run, self.plan, parents, now))
+        parents = planning.parents_of(run, self.plan)
+        emit(planning.opening(run, self.plan, parents, now))
         if self.plan.step.type == "search":
             self._searcher = Searcher(run, self.plan, resolve)
         else:
             have = {trial.plan.identity for trial in self.state.trials.values()}
-            for child in wanted.children(run, self.plan, parents):
+            for child in planning.children(run, self.plan, parents):
                 if child.identity not in have:
                     emit(dataclasses.replace(child, number=self.state.next_number))
         for trial in list(self.state.waiting.values()):
@@ -105,7 +105,7 @@ class StepDecisions:
         self._lane_slots = {lane: name for lane, name in self._lane_slots.items() if name != slot}
 
     def fingerprint(self, trial: TrialState) -> str:
-        return wanted.fingerprint(self._run, self.plan, trial)
+        return planning.fingerprint(self._run, self.plan, trial)
 
     def start(self, trial: TrialState, slot: Slot, now: float) -> None:
         fingerprint = self.fingerprint(trial)
@@ -142,7 +142,7 @@ class StepDecisions:
             and not (last or trial.retraining or trial.pruned_by)
             and self._searcher.prunes(trial, {**trial.curve, epoch: value})
         )
-        rule = wanted.pruning_rule(self.plan) if pruned else None
+        rule = planning.pruning_rule(self.plan) if pruned else None
         self._emit(
             events.Reported(
                 number=trial.number,

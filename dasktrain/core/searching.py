@@ -8,7 +8,7 @@ import traceback
 from collections.abc import Callable, Iterator, Mapping
 from functools import cached_property
 
-from dasktrain.core import events, wanted
+from dasktrain.core import events, planning
 from dasktrain.core.run_state import RunState
 from dasktrain.core.trial_state import TrialState
 from dasktrain.errors import RunFailed
@@ -31,7 +31,7 @@ class Searcher:
         self._plan = plan
         self._step = run.steps[plan.name]
         self._resolve = resolve
-        self._size = wanted.search_size(run, plan)
+        self._size = planning.search_size(run, plan)
         self._smoke = run.inputs.stored.smoke
         self._by_index = {_index(trial): trial for trial in self._step.trials.values()}
         self._taken = {trial.point for trial in self._by_index.values()}
@@ -116,7 +116,7 @@ class Searcher:
         if point is None:
             self._exhausted = True
             return None
-        return wanted.search_trial(self._plan, self._step.next_number, self._next, point)
+        return planning.search_trial(self._plan, self._step.next_number, self._next, point)
 
     def note_planned(self, trial: TrialState) -> None:
         self._by_index[_index(trial)] = trial

@@ -1,1 +1,1 @@
-"""The head node: it decides through `core`, records in `store`, and runs the Dask scheduler."""
+"""Carries out what `core` decides: it records events, takes uploads, exports and backs up."""

@@ -7,22 +7,23 @@ import dataclasses
 from pathlib import Path
 from typing import Any
 
-from dasktrain import wire
-from dasktrain.core import wanted
+from dasktrain.core import planning
 from dasktrain.core.trial_state import TrialState
+from dasktrain.disk import walk
 from dasktrain.errors import RunFailed
+from dasktrain.master.file_server import FileServer
 from dasktrain.master.ledger import Ledger
-from dasktrain.master.shelf import Shelf
+from dasktrain.protocol import wire
+from dasktrain.protocol.trial_files import LOG, TRAINER_STATE
 from dasktrain.spec.plan import FolderModel, StepPlan
-from dasktrain.store.records import Describer
-from dasktrain.trial_files import LOG, TRAINER_STATE, walk
+from dasktrain.views.records import Describer
 
 
 class Assigner:
-    def __init__(self, ledger: Ledger, plan: StepPlan, shelf: Shelf) -> None:
+    def __init__(self, ledger: Ledger, plan: StepPlan, file_server: FileServer) -> None:
         self._folder, self._run = ledger.folder, ledger.run
         self._plan = plan
-        self._shelf = shelf
+        self._file_server = file_server
         self._smoke = ledger.run.inputs.stored.smoke
         self._weights_are_used = any(
             later.source is plan and later.needs_parent_weights
@@ -55,8 +56,10 @@ class Assigner:
         if trial.checkpoint is not None:
             folder = self._folder.trial(self._plan.name, trial)
             names = [name for name, _ in walk(folder) if name != LOG]
-            assignment = dataclasses.replace(assignment, files=self._shelf.offer(folder, names))
-        parent = wanted.parent_of(self._run, self._plan, trial)
+            assignment = dataclasses.replace(
+                assignment, files=self._file_server.offer(folder, names)
+            )
+        parent = planning.parent_of(self._run, self._plan, trial)
         if parent is None:
             return assignment
         record: dict[str, Any]
@@ -70,10 +73,10 @@ class Assigner:
             needless = () if "function" in parent.plan.desc else TRAINER_STATE
             names = [name for name, _ in walk(folder) if name not in needless]
             record = self._parent_record(parent) | {"history": parent.history}
-        if not wanted.gets_parent_files(self._plan, trial.plan.desc):
+        if not planning.gets_parent_files(self._plan, trial.plan.desc):
             return dataclasses.replace(assignment, parent=record)
         try:
-            files = self._shelf.offer(folder, names)
+            files = self._file_server.offer(folder, names)
         except FileNotFoundError as error:
             raise RunFailed(f"{error.filename}, of this step's models_folder, is gone") from None
         return dataclasses.replace(

@@ -10,20 +10,19 @@ import shutil
 from pathlib import Path
 from typing import Any
 
-from dasktrain.core import wanted
+from dasktrain import disk
+from dasktrain.core import planning
 from dasktrain.core.run_state import RunState, keep_rule
 from dasktrain.core.trial_state import TrialState
 from dasktrain.errors import RunFailed
 from dasktrain.master.ledger import Ledger
-from dasktrain.master.preparing import place
-from dasktrain.runner import messages
-from dasktrain.runner.code import ProjectCode
+from dasktrain.project.code import ProjectCode
+from dasktrain.protocol.runner_messages import RunnerSetup, SaveModule
+from dasktrain.protocol.trial_files import MODEL
+from dasktrain.protocol.wire import Preload
 from dasktrain.spec.pipeline import Export
 from dasktrain.spec.plan import StepPlan
-from dasktrain.store import durable
-from dasktrain.store.records import Describer, to_json
-from dasktrain.trial_files import MODEL
-from dasktrain.wire import Preload
+from dasktrain.views.records import Describer, to_json
 from dasktrain.worker.runners import Runner, RunnerDied, Runners
 
 
@@ -34,7 +33,7 @@ async def export_step(ledger: Ledger, plan: StepPlan, export: Export, runners: R
     target = (
         ledger.folder.root / "export"
         if stored.smoke
-        else place(export.folder, project, ledger.folder)
+        else ledger.folder.locate(export.folder, project)
     )
     describe = Describer(ledger.folder, run, alive=True).recorder(plan.name)
     runner: Runner | None = None
@@ -45,20 +44,20 @@ async def export_step(ledger: Ledger, plan: StepPlan, export: Export, runners: R
             weights, home = ledger.folder.weights(step, holder), ledger.folder.trial(step, holder)
             if weights is None or holder.weights is None:
                 raise RunFailed(f"trial {trial.number} saved no model; call trial.save_model")
-            content = await asyncio.to_thread(durable.sha256_of, weights)
+            content = await asyncio.to_thread(disk.sha256_of, weights)
             stem = _stem(export, plan, trial, position, content)
             stats = _stats(home, trial) | {"format": export.format, "sha256": content}
             suffix = holder.weights.removeprefix(MODEL)
             path = _claim(target, stem, suffix, stats | {"record": describe(trial)})
             if path.exists():
                 continue
-            with durable.replacing(path) as partial:
+            with disk.replacing(path) as partial:
                 if export.format == "module":
                     code = ProjectCode(ledger.folder.snapshot(stored.snapshot), project)
                     runner = runner or await runners.start(
-                        messages.Setup(code), preload=Preload.TRAINER
+                        RunnerSetup(code), preload=Preload.TRAINER
                     )
-                    order = messages.SaveModule(trial.plan.desc, weights, home, partial)
+                    order = SaveModule(trial.plan.desc, weights, home, partial)
                     if problem := await runner.ask(order):
                         raise RunFailed(problem)
                 else:
@@ -79,14 +78,14 @@ def _in_order(run: RunState, plan: StepPlan) -> list[tuple[int, TrialState]]:
     kept = sorted(run.kept(plan.name), key=lambda trial: trial.number)
     if plan.step.type == "search" or keep_rule(plan) != "all":
         return list(enumerate(kept))
-    asked = wanted.children(run, plan, wanted.parents_of(run, plan))
+    asked = planning.children(run, plan, planning.parents_of(run, plan))
     places = {child.identity: place for place, child in enumerate(asked)}
     return [(places[trial.plan.identity], trial) for trial in kept]
 
 
 def _holder_of_weights(run: RunState, plan: StepPlan, trial: TrialState) -> tuple[str, TrialState]:
     """A function that evaluates need not save the model again."""
-    parent = wanted.parent_of(run, plan, trial) if plan.step.type == "evaluate" else None
+    parent = planning.parent_of(run, plan, trial) if plan.step.type == "evaluate" else None
     if trial.weights is None and plan.source and isinstance(parent, TrialState):
         return _holder_of_weights(run, plan.source, parent)
     return plan.name, trial

@@ -8,14 +8,15 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from datetime import datetime
 from typing import TypeVar
 
+from dasktrain import disk
 from dasktrain.core import events
 from dasktrain.core.run_state import RunState
 from dasktrain.core.trial_state import TrialState
-from dasktrain.store import deliveries, durable
+from dasktrain.protocol.trial_files import LOG
+from dasktrain.store import deliveries
 from dasktrain.store.journal import JournalWriter
 from dasktrain.store.layout import RunFolder
 from dasktrain.store.reading import RunReader
-from dasktrain.trial_files import LOG
 
 Result = TypeVar("Result")
 
@@ -85,7 +86,7 @@ class Ledger:
                     self.after_sync(deliveries.Delivery(self.folder, event.delivery).apply, target)
             case events.StepOpened():
                 for number in event.set_aside:
-                    self.after_sync(durable.remove, self.folder.visual(step) / str(number))
+                    self.after_sync(disk.remove, self.folder.visual(step) / str(number))
             case events.WeightsDropped():
                 trial = state.trials[event.number]
                 self.after_sync(deliveries.drop_weights, self.folder.trial(step, trial), trial)
@@ -96,8 +97,8 @@ class Ledger:
         if workers.exists() and not archive.exists():
             archive.parent.mkdir(parents=True, exist_ok=True)
             workers.rename(archive)
-            durable.sync(archive.parent)
-        durable.remove(self.folder.visual(step))
+            disk.sync(archive.parent)
+        disk.remove(self.folder.visual(step))
 
     def _note_torn_end(self, journal: JournalWriter) -> None:
         if journal.dropped:

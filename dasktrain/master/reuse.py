@@ -9,16 +9,16 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
-from dasktrain.core import events, wanted
+from dasktrain.core import events, planning
 from dasktrain.core.decisions import StepDecisions
 from dasktrain.core.trial_state import TrialState
 from dasktrain.errors import InputError
 from dasktrain.master.ledger import Ledger
+from dasktrain.protocol.trial_files import is_part_of
 from dasktrain.spec.plan import StepPlan
 from dasktrain.store.deliveries import Delivery
 from dasktrain.store.layout import RunFolder
 from dasktrain.store.reading import RunReader, runs_in
-from dasktrain.trial_files import is_part_of
 
 _REFRESH_SECONDS = 5
 
@@ -115,7 +115,7 @@ def _serves(donor: _Donor, trial: TrialState, decisions: StepDecisions) -> bool:
         return False
     if twin.status != "pruned":
         return twin.status == "finished" and plan.objectives.keys() <= twin.performance.keys()
-    if twin.pruned_by != wanted.pruning_rule(plan):
+    if twin.pruned_by != planning.pruning_rule(plan):
         return False
     # A verdict rests on rivals: it carries over to the same search, or if ours agrees.
     same_search = donor.plan and _search_of(donor.plan) == _search_of(plan)

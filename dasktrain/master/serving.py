@@ -10,61 +10,45 @@ import shlex
 import socket
 import time
 from collections.abc import Coroutine
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from dasktrain import link, wire
-from dasktrain.core import events, wanted
+from dasktrain import disk
+from dasktrain.core import events, planning
 from dasktrain.errors import Interrupted, RunFailed
-from dasktrain.join_file import JoinFile, join_address, split_address
-from dasktrain.master import credentials
-from dasktrain.master.chores import Backups, Viewer
+from dasktrain.master.backups import Backups
+from dasktrain.master.config import MasterConfig, Options
 from dasktrain.master.export import export_step
-from dasktrain.master.forecast import describe_step
+from dasktrain.master.file_server import FileServer
 from dasktrain.master.ledger import Ledger
-from dasktrain.master.nodes import Nodes
-from dasktrain.master.request import Observer, Options
 from dasktrain.master.reuse import Reuse
-from dasktrain.master.scheduler import Cluster, start_cluster
-from dasktrain.master.shelf import Shelf
 from dasktrain.master.step_run import StepRun, Surroundings
-from dasktrain.master.supply import make_supply
-from dasktrain.runner.code import ProjectCode, resolve
-from dasktrain.store import durable
-from dasktrain.store.lock import HEARTBEAT_SECONDS, LockLost, RunLock
-from dasktrain.store.views import publish_models
+from dasktrain.master.viewer import Viewer
+from dasktrain.nodes import credentials
+from dasktrain.nodes.membership import Membership
+from dasktrain.nodes.providers import make_provider
+from dasktrain.nodes.scheduler import Cluster, start_cluster
+from dasktrain.project.code import ProjectCode, resolve
+from dasktrain.protocol import link, wire
+from dasktrain.protocol.join_file import JoinFile, join_address, split_address
+from dasktrain.store.lock import HEARTBEAT_SECONDS, LockLost
+from dasktrain.views.plans import describe_step
+from dasktrain.views.result_files import publish_models
 from dasktrain.worker.node import Node
-from dasktrain.worker.runners import Runners
-from dasktrain.worker.scratch import Scratch
 
 _SHOW_SECONDS = 0.25
 
 
-@dataclass(frozen=True, kw_only=True)
-class Means:
-    """What launching has set up for the master."""
-
-    options: Options
-    offer: wire.Offer | None
-    """The master's own node, if it runs trials."""
-    join: JoinFile
-    lock: RunLock
-    scratch: Scratch
-    runners: Runners
-    observer: Observer
-
-
 class Master:
-    def __init__(self, ledger: Ledger, means: Means) -> None:
-        self._ledger, self._means = ledger, means
+    def __init__(self, ledger: Ledger, config: MasterConfig) -> None:
+        self._ledger, self._config = ledger, config
         self._run = ledger.run
-        self._alone = means.options.mode == "run"
-        self._nodes = Nodes(
+        self._alone = config.options.mode == "run"
+        self._nodes = Membership(
             self._run.inputs.pipeline.node_timeout, ledger.log if self._alone else ledger.say
         )
-        self._supply = make_supply(ledger, self._nodes, means.options, means.offer)
-        self._shelf = Shelf(ledger.folder, self._run.inputs)
+        self._provider = make_provider(ledger, self._nodes, config.offer, alone=self._alone)
+        self._file_server = FileServer(ledger.folder, self._run.inputs)
         self._viewer, self._backups = Viewer(ledger), Backups(ledger)
         self._step: tuple[str, StepRun] | None = None
         self._tasks: list[asyncio.Task[None]] = []
@@ -73,18 +57,18 @@ class Master:
 
     async def serve(self) -> None:
         """Raises `RunFailed` or `Interrupted` unless every step finishes."""
-        options, ledger = self._means.options, self._ledger
+        options, ledger = self._config.options, self._ledger
         link.route_dask_logs(_LedgerHandler(ledger))
         host, port = split_address("127.0.0.1:0" if self._alone else options.listen or ":0")
         async with start_cluster(
             host,
             port,
-            self._means.join,
+            self._config.join,
             self._answer,
-            scratch=self._means.scratch.root,
+            scratch=self._config.scratch.root,
             dashboard=options.dashboard,
         ) as cluster:
-            join = credentials.advertise(self._means.join, host, cluster.port)
+            join = credentials.advertise(self._config.join, host, cluster.port)
             if not self._alone:
                 options = dataclasses.replace(options, listen=join_address(host, cluster.port))
             self._announce(join, options, cluster)
@@ -97,7 +81,7 @@ class Master:
                     await self._end(problem, join, cluster)
             finally:
                 await self._cancel_tasks()
-                await self._supply.close()
+                await self._provider.close()
         if problem:
             raise problem
 
@@ -123,16 +107,16 @@ class Master:
             self._ledger.say(f"the Dask dashboard is at http://127.0.0.1:{port}/status")
 
     def _begin(self, join: JoinFile, cluster: Cluster) -> asyncio.Task[None]:
-        for work in (self._nodes.watch(cluster), self._viewer.keep_fresh(), self._supply.run()):
+        for work in (self._nodes.watch(cluster), self._viewer.keep_fresh(), self._provider.run()):
             self._start(work)
         self._start(self._hold_lock())
         self._start(self._show())
         self._start(cluster.watch_client())
-        if self._means.offer:
+        if self._config.offer:
             node = Node(
-                offer=self._means.offer,
-                scratch=self._means.scratch,
-                runners=self._means.runners,
+                offer=self._config.offer,
+                scratch=self._config.scratch,
+                runners=self._config.runners,
                 read_join=lambda: join,
                 patience=None,
                 address=cluster.address,
@@ -162,11 +146,11 @@ class Master:
     async def _hold_lock(self) -> None:
         while True:
             await asyncio.sleep(HEARTBEAT_SECONDS)
-            await asyncio.to_thread(self._means.lock.beat)
+            await asyncio.to_thread(self._config.lock.beat)
 
     async def _show(self) -> None:
         while True:
-            self._means.observer.show(self._ledger.folder, self._run)
+            self._config.observer.show(self._ledger.folder, self._run)
             await asyncio.sleep(_SHOW_SECONDS)
 
     async def _run_steps(self, cluster: Cluster) -> None:
@@ -175,19 +159,19 @@ class Master:
             ledger=ledger,
             cluster=cluster,
             nodes=self._nodes,
-            supply=self._supply,
-            shelf=self._shelf,
+            provider=self._provider,
+            file_server=self._file_server,
             reuse=Reuse(ledger) if self._run.inputs.pipeline.reuse else None,
             resolve=self._resolve,
         )
         for name, plan in self._run.inputs.plans.items():
             self._notice_missing_weights(name)
-            if wanted.is_settled(self._run, plan):
+            if planning.is_settled(self._run, plan):
                 await asyncio.to_thread(publish_models, ledger.folder, name, self._run.kept(name))
             else:
                 await self._run_step(name, around)
             if plan.step.export:
-                await export_step(ledger, plan, plan.step.export, self._means.runners)
+                await export_step(ledger, plan, plan.step.export, self._config.runners)
 
     async def _run_step(self, name: str, around: Surroundings) -> None:
         ledger = self._ledger
@@ -215,7 +199,7 @@ class Master:
             if weights and not weights.exists():
                 published = self._ledger.folder.kept_model(name, trial)
                 if published and published.exists() and self._run.is_finished(name):
-                    durable.link_or_copy(published, weights)
+                    disk.link_or_copy(published, weights)
                 else:
                     self._ledger.record_in(name, events.WeightsDropped(number=trial.number))
 
@@ -246,7 +230,7 @@ class Master:
             await self._nodes.dismiss_all(f"the run has ended ({status})", cluster)
             if self._own_node:  # Dask takes it badly when a worker's close is cancelled
                 await asyncio.wait([self._own_node], timeout=3)
-            await self._supply.close()
+            await self._provider.close()
             self._backups.start()
             await self._backups.finish()
 
@@ -277,9 +261,9 @@ class Master:
             case wire.Goodbye():
                 return self._nodes.remove(call.node, "left")
             case wire.GetBundle():
-                return await asyncio.to_thread(lambda: self._shelf.bundle)
+                return await asyncio.to_thread(lambda: self._file_server.bundle)
             case wire.GetChunk():
-                return await asyncio.to_thread(self._shelf.chunk, call)
+                return await asyncio.to_thread(self._file_server.chunk, call)
             case wire.Stop():
                 self._stopped = True
                 return self._ledger.fail(Interrupted("`dasktrain stop`", 143))

@@ -11,24 +11,24 @@ import time
 from collections import Counter
 from dataclasses import dataclass
 
-from dasktrain import wire
-from dasktrain.cause import cause
 from dasktrain.core import events
 from dasktrain.core.decisions import Slot, StepDecisions
 from dasktrain.core.trial_state import TrialState
 from dasktrain.master.assignments import Assigner
+from dasktrain.master.file_server import FileServer
 from dasktrain.master.ledger import Ledger
-from dasktrain.master.nodes import JoinedNode, Nodes
-from dasktrain.master.preloading import preload_for
 from dasktrain.master.reuse import Reuse
-from dasktrain.master.scheduler import Cluster
-from dasktrain.master.shelf import Shelf
-from dasktrain.master.slots import OpenSlot, Slots
-from dasktrain.master.supply import Supply
+from dasktrain.nodes.membership import JoinedNode, Membership
+from dasktrain.nodes.provider import Provider
+from dasktrain.nodes.scheduler import Cluster
+from dasktrain.nodes.slots import OpenSlot, Slots
+from dasktrain.project.snapshot import source_reader
+from dasktrain.protocol import wire
+from dasktrain.protocol.trial_files import inside
 from dasktrain.search.algorithms import Resolve
 from dasktrain.store.deliveries import Delivery
-from dasktrain.store.snapshot import source_reader
-from dasktrain.trial_files import inside
+from dasktrain.views.cause import cause
+from dasktrain.worker.preloading import preload_for
 
 _LOOK_SECONDS = 0.25
 _SHOWN_FAILURES = 20
@@ -41,9 +41,9 @@ class Surroundings:
 
     ledger: Ledger
     cluster: Cluster
-    nodes: Nodes
-    supply: Supply
-    shelf: Shelf
+    nodes: Membership
+    provider: Provider
+    file_server: FileServer
     reuse: Reuse | None
     resolve: Resolve
 
@@ -51,7 +51,7 @@ class Surroundings:
 class StepRun:
     def __init__(self, name: str, around: Surroundings) -> None:
         self._name = name
-        self._ledger, self._nodes, self._supply = around.ledger, around.nodes, around.supply
+        self._ledger, self._nodes, self._provider = around.ledger, around.nodes, around.provider
         self._failures = 0
         self._decisions = StepDecisions(
             self._ledger.run, name, self._emit, around.resolve, time.time()
@@ -59,7 +59,7 @@ class StepRun:
         self._plan, self._state = self._decisions.plan, self._decisions.state
         redone = self._ledger.run.redone.get(name) == self._state.generation
         self._reuse = None if redone else around.reuse
-        self._assigner = Assigner(self._ledger, self._plan, around.shelf)
+        self._assigner = Assigner(self._ledger, self._plan, around.file_server)
         snapshot = self._ledger.folder.snapshot(self._ledger.run.inputs.stored.snapshot)
         preload = preload_for(self._plan, source_reader(snapshot))
         self._slots = Slots(self._plan, preload, around.cluster, around.nodes, self._slot_closed)
@@ -106,7 +106,7 @@ class StepRun:
             if slot.trial and slot.trial.status != "running":
                 self._wind_up(slot)
         demand = self._decisions.demand(time.time())
-        gpus = self._supply.gpus_for(self._plan, self._state.gpus)
+        gpus = self._provider.gpus_for(self._plan, self._state.gpus)
         if gpus is not None:
             if gpus != self._state.gpus:
                 self._emit(events.GpusSettled(gpus=gpus))
@@ -115,7 +115,7 @@ class StepRun:
             if slot.is_late:
                 host = slot.node.offer.host
                 self._say_once(f"{self._name}: {host} is still fetching files or importing code")
-        if shortage := self._supply.want(self._plan, gpus, demand):
+        if shortage := self._provider.want(self._plan, gpus, demand):
             self._say_once(shortage)
         self._wake_waiting()
         return None
@@ -254,7 +254,7 @@ class StepRun:
     ) -> None:
         if (
             outcome.missing_module
-            and not self._supply.is_fixed
+            and not self._provider.is_fixed
             and _is_here(outcome.missing_module)
         ):
             self.give_up(wire.GiveUp(slot.name, f'it lacks the module "{outcome.missing_module}"'))

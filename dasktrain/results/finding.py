@@ -11,12 +11,13 @@ from typing import Any, get_args
 
 from dasktrain.core.events import Status
 from dasktrain.errors import InputError
+from dasktrain.project.markers import REPORTS
 from dasktrain.record import Record
 from dasktrain.results.run import open_run
 from dasktrain.spec.plain import MISSING, look_up, same
 from dasktrain.spec.settings import is_reference, suggest
 from dasktrain.spec.trainer import Trainer
-from dasktrain.store.layout import REPORTS, RunFolder
+from dasktrain.store.layout import RunFolder
 from dasktrain.store.reading import runs_in
 
 

@@ -15,13 +15,13 @@ from pydantic import ValidationError
 
 from dasktrain.core.trial_state import TrialState
 from dasktrain.errors import InputError
+from dasktrain.project.code import ProjectCode
 from dasktrain.record import Record
-from dasktrain.runner.code import ProjectCode
 from dasktrain.spec.settings import suggest
 from dasktrain.store.layout import RunFolder
 from dasktrain.store.lock import live_master
 from dasktrain.store.reading import RunReader
-from dasktrain.store.records import Describer
+from dasktrain.views.records import Describer
 
 if TYPE_CHECKING:
     import pandas

@@ -9,8 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from dasktrain.errors import InputError, SettingError
-from dasktrain.runner import messages, tracebacks
-from dasktrain.runner.code import ProjectCode, importing, resolve
+from dasktrain.project.code import ProjectCode, importing, resolve
+from dasktrain.protocol.runner_messages import CheckAlgorithm, CheckDesc, Probe, RunnerSetup
+from dasktrain.runner import tracebacks
 
 _METHODS = {"sampler": "propose", "pruner": "prune"}
 
@@ -23,7 +24,7 @@ def _references(desc: Mapping[str, Any]) -> list[str]:
     return references(desc)
 
 
-def probe(order: messages.Probe, setup: messages.Setup) -> str | None:
+def probe(order: Probe, setup: RunnerSetup) -> str | None:
     try:
         for desc in order.descs:
             with importing():
@@ -40,11 +41,9 @@ def probe(order: messages.Probe, setup: messages.Setup) -> str | None:
     return None
 
 
-def check(
-    order: messages.CheckDesc | messages.CheckAlgorithm, code: ProjectCode
-) -> tuple[str, str] | None:
+def check(order: CheckDesc | CheckAlgorithm, code: ProjectCode) -> tuple[str, str] | None:
     try:
-        if isinstance(order, messages.CheckAlgorithm):
+        if isinstance(order, CheckAlgorithm):
             factory = _load(order.key, order.reference, code)
             _bind(order.key, factory, "with these arguments", (), order.arguments)
             if inspect.isclass(factory) and not hasattr(factory, _METHODS[order.key]):

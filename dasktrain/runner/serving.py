@@ -14,12 +14,23 @@ import sys
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from dasktrain.runner import checks, linux, messages, tracebacks
-from dasktrain.runner.attempt import Attempt, Channel, plain_metrics
-from dasktrain.runner.code import resolve
+from dasktrain.errors import Pruned
+from dasktrain.project.code import resolve
+from dasktrain.protocol.runner_messages import (
+    CheckAlgorithm,
+    CheckDesc,
+    Ended,
+    ListStrays,
+    Probe,
+    RunnerSetup,
+    RunTrial,
+    SaveModule,
+    receive,
+)
+from dasktrain.protocol.wire import Outcome
+from dasktrain.runner import checks, linux, tracebacks
+from dasktrain.runner.running_trial import Channel, RunningTrial, plain_metrics
 from dasktrain.runner.seeding import Seeder
-from dasktrain.runner.trial import Pruned
-from dasktrain.wire import Outcome
 
 _NEARLY_FULL = 1024 * 1024
 
@@ -31,15 +42,15 @@ def serve(line: socket.socket, answers: socket.socket) -> None:
         stream.reconfigure(encoding="utf-8", errors="backslashreplace")
     channel = Channel(line, answers)
     try:
-        runner = _Runner(messages.receive(channel.orders), channel)
+        runner = _Runner(receive(channel.orders), channel)
         while True:
-            channel.send(runner.do(messages.receive(channel.orders)))
+            channel.send(runner.do(receive(channel.orders)))
     except (EOFError, ConnectionError):
         return  # the worker has gone
 
 
 class _Runner:
-    def __init__(self, setup: messages.Setup, channel: Channel) -> None:
+    def __init__(self, setup: RunnerSetup, channel: Channel) -> None:
         os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(setup.devices)
         setup.code.activate()
         self._setup = setup
@@ -51,21 +62,21 @@ class _Runner:
 
     def do(self, order: object) -> object:
         match order:
-            case messages.Job():
+            case RunTrial():
                 return self._trial(order)
-            case messages.Probe():
+            case Probe():
                 return checks.probe(order, self._setup)
-            case messages.CheckDesc() | messages.CheckAlgorithm():
+            case CheckDesc() | CheckAlgorithm():
                 return checks.check(order, self._setup.code)
-            case messages.ListStrays():
+            case ListStrays():
                 return checks.strays(self._setup.code)
-            case messages.SaveModule():
+            case SaveModule():
                 return _save_module(order)
         raise AssertionError(f"unknown order {order!r}")
 
-    def _trial(self, job: messages.Job) -> messages.Ended:
+    def _trial(self, job: RunTrial) -> Ended:
         os.chdir(self._setup.code.project)
-        attempt = Attempt(job, self._setup, self._channel, self._cache)
+        attempt = RunningTrial(job, self._setup, self._channel, self._cache)
         try:
             performance = self._call(attempt, job.assignment.evaluates)
         except BaseException as error:
@@ -80,10 +91,10 @@ class _Runner:
             _free_gpu_memory()
         _flush()
         outcome = Outcome(performance=performance, weights=attempt.saved_model())
-        return messages.Ended(outcome, spent=linux.has_children())
+        return Ended(outcome, spent=linux.has_children())
 
-    def _call(self, attempt: Attempt, evaluates: bool) -> dict[str, float] | None:
-        function: Callable[[Attempt], Any]
+    def _call(self, attempt: RunningTrial, evaluates: bool) -> dict[str, float] | None:
+        function: Callable[[RunningTrial], Any]
         if "function" in attempt.desc:
             function = resolve(attempt.desc["function"])
         else:
@@ -102,14 +113,14 @@ class _Runner:
         return None if result is None else plain_metrics(result)
 
 
-def _failure(error: BaseException, job: messages.Job, setup: messages.Setup) -> messages.Ended:
+def _failure(error: BaseException, job: RunTrial, setup: RunnerSetup) -> Ended:
     _flush()
     missing = error.name if isinstance(error, ModuleNotFoundError) else None
     outcome = Outcome(error=tracebacks.describe(error), missing_module=missing)
-    return messages.Ended(outcome, spent=True, node_fault=_node_fault(error, job, setup))
+    return Ended(outcome, spent=True, node_fault=_node_fault(error, job, setup))
 
 
-def _node_fault(error: BaseException, job: messages.Job, setup: messages.Setup) -> str | None:
+def _node_fault(error: BaseException, job: RunTrial, setup: RunnerSetup) -> str | None:
     scratch, torch = job.folder.parent.parent, sys.modules.get("torch")
     # torch.save reports a full disk as a RuntimeError, so the disk itself is asked.
     over_quota = isinstance(error, OSError) and error.errno == errno.EDQUOT
@@ -136,7 +147,7 @@ def _free_gpu_memory() -> None:
         torch.cuda.empty_cache()
 
 
-def _save_module(order: messages.SaveModule) -> str | None:
+def _save_module(order: SaveModule) -> str | None:
     import cloudpickle
     import torch
 

@@ -19,9 +19,9 @@ import traceback
 from collections.abc import Callable
 from typing import NoReturn
 
+from dasktrain.protocol.wire import Preload
 from dasktrain.runner import linux
 from dasktrain.runner.serving import serve
-from dasktrain.wire import Preload
 
 
 def main(control_descriptor: int, preload: int) -> NoReturn:

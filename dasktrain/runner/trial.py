@@ -1,19 +1,14 @@
-"""What a trial is handed: `Trial` for a user's function, `TrainerTrial` for the trainer."""
+"""The `Trial` that a user's function is handed. Pickled code names this module by its path."""
 
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from dasktrain.record import Record
-    from dasktrain.runner.code import ProjectCode
-
-
-class Pruned(BaseException):
-    """Raised by `Trial.report` to stop the trial. `except Exception` lets it pass."""
 
 
 class Trial(ABC):
@@ -74,41 +69,3 @@ class Trial(ABC):
     @abstractmethod
     def save_model(self, model: Any) -> None:
         """Keep a torch module, a state dict, or the path of a file or folder as the model."""
-
-
-class TrainerTrial(Trial):
-    """What the built-in trainer needs beyond `Trial`. It is not public.
-
-    After a restart `folder` holds what it held at the last `commit`, all from one moment,
-    and the master's history is rewound to that commit's epoch.
-    """
-
-    desc: Mapping[str, Any]
-    objectives: Mapping[str, str]
-    """Metric to `min` or `max`. The first one decides which epoch is the best."""
-    start_from_parent: bool
-    """`init: parent`. Always true in an `evaluate` step."""
-    cpus: int
-    gpus: int
-    """How many cards are visible. A fraction of a card counts as one."""
-    cache: dict[str, Any]
-    """Lives as long as the runner, so that its trials can share loaded data."""
-    code: ProjectCode
-    """Can be pickled: a spawned process calls `activate()` on it to see the same code."""
-
-    @abstractmethod
-    def locate(self, path: str) -> Path:
-        """Where a path that a built-in data type names lies on this node."""
-
-    @abstractmethod
-    def report_epoch(self, metrics: Mapping[str, Any], epoch: int, *, last: bool) -> None:
-        """As `report`, but the pruner leaves the `last` epoch alone."""
-
-    @abstractmethod
-    def commit(self, epoch: int, write: Callable[[Path], None]) -> None:
-        """Take a checkpoint of `epoch` in the background, and return at once.
-
-        Another thread calls `write(folder)` and sends what changed to the master, so `write`
-        must hold its own copy of the state. A commit that is still waiting when the next one
-        comes is dropped. The last one is completed before the trial ends.
-        """

@@ -8,10 +8,10 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from dasktrain.spec.document import Document
 from dasktrain.spec.pickling import Pickled, import_name, short_name
 from dasktrain.spec.plain import MAX_DEPTH
 from dasktrain.spec.settings import KeyPath
-from dasktrain.spec.source import Source
 
 
 class Freezer:
@@ -22,11 +22,11 @@ class Freezer:
         self.pickles: dict[str, bytes] = {}
         self._project = project
 
-    def freeze(self, data: Any, label: str) -> Source:
+    def freeze(self, data: Any, label: str) -> Document:
         try:
-            return Source(label, self._plain(data, ()))
+            return Document(label, self._plain(data, ()))
         except _Unusable as error:
-            raise Source(label, data).error(*error.args) from None
+            raise Document(label, data).error(*error.args) from None
 
     def _plain(self, value: Any, path: KeyPath) -> Any:
         if len(path) > MAX_DEPTH:

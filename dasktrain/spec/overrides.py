@@ -7,14 +7,14 @@ from collections.abc import Iterable
 from typing import Any
 
 from dasktrain.errors import InputError
+from dasktrain.spec.document import Document
 from dasktrain.spec.settings import KeyPath, suggest
-from dasktrain.spec.source import Source
 from dasktrain.spec.space import Domain
 from dasktrain.spec.yaml_file import read_text
 
 
-def apply_overrides(source: Source, overrides: Iterable[str]) -> Source:
-    data, places = copy.deepcopy(source.data), dict(source.places)
+def apply_overrides(document: Document, overrides: Iterable[str]) -> Document:
+    data, places = copy.deepcopy(document.data), dict(document.places)
     for override in overrides:
         flag = f"--set {override}"
         key, equals, text = override.partition("=")
@@ -25,7 +25,7 @@ def apply_overrides(source: Source, overrides: Iterable[str]) -> Source:
         places = {old: place for old, place in places.items() if old[: len(path)] != path}
         for length in range(1, len(path) + 1):
             places.setdefault(path[:length], flag)
-    return Source(source.label, data, places)
+    return Document(document.label, data, places)
 
 
 def _assign(data: Any, parts: list[str], value: Any, flag: str) -> KeyPath:

@@ -60,7 +60,7 @@ class Partition(JobSettings):
 
 class Queues(JobSettings):
     system: Literal["slurm", "sge"]
-    """Each is a module of `dasktrain.master.queues`."""
+    """Each is a module of `dasktrain.nodes.queues`."""
     jobs: Annotated[int, Field(ge=1)] = 1
     wait: Annotated[float, Field(ge=1)] = 600.0
     partitions: Annotated[list[Partition], Field(min_length=1)]

@@ -6,6 +6,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
+from dasktrain.spec.document import Document
 from dasktrain.spec.merging import merge
 from dasktrain.spec.pipeline import (
     KEYS_OF_TYPE,
@@ -16,7 +17,6 @@ from dasktrain.spec.pipeline import (
     Step,
 )
 from dasktrain.spec.settings import KeyPath, explain, suggest
-from dasktrain.spec.source import Source
 from dasktrain.spec.trainer import Trainer
 
 # These stay apart, because a parent's desc and objectives rank between defaults and the step.
@@ -24,26 +24,26 @@ _LAYERED = set(Defaults.model_fields)
 _STEP_KEYS = {field.alias or name for name, field in Step.model_fields.items()}
 
 
-def resolve_pipeline(source: Source, default_name: str) -> dict[str, Any]:
+def resolve_pipeline(document: Document, default_name: str) -> dict[str, Any]:
     """The plain data that `PipelineSpec` accepts. Raises `InputError` with every problem."""
-    if not isinstance(source.data, dict):
-        found = "is empty" if source.data is None else "must be a mapping"
-        raise source.error((), f"{found}; a pipeline needs at least `steps`")
+    if not isinstance(document.data, dict):
+        found = "is empty" if document.data is None else "must be a mapping"
+        raise document.error((), f"{found}; a pipeline needs at least `steps`")
     known = PipelineSpec.model_fields
-    written = {k: v for k, v in source.data.items() if v is not None or k not in known}
+    written = {k: v for k, v in document.data.items() if v is not None or k not in known}
     data = {"name": default_name, **written}
     defaults, steps = data.get("defaults", {}), data.get("steps")
     if isinstance(defaults, dict) and isinstance(steps, list):
-        _check_defaults(source, defaults, steps)
-        _check_unset(source, ("defaults",), defaults)
+        _check_defaults(document, defaults, steps)
+        _check_unset(document, ("defaults",), defaults)
         for position, step in enumerate(steps):
-            _check_unset(source, ("steps", position), step)
+            _check_unset(document, ("steps", position), step)
         data["defaults"] = {key: value for key, value in defaults.items() if key in _LAYERED}
         data["steps"] = [_with_defaults(step, defaults) for step in steps]
     try:
         PipelineSpec.model_validate(data)
     except ValidationError as error:
-        raise source.errors(explain(error, data)) from None
+        raise document.errors(explain(error, data)) from None
     return data
 
 
@@ -51,23 +51,23 @@ def _applies(key: str, kind: Any) -> bool:
     return key not in TYPED_KEYS or key in KEYS_OF_TYPE.get(str(kind), TYPED_KEYS)
 
 
-def _check_defaults(source: Source, defaults: dict[str, Any], steps: list[Any]) -> None:
+def _check_defaults(document: Document, defaults: dict[str, Any], steps: list[Any]) -> None:
     kinds = [step.get("type", defaults.get("type")) for step in steps if isinstance(step, dict)]
     for key in defaults:
         if key not in _STEP_KEYS:
-            raise source.error(("defaults", key), f"unknown key; {suggest(key, _STEP_KEYS)}")
+            raise document.error(("defaults", key), f"unknown key; {suggest(key, _STEP_KEYS)}")
         if kinds and not any(_applies(key, kind) for kind in kinds):
-            raise source.error(("defaults", key), "no step has a type that uses it; remove it")
+            raise document.error(("defaults", key), "no step has a type that uses it; remove it")
 
 
-def _check_unset(source: Source, path: KeyPath, keys: Any) -> None:
+def _check_unset(document: Document, path: KeyPath, keys: Any) -> None:
     """Merging drops a key whose value is null, so nothing later would see that it is misspelt."""
     for section, settings in (("resources", Resources), ("trainer", Trainer)):
         written = keys.get(section) if isinstance(keys, dict) else None
         for key, value in written.items() if isinstance(written, dict) else ():
             if value is None and key not in settings.model_fields:
                 hint = suggest(key, settings.model_fields)
-                raise source.error((*path, section, key), f"unknown key; {hint}")
+                raise document.error((*path, section, key), f"unknown key; {hint}")
 
 
 def _with_defaults(step: Any, defaults: dict[str, Any]) -> Any:

@@ -10,18 +10,18 @@ from pydantic import ValidationError
 from dasktrain.errors import SettingError
 from dasktrain.spec.algorithms import PRUNERS, SAMPLERS
 from dasktrain.spec.data import check_builtin
+from dasktrain.spec.document import Document
 from dasktrain.spec.merging import DESC_KEYS
 from dasktrain.spec.plain import MISSING, look_up
 from dasktrain.spec.plan import DESC_CHOICE, MAX_GRID, Example, StepPlan, source_name
 from dasktrain.spec.settings import Component, KeyPath, Settings, explain, is_reference, suggest
-from dasktrain.spec.source import Source
 from dasktrain.spec.space import space_problems
 from dasktrain.spec.trainer import Trainer
 
 Problems = Iterator[tuple[KeyPath, str]]
 
 
-def validate_plans(plans: Mapping[str, StepPlan], source: Source) -> None:
+def validate_plans(plans: Mapping[str, StepPlan], document: Document) -> None:
     """Raise `InputError` with the problems of the first step that has any."""
     for position, plan in enumerate(plans.values()):
         for check in (_source, _space, _search, _objectives):  # each relies on those before
@@ -30,11 +30,11 @@ def validate_plans(plans: Mapping[str, StepPlan], source: Source) -> None:
             except SettingError as error:
                 problems = [(("steps", position, "space", error.key), error.problem)]
             if problems:
-                raise source.errors(problems)
+                raise document.errors(problems)
         for example in plan.examples:
             found = list(_desc(plan, example.desc))
             if found:
-                raise source.errors((blame(plan, example, key), text) for key, text in found)
+                raise document.errors((blame(plan, example, key), text) for key, text in found)
 
 
 def blame(plan: StepPlan, example: Example, key: str) -> KeyPath:

@@ -14,16 +14,16 @@ from ruamel.yaml.error import MarkedYAMLError, YAMLError
 from ruamel.yaml.nodes import MappingNode, Node, SequenceNode
 
 from dasktrain.errors import InputError
+from dasktrain.spec.document import Document
 from dasktrain.spec.plain import MAX_BYTES, MAX_DEPTH, MAX_VALUES
 from dasktrain.spec.settings import KeyPath
-from dasktrain.spec.source import Source
 
 _TAG = "tag:yaml.org,2002:"
 _TEXT = {"str", "timestamp", "value"}
 _KNOWN = _TEXT | {"int", "float", "bool", "null", "map", "seq"}
 
 
-def read_file(path: Path) -> Source:
+def read_file(path: Path) -> Document:
     try:
         with path.open("rb") as file:
             raw = file.read(MAX_BYTES + 1)
@@ -42,7 +42,7 @@ def read_file(path: Path) -> Source:
     return read_text(text, str(path))
 
 
-def read_text(text: str, label: str) -> Source:
+def read_text(text: str, label: str) -> Document:
     yaml = YAML(typ="safe", pure=True)
     try:
         root = yaml.compose(text)
@@ -54,7 +54,7 @@ def read_text(text: str, label: str) -> Source:
     except RecursionError:
         raise InputError(f"{label}: is nested more than {MAX_DEPTH} levels deep") from None
     reader = _Reader(yaml, label)
-    return Source(label, None if root is None else reader.read(root, ()), reader.places)
+    return Document(label, None if root is None else reader.read(root, ()), reader.places)
 
 
 def to_yaml(data: Any) -> str:

@@ -8,9 +8,10 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+from dasktrain.disk import walk
 from dasktrain.errors import InputError
-from dasktrain.store.layout import REPORTS, RunFolder
-from dasktrain.trial_files import walk
+from dasktrain.project.markers import REPORTS
+from dasktrain.store.layout import RunFolder
 
 MARK = ".backup.json"
 

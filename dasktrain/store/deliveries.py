@@ -12,12 +12,13 @@ import zlib
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
+from dasktrain import disk
 from dasktrain.core.run_state import RunState
 from dasktrain.core.trial_state import TrialState
-from dasktrain.store import durable
+from dasktrain.disk import walk
+from dasktrain.protocol.trial_files import LOG, OWN_FOLDER, TRAINER_STATE, inside, is_part_of
+from dasktrain.protocol.wire import Piece
 from dasktrain.store.layout import RunFolder
-from dasktrain.trial_files import LOG, OWN_FOLDER, TRAINER_STATE, inside, is_part_of, walk
-from dasktrain.wire import Piece
 
 
 class Delivery:
@@ -54,7 +55,7 @@ class Delivery:
                 raise ValueError(f"{name} did not arrive whole")
         self._root.mkdir(parents=True, exist_ok=True)
         self._listing.write_text(json.dumps(list(sizes)))
-        durable.sync_tree(self._root)
+        disk.sync_tree(self._root)
 
     def place_early(self, weights: str, target: Path) -> None:
         """Move the weights ahead of the rest, so that they are there before a record names them."""
@@ -71,7 +72,7 @@ class Delivery:
         self.discard()
 
     def discard(self) -> None:
-        durable.remove(self._root)
+        disk.remove(self._root)
 
     def _move(self, names: Iterable[str], target: Path) -> None:
         changed = set()
@@ -79,18 +80,18 @@ class Delivery:
             if (source := inside(self._files, name)).exists():
                 place = target / name
                 if place.is_dir():  # what was a folder has become a file
-                    durable.remove(place)
+                    disk.remove(place)
                 place.parent.mkdir(parents=True, exist_ok=True)
                 source.replace(place)
                 changed |= {above for above in place.parents if above.is_relative_to(target.parent)}
         for folder in changed:
-            durable.sync(folder)
+            disk.sync(folder)
 
 
 def drop_weights(folder: Path, trial: TrialState) -> None:
     """Remove a trial's weights and checkpoints, and nothing that a function wrote."""
     for name in (OWN_FOLDER, *(() if "function" in trial.plan.desc else TRAINER_STATE)):
-        durable.remove(folder / name)
+        disk.remove(folder / name)
 
 
 def recover(folder: RunFolder, run: RunState) -> None:
@@ -102,4 +103,4 @@ def recover(folder: RunFolder, run: RunState) -> None:
                 Delivery(folder, trial.delivery).apply(folder.trial(step.name, trial))
             if trial.delivery and trial.has_ended and not trial.holds_files:
                 drop_weights(folder.trial(step.name, trial), trial)
-    durable.remove(folder.incoming)
+    disk.remove(folder.incoming)

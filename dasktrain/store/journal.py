@@ -11,9 +11,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Literal, NoReturn
 
+from dasktrain import disk
 from dasktrain.core.events import EVENTS, Event
 from dasktrain.errors import InputError
-from dasktrain.store import durable
 
 FORMAT_VERSION = 1
 """Each version only adds events and fields to those before it, so one reader serves them all."""
@@ -157,8 +157,8 @@ class JournalWriter:
 
     def __init__(self, path: Path, kind: Kind, offset: int) -> None:
         if offset == 0:
-            durable.write(path, _header(kind), durable=True)
-            durable.sync(path.parent.parent)
+            disk.write(path, _header(kind), durable=True)
+            disk.sync(path.parent.parent)
         else:
             _raise_version(path, kind)
         self.path = path

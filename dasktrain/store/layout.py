@@ -8,9 +8,10 @@ from pathlib import Path
 
 from dasktrain.core.trial_state import TrialState
 from dasktrain.errors import InputError
-from dasktrain.trial_files import MODEL
+from dasktrain.project.markers import REPORTS
+from dasktrain.protocol.trial_files import MODEL
+from dasktrain.spec.plan import RUN_FOLDER
 
-REPORTS = ".reports"
 _WORKERS = "workers"
 
 
@@ -110,3 +111,8 @@ class RunFolder:
 
     def relative(self, path: Path) -> str:
         return path.relative_to(self.root).as_posix()
+
+    def locate(self, written: str, project: Path) -> Path:
+        """Where a path of the pipeline leads: from the project, unless it names the run folder."""
+        path = os.path.expanduser(written.replace(RUN_FOLDER, str(self.root)))
+        return Path(os.path.normpath(project / path))

@@ -10,8 +10,8 @@ import socket
 import time
 from dataclasses import asdict, dataclass
 
+from dasktrain import disk
 from dasktrain.errors import InputError, RunFailed
-from dasktrain.store import durable
 from dasktrain.store.layout import RunFolder
 
 HEARTBEAT_SECONDS = 3.0
@@ -110,7 +110,7 @@ class RunLock:
     def _write_note(self) -> None:
         home = self._folder.root.stat().st_ino
         note = Holder(socket.gethostname(), os.getpid(), home, time.time())
-        durable.write(self._folder.master_note, json.dumps(asdict(note)))
+        disk.write(self._folder.master_note, json.dumps(asdict(note)))
 
     def beat(self) -> None:
         holder = _note(self._folder)

@@ -8,15 +8,16 @@ from pathlib import Path
 
 from pydantic import ValidationError
 
+from dasktrain.disk import sha256_of, walk
 from dasktrain.errors import InputError
+from dasktrain.project.markers import REPORTS
+from dasktrain.protocol.trial_files import TRAINER_STATE
 from dasktrain.spec.pipeline import Layer
 from dasktrain.spec.plan import FolderModel
 from dasktrain.spec.settings import explain
 from dasktrain.spec.yaml_file import read_file
-from dasktrain.store.durable import sha256_of
-from dasktrain.store.layout import REPORTS, RunFolder
+from dasktrain.store.layout import RunFolder
 from dasktrain.store.reading import RunReader
-from dasktrain.trial_files import TRAINER_STATE, walk
 
 _BESIDE_DESCS = ("hps_", "performance_")
 
@@ -74,11 +75,11 @@ def _of_descs(path: Path, project: Path) -> list[FolderModel]:
     ]
     models = []
     for position, file in enumerate(files):
-        source = read_file(file)
+        document = read_file(file)
         try:
-            desc = Layer.model_validate(source.data).layer
+            desc = Layer.model_validate(document.data).layer
         except ValidationError as error:
-            raise source.errors(explain(error, source.data)) from None
+            raise document.errors(explain(error, document.data)) from None
         weights = path / f"{file.stem.replace('desc_', 'model_', 1)}.pt"
         found = [weights.name] if weights.is_file() else []
         models.append(

@@ -9,8 +9,9 @@ from dasktrain.core.events import Event, PipelineStored
 from dasktrain.core.run_state import RunState
 from dasktrain.core.step_state import StepState
 from dasktrain.errors import InputError
+from dasktrain.project.markers import REPORTS
 from dasktrain.store.journal import DamagedReports, JournalReader
-from dasktrain.store.layout import REPORTS, RunFolder
+from dasktrain.store.layout import RunFolder
 
 
 class RunReader:

@@ -9,10 +9,10 @@ from torch import Tensor
 
 from dasktrain.errors import TrialError
 from dasktrain.spec.trainer import Adversarial
-from dasktrain.training.batches import Batch
+from dasktrain.training.data.batches import Batch
 from dasktrain.training.forward import Forward
 from dasktrain.training.nested import map_tensors, tensors_in
-from dasktrain.training.task import Task
+from dasktrain.training.scoring.task import Task
 
 
 def is_attacked(settings: Adversarial, number: int) -> bool:

@@ -15,7 +15,7 @@ from dasktrain.errors import SettingError, TrialError
 from dasktrain.spec.settings import Component, suggest
 from dasktrain.spec.trainer import EarlyStopping
 from dasktrain.training.components import check_arguments, find_reference
-from dasktrain.training.goals import Goal
+from dasktrain.training.scoring.goals import Goal
 
 HOOKS = ("on_start", "on_epoch_start", "on_batch_end", "on_epoch_end", "on_end")
 

@@ -27,7 +27,7 @@ Row = dict[str, float]
 
 
 @dataclass(frozen=True)
-class Snapshot:
+class SavedState:
     """One moment of a trial. It shares no memory with the training that goes on."""
 
     weights: dict[str, Any]
@@ -57,7 +57,7 @@ class Snapshot:
                 torch.save(rest, file)
 
     @classmethod
-    def read(cls, path: Path) -> Snapshot | None:
+    def read(cls, path: Path) -> SavedState | None:
         if not path.exists():
             return None
         try:
@@ -82,12 +82,12 @@ class Snapshot:
 class Files:
     """What one commit writes. It can be pickled, and is called with the trial's folder."""
 
-    contents: Mapping[str, Snapshot | bytes]
+    contents: Mapping[str, SavedState | bytes]
 
     def __call__(self, folder: Path) -> None:
         for name, content in self.contents.items():
             partial = folder / f".{name}.partial"
-            if isinstance(content, Snapshot):
+            if isinstance(content, SavedState):
                 content.write(partial)
             else:
                 partial.write_bytes(content)

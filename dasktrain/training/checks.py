@@ -19,8 +19,10 @@ from dasktrain.training.components import (
     find_reference,
     parameters_of,
 )
-from dasktrain.training.facts import asked_by
-from dasktrain.training.goals import (
+from dasktrain.training.data.facts import asked_by
+from dasktrain.training.job import DEFAULT_OBJECTIVES
+from dasktrain.training.optimizers import check_optimizer
+from dasktrain.training.scoring.goals import (
     all_goals,
     check_goal,
     implied_task,
@@ -28,10 +30,8 @@ from dasktrain.training.goals import (
     scheduler_goal,
     stopping_goal,
 )
-from dasktrain.training.job import DEFAULT_OBJECTIVES
-from dasktrain.training.metrics import CLASS_METRICS, check_metric
-from dasktrain.training.optimizers import check_optimizer
-from dasktrain.training.task import check_loss, kind_of_loss
+from dasktrain.training.scoring.metrics import CLASS_METRICS, check_metric
+from dasktrain.training.scoring.task import check_loss, kind_of_loss
 
 
 def check_desc(desc: Mapping[str, Any], *, evaluate: bool, objectives: Mapping[str, str]) -> None:
@@ -57,7 +57,7 @@ def check_desc(desc: Mapping[str, Any], *, evaluate: bool, objectives: Mapping[s
     for goal in objective_goals(objectives) if evaluate else all_goals(trainer, objectives):
         check_goal(goal, trainer, splits, evaluate)
     if data:
-        from dasktrain.training.sources.loading import check_files
+        from dasktrain.training.data.builtin.loading import check_files
 
         if trainer.val_split and "val" in data.splits and not evaluate:
             raise SettingError("trainer.val_split", "has no effect with data.splits.val")

@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from dasktrain.errors import InputError, SettingError
-from dasktrain.runner.code import resolve
+from dasktrain.project.code import resolve
 from dasktrain.spec.settings import Component, is_reference, suggest
 
 FUNCTION_ARGUMENTS = ("lr_lambda", "scale_fn", "distance_function")

@@ -7,15 +7,15 @@ import time
 from collections.abc import Iterator
 
 from dasktrain.errors import InputError, TrialError
-from dasktrain.runner.trial import TrainerTrial
 from dasktrain.training.checkpoint import Files, weights_of
 from dasktrain.training.devices import count_processes, take_place
+from dasktrain.training.evaluation import score
 from dasktrain.training.job import Job
 from dasktrain.training.loop import Loop
-from dasktrain.training.metrics import as_number
 from dasktrain.training.parallel import train_in_processes
-from dasktrain.training.scoring import score
+from dasktrain.training.scoring.metrics import as_number
 from dasktrain.training.setup import Setup
+from dasktrain.training.trial import TrainerTrial
 
 
 def train(trial: TrainerTrial) -> dict[str, float]:

@@ -1,15 +1,15 @@
-"""What the trainer is asked to do, and where its results go."""
+"""What the trainer is asked to do."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
-from dasktrain.runner.trial import TrainerTrial
 from dasktrain.spec.data import data_paths
 from dasktrain.spec.trainer import Trainer
+from dasktrain.training.trial import TrainerTrial
 
 DEFAULT_OBJECTIVES = {"val_loss": "min"}
 
@@ -51,13 +51,3 @@ class Job:
             parent_weights=parent.weights_path if parent else None,
             parent_folder=parent.folder if parent else None,
         )
-
-
-class Sink(Protocol):
-    """The part of `TrainerTrial` that takes results."""
-
-    def report_epoch(self, metrics: Mapping[str, Any], epoch: int, *, last: bool) -> None: ...
-
-    def commit(self, epoch: int, write: Callable[[Path], None]) -> None: ...
-
-    def save_model(self, model: Any) -> None: ...

@@ -10,8 +10,7 @@ import torch
 import torch.distributed
 from torch.nn.parallel import DistributedDataParallel
 
-from dasktrain.errors import TrialError
-from dasktrain.runner.trial import Pruned
+from dasktrain.errors import Pruned, TrialError
 from dasktrain.training.callbacks import Callbacks, Training
 from dasktrain.training.checkpoint import (
     BEST,
@@ -19,20 +18,20 @@ from dasktrain.training.checkpoint import (
     HISTORY,
     Files,
     Row,
-    Snapshot,
+    SavedState,
     copied,
     history_csv,
     weights_of,
 )
+from dasktrain.training.evaluation import score
 from dasktrain.training.forward import Forward
-from dasktrain.training.goals import objective_goals
-from dasktrain.training.job import Sink
-from dasktrain.training.metrics import as_number
 from dasktrain.training.nested import map_tensors
-from dasktrain.training.scoring import score
+from dasktrain.training.scoring.goals import objective_goals
+from dasktrain.training.scoring.metrics import as_number
 from dasktrain.training.seeds import derive_seed, seed_all
 from dasktrain.training.setup import Setup
 from dasktrain.training.stage import Stage
+from dasktrain.training.trial import Sink
 
 _NOT_SCORES = ("epoch", "lr")
 
@@ -50,7 +49,7 @@ class Loop:
         self._training = Training(model=setup.model, rank=setup.place.rank)
         self._callbacks = Callbacks.build(trainer.callbacks)
         self._history: list[Row] = []
-        self._best: Snapshot | None = None
+        self._best: SavedState | None = None
         self._progress: dict[str, Any] = {
             "stage_epochs": 0,
             "train_seconds": 0.0,
@@ -58,7 +57,7 @@ class Loop:
             "classes": {},
             "kind": "other",
         }
-        self._committed: tuple[int, dict[str, Snapshot | bytes]] = (0, {})
+        self._committed: tuple[int, dict[str, SavedState | bytes]] = (0, {})
         self._committed_at = time.monotonic()
 
     def run(self) -> dict[str, float]:
@@ -85,7 +84,7 @@ class Loop:
 
     def _begin(self) -> None:
         setup, training, folder = self._setup, self._training, self._job.folder
-        saved = Snapshot.read(folder / CHECKPOINT)
+        saved = SavedState.read(folder / CHECKPOINT)
         if saved:
             setup.model.load_state_dict(saved.weights)
         self._wrap_model()
@@ -100,7 +99,7 @@ class Loop:
         self._history, self._progress = saved.history, state["progress"]
         training.epoch, training.step = len(saved.history), state["step"]
         training.stopping = state["stopping"]
-        self._best = Snapshot.read(folder / BEST) if state["best_epoch"] else None
+        self._best = SavedState.read(folder / BEST) if state["best_epoch"] else None
         if (len(self._best.history) if self._best else 0) != state["best_epoch"]:
             raise TrialError(f"{BEST} is not from the same moment as {CHECKPOINT}")
         self._committed = (training.epoch, {})
@@ -197,11 +196,11 @@ class Loop:
         training.stopping = any(setup.place.gather(training.stopping))
         return training.metrics
 
-    def _snapshot(self, state: dict[str, Any]) -> Snapshot:
+    def _snapshot(self, state: dict[str, Any]) -> SavedState:
         state = {**state, "classes": self._progress["classes"]}
-        return Snapshot(weights_of(self._setup.model), list(self._history), state)
+        return SavedState(weights_of(self._setup.model), list(self._history), state)
 
-    def _checkpoint(self) -> Snapshot:
+    def _checkpoint(self) -> SavedState:
         state = {
             "stage": self._training.stage,
             "step": self._training.step,
@@ -213,12 +212,12 @@ class Loop:
         }
         return self._snapshot(copied(state))
 
-    def _kept(self, last: Snapshot) -> Snapshot:
+    def _kept(self, last: SavedState) -> SavedState:
         return self._best if self._best and self._job.trainer.weights == "best" else last
 
-    def _commit(self, checkpoint: Snapshot, more: dict[str, bytes]) -> None:
+    def _commit(self, checkpoint: SavedState, more: dict[str, bytes]) -> None:
         assert self._sink is not None
-        files: dict[str, Snapshot | bytes] = {**self._training.files, **more}
+        files: dict[str, SavedState | bytes] = {**self._training.files, **more}
         files |= {BEST: self._best} if self._best else {}
         files |= {HISTORY: history_csv(self._history), CHECKPOINT: checkpoint}
         self._committed, self._committed_at = (self._training.epoch, files), time.monotonic()

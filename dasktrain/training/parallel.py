@@ -23,13 +23,13 @@ from typing import Any, NoReturn
 import torch
 import torch.distributed
 
-from dasktrain.errors import DasktrainError, TrialError
-from dasktrain.runner.code import ProjectCode
-from dasktrain.runner.trial import Pruned
+from dasktrain.errors import DasktrainError, Pruned, TrialError
+from dasktrain.project.code import ProjectCode
 from dasktrain.training.devices import take_place
-from dasktrain.training.job import Job, Sink
+from dasktrain.training.job import Job
 from dasktrain.training.loop import Loop
 from dasktrain.training.setup import Setup
+from dasktrain.training.trial import Sink
 
 _LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 _START = "from dasktrain.training.parallel import serve_rank; serve_rank()"

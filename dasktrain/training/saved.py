@@ -13,15 +13,15 @@ from torch import nn
 from dasktrain.errors import InputError, TrialError
 from dasktrain.spec.data import builtin_data
 from dasktrain.spec.trainer import Trainer
-from dasktrain.training.batches import Batches
 from dasktrain.training.components import build_function
+from dasktrain.training.data.batches import Batches
+from dasktrain.training.data.facts import asked_by
+from dasktrain.training.data.splits import Arrays, Split, as_tensors
 from dasktrain.training.devices import Place
-from dasktrain.training.facts import asked_by
 from dasktrain.training.forward import Forward, weight_dtype
 from dasktrain.training.models import build_model, model_factory
 from dasktrain.training.nested import tensors_in
-from dasktrain.training.splits import Arrays, Split, as_tensors
-from dasktrain.training.task import default_predictions
+from dasktrain.training.scoring.task import default_predictions
 
 MODEL_FILE = "model.json"
 """What the model's factory was told about the data, and what preprocessing learned."""
@@ -92,7 +92,7 @@ def predict(
 
 def _as_arrays(desc: Mapping[str, Any], about: Mapping[str, Any], rows: Any) -> Arrays:
     if settings := builtin_data(desc["data"]):
-        from dasktrain.training.sources.loading import encode_new_rows
+        from dasktrain.training.data.builtin.loading import encode_new_rows
 
         return encode_new_rows(settings, about["preprocessing"], rows)
     inputs = as_tensors(rows)

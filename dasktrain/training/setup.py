@@ -11,19 +11,19 @@ import torch
 
 from dasktrain.errors import TrialError
 from dasktrain.spec.trainer import Trainer
-from dasktrain.training.batches import Batches
-from dasktrain.training.data import inherited_from_desc, load_data
+from dasktrain.training.data.batches import Batches
+from dasktrain.training.data.facts import asked_by, find_facts
+from dasktrain.training.data.loading import inherited_from_desc, load_data
+from dasktrain.training.data.splits import Split
 from dasktrain.training.devices import Place
-from dasktrain.training.facts import asked_by, find_facts
 from dasktrain.training.forward import Forward, weight_dtype
-from dasktrain.training.goals import implied_task
 from dasktrain.training.job import Job
-from dasktrain.training.metrics import Metrics
 from dasktrain.training.models import build_model, copy_vectors, model_factory
 from dasktrain.training.saved import MODEL_FILE, load_weights, read_model_file
+from dasktrain.training.scoring.goals import implied_task
+from dasktrain.training.scoring.metrics import Metrics
+from dasktrain.training.scoring.task import Task
 from dasktrain.training.seeds import seed_all
-from dasktrain.training.splits import Split
-from dasktrain.training.task import Task
 
 _SMOKE_BATCHES = 3
 

@@ -15,13 +15,10 @@ from torch.nn.parallel import DistributedDataParallel
 from dasktrain.errors import TrialError
 from dasktrain.spec.trainer import Trainer
 from dasktrain.training.attack import attacked, check_range, is_attacked
-from dasktrain.training.batches import Batch
 from dasktrain.training.callbacks import Callbacks, StopEarly, Training
-from dasktrain.training.data import validated_splits
+from dasktrain.training.data.batches import Batch
+from dasktrain.training.data.loading import validated_splits
 from dasktrain.training.forward import Forward
-from dasktrain.training.fused import quick_step
-from dasktrain.training.goals import scheduler_goal, stopping_goal
-from dasktrain.training.metrics import Tally
 from dasktrain.training.optimizers import (
     build_optimizer,
     build_scheduler,
@@ -29,6 +26,9 @@ from dasktrain.training.optimizers import (
     needs_closure,
     scheduler_interval,
 )
+from dasktrain.training.quick_adam import quick_step
+from dasktrain.training.scoring.goals import scheduler_goal, stopping_goal
+from dasktrain.training.scoring.metrics import Tally
 from dasktrain.training.seeds import derive_seed, seed_all
 from dasktrain.training.setup import Setup
 

@@ -13,7 +13,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from dasktrain.errors import InputError
-from dasktrain.wire import Offer, per_card
+from dasktrain.protocol.wire import Offer, per_card
 
 LOCKS = Path("/tmp")
 """Not `TMPDIR`: queues give each job its own, and the locks are for all of a machine."""

@@ -14,10 +14,10 @@ from typing import Any
 
 from distributed import Worker
 
-from dasktrain import wire
 from dasktrain.errors import InputError, RunFailed
-from dasktrain.join_file import JoinFile
-from dasktrain.link import Link, MasterError, versions
+from dasktrain.protocol import wire
+from dasktrain.protocol.join_file import JoinFile
+from dasktrain.protocol.link import Link, MasterError, versions
 from dasktrain.worker.plugin import NodePlugin
 from dasktrain.worker.runners import Runners
 from dasktrain.worker.scratch import Scratch

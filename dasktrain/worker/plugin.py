@@ -10,12 +10,12 @@ from pathlib import Path
 
 from distributed import Worker, WorkerPlugin, get_worker
 
-from dasktrain import wire
-from dasktrain.link import Link, MasterError
-from dasktrain.runner import messages
-from dasktrain.runner.code import ProjectCode
-from dasktrain.worker.attempt import Attempt, Stale
+from dasktrain.project.code import ProjectCode
+from dasktrain.protocol import wire
+from dasktrain.protocol.link import Link, MasterError
+from dasktrain.protocol.runner_messages import Probe, RunnerSetup
 from dasktrain.worker.devices import Cards
+from dasktrain.worker.relay import AttemptRelay, Stale
 from dasktrain.worker.runners import Runner, RunnerDied, Runners
 from dasktrain.worker.scratch import Scratch
 from dasktrain.worker.transfers import Downloads, Unfit
@@ -114,7 +114,7 @@ class NodePlugin(WorkerPlugin):
         if self._project is None or (self._project.done() and self._project.exception()):
             self._project = asyncio.create_task(self._downloads.project())
         code, mirror = await asyncio.shield(self._project)
-        setup = messages.Setup(code, order.cpus, devices, mirror)
+        setup = RunnerSetup(code, order.cpus, devices, mirror)
         kind = (setup, order.preload, order.fresh_process)
         claim = wire.Claim(order.slot, devices)
         await self._retire_warm(keep=kind)
@@ -126,7 +126,7 @@ class NodePlugin(WorkerPlugin):
             while assignment is not None:
                 if not runner.is_alive:
                     runner = await self._ready(runner, setup, order)
-                attempt = Attempt(assignment, runner, self._link, self._scratch)
+                attempt = AttemptRelay(assignment, runner, self._link, self._scratch)
                 update = await attempt.run(self._downloads)
                 if order.fresh_process:
                     await runner.kill()
@@ -141,7 +141,7 @@ class NodePlugin(WorkerPlugin):
                 await runner.close()
 
     async def _ready(
-        self, runner: Runner | None, setup: messages.Setup, order: wire.SlotOrder
+        self, runner: Runner | None, setup: RunnerSetup, order: wire.SlotOrder
     ) -> Runner:
         """A runner that has shown that it can import the step's code, and use its GPUs."""
         for _ in range(_START_TRIES):  # a runner can be killed from outside at any moment
@@ -150,7 +150,7 @@ class NodePlugin(WorkerPlugin):
                     await runner.close()
                 runner = await self._runners.start(setup, preload=order.preload)
             try:
-                problem = await runner.ask(messages.Probe(order.descs))
+                problem = await runner.ask(Probe(order.descs))
             except RunnerDied as died:
                 said = runner.read_log().decode(errors="replace")[-2000:]
                 problem = f"{died} while it imported the step's code\n{said}".rstrip()

@@ -14,8 +14,8 @@ from pathlib import Path
 from typing import Any
 
 import dasktrain
-from dasktrain.runner import messages
-from dasktrain.wire import CHUNK_BYTES, Preload
+from dasktrain.protocol.runner_messages import LENGTH, RunnerSetup, encode
+from dasktrain.protocol.wire import CHUNK_BYTES, Preload
 from dasktrain.worker.scratch import Scratch
 
 _DYING_SECONDS = 120
@@ -65,15 +65,15 @@ class Runner:
         self._reader, self._writer = await asyncio.open_unix_connection(sock=channel)
 
     def send(self, message: object) -> None:
-        self._writer.write(messages.encode(message))
+        self._writer.write(encode(message))
 
     def answer_commit(self) -> None:
         with contextlib.suppress(OSError):  # if it has died, `receive` says so
-            self._answers.send(messages.encode(None))
+            self._answers.send(encode(None))
 
     async def receive(self) -> Any:
         try:
-            (length,) = messages.LENGTH.unpack(await self._reader.readexactly(messages.LENGTH.size))
+            (length,) = LENGTH.unpack(await self._reader.readexactly(LENGTH.size))
             return pickle.loads(await self._reader.readexactly(length))
         except (asyncio.IncompleteReadError, ConnectionError):
             raise RunnerDied(await self.kill()) from None
@@ -162,7 +162,7 @@ class Runners:
             spawner = self._spawners[cpus, preload] = _Spawner(cpus, preload)
         return spawner
 
-    async def start(self, setup: messages.Setup, *, preload: Preload) -> Runner:
+    async def start(self, setup: RunnerSetup, *, preload: Preload) -> Runner:
         # A runner with GPUs imports torch itself, so that nothing can have looked at CUDA
         # before its mask is set.
         spawner = self.warm_up(setup.cpus, Preload.NOTHING if setup.devices else preload)

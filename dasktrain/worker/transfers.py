@@ -9,10 +9,11 @@ import zlib
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from dasktrain import wire
-from dasktrain.link import Link, MasterError, python_version
-from dasktrain.runner.code import ProjectCode
-from dasktrain.trial_files import LOG, TRIALS_OWN_LOG, inside, walk
+from dasktrain.disk import walk
+from dasktrain.project.code import ProjectCode
+from dasktrain.protocol import wire
+from dasktrain.protocol.link import Link, MasterError, python_version
+from dasktrain.protocol.trial_files import LOG, TRIALS_OWN_LOG, inside
 from dasktrain.worker.scratch import Scratch
 
 _AT_ONCE = 4

@@ -3,7 +3,7 @@ import signal
 
 import pytest
 
-from tests.cli.documents import write_files
+from tests.documents import write_files
 
 pytest.importorskip("lightning")
 

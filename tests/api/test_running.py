@@ -6,7 +6,7 @@ import pytest
 import dasktrain
 from dasktrain.core.events import AttemptStarted
 from dasktrain.store.journal import JournalReader
-from tests.cli.documents import blocks, write_files
+from tests.documents import blocks, write_files
 
 FIT = {"name": "fit", "type": "train", "function": "work:train"}
 

@@ -8,7 +8,7 @@ from nbclient import NotebookClient
 
 import dasktrain
 from dasktrain.spec.pickling import Pickled
-from tests.cli.documents import blocks, write_files
+from tests.documents import blocks, write_files
 
 CHECKS = """
 assert isinstance(model, Net) and not model.training

@@ -9,7 +9,7 @@ import typer
 
 import dasktrain
 from dasktrain.cli.commands import app
-from tests.cli.documents import page
+from tests.documents import page
 from tests.harness import DASKTRAIN
 
 _LAUNCH = "--cpus --gpu-ids --keep-results --redo --retry-failed --dashboard"

@@ -10,9 +10,9 @@ import termios
 
 import pytest
 
-from dasktrain.cli import gauge, summary
-from dasktrain.cli.gauge import Gauge
+from dasktrain.cli import step_progress, summary
 from dasktrain.cli.progress import Progress
+from dasktrain.cli.step_progress import ProgressMeter
 from dasktrain.core import events
 from dasktrain.core.run_state import RunState
 from dasktrain.results.run import describe
@@ -71,7 +71,7 @@ def test_the_best_is_a_finished_trial_with_a_finite_score():
     story = Story(SEARCH | {"trials": 10})
     for number, outcome in enumerate([[0.5], [float("inf")], [0.9, "pruned"], [0.7], [1, "error"]]):
         story.trial(number, *outcome)
-    reading = Gauge("step").read(story.run, 50)
+    reading = ProgressMeter("step").read(story.run, 50)
     assert (reading.best.number, reading.ended, reading.failed) == (3, 5, 1)
     assert (reading.fraction, reading.seconds_left) == (0.5, 50)
 
@@ -80,19 +80,19 @@ def test_one_long_trial_moves_the_bar_by_its_epochs():
     story = Story({"name": "step", "type": "train", "model": "a:b", "data": "a:c"})
     story.start(0, 0, {"trainer": {"stages": [{"epochs": 30}, {"epochs": 10}]}})
     story.apply(events.Reported(number=0, time=100, epoch=10, metrics={}))
-    reading = Gauge("step").read(story.run, 100)
+    reading = ProgressMeter("step").read(story.run, 100)
     assert (reading.fraction, reading.seconds_left, reading.running[0][1]) == (0.25, 300, 40)
 
 
 def test_a_time_budget_moves_the_bar_by_the_clock():
     story = Story(SEARCH | {"time_budget": 200})
     story.trial(0)
-    reading = Gauge("step").read(story.run, 50)
+    reading = ProgressMeter("step").read(story.run, 50)
     assert (reading.total, reading.fraction, reading.seconds_left) == (None, 0.25, 150)
 
 
 def test_a_failure_that_a_new_master_mends_no_longer_counts():
-    story, meter = Story(SEARCH | {"trials": 2}), Gauge("step")
+    story, meter = Story(SEARCH | {"trials": 2}), ProgressMeter("step")
     story.trial(0, 0, "error")
     assert meter.read(story.run, 10).failed == 1
     story.open(20, again=[0])
@@ -101,9 +101,11 @@ def test_a_failure_that_a_new_master_mends_no_longer_counts():
 
 
 def test_each_of_10_000_trials_is_judged_once(monkeypatch):
-    judged, entry_of = [], gauge.entry_of
-    monkeypatch.setattr(gauge, "entry_of", lambda *given: judged.append(0) or entry_of(*given))
-    story, meter = Story(SEARCH | {"trials": 10_000}), Gauge("step")
+    judged, entry_of = [], step_progress.entry_of
+    monkeypatch.setattr(
+        step_progress, "entry_of", lambda *given: judged.append(0) or entry_of(*given)
+    )
+    story, meter = Story(SEARCH | {"trials": 10_000}), ProgressMeter("step")
     for number in range(10_000):
         story.trial(number, number % 777)
         if number % 100 == 99:

@@ -5,13 +5,13 @@ import itertools
 import random
 from pathlib import Path
 
-from dasktrain.core import events, wanted
+from dasktrain.core import events, planning
 from dasktrain.core.decisions import Slot, StepDecisions
 from dasktrain.core.run_state import Inputs, RunState
-from dasktrain.master.admission import admit
-from dasktrain.master.request import Choices
+from dasktrain.launch.admission import admit
+from dasktrain.launch.request import UpdateFlags
+from dasktrain.spec.document import Document
 from dasktrain.spec.resolving import resolve_pipeline
-from dasktrain.spec.source import Source
 from dasktrain.spec.validation import validate_plans
 from dasktrain.store.layout import RunFolder
 
@@ -38,7 +38,7 @@ def pipeline(*steps, **keys):
 
 
 def inputs_of(data, code="one"):
-    source = Source("pipeline", data)
+    source = Document("pipeline", data)
     stored = events.PipelineStored(
         time=0.0,
         revision=1,
@@ -70,7 +70,7 @@ class Simulation:
 
     def update(self, data, code="one", **choices):
         folder = RunFolder(Path("run"))
-        stored = admit(self.state(), inputs_of(data, code), Choices(**choices), folder, 0.0)
+        stored = admit(self.state(), inputs_of(data, code), UpdateFlags(**choices), folder, 0.0)
         self.log += [(None, stored)] if stored else []
         return self
 
@@ -89,7 +89,7 @@ class Simulation:
             return emit
 
         for name, plan in run.inputs.plans.items():
-            if not wanted.is_settled(run, plan):
+            if not planning.is_settled(run, plan):
                 decisions = StepDecisions(
                     run, name, emit_in(name), self.objects.get, next(self.clock)
                 )

@@ -1,7 +1,7 @@
 import pytest
 
 from dasktrain.errors import InputError
-from dasktrain.master.forecast import describe_update
+from dasktrain.launch.forecast import describe_update
 from tests.core.simulation import Crash, Simulation, bowl, outcome, pipeline, search
 from tests.core.test_decisions import fails_for, grid
 

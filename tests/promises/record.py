@@ -32,7 +32,7 @@ def record_surface():
 
 def record_runs():
     with contextlib.closing(Project(Path("/srv"))) as project:
-        project.copy("tests/projects/stored")
+        project.copy("tests/sample_projects/stored")
         notes = project.base / "notes"
         run = project.start_run(env={"STORED_HOLD": "1", "STORED_NOTES": str(notes)})
 

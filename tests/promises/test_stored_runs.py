@@ -19,7 +19,7 @@ FINISHED = ["format-1", *(f"format-{version}-finished" for version in VERSIONS)]
 @pytest.fixture
 def stored(project):
     """The project that the runs were recorded with. It notes each epoch that it begins."""
-    project.copy("tests/projects/stored")
+    project.copy("tests/sample_projects/stored")
     project.notes = project.base / "notes"
     project.notes.touch()
     project.env["STORED_NOTES"] = str(project.notes)

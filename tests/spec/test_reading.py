@@ -3,8 +3,8 @@ import json
 import pytest
 
 from dasktrain.errors import InputError
-from dasktrain.master.loading import load
-from dasktrain.master.preparing import prepare
+from dasktrain.launch.loading import load
+from dasktrain.launch.preparing import prepare
 from dasktrain.spec.plain import MAX_BYTES
 from dasktrain.spec.yaml_file import read_file, read_text, to_yaml
 

@@ -6,9 +6,10 @@ from pathlib import Path
 
 import torch
 
+from dasktrain.errors import Pruned
+from dasktrain.project.code import ProjectCode
 from dasktrain.record import Record
-from dasktrain.runner.code import ProjectCode
-from dasktrain.runner.trial import Pruned, TrainerTrial
+from dasktrain.runner.trial import Trial
 from dasktrain.training import entry
 from dasktrain.training.checks import check_desc
 
@@ -19,7 +20,7 @@ class Killed(BaseException):
     pass
 
 
-class LocalTrial(TrainerTrial):
+class LocalTrial(Trial):
     """Commits are written late, as by a slow thread: at the next report, or at the end."""
 
     def __init__(self, root, desc, *, objectives=None, parent=None, seed=7, cache=None, **more):

@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch.nn.utils.rnn import pack_sequence
 
-from dasktrain.training.batches import moved
+from dasktrain.training.data.batches import moved
 from tests.training import project
 from tests.training.project import own
 

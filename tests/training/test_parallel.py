@@ -6,9 +6,8 @@ import psutil
 import pytest
 import torch
 
-from dasktrain.errors import TrialError
-from dasktrain.runner.trial import Pruned
-from dasktrain.training.checkpoint import CHECKPOINT, Snapshot
+from dasktrain.errors import Pruned, TrialError
+from dasktrain.training.checkpoint import CHECKPOINT, SavedState
 from tests.training.project import own
 
 
@@ -55,7 +54,7 @@ def test_resume_is_exact_and_the_pruner_stops_all_processes(trial):
             each.run()
         assert each.committed == 3
     assert resumed.reports == whole.reports[1:]
-    weights = [Snapshot.read(each.folder / CHECKPOINT).weights for each in (resumed, whole)]
+    weights = [SavedState.read(each.folder / CHECKPOINT).weights for each in (resumed, whole)]
     torch.testing.assert_close(*weights, atol=0, rtol=0)
 
 

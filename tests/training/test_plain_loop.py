@@ -7,7 +7,7 @@ import torch
 from torch import nn, optim
 from torch.optim import lr_scheduler as schedule
 
-from dasktrain.training import fused
+from dasktrain.training import quick_adam
 from dasktrain.training.seeds import derive_seed
 from tests.training import project
 from tests.training.project import own
@@ -123,8 +123,8 @@ def other_meaning(*tensors, lr, **more):
 
 @pytest.mark.parametrize("kernel", [None, renamed_arguments, other_meaning])
 def test_a_private_kernel_that_is_missing_or_differs_is_not_used(trial, monkeypatch, kernel):
-    assert fused.quick_step(optim.Adam(start().parameters(), fused=True))
-    monkeypatch.setitem(fused._KERNELS, optim.Adam, "_another_version_")
+    assert quick_adam.quick_step(optim.Adam(start().parameters(), fused=True))
+    monkeypatch.setitem(quick_adam._KERNELS, optim.Adam, "_another_version_")
     if kernel:
         monkeypatch.setattr(torch, "_another_version_", kernel, raising=False)
     assert_same(trial(BASE), by_hand(start(), optim.Adam))

@@ -12,8 +12,7 @@ import torch
 from sklearn import metrics as reference
 from torch import nn
 
-from dasktrain.errors import TrialError
-from dasktrain.runner.trial import Pruned
+from dasktrain.errors import Pruned, TrialError
 from tests.training import project
 from tests.training.project import own
 

@@ -3,7 +3,7 @@ import os
 import pytest
 
 from dasktrain.errors import InputError
-from dasktrain.wire import Offer
+from dasktrain.protocol.wire import Offer
 from dasktrain.worker import devices
 from dasktrain.worker.devices import Cards, make_offer, parse_ids
 from dasktrain.worker.scratch import Scratch

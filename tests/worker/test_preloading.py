@@ -1,7 +1,7 @@
 import pytest
 
-from dasktrain.master.preloading import preload_for
-from dasktrain.wire import Preload
+from dasktrain.protocol.wire import Preload
+from dasktrain.worker.preloading import preload_for
 from tests import steps
 from tests.core.simulation import inputs_of, pipeline, search
 

@@ -11,14 +11,14 @@ import time
 from collections.abc import Iterable
 from typing import Any
 
-from dasktrain.cause import cause
 from dasktrain.core.events import Metrics
 from dasktrain.core.run_state import RunState
 from dasktrain.core.trial_state import TrialState
 from dasktrain.results.report.timeline import timeline
 from dasktrain.search import ranking
 from dasktrain.spec.plan import StepPlan
-from dasktrain.store.records import Describer
+from dasktrain.views.cause import cause
+from dasktrain.views.records import Describer
 
 POINTS_OF_A_CURVE = 250
 CURVE_VALUES_OF_A_STEP = 200_000

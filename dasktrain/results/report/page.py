@@ -9,10 +9,10 @@ import re
 import secrets
 from pathlib import Path
 
+from dasktrain import disk
 from dasktrain.errors import InputError
 from dasktrain.results.report.contents import contents
-from dasktrain.store import durable
-from dasktrain.store.records import Describer
+from dasktrain.views.records import Describer
 
 _HERE = Path(__file__).parent
 _SCRIPTS = ("elements.js", "trials.js", "tables.js", "plots.js", "history.js", "page.js")
@@ -35,13 +35,13 @@ def write_report(describer: Describer) -> Path:
 
     path = describer.folder.html_report
     # The master and any number of `dasktrain report` commands may be writing at once.
-    partial = durable.partial_name(path.with_name(f"{path.name}.{secrets.token_hex(4)}"))
+    partial = disk.partial_name(path.with_name(f"{path.name}.{secrets.token_hex(4)}"))
     try:
         with partial.open("xb") as file:
             file.writelines(pieces)
         partial.replace(path)
     finally:
-        durable.remove(partial)
+        disk.remove(partial)
     return path
 
 

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from dasktrain.core.trial_state import Attempt
-from dasktrain.store.records import Describer
+from dasktrain.views.records import Describer
 
 
 class Bar(NamedTuple):

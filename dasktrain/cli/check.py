@@ -1,0 +1,39 @@
+"""The `check` command."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+from dasktrain.cli.terminal import write_line
+
+if TYPE_CHECKING:
+    from dasktrain.launch.preparing import Candidate
+
+
+def check_pipeline(pipeline: str, overrides: list[str]) -> None:
+    from dasktrain.launch.launch import check
+    from dasktrain.launch.loading import load
+    from dasktrain.views.plans import describe_plans
+
+    candidate = check(load(pipeline, overrides))
+    scripts = list(_job_scripts(candidate))
+    write_line(f"{pipeline} is valid. It would run in {candidate.folder.root}:")
+    for line in describe_plans(candidate.plans):
+        write_line(line)
+    for text in scripts:
+        write_line(text)
+
+
+def _job_scripts(candidate: Candidate) -> Iterator[str]:
+    queues = next(iter(candidate.plans.values())).pipeline.queues
+    if queues is None:
+        return
+    from dasktrain.nodes.queues.script import JobFiles, job_script
+    from dasktrain.nodes.queues.system import checked_system
+
+    system, files = checked_system(queues), JobFiles(candidate.folder, "dasktrain-JOB")
+    project = candidate.source.project
+    for name, partition in queues.resolved().items():
+        yield f"\nThe script that `dasktrain master` submits to {name}:\n"
+        yield job_script(system, partition, files, project=project, wait=queues.wait).rstrip()

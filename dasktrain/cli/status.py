@@ -1,0 +1,98 @@
+"""`status`, `report` and `ls`."""
+
+from __future__ import annotations
+
+import os
+import time
+from collections.abc import Iterator
+from datetime import datetime
+from pathlib import Path
+
+from dasktrain.cli.progress import Progress
+from dasktrain.cli.summary import aligned, pairs, print_summary
+from dasktrain.cli.terminal import write_line
+from dasktrain.errors import InputError
+from dasktrain.results.finding import run_folders
+from dasktrain.results.run import describe
+from dasktrain.store.layout import RunFolder
+from dasktrain.store.lock import live_master
+from dasktrain.store.reading import RunReader
+from dasktrain.views.records import Describer, to_json
+
+_LOOK_SECONDS = 0.25
+
+
+def print_status(path: Path, *, as_json: bool) -> None:
+    describer = describe(RunReader(RunFolder.find(path)))
+    if as_json:
+        write_line(to_json(describer.everything()), is_result=True)
+    else:
+        print_summary(describer)
+
+
+def looks_at(folder: RunFolder) -> Iterator[Describer]:
+    """The run, a few times a second. The last look is the first that finds no master."""
+    reader = RunReader(folder)
+    while live_master(folder) and reader.refresh() is None:  # it is just being made
+        time.sleep(_LOOK_SECONDS)
+    while (describer := describe(reader)).alive:
+        yield describer
+        time.sleep(_LOOK_SECONDS)
+    yield describer
+
+
+def watch_status(path: Path) -> None:
+    progress = Progress(tells_events=True)
+    try:
+        for describer in looks_at(RunFolder.find(path)):
+            if describer.alive:
+                progress.show(describer.folder, describer.run)
+    finally:
+        progress.clear()
+    print_summary(describer)
+
+
+def write_html_report(path: Path) -> None:
+    from dasktrain.results.report import write_report
+
+    folder = RunFolder.find(path)
+    try:
+        written = write_report(describe(RunReader(folder)))
+    except OSError as error:
+        problem = f"{folder.html_report} cannot be written: {error.strerror}"
+        raise InputError(f"{problem}; mend that, or copy the run to a folder of yours") from None
+    write_line(f"Wrote {written}")
+
+
+def list_runs(folder: Path) -> None:
+    rows = [
+        ("RUN", "STATUS", "STARTED", "STEPS", "TRIALS", "BEST"),
+        *map(_row, run_folders(folder)),
+    ]
+    if len(rows) == 1:
+        write_line(f"There are no runs in {folder.resolve()}")
+        return
+    for line in aligned(rows):
+        write_line(line, is_result=True)
+
+
+def _row(folder: RunFolder) -> tuple[str, str, str, str, str, str]:
+    path = os.path.relpath(folder.root)
+    try:
+        describer = describe(RunReader(folder))
+    except InputError as error:
+        return path, "unreadable", "", "", "", str(error)
+    run, plans = describer.run, describer.run.inputs.plans
+    best = ""
+    for name, plan in plans.items():
+        for trial in run.kept(name)[:1] if plan.objectives else ():
+            scores = {metric: trial.performance[metric] for metric in plan.objectives}
+            best = f"{name}: {pairs(scores)}"
+    return (
+        path,
+        describer.status,
+        f"{datetime.fromtimestamp(run.start_time or 0):%Y-%m-%d %H:%M}",
+        f"{sum(map(run.is_finished, plans))}/{len(plans)}",
+        str(sum(len(run.steps[name].trials) for name in plans)),
+        best,
+    )

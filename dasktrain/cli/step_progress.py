@@ -1,0 +1,121 @@
+"""How far a step has come. It is read on the master's event loop, so each trial is judged once."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from dasktrain.core.planning import SMOKE_TRIALS
+from dasktrain.core.run_state import RunState, entry_of
+from dasktrain.core.step_state import StepState
+from dasktrain.core.trial_state import TrialState
+from dasktrain.spec.plan import StepPlan
+from dasktrain.spec.trainer import Trainer
+
+
+@dataclass(frozen=True, kw_only=True)
+class StepProgress:
+    name: str
+    status: str
+    objectives: Mapping[str, str]
+    ended: int = 0
+    failed: int = 0
+    total: int | None = None
+    """Unknown in a search that only a budget or a target ends."""
+    fraction: float = 0.0
+    spent: float = 0.0
+    seconds_left: float | None = None
+    best: TrialState | None = None
+    running: tuple[tuple[TrialState, int | None], ...] = ()
+    """Each with the number of epochs that its desc asks for, if it says."""
+    new_failures: tuple[TrialState, ...] = ()
+    """Since the reading before."""
+
+
+class ProgressMeter:
+    def __init__(self, name: str) -> None:
+        self._name = name
+        self._master: object = None
+        self._version = -1
+        self._epochs: dict[TrialState, int | None] = {}
+        self._forget()
+
+    def _forget(self) -> None:
+        self._ended: set[int] = set()
+        self._failed = self._reused = self._longest = 0
+        self._best: tuple[float, int] | None = None
+
+    def read(self, run: RunState, now: float) -> StepProgress:
+        plan, step = run.inputs.plans[self._name], run.steps[self._name]
+        if not run.is_current(self._name):
+            return StepProgress(name=self._name, status="unstarted", objectives=plan.objectives)
+        failures = self._catch_up(run, plan, step)
+        self._epochs = {
+            trial: self._epochs[trial] if trial in self._epochs else _epochs_of(plan, trial)
+            for _, trial in sorted(step.running.items())
+        }
+        total = _total(run, plan, step)
+        spent = step.elapsed(now) if step.status == "running" else step.spent
+        done = len(self._ended) + sum(map(self._share_done, self._epochs))
+        fraction, left = (done / total if total else 0.0), None
+        if total and done > self._reused:
+            left = spent / (done - self._reused) * (total - done)
+        if budget := plan.step.time_budget:
+            fraction = max(fraction, spent / budget)
+            left = min(budget - spent, budget if left is None else left)
+        best = self._best[1] if self._best else None
+        if step.status == "finished":
+            fraction, best = 1.0, step.kept[0] if step.kept and plan.objectives else None
+        return StepProgress(
+            name=self._name,
+            status=step.status,
+            objectives=plan.objectives,
+            ended=len(self._ended),
+            failed=self._failed,
+            total=total,
+            fraction=min(fraction, 1.0),
+            spent=spent,
+            seconds_left=left if left and left > 0 and step.status == "running" else None,
+            best=None if best is None else step.trials[best],
+            running=tuple(self._epochs.items()),
+            new_failures=failures,
+        )
+
+    def _catch_up(self, run: RunState, plan: StepPlan, step: StepState) -> tuple[TrialState, ...]:
+        if (step.version, run.master) == (self._version, self._master):
+            return ()
+        ended = step.trials.keys() - step.waiting.keys() - step.running.keys()
+        # Failed trials are tried again by a new master, and any may be retrained for its weights.
+        anew = run.master != self._master or not self._ended <= ended
+        if anew:
+            self._forget()
+        fresh = [step.trials[number] for number in sorted(ended - self._ended)]
+        self._ended, self._version, self._master = ended, step.version, run.master
+        for trial in fresh:
+            self._failed += trial.status == "error"
+            self._reused += trial.reused_from is not None
+            self._longest = max(self._longest, trial.epoch if trial.status == "finished" else 0)
+            if plan.objectives and (entry := entry_of(plan, trial)):
+                rank = (entry.costs[0], trial.number)
+                self._best = min(self._best or rank, rank)
+        return () if anew else tuple(trial for trial in fresh if trial.status == "error")
+
+    def _share_done(self, trial: TrialState) -> float:
+        """A function is taken to need as many epochs as the longest that has finished."""
+        epochs = self._epochs[trial] or self._longest
+        return min(trial.epoch / epochs, 0.99) if epochs else 0.0
+
+
+def _total(run: RunState, plan: StepPlan, step: StepState) -> int | None:
+    if plan.step.type != "search" or step.status == "finished":
+        return len(step.trials)
+    if run.inputs.stored.smoke:
+        return min(plan.trials or SMOKE_TRIALS, SMOKE_TRIALS)
+    return plan.trials
+
+
+def _epochs_of(plan: StepPlan, trial: TrialState) -> int | None:
+    if "trainer" not in trial.plan.desc or plan.step.type == "evaluate":
+        return None
+    stages = Trainer.model_validate(trial.plan.desc["trainer"]).by_stage()
+    return sum(stage.epochs for stage in stages)

@@ -1,0 +1,54 @@
+"""`stop`."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+import time
+from pathlib import Path
+
+from dasktrain.cli.terminal import write_line
+from dasktrain.errors import InputError, RunFailed
+from dasktrain.protocol import wire
+from dasktrain.protocol.join_file import JoinFile
+from dasktrain.store.layout import RunFolder
+from dasktrain.store.lock import live_master
+
+_PATIENCE_SECONDS = 30
+
+
+def stop_run(path: Path) -> None:
+    folder = RunFolder.find(path)
+    # The lock comes first: the join file of a copy leads to the original's master.
+    holder = live_master(folder)
+    if holder is None:
+        write_line(f"{folder.root} has no master; there is nothing to stop")
+        return
+    deadline, problem = time.monotonic() + _PATIENCE_SECONDS, None
+    asked = False
+    while live_master(folder):
+        if time.monotonic() > deadline:
+            if asked:
+                write_line(f"Its trials are stopped. The master ({holder}) is still closing")
+                return
+            raise RunFailed(f"the master ({holder}) does not answer: {problem}; send it SIGTERM")
+        if not asked:
+            try:
+                asked = asyncio.run(_ask(JoinFile.read(folder.join)))
+            except (OSError, InputError) as error:  # it may be just starting
+                problem = error
+        time.sleep(0.1)
+    write_line(f"Stopped. `dasktrain resume {path}` continues")
+
+
+async def _ask(join: JoinFile) -> bool:
+    from dasktrain.protocol.link import route_dask_logs
+    from dasktrain.worker.node import greet_any
+
+    route_dask_logs(logging.NullHandler())
+    link = await greet_any([join.address, *join.other_addresses], join)
+    try:
+        await link.call(wire.Stop())
+    finally:
+        link.close()
+    return True

@@ -1,0 +1,75 @@
+"""`worker`."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import logging
+import os
+import signal
+from datetime import datetime
+from pathlib import Path
+
+from dask.utils import parse_bytes
+
+from dasktrain.cli.terminal import write_line
+from dasktrain.errors import InputError, Interrupted
+from dasktrain.protocol.join_file import JoinFile, join_address, split_address
+from dasktrain.protocol.link import route_dask_logs
+from dasktrain.worker.devices import make_offer, parse_ids
+from dasktrain.worker.node import Node
+from dasktrain.worker.runners import Runners
+from dasktrain.worker.scratch import Scratch
+
+
+def serve_node(
+    join_file: Path,
+    *,
+    cpus: int | None,
+    gpu_ids: str | None,
+    scratch: Path | None,
+    cache_size: str,
+    wait: float,
+    address: str | None,
+    job: str | None = None,
+) -> None:
+    offer = make_offer(cpus, None if gpu_ids is None else parse_ids(gpu_ids), job)
+    try:
+        cache_bytes = parse_bytes(cache_size)
+    except ValueError:
+        raise InputError(f"--cache-size {cache_size}: write a size such as 500MB or 20GB") from None
+    address = address and join_address(*split_address(address))
+    with (
+        contextlib.closing(Scratch(scratch, cache_bytes)) as space,
+        contextlib.closing(Runners(space)) as runners,
+    ):
+        # What Dask says when a master goes away reads like a crash, and is none.
+        route_dask_logs(logging.FileHandler(space.root / "dask.log", delay=True))
+        node = Node(
+            offer=offer,
+            scratch=space,
+            runners=runners,
+            read_join=lambda: JoinFile.read(join_file),
+            patience=wait,
+            address=address,
+            say=lambda text: write_line(f"{datetime.now():%H:%M:%S} {text}"),
+        )
+        asyncio.run(_until_signal(node))
+
+
+async def _until_signal(node: Node) -> None:
+    serving = asyncio.create_task(node.serve())
+    received: list[signal.Signals] = []
+
+    def on_signal(number: signal.Signals) -> None:
+        if received:  # the keepers end the trials, and the master finds out by itself
+            os._exit(128 + number)
+        serving.cancel()
+        received.append(number)
+
+    for number in (signal.SIGINT, signal.SIGTERM):
+        asyncio.get_running_loop().add_signal_handler(number, on_signal, number)
+    await asyncio.wait([serving])
+    if received:
+        raise Interrupted(received[0].name, 128 + received[0])
+    serving.result()

@@ -1,0 +1,143 @@
+"""Whether a pipeline may go on in a folder, and what that does to the results there."""
+
+from __future__ import annotations
+
+import dataclasses
+import shlex
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+from dasktrain import disk
+from dasktrain.core.events import PipelineStored
+from dasktrain.core.run_state import Inputs, RunState
+from dasktrain.errors import InputError
+from dasktrain.launch.preparing import named_paths
+from dasktrain.launch.request import UpdateFlags
+from dasktrain.project import data_files
+from dasktrain.spec.changes import changes
+from dasktrain.spec.settings import suggest
+from dasktrain.store.layout import RunFolder
+
+_SHOWN = 20
+
+
+def refuse_foreign(folder: RunFolder) -> None:
+    root = folder.root
+    if root.exists() and not root.is_dir():
+        raise InputError(f"{root} is a file; give --out a new or an empty folder")
+    # A master that was killed in its first moment leaves only these.
+    first = (folder.lock, folder.master_note, folder.reports)
+    ours = {*first, *map(disk.partial_name, first), root / "lost+found"}
+    if root.is_dir() and not folder.reports.exists():
+        for other in sorted(set(root.iterdir()) - ours):
+            raise InputError(
+                f"{root} holds something else than a run (such as {other.name}); "
+                "give --out a new or an empty folder"
+            )
+
+
+def as_stored(run: RunState, project: Path | None, folder: RunFolder) -> Inputs:
+    """The run's own inputs, with its data files as they are now."""
+    stored = run.inputs.stored
+    home = project.expanduser().resolve() if project else Path(stored.project)
+    if not home.is_dir():
+        raise InputError(f"the project folder {home} is not there; say where it is with --project")
+    if not folder.snapshot(stored.snapshot).is_dir():
+        raise InputError(f"{folder.snapshot(stored.snapshot)} is missing; restore it from a backup")
+    names = (
+        name
+        for _, named in named_paths(run.inputs.plans)
+        for name in data_files.expand(home, named)
+    )
+    files = {name: data_files.stamp(home, name, stored.files) for name in names}
+    return Inputs(dataclasses.replace(stored, project=str(home), files=files))
+
+
+def admit(
+    run: RunState | None, new: Inputs, flags: UpdateFlags, folder: RunFolder, now: float
+) -> PipelineStored | None:
+    """The event that makes `new` the run's inputs, unless it has them already."""
+    names = list(new.plans)
+    if flags.redo is not None and flags.redo not in names:
+        raise InputError(f'--redo: there is no step "{flags.redo}"; {suggest(flags.redo, names)}')
+    plain = dataclasses.replace(new.stored, time=now, redo=[], restart=False, retry_failed=False)
+    if run is None:
+        return plain
+    old = run.inputs
+    settings = [*changes(old.plans, new.plans), *_folder_changes(old, new)]
+    content = content_changes(old, new)
+    if (settings or content) and not run.holds_results:
+        return dataclasses.replace(plain, revision=run.revision + 1, restart=True)
+    redoes = flags.redo is not None
+    if (settings and not (flags.update or redoes)) or (
+        content and not (flags.keep_results or redoes)
+    ):
+        same_data = _hashes(old.stored) == _hashes(new.stored)
+        raise InputError(_refusal(folder, settings, content, names[0], same_data))
+    if settings or content or redoes or flags.retry_failed:
+        return dataclasses.replace(
+            plain,
+            revision=run.revision + 1,
+            redo=names[names.index(flags.redo) :] if flags.redo is not None else [],
+            retry_failed=flags.retry_failed,
+        )
+    same = all(
+        getattr(old.stored, part) == getattr(new.stored, part)
+        for part in ("pipeline", "project", "snapshot", "files", "folders")
+    )
+    return None if same else dataclasses.replace(plain, revision=run.revision)
+
+
+def _folder_changes(old: Inputs, new: Inputs) -> Iterator[str]:
+    for name in old.plans.keys() & new.plans.keys():
+        before, after = (
+            {model.name: (model.desc, model.content) for model in inputs.plans[name].folder}
+            for inputs in (old, new)
+        )
+        yield from (f"steps.{name}.models_folder: {line}" for line in _differences(before, after))
+
+
+def content_changes(old: Inputs, new: Inputs) -> list[str]:
+    """How the code and the named data files differ."""
+    return list(_differences(*(i.stored.sources | _hashes(i.stored) for i in (old, new))))
+
+
+def _hashes(stored: PipelineStored) -> dict[str, str]:
+    return {name: stamp[2] for name, stamp in stored.files.items()}
+
+
+def _differences(before: Mapping[str, object], after: Mapping[str, object]) -> Iterator[str]:
+    for name in sorted(before.keys() | after.keys()):
+        if before.get(name) != after.get(name):
+            how = "is new" if name not in before else "has changed" if name in after else "is gone"
+            yield f"{name} {how}"
+
+
+def _refusal(
+    folder: RunFolder, settings: list[str], content: list[str], first: str, same_data: bool
+) -> str:
+    found = settings + content
+    more = [f"and {len(found) - _SHOWN} more"] if len(found) > _SHOWN else []
+    ways = {f"dasktrain resume {shlex.quote(str(folder.root))}": "go on as the run was started"}
+    if not same_data:  # a run keeps its code, but not its data
+        ways = {"put the data files back as they were": "and give the same command again"}
+    if content:
+        ways["--update --keep-results" if settings else "--keep-results"] = (
+            "keep finished trials, though other code or data made them"
+        )
+        ways[f"--redo {shlex.quote(first)}"] = "do that step and the later ones again"
+    else:
+        ways["--update"] = "keep the trials that still apply, and run the rest"
+    if any(line.endswith(".py is new") for line in content):
+        ways["list the new file in .gitignore"] = (
+            "if trials do not use it, as with a script that plots"
+        )
+    ways["--out FOLDER"] = "start a new run"
+    return "\n".join(
+        [
+            f"{folder.root} holds results of a run that differs from this one:",
+            *(f"  {line}" for line in (*found[:_SHOWN], *more)),
+            "Nothing was changed. The ways on:",
+            *(f"  {way}\n      {what}" for way, what in ways.items()),
+        ]
+    )

@@ -1,0 +1,80 @@
+"""Trying a pipeline's imports and arguments in a runner, before the run folder is made."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from dasktrain.launch.preparing import Candidate
+from dasktrain.project.code import ProjectCode
+from dasktrain.protocol.runner_messages import CheckAlgorithm, CheckDesc, ListStrays, RunnerSetup
+from dasktrain.spec.plan import StepPlan
+from dasktrain.spec.settings import KeyPath
+from dasktrain.spec.validation import blame
+from dasktrain.worker.preloading import preload_for
+from dasktrain.worker.runners import Runner, RunnerDied, Runners
+from dasktrain.worker.scratch import Scratch
+
+
+class CodeCheck:
+    """`begin` returns at once, so that the caller can do other work while the runner imports."""
+
+    def __init__(self, candidate: Candidate, scratch: Scratch, runners: Runners) -> None:
+        self._candidate = candidate
+        self._scratch = scratch
+        self._runners = runners
+        self._runner: Runner | None = None
+
+    async def begin(self, cards: tuple[str, ...]) -> None:
+        """It sees one of `cards` if a trial might, as a module may need a GPU to be imported."""
+        snapshot = self._scratch.new_path("checked")
+        self._candidate.snapshot.write(snapshot, sync=False)
+        plans = list(self._candidate.plans.values())
+        preload = min(preload_for(plan, self._candidate.snapshot.sources.get) for plan in plans)
+        cpus = plans[0].step.resources.cpus  # so that the first step can use the same spawner
+        devices = cards[:1] if any(plan.step.resources.gpus != 0 for plan in plans) else ()
+        setup = RunnerSetup(ProjectCode(snapshot, self._candidate.source.project), cpus, devices)
+        self._runner = await self._runners.start(setup, preload=preload)
+        for order, _, _ in self._orders():
+            self._runner.send(order)
+
+    async def finish(self) -> list[str]:
+        """Returns the project's imported files that the snapshot lacks. Raises `InputError`."""
+        assert self._runner is not None
+        try:
+            for _, plan, position in self._orders():
+                try:
+                    found = await self._runner.receive()
+                except RunnerDied as died:
+                    said = self._runner.read_log().decode(errors="replace")[-3000:]
+                    found = "type", f"while this step's code was imported, {died}\n{said}".rstrip()
+                if found:
+                    raise self._candidate.source.document.error(
+                        _path(plan, position, found[0]), found[1]
+                    )
+            return list(await self._runner.ask(ListStrays()))
+        finally:
+            await self._runner.close()
+
+    def _orders(self) -> Iterator[tuple[object, StepPlan, int | None]]:
+        for plan in self._candidate.plans.values():
+            for position, example in enumerate(plan.examples):
+                evaluates = plan.step.type == "evaluate"
+                yield (
+                    CheckDesc(example.desc, evaluates, plan.objectives),
+                    plan,
+                    position,
+                )
+            for key, component in (("sampler", plan.step.sampler), ("pruner", plan.step.pruner)):
+                if component and not component.is_builtin:
+                    yield (
+                        CheckAlgorithm(key, component.type, component.arguments),
+                        plan,
+                        None,
+                    )
+
+
+def _path(plan: StepPlan, example: int | None, key: str) -> KeyPath:
+    here = ("steps", plan.pipeline.steps.index(plan.step))
+    if key == "type":
+        return here
+    return (*here, key) if example is None else blame(plan, plan.examples[example], key)

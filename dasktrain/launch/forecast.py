@@ -1,0 +1,50 @@
+"""What an update is going to keep, set aside and run, in words."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from dasktrain.core import planning
+from dasktrain.core.run_state import RunState, best_of
+from dasktrain.core.trial_state import TrialState
+from dasktrain.views.plans import count
+
+
+def describe_update(run: RunState) -> Iterator[str]:
+    """For a run whose new pipeline is stored, and whose steps have yet to catch up."""
+    foreseen: dict[str, list[TrialState]] = {}
+    for name, plan in run.inputs.plans.items():
+        step = run.steps[name]
+        everything = step.trials | step.set_aside
+        redone = run.redone.get(name, 0) > step.revision
+        if not everything or redone:
+            aside = f"sets aside {count(len(step.trials), 'trial')}, and " if everything else ""
+            yield f"  {name}: {aside}runs from the start"
+            continue
+        if plan.source and plan.source.name not in foreseen:
+            yield f"  {name}: keeps the trials whose parent {plan.source.name} still keeps"
+            continue
+        parents = planning.parents_of(run, plan, foreseen[plan.source.name] if plan.source else ())
+        opened = planning.opening(run, plan, parents, 0.0)
+        gone = set(opened.set_aside)
+        staying = [trial for number, trial in everything.items() if number not in gone]
+        done = [trial for trial in staying if trial.has_ended and trial.number not in opened.again]
+        total = (
+            plan.trials
+            if plan.step.type == "search"
+            else len(planning.children(run, plan, parents))
+        )
+        more = "more" if total is None else count(total - len(done), "trial")
+        if total != len(done) and (plan.step.time_budget or plan.step.target is not None):
+            more += " if its budget and target leave room"
+        leaving = len(gone & step.trials.keys())
+        line = f"  {name}: keeps {count(len(done), 'trial')}, sets aside {leaving}, runs {more}"
+        if total == len(done):
+            kept = best_of(plan, done)
+            if lacking := sum(trial.weights_dropped for trial in kept):
+                line += f", retrains {lacking} whose weights had been removed"
+            elif kept:
+                foreseen[name] = kept
+            if plan.step.type == "search" and plan.sampler.type != "grid":
+                line += " (to try new points, raise trials)"
+        yield line

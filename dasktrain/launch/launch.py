@@ -1,0 +1,247 @@
+"""From a request to a master at work. Until the run folder is opened, nothing is changed."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import dataclasses
+import gc
+import importlib.util
+import shlex
+import signal
+import time
+from collections.abc import Iterator
+
+from dasktrain.core.run_state import Inputs, RunState
+from dasktrain.errors import InputError, Interrupted, RunFailed
+from dasktrain.launch import admission, forecast
+from dasktrain.launch.checking import CodeCheck
+from dasktrain.launch.preparing import Candidate, prepare
+from dasktrain.launch.request import PipelineSource, Request
+from dasktrain.master.config import MasterConfig, Observer, Options
+from dasktrain.master.ledger import Ledger
+from dasktrain.nodes import credentials
+from dasktrain.project.snapshot import source_reader
+from dasktrain.protocol.join_file import join_address, split_address
+from dasktrain.protocol.wire import Preload
+from dasktrain.store import deliveries
+from dasktrain.store.journal import JournalWriter
+from dasktrain.store.layout import RunFolder
+from dasktrain.store.lock import RunLock
+from dasktrain.store.reading import RunReader
+from dasktrain.worker.devices import make_offer, offered_gpus
+from dasktrain.worker.preloading import preload_for
+from dasktrain.worker.runners import Runners
+from dasktrain.worker.scratch import Scratch
+
+
+@contextlib.contextmanager
+def _workbench() -> Iterator[tuple[Scratch, Runners]]:
+    with contextlib.closing(Scratch()) as scratch, contextlib.closing(Runners(scratch)) as runners:
+        yield scratch, runners
+
+
+def check(source: PipelineSource) -> Candidate:
+    """Every check that a run begins with. Raises `InputError`."""
+
+    async def in_runner() -> None:
+        with _workbench() as (scratch, runners):
+            code_check = CodeCheck(candidate, scratch, runners)
+            await code_check.begin(offered_gpus(None))
+            await code_check.finish()
+
+    candidate = prepare(source, None)
+    candidate.inputs({})
+    asyncio.run(in_runner())
+    return candidate
+
+
+def launch(request: Request, observer: Observer) -> RunFolder:
+    """Run a master in this process, to the end. Raises a `DasktrainError` unless it finishes."""
+    gc.disable()  # until all is imported and read
+    with _workbench() as (scratch, runners):
+        return asyncio.run(_Launch(request, observer, scratch, runners).go())
+
+
+class _Launch:
+    def __init__(
+        self, request: Request, observer: Observer, scratch: Scratch, runners: Runners
+    ) -> None:
+        self._request, self._observer = request, observer
+        self._scratch, self._runners = scratch, runners
+        self._ledger: Ledger | None = None
+        self._interrupted: Interrupted | None = None
+
+    async def go(self) -> RunFolder:
+        out = self._request.out
+        if self._request.smoke:
+            out = self._scratch.new_path("smoke") / "run"
+        candidate = prepare(self._request.source, out) if self._request.source else None
+        folder = candidate.folder if candidate else RunFolder.find(out or "")
+        try:
+            with contextlib.ExitStack() as stack:
+                await self._run(candidate, folder, stack)
+        except asyncio.CancelledError:
+            if self._interrupted is None:
+                raise
+            raise self._interrupted from None
+        except OSError as error:
+            problem = f"{error.filename or folder.root}: {error.strerror or error}"
+            if self._ledger is None and not folder.reports.exists():
+                raise InputError(problem) from None
+            again = f"dasktrain resume {shlex.quote(str(folder.root))}"
+            raise RunFailed(f"{problem}. Nothing is lost: mend that, then run `{again}`") from None
+        return folder
+
+    def _catch_signals(self) -> None:
+        """Not sooner: the loop cannot answer a signal while files are being hashed."""
+        task = asyncio.current_task()
+        assert task is not None
+        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+            if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup
+                asyncio.get_running_loop().add_signal_handler(number, self._on_signal, number, task)
+
+    def _on_signal(self, number: signal.Signals, task: asyncio.Task[RunFolder]) -> None:
+        self._interrupted = Interrupted(number.name, 130 if number == signal.SIGINT else 143)
+        if (
+            self._ledger
+            and self._ledger.run.status == "running"
+            and not self._ledger.failure.done()
+        ):
+            self._ledger.fail(self._interrupted)
+        else:
+            task.cancel()
+
+    async def _run(
+        self, candidate: Candidate | None, folder: RunFolder, stack: contextlib.ExitStack
+    ) -> None:
+        admission.refuse_foreign(folder)
+        reader, lock = RunReader(folder), None
+        if folder.reports.exists():
+            reader.refresh()  # a damaged or foreign folder is refused before it is locked
+            lock = _locked(folder, stack)
+        run = reader.refresh()
+        if candidate:
+            known = run.inputs.stored.files if run else {}
+            inputs = candidate.inputs(known, smoke=self._request.smoke)
+        else:
+            inputs = admission.as_stored(reader.read(), self._request.project, folder)
+        stored = admission.admit(run, inputs, self._request.flags, folder, time.time())
+        is_copy = not (run and run.master) or run.master.home != folder.root.stat().st_ino
+        options = self._options(run, is_copy)
+
+        cards = offered_gpus(options.gpu_ids) if options.runs_trials else ()
+        earlier = run if run and (stored is None or stored.revision == run.revision) else None
+        to_do = {
+            plan: earlier.steps[name].gpus if earlier else None
+            for name, plan in inputs.plans.items()
+            if not (earlier and earlier.is_finished(name))
+        }
+
+        self._catch_signals()
+        code_check = None
+        if candidate and stored:
+            code_check = CodeCheck(candidate, self._scratch, self._runners)
+            await code_check.begin(cards)
+        elif options.runs_trials and to_do:
+            plan = next(iter(to_do))
+            preload = preload_for(plan, source_reader(folder.snapshot(inputs.stored.snapshot)))
+            on_gpus = cards and plan.step.resources.gpus != 0
+            self._runners.warm_up(plan.step.resources.cpus, Preload.NOTHING if on_gpus else preload)
+        # Dask takes a while to import, and meanwhile the runner imports the user's code.
+        from dasktrain.master.serving import Master
+        from dasktrain.nodes.providers import refuse_unservable
+
+        offer = make_offer(options.cpus, options.gpu_ids) if options.runs_trials else None
+        join = credentials.credentials(folder, is_copy=is_copy)
+        # What is loaded by now stays, so no collection need look at it, not even that at exit.
+        gc.freeze()
+        gc.enable()
+        strays = await code_check.finish() if code_check else []
+        refuse_unservable(to_do, offer, alone=options.mode == "run")
+
+        if lock is None:
+            folder.root.mkdir(parents=True, exist_ok=True)
+            lock = _locked(folder, stack)
+            if folder.reports.exists():
+                raise InputError(f"another master has just made a run in {folder.root}; try again")
+        journal = JournalWriter(folder.reports, "run", reader.run_journal.offset)
+        if run:
+            deliveries.recover(folder, run)
+        if candidate and not folder.snapshot(candidate.snapshot.name).exists():
+            candidate.snapshot.write(folder.snapshot(candidate.snapshot.name), sync=True)
+        before = run.inputs if run else None
+        if stored:
+            journal.append(stored)
+            journal.sync()
+        ledger = self._ledger = stack.enter_context(
+            contextlib.closing(Ledger(reader, journal, self._observer.say))
+        )
+        self._introduce(ledger, before)
+        if untracked := [name for name in strays if name not in inputs.stored.files]:
+            ledger.say(
+                f"the snapshot leaves out {', '.join(untracked[:3])}, which the code imports: "
+                "edits there go unnoticed, and other nodes lack it. To mend that, list it in files"
+            )
+        config = MasterConfig(
+            options=options,
+            offer=offer,
+            join=join,
+            lock=lock,
+            scratch=self._scratch,
+            runners=self._runners,
+            observer=self._observer,
+        )
+        try:
+            await Master(ledger, config).serve()
+        finally:
+            self._observer.close(folder, ledger.run)
+
+    def _introduce(self, ledger: Ledger, before: Inputs | None) -> None:
+        run = ledger.run
+        name, where = run.inputs.pipeline.name, ledger.folder.root
+        if self._request.smoke:
+            ledger.say(f"Smoke test of {name}: a trial or two of each step, in a temporary folder")
+        elif before is None or run.restarted > before.stored.revision:
+            ledger.say(f"Starting {name} in {where}")
+        elif before.stored.revision == run.revision:
+            ledger.say(f"Continuing {name} in {where}")
+        else:
+            ledger.say("\n".join([f"Updating {name} in {where}", *forecast.describe_update(run)]))
+            changed = admission.content_changes(before, run.inputs)
+            kept = [step for step in run.inputs.plans if run.redone.get(step) != run.revision]
+            if changed and kept:
+                ledger.say(
+                    f"Note: {', '.join(changed[:3])}. What is kept of {', '.join(kept)} was made "
+                    "before that, and later steps load its weights with the code as it is now"
+                )
+
+    def _options(self, run: RunState | None, is_copy: bool) -> Options:
+        """Those given, over those that the run remembers."""
+        given = self._request.options
+        remembered = Options(**run.master.options) if run and run.master else Options()
+        options = dataclasses.replace(given, listen=given.listen or remembered.listen)
+        if self._request.source is None:
+            stated = {key: value for key, value in vars(given).items() if value is not None}
+            stated["mode"] = "master" if given.listen else remembered.mode
+            options = dataclasses.replace(remembered, **stated)
+        if given.listen and (error := credentials.listen_error(given.listen)):
+            raise InputError(f"--listen {given.listen}: {error.strerror}; choose another address")
+        if (
+            options.listen
+            and not given.listen
+            and (is_copy or credentials.listen_error(options.listen))
+        ):
+            any_port = join_address(split_address(options.listen)[0], 0)
+            options = dataclasses.replace(
+                options, listen=None if credentials.listen_error(any_port) else any_port
+            )
+        if options.dashboard is not None and importlib.util.find_spec("bokeh") is None:
+            raise InputError("--dashboard needs Bokeh; run `pip install bokeh`")
+        return options
+
+
+def _locked(folder: RunFolder, stack: contextlib.ExitStack) -> RunLock:
+    lock = RunLock(folder)
+    stack.callback(lock.release)
+    return lock

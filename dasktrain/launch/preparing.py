@@ -1,0 +1,118 @@
+"""All that can be found out about a pipeline before anything is written."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from dasktrain.core.events import PipelineStored
+from dasktrain.core.run_state import Inputs
+from dasktrain.errors import InputError
+from dasktrain.launch.request import PipelineSource
+from dasktrain.project import data_files
+from dasktrain.project.snapshot import Snapshot
+from dasktrain.spec.data import data_paths
+from dasktrain.spec.pipeline import PipelineSpec
+from dasktrain.spec.plan import RUN_FOLDER, FolderModel, StepPlan, plan_steps, source_name
+from dasktrain.spec.resolving import resolve_pipeline
+from dasktrain.spec.settings import KeyPath, suggest
+from dasktrain.spec.validation import blame, validate_plans
+from dasktrain.store.layout import RunFolder
+from dasktrain.store.models_folder import read_models
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """A valid pipeline with its code, and the folder that it is to run in."""
+
+    source: PipelineSource
+    data: dict[str, Any]
+    folder: RunFolder
+    plans: dict[str, StepPlan]
+    snapshot: Snapshot
+
+    def inputs(self, known: Mapping[str, data_files.Stamp], *, smoke: bool = False) -> Inputs:
+        """What a run would store. It hashes the named files, but for the `known` ones."""
+        files = {}
+        for path, named in named_paths(self.plans):
+            try:
+                for name in data_files.expand(self.source.project, named):
+                    files[name] = data_files.stamp(self.source.project, name, known)
+            except InputError as error:
+                raise self.source.document.error(path, str(error)) from None
+        stored = PipelineStored(
+            time=0.0,
+            revision=1,
+            pipeline=self.data,
+            project=str(self.source.project),
+            snapshot=self.snapshot.name,
+            sources=self.snapshot.hashes,
+            files=files,
+            folders={
+                name: [dataclasses.asdict(model) for model in plan.folder]
+                for name, plan in self.plans.items()
+                if plan.folder
+            },
+            smoke=smoke,
+        )
+        return Inputs(stored)
+
+
+def named_paths(plans: Mapping[str, StepPlan]) -> Iterator[tuple[KeyPath, str]]:
+    """The data that a pipeline names, under `files` or in a built-in data type, and where."""
+    for position, named in enumerate(next(iter(plans.values())).pipeline.files):
+        yield ("files", position), named
+    seen = set()
+    for plan in plans.values():
+        for example in plan.examples:
+            for key, named in data_paths(example.desc["data"]) if "data" in example.desc else ():
+                if named not in seen:
+                    seen.add(named)
+                    yield blame(plan, example, key), named
+
+
+def prepare(source: PipelineSource, out: Path | None) -> Candidate:
+    document, project = source.document, source.project
+    data = resolve_pipeline(document, source.default_name)
+    pipeline = PipelineSpec.model_validate(data)
+    folder = RunFolder((out or project / "runs" / pipeline.name).expanduser().resolve())
+    folders: dict[str, list[FolderModel]] = {}
+    for position, step in enumerate(pipeline.steps):
+        if step.models_folder and source_name(pipeline, position) is None:
+            try:
+                path = folder.locate(step.models_folder, project)
+                if path.is_relative_to(folder.output):
+                    raise InputError(_own_output(pipeline, position))
+                folders[step.name] = read_models(path, project)
+            except InputError as error:
+                raise document.error(("steps", position, "models_folder"), str(error)) from None
+    plans = plan_steps(pipeline, folders)
+    validate_plans(plans, document)
+    if pipeline.backup:
+        _check_backup(source, pipeline.backup, folder)
+    script = source.script
+    if script and f'"{script.stem}:' in str(data).replace("'", '"'):
+        script = None  # it is imported by name, like any other module
+    return Candidate(source, data, folder, plans, Snapshot.take(project, source.objects, script))
+
+
+def _own_output(pipeline: PipelineSpec, position: int) -> str:
+    if pipeline.steps[position].type == "search":
+        return "a search takes its descs from before the run; name a folder outside it"
+    earlier = [f"{RUN_FOLDER}/output/{step.name}" for step in pipeline.steps[:position]]
+    written = pipeline.steps[position].models_folder
+    return f'"{written}" is not the folder of an earlier step; {suggest(written, earlier)}'
+
+
+def _check_backup(source: PipelineSource, url: str, folder: RunFolder) -> None:
+    from dasktrain.store.backup import open_target
+
+    try:
+        filesystem, path = open_target(url, source.project)
+        if "file" in filesystem.protocol and Path(path).resolve().is_relative_to(folder.root):
+            raise InputError("lies in the run folder itself; name a place outside it")
+    except InputError as error:
+        raise source.document.error(("backup",), str(error)) from None

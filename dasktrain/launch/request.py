@@ -1,0 +1,44 @@
+"""What a master is asked to do, whether from the command line or from Python."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from dasktrain.master.config import Options
+from dasktrain.spec.document import Document
+
+
+@dataclass(frozen=True, kw_only=True)
+class PipelineSource:
+    """A pipeline as its user wrote it, and what belongs to it."""
+
+    document: Document
+    project: Path
+    default_name: str
+    objects: Mapping[str, bytes] = field(default_factory=dict)
+    script: Path | None = None
+    """The script that built the pipeline. What it defines travels in `objects`."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class UpdateFlags:
+    """What the user allows, or asks, to be done to the results that a run already has."""
+
+    update: bool = False
+    keep_results: bool = False
+    redo: str | None = None
+    retry_failed: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class Request:
+    source: PipelineSource | None
+    """`None` resumes the run in `out`."""
+    out: Path | None = None
+    project: Path | None = None
+    """For resuming: where the project has moved to."""
+    options: Options = field(default_factory=Options)
+    flags: UpdateFlags = field(default_factory=UpdateFlags)
+    smoke: bool = False

@@ -1,0 +1,68 @@
+"""The files that nodes may fetch. A node names one by its hash, never by a path."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable
+from functools import cached_property
+from pathlib import Path
+
+from dasktrain.core.run_state import Inputs
+from dasktrain.disk import sha256_of, walk
+from dasktrain.project.code import OBJECTS
+from dasktrain.protocol import wire
+from dasktrain.protocol.link import python_version
+from dasktrain.store.layout import RunFolder
+
+
+class FileServer:
+    """Its methods read the disk, so they belong in a thread."""
+
+    def __init__(self, folder: RunFolder, inputs: Inputs) -> None:
+        self._snapshot = folder.snapshot(inputs.stored.snapshot)
+        self._stored = inputs.stored
+        self._known: dict[Path, tuple[tuple[int, int], str]] = {}
+        self._paths: dict[str, set[Path]] = {}
+
+    @cached_property
+    def bundle(self) -> wire.Bundle:
+        project = Path(self._stored.project)
+        data = []
+        for name, (size, mtime_ns, sha256) in self._stored.files.items():
+            self._add(project / name, (size, mtime_ns), sha256)
+            data.append(wire.FileRef(name, size, sha256, mtime_ns))
+        code = self.offer(self._snapshot, [name for name, _ in walk(self._snapshot)])
+        python = python_version() if (self._snapshot / OBJECTS).exists() else None
+        return wire.Bundle(str(project), project.stat().st_ino, code, tuple(data), python)
+
+    def offer(self, folder: Path, names: Iterable[str]) -> tuple[wire.FileRef, ...]:
+        offered = []
+        for name in names:
+            path = folder / name
+            stamp = _stamp(path.stat())
+            if path not in self._known or self._known[path][0] != stamp:
+                self._add(path, stamp, sha256_of(path))
+            offered.append(wire.FileRef(name, stamp[0], self._known[path][1]))
+        return tuple(offered)
+
+    def _add(self, path: Path, stamp: tuple[int, int], sha256: str) -> None:
+        self._known[path] = (stamp, sha256)
+        self._paths.setdefault(sha256, set()).add(path)
+
+    def chunk(self, call: wire.GetChunk) -> bytes:
+        """A file that was touched may still have that content. The node's own check decides."""
+        outdated = b""
+        for path in list(self._paths.get(call.sha256, ())):
+            try:
+                with path.open("rb") as file:
+                    data = os.pread(file.fileno(), wire.CHUNK_BYTES, call.offset)
+                    if self._known[path] == (_stamp(os.fstat(file.fileno())), call.sha256):
+                        return data
+                    outdated = data
+            except FileNotFoundError:
+                continue  # another trial's file, which had the same content
+        return outdated
+
+
+def _stamp(status: os.stat_result) -> tuple[int, int]:
+    return status.st_size, status.st_mtime_ns

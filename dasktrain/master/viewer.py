@@ -1,0 +1,105 @@
+"""Keeps the result files, TensorBoard's events and the report up to date, beside the trials."""
+
+from __future__ import annotations
+
+import asyncio
+import time
+from collections.abc import Awaitable, Callable
+from typing import TypeVar
+
+from dasktrain.master.ledger import Ledger
+from dasktrain.results.report import write_report
+from dasktrain.views.records import Describer
+from dasktrain.views.result_files import Views
+from dasktrain.views.tensorboard import TensorBoard
+
+Result = TypeVar("Result")
+
+_LEAST_PAUSE_SECONDS = 1.0
+_PAUSE_FOR_EACH_SECOND = 30
+"""So the views take a thirtieth of the master's time at most, however large they grow.
+TensorBoard's events take another."""
+_GRACE_SECONDS = 1.0
+"""How long an interrupted master goes on writing TensorBoard's events."""
+
+
+class Viewer:
+    def __init__(self, ledger: Ledger) -> None:
+        self._ledger = ledger
+        self._views = Views(ledger.folder, ledger.run)
+        self._writing = asyncio.Lock()
+        self._board = TensorBoard(ledger.folder, ledger.run)
+        self._boarding = asyncio.Lock()
+        self._found = {name: step.version for name, step in ledger.run.steps.items()}
+
+    async def keep_fresh(self) -> None:
+        """It runs until the master exits, which no thread that still writes events may delay."""
+        loops = [
+            asyncio.create_task(self._again(work)) for work in (self.refresh, self._write_events)
+        ]
+        try:
+            await asyncio.gather(*loops)
+        finally:
+            self._board.deadline = 0
+            for loop in loops:
+                loop.cancel()
+
+    async def _again(self, work: Callable[[], Awaitable[float]]) -> None:
+        async def once() -> float:
+            try:
+                return await work()
+            except Exception as error:  # once shielded, it may have nobody waiting for it
+                self._ledger.fail(error)
+                return 0
+
+        while True:
+            cost = await asyncio.shield(once())
+            await asyncio.sleep(max(_LEAST_PAUSE_SECONDS, _PAUSE_FOR_EACH_SECOND * cost))
+
+    async def finish(self) -> None:
+        """The run has ended, well or not."""
+        run = self._ledger.run
+        await self.refresh()
+        if run.inputs.stored.smoke:
+            return
+        # On the event loop, where the state holds still.
+        write_report(Describer(self._ledger.folder, run, alive=True))
+        if run.status == "stopped":
+            self._board.deadline = time.monotonic() + _GRACE_SECONDS
+        await self._write_events()
+
+    async def refresh(self) -> float:
+        """Returns the processor time that it took."""
+        async with self._writing:
+            changes, rendering = _timed(self._views.render)
+            if not changes.files:
+                return rendering
+            await self._ledger.synced()
+            _, writing = await asyncio.to_thread(_timed, changes.write)
+            return rendering + writing
+
+    async def _write_events(self) -> float:
+        if self._ledger.run.inputs.stored.smoke:
+            return 0
+        async with self._boarding:
+            additions, rendering = _timed(lambda: self._board.render(self._steps_reached()))
+            if not additions:
+                return rendering
+            await self._ledger.synced()
+            _, writing = await asyncio.to_thread(_timed, lambda: self._board.write(additions))
+            return rendering + writing
+
+    def _steps_reached(self) -> list[str]:
+        """A step that the master has yet to reach may begin anew, and lose its folder of events."""
+        run = self._ledger.run
+        names = list(run.inputs.plans)
+        while run.status == "running" and names:
+            if run.steps[names[-1]].version != self._found[names[-1]]:
+                break
+            names.pop()
+        return names
+
+
+def _timed(work: Callable[[], Result]) -> tuple[Result, float]:
+    start = time.thread_time()
+    return work(), time.thread_time() - start

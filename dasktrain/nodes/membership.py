@@ -1,0 +1,105 @@
+"""The nodes that have joined, and whether they are still there."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+
+from dasktrain.nodes.scheduler import Cluster
+from dasktrain.protocol import wire
+
+_WATCH_SECONDS = 0.2
+
+
+@dataclass(eq=False)
+class JoinedNode:
+    name: str
+    offer: wire.Offer
+    last_heard: float = field(default_factory=time.monotonic)
+    slots: set[str] = field(default_factory=set)
+    idle_since: float = field(default_factory=time.monotonic)
+    """When its last slot closed."""
+    unfit: dict[str, str] = field(default_factory=dict)
+    """For each step that it cannot do, the cause."""
+    leave: str | None = None
+    revoked: list[str] = field(default_factory=list)
+    has_orders: asyncio.Event = field(default_factory=asyncio.Event)
+
+    def revoke(self, slot: str) -> None:
+        self.revoked.append(slot)
+        self.has_orders.set()
+
+    def dismiss(self, why: str) -> None:
+        """Tell the node that it is done. It exits with status 0."""
+        self.leave = why
+        self.has_orders.set()
+
+
+class Membership:
+    def __init__(self, timeout: float, say: Callable[[str], None]) -> None:
+        self.changed: Callable[[], None] = lambda: None
+        self.lost: Callable[[JoinedNode, str], None] = lambda node, why: None
+        self._nodes: dict[str, JoinedNode] = {}
+        self._gone: list[str] = []
+        self._timeout = timeout
+        self._say = say
+        self._farewell: str | None = None
+
+    def __iter__(self) -> Iterator[JoinedNode]:
+        """The nodes that may be given work."""
+        return iter([node for node in self._nodes.values() if node.leave is None])
+
+    def hello(self, call: wire.Hello) -> float:
+        node = self._nodes[call.node] = JoinedNode(call.node, call.offer)
+        node.leave = self._farewell
+        self._say(f"{call.offer.host} joined with {call.offer}")
+        self.changed()
+        return self._timeout
+
+    async def beat(self, call: wire.Beat) -> wire.Orders:
+        node = self._nodes.get(call.node)
+        if node is not None and node.leave is None:
+            node.last_heard = time.monotonic()
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(node.has_orders.wait(), min(self._timeout / 5, 2))
+        if node is None or call.node not in self._nodes:
+            return wire.Orders(unknown=True)
+        node.has_orders.clear()
+        revoked, node.revoked = tuple(node.revoked), []
+        return wire.Orders(revoked, node.leave)
+
+    def remove(self, name: str, why: str) -> None:
+        if node := self._nodes.pop(name, None):
+            self._gone.append(name)
+            node.has_orders.set()
+            if node.leave is None:
+                self._say(f"{node.offer.host} {why}")
+            self.lost(node, f"{node.offer.host} {why}")
+            self.changed()
+
+    async def watch(self, cluster: Cluster) -> None:
+        while True:
+            before = time.monotonic()
+            await asyncio.sleep(_WATCH_SECONDS)
+            now = time.monotonic()
+            for node in list(self._nodes.values()):
+                # While the master itself stood still, it could not have heard anything.
+                node.last_heard += max(0, now - before - 2 * _WATCH_SECONDS)
+                if not cluster.is_connected(node.name):
+                    self.remove(node.name, "was lost: its connection closed")
+                elif now - node.last_heard > self._timeout - _WATCH_SECONDS:
+                    self.remove(node.name, f"was lost: silent for {self._timeout:g} s")
+            while self._gone:
+                await cluster.drop(self._gone.pop())
+
+    async def dismiss_all(self, why: str, cluster: Cluster) -> None:
+        """Waits a moment for them to go, as one that misses the word waits for a new master."""
+        self._farewell = why
+        for node in self._nodes.values():
+            node.dismiss(why)
+        deadline = time.monotonic() + 3
+        while any(map(cluster.is_connected, self._nodes)) and time.monotonic() < deadline:
+            await asyncio.sleep(0.01)

@@ -1,0 +1,51 @@
+"""Choosing a run's provider. `alone` is true under `dasktrain run`, which takes no other nodes."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+from dasktrain.errors import InputError
+from dasktrain.nodes.membership import Membership
+from dasktrain.nodes.provider import OwnNodeOnly, Provider, RunAccess, needs, settle_gpus
+from dasktrain.protocol import wire
+from dasktrain.spec.plan import StepPlan
+
+
+def make_provider(
+    master: RunAccess, nodes: Membership, own: wire.Offer | None, *, alone: bool
+) -> Provider:
+    queues = master.run.inputs.pipeline.queues
+    if queues and not alone:
+        from dasktrain.nodes.queues.provider import QueueProvider
+
+        return QueueProvider(nodes, own, master, queues)
+    if queues:
+        master.say("`run` stays on this machine and leaves `queues` unused; `master` submits jobs")
+    if master.run.jobs:
+        from dasktrain.nodes.queues.provider import AfterQueues
+
+        return AfterQueues(nodes, own, master, fixed=alone)
+    return (OwnNodeOnly if alone else Provider)(nodes, own)
+
+
+def refuse_unservable(
+    plans: Mapping[StepPlan, float | None], own: wire.Offer | None, *, alone: bool
+) -> None:
+    """Before anything is written: `plans` are the steps to do, with their GPUs if settled."""
+    if own and alone:
+        for plan, settled in plans.items():
+            _refuse_too_large(plan, settled, own)
+    queues = next((plan.pipeline.queues for plan in plans), None)
+    if queues and not alone:
+        from dasktrain.nodes.queues.system import checked_system
+
+        checked_system(queues).refuse_missing_commands()
+
+
+def _refuse_too_large(plan: StepPlan, settled: float | None, offer: wire.Offer) -> None:
+    gpus = settle_gpus(plan, settled, [offer]) or 0
+    if not offer.slots(plan.step.resources.cpus, gpus):
+        raise InputError(
+            f"steps.{plan.name}.resources: a trial needs {needs(plan, gpus)}, and this machine "
+            f"offers {offer}; lower them, give --cpus or --gpu-ids, or use `dasktrain master`"
+        )

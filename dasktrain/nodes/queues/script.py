@@ -1,0 +1,50 @@
+"""The script of a worker job. It names the join file, and so holds no credential itself."""
+
+from __future__ import annotations
+
+import shlex
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+from dasktrain.nodes.queues.system import System
+from dasktrain.spec.queues import Partition
+from dasktrain.store.layout import RunFolder
+
+# Not `set -e`: what `module` and `conda activate` run is not written for it.
+_CHECK = (
+    'dasktrain_check() { [ "$1" = 0 ] || '
+    '{ echo "this set-up line failed with status $1: $2" >&2; exit "$1"; }; }'
+)
+
+
+@dataclass(frozen=True)
+class JobFiles:
+    folder: RunFolder
+    name: str
+
+    @property
+    def script(self) -> Path:
+        return self.folder.logs / "jobs" / f"{self.name}.sh"
+
+    @property
+    def log(self) -> Path:
+        return self.script.with_suffix(".log")
+
+
+def job_script(
+    system: System, partition: Partition, files: JobFiles, *, project: Path, wait: float
+) -> str:
+    lines = ["#!/bin/bash", system.header(files.name, partition), ""]
+    if partition.setup:
+        lines.append(_CHECK)
+        for line in (f"cd {shlex.quote(str(project))}", *partition.setup):
+            lines += [line.rstrip(), f"dasktrain_check $? {shlex.quote(line.strip())}"]
+        lines.append("")
+    worker = [sys.executable, "-P", "-m", "dasktrain.cli.job", str(files.folder.join)]
+    options = f'--job {files.name} --wait {wait:g} --cpus "${{{system.cores_variable}:-1}}"'
+    if partition.gpus:
+        variable = partition.gpu_variable
+        cards = f"${{{variable}-}}" if variable else system.cards(partition)
+        options += f' --gpus {partition.gpus} --cards="{cards}"'
+    return "\n".join([*lines, f"exec {shlex.join(worker)} \\", f"    {options}", ""])

@@ -1,0 +1,107 @@
+"""Grid Engine, in its Sun, Son of, Univa and Altair forms."""
+
+from __future__ import annotations
+
+import math
+import os
+import pwd
+import re
+from collections.abc import Collection
+from pathlib import Path
+from xml.etree import ElementTree
+
+from dask.utils import parse_bytes
+from dask_jobqueue.sge import SGEJob
+
+from dasktrain.nodes.queues.system import QueueError, Sighting, State, System
+from dasktrain.spec.queues import Partition
+
+_REASON_LINES = 5
+
+
+class GridEngine(System):
+    submit_command = (SGEJob.submit_command, "-terse")
+    list_command = "qstat"
+    cancel_command = SGEJob.cancel_command
+    job_variable = "JOB_ID"
+    cores_variable = "NSLOTS"
+    foreign_variables = (
+        r"SGE_(HGR_.*|GPU|O_.*|TASK_.*|STD.*|BINDING|CWD_PATH|JOB_SPOOL_DIR)"
+        r"|JOB_(ID|NAME|SCRIPT)|NSLOTS|NHOSTS|NQUEUES|PE|PE_HOSTFILE|QUEUE|REQUEST|RESTARTED"
+    )
+    reserved_options = ("-N", "-q", "-o", "-e", "-j", "-wd", "-t", "-sync", "-clear")
+
+    def header(self, name: str, partition: Partition) -> str:
+        lines = ["-S /bin/bash", "-V", "-r n"]
+        if partition.cores > 1 or partition.parallel_environment:
+            lines.append(f"-pe {partition.parallel_environment or 'smp'} {partition.cores}")
+        if partition.gpus:
+            lines.append(f"-l {partition.gpu_resource}={partition.gpus}")
+        if partition.memory:  # it is counted for each slot
+            megabytes = math.ceil(parse_bytes(partition.memory) / partition.cores / 2**20)
+            lines.append(f"-l mem_free={megabytes}M")
+        else:
+            # It refuses a job that no host can ever run, but also any that asks for mem_free.
+            lines.append("-w e")
+        job = SGEJob(
+            job_name=name,
+            queue=partition.name,
+            cores=partition.cores,
+            memory=0,
+            walltime=partition.walltime,
+            job_directives_skip=[] if partition.walltime else ["#$ -l h_rt"],
+            job_extra_directives=[*lines, *partition.directives],
+        )
+        # A job's shell is a login shell, whose profile resets the PATH that -V has passed.
+        return f"{job.job_header}\nPATH=${{SGE_O_PATH:-$PATH}}"
+
+    def log_options(self, log: Path) -> tuple[str, ...]:
+        return "-o", log.name  # in a whole path, a colon or a comma would mean something
+
+    def cards(self, partition: Partition) -> str:
+        granted = "SGE_HGR_" + re.sub(r"\W", "_", partition.gpu_resource)
+        return f"${{CUDA_VISIBLE_DEVICES:-${{{granted}-}}}}"
+
+    def look(self, names: Collection[str]) -> dict[str, Sighting]:
+        said = self.call((self.list_command, "-xml", "-u", pwd.getpwuid(os.getuid()).pw_name))
+        try:
+            listing = ElementTree.fromstring(said)
+        except ElementTree.ParseError:
+            listing = None
+        if listing is None or listing.tag != "job_info":
+            raise QueueError(f"{self.list_command} gave no list of jobs: {said.strip():.500}")
+        found = {}
+        for job in listing.iter("job_list"):
+            name, job_id, letters = (
+                job.findtext(tag, "").strip() for tag in ("JB_name", "JB_job_number", "state")
+            )
+            if name in names:
+                state = state_of(letters)
+                words = f"{letters} ({self._error(job_id)})" if state == "stuck" else letters
+                found[name] = Sighting(job_id, state, words)
+        return found
+
+    def why_waiting(self, job_id: str) -> str:
+        try:
+            said = self.call(("qalter", "-w", "p", job_id))  # it only verifies, and alters nothing
+        except QueueError as error:  # which is how it says that no queue would do now
+            said = str(error)
+        return "; ".join(said.strip().splitlines()[-_REASON_LINES:])
+
+    def _error(self, job_id: str) -> str:
+        try:
+            details = self.call((self.list_command, "-j", job_id))
+        except QueueError as error:  # it has just been deleted
+            return str(error)
+        return "; ".join(re.findall(r"^error reason\s+\d+:\s*(.*)", details, re.MULTILINE))
+
+
+def state_of(letters: str) -> State:
+    if "d" in letters:
+        return "ending"
+    if "E" in letters:
+        return "stuck"
+    return "running" if {"r", "t"} & set(letters) else "waiting"
+
+
+SYSTEM = GridEngine()

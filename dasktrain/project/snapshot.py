@@ -1,0 +1,101 @@
+"""The copy of a project's Python files that a run keeps and runs."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+from pathspec import GitIgnoreSpec
+
+from dasktrain import disk
+from dasktrain.errors import InputError
+from dasktrain.project.code import OBJECTS
+from dasktrain.project.markers import CONDA_ENVIRONMENT, REPORTS, VIRTUAL_ENVIRONMENT
+from dasktrain.spec.plain import digest
+
+MAX_FILES = 10_000
+MAX_BYTES = 100 * 1024 * 1024
+_NOT_THE_PROJECTS = (REPORTS, VIRTUAL_ENVIRONMENT, CONDA_ENVIRONMENT)
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    sources: Mapping[str, bytes]
+    objects: Mapping[str, bytes]
+
+    @classmethod
+    def take(cls, project: Path, objects: Mapping[str, bytes], skip: Path | None) -> Snapshot:
+        sources: dict[str, bytes] = {}
+        size = 0
+        for path in _python_files(project, [], ()):
+            if path == skip:
+                continue
+            try:
+                content = sources[path.relative_to(project).as_posix()] = path.read_bytes()
+            except OSError as error:
+                raise InputError(f"{path}: cannot be read: {error.strerror}") from None
+            size += len(content)
+            if len(sources) > MAX_FILES or size > MAX_BYTES:
+                raise InputError(
+                    f"{project} holds over {MAX_FILES:,} Python files or {MAX_BYTES >> 20} MB of "
+                    "them; give the pipeline a folder of its own, or list the rest in .gitignore"
+                )
+        return cls(sources, objects)
+
+    @cached_property
+    def hashes(self) -> dict[str, str]:
+        return {name: hashlib.sha256(text).hexdigest() for name, text in self.sources.items()}
+
+    @property
+    def name(self) -> str:
+        return digest(self.hashes, sorted(self.objects))
+
+    def write(self, target: Path, *, sync: bool) -> None:
+        pickles = {f"{OBJECTS}/{name}": content for name, content in self.objects.items()}
+        with disk.replacing(target) as partial:
+            partial.mkdir()
+            for name, content in {**self.sources, **pickles}.items():
+                (partial / name).parent.mkdir(parents=True, exist_ok=True)
+                (partial / name).write_bytes(content)
+            if sync:
+                disk.sync_tree(partial)
+        if sync:
+            disk.sync(target.parent)
+
+
+def source_reader(snapshot: Path) -> Callable[[str], bytes | None]:
+    return lambda name: (snapshot / name).read_bytes() if (snapshot / name).is_file() else None
+
+
+def _python_files(
+    folder: Path, rules: list[tuple[Path, GitIgnoreSpec]], above: tuple[Path, ...]
+) -> Iterator[Path]:
+    real = folder.resolve()
+    if real in above or not os.access(folder, os.R_OK | os.X_OK):
+        return  # a link back up, or a folder that Python could not import from either
+    entries = {entry.name: entry for entry in os.scandir(folder)}
+    if above and not entries.keys().isdisjoint(_NOT_THE_PROJECTS):
+        return
+    if ".gitignore" in entries and entries[".gitignore"].is_file():
+        lines = (folder / ".gitignore").read_text("utf-8-sig", "replace").splitlines()
+        rules = [*rules, (folder, GitIgnoreSpec.from_lines(lines))]
+    for name, entry in sorted(entries.items()):
+        if name.startswith(".") or name == "__pycache__":
+            continue
+        if entry.is_dir():
+            if not _ignored(folder / name, "/", rules):
+                yield from _python_files(folder / name, rules, (*above, real))
+        elif name.endswith(".py") and entry.is_file() and not _ignored(folder / name, "", rules):
+            yield folder / name
+
+
+def _ignored(path: Path, ending: str, rules: list[tuple[Path, GitIgnoreSpec]]) -> bool:
+    """As in git, the nearest `.gitignore` that says anything about a path decides."""
+    said = (
+        spec.check_file(f"{path.relative_to(base)}{ending}").include for base, spec in rules[::-1]
+    )
+    return next((verdict for verdict in said if verdict is not None), False)

@@ -1,0 +1,1 @@
+"""All that dasktrain's processes say to each other, and the names that they must agree on."""

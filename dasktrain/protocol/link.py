@@ -1,0 +1,116 @@
+"""How dasktrain sets Dask up, and calls the master through its scheduler over mutual TLS."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+import pickle
+import sys
+from typing import Any, cast
+
+import dask
+import distributed
+from distributed.comm import Comm, connect
+from distributed.security import Security
+
+from dasktrain import __version__
+from dasktrain.protocol import wire
+from dasktrain.protocol.join_file import JoinFile, split_address
+
+dask.config.set(
+    {
+        "distributed.scheduler.allowed-failures": 0,  # a lost trial is ours to give out again
+        "distributed.scheduler.worker-ttl": None,  # node_timeout takes its place
+        "distributed.scheduler.idle-timeout": None,
+        "distributed.scheduler.work-stealing": False,
+        "distributed.scheduler.active-memory-manager.start": False,
+        "distributed.scheduler.http.routes": [],
+        "distributed.worker.http.routes": [],
+        "distributed.worker.profile.enabled": False,
+        "distributed.worker.lifetime.duration": None,
+        "distributed.diagnostics.nvml": False,
+        "distributed.diagnostics.computations.nframes": 0,
+        "distributed.admin.tick.interval": "1s",
+        "distributed.admin.tick.limit": "1h",
+        "distributed.admin.system-monitor.interval": "10s",
+        "distributed.admin.system-monitor.gil.enabled": False,
+        "distributed.comm.compression": False,
+        "distributed.comm.timeouts.tcp": "1h",  # node_timeout decides, and may be long
+        "distributed.comm.timeouts.connect": "300s",
+    }
+)
+
+
+class MasterError(Exception):
+    """The master could not do what a call asked."""
+
+
+def versions() -> dict[str, str]:
+    """What has to be the same on the master and on every node."""
+    return {"dasktrain": __version__, "distributed": distributed.__version__}
+
+
+def python_version() -> str:
+    return f"{sys.version_info.major}.{sys.version_info.minor}"
+
+
+def security(join: JoinFile) -> Security:
+    roles = {
+        f"tls_{role}_{part}": value
+        for role in ("client", "scheduler", "worker")
+        for part, value in (("cert", join.certificate), ("key", join.key))
+    }
+    return Security(require_encryption=True, tls_ca_file=join.certificate, **roles)
+
+
+def route_dask_logs(handler: logging.Handler) -> None:
+    """Dask's own warnings go to `handler`, and not to the user's terminal."""
+    for name in ("distributed", "tornado", "bokeh"):
+        logger = logging.getLogger(name)
+        logger.handlers, logger.propagate = [handler], False
+        logger.setLevel(logging.WARNING)
+
+
+class Link:
+    """Connections to one master. A call that fails or is cancelled takes its own down with it."""
+
+    def __init__(self, address: str, join: JoinFile) -> None:
+        self.address = address
+        self.security = security(join)
+        self._arguments = self.security.get_connection_args("worker")
+        self._open: set[Comm] = set()
+        self._idle: list[Comm] = []
+
+    async def knock(self) -> None:
+        """Fails at once, and with the cause, where Dask would keep trying until its timeout."""
+        context = self._arguments["ssl_context"]
+        _, writer = await asyncio.open_connection(*split_address(self.address), ssl=context)
+        writer.transport.abort()
+
+    async def ask(self, handler: str, **arguments: Any) -> Any:
+        if self._idle:
+            comm = self._idle.pop()
+        else:
+            comm = await connect(self.address, **self._arguments)
+            self._open.add(comm)
+        try:
+            await comm.write({"op": handler, "reply": True, **arguments})
+            answer = await comm.read()
+        except BaseException:
+            self._open.discard(comm)
+            comm.abort()
+            raise
+        self._idle.append(comm)
+        if isinstance(answer, dict) and answer.get("status") == "uncaught-error":
+            raise MasterError(answer["exception_text"])
+        return answer
+
+    async def call(self, message: wire.Call[wire.Reply]) -> wire.Reply:
+        answer = await self.ask(wire.CALL, message=pickle.dumps(message))
+        return cast("wire.Reply", pickle.loads(answer))
+
+    def close(self) -> None:
+        for comm in self._open:
+            comm.abort()
+        self._open.clear()
+        self._idle.clear()

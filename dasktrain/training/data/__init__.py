@@ -1,0 +1,1 @@
+"""The trainer's data: from a desc to splits, and from splits to batches."""

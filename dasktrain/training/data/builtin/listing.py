@@ -1,0 +1,75 @@
+"""Rows that are files: in a folder for each class, or listed in a manifest."""
+
+from __future__ import annotations
+
+import posixpath
+import unicodedata
+from collections.abc import Collection
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from dasktrain.errors import InputError
+from dasktrain.training.data.builtin.source import DataSource
+from dasktrain.training.data.builtin.table import Table, plain_name
+
+FILE = "file"
+
+
+def list_files(source: DataSource[Any], path: str, suffixes: Collection[str]) -> Table:
+    """A table whose column `FILE` has the files' paths on this node."""
+    if source.settings.is_table(path):
+        return _from_manifest(source, path)
+    folder = source.locate(path)
+    if not folder.is_dir():
+        raise InputError(f"{path} is neither a folder nor a table that ends in .csv, .tsv or .txt")
+    visible = sorted(
+        file.relative_to(folder)
+        for entry in folder.iterdir()
+        for file in (entry.rglob("*") if entry.is_dir() else [entry])
+        if file.is_file()
+        and not any(part.startswith((".", "__")) for part in file.relative_to(folder).parts)
+    )
+    files = [file for file in visible if len(file.parts) > 1 and file.suffix.lower() in suffixes]
+    if not files:
+        raise InputError(f"{path} has no class folders with such files; it needs {path}/CLASS/FILE")
+    labels = [unicodedata.normalize("NFC", file.parts[0]) for file in files]
+    if "train" in labels and {"val", "valid", "test"} & set(labels):
+        raise InputError(
+            f"{path} holds splits, not classes; set data.path to {path}/train, and name the others "
+            "under data.splits"
+        )
+    skipped = sorted(set(visible) - set(files))
+    notes = [
+        f"{len(skipped)} other file(s) in {path} are left out, such as {x}" for x in skipped[:1]
+    ]
+    columns = {
+        FILE: [str(folder / file) for file in files],
+        plain_name(source.settings.target): labels,
+    }
+    return Table(path, columns, list(range(1, len(files) + 1)), notes=tuple(notes))
+
+
+def _from_manifest(source: DataSource[Any], path: str) -> Table:
+    table = source.read_table(path, [FILE, source.settings.target])
+    root = source.settings.root_of(path)
+    folder, beside = source.locate(root), posixpath.dirname(path)
+    files = []
+    for row, cell in enumerate(table.column(FILE)):
+        written = cell.replace("\\", "/")
+        # From the root, or else from the manifest's own folder.
+        ways = [
+            posixpath.normpath(written),
+            posixpath.relpath(posixpath.join(beside, written) or ".", root),
+        ]
+        inside = [way for way in ways if not way.startswith(("../", "/"))]
+        found = (
+            folder / unicodedata.normalize(form, way) for way in inside for form in ("NFC", "NFD")
+        )
+        file: Path | None = next((each for each in found if each.is_file()), None)
+        if file is None:
+            raise table.error(
+                row, f'there is no file "{cell}" within {root}; check it and data.root'
+            )
+        files.append(str(file))
+    return replace(table, columns={**table.columns, FILE: files})

@@ -1,0 +1,192 @@
+"""Built-in data, from its files to splits: read, hold rows out, learn from the rest, encode."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sized
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from dasktrain.errors import InputError, SettingError
+from dasktrain.spec.data import BuiltinData, CsvData, ImagesData, TextData
+from dasktrain.training.data.builtin.source import DataSource
+from dasktrain.training.data.builtin.table import Table, plain_name
+from dasktrain.training.data.builtin.tabular import Tabular
+from dasktrain.training.data.builtin.targets import encode_target, labelled, learn_target
+from dasktrain.training.data.builtin.text import Text, read_vectors
+from dasktrain.training.data.loaded import Data
+from dasktrain.training.data.splits import Arrays, Split
+from dasktrain.training.job import Job
+from dasktrain.training.scoring.goals import is_validated
+from dasktrain.training.seeds import hold_out
+
+_MOST_BYTES_CHECKED = 8 << 20
+_checked: set[tuple[Any, ...]] = set()
+
+
+def load_builtin(
+    job: Job,
+    settings: BuiltinData,
+    val_split: float | None,
+    task: str | None,
+    learned: Mapping[str, Any] | None,
+    *,
+    evaluate: bool,
+) -> Data:
+    """`learned` is the parent's preprocessing, which is then used as it is."""
+    source = _source(settings, job.paths.__getitem__)
+    notes: list[str] = []
+    table = _read(source, settings.path, notes)
+    val_split = None if "val" in settings.splits else val_split
+    rows = {"train": list(range(len(table)))}
+    for name, share in (("test", settings.test_split), ("val", val_split)):
+        if share:
+            if len(rows["train"]) < 2:
+                raise InputError(f"{settings.path} has too few rows to take {name} from")
+            stay, go = hold_out(len(rows["train"]), share, job.data_seed, name)
+            rows |= {
+                "train": [rows["train"][i] for i in stay],
+                name: [rows["train"][i] for i in go],
+            }
+
+    # Even weights that are only scored need a model of the vectors' length.
+    needs_vectors = not (evaluate and learned)
+    if learned:
+        _check_unchanged(source, learned)
+    else:
+        learned = _learn(source, table, rows["train"], task)
+
+    def encoded(part: Table) -> Split:
+        inputs = source.encode(part, learned["inputs"])
+        targets = encode_target(part, settings, learned["target"])
+        return Split(Arrays(inputs, targets, pixels=source.pixels))
+
+    whole = encoded(table)
+    needed = [name for name in (*rows, *settings.splits) if evaluate or is_validated(name)]
+    others = {
+        name: whole.select(rows[name])
+        if name in rows
+        else encoded(_read(source, settings.splits[name], notes))
+        for name in needed
+        if name != "train"
+    }
+    target = learned["target"]
+    facts = {
+        "classes": target.get("classes"),
+        "target_mean": target.get("mean"),
+        "target_std": target.get("std"),
+        "vocabulary": learned["inputs"].get("vocabulary"),
+    }
+    sizes: dict[str, Sized] = {"train": rows["train"], **others}
+    notes += [
+        "rows: " + ", ".join(f"{name} {len(each)}" for name, each in sizes.items()),
+        f"classes: {facts['classes']!s:.500}" if facts["classes"] else "the target is a number",
+        *source.describe(learned["inputs"]),
+    ]
+    if facts["classes"]:
+        counts = torch.bincount(whole.source.targets).tolist()
+        if lonely := [name for name, n in zip(facts["classes"], counts, strict=False) if n == 1]:
+            notes.append(f"classes with a single row, which may be misspelt: {lonely!s:.500}")
+    vectors = None
+    if isinstance(settings, TextData) and settings.vectors and needs_vectors:
+        vectors = read_vectors(job.paths[settings.vectors], settings.vectors, facts["vocabulary"])
+        facts["embedding_dim"] = vectors[1].shape[1]
+        notes.append(f"{settings.vectors} has vectors for {len(vectors[0])} of the words")
+    return Data(
+        train=[whole.select(rows["train"])],
+        others=others,
+        val_split=val_split,
+        unread=(*rows, *settings.splits),
+        preprocessing=dict(learned),
+        facts=facts,
+        vectors=vectors,
+        notes=tuple(notes),
+    )
+
+
+def encode_new_rows(settings: BuiltinData, learned: Mapping[str, Any], rows: Any) -> Arrays:
+    source = _source(settings, Path)
+    table = source.new_rows(rows, learned["inputs"])
+    inputs = source.encode(table, learned["inputs"]) if len(table) else torch.zeros(0)
+    return Arrays(inputs, torch.zeros(len(table)), pixels=source.pixels)
+
+
+def check_files(settings: BuiltinData, task: str | None) -> None:
+    """Read small tables from the project now, so that a mistake in one costs no trial."""
+    source = _source(settings, lambda path: Path(path).expanduser())
+    paths = {"path": settings.path, **{f"splits.{k}": path for k, path in settings.splits.items()}}
+    files = [source.locate(path) for path in paths.values()]
+    if not all(file.is_file() and file.stat().st_size <= _MOST_BYTES_CHECKED for file in files):
+        return
+    stamp = (
+        settings.model_dump_json(),
+        task,
+        *((f.resolve(), f.stat().st_mtime_ns) for f in files),
+    )
+    if stamp in _checked:
+        return
+    for key, path in paths.items():
+        try:
+            table = _read(source, path, [])
+            if key == "path":
+                every_row = list(range(len(table)))
+                target = learn_target(table, every_row, settings, task)
+                inputs = source.learn(table, every_row) if isinstance(source, Tabular) else None
+            elif inputs:
+                source.encode(table, inputs)
+            encode_target(table, settings, target)
+        except InputError as error:
+            raise SettingError(f"data.{key}", str(error)) from None
+    _checked.add(stamp)
+
+
+def _source(settings: BuiltinData, locate: Callable[[str], Path]) -> DataSource[Any]:
+    if isinstance(settings, CsvData):
+        return Tabular(settings, locate)
+    if isinstance(settings, TextData):
+        return Text(settings, locate)
+    from dasktrain.training.data.builtin.images import Images  # which imports Pillow
+
+    assert isinstance(settings, ImagesData)
+    return Images(settings, locate)
+
+
+def _read(source: DataSource[Any], path: str, notes: list[str]) -> Table:
+    table = source.read(path)
+    kept = labelled(table, source.settings)
+    notes += table.notes
+    if len(kept) < len(table):
+        notes.append(f"{len(table) - len(kept)} row(s) of {path} have no target, and are left out")
+    return kept
+
+
+def _learn(
+    source: DataSource[Any], table: Table, train: list[int], task: str | None
+) -> dict[str, Any]:
+    return {
+        "settings": _shaping(source),
+        "target": learn_target(table, train, source.settings, task),
+        "inputs": source.learn(table, train),
+    }
+
+
+def _shaping(source: DataSource[Any]) -> dict[str, Any]:
+    settings = source.settings
+    shaping = {"type": type(source).__name__, "task": settings.task}
+    if isinstance(source, Tabular):
+        shaping["target"] = plain_name(settings.target)
+    return shaping | {key: getattr(settings, key) for key in source.shaping}
+
+
+def _check_unchanged(source: DataSource[Any], learned: Mapping[str, Any]) -> None:
+    for key, value in _shaping(source).items():
+        before = learned["settings"].get(key)
+        field = type(source.settings).model_fields.get(key)
+        if value != before and not (
+            field and value == field.get_default(call_default_factory=True)
+        ):
+            raise InputError(
+                f"data.{key} differs from the parent's, whose weights only fit the parent's "
+                f"preprocessing: {before!r} then, {value!r} now"
+            )

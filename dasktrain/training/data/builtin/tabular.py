@@ -1,0 +1,126 @@
+"""`type: csv`: standardised numbers, and a column of 0 and 1 for each category."""
+
+from __future__ import annotations
+
+import os
+import unicodedata
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from dasktrain.errors import InputError
+from dasktrain.spec.data import CsvData
+from dasktrain.training.data.builtin.numbers import Numbers, is_missing
+from dasktrain.training.data.builtin.source import DataSource, Learned
+from dasktrain.training.data.builtin.table import Table, plain_name
+
+_MOST_CATEGORIES = 200
+_WAY_OUT = "list the column under data.categorical or data.ignore"
+
+
+class Tabular(DataSource[CsvData]):
+    shaping = ("ignore", "categorical")
+
+    def read(self, path: str) -> Table:
+        return self.read_table(path, [self.settings.target])
+
+    def new_rows(self, rows: Any, learned: Learned) -> Table:
+        if isinstance(rows, (str, os.PathLike)):
+            return self.read_table(rows, [column["name"] for column in learned["columns"]])
+        if hasattr(rows, "to_dict"):
+            rows = rows.to_dict("records")
+        if isinstance(rows, Mapping) or not all(isinstance(row, Mapping) for row in rows):
+            raise InputError("rows must be the path of a table, a DataFrame or a list of dicts")
+        named = [{plain_name(str(key)): cell for key, cell in row.items()} for row in rows]
+        names = {name for row in named for name in row}
+        mark = self.settings.decimal or "."
+        columns = {name: [_as_cell(row.get(name), mark) for row in named] for name in names}
+        return Table("rows", columns, list(range(1, len(named) + 1)))
+
+    def learn(self, table: Table, train: Sequence[int]) -> dict[str, Any]:
+        settings, numbers = self.settings, Numbers(table, self.settings.decimal)
+        for name in (*settings.ignore, *settings.categorical):
+            table.column(name)
+        left_out = {plain_name(name) for name in (settings.target, *settings.ignore)}
+        categorical = {plain_name(name) for name in settings.categorical}
+        if both := left_out & categorical:
+            raise InputError(f'data.categorical: "{min(both)}" is the target, or is ignored')
+        columns: list[dict[str, Any]] = []
+        unused = []
+        for name, cells in table.columns.items():
+            if name in left_out:
+                continue
+            if name in categorical or not numbers.is_numeric(name):
+                counts = Counter(_category(cells[row]) for row in train)
+                # A value that comes once, such as a name, can only be learned by heart.
+                common = [each for each, n in counts.most_common(_MOST_CATEGORIES) if n > 1]
+                column = {"categories": common} if any(common) else None
+            else:
+                values = numbers.read(name, _WAY_OUT)[train]
+                column = _spread(values[~np.isnan(values)], len(values))
+            if column:
+                columns.append({"name": name, **column})
+            else:
+                unused.append(name)
+        if not columns:
+            raise InputError(f"{table.name} has no column to learn from beside the target")
+        return {"columns": columns, "unused": unused}
+
+    def encode(self, table: Table, learned: Learned) -> torch.Tensor:
+        needed = [column["name"] for column in learned["columns"]]
+        if missing := [name for name in needed if name not in table.columns]:
+            raise InputError(
+                f'{table.name} has no column "{missing[0]}"; the model needs: {", ".join(needed)}'
+            )
+        numbers = Numbers(table, self.settings.decimal)
+        parts = []
+        for column in learned["columns"]:
+            if "categories" in column:
+                positions = {each: index for index, each in enumerate(column["categories"])}
+                found = [
+                    positions.get(_category(cell), -1) for cell in table.column(column["name"])
+                ]
+                parts.append(np.equal.outer(found, np.arange(len(positions))))
+                continue
+            values = numbers.read(column["name"], _WAY_OUT)
+            parts.append(np.nan_to_num((values - column["mean"]) / column["std"])[:, None])
+            if column["has_gaps"]:
+                parts.append(np.isnan(values)[:, None])
+        return torch.from_numpy(np.concatenate(parts, axis=1, dtype=np.float32))
+
+    def describe(self, learned: Learned) -> list[str]:
+        columns = learned["columns"]
+        kinds = {
+            "numeric columns": [each["name"] for each in columns if "mean" in each],
+            "categorical columns": [each["name"] for each in columns if "mean" not in each],
+            "left out, as they are empty or no value repeats": learned["unused"],
+        }
+        return [f"{kind}: {', '.join(names):.500}" for kind, names in kinds.items() if names]
+
+
+def _spread(values: Any, rows: int) -> dict[str, Any] | None:
+    if not len(values):
+        return None
+    varies = values.min() < values.max()  # the deviation of equal values can be 1e-17
+    std = float(values.std()) if varies else 1.0
+    return {"mean": float(values.mean()), "std": std, "has_gaps": len(values) < rows}
+
+
+def _category(cell: str) -> str:
+    if is_missing(cell):
+        return ""
+    whole, _, fraction = cell.replace(",", ".").partition(".")
+    if whole.isdecimal() and fraction in ("0", "00"):  # pandas writes 3.0 in a column with gaps
+        return whole
+    return " ".join(cell.casefold().split()) if len(cell) > 1 else cell
+
+
+def _as_cell(value: Any, mark: str) -> str:
+    if isinstance(value, (float, np.floating)):
+        # A fourth decimal, so that the mark cannot be taken for one between thousands.
+        text = str(value) + "0" * (len(str(value).partition(".")[2]) == 3 and "e" not in str(value))
+        return text.replace(".", mark)
+    return "" if value is None else unicodedata.normalize("NFC", str(value).strip())

@@ -1,0 +1,117 @@
+"""What a model factory can ask about the data, by naming a parameter."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from dasktrain.errors import TrialError
+from dasktrain.training.components import parameters_of
+from dasktrain.training.data.batches import Batches
+from dasktrain.training.data.loaded import Data
+from dasktrain.training.data.loading import validated_splits
+from dasktrain.training.devices import Place
+from dasktrain.training.job import Job
+from dasktrain.training.nested import tensors_in
+from dasktrain.training.scoring.goals import implied_task
+from dasktrain.training.scoring.task import kind_of_loss
+
+FACTS = (
+    *("input_shape", "num_outputs", "num_classes", "classes"),
+    *("vocabulary", "embedding_dim", "target_mean", "target_std"),
+)
+
+
+def asked_by(factory: Callable[..., Any], arguments: Mapping[str, Any]) -> dict[str, bool]:
+    """The facts that `factory` names and has no value for, and whether it insists on each."""
+    return {
+        name: parameter.default is not None
+        for name, parameter in (parameters_of(factory) or {}).items()
+        if name in FACTS
+        and name not in arguments
+        and (parameter.default is None or parameter.default is parameter.empty)
+    }
+
+
+def find_facts(names: Iterable[str], job: Job, data: Data) -> dict[str, Any]:
+    """Those of the facts `names` that this data has, as plain data."""
+    found = {name: _fact(name, job, data) for name in names}
+    return {name: value for name, value in found.items() if value is not None}
+
+
+def _fact(name: str, job: Job, data: Data) -> Any:
+    if name == "num_classes":
+        classes = _fact("classes", job, data)
+        return classes and len(classes)
+    if name == "num_outputs":
+        classes, targets = _fact("num_classes", job, data), _measured("targets", job, data)
+        if not classes or targets["width"] > 1:
+            return targets["width"]
+        one_logit = kind_of_loss(job.trainer.by_stage()[0].loss) in ("binary", "probability")
+        return 1 if one_logit and classes == 2 else classes
+    if name == "input_shape":
+        return _measured("inputs", job, data)
+    if name in ("target_mean", "target_std") and job.trainer.target_transform:
+        return None if data.facts.get(name) is None else _measured("spread", job, data)[name]
+    if data.preprocessing and not (name == "classes" and job.trainer.target_transform):
+        return data.facts.get(name)
+    source = _first(data).source
+    if name in ("classes", "vocabulary") and not job.trainer.target_transform:
+        listed = getattr(source, name, None)
+        if listed is not None:
+            return listed.tolist() if hasattr(listed, "tolist") else list(listed)
+    if name == "classes":
+        targets, task = _measured("targets", job, data), implied_task(job.trainer, job.objectives)
+        if task == "classification" or (task is None and targets["whole"]):
+            return list(range(max(2, targets["width"], int(targets["highest"]) + 1)))
+    return None
+
+
+def _first(data: Data) -> Any:
+    return [*data.train, *data.others.values()][0]
+
+
+def _measured(part: str, job: Job, data: Data) -> Any:
+    """The shape of the `inputs`, or the extent or `spread` of the `targets`, as transformed."""
+    trainer = job.trainer.by_stage()[0]
+    every_row = {"shuffle": None, "drop_last": None, "sampler": None}
+    loader = {name: each.model_copy(update=every_row) for name, each in trainer.loader.items()}
+    trainer = trainer.model_copy(update={"loader": loader})
+    shaping = trainer.model_dump(include={"transform", "target_transform", "loader"})
+    key = json.dumps([part, shaping], sort_keys=True)
+    if key in data.measured:
+        return data.measured[key]
+    splits = [("train", split) for split in data.train]
+    if part != "spread":
+        splits += validated_splits(data, 0).items()
+    place = Place(torch.device("cpu"))
+    batches = (
+        batch
+        for name, split in splits or data.others.items()
+        for batch in Batches(name, split, trainer, place, torch.float32).read(job.data_seed)
+    )
+    first = next(batches)
+    if part == "inputs":
+        shapes = [list(tensor.shape[1:]) for tensor in tensors_in(first.inputs)]
+        data.measured[key] = shapes[0] if len(shapes) == 1 else shapes
+        return data.measured[key]
+    if not isinstance(first.targets, Tensor):
+        raise TrialError("model: classes and outputs can only be counted when targets are tensors")
+    if part == "spread":
+        values = torch.cat([batch.targets for batch in (first, *batches)]).double()
+        mean, std = float(values.mean()), float(values.std(correction=0)) or 1.0
+        data.measured[key] = {"target_mean": mean, "target_std": std}
+        return data.measured[key]
+    highest = float(first.targets.max())
+    if not data.preprocessing or trainer.target_transform:
+        highest = max([highest, *(float(batch.targets.max()) for batch in batches)])
+    data.measured[key] = {
+        "whole": not first.targets.is_floating_point(),
+        "width": first.targets.shape[1] if first.targets.ndim == 2 else 1,
+        "highest": highest,
+    }
+    return data.measured[key]

@@ -1,0 +1,38 @@
+"""A trial's data, once it is loaded and divided."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from dasktrain.training.data.splits import Split
+
+
+@dataclass(frozen=True, kw_only=True)
+class Data:
+    train: list[Split]
+    """One for each stage."""
+    others: dict[str, Split]
+    held_out: list[Split] = field(default_factory=list)
+    """Each stage's `val`, when that was taken from its training rows."""
+    val_split: float | None = None
+    unread: tuple[str, ...] = ()
+    """The splits of built-in data that this step has no use for."""
+    preprocessing: dict[str, Any] | None = None
+    """What a built-in data type learned from the training rows, as plain data."""
+    facts: dict[str, Any] = field(default_factory=dict)
+    """What is known of the answers that a model factory can ask for."""
+    vectors: tuple[torch.Tensor, torch.Tensor] | None = None
+    """Positions in the vocabulary, and the pretrained vectors of those words."""
+    notes: tuple[str, ...] = ()
+    """How the data was read, for the log."""
+    measured: dict[str, Any] = field(default_factory=dict)
+    """Facts that took a pass over the rows, kept for the runner's next trials."""
+
+    def scored(self, stage: int) -> dict[str, Split]:
+        """Every split but `train`."""
+        if not self.held_out:
+            return self.others
+        return {"val": self.held_out[min(stage, len(self.held_out) - 1)], **self.others}

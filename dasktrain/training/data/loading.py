@@ -1,0 +1,152 @@
+"""A trial's data: loaded once for each runner, and divided into stages and splits."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from dasktrain.errors import TrialError
+from dasktrain.spec.data import builtin_data
+from dasktrain.spec.settings import Component, suggest
+from dasktrain.spec.trainer import EVERY_SPLIT, Trainer
+from dasktrain.training.components import find_reference, parameters_of
+from dasktrain.training.data.loaded import Data
+from dasktrain.training.data.splits import Split, as_split, as_stages
+from dasktrain.training.job import DEFAULT_OBJECTIVES, Job
+from dasktrain.training.scoring.goals import all_goals, implied_task, is_validated
+from dasktrain.training.seeds import seed_all
+
+DEFAULT_VAL_SPLIT = 0.2
+
+
+def load_data(
+    job: Job, cache: dict[str, Any], inherited: Mapping[str, Any], *, evaluate: bool
+) -> Data:
+    """`inherited` is what the parent saved beside its weights, if the trial starts from them."""
+    share = job.trainer.val_split or inherited.get("val_split")
+    if evaluate and inherited:
+        _check_same_rows(job, inherited)
+    elif not share:
+        share = _default_share(job.trainer, job.objectives)
+    settings = builtin_data(job.desc["data"])
+    key = [job.desc["data"], job.data_seed]
+    if settings:
+        task, learned = implied_task(job.trainer, job.objectives), inherited.get("preprocessing")
+        key += [share, task, learned, evaluate]
+    text = json.dumps(key, sort_keys=True)
+    if cache.get("data_key") != text:
+        # One data set at a time, and the old one goes first: two may not fit.
+        cache.update(data_key=None, data=None, divided=(None, None))
+        if settings:
+            from dasktrain.training.data.builtin.loading import load_builtin
+
+            data = load_builtin(job, settings, share, task, learned, evaluate=evaluate)
+        else:
+            data = _load_own(job)
+        cache.update(data_key=text, data=data)
+    data = cache["data"]
+    assert isinstance(data, Data)
+    if not evaluate:
+        _check_fit(job.trainer, data)
+    if share and not settings and "val" not in data.others:
+        if cache["divided"][0] != share:
+            parts = [split.with_val(share, job.data_seed) for split in data.train]
+            train, held_out = [part[0] for part in parts], [part[1] for part in parts]
+            note = f"val is {share:.0%} of the training rows"
+            changed = replace(data, train=train, held_out=held_out, val_split=share, notes=(note,))
+            cache["divided"] = (share, changed)
+        divided: Data = cache["divided"][1]
+        return divided
+    return data
+
+
+def inherited_from_desc(job: Job) -> dict[str, Any]:
+    """For weights with a desc alone. Preprocessing is learned again, from the same rows."""
+    desc = job.parent_desc
+    trainer = Trainer.model_validate(desc.get("trainer") or {})
+    share = trainer.val_split or _default_share(trainer, DEFAULT_OBJECTIVES)
+    seed = desc.get("data_seed", job.data_seed)
+    now, then = builtin_data(job.desc["data"]), builtin_data(desc["data"])
+    if now and then:
+        pairs = {
+            **{f"data.{key}": (value, getattr(then, key, None)) for key, value in now},
+            "data.splits.val": ("val" in now.splits, "val" in then.splits),
+            "data_seed": (job.data_seed, seed),
+            "trainer.val_split": (job.trainer.val_split or share, share),
+        }
+        for key, (value, before) in pairs.items():
+            if value != before and key != "data.splits":
+                raise TrialError(
+                    f"{key} differs from the parent's, whose preprocessing was not copied with its "
+                    "weights; let models_folder name the step's folder within its run"
+                )
+    return {"data": desc["data"], "data_seed": seed, "val_split": share}
+
+
+def _default_share(trainer: Trainer, objectives: Mapping[str, str]) -> float | None:
+    needed = any(goal.metric.startswith("val_") for goal in all_goals(trainer, objectives))
+    return DEFAULT_VAL_SPLIT if needed else None
+
+
+def validated_splits(data: Data, stage: int) -> dict[str, Split]:
+    return {name: split for name, split in data.scored(stage).items() if is_validated(name)}
+
+
+def _load_own(job: Job) -> Data:
+    component = Component.model_validate(job.desc["data"])
+    make, arguments = find_reference("data", component.type), component.arguments
+    if "data_seed" in (parameters_of(make) or ()):
+        arguments.setdefault("data_seed", job.data_seed)
+    seed_all(job.data_seed)
+    splits = make(**arguments)
+    if not isinstance(splits, Mapping) or not all(isinstance(name, str) for name in splits):
+        raise TrialError(
+            f"data: {component.type} returned a {type(splits).__name__}; it must return a "
+            'mapping from split names, such as {"train": ..., "val": ...}'
+        )
+    return Data(
+        train=as_stages(splits["train"]) if "train" in splits else [],
+        others={name: as_split(name, each) for name, each in splits.items() if name != "train"},
+    )
+
+
+def _check_same_rows(job: Job, inherited: Mapping[str, Any]) -> None:
+    """Another division of the same data would score weights on rows that they were trained on."""
+    now, then = builtin_data(job.desc["data"]), builtin_data(inherited["data"])
+    if now and then and now.path == then.path:
+        shares = {"data.test_split": (now.test_split, then.test_split)}
+    elif job.desc["data"] == inherited["data"]:
+        shares = {}
+    else:
+        return
+    if job.trainer.val_split:
+        shares["trainer.val_split"] = (job.trainer.val_split, inherited["val_split"])
+    if any(share for share, _ in shares.values()) or inherited["val_split"]:
+        shares["data_seed"] = (job.data_seed, inherited["data_seed"])
+    for key, (value, before) in shares.items():
+        if value != before:
+            raise TrialError(
+                f"{key} is {value}, but the weights were trained with {before or 'none'}, "
+                "so they would be scored on training rows; use one value for both steps"
+            )
+
+
+def _check_fit(trainer: Trainer, data: Data) -> None:
+    """Refuse settings that this data would leave without an effect."""
+    if not data.train:
+        raise TrialError(f'data: there is no split "train", only: {", ".join(data.others)}')
+    if trainer.val_split and "val" in data.others and not data.val_split:
+        raise TrialError("trainer.val_split has no effect, as the data has a val split; remove it")
+    if trainer.stages and len(data.train) not in (1, len(trainer.stages)):
+        raise TrialError(
+            f"trainer.stages has {len(trainer.stages)} entries, "
+            f"but the data's train lists {len(data.train)} data sets"
+        )
+    known = {"train", "val", *data.others, *data.unread}
+    for stage in trainer.by_stage():
+        for key in ("loader", "transform", "target_transform"):
+            for name in getattr(stage, key).keys() - known - {EVERY_SPLIT}:
+                problem = f"the data has no such split; {suggest(name, known)}"
+                raise TrialError(f"trainer.{key}.{name}: {problem}")

@@ -1,0 +1,257 @@
+"""Scores over a split, gathered without waiting for the device after each batch."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from dasktrain.errors import SettingError, TrialError
+from dasktrain.spec.settings import Component, suggest
+from dasktrain.training.components import (
+    build_function,
+    check_function,
+    parameters_of,
+    unknown_name,
+)
+from dasktrain.training.devices import Place
+from dasktrain.training.nested import map_tensors
+from dasktrain.training.scoring.task import Task
+
+CLASS_METRICS = ("accuracy", "balanced_accuracy", "f1", "adversarial_accuracy")
+ERROR_METRICS = ("mae", "rmse")
+DIRECTIONS = dict.fromkeys(CLASS_METRICS, "max") | dict.fromkeys(("loss", *ERROR_METRICS), "min")
+_AVERAGES = ("binary", "macro", "weighted")
+_BATCHES_HELD = 256
+_VALUES_HELD = 1 << 22
+
+
+def check_metric(key: str, metric: Component) -> None:
+    if not metric.is_builtin:
+        check_function(key, metric, positional=2)
+        return
+    if metric.type not in (*CLASS_METRICS, *ERROR_METRICS):
+        raise unknown_name(key, metric.type, [*CLASS_METRICS, *ERROR_METRICS])
+    for name, value in metric.arguments.items():
+        if (metric.type, name) != ("f1", "average"):
+            raise SettingError(f"{key}.{name}", f"{metric.type} has no such argument")
+        if value not in _AVERAGES:
+            problem = f"unknown value {value!r}; {suggest(value, _AVERAGES)}"
+            raise SettingError(f"{key}.{name}", problem)
+
+
+@dataclass
+class Totals:
+    """Sums on the CPU. Those of several processes add up."""
+
+    sums: Counter[str] = field(default_factory=Counter)
+    actual: Counter[int] = field(default_factory=Counter)
+    predicted: Counter[int] = field(default_factory=Counter)
+    correct: Counter[int] = field(default_factory=Counter)
+    kept: list[tuple[Any, Any]] = field(default_factory=list)
+    """Predictions and targets, for the user's metrics."""
+
+    def absorb(self, other: Totals) -> None:
+        for name in ("sums", "actual", "predicted", "correct"):
+            getattr(self, name).update(getattr(other, name))
+        self.kept += other.kept
+
+    def by_class(self, names: Sequence[Any] | None) -> dict[str, dict[str, int]]:
+        return {
+            str(names[label] if names and 0 <= label < len(names) else label): {
+                "rows": self.actual[label],
+                "predicted": self.predicted[label],
+                "correct": self.correct[label],
+            }
+            for label in sorted(self.actual | self.predicted)
+        }
+
+    def score(self, metric: str, average: str | None = None) -> float:
+        if metric == "loss":
+            return _ratio(self.sums["loss"], self.sums["rows"])
+        if metric == "mae":
+            return _ratio(self.sums["absolute"], self.sums["values"])
+        if metric == "rmse":
+            return math.sqrt(_ratio(self.sums["squared"], self.sums["values"]))
+        if metric == "balanced_accuracy":
+            recalls = [self.correct[label] / rows for label, rows in sorted(self.actual.items())]
+            return _ratio(sum(recalls), len(recalls))
+        if metric == "f1":
+            return self._f1(average)
+        return _ratio(self.correct.total(), self.actual.total())
+
+    def _f1(self, average: str | None) -> float:
+        both = self.actual + self.predicted
+        scores = {label: 2 * self.correct[label] / both[label] for label in sorted(both)}
+        if average == "binary" or (average is None and set(scores) <= {0, 1}):
+            return scores.get(1, 0.0)
+        weights = self.actual if average == "weighted" else Counter(scores.keys())
+        return _ratio(sum(f1 * weights[label] for label, f1 in scores.items()), weights.total())
+
+
+class Metrics:
+    """The metrics of a trial. `None` asks for the usual ones of its task."""
+
+    def __init__(self, settings: Mapping[str, Component] | None) -> None:
+        self._settings = settings
+        self.own: dict[str, Callable[..., Any]] = {
+            name: build_function(f"trainer.metrics.{name}", metric)
+            for name, metric in (settings or {}).items()
+            if not metric.is_builtin
+        }
+        self.on_outputs = {
+            name
+            for name, function in self.own.items()
+            if next(iter(parameters_of(function) or ()), None) == "outputs"
+        }
+        self.under_attack = [
+            name for name, each in (settings or {}).items() if each.type == "adversarial_accuracy"
+        ]
+
+    def builtin(self, task: Task) -> dict[str, tuple[str, str | None]]:
+        """Each built-in metric on clean rows, by its name: its type and its average."""
+        if self._settings is None:
+            usual = {"regression": ERROR_METRICS, "other": ()}.get(task.kind, ("accuracy",))
+            return {name: (name, None) for name in usual}
+        return {
+            name: (each.type, each.arguments.get("average"))
+            for name, each in self._settings.items()
+            if name not in self.own and name not in self.under_attack
+        }
+
+
+class Tally:
+    """One pass over one split. Batches wait on their device, and are summed many at a time."""
+
+    def __init__(self, task: Task, metrics: Metrics) -> None:
+        self.totals = Totals()
+        self._task = task
+        self._metrics = metrics
+        self._waiting: list[tuple[Tensor, Any, Any, int]] = []
+        self._values = 0
+
+    def add(self, loss: Tensor, outputs: Any, targets: Any, rows: int) -> None:
+        if not rows:
+            return
+        self._waiting.append((loss.detach(), map_tensors(Tensor.detach, outputs), targets, rows))
+        self._values += outputs.numel() if isinstance(outputs, Tensor) else _VALUES_HELD // 16
+        if len(self._waiting) >= _BATCHES_HELD or self._values >= _VALUES_HELD:
+            self.sum_up()
+
+    def sum_up(self) -> None:
+        if not self._waiting:
+            return
+        losses, outputs, targets, rows = zip(*self._waiting, strict=True)
+        self._waiting, self._values = [], 0
+        weighted = zip(torch.stack(losses).tolist(), rows, strict=True)
+        self.totals.sums.update(loss=sum(loss * n for loss, n in weighted), rows=sum(rows))
+        types = {kind for kind, _ in self._metrics.builtin(self._task).values()}
+        if not types and not self._metrics.own:
+            return
+        whole = [(_joined(outputs), _joined(targets))]
+        if self._task.has_own_predictions or isinstance(whole[0][0], _Uneven):
+            whole = list(zip(outputs, targets, strict=True))
+        for some_outputs, some_targets in whole:
+            self._count(types, some_outputs, some_targets)
+
+    def scores(self, place: Place) -> dict[str, float]:
+        """The metrics over the rows of all processes, each of which must call this once."""
+        self.sum_up()
+        self.totals, *others = place.gather(self.totals)
+        for other in others:
+            self.totals.absorb(other)
+        scores = {"loss": self.totals.score("loss")}
+        for name, (kind, average) in self._metrics.builtin(self._task).items():
+            scores[name] = self.totals.score(kind, average)
+        if self._metrics.own:
+            found, targets = (_joined(part) for part in zip(*self.totals.kept, strict=True))
+            for name, function in self._metrics.own.items():
+                given = found["outputs" if name in self._metrics.on_outputs else "predictions"]
+                scores[name] = as_number(name, function(given, targets))
+        return scores
+
+    def _count(self, types: set[str], outputs: Any, targets: Any) -> None:
+        task = self._task
+        predictions = task.predictions(outputs)
+        if (
+            task.kind == "classes"
+            and targets.is_floating_point()
+            and targets.shape == outputs.shape
+        ):
+            targets = targets.argmax(1)
+        tensors = isinstance(predictions, Tensor) and isinstance(targets, Tensor)
+        comparable = tensors and predictions.numel() == targets.numel()
+        if comparable:
+            predictions = predictions.reshape(targets.shape)
+        if self._metrics.own:
+            found = {"predictions": predictions}
+            found |= {"outputs": outputs} if self._metrics.on_outputs else {}
+            self.totals.kept.append(map_tensors(Tensor.cpu, (found, targets)))
+        if not types:
+            return
+        if not comparable:
+            raise TrialError(
+                f"{', '.join(sorted(types))} needs one prediction for each target; set "
+                "trainer.predict to a function of the outputs, or trainer.metrics to []"
+            )
+        guess, truth = (each.cpu().double().flatten().numpy() for each in (predictions, targets))
+        if types & set(ERROR_METRICS):
+            errors = np.abs(guess - truth)
+            sums = {"absolute": errors.sum(), "squared": (errors * errors).sum()}
+            self.totals.sums.update({name: float(x) for name, x in sums.items()}, values=len(truth))
+        if types & set(CLASS_METRICS):
+            if not task.predicts_classes:
+                raise TrialError(
+                    "the outputs are numbers, not classes, so there is no accuracy or f1; "
+                    "use mae or rmse, or set trainer.predict"
+                )
+            counted = truth != getattr(task.criterion, "ignore_index", -100)
+            guess, truth = (each[counted].round().astype(int) for each in (guess, truth))
+            totals = self.totals
+            for counter, labels in (
+                (totals.actual, truth),
+                (totals.predicted, guess),
+                (totals.correct, truth[truth == guess]),
+            ):
+                distinct, counts = np.unique(labels, return_counts=True)
+                counter.update(dict(zip(distinct.tolist(), counts.tolist(), strict=True)))
+
+
+def as_number(name: str, value: Any) -> float:
+    """`value` as a finite float or NaN."""
+    try:
+        number = float(value)
+    except (TypeError, ValueError, RuntimeError):
+        raise TrialError(f'the metric "{name}" must be one number, not {value!r:.60}') from None
+    return number if math.isfinite(number) else math.nan
+
+
+class _Uneven(list[Any]):
+    """The rows of batches that have different shapes, such as padded sequences."""
+
+
+def _joined(parts: Sequence[Any]) -> Any:
+    """Several batches as one."""
+    first = parts[0]
+    if isinstance(first, Mapping):
+        return {key: _joined([part[key] for part in parts]) for key in first}
+    if isinstance(first, tuple):
+        return tuple(_joined(column) for column in zip(*parts, strict=True))
+    if isinstance(first, Tensor):
+        if not first.ndim:
+            return torch.stack(list(parts))
+        if all(part.shape[1:] == first.shape[1:] for part in parts):
+            return torch.cat(list(parts))
+    if isinstance(first, (Tensor, list, np.ndarray)):
+        return _Uneven(row for part in parts for row in part)
+    return list(parts)
+
+
+def _ratio(part: float, whole: float) -> float:
+    return part / whole if whole else math.nan

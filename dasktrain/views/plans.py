@@ -1,0 +1,53 @@
+"""What a pipeline is going to do, in words."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+
+from dasktrain.spec.plan import StepPlan
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}" + ("" if number == 1 else "s")
+
+
+def _trials(plan: StepPlan) -> int | None:
+    """How many trials a step will have at most, if that is known beforehand."""
+    if plan.step.type == "search":
+        return plan.trials
+    parents = _kept(plan.source) if plan.source else len(plan.folder) or 1
+    return parents and parents * len(plan.step.units or [None]) * plan.step.repeats
+
+
+def _kept(plan: StepPlan) -> int | None:
+    keep, trials = plan.step.keep, _trials(plan)
+    if isinstance(keep, int):
+        return min(keep, trials or keep)
+    if keep is None and plan.step.type == "search":
+        return 1 if len(plan.objectives) == 1 else None
+    return trials
+
+
+def describe_step(plan: StepPlan) -> str:
+    step, trials = plan.step, _trials(plan)
+    parts = [count(trials, "trial") if trials else "trials"]
+    if step.type != "search":
+        parts[0] = f"{step.type}s {count(trials, 'model') if trials else 'models'}"
+    if step.type == "search":
+        larger = plan.sampler.type == "grid" and (plan.size or 0) > (trials or 0)
+        parts[0] += f" by {plan.sampler.type} over {', '.join(plan.domains)}"
+        parts += ["the grid has more points than that"] if larger else []
+        parts += [f"pruned by {step.pruner.type}"] if step.pruner else []
+        parts += [f"for up to {step.time_budget:g} s"] if step.time_budget else []
+        parts += [f"until {step.target:g} is reached"] if step.target is not None else []
+    elif plan.source or plan.folder:
+        parts[0] += f" from {plan.source.name if plan.source else step.models_folder}"
+    if plan.objectives and (step.type == "search" or isinstance(step.keep, int)):
+        goals = ", ".join(f"{way} {metric}" for metric, way in plan.objectives.items())
+        kept = "all" if step.keep == "all" else _kept(plan) or "the Pareto front"
+        parts.append(f"keeps {kept} by {goals}")
+    return f"{plan.name}: {'; '.join(parts)}"
+
+
+def describe_plans(plans: Mapping[str, StepPlan]) -> Iterator[str]:
+    return (f"  {describe_step(plan)}" for plan in plans.values())

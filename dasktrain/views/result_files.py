@@ -1,0 +1,196 @@
+"""The JSON and CSV files of a run. They are made from its state, and never read back."""
+
+from __future__ import annotations
+
+import csv
+import io
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from dasktrain import disk
+from dasktrain.core.run_state import RunState
+from dasktrain.core.trial_state import TrialState
+from dasktrain.spec.yaml_file import to_yaml
+from dasktrain.store.layout import RunFolder
+from dasktrain.views.cause import cause
+from dasktrain.views.records import Describer, finite, to_json
+
+_OF_A_KEPT_RECORD = re.compile(r"(desc|hps|performance)_\d+\.json")
+_LEADING = ("worker_id", "status", "unit", "repeat", "current_epoch")
+_TRAILING = ("parent", "attempts", "host", "start_time", "end_time", "message")
+
+
+@dataclass
+class _Rendered:
+    """A trial's parts of the views. With thousands of trials, few change between two writes."""
+
+    key: object
+    json: str
+    cells: dict[tuple[int, str], str]
+    """By the column's group and name."""
+    columns: object = None
+    row: str = ""
+
+
+@dataclass
+class Changes:
+    """What `Views.render` found to do. `write` touches no state, so a thread can run it."""
+
+    files: dict[Path, Sequence[str]] = field(default_factory=dict)
+    current: dict[Path, set[str]] = field(default_factory=dict)
+    """For each step folder, the files of kept records that belong there."""
+
+    def write(self) -> None:
+        for path, parts in self.files.items():
+            with (
+                disk.replacing(path) as partial,
+                partial.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file,
+            ):
+                file.writelines(parts)
+        for folder, names in self.current.items():
+            for path in folder.iterdir():
+                if _OF_A_KEPT_RECORD.fullmatch(path.name) and path.name not in names:
+                    disk.remove(path)
+
+
+class Views:
+    def __init__(self, folder: RunFolder, run: RunState) -> None:
+        self._folder = folder
+        self._run = run
+        self._versions: dict[str, object] = {}
+        self._trials: dict[TrialState, _Rendered] = {}
+        self._steps: dict[str, tuple[str, list[str]]] = {}
+        self._published: dict[Path, tuple[TrialState, int]] = {}
+
+    def render(self) -> Changes:
+        changes, describer = Changes(), Describer(self._folder, self._run, alive=True)
+        names = list(self._run.inputs.plans)
+        if not self._versions:
+            changes.files[self._folder.pipeline] = [to_yaml(self._run.inputs.stored.pipeline)]
+        for name in names:
+            if self._versions.get(name) != self._run.steps[name].version:
+                self._versions[name] = self._run.steps[name].version
+                self._render_step(name, describer, changes)
+        if changes.files:
+            changes.files[self._folder.output / "reports.json"] = self._reports(names)
+        return changes
+
+    def _render_step(self, name: str, describer: Describer, changes: Changes) -> None:
+        step, output = self._run.steps[name], self._folder.step_output(name)
+        summary, record = describer.step(name), describer.recorder(name)
+        kept = [step.trials[number] for number in summary["best_models"]]
+        published = set(kept) if summary["status"] == "finished" else set()
+        rendered = []
+        for trial in step.trials.values():
+            key = (trial.version, trial in published, trial.has_ended or summary["status"])
+            if trial not in self._trials or self._trials[trial].key != key:
+                described = record(trial)
+                self._trials[trial] = _Rendered(key, to_json(described), _cells(described))
+            rendered.append(self._trials[trial])
+        self._steps[name] = (to_json(summary), [trial.json for trial in rendered])
+        if not step.revision:
+            return
+        changes.files[output / "reports.json"] = self._reports([name])
+        changes.files[output / "trials.csv"] = _trials_csv(rendered)
+        rows = [("worker_id", "performance", "desc"), *map(_output_row, kept)]
+        changes.files[output / "output.csv"] = [_csv_row(row) for row in rows]
+        if aside := [*step.archived, *step.set_aside.values()]:
+            changes.files[output / "set_aside.json"] = [to_json(list(map(record, aside)), indent=1)]
+        elif (output / "set_aside.json").exists():
+            changes.files[output / "set_aside.json"] = ["[]\n"]
+        changes.current[output] = set()
+        for trial in kept:
+            changes.current[output] |= self._render_kept(name, trial, changes)
+        self._published = {
+            path: source
+            for path, source in self._published.items()
+            if path.parent != output or path.name in changes.current[output]
+        }
+
+    def _render_kept(self, name: str, trial: TrialState, changes: Changes) -> set[str]:
+        parts = {
+            "desc": trial.plan.desc,
+            "hps": trial.plan.hps,
+            "performance": finite(trial.performance),
+        }
+        names = set()
+        for part, value in parts.items():
+            path = self._folder.step_output(name) / f"{part}_{trial.number}.json"
+            names.add(path.name)
+            if self._published.get(path) != (trial, trial.version):
+                self._published[path] = (trial, trial.version)
+                changes.files[path] = [to_json(value, indent=2, sort_keys=True), "\n"]
+        return names
+
+    def _reports(self, names: list[str]) -> list[str]:
+        lists = {"_steps_": [self._steps[name][0] for name in names]}
+        lists |= {name: self._steps[name][1] for name in names}
+        parts: list[str] = []
+        for name, items in lists.items():
+            parts += [",\n " if parts else "{\n ", to_json(name), ": ["]
+            for position, item in enumerate(items):
+                parts += [",\n  " if position else "\n  ", item]
+            parts.append("\n ]")
+        return [*parts, "\n}\n"]
+
+
+def publish_models(folder: RunFolder, name: str, kept: Iterable[TrialState]) -> None:
+    """Give the kept trials' weights, and no others, their second name `model_N.pt`."""
+    models = {folder.kept_model(name, trial): folder.weights(name, trial) for trial in kept}
+    for path in folder.step_output(name).glob("model_*"):
+        if path not in models and re.fullmatch(r"model_\d+(\..*)?", path.name):
+            disk.remove(path)
+    for model, weights in models.items():
+        if weights and model and not (model.exists() and model.samefile(weights)):
+            disk.link_or_copy(weights, model)
+
+
+def _output_row(trial: TrialState) -> tuple[str, str, str]:
+    performance, desc = finite(trial.performance), trial.plan.desc
+    return str(trial.number), to_json(performance, sort_keys=True), to_json(desc, sort_keys=True)
+
+
+def _cells(record: dict[str, Any]) -> dict[tuple[int, str], str]:
+    parent, message = record["parent"], record["message"]
+    record = record | {
+        "parent": parent and f"{parent['step_name']}/{parent['worker_id']}",
+        "message": message and cause(message),
+    }
+    groups = [{name: record[name] for name in _LEADING}, record["performance"], record["hps"]]
+    groups.append({name: record[name] for name in _TRAILING})
+    return {
+        (group, name): _cell(value)
+        for group, values in enumerate(groups)
+        for name, value in values.items()
+    }
+
+
+def _cell(value: Any) -> str:
+    if type(value) in (int, float):
+        return repr(value)
+    if not isinstance(value, str):
+        return "" if value is None else to_json(value)
+    # A spreadsheet would run such text as a formula.
+    return f"'{value}" if value.lstrip(" ").startswith(("=", "+", "-", "@", "\t", "\r")) else value
+
+
+def _trials_csv(trials: list[_Rendered]) -> list[str]:
+    fixed = [(0, name) for name in _LEADING], [(3, name) for name in _TRAILING]
+    varying = sorted(set().union(*(trial.cells for trial in trials)) - {*fixed[0], *fixed[1]})
+    columns = [*fixed[0], *varying, *fixed[1]]
+    for trial in trials:
+        if trial.columns != varying:
+            trial.row = _csv_row([trial.cells.get(column, "") for column in columns])
+        trial.columns = varying
+    taken = {*_LEADING, *_TRAILING}
+    header = [f"performance.{n}" if group == 1 and n in taken else n for group, n in columns]
+    return [_csv_row(map(_cell, header)), *(trial.row for trial in trials)]
+
+
+def _csv_row(cells: Iterable[str]) -> str:
+    text = io.StringIO()
+    csv.writer(text).writerow(cells)  # it quotes a line break only if its own ending has it
+    return text.getvalue()[:-2] + "\n"

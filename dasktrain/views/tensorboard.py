@@ -1,0 +1,182 @@
+"""Each trial's TensorBoard events. They are a view: made from the state, and safe to delete.
+
+A trial's file only grows, which is what a live TensorBoard can follow. When points that it holds
+are no longer true, as after a restart, it is emptied and a new file takes the whole history.
+"""
+
+from __future__ import annotations
+
+import math
+import os
+import re
+import time
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from dasktrain.core.events import Metrics
+from dasktrain.core.run_state import RunState
+from dasktrain.core.trial_state import TrialState
+from dasktrain.store.layout import RunFolder
+from dasktrain.views import tensorboard_format as encode
+
+_PREFIX = "events.out.tfevents."
+_OWN_FILE = re.compile(re.escape(_PREFIX) + r"(\d{16})\.dasktrain")
+
+
+@dataclass(slots=True)
+class _File:
+    """What a trial's newest file holds, once the writes that were handed out are done."""
+
+    attempts: int
+    time: float
+    lags: bool = False
+    """The trial reports an epoch more than once, so its last row waits for the next."""
+    version: int = -1
+    rows: int = 0
+    last_row: Metrics | None = None
+    end_time: float | None = None
+    name: str | None = None
+    """Only `TensorBoard.write` touches it."""
+
+    def is_true_of(self, trial: TrialState) -> bool:
+        # A row that changes is replaced, and so are all after it.
+        last = trial.history[self.rows - 1] if 0 < self.rows <= len(trial.history) else None
+        return last is self.last_row and self.end_time in (None, trial.end_time)
+
+
+@dataclass(frozen=True, slots=True)
+class Addition:
+    """What is to be added to a trial's file. It shares nothing that can change with the state."""
+
+    folder: str
+    file: _File
+    hps: dict[str, Any]
+    rows: list[Metrics]
+    since: float
+    until: float
+    final: Metrics | None
+    """The record's performance, if the trial has ended."""
+    epoch: int
+    failed: bool
+
+    def records(self) -> Iterator[bytes]:
+        # The state has no time for each report, so they are spread over the time that they took.
+        each = (self.until - self.since) / (len(self.rows) or 1)
+        for count, row in enumerate(self.rows, 1):
+            metrics = {name: value for name, value in row.items() if name != "epoch"}
+            yield encode.scalars(self.since + count * each, int(row["epoch"]), metrics)
+        if self.final is not None:
+            final = {f"final/{name}": value for name, value in self.final.items()}
+            yield encode.scalars(self.until, self.epoch, final)
+            yield encode.ending(self.until, failed=self.failed)
+
+
+class TensorBoard:
+    def __init__(self, folder: RunFolder, run: RunState) -> None:
+        self._folder = folder
+        self._run = run
+        self._files: dict[TrialState, _File] = {}
+        self._versions: dict[str, int] = {}
+        self.deadline = math.inf
+        """The `time.monotonic` at which `write` gives up. The next master writes the rest."""
+
+    def render(self, steps: Iterable[str]) -> list[Addition]:
+        additions: list[Addition] = []
+        now = time.time()
+        for name in steps:
+            step, visual = self._run.steps[name], str(self._folder.visual(name))
+            if self._versions.get(name) == step.version:
+                continue
+            self._versions[name] = step.version
+            for trial in step.trials.values():
+                file = self._files.get(trial)
+                has_begun = trial.attempts or trial.reused_from
+                if has_begun and (file is None or file.version != trial.version):
+                    additions += self._catch_up(f"{visual}/{trial.number}", trial, now)
+        return additions
+
+    def _catch_up(self, folder: str, trial: TrialState, now: float) -> Iterator[Addition]:
+        file, attempts = self._files.get(trial), trial.attempts
+        until = trial.end_time or (attempts[-1].end if attempts else None) or now
+        if file is None or not file.is_true_of(trial):
+            lags = bool(file and file.attempts == len(attempts) and trial.status == "running")
+            file = self._files[trial] = _File(0, attempts[0].start if attempts else until, lags)
+        file.version, file.attempts = trial.version, len(attempts)
+        rows = trial.history[file.rows : -1 if file.lags and not trial.has_ended else None]
+        if file.end_time is not None or not (rows or trial.has_ended or file.rows == 0):
+            return
+        unit = {"unit": trial.plan.unit} if trial.plan.unit else {}
+        yield Addition(
+            folder=folder,
+            file=file,
+            hps=trial.plan.hps | unit,
+            rows=rows,
+            since=file.time,
+            until=until,
+            final=trial.performance if trial.has_ended else None,
+            epoch=trial.epoch,
+            failed=trial.status == "error",
+        )
+        if rows:
+            file.rows, file.last_row, file.time = file.rows + len(rows), rows[-1], until
+        file.end_time = trial.end_time
+
+    def write(self, additions: Iterable[Addition]) -> None:
+        """It touches no state of the run, so a thread can run it."""
+        for addition in additions:
+            if time.monotonic() >= self.deadline:
+                return
+            file, beginning = addition.file, b""
+            if file.name is None:
+                earlier = _own_files(addition.folder)
+                if earlier and _is_whole(f"{addition.folder}/{earlier[-1]}", addition):
+                    continue
+                file.name = _successor(addition.folder, earlier)
+                since = addition.since
+                beginning = encode.opening(since) + encode.hparams(since, addition.hps)
+            try:
+                self._append(f"{addition.folder}/{file.name}", beginning, addition.records())
+            except FileNotFoundError:
+                # Someone has deleted it. With no ending on disk, the next master writes it anew.
+                continue
+
+    def _append(self, path: str, beginning: bytes, records: Iterable[bytes]) -> None:
+        flags = os.O_WRONLY | os.O_APPEND | (os.O_CREAT if beginning else 0)
+        with open(os.open(path, flags, 0o666), "wb", buffering=1 << 16) as file:
+            file.write(beginning)
+            for record in records:
+                if time.monotonic() >= self.deadline:
+                    return
+                file.write(record)
+
+
+def _own_files(folder: str) -> list[str]:
+    """Oldest first. It makes the folder if there is none."""
+    try:
+        os.mkdir(folder)
+    except FileNotFoundError:
+        os.makedirs(folder)
+    except FileExistsError:
+        return sorted(filter(_OWN_FILE.fullmatch, os.listdir(folder)))
+    return []
+
+
+def _is_whole(path: str, addition: Addition) -> bool:
+    """Whether an earlier master has written this very ending, which is a file's last record."""
+    if addition.final is None:
+        return False
+    ending = encode.ending(addition.until, failed=addition.failed)
+    with open(path, "rb") as file:
+        file.seek(max(0, file.seek(0, os.SEEK_END) - len(ending)))
+        return file.read() == ending
+
+
+def _successor(folder: str, earlier: list[str]) -> str:
+    """Empties the earlier files, and names one that sorts after them, whatever the clock says."""
+    stamp = time.time_ns() // 1000
+    for name in earlier:
+        # A live TensorBoard that reads in Python never gets past a file that has been deleted.
+        os.truncate(f"{folder}/{name}", 0)
+        stamp = max(stamp, int(_OWN_FILE.sub(r"\1", name)) + 1)
+    return f"{_PREFIX}{stamp:016}.dasktrain"

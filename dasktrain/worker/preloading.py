@@ -1,0 +1,60 @@
+"""How much may be imported ahead of a step's runners, without its code noticing."""
+
+from __future__ import annotations
+
+import ast
+import sys
+import warnings
+from collections.abc import Callable
+
+from dasktrain.protocol.wire import Preload
+from dasktrain.spec.plan import StepPlan
+
+ReadSource = Callable[[str], bytes | None]
+"""The content of a file of the snapshot, if it has that file."""
+
+_HARMLESS = {*sys.stdlib_module_names, "dasktrain", "numpy"}
+"""Any other module might set a variable that torch reads, or insist on coming before it."""
+
+
+def preload_for(plan: StepPlan, read: ReadSource) -> Preload:
+    functions = {example.desc.get("function") for example in plan.examples} - {None}
+    if not functions:
+        return Preload.TRAINER
+    all_do = all(_begins_with_torch(str(function), read) for function in functions)
+    return Preload.TORCH if all_do else Preload.NOTHING
+
+
+def _source(module: str, read: ReadSource) -> bytes | None:
+    package = read(f"{module}/__init__.py")
+    return read(f"{module}.py") if package is None else package
+
+
+def _statements(source: bytes) -> list[ast.stmt]:
+    """Whatever is wrong with the source is for the runner that imports it to report."""
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            return ast.parse(source).body
+    except (SyntaxError, ValueError, RecursionError, MemoryError):
+        return []
+
+
+def _begins_with_torch(reference: str, read: ReadSource) -> bool:
+    """Whether the first code that runs for `reference` imports torch before it does anything."""
+    first = reference.partition(":")[0].partition(".")[0]
+    for statement in _statements(_source(first, read) or b""):
+        match statement:
+            case ast.Expr(value=ast.Constant()):
+                continue
+            case ast.Import(names=aliases):
+                names = [alias.name for alias in aliases]
+            case ast.ImportFrom(module=str(name), level=0):
+                names = [name]
+            case _:
+                return False
+        for top in (name.partition(".")[0] for name in names):
+            if top not in {*_HARMLESS, "torch"} or _source(top, read) is not None:
+                return False
+            if top == "torch":
+                return True
+    return False

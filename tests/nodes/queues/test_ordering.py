@@ -1,0 +1,76 @@
+"""The decisions about jobs, with no queue."""
+
+import math
+import random
+from collections import Counter
+
+import pytest
+
+from dasktrain.nodes.queues.ordering import PartitionOption, Setbacks, needed, to_order
+
+THREE_TO_ONE = {"gpu": PartitionOption(0.75, 2), "cpu": PartitionOption(0.25, 16)}
+
+
+@pytest.mark.parametrize(("room", "gpu", "cpu"), [(1, 1, 0), (4, 3, 1), (8, 6, 2), (100, 75, 25)])
+def test_jobs_are_spread_by_share(room, gpu, cpu):
+    assert Counter(to_order(THREE_TO_ONE, [], math.inf, room)) == Counter(gpu=gpu, cpu=cpu)
+
+
+def test_equal_shares_take_turns():
+    assert to_order(dict.fromkeys("abc", PartitionOption(1, 1)), [], math.inf, 7) == list("abcabca")
+
+
+def test_a_lost_job_is_replaced_in_its_own_partition():
+    assert to_order(THREE_TO_ONE, ["gpu"] * 6 + ["cpu"], math.inf, 1) == ["cpu"]
+    assert to_order(THREE_TO_ONE, ["gpu"] * 5 + ["cpu"] * 2, math.inf, 1) == ["gpu"]
+
+
+def test_a_partition_that_cannot_do_the_step_leaves_its_share_to_the_rest():
+    assert (
+        to_order(THREE_TO_ONE | {"cpu": PartitionOption(0.25, 0)}, [], math.inf, 4) == ["gpu"] * 4
+    )
+    assert to_order({"cpu": PartitionOption(1, 0)}, [], math.inf, 4) == []
+
+
+@pytest.mark.parametrize("seed", range(50))
+def test_just_enough_is_ordered_and_all_of_it_is_needed(seed):
+    dice = random.Random(seed)
+    choices = {name: PartitionOption(dice.random(), dice.randint(1, 8)) for name in "abc"}
+    missing, room = dice.randint(-2, 40), dice.randint(0, 12)
+    slots = [choices[name].slots for name in to_order(choices, [], missing, room)]
+    assert len(slots) <= room
+    assert len(slots) == room or sum(slots) >= missing
+    assert not slots or sum(slots[:-1]) < missing
+    assert needed(dict(enumerate(slots)), missing) == list(range(len(slots)))
+
+
+def test_the_oldest_useful_jobs_keep_their_place_in_the_queue():
+    assert needed({"unfit": 0, "old": 2, "newer": 2, "newest": 2}, 3) == ["old", "newer"]
+    assert needed({"old": 2}, 0) == []
+
+
+def pauses_until_given_up(setbacks):
+    now, pauses = 0, []
+    while setbacks.add("refused", submitted=now, now=now) and not setbacks.given_up:
+        pauses.append(next(wait for wait in range(1000) if not setbacks.pauses(now + wait)))
+        now += pauses[-1]
+    return pauses
+
+
+def test_a_partition_that_never_worked_gets_three_tries():
+    assert pauses_until_given_up(Setbacks()) == [2, 4]
+
+
+def test_a_partition_that_has_worked_outlasts_an_outage():
+    setbacks = Setbacks()
+    setbacks.clear()
+    assert pauses_until_given_up(setbacks) == [2, 4, 8, 16, 32, 64, 128, 256, 300]
+    setbacks.clear()
+    assert not setbacks.given_up
+
+
+def test_jobs_that_were_out_together_fail_as_one_try():
+    setbacks = Setbacks()
+    counted = [setbacks.add(f"job {n}", submitted=n, now=10 + n) for n in range(8)]
+    assert counted == [True] + [False] * 7
+    assert (setbacks.count, setbacks.cause) == (1, "job 0")

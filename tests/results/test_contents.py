@@ -1,0 +1,104 @@
+"""What goes into a report, and how the file is written."""
+
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+from dasktrain.results.report.contents import (
+    CURVE_VALUES_OF_A_STEP,
+    POINTS_OF_A_CURVE,
+    WHOLE_MESSAGES,
+    contents,
+)
+from tests.harness import ROOT
+from tests.story import SEARCH, Story
+
+
+def trials_of(story, step=0):
+    found = contents(story.describer())
+    return [dict(zip(found["fields"], t, strict=True)) for t in found["steps"][step]["trials"]]
+
+
+def test_slots_that_follow_one_another_share_a_row(tmp_path):
+    story = Story(tmp_path)
+    story.open()
+    first, second = (story.start(story.propose(x=0), slot) for slot in ("z", "y"))
+    story.end(first, loss=1)
+    third = story.start(story.propose(x=0), "x")
+    story.end(second, loss=1)
+    story.lose(third)
+    story.start(third, "w", devices=["0"])
+    story.start(story.propose(x=0), "y")
+    story.report(third, 1, loss=1)
+
+    rows = contents(story.describer())["timeline"]
+    bars = [[(bar.number, bar.start, bar.end, bar.outcome) for bar in row["bars"]] for row in rows]
+    assert [(row["devices"], row["slot"]) for row in rows] == [("", 0), ("", 1), ("0", 0)]
+    assert bars == [
+        [(0, 0, 1, "finished"), (2, 1, 2, "lost")],
+        [(1, 0, 2, "finished"), (3, 2, 3, "stopped")],
+        [(2, 2, 3, "stopped")],
+    ]
+
+
+def test_long_histories_are_thinned_and_the_best_are_those_that_fit(tmp_path):
+    story = Story(tmp_path)
+    story.open()
+    for loss in range(300, 0, -1):
+        trial = story.start(story.propose(x=0))
+        for epoch in range(1, 501):
+            story.report(trial, epoch, loss=1 / epoch, **({"rare": 7} if epoch == 1 else {}))
+        story.end(trial, loss=loss)
+
+    curves = {trial["number"]: trial["curve"] for trial in trials_of(story) if trial["curve"]}
+    epochs, losses, rare = curves[299]
+    assert (len(epochs), epochs[-1], losses[-1], rare[0]) == (POINTS_OF_A_CURVE, 500, 0.002, 7)
+    assert list(curves) == list(range(299, 299 - len(curves), -1))
+    assert 0 <= len(curves) * 3 * len(epochs) - CURVE_VALUES_OF_A_STEP < 3 * len(epochs)
+
+
+def test_very_many_different_tracebacks_keep_their_ends(tmp_path):
+    story = Story(tmp_path)
+    story.open()
+    for number in range(WHOLE_MESSAGES + 1):
+        story.end(story.start(story.propose(x=0)), "error", f"{'frame ' * 500}\nError: {number}")
+    *whole, cut = contents(story.describer())["messages"]
+    assert whole == [trial.message for trial in story.step.trials.values()][:-1]
+    assert len(cut) < 400 and "cut short" in cut and cut.endswith(f"Error: {WHOLE_MESSAGES}")
+
+
+def test_repeats_are_grouped_by_parent_and_unit(tmp_path):
+    units = [{"name": "a"}, {"name": "b"}]
+    again = {"name": "again", "type": "train", "repeats": 2, "units": units}
+    story = Story(tmp_path, SEARCH | {"keep": 2}, again)
+    story.open()
+    for x in (0, 1):
+        story.end(story.start(story.propose(x=x)), loss=x)
+    story.close()
+    story.open("again")
+    assert [trial["group"] for trial in trials_of(story, 0)] == [None, None]
+    assert [trial["group"] for trial in trials_of(story, 1)] == [0, 0, 1, 1, 2, 2, 3, 3]
+
+
+def test_writers_at_the_same_time_leave_one_whole_file(tmp_path):
+    story = Story(tmp_path)
+    with ThreadPoolExecutor(4) as pool:
+        paths = set(pool.map(lambda _: story.write_report(), range(8)))
+    assert paths == set(tmp_path.iterdir()) == {tmp_path / "report.html"}
+    assert paths.pop().read_bytes().endswith(b"</html>\n")
+
+
+def test_the_report_and_the_events_import_nothing_heavy(tmp_path):
+    script = """if True:
+        import pathlib, sys
+        from dasktrain.views.tensorboard import TensorBoard
+        from tests.story import large_search
+        story = large_search(pathlib.Path(sys.argv[1]), trials=3)
+        story.write_report()
+        board = TensorBoard(story.folder, story.run)
+        board.write(board.render(["search"]))
+        print(*sys.modules)
+    """
+    modules = subprocess.check_output([sys.executable, "-c", script, tmp_path], cwd=ROOT, text=True)
+    assert {path.name for path in tmp_path.iterdir()} == {"report.html", "visual"}
+    assert not {"torch", "pandas", "plotly", "tensorboard", "distributed"} & set(modules.split())

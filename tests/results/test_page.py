@@ -1,0 +1,231 @@
+"""The report in a real browser."""
+
+import math
+import statistics
+
+from tests.story import SEARCH, Story, large_search
+
+MARKUP = "<b>b</b><a href='x'>a</a><img src=x onerror=alert(1)>"
+SCRIPT = "</script><script>alert(1)</script><!--"
+
+
+def column(table, name):
+    place = table.locator("th").all_text_contents().index(name)
+    return table.locator(f"td:nth-child({place + 1})").all_text_contents()
+
+
+def sort_by(table, name):
+    table.get_by_role("button", name=name, exact=True).click()
+
+
+def traces(plot):
+    found = plot.evaluate("p => p.data.map(({name, x, y}) => [name, x, y])")
+    return {name: list(zip(x, y, strict=True)) for name, x, y in found}
+
+
+def point_at(page, shape):
+    shape.evaluate("shape => shape.scrollIntoView({block: 'center'})")
+    page.evaluate("new Promise(done => requestAnimationFrame(() => requestAnimationFrame(done)))")
+    box = shape.bounding_box()
+    middle = box["x"] + box["width"] / 2, box["y"] + box["height"] / 2
+    page.mouse.move(*middle)
+    page.locator("#tooltip").wait_for()
+    return middle
+
+
+def test_a_real_run_leaves_a_report_of_all_its_steps(project, show):
+    project.write(
+        "work.py",
+        """
+        import os
+
+        def train(trial):
+            if trial.params["x"] == 3:
+                raise ValueError("three is <b>too</b> many")
+            for epoch in range(trial.restore() or 0, 3):
+                loss = trial.params["x"] + 1 / (epoch + 1) + trial.id / 100
+                trial.report({"loss": loss}, checkpoint=epoch + 1)
+                if trial.params["x"] == 4 and epoch == 0:
+                    os.kill(os.getpid(), 9)
+
+        def score(trial):
+            return {"loss": trial.parent.performance["loss"], "test_loss": trial.id ** 2}
+        """,
+    )
+    space = {"params.x": {"choice": [4, 3, 2, 1]}}
+    project.pipeline(
+        SEARCH | {"trials": 4, "sampler": "grid", "space": space, "keep": 2},
+        {"name": "again", "type": "train", "repeats": 3},
+        {"name": "test", "type": "evaluate", "function": "work:score"},
+    )
+    project.run()
+    run, page = project.open(), show(project.out / "report.html")
+
+    assert page.locator("h2").first.text_content() == "Best models"
+    assert page.locator("#best h3").all_text_contents() == ["test"]
+    assert page.locator("#best dd").first.text_content() == f"#{run['test'].best.worker_id}"
+    assert column(page.locator("#step-0 .trials"), "trial") == ["#3", "#2", "#0", "#1"]
+    assert page.locator("#step-0 .progress .scatterlayer .point").count() == 3
+    assert page.locator("#step-0 .parameter .scatterlayer .point").count() == 3
+    assert page.locator("#step-0 .curves .scatterlayer .js-line").count() == 3
+    curve = traces(page.locator("#step-0 .curves"))["#3"]
+    assert curve[:3] == [(1, 2.03), (2, 1.53), (3, 1.36333)]
+
+    squares = [[0, 1, 4], [9, 16, 25]]
+    assert column(page.locator("#step-2 .repeats"), "test_loss") == [
+        f"{statistics.mean(each):.4g} ± {statistics.stdev(each):.2g}".removesuffix(".0")
+        for each in squares
+    ]
+    assert (
+        column(page.locator("#step-1 .trials"), "parent") == ["search #3"] * 3 + ["search #2"] * 3
+    )
+    assert page.locator(".lineage .scatterlayer .point").count() == 2 + 6 + 6
+    assert page.locator(".lineage .scatterlayer .js-line").count() == 6 + 6
+
+    assert page.locator(".timeline .barlayer .point").count() == 5 + 6 + 6
+    assert len(traces(page.locator(".timeline"))["lost"]) == 1
+    assert page.locator(".timeline .ytick").count() <= 2
+    traceback = page.locator("#failures pre").text_content()
+    assert "work.py" in traceback and "ValueError: three is <b>too</b> many" in traceback
+    assert "SIGKILL" in page.locator("#failures table").text_content()
+
+
+def test_tables_sort_and_filter_and_scores_that_are_no_numbers_come_last(tmp_path, show):
+    story = Story(tmp_path, SEARCH | {"keep": 2})
+    story.open()
+    for loss in (math.nan, 9.0, -math.inf, 10.0, 0.5):
+        story.end(story.start(story.propose(x=story.step.next_number / 8)), loss=loss)
+    story.end(story.start(story.propose(x=0.25)), "error", "KeyError: 'needle'")
+    page = show(story.write_report())
+    table = page.locator(".trials")
+
+    assert column(page.locator("#best table"), "trial") == ["#4", "#1"]
+    assert page.locator(".progress .scatterlayer .point").count() == 3
+    assert [y for _, y in traces(page.locator(".progress"))["best so far"]] == [9, 9, 9, 0.5, 0.5]
+    sort_by(table, "loss")
+    assert column(table, "loss") == ["0.5000", "9", "10", "-Infinity", "NaN", ""]
+    sort_by(table, "loss")
+    assert column(table, "loss") == ["10", "9", "0.5000", "-Infinity", "NaN", ""]
+    page.get_by_label("Filter").fill("NEEDLE")
+    assert column(table, "trial") == ["#5"]
+
+
+def test_the_users_words_stay_text_everywhere(tmp_path, show):
+    step, metric, key = "<b>s<br><a href=x>", f"{MARKUP}%{{x}}&amp;", "<i>key</i>"
+    choices = [MARKUP, SCRIPT, "{{ plotly }}"]
+    search = SEARCH | {
+        "name": step,
+        "objectives": {metric: "min", "__proto__": "max"},
+        "space": {f"params.{key}": {"choice": choices}},
+    }
+    child = {"name": "<i>child", "type": "train", "repeats": 2, "units": [{"name": "<b>unit"}]}
+    story = Story(tmp_path, search, child, name="<script>&amp;")
+    story.open(step)
+    for number, choice in enumerate(choices):
+        trial = story.start(story.propose(**{key: choice}), host="<b>host</b>")
+        story.lose(trial, MARKUP)
+        story.start(trial, host="<b>host</b>")
+        for epoch in (1, 2):
+            story.report(trial, epoch, **{metric: 1 / epoch})
+        story.end(trial, **{metric: number, "__proto__": -number})
+    story.end(story.start(story.propose(**{key: MARKUP})), "error", f"{SCRIPT}\n{MARKUP}")
+    story.close()
+    for trial in story.open("<i>child"):
+        story.end(story.start(trial), **{metric: trial.number, "__proto__": 1})
+    page = show(story.write_report())
+
+    assert page.title().startswith("<script>&amp;")
+    assert column(page.locator("#step-0 .trials"), f"params.{key}") == [*choices, MARKUP]
+    assert column(page.locator("#step-0 .trials"), "__proto__") == ["0", "-1", "-2", ""]
+    assert page.locator("#failures pre").text_content() == f"{SCRIPT}\n{MARKUP}"
+    for plot, texts in {
+        ".parameter": [MARKUP[:20], SCRIPT[:20], f"params.{key}"],
+        ".pareto": [MARKUP],
+        ".curves": [MARKUP],
+        ".progress": [MARKUP],
+        ".lineage": [step, "<i>child", "<b>unit"],
+        ".timeline": [step, "<b>host</b>"],
+    }.items():
+        labels = " ".join(page.locator(f"{plot} svg text").all_text_contents())
+        assert [text for text in texts if text not in labels] == [], plot
+
+    middle = point_at(page, page.locator(".parameter .scatterlayer .point").last)
+    hint = page.locator("#tooltip")
+    assert MARKUP in hint.locator("dd").all_text_contents()
+    assert metric in hint.locator("dt").all_text_contents()
+    assert hint.locator("b, a, img").count() == 0
+    page.mouse.click(*middle)
+    assert page.locator("dialog h3").first.text_content() == f"{step} #0"
+    assert MARKUP in page.locator("dialog dd").all_text_contents()
+    page.locator("dialog .curves .js-line").first.wait_for(state="attached")
+    assert page.locator("main, nav, dialog").locator("b, i, img, script, svg a").count() == 0
+
+
+def test_failures_that_end_in_the_same_advice_are_told_apart(tmp_path, show):
+    story = Story(tmp_path)
+    story.open()
+    causes = ["RuntimeError: illegal access", "RuntimeError: out of memory"]
+    for cause in causes:
+        message = f'Traceback:\n  File "work.py", line 2\n{cause}\nTry a debugger.'
+        story.end(story.start(story.propose(x=0)), "error", message)
+    page = show(story.write_report())
+    assert page.locator("#failures summary code").all_text_contents() == causes
+    assert column(page.locator(".trials"), "message") == causes
+
+
+def test_a_run_with_no_trials_yet(tmp_path, show):
+    page = show(Story(tmp_path).write_report())
+    assert "No trial has been kept yet" in page.locator("#best").text_content()
+    assert "no trials yet" in page.locator("#step-0").text_content()
+
+
+def test_units_with_no_objectives_some_still_to_run(tmp_path, show):
+    units = [{"name": name} for name in ("north", "south", "west")]
+    story = Story(tmp_path, {"name": "zoo", "type": "train", "function": "a:b", "units": units})
+    north, south, _ = story.open("zoo")
+    story.end(story.start(north))
+    story.start(south)
+    for epoch in (1, 2):
+        story.report(south, epoch, size=epoch * 2.0)
+    page = show(story.write_report())
+
+    assert column(page.locator("#best table"), "unit") == ["north"]
+    assert column(page.locator(".trials"), "status") == ["finished", "stopped", "unstarted"]
+    assert traces(page.locator(".curves"))["#1"][:2] == [(1, 2), (2, 4)]
+
+
+def test_five_thousand_trials_with_no_webgl(tmp_path, show):
+    story = large_search(tmp_path)
+    trials = story.step.trials.values()
+    scored = [trial for trial in trials if trial.performance]
+    page = show(story.write_report())
+
+    assert page.evaluate("document.createElement('canvas').getContext('webgl')") is None
+    with_momentum = sum("params.momentum" in trial.plan.hps for trial in scored)
+    drawn = [
+        plot.locator(".scatterlayer .point").count() for plot in page.locator(".parameter").all()
+    ]
+    assert drawn == [len(scored)] * 3 + [with_momentum]
+    ticks = page.locator(".parameter").nth(2).locator(".xtick").all_text_contents()
+    assert ticks == ["adam", "sgd", "null"]
+    assert page.locator(".curves .scatterlayer .js-line").count() == 5000
+    assert page.locator(".timeline .barlayer .point").count() == 5000
+
+    done = [
+        (t.performance["loss"], t.performance["speed"]) for t in scored if t.status == "finished"
+    ]
+    front = [a for a in done if not any(b[0] < a[0] and b[1] > a[1] for b in done)]
+    assert traces(page.locator(".pareto"))["Pareto front"] == sorted(front)
+
+    table = page.locator(".trials")
+    assert table.locator("tbody tr").count() == 100
+    sort_by(table, "params.lr")
+    slowest = sorted(trials, key=lambda trial: trial.plan.hps["params.lr"])
+    table.evaluate("holder => holder.scrollTop = holder.scrollHeight")
+    table.locator("tbody tr").nth(199).wait_for(state="attached")
+    assert column(table, "trial")[:200] == [f"#{trial.number}" for trial in slowest[:200]]
+    assert page.locator("#failures details").count() == len({t.message for t in trials} - {None})
+
+    page.locator("#step-0 select[aria-label=Metric]").last.select_option("speed")
+    page.locator(".parameter").first.evaluate("plot => plot.scrollIntoView()")
+    page.locator(".parameter .ytitle", has_text="speed").first.wait_for()

@@ -1,0 +1,53 @@
+import zlib
+
+import pytest
+
+from dasktrain.protocol.wire import Piece
+from dasktrain.store.deliveries import Delivery, recover
+from dasktrain.store.layout import RunFolder
+from tests.core.simulation import Crash, Simulation, pipeline, search
+from tests.harness import files_of, write_files_in
+
+
+def piece(name, data=b"new", offset=0):
+    return Piece(name, offset, data, zlib.crc32(data))
+
+
+@pytest.mark.parametrize("name", ["../x", "a/../../../x", "/x", "", ".", "a//b", "a\0", "log.txt"])
+def test_a_name_from_a_node_cannot_leave_its_trials_folder(tmp_path, name):
+    delivery = Delivery(RunFolder(tmp_path / "run"), "d")
+    with pytest.raises(ValueError, match=r"not a name within|written by the master"):
+        delivery.add([piece(name)])
+    with pytest.raises(ValueError, match=r"not a name within|did not arrive"):
+        delivery.seal({name: 3}, tmp_path / "run" / "trial")
+    assert not files_of(tmp_path)
+
+
+def test_damaged_missing_and_short_chunks_are_noticed(tmp_path):
+    delivery = Delivery(RunFolder(tmp_path), "d")
+    with pytest.raises(ValueError, match="damaged"):
+        delivery.add([Piece("a", 0, b"new", 1)])
+    with pytest.raises(ValueError, match="missing at byte 3"):
+        delivery.add([piece("a"), piece("a", offset=6)])
+    with pytest.raises(ValueError, match="did not arrive whole"):
+        delivery.seal({"a": 9}, tmp_path / "trial")
+
+
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [("delivery", {"a": b"new", "b": b"old"}), ("unrecorded", dict.fromkeys("abc", b"old"))],
+)
+def test_after_a_crash_a_delivery_counts_exactly_if_its_event_was_recorded(
+    tmp_path, name, expected
+):
+    simulation = Simulation(pipeline(search(trials=1)))
+    with pytest.raises(Crash):
+        simulation.run(crash_after=6)
+    folder, run = RunFolder(tmp_path), simulation.state()
+    target = folder.trial("search", run.steps["search"].trials[0])
+    write_files_in(target, dict.fromkeys("abc", "old"))
+    delivery = Delivery(folder, name)
+    delivery.add([piece("a")])
+    delivery.seal({"a": 3, "b": 3}, target)
+    recover(folder, run)
+    assert {path.name: data for path, data in files_of(tmp_path).items()} == expected
