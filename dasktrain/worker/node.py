@@ -134,9 +134,19 @@ class Node:
                 raise
             raise error.__cause__ from None  # Dask wraps what stops a worker from starting
         finally:
-            await plugin.teardown()
-            worker.batched_stream.abort()  # a polite close would wait on a link that is cut
-            await worker.close(timeout=_FAREWELL_SECONDS, executor_wait=False)
+            # A signal must not cut this short. If the event loop ends while a Dask worker is half
+            # closed, that worker's other tasks wait for its end for ever, and so does the process.
+            closing = asyncio.create_task(_close(worker, plugin))
+            try:
+                await asyncio.shield(closing)
+            finally:
+                await closing
+
+
+async def _close(worker: Worker, plugin: NodePlugin) -> None:
+    await plugin.teardown()
+    worker.batched_stream.abort()  # a polite close would wait on a link that is cut
+    await worker.close(timeout=_FAREWELL_SECONDS, executor_wait=False)
 
 
 async def greet_any(addresses: list[str], join: JoinFile) -> Link:

@@ -1,6 +1,7 @@
 import asyncio
 import contextlib
 import signal
+import sys
 from pathlib import Path
 
 import pytest
@@ -133,3 +134,25 @@ def test_a_node_that_hangs_while_it_gets_ready_does_not_stall_the_step(functions
     functions.start_worker().ends()
     assert "is still fetching files or importing code" in master.ends()
     hanging.ends()
+
+
+SIGTERM_AS_DASK_CLOSES = """
+import asyncio, os, signal
+from dasktrain.worker.plugin import NodePlugin
+
+async def teardown(plugin, worker=None):
+    if worker:  # Dask calls it, from the middle of `Worker.close`
+        os.kill(os.getpid(), signal.SIGTERM)
+        await asyncio.sleep(1)
+        print("the close went on")
+
+NodePlugin.teardown = teardown
+import dasktrain.__main__
+"""
+
+
+def test_sigterm_never_leaves_a_dask_worker_half_closed_which_would_hang_its_process(functions):
+    functions.pipeline(train("quick"))
+    functions.start_master()
+    worker = [sys.executable, "-c", SIGTERM_AS_DASK_CLOSES, "worker", functions.out / "join.json"]
+    assert "the close went on" in functions.spawn(worker).ends(143)
