@@ -11,6 +11,7 @@ from typing import Any
 from dasktrain.errors import InputError
 from dasktrain.project.code import ProjectCode
 from dasktrain.protocol.trial_files import OWN_FOLDER
+from dasktrain.spec.work import work_of
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -68,7 +69,7 @@ class Record:
         comes as the state dict that it saved, or as the path of its file or folder.
         """
         weights = self._weights()
-        if "function" in self.desc:
+        if not work_of(self.desc).rebuilds_model:
             if weights.suffix != ".pt" or weights.is_dir():
                 return weights
             import torch
@@ -93,7 +94,7 @@ class Record:
         Example:
             run["search"].best.predict("new_rows.csv")
         """
-        if "function" in self.desc:
+        if not work_of(self.desc).rebuilds_model:
             raise InputError("only the trainer's models can predict; use load_model")
         weights = self._weights()
 

@@ -10,7 +10,6 @@ from dasktrain.core.run_state import RunState, entry_of
 from dasktrain.core.step_state import StepState
 from dasktrain.core.trial_state import TrialState
 from dasktrain.spec.plan import StepPlan
-from dasktrain.spec.trainer import Trainer
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -115,7 +114,4 @@ def _total(run: RunState, plan: StepPlan, step: StepState) -> int | None:
 
 
 def _epochs_of(plan: StepPlan, trial: TrialState) -> int | None:
-    if "trainer" not in trial.plan.desc or plan.step.type == "evaluate":
-        return None
-    stages = Trainer.model_validate(trial.plan.desc["trainer"]).by_stage()
-    return sum(stage.epochs for stage in stages)
+    return None if plan.step.type == "evaluate" else trial.work.epochs

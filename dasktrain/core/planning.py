@@ -10,10 +10,9 @@ from typing import Any
 from dasktrain.core import events
 from dasktrain.core.run_state import RunState
 from dasktrain.core.trial_state import TrialState
-from dasktrain.spec.hashed_settings import hashed_form
 from dasktrain.spec.plain import digest, same
 from dasktrain.spec.plan import FolderModel, StepPlan
-from dasktrain.spec.trainer import Trainer
+from dasktrain.spec.work import Work, hashed_desc, work_of
 
 SMOKE_TRIALS = 2
 
@@ -63,16 +62,16 @@ def _from_folder(model: FolderModel) -> Parent:
     )
 
 
-def _work(plan: StepPlan, desc: dict[str, Any]) -> list[Any]:
+def _treatment(plan: StepPlan, work: Work) -> list[Any]:
     """What shapes a trial's result besides its desc and its parent."""
     evaluates = plan.step.type == "evaluate"
-    picks_best_epoch = "function" not in desc and not evaluates
+    picks_best_epoch = work.picks_best_epoch and not evaluates
     objective = next(iter(plan.objectives.items()), None) if picks_best_epoch else None
     return [evaluates, plan.needs_parent_weights, objective]
 
 
-def gets_parent_files(plan: StepPlan, desc: dict[str, Any]) -> bool:
-    return plan.needs_parent_weights or "function" in desc
+def gets_parent_files(plan: StepPlan, work: Work) -> bool:
+    return plan.needs_parent_weights or work.gets_parent_files
 
 
 def pruning_rule(plan: StepPlan) -> str | None:
@@ -82,14 +81,11 @@ def pruning_rule(plan: StepPlan) -> str | None:
 
 def fingerprint(run: RunState, plan: StepPlan, trial: TrialState) -> str:
     """Equal for two trials, in any runs, only if they are the same experiment."""
-    desc = trial.plan.desc
-    if "trainer" in desc:
-        desc = desc | {"trainer": hashed_form(Trainer.model_validate(desc["trainer"]))}
-        desc |= {k: {"type": desc[k]} for k in ("model", "data") if isinstance(desc[k], str)}
+    desc = hashed_desc(trial.plan.desc)
     parent = parent_of(run, plan, trial)
     ancestry = parent.content if isinstance(parent, FolderModel) else parent and parent.fingerprint
     smoke = run.inputs.stored.smoke
-    return digest(desc, _work(plan, desc), run.inputs.content, ancestry, smoke)
+    return digest(desc, _treatment(plan, trial.work), run.inputs.content, ancestry, smoke)
 
 
 def parent_of(run: RunState, plan: StepPlan, trial: TrialState) -> TrialState | FolderModel | None:
@@ -109,7 +105,7 @@ def search_trial(plan: StepPlan, number: int, index: int, hps: Any) -> events.Tr
         identity=plan.search_identity(index),
         desc=desc,
         hps=hps,
-        origin=digest(_work(plan, desc)),
+        origin=digest(_treatment(plan, work_of(desc))),
     )
 
 
@@ -127,8 +123,9 @@ def _children(plan: StepPlan, parents: Sequence[Parent]) -> Iterator[events.Tria
             for repeat in range(plan.step.repeats):
                 identity = plan.child_identity(parent.identity if parent else None, unit, repeat)
                 desc = plan.child_desc(parent.desc if parent else None, unit, identity, repeat)
+                work = work_of(desc)
                 evaluated = parent if plan.step.type == "evaluate" else None
-                version = parent.version if parent and gets_parent_files(plan, desc) else None
+                version = parent.version if parent and gets_parent_files(plan, work) else None
                 yield events.TrialPlanned(
                     number=-1,
                     identity=identity,
@@ -136,7 +133,7 @@ def _children(plan: StepPlan, parents: Sequence[Parent]) -> Iterator[events.Tria
                     hps=plan.child_hps(parent.hps, parent.desc, desc, unit) if parent else {},
                     parent=parent.link if parent else None,
                     model=parent.model if parent else None,
-                    origin=digest(_work(plan, desc), version),
+                    origin=digest(_treatment(plan, work), version),
                     unit=unit.name if unit else parent.unit if parent else None,
                     repeat=evaluated.repeat if evaluated else repeat,
                 )

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from dasktrain.core import events
 from dasktrain.core.events import Metrics, Status
 from dasktrain.spec.plain import value_key
+from dasktrain.spec.work import Work, work_of
 
 
 @dataclass(slots=True)
@@ -60,8 +61,10 @@ class TrialState:
     point: str = field(init=False)
     """Equal for trials with the same hps."""
 
+    work: Work = field(init=False)
+
     def __post_init__(self) -> None:
-        self.point = value_key(self.plan.hps)
+        self.point, self.work = value_key(self.plan.hps), work_of(self.plan.desc)
 
     @property
     def number(self) -> int:
@@ -82,8 +85,9 @@ class TrialState:
     @property
     def last_metrics(self) -> Metrics:
         last = self.history[-1] if self.history else {}
-        no_scores = ("epoch",) if "function" in self.plan.desc else ("epoch", "lr")
-        return {metric: value for metric, value in last.items() if metric not in no_scores}
+        return {
+            metric: value for metric, value in last.items() if metric not in self.work.not_scores
+        }
 
     @property
     def holds_files(self) -> bool:

@@ -14,7 +14,6 @@ from dasktrain.errors import InputError
 from dasktrain.launch.request import PipelineSource
 from dasktrain.project import data_files
 from dasktrain.project.snapshot import Snapshot
-from dasktrain.spec.data import data_paths
 from dasktrain.spec.pipeline import PipelineSpec
 from dasktrain.spec.plan import RUN_FOLDER, FolderModel, StepPlan, plan_steps, source_name
 from dasktrain.spec.resolving import resolve_pipeline
@@ -68,7 +67,7 @@ def named_paths(plans: Mapping[str, StepPlan]) -> Iterator[tuple[KeyPath, str]]:
     seen = set()
     for plan in plans.values():
         for example in plan.examples:
-            for key, named in data_paths(example.desc["data"]) if "data" in example.desc else ():
+            for key, named in example.work.data_paths():
                 if named not in seen:
                     seen.add(named)
                     yield blame(plan, example, key), named

@@ -14,7 +14,7 @@ from dasktrain.errors import RunFailed
 from dasktrain.master.file_server import FileServer
 from dasktrain.master.ledger import Ledger
 from dasktrain.protocol import wire
-from dasktrain.protocol.trial_files import LOG, TRAINER_STATE
+from dasktrain.protocol.trial_files import LOG
 from dasktrain.spec.plan import FolderModel, StepPlan
 from dasktrain.views.records import Describer
 
@@ -70,10 +70,9 @@ class Assigner:
         else:
             assert self._plan.source is not None
             folder = self._folder.trial(self._plan.source.name, parent)
-            needless = () if "function" in parent.plan.desc else TRAINER_STATE
-            names = [name for name, _ in walk(folder) if name not in needless]
+            names = [name for name, _ in walk(folder) if name not in parent.work.checkpoint_files]
             record = self._parent_record(parent) | {"history": parent.history}
-        if not planning.gets_parent_files(self._plan, trial.plan.desc):
+        if not planning.gets_parent_files(self._plan, trial.work):
             return dataclasses.replace(assignment, parent=record)
         try:
             files = self._file_server.offer(folder, names)

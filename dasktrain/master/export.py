@@ -111,7 +111,7 @@ def _stem(export: Export, plan: StepPlan, trial: TrialState, position: int, cont
 
 def _stats(home: Path, trial: TrialState) -> dict[str, Any]:
     """The trainer's stats, and under `model` what it takes to rebuild and feed the model."""
-    if "function" in trial.plan.desc:
+    if not trial.work.rebuilds_model:
         return {}
     return {**(_read(home / "stats.json") or {}), "model": _read(home / "model.json")}
 

@@ -13,9 +13,7 @@ from dasktrain.core.trial_state import TrialState
 from dasktrain.nodes.membership import JoinedNode, Membership
 from dasktrain.nodes.scheduler import Cluster
 from dasktrain.protocol import wire
-from dasktrain.spec.plain import canonical
 from dasktrain.spec.plan import StepPlan
-from dasktrain.spec.settings import is_reference
 
 _BACK_OFF_SECONDS = 1.0
 
@@ -59,8 +57,7 @@ class Slots:
         self._nodes = nodes
         self._closed = closed
         self._not_before: dict[JoinedNode, float] = {}
-        by_code = {canonical(_names(example.desc)): example.desc for example in plan.examples}
-        self._descs = tuple(by_code.values())
+        self._descs = tuple(dict(work.desc) for work in plan.distinct_code)
 
     def capacity(self, node: JoinedNode, gpus: float) -> int:
         if self._plan.name in node.unfit:
@@ -122,11 +119,3 @@ class Slots:
         slot.closing = True
         slot.node.revoke(slot.name)
         slot.wake()
-
-
-def _names(value: object) -> list[str]:
-    """Whatever in a desc may be an import name."""
-    if isinstance(value, dict | list):
-        items = value.values() if isinstance(value, dict) else value
-        return [name for item in items for name in _names(item)]
-    return [value] if isinstance(value, str) and is_reference(value) else []

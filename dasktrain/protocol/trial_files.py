@@ -11,8 +11,6 @@ OWN_FOLDER = ".dasktrain"
 CHECKPOINT = f"{OWN_FOLDER}/checkpoint.pkl"
 MODEL = f"{OWN_FOLDER}/model"
 """The saved model, before its suffix."""
-TRAINER_STATE = ("checkpoint.zip", "best.zip", "graph.txt")
-"""What the trainer writes that goes when a trial can no longer be kept."""
 
 
 def inside(folder: Path, name: str) -> Path:

@@ -16,7 +16,7 @@ from dasktrain.record import Record
 from dasktrain.results.run import open_run
 from dasktrain.spec.plain import MISSING, look_up, same
 from dasktrain.spec.settings import is_reference, suggest
-from dasktrain.spec.trainer import Trainer
+from dasktrain.spec.work import work_of
 from dasktrain.store.layout import RunFolder
 from dasktrain.store.reading import runs_in
 
@@ -81,9 +81,8 @@ def _dotted(settings: Mapping[str, Any], prefix: str) -> Iterator[tuple[str, Any
 
 def _setting(desc: dict[str, Any], key: str) -> Any:
     value = look_up(desc, key)
-    if value is MISSING and "trainer" in desc and key.startswith("trainer."):
-        filled = Trainer.model_validate(desc["trainer"]).model_dump(mode="json")
-        value = look_up({"trainer": filled}, key)
+    if value is MISSING and key.startswith(f"{(work := work_of(desc)).settings_key}."):
+        value = look_up(work.with_defaults(), key)
     return value
 
 

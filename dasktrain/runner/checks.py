@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import inspect
 import sys
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -12,28 +11,20 @@ from dasktrain.errors import InputError, SettingError
 from dasktrain.project.code import ProjectCode, importing, resolve
 from dasktrain.protocol.runner_messages import CheckAlgorithm, CheckDesc, Probe, RunnerSetup
 from dasktrain.runner import tracebacks
+from dasktrain.runner.kinds import kind_of
+from dasktrain.runner.signatures import check_call
+from dasktrain.spec.work import work_of
 
 _METHODS = {"sampler": "propose", "pruner": "prune"}
 
 
-def _references(desc: Mapping[str, Any]) -> list[str]:
-    if "function" in desc:
-        return [desc["function"]]
-    from dasktrain.training.checks import references
-
-    return references(desc)
-
-
 def probe(order: Probe, setup: RunnerSetup) -> str | None:
     try:
-        for desc in order.descs:
+        for work in map(work_of, order.descs):
             with importing():
-                for reference in _references(desc):
+                for reference in kind_of(work).references(work):
                     resolve(reference)
-            if setup.devices and "function" not in desc:
-                from dasktrain.training.devices import check_device
-
-                check_device(len(setup.devices))
+            kind_of(work).check_cards(len(setup.devices))
     except ModuleNotFoundError as error:
         return f'it lacks the module "{error.name}"'
     except (Exception, SystemExit) as error:
@@ -45,20 +36,14 @@ def check(order: CheckDesc | CheckAlgorithm, code: ProjectCode) -> tuple[str, st
     try:
         if isinstance(order, CheckAlgorithm):
             factory = _load(order.key, order.reference, code)
-            _bind(order.key, factory, "with these arguments", (), order.arguments)
+            check_call(order.key, factory, "with these arguments", (), order.arguments)
             if inspect.isclass(factory) and not hasattr(factory, _METHODS[order.key]):
                 raise SettingError(order.key, f"needs a method {_METHODS[order.key]}; add it")
             return None
-        for reference in _references(order.desc):
-            found = _load(_key_of(reference, order.desc) or "trainer", reference, code)
-        if "function" in order.desc:
-            _bind("function", found, "with the trial as its one argument", (None,), {})
-            if inspect.iscoroutinefunction(found) or inspect.isgeneratorfunction(found):
-                raise SettingError("function", "must be a plain function; use trial.report")
-        else:
-            from dasktrain.training.checks import check_desc
-
-            check_desc(order.desc, evaluate=order.evaluates, objectives=order.objectives)
+        work = work_of(order.desc)
+        for reference in kind_of(work).references(work):
+            _load(_key_of(reference, order.desc) or work.settings_key, reference, code)
+        kind_of(work).check(work, evaluates=order.evaluates, objectives=order.objectives)
     except SettingError as error:
         return error.key, error.problem
     return None
@@ -126,18 +111,3 @@ def _hint(module: str, code: ProjectCode) -> str:
     if close := difflib.get_close_matches(module, known, n=1):
         return f'did you mean "{close[0]}"?'
     return f"put {module.replace('.', '/')}.py in {code.project}, or install it"
-
-
-def _bind(
-    key: str, found: Any, how: str, positional: tuple[Any, ...], named: dict[str, Any]
-) -> None:
-    if not callable(found):
-        raise SettingError(key, f"names a {type(found).__name__}; name a function or a class")
-    try:
-        signature = inspect.signature(found)
-    except ValueError:  # written in C, so there is nothing to compare with
-        return
-    try:
-        signature.bind(*positional, **named)
-    except TypeError as error:
-        raise SettingError(key, f"cannot be called {how}: {error}") from None

@@ -11,11 +11,10 @@ import re
 import shutil
 import socket
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from dasktrain.errors import Pruned
-from dasktrain.project.code import resolve
 from dasktrain.protocol.runner_messages import (
     CheckAlgorithm,
     CheckDesc,
@@ -29,8 +28,10 @@ from dasktrain.protocol.runner_messages import (
 )
 from dasktrain.protocol.wire import Outcome
 from dasktrain.runner import checks, linux, tracebacks
+from dasktrain.runner.kinds import kind_of
 from dasktrain.runner.running_trial import Channel, RunningTrial, plain_metrics
 from dasktrain.runner.seeding import Seeder
+from dasktrain.spec.work import work_of
 
 _NEARLY_FULL = 1024 * 1024
 
@@ -94,13 +95,8 @@ class _Runner:
         return Ended(outcome, spent=linux.has_children())
 
     def _call(self, attempt: RunningTrial, evaluates: bool) -> dict[str, float] | None:
-        function: Callable[[RunningTrial], Any]
-        if "function" in attempt.desc:
-            function = resolve(attempt.desc["function"])
-        else:
-            from dasktrain.training import entry
-
-            function = entry.evaluate if evaluates else entry.train
+        work = work_of(attempt.desc)
+        function = kind_of(work).entry(work, evaluates=evaluates)
         self._seeder.seed(attempt.seed)
         try:
             result = function(attempt)

@@ -52,8 +52,7 @@ def _preload(what: Preload) -> None:
         if what >= Preload.TRAINER:
             import torch._dynamo  # noqa: F401  (the first optimizer would)
 
-            import dasktrain.training.checks
-            import dasktrain.training.entry  # noqa: F401
+            import dasktrain.runner.kinds.trainer  # noqa: F401
     gc.enable()
 
 

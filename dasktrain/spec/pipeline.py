@@ -9,10 +9,10 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, field_validator, model_validator
 
-from dasktrain.spec.merging import DESC_KEYS, TRAINER_KEYS
 from dasktrain.spec.queues import Queues
 from dasktrain.spec.settings import Component, Settings, refuse, suggest
 from dasktrain.spec.space import Domain
+from dasktrain.spec.work import DESC_KEYS, KINDS, WORK_KEYS
 
 Count = Annotated[int, Field(ge=1)]
 Seconds = Annotated[float, Field(gt=0)]
@@ -95,11 +95,11 @@ class Layer(Settings):
 
     @model_validator(mode="after")
     def _one_kind(self) -> Self:
-        if any(getattr(self, key) is not None for key in TRAINER_KEYS):
-            for key in ("function", "params"):
-                if getattr(self, key) is not None:
-                    problem = "cannot stand beside model, data or trainer; keep one kind"
-                    raise refuse(problem, key)
+        written = [key for key in WORK_KEYS if getattr(self, key) is not None]
+        for kind in (kind for kind in KINDS if set(kind.naming_keys) & set(written)):
+            for key in (key for key in written if key not in kind.own_keys()):
+                others = " or ".join(", ".join(kind.naming_keys).rsplit(", ", 1))
+                raise refuse(f"cannot stand beside {others}; keep one kind", key)
         return self
 
     @cached_property

@@ -9,11 +9,12 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
-from dasktrain.spec.merging import add_layer, add_sampled
+from dasktrain.spec.layers import add_layer, add_sampled
 from dasktrain.spec.pipeline import PipelineSpec, Step, Unit
 from dasktrain.spec.plain import MISSING, digest, look_up, seed_from
-from dasktrain.spec.settings import Component
+from dasktrain.spec.settings import Component, is_reference
 from dasktrain.spec.space import Domain, Space
+from dasktrain.spec.work import Work, work_of
 
 RUN_FOLDER = "{local_base_path}"
 DESC_CHOICE = "desc"
@@ -48,6 +49,10 @@ class Example:
     unit: int | None = None
     space_key: str | None = None
 
+    @cached_property
+    def work(self) -> Work:
+        return work_of(self.desc)
+
 
 @dataclass(frozen=True, eq=False)
 class StepPlan:
@@ -66,12 +71,11 @@ class StepPlan:
         return self.step.type == "evaluate" or self.step.init == "parent"
 
     @cached_property
-    def uses_trainer(self) -> bool:
-        return any("function" not in example.desc for example in self.examples)
-
-    @cached_property
     def objectives(self) -> dict[str, str]:
-        return self._given_objectives or ({"val_loss": "min"} if self.uses_trainer else {})
+        if self._given_objectives:
+            return self._given_objectives
+        defaults = (example.work.default_objectives for example in self.examples)
+        return dict(next(filter(None, defaults), {}))
 
     @cached_property
     def _given_objectives(self) -> dict[str, str]:
@@ -160,8 +164,8 @@ class StepPlan:
         desc = add_layer(desc, unit.layer if unit else {})
         seed = desc["seed"] + repeat if "seed" in desc else seed_from(self.pipeline.seed, identity)
         data_seed = desc.get("data_seed", self._data_seed)
-        empty = "params" if "function" in desc else "trainer"
-        return {**desc, empty: desc.get(empty, {}), "seed": seed, "data_seed": data_seed}
+        settings = work_of(desc).settings_key
+        return {**desc, settings: desc.get(settings, {}), "seed": seed, "data_seed": data_seed}
 
     @cached_property
     def examples(self) -> list[Example]:
@@ -170,6 +174,12 @@ class StepPlan:
         for example in self._all_examples():
             distinct.setdefault(digest({**example.desc, "seed": 0}), example)
         return list(distinct.values())
+
+    @cached_property
+    def distinct_code(self) -> list[Work]:
+        """Enough of the examples' work to name all the user's code that the step can run."""
+        works = (example.work for example in self.examples)
+        return list({(work.kind, *_references_in(work.desc)): work for work in works}.values())
 
     def _all_examples(self) -> Iterator[Example]:
         if self.step.type == "search":
@@ -203,3 +213,11 @@ def plan_steps(
         source = plans.get(source_name(pipeline, position) or "")
         plans[step.name] = StepPlan(pipeline, step, source, folders.get(step.name, ()))
     return plans
+
+
+def _references_in(value: object) -> list[str]:
+    """Whatever in a desc may be an import name."""
+    if isinstance(value, dict | list):
+        items = value.values() if isinstance(value, dict) else value
+        return [name for item in items for name in _references_in(item)]
+    return [value] if isinstance(value, str) and is_reference(value) else []

@@ -15,11 +15,11 @@ from pydantic_core import core_schema
 from dasktrain.spec import queues
 from dasktrain.spec.algorithms import PRUNERS, SAMPLERS
 from dasktrain.spec.data import DATA_TYPES, MODELS
-from dasktrain.spec.merging import DESC_KEYS
 from dasktrain.spec.pipeline import KEYS_OF_TYPE, TYPED_KEYS, PipelineSpec
 from dasktrain.spec.settings import Component, Settings
 from dasktrain.spec.space import KINDS
 from dasktrain.spec.trainer import WHOLE_TRIAL_KEYS, Trainer
+from dasktrain.spec.work import DESC_KEYS
 
 Schema = dict[str, Any]
 

@@ -3,20 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from typing import Any
 
 from pydantic import ValidationError
 
 from dasktrain.errors import SettingError
 from dasktrain.spec.algorithms import PRUNERS, SAMPLERS
-from dasktrain.spec.data import check_builtin
 from dasktrain.spec.document import Document
-from dasktrain.spec.merging import DESC_KEYS
 from dasktrain.spec.plain import MISSING, look_up
 from dasktrain.spec.plan import DESC_CHOICE, MAX_GRID, Example, StepPlan, source_name
-from dasktrain.spec.settings import Component, KeyPath, Settings, explain, is_reference, suggest
+from dasktrain.spec.settings import Component, KeyPath, Settings, explain, suggest
 from dasktrain.spec.space import space_problems
 from dasktrain.spec.trainer import Trainer
+from dasktrain.spec.work import DESC_KEYS, WORK_KEYS, work_of
 
 Problems = Iterator[tuple[KeyPath, str]]
 
@@ -32,7 +30,7 @@ def validate_plans(plans: Mapping[str, StepPlan], document: Document) -> None:
             if problems:
                 raise document.errors(problems)
         for example in plan.examples:
-            found = list(_desc(plan, example.desc))
+            found = list(_desc(plan, example))
             if found:
                 raise document.errors((blame(plan, example, key), text) for key, text in found)
 
@@ -68,7 +66,7 @@ def _source(plan: StepPlan) -> Problems:
         yield (key,), "needs trained weights; put a step before this one, or give models_folder"
     elif plan.needs_parent_weights:
         for model in plan.folder:
-            if model.weights is None and "function" not in model.desc:
+            if model.weights is None and work_of(model.desc).rebuilds_model:
                 yield ("models_folder",), f"{model.name} has no weights; name a step's folder"
     if step.export and isinstance(step.export.ids, dict) and step.units:
         units = [unit.name for unit in step.units]
@@ -114,10 +112,10 @@ def _search(plan: StepPlan) -> Problems:
     if plan.trials and len(step.try_first) > plan.trials:
         yield ("try_first",), f"has more points than the {plan.trials} trials; raise trials"
     for example in plan.examples:
-        foreign = ("model", "data", "trainer") if "function" in example.desc else ("params",)
+        foreign = set(WORK_KEYS) - set(example.work.own_keys())
         for key in step.space:
             if key != DESC_CHOICE and key.split(".")[0] in foreign:
-                use = "params.<name>" if "function" in example.desc else "model, data or trainer"
+                use = example.work.searchable
                 yield ("space", key), f"would have no effect on this kind of trial; search {use}"
 
 
@@ -139,39 +137,18 @@ def _objectives(plan: StepPlan) -> Problems:
     elif not plan.objectives and isinstance(plan.step.keep, int):
         yield ("keep",), "has nothing to rank by; add objectives"
     export = plan.step.export
-    if export and export.format == "module" and any("function" in e.desc for e in plan.examples):
+    if (
+        export
+        and export.format == "module"
+        and not all(e.work.rebuilds_model for e in plan.examples)
+    ):
         problem = "only the trainer can rebuild a module; a function's model is exported as saved"
         yield ("export", "format"), problem
 
 
-def _desc(plan: StepPlan, desc: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
+def _desc(plan: StepPlan, example: Example) -> Iterator[tuple[str, str]]:
+    desc = example.desc
     for key in ("seed", "data_seed"):
         if type(desc[key]) is not int or desc[key] < 0:
             yield key, f"must be a whole number from 0, not {desc[key]!r}"
-    if "function" in desc:
-        if not isinstance(desc["function"], str) or not is_reference(desc["function"]):
-            yield "function", f'write it as "module:name", not {desc["function"]!r}'
-        elif not isinstance(desc["params"], dict):
-            yield "params", f"must be a mapping, not {desc['params']!r}"
-        elif plan.step.type == "evaluate" and not plan.step.function:
-            yield "function", "an evaluate step after a function needs a function of its own"
-        return
-    if "params" in desc:
-        yield "params", "only a function gets params; name a function, or remove them"
-        return
-    missing = [key for key in ("model", "data") if key not in desc]
-    for key in missing:
-        yield key, "is required; give the trainer a model and data, or name a function"
-    for key, settings in (("model", Component), ("data", Component), ("trainer", Trainer)):
-        try:
-            if key not in missing:
-                settings.model_validate(desc[key])
-        except ValidationError as error:
-            for path, text in explain(error, desc[key]):
-                yield ".".join(map(str, (key, *path))), text
-            return
-    try:
-        if not missing:
-            check_builtin(desc)
-    except SettingError as error:
-        yield error.key, error.problem
+    yield from example.work.problems(plan.step.layer, evaluates=plan.step.type == "evaluate")

@@ -16,7 +16,7 @@ from dasktrain import disk
 from dasktrain.core.run_state import RunState
 from dasktrain.core.trial_state import TrialState
 from dasktrain.disk import walk
-from dasktrain.protocol.trial_files import LOG, OWN_FOLDER, TRAINER_STATE, inside, is_part_of
+from dasktrain.protocol.trial_files import LOG, OWN_FOLDER, inside, is_part_of
 from dasktrain.protocol.wire import Piece
 from dasktrain.store.layout import RunFolder
 
@@ -90,7 +90,7 @@ class Delivery:
 
 def drop_weights(folder: Path, trial: TrialState) -> None:
     """Remove a trial's weights and checkpoints, and nothing that a function wrote."""
-    for name in (OWN_FOLDER, *(() if "function" in trial.plan.desc else TRAINER_STATE)):
+    for name in (OWN_FOLDER, *trial.work.checkpoint_files):
         disk.remove(folder / name)
 
 

@@ -11,7 +11,6 @@ from pydantic import ValidationError
 from dasktrain.disk import sha256_of, walk
 from dasktrain.errors import InputError
 from dasktrain.project.markers import REPORTS
-from dasktrain.protocol.trial_files import TRAINER_STATE
 from dasktrain.spec.pipeline import Layer
 from dasktrain.spec.plan import FolderModel
 from dasktrain.spec.settings import explain
@@ -42,7 +41,7 @@ def _of_step(path: Path, project: Path) -> list[FolderModel]:
         home, weights = folder.trial(name, trial), folder.weights(name, trial)
         if weights and not weights.exists():
             raise InputError(f"{weights} is missing; `dasktrain resume {folder.root}` remakes it")
-        needless = () if "function" in trial.plan.desc else TRAINER_STATE
+        needless = trial.work.checkpoint_files
         models.append(
             FolderModel(
                 name=f"desc_{trial.number}",

@@ -9,9 +9,10 @@ from typing import Any
 
 from dasktrain.spec.data import data_paths
 from dasktrain.spec.trainer import Trainer
+from dasktrain.spec.work import TrainerWork
 from dasktrain.training.trial import TrainerTrial
 
-DEFAULT_OBJECTIVES = {"val_loss": "min"}
+DEFAULT_OBJECTIVES = TrainerWork.default_objectives
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -9,6 +9,7 @@ from collections.abc import Callable
 
 from dasktrain.protocol.wire import Preload
 from dasktrain.spec.plan import StepPlan
+from dasktrain.spec.work import FunctionWork, TrainerWork, Work
 
 ReadSource = Callable[[str], bytes | None]
 """The content of a file of the snapshot, if it has that file."""
@@ -18,11 +19,16 @@ _HARMLESS = {*sys.stdlib_module_names, "dasktrain", "numpy"}
 
 
 def preload_for(plan: StepPlan, read: ReadSource) -> Preload:
-    functions = {example.desc.get("function") for example in plan.examples} - {None}
-    if not functions:
-        return Preload.TRAINER
-    all_do = all(_begins_with_torch(str(function), read) for function in functions)
-    return Preload.TORCH if all_do else Preload.NOTHING
+    return min(_preload(work, read) for work in plan.distinct_code)
+
+
+def _preload(work: Work, read: ReadSource) -> Preload:
+    match work:
+        case TrainerWork():
+            return Preload.TRAINER
+        case FunctionWork() if _begins_with_torch(work.reference, read):
+            return Preload.TORCH
+    return Preload.NOTHING
 
 
 def _source(module: str, read: ReadSource) -> bytes | None:

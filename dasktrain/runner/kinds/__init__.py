@@ -1,0 +1,30 @@
+"""How a runner does each kind of work: a module named for the kind, as `Kind` describes it."""
+
+from __future__ import annotations
+
+import importlib
+from collections.abc import Callable, Mapping
+from typing import Any, Protocol, cast
+
+from dasktrain.runner.running_trial import RunningTrial
+from dasktrain.spec.work import Work
+
+
+class Kind(Protocol):
+    """The functions of one of these modules. Each is given work of its own kind."""
+
+    def references(self, work: Work) -> list[str]:
+        """The import names of the user's code that the work runs."""
+
+    def check(self, work: Work, *, evaluates: bool, objectives: Mapping[str, str]) -> None:
+        """Raise `SettingError` for what would fail in a trial. The references are imported."""
+
+    def check_cards(self, count: int) -> None:
+        """Raise an exception if the work could not use this runner's GPUs."""
+
+    def entry(self, work: Work, *, evaluates: bool) -> Callable[[RunningTrial], Any]:
+        """The function that does a trial, and returns its metrics or `None`."""
+
+
+def kind_of(work: Work) -> Kind:
+    return cast(Kind, importlib.import_module(f"{__name__}.{work.kind}"))

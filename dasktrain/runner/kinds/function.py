@@ -1,0 +1,33 @@
+"""Running a user's function."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from dasktrain.errors import SettingError
+from dasktrain.project.code import resolve
+from dasktrain.runner.signatures import check_call
+from dasktrain.runner.trial import Trial
+from dasktrain.spec.work import FunctionWork
+
+
+def references(work: FunctionWork) -> list[str]:
+    return [work.reference]
+
+
+def check(work: FunctionWork, *, evaluates: bool, objectives: Mapping[str, str]) -> None:
+    function = resolve(work.reference)
+    check_call("function", function, "with the trial as its one argument", (None,), {})
+    if inspect.iscoroutinefunction(function) or inspect.isgeneratorfunction(function):
+        raise SettingError("function", "must be a plain function; use trial.report")
+
+
+def check_cards(count: int) -> None:
+    """Nothing is checked, since a function may use its cards with any library."""
+
+
+def entry(work: FunctionWork, *, evaluates: bool) -> Callable[[Trial], Any]:
+    function: Callable[[Trial], Any] = resolve(work.reference)
+    return function

@@ -1,0 +1,27 @@
+"""Running the built-in trainer. Importing this module imports torch."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+
+from dasktrain.runner.running_trial import RunningTrial
+from dasktrain.spec.work import TrainerWork
+from dasktrain.training import checks
+from dasktrain.training.devices import check_device
+from dasktrain.training.entry import evaluate, train
+
+
+def references(work: TrainerWork) -> list[str]:
+    return checks.references(work.desc)
+
+
+def check(work: TrainerWork, *, evaluates: bool, objectives: Mapping[str, str]) -> None:
+    checks.check_desc(work.desc, evaluate=evaluates, objectives=objectives)
+
+
+def check_cards(count: int) -> None:
+    check_device(count)
+
+
+def entry(work: TrainerWork, *, evaluates: bool) -> Callable[[RunningTrial], dict[str, float]]:
+    return evaluate if evaluates else train

@@ -1,0 +1,24 @@
+"""Whether the user's function or class can be called as dasktrain will call it."""
+
+from __future__ import annotations
+
+import inspect
+from typing import Any
+
+from dasktrain.errors import SettingError
+
+
+def check_call(
+    key: str, found: Any, how: str, positional: tuple[Any, ...], named: dict[str, Any]
+) -> None:
+    """Raises `SettingError` for `key` if it cannot. `how` describes the arguments in words."""
+    if not callable(found):
+        raise SettingError(key, f"names a {type(found).__name__}; name a function or a class")
+    try:
+        signature = inspect.signature(found)
+    except ValueError:  # written in C, so there is nothing to compare with
+        return
+    try:
+        signature.bind(*positional, **named)
+    except TypeError as error:
+        raise SettingError(key, f"cannot be called {how}: {error}") from None

@@ -1,0 +1,52 @@
+"""What a trial does: the built-in trainer, or a user's function.
+
+A desc stays plain data, because it is stored and hashed. `work_of` reads it as one of the `KINDS`,
+and the rest of dasktrain asks that object, never the desc's keys, how to treat the trial.
+Runners import this package, so it loads pydantic only when settings are asked for.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from dasktrain.spec.work.base import Work
+from dasktrain.spec.work.function import FunctionWork
+from dasktrain.spec.work.trainer import TrainerWork
+
+KINDS: tuple[type[Work], ...] = (TrainerWork, FunctionWork)
+WORK_KEYS = tuple(dict.fromkeys(key for kind in KINDS for key in kind.own_keys()))
+DESC_KEYS = (*WORK_KEYS, "seed", "data_seed")
+
+
+def kind_named_by(keys: Mapping[str, Any]) -> type[Work] | None:
+    """The kind that a desc, or one layer of it, asks for. The trainer gives way to any other."""
+    for kind in reversed(KINDS):
+        if any(keys.get(key) is not None for key in kind.naming_keys):
+            return kind
+    return None
+
+
+def work_of(desc: Mapping[str, Any]) -> Work:
+    """A desc that names no kind is the trainer's, which validation then finds incomplete."""
+    return (kind_named_by(desc) or TrainerWork)(desc)
+
+
+def hashed_desc(desc: Mapping[str, Any]) -> Mapping[str, Any]:
+    """The desc as a fingerprint covers it."""
+    for kind in KINDS:  # a search may put a `function` beside the trainer's keys
+        desc = kind(desc).hashed()
+    return desc
+
+
+__all__ = [
+    "DESC_KEYS",
+    "KINDS",
+    "WORK_KEYS",
+    "FunctionWork",
+    "TrainerWork",
+    "Work",
+    "hashed_desc",
+    "kind_named_by",
+    "work_of",
+]

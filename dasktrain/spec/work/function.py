@@ -1,0 +1,31 @@
+"""Work that is a user's function, which is called with a `Trial`."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from dasktrain.spec.work.base import Problem, Work
+
+
+class FunctionWork(Work):
+    kind = "function"
+    naming_keys = ("function",)
+    settings_key = "params"
+    searchable = "params.<name>"
+
+    @property
+    def reference(self) -> str:
+        """The function's import name, or the name of its pickle."""
+        return str(self.desc["function"])
+
+    def problems(self, step: Mapping[str, Any], *, evaluates: bool) -> Iterator[Problem]:
+        from dasktrain.spec.settings import is_reference
+
+        function, params = self.desc["function"], self.desc.get("params", {})
+        if not isinstance(function, str) or not is_reference(function):
+            yield "function", f'write it as "module:name", not {function!r}'
+        elif not isinstance(params, dict):
+            yield "params", f"must be a mapping, not {params!r}"
+        elif evaluates and not step.get("function"):
+            yield "function", "an evaluate step after a function needs a function of its own"

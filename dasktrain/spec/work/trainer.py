@@ -1,0 +1,82 @@
+"""Work for the built-in trainer: a model, data, and settings."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+from dasktrain.errors import SettingError
+from dasktrain.spec.work.base import Problem, Work
+
+if TYPE_CHECKING:
+    from dasktrain.spec.trainer import Trainer
+
+
+class TrainerWork(Work):
+    kind = "trainer"
+    naming_keys = ("model", "data", "trainer")
+    settings_key = "trainer"
+    has_components = True
+    searchable = "model, data or trainer"
+    default_objectives = {"val_loss": "min"}
+
+    picks_best_epoch = True
+    gets_parent_files = False
+    rebuilds_model = True
+    checkpoint_files = ("checkpoint.zip", "best.zip", "graph.txt")
+    not_scores = ("epoch", "lr")
+
+    @cached_property
+    def settings(self) -> Trainer:
+        from dasktrain.spec.trainer import Trainer
+
+        return Trainer.model_validate(self.desc.get("trainer", {}))
+
+    @property
+    def epochs(self) -> int:
+        return sum(stage.epochs for stage in self.settings.by_stage())
+
+    def data_paths(self) -> list[tuple[str, str]]:
+        from dasktrain.spec.data import data_paths
+
+        return data_paths(self.desc["data"])
+
+    def with_defaults(self) -> Mapping[str, Any]:
+        return {**self.desc, "trainer": self.settings.model_dump(mode="json")}
+
+    def hashed(self) -> Mapping[str, Any]:
+        if "trainer" not in self.desc:
+            return self.desc
+        from dasktrain.spec.hashed_settings import hashed_form
+
+        bare = [key for key in ("model", "data") if isinstance(self.desc.get(key), str)]
+        components = {key: {"type": self.desc[key]} for key in bare}
+        return {**self.desc, **components, "trainer": hashed_form(self.settings)}
+
+    def problems(self, step: Mapping[str, Any], *, evaluates: bool) -> Iterator[Problem]:
+        from pydantic import ValidationError
+
+        from dasktrain.spec.data import check_builtin
+        from dasktrain.spec.settings import Component, explain
+        from dasktrain.spec.trainer import Trainer
+
+        if "params" in self.desc:
+            yield "params", "only a function gets params; name a function, or remove them"
+            return
+        missing = [key for key in ("model", "data") if key not in self.desc]
+        for key in missing:
+            yield key, "is required; give the trainer a model and data, or name a function"
+        for key, settings in (("model", Component), ("data", Component), ("trainer", Trainer)):
+            try:
+                if key not in missing:
+                    settings.model_validate(self.desc[key])
+            except ValidationError as error:
+                for path, text in explain(error, self.desc[key]):
+                    yield ".".join(map(str, (key, *path))), text
+                return
+        try:
+            if not missing:
+                check_builtin(self.desc)
+        except SettingError as error:
+            yield error.key, error.problem
