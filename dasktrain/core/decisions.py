@@ -5,29 +5,23 @@ from __future__ import annotations
 import dataclasses
 import itertools
 import math
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
 
 from dasktrain.core import events, planning
+from dasktrain.core.checkpoint import Checkpoint, event_for
 from dasktrain.core.events import Metrics, Status
-from dasktrain.core.run_state import RunState, best_of, entry_of, keep_rule
+from dasktrain.core.lanes import Lanes
+from dasktrain.core.retention import Retention, retries_failures
+from dasktrain.core.run_state import RunState, best_of, entry_of
 from dasktrain.core.searching import Searcher
-from dasktrain.core.trial_state import TrialState
-from dasktrain.search import ranking
+from dasktrain.core.slots import Shape, Slot
+from dasktrain.core.trial_state import Purpose, TrialState, WeightsFate
+from dasktrain.protocol.wire import Offer, Outcome
 from dasktrain.search.algorithms import Resolve
+from dasktrain.spec.plan import StepPlan
 
 FIRST_FAILURES = 5
 MAX_LOST_NODES = 10
-
-Emit = Callable[[events.Event], None]
-"""Records an event, and applies it to the step's state before it returns."""
-
-
-@dataclass(frozen=True)
-class Slot:
-    name: str
-    host: str
-    devices: Sequence[str] = ()
 
 
 class StepDecisions:
@@ -37,13 +31,14 @@ class StepDecisions:
     follow from the state that it leaves: opening the step again catches up.
     """
 
-    def __init__(self, run: RunState, name: str, emit: Emit, resolve: Resolve, now: float) -> None:
+    def __init__(
+        self, run: RunState, name: str, emit: events.Emit, resolve: Resolve, now: float
+    ) -> None:
         self.plan = run.inputs.plans[name]
         self.state = run.steps[name]
         self._run = run
         self._emit = emit
-        self._lanes = {u.name: u.lane for u in self.plan.step.units or () if u.lane is not None}
-        self._lane_slots: dict[str | int, str] = {}
+        self._lanes = Lanes(self.plan, self.state)
         self._searcher: Searcher | None = None
 
         parents = planning.parents_of(run, self.plan)
@@ -58,19 +53,24 @@ class StepDecisions:
         for trial in list(self.state.waiting.values()):
             if trial.pruned_by:
                 self._emit(self._ending(trial, now, "pruned"))
-        self._holders = {
-            n: t for n, t in self.state.trials.items() if t.has_ended and t.holds_files
-        }
-        self._drop_needless_files()
+        self._retention = Retention(self.plan, self.state, emit)
 
     # Giving out trials
 
+    @property
+    def shape(self) -> Shape | None:
+        """What each trial needs; `None` until `settle_gpus` has had a node to go by."""
+        gpus = self.state.gpus
+        return None if gpus is None else Shape(self.plan.step.resources.cpus, gpus)
+
+    def settle_gpus(self, offers: Sequence[Offer]) -> None:
+        gpus = gpus_for(self.plan, self.state.gpus, offers)
+        if gpus is not None and gpus != self.state.gpus:
+            self._emit(events.GpusSettled(gpus=gpus))
+
     def demand(self, now: float) -> int | None:
         """How many slots the step could use at once, from now on; `None` for any number."""
-        step, unfinished = self.plan.step, len(self.state.waiting) + len(self.state.running)
-        if self._lanes:
-            trials = itertools.chain(self.state.waiting.values(), self.state.running.values())
-            unfinished = len({self._lanes.get(t.plan.unit or "", t) for t in trials})
+        step, unfinished = self.plan.step, self._lanes.width()
         more = self._searcher.remaining(now) if self._searcher else 0
         limits = [step.concurrency, step.reproducible, None if more is None else unfinished + more]
         return min((limit for limit in limits if limit is not None), default=None)
@@ -80,7 +80,7 @@ class StepDecisions:
         if len(self.state.running) >= (self.plan.step.concurrency or math.inf) or self._doomed():
             return None
         if self._searcher is None:
-            return self._next_in_lanes(slot) if self._lanes else _first(self.state.waiting)
+            return self._lanes.next_trial(slot)
         for _, trial in sorted(self.state.waiting.items()):
             if self._searcher.may_start(trial, now):
                 return trial
@@ -90,43 +90,32 @@ class StepDecisions:
             return self.state.trials[planned.number]
         return None
 
-    def _next_in_lanes(self, slot: str | None) -> TrialState | None:
-        busy = {self._lanes.get(trial.plan.unit or "") for trial in self.state.running.values()}
-        other = None
-        for _, trial in sorted(self.state.waiting.items()):
-            lane = self._lanes.get(trial.plan.unit or "")
-            if lane is None or lane not in self._lane_slots:
-                other = other or trial
-            elif lane not in busy and self._lane_slots[lane] == slot:
-                return trial
-        return other
-
-    def free_slot(self, slot: str) -> None:
-        self._lane_slots = {lane: name for lane, name in self._lane_slots.items() if name != slot}
+    def note_closed(self, slot: str) -> None:
+        self._lanes.note_closed(slot)
 
     def fingerprint(self, trial: TrialState) -> str:
         return planning.fingerprint(self._run, self.plan, trial)
 
     def start(self, trial: TrialState, slot: Slot, now: float) -> None:
         fingerprint = self.fingerprint(trial)
-        if trial.fingerprint not in (None, fingerprint) and (trial.checkpoint, trial.curve) != (
-            None,
-            {},
-        ):
-            self._emit(events.TrialReset(number=trial.number, message="its code or data changed"))
-        if (lane := self._lanes.get(trial.plan.unit or "")) is not None:
-            self._lane_slots[lane] = slot.name
+        if trial.fingerprint not in (None, fingerprint) and (trial.checkpoint or trial.curve):
+            self.start_over(trial, "its code or data changed")
+        self._lanes.note_start(trial, slot.name)
         self._emit(
             events.AttemptStarted(
                 number=trial.number,
                 time=now,
-                host=slot.host,
-                devices=list(slot.devices),
+                host=slot.node.offer.host,
+                devices=list(slot.cards),
                 slot=slot.name,
                 snapshot=self._run.inputs.stored.snapshot,
                 fingerprint=fingerprint,
             )
         )
+
+    def start_over(self, trial: TrialState, why: str) -> None:
+        """Have a trial that is not running run from its beginning, and not from a checkpoint."""
+        self._emit(events.TrialReset(number=trial.number, message=why))
 
     # What comes of an attempt
 
@@ -160,39 +149,29 @@ class StepDecisions:
         starts = (dict(points[:length]) for length in range(1, len(points) + 1))
         return searcher is not None and any(searcher.prunes(trial, start) for start in starts)
 
-    def checkpoint(self, trial: TrialState, epoch: int, delivery: str) -> None:
-        self._emit(events.CheckpointSaved(number=trial.number, epoch=epoch, delivery=delivery))
+    def checkpoint(self, trial: TrialState, checkpoint: Checkpoint) -> None:
+        self._emit(event_for(trial.number, trial.checkpoint, checkpoint))
 
-    def finish(
-        self,
-        trial: TrialState,
-        now: float,
-        *,
-        performance: Metrics | None = None,
-        error: str | None = None,
-        weights: str | None = None,
-        delivery: str | None = None,
-    ) -> None:
-        """The trial's function returned, raised `error`, or was stopped by the pruner."""
-        metrics = trial.last_metrics if performance is None else performance
+    def ending_of(self, trial: TrialState, outcome: Outcome, now: float) -> events.TrialEnded:
+        """How a trial ends whose work has returned, raised, or been pruned. `end` records it."""
+        metrics = trial.last_metrics if outcome.performance is None else outcome.performance
         missing = [metric for metric in self.plan.objectives if metric not in metrics]
         if trial.pruned_by:
             ending = self._ending(trial, now, "pruned")
-        elif error is not None:
-            ending = self._ending(trial, now, "error", error)
+        elif outcome.error is not None:
+            ending = self._ending(trial, now, "error", outcome.error)
         elif missing:
             seen = ", ".join(sorted(metrics)) or "none (return them, or use trial.report)"
             problem = f'the objective "{missing[0]}" is missing; the metrics seen are: {seen}'
-            ending = dataclasses.replace(
-                self._ending(trial, now, "error", problem), performance=metrics
-            )
+            ending = self._ending(trial, now, "error", problem, metrics)
         else:
             odd = [m for m in self.plan.objectives if not math.isfinite(metrics[m])]
             note = f"{odd[0]} is {metrics[odd[0]]}, so it cannot be kept" if odd else None
-            ending = dataclasses.replace(
-                self._ending(trial, now, "finished", note), performance=metrics
-            )
-        self.end(trial, dataclasses.replace(ending, weights=weights, delivery=delivery))
+            ending = self._ending(trial, now, "finished", note, metrics)
+        will_go_on = ending.status == "error" and retries_failures(self.plan)
+        if will_go_on and trial.checkpoint and not trial.retraining:
+            return dataclasses.replace(ending, beside_checkpoint=True)
+        return dataclasses.replace(ending, weights=outcome.weights)
 
     def lose(self, trial: TrialState, loss: events.Loss, message: str, now: float) -> None:
         """The attempt is over, and has not ended the trial."""
@@ -215,37 +194,23 @@ class StepDecisions:
         self._emit(ending)
         if self._searcher:
             self._searcher.note_end(trial)
-        if trial.holds_files:
-            self._holders[trial.number] = trial
-            self._drop_needless_files()
+        self._retention.note_end(trial)
 
     def _ending(
-        self, trial: TrialState, now: float, status: Status, message: str | None = None
+        self,
+        trial: TrialState,
+        now: float,
+        status: Status,
+        message: str | None = None,
+        performance: Metrics | None = None,
     ) -> events.TrialEnded:
         return events.TrialEnded(
             number=trial.number,
             time=now,
             status=status,
-            performance=trial.last_metrics,
+            performance=trial.last_metrics if performance is None else performance,
             message=message,
         )
-
-    def _drop_needless_files(self) -> None:
-        step, keep = self.plan.step, keep_rule(self.plan)
-        # Such a step fails, and continuing it takes the trial up from its checkpoint.
-        will_retry = step.type != "search" and not step.allow_failures
-        entries, needless = [], []
-        for number, trial in list(self._holders.items()):
-            entry = entry_of(self.plan, trial)
-            if entry is None and not (will_retry and trial.status == "error"):
-                needless.append(number)
-            elif entry is None or keep == "all":
-                del self._holders[number]
-            else:
-                entries.append(entry)
-        for number in needless + ranking.hopeless(entries, keep):
-            del self._holders[number]
-            self._emit(events.WeightsDropped(number=number))
 
     # The end of the step
 
@@ -256,7 +221,7 @@ class StepDecisions:
             return self._failure(f"its first {FIRST_FAILURES} trials all failed", first, now)
         reason = self._searcher.reason_to_stop(now) if self._searcher else None
         for trial in [*self.state.running.values(), *self.state.waiting.values()] if reason else ():
-            if not (trial.retraining or trial.retried):
+            if trial.purpose is Purpose.FIRST_RUN:
                 status: Status = "pruned" if trial.pruned_by else "stopped"
                 self.end(trial, self._ending(trial, now, status, reason))
         return self._verdict(reason, now) if self.demand(now) == 0 else None
@@ -273,16 +238,15 @@ class StepDecisions:
         if counted and not (goes_on or self.plan.step.allow_failures):
             return self._failure(counted, failed[0], now)
         lacking = [trial for trial in kept if trial.weights_dropped]
-        if stuck := next((trial for trial in lacking if trial.retraining_failed), None):
+        for stuck in (t for t in lacking if t.weights_fate is WeightsFate.UNRECOVERED):
             return self._failure("a kept trial could not be trained again", stuck, now)
         for trial in lacking:
             why = "it is kept now, and its weights had been removed, so it trains again"
-            self._emit(events.TrialReset(number=trial.number, message=why))
+            self.start_over(trial, why)
         if lacking:
             return None
-        for number in sorted(self._holders.keys() - {trial.number for trial in kept}):
-            del self._holders[number]
-            self._emit(events.WeightsDropped(number=number))
+        numbers = [trial.number for trial in kept]
+        self._retention.drop_all_but(numbers)
         odd = sum(t.status == "finished" and not entry_of(self.plan, t) for t in trials)
         notes = (
             reason or (self._searcher.target_message if self._searcher else None),
@@ -290,7 +254,6 @@ class StepDecisions:
             odd and f"{odd} of {len(trials)} cannot be kept, as an objective is not finite",
         )
         message = "; ".join(note for note in notes if note) or None
-        numbers = [trial.number for trial in kept]
         return events.StepEnded(time=now, status="finished", message=message, kept=numbers)
 
     def abandon(self, status: Status, message: str, now: float) -> events.StepEnded:
@@ -308,10 +271,14 @@ class StepDecisions:
         return self.abandon("error", what + detail, now)
 
 
-def _first(trials: dict[int, TrialState]) -> TrialState | None:
-    """The next in line. A trial that lost its attempt joined the end, and goes first."""
-    last = next(reversed(trials.values()), None)
-    return last if last and last.attempts else next(iter(trials.values()), None)
+def gpus_for(plan: StepPlan, settled: float | None, offers: Sequence[Offer]) -> float | None:
+    """A trial's GPUs. `auto` goes by the first nodes that the step sees, and then stays so."""
+    asked = plan.step.resources.gpus
+    if asked != "auto":
+        return asked
+    if settled is not None or not offers:
+        return settled
+    return 1 if any(offer.gpu_ids for offer in offers) else 0
 
 
 def _tally(trials: list[TrialState]) -> str:

@@ -6,6 +6,7 @@ rename or remove one. Times are seconds since the epoch.
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -17,7 +18,11 @@ Metrics = dict[str, float]
 
 @dataclass(frozen=True)
 class Event:
-    pass
+    """One fact about a run or a step."""
+
+
+Emit = Callable[[Event], None]
+"""Records an event, and applies it to the state before it returns."""
 
 
 # The run's own events
@@ -150,7 +155,13 @@ class CheckpointSaved(Event):
     number: int
     epoch: int
     delivery: str
-    """The folder of uploaded files that takes effect with this event."""
+    """The folder of uploaded files that takes effect with this event. It names the checkpoint."""
+    step: int = 0
+    changed: dict[str, str] | None = None
+    """The SHA-256 of each file that the trial's checkpoint before this one lacked, or had with
+    other content. Format 1 has no checksums, and so `None`."""
+    removed: list[str] = field(default_factory=list)
+    """The files that only the checkpoint before had."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -171,6 +182,8 @@ class TrialEnded(Event):
     weights: str | None = None
     """The saved model, within the trial's folder."""
     delivery: str | None = None
+    beside_checkpoint: bool = False
+    """The trial failed and keeps its checkpoint, so the delivery goes to a folder of its own."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -56,7 +56,7 @@ class Searcher:
         return make_pruner(self._plan.step.pruner, self._resolve)
 
     def note_end(self, trial: TrialState) -> None:
-        trial = trial.earlier or trial
+        trial = trial.earlier_result or trial
         target, found = self._plan.step.target, costs(trial.performance, self._plan.objectives)
         if target is not None and trial.status == "finished" and found:
             sign = 1 if next(iter(self._plan.objectives.values())) == "min" else -1

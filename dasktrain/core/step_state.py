@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from dasktrain.core import events
 from dasktrain.core.events import Status
-from dasktrain.core.trial_state import TrialState
+from dasktrain.core.trial_state import TrialState, WeightsFate
 
 
 @dataclass(eq=False)
@@ -90,7 +90,8 @@ class StepState:
         if not self.trials:
             self.spent, self.start_time, self.gpus = 0.0, None, None
         for trial in everything.values():
-            trial.retraining_failed = trial.retraining_failed and self.status != "error"
+            if self.status == "error" and trial.weights_fate is WeightsFate.UNRECOVERED:
+                trial.weights_fate = WeightsFate.DROPPED  # continuing a failed step tries again
             if event.objective != self.objective:
                 trial.curve = trial.curve_of(event.objective)
         self.objective = event.objective

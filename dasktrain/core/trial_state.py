@@ -1,57 +1,84 @@
-"""What the events say about one trial."""
+"""What the events say about one trial. docs/internals.md has a diagram of its states."""
 
 from __future__ import annotations
 
 import copy
 from dataclasses import dataclass, field
+from enum import Enum, auto
 
 from dasktrain.core import events
+from dasktrain.core.checkpoint import Checkpoint, checkpoint_after
 from dasktrain.core.events import Metrics, Status
 from dasktrain.spec.plain import value_key
 from dasktrain.spec.work import Work, work_of
 
 
+class Purpose(Enum):
+    """Why a trial that has not ended is to run. A budget or a target stops only a first run."""
+
+    FIRST_RUN = auto()
+    RETRY = auto()
+    """It failed, and was asked for again."""
+    RETRAIN = auto()
+    """It had finished, and its weights were removed before an update made it one of the kept."""
+
+
+class WeightsFate(Enum):
+    """What has become of the weights that an ended trial saved, if it saved any."""
+
+    INTACT = auto()
+    DROPPED = auto()
+    """Removed, since the trial could no longer be kept. Retraining brings them back."""
+    UNRECOVERED = auto()
+    """Removed, and retraining has failed."""
+
+
 @dataclass(slots=True)
 class Attempt:
+    """One stretch of time in which a trial ran on one slot."""
+
     start: float
     host: str
     devices: list[str]
     slot: str
     end: float | None = None
     lost: str | None = None
-    """Why it did not end the trial."""
+    """Why the attempt stopped without ending the trial, if it did."""
 
 
 @dataclass(slots=True, eq=False)
 class TrialState:
     plan: events.TrialPlanned
     archive: int | None = None
-    """The revision that set it aside for good, along with its whole step."""
+    """The revision that set the trial aside for good, along with its whole step."""
     status: Status = "unstarted"
+    purpose: Purpose = Purpose.FIRST_RUN
     message: str | None = None
     performance: Metrics = field(default_factory=dict)
     history: list[Metrics] = field(default_factory=list)
     """A row for each epoch. It rewinds to the checkpoint when an attempt starts."""
     curve: dict[int, float] = field(default_factory=dict)
-    """What the pruner has judged. It never rewinds, so that a verdict is final."""
+    """The first objective by epoch, as the pruner saw it. It never rewinds, so verdicts stand."""
     pruned_by: str | None = None
+    """The hash of the pruning rule that stopped the trial."""
     attempts: list[Attempt] = field(default_factory=list)
     end_time: float | None = None
-    checkpoint: int | None = None
-    """The epoch of the last checkpoint."""
+    checkpoint: Checkpoint | None = None
     delivery: str | None = None
+    """The last upload that took effect, which a new master may have to finish moving."""
+    delivery_is_beside: bool = False
+    """That upload is a failed attempt's, and goes beside the checkpoint."""
     weights: str | None = None
-    weights_dropped: bool = False
+    """The saved model's path within the trial's folder, for as long as it is there."""
+    weights_fate: WeightsFate = WeightsFate.INTACT
     trained: float | None = None
-    """When its result came about, in this run or in the one that it was taken from."""
-    earlier: TrialState | None = None
-    """Its finished self, while it runs again for its weights."""
-    retraining_failed: bool = False
-    retried: bool = False
-    """It failed, and was asked for again. No budget or target stops it."""
+    """When the result came about, in this run or in the one that it was taken from."""
+    earlier_result: TrialState | None = None
+    """The finished result, kept while the trial retrains to get its deleted weights back."""
     deaths: int = 0
+    """How often its process has died, which counts against the step's `retries`."""
     lost_nodes: int = 0
-    """In a row, since the last progress."""
+    """Nodes lost in a row since the last new checkpoint."""
     snapshot: str | None = None
     fingerprint: str | None = None
     reused_from: str | None = None
@@ -59,8 +86,7 @@ class TrialState:
     """Goes up with every change, so that a view knows what to make anew."""
 
     point: str = field(init=False)
-    """Equal for trials with the same hps."""
-
+    """Text that is equal for trials with the same hps."""
     work: Work = field(init=False)
 
     def __post_init__(self) -> None:
@@ -72,7 +98,11 @@ class TrialState:
 
     @property
     def retraining(self) -> bool:
-        return self.earlier is not None
+        return self.purpose is Purpose.RETRAIN
+
+    @property
+    def weights_dropped(self) -> bool:
+        return self.weights_fate is not WeightsFate.INTACT
 
     @property
     def has_ended(self) -> bool:
@@ -85,14 +115,16 @@ class TrialState:
     @property
     def last_metrics(self) -> Metrics:
         last = self.history[-1] if self.history else {}
-        return {
-            metric: value for metric, value in last.items() if metric not in self.work.not_scores
-        }
+        return {name: value for name, value in last.items() if name not in self.work.not_scores}
 
     @property
     def holds_files(self) -> bool:
-        """Whether it has weights or a checkpoint."""
+        """Whether the trial has weights or a checkpoint."""
         return self.weights is not None or self.checkpoint is not None
+
+    def curve_of(self, metric: str | None) -> dict[int, float]:
+        """A metric by epoch, from the history."""
+        return {int(row["epoch"]): row[metric] for row in self.history if metric and metric in row}
 
     def apply(self, event: events.Event) -> None:
         self.version += 1
@@ -100,18 +132,13 @@ class TrialState:
             case events.AttemptStarted():
                 self._start(event)
             case events.Reported():
-                while self.history and self.epoch > event.epoch:  # its checkpoint was gone
-                    self.history.pop()
-                if not self.history or self.epoch != event.epoch:
-                    self.history.append({"epoch": event.epoch})
-                self.history[-1] = self.history[-1] | event.metrics
-                if event.value is not None:
-                    self.curve[event.epoch] = event.value
-                self.pruned_by = self.pruned_by or event.pruned_by
+                self._add_report(event)
             case events.CheckpointSaved():
-                if self.checkpoint is None or event.epoch > self.checkpoint:
+                checkpoint = checkpoint_after(self.checkpoint, event)
+                if checkpoint.is_progress_over(self.checkpoint):
                     self.lost_nodes = 0
-                self.checkpoint, self.delivery = event.epoch, event.delivery
+                self.checkpoint = checkpoint
+                self.delivery, self.delivery_is_beside = event.delivery, False
             case events.AttemptLost():
                 self.lose(event.time, event.message)
                 self.deaths += event.loss == "process"
@@ -119,26 +146,31 @@ class TrialState:
             case events.TrialEnded() | events.TrialReused():
                 self._end(event)
             case events.WeightsDropped():
-                self.weights_dropped = self.weights_dropped or self.weights is not None
+                if self.weights is not None:
+                    self.weights_fate = WeightsFate.DROPPED
                 self.weights = self.checkpoint = None
             case events.TrialReset():
-                self.earlier = copy.copy(self) if self.status == "finished" else self.earlier
+                if self.status == "finished":
+                    self.earlier_result, self.purpose = copy.copy(self), Purpose.RETRAIN
                 self.checkpoint = self.weights = None
                 self.reopen(event.message)
             case _:
                 raise AssertionError(f"{event} is not about a trial")
 
     def lose(self, time: float, why: str) -> None:
+        """The running attempt is over, and the trial waits for another."""
         self.version += 1
         self.status, self.message = "unstarted", why
         self.attempts[-1].end, self.attempts[-1].lost = time, why
 
     def reopen(self, why: str | None) -> None:
+        """The trial is to run again, from its checkpoint if it still has one."""
         self.version += 1
-        self.retried = self.retried or self.status == "error"
+        if self.status == "error":
+            self.purpose = Purpose.RETRY
         self.status, self.message, self.performance, self.end_time = "unstarted", why, {}, None
         self.deaths = self.lost_nodes = 0
-        self.weights_dropped, self.reused_from, self.pruned_by = False, None, None
+        self.weights_fate, self.reused_from, self.pruned_by = WeightsFate.INTACT, None, None
         if self.checkpoint is None:
             self.history = []
             self.curve = self.curve if self.retraining else {}
@@ -148,32 +180,46 @@ class TrialState:
         self.snapshot, self.fingerprint = event.snapshot, event.fingerprint
         self.attempts.append(Attempt(event.time, event.host, event.devices, event.slot))
         saved = self.checkpoint
-        self.history = [row for row in self.history if saved is not None and row["epoch"] <= saved]
+        self.history = [r for r in self.history if saved and r["epoch"] <= saved.position.epoch]
+
+    def _add_report(self, event: events.Reported) -> None:
+        # A trial that ignores its checkpoint reports the earlier epochs again.
+        while self.history and self.epoch > event.epoch:
+            self.history.pop()
+        if not self.history or self.epoch != event.epoch:
+            self.history.append({"epoch": event.epoch})
+        self.history[-1] = self.history[-1] | event.metrics
+        if event.value is not None:
+            self.curve[event.epoch] = event.value
+        self.pruned_by = self.pruned_by or event.pruned_by
 
     def _end(self, event: events.TrialEnded | events.TrialReused) -> None:
         if self.status == "running":
             self.attempts[-1].end = event.time
         self.status, self.performance, self.end_time = event.status, event.performance, event.time
-        self.weights, self.delivery = event.weights, event.delivery or self.delivery
-        earlier, self.earlier, self.retried = self.earlier, None, False
-        if isinstance(event, events.TrialEnded):
-            self.message, self.trained = event.message, event.time
-            if earlier and event.status == "error":
-                self._fall_back(earlier)
+        self.weights, self.purpose = event.weights, Purpose.FIRST_RUN
+        if event.delivery:
+            beside = isinstance(event, events.TrialEnded) and event.beside_checkpoint
+            self.delivery, self.delivery_is_beside = event.delivery, beside
+        earlier, self.earlier_result = self.earlier_result, None
+        if isinstance(event, events.TrialReused):
+            self._take_over(event)
             return
+        self.message, self.trained = event.message, event.time
+        if earlier and event.status == "error":
+            self._fall_back(earlier)
+
+    def _take_over(self, event: events.TrialReused) -> None:
         self.message, self.reused_from, self.trained = None, event.run, event.trained
         self.history, self.curve = list(event.history), dict(event.curve)
-        self.pruned_by, self.weights_dropped = event.pruned_by, event.weights_dropped
+        self.weights_fate = WeightsFate.DROPPED if event.weights_dropped else WeightsFate.INTACT
+        self.pruned_by = event.pruned_by
         self.snapshot, self.fingerprint = event.snapshot, event.fingerprint
 
     def _fall_back(self, earlier: TrialState) -> None:
-        """It could not be trained again, which takes nothing from the result that it had."""
-        self.status, self.retraining_failed = "finished", True
-        self.weights, self.weights_dropped, self.checkpoint = None, True, None
+        """Retraining has failed. The trial keeps the result that it had, still without weights."""
+        self.status, self.weights_fate = "finished", WeightsFate.UNRECOVERED
+        self.weights = self.checkpoint = None
         self.performance, self.history = earlier.performance, earlier.history
         self.end_time, self.trained = earlier.end_time, earlier.trained
         self.snapshot, self.fingerprint = earlier.snapshot, earlier.fingerprint
-
-    def curve_of(self, metric: str | None) -> dict[int, float]:
-        """The curve that its history gives."""
-        return {int(row["epoch"]): row[metric] for row in self.history if metric and metric in row}

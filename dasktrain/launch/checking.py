@@ -74,7 +74,7 @@ class CodeCheck:
 
 
 def _path(plan: StepPlan, example: int | None, key: str) -> KeyPath:
-    here = ("steps", plan.pipeline.steps.index(plan.step))
+    here = ("steps", plan.position)
     if key == "type":
         return here
     return (*here, key) if example is None else blame(plan, plan.examples[example], key)

@@ -8,15 +8,20 @@ from pathlib import Path
 from typing import Any
 
 from dasktrain.core import planning
+from dasktrain.core.checkpoint import Checkpoint
 from dasktrain.core.trial_state import TrialState
 from dasktrain.disk import walk
 from dasktrain.errors import RunFailed
 from dasktrain.master.file_server import FileServer
 from dasktrain.master.ledger import Ledger
 from dasktrain.protocol import wire
-from dasktrain.protocol.trial_files import LOG
+from dasktrain.protocol.trial_files import FAILED_ATTEMPT, LOG, is_part_of
 from dasktrain.spec.plan import FolderModel, StepPlan
 from dasktrain.views.records import Describer
+
+
+class DamagedCheckpoint(Exception):
+    """A checkpoint's files are no longer what was saved. The text names the first such file."""
 
 
 class Assigner:
@@ -34,7 +39,10 @@ class Assigner:
             self._parent_record = describer.recorder(plan.source.name)
 
     async def assign(self, trial: TrialState, token: str) -> wire.Assignment:
-        """The trial's files must be in place: call it after a sync."""
+        """Call it after a sync, which puts the trial's files in place.
+
+        Raises `DamagedCheckpoint`, or `RunFailed` if the parent's files are gone.
+        """
         plan = self._plan
         assignment = wire.Assignment(
             token=token,
@@ -53,12 +61,9 @@ class Assigner:
         return await asyncio.to_thread(self._with_files, assignment, trial)
 
     def _with_files(self, assignment: wire.Assignment, trial: TrialState) -> wire.Assignment:
-        if trial.checkpoint is not None:
-            folder = self._folder.trial(self._plan.name, trial)
-            names = [name for name, _ in walk(folder) if name != LOG]
-            assignment = dataclasses.replace(
-                assignment, files=self._file_server.offer(folder, names)
-            )
+        if checkpoint := trial.checkpoint:
+            files = self._files_of(checkpoint, self._folder.trial(self._plan.name, trial))
+            assignment = dataclasses.replace(assignment, files=files)
         parent = planning.parent_of(self._run, self._plan, trial)
         if parent is None:
             return assignment
@@ -81,3 +86,16 @@ class Assigner:
         return dataclasses.replace(
             assignment, parent=record, parent_files=files, parent_weights=parent.weights
         )
+
+    def _files_of(self, checkpoint: Checkpoint, folder: Path) -> tuple[wire.FileRef, ...]:
+        if checkpoint.checksums is None:
+            names = [name for name, _ in walk(folder) if not is_part_of(name, FAILED_ATTEMPT)]
+            return self._file_server.offer(folder, [name for name in names if name != LOG])
+        try:
+            files = self._file_server.offer(folder, checkpoint.checksums)
+        except FileNotFoundError as error:
+            raise DamagedCheckpoint(f"{error.filename} is gone") from None
+        for file in files:
+            if file.sha256 != checkpoint.checksums[file.name]:
+                raise DamagedCheckpoint(f"{folder / file.name} has changed since it was saved")
+        return files

@@ -41,6 +41,7 @@ class Ledger:
         self._reader = reader
         self._journals: dict[str | None, JournalWriter] = {None: journal}
         self._tell = tell
+        self._said: set[str] = set()
         self._loop = asyncio.get_running_loop()
         self._disk = ThreadPoolExecutor(1, thread_name_prefix="disk")
         self._disk_error: BaseException | None = None
@@ -55,6 +56,11 @@ class Ledger:
     def say(self, text: str) -> None:
         self._tell(text)
         self.log(text)
+
+    def say_once(self, text: str) -> None:
+        if text not in self._said:
+            self._said.add(text)
+            self.say(text)
 
     def log(self, text: str) -> None:
         if self._log.closed:  # Dask may have a last word as Python exits
@@ -82,8 +88,9 @@ class Ledger:
         match event:
             case events.CheckpointSaved() | events.TrialEnded() | events.TrialReused():
                 if event.delivery:
-                    target = self.folder.trial(step, state.trials[event.number])
-                    self.after_sync(deliveries.Delivery(self.folder, event.delivery).apply, target)
+                    trial = state.trials[event.number]
+                    apply = deliveries.Delivery(self.folder, event.delivery).apply
+                    self.after_sync(apply, self.folder.trial(step, trial), trial.delivery_is_beside)
             case events.StepOpened():
                 for number in event.set_aside:
                     self.after_sync(disk.remove, self.folder.visual(step) / str(number))

@@ -39,9 +39,15 @@ class Reuse:
         self._readers: dict[RunFolder, RunReader | None] = {}
         self._donors: dict[str | None, list[_Donor]] = {}
         self._refreshed = -float("inf")
+        self._in_use = asyncio.Lock()
+        """A refresh changes the donors in a thread, so steps that run side by side take turns."""
 
     async def take_over(self, decisions: StepDecisions, trial: TrialState) -> bool:
         """End `trial` with the result of its twin, if it has one."""
+        async with self._in_use:
+            return await self._take_over(decisions, trial)
+
+    async def _take_over(self, decisions: StepDecisions, trial: TrialState) -> bool:
         if time.monotonic() - self._refreshed > _REFRESH_SECONDS:
             for problem in await asyncio.to_thread(self._refresh):
                 self._ledger.say(f"reuse skips a run: {problem}")

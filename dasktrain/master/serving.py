@@ -1,4 +1,4 @@
-"""A master at work: it opens the cluster, runs the steps in turn, and records how it all ended."""
+"""A master at work: it opens the cluster, has the steps run, and records how it all ended."""
 
 from __future__ import annotations
 
@@ -13,16 +13,17 @@ from collections.abc import Coroutine
 from pathlib import Path
 from typing import Any
 
-from dasktrain import disk
-from dasktrain.core import events, planning
-from dasktrain.errors import Interrupted, RunFailed
+from dasktrain.core import events
+from dasktrain.errors import Interrupted
+from dasktrain.master.attempts import Attempts
 from dasktrain.master.backups import Backups
 from dasktrain.master.config import MasterConfig, Options
-from dasktrain.master.export import export_step
+from dasktrain.master.dispatching import Dispatching
 from dasktrain.master.file_server import FileServer
 from dasktrain.master.ledger import Ledger
 from dasktrain.master.reuse import Reuse
-from dasktrain.master.step_run import StepRun, Surroundings
+from dasktrain.master.step_run import StepServices
+from dasktrain.master.steps import Steps
 from dasktrain.master.viewer import Viewer
 from dasktrain.nodes import credentials
 from dasktrain.nodes.membership import Membership
@@ -32,8 +33,6 @@ from dasktrain.project.code import ProjectCode, resolve
 from dasktrain.protocol import link, wire
 from dasktrain.protocol.join_file import JoinFile, join_address, split_address
 from dasktrain.store.lock import HEARTBEAT_SECONDS, LockLost
-from dasktrain.views.plans import describe_step
-from dasktrain.views.result_files import publish_models
 from dasktrain.worker.node import Node
 
 _SHOW_SECONDS = 0.25
@@ -50,7 +49,8 @@ class Master:
         self._provider = make_provider(ledger, self._nodes, config.offer, alone=self._alone)
         self._file_server = FileServer(ledger.folder, self._run.inputs)
         self._viewer, self._backups = Viewer(ledger), Backups(ledger)
-        self._step: tuple[str, StepRun] | None = None
+        self._steps: Steps | None = None
+        self._attempts: Attempts | None = None
         self._tasks: list[asyncio.Task[None]] = []
         self._own_node: asyncio.Task[None] | None = None
         self._stopped = False
@@ -123,7 +123,24 @@ class Master:
                 say=lambda text: self._ledger.log(f"own node: {text}"),
             )
             self._own_node = self._start(node.serve())
-        return self._start(self._run_steps(cluster))
+        return self._start(self._prepare_steps(cluster).run())
+
+    def _prepare_steps(self, cluster: Cluster) -> Steps:
+        ledger, provider = self._ledger, self._provider
+        dispatching = Dispatching(ledger, cluster, self._nodes, provider)
+        services = StepServices(
+            ledger=ledger,
+            dispatching=dispatching,
+            provider=provider,
+            file_server=self._file_server,
+            reuse=Reuse(ledger) if self._run.inputs.pipeline.reuse else None,
+            resolve=self._resolve,
+        )
+        steps = self._steps = Steps(services, self._viewer, self._backups, self._config.runners)
+        self._attempts = Attempts(
+            ledger, dispatching, steps.open, other_nodes_may_come=not provider.is_fixed
+        )
+        return steps
 
     def _start(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
         """Run `work` beside the rest. If it fails, so does the master."""
@@ -153,56 +170,6 @@ class Master:
             self._config.observer.show(self._ledger.folder, self._run)
             await asyncio.sleep(_SHOW_SECONDS)
 
-    async def _run_steps(self, cluster: Cluster) -> None:
-        ledger = self._ledger
-        around = Surroundings(
-            ledger=ledger,
-            cluster=cluster,
-            nodes=self._nodes,
-            provider=self._provider,
-            file_server=self._file_server,
-            reuse=Reuse(ledger) if self._run.inputs.pipeline.reuse else None,
-            resolve=self._resolve,
-        )
-        for name, plan in self._run.inputs.plans.items():
-            self._notice_missing_weights(name)
-            if planning.is_settled(self._run, plan):
-                await asyncio.to_thread(publish_models, ledger.folder, name, self._run.kept(name))
-            else:
-                await self._run_step(name, around)
-            if plan.step.export:
-                await export_step(ledger, plan, plan.step.export, self._config.runners)
-
-    async def _run_step(self, name: str, around: Surroundings) -> None:
-        ledger = self._ledger
-        if not self._run.steps[name].revision and ledger.folder.workers(name).exists():
-            ledger.say(f"{ledger.folder.step_reports(name)} is gone, so that step runs anew")
-        smoke = self._run.inputs.stored.smoke
-        ledger.say(f"{name}: trying it" if smoke else describe_step(self._run.inputs.plans[name]))
-        self._step = name, StepRun(name, around)
-        ledger.after_sync(publish_models, ledger.folder, name, [])
-        ending = await self._step[1].run()
-        kept = [self._run.steps[name].trials[number] for number in ending.kept]
-        await asyncio.wrap_future(ledger.after_sync(publish_models, ledger.folder, name, kept))
-        ledger.record_in(name, ending)
-        self._step = None
-        if ending.status != "finished":
-            raise RunFailed(f'step "{name}" failed: {ending.message}')
-        ledger.say(f"{name}: finished" + (f"; {ending.message}" if ending.message else ""))
-        await self._viewer.refresh()
-        self._backups.start()
-
-    def _notice_missing_weights(self, name: str) -> None:
-        """Weights that someone has deleted count as removed, and are made again if needed."""
-        for trial in self._run.steps[name].trials.values():
-            weights = self._ledger.folder.weights(name, trial)
-            if weights and not weights.exists():
-                published = self._ledger.folder.kept_model(name, trial)
-                if published and published.exists() and self._run.is_finished(name):
-                    disk.link_or_copy(published, weights)
-                else:
-                    self._ledger.record_in(name, events.WeightsDropped(number=trial.number))
-
     def _resolve(self, reference: str) -> Any:
         """A user's sampler or pruner is the only code of theirs that the master runs."""
         stored = self._run.inputs.stored
@@ -216,10 +183,8 @@ class Master:
         message = str(problem) if problem else None
         # With a full disk this fails too. The first error is then the one to report.
         with contextlib.suppress(OSError) if problem else contextlib.nullcontext():
-            if self._step:
-                name, step = self._step
-                # Only a step that failed by its own trials has them tried again.
-                ledger.record_in(name, step.abandon("stopped", str(message)))
+            if self._steps:
+                self._steps.abandon(str(message))
             ledger.record(events.RunEnded(time=time.time(), status=status, message=message))
             await ledger.synced()
             await self._viewer.finish()
@@ -236,24 +201,25 @@ class Master:
 
     async def _answer(self, call: wire.Call[Any]) -> Any:
         try:
-            return await self._dispatch(call)
+            return await self._route(call)
         except Exception as error:
             self._ledger.fail(error)
             await asyncio.Event().wait()  # the node must not take this for a fault of its own
 
-    async def _dispatch(self, call: wire.Call[Any]) -> Any:
-        step = self._step[1] if self._step else None
+    async def _route(self, call: wire.Call[Any]) -> Any:
+        attempts = self._attempts
         match call:
-            case wire.UpdateAndClaim():
-                if step:
-                    await step.update(call.update, sync=False)
-                return await step.claim(call.claim) if step else None
+            case wire.UpdateAndClaim() if attempts:
+                await attempts.update(call.update, sync=False)
+                return await attempts.claim(call.claim)
             case wire.Update():
-                return await step.update(call) if step else wire.Verdict(stale=True)
-            case wire.Claim():
-                return await step.claim(call) if step else None
-            case wire.GiveUp():
-                return step.give_up(call) if step else None
+                return await attempts.update(call) if attempts else wire.Verdict(stale=True)
+            case wire.Claim() if attempts:
+                return await attempts.claim(call)
+            case wire.GiveUp() | wire.CardsInUse() if attempts:
+                return attempts.give_up(call)
+            case wire.UpdateAndClaim() | wire.Claim() | wire.GiveUp() | wire.CardsInUse():
+                return None  # from a slot of the master before this one
             case wire.Beat():
                 return await self._nodes.beat(call)
             case wire.Hello():

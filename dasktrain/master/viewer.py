@@ -30,7 +30,14 @@ class Viewer:
         self._writing = asyncio.Lock()
         self._board = TensorBoard(ledger.folder, ledger.run)
         self._boarding = asyncio.Lock()
-        self._found = {name: step.version for name, step in ledger.run.steps.items()}
+        self._included: set[str] = set()
+
+    def include(self, step: str) -> None:
+        """Write the step's TensorBoard events from now on.
+
+        Until the master has taken a step up, it may yet begin anew and lose its folder of events.
+        """
+        self._included.add(step)
 
     async def keep_fresh(self) -> None:
         """It runs until the master exits, which no thread that still writes events may delay."""
@@ -90,14 +97,8 @@ class Viewer:
             return rendering + writing
 
     def _steps_reached(self) -> list[str]:
-        """A step that the master has yet to reach may begin anew, and lose its folder of events."""
         run = self._ledger.run
-        names = list(run.inputs.plans)
-        while run.status == "running" and names:
-            if run.steps[names[-1]].version != self._found[names[-1]]:
-                break
-            names.pop()
-        return names
+        return [n for n in run.inputs.plans if n in self._included or run.status != "running"]
 
 
 def _timed(work: Callable[[], Result]) -> tuple[Result, float]:

@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
+from dasktrain.core.slots import NodeState
 from dasktrain.nodes.scheduler import Cluster
 from dasktrain.protocol import wire
 
@@ -15,33 +16,24 @@ _WATCH_SECONDS = 0.2
 
 
 @dataclass(eq=False)
-class JoinedNode:
-    name: str
-    offer: wire.Offer
+class JoinedNode(NodeState):
+    """A node, with what its heartbeats have told and what the next one is to be answered with."""
+
     last_heard: float = field(default_factory=time.monotonic)
-    slots: set[str] = field(default_factory=set)
-    idle_since: float = field(default_factory=time.monotonic)
-    """When its last slot closed."""
-    unfit: dict[str, str] = field(default_factory=dict)
-    """For each step that it cannot do, the cause."""
     leave: str | None = None
     revoked: list[str] = field(default_factory=list)
     has_orders: asyncio.Event = field(default_factory=asyncio.Event)
 
-    def revoke(self, slot: str) -> None:
-        self.revoked.append(slot)
-        self.has_orders.set()
-
     def dismiss(self, why: str) -> None:
         """Tell the node that it is done. It exits with status 0."""
-        self.leave = why
+        self.leave, self.is_draining = why, True
         self.has_orders.set()
 
 
 class Membership:
     def __init__(self, timeout: float, say: Callable[[str], None]) -> None:
-        self.changed: Callable[[], None] = lambda: None
-        self.lost: Callable[[JoinedNode, str], None] = lambda node, why: None
+        self.on_join: Callable[[JoinedNode], None] = lambda node: None
+        self.on_loss: Callable[[JoinedNode, str], None] = lambda node, why: None
         self._nodes: dict[str, JoinedNode] = {}
         self._gone: list[str] = []
         self._timeout = timeout
@@ -49,14 +41,15 @@ class Membership:
         self._farewell: str | None = None
 
     def __iter__(self) -> Iterator[JoinedNode]:
-        """The nodes that may be given work."""
+        """The nodes that have not been told to leave."""
         return iter([node for node in self._nodes.values() if node.leave is None])
 
     def hello(self, call: wire.Hello) -> float:
         node = self._nodes[call.node] = JoinedNode(call.node, call.offer)
-        node.leave = self._farewell
+        if self._farewell:
+            node.dismiss(self._farewell)
         self._say(f"{call.offer.host} joined with {call.offer}")
-        self.changed()
+        self.on_join(node)
         return self._timeout
 
     async def beat(self, call: wire.Beat) -> wire.Orders:
@@ -71,14 +64,19 @@ class Membership:
         revoked, node.revoked = tuple(node.revoked), []
         return wire.Orders(revoked, node.leave)
 
+    def revoke(self, name: str, slot: str) -> None:
+        """Have a node kill what one of its slots runs."""
+        if node := self._nodes.get(name):
+            node.revoked.append(slot)
+            node.has_orders.set()
+
     def remove(self, name: str, why: str) -> None:
         if node := self._nodes.pop(name, None):
             self._gone.append(name)
             node.has_orders.set()
             if node.leave is None:
                 self._say(f"{node.offer.host} {why}")
-            self.lost(node, f"{node.offer.host} {why}")
-            self.changed()
+            self.on_loss(node, f"{node.offer.host} {why}")
 
     async def watch(self, cluster: Cluster) -> None:
         while True:

@@ -5,14 +5,15 @@ from __future__ import annotations
 import asyncio
 from collections.abc import Callable
 from concurrent.futures import Future
+from dataclasses import dataclass
 from typing import Protocol, TypeVar
 
 from dasktrain.core.events import Event
 from dasktrain.core.run_state import RunState
+from dasktrain.core.slots import NodeState, Shape
 from dasktrain.errors import RunFailed
 from dasktrain.nodes.membership import Membership
 from dasktrain.protocol import wire
-from dasktrain.spec.plan import StepPlan
 from dasktrain.store.layout import RunFolder
 
 Result = TypeVar("Result")
@@ -40,8 +41,23 @@ class RunAccess(Protocol):
         """Do `work` in a thread, once all events so far are safe on disk."""
 
 
+@dataclass(frozen=True)
+class Need:
+    """The slots that a running step could use."""
+
+    step: str
+    position: int
+    """The step's place in the pipeline. An earlier step is served first."""
+    shape: Shape
+    slots: float
+    """It is infinite for a search that only a budget or a target ends."""
+
+    def slots_on(self, node: NodeState) -> int:
+        return self.shape.slots_on(node.offer) if node.serves(self.step) else 0
+
+
 class Provider:
-    """Nodes that the user starts. The master can only wait for them."""
+    """Nodes that the user starts, and the base of providers that can start nodes themselves."""
 
     is_fixed = False
     """Whether the master's own node is the only one that there will ever be."""
@@ -50,32 +66,27 @@ class Provider:
         self._nodes = nodes
         self._own = own
 
-    def offers(self) -> list[wire.Offer]:
-        """What the nodes that are present, or ordered, have to give."""
-        return [node.offer for node in self._nodes] + ([self._own] if self._own else [])
+    def expected(self) -> list[wire.Offer]:
+        """The kinds of node that are known to come, whether or not one has joined yet."""
+        return [self._own] if self._own else []
 
-    def gpus_for(self, plan: StepPlan, settled: float | None) -> float | None:
-        """A trial's GPUs; `None` while `auto` has no node to go by."""
-        return settle_gpus(plan, settled, self.offers())
+    def want(self, need: Need) -> str | None:
+        """Called a few times a second for each running step, until `release`.
 
-    def want(self, plan: StepPlan, gpus: float | None, demand: int | None) -> str | None:
-        """Called a few times a second with the slots that the step could use (`None`: any number).
-
-        Returns what the step waits for, if it does. Raises `RunFailed` if waiting cannot help.
+        Returns what the step waits for, if no node can serve it. Raises `RunFailed` if waiting
+        cannot help.
         """
-        nodes = list(self._nodes)
-        if gpus is None:
-            return f"{plan.name}: waiting for a node to join"
-        fitting = [node for node in nodes if node.offer.slots(plan.step.resources.cpus, gpus)]
-        if fitting and all(plan.name in node.unfit for node in fitting):
+        fitting = [node for node in self._nodes if need.shape.slots_on(node.offer)]
+        if fitting and all(need.step in node.unfit for node in fitting):
             if self.is_fixed:
-                raise RunFailed(f"this machine cannot run it: {fitting[0].unfit[plan.name]}")
-            return (
-                f"{plan.name}: no node that has joined can do this step; waiting for one that can"
-            )
-        if fitting or (self._own and self._own.slots(plan.step.resources.cpus, gpus)):
+                raise RunFailed(f"this machine cannot run it: {fitting[0].unfit[need.step]}")
+            return "no node that has joined can do this step; waiting for one that can"
+        if fitting or (self._own and need.shape.slots_on(self._own)):
             return None
-        return f"{plan.name}: waiting for a node with {needs(plan, gpus)}"
+        return f"waiting for a node with {need.shape}"
+
+    def release(self, step: str) -> None:
+        """The step has no more use for nodes."""
 
     async def run(self) -> None:
         """Background work for as long as the master runs."""
@@ -88,16 +99,3 @@ class OwnNodeOnly(Provider):
     """For `run`."""
 
     is_fixed = True
-
-
-def settle_gpus(plan: StepPlan, settled: float | None, offers: list[wire.Offer]) -> float | None:
-    asked = plan.step.resources.gpus
-    if asked != "auto":
-        return asked
-    if settled is not None or not offers:
-        return settled
-    return 1 if any(offer.gpu_ids for offer in offers) else 0
-
-
-def needs(plan: StepPlan, gpus: float) -> str:
-    return f"cpus: {plan.step.resources.cpus} and gpus: {gpus:g}"

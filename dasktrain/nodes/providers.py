@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
+from dasktrain.core.decisions import gpus_for
+from dasktrain.core.slots import Shape
 from dasktrain.errors import InputError
 from dasktrain.nodes.membership import Membership
-from dasktrain.nodes.provider import OwnNodeOnly, Provider, RunAccess, needs, settle_gpus
+from dasktrain.nodes.provider import OwnNodeOnly, Provider, RunAccess
 from dasktrain.protocol import wire
 from dasktrain.spec.plan import StepPlan
 
@@ -43,9 +45,9 @@ def refuse_unservable(
 
 
 def _refuse_too_large(plan: StepPlan, settled: float | None, offer: wire.Offer) -> None:
-    gpus = settle_gpus(plan, settled, [offer]) or 0
-    if not offer.slots(plan.step.resources.cpus, gpus):
+    shape = Shape(plan.step.resources.cpus, gpus_for(plan, settled, [offer]) or 0)
+    if not shape.slots_on(offer):
         raise InputError(
-            f"steps.{plan.name}.resources: a trial needs {needs(plan, gpus)}, and this machine "
+            f"steps.{plan.name}.resources: a trial needs {shape}, and this machine "
             f"offers {offer}; lower them, give --cpus or --gpu-ids, or use `dasktrain master`"
         )

@@ -42,10 +42,7 @@ class Cluster:
 
     async def run_slot(self, step: str, node: str, order: wire.SlotOrder) -> str | None:
         """Submit a slot's future and see it end. Returns what went wrong with it, if anything."""
-        whole = order.gpus == 0 or order.gpus >= 1
-        units = (
-            order.gpus * wire.GPU_UNITS if whole else wire.GPU_UNITS // wire.per_card(order.gpus)
-        )
+        units = len(order.cards) * wire.GPU_UNITS // wire.per_card(order.gpus)
         future = self.client.submit(
             serve_slot,
             pickle.dumps(order),

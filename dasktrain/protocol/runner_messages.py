@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from dasktrain.project.code import ProjectCode
-from dasktrain.protocol.wire import Assignment, Outcome
+from dasktrain.protocol.wire import Assignment, Outcome, Position
 
 LENGTH = struct.Struct("<I")
 
@@ -89,7 +89,7 @@ class RunTrial:
 class Commit:
     """The folder is at a checkpoint, and stays untouched until the answer comes."""
 
-    epoch: int
+    position: Position
 
 
 @dataclass(frozen=True)

@@ -11,6 +11,8 @@ OWN_FOLDER = ".dasktrain"
 CHECKPOINT = f"{OWN_FOLDER}/checkpoint.pkl"
 MODEL = f"{OWN_FOLDER}/model"
 """The saved model, before its suffix."""
+FAILED_ATTEMPT = "dasktrain-failed-attempt"
+"""The folder for what a failed attempt wrote after the checkpoint that a retry goes on from."""
 
 
 def inside(folder: Path, name: str) -> Path:

@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 from enum import IntEnum
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 GREETING = "dasktrain_greeting"
 """The scheduler handler that tells versions. Its plain answer never changes shape."""
 CALL = "dasktrain_call"
 CHUNK_BYTES = 4 * 1024 * 1024
+WHOLE_CARD = math.lcm(*range(1, 101))
+"""A card counts as this much, so that every share from a half to a hundredth is a whole number."""
 GPU_UNITS = 1000
-"""Dask counts a card as this many, since fractions of its resources do not add up exactly."""
+"""The same for Dask's resources, which are floats. Shares are rounded down to these."""
 
 Reply = TypeVar("Reply")
 
@@ -34,8 +37,7 @@ class Offer:
         """How many trials of this size it can run at once."""
         if gpus == 0:
             return self.cpus // cpus
-        by_gpu = len(self.gpu_ids) // gpus if gpus >= 1 else len(self.gpu_ids) * per_card(gpus)
-        return min(self.cpus // cpus, int(by_gpu))
+        return min(self.cpus // cpus, len(self.gpu_ids) * per_card(gpus) // math.ceil(gpus))
 
     def __str__(self) -> str:
         cores = "1 core" if self.cpus == 1 else f"{self.cpus} cores"
@@ -43,7 +45,12 @@ class Offer:
 
 
 def per_card(gpus: float) -> int:
-    return int(1 / gpus + 1e-6)
+    """How many slots share a card."""
+    return int(1 / gpus + 1e-6) if 0 < gpus < 1 else 1
+
+
+def card_share(gpus: float) -> int:
+    return WHOLE_CARD // per_card(gpus)
 
 
 @dataclass(frozen=True)
@@ -83,6 +90,7 @@ class SlotOrder:
     slot: str
     cpus: int
     gpus: float
+    cards: tuple[str, ...]
     fresh_process: bool
     preload: Preload
     descs: tuple[dict[str, Any], ...]
@@ -118,8 +126,23 @@ class Report:
     last: bool = False
 
 
+class Position(NamedTuple):
+    """How far a trial had come when it took a checkpoint."""
+
+    epoch: int
+    step: int = 0
+    """Optimizer steps since the trial began, where the work counts them."""
+
+
+class FileSum(NamedTuple):
+    size: int
+    sha256: str
+
+
 @dataclass(frozen=True)
 class Piece:
+    """A part of a file of the trial's folder."""
+
     name: str
     offset: int
     data: bytes
@@ -196,7 +219,6 @@ class Claim(Call[Assignment | None]):
     """Waits for a trial. `None` means that the slot is no longer needed."""
 
     slot: str
-    devices: tuple[str, ...]
 
 
 @dataclass(frozen=True)
@@ -207,9 +229,9 @@ class Update(Call[Verdict]):
     log: bytes = b""
     reports: tuple[Report, ...] = ()
     pieces: tuple[Piece, ...] = ()
-    sizes: dict[str, int] | None = None
+    listing: dict[str, FileSum] | None = None
     """With a checkpoint or an outcome: every file that the trial's folder now holds."""
-    checkpoint: int | None = None
+    checkpoint: Position | None = None
     end: Outcome | Death | None = None
 
 
@@ -223,11 +245,18 @@ class UpdateAndClaim(Call[Assignment | None]):
 
 @dataclass(frozen=True)
 class GiveUp(Call[None]):
-    """The slot cannot work: for now if its cards are `busy`, else for the whole step."""
+    """The slot's node cannot do this step's work."""
 
     slot: str
     cause: str
-    busy: bool = False
+
+
+@dataclass(frozen=True)
+class CardsInUse(Call[None]):
+    """The slot cannot start now, since another worker of its machine has these of its cards."""
+
+    slot: str
+    cards: tuple[str, ...]
 
 
 @dataclass(frozen=True)

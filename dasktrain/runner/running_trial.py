@@ -17,7 +17,7 @@ from typing import Any
 from dasktrain.errors import Pruned, TrialError
 from dasktrain.protocol.runner_messages import Commit, RunnerSetup, RunTrial, encode, receive
 from dasktrain.protocol.trial_files import CHECKPOINT, MODEL, OWN_FOLDER
-from dasktrain.protocol.wire import Report
+from dasktrain.protocol.wire import Position, Report
 from dasktrain.record import Record
 from dasktrain.runner.trial import Trial
 
@@ -115,7 +115,9 @@ class RunningTrial(Trial):
             raise TrialError(f"epoch {epoch} was reported after {self._epoch or 0}; epochs go up")
         self.report_epoch(metrics, epoch, last=False)
         if checkpoint is not None:
-            self._commit(epoch, lambda folder: _write_checkpoint(folder, epoch, checkpoint))
+            self._commit(
+                Position(epoch), lambda folder: _write_checkpoint(folder, epoch, checkpoint)
+            )
         scored = self.objectives.keys() <= metrics.keys()
         if self._assignment.cut_short and scored and self._reports >= SMOKE_REPORTS:
             raise Pruned
@@ -137,17 +139,17 @@ class RunningTrial(Trial):
             pickle.load(file)
             return pickle.load(file)
 
-    def commit(self, epoch: int, write: Callable[[Path], None]) -> None:
+    def commit(self, position: Position, write: Callable[[Path], None]) -> None:
         self._committer = self._committer or ThreadPoolExecutor(1)
         for earlier in self._commits:
             if not earlier.cancel() and earlier.done():
                 earlier.result()
         self._commits = [earlier for earlier in self._commits if not earlier.done()]
-        self._commits.append(self._committer.submit(self._commit, epoch, write))
+        self._commits.append(self._committer.submit(self._commit, position, write))
 
-    def _commit(self, epoch: int, write: Callable[[Path], None]) -> None:
+    def _commit(self, position: Position, write: Callable[[Path], None]) -> None:
         write(self.folder)
-        self._channel.send(Commit(epoch))
+        self._channel.send(Commit(position))
         receive(self._channel.answers)
 
     def finish_commits(self) -> None:

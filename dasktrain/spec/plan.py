@@ -61,6 +61,10 @@ class StepPlan:
     source: StepPlan | None
     """The earlier step whose kept records are this step's parents."""
     folder: Sequence[FolderModel]
+    position: int
+    """The step's place in the pipeline, from 0."""
+    waits_for: tuple[str, ...]
+    """The steps that must finish before this one begins."""
 
     @property
     def name(self) -> str:
@@ -211,7 +215,8 @@ def plan_steps(
     plans: dict[str, StepPlan] = {}
     for position, step in enumerate(pipeline.steps):
         source = plans.get(source_name(pipeline, position) or "")
-        plans[step.name] = StepPlan(pipeline, step, source, folders.get(step.name, ()))
+        folder, before = folders.get(step.name, ()), tuple(plans)[-1:]
+        plans[step.name] = StepPlan(pipeline, step, source, folder, position, before)
     return plans
 
 

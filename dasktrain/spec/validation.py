@@ -37,7 +37,7 @@ def validate_plans(plans: Mapping[str, StepPlan], document: Document) -> None:
 
 def blame(plan: StepPlan, example: Example, key: str) -> KeyPath:
     """Where in the pipeline a desc's dotted key got its value: the strongest layer that has it."""
-    here: KeyPath = ("steps", plan.pipeline.steps.index(plan.step))
+    here: KeyPath = ("steps", plan.position)
     parts: KeyPath = tuple(int(part) if part.isdigit() else part for part in key.split("."))
     for searched in (example.space_key, *plan.step.space):
         if searched in plan.step.space and f"{key}.".startswith(f"{searched}."):

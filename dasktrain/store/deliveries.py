@@ -16,7 +16,7 @@ from dasktrain import disk
 from dasktrain.core.run_state import RunState
 from dasktrain.core.trial_state import TrialState
 from dasktrain.disk import walk
-from dasktrain.protocol.trial_files import LOG, OWN_FOLDER, inside, is_part_of
+from dasktrain.protocol.trial_files import FAILED_ATTEMPT, LOG, OWN_FOLDER, inside, is_part_of
 from dasktrain.protocol.wire import Piece
 from dasktrain.store.layout import RunFolder
 
@@ -27,6 +27,9 @@ class Delivery:
         self._root = inside(folder.incoming, name)
         self._files = self._root / "files"
         self._listing = self._root / "listing.json"
+        self._displaced = self._root / "displaced"
+        """What `place_early` has moved out of its way, under its path within the run folder."""
+        self._run_root = folder.root
 
     def add(self, pieces: Iterable[Piece]) -> None:
         for piece in pieces:
@@ -58,34 +61,55 @@ class Delivery:
         disk.sync_tree(self._root)
 
     def place_early(self, weights: str, target: Path) -> None:
-        """Move the weights ahead of the rest, so that they are there before a record names them."""
-        self._move([name for name, _ in walk(self._files) if is_part_of(name, weights)], target)
+        """Move the weights ahead of the rest, so that they are there before a record names them.
 
-    def apply(self, target: Path) -> None:
-        if self._listing.exists():
+        The checkpoint may hold an earlier model under that name, which `discard` puts back.
+        """
+        names = [name for name, _ in walk(self._files) if is_part_of(name, weights)]
+        if in_the_way := [name for name in names if (target / name).is_file()]:
+            _move(in_the_way, target, self._displaced / target.relative_to(self._run_root))
+            disk.sync_tree(self._displaced)
+        _move(names, self._files, target)
+
+    def apply(self, target: Path, beside: bool = False) -> None:
+        """Make `target` hold what was listed, or with `beside`, add the files as a failed attempt.
+
+        It can be repeated after a crash.
+        """
+        if beside and self._files.exists():
+            disk.remove(target / FAILED_ATTEMPT)
+            self._files.rename(target / FAILED_ATTEMPT)
+            disk.sync(target)
+        elif not beside and self._listing.exists():
             listed = set(json.loads(self._listing.read_text()))
+            if not any(is_part_of(name, FAILED_ATTEMPT) for name in listed):
+                disk.remove(target / FAILED_ATTEMPT)
             for name, _ in list(walk(target)):
                 if name not in listed and name != LOG:
                     (target / name).unlink()
-            self._move(listed, target)
+            _move(listed, self._files, target)
             self._listing.unlink()
-        self.discard()
-
-    def discard(self) -> None:
         disk.remove(self._root)
 
-    def _move(self, names: Iterable[str], target: Path) -> None:
-        changed = set()
-        for name in names:
-            if (source := inside(self._files, name)).exists():
-                place = target / name
-                if place.is_dir():  # what was a folder has become a file
-                    disk.remove(place)
-                place.parent.mkdir(parents=True, exist_ok=True)
-                source.replace(place)
-                changed |= {above for above in place.parents if above.is_relative_to(target.parent)}
-        for folder in changed:
-            disk.sync(folder)
+    def discard(self) -> None:
+        """No event names this delivery, so the trial's folder must be as it was before."""
+        _move([name for name, _ in walk(self._displaced)], self._displaced, self._run_root)
+        disk.remove(self._root)
+
+
+def _move(names: Iterable[str], source: Path, target: Path) -> None:
+    """Move those of the files that are still in `source`, and sync the folders that gain one."""
+    changed = set()
+    for name in names:
+        if (file := inside(source, name)).exists():
+            place = target / name
+            if place.is_dir():  # what was a folder has become a file
+                disk.remove(place)
+            place.parent.mkdir(parents=True, exist_ok=True)
+            file.replace(place)
+            changed |= {above for above in place.parents if above.is_relative_to(target.parent)}
+    for folder in changed:
+        disk.sync(folder)
 
 
 def drop_weights(folder: Path, trial: TrialState) -> None:
@@ -99,8 +123,13 @@ def recover(folder: RunFolder, run: RunState) -> None:
     pending = {path.name for path in folder.incoming.glob("*")}
     for step in run.steps.values():
         for trial in step.trials.values():
+            if trial.delivery is None:
+                continue
+            target = folder.trial(step.name, trial)
             if trial.delivery in pending:
-                Delivery(folder, trial.delivery).apply(folder.trial(step.name, trial))
-            if trial.delivery and trial.has_ended and not trial.holds_files:
-                drop_weights(folder.trial(step.name, trial), trial)
+                Delivery(folder, trial.delivery).apply(target, trial.delivery_is_beside)
+            if trial.has_ended and not trial.holds_files:
+                drop_weights(target, trial)
+    for unrecorded in folder.incoming.glob("*/"):
+        Delivery(folder, unrecorded.name).discard()
     disk.remove(folder.incoming)

@@ -7,6 +7,7 @@ import time
 from collections.abc import Iterator
 
 from dasktrain.errors import InputError, TrialError
+from dasktrain.protocol.wire import Position
 from dasktrain.training.checkpoint import Files, weights_of
 from dasktrain.training.devices import count_processes, take_place
 from dasktrain.training.evaluation import score
@@ -54,7 +55,7 @@ def evaluate(trial: TrainerTrial) -> dict[str, float]:
             "val_seconds": round(time.monotonic() - started, 3),
             "classes": {split: each for split, each in counts.items() if each},
         }
-        trial.commit(0, Files(setup.model_files(task.kind, stats)))
+        trial.commit(Position(0), Files(setup.model_files(task.kind, stats)))
         trial.save_model(weights)
         return performance
 

@@ -11,6 +11,7 @@ import torch.distributed
 from torch.nn.parallel import DistributedDataParallel
 
 from dasktrain.errors import Pruned, TrialError
+from dasktrain.protocol.wire import Position
 from dasktrain.training.callbacks import Callbacks, Training
 from dasktrain.training.checkpoint import (
     BEST,
@@ -57,7 +58,7 @@ class Loop:
             "classes": {},
             "kind": "other",
         }
-        self._committed: tuple[int, dict[str, SavedState | bytes]] = (0, {})
+        self._committed: tuple[Position, dict[str, SavedState | bytes]] = (Position(0), {})
         self._committed_at = time.monotonic()
 
     def run(self) -> dict[str, float]:
@@ -75,9 +76,9 @@ class Loop:
                 self._open_stage(training.stage + 1)
         except (Pruned, TrialError):
             # The last checkpoint goes again, as this commit may replace one that still waits.
-            epoch, files = self._committed
+            position, files = self._committed
             if self._sink and self._history:
-                self._sink.commit(epoch, Files({**files, HISTORY: history_csv(self._history)}))
+                self._sink.commit(position, Files({**files, HISTORY: history_csv(self._history)}))
             raise
         finally:
             self._stage.close()
@@ -102,7 +103,7 @@ class Loop:
         self._best = SavedState.read(folder / BEST) if state["best_epoch"] else None
         if (len(self._best.history) if self._best else 0) != state["best_epoch"]:
             raise TrialError(f"{BEST} is not from the same moment as {CHECKPOINT}")
-        self._committed = (training.epoch, {})
+        self._committed = (Position(training.epoch, training.step), {})
         setup.log(f"continuing after epoch {training.epoch}")
 
     def _wrap_model(self) -> None:
@@ -220,8 +221,9 @@ class Loop:
         files: dict[str, SavedState | bytes] = {**self._training.files, **more}
         files |= {BEST: self._best} if self._best else {}
         files |= {HISTORY: history_csv(self._history), CHECKPOINT: checkpoint}
-        self._committed, self._committed_at = (self._training.epoch, files), time.monotonic()
-        self._sink.commit(self._training.epoch, Files(files))
+        position = Position(self._training.epoch, self._training.step)
+        self._committed, self._committed_at = (position, files), time.monotonic()
+        self._sink.commit(position, Files(files))
 
     def _finish(self) -> dict[str, float]:
         setup, training, progress = self._setup, self._training, self._progress

@@ -25,6 +25,7 @@ import torch.distributed
 
 from dasktrain.errors import DasktrainError, Pruned, TrialError
 from dasktrain.project.code import ProjectCode
+from dasktrain.protocol.wire import Position
 from dasktrain.training.devices import take_place
 from dasktrain.training.job import Job
 from dasktrain.training.loop import Loop
@@ -136,8 +137,8 @@ class _RunnerSink:
         if pickle.loads(self._connection.recv_bytes())[0]:
             raise Pruned
 
-    def commit(self, epoch: int, write: Callable[[Path], None]) -> None:
-        _send(self._connection, "commit", epoch, write)
+    def commit(self, position: Position, write: Callable[[Path], None]) -> None:
+        _send(self._connection, "commit", position, write)
 
     def save_model(self, model: Any) -> None:
         _send(self._connection, "model", model)

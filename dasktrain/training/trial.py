@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from dasktrain.project.code import ProjectCode
+from dasktrain.protocol.wire import Position
 
 
 class Sink(Protocol):
@@ -15,8 +16,8 @@ class Sink(Protocol):
     def report_epoch(self, metrics: Mapping[str, Any], epoch: int, *, last: bool) -> None:
         """Raises `Pruned` if the pruner stops the trial, which it never does at the `last`."""
 
-    def commit(self, epoch: int, write: Callable[[Path], None]) -> None:
-        """Take a checkpoint of `epoch` in the background, and return at once.
+    def commit(self, position: Position, write: Callable[[Path], None]) -> None:
+        """Take a checkpoint in the background, and return at once.
 
         Another thread calls `write(folder)` and sends what changed to the master, so `write`
         must hold its own copy of the state. A commit that is still waiting when the next one

@@ -1,4 +1,4 @@
-"""A node's GPUs: which there are, and who has which."""
+"""A node's GPUs: which there are, and the locks on those in use."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from dasktrain.errors import InputError
-from dasktrain.protocol.wire import Offer, per_card
+from dasktrain.protocol.wire import WHOLE_CARD, Offer, card_share
 
 LOCKS = Path("/tmp")
 """Not `TMPDIR`: queues give each job its own, and the locks are for all of a machine."""
@@ -87,32 +87,32 @@ def _lock_name(card: str) -> str:
     return f"{job}-{card}".strip("-").replace("/", "_")
 
 
-class Cards:
-    """Hands out whole cards and shares of cards. One in use is locked against other workers."""
+class CardLocks:
+    """Keeps the machine's other workers off the cards that this worker's slots have been given."""
 
-    def __init__(self, ids: Sequence[str]) -> None:
-        self._ids = ids
-        self._users: Counter[str] = Counter()
+    def __init__(self) -> None:
+        self._taken: Counter[str] = Counter()
         self._locks: dict[str, int] = {}
 
-    def take(self, gpus: float) -> tuple[str, ...] | None:
-        """The cards for one slot, or `None` if too few are free."""
-        wanted, sharers = (1, per_card(gpus)) if 0 < gpus < 1 else (int(gpus), 1)
-        taken: list[str] = []
-        for card in sorted(self._ids, key=self._users.__getitem__):
-            if len(taken) < wanted and self._users[card] < sharers and self._lock(card):
-                self._users[card] += 1
-                taken.append(card)
-        if len(taken) < wanted:
-            self.give_back(taken)
-            return None
-        return tuple(taken)
+    def take(self, cards: Sequence[str], gpus: float) -> tuple[str, ...]:
+        """Take a slot's share of all its cards, or of none. Returns those that are in use.
 
-    def give_back(self, cards: Sequence[str]) -> None:
-        for card in cards:
-            self._users[card] -= 1
-            if not self._users[card]:
-                os.close(self._locks.pop(card))
+        A slot of this worker may be in the way too, if the master has given it up too soon.
+        """
+        share = card_share(gpus)
+        in_use = [c for c in cards if self._taken[c] + share > WHOLE_CARD or not self._lock(c)]
+        if not in_use:
+            self._taken.update(dict.fromkeys(cards, share))
+        self._unlock_unused()
+        return tuple(in_use)
+
+    def give_back(self, cards: Sequence[str], gpus: float) -> None:
+        self._taken.subtract(dict.fromkeys(cards, card_share(gpus)))
+        self._unlock_unused()
+
+    def _unlock_unused(self) -> None:
+        for card in [card for card in self._locks if not self._taken[card]]:
+            os.close(self._locks.pop(card))
 
     def _lock(self, card: str) -> bool:
         if card not in self._locks:

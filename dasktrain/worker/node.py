@@ -95,7 +95,7 @@ class Node:
 
     async def _session(self, link: Link) -> str:
         name = f"{self.offer.host}-{secrets.token_hex(4)}"
-        plugin = NodePlugin(self.offer, link, self.scratch, self.runners, self.say)
+        plugin = NodePlugin(link, self.scratch, self.runners, self.say)
         worker = _QuietWorker(
             link.address,
             name=name,

@@ -14,7 +14,7 @@ from dasktrain.project.code import ProjectCode
 from dasktrain.protocol import wire
 from dasktrain.protocol.link import Link, MasterError
 from dasktrain.protocol.runner_messages import Probe, RunnerSetup
-from dasktrain.worker.devices import Cards
+from dasktrain.worker.devices import CardLocks
 from dasktrain.worker.relay import AttemptRelay, Stale
 from dasktrain.worker.runners import Runner, RunnerDied, Runners
 from dasktrain.worker.scratch import Scratch
@@ -37,7 +37,6 @@ class NodePlugin(WorkerPlugin):
 
     def __init__(
         self,
-        offer: wire.Offer,
         link: Link,
         scratch: Scratch,
         runners: Runners,
@@ -47,7 +46,7 @@ class NodePlugin(WorkerPlugin):
         self._scratch = scratch
         self._runners = runners
         self._say = say
-        self._cards = Cards(offer.gpu_ids)
+        self._cards = CardLocks()
         self._downloads = Downloads(link, scratch)
         self._project: asyncio.Task[tuple[ProjectCode, Path | None]] | None = None
         self._slots: dict[str, asyncio.Task[None]] = {}
@@ -85,14 +84,14 @@ class NodePlugin(WorkerPlugin):
             task.result()
 
     async def _slot(self, order: wire.SlotOrder) -> None:
-        devices = None
         try:
-            devices = self._cards.take(order.gpus)
-            if devices is None:
-                cause = "its GPUs are in use by another dasktrain worker"
-                await self._link.call(wire.GiveUp(order.slot, cause, busy=True))
-            else:
-                await self._work(order, devices)
+            if in_use := self._cards.take(order.cards, order.gpus):
+                await self._link.call(wire.CardsInUse(order.slot, in_use))
+                return
+            try:
+                await self._work(order)
+            finally:
+                self._cards.give_back(order.cards, order.gpus)
         except Stale:
             return
         except (Unfit, MasterError, OSError) as error:
@@ -107,16 +106,14 @@ class NodePlugin(WorkerPlugin):
                 self._complaints.add(cause)
                 self._say(f"this node cannot do the step: {cause}")
             await self._link.call(wire.GiveUp(order.slot, cause))
-        finally:
-            self._cards.give_back(devices or ())
 
-    async def _work(self, order: wire.SlotOrder, devices: tuple[str, ...]) -> None:
+    async def _work(self, order: wire.SlotOrder) -> None:
         if self._project is None or (self._project.done() and self._project.exception()):
             self._project = asyncio.create_task(self._downloads.project())
         code, mirror = await asyncio.shield(self._project)
-        setup = RunnerSetup(code, order.cpus, devices, mirror)
+        setup = RunnerSetup(code, order.cpus, order.cards, mirror)
         kind = (setup, order.preload, order.fresh_process)
-        claim = wire.Claim(order.slot, devices)
+        claim = wire.Claim(order.slot)
         await self._retire_warm(keep=kind)
         runner = self._warm.pop()[1] if self._warm else None
         stays_warm = False
@@ -133,7 +130,7 @@ class NodePlugin(WorkerPlugin):
                 if runner.is_stuck:
                     raise Unfit("a trial's process cannot be killed; is its GPU driver hanging?")
                 assignment = await self._link.call(wire.UpdateAndClaim(update, claim))
-            stays_warm = runner.is_alive and not devices  # it would hold on to GPU memory
+            stays_warm = runner.is_alive and not order.cards  # it would hold on to GPU memory
         finally:
             if runner and stays_warm:
                 self._warm.append((kind, runner))

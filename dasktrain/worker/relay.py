@@ -44,7 +44,7 @@ class AttemptRelay:
         try:
             if self._assignment.files:
                 await downloads.trial_folder(self._assignment.files, self._folder)
-                self._uploads.assume_sent()
+                self._uploads.assume_sent(self._assignment.files)
             if self._assignment.parent is not None:
                 self._parent_folder.mkdir()
             if files := self._assignment.parent_files:
@@ -111,8 +111,8 @@ class AttemptRelay:
                         await asyncio.shield(tasks.create_task(self._send()))
                     if self._assignment.awaits_verdict:
                         self._runner.send(self._pruned)
-                case Commit(epoch):
-                    tasks.create_task(self._checkpoint(epoch))
+                case Commit(position):
+                    tasks.create_task(self._checkpoint(position))
                 case ended:
                     assert isinstance(ended, Ended)
                     return ended
@@ -129,19 +129,19 @@ class AttemptRelay:
                     if len(log) < wire.CHUNK_BYTES:
                         break
 
-    async def _checkpoint(self, epoch: int) -> None:
-        await self._send(checkpoint=epoch, **await self._upload())
+    async def _checkpoint(self, position: wire.Position) -> None:
+        await self._send(checkpoint=position, **await self._upload())
         self._runner.answer_commit()
 
     async def _upload(self) -> dict[str, Any]:
         """Send the changed files but for their last batch, which travels with what it is for."""
         if not self._folder.exists():
-            return {"sizes": {}}
+            return {"listing": {}}
         batches = self._uploads.batches()
         while True:
             pieces, is_last = await asyncio.to_thread(next, batches)
             if is_last:
-                return {"pieces": pieces, "sizes": self._uploads.sizes}
+                return {"pieces": pieces, "listing": self._uploads.listing}
             # Not under the lock: reports must not have to wait for a large file.
             await self._call(wire.Update(self._assignment.token, pieces=pieces))
 

@@ -129,33 +129,37 @@ def _lay_out(
 
 
 class Uploads:
-    """Knows which files of a trial's folder the master already has."""
+    """Sends the files of a trial's folder that the master does not have yet."""
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
-        self._sent: dict[str, tuple[int, ...]] = {}
-        self.sizes: dict[str, int] = {}
+        self._stamps: dict[str, tuple[int, ...]] = {}
+        self.listing: dict[str, wire.FileSum] = {}
         """Every file of the folder, once `batches` has been read to its end."""
 
-    def assume_sent(self) -> None:
-        self._sent = {name: _stamp(status) for name, status in walk(self._folder)}
+    def assume_sent(self, files: Sequence[wire.FileRef]) -> None:
+        """The folder holds just these files, which came from the master."""
+        self.listing = {file.name: wire.FileSum(file.size, file.sha256) for file in files}
+        self._stamps = {_stored_name(name): _stamp(status) for name, status in walk(self._folder)}
 
     def batches(self) -> Iterator[tuple[tuple[wire.Piece, ...], bool]]:
         """What has changed, in batches of at most a chunk's size, and whether each is the last."""
         batch: list[wire.Piece] = []
         room = wire.CHUNK_BYTES
-        earlier, self._sent, self.sizes = self._sent, {}, {}
+        sent, self.listing = self.listing, {}
+        stamps, self._stamps = self._stamps, {}
         for name, status in walk(self._folder):
-            stored = TRIALS_OWN_LOG if name == LOG else name
-            size = status.st_size
-            if earlier.get(name) != _stamp(status):
+            stored, size = _stored_name(name), status.st_size
+            if stamps.get(stored) != _stamp(status):
                 try:
                     file = (self._folder / name).open("rb")
                 except FileNotFoundError:  # a thread of the trial has just moved it
                     continue
                 with file:
+                    content = hashlib.sha256()
                     while True:
                         offset, data = file.tell(), file.read(min(room, size - file.tell()))
+                        content.update(data)
                         batch.append(wire.Piece(stored, offset, data, zlib.crc32(data)))
                         room -= len(data) + 1024  # the more files, the more work for the master
                         if room <= 0:
@@ -163,9 +167,14 @@ class Uploads:
                             batch, room = [], wire.CHUNK_BYTES
                         if not data or file.tell() == size:
                             break
-                    size = file.tell()
-            self._sent[name], self.sizes[stored] = _stamp(status), size
+                    sent[stored] = wire.FileSum(file.tell(), content.hexdigest())
+            self._stamps[stored], self.listing[stored] = _stamp(status), sent[stored]
         yield tuple(batch), True
+
+
+def _stored_name(name: str) -> str:
+    """The master keeps the name `log.txt` for what the trial prints."""
+    return TRIALS_OWN_LOG if name == LOG else name
 
 
 def _stamp(status: os.stat_result) -> tuple[int, ...]:

@@ -1,25 +1,22 @@
-"""A master without a cluster or a disk: it plays trials in a seeded order, and can crash."""
+"""A run without a cluster or a disk. Its masters play trials in a seeded order, and can crash."""
 
 import dataclasses
-import itertools
 import random
+from collections import Counter
 from pathlib import Path
 
-from dasktrain.core import events, planning
-from dasktrain.core.decisions import Slot, StepDecisions
+from dasktrain.core import events
 from dasktrain.core.run_state import Inputs, RunState
 from dasktrain.launch.admission import admit
 from dasktrain.launch.request import UpdateFlags
+from dasktrain.protocol.wire import Offer
 from dasktrain.spec.document import Document
 from dasktrain.spec.resolving import resolve_pipeline
 from dasktrain.spec.validation import validate_plans
 from dasktrain.store.layout import RunFolder
+from tests.core.simulated_master import Crash, SimulatedMaster
 
-EPOCHS = 4
-
-
-class Crash(Exception):
-    pass
+__all__ = ["Crash", "Simulation", "bowl", "inputs_of", "outcome", "pipeline", "search"]
 
 
 def bowl(desc, epoch):
@@ -60,7 +57,8 @@ class Simulation:
         self.log = [(None, inputs_of(data).stored)]
         self.metrics = metrics
         self.objects = objects or {}
-        self.clock = itertools.count(1.0, 0.125)
+        self.now = 1.0
+        self.faults = Counter()
 
     def state(self):
         run = RunState.beginning(self.log[0][1])
@@ -74,60 +72,11 @@ class Simulation:
         self.log += [(None, stored)] if stored else []
         return self
 
-    def run(self, slots=1, seed=0, crash_after=None, losses=0.0):
-        """Returns the state. A step that fails ends the run."""
-        run, order = self.state(), random.Random(seed)
-        last = None if crash_after is None else len(self.log) + crash_after
-
-        def emit_in(name):
-            def emit(event):
-                self.log.append((name, event))
-                run.steps[name].apply(event)
-                if len(self.log) == last:
-                    raise Crash
-
-            return emit
-
-        for name, plan in run.inputs.plans.items():
-            if not planning.is_settled(run, plan):
-                decisions = StepDecisions(
-                    run, name, emit_in(name), self.objects.get, next(self.clock)
-                )
-                emit_in(name)(self._play(decisions, slots, order, losses))
-                if run.steps[name].status != "finished":
-                    break
-        return run
-
-    def _play(self, decisions, slots, order, losses):
-        busy = {}
-        while (ending := decisions.conclude(now := next(self.clock))) is None:
-            slot = f"slot {order.randrange(slots)}"
-            if slot in busy and busy[slot].status == "running":
-                if order.random() < losses:
-                    decisions.lose(busy.pop(slot), "blameless", "killed", now)
-                    decisions.free_slot(slot)
-                else:
-                    self._advance(decisions, busy[slot], now)
-            elif trial := decisions.next_trial(slot, now):
-                busy = {name: other for name, other in busy.items() if other is not trial}
-                decisions.start(trial, Slot(slot, "host"), now)
-                busy[slot] = trial
-        return ending
-
-    def _advance(self, decisions, trial, now):
-        if trial.epoch == EPOCHS:
-            decisions.finish(trial, now, weights="model.pt")
-            return
-        epoch = trial.epoch + 1
-        try:
-            decisions.report(trial, epoch, self.metrics(trial.plan.desc, epoch), False, now)
-        except ArithmeticError as error:
-            decisions.finish(trial, now, error=str(error))
-            return
-        if trial.pruned_by:
-            decisions.finish(trial, now)
-        elif epoch % 2 == 0:
-            decisions.checkpoint(trial, epoch, "delivery")
+    def run(self, slots=1, seed=0, **conditions):
+        """One master's life. Returns the state. `slots` is the size of the one node, unless
+        `conditions`, which go to `SimulatedMaster`, have `nodes`."""
+        conditions.setdefault("nodes", [Offer("host", slots, ())])
+        return SimulatedMaster(self, random.Random(seed), **conditions).serve()
 
     def started(self, step, since=0):
         return [

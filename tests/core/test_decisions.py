@@ -4,8 +4,11 @@ import math
 import pytest
 
 from dasktrain.core import events
-from dasktrain.core.decisions import Slot, StepDecisions
+from dasktrain.core.checkpoint import Checkpoint, checkpoint_after, event_for
+from dasktrain.core.decisions import StepDecisions
+from dasktrain.core.slots import NodeState, Slot
 from dasktrain.errors import RunFailed
+from dasktrain.protocol.wire import Offer, Position
 from tests.core.simulation import Simulation, bowl, pipeline, search
 
 
@@ -28,9 +31,14 @@ def opened(*steps):
     return StepDecisions(run, name, run.steps[name].apply, {}.get, 0.0)
 
 
+def saved(epoch, step=0, **checksums):
+    return Checkpoint("delivery", Position(epoch, step), checksums)
+
+
 def started(decisions):
     trial = decisions.next_trial("slot", 0.0)
-    decisions.start(trial, Slot("slot", "host"), 0.0)
+    node = NodeState("node", Offer("host", 1, ()))
+    decisions.start(trial, Slot("slot", None, node, ()), 0.0)
     return trial
 
 
@@ -91,7 +99,7 @@ def test_ten_lost_nodes_in_a_row_are_an_error_unless_there_is_progress():
     for count in range(18):
         trial = started(decisions)
         if count == 9:
-            decisions.checkpoint(trial, 1, "delivery")
+            decisions.checkpoint(trial, saved(1))
         decisions.lose(trial, "node", "gone", 0.0)
         assert trial.status == "unstarted"
     decisions.lose(started(decisions), "node", "gone", 0.0)
@@ -99,12 +107,36 @@ def test_ten_lost_nodes_in_a_row_are_an_error_unless_there_is_progress():
     assert "lost 10 nodes in a row" in trial.message
 
 
+@pytest.mark.parametrize(
+    ("newer", "is_progress"),
+    [(saved(1, 6, a="x"), True), (saved(1, 5, a="y"), True), (saved(1, 5, a="x"), False)],
+    ids=["a later step of the epoch", "other files", "the same again"],
+)
+def test_any_newer_checkpoint_counts_as_progress(newer, is_progress):
+    decisions = opened(search(trials=1))
+    decisions.checkpoint(started(decisions), saved(1, 5, a="x"))
+    decisions.lose(decisions.state.trials[0], "node", "gone", 0.0)
+    decisions.checkpoint(trial := started(decisions), newer)
+    assert trial.lost_nodes == (0 if is_progress else 1)
+
+
+def test_a_checkpoints_event_holds_only_what_changed_and_replays_to_the_whole():
+    first, second = (
+        saved(1, same="a", changes="b", goes="c"),
+        saved(2, same="a", changes="d", new="e"),
+    )
+    event = event_for(0, first, second)
+    assert (event.changed, event.removed) == ({"changes": "d", "new": "e"}, ["goes"])
+    assert checkpoint_after(first, event) == second
+    assert first.checksums == {"same": "a", "changes": "b", "goes": "c"}
+
+
 def test_history_rewinds_to_the_checkpoint_but_the_first_value_at_a_rung_stands():
     decisions = opened(search(trials=1, pruner="asha"))
     trial = started(decisions)
     for epoch in (1, 2, 3):
         decisions.report(trial, epoch, {"loss": 1 / epoch}, False, 0.0)
-    decisions.checkpoint(trial, 2, "delivery")
+    decisions.checkpoint(trial, saved(2))
     decisions.lose(trial, "node", "gone", 0.0)
     assert started(decisions).epoch == 2
     decisions.report(trial, 3, {"loss": math.nan}, False, 0.0)

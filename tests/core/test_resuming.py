@@ -77,7 +77,8 @@ def test_reports_cut_at_any_byte_of_their_last_events_resume_to_the_same_result(
 @pytest.mark.parametrize("extra", [{}, {"target": 0.29}], ids=["to the end", "to a target"])
 def test_a_reproducible_search_is_the_same_on_any_slots_with_any_timing_and_kills(extra):
     data = pipeline(
-        search(trials=20, sampler=TPE, pruner="asha", reproducible=4, keep=2, **extra), LATER[0]
+        search(trials=20, sampler=TPE, pruner="asha", reproducible=4, keep=2, retries=99, **extra),
+        LATER[0] | {"retries": 99},
     )
     expected = outcome(Simulation(data).run())
     assert (len(expected["search"][2]) < 20) == bool(extra)
@@ -86,8 +87,8 @@ def test_a_reproducible_search_is_the_same_on_any_slots_with_any_timing_and_kill
             simulation = Simulation(data)
             for attempt in range(4):
                 with contextlib.suppress(Crash):
-                    simulation.run(slots, seed + attempt, crash_after=23 + 7 * seed, losses=0.05)
-            assert outcome(simulation.run(slots, seed, losses=0.05)) == expected
+                    simulation.run(slots, seed + attempt, crash_after=23 + 7 * seed, faults=0.05)
+            assert outcome(simulation.run(slots, seed, faults=0.05)) == expected
             assert most_at_once(simulation, "search") <= 4
 
 
@@ -97,8 +98,8 @@ def test_without_reproducible_timing_does_change_a_tpe_search():
 
 
 def test_a_random_search_is_the_same_on_any_number_of_slots():
-    data = pipeline(search(keep=3), *LATER)
-    assert outcome(Simulation(data).run(1)) == outcome(Simulation(data).run(5, losses=0.1))
+    data = pipeline(*(step | {"retries": 99} for step in (search(keep=3), *LATER)))
+    assert outcome(Simulation(data).run(1)) == outcome(Simulation(data).run(5, faults=0.1))
 
 
 def most_at_once(simulation, step):

@@ -100,8 +100,8 @@ def test_changed_code_needs_a_choice_and_each_record_names_its_code():
 def test_a_checkpoint_is_not_loaded_under_other_code():
     simulation = Simulation(pipeline(search(trials=1)))
     with pytest.raises(Crash):
-        simulation.run(crash_after=6)
-    assert simulation.state().steps["search"].trials[0].checkpoint == 2
+        simulation.run(crash_after=7)
+    assert simulation.state().steps["search"].trials[0].checkpoint.position.epoch == 2
     simulation.metrics = lambda *_: {"loss": 7}
     run = simulation.update(pipeline(search(trials=1)), code="two", keep_results=True).run()
     assert [row["loss"] for row in run.steps["search"].trials[0].history] == [7] * 4

@@ -117,7 +117,15 @@ def test_an_update_with_a_token_that_does_not_hold_changes_nothing(functions):
     before = functions.events("fit"), files_of(functions.out / "workers")
     piece = wire.Piece("late.txt", 0, b"", 0)
     report, end = wire.Report(1, {"loss": 0}), wire.Outcome({"loss": 0})
-    late = wire.Update("an old token", b"late", (report,), (piece,), {"late.txt": 0}, 1, end)
+    late = wire.Update(
+        "an old token",
+        b"late",
+        (report,),
+        (piece,),
+        {"late.txt": wire.FileSum(0, "")},
+        wire.Position(1),
+        end,
+    )
     assert asyncio.run(send(late)).stale
     assert (functions.events("fit"), files_of(functions.out / "workers")) == before
 

@@ -42,7 +42,7 @@ def test_after_a_crash_a_delivery_counts_exactly_if_its_event_was_recorded(
 ):
     simulation = Simulation(pipeline(search(trials=1)))
     with pytest.raises(Crash):
-        simulation.run(crash_after=6)
+        simulation.run(crash_after=7)
     folder, run = RunFolder(tmp_path), simulation.state()
     target = folder.trial("search", run.steps["search"].trials[0])
     write_files_in(target, dict.fromkeys("abc", "old"))
@@ -51,3 +51,22 @@ def test_after_a_crash_a_delivery_counts_exactly_if_its_event_was_recorded(
     delivery.seal({"a": 3, "b": 3}, target)
     recover(folder, run)
     assert {path.name: data for path, data in files_of(tmp_path).items()} == expected
+
+
+@pytest.mark.parametrize(("name", "model"), [("delivery", b"new"), ("unrecorded", b"old")])
+def test_weights_that_went_ahead_of_a_crash_leave_the_checkpoints_own_model_whole(
+    tmp_path, name, model
+):
+    simulation = Simulation(pipeline(search(trials=1)))
+    with pytest.raises(Crash):
+        simulation.run(crash_after=7)
+    folder, run = RunFolder(tmp_path), simulation.state()
+    target, weights = folder.trial("search", run.steps["search"].trials[0]), ".dasktrain/model.pt"
+    write_files_in(target, {weights: "old"})
+    delivery = Delivery(folder, name)
+    delivery.add([piece(weights)])
+    delivery.seal({weights: 3}, target)
+    delivery.place_early(weights, target)
+    assert (target / weights).read_text() == "new"
+    recover(folder, run)
+    assert files_of(tmp_path) == {target / weights: model}

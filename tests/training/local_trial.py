@@ -53,8 +53,8 @@ class LocalTrial(Trial):
         if epoch == self.prune_at and not last:
             raise Pruned
 
-    def commit(self, epoch, write):
-        self.waiting = (epoch, write)
+    def commit(self, position, write):
+        self.waiting = (position.epoch, write)
 
     def save_model(self, model):
         if self.kill_at == "end":

@@ -5,7 +5,7 @@ import pytest
 from dasktrain.errors import InputError
 from dasktrain.protocol.wire import Offer
 from dasktrain.worker import devices
-from dasktrain.worker.devices import Cards, make_offer, parse_ids
+from dasktrain.worker.devices import CardLocks, make_offer, parse_ids
 from dasktrain.worker.scratch import Scratch
 
 
@@ -50,12 +50,15 @@ def test_slots_follow_the_scarcer_resource(cpus, gpus, slots):
     assert Offer("host", 32, ("0", "1", "2", "3")).slots(cpus, gpus) == slots
 
 
-def test_shares_spread_over_cards_and_two_workers_never_get_the_same_one():
-    one, other = Cards(["0", "1"]), Cards(["1", "2"])
-    assert [one.take(0.5) for _ in range(5)] == [("0",), ("1",), ("0",), ("1",), None]
-    assert (other.take(2), other.take(1), other.take(1)) == (None, ("2",), None)
-    one.give_back(["1", "1"])
-    assert other.take(1) == ("1",)
+def test_a_card_is_shared_within_a_worker_up_to_the_whole_and_never_with_another_worker():
+    one, other = CardLocks(), CardLocks()
+    assert [one.take(["1"], gpus) for gpus in (0.5, 0.25, 0.5, 0.25)] == [(), (), ("1",), ()]
+    assert other.take(["2", "1"], 2) == ("1",)
+    assert one.take(["2"], 1) == (), "a slot that is refused holds on to none of its cards"
+    for gpus in (0.5, 0.25, 0.25):
+        assert other.take(["1"], 1) == ("1",)
+        one.give_back(["1"], gpus)
+    assert other.take(["1"], 1) == ()
 
 
 def test_the_cache_is_bounded_and_distrusts_a_file_that_was_written_to(tmp_path):

@@ -4,11 +4,15 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
-from typing import TypeVar
+from collections.abc import Container, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Generic, TypeVar
 
-Key = TypeVar("Key")
+from dasktrain.core.placement import Room
+from dasktrain.nodes.provider import Need
+from dasktrain.protocol.wire import Offer
+
+Job = TypeVar("Job")
 
 _TRIES = 3
 _TRIES_ONCE_PROVEN = 10
@@ -25,31 +29,72 @@ class PartitionOption:
 
 
 def to_order(
-    choices: Mapping[str, PartitionOption], present: Iterable[str], missing: float, room: int
+    options: Mapping[str, PartitionOption], present: Iterable[str], missing: float, room: int
 ) -> list[str]:
     """The partition of each job to submit: at most `room`, and no more than `missing` slots take.
 
     `present` has the partition of each job that there is already.
     """
     counts, order = Counter(present), list[str]()
-    usable = [name for name, choice in choices.items() if choice.slots]
+    usable = [name for name, option in options.items() if option.slots]
     while usable and missing > 0 and len(order) < room:
         # Sainte-Laguë's rule keeps the shares as well as whole numbers can, at every total.
-        name = max(usable, key=lambda name: choices[name].share / (2 * counts[name] + 1))
+        name = max(usable, key=lambda name: options[name].share / (2 * counts[name] + 1))
         order.append(name)
         counts[name] += 1
-        missing -= choices[name].slots
+        missing -= options[name].slots
     return order
 
 
-def needed(waiting: Mapping[Key, int], missing: float) -> list[Key]:
-    """Of the jobs that have yet to join, with their slots and oldest first, those still of use."""
-    kept = []
-    for job, slots in waiting.items():
-        if slots and missing > 0:
-            kept.append(job)
-            missing -= slots
-    return kept
+@dataclass(frozen=True, eq=False)
+class Host(Generic[Job]):
+    """A node, or a job that is to become one."""
+
+    offer: Offer
+    job: Job | None
+    """`None` for a node that no job of this run has started."""
+    is_present: bool
+    unfit: Container[str] = ()
+    """The steps that it is ruled out for."""
+
+    def fits(self, need: Need) -> bool:
+        return need.step not in self.unfit and need.shape.slots_on(self.offer) > 0
+
+
+@dataclass
+class Shares(Generic[Job]):
+    missing: dict[str, float] = field(default_factory=dict)
+    """For each step, the slots that no host has room for."""
+    awaited: set[Job] = field(default_factory=set)
+    """The jobs that have yet to join, and that some step is counting on."""
+
+
+def share_out(needs: Iterable[Need], hosts: Sequence[Host[Job]]) -> Shares[Job]:
+    """Each need in turn takes what room it can of each host in turn."""
+    shares, rooms = Shares[Job](), [Room(host.offer) for host in hosts]
+    for need in needs:
+        missing = need.slots
+        for host, room in zip(hosts, rooms, strict=True):
+            if host.fits(need) and (taken := room.fill(need.shape, missing)):
+                missing -= taken
+                if host.job is not None and not host.is_present:
+                    shares.awaited.add(host.job)
+        shares.missing[need.step] = missing
+    return shares
+
+
+def to_give_up(needs: Sequence[Need], hosts: Sequence[Host[Job]]) -> Job | None:
+    """A job whose place should go to a step that no host can serve: the last one that may.
+
+    No step loses its only host to a later step, so two steps never take turns at this.
+    """
+    for place, need in enumerate(needs):
+        if need.slots and not any(host.fits(need) for host in hosts):
+            serving = ([host for host in hosts if host.fits(other)] for other in needs[:place])
+            only_hosts = {each[0] for each in serving if len(each) == 1}
+            spare = (host.job for host in reversed(hosts) if host not in only_hosts)
+            return next((job for job in spare if job is not None), None)
+    return None
 
 
 @dataclass

@@ -1,4 +1,4 @@
-"""Nodes from a batch queue: as many jobs as the step can use, for as long as it can use them."""
+"""Nodes from a batch queue: as many jobs as the steps can use, for as long as they can."""
 
 from __future__ import annotations
 
@@ -13,13 +13,13 @@ from pathlib import Path
 
 from dasktrain.errors import RunFailed
 from dasktrain.nodes.membership import JoinedNode, Membership
-from dasktrain.nodes.provider import Provider, RunAccess, needs
+from dasktrain.nodes.provider import Need, Provider, RunAccess
 from dasktrain.nodes.queues import ordering
 from dasktrain.nodes.queues.jobs import Jobs, QueueJob
+from dasktrain.nodes.queues.ordering import Host
 from dasktrain.nodes.queues.script import JobFiles, job_script
 from dasktrain.nodes.queues.system import State, system_named
 from dasktrain.protocol import wire
-from dasktrain.spec.plan import StepPlan
 from dasktrain.spec.queues import Partition, Queues
 
 _TICK_SECONDS = 0.2
@@ -30,27 +30,15 @@ _LOST_SECONDS = 1800.0
 """A job that runs this long without being a node hangs in its set-up, or its machine does."""
 
 
-@dataclass(frozen=True)
-class _Need:
-    plan: StepPlan
-    gpus: float
-    demand: float
-
-    def slots(self, offer: wire.Offer) -> int:
-        return offer.slots(self.plan.step.resources.cpus, self.gpus)
-
-    def slots_on(self, node: JoinedNode) -> int:
-        return 0 if self.plan.name in node.unfit else self.slots(node.offer)
-
-
 @dataclass
 class _Service:
     """What a job has done for the run."""
 
     node: JoinedNode | None = None
-    slots: set[str] = field(default_factory=set)
-    """Every slot that its node has had."""
-    has_joined: bool = False
+    nodes: set[JoinedNode] = field(default_factory=set)
+    """Every node that it has been, since a worker that loses its master joins under a new name."""
+    failed_steps: set[str] = field(default_factory=set)
+    """The steps that it was fit for on paper, and has turned out not to be."""
     last_present: float = -math.inf
     last_needed: float = field(default_factory=time.monotonic)
     late_in: State | None = None
@@ -65,34 +53,35 @@ class QueueProvider(Provider):
         self._master, self._queues = master, queues
         self._system = system_named(queues.system)
         self._partitions = queues.resolved()
-        self._shapes = {name: _shape(partition) for name, partition in self._partitions.items()}
+        self._offers = {name: _offer_of(partition) for name, partition in self._partitions.items()}
         self._jobs = Jobs(master)
         self._services: dict[QueueJob, _Service] = {}
         self._setbacks: dict[tuple[str, str | None], ordering.Setbacks] = defaultdict(
             ordering.Setbacks
         )
         """By partition and step, for jobs of no use to it; with no step, for failures to start."""
-        self._wanted: _Need | None = None
+        self._wanted: dict[str, Need] = {}
 
-    def offers(self) -> list[wire.Offer]:
-        return super().offers() + list(self._shapes.values())
+    def expected(self) -> list[wire.Offer]:
+        return super().expected() + list(self._offers.values())
 
-    def want(self, plan: StepPlan, gpus: float | None, demand: int | None) -> str | None:
-        assert gpus is not None  # there is always a partition to go by
-        need = self._wanted = _Need(plan, gpus, math.inf if demand is None else demand)
+    def want(self, need: Need) -> str | None:
+        self._wanted[need.step] = need
         self._match_nodes()  # `run` sees nothing for as long as the queue takes to answer
-        if demand == 0 or self._present_slots(need):
+        if need.slots == 0 or any(host.fits(need) for host in self._hosts() if host.is_present):
             return None
-        fitting = [name for name, shape in self._shapes.items() if need.slots(shape)]
-        if not fitting:
+        if not (fitting := self._fitting(need)):
             return (
-                f"{plan.name}: no partition of queues has jobs with {needs(plan, gpus)}; "
+                f"no partition of queues has jobs with {need.shape}; "
                 "waiting for such a node to be started by hand"
             )
         causes = [self._given_up(name, need) for name in fitting]
-        if all(causes) and not any(self._awaited(need).values()):
-            raise RunFailed("\n".join([f'no queue gives step "{plan.name}" a node:', *causes]))
-        return f"{plan.name}: waiting for a job in {' or '.join(fitting)} to start"
+        if all(causes) and not any(host.fits(need) for host in self._hosts()):
+            raise RunFailed("\n".join([f'no queue gives step "{need.step}" a node:', *causes]))
+        return f"waiting for a job in {' or '.join(fitting)} to start"
+
+    def release(self, step: str) -> None:
+        self._wanted.pop(step, None)
 
     async def run(self) -> None:
         await self._take_over()
@@ -104,6 +93,7 @@ class QueueProvider(Provider):
             for job in self._jobs:
                 await self._judge(job)
             self._give_back()
+            self._make_way()
             if not await self._order_one():
                 await asyncio.sleep(_TICK_SECONDS)
 
@@ -115,29 +105,25 @@ class QueueProvider(Provider):
         return self._master.failure.done() or self._master.run.status != "running"
 
     @property
-    def _need(self) -> _Need | None:
-        """There is none between steps, as while one is exported."""
-        wanted = self._wanted
-        if wanted is None or self._is_over or self._master.run.is_finished(wanted.plan.name):
-            return None
-        return wanted
+    def _needs(self) -> list[Need]:
+        """The earliest step's first. There is none between steps, as while one is exported."""
+        return [] if self._is_over else sorted(self._wanted.values(), key=lambda n: n.position)
 
     # What there is
 
-    def _present_slots(self, need: _Need) -> int:
-        nodes = list(self._nodes)
-        is_coming = self._own and all(node.offer != self._own for node in nodes)
-        own = need.slots(self._own) if self._own and is_coming else 0
-        return own + sum(map(need.slots_on, nodes))
+    def _fitting(self, need: Need) -> list[str]:
+        return [name for name, offer in self._offers.items() if need.shape.slots_on(offer)]
 
-    def _awaited(self, need: _Need) -> dict[QueueJob, int]:
-        """The jobs that are to become nodes, oldest first, with the slots that each will bring."""
-        joined = {node.offer.job for node in self._nodes}
-        return {
-            job: need.slots(self._shapes[job.queue])
-            for job in self._services
-            if not job.unwanted and job.record.name not in joined
-        }
+    def _hosts(self) -> list[Host[QueueJob]]:
+        """The nodes that are there, and then the jobs that are to become nodes, oldest first."""
+        nodes = list(self._nodes)
+        jobs = {service.node: job for job, service in self._services.items()}
+        hosts = [Host(n.offer, jobs.get(n), True, n.unfit) for n in nodes if not n.is_draining]
+        if self._own and all(node.offer != self._own for node in nodes):
+            hosts.append(Host(self._own, None, True))
+        joined = {node.offer.job for node in nodes}
+        awaited = (j for j in self._services if not j.unwanted and j.record.name not in joined)
+        return hosts + [Host(self._offers[job.queue], job, False) for job in awaited]
 
     def _match_nodes(self) -> None:
         nodes = {node.offer.job: node for node in self._nodes if node.offer.job}
@@ -145,13 +131,13 @@ class QueueProvider(Provider):
             node = None if job.unwanted else nodes.get(job.record.name)
             if service.node and not node:
                 self._jobs.stir()
-            if node and not service.has_joined:
+            if node and not service.nodes:
                 self._setbacks[job.queue, None].clear()
                 self._notice_missing_gpus(job, node)
             if node:
-                service.has_joined, service.last_present = True, time.monotonic()
+                service.nodes.add(node)
+                service.last_present = time.monotonic()
             if node and node.slots:
-                service.slots |= node.slots
                 service.last_needed = time.monotonic()
             service.node = node
 
@@ -162,8 +148,8 @@ class QueueProvider(Provider):
                 node.dismiss("its job has been given up")
 
     def _notice_missing_gpus(self, job: QueueJob, node: JoinedNode) -> None:
-        need, lack = self._need, self._missing_gpus(job, node)
-        if lack and (not need or need.slots_on(node)):  # else it has failed
+        lack = self._missing_gpus(job, node)
+        if lack and not self._let_down(job, node):  # else it is reported as a failure
             self._master.say(f"{job} {lack}")
 
     def _missing_gpus(self, job: QueueJob, node: JoinedNode) -> str | None:
@@ -173,14 +159,6 @@ class QueueProvider(Provider):
         return (
             f"asked for gpus: {asked} and was told of {told}; set queues.gpu_variable to the "
             "variable in which this site lists a job's cards"
-        )
-
-    def _began_a_trial(self, service: _Service) -> bool:
-        return any(
-            attempt.slot in service.slots
-            for step in self._master.run.steps.values()
-            for trial in step.trials.values()
-            for attempt in trial.attempts
         )
 
     # Asking and giving back
@@ -207,25 +185,27 @@ class QueueProvider(Provider):
         return job_script(self._system, partition, files, project=project, wait=self._queues.wait)
 
     async def _order_one(self) -> bool:
-        """One at a time, since the step moves on while the queue answers."""
-        if (need := self._need) is None:
-            return False
-        choices = {
-            name: ordering.PartitionOption(partition.share or 1, need.slots(self._shapes[name]))
-            for name, partition in self._partitions.items()
+        """One at a time, since the steps move on while the queue answers."""
+        hosts, needs = self._hosts(), self._needs
+        shortfall = ordering.share_out(needs, hosts).missing
+        queues = [job.queue for job in self._jobs if not job.unwanted]
+        # A step that no job could serve comes first, or the earliest step would take them all.
+        for need in sorted(needs, key=lambda need: any(host.fits(need) for host in hosts)):
+            room, options = self._queues.jobs - len(self._jobs), self._options(need)
+            for name in ordering.to_order(options, queues, shortfall[need.step], room):
+                if not any(each.pauses(time.monotonic()) for each in self._records(name, need)):
+                    await self._submit(self._partitions[name])
+                    return True
+        return False
+
+    def _options(self, need: Need) -> dict[str, ordering.PartitionOption]:
+        return {
+            name: ordering.PartitionOption(
+                self._partitions[name].share or 1, need.shape.slots_on(self._offers[name])
+            )
+            for name in self._fitting(need)
             if not self._given_up(name, need)
         }
-        order = ordering.to_order(
-            choices,
-            [job.queue for job in self._jobs if not job.unwanted],
-            need.demand - self._present_slots(need) - sum(self._awaited(need).values()),
-            self._queues.jobs - len(self._jobs),
-        )
-        for name in order:
-            if not any(record.pauses(time.monotonic()) for record in self._records(name, need)):
-                await self._submit(self._partitions[name])
-                return True
-        return False
 
     async def _submit(self, partition: Partition) -> None:
         files = JobFiles(self._master.folder, f"dasktrain-{secrets.token_hex(5)}")
@@ -239,18 +219,31 @@ class QueueProvider(Provider):
             self._set_back(job, None, cause)
 
     def _give_back(self) -> None:
-        now, need = time.monotonic(), self._need
-        awaited = []
-        if need:
-            awaited = ordering.needed(self._awaited(need), need.demand - self._present_slots(need))
+        now, awaited = time.monotonic(), ordering.share_out(self._needs, self._hosts()).awaited
         for job, service in self._services.items():
             if job in awaited or (service.node and service.node.slots):
                 service.last_needed = now
             elif not job.is_leaving and now - service.last_needed > IDLE_SECONDS:
-                self._master.say(f"giving back {job}: no trial needs it")
-                self._cancel(job, "no trial needs it")
-                if service.has_joined:  # others may have been refused only for the place it held
-                    self._setbacks[job.queue, None].clear()
+                self._give_back_one(job, "no trial needs it")
+
+    def _make_way(self) -> None:
+        """With `jobs` all taken, free a place for a step that none of them can serve."""
+        leaving = [job for job, s in self._services.items() if s.node and s.node.is_draining]
+        if len(self._jobs) >= self._queues.jobs and not leaving:
+            needs, hosts = [need for need in self._needs if self._options(need)], self._hosts()
+            if not any(job.is_leaving for job in self._jobs):
+                leaving = list(filter(None, [ordering.to_give_up(needs, hosts)]))
+        for job in leaving:
+            if node := self._services[job].node:
+                node.is_draining = True
+            if not job.is_leaving and not (node and node.slots):
+                self._give_back_one(job, "another step needs its place among queues.jobs")
+
+    def _give_back_one(self, job: QueueJob, why: str) -> None:
+        self._master.say(f"giving back {job}: {why}")
+        self._cancel(job, why)
+        if self._services[job].nodes:  # others may have been refused only for the place it held
+            self._setbacks[job.queue, None].clear()
 
     def _cancel(self, job: QueueJob, why: str) -> None:
         if node := self._services[job].node:
@@ -260,11 +253,11 @@ class QueueProvider(Provider):
     # What goes wrong
 
     async def _judge(self, job: QueueJob) -> None:
-        service, need = self._services[job], self._need
+        service = self._services[job]
         absent = time.monotonic() - max(job.state_since, service.last_present)
         if job.state == "ended":
             if not job.unwanted:
-                await self._judge_end(job, service, need)
+                await self._judge_end(job, service)
             self._jobs.forget(job, job.unwanted or job.words or "it has left the queue")
             del self._services[job]
         elif job.is_leaving:
@@ -272,8 +265,7 @@ class QueueProvider(Provider):
         elif job.state == "stuck":
             self._set_back(job, None, f"{job} cannot start: {job.words}; see {job.files.script}")
         elif service.node:
-            if need and not service.node.slots:
-                self._judge_node(job, service.node, need)
+            self._judge_node(job, service, service.node)
         elif job.state == "running" and absent > _LOST_SECONDS:
             what = f"has run for {_LOST_SECONDS / 60:g} minutes without joining"
             self._set_back(job, None, await self._jobs.account(job, what))
@@ -284,37 +276,53 @@ class QueueProvider(Provider):
             else:
                 self._master.say(f"{job} still waits: {await self._jobs.why_waiting(job)}")
 
-    async def _judge_end(self, job: QueueJob, service: _Service, need: _Need | None) -> None:
+    async def _judge_end(self, job: QueueJob, service: _Service) -> None:
         words = f": {job.words}" if job.words else ""
-        if not service.has_joined:
+        needs = [need for need in self._needs if job.queue in self._fitting(need)]
+        if not service.nodes:
             cause = await self._jobs.account(job, f"ended before it joined{words}")
             self._set_back(job, None, cause)
-        elif need and not self._began_a_trial(service):
+        elif needs and not any(node.has_begun_a_trial for node in service.nodes):
             cause = await self._jobs.account(job, f"ended before it began a trial{words}")
-            self._set_back(job, need.plan.name, cause)
+            self._set_back(job, needs[0].step, cause)
         else:
             self._master.say(f"{job} has ended{words}")
-            for record in self._records(job.queue, need) if need else ():
+            for record in (each for need in needs for each in self._records(job.queue, need)):
                 record.clear()
 
-    def _judge_node(self, job: QueueJob, node: JoinedNode, need: _Need) -> None:
-        if need.slots(self._shapes[job.queue]) and not need.slots_on(node):
-            step = need.plan.name
+    def _let_down(self, job: QueueJob, node: JoinedNode) -> list[Need]:
+        """The needs that a job of this partition should meet, and its node does not."""
+        return [
+            need
+            for need in self._needs
+            if job.queue in self._fitting(need)
+            and not Host(node.offer, job, True, node.unfit).fits(need)
+        ]
+
+    def _judge_node(self, job: QueueJob, service: _Service, node: JoinedNode) -> None:
+        let_down = self._let_down(job, node)
+        for step in (need.step for need in let_down if need.step not in service.failed_steps):
+            service.failed_steps.add(step)
             why = node.unfit.get(step) or self._missing_gpus(job, node) or f"it has {node.offer}"
-            self._set_back(job, step, f"{job}, on {node.offer.host}, cannot do the step: {why}")
+            self._note_setback(job, step, f"{job}, on {node.offer.host}, cannot do the step: {why}")
+        if let_down and not node.slots and not any(need.slots_on(node) for need in self._needs):
+            self._cancel(job, "it failed")
 
     def _set_back(self, job: QueueJob, step: str | None, cause: str) -> None:
+        self._note_setback(job, step, cause)
+        self._cancel(job, "it failed")
+
+    def _note_setback(self, job: QueueJob, step: str | None, cause: str) -> None:
         record = self._setbacks[job.queue, step]
         counted = record.add(cause, submitted=job.submitted, now=time.monotonic())
         (self._master.say if counted else self._master.log)(cause)
         if counted and record.given_up:
             self._master.say(f"no more jobs go to {job.queue}: {record.count} tries have failed")
-        self._cancel(job, "it failed")
 
-    def _records(self, partition: str, need: _Need) -> list[ordering.Setbacks]:
-        return [self._setbacks[partition, step] for step in (None, need.plan.name)]
+    def _records(self, partition: str, need: Need) -> list[ordering.Setbacks]:
+        return [self._setbacks[partition, step] for step in (None, need.step)]
 
-    def _given_up(self, partition: str, need: _Need) -> str:
+    def _given_up(self, partition: str, need: Need) -> str:
         """Why no more jobs go to the partition; empty as long as they do."""
         return next((one.cause for one in self._records(partition, need) if one.given_up), "")
 
@@ -336,7 +344,7 @@ class AfterQueues(Provider):
         await self._jobs.close()
 
 
-def _shape(partition: Partition) -> wire.Offer:
+def _offer_of(partition: Partition) -> wire.Offer:
     """The node that a job of this partition will be."""
     return wire.Offer(partition.name, partition.cores, tuple(map(str, range(partition.gpus))))
 

@@ -6,9 +6,27 @@ from collections import Counter
 
 import pytest
 
-from dasktrain.nodes.queues.ordering import PartitionOption, Setbacks, needed, to_order
+from dasktrain.core.slots import Shape
+from dasktrain.nodes.provider import Need
+from dasktrain.nodes.queues.ordering import (
+    Host,
+    PartitionOption,
+    Setbacks,
+    share_out,
+    to_give_up,
+    to_order,
+)
+from dasktrain.protocol.wire import Offer
 
 THREE_TO_ONE = {"gpu": PartitionOption(0.75, 2), "cpu": PartitionOption(0.25, 16)}
+
+
+def need(step, slots, cpus=1, gpus=0):
+    return Need(step, ord(step), Shape(cpus, gpus), slots)
+
+
+def waiting(job, cpus, cards=0):
+    return Host(Offer("host", cpus, tuple(map(str, range(cards)))), job, False)
 
 
 @pytest.mark.parametrize(("room", "gpu", "cpu"), [(1, 1, 0), (4, 3, 1), (8, 6, 2), (100, 75, 25)])
@@ -41,12 +59,29 @@ def test_just_enough_is_ordered_and_all_of_it_is_needed(seed):
     assert len(slots) <= room
     assert len(slots) == room or sum(slots) >= missing
     assert not slots or sum(slots[:-1]) < missing
-    assert needed(dict(enumerate(slots)), missing) == list(range(len(slots)))
+    jobs = [waiting(job, cpus) for job, cpus in enumerate(slots)]
+    assert share_out([need("a", missing)], jobs).awaited == set(range(len(slots)))
 
 
 def test_the_oldest_useful_jobs_keep_their_place_in_the_queue():
-    assert needed({"unfit": 0, "old": 2, "newer": 2, "newest": 2}, 3) == ["old", "newer"]
-    assert needed({"old": 2}, 0) == []
+    jobs = [waiting("unfit", 1), waiting("old", 4), waiting("newer", 4), waiting("newest", 4)]
+    assert share_out([need("a", 3, cpus=2)], jobs).awaited == {"old", "newer"}
+    assert share_out([need("a", 0)], jobs).awaited == set()
+
+
+def test_steps_side_by_side_do_not_count_on_the_same_room():
+    needs = [need("a", 1, gpus=1), need("b", 5, gpus=0.5), need("c", math.inf), need("d", 1)]
+    shares = share_out(needs, [waiting("job", 4, cards=2)])
+    assert shares.missing == {"a": 0, "b": 3, "c": math.inf, "d": 1}
+
+
+def test_a_step_that_no_job_can_serve_takes_a_place_but_never_an_earlier_steps_last():
+    on_cpus, on_gpus = need("b", 9, cpus=4), need("c", 1, gpus=1)
+    one, two = [waiting("old", 4)], [waiting("old", 4), waiting("new", 4)]
+    assert to_give_up([on_cpus, on_gpus], two) == "new"
+    assert to_give_up([on_cpus, on_gpus], one) is None
+    assert to_give_up([need("a", 1, gpus=1), on_cpus], one) == "old"
+    assert to_give_up([on_cpus], two) is None
 
 
 def pauses_until_given_up(setbacks):

@@ -9,16 +9,15 @@ from types import SimpleNamespace
 import pytest
 
 from dasktrain.core import events
-from dasktrain.core.trial_state import Attempt
+from dasktrain.core.slots import Shape
 from dasktrain.errors import RunFailed
 from dasktrain.nodes.membership import Membership
+from dasktrain.nodes.provider import Need
 from dasktrain.nodes.queues import jobs, provider, slurm
 from dasktrain.nodes.queues.system import QueueError, Sighting
 from dasktrain.protocol import wire
 from dasktrain.spec.queues import Queues
 from dasktrain.store.layout import RunFolder
-
-PLAN = SimpleNamespace(name="search", step=SimpleNamespace(resources=SimpleNamespace(cpus=1)))
 
 
 class World:
@@ -26,7 +25,7 @@ class World:
 
     def __init__(self, folder, monkeypatch):
         self.now, self.demand, self.room = 0.0, 1, 100
-        self.queue, self.said, self.attempts = {}, [], []
+        self.queue, self.said, self.more_needs = {}, [], []
         self.while_looking = self.cancel_error = self.provider = None
         self.folder = RunFolder(folder)
         self.folder.logs.mkdir()
@@ -34,8 +33,6 @@ class World:
         self.run = SimpleNamespace(
             jobs={},
             status="running",
-            is_finished=lambda name: False,
-            steps={"search": SimpleNamespace(trials={0: self})},
             inputs=SimpleNamespace(stored=SimpleNamespace(project=str(folder))),
         )
         clock = SimpleNamespace(monotonic=lambda: self.now, time=time.time)
@@ -90,7 +87,8 @@ class World:
 
     async def _tick(self, _):
         self.now += 1
-        self.provider.want(PLAN, 0, self.demand)
+        for need in (Need("search", 0, Shape(1, 0), self.demand), *self.more_needs):
+            self.provider.want(need)
         next(self._story)
 
     def master(self, story, partition="cpu", **keys):
@@ -102,7 +100,7 @@ class World:
 
         async def serve():
             self.failure, self.nodes = asyncio.Future(), Membership(30, self.log)
-            queues = Queues(system="slurm", partitions=[{"name": partition}], **keys)
+            queues = Queues(system="slurm", **{"partitions": [{"name": partition}]} | keys)
             self.provider = provider.QueueProvider(self.nodes, None, self, queues)
             with contextlib.suppress(asyncio.CancelledError):
                 await self.provider.run()
@@ -114,7 +112,7 @@ class World:
         self.queue[name] = "running"
         self.nodes.hello(wire.Hello(name, wire.Offer("host", 1, (), name)))
         (node,) = (node for node in self.nodes if node.name == name)
-        node.slots.add(f"slot-{name}")
+        node.slots.append("a slot")
         return node
 
     def saying(self, text):
@@ -181,13 +179,12 @@ def test_a_limit_on_submitted_jobs_does_not_close_a_partition_for_later_steps(wo
     world.master(story(), jobs=2)
 
 
-def test_jobs_that_die_before_their_first_trial_are_given_up_while_other_nodes_work(world):
+def test_jobs_that_die_before_their_first_trial_are_given_up(world):
     def story():
         for _ in range(200):
             for name in list(world.queue):
                 world.join(name)
                 yield
-                world.attempts.append(Attempt(0, "host", [], "a slot of another node"))
                 world.nodes.remove(name, "was lost")
                 del world.queue[name]
             yield
@@ -195,6 +192,26 @@ def test_jobs_that_die_before_their_first_trial_are_given_up_while_other_nodes_w
     with pytest.raises(RunFailed, match="ended before it began a trial"):
         world.master(story())
     assert len(world.saying("submitted")) == 3
+
+
+def test_a_step_that_needs_other_jobs_gets_the_place_of_one_once_its_trial_has_ended(world):
+    def queues():
+        return sorted(world.run.jobs[name].queue for name in world.queue)
+
+    def story():
+        yield from range(3)
+        first, second = (world.join(name) for name in list(world.queue))
+        world.more_needs = [Need("large", 1, Shape(4, 0), 3)]
+        yield from range(30)
+        assert (queues(), first.is_draining, second.is_draining) == (["small"] * 2, False, True)
+        second.slots.clear()
+        yield from range(100)
+        assert (queues(), first.is_draining) == (["large", "small"], False)
+
+    world.demand = 9
+    partitions = [{"name": "small", "share": 0.9}, {"name": "large", "cpus": 4, "share": 0.1}]
+    world.master(story(), jobs=2, partitions=partitions)
+    assert len(world.saying("giving back")) == 1
 
 
 def test_a_job_that_waited_long_is_reported_again_if_it_runs_and_does_not_join(world):

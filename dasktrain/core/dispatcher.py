@@ -1,0 +1,308 @@
+"""The run's one dispatcher: which trials get which cores and cards, and who pays for a loss.
+
+It is told what happens to nodes and slots. It answers with orders, and through each step's
+`StepDecisions` with events. Nothing of its own state is stored: a new master has no slots.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+
+from dasktrain.core import events
+from dasktrain.core.decisions import StepDecisions
+from dasktrain.core.orders import CloseSlot, LeaseEnded, Notice, OpenSlot, Order
+from dasktrain.core.placement import Bid, Place, place
+from dasktrain.core.slots import Gang, Lease, NodeState, Slot, SlotState
+from dasktrain.core.trial_state import TrialState
+from dasktrain.protocol.wire import Offer
+
+ROUNDS_OF_PATIENCE = 4
+"""A step with no slot gets one ahead of earlier steps with smaller trials, once each slot of
+theirs has begun this many trials while it waited."""
+PAUSE_SECONDS = 1.0
+"""Before a node whose slot has failed, or a card that was in use, is tried again."""
+MAX_BREAKDOWNS = 5
+"""Failed slots in a row, beyond one for each of its cores, that rule a node out for a step."""
+
+
+@dataclass(eq=False)
+class _Step:
+    """A step's share of the nodes."""
+
+    decisions: StepDecisions
+    gangs: list[Gang] = field(default_factory=list)
+    """Those that are not closing."""
+    is_over: bool = False
+    rounds_passed_over: float = 0.0
+    paused_until: dict[NodeState, float] = field(default_factory=dict)
+    breakdowns: Counter[NodeState] = field(default_factory=Counter)
+
+
+class Dispatcher:
+    """`now` is always the time for events. `clock` is for delays, and must never jump."""
+
+    def __init__(
+        self, order: Callable[[Order], None], clock: Callable[[], float], master_id: str
+    ) -> None:
+        """`order` must not call back. `master_id` sets names apart from an earlier master's."""
+        self.nodes: list[NodeState] = []
+        self.slots: dict[str, Slot] = {}
+        self._order, self._clock = order, clock
+        self._names = (f"{master_id}-{number}" for number in itertools.count())
+        self._steps: dict[str, _Step] = {}
+        self._leases: dict[str, Lease] = {}
+        self._is_contested = False
+        """Whether a step may be waiting for room that another holds."""
+
+    # Steps and nodes come and go
+
+    def add_step(self, decisions: StepDecisions) -> None:
+        steps = [*self._steps.values(), _Step(decisions)]
+        steps.sort(key=lambda step: step.decisions.plan.position)
+        self._steps = {step.decisions.plan.name: step for step in steps}
+        self._is_contested = True
+
+    def end_step(self, name: str) -> None:
+        """Close the step's slots, and kill what they still run."""
+        if step := self._steps.get(name):
+            step.is_over = True
+            for gang in list(step.gangs):
+                self._close(gang)
+
+    def has_slots(self, step: str) -> bool:
+        return any(slot.gang.step == step for slot in self.slots.values())
+
+    def add_node(self, node: NodeState) -> None:
+        self.nodes.append(node)
+
+    def remove_node(self, node: NodeState, why: str, now: float) -> None:
+        self.nodes.remove(node)
+        for slot in list(node.slots):
+            self.slot_ended(slot, why, now)
+
+    # Sharing the nodes out
+
+    def arrange(self, now: float, expected: Sequence[Offer] = ()) -> None:
+        """Open and close slots to suit what the steps can use. Call it whenever that may differ.
+
+        `expected` are nodes that have yet to join, which count for `gpus: auto`.
+        """
+        offers = [*(node.offer for node in self.nodes if not node.is_draining), *expected]
+        for step in self._running_steps():
+            step.decisions.settle_gpus(offers)
+            for gang in list(step.gangs):
+                self._review(gang)
+        self._place(now)
+
+    def _running_steps(self) -> Iterator[_Step]:
+        return (step for step in self._steps.values() if not step.is_over)
+
+    def _review(self, gang: Gang) -> None:
+        if gang.lease:  # a budget or a target may have stopped its trials
+            gang.lease.trials = [trial for trial in gang.lease.trials if trial.status == "running"]
+        if (gang.lease and not gang.lease.trials) or (not gang.lease and self._is_barred(gang)):
+            self._close(gang)
+            return
+        for slot in gang.late_slots(self._clock()):
+            what = "is still fetching files or importing code"
+            self._order(Notice(f"{gang.step}: {slot.node.offer.host} {what}"))
+
+    def _is_barred(self, gang: Gang) -> bool:
+        return not all(slot.node.serves(gang.step) for slot in gang.slots)
+
+    def _place(self, now: float) -> None:
+        bids = list(self._bids(now))
+        placement = place(self.nodes, bids, self._clock())
+        self._is_contested = placement.has_reservations
+        for gang in placement.to_close:
+            self._close(gang)
+        for bid, places in placement.to_open:
+            self._open(bid, places)
+        for bid in bids:
+            if bid.missing > 0 and not self._steps[bid.step].gangs and self._is_crowded_out(bid):
+                self._order(Notice(f"{bid.step}: waiting for room that other steps hold"))
+
+    def _bids(self, now: float) -> Iterator[Bid]:
+        """One for each step in the pipeline's order, after one for each step that is overdue."""
+        clock, overdue, usual = self._clock(), [], []
+        for step in self._running_steps():
+            if (shape := step.decisions.shape) is None:
+                continue
+            name, missing = step.decisions.plan.name, self._missing(step, now)
+            paused = {node for node, until in step.paused_until.items() if clock < until}
+            if missing > 0 and not step.gangs and step.rounds_passed_over >= ROUNDS_OF_PATIENCE:
+                overdue.append((step.rounds_passed_over, Bid(name, shape, (), 1, paused)))
+                missing -= 1
+            usual.append(Bid(name, shape, tuple(step.gangs), missing, paused))
+        yield from (bid for _, bid in sorted(overdue, key=lambda each: -each[0]))
+        yield from usual
+
+    def _missing(self, step: _Step, now: float) -> float:
+        """How many more gangs the step could use. It is below 0 if the step has too many."""
+        demand, clock = step.decisions.demand(now), self._clock()
+        counted_on = sum(not gang.late_slots(clock) for gang in step.gangs)
+        return math.inf if demand is None else demand - counted_on
+
+    def _is_crowded_out(self, bid: Bid) -> bool:
+        fitting = (n for n in self.nodes if n.serves(bid.step) and bid.shape.slots_on(n.offer))
+        return any(slot.gang.lease for node in fitting for slot in node.slots)
+
+    def _open(self, bid: Bid, places: Sequence[Place]) -> None:
+        step = self._steps[bid.step]
+        gang = Gang(bid.step, bid.shape, self._clock() + step.decisions.plan.pipeline.node_timeout)
+        step.gangs.append(gang)
+        gang.slots = [Slot(next(self._names), gang, node, cards) for node, cards in places]
+        for slot in gang.slots:
+            self.slots[slot.name] = slot
+            slot.node.slots.append(slot)
+            self._order(OpenSlot(slot))
+
+    def _close(self, gang: Gang) -> None:
+        step = self._steps[gang.step]
+        if gang in step.gangs:
+            step.gangs.remove(gang)
+            gang.is_new = False
+            for slot in gang.slots:
+                is_busy, slot.state = slot.state is not SlotState.IDLE, SlotState.CLOSING
+                step.decisions.note_closed(slot.name)
+                self._order(CloseSlot(slot, kill=is_busy))
+            self._end_lease(gang)
+
+    # A slot asks for a trial
+
+    def claim(self, slot: Slot, now: float) -> None:
+        """The slot's runner is ready for a trial. A gang that is idle afterwards may `start`.
+
+        This is the moment at which a slot makes way for a step with a better claim to its room.
+        """
+        gang = slot.gang
+        if gang.lease:  # Dask may run a task twice
+            self._take_back(gang.lease, "node", "its slot was started twice", now)
+        if slot.state is SlotState.CLOSING:
+            return
+        slot.state = SlotState.IDLE
+        if self._is_barred(gang):
+            self._close(gang)
+        elif self._is_contested:
+            self._place(now)
+
+    def start(self, gang: Gang, trial: TrialState, now: float) -> Lease:
+        """Begin an attempt at the trial. If the gang has a lease already, the trial joins it."""
+        step = self._steps[gang.step]
+        step.decisions.start(trial, gang.slots[0], now)
+        if gang.lease is None:
+            gang.lease, gang.is_new = Lease(next(self._names), gang), False
+            self._leases[gang.lease.token] = gang.lease
+            for slot in gang.slots:
+                slot.state, slot.node.has_begun_a_trial = SlotState.LEASED, True
+        gang.lease.trials.append(trial)
+        self._note_passing_over(step, gang)
+        return gang.lease
+
+    def _note_passing_over(self, starter: _Step, gang: Gang) -> None:
+        starter.rounds_passed_over = 0.0
+        for step in self._running_steps():
+            shape = None if step.gangs else step.decisions.shape
+            if shape and shape.needs_more_than(gang.shape):
+                step.rounds_passed_over += 1 / len(starter.gangs)
+                self._is_contested |= step.rounds_passed_over >= ROUNDS_OF_PATIENCE
+
+    def found_nothing(self, gang: Gang, now: float) -> None:
+        """The step has no trial for this idle gang. It closes, unless a later one may need it."""
+        gang.is_new = False
+        if self._missing(self._steps[gang.step], now) < 0:
+            self._close(gang)
+
+    # What comes of a lease
+
+    def lease(self, token: str) -> Lease | None:
+        """The lease with this token, for as long as it has a trial that runs."""
+        lease = self._leases.get(token)
+        return lease if lease and any(t.status == "running" for t in lease.trials) else None
+
+    def note_progress(self, lease: Lease) -> None:
+        """A checkpoint or an end has arrived, which shows that the lease's nodes do work."""
+        for slot in lease.gang.slots:
+            self._steps[lease.gang.step].breakdowns.pop(slot.node, None)
+
+    def finish(self, lease: Lease, trial: TrialState, ending: events.TrialEnded) -> None:
+        lease.trials.remove(trial)
+        if not lease.trials:
+            self._end_lease(lease.gang)
+        self._steps[lease.gang.step].decisions.end(trial, ending)
+
+    def process_died(self, lease: Lease, how: str, now: float) -> None:
+        self._take_back(lease, "process", how, now)
+
+    def files_refused(self, lease: Lease, why: str, now: float) -> None:
+        self._take_back(lease, "node", f"its files were refused: {why}", now)
+
+    def checkpoint_damaged(self, lease: Lease, trial: TrialState, how: str, now: float) -> None:
+        why = f"its checkpoint is damaged: {how}"
+        self._take_back(lease, "blameless", why, now)
+        if trial.status == "unstarted":
+            self._steps[lease.gang.step].decisions.start_over(trial, why)
+
+    def _take_back(self, lease: Lease, loss: events.Loss, why: str, now: float) -> None:
+        """End the lease, and charge its trials with this kind of loss."""
+        gang = lease.gang
+        if len(gang.slots) > 1:  # the processes on its other nodes would run on
+            self._close(gang)
+        self._end_lease(gang)
+        for trial in lease.trials:
+            if trial.status == "running":
+                self._steps[gang.step].decisions.lose(trial, loss, why, now)
+
+    def _end_lease(self, gang: Gang) -> None:
+        if lease := gang.lease:
+            gang.lease = None
+            del self._leases[lease.token]
+            for slot in gang.slots:
+                slot.state = SlotState.IDLE if slot.state is SlotState.LEASED else slot.state
+            self._order(LeaseEnded(lease))
+
+    # A slot fails or ends
+
+    def cards_in_use(self, slot: Slot, cards: Sequence[str], now: float) -> None:
+        """Another worker of the slot's machine has these cards, so others are tried for now."""
+        slot.node.cards_back_at |= dict.fromkeys(cards, self._clock() + PAUSE_SECONDS)
+        cause = "its GPUs are in use by another dasktrain worker"
+        self._order(Notice(f"{slot.gang.step}: {slot.node.offer.host} waits, as {cause}"))
+        self._drop(slot, "blameless", f"{slot.node.offer.host} could not run it", now)
+
+    def node_unfit(self, slot: Slot, cause: str, now: float) -> None:
+        """The slot's node cannot do this step's work, which is no trial's fault."""
+        self._rule_out(slot.node, slot.gang.step, cause)
+        self._drop(slot, "blameless", f"{slot.node.offer.host} could not run it", now)
+
+    def slot_ended(self, slot: Slot, problem: str | None, now: float) -> None:
+        """The slot's runner is gone, or its node is, so its room is free."""
+        if self.slots.pop(slot.name, None) is None:
+            return
+        node, name = slot.node, slot.gang.step
+        step = self._steps[name]
+        node.slots.remove(slot)
+        if slot.state is not SlotState.CLOSING:
+            step.paused_until[node] = self._clock() + PAUSE_SECONDS
+        if problem and not step.is_over:
+            text = f"{name}: a slot on {node.offer.host} ended: {problem}"
+            self._order(Notice(text, only_for_the_log=True))
+        step.breakdowns[node] = step.breakdowns[node] + 1 if problem else 0
+        if step.breakdowns[node] >= MAX_BREAKDOWNS + node.offer.cpus:
+            self._rule_out(node, name, f"its slots keep failing: {problem}")
+        self._drop(slot, "node", f"its node {node.offer.host} was lost", now)
+
+    def _drop(self, slot: Slot, loss: events.Loss, why: str, now: float) -> None:
+        lease = slot.gang.lease
+        self._close(slot.gang)
+        if lease:
+            self._take_back(lease, loss, why, now)
+
+    def _rule_out(self, node: NodeState, step: str, why: str) -> None:
+        if step not in node.unfit:
+            node.unfit[step] = why
+            self._order(Notice(f"{step}: {node.offer.host} takes no trials of this step: {why}"))

@@ -1,0 +1,53 @@
+"""The order in which a train or evaluate step runs its trials, and their `lane`s."""
+
+from __future__ import annotations
+
+import itertools
+
+from dasktrain.core.step_state import StepState
+from dasktrain.core.trial_state import TrialState
+from dasktrain.spec.plan import StepPlan
+
+
+class Lanes:
+    """The trials of one lane run in order, on one slot for as long as that slot is open."""
+
+    def __init__(self, plan: StepPlan, state: StepState) -> None:
+        self._state = state
+        self._by_unit = {u.name: u.lane for u in plan.step.units or () if u.lane is not None}
+        self._slots: dict[str | int, str] = {}
+        """The slot that each lane has begun on."""
+
+    def width(self) -> int:
+        """How many of the unfinished trials could run at once."""
+        waiting, running = self._state.waiting, self._state.running
+        if not self._by_unit:
+            return len(waiting) + len(running)
+        trials = itertools.chain(waiting.values(), running.values())
+        return len({self._by_unit.get(trial.plan.unit or "", trial) for trial in trials})
+
+    def next_trial(self, slot: str | None) -> TrialState | None:
+        waiting = self._state.waiting
+        if not self._by_unit:
+            # A trial that has lost an attempt joined the end of the line, but goes first.
+            last = next(reversed(waiting.values()), None)
+            return last if last and last.attempts else next(iter(waiting.values()), None)
+        busy = {self._lane_of(trial) for trial in self._state.running.values()}
+        unbound = None
+        for _, trial in sorted(waiting.items()):
+            lane = self._lane_of(trial)
+            if lane is None or lane not in self._slots:
+                unbound = unbound or trial
+            elif lane not in busy and self._slots[lane] == slot:
+                return trial
+        return unbound
+
+    def note_start(self, trial: TrialState, slot: str) -> None:
+        if (lane := self._lane_of(trial)) is not None:
+            self._slots[lane] = slot
+
+    def note_closed(self, slot: str) -> None:
+        self._slots = {lane: name for lane, name in self._slots.items() if name != slot}
+
+    def _lane_of(self, trial: TrialState) -> str | int | None:
+        return self._by_unit.get(trial.plan.unit or "")

@@ -1,0 +1,146 @@
+"""Which step is to have which cores and cards, worked out anew each time from what is open now.
+
+The steps bid in order of priority, for a layout that starts out empty. A bid first books its
+open slots, where earlier bids have left them room, and then as many new ones as it still wants.
+A new slot whose room is free opens at once. Any other is a reservation: later bids cannot book
+that room, so the slots on it close as their trials end, and it is not filled again meanwhile.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Container, Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from dasktrain.core.slots import Gang, NodeState, Shape
+from dasktrain.protocol.wire import WHOLE_CARD, Offer
+
+
+class Room:
+    """What is left of a node's cores, and of each of its cards."""
+
+    def __init__(self, offer: Offer) -> None:
+        self.cores = offer.cpus
+        self.cards = dict.fromkeys(offer.gpu_ids, WHOLE_CARD)
+
+    def holds(self, shape: Shape, cards: Iterable[str]) -> bool:
+        return self.cores >= shape.cpus and all(self.cards[card] >= shape.share for card in cards)
+
+    def cards_with_room(self, shape: Shape) -> list[str]:
+        """The emptiest first, so that trials share a card only once all cards are in use."""
+        fitting = (card for card, left in self.cards.items() if left >= shape.share)
+        return sorted(fitting, key=lambda card: -self.cards[card])
+
+    def book(self, shape: Shape, cards: Iterable[str]) -> None:
+        self.cores -= shape.cpus
+        for card in cards:
+            self.cards[card] -= shape.share
+
+    def fill(self, shape: Shape, most: float) -> int:
+        """Book as many slots as fit, up to `most`, and return how many that was."""
+        count = 0
+        while count < most and self.cores >= shape.cpus:
+            if len(cards := self.cards_with_room(shape)) < shape.cards:
+                break
+            self.book(shape, cards[: shape.cards])
+            count += 1
+        return count
+
+
+@dataclass(frozen=True)
+class Bid:
+    step: str
+    shape: Shape
+    gangs: Sequence[Gang]
+    """Those that the step has, less the closing ones."""
+    missing: float
+    """How many more gangs the step could use. It may be infinite."""
+    avoided: Container[NodeState] = ()
+
+
+class Place(NamedTuple):
+    node: NodeState
+    cards: tuple[str, ...]
+
+
+@dataclass
+class Placement:
+    to_open: list[tuple[Bid, list[Place]]] = field(default_factory=list)
+    to_close: list[Gang] = field(default_factory=list)
+    has_reservations: bool = False
+
+
+def place(nodes: Iterable[NodeState], bids: Sequence[Bid], clock: float) -> Placement:
+    """What to open and close now. `bids` has the strongest claim first."""
+    rooms = {node: _Rooms(node, clock) for node in nodes}
+    placement = Placement()
+    for bid in bids:
+        for gang in sorted(bid.gangs, key=lambda gang: not gang.is_pinned(clock)):
+            if all(rooms[s.node].layout.holds(gang.shape, s.cards) for s in gang.slots):
+                for slot in gang.slots:
+                    rooms[slot.node].layout.book(gang.shape, slot.cards)
+            elif not gang.is_pinned(clock):
+                placement.to_close.append(gang)
+        usable = [rooms[n] for n in rooms if n.serves(bid.step) and n not in bid.avoided]
+        added = 0
+        while added < bid.missing and (places := _best_places(usable, bid.shape)):
+            is_free = all(rooms[node].free.holds(bid.shape, cards) for node, cards in places)
+            for node, cards in places:
+                rooms[node].book_new(bid.shape, cards, opens=is_free)
+            if is_free:
+                placement.to_open.append((bid, places))
+            else:
+                placement.has_reservations = True
+            added += 1
+    return placement
+
+
+class _Rooms:
+    """One node's room, counted in three ways."""
+
+    def __init__(self, node: NodeState, clock: float) -> None:
+        self.node = node
+        self.layout = Room(node.offer)
+        """What the bids so far have left."""
+        self.free = Room(node.offer)
+        """What no slot holds."""
+        self.soon_free = Room(node.offer)
+        """What can be had without waiting for a trial to end."""
+        self._ruled_out = {card for card, until in node.cards_back_at.items() if clock < until}
+        for slot in node.slots:
+            self.free.book(slot.gang.shape, slot.cards)
+            if slot.gang.is_pinned(clock):
+                self.soon_free.book(slot.gang.shape, slot.cards)
+
+    def best_place(self, shape: Shape) -> tuple[tuple[int, ...], Place] | None:
+        """The place in the layout that is nearest to being free, with a key to rank nodes by."""
+        if self.layout.cores < shape.cpus:
+            return None
+        cards = [card for card in self.layout.cards_with_room(shape) if card not in self._ruled_out]
+        if len(cards) < shape.cards:
+            return None
+        soon, free, share = self.soon_free, self.free, shape.share
+        cards.sort(key=lambda card: (soon.cards[card] < share, -free.cards[card]))
+        chosen = tuple(cards[: shape.cards])
+        room_left = free.cores // shape.cpus
+        if chosen:
+            room_left = min(room_left, sum(n // share for n in free.cards.values()) // len(chosen))
+        distance = (
+            not free.holds(shape, chosen),
+            sum(soon.cards[card] < share for card in chosen),
+            max(0, shape.cpus - soon.cores),
+            -room_left,  # which spreads a step over the nodes
+        )
+        return distance, Place(self.node, chosen)
+
+    def book_new(self, shape: Shape, cards: Sequence[str], *, opens: bool) -> None:
+        self.layout.book(shape, cards)
+        self.soon_free.book(shape, cards)
+        if opens:
+            self.free.book(shape, cards)
+
+
+def _best_places(nodes: Iterable[_Rooms], shape: Shape) -> list[Place]:
+    """A place on each of `shape.nodes` nodes, or none at all."""
+    found = sorted(filter(None, (node.best_place(shape) for node in nodes)), key=lambda f: f[0])
+    return [place for _, place in found[: shape.nodes]] if len(found) >= shape.nodes else []

@@ -1,0 +1,117 @@
+"""What the dispatcher keeps track of: nodes, the slots on them, and the leases on those."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, field
+from enum import Enum, auto
+
+from dasktrain.core.trial_state import TrialState
+from dasktrain.protocol.wire import Offer, card_share
+
+
+@dataclass(frozen=True)
+class Shape:
+    """What a step's trials each need: `cpus` and `gpus` on each of so many `nodes`."""
+
+    cpus: int
+    gpus: float
+    nodes: int = 1
+
+    @property
+    def cards(self) -> int:
+        """How many cards a slot sees. A fraction of a card counts as one."""
+        return math.ceil(self.gpus)
+
+    @property
+    def share(self) -> int:
+        """How much a slot takes of each of its cards."""
+        return card_share(self.gpus)
+
+    def slots_on(self, offer: Offer) -> int:
+        return offer.slots(self.cpus, self.gpus)
+
+    def needs_more_than(self, other: Shape) -> bool:
+        return self.cpus > other.cpus or self.gpus > other.gpus or self.nodes > other.nodes
+
+    def __str__(self) -> str:
+        return f"cpus: {self.cpus} and gpus: {self.gpus:g}"
+
+
+@dataclass(eq=False)
+class NodeState:
+    name: str
+    offer: Offer
+    slots: list[Slot] = field(default_factory=list)
+    """Every slot that holds some of the node's cores and cards, the closing ones too."""
+    unfit: dict[str, str] = field(default_factory=dict)
+    """The steps that the node is ruled out for, each with the cause."""
+    cards_back_at: dict[str, float] = field(default_factory=dict)
+    """The cards that are ruled out, each with the dispatcher's time at which that ends."""
+    is_draining: bool = False
+    """The node is to leave, so its trials may finish and no more begin."""
+    has_begun_a_trial: bool = False
+
+    def serves(self, step: str) -> bool:
+        return not self.is_draining and step not in self.unfit
+
+
+class SlotState(Enum):
+    STARTING = auto()
+    """Its node is fetching files, and starting a runner."""
+    IDLE = auto()
+    LEASED = auto()
+    CLOSING = auto()
+    """It gets no more trials, and holds its room until its node has ended the runner."""
+
+
+@dataclass(eq=False)
+class Slot:
+    """Cores and cards of one node, on which one runner does one step's trials in turn."""
+
+    name: str
+    gang: Gang = field(repr=False)
+    node: NodeState = field(repr=False)
+    cards: tuple[str, ...]
+    state: SlotState = SlotState.STARTING
+
+
+@dataclass(eq=False)
+class Gang:
+    """The slots that a trial needs, one on each of its nodes. They open and close together."""
+
+    step: str
+    shape: Shape
+    late_at: float
+    """The dispatcher's time from which a gang that is still starting is not counted on."""
+    slots: list[Slot] = field(default_factory=list)
+    lease: Lease | None = None
+    is_new: bool = True
+    """It has yet to be offered a trial."""
+
+    @property
+    def is_idle(self) -> bool:
+        return all(slot.state is SlotState.IDLE for slot in self.slots)
+
+    def late_slots(self, clock: float) -> list[Slot]:
+        if clock <= self.late_at:
+            return []
+        return [slot for slot in self.slots if slot.state is SlotState.STARTING]
+
+    def is_pinned(self, clock: float) -> bool:
+        """Whether the gang keeps its room for now, even against a step with a better claim.
+
+        A new gang gets one trial. Otherwise a step that keeps asking for room, and failing to
+        use it, could keep another from ever starting.
+        """
+        return self.lease is not None or (self.is_new and not self.late_slots(clock))
+
+
+@dataclass(eq=False)
+class Lease:
+    """The right of a gang to run some trials, and to report on them."""
+
+    token: str
+    """What the gang's messages carry. Once the lease has ended they are refused as stale."""
+    gang: Gang = field(repr=False)
+    trials: list[TrialState] = field(default_factory=list)

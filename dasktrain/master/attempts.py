@@ -1,0 +1,176 @@
+"""Answering the calls of slots: a claim begins an attempt, and updates bring its news."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import importlib.util
+import time
+from collections.abc import Mapping
+
+from dasktrain.core.checkpoint import Checkpoint
+from dasktrain.core.slots import Lease, Slot, SlotState
+from dasktrain.core.trial_state import TrialState
+from dasktrain.errors import RunFailed
+from dasktrain.master.assignments import DamagedCheckpoint
+from dasktrain.master.dispatching import Dispatching
+from dasktrain.master.ledger import Ledger
+from dasktrain.master.step_run import StepRun
+from dasktrain.protocol import wire
+
+_STALE = wire.Verdict(stale=True)
+
+
+class Attempts:
+    """An assignment carries one trial to one slot, so each lease here has one of each.
+
+    Any `await` may end a lease, as when its node is lost, so the lease is looked up again after it.
+    """
+
+    def __init__(
+        self,
+        ledger: Ledger,
+        dispatching: Dispatching,
+        steps: Mapping[str, StepRun],
+        *,
+        other_nodes_may_come: bool,
+    ) -> None:
+        self._ledger, self._dispatching, self._steps = ledger, dispatching, steps
+        self._dispatcher, self._uploads = dispatching.dispatcher, dispatching.uploads
+        self._other_nodes_may_come = other_nodes_may_come
+
+    async def claim(self, call: wire.Claim) -> wire.Assignment | None:
+        """Waits until the slot gets a trial, or is closed."""
+        slot = self._dispatcher.slots.get(call.slot)
+        if slot and slot.state is not SlotState.CLOSING:
+            step = self._steps[slot.gang.step]
+            self._dispatcher.claim(slot, time.time())
+            try:
+                if assignment := await self._next_assignment(slot, step):
+                    return assignment
+            except RunFailed as error:  # from a user's sampler, say
+                step.fail(error)
+        await self._ledger.synced()  # the slot's last update may have come with this claim
+        return None
+
+    async def _next_assignment(self, slot: Slot, step: StepRun) -> wire.Assignment | None:
+        gang, has_waited = slot.gang, False
+        while gang.is_idle:
+            async with step.choosing:
+                trial = await step.next_trial(slot.name) if gang.is_idle else None
+                if trial and gang.is_idle:
+                    self._dispatcher.start(gang, trial, time.time())
+            if trial and gang.lease:
+                if assignment := await self._assignment(gang.lease, step):
+                    return assignment
+                continue
+            if not has_waited:  # the step may be over; waking it at each turn would spin
+                step.wake()
+            self._dispatcher.found_nothing(gang, time.time())
+            if gang.is_idle:
+                has_waited = True
+                await self._dispatching.wait_for_a_turn(slot)
+        return None
+
+    async def _assignment(self, lease: Lease, step: StepRun) -> wire.Assignment | None:
+        """`None` if the lease ends before the assignment is ready."""
+        (trial,) = lease.trials
+        self._ledger.append_log(step.name, trial, _heading(trial).encode())
+        self._dispatching.give_turns(step.name)
+        await self._ledger.synced()
+        try:
+            assignment = await step.assigner.assign(trial, lease.token)
+        except DamagedCheckpoint as damage:
+            if self._dispatcher.lease(lease.token):
+                self._dispatcher.checkpoint_damaged(lease, trial, str(damage), time.time())
+            return None
+        except FileNotFoundError:
+            if self._dispatcher.lease(lease.token):
+                raise
+            return None  # the trial was stopped meanwhile, and its checkpoint removed
+        return assignment
+
+    async def update(self, call: wire.Update, *, sync: bool = True) -> wire.Verdict:
+        # Dask may run a task twice, and a frozen node may wake up, so a stale token is normal.
+        if (lease := self._dispatcher.lease(call.token)) is None:
+            return _STALE
+        step, (trial,) = self._steps[lease.gang.step], lease.trials
+        if call.log:
+            self._ledger.append_log(step.name, trial, call.log)
+        try:
+            for each in call.reports:
+                step.decisions.report(trial, each.epoch, each.metrics, each.last, time.time())
+            await self._take_files_and_end(call, lease, step)
+        except RunFailed as error:  # from a user's pruner
+            step.fail(error)
+            return _STALE
+        if call.end is None and not self._dispatcher.lease(call.token):
+            return _STALE
+        if sync and (call.checkpoint is not None or trial.pruned_by):
+            await self._ledger.synced()
+        return wire.Verdict(pruned=trial.pruned_by is not None)
+
+    async def _take_files_and_end(self, call: wire.Update, lease: Lease, step: StepRun) -> None:
+        (trial,), folder = lease.trials, self._ledger.folder.trial(step.name, lease.trials[0])
+        # An empty listing needs a delivery only if there are earlier files for it to remove.
+        completes = call.listing is not None and bool(
+            call.listing or call.checkpoint or trial.delivery
+        )
+        ending = None
+        try:
+            if completes or call.pieces:
+                await self._uploads.take(call, folder, is_last=completes)
+            if isinstance(call.end, wire.Outcome) and self._dispatcher.lease(call.token):
+                ending = step.decisions.ending_of(trial, call.end, time.time())
+                if completes and ending.weights:
+                    await self._uploads.place_weights(call.token, ending.weights, folder)
+        except ValueError as error:
+            if self._dispatcher.lease(call.token):
+                self._dispatcher.files_refused(lease, str(error), time.time())
+                step.wake()
+        if not self._dispatcher.lease(call.token):
+            return
+        if call.checkpoint is not None or call.end is not None:
+            self._dispatcher.note_progress(lease)
+        if call.checkpoint is not None:
+            checksums = {name: file.sha256 for name, file in (call.listing or {}).items()}
+            name = self._uploads.hand_over(call.token)
+            step.decisions.checkpoint(trial, Checkpoint(name, call.checkpoint, checksums))
+        elif isinstance(call.end, wire.Death):
+            self._dispatcher.process_died(lease, call.end.how, time.time())
+        elif call.end and self._is_the_nodes_fault(call.end):
+            cause = f'it lacks the module "{call.end.missing_module}"'
+            self._dispatcher.node_unfit(lease.gang.slots[0], cause, time.time())
+        elif ending:
+            delivery = self._uploads.hand_over(call.token) if completes else None
+            self._dispatcher.finish(lease, trial, dataclasses.replace(ending, delivery=delivery))
+        if call.end and trial.status != "finished":
+            step.wake()
+
+    def _is_the_nodes_fault(self, outcome: wire.Outcome) -> bool:
+        module = outcome.missing_module
+        return module is not None and self._other_nodes_may_come and _head_node_has(module)
+
+    def give_up(self, call: wire.GiveUp | wire.CardsInUse) -> None:
+        if slot := self._dispatcher.slots.get(call.slot):
+            if isinstance(call, wire.CardsInUse):
+                self._dispatcher.cards_in_use(slot, call.cards, time.time())
+            else:
+                self._dispatcher.node_unfit(slot, call.cause, time.time())
+
+
+def _heading(trial: TrialState) -> str:
+    """What sets a later attempt off in the trial's log."""
+    if len(trial.attempts) == 1:
+        return ""
+    origin = f"epoch {trial.checkpoint.position.epoch}" if trial.checkpoint else "the start"
+    return f"--- attempt {len(trial.attempts)}, on {trial.attempts[-1].host}, from {origin} ---\n"
+
+
+@functools.cache
+def _head_node_has(module: str) -> bool:
+    """If the head node lacks a module too, the trial that imports it is at fault."""
+    try:
+        return "." not in module and importlib.util.find_spec(module) is not None
+    except ValueError:
+        return False

@@ -1,0 +1,130 @@
+"""Tells the dispatcher what happens to nodes and futures, and carries out its orders."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import secrets
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+from dasktrain.core import orders
+from dasktrain.core.decisions import StepDecisions
+from dasktrain.core.dispatcher import Dispatcher
+from dasktrain.core.slots import NodeState, Slot
+from dasktrain.master.ledger import Ledger
+from dasktrain.master.uploads import Uploads
+from dasktrain.nodes.membership import Membership
+from dasktrain.nodes.provider import Provider
+from dasktrain.nodes.scheduler import Cluster
+from dasktrain.protocol import wire
+from dasktrain.spec.plan import StepPlan
+
+
+@dataclass(frozen=True)
+class _Step:
+    plan: StepPlan
+    preload: wire.Preload
+    wake: Callable[[], None]
+    """Has the step look at once at what has changed."""
+
+
+class Dispatching:
+    """Each slot is a Dask future, which claims one trial after another."""
+
+    def __init__(
+        self, ledger: Ledger, cluster: Cluster, nodes: Membership, provider: Provider
+    ) -> None:
+        self.dispatcher = Dispatcher(self._carry_out, time.monotonic, secrets.token_hex(4))
+        self.uploads = Uploads(ledger)
+        self._ledger, self._cluster, self._nodes, self._provider = ledger, cluster, nodes, provider
+        self._steps: dict[str, _Step] = {}
+        self._futures: dict[Slot, asyncio.Task[str | None]] = {}
+        self._waiting: dict[str, dict[Slot, asyncio.Event]] = defaultdict(dict)
+        """By step, the idle slots whose claims have yet to be answered."""
+        self._is_arranging = False
+        nodes.on_join, nodes.on_loss = self._node_joined, self._node_lost
+        for node in nodes:
+            self._node_joined(node)
+
+    def add_step(
+        self, decisions: StepDecisions, preload: wire.Preload, wake: Callable[[], None]
+    ) -> None:
+        self._steps[decisions.plan.name] = _Step(decisions.plan, preload, wake)
+        self.dispatcher.add_step(decisions)
+
+    def arrange_soon(self) -> None:
+        """Have the dispatcher look at all steps, once however many of them ask."""
+        if not self._is_arranging:
+            self._is_arranging = True
+            asyncio.get_running_loop().call_soon(self._arrange)
+
+    async def wait_for_a_turn(self, slot: Slot) -> None:
+        """Returns when the slot's step may have a trial for it, or the slot is closing."""
+        await self._waiting[slot.gang.step].setdefault(slot, asyncio.Event()).wait()
+
+    def give_turns(self, step: str) -> None:
+        for turn in self._waiting.pop(step, {}).values():
+            turn.set()
+
+    def _arrange(self) -> None:
+        self._is_arranging = False
+        with self._failing_the_master():
+            self.dispatcher.arrange(time.time(), self._provider.expected())
+
+    def _carry_out(self, order: orders.Order) -> None:
+        match order:
+            case orders.OpenSlot(slot):
+                self._open(slot)
+            case orders.CloseSlot(slot, kill):
+                if kill:
+                    self._nodes.revoke(slot.node.name, slot.name)
+                if turn := self._waiting[slot.gang.step].pop(slot, None):
+                    turn.set()
+            case orders.LeaseEnded(lease):
+                self.uploads.discard(lease.token)
+            case orders.Notice(text, only_for_the_log):
+                (self._ledger.log if only_for_the_log else self._ledger.say_once)(text)
+
+    def _open(self, slot: Slot) -> None:
+        step, shape = self._steps[slot.gang.step], slot.gang.shape
+        order = wire.SlotOrder(
+            slot=slot.name,
+            cpus=shape.cpus,
+            gpus=shape.gpus,
+            cards=slot.cards,
+            fresh_process=step.plan.step.resources.fresh_process,
+            preload=step.preload,
+            descs=tuple(dict(work.desc) for work in step.plan.distinct_code),
+        )
+        running = self._cluster.run_slot(step.plan.name, slot.node.name, order)
+        future = self._futures[slot] = asyncio.create_task(running)
+        future.add_done_callback(lambda _: self._future_ended(slot))
+
+    def _future_ended(self, slot: Slot) -> None:
+        future = self._futures.pop(slot)
+        problem = None if future.cancelled() else future.exception() or future.result()
+        with self._failing_the_master():
+            self.dispatcher.slot_ended(slot, str(problem) if problem else None, time.time())
+        self._steps[slot.gang.step].wake()
+        self.arrange_soon()
+
+    def _node_joined(self, node: NodeState) -> None:
+        self.dispatcher.add_node(node)
+        self.arrange_soon()
+
+    def _node_lost(self, node: NodeState, why: str) -> None:
+        for slot in node.slots:
+            self._futures[slot].cancel()
+        if node in self.dispatcher.nodes:
+            self.dispatcher.remove_node(node, why, time.time())
+
+    @contextlib.contextmanager
+    def _failing_the_master(self) -> Iterator[None]:
+        """For callbacks of the event loop, whose errors nobody else would hear of."""
+        try:
+            yield
+        except Exception as error:
+            self._ledger.fail(error)

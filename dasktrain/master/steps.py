@@ -1,0 +1,104 @@
+"""Taking a run through its steps. Each begins once those that it waits for have finished."""
+
+from __future__ import annotations
+
+import asyncio
+
+from dasktrain import disk
+from dasktrain.core import events, planning
+from dasktrain.core.step_order import StepOrder
+from dasktrain.errors import RunFailed
+from dasktrain.master.backups import Backups
+from dasktrain.master.export import export_step
+from dasktrain.master.step_run import StepRun, StepServices
+from dasktrain.master.viewer import Viewer
+from dasktrain.spec.plan import StepPlan
+from dasktrain.views.cause import cause
+from dasktrain.views.plans import describe_step
+from dasktrain.views.result_files import publish_models
+from dasktrain.worker.runners import Runners
+
+
+class Steps:
+    def __init__(
+        self, services: StepServices, viewer: Viewer, backups: Backups, runners: Runners
+    ) -> None:
+        self.open: dict[str, StepRun] = {}
+        """The steps that have been opened, and whose end has yet to be recorded."""
+        self._services, self._ledger, self._run = services, services.ledger, services.ledger.run
+        self._viewer, self._backups, self._runners = viewer, backups, runners
+
+    async def run(self) -> None:
+        """Does every step that waits for no failed one. Raises `RunFailed` if any has failed."""
+        order = StepOrder(self._run.inputs.plans)
+        under_way: dict[asyncio.Task[str | None], str] = {}
+        try:
+            while True:
+                for plan in order.begin_ready():
+                    under_way[asyncio.create_task(self._failure_of(plan))] = plan.name
+                if not under_way:
+                    break
+                ended, _ = await asyncio.wait(under_way, return_when=asyncio.FIRST_COMPLETED)
+                for task in ended:
+                    name, failure = under_way.pop(task), task.result()
+                    order.note_end(name, failure)
+                    if failure and under_way:
+                        going_on = "the steps that do not wait for it go on"
+                        self._ledger.say(f"{name}: failed, and {going_on}: {cause(failure)}")
+        finally:
+            for task in under_way:
+                task.cancel()
+            await asyncio.gather(*under_way, return_exceptions=True)
+        if order.failures:
+            raise RunFailed("\n".join(order.failures.values()))
+
+    def abandon(self, message: str) -> None:
+        """Record the end of the open steps, because the master is ending."""
+        for name, step in self.open.items():
+            self._ledger.record_in(name, step.abandon(message))
+
+    async def _failure_of(self, plan: StepPlan) -> str | None:
+        """Bring a step to its end, and export it. Returns why it failed, if it did."""
+        ledger, name = self._ledger, plan.name
+        try:
+            self._notice_missing_weights(name)
+            if planning.is_settled(self._run, plan):
+                self._viewer.include(name)
+                await asyncio.to_thread(publish_models, ledger.folder, name, self._run.kept(name))
+            else:
+                await self._run_step(plan)
+            if plan.step.export:
+                await export_step(ledger, plan, plan.step.export, self._runners)
+        except RunFailed as error:
+            return str(error)
+        return None
+
+    async def _run_step(self, plan: StepPlan) -> None:
+        ledger, name = self._ledger, plan.name
+        if not self._run.steps[name].revision and ledger.folder.workers(name).exists():
+            ledger.say(f"{ledger.folder.step_reports(name)} is gone, so that step runs anew")
+        ledger.say(f"{name}: trying it" if self._run.inputs.stored.smoke else describe_step(plan))
+        step = self.open[name] = StepRun(name, self._services)
+        self._viewer.include(name)
+        ledger.after_sync(publish_models, ledger.folder, name, [])
+        ending = await step.run()
+        kept = [self._run.steps[name].trials[number] for number in ending.kept]
+        await asyncio.wrap_future(ledger.after_sync(publish_models, ledger.folder, name, kept))
+        ledger.record_in(name, ending)
+        del self.open[name]
+        if ending.status != "finished":
+            raise RunFailed(f'step "{name}" failed: {ending.message}')
+        ledger.say(f"{name}: finished" + (f"; {ending.message}" if ending.message else ""))
+        await self._viewer.refresh()
+        self._backups.start()
+
+    def _notice_missing_weights(self, name: str) -> None:
+        """Weights that someone has deleted count as removed, and are made again if needed."""
+        for trial in self._run.steps[name].trials.values():
+            weights = self._ledger.folder.weights(name, trial)
+            if weights and not weights.exists():
+                published = self._ledger.folder.kept_model(name, trial)
+                if published and published.exists() and self._run.is_finished(name):
+                    disk.link_or_copy(published, weights)
+                else:
+                    self._ledger.record_in(name, events.WeightsDropped(number=trial.number))

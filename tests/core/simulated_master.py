@@ -1,0 +1,202 @@
+"""Stands in for the master and its nodes around the real dispatcher, decisions and step order."""
+
+import dataclasses
+import itertools
+
+from dasktrain.core import orders, planning
+from dasktrain.core.checkpoint import Checkpoint
+from dasktrain.core.decisions import StepDecisions
+from dasktrain.core.dispatcher import Dispatcher
+from dasktrain.core.slots import NodeState, SlotState
+from dasktrain.core.step_order import StepOrder
+from dasktrain.protocol.wire import Outcome, Position
+from tests.core.invariants import Invariants
+
+EPOCHS = 4
+FAULTS = (
+    *("kill_runner", "lose_node", "break_future", "start_twice"),
+    *("find_cards_in_use", "damage_checkpoint", "refuse_files"),
+)
+_TICK_SECONDS = 0.125
+_MOST_TICKS = 200_000
+
+
+class Crash(Exception):
+    """The master is killed, just after it has recorded an event."""
+
+
+class SimulatedMaster:
+    """At each tick one slot, chosen by `dice`, does the next thing that it has to do.
+
+    `faults` is the chance that the slot meets one of `FAULTS` instead. `spans` gives the nodes that
+    a step's trials need, and `per_lease` how many of them share a lease.
+    """
+
+    def __init__(self, world, dice, *, nodes, crash_after=None, faults=0.0, spans=(), per_lease=()):
+        self._world, self._dice, self._faults = world, dice, faults
+        self._spans, self._per_lease = dict(spans), dict(per_lease)
+        self._last_event = None if crash_after is None else len(world.log) + crash_after
+        self.run = world.state()
+        self._dispatcher = Dispatcher(self._carry_out, lambda: world.now, f"m{len(world.log)}")
+        self._order = StepOrder(self.run.inputs.plans)
+        self._open, self._endings = {}, {}
+        self._runners = {}
+        """For each slot that is alive on its node: whether its claim is waiting for an answer."""
+        self._invariants = Invariants(self.run, nodes, self._runners, self._open, self._spans)
+        self._node_names = itertools.count()
+        for offer in nodes:
+            self._join(offer)
+
+    def serve(self):
+        for _ in range(_MOST_TICKS):
+            self._world.now += _TICK_SECONDS
+            self._begin_and_end_steps()
+            if not self._open:
+                return self.run
+            if self._dice.random() < 0.3:  # a real master arranges only a few times a second
+                self._dispatcher.arrange(self._world.now)
+            if self._runners:
+                slot = self._dice.choice(list(self._runners))
+                if self._dice.random() < self._faults:
+                    fault = self._dice.choice(FAULTS)
+                    self._world.faults[fault] += bool(getattr(self, f"_{fault}")(slot))
+                else:
+                    self._advance(slot)
+        raise AssertionError(f"{list(self._open)} never ended")
+
+    # The master
+
+    def _begin_and_end_steps(self):
+        for name, decisions in list(self._open.items()):
+            if name not in self._endings and (ending := decisions.conclude(self._world.now)):
+                self._endings[name] = ending
+                self._dispatcher.end_step(name)
+            if name in self._endings and not self._dispatcher.has_slots(name):
+                del self._open[name]
+                ending = self._endings[name]
+                self._emit(name, ending)
+                self._order.note_end(name, None if ending.status == "finished" else ending.message)
+        while ready := self._order.begin_ready():
+            for plan in ready:
+                if planning.is_settled(self.run, plan):
+                    self._order.note_end(plan.name, None)
+                else:
+                    self._open_step(plan.name)
+
+    def _open_step(self, name):
+        span = self._spans.get(name, 1)
+
+        class Decisions(StepDecisions):
+            @property
+            def shape(self):
+                return super().shape and dataclasses.replace(super().shape, nodes=span)
+
+        def emit(event):
+            self._emit(name, event)
+
+        world = self._world
+        self._open[name] = Decisions(self.run, name, emit, world.objects.get, world.now)
+        self._dispatcher.add_step(self._open[name])
+
+    def _emit(self, name, event):
+        self._world.log.append((name, event))
+        self.run.steps[name].apply(event)
+        self._invariants.after_event(name, event)
+        if len(self._world.log) == self._last_event:
+            raise Crash
+
+    def _carry_out(self, order):
+        if isinstance(order, orders.OpenSlot):
+            self._runners[order.slot] = False
+            self._invariants.after_opening()
+
+    def _join(self, offer):
+        self._dispatcher.add_node(NodeState(f"node {next(self._node_names)}", offer))
+
+    # A slot
+
+    def _advance(self, slot):
+        gang, now = slot.gang, self._world.now
+        if slot.state is SlotState.CLOSING:
+            self._end(slot, None)
+        elif gang.lease and self._dispatcher.lease(gang.lease.token):
+            running = [trial for trial in gang.lease.trials if trial.status == "running"]
+            self._train(gang.lease, self._dice.choice(running))
+        elif not gang.lease:
+            if not self._runners[slot]:
+                self._runners[slot] = True
+                self._dispatcher.claim(slot, now)
+            if gang.is_idle:
+                self._start_trials(gang)
+
+    def _start_trials(self, gang):
+        decisions, now = self._open[gang.step], self._world.now
+        for _ in range(self._per_lease.get(gang.step, 1)):
+            if trial := decisions.next_trial(gang.slots[0].name, now):
+                self._dispatcher.start(gang, trial, now)
+        if gang.lease:
+            self._runners |= dict.fromkeys(gang.slots, False)
+        else:
+            self._dispatcher.found_nothing(gang, now)
+
+    def _train(self, lease, trial):
+        decisions, now, epoch = self._open[lease.gang.step], self._world.now, trial.epoch + 1
+        outcome = Outcome(weights="model.pt") if epoch > EPOCHS else None
+        try:
+            if outcome is None:
+                metrics = self._world.metrics(trial.plan.desc, epoch)
+                decisions.report(trial, epoch, metrics, False, now)
+        except ArithmeticError as error:
+            outcome = Outcome(error=str(error))
+        if outcome or trial.pruned_by:
+            ending = decisions.ending_of(trial, outcome or Outcome(), now)
+            self._dispatcher.note_progress(lease)
+            self._dispatcher.finish(lease, trial, ending)
+        elif epoch % 2 == 0:
+            decisions.checkpoint(trial, Checkpoint("delivery", Position(epoch), {"a": str(epoch)}))
+
+    def _end(self, slot, problem):
+        self._dispatcher.slot_ended(slot, problem, self._world.now)
+        del self._runners[slot]
+
+    # Faults. Each returns whether it could strike.
+
+    def _kill_runner(self, slot):
+        if lease := slot.gang.lease:
+            self._dispatcher.process_died(lease, "killed", self._world.now)
+            assert self._dispatcher.lease(lease.token) is None
+        return lease
+
+    def _refuse_files(self, slot):
+        if lease := slot.gang.lease:
+            self._dispatcher.files_refused(lease, "damaged", self._world.now)
+        return lease
+
+    def _lose_node(self, slot):
+        self._dispatcher.remove_node(slot.node, "lost", self._world.now)
+        for other in [other for other in self._runners if other.node is slot.node]:
+            del self._runners[other]
+        self._join(slot.node.offer)
+        return True
+
+    def _break_future(self, slot):
+        self._end(slot, "its future failed")
+        return True
+
+    def _start_twice(self, slot):
+        if lease := slot.gang.lease:
+            self._runners[slot] = True
+            self._dispatcher.claim(slot, self._world.now)
+        return lease
+
+    def _find_cards_in_use(self, slot):
+        if strikes := slot.state is SlotState.STARTING and slot.cards:
+            self._dispatcher.cards_in_use(slot, slot.cards[:1], self._world.now)
+        return strikes
+
+    def _damage_checkpoint(self, slot):
+        lease = slot.gang.lease
+        saved = [t for t in lease.trials if t.checkpoint and t.status == "running"] if lease else []
+        if saved:
+            self._dispatcher.checkpoint_damaged(lease, saved[0], "zeroed", self._world.now)
+        return saved
