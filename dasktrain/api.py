@@ -39,7 +39,7 @@ def run(
     overrides: Iterable[str] = (),
     update: bool = False,
     keep_results: bool = False,
-    redo: str | None = None,
+    redo: str | Iterable[str] | None = None,
     retry_failed: bool = False,
     quiet: bool = False,
 ) -> Run:
@@ -81,7 +81,10 @@ def run(
             listen=listen,
         ),
         flags=UpdateFlags(
-            update=update, keep_results=keep_results, redo=redo, retry_failed=retry_failed
+            update=update,
+            keep_results=keep_results,
+            redo=(redo,) if isinstance(redo, str) else tuple(redo or ()),
+            retry_failed=retry_failed,
         ),
     )
     return open_run(_in_child(request, quiet))

@@ -64,8 +64,8 @@ KeepResults = Annotated[
     bool, typer.Option("--keep-results", help="Accept changed code or data; keep finished trials.")
 ]
 Redo = Annotated[
-    str | None,
-    typer.Option("--redo", metavar="STEP", help="Do this step and the later ones again."),
+    list[str] | None,
+    typer.Option("--redo", metavar="STEP", help="Do this step again, and those that wait for it."),
 ]
 RetryFailed = Annotated[bool, typer.Option("--retry-failed", help="Try the failed trials again.")]
 
@@ -168,7 +168,7 @@ def _launch(
     cpus: int | None,
     gpu_ids: str | None,
     keep_results: bool,
-    redo: str | None,
+    redo: list[str] | None,
     retry_failed: bool,
     dashboard: int | None,
     pipeline: str | None = None,
@@ -192,7 +192,10 @@ def _launch(
         project=project,
         options=Options(mode=mode, cpus=cpus, gpu_ids=cards, listen=listen, dashboard=dashboard),
         flags=UpdateFlags(
-            update=update, keep_results=keep_results, redo=redo, retry_failed=retry_failed
+            update=update,
+            keep_results=keep_results,
+            redo=tuple(redo or ()),
+            retry_failed=retry_failed,
         ),
         smoke=smoke,
     )

@@ -78,7 +78,8 @@ class LiveDisplay:
         if 2 * len(steps) + 4 > height:
             steps = [step for step in steps if step.status == "running"]
         width = min(max((cell_len(step.name) for step in steps), default=0), _NAME_WIDTH)
-        room = max(1, min(height - 2 * len(steps) - 2, _MOST_RUNNING))
+        busy = sum(bool(step.running) for step in steps) or 1
+        room = max(1, min(height - 2 * len(steps) - 2, _MOST_RUNNING) // busy)
         for step in steps:
             yield self._heading(step, width)
             if step.best:

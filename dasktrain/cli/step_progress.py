@@ -24,6 +24,8 @@ class StepProgress:
     fraction: float = 0.0
     spent: float = 0.0
     seconds_left: float | None = None
+    is_waiting: bool = False
+    """None of the step's trials runs, while those of another step do."""
     best: TrialState | None = None
     running: tuple[tuple[TrialState, int | None], ...] = ()
     """Each with the number of epochs that its desc asks for, if it says."""
@@ -75,6 +77,7 @@ class ProgressMeter:
             fraction=min(fraction, 1.0),
             spent=spent,
             seconds_left=left if left and left > 0 and step.status == "running" else None,
+            is_waiting=step.status == "running" and not step.running and _any_runs(run),
             best=None if best is None else step.trials[best],
             running=tuple(self._epochs.items()),
             new_failures=failures,
@@ -103,6 +106,10 @@ class ProgressMeter:
         """A function is taken to need as many epochs as the longest that has finished."""
         epochs = self._epochs[trial] or self._longest
         return min(trial.epoch / epochs, 0.99) if epochs else 0.0
+
+
+def _any_runs(run: RunState) -> bool:
+    return any(step.running for name, step in run.steps.items() if run.is_current(name))
 
 
 def _total(run: RunState, plan: StepPlan, step: StepState) -> int | None:

@@ -13,7 +13,9 @@ from typing import Any
 from dasktrain.cli.step_progress import ProgressMeter, StepProgress
 from dasktrain.cli.terminal import can_redraw, write_line
 from dasktrain.core.trial_state import TrialState
+from dasktrain.spec.plan import StepPlan
 from dasktrain.views.cause import cause
+from dasktrain.views.plans import in_words
 from dasktrain.views.records import Describer
 
 _SHOWN_KEPT = 10
@@ -39,6 +41,8 @@ def pairs(values: Mapping[str, Any]) -> str:
 
 
 def time_left(progress: StepProgress) -> str:
+    if progress.is_waiting:
+        return "waiting for a slot"
     left = progress.seconds_left
     return "" if left is None else f"{duration(max(1, round(left))).replace('.0 s', ' s')} left"
 
@@ -112,7 +116,12 @@ def summary(describer: Describer) -> Iterator[str]:
 def _step(describer: Describer, name: str) -> Iterator[str]:
     step, status = describer.run.steps[name], describer.step_status(name)
     if status == "unstarted":
-        yield f"{name}: unstarted"
+        run = describer.run
+        awaited = [each for each in run.inputs.plans[name].waits_for if not run.is_finished(each)]
+        has_choice = any(plan.step.after is not None for plan in run.inputs.plans.values())
+        yield f"{name}: unstarted" + (
+            f"; waits for {in_words(awaited)}" if awaited and has_choice else ""
+        )
         return
     counts = Counter(describer.trial_status(name, trial) for trial in step.trials.values())
     reused = sum(trial.reused_from is not None for trial in step.trials.values())
@@ -131,7 +140,7 @@ def _step(describer: Describer, name: str) -> Iterator[str]:
     if kept and status == "running":
         yield "  best so far:"
     for trial in kept[:_SHOWN_KEPT]:
-        yield from _kept(trial, describer.run.inputs.plans[name].objectives)
+        yield from _kept(trial, describer.run.inputs.plans[name])
     if len(kept) > _SHOWN_KEPT:
         yield f"  and {len(kept) - _SHOWN_KEPT} more kept"
     failed = [trial for trial in step.trials.values() if trial.status == "error"]
@@ -141,7 +150,8 @@ def _step(describer: Describer, name: str) -> Iterator[str]:
         yield f"  and {len(failed) - _SHOWN_FAILURES} more failures"
 
 
-def _kept(trial: TrialState, objectives: Mapping[str, str]) -> Iterator[str]:
+def _kept(trial: TrialState, plan: StepPlan) -> Iterator[str]:
+    objectives = plan.objectives
     # The objectives first, then what is new in an evaluate step, and the rest if it is little.
     ranked = sorted(
         trial.performance,
@@ -149,7 +159,10 @@ def _kept(trial: TrialState, objectives: Mapping[str, str]) -> Iterator[str]:
     )
     scores = {metric: trial.performance[metric] for metric in ranked[: max(4, len(objectives))]}
     unit = f" {trial.plan.unit}" if trial.plan.unit else ""
-    parent = f" from #{trial.plan.parent['worker_id']}" if trial.plan.parent else ""
+    parent = ""
+    if link := trial.plan.parent:
+        step = f"{link['step_name']} " if len(plan.parent_steps) > 1 else ""
+        parent = f" from {step}#{link['worker_id']}"
     yield f"  #{trial.number}{unit}{parent}  {pairs(scores)}".rstrip()
     if trial.plan.hps and trial.plan.index is not None:
         yield f"      {pairs(trial.plan.hps)}"

@@ -68,6 +68,11 @@ class StepDecisions:
         if gpus is not None and gpus != self.state.gpus:
             self._emit(events.GpusSettled(gpus=gpus))
 
+    def note_displaced(self, now: float) -> None:
+        """The step waits for room that others hold, which must not use up its `time_budget`."""
+        if self.state.last_time is not None:
+            self._emit(events.StepDisplaced(time=now))
+
     def demand(self, now: float) -> int | None:
         """How many slots the step could use at once, from now on; `None` for any number."""
         step, unfinished = self.plan.step, self._lanes.width()

@@ -124,6 +124,7 @@ class Dispatcher:
             self._open(bid, places)
         for bid in bids:
             if bid.missing > 0 and not self._steps[bid.step].gangs and self._is_crowded_out(bid):
+                self._steps[bid.step].decisions.note_displaced(now)
                 self._order(Notice(f"{bid.step}: waiting for room that other steps hold"))
 
     def _bids(self, now: float) -> Iterator[Bid]:

@@ -110,6 +110,13 @@ class GpusSettled(Event):
 
 
 @dataclass(frozen=True, kw_only=True)
+class StepDisplaced(Event):
+    """Other steps have taken all its slots, so its time stands still until its next attempt."""
+
+    time: float
+
+
+@dataclass(frozen=True, kw_only=True)
 class TrialPlanned(Event):
     number: int
     index: int | None = None

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -32,22 +32,27 @@ class Parent:
     repeat: int = 0
 
 
-def parents_of(run: RunState, plan: StepPlan, kept: Sequence[TrialState] = ()) -> list[Parent]:
-    """The parents of a step, best first. `kept` stands in for a source that has yet to end."""
-    if plan.source is None:
+def parents_of(
+    run: RunState, plan: StepPlan, kept: Callable[[str], Sequence[TrialState]] | None = None
+) -> list[Parent]:
+    """A step's parents: by the step that they come from, and then best first.
+
+    `kept` stands in for `run.kept`, to foresee the parents from steps that have yet to end.
+    """
+    if not plan.parent_steps:
         return [_from_folder(model) for model in plan.folder]
-    source = run.steps[plan.source.name]
     return [
         Parent(
             identity=trial.plan.identity,
             version=(trial.fingerprint, trial.trained),
-            link={"step_name": source.name, "worker_id": trial.number},
+            link={"step_name": step.name, "worker_id": trial.number},
             desc=trial.plan.desc,
             hps=trial.plan.hps,
             unit=trial.plan.unit,
             repeat=trial.plan.repeat,
         )
-        for trial in kept or run.kept(source.name)
+        for step in plan.parent_steps
+        for trial in (kept or run.kept)(step.name)
     ]
 
 
@@ -92,8 +97,8 @@ def parent_of(run: RunState, plan: StepPlan, trial: TrialState) -> TrialState | 
     link = trial.plan.parent
     if link is None:
         return None
-    if plan.source:
-        return run.steps[plan.source.name].trials[link["worker_id"]]
+    if plan.parent_steps:
+        return run.steps[link["step_name"]].trials[link["worker_id"]]
     return next(model for model in plan.folder if model.name == trial.plan.model)
 
 
@@ -112,9 +117,13 @@ def search_trial(plan: StepPlan, number: int, index: int, hps: Any) -> events.Tr
 def children(run: RunState, plan: StepPlan, parents: Sequence[Parent]) -> list[events.TrialPlanned]:
     """The trials of a train or evaluate step, by parent, unit and repeat, not yet numbered."""
     found = list(_children(plan, parents))
-    if run.inputs.stored.smoke:  # another unit says more than another repeat
-        return sorted(found, key=lambda child: child.repeat)[:SMOKE_TRIALS]
-    return found
+    if not run.inputs.stored.smoke:
+        return found
+    # A child of each parent step comes first, and another unit says more than another repeat.
+    found.sort(key=lambda child: child.repeat)
+    firsts = {(child.parent or {}).get("step_name"): child for child in reversed(found)}
+    found.sort(key=lambda child: child not in firsts.values())
+    return found[: max(SMOKE_TRIALS, len(firsts))]
 
 
 def _children(plan: StepPlan, parents: Sequence[Parent]) -> Iterator[events.TrialPlanned]:

@@ -54,6 +54,9 @@ class StepState:
                 self.end_time, self.kept = event.time, event.kept
                 self._tick(event.time)
                 self.last_time = None
+            case events.StepDisplaced():
+                self._tick(event.time)
+                self.last_time = None
             case events.TrialPlanned():
                 assert event.number == self.next_number, "numbers are given out in order"
                 self.trials[event.number] = self.waiting[event.number] = TrialState(event)

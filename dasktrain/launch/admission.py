@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import shlex
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 
 from dasktrain import disk
@@ -15,6 +15,7 @@ from dasktrain.launch.preparing import named_paths
 from dasktrain.launch.request import UpdateFlags
 from dasktrain.project import data_files
 from dasktrain.spec.changes import changes
+from dasktrain.spec.plan import StepPlan
 from dasktrain.spec.settings import suggest
 from dasktrain.store.layout import RunFolder
 
@@ -58,8 +59,8 @@ def admit(
 ) -> PipelineStored | None:
     """The event that makes `new` the run's inputs, unless it has them already."""
     names = list(new.plans)
-    if flags.redo is not None and flags.redo not in names:
-        raise InputError(f'--redo: there is no step "{flags.redo}"; {suggest(flags.redo, names)}')
+    for unknown in (name for name in flags.redo if name not in names):
+        raise InputError(f'--redo: there is no step "{unknown}"; {suggest(unknown, names)}')
     plain = dataclasses.replace(new.stored, time=now, redo=[], restart=False, retry_failed=False)
     if run is None:
         return plain
@@ -68,17 +69,18 @@ def admit(
     content = content_changes(old, new)
     if (settings or content) and not run.holds_results:
         return dataclasses.replace(plain, revision=run.revision + 1, restart=True)
-    redoes = flags.redo is not None
+    redoes = bool(flags.redo)
     if (settings and not (flags.update or redoes)) or (
         content and not (flags.keep_results or redoes)
     ):
         same_data = _hashes(old.stored) == _hashes(new.stored)
-        raise InputError(_refusal(folder, settings, content, names[0], same_data))
+        firsts = [name for name, plan in new.plans.items() if not plan.waits_for]
+        raise InputError(_refusal(folder, settings, content, firsts, same_data))
     if settings or content or redoes or flags.retry_failed:
         return dataclasses.replace(
             plain,
             revision=run.revision + 1,
-            redo=names[names.index(flags.redo) :] if flags.redo is not None else [],
+            redo=_with_dependents(flags.redo, new.plans),
             retry_failed=flags.retry_failed,
         )
     same = all(
@@ -86,6 +88,15 @@ def admit(
         for part in ("pipeline", "project", "snapshot", "files", "folders")
     )
     return None if same else dataclasses.replace(plain, revision=run.revision)
+
+
+def _with_dependents(names: Collection[str], plans: Mapping[str, StepPlan]) -> list[str]:
+    """These steps, and those that wait for one of them, directly or not."""
+    found: list[str] = []
+    for name, plan in plans.items():
+        if name in names or any(awaited in found for awaited in plan.waits_for):
+            found.append(name)
+    return found
 
 
 def _folder_changes(old: Inputs, new: Inputs) -> Iterator[str]:
@@ -114,7 +125,7 @@ def _differences(before: Mapping[str, object], after: Mapping[str, object]) -> I
 
 
 def _refusal(
-    folder: RunFolder, settings: list[str], content: list[str], first: str, same_data: bool
+    folder: RunFolder, settings: list[str], content: list[str], firsts: list[str], same_data: bool
 ) -> str:
     found = settings + content
     more = [f"and {len(found) - _SHOWN} more"] if len(found) > _SHOWN else []
@@ -125,7 +136,7 @@ def _refusal(
         ways["--update --keep-results" if settings else "--keep-results"] = (
             "keep finished trials, though other code or data made them"
         )
-        ways[f"--redo {shlex.quote(first)}"] = "do that step and the later ones again"
+        ways[" ".join(f"--redo {shlex.quote(name)}" for name in firsts)] = "do every step again"
     else:
         ways["--update"] = "keep the trials that still apply, and run the rest"
     if any(line.endswith(".py is new") for line in content):

@@ -21,10 +21,11 @@ def describe_update(run: RunState) -> Iterator[str]:
             aside = f"sets aside {count(len(step.trials), 'trial')}, and " if everything else ""
             yield f"  {name}: {aside}runs from the start"
             continue
-        if plan.source and plan.source.name not in foreseen:
-            yield f"  {name}: keeps the trials whose parent {plan.source.name} still keeps"
+        if any(parent.name not in foreseen for parent in plan.parent_steps):
+            parent_steps = " or ".join(parent.name for parent in plan.parent_steps)
+            yield f"  {name}: keeps the trials whose parent {parent_steps} still keeps"
             continue
-        parents = planning.parents_of(run, plan, foreseen[plan.source.name] if plan.source else ())
+        parents = planning.parents_of(run, plan, foreseen.__getitem__)
         opened = planning.opening(run, plan, parents, 0.0)
         gone = set(opened.set_aside)
         staying = [trial for number, trial in everything.items() if number not in gone]

@@ -14,8 +14,9 @@ from dasktrain.errors import InputError
 from dasktrain.launch.request import PipelineSource
 from dasktrain.project import data_files
 from dasktrain.project.snapshot import Snapshot
+from dasktrain.spec.dependencies import RUN_FOLDER, parent_names
 from dasktrain.spec.pipeline import PipelineSpec
-from dasktrain.spec.plan import RUN_FOLDER, FolderModel, StepPlan, plan_steps, source_name
+from dasktrain.spec.plan import FolderModel, StepPlan, plan_steps
 from dasktrain.spec.resolving import resolve_pipeline
 from dasktrain.spec.settings import KeyPath, suggest
 from dasktrain.spec.validation import blame, validate_plans
@@ -80,7 +81,7 @@ def prepare(source: PipelineSource, out: Path | None) -> Candidate:
     folder = RunFolder((out or project / "runs" / pipeline.name).expanduser().resolve())
     folders: dict[str, list[FolderModel]] = {}
     for position, step in enumerate(pipeline.steps):
-        if step.models_folder and source_name(pipeline, position) is None:
+        if step.models_folder and not parent_names(pipeline, position):
             try:
                 path = folder.locate(step.models_folder, project)
                 if path.is_relative_to(folder.output):

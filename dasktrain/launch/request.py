@@ -28,7 +28,7 @@ class UpdateFlags:
 
     update: bool = False
     keep_results: bool = False
-    redo: str | None = None
+    redo: tuple[str, ...] = ()
     retry_failed: bool = False
 
 

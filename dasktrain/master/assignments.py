@@ -31,12 +31,11 @@ class Assigner:
         self._file_server = file_server
         self._smoke = ledger.run.inputs.stored.smoke
         self._weights_are_used = any(
-            later.source is plan and later.needs_parent_weights
+            plan in later.parent_steps and later.needs_parent_weights
             for later in ledger.run.inputs.plans.values()
         )
-        if plan.source:
-            describer = Describer(ledger.folder, ledger.run, alive=True)
-            self._parent_record = describer.recorder(plan.source.name)
+        describer = Describer(ledger.folder, ledger.run, alive=True)
+        self._recorders = {step.name: describer.recorder(step.name) for step in plan.parent_steps}
 
     async def assign(self, trial: TrialState, token: str) -> wire.Assignment:
         """Call it after a sync, which puts the trial's files in place.
@@ -73,10 +72,11 @@ class Assigner:
             shared = ("step_name", "worker_id", "desc", "hps", "performance", "objectives")
             record = {"status": "finished"} | {key: getattr(parent, key) for key in shared}
         else:
-            assert self._plan.source is not None
-            folder = self._folder.trial(self._plan.source.name, parent)
+            assert trial.plan.parent is not None
+            parent_step = trial.plan.parent["step_name"]
+            folder = self._folder.trial(parent_step, parent)
             names = [name for name, _ in walk(folder) if name not in parent.work.checkpoint_files]
-            record = self._parent_record(parent) | {"history": parent.history}
+            record = self._recorders[parent_step](parent) | {"history": parent.history}
         if not planning.gets_parent_files(self._plan, trial.work):
             return dataclasses.replace(assignment, parent=record)
         try:

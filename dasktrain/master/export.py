@@ -86,8 +86,8 @@ def _in_order(run: RunState, plan: StepPlan) -> list[tuple[int, TrialState]]:
 def _holder_of_weights(run: RunState, plan: StepPlan, trial: TrialState) -> tuple[str, TrialState]:
     """A function that evaluates need not save the model again."""
     parent = planning.parent_of(run, plan, trial) if plan.step.type == "evaluate" else None
-    if trial.weights is None and plan.source and isinstance(parent, TrialState):
-        return _holder_of_weights(run, plan.source, parent)
+    if trial.weights is None and trial.plan.parent and isinstance(parent, TrialState):
+        return _holder_of_weights(run, run.inputs.plans[trial.plan.parent["step_name"]], parent)
     return plan.name, trial
 
 

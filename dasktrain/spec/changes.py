@@ -10,7 +10,15 @@ from dasktrain.spec.plain import MISSING, same
 from dasktrain.spec.plan import StepPlan
 
 _FREE = {"name", "tags", "backup", "reuse", "node_timeout", "queues", "files"}
-_FREE_IN_STEP = {"timeout", "retries", "concurrency", "resources", "allow_failures", "export"}
+_FREE_IN_STEP = {
+    "after",
+    "timeout",
+    "retries",
+    "concurrency",
+    "resources",
+    "allow_failures",
+    "export",
+}
 
 
 def changes(old: Mapping[str, StepPlan], new: Mapping[str, StepPlan]) -> list[str]:
@@ -22,10 +30,11 @@ def _essence(plans: Mapping[str, StepPlan]) -> dict[str, Any]:
     steps = {}
     for name, plan in plans.items():
         step, pipeline = plan.step, plan.pipeline
+        parents = [parent.name for parent in plan.parent_steps]
         keys = step.model_dump(exclude=_FREE_IN_STEP | {"from_", "units"}, exclude_none=True)
         steps[name] = keys | step.layer
         steps[name] |= {
-            "from": plan.source and plan.source.name,
+            "from": parents if len(parents) > 1 else next(iter(parents), None),
             "sampler": plan.sampler.model_dump(),
             # A list, since the order of objectives counts.
             "objectives": [f"{metric}: {way}" for metric, way in plan.objectives.items()],

@@ -131,9 +131,22 @@ def _bare_domains(space: Any) -> Any:
     return space
 
 
+def _step_names(names: Any) -> Any:
+    """One name is short for a list of it."""
+    names = [names] if isinstance(names, str) else names
+    for position, name in enumerate(names) if isinstance(names, list) else ():
+        if name in names[:position]:
+            raise refuse(f'"{name}" is listed twice; keep one', position)
+    return names
+
+
+StepNames = Annotated[list[str] | None, BeforeValidator(_step_names)]
+
+
 class Step(Defaults):
     name: FolderName
     type: Literal["search", "train", "evaluate"]
+    after: StepNames = None
     keep: int | Literal["all"] | None = None
     resources: Resources = Field(default_factory=Resources)
     concurrency: Count | None = None
@@ -152,7 +165,7 @@ class Step(Defaults):
     target: float | None = None
     reproducible: Count | None = None
 
-    from_: str | None = Field(default=None, alias="from")
+    from_: StepNames = Field(default=None, alias="from")
     models_folder: Text | None = None
     repeats: Count = 1
     init: Literal["fresh", "parent"] = "fresh"
@@ -172,7 +185,9 @@ class Step(Defaults):
 
     @model_validator(mode="after")
     def _keys_fit_together(self) -> Self:
-        for key in sorted({name.rstrip("_") for name in self.model_fields_set} & TYPED_KEYS):
+        # `from: null` only says what is true of a search anyway.
+        written = self.model_fields_set - (set() if self.from_ else {"from_"})
+        for key in sorted({name.rstrip("_") for name in written} & TYPED_KEYS):
             if key not in KEYS_OF_TYPE[self.type]:
                 types = " and ".join(kind for kind, keys in KEYS_OF_TYPE.items() if key in keys)
                 raise refuse(f"is a key of {types} steps, not of {self.type}; remove it", key)

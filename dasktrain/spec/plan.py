@@ -1,14 +1,14 @@
-"""What a pipeline asks for: each step's source, objectives, and the descs of its trials."""
+"""What a pipeline asks for: each step's parents, objectives, and the descs of its trials."""
 
 from __future__ import annotations
 
 import itertools
-import posixpath
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
+from dasktrain.spec.dependencies import awaited_names, parent_names
 from dasktrain.spec.layers import add_layer, add_sampled
 from dasktrain.spec.pipeline import PipelineSpec, Step, Unit
 from dasktrain.spec.plain import MISSING, digest, look_up, seed_from
@@ -16,7 +16,6 @@ from dasktrain.spec.settings import Component, is_reference
 from dasktrain.spec.space import Domain, Space
 from dasktrain.spec.work import Work, work_of
 
-RUN_FOLDER = "{local_base_path}"
 DESC_CHOICE = "desc"
 """The hp that says which desc of a `models_folder` a search's trial uses."""
 MAX_GRID = 1_000_000
@@ -58,8 +57,8 @@ class Example:
 class StepPlan:
     pipeline: PipelineSpec
     step: Step
-    source: StepPlan | None
-    """The earlier step whose kept records are this step's parents."""
+    parent_steps: tuple[StepPlan, ...]
+    """The earlier steps whose kept records are this step's parents."""
     folder: Sequence[FolderModel]
     position: int
     """The step's place in the pipeline, from 0."""
@@ -85,8 +84,9 @@ class StepPlan:
     def _given_objectives(self) -> dict[str, str]:
         if "objectives" in self.step.model_fields_set:
             return dict(self.step.objectives or {})
-        if self.source:
-            return self.source._given_objectives
+        if self.parent_steps:  # only what they all have can be asked of all their children
+            first, *others = (plan._given_objectives for plan in self.parent_steps)
+            return {m: way for m, way in first.items() if all(o.get(m) == way for o in others)}
         inherited = self.folder[0].objectives if self.folder else None
         return dict(inherited or self.pipeline.defaults.objectives or {})
 
@@ -154,7 +154,7 @@ class StepPlan:
         self, parent: Mapping[str, Any] | None, unit: Unit | None, identity: str, repeat: int
     ) -> dict[str, Any]:
         # Weights must meet the split that they were trained on, even those of another run.
-        own_split = self.source is None and not self.needs_parent_weights
+        own_split = not self.parent_steps and not self.needs_parent_weights
         whole = parent is not None and "seed" in parent
         withheld = ("seed", "data_seed") if own_split else ("seed",)
         inherited = {key: value for key, value in (parent or {}).items() if key not in withheld}
@@ -190,23 +190,10 @@ class StepPlan:
             for key, point in self.space.examples():
                 yield Example(desc=self.search_desc(0, point), space_key=key)
             return
-        parents = self.source.examples if self.source else self.folder
-        for parent in [model.desc for model in parents] or [{}]:
+        parents = [example.desc for plan in self.parent_steps for example in plan.examples]
+        for parent in parents or [model.desc for model in self.folder] or [{}]:
             for position, unit in enumerate(self.step.units) if self.step.units else [(None, None)]:
                 yield Example(desc=self.child_desc(parent, unit, "", 0), unit=position)
-
-
-def source_name(pipeline: PipelineSpec, position: int) -> str | None:
-    """The step that the step at `position` takes its parents from."""
-    step = pipeline.steps[position]
-    if step.type == "search":
-        return None
-    if step.models_folder:
-        own = {f"{RUN_FOLDER}/output/{other.name}": other.name for other in pipeline.steps}
-        return own.get(posixpath.normpath(step.models_folder))
-    if "from_" in step.model_fields_set:
-        return step.from_
-    return pipeline.steps[position - 1].name if position else None
 
 
 def plan_steps(
@@ -214,9 +201,15 @@ def plan_steps(
 ) -> dict[str, StepPlan]:
     plans: dict[str, StepPlan] = {}
     for position, step in enumerate(pipeline.steps):
-        source = plans.get(source_name(pipeline, position) or "")
-        folder, before = folders.get(step.name, ()), tuple(plans)[-1:]
-        plans[step.name] = StepPlan(pipeline, step, source, folder, position, before)
+        plans[step.name] = StepPlan(
+            pipeline=pipeline,
+            step=step,
+            # Validation refuses a name that is not an earlier step's.
+            parent_steps=tuple(plans[n] for n in parent_names(pipeline, position) if n in plans),
+            folder=folders.get(step.name, ()),
+            position=position,
+            waits_for=tuple(awaited_names(pipeline, position)),
+        )
     return plans
 
 

@@ -155,7 +155,8 @@ def _write_steps(known: dict[str, Schema]) -> None:
             {"type": "number", "minimum": 0.01, "maximum": 1},
         ]
     }
-    _widen(step, "export", _TEXT)
+    for key in ("export", "from", "after"):
+        _widen(step, key, _TEXT)
     known["Defaults"] = {key: value for key, value in step.items() if key != "required"}
     step["allOf"] = [
         {

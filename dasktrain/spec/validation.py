@@ -8,9 +8,10 @@ from pydantic import ValidationError
 
 from dasktrain.errors import SettingError
 from dasktrain.spec.algorithms import PRUNERS, SAMPLERS
+from dasktrain.spec.dependencies import dependency_problems
 from dasktrain.spec.document import Document
 from dasktrain.spec.plain import MISSING, look_up
-from dasktrain.spec.plan import DESC_CHOICE, MAX_GRID, Example, StepPlan, source_name
+from dasktrain.spec.plan import DESC_CHOICE, MAX_GRID, Example, StepPlan
 from dasktrain.spec.settings import Component, KeyPath, Settings, explain, suggest
 from dasktrain.spec.space import space_problems
 from dasktrain.spec.trainer import Trainer
@@ -22,7 +23,13 @@ Problems = Iterator[tuple[KeyPath, str]]
 def validate_plans(plans: Mapping[str, StepPlan], document: Document) -> None:
     """Raise `InputError` with the problems of the first step that has any."""
     for position, plan in enumerate(plans.values()):
-        for check in (_source, _space, _search, _objectives):  # each relies on those before
+        for check in (
+            _dependencies,
+            _parents,
+            _space,
+            _search,
+            _objectives,
+        ):  # each relies on those before
             try:
                 problems = [(("steps", position, *path), text) for path, text in check(plan)]
             except SettingError as error:
@@ -53,15 +60,13 @@ def blame(plan: StepPlan, example: Example, key: str) -> KeyPath:
     return (*here, *parts)
 
 
-def _source(plan: StepPlan) -> Problems:
-    step, steps = plan.step, plan.pipeline.steps
-    position = steps.index(step)
-    named = source_name(plan.pipeline, position)
-    if named is not None and plan.source is None:
-        hint = suggest(named, [earlier.name for earlier in steps[:position]])
-        key = "models_folder" if step.models_folder else "from"
-        yield (key,), f'"{named}" is not an earlier step; {hint}'
-    elif plan.needs_parent_weights and not plan.source and not plan.folder:
+def _dependencies(plan: StepPlan) -> Problems:
+    return dependency_problems(plan.pipeline, plan.position)
+
+
+def _parents(plan: StepPlan) -> Problems:
+    step = plan.step
+    if plan.needs_parent_weights and not plan.parent_steps and not plan.folder:
         key = "type" if step.type == "evaluate" else "init"
         yield (key,), "needs trained weights; put a step before this one, or give models_folder"
     elif plan.needs_parent_weights:

@@ -10,7 +10,7 @@ from dasktrain.core.trial_state import TrialState
 from dasktrain.errors import InputError
 from dasktrain.project.markers import REPORTS
 from dasktrain.protocol.trial_files import MODEL
-from dasktrain.spec.plan import RUN_FOLDER
+from dasktrain.spec.dependencies import RUN_FOLDER
 
 _WORKERS = "workers"
 

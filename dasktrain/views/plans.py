@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 
 from dasktrain.spec.plan import StepPlan
 
@@ -11,12 +11,21 @@ def count(number: int, noun: str) -> str:
     return f"{number:,} {noun}" + ("" if number == 1 else "s")
 
 
+def in_words(names: Iterable[str]) -> str:
+    """As in "a, b and c"."""
+    *most, last = list(names) or [""]
+    return f"{', '.join(most)} and {last}" if most else last
+
+
 def _trials(plan: StepPlan) -> int | None:
     """How many trials a step will have at most, if that is known beforehand."""
     if plan.step.type == "search":
         return plan.trials
-    parents = _kept(plan.source) if plan.source else len(plan.folder) or 1
-    return parents and parents * len(plan.step.units or [None]) * plan.step.repeats
+    kept = [_kept(step) for step in plan.parent_steps]
+    if None in kept:
+        return None
+    parents = sum(filter(None, kept)) or len(plan.folder) or 1
+    return parents * len(plan.step.units or [None]) * plan.step.repeats
 
 
 def _kept(plan: StepPlan) -> int | None:
@@ -40,12 +49,15 @@ def describe_step(plan: StepPlan) -> str:
         parts += [f"pruned by {step.pruner.type}"] if step.pruner else []
         parts += [f"for up to {step.time_budget:g} s"] if step.time_budget else []
         parts += [f"until {step.target:g} is reached"] if step.target is not None else []
-    elif plan.source or plan.folder:
-        parts[0] += f" from {plan.source.name if plan.source else step.models_folder}"
+    elif plan.parent_steps or plan.folder:
+        parents = in_words(parent.name for parent in plan.parent_steps)
+        parts[0] += f" from {parents or step.models_folder}"
     if plan.objectives and (step.type == "search" or isinstance(step.keep, int)):
         goals = ", ".join(f"{way} {metric}" for metric, way in plan.objectives.items())
         kept = "all" if step.keep == "all" else _kept(plan) or "the Pareto front"
         parts.append(f"keeps {kept} by {goals}")
+    if step.after is not None and plan.position:
+        parts.append(f"waits for {in_words(plan.waits_for) or 'no other step'}")
     return f"{plan.name}: {'; '.join(parts)}"
 
 

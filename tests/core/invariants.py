@@ -65,7 +65,9 @@ class Invariants:
             is_larger = any(
                 ours > other for ours, other in zip(self._needs(name), theirs, strict=True)
             )
-            if is_larger or plans[name].position < plans[starter].position:
+            *size, span = self._needs(name)
+            fits = sum(offer.slots(*size) > 0 for offer in self._offers.values()) >= span
+            if fits and (is_larger or plans[name].position < plans[starter].position):
                 slots = sum(offer.slots(*theirs[:2]) for offer in self._offers.values())
                 self._overtaken[name] += 1 / slots
                 assert self._overtaken[name] <= ROUNDS, f"{name} starves"

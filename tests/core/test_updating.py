@@ -110,11 +110,11 @@ def test_a_checkpoint_is_not_loaded_under_other_code():
 def test_redo_does_that_step_and_the_later_ones_and_deletes_no_record():
     steps = (search(), TRAIN, {"name": "more", "type": "train"})
     simulation, mark = finished(*steps)
-    run = simulation.update(pipeline(*steps), redo="train").run()
+    run = simulation.update(pipeline(*steps), redo=["train"]).run()
     assert [simulation.started(name, mark) for name in run.steps] == [[], [0], [0]]
     assert [trial.status for trial in run.steps["train"].archived] == ["finished"]
     with pytest.raises(InputError, match='did you mean "train"'):
-        simulation.update(pipeline(*steps), redo="trian")
+        simulation.update(pipeline(*steps), redo=["trian"])
 
 
 def test_retry_failed_runs_only_those():
@@ -132,7 +132,7 @@ def test_retry_failed_runs_only_those():
             {"trials": 9, "keep": 3, "space": {"params.x": {"uniform": [0.2, 0.9]}}},
             {"update": True},
         ),
-        ({}, {"redo": "search"}),
+        ({}, {"redo": ["search"]}),
     ],
 )
 def test_an_update_survives_a_crash_after_any_event(keys, choices):
@@ -232,3 +232,42 @@ def test_a_reproducible_search_stays_so_through_an_update():
         )
 
     assert all(result(4, seed) == result(1, 0) for seed in range(4))
+
+
+def branches(**keys):
+    left, right = search(name="left", trials=2), search(name="right", trials=2, after=[])
+    below = {"name": "below", "type": "train", "from": "left", "after": []}
+    both = {"name": "both", "type": "train", "from": ["right", "below"], **keys}
+    return left, right, below, both
+
+
+@pytest.mark.parametrize(
+    ("redo", "again"),
+    [
+        (["left"], ["left", "below", "both"]),
+        (["right"], ["right", "both"]),
+        (["below", "right"], ["right", "below", "both"]),
+    ],
+)
+def test_redo_does_the_steps_that_wait_for_it_directly_or_not(redo, again):
+    simulation, mark = finished(*branches())
+    run = simulation.update(pipeline(*branches()), redo=redo).run()
+    assert [name for name in run.steps if simulation.started(name, mark)] == again
+
+
+def test_changed_code_is_refused_with_the_way_to_redo_every_branch():
+    simulation, _ = finished(*branches())
+    with pytest.raises(InputError, match="--redo left --redo right\n"):
+        simulation.update(pipeline(*branches()), code="two")
+
+
+def test_after_may_change_freely_and_another_parent_step_adds_only_its_own_children():
+    simulation, mark = finished(*branches(**{"from": "right"}))
+    simulation.update(pipeline(*branches(**{"from": ["right"], "after": ["left"]}))).run()
+    assert len(simulation.log) == mark + 1
+    with pytest.raises(InputError, match=r'from: "right" -> \["right", "below"\]'):
+        simulation.update(pipeline(*branches()))
+    forecast = list(describe_update(simulation.update(pipeline(*branches()), update=True).state()))
+    assert forecast[-1] == "  both: keeps 1 trial, sets aside 0, runs 1 trial"
+    assert outcome(simulation.run()) == outcome(Simulation(pipeline(*branches())).run())
+    assert simulation.started("both", mark) == [1]

@@ -91,14 +91,14 @@ def _step(
     )
     keys = _names([plan.step.space, *(trial.plan.hps for trial in trials)])
     curve_metrics, curves = _curves(trials)
-    record = describer.recorder(plan.name)
+    record, is_current = describer.recorder(plan.name), describer.run.is_current(plan.name)
     return {
         "name": plan.name,
         "type": plan.step.type,
         "status": summary["status"],
         "message": summary["message"],
         "seconds": step.elapsed(now) if summary["status"] == "running" else step.spent,
-        "source": plan.source.name if plan.source and describer.run.is_current(plan.name) else None,
+        "parentSteps": [parent.name for parent in plan.parent_steps if is_current],
         "objectives": list(plan.objectives.items()),
         "metrics": metrics,
         "curveMetrics": curve_metrics,
@@ -216,13 +216,21 @@ def _groups_of_repeats(run: RunState) -> dict[TrialState, int]:
     groups: dict[TrialState, int] = {}
     numbers: dict[object, int] = {}
     for name, plan in run.inputs.plans.items():
-        parents = run.steps[plan.source.name].trials if plan.source else {}
+        parents = {
+            (step.name, number): trial
+            for step in plan.parent_steps
+            for number, trial in run.steps[step.name].trials.items()
+        }
         for trial in run.steps[name].trials.values() if run.is_current(name) else ():
-            link = trial.plan.parent
+            link = trial.plan.parent and (
+                trial.plan.parent["step_name"],
+                trial.plan.parent["worker_id"],
+            )
+            origin: object
             if plan.step.repeats > 1:
-                origin = link and link["worker_id"]
-            elif link and parents.get(link["worker_id"]) in groups:
-                origin = groups[parents[link["worker_id"]]]
+                origin = link
+            elif link and parents.get(link) in groups:
+                origin = groups[parents[link]]
             else:
                 continue
             groups[trial] = numbers.setdefault((name, origin, trial.plan.unit), len(numbers))

@@ -2,6 +2,7 @@
 
 const LINEAGE_ROWS = 40;
 const SHOWN_FAILURES = 50;
+const STEP_LABELS = 200;
 
 function lineageCard() {
   const trials = run.steps.flatMap((step) => step.trials);
@@ -80,7 +81,7 @@ function timelineCard() {
     ],
   });
   const lost = bars.filter((bar) => bar.outcome === "lost");
-  const height = 100 + rows.length * (rows.length > 24 ? 16 : 30);
+  const height = 100 + rows.length * (rows.length > 24 ? 26 : 36);
   const drawn = plot("timeline", { height, points: bars.length }, () => {
     const edge = { color: colour("card"), width: bars.length / rows.length > 150 ? 0 : 1 };
     const traces = [...grouped(bars, (bar) => bar.outcome)].map(([name, group]) => ({
@@ -90,7 +91,8 @@ function timelineCard() {
       base: group.map((bar) => bar.start / seconds),
       x: group.map((bar) => (bar.end - bar.start) / seconds),
       y: group.map((bar) => places.get(bar.row)),
-      width: 0.7,
+      width: 0.55,
+      offset: -0.15,
       items: group.map(item),
       marker: { color: colour(name.replace(" ", "-")), line: edge },
     }));
@@ -98,28 +100,23 @@ function timelineCard() {
       mode: "markers",
       showlegend: false,
       x: lost.map((bar) => bar.end / seconds),
-      y: lost.map((bar) => places.get(bar.row)),
+      y: lost.map((bar) => places.get(bar.row) + 0.125),
       items: lost.map(item),
       marker: { symbol: "x", size: 9, color: colour("text") },
     };
-    const beginnings = [...grouped(bars, (bar) => bar.step)].map(([step, own]) => ({
-      name: step.name,
-      at: least(own.map((bar) => bar.start)) / seconds,
-    }));
-    const line = { color: colour("quiet"), width: 1, dash: "dot" };
-    const shapes = beginnings.map(({ at }) => ({
-      type: "line",
-      x0: at,
-      x1: at,
-      y0: -1.1,
-      y1: rows.length - 0.5,
-      line,
-    }));
-    const annotations = beginnings.map(({ name, at }) => ({
-      text: label(name, 24),
-      x: at,
-      y: -0.8,
+    // Steps share the rows, so each row names a step where that step takes it over.
+    const takeovers = rows.flatMap((row) =>
+      row.bars.filter((bar, i) => bar.step !== row.bars[i - 1]?.step),
+    );
+    const annotations = takeovers.slice(0, STEP_LABELS).map((bar) => ({
+      text: label(bar.step.name, 24),
+      x: bar.start / seconds,
+      y: places.get(bar.row) - 0.15,
       xanchor: "left",
+      yanchor: "bottom",
+      borderpad: 0,
+      bgcolor: colour("card"),
+      font: { size: 10 },
       showarrow: false,
     }));
     const ticktext = rows.map(
@@ -128,13 +125,13 @@ function timelineCard() {
     const yaxis = axis("", {
       tickvals: [...places.values()],
       ticktext,
-      range: [rows.length - 0.5, -1.2],
+      range: [rows.length - 0.5, -0.7],
       showgrid: false,
     });
     const xaxis = axis(`${unit} since the run began`);
     return [
       [...traces, crosses],
-      { xaxis, yaxis, shapes, annotations, barmode: "overlay", showlegend: true },
+      { xaxis, yaxis, annotations, barmode: "overlay", showlegend: true },
     ];
   });
   const idle = `${percent(1 - busy(bars) / rows.length)} idle`;

@@ -19,6 +19,7 @@ function bestCard(step) {
     unitColumn,
     ...metricColumns(step).slice(0, Math.max(4, step.objectives.length)),
     ...hpColumns(step),
+    ...(step.parentSteps.length > 1 ? [parentColumn] : []),
     { name: "weights", value: (trial) => trial.weights },
   ];
   const ranked = step.objectives.length > 0;
@@ -35,7 +36,8 @@ function bestCard(step) {
 // The results of a pipeline are those of the steps that no later step has built on.
 function bestCards() {
   const keeping = run.steps.filter((step) => step.kept.length);
-  const last = keeping.filter((step) => !keeping.some((other) => other.source === step.name));
+  const builtOn = new Set(keeping.flatMap((step) => step.parentSteps));
+  const last = keeping.filter((step) => !builtOn.has(step.name));
   return last.length ? last.reverse().map(bestCard) : [note("No trial has been kept yet.")];
 }
 
@@ -58,11 +60,22 @@ function section(id, title, cards, ...beside) {
   return element("section", { id }, element("h2", {}, title, beside), cards);
 }
 
+// Steps and trials run side by side, so their times cannot be added up.
+function secondsAtWork() {
+  const bars = run.timeline.flatMap((row) => row.bars).sort((a, b) => a.start - b.start);
+  let [seconds, until] = [0, -Infinity];
+  for (const { start, end } of bars) {
+    seconds += Math.max(0, end - Math.max(start, until));
+    until = Math.max(until, end);
+  }
+  return seconds;
+}
+
 const navigation = element("nav");
 const about = [
   count(run.steps.length, "step"),
   count(sum(run.steps.map((step) => step.trials.length)), "trial"),
-  duration(sum(run.steps.map((step) => step.seconds))),
+  duration(secondsAtWork()),
   `began ${clock(run.start)}`,
   `as of ${clock(run.written)}`,
 ];

@@ -167,7 +167,8 @@ function repeatsCard(step) {
         .map((n) => `#${n}`)
         .join(" "),
   };
-  const columns = [members, ofFirst(unitColumn), ...metrics, ...hpColumns(step).map(ofFirst)];
+  const shared = [unitColumn, ...(step.parentSteps.length > 1 ? [parentColumn] : [])].map(ofFirst);
+  const columns = [members, ...shared, ...metrics, ...hpColumns(step).map(ofFirst)];
   const listed = table(columns, groups);
   listed.classList.add("repeats");
   return card("Repeats", quiet("mean ± sample standard deviation"), listed);

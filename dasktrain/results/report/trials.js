@@ -3,10 +3,11 @@
 const run = JSON.parse(document.getElementById("contents").textContent);
 
 for (const step of run.steps) {
-  const source = run.steps.find((other) => other.name === step.source);
+  const parentSteps = run.steps.filter((other) => step.parentSteps.includes(other.name));
   step.trials = step.trials.map((values) => {
     const trial = Object.fromEntries(run.fields.map((field, i) => [field, values[i]]));
-    const from = trial.parent && source?.byNumber.get(trial.parent[1]);
+    const [parentStep, parentNumber] = trial.parent ?? [];
+    const from = parentSteps.find(({ name }) => name === parentStep)?.byNumber.get(parentNumber);
     const [message, cause] = [run.messages[trial.message], run.causes[trial.message]];
     Object.assign(trial, { step, from, message, cause, children: [], attempts: [] });
     from?.children.push(trial);

@@ -185,3 +185,19 @@ def test_a_master_and_its_workers_share_one_allocation(slurm, project):
     job = submit(slurm, *size, script, project.file, project.base / "other")
     until(slurm, job, lambda: state(slurm, job) == "FAILED")
     assert 'did you mean "trials"' in (project.base / "job.log").read_text()
+
+
+def test_steps_side_by_side_each_get_jobs_that_suit_them(slurm, project):
+    partitions = {"name": "cpu", "cpus": 2}, {"name": "gpu", "gpus": 1}
+    project.pipeline(
+        project.search(8, name="cores", resources={"gpus": 0, "cpus": 2}),
+        project.search(2, name="cards", resources={"gpus": 1}, after=[]),
+        queues=queues(*partitions, jobs=2),
+    )
+    master = slurm.master()
+    master.until(lambda: len(project.at(0)) == 2, "a trial of each step")
+    assert sorted(note["SLURM_JOB_PARTITION"] for note in project.at(0)) == ["cpu", "gpu"]
+    project.open_gate()
+    master.ends()
+    assert [len(step.kept) for step in project.open().values()] == [8, 2]
+    slurm.until_it_holds_only()

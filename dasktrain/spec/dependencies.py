@@ -1,0 +1,70 @@
+"""Which steps a step takes its parents from, and which it waits for."""
+
+from __future__ import annotations
+
+import posixpath
+from collections.abc import Iterator
+
+from dasktrain.spec.pipeline import PipelineSpec
+from dasktrain.spec.settings import KeyPath, suggest
+
+RUN_FOLDER = "{local_base_path}"
+"""Stands for the run folder in a path of the pipeline."""
+
+
+def parent_names(pipeline: PipelineSpec, position: int) -> list[str]:
+    """The steps whose kept records are the parents of the step at `position`."""
+    step = pipeline.steps[position]
+    if step.type == "search":
+        return []
+    if step.models_folder:
+        folder = posixpath.normpath(step.models_folder)
+        return [
+            each.name for each in pipeline.steps if folder == f"{RUN_FOLDER}/output/{each.name}"
+        ]
+    if "from_" in step.model_fields_set:
+        return step.from_ or []
+    return _step_before(pipeline, position)
+
+
+def awaited_names(pipeline: PipelineSpec, position: int) -> list[str]:
+    """The steps that must finish before the step at `position` begins."""
+    after = pipeline.steps[position].after
+    named = _step_before(pipeline, position) if after is None else after
+    return list(dict.fromkeys([*named, *parent_names(pipeline, position)]))
+
+
+def dependency_problems(pipeline: PipelineSpec, position: int) -> Iterator[tuple[KeyPath, str]]:
+    """A step may name only earlier steps, which also rules out circles."""
+    step, names = pipeline.steps[position], [each.name for each in pipeline.steps]
+    parents_key = "models_folder" if step.models_folder else "from"
+    for key, named in (("after", step.after), (parents_key, parent_names(pipeline, position))):
+        for place, name in enumerate(named or ()):
+            if name in names[:position]:
+                continue
+            if name not in names:
+                advice = suggest(name, names[:position])
+            elif circle := _way(pipeline, name, step.name):
+                advice = f"the steps would wait in a circle: {' -> '.join([step.name, *circle])}"
+            else:
+                advice = f'move it above "{step.name}"'
+            path = (key, place) if len(named or ()) > 1 else (key,)
+            yield path, f'"{name}" is not an earlier step; {advice}'
+
+
+def _step_before(pipeline: PipelineSpec, position: int) -> list[str]:
+    return [pipeline.steps[position - 1].name] if position else []
+
+
+def _way(pipeline: PipelineSpec, start: str, end: str) -> list[str] | None:
+    """A shortest chain of steps from `start` to `end`, in which each waits for the next."""
+    positions = {step.name: position for position, step in enumerate(pipeline.steps)}
+    ways, seen = [[start]], {start}
+    for way in ways:
+        if way[-1] == end:
+            return way
+        for name in awaited_names(pipeline, positions[way[-1]]):
+            if name in positions and name not in seen:
+                seen.add(name)
+                ways.append([*way, name])
+    return None
