@@ -12,6 +12,7 @@ import torch
 
 from dasktrain.errors import InputError, SettingError, TrialError
 from dasktrain.training import entry
+from dasktrain.training.data.builtin.table import read_table, read_text
 from tests.training.project import own
 from tests.training.samples import HEADER, animals, write_table
 
@@ -66,6 +67,7 @@ SAVED_AS = {
     "bom": (CLEAN, {"encoding": "utf-8-sig"}),
     "utf-16": (CLEAN, {"encoding": "utf-16", "delimiter": "\t"}),
     "utf-16 without a mark": (CLEAN, {"encoding": "utf-16-le"}),
+    "utf-32": (CLEAN, {"encoding": "utf-32"}),
     "windows-1252": (CLEAN, {"encoding": "cp1252"}),
     "crlf": (CLEAN, {"lineterminator": "\r\n"}),
     "title": ([["Survey; spring, north"], [], *CLEAN], {}),
@@ -119,7 +121,10 @@ def test_the_same_result_as_a_clean_table(on_table, form):
         ("a,kind\n1,x\n2,x\n", 'every row has the class "x"'),
         ("a,kind\nu,1\nu,2\nTotal,3\n", ':4: "Total" looks like a summary row'),
         ("kind\nx\ny\n", "no column to learn from"),
-        ("a,kind\n1,é\n".encode() + b"2,\xe9\n", ":3: this is not utf-8 text; set data.encoding"),
+        (
+            b"a,kind\n1,\x81\n2,\x8d\x8f\n",
+            "neither Unicode nor Windows-1252 text; set data.encoding",
+        ),
     ],
 )
 def test_a_doubtful_table_is_refused_before_any_trial(on_table, text, message):
@@ -144,6 +149,23 @@ def test_a_doubt_is_settled(on_table, text, settings, mean, classes):
     learned = learned_by(on_table(text, **settings).run())
     assert learned["inputs"]["columns"][0]["mean"] == mean
     assert learned["target"]["classes"] == classes
+
+
+@pytest.mark.parametrize("text", ["", "5°C", "╷", "à côté – déjà", "a,kind\n" + "★★★☆☆,x\n" * 50])  # noqa: RUF001
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_unicode_is_read_as_it_was_written_however_short_or_untidy(tmp_path, text, encoding):
+    (tmp_path / "file").write_text(text, encoding=encoding)
+    assert read_text(tmp_path / "file", "file", None)[0] == text
+
+
+def test_a_file_that_is_not_unicode_is_noted_and_a_wrong_encoding_is_refused_with_its_line(
+    tmp_path,
+):
+    (path := tmp_path / "t.csv").write_bytes("a,kind\n1,é\n".encode() + b"2,\xe9\n")
+    notes = read_table(path, "t.csv", ["kind"], None, None).notes
+    assert notes == ("t.csv is not UTF-8, and is read as cp1252",)
+    with pytest.raises(InputError, match=r"t\.csv:3: this is not utf-8 text"):
+        read_table(path, "t.csv", ["kind"], None, "utf-8")
 
 
 def test_preprocessing_is_learned_from_the_training_rows_alone(on_table):

@@ -2,27 +2,26 @@
 
 from __future__ import annotations
 
-import codecs
 import csv
 import io
 import itertools
+import math
 import re
 import unicodedata
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from charset_normalizer import from_bytes
+
 from dasktrain.errors import InputError
 from dasktrain.spec.settings import suggest
 
 _SEPARATORS = (",", ";", "\t", "|")
 _HEAD_ROWS = 100
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
+_ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252"]
+_WITHOUT_A_MARK = ["utf_16_le", "utf_16_be"]
+"""Almost any bytes can be read as these, so they are offered only for a file with NUL bytes."""
 _NOT_TEXT = {
     b"PK\x03\x04": "a workbook or zip",
     b"\xd0\xcf\x11\xe0": "a workbook",
@@ -73,14 +72,30 @@ def read_text(path: Path, name: str, encoding: str | None) -> tuple[str, str]:
     for start, what in _NOT_TEXT.items():
         if raw.startswith(start):
             raise InputError(f"{name} is {what} file, not text; save it as CSV or plain text")
-    given, encoding = encoding, encoding or _encoding_of(raw)
+    text, encoding = _as_given(raw, name, encoding) if encoding else _as_detected(raw, name)
+    return unicodedata.normalize("NFC", text.lstrip("\ufeff").rstrip("\x1a")), encoding
+
+
+def _as_given(raw: bytes, name: str, encoding: str) -> tuple[str, str]:
     try:
-        text = raw.decode(encoding)
+        return raw.decode(encoding), encoding
     except UnicodeDecodeError as error:
         line = raw.count(b"\n", 0, error.start) + 1
-        advice = "check data.encoding" if given else "set data.encoding"
-        raise InputError(f"{name}:{line}: this is not {encoding} text; {advice}") from None
-    return unicodedata.normalize("NFC", text.lstrip("\ufeff").rstrip("\x1a")), encoding
+        raise InputError(
+            f"{name}:{line}: this is not {encoding} text; check data.encoding"
+        ) from None
+
+
+def _as_detected(raw: bytes, name: str) -> tuple[str, str]:
+    # Data need not look like prose, so no reading is dropped for being untidy, and UTF-8 goes
+    # first: the library's own ranking takes some sound UTF-8 for Windows-1252.
+    has_nul = b"\0" in raw
+    offered = _ENCODINGS + (_WITHOUT_A_MARK if has_nul else [])
+    readings = from_bytes(raw, cp_isolation=offered, threshold=math.inf, preemptive_behaviour=False)
+    utf_8 = (each for each in readings if each.encoding == "utf_8" and not has_nul)
+    if (best := next(utf_8, readings.best())) is None:
+        raise InputError(f"{name} is neither Unicode nor Windows-1252 text; set data.encoding")
+    return str(best), best.encoding
 
 
 def read_table(
@@ -131,19 +146,6 @@ def read_table(
     if _SUMMARY.fullmatch(first[-1]) and not any(first[-1] in row for row in rows[:-1]):
         raise InputError(f'{name}:{lines[-1]}: "{first[-1]}" looks like a summary row; remove it')
     return Table(name, columns, lines, sep, tuple(notes))
-
-
-def _encoding_of(raw: bytes) -> str:
-    for mark, encoding in _MARKS:
-        if raw.startswith(mark):
-            return encoding
-    head = raw[:4096]
-    if head.count(0) > len(head) // 4:
-        return "utf-16-le" if head[1::2].count(0) > head[::2].count(0) else "utf-16-be"
-    # Whole UTF-8 characters beside bad bytes mean a mixed file, which decoding then refuses.
-    if raw.isascii() or not raw.decode("utf-8", errors="ignore").isascii():
-        return "utf-8"
-    return "cp1252"
 
 
 def _records(text: str, name: str, sep: str) -> Iterator[tuple[int, list[str]]]:
