@@ -18,7 +18,7 @@ from dasktrain.core.events import Metrics
 from dasktrain.core.run_state import RunState
 from dasktrain.core.trial_state import TrialState
 from dasktrain.store.layout import RunFolder
-from dasktrain.views import tensorboard_format as encode
+from dasktrain.views import tensorboard_events as encode
 
 _PREFIX = "events.out.tfevents."
 _OWN_FILE = re.compile(re.escape(_PREFIX) + r"(\d{16})\.dasktrain")
