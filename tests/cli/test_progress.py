@@ -30,13 +30,13 @@ SEARCH = {
 
 
 class Story:
-    """The state of a run with one step, made from events as a master would."""
+    """The state of a run whose first step is `step`, made from events as a master would."""
 
-    def __init__(self, step):
+    def __init__(self, *steps):
         stored = events.PipelineStored(
             time=0,
             revision=1,
-            pipeline={"name": "run", "steps": [step]},
+            pipeline={"name": "run", "steps": list(steps)},
             project="",
             snapshot="",
             sources={},
@@ -111,6 +111,22 @@ def test_each_of_10_000_trials_is_judged_once(monkeypatch):
         if number % 100 == 99:
             reading = meter.read(story.run, 0)
     assert (len(judged), reading.best.number) == (10_000, 776)
+
+
+def test_steps_side_by_side_each_get_lines_and_one_without_a_slot_says_so(capsys):
+    story, now = (
+        Story(SEARCH | {"trials": 4}, SEARCH | {"name": "later", "trials": 4, "after": []}),
+        0,
+    )
+    story.run.steps["later"].apply(events.StepOpened(time=0, revision=1))
+    story.start(0, 0)
+    progress = Progress(clock=lambda: now)
+    for now in (0, 10):  # noqa: B007
+        progress.show(None, story.run)
+    assert capsys.readouterr().out.splitlines() == [
+        "step: 0/4 trials, 1 running (epoch 0)",
+        "later: 0/4 trials, 0 running, waiting for a slot",
+    ]
 
 
 def test_a_log_gets_few_plain_lines_in_ten_hours(capsys):

@@ -16,7 +16,9 @@ def blocks(page, language):
     return re.findall(rf"^```{language}\n(.*?)^```", (ROOT / page).read_text(), re.M | re.S)
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/searching.md", "docs/experiments.md"])
+@pytest.mark.parametrize(
+    "page", ["README.md", "docs/searching.md", "docs/experiments.md", "docs/side-by-side.md"]
+)
 def test_the_pipelines_and_the_python_of_a_page_run(project, page):
     project.cli("init", project.folder)
     examples = [read_text(text, page).data for text in blocks(page, "yaml")]

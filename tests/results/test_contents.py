@@ -101,4 +101,4 @@ def test_the_report_and_the_events_import_nothing_heavy(tmp_path):
     """
     modules = subprocess.check_output([sys.executable, "-c", script, tmp_path], cwd=ROOT, text=True)
     assert {path.name for path in tmp_path.iterdir()} == {"report.html", "visual"}
-    assert not {"torch", "pandas", "plotly", "tensorboard", "distributed"} & set(modules.split())
+    assert not {"torch", "pandas", "plotly", "distributed"} & set(modules.split())

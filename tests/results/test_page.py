@@ -229,3 +229,31 @@ def test_five_thousand_trials_with_no_webgl(tmp_path, show):
     page.locator("#step-0 select[aria-label=Metric]").last.select_option("speed")
     page.locator(".parameter").first.evaluate("plot => plot.scrollIntoView()")
     page.locator(".parameter .ytitle", has_text="speed").first.wait_for()
+
+
+def test_steps_side_by_side_are_told_apart_and_children_lead_to_the_right_parent(tmp_path, show):
+    left, right = SEARCH | {"name": "left"}, SEARCH | {"name": "right", "after": []}
+    both = {"name": "both", "type": "train", "from": ["left", "right"], "repeats": 2}
+    story = Story(tmp_path, left, right, both)
+    began = story.time
+    for name, loss in (("left", 1.0), ("right", 5.0)):
+        story.time = began
+        story.open(name)
+        trial = story.start(story.propose(x=0.5), slot=name)
+        story.time += 39
+        story.end(trial, loss=loss)
+        story.close()
+    for trial in story.open("both"):
+        story.end(story.start(trial, slot="both"), loss=10.0 * trial.number)
+    story.close()
+    page = show(story.write_report())
+
+    assert " 44" in page.locator("h1").text_content().partition("began")[0], (
+        "40 s for both searches, and then 4 s"
+    )
+    assert page.locator("#best h3").all_text_contents() == ["both"]
+    assert column(page.locator("#step-2 .repeats"), "parent") == ["left #0", "right #0"]
+    assert page.locator(".lineage .scatterlayer .point").count() == 2 + 4
+    labels = page.locator(".timeline .annotation")
+    assert sorted(labels.all_text_contents()) == ["both", "left", "right"]
+    assert len({tuple(label.bounding_box().values())[:2] for label in labels.all()}) == 3

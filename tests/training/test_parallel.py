@@ -43,9 +43,9 @@ def test_resume_is_exact_and_the_pruner_stops_all_processes(trial):
     whole, resumed = (trial(settings, model=own("net", noisy=True), prune_at=4) for _ in range(2))
     commit = whole.commit
 
-    def share_the_first(epoch, write):
-        commit(epoch, write)
-        if epoch == 1:
+    def share_the_first(position, write):
+        commit(position, write)
+        if position.epoch == 1:
             write(resumed.folder)
 
     whole.commit = share_the_first
