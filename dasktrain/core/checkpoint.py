@@ -11,7 +11,7 @@ from dasktrain.protocol.wire import Position
 
 @dataclass(frozen=True, slots=True)
 class Checkpoint:
-    """It never changes. The trial's next checkpoint takes its place as a whole."""
+    """A checkpoint never changes. The trial's next one replaces it as a whole."""
 
     name: str
     position: Position
@@ -19,7 +19,7 @@ class Checkpoint:
     """The SHA-256 of each of its files; `None` if it was stored in format 1."""
 
     def is_progress_over(self, earlier: Checkpoint | None) -> bool:
-        """Saving the same files at the same position again is the only thing that is not."""
+        """Every checkpoint is progress, unless it has the same files at the same position."""
         if earlier is None:
             return True
         return (self.position, self.checksums) != (earlier.position, earlier.checksums)

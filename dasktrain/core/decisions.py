@@ -21,14 +21,16 @@ from dasktrain.search.algorithms import Resolve
 from dasktrain.spec.plan import StepPlan
 
 FIRST_FAILURES = 5
+"""A step is given up if this many of its first trials have all failed."""
 MAX_LOST_NODES = 10
+"""A trial fails once it has lost this many nodes with no new checkpoint: it may be their killer."""
 
 
 class StepDecisions:
-    """Opens a step and sees it to its end.
+    """Decides which trials a step runs, how each ends, and when the step is over.
 
-    A master can die between any two events, so all that follows from an event must also
-    follow from the state that it leaves: opening the step again catches up.
+    Constructing one records `StepOpened`. A master can die between two events that belong
+    together, so the constructor also records whatever the state shows to be missing.
     """
 
     def __init__(
@@ -46,9 +48,9 @@ class StepDecisions:
         if self.plan.step.type == "search":
             self._searcher = Searcher(run, self.plan, resolve)
         else:
-            have = {trial.plan.identity for trial in self.state.trials.values()}
+            planned_already = {trial.plan.identity for trial in self.state.trials.values()}
             for child in planning.children(run, self.plan, parents):
-                if child.identity not in have:
+                if child.identity not in planned_already:
                     emit(dataclasses.replace(child, number=self.state.next_number))
         for trial in list(self.state.waiting.values()):
             if trial.pruned_by:
@@ -82,7 +84,10 @@ class StepDecisions:
 
     def next_trial(self, slot: str | None, now: float) -> TrialState | None:
         """The trial that `slot` should run next, if one may start now."""
-        if len(self.state.running) >= (self.plan.step.concurrency or math.inf) or self._doomed():
+        if (
+            len(self.state.running) >= (self.plan.step.concurrency or math.inf)
+            or self._first_trials_failed()
+        ):
             return None
         if self._searcher is None:
             return self._lanes.next_trial(slot)
@@ -129,7 +134,7 @@ class StepDecisions:
     ) -> None:
         value = metrics.get(next(iter(self.plan.objectives), ""))
         if trial.curve and epoch <= next(reversed(trial.curve)):
-            value = None  # said before, by this attempt or a lost one
+            value = None  # the pruner has seen this epoch, from this attempt or a lost one
         pruned = (
             value is not None
             and self._searcher is not None
@@ -158,7 +163,7 @@ class StepDecisions:
         self._emit(event_for(trial.number, trial.checkpoint, checkpoint))
 
     def ending_of(self, trial: TrialState, outcome: Outcome, now: float) -> events.TrialEnded:
-        """How a trial ends whose work has returned, raised, or been pruned. `end` records it."""
+        """The event that ends a trial whose work has returned or raised. Pass it to `end`."""
         metrics = trial.last_metrics if outcome.performance is None else outcome.performance
         missing = [metric for metric in self.plan.objectives if metric not in metrics]
         if trial.pruned_by:
@@ -170,16 +175,20 @@ class StepDecisions:
             problem = f'the objective "{missing[0]}" is missing; the metrics seen are: {seen}'
             ending = self._ending(trial, now, "error", problem, metrics)
         else:
-            odd = [m for m in self.plan.objectives if not math.isfinite(metrics[m])]
-            note = f"{odd[0]} is {metrics[odd[0]]}, so it cannot be kept" if odd else None
+            not_finite = [m for m in self.plan.objectives if not math.isfinite(metrics[m])]
+            note = (
+                f"{not_finite[0]} is {metrics[not_finite[0]]}, so it cannot be kept"
+                if not_finite
+                else None
+            )
             ending = self._ending(trial, now, "finished", note, metrics)
-        will_go_on = ending.status == "error" and retries_failures(self.plan)
-        if will_go_on and trial.checkpoint and not trial.retraining:
+        will_be_retried = ending.status == "error" and retries_failures(self.plan)
+        if will_be_retried and trial.checkpoint and not trial.retraining:
             return dataclasses.replace(ending, beside_checkpoint=True)
         return dataclasses.replace(ending, weights=outcome.weights)
 
     def lose(self, trial: TrialState, loss: events.Loss, message: str, now: float) -> None:
-        """The attempt is over, and has not ended the trial."""
+        """An attempt broke off. The trial gets another, unless it is pruned or out of tries."""
         if trial.pruned_by:
             self.end(trial, self._ending(trial, now, "pruned"))
         elif loss == "process" and trial.deaths >= self.plan.step.retries:
@@ -220,8 +229,11 @@ class StepDecisions:
     # The end of the step
 
     def conclude(self, now: float) -> events.StepEnded | None:
-        """Stop what has to stop. Returns the step's last event, unrecorded, once it is over."""
-        if self._doomed():
+        """Stop the trials that a budget or a target has made needless.
+
+        Once the step is over, returns its `StepEnded` for the caller to record.
+        """
+        if self._first_trials_failed():
             first = next(iter(self.state.trials.values()))
             return self._failure(f"its first {FIRST_FAILURES} trials all failed", first, now)
         reason = self._searcher.reason_to_stop(now) if self._searcher else None
@@ -229,19 +241,20 @@ class StepDecisions:
             if trial.purpose is Purpose.FIRST_RUN:
                 status: Status = "pruned" if trial.pruned_by else "stopped"
                 self.end(trial, self._ending(trial, now, status, reason))
-        return self._verdict(reason, now) if self.demand(now) == 0 else None
+        return self._step_ending(reason, now) if self.demand(now) == 0 else None
 
-    def _verdict(self, reason: str | None, now: float) -> events.StepEnded | None:
+    def _step_ending(self, reason: str | None, now: float) -> events.StepEnded | None:
+        """How a step ends that has no trial left, or `None` if a kept trial must retrain first."""
         trials = list(self.state.trials.values())
         kept = best_of(self.plan, trials)
         failed = [trial for trial in trials if trial.status == "error"]
-        counted = f"{len(failed)} of {len(trials)} trials failed" if failed else None
+        failures = f"{len(failed)} of {len(trials)} trials failed" if failed else None
         if not kept:
             cause = failed[0] if failed else next((t for t in trials if t.message), None)
             return self._failure(f"it has nothing to keep ({_tally(trials)})", cause, now)
-        goes_on = self._searcher is not None and not self._run.inputs.stored.smoke
-        if counted and not (goes_on or self.plan.step.allow_failures):
-            return self._failure(counted, failed[0], now)
+        tolerates_failures = self._searcher is not None and not self._run.inputs.stored.smoke
+        if failures and not (tolerates_failures or self.plan.step.allow_failures):
+            return self._failure(failures, failed[0], now)
         lacking = [trial for trial in kept if trial.weights_dropped]
         for stuck in (t for t in lacking if t.weights_fate is WeightsFate.UNRECOVERED):
             return self._failure("a kept trial could not be trained again", stuck, now)
@@ -252,11 +265,12 @@ class StepDecisions:
             return None
         numbers = [trial.number for trial in kept]
         self._retention.drop_all_but(numbers)
-        odd = sum(t.status == "finished" and not entry_of(self.plan, t) for t in trials)
+        not_finite = sum(t.status == "finished" and not entry_of(self.plan, t) for t in trials)
         notes = (
             reason or (self._searcher.target_message if self._searcher else None),
-            counted,
-            odd and f"{odd} of {len(trials)} cannot be kept, as an objective is not finite",
+            failures,
+            not_finite
+            and f"{not_finite} of {len(trials)} cannot be kept, as an objective is not finite",
         )
         message = "; ".join(note for note in notes if note) or None
         return events.StepEnded(time=now, status="finished", message=message, kept=numbers)
@@ -267,7 +281,7 @@ class StepDecisions:
             self.lose(trial, "blameless", "the run stopped", now)
         return events.StepEnded(time=now, status=status, message=message, kept=[])
 
-    def _doomed(self) -> bool:
+    def _first_trials_failed(self) -> bool:
         first = list(itertools.islice(self.state.trials.values(), FIRST_FAILURES))
         return len(first) == FIRST_FAILURES and all(trial.status == "error" for trial in first)
 
@@ -277,7 +291,7 @@ class StepDecisions:
 
 
 def gpus_for(plan: StepPlan, settled: float | None, offers: Sequence[Offer]) -> float | None:
-    """A trial's GPUs. `auto` goes by the first nodes that the step sees, and then stays so."""
+    """The GPUs of each trial. `auto` is decided by the first nodes that the step sees, for good."""
     asked = plan.step.resources.gpus
     if asked != "auto":
         return asked

@@ -1,4 +1,4 @@
-"""The run's one dispatcher: which trials get which cores and cards, and who pays for a loss.
+"""The run's one dispatcher: which trials get which cores and cards, and whose fault a loss is.
 
 It is told what happens to nodes and slots. It answers with orders, and through each step's
 `StepDecisions` with events. Nothing of its own state is stored: a new master has no slots.
@@ -24,7 +24,7 @@ ROUNDS_OF_PATIENCE = 4
 """A step with no slot gets one ahead of earlier steps with smaller trials, once each slot of
 theirs has begun this many trials while it waited."""
 PAUSE_SECONDS = 1.0
-"""Before a node whose slot has failed, or a card that was in use, is tried again."""
+"""The wait before a node whose slot has failed, or a card that was in use, is tried again."""
 MAX_BREAKDOWNS = 5
 """Failed slots in a row, beyond one for each of its cores, that rule a node out for a step."""
 
@@ -35,20 +35,25 @@ class _Step:
 
     decisions: StepDecisions
     gangs: list[Gang] = field(default_factory=list)
-    """Those that are not closing."""
+    """The step's gangs, less the closing ones."""
     is_over: bool = False
     rounds_passed_over: float = 0.0
+    """Trials that other steps have begun on each of their slots, while this step had no slot."""
     paused_until: dict[NodeState, float] = field(default_factory=dict)
     breakdowns: Counter[NodeState] = field(default_factory=Counter)
+    """How many of the step's slots have failed in a row, on each node."""
 
 
 class Dispatcher:
-    """`now` is always the time for events. `clock` is for delays, and must never jump."""
+    """`now` is the wall time, which events record. `clock` measures delays, and never jumps."""
 
     def __init__(
         self, order: Callable[[Order], None], clock: Callable[[], float], master_id: str
     ) -> None:
-        """`order` must not call back. `master_id` sets names apart from an earlier master's."""
+        """`order` carries out an order, and must not call the dispatcher.
+
+        `master_id` keeps the names of slots and leases apart from those of an earlier master.
+        """
         self.nodes: list[NodeState] = []
         self.slots: dict[str, Slot] = {}
         self._order, self._clock = order, clock
@@ -87,7 +92,7 @@ class Dispatcher:
     # Sharing the nodes out
 
     def arrange(self, now: float, expected: Sequence[Offer] = ()) -> None:
-        """Open and close slots to suit what the steps can use. Call it whenever that may differ.
+        """Open and close slots to suit what the steps can use. Call it after any change.
 
         `expected` are nodes that have yet to join, which count for `gpus: auto`.
         """
@@ -112,6 +117,7 @@ class Dispatcher:
             self._order(Notice(f"{gang.step}: {slot.node.offer.host} {what}"))
 
     def _is_barred(self, gang: Gang) -> bool:
+        """Whether a node of the gang is draining, or has been ruled out for its step."""
         return not all(slot.node.serves(gang.step) for slot in gang.slots)
 
     def _place(self, now: float) -> None:
@@ -128,7 +134,7 @@ class Dispatcher:
                 self._order(Notice(f"{bid.step}: waiting for room that other steps hold"))
 
     def _bids(self, now: float) -> Iterator[Bid]:
-        """One for each step in the pipeline's order, after one for each step that is overdue."""
+        """A bid for one gang from each step that has waited too long, then all steps in order."""
         clock, overdue, usual = self._clock(), [], []
         for step in self._running_steps():
             if (shape := step.decisions.shape) is None:
@@ -178,7 +184,7 @@ class Dispatcher:
     def claim(self, slot: Slot, now: float) -> None:
         """The slot's runner is ready for a trial. A gang that is idle afterwards may `start`.
 
-        This is the moment at which a slot makes way for a step with a better claim to its room.
+        This is the moment at which a slot makes way for a step with higher priority.
         """
         gang = slot.gang
         if gang.lease:  # Dask may run a task twice
@@ -213,7 +219,7 @@ class Dispatcher:
                 self._is_contested |= step.rounds_passed_over >= ROUNDS_OF_PATIENCE
 
     def found_nothing(self, gang: Gang, now: float) -> None:
-        """The step has no trial for this idle gang. It closes, unless a later one may need it."""
+        """The step has no trial for this idle gang now. Close it, unless later trials need it."""
         gang.is_new = False
         if self._missing(self._steps[gang.step], now) < 0:
             self._close(gang)

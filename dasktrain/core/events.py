@@ -12,7 +12,7 @@ from typing import Any, Literal
 
 Status = Literal["unstarted", "running", "finished", "pruned", "error", "stopped"]
 Loss = Literal["process", "node", "blameless"]
-"""Why an attempt was lost: its process died, its node went, or it was merely taken back."""
+"""Why an attempt was lost: its process died, its node failed, or the master took the trial back."""
 Metrics = dict[str, float]
 
 
@@ -30,11 +30,11 @@ Emit = Callable[[Event], None]
 
 @dataclass(frozen=True, kw_only=True)
 class PipelineStored(Event):
-    """All that a run is made from. Being one event is what makes an update atomic."""
+    """A run's pipeline, code and data files. One event holds them all, so updates are atomic."""
 
     time: float
     revision: int
-    """Goes up when steps have to decide anew which of their trials are wanted."""
+    """Goes up when the steps have to check their trials against the pipeline again."""
     pipeline: dict[str, Any]
     project: str
     snapshot: str
@@ -42,10 +42,11 @@ class PipelineStored(Event):
     sources: dict[str, str]
     """The hash of each Python file."""
     files: dict[str, tuple[int, int, str]]
-    """Size, time of change in nanoseconds, and hash of each named data file."""
+    """The size, modification time in nanoseconds, and hash of each named data file."""
     folders: dict[str, list[dict[str, Any]]]
     """What each step's `models_folder` held."""
     redo: list[str] = field(default_factory=list)
+    """The steps that `--redo` named, and those that wait for them."""
     restart: bool = False
     """The run held no results, so every step begins anew."""
     retry_failed: bool = False
@@ -57,7 +58,7 @@ class MasterStarted(Event):
     time: float
     host: str
     home: int
-    """The run folder's inode, by which a copy knows that it is one."""
+    """The run folder's inode. A later master that finds another inode is working in a copy."""
     options: dict[str, Any]
 
 
@@ -70,7 +71,7 @@ class RunEnded(Event):
 
 @dataclass(frozen=True, kw_only=True)
 class JobSubmitted(Event):
-    """It is recorded twice: before the queue is asked, and with the id that the queue gave."""
+    """A queue job. It is recorded before it is submitted, and again with the id that it got."""
 
     time: float
     name: str
@@ -91,27 +92,30 @@ class JobEnded(Event):
 
 @dataclass(frozen=True, kw_only=True)
 class StepOpened(Event):
-    """A master took the step up. Attempts that were running are over."""
+    """A master began to work on the step. Attempts that an earlier master left running are lost."""
 
     time: float
     revision: int
     afresh: bool = False
-    """Every trial so far was set aside for good, and numbers start from 0 again."""
+    """Every trial so far was archived, as by `--redo`, and numbers start from 0 again."""
     set_aside: list[int] = field(default_factory=list)
+    """The trials that the pipeline does not ask for. A later update may bring them back."""
     again: list[int] = field(default_factory=list)
-    """Failed or stopped trials that get another go."""
+    """The failed or stopped trials that are to run again."""
     objective: str | None = None
-    """The metric that curves are of."""
+    """The metric that each trial's `curve` follows."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class GpusSettled(Event):
+    """How many GPUs each trial of the step gets, so that `gpus: auto` is the same on resume."""
+
     gpus: float
 
 
 @dataclass(frozen=True, kw_only=True)
 class StepDisplaced(Event):
-    """Other steps have taken all its slots, so its time stands still until its next attempt."""
+    """Other steps took all the step's slots, so its `time_budget` pauses until its next attempt."""
 
     time: float
 
@@ -120,16 +124,17 @@ class StepDisplaced(Event):
 class TrialPlanned(Event):
     number: int
     index: int | None = None
-    """Its place in a search. It differs from `number` once trials have been set aside."""
+    """The trial's place in a search. It differs from `number` once trials have been set aside."""
     identity: str
-    """What its seed, and those of its children, are made from."""
+    """A hash of the trial's place in the pipeline. Its seed and its children's derive from this."""
     desc: dict[str, Any]
     hps: dict[str, Any]
     parent: dict[str, Any] | None = None
+    """The parent's `step_name` and `worker_id`."""
     model: str | None = None
-    """The name of its parent in a `models_folder`."""
+    """The parent's name, if the parent is a model of a `models_folder`."""
     origin: str
-    """A hash of what it depends on besides its desc: kind of work, parent, objective."""
+    """A hash of what shapes the trial besides its desc: its step's type, objective and parent."""
     unit: str | None = None
     repeat: int = 0
 
@@ -152,9 +157,9 @@ class Reported(Event):
     epoch: int
     metrics: Metrics
     value: float | None = None
-    """The first objective, if this is the first time that it came for this epoch."""
+    """The first objective's value, unless the epoch has been reported before. Pruners see this."""
     pruned_by: str | None = None
-    """A hash of the pruner and objective, if they stopped the trial here."""
+    """A hash of the pruner and the objective, if this report got the trial pruned."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -165,10 +170,10 @@ class CheckpointSaved(Event):
     """The folder of uploaded files that takes effect with this event. It names the checkpoint."""
     step: int = 0
     changed: dict[str, str] | None = None
-    """The SHA-256 of each file that the trial's checkpoint before this one lacked, or had with
-    other content. Format 1 has no checksums, and so `None`."""
+    """The SHA-256 of each file that is new or changed since the trial's previous checkpoint.
+    `None` in format 1, which has no checksums."""
     removed: list[str] = field(default_factory=list)
-    """The files that only the checkpoint before had."""
+    """The files of the previous checkpoint that this one lacks."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -187,7 +192,7 @@ class TrialEnded(Event):
     performance: Metrics
     message: str | None = None
     weights: str | None = None
-    """The saved model, within the trial's folder."""
+    """The saved model's path within the trial's folder."""
     delivery: str | None = None
     beside_checkpoint: bool = False
     """The trial failed and keeps its checkpoint, so the delivery goes to a folder of its own."""
@@ -195,12 +200,14 @@ class TrialEnded(Event):
 
 @dataclass(frozen=True, kw_only=True)
 class TrialReused(Event):
-    """The trial was taken over whole from another run."""
+    """The trial's result and files were copied from another run, under `reuse`."""
 
     number: int
     time: float
     run: str
+    """The other run's folder, relative to this one."""
     trained: float
+    """When the other run trained it."""
     status: Status
     performance: Metrics
     history: list[dict[str, float]]
@@ -215,6 +222,8 @@ class TrialReused(Event):
 
 @dataclass(frozen=True, kw_only=True)
 class WeightsDropped(Event):
+    """An ended trial's weights and checkpoint are deleted. Its result stays."""
+
     number: int
 
 

@@ -1,4 +1,4 @@
-"""The order in which a train or evaluate step runs its trials, and their `lane`s."""
+"""The order in which a train or evaluate step runs its trials, given its units' `lane` keys."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ class Lanes:
     def next_trial(self, slot: str | None) -> TrialState | None:
         waiting = self._state.waiting
         if not self._by_unit:
-            # A trial that has lost an attempt joined the end of the line, but goes first.
+            # A trial that has lost an attempt is the last in `waiting`, but runs before new ones.
             last = next(reversed(waiting.values()), None)
             return last if last and last.attempts else next(iter(waiting.values()), None)
         busy = {self._lane_of(trial) for trial in self._state.running.values()}

@@ -20,7 +20,7 @@ class CloseSlot:
 
     slot: Slot
     kill: bool
-    """Its runner is busy, and would not hear of this by claiming."""
+    """The runner is busy and has to be killed. An idle runner ends when its claim is refused."""
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """Which step is to have which cores and cards, worked out anew each time from what is open now.
 
-The steps bid in order of priority, for a layout that starts out empty. A bid first books its
+"Room" means cores and cards. The layout is how the nodes would be shared if no trial had to end
+first. It starts out empty, and the steps bid for it in order of priority. A bid first books its
 open slots, where earlier bids have left them room, and then as many new ones as it still wants.
 A new slot whose room is free opens at once. Any other is a reservation: later bids cannot book
 that room, so the slots on it close as their trials end, and it is not filled again meanwhile.
@@ -52,10 +53,11 @@ class Bid:
     step: str
     shape: Shape
     gangs: Sequence[Gang]
-    """Those that the step has, less the closing ones."""
+    """The step's gangs, less the closing ones."""
     missing: float
     """How many more gangs the step could use. It may be infinite."""
     avoided: Container[NodeState] = ()
+    """Nodes on which one of the step's slots has just failed."""
 
 
 class Place(NamedTuple):
@@ -71,7 +73,7 @@ class Placement:
 
 
 def place(nodes: Iterable[NodeState], bids: Sequence[Bid], clock: float) -> Placement:
-    """What to open and close now. `bids` has the strongest claim first."""
+    """What to open and close now. `bids` has the highest priority first."""
     rooms = {node: _Rooms(node, clock) for node in nodes}
     placement = Placement()
     for bid in bids:

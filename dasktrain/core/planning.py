@@ -1,4 +1,4 @@
-"""Which trials a step asks for, and which of those that it has are still among them."""
+"""Which trials the pipeline asks of a step, and which of the step's trials outlast an update."""
 
 from __future__ import annotations
 
@@ -23,8 +23,9 @@ class Parent:
 
     identity: str
     version: Any
-    """Differs once it has been trained anew."""
+    """Changes when the parent is trained again, so that children of its old weights are redone."""
     link: dict[str, Any]
+    """The `step_name` and `worker_id` by which a child names this parent."""
     desc: dict[str, Any]
     hps: dict[str, Any]
     model: str | None = None
@@ -67,7 +68,7 @@ def _from_folder(model: FolderModel) -> Parent:
     )
 
 
-def _treatment(plan: StepPlan, work: Work) -> list[Any]:
+def _conditions(plan: StepPlan, work: Work) -> list[Any]:
     """What shapes a trial's result besides its desc and its parent."""
     evaluates = plan.step.type == "evaluate"
     picks_best_epoch = work.picks_best_epoch and not evaluates
@@ -85,12 +86,12 @@ def pruning_rule(plan: StepPlan) -> str | None:
 
 
 def fingerprint(run: RunState, plan: StepPlan, trial: TrialState) -> str:
-    """Equal for two trials, in any runs, only if they are the same experiment."""
+    """A hash that two trials share, also across runs, only if they are the same experiment."""
     desc = hashed_desc(trial.plan.desc)
     parent = parent_of(run, plan, trial)
     ancestry = parent.content if isinstance(parent, FolderModel) else parent and parent.fingerprint
     smoke = run.inputs.stored.smoke
-    return digest(desc, _treatment(plan, trial.work), run.inputs.content, ancestry, smoke)
+    return digest(desc, _conditions(plan, trial.work), run.inputs.content, ancestry, smoke)
 
 
 def parent_of(run: RunState, plan: StepPlan, trial: TrialState) -> TrialState | FolderModel | None:
@@ -110,7 +111,7 @@ def search_trial(plan: StepPlan, number: int, index: int, hps: Any) -> events.Tr
         identity=plan.search_identity(index),
         desc=desc,
         hps=hps,
-        origin=digest(_treatment(plan, work_of(desc))),
+        origin=digest(_conditions(plan, work_of(desc))),
     )
 
 
@@ -119,7 +120,7 @@ def children(run: RunState, plan: StepPlan, parents: Sequence[Parent]) -> list[e
     found = list(_children(plan, parents))
     if not run.inputs.stored.smoke:
         return found
-    # A child of each parent step comes first, and another unit says more than another repeat.
+    # A smoke test runs few children: one for each parent step, then other units before repeats.
     found.sort(key=lambda child: child.repeat)
     firsts = {(child.parent or {}).get("step_name"): child for child in reversed(found)}
     found.sort(key=lambda child: child not in firsts.values())
@@ -142,7 +143,7 @@ def _children(plan: StepPlan, parents: Sequence[Parent]) -> Iterator[events.Tria
                     hps=plan.child_hps(parent.hps, parent.desc, desc, unit) if parent else {},
                     parent=parent.link if parent else None,
                     model=parent.model if parent else None,
-                    origin=digest(_treatment(plan, work), version),
+                    origin=digest(_conditions(plan, work), version),
                     unit=unit.name if unit else parent.unit if parent else None,
                     repeat=evaluated.repeat if evaluated else repeat,
                 )
@@ -157,20 +158,20 @@ def search_size(run: RunState, plan: StepPlan) -> int | None:
 def opening(
     run: RunState, plan: StepPlan, parents: Sequence[Parent], now: float
 ) -> events.StepOpened:
-    """What happens to the trials of a step when a master takes it up."""
+    """The event that opens a step: which of its trials are set aside, and which run again."""
     step = run.steps[plan.name]
     everything = dict(sorted((step.trials | step.set_aside).items()))
     updated = step.revision != run.revision
     objective = next(iter(plan.objectives), None)
     if everything and max(run.redone.get(plan.name, 0), run.restarted) > step.revision:
         return events.StepOpened(time=now, revision=run.revision, afresh=True, objective=objective)
-    # Trials that the step has now come first, so that they win over twins that were set aside.
+    # Current trials come first, so that they win over set-aside trials with the same identity.
     usable = [t for t in (*step.trials.values(), *step.set_aside.values()) if _can_rank(t, plan)]
     if plan.step.type == "search":
         wanted = _wanted_by_search(run, plan, usable) if updated else set(step.trials)
     else:
         asked = {child.identity: child for child in children(run, plan, parents)}
-        wanted = _one_each(t for t in usable if _is(t, asked.get(t.plan.identity)))
+        wanted = _one_per_identity(t for t in usable if _matches(t, asked.get(t.plan.identity)))
     retry = step.status == "error" or run.retried > step.revision
     again = [
         number
@@ -185,7 +186,7 @@ def opening(
 
 
 def is_settled(run: RunState, plan: StepPlan) -> bool:
-    """Whether a step is finished, with the trials that the steps before it call for."""
+    """Whether a step has nothing to do: it is finished, with its weights, for today's parents."""
     step = run.steps[plan.name]
     if not run.is_finished(plan.name) or any(t.weights_dropped for t in run.kept(plan.name)):
         return False
@@ -196,19 +197,21 @@ def is_settled(run: RunState, plan: StepPlan) -> bool:
 
 
 def _can_rank(trial: TrialState, plan: StepPlan) -> bool:
+    """False for a finished trial that lacks an objective, as after an update has added one."""
     return trial.status != "finished" or plan.objectives.keys() <= trial.performance.keys()
 
 
-def _is(trial: TrialState, asked: events.TrialPlanned | None) -> bool:
+def _matches(trial: TrialState, asked: events.TrialPlanned | None) -> bool:
+    """Whether an existing trial is the one that the pipeline asks for, whatever its number."""
     if asked is None or not same(trial.plan.desc, asked.desc):
         return False
-    # A model's place in its folder shifts when another is added.
+    # A folder's model is matched by name, since its `worker_id` shifts when another is added.
     parent = trial.plan.parent if asked.model else asked.parent
     own = dataclasses.replace(asked, number=trial.number, hps=trial.plan.hps, parent=parent)
     return own == trial.plan
 
 
-def _one_each(trials: Iterable[TrialState]) -> set[int]:
+def _one_per_identity(trials: Iterable[TrialState]) -> set[int]:
     """One trial for each identity: a finished one if there is one, else the first."""
     chosen: dict[str, int] = {}
     for trial in sorted(trials, key=lambda trial: trial.status != "finished"):
@@ -217,23 +220,25 @@ def _one_each(trials: Iterable[TrialState]) -> set[int]:
 
 
 def _wanted_by_search(run: RunState, plan: StepPlan, trials: Collection[TrialState]) -> set[int]:
+    """The numbers of the trials that still belong to the search after an update."""
+
     def fits(trial: TrialState) -> bool:
         index, hps = trial.plan.index, trial.plan.hps
         return (
             index is not None
             and plan.space.misfit(hps) is None
             and not plan.space.forbids(hps)
-            and _is(trial, search_trial(plan, trial.number, index, hps))
+            and _matches(trial, search_trial(plan, trial.number, index, hps))
             and trial.pruned_by in (None, pruning_rule(plan))
         )
 
     fitting = {trial.number: trial for trial in trials if fits(trial)}
     if run.steps[plan.name].trials.keys() - fitting.keys():
-        # A verdict rests on rivals, and some of those are leaving.
+        # Trials were pruned by comparison with others, some of which are leaving. So they go too.
         fitting = {number: trial for number, trial in fitting.items() if not trial.pruned_by}
-    chosen = (fitting[number] for number in _one_each(fitting.values()))
+    chosen = (fitting[number] for number in _one_per_identity(fitting.values()))
     in_order = sorted(chosen, key=lambda trial: trial.plan.index or 0)
-    if plan.sampler.type == "grid":  # it has each point once
+    if plan.sampler.type == "grid":  # a grid tries each point once
         firsts = {trial.point: trial for trial in reversed(in_order)}
         in_order = [trial for trial in in_order if firsts[trial.point] is trial]
     return {trial.number for trial in in_order[: search_size(run, plan)]}

@@ -18,7 +18,7 @@ def retries_failures(plan: StepPlan) -> bool:
 
 
 class Retention:
-    """Has a trial's files removed as soon as no result that is still to come can get it kept."""
+    """Drops an ended trial's weights and checkpoint as soon as it is certain not to be kept."""
 
     def __init__(self, plan: StepPlan, state: StepState, emit: events.Emit) -> None:
         self._plan, self._emit = plan, emit

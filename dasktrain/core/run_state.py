@@ -17,7 +17,7 @@ from dasktrain.spec.plan import FolderModel, StepPlan, plan_steps
 
 @dataclass(frozen=True)
 class Inputs:
-    """A stored pipeline, with what follows from it."""
+    """A stored pipeline, with the spec and the step plans that are derived from it."""
 
     stored: events.PipelineStored
 
@@ -43,17 +43,18 @@ class Inputs:
 class RunState:
     inputs: Inputs
     steps: dict[str, StepState] = field(default_factory=dict)
-    """It may hold steps that the pipeline no longer has; `inputs.plans` names those it has."""
+    """Every step that the run has ever had. `inputs.plans` names those of the current pipeline."""
     status: Status = "unstarted"
     message: str | None = None
     start_time: float | None = None
     end_time: float | None = None
     master: events.MasterStarted | None = None
     jobs: dict[str, events.JobSubmitted] = field(default_factory=dict)
-    """The queue jobs of this very folder that have not ended, by name."""
+    """The queue jobs that have not ended, by name. A copy of a run folder inherits none."""
     redone: dict[str, int] = field(default_factory=dict)
     """The last revision that asked for each step to be done again."""
     restarted: int = 0
+    """The last revision at which every step began anew, since the run held no results."""
     retried: int = 0
     """The last revision that asked for failed trials to be tried again."""
 
@@ -92,7 +93,7 @@ class RunState:
                 self.jobs.pop(event.name, None)
             case events.MasterStarted():
                 if self.master and self.master.home != event.home:
-                    self.jobs = {}  # this is a copy, and they are the original's
+                    self.jobs = {}  # the folder is a copy, and the jobs serve the original
                 self.master, self.status, self.message, self.end_time = event, "running", None, None
             case events.RunEnded():
                 self.status, self.message, self.end_time = event.status, event.message, event.time
@@ -121,7 +122,7 @@ def keep_rule(plan: StepPlan) -> ranking.Keep:
 
 
 def entry_of(plan: StepPlan, trial: TrialState) -> ranking.Entry | None:
-    """How a trial ranks, if it can be kept at all."""
+    """What the trial is ranked by, or `None` if it is unfinished or an objective is not finite."""
     costs = ranking.costs(trial.performance, plan.objectives)
     if trial.status != "finished" or costs is None:
         return None
@@ -130,6 +131,7 @@ def entry_of(plan: StepPlan, trial: TrialState) -> ranking.Entry | None:
 
 
 def best_of(plan: StepPlan, trials: list[TrialState]) -> list[TrialState]:
+    """The trials that the step's `keep` rule picks, best first."""
     by_number = {trial.number: trial for trial in trials}
     entries = [entry for trial in trials if (entry := entry_of(plan, trial))]
     return [by_number[number] for number in ranking.kept(entries, keep_rule(plan))]

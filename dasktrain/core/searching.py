@@ -1,4 +1,4 @@
-"""A search's own decisions: the next point, whom to prune, and when it has had enough."""
+"""A search's own decisions: the next point, which trials to prune, and when to stop."""
 
 from __future__ import annotations
 
@@ -21,11 +21,16 @@ from dasktrain.spec.plan import StepPlan
 from dasktrain.spec.space import Point
 
 _SAMPLER_TRIES = 20
-_RANDOM_TRIES = 2000
+"""After this many forbidden or repeated proposals, a built-in sampler gives way to random draws."""
+_MAX_TRIES = 2000
 
 
 class Searcher:
-    """It holds only what can be worked out again from the step's state."""
+    """Asks the sampler and the pruner. All that it holds can be rebuilt from the step's state.
+
+    With `reproducible: N`, called `lag` here, the trial at index i sees exactly the trials up to
+    i - N, and so has to wait until those have ended. That makes results independent of timing.
+    """
 
     def __init__(self, run: RunState, plan: StepPlan, resolve: Resolve) -> None:
         self._plan = plan
@@ -40,9 +45,11 @@ class Searcher:
             for point in plan.step.try_first
             if not any(_agrees(point, trial.plan.hps) for trial in self._by_index.values())
         ]
-        self._next = 0
+        self._next_index = 0
+        """No index below this one is free."""
         self._exhausted = False
-        self._first_hit: int | None = None
+        self._first_at_target: int | None = None
+        """The lowest index of a trial that has reached the `target`."""
         for trial in self._by_index.values():
             self.note_end(trial)
 
@@ -61,8 +68,8 @@ class Searcher:
         if target is not None and trial.status == "finished" and found:
             sign = 1 if next(iter(self._plan.objectives.values())) == "min" else -1
             if found[0] <= sign * target:
-                hits = (_index(trial), self._first_hit)
-                self._first_hit = min(hit for hit in hits if hit is not None)
+                hits = (_index(trial), self._first_at_target)
+                self._first_at_target = min(hit for hit in hits if hit is not None)
 
     def reason_to_stop(self, now: float) -> str | None:
         """Why unfinished trials must stop now, if they must."""
@@ -73,9 +80,9 @@ class Searcher:
 
     @property
     def target_message(self) -> str | None:
-        if self._first_hit is None:
+        if self._first_at_target is None:
             return None
-        number = self._by_index[self._first_hit].number
+        number = self._by_index[self._first_at_target].number
         return f"trial {number} reached the target of {self._plan.step.target:g}"
 
     def remaining(self, now: float) -> int | None:
@@ -83,25 +90,25 @@ class Searcher:
         if self._exhausted or self.reason_to_stop(now):
             return 0
         limits = [] if self._size is None else [self._size - len(self._by_index)]
-        if self._first_hit is not None and (lag := self._plan.step.reproducible):
-            # Trials that could not yet see the hit exist, whatever the timing.
-            blind = range(self._next, self._first_hit + lag)
+        if self._first_at_target is not None and (lag := self._plan.step.reproducible):
+            # Trials that cannot see the one at the target always run, whatever the timing.
+            blind = range(self._next_index, self._first_at_target + lag)
             limits.append(sum(index not in self._by_index for index in blind))
         return max(0, min(limits)) if limits else None
 
     def may_start(self, trial: TrialState, now: float) -> bool:
         lag, index = self._plan.step.reproducible, _index(trial)
-        # After an update, a trial that it should see may have yet to be proposed anew.
-        if lag and self._first_free() <= index - lag and self.remaining(now) != 0:
+        # An update can leave a gap among the indexes that this trial has to see. Fill it first.
+        if lag and self._first_free_index() <= index - lag and self.remaining(now) != 0:
             return False
-        return self._sees_all(index)
+        return self._visible_trials_have_ended(index)
 
-    def _first_free(self) -> int:
-        while self._next in self._by_index:
-            self._next += 1
-        return self._next
+    def _first_free_index(self) -> int:
+        while self._next_index in self._by_index:
+            self._next_index += 1
+        return self._next_index
 
-    def _sees_all(self, index: int) -> bool:
+    def _visible_trials_have_ended(self, index: int) -> bool:
         lag = self._plan.step.reproducible
         if not lag:
             return True
@@ -109,14 +116,16 @@ class Searcher:
         return all(_index(trial) > index - lag for trial in unfinished)
 
     def propose(self, now: float) -> events.TrialPlanned | None:
-        if self.remaining(now) == 0 or not self._sees_all(self._first_free()):
+        if self.remaining(now) == 0 or not self._visible_trials_have_ended(
+            self._first_free_index()
+        ):
             return None
         with self._blaming("sampler"):
-            point = self._point(self._next)
+            point = self._point(self._next_index)
         if point is None:
             self._exhausted = True
             return None
-        return planning.search_trial(self._plan, self._step.next_number, self._next, point)
+        return planning.search_trial(self._plan, self._step.next_number, self._next_index, point)
 
     def note_planned(self, trial: TrialState) -> None:
         self._by_index[_index(trial)] = trial
@@ -126,11 +135,11 @@ class Searcher:
     def _point(self, index: int) -> Point | None:
         space = self._plan.space
         fixed = space.with_conditions(self._untried[0]) if self._untried else None
-        # Our own samplers try no point twice while there are others; a user's may mean to.
+        # Built-in samplers repeat no point while others are untried. A user's may do so on purpose.
         size = self._plan.size
         fresh_only = self._plan.sampler.is_builtin and (size is None or len(self._taken) < size)
         fallback = None
-        for attempt in range(_RANDOM_TRIES):
+        for attempt in range(_MAX_TRIES):
             search = self._view(index, attempt)
             if fixed is not None or (attempt >= _SAMPLER_TRIES and self._plan.sampler.is_builtin):
                 point = draw(space.domains, search.seed, fixed or {})
@@ -143,7 +152,7 @@ class Searcher:
                     return point
                 fallback = fallback or point
         if fallback is None:
-            raise RunFailed(f"{_RANDOM_TRIES} proposals in a row were forbidden; loosen forbid")
+            raise RunFailed(f"{_MAX_TRIES} proposals in a row were forbidden; loosen forbid")
         return fallback
 
     def _checked(self, proposed: Mapping[str, object]) -> Point:
@@ -161,14 +170,18 @@ class Searcher:
         }
 
     def prunes(self, trial: TrialState, curve: dict[int, float]) -> bool:
-        """The verdict on `trial` at the end of `curve`."""
+        """Whether the pruner stops `trial` at the last epoch of `curve`."""
         if self._plan.step.pruner is None or self._smoke:
             return False
-        judged, epoch = dataclasses.replace(_seen(trial), curve=curve), next(reversed(curve))
+        judged, epoch = (
+            dataclasses.replace(_as_search_trial(trial), curve=curve),
+            next(reversed(curve)),
+        )
         with self._blaming("pruner"):
             return bool(self._pruner.prune(judged, self._view(_index(trial), f"epoch {epoch}")))
 
     def _view(self, index: int, salt: object) -> Search:
+        """The search as the trial at `index` may see it. `salt` varies the seed between calls."""
         lag = self._plan.step.reproducible
         visible: Callable[[int], bool] = (lambda i: i <= index - lag) if lag else index.__ne__
         return Search(
@@ -177,12 +190,13 @@ class Searcher:
             space=self._plan.space.domains,
             objectives=self._plan.objectives,
             _others=lambda: [
-                _seen(self._by_index[i]) for i in sorted(self._by_index) if visible(i)
+                _as_search_trial(self._by_index[i]) for i in sorted(self._by_index) if visible(i)
             ],
         )
 
     @contextlib.contextmanager
     def _blaming(self, part: str) -> Iterator[None]:
+        """Turn an error of the sampler or the pruner into a failure of the step that names it."""
         try:
             yield
         except RunFailed:
@@ -198,7 +212,7 @@ def _index(trial: TrialState) -> int:
     return trial.plan.index
 
 
-def _seen(trial: TrialState) -> SearchTrial:
+def _as_search_trial(trial: TrialState) -> SearchTrial:
     return SearchTrial(
         number=_index(trial),
         hps=trial.plan.hps,

@@ -58,11 +58,11 @@ class NodeState:
 
 class SlotState(Enum):
     STARTING = auto()
-    """Its node is fetching files, and starting a runner."""
+    """The node is fetching files, and starting a runner."""
     IDLE = auto()
     LEASED = auto()
     CLOSING = auto()
-    """It gets no more trials, and holds its room until its node has ended the runner."""
+    """The slot gets no more trials, but holds its cores and cards until its runner has ended."""
 
 
 @dataclass(eq=False)
@@ -83,11 +83,11 @@ class Gang:
     step: str
     shape: Shape
     late_at: float
-    """The dispatcher's time from which a gang that is still starting is not counted on."""
+    """If the gang is still starting at this time of `clock`, the step may open another instead."""
     slots: list[Slot] = field(default_factory=list)
     lease: Lease | None = None
     is_new: bool = True
-    """It has yet to be offered a trial."""
+    """The gang has yet to be offered its first trial."""
 
     @property
     def is_idle(self) -> bool:
@@ -99,7 +99,7 @@ class Gang:
         return [slot for slot in self.slots if slot.state is SlotState.STARTING]
 
     def is_pinned(self, clock: float) -> bool:
-        """Whether the gang keeps its room for now, even against a step with a better claim.
+        """Whether the gang keeps its room for now, even against a step with higher priority.
 
         A new gang gets one trial. Otherwise a step that keeps asking for room, and failing to
         use it, could keep another from ever starting.

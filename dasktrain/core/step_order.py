@@ -8,7 +8,7 @@ from dasktrain.spec.plan import StepPlan
 
 
 class StepOrder:
-    """A master takes up every step, finished or not: an update may have given it new parents."""
+    """Finished steps get their turn too, since an update may have given them new parents."""
 
     def __init__(self, plans: Mapping[str, StepPlan]) -> None:
         self.not_begun = dict(plans)

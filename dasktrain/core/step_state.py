@@ -15,7 +15,7 @@ class StepState:
     revision: int = 0
     """The revision of the pipeline that the step was last opened under."""
     generation: int = 0
-    """The revision at which its numbers last started from 0."""
+    """The revision at which the step's trial numbers last started from 0."""
     status: Status = "unstarted"
     message: str | None = None
     start_time: float | None = None
@@ -23,17 +23,22 @@ class StepState:
     gpus: float | None = None
     objective: str | None = None
     kept: list[int] = field(default_factory=list)
-    """Best first, once the step has ended."""
+    """The numbers of the kept trials, best first. Empty until the step has finished."""
     trials: dict[int, TrialState] = field(default_factory=dict)
-    """Those that the pipeline asks for, in the order of their numbers."""
+    """The trials that the pipeline asks for, in the order of their numbers."""
     set_aside: dict[int, TrialState] = field(default_factory=dict)
+    """The trials that an update made obsolete. Another update may bring them back."""
     archived: list[TrialState] = field(default_factory=list)
+    """The trials of earlier generations, which never come back."""
     waiting: dict[int, TrialState] = field(default_factory=dict)
+    """The unstarted ones of `trials`, as `running` holds the running ones."""
     running: dict[int, TrialState] = field(default_factory=dict)
     version: int = 0
+    """Goes up with every event, so that views render only the steps that have changed."""
     spent: float = 0.0
-    """Seconds that masters have run its trials for, up to `last_time`."""
+    """The seconds that count against `time_budget`, up to `last_time`."""
     last_time: float | None = None
+    """The time of the step's latest event, or `None` while its clock is stopped."""
 
     @property
     def next_number(self) -> int:
@@ -52,10 +57,10 @@ class StepState:
             case events.StepEnded():
                 self.status, self.message = event.status, event.message
                 self.end_time, self.kept = event.time, event.kept
-                self._tick(event.time)
+                self._advance_clock(event.time)
                 self.last_time = None
             case events.StepDisplaced():
-                self._tick(event.time)
+                self._advance_clock(event.time)
                 self.last_time = None
             case events.TrialPlanned():
                 assert event.number == self.next_number, "numbers are given out in order"
@@ -63,15 +68,15 @@ class StepState:
             case _:
                 trial = self.trials[vars(event)["number"]]
                 trial.apply(event)
-                self._file(trial)
+                self._sort_by_status(trial)
                 time = vars(event).get("time")
                 if time is not None and (self.running or self.last_time is not None):
-                    self._tick(time)
+                    self._advance_clock(time)
 
-    def _tick(self, time: float) -> None:
+    def _advance_clock(self, time: float) -> None:
         self.spent, self.last_time = self.elapsed(time), time
 
-    def _file(self, trial: TrialState) -> None:
+    def _sort_by_status(self, trial: TrialState) -> None:
         for status, group in (("unstarted", self.waiting), ("running", self.running)):
             if trial.status == status:
                 group[trial.number] = trial

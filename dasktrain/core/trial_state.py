@@ -18,9 +18,9 @@ class Purpose(Enum):
 
     FIRST_RUN = auto()
     RETRY = auto()
-    """It failed, and was asked for again."""
+    """The trial failed, and runs again on resume or under `--retry-failed`."""
     RETRAIN = auto()
-    """It had finished, and its weights were removed before an update made it one of the kept."""
+    """The trial had finished and lost its weights, but is among the kept and so needs them."""
 
 
 class WeightsFate(Enum):
@@ -50,7 +50,7 @@ class Attempt:
 class TrialState:
     plan: events.TrialPlanned
     archive: int | None = None
-    """The revision that set the trial aside for good, along with its whole step."""
+    """The revision at which the trial was archived with its whole step, as by `--redo`."""
     status: Status = "unstarted"
     purpose: Purpose = Purpose.FIRST_RUN
     message: str | None = None
@@ -58,7 +58,8 @@ class TrialState:
     history: list[Metrics] = field(default_factory=list)
     """A row for each epoch. It rewinds to the checkpoint when an attempt starts."""
     curve: dict[int, float] = field(default_factory=dict)
-    """The first objective by epoch, as the pruner saw it. It never rewinds, so verdicts stand."""
+    """The first objective by epoch, as the pruner saw it. Unlike `history` it never rewinds, so
+    that a resume cannot change what the pruner has decided."""
     pruned_by: str | None = None
     """The hash of the pruning rule that stopped the trial."""
     attempts: list[Attempt] = field(default_factory=list)
@@ -67,23 +68,23 @@ class TrialState:
     delivery: str | None = None
     """The last upload that took effect, which a new master may have to finish moving."""
     delivery_is_beside: bool = False
-    """That upload is a failed attempt's, and goes beside the checkpoint."""
+    """Whether `delivery` is a failed attempt's, and so goes beside the checkpoint, not over it."""
     weights: str | None = None
     """The saved model's path within the trial's folder, for as long as it is there."""
     weights_fate: WeightsFate = WeightsFate.INTACT
     trained: float | None = None
-    """When the result came about, in this run or in the one that it was taken from."""
+    """When training ended, in this run or in the run that the result was reused from."""
     earlier_result: TrialState | None = None
     """The finished result, kept while the trial retrains to get its deleted weights back."""
     deaths: int = 0
-    """How often its process has died, which counts against the step's `retries`."""
+    """How often the trial's process has died, which counts against the step's `retries`."""
     lost_nodes: int = 0
     """Nodes lost in a row since the last new checkpoint."""
     snapshot: str | None = None
     fingerprint: str | None = None
     reused_from: str | None = None
     version: int = 0
-    """Goes up with every change, so that a view knows what to make anew."""
+    """Goes up with every change, so that views render only the trials that have changed."""
 
     point: str = field(init=False)
     """Text that is equal for trials with the same hps."""
@@ -203,20 +204,20 @@ class TrialState:
             self.delivery, self.delivery_is_beside = event.delivery, beside
         earlier, self.earlier_result = self.earlier_result, None
         if isinstance(event, events.TrialReused):
-            self._take_over(event)
+            self._adopt_reused(event)
             return
         self.message, self.trained = event.message, event.time
         if earlier and event.status == "error":
-            self._fall_back(earlier)
+            self._restore_result(earlier)
 
-    def _take_over(self, event: events.TrialReused) -> None:
+    def _adopt_reused(self, event: events.TrialReused) -> None:
         self.message, self.reused_from, self.trained = None, event.run, event.trained
         self.history, self.curve = list(event.history), dict(event.curve)
         self.weights_fate = WeightsFate.DROPPED if event.weights_dropped else WeightsFate.INTACT
         self.pruned_by = event.pruned_by
         self.snapshot, self.fingerprint = event.snapshot, event.fingerprint
 
-    def _fall_back(self, earlier: TrialState) -> None:
+    def _restore_result(self, earlier: TrialState) -> None:
         """Retraining has failed. The trial keeps the result that it had, still without weights."""
         self.status, self.weights_fate = "finished", WeightsFate.UNRECOVERED
         self.weights = self.checkpoint = None

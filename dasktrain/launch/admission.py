@@ -23,6 +23,7 @@ _SHOWN = 20
 
 
 def refuse_foreign(folder: RunFolder) -> None:
+    """Raises `InputError` unless the folder is new, empty or a run."""
     root = folder.root
     if root.exists() and not root.is_dir():
         raise InputError(f"{root} is a file; give --out a new or an empty folder")
@@ -38,7 +39,7 @@ def refuse_foreign(folder: RunFolder) -> None:
 
 
 def as_stored(run: RunState, project: Path | None, folder: RunFolder) -> Inputs:
-    """The run's own inputs, with its data files as they are now."""
+    """The inputs for `resume`: the stored pipeline and code, and the data files as they are now."""
     stored = run.inputs.stored
     home = project.expanduser().resolve() if project else Path(stored.project)
     if not home.is_dir():
@@ -57,7 +58,10 @@ def as_stored(run: RunState, project: Path | None, folder: RunFolder) -> Inputs:
 def admit(
     run: RunState | None, new: Inputs, flags: UpdateFlags, folder: RunFolder, now: float
 ) -> PipelineStored | None:
-    """The event that makes `new` the run's inputs, unless it has them already."""
+    """The event that makes `new` the run's inputs, or `None` if it has them already.
+
+    Raises `InputError` if they differ in a way that `flags` do not allow.
+    """
     names = list(new.plans)
     for unknown in (name for name in flags.redo if name not in names):
         raise InputError(f'--redo: there is no step "{unknown}"; {suggest(unknown, names)}')

@@ -25,7 +25,7 @@ class CodeCheck:
         self._runner: Runner | None = None
 
     async def begin(self, cards: tuple[str, ...]) -> None:
-        """It sees one of `cards` if a trial might, as a module may need a GPU to be imported."""
+        """Start the runner. It gets a card if a trial might, as an import may need a GPU."""
         snapshot = self._scratch.new_path("checked")
         self._candidate.snapshot.write(snapshot, sync=False)
         plans = list(self._candidate.plans.values())
@@ -34,14 +34,14 @@ class CodeCheck:
         devices = cards[:1] if any(plan.step.resources.gpus != 0 for plan in plans) else ()
         setup = RunnerSetup(ProjectCode(snapshot, self._candidate.source.project), cpus, devices)
         self._runner = await self._runners.start(setup, preload=preload)
-        for order, _, _ in self._orders():
+        for order, _, _ in self._checks():
             self._runner.send(order)
 
     async def finish(self) -> list[str]:
         """Returns the project's imported files that the snapshot lacks. Raises `InputError`."""
         assert self._runner is not None
         try:
-            for _, plan, position in self._orders():
+            for _, plan, position in self._checks():
                 try:
                     found = await self._runner.receive()
                 except RunnerDied as died:
@@ -55,7 +55,7 @@ class CodeCheck:
         finally:
             await self._runner.close()
 
-    def _orders(self) -> Iterator[tuple[object, StepPlan, int | None]]:
+    def _checks(self) -> Iterator[tuple[object, StepPlan, int | None]]:
         for plan in self._candidate.plans.values():
             for position, example in enumerate(plan.examples):
                 evaluates = plan.step.type == "evaluate"

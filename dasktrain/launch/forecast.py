@@ -11,7 +11,7 @@ from dasktrain.views.plans import count
 
 
 def describe_update(run: RunState) -> Iterator[str]:
-    """For a run whose new pipeline is stored, and whose steps have yet to catch up."""
+    """A line for each step. Call it once the new pipeline is stored, before any step is opened."""
     foreseen: dict[str, list[TrialState]] = {}
     for name, plan in run.inputs.plans.items():
         step = run.steps[name]

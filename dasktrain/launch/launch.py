@@ -36,16 +36,16 @@ from dasktrain.worker.scratch import Scratch
 
 
 @contextlib.contextmanager
-def _workbench() -> Iterator[tuple[Scratch, Runners]]:
+def _scratch_and_runners() -> Iterator[tuple[Scratch, Runners]]:
     with contextlib.closing(Scratch()) as scratch, contextlib.closing(Runners(scratch)) as runners:
         yield scratch, runners
 
 
 def check(source: PipelineSource) -> Candidate:
-    """Every check that a run begins with. Raises `InputError`."""
+    """Make every check that a run begins with, and run nothing. Raises `InputError`."""
 
     async def in_runner() -> None:
-        with _workbench() as (scratch, runners):
+        with _scratch_and_runners() as (scratch, runners):
             code_check = CodeCheck(candidate, scratch, runners)
             await code_check.begin(offered_gpus(None))
             await code_check.finish()
@@ -58,8 +58,8 @@ def check(source: PipelineSource) -> Candidate:
 
 def launch(request: Request, observer: Observer) -> RunFolder:
     """Run a master in this process, to the end. Raises a `DasktrainError` unless it finishes."""
-    gc.disable()  # until all is imported and read
-    with _workbench() as (scratch, runners):
+    gc.disable()  # start-up makes little garbage; `_Launch._run` enables it again
+    with _scratch_and_runners() as (scratch, runners):
         return asyncio.run(_Launch(request, observer, scratch, runners).go())
 
 
@@ -94,7 +94,7 @@ class _Launch:
         return folder
 
     def _catch_signals(self) -> None:
-        """Not sooner: the loop cannot answer a signal while files are being hashed."""
+        """Call it after files are hashed, since the event loop cannot answer signals meanwhile."""
         task = asyncio.current_task()
         assert task is not None
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
@@ -154,7 +154,7 @@ class _Launch:
 
         offer = make_offer(options.cpus, options.gpu_ids) if options.runs_trials else None
         join = credentials.credentials(folder, is_copy=is_copy)
-        # What is loaded by now stays, so no collection need look at it, not even that at exit.
+        # What is loaded by now lives until exit, so the garbage collector need never scan it.
         gc.freeze()
         gc.enable()
         strays = await code_check.finish() if code_check else []
@@ -217,7 +217,7 @@ class _Launch:
                 )
 
     def _options(self, run: RunState | None, is_copy: bool) -> Options:
-        """Those given, over those that the run remembers."""
+        """The options of this request, filled in from those of the run's last master."""
         given = self._request.options
         remembered = Options(**run.master.options) if run and run.master else Options()
         options = dataclasses.replace(given, listen=given.listen or remembered.listen)

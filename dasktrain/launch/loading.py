@@ -61,7 +61,7 @@ def _from_module(reference: str) -> PipelineSource:
     read_end, write_end = os.pipe()
     command = python_command(__name__, f"send_pipeline({reference!r}, {write_end})")
     with (
-        # In a session of its own it does not get the user's Ctrl-C, and prints no traceback.
+        # In its own session the child gets no Ctrl-C, and so prints no traceback for it.
         subprocess.Popen(command, pass_fds=[write_end], start_new_session=True) as child,
         open(read_end, "rb") as pipe,
     ):
@@ -80,6 +80,7 @@ def _from_module(reference: str) -> PipelineSource:
 
 
 def send_pipeline(reference: str, descriptor: int) -> None:
+    """The child of `_from_module`: import the pipeline, and pickle it or the error to a pipe."""
     from dasktrain.project.code import resolve
     from dasktrain.runner import linux, tracebacks
 

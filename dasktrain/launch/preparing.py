@@ -1,4 +1,4 @@
-"""All that can be found out about a pipeline before anything is written."""
+"""Validates a pipeline, plans its steps and takes its snapshot, without writing anything."""
 
 from __future__ import annotations
 
@@ -35,7 +35,7 @@ class Candidate:
     snapshot: Snapshot
 
     def inputs(self, known: Mapping[str, data_files.Stamp], *, smoke: bool = False) -> Inputs:
-        """What a run would store. It hashes the named files, but for the `known` ones."""
+        """What a run would store. Data files are hashed, unless `known` has them unchanged."""
         files = {}
         for path, named in named_paths(self.plans):
             try:
@@ -62,7 +62,7 @@ class Candidate:
 
 
 def named_paths(plans: Mapping[str, StepPlan]) -> Iterator[tuple[KeyPath, str]]:
-    """The data that a pipeline names, under `files` or in a built-in data type, and where."""
+    """Each data path that a pipeline names, in `files` or a built-in data type, with its key."""
     for position, named in enumerate(next(iter(plans.values())).pipeline.files):
         yield ("files", position), named
     seen = set()
@@ -100,6 +100,7 @@ def prepare(source: PipelineSource, out: Path | None) -> Candidate:
 
 
 def _own_output(pipeline: PipelineSpec, position: int) -> str:
+    """The error for a `models_folder` in this run's `output/` that no earlier step fills."""
     if pipeline.steps[position].type == "search":
         return "a search takes its descs from before the run; name a folder outside it"
     earlier = [f"{RUN_FOLDER}/output/{step.name}" for step in pipeline.steps[:position]]

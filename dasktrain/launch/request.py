@@ -12,12 +12,13 @@ from dasktrain.spec.document import Document
 
 @dataclass(frozen=True, kw_only=True)
 class PipelineSource:
-    """A pipeline as its user wrote it, and what belongs to it."""
+    """A pipeline as its user wrote it, with its project folder."""
 
     document: Document
     project: Path
     default_name: str
     objects: Mapping[str, bytes] = field(default_factory=dict)
+    """The pickles of the functions and other objects in a pipeline that was built in Python."""
     script: Path | None = None
     """The script that built the pipeline. What it defines travels in `objects`."""
 

@@ -1,4 +1,4 @@
-"""All that a node is told about one attempt."""
+"""Builds the `Assignment` that starts an attempt: the desc, the checkpoint and the parent."""
 
 from __future__ import annotations
 
@@ -38,7 +38,7 @@ class Assigner:
         self._recorders = {step.name: describer.recorder(step.name) for step in plan.parent_steps}
 
     async def assign(self, trial: TrialState, token: str) -> wire.Assignment:
-        """Call it after a sync, which puts the trial's files in place.
+        """Await `Ledger.synced` first, so that the trial's last delivery is in its folder.
 
         Raises `DamagedCheckpoint`, or `RunFailed` if the parent's files are gone.
         """

@@ -64,7 +64,7 @@ class Attempts:
                 if assignment := await self._assignment(gang.lease, step):
                     return assignment
                 continue
-            if not has_waited:  # the step may be over; waking it at each turn would spin
+            if not has_waited:  # the step may be over. Only once, or the two would wake each other
                 step.wake()
             self._dispatcher.found_nothing(gang, time.time())
             if gang.is_idle:
@@ -91,6 +91,10 @@ class Attempts:
         return assignment
 
     async def update(self, call: wire.Update, *, sync: bool = True) -> wire.Verdict:
+        """Record an attempt's log, reports, checkpoint or end.
+
+        With `sync`, a checkpoint or a pruning is on disk before the node hears of it.
+        """
         # Dask may run a task twice, and a frozen node may wake up, so a stale token is normal.
         if (lease := self._dispatcher.lease(call.token)) is None:
             return _STALE
@@ -113,16 +117,16 @@ class Attempts:
     async def _take_files_and_end(self, call: wire.Update, lease: Lease, step: StepRun) -> None:
         (trial,), folder = lease.trials, self._ledger.folder.trial(step.name, lease.trials[0])
         # An empty listing needs a delivery only if there are earlier files for it to remove.
-        completes = call.listing is not None and bool(
+        ends_delivery = call.listing is not None and bool(
             call.listing or call.checkpoint or trial.delivery
         )
         ending = None
         try:
-            if completes or call.pieces:
-                await self._uploads.take(call, folder, is_last=completes)
+            if ends_delivery or call.pieces:
+                await self._uploads.take(call, folder, is_last=ends_delivery)
             if isinstance(call.end, wire.Outcome) and self._dispatcher.lease(call.token):
                 ending = step.decisions.ending_of(trial, call.end, time.time())
-                if completes and ending.weights:
+                if ends_delivery and ending.weights:
                     await self._uploads.place_weights(call.token, ending.weights, folder)
         except ValueError as error:
             if self._dispatcher.lease(call.token):
@@ -142,7 +146,7 @@ class Attempts:
             cause = f'it lacks the module "{call.end.missing_module}"'
             self._dispatcher.node_unfit(lease.gang.slots[0], cause, time.time())
         elif ending:
-            delivery = self._uploads.hand_over(call.token) if completes else None
+            delivery = self._uploads.hand_over(call.token) if ends_delivery else None
             self._dispatcher.finish(lease, trial, dataclasses.replace(ending, delivery=delivery))
         if call.end and trial.status != "finished":
             step.wake()
@@ -160,7 +164,7 @@ class Attempts:
 
 
 def _heading(trial: TrialState) -> str:
-    """What sets a later attempt off in the trial's log."""
+    """The line in the trial's log that separates an attempt from the one before."""
     if len(trial.attempts) == 1:
         return ""
     origin = f"epoch {trial.checkpoint.position.epoch}" if trial.checkpoint else "the start"

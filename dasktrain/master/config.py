@@ -39,7 +39,7 @@ class Observer(Protocol):
         """Called a few times a second. The state must not be kept past the call."""
 
     def close(self, folder: RunFolder, run: RunState) -> None:
-        """The master has ended, well or not."""
+        """The master has ended, whether it finished, failed or was stopped."""
 
 
 @dataclass(frozen=True, kw_only=True)

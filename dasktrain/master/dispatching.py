@@ -28,7 +28,7 @@ class _Step:
     plan: StepPlan
     preload: wire.Preload
     wake: Callable[[], None]
-    """Has the step look at once at what has changed."""
+    """Wakes the step's `StepRun` before its next poll."""
 
 
 class Dispatching:
@@ -56,7 +56,7 @@ class Dispatching:
         self.dispatcher.add_step(decisions)
 
     def arrange_soon(self) -> None:
-        """Have the dispatcher look at all steps, once however many of them ask."""
+        """Schedule `Dispatcher.arrange`. Calls in the same turn of the event loop share one."""
         if not self._is_arranging:
             self._is_arranging = True
             asyncio.get_running_loop().call_soon(self._arrange)
@@ -66,6 +66,7 @@ class Dispatching:
         await self._waiting[slot.gang.step].setdefault(slot, asyncio.Event()).wait()
 
     def give_turns(self, step: str) -> None:
+        """Have the step's idle slots ask for a trial again."""
         for turn in self._waiting.pop(step, {}).values():
             turn.set()
 

@@ -27,7 +27,7 @@ from dasktrain.worker.runners import Runner, RunnerDied, Runners
 
 
 async def export_step(ledger: Ledger, plan: StepPlan, export: Export, runners: Runners) -> None:
-    """It can be repeated: what is there already is left alone."""
+    """Export the step's kept models. Those that are already exported are left alone."""
     run, stored = ledger.run, ledger.run.inputs.stored
     project = Path(stored.project)
     target = (
@@ -48,7 +48,7 @@ async def export_step(ledger: Ledger, plan: StepPlan, export: Export, runners: R
             stem = _stem(export, plan, trial, position, content)
             stats = _stats(home, trial) | {"format": export.format, "sha256": content}
             suffix = holder.weights.removeprefix(MODEL)
-            path = _claim(target, stem, suffix, stats | {"record": describe(trial)})
+            path = _reserve_path(target, stem, suffix, stats | {"record": describe(trial)})
             if path.exists():
                 continue
             with disk.replacing(path) as partial:
@@ -74,7 +74,10 @@ async def export_step(ledger: Ledger, plan: StepPlan, export: Export, runners: R
 
 
 def _in_order(run: RunState, plan: StepPlan) -> list[tuple[int, TrialState]]:
-    """The kept trials with their places among `ids`, which another trial's failure leaves alone."""
+    """The kept trials, each with its position in `export.ids`.
+
+    Where all trials are kept, a failed one holds its position, so that no other's id shifts.
+    """
     kept = sorted(run.kept(plan.name), key=lambda trial: trial.number)
     if plan.step.type == "search" or keep_rule(plan) != "all":
         return list(enumerate(kept))
@@ -84,7 +87,7 @@ def _in_order(run: RunState, plan: StepPlan) -> list[tuple[int, TrialState]]:
 
 
 def _holder_of_weights(run: RunState, plan: StepPlan, trial: TrialState) -> tuple[str, TrialState]:
-    """A function that evaluates need not save the model again."""
+    """The step and trial whose weights to export: the parent, if an evaluation saved none."""
     parent = planning.parent_of(run, plan, trial) if plan.step.type == "evaluate" else None
     if trial.weights is None and trial.plan.parent and isinstance(parent, TrialState):
         return _holder_of_weights(run, run.inputs.plans[trial.plan.parent["step_name"]], parent)
@@ -116,13 +119,13 @@ def _stats(home: Path, trial: TrialState) -> dict[str, Any]:
     return {**(_read(home / "stats.json") or {}), "model": _read(home / "model.json")}
 
 
-def _claim(folder: Path, stem: str, suffix: str, stats: dict[str, Any]) -> Path:
+def _reserve_path(folder: Path, stem: str, suffix: str, stats: dict[str, Any]) -> Path:
     """The model's path. Its stats file, which is made first and exclusively, reserves the name."""
     folder.mkdir(parents=True, exist_ok=True)
     for count in itertools.count(1):
         name = stem if count == 1 else f"{stem}-{count}"
         model, beside = folder / f"{name}{suffix}", folder / f"{name}.stats.json"
-        if _identity(_read(beside)) == _identity(stats):
+        if _export_key(_read(beside)) == _export_key(stats):
             return model
         if not model.exists() and not beside.exists():
             try:
@@ -141,7 +144,8 @@ def _read(path: Path) -> Any:
         return None
 
 
-def _identity(stats: Any) -> tuple[Any, ...] | None:
+def _export_key(stats: Any) -> tuple[Any, ...] | None:
+    """What is equal in two stats files that describe the same export."""
     if not isinstance(stats, dict) or not isinstance(record := stats.get("record"), dict):
         return None
     names = ("step_name", "worker_id", "fingerprint")

@@ -16,7 +16,7 @@ from dasktrain.store.layout import RunFolder
 
 
 class FileServer:
-    """Its methods read the disk, so they belong in a thread."""
+    """Call its methods in a thread, since they read the disk."""
 
     def __init__(self, folder: RunFolder, inputs: Inputs) -> None:
         self._snapshot = folder.snapshot(inputs.stored.snapshot)
@@ -36,6 +36,7 @@ class FileServer:
         return wire.Bundle(str(project), project.stat().st_ino, code, tuple(data), python)
 
     def offer(self, folder: Path, names: Iterable[str]) -> tuple[wire.FileRef, ...]:
+        """Let nodes fetch these files, and return the references to do it with."""
         offered = []
         for name in names:
             path = folder / name
@@ -50,7 +51,11 @@ class FileServer:
         self._paths.setdefault(sha256, set()).add(path)
 
     def chunk(self, call: wire.GetChunk) -> bytes:
-        """A file that was touched may still have that content. The node's own check decides."""
+        """A piece of a file with this hash.
+
+        If all such files were modified since, one is sent anyway: it may only have been touched,
+        and the node checks the hash.
+        """
         outdated = b""
         for path in list(self._paths.get(call.sha256, ())):
             try:

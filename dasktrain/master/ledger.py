@@ -63,7 +63,7 @@ class Ledger:
             self.say(text)
 
     def log(self, text: str) -> None:
-        if self._log.closed:  # Dask may have a last word as Python exits
+        if self._log.closed:  # Dask may still log as Python exits
             return
         stamp = datetime.now().astimezone().isoformat(timespec="seconds")
         try:
@@ -99,7 +99,10 @@ class Ledger:
                 self.after_sync(deliveries.drop_weights, self.folder.trial(step, trial), trial)
 
     def _archive(self, step: str, revision: int) -> None:
-        """Before the event, and safe to repeat: no new trial begins until it is recorded."""
+        """Move a redone step's folders to the archive, before its `StepOpened` is recorded.
+
+        A master that dies in between can repeat this, since no new trial has begun by then.
+        """
         workers, archive = self.folder.workers(step), self.folder.archive(step, revision)
         if workers.exists() and not archive.exists():
             archive.parent.mkdir(parents=True, exist_ok=True)
@@ -112,7 +115,7 @@ class Ledger:
             self.say(f"{journal.path}: dropped a torn end of {journal.dropped} bytes")
 
     def append_log(self, step: str, trial: TrialState, text: bytes) -> None:
-        """At once, so that a log is whole by the time that its trial's end is recorded."""
+        """Bypasses the disk thread, so that a log is whole when its trial's end is recorded."""
         folder = self.folder.trial(step, trial)
         folder.mkdir(parents=True, exist_ok=True)
         with (folder / LOG).open("ab", buffering=0) as file:
@@ -123,7 +126,7 @@ class Ledger:
         journals = list(self._journals.values())
 
         def job() -> Result:
-            if self._disk_error:  # what comes later may rely on what has failed
+            if self._disk_error:  # later work may rely on the work that failed
                 raise self._disk_error
             try:
                 for journal in journals:

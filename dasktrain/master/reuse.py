@@ -1,4 +1,4 @@
-"""`reuse: true`: taking over what a run beside this one has already done."""
+"""`reuse: true`: copying results from the other runs in the same parent folder."""
 
 from __future__ import annotations
 
@@ -25,14 +25,17 @@ _REFRESH_SECONDS = 5
 
 @dataclass(frozen=True)
 class _Donor:
+    """A trial of another run."""
+
     folder: RunFolder
     step: str
     plan: StepPlan | None
+    """`None` if that run's pipeline may no longer describe the trial."""
     trial: TrialState
 
 
 class Reuse:
-    """It reads the other runs' own `.reports`, so there is no index to keep right."""
+    """Donors are found in the other runs' own `.reports`, so that no index can go stale."""
 
     def __init__(self, ledger: Ledger) -> None:
         self._ledger = ledger
@@ -43,7 +46,10 @@ class Reuse:
         """A refresh changes the donors in a thread, so steps that run side by side take turns."""
 
     async def take_over(self, decisions: StepDecisions, trial: TrialState) -> bool:
-        """End `trial` with the result of its twin, if it has one."""
+        """End `trial` with the result of a twin, which is a donor with the same fingerprint.
+
+        Returns whether there was one.
+        """
         async with self._in_use:
             return await self._take_over(decisions, trial)
 
@@ -123,7 +129,7 @@ def _serves(donor: _Donor, trial: TrialState, decisions: StepDecisions) -> bool:
         return twin.status == "finished" and plan.objectives.keys() <= twin.performance.keys()
     if twin.pruned_by != planning.pruning_rule(plan):
         return False
-    # A verdict rests on rivals: it carries over to the same search, or if ours agrees.
+    # Pruning depends on the other trials. It holds if the search is the same, or our pruner agrees.
     same_search = donor.plan and _search_of(donor.plan) == _search_of(plan)
     return same_search or decisions.would_prune(trial, twin.curve)
 

@@ -1,4 +1,4 @@
-"""A master at work: it opens the cluster, has the steps run, and records how it all ended."""
+"""The master's main loop: start the cluster, run the steps, answer nodes, and record the end."""
 
 from __future__ import annotations
 
@@ -43,6 +43,7 @@ class Master:
         self._ledger, self._config = ledger, config
         self._run = ledger.run
         self._alone = config.options.mode == "run"
+        """Under `dasktrain run`, the master's own node is the only one."""
         self._nodes = Membership(
             self._run.inputs.pipeline.node_timeout, ledger.log if self._alone else ledger.say
         )
@@ -53,7 +54,8 @@ class Master:
         self._attempts: Attempts | None = None
         self._tasks: list[asyncio.Task[None]] = []
         self._own_node: asyncio.Task[None] | None = None
-        self._stopped = False
+        self._asked_to_stop = False
+        """Whether `dasktrain stop` has been called, as opposed to a signal."""
 
     async def serve(self) -> None:
         """Raises `RunFailed` or `Interrupted` unless every step finishes."""
@@ -152,7 +154,9 @@ class Master:
                 self._ledger.fail(error)
 
         self._tasks.append(asyncio.create_task(guarded()))
-        self._tasks[-1].add_done_callback(lambda _: work.close())  # if it never got to start
+        self._tasks[-1].add_done_callback(
+            lambda _: work.close()
+        )  # in case it was cancelled at once
         return self._tasks[-1]
 
     async def _cancel_tasks(self) -> None:
@@ -189,11 +193,11 @@ class Master:
             await ledger.synced()
             await self._viewer.finish()
         # After a signal the nodes stay, as a queue may be about to start this master again.
-        if not interrupted or self._stopped:
+        if not interrupted or self._asked_to_stop:
             with contextlib.suppress(OSError) if problem else contextlib.nullcontext():
                 credentials.write_join_file(ledger.folder, dataclasses.replace(join, ended=True))
             await self._nodes.dismiss_all(f"the run has ended ({status})", cluster)
-            if self._own_node:  # Dask takes it badly when a worker's close is cancelled
+            if self._own_node:  # let it close, as Dask cannot cope with a cancelled close
                 await asyncio.wait([self._own_node], timeout=3)
             await self._provider.close()
             self._backups.start()
@@ -204,7 +208,8 @@ class Master:
             return await self._route(call)
         except Exception as error:
             self._ledger.fail(error)
-            await asyncio.Event().wait()  # the node must not take this for a fault of its own
+            # Never answer: the node would take an error for a fault of its own.
+            await asyncio.Event().wait()
 
     async def _route(self, call: wire.Call[Any]) -> Any:
         attempts = self._attempts
@@ -231,7 +236,7 @@ class Master:
             case wire.GetChunk():
                 return await asyncio.to_thread(self._file_server.chunk, call)
             case wire.Stop():
-                self._stopped = True
+                self._asked_to_stop = True
                 return self._ledger.fail(Interrupted("`dasktrain stop`", 143))
         raise AssertionError(f"unknown call {call!r}")
 

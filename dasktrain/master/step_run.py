@@ -23,7 +23,7 @@ from dasktrain.search.algorithms import Resolve
 from dasktrain.views.cause import cause
 from dasktrain.worker.preloading import preload_for
 
-_LOOK_SECONDS = 0.25
+_POLL_SECONDS = 0.25
 _SHOWN_FAILURES = 20
 
 
@@ -40,7 +40,7 @@ class StepServices:
 
 
 class StepRun:
-    """Making one opens the step. It leaves every decision to `core`."""
+    """Drives one step, and leaves every decision to `core`. Constructing it opens the step."""
 
     def __init__(self, name: str, services: StepServices) -> None:
         self.name = name
@@ -84,7 +84,10 @@ class StepRun:
         return self.decisions.abandon("stopped", message, time.time())
 
     async def next_trial(self, slot: str | None) -> TrialState | None:
-        """The next trial that has to be run. Hold `choosing`. Those before it may be reused."""
+        """The next trial that needs a slot; trials that `reuse` can supply are ended on the way.
+
+        The caller must hold `choosing`.
+        """
         while not self._is_over and (trial := self.decisions.next_trial(slot, time.time())):
             if not self._reuse or not await self._reuse.take_over(self.decisions, trial):
                 return trial if trial.status == "unstarted" else None
@@ -133,12 +136,12 @@ class StepRun:
 
     async def _pause(self) -> None:
         with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(_LOOK_SECONDS):
+            async with asyncio.timeout(_POLL_SECONDS):
                 await self._has_news.wait()
         self._has_news.clear()
 
     def _emit(self, event: events.Event) -> None:
-        """Record an event of the step, and tell the user of those that they should know of."""
+        """Record an event of the step, and tell the user if it is a failure or the like."""
         ledger, name = self._ledger, self.name
         if isinstance(event, events.TrialEnded) and event.status == "error":
             text = f"{event.message}\n".encode(errors="replace")

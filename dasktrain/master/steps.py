@@ -29,13 +29,13 @@ class Steps:
         self._viewer, self._backups, self._runners = viewer, backups, runners
 
     async def run(self) -> None:
-        """Does every step that waits for no failed one. Raises `RunFailed` if any has failed."""
+        """Run each step once it is ready. Raises `RunFailed` at the end if any has failed."""
         order = StepOrder(self._run.inputs.plans)
         under_way: dict[asyncio.Task[str | None], str] = {}
         try:
             while True:
                 for plan in order.begin_ready():
-                    under_way[asyncio.create_task(self._failure_of(plan))] = plan.name
+                    under_way[asyncio.create_task(self._complete(plan))] = plan.name
                 if not under_way:
                     break
                 ended, _ = await asyncio.wait(under_way, return_when=asyncio.FIRST_COMPLETED)
@@ -57,7 +57,7 @@ class Steps:
         for name, step in self.open.items():
             self._ledger.record_in(name, step.abandon(message))
 
-    async def _failure_of(self, plan: StepPlan) -> str | None:
+    async def _complete(self, plan: StepPlan) -> str | None:
         """Bring a step to its end, and export it. Returns why it failed, if it did."""
         ledger, name = self._ledger, plan.name
         try:
@@ -93,7 +93,7 @@ class Steps:
         self._backups.start()
 
     def _notice_missing_weights(self, name: str) -> None:
-        """Weights that someone has deleted count as removed, and are made again if needed."""
+        """Restore deleted weights from their copy in `output/`, or record that they are gone."""
         for trial in self._run.steps[name].trials.values():
             weights = self._ledger.folder.weights(name, trial)
             if weights and not weights.exists():

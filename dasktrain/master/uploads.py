@@ -1,4 +1,4 @@
-"""Taking the files that attempts send, as deliveries that an event can then put into effect."""
+"""Collects the files that attempts send. They reach a trial's folder once an event names them."""
 
 from __future__ import annotations
 
@@ -41,11 +41,12 @@ class Uploads:
             await asyncio.to_thread(store)
         finally:
             self._being_written.discard(delivery.name)
-            if token not in self._deliveries:  # `discard` came meanwhile, and left it to us
+            if token not in self._deliveries:  # `discard` was called during the write
                 self._ledger.after_sync(delivery.discard)
 
     async def place_weights(self, token: str, weights: str, target: Path) -> None:
-        inside(target, weights)
+        """Move the weights ahead of the trial's end, so that no record names a missing model."""
+        inside(target, weights)  # raises `ValueError` for a path that leaves the folder
         work = self._deliveries[token].place_early
         await asyncio.wrap_future(self._ledger.after_sync(work, weights, target))
 

@@ -17,8 +17,8 @@ Result = TypeVar("Result")
 
 _LEAST_PAUSE_SECONDS = 1.0
 _PAUSE_FOR_EACH_SECOND = 30
-"""So the views take a thirtieth of the master's time at most, however large they grow.
-TensorBoard's events take another."""
+"""The pause after each second of work. So the result files take at most a thirtieth of the
+master's time, however large they grow, and so do TensorBoard's events."""
 _GRACE_SECONDS = 1.0
 """How long an interrupted master goes on writing TensorBoard's events."""
 
@@ -29,33 +29,33 @@ class Viewer:
         self._views = Views(ledger.folder, ledger.run)
         self._writing = asyncio.Lock()
         self._board = TensorBoard(ledger.folder, ledger.run)
-        self._boarding = asyncio.Lock()
+        self._writing_events = asyncio.Lock()
         self._included: set[str] = set()
 
     def include(self, step: str) -> None:
         """Write the step's TensorBoard events from now on.
 
-        Until the master has taken a step up, it may yet begin anew and lose its folder of events.
+        Before a step is opened it may still be redone, which deletes its folder of events.
         """
         self._included.add(step)
 
     async def keep_fresh(self) -> None:
-        """It runs until the master exits, which no thread that still writes events may delay."""
+        """Refresh the views until cancelled."""
         loops = [
-            asyncio.create_task(self._again(work)) for work in (self.refresh, self._write_events)
+            asyncio.create_task(self._repeat(work)) for work in (self.refresh, self._write_events)
         ]
         try:
             await asyncio.gather(*loops)
         finally:
-            self._board.deadline = 0
+            self._board.deadline = 0  # a thread that still writes events must not delay the exit
             for loop in loops:
                 loop.cancel()
 
-    async def _again(self, work: Callable[[], Awaitable[float]]) -> None:
+    async def _repeat(self, work: Callable[[], Awaitable[float]]) -> None:
         async def once() -> float:
             try:
                 return await work()
-            except Exception as error:  # once shielded, it may have nobody waiting for it
+            except Exception as error:  # after a cancellation, nobody awaits this task
                 self._ledger.fail(error)
                 return 0
 
@@ -64,7 +64,7 @@ class Viewer:
             await asyncio.sleep(max(_LEAST_PAUSE_SECONDS, _PAUSE_FOR_EACH_SECOND * cost))
 
     async def finish(self) -> None:
-        """The run has ended, well or not."""
+        """Write all views a last time, however the run has ended."""
         run = self._ledger.run
         await self.refresh()
         if run.inputs.stored.smoke:
@@ -76,7 +76,7 @@ class Viewer:
         await self._write_events()
 
     async def refresh(self) -> float:
-        """Returns the processor time that it took."""
+        """Rewrite the result files that have changed. Returns the processor time that it took."""
         async with self._writing:
             changes, rendering = _timed(self._views.render)
             if not changes.files:
@@ -88,7 +88,7 @@ class Viewer:
     async def _write_events(self) -> float:
         if self._ledger.run.inputs.stored.smoke:
             return 0
-        async with self._boarding:
+        async with self._writing_events:
             additions, rendering = _timed(lambda: self._board.render(self._steps_reached()))
             if not additions:
                 return rendering
