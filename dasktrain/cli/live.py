@@ -18,12 +18,15 @@ from dasktrain.cli.terminal import encodable, printable, silence
 
 _BAR_WIDTH = 20
 _NAME_WIDTH = 20
-_MOST_RUNNING = 16
+_MAX_RUNNING_ROWS = 16
 
 
 class LiveDisplay:
-    """A thread does the writing, as a terminal can stall (Ctrl-S, a dead ssh), and a master must
-    not. All text is given to Rich as `Text`, which is never read as markup."""
+    """Draws the steps' progress in place on a terminal.
+
+    A thread does the writing, because a terminal can stall (Ctrl-S, a dead ssh) and the master must
+    not. All text is given to Rich as `Text`, which is never read as markup.
+    """
 
     def __init__(self) -> None:
         self._console = Console(file=sys.stdout, force_terminal=True, force_interactive=True)
@@ -39,7 +42,7 @@ class LiveDisplay:
         self._drawn: list[Text] = []
         self._closed = False
         self._write(self._live.start)
-        # Rich hides the cursor, and after a kill nobody would bring it back.
+        # Rich hides the cursor, which would stay hidden if this process were killed.
         self._write(self._console.show_cursor)
 
     def say(self, text: str) -> None:
@@ -78,15 +81,15 @@ class LiveDisplay:
         if 2 * len(steps) + 4 > height:
             steps = [step for step in steps if step.status == "running"]
         width = min(max((cell_len(step.name) for step in steps), default=0), _NAME_WIDTH)
-        busy = sum(bool(step.running) for step in steps) or 1
-        room = max(1, min(height - 2 * len(steps) - 2, _MOST_RUNNING) // busy)
+        busy_steps = sum(bool(step.running) for step in steps) or 1
+        rows_per_step = max(1, min(height - 2 * len(steps) - 2, _MAX_RUNNING_ROWS) // busy_steps)
         for step in steps:
             yield self._heading(step, width)
             if step.best:
                 scores = scores_of(step.best.performance, step.objectives)
                 line = _line(f"  best #{step.best.number}  {scores}  ")
                 yield line.append_text(_line(pairs(step.best.plan.hps), "dim"))
-            yield from (_line(f"  {row}") for row in running_trials(step, room))
+            yield from (_line(f"  {row}") for row in running_trials(step, rows_per_step))
 
     def _heading(self, step: StepProgress, width: int) -> Text:
         line = _line("").append_text(_line(step.name, "bold"))

@@ -1,4 +1,4 @@
-"""`logs`."""
+"""The `logs` command."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import sys
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from dasktrain.cli.status import looks_at
+from dasktrain.cli.status import poll_run
 from dasktrain.cli.terminal import write_line
 from dasktrain.core.trial_state import TrialState
 from dasktrain.errors import InputError
@@ -22,24 +22,24 @@ _CHUNK_BYTES = 1 << 20
 
 
 class _Tail:
-    """The lines that a file gains."""
+    """Reads the lines that are appended to a file, like `tail -f`."""
 
     def __init__(self, path: Path, prefix: str = "") -> None:
         self._path, self._prefix = path, prefix
         self._offset = 0
-        self._rest = b""
+        self._partial_line = b""
 
     def lines(self, *, last: bool) -> Iterator[str]:
-        """Several at a time. Unless it is the `last` call, half a line waits for its end."""
+        """The new lines, several to a string. A partial line is held back unless `last` is set."""
         while chunk := self._read():
-            data = self._rest + chunk
+            data = self._partial_line + chunk
             end = max(data.rfind(b"\n"), data.rfind(b"\r", 0, -1)) + 1
             end = end or (len(data) if len(data) > _CHUNK_BYTES else 0)
-            self._rest = data[end:]
+            self._partial_line = data[end:]
             yield from self._text(data[:end])
         if last:
-            yield from self._text(self._rest)
-            self._rest = b""
+            yield from self._text(self._partial_line)
+            self._partial_line = b""
 
     def _read(self) -> bytes:
         try:
@@ -64,47 +64,47 @@ class _Tail:
 def print_logs(path: Path, step: str | None, number: int | None, *, follow: bool) -> None:
     folder = RunFolder.find(path)
     if step is None:
-        texts = _of_master(folder, follow)
+        texts = _master_log(folder, follow)
     else:
-        looks = looks_at(folder) if follow else [describe(RunReader(folder))]
-        texts = _of_trials(looks, step, number, follow)
+        describers = poll_run(folder) if follow else [describe(RunReader(folder))]
+        texts = _trial_logs(describers, step, number, follow)
     for text in texts:
         if not write_line(text, is_result=True):
             return
 
 
-def _of_master(folder: RunFolder, follow: bool) -> Iterator[str]:
+def _master_log(folder: RunFolder, follow: bool) -> Iterator[str]:
     tail, describer = _Tail(folder.master_log), None
-    for describer in looks_at(folder) if follow else ():
+    for describer in poll_run(folder) if follow else ():
         yield from tail.lines(last=not describer.alive)
     yield from tail.lines(last=True)
     if describer:
-        _note_death(describer)
+        _warn_if_master_died(describer)
 
 
-def _of_trials(
-    looks: Iterable[Describer], name: str, number: int | None, follow: bool
+def _trial_logs(
+    describers: Iterable[Describer], name: str, number: int | None, follow: bool
 ) -> Iterator[str]:
     tails: dict[TrialState, _Tail] = {}
     versions: dict[TrialState, int] = {}
-    for describer in looks:
-        goes_on = follow and describer.alive
-        trials, is_over = _chosen(describer, name, number, may_wait=goes_on)
+    for describer in describers:
+        may_grow = follow and describer.alive
+        trials, is_over = _selected_trials(describer, name, number, may_wait=may_grow)
         for trial in trials:
             if trial not in tails:
                 prefix = f"#{trial.number} " if number is None else ""
                 tails[trial] = _Tail(describer.folder.trial(name, trial) / LOG, prefix)
-            # A log is whole by the time that the end of its attempt is recorded.
+            # A trial's log is complete by the time that the end of its attempt is recorded.
             if trial.status == "running" or versions.get(trial) != trial.version:
                 versions[trial] = trial.version
-                yield from tails[trial].lines(last=not goes_on or trial.status != "running")
+                yield from tails[trial].lines(last=not may_grow or trial.status != "running")
         if is_over:
             return
     if follow:
-        _note_death(describer)
+        _warn_if_master_died(describer)
 
 
-def _chosen(
+def _selected_trials(
     describer: Describer, name: str, number: int | None, *, may_wait: bool
 ) -> tuple[list[TrialState], bool]:
     """The trials to print, and whether they have all ended."""
@@ -112,7 +112,8 @@ def _chosen(
     if name not in run.inputs.plans:
         raise InputError(f'there is no step "{name}"; {suggest(name, run.inputs.plans)}')
     step = run.steps[name]
-    # A master that has just started has yet to take up the steps that were stopped or failed.
+    # Only a finished step is over: a master that has just started may have yet to resume a stopped
+    # or failed step.
     is_over = run.is_finished(name)
     if number is None:
         return list(step.trials.values()), is_over
@@ -124,13 +125,13 @@ def _chosen(
     raise InputError(f'step "{name}" has no trial {number}; {known}')
 
 
-def _note_death(describer: Describer) -> None:
+def _warn_if_master_died(describer: Describer) -> None:
     if describer.status != describer.run.status:
         write_line("the master is gone; `dasktrain resume` continues", sys.stderr)
 
 
 def step_names(path: str | Path | None) -> list[str]:
-    """For shell completion, which has no place for an error."""
+    """The run's step names, for shell completion. That cannot show errors, so they give `[]`."""
     try:
         return list(RunReader(RunFolder.find(path or "")).read().inputs.plans)
     except InputError:

@@ -1,5 +1,7 @@
-"""Where the command starts, and its exit status. It imports next to nothing, so that a Ctrl-C
-in its first moments is handled like any other."""
+"""The command's entry point, and its exit status.
+
+This module imports almost nothing, so that a Ctrl-C during start-up is handled like any other.
+"""
 
 from __future__ import annotations
 
@@ -29,7 +31,10 @@ def _command() -> None:
 
 
 def interruptible(work: Callable[[], None]) -> None:
-    """Do a process's whole `work`. SIGINT or SIGTERM unwinds it, and exits with no traceback."""
+    """Run `work` as the process's main function.
+
+    SIGINT or SIGTERM unwinds `work`, and the process then exits with no traceback.
+    """
     numbers = (signal.SIGINT, signal.SIGTERM)
     received: list[int] = []
 
@@ -38,7 +43,8 @@ def interruptible(work: Callable[[], None]) -> None:
         raise KeyboardInterrupt
 
     def on_unraisable(unraisable: sys.UnraisableHookArgs) -> None:
-        # It struck in a finalizer, which cannot raise, and the command would go on.
+        # The signal arrived during a finalizer, where Python ignores exceptions. Without this exit
+        # the command would keep running.
         if unraisable.exc_type is KeyboardInterrupt:
             os._exit(128 + (received or [signal.SIGINT])[0])
         sys.__unraisablehook__(unraisable)
@@ -53,7 +59,7 @@ def interruptible(work: Callable[[], None]) -> None:
             for number in numbers:
                 signal.signal(number, lambda number, _: os._exit(128 + number))
     except BaseException as error:
-        # A library that is interrupted as it is imported may raise anything instead.
+        # A library interrupted during its import may turn KeyboardInterrupt into any exception.
         if received or isinstance(error, KeyboardInterrupt):
             sys.exit(128 + (received or [signal.SIGINT])[0])
         raise

@@ -1,4 +1,4 @@
-"""What is shown of a run as it goes: a live display on a terminal, and else a line now and then."""
+"""Showing a run's progress: a live display on a terminal, and occasional lines elsewhere."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from dasktrain.views.records import Describer
 
 _FIRST_PAUSE_SECONDS = 10.0
 _LONGEST_PAUSE_SECONDS = 600.0
-_TOLD_FAILURES = 20
+_MAX_ANNOUNCED_FAILURES = 20
 
 
 class Display(Protocol):
@@ -27,12 +27,16 @@ class Display(Protocol):
 
 
 class Progress:
-    """The master's observer. With `tells_events` it stands in for a master's own words."""
+    """The master's `Observer`, which shows the run's progress.
+
+    With `announces_events` it also prints failed trials and changes of a step's status. That is for
+    `status --watch`, which does not get the master's own messages.
+    """
 
     def __init__(
-        self, *, tells_events: bool = False, clock: Callable[[], float] = time.time
+        self, *, announces_events: bool = False, clock: Callable[[], float] = time.time
     ) -> None:
-        self._tells_events = tells_events
+        self._announces_events = announces_events
         self._clock = clock
         self._display: Display | None = None
         self._meters: dict[str, ProgressMeter] = {}
@@ -55,12 +59,12 @@ class Progress:
             name: self._meters.get(name) or ProgressMeter(name) for name in run.inputs.plans
         }
         steps = [meter.read(run, now) for meter in self._meters.values()]
-        for step in steps if self._tells_events else ():
-            self._tell(step)
+        for step in steps if self._announces_events else ():
+            self._announce(step)
         self._display.draw(steps, now)
 
-    def _tell(self, step: StepProgress) -> None:
-        room = _TOLD_FAILURES - (step.failed - len(step.new_failures))
+    def _announce(self, step: StepProgress) -> None:
+        room = _MAX_ANNOUNCED_FAILURES - (step.failed - len(step.new_failures))
         for trial in step.new_failures[: max(room, 0)]:
             self.say(f"{step.name} {failure(trial)}")
         if step.status != self._statuses.get(step.name, "unstarted"):
@@ -79,11 +83,11 @@ class Progress:
 
 
 class _PlainDisplay:
-    """For a file or a queue's log. The longer a step runs, the rarer its lines."""
+    """Prints progress as lines, for a file or a queue's log. They get rarer as a step goes on."""
 
     def __init__(self) -> None:
         self._last: dict[str, tuple[float, float, object]] = {}
-        """For each step: the time of its last line, the pause until the next, and its news."""
+        """For each step: when its last line was printed, the next pause, and the progress then."""
 
     def say(self, text: str) -> None:
         write_line(text)
@@ -92,10 +96,12 @@ class _PlainDisplay:
         for step in steps:
             if step.status != "running":
                 continue
-            then, pause, old = self._last.setdefault(step.name, (now, _FIRST_PAUSE_SECONDS, None))
-            news = (step.ended, [(trial.number, trial.epoch) for trial, _ in step.running])
-            if now - then >= pause and news != old:
-                self._last[step.name] = (now, min(1.5 * pause, _LONGEST_PAUSE_SECONDS), news)
+            printed_at, pause, printed_progress = self._last.setdefault(
+                step.name, (now, _FIRST_PAUSE_SECONDS, None)
+            )
+            progress = (step.ended, [(trial.number, trial.epoch) for trial, _ in step.running])
+            if now - printed_at >= pause and progress != printed_progress:
+                self._last[step.name] = (now, min(1.5 * pause, _LONGEST_PAUSE_SECONDS), progress)
                 write_line(_one_line(step))
 
     def clear(self) -> None:

@@ -1,4 +1,4 @@
-"""`status`, `report` and `ls`."""
+"""The `status`, `report` and `ls` commands."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from dasktrain.store.lock import live_master
 from dasktrain.store.reading import RunReader
 from dasktrain.views.records import Describer, to_json
 
-_LOOK_SECONDS = 0.25
+_POLL_SECONDS = 0.25
 
 
 def print_status(path: Path, *, as_json: bool) -> None:
@@ -30,21 +30,21 @@ def print_status(path: Path, *, as_json: bool) -> None:
         print_summary(describer)
 
 
-def looks_at(folder: RunFolder) -> Iterator[Describer]:
-    """The run, a few times a second. The last look is the first that finds no master."""
+def poll_run(folder: RunFolder) -> Iterator[Describer]:
+    """Yield the run's state a few times a second, ending with the first that has no master."""
     reader = RunReader(folder)
-    while live_master(folder) and reader.refresh() is None:  # it is just being made
-        time.sleep(_LOOK_SECONDS)
+    while live_master(folder) and reader.refresh() is None:  # the run is being created
+        time.sleep(_POLL_SECONDS)
     while (describer := describe(reader)).alive:
         yield describer
-        time.sleep(_LOOK_SECONDS)
+        time.sleep(_POLL_SECONDS)
     yield describer
 
 
 def watch_status(path: Path) -> None:
-    progress = Progress(tells_events=True)
+    progress = Progress(announces_events=True)
     try:
-        for describer in looks_at(RunFolder.find(path)):
+        for describer in poll_run(RunFolder.find(path)):
             if describer.alive:
                 progress.show(describer.folder, describer.run)
     finally:

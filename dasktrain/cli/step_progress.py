@@ -1,4 +1,7 @@
-"""How far a step has come. It is read on the master's event loop, so each trial is judged once."""
+"""How far a step has come.
+
+This is computed on the master's event loop, so each ended trial is examined only once.
+"""
 
 from __future__ import annotations
 
@@ -20,7 +23,7 @@ class StepProgress:
     ended: int = 0
     failed: int = 0
     total: int | None = None
-    """Unknown in a search that only a budget or a target ends."""
+    """The number of trials. `None` for a search that only a budget or a target ends."""
     fraction: float = 0.0
     spent: float = 0.0
     seconds_left: float | None = None
@@ -28,9 +31,9 @@ class StepProgress:
     """None of the step's trials runs, while those of another step do."""
     best: TrialState | None = None
     running: tuple[tuple[TrialState, int | None], ...] = ()
-    """Each with the number of epochs that its desc asks for, if it says."""
+    """The running trials, each with the number of epochs that its desc asks for, if it has one."""
     new_failures: tuple[TrialState, ...] = ()
-    """Since the reading before."""
+    """The trials that have failed since the previous `ProgressMeter.read`."""
 
 
 class ProgressMeter:
@@ -39,11 +42,11 @@ class ProgressMeter:
         self._master: object = None
         self._version = -1
         self._epochs: dict[TrialState, int | None] = {}
-        self._forget()
+        self._reset_totals()
 
-    def _forget(self) -> None:
+    def _reset_totals(self) -> None:
         self._ended: set[int] = set()
-        self._failed = self._reused = self._longest = 0
+        self._failed = self._reused = self._most_epochs = 0
         self._best: tuple[float, int] | None = None
 
     def read(self, run: RunState, now: float) -> StepProgress:
@@ -57,7 +60,7 @@ class ProgressMeter:
         }
         total = _total(run, plan, step)
         spent = step.elapsed(now) if step.status == "running" else step.spent
-        done = len(self._ended) + sum(map(self._share_done, self._epochs))
+        done = len(self._ended) + sum(map(self._fraction_done, self._epochs))
         fraction, left = (done / total if total else 0.0), None
         if total and done > self._reused:
             left = spent / (done - self._reused) * (total - done)
@@ -77,38 +80,48 @@ class ProgressMeter:
             fraction=min(fraction, 1.0),
             spent=spent,
             seconds_left=left if left and left > 0 and step.status == "running" else None,
-            is_waiting=step.status == "running" and not step.running and _any_runs(run),
+            is_waiting=step.status == "running" and not step.running and _any_trial_is_running(run),
             best=None if best is None else step.trials[best],
             running=tuple(self._epochs.items()),
             new_failures=failures,
         )
 
     def _catch_up(self, run: RunState, plan: StepPlan, step: StepState) -> tuple[TrialState, ...]:
+        """Add the newly ended trials to the totals, and return the new failures."""
         if (step.version, run.master) == (self._version, self._master):
             return ()
         ended = step.trials.keys() - step.waiting.keys() - step.running.keys()
-        # Failed trials are tried again by a new master, and any may be retrained for its weights.
-        anew = run.master != self._master or not self._ended <= ended
-        if anew:
-            self._forget()
-        fresh = [step.trials[number] for number in sorted(ended - self._ended)]
+        # The totals start over if an ended trial may run again: a new master retries failed trials,
+        # and any trial may be retrained to get its deleted weights back.
+        starts_over = run.master != self._master or not self._ended <= ended
+        if starts_over:
+            self._reset_totals()
+        newly_ended = [step.trials[number] for number in sorted(ended - self._ended)]
         self._ended, self._version, self._master = ended, step.version, run.master
-        for trial in fresh:
+        for trial in newly_ended:
             self._failed += trial.status == "error"
             self._reused += trial.reused_from is not None
-            self._longest = max(self._longest, trial.epoch if trial.status == "finished" else 0)
+            self._most_epochs = max(
+                self._most_epochs, trial.epoch if trial.status == "finished" else 0
+            )
             if plan.objectives and (entry := entry_of(plan, trial)):
                 rank = (entry.costs[0], trial.number)
                 self._best = min(self._best or rank, rank)
-        return () if anew else tuple(trial for trial in fresh if trial.status == "error")
+        return (
+            () if starts_over else tuple(trial for trial in newly_ended if trial.status == "error")
+        )
 
-    def _share_done(self, trial: TrialState) -> float:
-        """A function is taken to need as many epochs as the longest that has finished."""
-        epochs = self._epochs[trial] or self._longest
+    def _fraction_done(self, trial: TrialState) -> float:
+        """The fraction of a running trial that is done.
+
+        If its desc gives no number of epochs, as for a function, the trial is assumed to need as
+        many as the longest finished trial.
+        """
+        epochs = self._epochs[trial] or self._most_epochs
         return min(trial.epoch / epochs, 0.99) if epochs else 0.0
 
 
-def _any_runs(run: RunState) -> bool:
+def _any_trial_is_running(run: RunState) -> bool:
     return any(step.running for name, step in run.steps.items() if run.is_current(name))
 
 

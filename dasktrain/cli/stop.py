@@ -1,4 +1,4 @@
-"""`stop`."""
+"""The `stop` command."""
 
 from __future__ import annotations
 
@@ -14,17 +14,18 @@ from dasktrain.protocol.join_file import JoinFile
 from dasktrain.store.layout import RunFolder
 from dasktrain.store.lock import live_master
 
-_PATIENCE_SECONDS = 30
+_TIMEOUT_SECONDS = 30
 
 
 def stop_run(path: Path) -> None:
     folder = RunFolder.find(path)
-    # The lock comes first: the join file of a copy leads to the original's master.
+    # Check the lock before using the join file: in a copied run folder, that file leads to the
+    # master of the original run.
     holder = live_master(folder)
     if holder is None:
         write_line(f"{folder.root} has no master; there is nothing to stop")
         return
-    deadline, problem = time.monotonic() + _PATIENCE_SECONDS, None
+    deadline, problem = time.monotonic() + _TIMEOUT_SECONDS, None
     asked = False
     while live_master(folder):
         if time.monotonic() > deadline:
@@ -34,14 +35,14 @@ def stop_run(path: Path) -> None:
             raise RunFailed(f"the master ({holder}) does not answer: {problem}; send it SIGTERM")
         if not asked:
             try:
-                asked = asyncio.run(_ask(JoinFile.read(folder.join)))
-            except (OSError, InputError) as error:  # it may be just starting
+                asked = asyncio.run(_request_stop(JoinFile.read(folder.join)))
+            except (OSError, InputError) as error:  # the master may still be starting
                 problem = error
         time.sleep(0.1)
     write_line(f"Stopped. `dasktrain resume {path}` continues")
 
 
-async def _ask(join: JoinFile) -> bool:
+async def _request_stop(join: JoinFile) -> bool:
     from dasktrain.protocol.link import route_dask_logs
     from dasktrain.worker.node import greet_any
 

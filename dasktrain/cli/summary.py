@@ -1,4 +1,4 @@
-"""A run in a few lines: what closes `run`, and what `status` prints."""
+"""The summary of a run, which `status` prints, and `run` prints at its end."""
 
 from __future__ import annotations
 
@@ -52,7 +52,7 @@ def count_done(progress: StepProgress) -> str:
 
 
 def scores_of(metrics: Mapping[str, float], objectives: Mapping[str, str]) -> str:
-    """The objectives, or the first metrics where there is none."""
+    """The objectives' values as text, or the first two metrics if there is no objective."""
     return pairs({m: metrics[m] for m in objectives or list(metrics)[:2] if m in metrics})
 
 
@@ -66,7 +66,7 @@ def running_trials(progress: StepProgress, room: int) -> Iterator[str]:
     rows = []
     for trial, epochs in shown:
         attempt = trial.attempts[-1]
-        # Eight digits tell apart the cards that go by a UUID.
+        # Twelve characters are "GPU-" and eight digits of a UUID, enough to tell cards apart.
         cards = ",".join(device[:12] for device in attempt.devices)
         rows.append(
             (
@@ -88,7 +88,7 @@ def aligned(rows: Sequence[Sequence[str]]) -> Iterator[str]:
 
 
 def print_summary(describer: Describer) -> None:
-    """On a terminal, a line of scores that is too long breaks between two of them."""
+    """Print the summary. On a terminal, a line that is too long is wrapped between two scores."""
     width = shutil.get_terminal_size().columns if can_redraw() else None
     lines: list[str] = []
     for line in summary(describer):
@@ -106,21 +106,21 @@ def summary(describer: Describer) -> Iterator[str]:
     died = " (its master is gone)" if describer.status != run.status else ""
     yield f"{run.inputs.pipeline.name}: {describer.status}{died}"
     for name in run.inputs.plans:
-        yield from _step(describer, name)
+        yield from _step_lines(describer, name)
     if not run.inputs.stored.smoke:
         yield f"Output: {describer.folder.output}"
         if describer.status == "stopped":
             yield f"To continue: dasktrain resume {shlex.quote(str(describer.folder.root))}"
 
 
-def _step(describer: Describer, name: str) -> Iterator[str]:
+def _step_lines(describer: Describer, name: str) -> Iterator[str]:
     step, status = describer.run.steps[name], describer.step_status(name)
     if status == "unstarted":
         run = describer.run
         awaited = [each for each in run.inputs.plans[name].waits_for if not run.is_finished(each)]
-        has_choice = any(plan.step.after is not None for plan in run.inputs.plans.values())
+        uses_after = any(plan.step.after is not None for plan in run.inputs.plans.values())
         yield f"{name}: unstarted" + (
-            f"; waits for {in_words(awaited)}" if awaited and has_choice else ""
+            f"; waits for {in_words(awaited)}" if awaited and uses_after else ""
         )
         return
     counts = Counter(describer.trial_status(name, trial) for trial in step.trials.values())
@@ -140,7 +140,7 @@ def _step(describer: Describer, name: str) -> Iterator[str]:
     if kept and status == "running":
         yield "  best so far:"
     for trial in kept[:_SHOWN_KEPT]:
-        yield from _kept(trial, describer.run.inputs.plans[name])
+        yield from _kept_trial_lines(trial, describer.run.inputs.plans[name])
     if len(kept) > _SHOWN_KEPT:
         yield f"  and {len(kept) - _SHOWN_KEPT} more kept"
     failed = [trial for trial in step.trials.values() if trial.status == "error"]
@@ -150,9 +150,10 @@ def _step(describer: Describer, name: str) -> Iterator[str]:
         yield f"  and {len(failed) - _SHOWN_FAILURES} more failures"
 
 
-def _kept(trial: TrialState, plan: StepPlan) -> Iterator[str]:
+def _kept_trial_lines(trial: TrialState, plan: StepPlan) -> Iterator[str]:
     objectives = plan.objectives
-    # The objectives first, then what is new in an evaluate step, and the rest if it is little.
+    # Only a few metrics are shown: the objectives first, then the test metrics that an evaluate
+    # step adds, then others if there is room.
     ranked = sorted(
         trial.performance,
         key=lambda m: (m not in objectives, not m.startswith("test"), m.startswith("train_")),

@@ -1,4 +1,4 @@
-"""Writing text that may have come from anywhere."""
+"""Printing untrusted text safely, to a stream that may be closed or lack Unicode."""
 
 from __future__ import annotations
 
@@ -23,12 +23,13 @@ def encodable(text: str, stream: TextIO) -> str:
 
 
 def write_line(text: str, stream: TextIO | None = None, *, is_result: bool = False) -> bool:
-    """Returns false if it finds that the reader has gone.
+    """Print `text`. Returns false if the write fails, as when the reader has closed its pipe.
 
-    A command fails if it cannot write what `is_result`, unless the reader has closed its pipe.
+    `is_result` marks output that is the point of the command. Failing to write that raises
+    `DasktrainError`, unless the cause is a closed pipe.
     """
     stream = stream or sys.stdout
-    if stream is None:  # the command was started with it closed
+    if stream is None:  # the command was started with stdout closed
         return False
     try:
         print(encodable(printable(text), stream), file=stream, flush=True)
@@ -41,12 +42,15 @@ def write_line(text: str, stream: TextIO | None = None, *, is_result: bool = Fal
 
 
 def silence(stream: TextIO) -> None:
-    """Whoever was reading has gone. A run goes on all the same, and master.log has it all."""
+    """Redirect a stream that can no longer be written to /dev/null.
+
+    The run carries on without its output, since master.log has all the messages.
+    """
     os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
 
 
 def can_redraw() -> bool:
-    """Whether the output is a terminal that moves its cursor, and is ours to draw on."""
+    """Whether stdout is a terminal that can move its cursor, and we are in its foreground."""
     if sys.stdout is None or not sys.stdout.isatty():
         return False
     try:

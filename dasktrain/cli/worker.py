@@ -1,4 +1,4 @@
-"""`worker`."""
+"""The `worker` command."""
 
 from __future__ import annotations
 
@@ -43,7 +43,7 @@ def serve_node(
         contextlib.closing(Scratch(scratch, cache_bytes)) as space,
         contextlib.closing(Runners(space)) as runners,
     ):
-        # What Dask says when a master goes away reads like a crash, and is none.
+        # Dask's messages about a master that has gone look like a crash, so they go to a file.
         route_dask_logs(logging.FileHandler(space.root / "dask.log", delay=True))
         node = Node(
             offer=offer,
@@ -62,7 +62,9 @@ async def _until_signal(node: Node) -> None:
     received: list[signal.Signals] = []
 
     def on_signal(number: signal.Signals) -> None:
-        if received:  # the keepers end the trials, and the master finds out by itself
+        # A second signal exits at once. The keepers then kill the trials, and the master notices
+        # the lost node by itself.
+        if received:
             os._exit(128 + number)
         serving.cancel()
         received.append(number)

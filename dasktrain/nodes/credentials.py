@@ -15,7 +15,7 @@ EVERY_INTERFACE = ("", "0.0.0.0", "::")
 
 
 def new_credentials() -> tuple[str, str]:
-    """A certificate that is its own authority, and its key. It outlasts any run."""
+    """A self-signed certificate and its private key. The certificate outlasts any run."""
     from cryptography import x509
     from cryptography.hazmat.primitives import hashes, serialization
     from cryptography.hazmat.primitives.asymmetric import ec
@@ -34,7 +34,10 @@ def new_credentials() -> tuple[str, str]:
 
 
 def credentials(folder: RunFolder, *, is_copy: bool) -> JoinFile:
-    """Those that the run's nodes have; new ones for a new run, a copy, or a lost join file."""
+    """The credentials in the run's join file, which its nodes already have.
+
+    A new run, a copied run, or one whose join file is lost gets new credentials.
+    """
     try:
         if not is_copy:
             return JoinFile.read(folder.join)
@@ -44,7 +47,7 @@ def credentials(folder: RunFolder, *, is_copy: bool) -> JoinFile:
 
 
 def listen_error(address: str) -> OSError | None:
-    """Why a master could not listen there, if it could not."""
+    """The error that listening at `address` gives, or `None` if a master can listen there."""
     host, port = split_address(address)
     try:
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
@@ -60,10 +63,10 @@ def advertise(known: JoinFile, host: str, port: int) -> JoinFile:
         return JoinFile(join_address(host, port), known.certificate, known.key)
     import psutil
 
-    own = [entry for entries in psutil.net_if_addrs().values() for entry in entries]
-    numbers = [entry.address for entry in own if entry.family == socket.AF_INET]
-    numbers.sort(key=lambda number: ipaddress.ip_address(number).is_loopback)
-    others = [join_address(number, port) for number in numbers]
+    interfaces = [entry for entries in psutil.net_if_addrs().values() for entry in entries]
+    ips = [entry.address for entry in interfaces if entry.family == socket.AF_INET]
+    ips.sort(key=lambda ip: ipaddress.ip_address(ip).is_loopback)
+    others = [join_address(ip, port) for ip in ips]
     return JoinFile(join_address(socket.gethostname(), port), known.certificate, known.key, others)
 
 

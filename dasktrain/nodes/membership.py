@@ -17,7 +17,7 @@ _WATCH_SECONDS = 0.2
 
 @dataclass(eq=False)
 class JoinedNode(NodeState):
-    """A node, with what its heartbeats have told and what the next one is to be answered with."""
+    """A node, with the time of its last heartbeat and the orders that await its next one."""
 
     last_heard: float = field(default_factory=time.monotonic)
     leave: str | None = None
@@ -25,7 +25,7 @@ class JoinedNode(NodeState):
     has_orders: asyncio.Event = field(default_factory=asyncio.Event)
 
     def dismiss(self, why: str) -> None:
-        """Tell the node that it is done. It exits with status 0."""
+        """Tell the node to leave the run. Its worker exits with status 0."""
         self.leave, self.is_draining = why, True
         self.has_orders.set()
 
@@ -35,10 +35,10 @@ class Membership:
         self.on_join: Callable[[JoinedNode], None] = lambda node: None
         self.on_loss: Callable[[JoinedNode, str], None] = lambda node, why: None
         self._nodes: dict[str, JoinedNode] = {}
-        self._gone: list[str] = []
+        self._to_disconnect: list[str] = []
         self._timeout = timeout
         self._say = say
-        self._farewell: str | None = None
+        self._dismissal_reason: str | None = None
 
     def __iter__(self) -> Iterator[JoinedNode]:
         """The nodes that have not been told to leave."""
@@ -46,8 +46,8 @@ class Membership:
 
     def hello(self, call: wire.Hello) -> float:
         node = self._nodes[call.node] = JoinedNode(call.node, call.offer)
-        if self._farewell:
-            node.dismiss(self._farewell)
+        if self._dismissal_reason:
+            node.dismiss(self._dismissal_reason)
         self._say(f"{call.offer.host} joined with {call.offer}")
         self.on_join(node)
         return self._timeout
@@ -72,7 +72,7 @@ class Membership:
 
     def remove(self, name: str, why: str) -> None:
         if node := self._nodes.pop(name, None):
-            self._gone.append(name)
+            self._to_disconnect.append(name)
             node.has_orders.set()
             if node.leave is None:
                 self._say(f"{node.offer.host} {why}")
@@ -84,18 +84,21 @@ class Membership:
             await asyncio.sleep(_WATCH_SECONDS)
             now = time.monotonic()
             for node in list(self._nodes.values()):
-                # While the master itself stood still, it could not have heard anything.
+                # Time in which the master itself was stalled does not count as the node's silence.
                 node.last_heard += max(0, now - before - 2 * _WATCH_SECONDS)
                 if not cluster.is_connected(node.name):
                     self.remove(node.name, "was lost: its connection closed")
                 elif now - node.last_heard > self._timeout - _WATCH_SECONDS:
                     self.remove(node.name, f"was lost: silent for {self._timeout:g} s")
-            while self._gone:
-                await cluster.drop(self._gone.pop())
+            while self._to_disconnect:
+                await cluster.drop(self._to_disconnect.pop())
 
     async def dismiss_all(self, why: str, cluster: Cluster) -> None:
-        """Waits a moment for them to go, as one that misses the word waits for a new master."""
-        self._farewell = why
+        """Tell every node to leave, and wait briefly for them to disconnect.
+
+        A node that missed the order would keep waiting for a new master.
+        """
+        self._dismissal_reason = why
         for node in self._nodes.values():
             node.dismiss(why)
         deadline = time.monotonic() + 3

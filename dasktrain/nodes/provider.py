@@ -1,4 +1,4 @@
-"""Where a step's nodes come from, and what it means when there are none."""
+"""Providers, which bring a step its nodes and decide whether it should wait for them."""
 
 from __future__ import annotations
 
@@ -24,9 +24,9 @@ class RunAccess(Protocol):
 
     folder: RunFolder
     run: RunState
-    """Only to be read."""
+    """The run's state. A provider must not change it, except through `record`."""
     failure: asyncio.Future[BaseException]
-    """Done once the master cannot go on."""
+    """Gets the exception as its result, once the master cannot go on."""
 
     def say(self, text: str) -> None:
         """Tell the user, and write it to the master's log."""
@@ -50,14 +50,14 @@ class Need:
     """The step's place in the pipeline. An earlier step is served first."""
     shape: Shape
     slots: float
-    """It is infinite for a search that only a budget or a target ends."""
+    """How many slots. Infinite for a search that only a budget or a target ends."""
 
     def slots_on(self, node: NodeState) -> int:
         return self.shape.slots_on(node.offer) if node.serves(self.step) else 0
 
 
 class Provider:
-    """Nodes that the user starts, and the base of providers that can start nodes themselves."""
+    """The provider for nodes that the user starts, and the base of those that start their own."""
 
     is_fixed = False
     """Whether the master's own node is the only one that there will ever be."""
@@ -96,6 +96,6 @@ class Provider:
 
 
 class OwnNodeOnly(Provider):
-    """For `run`."""
+    """The provider for `dasktrain run`, which uses only the master's own node."""
 
     is_fixed = True

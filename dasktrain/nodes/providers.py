@@ -24,16 +24,19 @@ def make_provider(
     if queues:
         master.say("`run` stays on this machine and leaves `queues` unused; `master` submits jobs")
     if master.run.jobs:
-        from dasktrain.nodes.queues.provider import AfterQueues
+        from dasktrain.nodes.queues.provider import LeftoverJobCanceller
 
-        return AfterQueues(nodes, own, master, fixed=alone)
+        return LeftoverJobCanceller(nodes, own, master, fixed=alone)
     return (OwnNodeOnly if alone else Provider)(nodes, own)
 
 
 def refuse_unservable(
     plans: Mapping[StepPlan, float | None], own: wire.Offer | None, *, alone: bool
 ) -> None:
-    """Before anything is written: `plans` are the steps to do, with their GPUs if settled."""
+    """Raise `InputError` if the run could never get its nodes. Call it before writing anything.
+
+    `plans` maps each step still to do to its GPUs per trial, or to `None` if that is not settled.
+    """
     if own and alone:
         for plan, settled in plans.items():
             _refuse_too_large(plan, settled, own)

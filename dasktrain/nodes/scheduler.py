@@ -41,7 +41,7 @@ class Cluster:
         return int(self.scheduler.port)
 
     async def run_slot(self, step: str, node: str, order: wire.SlotOrder) -> str | None:
-        """Submit a slot's future and see it end. Returns what went wrong with it, if anything."""
+        """Submit a slot's future and wait for it to end. Returns its error as text, if any."""
         units = len(order.cards) * wire.GPU_UNITS // wire.per_card(order.gpus)
         future = self.client.submit(
             serve_slot,
@@ -58,7 +58,10 @@ class Cluster:
             future.release()
 
     async def watch_client(self) -> None:
-        """Dask's client would reconnect by itself, and come back unable to run anything."""
+        """Raise `RunFailed` once the client has lost its connection to the scheduler.
+
+        Dask's client would reconnect by itself, but then be unable to run anything.
+        """
         first = self.client.scheduler_comm
         while self.client.scheduler_comm is first and self.client.status == "running":
             await asyncio.sleep(1)
@@ -98,14 +101,14 @@ async def start_cluster(
     scheduler.handlers |= {wire.GREETING: link.versions, wire.CALL: call}
     try:
         await scheduler
-        near = "::1" if host == "::" else "127.0.0.1" if host in EVERY_INTERFACE else host
-        address = join_address(near, scheduler.port)
+        local_host = "::1" if host == "::" else "127.0.0.1" if host in EVERY_INTERFACE else host
+        address = join_address(local_host, scheduler.port)
         async with Client(
             address, security=security, asynchronous=True, set_as_default=False
         ) as client:
             yield Cluster(scheduler, client, address)
     finally:
         for comm in scheduler.stream_comms.values():
-            comm.abort()  # a polite close would wait for a node that is frozen
+            comm.abort()  # a graceful close would wait for a node that is frozen
         with contextlib.suppress(TimeoutError):
             await asyncio.wait_for(scheduler.close(), 3)

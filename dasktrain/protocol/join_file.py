@@ -17,10 +17,11 @@ class JoinFile:
     other_addresses: list[str] = field(default_factory=list)
     """The master's numeric addresses, for nodes that do not know its name."""
     ended: bool = False
+    """Set by the master when the run has ended, so that workers stop waiting for a master."""
 
     @classmethod
     def read(cls, path: Path) -> JoinFile:
-        """Raises `FileNotFoundError` if there is none, which may only mean not yet."""
+        """Raises `FileNotFoundError` if the file is missing; a master may have yet to write it."""
         try:
             data = json.loads(path.read_text(encoding="utf-8-sig"))
             join = cls(**{key: data[key] for key in cls.__dataclass_fields__ if key in data})

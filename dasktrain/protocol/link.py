@@ -19,8 +19,8 @@ from dasktrain.protocol.join_file import JoinFile, split_address
 
 dask.config.set(
     {
-        "distributed.scheduler.allowed-failures": 0,  # a lost trial is ours to give out again
-        "distributed.scheduler.worker-ttl": None,  # node_timeout takes its place
+        "distributed.scheduler.allowed-failures": 0,  # the master retries a lost trial, not Dask
+        "distributed.scheduler.worker-ttl": None,  # the master applies node_timeout instead
         "distributed.scheduler.idle-timeout": None,
         "distributed.scheduler.work-stealing": False,
         "distributed.scheduler.active-memory-manager.start": False,
@@ -46,7 +46,7 @@ class MasterError(Exception):
 
 
 def versions() -> dict[str, str]:
-    """What has to be the same on the master and on every node."""
+    """The package versions that have to be the same on the master and on every node."""
     return {"dasktrain": __version__, "distributed": distributed.__version__}
 
 
@@ -72,7 +72,7 @@ def route_dask_logs(handler: logging.Handler) -> None:
 
 
 class Link:
-    """Connections to one master. A call that fails or is cancelled takes its own down with it."""
+    """A pool of connections to one master. A failed or cancelled call closes its connection."""
 
     def __init__(self, address: str, join: JoinFile) -> None:
         self.address = address
@@ -81,13 +81,17 @@ class Link:
         self._open: set[Comm] = set()
         self._idle: list[Comm] = []
 
-    async def knock(self) -> None:
-        """Fails at once, and with the cause, where Dask would keep trying until its timeout."""
+    async def check_reachable(self) -> None:
+        """Test that a TLS connection can be opened.
+
+        This fails at once and with the cause, whereas Dask would keep retrying until its timeout.
+        """
         context = self._arguments["ssl_context"]
         _, writer = await asyncio.open_connection(*split_address(self.address), ssl=context)
         writer.transport.abort()
 
     async def ask(self, handler: str, **arguments: Any) -> Any:
+        """Call the scheduler handler of this name, and return its answer."""
         if self._idle:
             comm = self._idle.pop()
         else:

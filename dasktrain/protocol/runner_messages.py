@@ -1,4 +1,4 @@
-"""What a runner and its worker say to each other, as pickles with their length in front."""
+"""The messages between a runner and its worker. Each is a pickle, preceded by its length."""
 
 from __future__ import annotations
 
@@ -29,25 +29,34 @@ def receive(stream: BinaryIO) -> Any:
 
 @dataclass(frozen=True)
 class RunnerSetup:
-    """The first message, which has no answer. Nothing of the user's is imported before it."""
+    """The first message to a runner, sent before any user code is imported. It has no answer."""
 
     code: ProjectCode
     cpus: int = 1
     devices: tuple[str, ...] = ()
     mirror: Path | None = None
-    """Where the head node's files lie under their own paths, on a node that cannot see them."""
+    """On a node that cannot see the head node's files: the folder that stands in for `/`.
+
+    The head node's `/data/a.csv` is at `mirror/data/a.csv`.
+    """
 
 
 @dataclass(frozen=True)
 class Probe:
-    """Answered with the reason why the runner cannot do such descs, or `None`."""
+    """Asks whether the runner can import the code of `descs`, and use its GPUs.
+
+    Answered with the reason why it cannot, or `None`.
+    """
 
     descs: tuple[dict[str, Any], ...]
 
 
 @dataclass(frozen=True)
 class CheckDesc:
-    """Answered, like `CheckAlgorithm`, with a dotted key and its problem, or `None`."""
+    """Asks the runner to check a desc against the user's code.
+
+    Answered with the dotted key of a bad setting and its problem, or `None`.
+    """
 
     desc: dict[str, Any]
     evaluates: bool
@@ -56,6 +65,8 @@ class CheckDesc:
 
 @dataclass(frozen=True)
 class CheckAlgorithm:
+    """Asks the runner to check the user's own sampler or pruner. Answered like `CheckDesc`."""
+
     key: str
     reference: str
     arguments: dict[str, Any]
@@ -87,15 +98,20 @@ class RunTrial:
 
 @dataclass(frozen=True)
 class Commit:
-    """The folder is at a checkpoint, and stays untouched until the answer comes."""
+    """Asks the worker to upload the trial's folder as a checkpoint.
+
+    The runner leaves the folder untouched until the answer comes.
+    """
 
     position: Position
 
 
 @dataclass(frozen=True)
 class Ended:
+    """The runner's last message about a trial."""
+
     outcome: Outcome
     spent: bool
     """The runner must not be used again."""
     node_fault: str | None = None
-    """Set if the trial failed for what is wrong with this node."""
+    """What is wrong with this node, if the node caused the trial's failure."""

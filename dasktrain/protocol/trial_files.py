@@ -6,17 +6,17 @@ from pathlib import Path
 
 LOG = "log.txt"
 TRIALS_OWN_LOG = "log.trial.txt"
-"""What a `log.txt` that the trial itself wrote is stored as."""
+"""If the trial writes a `log.txt` of its own, the master stores that file under this name."""
 OWN_FOLDER = ".dasktrain"
 CHECKPOINT = f"{OWN_FOLDER}/checkpoint.pkl"
 MODEL = f"{OWN_FOLDER}/model"
-"""The saved model, before its suffix."""
+"""The path of the saved model, without its suffix."""
 FAILED_ATTEMPT = "dasktrain-failed-attempt"
-"""The folder for what a failed attempt wrote after the checkpoint that a retry goes on from."""
+"""The folder for files that a failed attempt wrote after the checkpoint that its retry uses."""
 
 
 def inside(folder: Path, name: str) -> Path:
-    """The path of `name`, which came from another machine. It cannot lead out of `folder`."""
+    """`folder / name`, for a name from another machine. Refuses one that could escape `folder`."""
     if "\0" in name or any(part in ("", ".", "..") for part in name.split("/")):
         raise ValueError(f"{name!r} is not a name within a trial's folder")
     return folder / name

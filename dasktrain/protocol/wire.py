@@ -8,13 +8,16 @@ from enum import IntEnum
 from typing import Any, Generic, NamedTuple, TypeVar
 
 GREETING = "dasktrain_greeting"
-"""The scheduler handler that tells versions. Its plain answer never changes shape."""
+"""The scheduler handler that returns the master's package versions.
+
+Its answer is a plain dict whose shape never changes, so that any version can read it.
+"""
 CALL = "dasktrain_call"
 CHUNK_BYTES = 4 * 1024 * 1024
 WHOLE_CARD = math.lcm(*range(1, 101))
-"""A card counts as this much, so that every share from a half to a hundredth is a whole number."""
+"""The units in one card, chosen so that each share from 1/2 to 1/100 is a whole number."""
 GPU_UNITS = 1000
-"""The same for Dask's resources, which are floats. Shares are rounded down to these."""
+"""The units in one card in Dask's resources, which are floats. Shares are rounded down."""
 
 Reply = TypeVar("Reply")
 
@@ -25,16 +28,16 @@ class Call(Generic[Reply]):
 
 @dataclass(frozen=True)
 class Offer:
-    """What a node has to give."""
+    """The cores and cards that a node makes available to the run."""
 
     host: str
     cpus: int
     gpu_ids: tuple[str, ...]
     job: str | None = None
-    """The name of the queue job that it runs in, if the master submitted that."""
+    """The name of the queue job that the node runs in, if the master submitted the job."""
 
     def slots(self, cpus: int, gpus: float) -> int:
-        """How many trials of this size it can run at once."""
+        """How many trials of this size the node can run at once."""
         if gpus == 0:
             return self.cpus // cpus
         return min(self.cpus // cpus, len(self.gpu_ids) * per_card(gpus) // math.ceil(gpus))
@@ -50,12 +53,13 @@ def per_card(gpus: float) -> int:
 
 
 def card_share(gpus: float) -> int:
+    """How many of the `WHOLE_CARD` units a slot takes on each of its cards."""
     return WHOLE_CARD // per_card(gpus)
 
 
 @dataclass(frozen=True)
 class FileRef:
-    """A file that the master will send to whoever names its hash."""
+    """A file that a node can download from the master, by its hash."""
 
     name: str
     size: int
@@ -69,6 +73,7 @@ class Bundle:
 
     project: str
     project_inode: int
+    """Lets a node tell the master's project folder from another folder at the same path."""
     code: tuple[FileRef, ...]
     data: tuple[FileRef, ...]
     python: str | None
@@ -85,7 +90,7 @@ class Preload(IntEnum):
 
 @dataclass(frozen=True)
 class SlotOrder:
-    """The argument of a step's future."""
+    """The order to open a slot on a node. It is the argument of the slot's Dask future."""
 
     slot: str
     cpus: int
@@ -99,8 +104,10 @@ class SlotOrder:
 
 @dataclass(frozen=True)
 class Assignment:
+    """All that a node needs to run one attempt at a trial."""
+
     token: str
-    """Dask may run a task twice, so only what carries the newest token counts."""
+    """The lease's token. Dask may run a task twice, so only updates with the newest one count."""
     number: int
     desc: dict[str, Any]
     objectives: dict[str, str]
@@ -108,15 +115,15 @@ class Assignment:
     start_from_parent: bool
     timeout: float | None
     awaits_verdict: bool
-    """Whether there is a pruner, for whose word each report has to wait."""
+    """Whether the step has a pruner, so that each report has to wait for the master's `Verdict`."""
     smoke: bool
     files: tuple[FileRef, ...] = ()
-    """The trial's folder at its last checkpoint."""
+    """The files of the trial's folder at its last checkpoint."""
     parent: dict[str, Any] | None = None
     parent_files: tuple[FileRef, ...] = ()
     parent_weights: str | None = None
     cut_short: bool = False
-    """Under --smoke: a function may be ended after a few reports."""
+    """Whether a function may be stopped after a few reports. Only ever set under --smoke."""
 
 
 @dataclass(frozen=True)
@@ -151,7 +158,7 @@ class Piece:
 
 @dataclass(frozen=True)
 class Outcome:
-    """The trial's function came to an end."""
+    """The trial's function returned or raised, or the trial passed its timeout."""
 
     performance: dict[str, float] | None = None
     error: str | None = None
@@ -168,24 +175,28 @@ class Death:
 
 @dataclass(frozen=True)
 class Verdict:
+    """The master's answer to an `Update`."""
+
     stale: bool = False
-    """The attempt no longer counts. Nothing of the update was taken."""
+    """The attempt's lease has ended, so the master ignored the whole update."""
     pruned: bool = False
 
 
 @dataclass(frozen=True)
 class Orders:
+    """The master's answer to a `Beat`."""
+
     revoked: tuple[str, ...] = ()
     """Slots to close at once."""
     leave: str | None = None
-    """Why the node is done for good."""
+    """If set, the node is to leave the run for good, and this is the reason."""
     unknown: bool = False
-    """The master has given this node up; it has to join again."""
+    """The master no longer counts this node as joined, so the node has to join again."""
 
 
 @dataclass(frozen=True)
 class Hello(Call[float]):
-    """Answered with `node_timeout`."""
+    """A node joins the run. Answered with `node_timeout`, in seconds."""
 
     node: str
     offer: Offer
@@ -193,7 +204,7 @@ class Hello(Call[float]):
 
 @dataclass(frozen=True)
 class Beat(Call[Orders]):
-    """The master holds its answer until it has orders, or the next beat is due."""
+    """A heartbeat. The master delays its answer until it has orders, or the next beat is due."""
 
     node: str
 
@@ -216,14 +227,14 @@ class GetChunk(Call[bytes]):
 
 @dataclass(frozen=True)
 class Claim(Call[Assignment | None]):
-    """Waits for a trial. `None` means that the slot is no longer needed."""
+    """Waits for a slot's next trial. `None` means that the slot is no longer needed."""
 
     slot: str
 
 
 @dataclass(frozen=True)
 class Update(Call[Verdict]):
-    """News of an attempt. The parts take effect in the order of the fields."""
+    """An attempt's new log, reports, files or end. They take effect in the order of the fields."""
 
     token: str
     log: bytes = b""
@@ -237,7 +248,7 @@ class Update(Call[Verdict]):
 
 @dataclass(frozen=True)
 class UpdateAndClaim(Call[Assignment | None]):
-    """The end of one trial and the start of the next, for one round trip and one sync."""
+    """Ends one trial and claims the next, so that both take one round trip and one disk sync."""
 
     update: Update
     claim: Claim
@@ -253,7 +264,7 @@ class GiveUp(Call[None]):
 
 @dataclass(frozen=True)
 class CardsInUse(Call[None]):
-    """The slot cannot start now, since another worker of its machine has these of its cards."""
+    """The slot cannot start now, because another worker on its machine has locked `cards`."""
 
     slot: str
     cards: tuple[str, ...]
@@ -261,4 +272,4 @@ class CardsInUse(Call[None]):
 
 @dataclass(frozen=True)
 class Stop(Call[None]):
-    """From `dasktrain stop`."""
+    """Asks the master to stop the run. Sent by `dasktrain stop`."""

@@ -19,6 +19,7 @@ _METHODS = {"sampler": "propose", "pruner": "prune"}
 
 
 def probe(order: Probe, setup: RunnerSetup) -> str | None:
+    """Why this runner cannot do the work of the order's descs, or `None` if it can."""
     try:
         for work in map(work_of, order.descs):
             with importing():
@@ -50,6 +51,7 @@ def check(order: CheckDesc | CheckAlgorithm, code: ProjectCode) -> tuple[str, st
 
 
 def strays(code: ProjectCode) -> list[str]:
+    """The project's Python files that were imported although the snapshot lacks them."""
     files = (
         getattr(module, "__dict__", {}).get("__file__") for module in list(sys.modules.values())
     )
@@ -64,7 +66,7 @@ def strays(code: ProjectCode) -> list[str]:
 
 
 def _key_of(reference: str, value: Any) -> str | None:
-    """The dotted key at which `reference` stands, or that of the component whose type it is."""
+    """The dotted key in `value` of `reference`, or of the component whose `type` it is."""
     items = value.items() if isinstance(value, dict) else enumerate(value)
     for key, item in items:
         if item == reference or (isinstance(item, dict) and item.get("type") == reference):

@@ -1,4 +1,4 @@
-"""The kernel's help in leaving no process behind. Elsewhere than on Linux there is less."""
+"""Kernel features that keep child processes from being left behind. Some need Linux."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The `Trial` that a runner hands out."""
+"""The implementation of `Trial` that a runner passes to the trial's function."""
 
 from __future__ import annotations
 
@@ -25,7 +25,10 @@ SMOKE_REPORTS = 3
 
 
 class Channel:
-    """The line to the worker. Commits have their own way back, as another thread awaits them."""
+    """The runner's connection to its worker.
+
+    Answers to commits come on a socket of their own, because another thread may wait for them.
+    """
 
     def __init__(self, channel: socket.socket, answers: socket.socket) -> None:
         self.orders = channel.makefile("rb")
@@ -39,13 +42,13 @@ class Channel:
 
 
 def plain_metrics(metrics: Any) -> dict[str, float]:
-    """Numbers of any library, as Python's own."""
+    """Validate `metrics`, and convert scalars of any library to Python's `int` or `float`."""
     if not isinstance(metrics, Mapping):
         raise TrialError(f'metrics are a mapping such as {{"loss": 0.5}}, not {metrics!r:.60}')
     plain = {}
     for name, value in metrics.items():
-        one = getattr(value, "shape", None) is not None and all(n == 1 for n in value.shape)
-        number = value.item() if one and hasattr(value, "item") else value
+        is_scalar = getattr(value, "shape", None) is not None and all(n == 1 for n in value.shape)
+        number = value.item() if is_scalar and hasattr(value, "item") else value
         if (
             not isinstance(name, str)
             or not hasattr(number, "__float__")
@@ -118,8 +121,8 @@ class RunningTrial(Trial):
             self._commit(
                 Position(epoch), lambda folder: _write_checkpoint(folder, epoch, checkpoint)
             )
-        scored = self.objectives.keys() <= metrics.keys()
-        if self._assignment.cut_short and scored and self._reports >= SMOKE_REPORTS:
+        has_objectives = self.objectives.keys() <= metrics.keys()
+        if self._assignment.cut_short and has_objectives and self._reports >= SMOKE_REPORTS:
             raise Pruned
 
     def report_epoch(self, metrics: Mapping[str, Any], epoch: int, *, last: bool) -> None:
@@ -206,15 +209,16 @@ def _save_state_dict(model: Any, path: Path) -> None:
 
     def on_cpu(value: Any) -> Any:
         if isinstance(value, Mapping):
-            moved = copy.copy(value) if hasattr(value, "_metadata") else {}  # modules' versions
+            # A state dict's `_metadata` holds its modules' versions, so it is kept.
+            moved = copy.copy(value) if hasattr(value, "_metadata") else {}
             moved.update({key: on_cpu(item) for key, item in value.items()})  # type: ignore[attr-defined]
             return moved
         if type(value) in (list, tuple):
             return type(value)(map(on_cpu, value))
-        if type(value).__module__ == "numpy":  # weights_only refuses arrays
+        if type(value).__module__ == "numpy":  # torch.load(weights_only=True) refuses arrays
             return torch.as_tensor(value)
         return value.detach().cpu() if isinstance(value, torch.Tensor) else value
 
     state = model if isinstance(model, Mapping) else getattr(model, "_orig_mod", model).state_dict()
-    with path.open("wb") as file:  # given a name, torch would write that into the file
+    with path.open("wb") as file:  # given a path, torch would store the file's name inside it
         torch.save(on_cpu(state), file)

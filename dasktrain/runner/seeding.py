@@ -13,7 +13,11 @@ _SEED_FUNCTIONS = {"numpy.random": "seed", "torch": "manual_seed"}
 
 
 class Seeder:
-    """Also an import hook: else a runner's first trial would differ from its later ones."""
+    """Seeds `random`, NumPy and torch.
+
+    It is also an import hook, which seeds a library that is first imported during a trial.
+    Otherwise a runner's first trial would differ from its later ones.
+    """
 
     def __init__(self) -> None:
         self._seed: int | None = None
@@ -36,7 +40,7 @@ class Seeder:
             execute = loader.exec_module
 
             def execute_and_seed(module: ModuleType) -> None:
-                state = random.getstate()  # an import may draw from it
+                state = random.getstate()  # the import may draw from `random`
                 execute(module)
                 random.setstate(state)
                 getattr(module, _SEED_FUNCTIONS[name])(self._seed)

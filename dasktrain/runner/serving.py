@@ -1,4 +1,4 @@
-"""A runner's life: it is set up once, and then does what the worker sends, one job at a time."""
+"""A runner's main loop: it is set up once, and then does the worker's orders one at a time."""
 
 from __future__ import annotations
 
@@ -33,15 +33,15 @@ from dasktrain.runner.running_trial import Channel, RunningTrial, plain_metrics
 from dasktrain.runner.seeding import Seeder
 from dasktrain.spec.work import work_of
 
-_NEARLY_FULL = 1024 * 1024
+_MIN_FREE_BYTES = 1024 * 1024
 
 
-def serve(line: socket.socket, answers: socket.socket) -> None:
+def serve(connection: socket.socket, answers: socket.socket) -> None:
     faulthandler.enable()
     for stream in (sys.stdout, sys.stderr):  # log.txt is UTF-8, whatever the node's locale
         assert isinstance(stream, io.TextIOWrapper)
         stream.reconfigure(encoding="utf-8", errors="backslashreplace")
-    channel = Channel(line, answers)
+    channel = Channel(connection, answers)
     try:
         runner = _Runner(receive(channel.orders), channel)
         while True:
@@ -57,7 +57,7 @@ class _Runner:
         self._setup = setup
         self._channel = channel
         self._seeder = Seeder()
-        self._seeder.seed(0)  # what a module draws as it is imported is the same in all runners
+        self._seeder.seed(0)  # so that import-time random numbers are the same in all runners
         self._cache: dict[str, Any] = {}
         self._pid = os.getpid()
 
@@ -81,7 +81,7 @@ class _Runner:
         try:
             performance = self._call(attempt, job.assignment.evaluates)
         except BaseException as error:
-            if os.getpid() != self._pid:  # a process that the trial forked has come this far
+            if os.getpid() != self._pid:  # this is a process that the trial forked, not the runner
                 os._exit(
                     error.code
                     if isinstance(error, SystemExit) and isinstance(error.code, int)
@@ -117,10 +117,11 @@ def _failure(error: BaseException, job: RunTrial, setup: RunnerSetup) -> Ended:
 
 
 def _node_fault(error: BaseException, job: RunTrial, setup: RunnerSetup) -> str | None:
+    """What is wrong with this node, if the node rather than the trial caused `error`."""
     scratch, torch = job.folder.parent.parent, sys.modules.get("torch")
-    # torch.save reports a full disk as a RuntimeError, so the disk itself is asked.
+    # torch.save reports a full disk as a RuntimeError, so the free space is checked too.
     over_quota = isinstance(error, OSError) and error.errno == errno.EDQUOT
-    if over_quota or shutil.disk_usage(scratch).free < _NEARLY_FULL:
+    if over_quota or shutil.disk_usage(scratch).free < _MIN_FREE_BYTES:
         return f"its scratch space {scratch} is full"
     if isinstance(error, ImportError | OSError) and "cannot open shared object file" in str(error):
         return f"it lacks a library: {error}"

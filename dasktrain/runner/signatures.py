@@ -11,12 +11,15 @@ from dasktrain.errors import SettingError
 def check_call(
     key: str, found: Any, how: str, positional: tuple[Any, ...], named: dict[str, Any]
 ) -> None:
-    """Raises `SettingError` for `key` if it cannot. `how` describes the arguments in words."""
+    """Raise `SettingError` for `key` if `found` cannot be called with these arguments.
+
+    `how` describes the arguments in words, for the message.
+    """
     if not callable(found):
         raise SettingError(key, f"names a {type(found).__name__}; name a function or a class")
     try:
         signature = inspect.signature(found)
-    except ValueError:  # written in C, so there is nothing to compare with
+    except ValueError:  # a callable written in C may have no signature to check
         return
     try:
         signature.bind(*positional, **named)

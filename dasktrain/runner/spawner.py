@@ -1,7 +1,7 @@
-"""The process that forks runners, and the keeper that stands over each of them.
+"""The spawner, which forks runners, and the keeper, which is each runner's parent process.
 
-A keeper runs no code of the user's, so it always gets to act. When its runner ends, or the
-worker hangs up or dies, it kills everything that the runner started, and only then reports
+A keeper runs no user code, so nothing can keep it from cleaning up. When its runner ends, or the
+worker hangs up or dies, the keeper kills everything that the runner started, and only then reports
 the runner's exit status.
 """
 
@@ -29,7 +29,7 @@ def main(control_descriptor: int, preload: int) -> NoReturn:
     # A queue signals all of a job's processes at once; the worker decides what then happens.
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     _preload(Preload(preload))
-    gc.freeze()  # or each runner's first collection would copy these pages
+    gc.freeze()  # or each runner's first garbage collection would copy the shared memory pages
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     control = socket.socket(fileno=control_descriptor)
     while True:
@@ -38,14 +38,14 @@ def main(control_descriptor: int, preload: int) -> NoReturn:
             os._exit(0)
         if os.fork() == 0:
             control.close()
-            _exit_after(_keep, *descriptors)
+            _exit_after(_run_keeper, *descriptors)
         for descriptor in descriptors:
             os.close(descriptor)
 
 
 def _preload(what: Preload) -> None:
     gc.disable()
-    # A runner meets the same error when it imports these itself, and it can report it.
+    # An import error is ignored here: the runner gets it again, and can report it.
     with contextlib.suppress(Exception):
         if what >= Preload.TORCH:
             import torch
@@ -57,7 +57,7 @@ def _preload(what: Preload) -> None:
 
 
 def _exit_after(function: Callable[..., None], *descriptors: int) -> NoReturn:
-    """A forked process must never return into its parent's code."""
+    """Call `function` and exit, since a forked process must never return into its parent's code."""
     try:
         function(*descriptors)
     except BaseException:
@@ -66,17 +66,22 @@ def _exit_after(function: Callable[..., None], *descriptors: int) -> NoReturn:
     os._exit(0)
 
 
-def _keep(lifeline: int, channel: int, answers: int, log: int) -> None:
+def _run_keeper(lifeline: int, channel: int, answers: int, log: int) -> None:
+    """The keeper's main function.
+
+    `lifeline` is a socket to the worker. The worker shuts it down to have the runner killed, and
+    reads the runner's exit code from it.
+    """
     for standard in (1, 2):
         os.dup2(log, standard)
     os.close(log)
     linux.adopt_orphans()
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-    tether, held = os.pipe()
+    tether, keeper_end = os.pipe()
     runner = os.fork()
     if runner == 0:
         os.close(lifeline)
-        os.close(held)
+        os.close(keeper_end)
         _exit_after(_become_runner, tether, channel, answers)
     for descriptor in (tether, channel, answers):
         os.close(descriptor)
@@ -87,23 +92,24 @@ def _keep(lifeline: int, channel: int, answers: int, log: int) -> None:
 
 
 def _await_end(runner: int, lifeline: int) -> None:
-    woken, wake = os.pipe()
-    os.set_blocking(wake, False)
+    wakeup_read, wakeup_write = os.pipe()
+    os.set_blocking(wakeup_write, False)
     signal.signal(signal.SIGCHLD, lambda *_: None)
-    signal.set_wakeup_fd(wake)
-    # The runner is left unreaped, so that its number cannot go to another process yet.
+    signal.set_wakeup_fd(wakeup_write)
+    # The runner is left unreaped, so that its pid cannot go to another process yet.
     while os.waitid(os.P_PID, runner, os.WEXITED | os.WNOHANG | os.WNOWAIT) is None:
-        if lifeline in select.select([lifeline, woken], [], [])[0]:
+        if lifeline in select.select([lifeline, wakeup_read], [], [])[0]:
             return
-        os.read(woken, 4096)
+        os.read(wakeup_read, 4096)
 
 
 def _kill_all(runner: int) -> int:
     os.kill(runner, signal.SIGKILL)
-    with contextlib.suppress(ProcessLookupError, PermissionError):  # it has no group yet, or left
+    # The runner may not have made its process group yet, or may have left it.
+    with contextlib.suppress(ProcessLookupError, PermissionError):
         os.killpg(runner, signal.SIGKILL)
     status = os.waitpid(runner, 0)[1]
-    while linux.has_children():  # those that left the group have come to us as orphans
+    while linux.has_children():  # descendants that left the group are adopted by the keeper
         import psutil
 
         for child in psutil.Process().children():
@@ -113,10 +119,13 @@ def _kill_all(runner: int) -> int:
 
 
 def _become_runner(tether: int, channel: int, answers: int) -> None:
-    os.setpgid(0, 0)  # with a session each, many runners could starve the worker of CPU
+    # A process group, not a session: with a session each, many runners could starve the worker of
+    # CPU.
+    os.setpgid(0, 0)
     linux.adopt_orphans()
     if sys.platform == "linux":
-        # Should the keeper itself be killed, the kernel kills this whole group.
+        # If the keeper itself is killed, its end of the `tether` pipe closes, and the kernel then
+        # sends SIGKILL to this whole process group.
         fcntl.fcntl(tether, fcntl.F_SETOWN, -os.getpid())
         fcntl.fcntl(tether, fcntl.F_SETSIG, signal.SIGKILL)
         fcntl.fcntl(tether, fcntl.F_SETFL, os.O_ASYNC)

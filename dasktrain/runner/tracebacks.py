@@ -1,4 +1,4 @@
-"""An exception of the user's code, without the frames that only show how it was called."""
+"""Formatting an exception from user code, without dasktrain's and the import system's frames."""
 
 from __future__ import annotations
 

@@ -25,7 +25,7 @@ class Trial(ABC):
     id: int
     """The trial's number within its step."""
     seed: int
-    """`random`, NumPy and torch start from it, where they are imported."""
+    """The trial's seed. `random`, and NumPy and torch if imported, are already seeded with it."""
     data_seed: int
     """The same for every trial of the run: use it to split the data."""
     params: dict[str, Any]
@@ -50,7 +50,7 @@ class Trial(ABC):
     @property
     @abstractmethod
     def folder(self) -> Path:
-        """A folder whose files are saved with each checkpoint, and kept with the record."""
+        """A folder whose files are saved with each checkpoint, and kept with the trial's record."""
 
     @abstractmethod
     def report(

@@ -16,8 +16,11 @@ from dasktrain.errors import InputError
 from dasktrain.protocol.wire import WHOLE_CARD, Offer, card_share
 
 LOCKS = Path("/tmp")
-"""Not `TMPDIR`: queues give each job its own, and the locks are for all of a machine."""
-_CORES_OF_A_JOB = ("SLURM_CPUS_PER_TASK", "SLURM_CPUS_ON_NODE", "NSLOTS")
+"""The folder of the cards' lock files, which all workers of a machine have to share.
+
+It is not `TMPDIR`, because queues give each job its own.
+"""
+_JOB_CORE_VARIABLES = ("SLURM_CPUS_PER_TASK", "SLURM_CPUS_ON_NODE", "NSLOTS")
 
 
 def parse_ids(text: str) -> tuple[str, ...]:
@@ -28,11 +31,14 @@ def parse_ids(text: str) -> tuple[str, ...]:
 
 
 def offered_gpus(given: Sequence[str] | None) -> tuple[str, ...]:
-    """Call it before any runner starts."""
+    """The ids of the GPUs to offer: `given`, else `CUDA_VISIBLE_DEVICES`, else all that NVML lists.
+
+    Call this before any runner starts, since runners inherit the `CUDA_DEVICE_ORDER` it may set.
+    """
     mask = os.environ.get("CUDA_VISIBLE_DEVICES")
     if given is None and mask is not None:
         entries = (part.strip() for part in mask.split(","))
-        # CUDA, too, stops at "-1", "NoDevFiles" or nothing.
+        # Like CUDA, stop at the first invalid entry, such as "-1", "NoDevFiles" or an empty one.
         valid = itertools.takewhile(
             lambda e: e.isdecimal() or e.startswith(("GPU-", "MIG-")), entries
         )
@@ -45,25 +51,25 @@ def offered_gpus(given: Sequence[str] | None) -> tuple[str, ...]:
                 "name them with --gpu-ids or CUDA_VISIBLE_DEVICES"
             )
         given = [str(index) for index in range(len(uuids))]
-    # These numbers are NVML's, and CUDA would else count the fastest card first.
+    # These ids follow NVML's order. By default CUDA would number the fastest card first.
     os.environ.setdefault("CUDA_DEVICE_ORDER", "PCI_BUS_ID")
     return tuple(given)
 
 
 def make_offer(cpus: int | None, gpu_ids: Sequence[str] | None, job: str | None = None) -> Offer:
-    """What was given is believed; the rest is what this process may use."""
+    """This node's offer. Given values are not checked; `None` means all this process may use."""
     if cpus is None:
         from dask.system import cpu_count
 
         # Not every queue binds a job to the cores that it was given.
-        given = (os.environ.get(name, "") for name in _CORES_OF_A_JOB)
+        given = (os.environ.get(name, "") for name in _JOB_CORE_VARIABLES)
         cpus = min(cpu_count(), next((int(n) for n in given if n.isdecimal()), cpu_count()))
     return Offer(socket.gethostname(), cpus, offered_gpus(gpu_ids), job)
 
 
 @functools.cache
 def _nvml_cards() -> tuple[list[str], str | None]:
-    """The UUID of each card, and what went wrong. Having no driver is not wrong."""
+    """The UUID of each card, and NVML's error if any. A missing driver is not an error."""
     import pynvml
 
     uuids = []
@@ -82,7 +88,7 @@ def _lock_name(card: str) -> str:
     for index, uuid in enumerate(_nvml_cards()[0]):
         if card == str(index) or (card.startswith("GPU-") and uuid.startswith(card)):
             return uuid
-    # Slurm can show each job its own cards as 0, 1, ...
+    # Slurm can number each job's cards from 0, so a number is unique only within its job.
     job = os.environ.get("SLURM_JOB_ID", "") if card.isdecimal() else ""
     return f"{job}-{card}".strip("-").replace("/", "_")
 
@@ -95,9 +101,10 @@ class CardLocks:
         self._locks: dict[str, int] = {}
 
     def take(self, cards: Sequence[str], gpus: float) -> tuple[str, ...]:
-        """Take a slot's share of all its cards, or of none. Returns those that are in use.
+        """Take a slot's share of all its cards, or of none. Returns the cards that were in use.
 
-        A slot of this worker may be in the way too, if the master has given it up too soon.
+        A card is usually in use by another worker. It can also be held by a slot of this worker
+        that the master counted as closed too early.
         """
         share = card_share(gpus)
         in_use = [c for c in cards if self._taken[c] + share > WHOLE_CARD or not self._lock(c)]

@@ -1,4 +1,4 @@
-"""A node's life: find the master, serve it, and wait for it when it goes."""
+"""A node's main loop: find the master, serve it, and wait for it to return if it goes away."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ from dasktrain.worker.runners import Runners
 from dasktrain.worker.scratch import Scratch
 
 _RETRY_SECONDS = 0.5
-_REFUSALS = 6
+_MAX_REFUSALS = 6
 _CONNECT_SECONDS = 10
 _FAREWELL_SECONDS = 2
 
@@ -47,9 +47,9 @@ class Node:
     runners: Runners
     read_join: Callable[[], JoinFile]
     patience: float | None
-    """Seconds to wait for a master that is not there. `None` within the master's own process."""
+    """Seconds to wait for an absent master. `None`, for no limit, in the master's own process."""
     address: str | None = None
-    """Takes the place of the join file's addresses."""
+    """The master's address, to use instead of those in the join file."""
     say: Callable[[str], object]
 
     async def serve(self) -> None:
@@ -73,15 +73,17 @@ class Node:
         while True:
             try:
                 join = self.read_join()
-                # To a worker started by hand, an ended run may be one about to be continued.
+                # A worker that was started by hand and has not served yet keeps waiting, since the
+                # ended run may be about to be continued.
                 if join.ended and (served or self.offer.job):
                     return None
                 known = [join.address, *join.other_addresses]
                 return await greet_any([self.address] if self.address else known, join)
             except InputError:
-                # The file may be half copied, or a new master about to write its own.
+                # Retry a few times: the join file may be half copied, or a new master may be about
+                # to replace it.
                 refusals += 1
-                if refusals > _REFUSALS:
+                if refusals > _MAX_REFUSALS:
                     raise
             except OSError as error:
                 refusals, missing = 0, isinstance(error, FileNotFoundError)
@@ -94,6 +96,7 @@ class Node:
             await asyncio.sleep(_RETRY_SECONDS)
 
     async def _session(self, link: Link) -> str:
+        """Join the master and serve it until told to leave. Returns the master's reason."""
         name = f"{self.offer.host}-{secrets.token_hex(4)}"
         plugin = NodePlugin(link, self.scratch, self.runners, self.say)
         worker = _QuietWorker(
@@ -101,7 +104,8 @@ class Node:
             name=name,
             security=link.security,
             host="127.0.0.1",
-            # Nobody connects to it, but the scheduler knows workers by their address.
+            # Nothing connects to this address. It is random because the scheduler tells workers
+            # apart by their address.
             contact_address="tls://127.{}.{}.{}:1".format(*secrets.token_bytes(3)),
             nthreads=self.offer.cpus,
             resources={"CPU": self.offer.cpus, "GPU": len(self.offer.gpu_ids) * wire.GPU_UNITS},
@@ -116,7 +120,8 @@ class Node:
                 timeout = await link.call(wire.Hello(name, self.offer))
             self.say(f"joined {link.address} with {self.offer}")
             while True:
-                # When both stood still, as after Ctrl-Z, the master's own node has lost nothing.
+                # The master's own node has no timeout. If their shared process was suspended, as by
+                # Ctrl-Z, the master has not been lost.
                 async with asyncio.timeout(None if self.patience is None else timeout):
                     orders = await link.call(wire.Beat(name))
                 plugin.revoke(orders.revoked)
@@ -126,7 +131,7 @@ class Node:
                     raise ConnectionError("it had given this node up")
         except asyncio.CancelledError:
             await plugin.end_trials()
-            with contextlib.suppress(OSError, MasterError):  # then the master finds out by itself
+            with contextlib.suppress(OSError, MasterError):  # the master notices the loss anyway
                 await asyncio.wait_for(link.call(wire.Goodbye(name)), _FAREWELL_SECONDS)
             raise
         except RuntimeError as error:
@@ -145,14 +150,14 @@ class Node:
 
 async def _close(worker: Worker, plugin: NodePlugin) -> None:
     await plugin.teardown()
-    worker.batched_stream.abort()  # a polite close would wait on a link that is cut
+    worker.batched_stream.abort()  # a graceful close would hang on a broken connection
     await worker.close(timeout=_FAREWELL_SECONDS, executor_wait=False)
 
 
 async def greet_any(addresses: list[str], join: JoinFile) -> Link:
-    """A link to a master that takes our credentials and has our versions.
+    """A link to the first of `addresses` whose master has our credentials and versions.
 
-    Raises `InputError` if it has not, and `OSError` if there is no master.
+    Raises `InputError` if credentials or versions differ, and `OSError` if no master answers.
     """
     refusal = None
     for address in addresses:
@@ -175,7 +180,7 @@ async def _greet(address: str, join: JoinFile) -> Link:
         ) from None
     try:
         async with asyncio.timeout(_CONNECT_SECONDS):
-            await link.knock()
+            await link.check_reachable()
             theirs = await link.ask(wire.GREETING)
     except BaseException as error:
         link.close()

@@ -31,7 +31,7 @@ async def serve_slot(order: bytes) -> None:
 
 
 class NodePlugin(WorkerPlugin):
-    """Owns the node's devices and runners, for as long as one master is there."""
+    """Owns the node's devices and runners, for the length of one connection to a master."""
 
     name = "dasktrain"
 
@@ -51,7 +51,8 @@ class NodePlugin(WorkerPlugin):
         self._project: asyncio.Task[tuple[ProjectCode, Path | None]] | None = None
         self._slots: dict[str, asyncio.Task[None]] = {}
         self._warm: list[tuple[object, Runner]] = []
-        self._complaints: set[str] = set()
+        """Idle runners kept for reuse, each with the settings that a slot must match to get it."""
+        self._reported_causes: set[str] = set()
         self._closed = False
 
     async def end_trials(self) -> None:
@@ -60,7 +61,7 @@ class NodePlugin(WorkerPlugin):
         self.revoke(self._slots)
         if self._project:
             self._project.cancel()
-        await asyncio.gather(*tasks, return_exceptions=True)  # each slot reports its own
+        await asyncio.gather(*tasks, return_exceptions=True)  # `serve` raises slots' errors
         await self._retire_warm(keep=None)
 
     async def teardown(self, worker: Worker | None = None) -> None:
@@ -76,20 +77,20 @@ class NodePlugin(WorkerPlugin):
     async def serve(self, order: wire.SlotOrder) -> None:
         if self._closed or order.slot in self._slots:
             return
-        # A task of our own, as Dask must not see the cancellation of a revoked slot.
-        task = self._slots[order.slot] = asyncio.create_task(self._slot(order))
+        # The slot runs in a separate task, so that Dask does not see a revoked slot's cancellation.
+        task = self._slots[order.slot] = asyncio.create_task(self._run_slot(order))
         task.add_done_callback(lambda _: self._slots.pop(order.slot))
         await asyncio.wait([task])
         if not task.cancelled():
             task.result()
 
-    async def _slot(self, order: wire.SlotOrder) -> None:
+    async def _run_slot(self, order: wire.SlotOrder) -> None:
         try:
             if in_use := self._cards.take(order.cards, order.gpus):
                 await self._link.call(wire.CardsInUse(order.slot, in_use))
                 return
             try:
-                await self._work(order)
+                await self._run_trials(order)
             finally:
                 self._cards.give_back(order.cards, order.gpus)
         except Stale:
@@ -98,31 +99,31 @@ class NodePlugin(WorkerPlugin):
             if isinstance(error, OSError) and (
                 isinstance(error, ConnectionError) or not error.errno
             ):
-                raise  # the link, which the node's heartbeat deals with
+                raise  # the link to the master failed, which the node's heartbeat deals with
             cause = str(error)
             if isinstance(error, OSError):
                 cause = f"{error.filename or self._scratch.root}: {error.strerror}"
-            if cause not in self._complaints:
-                self._complaints.add(cause)
+            if cause not in self._reported_causes:
+                self._reported_causes.add(cause)
                 self._say(f"this node cannot do the step: {cause}")
             await self._link.call(wire.GiveUp(order.slot, cause))
 
-    async def _work(self, order: wire.SlotOrder) -> None:
+    async def _run_trials(self, order: wire.SlotOrder) -> None:
         if self._project is None or (self._project.done() and self._project.exception()):
             self._project = asyncio.create_task(self._downloads.project())
         code, mirror = await asyncio.shield(self._project)
         setup = RunnerSetup(code, order.cpus, order.cards, mirror)
-        kind = (setup, order.preload, order.fresh_process)
+        settings = (setup, order.preload, order.fresh_process)
         claim = wire.Claim(order.slot)
-        await self._retire_warm(keep=kind)
+        await self._retire_warm(keep=settings)
         runner = self._warm.pop()[1] if self._warm else None
         stays_warm = False
         try:
-            runner = await self._ready(runner, setup, order)
+            runner = await self._ready_runner(runner, setup, order)
             assignment = await self._link.call(claim)
             while assignment is not None:
                 if not runner.is_alive:
-                    runner = await self._ready(runner, setup, order)
+                    runner = await self._ready_runner(runner, setup, order)
                 attempt = AttemptRelay(assignment, runner, self._link, self._scratch)
                 update = await attempt.run(self._downloads)
                 if order.fresh_process:
@@ -130,14 +131,15 @@ class NodePlugin(WorkerPlugin):
                 if runner.is_stuck:
                     raise Unfit("a trial's process cannot be killed; is its GPU driver hanging?")
                 assignment = await self._link.call(wire.UpdateAndClaim(update, claim))
-            stays_warm = runner.is_alive and not order.cards  # it would hold on to GPU memory
+            # A runner with cards would hold on to GPU memory.
+            stays_warm = runner.is_alive and not order.cards
         finally:
             if runner and stays_warm:
-                self._warm.append((kind, runner))
+                self._warm.append((settings, runner))
             elif runner:
                 await runner.close()
 
-    async def _ready(
+    async def _ready_runner(
         self, runner: Runner | None, setup: RunnerSetup, order: wire.SlotOrder
     ) -> Runner:
         """A runner that has shown that it can import the step's code, and use its GPUs."""
@@ -149,8 +151,8 @@ class NodePlugin(WorkerPlugin):
             try:
                 problem = await runner.ask(Probe(order.descs))
             except RunnerDied as died:
-                said = runner.read_log().decode(errors="replace")[-2000:]
-                problem = f"{died} while it imported the step's code\n{said}".rstrip()
+                log = runner.read_log().decode(errors="replace")[-2000:]
+                problem = f"{died} while it imported the step's code\n{log}".rstrip()
                 continue
             except BaseException:
                 await runner.close()
@@ -163,6 +165,6 @@ class NodePlugin(WorkerPlugin):
         raise Unfit(problem)
 
     async def _retire_warm(self, keep: object) -> None:
-        others = [runner for kind, runner in self._warm if kind != keep]
-        self._warm = [(kind, runner) for kind, runner in self._warm if kind == keep]
+        others = [runner for settings, runner in self._warm if settings != keep]
+        self._warm = [(settings, runner) for settings, runner in self._warm if settings == keep]
         await asyncio.gather(*(runner.close() for runner in others))

@@ -1,4 +1,4 @@
-"""How much may be imported ahead of a step's runners, without its code noticing."""
+"""What the spawner may import before forking a step's runners, without affecting user code."""
 
 from __future__ import annotations
 
@@ -12,10 +12,13 @@ from dasktrain.spec.plan import StepPlan
 from dasktrain.spec.work import FunctionWork, TrainerWork, Work
 
 ReadSource = Callable[[str], bytes | None]
-"""The content of a file of the snapshot, if it has that file."""
+"""Returns the content of a file of the snapshot, or `None` if there is no such file."""
 
-_HARMLESS = {*sys.stdlib_module_names, "dasktrain", "numpy"}
-"""Any other module might set a variable that torch reads, or insist on coming before it."""
+_ORDER_INDEPENDENT = {*sys.stdlib_module_names, "dasktrain", "numpy"}
+"""Modules that may as well be imported after torch, although the user imports them before it.
+
+Any other module might set an environment variable that torch reads, or need to come first.
+"""
 
 
 def preload_for(plan: StepPlan, read: ReadSource) -> Preload:
@@ -37,7 +40,7 @@ def _source(module: str, read: ReadSource) -> bytes | None:
 
 
 def _statements(source: bytes) -> list[ast.stmt]:
-    """Whatever is wrong with the source is for the runner that imports it to report."""
+    """The top-level statements, or none if `source` is invalid. The runner reports that error."""
     try:
         with warnings.catch_warnings(action="ignore"):
             return ast.parse(source).body
@@ -46,7 +49,7 @@ def _statements(source: bytes) -> list[ast.stmt]:
 
 
 def _begins_with_torch(reference: str, read: ReadSource) -> bool:
-    """Whether the first code that runs for `reference` imports torch before it does anything."""
+    """Whether the top-level module of `reference` imports torch before it does anything else."""
     first = reference.partition(":")[0].partition(".")[0]
     for statement in _statements(_source(first, read) or b""):
         match statement:
@@ -59,7 +62,7 @@ def _begins_with_torch(reference: str, read: ReadSource) -> bool:
             case _:
                 return False
         for top in (name.partition(".")[0] for name in names):
-            if top not in {*_HARMLESS, "torch"} or _source(top, read) is not None:
+            if top not in {*_ORDER_INDEPENDENT, "torch"} or _source(top, read) is not None:
                 return False
             if top == "torch":
                 return True

@@ -1,4 +1,4 @@
-"""One attempt at a trial, as its worker sees it: between the runner and the master."""
+"""The worker's part in one attempt at a trial: relaying between the runner and the master."""
 
 from __future__ import annotations
 
@@ -36,11 +36,14 @@ class AttemptRelay:
         self._parent_folder = scratch.new_path("parent")
         self._uploads = Uploads(self._folder)
         self._reports: list[wire.Report] = []
-        self._in_order = asyncio.Lock()
+        self._send_lock = asyncio.Lock()
         self._pruned = False
 
     async def run(self, downloads: Downloads) -> wire.Update:
-        """Returns the attempt's last update, unsent. A runner that is not fit for more is dead."""
+        """Run the attempt, and return its last update for the caller to send.
+
+        If the runner cannot be reused, it has been killed by the time this returns.
+        """
         try:
             if self._assignment.files:
                 await downloads.trial_folder(self._assignment.files, self._folder)
@@ -49,11 +52,11 @@ class AttemptRelay:
                 self._parent_folder.mkdir()
             if files := self._assignment.parent_files:
                 await downloads.cached([(f, inside(self._parent_folder, f.name)) for f in files])
-            end, whole = await self._supervise()
+            end, should_upload = await self._supervise()
             while len(log := self._runner.read_log()) == wire.CHUNK_BYTES:
                 await self._send(log=log)
             self._runner.clear_log()
-            last = await self._upload() if whole else {}
+            last = await self._upload() if should_upload else {}
             reports = tuple(self._reports)
             return wire.Update(self._assignment.token, log, reports, end=end, **last)
         except BaseException:
@@ -61,7 +64,8 @@ class AttemptRelay:
             raise
         finally:
             for folder in (self._folder, self._parent_folder):
-                if folder.exists():  # what cannot be removed now goes with the whole scratch
+                # Anything left over is removed with the worker's scratch folder.
+                if folder.exists():
                     await asyncio.to_thread(shutil.rmtree, folder, ignore_errors=True)
 
     async def _supervise(self) -> tuple[wire.Outcome | wire.Death, bool]:
@@ -91,8 +95,8 @@ class AttemptRelay:
             ), False
         except RunnerDied as died:
             if died.exit_code in (None, -signal.SIGTERM, -signal.SIGKILL):
-                # If the whole node is being shut down, our turn comes next, and the trial
-                # must not pay for it.
+                # If the whole node is being shut down, this worker is signalled next. Wait for
+                # that, so that the death is not counted against the trial.
                 await asyncio.sleep(_SHUTDOWN_GRACE_SECONDS)
             return wire.Death(str(died)), False
         if ended.spent:
@@ -107,7 +111,8 @@ class AttemptRelay:
                 case wire.Report() as report:
                     self._reports.append(report)
                     if self._assignment.awaits_verdict or len(self._reports) >= _MAX_UNSENT_REPORTS:
-                        # A timeout must not cut off a call whose reports the master may have.
+                        # Shielded from the trial's timeout: the master may already have taken the
+                        # reports of a call that is cut off.
                         await asyncio.shield(tasks.create_task(self._send()))
                     if self._assignment.awaits_verdict:
                         self._runner.send(self._pruned)
@@ -118,7 +123,7 @@ class AttemptRelay:
                     return ended
 
     async def _relay(self, over: asyncio.Event) -> None:
-        """Reports that nobody waits for, and the log, go a few times a second."""
+        """Send the log, and the reports that need no verdict, a few times a second."""
         while not over.is_set():
             try:
                 async with asyncio.timeout(_RELAY_SECONDS):
@@ -134,7 +139,11 @@ class AttemptRelay:
         self._runner.answer_commit()
 
     async def _upload(self) -> dict[str, Any]:
-        """Send the changed files but for their last batch, which travels with what it is for."""
+        """Send the changed files, except for the last batch.
+
+        Returns that batch and the listing as fields for the `Update` with the checkpoint or
+        outcome.
+        """
         if not self._folder.exists():
             return {"listing": {}}
         batches = self._uploads.batches()
@@ -146,7 +155,7 @@ class AttemptRelay:
             await self._call(wire.Update(self._assignment.token, pieces=pieces))
 
     async def _send(self, **parts: Any) -> None:
-        async with self._in_order:
+        async with self._send_lock:
             reports, self._reports = tuple(self._reports), []
             await self._call(wire.Update(self._assignment.token, reports=reports, **parts))
 

@@ -18,7 +18,7 @@ from dasktrain.protocol.runner_messages import LENGTH, RunnerSetup, encode
 from dasktrain.protocol.wire import CHUNK_BYTES, Preload
 from dasktrain.worker.scratch import Scratch
 
-_DYING_SECONDS = 120
+_KILL_TIMEOUT_SECONDS = 120
 THREAD_VARIABLES = (
     *("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"),
     *("NUMEXPR_NUM_THREADS", "NUMBA_NUM_THREADS", "VECLIB_MAXIMUM_THREADS"),
@@ -26,7 +26,7 @@ THREAD_VARIABLES = (
 
 
 def python_command(module: str, call: str) -> list[str]:
-    """Runs a function of ours in this same Python, with no folder of the user's on its path."""
+    """The command that runs `module.call` in this same Python, with no user folder on its path."""
     home = str(Path(dasktrain.__file__).parent.parent)
     code = (
         f"import sys; sys.path.append({home!r}); import {module}; sys.path.pop(); {module}.{call}"
@@ -58,7 +58,7 @@ class Runner:
         self._log = log
         self._log_offset = 0
         self.is_stuck = False
-        """Even SIGKILL has not ended it."""
+        """Whether the process has outlived even SIGKILL."""
         self._exit: asyncio.Task[int | None] | None = None
 
     async def connect(self, channel: socket.socket) -> None:
@@ -68,7 +68,7 @@ class Runner:
         self._writer.write(encode(message))
 
     def answer_commit(self) -> None:
-        with contextlib.suppress(OSError):  # if it has died, `receive` says so
+        with contextlib.suppress(OSError):  # if the runner has died, `receive` reports it
             self._answers.send(encode(None))
 
     async def receive(self) -> Any:
@@ -99,7 +99,7 @@ class Runner:
             self._log_offset = 0
 
     async def kill(self) -> int | None:
-        """Returns its exit code, once it and all that it started are gone."""
+        """Kill the runner. Returns its exit code, once it and all that it started are gone."""
         self._exit = self._exit or asyncio.create_task(self._await_keeper())
         return await asyncio.shield(self._exit)
 
@@ -107,14 +107,14 @@ class Runner:
         self._lifeline.setblocking(False)
         try:
             self._lifeline.shutdown(socket.SHUT_WR)
-            async with asyncio.timeout(_DYING_SECONDS):
-                said = await asyncio.get_running_loop().sock_recv(self._lifeline, 16)
+            async with asyncio.timeout(_KILL_TIMEOUT_SECONDS):
+                reply = await asyncio.get_running_loop().sock_recv(self._lifeline, 16)
         except OSError as error:
-            said, self.is_stuck = b"", isinstance(error, TimeoutError)
+            reply, self.is_stuck = b"", isinstance(error, TimeoutError)
         self._writer.transport.abort()
         self._answers.close()
         self._lifeline.close()
-        return int(said) if said else None
+        return int(reply) if reply else None
 
     async def close(self) -> None:
         await self.kill()
@@ -126,7 +126,8 @@ class Runner:
 class _Spawner:
     def __init__(self, cpus: int, preload: Preload) -> None:
         environment = {"PYTHONHASHSEED": "0", **os.environ}
-        if "OMP_NUM_THREADS" not in environment:  # the others fall back on that one
+        # Libraries fall back on this variable, so a user who sets it has chosen for all of them.
+        if "OMP_NUM_THREADS" not in environment:
             environment = dict.fromkeys(THREAD_VARIABLES, str(cpus)) | environment
         environment |= {"CUDA_VISIBLE_DEVICES": "", "PYTHONUNBUFFERED": "1"}
         self.control, theirs = socket.socketpair()
@@ -147,8 +148,10 @@ class _Spawner:
 
 
 class Runners:
-    """Starts runners by having a spawner fork them. Libraries read their thread counts as they
-    are loaded, so there is a spawner for each count."""
+    """Starts runners by having a spawner fork them.
+
+    Libraries read their thread count as they are loaded, so each core count has its own spawner.
+    """
 
     def __init__(self, scratch: Scratch) -> None:
         self._scratch = scratch

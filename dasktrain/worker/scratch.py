@@ -16,8 +16,8 @@ from dasktrain.errors import InputError
 
 DEFAULT_CACHE_BYTES = 20 * 1000**3
 _PREFIX = f"worker@{os.uname().nodename}@"
-_UNTOUCHED = 10**18
-"""The time of change that cached files are given. Any other shows that a trial wrote to one."""
+_CACHED_MTIME_NS = 10**18
+"""The mtime that cached files are given. Any other mtime shows that a trial wrote to the file."""
 
 
 class Scratch:
@@ -41,7 +41,7 @@ class Scratch:
 
     @staticmethod
     def _sweep(base: Path) -> None:
-        """Remove what killed workers of this host left. Another host's may be alive."""
+        """Remove the folders of this host's killed workers. Workers of other hosts may be alive."""
         for folder in base.glob(_PREFIX + "*"):
             with contextlib.suppress(FileNotFoundError):  # its worker has just ended
                 descriptor = os.open(folder, os.O_RDONLY)
@@ -56,10 +56,10 @@ class Scratch:
         """Put the cached file with this hash at `target`, if there is one."""
         cached = self._cache / sha256
         try:
-            if cached.stat().st_mtime_ns != _UNTOUCHED:
+            if cached.stat().st_mtime_ns != _CACHED_MTIME_NS:
                 cached.unlink()
                 return False
-            os.utime(cached, ns=(time.time_ns(), _UNTOUCHED))
+            os.utime(cached, ns=(time.time_ns(), _CACHED_MTIME_NS))
             _link(cached, target)
         except FileNotFoundError:  # never cached, or just evicted by another worker
             return False
@@ -67,15 +67,16 @@ class Scratch:
 
     def add_to_cache(self, sha256: str, file: Path) -> None:
         file.chmod(0o555)  # a named file may be a script
-        os.utime(file, ns=(time.time_ns(), _UNTOUCHED))
-        second = file.with_name(f".{sha256}")
-        _link(file, second)
-        second.replace(self._cache / sha256)
+        os.utime(file, ns=(time.time_ns(), _CACHED_MTIME_NS))
+        staged = file.with_name(f".{sha256}")
+        _link(file, staged)
+        staged.replace(self._cache / sha256)
 
     def trim_cache(self, incoming: int = 0, spared: Container[str] = ()) -> None:
-        """Evict what was used longest ago. A file in use lives on under its other name.
+        """Evict the least recently used files, to make room for `incoming` bytes.
 
-        The cache also leaves half of the room that it could take to the trials.
+        A file in use survives through its other hard link. The cache takes at most half of the disk
+        space that it could, and leaves the rest to the trials.
         """
         found = []
         for entry in os.scandir(self._cache):
@@ -105,14 +106,16 @@ def _link(source: Path, target: Path) -> None:
 def _try_lock(descriptor: int) -> bool:
     try:
         fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except OSError:  # held, or on a file system without locks: either way not ours to sweep
+    except OSError:
+        # The lock is held, or the file system has no locks. In both cases the folder must not be
+        # swept.
         return False
     return True
 
 
 @contextlib.contextmanager
 def _locked(folder: Path) -> Iterator[None]:
-    """Keeps a sweep from taking a new worker's folder in the moment before it is locked."""
+    """Lock `folder`, so that no sweep removes a new worker's folder before that worker locks it."""
     descriptor = os.open(folder, os.O_RDONLY)
     try:
         with contextlib.suppress(OSError):  # without locks, nothing is ever swept

@@ -16,7 +16,7 @@ from dasktrain.protocol.link import Link, MasterError, python_version
 from dasktrain.protocol.trial_files import LOG, TRIALS_OWN_LOG, inside
 from dasktrain.worker.scratch import Scratch
 
-_AT_ONCE = 4
+_PARALLEL_DOWNLOADS = 4
 
 
 class Unfit(Exception):
@@ -30,13 +30,14 @@ class Downloads:
         self._cached_fetches = asyncio.Lock()  # or two slots would fetch the same file twice
 
     async def trial_folder(self, files: Sequence[wire.FileRef], folder: Path) -> None:
-        """A trial will change these files, so they stay out of the cache."""
+        """Download a checkpoint's files. The trial will change them, so they are not cached."""
         names = [LOG if file.name == TRIALS_OWN_LOG else file.name for file in files]
         await self._fetch(
             [(f, inside(folder, n)) for f, n in zip(files, names, strict=True)], False
         )
 
     async def cached(self, files: Sequence[tuple[wire.FileRef, Path]]) -> None:
+        """Put each file at its path, from the cache or else by downloading and caching it."""
         async with self._cached_fetches:
             incoming = sum(file.size for file, _ in files)
             await asyncio.to_thread(
@@ -46,7 +47,11 @@ class Downloads:
             await asyncio.to_thread(self._scratch.trim_cache)
 
     async def project(self) -> tuple[ProjectCode, Path | None]:
-        """The run's code, and where the head node's paths are mirrored if they are not ours."""
+        """Fetch the run's code and data. Returns the code, and the mirror folder if one is needed.
+
+        A node that does not see the head node's project and data at their paths gets them in a
+        mirror.
+        """
         bundle = await self._link.call(wire.GetBundle())
         if bundle.python not in (None, python_version()):
             raise Unfit(
@@ -58,15 +63,15 @@ class Downloads:
         snapshot.mkdir(parents=True)
         await self.cached([(file, inside(snapshot, file.name)) for file in bundle.code])
         unseen = await asyncio.to_thread(
-            lambda: {f for f in bundle.data if not _is_here(f, project)}
+            lambda: {f for f in bundle.data if not _is_visible(f, project)}
         )
         if not unseen and project.is_dir() and project.stat().st_ino == bundle.project_inode:
             return ProjectCode(snapshot, project), None
 
         mirror = root / "mirror"
-        stand_in = mirror / project.relative_to("/")
-        await self.cached(await asyncio.to_thread(_lay_out, bundle, unseen, mirror))
-        return ProjectCode(snapshot, stand_in), mirror
+        mirrored_project = mirror / project.relative_to("/")
+        await self.cached(await asyncio.to_thread(_build_mirror, bundle, unseen, mirror))
+        return ProjectCode(snapshot, mirrored_project), mirror
 
     async def _fetch(self, files: Sequence[tuple[wire.FileRef, Path]], cache: bool) -> None:
         queue = iter(files)
@@ -75,13 +80,13 @@ class Downloads:
             for file, target in queue:
                 target.parent.mkdir(parents=True, exist_ok=True)
                 if cache and self._scratch.take_cached(file.sha256, target):
-                    await asyncio.sleep(0)  # thousands of these must not hold up the heartbeat
+                    await asyncio.sleep(0)  # many cache hits must not hold up the heartbeat
                     continue
                 await self._download(file, target)
                 if cache:
                     self._scratch.add_to_cache(file.sha256, target)
 
-        workers = [asyncio.create_task(work()) for _ in range(min(_AT_ONCE, len(files)))]
+        workers = [asyncio.create_task(work()) for _ in range(min(_PARALLEL_DOWNLOADS, len(files)))]
         try:
             await asyncio.gather(*workers)
         finally:
@@ -89,22 +94,22 @@ class Downloads:
                 worker.cancel()
 
     async def _download(self, file: wire.FileRef, target: Path) -> None:
-        content = hashlib.sha256()
+        digest = hashlib.sha256()
         with target.open("wb") as stream:
 
             def keep(chunk: bytes) -> None:
-                content.update(chunk)
+                digest.update(chunk)
                 stream.write(chunk)
 
             for offset in range(0, file.size, wire.CHUNK_BYTES):
                 await asyncio.to_thread(
                     keep, await self._link.call(wire.GetChunk(file.sha256, offset))
                 )
-        if content.hexdigest() != file.sha256:
+        if digest.hexdigest() != file.sha256:
             raise MasterError(f"{file.name} has changed on the head node since the run began")
 
 
-def _is_here(file: wire.FileRef, project: Path) -> bool:
+def _is_visible(file: wire.FileRef, project: Path) -> bool:
     try:
         status = (project / file.name).stat()
     except OSError:
@@ -112,7 +117,7 @@ def _is_here(file: wire.FileRef, project: Path) -> bool:
     return (status.st_size, status.st_mtime_ns) == (file.size, file.mtime_ns)
 
 
-def _lay_out(
+def _build_mirror(
     bundle: wire.Bundle, unseen: set[wire.FileRef], mirror: Path
 ) -> list[tuple[wire.FileRef, Path]]:
     """Link the data that this node can see into the mirror. Returns what has to be fetched."""
@@ -138,7 +143,7 @@ class Uploads:
         """Every file of the folder, once `batches` has been read to its end."""
 
     def assume_sent(self, files: Sequence[wire.FileRef]) -> None:
-        """The folder holds just these files, which came from the master."""
+        """Note that the folder holds exactly `files`, which the master already has."""
         self.listing = {file.name: wire.FileSum(file.size, file.sha256) for file in files}
         self._stamps = {_stored_name(name): _stamp(status) for name, status in walk(self._folder)}
 
@@ -156,24 +161,26 @@ class Uploads:
                 except FileNotFoundError:  # a thread of the trial has just moved it
                     continue
                 with file:
-                    content = hashlib.sha256()
+                    digest = hashlib.sha256()
                     while True:
                         offset, data = file.tell(), file.read(min(room, size - file.tell()))
-                        content.update(data)
+                        digest.update(data)
                         batch.append(wire.Piece(stored, offset, data, zlib.crc32(data)))
-                        room -= len(data) + 1024  # the more files, the more work for the master
+                        # An extra 1 KiB per piece limits the files in a batch, and so the
+                        # master's work.
+                        room -= len(data) + 1024
                         if room <= 0:
                             yield tuple(batch), False
                             batch, room = [], wire.CHUNK_BYTES
                         if not data or file.tell() == size:
                             break
-                    sent[stored] = wire.FileSum(file.tell(), content.hexdigest())
+                    sent[stored] = wire.FileSum(file.tell(), digest.hexdigest())
             self._stamps[stored], self.listing[stored] = _stamp(status), sent[stored]
         yield tuple(batch), True
 
 
 def _stored_name(name: str) -> str:
-    """The master keeps the name `log.txt` for what the trial prints."""
+    """The file's name on the master, which reserves `log.txt` for what the trial prints."""
     return TRIALS_OWN_LOG if name == LOG else name
 
 

@@ -151,7 +151,10 @@ def test_on_a_terminal_a_long_line_of_the_summary_breaks_between_scores(
 
 
 def test_a_watcher_tells_new_failures_up_to_a_limit(capsys):
-    story, progress = Story(SEARCH | {"trials": 100}), Progress(tells_events=True, clock=lambda: 0)
+    story, progress = (
+        Story(SEARCH | {"trials": 100}),
+        Progress(announces_events=True, clock=lambda: 0),
+    )
     for number in range(100):
         progress.show(None, story.run)
         story.trial(number, 0, "error")

@@ -17,17 +17,22 @@ from typing import TypeVar
 from dasktrain.core import events
 from dasktrain.nodes.provider import RunAccess
 from dasktrain.nodes.queues.script import JobFiles
-from dasktrain.nodes.queues.system import QueueError, Sighting, State, system_named
+from dasktrain.nodes.queues.system import ListedJob, QueueError, State, system_named
 from dasktrain.spec.queues import Partition
 from dasktrain.store.lock import LockLost
 
 Result = TypeVar("Result")
 
-_LOOK_SECONDS = (1.0, 30.0)
+_POLL_SECONDS = (1.0, 30.0)
+"""The shortest and the longest pause between two polls of the queue."""
 _ENDING_SECONDS = 60.0
-"""A job on a dead node is never done with ending, and must not keep its place for that."""
+"""A job counts as ended after this long in the state `ending`.
+
+On a dead node it stays in that state for ever, and would keep its place among `queues.jobs`.
+"""
 _CLOSE_SECONDS = 6.0
-_QUIET_CANCELS = 2
+_QUIET_CANCEL_FAILURES = 2
+"""This many failures to cancel a job are only logged. The user is told of the next one."""
 _LOG_LINES = 15
 _LOG_BYTES = 4000
 
@@ -39,10 +44,10 @@ class QueueJob:
     submitted: float = field(default_factory=time.monotonic)
     state: State = "waiting"
     state_since: float = field(default_factory=time.monotonic)
-    words: str = ""
-    """What the queue last said of it."""
+    state_text: str = ""
+    """The job's state and the reason for it, as the queue last worded them."""
     unwanted: str | None = None
-    """Why it is to be cancelled."""
+    """Why the job is to be cancelled. `None` while the job is wanted."""
     failed_cancels: int = 0
 
     @property
@@ -58,19 +63,20 @@ class QueueJob:
 
 
 class Jobs:
-    """A job is known by its name, which is random and recorded before the queue hears of it.
+    """The run's jobs in the queue.
 
-    So one is found even if its master died while submitting it, and an id that the queue has
-    since given to another job is never cancelled.
+    A job is identified by its name, which is random and is recorded before the job is submitted. So
+    a job is found even if its master died while submitting it, and an id that the queue has since
+    given to another job is never cancelled.
     """
 
     def __init__(self, master: RunAccess) -> None:
         self._master = master
         self._jobs: dict[str, QueueJob] = {}
-        # One thread, so that a last look comes after a submission that was interrupted.
+        # With one thread, the last poll runs after any submission that was interrupted.
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="queue")
-        self._looked = self._stirred = -float("inf")
-        self._trouble: str | None = None
+        self._last_poll = self._last_change = -float("inf")
+        self._poll_error: str | None = None
         self._closing: asyncio.Task[None] | None = None
 
     def __iter__(self) -> Iterator[QueueJob]:
@@ -79,21 +85,21 @@ class Jobs:
     def __len__(self) -> int:
         return len(self._jobs)
 
-    def recall(self) -> None:
-        """Take up the jobs that an earlier master left."""
+    def track_earlier_jobs(self) -> None:
+        """Track the jobs that an earlier master submitted and left in the queue."""
         for name, record in self._master.run.jobs.items():
             if name not in self._jobs:
                 self._add(record)
 
     def _add(self, record: events.JobSubmitted) -> QueueJob:
         job = self._jobs[record.name] = QueueJob(record, JobFiles(self._master.folder, record.name))
-        self.stir()
+        self.expect_change()
         return job
 
     async def submit(
         self, files: JobFiles, script: str, system: str, partition: Partition
     ) -> QueueJob:
-        """A job that the queue refuses is `unwanted`, with the queue's words as the reason."""
+        """Record and submit a job. If the queue refuses it, `unwanted` holds the queue's error."""
         record = events.JobSubmitted(
             time=time.time(), name=files.name, system=system, queue=partition.name
         )
@@ -106,7 +112,8 @@ class Jobs:
             submit = system_named(system).submit
             job_id = await self._call(submit, files.script, files.log, partition)
         except QueueError as error:
-            # It stays until a look shows it gone: a command that timed out may yet have worked.
+            # The job stays tracked until a poll shows that it is gone, because a submit command
+            # that timed out may still have worked.
             job.unwanted = str(error)
         else:
             self._note_id(job, job_id)
@@ -118,61 +125,68 @@ class Jobs:
             self._master.record(job.record)
 
     def cancel(self, job: QueueJob, why: str) -> None:
-        """The next look does it."""
+        """Mark the job as unwanted. The next `poll` cancels it."""
         job.unwanted = job.unwanted or why
-        self.stir()
+        self.expect_change()
 
-    def stir(self) -> None:
-        """Something is about to change in the queue."""
-        self._stirred = time.monotonic()
+    def expect_change(self) -> None:
+        """Poll more often for a while, since something is about to change in the queue."""
+        self._last_change = time.monotonic()
 
     @property
-    def look_is_due(self) -> bool:
-        """The longer nothing happens, the less often the queue's server is bothered."""
-        now, (least, most) = time.monotonic(), _LOOK_SECONDS
-        pause = min(max((now - self._stirred) / 5, least), most)
-        return bool(self._jobs) and now - self._looked >= pause
+    def poll_is_due(self) -> bool:
+        """Polls get rarer while nothing changes, to spare the queue's server."""
+        now, (least, most) = time.monotonic(), _POLL_SECONDS
+        pause = min(max((now - self._last_change) / 5, least), most)
+        return bool(self._jobs) and now - self._last_poll >= pause
 
-    async def look(self) -> None:
-        """Bring the jobs' states up to date, and cancel the unwanted."""
+    async def poll(self) -> None:
+        """Bring the jobs' states up to date, and cancel the unwanted jobs."""
         for system in {job.record.system for job in self}:
             jobs = {job.record.name: job for job in self if job.record.system == system}
             try:
-                seen = await self._call(system_named(system).look, list(jobs))
+                seen = await self._call(system_named(system).poll, list(jobs))
             except QueueError as error:
-                if self._trouble is None:
+                if self._poll_error is None:
                     self._master.say(f"the queue does not answer, and is asked again: {error}")
-                self._trouble = str(error)
+                self._poll_error = str(error)
                 continue
-            self._trouble = None
-            doomed = [
+            self._poll_error = None
+            to_cancel = [
                 job
                 for name, job in jobs.items()
                 if self._update(job, seen.get(name)) not in ("ending", "ended") and job.unwanted
             ]
             try:
-                if doomed:
-                    ids = [seen[job.record.name].job_id for job in doomed]
+                if to_cancel:
+                    ids = [seen[job.record.name].job_id for job in to_cancel]
                     await self._call(system_named(system).cancel, ids)
             except QueueError as error:
-                self._note_failed_cancel(doomed, error)
-        self._looked = time.monotonic()
+                self._note_failed_cancel(to_cancel, error)
+        self._last_poll = time.monotonic()
 
     def _note_failed_cancel(self, jobs: list[QueueJob], error: QueueError) -> None:
-        """Most often one of them has just ended, and the next look tells."""
+        """Log the failure, and tell the user only if it keeps happening.
+
+        The usual cause is that one of the jobs has just ended, which the next poll shows.
+        """
         for job in jobs:
-            tell = self._master.say if job.failed_cancels == _QUIET_CANCELS else self._master.log
+            tell = (
+                self._master.say
+                if job.failed_cancels == _QUIET_CANCEL_FAILURES
+                else self._master.log
+            )
             tell(f"cancelling {job} failed, and is tried again: {error}")
             job.failed_cancels += 1
 
-    def _update(self, job: QueueJob, seen: Sighting | None) -> State:
+    def _update(self, job: QueueJob, seen: ListedJob | None) -> State:
         now, state = time.monotonic(), seen.state if seen else "ended"
         if seen:
             self._note_id(job, seen.job_id)
-        job.words = seen.words if seen else ""
+        job.state_text = seen.state_text if seen else ""
         if state != job.state:
             job.state, job.state_since = state, now
-            self.stir()
+            self.expect_change()
         elif state == "ending" and now - job.state_since > _ENDING_SECONDS:
             job.state = "ended"
         return job.state
@@ -183,45 +197,47 @@ class Jobs:
             self._master.record(ended)
             self._master.log(f"{job} has ended: {message}")
 
-    async def account(self, job: QueueJob, what: str) -> str:
-        """`what` happened to the job, with the end of its log."""
-        return f"{job} {what}\n{await asyncio.to_thread(_end_of, job.files.log)}"
+    async def describe_with_log(self, job: QueueJob, what: str) -> str:
+        """A message that says `what` happened to the job, and quotes the end of the job's log."""
+        return f"{job} {what}\n{await asyncio.to_thread(_log_tail, job.files.log)}"
 
     async def why_waiting(self, job: QueueJob) -> str:
         ask = system_named(job.record.system).why_waiting
         more = job.record.job_id and await self._call(ask, job.record.job_id)
-        return f"{job.words} ({more})" if more else job.words
+        return f"{job.state_text} ({more})" if more else job.state_text
 
     async def close(self) -> None:
-        """Cancel every job, and see it go. Those that stay are left for the next master."""
-        # A second signal cancels the caller, and the next caller waits for the same work.
+        """Cancel all jobs and wait briefly. Any that remain are left for the next master."""
+        # The task is shielded: a second signal cancels only the caller, and the next caller waits
+        # for the same task.
         self._closing = self._closing or asyncio.create_task(self._close())
         await asyncio.shield(self._closing)
 
     async def _close(self) -> None:
         failure = self._master.failure
         if failure.done() and isinstance(failure.result(), LockLost):
-            return  # the jobs are the other master's
-        self.recall()
+            return  # the jobs belong to the master that has taken the run's lock
+        self.track_earlier_jobs()
         for job in self:
             self.cancel(job, "the run has no more use for it")
-        await self._see_off()
+        await self._poll_until_ended()
         if left := [job for job in self if job.state not in ("ending", "ended")]:
             self._master.say(
                 f"could not cancel {', '.join(map(str, left))}: "
-                f"{self._trouble or 'see logs/master.log'}. Without a master a job soon ends"
+                f"{self._poll_error or 'see logs/master.log'}. Without a master a job soon ends"
             )
-        with contextlib.suppress(OSError):  # the disk is full; a later look finds them gone
+        # If the disk is full, a later master's poll finds that the jobs are gone.
+        with contextlib.suppress(OSError):
             for job in self:
                 if job.state == "ended":
                     self.forget(job, str(job.unwanted))
 
-    async def _see_off(self) -> None:
-        await self.look()
+    async def _poll_until_ended(self) -> None:
+        await self.poll()
         deadline = time.monotonic() + _CLOSE_SECONDS
         while any(job.state != "ended" for job in self) and time.monotonic() < deadline:
             await asyncio.sleep(0.25)
-            await self.look()
+            await self.poll()
 
     async def _call(self, work: Callable[..., Result], *arguments: object) -> Result:
         return await asyncio.wrap_future(self._thread.submit(work, *arguments))
@@ -232,7 +248,7 @@ def _write(path: Path, script: str) -> None:
     path.write_bytes(os.fsencode(script))
 
 
-def _end_of(log: Path) -> str:
+def _log_tail(log: Path) -> str:
     try:
         with log.open("rb") as file:
             file.seek(max(0, file.seek(0, os.SEEK_END) - _LOG_BYTES))

@@ -1,4 +1,4 @@
-"""Which jobs to ask for, which to give back, and when to stop trying. No I/O and no clock."""
+"""Which jobs to submit, which to cancel, and when to stop trying. No I/O and no clock."""
 
 from __future__ import annotations
 
@@ -25,20 +25,21 @@ class PartitionOption:
 
     share: float
     slots: int
-    """How many of the step's trials one of its jobs runs at once."""
+    """How many of the step's trials one job of the partition runs at once."""
 
 
-def to_order(
+def jobs_to_submit(
     options: Mapping[str, PartitionOption], present: Iterable[str], missing: float, room: int
 ) -> list[str]:
-    """The partition of each job to submit: at most `room`, and no more than `missing` slots take.
+    """The partition of each job to submit: enough for `missing` slots, but at most `room` jobs.
 
-    `present` has the partition of each job that there is already.
+    `present` has the partition of each job that already exists.
     """
     counts, order = Counter(present), list[str]()
     usable = [name for name, option in options.items() if option.slots]
     while usable and missing > 0 and len(order) < room:
-        # Sainte-Laguë's rule keeps the shares as well as whole numbers can, at every total.
+        # Sainte-Laguë's rule keeps the job counts as near to the shares as whole numbers allow, at
+        # every total.
         name = max(usable, key=lambda name: options[name].share / (2 * counts[name] + 1))
         order.append(name)
         counts[name] += 1
@@ -55,38 +56,39 @@ class Host(Generic[Job]):
     """`None` for a node that no job of this run has started."""
     is_present: bool
     unfit: Container[str] = ()
-    """The steps that it is ruled out for."""
+    """The steps that the host is ruled out for."""
 
     def fits(self, need: Need) -> bool:
         return need.step not in self.unfit and need.shape.slots_on(self.offer) > 0
 
 
 @dataclass
-class Shares(Generic[Job]):
+class Allocation(Generic[Job]):
     missing: dict[str, float] = field(default_factory=dict)
     """For each step, the slots that no host has room for."""
     awaited: set[Job] = field(default_factory=set)
     """The jobs that have yet to join, and that some step is counting on."""
 
 
-def share_out(needs: Iterable[Need], hosts: Sequence[Host[Job]]) -> Shares[Job]:
-    """Each need in turn takes what room it can of each host in turn."""
-    shares, rooms = Shares[Job](), [Room(host.offer) for host in hosts]
+def allocate(needs: Iterable[Need], hosts: Sequence[Host[Job]]) -> Allocation[Job]:
+    """Divide the hosts' cores and cards among the needs, first come first served in both lists."""
+    allocation, rooms = Allocation[Job](), [Room(host.offer) for host in hosts]
     for need in needs:
         missing = need.slots
         for host, room in zip(hosts, rooms, strict=True):
             if host.fits(need) and (taken := room.fill(need.shape, missing)):
                 missing -= taken
                 if host.job is not None and not host.is_present:
-                    shares.awaited.add(host.job)
-        shares.missing[need.step] = missing
-    return shares
+                    allocation.awaited.add(host.job)
+        allocation.missing[need.step] = missing
+    return allocation
 
 
-def to_give_up(needs: Sequence[Need], hosts: Sequence[Host[Job]]) -> Job | None:
-    """A job whose place should go to a step that no host can serve: the last one that may.
+def job_to_displace(needs: Sequence[Need], hosts: Sequence[Host[Job]]) -> Job | None:
+    """The job to cancel so that a step that no host can serve can submit its own, or `None`.
 
-    No step loses its only host to a later step, so two steps never take turns at this.
+    It is the last job in `hosts` that is not the only host of an earlier step. Since no step loses
+    its only host to a later step, two steps never keep cancelling each other's jobs.
     """
     for place, need in enumerate(needs):
         if need.slots and not any(host.fits(need) for host in hosts):
@@ -98,17 +100,21 @@ def to_give_up(needs: Sequence[Need], hosts: Sequence[Host[Job]]) -> Job | None:
 
 
 @dataclass
-class Setbacks:
-    """The failures in a row of a partition's jobs."""
+class FailureStreak:
+    """The consecutive failures of a partition's jobs."""
 
     count: int = 0
     last: float = -math.inf
     cause: str = ""
     proven: bool = False
-    """It has worked before, so what is wrong is more likely an outage than a mistake."""
+    """A job of the partition has worked before, so a failure is likely an outage, not a mistake."""
 
     def add(self, cause: str, *, submitted: float, now: float) -> bool:
-        """Jobs that were out together fail for one reason, and count once. Says if this counted."""
+        """Count a job's failure, unless it was submitted before the last counted failure.
+
+        Jobs that were in the queue together fail for the same reason, so they count once. Returns
+        whether this failure counted.
+        """
         if submitted <= self.last:
             return False
         self.count, self.last, self.cause = self.count + 1, now, cause
@@ -121,5 +127,6 @@ class Setbacks:
     def given_up(self) -> bool:
         return self.count >= (_TRIES_ONCE_PROVEN if self.proven else _TRIES)
 
-    def pauses(self, now: float) -> bool:
+    def is_backing_off(self, now: float) -> bool:
+        """Whether to hold back the next job. The pause doubles with each failure."""
         return self.count > 0 and now < self.last + min(2.0**self.count, _LONGEST_PAUSE)

@@ -1,4 +1,4 @@
-"""Nodes from a batch queue: as many jobs as the steps can use, for as long as they can."""
+"""Nodes from a batch queue: as many jobs as the steps can use, for as long as they need them."""
 
 from __future__ import annotations
 
@@ -24,25 +24,26 @@ from dasktrain.spec.queues import Partition, Queues
 
 _TICK_SECONDS = 0.2
 IDLE_SECONDS = 15.0
-"""Long enough for a job to be kept from one step to the next."""
+"""An idle job is cancelled after this long, which is enough to keep it between two steps."""
 _LATE_SECONDS = 60.0
+"""The user is told of a job that has waited this long, or has run this long without joining."""
 _LOST_SECONDS = 1800.0
-"""A job that runs this long without being a node hangs in its set-up, or its machine does."""
+"""A job that runs this long without joining is cancelled: its set-up or its machine hangs."""
 
 
 @dataclass
-class _Service:
-    """What a job has done for the run."""
+class _JobUsage:
+    """The nodes that a job has joined as, and when it was last present and needed."""
 
     node: JoinedNode | None = None
     nodes: set[JoinedNode] = field(default_factory=set)
-    """Every node that it has been, since a worker that loses its master joins under a new name."""
+    """Every node the job has joined as. A worker that loses its master rejoins under a new name."""
     failed_steps: set[str] = field(default_factory=set)
-    """The steps that it was fit for on paper, and has turned out not to be."""
+    """The steps that the job's partition should suit, but that its node turned out unable to do."""
     last_present: float = -math.inf
     last_needed: float = field(default_factory=time.monotonic)
     late_in: State | None = None
-    """The state in which it was last reported as late."""
+    """The job's state when the user was last told that the job is late."""
 
 
 class QueueProvider(Provider):
@@ -55,11 +56,14 @@ class QueueProvider(Provider):
         self._partitions = queues.resolved()
         self._offers = {name: _offer_of(partition) for name, partition in self._partitions.items()}
         self._jobs = Jobs(master)
-        self._services: dict[QueueJob, _Service] = {}
-        self._setbacks: dict[tuple[str, str | None], ordering.Setbacks] = defaultdict(
-            ordering.Setbacks
+        self._usage: dict[QueueJob, _JobUsage] = {}
+        self._failures: dict[tuple[str, str | None], ordering.FailureStreak] = defaultdict(
+            ordering.FailureStreak
         )
-        """By partition and step, for jobs of no use to it; with no step, for failures to start."""
+        """Failures by partition and step, of jobs that were of no use to the step.
+
+        Jobs that failed to start are counted under the step `None`.
+        """
         self._wanted: dict[str, Need] = {}
 
     def expected(self) -> list[wire.Offer]:
@@ -67,15 +71,15 @@ class QueueProvider(Provider):
 
     def want(self, need: Need) -> str | None:
         self._wanted[need.step] = need
-        self._match_nodes()  # `run` sees nothing for as long as the queue takes to answer
+        self._match_nodes()  # `run` cannot do this while it waits for a queue command
         if need.slots == 0 or any(host.fits(need) for host in self._hosts() if host.is_present):
             return None
-        if not (fitting := self._fitting(need)):
+        if not (fitting := self._fitting_partitions(need)):
             return (
                 f"no partition of queues has jobs with {need.shape}; "
                 "waiting for such a node to be started by hand"
             )
-        causes = [self._given_up(name, need) for name in fitting]
+        causes = [self._why_given_up(name, need) for name in fitting]
         if all(causes) and not any(host.fits(need) for host in self._hosts()):
             raise RunFailed("\n".join([f'no queue gives step "{need.step}" a node:', *causes]))
         return f"waiting for a job in {' or '.join(fitting)} to start"
@@ -84,17 +88,17 @@ class QueueProvider(Provider):
         self._wanted.pop(step, None)
 
     async def run(self) -> None:
-        await self._take_over()
+        await self._take_over_jobs()
         while not self._is_over:
-            if self._jobs.look_is_due:
-                await self._jobs.look()
+            if self._jobs.poll_is_due:
+                await self._jobs.poll()
             self._match_nodes()
-            self._dismiss_strays()
+            self._dismiss_unwanted_nodes()
             for job in self._jobs:
-                await self._judge(job)
-            self._give_back()
-            self._make_way()
-            if not await self._order_one():
+                await self._check_job(job)
+            self._give_back_idle_jobs()
+            self._make_room_for_unserved_step()
+            if not await self._submit_one_if_needed():
                 await asyncio.sleep(_TICK_SECONDS)
 
     async def close(self) -> None:
@@ -106,42 +110,43 @@ class QueueProvider(Provider):
 
     @property
     def _needs(self) -> list[Need]:
-        """The earliest step's first. There is none between steps, as while one is exported."""
+        """The steps' needs, earliest step first. Empty between steps, as during an export."""
         return [] if self._is_over else sorted(self._wanted.values(), key=lambda n: n.position)
 
-    # What there is
+    # Nodes and jobs
 
-    def _fitting(self, need: Need) -> list[str]:
+    def _fitting_partitions(self, need: Need) -> list[str]:
         return [name for name, offer in self._offers.items() if need.shape.slots_on(offer)]
 
     def _hosts(self) -> list[Host[QueueJob]]:
-        """The nodes that are there, and then the jobs that are to become nodes, oldest first."""
+        """The nodes that are present, and then the jobs that have yet to join, oldest first."""
         nodes = list(self._nodes)
-        jobs = {service.node: job for job, service in self._services.items()}
+        jobs = {usage.node: job for job, usage in self._usage.items()}
         hosts = [Host(n.offer, jobs.get(n), True, n.unfit) for n in nodes if not n.is_draining]
         if self._own and all(node.offer != self._own for node in nodes):
             hosts.append(Host(self._own, None, True))
         joined = {node.offer.job for node in nodes}
-        awaited = (j for j in self._services if not j.unwanted and j.record.name not in joined)
+        awaited = (j for j in self._usage if not j.unwanted and j.record.name not in joined)
         return hosts + [Host(self._offers[job.queue], job, False) for job in awaited]
 
     def _match_nodes(self) -> None:
+        """Pair each job with the node that it has joined as, if any."""
         nodes = {node.offer.job: node for node in self._nodes if node.offer.job}
-        for job, service in self._services.items():
+        for job, usage in self._usage.items():
             node = None if job.unwanted else nodes.get(job.record.name)
-            if service.node and not node:
-                self._jobs.stir()
-            if node and not service.nodes:
-                self._setbacks[job.queue, None].clear()
+            if usage.node and not node:
+                self._jobs.expect_change()
+            if node and not usage.nodes:
+                self._failures[job.queue, None].clear()
                 self._notice_missing_gpus(job, node)
             if node:
-                service.nodes.add(node)
-                service.last_present = time.monotonic()
+                usage.nodes.add(node)
+                usage.last_present = time.monotonic()
             if node and node.slots:
-                service.last_needed = time.monotonic()
-            service.node = node
+                usage.last_needed = time.monotonic()
+            usage.node = node
 
-    def _dismiss_strays(self) -> None:
+    def _dismiss_unwanted_nodes(self) -> None:
         wanted = {job.record.name for job in self._jobs if not job.unwanted}
         for node in self._nodes:
             if node.offer.job and node.offer.job not in wanted:
@@ -149,7 +154,7 @@ class QueueProvider(Provider):
 
     def _notice_missing_gpus(self, job: QueueJob, node: JoinedNode) -> None:
         lack = self._missing_gpus(job, node)
-        if lack and not self._let_down(job, node):  # else it is reported as a failure
+        if lack and not self._unmet_needs(job, node):  # else `_check_node` reports it
             self._master.say(f"{job} {lack}")
 
     def _missing_gpus(self, job: QueueJob, node: JoinedNode) -> str | None:
@@ -161,20 +166,21 @@ class QueueProvider(Provider):
             "variable in which this site lists a job's cards"
         )
 
-    # Asking and giving back
+    # Submitting and cancelling
 
-    async def _take_over(self) -> None:
-        self._jobs.recall()
-        await self._jobs.look()
+    async def _take_over_jobs(self) -> None:
+        """Keep the jobs of an earlier master that match the settings, and cancel the others."""
+        self._jobs.track_earlier_jobs()
+        await self._jobs.poll()
         room = self._queues.jobs
         for job in sorted(self._jobs, key=lambda job: job.state != "running"):
-            self._services[job] = _Service()
+            self._usage[job] = _JobUsage()
             partition = self._partitions.get(job.queue)
             if job.is_leaving:
                 self._jobs.cancel(job, "there was no master")
             elif not room:
                 self._jobs.cancel(job, "queues.jobs allows no more")
-            elif partition and _holds(job.files.script, self._script(job.files, partition)):
+            elif partition and _file_equals(job.files.script, self._script(job.files, partition)):
                 room -= 1
                 self._master.log(f"taking over {job}")
             else:
@@ -184,16 +190,22 @@ class QueueProvider(Provider):
         project = Path(self._master.run.inputs.stored.project)
         return job_script(self._system, partition, files, project=project, wait=self._queues.wait)
 
-    async def _order_one(self) -> bool:
-        """One at a time, since the steps move on while the queue answers."""
+    async def _submit_one_if_needed(self) -> bool:
+        """Submit one job if a step needs it, and return whether one was submitted.
+
+        Only one, because the steps' needs change while the submit command runs.
+        """
         hosts, needs = self._hosts(), self._needs
-        shortfall = ordering.share_out(needs, hosts).missing
+        shortfall = ordering.allocate(needs, hosts).missing
         queues = [job.queue for job in self._jobs if not job.unwanted]
-        # A step that no job could serve comes first, or the earliest step would take them all.
+        # A step that no host can serve goes first. Otherwise the earliest step would take all of
+        # `queues.jobs`.
         for need in sorted(needs, key=lambda need: any(host.fits(need) for host in hosts)):
             room, options = self._queues.jobs - len(self._jobs), self._options(need)
-            for name in ordering.to_order(options, queues, shortfall[need.step], room):
-                if not any(each.pauses(time.monotonic()) for each in self._records(name, need)):
+            for name in ordering.jobs_to_submit(options, queues, shortfall[need.step], room):
+                if not any(
+                    each.is_backing_off(time.monotonic()) for each in self._streaks(name, need)
+                ):
                     await self._submit(self._partitions[name])
                     return True
         return False
@@ -203,38 +215,38 @@ class QueueProvider(Provider):
             name: ordering.PartitionOption(
                 self._partitions[name].share or 1, need.shape.slots_on(self._offers[name])
             )
-            for name in self._fitting(need)
-            if not self._given_up(name, need)
+            for name in self._fitting_partitions(need)
+            if not self._why_given_up(name, need)
         }
 
     async def _submit(self, partition: Partition) -> None:
         files = JobFiles(self._master.folder, f"dasktrain-{secrets.token_hex(5)}")
         script = self._script(files, partition)
         job = await self._jobs.submit(files, script, self._queues.system, partition)
-        self._services[job] = _Service()
+        self._usage[job] = _JobUsage()
         if job.unwanted is None:
             self._master.say(f"submitted {job}")
         elif not self._is_over:
             cause = f"{partition.name} refused the job {files.script}: {job.unwanted}"
-            self._set_back(job, None, cause)
+            self._fail_job(job, None, cause)
 
-    def _give_back(self) -> None:
-        now, awaited = time.monotonic(), ordering.share_out(self._needs, self._hosts()).awaited
-        for job, service in self._services.items():
-            if job in awaited or (service.node and service.node.slots):
-                service.last_needed = now
-            elif not job.is_leaving and now - service.last_needed > IDLE_SECONDS:
+    def _give_back_idle_jobs(self) -> None:
+        now, awaited = time.monotonic(), ordering.allocate(self._needs, self._hosts()).awaited
+        for job, usage in self._usage.items():
+            if job in awaited or (usage.node and usage.node.slots):
+                usage.last_needed = now
+            elif not job.is_leaving and now - usage.last_needed > IDLE_SECONDS:
                 self._give_back_one(job, "no trial needs it")
 
-    def _make_way(self) -> None:
-        """With `jobs` all taken, free a place for a step that none of them can serve."""
-        leaving = [job for job, s in self._services.items() if s.node and s.node.is_draining]
+    def _make_room_for_unserved_step(self) -> None:
+        """If `queues.jobs` is reached, drain and cancel a job for a step that no job can serve."""
+        leaving = [job for job, use in self._usage.items() if use.node and use.node.is_draining]
         if len(self._jobs) >= self._queues.jobs and not leaving:
             needs, hosts = [need for need in self._needs if self._options(need)], self._hosts()
             if not any(job.is_leaving for job in self._jobs):
-                leaving = list(filter(None, [ordering.to_give_up(needs, hosts)]))
+                leaving = list(filter(None, [ordering.job_to_displace(needs, hosts)]))
         for job in leaving:
-            if node := self._services[job].node:
+            if node := self._usage[job].node:
                 node.is_draining = True
             if not job.is_leaving and not (node and node.slots):
                 self._give_back_one(job, "another step needs its place among queues.jobs")
@@ -242,93 +254,102 @@ class QueueProvider(Provider):
     def _give_back_one(self, job: QueueJob, why: str) -> None:
         self._master.say(f"giving back {job}: {why}")
         self._cancel(job, why)
-        if self._services[job].nodes:  # others may have been refused only for the place it held
-            self._setbacks[job.queue, None].clear()
+        # The queue may have refused other jobs only because this job filled a limit.
+        if self._usage[job].nodes:
+            self._failures[job.queue, None].clear()
 
     def _cancel(self, job: QueueJob, why: str) -> None:
-        if node := self._services[job].node:
+        if node := self._usage[job].node:
             node.dismiss(why)
         self._jobs.cancel(job, why)
 
-    # What goes wrong
+    # Jobs that end, fail or are late
 
-    async def _judge(self, job: QueueJob) -> None:
-        service = self._services[job]
-        absent = time.monotonic() - max(job.state_since, service.last_present)
+    async def _check_job(self, job: QueueJob) -> None:
+        usage = self._usage[job]
+        absent = time.monotonic() - max(job.state_since, usage.last_present)
         if job.state == "ended":
             if not job.unwanted:
-                await self._judge_end(job, service)
-            self._jobs.forget(job, job.unwanted or job.words or "it has left the queue")
-            del self._services[job]
+                await self._check_ended_job(job, usage)
+            self._jobs.forget(job, job.unwanted or job.state_text or "it has left the queue")
+            del self._usage[job]
         elif job.is_leaving:
             return
         elif job.state == "stuck":
-            self._set_back(job, None, f"{job} cannot start: {job.words}; see {job.files.script}")
-        elif service.node:
-            self._judge_node(job, service, service.node)
+            self._fail_job(
+                job, None, f"{job} cannot start: {job.state_text}; see {job.files.script}"
+            )
+        elif usage.node:
+            self._check_node(job, usage, usage.node)
         elif job.state == "running" and absent > _LOST_SECONDS:
             what = f"has run for {_LOST_SECONDS / 60:g} minutes without joining"
-            self._set_back(job, None, await self._jobs.account(job, what))
-        elif absent > _LATE_SECONDS and service.late_in != job.state:
-            service.late_in = job.state
+            self._fail_job(job, None, await self._jobs.describe_with_log(job, what))
+        elif absent > _LATE_SECONDS and usage.late_in != job.state:
+            usage.late_in = job.state
             if job.state == "running":
-                self._master.say(await self._jobs.account(job, "runs, but has not joined"))
+                self._master.say(
+                    await self._jobs.describe_with_log(job, "runs, but has not joined")
+                )
             else:
                 self._master.say(f"{job} still waits: {await self._jobs.why_waiting(job)}")
 
-    async def _judge_end(self, job: QueueJob, service: _Service) -> None:
-        words = f": {job.words}" if job.words else ""
-        needs = [need for need in self._needs if job.queue in self._fitting(need)]
-        if not service.nodes:
-            cause = await self._jobs.account(job, f"ended before it joined{words}")
-            self._set_back(job, None, cause)
-        elif needs and not any(node.has_begun_a_trial for node in service.nodes):
-            cause = await self._jobs.account(job, f"ended before it began a trial{words}")
-            self._set_back(job, needs[0].step, cause)
+    async def _check_ended_job(self, job: QueueJob, usage: _JobUsage) -> None:
+        state_text = f": {job.state_text}" if job.state_text else ""
+        needs = [need for need in self._needs if job.queue in self._fitting_partitions(need)]
+        if not usage.nodes:
+            cause = await self._jobs.describe_with_log(job, f"ended before it joined{state_text}")
+            self._fail_job(job, None, cause)
+        elif needs and not any(node.has_begun_a_trial for node in usage.nodes):
+            cause = await self._jobs.describe_with_log(
+                job, f"ended before it began a trial{state_text}"
+            )
+            self._fail_job(job, needs[0].step, cause)
         else:
-            self._master.say(f"{job} has ended{words}")
-            for record in (each for need in needs for each in self._records(job.queue, need)):
-                record.clear()
+            self._master.say(f"{job} has ended{state_text}")
+            for streak in (each for need in needs for each in self._streaks(job.queue, need)):
+                streak.clear()
 
-    def _let_down(self, job: QueueJob, node: JoinedNode) -> list[Need]:
-        """The needs that a job of this partition should meet, and its node does not."""
+    def _unmet_needs(self, job: QueueJob, node: JoinedNode) -> list[Need]:
+        """The needs that a job of this partition should meet, but that this job's node does not."""
         return [
             need
             for need in self._needs
-            if job.queue in self._fitting(need)
+            if job.queue in self._fitting_partitions(need)
             and not Host(node.offer, job, True, node.unfit).fits(need)
         ]
 
-    def _judge_node(self, job: QueueJob, service: _Service, node: JoinedNode) -> None:
-        let_down = self._let_down(job, node)
-        for step in (need.step for need in let_down if need.step not in service.failed_steps):
-            service.failed_steps.add(step)
+    def _check_node(self, job: QueueJob, usage: _JobUsage, node: JoinedNode) -> None:
+        unmet = self._unmet_needs(job, node)
+        for step in (need.step for need in unmet if need.step not in usage.failed_steps):
+            usage.failed_steps.add(step)
             why = node.unfit.get(step) or self._missing_gpus(job, node) or f"it has {node.offer}"
-            self._note_setback(job, step, f"{job}, on {node.offer.host}, cannot do the step: {why}")
-        if let_down and not node.slots and not any(need.slots_on(node) for need in self._needs):
+            self._count_failure(
+                job, step, f"{job}, on {node.offer.host}, cannot do the step: {why}"
+            )
+        if unmet and not node.slots and not any(need.slots_on(node) for need in self._needs):
             self._cancel(job, "it failed")
 
-    def _set_back(self, job: QueueJob, step: str | None, cause: str) -> None:
-        self._note_setback(job, step, cause)
+    def _fail_job(self, job: QueueJob, step: str | None, cause: str) -> None:
+        self._count_failure(job, step, cause)
         self._cancel(job, "it failed")
 
-    def _note_setback(self, job: QueueJob, step: str | None, cause: str) -> None:
-        record = self._setbacks[job.queue, step]
-        counted = record.add(cause, submitted=job.submitted, now=time.monotonic())
+    def _count_failure(self, job: QueueJob, step: str | None, cause: str) -> None:
+        streak = self._failures[job.queue, step]
+        counted = streak.add(cause, submitted=job.submitted, now=time.monotonic())
         (self._master.say if counted else self._master.log)(cause)
-        if counted and record.given_up:
-            self._master.say(f"no more jobs go to {job.queue}: {record.count} tries have failed")
+        if counted and streak.given_up:
+            self._master.say(f"no more jobs go to {job.queue}: {streak.count} tries have failed")
 
-    def _records(self, partition: str, need: Need) -> list[ordering.Setbacks]:
-        return [self._setbacks[partition, step] for step in (None, need.step)]
+    def _streaks(self, partition: str, need: Need) -> list[ordering.FailureStreak]:
+        return [self._failures[partition, step] for step in (None, need.step)]
 
-    def _given_up(self, partition: str, need: Need) -> str:
-        """Why no more jobs go to the partition; empty as long as they do."""
-        return next((one.cause for one in self._records(partition, need) if one.given_up), "")
+    def _why_given_up(self, partition: str, need: Need) -> str:
+        """Why no more jobs are submitted to the partition for this need, or "" while they are."""
+        return next((one.cause for one in self._streaks(partition, need) if one.given_up), "")
 
 
-class AfterQueues(Provider):
-    """For a master without `queues` whose run still has jobs. It cancels them."""
+class LeftoverJobCanceller(Provider):
+    """The provider that cancels an earlier master's jobs, when this master uses no queue."""
 
     def __init__(
         self, nodes: Membership, own: wire.Offer | None, master: RunAccess, fixed: bool
@@ -345,11 +366,11 @@ class AfterQueues(Provider):
 
 
 def _offer_of(partition: Partition) -> wire.Offer:
-    """The node that a job of this partition will be."""
+    """The offer that a job of this partition is expected to make when it joins."""
     return wire.Offer(partition.name, partition.cores, tuple(map(str, range(partition.gpus))))
 
 
-def _holds(file: Path, script: str) -> bool:
+def _file_equals(file: Path, script: str) -> bool:
     try:
         return file.read_bytes() == os.fsencode(script)
     except FileNotFoundError:

@@ -11,7 +11,8 @@ from dasktrain.nodes.queues.system import System
 from dasktrain.spec.queues import Partition
 from dasktrain.store.layout import RunFolder
 
-# Not `set -e`: what `module` and `conda activate` run is not written for it.
+# Each set-up line is checked by itself, because the scripts behind `module` and `conda activate`
+# are not written to run under `set -e`.
 _CHECK = (
     'dasktrain_check() { [ "$1" = 0 ] || '
     '{ echo "this set-up line failed with status $1: $2" >&2; exit "$1"; }; }'

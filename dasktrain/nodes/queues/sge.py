@@ -13,7 +13,7 @@ from xml.etree import ElementTree
 from dask.utils import parse_bytes
 from dask_jobqueue.sge import SGEJob
 
-from dasktrain.nodes.queues.system import QueueError, Sighting, State, System
+from dasktrain.nodes.queues.system import ListedJob, QueueError, State, System
 from dasktrain.spec.queues import Partition
 
 _REASON_LINES = 5
@@ -37,11 +37,12 @@ class GridEngine(System):
             lines.append(f"-pe {partition.parallel_environment or 'smp'} {partition.cores}")
         if partition.gpus:
             lines.append(f"-l {partition.gpu_resource}={partition.gpus}")
-        if partition.memory:  # it is counted for each slot
+        if partition.memory:  # Grid Engine counts mem_free per core
             megabytes = math.ceil(parse_bytes(partition.memory) / partition.cores / 2**20)
             lines.append(f"-l mem_free={megabytes}M")
         else:
-            # It refuses a job that no host can ever run, but also any that asks for mem_free.
+            # `-w e` refuses a job that no host can ever run. It also refuses every job that asks
+            # for mem_free, so it is used only here.
             lines.append("-w e")
         job = SGEJob(
             job_name=name,
@@ -56,20 +57,20 @@ class GridEngine(System):
         return f"{job.job_header}\nPATH=${{SGE_O_PATH:-$PATH}}"
 
     def log_options(self, log: Path) -> tuple[str, ...]:
-        return "-o", log.name  # in a whole path, a colon or a comma would mean something
+        return "-o", log.name  # Grid Engine would misread a colon or comma in a full path
 
     def cards(self, partition: Partition) -> str:
         granted = "SGE_HGR_" + re.sub(r"\W", "_", partition.gpu_resource)
         return f"${{CUDA_VISIBLE_DEVICES:-${{{granted}-}}}}"
 
-    def look(self, names: Collection[str]) -> dict[str, Sighting]:
-        said = self.call((self.list_command, "-xml", "-u", pwd.getpwuid(os.getuid()).pw_name))
+    def poll(self, names: Collection[str]) -> dict[str, ListedJob]:
+        output = self.call((self.list_command, "-xml", "-u", pwd.getpwuid(os.getuid()).pw_name))
         try:
-            listing = ElementTree.fromstring(said)
+            listing = ElementTree.fromstring(output)
         except ElementTree.ParseError:
             listing = None
         if listing is None or listing.tag != "job_info":
-            raise QueueError(f"{self.list_command} gave no list of jobs: {said.strip():.500}")
+            raise QueueError(f"{self.list_command} gave no list of jobs: {output.strip():.500}")
         found = {}
         for job in listing.iter("job_list"):
             name, job_id, letters = (
@@ -77,21 +78,22 @@ class GridEngine(System):
             )
             if name in names:
                 state = state_of(letters)
-                words = f"{letters} ({self._error(job_id)})" if state == "stuck" else letters
-                found[name] = Sighting(job_id, state, words)
+                state_text = f"{letters} ({self._error(job_id)})" if state == "stuck" else letters
+                found[name] = ListedJob(job_id, state, state_text)
         return found
 
     def why_waiting(self, job_id: str) -> str:
         try:
-            said = self.call(("qalter", "-w", "p", job_id))  # it only verifies, and alters nothing
-        except QueueError as error:  # which is how it says that no queue would do now
-            said = str(error)
-        return "; ".join(said.strip().splitlines()[-_REASON_LINES:])
+            # `-w p` only verifies the job, and alters nothing.
+            output = self.call(("qalter", "-w", "p", job_id))
+        except QueueError as error:  # qalter fails if no queue could run the job now
+            output = str(error)
+        return "; ".join(output.strip().splitlines()[-_REASON_LINES:])
 
     def _error(self, job_id: str) -> str:
         try:
             details = self.call((self.list_command, "-j", job_id))
-        except QueueError as error:  # it has just been deleted
+        except QueueError as error:  # the job has just been deleted
             return str(error)
         return "; ".join(re.findall(r"^error reason\s+\d+:\s*(.*)", details, re.MULTILINE))
 

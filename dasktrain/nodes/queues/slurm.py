@@ -10,7 +10,7 @@ from pathlib import Path
 from dask_jobqueue.slurm import SLURMJob
 
 from dasktrain.errors import InputError
-from dasktrain.nodes.queues.system import Sighting, State, System
+from dasktrain.nodes.queues.system import ListedJob, State, System
 from dasktrain.spec.queues import Partition
 
 _ENDED = (
@@ -46,7 +46,7 @@ class Slurm(System):
             job_name=name,
             queue=partition.name,
             cores=partition.cores,
-            memory=partition.memory or "1GB",  # it insists on one, even for a line that is skipped
+            memory=partition.memory or "1GB",  # SLURMJob requires this, even if its line is skipped
             walltime=partition.walltime,
             job_directives_skip=[line for line, value in unset.items() if value is None],
             # The master replaces a job that is lost, so Slurm must not start it again too.
@@ -60,29 +60,31 @@ class Slurm(System):
         return (f"--output={str(log).replace(special, 2 * special)}",)
 
     def is_reserved(self, option: str) -> bool:
-        if option.startswith("--"):  # it may be cut short
+        if option.startswith("--"):  # Slurm accepts abbreviated long options
             return any(reserved.startswith(option) for reserved in self.reserved_options)
-        return option[:2] in self.reserved_options  # its value may follow with no space
+        return option[:2] in self.reserved_options  # a value may follow with no space
 
     def refuse_settings(self, partition: Partition) -> None:
         super().refuse_settings(partition)
         if partition.parallel_environment:
             raise InputError("queues: parallel_environment is a key for Grid Engine; remove it")
 
-    def look(self, names: Collection[str]) -> dict[str, Sighting]:
-        whose = (f"--user={os.getuid()}", f"--name={','.join(names)}")
+    def poll(self, names: Collection[str]) -> dict[str, ListedJob]:
+        filters = (f"--user={os.getuid()}", f"--name={','.join(names)}")
         form = ("--all", "--sibling", "--states=all", "--noheader", "--format=%j|%i|%T|%r")
         found = {}
-        for line in self.call((self.list_command, *whose, *form)).splitlines():
+        for line in self.call((self.list_command, *filters, *form)).splitlines():
             name, _, rest = line.partition("|")
             if name in names:
                 job_id, state, reason = rest.split("|", 2)
-                if state == "REVOKED" and name in found:  # another cluster of a federation has it
+                # A REVOKED entry is a copy of a job that another cluster of a federation runs.
+                if state == "REVOKED" and name in found:
                     continue
-                if reason == "PartitionConfig":  # it also takes the place of more telling ones
+                # Slurm also reports PartitionConfig in place of more exact reasons.
+                if reason == "PartitionConfig":
                     reason += ": more time, cores, memory or GPUs than the partition allows"
-                words = state if reason == "None" else f"{state} ({reason})"
-                found[name] = Sighting(job_id, state_of(state, reason), words)
+                state_text = state if reason == "None" else f"{state} ({reason})"
+                found[name] = ListedJob(job_id, state_of(state, reason), state_text)
         return found
 
 

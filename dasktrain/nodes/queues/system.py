@@ -24,46 +24,54 @@ _CARD_MASKS = ("CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "GPU_DEVICE_ORDIN
 
 
 class QueueError(Exception):
-    """A command of the queue system failed. The text has its own words."""
+    """A command of the queue system failed. The message quotes the command's output, if any."""
 
 
 @dataclass(frozen=True)
-class Sighting:
+class ListedJob:
+    """A job as the queue lists it."""
+
     job_id: str
     state: State
-    words: str
+    state_text: str
     """The state, and the reason for it, as the queue puts them."""
 
 
 class System(abc.ABC):
-    """Its methods block, and raise `QueueError`."""
+    """A queue system. The methods that run its commands block, and raise `QueueError`."""
 
     submit_command: tuple[str, ...]
     """Given a script, it prints the job's id at the start of a line."""
     list_command: str
     cancel_command: str
     job_variable: str
-    """It is set inside a job."""
+    """An environment variable that is set only inside a job."""
     cores_variable: str
     foreign_variables: str
-    """A pattern for variables that describe the master's own job, or would override a script."""
+    """A pattern for the environment variables that a submitted job must not inherit.
+
+    They describe the master's own job, or would override the directives of the job's script.
+    """
     reserved_options: Collection[str]
-    """Directives that would hide a job or its log from the master, or make several of it."""
+    """Options that would hide a job or its log from the master, or turn one job into several."""
 
     @abc.abstractmethod
     def header(self, name: str, partition: Partition) -> str:
-        """A job's directives. They have no dependable quoting, so no path is among them."""
+        """A job script's directives. They hold no path, because their quoting is unreliable."""
 
     @abc.abstractmethod
     def log_options(self, log: Path) -> tuple[str, ...]:
-        """For submitting a job, from the folder of `log`, that writes all its output there."""
+        """The submit options that send all of a job's output to `log`.
+
+        The submit command runs in the folder of `log`.
+        """
 
     @abc.abstractmethod
-    def look(self, names: Collection[str]) -> dict[str, Sighting]:
-        """Those of this user's jobs that have one of `names`."""
+    def poll(self, names: Collection[str]) -> dict[str, ListedJob]:
+        """This user's jobs in the queue that have one of `names`, by name."""
 
     def why_waiting(self, job_id: str) -> str:
-        """What more the queue has to say of a waiting job than a look tells."""
+        """The queue's explanation of why a job waits, beyond what `poll` returns."""
         return ""
 
     def cards(self, partition: Partition) -> str:
@@ -74,7 +82,7 @@ class System(abc.ABC):
         return option in self.reserved_options
 
     def refuse_settings(self, partition: Partition) -> None:
-        """Raises `InputError` for what this system would have to ignore."""
+        """Raises `InputError` for a setting that this system would have to ignore."""
         for directive in partition.directives:
             for option in re.findall(r"(?<!\S)-[\w-]+", directive):
                 if self.is_reserved(option):
@@ -94,17 +102,20 @@ class System(abc.ABC):
     def submit(self, script: Path, log: Path, partition: Partition) -> str:
         """Returns the job's id."""
         command = (*self.submit_command, *self.log_options(log), script.name)
-        said = self.call(command, folder=script.parent, without=partition.gpu_variable)
+        output = self.call(command, folder=script.parent, without=partition.gpu_variable)
         # A site's wrapper may print a notice first, with numbers of its own.
-        if ids := re.findall(r"^(\d+)(?:;\S+)?\s*$", said, re.MULTILINE):
+        if ids := re.findall(r"^(\d+)(?:;\S+)?\s*$", output, re.MULTILINE):
             return str(ids[-1])
-        raise QueueError(f"{command[0]} gave no job id: {said.strip()}")
+        raise QueueError(f"{command[0]} gave no job id: {output.strip()}")
 
     def cancel(self, job_ids: Sequence[str]) -> None:
         self.call((self.cancel_command, *job_ids))
 
     def environment(self) -> dict[str, str]:
-        """The master's, which jobs inherit, less what is true of the master alone."""
+        """The environment for queue commands, which jobs inherit.
+
+        It is the master's environment, without the variables that apply to the master alone.
+        """
         own = {*_CARD_MASKS, *(("TMPDIR", "TMP") if self.job_variable in os.environ else ())}
         return {
             name: value
@@ -132,8 +143,8 @@ class System(abc.ABC):
         except OSError as error:
             raise QueueError(f"{command[0]} cannot be run: {error.strerror}") from None
         if done.returncode:
-            said = f"{done.stderr.strip()}\n{done.stdout.strip()}".strip()
-            raise QueueError(said or f"{command[0]} ended with status {done.returncode}")
+            output = f"{done.stderr.strip()}\n{done.stdout.strip()}".strip()
+            raise QueueError(output or f"{command[0]} ended with status {done.returncode}")
         return done.stdout
 
 

@@ -1,4 +1,4 @@
-"""How a runner does each kind of work: a module named for the kind, as `Kind` describes it."""
+"""How a runner does each kind of work: one module for each, with the functions of `Kind`."""
 
 from __future__ import annotations
 
@@ -11,13 +11,16 @@ from dasktrain.spec.work import Work
 
 
 class Kind(Protocol):
-    """The functions of one of these modules. Each is given work of its own kind."""
+    """The functions that each module of this package defines. They get work of its kind only."""
 
     def references(self, work: Work) -> list[str]:
         """The import names of the user's code that the work runs."""
 
     def check(self, work: Work, *, evaluates: bool, objectives: Mapping[str, str]) -> None:
-        """Raise `SettingError` for what would fail in a trial. The references are imported."""
+        """Raise `SettingError` for a setting that would fail a trial.
+
+        The work's references have already been imported.
+        """
 
     def check_cards(self, count: int) -> None:
         """Raise an exception if the work could not use this runner's GPUs."""

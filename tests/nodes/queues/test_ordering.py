@@ -9,12 +9,12 @@ import pytest
 from dasktrain.core.slots import Shape
 from dasktrain.nodes.provider import Need
 from dasktrain.nodes.queues.ordering import (
+    FailureStreak,
     Host,
     PartitionOption,
-    Setbacks,
-    share_out,
-    to_give_up,
-    to_order,
+    allocate,
+    job_to_displace,
+    jobs_to_submit,
 )
 from dasktrain.protocol.wire import Offer
 
@@ -31,23 +31,26 @@ def waiting(job, cpus, cards=0):
 
 @pytest.mark.parametrize(("room", "gpu", "cpu"), [(1, 1, 0), (4, 3, 1), (8, 6, 2), (100, 75, 25)])
 def test_jobs_are_spread_by_share(room, gpu, cpu):
-    assert Counter(to_order(THREE_TO_ONE, [], math.inf, room)) == Counter(gpu=gpu, cpu=cpu)
+    assert Counter(jobs_to_submit(THREE_TO_ONE, [], math.inf, room)) == Counter(gpu=gpu, cpu=cpu)
 
 
 def test_equal_shares_take_turns():
-    assert to_order(dict.fromkeys("abc", PartitionOption(1, 1)), [], math.inf, 7) == list("abcabca")
+    assert jobs_to_submit(dict.fromkeys("abc", PartitionOption(1, 1)), [], math.inf, 7) == list(
+        "abcabca"
+    )
 
 
 def test_a_lost_job_is_replaced_in_its_own_partition():
-    assert to_order(THREE_TO_ONE, ["gpu"] * 6 + ["cpu"], math.inf, 1) == ["cpu"]
-    assert to_order(THREE_TO_ONE, ["gpu"] * 5 + ["cpu"] * 2, math.inf, 1) == ["gpu"]
+    assert jobs_to_submit(THREE_TO_ONE, ["gpu"] * 6 + ["cpu"], math.inf, 1) == ["cpu"]
+    assert jobs_to_submit(THREE_TO_ONE, ["gpu"] * 5 + ["cpu"] * 2, math.inf, 1) == ["gpu"]
 
 
 def test_a_partition_that_cannot_do_the_step_leaves_its_share_to_the_rest():
     assert (
-        to_order(THREE_TO_ONE | {"cpu": PartitionOption(0.25, 0)}, [], math.inf, 4) == ["gpu"] * 4
+        jobs_to_submit(THREE_TO_ONE | {"cpu": PartitionOption(0.25, 0)}, [], math.inf, 4)
+        == ["gpu"] * 4
     )
-    assert to_order({"cpu": PartitionOption(1, 0)}, [], math.inf, 4) == []
+    assert jobs_to_submit({"cpu": PartitionOption(1, 0)}, [], math.inf, 4) == []
 
 
 @pytest.mark.parametrize("seed", range(50))
@@ -55,57 +58,59 @@ def test_just_enough_is_ordered_and_all_of_it_is_needed(seed):
     dice = random.Random(seed)
     choices = {name: PartitionOption(dice.random(), dice.randint(1, 8)) for name in "abc"}
     missing, room = dice.randint(-2, 40), dice.randint(0, 12)
-    slots = [choices[name].slots for name in to_order(choices, [], missing, room)]
+    slots = [choices[name].slots for name in jobs_to_submit(choices, [], missing, room)]
     assert len(slots) <= room
     assert len(slots) == room or sum(slots) >= missing
     assert not slots or sum(slots[:-1]) < missing
     jobs = [waiting(job, cpus) for job, cpus in enumerate(slots)]
-    assert share_out([need("a", missing)], jobs).awaited == set(range(len(slots)))
+    assert allocate([need("a", missing)], jobs).awaited == set(range(len(slots)))
 
 
 def test_the_oldest_useful_jobs_keep_their_place_in_the_queue():
     jobs = [waiting("unfit", 1), waiting("old", 4), waiting("newer", 4), waiting("newest", 4)]
-    assert share_out([need("a", 3, cpus=2)], jobs).awaited == {"old", "newer"}
-    assert share_out([need("a", 0)], jobs).awaited == set()
+    assert allocate([need("a", 3, cpus=2)], jobs).awaited == {"old", "newer"}
+    assert allocate([need("a", 0)], jobs).awaited == set()
 
 
 def test_steps_side_by_side_do_not_count_on_the_same_room():
     needs = [need("a", 1, gpus=1), need("b", 5, gpus=0.5), need("c", math.inf), need("d", 1)]
-    shares = share_out(needs, [waiting("job", 4, cards=2)])
+    shares = allocate(needs, [waiting("job", 4, cards=2)])
     assert shares.missing == {"a": 0, "b": 3, "c": math.inf, "d": 1}
 
 
 def test_a_step_that_no_job_can_serve_takes_a_place_but_never_an_earlier_steps_last():
     on_cpus, on_gpus = need("b", 9, cpus=4), need("c", 1, gpus=1)
     one, two = [waiting("old", 4)], [waiting("old", 4), waiting("new", 4)]
-    assert to_give_up([on_cpus, on_gpus], two) == "new"
-    assert to_give_up([on_cpus, on_gpus], one) is None
-    assert to_give_up([need("a", 1, gpus=1), on_cpus], one) == "old"
-    assert to_give_up([on_cpus], two) is None
+    assert job_to_displace([on_cpus, on_gpus], two) == "new"
+    assert job_to_displace([on_cpus, on_gpus], one) is None
+    assert job_to_displace([need("a", 1, gpus=1), on_cpus], one) == "old"
+    assert job_to_displace([on_cpus], two) is None
 
 
-def pauses_until_given_up(setbacks):
-    now, pauses = 0, []
-    while setbacks.add("refused", submitted=now, now=now) and not setbacks.given_up:
-        pauses.append(next(wait for wait in range(1000) if not setbacks.pauses(now + wait)))
-        now += pauses[-1]
-    return pauses
+def pauses_until_given_up(streak):
+    now, is_backing_off = 0, []
+    while streak.add("refused", submitted=now, now=now) and not streak.given_up:
+        is_backing_off.append(
+            next(wait for wait in range(1000) if not streak.is_backing_off(now + wait))
+        )
+        now += is_backing_off[-1]
+    return is_backing_off
 
 
 def test_a_partition_that_never_worked_gets_three_tries():
-    assert pauses_until_given_up(Setbacks()) == [2, 4]
+    assert pauses_until_given_up(FailureStreak()) == [2, 4]
 
 
 def test_a_partition_that_has_worked_outlasts_an_outage():
-    setbacks = Setbacks()
-    setbacks.clear()
-    assert pauses_until_given_up(setbacks) == [2, 4, 8, 16, 32, 64, 128, 256, 300]
-    setbacks.clear()
-    assert not setbacks.given_up
+    streak = FailureStreak()
+    streak.clear()
+    assert pauses_until_given_up(streak) == [2, 4, 8, 16, 32, 64, 128, 256, 300]
+    streak.clear()
+    assert not streak.given_up
 
 
 def test_jobs_that_were_out_together_fail_as_one_try():
-    setbacks = Setbacks()
-    counted = [setbacks.add(f"job {n}", submitted=n, now=10 + n) for n in range(8)]
+    streak = FailureStreak()
+    counted = [streak.add(f"job {n}", submitted=n, now=10 + n) for n in range(8)]
     assert counted == [True] + [False] * 7
-    assert (setbacks.count, setbacks.cause) == (1, "job 0")
+    assert (streak.count, streak.cause) == (1, "job 0")

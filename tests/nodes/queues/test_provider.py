@@ -14,7 +14,7 @@ from dasktrain.errors import RunFailed
 from dasktrain.nodes.membership import Membership
 from dasktrain.nodes.provider import Need
 from dasktrain.nodes.queues import jobs, provider, slurm
-from dasktrain.nodes.queues.system import QueueError, Sighting
+from dasktrain.nodes.queues.system import ListedJob, QueueError
 from dasktrain.protocol import wire
 from dasktrain.spec.queues import Queues
 from dasktrain.store.layout import RunFolder
@@ -26,7 +26,7 @@ class World:
     def __init__(self, folder, monkeypatch):
         self.now, self.demand, self.room = 0.0, 1, 100
         self.queue, self.said, self.more_needs = {}, [], []
-        self.while_looking = self.cancel_error = self.provider = None
+        self.while_polling = self.cancel_error = self.provider = None
         self.folder = RunFolder(folder)
         self.folder.logs.mkdir()
         self.say = self.said.append
@@ -39,10 +39,10 @@ class World:
         for module in (jobs, provider):
             monkeypatch.setattr(module, "time", clock)
         self._stamp(monkeypatch, jobs, "QueueJob", "submitted", "state_since")
-        self._stamp(monkeypatch, provider, "_Service", "last_needed")
+        self._stamp(monkeypatch, provider, "_JobUsage", "last_needed")
         monkeypatch.setattr(provider, "asyncio", SimpleNamespace(sleep=self._tick))
         monkeypatch.setattr(jobs.Jobs, "_call", self._call)
-        for name in ("submit", "look", "cancel"):
+        for name in ("submit", "poll", "cancel"):
             monkeypatch.setattr(slurm.SYSTEM, name, getattr(self, f"_{name}"), raising=False)
 
     def _stamp(self, monkeypatch, module, name, *fields):
@@ -59,11 +59,11 @@ class World:
         self.queue[script.stem] = "waiting"
         return script.stem
 
-    def _look(self, names):
-        if self.while_looking:
-            happen, self.while_looking = self.while_looking, None
+    def _poll(self, names):
+        if self.while_polling:
+            happen, self.while_polling = self.while_polling, None
             happen()
-        return {name: Sighting(name, state, state) for name, state in self.queue.items()}
+        return {name: ListedJob(name, state, state) for name, state in self.queue.items()}
 
     def _cancel(self, job_ids):
         if self.cancel_error:
@@ -133,7 +133,7 @@ def test_a_job_that_joins_while_the_queue_is_slow_to_answer_is_kept(world):
             world.join(name)
             world.now += 40
 
-        world.while_looking = slowly
+        world.while_polling = slowly
         yield from range(60)
         assert world.queue == {name: "running"}
 
@@ -145,7 +145,7 @@ def test_a_node_of_a_partition_that_is_no_longer_listed_is_sent_away(world):
     world.master(range(3))
     (old,) = world.queue
     nodes = []
-    world.while_looking = lambda: nodes.append(world.join(old))
+    world.while_polling = lambda: nodes.append(world.join(old))
     world.master(range(10), partition="other")
     assert nodes[0].leave
     assert [job.queue for job in world.run.jobs.values()] == ["other"]
@@ -242,4 +242,4 @@ def test_a_job_that_another_cluster_of_a_federation_runs_has_not_ended(order, mo
         return "\n".join(lines[::order])
 
     monkeypatch.setattr(slurm.SYSTEM, "call", squeue)
-    assert slurm.SYSTEM.look(["mine"])["mine"].state == "running"
+    assert slurm.SYSTEM.poll(["mine"])["mine"].state == "running"
