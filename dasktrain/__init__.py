@@ -34,7 +34,7 @@ __all__ = [
 ]
 
 # Each name is imported when first used: a runner, or `--help`, needs almost none of them.
-_HOMES = {
+_NAMES_BY_MODULE = {
     "api": ("run",),
     "errors": ("DasktrainError", "InputError", "RunFailed"),
     "pipeline": ("Pipeline",),
@@ -47,7 +47,7 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
-    for module, names in _HOMES.items():
+    for module, names in _NAMES_BY_MODULE.items():
         if name in names:
             return getattr(importlib.import_module(f"dasktrain.{module}"), name)
     raise AttributeError(f"module 'dasktrain' has no attribute {name!r}")

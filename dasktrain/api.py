@@ -1,5 +1,8 @@
-"""`dasktrain.run`. The master gets a process of its own, so that a notebook's event loop, signal
-handlers and imports are left alone, and the master stays clear of torch."""
+"""`dasktrain.run`.
+
+The master runs in a child process, so that it leaves a notebook's event loop, signal handlers and
+imports alone, and so that torch is never loaded in the master.
+"""
 
 from __future__ import annotations
 
@@ -87,7 +90,7 @@ def run(
             retry_failed=retry_failed,
         ),
     )
-    return open_run(_in_child(request, quiet))
+    return open_run(_run_in_child(request, quiet))
 
 
 def _source(pipeline: object, project: str | os.PathLike[str] | None) -> PipelineSource:
@@ -96,15 +99,17 @@ def _source(pipeline: object, project: str | os.PathLike[str] | None) -> Pipelin
             raise InputError("the project of a pipeline file is its folder; leave project out")
         return loading.load(pipeline)
     script = _script()
-    home = Path(project or (script.parent if script else ".")).expanduser().resolve()
-    if not home.is_dir():
-        raise InputError(f"the project {home} is not a folder")
-    source = loading.from_python(pipeline, home, "pipeline", script.stem if script else "pipeline")
+    project_folder = Path(project or (script.parent if script else ".")).expanduser().resolve()
+    if not project_folder.is_dir():
+        raise InputError(f"the project {project_folder} is not a folder")
+    source = loading.from_python(
+        pipeline, project_folder, "pipeline", script.stem if script else "pipeline"
+    )
     return dataclasses.replace(source, script=script)
 
 
 def _script() -> Path | None:
-    """The user's script. A notebook has none, nor has an installed program such as pytest."""
+    """The user's script, or `None` in a notebook or an installed program such as pytest."""
     file = getattr(sys.modules["__main__"], "__file__", None)
     path = Path(file).resolve() if file and os.path.isfile(file) else None
     installed = (
@@ -115,37 +120,39 @@ def _script() -> Path | None:
     return path
 
 
-def _in_child(request: Request, quiet: bool) -> Path:
-    # A terminal is handed over for the live display. Anything else, such as a notebook's
-    # cell, is written to from here.
+def _run_in_child(request: Request, quiet: bool) -> Path:
+    """Run the master in a child process, and return the run folder or raise the master's error."""
+    # If stdout is a terminal, the child inherits it and draws the live display there. Otherwise,
+    # as in a notebook's cell, this process reads the child's output and prints it.
     relayed = not quiet and not (sys.stdout is sys.__stdout__ and os.isatty(1))
-    with tempfile.TemporaryFile() as answer:
+    with tempfile.TemporaryFile() as result_file:
         child = subprocess.Popen(
-            python_command("dasktrain.cli.child", f"main({answer.fileno()})"),
+            python_command("dasktrain.cli.child", f"main({result_file.fileno()})"),
             stdin=subprocess.PIPE,
             stdout=subprocess.DEVNULL if quiet else subprocess.PIPE if relayed else None,
-            pass_fds=[answer.fileno()],
-            start_new_session=True,  # or it would get each Ctrl-C twice
+            pass_fds=[result_file.fileno()],
+            start_new_session=True,  # or the child gets Ctrl-C from the terminal and from here
         )
         with child:
             try:
                 _send(request, child)
-                _relay(child)
+                _relay_until_exit(child)
             except BaseException:
-                # It must not outlive this call, and it winds up in order only if it is heard out.
+                # The child must not outlive this call. Keep reading its output while it shuts down,
+                # or it could block on a full pipe.
                 child.send_signal(signal.SIGINT)
                 try:
-                    _relay(child)
+                    _relay_until_exit(child)
                 finally:
                     child.kill()
                 raise
-        answer.seek(0)
-        said = answer.read()
-    if not said:
+        result_file.seek(0)
+        pickled_result = result_file.read()
+    if not pickled_result:
         raise RunFailed(
             f"the master ended with status {child.returncode}; run it again to continue"
         )
-    result: Path | Exception = pickle.loads(said)
+    result: Path | Exception = pickle.loads(pickled_result)
     if isinstance(result, Exception):
         if isinstance(result, InputError) and re.search(r"\s--\w", str(result)):
             result.add_note("In Python, flags are arguments: --update is update=True, and so on.")
@@ -155,11 +162,12 @@ def _in_child(request: Request, quiet: bool) -> Path:
 
 def _send(request: Request, child: subprocess.Popen[bytes]) -> None:
     assert child.stdin is not None
-    with contextlib.suppress(BrokenPipeError), child.stdin:  # its exit status will tell why
+    # A broken pipe means that the child has died, and the caller reports its exit status.
+    with contextlib.suppress(BrokenPipeError), child.stdin:
         pickle.dump(request, child.stdin)
 
 
-def _relay(child: subprocess.Popen[bytes]) -> None:
+def _relay_until_exit(child: subprocess.Popen[bytes]) -> None:
     for line in child.stdout or ():
         print(line.decode(errors="replace"), end="", flush=True)
     child.wait()

@@ -1,4 +1,7 @@
-"""Listing, hashing and writing files. A crash leaves the old file or the new one, never a part."""
+"""Listing, hashing and writing files.
+
+A crash during a write leaves the old file or the new one, never a half-written file.
+"""
 
 from __future__ import annotations
 
@@ -12,12 +15,13 @@ from pathlib import Path
 
 
 def partial_name(path: Path) -> Path:
+    """The hidden path beside `path` that holds its new content until that is complete."""
     return path.with_name(f".{path.name.lstrip('.')}.partial")
 
 
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """A path to write a file or folder to, which takes the place of `path` if all goes well."""
+    """Yield a temporary path for a file or folder, which replaces `path` if no error is raised."""
     partial = partial_name(path)
     path.parent.mkdir(parents=True, exist_ok=True)
     remove(partial)
@@ -65,13 +69,13 @@ def remove(path: Path) -> None:
 
 
 def link_or_copy(source: Path, target: Path) -> None:
-    """Make `target` a second name of a file or folder; a copy, where links are not to be had."""
+    """Make `target` a hard link to a file, or a folder of hard links. Copy if linking fails."""
 
-    def place(one: str | Path, other: str | Path) -> None:
+    def place(existing: str | Path, new: str | Path) -> None:
         try:
-            os.link(one, other)
+            os.link(existing, new)
         except OSError:
-            shutil.copyfile(one, other)
+            shutil.copyfile(existing, new)
 
     with replacing(target) as partial:
         if source.is_dir():
@@ -90,7 +94,7 @@ def sha256_of(path: Path) -> str:
 
 
 def walk(folder: Path) -> Iterator[tuple[str, os.stat_result]]:
-    """The name and status of each file under `folder`. Links to files count as files."""
+    """The relative path and `stat` of each file under `folder`. Links to files count as files."""
     for parent, _, names in os.walk(folder):
         for name in names:
             path = Path(parent, name)

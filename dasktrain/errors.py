@@ -20,7 +20,7 @@ class RunFailed(DasktrainError):
 
 
 class TrialError(DasktrainError):
-    """Ends a trial as `error` with this message alone, where a traceback would not help."""
+    """Ends a trial as `error` with only this message, when a traceback would not help."""
 
 
 class SettingError(InputError):
@@ -47,4 +47,8 @@ class Interrupted(DasktrainError):
 
 
 class Pruned(BaseException):
-    """Raised by `Trial.report` to stop the trial. `except Exception` lets it pass."""
+    """Raised by `Trial.report` to stop the trial.
+
+    It derives from `BaseException` so that an `except Exception` in the user's code does not
+    swallow it.
+    """

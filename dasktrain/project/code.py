@@ -1,4 +1,4 @@
-"""The user's code: imported from a snapshot, while it seems to lie in the project."""
+"""Importing the user's code from a snapshot, while `__file__` still points into the project."""
 
 from __future__ import annotations
 
@@ -25,7 +25,8 @@ IMPORTING = "DASKTRAIN_IMPORTING"
 """Set while a runner imports the user's modules, which must not start a run of their own."""
 OBJECTS = ".objects"
 """The folder of a snapshot that holds pickled functions and classes, one file for each."""
-_borrowed: list[ProjectCode] = []
+_borrowed_stack: list[ProjectCode] = []
+"""The snapshots whose `borrowed` block is open, innermost last."""
 
 
 @dataclass(frozen=True)
@@ -36,30 +37,32 @@ class ProjectCode:
     project: Path
 
     def activate(self) -> None:
-        """Make this process a script started in the project folder that runs the snapshot."""
+        """Change to the project folder, and import its modules from the snapshot for good."""
         os.chdir(self.project)
         self._install()
 
     @contextlib.contextmanager
     def borrowed(self) -> Iterator[None]:
-        """Import from the snapshot for a while, in a process that has other work too."""
-        # Modules refer to each other, so one that differs puts all of them in doubt.
+        """Import from the snapshot within a `with` block only, as the user's own process needs."""
+        # The project's modules refer to each other. So if any loaded module differs from the
+        # snapshot, all of them are hidden until the block ends.
         loaded = self._loaded()
         outdated = any(_differs(sys.modules[name], stored) for name, stored in loaded.items())
-        hidden = _take_out(loaded) if outdated else {}
+        hidden = _unload_packages(loaded) if outdated else {}
         self._install()
-        _borrowed.append(self)
+        _borrowed_stack.append(self)
         try:
             yield
         finally:
-            _borrowed.pop()
+            _borrowed_stack.pop()
             sys.path.remove(str(self.project))
             sys.path_hooks.remove(self._finder)
             sys.path_importer_cache.clear()
-            # They stay where they are in nobody's way, so that a model can be pickled.
+            # Modules imported from the snapshot stay loaded, so that a model can be pickled, unless
+            # they would take the place of this process's own code of the same name.
             new = {k: v for k, v in self._loaded().items() if outdated or k not in loaded}
             if outdated or any(map(self._shadows, new.values())):
-                _take_out(new)
+                _unload_packages(new)
             sys.modules.update(hidden)
 
     def _install(self) -> None:
@@ -77,34 +80,37 @@ class ProjectCode:
 
     def _loaded(self) -> dict[str, Path]:
         """The stored file of each imported module that the snapshot has a version of."""
-        ours = {path.stem for path in self.snapshot.glob("*")}
-        ours -= {*sys.stdlib_module_names, "__main__", "dasktrain"}
+        top_level_names = {path.stem for path in self.snapshot.glob("*")}
+        top_level_names -= {*sys.stdlib_module_names, "__main__", "dasktrain"}
         found = {}
         for name in list(sys.modules):
-            if name.partition(".")[0] in ours:
+            if name.partition(".")[0] in top_level_names:
                 stem = self.snapshot.joinpath(*name.split("."))
                 for file in filter(Path.is_file, (stem.with_suffix(".py"), stem / "__init__.py")):
                     found[name] = file
         return found
 
     def _shadows(self, stored: Path) -> bool:
-        """Whether this process would import other code under the same name."""
+        """Whether `sys.path` has a module of the same name as `stored`, with different code."""
         live = (Path(entry, stored.relative_to(self.snapshot)) for entry in sys.path)
         return any(path.is_file() and path.read_bytes() != stored.read_bytes() for path in live)
 
 
-def _take_out(modules: dict[str, Path]) -> dict[str, ModuleType]:
+def _unload_packages(modules: dict[str, Path]) -> dict[str, ModuleType]:
+    """Remove the whole top-level packages of `modules` from `sys.modules`, and return them."""
     packages = {name.partition(".")[0] for name in modules}
     names = [name for name in list(sys.modules) if name.partition(".")[0] in packages]
     return {name: sys.modules.pop(name) for name in names}
 
 
 def _differs(module: ModuleType, stored: Path) -> bool:
+    """Whether the loaded `module` came from other source code than the snapshot's `stored` file."""
     copy = getattr(getattr(module, "__loader__", None), "stored", None)
     source = Path(copy or getattr(module, "__file__", None) or "")
     if not source.is_file() or source.read_bytes() != stored.read_bytes():
         return True
-    # A notebook keeps a module while its file is edited. Its bytecode tells which one it read.
+    # In a notebook, a module stays loaded while its file is edited. The header of its .pyc has the
+    # time and size of the source that was really imported.
     cached = Path(getattr(module, "__cached__", None) or "")
     header = cached.read_bytes()[:16] if not copy and cached.is_file() else b""
     stamp = struct.pack("<II", int(source.stat().st_mtime) % 2**32, source.stat().st_size)
@@ -123,13 +129,14 @@ class _SnapshotLoader(machinery.SourceFileLoader):
 
     def get_code(self, fullname: str) -> CodeType:
         source = self.get_source(fullname)
-        # Without a time in this entry, tracebacks never prefer the live, edited file.
+        # linecache never refreshes an entry whose mtime is `None`, so tracebacks show the
+        # snapshot's lines even after the live file has been edited.
         linecache.cache[self.path] = (len(source), None, source.splitlines(True), self.path)
         return compile(source, self.path, "exec", dont_inherit=True)
 
 
 class _SnapshotFinder:
-    """Finds modules in one folder of the snapshot, then what it leaves out in the project."""
+    """Finds modules in one folder of the snapshot, or else in the same folder of the project."""
 
     def __init__(self, stored: Path, live: Path) -> None:
         self._stored = stored
@@ -174,10 +181,10 @@ def resolve(reference: str) -> Any:
     """The object that `module:attribute` or a pickled `name@hash` stands for."""
     if ":" not in reference:
         path = _stored_object(reference)
-        if not _borrowed:
+        if not _borrowed_stack:
             return _unpickle(path, None)
-        own = _defined_here(reference, _borrowed[-1].project)
-        return _unpickle(path, str(_borrowed[-1].snapshot)) if own is None else own
+        own = _unchanged_in_main(reference, _borrowed_stack[-1].project)
+        return _unpickle(path, str(_borrowed_stack[-1].snapshot)) if own is None else own
     module_name, _, attribute = reference.partition(":")
     if not all(part.isidentifier() for part in f"{module_name}.{attribute}".split(".")):
         raise InputError(f'"{reference}" is not an import name; write it as module:attribute')
@@ -202,14 +209,14 @@ def _stored_object(reference: str) -> Path:
     )
 
 
-def _defined_here(reference: str, project: Path) -> Any:
-    """The script's or notebook's own object, if it is still what was stored."""
+def _unchanged_in_main(reference: str, project: Path) -> Any:
+    """The script's or notebook's own object of this name, if its hash still fits `reference`."""
     from dasktrain.spec.pickling import Pickled
 
     own = getattr(sys.modules["__main__"], reference.partition("@")[0], None)
     try:
         return own if own is not None and Pickled(own, project).reference == reference else None
-    except Exception:  # it has come to refer to what cannot be pickled, so it is another
+    except Exception:  # the object cannot be pickled, so it differs from the stored one
         return None
 
 
@@ -219,12 +226,15 @@ def _unpickle(path: Path, scope: str | None) -> Any:
         made_by, this = file.readline().decode().strip(), sys.implementation.cache_tag
         if made_by != this:
             raise InputError(f"{path.name} is bytecode of {made_by}, not of {this}; use {made_by}")
-        return (pickle.Unpickler(file) if scope is None else _Apart(file, scope)).load()
+        return (pickle.Unpickler(file) if scope is None else _ScopedUnpickler(file, scope)).load()
 
 
-class _Apart(pickle.Unpickler):
-    """cloudpickle knows a class by an id, and would overwrite the methods of the user's own
-    class, or of another run's, with the stored ones. Ids within a scope cannot meet those."""
+class _ScopedUnpickler(pickle.Unpickler):
+    """Prefixes the id of each class that it loads with `scope`.
+
+    cloudpickle tracks a class by an id. If the process already has a class with that id, the user's
+    own or another run's, loading would overwrite its methods with the stored ones.
+    """
 
     def __init__(self, file: io.BufferedReader, scope: str) -> None:
         super().__init__(file)

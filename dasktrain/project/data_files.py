@@ -12,11 +12,14 @@ from dasktrain.project.markers import REPORTS, VIRTUAL_ENVIRONMENT
 from dasktrain.spec.settings import suggest
 
 Stamp = tuple[int, int, str]
-"""Size, time of change in nanoseconds, and hash."""
+"""A file's size, modification time in nanoseconds, and SHA-256."""
 
 
 def expand(project: Path, named: str) -> list[str]:
-    """The files that a file, a folder or a glob pattern stands for, spelt as `named` is."""
+    """The files that the file, folder or glob pattern `named` stands for.
+
+    The paths are absolute if `named` is, and otherwise relative to the project.
+    """
     path = project / os.path.expanduser(named)
     matches = [path]
     if not path.exists() and any(mark in named for mark in "*?["):
@@ -27,13 +30,15 @@ def expand(project: Path, named: str) -> list[str]:
             project / found for found in glob.glob(pattern, root_dir=project, recursive=True)
         ]
     elif not path.exists():
-        beside = os.listdir(path.parent) if path.parent.is_dir() else []
-        hint = suggest(path.name, beside) if 0 < len(beside) < 50 else "paths start at the project"
+        siblings = os.listdir(path.parent) if path.parent.is_dir() else []
+        hint = (
+            suggest(path.name, siblings) if 0 < len(siblings) < 50 else "paths start at the project"
+        )
         raise InputError(f"{path} does not exist; {hint}")
     files = [
         file
         for match in matches
-        if match == path or not _in_a_run(match, project)
+        if match == path or not _in_run_or_venv(match, project)
         for file in _files(match, ())
     ]
     if not files:
@@ -43,24 +48,24 @@ def expand(project: Path, named: str) -> list[str]:
     return sorted(os.path.relpath(file, project) for file in files)
 
 
-def _in_a_run(path: Path, project: Path) -> bool:
-    """A pattern is not meant to match a run's output, or the files of a virtual environment."""
+def _in_run_or_venv(path: Path, project: Path) -> bool:
+    """Whether `path` is in a run folder or a virtual environment, which patterns must not match."""
     within = (above for above in path.parents if above != project and above.is_relative_to(project))
     marks = (REPORTS, VIRTUAL_ENVIRONMENT)
     return any((above / mark).exists() for above in within for mark in marks)
 
 
-def _files(path: Path, above: tuple[Path, ...]) -> Iterator[Path]:
+def _files(path: Path, ancestors: tuple[Path, ...]) -> Iterator[Path]:
     if path.is_file():
         yield path
-    elif path.is_dir() and path.resolve() not in above and not (path / REPORTS).exists():
+    elif path.is_dir() and path.resolve() not in ancestors and not (path / REPORTS).exists():
         for entry in os.scandir(path):
             if entry.name not in ("__pycache__", ".git"):
-                yield from _files(path / entry.name, (*above, path.resolve()))
+                yield from _files(path / entry.name, (*ancestors, path.resolve()))
 
 
 def stamp(project: Path, name: str, known: Mapping[str, Stamp]) -> Stamp:
-    """A file is hashed again only if its size or time differs from the `known` one."""
+    """The file's stamp. The file is hashed only if its size or time differs from `known`."""
     path = project / name
     try:
         status = path.stat()

@@ -1,4 +1,4 @@
-"""The files by which a folder inside a project is known not to belong to it."""
+"""File names that mark a folder inside a project as not being part of the project."""
 
 REPORTS = ".reports"
 """The name of a run's journals. A folder that holds one is a run folder, or a step's."""

@@ -19,7 +19,7 @@ from dasktrain.spec.plain import digest
 
 MAX_FILES = 10_000
 MAX_BYTES = 100 * 1024 * 1024
-_NOT_THE_PROJECTS = (REPORTS, VIRTUAL_ENVIRONMENT, CONDA_ENVIRONMENT)
+_FOREIGN_FOLDER_MARKERS = (REPORTS, VIRTUAL_ENVIRONMENT, CONDA_ENVIRONMENT)
 
 
 @dataclass(frozen=True)
@@ -72,13 +72,13 @@ def source_reader(snapshot: Path) -> Callable[[str], bytes | None]:
 
 
 def _python_files(
-    folder: Path, rules: list[tuple[Path, GitIgnoreSpec]], above: tuple[Path, ...]
+    folder: Path, rules: list[tuple[Path, GitIgnoreSpec]], ancestors: tuple[Path, ...]
 ) -> Iterator[Path]:
     real = folder.resolve()
-    if real in above or not os.access(folder, os.R_OK | os.X_OK):
-        return  # a link back up, or a folder that Python could not import from either
+    if real in ancestors or not os.access(folder, os.R_OK | os.X_OK):
+        return  # a symlink loop, or an unreadable folder, which Python cannot import from either
     entries = {entry.name: entry for entry in os.scandir(folder)}
-    if above and not entries.keys().isdisjoint(_NOT_THE_PROJECTS):
+    if ancestors and not entries.keys().isdisjoint(_FOREIGN_FOLDER_MARKERS):
         return
     if ".gitignore" in entries and entries[".gitignore"].is_file():
         lines = (folder / ".gitignore").read_text("utf-8-sig", "replace").splitlines()
@@ -88,14 +88,14 @@ def _python_files(
             continue
         if entry.is_dir():
             if not _ignored(folder / name, "/", rules):
-                yield from _python_files(folder / name, rules, (*above, real))
+                yield from _python_files(folder / name, rules, (*ancestors, real))
         elif name.endswith(".py") and entry.is_file() and not _ignored(folder / name, "", rules):
             yield folder / name
 
 
 def _ignored(path: Path, ending: str, rules: list[tuple[Path, GitIgnoreSpec]]) -> bool:
     """As in git, the nearest `.gitignore` that says anything about a path decides."""
-    said = (
+    verdicts = (
         spec.check_file(f"{path.relative_to(base)}{ending}").include for base, spec in rules[::-1]
     )
-    return next((verdict for verdict in said if verdict is not None), False)
+    return next((verdict for verdict in verdicts if verdict is not None), False)

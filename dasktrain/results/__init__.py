@@ -1,1 +1,1 @@
-"""Looking at runs, live or ended. Nothing here writes to one, or runs its code."""
+"""Reading runs, live or ended. Nothing here changes a run's state, or runs its code."""

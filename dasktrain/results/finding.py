@@ -22,7 +22,7 @@ from dasktrain.store.reading import runs_in
 
 
 def run_folders(folder: str | os.PathLike[str]) -> list[RunFolder]:
-    """The run that `folder` is, or the runs in it and in its `runs`."""
+    """`folder` itself if it is a run folder, or else the runs in `folder` and in `folder/runs`."""
     root = Path(folder).expanduser().resolve()
     if not root.is_dir():
         raise InputError(f"{folder} is not a folder")
@@ -41,8 +41,8 @@ def find(
 ) -> list[Record]:
     """The records, of all runs in `folder`, whose desc has these settings.
 
-    Keys are dotted or nested. A value may be a lambda that says whether a setting will do.
-    The trainer's defaults count as set. `unit` is a part of a unit's name.
+    Keys are dotted or nested. A value may be a lambda, which gets the setting and returns whether
+    it matches. The trainer's defaults count as set. `unit` matches any part of a unit's name.
 
     Example:
         dasktrain.find({"model.width": 64, "trainer.optimizer.lr": lambda lr: lr < 0.01}, "runs")
@@ -94,6 +94,8 @@ def _fits(value: Any, wanted: Any) -> bool:
         return same(kind if isinstance(wanted, str) else value, wanted)
     name = getattr(wanted, "__name__", "<lambda>")
     names_code = isinstance(kind, str) and is_reference(kind)
-    if isinstance(wanted, type) or (names_code and name != "<lambda>"):  # the very model, say
+    # A class, or a named function where the setting names code, is not a predicate: it is the code
+    # that is looked for, such as the model class, and is matched by its name.
+    if isinstance(wanted, type) or (names_code and name != "<lambda>"):
         return names_code and re.split(r"[:.]", str(kind).partition("@")[0])[-1] == name
     return bool(wanted(value))

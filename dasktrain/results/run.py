@@ -1,4 +1,4 @@
-"""A run and its steps, as users hold them."""
+"""`Run` and `StepResult`, through which users read a run."""
 
 from __future__ import annotations
 
@@ -28,8 +28,9 @@ if TYPE_CHECKING:
 
 
 def describe(reader: RunReader) -> Describer:
-    """The run as it is now. Call it again to follow a live one."""
-    # In this order, a master that ends in between is not taken for one that died.
+    """A `Describer` of the run's current state. Call this again to follow a live run."""
+    # The lock is checked before the events are read. In the other order, a master that finishes
+    # between the two would look as if it had died.
     alive = live_master(reader.folder) is not None
     run = reader.read()
     try:
@@ -126,7 +127,7 @@ class StepResult:
         return self._table(rows=40)
 
     def _table(self, rows: int) -> str:
-        """The kept records first, best first."""
+        """An HTML table of up to `rows` records, starting with the kept ones, best first."""
         heading = f"<b>{html.escape(self.name)}</b>: {self.status}, {len(self.records)} records"
         if not self.records:
             return f"<p>{heading}</p>"
@@ -142,18 +143,20 @@ class StepResult:
         records = []
         for trial in trials:
             try:
-                fields, own = fields_of(trial), folder.weights(self.name, trial)
+                fields, trial_weights = fields_of(trial), folder.weights(self.name, trial)
             except (ArithmeticError, LookupError, TypeError, ValueError) as error:
                 problem = f"{self.name} #{trial.number} cannot be read, and is left out: {error!r}"
                 warnings.warn(problem, stacklevel=4)
                 continue
-            named = folder.root / fields["weights_file"] if own else None
+            listed_weights = folder.root / fields["weights_file"] if trial_weights else None
             records.append(
                 Record(
                     **fields,
                     history=trial.history,
                     folder=folder.trial(self.name, trial),
-                    weights_path=named if named and named.exists() else own,
+                    weights_path=listed_weights
+                    if listed_weights and listed_weights.exists()
+                    else trial_weights,
                     _code=ProjectCode(
                         folder.snapshot(trial.snapshot or stored.snapshot), Path(stored.project)
                     ),
@@ -163,7 +166,7 @@ class StepResult:
 
 
 class Run(Mapping[str, StepResult]):
-    """A run as it was when it was opened: a mapping from the names of its steps to them."""
+    """A run as it was when it was opened: a mapping from step name to `StepResult`."""
 
     def __init__(self, describer: Describer, problems: Mapping[str, str]) -> None:
         self.name: str = describer.run.inputs.pipeline.name
@@ -206,17 +209,18 @@ class Run(Mapping[str, StepResult]):
 def _records_frame(steps: Iterable[StepResult]) -> pandas.DataFrame:
     import pandas
 
-    own = ("step_name", "worker_id", "status", "kept", "unit", "repeat", "current_epoch")
+    fixed_columns = ("step_name", "worker_id", "status", "kept", "unit", "repeat", "current_epoch")
     rows: list[dict[str, Any]] = []
     for step in steps:
         kept = {record.worker_id for record in step.kept}
         for record in step.records:
             fields = vars(record) | {"kept": record.worker_id in kept}
             metrics = {
-                f"performance.{k}" if k in own else k: v for k, v in record.performance.items()
+                f"performance.{k}" if k in fixed_columns else k: v
+                for k, v in record.performance.items()
             }
-            rows.append({name: fields[name] for name in own} | metrics | record.hps)
-    return pandas.DataFrame(rows, columns=None if rows else list(own))
+            rows.append({name: fields[name] for name in fixed_columns} | metrics | record.hps)
+    return pandas.DataFrame(rows, columns=None if rows else list(fixed_columns))
 
 
 def _history_frame(steps: Iterable[StepResult]) -> pandas.DataFrame:

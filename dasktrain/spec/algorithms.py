@@ -16,7 +16,7 @@ class NoArguments(Settings):
 class TpeSettings(Settings):
     startup_trials: Annotated[int, Field(ge=0)] = 10
     multivariate: bool | None = None
-    """`None` leaves it to Optuna."""
+    """`None` means Optuna's own default."""
 
 
 class AshaSettings(Settings):

@@ -9,8 +9,8 @@ from typing import Any
 from dasktrain.spec.plain import MISSING, same
 from dasktrain.spec.plan import StepPlan
 
-_FREE = {"name", "tags", "backup", "reuse", "node_timeout", "queues", "files"}
-_FREE_IN_STEP = {
+_NO_EFFECT_ON_RESULTS = {"name", "tags", "backup", "reuse", "node_timeout", "queues", "files"}
+_STEP_KEYS_WITHOUT_EFFECT = {
     "after",
     "timeout",
     "retries",
@@ -23,35 +23,40 @@ _FREE_IN_STEP = {
 
 def changes(old: Mapping[str, StepPlan], new: Mapping[str, StepPlan]) -> list[str]:
     """A line for each difference that can change a result, with the old and new values."""
-    return list(_compare(_essence(old), _essence(new), ""))
+    return list(_compare(_result_settings(old), _result_settings(new), ""))
 
 
-def _essence(plans: Mapping[str, StepPlan]) -> dict[str, Any]:
+def _result_settings(plans: Mapping[str, StepPlan]) -> dict[str, Any]:
+    """The settings of a pipeline that can change a result, as nested plain data."""
     steps = {}
     for name, plan in plans.items():
         step, pipeline = plan.step, plan.pipeline
         parents = [parent.name for parent in plan.parent_steps]
-        keys = step.model_dump(exclude=_FREE_IN_STEP | {"from_", "units"}, exclude_none=True)
+        keys = step.model_dump(
+            exclude=_STEP_KEYS_WITHOUT_EFFECT | {"from_", "units"}, exclude_none=True
+        )
         steps[name] = keys | step.layer
         steps[name] |= {
             "from": parents if len(parents) > 1 else next(iter(parents), None),
             "sampler": plan.sampler.model_dump(),
             # A list, since the order of objectives counts.
-            "objectives": [f"{metric}: {way}" for metric, way in plan.objectives.items()],
+            "objectives": [
+                f"{metric}: {direction}" for metric, direction in plan.objectives.items()
+            ],
             "units": {
-                unit.name: {"position": place, "lane": unit.lane, **unit.layer}
-                for place, unit in enumerate(step.units or ())
+                unit.name: {"position": position, "lane": unit.lane, **unit.layer}
+                for position, unit in enumerate(step.units or ())
             },
         }
-    top = pipeline.model_dump(exclude=_FREE | {"steps", "defaults"})
+    top = pipeline.model_dump(exclude=_NO_EFFECT_ON_RESULTS | {"steps", "defaults"})
     return top | {"defaults": pipeline.defaults.layer, "steps": steps}
 
 
 def _compare(old: Any, new: Any, key: str) -> Iterator[str]:
     if isinstance(old, dict) and isinstance(new, dict):
         for name in old | new:
-            below = f"{key}.{name}" if key else name
-            yield from _compare(old.get(name, MISSING), new.get(name, MISSING), below)
+            child_key = f"{key}.{name}" if key else name
+            yield from _compare(old.get(name, MISSING), new.get(name, MISSING), child_key)
     elif not same(old, new):
         whole_step = key.startswith("steps.") and key.count(".") == 1
         if whole_step and MISSING in (old, new):

@@ -19,7 +19,7 @@ _TABLE_SUFFIXES = (".csv", ".tsv", ".txt")
 
 
 class BuiltinData(Settings):
-    """What all built-in data types have: rows with a target, and how a table is read."""
+    """The arguments of every built-in data type: paths, the target, and how a table is read."""
 
     path: Name
     splits: dict[str, Name] = Field(default_factory=dict)
@@ -32,7 +32,7 @@ class BuiltinData(Settings):
     encoding: str | None = None
 
     def paths(self) -> list[tuple[str, str]]:
-        """Every file and folder that is read, by its key."""
+        """A (key, path) pair for every file and folder that is read."""
         return [("path", self.path), *((f"splits.{name}", at) for name, at in self.splits.items())]
 
     @field_validator("sep", mode="before")
@@ -64,7 +64,7 @@ class CsvData(BuiltinData):
 
 
 class FileData(BuiltinData):
-    """A type whose rows may be files: in a folder for each class, or listed in a manifest."""
+    """A data type whose rows may be files: in a folder for each class, or listed in a table."""
 
     root: Name | None = None
 
@@ -72,7 +72,7 @@ class FileData(BuiltinData):
         return path.lower().endswith(_TABLE_SUFFIXES)
 
     def root_of(self, manifest: str) -> str | None:
-        """The folder that holds a table's files, or `None` if it lists no files."""
+        """The folder of the files that the table `manifest` lists, or `None` if it lists none."""
         return self.root
 
     def paths(self) -> list[tuple[str, str]]:
@@ -129,30 +129,30 @@ class TextData(FileData):
         return self
 
 
-class Layers(Settings):
-    """What all built-in models have."""
+class BuiltinModel(Settings):
+    """The arguments of every built-in model."""
 
     width: Count = 128
     depth: Count = 2
     dropout: Annotated[float, Field(ge=0, lt=1)] = 0.0
 
 
-class MlpModel(Layers):
+class MlpModel(BuiltinModel):
     depth: Annotated[int, Field(ge=0)] = 2
 
 
-class CnnModel(Layers):
+class CnnModel(BuiltinModel):
     width: Count = 32
 
 
-class LstmModel(Layers):
+class LstmModel(BuiltinModel):
     depth: Count = 1
     embedding_dim: Count | None = None
     bidirectional: bool = True
 
 
 DATA_TYPES: dict[str, type[BuiltinData]] = {"csv": CsvData, "images": ImagesData, "text": TextData}
-MODELS: dict[str, type[Layers]] = {"mlp": MlpModel, "cnn": CnnModel, "lstm": LstmModel}
+MODELS: dict[str, type[BuiltinModel]] = {"mlp": MlpModel, "cnn": CnnModel, "lstm": LstmModel}
 _MODELS_FOR = {"csv": ("mlp",), "images": ("cnn", "mlp"), "text": ("lstm",)}
 
 _S = TypeVar("_S", bound=Settings)
@@ -163,13 +163,13 @@ def builtin_data(data: str | Mapping[str, Any]) -> BuiltinData | None:
     return _builtin("data", data, DATA_TYPES)
 
 
-def builtin_model(model: str | Mapping[str, Any]) -> Layers | None:
+def builtin_model(model: str | Mapping[str, Any]) -> BuiltinModel | None:
     """The arguments of a built-in model, or `None` for the user's own."""
     return _builtin("model", model, MODELS)
 
 
 def data_paths(data: str | Mapping[str, Any]) -> list[tuple[str, str]]:
-    """Each file or folder that a built-in data type reads: its dotted key, and it as written."""
+    """The dotted key and the path, as written, of each file or folder that built-in data reads."""
     settings = builtin_data(data)
     return [(f"data.{key}", path) for key, path in settings.paths()] if settings else []
 

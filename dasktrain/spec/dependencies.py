@@ -9,7 +9,7 @@ from dasktrain.spec.pipeline import PipelineSpec
 from dasktrain.spec.settings import KeyPath, suggest
 
 RUN_FOLDER = "{local_base_path}"
-"""Stands for the run folder in a path of the pipeline."""
+"""The placeholder for the run folder in a path that a pipeline names."""
 
 
 def parent_names(pipeline: PipelineSpec, position: int) -> list[str]:
@@ -35,7 +35,10 @@ def awaited_names(pipeline: PipelineSpec, position: int) -> list[str]:
 
 
 def dependency_problems(pipeline: PipelineSpec, position: int) -> Iterator[tuple[KeyPath, str]]:
-    """A step may name only earlier steps, which also rules out circles."""
+    """A problem for each name in `after` or among the parents that is not an earlier step.
+
+    Allowing only earlier steps also rules out cycles.
+    """
     step, names = pipeline.steps[position], [each.name for each in pipeline.steps]
     parents_key = "models_folder" if step.models_folder else "from"
     for key, named in (("after", step.after), (parents_key, parent_names(pipeline, position))):
@@ -44,7 +47,7 @@ def dependency_problems(pipeline: PipelineSpec, position: int) -> Iterator[tuple
                 continue
             if name not in names:
                 advice = suggest(name, names[:position])
-            elif circle := _way(pipeline, name, step.name):
+            elif circle := _waiting_chain(pipeline, name, step.name):
                 advice = f"the steps would wait in a circle: {' -> '.join([step.name, *circle])}"
             else:
                 advice = f'move it above "{step.name}"'
@@ -56,15 +59,15 @@ def _step_before(pipeline: PipelineSpec, position: int) -> list[str]:
     return [pipeline.steps[position - 1].name] if position else []
 
 
-def _way(pipeline: PipelineSpec, start: str, end: str) -> list[str] | None:
+def _waiting_chain(pipeline: PipelineSpec, start: str, end: str) -> list[str] | None:
     """A shortest chain of steps from `start` to `end`, in which each waits for the next."""
     positions = {step.name: position for position, step in enumerate(pipeline.steps)}
-    ways, seen = [[start]], {start}
-    for way in ways:
-        if way[-1] == end:
-            return way
-        for name in awaited_names(pipeline, positions[way[-1]]):
+    chains, seen = [[start]], {start}
+    for chain in chains:
+        if chain[-1] == end:
+            return chain
+        for name in awaited_names(pipeline, positions[chain[-1]]):
             if name in positions and name not in seen:
                 seen.add(name)
-                ways.append([*way, name])
+                chains.append([*chain, name])
     return None

@@ -13,6 +13,7 @@ from dasktrain.spec.settings import KeyPath
 @dataclass(frozen=True)
 class Document:
     label: str
+    """Names the source, such as the file, in errors about a key that is not in `places`."""
     data: Any
     places: Mapping[KeyPath, str] = field(default_factory=dict)
     """For each key, `file:line` or the flag that set it."""
@@ -21,11 +22,11 @@ class Document:
         return self.errors([(path, problem)])
 
     def errors(self, problems: Iterable[tuple[KeyPath, str]]) -> InputError:
-        lines = (self._line(self._origin(path), problem) for path, problem in problems)
+        lines = (self._line(self._blamed_path(path), problem) for path, problem in problems)
         return InputError("\n".join(dict.fromkeys(lines)))
 
     def depth(self, path: KeyPath) -> int:
-        """How many parts of `path` are written in the pipeline."""
+        """How many leading parts of `path` exist in the data."""
         data = self.data
         for depth, part in enumerate(path):
             in_list = isinstance(data, list) and isinstance(part, int) and part < len(data)
@@ -34,8 +35,8 @@ class Document:
             data = data[part]
         return len(path)
 
-    def _origin(self, path: KeyPath) -> KeyPath:
-        """A step's key that came from `defaults` is blamed there."""
+    def _blamed_path(self, path: KeyPath) -> KeyPath:
+        """The path to name in an error: the one in `defaults` if a step got the key from there."""
         if path[:1] == ("steps",) and len(path) > 2:
             shared = ("defaults", *path[2:])
             if self.depth(shared) - 1 > max(0, self.depth(path) - 2):
@@ -48,7 +49,7 @@ class Document:
         return ": ".join(part for part in (place, self._dotted(path), problem) if part)
 
     def _dotted(self, path: KeyPath) -> str:
-        """Steps and units go by their names, as they do in `--set`."""
+        """`path` as a dotted key, with steps and units by name instead of index, as in `--set`."""
         parts, data = [], self.data
         for length, part in enumerate(path):
             data = data[part] if self.depth(path) > length else None

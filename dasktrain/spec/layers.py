@@ -14,7 +14,7 @@ _PLAIN_KEYS = {key for kind in KINDS if not kind.has_components for key in kind.
 
 
 def add_layer(desc: Mapping[str, Any], layer: Mapping[str, Any]) -> dict[str, Any]:
-    """`desc` under a stronger layer."""
+    """`desc` with `layer` merged over it. A layer that names a kind drops other kinds' keys."""
     kind = kind_named_by(layer)
     dropped = set(WORK_KEYS) - set(kind.own_keys()) if kind else set()
     merged = {key: value for key, value in desc.items() if key not in dropped}
@@ -27,28 +27,34 @@ def add_layer(desc: Mapping[str, Any], layer: Mapping[str, Any]) -> dict[str, An
 
 
 def add_sampled(desc: Mapping[str, Any], hps: Mapping[str, Any]) -> dict[str, Any]:
-    """`desc` with the values that a search chose. A sampled `None` is a value in `params`."""
+    """`desc` with the values that a search chose.
+
+    A sampled `None` unsets its key, except in `params`, where `None` is passed on as a value.
+    """
     merged = copy.deepcopy(dict(desc))
-    for key in sorted(hps, key=lambda key: key.count(".")):  # a whole before its parts
-        *above, last = parts = key.split(".")
+    for key in sorted(hps, key=lambda key: key.count(".")):  # `model` before `model.width`
+        *leading, last = parts = key.split(".")
         plain = parts[0] in _PLAIN_KEYS
-        holder: Any = merged
-        for part in above:
-            slot, below = _slot(holder, part, key)
-            if below is None or (isinstance(below, str) and not plain):
-                below = holder[slot] = {} if below is None else {"type": below}
-            holder = below
-        slot, weak = _slot(holder, last, key)
-        if hps[key] is None and not plain and isinstance(holder, dict):
-            holder.pop(slot, None)
+        container: Any = merged
+        for part in leading:
+            subscript, child = _key_and_value(container, part, key)
+            if child is None or (isinstance(child, str) and not plain):
+                child = container[subscript] = {} if child is None else {"type": child}
+            container = child
+        subscript, weak = _key_and_value(container, last, key)
+        if hps[key] is None and not plain and isinstance(container, dict):
+            container.pop(subscript, None)
         else:
-            holder[slot] = merge(weak, hps[key], plain=plain, sampled=True)
+            container[subscript] = merge(weak, hps[key], plain=plain, sampled=True)
     return merged
 
 
-def _slot(holder: Any, part: str, key: str) -> tuple[Any, Any]:
-    if isinstance(holder, dict):
-        return part, holder.get(part)
-    if isinstance(holder, list) and part.isdigit() and int(part) < len(holder):
-        return int(part), holder[int(part)]
-    raise SettingError(key, f'{holder!r:.40} has no part "{part}"; search the whole value instead')
+def _key_and_value(container: Any, part: str, key: str) -> tuple[Any, Any]:
+    """The dict key or list index that one `part` of the dotted `key` means, and the value there."""
+    if isinstance(container, dict):
+        return part, container.get(part)
+    if isinstance(container, list) and part.isdigit() and int(part) < len(container):
+        return int(part), container[int(part)]
+    raise SettingError(
+        key, f'{container!r:.40} has no part "{part}"; search the whole value instead'
+    )

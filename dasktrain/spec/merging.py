@@ -8,10 +8,10 @@ from typing import Any
 
 
 def merge(weak: Any, strong: Any, *, plain: bool = False, sampled: bool = False) -> Any:
-    """Mappings merge, anything else replaces, and `None` unsets. The result shares nothing.
+    """Mappings merge, anything else replaces, and `None` unsets. The result is a deep copy.
 
-    Unless the data is `plain`, a mapping with a `type` is a component: another type drops the
-    weaker arguments, except where that type was `sampled`.
+    Unless the data is `plain`, a mapping with a `type` is a component. If `strong` changes the
+    type, the arguments in `weak` are dropped, except when a search has `sampled` the new type.
     """
     if not plain and isinstance(strong, str) and isinstance(weak, Mapping) and "type" in weak:
         strong = {"type": strong}

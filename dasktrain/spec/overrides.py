@@ -20,7 +20,8 @@ def apply_overrides(document: Document, overrides: Iterable[str]) -> Document:
         key, equals, text = override.partition("=")
         if not equals or not all(key.split(".")):
             raise InputError(f"{flag}: write it as dotted.key=value")
-        value = text if text.startswith("#") else read_text(text, flag).data  # no comment
+        # YAML would read a value that starts with "#" as a comment.
+        value = text if text.startswith("#") else read_text(text, flag).data
         path = _assign(data, key.strip().split("."), value, flag)
         places = {old: place for old, place in places.items() if old[: len(path)] != path}
         for length in range(1, len(path) + 1):
@@ -29,6 +30,7 @@ def apply_overrides(document: Document, overrides: Iterable[str]) -> Document:
 
 
 def _assign(data: Any, parts: list[str], value: Any, flag: str) -> KeyPath:
+    """Set the key that `parts` name in `data`, creating mappings as needed, and return its path."""
     path: KeyPath = ()
     while True:
         if not isinstance(data, list | dict):
@@ -38,11 +40,12 @@ def _assign(data: Any, parts: list[str], value: Any, flag: str) -> KeyPath:
         if not parts:
             data[key] = value  # type: ignore[index]
             return path
-        below = data.get(key) if isinstance(data, dict) else data[int(key)]
-        bare_name = isinstance(below, str) and "params" not in path  # it gains its first argument
-        if below is None or bare_name:
-            below = data[key] = {} if below is None else {"type": below}  # type: ignore[index]
-        data = below
+        child = data.get(key) if isinstance(data, dict) else data[int(key)]
+        # A component written as `NAME` becomes `{type: NAME}`, so that it can take an argument.
+        bare_name = isinstance(child, str) and "params" not in path
+        if child is None or bare_name:
+            child = data[key] = {} if child is None else {"type": child}  # type: ignore[index]
+        data = child
 
 
 def _next_key(

@@ -1,4 +1,4 @@
-"""A function or class that has no import name: its pickle, and a hash that is always the same."""
+"""Pickling a function or class that has no import name, and hashing it alike in every process."""
 
 from __future__ import annotations
 
@@ -16,8 +16,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, TypeVar
 
-# What Python and libraries put on a class, some of which differs between processes.
-_CLASS_NOISE = {
+# Attributes that Python and libraries add to a class. Some of them differ between processes.
+_UNHASHED_CLASS_MEMBERS = {
     *("__dict__", "__weakref__", "__module__", "__doc__", "__firstlineno__", "__slotnames__"),
     *("_abc_impl", "__dataclass_fields__", "__dataclass_params__", "__annotations__"),
     *("__pydantic_core_schema__", "__pydantic_validator__", "__pydantic_serializer__"),
@@ -31,7 +31,7 @@ def short_name(value: Any) -> str:
 
 
 def import_name(value: Any, project: Path) -> str | None:
-    """The name under which a runner will find this very object, if there is one."""
+    """The `module:attribute` under which a runner can import this same object, or `None`."""
     module = found = sys.modules.get(getattr(value, "__module__", None) or "")
     qualified = getattr(value, "__qualname__", None)
     if module is None or not isinstance(qualified, str):
@@ -39,10 +39,12 @@ def import_name(value: Any, project: Path) -> str | None:
     for part in qualified.split("."):
         found = getattr(found, part, None)
     same = found is value or (isinstance(value, types.MethodType) and found == value)
-    return f"{module.__name__}:{qualified}" if same and _reachable(module, project) else None
+    return (
+        f"{module.__name__}:{qualified}" if same and _runner_can_import(module, project) else None
+    )
 
 
-def _reachable(module: types.ModuleType, project: Path) -> bool:
+def _runner_can_import(module: types.ModuleType, project: Path) -> bool:
     if module.__name__ in _MAIN:
         return False
     file = getattr(module, "__file__", None)
@@ -60,20 +62,21 @@ def _reachable(module: types.ModuleType, project: Path) -> bool:
 
 
 class Pickled:
-    """An object by value, under the name `name@hash`.
+    """An object that is pickled by value, and referred to as `name@hash`.
 
-    The hash covers its code and all that it refers to, less file names, lines and addresses.
-    Its pickle would not do for that, since it differs from one process to the next.
+    The hash covers the object's code and everything that the code refers to, but no file names,
+    line numbers or addresses. The pickle itself cannot be hashed instead, since its bytes differ
+    from one process to the next.
     """
 
     def __init__(self, value: Any, project: Path) -> None:
         self._value, self._project = value, project
         self._modules: dict[str, types.ModuleType] = {}
-        """Those that a runner cannot import, and that travel by value too."""
+        """Modules that the object uses and a runner cannot import. They are pickled by value."""
         self.reference = f"{short_name(value)}@{self._hash(value, {}, ())[:12]}"
 
     def content(self) -> bytes:
-        """A line that names the Python whose bytecode it holds, and then the pickle."""
+        """The stored file: a line with this Python's bytecode version, and then the pickle."""
         import cloudpickle
 
         project, file = self._project, io.BytesIO()
@@ -82,7 +85,7 @@ class Pickled:
             def reducer_override(self, value: Any) -> Any:
                 if isinstance(value, types.CodeType) and (source := _source_of(value)):
                     return _with_source, (*self.dispatch_table[types.CodeType](value), *source)
-                return _own_reduction(value, project) or super().reducer_override(value)
+                return _custom_reduction(value, project) or super().reducer_override(value)
 
         names = self._modules.keys() - cloudpickle.list_registry_pickle_by_value()
         for name in names:
@@ -95,73 +98,91 @@ class Pickled:
                 cloudpickle.unregister_pickle_by_value(self._modules[name])
         return file.getvalue()
 
-    def _hash(self, value: Any, met: dict[int, Any], above: tuple[int, ...]) -> str:
+    def _hash(self, value: Any, seen: dict[int, Any], enclosing: tuple[int, ...]) -> str:
         content = hashlib.sha256()
-        for part in self._describe(value, met, above):
+        for part in self._describe(value, seen, enclosing):
             content.update(f"{part}\0".encode() if isinstance(part, str) else part)
         return content.hexdigest()
 
     def _describe(
-        self, value: Any, met: dict[int, Any], above: tuple[int, ...]
+        self, value: Any, seen: dict[int, Any], enclosing: tuple[int, ...]
     ) -> Iterator[str | bytes | memoryview]:
-        """`met` numbers the code described so far; `above` is the data that holds `value`."""
+        """The pieces of text and bytes that go into the hash of `value`.
+
+        `seen` numbers the functions, classes and modules described so far, by id. `enclosing` has
+        the ids of the objects that contain `value`. Meeting either again yields only a back
+        reference, which ends cycles.
+        """
         if value is None or type(value) in (bool, int, float, complex, str):
             yield repr(value)
         elif type(value) in (bytes, memoryview):
             yield from (f"bytes[{len(value)}]", value)
-        elif id(value) in met or id(value) in above:
-            yield f"met {met[id(value)][0]}" if id(value) in met else f"up {above.index(id(value))}"
+        elif id(value) in seen or id(value) in enclosing:
+            yield (
+                f"met {seen[id(value)][0]}"
+                if id(value) in seen
+                else f"up {enclosing.index(id(value))}"
+            )
         elif isinstance(value, types.ModuleType):
             yield value.__name__
-            if self._travels(value):
-                met[id(value)] = (len(met), value)
+            if self._note_if_by_value(value):
+                seen[id(value)] = (len(seen), value)
                 yield Path(str(value.__file__)).read_bytes()
-                for home in filter(None, map(_home_of, list(vars(value).values()))):
-                    yield from self._describe(home, met, above) if self._travels(home) else ()
+                for module in filter(None, map(_module_of, list(vars(value).values()))):
+                    yield from (
+                        self._describe(module, seen, enclosing)
+                        if self._note_if_by_value(module)
+                        else ()
+                    )
         elif name := import_name(value, self._project):
             yield name
         elif type(value) in (set, frozenset):
-            yield repr(sorted(self._hash(item, dict(met), above) for item in value))
+            yield repr(sorted(self._hash(item, dict(seen), enclosing) for item in value))
         else:
             if isinstance(value, types.FunctionType | type):
-                met[id(value)] = (len(met), value)
-                self._travels(_home_of(value))
-            parts = _own_reduction(value, self._project) or _parts(value)
+                seen[id(value)] = (len(seen), value)
+                self._note_if_by_value(_module_of(value))
+            parts = _custom_reduction(value, self._project) or _parts(value)
             yield f"{type(value).__name__}[{len(parts)}]"
             for part in parts:
-                yield from self._describe(part, met, (*above, id(value)))
+                yield from self._describe(part, seen, (*enclosing, id(value)))
 
-    def _travels(self, module: types.ModuleType | None) -> bool:
-        if module is None or module.__name__ in _MAIN or _reachable(module, self._project):
+    def _note_if_by_value(self, module: types.ModuleType | None) -> bool:
+        """Whether `module` has to be pickled by value. If so, it is added to `_modules`."""
+        if module is None or module.__name__ in _MAIN or _runner_can_import(module, self._project):
             return False
         self._modules[module.__name__] = module
         return True
 
 
-def _home_of(value: Any) -> types.ModuleType | None:
+def _module_of(value: Any) -> types.ModuleType | None:
     if isinstance(value, types.ModuleType):
         return value
     code = value if isinstance(value, types.FunctionType | type) else type(value)
     return sys.modules.get(code.__module__)
 
 
-def _own_reduction(value: Any, project: Path) -> tuple[Any, ...] | None:
-    """For what cloudpickle refuses or gets wrong."""
+def _custom_reduction(value: Any, project: Path) -> tuple[Any, ...] | None:
+    """A `__reduce__` tuple for an object that cloudpickle refuses or gets wrong, else `None`."""
     if isinstance(value, functools.cached_property):
         return functools.cached_property, (value.func,), {"attrname": value.attrname}
     if isinstance(value, functools._lru_cache_wrapper) and not import_name(value, project):
         return _cached, (value.__wrapped__, value.cache_parameters())
-    # After `from random import choice`, a copy of the generator would miss the trial's seed.
+    # `random.choice` is a method of the module's global generator, so it is pickled by name.
+    # Pickled by value it would bring a copy of the generator, which the trial's seed never reaches.
     owner = getattr(value, "__self__", None) if callable(value) else None
     if owner is not None and not isinstance(owner, types.ModuleType):
         module, name = sys.modules.get(type(owner).__module__), getattr(value, "__name__", "")
-        if module and getattr(module, name, None) is value and _reachable(module, project):
+        if module and getattr(module, name, None) is value and _runner_can_import(module, project):
             return getattr, (module, name)
     return None
 
 
 def _cached(function: Any, parameters: dict[str, Any]) -> Any:
-    """Stored pickles name this function, so it must stay here."""
+    """Rebuild an `lru_cache` wrapper.
+
+    Stored pickles name this function: never move or rename it.
+    """
     return functools.lru_cache(**parameters)(function)
 
 
@@ -172,20 +193,23 @@ def _source_of(code: types.CodeType) -> tuple[str, dict[int, str]] | None:
     if not 0 < last <= len(lines):
         return None
     version = hashlib.sha256("".join(lines).encode(errors="replace")).hexdigest()[:6]
-    own = dict(enumerate(lines[code.co_firstlineno - 1 : last], code.co_firstlineno))
-    return f"<{os.path.basename(code.co_filename)} {version}>", own
+    code_lines = dict(enumerate(lines[code.co_firstlineno - 1 : last], code.co_firstlineno))
+    return f"<{os.path.basename(code.co_filename)} {version}>", code_lines
 
 
-def _with_source(make: Any, arguments: Any, name: str, own: dict[int, str]) -> Any:
-    """Code whose tracebacks show its lines. Stored pickles name this function too."""
-    known = dict(enumerate(linecache.getlines(name), 1)) | own
+def _with_source(make: Any, arguments: Any, name: str, code_lines: dict[int, str]) -> Any:
+    """Rebuild a code object, and put its source lines in `linecache` for tracebacks.
+
+    Stored pickles name this function: never move or rename it.
+    """
+    known = dict(enumerate(linecache.getlines(name), 1)) | code_lines
     lines = [known.get(number, "\n") for number in range(1, max(known, default=0) + 1)]
     linecache.cache[name] = (0, None, lines, name)
     return make(*arguments).replace(co_filename=name)
 
 
 def _parts(value: Any) -> list[Any]:
-    """What makes up an object that has no import name."""
+    """The values that are hashed in place of an object that has no import name."""
     if type(value) in (list, tuple):
         return list(value)
     if type(value) in (dict, types.MappingProxyType):
@@ -203,7 +227,7 @@ def _parts(value: Any) -> list[Any]:
     if isinstance(value, types.MethodType):
         return [value.__func__, value.__self__]
     if isinstance(value, type):
-        members = {k: v for k, v in vars(value).items() if k not in _CLASS_NOISE}
+        members = {k: v for k, v in vars(value).items() if k not in _UNHASHED_CLASS_MEMBERS}
         return [value.__name__, value.__bases__, members]
     if isinstance(value, staticmethod | classmethod):
         return [value.__func__]

@@ -66,7 +66,7 @@ class Export(Settings):
     ids: list[str | int] | dict[str, list[str | int]] | None = None
 
     @model_validator(mode="after")
-    def _sound_pattern(self) -> Self:
+    def _valid_name_pattern(self) -> Self:
         sample = dict.fromkeys(EXPORT_FIELDS, "x") | {"number": 0, "repeat": 0}
         try:
             used = {name for _, name, _, _ in string.Formatter().parse(self.name)} - {None}
@@ -104,7 +104,7 @@ class Layer(Settings):
 
     @cached_property
     def layer(self) -> dict[str, Any]:
-        """The keys that were written, `None` included, since that unsets."""
+        """The desc keys that were written. A `None` is included, since it unsets a weaker value."""
         return {key: getattr(self, key) for key in DESC_KEYS if key in self.model_fields_set}
 
 
@@ -123,7 +123,7 @@ def _bare_folder(value: Any) -> Any:
     return {"folder": value} if isinstance(value, str) else value
 
 
-def _bare_domains(space: Any) -> Any:
+def _refuse_bare_values(space: Any) -> Any:
     for key, domain in space.items() if isinstance(space, dict) else ():
         if not isinstance(domain, dict):
             shown = domain if isinstance(domain, list) else [domain]
@@ -132,7 +132,7 @@ def _bare_domains(space: Any) -> Any:
 
 
 def _step_names(names: Any) -> Any:
-    """One name is short for a list of it."""
+    """Accept a single name in place of a list, and refuse a name that is listed twice."""
     names = [names] if isinstance(names, str) else names
     for position, name in enumerate(names) if isinstance(names, list) else ():
         if name in names[:position]:
@@ -155,7 +155,7 @@ class Step(Defaults):
     allow_failures: bool = False
     export: Annotated[Export | None, BeforeValidator(_bare_folder)] = None
 
-    space: Annotated[dict[str, Domain], BeforeValidator(_bare_domains)] = {}
+    space: Annotated[dict[str, Domain], BeforeValidator(_refuse_bare_values)] = {}
     trials: Count | None = None
     sampler: Component | None = None
     pruner: Component | None = None
@@ -185,7 +185,7 @@ class Step(Defaults):
 
     @model_validator(mode="after")
     def _keys_fit_together(self) -> Self:
-        # `from: null` only says what is true of a search anyway.
+        # `from: null` is allowed on a search, since a search has no parent steps anyway.
         written = self.model_fields_set - (set() if self.from_ else {"from_"})
         for key in sorted({name.rstrip("_") for name in written} & TYPED_KEYS):
             if key not in KEYS_OF_TYPE[self.type]:
@@ -197,7 +197,7 @@ class Step(Defaults):
             raise refuse("depends on timing, so reproducible refuses it; use trials", "time_budget")
         if self.type == "search" and not self.space and not self.models_folder:
             raise refuse("a search needs at least one key to search; add one", "space")
-        _refuse_twins([unit.name for unit in self.units or ()], "units")
+        _refuse_duplicates([unit.name for unit in self.units or ()], "units")
         return self
 
 
@@ -216,11 +216,11 @@ class PipelineSpec(Settings):
     @model_validator(mode="after")
     def _distinct_steps(self) -> Self:
         # Some file systems take "Train" and "train" for one folder.
-        _refuse_twins([step.name.casefold() for step in self.steps], "steps")
+        _refuse_duplicates([step.name.casefold() for step in self.steps], "steps")
         return self
 
 
-def _refuse_twins(names: list[str], key: str) -> None:
+def _refuse_duplicates(names: list[str], key: str) -> None:
     seen = set()
     for position, name in enumerate(names):
         if name in seen:

@@ -41,19 +41,20 @@ def look_up(data: Any, dotted: str) -> Any:
 
 
 def value_key(value: Any) -> str:
-    """Text that is equal for equal settings: 1 is 1.0, but neither is `True`."""
-    return canonical(_whole_numbers(value))
+    """Text that is the same for equal settings: 1 equals 1.0, but neither equals `True`."""
+    return canonical(_whole_floats_as_ints(value))
 
 
-def _whole_numbers(value: Any) -> Any:
+def _whole_floats_as_ints(value: Any) -> Any:
     if isinstance(value, dict):
-        return {key: _whole_numbers(item) for key, item in value.items()}
+        return {key: _whole_floats_as_ints(item) for key, item in value.items()}
     if isinstance(value, list):
-        return [_whole_numbers(item) for item in value]
+        return [_whole_floats_as_ints(item) for item in value]
     return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
 def same(one: Any, other: Any) -> bool:
+    """Whether two settings are equal. Unlike with `==`, a bool never equals a number."""
     if isinstance(one, dict | list):
         return bool(one == other) and value_key(one) == value_key(other)
     return bool(one == other) and isinstance(one, bool) == isinstance(other, bool)

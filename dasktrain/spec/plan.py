@@ -23,7 +23,7 @@ MAX_GRID = 1_000_000
 
 @dataclass(frozen=True, kw_only=True)
 class FolderModel:
-    """A desc from a `models_folder`, and what its step folder says about it."""
+    """A desc from a `models_folder`, with its weights and its results if the folder has them."""
 
     name: str
     desc: dict[str, Any]
@@ -42,11 +42,13 @@ class FolderModel:
 
 @dataclass(frozen=True, kw_only=True)
 class Example:
-    """A desc such as the step's trials will have, and what is particular to it."""
+    """A desc that stands for some of a step's trials, so that they can be checked in advance."""
 
     desc: dict[str, Any]
     unit: int | None = None
+    """The position of the unit that the desc was made for."""
     space_key: str | None = None
+    """The key of the search space whose value the desc was made to try."""
 
     @cached_property
     def work(self) -> Work:
@@ -60,6 +62,7 @@ class StepPlan:
     parent_steps: tuple[StepPlan, ...]
     """The earlier steps whose kept records are this step's parents."""
     folder: Sequence[FolderModel]
+    """The models in the step's `models_folder`."""
     position: int
     """The step's place in the pipeline, from 0."""
     waits_for: tuple[str, ...]
@@ -84,9 +87,9 @@ class StepPlan:
     def _given_objectives(self) -> dict[str, str]:
         if "objectives" in self.step.model_fields_set:
             return dict(self.step.objectives or {})
-        if self.parent_steps:  # only what they all have can be asked of all their children
+        if self.parent_steps:  # inherit only the objectives that all parent steps share
             first, *others = (plan._given_objectives for plan in self.parent_steps)
-            return {m: way for m, way in first.items() if all(o.get(m) == way for o in others)}
+            return {m: goal for m, goal in first.items() if all(o.get(m) == goal for o in others)}
         inherited = self.folder[0].objectives if self.folder else None
         return dict(inherited or self.pipeline.defaults.objectives or {})
 
@@ -106,7 +109,10 @@ class StepPlan:
 
     @cached_property
     def size(self) -> int | None:
-        """How many points a finite space has, counting no further than is of use."""
+        """How many points the space has, or `None` if it is not finite.
+
+        Counting stops at one more than `trials`, or than `MAX_GRID` if `trials` is not set.
+        """
         if not self.space.is_finite:
             return None
         enough = MAX_GRID if self.step.trials is None else self.step.trials
@@ -114,7 +120,7 @@ class StepPlan:
 
     @cached_property
     def trials(self) -> int | None:
-        """How many trials a search has, unless only a budget or a target ends it."""
+        """How many trials a search has, or `None` if only a time budget or a target ends it."""
         if self.sampler.type == "grid" and self.size is not None:
             return min(self.size, self.step.trials or self.size)
         return self.step.trials
@@ -141,7 +147,7 @@ class StepPlan:
         child: Mapping[str, Any],
         unit: Unit | None,
     ) -> dict[str, Any]:
-        """Those of a parent's hps that still describe its child."""
+        """The parent's hps that the child neither changes nor sets in its step or unit."""
         layers = (self.step.layer, unit.layer if unit else {})
         return {
             key: value
@@ -153,14 +159,16 @@ class StepPlan:
     def child_desc(
         self, parent: Mapping[str, Any] | None, unit: Unit | None, identity: str, repeat: int
     ) -> dict[str, Any]:
-        # Weights must meet the split that they were trained on, even those of another run.
+        # A trial that loads its parent's weights must keep the data split that they were trained
+        # on, so it inherits `data_seed` even from another run.
         own_split = not self.parent_steps and not self.needs_parent_weights
-        whole = parent is not None and "seed" in parent
+        parent_is_record = parent is not None and "seed" in parent
         withheld = ("seed", "data_seed") if own_split else ("seed",)
         inherited = {key: value for key, value in (parent or {}).items() if key not in withheld}
         defaults = self.pipeline.defaults.layer
-        if whole:
-            # A record's desc is whole: what it lacks was unset, and must stay so.
+        if parent_is_record:
+            # A record's desc already has the defaults in it. A key that it lacks was unset on
+            # purpose, so the defaults must not bring that key back.
             desc = add_layer(inherited, {key: defaults[key] for key in withheld if key in defaults})
         else:
             desc = add_layer(add_layer({}, defaults), inherited)
@@ -173,7 +181,7 @@ class StepPlan:
 
     @cached_property
     def examples(self) -> list[Example]:
-        """Descs that together show every setting that a trial of this step can get."""
+        """Distinct descs that together have every setting that a trial of this step can get."""
         distinct: dict[str, Example] = {}
         for example in self._all_examples():
             distinct.setdefault(digest({**example.desc, "seed": 0}), example)
@@ -181,7 +189,7 @@ class StepPlan:
 
     @cached_property
     def distinct_code(self) -> list[Work]:
-        """Enough of the examples' work to name all the user's code that the step can run."""
+        """One example's work for each distinct set of user code that the step's trials can run."""
         works = (example.work for example in self.examples)
         return list({(work.kind, *_references_in(work.desc)): work for work in works}.values())
 
@@ -214,7 +222,7 @@ def plan_steps(
 
 
 def _references_in(value: object) -> list[str]:
-    """Whatever in a desc may be an import name."""
+    """Every string within `value` that looks like `module:attribute` or `name@hash`."""
     if isinstance(value, dict | list):
         items = value.values() if isinstance(value, dict) else value
         return [name for item in items for name in _references_in(item)]

@@ -13,7 +13,7 @@ from dasktrain.spec.settings import Settings, refuse
 _SHARE_TOLERANCE = 0.011  # so that thirds can be written as 0.33
 
 
-def _like(pattern: str, wanted: str) -> BeforeValidator:
+def _matching(pattern: str, wanted: str) -> BeforeValidator:
     def check(value: Any) -> Any:
         if not isinstance(value, str) or not re.fullmatch(pattern, value, re.ASCII):
             raise ValueError(f"must be {wanted}, not {value!r}")
@@ -22,21 +22,22 @@ def _like(pattern: str, wanted: str) -> BeforeValidator:
     return BeforeValidator(check)
 
 
-Name = Annotated[str, _like(r"[\w*][\w.,:@*+-]*", "a name, with no spaces or quotes")]
-Variable = Annotated[str, _like(r"[A-Za-z_]\w*", "the name of an environment variable")]
+Name = Annotated[str, _matching(r"[\w*][\w.,:@*+-]*", "a name, with no spaces or quotes")]
+Variable = Annotated[str, _matching(r"[A-Za-z_]\w*", "the name of an environment variable")]
 Memory = Annotated[
-    str, _like(r"(?=[0.]*[1-9])\d+(\.\d+)? ?[MGT](i?B)?", "a size such as 500MB or 32GB")
+    str, _matching(r"(?=[0.]*[1-9])\d+(\.\d+)? ?[MGT](i?B)?", "a size such as 500MB or 32GB")
 ]
 Walltime = Annotated[
-    str, _like(r"(?=.*[1-9])\d+:[0-5]\d:[0-5]\d", 'hours, minutes and seconds, such as "04:00:00"')
+    str,
+    _matching(r"(?=.*[1-9])\d+:[0-5]\d:[0-5]\d", 'hours, minutes and seconds, such as "04:00:00"'),
 ]
 Directive = Annotated[
-    str, _like(r"-[^\r\n]+", "one line of options with no #SBATCH or #$, such as -A physics")
+    str, _matching(r"-[^\r\n]+", "one line of options with no #SBATCH or #$, such as -A physics")
 ]
 
 
 class JobSettings(Settings):
-    """What can be said for all partitions, and for each."""
+    """The settings that can be given once for all partitions, or on a single partition."""
 
     walltime: Walltime | None = None
     directives: list[Directive] = []
@@ -60,7 +61,7 @@ class Partition(JobSettings):
 
 class Queues(JobSettings):
     system: Literal["slurm", "sge"]
-    """Each is a module of `dasktrain.nodes.queues`."""
+    """The name of a module in `dasktrain.nodes.queues`."""
     jobs: Annotated[int, Field(ge=1)] = 1
     wait: Annotated[float, Field(ge=1)] = 600.0
     partitions: Annotated[list[Partition], Field(min_length=1)]
@@ -79,7 +80,11 @@ class Queues(JobSettings):
         return self
 
     def resolved(self) -> dict[str, Partition]:
-        """The partitions with the common settings: lines add up, and a value is overridden."""
+        """Each partition by name, with the common settings filled in.
+
+        A partition's `directives` and `setup` lines follow the common ones. Its other settings
+        override the common ones.
+        """
         common = {key: getattr(self, key) for key in JobSettings.model_fields}
         return {
             partition.name: Partition(

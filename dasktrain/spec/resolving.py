@@ -19,7 +19,8 @@ from dasktrain.spec.pipeline import (
 from dasktrain.spec.settings import KeyPath, explain, suggest
 from dasktrain.spec.trainer import Trainer
 
-# These stay apart, because a parent's desc and objectives rank between defaults and the step.
+# These keys stay in `defaults` instead of being copied into the steps, because a parent's desc and
+# objectives have to override the defaults but not the step.
 _LAYERED = set(Defaults.model_fields)
 _STEP_KEYS = {field.alias or name for name, field in Step.model_fields.items()}
 
@@ -61,7 +62,7 @@ def _check_defaults(document: Document, defaults: dict[str, Any], steps: list[An
 
 
 def _check_unset(document: Document, path: KeyPath, keys: Any) -> None:
-    """Merging drops a key whose value is null, so nothing later would see that it is misspelt."""
+    """Refuse an unknown key set to null, which merging would drop before validation sees it."""
     for section, settings in (("resources", Resources), ("trainer", Trainer)):
         written = keys.get(section) if isinstance(keys, dict) else None
         for key, value in written.items() if isinstance(written, dict) else ():

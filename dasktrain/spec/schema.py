@@ -34,15 +34,16 @@ _CATALOGUES: dict[str, Mapping[str, type[Settings]]] = {
 }
 
 
-class _AsWritten(GenerateJsonSchema):
+class _SchemaGenerator(GenerateJsonSchema):
     def field_title_should_be_set(self, schema: Any) -> bool:
         return False
 
     def model_schema(self, schema: core_schema.ModelSchema) -> JsonSchemaValue:
         found = super().model_schema(schema)
-        for key in ("title", "description"):  # they are written for the readers of the source
+        for key in ("title", "description"):  # class names and docstrings are not meant for users
             found.pop(key, None)
-        if schema["cls"].__module__ != queues.__name__:  # these have no weaker layer
+        # A required key may be left to another layer, except in `queues`, which has no layers.
+        if schema["cls"].__module__ != queues.__name__:
             found.pop("required", None)
         if issubclass(schema["cls"], Component):
             found["type"] = ["string", "object"]
@@ -55,21 +56,21 @@ def pipeline_schema() -> Schema:
     _, made = models_json_schema(
         [(model, "validation") for model in roots],
         ref_template="#/definitions/{model}",
-        schema_generator=_AsWritten,
+        schema_generator=_SchemaGenerator,
     )
-    known: dict[str, Schema] = made["$defs"]
-    _write_trainer(known)
-    _write_domain(known["Domain"])
-    _write_steps(known)
-    _widen(known["ImagesData"], "size", {"type": "integer", "minimum": 1})
+    definitions: dict[str, Schema] = made["$defs"]
+    _adapt_trainer(definitions)
+    _adapt_domain(definitions["Domain"])
+    _adapt_steps(definitions)
+    _allow_short_forms(definitions["ImagesData"], "size", {"type": "integer", "minimum": 1})
     for data in DATA_TYPES.values():
-        _widen(known[data.__name__], "sep", {"enum": ["tab", "\\t"]})
+        _allow_short_forms(definitions[data.__name__], "sep", {"enum": ["tab", "\\t"]})
     for model in built_in:
-        known[model.__name__]["properties"]["type"] = _TEXT
-    for group in known.values():
+        definitions[model.__name__]["properties"]["type"] = _TEXT
+    for group in definitions.values():
         properties = group.get("properties", {})
         properties.update({key: _or_null(value) for key, value in properties.items()})
-    pipeline = known.pop("PipelineSpec")
+    pipeline = definitions.pop("PipelineSpec")
     pipeline["properties"]["steps"] = {"type": "array", "minItems": 1, "items": _ref("Step")}
     return {
         "$schema": "http://json-schema.org/draft-07/schema#",
@@ -78,7 +79,7 @@ def pipeline_schema() -> Schema:
         "required": ["steps"],
         "if": {"required": ["defaults"], "properties": {"defaults": {"required": ["type"]}}},
         "else": {"properties": {"steps": {"items": {"required": ["type"]}}}},
-        "definitions": known,
+        "definitions": definitions,
     }
 
 
@@ -97,12 +98,12 @@ def _mapping_of(value: Schema) -> Schema:
     return {"type": "object", "additionalProperties": _or_null(value)}
 
 
-def _widen(group: Schema, key: str, *short_forms: Schema) -> None:
+def _allow_short_forms(group: Schema, key: str, *short_forms: Schema) -> None:
     group["properties"][key] = {"anyOf": [group["properties"][key], *short_forms]}
 
 
 def _component(built_in: Mapping[str, type[Settings]], others: Iterable[str] = ()) -> Schema:
-    """A built-in name has known arguments; those of the user's code are free."""
+    """The schema of a component. A built-in type's arguments are checked; the user's are not."""
     name = {"anyOf": [{"enum": [*built_in, *others]}, _REFERENCE]}
     arguments = [
         {
@@ -114,30 +115,33 @@ def _component(built_in: Mapping[str, type[Settings]], others: Iterable[str] = (
     return {"anyOf": [name, {"type": "object", "properties": {"type": name}, "allOf": arguments}]}
 
 
-def _write_trainer(known: dict[str, Schema]) -> None:
-    trainer, component = known["Trainer"], _ref("Component")
+def _adapt_trainer(definitions: dict[str, Schema]) -> None:
+    trainer, component = definitions["Trainer"], _ref("Component")
     keys = trainer["properties"]
     for key in ("metrics", "callbacks"):
         keys[key] = {"anyOf": [component, {"type": "array", "items": component}]}
-    keys["transform"] = keys["target_transform"] = component  # or one for each split
-    keys["loader"] = _mapping_of(_ref("Loader")) | {"properties": known["Loader"]["properties"]}
-    _widen(trainer, "compile", {"type": "boolean"})
+    # The schema of a component also accepts a mapping with a transform for each split.
+    keys["transform"] = keys["target_transform"] = component
+    keys["loader"] = _mapping_of(_ref("Loader")) | {
+        "properties": definitions["Loader"]["properties"]
+    }
+    _allow_short_forms(trainer, "compile", {"type": "boolean"})
     stage = {key: value for key, value in keys.items() if key not in WHOLE_TRIAL_KEYS}
-    known["Stage"] = trainer | {"properties": stage}
+    definitions["Stage"] = trainer | {"properties": stage}
     listed = {"type": "array", "minItems": 1, "items": _ref("Stage")}
     keys["stages"] = {"anyOf": [listed, _mapping_of(_ref("Stage"))]}
 
 
-def _write_domain(domain: Schema) -> None:
+def _adapt_domain(domain: Schema) -> None:
     domain["oneOf"] = [{"required": [kind]} for kind in KINDS]
     for kind in KINDS:
         if kind != "choice":
             domain["properties"][kind]["anyOf"][0] |= {"minItems": 2, "maxItems": 2}
 
 
-def _write_steps(known: dict[str, Schema]) -> None:
-    step = known["Step"]
-    for group in (step, known["Unit"]):
+def _adapt_steps(definitions: dict[str, Schema]) -> None:
+    step = definitions["Step"]
+    for group in (step, definitions["Unit"]):
         group["properties"] |= {key: _component(_CATALOGUES[key]) for key in ("model", "data")}
         group["properties"] |= {"trainer": _ref("Trainer"), "function": _REFERENCE}
         group["required"] = ["name"]
@@ -148,7 +152,7 @@ def _write_steps(known: dict[str, Schema]) -> None:
         "space": _mapping_of(_ref("Domain")) | {"propertyNames": searchable},
         "keep": {"anyOf": [{"type": "integer", "minimum": 1}, {"const": "all"}]},
     }
-    known["Resources"]["properties"]["gpus"] = {
+    definitions["Resources"]["properties"]["gpus"] = {
         "anyOf": [
             {"const": "auto"},
             {"type": "integer", "minimum": 0},
@@ -156,8 +160,8 @@ def _write_steps(known: dict[str, Schema]) -> None:
         ]
     }
     for key in ("export", "from", "after"):
-        _widen(step, key, _TEXT)
-    known["Defaults"] = {key: value for key, value in step.items() if key != "required"}
+        _allow_short_forms(step, key, _TEXT)
+    definitions["Defaults"] = {key: value for key, value in step.items() if key != "required"}
     step["allOf"] = [
         {
             "if": {"required": ["type"], "properties": {"type": {"const": kind}}},

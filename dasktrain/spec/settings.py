@@ -13,7 +13,7 @@ KeyPath = tuple[str | int, ...]
 
 
 def suggest(word: object, known: Iterable[str]) -> str:
-    """The end of a message about an unknown word: the nearest known one, or all of them."""
+    """The end of a message about an unknown word: the closest `known` word, or a list of all."""
     names = sorted(known)
     if close := difflib.get_close_matches(str(word).lower(), names, n=1):
         return f'did you mean "{close[0]}"?'
@@ -21,7 +21,7 @@ def suggest(word: object, known: Iterable[str]) -> str:
 
 
 def refuse(problem: str, *below: str | int) -> PydanticCustomError:
-    """An error for a validator to raise about its own value, or about a key `below` it."""
+    """An error for a validator to raise. `below` is the path from its value to the key at fault."""
     return PydanticCustomError("refused", "{problem}", {"problem": problem, "below": below})
 
 
@@ -82,7 +82,7 @@ def explain(error: ValidationError, data: Any) -> Iterator[tuple[KeyPath, str]]:
 
 
 def _path_in(data: Any, details: ErrorDetails) -> KeyPath:
-    """Pydantic's location, less the names that it gives to the members of unions."""
+    """The path in `data` of an error: pydantic's `loc`, without its names for union members."""
     path: list[str | int] = []
     for part in details["loc"]:
         in_list = isinstance(data, list) and isinstance(part, int) and part < len(data)

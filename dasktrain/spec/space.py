@@ -30,7 +30,7 @@ class Domain(Settings):
     when: dict[str, Values] = {}
 
     @model_validator(mode="after")
-    def _one_sound_kind(self) -> Self:
+    def _one_valid_kind(self) -> Self:
         if sum(getattr(self, kind) is not None for kind in KINDS) != 1:
             raise refuse(f"needs exactly one of: {', '.join(KINDS)}")
         values = getattr(self, self.kind)
@@ -122,7 +122,7 @@ class Space:
         return any(_matches(pattern, point) for pattern in self.forbid)
 
     def misfit(self, point: Mapping[str, Any]) -> str | None:
-        """Why `point` is no point of these domains, if it is not."""
+        """Why `point` does not belong to these domains, or `None` if it does."""
         for key in point.keys() - self.domains.keys():
             return f'"{key}" is not in the space'
         for key, domain in self.domains.items():
@@ -147,7 +147,7 @@ class Space:
         return (point for point in extend({}, list(self.domains)) if not self.forbids(point))
 
     def with_conditions(self, point: Mapping[str, Any]) -> Point:
-        """A partial point, and the least that makes the `when` of each of its keys hold."""
+        """A partial `point`, plus a value for each missing key that a `when` of its keys needs."""
         full = dict(point)
         for key in reversed(list(self.domains)):
             if key in full:
@@ -156,9 +156,9 @@ class Space:
         return full
 
     def examples(self) -> Iterator[tuple[str | None, Point]]:
-        """Points that together show every choice and both ends of every range.
+        """Points for validation to try, which cover every choice and both ends of every range.
 
-        Each comes with the key that it was made for. They are what validation tries.
+        Each point comes with the key whose value it was made to try, or `None` for the base point.
         """
         trials: list[tuple[str | None, Point]] = [(None, {})]
         for key, domain in self.domains.items():

@@ -15,7 +15,7 @@ Positive = Annotated[float, Field(gt=0)]
 NonNegative = Annotated[float, Field(ge=0)]
 
 EVERY_SPLIT = "all"
-"""Stands for a split's name where a setting holds for each split that has none of its own."""
+"""Used in place of a split's name, for a setting that applies to splits without their own."""
 
 WHOLE_TRIAL_KEYS = (
     *("metrics", "predict", "val_split", "weights", "stages", "device", "precision"),
@@ -64,7 +64,7 @@ class Compile(Settings):
 
 
 class Loader(Settings):
-    """Arguments of `DataLoader`. `None` leaves one to the weaker layer."""
+    """Arguments of `DataLoader`. Where one is `None`, the shared or default value applies."""
 
     batch_size: Count | None = None
     shuffle: bool | None = None
@@ -115,11 +115,14 @@ class Trainer(Settings):
     checkpoint_seconds: NonNegative = 30.0
 
     def by_stage(self) -> list[Trainer]:
-        """The settings of each entry of `stages`, or just these if there is none."""
-        return [self._with(changes) for changes in self.stages] if self.stages else [self]
+        """The full settings of each stage. A trainer without `stages` is its own single stage."""
+        return [self._stage_settings(changes) for changes in self.stages] if self.stages else [self]
 
     def loader_of(self, split: str) -> Loader:
-        """The split's own arguments over the shared ones. Only `train` shares the row order."""
+        """The loader arguments of `split`: its own, over those given for every split.
+
+        Only `train` inherits `shuffle`, `drop_last` and `sampler`.
+        """
         shared = dict(self.loader.get(EVERY_SPLIT) or ())
         if split != "train":
             shared.update(dict.fromkeys(_ORDER_KEYS))
@@ -127,11 +130,11 @@ class Trainer(Settings):
         return Loader.model_construct(**{**shared, **own})
 
     def attack(self) -> Adversarial | None:
-        """The attack that scores are taken under: the shared one, else the last stage's."""
+        """The attack used for scoring: `trainer.adversarial`, else the last one a stage sets."""
         attacks = [stage.adversarial for stage in (*self.by_stage(), self) if stage.adversarial]
         return attacks[-1] if attacks else None
 
-    def _with(self, changes: Mapping[str, Any]) -> Trainer:
+    def _stage_settings(self, changes: Mapping[str, Any]) -> Trainer:
         shared = self.model_dump(exclude={"stages"}, exclude_defaults=True)
         shared["optimizer"] = self.optimizer.model_dump()
         changes = dict(changes)
@@ -148,7 +151,7 @@ class Trainer(Settings):
 
     @field_validator("metrics", "callbacks", mode="before")
     @classmethod
-    def _name_each(cls, value: Any) -> Any:
+    def _keyed_by_name(cls, value: Any) -> Any:
         if isinstance(value, str) or (isinstance(value, Mapping) and "type" in value):
             value = [value]
         if not isinstance(value, list):
@@ -166,7 +169,7 @@ class Trainer(Settings):
 
     @field_validator("metrics")
     @classmethod
-    def _loss_is_taken(cls, value: dict[str, Component] | None) -> dict[str, Component] | None:
+    def _loss_is_reserved(cls, value: dict[str, Component] | None) -> dict[str, Component] | None:
         if value and "loss" in value:
             raise refuse('"loss" is always reported; remove it, or choose another name', "loss")
         return value
@@ -188,7 +191,7 @@ class Trainer(Settings):
 
     @field_validator("stages", mode="before")
     @classmethod
-    def _numbered(cls, value: Any) -> Any:
+    def _stages_as_list(cls, value: Any) -> Any:
         if not isinstance(value, Mapping):
             return value
         by_number = {str(key): stage for key, stage in value.items()}
@@ -217,13 +220,13 @@ class Trainer(Settings):
                 if key in WHOLE_TRIAL_KEYS:
                     raise refuse("holds for all stages; set it on trainer", "stages", number, key)
             try:
-                self._with(changes)
+                self._stage_settings(changes)
             except ValidationError as error:
                 path, problem = next(explain(error, changes))
                 raise refuse(problem, "stages", number, *path) from None
 
     def _check_loader(self, split: str) -> None:
-        own, whole = self.loader[split], self.loader_of(split)
+        own, merged = self.loader[split], self.loader_of(split)
         place = ("loader",) if split == EVERY_SPLIT else ("loader", split)
         if split in ("train", EVERY_SPLIT):
             if own.batch_size:
@@ -235,9 +238,9 @@ class Trainer(Settings):
             for key in _ORDER_KEYS:
                 if getattr(own, key):
                     raise refuse("is for train alone: scores count every row once", *place, key)
-        users = self.loader.values() if split == EVERY_SPLIT else [whole]
+        affected_loaders = self.loader.values() if split == EVERY_SPLIT else [merged]
         for key in _WORKER_KEYS:
-            if getattr(own, key) and not any(each.num_workers for each in users):
+            if getattr(own, key) and not any(each.num_workers for each in affected_loaders):
                 raise refuse("has no effect without num_workers", *place, key)
 
 

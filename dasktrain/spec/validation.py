@@ -23,13 +23,8 @@ Problems = Iterator[tuple[KeyPath, str]]
 def validate_plans(plans: Mapping[str, StepPlan], document: Document) -> None:
     """Raise `InputError` with the problems of the first step that has any."""
     for position, plan in enumerate(plans.values()):
-        for check in (
-            _dependencies,
-            _parents,
-            _space,
-            _search,
-            _objectives,
-        ):  # each relies on those before
+        # Each check assumes that the checks before it have passed.
+        for check in (_dependencies, _parents, _space, _search, _objectives):
             try:
                 problems = [(("steps", position, *path), text) for path, text in check(plan)]
             except SettingError as error:

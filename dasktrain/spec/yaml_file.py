@@ -31,9 +31,9 @@ def read_file(path: Path) -> Document:
         raise InputError(f"{path}: cannot be read: {error.strerror}") from None
     if len(raw) > MAX_BYTES:
         raise InputError(f"{path}: is larger than {MAX_BYTES >> 20} MB; is it the right file?")
-    wide = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    is_utf_16 = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
-        text = raw.decode("utf-16" if wide else "utf-8-sig")
+        text = raw.decode("utf-16" if is_utf_16 else "utf-8-sig")
     except UnicodeDecodeError as error:
         line = raw.count(b"\n", 0, error.start) + 1
         raise InputError(f"{path}:{line}: is not UTF-8 text; save the file as UTF-8") from None
@@ -83,7 +83,7 @@ def _syntax_error(error: MarkedYAMLError, text: str, label: str) -> str:
 
 
 class _Reader:
-    """Builds the data from YAML's nodes, so that an alias counts each time it is used."""
+    """Builds plain data from YAML nodes. Every use of an alias counts towards `MAX_VALUES`."""
 
     def __init__(self, yaml: YAML, label: str) -> None:
         self.places: dict[KeyPath, str] = {}

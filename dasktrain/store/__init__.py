@@ -1,1 +1,1 @@
-"""The run folder: every path in it, the `.reports` files, the lock and the views."""
+"""The run folder: its paths, `.reports` journals and lock, and deliveries and backups."""

@@ -13,7 +13,8 @@ from dasktrain.errors import InputError
 from dasktrain.project.markers import REPORTS
 from dasktrain.store.layout import RunFolder
 
-MARK = ".backup.json"
+MANIFEST = ".backup.json"
+"""In a backup: the run that it belongs to, and the size and time of each file that was sent."""
 
 
 def open_target(url: str, project: Path) -> tuple[Any, str]:
@@ -29,7 +30,7 @@ def open_target(url: str, project: Path) -> tuple[Any, str]:
 
 
 class Backup:
-    """It sends only what has changed, and never touches a folder that holds anything else."""
+    """A run's backup. Only changed files are sent, and a target with other content is refused."""
 
     def __init__(self, folder: RunFolder, url: str, project: Path, run_id: str) -> None:
         self._folder = folder
@@ -38,11 +39,11 @@ class Backup:
         self._run_id = run_id
 
     def copy(self, steps: Iterable[str]) -> None:
-        """Copy the run's own files and those of `steps`, which must be at rest."""
+        """Copy the run's own files and those of `steps`, whose files must not change meanwhile."""
         filesystem, root = open_target(self._url, self._project)
         if "file" in filesystem.protocol and Path(root).resolve() == self._folder.root:
             raise InputError("this run folder is that backup itself; copy it, and resume the copy")
-        sent = self._earlier(filesystem, root)
+        sent = self._claim_target(filesystem, root)
         folder, steps = self._folder, list(steps)
         trees = [folder.code, folder.logs]
         for step in steps:
@@ -55,7 +56,7 @@ class Backup:
             folder.reports,
         ]
         current = set()
-        # A record must not get there before the files that it names.
+        # The journals go last, so that no event in the backup names a file that is not there yet.
         for path in sorted(paths, key=lambda path: path.name == REPORTS):
             if path.name.endswith(".partial") or not path.exists():
                 continue
@@ -69,12 +70,13 @@ class Backup:
             if filesystem.exists(posixpath.join(root, name)):
                 filesystem.rm_file(posixpath.join(root, name))
             del sent[name]
-        self._mark(filesystem, root, sent)
+        self._write_manifest(filesystem, root, sent)
 
-    def _earlier(self, filesystem: Any, root: str) -> dict[str, list[int]]:
-        mark = posixpath.join(root, MARK)
-        if filesystem.exists(mark):
-            earlier = json.loads(filesystem.cat_file(mark))
+    def _claim_target(self, filesystem: Any, root: str) -> dict[str, list[int]]:
+        """Check that the target is this run's or empty, and return the files already sent."""
+        manifest = posixpath.join(root, MANIFEST)
+        if filesystem.exists(manifest):
+            earlier = json.loads(filesystem.cat_file(manifest))
             if earlier["run"] != self._run_id:
                 raise InputError("it holds the backup of another run; give each run its own")
             if earlier["home"] == str(self._folder.root):
@@ -87,18 +89,18 @@ class Backup:
         ):
             raise InputError("it holds other files; name an empty or a new folder")
         filesystem.makedirs(root, exist_ok=True)
-        self._mark(filesystem, root, {})
+        self._write_manifest(filesystem, root, {})
         return {}
 
-    def _mark(self, filesystem: Any, root: str, sent: dict[str, list[int]]) -> None:
+    def _write_manifest(self, filesystem: Any, root: str, sent: dict[str, list[int]]) -> None:
         content = json.dumps({"run": self._run_id, "home": str(self._folder.root), "files": sent})
-        mark = posixpath.join(root, MARK)
-        filesystem.pipe_file(f"{mark}.partial", content.encode())
-        filesystem.mv(f"{mark}.partial", mark)
+        manifest = posixpath.join(root, MANIFEST)
+        filesystem.pipe_file(f"{manifest}.partial", content.encode())
+        filesystem.mv(f"{manifest}.partial", manifest)
 
 
 def _put(filesystem: Any, path: Path, target: str) -> None:
-    """A copy that breaks off must leave the one before it whole."""
+    """Upload under a temporary name, so that an interruption leaves the previous file intact."""
     filesystem.makedirs(posixpath.dirname(target), exist_ok=True)
     filesystem.put_file(str(path), f"{target}.partial")
     filesystem.mv(f"{target}.partial", target)

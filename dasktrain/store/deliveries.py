@@ -28,7 +28,7 @@ class Delivery:
         self._files = self._root / "files"
         self._listing = self._root / "listing.json"
         self._displaced = self._root / "displaced"
-        """What `place_early` has moved out of its way, under its path within the run folder."""
+        """Holds the files that `place_early` replaced, by their paths within the run folder."""
         self._run_root = folder.root
 
     def add(self, pieces: Iterable[Piece]) -> None:
@@ -51,7 +51,11 @@ class Delivery:
         return {name: status.st_size for name, status in walk(self._files)}
 
     def seal(self, sizes: Mapping[str, int], target: Path) -> None:
-        """Make it durable. `sizes` lists all that `target` is to hold, the unchanged files too."""
+        """Check the sizes of the files, and sync the delivery to disk.
+
+        `sizes` lists every file that `target` is to hold, including unchanged files that were not
+        sent again.
+        """
         for name, size in sizes.items():
             places = (inside(self._files, name), inside(target, name))
             if next((p.stat().st_size for p in places if p.is_file()), None) != size:
@@ -61,9 +65,10 @@ class Delivery:
         disk.sync_tree(self._root)
 
     def place_early(self, weights: str, target: Path) -> None:
-        """Move the weights ahead of the rest, so that they are there before a record names them.
+        """Move the weights into `target` first, so that they exist before an event names them.
 
-        The checkpoint may hold an earlier model under that name, which `discard` puts back.
+        The checkpoint may hold an earlier model of the same name. That model is moved aside, and
+        `discard` puts it back.
         """
         names = [name for name, _ in walk(self._files) if is_part_of(name, weights)]
         if in_the_way := [name for name in names if (target / name).is_file()]:
@@ -72,9 +77,10 @@ class Delivery:
         _move(names, self._files, target)
 
     def apply(self, target: Path, beside: bool = False) -> None:
-        """Make `target` hold what was listed, or with `beside`, add the files as a failed attempt.
+        """Make `target` hold exactly the files listed by `seal`, and its log.
 
-        It can be repeated after a crash.
+        With `beside`, leave the files of `target` alone, and put the delivery in its folder for a
+        failed attempt. The call can be repeated after a crash.
         """
         if beside and self._files.exists():
             disk.remove(target / FAILED_ATTEMPT)
@@ -92,13 +98,13 @@ class Delivery:
         disk.remove(self._root)
 
     def discard(self) -> None:
-        """No event names this delivery, so the trial's folder must be as it was before."""
+        """Delete a delivery that no event names, and put back what `place_early` moved aside."""
         _move([name for name, _ in walk(self._displaced)], self._displaced, self._run_root)
         disk.remove(self._root)
 
 
 def _move(names: Iterable[str], source: Path, target: Path) -> None:
-    """Move those of the files that are still in `source`, and sync the folders that gain one."""
+    """Move each named file that is still in `source`, and sync the folders that receive files."""
     changed = set()
     for name in names:
         if (file := inside(source, name)).exists():
@@ -113,13 +119,13 @@ def _move(names: Iterable[str], source: Path, target: Path) -> None:
 
 
 def drop_weights(folder: Path, trial: TrialState) -> None:
-    """Remove a trial's weights and checkpoints, and nothing that a function wrote."""
+    """Remove a trial's weights and checkpoints. Files that the user's function wrote stay."""
     for name in (OWN_FOLDER, *trial.work.checkpoint_files):
         disk.remove(folder / name)
 
 
 def recover(folder: RunFolder, run: RunState) -> None:
-    """Complete the moves and removals that recorded events call for, and discard the rest."""
+    """Finish the moves and removals that recorded events call for, and discard other deliveries."""
     pending = {path.name for path in folder.incoming.glob("*")}
     for step in run.steps.values():
         for trial in step.trials.values():

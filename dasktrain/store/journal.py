@@ -28,7 +28,7 @@ _PICKLE_START = bytes([0x80, _PROTOCOL])
 
 class DamagedReports(InputError):
     sound: Sequence[Event] = ()
-    """The events before the damage that no earlier read has returned."""
+    """The intact events before the damage, except those that an earlier read has returned."""
 
 
 def _header(kind: Kind) -> bytes:
@@ -53,6 +53,7 @@ class _PlainUnpickler(pickle.Unpickler):
 
 
 def _content_at(data: bytes, start: int) -> bytes | None:
+    """The content of the frame at `start`, or `None` if it is incomplete or fails a checksum."""
     if start + _FRAME.size > len(data):
         return None
     length, length_sum, content_sum = _FRAME.unpack_from(data, start)
@@ -63,7 +64,11 @@ def _content_at(data: bytes, start: int) -> bytes | None:
 
 
 def _event_follows(data: bytes, start: int) -> bool:
-    """Whether a sound event comes after a bad one, which then is no torn end."""
+    """Whether an intact event comes after the bad frame at `start`.
+
+    If so, the file is damaged. If not, the bad frame is only a last write that is unfinished or was
+    torn by a crash.
+    """
     found = start + _FRAME.size
     while (found := data.find(_PICKLE_START, found + 1)) != -1:
         if _content_at(data, found - _FRAME.size) is not None:
@@ -140,11 +145,11 @@ class JournalReader:
         )
 
 
-def _raise_version(path: Path, kind: Kind) -> None:
-    """Mark an older file as of this format before it gets this format's events.
+def _upgrade_header(path: Path, kind: Kind) -> None:
+    """Write the current format version into an older file, before new events are appended.
 
-    An older dasktrain then asks for an upgrade, instead of calling the file damaged. Only one
-    byte changes, so a crash leaves either version.
+    An older dasktrain then asks for an upgrade, instead of calling the file damaged. Only one byte
+    changes, so a crash leaves either version.
     """
     with path.open("r+b", buffering=0) as file:
         if file.read(_HEADER.size) != _header(kind):
@@ -160,12 +165,12 @@ class JournalWriter:
             disk.write(path, _header(kind), durable=True)
             disk.sync(path.parent.parent)
         else:
-            _raise_version(path, kind)
+            _upgrade_header(path, kind)
         self.path = path
         self._end = self._synced = offset or _HEADER.size
         self._descriptor = os.open(path, os.O_WRONLY | os.O_APPEND)
         self.dropped = os.fstat(self._descriptor).st_size - self._end
-        """The size of the torn end that was cut off."""
+        """How many bytes of a half-written last event were cut off."""
         if self.dropped:
             os.ftruncate(self._descriptor, self._end)
 
@@ -177,12 +182,12 @@ class JournalWriter:
             while rest:
                 rest = rest[os.write(self._descriptor, rest) :]
         except OSError as error:
-            os.ftruncate(self._descriptor, self._end)  # a later event must not follow a part
+            os.ftruncate(self._descriptor, self._end)  # no event may follow a half-written one
             raise OSError(error.errno, error.strerror, str(self.path)) from None
         self._end += len(data)
 
     def sync(self) -> None:
-        """May be called from another thread than `append`."""
+        """Flush the appended events to disk. It may run in another thread than `append`."""
         end = self._end
         if end != self._synced:
             os.fsync(self._descriptor)

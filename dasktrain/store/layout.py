@@ -94,7 +94,7 @@ class RunFolder:
         return self.root / "visual" / step
 
     def archive(self, step: str, revision: int | None = None) -> Path:
-        """Where a step's trial folders go when a revision begins it anew."""
+        """Where a step's trial folders are moved when a revision starts the step from scratch."""
         return self.root / "set_aside" / step / ("" if revision is None else str(revision))
 
     def trial(self, step: str, trial: TrialState) -> Path:
@@ -113,6 +113,9 @@ class RunFolder:
         return path.relative_to(self.root).as_posix()
 
     def locate(self, written: str, project: Path) -> Path:
-        """Where a path of the pipeline leads: from the project, unless it names the run folder."""
+        """The full path for a path written in the pipeline.
+
+        `{local_base_path}` stands for the run folder, and a relative path starts at the project.
+        """
         path = os.path.expanduser(written.replace(RUN_FOLDER, str(self.root)))
         return Path(os.path.normpath(project / path))

@@ -1,4 +1,8 @@
-"""One master for each run: a kernel lock, and a note for file systems that lock only locally."""
+"""The lock that allows one master for each run.
+
+It is a POSIX file lock, plus a *note*: a file with the master's host, pid and heartbeat. The note
+covers file systems whose locks do not reach other hosts, or that have no locks.
+"""
 
 from __future__ import annotations
 
@@ -21,10 +25,12 @@ _NO_LOCKS = (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP)
 
 @dataclass(frozen=True)
 class Holder:
+    """The master that holds a run, as its note describes it."""
+
     host: str
     pid: int
     home: int
-    """The run folder's inode. In a copy it is another, and the note means nothing."""
+    """The run folder's inode. A copy of the folder has another inode, so its note is ignored."""
     heartbeat: float
 
     def __str__(self) -> str:
@@ -43,7 +49,7 @@ class Holder:
         return time.time() - self.heartbeat < STALE_SECONDS
 
 
-def _note(folder: RunFolder) -> Holder | None:
+def _read_note(folder: RunFolder) -> Holder | None:
     try:
         holder = Holder(**json.loads(folder.master_note.read_text()))
     except (FileNotFoundError, ValueError, TypeError):
@@ -53,7 +59,7 @@ def _note(folder: RunFolder) -> Holder | None:
 
 def live_master(folder: RunFolder) -> Holder | None:
     """The master that holds the run now, if there is one."""
-    holder = _note(folder)
+    holder = _read_note(folder)
     # Closing any descriptor of the lock file would release this process's own lock.
     if holder is None or holder.is_this_process:
         return holder
@@ -88,15 +94,15 @@ class RunLock:
             fcntl.lockf(self._descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except OSError as error:
             if error.errno not in _NO_LOCKS:
-                raise self._refusal(_note(self._folder)) from None
+                raise self._refusal(_read_note(self._folder)) from None
             locked = False
-        holder = _note(self._folder)
+        holder = _read_note(self._folder)
         if holder is None or (holder.is_local and locked) or not holder.is_fresh:
             return
         # Only a heartbeat that moves shows that a master on another host still lives.
         for _ in range(20):
             time.sleep(HEARTBEAT_SECONDS / 5)
-            if (latest := _note(self._folder)) is None:
+            if (latest := _read_note(self._folder)) is None:
                 return
             if latest != holder:
                 raise self._refusal(latest)
@@ -113,17 +119,18 @@ class RunLock:
         disk.write(self._folder.master_note, json.dumps(asdict(note)))
 
     def beat(self) -> None:
-        holder = _note(self._folder)
+        """Renew the heartbeat in the note. Raises `LockLost` if another master has replaced it."""
+        holder = _read_note(self._folder)
         if holder is not None and not holder.is_this_process:
             raise LockLost(f"another master ({holder}) has taken the run over")
         self._write_note()
 
     def release(self) -> None:
-        holder = _note(self._folder)
+        holder = _read_note(self._folder)
         if holder is not None and holder.is_this_process:
             self._folder.master_note.unlink()
         os.close(self._descriptor)
 
 
 class LockLost(RunFailed):
-    """This master must not write another byte."""
+    """Another master has taken the run over, so this master must not write to it again."""

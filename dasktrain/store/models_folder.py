@@ -18,30 +18,30 @@ from dasktrain.spec.yaml_file import read_file
 from dasktrain.store.layout import RunFolder
 from dasktrain.store.reading import RunReader
 
-_BESIDE_DESCS = ("hps_", "performance_")
+_NON_DESC_PREFIXES = ("hps_", "performance_")
 
 
 def read_models(path: Path, project: Path) -> list[FolderModel]:
     if not path.is_dir():
         raise InputError(f"{path} is not a folder; name a step's folder, or one of JSON descs")
     is_step = (path / REPORTS).exists() and (path.parent.parent / REPORTS).exists()
-    models = _of_step(path, project) if is_step else _of_descs(path, project)
+    models = _read_step_folder(path, project) if is_step else _read_desc_files(path, project)
     if not models:
         raise InputError(f"{path} holds no desc; name a step's folder, or one of JSON descs")
     return models
 
 
-def _of_step(path: Path, project: Path) -> list[FolderModel]:
+def _read_step_folder(path: Path, project: Path) -> list[FolderModel]:
     folder, name = RunFolder(path.parent.parent), path.name
     run = RunReader(folder).read()
     if name not in run.inputs.plans or not run.is_finished(name):
         raise InputError(f"{path} is a step that has not finished; let its run finish first")
     models = []
     for trial in run.kept(name):
-        home, weights = folder.trial(name, trial), folder.weights(name, trial)
+        trial_folder, weights = folder.trial(name, trial), folder.weights(name, trial)
         if weights and not weights.exists():
             raise InputError(f"{weights} is missing; `dasktrain resume {folder.root}` remakes it")
-        needless = trial.work.checkpoint_files
+        left_out = trial.work.checkpoint_files
         models.append(
             FolderModel(
                 name=f"desc_{trial.number}",
@@ -51,25 +51,25 @@ def _of_step(path: Path, project: Path) -> list[FolderModel]:
                 objectives=run.inputs.plans[name].objectives,
                 step_name=name,
                 worker_id=trial.number,
-                folder=os.path.relpath(home, project),
+                folder=os.path.relpath(trial_folder, project),
                 weights=trial.weights,
-                files=sorted(file for file, _ in walk(home) if file not in needless),
+                files=sorted(file for file, _ in walk(trial_folder) if file not in left_out),
                 content=sha256_of(weights) if weights else "",
             )
         )
     return models
 
 
-def _natural(file: Path) -> str:
-    """So that desc_2 comes before desc_10."""
+def _natural_order(file: Path) -> str:
+    """A sort key that puts desc_2 before desc_10."""
     return re.sub(r"\d+", lambda digits: digits[0].zfill(20), file.name)
 
 
-def _of_descs(path: Path, project: Path) -> list[FolderModel]:
+def _read_desc_files(path: Path, project: Path) -> list[FolderModel]:
     files = [
         file
-        for file in sorted(path.glob("*.json"), key=_natural)
-        if not file.name.startswith((".", *_BESIDE_DESCS))
+        for file in sorted(path.glob("*.json"), key=_natural_order)
+        if not file.name.startswith((".", *_NON_DESC_PREFIXES))
         and file.name not in ("reports.json", "set_aside.json")
     ]
     models = []

@@ -27,7 +27,7 @@ class RunReader:
         self._tolerant = tolerant
 
     def refresh(self) -> RunState | None:
-        """`None` while the run has no pipeline yet."""
+        """Apply the new events and return the state, or `None` if the run has no pipeline yet."""
         for event in self.run_journal.read():
             if self.state is None and isinstance(event, PipelineStored):
                 self.state = RunState.beginning(event)

@@ -1,1 +1,1 @@
-"""CSV, JSON, TensorBoard's events and words about a run, all made from its state."""
+"""CSV, JSON, TensorBoard's events and text summaries of a run, all made from its state."""

@@ -8,9 +8,10 @@ _EXCEPTION = re.compile(r"^([\w.<>]+:\s*\S.*(?:(?<=:)\s+.+)?|[\w.<>]+:?$)", re.M
 
 
 def cause(message: str | None) -> str:
-    """The line of a traceback that names its last exception; of any other message, the last.
+    """The line of a traceback that names its last exception, or any other message's last line.
 
-    An exception's text may go on for lines, as torch's do, and end in general advice.
+    A traceback's own last line would not do: an exception's text may span several lines and end in
+    general advice, as torch's often does.
     """
     _, frame, rest = (message or "").rpartition('\n  File "')
     if frame and (found := _EXCEPTION.search(rest)):

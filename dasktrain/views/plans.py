@@ -12,7 +12,7 @@ def count(number: int, noun: str) -> str:
 
 
 def in_words(names: Iterable[str]) -> str:
-    """As in "a, b and c"."""
+    """The names joined as in "a, b and c"."""
     *most, last = list(names) or [""]
     return f"{', '.join(most)} and {last}" if most else last
 
@@ -29,6 +29,7 @@ def _trials(plan: StepPlan) -> int | None:
 
 
 def _kept(plan: StepPlan) -> int | None:
+    """How many records a step will keep at most, if that is known beforehand."""
     keep, trials = plan.step.keep, _trials(plan)
     if isinstance(keep, int):
         return min(keep, trials or keep)
@@ -43,9 +44,9 @@ def describe_step(plan: StepPlan) -> str:
     if step.type != "search":
         parts[0] = f"{step.type}s {count(trials, 'model') if trials else 'models'}"
     if step.type == "search":
-        larger = plan.sampler.type == "grid" and (plan.size or 0) > (trials or 0)
+        grid_is_larger = plan.sampler.type == "grid" and (plan.size or 0) > (trials or 0)
         parts[0] += f" by {plan.sampler.type} over {', '.join(plan.domains)}"
-        parts += ["the grid has more points than that"] if larger else []
+        parts += ["the grid has more points than that"] if grid_is_larger else []
         parts += [f"pruned by {step.pruner.type}"] if step.pruner else []
         parts += [f"for up to {step.time_budget:g} s"] if step.time_budget else []
         parts += [f"until {step.target:g} is reached"] if step.target is not None else []
@@ -53,7 +54,7 @@ def describe_step(plan: StepPlan) -> str:
         parents = in_words(parent.name for parent in plan.parent_steps)
         parts[0] += f" from {parents or step.models_folder}"
     if plan.objectives and (step.type == "search" or isinstance(step.keep, int)):
-        goals = ", ".join(f"{way} {metric}" for metric, way in plan.objectives.items())
+        goals = ", ".join(f"{direction} {metric}" for metric, direction in plan.objectives.items())
         kept = "all" if step.keep == "all" else _kept(plan) or "the Pareto front"
         parts.append(f"keeps {kept} by {goals}")
     if step.after is not None and plan.position:

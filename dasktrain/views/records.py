@@ -22,7 +22,7 @@ def iso(time: float | None) -> str | None:
 
 
 def finite(metrics: dict[str, float]) -> dict[str, float | None]:
-    """Strict JSON has no NaN and no infinity."""
+    """The metrics with `None` in place of NaN and infinity, which strict JSON does not have."""
     return {name: value if math.isfinite(value) else None for name, value in metrics.items()}
 
 
@@ -32,6 +32,8 @@ def to_json(value: Any, *, indent: int | None = None, sort_keys: bool = False) -
 
 @dataclass(frozen=True)
 class Describer:
+    """Gives the statuses, step summaries and trial records that users see of a run's state."""
+
     folder: RunFolder
     run: RunState
     alive: bool

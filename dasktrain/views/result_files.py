@@ -18,30 +18,35 @@ from dasktrain.store.layout import RunFolder
 from dasktrain.views.cause import cause
 from dasktrain.views.records import Describer, finite, to_json
 
-_OF_A_KEPT_RECORD = re.compile(r"(desc|hps|performance)_\d+\.json")
-_LEADING = ("worker_id", "status", "unit", "repeat", "current_epoch")
-_TRAILING = ("parent", "attempts", "host", "start_time", "end_time", "message")
+_KEPT_RECORD_FILE = re.compile(r"(desc|hps|performance)_\d+\.json")
+_LEADING_COLUMNS = ("worker_id", "status", "unit", "repeat", "current_epoch")
+_TRAILING_COLUMNS = ("parent", "attempts", "host", "start_time", "end_time", "message")
 
 
 @dataclass
 class _Rendered:
-    """A trial's parts of the views. With thousands of trials, few change between two writes."""
+    """A trial's cached JSON and CSV row. Of thousands of trials, few change between two writes."""
 
     key: object
+    """What the trial was rendered from. It is rendered again when this changes."""
     json: str
     cells: dict[tuple[int, str], str]
-    """By the column's group and name."""
+    """By the column's group and name. The groups are 0 leading, 1 metrics, 2 hps, 3 trailing."""
     columns: object = None
+    """The metric and hp columns that `row` was made for."""
     row: str = ""
 
 
 @dataclass
 class Changes:
-    """What `Views.render` found to do. `write` touches no state, so a thread can run it."""
+    """The files that `Views.render` wants written or removed.
+
+    `write` touches none of the run's state, so it can run in another thread.
+    """
 
     files: dict[Path, Sequence[str]] = field(default_factory=dict)
     current: dict[Path, set[str]] = field(default_factory=dict)
-    """For each step folder, the files of kept records that belong there."""
+    """For each step folder, the kept records' files. Those of other records are removed."""
 
     def write(self) -> None:
         for path, parts in self.files.items():
@@ -52,7 +57,7 @@ class Changes:
                 file.writelines(parts)
         for folder, names in self.current.items():
             for path in folder.iterdir():
-                if _OF_A_KEPT_RECORD.fullmatch(path.name) and path.name not in names:
+                if _KEPT_RECORD_FILE.fullmatch(path.name) and path.name not in names:
                     disk.remove(path)
 
 
@@ -138,7 +143,7 @@ class Views:
 
 
 def publish_models(folder: RunFolder, name: str, kept: Iterable[TrialState]) -> None:
-    """Give the kept trials' weights, and no others, their second name `model_N.pt`."""
+    """Link each kept trial's weights as `model_N.pt` in the step's folder, and remove old links."""
     models = {folder.kept_model(name, trial): folder.weights(name, trial) for trial in kept}
     for path in folder.step_output(name).glob("model_*"):
         if path not in models and re.fullmatch(r"model_\d+(\..*)?", path.name):
@@ -159,8 +164,12 @@ def _cells(record: dict[str, Any]) -> dict[tuple[int, str], str]:
         "parent": parent and f"{parent['step_name']}/{parent['worker_id']}",
         "message": message and cause(message),
     }
-    groups = [{name: record[name] for name in _LEADING}, record["performance"], record["hps"]]
-    groups.append({name: record[name] for name in _TRAILING})
+    groups = [
+        {name: record[name] for name in _LEADING_COLUMNS},
+        record["performance"],
+        record["hps"],
+    ]
+    groups.append({name: record[name] for name in _TRAILING_COLUMNS})
     return {
         (group, name): _cell(value)
         for group, values in enumerate(groups)
@@ -178,19 +187,21 @@ def _cell(value: Any) -> str:
 
 
 def _trials_csv(trials: list[_Rendered]) -> list[str]:
-    fixed = [(0, name) for name in _LEADING], [(3, name) for name in _TRAILING]
+    fixed = [(0, name) for name in _LEADING_COLUMNS], [(3, name) for name in _TRAILING_COLUMNS]
     varying = sorted(set().union(*(trial.cells for trial in trials)) - {*fixed[0], *fixed[1]})
     columns = [*fixed[0], *varying, *fixed[1]]
     for trial in trials:
         if trial.columns != varying:
             trial.row = _csv_row([trial.cells.get(column, "") for column in columns])
         trial.columns = varying
-    taken = {*_LEADING, *_TRAILING}
+    taken = {*_LEADING_COLUMNS, *_TRAILING_COLUMNS}
     header = [f"performance.{n}" if group == 1 and n in taken else n for group, n in columns]
     return [_csv_row(map(_cell, header)), *(trial.row for trial in trials)]
 
 
 def _csv_row(cells: Iterable[str]) -> str:
     text = io.StringIO()
-    csv.writer(text).writerow(cells)  # it quotes a line break only if its own ending has it
+    # The writer quotes a cell for a CR or LF only if its line terminator has that character. So the
+    # row is written with the default CRLF, which is then replaced.
+    csv.writer(text).writerow(cells)
     return text.getvalue()[:-2] + "\n"

@@ -1,7 +1,8 @@
 """Each trial's TensorBoard events. They are a view: made from the state, and safe to delete.
 
-A trial's file only grows, which is what a live TensorBoard can follow. When points that it holds
-are no longer true, as after a restart, it is emptied and a new file takes the whole history.
+A trial's file is only appended to, since a live TensorBoard cannot follow other changes. When
+points in the file become outdated, as after a restart, the file is emptied and the whole history is
+written to a new file.
 """
 
 from __future__ import annotations
@@ -26,28 +27,29 @@ _OWN_FILE = re.compile(re.escape(_PREFIX) + r"(\d{16})\.dasktrain")
 
 @dataclass(slots=True)
 class _File:
-    """What a trial's newest file holds, once the writes that were handed out are done."""
+    """What a trial's newest file will hold once every `Addition` made so far has been written."""
 
     attempts: int
     time: float
-    lags: bool = False
-    """The trial reports an epoch more than once, so its last row waits for the next."""
+    holds_back_last_row: bool = False
+    """The trial reports an epoch more than once, so a row is written only once the next exists."""
     version: int = -1
     rows: int = 0
     last_row: Metrics | None = None
     end_time: float | None = None
     name: str | None = None
-    """Only `TensorBoard.write` touches it."""
+    """The file's name. Only `TensorBoard.write`, which may run in a thread, reads or sets it."""
 
-    def is_true_of(self, trial: TrialState) -> bool:
-        # A row that changes is replaced, and so are all after it.
+    def still_matches(self, trial: TrialState) -> bool:
+        # The state replaces a row that changes, and all rows after it, with new objects. So it is
+        # enough to check the identity of the last row that was written.
         last = trial.history[self.rows - 1] if 0 < self.rows <= len(trial.history) else None
         return last is self.last_row and self.end_time in (None, trial.end_time)
 
 
 @dataclass(frozen=True, slots=True)
 class Addition:
-    """What is to be added to a trial's file. It shares nothing that can change with the state."""
+    """What to append to a trial's file. Later changes to the run's state do not affect it."""
 
     folder: str
     file: _File
@@ -61,11 +63,11 @@ class Addition:
     failed: bool
 
     def records(self) -> Iterator[bytes]:
-        # The state has no time for each report, so they are spread over the time that they took.
-        each = (self.until - self.since) / (len(self.rows) or 1)
+        # The state keeps no time for a report, so the rows are spaced evenly up to `until`.
+        seconds_per_row = (self.until - self.since) / (len(self.rows) or 1)
         for count, row in enumerate(self.rows, 1):
             metrics = {name: value for name, value in row.items() if name != "epoch"}
-            yield encode.scalars(self.since + count * each, int(row["epoch"]), metrics)
+            yield encode.scalars(self.since + count * seconds_per_row, int(row["epoch"]), metrics)
         if self.final is not None:
             final = {f"final/{name}": value for name, value in self.final.items()}
             yield encode.scalars(self.until, self.epoch, final)
@@ -99,11 +101,17 @@ class TensorBoard:
     def _catch_up(self, folder: str, trial: TrialState, now: float) -> Iterator[Addition]:
         file, attempts = self._files.get(trial), trial.attempts
         until = trial.end_time or (attempts[-1].end if attempts else None) or now
-        if file is None or not file.is_true_of(trial):
-            lags = bool(file and file.attempts == len(attempts) and trial.status == "running")
-            file = self._files[trial] = _File(0, attempts[0].start if attempts else until, lags)
+        if file is None or not file.still_matches(trial):
+            holds_back_last_row = bool(
+                file and file.attempts == len(attempts) and trial.status == "running"
+            )
+            file = self._files[trial] = _File(
+                0, attempts[0].start if attempts else until, holds_back_last_row
+            )
         file.version, file.attempts = trial.version, len(attempts)
-        rows = trial.history[file.rows : -1 if file.lags and not trial.has_ended else None]
+        rows = trial.history[
+            file.rows : -1 if file.holds_back_last_row and not trial.has_ended else None
+        ]
         if file.end_time is not None or not (rows or trial.has_ended or file.rows == 0):
             return
         unit = {"unit": trial.plan.unit} if trial.plan.unit else {}
@@ -123,22 +131,23 @@ class TensorBoard:
         file.end_time = trial.end_time
 
     def write(self, additions: Iterable[Addition]) -> None:
-        """It touches no state of the run, so a thread can run it."""
+        """Append to the files. This touches no state of the run, so it can run in a thread."""
         for addition in additions:
             if time.monotonic() >= self.deadline:
                 return
             file, beginning = addition.file, b""
             if file.name is None:
                 earlier = _own_files(addition.folder)
-                if earlier and _is_whole(f"{addition.folder}/{earlier[-1]}", addition):
+                if earlier and _is_complete(f"{addition.folder}/{earlier[-1]}", addition):
                     continue
-                file.name = _successor(addition.folder, earlier)
+                file.name = _start_new_file(addition.folder, earlier)
                 since = addition.since
                 beginning = encode.opening(since) + encode.hparams(since, addition.hps)
             try:
                 self._append(f"{addition.folder}/{file.name}", beginning, addition.records())
             except FileNotFoundError:
-                # Someone has deleted it. With no ending on disk, the next master writes it anew.
+                # Someone has deleted the file. The next master finds no end record, and so writes
+                # the trial's events again.
                 continue
 
     def _append(self, path: str, beginning: bytes, records: Iterable[bytes]) -> None:
@@ -152,7 +161,7 @@ class TensorBoard:
 
 
 def _own_files(folder: str) -> list[str]:
-    """Oldest first. It makes the folder if there is none."""
+    """The event files that dasktrain wrote in `folder`, oldest first. Creates a missing folder."""
     try:
         os.mkdir(folder)
     except FileNotFoundError:
@@ -162,8 +171,8 @@ def _own_files(folder: str) -> list[str]:
     return []
 
 
-def _is_whole(path: str, addition: Addition) -> bool:
-    """Whether an earlier master has written this very ending, which is a file's last record."""
+def _is_complete(path: str, addition: Addition) -> bool:
+    """Whether an earlier master finished the file: its last record is this trial's end record."""
     if addition.final is None:
         return False
     ending = encode.ending(addition.until, failed=addition.failed)
@@ -172,11 +181,12 @@ def _is_whole(path: str, addition: Addition) -> bool:
         return file.read() == ending
 
 
-def _successor(folder: str, earlier: list[str]) -> str:
-    """Empties the earlier files, and names one that sorts after them, whatever the clock says."""
+def _start_new_file(folder: str, earlier: list[str]) -> str:
+    """Empty the `earlier` files, and return a name that sorts after them, whatever the clock."""
     stamp = time.time_ns() // 1000
     for name in earlier:
-        # A live TensorBoard that reads in Python never gets past a file that has been deleted.
+        # Emptied rather than deleted: the Python loader of a live TensorBoard gets stuck at a file
+        # that has disappeared.
         os.truncate(f"{folder}/{name}", 0)
         stamp = max(stamp, int(_OWN_FILE.sub(r"\1", name)) + 1)
     return f"{_PREFIX}{stamp:016}.dasktrain"

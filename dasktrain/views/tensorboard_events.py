@@ -43,17 +43,17 @@ def hparams(time: float, values: Mapping[str, Any]) -> bytes:
         else:
             text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
             entry.string_value = _utf_8(text)
-    return _of_the_hparams_plugin(time, metadata.SESSION_START_INFO_TAG, data)
+    return _hparams_record(time, metadata.SESSION_START_INFO_TAG, data)
 
 
 def ending(time: float, *, failed: bool) -> bytes:
     data = HParamsPluginData()
     data.session_end_info.status = api_pb2.STATUS_FAILURE if failed else api_pb2.STATUS_SUCCESS
     data.session_end_info.end_time_secs = time
-    return _of_the_hparams_plugin(time, metadata.SESSION_END_INFO_TAG, data)
+    return _hparams_record(time, metadata.SESSION_END_INFO_TAG, data)
 
 
-def _of_the_hparams_plugin(time: float, tag: str, data: Any) -> bytes:
+def _hparams_record(time: float, tag: str, data: Any) -> bytes:
     event = Event(wall_time=time)
     about = metadata.create_summary_metadata(data)
     event.summary.value.add(tag=tag, metadata=about, tensor=metadata.NULL_TENSOR)
@@ -61,7 +61,10 @@ def _of_the_hparams_plugin(time: float, tag: str, data: Any) -> bytes:
 
 
 def _utf_8(text: str) -> str:
-    """Protocol buffers refuse the lone surrogates that an undecodable file name has."""
+    """`text` with its lone surrogates escaped.
+
+    An undecodable file name has lone surrogates, and protocol buffers refuse them.
+    """
     return text.encode(errors="backslashreplace").decode()
 
 

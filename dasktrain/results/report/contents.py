@@ -1,6 +1,7 @@
-"""What a report says, as plain data for its scripts.
+"""The contents of a report, as plain data for its scripts.
 
-The user's names are never keys here: in JavaScript some keys, such as `constructor`, are taken.
+Names that the user chose are never used as keys, because a JavaScript object already has some keys,
+such as `constructor`.
 """
 
 from __future__ import annotations
@@ -23,9 +24,10 @@ from dasktrain.views.records import Describer
 POINTS_OF_A_CURVE = 250
 CURVE_VALUES_OF_A_STEP = 200_000
 WHOLE_MESSAGES = 200
+"""This many distinct messages get `_MESSAGE_LENGTH` characters; later ones `_SHORT_LENGTH`."""
 _MESSAGE_LENGTH = 20_000
 _SHORT_LENGTH = 300
-_DESCS_OF_A_STEP = 20
+_MAX_DESCS_PER_STEP = 20
 
 _FIELDS = (
     *("number", "status", "scores", "hps", "epoch", "unit", "repeat", "group"),
@@ -34,7 +36,7 @@ _FIELDS = (
 
 
 def contents(describer: Describer) -> dict[str, Any]:
-    run, now, messages = describer.run, time.time(), _Messages()
+    run, now, messages = describer.run, time.time(), _MessageTable()
     groups = _groups_of_repeats(run)
     return {
         "name": run.inputs.pipeline.name,
@@ -52,31 +54,31 @@ def contents(describer: Describer) -> dict[str, Any]:
     }
 
 
-class _Messages:
-    """Thousands of trials may fail with one traceback, which the file then holds once."""
+class _MessageTable:
+    """Each distinct message, stored once: thousands of trials may fail with the same traceback."""
 
     def __init__(self) -> None:
         self.texts: list[str] = []
         self.causes: list[str] = []
-        self._places: dict[str, int] = {}
+        self._indexes: dict[str, int] = {}
 
-    def place(self, message: str | None) -> int | None:
+    def index_of(self, message: str | None) -> int | None:
         if not message:
             return None
-        if message not in self._places:
-            self._places[message] = len(self.texts)
+        if message not in self._indexes:
+            self._indexes[message] = len(self.texts)
             length = _MESSAGE_LENGTH if len(self.texts) < WHOLE_MESSAGES else _SHORT_LENGTH
             cut = "[cut short; reports.json has all of it]\n…" if len(message) > length else ""
             self.texts.append(cut + message[-length:])
             self.causes.append(cause(message)[:_SHORT_LENGTH])
-        return self._places[message]
+        return self._indexes[message]
 
 
 def _step(
     describer: Describer,
     plan: StepPlan,
     groups: dict[TrialState, int],
-    messages: _Messages,
+    messages: _MessageTable,
     now: float,
 ) -> dict[str, Any]:
     step, summary = describer.run.steps[plan.name], describer.step(plan.name)
@@ -107,7 +109,7 @@ def _step(
         "front": _front(costs) if len(plan.objectives) > 1 else [],
         "models": [
             [trial.number, record(trial)["weights_file"], json.dumps(trial.plan.desc, indent=2)]
-            for trial in kept[:_DESCS_OF_A_STEP]
+            for trial in kept[:_MAX_DESCS_PER_STEP]
         ],
         "trials": [
             (
@@ -120,7 +122,7 @@ def _step(
                 trial.plan.repeat,
                 groups.get(trial),
                 (parent := trial.plan.parent) and (parent["step_name"], parent["worker_id"]),
-                messages.place(trial.message),
+                messages.index_of(trial.message),
                 curves.get(trial),
             )
             for trial in trials
@@ -160,7 +162,7 @@ def _score(value: float | None) -> float | str | None:
 
 
 def _value(value: Any) -> float | str:
-    """A number that JavaScript can hold exactly, or else text."""
+    """An hp's value as a number if JavaScript can hold it exactly, and otherwise as text."""
     is_exact = type(value) is float or (type(value) is int and abs(value) <= 2**53)
     return value if is_exact or isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
@@ -172,7 +174,10 @@ def _axis(plan: StepPlan, key: str) -> dict[str, Any]:
 
 
 def _curves(trials: list[TrialState]) -> tuple[list[str], dict[TrialState, list[list[Any]]]]:
-    """For as many of the first trials as fit: the epochs, then each metric's values."""
+    """The metric names, and the curves of as many of the first `trials` as fit in the report.
+
+    A trial's curve is a list of its epochs, followed by a list of values for each metric.
+    """
     chosen: dict[TrialState, list[Metrics]] = {}
     names, points = {"epoch": None}, 0
     for trial in trials:
@@ -212,7 +217,10 @@ def _rounded(value: float | None) -> float | None:
 
 
 def _groups_of_repeats(run: RunState) -> dict[TrialState, int]:
-    """Trials that differ only in their seed, or whose parents do, get the same number."""
+    """A group number for each trial that is a repeat, or descends from one.
+
+    Trials share a number if they differ only in their seed, or if their parents do.
+    """
     groups: dict[TrialState, int] = {}
     numbers: dict[object, int] = {}
     for name, plan in run.inputs.plans.items():
@@ -222,16 +230,16 @@ def _groups_of_repeats(run: RunState) -> dict[TrialState, int]:
             for number, trial in run.steps[step.name].trials.items()
         }
         for trial in run.steps[name].trials.values() if run.is_current(name) else ():
-            link = trial.plan.parent and (
+            parent_key = trial.plan.parent and (
                 trial.plan.parent["step_name"],
                 trial.plan.parent["worker_id"],
             )
-            origin: object
+            shared_source: object
             if plan.step.repeats > 1:
-                origin = link
-            elif link and parents.get(link) in groups:
-                origin = groups[parents[link]]
+                shared_source = parent_key
+            elif parent_key and parents.get(parent_key) in groups:
+                shared_source = groups[parents[parent_key]]
             else:
                 continue
-            groups[trial] = numbers.setdefault((name, origin, trial.plan.unit), len(numbers))
+            groups[trial] = numbers.setdefault((name, shared_source, trial.plan.unit), len(numbers))
     return groups

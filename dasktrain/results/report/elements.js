@@ -1,4 +1,5 @@
-// Making elements and text. The user's words only ever become text nodes, never markup.
+// Helpers that make DOM elements and format text. Text from the user only ever becomes a text
+// node, never markup.
 
 function element(tag, properties, ...children) {
   const made = Object.assign(document.createElement(tag), properties);
@@ -14,6 +15,7 @@ function card(title, controls, ...children) {
   return element("div", { className: "card" }, header, ...children);
 }
 
+// A definition list of [name, value] pairs, without those that have no value.
 function facts(pairs, className = "facts") {
   const given = pairs.filter(([, value]) => value != null && value !== "");
   const entries = given.map(([name, value]) => [

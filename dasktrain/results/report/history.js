@@ -1,4 +1,4 @@
-// How the run went, across its steps: which trial came from which, when each ran, what failed.
+// The cards that span all steps: the lineage of trials, the timeline of attempts, and failures.
 
 const LINEAGE_ROWS = 40;
 const SHOWN_FAILURES = 50;
@@ -6,12 +6,12 @@ const STEP_LABELS = 200;
 
 function lineageCard() {
   const trials = run.steps.flatMap((step) => step.trials);
-  const ends = run.steps
+  const leaves = run.steps
     .toReversed()
     .flatMap((s) => s.trials.filter((t) => t.from && !t.children.length));
-  if (!ends.length) return null;
+  if (!leaves.length) return null;
   const shown = new Set();
-  for (let trial of ends.slice(0, LINEAGE_ROWS)) {
+  for (let trial of leaves.slice(0, LINEAGE_ROWS)) {
     for (; trial; trial = trial.from) shown.add(trial);
   }
   const heights = new Map();
@@ -54,8 +54,8 @@ function lineageCard() {
       { xaxis, yaxis, showlegend: false, margin: { l: 8, r: 8, t: 40, b: 8 } },
     ];
   });
-  const cut = `The best ${LINEAGE_ROWS} of ${ends.length} lines. The tables give every trial's parent.`;
-  return card("Which trial came from which", null, drawn, ends.length > LINEAGE_ROWS && note(cut));
+  const cut = `The best ${LINEAGE_ROWS} of ${leaves.length} lines. The tables give every trial's parent.`;
+  return card("Which trial came from which", null, drawn, leaves.length > LINEAGE_ROWS && note(cut));
 }
 
 function timelineCard() {
@@ -104,7 +104,7 @@ function timelineCard() {
       items: lost.map(item),
       marker: { symbol: "x", size: 9, color: colour("text") },
     };
-    // Steps share the rows, so each row names a step where that step takes it over.
+    // Steps share the rows, so a step's name is shown wherever a row changes to that step.
     const takeovers = rows.flatMap((row) =>
       row.bars.filter((bar, i) => bar.step !== row.bars[i - 1]?.step),
     );
@@ -142,7 +142,7 @@ function timelineCard() {
   );
 }
 
-// Trials that failed for one reason are listed together, under the traceback of the first.
+// Trials that failed with the same cause are listed together, under the traceback of the first.
 function failureCards() {
   const failed = run.steps.flatMap((step) =>
     step.trials.filter((trial) => trial.status === "error").sort((a, b) => a.number - b.number),

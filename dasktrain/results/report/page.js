@@ -60,7 +60,7 @@ function section(id, title, cards, ...beside) {
   return element("section", { id }, element("h2", {}, title, beside), cards);
 }
 
-// Steps and trials run side by side, so their times cannot be added up.
+// The time during which any attempt was running. Attempts overlap, so their sum would be too large.
 function secondsAtWork() {
   const bars = run.timeline.flatMap((row) => row.bars).sort((a, b) => a.start - b.start);
   let [seconds, until] = [0, -Infinity];

@@ -46,7 +46,7 @@ def write_report(describer: Describer) -> Path:
 
 
 def _plotly_js() -> bytes:
-    """Found without importing plotly, whose Python part is slow to load and of no use here."""
+    """The plotly.js that the plotly package ships. Importing plotly to find it would be slow."""
     package = importlib.util.find_spec("plotly")
     if package is None or package.origin is None:
         raise InputError("the report needs plotly; run `pip install plotly`")

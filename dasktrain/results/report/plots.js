@@ -1,9 +1,10 @@
-// Plots, and those of one step. All are SVG, as a browser may have no WebGL.
+// Plotting helpers, and the plots of a single step. All are SVG, as a browser may have no WebGL.
 
 const MANY_POINTS = 1000;
 const NAMED_CURVES = ["#e8780c", "#7c3aed", "#0f9d6b", "#db2777", "#0891b2", "#a16207"];
 
-// Plotly reads its labels as HTML. Hover texts do not go through it: see `showTooltip`.
+// Shortens and escapes a label, since Plotly reads labels as HTML. Hover texts need no escaping,
+// because `showTooltip` shows them without Plotly.
 function label(text, length = 40) {
   const letters = [...String(text)];
   const short =
@@ -18,7 +19,7 @@ function axis(title, more) {
   return { title: { text, standoff: 8 }, ...numbers, ...lines, ...more };
 }
 
-// One plot is drawn at a time, and the page answers the reader in between.
+// Plots are drawn one at a time, with a pause between them, so that the page stays responsive.
 const queue = new Set();
 
 function drawNext() {
@@ -33,13 +34,14 @@ function enqueue(holder) {
   queue.add(holder);
 }
 
-const nearing = new IntersectionObserver(
+const viewportObserver = new IntersectionObserver(
   (entries) => entries.forEach((entry) => entry.isIntersecting && enqueue(entry.target)),
   { rootMargin: "200px" },
 );
 
-// `make` gives traces and a layout. A trace's `items` say what each of its points stands for.
-// A plot of many points is not drawn until the reader comes near it.
+// An element that holds a plot. `make` returns [traces, layout]. A trace's `items` have an entry
+// for each point, with the `trial` that a click opens and, optionally, `explain` for the tooltip.
+// A plot of many points is not drawn until it is scrolled near the viewport.
 function plot(kind, { height = 280, points }, make) {
   const holder = element("div", { className: `plot ${kind}` });
   holder.style.height = `${height}px`;
@@ -47,7 +49,7 @@ function plot(kind, { height = 280, points }, make) {
   const itemAt = ({ points: [point] }) => traces[point.curveNumber].items[point.pointNumber];
 
   holder.draw = () => {
-    nearing.unobserve(holder);
+    viewportObserver.unobserve(holder);
     const [made, layout] = make();
     const isFirst = !traces;
     traces = made.filter((trace) => trace.x.length);
@@ -82,11 +84,12 @@ function plot(kind, { height = 280, points }, make) {
     holder.on("plotly_unhover", hideTooltip);
     holder.on("plotly_click", (click) => itemAt(click).trial && showTrial(itemAt(click).trial));
   };
-  holder.redraw = () => (points > MANY_POINTS ? nearing.observe(holder) : enqueue(holder));
+  holder.redraw = () => (points > MANY_POINTS ? viewportObserver.observe(holder) : enqueue(holder));
   holder.redraw();
   return holder;
 }
 
+// The order in which groups of trials are drawn, so that the kept trials end up on top.
 const LAYERS = ["unstarted", "stopped", "error", "pruned", "running", "finished", "kept"];
 
 function layers(trials) {
@@ -216,8 +219,8 @@ function parametersCard(step) {
       if (choices) {
         const values = [...new Set([...choices, ...trials.map(x)])];
         const places = new Map(values.map((value, place) => [value, place]));
-        const apart = (trial) => (((trial.number * 0.618034 + 0.5) % 1) - 0.5) * 0.4;
-        x = (trial) => places.get(trial.hps[i]) + apart(trial);
+        const jitter = (trial) => (((trial.number * 0.618034 + 0.5) % 1) - 0.5) * 0.4;
+        x = (trial) => places.get(trial.hps[i]) + jitter(trial);
         const ticks = { tickvals: [...places.values()], ticktext: values.map((v) => label(v, 24)) };
         xaxis = axis(name, { ...ticks, range: [-0.5, values.length - 0.5], showgrid: false });
       }
@@ -244,7 +247,7 @@ function paretoCard(step) {
     const shape = step.objectives[across.selectedIndex][1] === "min" ? "hv" : "vh";
     const outline = {
       name: "Pareto front",
-      // Seen in two of more dimensions, a front is not a line.
+      // With more than two objectives, the front's projection onto two axes is not a line.
       mode: names.length === 2 ? "lines+markers" : "markers",
       x: front.map(x),
       y: front.map(y),

@@ -1,4 +1,5 @@
-// Tables. A column has a `name` and a `value` to sort by, and may `show` something else.
+// Sortable tables. A column has a `name`, and a function `value` that gives a row's value for
+// sorting and filtering. An optional function `show` gives what the cell displays instead.
 
 const ROWS_AT_ONCE = 100;
 const collator = new Intl.Collator("en", { numeric: true });
@@ -129,7 +130,7 @@ function trialsCard(step) {
   return card("Trials", [tally, search], listed);
 }
 
-function spread(trials, metric) {
+function meanAndDeviation(trials, metric) {
   const finished = trials.filter((trial) => trial.status === "finished");
   const values = finished.map((trial) => trial.scores[metric]).filter(Number.isFinite);
   const mean = values.length ? sum(values) / values.length : null;
@@ -149,9 +150,9 @@ function repeatsCard(step) {
   });
   const metrics = metricColumns(step).map((column, i) => ({
     ...column,
-    value: (trials) => spread(trials, i).mean,
+    value: (trials) => meanAndDeviation(trials, i).mean,
     show(trials) {
-      const { mean, deviation, count } = spread(trials, i);
+      const { mean, deviation, count } = meanAndDeviation(trials, i);
       const fewer = count < trials.length ? ` (${count} of ${trials.length})` : "";
       const plusOrMinus = deviation === null ? "" : ` ± ${Number(deviation.toPrecision(2))}`;
       return [figure(mean), quiet(plusOrMinus + fewer)];

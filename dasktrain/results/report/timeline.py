@@ -12,20 +12,22 @@ from dasktrain.views.records import Describer
 
 class Bar(NamedTuple):
     start: float
-    """Like `end`, in seconds since the run began."""
+    """In seconds since the run began, as `end` is."""
     end: float
     step: int
     number: int
     outcome: str
-    """The trial's status; `lost` or `set aside` for an attempt that is not its result."""
+    """The trial's status, or `lost` or `set aside` if this attempt did not give its result."""
     why: str | None
+    """Why the attempt was lost, if it was."""
 
 
 def timeline(describer: Describer, now: float) -> list[dict[str, Any]]:
-    """Rows of attempts, none of which overlap.
+    """The rows of the timeline, each with attempts that do not overlap.
 
-    A slot lasts no longer than its step, and the next has another name. So a row holds the
-    slots that followed one another on the same host and devices.
+    A slot lasts no longer than its step, and the next slot has another name. So that each slot does
+    not take a row of its own, slots that followed one another on the same host and devices share a
+    row.
     """
     places: dict[tuple[str, str], dict[str, list[Bar]]] = defaultdict(lambda: defaultdict(list))
     for attempt, bar in _bars(describer, now):
@@ -46,6 +48,7 @@ def _began(slot: list[Bar]) -> float:
 
 
 def _packed(slots: list[list[Bar]]) -> list[list[Bar]]:
+    """Put each slot's bars in the first row that is free by the time the slot starts."""
     rows: list[list[Bar]] = []
     for slot in slots:
         free = next((row for row in rows if row[-1].end <= slot[0].start), None)
@@ -58,7 +61,7 @@ def _packed(slots: list[list[Bar]]) -> list[list[Bar]]:
 
 def _bars(describer: Describer, now: float) -> Iterator[tuple[Attempt, Bar]]:
     run = describer.run
-    origin = run.start_time or 0
+    run_start = run.start_time or 0
     for position, name in enumerate(run.inputs.plans):
         step = run.steps[name]
         last_heard = now if describer.step_status(name) == "running" else step.last_time or 0
@@ -70,6 +73,6 @@ def _bars(describer: Describer, now: float) -> Iterator[tuple[Attempt, Bar]]:
                     outcome = "lost"
                 else:
                     outcome = describer.trial_status(name, trial)
-                start = round(attempt.start - origin, 4)
-                end = max(start, round((attempt.end or last_heard) - origin, 4))
+                start = round(attempt.start - run_start, 4)
+                end = max(start, round((attempt.end or last_heard) - run_start, 4))
                 yield attempt, Bar(start, end, position, trial.number, outcome, attempt.lost)

@@ -1,4 +1,5 @@
-// The run's data as linked objects, and what is shown of a single trial.
+// Turns the run's data into linked objects, and shows a single trial as a link, tooltip or dialog.
+// A trial's `parent` is [step name, number]; `from` is that parent's object, if the report has it.
 
 const run = JSON.parse(document.getElementById("contents").textContent);
 

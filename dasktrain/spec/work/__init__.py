@@ -20,7 +20,7 @@ DESC_KEYS = (*WORK_KEYS, "seed", "data_seed")
 
 
 def kind_named_by(keys: Mapping[str, Any]) -> type[Work] | None:
-    """The kind that a desc, or one layer of it, asks for. The trainer gives way to any other."""
+    """The kind that a desc, or a layer of one, names. Any other kind wins over the trainer."""
     for kind in reversed(KINDS):
         if any(keys.get(key) is not None for key in kind.naming_keys):
             return kind
@@ -28,12 +28,16 @@ def kind_named_by(keys: Mapping[str, Any]) -> type[Work] | None:
 
 
 def work_of(desc: Mapping[str, Any]) -> Work:
-    """A desc that names no kind is the trainer's, which validation then finds incomplete."""
+    """The desc as its kind of work.
+
+    A desc that names no kind is taken for the trainer's, and validation then reports its missing
+    model and data.
+    """
     return (kind_named_by(desc) or TrainerWork)(desc)
 
 
 def hashed_desc(desc: Mapping[str, Any]) -> Mapping[str, Any]:
-    """The desc as a fingerprint covers it."""
+    """The desc in the form that a fingerprint hashes."""
     for kind in KINDS:  # a search may put a `function` beside the trainer's keys
         desc = kind(desc).hashed()
     return desc

@@ -18,13 +18,13 @@ class Work(ABC):
     desc: Mapping[str, Any]
 
     kind: ClassVar[str]
-    """Also the name of the module of `dasktrain.runner.kinds` that does the work."""
+    """The kind's name, which is also that of its module in `dasktrain.runner.kinds`."""
     naming_keys: ClassVar[tuple[str, ...]]
-    """A layer that has any of these asks for this kind, and drops the keys of the others."""
+    """A layer with any of these keys selects this kind, and drops the keys of other kinds."""
     settings_key: ClassVar[str]
-    """Every desc of this kind has a mapping there, if only an empty one."""
+    """The key of this kind's settings. Every desc of the kind has it, if only as `{}`."""
     has_components: ClassVar[bool] = False
-    """Whether a mapping with a `type` under its keys is a component, and not just data."""
+    """Whether, within this kind's keys, a mapping with a `type` is a component or just data."""
     searchable: ClassVar[str]
     """For error messages: the keys that a search of this kind can vary."""
     default_objectives: ClassVar[Mapping[str, str]] = {}
@@ -46,11 +46,11 @@ class Work(ABC):
 
     @abstractmethod
     def problems(self, step: Mapping[str, Any], *, evaluates: bool) -> Iterator[Problem]:
-        """What is wrong with the desc. `step` is the layer that the step itself has written."""
+        """What is wrong with the desc. `step` has the desc keys written on the step itself."""
 
     @property
     def epochs(self) -> int | None:
-        """How many epochs it trains for at most, if the desc tells."""
+        """The most epochs that the trial trains for, or `None` if the desc does not say."""
         return None
 
     def data_paths(self) -> list[tuple[str, str]]:
@@ -62,5 +62,5 @@ class Work(ABC):
         return self.desc
 
     def hashed(self) -> Mapping[str, Any]:
-        """The desc, with this kind's keys in one spelling that no release may change."""
+        """The desc, with this kind's keys in a canonical form that no release may change."""
         return self.desc
