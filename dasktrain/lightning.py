@@ -18,7 +18,7 @@ from dasktrain.runner.trial import Trial
 
 __all__ = ["TrialCallback"]
 
-_ONE_DEVICE = "a trial is one process; give the Lightning Trainer devices=1"
+_ONE_DEVICE_MESSAGE = "a trial is one process; give the Lightning Trainer devices=1"
 
 
 class TrialCallback(Callback):
@@ -33,29 +33,34 @@ class TrialCallback(Callback):
 
     def __init__(self, trial: Trial) -> None:
         self._trial = trial
-        self._ended_epoch: int | None = None
-        self._loop_at_end: dict[str, Any] = {}
+        self._unreported_epoch: int | None = None
+        self._loop_state_at_epoch_end: dict[str, Any] = {}
         self._metrics: dict[str, float] = {}
         self._restored_step: int | None = None
-        self._on_sigterm = signal.getsignal(signal.SIGTERM)
-        # The Slurm job is the worker's. Lightning would take its rank from it, and requeue it;
-        # this job name is its documented way to be told not to. The `Trainer` is made after us.
+        self._original_sigterm_handler = signal.getsignal(signal.SIGTERM)
+        # The Slurm job belongs to the worker, not to this trial, but Lightning would take its rank
+        # from the job and requeue it. The job name "interactive" is the documented way to turn that
+        # off. Setting it here is early enough: the `Trainer` is made after its callbacks.
         if "SLURM_NTASKS" in os.environ:
             os.environ["SLURM_JOB_NAME"] = "interactive"
         rank_zero_only.rank = 0  # type: ignore[attr-defined]
 
     def __getstate__(self) -> Any:
-        raise TrialError(_ONE_DEVICE)  # only a strategy that spawns processes pickles callbacks
+        raise TrialError(
+            _ONE_DEVICE_MESSAGE
+        )  # only a strategy that spawns processes pickles callbacks
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if trainer.world_size > 1:
-            raise TrialError(_ONE_DEVICE)
+            raise TrialError(_ONE_DEVICE_MESSAGE)
         if stage == "fit" and (saved := self._trial.restore()) is not None:
             checkpoint = torch.load(io.BytesIO(saved["file"]), "cpu", weights_only=False)
-            # From the start of an epoch, Lightning would take that epoch for done.
+            # The file was saved at the start of an epoch, which Lightning would count as done on
+            # resuming. So use the loop's state from the end of the epoch before.
             checkpoint["loops"]["fit_loop"] = saved["loop"]
             self._restored_step, self._metrics = checkpoint["global_step"], saved["metrics"]
-            # `ckpt_path` is settled before any hook, but this is where it is loaded to.
+            # Lightning reads `ckpt_path` before any hook runs, so a callback cannot set it. Put the
+            # checkpoint where Lightning stores the one that it loaded.
             trainer._checkpoint_connector._loaded_checkpoint = checkpoint
 
     def on_sanity_check_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -77,34 +82,39 @@ class TrialCallback(Callback):
             loop.on_iteration_done()
 
     def _undo_sigterm_handler(self) -> None:
-        """Lightning turns SIGTERM into an exception, which fails a trial that could go on."""
-        signal.signal(signal.SIGTERM, self._on_sigterm)
+        """Put back the SIGTERM handler that Lightning replaced.
 
-    # An epoch is reported only as the next begins. By then the module, early stopping and
-    # plateau schedulers have all had their turn, so its metrics and its checkpoint are whole.
+        Lightning's handler leads to an exception, which would fail a trial that could be resumed.
+        """
+        signal.signal(signal.SIGTERM, self._original_sigterm_handler)
+
+    # An epoch is reported only when the next one starts. By then the module's hooks, early stopping
+    # and plateau schedulers have all run, so the metrics and the checkpoint are complete.
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._ended_epoch = trainer.current_epoch + 1
-        self._loop_at_end = trainer.fit_loop.state_dict()
+        self._unreported_epoch = trainer.current_epoch + 1
+        self._loop_state_at_epoch_end = trainer.fit_loop.state_dict()
 
     def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if self._ended_epoch is not None:
-            if self._trial.smoke:  # the report may cut it short, and a later step needs weights
+        if self._unreported_epoch is not None:
+            # The report may end a smoke trial before `on_train_end`, and later steps need weights.
+            if self._trial.smoke:
                 self._trial.save_model(pl_module)
             self._report(trainer, with_checkpoint=True)
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._trial.save_model(pl_module)
-        if self._ended_epoch is not None:
+        if self._unreported_epoch is not None:
             self._report(trainer, with_checkpoint=False)
 
     def _report(self, trainer: Trainer, *, with_checkpoint: bool) -> None:
-        epoch, self._ended_epoch = self._ended_epoch, None
-        # In Lightning a metric stands until it is logged again, though not across a restart.
+        epoch, self._unreported_epoch = self._unreported_epoch, None
+        # Lightning keeps a metric's value until it is logged again, but forgets it on a restart. So
+        # the values are kept here too, and saved with the checkpoint.
         self._metrics |= {name: float(value) for name, value in trainer.callback_metrics.items()}
         saved = None
         if with_checkpoint:
-            saved = {"file": _checkpoint(trainer), "loop": self._loop_at_end}
+            saved = {"file": _checkpoint(trainer), "loop": self._loop_state_at_epoch_end}
             saved["metrics"] = self._metrics
         self._trial.report(self._metrics, checkpoint=saved, epoch=epoch)
 

@@ -16,7 +16,7 @@ from dasktrain.spec.work import work_of
 
 @dataclass(frozen=True, kw_only=True)
 class Record:
-    """The desc of a trial, its hps and what came of it. The fields are those of `reports.json`.
+    """A trial's desc, hps and results. The fields are those of `reports.json`.
 
     Example:
         best = dasktrain.open_run("runs/digits")["search"].best
@@ -57,16 +57,17 @@ class Record:
 
     @property
     def files(self) -> list[Path]:
-        """The files in `folder`, less dasktrain's own hidden ones."""
+        """The files in `folder`, except dasktrain's own hidden ones."""
         hidden = self.folder / OWN_FOLDER
         found = self.folder.rglob("*")
         return sorted(path for path in found if path.is_file() and hidden not in path.parents)
 
     def load_model(self) -> Any:
-        """The model that this trial saved. It runs the run's stored code.
+        """Load the model that this trial saved.
 
-        The trainer's model comes as a module on the CPU, in evaluation mode. A function's
-        comes as the state dict that it saved, or as the path of its file or folder.
+        The built-in trainer's model is rebuilt with the run's snapshot of the code, and returned as
+        a module on the CPU, in evaluation mode. For a trial function, the result is the state dict
+        that it saved, or else the path of the saved file or folder.
         """
         weights = self._weights()
         if not work_of(self.desc).rebuilds_model:
@@ -89,7 +90,7 @@ class Record:
         """A class or a number for each of `rows`, from the trainer's model.
 
         The rows are prepared as the validation rows were. With `probabilities` each answer
-        is a mapping from class to probability. It runs the run's stored code.
+        is a mapping from class to probability. The run's snapshot of the code is executed.
 
         Example:
             run["search"].best.predict("new_rows.csv")
@@ -112,7 +113,7 @@ class Record:
         return self.weights_path
 
     def _stored_code(self) -> contextlib.AbstractContextManager[None]:
-        if self._code is None:  # a parent, in a runner that has the code already
+        if self._code is None:  # this is `trial.parent`, and the runner has activated the code
             return contextlib.nullcontext()
         if not self._code.snapshot.is_dir():
             raise InputError(f"{self._code.snapshot} is missing; restore it from a backup")

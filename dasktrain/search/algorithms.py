@@ -1,4 +1,4 @@
-"""From a `sampler` or `pruner` component to the object that does the work."""
+"""Building the sampler or pruner that a step's `sampler` or `pruner` setting names."""
 
 from __future__ import annotations
 

@@ -10,23 +10,26 @@ from dasktrain.spec.algorithms import AshaSettings
 
 
 class AshaPruner:
-    """At each rung a trial goes on if it is among the best 1/factor of those that got there."""
+    """Stops a trial at a rung unless it is in the best 1/`reduction_factor` of the trials there.
+
+    Rungs are epochs: `first_rung`, then each `reduction_factor` times the one before.
+    """
 
     def __init__(self, settings: AshaSettings) -> None:
         self._settings = settings
 
     def prune(self, trial: SearchTrial, search: Search) -> bool:
         epochs = reversed(list(trial.curve))
-        epoch, before = next(epochs), next(epochs, 0)
+        epoch, previous_epoch = next(epochs), next(epochs, 0)
         sign = 1 if next(iter(search.objectives.values())) == "min" else -1
         value, factor = sign * trial.curve[epoch], self._settings.reduction_factor
         rung = self._settings.first_rung
         while rung <= epoch:
-            if rung > before:
+            if rung > previous_epoch:
                 if not math.isfinite(value):
                     return True
-                there = (_at_rung(other.curve, rung) for other in search.trials)
-                rivals = [sign * rival for rival in there if rival is not None]
+                values_at_rung = (_at_rung(other.curve, rung) for other in search.trials)
+                rivals = [sign * rival for rival in values_at_rung if rival is not None]
                 better = sum(math.isfinite(rival) and rival < value for rival in rivals)
                 if better >= max(1, (len(rivals) + 1) // factor):
                     return True
@@ -35,5 +38,5 @@ class AshaPruner:
 
 
 def _at_rung(curve: Mapping[int, float], rung: int) -> float | None:
-    """A trial that does not report every epoch meets a rung with its first report past it."""
+    """The first value reported at or after the epoch `rung`; a trial may not report every epoch."""
     return next((value for epoch, value in curve.items() if epoch >= rung), None)

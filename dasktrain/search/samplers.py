@@ -13,24 +13,28 @@ from dasktrain.spec.space import Domain, Point, Space
 
 
 def draw(domains: Mapping[str, Domain], seed: int, fixed: Mapping[str, Any]) -> Point:
-    """A random point. Each key has its own generator, so that adding one disturbs no other."""
+    """A random point of the space, with the values in `fixed` taken as given.
+
+    Each key has its own generator, so adding a key does not change the values of the others.
+    """
     point: Point = {}
     for key, domain in domains.items():
         if domain.applies(point):
-            point[key] = fixed[key] if key in fixed else _value(domain, f"{seed}:{key}")
+            point[key] = fixed[key] if key in fixed else _draw_value(domain, f"{seed}:{key}")
     return point
 
 
-def _value(domain: Domain, seed: str) -> Any:
-    share = random.Random(seed).random()  # the one method that Python keeps stable
+def _draw_value(domain: Domain, seed: str) -> Any:
+    # `random()` is the only method whose results Python keeps the same across versions.
+    fraction = random.Random(seed).random()
     if domain.choice is not None:
-        return domain.choice[int(share * len(domain.choice))]
+        return domain.choice[int(fraction * len(domain.choice))]
     low, high = domain.low, domain.high + (0 if domain.is_continuous else 1)
     if domain.is_log:
-        value = math.exp(math.log(low) + share * (math.log(high) - math.log(low)))
+        value = math.exp(math.log(low) + fraction * (math.log(high) - math.log(low)))
     else:
-        value = low + share * (high - low)
-    # The last digits of exp and log differ between C libraries.
+        value = low + fraction * (high - low)
+    # Round to 12 digits, because the last digits of exp and log differ between C libraries.
     value = float(f"{value:.12g}") if domain.is_continuous else math.floor(value)
     return min(max(value, domain.low), domain.high)
 
@@ -41,7 +45,7 @@ class RandomSampler:
 
 
 class GridSampler:
-    """Proposes the first point that no trial has, so a wider grid adds only its new points."""
+    """Proposes the first grid point not in `taken`, so widening a grid adds only its new points."""
 
     def __init__(self, space: Space, taken: Container[str]) -> None:
         self._points = space.grid()

@@ -27,7 +27,7 @@ _DIRECTIONS = {"min": StudyDirection.MINIMIZE, "max": StudyDirection.MAXIMIZE}
 class TpeSampler:
     def __init__(self, settings: TpeSettings) -> None:
         self._settings = settings
-        self._ended: dict[tuple[int, str], FrozenTrial | None] = {}
+        self._converted: dict[tuple[int, str], FrozenTrial | None] = {}
         optuna.logging.set_verbosity(optuna.logging.ERROR)
 
     def propose(self, search: Search) -> Point:
@@ -40,7 +40,7 @@ class TpeSampler:
                 multivariate=self._settings.multivariate,
                 constant_liar=True,
             )
-        directions = [_DIRECTIONS[way] for way in search.objectives.values()]
+        directions = [_DIRECTIONS[direction] for direction in search.objectives.values()]
         study = optuna.create_study(sampler=sampler, directions=directions, study_name="search")
         replayed = (self._replay(trial, search, distributions) for trial in search.trials)
         study.add_trials(trial for trial in replayed if trial is not None)
@@ -60,9 +60,9 @@ class TpeSampler:
         self, trial: SearchTrial, search: Search, distributions: dict[str, BaseDistribution]
     ) -> FrozenTrial | None:
         key = (trial.number, trial.status)
-        if key not in self._ended:
-            self._ended[key] = _as_optuna(trial, search, distributions)
-        return self._ended[key]
+        if key not in self._converted:
+            self._converted[key] = _as_optuna(trial, search, distributions)
+        return self._converted[key]
 
 
 def _as_optuna(
@@ -76,11 +76,13 @@ def _as_optuna(
         outcome = {"state": TrialState.COMPLETE, "values": values}
     elif trial.status == "stopped":
         return None
-    else:  # with no value, a failed trial counts as the worst, so that its region is left alone
-        usable = trial.status == "pruned" and len(values) == 1
+    else:
+        # Optuna ranks a pruned trial that has no values as the worst. A failed trial is given that
+        # form, so that TPE avoids its region.
+        use_curve = trial.status == "pruned" and len(values) == 1
         outcome = {
             "state": TrialState.PRUNED,
-            "intermediate_values": dict(trial.curve) if usable else {},
+            "intermediate_values": dict(trial.curve) if use_curve else {},
         }
     params = {}
     for key, value in trial.hps.items():
@@ -91,7 +93,10 @@ def _as_optuna(
 
 
 def _indices(domain: Domain) -> list[int]:
-    """Optuna gets a choice's position: it takes `True` for 1, and refuses lists."""
+    """The indices of a choice's values, which Optuna gets in place of the values.
+
+    Optuna would confuse `True` with 1, and refuses a list as a value.
+    """
     return list(range(len(domain.values)))
 
 

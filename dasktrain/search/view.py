@@ -24,14 +24,14 @@ class SearchTrial:
 
 @dataclass(frozen=True, kw_only=True)
 class Search:
-    """A search, as one trial may see it.
+    """The state of a search, as given to a sampler or pruner that decides about one trial.
 
-    A sampler or pruner that answers from this alone, with `seed` for its randomness, gives
-    the same answer after a restart.
+    A sampler or pruner that uses only this, with `seed` for its randomness, gives the same answer
+    after a restart.
     """
 
     number: int
-    """The trial that is being proposed or judged."""
+    """The index in the search of the trial that is being proposed, or judged by the pruner."""
     seed: int
     space: Mapping[str, Domain]
     objectives: Mapping[str, str]

@@ -1,1 +1,1 @@
-"""The built-in trainer. `entry` holds its two trial functions."""
+"""The built-in trainer. Start at `entry`, with the trial functions `train` and `evaluate`."""

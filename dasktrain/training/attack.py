@@ -1,4 +1,4 @@
-"""Projected gradient descent in the maximum norm (Madry et al., 2018)."""
+"""Adversarial examples, by projected gradient descent in the L-inf norm (Madry et al., 2018)."""
 
 from __future__ import annotations
 
@@ -16,12 +16,15 @@ from dasktrain.training.scoring.task import Task
 
 
 def is_attacked(settings: Adversarial, number: int) -> bool:
-    """Whether a stage's batch `number`, from 0, is one of the evenly spread `share`."""
+    """Whether training attacks the batch `number`, counted from 0 within its stage.
+
+    The attacked batches are spread evenly, and make up the fraction `settings.share`.
+    """
     return int((number + 1) * settings.share) > int(number * settings.share)
 
 
 def attacked(batch: Batch, settings: Adversarial, forward: Forward, task: Task) -> Batch:
-    """`batch` with the inputs, at most `eps` from its own, on which the loss was driven up."""
+    """`batch` with its inputs perturbed, by at most `eps` each, to raise the loss."""
     floats = [tensor for tensor in tensors_in(batch.inputs) if tensor.is_floating_point()]
     if len(floats) != 1:
         raise TrialError(
@@ -37,38 +40,42 @@ def attacked(batch: Batch, settings: Adversarial, forward: Forward, task: Task) 
     low, high = clean - eps, clean + eps
     if settings.range:
         low, high = low.clamp(*settings.range), high.clamp(*settings.range)
-    point = clean + torch.empty_like(clean).uniform_(-eps, eps) if settings.random_start else clean
-    point = point.clamp(low, high)
+    perturbed = (
+        clean + torch.empty_like(clean).uniform_(-eps, eps) if settings.random_start else clean
+    )
+    perturbed = perturbed.clamp(low, high)
 
-    # The attack must neither move batch statistics nor aim at one draw of dropout.
-    training = [module for module in forward.model.modules() if module.training]
+    # Attack in evaluation mode, so that batch norm statistics stay unchanged and the attack is not
+    # fitted to one dropout mask.
+    in_train_mode = [module for module in forward.model.modules() if module.training]
     forward.model.eval()
     # cuDNN has no backward pass for a recurrent layer in evaluation mode.
     recurrent = any(isinstance(module, torch.nn.RNNBase) for module in forward.model.modules())
-    had_cudnn = torch.backends.cudnn.enabled
-    torch.backends.cudnn.enabled = had_cudnn and not recurrent
+    cudnn_was_enabled = torch.backends.cudnn.enabled
+    torch.backends.cudnn.enabled = cudnn_was_enabled and not recurrent
     try:
         with torch.enable_grad():
             for _ in range(settings.steps):
-                point.requires_grad_()
-                loss = task.loss(forward(with_input(point.clone())), batch.targets)
-                # Only the sign counts, and fp16 would round the gradient of a mean to zero.
-                (gradient,) = torch.autograd.grad(loss * len(clean), point)
-                point = (point.detach() + step * gradient.sign()).clamp(low, high)
+                perturbed.requires_grad_()
+                loss = task.loss(forward(with_input(perturbed.clone())), batch.targets)
+                # Scale the loss up, or fp16 would round the gradient of a batch's mean to zero.
+                # Only the gradient's sign is used, so the scale changes nothing else.
+                (gradient,) = torch.autograd.grad(loss * len(clean), perturbed)
+                perturbed = (perturbed.detach() + step * gradient.sign()).clamp(low, high)
     finally:
-        torch.backends.cudnn.enabled = had_cudnn
-        for module in training:
+        torch.backends.cudnn.enabled = cudnn_was_enabled
+        for module in in_train_mode:
             module.training = True
-    return batch._replace(inputs=with_input(point))
+    return batch._replace(inputs=with_input(perturbed))
 
 
 def check_range(batch: Batch, settings: Adversarial) -> None:
-    """Inputs outside `range` would be moved further than `eps`."""
+    """Refuse inputs outside `settings.range`: clamping would move them further than `eps`."""
     for tensor in tensors_in(batch.inputs):
         if settings.range and tensor.is_floating_point():
             low, high = float(tensor.min()), float(tensor.max())
-            slack = 0.01 * (settings.range[1] - settings.range[0])
-            if low < settings.range[0] - slack or high > settings.range[1] + slack:
+            tolerance = 0.01 * (settings.range[1] - settings.range[0])
+            if low < settings.range[0] - tolerance or high > settings.range[1] + tolerance:
                 raise TrialError(
                     f"trainer.adversarial.range is {settings.range}, "
                     f"but the inputs reach from {low:.4g} to {high:.4g}"

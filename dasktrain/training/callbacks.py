@@ -1,4 +1,4 @@
-"""Callbacks: objects with any of a few hooks, and state that is saved with each checkpoint."""
+"""Callbacks: objects that define some of `HOOKS`. Their state is saved with each checkpoint."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ HOOKS = ("on_start", "on_epoch_start", "on_batch_end", "on_epoch_end", "on_end")
 
 @dataclass(kw_only=True, slots=True)
 class Training:
-    """What a hook is given. Its public names are part of dasktrain's interface."""
+    """The training state that each hook receives. Users rely on its public names."""
 
     model: nn.Module
     rank: int
@@ -47,13 +47,16 @@ class Training:
 
 
 class Callbacks:
+    """Named callbacks, which are called, saved and restored together."""
+
     def __init__(self, callbacks: Mapping[str, Any]) -> None:
         self._callbacks = dict(callbacks)
 
     @classmethod
     def build(cls, settings: Mapping[str, Component]) -> Callbacks:
         callbacks = {}
-        # By name, since a mapping's order is no part of a desc.
+        # Sorted by name: descs that differ only in the order of their keys count as equal, so they
+        # must call the callbacks in the same order.
         for name, component in sorted(settings.items()):
             key = f"trainer.callbacks.{name}"
             callbacks[name] = find_reference(key, component.type)(**component.arguments)
@@ -82,22 +85,22 @@ class StopEarly:
     def __init__(self, settings: EarlyStopping, goal: Goal) -> None:
         self._settings, self._goal = settings, goal
         self._best: float | None = None
-        self._misses = 0
+        self._bad_validations = 0
 
     def on_epoch_end(self, training: Training) -> None:
         value = self._goal.value_in(training.metrics)
         if self._goal.improves(value, self._best, by=self._settings.min_delta):
-            self._best, self._misses = value, 0
+            self._best, self._bad_validations = value, 0
             return
-        self._misses += 1
-        if self._misses >= self._settings.patience:
+        self._bad_validations += 1
+        if self._bad_validations >= self._settings.patience:
             training.stop()
 
     def state_dict(self) -> dict[str, Any]:
-        return {"best": self._best, "misses": self._misses}
+        return {"best": self._best, "misses": self._bad_validations}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self._best, self._misses = state["best"], state["misses"]
+        self._best, self._bad_validations = state["best"], state["misses"]
 
 
 def check_callback(key: str, component: Component) -> None:

@@ -19,7 +19,7 @@ from dasktrain.training.components import (
     find_reference,
     parameters_of,
 )
-from dasktrain.training.data.facts import asked_by
+from dasktrain.training.data.facts import facts_asked_by
 from dasktrain.training.job import DEFAULT_OBJECTIVES
 from dasktrain.training.optimizers import check_optimizer
 from dasktrain.training.scoring.goals import (
@@ -45,7 +45,7 @@ def check_desc(desc: Mapping[str, Any], *, evaluate: bool, objectives: Mapping[s
     objectives = objectives or DEFAULT_OBJECTIVES
     data = builtin_data(desc["data"])
     splits = _splits_of(data) if data else None
-    _check_shared(trainer)
+    _check_trial_wide_settings(trainer)
     for number, stage in enumerate(trainer.by_stage()):
         try:
             _check_stage(stage, objectives, None if evaluate else splits)
@@ -69,20 +69,20 @@ def references(desc: Mapping[str, Any]) -> list[str]:
     trainer = Trainer.model_validate(desc.get("trainer", {}))
     found = [Component.model_validate(desc[key]).type for key in ("model", "data") if key in desc]
     for stage in trainer.by_stage():
-        found += _names_in(stage.model_dump())
+        found += _component_names_in(stage.model_dump())
     return sorted({name for name in found if is_reference(name)})
 
 
-def _names_in(value: Any) -> Iterator[str]:
+def _component_names_in(value: Any) -> Iterator[str]:
     if isinstance(value, Mapping):
         for key, item in value.items():
             if key in ("type", *FUNCTION_ARGUMENTS) and isinstance(item, str):
                 yield item
             elif key == "schedulers" and isinstance(item, list):
                 for part in item:
-                    yield from [part] if isinstance(part, str) else _names_in(part)
-            elif "type" not in value:  # a component's other arguments are the user's business
-                yield from _names_in(item)
+                    yield from [part] if isinstance(part, str) else _component_names_in(part)
+            elif "type" not in value:  # a component's other arguments are never imported
+                yield from _component_names_in(item)
 
 
 def _splits_of(data: BuiltinData) -> set[str]:
@@ -90,6 +90,7 @@ def _splits_of(data: BuiltinData) -> set[str]:
 
 
 def _check_factories(desc: Mapping[str, Any]) -> None:
+    """Check that the user's `model` and `data` can be imported and take their arguments."""
     for key in ("model", "data"):
         component = Component.model_validate(desc[key])
         if component.is_builtin:
@@ -101,20 +102,20 @@ def _check_factories(desc: Mapping[str, Any]) -> None:
             )
             raise SettingError(key, f'"{component.type}" {problem}')
         if key == "model":
-            supplied = list(asked_by(make, component.arguments))
+            supplied = list(facts_asked_by(make, component.arguments))
         else:
             supplied = [name for name in parameters_of(make) or () if name == "data_seed"]
         check_arguments(key, make, dict.fromkeys(supplied) | component.arguments)
 
 
-def _check_shared(trainer: Trainer) -> None:
+def _check_trial_wide_settings(trainer: Trainer) -> None:
     for name, metric in (trainer.metrics or {}).items():
         key = f"trainer.metrics.{name}"
         check_metric(key, metric)
         if metric.type == "adversarial_accuracy" and not trainer.attack():
             raise SettingError(key, "needs an attack; add trainer.adversarial")
-        numbers = kind_of_loss(trainer.loss) == "regression" and not trainer.predict
-        if metric.type in CLASS_METRICS and numbers:
+        is_regression = kind_of_loss(trainer.loss) == "regression" and not trainer.predict
+        if metric.type in CLASS_METRICS and is_regression:
             raise SettingError(
                 key, "needs classes, but the loss is for numbers; set trainer.predict"
             )
@@ -135,22 +136,24 @@ def _check_stage(stage: Trainer, objectives: Mapping[str, str], splits: set[str]
         check_loss(stage.loss)
     for key in ("transform", "target_transform", "loader"):
         for split, entry in getattr(stage, key).items():
-            place = f"trainer.{key}" if split == EVERY_SPLIT else f"trainer.{key}.{split}"
+            entry_key = f"trainer.{key}" if split == EVERY_SPLIT else f"trainer.{key}.{split}"
             if splits and split not in (*splits, EVERY_SPLIT):
-                raise SettingError(place, f"the data has no such split; {suggest(split, splits)}")
+                raise SettingError(
+                    entry_key, f"the data has no such split; {suggest(split, splits)}"
+                )
             if key != "loader":
-                check_function(place, entry, positional=1)
+                check_function(entry_key, entry, positional=1)
                 continue
             for name in ("collate_fn", "worker_init_fn"):
                 if function := getattr(entry, name):
-                    check_function(f"{place}.{name}", function, positional=1)
+                    check_function(f"{entry_key}.{name}", function, positional=1)
             if entry.sampler:
-                make = find_reference(f"{place}.sampler", entry.sampler.type)
-                check_arguments(f"{place}.sampler", make, entry.sampler.arguments, positional=1)
-    follows_plateau = stage.scheduler and stage.scheduler.is_builtin
+                make = find_reference(f"{entry_key}.sampler", entry.sampler.type)
+                check_arguments(f"{entry_key}.sampler", make, entry.sampler.arguments, positional=1)
+    builtin_scheduler = stage.scheduler and stage.scheduler.is_builtin
     for key, goal in (
         ("trainer.early_stopping", stopping_goal(stage, objectives)),
-        ("trainer.scheduler", scheduler_goal(stage, objectives) if follows_plateau else None),
+        ("trainer.scheduler", scheduler_goal(stage, objectives) if builtin_scheduler else None),
     ):
         if goal and not goal.mode:
             check_goal(goal, stage, splits, evaluate=False)

@@ -19,16 +19,19 @@ _VARIADIC = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
 
 
 class Catalogue:
-    """Torch's classes of one kind, by plain name: `StepLR` is `step`, `step_lr` or `steplr`."""
+    """Looks up torch's optimizers, schedulers or losses by the name that a pipeline uses.
+
+    Case, underscores and `suffix` are optional: `StepLR` is `step`, `step_lr` or `steplr`.
+    """
 
     def __init__(self, classes: Mapping[str, type], suffix: str = "", **aliases: str) -> None:
         self._classes: dict[str, type] = {}
-        self._shown = list(aliases)
+        self._suggested_names = list(aliases)
         for name, cls in classes.items():
             short = name.removesuffix(suffix)
             self._classes[name.lower()] = self._classes[short.lower()] = cls
             words = re.sub(r"(?<=[a-z])(?=[A-Z].)|(?<=[A-Z]{2})(?=[A-Z][a-z])", "_", short)
-            self._shown.append((words if suffix else short).lower())
+            self._suggested_names.append((words if suffix else short).lower())
         self._classes.update({alias: classes[name] for alias, name in aliases.items()})
 
     def find(self, key: str, name: str) -> Any:
@@ -36,7 +39,7 @@ class Catalogue:
             return find_reference(key, name)
         found = self._classes.get(name.lower().replace("_", ""))
         if found is None:
-            raise unknown_name(key, name, self._shown)
+            raise unknown_name(key, name, self._suggested_names)
         return found
 
 
@@ -46,7 +49,7 @@ def unknown_name(key: str, name: str, known: list[str]) -> SettingError:
 
 
 def find_reference(key: str, name: str) -> Any:
-    """The user's callable of that import name."""
+    """Import the user's callable `name`. `key` is the setting to blame in an error."""
     if not is_reference(name):
         raise SettingError(key, f'"{name}" is not an import name; write it as module:attribute')
     try:
@@ -61,7 +64,7 @@ def find_reference(key: str, name: str) -> Any:
 
 
 def parameters_of(target: Callable[..., Any]) -> Mapping[str, inspect.Parameter] | None:
-    """The parameters of `target`, or `None` for compiled code that does not tell them."""
+    """The parameters of `target`, or `None` for compiled code that has no signature."""
     try:
         return inspect.signature(target).parameters
     except ValueError:
@@ -75,7 +78,10 @@ def is_required(parameter: inspect.Parameter) -> bool:
 def check_arguments(
     key: str, target: Callable[..., Any], arguments: Mapping[str, Any], positional: int = 0
 ) -> None:
-    """Refuse `arguments` unless `target` takes them after `positional` values of our own."""
+    """Raise `SettingError` unless `target` can be called with the keyword `arguments`.
+
+    `positional` is how many positional arguments the trainer passes before them.
+    """
     parameters = parameters_of(target)
     if parameters is None:
         return
@@ -108,7 +114,10 @@ def with_functions(key: str, arguments: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def is_factory(target: Callable[..., Any], arguments: Mapping[str, Any]) -> bool:
-    """Whether `target` makes the function that we want, rather than being it."""
+    """Whether `target` must be called first to get the function, instead of being the function.
+
+    True for a class, and for a function that has no `*args` and needs nothing but `arguments`.
+    """
     if inspect.isclass(target):
         return True
     parameters = parameters_of(target) if inspect.isfunction(target) else None

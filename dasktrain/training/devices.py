@@ -1,4 +1,4 @@
-"""Where a trial computes: its device, and its place among the processes that share it."""
+"""Choosing and checking a trial's device, and counting the processes that train it."""
 
 from __future__ import annotations
 
@@ -17,7 +17,9 @@ _T = TypeVar("_T")
 
 
 @dataclass(frozen=True)
-class Place:
+class Replica:
+    """One of a trial's training processes: its device, its rank, and how many there are in all."""
+
     device: torch.device
     rank: int = 0
     processes: int = 1
@@ -38,20 +40,21 @@ def check_device(gpus: int) -> None:
 
 def _check_cards(gpus: int, indices: Iterable[int]) -> None:
     mask = os.environ.get("CUDA_VISIBLE_DEVICES", "unset")
-    start = f"the trial was given {gpus} GPU(s) (CUDA_VISIBLE_DEVICES={mask}), but"
-    way_out = "or set resources.gpus to 0"
+    prefix = f"the trial was given {gpus} GPU(s) (CUDA_VISIBLE_DEVICES={mask}), but"
+    alternative = "or set resources.gpus to 0"
     if not torch.backends.cuda.is_built():  # type: ignore[no-untyped-call]
         raise TrialError(
-            f"{start} torch {torch.__version__} was built without CUDA; "
-            f"install a CUDA build, {way_out}"
+            f"{prefix} torch {torch.__version__} was built without CUDA; "
+            f"install a CUDA build, {alternative}"
         )
     try:
         for index in indices:
-            # A card that this build has no kernels for is available, and fails on first use.
+            # Run a kernel: torch reports a card as available even if this build has no kernels for
+            # it, and fails only on first use.
             torch.ones(1, device=f"cuda:{index}").add_(1).item()
     except RuntimeError as error:
         raise TrialError(
-            f"{start} torch cannot use them: {error}; check the driver, {way_out}"
+            f"{prefix} torch cannot use them: {error}; check the driver, {alternative}"
         ) from None
 
 
@@ -72,10 +75,10 @@ def count_processes(job: Job) -> int:
     return job.trainer.processes or job.gpus
 
 
-def take_place(job: Job, rank: int = 0, processes: int = 1) -> Place:
-    """Settle the device of this process. A GPU that does not work is an error, never a CPU."""
+def set_up_replica(job: Job, rank: int = 0, processes: int = 1) -> Replica:
+    """Select this process's device. A broken GPU is an error; there is no fallback to the CPU."""
     if not uses_cuda(job):
-        return Place(torch.device("cpu"), rank, processes)
+        return Replica(torch.device("cpu"), rank, processes)
     _check_cards(job.gpus, [rank])
     torch.cuda.set_device(rank)
-    return Place(torch.device("cuda", rank), rank, processes)
+    return Replica(torch.device("cuda", rank), rank, processes)

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from dasktrain.errors import InputError, TrialError
 from dasktrain.protocol.wire import Position
 from dasktrain.training.checkpoint import Files, weights_of
-from dasktrain.training.devices import count_processes, take_place
+from dasktrain.training.devices import count_processes, set_up_replica
 from dasktrain.training.evaluation import score
 from dasktrain.training.job import Job
 from dasktrain.training.loop import Loop
@@ -21,28 +21,28 @@ from dasktrain.training.trial import TrainerTrial
 
 def train(trial: TrainerTrial) -> dict[str, float]:
     """Train the desc's model, and return the metrics of the weights that were saved."""
-    with _plain_errors():
+    with _input_errors_as_trial_errors():
         job = Job.of(trial)
         if (processes := count_processes(job)) > 1:
             return train_in_processes(job, processes, trial.code, trial)
-        return Loop(Setup(job, take_place(job), trial.cache, evaluate=False), trial).run()
+        return Loop(Setup(job, set_up_replica(job), trial.cache, evaluate=False), trial).run()
 
 
 def evaluate(trial: TrainerTrial) -> dict[str, float]:
     """Score the parent's weights on every split but `train`."""
-    with _plain_errors():
+    with _input_errors_as_trial_errors():
         job = Job.of(trial)
         if job.parent_folder is None:
             raise TrialError("there are no weights to evaluate: the trial has no parent")
-        setup = Setup(job, take_place(job), trial.cache, evaluate=True)
+        setup = Setup(job, set_up_replica(job), trial.cache, evaluate=True)
         stages = job.trainer.by_stage()
         splits = setup.batches(stages[-1], setup.data.scored(len(setup.data.train)))
         if not splits:
             raise TrialError("data: there is no split but train, so nothing can be evaluated")
         weights, task, started = weights_of(setup.model), setup.task(stages[-1]), time.monotonic()
-        under_attack = setup.metrics.under_attack or ["adversarial_accuracy"]
+        adversarial_names = setup.metrics.adversarial_names or ["adversarial_accuracy"]
         try:
-            scores, totals = score(setup, task, splits, under_attack)
+            scores, totals = score(setup, task, splits, adversarial_names)
         finally:
             for batches in splits.values():
                 batches.close()
@@ -61,8 +61,8 @@ def evaluate(trial: TrainerTrial) -> dict[str, float]:
 
 
 @contextlib.contextmanager
-def _plain_errors() -> Iterator[None]:
-    """A setting or a data file that is refused this late needs no traceback either."""
+def _input_errors_as_trial_errors() -> Iterator[None]:
+    """Turn an `InputError` (a bad setting or data file) into a `TrialError`, with no traceback."""
     try:
         yield
     except InputError as error:

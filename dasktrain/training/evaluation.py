@@ -18,44 +18,50 @@ from dasktrain.training.setup import Setup
 
 
 def score(
-    setup: Setup, task: Task, splits: Mapping[str, Batches], under_attack: list[str]
+    setup: Setup, task: Task, splits: Mapping[str, Batches], adversarial_names: list[str]
 ) -> tuple[dict[str, float], dict[str, Totals]]:
-    """The metrics of all `splits`, and each one's counts.
+    """Return the metrics of all `splits`, named `<split>_<metric>`, and each split's totals.
 
-    `under_attack` are the names to report the accuracy under the trial's attack by. A task
-    without classes has no such accuracy, which is an error only if the metrics list it.
+    The accuracy under the trial's attack is reported under each of `adversarial_names`. A task
+    without classes has no such accuracy, which is an error only if `trainer.metrics` lists it.
     """
-    job, forward, place = setup.job, setup.forward, setup.place
-    attack = job.trainer.attack() if under_attack else None
+    job, forward, replica = setup.job, setup.forward, setup.replica
+    attack = job.trainer.attack() if adversarial_names else None
     scores: dict[str, float] = {}
     totals = {}
     setup.model.eval()
     for split, batches in splits.items():
         tally = Tally(task, setup.metrics)
-        robust = Tally(task, Metrics({"accuracy": Component(type="accuracy")})) if attack else None
-        # All trials and epochs see the same random transforms, so their scores compare.
+        attack_tally = (
+            Tally(task, Metrics({"accuracy": Component(type="accuracy")})) if attack else None
+        )
+        # The seed is the same for all trials and epochs, so they see the same random transforms and
+        # their scores are comparable.
         stream = batches.read(derive_seed(job.data_seed, "score", split))
         with torch.no_grad():
-            for number, batch in enumerate(itertools.islice(stream, setup.most_batches)):
-                # The model may change its inputs in place, and the attack starts from them.
+            for number, batch in enumerate(itertools.islice(stream, setup.max_batches)):
+                # Cloned, because the model may change its inputs in place and the attack needs the
+                # originals.
                 outputs = forward(
-                    map_tensors(torch.clone, batch.inputs) if robust else batch.inputs
+                    map_tensors(torch.clone, batch.inputs) if attack_tally else batch.inputs
                 )
                 tally.add(task.loss(outputs, batch.targets), outputs, batch.targets, batch.rows)
-                if not (task.predicts_classes or setup.metrics.under_attack):
-                    robust = None
-                if attack and robust:
+                if not (task.predicts_classes or setup.metrics.adversarial_names):
+                    attack_tally = None
+                if attack and attack_tally:
                     if not number:
                         check_range(batch, attack)
                     outputs = forward(attacked(batch, attack, forward, task).inputs)
-                    robust.add(
+                    attack_tally.add(
                         task.loss(outputs, batch.targets), outputs, batch.targets, batch.rows
                     )
-        found = tally.scores(place)
-        if robust:
-            found |= dict.fromkeys(under_attack, robust.scores(place)["accuracy"])
+        split_scores = tally.scores(replica)
+        if attack_tally:
+            split_scores |= dict.fromkeys(
+                adversarial_names, attack_tally.scores(replica)["accuracy"]
+            )
         elif attack:
             setup.log(f"{split} is not scored under attack, as the outputs are not classes")
-        scores |= {f"{split}_{name}": value for name, value in found.items()}
+        scores |= {f"{split}_{name}": value for name, value in split_scores.items()}
         totals[split] = tally.totals
     return scores, totals

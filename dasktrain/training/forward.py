@@ -37,20 +37,21 @@ class Forward:
         self._device_type = device.type
 
     def __call__(self, inputs: Any) -> Any:
-        """The outputs, at least as precise as float32, which the loss needs."""
+        """The model's outputs, with half-precision tensors cast to the float32 that losses need."""
         if self._autocast is None:
             outputs = self._apply(inputs)
         else:
             with torch.autocast(self._device_type, self._autocast):
                 outputs = self._apply(inputs)
-        return map_tensors(_widened, outputs)
+        return map_tensors(_half_to_float32, outputs)
 
     def _apply(self, inputs: Any) -> Any:
+        """Call the model, unpacking a mapping or a sequence of inputs if its `forward` allows."""
         if isinstance(inputs, Tensor):
             return self._call(inputs)
-        names, required, open_ended = self._signature
+        names, required, takes_kwargs = self._signature
         if isinstance(inputs, Mapping):
-            if open_ended and (len(inputs) > 1 or not required):
+            if takes_kwargs and (len(inputs) > 1 or not required):
                 return self._call(**inputs)
             if named := {key: value for key, value in inputs.items() if key in names}:
                 return self._call(**named)
@@ -62,6 +63,7 @@ class Forward:
 
     @cached_property
     def _signature(self) -> tuple[set[str], int, bool]:
+        """The parameter names of `forward`, how many are required, and if it has `**kwargs`."""
         parameters = (parameters_of(self.model.forward) or {}).values()
         return (
             {each.name for each in parameters},
@@ -70,5 +72,5 @@ class Forward:
         )
 
 
-def _widened(tensor: Tensor) -> Tensor:
+def _half_to_float32(tensor: Tensor) -> Tensor:
     return tensor.float() if tensor.dtype in _HALF else tensor

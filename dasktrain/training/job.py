@@ -1,4 +1,4 @@
-"""What the trainer is asked to do."""
+"""The settings, seeds and paths that the trainer reads from its trial."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ DEFAULT_OBJECTIVES = TrainerWork.default_objectives
 
 @dataclass(frozen=True, kw_only=True)
 class Job:
-    """A trial as plain values, so that each process of a parallel trial can have a copy."""
+    """A trial's inputs as picklable values, so that each rank of a parallel trial gets a copy."""
 
     desc: Mapping[str, Any]
     trainer: Trainer
@@ -29,7 +29,7 @@ class Job:
     gpus: int
     folder: Path
     paths: Mapping[str, Path]
-    """Where each path that a built-in data type names lies on this node."""
+    """For each path in the settings of built-in data, its location on this node."""
     parent_desc: Mapping[str, Any]
     parent_weights: Path | None
     parent_folder: Path | None

@@ -20,7 +20,7 @@ from dasktrain.training.checkpoint import (
     Files,
     Row,
     SavedState,
-    copied,
+    cpu_copy,
     history_csv,
     weights_of,
 )
@@ -34,11 +34,11 @@ from dasktrain.training.setup import Setup
 from dasktrain.training.stage import Stage
 from dasktrain.training.trial import Sink
 
-_NOT_SCORES = ("epoch", "lr")
+_NON_METRIC_COLUMNS = ("epoch", "lr")
 
 
 class Loop:
-    """Trains one model. In a parallel trial each process runs one, and the first has a `sink`."""
+    """Trains one model. In a parallel trial each rank runs a loop; only rank 0 has a `sink`."""
 
     _stage: Stage
 
@@ -47,7 +47,7 @@ class Loop:
         trainer = setup.job.trainer
         self._stages = trainer.by_stage() if trainer.stages else [trainer] * len(setup.data.train)
         self._goal = objective_goals(setup.job.objectives)[0]
-        self._training = Training(model=setup.model, rank=setup.place.rank)
+        self._training = Training(model=setup.model, rank=setup.replica.rank)
         self._callbacks = Callbacks.build(trainer.callbacks)
         self._history: list[Row] = []
         self._best: SavedState | None = None
@@ -58,8 +58,8 @@ class Loop:
             "classes": {},
             "kind": "other",
         }
-        self._committed: tuple[Position, dict[str, SavedState | bytes]] = (Position(0), {})
-        self._committed_at = time.monotonic()
+        self._last_commit: tuple[Position, dict[str, SavedState | bytes]] = (Position(0), {})
+        self._last_commit_time = time.monotonic()
 
     def run(self) -> dict[str, float]:
         """Train, or go on from the checkpoint, and return the metrics of the saved weights."""
@@ -68,15 +68,16 @@ class Loop:
         try:
             while True:
                 while not training.stopping:
-                    self._epoch()
+                    self._run_epoch()
                 if training.stage == len(self._stages) - 1:
                     return self._finish()
-                self._setup.model.load_state_dict(self._kept(self._snapshot({})).weights)
+                self._setup.model.load_state_dict(self._state_to_keep(self._copy_state({})).weights)
                 self._stage.close()
                 self._open_stage(training.stage + 1)
         except (Pruned, TrialError):
-            # The last checkpoint goes again, as this commit may replace one that still waits.
-            position, files = self._committed
+            # Save the history up to this epoch. The previous commit's files are included, because
+            # this commit replaces that one if it is still waiting to be written.
+            position, files = self._last_commit
             if self._sink and self._history:
                 self._sink.commit(position, Files({**files, HISTORY: history_csv(self._history)}))
             raise
@@ -84,6 +85,7 @@ class Loop:
             self._stage.close()
 
     def _begin(self) -> None:
+        """Open a stage, call the `on_start` hooks, and restore the checkpoint if there is one."""
         setup, training, folder = self._setup, self._training, self._job.folder
         saved = SavedState.read(folder / CHECKPOINT)
         if saved:
@@ -94,7 +96,7 @@ class Loop:
         if not saved:
             return
         state = saved.state
-        setup.model.load_state_dict(saved.weights)  # again, since on_start may change them
+        setup.model.load_state_dict(saved.weights)  # again: on_start may have changed the weights
         self._stage.load_state_dict(state["stage_state"])
         self._callbacks.load_state_dict(state["callbacks"])
         self._history, self._progress = saved.history, state["progress"]
@@ -103,48 +105,48 @@ class Loop:
         self._best = SavedState.read(folder / BEST) if state["best_epoch"] else None
         if (len(self._best.history) if self._best else 0) != state["best_epoch"]:
             raise TrialError(f"{BEST} is not from the same moment as {CHECKPOINT}")
-        self._committed = (Position(training.epoch, training.step), {})
+        self._last_commit = (Position(training.epoch, training.step), {})
         setup.log(f"continuing after epoch {training.epoch}")
 
     def _wrap_model(self) -> None:
         setup, trainer = self._setup, self._job.trainer
         wrapper: Any = setup.model
-        self._parallel = None
-        if setup.place.processes > 1:
-            # DDP only ever shares the gradients of what is trainable now, and a callback may thaw.
+        self._ddp = None
+        if setup.replica.processes > 1:
+            # DDP only synchronises the parameters that are trainable when it is built. A callback
+            # may unfreeze others later, so those are unfrozen while DDP is built.
             floats = (each for each in setup.model.parameters() if each.is_floating_point())
             frozen = [each for each in floats if trainer.callbacks and not each.requires_grad]
             for each in frozen:
                 each.requires_grad_(True)
-            # Looking for unused parameters also stops DDP from regrouping the gradients after
-            # its first step, which would change the order of sums after a restart.
-            wrapper = self._parallel = DistributedDataParallel(wrapper, find_unused_parameters=True)
+            # find_unused_parameters also stops DDP from rebuilding its gradient buckets after the
+            # first step, which would change the order of summation after a restart.
+            wrapper = self._ddp = DistributedDataParallel(wrapper, find_unused_parameters=True)
             for each in frozen:
                 each.requires_grad_(False)
         if trainer.compile:
-            torch.compiler.reset()  # or earlier trials would use up the allowed recompilations
+            # Otherwise the runner's earlier trials would use up torch's recompilation limit.
+            torch.compiler.reset()
             wrapper = torch.compile(wrapper, **trainer.compile.model_dump())
             if trainer.compile.mode:
-                wrapper = _with_own_outputs(wrapper)
-        self._forward = Forward(setup.model, trainer.precision, setup.place.device, wrapper)
+                wrapper = _with_cloned_outputs(wrapper)
+        self._forward = Forward(setup.model, trainer.precision, setup.replica.device, wrapper)
 
     def _open_stage(self, number: int) -> None:
-        self._stage = Stage(
-            number, self._stages[number], self._setup, self._forward, self._parallel
-        )
+        self._stage = Stage(number, self._stages[number], self._setup, self._forward, self._ddp)
         self._training.stage, self._training.optimizer = number, self._stage.optimizer
         self._training.stopping = False
         self._progress["stage_epochs"] = 0
         self._best = None
 
-    def _epoch(self) -> None:
+    def _run_epoch(self) -> None:
         setup, stage, training, progress = self._setup, self._stage, self._training, self._progress
         training.epoch += 1
         progress["stage_epochs"] += 1
         started = time.monotonic()
         setup.model.train()
         if hooks := self._callbacks.hooks("on_epoch_start"):
-            seed_all(derive_seed(self._job.seed, "hooks", training.epoch), setup.place.device)
+            seed_all(derive_seed(self._job.seed, "hooks", training.epoch), setup.replica.device)
             for hook in hooks:
                 hook(training)
         row = {"epoch": training.epoch, "lr": float(stage.optimizer.param_groups[0]["lr"])}
@@ -153,7 +155,7 @@ class Loop:
         progress["train_seconds"] += time.monotonic() - started
 
         out_of_epochs = self._job.smoke or progress["stage_epochs"] == stage.settings.epochs
-        training.stopping = any(setup.place.gather(training.stopping or out_of_epochs))
+        training.stopping = any(setup.replica.gather(training.stopping or out_of_epochs))
         validated = (
             training.stopping or not progress["stage_epochs"] % stage.settings.validate_every
         )
@@ -165,24 +167,29 @@ class Loop:
         if validated:
             best = self._best.history[-1][self._goal.metric] if self._best else None
             if self._goal.improves(self._goal.value_in(metrics), best):
-                self._best = self._snapshot({})
+                self._best = self._copy_state({})
             scores = ", ".join(f"{name} {value:.5g}" for name, value in metrics.items())
             setup.log(f"epoch {training.epoch}: {scores}, lr {row['lr']:.3g}")
             if training.stopping and not out_of_epochs:
                 setup.log(f"stopped early after epoch {training.epoch}")
             if self._sink:
                 self._sink.report_epoch({**metrics, "lr": row["lr"]}, training.epoch, last=last)
-        due = time.monotonic() - self._committed_at >= self._job.trainer.checkpoint_seconds
-        if due and not last and self._sink:
+        checkpoint_due = (
+            time.monotonic() - self._last_commit_time >= self._job.trainer.checkpoint_seconds
+        )
+        if checkpoint_due and not last and self._sink:
             self._commit(self._checkpoint(), {})
 
     def _validate(self, train_metrics: dict[str, float]) -> dict[str, float]:
         setup, stage, training = self._setup, self._stage, self._training
         started = time.monotonic()
-        if self._parallel:  # batch statistics differ between processes, and the first's are saved
+        # Batch norm statistics differ between ranks. Score with rank 0's, which are saved.
+        if self._ddp:
             for buffer in setup.model.buffers():
                 torch.distributed.broadcast(buffer, src=0)
-        scores, totals = score(setup, stage.task, stage.validated, setup.metrics.under_attack)
+        scores, totals = score(
+            setup, stage.task, stage.val_batches, setup.metrics.adversarial_names
+        )
         self._progress["classes"] = {
             split: counts
             for split, each in totals.items()
@@ -192,12 +199,12 @@ class Loop:
         training.metrics = train_metrics | scores
         self._callbacks.call("on_epoch_end", training)
         numbers = {name: as_number(name, value) for name, value in training.metrics.items()}
-        training.metrics = setup.place.gather(numbers)[0]
+        training.metrics = setup.replica.gather(numbers)[0]
         stage.callbacks.call("on_epoch_end", training)
-        training.stopping = any(setup.place.gather(training.stopping))
+        training.stopping = any(setup.replica.gather(training.stopping))
         return training.metrics
 
-    def _snapshot(self, state: dict[str, Any]) -> SavedState:
+    def _copy_state(self, state: dict[str, Any]) -> SavedState:
         state = {**state, "classes": self._progress["classes"]}
         return SavedState(weights_of(self._setup.model), list(self._history), state)
 
@@ -211,30 +218,33 @@ class Loop:
             "callbacks": self._callbacks.state_dict(),
             "best_epoch": len(self._best.history) if self._best else 0,
         }
-        return self._snapshot(copied(state))
+        return self._copy_state(cpu_copy(state))
 
-    def _kept(self, last: SavedState) -> SavedState:
+    def _state_to_keep(self, last: SavedState) -> SavedState:
+        """The stage's best epoch under `weights: best`, if there is one; otherwise `last`."""
         return self._best if self._best and self._job.trainer.weights == "best" else last
 
-    def _commit(self, checkpoint: SavedState, more: dict[str, bytes]) -> None:
+    def _commit(self, checkpoint: SavedState, extra_files: dict[str, bytes]) -> None:
         assert self._sink is not None
-        files: dict[str, SavedState | bytes] = {**self._training.files, **more}
+        files: dict[str, SavedState | bytes] = {**self._training.files, **extra_files}
         files |= {BEST: self._best} if self._best else {}
         files |= {HISTORY: history_csv(self._history), CHECKPOINT: checkpoint}
         position = Position(self._training.epoch, self._training.step)
-        self._committed, self._committed_at = (position, files), time.monotonic()
+        self._last_commit, self._last_commit_time = (position, files), time.monotonic()
         self._sink.commit(position, Files(files))
 
     def _finish(self) -> dict[str, float]:
         setup, training, progress = self._setup, self._training, self._progress
         checkpoint = self._checkpoint()
-        kept = self._kept(checkpoint)
-        performance = {k: value for k, value in kept.history[-1].items() if k not in _NOT_SCORES}
+        kept = self._state_to_keep(checkpoint)
+        performance = {
+            k: value for k, value in kept.history[-1].items() if k not in _NON_METRIC_COLUMNS
+        }
         if hooks := self._callbacks.hooks("on_end"):
             setup.model.load_state_dict(kept.weights)
             setup.model.eval()
             training.metrics = dict(performance)
-            seed_all(derive_seed(self._job.seed, "end"), setup.place.device)
+            seed_all(derive_seed(self._job.seed, "end"), setup.replica.device)
             for hook in hooks:
                 hook(training)
         if self._sink:
@@ -243,7 +253,7 @@ class Loop:
                 "epochs": training.epoch,
                 "saved_epoch": len(kept.history),
                 "steps": training.step,
-                "processes": setup.place.processes,
+                "processes": setup.replica.processes,
                 "train_seconds": round(progress["train_seconds"], 3),
                 "val_seconds": round(progress["val_seconds"], 3),
                 "classes": kept.state["classes"],
@@ -254,6 +264,6 @@ class Loop:
         return performance
 
 
-def _with_own_outputs(model: Callable[..., Any]) -> Callable[..., Any]:
-    """A CUDA graph overwrites its outputs at the next call, and metrics hold on to them."""
+def _with_cloned_outputs(model: Callable[..., Any]) -> Callable[..., Any]:
+    """Clone `model`'s outputs: a CUDA graph overwrites them while the metrics still hold them."""
     return lambda *args, **kwargs: map_tensors(torch.clone, model(*args, **kwargs))

@@ -17,7 +17,7 @@ from dasktrain.training.components import find_reference
 
 
 def model_factory(model: str | Mapping[str, Any]) -> tuple[Callable[..., Any], dict[str, Any]]:
-    """What makes the model of a desc, and the arguments that the desc gives it."""
+    """The class or function that builds a desc's `model`, and the desc's arguments for it."""
     component = Component.model_validate(model)
     if settings := builtin_model(model):
         return functools.partial(_BUILTIN[component.type], settings), {}
@@ -25,7 +25,7 @@ def model_factory(model: str | Mapping[str, Any]) -> tuple[Callable[..., Any], d
 
 
 def build_model(model: str | Mapping[str, Any], facts: Mapping[str, Any]) -> nn.Module:
-    """`facts` are the answers to what the factory asks about the data."""
+    """Build a desc's `model`. `facts` are the factory's arguments that describe the data."""
     factory, arguments = model_factory(model)
     if "input_shape" in facts:
         facts = {**facts, "input_shape": tuple(facts["input_shape"])}
@@ -36,7 +36,7 @@ def build_model(model: str | Mapping[str, Any], facts: Mapping[str, Any]) -> nn.
 
 
 def copy_vectors(model: nn.Module, words: int, positions: Tensor, vectors: Tensor) -> None:
-    """Put pretrained vectors into the embedding that has a row for each of the `words`."""
+    """Copy pretrained `vectors` into rows `positions` of the first embedding with `words` rows."""
     for module in model.modules():
         if isinstance(module, (nn.Embedding, nn.EmbeddingBag)) and module.num_embeddings == words:
             if module.embedding_dim != vectors.shape[1]:
@@ -50,7 +50,10 @@ def copy_vectors(model: nn.Module, words: int, positions: Tensor, vectors: Tenso
 
 
 class Head(nn.Linear):
-    """A last layer whose outputs start at the scale of the targets, be they prices or grams."""
+    """An output layer that rescales by the targets' `std` and `mean`, if it is given a mean.
+
+    A regression model thus starts at the scale of its targets, whatever their unit.
+    """
 
     def __init__(self, inputs: int, outputs: int, mean: float | None, std: float | None) -> None:
         super().__init__(inputs, outputs)
@@ -62,7 +65,7 @@ class Head(nn.Linear):
 
 
 class AsFloat(nn.Module):
-    """Rows of whole numbers, such as counts or bytes, in a shape that the next layer takes."""
+    """Casts integer inputs, such as counts or bytes, to float, and reshapes each row to `shape`."""
 
     def __init__(self, shape: Sequence[int]) -> None:
         super().__init__()
@@ -99,11 +102,15 @@ def cnn(
     channels, height, width = (1, *input_shape)[-3:]
     layers: list[nn.Module] = [AsFloat([channels, height, width])]
     for block in range(settings.depth):
-        wider = settings.width * 2**block
-        # Unlike batch norm, group norm does not mind how a batch is cut up.
-        layers += [nn.Conv2d(channels, wider, 3, padding=1), nn.GroupNorm(1, wider), nn.ReLU()]
+        out_channels = settings.width * 2**block
+        # Unlike batch norm, group norm gives the same result however a batch is split up.
+        layers += [
+            nn.Conv2d(channels, out_channels, 3, padding=1),
+            nn.GroupNorm(1, out_channels),
+            nn.ReLU(),
+        ]
         layers.append(nn.MaxPool2d(2, ceil_mode=True))
-        channels, height, width = wider, -(-height // 2), -(-width // 2)
+        channels, height, width = out_channels, -(-height // 2), -(-width // 2)
     height, width = min(height, 4), min(width, 4)
     layers += [nn.AdaptiveAvgPool2d((height, width)), nn.Flatten(), nn.Dropout(settings.dropout)]
     head = Head(channels * height * width, num_outputs, target_mean, target_std)
@@ -111,7 +118,7 @@ def cnn(
 
 
 class Lstm(nn.Module):
-    """Reads word numbers, where 0 is padding, and pools each feature's highest value."""
+    """An LSTM over word indices, where 0 is padding, with max pooling over the sequence."""
 
     def __init__(
         self,
@@ -138,7 +145,7 @@ class Lstm(nn.Module):
 
     def forward(self, words: Tensor) -> Tensor:
         states, _ = self.lstm(self.dropout(self.embedding(words)))
-        # No state is below -1, so padding never wins.
+        # LSTM outputs are at least -1, so padding filled with -1 never raises the maximum.
         pooled = torch.amax(states.masked_fill((words == 0).unsqueeze(-1), -1.0), dim=1)
         outputs: Tensor = self.head(self.dropout(pooled))
         return outputs

@@ -12,28 +12,32 @@ from torch import Tensor
 
 
 def map_tensors(change: Callable[[Tensor], Any], value: Any) -> Any:
-    """`value` with each of its tensors changed."""
+    """`value` with `change` applied to each tensor in it, at any depth."""
     if isinstance(value, Tensor):
         return change(value)
     return map_parts(lambda part: map_tensors(change, part), value)
 
 
 def map_parts(change: Callable[[Any], Any], value: Any) -> Any:
-    """A container with its direct parts changed. It keeps its class, for `outputs.logits`."""
+    """A copy of the container `value`, with `change` applied to each direct item.
+
+    The copy keeps its class where possible, so that access like `outputs.logits` still works.
+    """
     if isinstance(value, (tuple, list)):
         items = [change(item) for item in value]
         return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
     if isinstance(value, Mapping):
-        # A copy of another kind of mapping may share its contents with the original.
-        own_contents = isinstance(value, (dict, UserDict))
-        mapping: Any = copy.copy(value) if own_contents else {}
+        # Other mappings become plain dicts: their shallow copies may share storage with the
+        # original, which the assignments below would then change.
+        safe_to_copy = isinstance(value, (dict, UserDict))
+        mapping: Any = copy.copy(value) if safe_to_copy else {}
         for key, item in value.items():
             mapping[key] = change(item)
         return mapping
     if fields := _fields_of(value):
         value = copy.copy(value)
         for name, item in fields.items():
-            object.__setattr__(value, name, change(item))  # it may be frozen
+            object.__setattr__(value, name, change(item))  # the dataclass may be frozen
     return value
 
 

@@ -39,18 +39,22 @@ SCHEDULERS = Catalogue(
     plateau="ReduceLROnPlateau",
     chained="ChainedScheduler",
 )
-_FUSED = (optim.Adam, optim.AdamW, optim.SGD, optim.Adagrad)
+_FUSABLE = (optim.Adam, optim.AdamW, optim.SGD, optim.Adagrad)
 _LENGTH_ARGUMENTS: dict[type, str] = {
     lr_scheduler.CosineAnnealingLR: "T_max",
     lr_scheduler.OneCycleLR: "total_steps",
     lr_scheduler.PolynomialLR: "total_iters",
 }
+"""For each scheduler that must know its total number of steps, the argument that takes it."""
 _RATE_ARGUMENTS: dict[type, str] = {
     lr_scheduler.OneCycleLR: "max_lr",
     lr_scheduler.CyclicLR: "base_lr",
 }
-"""These schedulers overwrite the optimizer's rate with an argument, and step by batch."""
-_SCHEDULER = "trainer.scheduler"
+"""For each scheduler that overwrites the optimizer's learning rate, the argument it uses.
+
+These schedulers step after each batch by default.
+"""
+_SCHEDULER_KEY = "trainer.scheduler"
 
 
 def build_optimizer(
@@ -60,9 +64,9 @@ def build_optimizer(
     arguments = settings.arguments
     if isinstance(arguments.get("betas"), list):
         arguments["betas"] = tuple(float(beta) for beta in arguments["betas"])
-    if make in _FUSED and _can_fuse(make, arguments, model, parameters):
+    if make in _FUSABLE and _can_fuse(make, arguments, model, parameters):
         arguments["fused"] = True
-    wants_model = make not in _FUSED and next(iter(parameters_of(make) or ()), None) == "model"
+    wants_model = make not in _FUSABLE and next(iter(parameters_of(make) or ()), None) == "model"
     optimizer: optim.Optimizer = make(model if wants_model else parameters, **arguments)
     return optimizer
 
@@ -80,13 +84,13 @@ def _can_fuse(
     sparse = any(getattr(module, "sparse", False) is True for module in model.modules())
     if sparse or (on_gpu and make is optim.Adagrad):
         return False
-    # On a CPU, the fused kernels are only trusted with full precision.
-    kinds = {torch.float32, torch.float64, *([torch.float16, torch.bfloat16] * on_gpu)}
-    return all(each.dtype in kinds and _has_no_gaps(each) for each in parameters)
+    # On a CPU, the fused kernels are used only for float32 and float64.
+    dtypes = {torch.float32, torch.float64, *([torch.float16, torch.bfloat16] * on_gpu)}
+    return all(each.dtype in dtypes and _is_dense(each) for each in parameters)
 
 
-def _has_no_gaps(parameter: nn.Parameter) -> bool:
-    """A fused kernel walks through memory, and would miss the values of a slice."""
+def _is_dense(parameter: nn.Parameter) -> bool:
+    """Whether `parameter` is dense in memory. A fused kernel assumes so, but a slice may not be."""
     if nn.parameter.is_lazy(parameter):
         return True
     return torch.empty_like(parameter, device="meta").stride() == parameter.stride()
@@ -98,7 +102,10 @@ def needs_closure(optimizer: optim.Optimizer) -> bool:
 
 
 def load_optimizer(optimizer: optim.Optimizer, saved: dict[str, Any]) -> None:
-    """`load_state_dict`, without its rounding of float32 counters to a parameter's dtype."""
+    """Load the optimizer's state, keeping each tensor's saved dtype.
+
+    `load_state_dict` alone casts to the parameter's dtype, which rounds float32 counters.
+    """
     optimizer.load_state_dict(saved)
     parameters = [each for group in optimizer.param_groups for each in group["params"]]
     for index, state in saved["state"].items():
@@ -112,7 +119,7 @@ def scheduler_interval(trainer: Trainer) -> str | None:
     """When the scheduler steps: each `batch`, each `epoch`, or on each validated `metric`."""
     if not trainer.scheduler:
         return None
-    make = SCHEDULERS.find(_SCHEDULER, trainer.scheduler.type)
+    make = SCHEDULERS.find(_SCHEDULER_KEY, trainer.scheduler.type)
     if _is_plateau(make) or trainer.scheduler.monitor:
         return "metric"
     return trainer.scheduler_interval or ("batch" if make in _RATE_ARGUMENTS else "epoch")
@@ -121,15 +128,19 @@ def scheduler_interval(trainer: Trainer) -> str | None:
 def build_scheduler(
     settings: Component,
     optimizer: optim.Optimizer,
-    length: Callable[[], int],
+    total_steps: Callable[[], int],
     mode: str | None,
-    key: str = _SCHEDULER,
+    key: str = _SCHEDULER_KEY,
 ) -> Any:
-    """`length` tells how often it will step; `mode` is the direction of its monitored metric."""
+    """Build a scheduler for `optimizer`.
+
+    `total_steps()` is how many times it will be stepped. `mode` is `min` or `max`, for a scheduler
+    that monitors a metric.
+    """
     make = SCHEDULERS.find(key, settings.type)
     arguments = with_functions(key, settings.arguments)
     if make in _LENGTH_ARGUMENTS and not {_LENGTH_ARGUMENTS[make], "epochs"} & set(arguments):
-        arguments[_LENGTH_ARGUMENTS[make]] = length()
+        arguments[_LENGTH_ARGUMENTS[make]] = total_steps()
     if make in _RATE_ARGUMENTS:
         arguments.setdefault(_RATE_ARGUMENTS[make], [g["lr"] for g in optimizer.param_groups])
     if _is_plateau(make) and mode:
@@ -137,14 +148,16 @@ def build_scheduler(
     if make in (lr_scheduler.SequentialLR, lr_scheduler.ChainedScheduler):
         starts = [0, *arguments.get("milestones", ())]
 
-        def length_of(index: int) -> Callable[[], int]:
+        def steps_of_child(index: int) -> Callable[[], int]:
             if index + 1 < len(starts):
                 return lambda: int(starts[index + 1] - starts[index])
-            return lambda: int(length() - starts[-1])
+            return lambda: int(total_steps() - starts[-1])
 
         arguments["schedulers"] = [
-            build_scheduler(part, optimizer, length_of(index), mode, f"{key}.schedulers.{index}")
-            for index, part in enumerate(_parts(key, arguments))
+            build_scheduler(
+                part, optimizer, steps_of_child(index), mode, f"{key}.schedulers.{index}"
+            )
+            for index, part in enumerate(_child_schedulers(key, arguments))
         ]
         check_arguments(key, make, {**arguments, "optimizer": optimizer})
         return make(optimizer=optimizer, **arguments)
@@ -160,35 +173,37 @@ def check_optimizer(trainer: Trainer) -> None:
     optimizer: optim.Optimizer = optim.Adam(layer.parameters())
     if trainer.optimizer.is_builtin:
         _check_numbers(key, make, trainer.optimizer.arguments)
-        optimizer = _tried(key, build_optimizer, trainer.optimizer, layer, [*layer.parameters()])
+        optimizer = _build_or_refuse(
+            key, build_optimizer, trainer.optimizer, layer, [*layer.parameters()]
+        )
         if needs_closure(optimizer) and trainer.precision == "fp16":
             raise SettingError("trainer.precision", f"{make.__name__} cannot use fp16; use bf16")
     if not (scheduler := trainer.scheduler):
         return
-    make = SCHEDULERS.find(_SCHEDULER, scheduler.type)
+    make = SCHEDULERS.find(_SCHEDULER_KEY, scheduler.type)
     if _is_plateau(make) and trainer.scheduler_interval == "batch":
         raise SettingError("trainer.scheduler_interval", "must be epoch: it follows a metric")
     if not scheduler.is_builtin and make.__module__ != lr_scheduler.__name__:
-        check_arguments(_SCHEDULER, make, scheduler.arguments, positional=1)
+        check_arguments(_SCHEDULER_KEY, make, scheduler.arguments, positional=1)
         return
     if scheduler.monitor and not _is_plateau(make):
-        raise SettingError(f"{_SCHEDULER}.monitor", f"has no effect on {make.__name__}")
-    _check_numbers(_SCHEDULER, make, scheduler.arguments)
+        raise SettingError(f"{_SCHEDULER_KEY}.monitor", f"has no effect on {make.__name__}")
+    _check_numbers(_SCHEDULER_KEY, make, scheduler.arguments)
     rate = _RATE_ARGUMENTS.get(make, "")
     given = (scheduler.arguments.get(rate), trainer.optimizer.arguments.get("lr"))
     if None not in given and given[0] != given[1]:
         raise SettingError(
-            f"{_SCHEDULER}.{rate}",
+            f"{_SCHEDULER_KEY}.{rate}",
             "overwrites trainer.optimizer.lr, which would have no effect; set only one of them",
         )
-    _tried(_SCHEDULER, build_scheduler, scheduler, optimizer, lambda: 10**6, "min")
+    _build_or_refuse(_SCHEDULER_KEY, build_scheduler, scheduler, optimizer, lambda: 10**6, "min")
 
 
 def _is_plateau(make: Any) -> bool:
     return inspect.isclass(make) and issubclass(make, lr_scheduler.ReduceLROnPlateau)
 
 
-def _parts(key: str, arguments: Mapping[str, Any]) -> list[Component]:
+def _child_schedulers(key: str, arguments: Mapping[str, Any]) -> list[Component]:
     try:
         return [Component.model_validate(part) for part in arguments.get("schedulers") or [None]]
     except (ValidationError, TypeError):
@@ -196,14 +211,14 @@ def _parts(key: str, arguments: Mapping[str, Any]) -> list[Component]:
 
 
 def _check_numbers(key: str, make: Any, arguments: Mapping[str, Any]) -> None:
-    """Torch takes text for many numbers, and only fails at some later step."""
+    """Refuse a string or bool for a numeric argument: torch may accept it, and fail much later."""
     for name, parameter in (parameters_of(make) or {}).items():
         numeric = str(parameter.annotation).removeprefix("<class '").startswith(("int", "float"))
         if numeric and isinstance(arguments.get(name), (str, bool)):
             raise SettingError(f"{key}.{name}", f"must be a number, not {arguments[name]!r}")
 
 
-def _tried(key: str, build: Callable[..., Any], *arguments: Any) -> Any:
+def _build_or_refuse(key: str, build: Callable[..., Any], *arguments: Any) -> Any:
     try:
         return build(*arguments)
     except SettingError:

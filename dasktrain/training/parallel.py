@@ -1,6 +1,6 @@
 """One trial in several processes, with DistributedDataParallel.
 
-The runner trains nothing itself. It starts the ranks and passes on what the first one reports,
+The runner trains nothing itself. It starts the ranks and passes on what rank 0 reports,
 so it never waits in a collective for a rank that has died.
 """
 
@@ -26,14 +26,14 @@ import torch.distributed
 from dasktrain.errors import DasktrainError, Pruned, TrialError
 from dasktrain.project.code import ProjectCode
 from dasktrain.protocol.wire import Position
-from dasktrain.training.devices import take_place
+from dasktrain.training.devices import set_up_replica
 from dasktrain.training.job import Job
 from dasktrain.training.loop import Loop
 from dasktrain.training.setup import Setup
 from dasktrain.training.trial import Sink
 
 _LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
-_START = "from dasktrain.training.parallel import serve_rank; serve_rank()"
+_RANK_SCRIPT = "from dasktrain.training.parallel import serve_rank; serve_rank()"
 
 
 def train_in_processes(job: Job, processes: int, code: ProjectCode, sink: Sink) -> dict[str, float]:
@@ -45,53 +45,63 @@ def train_in_processes(job: Job, processes: int, code: ProjectCode, sink: Sink) 
     }
     ranks: dict[Connection, subprocess.Popen[bytes]] = {}
     sys.stdout.flush()
-    with tempfile.TemporaryDirectory(prefix="dasktrain-ranks-") as meeting:
+    with tempfile.TemporaryDirectory(prefix="dasktrain-ranks-") as rendezvous_folder:
         try:
             for _ in range(processes):
-                ours, theirs = Pipe()
-                with theirs:
-                    # -P, or a module of the project could stand in for one of torch's.
-                    command = [sys.executable, "-P", "-u", "-c", _START, str(theirs.fileno())]
-                    ranks[ours] = subprocess.Popen(
-                        command, env=environment, pass_fds=[theirs.fileno()]
+                runner_end, rank_end = Pipe()
+                with rank_end:
+                    # -P keeps the working directory off sys.path, where a module of the project
+                    # could shadow one that torch imports.
+                    command = [
+                        sys.executable,
+                        "-P",
+                        "-u",
+                        "-c",
+                        _RANK_SCRIPT,
+                        str(rank_end.fileno()),
+                    ]
+                    ranks[runner_end] = subprocess.Popen(
+                        command, env=environment, pass_fds=[rank_end.fileno()]
                     )
             for rank, connection in enumerate(ranks):
-                _send(connection, job, code, rank, processes, Path(meeting) / "store")
+                _send(connection, job, code, rank, processes, Path(rendezvous_folder) / "store")
             return _relay(ranks, sink)
         except _RankKilled as killed:
-            number = killed.number
+            signal_number = killed.signal_number
         finally:
             for connection, process in ranks.items():
                 process.kill()
                 process.wait()
                 connection.close()
-    # The runner dies the same way, so that the trial continues from its checkpoint like any other.
-    message = f"one of the trial's {processes} processes was killed by {number.name}"
+    # Kill the runner with the rank's signal. The trial is then treated like any other whose runner
+    # was killed, and continues from its checkpoint.
+    message = f"one of the trial's {processes} processes was killed by {signal_number.name}"
     print(message, flush=True)
-    signal.raise_signal(number)
+    signal.raise_signal(signal_number)
     raise TrialError(message)
 
 
 class _RankKilled(Exception):
-    def __init__(self, number: int) -> None:
-        self.number = signal.Signals(number)
+    def __init__(self, signal_number: int) -> None:
+        self.signal_number = signal.Signals(signal_number)
 
 
 def _relay(ranks: Mapping[Connection, subprocess.Popen[bytes]], sink: Sink) -> dict[str, float]:
+    """Pass the ranks' messages to `sink` until all are done, and return rank 0's metrics."""
     results: dict[Connection, dict[str, float]] = {}
     pruned: Pruned | None = None
     while len(results) < len(ranks):
-        # A rank's own children can keep its pipe open, so its exit is looked for as well.
+        # A dead rank's child processes can keep its pipe open, so poll for its exit as well.
         ready = wait(list(ranks), timeout=1.0)
         for connection, process in ranks.items():
             if connection not in ready:
                 if process.poll() is not None:
-                    _raise_death(process)
+                    _raise_for_exit(process)
                 continue
             try:
                 kind, *values = pickle.loads(connection.recv_bytes())
             except (EOFError, OSError):
-                _raise_death(process)
+                _raise_for_exit(process)
             if kind == "report":
                 try:
                     sink.report_epoch(values[0], values[1], last=values[2])
@@ -107,15 +117,16 @@ def _relay(ranks: Mapping[Connection, subprocess.Popen[bytes]], sink: Sink) -> d
             elif pruned:
                 raise pruned
             else:
-                for other in ranks.values():  # the cause may be that a peer is gone
+                # A rank may fail only because another has died. If so, report that death.
+                for other in ranks.values():
                     with contextlib.suppress(subprocess.TimeoutExpired):
                         other.wait(timeout=0.2)
-                        _raise_death(other)
+                        _raise_for_exit(other)
                 raise TrialError(values[0])
     return results[next(iter(ranks))]
 
 
-def _raise_death(process: subprocess.Popen[bytes]) -> NoReturn:
+def _raise_for_exit(process: subprocess.Popen[bytes]) -> NoReturn:
     if (status := process.wait()) < 0:
         raise _RankKilled(-status)
     raise TrialError(f"one of the trial's processes ended with exit code {status}")
@@ -127,7 +138,7 @@ def _send(connection: Connection, *message: Any) -> None:
 
 
 class _RunnerSink:
-    """The trial, as the first rank reaches it."""
+    """Rank 0's `Sink`, which forwards each call to the runner over the pipe."""
 
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
@@ -151,23 +162,24 @@ def serve_rank() -> None:
     try:
         code.activate()
         torch.set_num_threads(max(1, job.cpus // processes))
-        place = take_place(job, rank, processes)
+        replica = set_up_replica(job, rank, processes)
         torch.distributed.init_process_group(
-            "nccl" if place.device.type == "cuda" else "gloo",
+            "nccl" if replica.device.type == "cuda" else "gloo",
             init_method=store.as_uri(),
             rank=rank,
             world_size=processes,
-            # The runner notices a dead rank, and a step's `timeout` a stuck one.
+            # In effect no timeout: the runner notices a dead rank, and the step's `timeout` setting
+            # ends a stuck rank.
             timeout=datetime.timedelta(days=1),
         )
         sink = None if rank else _RunnerSink(connection)
-        _send(connection, "done", Loop(Setup(job, place, {}, evaluate=False), sink).run())
+        _send(connection, "done", Loop(Setup(job, replica, {}, evaluate=False), sink).run())
     except Pruned:
         _send(connection, "pruned")
     except DasktrainError as error:
         _send(connection, "failed", str(error))
     except Exception:
         _send(connection, "failed", f"in process {rank} of {processes}:\n{traceback.format_exc()}")
-    # Leaving now would look like a failure to the other ranks. The runner ends them all.
+    # Wait for the runner to kill all ranks: an exit would look like a failure to the other ranks.
     connection.poll(None)
     os._exit(0)

@@ -1,4 +1,7 @@
-"""A quicker step for torch's fused Adam, whose Python costs a small model more than its kernel."""
+"""A faster step for torch's fused Adam and AdamW, which calls their kernel directly.
+
+For a small model, the Python code of `optimizer.step` takes longer than the kernel.
+"""
 
 from __future__ import annotations
 
@@ -12,17 +15,20 @@ _KERNELS = {optim.Adam: "_fused_adam_", optim.AdamW: "_fused_adamw_"}
 
 
 def quick_step(optimizer: optim.Optimizer) -> Callable[[], None] | None:
-    """What `optimizer.step` does, to the bit, but without hooks. `None` for other optimizers."""
+    """A replacement for `optimizer.step` that gives bit-identical results, but runs no hooks.
+
+    `None` if the optimizer or its settings are not supported.
+    """
     kind: type = type(optimizer)
     kernel = getattr(torch, _KERNELS.get(kind, ""), None)
     group, *others = optimizer.param_groups
     if kernel is None or others or not group["fused"] or group["amsgrad"]:
         return None
     parameters = group["params"]
-    places = {(each.device, each.dtype) for each in parameters}
-    if len(places) != 1 or (kind is optim.Adam and group.get("decoupled_weight_decay")):
+    devices_and_dtypes = {(each.device, each.dtype) for each in parameters}
+    if len(devices_and_dtypes) != 1 or (kind is optim.Adam and group.get("decoupled_weight_decay")):
         return None
-    if not _matches_torch(kind, kernel, *places.pop()):
+    if not _matches_torch(kind, kernel, *devices_and_dtypes.pop()):
         return None
     return _DirectStep(optimizer, parameters, kernel)
 
@@ -31,7 +37,10 @@ def quick_step(optimizer: optim.Optimizer) -> Callable[[], None] | None:
 def _matches_torch(
     kind: type, kernel: Callable[..., None], device: torch.device, dtype: torch.dtype
 ) -> bool:
-    """The kernel is private, so any version of torch may call it in another way."""
+    """Whether a few direct calls of `kernel` give the same weights as `optimizer.step`.
+
+    The kernel is private, so any version of torch may change its arguments or their meaning.
+    """
 
     def after_steps(direct: bool) -> Tensor:
         weight = torch.linspace(-1, 2, 7).to(device, dtype).requires_grad_()
@@ -49,22 +58,28 @@ def _matches_torch(
 
 
 class _DirectStep:
+    """Calls the fused kernel directly.
+
+    It falls back on `optimizer.step` until torch has created the state of every parameter, and
+    whenever a gradient is missing.
+    """
+
     def __init__(
         self, optimizer: optim.Optimizer, parameters: list[Tensor], kernel: Callable[..., None]
     ) -> None:
         self._optimizer, self._parameters, self._kernel = optimizer, parameters, kernel
-        self._counts: Tensor | None = None
+        self._step_counts: Tensor | None = None
 
     def __call__(self) -> None:
         gradients = [each.grad for each in self._parameters]
-        complete = all(each is not None for each in gradients)
-        if self._counts is None or not complete:
+        has_all_gradients = all(each is not None for each in gradients)
+        if self._step_counts is None or not has_all_gradients:
             self._optimizer.step()
-            if complete:
-                self._take_over()
+            if has_all_gradients:
+                self._adopt_state()
             return
         group = self._optimizer.param_groups[0]
-        self._counts.add_(1)
+        self._step_counts.add_(1)
         self._kernel(
             self._parameters,
             gradients,
@@ -78,11 +93,14 @@ class _DirectStep:
             maximize=group["maximize"],
         )
 
-    def _take_over(self) -> None:
-        """Torch has made the state. Its step counts become views of one tensor, for one `add_`."""
+    def _adopt_state(self) -> None:
+        """Collect the state tensors that torch has created, as arguments for the kernel.
+
+        The step counts become views of one tensor, so that a single `add_` increments them all.
+        """
         states = [self._optimizer.state[each] for each in self._parameters]
-        self._counts = torch.stack([state["step"] for state in states])
-        for state, count in zip(states, self._counts, strict=True):
+        self._step_counts = torch.stack([state["step"] for state in states])
+        for state, count in zip(states, self._step_counts, strict=True):
             state["step"] = count
         means, squares, counts = (
             [state[name] for state in states] for name in ("exp_avg", "exp_avg_sq", "step")

@@ -1,4 +1,4 @@
-"""A finished model, made again from its record without the data, and its predictions."""
+"""Rebuilding a finished model from its record, without the data, and predicting with it."""
 
 from __future__ import annotations
 
@@ -15,20 +15,20 @@ from dasktrain.spec.data import builtin_data
 from dasktrain.spec.trainer import Trainer
 from dasktrain.training.components import build_function
 from dasktrain.training.data.batches import Batches
-from dasktrain.training.data.facts import asked_by
+from dasktrain.training.data.facts import facts_asked_by
 from dasktrain.training.data.splits import Arrays, Split, as_tensors
-from dasktrain.training.devices import Place
+from dasktrain.training.devices import Replica
 from dasktrain.training.forward import Forward, weight_dtype
 from dasktrain.training.models import build_model, model_factory
 from dasktrain.training.nested import tensors_in
 from dasktrain.training.scoring.task import default_predictions
 
 MODEL_FILE = "model.json"
-"""What the model's factory was told about the data, and what preprocessing learned."""
+"""Holds the facts about the data that the model was built with, and the fitted preprocessing."""
 
 
 def read_model_file(folder: Path) -> dict[str, Any]:
-    """Its contents, or nothing if the weights did not come from the trainer."""
+    """The contents of `model.json`. Empty if it is missing, as for weights from other code."""
     path = folder / MODEL_FILE
     about: dict[str, Any] = json.loads(path.read_bytes()) if path.is_file() else {}
     return about
@@ -45,7 +45,7 @@ def load_weights(model: nn.Module, path: Path) -> None:
 def load_model(desc: Mapping[str, Any], weights: Path, folder: Path) -> nn.Module:
     """The model of a record, on the CPU and in evaluation mode."""
     about = read_model_file(folder)
-    if not about and any(asked_by(*model_factory(desc["model"])).values()):
+    if not about and any(facts_asked_by(*model_factory(desc["model"])).values()):
         raise InputError(f"{folder / MODEL_FILE} is missing; the model cannot be made without it")
     with torch.random.fork_rng(devices=[]):  # the caller's random numbers stay as they were
         model = build_model(desc["model"], about.get("facts", {}))
@@ -68,26 +68,30 @@ def predict(
         raise InputError("this model predicts no classes, so it has no probabilities")
     trainer = Trainer.model_validate(desc.get("trainer", {})).by_stage()[-1]
     trainer = trainer.model_copy(update={"target_transform": {}})
-    own = trainer.predict and build_function("trainer.predict", trainer.predict)
+    custom_predict = trainer.predict and build_function("trainer.predict", trainer.predict)
     model, cpu = load_model(desc, weights, folder), torch.device("cpu")
     forward = Forward(model, "fp32", cpu)
     split = Split(_as_arrays(desc, about, rows))
     if not len(split):
         return []
-    found: list[Any] = []
+    results: list[Any] = []
     with torch.random.fork_rng(devices=[]), torch.no_grad():
-        for batch in Batches("val", split, trainer, Place(cpu), weight_dtype(model)).read(None):
+        for batch in Batches("val", split, trainer, Replica(cpu), weight_dtype(model)).read(None):
             outputs = forward(batch.inputs)
             if probabilities:
-                found += _probabilities(kind, outputs).tolist()
+                results += _probabilities(kind, outputs).tolist()
                 continue
-            guesses = own(outputs) if own else default_predictions(kind, outputs)
-            if isinstance(guesses, torch.Tensor):
-                guesses = (guesses[:, 0] if guesses.shape[1:] == (1,) else guesses).tolist()
-            found += guesses
+            predictions = (
+                custom_predict(outputs) if custom_predict else default_predictions(kind, outputs)
+            )
+            if isinstance(predictions, torch.Tensor):
+                predictions = (
+                    predictions[:, 0] if predictions.shape[1:] == (1,) else predictions
+                ).tolist()
+            results += predictions
     if probabilities:
-        return [dict(zip(classes or range(len(row)), row, strict=True)) for row in found]
-    return [classes[each] if classes and isinstance(each, int) else each for each in found]
+        return [dict(zip(classes or range(len(row)), row, strict=True)) for row in results]
+    return [classes[each] if classes and isinstance(each, int) else each for each in results]
 
 
 def _as_arrays(desc: Mapping[str, Any], about: Mapping[str, Any], rows: Any) -> Arrays:
@@ -102,5 +106,5 @@ def _as_arrays(desc: Mapping[str, Any], about: Mapping[str, Any], rows: Any) -> 
 def _probabilities(kind: str, outputs: torch.Tensor) -> torch.Tensor:
     if kind == "classes":
         return outputs.softmax(1)
-    yes = (outputs.sigmoid() if kind == "binary" else outputs).reshape(len(outputs), -1)
-    return torch.cat([1 - yes, yes], dim=1) if yes.shape[1] == 1 else yes
+    positive = (outputs.sigmoid() if kind == "binary" else outputs).reshape(len(outputs), -1)
+    return torch.cat([1 - positive, positive], dim=1) if positive.shape[1] == 1 else positive

@@ -18,14 +18,18 @@ def seed_all(seed: int, device: torch.device | None = None) -> None:
     """Seed `random`, NumPy, torch on the CPU, and torch on `device`."""
     random.seed(seed)
     np.random.seed(seed % 2**32)
-    # torch.manual_seed formats a stack trace for each kind of device that has not started.
+    # torch.manual_seed is slower: it formats a stack trace for each device type that is not
+    # initialised yet.
     torch.default_generator.manual_seed(seed)
     if device is not None and device.type == "cuda":
         torch.cuda.manual_seed(seed)
 
 
 def hold_out(count: int, share: float, data_seed: int, name: str) -> tuple[list[int], list[int]]:
-    """Divide `count` rows: those that stay, and those that go to the split `name`."""
+    """Split the indices of `count` rows at random into (remaining, held out).
+
+    The fraction `share` is held out for the split `name`, and each side gets at least one row.
+    """
     # NumPy promises that RandomState never changes, so every node draws the same rows.
     order = np.random.RandomState(derive_seed(data_seed, name) % 2**32).permutation(count)
     taken = min(max(1, round(count * share)), count - 1)

@@ -12,10 +12,10 @@ import torch
 from dasktrain.errors import TrialError
 from dasktrain.spec.trainer import Trainer
 from dasktrain.training.data.batches import Batches
-from dasktrain.training.data.facts import asked_by, find_facts
+from dasktrain.training.data.facts import facts_asked_by, find_facts
 from dasktrain.training.data.loading import inherited_from_desc, load_data
 from dasktrain.training.data.splits import Split
-from dasktrain.training.devices import Place
+from dasktrain.training.devices import Replica
 from dasktrain.training.forward import Forward, weight_dtype
 from dasktrain.training.job import Job
 from dasktrain.training.models import build_model, copy_vectors, model_factory
@@ -29,9 +29,13 @@ _SMOKE_BATCHES = 3
 
 
 class Setup:
-    def __init__(self, job: Job, place: Place, cache: dict[str, Any], *, evaluate: bool) -> None:
-        self.job, self.place = job, place
-        self.most_batches = _SMOKE_BATCHES if job.smoke else None
+    """A trial's data, model and metrics, loaded and ready for training or evaluation."""
+
+    def __init__(
+        self, job: Job, replica: Replica, cache: dict[str, Any], *, evaluate: bool
+    ) -> None:
+        self.job, self.replica = job, replica
+        self.max_batches = _SMOKE_BATCHES if job.smoke else None
         inherited = read_model_file(job.parent_folder) if job.parent_folder else {}
         if not inherited and "data" in job.parent_desc:
             inherited = inherited_from_desc(job)
@@ -39,9 +43,9 @@ class Setup:
         self.data = load_data(job, cache, inherited, evaluate=evaluate)
         for note in self.data.notes:
             self.log(f"data: {note}")
-        self._facts = self._answer_factory(inherited.get("facts", {}))
+        self._facts = self._facts_for_model(inherited.get("facts", {}))
 
-        seed_all(job.seed, place.device)
+        seed_all(job.seed, replica.device)
         self.model = build_model(job.desc["model"], self._facts)
         if job.parent_folder:
             if job.parent_weights is None:
@@ -49,31 +53,32 @@ class Setup:
             load_weights(self.model, job.parent_weights)
         elif self.data.vectors:
             copy_vectors(self.model, len(self.data.facts["vocabulary"]), *self.data.vectors)
-        self.model.to(place.device)
-        self.forward = Forward(self.model, job.trainer.precision, place.device)
+        self.model.to(replica.device)
+        self.forward = Forward(self.model, job.trainer.precision, replica.device)
         self.metrics = Metrics(job.trainer.metrics)
 
     @property
     def classes(self) -> list[Any] | None:
-        """The name of each class, where the data has told them."""
+        """The name of each class, or `None` if the data does not provide them."""
         known = None if self.job.trainer.target_transform else self.data.facts.get("classes")
         classes: list[Any] | None = self._facts.get("classes", known)
         return classes
 
     def log(self, line: str) -> None:
-        if not self.place.rank:
-            # A column's name must not end a trial on a node whose locale is ASCII.
+        if not self.replica.rank:
+            # Escape what stdout cannot encode, or a non-ASCII column name would fail the trial on a
+            # node whose locale is ASCII.
             encoding = sys.stdout.encoding or "utf-8"
             print(line.encode(encoding, "backslashreplace").decode(encoding))
 
     def task(self, stage: Trainer) -> Task:
         wants_classes = implied_task(self.job.trainer, self.job.objectives) == "classification"
-        return Task(stage, wants_classes, self.place.device)
+        return Task(stage, wants_classes, self.replica.device)
 
     def batches(self, stage: Trainer, splits: Mapping[str, Split]) -> dict[str, Batches]:
         dtype = weight_dtype(self.model)
         return {
-            name: Batches(name, split, stage, self.place, dtype) for name, split in splits.items()
+            name: Batches(name, split, stage, self.replica, dtype) for name, split in splits.items()
         }
 
     def model_files(self, kind: str, stats: Mapping[str, Any]) -> dict[str, bytes]:
@@ -87,33 +92,34 @@ class Setup:
             "classes": self.classes,
             "task": kind,
         }
-        sized = [
+        initialised = [
             (name, each)
             for name, each in self.model.named_parameters()
             if not torch.nn.parameter.is_lazy(each)
         ]
-        count = sum(each.numel() for _, each in sized)
-        shapes = "".join(f"{name} {list(each.shape)}\n" for name, each in sized)
-        stats = {**stats, "parameters": count, "device": self.place.device.type}
+        count = sum(each.numel() for _, each in initialised)
+        shapes = "".join(f"{name} {list(each.shape)}\n" for name, each in initialised)
+        stats = {**stats, "parameters": count, "device": self.replica.device.type}
         return {
             MODEL_FILE: json.dumps(about).encode(),
-            "stats.json": json.dumps(_strict(stats), indent=2).encode(),
+            "stats.json": json.dumps(_without_nan(stats), indent=2).encode(),
             "graph.txt": f"{self.model}\n\n{shapes}\n{count:,} parameters\n".encode(),
         }
 
-    def _answer_factory(self, inherited: Mapping[str, Any]) -> dict[str, Any]:
-        asked = asked_by(*model_factory(self.job.desc["model"]))
+    def _facts_for_model(self, inherited: Mapping[str, Any]) -> dict[str, Any]:
+        """The data facts that the model factory asks for. `inherited` are the parent's facts."""
+        asked = facts_asked_by(*model_factory(self.job.desc["model"]))
         facts = {name: inherited[name] for name in asked if name in inherited}
-        if not facts:  # a parent's weights only fit a model made from the parent's answers
+        if not facts:  # the parent's facts come first: its weights only fit a model built from them
             facts = find_facts(asked, self.job, self.data)
-        for name, insists in asked.items():
-            if insists and name not in facts:
+        for name, required in asked.items():
+            if required and name not in facts:
                 raise TrialError(f"model: it asks for {name}, which this data does not have")
         return facts
 
 
-def _strict(value: Any) -> Any:
-    """JSON has no NaN."""
+def _without_nan(value: Any) -> Any:
+    """`value` with each NaN replaced by `None`, since JSON has no NaN."""
     if isinstance(value, Mapping):
-        return {key: _strict(item) for key, item in value.items()}
+        return {key: _without_nan(item) for key, item in value.items()}
     return None if value != value else value

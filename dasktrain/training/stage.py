@@ -34,7 +34,11 @@ from dasktrain.training.setup import Setup
 
 
 class Stage:
-    """`forward` calls the model as it is trained: compiled, and through `parallel`, if any."""
+    """The optimizer, scheduler, loss and batches of one stage, and the loop over an epoch.
+
+    `forward` calls the model for training: compiled if the trainer asks for that, and through `ddp`
+    in a parallel trial.
+    """
 
     def __init__(
         self,
@@ -42,62 +46,63 @@ class Stage:
         settings: Trainer,
         setup: Setup,
         forward: Forward,
-        parallel: DistributedDataParallel | None,
+        ddp: DistributedDataParallel | None,
     ) -> None:
-        job, data, device = setup.job, setup.data, setup.place.device
+        job, data, device = setup.job, setup.data, setup.replica.device
         self.settings = settings
-        self._setup, self._forward, self._parallel = setup, forward, parallel
+        self._setup, self._forward, self._ddp = setup, forward, ddp
         seed_all(derive_seed(job.seed, "stage", number), device)
         self.task = setup.task(settings)
-        self.validated = setup.batches(settings, validated_splits(data, number))
+        self.val_batches = setup.batches(settings, validated_splits(data, number))
         rows = data.train[min(number, len(data.train) - 1)]
         self._train = setup.batches(settings, {"train": rows})["train"]
         self._batches_done = 0
 
         self._parameters = list(setup.model.parameters())
-        self._stateful: dict[str, Any] = {}
+        self._stateful_parts: dict[str, Any] = {}
         if isinstance(criterion := self.task.criterion, nn.Module):
-            if parallel and list(criterion.parameters()):
+            if ddp and list(criterion.parameters()):
                 raise TrialError("a loss with parameters cannot be shared between processes")
             self._parameters += criterion.parameters()
-            self._stateful["loss"] = criterion
+            self._stateful_parts["loss"] = criterion
         if not self._parameters:
             raise TrialError("model: it has no parameters to train")
         self.optimizer = build_optimizer(settings.optimizer, setup.model, self._parameters)
         self._needs_closure = needs_closure(self.optimizer)
-        # The user's code can change an optimizer at any time, once it has seen it.
-        own_scheduler = settings.scheduler and not settings.scheduler.is_builtin
+        # The quick step checks the optimizer only once, so it is not used where the user's
+        # callbacks or scheduler could change the optimizer later.
+        custom_scheduler = settings.scheduler and not settings.scheduler.is_builtin
         self._quick_step = None
-        if settings.optimizer.is_builtin and not (settings.callbacks or own_scheduler):
+        if settings.optimizer.is_builtin and not (settings.callbacks or custom_scheduler):
             self._quick_step = quick_step(self.optimizer)
 
         self._scaler = None
         if settings.precision == "fp16":
-            self._scaler = self._stateful["scaler"] = torch.GradScaler(device.type)
+            self._scaler = self._stateful_parts["scaler"] = torch.GradScaler(device.type)
         self._interval = scheduler_interval(settings)
         self._monitor = scheduler_goal(settings, job.objectives)
         if settings.scheduler:
             mode = self._monitor.mode if self._monitor else None
-            self._scheduler = self._stateful["scheduler"] = build_scheduler(
+            self._scheduler = self._stateful_parts["scheduler"] = build_scheduler(
                 settings.scheduler, self.optimizer, self._scheduler_length, mode
             )
         builtin = {}
         if settings.early_stopping and (goal := stopping_goal(settings, job.objectives)):
             builtin["early_stopping"] = StopEarly(settings.early_stopping, goal)
-        self.callbacks = self._stateful["callbacks"] = Callbacks(builtin)
+        self.callbacks = self._stateful_parts["callbacks"] = Callbacks(builtin)
 
     def train_epoch(
         self, training: Training, after_step: Sequence[Callable[[Training], None]]
     ) -> dict[str, float]:
-        """One pass over the training rows, and their metrics as they went by."""
+        """Train for one epoch, and return the `train_*` metrics gathered along the way."""
         setup, settings = self._setup, self.settings
         tally = Tally(self.task, setup.metrics)
         stream = self._train.read(derive_seed(setup.job.seed, "epoch", training.epoch))
-        batches = itertools.islice(stream, setup.most_batches)
+        batches = itertools.islice(stream, setup.max_batches)
         steps = 0
         while group := list(itertools.islice(batches, settings.accumulate)):
             if settings.adversarial:
-                group = [self._perhaps_attacked(batch) for batch in group]
+                group = [self._attacked_if_due(batch) for batch in group]
             training.loss = self._step(group, tally)
             training.step += 1
             steps += 1
@@ -115,7 +120,7 @@ class Stage:
         tally.sum_up()
         if not math.isfinite(tally.totals.sums["loss"]):
             raise _diverged(tally.totals.sums["loss"], training.epoch)
-        return {f"train_{name}": value for name, value in tally.scores(setup.place).items()}
+        return {f"train_{name}": value for name, value in tally.scores(setup.replica).items()}
 
     def end_epoch(self, metrics: Mapping[str, float] | None) -> None:
         """Step the scheduler. `metrics` is `None` for an epoch that was not validated."""
@@ -125,24 +130,24 @@ class Stage:
             self._scheduler.step(self._monitor.value_in(metrics))
 
     def state_dict(self) -> dict[str, Any]:
-        state = {name: part.state_dict() for name, part in self._stateful.items()}
+        state = {name: part.state_dict() for name, part in self._stateful_parts.items()}
         return {**state, "optimizer": self.optimizer.state_dict(), "batches": self._batches_done}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         load_optimizer(self.optimizer, state["optimizer"])
-        for name, part in self._stateful.items():
+        for name, part in self._stateful_parts.items():
             part.load_state_dict(state[name])
         self._batches_done = state["batches"]
 
     def close(self) -> None:
-        for batches in (self._train, *self.validated.values()):
+        for batches in (self._train, *self.val_batches.values()):
             batches.close()
 
     def _scheduler_length(self) -> int:
         steps = -(-len(self._train) // self.settings.accumulate) if self._interval == "batch" else 1
         return self.settings.epochs * steps
 
-    def _perhaps_attacked(self, batch: Batch) -> Batch:
+    def _attacked_if_due(self, batch: Batch) -> Batch:
         attack, number = self.settings.adversarial, self._batches_done
         assert attack is not None
         self._batches_done += 1
@@ -154,15 +159,17 @@ class Stage:
 
     def _step(self, group: list[Batch], tally: Tally) -> Tensor:
         if self._needs_closure:
-            tallies = iter([tally])  # the optimizer tries many points; the first one counts
+            # An optimizer such as LBFGS calls the closure many times in a step. Only the first call
+            # counts towards the metrics.
+            tallies = iter([tally])
 
             def closure() -> Any:
-                loss = self._find_gradients(group, next(tallies, None))
-                losses = self._setup.place.gather(float(loss))
+                loss = self._compute_gradients(group, next(tallies, None))
+                losses = self._setup.replica.gather(float(loss))
                 return loss.new_tensor(sum(losses) / len(losses))
 
             return torch.as_tensor(self.optimizer.step(closure))
-        loss = self._find_gradients(group, tally)
+        loss = self._compute_gradients(group, tally)
         if self._scaler:
             self._scaler.step(self.optimizer)
             self._scaler.update()
@@ -170,15 +177,18 @@ class Stage:
             (self._quick_step or self.optimizer.step)()
         return loss
 
-    def _find_gradients(self, group: list[Batch], tally: Tally | None) -> Tensor:
-        """Leave the clipped gradients of the group's mean loss, and return that loss."""
+    def _compute_gradients(self, group: list[Batch], tally: Tally | None) -> Tensor:
+        """Compute and clip the gradients of the group's mean loss, and return that loss.
+
+        A group is the batches that are accumulated into one optimizer step.
+        """
         for parameter in self._parameters:
             parameter.grad = None
-        if len(group) == 1 and not self._parallel:
+        if len(group) == 1 and not self._ddp:
             loss = self._backward(group[0], 1.0, tally)
         else:
-            *early, last = zip(group, self._weights(group), strict=True)
-            with self._parallel.no_sync() if self._parallel else contextlib.nullcontext():
+            *early, last = zip(group, self._loss_weights(group), strict=True)
+            with self._ddp.no_sync() if self._ddp else contextlib.nullcontext():
                 parts = [self._backward(*each, tally) for each in early]
             loss = sum(parts, self._backward(*last, tally))
         clip_value, clip_norm = self.settings.clip_value, self.settings.clip_norm
@@ -190,9 +200,12 @@ class Stage:
             nn.utils.clip_grad_norm_(self._parameters, clip_norm)
         return loss
 
-    def _weights(self, group: list[Batch]) -> list[float]:
-        """Each row counts the same, however the rows fall to batches and to processes."""
-        processes = self._setup.place.processes  # DDP takes the mean of their gradients
+    def _loss_weights(self, group: list[Batch]) -> list[float]:
+        """The factor for each batch's loss that gives every row of the group the same weight.
+
+        Batches can differ in size, and so can the ranks' parts of one batch.
+        """
+        processes = self._setup.replica.processes  # cancels DDP's averaging over the ranks
         if getattr(self.task.criterion, "reduction", None) == "sum":
             return [processes if batch.rows else 0 for batch in group]
         weight = processes / sum(batch.total for batch in group)

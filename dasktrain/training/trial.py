@@ -1,4 +1,4 @@
-"""What the trainer needs of the trial that it runs in. The runner provides it; it is not public."""
+"""The interface of the trial that the trainer runs in. The runner implements it. Not public."""
 
 from __future__ import annotations
 
@@ -11,10 +11,13 @@ from dasktrain.protocol.wire import Position
 
 
 class Sink(Protocol):
-    """Takes the trainer's results."""
+    """Where the trainer sends its reports, checkpoints and final model."""
 
     def report_epoch(self, metrics: Mapping[str, Any], epoch: int, *, last: bool) -> None:
-        """Raises `Pruned` if the pruner stops the trial, which it never does at the `last`."""
+        """Report an epoch's metrics.
+
+        Raises `Pruned` if the pruner stops the trial, which never happens when `last` is true.
+        """
 
     def commit(self, position: Position, write: Callable[[Path], None]) -> None:
         """Take a checkpoint in the background, and return at once.
@@ -29,7 +32,7 @@ class Sink(Protocol):
 
 
 class ParentRecord(Protocol):
-    """The record that a trial comes from, with its files on this node."""
+    """The record of a trial's parent, with its files on this node."""
 
     @property
     def desc(self) -> Mapping[str, Any]: ...
@@ -49,21 +52,21 @@ class TrainerTrial(Sink, Protocol):
     objectives: dict[str, str]
     """Metric to `min` or `max`. The first one decides which epoch is the best."""
     start_from_parent: bool
-    """`init: parent`. Always true in an `evaluate` step."""
+    """Whether to load the parent's weights: under `init: parent`, and in every `evaluate` step."""
     cpus: int
     gpus: int
     """How many cards are visible. A fraction of a card counts as one."""
     cache: dict[str, Any]
     """Lives as long as the runner, so that its trials can share loaded data."""
     code: ProjectCode
-    """Can be pickled: a spawned process calls `activate()` on it to see the same code."""
+    """The project's code. A spawned process unpickles it and calls `activate()` to import it."""
 
     @property
     def parent(self) -> ParentRecord | None: ...
 
     @property
     def folder(self) -> Path:
-        """After a restart it holds what it held at the last `commit`, all from one moment."""
+        """The trial's folder. After a restart, all its files are as of the last `commit`."""
 
     def locate(self, path: str) -> Path:
-        """Where a path that a built-in data type names lies on this node."""
+        """The location on this node of a path from the settings of built-in data."""

@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch.nn.utils.rnn import pack_sequence
 
-from dasktrain.training.data.batches import moved
+from dasktrain.training.data.batches import to_device
 from tests.training import project
 from tests.training.project import own
 
@@ -29,7 +29,7 @@ def test_every_kind_of_input_reaches_the_device():
 
     packed = pack_sequence([torch.ones(2, 3, dtype=torch.float64)])
     inputs = {"packed": packed, "fields": project.Fields(torch.ones(2)), "graph": Graph()}
-    packed, fields, graph = moved(inputs, ELSEWHERE, torch.float32).values()
+    packed, fields, graph = to_device(inputs, ELSEWHERE, torch.float32).values()
     assert {packed.data.device, fields.logits.device, graph.nodes.device} == {ELSEWHERE}
     assert (packed.data.dtype, packed.batch_sizes.tolist()) == (torch.float32, [1, 1])
 

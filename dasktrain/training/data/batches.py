@@ -16,8 +16,8 @@ from dasktrain.errors import TrialError
 from dasktrain.spec.settings import Component
 from dasktrain.spec.trainer import EVERY_SPLIT, Trainer
 from dasktrain.training.components import build_function, find_reference
-from dasktrain.training.data.splits import Arrays, Split, divide
-from dasktrain.training.devices import Place
+from dasktrain.training.data.splits import Arrays, Split, inputs_and_targets
+from dasktrain.training.devices import Replica
 from dasktrain.training.nested import map_parts, map_tensors
 from dasktrain.training.seeds import derive_seed, seed_all
 
@@ -28,34 +28,40 @@ class Batch(NamedTuple):
     inputs: Any
     targets: Any
     rows: int
-    """How many rows count in this process. With 0 it only keeps step with the others."""
+    """How many rows of the batch belong to this process.
+
+    0 marks a filler batch, which the process runs only to stay in step with the other ranks.
+    """
     total: int
-    """The rows of all processes."""
+    """How many rows the batch has across all processes."""
 
 
 class Batches:
-    """`dtype` is that of the model's weights; floating-point inputs are cast to it."""
+    """Reads one split in batches, on this process's device.
+
+    Floating-point inputs are cast to `dtype`, which is the dtype of the model's weights.
+    """
 
     def __init__(
-        self, name: str, split: Split, trainer: Trainer, place: Place, dtype: torch.dtype
+        self, name: str, split: Split, trainer: Trainer, replica: Replica, dtype: torch.dtype
     ) -> None:
-        self._name, self._split, self._place = name, split, place
+        self._name, self._split, self._replica = name, split, replica
         self._options = options = trainer.loader_of(name)
-        self._size = options.batch_size or trainer.batch_size
+        self._batch_size = options.batch_size or trainer.batch_size
         self._dtypes = (dtype, torch.promote_types(dtype, torch.float32))
         self._collate = _Collate(
             _function("loader.collate_fn", options.collate_fn),
             transform_of("transform", trainer.transform, name),
             transform_of("target_transform", trainer.target_transform, name),
         )
-        self._keys: list[tuple[int, list[int]]] = []
+        self._batch_keys: list[tuple[int, list[int]]] = []
         self._loader: Iterable[Any] | None = None
         plain = self._collate == _Collate(None, None, None) and not options.num_workers
-        self._pinned = bool(options.pin_memory) and place.device.type == "cuda"
+        self._pinned = bool(options.pin_memory) and replica.device.type == "cuda"
         in_memory = plain and not self._pinned and isinstance(split.source, Arrays)
-        self._arrays: Arrays | None = split.source.on(place.device) if in_memory else None
-        by_index = options.shuffle or options.sampler or options.persistent_workers
-        if split.is_stream and (by_index or place.processes > 1):
+        self._arrays: Arrays | None = split.source.on(replica.device) if in_memory else None
+        needs_indexing = options.shuffle or options.sampler or options.persistent_workers
+        if split.is_stream and (needs_indexing or replica.processes > 1):
             raise TrialError(
                 f"{name} is an IterableDataset, which cannot be shuffled, sampled, "
                 "read by persistent workers or shared between processes"
@@ -65,43 +71,53 @@ class Batches:
         if not hasattr(self._split.source, "__len__"):
             raise TrialError(f"{self._name} has no length; give the scheduler its number of steps")
         rows = len(self._sampler() if self._options.sampler else self._split)
-        return rows // self._size if self._options.drop_last else -(-rows // self._size)
+        return rows // self._batch_size if self._options.drop_last else -(-rows // self._batch_size)
 
     def read(self, seed: int | None) -> Iterator[Batch]:
-        """One pass. A `seed` goes to all generators, so it owes nothing to what came before."""
-        rank, processes = self._place.rank, self._place.processes
+        """Yield one pass over the split.
+
+        A `seed` reseeds the global random generators, so that the pass does not depend on what ran
+        before. `None` leaves them as they are.
+        """
+        rank, processes = self._replica.rank, self._replica.processes
         if seed is None:
             seed = 0
         else:
-            seed_all(seed, self._place.device)
+            seed_all(seed, self._replica.device)
         if self._split.is_stream:
-            stream = _Stream(self._split.source, self._collate, self._size, self._options.drop_last)
+            stream = _BatchStream(
+                self._split.source, self._collate, self._batch_size, self._options.drop_last
+            )
             for inputs, targets, rows in self._new_loader(stream, seed):
                 yield self._on_device(inputs, targets, rows, rows)
             return
-        shares = self._shares()
-        if processes > 1:  # the order is the same for all; dropout and noise must differ
-            seed_all(derive_seed(seed, rank), self._place.device)
+        plan = self._plan_batches()
+        # All ranks have drawn the same row order. From here on, dropout and noise must differ.
+        if processes > 1:
+            seed_all(derive_seed(seed, rank), self._replica.device)
         if self._arrays is not None:
-            for rows, count, total in shares:
+            for rows, count, total in plan:
                 yield self._on_device(*self._arrays.take(rows), count, total)
             return
-        self._keys[:] = [
+        self._batch_keys[:] = [
             (derive_seed(seed, rank, number), rows.tolist())
-            for number, (rows, _, _) in enumerate(shares)
+            for number, (rows, _, _) in enumerate(plan)
         ]
         if self._loader is None:
-            self._loader = self._new_loader(_Fetch(self._split.source, self._collate), seed)
-        for (inputs, targets), (_, count, total) in zip(self._loader, shares, strict=True):
+            self._loader = self._new_loader(_BatchDataset(self._split.source, self._collate), seed)
+        for (inputs, targets), (_, count, total) in zip(self._loader, plan, strict=True):
             yield self._on_device(inputs, targets, count, total)
 
     def close(self) -> None:
         """End persistent workers, which live as long as their loader."""
         self._loader = None
 
-    def _shares(self) -> list[tuple[Tensor, int, int]]:
-        """For each batch: this process's rows of the source, how many count, and the total."""
-        options, split, place = self._options, self._split, self._place
+    def _plan_batches(self) -> list[tuple[Tensor, int, int]]:
+        """For each batch: the indices into the source to read, `Batch.rows` and `Batch.total`.
+
+        A process whose part of a batch is empty reads the whole batch as a filler.
+        """
+        options, split, replica = self._options, self._split, self._replica
         if options.sampler:
             order = torch.tensor([int(row) for row in self._sampler()], dtype=torch.long)
         elif self._name == "train" and options.shuffle is not False:
@@ -109,19 +125,25 @@ class Batches:
         else:
             order = torch.arange(len(split))
         if options.drop_last:
-            order = order[: len(order) - len(order) % self._size]
+            order = order[: len(order) - len(order) % self._batch_size]
         if not len(order):
-            raise TrialError(f"{self._name} gives no batch of {self._size} from {len(split)} rows")
+            raise TrialError(
+                f"{self._name} gives no batch of {self._batch_size} from {len(split)} rows"
+            )
         if split.rows is not None:
             order = split.rows[order]
         if self._arrays is not None:
-            order = order.to(self._arrays.first.device)
-        shares = []
-        for rows in torch.split(order, self._size):
-            own = rows.tensor_split(place.processes)[place.rank] if place.processes > 1 else rows
-            count = own.numel()
-            shares.append((own if count else rows, count, rows.numel()))
-        return shares
+            order = order.to(self._arrays.first_input.device)
+        plan = []
+        for rows in torch.split(order, self._batch_size):
+            own_rows = (
+                rows.tensor_split(replica.processes)[replica.rank]
+                if replica.processes > 1
+                else rows
+            )
+            count = own_rows.numel()
+            plan.append((own_rows if count else rows, count, rows.numel()))
+        return plan
 
     def _sampler(self) -> Any:
         sampler = self._options.sampler
@@ -138,39 +160,45 @@ class Batches:
                 "persistent_workers": bool(options.persistent_workers),
                 "timeout": options.timeout or 0,
                 "worker_init_fn": _function("loader.worker_init_fn", options.worker_init_fn),
-                # Only a fork sees the snapshot of the user's code.
+                # Only a forked worker inherits the imports from the code snapshot.
                 "multiprocessing_context": "fork",
             }
         return DataLoader(
             dataset,
             batch_size=None,
-            sampler=None if self._split.is_stream else self._keys,
+            sampler=None if self._split.is_stream else self._batch_keys,
             collate_fn=_unchanged,
             pin_memory=self._pinned,
-            # With its own generator, a loader draws nothing from the one that dropout uses.
+            # Without its own generator, the loader would draw from the global one, and so change
+            # dropout's random numbers.
             generator=torch.Generator().manual_seed(seed),
             **arguments,
         )
 
     def _on_device(self, inputs: Any, targets: Any, rows: int, total: int) -> Batch:
-        device, (input_dtype, target_dtype) = self._place.device, self._dtypes
+        device, (input_dtype, target_dtype) = self._replica.device, self._dtypes
         if self._options.num_workers and device.type == "cpu":
-            # Metrics hold on to targets, and each tensor from a worker keeps a file open.
+            # Copy the targets out of shared memory: the metrics keep them for many batches, and
+            # each tensor from a loader worker holds a file descriptor open.
             targets = map_tensors(Tensor.clone, targets)
         return Batch(
-            moved(inputs, device, input_dtype), moved(targets, device, target_dtype), rows, total
+            to_device(inputs, device, input_dtype),
+            to_device(targets, device, target_dtype),
+            rows,
+            total,
         )
 
 
-def moved(value: Any, device: torch.device, dtype: torch.dtype) -> Any:
+def to_device(value: Any, device: torch.device, dtype: torch.dtype) -> Any:
     """`value` on `device`, with its floating-point tensors as `dtype`."""
     if not isinstance(value, Tensor):
-        # A batch of graphs moves itself, and a packed sequence leaves a part on the CPU.
+        # Use the object's own `to` if it has one: a batch of graphs knows how to move itself, and a
+        # PackedSequence must leave its batch sizes on the CPU.
         if device.type != "cpu" and callable(getattr(type(value), "to", None)):
             value = value.to(device)
         if isinstance(value, PackedSequence):
-            return value._replace(data=moved(value.data, device, dtype))
-        return map_parts(lambda part: moved(part, device, dtype), value)
+            return value._replace(data=to_device(value.data, device, dtype))
+        return map_parts(lambda part: to_device(part, device, dtype), value)
     if value.dtype is not dtype and value.is_floating_point():
         value = value.to(dtype)
     return value if value.device == device else value.to(device, non_blocking=device.type != "cpu")
@@ -188,7 +216,7 @@ def _unchanged(batch: Any) -> Any:
     return batch
 
 
-def _own_copy(value: Any) -> Any:
+def _copy_arrays(value: Any) -> Any:
     return value.copy() if isinstance(value, np.ndarray) else map_tensors(Tensor.clone, value)
 
 
@@ -203,11 +231,12 @@ class _Collate:
     def __call__(self, samples: Sequence[Any]) -> tuple[Any, Any]:
         if self.transform or self.target_transform:
             samples = [self._transformed(sample) for sample in samples]
-        return divide((self.collate or default_collate)(list(samples)))
+        return inputs_and_targets((self.collate or default_collate)(list(samples)))
 
     def _transformed(self, sample: Any) -> Any:
-        # A transform may work in place, and the data set serves the runner's next trials too.
-        inputs, target = (_own_copy(part) for part in divide(sample))
+        # Copy the sample: a transform may work in place, and the data set is cached for the
+        # runner's next trials.
+        inputs, target = (_copy_arrays(part) for part in inputs_and_targets(sample))
         transform = self.transform or _unchanged
         target = (self.target_transform or _unchanged)(target)
         if isinstance(sample, Mapping):
@@ -219,8 +248,12 @@ class _Collate:
 
 
 @dataclass
-class _Fetch(Dataset[Any]):
-    """Whole batches, each from its own seed, whichever worker makes it and however old that is."""
+class _BatchDataset(Dataset[Any]):
+    """A data set whose items are whole batches, keyed by (seed, row indices).
+
+    A loader worker reseeds for each batch, so the batch does not depend on which worker makes it or
+    on what that worker made before.
+    """
 
     source: Any
     collate: _Collate
@@ -229,13 +262,15 @@ class _Fetch(Dataset[Any]):
         seed, rows = key
         if get_worker_info() is not None:
             seed_all(seed)
-        if many := getattr(self.source, "__getitems__", None):
-            return self.collate(many(rows))
+        if get_many := getattr(self.source, "__getitems__", None):
+            return self.collate(get_many(rows))
         return self.collate([self.source[row] for row in rows])
 
 
 @dataclass
-class _Stream(IterableDataset[Any]):
+class _BatchStream(IterableDataset[Any]):
+    """Groups the samples of an `IterableDataset` into batches of (inputs, targets, row count)."""
+
     source: Iterable[Any]
     collate: _Collate
     size: int

@@ -1,4 +1,7 @@
-"""What a model factory can ask about the data, by naming a parameter."""
+"""Facts about the data, such as `num_classes`, that are passed to a model factory.
+
+A factory asks for a fact by having a parameter of that name.
+"""
 
 from __future__ import annotations
 
@@ -14,7 +17,7 @@ from dasktrain.training.components import parameters_of
 from dasktrain.training.data.batches import Batches
 from dasktrain.training.data.loaded import Data
 from dasktrain.training.data.loading import validated_splits
-from dasktrain.training.devices import Place
+from dasktrain.training.devices import Replica
 from dasktrain.training.job import Job
 from dasktrain.training.nested import tensors_in
 from dasktrain.training.scoring.goals import implied_task
@@ -26,8 +29,12 @@ FACTS = (
 )
 
 
-def asked_by(factory: Callable[..., Any], arguments: Mapping[str, Any]) -> dict[str, bool]:
-    """The facts that `factory` names and has no value for, and whether it insists on each."""
+def facts_asked_by(factory: Callable[..., Any], arguments: Mapping[str, Any]) -> dict[str, bool]:
+    """The facts that `factory` asks for, each mapped to whether it is required.
+
+    A parameter asks for a fact if `arguments` does not set it, and it has either no default
+    (required) or the default `None` (optional).
+    """
     return {
         name: parameter.default is not None
         for name, parameter in (parameters_of(factory) or {}).items()
@@ -38,7 +45,7 @@ def asked_by(factory: Callable[..., Any], arguments: Mapping[str, Any]) -> dict[
 
 
 def find_facts(names: Iterable[str], job: Job, data: Data) -> dict[str, Any]:
-    """Those of the facts `names` that this data has, as plain data."""
+    """The value of each fact in `names`, as plain data. Facts that the data lacks are left out."""
     found = {name: _fact(name, job, data) for name in names}
     return {name: value for name, value in found.items() if value is not None}
 
@@ -48,51 +55,55 @@ def _fact(name: str, job: Job, data: Data) -> Any:
         classes = _fact("classes", job, data)
         return classes and len(classes)
     if name == "num_outputs":
-        classes, targets = _fact("num_classes", job, data), _measured("targets", job, data)
+        classes, targets = _fact("num_classes", job, data), _measure("targets", job, data)
         if not classes or targets["width"] > 1:
             return targets["width"]
         one_logit = kind_of_loss(job.trainer.by_stage()[0].loss) in ("binary", "probability")
         return 1 if one_logit and classes == 2 else classes
     if name == "input_shape":
-        return _measured("inputs", job, data)
+        return _measure("inputs", job, data)
     if name in ("target_mean", "target_std") and job.trainer.target_transform:
-        return None if data.facts.get(name) is None else _measured("spread", job, data)[name]
+        return None if data.facts.get(name) is None else _measure("spread", job, data)[name]
     if data.preprocessing and not (name == "classes" and job.trainer.target_transform):
         return data.facts.get(name)
-    source = _first(data).source
+    source = _first_split(data).source
     if name in ("classes", "vocabulary") and not job.trainer.target_transform:
         listed = getattr(source, name, None)
         if listed is not None:
             return listed.tolist() if hasattr(listed, "tolist") else list(listed)
     if name == "classes":
-        targets, task = _measured("targets", job, data), implied_task(job.trainer, job.objectives)
+        targets, task = _measure("targets", job, data), implied_task(job.trainer, job.objectives)
         if task == "classification" or (task is None and targets["whole"]):
             return list(range(max(2, targets["width"], int(targets["highest"]) + 1)))
     return None
 
 
-def _first(data: Data) -> Any:
+def _first_split(data: Data) -> Any:
     return [*data.train, *data.others.values()][0]
 
 
-def _measured(part: str, job: Job, data: Data) -> Any:
-    """The shape of the `inputs`, or the extent or `spread` of the `targets`, as transformed."""
+def _measure(part: str, job: Job, data: Data) -> Any:
+    """Measure the data after its transforms, and cache the result in `data.measured`.
+
+    `part` is `inputs` for their shape, `spread` for the targets' mean and standard deviation, or
+    `targets` for their width, their highest value and whether they are whole numbers.
+    """
     trainer = job.trainer.by_stage()[0]
     every_row = {"shuffle": None, "drop_last": None, "sampler": None}
     loader = {name: each.model_copy(update=every_row) for name, each in trainer.loader.items()}
     trainer = trainer.model_copy(update={"loader": loader})
-    shaping = trainer.model_dump(include={"transform", "target_transform", "loader"})
-    key = json.dumps([part, shaping], sort_keys=True)
+    relevant_settings = trainer.model_dump(include={"transform", "target_transform", "loader"})
+    key = json.dumps([part, relevant_settings], sort_keys=True)
     if key in data.measured:
         return data.measured[key]
     splits = [("train", split) for split in data.train]
     if part != "spread":
         splits += validated_splits(data, 0).items()
-    place = Place(torch.device("cpu"))
+    replica = Replica(torch.device("cpu"))
     batches = (
         batch
         for name, split in splits or data.others.items()
-        for batch in Batches(name, split, trainer, place, torch.float32).read(job.data_seed)
+        for batch in Batches(name, split, trainer, replica, torch.float32).read(job.data_seed)
     )
     first = next(batches)
     if part == "inputs":

@@ -13,17 +13,18 @@ from dasktrain.training.data.splits import Split
 @dataclass(frozen=True, kw_only=True)
 class Data:
     train: list[Split]
-    """One for each stage."""
+    """The training split of each stage, or a single one that all stages share."""
     others: dict[str, Split]
+    """The loaded splits besides `train`, by name."""
     held_out: list[Split] = field(default_factory=list)
     """Each stage's `val`, when that was taken from its training rows."""
     val_split: float | None = None
-    unread: tuple[str, ...] = ()
-    """The splits of built-in data that this step has no use for."""
+    declared_splits: tuple[str, ...] = ()
+    """The names of all splits of built-in data, including those that this step does not load."""
     preprocessing: dict[str, Any] | None = None
     """What a built-in data type learned from the training rows, as plain data."""
     facts: dict[str, Any] = field(default_factory=dict)
-    """What is known of the answers that a model factory can ask for."""
+    """The facts for a model factory (see `facts.py`) that built-in data knows from loading."""
     vectors: tuple[torch.Tensor, torch.Tensor] | None = None
     """Positions in the vocabulary, and the pretrained vectors of those words."""
     notes: tuple[str, ...] = ()

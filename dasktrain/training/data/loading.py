@@ -24,32 +24,36 @@ DEFAULT_VAL_SPLIT = 0.2
 def load_data(
     job: Job, cache: dict[str, Any], inherited: Mapping[str, Any], *, evaluate: bool
 ) -> Data:
-    """`inherited` is what the parent saved beside its weights, if the trial starts from them."""
+    """Load the trial's data, or take it from the runner's `cache`, and hold out `val` if needed.
+
+    `inherited` is the parent's `model.json` if the trial starts from its weights, else empty.
+    """
     share = job.trainer.val_split or inherited.get("val_split")
     if evaluate and inherited:
         _check_same_rows(job, inherited)
     elif not share:
-        share = _default_share(job.trainer, job.objectives)
+        share = _default_val_split(job.trainer, job.objectives)
     settings = builtin_data(job.desc["data"])
     key = [job.desc["data"], job.data_seed]
     if settings:
         task, learned = implied_task(job.trainer, job.objectives), inherited.get("preprocessing")
         key += [share, task, learned, evaluate]
-    text = json.dumps(key, sort_keys=True)
-    if cache.get("data_key") != text:
-        # One data set at a time, and the old one goes first: two may not fit.
+    cache_key = json.dumps(key, sort_keys=True)
+    if cache.get("data_key") != cache_key:
+        # The cache holds one data set. Free the old one before loading, since two may not fit in
+        # memory.
         cache.update(data_key=None, data=None, divided=(None, None))
         if settings:
             from dasktrain.training.data.builtin.loading import load_builtin
 
             data = load_builtin(job, settings, share, task, learned, evaluate=evaluate)
         else:
-            data = _load_own(job)
-        cache.update(data_key=text, data=data)
+            data = _load_custom(job)
+        cache.update(data_key=cache_key, data=data)
     data = cache["data"]
     assert isinstance(data, Data)
     if not evaluate:
-        _check_fit(job.trainer, data)
+        _check_settings_apply(job.trainer, data)
     if share and not settings and "val" not in data.others:
         if cache["divided"][0] != share:
             parts = [split.with_val(share, job.data_seed) for split in data.train]
@@ -63,16 +67,20 @@ def load_data(
 
 
 def inherited_from_desc(job: Job) -> dict[str, Any]:
-    """For weights with a desc alone. Preprocessing is learned again, from the same rows."""
+    """A substitute for `model.json`, for a parent that has only weights and a desc.
+
+    It has no preprocessing, which must be learned again from the same rows. So built-in data is
+    refused if its settings or its division into splits differ from the parent's.
+    """
     desc = job.parent_desc
     trainer = Trainer.model_validate(desc.get("trainer") or {})
-    share = trainer.val_split or _default_share(trainer, DEFAULT_OBJECTIVES)
+    share = trainer.val_split or _default_val_split(trainer, DEFAULT_OBJECTIVES)
     seed = desc.get("data_seed", job.data_seed)
-    now, then = builtin_data(job.desc["data"]), builtin_data(desc["data"])
-    if now and then:
+    own_data, parent_data = builtin_data(job.desc["data"]), builtin_data(desc["data"])
+    if own_data and parent_data:
         pairs = {
-            **{f"data.{key}": (value, getattr(then, key, None)) for key, value in now},
-            "data.splits.val": ("val" in now.splits, "val" in then.splits),
+            **{f"data.{key}": (value, getattr(parent_data, key, None)) for key, value in own_data},
+            "data.splits.val": ("val" in own_data.splits, "val" in parent_data.splits),
             "data_seed": (job.data_seed, seed),
             "trainer.val_split": (job.trainer.val_split or share, share),
         }
@@ -85,7 +93,7 @@ def inherited_from_desc(job: Job) -> dict[str, Any]:
     return {"data": desc["data"], "data_seed": seed, "val_split": share}
 
 
-def _default_share(trainer: Trainer, objectives: Mapping[str, str]) -> float | None:
+def _default_val_split(trainer: Trainer, objectives: Mapping[str, str]) -> float | None:
     needed = any(goal.metric.startswith("val_") for goal in all_goals(trainer, objectives))
     return DEFAULT_VAL_SPLIT if needed else None
 
@@ -94,7 +102,7 @@ def validated_splits(data: Data, stage: int) -> dict[str, Split]:
     return {name: split for name, split in data.scored(stage).items() if is_validated(name)}
 
 
-def _load_own(job: Job) -> Data:
+def _load_custom(job: Job) -> Data:
     component = Component.model_validate(job.desc["data"])
     make, arguments = find_reference("data", component.type), component.arguments
     if "data_seed" in (parameters_of(make) or ()):
@@ -113,10 +121,10 @@ def _load_own(job: Job) -> Data:
 
 
 def _check_same_rows(job: Job, inherited: Mapping[str, Any]) -> None:
-    """Another division of the same data would score weights on rows that they were trained on."""
-    now, then = builtin_data(job.desc["data"]), builtin_data(inherited["data"])
-    if now and then and now.path == then.path:
-        shares = {"data.test_split": (now.test_split, then.test_split)}
+    """Refuse another split of the parent's data: it would score the weights on training rows."""
+    own_data, parent_data = builtin_data(job.desc["data"]), builtin_data(inherited["data"])
+    if own_data and parent_data and own_data.path == parent_data.path:
+        shares = {"data.test_split": (own_data.test_split, parent_data.test_split)}
     elif job.desc["data"] == inherited["data"]:
         shares = {}
     else:
@@ -133,7 +141,7 @@ def _check_same_rows(job: Job, inherited: Mapping[str, Any]) -> None:
             )
 
 
-def _check_fit(trainer: Trainer, data: Data) -> None:
+def _check_settings_apply(trainer: Trainer, data: Data) -> None:
     """Refuse settings that this data would leave without an effect."""
     if not data.train:
         raise TrialError(f'data: there is no split "train", only: {", ".join(data.others)}')
@@ -144,7 +152,7 @@ def _check_fit(trainer: Trainer, data: Data) -> None:
             f"trainer.stages has {len(trainer.stages)} entries, "
             f"but the data's train lists {len(data.train)} data sets"
         )
-    known = {"train", "val", *data.others, *data.unread}
+    known = {"train", "val", *data.others, *data.declared_splits}
     for stage in trainer.by_stage():
         for key in ("loader", "transform", "target_transform"):
             for name in getattr(stage, key).keys() - known - {EVERY_SPLIT}:

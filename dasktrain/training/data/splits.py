@@ -20,17 +20,20 @@ _SHARE_OF_FREE_MEMORY = 0.25
 
 
 class Arrays:
-    """Inputs and targets in memory. `pixels` are kept as bytes, and read from 0 to 1."""
+    """Inputs and targets as tensors in memory.
+
+    With `pixels`, the inputs are stored as bytes and scaled to [0, 1] when they are read.
+    """
 
     def __init__(self, inputs: Any, targets: Any, *, pixels: bool = False) -> None:
         self.inputs = inputs
         self.targets = targets
         self.pixels = pixels
-        self.first = next(tensors_in(inputs))
-        self._moved: Arrays | None = None
+        self.first_input = next(tensors_in(inputs))
+        self._gpu_copy: Arrays | None = None
 
     def __len__(self) -> int:
-        return len(self.first)
+        return len(self.first_input)
 
     def __getitem__(self, index: int) -> tuple[Any, Any]:
         inputs, targets = map_tensors(lambda t: t[index], (self.inputs, self.targets))
@@ -42,16 +45,16 @@ class Arrays:
         return (inputs / 255 if self.pixels else inputs), targets
 
     def on(self, device: torch.device) -> Arrays:
-        """A copy that stays on a GPU if there is plenty of room for it, else these arrays."""
+        """A cached copy on the GPU `device` if it fits with room to spare, otherwise `self`."""
         if device.type == "cpu":
             return self
-        if self._moved is None:
+        if self._gpu_copy is None:
             both = (self.inputs, self.targets)
             size = sum(tensor.nbytes for tensor in tensors_in(both))
             if size > _SHARE_OF_FREE_MEMORY * torch.cuda.mem_get_info(device)[0]:
                 return self
-            self._moved = Arrays(*map_tensors(lambda t: t.to(device), both), pixels=self.pixels)
-        return self._moved
+            self._gpu_copy = Arrays(*map_tensors(lambda t: t.to(device), both), pixels=self.pixels)
+        return self._gpu_copy
 
 
 @dataclass(frozen=True)
@@ -76,15 +79,16 @@ class Split:
         return Split(self.source, chosen if self.rows is None else self.rows[chosen])
 
     def with_val(self, share: float, data_seed: int) -> tuple[Split, Split]:
+        """Hold out the fraction `share` of the rows, and return (train, val)."""
         if self.is_stream or len(self) < 2:
             what = "an IterableDataset" if self.is_stream else "a single row"
             raise TrialError(f"val cannot be taken from {what}; let the data return a val split")
-        stay, go = hold_out(len(self), share, data_seed, "val")
-        return self.select(stay), self.select(go)
+        remaining, held_out = hold_out(len(self), share, data_seed, "val")
+        return self.select(remaining), self.select(held_out)
 
 
 def as_stages(value: Any) -> list[Split]:
-    """`train`, which may be a list of data sets."""
+    """The data's `train` as a list of splits. It may be one data set, or one for each stage."""
     if isinstance(value, (list, tuple)) and value and not (_is_pair(value) or _is_samples(value)):
         return [as_split(f"train[{number}]", each) for number, each in enumerate(value)]
     return [as_split("train", value)]
@@ -94,7 +98,7 @@ def as_split(name: str, value: Any) -> Split:
     if type(value) is Subset:  # what random_split gives
         split = as_split(name, value.dataset).select(value.indices)
     elif type(value) is TensorDataset and len(value.tensors) > 1:
-        split = Split(_arrays(name, *divide(value.tensors)))
+        split = Split(_arrays(name, *inputs_and_targets(value.tensors)))
     elif _is_samples(value):
         split = Split(value)
     elif _is_pair(value):
@@ -115,7 +119,7 @@ def as_split(name: str, value: Any) -> Split:
     return split
 
 
-def divide(item: Any) -> tuple[Any, Any]:
+def inputs_and_targets(item: Any) -> tuple[Any, Any]:
     """The inputs and the targets of a sample or a batch."""
     if isinstance(item, Mapping):
         for key in TARGET_KEYS:
@@ -144,9 +148,9 @@ def as_tensors(value: Any) -> Any:
     array = np.asarray(value)
     if array.dtype.kind not in "biuf":
         raise TrialError(f"data: an array holds {array.dtype} values; only numbers can be used")
-    # Torch takes only this machine's byte order, and has few operations on wide unsigned numbers.
-    wide = array.dtype.kind == "u" and array.itemsize > 1
-    dtype = np.dtype(np.int64) if wide else array.dtype.newbyteorder("=")
+    # Torch needs native byte order, and has few operations on unsigned types above 8 bits.
+    wide_unsigned = array.dtype.kind == "u" and array.itemsize > 1
+    dtype = np.dtype(np.int64) if wide_unsigned else array.dtype.newbyteorder("=")
     return torch.from_numpy(np.require(array, dtype, requirements=["C", "W"]))
 
 
@@ -155,6 +159,7 @@ def _is_array(value: Any) -> bool:
 
 
 def _is_pair(value: Any) -> bool:
+    """Whether `value` is the `(inputs, targets)` of a whole split."""
     if not isinstance(value, (tuple, list)) or len(value) != 2:
         return False
     if isinstance(value[1], list) and value[1] and isinstance(value[1][0], (int, float)):
@@ -163,7 +168,10 @@ def _is_pair(value: Any) -> bool:
 
 
 def _is_samples(value: Any) -> bool:
-    """A list of dicts, or of `(inputs, target)` with one number as each target: not of stages."""
+    """Whether `value` is a list of samples, as opposed to a list of data sets for stages.
+
+    A sample is a dict with a target key, or a tuple that ends in a scalar target.
+    """
     if not (isinstance(value, list) and value):
         return False
     if all(isinstance(each, Mapping) for each in value[:2]):

@@ -1,4 +1,4 @@
-"""The metrics that a trial steers by: its objectives, early stopping and a scheduler's monitor."""
+"""Goals: the metrics watched by a trial's objectives, early stopping and scheduler."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from dasktrain.training.scoring.task import kind_of_loss
 
 @dataclass(frozen=True)
 class Goal:
-    """A metric, the setting that names it, and whether it should be `min` or `max`."""
+    """A watched metric. `key` is the setting that names it; `mode` is `min`, `max` or unknown."""
 
     key: str
     metric: str
@@ -69,7 +69,7 @@ def implied_task(trainer: Trainer, objectives: Mapping[str, str]) -> str | None:
     if kind := kind_of_loss(trainer.by_stage()[-1].loss):
         return "regression" if kind == "regression" else "classification"
     names = {each.type for each in (trainer.metrics or {}).values()}
-    names |= {_parts(goal.metric, trainer)[1] for goal in all_goals(trainer, objectives)}
+    names |= {_split_and_metric(goal.metric, trainer)[1] for goal in all_goals(trainer, objectives)}
     if names & set(CLASS_METRICS):
         return "classification"
     return "regression" if names & set(ERROR_METRICS) else None
@@ -77,11 +77,11 @@ def implied_task(trainer: Trainer, objectives: Mapping[str, str]) -> str | None:
 
 def check_goal(goal: Goal, trainer: Trainer, splits: set[str] | None, evaluate: bool) -> None:
     """Refuse a goal that can never be measured. `splits` are the data's, if they are known."""
-    split, metric = _parts(goal.metric, trainer)
+    split, metric = _split_and_metric(goal.metric, trainer)
     possible = _possible_metrics(trainer, evaluate)
     if metric not in possible:
         if trainer.callbacks and not evaluate:
-            return  # a callback may add it
+            return  # a callback may add the metric
         usual = ("val", "test") if evaluate else ("train", "val")
         advice = suggest(goal.metric, [f"{split}_{name}" for split in usual for name in possible])
         if metric:
@@ -110,8 +110,8 @@ def _possible_metrics(trainer: Trainer, evaluate: bool) -> list[str]:
     return names + ["adversarial_accuracy"] * (evaluate and trainer.attack() is not None)
 
 
-def _parts(name: str, trainer: Trainer) -> tuple[str, str]:
-    """The split and the metric in `name`; both are empty if it ends in no known metric."""
+def _split_and_metric(name: str, trainer: Trainer) -> tuple[str, str]:
+    """Split `val_loss` into `val` and `loss`. Both are empty if `name` ends in no known metric."""
     for metric in sorted({*DIRECTIONS, *(trainer.metrics or ())}, key=len, reverse=True):
         if name.endswith(f"_{metric}"):
             return name.removesuffix(f"_{metric}"), metric
@@ -122,7 +122,7 @@ def _goal(
     key: str, metric: str | None, mode: str | None, trainer: Trainer, objectives: Mapping[str, str]
 ) -> Goal:
     metric = metric or next(iter(objectives))
-    name = _parts(metric, trainer)[1]
+    name = _split_and_metric(metric, trainer)[1]
     if trainer.metrics and name in trainer.metrics:
         name = trainer.metrics[name].type
     return Goal(key, metric, mode or objectives.get(metric) or DIRECTIONS.get(name))

@@ -20,7 +20,7 @@ from dasktrain.training.components import (
     parameters_of,
     unknown_name,
 )
-from dasktrain.training.devices import Place
+from dasktrain.training.devices import Replica
 from dasktrain.training.nested import map_tensors
 from dasktrain.training.scoring.task import Task
 
@@ -28,8 +28,8 @@ CLASS_METRICS = ("accuracy", "balanced_accuracy", "f1", "adversarial_accuracy")
 ERROR_METRICS = ("mae", "rmse")
 DIRECTIONS = dict.fromkeys(CLASS_METRICS, "max") | dict.fromkeys(("loss", *ERROR_METRICS), "min")
 _AVERAGES = ("binary", "macro", "weighted")
-_BATCHES_HELD = 256
-_VALUES_HELD = 1 << 22
+_MAX_BUFFERED_BATCHES = 256
+_MAX_BUFFERED_VALUES = 1 << 22
 
 
 def check_metric(key: str, metric: Component) -> None:
@@ -48,7 +48,10 @@ def check_metric(key: str, metric: Component) -> None:
 
 @dataclass
 class Totals:
-    """Sums on the CPU. Those of several processes add up."""
+    """The running sums and per-class counts, on the CPU, from which metrics are computed.
+
+    The totals of several processes can be added up with `absorb`.
+    """
 
     sums: Counter[str] = field(default_factory=Counter)
     actual: Counter[int] = field(default_factory=Counter)
@@ -96,87 +99,97 @@ class Totals:
 
 
 class Metrics:
-    """The metrics of a trial. `None` asks for the usual ones of its task."""
+    """The metrics that a trial reports. With `settings` of `None`, its task's default metrics."""
 
     def __init__(self, settings: Mapping[str, Component] | None) -> None:
         self._settings = settings
-        self.own: dict[str, Callable[..., Any]] = {
+        self.custom: dict[str, Callable[..., Any]] = {
             name: build_function(f"trainer.metrics.{name}", metric)
             for name, metric in (settings or {}).items()
             if not metric.is_builtin
         }
-        self.on_outputs = {
+        self.taking_outputs = {
             name
-            for name, function in self.own.items()
+            for name, function in self.custom.items()
             if next(iter(parameters_of(function) or ()), None) == "outputs"
         }
-        self.under_attack = [
+        self.adversarial_names = [
             name for name, each in (settings or {}).items() if each.type == "adversarial_accuracy"
         ]
 
     def builtin(self, task: Task) -> dict[str, tuple[str, str | None]]:
-        """Each built-in metric on clean rows, by its name: its type and its average."""
+        """The built-in metrics, except those under attack: name to (type, f1's `average`)."""
         if self._settings is None:
-            usual = {"regression": ERROR_METRICS, "other": ()}.get(task.kind, ("accuracy",))
-            return {name: (name, None) for name in usual}
+            defaults = {"regression": ERROR_METRICS, "other": ()}.get(task.kind, ("accuracy",))
+            return {name: (name, None) for name in defaults}
         return {
             name: (each.type, each.arguments.get("average"))
             for name, each in self._settings.items()
-            if name not in self.own and name not in self.under_attack
+            if name not in self.custom and name not in self.adversarial_names
         }
 
 
 class Tally:
-    """One pass over one split. Batches wait on their device, and are summed many at a time."""
+    """Accumulates the metrics of one pass over one split.
+
+    Batches are buffered on their device and summed many at a time, since each copy to the CPU has
+    to wait for the device.
+    """
 
     def __init__(self, task: Task, metrics: Metrics) -> None:
         self.totals = Totals()
         self._task = task
         self._metrics = metrics
-        self._waiting: list[tuple[Tensor, Any, Any, int]] = []
-        self._values = 0
+        self._buffered: list[tuple[Tensor, Any, Any, int]] = []
+        self._buffered_values = 0
 
     def add(self, loss: Tensor, outputs: Any, targets: Any, rows: int) -> None:
         if not rows:
             return
-        self._waiting.append((loss.detach(), map_tensors(Tensor.detach, outputs), targets, rows))
-        self._values += outputs.numel() if isinstance(outputs, Tensor) else _VALUES_HELD // 16
-        if len(self._waiting) >= _BATCHES_HELD or self._values >= _VALUES_HELD:
+        self._buffered.append((loss.detach(), map_tensors(Tensor.detach, outputs), targets, rows))
+        self._buffered_values += (
+            outputs.numel() if isinstance(outputs, Tensor) else _MAX_BUFFERED_VALUES // 16
+        )
+        if (
+            len(self._buffered) >= _MAX_BUFFERED_BATCHES
+            or self._buffered_values >= _MAX_BUFFERED_VALUES
+        ):
             self.sum_up()
 
     def sum_up(self) -> None:
-        if not self._waiting:
+        if not self._buffered:
             return
-        losses, outputs, targets, rows = zip(*self._waiting, strict=True)
-        self._waiting, self._values = [], 0
+        losses, outputs, targets, rows = zip(*self._buffered, strict=True)
+        self._buffered, self._buffered_values = [], 0
         weighted = zip(torch.stack(losses).tolist(), rows, strict=True)
         self.totals.sums.update(loss=sum(loss * n for loss, n in weighted), rows=sum(rows))
         types = {kind for kind, _ in self._metrics.builtin(self._task).values()}
-        if not types and not self._metrics.own:
+        if not types and not self._metrics.custom:
             return
-        whole = [(_joined(outputs), _joined(targets))]
-        if self._task.has_own_predictions or isinstance(whole[0][0], _Uneven):
-            whole = list(zip(outputs, targets, strict=True))
-        for some_outputs, some_targets in whole:
+        chunks = [(_concatenated(outputs), _concatenated(targets))]
+        if self._task.has_custom_predict or isinstance(chunks[0][0], _Uneven):
+            chunks = list(zip(outputs, targets, strict=True))
+        for some_outputs, some_targets in chunks:
             self._count(types, some_outputs, some_targets)
 
-    def scores(self, place: Place) -> dict[str, float]:
-        """The metrics over the rows of all processes, each of which must call this once."""
+    def scores(self, replica: Replica) -> dict[str, float]:
+        """The metrics over the rows of all processes. Every process must call this exactly once."""
         self.sum_up()
-        self.totals, *others = place.gather(self.totals)
+        self.totals, *others = replica.gather(self.totals)
         for other in others:
             self.totals.absorb(other)
         scores = {"loss": self.totals.score("loss")}
         for name, (kind, average) in self._metrics.builtin(self._task).items():
             scores[name] = self.totals.score(kind, average)
-        if self._metrics.own:
-            found, targets = (_joined(part) for part in zip(*self.totals.kept, strict=True))
-            for name, function in self._metrics.own.items():
-                given = found["outputs" if name in self._metrics.on_outputs else "predictions"]
+        if self._metrics.custom:
+            found, targets = (_concatenated(part) for part in zip(*self.totals.kept, strict=True))
+            for name, function in self._metrics.custom.items():
+                given = found["outputs" if name in self._metrics.taking_outputs else "predictions"]
                 scores[name] = as_number(name, function(given, targets))
         return scores
 
     def _count(self, types: set[str], outputs: Any, targets: Any) -> None:
+        """Add outputs and targets to the totals. `types` are the built-in metrics to compute."""
         task = self._task
         predictions = task.predictions(outputs)
         if (
@@ -189,9 +202,9 @@ class Tally:
         comparable = tensors and predictions.numel() == targets.numel()
         if comparable:
             predictions = predictions.reshape(targets.shape)
-        if self._metrics.own:
+        if self._metrics.custom:
             found = {"predictions": predictions}
-            found |= {"outputs": outputs} if self._metrics.on_outputs else {}
+            found |= {"outputs": outputs} if self._metrics.taking_outputs else {}
             self.totals.kept.append(map_tensors(Tensor.cpu, (found, targets)))
         if not types:
             return
@@ -200,24 +213,30 @@ class Tally:
                 f"{', '.join(sorted(types))} needs one prediction for each target; set "
                 "trainer.predict to a function of the outputs, or trainer.metrics to []"
             )
-        guess, truth = (each.cpu().double().flatten().numpy() for each in (predictions, targets))
+        predicted_values, target_values = (
+            each.cpu().double().flatten().numpy() for each in (predictions, targets)
+        )
         if types & set(ERROR_METRICS):
-            errors = np.abs(guess - truth)
+            errors = np.abs(predicted_values - target_values)
             sums = {"absolute": errors.sum(), "squared": (errors * errors).sum()}
-            self.totals.sums.update({name: float(x) for name, x in sums.items()}, values=len(truth))
+            self.totals.sums.update(
+                {name: float(x) for name, x in sums.items()}, values=len(target_values)
+            )
         if types & set(CLASS_METRICS):
             if not task.predicts_classes:
                 raise TrialError(
                     "the outputs are numbers, not classes, so there is no accuracy or f1; "
                     "use mae or rmse, or set trainer.predict"
                 )
-            counted = truth != getattr(task.criterion, "ignore_index", -100)
-            guess, truth = (each[counted].round().astype(int) for each in (guess, truth))
+            counted = target_values != getattr(task.criterion, "ignore_index", -100)
+            predicted_values, target_values = (
+                each[counted].round().astype(int) for each in (predicted_values, target_values)
+            )
             totals = self.totals
             for counter, labels in (
-                (totals.actual, truth),
-                (totals.predicted, guess),
-                (totals.correct, truth[truth == guess]),
+                (totals.actual, target_values),
+                (totals.predicted, predicted_values),
+                (totals.correct, target_values[target_values == predicted_values]),
             ):
                 distinct, counts = np.unique(labels, return_counts=True)
                 counter.update(dict(zip(distinct.tolist(), counts.tolist(), strict=True)))
@@ -236,13 +255,13 @@ class _Uneven(list[Any]):
     """The rows of batches that have different shapes, such as padded sequences."""
 
 
-def _joined(parts: Sequence[Any]) -> Any:
-    """Several batches as one."""
+def _concatenated(parts: Sequence[Any]) -> Any:
+    """Concatenate batches, keeping the structure of their mappings and tuples."""
     first = parts[0]
     if isinstance(first, Mapping):
-        return {key: _joined([part[key] for part in parts]) for key in first}
+        return {key: _concatenated([part[key] for part in parts]) for key in first}
     if isinstance(first, tuple):
-        return tuple(_joined(column) for column in zip(*parts, strict=True))
+        return tuple(_concatenated(column) for column in zip(*parts, strict=True))
     if isinstance(first, Tensor):
         if not first.ndim:
             return torch.stack(list(parts))

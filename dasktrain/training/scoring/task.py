@@ -22,7 +22,11 @@ from dasktrain.training.components import (
 )
 
 Kind = Literal["classes", "binary", "probability", "regression", "other"]
-"""`binary` outputs are logits; `probability` ones have passed a sigmoid."""
+"""What the outputs are.
+
+`classes` has a score for each class. `binary` has yes-or-no logits, and `probability` the same
+after a sigmoid.
+"""
 
 LOSSES = Catalogue(
     {name: cls for name, cls in vars(nn).items() if inspect.isclass(cls) and "Loss" in name},
@@ -44,7 +48,7 @@ _DEFAULT_LOSSES = {
 }
 _PAIRWISE = (nn.CosineEmbeddingLoss, nn.MarginRankingLoss)
 _TRIPLET = (nn.TripletMarginLoss, nn.TripletMarginWithDistanceLoss)
-_ALTERNATING = (nn.CTCLoss, nn.GaussianNLLLoss)
+_INTERLEAVED = (nn.CTCLoss, nn.GaussianNLLLoss)
 _KEY = "trainer.loss"
 
 
@@ -54,7 +58,7 @@ def kind_of_loss(loss: Component | None) -> Kind | None:
 
 
 def check_loss(loss: Component) -> None:
-    if not _is_torchs(loss):
+    if not _is_torch_loss(loss):
         check_function(_KEY, loss, positional=2)
         return
     check_arguments(_KEY, LOSSES.find(_KEY, loss.type), loss.arguments)
@@ -77,7 +81,11 @@ def default_predictions(kind: Kind, outputs: Any) -> Any:
 
 
 class Task:
-    """The loss and the predictions. What the settings leave open, the first batch settles."""
+    """A stage's loss, and how its outputs become predictions.
+
+    The first call of `loss` sets `kind`: from the configured loss if that implies one, otherwise
+    from the batch. If no loss is configured, it also picks the default loss for that kind.
+    """
 
     kind: Kind = "other"
 
@@ -85,15 +93,15 @@ class Task:
         self.criterion = _build_loss(trainer.loss) if trainer.loss else None
         if isinstance(self.criterion, nn.Module):
             self.criterion.to(device)
-        self.has_own_predictions = trainer.predict is not None
+        self.has_custom_predict = trainer.predict is not None
         self._predict = trainer.predict and build_function("trainer.predict", trainer.predict)
         self._wants_classes = wants_classes
         self.loss: Callable[[Any, Any], Tensor] = self._first_loss
 
     @property
     def predicts_classes(self) -> bool:
-        """Whether predictions can be right or wrong. The first loss must have been taken."""
-        return self.has_own_predictions or self.kind not in ("regression", "other")
+        """Whether predictions are classes, not numbers. Valid only once `loss` has been called."""
+        return self.has_custom_predict or self.kind not in ("regression", "other")
 
     def predictions(self, outputs: Any) -> Any:
         return self._predict(outputs) if self._predict else default_predictions(self.kind, outputs)
@@ -119,22 +127,22 @@ class Task:
     def _kind_by_shape(self, outputs: Any, targets: Any) -> Kind:
         if not (isinstance(outputs, Tensor) and isinstance(targets, Tensor)):
             return "other"
-        one_each = outputs.numel() == targets.numel()
+        one_output_per_target = outputs.numel() == targets.numel()
         if targets.is_floating_point() and not self._wants_classes:
-            return "regression" if one_each else "other"
-        if one_each:
+            return "regression" if one_output_per_target else "other"
+        if one_output_per_target:
             return "binary"
         per_class = outputs.ndim > 1 and outputs.numel() == targets.numel() * outputs.shape[1]
         return "classes" if per_class else "other"
 
 
-def _is_torchs(loss: Component) -> bool:
+def _is_torch_loss(loss: Component) -> bool:
     make = LOSSES.find(_KEY, loss.type)
     return inspect.isclass(make) and make.__module__.startswith("torch.nn.")
 
 
 def _build_loss(loss: Component) -> Callable[..., Any]:
-    if not _is_torchs(loss):
+    if not _is_torch_loss(loss):
         return build_function(_KEY, loss)
     arguments = with_functions(_KEY, loss.arguments)
     for name in ("weight", "pos_weight"):
@@ -145,31 +153,35 @@ def _build_loss(loss: Component) -> Callable[..., Any]:
 
 
 def _adapted(criterion: Callable[..., Any], outputs: Any, targets: Any) -> Callable[..., Tensor]:
-    """`criterion` as a function of outputs and targets, which get the form that torch wants."""
+    """Wrap `criterion` as `loss(outputs, targets)`, in the shapes and dtypes that torch expects.
+
+    The `outputs` and `targets` given here are the first batch, which decides the conversion.
+    """
     if isinstance(criterion, _PAIRWISE):
         return lambda outputs, targets: criterion(*outputs, targets)
     if isinstance(criterion, _TRIPLET):
         return lambda outputs, targets: criterion(*outputs)
-    if isinstance(criterion, _ALTERNATING):
-        return lambda outputs, targets: criterion(*_alternate(outputs, targets))
+    if isinstance(criterion, _INTERLEAVED):
+        return lambda outputs, targets: criterion(*_interleave(outputs, targets))
     kind = _KINDS.get(type(criterion))
     if kind is None:
         return criterion
-    misfit = TrialError(
+    mismatch = TrialError(
         f"{type(criterion).__name__} cannot compare outputs {_describe(outputs)} with targets "
         f"{_describe(targets)}; check the model's last layer and trainer.loss"
     )
     if not (isinstance(outputs, Tensor) and isinstance(targets, Tensor)):
-        raise misfit
+        raise mismatch
     assert isinstance(criterion, nn.Module)
-    forward = criterion.forward  # nobody can have put a hook on it
+    # Skip `Module.__call__` and its hooks: the loss was built here, so it has none.
+    forward = criterion.forward
     if kind == "classes":
-        skipped = getattr(criterion, "ignore_index", None)
+        ignored_label = getattr(criterion, "ignore_index", None)
         if targets.shape == outputs.shape and targets.is_floating_point():
             return forward  # a probability for each class
         if outputs.ndim < 2 or outputs.numel() != targets.numel() * outputs.shape[1]:
-            raise misfit
-        if (highest := int(targets.max())) >= outputs.shape[1] and highest != skipped:
+            raise mismatch
+        if (highest := int(targets.max())) >= outputs.shape[1] and highest != ignored_label:
             raise TrialError(
                 f"a target is {highest}, but the model has only {outputs.shape[1]} outputs; "
                 "classes count from 0, and each needs an output"
@@ -178,17 +190,19 @@ def _adapted(criterion: Callable[..., Any], outputs: Any, targets: Any) -> Calla
             return forward
         return lambda out, targets: forward(out, targets.long().reshape(-1, *out.shape[2:]))
     if outputs.numel() != targets.numel():
-        raise misfit
+        raise mismatch
     if kind != "regression" and not bool(((targets >= 0) & (targets <= 1)).all()):
         raise TrialError(
             "the model has one output for each target, which is read as yes or no, but the "
             "targets are not 0 or 1; for regression set trainer.loss to mse"
         )
-    # Torch would broadcast [n, 1] against [n], and train on all pairs of rows.
+    # Reshape the targets, or torch would broadcast [n, 1] against [n] and compare every output with
+    # every target.
     return lambda out, targets: forward(out, targets.to(out.dtype).reshape(out.shape))
 
 
-def _alternate(outputs: Any, targets: Any) -> list[Any]:
+def _interleave(outputs: Any, targets: Any) -> list[Any]:
+    """Interleave outputs and targets, in the argument order of CTCLoss and GaussianNLLLoss."""
     pairs = itertools.zip_longest(outputs, [targets] if isinstance(targets, Tensor) else targets)
     return [part for pair in pairs for part in pair if part is not None]
 

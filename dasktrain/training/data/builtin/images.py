@@ -22,7 +22,7 @@ _LONGEST_DEFAULT_SIDE = 128
 
 
 class Images(DataSource[ImagesData]):
-    shaping = ("size", "channels")
+    preprocessing_keys = ("size", "channels")
     pixels = True
 
     def read(self, path: str) -> Table:
@@ -55,7 +55,7 @@ class Images(DataSource[ImagesData]):
         for row, file in enumerate(table.column(FILE)):
             with _open(file) as stored:
                 try:
-                    image = _in_bytes(ImageOps.exif_transpose(stored), file)
+                    image = _to_opaque_8_bit(ImageOps.exif_transpose(stored), file)
                     image = image.convert("L" if channels == 1 else "RGB")
                 except OSError as error:
                     raise InputError(f"{file} is damaged: {error}") from None
@@ -75,8 +75,12 @@ def _open(file: str) -> Image.Image:
         raise InputError(f"{file} cannot be read as an image: {error}") from None
 
 
-def _in_bytes(image: Image.Image, file: str) -> Image.Image:
-    """Pillow would cut off deeper pixels at 255, and drop a drawing that is all transparency."""
+def _to_opaque_8_bit(image: Image.Image, file: str) -> Image.Image:
+    """`image` with 8-bit pixels, and with any transparency laid over white.
+
+    Pillow's own `convert` would clip 16-bit pixels at 255, and lose a drawing that exists only in
+    the alpha channel.
+    """
     if image.mode.startswith("I;16"):
         return Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
     if image.mode in ("I", "F"):

@@ -1,4 +1,4 @@
-"""Rows that are files: in a folder for each class, or listed in a manifest."""
+"""Data with one file for each row: in a folder for each class, or listed in a manifest table."""
 
 from __future__ import annotations
 
@@ -53,18 +53,20 @@ def list_files(source: DataSource[Any], path: str, suffixes: Collection[str]) ->
 def _from_manifest(source: DataSource[Any], path: str) -> Table:
     table = source.read_table(path, [FILE, source.settings.target])
     root = source.settings.root_of(path)
-    folder, beside = source.locate(root), posixpath.dirname(path)
+    folder, manifest_folder = source.locate(root), posixpath.dirname(path)
     files = []
     for row, cell in enumerate(table.column(FILE)):
         written = cell.replace("\\", "/")
-        # From the root, or else from the manifest's own folder.
-        ways = [
+        # A listed path is relative to the data's root, or else to the manifest's folder.
+        candidates = [
             posixpath.normpath(written),
-            posixpath.relpath(posixpath.join(beside, written) or ".", root),
+            posixpath.relpath(posixpath.join(manifest_folder, written) or ".", root),
         ]
-        inside = [way for way in ways if not way.startswith(("../", "/"))]
+        inside = [candidate for candidate in candidates if not candidate.startswith(("../", "/"))]
         found = (
-            folder / unicodedata.normalize(form, way) for way in inside for form in ("NFC", "NFD")
+            folder / unicodedata.normalize(form, candidate)
+            for candidate in inside
+            for form in ("NFC", "NFD")
         )
         file: Path | None = next((each for each in found if each.is_file()), None)
         if file is None:

@@ -1,4 +1,4 @@
-"""Built-in data, from its files to splits: read, hold rows out, learn from the rest, encode."""
+"""Built-in data, from files to splits: read, hold rows out, fit the preprocessing, encode."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ from dasktrain.training.job import Job
 from dasktrain.training.scoring.goals import is_validated
 from dasktrain.training.seeds import hold_out
 
-_MOST_BYTES_CHECKED = 8 << 20
+_MAX_BYTES_CHECKED = 8 << 20
 _checked: set[tuple[Any, ...]] = set()
 
 
@@ -34,7 +34,10 @@ def load_builtin(
     *,
     evaluate: bool,
 ) -> Data:
-    """`learned` is the parent's preprocessing, which is then used as it is."""
+    """Read, split and encode built-in data.
+
+    `learned` is the parent's preprocessing, if any, which is then used instead of fitting anew.
+    """
     source = _source(settings, job.paths.__getitem__)
     notes: list[str] = []
     table = _read(source, settings.path, notes)
@@ -44,13 +47,14 @@ def load_builtin(
         if share:
             if len(rows["train"]) < 2:
                 raise InputError(f"{settings.path} has too few rows to take {name} from")
-            stay, go = hold_out(len(rows["train"]), share, job.data_seed, name)
+            remaining, held_out = hold_out(len(rows["train"]), share, job.data_seed, name)
             rows |= {
-                "train": [rows["train"][i] for i in stay],
-                name: [rows["train"][i] for i in go],
+                "train": [rows["train"][i] for i in remaining],
+                name: [rows["train"][i] for i in held_out],
             }
 
-    # Even weights that are only scored need a model of the vectors' length.
+    # The vectors' length sets the model's `embedding_dim`. So even an evaluate step reads them,
+    # unless the parent's `model.json` is there to rebuild the model from.
     needs_vectors = not (evaluate and learned)
     if learned:
         _check_unchanged(source, learned)
@@ -86,8 +90,10 @@ def load_builtin(
     ]
     if facts["classes"]:
         counts = torch.bincount(whole.source.targets).tolist()
-        if lonely := [name for name, n in zip(facts["classes"], counts, strict=False) if n == 1]:
-            notes.append(f"classes with a single row, which may be misspelt: {lonely!s:.500}")
+        if singletons := [
+            name for name, n in zip(facts["classes"], counts, strict=False) if n == 1
+        ]:
+            notes.append(f"classes with a single row, which may be misspelt: {singletons!s:.500}")
     vectors = None
     if isinstance(settings, TextData) and settings.vectors and needs_vectors:
         vectors = read_vectors(job.paths[settings.vectors], settings.vectors, facts["vocabulary"])
@@ -97,7 +103,7 @@ def load_builtin(
         train=[whole.select(rows["train"])],
         others=others,
         val_split=val_split,
-        unread=(*rows, *settings.splits),
+        declared_splits=(*rows, *settings.splits),
         preprocessing=dict(learned),
         facts=facts,
         vectors=vectors,
@@ -113,11 +119,11 @@ def encode_new_rows(settings: BuiltinData, learned: Mapping[str, Any], rows: Any
 
 
 def check_files(settings: BuiltinData, task: str | None) -> None:
-    """Read small tables from the project now, so that a mistake in one costs no trial."""
+    """Parse the data files before any trial runs, if all are small, to report mistakes early."""
     source = _source(settings, lambda path: Path(path).expanduser())
     paths = {"path": settings.path, **{f"splits.{k}": path for k, path in settings.splits.items()}}
     files = [source.locate(path) for path in paths.values()]
-    if not all(file.is_file() and file.stat().st_size <= _MOST_BYTES_CHECKED for file in files):
+    if not all(file.is_file() and file.stat().st_size <= _MAX_BYTES_CHECKED for file in files):
         return
     stamp = (
         settings.model_dump_json(),
@@ -165,22 +171,24 @@ def _learn(
     source: DataSource[Any], table: Table, train: list[int], task: str | None
 ) -> dict[str, Any]:
     return {
-        "settings": _shaping(source),
+        "settings": _preprocessing_settings(source),
         "target": learn_target(table, train, source.settings, task),
         "inputs": source.learn(table, train),
     }
 
 
-def _shaping(source: DataSource[Any]) -> dict[str, Any]:
+def _preprocessing_settings(source: DataSource[Any]) -> dict[str, Any]:
+    """The settings that preprocessing depends on, which are saved with what it learned."""
     settings = source.settings
-    shaping = {"type": type(source).__name__, "task": settings.task}
+    values = {"type": type(source).__name__, "task": settings.task}
     if isinstance(source, Tabular):
-        shaping["target"] = plain_name(settings.target)
-    return shaping | {key: getattr(settings, key) for key in source.shaping}
+        values["target"] = plain_name(settings.target)
+    return values | {key: getattr(settings, key) for key in source.preprocessing_keys}
 
 
 def _check_unchanged(source: DataSource[Any], learned: Mapping[str, Any]) -> None:
-    for key, value in _shaping(source).items():
+    """Refuse a non-default setting that differs from what the parent's preprocessing used."""
+    for key, value in _preprocessing_settings(source).items():
         before = learned["settings"].get(key)
         field = type(source.settings).model_fields.get(key)
         if value != before and not (

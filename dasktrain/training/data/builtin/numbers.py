@@ -1,4 +1,4 @@
-"""The numbers of a table, with a decimal point or a decimal comma."""
+"""Parsing a table's numbers, which may have a decimal point or a decimal comma."""
 
 from __future__ import annotations
 
@@ -18,8 +18,8 @@ _NO_NUMBER = _MISSING | {"none", "-", "--", "\u2013", "\u2014", "."}
 _SPACES = " \u00a0\u202f\u2009'\u2019"
 _DECORATED = re.compile(rf"[-+\u2212(<>~'$€£¥\s]*\d[\d.,{_SPACES}]*[-)%$€£¥\s]*")
 _WITH_UNIT = re.compile(r"[-+\u2212]?\d[\d.,]*\s?([^\d\s.,]{1,8})")
-_MOST_LEVELS = 20
-"""Up to so many values with one unit, such as "36 months", are taken for categories."""
+_MAX_UNIT_CATEGORIES = 20
+"""Up to this many distinct values with one unit, like "36 months", count as categories."""
 
 
 def _pattern(decimal: str, grouping: str) -> re.Pattern[str]:
@@ -41,13 +41,13 @@ def is_missing(cell: str) -> bool:
 
 
 class Numbers:
-    """Reads columns as numbers. `decimal` is the user's word on the decimal mark, if any."""
+    """Reads columns as numbers. `decimal` is `data.decimal`, or `None` to detect the mark."""
 
     def __init__(self, table: Table, decimal: str | None) -> None:
         self._table, self._decimal = table, decimal
 
     def is_numeric(self, column: str) -> bool:
-        """Whether most filled cells are meant as numbers. `read` then insists on the rest."""
+        """Whether most filled cells look like numbers. `read` then refuses those that are not."""
         cells = Counter(self._table.column(column))
         filled = {cell: count for cell, count in cells.items() if cell.lower() not in _NO_NUMBER}
         numeric = sum(
@@ -60,10 +60,10 @@ class Numbers:
         if 2 * numeric > sum(filled.values()):
             return True
         units = Counter(found[1] for cell in filled if (found := _WITH_UNIT.fullmatch(cell)))
-        return max(units.values(), default=0) > max(_MOST_LEVELS, len(filled) // 2)
+        return max(units.values(), default=0) > max(_MAX_UNIT_CATEGORIES, len(filled) // 2)
 
-    def read(self, column: str, way_out: str) -> NDArray[np.float64]:
-        """The column, with NaN for empty cells. `way_out` ends the message about a bad cell."""
+    def read(self, column: str, advice: str) -> NDArray[np.float64]:
+        """The column as floats, NaN for empty cells. `advice` ends the error for a bad cell."""
         cells = self._table.column(column)
         distinct = dict.fromkeys(cells)
         mark = self._decimal or self._mark_of(column, distinct)
@@ -78,38 +78,42 @@ class Numbers:
                 problem = f'"{cell:.40}" in column "{column}" is not a number'
                 if not fits and _marks_of(cell):
                     problem += f' with the decimal mark "{mark}"'
-                raise self._table.error(cells.index(cell), f"{problem}; mend it, or {way_out}")
+                raise self._table.error(cells.index(cell), f"{problem}; mend it, or {advice}")
         return np.array([values[cell] for cell in cells], dtype=np.float64)
 
     def _mark_of(self, column: str, cells: Iterable[str]) -> str:
-        if certain := _certain_mark(cells):
+        """The column's decimal mark: from its own cells, else from the table's other columns."""
+        if certain := _unambiguous_mark(cells):
             return certain
-        doubtful = next((cell for cell in cells if re.search("[.,]", cell) and _marks_of(cell)), "")
-        if not doubtful:
+        ambiguous = next(
+            (cell for cell in cells if re.search("[.,]", cell) and _marks_of(cell)), ""
+        )
+        if not ambiguous:
             return "."
         if len(self._marks_in_table) == 1:
             return next(iter(self._marks_in_table))
         # Programs that separate cells by commas write decimal points.
-        if not self._marks_in_table and "," not in doubtful and self._table.sep == ",":
+        if not self._marks_in_table and "," not in ambiguous and self._table.sep == ",":
             return "."
         raise self._table.error(
-            self._table.column(column).index(doubtful),
-            f'"{doubtful}" in column "{column}" may have a decimal mark or a thousands mark; '
+            self._table.column(column).index(ambiguous),
+            f'"{ambiguous}" in column "{column}" may have a decimal mark or a thousands mark; '
             'set data.decimal to "." or ","',
         )
 
     @cached_property
     def _marks_in_table(self) -> set[str]:
         columns = (cells for name, cells in self._table.columns.items() if self.is_numeric(name))
-        return {mark for cells in columns if (mark := _certain_mark(cells))}
+        return {mark for cells in columns if (mark := _unambiguous_mark(cells))}
 
 
 def _marks_of(cell: str) -> list[str]:
+    """The decimal marks with which `cell` parses as a number."""
     return [mark for mark, pattern in _NUMBER.items() if pattern.fullmatch(cell)]
 
 
-def _certain_mark(cells: Iterable[str]) -> str | None:
-    """The decimal mark of the first cell that is a number with only one of them."""
+def _unambiguous_mark(cells: Iterable[str]) -> str | None:
+    """The decimal mark of the first cell that parses with only one of the two marks."""
     for cell in cells:
         if ("." in cell or "," in cell) and len(marks := _marks_of(cell)) == 1:
             return marks[0]

@@ -18,11 +18,16 @@ Learned = Mapping[str, Any]
 
 
 class DataSource(ABC, Generic[S]):
-    """Turns rows into inputs. What it learns from the training rows is plain data."""
+    """Reads one built-in data type, and turns its rows into the model's inputs.
 
-    shaping: ClassVar[tuple[str, ...]]
-    """The settings that only count while learning."""
+    `learn` fits the preprocessing on the training rows, and returns it as plain data that can be
+    saved as JSON. `encode` applies it.
+    """
+
+    preprocessing_keys: ClassVar[tuple[str, ...]]
+    """The settings that only `learn` uses, and so cannot change once preprocessing is inherited."""
     pixels: ClassVar[bool] = False
+    """Whether `encode` returns bytes that are to be scaled to [0, 1]."""
 
     def __init__(self, settings: S, locate: Callable[[str], Path]) -> None:
         self.settings, self.locate = settings, locate
@@ -33,7 +38,7 @@ class DataSource(ABC, Generic[S]):
 
     @abstractmethod
     def new_rows(self, rows: Any, learned: Learned) -> Table:
-        """What a user wants predictions for, as a table with no target."""
+        """The `rows` given to `Record.predict`, as a table with no target."""
 
     @abstractmethod
     def learn(self, table: Table, train: Sequence[int]) -> dict[str, Any]: ...
@@ -43,7 +48,7 @@ class DataSource(ABC, Generic[S]):
 
     @abstractmethod
     def describe(self, learned: Learned) -> list[str]:
-        """Lines for the log."""
+        """Lines for the trial's log that describe the learned preprocessing."""
 
     def read_table(self, path: str | os.PathLike[str], wanted: Sequence[str]) -> Table:
         name, settings = os.fspath(path), self.settings

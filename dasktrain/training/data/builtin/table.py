@@ -1,4 +1,7 @@
-"""Reading a table as people save it. What is in doubt is refused, never guessed."""
+"""Reading CSV-like files, detecting their encoding, separator and header row.
+
+Anything ambiguous is an error, never a guess.
+"""
 
 from __future__ import annotations
 
@@ -20,8 +23,11 @@ from dasktrain.spec.settings import suggest
 _SEPARATORS = (",", ";", "\t", "|")
 _HEAD_ROWS = 100
 _ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252"]
-_WITHOUT_A_MARK = ["utf_16_le", "utf_16_be"]
-"""Almost any bytes can be read as these, so they are offered only for a file with NUL bytes."""
+_WITHOUT_BOM = ["utf_16_le", "utf_16_be"]
+"""UTF-16 without a byte order mark.
+
+Almost any bytes decode as these, so they are tried only for a file with NUL bytes.
+"""
 _NOT_TEXT = {
     b"PK\x03\x04": "a workbook or zip",
     b"\xd0\xcf\x11\xe0": "a workbook",
@@ -31,13 +37,13 @@ _SUMMARY = re.compile(r"((grand |sub)?totals?|sum|mean|average):?", re.IGNORECAS
 
 
 def plain_name(name: str) -> str:
-    """A column's name without what people vary: case, spaces, hyphens and underscores."""
+    """A column's name, normalised: case and the choice of space, `-` or `_` are ignored."""
     return re.sub(r"[\s_-]+", "_", unicodedata.normalize("NFKC", name).strip().casefold())
 
 
 @dataclass(frozen=True)
 class Table:
-    """Text cells by column. Columns go by their `plain_name`."""
+    """A table's cells as strings, by column. The keys of `columns` are each a `plain_name`."""
 
     name: str
     columns: dict[str, list[str]]
@@ -72,11 +78,11 @@ def read_text(path: Path, name: str, encoding: str | None) -> tuple[str, str]:
     for start, what in _NOT_TEXT.items():
         if raw.startswith(start):
             raise InputError(f"{name} is {what} file, not text; save it as CSV or plain text")
-    text, encoding = _as_given(raw, name, encoding) if encoding else _as_detected(raw, name)
+    text, encoding = _decode_as(raw, name, encoding) if encoding else _detect_and_decode(raw, name)
     return unicodedata.normalize("NFC", text.lstrip("\ufeff").rstrip("\x1a")), encoding
 
 
-def _as_given(raw: bytes, name: str, encoding: str) -> tuple[str, str]:
+def _decode_as(raw: bytes, name: str, encoding: str) -> tuple[str, str]:
     try:
         return raw.decode(encoding), encoding
     except UnicodeDecodeError as error:
@@ -86,14 +92,17 @@ def _as_given(raw: bytes, name: str, encoding: str) -> tuple[str, str]:
         ) from None
 
 
-def _as_detected(raw: bytes, name: str) -> tuple[str, str]:
-    # Data need not look like prose, so no reading is dropped for being untidy, and UTF-8 goes
-    # first: the library's own ranking takes some sound UTF-8 for Windows-1252.
+def _detect_and_decode(raw: bytes, name: str) -> tuple[str, str]:
+    # Data need not look like prose, so the threshold is infinite: no decoding is rejected for
+    # looking messy. UTF-8 is preferred, because charset_normalizer's own ranking takes some valid
+    # UTF-8 for Windows-1252.
     has_nul = b"\0" in raw
-    offered = _ENCODINGS + (_WITHOUT_A_MARK if has_nul else [])
-    readings = from_bytes(raw, cp_isolation=offered, threshold=math.inf, preemptive_behaviour=False)
-    utf_8 = (each for each in readings if each.encoding == "utf_8" and not has_nul)
-    if (best := next(utf_8, readings.best())) is None:
+    offered = _ENCODINGS + (_WITHOUT_BOM if has_nul else [])
+    decodings = from_bytes(
+        raw, cp_isolation=offered, threshold=math.inf, preemptive_behaviour=False
+    )
+    utf_8 = (each for each in decodings if each.encoding == "utf_8" and not has_nul)
+    if (best := next(utf_8, decodings.best())) is None:
         raise InputError(f"{name} is neither Unicode nor Windows-1252 text; set data.encoding")
     return str(best), best.encoding
 
@@ -119,11 +128,13 @@ def read_table(
             raise InputError(f'{name}:{header_line}: two columns are named "{each}"; rename one')
 
     lines, rows = [], []
+    # Files that were concatenated repeat their header, so drop those rows.
     body = [(line, cells) for line, cells in records if cells[:width] != header[:width]]
-    # A separator within a cell shifts the row, and what it pushes out may be an empty cell.
-    longest = max(len(header), min((len(cells) for _, cells in body), default=0))
-    for line, cells in body:  # without the headers that joined files repeat
-        if not width <= len(cells) <= longest or any(cells[width:]):
+    # An unquoted separator in a cell shifts the rest of the row, and the cell pushed past the last
+    # column may be empty. So a row longer than both the header and the shortest row is refused.
+    max_cells = max(len(header), min((len(cells) for _, cells in body), default=0))
+    for line, cells in body:
+        if not width <= len(cells) <= max_cells or any(cells[width:]):
             count = len(_trimmed(cells)) if any(cells[width:]) else len(cells)
             hint_text = f', or put quotes around cells with a "{sep}"' if count > width else ""
             raise InputError(
@@ -154,7 +165,7 @@ def _records(text: str, name: str, sep: str) -> Iterator[tuple[int, list[str]]]:
     lines = io.StringIO(text, newline=None).readlines() if '"' in text else []
     line = 1
     for cells in reader:
-        # A quote that is never closed swallows the rows after it, and csv does not mind.
+        # A quote that is never closed swallows the rows after it, and csv raises no error.
         if reader.line_num > line or reader.line_num == len(lines):
             _check_quotes(lines[line - 1 : reader.line_num], name, line, sep)
         if any(stripped := [cell.strip() for cell in cells]):
@@ -182,7 +193,8 @@ def _find_header(text: str, name: str, wanted: Sequence[str], sep: str | None) -
         line = 1
         for cells in reader:
             names = [each for cell in cells if (each := plain_name(cell))]
-            # A title or a class can be a column's name too: the header is the first widest row.
+            # A title line or a class label may equal a wanted column's name. So the header is the
+            # widest row that has the wanted names, or the first of several as wide.
             width = len(_trimmed([cell.strip() for cell in cells])) if len(names) > 1 else 1
             if keys <= set(names) and width > found.get(candidate, (0, 0))[0]:
                 found[candidate] = (width, line)
@@ -204,4 +216,5 @@ def _find_header(text: str, name: str, wanted: Sequence[str], sep: str | None) -
 
 
 def _trimmed(cells: list[str]) -> list[str]:
+    """`cells` without the empty ones at the end."""
     return cells[: max(index for index, cell in enumerate(cells) if cell) + 1]

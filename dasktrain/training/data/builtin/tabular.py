@@ -1,4 +1,4 @@
-"""`type: csv`: standardised numbers, and a column of 0 and 1 for each category."""
+"""`type: csv`: numeric columns are standardised, and categorical ones are one-hot encoded."""
 
 from __future__ import annotations
 
@@ -17,12 +17,12 @@ from dasktrain.training.data.builtin.numbers import Numbers, is_missing
 from dasktrain.training.data.builtin.source import DataSource, Learned
 from dasktrain.training.data.builtin.table import Table, plain_name
 
-_MOST_CATEGORIES = 200
-_WAY_OUT = "list the column under data.categorical or data.ignore"
+_MAX_CATEGORIES = 200
+_BAD_NUMBER_ADVICE = "list the column under data.categorical or data.ignore"
 
 
 class Tabular(DataSource[CsvData]):
-    shaping = ("ignore", "categorical")
+    preprocessing_keys = ("ignore", "categorical")
 
     def read(self, path: str) -> Table:
         return self.read_table(path, [self.settings.target])
@@ -55,12 +55,12 @@ class Tabular(DataSource[CsvData]):
                 continue
             if name in categorical or not numbers.is_numeric(name):
                 counts = Counter(_category(cells[row]) for row in train)
-                # A value that comes once, such as a name, can only be learned by heart.
-                common = [each for each, n in counts.most_common(_MOST_CATEGORIES) if n > 1]
+                # Drop values that occur once, such as names: the model could only memorise them.
+                common = [each for each, n in counts.most_common(_MAX_CATEGORIES) if n > 1]
                 column = {"categories": common} if any(common) else None
             else:
-                values = numbers.read(name, _WAY_OUT)[train]
-                column = _spread(values[~np.isnan(values)], len(values))
+                values = numbers.read(name, _BAD_NUMBER_ADVICE)[train]
+                column = _numeric_stats(values[~np.isnan(values)], len(values))
             if column:
                 columns.append({"name": name, **column})
             else:
@@ -85,7 +85,7 @@ class Tabular(DataSource[CsvData]):
                 ]
                 parts.append(np.equal.outer(found, np.arange(len(positions))))
                 continue
-            values = numbers.read(column["name"], _WAY_OUT)
+            values = numbers.read(column["name"], _BAD_NUMBER_ADVICE)
             parts.append(np.nan_to_num((values - column["mean"]) / column["std"])[:, None])
             if column["has_gaps"]:
                 parts.append(np.isnan(values)[:, None])
@@ -101,10 +101,10 @@ class Tabular(DataSource[CsvData]):
         return [f"{kind}: {', '.join(names):.500}" for kind, names in kinds.items() if names]
 
 
-def _spread(values: Any, rows: int) -> dict[str, Any] | None:
+def _numeric_stats(values: Any, rows: int) -> dict[str, Any] | None:
     if not len(values):
         return None
-    varies = values.min() < values.max()  # the deviation of equal values can be 1e-17
+    varies = values.min() < values.max()  # not std > 0: rounding can make that 1e-17
     std = float(values.std()) if varies else 1.0
     return {"mean": float(values.mean()), "std": std, "has_gaps": len(values) < rows}
 
@@ -120,7 +120,8 @@ def _category(cell: str) -> str:
 
 def _as_cell(value: Any, mark: str) -> str:
     if isinstance(value, (float, np.floating)):
-        # A fourth decimal, so that the mark cannot be taken for one between thousands.
+        # Add a zero after exactly three decimals, or the mark in 1.234 could be read as a thousands
+        # separator.
         text = str(value) + "0" * (len(str(value).partition(".")[2]) == 3 and "e" not in str(value))
         return text.replace(".", mark)
     return "" if value is None else unicodedata.normalize("NFC", str(value).strip())

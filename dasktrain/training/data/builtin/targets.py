@@ -17,8 +17,8 @@ from dasktrain.spec.settings import suggest
 from dasktrain.training.data.builtin.numbers import Numbers, is_missing
 from dasktrain.training.data.builtin.table import Table
 
-_MOST_NUMBERED_CLASSES = 20
-_WAY_OUT = "set data.task to classification"
+_MAX_INTEGER_CLASSES = 20
+_BAD_NUMBER_ADVICE = "set data.task to classification"
 
 
 def labelled(table: Table, settings: BuiltinData) -> Table:
@@ -39,17 +39,20 @@ def labelled(table: Table, settings: BuiltinData) -> Table:
 def learn_target(
     table: Table, train: Sequence[int], settings: BuiltinData, task: str | None
 ) -> dict[str, Any]:
-    """The classes of the whole table, or the mean and spread of the `train` rows' numbers."""
+    """Decide whether the target is a class or a number, and return how to encode it.
+
+    The result has the `classes` of the whole table, or the `mean` and `std` of the `train` rows.
+    """
     numbers, column = Numbers(table, settings.decimal), settings.target
     task = settings.task or task
     cells = table.column(column)
     if task == "classification":
-        plain = all(
+        numeric = all(
             cell.lstrip("+-").replace(",", ".").replace(".", "", 1).isdecimal() for cell in cells
         )
     else:
-        plain = task == "regression" or numbers.is_numeric(column)
-    if plain:
+        numeric = task == "regression" or numbers.is_numeric(column)
+    if numeric:
         values = _numbers(table, settings)
         whole = bool((values == values.round()).all())
         if task == "classification" and not whole and not settings.task:
@@ -58,9 +61,7 @@ def learn_target(
                 "for classes; use mae or rmse, or set data.task to classification"
             )
         distinct = np.unique(values)
-        if task == "regression" or not (
-            task or (whole and len(distinct) <= _MOST_NUMBERED_CLASSES)
-        ):
+        if task == "regression" or not (task or (whole and len(distinct) <= _MAX_INTEGER_CLASSES)):
             return {"mean": float(values[train].mean()), "std": float(values[train].std()) or 1.0}
         classes: list[Any] = [int(each) if whole else float(each) for each in distinct]
     else:
@@ -90,14 +91,17 @@ def encode_target(table: Table, settings: BuiltinData, learned: Mapping[str, Any
 
 
 def _spelling(name: str) -> str:
-    """A class's name without the slips of typing. Single letters keep their case."""
+    """A class name, normalised to reveal typos in case, spacing and trailing dots.
+
+    Single letters keep their case.
+    """
     visible = "".join(filter(str.isprintable, unicodedata.normalize("NFKC", name)))
     tidy = " ".join(visible.rstrip(".").split()) or name
     return tidy.casefold() if len(tidy) > 1 else tidy
 
 
 def _numbers(table: Table, settings: BuiltinData) -> Any:
-    values = Numbers(table, settings.decimal).read(settings.target, _WAY_OUT)
+    values = Numbers(table, settings.decimal).read(settings.target, _BAD_NUMBER_ADVICE)
     for row, value in enumerate(values):
         if math.isnan(value):
             raise table.error(row, f'the target "{settings.target}" has no number; fill it in')

@@ -1,4 +1,4 @@
-"""`type: text`: words as their numbers in a vocabulary of the training rows."""
+"""`type: text`: each word is encoded as its index in a vocabulary of the training rows."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ _WORD = re.compile(r"[\w\u0300-\u036f\u0900-\u0963\u0966-\u0dff]+|[^\w\s]")
 
 
 class Text(DataSource[TextData]):
-    shaping = ("max_length", "max_words", "min_count")
+    preprocessing_keys = ("max_length", "max_words", "min_count")
 
     def read(self, path: str) -> Table:
         settings = self.settings
