@@ -12,7 +12,10 @@ from typing import Any
 
 from dasktrain.cli.step_progress import ProgressMeter, StepProgress
 from dasktrain.cli.terminal import can_redraw, write_line
+from dasktrain.core import planning
+from dasktrain.core.run_state import RunState
 from dasktrain.core.trial_state import TrialState
+from dasktrain.spec.dependencies import uses_after
 from dasktrain.spec.plan import StepPlan
 from dasktrain.views.cause import cause
 from dasktrain.views.plans import in_words
@@ -116,12 +119,7 @@ def summary(describer: Describer) -> Iterator[str]:
 def _step_lines(describer: Describer, name: str) -> Iterator[str]:
     step, status = describer.run.steps[name], describer.step_status(name)
     if status == "unstarted":
-        run = describer.run
-        awaited = [each for each in run.inputs.plans[name].waits_for if not run.is_finished(each)]
-        uses_after = any(plan.step.after is not None for plan in run.inputs.plans.values())
-        yield f"{name}: unstarted" + (
-            f"; waits for {in_words(awaited)}" if awaited and uses_after else ""
-        )
+        yield f"{name}: unstarted{_what_it_waits_for(describer, name)}"
         return
     counts = Counter(describer.trial_status(name, trial) for trial in step.trials.values())
     reused = sum(trial.reused_from is not None for trial in step.trials.values())
@@ -140,7 +138,7 @@ def _step_lines(describer: Describer, name: str) -> Iterator[str]:
     if kept and status == "running":
         yield "  best so far:"
     for trial in kept[:_SHOWN_KEPT]:
-        yield from _kept_trial_lines(trial, describer.run.inputs.plans[name])
+        yield from _kept_trial_lines(describer.run, describer.run.inputs.plans[name], trial)
     if len(kept) > _SHOWN_KEPT:
         yield f"  and {len(kept) - _SHOWN_KEPT} more kept"
     failed = [trial for trial in step.trials.values() if trial.status == "error"]
@@ -150,7 +148,32 @@ def _step_lines(describer: Describer, name: str) -> Iterator[str]:
         yield f"  and {len(failed) - _SHOWN_FAILURES} more failures"
 
 
-def _kept_trial_lines(trial: TrialState, plan: StepPlan) -> Iterator[str]:
+def _what_it_waits_for(describer: Describer, name: str) -> str:
+    run = describer.run
+    awaited = [
+        f"{each} (failed)" if describer.step_status(each) == "error" else each
+        for each in run.inputs.plans[name].waits_for
+        if not run.is_finished(each)
+    ]
+    return f"; waits for {in_words(awaited)}" if awaited and uses_after(run.inputs.pipeline) else ""
+
+
+def _descent(run: RunState, plan: StepPlan, trial: TrialState) -> str:
+    """The trial's parent, and which way it descends through an earlier step with several."""
+    if (link := trial.plan.parent) is None:
+        return ""
+    if len(plan.parent_steps) > 1:
+        return f" from {link['step_name']} #{link['worker_id']}"
+    ancestor = trial
+    while len(plan.parent_steps) == 1:
+        parent = planning.parent_of(run, plan, ancestor)
+        assert isinstance(parent, TrialState)
+        plan, ancestor = plan.parent_steps[0], parent
+    branch = f" (via {(ancestor.plan.parent or {})['step_name']})" if plan.parent_steps else ""
+    return f" from #{link['worker_id']}{branch}"
+
+
+def _kept_trial_lines(run: RunState, plan: StepPlan, trial: TrialState) -> Iterator[str]:
     objectives = plan.objectives
     # Only a few metrics are shown: the objectives first, then the test metrics that an evaluate
     # step adds, then others if there is room.
@@ -160,10 +183,6 @@ def _kept_trial_lines(trial: TrialState, plan: StepPlan) -> Iterator[str]:
     )
     scores = {metric: trial.performance[metric] for metric in ranked[: max(4, len(objectives))]}
     unit = f" {trial.plan.unit}" if trial.plan.unit else ""
-    parent = ""
-    if link := trial.plan.parent:
-        step = f"{link['step_name']} " if len(plan.parent_steps) > 1 else ""
-        parent = f" from {step}#{link['worker_id']}"
-    yield f"  #{trial.number}{unit}{parent}  {pairs(scores)}".rstrip()
+    yield f"  #{trial.number}{unit}{_descent(run, plan, trial)}  {pairs(scores)}".rstrip()
     if trial.plan.hps and trial.plan.index is not None:
         yield f"      {pairs(trial.plan.hps)}"

@@ -248,13 +248,13 @@ class StepDecisions:
         trials = list(self.state.trials.values())
         kept = best_of(self.plan, trials)
         failed = [trial for trial in trials if trial.status == "error"]
-        failures = f"{len(failed)} of {len(trials)} trials failed" if failed else None
+        failure_note = f"{len(failed)} of {len(trials)} trials failed" if failed else None
         if not kept:
             cause = failed[0] if failed else next((t for t in trials if t.message), None)
             return self._failure(f"it has nothing to keep ({_tally(trials)})", cause, now)
         tolerates_failures = self._searcher is not None and not self._run.inputs.stored.smoke
-        if failures and not (tolerates_failures or self.plan.step.allow_failures):
-            return self._failure(failures, failed[0], now)
+        if failure_note and not (tolerates_failures or self.plan.step.allow_failures):
+            return self._failure(failure_note, failed[0], now)
         lacking = [trial for trial in kept if trial.weights_dropped]
         for stuck in (t for t in lacking if t.weights_fate is WeightsFate.UNRECOVERED):
             return self._failure("a kept trial could not be trained again", stuck, now)
@@ -268,7 +268,7 @@ class StepDecisions:
         not_finite = sum(t.status == "finished" and not entry_of(self.plan, t) for t in trials)
         notes = (
             reason or (self._searcher.target_message if self._searcher else None),
-            failures,
+            failure_note,
             not_finite
             and f"{not_finite} of {len(trials)} cannot be kept, as an objective is not finite",
         )

@@ -21,8 +21,8 @@ from dasktrain.core.trial_state import TrialState
 from dasktrain.protocol.wire import Offer
 
 ROUNDS_OF_PATIENCE = 4
-"""A step with no slot gets one ahead of earlier steps with smaller trials, once each slot of
-theirs has begun this many trials while it waited."""
+"""A round is one trial on each slot of a step. A step with no slot is overdue once it has waited
+through this many rounds of steps with smaller trials. It then gets one slot ahead of them."""
 PAUSE_SECONDS = 1.0
 """The wait before a node whose slot has failed, or a card that was in use, is tried again."""
 MAX_BREAKDOWNS = 5
@@ -30,7 +30,7 @@ MAX_BREAKDOWNS = 5
 
 
 @dataclass(eq=False)
-class _Step:
+class _StepShare:
     """A step's share of the nodes."""
 
     decisions: StepDecisions
@@ -58,7 +58,7 @@ class Dispatcher:
         self.slots: dict[str, Slot] = {}
         self._order, self._clock = order, clock
         self._names = (f"{master_id}-{number}" for number in itertools.count())
-        self._steps: dict[str, _Step] = {}
+        self._steps: dict[str, _StepShare] = {}
         self._leases: dict[str, Lease] = {}
         self._is_contested = False
         """Whether a step may be waiting for room that another holds."""
@@ -66,7 +66,7 @@ class Dispatcher:
     # Steps and nodes come and go
 
     def add_step(self, decisions: StepDecisions) -> None:
-        steps = [*self._steps.values(), _Step(decisions)]
+        steps = [*self._steps.values(), _StepShare(decisions)]
         steps.sort(key=lambda step: step.decisions.plan.position)
         self._steps = {step.decisions.plan.name: step for step in steps}
         self._is_contested = True
@@ -103,7 +103,7 @@ class Dispatcher:
                 self._review(gang)
         self._place(now)
 
-    def _running_steps(self) -> Iterator[_Step]:
+    def _running_steps(self) -> Iterator[_StepShare]:
         return (step for step in self._steps.values() if not step.is_over)
 
     def _review(self, gang: Gang) -> None:
@@ -134,7 +134,7 @@ class Dispatcher:
                 self._order(Notice(f"{bid.step}: waiting for room that other steps hold"))
 
     def _bids(self, now: float) -> Iterator[Bid]:
-        """A bid for one gang from each step that has waited too long, then all steps in order."""
+        """A bid for one gang from each overdue step, and then every step's bid in their order."""
         clock, overdue, usual = self._clock(), [], []
         for step in self._running_steps():
             if (shape := step.decisions.shape) is None:
@@ -148,7 +148,7 @@ class Dispatcher:
         yield from (bid for _, bid in sorted(overdue, key=lambda each: -each[0]))
         yield from usual
 
-    def _missing(self, step: _Step, now: float) -> float:
+    def _missing(self, step: _StepShare, now: float) -> float:
         """How many more gangs the step could use. It is below 0 if the step has too many."""
         demand, clock = step.decisions.demand(now), self._clock()
         counted_on = sum(not gang.late_slots(clock) for gang in step.gangs)
@@ -210,7 +210,8 @@ class Dispatcher:
         self._note_passing_over(step, gang)
         return gang.lease
 
-    def _note_passing_over(self, starter: _Step, gang: Gang) -> None:
+    def _note_passing_over(self, starter: _StepShare, gang: Gang) -> None:
+        """Count `starter`'s new trial, as a part of a round, for the larger steps that wait."""
         starter.rounds_passed_over = 0.0
         for step in self._running_steps():
             shape = None if step.gangs else step.decisions.shape

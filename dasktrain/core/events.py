@@ -134,7 +134,7 @@ class TrialPlanned(Event):
     model: str | None = None
     """The parent's name, if the parent is a model of a `models_folder`."""
     origin: str
-    """A hash of what shapes the trial besides its desc: its step's type, objective and parent."""
+    """A hash of what shapes the trial besides its desc: its objective and parent's weights."""
     unit: str | None = None
     repeat: int = 0
 

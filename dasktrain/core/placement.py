@@ -5,6 +5,11 @@ first. It starts out empty, and the steps bid for it in order of priority. A bid
 open slots, where earlier bids have left them room, and then as many new ones as it still wants.
 A new slot whose room is free opens at once. Any other is a reservation: later bids cannot book
 that room, so the slots on it close as their trials end, and it is not filled again meanwhile.
+
+Say that step B runs a one-card trial on each of four cards when step A, which comes first, bids
+for a two-card slot. A books cards 0 and 1. They are not free, so nothing opens. B then finds room
+in the layout only for its slots on cards 2 and 3, and its other two close when they next ask for
+a trial. Once both have ended, the same bid of A finds its room free, and opens.
 """
 
 from __future__ import annotations
@@ -77,11 +82,11 @@ def place(nodes: Iterable[NodeState], bids: Sequence[Bid], clock: float) -> Plac
     rooms = {node: _Rooms(node, clock) for node in nodes}
     placement = Placement()
     for bid in bids:
-        for gang in sorted(bid.gangs, key=lambda gang: not gang.is_pinned(clock)):
+        for gang in sorted(bid.gangs, key=lambda gang: not gang.keeps_its_room(clock)):
             if all(rooms[s.node].layout.holds(gang.shape, s.cards) for s in gang.slots):
                 for slot in gang.slots:
                     rooms[slot.node].layout.book(gang.shape, slot.cards)
-            elif not gang.is_pinned(clock):
+            elif not gang.keeps_its_room(clock):
                 placement.to_close.append(gang)
         usable = [rooms[n] for n in rooms if n.serves(bid.step) and n not in bid.avoided]
         added = 0
@@ -111,7 +116,7 @@ class _Rooms:
         self._ruled_out = {card for card, until in node.cards_back_at.items() if clock < until}
         for slot in node.slots:
             self.free.book(slot.gang.shape, slot.cards)
-            if slot.gang.is_pinned(clock):
+            if slot.gang.keeps_its_room(clock):
                 self.soon_free.book(slot.gang.shape, slot.cards)
 
     def best_place(self, shape: Shape) -> tuple[tuple[int, ...], Place] | None:

@@ -98,7 +98,7 @@ class Gang:
             return []
         return [slot for slot in self.slots if slot.state is SlotState.STARTING]
 
-    def is_pinned(self, clock: float) -> bool:
+    def keeps_its_room(self, clock: float) -> bool:
         """Whether the gang keeps its room for now, even against a step with higher priority.
 
         A new gang gets one trial. Otherwise a step that keeps asking for room, and failing to

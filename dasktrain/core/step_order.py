@@ -8,7 +8,11 @@ from dasktrain.spec.plan import StepPlan
 
 
 class StepOrder:
-    """Finished steps get their turn too, since an update may have given them new parents."""
+    """Hands out each step once, when the steps that it waits for have finished.
+
+    Steps that an earlier master finished get their turn too: an update may have changed their
+    parents.
+    """
 
     def __init__(self, plans: Mapping[str, StepPlan]) -> None:
         self.not_begun = dict(plans)

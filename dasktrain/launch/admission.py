@@ -64,7 +64,8 @@ def admit(
     """
     names = list(new.plans)
     for unknown in (name for name in flags.redo if name not in names):
-        raise InputError(f'--redo: there is no step "{unknown}"; {suggest(unknown, names)}')
+        advice = "give --redo once for each step" if "," in unknown else suggest(unknown, names)
+        raise InputError(f'--redo: there is no step "{unknown}"; {advice}')
     plain = dataclasses.replace(new.stored, time=now, redo=[], restart=False, retry_failed=False)
     if run is None:
         return plain

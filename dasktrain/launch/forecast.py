@@ -23,7 +23,7 @@ def describe_update(run: RunState) -> Iterator[str]:
             continue
         if any(parent.name not in foreseen for parent in plan.parent_steps):
             parent_steps = " or ".join(parent.name for parent in plan.parent_steps)
-            yield f"  {name}: keeps the trials whose parent {parent_steps} still keeps"
+            yield f"  {name}: keeps the trials whose parents are still kept by {parent_steps}"
             continue
         parents = planning.parents_of(run, plan, foreseen.__getitem__)
         opened = planning.opening(run, plan, parents, 0.0)

@@ -11,7 +11,9 @@ import shlex
 import signal
 import time
 from collections.abc import Iterator
+from pathlib import Path
 
+from dasktrain.core.events import PipelineStored
 from dasktrain.core.run_state import Inputs, RunState
 from dasktrain.errors import InputError, Interrupted, RunFailed
 from dasktrain.launch import admission, forecast
@@ -24,6 +26,7 @@ from dasktrain.nodes import credentials
 from dasktrain.project.snapshot import source_reader
 from dasktrain.protocol.join_file import join_address, split_address
 from dasktrain.protocol.wire import Preload
+from dasktrain.spec.plan import StepPlan
 from dasktrain.store import deliveries
 from dasktrain.store.journal import JournalWriter
 from dasktrain.store.layout import RunFolder
@@ -115,6 +118,8 @@ class _Launch:
     async def _run(
         self, candidate: Candidate | None, folder: RunFolder, stack: contextlib.ExitStack
     ) -> None:
+        """`candidate` is `None` for `resume`."""
+        # Admit: compare the request with the run that the folder holds, if it holds one.
         admission.refuse_foreign(folder)
         reader, lock = RunReader(folder), None
         if folder.reports.exists():
@@ -126,28 +131,22 @@ class _Launch:
             inputs = candidate.inputs(known, smoke=self._request.smoke)
         else:
             inputs = admission.as_stored(reader.read(), self._request.project, folder)
-        stored = admission.admit(run, inputs, self._request.flags, folder, time.time())
+        change = admission.admit(run, inputs, self._request.flags, folder, time.time())
         is_copy = not (run and run.master) or run.master.home != folder.root.stat().st_ino
         options = self._options(run, is_copy)
-
         cards = offered_gpus(options.gpu_ids) if options.runs_trials else ()
-        earlier = run if run and (stored is None or stored.revision == run.revision) else None
-        to_do = {
-            plan: earlier.steps[name].gpus if earlier else None
-            for name, plan in inputs.plans.items()
-            if not (earlier and earlier.is_finished(name))
-        }
+        unfinished = _unfinished_steps(run, inputs, change)
 
+        # Check: try new code in a runner, and see that the steps can get their nodes.
         self._catch_signals()
         code_check = None
-        if candidate and stored:
+        if candidate and change:
             code_check = CodeCheck(candidate, self._scratch, self._runners)
             await code_check.begin(cards)
-        elif options.runs_trials and to_do:
-            plan = next(iter(to_do))
-            preload = preload_for(plan, source_reader(folder.snapshot(inputs.stored.snapshot)))
-            on_gpus = cards and plan.step.resources.gpus != 0
-            self._runners.warm_up(plan.step.resources.cpus, Preload.NOTHING if on_gpus else preload)
+        elif options.runs_trials and unfinished:
+            self._start_spawner(
+                next(iter(unfinished)), folder.snapshot(inputs.stored.snapshot), cards
+            )
         # Dask takes a while to import, and meanwhile the runner imports the user's code.
         from dasktrain.master.serving import Master
         from dasktrain.nodes.providers import refuse_unservable
@@ -157,28 +156,22 @@ class _Launch:
         # What is loaded by now lives until exit, so the garbage collector need never scan it.
         gc.freeze()
         gc.enable()
-        strays = await code_check.finish() if code_check else []
-        refuse_unservable(to_do, offer, alone=options.mode == "run")
+        unsaved_imports = await code_check.finish() if code_check else []
+        refuse_unservable(unfinished, offer, alone=options.mode == "run")
 
+        # Store: only from here on is the run changed.
         if lock is None:
             folder.root.mkdir(parents=True, exist_ok=True)
             lock = _locked(folder, stack)
             if folder.reports.exists():
                 raise InputError(f"another master has just made a run in {folder.root}; try again")
-        journal = JournalWriter(folder.reports, "run", reader.run_journal.offset)
-        if run:
-            deliveries.recover(folder, run)
-        if candidate and not folder.snapshot(candidate.snapshot.name).exists():
-            candidate.snapshot.write(folder.snapshot(candidate.snapshot.name), sync=True)
         before = run.inputs if run else None
-        if stored:
-            journal.append(stored)
-            journal.sync()
+        journal = _store(reader, run, candidate, change)
         ledger = self._ledger = stack.enter_context(
             contextlib.closing(Ledger(reader, journal, self._observer.say))
         )
         self._introduce(ledger, before)
-        if untracked := [name for name in strays if name not in inputs.stored.files]:
+        if untracked := [name for name in unsaved_imports if name not in inputs.stored.files]:
             ledger.say(
                 f"the snapshot leaves out {', '.join(untracked[:3])}, which the code imports: "
                 "edits there go unnoticed, and other nodes lack it. To mend that, list it in files"
@@ -196,6 +189,12 @@ class _Launch:
             await Master(ledger, config).serve()
         finally:
             self._observer.close(folder, ledger.run)
+
+    def _start_spawner(self, plan: StepPlan, snapshot: Path, cards: tuple[str, ...]) -> None:
+        """Have the step's libraries imported while the master starts."""
+        on_gpus = cards and plan.step.resources.gpus != 0
+        preload = Preload.NOTHING if on_gpus else preload_for(plan, source_reader(snapshot))
+        self._runners.start_spawner(plan.step.resources.cpus, preload)
 
     def _introduce(self, ledger: Ledger, before: Inputs | None) -> None:
         run = ledger.run
@@ -239,6 +238,35 @@ class _Launch:
         if options.dashboard is not None and importlib.util.find_spec("bokeh") is None:
             raise InputError("--dashboard needs Bokeh; run `pip install bokeh`")
         return options
+
+
+def _unfinished_steps(
+    run: RunState | None, inputs: Inputs, change: PipelineStored | None
+) -> dict[StepPlan, float | None]:
+    """The steps that may have trials to run, each with its GPUs for a trial, if that is settled."""
+    if run is None or (change and change.revision != run.revision):
+        return dict.fromkeys(inputs.plans.values())
+    plans = inputs.plans.items()
+    return {plan: run.steps[name].gpus for name, plan in plans if not run.is_finished(name)}
+
+
+def _store(
+    reader: RunReader,
+    run: RunState | None,
+    candidate: Candidate | None,
+    change: PipelineStored | None,
+) -> JournalWriter:
+    """Finish what a killed master left half done, then write the snapshot and the new inputs."""
+    folder = reader.folder
+    journal = JournalWriter(folder.reports, "run", reader.run_journal.offset)
+    if run:
+        deliveries.recover(folder, run)
+    if candidate and not folder.snapshot(candidate.snapshot.name).exists():
+        candidate.snapshot.write(folder.snapshot(candidate.snapshot.name), sync=True)
+    if change:
+        journal.append(change)
+        journal.sync()
+    return journal
 
 
 def _locked(folder: RunFolder, stack: contextlib.ExitStack) -> RunLock:

@@ -36,7 +36,7 @@ class Attempts:
         other_nodes_may_come: bool,
     ) -> None:
         self._ledger, self._dispatching, self._steps = ledger, dispatching, steps
-        self._dispatcher, self._uploads = dispatching.dispatcher, dispatching.uploads
+        self._dispatcher, self._inbox = dispatching.dispatcher, dispatching.inbox
         self._other_nodes_may_come = other_nodes_may_come
 
     async def claim(self, call: wire.Claim) -> wire.Assignment | None:
@@ -123,11 +123,11 @@ class Attempts:
         ending = None
         try:
             if ends_delivery or call.pieces:
-                await self._uploads.take(call, folder, is_last=ends_delivery)
+                await self._inbox.take(call, folder, is_last=ends_delivery)
             if isinstance(call.end, wire.Outcome) and self._dispatcher.lease(call.token):
                 ending = step.decisions.ending_of(trial, call.end, time.time())
                 if ends_delivery and ending.weights:
-                    await self._uploads.place_weights(call.token, ending.weights, folder)
+                    await self._inbox.place_weights(call.token, ending.weights, folder)
         except ValueError as error:
             if self._dispatcher.lease(call.token):
                 self._dispatcher.files_refused(lease, str(error), time.time())
@@ -138,7 +138,7 @@ class Attempts:
             self._dispatcher.note_progress(lease)
         if call.checkpoint is not None:
             checksums = {name: file.sha256 for name, file in (call.listing or {}).items()}
-            name = self._uploads.hand_over(call.token)
+            name = self._inbox.hand_over(call.token)
             step.decisions.checkpoint(trial, Checkpoint(name, call.checkpoint, checksums))
         elif isinstance(call.end, wire.Death):
             self._dispatcher.process_died(lease, call.end.how, time.time())
@@ -146,7 +146,7 @@ class Attempts:
             cause = f'it lacks the module "{call.end.missing_module}"'
             self._dispatcher.node_unfit(lease.gang.slots[0], cause, time.time())
         elif ending:
-            delivery = self._uploads.hand_over(call.token) if ends_delivery else None
+            delivery = self._inbox.hand_over(call.token) if ends_delivery else None
             self._dispatcher.finish(lease, trial, dataclasses.replace(ending, delivery=delivery))
         if call.end and trial.status != "finished":
             step.wake()

@@ -14,8 +14,8 @@ from dasktrain.core import orders
 from dasktrain.core.decisions import StepDecisions
 from dasktrain.core.dispatcher import Dispatcher
 from dasktrain.core.slots import NodeState, Slot
+from dasktrain.master.inbox import Inbox
 from dasktrain.master.ledger import Ledger
-from dasktrain.master.uploads import Uploads
 from dasktrain.nodes.membership import Membership
 from dasktrain.nodes.provider import Provider
 from dasktrain.nodes.scheduler import Cluster
@@ -24,7 +24,7 @@ from dasktrain.spec.plan import StepPlan
 
 
 @dataclass(frozen=True)
-class _Step:
+class _OpenStep:
     plan: StepPlan
     preload: wire.Preload
     wake: Callable[[], None]
@@ -38,9 +38,9 @@ class Dispatching:
         self, ledger: Ledger, cluster: Cluster, nodes: Membership, provider: Provider
     ) -> None:
         self.dispatcher = Dispatcher(self._carry_out, time.monotonic, secrets.token_hex(4))
-        self.uploads = Uploads(ledger)
+        self.inbox = Inbox(ledger)
         self._ledger, self._cluster, self._nodes, self._provider = ledger, cluster, nodes, provider
-        self._steps: dict[str, _Step] = {}
+        self._steps: dict[str, _OpenStep] = {}
         self._futures: dict[Slot, asyncio.Task[str | None]] = {}
         self._waiting: dict[str, dict[Slot, asyncio.Event]] = defaultdict(dict)
         """By step, the idle slots whose claims have yet to be answered."""
@@ -52,7 +52,7 @@ class Dispatching:
     def add_step(
         self, decisions: StepDecisions, preload: wire.Preload, wake: Callable[[], None]
     ) -> None:
-        self._steps[decisions.plan.name] = _Step(decisions.plan, preload, wake)
+        self._steps[decisions.plan.name] = _OpenStep(decisions.plan, preload, wake)
         self.dispatcher.add_step(decisions)
 
     def arrange_soon(self) -> None:
@@ -85,7 +85,7 @@ class Dispatching:
                 if turn := self._waiting[slot.gang.step].pop(slot, None):
                     turn.set()
             case orders.LeaseEnded(lease):
-                self.uploads.discard(lease.token)
+                self.inbox.discard(lease.token)
             case orders.Notice(text, only_for_the_log):
                 (self._ledger.log if only_for_the_log else self._ledger.say_once)(text)
 

@@ -141,7 +141,7 @@ class Ledger:
 
     async def synced(self) -> None:
         """Returns once all events so far are safe, and the file work that they call for is done."""
-        await asyncio.wrap_future(self.after_sync(bool))
+        await asyncio.wrap_future(self.after_sync(lambda: None))
 
     def close(self) -> None:
         self._disk.shutdown()

@@ -80,7 +80,7 @@ class StepRun:
         self._stop()
 
     def abandon(self, message: str) -> events.StepEnded:
-        """The step ends as `stopped`, since `error` would have its failed trials tried again."""
+        """Ends as "stopped", since resuming a step with the status "error" retries its failures."""
         return self.decisions.abandon("stopped", message, time.time())
 
     async def next_trial(self, slot: str | None) -> TrialState | None:

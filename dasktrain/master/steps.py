@@ -35,7 +35,7 @@ class Steps:
         try:
             while True:
                 for plan in order.begin_ready():
-                    under_way[asyncio.create_task(self._complete(plan))] = plan.name
+                    under_way[asyncio.create_task(self._run_and_export(plan))] = plan.name
                 if not under_way:
                     break
                 ended, _ = await asyncio.wait(under_way, return_when=asyncio.FIRST_COMPLETED)
@@ -57,7 +57,7 @@ class Steps:
         for name, step in self.open.items():
             self._ledger.record_in(name, step.abandon(message))
 
-    async def _complete(self, plan: StepPlan) -> str | None:
+    async def _run_and_export(self, plan: StepPlan) -> str | None:
         """Bring a step to its end, and export it. Returns why it failed, if it did."""
         ledger, name = self._ledger, plan.name
         try:
@@ -80,7 +80,7 @@ class Steps:
         ledger.say(f"{name}: trying it" if self._run.inputs.stored.smoke else describe_step(plan))
         step = self.open[name] = StepRun(name, self._services)
         self._viewer.include(name)
-        ledger.after_sync(publish_models, ledger.folder, name, [])
+        ledger.after_sync(publish_models, ledger.folder, name, [])  # removes outdated models
         ending = await step.run()
         kept = [self._run.steps[name].trials[number] for number in ending.kept]
         await asyncio.wrap_future(ledger.after_sync(publish_models, ledger.folder, name, kept))

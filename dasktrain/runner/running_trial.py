@@ -139,7 +139,7 @@ class RunningTrial(Trial):
         if not (self._folder / CHECKPOINT).exists():
             return None
         with (self._folder / CHECKPOINT).open("rb") as file:
-            pickle.load(file)
+            pickle.load(file)  # the epoch, which comes before the user's state
             return pickle.load(file)
 
     def commit(self, position: Position, write: Callable[[Path], None]) -> None:

@@ -34,6 +34,11 @@ def awaited_names(pipeline: PipelineSpec, position: int) -> list[str]:
     return list(dict.fromkeys([*named, *parent_names(pipeline, position)]))
 
 
+def uses_after(pipeline: PipelineSpec) -> bool:
+    """False for a pipeline whose steps simply run one after another."""
+    return any(step.after is not None for step in pipeline.steps)
+
+
 def dependency_problems(pipeline: PipelineSpec, position: int) -> Iterator[tuple[KeyPath, str]]:
     """A problem for each name in `after` or among the parents that is not an earlier step.
 
@@ -45,7 +50,9 @@ def dependency_problems(pipeline: PipelineSpec, position: int) -> Iterator[tuple
         for place, name in enumerate(named or ()):
             if name in names[:position]:
                 continue
-            if name not in names:
+            if name not in names and "," in name:
+                advice = f"write several steps as a list: [{name}]"
+            elif name not in names:
                 advice = suggest(name, names[:position])
             elif circle := _waiting_chain(pipeline, name, step.name):
                 advice = f"the steps would wait in a circle: {' -> '.join([step.name, *circle])}"

@@ -49,6 +49,8 @@ class Example:
     """The position of the unit that the desc was made for."""
     space_key: str | None = None
     """The key of the search space whose value the desc was made to try."""
+    parent_step: str | None = None
+    """The step whose desc this one inherits."""
 
     @cached_property
     def work(self) -> Work:
@@ -89,9 +91,16 @@ class StepPlan:
             return dict(self.step.objectives or {})
         if self.parent_steps:  # inherit only the objectives that all parent steps share
             first, *others = (plan._given_objectives for plan in self.parent_steps)
-            return {m: goal for m, goal in first.items() if all(o.get(m) == goal for o in others)}
+            shared = {m: goal for m, goal in first.items() if all(o.get(m) == goal for o in others)}
+            if shared or not others:
+                return shared
         inherited = self.folder[0].objectives if self.folder else None
         return dict(inherited or self.pipeline.defaults.objectives or {})
+
+    @property
+    def has_given_objectives(self) -> bool:
+        """Whether the pipeline names the step's objectives, or else the trainer's default holds."""
+        return bool(self._given_objectives)
 
     @cached_property
     def domains(self) -> dict[str, Domain]:
@@ -198,10 +207,13 @@ class StepPlan:
             for key, point in self.space.examples():
                 yield Example(desc=self.search_desc(0, point), space_key=key)
             return
-        parents = [example.desc for plan in self.parent_steps for example in plan.examples]
-        for parent in parents or [model.desc for model in self.folder] or [{}]:
+        parents: list[tuple[str | None, dict[str, Any]]] = [
+            (plan.name, example.desc) for plan in self.parent_steps for example in plan.examples
+        ]
+        for name, parent in parents or [(None, m.desc) for m in self.folder] or [(None, {})]:
             for position, unit in enumerate(self.step.units) if self.step.units else [(None, None)]:
-                yield Example(desc=self.child_desc(parent, unit, "", 0), unit=position)
+                desc = self.child_desc(parent, unit, "", 0)
+                yield Example(desc=desc, unit=position, parent_step=name)
 
 
 def plan_steps(

@@ -24,7 +24,7 @@ def validate_plans(plans: Mapping[str, StepPlan], document: Document) -> None:
     """Raise `InputError` with the problems of the first step that has any."""
     for position, plan in enumerate(plans.values()):
         # Each check assumes that the checks before it have passed.
-        for check in (_dependencies, _parents, _space, _search, _objectives):
+        for check in (_dependencies, _parents, _space, _search, _joined_objectives, _objectives):
             try:
                 problems = [(("steps", position, *path), text) for path, text in check(plan)]
             except SettingError as error:
@@ -34,7 +34,9 @@ def validate_plans(plans: Mapping[str, StepPlan], document: Document) -> None:
         for example in plan.examples:
             found = list(_desc(plan, example))
             if found:
-                raise document.errors((blame(plan, example, key), text) for key, text in found)
+                is_join = len(plan.parent_steps) > 1
+                whose = f' (for the trials from "{example.parent_step}")' if is_join else ""
+                raise document.errors((blame(plan, example, k), text + whose) for k, text in found)
 
 
 def blame(plan: StepPlan, example: Example, key: str) -> KeyPath:
@@ -62,8 +64,11 @@ def _dependencies(plan: StepPlan) -> Problems:
 def _parents(plan: StepPlan) -> Problems:
     step = plan.step
     if plan.needs_parent_weights and not plan.parent_steps and not plan.folder:
-        key = "type" if step.type == "evaluate" else "init"
-        yield (key,), "needs trained weights; put a step before this one, or give models_folder"
+        if "from_" in step.model_fields_set and plan.position:
+            yield ("from",), "this step needs trained weights; name a step, or give models_folder"
+        else:
+            key = "type" if step.type == "evaluate" else "init"
+            yield (key,), "needs trained weights; put a step before this one, or give models_folder"
     elif plan.needs_parent_weights:
         for model in plan.folder:
             if model.weights is None and work_of(model.desc).rebuilds_model:
@@ -129,6 +134,22 @@ def _algorithm(key: str, component: Component, builtin: Mapping[str, type[Settin
         builtin[component.type].model_validate(component.arguments)
     except ValidationError as error:
         yield from (((key, *path), text) for path, text in explain(error, component.arguments))
+
+
+def _joined_objectives(plan: StepPlan) -> Problems:
+    """Parent steps that share no objective leave open what "best" means for their children."""
+    if len(plan.parent_steps) < 2 or plan.has_given_objectives:
+        return
+    picks_best_epoch = plan.step.type == "train" and bool(plan.objectives)
+    all_use_the_default = plan.objectives and all(
+        plan.objectives.items() <= parent.objectives.items() for parent in plan.parent_steps
+    )
+    if (picks_best_epoch or isinstance(plan.step.keep, int)) and not all_use_the_default:
+        theirs = "; ".join(
+            f"{parent.name} has {', '.join(parent.objectives) or 'none'}"
+            for parent in plan.parent_steps
+        )
+        yield ("objectives",), f"is required, since the steps in from share none ({theirs})"
 
 
 def _objectives(plan: StepPlan) -> Problems:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 import torch
@@ -37,6 +38,20 @@ from dasktrain.training.trial import Sink
 _NON_METRIC_COLUMNS = ("epoch", "lr")
 
 
+@dataclass
+class _Progress:
+    """What the loop has counted so far. Checkpoints store these fields by name."""
+
+    stage_epochs: int = 0
+    """The epochs of the current stage."""
+    train_seconds: float = 0.0
+    val_seconds: float = 0.0
+    classes: dict[str, Any] = field(default_factory=dict)
+    """For each split, the counts by class of the last validation."""
+    kind: str = "other"
+    """The kind of task, which is known once a batch has been seen."""
+
+
 class Loop:
     """Trains one model. In a parallel trial each rank runs a loop; only rank 0 has a `sink`."""
 
@@ -51,13 +66,7 @@ class Loop:
         self._callbacks = Callbacks.build(trainer.callbacks)
         self._history: list[Row] = []
         self._best: SavedState | None = None
-        self._progress: dict[str, Any] = {
-            "stage_epochs": 0,
-            "train_seconds": 0.0,
-            "val_seconds": 0.0,
-            "classes": {},
-            "kind": "other",
-        }
+        self._progress = _Progress()
         self._last_commit: tuple[Position, dict[str, SavedState | bytes]] = (Position(0), {})
         self._last_commit_time = time.monotonic()
 
@@ -99,7 +108,7 @@ class Loop:
         setup.model.load_state_dict(saved.weights)  # again: on_start may have changed the weights
         self._stage.load_state_dict(state["stage_state"])
         self._callbacks.load_state_dict(state["callbacks"])
-        self._history, self._progress = saved.history, state["progress"]
+        self._history, self._progress = saved.history, _Progress(**state["progress"])
         training.epoch, training.step = len(saved.history), state["step"]
         training.stopping = state["stopping"]
         self._best = SavedState.read(folder / BEST) if state["best_epoch"] else None
@@ -136,13 +145,13 @@ class Loop:
         self._stage = Stage(number, self._stages[number], self._setup, self._forward, self._ddp)
         self._training.stage, self._training.optimizer = number, self._stage.optimizer
         self._training.stopping = False
-        self._progress["stage_epochs"] = 0
+        self._progress.stage_epochs = 0
         self._best = None
 
     def _run_epoch(self) -> None:
         setup, stage, training, progress = self._setup, self._stage, self._training, self._progress
         training.epoch += 1
-        progress["stage_epochs"] += 1
+        progress.stage_epochs += 1
         started = time.monotonic()
         setup.model.train()
         if hooks := self._callbacks.hooks("on_epoch_start"):
@@ -151,14 +160,12 @@ class Loop:
                 hook(training)
         row = {"epoch": training.epoch, "lr": float(stage.optimizer.param_groups[0]["lr"])}
         metrics = stage.train_epoch(training, self._callbacks.hooks("on_batch_end"))
-        progress["kind"] = stage.task.kind
-        progress["train_seconds"] += time.monotonic() - started
+        progress.kind = stage.task.kind
+        progress.train_seconds += time.monotonic() - started
 
-        out_of_epochs = self._job.smoke or progress["stage_epochs"] == stage.settings.epochs
+        out_of_epochs = self._job.smoke or progress.stage_epochs == stage.settings.epochs
         training.stopping = any(setup.replica.gather(training.stopping or out_of_epochs))
-        validated = (
-            training.stopping or not progress["stage_epochs"] % stage.settings.validate_every
-        )
+        validated = training.stopping or not progress.stage_epochs % stage.settings.validate_every
         if validated:
             metrics = self._validate(metrics)
         self._history.append(row | metrics)
@@ -190,12 +197,12 @@ class Loop:
         scores, totals = score(
             setup, stage.task, stage.val_batches, setup.metrics.adversarial_names
         )
-        self._progress["classes"] = {
+        self._progress.classes = {
             split: counts
             for split, each in totals.items()
             if (counts := each.by_class(setup.classes))
         }
-        self._progress["val_seconds"] += time.monotonic() - started
+        self._progress.val_seconds += time.monotonic() - started
         training.metrics = train_metrics | scores
         self._callbacks.call("on_epoch_end", training)
         numbers = {name: as_number(name, value) for name, value in training.metrics.items()}
@@ -205,7 +212,7 @@ class Loop:
         return training.metrics
 
     def _copy_state(self, state: dict[str, Any]) -> SavedState:
-        state = {**state, "classes": self._progress["classes"]}
+        state = {**state, "classes": self._progress.classes}
         return SavedState(weights_of(self._setup.model), list(self._history), state)
 
     def _checkpoint(self) -> SavedState:
@@ -213,7 +220,7 @@ class Loop:
             "stage": self._training.stage,
             "step": self._training.step,
             "stopping": self._training.stopping,
-            "progress": self._progress,
+            "progress": asdict(self._progress),
             "stage_state": self._stage.state_dict(),
             "callbacks": self._callbacks.state_dict(),
             "best_epoch": len(self._best.history) if self._best else 0,
@@ -254,12 +261,12 @@ class Loop:
                 "saved_epoch": len(kept.history),
                 "steps": training.step,
                 "processes": setup.replica.processes,
-                "train_seconds": round(progress["train_seconds"], 3),
-                "val_seconds": round(progress["val_seconds"], 3),
+                "train_seconds": round(progress.train_seconds, 3),
+                "val_seconds": round(progress.val_seconds, 3),
                 "classes": kept.state["classes"],
             }
             setup.log(f"saving the weights of epoch {len(kept.history)}")
-            self._commit(checkpoint, setup.model_files(progress["kind"], stats))
+            self._commit(checkpoint, setup.model_files(progress.kind, stats))
             self._sink.save_model(kept.weights)
         return performance
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping
 
+from dasktrain.spec.dependencies import uses_after
 from dasktrain.spec.plan import StepPlan
 
 
@@ -57,9 +58,19 @@ def describe_step(plan: StepPlan) -> str:
         goals = ", ".join(f"{direction} {metric}" for metric, direction in plan.objectives.items())
         kept = "all" if step.keep == "all" else _kept(plan) or "the Pareto front"
         parts.append(f"keeps {kept} by {goals}")
-    if step.after is not None and plan.position:
-        parts.append(f"waits for {in_words(plan.waits_for) or 'no other step'}")
+    if uses_after(plan.pipeline) and plan.position:
+        parts += _waits(plan)
     return f"{plan.name}: {'; '.join(parts)}"
+
+
+def _waits(plan: StepPlan) -> list[str]:
+    """What a step waits for. That it waits for its parents goes without saying."""
+    parents = {parent.name for parent in plan.parent_steps}
+    others = [name for name in plan.waits_for if name not in parents]
+    if not others:
+        return [] if parents else ["waits for no other step"]
+    why = " (the step before it; set after to change that)" if plan.step.after is None else ""
+    return [f"{'also ' if parents else ''}waits for {in_words(others)}{why}"]
 
 
 def describe_plans(plans: Mapping[str, StepPlan]) -> Iterator[str]:

@@ -90,6 +90,7 @@ class Views:
         published = set(kept) if summary["status"] == "finished" else set()
         rendered = []
         for trial in step.trials.values():
+            # An unfinished trial is shown as stopped once its step is, with no event of its own.
             key = (trial.version, trial in published, trial.has_ended or summary["status"])
             if trial not in self._trials or self._trials[trial].key != key:
                 described = record(trial)

@@ -1,4 +1,4 @@
-"""The worker plugin, which pins GPUs for each runner, and the task that a step's futures run."""
+"""The worker plugin, which starts each runner on its slot's cards, and the task that a slot is."""
 
 from __future__ import annotations
 

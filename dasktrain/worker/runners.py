@@ -157,7 +157,7 @@ class Runners:
         self._scratch = scratch
         self._spawners: dict[tuple[int, Preload], _Spawner] = {}
 
-    def warm_up(self, cpus: int, preload: Preload) -> _Spawner:
+    def start_spawner(self, cpus: int, preload: Preload) -> _Spawner:
         spawner = self._spawners.get((cpus, preload))
         if spawner is None or spawner.process.poll() is not None:
             if spawner:
@@ -168,7 +168,7 @@ class Runners:
     async def start(self, setup: RunnerSetup, *, preload: Preload) -> Runner:
         # A runner with GPUs imports torch itself, so that nothing can have looked at CUDA
         # before its mask is set.
-        spawner = self.warm_up(setup.cpus, Preload.NOTHING if setup.devices else preload)
+        spawner = self.start_spawner(setup.cpus, Preload.NOTHING if setup.devices else preload)
         path = self._scratch.new_path("log")
         log = os.open(path, os.O_RDWR | os.O_CREAT | os.O_APPEND, 0o600)
         path.unlink()

@@ -120,10 +120,26 @@ def test_a_failed_step_stops_only_those_that_wait_for_it_and_then_the_run_fails(
     run = functions.start_run()
     run.until_it_says("bad: failed, and the steps that do not wait for it go on")
     open_gates(functions, "go-1")
-    assert cause in run.ends(1).partition("Output: ")[2]
+    summary, _, error = run.ends(1).partition("Output: ")
+    assert cause in error
+    assert what != "its trial" or "behind: unstarted; waits for bad (failed)" in summary
     statuses = {name: step.status for name, step in functions.open().items() if name != "bad"}
     assert statuses == {"behind": "unstarted", "good": "finished", "last": "finished"}
     assert functions.open().status == "error"
+
+
+def test_the_summary_says_which_branch_a_result_descends_from(functions):
+    functions.pipeline(
+        train("quick", "a"),
+        train("quick", "b", **{"from": None, "after": []}),
+        train("quick", "both", **{"from": ["a", "b"]}),
+        train("quick", "next"),
+        train("quick", "last"),
+    )
+    last = functions.run().rpartition("last: finished")[2]
+    assert "#0 from #0 (via a)" in last and "#1 from #1 (via b)" in last
+    said = functions.run("--redo", "a,b", status=2)
+    assert "give --redo once for each step" in said
 
 
 def test_a_circle_exits_2_with_its_line_and_makes_nothing(functions):

@@ -1,3 +1,5 @@
+import re
+
 import pytest
 
 from dasktrain.errors import InputError
@@ -27,8 +29,7 @@ steps:
 
 @pytest.fixture
 def plans(tmp_path):
-    def prepared(**keys_by_step):
-        text = PIPELINE
+    def prepared(text=PIPELINE, **keys_by_step):
         for step, keys in keys_by_step.items():
             text = text.replace(f"# {step}", keys.replace("\n", "\n    "))
         (tmp_path / "pipeline.yaml").write_text(text)
@@ -63,8 +64,52 @@ def test_a_search_can_be_told_to_start_at_once_in_the_same_words(plans):
 
 def test_children_of_several_steps_inherit_the_objectives_that_those_share(plans):
     plan = plans(c="from: [a, b]\nafter: []\nkeep: 1")["c"]
-    described = "c: trains 3 models from a and b; keeps 1 by min loss; waits for a and b"
-    assert describe_step(plan) == described
+    assert describe_step(plan) == "c: trains 3 models from a and b; keeps 1 by min loss"
+
+
+DISAGREEING = PIPELINE.replace("size: min, loss: min", "size: min")
+TRAINER = "model: mlp\ndata: m:data"
+
+
+def test_where_they_share_none_the_defaults_hold_or_else_the_children_are_not_ranked(plans):
+    assert plans(DISAGREEING, c="from: [a, b]")["c"].objectives == {}
+    with_defaults = DISAGREEING.replace('"m:f"', '"m:f", objectives: {gain: max}')
+    assert plans(with_defaults, c="from: [a, b]")["c"].objectives == {"gain": "max"}
+
+
+@pytest.mark.parametrize("keys", ["keep: 1", TRAINER])
+def test_a_step_that_needs_an_objective_must_then_name_one(plans, keys):
+    problem = "objectives: is required, since the steps in from share none (a has loss, speed; b"
+    with pytest.raises(InputError, match=re.escape(problem)):
+        plans(DISAGREEING, c=f"from: [a, b]\n{keys}")
+
+
+def test_the_trainers_own_objective_is_shared_with_a_step_that_names_it(plans):
+    text = PIPELINE.replace("objectives: {loss: min, speed: max}", "")
+    text = text.replace("size: min, loss: min", "val_loss: min")
+    assert plans(text, a=TRAINER, c="from: [a, b]\nkeep: 1")["c"].objectives == {"val_loss": "min"}
+
+
+def test_a_setting_that_suits_only_some_parents_is_refused_with_the_step_that_it_does_not(plans):
+    with pytest.raises(InputError, match=r'only a function gets params.*trials from "a"\)'):
+        plans(a=TRAINER, c="from: [b, a]\nparams: {y: 1}")
+
+
+@pytest.mark.parametrize(
+    ("keys", "ending"),
+    [
+        ({"c": "from: a"}, "from a"),
+        ({"b": "after: []", "c": "from: a\nafter: []"}, "from a"),
+        ({"b": "after: []", "c": "from: a\nafter: b"}, "from a; also waits for b"),
+        ({"c": "from: null\nafter: []"}, "1 model; waits for no other step"),
+        (
+            {"b": "after: []", "c": "from: a"},
+            "from a; also waits for b (the step before it; set after to change that)",
+        ),
+    ],
+)
+def test_the_plan_names_what_a_step_waits_for_besides_its_parents(plans, keys, ending):
+    assert describe_step(plans(**keys)["c"]).endswith(ending)
 
 
 @pytest.mark.parametrize(
@@ -77,6 +122,8 @@ def test_children_of_several_steps_inherit_the_objectives_that_those_share(plans
         ({"a": "after: b", "b": "after: []"}, ':6: steps.a.after: "b" is not an earlier step; move it above "a"'),
         ({"c": "from: [a, c]"}, ':16: steps.c.from.1: "c" is not an earlier step; the steps would wait in a circle'),
         ({"c": "from: [a, a]"}, ':16: steps.c.from.1: "a" is listed twice'),
+        ({"c": "after: a, b"}, ':16: steps.c.after: "a, b" is not an earlier step; write several steps as a list: [a, b]'),
+        ({"c": "from: []\ninit: parent"}, ":16: steps.c.from: this step needs trained weights; name a step"),
         ({"c": "after: 3"}, ":16: steps.c.after: must be a list"),
         ({"c": "after: [3]"}, ":16: steps.c.after.0: must be text"),
         ({"b": "from: [a]"}, ":13: steps.b.from: is a key of train and evaluate steps"),

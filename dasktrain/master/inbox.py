@@ -12,7 +12,7 @@ from dasktrain.protocol.trial_files import inside
 from dasktrain.store.deliveries import Delivery
 
 
-class Uploads:
+class Inbox:
     """The deliveries that are under way, by the token of the attempt that sends them."""
 
     def __init__(self, ledger: Ledger) -> None:
