@@ -116,7 +116,7 @@ class NodePlugin(WorkerPlugin):
         settings = (setup, order.preload, order.fresh_process)
         claim = wire.Claim(order.slot)
         await self._retire_warm(keep=settings)
-        runner = self._warm.pop()[1] if self._warm else None
+        runner = self._take_warm(settings)
         stays_warm = False
         try:
             runner = await self._ready_runner(runner, setup, order)
@@ -163,6 +163,13 @@ class NodePlugin(WorkerPlugin):
         assert runner is not None
         await runner.close()
         raise Unfit(problem)
+
+    def _take_warm(self, settings: object) -> Runner | None:
+        """An idle runner with these settings. Another step's slot can add its own at any await."""
+        for position, (its_settings, _) in enumerate(self._warm):
+            if its_settings == settings:
+                return self._warm.pop(position)[1]
+        return None
 
     async def _retire_warm(self, keep: object) -> None:
         others = [runner for settings, runner in self._warm if settings != keep]

@@ -1,0 +1,63 @@
+"""The plugin's slots, with stand-ins for runners and the master so that a race can be staged."""
+
+import asyncio
+
+from dasktrain.protocol import wire
+from dasktrain.worker import devices
+from dasktrain.worker.plugin import NodePlugin
+from dasktrain.worker.scratch import Scratch
+from dasktrain.worker.transfers import Downloads
+
+
+class SlowToClose:
+    is_alive = True
+
+    def __init__(self, stage, setup):
+        self._stage, self._setup = stage, setup
+
+    async def ask(self, probe):
+        self._stage.cards_of[probe.descs[0]["slot"]] = self._setup.devices
+
+    async def close(self):
+        self._stage.is_closing.set()
+        await self._stage.may_close.wait()
+
+
+class Stage:
+    """The node's runners and its link. No claim gets a trial, and slot `late` waits to hear so."""
+
+    def __init__(self):
+        self.cards_of = {}
+        self.has_claimed, self.is_closing, self.may_close = (asyncio.Event() for _ in range(3))
+
+    async def start(self, setup, *, preload):
+        return SlowToClose(self, setup)
+
+    async def call(self, claim):
+        if claim.slot == "late":
+            self.has_claimed.set()
+            await self.is_closing.wait()
+
+
+def order(slot, cards=()):
+    return wire.SlotOrder(
+        slot, 1, len(cards), cards, False, wire.Preload.NOTHING, ({"slot": slot},)
+    )
+
+
+def test_a_slot_with_a_card_never_gets_the_idle_runner_of_a_slot_without(tmp_path, monkeypatch):
+    monkeypatch.setattr(devices, "LOCKS", tmp_path)
+    monkeypatch.setattr(Downloads, "project", lambda _: asyncio.sleep(0, ("code", None)))
+
+    async def race(stage):
+        plugin = NodePlugin(stage, Scratch(tmp_path), stage, print)
+        late = asyncio.create_task(plugin.serve(order("late")))
+        await stage.has_claimed.wait()
+        await plugin.serve(order("early"))
+        card = asyncio.create_task(plugin.serve(order("card", ("0",))))
+        await late  # its runner goes idle while `card` waits for that of `early` to close
+        stage.may_close.set()
+        await card
+
+    asyncio.run(race(stage := Stage()))
+    assert stage.cards_of == {"late": (), "early": (), "card": ("0",)}
