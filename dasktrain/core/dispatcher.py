@@ -22,7 +22,7 @@ from dasktrain.protocol.wire import Offer
 
 ROUNDS_OF_PATIENCE = 4
 """A round is one trial on each slot of a step. A step with no slot is overdue once it has waited
-through this many rounds of steps with smaller trials. It then gets one slot ahead of them."""
+through this many rounds of earlier steps with smaller trials. It then gets one slot first."""
 PAUSE_SECONDS = 1.0
 """The wait before a node whose slot has failed, or a card that was in use, is tried again."""
 MAX_BREAKDOWNS = 5
@@ -38,7 +38,7 @@ class _StepShare:
     """The step's gangs, less the closing ones."""
     is_over: bool = False
     rounds_passed_over: float = 0.0
-    """Trials that other steps have begun on each of their slots, while this step had no slot."""
+    """The rounds of earlier, smaller trials that this step has waited through with no slot."""
     paused_until: dict[NodeState, float] = field(default_factory=dict)
     breakdowns: Counter[NodeState] = field(default_factory=Counter)
     """How many of the step's slots have failed in a row, on each node."""
@@ -211,12 +211,16 @@ class Dispatcher:
         return gang.lease
 
     def _note_passing_over(self, starter: _StepShare, gang: Gang) -> None:
-        """Count `starter`'s new trial, as a part of a round, for the larger steps that wait."""
+        """Count `starter`'s new trial, as a part of a round, for larger steps that it holds up.
+
+        Steps before `starter` need no such count, since they can reserve its room.
+        """
         starter.rounds_passed_over = 0.0
         for step in self._running_steps():
-            shape = None if step.gangs else step.decisions.shape
-            if shape and shape.needs_more_than(gang.shape):
-                step.rounds_passed_over += 1 / len(starter.gangs)
+            is_later = step.decisions.plan.position > starter.decisions.plan.position
+            shape = step.decisions.shape if is_later and not step.gangs else None
+            if shape and shape.needs_more_than(gang.shape) and gang.is_in_the_way_of(shape):
+                step.rounds_passed_over += 1 / sum(g.is_in_the_way_of(shape) for g in starter.gangs)
                 self._is_contested |= step.rounds_passed_over >= ROUNDS_OF_PATIENCE
 
     def found_nothing(self, gang: Gang, now: float) -> None:

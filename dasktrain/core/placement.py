@@ -82,11 +82,11 @@ def place(nodes: Iterable[NodeState], bids: Sequence[Bid], clock: float) -> Plac
     rooms = {node: _Rooms(node, clock) for node in nodes}
     placement = Placement()
     for bid in bids:
-        for gang in sorted(bid.gangs, key=lambda gang: not gang.keeps_its_room(clock)):
+        for gang in sorted(bid.gangs, key=lambda gang: not gang.keeps_its_room):
             if all(rooms[s.node].layout.holds(gang.shape, s.cards) for s in gang.slots):
                 for slot in gang.slots:
                     rooms[slot.node].layout.book(gang.shape, slot.cards)
-            elif not gang.keeps_its_room(clock):
+            elif not gang.keeps_its_room:
                 placement.to_close.append(gang)
         usable = [rooms[n] for n in rooms if n.serves(bid.step) and n not in bid.avoided]
         added = 0
@@ -116,7 +116,7 @@ class _Rooms:
         self._ruled_out = {card for card, until in node.cards_back_at.items() if clock < until}
         for slot in node.slots:
             self.free.book(slot.gang.shape, slot.cards)
-            if slot.gang.keeps_its_room(clock):
+            if slot.gang.keeps_its_room:
                 self.soon_free.book(slot.gang.shape, slot.cards)
 
     def best_place(self, shape: Shape) -> tuple[tuple[int, ...], Place] | None:

@@ -52,6 +52,10 @@ class NodeState:
     """The node is to leave, so its trials may finish and no more begin."""
     has_begun_a_trial: bool = False
 
+    @property
+    def free_cores(self) -> int:
+        return self.offer.cpus - sum(slot.gang.shape.cpus for slot in self.slots)
+
     def serves(self, step: str) -> bool:
         return not self.is_draining and step not in self.unfit
 
@@ -98,13 +102,22 @@ class Gang:
             return []
         return [slot for slot in self.slots if slot.state is SlotState.STARTING]
 
-    def keeps_its_room(self, clock: float) -> bool:
+    @property
+    def keeps_its_room(self) -> bool:
         """Whether the gang keeps its room for now, even against a step with higher priority.
 
-        A new gang gets one trial. Otherwise a step that keeps asking for room, and failing to
-        use it, could keep another from ever starting.
+        A new gang gets one trial, however long it takes to start. Otherwise two steps could take
+        the same room from each other for ever, with neither running a trial.
         """
-        return self.lease is not None or (self.is_new and not self.late_slots(clock))
+        return self.lease is not None or self.is_new
+
+    def is_in_the_way_of(self, shape: Shape) -> bool:
+        """Whether the gang holds cards, or scarce cores, of a node that `shape` would fit on."""
+        return any(
+            (slot.cards and shape.cards) or slot.node.free_cores < shape.cpus
+            for slot in self.slots
+            if shape.slots_on(slot.node.offer)
+        )
 
 
 @dataclass(eq=False)

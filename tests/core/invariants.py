@@ -2,13 +2,14 @@
 events and the runners that are alive, and not from the dispatcher's own books."""
 
 import math
-from collections import Counter
+import operator
+from collections import Counter, defaultdict
 from fractions import Fraction
 
 from dasktrain.core import events
 
 ROUNDS = 7
-"""How often other steps may fill every slot that there is, ahead of a step that should go first:
+"""How often another step may fill every slot that there is, ahead of a step that should go first:
 four times by the manual, and then while their slots wind down."""
 
 
@@ -16,7 +17,7 @@ class Invariants:
     def __init__(self, run, offers, runners, open_steps, spans):
         self._run, self._runners, self._open, self._spans = run, runners, open_steps, spans
         self._offers = {offer.host: offer for offer in offers}
-        self._overtaken = Counter()
+        self._overtaken = defaultdict(Counter)
 
     def after_opening(self):
         self._assert_nothing_is_double_booked(
@@ -54,20 +55,48 @@ class Invariants:
         assert all(used <= self._offers[host].cpus for host, used in cores.items()), cores
         assert all(used <= 1 for used in cards.values()), cards
 
+    def _fits_beside(self, step, others):
+        """Whether a trial of `step` would have room if only the slots of `others` were open."""
+        (cpus, gpus, span), nodes = self._needs(step), 0
+        for host, offer in self._offers.items():
+            cores, cards = offer.cpus, dict.fromkeys(offer.gpu_ids, 1)
+            for slot in self._runners:
+                if slot.node.offer.host == host and slot.gang.step in others:
+                    their_cpus, their_gpus, _ = self._needs(slot.gang.step)
+                    cores -= their_cpus
+                    for card in slot.cards:
+                        cards[card] -= Fraction(str(min(their_gpus, 1)))
+            usable = sum(left >= Fraction(str(min(gpus, 1))) for left in cards.values())
+            nodes += cores >= cpus and usable >= math.ceil(gpus)
+        return nodes >= span
+
+    def _is_larger(self, step, other):
+        return any(map(operator.gt, self._needs(step), self._needs(other)))
+
+    def _before(self, step):
+        """The earlier steps that are asking for room."""
+        plans = self._run.inputs.plans
+        asking = (name for name, decisions in self._open.items() if decisions.shape)
+        return {name for name in asking if plans[name].position < plans[step].position}
+
+    def _is_held_up_by(self, name, starter):
+        """A step may wait for earlier steps whose trials are no smaller, and let a later step have
+        the turn that it has waited for among small trials. Nothing else may keep it waiting."""
+        earlier = self._before(name)
+        if starter in earlier:
+            rightful = {other for other in earlier if not self._is_larger(name, other)}
+            return starter not in rightful and self._fits_beside(name, rightful)
+        has_its_turn = any(self._is_larger(starter, s) for s in self._before(starter) - {name})
+        return not has_its_turn and self._fits_beside(name, earlier)
+
     def _assert_no_step_starves(self, starter, now):
-        """Only an earlier step whose trials are no smaller may keep a step waiting without bound."""
-        plans, theirs = self._run.inputs.plans, self._needs(starter)
         served = {slot.gang.step for slot in self._runners}
         for name, decisions in self._open.items():
             if name in served or decisions.demand(now) == 0 or not decisions.shape:
-                self._overtaken[name] = 0
-                continue
-            is_larger = any(
-                ours > other for ours, other in zip(self._needs(name), theirs, strict=True)
-            )
-            *size, span = self._needs(name)
-            fits = sum(offer.slots(*size) > 0 for offer in self._offers.values()) >= span
-            if fits and (is_larger or plans[name].position < plans[starter].position):
-                slots = sum(offer.slots(*theirs[:2]) for offer in self._offers.values())
-                self._overtaken[name] += 1 / slots
-                assert self._overtaken[name] <= ROUNDS, f"{name} starves"
+                self._overtaken[name].clear()
+            elif self._is_held_up_by(name, starter):
+                slots = sum(
+                    offer.slots(*self._needs(starter)[:2]) for offer in self._offers.values()
+                )
+                self._overtaken[name][starter] += 1 / slots
+                assert self._overtaken[name][starter] <= ROUNDS, f"{name} starves"

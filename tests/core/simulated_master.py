@@ -29,10 +29,23 @@ class SimulatedMaster:
     """At each tick one slot, chosen by `dice`, does the next thing that it has to do.
 
     `faults` is the chance that the slot meets one of `FAULTS` instead. `spans` gives the nodes that
-    a step's trials need, and `per_lease` how many of them share a lease.
+    a step's trials need, `per_lease` how many of them share a lease, and `import_seconds` how long
+    its slots take to start.
     """
 
-    def __init__(self, world, dice, *, nodes, crash_after=None, faults=0.0, spans=(), per_lease=()):
+    def __init__(
+        self,
+        world,
+        dice,
+        *,
+        nodes,
+        crash_after=None,
+        faults=0.0,
+        spans=(),
+        per_lease=(),
+        import_seconds=(),
+    ):
+        self._import_seconds, self._ready_at = dict(import_seconds), {}
         self._world, self._dice, self._faults = world, dice, faults
         self._spans, self._per_lease = dict(spans), dict(per_lease)
         self._last_event = None if crash_after is None else len(world.log) + crash_after
@@ -108,6 +121,8 @@ class SimulatedMaster:
     def _carry_out(self, order):
         if isinstance(order, orders.OpenSlot):
             self._runners[order.slot] = False
+            importing = self._import_seconds.get(order.slot.gang.step, 0)
+            self._ready_at[order.slot] = self._world.now + importing
             self._invariants.after_opening()
 
     def _join(self, offer):
@@ -122,7 +137,7 @@ class SimulatedMaster:
         elif gang.lease and self._dispatcher.lease(gang.lease.token):
             running = [trial for trial in gang.lease.trials if trial.status == "running"]
             self._train(gang.lease, self._dice.choice(running))
-        elif not gang.lease:
+        elif not gang.lease and now >= self._ready_at[slot]:
             if not self._runners[slot]:
                 self._runners[slot] = True
                 self._dispatcher.claim(slot, now)

@@ -5,7 +5,7 @@ import random
 
 import pytest
 
-from dasktrain.core import dispatcher, events
+from dasktrain.core import decisions, dispatcher, events
 from dasktrain.protocol.wire import Offer
 from tests.core.simulated_master import FAULTS
 from tests.core.simulation import Crash, Simulation, bowl, outcome, pipeline, search
@@ -59,7 +59,8 @@ def test_a_crash_after_any_event_of_steps_side_by_side_changes_nothing():
     [{}, {"spans": {"ones": 2, "cores": 3}, "per_lease": {"halves": 2, "ones": 3}}],
     ids=["one trial on one slot", "several trials on several nodes"],
 )
-def test_over_a_thousand_faults_give_the_undisturbed_result(leases):
+def test_over_a_thousand_faults_give_the_undisturbed_result(leases, monkeypatch):
+    monkeypatch.setattr(decisions, "MAX_LOST_NODES", 99)  # at this rate, 10 in a row do happen
     data, faults = mixed(16), dict.fromkeys(FAULTS, 0)
     expected = outcome(Simulation(data).run(nodes=FOUR_CARDS))
     for seed in range(50):
@@ -113,6 +114,24 @@ def test_a_large_trial_gets_its_turn_among_the_small_ones_of_an_earlier_step(mon
     monkeypatch.setattr(dispatcher, "ROUNDS_OF_PATIENCE", 1000)
     with pytest.raises(AssertionError, match="large starves"):
         Simulation(data).run(nodes=FOUR_CARDS)
+
+
+@pytest.mark.parametrize("slow", ["small", "large"])
+def test_steps_take_turns_even_if_a_slot_takes_longer_than_node_timeout_to_start(slow):
+    simulation = Simulation(pipeline(train("small", 60), train("large", 2, gpus=4), node_timeout=5))
+    simulation.run(nodes=FOUR_CARDS, import_seconds={slow: 20})
+    assert starts(simulation)[:-10].count("large") == 2
+
+
+@pytest.mark.parametrize("place", [0, 2])
+def test_trials_that_are_not_in_a_steps_way_do_not_get_it_ahead_of_an_earlier_one(place):
+    steps = [train("early", 12), train("late", 12)]
+    steps.insert(place, train("cores", 400, gpus=0, concurrency=1))
+    simulation = Simulation(pipeline(*steps))
+    simulation.run(nodes=[Offer("host", 8, ("0",))])
+    assert [step for step in starts(simulation) if step != "cores"] == ["early"] * 12 + [
+        "late"
+    ] * 12
 
 
 def test_a_step_that_no_node_can_hold_holds_nobody_up():
