@@ -117,6 +117,17 @@ def test_text_in_files_gives_the_same_result_as_in_a_column(trial, tmp_path):
         assert trial(QUICK, model=LSTM, data=data).run().performance == column.performance
 
 
+def test_text_files_that_are_not_unicode_are_noted(trial, tmp_path):
+    for number in range(12):
+        (folder := tmp_path / "files" / "ab"[number % 2]).mkdir(parents=True, exist_ok=True)
+        encoding = "cp1252" if number < 3 else "utf-8"
+        (folder / f"{number:02}.txt").write_text("un café serré", encoding=encoding)
+    done = trial(QUICK, model=LSTM, data=text(tmp_path / "files")).run()
+    first, others = (note for note in done.cache["data"].notes if "files" in note)
+    assert first.endswith("00.txt is not UTF-8, and is read as cp1252")
+    assert others == "and so are 2 more files"
+
+
 def test_vectors_are_copied_into_the_embedding(trial, tmp_path):
     vectors = tmp_path / "glove.txt"
     vectors.write_text("good 1 2 3\n. . . 7 7 7\nunused 0 0 0\nbad -1 -2 -3.5\n")

@@ -69,8 +69,8 @@ class Table:
         return InputError(f"{self.name}:{self.lines[row]}: {problem}")
 
 
-def read_text(path: Path, name: str, encoding: str | None) -> tuple[str, str]:
-    """The text of a file, and the encoding that it turned out to have."""
+def read_text(path: Path, name: str, encoding: str | None) -> tuple[str, list[str]]:
+    """The text of a file, with a note for the log if its encoding is in doubt."""
     try:
         raw = path.read_bytes()
     except OSError as error:
@@ -78,8 +78,9 @@ def read_text(path: Path, name: str, encoding: str | None) -> tuple[str, str]:
     for start, what in _NOT_TEXT.items():
         if raw.startswith(start):
             raise InputError(f"{name} is {what} file, not text; save it as CSV or plain text")
-    text, encoding = _decode_as(raw, name, encoding) if encoding else _detect_and_decode(raw, name)
-    return unicodedata.normalize("NFC", text.lstrip("\ufeff").rstrip("\x1a")), encoding
+    text, used = _decode_as(raw, name, encoding) if encoding else _detect_and_decode(raw, name)
+    notes = [f"{name} is not UTF-8, and is read as {used}"] if used == "cp1252" != encoding else []
+    return unicodedata.normalize("NFC", text.lstrip("\ufeff").rstrip("\x1a")), notes
 
 
 def _decode_as(raw: bytes, name: str, encoding: str) -> tuple[str, str]:
@@ -111,8 +112,7 @@ def read_table(
     path: Path, name: str, wanted: Sequence[str], sep: str | None, encoding: str | None
 ) -> Table:
     """The table whose header is the row that has the `wanted` columns. `name` is for messages."""
-    text, used = read_text(path, name, encoding)
-    notes = [f"{name} is not UTF-8, and is read as {used}"] if used == "cp1252" != encoding else []
+    text, notes = read_text(path, name, encoding)
     if not text.strip():
         raise InputError(f"{name} is empty")
     if hint := re.match(r'"?sep=(.)"?[\r\n]', text):  # a first line that Excel understands

@@ -6,6 +6,7 @@ import re
 import unicodedata
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -31,9 +32,11 @@ class Text(DataSource[TextData]):
         if settings.is_table(path) and not settings.root:
             return self.read_table(path, [settings.text, settings.target])
         table = list_files(self, path, (".txt",))
-        texts = [read_text(Path(file), file, settings.encoding)[0] for file in table.column(FILE)]
-        table.columns[plain_name(settings.text)] = texts
-        return table
+        read = [read_text(Path(file), file, settings.encoding) for file in table.column(FILE)]
+        table.columns[plain_name(settings.text)] = [text for text, _ in read]
+        notes = [note for _, its_notes in read for note in its_notes]
+        more = [f"and so are {len(notes) - 1} more files"] if len(notes) > 1 else []
+        return replace(table, notes=(*table.notes, *notes[:1], *more))
 
     def new_rows(self, rows: Any, learned: Learned) -> Table:
         texts: list[Any] = [rows] if isinstance(rows, (str, Path)) else list(rows)
