@@ -5,6 +5,7 @@ This module imports almost nothing, so that a Ctrl-C during start-up is handled 
 
 from __future__ import annotations
 
+import gc
 import os
 import signal
 import sys
@@ -12,6 +13,7 @@ from collections.abc import Callable
 
 
 def main() -> None:
+    gc.set_threshold(50_000)  # at the usual 700, it keeps scanning imports and the run's state
     interruptible(_command)
 
 
