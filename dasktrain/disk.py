@@ -6,12 +6,15 @@ A crash during a write leaves the old file or the new one, never a half-written 
 from __future__ import annotations
 
 import contextlib
+import errno
+import fcntl
 import hashlib
 import os
 import shutil
 import stat
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Literal
 
 
 def partial_name(path: Path) -> Path:
@@ -20,45 +23,115 @@ def partial_name(path: Path) -> Path:
 
 
 @contextlib.contextmanager
-def replacing(path: Path) -> Iterator[Path]:
-    """Yield a temporary path for a file or folder, which replaces `path` if no error is raised."""
+def replacing(path: Path, *, durable: bool = False) -> Iterator[Path]:
+    """Yield a temporary path for a file or folder, which replaces `path` if no error is raised.
+
+    With `durable`, the new content survives a power cut once the block has ended.
+    """
     partial = partial_name(path)
-    path.parent.mkdir(parents=True, exist_ok=True)
+    make_folder(path.parent, durable=durable)
     remove(partial)
     try:
         yield partial
+        if durable:
+            sync_tree(partial)
         if path.is_dir():
             shutil.rmtree(path)
         partial.replace(path)
+        if durable:
+            sync(path.parent)
     finally:
         remove(partial)
 
 
 def write(path: Path, content: str | bytes, *, mode: int = 0o666, durable: bool = False) -> None:
     data = content.encode(errors="backslashreplace") if isinstance(content, str) else content
-    with replacing(path) as partial:
-        with open(os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as file:
-            file.write(data)
-        if durable:
-            sync(partial)
-    if durable:
-        sync(path.parent)
+    with (
+        replacing(path, durable=durable) as partial,
+        open(os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as file,
+    ):
+        file.write(data)
 
 
-def sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
+def make_folder(path: Path, *, durable: bool) -> None:
+    """Make a folder and those above it. With `durable`, the new ones survive a power cut."""
+    if not path.is_dir():
+        new = [folder for folder in (path, *path.parents) if not folder.exists()]
+        path.mkdir(parents=True, exist_ok=True)
+        for folder in new if durable else ():
+            sync(folder.parent)
+
+
+def sync(*paths: Path) -> None:
+    """Flush files, or the names that folders hold, to the disk."""
+    for path in paths:
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        except OSError as error:
+            if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # some mounts cannot sync folders
+                raise
+        finally:
+            os.close(descriptor)
+
+
+def sync_tree(path: Path) -> None:
+    """Flush a file, or a folder with all that is in it. Its own name is part of its parent."""
+    if not path.is_dir():
+        sync(path)
+    for parent, _, names in os.walk(path):
+        sync(*(Path(parent, name) for name in names), Path(parent))
+
+
+@contextlib.contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """Wait for the other processes that lock `folder`, if its file system has locks."""
+    descriptor = os.open(folder, os.O_RDONLY)
     try:
-        os.fsync(descriptor)
+        with contextlib.suppress(OSError):
+            fcntl.flock(descriptor, fcntl.LOCK_EX)
+        yield
     finally:
         os.close(descriptor)
 
 
-def sync_tree(folder: Path) -> None:
-    for parent, _, names in os.walk(folder):
-        for name in names:
-            sync(Path(parent, name))
-        sync(Path(parent))
-    sync(folder.parent)
+def stamp_of(status: os.stat_result) -> tuple[int, ...]:
+    """What differs after any write to a file, unless both fall within one tick of the clock."""
+    return status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino
+
+
+def set_time_and_mode(path: Path, mtime_ns: int, *, executable: bool) -> None:
+    """Give a copy the time and the mode of its original. Scripts find their newest file by time."""
+    with contextlib.suppress(PermissionError):  # a file system that stores neither
+        os.utime(path, ns=(mtime_ns, mtime_ns))
+        if executable:
+            path.chmod(path.stat().st_mode | stat.S_IXUSR)
+
+
+def is_remnant(copy: Path, source: Path) -> bool:
+    """Whether `copy` is what a power cut leaves of a copy of `source`, and so holds nothing new.
+
+    Such a file is cut short or has blocks of zeros, and such a folder may lack files too.
+    """
+    if source.is_dir():
+        found, whole = ({name for name, _ in walk(folder)} for folder in (copy, source))
+        states = [_compare(copy / name, source / name) for name in found & whole]
+        if found != whole:
+            states.append("remnant" if found < whole else "other")
+    else:
+        states = [_compare(copy, source) if copy.is_file() else "other"]
+    return "remnant" in states and "other" not in states
+
+
+def _compare(copy: Path, source: Path) -> Literal["same", "remnant", "other"]:
+    is_whole = copy.stat().st_size == source.stat().st_size
+    with copy.open("rb") as copied, source.open("rb") as original:
+        while block := copied.read(4096):
+            if block != original.read(len(block)):
+                is_whole = False
+                if block.strip(b"\0"):
+                    return "other"
+    return "same" if is_whole else "remnant"
 
 
 def remove(path: Path) -> None:
@@ -77,7 +150,7 @@ def link_or_copy(source: Path, target: Path) -> None:
         except OSError:
             shutil.copyfile(existing, new)
 
-    with replacing(target) as partial:
+    with replacing(target, durable=True) as partial:
         if source.is_dir():
             shutil.copytree(source, partial, copy_function=place)
         else:
@@ -100,7 +173,9 @@ def walk(folder: Path) -> Iterator[tuple[str, os.stat_result]]:
             path = Path(parent, name)
             try:
                 status = path.stat()
-            except FileNotFoundError:  # a broken link, or a file that has just been renamed
-                continue
+            except OSError as error:
+                if error.errno in (errno.ENOENT, errno.ELOOP):  # a broken link, or a renamed file
+                    continue
+                raise
             if stat.S_ISREG(status.st_mode):
                 yield path.relative_to(folder).as_posix(), status

@@ -116,7 +116,7 @@ class TrialCallback(Callback):
         if with_checkpoint:
             saved = {"file": _checkpoint(trainer), "loop": self._loop_state_at_epoch_end}
             saved["metrics"] = self._metrics
-        self._trial.report(self._metrics, checkpoint=saved, epoch=epoch)
+        self._trial.report(self._metrics, checkpoint=saved, epoch=epoch, last=not with_checkpoint)
 
 
 def _checkpoint(trainer: Trainer) -> bytes:

@@ -16,12 +16,12 @@ def check_pipeline(pipeline: str, overrides: list[str]) -> None:
     from dasktrain.launch.loading import load
     from dasktrain.views.plans import describe_plans
 
-    candidate = check(load(pipeline, overrides))
+    candidate, findings = check(load(pipeline, overrides))
     scripts = list(_job_scripts(candidate))
     write_line(f"{pipeline} is valid. It would run in {candidate.folder.root}:")
     for line in describe_plans(candidate.plans):
         write_line(line)
-    for text in scripts:
+    for text in (*findings.warnings, *scripts):
         write_line(text)
 
 

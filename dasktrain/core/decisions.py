@@ -182,6 +182,8 @@ class StepDecisions:
                 else None
             )
             ending = self._ending(trial, now, "finished", note, metrics)
+        if unhashed := self._run.inputs.unhashed(outcome.unstored_code):
+            ending = dataclasses.replace(ending, unhashed_code=unhashed[0])
         will_be_retried = ending.status == "error" and retries_failures(self.plan)
         if will_be_retried and trial.checkpoint and not trial.retraining:
             return dataclasses.replace(ending, beside_checkpoint=True)

@@ -41,8 +41,8 @@ class PipelineStored(Event):
     """The name of the folder under `code/`."""
     sources: dict[str, str]
     """The hash of each Python file."""
-    files: dict[str, tuple[int, int, str]]
-    """The size, modification time in nanoseconds, and hash of each named data file."""
+    files: dict[str, tuple[int, int, str] | tuple[int, int, str, int]]
+    """The `Stamp` of each named data file, as `project/data_files.py` describes it."""
     folders: dict[str, list[dict[str, Any]]]
     """What each step's `models_folder` held."""
     redo: list[str] = field(default_factory=list)
@@ -121,6 +121,13 @@ class StepDisplaced(Event):
 
 
 @dataclass(frozen=True, kw_only=True)
+class ClockJumped(Event):
+    """The wall clock moved while no time passed for the step: it was set, or the machine slept."""
+
+    seconds: float
+
+
+@dataclass(frozen=True, kw_only=True)
 class TrialPlanned(Event):
     number: int
     index: int | None = None
@@ -196,6 +203,8 @@ class TrialEnded(Event):
     delivery: str | None = None
     beside_checkpoint: bool = False
     """The trial failed and keeps its checkpoint, so the delivery goes to a folder of its own."""
+    unhashed_code: str | None = None
+    """A file of the user's code that the trial ran, and that its fingerprint does not cover."""
 
 
 @dataclass(frozen=True, kw_only=True)

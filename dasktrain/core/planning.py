@@ -10,6 +10,8 @@ from typing import Any
 from dasktrain.core import events
 from dasktrain.core.run_state import RunState
 from dasktrain.core.trial_state import TrialState
+from dasktrain.errors import RunFailed
+from dasktrain.spec.limits import too_many_trials
 from dasktrain.spec.plain import digest, same
 from dasktrain.spec.plan import FolderModel, StepPlan
 from dasktrain.spec.work import Work, hashed_desc, work_of
@@ -117,6 +119,8 @@ def search_trial(plan: StepPlan, number: int, index: int, hps: Any) -> events.Tr
 
 def children(run: RunState, plan: StepPlan, parents: Sequence[Parent]) -> list[events.TrialPlanned]:
     """The trials of a train or evaluate step, by parent, unit and repeat, not yet numbered."""
+    if problem := too_many_trials(len(parents) or 1, plan):
+        raise RunFailed(f'step "{plan.name}" cannot begin: {problem}')
     found = list(_children(plan, parents))
     if not run.inputs.stored.smoke:
         return found

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import posixpath
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -38,6 +40,16 @@ class Inputs:
         """A hash of the code and the named data files."""
         return digest(self.stored.sources, {k: file[2] for k, file in self.stored.files.items()})
 
+    def unhashed(self, paths: Iterable[str]) -> list[str]:
+        """Those of these absolute paths that are no named file, by their names from the project.
+
+        A package's `__init__.py` comes last, as another file says more in a message.
+        """
+        names = {path: posixpath.relpath(path, self.stored.project) for path in paths}
+        named = self.stored.files
+        found = (name for path, name in names.items() if name not in named and path not in named)
+        return sorted(found, key=lambda name: name.endswith("__init__.py"))
+
 
 @dataclass(eq=False)
 class RunState:
@@ -71,7 +83,7 @@ class RunState:
     @property
     def holds_results(self) -> bool:
         return any(
-            trial.status == "finished" or trial.checkpoint is not None
+            trial.status == "finished" or trial.can_go_on
             for step in self.steps.values()
             for trial in (*step.trials.values(), *step.set_aside.values())
         )

@@ -50,6 +50,8 @@ class Searcher:
         self._exhausted = False
         self._first_at_target: int | None = None
         """The lowest index of a trial that has reached the `target`."""
+        self._first_to_finish_at: dict[int, int] = {}
+        """For each epoch at which a trial has finished, the lowest index of such a trial."""
         for trial in self._by_index.values():
             self.note_end(trial)
 
@@ -64,6 +66,9 @@ class Searcher:
 
     def note_end(self, trial: TrialState) -> None:
         trial = trial.earlier_result or trial
+        if trial.status == "finished" and not trial.work.marks_last_report:
+            earlier = self._first_to_finish_at.get(trial.epoch, _index(trial))
+            self._first_to_finish_at[trial.epoch] = min(earlier, _index(trial))
         target, found = self._plan.step.target, costs(trial.performance, self._plan.objectives)
         if target is not None and trial.status == "finished" and found:
             sign = 1 if next(iter(self._plan.objectives.values())) == "min" else -1
@@ -92,8 +97,8 @@ class Searcher:
         limits = [] if self._size is None else [self._size - len(self._by_index)]
         if self._first_at_target is not None and (lag := self._plan.step.reproducible):
             # Trials that cannot see the one at the target always run, whatever the timing.
-            blind = range(self._next_index, self._first_at_target + lag)
-            limits.append(sum(index not in self._by_index for index in blind))
+            start, end = self._next_index, self._first_at_target + lag
+            limits.append(end - start - sum(start <= index < end for index in self._by_index))
         return max(0, min(limits)) if limits else None
 
     def may_start(self, trial: TrialState, now: float) -> bool:
@@ -177,6 +182,11 @@ class Searcher:
             dataclasses.replace(_as_search_trial(trial), curve=curve),
             next(reversed(curve)),
         )
+        # A function may not know which report is its last, but another's end shows that.
+        finished, lag = self._first_to_finish_at.get(epoch), self._plan.step.reproducible
+        is_visible = finished is not None and (not lag or finished <= _index(trial) - lag)
+        if is_visible and not trial.work.marks_last_report:
+            return False
         with self._blaming("pruner"):
             return bool(self._pruner.prune(judged, self._view(_index(trial), f"epoch {epoch}")))
 

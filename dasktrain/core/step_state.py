@@ -62,6 +62,8 @@ class StepState:
             case events.StepDisplaced():
                 self._advance_clock(event.time)
                 self.last_time = None
+            case events.ClockJumped():
+                self.last_time = self.last_time and self.last_time + event.seconds
             case events.TrialPlanned():
                 assert event.number == self.next_number, "numbers are given out in order"
                 self.trials[event.number] = self.waiting[event.number] = TrialState(event)

@@ -83,6 +83,8 @@ class TrialState:
     snapshot: str | None = None
     fingerprint: str | None = None
     reused_from: str | None = None
+    unhashed_code: str | None = None
+    """A file of the user's code that the trial ran, and that its fingerprint does not cover."""
     version: int = 0
     """Goes up with every change, so that views render only the trials that have changed."""
 
@@ -122,6 +124,13 @@ class TrialState:
     def holds_files(self) -> bool:
         """Whether the trial has weights or a checkpoint."""
         return self.weights is not None or self.checkpoint is not None
+
+    @property
+    def can_go_on(self) -> bool:
+        """Whether a checkpoint holds any work. The trainer's at epoch 0 has only the history."""
+        if self.checkpoint is None:
+            return False
+        return any(self.checkpoint.position) or not self.work.checkpoint_files
 
     def curve_of(self, metric: str | None) -> dict[int, float]:
         """A metric by epoch, from the history."""
@@ -207,6 +216,7 @@ class TrialState:
             self._adopt_reused(event)
             return
         self.message, self.trained = event.message, event.time
+        self.unhashed_code = event.unhashed_code
         if earlier and event.status == "error":
             self._restore_result(earlier)
 

@@ -74,6 +74,8 @@ def admit(
     content = content_changes(old, new)
     if (settings or content) and not run.holds_results:
         return dataclasses.replace(plain, revision=run.revision + 1, restart=True)
+    if not (settings or content) and _is_under_way(flags, run):
+        flags = UpdateFlags()
     redoes = bool(flags.redo)
     if (settings and not (flags.update or redoes)) or (
         content and not (flags.keep_results or redoes)
@@ -93,6 +95,19 @@ def admit(
         for part in ("pipeline", "project", "snapshot", "files", "folders")
     )
     return None if same else dataclasses.replace(plain, revision=run.revision)
+
+
+def _is_under_way(flags: UpdateFlags, run: RunState) -> bool:
+    """Whether the run's last update was this same `--redo`, and was cut short."""
+    steps = _with_dependents(flags.redo, run.inputs.plans)
+    begun = {name for name, revision in run.redone.items() if revision == run.revision}
+    if not steps or set(steps) != begun or (flags.retry_failed and run.retried != run.revision):
+        return False
+    if run.status != "error":
+        return run.status != "finished"
+    # The run failed. If these steps had no part in that, as with a full disk, they are not over.
+    has_failed = any(run.is_current(n) and run.steps[n].status == "error" for n in steps)
+    return not has_failed and not all(map(run.is_finished, steps))
 
 
 def _with_dependents(names: Collection[str], plans: Mapping[str, StepPlan]) -> list[str]:

@@ -3,16 +3,28 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from dataclasses import dataclass
 
+from dasktrain.core.run_state import Inputs
 from dasktrain.launch.preparing import Candidate
+from dasktrain.master.reuse import unhashed_code_warning
 from dasktrain.project.code import ProjectCode
-from dasktrain.protocol.runner_messages import CheckAlgorithm, CheckDesc, ListStrays, RunnerSetup
+from dasktrain.project.stored_imports import UNSTORED
+from dasktrain.protocol.runner_messages import CheckAlgorithm, CheckDesc, Checked, RunnerSetup
 from dasktrain.spec.plan import StepPlan
 from dasktrain.spec.settings import KeyPath
 from dasktrain.spec.validation import blame
 from dasktrain.worker.preloading import preload_for
 from dasktrain.worker.runners import Runner, RunnerDied, Runners
 from dasktrain.worker.scratch import Scratch
+
+
+@dataclass(frozen=True)
+class Findings:
+    """What the check of a valid pipeline has to say."""
+
+    warnings: tuple[str, ...] = ()
+    imports_unhashed_code: bool = False
 
 
 class CodeCheck:
@@ -37,23 +49,27 @@ class CodeCheck:
         for order, _, _ in self._checks():
             self._runner.send(order)
 
-    async def finish(self) -> list[str]:
-        """Returns the project's imported files that the snapshot lacks. Raises `InputError`."""
+    async def finish(self, inputs: Inputs) -> Findings:
+        """Raises `InputError` for the first problem."""
         assert self._runner is not None
+        steps_by_warning: dict[str, dict[str, None]] = {}
         try:
             for _, plan, position in self._checks():
                 try:
-                    found = await self._runner.receive()
+                    found: Checked = await self._runner.receive()
                 except RunnerDied as died:
-                    said = self._runner.read_log().decode(errors="replace")[-3000:]
-                    found = "type", f"while this step's code was imported, {died}\n{said}".rstrip()
-                if found:
-                    raise self._candidate.source.document.error(
-                        _path(plan, position, found[0]), found[1]
-                    )
-            return list(await self._runner.ask(ListStrays()))
+                    said = f"{died}\n{self._runner.log.ending(3000)}".rstrip()
+                    found = Checked(("type", f"while this step's code was imported, {said}"))
+                if found.problem:
+                    path = _path(plan, position, found.problem[0])
+                    raise self._candidate.source.document.error(path, found.problem[1])
+                for warning in found.warnings:
+                    steps_by_warning.setdefault(warning, {})[plan.name] = None
+            unhashed = inputs.unhashed(self._runner.noted(UNSTORED))
         finally:
             await self._runner.close()
+        warnings = [f"{', '.join(steps)}: {text}" for text, steps in steps_by_warning.items()]
+        return Findings((*warnings, *map(unhashed_code_warning, unhashed[:1])), bool(unhashed))
 
     def _checks(self) -> Iterator[tuple[object, StepPlan, int | None]]:
         for plan in self._candidate.plans.values():

@@ -5,19 +5,22 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import dataclasses
+import errno
 import gc
 import importlib.util
+import os
 import shlex
 import signal
 import time
 from collections.abc import Iterator
 from pathlib import Path
 
+from dasktrain import disk
 from dasktrain.core.events import PipelineStored
 from dasktrain.core.run_state import Inputs, RunState
 from dasktrain.errors import InputError, Interrupted, RunFailed
 from dasktrain.launch import admission, forecast
-from dasktrain.launch.checking import CodeCheck
+from dasktrain.launch.checking import CodeCheck, Findings
 from dasktrain.launch.preparing import Candidate, prepare
 from dasktrain.launch.request import PipelineSource, Request
 from dasktrain.master.config import MasterConfig, Observer, Options
@@ -37,6 +40,8 @@ from dasktrain.worker.preloading import preload_for
 from dasktrain.worker.runners import Runners
 from dasktrain.worker.scratch import Scratch
 
+_BUSY_EXIT_SECONDS = 5
+
 
 @contextlib.contextmanager
 def _scratch_and_runners() -> Iterator[tuple[Scratch, Runners]]:
@@ -44,19 +49,18 @@ def _scratch_and_runners() -> Iterator[tuple[Scratch, Runners]]:
         yield scratch, runners
 
 
-def check(source: PipelineSource) -> Candidate:
+def check(source: PipelineSource) -> tuple[Candidate, Findings]:
     """Make every check that a run begins with, and run nothing. Raises `InputError`."""
 
-    async def in_runner() -> None:
+    async def in_runner() -> Findings:
         with _scratch_and_runners() as (scratch, runners):
             code_check = CodeCheck(candidate, scratch, runners)
             await code_check.begin(offered_gpus(None))
-            await code_check.finish()
+            return await code_check.finish(inputs)
 
     candidate = prepare(source, None)
-    candidate.inputs({})
-    asyncio.run(in_runner())
-    return candidate
+    inputs = candidate.inputs({})
+    return candidate, asyncio.run(in_runner())
 
 
 def launch(request: Request, observer: Observer) -> RunFolder:
@@ -90,6 +94,7 @@ class _Launch:
             raise self._interrupted from None
         except OSError as error:
             problem = f"{error.filename or folder.root}: {error.strerror or error}"
+            problem += " (see `ulimit -n`)" if error.errno == errno.EMFILE else ""
             if self._ledger is None and not folder.reports.exists():
                 raise InputError(problem) from None
             again = f"dasktrain resume {shlex.quote(str(folder.root))}"
@@ -103,9 +108,11 @@ class _Launch:
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
             if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup
                 asyncio.get_running_loop().add_signal_handler(number, self._on_signal, number, task)
+                signal.signal(number, _exit_if_busy)  # the event loop hears of it all the same
 
     def _on_signal(self, number: signal.Signals, task: asyncio.Task[RunFolder]) -> None:
-        self._interrupted = Interrupted(number.name, 130 if number == signal.SIGINT else 143)
+        signal.alarm(0)
+        self._interrupted = _interruption(number)
         if (
             self._ledger
             and self._ledger.run.status == "running"
@@ -156,31 +163,29 @@ class _Launch:
         # What is loaded by now lives until exit, so the garbage collector need never scan it.
         gc.freeze()
         gc.enable()
-        unsaved_imports = await code_check.finish() if code_check else []
+        findings = await code_check.finish(inputs) if code_check else Findings()
         refuse_unservable(unfinished, offer, alone=options.mode == "run")
 
         # Store: only from here on is the run changed.
         if lock is None:
-            folder.root.mkdir(parents=True, exist_ok=True)
+            disk.make_folder(folder.root, durable=True)
             lock = _locked(folder, stack)
             if folder.reports.exists():
                 raise InputError(f"another master has just made a run in {folder.root}; try again")
         before = run.inputs if run else None
+        lock.beat()  # raises if another master has taken over since the journals were read
         journal = _store(reader, run, candidate, change)
         ledger = self._ledger = stack.enter_context(
-            contextlib.closing(Ledger(reader, journal, self._observer.say))
+            contextlib.closing(Ledger(reader, journal, lock, self._observer.say))
         )
         self._introduce(ledger, before)
-        if untracked := [name for name in unsaved_imports if name not in inputs.stored.files]:
-            ledger.say(
-                f"the snapshot leaves out {', '.join(untracked[:3])}, which the code imports: "
-                "edits there go unnoticed, and other nodes lack it. To mend that, list it in files"
-            )
+        for warning in findings.warnings:
+            ledger.say_once(warning)
         config = MasterConfig(
             options=options,
             offer=offer,
             join=join,
-            lock=lock,
+            may_reuse=not findings.imports_unhashed_code,
             scratch=self._scratch,
             runners=self._runners,
             observer=self._observer,
@@ -204,7 +209,8 @@ class _Launch:
         elif before is None or run.restarted > before.stored.revision:
             ledger.say(f"Starting {name} in {where}")
         elif before.stored.revision == run.revision:
-            ledger.say(f"Continuing {name} in {where}")
+            redo = ", with the redo that it had begun" if self._request.flags.redo else ""
+            ledger.say(f"Continuing {name} in {where}{redo}")
         else:
             ledger.say("\n".join([f"Updating {name} in {where}", *forecast.describe_update(run)]))
             changed = admission.content_changes(before, run.inputs)
@@ -238,6 +244,22 @@ class _Launch:
         if options.dashboard is not None and importlib.util.find_spec("bokeh") is None:
             raise InputError("--dashboard needs Bokeh; run `pip install bokeh`")
         return options
+
+
+def _interruption(number: int) -> Interrupted:
+    return Interrupted(signal.Signals(number).name, 130 if number == signal.SIGINT else 143)
+
+
+def _exit_if_busy(number: int, _: object) -> None:
+    """Exit unless the event loop takes the signal soon. A user's sampler may never return."""
+
+    def leave(*_: object) -> None:
+        stopped = _interruption(number)
+        os.write(2, f"{stopped} while it was busy; the same command continues\n".encode())
+        os._exit(stopped.exit_status)  # as safe as `kill -9`
+
+    signal.signal(signal.SIGALRM, leave)
+    signal.alarm(signal.alarm(0) or _BUSY_EXIT_SECONDS)
 
 
 def _unfinished_steps(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import os
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -75,9 +76,16 @@ def named_paths(plans: Mapping[str, StepPlan]) -> Iterator[tuple[KeyPath, str]]:
 
 
 def prepare(source: PipelineSource, out: Path | None) -> Candidate:
-    document, project = source.document, source.project
+    document = source.document
     data = resolve_pipeline(document, source.default_name)
     pipeline = PipelineSpec.model_validate(data)
+    if pipeline.project:
+        named = Path(os.path.realpath(source.project / os.path.expanduser(pipeline.project)))
+        if not named.is_dir():
+            problem = f"{named} is not a folder; this path starts at {source.project}"
+            raise document.error(("project",), problem)
+        source = dataclasses.replace(source, project=named)
+    project = source.project
     folder = RunFolder((out or project / "runs" / pipeline.name).expanduser().resolve())
     folders: dict[str, list[FolderModel]] = {}
     for position, step in enumerate(pipeline.steps):

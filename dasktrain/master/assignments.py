@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import asyncio
 import dataclasses
+import pickletools
+import zipfile
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +17,7 @@ from dasktrain.errors import RunFailed
 from dasktrain.master.file_server import FileServer
 from dasktrain.master.ledger import Ledger
 from dasktrain.protocol import wire
-from dasktrain.protocol.trial_files import FAILED_ATTEMPT, LOG, is_part_of
+from dasktrain.protocol.trial_files import CHECKPOINT, FAILED_ATTEMPT, LOG, is_part_of
 from dasktrain.spec.plan import FolderModel, StepPlan
 from dasktrain.views.records import Describer
 
@@ -61,7 +63,7 @@ class Assigner:
 
     def _with_files(self, assignment: wire.Assignment, trial: TrialState) -> wire.Assignment:
         if checkpoint := trial.checkpoint:
-            files = self._files_of(checkpoint, self._folder.trial(self._plan.name, trial))
+            files = self._files_of(checkpoint, trial)
             assignment = dataclasses.replace(assignment, files=files)
         parent = planning.parent_of(self._run, self._plan, trial)
         if parent is None:
@@ -87,9 +89,13 @@ class Assigner:
             assignment, parent=record, parent_files=files, parent_weights=parent.weights
         )
 
-    def _files_of(self, checkpoint: Checkpoint, folder: Path) -> tuple[wire.FileRef, ...]:
+    def _files_of(self, checkpoint: Checkpoint, trial: TrialState) -> tuple[wire.FileRef, ...]:
+        folder = self._folder.trial(self._plan.name, trial)
         if checkpoint.checksums is None:
             names = [name for name, _ in walk(folder) if not is_part_of(name, FAILED_ATTEMPT)]
+            for name in {CHECKPOINT, *trial.work.checkpoint_files}.intersection(names):
+                if not _is_well_formed(folder / name):
+                    raise DamagedCheckpoint(f"{folder / name} cannot be read")
             return self._file_server.offer(folder, [name for name in names if name != LOG])
         try:
             files = self._file_server.offer(folder, checkpoint.checksums)
@@ -99,3 +105,17 @@ class Assigner:
             if file.sha256 != checkpoint.checksums[file.name]:
                 raise DamagedCheckpoint(f"{folder / file.name} has changed since it was saved")
         return files
+
+
+def _is_well_formed(path: Path) -> bool:
+    """All that can be checked of a checkpoint of format 1, which has no checksums."""
+    try:
+        if path.suffix == ".zip":
+            with zipfile.ZipFile(path) as archive:
+                return archive.testzip() is None
+        if path.suffix == ".pkl":
+            with path.open("rb") as file:  # two pickles, which are parsed and not run
+                return all(sum(1 for _ in pickletools.genops(file)) for _ in ("epoch", "state"))
+    except (zipfile.BadZipFile, ValueError):
+        return False
+    return True

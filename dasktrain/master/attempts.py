@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
+import asyncio
 import dataclasses
 import functools
 import importlib.util
-import time
 from collections.abc import Mapping
 
 from dasktrain.core.checkpoint import Checkpoint
@@ -44,7 +44,7 @@ class Attempts:
         slot = self._dispatcher.slots.get(call.slot)
         if slot and slot.state is not SlotState.CLOSING:
             step = self._steps[slot.gang.step]
-            self._dispatcher.claim(slot, time.time())
+            self._dispatcher.claim(slot, self._ledger.now())
             try:
                 if assignment := await self._next_assignment(slot, step):
                     return assignment
@@ -59,14 +59,14 @@ class Attempts:
             async with step.choosing:
                 trial = await step.next_trial(slot.name) if gang.is_idle else None
                 if trial and gang.is_idle:
-                    self._dispatcher.start(gang, trial, time.time())
+                    self._dispatcher.start(gang, trial, self._ledger.now())
             if trial and gang.lease:
                 if assignment := await self._assignment(gang.lease, step):
                     return assignment
                 continue
             if not has_waited:  # the step may be over. Only once, or the two would wake each other
                 step.wake()
-            self._dispatcher.found_nothing(gang, time.time())
+            self._dispatcher.found_nothing(gang, self._ledger.now())
             if gang.is_idle:
                 has_waited = True
                 await self._dispatching.wait_for_a_turn(slot)
@@ -82,7 +82,7 @@ class Attempts:
             assignment = await step.assigner.assign(trial, lease.token)
         except DamagedCheckpoint as damage:
             if self._dispatcher.lease(lease.token):
-                self._dispatcher.checkpoint_damaged(lease, trial, str(damage), time.time())
+                self._dispatcher.checkpoint_damaged(lease, trial, str(damage), self._ledger.now())
             return None
         except FileNotFoundError:
             if self._dispatcher.lease(lease.token):
@@ -103,7 +103,9 @@ class Attempts:
             self._ledger.append_log(step.name, trial, call.log)
         try:
             for each in call.reports:
-                step.decisions.report(trial, each.epoch, each.metrics, each.last, time.time())
+                step.decisions.report(
+                    trial, each.epoch, each.metrics, each.last, self._ledger.now()
+                )
             await self._take_files_and_end(call, lease, step)
         except RunFailed as error:  # from a user's pruner
             step.fail(error)
@@ -121,16 +123,22 @@ class Attempts:
             call.listing or call.checkpoint or trial.delivery
         )
         ending = None
+        if isinstance(call.end, wire.Outcome) and (
+            synced := self._ledger.sync_log(step.name, trial)
+        ):
+            await asyncio.wrap_future(synced)
+        if not self._dispatcher.lease(call.token):
+            return
         try:
             if ends_delivery or call.pieces:
                 await self._inbox.take(call, folder, is_last=ends_delivery)
             if isinstance(call.end, wire.Outcome) and self._dispatcher.lease(call.token):
-                ending = step.decisions.ending_of(trial, call.end, time.time())
+                ending = step.decisions.ending_of(trial, call.end, self._ledger.now())
                 if ends_delivery and ending.weights:
                     await self._inbox.place_weights(call.token, ending.weights, folder)
         except ValueError as error:
             if self._dispatcher.lease(call.token):
-                self._dispatcher.files_refused(lease, str(error), time.time())
+                self._dispatcher.files_refused(lease, str(error), self._ledger.now())
                 step.wake()
         if not self._dispatcher.lease(call.token):
             return
@@ -141,10 +149,10 @@ class Attempts:
             name = self._inbox.hand_over(call.token)
             step.decisions.checkpoint(trial, Checkpoint(name, call.checkpoint, checksums))
         elif isinstance(call.end, wire.Death):
-            self._dispatcher.process_died(lease, call.end.how, time.time())
+            self._dispatcher.process_died(lease, call.end.how, self._ledger.now())
         elif call.end and self._is_the_nodes_fault(call.end):
             cause = f'it lacks the module "{call.end.missing_module}"'
-            self._dispatcher.node_unfit(lease.gang.slots[0], cause, time.time())
+            self._dispatcher.node_unfit(lease.gang.slots[0], cause, self._ledger.now())
         elif ending:
             delivery = self._inbox.hand_over(call.token) if ends_delivery else None
             self._dispatcher.finish(lease, trial, dataclasses.replace(ending, delivery=delivery))
@@ -155,12 +163,23 @@ class Attempts:
         module = outcome.missing_module
         return module is not None and self._other_nodes_may_come and _head_node_has(module)
 
+    def file_edited(self, call: wire.FileEdited) -> None:
+        """Stop the run. Its running trials go on from their checkpoints, which predate the edit."""
+        if call.slot in self._dispatcher.slots:
+            name = call.name.removeprefix(f"{self._ledger.run.inputs.stored.project}/")
+            problem = (
+                f"{name} has changed since the run began, so the run has stopped and has recorded "
+                "nothing made with the change. Put the file back and continue, or run the same "
+                "command to see the ways on with the file as it is"
+            )
+            self._ledger.fail(RunFailed(problem))
+
     def give_up(self, call: wire.GiveUp | wire.CardsInUse) -> None:
         if slot := self._dispatcher.slots.get(call.slot):
             if isinstance(call, wire.CardsInUse):
-                self._dispatcher.cards_in_use(slot, call.cards, time.time())
+                self._dispatcher.cards_in_use(slot, call.cards, self._ledger.now())
             else:
-                self._dispatcher.node_unfit(slot, call.cause, time.time())
+                self._dispatcher.node_unfit(slot, call.cause, self._ledger.now())
 
 
 def _heading(trial: TrialState) -> str:
@@ -168,7 +187,13 @@ def _heading(trial: TrialState) -> str:
     if len(trial.attempts) == 1:
         return ""
     origin = f"epoch {trial.checkpoint.position.epoch}" if trial.checkpoint else "the start"
-    return f"--- attempt {len(trial.attempts)}, on {trial.attempts[-1].host}, from {origin} ---\n"
+    line = f"--- attempt {len(trial.attempts)}, on {trial.attempts[-1].host}, from {origin} ---\n"
+    if trial.checkpoint is None and not trial.work.checkpoint_files:
+        line += (
+            "dasktrain: there is no checkpoint, so trial.folder is empty again. Its files are "
+            "saved by trial.report(metrics, checkpoint=True)\n"
+        )
+    return line
 
 
 @functools.cache

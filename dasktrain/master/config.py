@@ -9,7 +9,6 @@ from dasktrain.core.run_state import RunState
 from dasktrain.protocol import wire
 from dasktrain.protocol.join_file import JoinFile
 from dasktrain.store.layout import RunFolder
-from dasktrain.store.lock import RunLock
 from dasktrain.worker.runners import Runners
 from dasktrain.worker.scratch import Scratch
 
@@ -50,7 +49,8 @@ class MasterConfig:
     offer: wire.Offer | None
     """The master's own node, if it runs trials."""
     join: JoinFile
-    lock: RunLock
+    may_reuse: bool
+    """False if the pipeline imports code of the user's that no fingerprint covers."""
     scratch: Scratch
     runners: Runners
     observer: Observer

@@ -73,7 +73,7 @@ class Dispatching:
     def _arrange(self) -> None:
         self._is_arranging = False
         with self._failing_the_master():
-            self.dispatcher.arrange(time.time(), self._provider.expected())
+            self.dispatcher.arrange(self._ledger.now(), self._provider.expected())
 
     def _carry_out(self, order: orders.Order) -> None:
         match order:
@@ -108,7 +108,7 @@ class Dispatching:
         future = self._futures.pop(slot)
         problem = None if future.cancelled() else future.exception() or future.result()
         with self._failing_the_master():
-            self.dispatcher.slot_ended(slot, str(problem) if problem else None, time.time())
+            self.dispatcher.slot_ended(slot, str(problem) if problem else None, self._ledger.now())
         self._steps[slot.gang.step].wake()
         self.arrange_soon()
 
@@ -120,7 +120,7 @@ class Dispatching:
         for slot in node.slots:
             self._futures[slot].cancel()
         if node in self.dispatcher.nodes:
-            self.dispatcher.remove_node(node, why, time.time())
+            self.dispatcher.remove_node(node, why, self._ledger.now())
 
     @contextlib.contextmanager
     def _failing_the_master(self) -> Iterator[None]:

@@ -7,6 +7,7 @@ import itertools
 import json
 import re
 import shutil
+import zipfile
 from pathlib import Path
 from typing import Any
 
@@ -27,7 +28,7 @@ from dasktrain.worker.runners import Runner, RunnerDied, Runners
 
 
 async def export_step(ledger: Ledger, plan: StepPlan, export: Export, runners: Runners) -> None:
-    """Export the step's kept models. Those that are already exported are left alone."""
+    """Export the step's kept models. Those that are already exported whole are left alone."""
     run, stored = ledger.run, ledger.run.inputs.stored
     project = Path(stored.project)
     target = (
@@ -48,11 +49,13 @@ async def export_step(ledger: Ledger, plan: StepPlan, export: Export, runners: R
             stem = _stem(export, plan, trial, position, content)
             stats = _stats(home, trial) | {"format": export.format, "sha256": content}
             suffix = holder.weights.removeprefix(MODEL)
-            path = _reserve_path(target, stem, suffix, stats | {"record": describe(trial)})
-            if path.exists():
+            stats["record"], copied = describe(trial), export.format != "module"
+            source = weights if copied else None
+            path = await asyncio.to_thread(_reserve_path, target, stem, suffix, stats, source)
+            if await asyncio.to_thread(_is_in_place, path, source):
                 continue
-            with disk.replacing(path) as partial:
-                if export.format == "module":
+            with disk.replacing(path, durable=True) as partial:
+                if not copied:
                     code = ProjectCode(ledger.folder.snapshot(stored.snapshot), project)
                     runner = runner or await runners.start(
                         RunnerSetup(code), preload=Preload.TRAINER
@@ -119,22 +122,49 @@ def _stats(home: Path, trial: TrialState) -> dict[str, Any]:
     return {**(_read(home / "stats.json") or {}), "model": _read(home / "model.json")}
 
 
-def _reserve_path(folder: Path, stem: str, suffix: str, stats: dict[str, Any]) -> Path:
+def _reserve_path(
+    folder: Path, stem: str, suffix: str, stats: dict[str, Any], source: Path | None
+) -> Path:
     """The model's path. Its stats file, which is made first and exclusively, reserves the name."""
-    folder.mkdir(parents=True, exist_ok=True)
-    for count in itertools.count(1):
-        name = stem if count == 1 else f"{stem}-{count}"
-        model, beside = folder / f"{name}{suffix}", folder / f"{name}.stats.json"
-        if _export_key(_read(beside)) == _export_key(stats):
-            return model
-        if not model.exists() and not beside.exists():
-            try:
-                with beside.open("x") as file:
-                    file.write(to_json(stats, indent=2) + "\n")
-            except FileExistsError:  # another run exports to this folder too
+    disk.make_folder(folder, durable=True)
+    with disk.locked(folder):
+        for count in itertools.count(1):
+            name = stem if count == 1 else f"{stem}-{count}"
+            model, beside = folder / f"{name}{suffix}", folder / f"{name}.stats.json"
+            if _export_key(_read(beside)) == _export_key(stats):
+                return model
+            if beside.is_file() and not beside.read_bytes().strip(b"\0"):  # as after a power cut
+                if _is_in_place(model, source) and disk.sha256_of(model) != stats["sha256"]:
+                    continue  # but the model is another's
+                beside.unlink()
+            elif model.exists():
                 continue
-            return model
+            if _create(beside, to_json(stats, indent=2) + "\n"):
+                return model
     raise AssertionError("unreachable")
+
+
+def _create(path: Path, text: str) -> bool:
+    """Write a new file whole or not at all. False if it exists, perhaps from another run."""
+    try:
+        file = path.open("x")
+    except FileExistsError:
+        return False
+    try:
+        with file:
+            file.write(text)
+        disk.sync(path, path.parent)
+    except OSError:
+        path.unlink()
+        raise
+    return True
+
+
+def _is_in_place(model: Path, source: Path | None) -> bool:
+    """Whether something is there that must not be overwritten. A module has no `source`."""
+    if not model.exists():
+        return False
+    return not disk.is_remnant(model, source) if source else zipfile.is_zipfile(model)
 
 
 def _read(path: Path) -> Any:

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import os
+import stat
+import sys
 from collections.abc import Iterable
 from functools import cached_property
 from pathlib import Path
 
 from dasktrain.core.run_state import Inputs
-from dasktrain.disk import sha256_of, walk
+from dasktrain.disk import sha256_of, stamp_of, walk
 from dasktrain.project.code import OBJECTS
 from dasktrain.protocol import wire
 from dasktrain.protocol.link import python_version
@@ -21,32 +23,39 @@ class FileServer:
     def __init__(self, folder: RunFolder, inputs: Inputs) -> None:
         self._snapshot = folder.snapshot(inputs.stored.snapshot)
         self._stored = inputs.stored
-        self._known: dict[Path, tuple[tuple[int, int], str]] = {}
+        self._known: dict[Path, tuple[tuple[int, ...], str]] = {}
         self._paths: dict[str, set[Path]] = {}
 
     @cached_property
     def bundle(self) -> wire.Bundle:
         project = Path(self._stored.project)
         data = []
-        for name, (size, mtime_ns, sha256) in self._stored.files.items():
+        for name, stamp in self._stored.files.items():
+            size, mtime_ns, sha256 = stamp[:3]
             self._add(project / name, (size, mtime_ns), sha256)
             data.append(wire.FileRef(name, size, sha256, mtime_ns))
         code = self.offer(self._snapshot, [name for name, _ in walk(self._snapshot)])
         python = python_version() if (self._snapshot / OBJECTS).exists() else None
-        return wire.Bundle(str(project), project.stat().st_ino, code, tuple(data), python)
+        # As after `pip install -e .`, or with PYTHONPATH=src.
+        entries = (Path(entry).resolve() for entry in sys.path if entry)
+        inside = (e.relative_to(project) for e in entries if project in e.parents)
+        folders = tuple(str(folder) for folder in inside if (self._snapshot / folder).is_dir())
+        inode = project.stat().st_ino
+        return wire.Bundle(str(project), inode, code, tuple(data), python, folders)
 
     def offer(self, folder: Path, names: Iterable[str]) -> tuple[wire.FileRef, ...]:
         """Let nodes fetch these files, and return the references to do it with."""
         offered = []
         for name in names:
             path = folder / name
-            stamp = _stamp(path.stat())
+            stamp = stamp_of(status := path.stat())
             if path not in self._known or self._known[path][0] != stamp:
                 self._add(path, stamp, sha256_of(path))
-            offered.append(wire.FileRef(name, stamp[0], self._known[path][1]))
+            sha256, executable = self._known[path][1], bool(status.st_mode & stat.S_IXUSR)
+            offered.append(wire.FileRef(name, stamp[0], sha256, status.st_mtime_ns, executable))
         return tuple(offered)
 
-    def _add(self, path: Path, stamp: tuple[int, int], sha256: str) -> None:
+    def _add(self, path: Path, stamp: tuple[int, ...], sha256: str) -> None:
         self._known[path] = (stamp, sha256)
         self._paths.setdefault(sha256, set()).add(path)
 
@@ -61,13 +70,11 @@ class FileServer:
             try:
                 with path.open("rb") as file:
                     data = os.pread(file.fileno(), wire.CHUNK_BYTES, call.offset)
-                    if self._known[path] == (_stamp(os.fstat(file.fileno())), call.sha256):
+                    stamp, sha256 = self._known[path]
+                    now = stamp_of(os.fstat(file.fileno()))[: len(stamp)]
+                    if (stamp, sha256) == (now, call.sha256):
                         return data
                     outdated = data
             except FileNotFoundError:
                 continue  # another trial's file, which had the same content
         return outdated
-
-
-def _stamp(status: os.stat_result) -> tuple[int, int]:
-    return status.st_size, status.st_mtime_ns

@@ -34,6 +34,7 @@ class Inbox:
             delivery.add(update.pieces)
             if is_last:
                 sizes = {name: file.size for name, file in (update.listing or {}).items()}
+                delivery.set_times_and_modes(update.listing or {})
                 delivery.seal(sizes, target)
 
         self._being_written.add(delivery.name)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import time
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from datetime import datetime
@@ -16,9 +17,12 @@ from dasktrain.protocol.trial_files import LOG
 from dasktrain.store import deliveries
 from dasktrain.store.journal import JournalWriter
 from dasktrain.store.layout import RunFolder
+from dasktrain.store.lock import LockLost, RunLock
 from dasktrain.store.reading import RunReader
 
 Result = TypeVar("Result")
+
+_LEAST_CLOCK_JUMP_SECONDS = 0.5
 
 
 class Ledger:
@@ -32,6 +36,7 @@ class Ledger:
         self,
         reader: RunReader,
         journal: JournalWriter,
+        lock: RunLock,
         tell: Callable[[str], None],
     ) -> None:
         self.folder: RunFolder = reader.folder
@@ -40,6 +45,8 @@ class Ledger:
         """Done once the master cannot go on."""
         self._reader = reader
         self._journals: dict[str | None, JournalWriter] = {None: journal}
+        self._lock = lock
+        self._clock_offset = time.time() - time.monotonic()
         self._tell = tell
         self._said: set[str] = set()
         self._loop = asyncio.get_running_loop()
@@ -71,11 +78,32 @@ class Ledger:
         except OSError as error:
             self._loop.call_soon_threadsafe(self.fail, error)
 
+    def now(self) -> float:
+        """The wall clock's time. If that clock has jumped, the running steps record it first."""
+        wall = time.time()
+        jump = wall - time.monotonic() - self._clock_offset
+        if abs(jump) >= _LEAST_CLOCK_JUMP_SECONDS:
+            self._clock_offset += jump
+            for step in filter(None, list(self._journals)):
+                if self.run.steps[step].last_time is not None:
+                    self.record_in(step, events.ClockJumped(seconds=jump))
+        return wall
+
+    def confirm_lock(self) -> None:
+        """Raise, and fail the master, unless it may still write to the run."""
+        try:
+            self._lock.confirm()
+        except LockLost as error:
+            self.fail(error)
+            raise
+
     def record(self, event: events.Event) -> None:
+        self.confirm_lock()
         self._journals[None].append(event)
         self.run.apply(event)
 
     def record_in(self, step: str, event: events.Event) -> None:
+        self.confirm_lock()
         if step not in self._journals:
             reader = self._reader.step_journals[step]
             self._journals[step] = JournalWriter(reader.path, "step", reader.offset)
@@ -105,9 +133,9 @@ class Ledger:
         """
         workers, archive = self.folder.workers(step), self.folder.archive(step, revision)
         if workers.exists() and not archive.exists():
-            archive.parent.mkdir(parents=True, exist_ok=True)
+            disk.make_folder(archive.parent, durable=True)
             workers.rename(archive)
-            disk.sync(archive.parent)
+            disk.sync(archive.parent, workers.parent)
         disk.remove(self.folder.visual(step))
 
     def _note_torn_end(self, journal: JournalWriter) -> None:
@@ -116,10 +144,19 @@ class Ledger:
 
     def append_log(self, step: str, trial: TrialState, text: bytes) -> None:
         """Bypasses the disk thread, so that a log is whole when its trial's end is recorded."""
+        self.confirm_lock()
         folder = self.folder.trial(step, trial)
-        folder.mkdir(parents=True, exist_ok=True)
-        with (folder / LOG).open("ab", buffering=0) as file:
+        disk.make_folder(folder.parent, durable=True)
+        folder.mkdir(exist_ok=True)
+        with (folder / LOG).open("ab") as file:
             file.write(text)
+
+    def sync_log(self, step: str, trial: TrialState) -> Future[None] | None:
+        """Have the disk thread sync the trial's log, unless that is empty."""
+        log = self.folder.trial(step, trial) / LOG
+        if not log.exists() or not log.stat().st_size:
+            return None
+        return self.after_sync(disk.sync, log, log.parent, log.parent.parent)
 
     def after_sync(self, work: Callable[..., Result], *arguments: object) -> Future[Result]:
         """Have the disk thread do `work` once all events so far are safe."""
@@ -129,6 +166,7 @@ class Ledger:
             if self._disk_error:  # later work may rely on the work that failed
                 raise self._disk_error
             try:
+                self._lock.confirm()
                 for journal in journals:
                     journal.sync()
                 return work(*arguments)

@@ -23,6 +23,14 @@ from dasktrain.store.reading import RunReader, runs_in
 _REFRESH_SECONDS = 5
 
 
+def unhashed_code_warning(name: str) -> str:
+    return (
+        f"the snapshot leaves out {name}, which the code imports: edits there go unnoticed, other "
+        "nodes lack it, and results that use it are never reused. To mend that, set the top-level "
+        "key project to a folder that holds it, or list it in files"
+    )
+
+
 @dataclass(frozen=True)
 class _Donor:
     """A trial of another run."""
@@ -81,7 +89,7 @@ class Reuse:
         twin, objective = donor.trial, next(iter(decisions.plan.objectives), "")
         return events.TrialReused(
             number=trial.number,
-            time=time.time(),
+            time=self._ledger.now(),
             run=os.path.relpath(donor.folder.root, self._ledger.folder.root),
             trained=twin.trained or 0.0,
             status=twin.status,
@@ -122,6 +130,8 @@ class Reuse:
 
 def _serves(donor: _Donor, trial: TrialState, decisions: StepDecisions) -> bool:
     twin, plan = donor.trial, decisions.plan
+    if twin.unhashed_code:
+        return False
     # The origin tells apart two trainings of the same parent, whose weights may differ.
     if twin.plan.origin != trial.plan.origin or (trial.retraining and not twin.weights):
         return False

@@ -8,7 +8,6 @@ import dataclasses
 import logging
 import shlex
 import socket
-import time
 from collections.abc import Coroutine
 from pathlib import Path
 from typing import Any
@@ -27,12 +26,13 @@ from dasktrain.master.steps import Steps
 from dasktrain.master.viewer import Viewer
 from dasktrain.nodes import credentials
 from dasktrain.nodes.membership import Membership
+from dasktrain.nodes.network import start_network
 from dasktrain.nodes.providers import make_provider
 from dasktrain.nodes.scheduler import Cluster, start_cluster
 from dasktrain.project.code import ProjectCode, resolve
 from dasktrain.protocol import link, wire
 from dasktrain.protocol.join_file import JoinFile, join_address, split_address
-from dasktrain.store.lock import HEARTBEAT_SECONDS, LockLost
+from dasktrain.store.lock import LockLost
 from dasktrain.worker.node import Node
 
 _SHOW_SECONDS = 0.25
@@ -62,14 +62,18 @@ class Master:
         options, ledger = self._config.options, self._ledger
         link.route_dask_logs(_LedgerHandler(ledger))
         host, port = split_address("127.0.0.1:0" if self._alone else options.listen or ":0")
-        async with start_cluster(
-            host,
-            port,
-            self._config.join,
-            self._answer,
-            scratch=self._config.scratch.root,
-            dashboard=options.dashboard,
-        ) as cluster:
+        async with (
+            start_network(ledger.fail) as network,
+            start_cluster(
+                network,
+                host,
+                port,
+                self._config.join,
+                network.forwarding(self._answer, self._run.inputs.pipeline.node_timeout),
+                scratch=self._config.scratch.root,
+                dashboard=options.dashboard,
+            ) as cluster,
+        ):
             join = credentials.advertise(self._config.join, host, cluster.port)
             if not self._alone:
                 options = dataclasses.replace(options, listen=join_address(host, cluster.port))
@@ -91,7 +95,7 @@ class Master:
         folder = self._ledger.folder
         credentials.write_join_file(folder, join)
         started = events.MasterStarted(
-            time=time.time(),
+            time=self._ledger.now(),
             host=socket.gethostname(),
             home=folder.root.stat().st_ino,
             options=dataclasses.asdict(options),
@@ -111,7 +115,6 @@ class Master:
     def _begin(self, join: JoinFile, cluster: Cluster) -> asyncio.Task[None]:
         for work in (self._nodes.watch(cluster), self._viewer.keep_fresh(), self._provider.run()):
             self._start(work)
-        self._start(self._hold_lock())
         self._start(self._show())
         self._start(cluster.watch_client())
         if self._config.offer:
@@ -124,7 +127,7 @@ class Master:
                 address=cluster.address,
                 say=lambda text: self._ledger.log(f"own node: {text}"),
             )
-            self._own_node = self._start(node.serve())
+            self._own_node = self._start(cluster.network.run(node.serve()))
         return self._start(self._prepare_steps(cluster).run())
 
     def _prepare_steps(self, cluster: Cluster) -> Steps:
@@ -135,7 +138,9 @@ class Master:
             dispatching=dispatching,
             provider=provider,
             file_server=self._file_server,
-            reuse=Reuse(ledger) if self._run.inputs.pipeline.reuse else None,
+            reuse=Reuse(ledger)
+            if self._run.inputs.pipeline.reuse and self._config.may_reuse
+            else None,
             resolve=self._resolve,
         )
         steps = self._steps = Steps(services, self._viewer, self._backups, self._config.runners)
@@ -164,13 +169,9 @@ class Master:
             task.cancel()
         await asyncio.gather(*self._tasks, return_exceptions=True)
 
-    async def _hold_lock(self) -> None:
-        while True:
-            await asyncio.sleep(HEARTBEAT_SECONDS)
-            await asyncio.to_thread(self._config.lock.beat)
-
     async def _show(self) -> None:
         while True:
+            self._ledger.confirm_lock()  # a master with nothing to write has to notice too
             self._config.observer.show(self._ledger.folder, self._run)
             await asyncio.sleep(_SHOW_SECONDS)
 
@@ -189,7 +190,7 @@ class Master:
         with contextlib.suppress(OSError) if problem else contextlib.nullcontext():
             if self._steps:
                 self._steps.abandon(str(message))
-            ledger.record(events.RunEnded(time=time.time(), status=status, message=message))
+            ledger.record(events.RunEnded(time=self._ledger.now(), status=status, message=message))
             await ledger.synced()
             await self._viewer.finish()
         # After a signal the nodes stay, as a queue may be about to start this master again.
@@ -223,7 +224,15 @@ class Master:
                 return await attempts.claim(call)
             case wire.GiveUp() | wire.CardsInUse() if attempts:
                 return attempts.give_up(call)
-            case wire.UpdateAndClaim() | wire.Claim() | wire.GiveUp() | wire.CardsInUse():
+            case wire.FileEdited() if attempts:
+                return attempts.file_edited(call)
+            case (
+                wire.UpdateAndClaim()
+                | wire.Claim()
+                | wire.GiveUp()
+                | wire.CardsInUse()
+                | wire.FileEdited()
+            ):
                 return None  # from a slot of the master before this one
             case wire.Beat():
                 return await self._nodes.beat(call)

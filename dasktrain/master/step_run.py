@@ -5,7 +5,6 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import math
-import time
 from dataclasses import dataclass
 
 from dasktrain.core import events
@@ -16,7 +15,7 @@ from dasktrain.master.assignments import Assigner
 from dasktrain.master.dispatching import Dispatching
 from dasktrain.master.file_server import FileServer
 from dasktrain.master.ledger import Ledger
-from dasktrain.master.reuse import Reuse
+from dasktrain.master.reuse import Reuse, unhashed_code_warning
 from dasktrain.nodes.provider import Need, Provider
 from dasktrain.project.snapshot import source_reader
 from dasktrain.search.algorithms import Resolve
@@ -48,7 +47,7 @@ class StepRun:
         self._dispatching, self._dispatcher = services.dispatching, services.dispatching.dispatcher
         self._failed_trials = 0
         run = self._ledger.run
-        self.decisions = StepDecisions(run, name, self._emit, services.resolve, time.time())
+        self.decisions = StepDecisions(run, name, self._emit, services.resolve, self._ledger.now())
         self.assigner = Assigner(self._ledger, self.decisions.plan, services.file_server)
         self.choosing = asyncio.Lock()
         """Held from choosing a trial until it has started, so that no two slots get the same."""
@@ -81,14 +80,14 @@ class StepRun:
 
     def abandon(self, message: str) -> events.StepEnded:
         """Ends as "stopped", since resuming a step with the status "error" retries its failures."""
-        return self.decisions.abandon("stopped", message, time.time())
+        return self.decisions.abandon("stopped", message, self._ledger.now())
 
     async def next_trial(self, slot: str | None) -> TrialState | None:
         """The next trial that needs a slot; trials that `reuse` can supply are ended on the way.
 
         The caller must hold `choosing`.
         """
-        while not self._is_over and (trial := self.decisions.next_trial(slot, time.time())):
+        while not self._is_over and (trial := self.decisions.next_trial(slot, self._ledger.now())):
             if not self._reuse or not await self._reuse.take_over(self.decisions, trial):
                 return trial if trial.status == "unstarted" else None
         return None
@@ -115,12 +114,12 @@ class StepRun:
                 await self.next_trial(None)
         if self.error:
             raise self.error
-        return self.decisions.conclude(time.time())
+        return self.decisions.conclude(self._ledger.now())
 
     def _ask_for_nodes(self) -> None:
         shortage: str | None = "waiting for a node to join"
         if shape := self.decisions.shape:
-            demand = self.decisions.demand(time.time())
+            demand = self.decisions.demand(self._ledger.now())
             slots = math.inf if demand is None else demand
             shortage = self._provider.want(
                 Need(self.name, self.decisions.plan.position, shape, slots)
@@ -146,7 +145,11 @@ class StepRun:
         if isinstance(event, events.TrialEnded) and event.status == "error":
             text = f"{event.message}\n".encode(errors="replace")
             ledger.append_log(name, ledger.run.steps[name].trials[event.number], text)
+        if isinstance(event, events.TrialEnded) and event.status != "finished":
+            ledger.sync_log(name, ledger.run.steps[name].trials[event.number])
         ledger.record_in(name, event)
+        if isinstance(event, events.TrialEnded) and event.unhashed_code:
+            ledger.say_once(unhashed_code_warning(event.unhashed_code))
         match event:
             case events.TrialEnded(status="error", message=str(message)):
                 self._failed_trials += 1

@@ -5,8 +5,10 @@ from __future__ import annotations
 import asyncio
 import time
 from collections.abc import Awaitable, Callable
+from pathlib import Path
 from typing import TypeVar
 
+from dasktrain import disk
 from dasktrain.master.ledger import Ledger
 from dasktrain.results.report import write_report
 from dasktrain.views.records import Describer
@@ -31,6 +33,7 @@ class Viewer:
         self._board = TensorBoard(ledger.folder, ledger.run)
         self._writing_events = asyncio.Lock()
         self._included: set[str] = set()
+        self._unsynced: set[Path] = set()
 
     def include(self, step: str) -> None:
         """Write the step's TensorBoard events from now on.
@@ -70,10 +73,17 @@ class Viewer:
         if run.inputs.stored.smoke:
             return
         # On the event loop, where the state holds still.
-        write_report(Describer(self._ledger.folder, run, alive=True))
+        self._unsynced.add(write_report(Describer(self._ledger.folder, run, alive=True)))
         if run.status == "stopped":
             self._board.deadline = time.monotonic() + _GRACE_SECONDS
-        await self._write_events()
+            await self._write_events()
+        else:
+            await asyncio.gather(self._write_events(), asyncio.to_thread(self._sync))
+
+    def _sync(self) -> None:
+        """Until the run ends, the views need not survive a power cut: resuming makes them again."""
+        files = [path for path in list(self._unsynced) if path.exists()]
+        disk.sync(*files, *{path.parent for path in files})
 
     async def refresh(self) -> float:
         """Rewrite the result files that have changed. Returns the processor time that it took."""
@@ -81,6 +91,7 @@ class Viewer:
             changes, rendering = _timed(self._views.render)
             if not changes.files:
                 return rendering
+            self._unsynced.update(changes.files)
             await self._ledger.synced()
             _, writing = await asyncio.to_thread(_timed, changes.write)
             return rendering + writing

@@ -14,6 +14,7 @@ from distributed import Client, Scheduler, wait
 
 from dasktrain.errors import RunFailed
 from dasktrain.nodes.credentials import EVERY_INTERFACE
+from dasktrain.nodes.network import Network
 from dasktrain.protocol import link, wire
 from dasktrain.protocol.join_file import JoinFile, join_address
 from dasktrain.worker.plugin import serve_slot
@@ -31,6 +32,9 @@ class _Scheduler(Scheduler):
 
 @dataclass(frozen=True)
 class Cluster:
+    """Its methods are for the master's main thread. Dask's objects run in that of `network`."""
+
+    network: Network
     scheduler: Scheduler
     client: Client
     address: str
@@ -42,6 +46,9 @@ class Cluster:
 
     async def run_slot(self, step: str, node: str, order: wire.SlotOrder) -> str | None:
         """Submit a slot's future and wait for it to end. Returns its error as text, if any."""
+        return await self.network.run(self._run_slot(step, node, order))
+
+    async def _run_slot(self, step: str, node: str, order: wire.SlotOrder) -> str | None:
         units = len(order.cards) * wire.GPU_UNITS // wire.per_card(order.gpus)
         future = self.client.submit(
             serve_slot,
@@ -72,11 +79,13 @@ class Cluster:
 
     async def drop(self, node: str) -> None:
         if address := self.scheduler.aliases.get(node):
-            await self.scheduler.remove_worker(address, stimulus_id=f"drop-{node}", close=False)
+            removal = self.scheduler.remove_worker(address, stimulus_id=f"drop-{node}", close=False)
+            await self.network.run(removal)
 
 
 @contextlib.asynccontextmanager
 async def start_cluster(
+    network: Network,
     host: str,
     port: int,
     join: JoinFile,
@@ -88,27 +97,35 @@ async def start_cluster(
     async def call(message: bytes) -> bytes:
         return pickle.dumps(await answer(pickle.loads(message)))
 
-    security = link.security(join)
-    scheduler = _Scheduler(
-        host=host or "0.0.0.0",
-        port=port,
-        protocol="tls",
-        security=security,
-        dashboard=dashboard is not None,
-        dashboard_address=None if dashboard is None else f"127.0.0.1:{dashboard}",
-        local_directory=str(scratch),
-    )
-    scheduler.handlers |= {wire.GREETING: link.versions, wire.CALL: call}
-    try:
+    stack = contextlib.AsyncExitStack()
+
+    async def start() -> Cluster:
+        security = link.security(join)
+        scheduler = _Scheduler(
+            host=host or "0.0.0.0",
+            port=port,
+            protocol="tls",
+            security=security,
+            dashboard=dashboard is not None,
+            dashboard_address=None if dashboard is None else f"127.0.0.1:{dashboard}",
+            local_directory=str(scratch),
+        )
+        scheduler.handlers |= {wire.GREETING: link.versions, wire.CALL: call}
+        stack.push_async_callback(_close, scheduler)
         await scheduler
         local_host = "::1" if host == "::" else "127.0.0.1" if host in EVERY_INTERFACE else host
         address = join_address(local_host, scheduler.port)
-        async with Client(
-            address, security=security, asynchronous=True, set_as_default=False
-        ) as client:
-            yield Cluster(scheduler, client, address)
+        client = Client(address, security=security, asynchronous=True, set_as_default=False)
+        return Cluster(network, scheduler, await stack.enter_async_context(client), address)
+
+    try:
+        yield await network.run(start())
     finally:
-        for comm in scheduler.stream_comms.values():
-            comm.abort()  # a graceful close would wait for a node that is frozen
-        with contextlib.suppress(TimeoutError):
-            await asyncio.wait_for(scheduler.close(), 3)
+        await network.run(stack.aclose())
+
+
+async def _close(scheduler: Scheduler) -> None:
+    for comm in scheduler.stream_comms.values():
+        comm.abort()  # a graceful close would wait for a node that is frozen
+    with contextlib.suppress(TimeoutError):
+        await asyncio.wait_for(scheduler.close(), 3)

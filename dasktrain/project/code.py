@@ -5,21 +5,19 @@ from __future__ import annotations
 import contextlib
 import functools
 import importlib
-import importlib.util
 import io
-import linecache
 import os
 import pickle
 import struct
 import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from importlib import machinery
 from pathlib import Path
-from types import CodeType, ModuleType
+from types import ModuleType
 from typing import Any
 
 from dasktrain.errors import InputError
+from dasktrain.project.stored_imports import Guard, StoredImports
 
 IMPORTING = "DASKTRAIN_IMPORTING"
 """Set while a runner imports the user's modules, which must not start a run of their own."""
@@ -35,11 +33,22 @@ class ProjectCode:
 
     snapshot: Path
     project: Path
+    import_folders: tuple[str, ...] = ()
+    """The project's folders that the head node has on `sys.path`, such as `src`."""
 
-    def activate(self) -> None:
-        """Change to the project folder, and import its modules from the snapshot for good."""
+    def activate(self, notes: Path | None = None) -> None:
+        """Change to the project folder, and import its modules from the snapshot for good.
+
+        With `notes`, a `Guard` that writes there holds for this process and those that it starts.
+        """
         os.chdir(self.project)
-        self._install()
+        folders = (str(self.project / name) for name in self.import_folders)
+        sys.path[:0] = [folder for folder in folders if folder not in sys.path]
+        imports = self._install()
+        if notes:
+            guard = Guard(imports, str(notes))
+            guard.install()
+            guard.pass_on()
 
     @contextlib.contextmanager
     def borrowed(self) -> Iterator[None]:
@@ -49,15 +58,14 @@ class ProjectCode:
         loaded = self._loaded()
         outdated = any(_differs(sys.modules[name], stored) for name, stored in loaded.items())
         hidden = _unload_packages(loaded) if outdated else {}
-        self._install()
+        imports = self._install()
         _borrowed_stack.append(self)
         try:
             yield
         finally:
             _borrowed_stack.pop()
             sys.path.remove(str(self.project))
-            sys.path_hooks.remove(self._finder)
-            sys.path_importer_cache.clear()
+            imports.remove()
             # Modules imported from the snapshot stay loaded, so that a model can be pickled, unless
             # they would take the place of this process's own code of the same name.
             new = {k: v for k, v in self._loaded().items() if outdated or k not in loaded}
@@ -65,18 +73,11 @@ class ProjectCode:
                 _unload_packages(new)
             sys.modules.update(hidden)
 
-    def _install(self) -> None:
+    def _install(self) -> StoredImports:
         sys.path.insert(0, str(self.project))
-        sys.path_hooks.insert(0, self._finder)
-        sys.path_importer_cache.clear()
-
-    def _finder(self, entry: str) -> _SnapshotFinder:
-        live = Path(os.path.abspath(entry))
-        if live.is_relative_to(self.project):
-            stored = self.snapshot / live.relative_to(self.project)
-            if stored.is_dir():
-                return _SnapshotFinder(stored, live)
-        raise ImportError("not a folder of the snapshot")  # how a path hook declines
+        imports = StoredImports(str(self.snapshot), str(self.project))
+        imports.install()
+        return imports
 
     def _loaded(self) -> dict[str, Path]:
         """The stored file of each imported module that the snapshot has a version of."""
@@ -117,57 +118,6 @@ def _differs(module: ModuleType, stored: Path) -> bool:
     return header[4:8] == bytes(4) and header[8:] != stamp
 
 
-class _SnapshotLoader(machinery.SourceFileLoader):
-    """Reads the stored file, and gives the module the live file's path."""
-
-    def __init__(self, name: str, live: Path, stored: Path) -> None:
-        super().__init__(name, str(live))
-        self.stored = stored
-
-    def get_source(self, fullname: str) -> str:
-        return importlib.util.decode_source(self.stored.read_bytes())
-
-    def get_code(self, fullname: str) -> CodeType:
-        source = self.get_source(fullname)
-        # linecache never refreshes an entry whose mtime is `None`, so tracebacks show the
-        # snapshot's lines even after the live file has been edited.
-        linecache.cache[self.path] = (len(source), None, source.splitlines(True), self.path)
-        return compile(source, self.path, "exec", dont_inherit=True)
-
-
-class _SnapshotFinder:
-    """Finds modules in one folder of the snapshot, or else in the same folder of the project."""
-
-    def __init__(self, stored: Path, live: Path) -> None:
-        self._stored = stored
-        self._live = live
-        self._rest = machinery.FileFinder(
-            str(live),
-            (machinery.ExtensionFileLoader, machinery.EXTENSION_SUFFIXES),
-            (machinery.SourceFileLoader, machinery.SOURCE_SUFFIXES),
-        )
-
-    def find_spec(self, name: str, target: ModuleType | None = None) -> machinery.ModuleSpec | None:
-        last = name.rpartition(".")[2]
-        inside = [str(self._live / last)]
-        for file, locations in ((f"{last}/__init__.py", inside), (f"{last}.py", None)):
-            if (self._stored / file).is_file():
-                return importlib.util.spec_from_file_location(
-                    name,
-                    self._live / file,
-                    loader=_SnapshotLoader(name, self._live / file, self._stored / file),
-                    submodule_search_locations=locations,
-                )
-        if (self._stored / last).is_dir():
-            namespace = machinery.ModuleSpec(name, None)
-            namespace.submodule_search_locations = inside
-            return namespace
-        return self._rest.find_spec(name, target)
-
-    def invalidate_caches(self) -> None:
-        self._rest.invalidate_caches()
-
-
 @contextlib.contextmanager
 def importing() -> Iterator[None]:
     os.environ[IMPORTING] = "1"
@@ -201,9 +151,8 @@ def resolve(reference: str) -> Any:
 
 def _stored_object(reference: str) -> Path:
     for hook in sys.path_hooks:
-        code = getattr(hook, "__self__", None)
-        if isinstance(code, ProjectCode) and (code.snapshot / OBJECTS / reference).is_file():
-            return code.snapshot / OBJECTS / reference
+        if isinstance(hook, StoredImports) and Path(hook.snapshot, OBJECTS, reference).is_file():
+            return Path(hook.snapshot, OBJECTS, reference)
     raise InputError(
         f'"{reference}" is neither module:attribute nor an object that this run has stored'
     )

@@ -11,8 +11,11 @@ from dasktrain.errors import InputError
 from dasktrain.project.markers import REPORTS, VIRTUAL_ENVIRONMENT
 from dasktrain.spec.settings import suggest
 
-Stamp = tuple[int, int, str]
-"""A file's size, modification time in nanoseconds, and SHA-256."""
+Stamp = tuple[int, int, str] | tuple[int, int, str, int]
+"""A file's size, modification time, SHA-256 and change time. Times are in nanoseconds.
+
+The change time shows an edit that keeps the other time, as `cp -p` can. Format 1 lacks it.
+"""
 
 
 def expand(project: Path, named: str) -> list[str]:
@@ -65,12 +68,14 @@ def _files(path: Path, ancestors: tuple[Path, ...]) -> Iterator[Path]:
 
 
 def stamp(project: Path, name: str, known: Mapping[str, Stamp]) -> Stamp:
-    """The file's stamp. The file is hashed only if its size or time differs from `known`."""
+    """The file's stamp. The file is hashed only if its size or a time differs from `known`."""
     path = project / name
     try:
         status = path.stat()
-        if name in known and tuple(known[name][:2]) == (status.st_size, status.st_mtime_ns):
-            return known[name]
-        return status.st_size, status.st_mtime_ns, sha256_of(path)
+        size, modified, changed = status.st_size, status.st_mtime_ns, status.st_ctime_ns
+        before = known.get(name)
+        if before and tuple(before) == (size, modified, before[2], changed)[: len(before)]:
+            return before
+        return size, modified, sha256_of(path), changed
     except OSError as error:
         raise InputError(f"{path}: cannot be read: {error.strerror}") from None

@@ -56,15 +56,11 @@ class Snapshot:
 
     def write(self, target: Path, *, sync: bool) -> None:
         pickles = {f"{OBJECTS}/{name}": content for name, content in self.objects.items()}
-        with disk.replacing(target) as partial:
+        with disk.replacing(target, durable=sync) as partial:
             partial.mkdir()
             for name, content in {**self.sources, **pickles}.items():
                 (partial / name).parent.mkdir(parents=True, exist_ok=True)
                 (partial / name).write_bytes(content)
-            if sync:
-                disk.sync_tree(partial)
-        if sync:
-            disk.sync(target.parent)
 
 
 def source_reader(snapshot: Path) -> Callable[[str], bytes | None]:
@@ -80,16 +76,20 @@ def _python_files(
     entries = {entry.name: entry for entry in os.scandir(folder)}
     if ancestors and not entries.keys().isdisjoint(_FOREIGN_FOLDER_MARKERS):
         return
-    if ".gitignore" in entries and entries[".gitignore"].is_file():
+    if ".gitignore" in entries and os.path.isfile(entries[".gitignore"]):
         lines = (folder / ".gitignore").read_text("utf-8-sig", "replace").splitlines()
         rules = [*rules, (folder, GitIgnoreSpec.from_lines(lines))]
     for name, entry in sorted(entries.items()):
         if name.startswith(".") or name == "__pycache__":
             continue
-        if entry.is_dir():
+        if os.path.isdir(entry):  # unlike `entry.is_dir`, false for a link to itself
             if not _ignored(folder / name, "/", rules):
                 yield from _python_files(folder / name, rules, (*ancestors, real))
-        elif name.endswith(".py") and entry.is_file() and not _ignored(folder / name, "", rules):
+        elif (
+            name.endswith(".py")
+            and os.path.isfile(entry)
+            and not _ignored(folder / name, "", rules)
+        ):
             yield folder / name
 
 

@@ -39,6 +39,8 @@ class RunnerSetup:
 
     The head node's `/data/a.csv` is at `mirror/data/a.csv`.
     """
+    notes: Path | None = None
+    """Where the runner's `Guard` writes. `Runners.start` fills it in."""
 
 
 @dataclass(frozen=True)
@@ -55,7 +57,7 @@ class Probe:
 class CheckDesc:
     """Asks the runner to check a desc against the user's code.
 
-    Answered with the dotted key of a bad setting and its problem, or `None`.
+    Answered with `Checked`.
     """
 
     desc: dict[str, Any]
@@ -73,8 +75,11 @@ class CheckAlgorithm:
 
 
 @dataclass(frozen=True)
-class ListStrays:
-    """Answered with the project's Python files that were imported from outside the snapshot."""
+class Checked:
+    problem: tuple[str, str] | None = None
+    """The dotted key of a bad setting, and what is wrong with it."""
+    warnings: tuple[str, ...] = ()
+    """What is valid, but may not be what the user means."""
 
 
 @dataclass(frozen=True)
@@ -104,6 +109,8 @@ class Commit:
     """
 
     position: Position
+    open_files: tuple[str, ...]
+    """The folder's open files. One that is mapped to memory can change and keep its times."""
 
 
 @dataclass(frozen=True)

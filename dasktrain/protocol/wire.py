@@ -65,6 +65,7 @@ class FileRef:
     size: int
     sha256: str
     mtime_ns: int = 0
+    executable: bool = False
 
 
 @dataclass(frozen=True)
@@ -78,6 +79,8 @@ class Bundle:
     data: tuple[FileRef, ...]
     python: str | None
     """The version of Python that pickled the snapshot's objects, if it has any."""
+    import_folders: tuple[str, ...] = ()
+    """The project's folders that are on the head node's `sys.path`."""
 
 
 class Preload(IntEnum):
@@ -144,6 +147,8 @@ class Position(NamedTuple):
 class FileSum(NamedTuple):
     size: int
     sha256: str
+    mtime_ns: int
+    executable: bool
 
 
 @dataclass(frozen=True)
@@ -164,6 +169,8 @@ class Outcome:
     error: str | None = None
     weights: str | None = None
     missing_module: str | None = None
+    unstored_code: tuple[str, ...] = ()
+    """The user's Python files that ran from outside the snapshot, by their head node's paths."""
 
 
 @dataclass(frozen=True)
@@ -260,6 +267,14 @@ class GiveUp(Call[None]):
 
     slot: str
     cause: str
+
+
+@dataclass(frozen=True)
+class FileEdited(Call[None]):
+    """The slot's trial may have read a file that has changed since the run hashed it."""
+
+    slot: str
+    name: str
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,13 @@ from typing import Any
 
 from dasktrain.errors import InputError, SettingError
 from dasktrain.project.code import ProjectCode, importing, resolve
-from dasktrain.protocol.runner_messages import CheckAlgorithm, CheckDesc, Probe, RunnerSetup
+from dasktrain.protocol.runner_messages import (
+    CheckAlgorithm,
+    CheckDesc,
+    Checked,
+    Probe,
+    RunnerSetup,
+)
 from dasktrain.runner import tracebacks
 from dasktrain.runner.kinds import kind_of
 from dasktrain.runner.signatures import check_call
@@ -33,36 +39,21 @@ def probe(order: Probe, setup: RunnerSetup) -> str | None:
     return None
 
 
-def check(order: CheckDesc | CheckAlgorithm, code: ProjectCode) -> tuple[str, str] | None:
+def check(order: CheckDesc | CheckAlgorithm, code: ProjectCode) -> Checked:
     try:
         if isinstance(order, CheckAlgorithm):
             factory = _load(order.key, order.reference, code)
             check_call(order.key, factory, "with these arguments", (), order.arguments)
             if inspect.isclass(factory) and not hasattr(factory, _METHODS[order.key]):
                 raise SettingError(order.key, f"needs a method {_METHODS[order.key]}; add it")
-            return None
+            return Checked()
         work = work_of(order.desc)
         for reference in kind_of(work).references(work):
             _load(_key_of(reference, order.desc) or work.settings_key, reference, code)
-        kind_of(work).check(work, evaluates=order.evaluates, objectives=order.objectives)
+        warnings = kind_of(work).check(work, evaluates=order.evaluates, objectives=order.objectives)
     except SettingError as error:
-        return error.key, error.problem
-    return None
-
-
-def strays(code: ProjectCode) -> list[str]:
-    """The project's Python files that were imported although the snapshot lacks them."""
-    files = (
-        getattr(module, "__dict__", {}).get("__file__") for module in list(sys.modules.values())
-    )
-    paths = (Path(file) for file in files if isinstance(file, str) and file.endswith(".py"))
-    own = {path.relative_to(code.project) for path in paths if path.is_relative_to(code.project)}
-    installed = {"site-packages", "dist-packages", "dasktrain", f"python3.{sys.version_info.minor}"}
-    return sorted(
-        str(path)
-        for path in own
-        if installed.isdisjoint(path.parts) and not (code.snapshot / path).exists()
-    )
+        return Checked((error.key, error.problem))
+    return Checked(warnings=tuple(warnings))
 
 
 def _key_of(reference: str, value: Any) -> str | None:
@@ -112,4 +103,7 @@ def _hint(module: str, code: ProjectCode) -> str:
     ]
     if close := difflib.get_close_matches(module, known, n=1):
         return f'did you mean "{close[0]}"?'
-    return f"put {module.replace('.', '/')}.py in {code.project}, or install it"
+    return (
+        f"put {module.replace('.', '/')}.py in {code.project}, install it, "
+        "or name its folder with the top-level key project"
+    )

@@ -1,11 +1,14 @@
-"""Kernel features that keep child processes from being left behind. Some need Linux."""
+"""Kernel features that keep processes and open files from being left behind. Some need Linux."""
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import os
 import signal
+import stat
 import sys
+from pathlib import Path
 
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
@@ -31,3 +34,17 @@ def has_children() -> bool:
     except ChildProcessError:
         return False
     return True
+
+
+def open_files_in(folder: Path) -> tuple[str, ...]:
+    """The files under `folder` that this process has open for writing, by their relative paths."""
+    found = []
+    for number in (
+        os.listdir("/proc/self/fd") if sys.platform == "linux" and folder.exists() else ()
+    ):
+        link = f"/proc/self/fd/{number}"
+        with contextlib.suppress(FileNotFoundError):  # it has been closed meanwhile
+            path = Path(os.readlink(link))
+            if path.is_relative_to(folder) and os.lstat(link).st_mode & stat.S_IWUSR:
+                found.append(path.relative_to(folder).as_posix())
+    return tuple(found)

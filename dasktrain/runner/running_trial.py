@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import operator
 import os
@@ -9,19 +10,24 @@ import pickle
 import shutil
 import socket
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
+from dasktrain import disk
 from dasktrain.errors import Pruned, TrialError
 from dasktrain.protocol.runner_messages import Commit, RunnerSetup, RunTrial, encode, receive
 from dasktrain.protocol.trial_files import CHECKPOINT, MODEL, OWN_FOLDER
 from dasktrain.protocol.wire import Position, Report
 from dasktrain.record import Record
+from dasktrain.runner import linux
 from dasktrain.runner.trial import Trial
 
 SMOKE_REPORTS = 3
+_MAX_WHOLE_METRIC = 3 * 10**38
+_MAX_EPOCH = 2**53
+"""These two limits are what TensorBoard and the report can hold."""
 
 
 class Channel:
@@ -57,6 +63,11 @@ def plain_metrics(metrics: Any) -> dict[str, float]:
             raise TrialError(
                 f"the metric {name!r} is {value!r:.60}; a metric is one number with a text "
                 "name. Write anything else to trial.folder"
+            )
+        if isinstance(number, int) and abs(number) > _MAX_WHOLE_METRIC:
+            raise TrialError(
+                f"the metric {name!r} is a whole number beyond {_MAX_WHOLE_METRIC:.0e}; "
+                "report its logarithm"
             )
         plain[str(name)] = int(number) if isinstance(number, int) else float(number)
     return plain
@@ -95,6 +106,9 @@ class RunningTrial(Trial):
         self._pruned = False
         self._committer: ThreadPoolExecutor | None = None
         self._commits: list[Future[None]] = []
+        self._has_ended = False
+        self._in_use = threading.RLock()
+        """Held by the thread that reports or saves, so that the trial cannot end meanwhile."""
         if assignment.files and (self._folder / CHECKPOINT).exists():
             with (self._folder / CHECKPOINT).open("rb") as file:
                 self._epoch = pickle.load(file)
@@ -111,18 +125,27 @@ class RunningTrial(Trial):
         return self.code.project / place
 
     def report(
-        self, metrics: Mapping[str, Any], *, checkpoint: Any = None, epoch: int | None = None
+        self,
+        metrics: Mapping[str, Any],
+        *,
+        checkpoint: Any = None,
+        epoch: int | None = None,
+        last: bool = False,
     ) -> None:
-        epoch = (self._epoch or 0) + 1 if epoch is None else operator.index(epoch)
-        if epoch < 0 or (self._reports and epoch < (self._epoch or 0)):
-            raise TrialError(f"epoch {epoch} was reported after {self._epoch or 0}; epochs go up")
-        self.report_epoch(metrics, epoch, last=False)
-        if checkpoint is not None:
-            self._commit(
-                Position(epoch), lambda folder: _write_checkpoint(folder, epoch, checkpoint)
-            )
-        has_objectives = self.objectives.keys() <= metrics.keys()
-        if self._assignment.cut_short and has_objectives and self._reports >= SMOKE_REPORTS:
+        with self._while_running("report"):
+            epoch = (self._epoch or 0) + 1 if epoch is None else operator.index(epoch)
+            if epoch < 0 or (self._reports and epoch < (self._epoch or 0)):
+                before = self._epoch or 0
+                raise TrialError(f"epoch {epoch} was reported after {before}; epochs go up")
+            if epoch > _MAX_EPOCH:
+                raise TrialError(f"an epoch beyond {_MAX_EPOCH:,} was reported; count from 1")
+            self.report_epoch(metrics, epoch, last=bool(last))
+            if checkpoint is not None:
+                self._commit(
+                    Position(epoch), lambda folder: _write_checkpoint(folder, epoch, checkpoint)
+                )
+        is_enough = self._reports >= SMOKE_REPORTS and self.objectives.keys() <= metrics.keys()
+        if self._assignment.cut_short and is_enough and not last:
             raise Pruned
 
     def report_epoch(self, metrics: Mapping[str, Any], epoch: int, *, last: bool) -> None:
@@ -134,6 +157,19 @@ class RunningTrial(Trial):
             self._pruned = self._assignment.awaits_verdict and receive(self._channel.orders)
         if self._pruned:
             raise Pruned
+
+    def end(self) -> None:
+        """Complete the last checkpoint. After this the trial can send nothing, from any thread."""
+        with self._in_use:
+            self._has_ended = True
+        self._finish_commits()
+
+    @contextlib.contextmanager
+    def _while_running(self, method: str) -> Iterator[None]:
+        with self._in_use:
+            if self._has_ended:
+                raise TrialError(f"trial {self.id} has ended, so its {method} is refused")
+            yield
 
     def restore(self) -> Any:
         if not (self._folder / CHECKPOINT).exists():
@@ -152,34 +188,41 @@ class RunningTrial(Trial):
 
     def _commit(self, position: Position, write: Callable[[Path], None]) -> None:
         write(self.folder)
-        self._channel.send(Commit(position))
+        self._channel.send(Commit(position, linux.open_files_in(self._folder)))
         receive(self._channel.answers)
 
-    def finish_commits(self) -> None:
+    def _finish_commits(self) -> None:
         if self._committer:
             self._committer.shutdown()
         while self._commits:
             self._commits.pop(0).result()
 
     def save_model(self, model: Any) -> None:
-        self.finish_commits()  # a commit reads the folder
+        with self._while_running("save_model"):
+            self._finish_commits()  # a commit reads the folder
+            self._save_model(model)
+
+    def _save_model(self, model: Any) -> None:
         own = self.folder / OWN_FOLDER
         own.mkdir(exist_ok=True)
         new, suffix = own / "new_model", ".pt"
+        disk.remove(new)  # what a call that failed has left
         if isinstance(model, str | os.PathLike):
             source = Path(model)
             if not source.exists():
                 raise TrialError(f"save_model was given {source}, which does not exist")
             if source.is_dir():
                 shutil.copytree(source, new, ignore=shutil.ignore_patterns(OWN_FOLDER))
+                if not any(disk.walk(new)):
+                    shutil.rmtree(new)
+                    raise TrialError(f"save_model was given {source}, which holds no file")
             else:
                 shutil.copyfile(source, new)
             suffix = "" if source.is_dir() else source.suffix
         else:
             _save_state_dict(model, new)
         if earlier := self.saved_model():
-            path = self._folder / earlier
-            shutil.rmtree(path) if path.is_dir() else path.unlink()
+            disk.remove(self._folder / earlier)
         new.rename(self._folder / f"{MODEL}{suffix}")
 
     def saved_model(self) -> str | None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import errno
 import faulthandler
 import gc
@@ -19,7 +20,6 @@ from dasktrain.protocol.runner_messages import (
     CheckAlgorithm,
     CheckDesc,
     Ended,
-    ListStrays,
     Probe,
     RunnerSetup,
     RunTrial,
@@ -27,8 +27,9 @@ from dasktrain.protocol.runner_messages import (
     receive,
 )
 from dasktrain.protocol.wire import Outcome
-from dasktrain.runner import checks, linux, tracebacks
+from dasktrain.runner import checks, tracebacks
 from dasktrain.runner.kinds import kind_of
+from dasktrain.runner.leftovers import Leftovers
 from dasktrain.runner.running_trial import Channel, RunningTrial, plain_metrics
 from dasktrain.runner.seeding import Seeder
 from dasktrain.spec.work import work_of
@@ -37,28 +38,38 @@ _MIN_FREE_BYTES = 1024 * 1024
 
 
 def serve(connection: socket.socket, answers: socket.socket) -> None:
+    """Returns when the worker has no more orders, or has gone."""
+    sys.stdout = sys.__stdout__ = _log_stream(1, "<stdout>")  # type: ignore[misc]
+    sys.stderr = sys.__stderr__ = _log_stream(2, "<stderr>")  # type: ignore[misc]
     faulthandler.enable()
-    for stream in (sys.stdout, sys.stderr):  # log.txt is UTF-8, whatever the node's locale
-        assert isinstance(stream, io.TextIOWrapper)
-        stream.reconfigure(encoding="utf-8", errors="backslashreplace")
     channel = Channel(connection, answers)
     try:
         runner = _Runner(receive(channel.orders), channel)
         while True:
             channel.send(runner.do(receive(channel.orders)))
     except (EOFError, ConnectionError):
-        return  # the worker has gone
+        gc.unfreeze()  # so that the objects of the user's modules are finalised at exit
+
+
+def _log_stream(descriptor: int, name: str) -> io.TextIOWrapper:
+    """Unbuffered, and UTF-8 whatever the node's locale."""
+    file = io.FileIO(descriptor, "w", closefd=False)
+    file.name = name
+    stream = io.TextIOWrapper(file, "utf-8", "backslashreplace", write_through=True)
+    vars(stream)["mode"] = "w"
+    return stream
 
 
 class _Runner:
     def __init__(self, setup: RunnerSetup, channel: Channel) -> None:
         os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(setup.devices)
-        setup.code.activate()
+        setup.code.activate(setup.notes)
         self._setup = setup
         self._channel = channel
         self._seeder = Seeder()
         self._seeder.seed(0)  # so that import-time random numbers are the same in all runners
         self._cache: dict[str, Any] = {}
+        self._leftovers = Leftovers(setup.code.project)
         self._pid = os.getpid()
 
     def do(self, order: object) -> object:
@@ -69,41 +80,45 @@ class _Runner:
                 return checks.probe(order, self._setup)
             case CheckDesc() | CheckAlgorithm():
                 return checks.check(order, self._setup.code)
-            case ListStrays():
-                return checks.strays(self._setup.code)
             case SaveModule():
                 return _save_module(order)
         raise AssertionError(f"unknown order {order!r}")
 
     def _trial(self, job: RunTrial) -> Ended:
         os.chdir(self._setup.code.project)
-        attempt = RunningTrial(job, self._setup, self._channel, self._cache)
         try:
+            attempt = RunningTrial(job, self._setup, self._channel, self._cache)
             performance = self._call(attempt, job.assignment.evaluates)
+            self._exit_if_forked(0)
+            _flush()
+            outcome = Outcome(performance=performance, weights=attempt.saved_model())
         except BaseException as error:
-            if os.getpid() != self._pid:  # this is a process that the trial forked, not the runner
-                os._exit(
-                    error.code
-                    if isinstance(error, SystemExit) and isinstance(error.code, int)
-                    else 1
-                )
+            code = error.code if isinstance(error, SystemExit) else 1
+            self._exit_if_forked(code if isinstance(code, int) else int(code is not None))
             return _failure(error, job, self._setup)
-        if self._setup.devices:
+        if left := self._leftovers.find(job.folder):
+            _log(f"the trial left {left} behind, so its process now exits, as with fresh_process")
+        elif self._setup.devices:
             _free_gpu_memory()
-        _flush()
-        outcome = Outcome(performance=performance, weights=attempt.saved_model())
-        return Ended(outcome, spent=linux.has_children())
+        return Ended(outcome, spent=left is not None)
+
+    def _exit_if_forked(self, status: int) -> None:
+        """A process that the trial has forked must not go on as a second runner."""
+        if os.getpid() != self._pid:
+            os._exit(status)
 
     def _call(self, attempt: RunningTrial, evaluates: bool) -> dict[str, float] | None:
         work = work_of(attempt.desc)
         function = kind_of(work).entry(work, evaluates=evaluates)
         self._seeder.seed(attempt.seed)
         try:
-            result = function(attempt)
+            with self._leftovers.watching():
+                result = function(attempt)
         except Pruned:
             result = None
         finally:
-            attempt.finish_commits()
+            if os.getpid() == self._pid:
+                attempt.end()
         if result is not None and not isinstance(result, Mapping) and len(attempt.objectives) == 1:
             result = dict.fromkeys(attempt.objectives, result)
         return None if result is None else plain_metrics(result)
@@ -133,15 +148,21 @@ def _node_fault(error: BaseException, job: RunTrial, setup: RunnerSetup) -> str 
 
 def _flush() -> None:
     for stream in (sys.stdout, sys.stderr):
-        if not getattr(stream, "closed", True):
+        # The trial may have put anything there, such as a copy to a file that it has closed.
+        with contextlib.suppress(AttributeError, ValueError, OSError):
             stream.flush()
+
+
+def _log(line: str) -> None:
+    """Add a line to the trial's log, whatever the trial has done to `sys.stdout`."""
+    with contextlib.suppress(OSError):  # it has closed the descriptor too
+        os.write(2, f"dasktrain: {line}\n".encode(errors="backslashreplace"))
 
 
 def _free_gpu_memory() -> None:
     torch = sys.modules.get("torch")
     if torch is not None and torch.cuda.is_initialized():
-        gc.collect()
-        torch.cuda.empty_cache()
+        torch.cuda.empty_cache()  # the search for leftovers has collected the garbage
 
 
 def _save_module(order: SaveModule) -> str | None:

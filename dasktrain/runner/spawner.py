@@ -60,6 +60,8 @@ def _exit_after(function: Callable[..., None], *descriptors: int) -> NoReturn:
     """Call `function` and exit, since a forked process must never return into its parent's code."""
     try:
         function(*descriptors)
+    except SystemExit:
+        raise  # nothing above catches it, so Python shuts down as it does after a script
     except BaseException:
         traceback.print_exc()
         os._exit(1)
@@ -133,3 +135,4 @@ def _become_runner(tether: int, channel: int, answers: int) -> None:
     for descriptor in (channel, answers):
         os.set_inheritable(descriptor, False)
     serve(socket.socket(fileno=channel), socket.socket(fileno=answers))
+    sys.exit(0)

@@ -54,12 +54,18 @@ class Trial(ABC):
 
     @abstractmethod
     def report(
-        self, metrics: Mapping[str, Any], *, checkpoint: Any = None, epoch: int | None = None
+        self,
+        metrics: Mapping[str, Any],
+        *,
+        checkpoint: Any = None,
+        epoch: int | None = None,
+        last: bool = False,
     ) -> None:
         """Record the metrics of the next epoch, or of `epoch`.
 
         A `checkpoint` is anything that can be pickled; it is safe once this returns.
-        Raises a `BaseException` when the pruner stops the trial.
+        Raises a `BaseException` when the pruner stops the trial, which it never does at a
+        report with `last=True`.
         """
 
     @abstractmethod

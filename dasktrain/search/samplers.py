@@ -8,6 +8,7 @@ from collections.abc import Container, Mapping
 from typing import Any
 
 from dasktrain.search.view import Search
+from dasktrain.spec import grid
 from dasktrain.spec.plain import value_key
 from dasktrain.spec.space import Domain, Point, Space
 
@@ -48,7 +49,7 @@ class GridSampler:
     """Proposes the first grid point not in `taken`, so widening a grid adds only its new points."""
 
     def __init__(self, space: Space, taken: Container[str]) -> None:
-        self._points = space.grid()
+        self._points = grid.points(space)
         self._taken = taken
 
     def propose(self, search: Search) -> Point | None:

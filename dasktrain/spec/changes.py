@@ -9,7 +9,10 @@ from typing import Any
 from dasktrain.spec.plain import MISSING, same
 from dasktrain.spec.plan import StepPlan
 
-_NO_EFFECT_ON_RESULTS = {"name", "tags", "backup", "reuse", "node_timeout", "queues", "files"}
+_NO_EFFECT_ON_RESULTS = {
+    *("name", "tags", "backup", "reuse", "node_timeout", "queues"),
+    *("project", "files"),  # what counts is the content of the files
+}
 _STEP_KEYS_WITHOUT_EFFECT = {
     "after",
     "timeout",

@@ -26,6 +26,8 @@ KEYS_OF_TYPE = {
     "evaluate": {"from", "models_folder"},
 }
 TYPED_KEYS = set().union(*KEYS_OF_TYPE.values())
+MAX_STEPS = 1000
+MAX_SPACE_KEYS = 500
 EXPORT_FIELDS = ("step", "number", "unit", "repeat", "id", "hash")
 
 
@@ -197,12 +199,15 @@ class Step(Defaults):
             raise refuse("depends on timing, so reproducible refuses it; use trials", "time_budget")
         if self.type == "search" and not self.space and not self.models_folder:
             raise refuse("a search needs at least one key to search; add one", "space")
+        if len(self.space) > MAX_SPACE_KEYS:
+            raise refuse(f"has {len(self.space):,} keys; the limit is {MAX_SPACE_KEYS}", "space")
         _refuse_duplicates([unit.name for unit in self.units or ()], "units")
         return self
 
 
 class PipelineSpec(Settings):
     name: FolderName
+    project: Text | None = None
     seed: int = 0
     defaults: Defaults = Field(default_factory=Defaults)
     steps: Annotated[list[Step], Field(min_length=1)]

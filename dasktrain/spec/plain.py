@@ -11,6 +11,8 @@ MAX_BYTES = 4 * 1024 * 1024
 MAX_DEPTH = 32
 MAX_VALUES = 200_000
 """How many values a pipeline may hold once its aliases are expanded."""
+MAX_EXPANDED_BYTES = 32 * 1024 * 1024
+"""How long the pipeline may be by then, and once its `defaults` are copied into its steps."""
 
 MISSING: Any = object()
 

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
+from dasktrain.spec import grid
 from dasktrain.spec.dependencies import awaited_names, parent_names
 from dasktrain.spec.layers import add_layer, add_sampled
 from dasktrain.spec.pipeline import PipelineSpec, Step, Unit
@@ -18,7 +18,6 @@ from dasktrain.spec.work import Work, work_of
 
 DESC_CHOICE = "desc"
 """The hp that says which desc of a `models_folder` a search's trial uses."""
-MAX_GRID = 1_000_000
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -118,19 +117,18 @@ class StepPlan:
 
     @cached_property
     def size(self) -> int | None:
-        """How many points the space has, or `None` if it is not finite.
+        """How many points the space has; `None` if it is not finite, or cannot be counted.
 
-        Counting stops at one more than `trials`, or than `MAX_GRID` if `trials` is not set.
+        Counting stops at one more than `trials` or `MAX_GRID`, whichever is less.
         """
         if not self.space.is_finite:
             return None
-        enough = MAX_GRID if self.step.trials is None else self.step.trials
-        return sum(1 for _ in itertools.islice(self.space.grid(), enough + 1))
+        return grid.count(self.space, min(self.step.trials or grid.MAX_GRID, grid.MAX_GRID) + 1)
 
     @cached_property
     def trials(self) -> int | None:
         """How many trials a search has, or `None` if only a time budget or a target ends it."""
-        if self.sampler.type == "grid" and self.size is not None:
+        if self.sampler.type == "grid" and self.size is not None and self.size <= grid.MAX_GRID:
             return min(self.size, self.step.trials or self.size)
         return self.step.trials
 

@@ -10,12 +10,14 @@ from dasktrain.spec.document import Document
 from dasktrain.spec.merging import merge
 from dasktrain.spec.pipeline import (
     KEYS_OF_TYPE,
+    MAX_STEPS,
     TYPED_KEYS,
     Defaults,
     PipelineSpec,
     Resources,
     Step,
 )
+from dasktrain.spec.plain import MAX_EXPANDED_BYTES, canonical
 from dasktrain.spec.settings import KeyPath, explain, suggest
 from dasktrain.spec.trainer import Trainer
 
@@ -32,10 +34,24 @@ def resolve_pipeline(document: Document, default_name: str) -> dict[str, Any]:
         raise document.error((), f"{found}; a pipeline needs at least `steps`")
     known = PipelineSpec.model_fields
     written = {k: v for k, v in document.data.items() if v is not None or k not in known}
+    # A key that starts with "x-" only holds anchors for the rest of the file.
+    written = {key: value for key, value in written.items() if not str(key).startswith("x-")}
     data = {"name": default_name, **written}
     defaults, steps = data.get("defaults", {}), data.get("steps")
     if isinstance(defaults, dict) and isinstance(steps, list):
+        if len(steps) > MAX_STEPS:
+            raise document.error(
+                ("steps",), f"there are {len(steps):,}; the limit is {MAX_STEPS:,}"
+            )
         _check_defaults(document, defaults, steps)
+        if (
+            len(steps) * len(canonical({k: v for k, v in defaults.items() if k not in _LAYERED}))
+            > MAX_EXPANDED_BYTES
+        ):
+            problem = (
+                f"copied into every step, they pass the limit of {MAX_EXPANDED_BYTES >> 20} MB"
+            )
+            raise document.error(("defaults",), problem)
         _check_unset(document, ("defaults",), defaults)
         for position, step in enumerate(steps):
             _check_unset(document, ("steps", position), step)

@@ -77,6 +77,7 @@ def pipeline_schema() -> Schema:
         "title": "dasktrain pipeline",
         **pipeline,
         "required": ["steps"],
+        "patternProperties": {"^x-": {}},
         "if": {"required": ["defaults"], "properties": {"defaults": {"required": ["type"]}}},
         "else": {"properties": {"steps": {"items": {"required": ["type"]}}}},
         "definitions": definitions,

@@ -85,12 +85,12 @@ class Domain(Settings):
 
 def _matches(pattern: Mapping[str, Any], point: Mapping[str, Any]) -> bool:
     return all(
-        key in point and any(same(point[key], value) for value in (*_listed(values), values))
+        key in point and any(same(point[key], value) for value in (*listed(values), values))
         for key, values in pattern.items()
     )
 
 
-def _listed(values: Any) -> list[Any]:
+def listed(values: Any) -> list[Any]:
     return values if isinstance(values, list) else [values]
 
 
@@ -107,7 +107,8 @@ class Space:
 
         def place(key: str) -> None:
             for other in domains[key].when:
-                place(other)
+                if other not in placed:
+                    place(other)
             placed[key] = domains[key]
 
         for key in domains:
@@ -131,20 +132,6 @@ class Space:
             if key in point and point[key] not in domain:
                 return f'{point[key]!r} is outside the domain of "{key}"'
         return None
-
-    def grid(self) -> Iterator[Point]:
-        """Every allowed point of a finite space. The last key changes fastest."""
-
-        def extend(point: Point, keys: list[str]) -> Iterator[Point]:
-            if not keys:
-                yield point
-            elif not self.domains[keys[0]].applies(point):
-                yield from extend(point, keys[1:])
-            else:
-                for value in self.domains[keys[0]].values:
-                    yield from extend({**point, keys[0]: value}, keys[1:])
-
-        return (point for point in extend({}, list(self.domains)) if not self.forbids(point))
 
     def with_conditions(self, point: Mapping[str, Any]) -> Point:
         """A partial `point`, plus a value for each missing key that a `when` of its keys needs."""
@@ -192,7 +179,7 @@ def space_problems(
             elif domains[key].is_continuous and not is_point:
                 yield (*path, key), "a continuous value never matches; use choice or int there"
             elif values not in domains[key]:
-                for value in [values] if is_point else _listed(values):
+                for value in [values] if is_point else listed(values):
                     if value not in domains[key]:
                         yield (*path, key), f"{value!r} is outside this key's domain; widen that"
     try:

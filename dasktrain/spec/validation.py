@@ -10,8 +10,9 @@ from dasktrain.errors import SettingError
 from dasktrain.spec.algorithms import PRUNERS, SAMPLERS
 from dasktrain.spec.dependencies import dependency_problems
 from dasktrain.spec.document import Document
+from dasktrain.spec.limits import grid_problems, size_problems
 from dasktrain.spec.plain import MISSING, look_up
-from dasktrain.spec.plan import DESC_CHOICE, MAX_GRID, Example, StepPlan
+from dasktrain.spec.plan import DESC_CHOICE, Example, StepPlan
 from dasktrain.spec.settings import Component, KeyPath, Settings, explain, suggest
 from dasktrain.spec.space import space_problems
 from dasktrain.spec.trainer import Trainer
@@ -24,7 +25,10 @@ def validate_plans(plans: Mapping[str, StepPlan], document: Document) -> None:
     """Raise `InputError` with the problems of the first step that has any."""
     for position, plan in enumerate(plans.values()):
         # Each check assumes that the checks before it have passed.
-        for check in (_dependencies, _parents, _space, _search, _joined_objectives, _objectives):
+        for check in (
+            *(_dependencies, _parents, _space, size_problems),
+            *(_search, _joined_objectives, _objectives),
+        ):
             try:
                 problems = [(("steps", position, *path), text) for path, text in check(plan)]
             except SettingError as error:
@@ -104,8 +108,7 @@ def _search(plan: StepPlan) -> Problems:
         for key, domain in step.space.items():
             if domain.is_continuous:
                 yield ("space", key), "a grid cannot cover a continuous range; use choice or int"
-        if (plan.size or 0) > MAX_GRID and not step.trials:
-            yield ("space",), f"the grid has over {MAX_GRID:,} points; shrink it, or set trials"
+        yield from grid_problems(plan)
     elif not step.trials and not step.time_budget and step.target is None:
         yield ("trials",), "is required, unless a grid, a time_budget or a target ends the search"
     if plan.size == 0:

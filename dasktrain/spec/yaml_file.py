@@ -7,18 +7,20 @@ import io
 import math
 import re
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from ruamel.yaml import YAML
 from ruamel.yaml.error import MarkedYAMLError, YAMLError
 from ruamel.yaml.nodes import MappingNode, Node, SequenceNode
+from ruamel.yaml.tokens import ScalarToken
 
 from dasktrain.errors import InputError
 from dasktrain.spec.document import Document
-from dasktrain.spec.plain import MAX_BYTES, MAX_DEPTH, MAX_VALUES
+from dasktrain.spec.plain import MAX_BYTES, MAX_DEPTH, MAX_EXPANDED_BYTES, MAX_VALUES
 from dasktrain.spec.settings import KeyPath
 
 _TAG = "tag:yaml.org,2002:"
+_VERSION = re.compile(r"^%YAML[ \t]+(\S+)", re.MULTILINE)
 _TEXT = {"str", "timestamp", "value"}
 _KNOWN = _TEXT | {"int", "float", "bool", "null", "map", "seq"}
 
@@ -45,7 +47,7 @@ def read_file(path: Path) -> Document:
 def read_text(text: str, label: str) -> Document:
     yaml = YAML(typ="safe", pure=True)
     try:
-        root = yaml.compose(text)
+        root = _compose(yaml, text, label)
     except MarkedYAMLError as error:
         raise InputError(_syntax_error(error, text, label)) from None
     except YAMLError as error:
@@ -55,6 +57,36 @@ def read_text(text: str, label: str) -> Document:
         raise InputError(f"{label}: is nested more than {MAX_DEPTH} levels deep") from None
     reader = _Reader(yaml, label)
     return Document(label, None if root is None else reader.read(root, ()), reader.places)
+
+
+def _compose(yaml: YAML, text: str, label: str) -> Node | None:
+    """The one document that holds anything. A `---` at the end begins another, empty one."""
+    if (version := _VERSION.search(text)) and version[1] not in ("1.1", "1.2"):
+        line = text.count("\n", 0, version.start(1)) + 1
+        raise InputError(f"{label}:{line}: YAML {version[1]} is unknown; write 1.2, or remove it")
+    documents = yaml.compose_all(_spacing_tabs_as_spaces(text))
+    first, *others = [node for node in documents if node.value != "" or node.style] or [None]
+    for other in others:
+        line = other.start_mark.line + 1
+        raise InputError(f"{label}:{line}: a second document begins; remove the --- before it")
+    return cast("Node | None", first)
+
+
+def _spacing_tabs_as_spaces(text: str) -> str:
+    """YAML allows a tab between the parts of a line, and before a comment, but ruamel does not."""
+    if "\t" not in text:
+        return text
+    indents = (re.match(r"[ \t]*(?=[^\s#])|", line) for line in text.splitlines(True))
+    spaced = "".join(m[0] + m.string[m.end() :].replace("\t", " ") for m in indents if m)
+    parts, done = [], 0
+    for token in YAML(typ="safe", pure=True).scan(spaced):
+        if isinstance(token, ScalarToken) and token.style:  # within quotes or a block, it is text
+            start, end = token.start_mark.index, token.end_mark.index
+            if token.style in "|>":
+                start = spaced.find("\n", start, end) + 1 or end
+            parts += [spaced[done:start], text[start:end]]
+            done = end
+    return "".join([*parts, spaced[done:]])
 
 
 def to_yaml(data: Any) -> str:
@@ -70,7 +102,7 @@ def to_yaml(data: Any) -> str:
 def _syntax_error(error: MarkedYAMLError, text: str, label: str) -> str:
     mark = error.problem_mark or error.context_mark
     line = text.splitlines()[mark.line : mark.line + 1]
-    if line and "\t" in line[0]:
+    if line and re.match(r" *\t", line[0]):
         return f"{label}:{mark.line + 1}: a tab cannot be used for spacing in YAML; use spaces"
     for number, earlier in enumerate(text.splitlines()[: mark.line + 1], 1):
         if "\xa0" in earlier and number >= mark.line:
@@ -89,13 +121,17 @@ class _Reader:
         self.places: dict[KeyPath, str] = {}
         self._constructor = yaml.constructor
         self._label = label
-        self._count = 0
+        self._count = self._length = 0
         self._names: dict[KeyPath, object] = {}
 
     def read(self, node: Node, path: KeyPath, depth: int = 0) -> Any:
         self._count += 1
         if self._count > MAX_VALUES:
             raise self._error(node, (), f"has over {MAX_VALUES:,} values with aliases expanded")
+        self._length += len(node.value) if isinstance(node.value, str) else 0
+        if self._length > MAX_EXPANDED_BYTES:
+            problem = f"is over {MAX_EXPANDED_BYTES >> 20} MB with aliases expanded"
+            raise self._error(node, (), problem)
         if depth > MAX_DEPTH:
             raise self._error(node, path[:3], f"is nested more than {MAX_DEPTH} levels deep")
         kind = str(node.tag).removeprefix(_TAG)

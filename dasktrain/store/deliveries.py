@@ -16,8 +16,9 @@ from dasktrain import disk
 from dasktrain.core.run_state import RunState
 from dasktrain.core.trial_state import TrialState
 from dasktrain.disk import walk
+from dasktrain.protocol import folder_shape
 from dasktrain.protocol.trial_files import FAILED_ATTEMPT, LOG, OWN_FOLDER, inside, is_part_of
-from dasktrain.protocol.wire import Piece
+from dasktrain.protocol.wire import FileSum, Piece
 from dasktrain.store.layout import RunFolder
 
 
@@ -32,6 +33,7 @@ class Delivery:
         self._run_root = folder.root
 
     def add(self, pieces: Iterable[Piece]) -> None:
+        disk.make_folder(self._root.parent, durable=True)
         for piece in pieces:
             path = inside(self._files, piece.name)
             if piece.name.partition("/")[0] == LOG:
@@ -44,7 +46,14 @@ class Delivery:
                     raise ValueError(f"a chunk of {piece.name} is missing at byte {file.tell()}")
                 file.write(piece.data)
 
+    def set_times_and_modes(self, listing: Mapping[str, FileSum]) -> None:
+        for name, _ in walk(self._files):
+            if file := listing.get(name):
+                path = self._files / name
+                disk.set_time_and_mode(path, file.mtime_ns, executable=file.executable)
+
     def copy_from(self, other: Path) -> dict[str, int]:
+        disk.make_folder(self._root.parent, durable=True)
         for name, _ in walk(other):
             (self._files / name).parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(other / name, self._files / name)
@@ -63,6 +72,7 @@ class Delivery:
         self._root.mkdir(parents=True, exist_ok=True)
         self._listing.write_text(json.dumps(list(sizes)))
         disk.sync_tree(self._root)
+        disk.sync(self._root.parent)
 
     def place_early(self, weights: str, target: Path) -> None:
         """Move the weights into `target` first, so that they exist before an event names them.
@@ -74,6 +84,7 @@ class Delivery:
         if in_the_way := [name for name in names if (target / name).is_file()]:
             _move(in_the_way, target, self._displaced / target.relative_to(self._run_root))
             disk.sync_tree(self._displaced)
+            disk.sync(self._root)
         _move(names, self._files, target)
 
     def apply(self, target: Path, beside: bool = False) -> None:
@@ -85,7 +96,7 @@ class Delivery:
         if beside and self._files.exists():
             disk.remove(target / FAILED_ATTEMPT)
             self._files.rename(target / FAILED_ATTEMPT)
-            disk.sync(target)
+            disk.sync(target, target.parent)
         elif not beside and self._listing.exists():
             listed = set(json.loads(self._listing.read_text()))
             if not any(is_part_of(name, FAILED_ATTEMPT) for name in listed):
@@ -93,7 +104,9 @@ class Delivery:
             for name, _ in list(walk(target)):
                 if name not in listed and name != LOG:
                     (target / name).unlink()
+            folder_shape.flatten(target)
             _move(listed, self._files, target)
+            folder_shape.restore(target, for_a_trial=False)
             self._listing.unlink()
         disk.remove(self._root)
 
@@ -114,8 +127,7 @@ def _move(names: Iterable[str], source: Path, target: Path) -> None:
             place.parent.mkdir(parents=True, exist_ok=True)
             file.replace(place)
             changed |= {above for above in place.parents if above.is_relative_to(target.parent)}
-    for folder in changed:
-        disk.sync(folder)
+    disk.sync(*changed)
 
 
 def drop_weights(folder: Path, trial: TrialState) -> None:

@@ -21,6 +21,7 @@ Kind = Literal["run", "step"]
 
 _MAGIC = b"dasktrain reports\n"
 _HEADER = struct.Struct(f"<{len(_MAGIC)}s4sI")  # magic, kind, format version
+HEADER_BYTES = _HEADER.size
 _FRAME = struct.Struct("<III")  # length, its checksum, the content's checksum
 _PROTOCOL = 5
 _PICKLE_START = bytes([0x80, _PROTOCOL])
@@ -163,7 +164,7 @@ class JournalWriter:
     def __init__(self, path: Path, kind: Kind, offset: int) -> None:
         if offset == 0:
             disk.write(path, _header(kind), durable=True)
-            disk.sync(path.parent.parent)
+            disk.sync(path.parent.parent)  # the views may have made its folder, unsynced
         else:
             _upgrade_header(path, kind)
         self.path = path

@@ -11,6 +11,7 @@ import fcntl
 import json
 import os
 import socket
+import threading
 import time
 from dataclasses import asdict, dataclass
 
@@ -76,17 +77,23 @@ def live_master(folder: RunFolder) -> Holder | None:
 
 
 class RunLock:
-    """A POSIX lock, which no child inherits and which ends with its process."""
+    """A POSIX lock, which no child inherits and which ends with its process.
+
+    A thread renews the note from the moment of locking, whatever else the master is busy with.
+    """
 
     def __init__(self, folder: RunFolder) -> None:
         self._folder = folder
         self._descriptor = os.open(folder.lock, os.O_RDWR | os.O_CREAT, 0o666)
+        self._beating, self._released = threading.Lock(), threading.Event()
+        self._error: LockLost | OSError | None = None
         try:
             self._acquire()
             self._write_note()
         except BaseException:
             os.close(self._descriptor)
             raise
+        threading.Thread(target=self._keep_beating, name="lock", daemon=True).start()
 
     def _acquire(self) -> None:
         locked = True
@@ -97,10 +104,11 @@ class RunLock:
                 raise self._refusal(_read_note(self._folder)) from None
             locked = False
         holder = _read_note(self._folder)
-        if holder is None or (holder.is_local and locked) or not holder.is_fresh:
+        if holder is None or (holder.is_local and locked):
             return
-        # Only a heartbeat that moves shows that a master on another host still lives.
-        for _ in range(20):
+        # Only a heartbeat that moves shows that a master on another host still lives. An old one is
+        # watched too, though not as long, since that host's clock may be behind.
+        for _ in range(20 if holder.is_fresh else 7):
             time.sleep(HEARTBEAT_SECONDS / 5)
             if (latest := _read_note(self._folder)) is None:
                 return
@@ -117,19 +125,49 @@ class RunLock:
         home = self._folder.root.stat().st_ino
         note = Holder(socket.gethostname(), os.getpid(), home, time.time())
         disk.write(self._folder.master_note, json.dumps(asdict(note)))
+        self._last_beat = note.heartbeat
+
+    def _has_lapsed(self) -> bool:
+        """Whether this master has been suspended for so long that another may have taken over."""
+        return abs(time.time() - self._last_beat) > 2 * HEARTBEAT_SECONDS
 
     def beat(self) -> None:
         """Renew the heartbeat in the note. Raises `LockLost` if another master has replaced it."""
-        holder = _read_note(self._folder)
-        if holder is not None and not holder.is_this_process:
-            raise LockLost(f"another master ({holder}) has taken the run over")
-        self._write_note()
+        with self._beating:
+            holder = _read_note(self._folder)
+            if holder is not None and not holder.is_this_process:
+                self._error = LockLost(f"another master ({holder}) has taken the run over")
+            elif holder is None and self._has_lapsed():
+                self._error = LockLost("another master has had the run while this one stood still")
+            if isinstance(self._error, LockLost):
+                raise self._error
+            if not self._released.is_set():
+                self._write_note()
+
+    def confirm(self) -> None:
+        """Raise unless this master still holds the run. Cheap enough to call before each write."""
+        if self._error:
+            raise self._error
+        if self._has_lapsed():
+            self.beat()
+
+    def _keep_beating(self) -> None:
+        while not self._released.wait(HEARTBEAT_SECONDS):
+            try:
+                self.beat()
+            except (LockLost, OSError) as error:
+                self._error = error
+                return
 
     def release(self) -> None:
-        holder = _read_note(self._folder)
-        if holder is not None and holder.is_this_process:
-            self._folder.master_note.unlink()
-        os.close(self._descriptor)
+        with self._beating:
+            self._released.set()
+        try:
+            holder = _read_note(self._folder)
+            if holder is not None and holder.is_this_process:
+                self._folder.master_note.unlink()
+        finally:
+            os.close(self._descriptor)
 
 
 class LockLost(RunFailed):

@@ -34,7 +34,9 @@ from dasktrain.training.scoring.metrics import CLASS_METRICS, check_metric
 from dasktrain.training.scoring.task import check_loss, kind_of_loss
 
 
-def check_desc(desc: Mapping[str, Any], *, evaluate: bool, objectives: Mapping[str, str]) -> None:
+def check_desc(
+    desc: Mapping[str, Any], *, evaluate: bool, objectives: Mapping[str, str]
+) -> list[str]:
     """Raise `SettingError` for what would fail, or have no effect, once the trial runs.
 
     It imports the user's code, but calls neither their data nor their model.
@@ -62,6 +64,7 @@ def check_desc(desc: Mapping[str, Any], *, evaluate: bool, objectives: Mapping[s
         if trainer.val_split and "val" in data.splits and not evaluate:
             raise SettingError("trainer.val_split", "has no effect with data.splits.val")
         check_files(data, implied_task(trainer, objectives))
+    return []
 
 
 def references(desc: Mapping[str, Any]) -> list[str]:

@@ -6,21 +6,22 @@ import asyncio
 import pickle
 import shutil
 from collections.abc import Callable, Iterable
-from pathlib import Path
 
 from distributed import Worker, WorkerPlugin, get_worker
 
-from dasktrain.project.code import ProjectCode
 from dasktrain.protocol import wire
 from dasktrain.protocol.link import Link, MasterError
 from dasktrain.protocol.runner_messages import Probe, RunnerSetup
 from dasktrain.worker.devices import CardLocks
+from dasktrain.worker.downloads import Downloads, NodeProject, Unfit
+from dasktrain.worker.file_watch import Edited
 from dasktrain.worker.relay import AttemptRelay, Stale
 from dasktrain.worker.runners import Runner, RunnerDied, Runners
 from dasktrain.worker.scratch import Scratch
-from dasktrain.worker.transfers import Downloads, Unfit
 
 _START_TRIES = 4
+_IDLE_EXIT_SECONDS = 5
+"""How long an idle runner may take to exit. A run that is stopped must be gone within 10 s."""
 
 
 async def serve_slot(order: bytes) -> None:
@@ -48,7 +49,7 @@ class NodePlugin(WorkerPlugin):
         self._say = say
         self._cards = CardLocks()
         self._downloads = Downloads(link, scratch)
-        self._project: asyncio.Task[tuple[ProjectCode, Path | None]] | None = None
+        self._project: asyncio.Task[NodeProject] | None = None
         self._slots: dict[str, asyncio.Task[None]] = {}
         self._warm: list[tuple[object, Runner]] = []
         """Idle runners kept for reuse, each with the settings that a slot must match to get it."""
@@ -66,6 +67,8 @@ class NodePlugin(WorkerPlugin):
 
     async def teardown(self, worker: Worker | None = None) -> None:
         await self.end_trials()
+        if self._project and not self._project.cancelled() and not self._project.exception():
+            self._project.result().watch.close()
         for folder in self._scratch.root.glob("project-*"):
             await asyncio.to_thread(shutil.rmtree, folder, ignore_errors=True)
 
@@ -95,6 +98,8 @@ class NodePlugin(WorkerPlugin):
                 self._cards.give_back(order.cards, order.gpus)
         except Stale:
             return
+        except Edited as edited:
+            await self._link.call(wire.FileEdited(order.slot, str(edited)))
         except (Unfit, MasterError, OSError) as error:
             if isinstance(error, OSError) and (
                 isinstance(error, ConnectionError) or not error.errno
@@ -111,33 +116,30 @@ class NodePlugin(WorkerPlugin):
     async def _run_trials(self, order: wire.SlotOrder) -> None:
         if self._project is None or (self._project.done() and self._project.exception()):
             self._project = asyncio.create_task(self._downloads.project())
-        code, mirror = await asyncio.shield(self._project)
-        setup = RunnerSetup(code, order.cpus, order.cards, mirror)
+        project = await asyncio.shield(self._project)
+        setup = RunnerSetup(project.code, order.cpus, order.cards, project.mirror)
         settings = (setup, order.preload, order.fresh_process)
         claim = wire.Claim(order.slot)
         await self._retire_warm(keep=settings)
         runner = self._take_warm(settings)
-        stays_warm = False
+        is_idle = False
         try:
             runner = await self._ready_runner(runner, setup, order)
             assignment = await self._link.call(claim)
             while assignment is not None:
                 if not runner.is_alive:
                     runner = await self._ready_runner(runner, setup, order)
-                attempt = AttemptRelay(assignment, runner, self._link, self._scratch)
-                update = await attempt.run(self._downloads)
-                if order.fresh_process:
-                    await runner.kill()
+                attempt = AttemptRelay(assignment, runner, self._link, self._scratch, project)
+                update = await attempt.run(self._downloads, fresh_process=order.fresh_process)
                 if runner.is_stuck:
                     raise Unfit("a trial's process cannot be killed; is its GPU driver hanging?")
                 assignment = await self._link.call(wire.UpdateAndClaim(update, claim))
-            # A runner with cards would hold on to GPU memory.
-            stays_warm = runner.is_alive and not order.cards
+            is_idle = runner.is_alive
         finally:
-            if runner and stays_warm:
+            if runner and is_idle and not order.cards:  # with cards it would hold on to GPU memory
                 self._warm.append((settings, runner))
             elif runner:
-                await runner.close()
+                await runner.close(_IDLE_EXIT_SECONDS if is_idle else 0)
 
     async def _ready_runner(
         self, runner: Runner | None, setup: RunnerSetup, order: wire.SlotOrder
@@ -151,7 +153,7 @@ class NodePlugin(WorkerPlugin):
             try:
                 problem = await runner.ask(Probe(order.descs))
             except RunnerDied as died:
-                log = runner.read_log().decode(errors="replace")[-2000:]
+                log = runner.log.ending(2000)
                 problem = f"{died} while it imported the step's code\n{log}".rstrip()
                 continue
             except BaseException:
@@ -174,4 +176,4 @@ class NodePlugin(WorkerPlugin):
     async def _retire_warm(self, keep: object) -> None:
         others = [runner for settings, runner in self._warm if settings != keep]
         self._warm = [(settings, runner) for settings, runner in self._warm if settings == keep]
-        await asyncio.gather(*(runner.close() for runner in others))
+        await asyncio.gather(*(runner.close(_IDLE_EXIT_SECONDS) for runner in others))

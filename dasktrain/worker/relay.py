@@ -3,21 +3,30 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
+import dataclasses
 import shutil
 import signal
+import time
+from collections.abc import Collection
 from typing import Any
 
-from dasktrain.protocol import wire
+from dasktrain.project.stored_imports import EDITED, UNSTORED
+from dasktrain.protocol import folder_shape, wire
 from dasktrain.protocol.link import Link
 from dasktrain.protocol.runner_messages import Commit, Ended, RunTrial
 from dasktrain.protocol.trial_files import inside
+from dasktrain.worker.downloads import Downloads, NodeProject, Unfit
+from dasktrain.worker.file_watch import Edited
 from dasktrain.worker.runners import Runner, RunnerDied
 from dasktrain.worker.scratch import Scratch
-from dasktrain.worker.transfers import Downloads, Unfit, Uploads
+from dasktrain.worker.uploads import UnsavableFolder, Uploads
 
 _RELAY_SECONDS = 0.25
 _MAX_UNSENT_REPORTS = 500
 _SHUTDOWN_GRACE_SECONDS = 0.5
+_EXIT_SECONDS = 10
+"""How long a runner's threads and exit handlers may go on after its last trial has ended."""
 
 
 class Stale(Exception):
@@ -26,39 +35,49 @@ class Stale(Exception):
 
 class AttemptRelay:
     def __init__(
-        self, assignment: wire.Assignment, runner: Runner, link: Link, scratch: Scratch
+        self,
+        assignment: wire.Assignment,
+        runner: Runner,
+        link: Link,
+        scratch: Scratch,
+        project: NodeProject,
     ) -> None:
         self._assignment = assignment
         self._runner = runner
         self._link = link
-        self._scratch = scratch
+        self._project = project
         self._folder = scratch.new_path("trial")
         self._parent_folder = scratch.new_path("parent")
         self._uploads = Uploads(self._folder)
         self._reports: list[wire.Report] = []
         self._send_lock = asyncio.Lock()
         self._pruned = False
+        self._is_over = False
+        self._remarks: dict[str, None] = {}
+        """The worker's own lines for the end of the trial's log, each once."""
 
-    async def run(self, downloads: Downloads) -> wire.Update:
+    async def run(self, downloads: Downloads, *, fresh_process: bool) -> wire.Update:
         """Run the attempt, and return its last update for the caller to send.
 
-        If the runner cannot be reused, it has been killed by the time this returns.
+        If the runner is not to be used again, it has ended by the time this returns.
         """
         try:
-            if self._assignment.files:
-                await downloads.trial_folder(self._assignment.files, self._folder)
-                self._uploads.assume_sent(self._assignment.files)
-            if self._assignment.parent is not None:
-                self._parent_folder.mkdir()
-            if files := self._assignment.parent_files:
-                await downloads.cached([(f, inside(self._parent_folder, f.name)) for f in files])
-            end, should_upload = await self._supervise()
-            while len(log := self._runner.read_log()) == wire.CHUNK_BYTES:
+            await self._fetch_files(downloads)
+            try:
+                end, should_upload = await self._supervise(fresh_process)
+                last = await self._upload() if should_upload else {}
+            except UnsavableFolder as error:
+                await self._runner.kill()
+                end, last = wire.Outcome(error=f"trial.folder cannot be saved: {error}"), {}
+            while len(log := self._runner.log.read()) == wire.CHUNK_BYTES:
                 await self._send(log=log)
-            self._runner.clear_log()
-            last = await self._upload() if should_upload else {}
-            reports = tuple(self._reports)
-            return wire.Update(self._assignment.token, log, reports, end=end, **last)
+            await self._check_files(before_saving=True)
+            if isinstance(end, wire.Outcome) and (unstored := self._runner.noted(UNSTORED)):
+                paths = tuple(map(self._project.on_head_node, unstored))
+                end = dataclasses.replace(end, unstored_code=paths)
+            remarks = "".join(f"dasktrain: {line}\n" for line in self._remarks)
+            log += remarks.encode(errors="backslashreplace")
+            return wire.Update(self._assignment.token, log, tuple(self._reports), end=end, **last)
         except BaseException:
             await self._runner.kill()
             raise
@@ -68,24 +87,39 @@ class AttemptRelay:
                 if folder.exists():
                     await asyncio.to_thread(shutil.rmtree, folder, ignore_errors=True)
 
-    async def _supervise(self) -> tuple[wire.Outcome | wire.Death, bool]:
+    async def _fetch_files(self, downloads: Downloads) -> None:
+        if self._assignment.files:
+            await downloads.trial_folder(self._assignment.files, self._folder)
+            self._uploads.assume_sent(self._assignment.files)
+        if self._assignment.parent is not None:
+            self._parent_folder.mkdir()
+        if files := self._assignment.parent_files:
+            await downloads.cached([(f, inside(self._parent_folder, f.name)) for f in files])
+            folder_shape.restore(self._parent_folder, for_a_trial=False)
+
+    async def _supervise(self, fresh_process: bool) -> tuple[wire.Outcome | wire.Death, bool]:
         """How the trial ended, and whether its folder is in a state worth sending."""
         self._runner.send(RunTrial(self._assignment, self._folder, self._parent_folder))
+        wake = self._runner.log.has_a_chunk = asyncio.Event()
         try:
             async with asyncio.TaskGroup() as tasks:
-                over = asyncio.Event()
-                tasks.create_task(self._relay(over))
-                result = await self._until_end(tasks)
-                over.set()
+                tasks.create_task(self._relay(wake))
+                result = await self._until_end(tasks, fresh_process)
+                self._is_over = True
+                wake.set()
         except BaseExceptionGroup as group:
             raise group.exceptions[0] from None
+        finally:
+            self._runner.log.has_a_chunk = None
         return result
 
-    async def _until_end(self, tasks: asyncio.TaskGroup) -> tuple[wire.Outcome | wire.Death, bool]:
+    async def _until_end(
+        self, tasks: asyncio.TaskGroup, fresh_process: bool
+    ) -> tuple[wire.Outcome | wire.Death, bool]:
         limit = asyncio.timeout(self._assignment.timeout)
         try:
             async with limit:
-                ended = await self._listen(tasks)
+                ended = await self._listen(tasks, limit)
         except TimeoutError:
             if not limit.expired():
                 raise
@@ -99,46 +133,52 @@ class AttemptRelay:
                 # that, so that the death is not counted against the trial.
                 await asyncio.sleep(_SHUTDOWN_GRACE_SECONDS)
             return wire.Death(str(died)), False
-        if ended.spent:
-            await self._runner.kill()
         if ended.node_fault:
             raise Unfit(ended.node_fault)
+        if (ended.spent or fresh_process) and not await self._runner.retire(_EXIT_SECONDS):
+            line = f"its process was killed, as it had not exited {_EXIT_SECONDS} s after the trial"
+            self._remarks[line] = None
         return ended.outcome, True
 
-    async def _listen(self, tasks: asyncio.TaskGroup) -> Ended:
+    async def _listen(self, tasks: asyncio.TaskGroup, limit: asyncio.Timeout) -> Ended:
         while True:
             match await self._runner.receive():
                 case wire.Report() as report:
                     self._reports.append(report)
                     if self._assignment.awaits_verdict or len(self._reports) >= _MAX_UNSENT_REPORTS:
-                        # Shielded from the trial's timeout: the master may already have taken the
-                        # reports of a call that is cut off.
-                        await asyncio.shield(tasks.create_task(self._send()))
+                        # The time that a busy master takes to answer is not the trial's own.
+                        deadline, asked = limit.when(), time.monotonic()
+                        limit.reschedule(None)
+                        await self._send()
+                        limit.reschedule(deadline and deadline + time.monotonic() - asked)
                     if self._assignment.awaits_verdict:
                         self._runner.send(self._pruned)
-                case Commit(position):
-                    tasks.create_task(self._checkpoint(position))
+                case Commit(position, open_files):
+                    tasks.create_task(self._checkpoint(position, open_files))
                 case ended:
                     assert isinstance(ended, Ended)
                     return ended
 
-    async def _relay(self, over: asyncio.Event) -> None:
+    async def _relay(self, wake: asyncio.Event) -> None:
         """Send the log, and the reports that need no verdict, a few times a second."""
-        while not over.is_set():
-            try:
+        while True:
+            with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(_RELAY_SECONDS):
-                    await over.wait()
-            except TimeoutError:
-                while (log := self._runner.read_log()) or self._reports:
-                    await self._send(log=log)
-                    if len(log) < wire.CHUNK_BYTES:
-                        break
+                    await wake.wait()
+            if self._is_over:
+                return
+            wake.clear()
+            await self._check_files(before_saving=False)
+            while (log := self._runner.log.read()) or self._reports:
+                await self._send(log=log)
+                if len(log) < wire.CHUNK_BYTES or self._is_over:
+                    break
 
-    async def _checkpoint(self, position: wire.Position) -> None:
-        await self._send(checkpoint=position, **await self._upload())
+    async def _checkpoint(self, position: wire.Position, open_files: Collection[str]) -> None:
+        await self._send(checkpoint=position, **await self._upload(open_files))
         self._runner.answer_commit()
 
-    async def _upload(self) -> dict[str, Any]:
+    async def _upload(self, open_files: Collection[str] = ()) -> dict[str, Any]:
         """Send the changed files, except for the last batch.
 
         Returns that batch and the listing as fields for the `Update` with the checkpoint or
@@ -146,17 +186,28 @@ class AttemptRelay:
         """
         if not self._folder.exists():
             return {"listing": {}}
-        batches = self._uploads.batches()
+        batches = self._uploads.batches(open_files)
         while True:
             pieces, is_last = await asyncio.to_thread(next, batches)
             if is_last:
-                return {"pieces": pieces, "listing": self._uploads.listing}
+                break
             # Not under the lock: reports must not have to wait for a large file.
             await self._call(wire.Update(self._assignment.token, pieces=pieces))
+        for name, target in self._uploads.leaving_links.items():
+            line = f"the link {name} leaves trial.folder, so {target} is not saved with it"
+            self._remarks[line] = None
+        return {"pieces": pieces, "listing": self._uploads.listing}
+
+    async def _check_files(self, *, before_saving: bool) -> None:
+        """Raise `Edited` if the trial may have read anything but what the run has hashed."""
+        await self._project.watch.check(before_saving=before_saving)
+        for path in self._runner.noted(EDITED):
+            raise Edited(self._project.on_head_node(path))
 
     async def _send(self, **parts: Any) -> None:
         async with self._send_lock:
             reports, self._reports = tuple(self._reports), []
+            await self._check_files(before_saving="checkpoint" in parts)
             await self._call(wire.Update(self._assignment.token, reports=reports, **parts))
 
     async def _call(self, update: wire.Update) -> None:

@@ -4,18 +4,22 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import dataclasses
 import os
 import pickle
 import signal
 import socket
 import subprocess
 import sys
+import threading
 from pathlib import Path
 from typing import Any
 
 import dasktrain
+from dasktrain.project.stored_imports import read_notes
 from dasktrain.protocol.runner_messages import LENGTH, RunnerSetup, encode
-from dasktrain.protocol.wire import CHUNK_BYTES, Preload
+from dasktrain.protocol.wire import Preload
+from dasktrain.worker.runner_log import RunnerLog
 from dasktrain.worker.scratch import Scratch
 
 _KILL_TIMEOUT_SECONDS = 120
@@ -52,11 +56,13 @@ class RunnerDied(Exception):
 class Runner:
     """The worker's end of one runner process."""
 
-    def __init__(self, lifeline: socket.socket, answers: socket.socket, log: int) -> None:
+    def __init__(
+        self, lifeline: socket.socket, answers: socket.socket, log: RunnerLog, notes: Path
+    ) -> None:
         self._lifeline = lifeline
         self._answers = answers
-        self._log = log
-        self._log_offset = 0
+        self._notes = notes
+        self.log = log
         self.is_stuck = False
         """Whether the process has outlived even SIGKILL."""
         self._exit: asyncio.Task[int | None] | None = None
@@ -86,27 +92,34 @@ class Runner:
     def is_alive(self) -> bool:
         return self._exit is None and not self._reader.at_eof()
 
-    def read_log(self) -> bytes:
-        """The next part of what the runner and its children have printed."""
-        size = min(CHUNK_BYTES, os.fstat(self._log).st_size - self._log_offset)
-        data = os.pread(self._log, size, self._log_offset) if size > 0 else b""
-        self._log_offset += len(data)
-        return data
+    def noted(self, kind: str) -> list[str]:
+        """The files that the guards of the runner and its children have noted with this kind."""
+        return read_notes(str(self._notes), kind)
 
-    def clear_log(self) -> None:
-        if self._log_offset:
-            os.ftruncate(self._log, 0)
-            self._log_offset = 0
+    async def retire(self, seconds: float) -> bool:
+        """Let the runner exit as a script does, and kill it if that takes longer than `seconds`.
+
+        Returns whether it exited in time.
+        """
+        if self._exit is not None:
+            return True
+        self._exit = asyncio.create_task(self._await_keeper())
+        with contextlib.suppress(OSError):  # it has died already
+            self._writer.write_eof()
+        exited, _ = await asyncio.wait([self._exit], timeout=seconds)
+        await self.kill()
+        return bool(exited)
 
     async def kill(self) -> int | None:
         """Kill the runner. Returns its exit code, once it and all that it started are gone."""
         self._exit = self._exit or asyncio.create_task(self._await_keeper())
+        with contextlib.suppress(OSError):  # the keeper has gone already
+            self._lifeline.shutdown(socket.SHUT_WR)
         return await asyncio.shield(self._exit)
 
     async def _await_keeper(self) -> int | None:
         self._lifeline.setblocking(False)
         try:
-            self._lifeline.shutdown(socket.SHUT_WR)
             async with asyncio.timeout(_KILL_TIMEOUT_SECONDS):
                 reply = await asyncio.get_running_loop().sock_recv(self._lifeline, 16)
         except OSError as error:
@@ -116,11 +129,15 @@ class Runner:
         self._lifeline.close()
         return int(reply) if reply else None
 
-    async def close(self) -> None:
-        await self.kill()
-        if self._log >= 0:
-            os.close(self._log)
-            self._log = -1
+    async def close(self, grace: float = 0) -> None:
+        """End the runner, after `grace` seconds to exit by itself, and free what it holds."""
+        try:
+            if grace:
+                await self.retire(grace)
+        finally:
+            await self.kill()
+            self.log.close()
+            self._notes.unlink(missing_ok=True)
 
 
 class _Spawner:
@@ -156,33 +173,35 @@ class Runners:
     def __init__(self, scratch: Scratch) -> None:
         self._scratch = scratch
         self._spawners: dict[tuple[int, Preload], _Spawner] = {}
+        self._starting = threading.Lock()  # a master and its own node have a thread each
 
     def start_spawner(self, cpus: int, preload: Preload) -> _Spawner:
-        spawner = self._spawners.get((cpus, preload))
-        if spawner is None or spawner.process.poll() is not None:
-            if spawner:
-                spawner.close()
-            spawner = self._spawners[cpus, preload] = _Spawner(cpus, preload)
-        return spawner
+        with self._starting:
+            spawner = self._spawners.get((cpus, preload))
+            if spawner is None or spawner.process.poll() is not None:
+                if spawner:
+                    spawner.close()
+                spawner = self._spawners[cpus, preload] = _Spawner(cpus, preload)
+            return spawner
 
     async def start(self, setup: RunnerSetup, *, preload: Preload) -> Runner:
         # A runner with GPUs imports torch itself, so that nothing can have looked at CUDA
         # before its mask is set.
         spawner = self.start_spawner(setup.cpus, Preload.NOTHING if setup.devices else preload)
-        path = self._scratch.new_path("log")
-        log = os.open(path, os.O_RDWR | os.O_CREAT | os.O_APPEND, 0o600)
-        path.unlink()
+        log, notes = RunnerLog(), self._scratch.new_path("notes")
         (lifeline, channel, answers), theirs = zip(
             *(socket.socketpair() for _ in range(3)), strict=True
         )
         # If the spawner has just died, the runner's first `receive` says so.
         with contextlib.suppress(ConnectionError):
-            socket.send_fds(spawner.control, [b"r"], [*(end.fileno() for end in theirs), log])
+            descriptors = [*(end.fileno() for end in theirs), log.writing_end]
+            socket.send_fds(spawner.control, [b"r"], descriptors)
+        os.close(log.writing_end)
         for end in theirs:
             end.close()
-        runner = Runner(lifeline, answers, log)
+        runner = Runner(lifeline, answers, log, notes)
         await runner.connect(channel)
-        runner.send(setup)
+        runner.send(dataclasses.replace(setup, notes=notes))
         return runner
 
     def close(self) -> None:

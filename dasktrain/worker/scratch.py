@@ -9,9 +9,10 @@ import os
 import shutil
 import tempfile
 import time
-from collections.abc import Container, Iterator
+from collections.abc import Container
 from pathlib import Path
 
+from dasktrain import disk
 from dasktrain.errors import InputError
 
 DEFAULT_CACHE_BYTES = 20 * 1000**3
@@ -31,7 +32,7 @@ class Scratch:
             if base.lstat().st_uid != os.getuid():
                 raise InputError(f"{base} belongs to another user; choose another --scratch")
             self._cache.mkdir(exist_ok=True)
-            with _locked(base):
+            with disk.locked(base):  # or a sweep could remove this folder before it is locked
                 self._sweep(base)
                 self.root = Path(tempfile.mkdtemp(prefix=_PREFIX, dir=base)).resolve()
                 self._lock = os.open(self.root, os.O_RDONLY)
@@ -111,15 +112,3 @@ def _try_lock(descriptor: int) -> bool:
         # swept.
         return False
     return True
-
-
-@contextlib.contextmanager
-def _locked(folder: Path) -> Iterator[None]:
-    """Lock `folder`, so that no sweep removes a new worker's folder before that worker locks it."""
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        with contextlib.suppress(OSError):  # without locks, nothing is ever swept
-            fcntl.flock(descriptor, fcntl.LOCK_EX)
-        yield
-    finally:
-        os.close(descriptor)

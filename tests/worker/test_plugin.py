@@ -4,9 +4,9 @@ import asyncio
 
 from dasktrain.protocol import wire
 from dasktrain.worker import devices
+from dasktrain.worker.downloads import Downloads, NodeProject
 from dasktrain.worker.plugin import NodePlugin
 from dasktrain.worker.scratch import Scratch
-from dasktrain.worker.transfers import Downloads
 
 
 class SlowToClose:
@@ -18,7 +18,7 @@ class SlowToClose:
     async def ask(self, probe):
         self._stage.cards_of[probe.descs[0]["slot"]] = self._setup.devices
 
-    async def close(self):
+    async def close(self, grace=0):
         self._stage.is_closing.set()
         await self._stage.may_close.wait()
 
@@ -47,7 +47,9 @@ def order(slot, cards=()):
 
 def test_a_slot_with_a_card_never_gets_the_idle_runner_of_a_slot_without(tmp_path, monkeypatch):
     monkeypatch.setattr(devices, "LOCKS", tmp_path)
-    monkeypatch.setattr(Downloads, "project", lambda _: asyncio.sleep(0, ("code", None)))
+    monkeypatch.setattr(
+        Downloads, "project", lambda _: asyncio.sleep(0, NodeProject("code", None, None))
+    )
 
     async def race(stage):
         plugin = NodePlugin(stage, Scratch(tmp_path), stage, print)

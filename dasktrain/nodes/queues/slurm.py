@@ -19,7 +19,8 @@ _ENDED = (
 )
 _NEVER_STARTS = (
     r"Partition(Config.*|NodeLimit|TimeLimit)|BadConstraints|DependencyNeverSatisfied"
-    r"|InvalidQOS|(Account|QOS)NotAllowed|(QOS|Assoc)Max\w+PerJob(Limit)?|QOSMin\w+"
+    r"|Invalid(Account|QOS)|(Account|QOS)NotAllowed|(QOS|Assoc)Max\w+Per(Job|Node)(Limit)?"
+    r"|QOSMin\w+|MaxMemPerLimit|Reservation(Deleted|Invalid)"
     r"|.*requeued.held"
 )
 

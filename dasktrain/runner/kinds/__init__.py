@@ -16,8 +16,8 @@ class Kind(Protocol):
     def references(self, work: Work) -> list[str]:
         """The import names of the user's code that the work runs."""
 
-    def check(self, work: Work, *, evaluates: bool, objectives: Mapping[str, str]) -> None:
-        """Raise `SettingError` for a setting that would fail a trial.
+    def check(self, work: Work, *, evaluates: bool, objectives: Mapping[str, str]) -> list[str]:
+        """Raise `SettingError` for a setting that would fail a trial, and return any warnings.
 
         The work's references have already been imported.
         """

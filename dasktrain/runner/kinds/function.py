@@ -17,11 +17,12 @@ def references(work: FunctionWork) -> list[str]:
     return [work.reference]
 
 
-def check(work: FunctionWork, *, evaluates: bool, objectives: Mapping[str, str]) -> None:
+def check(work: FunctionWork, *, evaluates: bool, objectives: Mapping[str, str]) -> list[str]:
     function = resolve(work.reference)
     check_call("function", function, "with the trial as its one argument", (None,), {})
     if inspect.iscoroutinefunction(function) or inspect.isgeneratorfunction(function):
         raise SettingError("function", "must be a plain function; use trial.report")
+    return []
 
 
 def check_cards(count: int) -> None:

@@ -15,8 +15,8 @@ def references(work: TrainerWork) -> list[str]:
     return checks.references(work.desc)
 
 
-def check(work: TrainerWork, *, evaluates: bool, objectives: Mapping[str, str]) -> None:
-    checks.check_desc(work.desc, evaluate=evaluates, objectives=objectives)
+def check(work: TrainerWork, *, evaluates: bool, objectives: Mapping[str, str]) -> list[str]:
+    return checks.check_desc(work.desc, evaluate=evaluates, objectives=objectives)
 
 
 def check_cards(count: int) -> None:

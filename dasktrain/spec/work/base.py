@@ -31,6 +31,8 @@ class Work(ABC):
 
     picks_best_epoch: ClassVar[bool] = False
     """Whether the first objective decides which weights are saved, and so shapes the result."""
+    marks_last_report: ClassVar[bool] = False
+    """Whether the work always says which report is its last, so that it is not pruned there."""
     gets_parent_files: ClassVar[bool] = True
     """Whether a trial gets its parent's files even without `init: parent`."""
     rebuilds_model: ClassVar[bool] = False

@@ -22,6 +22,7 @@ class TrainerWork(Work):
     default_objectives = {"val_loss": "min"}
 
     picks_best_epoch = True
+    marks_last_report = True
     gets_parent_files = False
     rebuilds_model = True
     checkpoint_files = ("checkpoint.zip", "best.zip", "graph.txt")

@@ -1,19 +1,20 @@
-"""Files to and from the master, a chunk at a time."""
+"""Fetching files from the master, a chunk at a time: checkpoints, parents and the project."""
 
 from __future__ import annotations
 
 import asyncio
 import hashlib
 import os
-import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
-from dasktrain.disk import walk
+from dasktrain.disk import set_time_and_mode
 from dasktrain.project.code import ProjectCode
-from dasktrain.protocol import wire
+from dasktrain.protocol import folder_shape, wire
 from dasktrain.protocol.link import Link, MasterError, python_version
 from dasktrain.protocol.trial_files import LOG, TRIALS_OWN_LOG, inside
+from dasktrain.worker.file_watch import Edited, FileWatch
 from dasktrain.worker.scratch import Scratch
 
 _PARALLEL_DOWNLOADS = 4
@@ -21,6 +22,25 @@ _PARALLEL_DOWNLOADS = 4
 
 class Unfit(Exception):
     """This node cannot do the step's work. The text says why."""
+
+
+class _WrongHash(MasterError):
+    def __init__(self, file: wire.FileRef) -> None:
+        super().__init__(f"{file.name} has changed on the head node since the run began")
+        self.file = file
+
+
+@dataclass(frozen=True)
+class NodeProject:
+    """The run's code and named files, as this node has them."""
+
+    code: ProjectCode
+    mirror: Path | None
+    """The folder that stands in for `/`, if this node cannot see the head node's files."""
+    watch: FileWatch
+
+    def on_head_node(self, path: str) -> str:
+        return path.removeprefix(str(self.mirror)) if self.mirror else path
 
 
 class Downloads:
@@ -32,9 +52,15 @@ class Downloads:
     async def trial_folder(self, files: Sequence[wire.FileRef], folder: Path) -> None:
         """Download a checkpoint's files. The trial will change them, so they are not cached."""
         names = [LOG if file.name == TRIALS_OWN_LOG else file.name for file in files]
-        await self._fetch(
-            [(f, inside(folder, n)) for f, n in zip(files, names, strict=True)], False
-        )
+        places = [(file, inside(folder, name)) for file, name in zip(files, names, strict=True)]
+        await self._fetch(places, False)
+
+        def finish() -> None:
+            for file, path in places:
+                set_time_and_mode(path, file.mtime_ns, executable=file.executable)
+            folder_shape.restore(folder, for_a_trial=True)
+
+        await asyncio.to_thread(finish)
 
     async def cached(self, files: Sequence[tuple[wire.FileRef, Path]]) -> None:
         """Put each file at its path, from the cache or else by downloading and caching it."""
@@ -46,8 +72,8 @@ class Downloads:
             await self._fetch(files, True)
             await asyncio.to_thread(self._scratch.trim_cache)
 
-    async def project(self) -> tuple[ProjectCode, Path | None]:
-        """Fetch the run's code and data. Returns the code, and the mirror folder if one is needed.
+    async def project(self) -> NodeProject:
+        """Fetch the run's code and data.
 
         A node that does not see the head node's project and data at their paths gets them in a
         mirror.
@@ -65,13 +91,21 @@ class Downloads:
         unseen = await asyncio.to_thread(
             lambda: {f for f in bundle.data if not _is_visible(f, project)}
         )
-        if not unseen and project.is_dir() and project.stat().st_ino == bundle.project_inode:
-            return ProjectCode(snapshot, project), None
+        mirror = None
+        if unseen or not project.is_dir() or project.stat().st_ino != bundle.project_inode:
+            mirror = root / "mirror"
+            try:
+                await self.cached(await asyncio.to_thread(_build_mirror, bundle, unseen, mirror))
+            except _WrongHash as error:
+                raise Edited(error.file.name) from None
 
-        mirror = root / "mirror"
-        mirrored_project = mirror / project.relative_to("/")
-        await self.cached(await asyncio.to_thread(_build_mirror, bundle, unseen, mirror))
-        return ProjectCode(snapshot, mirrored_project), mirror
+        def watch() -> FileWatch:
+            places = {_place(project, file, mirror): file for file in bundle.data}
+            return FileWatch(places, unseen)
+
+        here = mirror / project.relative_to("/") if mirror else project
+        code = ProjectCode(snapshot, here, bundle.import_folders)
+        return NodeProject(code, mirror, await asyncio.to_thread(watch))
 
     async def _fetch(self, files: Sequence[tuple[wire.FileRef, Path]], cache: bool) -> None:
         queue = iter(files)
@@ -106,15 +140,20 @@ class Downloads:
                     keep, await self._link.call(wire.GetChunk(file.sha256, offset))
                 )
         if digest.hexdigest() != file.sha256:
-            raise MasterError(f"{file.name} has changed on the head node since the run began")
+            raise _WrongHash(file)
 
 
 def _is_visible(file: wire.FileRef, project: Path) -> bool:
     try:
-        status = (project / file.name).stat()
+        status = os.stat(os.path.join(project, file.name))
     except OSError:
         return False
     return (status.st_size, status.st_mtime_ns) == (file.size, file.mtime_ns)
+
+
+def _place(project: Path, file: wire.FileRef, mirror: Path | None) -> str:
+    """Where a trial finds a file that the head node names from its project."""
+    return f"{mirror or ''}{os.path.normpath(os.path.join(project, file.name))}"
 
 
 def _build_mirror(
@@ -124,65 +163,10 @@ def _build_mirror(
     project = Path(bundle.project)
     (mirror / project.relative_to("/")).mkdir(parents=True)
     files = (*bundle.code, *bundle.data)
-    places = {mirror / os.path.normpath(project / file.name).lstrip("/"): file for file in files}
+    places = {Path(_place(project, file, mirror)): file for file in files}
     seen = set(bundle.data) - unseen
     for place, file in places.items():
         if file in seen:
             place.parent.mkdir(parents=True, exist_ok=True)
             place.symlink_to(project / file.name)
     return [(file, place) for place, file in places.items() if file not in seen]
-
-
-class Uploads:
-    """Sends the files of a trial's folder that the master does not have yet."""
-
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
-        self._stamps: dict[str, tuple[int, ...]] = {}
-        self.listing: dict[str, wire.FileSum] = {}
-        """Every file of the folder, once `batches` has been read to its end."""
-
-    def assume_sent(self, files: Sequence[wire.FileRef]) -> None:
-        """Note that the folder holds exactly `files`, which the master already has."""
-        self.listing = {file.name: wire.FileSum(file.size, file.sha256) for file in files}
-        self._stamps = {_stored_name(name): _stamp(status) for name, status in walk(self._folder)}
-
-    def batches(self) -> Iterator[tuple[tuple[wire.Piece, ...], bool]]:
-        """What has changed, in batches of at most a chunk's size, and whether each is the last."""
-        batch: list[wire.Piece] = []
-        room = wire.CHUNK_BYTES
-        sent, self.listing = self.listing, {}
-        stamps, self._stamps = self._stamps, {}
-        for name, status in walk(self._folder):
-            stored, size = _stored_name(name), status.st_size
-            if stamps.get(stored) != _stamp(status):
-                try:
-                    file = (self._folder / name).open("rb")
-                except FileNotFoundError:  # a thread of the trial has just moved it
-                    continue
-                with file:
-                    digest = hashlib.sha256()
-                    while True:
-                        offset, data = file.tell(), file.read(min(room, size - file.tell()))
-                        digest.update(data)
-                        batch.append(wire.Piece(stored, offset, data, zlib.crc32(data)))
-                        # An extra 1 KiB per piece limits the files in a batch, and so the
-                        # master's work.
-                        room -= len(data) + 1024
-                        if room <= 0:
-                            yield tuple(batch), False
-                            batch, room = [], wire.CHUNK_BYTES
-                        if not data or file.tell() == size:
-                            break
-                    sent[stored] = wire.FileSum(file.tell(), digest.hexdigest())
-            self._stamps[stored], self.listing[stored] = _stamp(status), sent[stored]
-        yield tuple(batch), True
-
-
-def _stored_name(name: str) -> str:
-    """The file's name on the master, which reserves `log.txt` for what the trial prints."""
-    return TRIALS_OWN_LOG if name == LOG else name
-
-
-def _stamp(status: os.stat_result) -> tuple[int, ...]:
-    return status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino

@@ -1,0 +1,100 @@
+"""The thread in which a master's Dask scheduler, client and own node run.
+
+The master's main thread decides and renders, and runs users' samplers, any of which can take long.
+Meanwhile this thread keeps the nodes' heartbeats answered.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import errno
+import threading
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
+from concurrent.futures import Future
+from typing import Any, TypeVar
+
+from dasktrain.protocol import wire
+
+Result = TypeVar("Result")
+Answer = Callable[[wire.Call[Any]], Coroutine[Any, Any, Any]]
+
+_CLOSE_SECONDS = 3
+
+
+class Network:
+    """Make and use it in the main thread, whose event loop is to answer the nodes' calls."""
+
+    def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
+        self._loop, self._main_loop = loop, asyncio.get_running_loop()
+
+    async def run(self, work: Coroutine[Any, Any, Result]) -> Result:
+        """Run `work` in the network's thread. Cancelling this cancels it, and waits for its end."""
+        ended: Future[asyncio.Task[Result]] = Future()
+        started: list[asyncio.Task[Result]] = []
+
+        def start() -> None:
+            started.append(asyncio.ensure_future(work))
+            started[0].add_done_callback(ended.set_result)
+
+        self._loop.call_soon_threadsafe(start)
+        waiting = asyncio.wrap_future(ended)
+        try:
+            return (await asyncio.shield(waiting)).result()
+        except asyncio.CancelledError:
+            self._loop.call_soon_threadsafe(lambda: started[0].cancel())
+            (await asyncio.shield(waiting)).result()
+            raise
+
+    def forwarding(
+        self, answer: Answer, node_timeout: float
+    ) -> Callable[[wire.Call[Any]], Awaitable[Any]]:
+        """A handler for the network's thread, which has `answer` called in the main thread.
+
+        A heartbeat that the main thread is late for gets no orders. They come with the next one.
+        """
+        unanswered: dict[str, asyncio.Future[Any]] = {}
+
+        def ask(call: wire.Call[Any]) -> asyncio.Future[Any]:
+            asked = asyncio.run_coroutine_threadsafe(answer(call), self._main_loop)
+            return asyncio.wrap_future(asked)
+
+        async def forward(call: wire.Call[Any]) -> Any:
+            if not isinstance(call, wire.Beat):
+                return await ask(call)
+            orders = unanswered.pop(call.node, None) or ask(call)
+            await asyncio.wait([orders], timeout=node_timeout / 3)
+            if orders.done():
+                return orders.result()
+            unanswered[call.node] = orders
+            return wire.Orders()
+
+        return forward
+
+
+@contextlib.asynccontextmanager
+async def start_network(fail: Callable[[OSError], None]) -> AsyncIterator[Network]:
+    """`fail` is called in the main thread if a connection is refused for lack of descriptors."""
+    main_loop, loop = asyncio.get_running_loop(), asyncio.new_event_loop()
+    stop, stopped = asyncio.Event(), Future[None]()
+
+    def on_error(_: object, context: dict[str, Any]) -> None:
+        error = context.get("exception")
+        if isinstance(error, OSError) and error.errno in (errno.EMFILE, errno.ENFILE):
+            main_loop.call_soon_threadsafe(fail, error)
+        else:
+            loop.default_exception_handler(context)
+
+    def serve() -> None:
+        with asyncio.Runner(loop_factory=lambda: loop) as runner:
+            asyncio.set_event_loop(loop)
+            runner.run(stop.wait())
+        stopped.set_result(None)
+
+    loop.set_exception_handler(on_error)
+    threading.Thread(target=serve, name="network", daemon=True).start()
+    try:
+        yield Network(loop)
+    finally:
+        loop.call_soon_threadsafe(stop.set)
+        await asyncio.wait([asyncio.wrap_future(stopped)], timeout=_CLOSE_SECONDS)

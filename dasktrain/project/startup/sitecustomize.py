@@ -1,0 +1,39 @@
+"""Makes a Python process that a trial starts run the snapshot's code, as the trial itself does.
+
+A runner puts this folder on `PYTHONPATH`, so Python imports this file as it starts. That may be a
+Python of any version, and one without dasktrain.
+"""
+
+import os
+import sys
+
+
+def _guard():  # type: () -> None
+    from importlib import util
+
+    path = os.path.join(os.path.dirname(_HERE), "stored_imports.py")
+    spec = util.spec_from_file_location("_dasktrain_stored_imports", path)
+    assert spec and spec.loader
+    module = util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    module.guard_as_the_parent_does()
+
+
+def _import_the_hidden_one():  # type: () -> None
+    """Import the `sitecustomize` that Python would have found without this one."""
+    this = sys.modules.pop(__name__)
+    try:
+        __import__(__name__)
+    except ImportError as error:
+        if __name__ not in str(error):
+            raise
+    finally:
+        sys.modules.setdefault(__name__, this)
+
+
+if __name__ == "sitecustomize":
+    _HERE = os.path.dirname(os.path.abspath(__file__))
+    sys.path[:] = [entry for entry in sys.path if entry != _HERE]
+    if sys.version_info >= (3, 8):  # noqa: UP036
+        _guard()
+    _import_the_hidden_one()

@@ -1,0 +1,113 @@
+"""The links and empty folders of a trial's folder. They travel as one more file, which lists them.
+
+No link is followed out of the trial's folder, and the run folder holds none that leaves it.
+"""
+
+from __future__ import annotations
+
+import errno
+import json
+import os
+import stat
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from dasktrain import disk
+from dasktrain.protocol.trial_files import OWN_FOLDER, inside
+
+SHAPE = f"{OWN_FOLDER}/shape.json"
+
+
+@dataclass
+class Contents:
+    files: dict[str, os.stat_result] = field(default_factory=dict)
+    """A link to a file within the folder counts as a file too, so that any copy has its content."""
+    links: dict[str, str] = field(default_factory=dict)
+    """The target of each link. It is absolute only if the link leaves the folder."""
+    empty_folders: list[str] = field(default_factory=list)
+
+    @property
+    def leaving(self) -> dict[str, str]:
+        return {name: target for name, target in self.links.items() if os.path.isabs(target)}
+
+
+def contents_of(folder: Path) -> Contents:
+    """Raises `OSError` for what cannot be listed, such as a link to itself."""
+    found, root, waiting = Contents(), os.path.realpath(folder), [""]
+    while waiting:
+        below = waiting.pop()
+        try:
+            entries = sorted(os.listdir(os.path.join(root, below)))
+        except FileNotFoundError:  # a thread of the trial has just moved it
+            continue
+        if not entries and below not in ("", OWN_FOLDER):
+            found.empty_folders.append(below)
+        for name in (os.path.join(below, entry) for entry in entries):
+            try:
+                status = _status_of(root, name, found)
+            except FileNotFoundError:  # the same, or a link to nothing
+                continue
+            if stat.S_ISREG(status.st_mode):
+                found.files[name] = status
+            elif stat.S_ISDIR(status.st_mode) and name not in found.links:
+                waiting.append(name)
+    return found
+
+
+def _status_of(root: str, name: str, found: Contents) -> os.stat_result:
+    path = os.path.join(root, name)
+    status = os.lstat(path)
+    if not stat.S_ISLNK(status.st_mode):
+        return status
+    target = os.path.realpath(path)
+    if os.path.islink(target):  # where `realpath` gives up
+        raise OSError(errno.ELOOP, "it is a link that leads to itself", path)
+    if os.path.commonpath([root, target]) != root:
+        found.links[name] = target
+        return status
+    found.links[name] = os.path.relpath(target, os.path.dirname(path))
+    return os.stat(path)
+
+
+def describe(folder: Path) -> Contents:
+    """The folder's contents, among which is a current `SHAPE` if it has links or empty folders."""
+    found, path = contents_of(folder), folder / SHAPE
+    if not found.links and not found.empty_folders:
+        if found.files.pop(SHAPE, None):
+            path.unlink()
+        return found
+    text = json.dumps({"links": found.links, "folders": found.empty_folders})
+    if SHAPE not in found.files or path.read_text() != text:
+        disk.write(path, text)
+        found.files[SHAPE] = path.stat()
+    return found
+
+
+def restore(folder: Path, *, for_a_trial: bool) -> None:
+    """Make the links and empty folders that the folder's `SHAPE` lists.
+
+    Unless a trial is to go on in the folder, only the links to its own folders are made.
+    """
+    if not (folder / SHAPE).is_file():
+        return
+    shape, root = json.loads((folder / SHAPE).read_bytes()), os.path.realpath(folder)
+    for name in (*shape["folders"], *map(os.path.dirname, shape["links"])):
+        if name:
+            inside(folder, name).mkdir(parents=True, exist_ok=True)
+    for name, target in shape["links"].items():
+        link = inside(folder, name)
+        reached = os.path.realpath(link.parent / target)
+        stays_inside = not os.path.isabs(target) and os.path.commonpath([root, reached]) == root
+        if for_a_trial or (stays_inside and os.path.isdir(reached)):
+            link.unlink(missing_ok=True)
+            link.symlink_to(target)
+
+
+def flatten(folder: Path) -> None:
+    """Remove the links and empty folders in `folder`, which leaves only its files."""
+    for parent, folders, files in os.walk(folder, topdown=False):
+        for path in (os.path.join(parent, name) for name in (*folders, *files)):
+            if os.path.islink(path):
+                os.unlink(path)
+            elif os.path.isdir(path) and not os.listdir(path):
+                os.rmdir(path)

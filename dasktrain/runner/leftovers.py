@@ -1,0 +1,207 @@
+"""Noticing what a trial leaves behind in its process, so that it never reaches the next trial.
+
+What an import does is no leftover, even within a trial: it happens once in a script too.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+import os
+import signal
+import sys
+import threading
+import traceback
+import weakref
+from collections.abc import Callable, Iterator
+from importlib import machinery
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from dasktrain.runner import linux
+
+State = dict[str, object]
+"""Parts of the process that trials share, by the words that a log uses for them."""
+
+_SEED_VARIABLES = {"PYTHONHASHSEED", "PL_GLOBAL_SEED", "PL_SEED_WORKERS"}
+"""Seeding helpers set these anew in each trial."""
+
+_SWITCHES: dict[str, tuple[Callable[[Any], object], Callable[[Any, Any], object]]] = {
+    "threads": (lambda torch: torch.get_num_threads(), lambda torch, n: torch.set_num_threads(n)),
+    "deterministic": (
+        lambda torch: torch.get_deterministic_debug_mode(),
+        lambda torch, mode: torch.set_deterministic_debug_mode(mode),
+    ),
+    "cudnn.deterministic": (
+        lambda torch: torch.backends.cudnn.deterministic,
+        lambda torch, value: setattr(torch.backends.cudnn, "deterministic", value),
+    ),
+    "cudnn.benchmark": (
+        lambda torch: torch.backends.cudnn.benchmark,
+        lambda torch, value: setattr(torch.backends.cudnn, "benchmark", value),
+    ),
+}
+"""How to get and set torch's switches that change only speed and rounding. So many scripts set
+them in each trial that they are put back, which is quicker than a new process."""
+
+
+class Leftovers:
+    def __init__(self, project: Path) -> None:
+        self._project = f"{project}{os.sep}"
+        self._expected: State | None = None
+        self._networks = _Networks()
+
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[None]:
+        """The block in which a trial's function runs."""
+        if self._expected is None:
+            self._expected = self._state()
+            self._networks.changed()
+        loader: Any = machinery.SourceFileLoader
+        execute, thread = loader.exec_module, threading.get_ident()
+
+        def outermost_import(this: object, module: ModuleType) -> None:
+            if threading.get_ident() != thread:
+                return execute(this, module)  # type: ignore[no-any-return]
+            before, loader.exec_module = self._state(), execute
+            try:
+                return execute(this, module)  # type: ignore[no-any-return]
+            finally:
+                loader.exec_module = outermost_import
+                self._expect_changes(before, self._state())
+
+        loader.exec_module = outermost_import
+        try:
+            yield
+        finally:
+            loader.exec_module = execute
+
+    def find(self, folder: Path) -> str | None:
+        """What the trial that has just ended has left behind, if it needs a new process."""
+        assert self._expected is not None
+        has_changed_networks = self._networks.changed()  # first, as it collects garbage
+        state = self._state()
+        for name in sorted(state.keys() | self._expected.keys()):
+            if state.get(name) == self._expected.get(name):
+                continue
+            if name not in _SWITCHES:
+                return name
+            _SWITCHES[name][1](sys.modules["torch"], self._expected[name])
+        if has_changed_networks:
+            return "a changed torch module"
+        if names := linux.open_files_in(folder):
+            return f"the open file {names[0]}"
+        return "a child process" if linux.has_children() else None
+
+    def _expect_changes(self, before: State, after: State) -> None:
+        assert self._expected is not None
+        for name in before.keys() | after.keys():
+            if before.get(name) != after.get(name):
+                self._expected[name] = after.get(name)
+
+    def _state(self) -> State:
+        state: State = {
+            f"a change to the variable {name}": value
+            for name, value in os.environ.items()
+            if name not in _SEED_VARIABLES
+        }
+        state["a change to sys.path"] = list(dict.fromkeys(sys.path))
+        state["an alarm"] = signal.getitimer(signal.ITIMER_REAL)[0] > 0
+        for number, name in ((1, "stdout"), (2, "stderr")):
+            stream = getattr(sys, name)
+            is_closed = getattr(stream, "closed", False)
+            state[f"a change to sys.{name}"] = (stream, is_closed, _inode_of(number))
+        state |= {f"the thread {each.name}": True for each in self._threads()}
+        state |= {f"the log handler {each!r}": each for each in _log_handlers()}
+        if hasattr(torch := sys.modules.get("torch"), "get_default_dtype"):
+            state |= _torch_state(torch)
+        return state
+
+    def _threads(self) -> Iterator[threading.Thread]:
+        """All but the main thread, and the daemons that libraries keep for themselves."""
+        for thread in threading.enumerate():
+            if thread is threading.main_thread():
+                continue
+            frame = sys._current_frames().get(thread.ident or 0)
+            files = (each.f_code.co_filename for each, _ in traceback.walk_stack(frame))
+            in_project = frame is not None and any(
+                file.startswith(self._project) and "site-packages" not in file for file in files
+            )
+            if in_project or not thread.daemon or isinstance(thread, threading.Timer):
+                yield thread
+
+
+def _inode_of(descriptor: int) -> int | None:
+    try:
+        return os.fstat(descriptor).st_ino
+    except OSError:  # it has been closed
+        return None
+
+
+def _log_handlers() -> Iterator[object]:
+    """The handlers that write somewhere else than to the trial's log."""
+    if (logging := sys.modules.get("logging")) is None:
+        return
+    for logger in (logging.root, *list(logging.root.manager.loggerDict.values())):
+        for handler in getattr(logger, "handlers", ()):
+            prints = getattr(handler, "stream", None) in (sys.stdout, sys.stderr)
+            if not prints and not isinstance(handler, logging.NullHandler):
+                yield handler
+
+
+def _torch_state(torch: Any) -> State:
+    return {
+        "a change to torch's default dtype": torch.get_default_dtype(),
+        "a change to torch's default device": torch.get_default_device(),
+        "a change to torch's grad mode": torch.is_grad_enabled(),
+        "a change to torch's matmul precision": torch.backends.cuda.matmul.fp32_precision,
+        **{name: get(torch) for name, (get, _) in _SWITCHES.items()},
+    }
+
+
+class _Networks:
+    """The torch modules and parameters that outlive a trial, such as a model made at import."""
+
+    def __init__(self) -> None:
+        self._known: dict[int, tuple[weakref.ref[Any], object]] = {}
+        self._imported = 0
+
+    def changed(self) -> bool:
+        """Whether any has changed since the last call, or is new and has been trained."""
+        torch = sys.modules.get("torch")
+        if torch is None or not hasattr(torch, "nn"):
+            return False
+        gc.collect()
+        alive = {key: (ref(), before) for key, (ref, before) in self._known.items()}
+        alive = {key: pair for key, pair in alive.items() if pair[0] is not None}
+        kinds = (torch.nn.Module, torch.nn.Parameter)
+        new = [x for x in gc.get_objects() if issubclass(type(x), kinds) and id(x) not in alive]
+        changed = any(_marks(each, torch) != before for each, before in alive.values()) or any(
+            isinstance(each, torch.Tensor) and _looks_trained(each) for each in new
+        )
+        survivors = [*new, *(each for each, _ in alive.values())]
+        self._known = {id(each): (weakref.ref(each), _marks(each, torch)) for each in survivors}
+        if len(sys.modules) > self._imported + 50:
+            self._imported = len(sys.modules)
+            gc.freeze()  # later collections need not go through what libraries have made
+        return changed
+
+
+def _marks(network: Any, torch: Any) -> object:
+    """What differs once a module or parameter has been trained, or set up for training."""
+    if isinstance(network, torch.Tensor):
+        return _writes_to(network), network.requires_grad, network.grad is None
+    return network.training, [_writes_to(each) for each in network._buffers.values()]
+
+
+def _looks_trained(parameter: Any) -> bool:
+    # Making a parameter and loading its weights are a write each.
+    return parameter.grad is not None or _writes_to(parameter) > 2
+
+
+def _writes_to(tensor: Any) -> int:
+    try:
+        return 0 if tensor is None else int(tensor._version)
+    except RuntimeError:  # torch counts none for a tensor that was made for inference
+        return 0

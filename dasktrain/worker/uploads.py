@@ -1,0 +1,120 @@
+"""Sending the files of a trial's folder that the master does not have yet."""
+
+from __future__ import annotations
+
+import errno
+import hashlib
+import os
+import stat
+import tempfile
+import zlib
+from collections.abc import Collection, Iterator, Sequence
+from pathlib import Path
+
+from dasktrain.disk import sha256_of, stamp_of
+from dasktrain.protocol import folder_shape, wire
+from dasktrain.protocol.trial_files import LOG, TRIALS_OWN_LOG, is_part_of
+
+_FAULTS_OF_THE_TRIAL = (errno.ELOOP, errno.EACCES, errno.ENAMETOOLONG, errno.ENOTDIR, errno.EEXIST)
+_MAX_NAME_BYTES = 2048
+"""Leaves room for the run folder's own path, within the 4,096 bytes that Linux allows."""
+
+
+class UnsavableFolder(Exception):
+    """The trial has put something in its folder that cannot be saved. The text says what."""
+
+
+class Uploads:
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._stamps: dict[str, tuple[int, ...]] = {}
+        """The stamps that vouch for `listing`. Without one, a file's hash has to."""
+        self.listing: dict[str, wire.FileSum] = {}
+        """Every file of the folder, once `batches` has been read to its end."""
+        self.leaving_links: dict[str, str] = {}
+
+    def assume_sent(self, files: Sequence[wire.FileRef]) -> None:
+        """Note that the master has these files already."""
+        self.listing = {
+            file.name: wire.FileSum(file.size, file.sha256, file.mtime_ns, file.executable)
+            for file in files
+        }
+
+    def batches(self, open_files: Collection[str]) -> Iterator[tuple[tuple[wire.Piece, ...], bool]]:
+        """What has changed, in batches of at most a chunk's size, and whether each is the last."""
+        batch: list[wire.Piece] = []
+        room = wire.CHUNK_BYTES
+        try:
+            for piece in self._changed_pieces(open_files):
+                # An extra 1 KiB per piece limits the files in a batch, and so the master's work.
+                if batch and len(piece.data) + 1024 > room:
+                    yield tuple(batch), False
+                    batch, room = [], wire.CHUNK_BYTES
+                batch.append(piece)
+                room -= len(piece.data) + 1024
+        except OSError as error:
+            if error.errno not in _FAULTS_OF_THE_TRIAL:
+                raise
+            name = os.path.relpath(error.filename, self._folder)
+            raise UnsavableFolder(f"{name:.200} cannot be read: {error.strerror}") from None
+        yield tuple(batch), True
+
+    def _changed_pieces(self, open_files: Collection[str]) -> Iterator[wire.Piece]:
+        now = _file_system_time(self._folder.parent)
+        contents = folder_shape.describe(self._folder)
+        _check_names(contents)
+        self.leaving_links = contents.leaving
+        sent, self.listing = self.listing, {}
+        stamps, self._stamps = self._stamps, {}
+        for name, status in contents.files.items():
+            stored, path = TRIALS_OWN_LOG if name == LOG else name, self._folder / name
+            known, stamp = sent.get(stored), stamp_of(status)
+            try:
+                if (known and stamps.get(stored) == stamp) or (
+                    known and stored not in stamps and _still_is(known, path, status)
+                ):
+                    self.listing[stored] = known
+                else:
+                    yield from self._pieces_of(path, stored, status)
+            except FileNotFoundError:  # a thread of the trial has just moved it
+                continue
+            # Another write in the same tick of the clock would leave the stamp as it is.
+            if status.st_ctime_ns < now and name not in open_files:
+                self._stamps[stored] = stamp
+
+    def _pieces_of(self, path: Path, stored: str, status: os.stat_result) -> Iterator[wire.Piece]:
+        digest = hashlib.sha256()
+        with path.open("rb") as file:
+            while True:
+                offset = file.tell()
+                data = file.read(min(wire.CHUNK_BYTES, status.st_size - offset))
+                digest.update(data)
+                yield wire.Piece(stored, offset, data, zlib.crc32(data))
+                if not data or file.tell() == status.st_size:
+                    break
+            self.listing[stored] = _sum(status, file.tell(), digest.hexdigest())
+
+
+def _sum(status: os.stat_result, size: int, sha256: str) -> wire.FileSum:
+    return wire.FileSum(size, sha256, status.st_mtime_ns, bool(status.st_mode & stat.S_IXUSR))
+
+
+def _still_is(known: wire.FileSum, path: Path, status: os.stat_result) -> bool:
+    return known == _sum(status, status.st_size, known.sha256) and sha256_of(path) == known.sha256
+
+
+def _file_system_time(folder: Path) -> int:
+    """The change time that a file would get now. It can lag the clock by up to two seconds."""
+    with tempfile.TemporaryFile(dir=folder) as file:
+        return os.fstat(file.fileno()).st_ctime_ns
+
+
+def _check_names(contents: folder_shape.Contents) -> None:
+    names = [*contents.files, *contents.links, *contents.empty_folders]
+    for name in names:
+        if len(os.fsencode(name)) > _MAX_NAME_BYTES:
+            raise UnsavableFolder(f"{name:.60}... has over {_MAX_NAME_BYTES} bytes in its path")
+        if is_part_of(name, LOG) and (name != LOG or name not in contents.files):
+            raise UnsavableFolder(f"{LOG} may only be a file, since the trial's log has that name")
+        if is_part_of(name, TRIALS_OWN_LOG) and LOG in contents.files:
+            raise UnsavableFolder(f"{LOG} is stored as {TRIALS_OWN_LOG}, which is there too")
