@@ -21,6 +21,9 @@ def check_call(
         signature = inspect.signature(found)
     except ValueError:  # a callable written in C may have no signature to check
         return
+    from dasktrain.spec.switches import refuse_text_for_switches
+
+    refuse_text_for_switches(key, signature.parameters, named)
     try:
         signature.bind(*positional, **named)
     except TypeError as error:

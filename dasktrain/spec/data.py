@@ -24,6 +24,7 @@ class BuiltinData(Settings):
     path: Name
     splits: dict[str, Name] = Field(default_factory=dict)
     test_split: Annotated[float, Field(gt=0, lt=1)] | None = None
+    stratify: bool = False
     target: Name = "label"
     task: Literal["classification", "regression"] | None = None
     drop_unlabelled: bool = False
@@ -54,6 +55,8 @@ class BuiltinData(Settings):
             raise refuse("the training rows are those of data.path", "splits", "train")
         if self.test_split and "test" in self.splits:
             raise refuse("has no effect with splits.test; remove one of them", "test_split")
+        if self.stratify and "val" in self.splits and not self.test_split:
+            raise refuse("has no effect, as no rows are held out; remove it", "stratify")
         return self
 
 

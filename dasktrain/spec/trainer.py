@@ -20,6 +20,7 @@ EVERY_SPLIT = "all"
 WHOLE_TRIAL_KEYS = (
     *("metrics", "predict", "val_split", "weights", "stages", "device", "precision"),
     *("compile", "processes", "callbacks", "checkpoint_seconds"),
+    *("class_axis", "stratify", "scale_targets"),
 )
 """The keys that a stage cannot change."""
 
@@ -97,7 +98,10 @@ class Trainer(Settings):
     clip_value: Positive | None = None
     metrics: dict[str, Component] | None = None
     predict: Component | None = None
+    class_axis: Literal[1, -1] | None = None
+    scale_targets: bool = False
     val_split: Annotated[float, Field(gt=0, lt=1)] | None = None
+    stratify: bool = False
     loader: dict[str, Loader] = Field(default_factory=dict)
     transform: dict[str, Component] = Field(default_factory=dict)
     target_transform: dict[str, Component] = Field(default_factory=dict)

@@ -57,7 +57,7 @@ def attacked(batch: Batch, settings: Adversarial, forward: Forward, task: Task) 
         with torch.enable_grad():
             for _ in range(settings.steps):
                 perturbed.requires_grad_()
-                loss = task.loss(forward(with_input(perturbed.clone())), batch.targets)
+                loss = task.loss(forward(with_input(perturbed.clone()), batch.size), batch.targets)
                 # Scale the loss up, or fp16 would round the gradient of a batch's mean to zero.
                 # Only the gradient's sign is used, so the scale changes nothing else.
                 (gradient,) = torch.autograd.grad(loss * len(clean), perturbed)

@@ -7,10 +7,11 @@ from typing import Any
 
 import torch
 
-from dasktrain.errors import SettingError
+from dasktrain.errors import InputError, SettingError
 from dasktrain.spec.data import BuiltinData, builtin_data, check_builtin
 from dasktrain.spec.settings import Component, is_reference, suggest
 from dasktrain.spec.trainer import EVERY_SPLIT, Trainer
+from dasktrain.training import advice
 from dasktrain.training.callbacks import check_callback
 from dasktrain.training.components import (
     FUNCTION_ARGUMENTS,
@@ -20,6 +21,7 @@ from dasktrain.training.components import (
     parameters_of,
 )
 from dasktrain.training.data.facts import facts_asked_by
+from dasktrain.training.data.loading import default_val_split
 from dasktrain.training.job import DEFAULT_OBJECTIVES
 from dasktrain.training.optimizers import check_optimizer
 from dasktrain.training.scoring.goals import (
@@ -30,8 +32,8 @@ from dasktrain.training.scoring.goals import (
     scheduler_goal,
     stopping_goal,
 )
-from dasktrain.training.scoring.metrics import CLASS_METRICS, check_metric
-from dasktrain.training.scoring.task import check_loss, kind_of_loss
+from dasktrain.training.scoring.losses import check_loss, kind_of_loss
+from dasktrain.training.scoring.metrics import CLASS_METRICS, check_metric, positive_label
 
 
 def check_desc(
@@ -39,7 +41,7 @@ def check_desc(
 ) -> list[str]:
     """Raise `SettingError` for what would fail, or have no effect, once the trial runs.
 
-    It imports the user's code, but calls neither their data nor their model.
+    Returns warnings. It imports the user's code, but calls neither their data nor their model.
     """
     check_builtin(desc)
     _check_factories(desc)
@@ -58,13 +60,48 @@ def check_desc(
             raise
     for goal in objective_goals(objectives) if evaluate else all_goals(trainer, objectives):
         check_goal(goal, trainer, splits, evaluate)
-    if data:
-        from dasktrain.training.data.builtin.loading import check_files
+    if data is None:
+        return list(advice.about_f1(trainer.metrics, None))
+    for key in ("val_split", "stratify"):
+        if getattr(trainer, key) and "val" in data.splits and not evaluate:
+            raise SettingError(f"trainer.{key}", "has no effect with data.splits.val")
+    return list(_check_builtin_data(data, trainer, objectives, desc.get("data_seed"), evaluate))
 
-        if trainer.val_split and "val" in data.splits and not evaluate:
-            raise SettingError("trainer.val_split", "has no effect with data.splits.val")
-        check_files(data, implied_task(trainer, objectives))
-    return []
+
+def _check_builtin_data(
+    data: BuiltinData,
+    trainer: Trainer,
+    objectives: Mapping[str, str],
+    data_seed: int | None,
+    evaluate: bool,
+) -> Iterator[str]:
+    from dasktrain.training.data.builtin.loading import check_files, divide
+
+    preview = check_files(data, implied_task(trainer, objectives))
+    classes = preview.classes if preview and not trainer.target_transform else None
+    yield from advice.about_f1(trainer.metrics, classes)
+    if preview is None or evaluate:
+        return
+    yield from advice.about_large_targets(trainer, preview.spread)
+    for name, metric in (trainer.metrics or {}).items() if classes else ():
+        positive_label(name, metric, classes)
+    if data_seed is None:
+        return
+    share = (
+        None
+        if "val" in data.splits
+        else trainer.val_split or default_val_split(trainer, objectives)
+    )
+    try:
+        splits = divide(
+            preview.rows, preview.labels, data, share, data_seed, stratify_val=trainer.stratify
+        )
+    except InputError as error:
+        raise SettingError("data", str(error)) from None
+    if classes and preview.labels:
+        for split, rows in splits.items():
+            present = {preview.labels[row] for row in rows}
+            yield from advice.about_missing_classes(split, present, range(len(classes)), classes)
 
 
 def references(desc: Mapping[str, Any]) -> list[str]:

@@ -11,6 +11,7 @@ from typing import Any
 from dasktrain.errors import InputError, SettingError
 from dasktrain.project.code import resolve
 from dasktrain.spec.settings import Component, is_reference, suggest
+from dasktrain.spec.switches import refuse_text_for_switches
 
 FUNCTION_ARGUMENTS = ("lr_lambda", "scale_fn", "distance_function")
 """Arguments of torch's classes that take a function, which a pipeline gives by import name."""
@@ -93,6 +94,7 @@ def check_arguments(
             if argument not in known:
                 problem = f"{name} has no such argument; {suggest(argument, known)}"
                 raise SettingError(f"{key}.{argument}", problem)
+    refuse_text_for_switches(key, parameters, arguments)
     for each in named:
         if is_required(each) and each.name not in arguments:
             raise SettingError(f"{key}.{each.name}", f"is required by {name}; add it")

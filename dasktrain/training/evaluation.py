@@ -43,7 +43,8 @@ def score(
                 # Cloned, because the model may change its inputs in place and the attack needs the
                 # originals.
                 outputs = forward(
-                    map_tensors(torch.clone, batch.inputs) if attack_tally else batch.inputs
+                    map_tensors(torch.clone, batch.inputs) if attack_tally else batch.inputs,
+                    batch.size,
                 )
                 tally.add(task.loss(outputs, batch.targets), outputs, batch.targets, batch.rows)
                 if not (task.predicts_classes or setup.metrics.adversarial_names):
@@ -51,7 +52,7 @@ def score(
                 if attack and attack_tally:
                     if not number:
                         check_range(batch, attack)
-                    outputs = forward(attacked(batch, attack, forward, task).inputs)
+                    outputs = forward(attacked(batch, attack, forward, task).inputs, batch.size)
                     attack_tally.add(
                         task.loss(outputs, batch.targets), outputs, batch.targets, batch.rows
                     )
@@ -64,4 +65,5 @@ def score(
             setup.log(f"{split} is not scored under attack, as the outputs are not classes")
         scores |= {f"{split}_{name}": value for name, value in split_scores.items()}
         totals[split] = tally.totals
+        setup.note_classes(split, tally.totals)
     return scores, totals

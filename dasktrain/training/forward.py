@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from dasktrain.training.components import is_required, parameters_of
-from dasktrain.training.nested import map_tensors
+from dasktrain.training.nested import map_tensors, tensors_in
 
 _AUTOCAST = {"bf16": torch.bfloat16, "fp16": torch.float16}
 _HALF = tuple(_AUTOCAST.values())
@@ -21,6 +21,26 @@ def weight_dtype(model: nn.Module) -> torch.dtype:
     return next(floats, torch.float32)
 
 
+class BatchAxis:
+    """Puts back the batch axis that a model's `.squeeze()` takes from a batch of one row."""
+
+    def __init__(self, ndims: list[int] | None, *, has_own_loss: bool) -> None:
+        self.ndims = ndims
+        """How many axes each output has, once a batch of several rows has been seen."""
+        self._has_own_loss = has_own_loss
+
+    def restore(self, outputs: Any, rows: int) -> Any:
+        if rows > 1:
+            if self.ndims is None:
+                self.ndims = [each.ndim for each in tensors_in(outputs)]
+            return outputs
+        if self.ndims is not None:
+            usual = iter(self.ndims)
+            return map_tensors(lambda t: t[None] if next(usual, 0) == t.ndim + 1 else t, outputs)
+        lacks_axis = isinstance(outputs, Tensor) and outputs.ndim < 2 and outputs.shape != (1,)
+        return outputs[None] if lacks_axis and not self._has_own_loss else outputs
+
+
 class Forward:
     """Calls `model`, or the `wrapper` that compiles or distributes it."""
 
@@ -29,21 +49,22 @@ class Forward:
         model: nn.Module,
         precision: str,
         device: torch.device,
+        batch_axis: BatchAxis,
         wrapper: Callable[..., Any] | None = None,
     ) -> None:
-        self.model = model
+        self.model, self.batch_axis = model, batch_axis
         self._call = model if wrapper is None else wrapper
         self._autocast = _AUTOCAST.get(precision)
         self._device_type = device.type
 
-    def __call__(self, inputs: Any) -> Any:
+    def __call__(self, inputs: Any, rows: int) -> Any:
         """The model's outputs, with half-precision tensors cast to the float32 that losses need."""
         if self._autocast is None:
             outputs = self._apply(inputs)
         else:
             with torch.autocast(self._device_type, self._autocast):
                 outputs = self._apply(inputs)
-        return map_tensors(_half_to_float32, outputs)
+        return self.batch_axis.restore(map_tensors(_half_to_float32, outputs), rows)
 
     def _apply(self, inputs: Any) -> Any:
         """Call the model, unpacking a mapping or a sequence of inputs if its `forward` allows."""

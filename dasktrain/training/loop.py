@@ -27,6 +27,7 @@ from dasktrain.training.checkpoint import (
 )
 from dasktrain.training.evaluation import score
 from dasktrain.training.forward import Forward
+from dasktrain.training.modes import FrozenParts
 from dasktrain.training.nested import map_tensors
 from dasktrain.training.scoring.goals import objective_goals
 from dasktrain.training.scoring.metrics import as_number
@@ -102,6 +103,7 @@ class Loop:
         self._wrap_model()
         self._open_stage(saved.state["stage"] if saved else 0)
         self._callbacks.call("on_start", training)
+        self._frozen_parts = FrozenParts(setup.model)
         if not saved:
             return
         state = saved.state
@@ -139,7 +141,8 @@ class Loop:
             wrapper = torch.compile(wrapper, **trainer.compile.model_dump())
             if trainer.compile.mode:
                 wrapper = _with_cloned_outputs(wrapper)
-        self._forward = Forward(setup.model, trainer.precision, setup.replica.device, wrapper)
+        device, batch_axis = setup.replica.device, setup.forward.batch_axis
+        self._forward = Forward(setup.model, trainer.precision, device, batch_axis, wrapper)
 
     def _open_stage(self, number: int) -> None:
         self._stage = Stage(number, self._stages[number], self._setup, self._forward, self._ddp)
@@ -153,11 +156,7 @@ class Loop:
         training.epoch += 1
         progress.stage_epochs += 1
         started = time.monotonic()
-        setup.model.train()
-        if hooks := self._callbacks.hooks("on_epoch_start"):
-            seed_all(derive_seed(self._job.seed, "hooks", training.epoch), setup.replica.device)
-            for hook in hooks:
-                hook(training)
+        self._frozen_parts.begin_epoch(self._call_epoch_start_hooks)
         row = {"epoch": training.epoch, "lr": float(stage.optimizer.param_groups[0]["lr"])}
         metrics = stage.train_epoch(training, self._callbacks.hooks("on_batch_end"))
         progress.kind = stage.task.kind
@@ -186,6 +185,13 @@ class Loop:
         )
         if checkpoint_due and not last and self._sink:
             self._commit(self._checkpoint(), {})
+
+    def _call_epoch_start_hooks(self) -> None:
+        if hooks := self._callbacks.hooks("on_epoch_start"):
+            seed = derive_seed(self._job.seed, "hooks", self._training.epoch)
+            seed_all(seed, self._setup.replica.device)
+            for hook in hooks:
+                hook(self._training)
 
     def _validate(self, train_metrics: dict[str, float]) -> dict[str, float]:
         setup, stage, training = self._setup, self._stage, self._training
@@ -266,7 +272,9 @@ class Loop:
                 "classes": kept.state["classes"],
             }
             setup.log(f"saving the weights of epoch {len(kept.history)}")
-            self._commit(checkpoint, setup.model_files(progress.kind, stats))
+            self._commit(
+                checkpoint, setup.model_files(progress.kind, self._stage.task.class_axis, stats)
+            )
             self._sink.save_model(kept.weights)
         return performance
 

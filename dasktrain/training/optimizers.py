@@ -165,6 +165,27 @@ def build_scheduler(
     return make(optimizer, **arguments)
 
 
+def check_warm_up(trainer: Trainer, *, starts_at_zero: bool) -> None:
+    """Refuse a scheduler that is stepped by epoch, but was evidently written for batches."""
+    assert trainer.scheduler is not None
+    too_long = [
+        name
+        for name, value in trainer.scheduler.arguments.items()
+        if "warm" in name and "step" in name and type(value) is int and value >= trainer.epochs
+    ]
+    if starts_at_zero and (trainer.epochs == 1 or not trainer.scheduler_interval):
+        problem = "it starts at a rate of 0, so a whole epoch would learn nothing"
+    elif too_long and not trainer.scheduler_interval:
+        problem = f"its {too_long[0]} would outlast the {trainer.epochs} epochs"
+    else:
+        return
+    raise SettingError(
+        _SCHEDULER_KEY,
+        f"it is stepped once an epoch, and {problem}; set trainer.scheduler_interval to batch"
+        + ", or to epoch if that is meant" * (not trainer.scheduler_interval),
+    )
+
+
 def check_optimizer(trainer: Trainer) -> None:
     """Refuse wrong names and arguments. Torch's own classes are tried on a small layer."""
     key, layer = "trainer.optimizer", nn.Linear(2, 2, bias=False)

@@ -18,7 +18,7 @@ from dasktrain.training.data.batches import Batches
 from dasktrain.training.data.facts import facts_asked_by
 from dasktrain.training.data.splits import Arrays, Split, as_tensors
 from dasktrain.training.devices import Replica
-from dasktrain.training.forward import Forward, weight_dtype
+from dasktrain.training.forward import BatchAxis, Forward, weight_dtype
 from dasktrain.training.models import build_model, model_factory
 from dasktrain.training.nested import tensors_in
 from dasktrain.training.scoring.task import default_predictions
@@ -70,19 +70,22 @@ def predict(
     trainer = trainer.model_copy(update={"target_transform": {}})
     custom_predict = trainer.predict and build_function("trainer.predict", trainer.predict)
     model, cpu = load_model(desc, weights, folder), torch.device("cpu")
-    forward = Forward(model, "fp32", cpu)
+    batch_axis = BatchAxis(about.get("output_ndims"), has_own_loss=kind == "other")
+    forward, class_axis = Forward(model, "fp32", cpu, batch_axis), about.get("class_axis") or 1
     split = Split(_as_arrays(desc, about, rows))
     if not len(split):
         return []
     results: list[Any] = []
     with torch.random.fork_rng(devices=[]), torch.no_grad():
         for batch in Batches("val", split, trainer, Replica(cpu), weight_dtype(model)).read(None):
-            outputs = forward(batch.inputs)
+            outputs = forward(batch.inputs, batch.size)
             if probabilities:
-                results += _probabilities(kind, outputs).tolist()
+                results += _probabilities(kind, outputs, class_axis).tolist()
                 continue
             predictions = (
-                custom_predict(outputs) if custom_predict else default_predictions(kind, outputs)
+                custom_predict(outputs)
+                if custom_predict
+                else default_predictions(kind, outputs, class_axis)
             )
             if isinstance(predictions, torch.Tensor):
                 predictions = (
@@ -90,7 +93,7 @@ def predict(
                 ).tolist()
             results += predictions
     if probabilities:
-        return [dict(zip(classes or range(len(row)), row, strict=True)) for row in results]
+        return [_by_class(row, classes) for row in results]
     return [classes[each] if classes and isinstance(each, int) else each for each in results]
 
 
@@ -103,8 +106,15 @@ def _as_arrays(desc: Mapping[str, Any], about: Mapping[str, Any], rows: Any) -> 
     return Arrays(inputs, torch.zeros(len(next(tensors_in(inputs)))))
 
 
-def _probabilities(kind: str, outputs: torch.Tensor) -> torch.Tensor:
+def _by_class(row: list[Any], classes: list[Any] | None) -> Any:
+    """A row's probabilities by class; for a sequence, a list of those."""
+    if isinstance(row[0], list):
+        return [_by_class(each, classes) for each in row]
+    return dict(zip(classes or range(len(row)), row, strict=True))
+
+
+def _probabilities(kind: str, outputs: torch.Tensor, class_axis: int) -> torch.Tensor:
     if kind == "classes":
-        return outputs.softmax(1)
+        return outputs.softmax(class_axis).movedim(class_axis, -1)
     positive = (outputs.sigmoid() if kind == "binary" else outputs).reshape(len(outputs), -1)
     return torch.cat([1 - positive, positive], dim=1) if positive.shape[1] == 1 else positive

@@ -4,9 +4,12 @@ from __future__ import annotations
 
 import hashlib
 import random
+from collections.abc import Hashable, Sequence
 
 import numpy as np
 import torch
+
+from dasktrain.errors import InputError
 
 
 def derive_seed(*parts: object) -> int:
@@ -34,3 +37,20 @@ def hold_out(count: int, share: float, data_seed: int, name: str) -> tuple[list[
     order = np.random.RandomState(derive_seed(data_seed, name) % 2**32).permutation(count)
     taken = min(max(1, round(count * share)), count - 1)
     return np.sort(order[taken:]).tolist(), np.sort(order[:taken]).tolist()
+
+
+def hold_out_by_class(
+    labels: Sequence[Hashable], share: float, data_seed: int, name: str
+) -> tuple[list[int], list[int]]:
+    """As `hold_out`, for each class on its own. A class with a single row is never held out."""
+    classes: dict[Hashable, list[int]] = {}
+    for row, label in enumerate(labels):
+        classes.setdefault(label, []).append(row)
+    held_out: set[int] = set()
+    for number, rows in enumerate(classes.values()):
+        held_out.update(
+            rows[i] for i in hold_out(len(rows), share, data_seed, f"{name} {number}")[1]
+        )
+    if not held_out:
+        raise InputError(f"stratify: no class has two rows, so {name} would be empty")
+    return [row for row in range(len(labels)) if row not in held_out], sorted(held_out)

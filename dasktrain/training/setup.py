@@ -11,17 +11,19 @@ import torch
 
 from dasktrain.errors import TrialError
 from dasktrain.spec.trainer import Trainer
+from dasktrain.training import advice
 from dasktrain.training.data.batches import Batches
 from dasktrain.training.data.facts import facts_asked_by, find_facts
 from dasktrain.training.data.loading import inherited_from_desc, load_data
 from dasktrain.training.data.splits import Split
 from dasktrain.training.devices import Replica
-from dasktrain.training.forward import Forward, weight_dtype
+from dasktrain.training.forward import BatchAxis, Forward, weight_dtype
 from dasktrain.training.job import Job
 from dasktrain.training.models import build_model, copy_vectors, model_factory
 from dasktrain.training.saved import MODEL_FILE, load_weights, read_model_file
 from dasktrain.training.scoring.goals import implied_task
-from dasktrain.training.scoring.metrics import Metrics
+from dasktrain.training.scoring.losses import kind_of_loss
+from dasktrain.training.scoring.metrics import Metrics, Totals
 from dasktrain.training.scoring.task import Task
 from dasktrain.training.seeds import seed_all
 
@@ -54,8 +56,16 @@ class Setup:
         elif self.data.vectors:
             copy_vectors(self.model, len(self.data.facts["vocabulary"]), *self.data.vectors)
         self.model.to(replica.device)
-        self.forward = Forward(self.model, job.trainer.precision, replica.device)
-        self.metrics = Metrics(job.trainer.metrics)
+        as_trained = inherited if evaluate else {}
+        self._class_axis = as_trained.get("class_axis")
+        has_own_loss = any(s.loss and not kind_of_loss(s.loss) for s in job.trainer.by_stage())
+        batch_axis = BatchAxis(as_trained.get("output_ndims"), has_own_loss=has_own_loss)
+        self.forward = Forward(self.model, job.trainer.precision, replica.device, batch_axis)
+        self.metrics = Metrics(job.trainer.metrics, self._classes_for_metrics())
+        self._labels_seen: set[int] = set()
+        self._splits_noted: set[str] = set()
+        for line in advice.about_f1(job.trainer.metrics, self.classes):
+            self.log(line)
 
     @property
     def classes(self) -> list[Any] | None:
@@ -63,6 +73,25 @@ class Setup:
         known = None if self.job.trainer.target_transform else self.data.facts.get("classes")
         classes: list[Any] | None = self._facts.get("classes", known)
         return classes
+
+    def _classes_for_metrics(self) -> list[Any] | None:
+        """A metric that names a class needs the names, even if the model has not asked for them."""
+        named = (
+            each.arguments.get("positive") for each in (self.job.trainer.metrics or {}).values()
+        )
+        if self.classes is None and any(isinstance(each, str) for each in named):
+            return find_facts(["classes"], self.job, self.data).get("classes")
+        return self.classes
+
+    def note_classes(self, split: str, totals: Totals) -> None:
+        """Warn once if a split, whose rows have one class each, lacks a class."""
+        is_whole = not self.job.smoke and totals.actual.total() == totals.sums["rows"] > 0
+        if is_whole and split not in self._splits_noted:
+            self._splits_noted.add(split)
+            self._labels_seen.update(totals.actual)
+            expected = range(len(self.classes)) if self.classes else sorted(self._labels_seen)
+            for line in advice.about_missing_classes(split, totals.actual, expected, self.classes):
+                self.log(line)
 
     def log(self, line: str) -> None:
         if not self.replica.rank:
@@ -73,7 +102,9 @@ class Setup:
 
     def task(self, stage: Trainer) -> Task:
         wants_classes = implied_task(self.job.trainer, self.job.objectives) == "classification"
-        return Task(stage, wants_classes, self.replica.device)
+        task = Task(stage, wants_classes, self.replica.device, self.log)
+        task.class_axis = task.class_axis or self._class_axis
+        return task
 
     def batches(self, stage: Trainer, splits: Mapping[str, Split]) -> dict[str, Batches]:
         dtype = weight_dtype(self.model)
@@ -81,7 +112,9 @@ class Setup:
             name: Batches(name, split, stage, self.replica, dtype) for name, split in splits.items()
         }
 
-    def model_files(self, kind: str, stats: Mapping[str, Any]) -> dict[str, bytes]:
+    def model_files(
+        self, kind: str, class_axis: int | None, stats: Mapping[str, Any]
+    ) -> dict[str, bytes]:
         """The files that describe the finished model."""
         about = {
             "facts": self._facts,
@@ -89,8 +122,11 @@ class Setup:
             "data": self.job.desc["data"],
             "data_seed": self.job.data_seed,
             "val_split": self.data.val_split,
+            "stratify": self.data.stratified,
             "classes": self.classes,
             "task": kind,
+            "class_axis": class_axis,
+            "output_ndims": self.forward.batch_axis.ndims,
         }
         initialised = [
             (name, each)

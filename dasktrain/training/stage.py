@@ -14,14 +14,17 @@ from torch.nn.parallel import DistributedDataParallel
 
 from dasktrain.errors import TrialError
 from dasktrain.spec.trainer import Trainer
+from dasktrain.training.advice import LARGE_SPREAD
 from dasktrain.training.attack import attacked, check_range, is_attacked
 from dasktrain.training.callbacks import Callbacks, StopEarly, Training
 from dasktrain.training.data.batches import Batch
 from dasktrain.training.data.loading import validated_splits
 from dasktrain.training.forward import Forward
+from dasktrain.training.modes import single_row
 from dasktrain.training.optimizers import (
     build_optimizer,
     build_scheduler,
+    check_warm_up,
     load_optimizer,
     needs_closure,
     scheduler_interval,
@@ -83,9 +86,14 @@ class Stage:
         self._monitor = scheduler_goal(settings, job.objectives)
         if settings.scheduler:
             mode = self._monitor.mode if self._monitor else None
+            had_a_rate = _has_a_rate(self.optimizer)
             self._scheduler = self._stateful_parts["scheduler"] = build_scheduler(
                 settings.scheduler, self.optimizer, self._scheduler_length, mode
             )
+            if self._interval == "epoch":
+                check_warm_up(
+                    settings, starts_at_zero=had_a_rate and not _has_a_rate(self.optimizer)
+                )
         builtin = {}
         if settings.early_stopping and (goal := stopping_goal(settings, job.objectives)):
             builtin["early_stopping"] = StopEarly(settings.early_stopping, goal)
@@ -114,13 +122,15 @@ class Stage:
                 loss = float(training.loss)
                 setup.log(f"epoch {training.epoch}, batch {steps}: loss {loss:.5g}")
             if not math.isfinite(tally.totals.sums["loss"]):
-                raise _diverged(tally.totals.sums["loss"], training.epoch)
+                raise self._diverged(tally.totals.sums["loss"], training.epoch)
         if not steps:
             raise TrialError(f"data: train gave no rows in epoch {training.epoch}")
         tally.sum_up()
         if not math.isfinite(tally.totals.sums["loss"]):
-            raise _diverged(tally.totals.sums["loss"], training.epoch)
-        return {f"train_{name}": value for name, value in tally.scores(setup.replica).items()}
+            raise self._diverged(tally.totals.sums["loss"], training.epoch)
+        scores = tally.scores(setup.replica)
+        setup.note_classes("train", tally.totals)
+        return {f"train_{name}": value for name, value in scores.items()}
 
     def end_epoch(self, metrics: Mapping[str, float] | None) -> None:
         """Step the scheduler. `metrics` is `None` for an epoch that was not validated."""
@@ -131,13 +141,15 @@ class Stage:
 
     def state_dict(self) -> dict[str, Any]:
         state = {name: part.state_dict() for name, part in self._stateful_parts.items()}
-        return {**state, "optimizer": self.optimizer.state_dict(), "batches": self._batches_done}
+        state |= {"batches": self._batches_done, "class_axis": self.task.class_axis}
+        return {**state, "optimizer": self.optimizer.state_dict()}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         load_optimizer(self.optimizer, state["optimizer"])
         for name, part in self._stateful_parts.items():
             part.load_state_dict(state[name])
         self._batches_done = state["batches"]
+        self.task.class_axis = state.get("class_axis", self.task.class_axis)
 
     def close(self) -> None:
         for batches in (self._train, *self.val_batches.values()):
@@ -212,18 +224,36 @@ class Stage:
         return [batch.rows * weight for batch in group]
 
     def _backward(self, batch: Batch, weight: float, tally: Tally | None) -> Tensor:
-        outputs = self._forward(batch.inputs)
+        if (rows := batch.size) > 1:
+            outputs = self._forward(batch.inputs, rows)
+        else:
+            is_every_batch = self.settings.batch_size <= self._setup.replica.processes
+            with single_row(self._setup.model, is_every_batch=is_every_batch):
+                outputs = self._forward(batch.inputs, rows)
         loss = self.task.loss(outputs, batch.targets)
         if tally:
             tally.add(loss, outputs, batch.targets, batch.rows)
+        if self.settings.scale_targets:
+            facts = self._setup.data.facts
+            mean, std = facts["target_mean"], facts["target_std"]
+            loss = self.task.loss((outputs - mean) / std, (batch.targets - mean) / std)
         if weight != 1.0:
             loss = loss * weight
         (self._scaler.scale(loss) if self._scaler else loss).backward()  # type: ignore[no-untyped-call]
         return loss.detach()
 
+    def _diverged(self, loss: float, epoch: int) -> TrialError:
+        advice = "lower the learning rate, set trainer.clip_norm, or look for NaN in the data"
+        spread = self._setup.data.facts.get("target_std")
+        if spread and spread > LARGE_SPREAD and not self.settings.scale_targets:
+            advice = (
+                f"the targets are large, with a standard deviation of {spread:.3g}, so set "
+                f"trainer.scale_targets to true; or {advice}"
+            )
+        elif spread is None and self.task.kind == "regression":
+            advice += ". If the targets are large numbers, scale them with trainer.target_transform"
+        return TrialError(f"the training loss is not finite ({loss}) in epoch {epoch}; {advice}")
 
-def _diverged(loss: float, epoch: int) -> TrialError:
-    return TrialError(
-        f"the training loss is not finite ({loss}) in epoch {epoch}; lower the learning rate, "
-        "set trainer.clip_norm, or look for NaN in the data"
-    )
+
+def _has_a_rate(optimizer: torch.optim.Optimizer) -> bool:
+    return any(group.get("lr") for group in optimizer.param_groups)

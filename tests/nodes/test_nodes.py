@@ -14,17 +14,9 @@ import pytest
 import dasktrain
 from dasktrain.nodes.credentials import new_credentials
 from tests.harness import DASKTRAIN, ROOT, require, result_of, wait_until
+from tests.machines import hiding
 from tests.nodes.tunnel import Tunnel
 from tests.steps import open_gates, search, train
-
-
-def hiding(project, hostname):
-    """A prefix under which a command has another host name, and sees neither project nor run."""
-    script = f"""
-        mount -t tmpfs tmpfs {project.folder}; mount -t tmpfs tmpfs {project.out.parent}
-        mount --bind /dev/null /etc/resolv.conf; hostname {hostname}; exec "$@"
-    """
-    return ["unshare", "--mount", "--uts", "sh", "-ec", script, "-"]
 
 
 def listening(pid):

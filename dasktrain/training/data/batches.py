@@ -35,6 +35,11 @@ class Batch(NamedTuple):
     total: int
     """How many rows the batch has across all processes."""
 
+    @property
+    def size(self) -> int:
+        """How many rows `inputs` holds."""
+        return self.rows or self.total
+
 
 class Batches:
     """Reads one split in batches, on this process's device.

@@ -21,7 +21,7 @@ from dasktrain.training.devices import Replica
 from dasktrain.training.job import Job
 from dasktrain.training.nested import tensors_in
 from dasktrain.training.scoring.goals import implied_task
-from dasktrain.training.scoring.task import kind_of_loss
+from dasktrain.training.scoring.losses import kind_of_loss
 
 FACTS = (
     *("input_shape", "num_outputs", "num_classes", "classes"),

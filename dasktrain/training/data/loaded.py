@@ -19,6 +19,8 @@ class Data:
     held_out: list[Split] = field(default_factory=list)
     """Each stage's `val`, when that was taken from its training rows."""
     val_split: float | None = None
+    stratified: bool = False
+    """Whether `trainer.stratify` had `val` taken from each class on its own."""
     declared_splits: tuple[str, ...] = ()
     """The names of all splits of built-in data, including those that this step does not load."""
     preprocessing: dict[str, Any] | None = None

@@ -32,12 +32,13 @@ def load_data(
     if evaluate and inherited:
         _check_same_rows(job, inherited)
     elif not share:
-        share = _default_val_split(job.trainer, job.objectives)
+        share = default_val_split(job.trainer, job.objectives)
+    stratify = bool(job.trainer.stratify or inherited.get("stratify"))
     settings = builtin_data(job.desc["data"])
     key = [job.desc["data"], job.data_seed]
     if settings:
         task, learned = implied_task(job.trainer, job.objectives), inherited.get("preprocessing")
-        key += [share, task, learned, evaluate]
+        key += [share, stratify, task, learned, evaluate]
     cache_key = json.dumps(key, sort_keys=True)
     if cache.get("data_key") != cache_key:
         # The cache holds one data set. Free the old one before loading, since two may not fit in
@@ -46,7 +47,9 @@ def load_data(
         if settings:
             from dasktrain.training.data.builtin.loading import load_builtin
 
-            data = load_builtin(job, settings, share, task, learned, evaluate=evaluate)
+            data = load_builtin(
+                job, settings, share, task, learned, stratify=stratify, evaluate=evaluate
+            )
         else:
             data = _load_custom(job)
         cache.update(data_key=cache_key, data=data)
@@ -55,12 +58,21 @@ def load_data(
     if not evaluate:
         _check_settings_apply(job.trainer, data)
     if share and not settings and "val" not in data.others:
-        if cache["divided"][0] != share:
-            parts = [split.with_val(share, job.data_seed) for split in data.train]
+        if cache["divided"][0] != (share, stratify):
+            parts = [
+                split.with_val(share, job.data_seed, stratify=stratify) for split in data.train
+            ]
             train, held_out = [part[0] for part in parts], [part[1] for part in parts]
             note = f"val is {share:.0%} of the training rows"
-            changed = replace(data, train=train, held_out=held_out, val_split=share, notes=(note,))
-            cache["divided"] = (share, changed)
+            changed = replace(
+                data,
+                train=train,
+                held_out=held_out,
+                val_split=share,
+                stratified=stratify,
+                notes=(note,),
+            )
+            cache["divided"] = ((share, stratify), changed)
         divided: Data = cache["divided"][1]
         return divided
     return data
@@ -74,7 +86,7 @@ def inherited_from_desc(job: Job) -> dict[str, Any]:
     """
     desc = job.parent_desc
     trainer = Trainer.model_validate(desc.get("trainer") or {})
-    share = trainer.val_split or _default_val_split(trainer, DEFAULT_OBJECTIVES)
+    share = trainer.val_split or default_val_split(trainer, DEFAULT_OBJECTIVES)
     seed = desc.get("data_seed", job.data_seed)
     own_data, parent_data = builtin_data(job.desc["data"]), builtin_data(desc["data"])
     if own_data and parent_data:
@@ -83,6 +95,7 @@ def inherited_from_desc(job: Job) -> dict[str, Any]:
             "data.splits.val": ("val" in own_data.splits, "val" in parent_data.splits),
             "data_seed": (job.data_seed, seed),
             "trainer.val_split": (job.trainer.val_split or share, share),
+            "trainer.stratify": (job.trainer.stratify or trainer.stratify, trainer.stratify),
         }
         for key, (value, before) in pairs.items():
             if value != before and key != "data.splits":
@@ -90,10 +103,15 @@ def inherited_from_desc(job: Job) -> dict[str, Any]:
                     f"{key} differs from the parent's, whose preprocessing was not copied with its "
                     "weights; let models_folder name the step's folder within its run"
                 )
-    return {"data": desc["data"], "data_seed": seed, "val_split": share}
+    return {
+        "data": desc["data"],
+        "data_seed": seed,
+        "val_split": share,
+        "stratify": trainer.stratify,
+    }
 
 
-def _default_val_split(trainer: Trainer, objectives: Mapping[str, str]) -> float | None:
+def default_val_split(trainer: Trainer, objectives: Mapping[str, str]) -> float | None:
     needed = any(goal.metric.startswith("val_") for goal in all_goals(trainer, objectives))
     return DEFAULT_VAL_SPLIT if needed else None
 
@@ -124,13 +142,18 @@ def _check_same_rows(job: Job, inherited: Mapping[str, Any]) -> None:
     """Refuse another split of the parent's data: it would score the weights on training rows."""
     own_data, parent_data = builtin_data(job.desc["data"]), builtin_data(inherited["data"])
     if own_data and parent_data and own_data.path == parent_data.path:
-        shares = {"data.test_split": (own_data.test_split, parent_data.test_split)}
+        shares: dict[str, tuple[Any, Any]] = {
+            "data.test_split": (own_data.test_split, parent_data.test_split),
+            "data.stratify": (own_data.stratify, parent_data.stratify),
+        }
     elif job.desc["data"] == inherited["data"]:
         shares = {}
     else:
         return
     if job.trainer.val_split:
         shares["trainer.val_split"] = (job.trainer.val_split, inherited["val_split"])
+    if job.trainer.stratify:
+        shares["trainer.stratify"] = (True, inherited.get("stratify", False))
     if any(share for share, _ in shares.values()) or inherited["val_split"]:
         shares["data_seed"] = (job.data_seed, inherited["data_seed"])
     for key, (value, before) in shares.items():
@@ -145,8 +168,14 @@ def _check_settings_apply(trainer: Trainer, data: Data) -> None:
     """Refuse settings that this data would leave without an effect."""
     if not data.train:
         raise TrialError(f'data: there is no split "train", only: {", ".join(data.others)}')
-    if trainer.val_split and "val" in data.others and not data.val_split:
-        raise TrialError("trainer.val_split has no effect, as the data has a val split; remove it")
+    for key in ("val_split", "stratify"):
+        if getattr(trainer, key) and "val" in data.others and not data.val_split:
+            raise TrialError(f"trainer.{key} has no effect, as the data has a val split; remove it")
+    if trainer.scale_targets and (trainer.target_transform or not data.facts.get("target_std")):
+        raise TrialError(
+            "trainer.scale_targets is for built-in data whose target is a number, and has no "
+            "target_transform"
+        )
     if trainer.stages and len(data.train) not in (1, len(trainer.stages)):
         raise TrialError(
             f"trainer.stages has {len(trainer.stages)} entries, "

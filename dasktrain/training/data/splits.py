@@ -13,7 +13,7 @@ from torch.utils.data import IterableDataset, Subset, TensorDataset
 
 from dasktrain.errors import TrialError
 from dasktrain.training.nested import map_tensors, tensors_in
-from dasktrain.training.seeds import hold_out
+from dasktrain.training.seeds import hold_out, hold_out_by_class
 
 TARGET_KEYS = ("target", "targets", "label", "labels", "y")
 _SHARE_OF_FREE_MEMORY = 0.25
@@ -78,13 +78,27 @@ class Split:
         chosen = torch.as_tensor(rows, dtype=torch.long)
         return Split(self.source, chosen if self.rows is None else self.rows[chosen])
 
-    def with_val(self, share: float, data_seed: int) -> tuple[Split, Split]:
+    def with_val(self, share: float, data_seed: int, *, stratify: bool) -> tuple[Split, Split]:
         """Hold out the fraction `share` of the rows, and return (train, val)."""
         if self.is_stream or len(self) < 2:
             what = "an IterableDataset" if self.is_stream else "a single row"
             raise TrialError(f"val cannot be taken from {what}; let the data return a val split")
-        remaining, held_out = hold_out(len(self), share, data_seed, "val")
+        if stratify:
+            remaining, held_out = hold_out_by_class(self._labels(), share, data_seed, "val")
+        else:
+            remaining, held_out = hold_out(len(self), share, data_seed, "val")
         return self.select(remaining), self.select(held_out)
+
+    def _labels(self) -> list[Any]:
+        targets = (inputs_and_targets(self[row])[1] for row in range(len(self)))
+        labels = [
+            each.item() if getattr(each, "shape", None) in ((), (1,)) else each for each in targets
+        ]
+        if not all(
+            isinstance(x, (int, str)) or (isinstance(x, float) and x % 1 == 0) for x in labels
+        ):
+            raise TrialError("trainer.stratify needs one class for each row; remove it")
+        return labels
 
 
 def as_stages(value: Any) -> list[Split]:
@@ -145,6 +159,10 @@ def as_tensors(value: Any) -> Any:
         return tuple(as_tensors(item) for item in value)
     if isinstance(value, Tensor):
         return value.detach()
+    if hasattr(value, "toarray"):
+        raise TrialError(
+            "data: a matrix is sparse; call its .toarray(), or have a Dataset do so for each row"
+        )
     array = np.asarray(value)
     if array.dtype.kind not in "biuf":
         raise TrialError(f"data: an array holds {array.dtype} values; only numbers can be used")
@@ -155,7 +173,7 @@ def as_tensors(value: Any) -> Any:
 
 
 def _is_array(value: Any) -> bool:
-    return hasattr(value, "__array__")
+    return hasattr(value, "__array__") or hasattr(value, "toarray")
 
 
 def _is_pair(value: Any) -> bool:

@@ -10,8 +10,8 @@ from dasktrain.errors import SettingError, TrialError
 from dasktrain.spec.settings import suggest
 from dasktrain.spec.trainer import Trainer
 from dasktrain.training.optimizers import scheduler_interval
+from dasktrain.training.scoring.losses import kind_of_loss
 from dasktrain.training.scoring.metrics import CLASS_METRICS, DIRECTIONS, ERROR_METRICS
-from dasktrain.training.scoring.task import kind_of_loss
 
 
 @dataclass(frozen=True)

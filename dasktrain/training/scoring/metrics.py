@@ -6,7 +6,7 @@ import math
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -22,7 +22,7 @@ from dasktrain.training.components import (
 )
 from dasktrain.training.devices import Replica
 from dasktrain.training.nested import map_tensors
-from dasktrain.training.scoring.task import Task
+from dasktrain.training.scoring.task import Task, are_probabilities
 
 CLASS_METRICS = ("accuracy", "balanced_accuracy", "f1", "adversarial_accuracy")
 ERROR_METRICS = ("mae", "rmse")
@@ -39,11 +39,37 @@ def check_metric(key: str, metric: Component) -> None:
     if metric.type not in (*CLASS_METRICS, *ERROR_METRICS):
         raise unknown_name(key, metric.type, [*CLASS_METRICS, *ERROR_METRICS])
     for name, value in metric.arguments.items():
-        if (metric.type, name) != ("f1", "average"):
+        if metric.type != "f1" or name not in ("average", "positive"):
             raise SettingError(f"{key}.{name}", f"{metric.type} has no such argument")
-        if value not in _AVERAGES:
+        if name == "average" and value not in _AVERAGES:
             problem = f"unknown value {value!r}; {suggest(value, _AVERAGES)}"
             raise SettingError(f"{key}.{name}", problem)
+        if name == "positive" and metric.arguments.get("average", "binary") != "binary":
+            raise SettingError(f"{key}.{name}", "has no effect on an average over all classes")
+
+
+def positive_label(name: str, metric: Component, classes: Sequence[Any] | None) -> int | None:
+    """The number of the class that an `f1` names as `positive`, if it names one."""
+    if metric.type != "f1" or "positive" not in metric.arguments:
+        return None
+    positive = metric.arguments["positive"]
+    if classes is None and isinstance(positive, int):
+        return int(positive)
+    # YAML makes a bool of `true`, and a number of `1`, where a table may have text.
+    spelt = str(positive).lower() if isinstance(positive, bool) else str(positive)
+    for label, each in enumerate(classes or ()):
+        if each == positive or spelt in (str(each), str(each).lower()):
+            return label
+    advice = suggest(positive, map(str, classes)) if classes else "give the class's number"
+    raise SettingError(
+        f"trainer.metrics.{name}.positive", f'there is no class "{positive}"; {advice}'
+    )
+
+
+class Builtin(NamedTuple):
+    type: str
+    average: str | None = None
+    positive: int | None = None
 
 
 @dataclass
@@ -75,9 +101,8 @@ class Totals:
             for label in sorted(self.actual | self.predicted)
         }
 
-    def score(self, metric: str, average: str | None = None) -> float:
-        if metric == "loss":
-            return _ratio(self.sums["loss"], self.sums["rows"])
+    def score(self, builtin: Builtin) -> float:
+        metric = builtin.type
         if metric == "mae":
             return _ratio(self.sums["absolute"], self.sums["values"])
         if metric == "rmse":
@@ -86,12 +111,14 @@ class Totals:
             recalls = [self.correct[label] / rows for label, rows in sorted(self.actual.items())]
             return _ratio(sum(recalls), len(recalls))
         if metric == "f1":
-            return self._f1(average)
+            return self._f1(builtin.average, builtin.positive)
         return _ratio(self.correct.total(), self.actual.total())
 
-    def _f1(self, average: str | None) -> float:
+    def _f1(self, average: str | None, positive: int | None) -> float:
         both = self.actual + self.predicted
         scores = {label: 2 * self.correct[label] / both[label] for label in sorted(both)}
+        if positive is not None:
+            return scores.get(positive, 0.0)
         if average == "binary" or (average is None and set(scores) <= {0, 1}):
             return scores.get(1, 0.0)
         weights = self.actual if average == "weighted" else Counter(scores.keys())
@@ -101,7 +128,9 @@ class Totals:
 class Metrics:
     """The metrics that a trial reports. With `settings` of `None`, its task's default metrics."""
 
-    def __init__(self, settings: Mapping[str, Component] | None) -> None:
+    def __init__(
+        self, settings: Mapping[str, Component] | None, classes: Sequence[Any] | None = None
+    ) -> None:
         self._settings = settings
         self.custom: dict[str, Callable[..., Any]] = {
             name: build_function(f"trainer.metrics.{name}", metric)
@@ -116,17 +145,24 @@ class Metrics:
         self.adversarial_names = [
             name for name, each in (settings or {}).items() if each.type == "adversarial_accuracy"
         ]
-
-    def builtin(self, task: Task) -> dict[str, tuple[str, str | None]]:
-        """The built-in metrics, except those under attack: name to (type, f1's `average`)."""
-        if self._settings is None:
-            defaults = {"regression": ERROR_METRICS, "other": ()}.get(task.kind, ("accuracy",))
-            return {name: (name, None) for name in defaults}
-        return {
-            name: (each.type, each.arguments.get("average"))
-            for name, each in self._settings.items()
+        # With three classes or more, f1 is an average even for a split that has only 0 and 1.
+        average = "macro" if classes and len(classes) > 2 else None
+        self._builtin = {
+            name: Builtin(
+                each.type,
+                each.arguments.get("average", average),
+                positive_label(name, each, classes),
+            )
+            for name, each in (settings or {}).items()
             if name not in self.custom and name not in self.adversarial_names
         }
+
+    def builtin(self, task: Task) -> dict[str, Builtin]:
+        """The built-in metrics by name, except those under attack."""
+        if self._settings is None:
+            defaults = {"regression": ERROR_METRICS, "other": ()}.get(task.kind, ("accuracy",))
+            return {name: Builtin(name) for name in defaults}
+        return self._builtin
 
 
 class Tally:
@@ -161,13 +197,16 @@ class Tally:
             return
         losses, outputs, targets, rows = zip(*self._buffered, strict=True)
         self._buffered, self._buffered_values = [], 0
-        weighted = zip(torch.stack(losses).tolist(), rows, strict=True)
-        self.totals.sums.update(loss=sum(loss * n for loss, n in weighted), rows=sum(rows))
-        types = {kind for kind, _ in self._metrics.builtin(self._task).values()}
+        loss, divisor = self._task.reduction.add_up(
+            torch.stack(losses).tolist(), targets, rows, are_probabilities(targets[0], outputs[0])
+        )
+        sums: dict[str, Any] = {"loss": loss, "divisor": divisor, "rows": sum(rows)}
+        self.totals.sums.update(sums)
+        types = {each.type for each in self._metrics.builtin(self._task).values()}
         if not types and not self._metrics.custom:
             return
         chunks = [(_concatenated(outputs), _concatenated(targets))]
-        if self._task.has_custom_predict or isinstance(chunks[0][0], _Uneven):
+        if self._task.has_custom_predict or any(isinstance(x, _Uneven) for x in chunks[0]):
             chunks = list(zip(outputs, targets, strict=True))
         for some_outputs, some_targets in chunks:
             self._count(types, some_outputs, some_targets)
@@ -178,9 +217,11 @@ class Tally:
         self.totals, *others = replica.gather(self.totals)
         for other in others:
             self.totals.absorb(other)
-        scores = {"loss": self.totals.score("loss")}
-        for name, (kind, average) in self._metrics.builtin(self._task).items():
-            scores[name] = self.totals.score(kind, average)
+        sums = self.totals.sums
+        is_sum = bool(sums["rows"]) and self._task.reduction.is_sum
+        scores = {"loss": sums["loss"] if is_sum else _ratio(sums["loss"], sums["divisor"])}
+        for name, builtin in self._metrics.builtin(self._task).items():
+            scores[name] = self.totals.score(builtin)
         if self._metrics.custom:
             found, targets = (_concatenated(part) for part in zip(*self.totals.kept, strict=True))
             for name, function in self._metrics.custom.items():
@@ -192,12 +233,8 @@ class Tally:
         """Add outputs and targets to the totals. `types` are the built-in metrics to compute."""
         task = self._task
         predictions = task.predictions(outputs)
-        if (
-            task.kind == "classes"
-            and targets.is_floating_point()
-            and targets.shape == outputs.shape
-        ):
-            targets = targets.argmax(1)
+        if task.kind == "classes" and are_probabilities(targets, outputs):
+            targets = targets.argmax(task.class_axis)
         tensors = isinstance(predictions, Tensor) and isinstance(targets, Tensor)
         comparable = tensors and predictions.numel() == targets.numel()
         if comparable:
@@ -216,6 +253,9 @@ class Tally:
         predicted_values, target_values = (
             each.cpu().double().flatten().numpy() for each in (predictions, targets)
         )
+        if task.kind == "classes" or types & set(CLASS_METRICS):
+            counted = target_values != task.reduction.ignored_label
+            predicted_values, target_values = predicted_values[counted], target_values[counted]
         if types & set(ERROR_METRICS):
             errors = np.abs(predicted_values - target_values)
             sums = {"absolute": errors.sum(), "squared": (errors * errors).sum()}
@@ -228,9 +268,8 @@ class Tally:
                     "the outputs are numbers, not classes, so there is no accuracy or f1; "
                     "use mae or rmse, or set trainer.predict"
                 )
-            counted = target_values != getattr(task.criterion, "ignore_index", -100)
             predicted_values, target_values = (
-                each[counted].round().astype(int) for each in (predicted_values, target_values)
+                each.round().astype(int) for each in (predicted_values, target_values)
             )
             totals = self.totals
             for counter, labels in (

@@ -1,46 +1,20 @@
-"""What the model's outputs mean: the loss, and how outputs become predictions."""
+"""What the model's outputs mean: how they meet the loss, and how they become predictions."""
 
 from __future__ import annotations
 
-import inspect
+import copy
 import itertools
 from collections.abc import Callable
-from typing import Any, Literal
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from dasktrain.errors import SettingError, TrialError
-from dasktrain.spec.settings import Component
+from dasktrain.errors import TrialError
 from dasktrain.spec.trainer import Trainer
-from dasktrain.training.components import (
-    Catalogue,
-    build_function,
-    check_arguments,
-    check_function,
-    with_functions,
-)
+from dasktrain.training.components import build_function
+from dasktrain.training.scoring.losses import KINDS, Kind, Reduction, build_loss
 
-Kind = Literal["classes", "binary", "probability", "regression", "other"]
-"""What the outputs are.
-
-`classes` has a score for each class. `binary` has yes-or-no logits, and `probability` the same
-after a sigmoid.
-"""
-
-LOSSES = Catalogue(
-    {name: cls for name, cls in vars(nn).items() if inspect.isclass(cls) and "Loss" in name},
-    "Loss",
-    mae="L1Loss",
-)
-_KINDS: dict[Any, Kind] = {
-    **dict.fromkeys((nn.CrossEntropyLoss, nn.NLLLoss, nn.MultiMarginLoss), "classes"),
-    **dict.fromkeys((nn.BCEWithLogitsLoss, nn.MultiLabelSoftMarginLoss), "binary"),
-    nn.BCELoss: "probability",
-    **dict.fromkeys(
-        (nn.MSELoss, nn.L1Loss, nn.HuberLoss, nn.SmoothL1Loss, nn.PoissonNLLLoss), "regression"
-    ),
-}
 _DEFAULT_LOSSES = {
     "classes": nn.CrossEntropyLoss,
     "binary": nn.BCEWithLogitsLoss,
@@ -49,32 +23,12 @@ _DEFAULT_LOSSES = {
 _PAIRWISE = (nn.CosineEmbeddingLoss, nn.MarginRankingLoss)
 _TRIPLET = (nn.TripletMarginLoss, nn.TripletMarginWithDistanceLoss)
 _INTERLEAVED = (nn.CTCLoss, nn.GaussianNLLLoss)
-_KEY = "trainer.loss"
+_CHOOSE_AXIS = "set trainer.class_axis to 1 if the classes come second, or to -1 if they come last"
 
 
-def kind_of_loss(loss: Component | None) -> Kind | None:
-    """The kind of task that one of torch's losses implies."""
-    return _KINDS.get(LOSSES.find(_KEY, loss.type)) if loss else None
-
-
-def check_loss(loss: Component) -> None:
-    if not _is_torch_loss(loss):
-        check_function(_KEY, loss, positional=2)
-        return
-    check_arguments(_KEY, LOSSES.find(_KEY, loss.type), loss.arguments)
-    if loss.arguments.get("reduction", "mean") not in ("mean", "sum", "batchmean"):
-        raise SettingError(f"{_KEY}.reduction", "must be mean or sum: a loss is one number")
-    try:
-        _build_loss(loss)
-    except SettingError:
-        raise
-    except (TypeError, ValueError) as error:
-        raise SettingError(_KEY, f"torch refuses these arguments: {error}") from None
-
-
-def default_predictions(kind: Kind, outputs: Any) -> Any:
+def default_predictions(kind: Kind, outputs: Any, class_axis: int) -> Any:
     if kind == "classes":
-        return outputs.argmax(1)
+        return outputs.argmax(class_axis)
     if kind in ("binary", "probability"):
         return (outputs > (0.0 if kind == "binary" else 0.5)).long()
     return outputs
@@ -88,14 +42,24 @@ class Task:
     """
 
     kind: Kind = "other"
+    reduction: Reduction
 
-    def __init__(self, trainer: Trainer, wants_classes: bool, device: torch.device) -> None:
-        self.criterion = _build_loss(trainer.loss) if trainer.loss else None
+    def __init__(
+        self,
+        trainer: Trainer,
+        wants_classes: bool,
+        device: torch.device,
+        log: Callable[[str], None],
+    ) -> None:
+        self.criterion = build_loss(trainer.loss) if trainer.loss else None
         if isinstance(self.criterion, nn.Module):
             self.criterion.to(device)
         self.has_custom_predict = trainer.predict is not None
+        self.class_axis: int | None = trainer.class_axis
+        """Where the outputs have their classes. Unless it is given, the first batch decides."""
+        self._is_axis_given = trainer.class_axis is not None
         self._predict = trainer.predict and build_function("trainer.predict", trainer.predict)
-        self._wants_classes = wants_classes
+        self._wants_classes, self._log = wants_classes, log
         self.loss: Callable[[Any, Any], Tensor] = self._first_loss
 
     @property
@@ -104,10 +68,12 @@ class Task:
         return self.has_custom_predict or self.kind not in ("regression", "other")
 
     def predictions(self, outputs: Any) -> Any:
-        return self._predict(outputs) if self._predict else default_predictions(self.kind, outputs)
+        if self._predict:
+            return self._predict(outputs)
+        return default_predictions(self.kind, outputs, self.class_axis or 1)
 
     def _first_loss(self, outputs: Any, targets: Any) -> Tensor:
-        self.kind = _KINDS.get(type(self.criterion)) or self._kind_by_shape(outputs, targets)
+        self.kind = KINDS.get(type(self.criterion)) or self._kind_by_shape(outputs, targets)
         criterion = self.criterion
         if criterion is None:
             if self.kind == "other":
@@ -116,7 +82,15 @@ class Task:
                     f"{_describe(targets)}; set trainer.loss"
                 )
             criterion = _DEFAULT_LOSSES[self.kind]()
-        self.loss = _adapted(criterion, outputs, targets)
+        if self.kind == "classes" and _are_tensors(outputs, targets):
+            self.class_axis = self.class_axis or self._find_class_axis(outputs, targets)
+        elif self._is_axis_given:
+            raise TrialError(
+                f"trainer.class_axis has no effect: outputs {_describe(outputs)} have no score for "
+                f"each class of targets {_describe(targets)}"
+            )
+        self.reduction = Reduction(criterion)
+        self.loss = _adapted(criterion, outputs, targets, self.class_axis or 1)
         loss = self.loss(outputs, targets)
         if not isinstance(loss, Tensor) or loss.ndim:
             raise TrialError(
@@ -125,34 +99,61 @@ class Task:
         return loss
 
     def _kind_by_shape(self, outputs: Any, targets: Any) -> Kind:
-        if not (isinstance(outputs, Tensor) and isinstance(targets, Tensor)):
+        if not _are_tensors(outputs, targets):
             return "other"
         one_output_per_target = outputs.numel() == targets.numel()
         if targets.is_floating_point() and not self._wants_classes:
             return "regression" if one_output_per_target else "other"
         if one_output_per_target:
             return "binary"
-        per_class = outputs.ndim > 1 and outputs.numel() == targets.numel() * outputs.shape[1]
-        return "classes" if per_class else "other"
+        # With a loss of the user's, a last axis that fits may mean anything, unless a class is due.
+        needs_classes = self._wants_classes and not self.has_custom_predict
+        may_be_last = self.criterion is None or needs_classes or self.class_axis
+        axes = (1, -1) if may_be_last else (1,)
+        return "classes" if any(_fits(outputs, targets, axis) for axis in axes) else "other"
+
+    def _find_class_axis(self, outputs: Tensor, targets: Tensor) -> int:
+        if outputs.ndim < 3:
+            return 1
+        if are_probabilities(targets, outputs):
+            one = targets.new_ones(())
+            fitting = [a for a in (1, -1) if torch.allclose(targets.sum(a), one, atol=1e-3)]
+        else:
+            fitting = [axis for axis in (1, -1) if _fits(outputs, targets, axis)]
+        if len(fitting) == 2:
+            self._log(
+                f"outputs {_describe(outputs)} may have their classes second or last, and the "
+                f"second axis is taken, as torch does; {_CHOOSE_AXIS}"
+            )
+        return fitting[0] if fitting else 1
 
 
-def _is_torch_loss(loss: Component) -> bool:
-    make = LOSSES.find(_KEY, loss.type)
-    return inspect.isclass(make) and make.__module__.startswith("torch.nn.")
+def are_probabilities(targets: Any, outputs: Any) -> bool:
+    """For a task with classes: whether the targets have a probability for each class."""
+    tensors = _are_tensors(outputs, targets)
+    return tensors and targets.is_floating_point() and targets.shape == outputs.shape
 
 
-def _build_loss(loss: Component) -> Callable[..., Any]:
-    if not _is_torch_loss(loss):
-        return build_function(_KEY, loss)
-    arguments = with_functions(_KEY, loss.arguments)
-    for name in ("weight", "pos_weight"):
-        if arguments.get(name) is not None:
-            arguments[name] = torch.tensor(arguments[name], dtype=torch.float32)
-    criterion: Callable[..., Any] = LOSSES.find(_KEY, loss.type)(**arguments)
-    return criterion
+def _are_tensors(outputs: Any, targets: Any) -> bool:
+    return isinstance(outputs, Tensor) and isinstance(targets, Tensor)
 
 
-def _adapted(criterion: Callable[..., Any], outputs: Any, targets: Any) -> Callable[..., Tensor]:
+def _fits(outputs: Tensor, targets: Tensor, axis: int) -> bool:
+    """Whether the outputs have a score for each class of each target, along `axis`."""
+    if outputs.ndim < 2 or outputs.numel() != targets.numel() * outputs.shape[axis]:
+        return False
+    if axis == 1 or outputs.ndim == 2 or targets.ndim == 1:
+        return True
+    return _long_axes(outputs.shape[:-1]) == _long_axes(targets.shape)
+
+
+def _long_axes(shape: torch.Size) -> list[int]:
+    return [size for size in shape if size != 1]
+
+
+def _adapted(
+    criterion: Callable[..., Any], outputs: Any, targets: Any, class_axis: int
+) -> Callable[..., Tensor]:
     """Wrap `criterion` as `loss(outputs, targets)`, in the shapes and dtypes that torch expects.
 
     The `outputs` and `targets` given here are the first batch, which decides the conversion.
@@ -163,42 +164,83 @@ def _adapted(criterion: Callable[..., Any], outputs: Any, targets: Any) -> Calla
         return lambda outputs, targets: criterion(*outputs)
     if isinstance(criterion, _INTERLEAVED):
         return lambda outputs, targets: criterion(*_interleave(outputs, targets))
-    kind = _KINDS.get(type(criterion))
+    kind = KINDS.get(type(criterion))
     if kind is None:
         return criterion
-    mismatch = TrialError(
-        f"{type(criterion).__name__} cannot compare outputs {_describe(outputs)} with targets "
-        f"{_describe(targets)}; check the model's last layer and trainer.loss"
-    )
-    if not (isinstance(outputs, Tensor) and isinstance(targets, Tensor)):
-        raise mismatch
     assert isinstance(criterion, nn.Module)
-    # Skip `Module.__call__` and its hooks: the loss was built here, so it has none.
-    forward = criterion.forward
+    if not _are_tensors(outputs, targets):
+        raise _mismatch(criterion, outputs, targets)
     if kind == "classes":
-        ignored_label = getattr(criterion, "ignore_index", None)
-        if targets.shape == outputs.shape and targets.is_floating_point():
-            return forward  # a probability for each class
-        if outputs.ndim < 2 or outputs.numel() != targets.numel() * outputs.shape[1]:
-            raise mismatch
-        if (highest := int(targets.max())) >= outputs.shape[1] and highest != ignored_label:
-            raise TrialError(
-                f"a target is {highest}, but the model has only {outputs.shape[1]} outputs; "
-                "classes count from 0, and each needs an output"
-            )
-        if targets.dtype == torch.long and targets.ndim == outputs.ndim - 1:
-            return forward
-        return lambda out, targets: forward(out, targets.long().reshape(-1, *out.shape[2:]))
-    if outputs.numel() != targets.numel():
-        raise mismatch
+        return _for_classes(criterion, outputs, targets, class_axis)
+    shapes = _long_axes(outputs.shape), _long_axes(targets.shape)
+    is_transposed = shapes[0] != shapes[1] and sorted(shapes[0]) == sorted(shapes[1])
+    if outputs.numel() != targets.numel() or is_transposed:
+        raise _mismatch(criterion, outputs, targets)
     if kind != "regression" and not bool(((targets >= 0) & (targets <= 1)).all()):
         raise TrialError(
             "the model has one output for each target, which is read as yes or no, but the "
             "targets are not 0 or 1; for regression set trainer.loss to mse"
         )
+    # Skip `Module.__call__` and its hooks: the loss was built here, so it has none.
+    forward = criterion.forward
     # Reshape the targets, or torch would broadcast [n, 1] against [n] and compare every output with
     # every target.
     return lambda out, targets: forward(out, targets.to(out.dtype).reshape(out.shape))
+
+
+def _for_classes(
+    criterion: nn.Module, outputs: Tensor, targets: Tensor, axis: int
+) -> Callable[..., Tensor]:
+    forward: Callable[..., Tensor] = criterion.forward
+    if are_probabilities(targets, outputs):
+        return lambda out, targets: forward(out.movedim(axis, 1), targets.movedim(axis, 1))
+    if not _fits(outputs, targets, axis):
+        raise _mismatch(criterion, outputs, targets)
+    ignored_label = getattr(criterion, "ignore_index", -100)
+    highest = int(targets.long().masked_fill(targets.long() == ignored_label, 0).max())
+    if highest >= outputs.shape[axis]:
+        raise TrialError(
+            f"a target is {highest}, but the model has only {outputs.shape[axis]} outputs; "
+            "classes count from 0, and each needs an output"
+        )
+    weight = getattr(criterion, "weight", None)
+    if weight is not None and not weight.all():
+        forward = _safe_from_zero_weights(criterion, weight, ignored_label)
+    if targets.dtype == torch.long and (outputs.ndim, targets.ndim) == (2, 1):
+        return forward
+
+    def loss(out: Tensor, targets: Tensor) -> Tensor:
+        if not _fits(out, targets, axis):
+            raise _mismatch(criterion, out, targets)
+        if axis == -1:
+            return forward(out.flatten(0, -2), targets.long().reshape(-1))
+        return forward(out, targets.long().reshape(-1, *out.shape[2:]))
+
+    return loss
+
+
+def _safe_from_zero_weights(
+    criterion: nn.Module, weight: Tensor, ignored_label: int
+) -> Callable[..., Tensor]:
+    """The loss, but as a sum for a batch whose targets all weigh 0, where a mean would be 0 / 0."""
+    summed: Any = copy.copy(criterion)
+    summed.reduction = "sum"
+
+    def loss(out: Tensor, targets: Tensor) -> Any:
+        counts = weight[targets[targets != ignored_label]].any()
+        return (criterion if counts else summed).forward(out, targets)
+
+    return loss
+
+
+def _mismatch(criterion: nn.Module, outputs: Any, targets: Any) -> TrialError:
+    advice = "check the model's last layer and trainer.loss"
+    if _are_tensors(outputs, targets) and any(_fits(outputs, targets, a) for a in (1, -1)):
+        advice = _CHOOSE_AXIS if KINDS.get(type(criterion)) == "classes" else advice
+    return TrialError(
+        f"{type(criterion).__name__} cannot compare outputs {_describe(outputs)} with targets "
+        f"{_describe(targets)}; {advice}"
+    )
 
 
 def _interleave(outputs: Any, targets: Any) -> list[Any]:

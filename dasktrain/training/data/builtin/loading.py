@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sized
+from collections.abc import Callable, Mapping, Sequence, Sized
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -19,10 +20,10 @@ from dasktrain.training.data.loaded import Data
 from dasktrain.training.data.splits import Arrays, Split
 from dasktrain.training.job import Job
 from dasktrain.training.scoring.goals import is_validated
-from dasktrain.training.seeds import hold_out
+from dasktrain.training.seeds import hold_out, hold_out_by_class
 
 _MAX_BYTES_CHECKED = 8 << 20
-_checked: set[tuple[Any, ...]] = set()
+_checked: dict[tuple[Any, ...], Preview] = {}
 
 
 def load_builtin(
@@ -32,6 +33,7 @@ def load_builtin(
     task: str | None,
     learned: Mapping[str, Any] | None,
     *,
+    stratify: bool,
     evaluate: bool,
 ) -> Data:
     """Read, split and encode built-in data.
@@ -42,16 +44,12 @@ def load_builtin(
     notes: list[str] = []
     table = _read(source, settings.path, notes)
     val_split = None if "val" in settings.splits else val_split
-    rows = {"train": list(range(len(table)))}
-    for name, share in (("test", settings.test_split), ("val", val_split)):
-        if share:
-            if len(rows["train"]) < 2:
-                raise InputError(f"{settings.path} has too few rows to take {name} from")
-            remaining, held_out = hold_out(len(rows["train"]), share, job.data_seed, name)
-            rows |= {
-                "train": [rows["train"][i] for i in remaining],
-                name: [rows["train"][i] for i in held_out],
-            }
+    labels = None
+    if stratify or settings.stratify:
+        every_row = list(range(len(table)))
+        target = learned["target"] if learned else learn_target(table, every_row, settings, task)
+        labels = _labels(table, settings, target)
+    rows = divide(len(table), labels, settings, val_split, job.data_seed, stratify_val=stratify)
 
     # The vectors' length sets the model's `embedding_dim`. So even an evaluate step reads them,
     # unless the parent's `model.json` is there to rebuild the model from.
@@ -103,6 +101,7 @@ def load_builtin(
         train=[whole.select(rows["train"])],
         others=others,
         val_split=val_split,
+        stratified=stratify,
         declared_splits=(*rows, *settings.splits),
         preprocessing=dict(learned),
         facts=facts,
@@ -118,20 +117,64 @@ def encode_new_rows(settings: BuiltinData, learned: Mapping[str, Any], rows: Any
     return Arrays(inputs, torch.zeros(len(table)), pixels=source.pixels)
 
 
-def check_files(settings: BuiltinData, task: str | None) -> None:
+def divide(
+    count: int,
+    labels: Sequence[int] | None,
+    settings: BuiltinData,
+    val_split: float | None,
+    data_seed: int,
+    *,
+    stratify_val: bool,
+) -> dict[str, list[int]]:
+    """The rows of `settings.path` by split. `labels` are their classes, which stratifying needs."""
+    rows = {"train": list(range(count))}
+    for name, share in (("test", settings.test_split), ("val", val_split)):
+        if not share:
+            continue
+        if len(train := rows["train"]) < 2:
+            raise InputError(f"{settings.path} has too few rows to take {name} from")
+        if not (settings.stratify or (stratify_val and name == "val")):
+            remaining, held_out = hold_out(len(train), share, data_seed, name)
+        elif labels is None:
+            raise InputError(
+                f"stratify needs classes, and the target of {settings.path} is a number"
+            )
+        else:
+            remaining, held_out = hold_out_by_class(
+                [labels[row] for row in train], share, data_seed, name
+            )
+        rows |= {"train": [train[i] for i in remaining], name: [train[i] for i in held_out]}
+    return rows
+
+
+def _labels(table: Table, settings: BuiltinData, target: Mapping[str, Any]) -> list[int] | None:
+    return encode_target(table, settings, target).tolist() if "classes" in target else None
+
+
+@dataclass(frozen=True)
+class Preview:
+    """What reading `data.path` before any trial has shown of its target."""
+
+    rows: int
+    classes: list[Any] | None
+    labels: list[int] | None
+    spread: float | None
+
+
+def check_files(settings: BuiltinData, task: str | None) -> Preview | None:
     """Parse the data files before any trial runs, if all are small, to report mistakes early."""
     source = _source(settings, lambda path: Path(path).expanduser())
     paths = {"path": settings.path, **{f"splits.{k}": path for k, path in settings.splits.items()}}
     files = [source.locate(path) for path in paths.values()]
     if not all(file.is_file() and file.stat().st_size <= _MAX_BYTES_CHECKED for file in files):
-        return
+        return None
     stamp = (
         settings.model_dump_json(),
         task,
         *((f.resolve(), f.stat().st_mtime_ns) for f in files),
     )
     if stamp in _checked:
-        return
+        return _checked[stamp]
     for key, path in paths.items():
         try:
             table = _read(source, path, [])
@@ -139,12 +182,15 @@ def check_files(settings: BuiltinData, task: str | None) -> None:
                 every_row = list(range(len(table)))
                 target = learn_target(table, every_row, settings, task)
                 inputs = source.learn(table, every_row) if isinstance(source, Tabular) else None
+                labels = _labels(table, settings, target)
+                preview = Preview(len(table), target.get("classes"), labels, target.get("std"))
             elif inputs:
                 source.encode(table, inputs)
             encode_target(table, settings, target)
         except InputError as error:
             raise SettingError(f"data.{key}", str(error)) from None
-    _checked.add(stamp)
+    _checked[stamp] = preview
+    return preview
 
 
 def _source(settings: BuiltinData, locate: Callable[[str], Path]) -> DataSource[Any]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import unicodedata
+import warnings
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -18,6 +19,7 @@ from dasktrain.training.data.builtin.source import DataSource, Learned
 from dasktrain.training.data.builtin.table import Table, plain_name
 
 _MAX_CATEGORIES = 200
+_EMPTY_TO_PANDAS = {"none", "-nan", "#na", "#n/a n/a", "1.#ind", "-1.#ind", "1.#qnan", "-1.#qnan"}
 _BAD_NUMBER_ADVICE = "list the column under data.categorical or data.ignore"
 
 
@@ -30,7 +32,8 @@ class Tabular(DataSource[CsvData]):
     def new_rows(self, rows: Any, learned: Learned) -> Table:
         if isinstance(rows, (str, os.PathLike)):
             return self.read_table(rows, [column["name"] for column in learned["columns"]])
-        if hasattr(rows, "to_dict"):
+        is_frame = hasattr(rows, "to_dict")
+        if is_frame:
             rows = rows.to_dict("records")
         if isinstance(rows, Mapping) or not all(isinstance(row, Mapping) for row in rows):
             raise InputError("rows must be the path of a table, a DataFrame or a list of dicts")
@@ -38,6 +41,8 @@ class Tabular(DataSource[CsvData]):
         names = {name for row in named for name in row}
         mark = self.settings.decimal or "."
         columns = {name: [_as_cell(row.get(name), mark) for row in named] for name in names}
+        for column in learned["columns"] if is_frame else ():
+            _warn_if_altered(column, columns.get(column["name"], ()))
         return Table("rows", columns, list(range(1, len(named) + 1)))
 
     def learn(self, table: Table, train: Sequence[int]) -> dict[str, Any]:
@@ -99,6 +104,30 @@ class Tabular(DataSource[CsvData]):
             "left out, as they are empty or no value repeats": learned["unused"],
         }
         return [f"{kind}: {', '.join(names):.500}" for kind, names in kinds.items() if names]
+
+
+def _warn_if_altered(column: Mapping[str, Any], cells: Sequence[str]) -> None:
+    """pandas reads the word `None` as an empty cell, and a code such as `007` as a number."""
+    categories = column.get("categories", ())
+    found = set(map(_category, cells))
+    unknown = {_as_number(cell) for cell in found.difference(categories)} - {None}
+    for category in categories:
+        is_emptied = "" in found and category in _EMPTY_TO_PANDAS
+        if category not in found and (is_emptied or _as_number(category) in unknown):
+            warnings.warn(
+                f'the column "{column["name"]}" has a category "{category}", which pandas may have '
+                "read as something else; give predict the file's path, or read the file with "
+                "dtype=str and keep_default_na=False",
+                stacklevel=6,
+            )
+            return
+
+
+def _as_number(cell: str) -> float | None:
+    try:
+        return float(cell)
+    except ValueError:
+        return None
 
 
 def _numeric_stats(values: Any, rows: int) -> dict[str, Any] | None:

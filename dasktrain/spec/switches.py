@@ -1,0 +1,27 @@
+"""Refusing text where code expects true or false. To YAML 1.2, `no` is text, and so true."""
+
+from __future__ import annotations
+
+import inspect
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from dasktrain.errors import SettingError
+
+_WORDS = {"yes", "no", "y", "n", "on", "off", "true", "false"}
+
+
+def refuse_text_for_switches(
+    key: str, parameters: Mapping[str, inspect.Parameter], arguments: Mapping[str, Any]
+) -> None:
+    """Other words than `no` and the like pass, unless the annotation allows nothing but a bool."""
+    for name, value in arguments.items():
+        if not isinstance(value, str) or name not in parameters:
+            continue
+        parameter = parameters[name]
+        types = set(re.findall(r"\w+", str(parameter.annotation)))
+        only_bool = types - {"class", "typing", "Optional", "Union", "None"} == {"bool"}
+        may_be_bool = isinstance(parameter.default, bool) and types.isdisjoint({"str", "Literal"})
+        if only_bool or (may_be_bool and value.lower() in _WORDS):
+            raise SettingError(f"{key}.{name}", f"must be true or false, not the text {value!r}")

@@ -1,0 +1,52 @@
+"""Warnings about settings and data that are valid, but give a score that can mislead."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from typing import Any
+
+from dasktrain.spec.settings import Component
+from dasktrain.spec.trainer import Trainer
+
+LARGE_SPREAD = 10
+"""Targets with a larger standard deviation make gradients that plain SGD cannot take."""
+_SHOWN_CLASSES = 5
+
+
+def about_f1(
+    metrics: Mapping[str, Component] | None, classes: Sequence[Any] | None
+) -> Iterator[str]:
+    for name, metric in (metrics or {}).items():
+        average = metric.arguments.get("average")
+        if metric.type != "f1" or "positive" in metric.arguments or average not in (None, "binary"):
+            continue
+        if classes is None:
+            scored = "class 1" if average else "class 1 if the classes are 0 and 1"
+        elif average or len(classes) == 2:
+            scored = f'the class "{classes[1]}"'
+        else:
+            continue
+        yield f"{name} is the F1 of {scored}; to score another, write {{type: f1, positive: CLASS}}"
+
+
+def about_missing_classes(
+    split: str, present: Collection[int], expected: Collection[int], classes: Sequence[Any] | None
+) -> Iterator[str]:
+    missing = [classes[label] if classes else label for label in expected if label not in present]
+    if missing:
+        names = ", ".join(f'"{name}"' for name in missing[:_SHOWN_CLASSES])
+        more = f" and {len(missing) - _SHOWN_CLASSES} more" * (len(missing) > _SHOWN_CLASSES)
+        yield (
+            f"{split} has no row of the class {names}{more}, so its scores say nothing of that; "
+            "to hold out some rows of every class, set stratify: true on the built-in data, or on "
+            "the trainer"
+        )
+
+
+def about_large_targets(trainer: Trainer, spread: float | None) -> Iterator[str]:
+    uses_sgd = any(stage.optimizer.type.lower() in ("sgd", "asgd") for stage in trainer.by_stage())
+    if uses_sgd and spread and spread > LARGE_SPREAD and not trainer.scale_targets:
+        yield (
+            f"the targets have a standard deviation of {spread:.3g}, which makes the gradients too "
+            "large for SGD at an ordinary rate; set trainer.scale_targets to true"
+        )

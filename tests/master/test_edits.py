@@ -1,0 +1,178 @@
+"""A record names the code and data that made it, whatever is edited and when."""
+
+import os
+import shutil
+
+import pytest
+
+from tests.machines import start_on_a_far_node
+from tests.steps import open_gates, train
+
+READERS = """
+    import importlib.util, multiprocessing, os, pathlib, runpy, subprocess, sys
+    from trials import note, wait_for
+
+    def printed(*command, **more):
+        return int(subprocess.check_output(command, **more))
+
+    def by_path():
+        spec = importlib.util.spec_from_file_location("loaded", "value.py")
+        spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
+        return module.VALUE
+
+    def imported():
+        import value
+        return value.VALUE
+
+    def spawned():
+        with multiprocessing.get_context("spawn").Pool(1) as pool:
+            return pool.apply(imported)
+
+    WAYS = {
+        "script": lambda: printed(sys.executable, "script.py"),
+        "module": lambda: printed(sys.executable, "-m", "script"),
+        "shell": lambda: printed(f"cd / && {sys.executable} {os.getcwd()}/script.py", shell=True),
+        "run_path": lambda: runpy.run_path("value.py")["VALUE"],
+        "by_path": by_path,
+        "spawned": spawned,
+        "text": lambda: int(pathlib.Path("value.py").read_text().split()[-1]),
+        "isolated": lambda: printed(sys.executable, "-E", "script.py"),
+        "data": lambda: int(pathlib.Path("data/0.txt").read_text()),
+    }
+
+    def read(trial):
+        if trial.id == 1:
+            note("between")
+            wait_for("go")
+        scores = {way: WAYS[way]() for way in trial.params["ways"]}
+        trial.report(scores, checkpoint=1)
+"""
+SCRIPT = """
+    import multiprocessing, sys, value
+
+    def own():
+        return {own} * value.VALUE
+
+    if __name__ == "__main__":
+        assert __file__.endswith("project/script.py") and sys.path[0].endswith("project")
+        with multiprocessing.get_context("spawn").Pool(1) as pool:
+            print(pool.apply(own))
+"""
+
+
+def write_code(project, number):
+    project.write("value.py", f"VALUE = {number}")
+    project.write("script.py", SCRIPT.format(own=number))
+
+
+def start_reading(functions, *ways, **keys):
+    """Returns once the first of two trials has ended, and the second has yet to read."""
+    functions.write("readers.py", READERS)
+    write_code(functions, 1)
+    step = train("", repeats=2, params={"ways": list(ways)}) | {"function": "readers:read"}
+    functions.pipeline(step, **keys)
+    run = functions.start_run(cpus=1)
+    run.until((functions.gates / "between").exists)
+    return run
+
+
+def scores_of(project):
+    return {value for r in project.open()["fit"].records for value in r.performance.values()}
+
+
+def test_scripts_and_processes_that_a_trial_starts_run_the_stored_code(functions):
+    run = start_reading(functions, "script", "module", "shell", "run_path", "by_path", "spawned")
+    write_code(functions, 222)
+    open_gates(functions, "go")
+    run.ends()
+    assert scores_of(functions) == {1}
+
+
+@pytest.mark.parametrize("way", ["text", "isolated"])
+def test_code_that_can_only_be_read_in_the_project_stops_the_run_once_it_is_edited(functions, way):
+    run = start_reading(functions, way)
+    functions.write("value.py", "VALUE = 222")
+    open_gates(functions, "go")
+    assert "value.py has changed since the run began" in run.ends(1)
+    assert scores_of(functions) == {1}
+
+
+@pytest.mark.parametrize("files", [1, 300])
+def test_an_edit_to_a_named_file_stops_the_run_before_anything_is_recorded(functions, files):
+    for number in range(files):
+        functions.write(f"data/{number}.txt", "1")
+    run = start_reading(functions, "data", files=["data"])
+    file = functions.folder / "data" / "0.txt"
+    before = file.stat()
+    file.write_text("2")
+    os.utime(file, ns=(before.st_atime_ns, before.st_mtime_ns))
+    open_gates(functions, "go")
+    assert "data/0.txt has changed since the run began" in run.ends(1)
+    assert [record.history for record in functions.open()["fit"].records][1] == []
+    assert "data/0.txt has changed" in functions.run(status=2)
+    file.write_text("1")
+    functions.run()
+    assert scores_of(functions) == {1}
+
+
+def test_a_new_file_or_a_touched_one_stops_nothing(functions):
+    functions.write("data/0.txt", "1")
+    run = start_reading(functions, "data", files=["data"])
+    functions.write("data/new.txt", "2")
+    functions.write("data/0.txt", "1")
+    open_gates(functions, "go")
+    run.ends()
+
+
+def test_a_file_that_is_edited_before_a_node_fetches_it_stops_the_run(functions):
+    functions.write("data/x.csv", "1")
+    functions.pipeline(train("reads_data"), files=["data"])
+    master = functions.start_master()
+    functions.write("data/x.csv", "22")
+    functions.start_worker()
+    assert "data/x.csv has changed since the run began" in master.ends(1)
+
+
+class TestCodeBesideThePipelinesFolder:
+    @pytest.fixture(autouse=True)
+    def layout(self, project):
+        project.write("src/proj/__init__.py", "")
+        self.returns(project, 1)
+        project.write("configs/lazy.py", "def fit(trial):\n from proj import fit\n return fit.fit(0)")
+        project.file = project.folder / "configs" / "one.yaml"
+        paths = filter(None, (str(project.folder / "src"), project.env.get("PYTHONPATH")))
+        project.env |= {"PYTHONPATH": ":".join(paths), "PYTHONDONTWRITEBYTECODE": "1"}
+
+    def returns(self, project, score):
+        file = project.write("src/proj/fit.py", f"def fit(trial): return {score}")
+        os.utime(file, (1e9, 1e9))  # or it would pass for a file that a library has just made
+
+    def step(self, function="proj.fit:fit"):
+        return {"name": "fit", "type": "train", "function": function, "objectives": {"s": "max"}}
+
+    @pytest.mark.parametrize("function", ["proj.fit:fit", "lazy:fit"])
+    def test_it_is_named_and_its_results_are_never_reused(self, project, function):
+        project.pipeline(self.step(function), reuse=True)
+        assert project.run().count("the snapshot leaves out ../src/proj/fit.py") == 1
+        self.returns(project, 2)
+        project.out = project.out.with_name("second")
+        project.run()
+        assert project.open()["fit"].best.performance == {"s": 2}
+
+    def test_project_names_its_folder_so_that_it_is_hashed_and_sent(self, project):
+        project.pipeline(self.step(), project="..")
+        for process in start_on_a_far_node(project):
+            assert "leaves out" not in process.ends()
+        self.returns(project, 2)
+        assert "src/proj/fit.py has changed" in project.run(status=2)
+        shutil.rmtree(project.out)
+        assert "is not a folder" in project.run("--set", "project=nowhere", status=2)
+
+
+def test_a_link_to_itself_in_the_project_is_skipped(functions):
+    for name in ("loop", "loop.py", "data/loop"):
+        functions.write("data/x.csv", "1")
+        (functions.folder / name).symlink_to(os.path.basename(name))
+    functions.pipeline(train("reads_data"), files=["data"])
+    functions.run()
+    assert functions.open()["fit"].best.performance == {"loss": 1}
