@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint bench
+.PHONY: demo test oldest lint bench
 
 # The digits example, from the start.
 demo: .venv/.has-examples
@@ -11,6 +11,15 @@ demo: .venv/.has-examples
 # More processes than cores, as many of these tests mostly wait for a queue or a timeout.
 test: .venv/.has-test
 	$(BIN)/python -m pytest -n 4 --dist worksteal $(ARGS)
+
+# The lower bounds of pyproject.toml, laid over the test environment.
+oldest: .venv/.oldest
+	DASKTRAIN_OLDEST=$(CURDIR)/.venv/oldest $(BIN)/python -m pytest tests/repository/oldest.py $(ARGS)
+
+.venv/.oldest: .venv/.has-test
+	rm -rf .venv/oldest
+	$(BIN)/python -m pip install --quiet --no-warn-conflicts --target .venv/oldest $$($(BIN)/python -m tests.repository.oldest)
+	touch $@
 
 lint: .venv/.has-lint .venv/.has-test
 	$(BIN)/ruff check .

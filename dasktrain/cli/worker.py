@@ -18,7 +18,7 @@ from dasktrain.protocol.join_file import JoinFile, join_address, split_address
 from dasktrain.protocol.link import route_dask_logs
 from dasktrain.worker.devices import make_offer, parse_ids
 from dasktrain.worker.node import Node
-from dasktrain.worker.runners import Runners
+from dasktrain.worker.runners import Runners, claim_file_descriptors
 from dasktrain.worker.scratch import Scratch
 
 
@@ -33,6 +33,7 @@ def serve_node(
     address: str | None,
     job: str | None = None,
 ) -> None:
+    claim_file_descriptors()
     offer = make_offer(cpus, None if gpu_ids is None else parse_ids(gpu_ids), job)
     try:
         cache_bytes = parse_bytes(cache_size)

@@ -37,7 +37,7 @@ from dasktrain.store.lock import RunLock
 from dasktrain.store.reading import RunReader
 from dasktrain.worker.devices import make_offer, offered_gpus
 from dasktrain.worker.preloading import preload_for
-from dasktrain.worker.runners import Runners
+from dasktrain.worker.runners import Runners, claim_file_descriptors
 from dasktrain.worker.scratch import Scratch
 
 _BUSY_EXIT_SECONDS = 5
@@ -65,6 +65,7 @@ def check(source: PipelineSource) -> tuple[Candidate, Findings]:
 
 def launch(request: Request, observer: Observer) -> RunFolder:
     """Run a master in this process, to the end. Raises a `DasktrainError` unless it finishes."""
+    claim_file_descriptors()
     gc.disable()  # start-up makes little garbage; `_Launch._run` enables it again
     with _scratch_and_runners() as (scratch, runners):
         return asyncio.run(_Launch(request, observer, scratch, runners).go())

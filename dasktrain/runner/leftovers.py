@@ -151,9 +151,10 @@ def _log_handlers() -> Iterator[object]:
 
 
 def _torch_state(torch: Any) -> State:
+    """It must import nothing, as `torch.get_default_device` would: it is called around imports."""
     return {
         "a change to torch's default dtype": torch.get_default_dtype(),
-        "a change to torch's default device": torch.get_default_device(),
+        "a change to torch's default device": torch.empty(0).device,
         "a change to torch's grad mode": torch.is_grad_enabled(),
         "a change to torch's matmul precision": torch.backends.cuda.matmul.fp32_precision,
         **{name: get(torch) for name, (get, _) in _SWITCHES.items()},

@@ -201,7 +201,7 @@ class Stage:
         else:
             *early, last = zip(group, self._loss_weights(group), strict=True)
             with self._ddp.no_sync() if self._ddp else contextlib.nullcontext():
-                parts = [self._backward(*each, tally) for each in early]
+                parts = [self._backward(*each, tally, more_follow=True) for each in early]
             loss = sum(parts, self._backward(*last, tally))
         clip_value, clip_norm = self.settings.clip_value, self.settings.clip_norm
         if self._scaler and (clip_value or clip_norm):
@@ -223,7 +223,9 @@ class Stage:
         weight = processes / sum(batch.total for batch in group)
         return [batch.rows * weight for batch in group]
 
-    def _backward(self, batch: Batch, weight: float, tally: Tally | None) -> Tensor:
+    def _backward(
+        self, batch: Batch, weight: float, tally: Tally | None, *, more_follow: bool = False
+    ) -> Tensor:
         if (rows := batch.size) > 1:
             outputs = self._forward(batch.inputs, rows)
         else:
@@ -240,6 +242,10 @@ class Stage:
         if weight != 1.0:
             loss = loss * weight
         (self._scaler.scale(loss) if self._scaler else loss).backward()  # type: ignore[no-untyped-call]
+        if more_follow and self.settings.compile and self.settings.compile.mode:
+            # A gradient may be an output of a CUDA graph, which the next batch would overwrite.
+            for parameter in self._parameters:
+                parameter.grad = None if parameter.grad is None else parameter.grad.clone()
         return loss.detach()
 
     def _diverged(self, loss: float, epoch: int) -> TrialError:

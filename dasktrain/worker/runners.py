@@ -7,6 +7,7 @@ import contextlib
 import dataclasses
 import os
 import pickle
+import resource
 import signal
 import socket
 import subprocess
@@ -16,6 +17,7 @@ from pathlib import Path
 from typing import Any
 
 import dasktrain
+from dasktrain.errors import InputError
 from dasktrain.project.stored_imports import read_notes
 from dasktrain.protocol.runner_messages import LENGTH, RunnerSetup, encode
 from dasktrain.protocol.wire import Preload
@@ -23,6 +25,7 @@ from dasktrain.worker.runner_log import RunnerLog
 from dasktrain.worker.scratch import Scratch
 
 _KILL_TIMEOUT_SECONDS = 120
+_LEAST_DESCRIPTORS, _AMPLE_DESCRIPTORS = 32, 10_240
 THREAD_VARIABLES = (
     *("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"),
     *("NUMEXPR_NUM_THREADS", "NUMBA_NUM_THREADS", "VECLIB_MAXIMUM_THREADS"),
@@ -36,6 +39,20 @@ def python_command(module: str, call: str) -> list[str]:
         f"import sys; sys.path.append({home!r}); import {module}; sys.path.pop(); {module}.{call}"
     )
     return [sys.executable, "-P", "-c", code]
+
+
+def claim_file_descriptors() -> None:
+    """Raise this process's limit on open files as far as is allowed. Each slot takes about ten."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    allowed = (
+        _AMPLE_DESCRIPTORS if hard == resource.RLIM_INFINITY else min(hard, _AMPLE_DESCRIPTORS)
+    )
+    if allowed < _LEAST_DESCRIPTORS:
+        raise InputError(
+            f"Too many open files would be needed: `ulimit -n` allows {allowed}; raise it to 1024"
+        )
+    if 0 <= soft < allowed:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (allowed, hard))
 
 
 class RunnerDied(Exception):

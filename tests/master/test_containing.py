@@ -70,12 +70,12 @@ def test_a_log_may_be_larger_than_the_scratch_space(project):
     assert (project.open()["fit"].best.folder / "log.txt").stat().st_size == 30_000_000
 
 
-@pytest.mark.parametrize("limit", [16, 24, 32])
+@pytest.mark.parametrize("limit", [24, 36])
 def test_too_few_file_descriptors_give_one_message(functions, limit):
     functions.pipeline(train("quick", repeats=4))
-    run = functions.start_run(prefix=["sh", "-c", f'ulimit -n {limit}; exec "$@"', "-"])
+    run = functions.start_run(cpus=4, prefix=["sh", "-c", f'ulimit -n {limit}; exec "$@"', "-"])
     run.process.wait(60)
     assert run.process.returncode in (1, 2)
     assert "Too many open files" in run.output
     assert "Traceback" not in run.output
-    functions.run()
+    functions.run(prefix=["sh", "-c", f'ulimit -Sn {limit}; exec "$@"', "-"])

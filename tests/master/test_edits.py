@@ -138,7 +138,9 @@ class TestCodeBesideThePipelinesFolder:
     def layout(self, project):
         project.write("src/proj/__init__.py", "")
         self.returns(project, 1)
-        project.write("configs/lazy.py", "def fit(trial):\n from proj import fit\n return fit.fit(0)")
+        project.write(
+            "configs/lazy.py", "def fit(trial):\n from proj import fit\n return fit.fit(0)"
+        )
         project.file = project.folder / "configs" / "one.yaml"
         paths = filter(None, (str(project.folder / "src"), project.env.get("PYTHONPATH")))
         project.env |= {"PYTHONPATH": ":".join(paths), "PYTHONDONTWRITEBYTECODE": "1"}

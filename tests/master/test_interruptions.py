@@ -109,7 +109,9 @@ def test_a_master_that_was_taken_over_while_it_stood_still_writes_nothing(functi
     first.signal(signal.SIGSTOP)
     open_gates(functions, "go-1", "go-2", "go-3", "go-4")
     functions.run(env=patched(functions, LOCAL_LOCKS.format(host="two")))
-    before = {path: data for path, data in files_of(functions.out).items() if path.name == ".reports"}
+    before = {
+        path: data for path, data in files_of(functions.out).items() if path.name == ".reports"
+    }
     first.signal(signal.SIGCONT)
     assert "another master" in first.ends(1)
     assert {path: path.read_bytes() for path in before} == before

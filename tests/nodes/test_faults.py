@@ -122,7 +122,7 @@ def test_an_update_with_a_token_that_does_not_hold_changes_nothing(functions):
         b"late",
         (report,),
         (piece,),
-        {"late.txt": wire.FileSum(0, "")},
+        {"late.txt": wire.FileSum(0, "", 0, False)},
         wire.Position(1),
         end,
     )

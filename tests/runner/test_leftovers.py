@@ -128,7 +128,9 @@ def test_each_trial_has_its_own_log_streams_variables_and_files(project):
     run = {name: result.records for name, result in project.open().items()}
     assert texts(run["logs"], "train.log") == [f"INFO:root:trial {n}\n" for n in range(3)]
     for name in ("replaces", "closes"):
-        assert [log[:8] for log in texts(run[name], "log.txt")] == [f"trial {n}\n" for n in range(3)]
+        assert [log[:8] for log in texts(run[name], "log.txt")] == [
+            f"trial {n}\n" for n in range(3)
+        ]
     assert [record.performance["score"] for record in run["sets_a_variable"]] == [1, 1, 1]
     assert "variable COUNT behind" in texts(run["sets_a_variable"], "log.txt")[0]
     assert texts(run["leaves_a_file_open"], "open.txt") == ["done"] * 3

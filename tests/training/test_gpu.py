@@ -21,7 +21,7 @@ def test_a_gpu_matches_the_cpu_and_keeps_the_data(trial):
     done = trial(SETTINGS, gpus=1).run()
     torch.testing.assert_close(done.weights, trial(SETTINGS).run().weights, atol=1e-3, rtol=1e-3)
     assert json.loads((done.folder / "stats.json").read_text())["device"] == "cuda"
-    assert done.cache["data"].train[0].source.on(torch.device("cuda", 0)).first.is_cuda
+    assert done.cache["data"].train[0].source.on(torch.device("cuda", 0)).first_input.is_cuda
     assert done.evaluate().performance["val_loss"] == pytest.approx(done.performance["val_loss"])
 
 

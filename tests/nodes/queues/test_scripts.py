@@ -143,3 +143,14 @@ def test_a_job_is_stuck_only_if_waiting_cannot_help():
     assert slurm.state_of("OUT_OF_MEMORY", "None") == "ended"
     states = [sge.state_of(letters) for letters in ("qw", "hqw", "t", "Rr", "Eqw", "dr")]
     assert states == ["waiting", "waiting", "running", "running", "stuck", "ending"]
+
+
+@pytest.mark.parametrize(
+    "reason",
+    [
+        *("InvalidAccount", "QOSMaxCpuPerNode", "QOSMaxGRESPerNode", "QOSMaxMemoryPerNode"),
+        *("AssocMaxCpuPerNode", "MaxMemPerLimit", "ReservationDeleted", "ReservationInvalid"),
+    ],
+)
+def test_slurm_can_never_start_a_job_that_waits_for(reason):
+    assert slurm.state_of("PENDING", reason) == "stuck"

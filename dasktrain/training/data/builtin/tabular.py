@@ -118,7 +118,7 @@ def _warn_if_altered(column: Mapping[str, Any], cells: Sequence[str]) -> None:
                 f'the column "{column["name"]}" has a category "{category}", which pandas may have '
                 "read as something else; give predict the file's path, or read the file with "
                 "dtype=str and keep_default_na=False",
-                stacklevel=6,
+                stacklevel=7,
             )
             return
 
