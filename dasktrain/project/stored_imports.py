@@ -279,7 +279,8 @@ def _compile(stored: str, live: str) -> CodeType:
     source = importlib.util.decode_source(_read(stored))
     # linecache never refreshes an entry whose mtime is `None`, so tracebacks show the snapshot's
     # lines even after the live file has been edited.
-    linecache.cache[live] = (len(source), None, source.splitlines(True), live)
+    lines = [f"{line}\n" for line in source.rstrip("\n").split("\n")]
+    linecache.cache[live] = (len(source), None, lines, live)
     return compile(source, live, "exec", dont_inherit=True)
 
 

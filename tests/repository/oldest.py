@@ -38,9 +38,9 @@ def test_the_lower_bounds_are_what_is_installed(old):
 def test_the_commands_work(old):
     assert "resume" in old.cli("--help")
     assert "--redo" in old.cli("run", "--help")
-    assert "Traceback" not in old.cli("run", status=2) + old.cli(
-        "run", "p", "--cpus", "x", status=2
-    )
+    for command in ("run", "check", "status", "worker"):
+        assert "Missing argument" in old.cli(command, status=2)
+    assert "Invalid value for '--cpus'" in old.cli("run", "p", "--cpus", "x", status=2)
     old.cli("init", old.folder)
     for number in range(200):
         old.write(f"many/{number}", "")
@@ -53,7 +53,7 @@ def test_the_commands_work(old):
     assert "backup to" not in old.run(*(f"--set={each}" for each in more))
     for command in (("status",), ("logs",), ("report",), ("resume",)):
         old.cli(*command, old.out)
-    assert "spirals" in old.cli("ls", old.out.parent)
+    assert "finished" in old.cli("ls", old.out.parent)
     assert "definitions" in old.cli("schema")
     code = f"import dasktrain; print(len(dasktrain.open_run('{old.out}').dataframe()) > 12)"
     assert old.spawn([sys.executable, "-c", code]).ends().strip() == "True"

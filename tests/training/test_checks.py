@@ -13,7 +13,7 @@ from dasktrain.spec.settings import explain
 from dasktrain.spec.trainer import Trainer
 from dasktrain.training.checks import check_desc, references
 from dasktrain.training.optimizers import OPTIMIZERS, SCHEDULERS
-from dasktrain.training.scoring.task import LOSSES
+from dasktrain.training.scoring.losses import LOSSES
 from tests.training.project import own
 from tests.training.test_resume import OPTIONS
 
