@@ -28,6 +28,7 @@ _PACKAGE = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
 _STARTUP = os.path.join(_PACKAGE, "project", "startup")
 _LIBRARY_FOLDERS = {"site-packages", "dist-packages", ".cache"}
 _FLAGS_THAT_SKIP_STARTUP = {"-I", "-E", "-S"}
+_AUDITED = {"open", "os.system", "subprocess.Popen", "os.posix_spawn", "os.exec"}
 
 
 class StoredImports:
@@ -93,7 +94,12 @@ class Guard:
             return original(loader, fullname)
 
         machinery.SourceFileLoader.get_code = get_code  # type: ignore[method-assign,assignment]
-        sys.addaudithook(self._audit)
+
+        def audit(event: str, arguments: tuple[object, ...]) -> None:
+            if event in _AUDITED:  # a plain function, as Python calls it even for each `id(x)`
+                self._audit(event, arguments)
+
+        sys.addaudithook(audit)
         script = self._imports.main_script
         is_script = script.endswith(".py") and self._is_users_code(script)
         if is_script and not self._imports.copy_of(script):
@@ -136,10 +142,10 @@ class Guard:
                 and self._imports.is_edited(path)
             ):
                 self._note(EDITED, path)
-        elif event in ("subprocess.Popen", "os.posix_spawn", "os.exec"):
-            self._check_command(arguments[1], arguments[-1])
         elif event == "os.system":
             self._check_command(arguments[0], None)
+        else:
+            self._check_command(arguments[1], arguments[-1])
 
     def _check_command(self, command: Any, environment: object) -> None:
         """Note the edited files, if a command runs the project's code without these hooks."""

@@ -8,6 +8,7 @@ from __future__ import annotations
 import contextlib
 import gc
 import os
+import posix
 import signal
 import sys
 import threading
@@ -21,10 +22,10 @@ from typing import Any
 
 from dasktrain.runner import linux
 
-State = dict[str, object]
-"""Parts of the process that trials share, by the words that a log uses for them."""
+State = dict[Any, object]
+"""What trials share: variables by their names as bytes, and the rest by its words for a log."""
 
-_SEED_VARIABLES = {"PYTHONHASHSEED", "PL_GLOBAL_SEED", "PL_SEED_WORKERS"}
+_SEED_VARIABLES = (b"PYTHONHASHSEED", b"PL_GLOBAL_SEED", b"PL_SEED_WORKERS")
 """Seeding helpers set these anew in each trial."""
 
 _SWITCHES: dict[str, tuple[Callable[[Any], object], Callable[[Any, Any], object]]] = {
@@ -82,9 +83,9 @@ class Leftovers:
         assert self._expected is not None
         has_changed_networks = self._networks.changed()  # first, as it collects garbage
         state = self._state()
-        for name in sorted(state.keys() | self._expected.keys()):
-            if state.get(name) == self._expected.get(name):
-                continue
+        for name in _differing(state, self._expected):
+            if isinstance(name, bytes):
+                return f"a change to the variable {os.fsdecode(name)}"
             if name not in _SWITCHES:
                 return name
             _SWITCHES[name][1](sys.modules["torch"], self._expected[name])
@@ -96,16 +97,16 @@ class Leftovers:
 
     def _expect_changes(self, before: State, after: State) -> None:
         assert self._expected is not None
-        for name in before.keys() | after.keys():
-            if before.get(name) != after.get(name):
-                self._expected[name] = after.get(name)
+        for name in _differing(before, after):
+            if name in after:
+                self._expected[name] = after[name]
+            else:
+                self._expected.pop(name, None)
 
     def _state(self) -> State:
-        state: State = {
-            f"a change to the variable {name}": value
-            for name, value in os.environ.items()
-            if name not in _SEED_VARIABLES
-        }
+        state: State = dict(posix.environ)  # what `os.environ` holds, without decoding it all
+        for variable in _SEED_VARIABLES:
+            state.pop(variable, None)
         state["a change to sys.path"] = list(dict.fromkeys(sys.path))
         state["an alarm"] = signal.getitimer(signal.ITIMER_REAL)[0] > 0
         for number, name in ((1, "stdout"), (2, "stderr")):
@@ -130,6 +131,12 @@ class Leftovers:
             )
             if in_project or not thread.daemon or isinstance(thread, threading.Timer):
                 yield thread
+
+
+def _differing(one: State, other: State) -> list[str | bytes]:
+    if one == other:
+        return []
+    return [name for name in one | other if one.get(name) != other.get(name)]
 
 
 def _inode_of(descriptor: int) -> int | None:

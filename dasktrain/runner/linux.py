@@ -45,6 +45,7 @@ def open_files_in(folder: Path) -> tuple[str, ...]:
         link = f"/proc/self/fd/{number}"
         with contextlib.suppress(FileNotFoundError):  # it has been closed meanwhile
             path = Path(os.readlink(link))
-            if path.is_relative_to(folder) and os.lstat(link).st_mode & stat.S_IWUSR:
+            is_written = os.lstat(link).st_mode & stat.S_IWUSR
+            if path.is_relative_to(folder) and is_written and os.path.isfile(link):
                 found.append(path.relative_to(folder).as_posix())
     return tuple(found)

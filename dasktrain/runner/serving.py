@@ -13,6 +13,7 @@ import shutil
 import socket
 import sys
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 from dasktrain.errors import Pruned
@@ -27,7 +28,7 @@ from dasktrain.protocol.runner_messages import (
     receive,
 )
 from dasktrain.protocol.wire import Outcome
-from dasktrain.runner import checks, tracebacks
+from dasktrain.runner import checks, linux, tracebacks
 from dasktrain.runner.kinds import kind_of
 from dasktrain.runner.leftovers import Leftovers
 from dasktrain.runner.running_trial import Channel, RunningTrial, plain_metrics
@@ -48,7 +49,10 @@ def serve(connection: socket.socket, answers: socket.socket) -> None:
         while True:
             channel.send(runner.do(receive(channel.orders)))
     except (EOFError, ConnectionError):
-        gc.unfreeze()  # so that the objects of the user's modules are finalised at exit
+        # Python finalises no frozen object, so a file that one holds would not be flushed. But
+        # going through all of torch's takes a second or two, which only such a file is worth.
+        if "torch" not in sys.modules or linux.open_files_in(Path("/")):
+            gc.unfreeze()
 
 
 def _log_stream(descriptor: int, name: str) -> io.TextIOWrapper:

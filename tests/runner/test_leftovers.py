@@ -81,7 +81,7 @@ WITH_TORCH = """
         return {"val_loss": os.getpid(), "was": was}
 """
 EXIT_WORK = """
-    import atexit, pathlib, threading, time
+    import atexit, pathlib, threading, time, {library}
 
     LOG = open("by_buffer.txt", "a")
     atexit.register(lambda: pathlib.Path("by_atexit.txt").write_text("done"))
@@ -149,9 +149,9 @@ def test_equal_trials_score_the_same_though_they_share_a_model_or_a_switch(proje
         assert result.records[0].performance == result.records[1].performance, name
 
 
-@pytest.mark.parametrize("fresh", [True, False])
-def test_a_retired_runner_finishes_its_threads_files_and_exit_handlers(project, fresh):
-    project.write("t.py", EXIT_WORK)
+@pytest.mark.parametrize(("fresh", "library"), [(True, "os"), (False, "os"), (False, "torch")])
+def test_a_retired_runner_finishes_its_threads_files_and_exit_handlers(project, fresh, library):
+    project.write("t.py", EXIT_WORK.format(library=library))
     keys = {"params": {"thread": fresh}, "resources": {"fresh_process": fresh}}
     project.pipeline(step("t:fit", repeats=1, **keys))
     project.run(cpus=1)
