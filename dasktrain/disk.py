@@ -12,7 +12,7 @@ import hashlib
 import os
 import shutil
 import stat
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Literal
 
@@ -160,10 +160,18 @@ def link_or_copy(source: Path, target: Path) -> None:
 def sha256_of(path: Path) -> str:
     """The hash of a file, or of the names and contents of a folder's files."""
     if path.is_dir():
-        parts = sorted(f"{name}:{sha256_of(path / name)}" for name, _ in walk(path))
-        return hashlib.sha256(os.fsencode("\n".join(parts))).hexdigest()
+        return sha256_within({f"./{name}": sha256_of(path / name) for name, _ in walk(path)}, ".")
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def sha256_within(hashes: Mapping[str, str], name: str) -> str:
+    """What `sha256_of` gives for the file or folder `name`, from the hashes of files by path."""
+    if name in hashes:
+        return hashes[name]
+    inner = (path for path in hashes if path.startswith(f"{name}/"))
+    parts = sorted(f"{path.removeprefix(f'{name}/')}:{hashes[path]}" for path in inner)
+    return hashlib.sha256(os.fsencode("\n".join(parts))).hexdigest()
 
 
 def walk(folder: Path) -> Iterator[tuple[str, os.stat_result]]:

@@ -200,6 +200,8 @@ class TrialEnded(Event):
     message: str | None = None
     weights: str | None = None
     """The saved model's path within the trial's folder."""
+    weights_sha256: str | None = None
+    """The saved model's hash, as `disk.sha256_of` gives it. Format 1 has none."""
     delivery: str | None = None
     beside_checkpoint: bool = False
     """The trial failed and keeps its checkpoint, so the delivery goes to a folder of its own."""

@@ -71,6 +71,7 @@ class TrialState:
     """Whether `delivery` is a failed attempt's, and so goes beside the checkpoint, not over it."""
     weights: str | None = None
     """The saved model's path within the trial's folder, for as long as it is there."""
+    weights_sha256: str | None = None
     weights_fate: WeightsFate = WeightsFate.INTACT
     trained: float | None = None
     """When training ended, in this run or in the run that the result was reused from."""
@@ -216,7 +217,7 @@ class TrialState:
             self._adopt_reused(event)
             return
         self.message, self.trained = event.message, event.time
-        self.unhashed_code = event.unhashed_code
+        self.unhashed_code, self.weights_sha256 = event.unhashed_code, event.weights_sha256
         if earlier and event.status == "error":
             self._restore_result(earlier)
 
@@ -224,7 +225,7 @@ class TrialState:
         self.message, self.reused_from, self.trained = None, event.run, event.trained
         self.history, self.curve = list(event.history), dict(event.curve)
         self.weights_fate = WeightsFate.DROPPED if event.weights_dropped else WeightsFate.INTACT
-        self.pruned_by = event.pruned_by
+        self.pruned_by, self.weights_sha256 = event.pruned_by, None
         self.snapshot, self.fingerprint = event.snapshot, event.fingerprint
 
     def _restore_result(self, earlier: TrialState) -> None:

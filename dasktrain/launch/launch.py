@@ -25,6 +25,7 @@ from dasktrain.launch.preparing import Candidate, prepare
 from dasktrain.launch.request import PipelineSource, Request
 from dasktrain.master.config import MasterConfig, Observer, Options
 from dasktrain.master.ledger import Ledger
+from dasktrain.master.reuse import unhashed_code_warning
 from dasktrain.nodes import credentials
 from dasktrain.project.snapshot import source_reader
 from dasktrain.protocol.join_file import join_address, split_address
@@ -180,7 +181,9 @@ class _Launch:
             contextlib.closing(Ledger(reader, journal, lock, self._observer.say))
         )
         self._introduce(ledger, before)
-        for warning in findings.warnings:
+        trials = (trial for step in ledger.run.steps.values() for trial in step.trials.values())
+        unhashed = {trial.unhashed_code for trial in trials if trial.unhashed_code}
+        for warning in (*findings.warnings, *map(unhashed_code_warning, sorted(unhashed))):
             ledger.say_once(warning)
         config = MasterConfig(
             options=options,

@@ -12,7 +12,7 @@ from typing import Any
 from dasktrain.core import planning
 from dasktrain.core.checkpoint import Checkpoint
 from dasktrain.core.trial_state import TrialState
-from dasktrain.disk import walk
+from dasktrain.disk import sha256_within, walk
 from dasktrain.errors import RunFailed
 from dasktrain.master.file_server import FileServer
 from dasktrain.master.ledger import Ledger
@@ -24,6 +24,13 @@ from dasktrain.views.records import Describer
 
 class DamagedCheckpoint(Exception):
     """A checkpoint's files are no longer what was saved. The text names the first such file."""
+
+
+def changed_weights(path: Path) -> str:
+    return (
+        f"the model {path} has changed since it was recorded; restore it from a backup, or "
+        "--redo the step that made or read it"
+    )
 
 
 class Assigner:
@@ -42,7 +49,7 @@ class Assigner:
     async def assign(self, trial: TrialState, token: str) -> wire.Assignment:
         """Await `Ledger.synced` first, so that the trial's last delivery is in its folder.
 
-        Raises `DamagedCheckpoint`, or `RunFailed` if the parent's files are gone.
+        Raises `DamagedCheckpoint`, or `RunFailed` if the parent's files are gone or changed.
         """
         plan = self._plan
         assignment = wire.Assignment(
@@ -85,6 +92,10 @@ class Assigner:
             files = self._file_server.offer(folder, names)
         except FileNotFoundError as error:
             raise RunFailed(f"{error.filename}, of this step's models_folder, is gone") from None
+        expected = parent.content if isinstance(parent, FolderModel) else parent.weights_sha256
+        hashes = {file.name: file.sha256 for file in files}
+        if parent.weights and expected and sha256_within(hashes, parent.weights) != expected:
+            raise RunFailed(changed_weights(folder / parent.weights))
         return dataclasses.replace(
             assignment, parent=record, parent_files=files, parent_weights=parent.weights
         )
@@ -112,7 +123,8 @@ def _is_well_formed(path: Path) -> bool:
     try:
         if path.suffix == ".zip":
             with zipfile.ZipFile(path) as archive:
-                return archive.testzip() is None
+                # One that is cut short would pass for the archive of weights within it.
+                return "log.pkl" in archive.namelist() and archive.testzip() is None
         if path.suffix == ".pkl":
             with path.open("rb") as file:  # two pickles, which are parsed and not run
                 return all(sum(1 for _ in pickletools.genops(file)) for _ in ("epoch", "state"))

@@ -11,6 +11,7 @@ from collections.abc import Mapping
 from dasktrain.core.checkpoint import Checkpoint
 from dasktrain.core.slots import Lease, Slot, SlotState
 from dasktrain.core.trial_state import TrialState
+from dasktrain.disk import sha256_within
 from dasktrain.errors import RunFailed
 from dasktrain.master.assignments import DamagedCheckpoint
 from dasktrain.master.dispatching import Dispatching
@@ -144,8 +145,8 @@ class Attempts:
             return
         if call.checkpoint is not None or call.end is not None:
             self._dispatcher.note_progress(lease)
+        checksums = {name: file.sha256 for name, file in (call.listing or {}).items()}
         if call.checkpoint is not None:
-            checksums = {name: file.sha256 for name, file in (call.listing or {}).items()}
             name = self._inbox.hand_over(call.token)
             step.decisions.checkpoint(trial, Checkpoint(name, call.checkpoint, checksums))
         elif isinstance(call.end, wire.Death):
@@ -155,7 +156,9 @@ class Attempts:
             self._dispatcher.node_unfit(lease.gang.slots[0], cause, self._ledger.now())
         elif ending:
             delivery = self._inbox.hand_over(call.token) if ends_delivery else None
-            self._dispatcher.finish(lease, trial, dataclasses.replace(ending, delivery=delivery))
+            sha256 = sha256_within(checksums, ending.weights) if ending.weights else None
+            ending = dataclasses.replace(ending, delivery=delivery, weights_sha256=sha256)
+            self._dispatcher.finish(lease, trial, ending)
         if call.end and trial.status != "finished":
             step.wake()
 

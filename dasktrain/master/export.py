@@ -16,6 +16,7 @@ from dasktrain.core import planning
 from dasktrain.core.run_state import RunState, keep_rule
 from dasktrain.core.trial_state import TrialState
 from dasktrain.errors import RunFailed
+from dasktrain.master.assignments import changed_weights
 from dasktrain.master.ledger import Ledger
 from dasktrain.project.code import ProjectCode
 from dasktrain.protocol.runner_messages import RunnerSetup, SaveModule
@@ -46,6 +47,8 @@ async def export_step(ledger: Ledger, plan: StepPlan, export: Export, runners: R
             if weights is None or holder.weights is None:
                 raise RunFailed(f"trial {trial.number} saved no model; call trial.save_model")
             content = await asyncio.to_thread(disk.sha256_of, weights)
+            if holder.weights_sha256 not in (None, content):
+                raise RunFailed(changed_weights(weights))
             stem = _stem(export, plan, trial, position, content)
             stats = _stats(home, trial) | {"format": export.format, "sha256": content}
             suffix = holder.weights.removeprefix(MODEL)

@@ -11,6 +11,7 @@ from pathlib import Path
 
 from dasktrain.core.run_state import Inputs
 from dasktrain.disk import sha256_of, stamp_of, walk
+from dasktrain.errors import RunFailed
 from dasktrain.project.code import OBJECTS
 from dasktrain.protocol import wire
 from dasktrain.protocol.link import python_version
@@ -35,6 +36,13 @@ class FileServer:
             self._add(project / name, (size, mtime_ns), sha256)
             data.append(wire.FileRef(name, size, sha256, mtime_ns))
         code = self.offer(self._snapshot, [name for name, _ in walk(self._snapshot)])
+        hashes = {file.name: file.sha256 for file in code}
+        for name, sha256 in self._stored.sources.items():
+            if hashes.get(name) != sha256:
+                raise RunFailed(
+                    f"{self._snapshot / name} is not as it was stored; restore it from a backup, "
+                    f"or delete {self._snapshot} and run the pipeline file again"
+                )
         python = python_version() if (self._snapshot / OBJECTS).exists() else None
         # As after `pip install -e .`, or with PYTHONPATH=src.
         entries = (Path(entry).resolve() for entry in sys.path if entry)

@@ -157,6 +157,7 @@ class TestCodeBesideThePipelinesFolder:
         project.pipeline(self.step(function), reuse=True)
         assert project.run().count("the snapshot leaves out ../src/proj/fit.py") == 1
         self.returns(project, 2)
+        assert "the snapshot leaves out ../src/proj/fit.py" in project.run()
         project.out = project.out.with_name("second")
         project.run()
         assert project.open()["fit"].best.performance == {"s": 2}
@@ -178,3 +179,23 @@ def test_a_link_to_itself_in_the_project_is_skipped(functions):
     functions.pipeline(train("reads_data"), files=["data"])
     functions.run()
     assert functions.open()["fit"].best.performance == {"loss": 1}
+
+
+@pytest.mark.parametrize("edited", ["workers/fit/0/.dasktrain/model.txt", "code/*/trials.py"])
+def test_an_edit_within_the_run_folder_is_named_before_a_trial_uses_it(functions, edited):
+    functions.pipeline(train("counting"), train("reads_parent", "child"))
+    functions.run()
+    (file,) = functions.out.glob(edited)
+    file.write_text(file.read_text() + "\n")
+    assert str(file) in functions.run("--redo", "child", status=1)
+
+
+def test_a_models_folder_that_changes_in_mid_run_is_named(functions):
+    functions.pipeline(train("counting"))
+    functions.run()
+    first, functions.out = functions.out, functions.out.with_name("second")
+    functions.pipeline(train("reads_parent", models_folder=str(first / "output" / "fit")))
+    master = functions.start_master()
+    (first / "output" / "fit" / "model_0.txt").write_text("1 2 3 4")
+    functions.start_worker()
+    assert "has changed since it was recorded" in master.ends(1)

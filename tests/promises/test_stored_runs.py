@@ -64,6 +64,16 @@ def test_a_run_killed_in_mid_trial_goes_on_from_its_checkpoints_and_can_be_reuse
     assert_a_new_run_beside_it_trains_nothing(stored)
 
 
+def test_a_damaged_checkpoint_without_checksums_is_named_and_its_trial_starts_over(stored):
+    shutil.copytree(FIXTURES / "format-1-half-done", stored.out)
+    files = [*stored.out.glob("workers/fit/*/checkpoint.zip"), *stored.out.glob("workers/fit/*/.dasktrain/checkpoint.pkl")]  # fmt: skip
+    for file in files:
+        file.write_bytes(file.read_bytes()[:-100])
+    said = stored.run()
+    assert [f"is damaged: {file} cannot be read" in said for file in files] == [True, True]
+    assert {"function 1", "trainer 1"} <= set(stored.notes.read_text().splitlines())
+
+
 @pytest.mark.parametrize("version", VERSIONS)
 def test_a_finished_run_can_be_reused(stored, version):
     shutil.copytree(FIXTURES / f"format-{version}-finished", stored.out)
