@@ -104,6 +104,8 @@ class StepOpened(Event):
     """The failed or stopped trials that are to run again."""
     objective: str | None = None
     """The metric that each trial's `curve` follows."""
+    trainer_rules: int = 1
+    """This master's `TRAINER_RULES`. They count only if the step has no scores yet."""
 
 
 @dataclass(frozen=True, kw_only=True)

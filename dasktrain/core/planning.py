@@ -11,6 +11,7 @@ from dasktrain.core import events
 from dasktrain.core.run_state import RunState
 from dasktrain.core.trial_state import TrialState
 from dasktrain.errors import RunFailed
+from dasktrain.protocol.wire import TRAINER_RULES
 from dasktrain.spec.limits import too_many_trials
 from dasktrain.spec.plain import digest, same
 from dasktrain.spec.plan import FolderModel, StepPlan
@@ -168,7 +169,13 @@ def opening(
     updated = step.revision != run.revision
     objective = next(iter(plan.objectives), None)
     if everything and max(run.redone.get(plan.name, 0), run.restarted) > step.revision:
-        return events.StepOpened(time=now, revision=run.revision, afresh=True, objective=objective)
+        return events.StepOpened(
+            time=now,
+            revision=run.revision,
+            afresh=True,
+            objective=objective,
+            trainer_rules=TRAINER_RULES,
+        )
     # Current trials come first, so that they win over set-aside trials with the same identity.
     usable = [t for t in (*step.trials.values(), *step.set_aside.values()) if _can_rank(t, plan)]
     if plan.step.type == "search":
@@ -185,7 +192,12 @@ def opening(
     ]
     aside = sorted(everything.keys() - wanted)
     return events.StepOpened(
-        time=now, revision=run.revision, set_aside=aside, again=again, objective=objective
+        time=now,
+        revision=run.revision,
+        set_aside=aside,
+        again=again,
+        objective=objective,
+        trainer_rules=TRAINER_RULES,
     )
 
 

@@ -22,6 +22,7 @@ class StepState:
     end_time: float | None = None
     gpus: float | None = None
     objective: str | None = None
+    trainer_rules: int = 1
     kept: list[int] = field(default_factory=list)
     """The numbers of the kept trials, best first. Empty until the step has finished."""
     trials: dict[int, TrialState] = field(default_factory=dict)
@@ -99,6 +100,8 @@ class StepState:
         self.set_aside = {number: t for number, t in everything.items() if number in aside}
         if not self.trials:
             self.spent, self.start_time, self.gpus = 0.0, None, None
+        if not any(trial.history or trial.performance for trial in everything.values()):
+            self.trainer_rules = event.trainer_rules
         for trial in everything.values():
             if self.status == "error" and trial.weights_fate is WeightsFate.UNRECOVERED:
                 trial.weights_fate = WeightsFate.DROPPED  # continuing a failed step tries again

@@ -9,7 +9,7 @@ from dasktrain.core.run_state import Inputs
 from dasktrain.launch.preparing import Candidate
 from dasktrain.master.reuse import unhashed_code_warning
 from dasktrain.project.code import ProjectCode
-from dasktrain.project.stored_imports import UNSTORED
+from dasktrain.project.notes import UNSTORED
 from dasktrain.protocol.runner_messages import CheckAlgorithm, CheckDesc, Checked, RunnerSetup
 from dasktrain.spec.plan import StepPlan
 from dasktrain.spec.settings import KeyPath

@@ -62,6 +62,7 @@ class Assigner:
             timeout=plan.step.timeout,
             awaits_verdict=plan.step.pruner is not None,
             smoke=self._smoke,
+            trainer_rules=self._run.steps[plan.name].trainer_rules,
             cut_short=self._smoke and not self._weights_are_used and plan.step.export is None,
         )
         if trial.checkpoint is None and trial.plan.parent is None:

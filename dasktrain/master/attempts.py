@@ -169,11 +169,13 @@ class Attempts:
     def file_edited(self, call: wire.FileEdited) -> None:
         """Stop the run. Its running trials go on from their checkpoints, which predate the edit."""
         if call.slot in self._dispatcher.slots:
-            name = call.name.removeprefix(f"{self._ledger.run.inputs.stored.project}/")
+            stored = self._ledger.run.inputs.stored
+            name = call.name.removeprefix(f"{stored.project}/")
+            why = "" if name in stored.files else ", and a trial reads it in the project itself"
             problem = (
-                f"{name} has changed since the run began, so the run has stopped and has recorded "
-                "nothing made with the change. Put the file back and continue, or run the same "
-                "command to see the ways on with the file as it is"
+                f"{name} has changed since the run began{why}. So the run has stopped, and has "
+                "recorded nothing made with the change. Put the file back to continue, or see "
+                "what `dasktrain run` offers for the file as it is"
             )
             self._ledger.fail(RunFailed(problem))
 

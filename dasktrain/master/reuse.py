@@ -25,7 +25,7 @@ _REFRESH_SECONDS = 5
 
 def unhashed_code_warning(name: str) -> str:
     return (
-        f"the snapshot leaves out {name}, which the code imports: edits there go unnoticed, other "
+        f"the snapshot leaves out {name}, which the code runs: edits there go unnoticed, other "
         "nodes lack it, and results that use it are never reused. To mend that, set the top-level "
         "key project to a folder that holds it, or list it in files"
     )
@@ -40,6 +40,7 @@ class _Donor:
     plan: StepPlan | None
     """`None` if that run's pipeline may no longer describe the trial."""
     trial: TrialState
+    trainer_rules: int
 
 
 class Reuse:
@@ -122,7 +123,11 @@ class Reuse:
                 )
                 for trial in (*step.trials.values(), *step.set_aside.values()):
                     donor = _Donor(
-                        folder, step.name, plan if trial.number in step.trials else None, trial
+                        folder,
+                        step.name,
+                        plan if trial.number in step.trials else None,
+                        trial,
+                        step.trainer_rules,
                     )
                     self._donors.setdefault(trial.fingerprint, []).append(donor)
         return problems
@@ -130,7 +135,8 @@ class Reuse:
 
 def _serves(donor: _Donor, trial: TrialState, decisions: StepDecisions) -> bool:
     twin, plan = donor.trial, decisions.plan
-    if twin.unhashed_code:
+    is_scored_otherwise = donor.trainer_rules != decisions.state.trainer_rules
+    if twin.unhashed_code or (is_scored_otherwise and twin.work.depends_on_trainer_rules):
         return False
     # The origin tells apart two trainings of the same parent, whose weights may differ.
     if twin.plan.origin != trial.plan.origin or (trial.retraining and not twin.weights):

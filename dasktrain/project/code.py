@@ -17,7 +17,8 @@ from types import ModuleType
 from typing import Any
 
 from dasktrain.errors import InputError
-from dasktrain.project.stored_imports import Guard, StoredImports
+from dasktrain.project.guard import Guard
+from dasktrain.project.stored_imports import StoredImports
 
 IMPORTING = "DASKTRAIN_IMPORTING"
 """Set while a runner imports the user's modules, which must not start a run of their own."""

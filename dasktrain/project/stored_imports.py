@@ -1,7 +1,6 @@
 """Import hooks that run a snapshot's Python files, under the paths that they have in the project.
 
-`startup/sitecustomize.py` loads this file into any Python from 3.8 that a trial starts. So it
-imports nothing but quick parts of the standard library.
+The limits that `guard.py` states hold for this file too.
 """
 
 from __future__ import annotations
@@ -11,29 +10,17 @@ import linecache
 import os
 import pkgutil
 import sys
-import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from importlib import machinery
 from types import CodeType, ModuleType
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from typing import Any
-
-EDITED, UNSTORED = "e", "u"
-"""The kinds of note: an edited file was read in the project, or code ran that no snapshot has."""
-
-_VARIABLE = "DASKTRAIN_STORED_CODE"
-_PACKAGE = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
-_STARTUP = os.path.join(_PACKAGE, "project", "startup")
-_LIBRARY_FOLDERS = {"site-packages", "dist-packages", ".cache"}
-_FLAGS_THAT_SKIP_STARTUP = {"-I", "-E", "-S"}
-_AUDITED = {"open", "os.system", "subprocess.Popen", "os.posix_spawn", "os.exec"}
+from .notes import WRITTEN, read_bytes, read_notes
 
 
 class StoredImports:
     def __init__(self, snapshot: str, project: str) -> None:
         self.snapshot, self.project = snapshot, project
+        self.notes = ""
         self.main_script = os.path.abspath(sys.argv[0]) if getattr(sys, "argv", None) else ""
 
     def install(self) -> None:
@@ -49,7 +36,7 @@ class StoredImports:
         live = os.path.abspath(entry)
         stored = self.copy_of(live)
         if stored and os.path.isdir(stored):
-            return _FolderFinder(stored, live)
+            return _FolderFinder(self, stored, live)
         if stored and self.is_edited(live):
             return _ScriptFinder(stored, live, is_main=live == self.main_script)
         raise ImportError("not a part of the snapshot")  # how a path hook declines
@@ -60,140 +47,19 @@ class StoredImports:
             path = resolve(live)
             if os.path.commonpath([path, self.project]) == self.project:
                 stored = os.path.join(self.snapshot, os.path.relpath(path, self.project))
-                return os.path.normpath(stored) if os.path.exists(stored) else None
+                is_usable = os.path.exists(stored) and not self.was_written(path)
+                return os.path.normpath(stored) if is_usable else None
         return None
+
+    def was_written(self, live: str) -> bool:
+        return os.path.abspath(live) in read_notes(self.notes, WRITTEN)
 
     def is_edited(self, live: str) -> bool:
         """Whether the snapshot has this file, and the project's is now different or gone."""
         stored = self.copy_of(live)
         if stored is None or not os.path.isfile(stored):
             return False
-        return not os.path.isfile(live) or _read(live) != _read(stored)
-
-
-class Guard:
-    """Keeps a trial's processes to the snapshot, and appends to the file `notes` where they stray.
-
-    Code that is loaded by its path comes from the snapshot too. A file that is opened and read, or
-    run by a Python that skips these hooks, cannot, so it is noted if it has been edited.
-    """
-
-    def __init__(self, imports: StoredImports, notes: str) -> None:
-        self._imports, self._notes = imports, notes
-        self._started = time.time()
-        self._noted: set[str] = set()
-
-    def install(self) -> None:
-        original = machinery.SourceFileLoader.get_code
-
-        def get_code(loader: machinery.SourceFileLoader, fullname: str) -> CodeType | None:
-            if self._is_users_code(loader.path):
-                if stored := self._imports.copy_of(loader.path):
-                    return _compile(stored, loader.path)
-                self._note(UNSTORED, loader.path)
-            return original(loader, fullname)
-
-        machinery.SourceFileLoader.get_code = get_code  # type: ignore[method-assign,assignment]
-
-        def audit(event: str, arguments: tuple[object, ...]) -> None:
-            if event in _AUDITED:  # a plain function, as Python calls it even for each `id(x)`
-                self._audit(event, arguments)
-
-        sys.addaudithook(audit)
-        script = self._imports.main_script
-        is_script = script.endswith(".py") and self._is_users_code(script)
-        if is_script and not self._imports.copy_of(script):
-            self._note(UNSTORED, script)
-
-    def pass_on(self) -> None:
-        """Have the Python processes that this one starts install the same guard."""
-        imports = self._imports
-        os.environ[_VARIABLE] = "\n".join((imports.snapshot, imports.project, self._notes))
-        paths = filter(None, (_STARTUP, os.environ.get("PYTHONPATH")))
-        os.environ["PYTHONPATH"] = os.pathsep.join(paths)
-
-    def _is_users_code(self, path: str) -> bool:
-        """False for Python's own files, an installed library's, and those that a library made."""
-        path = os.path.abspath(path)
-        own_folders = (os.path.dirname(os.__file__) + os.sep, _PACKAGE + os.sep)
-        if path.startswith(own_folders):
-            return False
-        if not _LIBRARY_FOLDERS.isdisjoint(path.split(os.sep)):
-            return path.startswith(self._imports.project) and bool(self._imports.copy_of(path))
-        if self._imports.copy_of(path):
-            return True
-        if not os.path.isfile(path) or self._is_generated(path):
-            return False
-        roots = (entry for entry in sys.path if entry and path.startswith(f"{entry}{os.sep}"))
-        return not any(map(_holds_installed_packages, roots))
-
-    def _is_generated(self, path: str) -> bool:
-        temporary = os.path.abspath(os.environ.get("TMPDIR") or "/tmp") + os.sep
-        return path.startswith(temporary) and os.path.getmtime(path) >= self._started - 0.1
-
-    def _audit(self, event: str, arguments: tuple[object, ...]) -> None:
-        if event == "open":
-            path, _, flags = arguments
-            reads = isinstance(flags, int) and not flags & os.O_WRONLY
-            if (
-                reads
-                and isinstance(path, str)
-                and path.endswith(".py")
-                and self._imports.is_edited(path)
-            ):
-                self._note(EDITED, path)
-        elif event == "os.system":
-            self._check_command(arguments[0], None)
-        else:
-            self._check_command(arguments[1], arguments[-1])
-
-    def _check_command(self, command: Any, environment: object) -> None:
-        """Note the edited files, if a command runs the project's code without these hooks."""
-        parts = command if isinstance(command, (list, tuple)) else [command]
-        words = [word.strip("'\"") for part in parts for word in os.fsdecode(part).split()]
-        variables = environment if isinstance(environment, Mapping) else os.environ
-        has_hooks = (
-            _STARTUP in str(variables.get("PYTHONPATH"))
-            and _FLAGS_THAT_SKIP_STARTUP.isdisjoint(words)
-            and not any(word.startswith("PYTHONPATH=") for word in words)
-        )
-        if has_hooks:
-            return
-        imports = self._imports
-        scripts = {os.path.basename(word) for word in words if word.endswith(".py")}
-        scripts |= {f"{words[n + 1].split('.')[-1]}.py" for n in range(len(words) - 1)
-                    if words[n] == "-m"}  # fmt: skip
-        sources = [
-            os.path.join(imports.project, os.path.relpath(folder, imports.snapshot), name)
-            for folder, _, names in os.walk(imports.snapshot)
-            for name in names
-            if name.endswith(".py")
-        ]
-        if any(os.path.basename(source) in scripts for source in sources):
-            for source in filter(imports.is_edited, sources):
-                self._note(EDITED, source)
-
-    def _note(self, kind: str, path: str) -> None:
-        note = f"{kind}{os.path.abspath(path)}\0"
-        if note not in self._noted:
-            self._noted.add(note)
-            with open(self._notes, "ab") as file:
-                file.write(os.fsencode(note))
-
-
-def guard_as_the_parent_does() -> None:
-    """Install the guard that `Guard.pass_on` describes, unless its run is over."""
-    parts = os.environ.get(_VARIABLE, "").split("\n")
-    if len(parts) == 3 and os.path.isdir(parts[0]):
-        imports = StoredImports(parts[0], parts[1])
-        imports.install()
-        Guard(imports, parts[2]).install()
-
-
-def read_notes(path: str, kind: str) -> list[str]:
-    """The files that guards have noted with this kind."""
-    notes = os.fsdecode(_read(path)).split("\0")[:-1] if os.path.exists(path) else []
-    return sorted({note[1:] for note in notes if note[0] == kind})
+        return not os.path.isfile(live) or read_bytes(live) != read_bytes(stored)
 
 
 class _Loader(machinery.SourceFileLoader):
@@ -204,23 +70,23 @@ class _Loader(machinery.SourceFileLoader):
         self.stored = stored
 
     def get_source(self, fullname: str) -> str:
-        return importlib.util.decode_source(_read(self.stored))
+        return importlib.util.decode_source(read_bytes(self.stored))
 
     def get_code(self, fullname: str) -> CodeType:
-        return _compile(self.stored, self.path)
+        return compile_stored(self.stored, self.path)
 
 
 class _FolderFinder(machinery.FileFinder):
     """Finds modules in one folder of the snapshot, or else in the same folder of the project."""
 
-    def __init__(self, stored: str, live: str) -> None:
+    def __init__(self, imports: StoredImports, stored: str, live: str) -> None:
         super().__init__(
             live,
             (machinery.ExtensionFileLoader, machinery.EXTENSION_SUFFIXES),
             (machinery.SourceFileLoader, machinery.SOURCE_SUFFIXES),
             (machinery.SourcelessFileLoader, machinery.BYTECODE_SUFFIXES),
         )
-        self.stored = stored
+        self.stored, self._imports = stored, imports
 
     def find_spec(self, name: str, target: ModuleType | None = None) -> machinery.ModuleSpec | None:
         found = super().find_spec(name, target)
@@ -230,7 +96,7 @@ class _FolderFinder(machinery.FileFinder):
         inside = [os.path.join(self.path, last)]
         for file, locations in ((f"{last}/__init__.py", inside), (f"{last}.py", None)):
             stored, live = os.path.join(self.stored, file), os.path.join(self.path, file)
-            if os.path.isfile(stored):
+            if os.path.isfile(stored) and not self._imports.was_written(live):
                 return importlib.util.spec_from_file_location(
                     name,
                     live,
@@ -276,24 +142,14 @@ class _ScriptFinder(_Loader):
         return compile(text, "<stored script>", "exec", dont_inherit=True)
 
     def script(self) -> CodeType:
-        if self._is_main:
-            sys.path[0] = os.path.dirname(os.path.realpath(self.path))
+        sys.path[:1] = [os.path.dirname(os.path.realpath(self.path))] if self._is_main else []
         return super().get_code("__main__")
 
 
-def _compile(stored: str, live: str) -> CodeType:
-    source = importlib.util.decode_source(_read(stored))
+def compile_stored(stored: str, live: str) -> CodeType:
+    source = importlib.util.decode_source(read_bytes(stored))
     # linecache never refreshes an entry whose mtime is `None`, so tracebacks show the snapshot's
     # lines even after the live file has been edited.
     lines = [f"{line}\n" for line in source.rstrip("\n").split("\n")]
     linecache.cache[live] = (len(source), None, lines, live)
     return compile(source, live, "exec", dont_inherit=True)
-
-
-def _read(path: str) -> bytes:
-    with open(os.fsencode(path), "rb") as file:  # the audit hook ignores a path given as bytes
-        return file.read()
-
-
-def _holds_installed_packages(folder: str) -> bool:
-    return os.path.isdir(folder) and any(name.endswith(".dist-info") for name in os.listdir(folder))

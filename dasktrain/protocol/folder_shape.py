@@ -72,6 +72,8 @@ def _status_of(root: str, name: str, found: Contents) -> os.stat_result:
 def describe(folder: Path) -> Contents:
     """The folder's contents, among which is a current `SHAPE` if it has links or empty folders."""
     found, path = contents_of(folder), folder / SHAPE
+    if path.is_dir():
+        raise OSError(errno.EEXIST, "dasktrain needs that name", str(path))
     if not found.links and not found.empty_folders:
         if found.files.pop(SHAPE, None):
             path.unlink()

@@ -19,6 +19,11 @@ WHOLE_CARD = math.lcm(*range(1, 101))
 GPU_UNITS = 1000
 """The units in one card in Dask's resources, which are floats. Shares are rounded down."""
 
+TRAINER_RULES = 2
+"""Counts the corrections to the trainer's results. A step keeps the rules that it began with, so
+that its epochs and trials stay comparable. Under 1, each loss is averaged by rows, frozen parts go
+into training mode, and each place of a sequence counts as a class."""
+
 Reply = TypeVar("Reply")
 
 
@@ -120,6 +125,7 @@ class Assignment:
     awaits_verdict: bool
     """Whether the step has a pruner, so that each report has to wait for the master's `Verdict`."""
     smoke: bool
+    trainer_rules: int
     files: tuple[FileRef, ...] = ()
     """The files of the trial's folder at its last checkpoint."""
     parent: dict[str, Any] | None = None

@@ -5,8 +5,11 @@ What an import does is no leftover, even within a trial: it happens once in a sc
 
 from __future__ import annotations
 
+import atexit
 import contextlib
+import functools
 import gc
+import logging
 import os
 import posix
 import signal
@@ -14,10 +17,11 @@ import sys
 import threading
 import traceback
 import weakref
+from collections import Counter
 from collections.abc import Callable, Iterator
 from importlib import machinery
 from pathlib import Path
-from types import ModuleType
+from types import FrameType, ModuleType
 from typing import Any
 
 from dasktrain.runner import linux
@@ -25,26 +29,24 @@ from dasktrain.runner import linux
 State = dict[Any, object]
 """What trials share: variables by their names as bytes, and the rest by its words for a log."""
 
+_SAMPLED_VALUES = 64
 _SEED_VARIABLES = (b"PYTHONHASHSEED", b"PL_GLOBAL_SEED", b"PL_SEED_WORKERS")
 """Seeding helpers set these anew in each trial."""
 
-_SWITCHES: dict[str, tuple[Callable[[Any], object], Callable[[Any, Any], object]]] = {
-    "threads": (lambda torch: torch.get_num_threads(), lambda torch, n: torch.set_num_threads(n)),
-    "deterministic": (
-        lambda torch: torch.get_deterministic_debug_mode(),
-        lambda torch, mode: torch.set_deterministic_debug_mode(mode),
-    ),
-    "cudnn.deterministic": (
-        lambda torch: torch.backends.cudnn.deterministic,
-        lambda torch, value: setattr(torch.backends.cudnn, "deterministic", value),
-    ),
-    "cudnn.benchmark": (
-        lambda torch: torch.backends.cudnn.benchmark,
-        lambda torch, value: setattr(torch.backends.cudnn, "benchmark", value),
-    ),
+
+def _torch() -> Any:
+    return sys.modules["torch"]
+
+
+_PUT_BACK: dict[str, Callable[[Any], object]] = {
+    "sys.argv": lambda words: setattr(sys, "argv", list(words)),
+    "threads": lambda count: _torch().set_num_threads(count),
+    "deterministic": lambda mode: _torch().set_deterministic_debug_mode(mode),
+    "cudnn.deterministic": lambda on: setattr(_torch().backends.cudnn, "deterministic", on),
+    "cudnn.benchmark": lambda on: setattr(_torch().backends.cudnn, "benchmark", on),
 }
-"""How to get and set torch's switches that change only speed and rounding. So many scripts set
-them in each trial that they are put back, which is quicker than a new process."""
+"""So many scripts set these in each trial that they are put back, which is quicker than a new
+process. torch's change only speed and rounding."""
 
 
 class Leftovers:
@@ -52,6 +54,24 @@ class Leftovers:
         self._project = f"{project}{os.sep}"
         self._expected: State | None = None
         self._networks = _Networks()
+        self._calls: Counter[str] = Counter()
+        self._count_calls(atexit, "register")
+        self._count_calls(logging.Logger, "addHandler")
+
+    def _count_calls(self, owner: object, name: str) -> None:
+        """Count the calls from the project's code. Libraries make them too, but only once."""
+        original = getattr(owner, name)
+
+        @functools.wraps(original)
+        def counting(*arguments: object, **keywords: object) -> object:
+            self._calls[name] += self._is_in_project(sys._getframe(1))
+            return original(*arguments, **keywords)
+
+        setattr(owner, name, counting)
+
+    def _is_in_project(self, frame: FrameType) -> bool:
+        file = frame.f_code.co_filename
+        return file.startswith(self._project) and "site-packages" not in file
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
@@ -86,11 +106,11 @@ class Leftovers:
         for name in _differing(state, self._expected):
             if isinstance(name, bytes):
                 return f"a change to the variable {os.fsdecode(name)}"
-            if name not in _SWITCHES:
+            if name not in _PUT_BACK:
                 return name
-            _SWITCHES[name][1](sys.modules["torch"], self._expected[name])
+            _PUT_BACK[name](self._expected[name])
         if has_changed_networks:
-            return "a changed torch module"
+            return "a torch module that can train"
         if names := linux.open_files_in(folder):
             return f"the open file {names[0]}"
         return "a child process" if linux.has_children() else None
@@ -108,6 +128,9 @@ class Leftovers:
         for variable in _SEED_VARIABLES:
             state.pop(variable, None)
         state["a change to sys.path"] = list(dict.fromkeys(sys.path))
+        state["sys.argv"] = list(sys.argv)
+        state["an exit handler"] = self._calls["register"]
+        state["a log handler"] = self._calls["addHandler"]
         state["an alarm"] = signal.getitimer(signal.ITIMER_REAL)[0] > 0
         for number, name in ((1, "stdout"), (2, "stderr")):
             stream = getattr(sys, name)
@@ -125,10 +148,8 @@ class Leftovers:
             if thread is threading.main_thread():
                 continue
             frame = sys._current_frames().get(thread.ident or 0)
-            files = (each.f_code.co_filename for each, _ in traceback.walk_stack(frame))
-            in_project = frame is not None and any(
-                file.startswith(self._project) and "site-packages" not in file for file in files
-            )
+            frames = traceback.walk_stack(frame) if frame else ()
+            in_project = any(self._is_in_project(each) for each, _ in frames)
             if in_project or not thread.daemon or isinstance(thread, threading.Timer):
                 yield thread
 
@@ -148,8 +169,6 @@ def _inode_of(descriptor: int) -> int | None:
 
 def _log_handlers() -> Iterator[object]:
     """The handlers that write somewhere else than to the trial's log."""
-    if (logging := sys.modules.get("logging")) is None:
-        return
     for logger in (logging.root, *list(logging.root.manager.loggerDict.values())):
         for handler in getattr(logger, "handlers", ()):
             prints = getattr(handler, "stream", None) in (sys.stdout, sys.stderr)
@@ -164,7 +183,10 @@ def _torch_state(torch: Any) -> State:
         "a change to torch's default device": torch.empty(0).device,
         "a change to torch's grad mode": torch.is_grad_enabled(),
         "a change to torch's matmul precision": torch.backends.cuda.matmul.fp32_precision,
-        **{name: get(torch) for name, (get, _) in _SWITCHES.items()},
+        "threads": torch.get_num_threads(),
+        "deterministic": torch.get_deterministic_debug_mode(),
+        "cudnn.deterministic": torch.backends.cudnn.deterministic,
+        "cudnn.benchmark": torch.backends.cudnn.benchmark,
     }
 
 
@@ -176,7 +198,7 @@ class _Networks:
         self._imported = 0
 
     def changed(self) -> bool:
-        """Whether any has changed since the last call, or is new and has been trained."""
+        """Whether any has changed since the last call, or is new and may have been trained."""
         torch = sys.modules.get("torch")
         if torch is None or not hasattr(torch, "nn"):
             return False
@@ -186,7 +208,7 @@ class _Networks:
         kinds = (torch.nn.Module, torch.nn.Parameter)
         new = [x for x in gc.get_objects() if issubclass(type(x), kinds) and id(x) not in alive]
         changed = any(_marks(each, torch) != before for each, before in alive.values()) or any(
-            isinstance(each, torch.Tensor) and _looks_trained(each) for each in new
+            isinstance(each, torch.Tensor) and each.requires_grad for each in new
         )
         survivors = [*new, *(each for each, _ in alive.values())]
         self._known = {id(each): (weakref.ref(each), _marks(each, torch)) for each in survivors}
@@ -199,17 +221,15 @@ class _Networks:
 def _marks(network: Any, torch: Any) -> object:
     """What differs once a module or parameter has been trained, or set up for training."""
     if isinstance(network, torch.Tensor):
-        return _writes_to(network), network.requires_grad, network.grad is None
-    return network.training, [_writes_to(each) for each in network._buffers.values()]
+        return _sample_of(network), network.requires_grad, network.grad is None
+    buffers = [each for each in getattr(network, "_buffers", {}).values() if each is not None]
+    return getattr(network, "training", None), list(map(_sample_of, buffers))
 
 
-def _looks_trained(parameter: Any) -> bool:
-    # Making a parameter and loading its weights are a write each.
-    return parameter.grad is not None or _writes_to(parameter) > 2
-
-
-def _writes_to(tensor: Any) -> int:
+def _sample_of(tensor: Any) -> object:
+    """Some of its values, and torch's count of its writes, which a fused optimizer leaves alone."""
     try:
-        return 0 if tensor is None else int(tensor._version)
-    except RuntimeError:  # torch counts none for a tensor that was made for inference
-        return 0
+        values = tensor.detach().reshape(-1)
+        return tensor._version, repr(values[:: max(1, len(values) // _SAMPLED_VALUES)].tolist())
+    except (RuntimeError, ValueError):  # it is lazy, sparse, or made for inference only
+        return None

@@ -86,6 +86,7 @@ class RunningTrial(Trial):
         self.desc, self.objectives = assignment.desc, assignment.objectives
         self.seed, self.data_seed = assignment.desc["seed"], assignment.desc["data_seed"]
         self.params = copy.deepcopy(assignment.desc.get("params", {}))
+        self.trainer_rules = assignment.trainer_rules
         self.start_from_parent = assignment.start_from_parent
         self.cpus, self.gpus = setup.cpus, len(setup.devices)
         self.device = "cuda" if setup.devices else "cpu"

@@ -5,14 +5,16 @@ from __future__ import annotations
 import contextlib
 import errno
 import faulthandler
+import functools
 import gc
 import io
 import os
 import re
 import shutil
 import socket
+import stat
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -42,6 +44,8 @@ def serve(connection: socket.socket, answers: socket.socket) -> None:
     """Returns when the worker has no more orders, or has gone."""
     sys.stdout = sys.__stdout__ = _log_stream(1, "<stdout>")  # type: ignore[misc]
     sys.stderr = sys.__stderr__ = _log_stream(2, "<stderr>")  # type: ignore[misc]
+    for name in {"fsync", "fdatasync"} & vars(os).keys():
+        setattr(os, name, _unless_piped(getattr(os, name)))
     faulthandler.enable()
     channel = Channel(connection, answers)
     try:
@@ -62,6 +66,17 @@ def _log_stream(descriptor: int, name: str) -> io.TextIOWrapper:
     stream = io.TextIOWrapper(file, "utf-8", "backslashreplace", write_through=True)
     vars(stream)["mode"] = "w"
     return stream
+
+
+def _unless_piped(sync: Callable[[Any], None]) -> Callable[[Any], None]:
+    """Loggers sync their stream, as they may when it goes to a file. The log is a pipe."""
+
+    @functools.wraps(sync)
+    def sync_file(file: Any) -> None:
+        if not stat.S_ISFIFO(os.fstat(file if isinstance(file, int) else file.fileno()).st_mode):
+            sync(file)
+
+    return sync_file
 
 
 class _Runner:
@@ -100,7 +115,11 @@ class _Runner:
             code = error.code if isinstance(error, SystemExit) else 1
             self._exit_if_forked(code if isinstance(code, int) else int(code is not None))
             return _failure(error, job, self._setup)
-        if left := self._leftovers.find(job.folder):
+        try:
+            left = self._leftovers.find(job.folder)
+        except Exception as error:  # the trial's objects can be of any kind, and it has succeeded
+            left = f"something that cannot be examined ({error!r:.200})"
+        if left:
             _log(f"the trial left {left} behind, so its process now exits, as with fresh_process")
         elif self._setup.devices:
             _free_gpu_memory()

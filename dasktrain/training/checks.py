@@ -23,6 +23,7 @@ from dasktrain.training.components import (
 from dasktrain.training.data.facts import facts_asked_by
 from dasktrain.training.data.loading import default_val_split
 from dasktrain.training.job import DEFAULT_OBJECTIVES
+from dasktrain.training.models import model_factory
 from dasktrain.training.optimizers import check_optimizer
 from dasktrain.training.scoring.goals import (
     all_goals,
@@ -60,12 +61,24 @@ def check_desc(
             raise
     for goal in objective_goals(objectives) if evaluate else all_goals(trainer, objectives):
         check_goal(goal, trainer, splits, evaluate)
+    if trainer.scale_targets and not evaluate:
+        _check_targets_can_be_scaled(desc, trainer)
     if data is None:
         return list(advice.about_f1(trainer.metrics, None))
     for key in ("val_split", "stratify"):
         if getattr(trainer, key) and "val" in data.splits and not evaluate:
             raise SettingError(f"trainer.{key}", "has no effect with data.splits.val")
     return list(_check_builtin_data(data, trainer, objectives, desc.get("data_seed"), evaluate))
+
+
+def _check_targets_can_be_scaled(desc: Mapping[str, Any], trainer: Trainer) -> None:
+    if builtin_data(desc["data"]) is None or trainer.target_transform:
+        problem = "is for built-in data with no target_transform; scale the targets yourself"
+    elif "target_std" not in facts_asked_by(*model_factory(desc["model"])):
+        problem = "needs a model that takes target_mean and target_std, and scales its output"
+    else:
+        return
+    raise SettingError("trainer.scale_targets", problem)
 
 
 def _check_builtin_data(

@@ -65,5 +65,5 @@ def score(
             setup.log(f"{split} is not scored under attack, as the outputs are not classes")
         scores |= {f"{split}_{name}": value for name, value in split_scores.items()}
         totals[split] = tally.totals
-        setup.note_classes(split, tally.totals)
+        setup.note_classes(split, tally.totals, task)
     return scores, totals

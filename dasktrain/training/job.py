@@ -25,6 +25,8 @@ class Job:
     seed: int
     data_seed: int
     smoke: bool
+    has_first_rules: bool
+    """Whether the step began under the first `TRAINER_RULES`, and so goes on by them."""
     cpus: int
     gpus: int
     folder: Path
@@ -44,6 +46,7 @@ class Job:
             seed=trial.seed,
             data_seed=trial.data_seed,
             smoke=trial.smoke,
+            has_first_rules=trial.trainer_rules == 1,
             cpus=trial.cpus,
             gpus=trial.gpus,
             folder=trial.folder,

@@ -103,7 +103,7 @@ class Loop:
         self._wrap_model()
         self._open_stage(saved.state["stage"] if saved else 0)
         self._callbacks.call("on_start", training)
-        self._frozen_parts = FrozenParts(setup.model)
+        self._frozen_parts = FrozenParts(setup.model, is_kept=not self._job.has_first_rules)
         if not saved:
             return
         state = saved.state

@@ -61,9 +61,17 @@ class Setup:
         has_own_loss = any(s.loss and not kind_of_loss(s.loss) for s in job.trainer.by_stage())
         batch_axis = BatchAxis(as_trained.get("output_ndims"), has_own_loss=has_own_loss)
         self.forward = Forward(self.model, job.trainer.precision, replica.device, batch_axis)
-        self.metrics = Metrics(job.trainer.metrics, self._classes_for_metrics())
+        self.metrics = Metrics(
+            job.trainer.metrics,
+            self._classes_for_metrics(),
+            are_listed="classes" in self.data.facts and not job.has_first_rules,
+        )
         self._labels_seen: set[int] = set()
         self._splits_noted: set[str] = set()
+        if job.has_first_rules:
+            self.log(
+                "an older dasktrain began this step, so it keeps that one's scoring until --redo"
+            )
         for line in advice.about_f1(job.trainer.metrics, self.classes):
             self.log(line)
 
@@ -83,13 +91,15 @@ class Setup:
             return find_facts(["classes"], self.job, self.data).get("classes")
         return self.classes
 
-    def note_classes(self, split: str, totals: Totals) -> None:
+    def note_classes(self, split: str, totals: Totals, task: Task) -> None:
         """Warn once if a split, whose rows have one class each, lacks a class."""
         is_whole = not self.job.smoke and totals.actual.total() == totals.sums["rows"] > 0
         if is_whole and split not in self._splits_noted:
             self._splits_noted.add(split)
             self._labels_seen.update(totals.actual)
-            expected = range(len(self.classes)) if self.classes else sorted(self._labels_seen)
+            listed = self.classes and "classes" in self.data.facts
+            labels = range(len(self.classes or ())) if listed else sorted(self._labels_seen)
+            expected = [label for label in labels if label != task.reduction.ignored_label]
             for line in advice.about_missing_classes(split, totals.actual, expected, self.classes):
                 self.log(line)
 
@@ -102,7 +112,9 @@ class Setup:
 
     def task(self, stage: Trainer) -> Task:
         wants_classes = implied_task(self.job.trainer, self.job.objectives) == "classification"
-        task = Task(stage, wants_classes, self.replica.device, self.log)
+        task = Task(
+            stage, wants_classes, self.replica.device, self.log, by_rows=self.job.has_first_rules
+        )
         task.class_axis = task.class_axis or self._class_axis
         return task
 

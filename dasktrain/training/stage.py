@@ -129,7 +129,7 @@ class Stage:
         if not math.isfinite(tally.totals.sums["loss"]):
             raise self._diverged(tally.totals.sums["loss"], training.epoch)
         scores = tally.scores(setup.replica)
-        setup.note_classes("train", tally.totals)
+        setup.note_classes("train", tally.totals, self.task)
         return {f"train_{name}": value for name, value in scores.items()}
 
     def end_epoch(self, metrics: Mapping[str, float] | None) -> None:

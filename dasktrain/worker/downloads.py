@@ -6,7 +6,7 @@ import asyncio
 import hashlib
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from dasktrain.disk import set_time_and_mode
@@ -38,6 +38,8 @@ class NodeProject:
     mirror: Path | None
     """The folder that stands in for `/`, if this node cannot see the head node's files."""
     watch: FileWatch
+    scripts: dict[str, str] = field(default_factory=dict)
+    """The first checksum of each script that trials have started from outside the snapshot."""
 
     def on_head_node(self, path: str) -> str:
         return path.removeprefix(str(self.mirror)) if self.mirror else path

@@ -8,10 +8,10 @@ import dataclasses
 import shutil
 import signal
 import time
-from collections.abc import Collection
+from collections.abc import Awaitable, Collection
 from typing import Any
 
-from dasktrain.project.stored_imports import EDITED, UNSTORED
+from dasktrain.project.notes import EDITED, STARTED, UNSTORED
 from dasktrain.protocol import folder_shape, wire
 from dasktrain.protocol.link import Link
 from dasktrain.protocol.runner_messages import Commit, Ended, RunTrial
@@ -53,6 +53,8 @@ class AttemptRelay:
         self._send_lock = asyncio.Lock()
         self._pruned = False
         self._is_over = False
+        self._limit: asyncio.Timeout | None = None
+        self._credited_until = 0.0
         self._remarks: dict[str, None] = {}
         """The worker's own lines for the end of the trial's log, each once."""
 
@@ -119,7 +121,11 @@ class AttemptRelay:
         limit = asyncio.timeout(self._assignment.timeout)
         try:
             async with limit:
-                ended = await self._listen(tasks, limit)
+                self._limit = limit if self._assignment.timeout else None
+                try:
+                    ended = await self._listen(tasks)
+                finally:
+                    self._limit = None
         except TimeoutError:
             if not limit.expired():
                 raise
@@ -140,17 +146,15 @@ class AttemptRelay:
             self._remarks[line] = None
         return ended.outcome, True
 
-    async def _listen(self, tasks: asyncio.TaskGroup, limit: asyncio.Timeout) -> Ended:
+    async def _listen(self, tasks: asyncio.TaskGroup) -> Ended:
         while True:
             match await self._runner.receive():
                 case wire.Report() as report:
                     self._reports.append(report)
                     if self._assignment.awaits_verdict or len(self._reports) >= _MAX_UNSENT_REPORTS:
-                        # The time that a busy master takes to answer is not the trial's own.
-                        deadline, asked = limit.when(), time.monotonic()
-                        limit.reschedule(None)
-                        await self._send()
-                        limit.reschedule(deadline and deadline + time.monotonic() - asked)
+                        # Shielded from the trial's timeout: the master may already have taken the
+                        # reports of a call that is cut off.
+                        await asyncio.shield(tasks.create_task(self._send()))
                     if self._assignment.awaits_verdict:
                         self._runner.send(self._pruned)
                 case Commit(position, open_files):
@@ -203,6 +207,10 @@ class AttemptRelay:
         await self._project.watch.check(before_saving=before_saving)
         for path in self._runner.noted(EDITED):
             raise Edited(self._project.on_head_node(path))
+        for note in self._runner.noted(STARTED):
+            checksum, path = note[:8], note[8:]
+            if self._project.scripts.setdefault(path, checksum) != checksum:
+                raise Edited(self._project.on_head_node(path))
 
     async def _send(self, **parts: Any) -> None:
         async with self._send_lock:
@@ -210,8 +218,22 @@ class AttemptRelay:
             await self._check_files(before_saving="checkpoint" in parts)
             await self._call(wire.Update(self._assignment.token, reports=reports, **parts))
 
+    async def _without_spending_time(self, call: Awaitable[wire.Verdict]) -> wire.Verdict:
+        """Put the trial's timeout off for as long as a busy master is slow to answer."""
+        answer, since = asyncio.ensure_future(call), time.monotonic()
+        try:
+            while not (await asyncio.wait([answer], timeout=_RELAY_SECONDS))[0]:
+                now, deadline = time.monotonic(), self._limit and self._limit.when()
+                if self._limit and deadline and not self._limit.expired():
+                    self._limit.reschedule(deadline + now - max(since, self._credited_until))
+                    self._credited_until = now  # two calls may wait at once
+            return answer.result()
+        finally:
+            answer.cancel()
+
     async def _call(self, update: wire.Update) -> None:
-        verdict = await self._link.call(update)
+        call = self._link.call(update)
+        verdict = await (self._without_spending_time(call) if self._limit else call)
         if verdict.stale:
             raise Stale
         self._pruned = self._pruned or verdict.pruned

@@ -18,7 +18,7 @@ from typing import Any
 
 import dasktrain
 from dasktrain.errors import InputError
-from dasktrain.project.stored_imports import read_notes
+from dasktrain.project.notes import read_notes
 from dasktrain.protocol.runner_messages import LENGTH, RunnerSetup, encode
 from dasktrain.protocol.wire import Preload
 from dasktrain.worker.runner_log import RunnerLog

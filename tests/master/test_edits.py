@@ -9,7 +9,7 @@ from tests.machines import start_on_a_far_node
 from tests.steps import open_gates, train
 
 READERS = """
-    import importlib.util, multiprocessing, os, pathlib, runpy, subprocess, sys
+    import importlib.util, multiprocessing, os, pathlib, runpy, shutil, subprocess, sys
     from trials import note, wait_for
 
     def printed(*command, **more):
@@ -36,6 +36,9 @@ READERS = """
         "by_path": by_path,
         "spawned": spawned,
         "text": lambda: int(pathlib.Path("value.py").read_text().split()[-1]),
+        "descriptor": lambda: int(os.read(os.open("value.py", os.O_RDONLY), 999).split()[-1]),
+        "copy": lambda: int(open(shutil.copy("value.py", os.environ["GATES"])).read().split()[-1]),
+        "sh": lambda: printed("sh", "run.sh"),
         "isolated": lambda: printed(sys.executable, "-E", "script.py"),
         "data": lambda: int(pathlib.Path("data/0.txt").read_text()),
     }
@@ -61,7 +64,10 @@ SCRIPT = """
 
 
 def write_code(project, number):
-    project.write("value.py", f"VALUE = {number}")
+    project.write(
+        "value.py",
+        f"import importlib.metadata\nlist(importlib.metadata.distributions())\nVALUE = {number}",
+    )
     project.write("script.py", SCRIPT.format(own=number))
 
 
@@ -81,14 +87,16 @@ def scores_of(project):
 
 
 def test_scripts_and_processes_that_a_trial_starts_run_the_stored_code(functions):
-    run = start_reading(functions, "script", "module", "shell", "run_path", "by_path", "spawned")
+    run = start_reading(
+        functions, "script", "module", "shell", "run_path", "by_path", "spawned", "text", "copy"
+    )
     write_code(functions, 222)
     open_gates(functions, "go")
     run.ends()
     assert scores_of(functions) == {1}
 
 
-@pytest.mark.parametrize("way", ["text", "isolated"])
+@pytest.mark.parametrize("way", ["descriptor", "isolated"])
 def test_code_that_can_only_be_read_in_the_project_stops_the_run_once_it_is_edited(functions, way):
     run = start_reading(functions, way)
     functions.write("value.py", "VALUE = 222")
@@ -199,3 +207,27 @@ def test_a_models_folder_that_changes_in_mid_run_is_named(functions):
     (first / "output" / "fit" / "model_0.txt").write_text("1 2 3 4")
     functions.start_worker()
     assert "has changed since it was recorded" in master.ends(1)
+
+
+def test_a_script_that_the_snapshot_lacks_is_named_and_an_edit_to_it_stops_the_run(functions):
+    functions.write("run.sh", "echo 1")
+    run = start_reading(functions, "sh")
+    functions.write("run.sh", "echo 222")
+    open_gates(functions, "go")
+    assert "run.sh has changed since the run began" in run.ends(1)
+    assert "the snapshot leaves out run.sh" in run.output
+    assert scores_of(functions) == {1}
+
+
+def test_a_script_that_a_trial_writes_is_run_as_written(project):
+    project.write("job.py", "print(0)")
+    project.write("t.py", """
+        import pathlib, subprocess, sys
+
+        def fit(trial):
+            pathlib.Path("job.py").write_text(f"print({trial.id + 1})")
+            return {"score": int(subprocess.check_output([sys.executable, "job.py"]))}
+    """)  # fmt: skip
+    project.pipeline({"name": "fit", "type": "train", "function": "t:fit", "repeats": 2})
+    assert "leaves out" not in project.run(cpus=1)
+    assert scores_of(project) == {1, 2}

@@ -156,3 +156,10 @@ def test_the_same_redo_goes_on_after_a_kill_and_starts_over_once_it_has_ended(fu
     assert len(json.loads((functions.out / "output/fit/set_aside.json").read_text())) == 2
     functions.run("--redo", "fit", cpus=1)
     assert "".join((functions.gates / "starts").read_text().split()) == "01" + "011" + "01"
+
+
+def test_a_trial_does_not_time_out_while_it_waits_for_a_busy_master(functions):
+    busy_pipeline(functions, timeout=4)
+    functions.write("waiting.py", WAITING.replace('wait_for("was busy")', 'wait_for("is busy"); trial.report({"loss": 0}, checkpoint=1)'))  # fmt: skip
+    functions.run()
+    assert [record.status for record in functions.open()["search"].records] == ["finished"] * 3

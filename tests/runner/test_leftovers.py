@@ -42,7 +42,19 @@ PLAIN = """
         files[-1].write("done")
         return 1
 
+    def registers(trial):
+        atexit.register((trial.folder / "exit.txt").write_text, "done")
+        return 1
+
+    def prints_by_a_handler(trial):
+        logging.getLogger().addHandler(logging.StreamHandler())
+        logging.warning("once")
+        return 1
+
     def imports(trial):
+        assert "--lr" not in sys.argv
+        os.fsync(sys.stdout.fileno())
+        sys.argv.append("--lr")
         import sets_up
         os.environ["PYTHONHASHSEED"] = str(trial.seed)
         return os.getpid()
@@ -52,6 +64,7 @@ WITH_TORCH = """
 
     AT_IMPORT = torch.nn.Linear(4, 2)
     FROZEN = torch.nn.Linear(4, 4).requires_grad_(False).eval()
+    SCRIPTED = torch.jit.freeze(torch.jit.script(torch.nn.Linear(4, 4).eval()))
     cached = functools.cache(lambda: torch.nn.Linear(4, 2))
 
     def data():
@@ -62,12 +75,17 @@ WITH_TORCH = """
         return torch.nn.Sequential(AT_IMPORT)
 
     def trains_a_cached_model(trial):
-        optimizer = torch.optim.SGD(cached().parameters(), lr=0.1)
+        optimizer = torch.optim.Adam(cached().parameters(), lr=0.1, fused=True)
         for _ in range(3):
             (loss := cached()(torch.ones(4)).square().sum()).backward()
             optimizer.step()
             optimizer.zero_grad()
         return {"val_loss": loss}
+
+    def trains_by_data(trial):
+        for parameter in AT_IMPORT.parameters():
+            parameter.data -= 1
+        return {"val_loss": AT_IMPORT(torch.ones(4)).sum()}
 
     def changes_the_dtype(trial):
         third = torch.tensor(1.0) / 3
@@ -123,6 +141,7 @@ def test_each_trial_has_its_own_log_streams_variables_and_files(project):
     project.write("t.py", PLAIN)
     project.write("sets_up.py", "import os, sys\nos.environ['ONCE'] = '1'\nsys.path.append('lib')")
     names = ("logs", "replaces", "closes", "sets_a_variable", "leaves_a_file_open", "imports")
+    names += ("registers", "prints_by_a_handler")
     project.pipeline(*(step(f"t:{name}") for name in names))
     project.run(cpus=1)
     run = {name: result.records for name, result in project.open().items()}
@@ -134,6 +153,8 @@ def test_each_trial_has_its_own_log_streams_variables_and_files(project):
     assert [record.performance["score"] for record in run["sets_a_variable"]] == [1, 1, 1]
     assert "variable COUNT behind" in texts(run["sets_a_variable"], "log.txt")[0]
     assert texts(run["leaves_a_file_open"], "open.txt") == ["done"] * 3
+    assert texts(run["registers"], "exit.txt") == ["done"] * 3
+    assert [log.count("once") for log in texts(run["prints_by_a_handler"], "log.txt")] == [1] * 3
     assert len({record.performance["score"] for record in run["imports"]}) == 1, "it stays warm"
 
 
@@ -141,7 +162,7 @@ def test_equal_trials_score_the_same_though_they_share_a_model_or_a_switch(proje
     project.write("m.py", WITH_TORCH)
     twins = {"repeats": 1, "units": [{"name": n, "seed": 5} for n in "ab"]}
     twins["objectives"] = {"val_loss": "min"}
-    names = ("trains_a_cached_model", "changes_the_dtype", "seeds_everything")
+    names = ("trains_a_cached_model", "trains_by_data", "changes_the_dtype", "seeds_everything")
     trainer = {"name": "trainer", "type": "train", "model": "m:net", "data": "m:data", **twins}
     project.pipeline(trainer, *(step(f"m:{name}", **twins) for name in names))
     project.run(cpus=1)

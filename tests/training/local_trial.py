@@ -8,6 +8,7 @@ import torch
 
 from dasktrain.errors import Pruned
 from dasktrain.project.code import ProjectCode
+from dasktrain.protocol.wire import TRAINER_RULES
 from dasktrain.record import Record
 from dasktrain.runner.trial import Trial
 from dasktrain.training import entry
@@ -32,6 +33,7 @@ class LocalTrial(Trial):
         self.params, self.device, self.smoke, self.cpus, self.gpus = {}, "cpu", False, 1, 0
         self.cache = {} if cache is None else cache
         self.code = ProjectCode(REPOSITORY, REPOSITORY)
+        self.trainer_rules = TRAINER_RULES
         self.kill_at = self.prune_at = None
         self.reports, self.committed, self.waiting = [], 0, None
         self.weights = self.performance = None

@@ -65,6 +65,16 @@ def tokens(length):
     return {"train": (inputs, inputs.clone())}
 
 
+def tags():
+    inputs = torch.randint(10, (200, 7))
+    return {"train": (inputs, inputs % 4)}
+
+
+def tagger(num_classes, num_outputs):
+    assert num_classes == num_outputs
+    return nn.Embedding(10, num_classes)
+
+
 def copier():
     return nn.Embedding(10, 10)
 

@@ -120,3 +120,14 @@ def test_sgd_on_prices_names_the_key_that_makes_it_train(trial, tmp_path):
     scores = trial(settings | {"scale_targets": True}, model="mlp", data=data).run().performance
     assert scores["val_rmse"] < 10_000
     assert scores["val_loss"] == pytest.approx(scores["val_rmse"] ** 2, rel=1e-4)
+
+
+def test_scale_targets_is_refused_for_a_model_that_could_not_reach_them(trial, tmp_path):
+    data = table(tmp_path, [{"area": n, "y": 1000.5 * n} for n in range(30)])
+    with pytest.raises(SettingError, match="needs a model that takes target_mean"):
+        trial({"scale_targets": True}, model=own("switched"), data=data).run()
+
+
+def test_a_positive_class_that_the_model_cannot_predict_is_refused(trial):
+    with pytest.raises(TrialError, match="there is no class 3; the model predicts 0 to 2"):
+        trial({"metrics": [{"type": "f1", "positive": 3}]}).run()

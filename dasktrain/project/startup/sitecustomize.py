@@ -9,14 +9,12 @@ import sys
 
 
 def _guard():  # type: () -> None
-    from importlib import util
+    import importlib
 
-    path = os.path.join(os.path.dirname(_HERE), "stored_imports.py")
-    spec = util.spec_from_file_location("_dasktrain_stored_imports", path)
-    assert spec and spec.loader
-    module = util.module_from_spec(spec)
-    spec.loader.exec_module(module)
-    module.guard_as_the_parent_does()
+    # The folder above, as a package of its own, so that dasktrain itself need not be imported.
+    package = sys.modules["_dasktrain_project"] = type(sys)("_dasktrain_project")
+    package.__path__ = [os.path.dirname(_HERE)]
+    importlib.import_module("_dasktrain_project.guard").guard_as_the_parent_does()
 
 
 def _import_the_hidden_one():  # type: () -> None

@@ -55,6 +55,11 @@ class Work(ABC):
         """The most epochs that the trial trains for, or `None` if the desc does not say."""
         return None
 
+    @property
+    def depends_on_trainer_rules(self) -> bool:
+        """Whether the desc alone shows that other `TRAINER_RULES` would give other scores."""
+        return False
+
     def data_paths(self) -> list[tuple[str, str]]:
         """Each file or folder that the desc names as data: its dotted key, and its path."""
         return []

@@ -38,6 +38,14 @@ class TrainerWork(Work):
     def epochs(self) -> int:
         return sum(stage.epochs for stage in self.settings.by_stage())
 
+    @property
+    def depends_on_trainer_rules(self) -> bool:
+        losses = [stage.loss.arguments for stage in self.settings.by_stage() if stage.loss]
+        return any(
+            loss.get("reduction") == "sum" or loss.get("weight") or "ignore_index" in loss
+            for loss in losses
+        )
+
     def data_paths(self) -> list[tuple[str, str]]:
         from dasktrain.spec.data import data_paths
 

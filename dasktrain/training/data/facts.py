@@ -55,9 +55,9 @@ def _fact(name: str, job: Job, data: Data) -> Any:
         classes = _fact("classes", job, data)
         return classes and len(classes)
     if name == "num_outputs":
-        classes, targets = _fact("num_classes", job, data), _measure("targets", job, data)
-        if not classes or targets["width"] > 1:
-            return targets["width"]
+        classes, width = _fact("num_classes", job, data), _width(job, data)
+        if not classes or width > 1:
+            return width
         one_logit = kind_of_loss(job.trainer.by_stage()[0].loss) in ("binary", "probability")
         return 1 if one_logit and classes == 2 else classes
     if name == "input_shape":
@@ -74,8 +74,16 @@ def _fact(name: str, job: Job, data: Data) -> Any:
     if name == "classes":
         targets, task = _measure("targets", job, data), implied_task(job.trainer, job.objectives)
         if task == "classification" or (task is None and targets["whole"]):
-            return list(range(max(2, targets["width"], int(targets["highest"]) + 1)))
+            return list(range(max(2, _width(job, data), int(targets["highest"]) + 1)))
     return None
+
+
+def _width(job: Job, data: Data) -> int:
+    """How many targets a row has that each need an output. A sequence of classes counts as one."""
+    targets, loss = _measure("targets", job, data), job.trainer.by_stage()[0].loss
+    has_classes = kind_of_loss(loss) == "classes" if loss else targets["highest"] > 1
+    is_sequence = targets["whole"] and (has_classes or job.trainer.class_axis)
+    return 1 if is_sequence and not job.has_first_rules else int(targets["width"])
 
 
 def _first_split(data: Data) -> Any:

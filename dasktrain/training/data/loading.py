@@ -171,11 +171,8 @@ def _check_settings_apply(trainer: Trainer, data: Data) -> None:
     for key in ("val_split", "stratify"):
         if getattr(trainer, key) and "val" in data.others and not data.val_split:
             raise TrialError(f"trainer.{key} has no effect, as the data has a val split; remove it")
-    if trainer.scale_targets and (trainer.target_transform or not data.facts.get("target_std")):
-        raise TrialError(
-            "trainer.scale_targets is for built-in data whose target is a number, and has no "
-            "target_transform"
-        )
+    if trainer.scale_targets and not data.facts.get("target_std"):
+        raise TrialError("trainer.scale_targets has no effect, as the target is a class")
     if trainer.stages and len(data.train) not in (1, len(trainer.stages)):
         raise TrialError(
             f"trainer.stages has {len(trainer.stages)} entries, "

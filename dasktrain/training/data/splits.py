@@ -125,8 +125,8 @@ def as_split(name: str, value: Any) -> Split:
         split = Split(value)
     else:
         raise TrialError(
-            f"data: the split {name} is a {type(value).__name__}; give a Dataset, or an "
-            "(inputs, targets) pair of tensors or arrays"
+            f"data: the split {name} is a {type(value).__name__}; give a Dataset, a list of "
+            "dicts, or an (inputs, targets) pair of tensors or arrays"
         )
     if not len(split):
         raise TrialError(f"data: the split {name} has no rows")

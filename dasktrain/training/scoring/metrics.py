@@ -129,8 +129,13 @@ class Metrics:
     """The metrics that a trial reports. With `settings` of `None`, its task's default metrics."""
 
     def __init__(
-        self, settings: Mapping[str, Component] | None, classes: Sequence[Any] | None = None
+        self,
+        settings: Mapping[str, Component] | None,
+        classes: Sequence[Any] | None = None,
+        *,
+        are_listed: bool = False,
     ) -> None:
+        """`are_listed` says that the data lists its `classes`, so that none stands for padding."""
         self._settings = settings
         self.custom: dict[str, Callable[..., Any]] = {
             name: build_function(f"trainer.metrics.{name}", metric)
@@ -146,7 +151,7 @@ class Metrics:
             name for name, each in (settings or {}).items() if each.type == "adversarial_accuracy"
         ]
         # With three classes or more, f1 is an average even for a split that has only 0 and 1.
-        average = "macro" if classes and len(classes) > 2 else None
+        average = "macro" if are_listed and classes and len(classes) > 2 else None
         self._builtin = {
             name: Builtin(
                 each.type,
@@ -221,6 +226,12 @@ class Tally:
         is_sum = bool(sums["rows"]) and self._task.reduction.is_sum
         scores = {"loss": sums["loss"] if is_sum else _ratio(sums["loss"], sums["divisor"])}
         for name, builtin in self._metrics.builtin(self._task).items():
+            count = self._task.class_count
+            if count and builtin.positive is not None and not 0 <= builtin.positive < count:
+                raise TrialError(
+                    f"trainer.metrics.{name}.positive: there is no class {builtin.positive}; "
+                    f"the model predicts 0 to {count - 1}"
+                )
             scores[name] = self.totals.score(builtin)
         if self._metrics.custom:
             found, targets = (_concatenated(part) for part in zip(*self.totals.kept, strict=True))

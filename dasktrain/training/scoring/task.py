@@ -43,6 +43,8 @@ class Task:
 
     kind: Kind = "other"
     reduction: Reduction
+    class_count: int | None = None
+    """How many classes the outputs can predict, unless the user's `predict` decides."""
 
     def __init__(
         self,
@@ -50,6 +52,8 @@ class Task:
         wants_classes: bool,
         device: torch.device,
         log: Callable[[str], None],
+        *,
+        by_rows: bool,
     ) -> None:
         self.criterion = build_loss(trainer.loss) if trainer.loss else None
         if isinstance(self.criterion, nn.Module):
@@ -59,7 +63,7 @@ class Task:
         """Where the outputs have their classes. Unless it is given, the first batch decides."""
         self._is_axis_given = trainer.class_axis is not None
         self._predict = trainer.predict and build_function("trainer.predict", trainer.predict)
-        self._wants_classes, self._log = wants_classes, log
+        self._wants_classes, self._log, self._by_rows = wants_classes, log, by_rows
         self.loss: Callable[[Any, Any], Tensor] = self._first_loss
 
     @property
@@ -89,7 +93,10 @@ class Task:
                 f"trainer.class_axis has no effect: outputs {_describe(outputs)} have no score for "
                 f"each class of targets {_describe(targets)}"
             )
-        self.reduction = Reduction(criterion)
+        if self.predicts_classes and not self.has_custom_predict:
+            has_scores = self.kind == "classes" and getattr(outputs, "ndim", 0) > 1
+            self.class_count = outputs.shape[self.class_axis] if has_scores else 2
+        self.reduction = Reduction(criterion, by_rows=self._by_rows)
         self.loss = _adapted(criterion, outputs, targets, self.class_axis or 1)
         loss = self.loss(outputs, targets)
         if not isinstance(loss, Tensor) or loss.ndim:
@@ -179,7 +186,8 @@ def _adapted(
     if kind != "regression" and not bool(((targets >= 0) & (targets <= 1)).all()):
         raise TrialError(
             "the model has one output for each target, which is read as yes or no, but the "
-            "targets are not 0 or 1; for regression set trainer.loss to mse"
+            "targets are not 0 or 1; for regression set trainer.loss to mse, and to ignore "
+            "padding give the model an output for each class"
         )
     # Skip `Module.__call__` and its hooks: the loss was built here, so it has none.
     forward = criterion.forward
