@@ -20,7 +20,8 @@ from dasktrain.store.journal import JournalReader
 
 ROOT = Path(__file__).parent.parent
 DASKTRAIN = [sys.executable, "-P", "-m", "dasktrain"]
-PATIENCE = 120
+PATIENCE = 240
+"""Only there to end a test that hangs. On a busy machine a few imports can take minutes."""
 _MARK = "DASKTRAIN_TEST_MARK"
 
 
@@ -76,7 +77,7 @@ class Command:
     def ends(self, status=0):
         """Waits for the end, checks the exit status, and returns the output."""
         with contextlib.suppress(subprocess.TimeoutExpired):
-            self.process.wait(2 * PATIENCE)
+            self.process.wait(1.5 * PATIENCE)
         assert self.process.returncode == status, f"{self.process.returncode}:\n{self.output}"
         return self.output
 

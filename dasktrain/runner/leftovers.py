@@ -38,7 +38,13 @@ def _torch() -> Any:
     return sys.modules["torch"]
 
 
-_PUT_BACK: dict[str, Callable[[Any], object]] = {
+def _put_back_job_name(name: bytes | None) -> None:
+    os.environb.pop(b"SLURM_JOB_NAME", None)
+    os.environb.update({} if name is None else {b"SLURM_JOB_NAME": name})
+
+
+_PUT_BACK: dict[str | bytes, Callable[[Any], object]] = {
+    b"SLURM_JOB_NAME": _put_back_job_name,  # the Lightning callback sets it
     "sys.argv": lambda words: setattr(sys, "argv", list(words)),
     "threads": lambda count: _torch().set_num_threads(count),
     "deterministic": lambda mode: _torch().set_deterministic_debug_mode(mode),
@@ -104,11 +110,12 @@ class Leftovers:
         has_changed_networks = self._networks.changed()  # first, as it collects garbage
         state = self._state()
         for name in _differing(state, self._expected):
-            if isinstance(name, bytes):
+            if name in _PUT_BACK:
+                _PUT_BACK[name](self._expected.get(name))
+            elif isinstance(name, bytes):
                 return f"a change to the variable {os.fsdecode(name)}"
-            if name not in _PUT_BACK:
+            else:
                 return name
-            _PUT_BACK[name](self._expected[name])
         if has_changed_networks:
             return "a torch module that can train"
         if names := linux.open_files_in(folder):

@@ -95,6 +95,7 @@ def test_a_module_is_searched_and_pruned_and_survives_kills_within_a_slurm_job(p
     run = project.open()
     assert [r.status for r in run["search"].records] == ["finished", "pruned", "pruned"]
     assert run["search"].best.hps == {"params.lr": 0.3}
+    assert "its process now exits" not in (run["search"].best.folder / "log.txt").read_text()
     assert [row["epoch"] for row in run["search"].best.history] == [1, 2, 3, 4, 5]
 
     calm, disturbed = run["killed"].records
