@@ -10,7 +10,7 @@ import sys
 import time
 from collections.abc import Collection
 
-from benchmarks import races, scale
+from benchmarks import commands, races, scale
 from benchmarks.bench import Unmeasurable
 from benchmarks.contestants import NAMES, RAYS, why_ray_cannot_run
 from benchmarks.tables import hardware, stolen_seconds, table_of_targets, versions
@@ -19,6 +19,7 @@ CASES = {
     "startup": races.startup,
     "empty": races.empty,
     "digits": races.digits,
+    "commands": commands.commands,
     "long": scale.long_run,
     "bookkeeping": scale.bookkeeping,
     "cluster": scale.cluster,

@@ -23,6 +23,14 @@ class TrialError(DasktrainError):
     """Ends a trial as `error` with only this message, when a traceback would not help."""
 
 
+class ProcessKilled(DasktrainError):
+    """A signal ended a process of the trial, which may then go on from its checkpoint."""
+
+    def __init__(self, signal_number: int) -> None:
+        super().__init__(f"a process of the trial was killed by signal {signal_number}")
+        self.signal_number = signal_number
+
+
 class SettingError(InputError):
     """One setting is wrong. `key` is its dotted path within a desc, such as `trainer.loss`."""
 

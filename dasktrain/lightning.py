@@ -18,7 +18,10 @@ from dasktrain.runner.trial import Trial
 
 __all__ = ["TrialCallback"]
 
-_ONE_DEVICE_MESSAGE = "a trial is one process; give the Lightning Trainer devices=1"
+_DEVICES_MESSAGE = (
+    "Lightning must start no processes of its own; set the step's processes, and give the Trainer "
+    "devices=trial.processes and num_nodes=trial.nodes"
+)
 
 
 class TrialCallback(Callback):
@@ -43,16 +46,14 @@ class TrialCallback(Callback):
         # off. Setting it here is early enough: the `Trainer` is made after its callbacks.
         if "SLURM_NTASKS" in os.environ:
             os.environ["SLURM_JOB_NAME"] = "interactive"
-        rank_zero_only.rank = 0  # type: ignore[attr-defined]
+        rank_zero_only.rank = trial.rank  # type: ignore[attr-defined]
 
     def __getstate__(self) -> Any:
-        raise TrialError(
-            _ONE_DEVICE_MESSAGE
-        )  # only a strategy that spawns processes pickles callbacks
+        raise TrialError(_DEVICES_MESSAGE)  # only a strategy that spawns pickles callbacks
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        if trainer.world_size > 1:
-            raise TrialError(_ONE_DEVICE_MESSAGE)
+        if trainer.world_size != self._trial.world_size:
+            raise TrialError(_DEVICES_MESSAGE)
         if stage == "fit" and (saved := self._trial.restore()) is not None:
             checkpoint = torch.load(io.BytesIO(saved["file"]), "cpu", weights_only=False)
             # The file was saved at the start of an epoch, which Lightning would count as done on
@@ -123,4 +124,4 @@ def _checkpoint(trainer: Trainer) -> bytes:
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "trial.ckpt")
         trainer.save_checkpoint(path, weights_only=False)
-        return path.read_bytes()
+        return path.read_bytes() if trainer.is_global_zero else b""

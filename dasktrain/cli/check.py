@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import shlex
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
@@ -14,13 +15,16 @@ if TYPE_CHECKING:
 def check_pipeline(pipeline: str, overrides: list[str]) -> None:
     from dasktrain.launch.launch import check
     from dasktrain.launch.loading import load
+    from dasktrain.spec.plan import commands_of
     from dasktrain.views.plans import describe_plans
 
     candidate, findings = check(load(pipeline, overrides))
     scripts = list(_job_scripts(candidate))
     write_line(f"{pipeline} is valid. It would run in {candidate.folder.root}:")
-    for line in describe_plans(candidate.plans):
+    for line, plan in zip(describe_plans(candidate.plans), candidate.plans.values(), strict=True):
         write_line(line)
+        for work in commands_of({plan.name: plan})[:1]:
+            write_line(f"    for example: {shlex.join(work.example_line)}")
     for text in (*findings.warnings, *scripts):
         write_line(text)
 

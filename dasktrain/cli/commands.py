@@ -87,11 +87,16 @@ def _options(
 
 
 @app.command()
-def init(folder: Annotated[Path, typer.Argument(metavar="DIR")]) -> None:
-    """Write a small working project."""
-    from dasktrain.cli.init import write_starter
+def init(
+    folder: Annotated[
+        Path, typer.Argument(metavar="DIR_OR_SCRIPT", help="A new folder, or a script of yours.")
+    ],
+) -> None:
+    """Write a small working project, or a pipeline for a script."""
+    from dasktrain.cli.init import write_pipeline_for, write_starter
 
-    write_starter(folder)
+    is_script = folder.is_file() or folder.suffix in (".py", ".sh")
+    (write_pipeline_for if is_script else write_starter)(folder)
 
 
 @app.command()

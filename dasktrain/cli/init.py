@@ -24,3 +24,23 @@ def write_starter(folder: Path) -> None:
         raise InputError(f"{error.filename}: {error.strerror}; give init another folder") from None
     write_line(f"Wrote {' and '.join(map(str, files))}. Next:")
     write_line(f"  dasktrain run {shlex.quote(str(folder / 'pipeline.yaml'))}")
+
+
+def write_pipeline_for(script: Path) -> None:
+    """The project is the current folder if the script lies within it, and else the script's."""
+    from dasktrain.cli.script_facts import facts_of
+    from dasktrain.cli.script_pipeline import pipeline_text
+
+    is_below = not script.is_absolute() and ".." not in script.parts
+    project = Path() if is_below else script.parent
+    target = project / "pipeline.yaml"
+    try:
+        text = pipeline_text(script.relative_to(project), facts_of(script))
+        with target.open("x", encoding="utf-8") as file:
+            file.write(text)
+    except FileExistsError:
+        raise InputError(f"{target} exists already; move it away, or edit it") from None
+    except OSError as error:
+        raise InputError(f"{error.filename}: {error.strerror}") from None
+    write_line(f"Wrote {target}. It guesses from the script's source, so read it. Then:")
+    write_line(f"  dasktrain run {shlex.quote(str(target))} --smoke")

@@ -62,8 +62,8 @@ class StepDecisions:
     @property
     def shape(self) -> Shape | None:
         """What each trial needs; `None` until `settle_gpus` has had a node to go by."""
-        gpus = self.state.gpus
-        return None if gpus is None else Shape(self.plan.step.resources.cpus, gpus)
+        gpus, resources = self.state.gpus, self.plan.step.resources
+        return None if gpus is None else Shape(resources.cpus, gpus, resources.nodes)
 
     def settle_gpus(self, offers: Sequence[Offer]) -> None:
         gpus = gpus_for(self.plan, self.state.gpus, offers)
@@ -164,7 +164,7 @@ class StepDecisions:
 
     def ending_of(self, trial: TrialState, outcome: Outcome, now: float) -> events.TrialEnded:
         """The event that ends a trial whose work has returned or raised. Pass it to `end`."""
-        metrics = trial.last_metrics if outcome.performance is None else outcome.performance
+        metrics = self._performance(trial, outcome)
         missing = [metric for metric in self.plan.objectives if metric not in metrics]
         if trial.pruned_by:
             ending = self._ending(trial, now, "pruned")
@@ -172,7 +172,8 @@ class StepDecisions:
             ending = self._ending(trial, now, "error", outcome.error)
         elif missing:
             seen = ", ".join(sorted(metrics)) or "none (return them, or use trial.report)"
-            problem = f'the objective "{missing[0]}" is missing; the metrics seen are: {seen}'
+            detail = outcome.where_it_looked or f"the metrics seen are: {seen}"
+            problem = f'the objective "{missing[0]}" is missing; {detail}'
             ending = self._ending(trial, now, "error", problem, metrics)
         else:
             not_finite = [m for m in self.plan.objectives if not math.isfinite(metrics[m])]
@@ -188,6 +189,16 @@ class StepDecisions:
         if will_be_retried and trial.checkpoint and not trial.retraining:
             return dataclasses.replace(ending, beside_checkpoint=True)
         return dataclasses.replace(ending, weights=outcome.weights)
+
+    def _performance(self, trial: TrialState, outcome: Outcome) -> Metrics:
+        best = None
+        if planning.scores_best_report(self.plan, trial.work):
+            best = trial.best_metrics(*next(iter(self.plan.objectives.items())))
+        if best is not None:
+            return (outcome.performance or outcome.later_metrics) | best
+        if outcome.performance is not None:
+            return outcome.performance
+        return trial.last_metrics | outcome.later_metrics
 
     def lose(self, trial: TrialState, loss: events.Loss, message: str, now: float) -> None:
         """An attempt broke off. The trial gets another, unless it is pruned or out of tries."""
@@ -224,7 +235,7 @@ class StepDecisions:
             number=trial.number,
             time=now,
             status=status,
-            performance=trial.last_metrics if performance is None else performance,
+            performance=self._performance(trial, Outcome()) if performance is None else performance,
             message=message,
         )
 

@@ -244,7 +244,7 @@ class Dispatcher:
     def finish(self, lease: Lease, trial: TrialState, ending: events.TrialEnded) -> None:
         lease.trials.remove(trial)
         if not lease.trials:
-            self._end_lease(lease.gang)
+            self._release(lease.gang)
         self._steps[lease.gang.step].decisions.end(trial, ending)
 
     def process_died(self, lease: Lease, how: str, now: float) -> None:
@@ -262,12 +262,16 @@ class Dispatcher:
     def _take_back(self, lease: Lease, loss: events.Loss, why: str, now: float) -> None:
         """End the lease, and charge its trials with this kind of loss."""
         gang = lease.gang
-        if len(gang.slots) > 1:  # the processes on its other nodes would run on
-            self._close(gang)
-        self._end_lease(gang)
+        self._release(gang)
         for trial in lease.trials:
             if trial.status == "running":
                 self._steps[gang.step].decisions.lose(trial, loss, why, now)
+
+    def _release(self, gang: Gang) -> None:
+        """End the gang's lease. A gang of several slots closes, which ends all of its processes."""
+        if len(gang.slots) > 1:
+            self._close(gang)
+        self._end_lease(gang)
 
     def _end_lease(self, gang: Gang) -> None:
         if lease := gang.lease:

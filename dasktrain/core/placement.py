@@ -37,6 +37,9 @@ class Room:
         fitting = (card for card, left in self.cards.items() if left >= shape.share)
         return sorted(fitting, key=lambda card: -self.cards[card])
 
+    def has_a_slot(self, shape: Shape) -> bool:
+        return self.cores >= shape.cpus and len(self.cards_with_room(shape)) >= shape.cards
+
     def book(self, shape: Shape, cards: Iterable[str]) -> None:
         self.cores -= shape.cpus
         for card in cards:
@@ -45,10 +48,8 @@ class Room:
     def fill(self, shape: Shape, most: float) -> int:
         """Book as many slots as fit, up to `most`, and return how many that was."""
         count = 0
-        while count < most and self.cores >= shape.cpus:
-            if len(cards := self.cards_with_room(shape)) < shape.cards:
-                break
-            self.book(shape, cards[: shape.cards])
+        while count < most and self.has_a_slot(shape):
+            self.book(shape, self.cards_with_room(shape)[: shape.cards])
             count += 1
         return count
 

@@ -76,7 +76,15 @@ def _conditions(plan: StepPlan, work: Work) -> list[Any]:
     evaluates = plan.step.type == "evaluate"
     picks_best_epoch = work.picks_best_epoch and not evaluates
     objective = next(iter(plan.objectives.items()), None) if picks_best_epoch else None
-    return [evaluates, plan.needs_parent_weights, objective]
+    # A later key counts only where it is used, so that released fingerprints stay as they are.
+    later: dict[str, Any] = {"processes": plan.step.processes} if plan.step.processes else {}
+    if scores_best_report(plan, work):
+        later["best_by"] = next(iter(plan.objectives.items()))
+    return [evaluates, plan.needs_parent_weights, objective, *sorted(later.items())]
+
+
+def scores_best_report(plan: StepPlan, work: Work) -> bool:
+    return plan.step.score == "best" and not work.picks_best_epoch
 
 
 def gets_parent_files(plan: StepPlan, work: Work) -> bool:

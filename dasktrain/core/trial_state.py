@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import math
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
@@ -118,8 +119,16 @@ class TrialState:
 
     @property
     def last_metrics(self) -> Metrics:
-        last = self.history[-1] if self.history else {}
-        return {name: value for name, value in last.items() if name not in self.work.not_scores}
+        return self._scores_in(self.history[-1] if self.history else {})
+
+    def best_metrics(self, objective: str, direction: str) -> Metrics | None:
+        """The first of the reports that are best by `objective`, if any has a finite value."""
+        rows = [row for row in self.history if math.isfinite(row.get(objective, math.nan))]
+        best = min if direction == "min" else max
+        return self._scores_in(best(rows, key=lambda row: row[objective])) if rows else None
+
+    def _scores_in(self, row: Metrics) -> Metrics:
+        return {name: value for name, value in row.items() if name not in self.work.not_scores}
 
     @property
     def holds_files(self) -> bool:
@@ -191,7 +200,8 @@ class TrialState:
         self.snapshot, self.fingerprint = event.snapshot, event.fingerprint
         self.attempts.append(Attempt(event.time, event.host, event.devices, event.slot))
         saved = self.checkpoint
-        self.history = [r for r in self.history if saved and r["epoch"] <= saved.position.epoch]
+        if saved is None or self.work.rewinds_history:
+            self.history = [r for r in self.history if saved and r["epoch"] <= saved.position.epoch]
 
     def _add_report(self, event: events.Reported) -> None:
         # A trial that ignores its checkpoint reports the earlier epochs again.

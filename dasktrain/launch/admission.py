@@ -14,12 +14,14 @@ from dasktrain.errors import InputError
 from dasktrain.launch.preparing import named_paths
 from dasktrain.launch.request import UpdateFlags
 from dasktrain.project import data_files
+from dasktrain.project.command_files import SUFFIXES
 from dasktrain.spec.changes import changes
 from dasktrain.spec.plan import StepPlan
 from dasktrain.spec.settings import suggest
 from dasktrain.store.layout import RunFolder
 
 _SHOWN = 20
+_NEW_CODE = tuple(f"{suffix} is new" for suffix in (".py", *SUFFIXES))
 
 
 def refuse_foreign(folder: RunFolder) -> None:
@@ -159,7 +161,7 @@ def _refusal(
         ways[" ".join(f"--redo {shlex.quote(name)}" for name in firsts)] = "do every step again"
     else:
         ways["--update"] = "keep the trials that still apply, and run the rest"
-    if any(line.endswith(".py is new") for line in content):
+    if any(line.endswith(_NEW_CODE) for line in content):
         ways["list the new file in .gitignore"] = (
             "if trials do not use it, as with a script that plots"
         )

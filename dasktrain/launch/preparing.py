@@ -17,7 +17,7 @@ from dasktrain.project import data_files
 from dasktrain.project.snapshot import Snapshot
 from dasktrain.spec.dependencies import RUN_FOLDER, parent_names
 from dasktrain.spec.pipeline import PipelineSpec
-from dasktrain.spec.plan import FolderModel, StepPlan, plan_steps
+from dasktrain.spec.plan import FolderModel, StepPlan, commands_of, plan_steps
 from dasktrain.spec.resolving import resolve_pipeline
 from dasktrain.spec.settings import KeyPath, suggest
 from dasktrain.spec.validation import blame, validate_plans
@@ -104,7 +104,11 @@ def prepare(source: PipelineSource, out: Path | None) -> Candidate:
     script = source.script
     if script and f'"{script.stem}:' in str(data).replace("'", '"'):
         script = None  # it is imported by name, like any other module
-    return Candidate(source, data, folder, plans, Snapshot.take(project, source.objects, script))
+    commands = commands_of(plans)
+    if script and any(script.name in work.words("run") for work in commands):
+        script = None
+    snapshot = Snapshot.take(project, source.objects, script, commands)
+    return Candidate(source, data, folder, plans, snapshot)
 
 
 def _own_output(pipeline: PipelineSpec, position: int) -> str:

@@ -19,6 +19,7 @@ from dasktrain.master.ledger import Ledger
 from dasktrain.protocol import wire
 from dasktrain.protocol.trial_files import CHECKPOINT, FAILED_ATTEMPT, LOG, is_part_of
 from dasktrain.spec.plan import FolderModel, StepPlan
+from dasktrain.spec.work import CommandWork
 from dasktrain.views.records import Describer
 
 
@@ -33,6 +34,11 @@ def changed_weights(path: Path) -> str:
     )
 
 
+def _loads_parent_weights(plan: StepPlan) -> bool:
+    commands = (work for work in plan.distinct_code if isinstance(work, CommandWork))
+    return plan.needs_parent_weights or any(work.gets_parent_files for work in commands)
+
+
 class Assigner:
     def __init__(self, ledger: Ledger, plan: StepPlan, file_server: FileServer) -> None:
         self._folder, self._run = ledger.folder, ledger.run
@@ -40,13 +46,13 @@ class Assigner:
         self._file_server = file_server
         self._smoke = ledger.run.inputs.stored.smoke
         self._weights_are_used = any(
-            plan in later.parent_steps and later.needs_parent_weights
+            plan in later.parent_steps and _loads_parent_weights(later)
             for later in ledger.run.inputs.plans.values()
         )
         describer = Describer(ledger.folder, ledger.run, alive=True)
         self._recorders = {step.name: describer.recorder(step.name) for step in plan.parent_steps}
 
-    async def assign(self, trial: TrialState, token: str) -> wire.Assignment:
+    async def assign(self, trial: TrialState, token: str, node_rank: int) -> wire.Assignment:
         """Await `Ledger.synced` first, so that the trial's last delivery is in its folder.
 
         Raises `DamagedCheckpoint`, or `RunFailed` if the parent's files are gone or changed.
@@ -64,6 +70,10 @@ class Assigner:
             smoke=self._smoke,
             trainer_rules=self._run.steps[plan.name].trainer_rules,
             cut_short=self._smoke and not self._weights_are_used and plan.step.export is None,
+            grace=plan.pipeline.grace,
+            processes=plan.step.processes,
+            nodes=plan.step.resources.nodes,
+            node_rank=node_rank,
         )
         if trial.checkpoint is None and trial.plan.parent is None:
             return assignment
@@ -85,7 +95,7 @@ class Assigner:
             assert trial.plan.parent is not None
             parent_step = trial.plan.parent["step_name"]
             folder = self._folder.trial(parent_step, parent)
-            names = [name for name, _ in walk(folder) if name not in parent.work.checkpoint_files]
+            names = [name for name, _ in walk(folder) if not parent.work.is_checkpoint_file(name)]
             record = self._recorders[parent_step](parent) | {"history": parent.history}
         if not planning.gets_parent_files(self._plan, trial.work):
             return dataclasses.replace(assignment, parent=record)

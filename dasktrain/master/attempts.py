@@ -9,7 +9,7 @@ import importlib.util
 from collections.abc import Mapping
 
 from dasktrain.core.checkpoint import Checkpoint
-from dasktrain.core.slots import Lease, Slot, SlotState
+from dasktrain.core.slots import Gang, Lease, Slot, SlotState
 from dasktrain.core.trial_state import TrialState
 from dasktrain.disk import sha256_within
 from dasktrain.errors import RunFailed
@@ -18,12 +18,14 @@ from dasktrain.master.dispatching import Dispatching
 from dasktrain.master.ledger import Ledger
 from dasktrain.master.step_run import StepRun
 from dasktrain.protocol import wire
+from dasktrain.spec.work import CommandWork, FunctionWork
+from dasktrain.views.plans import in_words
 
 _STALE = wire.Verdict(stale=True)
 
 
 class Attempts:
-    """An assignment carries one trial to one slot, so each lease here has one of each.
+    """An assignment carries one trial, so each lease here has one. Each of its slots gets one.
 
     Any `await` may end a lease, as when its node is lost, so the lease is looked up again after it.
     """
@@ -56,13 +58,23 @@ class Attempts:
 
     async def _next_assignment(self, slot: Slot, step: StepRun) -> wire.Assignment | None:
         gang, has_waited = slot.gang, False
+        while slot.state is not SlotState.CLOSING and len(gang.slots) > 1:
+            if gang.lease:
+                return await self._assignment(slot, gang.lease, step)
+            if gang.is_idle and slot is gang.slots[0]:
+                break  # the first slot chooses the trial, for all
+            if gang.is_idle:
+                self._dispatching.give_turn(gang.slots[0])
+            await self._dispatching.wait_for_a_turn(slot)
         while gang.is_idle:
             async with step.choosing:
                 trial = await step.next_trial(slot.name) if gang.is_idle else None
                 if trial and gang.is_idle:
                     self._dispatcher.start(gang, trial, self._ledger.now())
             if trial and gang.lease:
-                if assignment := await self._assignment(gang.lease, step):
+                self._ledger.append_log(step.name, trial, _heading(trial, gang).encode())
+                self._dispatching.give_turns(step.name)
+                if assignment := await self._assignment(slot, gang.lease, step):
                     return assignment
                 continue
             if not has_waited:  # the step may be over. Only once, or the two would wake each other
@@ -73,14 +85,16 @@ class Attempts:
                 await self._dispatching.wait_for_a_turn(slot)
         return None
 
-    async def _assignment(self, lease: Lease, step: StepRun) -> wire.Assignment | None:
+    async def _assignment(self, slot: Slot, lease: Lease, step: StepRun) -> wire.Assignment | None:
         """`None` if the lease ends before the assignment is ready."""
+        if not lease.trials:  # its search has stopped it
+            return None
         (trial,) = lease.trials
-        self._ledger.append_log(step.name, trial, _heading(trial).encode())
-        self._dispatching.give_turns(step.name)
         await self._ledger.synced()
         try:
-            assignment = await step.assigner.assign(trial, lease.token)
+            assignment = await step.assigner.assign(
+                trial, lease.token, lease.gang.slots.index(slot)
+            )
         except DamagedCheckpoint as damage:
             if self._dispatcher.lease(lease.token):
                 self._dispatcher.checkpoint_damaged(lease, trial, str(damage), self._ledger.now())
@@ -159,6 +173,8 @@ class Attempts:
             sha256 = sha256_within(checksums, ending.weights) if ending.weights else None
             ending = dataclasses.replace(ending, delivery=delivery, weights_sha256=sha256)
             self._dispatcher.finish(lease, trial, ending)
+            if isinstance(call.end, wire.Outcome) and call.end.what_it_read:
+                self._ledger.say(f"{step.name} #{trial.number} {call.end.what_it_read}")
         if call.end and trial.status != "finished":
             step.wake()
 
@@ -187,13 +203,18 @@ class Attempts:
                 self._dispatcher.node_unfit(slot, call.cause, self._ledger.now())
 
 
-def _heading(trial: TrialState) -> str:
+def _heading(trial: TrialState, gang: Gang) -> str:
     """The line in the trial's log that separates an attempt from the one before."""
-    if len(trial.attempts) == 1:
+    if len(trial.attempts) == len(gang.slots) == 1:
         return ""
+    hosts = in_words(slot.node.offer.host for slot in gang.slots)
     origin = f"epoch {trial.checkpoint.position.epoch}" if trial.checkpoint else "the start"
-    line = f"--- attempt {len(trial.attempts)}, on {trial.attempts[-1].host}, from {origin} ---\n"
-    if trial.checkpoint is None and not trial.work.checkpoint_files:
+    line = f"--- attempt {len(trial.attempts)}, on {hosts}, from {origin} ---\n"
+    if trial.checkpoint or len(trial.attempts) == 1:
+        return line
+    if isinstance(trial.work, CommandWork) and "checkpoint" not in trial.work.paths:
+        line += "dasktrain: to go on where the script was, give its command a checkpoint\n"
+    elif isinstance(trial.work, FunctionWork):
         line += (
             "dasktrain: there is no checkpoint, so trial.folder is empty again. Its files are "
             "saved by trial.report(metrics, checkpoint=True)\n"

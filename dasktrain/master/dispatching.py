@@ -16,6 +16,7 @@ from dasktrain.core.dispatcher import Dispatcher
 from dasktrain.core.slots import NodeState, Slot
 from dasktrain.master.inbox import Inbox
 from dasktrain.master.ledger import Ledger
+from dasktrain.master.meetings import Meetings
 from dasktrain.nodes.membership import Membership
 from dasktrain.nodes.provider import Provider
 from dasktrain.nodes.scheduler import Cluster
@@ -39,6 +40,7 @@ class Dispatching:
     ) -> None:
         self.dispatcher = Dispatcher(self._carry_out, time.monotonic, secrets.token_hex(4))
         self.inbox = Inbox(ledger)
+        self.meetings = Meetings(self.dispatcher.lease)
         self._ledger, self._cluster, self._nodes, self._provider = ledger, cluster, nodes, provider
         self._steps: dict[str, _OpenStep] = {}
         self._futures: dict[Slot, asyncio.Task[str | None]] = {}
@@ -70,6 +72,10 @@ class Dispatching:
         for turn in self._waiting.pop(step, {}).values():
             turn.set()
 
+    def give_turn(self, slot: Slot) -> None:
+        if turn := self._waiting[slot.gang.step].pop(slot, None):
+            turn.set()
+
     def _arrange(self) -> None:
         self._is_arranging = False
         with self._failing_the_master():
@@ -82,10 +88,10 @@ class Dispatching:
             case orders.CloseSlot(slot, kill):
                 if kill:
                     self._nodes.revoke(slot.node.name, slot.name)
-                if turn := self._waiting[slot.gang.step].pop(slot, None):
-                    turn.set()
+                self.give_turn(slot)
             case orders.LeaseEnded(lease):
                 self.inbox.discard(lease.token)
+                self.meetings.close(lease.token)
             case orders.Notice(text, only_for_the_log):
                 (self._ledger.log if only_for_the_log else self._ledger.say_once)(text)
 

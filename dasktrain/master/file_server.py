@@ -13,8 +13,10 @@ from dasktrain.core.run_state import Inputs
 from dasktrain.disk import sha256_of, stamp_of, walk
 from dasktrain.errors import RunFailed
 from dasktrain.project.code import OBJECTS
+from dasktrain.project.snapshot import upper_folders
 from dasktrain.protocol import wire
 from dasktrain.protocol.link import python_version
+from dasktrain.spec.plan import commands_of
 from dasktrain.store.layout import RunFolder
 
 
@@ -24,6 +26,7 @@ class FileServer:
     def __init__(self, folder: RunFolder, inputs: Inputs) -> None:
         self._snapshot = folder.snapshot(inputs.stored.snapshot)
         self._stored = inputs.stored
+        self._runs_commands = bool(commands_of(inputs.plans))
         self._known: dict[Path, tuple[tuple[int, ...], str]] = {}
         self._paths: dict[str, set[Path]] = {}
 
@@ -46,10 +49,11 @@ class FileServer:
         python = python_version() if (self._snapshot / OBJECTS).exists() else None
         # As after `pip install -e .`, or with PYTHONPATH=src.
         entries = (Path(entry).resolve() for entry in sys.path if entry)
-        inside = (e.relative_to(project) for e in entries if project in e.parents)
+        inside = (e.relative_to(project) for e in entries if e.is_relative_to(project))
         folders = tuple(str(folder) for folder in inside if (self._snapshot / folder).is_dir())
         inode = project.stat().st_ino
-        return wire.Bundle(str(project), inode, code, tuple(data), python, folders)
+        upper = upper_folders(project) if self._runs_commands else ()
+        return wire.Bundle(str(project), inode, code, tuple(data), python, folders, upper)
 
     def offer(self, folder: Path, names: Iterable[str]) -> tuple[wire.FileRef, ...]:
         """Let nodes fetch these files, and return the references to do it with."""

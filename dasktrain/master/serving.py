@@ -20,6 +20,7 @@ from dasktrain.master.config import MasterConfig, Options
 from dasktrain.master.dispatching import Dispatching
 from dasktrain.master.file_server import FileServer
 from dasktrain.master.ledger import Ledger
+from dasktrain.master.meetings import Meetings
 from dasktrain.master.reuse import Reuse
 from dasktrain.master.step_run import StepServices
 from dasktrain.master.steps import Steps
@@ -52,6 +53,7 @@ class Master:
         self._viewer, self._backups = Viewer(ledger), Backups(ledger)
         self._steps: Steps | None = None
         self._attempts: Attempts | None = None
+        self._meetings = Meetings(lambda token: None)
         self._tasks: list[asyncio.Task[None]] = []
         self._own_node: asyncio.Task[None] | None = None
         self._asked_to_stop = False
@@ -133,6 +135,7 @@ class Master:
     def _prepare_steps(self, cluster: Cluster) -> Steps:
         ledger, provider = self._ledger, self._provider
         dispatching = Dispatching(ledger, cluster, self._nodes, provider)
+        self._meetings = dispatching.meetings
         services = StepServices(
             ledger=ledger,
             dispatching=dispatching,
@@ -234,6 +237,8 @@ class Master:
                 | wire.FileEdited()
             ):
                 return None  # from a slot of the master before this one
+            case wire.Gather() | wire.Halt() | wire.AwaitHalt():
+                return await self._meetings.answer(call)
             case wire.Beat():
                 return await self._nodes.beat(call)
             case wire.Hello():

@@ -50,7 +50,7 @@ class Need:
     """The step's place in the pipeline. An earlier step is served first."""
     shape: Shape
     slots: float
-    """How many slots. Infinite for a search that only a budget or a target ends."""
+    """How many trials at once. Infinite for a search that only a budget or a target ends."""
 
     def slots_on(self, node: NodeState) -> int:
         return self.shape.slots_on(node.offer) if node.serves(self.step) else 0
@@ -81,6 +81,10 @@ class Provider:
             if self.is_fixed:
                 raise RunFailed(f"this machine cannot run it: {fitting[0].unfit[need.step]}")
             return "no node that has joined can do this step; waiting for one that can"
+        if (nodes := need.shape.nodes) > 1:
+            able = sum(need.step not in node.unfit for node in fitting)
+            shortage = f"waiting for {nodes} nodes with {need.shape}; {able} can take part so far"
+            return shortage if able < nodes else None
         if fitting or (self._own and need.shape.slots_on(self._own)):
             return None
         return f"waiting for a node with {need.shape}"

@@ -48,6 +48,11 @@ def refuse_unservable(
 
 
 def _refuse_too_large(plan: StepPlan, settled: float | None, offer: wire.Offer) -> None:
+    if (nodes := plan.step.resources.nodes) > 1:
+        raise InputError(
+            f"steps.{plan.name}.resources.nodes: a trial needs {nodes} nodes, and `run` has only "
+            "this machine; use `dasktrain master`, with a worker on each"
+        )
     shape = Shape(plan.step.resources.cpus, gpus_for(plan, settled, [offer]) or 0)
     if not shape.slots_on(offer):
         raise InputError(

@@ -16,7 +16,7 @@ from collections.abc import Mapping
 from importlib import machinery
 from types import CodeType
 
-from .notes import EDITED, STARTED, UNSTORED, WRITTEN, read_bytes
+from .notes import EDITED, STARTED, UNSTORED, WRITTEN, read_bytes, workspace_beside
 from .stored_imports import StoredImports, compile_stored
 
 TYPE_CHECKING = False
@@ -49,10 +49,10 @@ class Guard:
         original = machinery.SourceFileLoader.get_code
 
         def get_code(loader: machinery.SourceFileLoader, fullname: str) -> CodeType | None:
-            if self._is_users_code(loader.path):
-                if stored := self._imports.copy_of(loader.path):
+            if self._is_users_code(path := self._behind_link(loader.path)):
+                if stored := self._imports.copy_of(path):
                     return compile_stored(stored, loader.path)
-                self._note(UNSTORED, loader.path)
+                self._note(UNSTORED, path)
             return original(loader, fullname)
 
         machinery.SourceFileLoader.get_code = get_code  # type: ignore[method-assign,assignment]
@@ -73,10 +73,18 @@ class Guard:
         os.environ["PYTHONPATH"] = os.pathsep.join(paths)
 
     def _check_script(self, path: str) -> None:
-        is_script = path.endswith(_SCRIPTS) and self._is_users_code(path)
-        if is_script and not self._imports.copy_of(path):
+        if not path.endswith(_SCRIPTS) or not self._is_users_code(path := self._behind_link(path)):
+            return
+        if not self._imports.copy_of(path) and os.access(path, os.R_OK):
             self._note(UNSTORED, path)
             self._note(f"{STARTED}{zlib.crc32(read_bytes(path)):08x}", path)
+        elif path.endswith(".sh") and self._imports.is_edited(path):  # a shell reads the live one
+            self._note(EDITED, path)
+
+    def _behind_link(self, path: str) -> str:
+        """In a command's folder, a link stands in for code that the snapshot lacks."""
+        is_in_workspace = os.path.abspath(path).startswith(workspace_beside(self._notes) + os.sep)
+        return os.path.realpath(path) if is_in_workspace else path
 
     def _is_users_code(self, path: str) -> bool:
         """False for Python's own files, an installed library's, and those that a library made."""

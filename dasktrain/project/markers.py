@@ -4,3 +4,4 @@ REPORTS = ".reports"
 """The name of a run's journals. A folder that holds one is a run folder, or a step's."""
 VIRTUAL_ENVIRONMENT = "pyvenv.cfg"
 CONDA_ENVIRONMENT = "conda-meta"
+FOREIGN_FOLDER_MARKERS = (REPORTS, VIRTUAL_ENVIRONMENT, CONDA_ENVIRONMENT)

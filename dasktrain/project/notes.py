@@ -23,6 +23,11 @@ def read_notes(path: str, kind: str) -> list[str]:
     return sorted({note[1:] for note in notes if note[0] == kind})
 
 
+def workspace_beside(notes: str) -> str:
+    """The folder for the runner's own files, among which are its commands' folders."""
+    return f"{notes}-workspace"
+
+
 def read_bytes(path: str) -> bytes:
     with open(os.fsencode(path), "rb") as file:  # the audit hook ignores a path given as bytes
         return file.read()

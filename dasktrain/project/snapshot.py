@@ -1,10 +1,11 @@
-"""The copy of a project's Python files that a run keeps and runs."""
+"""The copy of a project's code that a run keeps and runs."""
 
 from __future__ import annotations
 
 import hashlib
+import itertools
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -14,12 +15,14 @@ from pathspec import GitIgnoreSpec
 from dasktrain import disk
 from dasktrain.errors import InputError
 from dasktrain.project.code import OBJECTS
-from dasktrain.project.markers import CONDA_ENVIRONMENT, REPORTS, VIRTUAL_ENVIRONMENT
+from dasktrain.project.command_files import CommandFiles
+from dasktrain.project.markers import FOREIGN_FOLDER_MARKERS
 from dasktrain.spec.plain import digest
+from dasktrain.spec.work import CommandWork
 
 MAX_FILES = 10_000
 MAX_BYTES = 100 * 1024 * 1024
-_FOREIGN_FOLDER_MARKERS = (REPORTS, VIRTUAL_ENVIRONMENT, CONDA_ENVIRONMENT)
+_MAX_UPPER_FOLDERS = 500
 
 
 @dataclass(frozen=True)
@@ -28,10 +31,19 @@ class Snapshot:
     objects: Mapping[str, bytes]
 
     @classmethod
-    def take(cls, project: Path, objects: Mapping[str, bytes], skip: Path | None) -> Snapshot:
+    def take(
+        cls,
+        project: Path,
+        objects: Mapping[str, bytes],
+        skip: Path | None,
+        commands: Sequence[CommandWork] = (),
+    ) -> Snapshot:
+        """The Python files. If there are `commands`, their scripts and configuration too."""
         sources: dict[str, bytes] = {}
         size = 0
-        for path in _python_files(project, [], ()):
+        others = CommandFiles(project, commands) if commands else None
+        found = _code_files(project, [], (), others)
+        for path in dict.fromkeys([*found, *(others.named() if others else ())]):
             if path == skip:
                 continue
             try:
@@ -41,7 +53,7 @@ class Snapshot:
             size += len(content)
             if len(sources) > MAX_FILES or size > MAX_BYTES:
                 raise InputError(
-                    f"{project} holds over {MAX_FILES:,} Python files or {MAX_BYTES >> 20} MB of "
+                    f"{project} holds over {MAX_FILES:,} files of code or {MAX_BYTES >> 20} MB of "
                     "them; give the pipeline a folder of its own, or list the rest in .gitignore"
                 )
         return cls(sources, objects)
@@ -67,26 +79,37 @@ def source_reader(snapshot: Path) -> Callable[[str], bytes | None]:
     return lambda name: (snapshot / name).read_bytes() if (snapshot / name).is_file() else None
 
 
-def _python_files(
-    folder: Path, rules: list[tuple[Path, GitIgnoreSpec]], ancestors: tuple[Path, ...]
+def upper_folders(project: Path) -> tuple[str, ...]:
+    """The project's folders, down to the second level."""
+    found = (path for pattern in ("[!.]*/", "[!.]*/[!.]*/") for path in project.glob(pattern))
+    folders = itertools.islice(filter(Path.is_dir, found), _MAX_UPPER_FOLDERS)
+    return tuple(str(path.relative_to(project)) for path in folders)
+
+
+def _code_files(
+    folder: Path,
+    rules: list[tuple[Path, GitIgnoreSpec]],
+    ancestors: tuple[Path, ...],
+    others: CommandFiles | None,
 ) -> Iterator[Path]:
     real = folder.resolve()
     if real in ancestors or not os.access(folder, os.R_OK | os.X_OK):
         return  # a symlink loop, or an unreadable folder, which Python cannot import from either
     entries = {entry.name: entry for entry in os.scandir(folder)}
-    if ancestors and not entries.keys().isdisjoint(_FOREIGN_FOLDER_MARKERS):
+    if ancestors and not entries.keys().isdisjoint(FOREIGN_FOLDER_MARKERS):
         return
     if ".gitignore" in entries and os.path.isfile(entries[".gitignore"]):
         lines = (folder / ".gitignore").read_text("utf-8-sig", "replace").splitlines()
         rules = [*rules, (folder, GitIgnoreSpec.from_lines(lines))]
+    wanted = others.among(folder, entries) if others else set()
     for name, entry in sorted(entries.items()):
         if name.startswith(".") or name == "__pycache__":
             continue
         if os.path.isdir(entry):  # unlike `entry.is_dir`, false for a link to itself
             if not _ignored(folder / name, "/", rules):
-                yield from _python_files(folder / name, rules, (*ancestors, real))
+                yield from _code_files(folder / name, rules, (*ancestors, real), others)
         elif (
-            name.endswith(".py")
+            (name.endswith(".py") or name in wanted)
             and os.path.isfile(entry)
             and not _ignored(folder / name, "", rules)
         ):

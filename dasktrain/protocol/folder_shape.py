@@ -9,6 +9,7 @@ import errno
 import json
 import os
 import stat
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -31,7 +32,7 @@ class Contents:
         return {name: target for name, target in self.links.items() if os.path.isabs(target)}
 
 
-def contents_of(folder: Path) -> Contents:
+def contents_of(folder: Path, leave_out: Callable[[str], bool] = lambda name: False) -> Contents:
     """Raises `OSError` for what cannot be listed, such as a link to itself."""
     found, root, waiting = Contents(), os.path.realpath(folder), [""]
     while waiting:
@@ -43,6 +44,8 @@ def contents_of(folder: Path) -> Contents:
         if not entries and below not in ("", OWN_FOLDER):
             found.empty_folders.append(below)
         for name in (os.path.join(below, entry) for entry in entries):
+            if leave_out(name):
+                continue
             try:
                 status = _status_of(root, name, found)
             except FileNotFoundError:  # the same, or a link to nothing

@@ -40,7 +40,9 @@ class RunnerSetup:
     The head node's `/data/a.csv` is at `mirror/data/a.csv`.
     """
     notes: Path | None = None
-    """Where the runner's `Guard` writes. `Runners.start` fills it in."""
+    """Where the runner's `Guard` writes. `Runners.start` fills it in, and `workspace` too."""
+    workspace: Path | None = None
+    """A path for the runner's own files, which are removed when it has ended."""
 
 
 @dataclass(frozen=True)
@@ -93,12 +95,26 @@ class SaveModule:
 
 
 @dataclass(frozen=True)
+class Team:
+    """The nodes of one trial, as one of them sees them, and where their processes meet."""
+
+    nodes: int = 1
+    node_rank: int = 0
+    address: str = "127.0.0.1"
+    """The first node's numeric address."""
+    port: int = 0
+    interface: str | None = None
+    """This node's network interface towards the others; `None` for loopback."""
+
+
+@dataclass(frozen=True)
 class RunTrial:
     """Answered with `Report`s and `Commit`s, and at last with `Ended`."""
 
     assignment: Assignment
     folder: Path
     parent_folder: Path
+    team: Team = Team()
 
 
 @dataclass(frozen=True)
@@ -122,3 +138,7 @@ class Ended:
     """The runner must not be used again."""
     node_fault: str | None = None
     """What is wrong with this node, if the node caused the trial's failure."""
+    killed_by: int | None = None
+    """The signal that ended one of the trial's processes. The outcome then does not count."""
+    was_cut_short: bool = False
+    """The work was pruned, or had done enough for a smoke test."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import Any, Generic, NamedTuple, TypeVar
 
@@ -86,6 +86,8 @@ class Bundle:
     """The version of Python that pickled the snapshot's objects, if it has any."""
     import_folders: tuple[str, ...] = ()
     """The project's folders that are on the head node's `sys.path`."""
+    folders: tuple[str, ...] = ()
+    """The project's upper folders, which a script may expect to find even if they are empty."""
 
 
 class Preload(IntEnum):
@@ -132,7 +134,12 @@ class Assignment:
     parent_files: tuple[FileRef, ...] = ()
     parent_weights: str | None = None
     cut_short: bool = False
-    """Whether a function may be stopped after a few reports. Only ever set under --smoke."""
+    """Whether the work may be stopped after a few reports. Only ever set under --smoke."""
+    grace: float = 0
+    processes: int | None = None
+    nodes: int = 1
+    node_rank: int = 0
+    """This node's place among the trial's nodes. Only the reports and files of the first count."""
 
 
 @dataclass(frozen=True)
@@ -169,9 +176,15 @@ class Piece:
 
 @dataclass(frozen=True)
 class Outcome:
-    """The trial's function returned or raised, or the trial passed its timeout."""
+    """The trial's work returned or failed, or the trial passed its timeout."""
 
     performance: dict[str, float] | None = None
+    later_metrics: dict[str, float] = field(default_factory=dict)
+    """What a command printed after its last report."""
+    where_it_looked: str | None = None
+    """For a command that lacks an objective: how that was looked for, and what was there."""
+    what_it_read: str | None = None
+    """For a command under --smoke."""
     error: str | None = None
     weights: str | None = None
     missing_module: str | None = None
@@ -265,6 +278,33 @@ class UpdateAndClaim(Call[Assignment | None]):
 
     update: Update
     claim: Claim
+
+
+@dataclass(frozen=True)
+class Gather(Call[tuple[Any, ...] | None]):
+    """Waits until each node of a trial has given a value for `topic`.
+
+    Answered with the values in the order of the nodes, or with `None` once the lease has ended.
+    """
+
+    token: str
+    topic: str
+    node_rank: int
+    value: Any
+
+
+@dataclass(frozen=True)
+class Halt(Call[None]):
+    """Tells a trial's other nodes that it is over, so that they need not wait for this one."""
+
+    token: str
+
+
+@dataclass(frozen=True)
+class AwaitHalt(Call[None]):
+    """Answered once a node of the trial has sent `Halt`, or the lease has ended."""
+
+    token: str
 
 
 @dataclass(frozen=True)

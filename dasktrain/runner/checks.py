@@ -31,7 +31,7 @@ def probe(order: Probe, setup: RunnerSetup) -> str | None:
             with importing():
                 for reference in kind_of(work).references(work):
                     resolve(reference)
-            kind_of(work).check_cards(len(setup.devices))
+            kind_of(work).check_node(work, setup.code, len(setup.devices))
     except ModuleNotFoundError as error:
         return f'it lacks the module "{error.name}"'
     except (Exception, SystemExit) as error:
@@ -50,6 +50,7 @@ def check(order: CheckDesc | CheckAlgorithm, code: ProjectCode) -> Checked:
         work = work_of(order.desc)
         for reference in kind_of(work).references(work):
             _load(_key_of(reference, order.desc) or work.settings_key, reference, code)
+        kind_of(work).check_node(work, code, 0)
         warnings = kind_of(work).check(work, evaluates=order.evaluates, objectives=order.objectives)
     except SettingError as error:
         return Checked((error.key, error.problem))

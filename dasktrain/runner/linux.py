@@ -36,14 +36,31 @@ def has_children() -> bool:
     return True
 
 
-def open_files_in(folder: Path) -> tuple[str, ...]:
-    """The files under `folder` that this process has open for writing, by their relative paths."""
-    found = []
-    for number in (
-        os.listdir("/proc/self/fd") if sys.platform == "linux" and folder.exists() else ()
-    ):
-        link = f"/proc/self/fd/{number}"
-        with contextlib.suppress(FileNotFoundError):  # it has been closed meanwhile
+def reap_children() -> bool:
+    """Collect the children that have ended, and return whether any is left."""
+    try:
+        while os.waitpid(-1, os.WNOHANG)[0]:
+            pass
+    except ChildProcessError:
+        return False
+    return True
+
+
+def exit_descriptors(pid: int) -> list[int]:
+    """A descriptor that becomes readable when the process ends, where the kernel has those."""
+    with contextlib.suppress(AttributeError, OSError):
+        return [os.pidfd_open(pid)]
+    return []
+
+
+def open_files_in(folder: Path, pid: int | str = "self") -> tuple[str, ...]:
+    """The files under `folder` that a process has open for writing, by their relative paths."""
+    found, numbers = [], []
+    with contextlib.suppress(OSError):  # it has ended, or this is not Linux
+        numbers = os.listdir(f"/proc/{pid}/fd") if folder.exists() else []
+    for number in numbers:
+        link = f"/proc/{pid}/fd/{number}"
+        with contextlib.suppress(OSError):  # it has been closed meanwhile
             path = Path(os.readlink(link))
             is_written = os.lstat(link).st_mode & stat.S_IWUSR
             if path.is_relative_to(folder) and is_written and os.path.isfile(link):

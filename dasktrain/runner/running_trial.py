@@ -13,7 +13,7 @@ import threading
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 from dasktrain import disk
 from dasktrain.errors import Pruned, TrialError
@@ -28,6 +28,16 @@ SMOKE_REPORTS = 3
 _MAX_WHOLE_METRIC = 3 * 10**38
 _MAX_EPOCH = 2**53
 """These two limits are what TensorBoard and the report can hold."""
+
+
+class Messenger(Protocol):
+    """A trial's way to its worker."""
+
+    def report(self, report: Report, awaits_verdict: bool) -> bool:
+        """Returns whether the trial has been pruned."""
+
+    def commit(self, commit: Commit) -> None:
+        """Returns once the trial's folder is safe with the master."""
 
 
 class Channel:
@@ -45,6 +55,21 @@ class Channel:
     def send(self, message: object) -> None:
         with self._lock:
             self._socket.sendall(encode(message))
+
+    def report(self, report: Report, awaits_verdict: bool) -> bool:
+        self.send(report)
+        return awaits_verdict and receive(self.orders)
+
+    def commit(self, commit: Commit) -> None:
+        self.send(commit)
+        receive(self.answers)
+
+
+def final_metrics(result: Any, objectives: Mapping[str, str]) -> dict[str, float] | None:
+    """What a trial's function has returned. With one objective, that may be a bare number."""
+    if result is not None and not isinstance(result, Mapping) and len(objectives) == 1:
+        result = dict.fromkeys(objectives, result)
+    return None if result is None else plain_metrics(result)
 
 
 def plain_metrics(metrics: Any) -> dict[str, float]:
@@ -78,9 +103,11 @@ class RunningTrial(Trial):
         self,
         job: RunTrial,
         setup: RunnerSetup,
-        channel: Channel,
+        channel: Messenger,
         cache: dict[str, Any],
+        local_rank: int = 0,
     ) -> None:
+        self.job, self.setup, self.channel, self.team = job, setup, channel, job.team
         assignment = self._assignment = job.assignment
         self.id, self.smoke = assignment.number, assignment.smoke
         self.desc, self.objectives = assignment.desc, assignment.objectives
@@ -89,7 +116,14 @@ class RunningTrial(Trial):
         self.trainer_rules = assignment.trainer_rules
         self.start_from_parent = assignment.start_from_parent
         self.cpus, self.gpus = setup.cpus, len(setup.devices)
+        self.processes, self.nodes = assignment.processes or 1, job.team.nodes
+        self.is_distributed = assignment.processes is not None or self.nodes > 1
+        self.local_rank, self.world_size = local_rank, self.processes * self.nodes
+        self.rank = job.team.node_rank * self.processes + local_rank
         self.device = "cuda" if setup.devices else "cpu"
+        if setup.devices and self.is_distributed:
+            self.device = f"cuda:{local_rank % self.gpus}"
+        self.was_cut_short = False
         self.cache, self.code = cache, setup.code
         self.parent = None
         if assignment.parent is not None:
@@ -101,7 +135,6 @@ class RunningTrial(Trial):
             )
         self._folder = job.folder
         self._mirror = setup.mirror
-        self._channel = channel
         self._epoch: int | None = None
         self._reports = 0
         self._pruned = False
@@ -142,20 +175,26 @@ class RunningTrial(Trial):
                 raise TrialError(f"an epoch beyond {_MAX_EPOCH:,} was reported; count from 1")
             self.report_epoch(metrics, epoch, last=bool(last))
             if checkpoint is not None:
-                self._commit(
-                    Position(epoch), lambda folder: _write_checkpoint(folder, epoch, checkpoint)
-                )
+                self.save_checkpoint(checkpoint)
         is_enough = self._reports >= SMOKE_REPORTS and self.objectives.keys() <= metrics.keys()
         if self._assignment.cut_short and is_enough and not last:
             raise Pruned
+
+    def save_checkpoint(self, state: Any, step: int = 0) -> None:
+        """Take a checkpoint at the epoch of the last report."""
+        epoch = self._epoch or 0
+        if not self.rank:
+            self.commit_and_wait(
+                Position(epoch, step), lambda folder: _write_checkpoint(folder, epoch, state)
+            )
 
     def report_epoch(self, metrics: Mapping[str, Any], epoch: int, *, last: bool) -> None:
         if not self._pruned:
             plain = plain_metrics(metrics)
             plain.pop("epoch", None)  # the history has that column already
             self._epoch, self._reports = epoch, self._reports + 1
-            self._channel.send(Report(epoch, plain, last))
-            self._pruned = self._assignment.awaits_verdict and receive(self._channel.orders)
+            report = Report(epoch, plain, last)
+            self._pruned = self.channel.report(report, self._assignment.awaits_verdict)
         if self._pruned:
             raise Pruned
 
@@ -185,12 +224,11 @@ class RunningTrial(Trial):
             if not earlier.cancel() and earlier.done():
                 earlier.result()
         self._commits = [earlier for earlier in self._commits if not earlier.done()]
-        self._commits.append(self._committer.submit(self._commit, position, write))
+        self._commits.append(self._committer.submit(self.commit_and_wait, position, write))
 
-    def _commit(self, position: Position, write: Callable[[Path], None]) -> None:
+    def commit_and_wait(self, position: Position, write: Callable[[Path], None]) -> None:
         write(self.folder)
-        self._channel.send(Commit(position, linux.open_files_in(self._folder)))
-        receive(self._channel.answers)
+        self.channel.commit(Commit(position, linux.open_files_in(self._folder)))
 
     def _finish_commits(self) -> None:
         if self._committer:
@@ -201,7 +239,8 @@ class RunningTrial(Trial):
     def save_model(self, model: Any) -> None:
         with self._while_running("save_model"):
             self._finish_commits()  # a commit reads the folder
-            self._save_model(model)
+            if not self.rank:
+                self._save_model(model)
 
     def _save_model(self, model: Any) -> None:
         own = self.folder / OWN_FOLDER

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import errno
 import faulthandler
 import functools
@@ -14,11 +15,11 @@ import shutil
 import socket
 import stat
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from dasktrain.errors import Pruned
+from dasktrain.errors import ProcessKilled, Pruned
 from dasktrain.protocol.runner_messages import (
     CheckAlgorithm,
     CheckDesc,
@@ -33,7 +34,7 @@ from dasktrain.protocol.wire import Outcome
 from dasktrain.runner import checks, linux, tracebacks
 from dasktrain.runner.kinds import kind_of
 from dasktrain.runner.leftovers import Leftovers
-from dasktrain.runner.running_trial import Channel, RunningTrial, plain_metrics
+from dasktrain.runner.running_trial import Channel, RunningTrial, final_metrics
 from dasktrain.runner.seeding import Seeder
 from dasktrain.spec.work import work_of
 
@@ -107,10 +108,12 @@ class _Runner:
         os.chdir(self._setup.code.project)
         try:
             attempt = RunningTrial(job, self._setup, self._channel, self._cache)
-            performance = self._call(attempt, job.assignment.evaluates)
+            outcome = self._call(attempt, job.assignment.evaluates)
             self._exit_if_forked(0)
             _flush()
-            outcome = Outcome(performance=performance, weights=attempt.saved_model())
+            outcome = dataclasses.replace(outcome, weights=attempt.saved_model())
+        except ProcessKilled as killed:
+            return Ended(Outcome(), spent=True, killed_by=killed.signal_number)
         except BaseException as error:
             code = error.code if isinstance(error, SystemExit) else 1
             self._exit_if_forked(code if isinstance(code, int) else int(code is not None))
@@ -123,14 +126,14 @@ class _Runner:
             _log(f"the trial left {left} behind, so its process now exits, as with fresh_process")
         elif self._setup.devices:
             _free_gpu_memory()
-        return Ended(outcome, spent=left is not None)
+        return Ended(outcome, spent=left is not None, was_cut_short=attempt.was_cut_short)
 
     def _exit_if_forked(self, status: int) -> None:
         """A process that the trial has forked must not go on as a second runner."""
         if os.getpid() != self._pid:
             os._exit(status)
 
-    def _call(self, attempt: RunningTrial, evaluates: bool) -> dict[str, float] | None:
+    def _call(self, attempt: RunningTrial, evaluates: bool) -> Outcome:
         work = work_of(attempt.desc)
         function = kind_of(work).entry(work, evaluates=evaluates)
         self._seeder.seed(attempt.seed)
@@ -138,13 +141,13 @@ class _Runner:
             with self._leftovers.watching():
                 result = function(attempt)
         except Pruned:
-            result = None
+            result, attempt.was_cut_short = None, True
         finally:
             if os.getpid() == self._pid:
                 attempt.end()
-        if result is not None and not isinstance(result, Mapping) and len(attempt.objectives) == 1:
-            result = dict.fromkeys(attempt.objectives, result)
-        return None if result is None else plain_metrics(result)
+        if isinstance(result, Outcome):
+            return result
+        return Outcome(performance=final_metrics(result, attempt.objectives))
 
 
 def _failure(error: BaseException, job: RunTrial, setup: RunnerSetup) -> Ended:

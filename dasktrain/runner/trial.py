@@ -31,7 +31,15 @@ class Trial(ABC):
     params: dict[str, Any]
     """The step's `params`, with the values that the search chose."""
     device: str
-    """`"cuda"` if the trial was given GPUs, else `"cpu"`."""
+    """`"cuda"` if the trial was given GPUs, else `"cpu"`. Each rank has its own, as `"cuda:1"`."""
+    rank: int
+    """This process's number among all of the trial's. Only rank 0's reports and files count."""
+    world_size: int
+    """How many processes the trial has: `processes` on each of its `nodes`."""
+    local_rank: int
+    """This process's number on its node."""
+    processes: int
+    nodes: int
     parent: Record | None
     """The record that this trial comes from, with its files on this node."""
     smoke: bool

@@ -10,7 +10,7 @@ from dasktrain.spec.plain import MISSING, same
 from dasktrain.spec.plan import StepPlan
 
 _NO_EFFECT_ON_RESULTS = {
-    *("name", "tags", "backup", "reuse", "node_timeout", "queues"),
+    *("name", "tags", "backup", "reuse", "node_timeout", "grace", "queues"),
     *("project", "files"),  # what counts is the content of the files
 }
 _STEP_KEYS_WITHOUT_EFFECT = {

@@ -13,6 +13,7 @@ from dasktrain.spec.queues import Queues
 from dasktrain.spec.settings import Component, Settings, refuse, suggest
 from dasktrain.spec.space import Domain
 from dasktrain.spec.work import DESC_KEYS, KINDS, WORK_KEYS
+from dasktrain.spec.work.command import long_form
 
 Count = Annotated[int, Field(ge=1)]
 Seconds = Annotated[float, Field(gt=0)]
@@ -49,6 +50,7 @@ FolderName = Annotated[Text, AfterValidator(_folder_name)]
 class Resources(Settings):
     cpus: Count = 1
     gpus: float | Literal["auto"] = "auto"
+    nodes: Count = 1
     fresh_process: bool = False
 
     @field_validator("gpus", mode="before")
@@ -91,6 +93,7 @@ class Layer(Settings):
     data: Any = None
     trainer: dict[str, Any] | None = None
     function: Text | None = None
+    command: Annotated[dict[str, Any] | None, BeforeValidator(long_form)] = None
     params: dict[str, Any] | None = None
     seed: Annotated[int, Field(ge=0, lt=2**31)] | None = None
     data_seed: Annotated[int, Field(ge=0, lt=2**31)] | None = None
@@ -151,6 +154,8 @@ class Step(Defaults):
     after: StepNames = None
     keep: int | Literal["all"] | None = None
     resources: Resources = Field(default_factory=Resources)
+    score: Literal["last", "best"] = "last"
+    processes: Count | None = None
     concurrency: Count | None = None
     timeout: Seconds | None = None
     retries: Annotated[int, Field(ge=0)] = 1
@@ -216,6 +221,7 @@ class PipelineSpec(Settings):
     backup: Text | None = None
     reuse: bool = False
     node_timeout: Annotated[float, Field(ge=1)] = 30.0
+    grace: Annotated[float, Field(ge=0)] = 5.0
     queues: Queues | None = None
 
     @model_validator(mode="after")

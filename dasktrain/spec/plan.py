@@ -14,7 +14,7 @@ from dasktrain.spec.pipeline import PipelineSpec, Step, Unit
 from dasktrain.spec.plain import MISSING, digest, look_up, seed_from
 from dasktrain.spec.settings import Component, is_reference
 from dasktrain.spec.space import Domain, Space
-from dasktrain.spec.work import Work, work_of
+from dasktrain.spec.work import CommandWork, Work, work_of
 
 DESC_CHOICE = "desc"
 """The hp that says which desc of a `models_folder` a search's trial uses."""
@@ -179,6 +179,8 @@ class StepPlan:
             desc = add_layer(inherited, {key: defaults[key] for key in withheld if key in defaults})
         else:
             desc = add_layer(add_layer({}, defaults), inherited)
+        if self.step.type == "evaluate":
+            desc = dict(work_of(desc).inherited_by_evaluation())
         desc = add_layer(desc, self.step.layer)
         desc = add_layer(desc, unit.layer if unit else {})
         seed = desc["seed"] + repeat if "seed" in desc else seed_from(self.pipeline.seed, identity)
@@ -198,7 +200,7 @@ class StepPlan:
     def distinct_code(self) -> list[Work]:
         """One example's work for each distinct set of user code that the step's trials can run."""
         works = (example.work for example in self.examples)
-        return list({(work.kind, *_references_in(work.desc)): work for work in works}.values())
+        return list({(work.kind, *_code_of(work)): work for work in works}.values())
 
     def _all_examples(self) -> Iterator[Example]:
         if self.step.type == "search":
@@ -229,6 +231,15 @@ def plan_steps(
             waits_for=tuple(awaited_names(pipeline, position)),
         )
     return plans
+
+
+def commands_of(plans: Mapping[str, StepPlan]) -> list[CommandWork]:
+    works = (example.work for plan in plans.values() for example in plan.examples)
+    return [work for work in works if isinstance(work, CommandWork)]
+
+
+def _code_of(work: Work) -> list[str]:
+    return work.words("run") if isinstance(work, CommandWork) else _references_in(work.desc)
 
 
 def _references_in(value: object) -> list[str]:

@@ -6,6 +6,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
+from dasktrain.spec.command import Command
 from dasktrain.spec.document import Document
 from dasktrain.spec.merging import merge
 from dasktrain.spec.pipeline import (
@@ -79,7 +80,7 @@ def _check_defaults(document: Document, defaults: dict[str, Any], steps: list[An
 
 def _check_unset(document: Document, path: KeyPath, keys: Any) -> None:
     """Refuse an unknown key set to null, which merging would drop before validation sees it."""
-    for section, settings in (("resources", Resources), ("trainer", Trainer)):
+    for section, settings in (("resources", Resources), ("trainer", Trainer), ("command", Command)):
         written = keys.get(section) if isinstance(keys, dict) else None
         for key, value in written.items() if isinstance(written, dict) else ():
             if value is None and key not in settings.model_fields:

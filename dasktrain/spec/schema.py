@@ -14,6 +14,7 @@ from pydantic_core import core_schema
 
 from dasktrain.spec import queues
 from dasktrain.spec.algorithms import PRUNERS, SAMPLERS
+from dasktrain.spec.command import Command
 from dasktrain.spec.data import DATA_TYPES, MODELS
 from dasktrain.spec.pipeline import KEYS_OF_TYPE, TYPED_KEYS, PipelineSpec
 from dasktrain.spec.settings import Component, Settings
@@ -52,7 +53,7 @@ class _SchemaGenerator(GenerateJsonSchema):
 
 def pipeline_schema() -> Schema:
     built_in = [model for models in _CATALOGUES.values() for model in models.values()]
-    roots: list[type[Settings]] = [PipelineSpec, Trainer, *dict.fromkeys(built_in)]
+    roots: list[type[Settings]] = [PipelineSpec, Trainer, Command, *dict.fromkeys(built_in)]
     _, made = models_json_schema(
         [(model, "validation") for model in roots],
         ref_template="#/definitions/{model}",
@@ -145,6 +146,7 @@ def _adapt_steps(definitions: dict[str, Schema]) -> None:
     for group in (step, definitions["Unit"]):
         group["properties"] |= {key: _component(_CATALOGUES[key]) for key in ("model", "data")}
         group["properties"] |= {"trainer": _ref("Trainer"), "function": _REFERENCE}
+        group["properties"]["command"] = {"anyOf": [_ref("Command"), _TEXT, {"type": "array"}]}
         group["required"] = ["name"]
     searchable = {"pattern": rf"^({'|'.join(DESC_KEYS)})(\.|$)"}
     step["properties"] |= {
@@ -153,6 +155,7 @@ def _adapt_steps(definitions: dict[str, Schema]) -> None:
         "space": _mapping_of(_ref("Domain")) | {"propertyNames": searchable},
         "keep": {"anyOf": [{"type": "integer", "minimum": 1}, {"const": "all"}]},
     }
+    definitions["Command"]["properties"]["patterns"] = _mapping_of(_TEXT)
     definitions["Resources"]["properties"]["gpus"] = {
         "anyOf": [
             {"const": "auto"},

@@ -10,15 +10,13 @@ from dasktrain.errors import SettingError
 from dasktrain.spec.algorithms import PRUNERS, SAMPLERS
 from dasktrain.spec.dependencies import dependency_problems
 from dasktrain.spec.document import Document
-from dasktrain.spec.limits import grid_problems, size_problems
+from dasktrain.spec.limits import Problems, grid_problems, size_problems
 from dasktrain.spec.plain import MISSING, look_up
 from dasktrain.spec.plan import DESC_CHOICE, Example, StepPlan
 from dasktrain.spec.settings import Component, KeyPath, Settings, explain, suggest
 from dasktrain.spec.space import space_problems
 from dasktrain.spec.trainer import Trainer
-from dasktrain.spec.work import DESC_KEYS, WORK_KEYS, work_of
-
-Problems = Iterator[tuple[KeyPath, str]]
+from dasktrain.spec.work import DESC_KEYS, WORK_KEYS, CommandWork, TrainerWork, Work, work_of
 
 
 def validate_plans(plans: Mapping[str, StepPlan], document: Document) -> None:
@@ -41,6 +39,8 @@ def validate_plans(plans: Mapping[str, StepPlan], document: Document) -> None:
                 is_join = len(plan.parent_steps) > 1
                 whose = f' (for the trials from "{example.parent_step}")' if is_join else ""
                 raise document.errors((blame(plan, example, k), text + whose) for k, text in found)
+            if misfits := list(_step_keys(plan, example.work)):
+                raise document.errors((("steps", position, *path), text) for path, text in misfits)
 
 
 def blame(plan: StepPlan, example: Example, key: str) -> KeyPath:
@@ -157,17 +157,41 @@ def _joined_objectives(plan: StepPlan) -> Problems:
 
 def _objectives(plan: StepPlan) -> Problems:
     if not plan.objectives and plan.step.type == "search":
-        yield ("objectives",), "a function search needs them; add, say, objectives: {loss: min}"
+        yield (
+            ("objectives",),
+            "a function or command search needs them; add, say, objectives: {loss: min}",
+        )
     elif not plan.objectives and isinstance(plan.step.keep, int):
         yield ("keep",), "has nothing to rank by; add objectives"
+    elif not plan.objectives and plan.step.score == "best":
+        yield ("score",), "has nothing to go by; add objectives"
     export = plan.step.export
     if (
         export
         and export.format == "module"
         and not all(e.work.rebuilds_model for e in plan.examples)
     ):
-        problem = "only the trainer can rebuild a module; a function's model is exported as saved"
+        problem = "only the trainer can rebuild a module; any other model is exported as saved"
         yield ("export", "format"), problem
+
+
+def _step_keys(plan: StepPlan, work: Work) -> Problems:
+    """The keys of a step that this work would ignore, or that it needs."""
+    step = plan.step
+    if isinstance(work, TrainerWork):
+        if step.processes:
+            yield ("processes",), "is for functions and commands; here write trainer.processes"
+        if step.score == "best" and work.settings.weights != "best":
+            yield ("score",), "the trainer scores the weights that it saves; set trainer.weights"
+    elif isinstance(work, CommandWork):
+        if step.processes and not work.uses_torchrun:
+            yield ("processes",), "reaches a command only through torchrun; use it, or remove this"
+        if work.gets_parent_files and not plan.parent_steps and not plan.folder:
+            yield ("command",), "{parent_model} has no value, since the step has no parent"
+        if step.init == "parent" and not work.gets_parent_files:
+            yield ("init",), "the command would not get the weights; give it {parent_model}"
+        if step.export and step.type != "evaluate" and "model" not in work.keys:
+            yield ("export",), "needs a model; name the file that the script saves in command.model"
 
 
 def _desc(plan: StepPlan, example: Example) -> Iterator[tuple[str, str]]:

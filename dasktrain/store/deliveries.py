@@ -6,6 +6,7 @@ a master that finds the move half done completes it.
 
 from __future__ import annotations
 
+import contextlib
 import json
 import shutil
 import zlib
@@ -131,9 +132,14 @@ def _move(names: Iterable[str], source: Path, target: Path) -> None:
 
 
 def drop_weights(folder: Path, trial: TrialState) -> None:
-    """Remove a trial's weights and checkpoints. Files that the user's function wrote stay."""
-    for name in (OWN_FOLDER, *trial.work.checkpoint_files):
-        disk.remove(folder / name)
+    """Remove a trial's weights and checkpoints. Other files that the user's code wrote stay."""
+    disk.remove(folder / OWN_FOLDER)
+    for name, _ in list(walk(folder)):
+        if name != LOG and trial.work.is_checkpoint_file(name):
+            disk.remove(folder / name)
+            with contextlib.suppress(OSError):  # the first folder that holds more
+                for above in Path(name).parents[:-1]:
+                    (folder / above).rmdir()
 
 
 def recover(folder: RunFolder, run: RunState) -> None:

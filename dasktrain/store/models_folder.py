@@ -41,7 +41,7 @@ def _read_step_folder(path: Path, project: Path) -> list[FolderModel]:
         trial_folder, weights = folder.trial(name, trial), folder.weights(name, trial)
         if weights and not weights.exists():
             raise InputError(f"{weights} is missing; `dasktrain resume {folder.root}` remakes it")
-        left_out = trial.work.checkpoint_files
+        files = sorted(name for name, _ in walk(trial_folder))
         models.append(
             FolderModel(
                 name=f"desc_{trial.number}",
@@ -53,7 +53,7 @@ def _read_step_folder(path: Path, project: Path) -> list[FolderModel]:
                 worker_id=trial.number,
                 folder=os.path.relpath(trial_folder, project),
                 weights=trial.weights,
-                files=sorted(file for file, _ in walk(trial_folder) if file not in left_out),
+                files=[f for f in files if not trial.work.is_checkpoint_file(f)],
                 content=sha256_of(weights) if weights else "",
             )
         )

@@ -75,10 +75,10 @@ def count_processes(job: Job) -> int:
     return job.trainer.processes or job.gpus
 
 
-def set_up_replica(job: Job, rank: int = 0, processes: int = 1) -> Replica:
+def set_up_replica(job: Job, rank: int = 0, processes: int = 1, card: int = 0) -> Replica:
     """Select this process's device. A broken GPU is an error; there is no fallback to the CPU."""
     if not uses_cuda(job):
         return Replica(torch.device("cpu"), rank, processes)
-    _check_cards(job.gpus, [rank])
-    torch.cuda.set_device(rank)
-    return Replica(torch.device("cuda", rank), rank, processes)
+    _check_cards(job.gpus, [card])
+    torch.cuda.set_device(card)
+    return Replica(torch.device("cuda", card), rank, processes)

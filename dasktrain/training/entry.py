@@ -23,13 +23,15 @@ def train(trial: TrainerTrial) -> dict[str, float]:
     """Train the desc's model, and return the metrics of the weights that were saved."""
     with _input_errors_as_trial_errors():
         job = Job.of(trial)
-        if (processes := count_processes(job)) > 1:
-            return train_in_processes(job, processes, trial.code, trial)
+        if (processes := count_processes(job)) * trial.team.nodes > 1:
+            return train_in_processes(job, processes, trial)
         return Loop(Setup(job, set_up_replica(job), trial.cache, evaluate=False), trial).run()
 
 
 def evaluate(trial: TrainerTrial) -> dict[str, float]:
-    """Score the parent's weights on every split but `train`."""
+    """Score the parent's weights on every split but `train`. One process does that."""
+    if trial.team.node_rank:
+        return {}
     with _input_errors_as_trial_errors():
         job = Job.of(trial)
         if job.parent_folder is None:

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from dasktrain.project.code import ProjectCode
+from dasktrain.protocol.runner_messages import Team
 from dasktrain.protocol.wire import Position
 
 
@@ -59,6 +60,7 @@ class TrainerTrial(Sink, Protocol):
     """How many cards are visible. A fraction of a card counts as one."""
     cache: dict[str, Any]
     """Lives as long as the runner, so that its trials can share loaded data."""
+    team: Team
     code: ProjectCode
     """The project's code. A spawned process unpickles it and calls `activate()` to import it."""
 

@@ -164,6 +164,8 @@ def _build_mirror(
     """Link the data that this node can see into the mirror. Returns what has to be fetched."""
     project = Path(bundle.project)
     (mirror / project.relative_to("/")).mkdir(parents=True)
+    for name in bundle.folders:
+        (mirror / project.relative_to("/") / name).mkdir(parents=True, exist_ok=True)
     files = (*bundle.code, *bundle.data)
     places = {Path(_place(project, file, mirror)): file for file in files}
     seen = set(bundle.data) - unseen

@@ -15,9 +15,10 @@ from dasktrain.protocol.runner_messages import Probe, RunnerSetup
 from dasktrain.worker.devices import CardLocks
 from dasktrain.worker.downloads import Downloads, NodeProject, Unfit
 from dasktrain.worker.file_watch import Edited
-from dasktrain.worker.relay import AttemptRelay, Stale
+from dasktrain.worker.relay import AttemptRelay
 from dasktrain.worker.runners import Runner, RunnerDied, Runners
 from dasktrain.worker.scratch import Scratch
+from dasktrain.worker.teamwork import Stale
 
 _START_TRIES = 4
 _IDLE_EXIT_SECONDS = 5

@@ -14,12 +14,13 @@ from typing import Any
 from dasktrain.project.notes import EDITED, STARTED, UNSTORED
 from dasktrain.protocol import folder_shape, wire
 from dasktrain.protocol.link import Link
-from dasktrain.protocol.runner_messages import Commit, Ended, RunTrial
+from dasktrain.protocol.runner_messages import Commit, Ended, RunTrial, Team
 from dasktrain.protocol.trial_files import inside
 from dasktrain.worker.downloads import Downloads, NodeProject, Unfit
 from dasktrain.worker.file_watch import Edited
 from dasktrain.worker.runners import Runner, RunnerDied
 from dasktrain.worker.scratch import Scratch
+from dasktrain.worker.teamwork import End, Stale, Teamwork
 from dasktrain.worker.uploads import UnsavableFolder, Uploads
 
 _RELAY_SECONDS = 0.25
@@ -27,10 +28,6 @@ _MAX_UNSENT_REPORTS = 500
 _SHUTDOWN_GRACE_SECONDS = 0.5
 _EXIT_SECONDS = 10
 """How long a runner's threads and exit handlers may go on after its last trial has ended."""
-
-
-class Stale(Exception):
-    """The master has given the trial to another attempt, or has stopped it."""
 
 
 class AttemptRelay:
@@ -51,7 +48,8 @@ class AttemptRelay:
         self._uploads = Uploads(self._folder)
         self._reports: list[wire.Report] = []
         self._send_lock = asyncio.Lock()
-        self._pruned = False
+        self._teamwork = Teamwork(assignment, link) if assignment.nodes > 1 else None
+        self._pruned = self._was_cut_short = self._was_halted = False
         self._is_over = False
         self._limit: asyncio.Timeout | None = None
         self._credited_until = 0.0
@@ -67,6 +65,9 @@ class AttemptRelay:
             await self._fetch_files(downloads)
             try:
                 end, should_upload = await self._supervise(fresh_process)
+                if self._teamwork:
+                    end = await self._end_together(self._teamwork, end)
+                    should_upload &= isinstance(end, wire.Outcome)
                 last = await self._upload() if should_upload else {}
             except UnsavableFolder as error:
                 await self._runner.kill()
@@ -99,14 +100,37 @@ class AttemptRelay:
             await downloads.cached([(f, inside(self._parent_folder, f.name)) for f in files])
             folder_shape.restore(self._parent_folder, for_a_trial=False)
 
-    async def _supervise(self, fresh_process: bool) -> tuple[wire.Outcome | wire.Death, bool]:
-        """How the trial ended, and whether its folder is in a state worth sending."""
-        self._runner.send(RunTrial(self._assignment, self._folder, self._parent_folder))
+    async def _end_together(self, teamwork: Teamwork, own: End) -> End:
+        """How the whole trial ended. Only on its first node does this return."""
+        while log := self._runner.log.read():
+            await self._send(log=log)
+        await self._check_files(before_saving=True)
+        end = await teamwork.conclude(
+            None if self._was_halted else own, was_cut_short=self._was_cut_short
+        )
+        if self._assignment.node_rank:
+            await teamwork.wait_until_closed()
+        return end or own
+
+    async def _halt_with_the_others(self, teamwork: Teamwork) -> None:
+        await teamwork.wait_for_halt()
+        self._was_halted = True
+        await self._runner.kill()
+
+    async def _supervise(self, fresh_process: bool) -> tuple[End, bool]:
+        """How the trial ended here, and whether its folder is in a state worth sending."""
+        team = await self._teamwork.meet() if self._teamwork else Team()
+        self._runner.send(RunTrial(self._assignment, self._folder, self._parent_folder, team))
         wake = self._runner.log.has_a_chunk = asyncio.Event()
         try:
             async with asyncio.TaskGroup() as tasks:
                 tasks.create_task(self._relay(wake))
+                halting = self._teamwork and tasks.create_task(
+                    self._halt_with_the_others(self._teamwork)
+                )
                 result = await self._until_end(tasks, fresh_process)
+                if halting:
+                    halting.cancel()
                 self._is_over = True
                 wake.set()
         except BaseExceptionGroup as group:
@@ -115,9 +139,7 @@ class AttemptRelay:
             self._runner.log.has_a_chunk = None
         return result
 
-    async def _until_end(
-        self, tasks: asyncio.TaskGroup, fresh_process: bool
-    ) -> tuple[wire.Outcome | wire.Death, bool]:
+    async def _until_end(self, tasks: asyncio.TaskGroup, fresh_process: bool) -> tuple[End, bool]:
         limit = asyncio.timeout(self._assignment.timeout)
         try:
             async with limit:
@@ -126,6 +148,9 @@ class AttemptRelay:
                     ended = await self._listen(tasks)
                 finally:
                     self._limit = None
+            if ended.killed_by:
+                await self._runner.kill()
+                raise RunnerDied(-ended.killed_by)
         except TimeoutError:
             if not limit.expired():
                 raise
@@ -139,6 +164,7 @@ class AttemptRelay:
                 # that, so that the death is not counted against the trial.
                 await asyncio.sleep(_SHUTDOWN_GRACE_SECONDS)
             return wire.Death(str(died)), False
+        self._was_cut_short = ended.was_cut_short
         if ended.node_fault:
             raise Unfit(ended.node_fault)
         if (ended.spent or fresh_process) and not await self._runner.retire(_EXIT_SECONDS):

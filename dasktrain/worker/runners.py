@@ -8,6 +8,7 @@ import dataclasses
 import os
 import pickle
 import resource
+import shutil
 import signal
 import socket
 import subprocess
@@ -18,7 +19,7 @@ from typing import Any
 
 import dasktrain
 from dasktrain.errors import InputError
-from dasktrain.project.notes import read_notes
+from dasktrain.project.notes import read_notes, workspace_beside
 from dasktrain.protocol.runner_messages import LENGTH, RunnerSetup, encode
 from dasktrain.protocol.wire import Preload
 from dasktrain.worker.runner_log import RunnerLog
@@ -79,6 +80,7 @@ class Runner:
         self._lifeline = lifeline
         self._answers = answers
         self._notes = notes
+        self.workspace = Path(workspace_beside(str(notes)))
         self.log = log
         self.is_stuck = False
         """Whether the process has outlived even SIGKILL."""
@@ -155,6 +157,8 @@ class Runner:
             await self.kill()
             self.log.close()
             self._notes.unlink(missing_ok=True)
+            if self.workspace.exists():  # anything left over goes with the worker's scratch folder
+                await asyncio.to_thread(shutil.rmtree, self.workspace, ignore_errors=True)
 
 
 class _Spawner:
@@ -218,7 +222,7 @@ class Runners:
             end.close()
         runner = Runner(lifeline, answers, log, notes)
         await runner.connect(channel)
-        runner.send(dataclasses.replace(setup, notes=notes))
+        runner.send(dataclasses.replace(setup, notes=notes, workspace=runner.workspace))
         return runner
 
     def close(self) -> None:

@@ -8,6 +8,7 @@ import typer.main
 
 import dasktrain
 import dasktrain.lightning
+import dasktrain.transformers
 from dasktrain.cli.commands import app
 from dasktrain.core.events import EVENTS
 from dasktrain.spec.schema import pipeline_schema
@@ -25,7 +26,7 @@ def surface():
 
 
 def _python():
-    for module in (dasktrain, dasktrain.lightning):
+    for module in (dasktrain, dasktrain.lightning, dasktrain.transformers):
         for name in module.__all__:
             found, path = getattr(module, name), f"{module.__name__}.{name}"
             # Pickled code holds the defining module, and its hash covers that too.

@@ -21,7 +21,9 @@ def blocks(page, language):
 )
 def test_the_pipelines_and_the_python_of_a_page_run(project, page):
     project.cli("init", project.folder)
-    examples = [read_text(text, page).data for text in blocks(page, "yaml")]
+    examples = [
+        read_text(text, page).data for text in blocks(page, "yaml") if "command:" not in text
+    ]
     steps = [step for example in examples for step in example["steps"]]
     project.file.write_text(to_yaml(read_file(project.file).data | examples[0] | {"steps": steps}))
     scripts = []

@@ -62,18 +62,29 @@ class Host(Generic[Job]):
         return need.step not in self.unfit and need.shape.slots_on(self.offer) > 0
 
 
+def is_served(need: Need, hosts: Iterable[Host[Job]]) -> bool:
+    """Whether there are enough hosts for one of the step's trials."""
+    return sum(host.fits(need) for host in hosts) >= need.shape.nodes
+
+
 @dataclass
 class Allocation(Generic[Job]):
     missing: dict[str, float] = field(default_factory=dict)
     """For each step, the slots that no host has room for."""
     awaited: set[Job] = field(default_factory=set)
-    """The jobs that have yet to join, and that some step is counting on."""
+    """The jobs that some step is counting on, and that wait for their own start or another's."""
 
 
-def allocate(needs: Iterable[Need], hosts: Sequence[Host[Job]]) -> Allocation[Job]:
+def allocate(
+    needs: Iterable[Need], hosts: Sequence[Host[Job]], most_jobs: float = math.inf
+) -> Allocation[Job]:
     """Divide the hosts' cores and cards among the needs, first come first served in both lists."""
     allocation, rooms = Allocation[Job](), [Room(host.offer) for host in hosts]
     for need in needs:
+        if need.shape.nodes > 1:
+            fitting = {h: room for h, room in zip(hosts, rooms, strict=True) if h.fits(need)}
+            _allocate_gangs(need, fitting, most_jobs, allocation)
+            continue
         missing = need.slots
         for host, room in zip(hosts, rooms, strict=True):
             if host.fits(need) and (taken := room.fill(need.shape, missing)):
@@ -84,17 +95,36 @@ def allocate(needs: Iterable[Need], hosts: Sequence[Host[Job]]) -> Allocation[Jo
     return allocation
 
 
+def _allocate_gangs(
+    need: Need, rooms: Mapping[Host[Job], Room], most_jobs: float, allocation: Allocation[Job]
+) -> None:
+    """Book a slot on several hosts for each trial. No job is asked for that could never be used."""
+    shape, trials, lacking = need.shape, 0, 0
+    while trials < need.slots and not lacking:
+        chosen = [host for host, room in rooms.items() if room.has_a_slot(shape)][: shape.nodes]
+        lacking, trials = shape.nodes - len(chosen), trials + 1
+        if lacking > most_jobs - sum(host.job is not None for host in rooms):
+            lacking = 0
+            break
+        for host in chosen:
+            rooms[host].fill(shape, 1)
+        allocation.awaited.update(host.job for host in chosen if host.job is not None)
+    allocation.missing[need.step] = lacking
+
+
 def job_to_displace(needs: Sequence[Need], hosts: Sequence[Host[Job]]) -> Job | None:
     """The job to cancel so that a step that no host can serve can submit its own, or `None`.
 
-    It is the last job in `hosts` that is not the only host of an earlier step. Since no step loses
-    its only host to a later step, two steps never keep cancelling each other's jobs.
+    It is the last job in `hosts` that neither this step nor an earlier one has to have. Since no
+    step loses such a host to a later step, two steps never keep cancelling each other's jobs.
     """
     for place, need in enumerate(needs):
-        if need.slots and not any(host.fits(need) for host in hosts):
-            serving = ([host for host in hosts if host.fits(other)] for other in needs[:place])
-            only_hosts = {each[0] for each in serving if len(each) == 1}
-            spare = (host.job for host in reversed(hosts) if host not in only_hosts)
+        if need.slots and not is_served(need, hosts):
+            needed: set[Host[Job]] = set()
+            for other in needs[: place + 1]:
+                serving = [host for host in hosts if host.fits(other)]
+                needed.update(serving if len(serving) <= other.shape.nodes else ())
+            spare = (host.job for host in reversed(hosts) if host not in needed)
             return next((job for job in spare if job is not None), None)
     return None
 

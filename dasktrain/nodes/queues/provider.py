@@ -72,15 +72,22 @@ class QueueProvider(Provider):
     def want(self, need: Need) -> str | None:
         self._wanted[need.step] = need
         self._match_nodes()  # `run` cannot do this while it waits for a queue command
-        if need.slots == 0 or any(host.fits(need) for host in self._hosts() if host.is_present):
+        hosts = self._hosts()
+        if need.slots == 0 or ordering.is_served(need, (h for h in hosts if h.is_present)):
             return None
+        by_hand = sum(host.job is None and host.fits(need) for host in hosts)
+        if need.shape.nodes > self._queues.jobs + by_hand:
+            return (
+                f"a trial needs {need.shape.nodes} nodes, and queues.jobs allows "
+                f"{self._queues.jobs}; raise it, or start more nodes by hand"
+            )
         if not (fitting := self._fitting_partitions(need)):
             return (
                 f"no partition of queues has jobs with {need.shape}; "
                 "waiting for such a node to be started by hand"
             )
         causes = [self._why_given_up(name, need) for name in fitting]
-        if all(causes) and not any(host.fits(need) for host in self._hosts()):
+        if all(causes) and not ordering.is_served(need, hosts):
             raise RunFailed("\n".join([f'no queue gives step "{need.step}" a node:', *causes]))
         return f"waiting for a job in {' or '.join(fitting)} to start"
 
@@ -196,11 +203,11 @@ class QueueProvider(Provider):
         Only one, because the steps' needs change while the submit command runs.
         """
         hosts, needs = self._hosts(), self._needs
-        shortfall = ordering.allocate(needs, hosts).missing
+        shortfall = ordering.allocate(needs, hosts, self._queues.jobs).missing
         queues = [job.queue for job in self._jobs if not job.unwanted]
         # A step that no host can serve goes first. Otherwise the earliest step would take all of
         # `queues.jobs`.
-        for need in sorted(needs, key=lambda need: any(host.fits(need) for host in hosts)):
+        for need in sorted(needs, key=lambda need: ordering.is_served(need, hosts)):
             room, options = self._queues.jobs - len(self._jobs), self._options(need)
             for name in ordering.jobs_to_submit(options, queues, shortfall[need.step], room):
                 if not any(
@@ -231,7 +238,8 @@ class QueueProvider(Provider):
             self._fail_job(job, None, cause)
 
     def _give_back_idle_jobs(self) -> None:
-        now, awaited = time.monotonic(), ordering.allocate(self._needs, self._hosts()).awaited
+        now = time.monotonic()
+        awaited = ordering.allocate(self._needs, self._hosts(), self._queues.jobs).awaited
         for job, usage in self._usage.items():
             if job in awaited or (usage.node and usage.node.slots):
                 usage.last_needed = now

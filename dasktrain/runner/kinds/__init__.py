@@ -6,6 +6,7 @@ import importlib
 from collections.abc import Callable, Mapping
 from typing import Any, Protocol, cast
 
+from dasktrain.project.code import ProjectCode
 from dasktrain.runner.running_trial import RunningTrial
 from dasktrain.spec.work import Work
 
@@ -22,11 +23,11 @@ class Kind(Protocol):
         The work's references have already been imported.
         """
 
-    def check_cards(self, count: int) -> None:
-        """Raise an exception if the work could not use this runner's GPUs."""
+    def check_node(self, work: Work, code: ProjectCode, cards: int) -> None:
+        """Raise an exception if this node lacks what the work needs, or its GPUs are of no use."""
 
     def entry(self, work: Work, *, evaluates: bool) -> Callable[[RunningTrial], Any]:
-        """The function that does a trial, and returns its metrics or `None`."""
+        """The function that does a trial, and returns its metrics, `None`, or a whole `Outcome`."""
 
 
 def kind_of(work: Work) -> Kind:

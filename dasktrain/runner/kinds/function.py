@@ -7,9 +7,9 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from dasktrain.errors import SettingError
-from dasktrain.project.code import resolve
+from dasktrain.project.code import ProjectCode, resolve
+from dasktrain.runner.running_trial import RunningTrial
 from dasktrain.runner.signatures import check_call
-from dasktrain.runner.trial import Trial
 from dasktrain.spec.work import FunctionWork
 
 
@@ -25,10 +25,18 @@ def check(work: FunctionWork, *, evaluates: bool, objectives: Mapping[str, str])
     return []
 
 
-def check_cards(count: int) -> None:
+def check_node(work: FunctionWork, code: ProjectCode, cards: int) -> None:
     """Nothing is checked, since a function may use its cards with any library."""
 
 
-def entry(work: FunctionWork, *, evaluates: bool) -> Callable[[Trial], Any]:
-    function: Callable[[Trial], Any] = resolve(work.reference)
-    return function
+def entry(work: FunctionWork, *, evaluates: bool) -> Callable[[RunningTrial], Any]:
+    function = resolve(work.reference)
+
+    def call(trial: RunningTrial) -> Any:
+        if not trial.is_distributed:
+            return function(trial)
+        from dasktrain.runner.function_ranks import call_in_ranks
+
+        return call_in_ranks(work.reference, trial)
+
+    return call

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 
+from dasktrain.project.code import ProjectCode
 from dasktrain.runner.running_trial import RunningTrial
 from dasktrain.spec.work import TrainerWork
 from dasktrain.training import checks
@@ -19,8 +20,8 @@ def check(work: TrainerWork, *, evaluates: bool, objectives: Mapping[str, str]) 
     return checks.check_desc(work.desc, evaluate=evaluates, objectives=objectives)
 
 
-def check_cards(count: int) -> None:
-    check_device(count)
+def check_node(work: TrainerWork, code: ProjectCode, cards: int) -> None:
+    check_device(cards)
 
 
 def entry(work: TrainerWork, *, evaluates: bool) -> Callable[[RunningTrial], dict[str, float]]:

@@ -1,4 +1,4 @@
-"""What a trial does: the built-in trainer, or a user's function.
+"""What a trial does: the built-in trainer, a user's function, or a command.
 
 A desc stays plain data, because it is stored and hashed. `work_of` reads it as one of the `KINDS`,
 and the rest of dasktrain asks that object, never the desc's keys, how to treat the trial.
@@ -11,10 +11,11 @@ from collections.abc import Mapping
 from typing import Any
 
 from dasktrain.spec.work.base import Work
+from dasktrain.spec.work.command import CommandWork
 from dasktrain.spec.work.function import FunctionWork
 from dasktrain.spec.work.trainer import TrainerWork
 
-KINDS: tuple[type[Work], ...] = (TrainerWork, FunctionWork)
+KINDS: tuple[type[Work], ...] = (TrainerWork, FunctionWork, CommandWork)
 WORK_KEYS = tuple(dict.fromkeys(key for kind in KINDS for key in kind.own_keys()))
 DESC_KEYS = (*WORK_KEYS, "seed", "data_seed")
 
@@ -47,6 +48,7 @@ __all__ = [
     "DESC_KEYS",
     "KINDS",
     "WORK_KEYS",
+    "CommandWork",
     "FunctionWork",
     "TrainerWork",
     "Work",

@@ -33,12 +33,13 @@ class Work(ABC):
     """Whether the first objective decides which weights are saved, and so shapes the result."""
     marks_last_report: ClassVar[bool] = False
     """Whether the work always says which report is its last, so that it is not pruned there."""
-    gets_parent_files: ClassVar[bool] = True
-    """Whether a trial gets its parent's files even without `init: parent`."""
+    rewinds_history: ClassVar[bool] = True
+    """Whether a checkpoint's epoch is exact, so that later reports can be dropped on resuming.
+    Otherwise they stand until the trial reports their epochs again."""
     rebuilds_model: ClassVar[bool] = False
     """Whether dasktrain can make the whole model again from the desc and the saved weights."""
     checkpoint_files: ClassVar[tuple[str, ...]] = ()
-    """Files of the trial's folder that are removed with its weights, and that no child gets."""
+    """The files that dasktrain itself writes to the trial's folder, for the trial to go on from."""
     not_scores: ClassVar[tuple[str, ...]] = ("epoch",)
     """Columns of the history that are left out of a record's `performance`."""
 
@@ -49,6 +50,19 @@ class Work(ABC):
     @abstractmethod
     def problems(self, step: Mapping[str, Any], *, evaluates: bool) -> Iterator[Problem]:
         """What is wrong with the desc. `step` has the desc keys written on the step itself."""
+
+    @property
+    def gets_parent_files(self) -> bool:
+        """Whether a trial gets its parent's files even without `init: parent`."""
+        return True
+
+    def is_checkpoint_file(self, name: str) -> bool:
+        """Whether this file of the trial's folder is removed with its weights. No child gets it."""
+        return name in self.checkpoint_files
+
+    def inherited_by_evaluation(self) -> Mapping[str, Any]:
+        """The part of the desc that an `evaluate` step starts from."""
+        return self.desc
 
     @property
     def epochs(self) -> int | None:

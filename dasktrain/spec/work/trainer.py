@@ -23,7 +23,6 @@ class TrainerWork(Work):
 
     picks_best_epoch = True
     marks_last_report = True
-    gets_parent_files = False
     rebuilds_model = True
     checkpoint_files = ("checkpoint.zip", "best.zip", "graph.txt")
     not_scores = ("epoch", "lr")
@@ -33,6 +32,10 @@ class TrainerWork(Work):
         from dasktrain.spec.trainer import Trainer
 
         return Trainer.model_validate(self.desc.get("trainer", {}))
+
+    @property
+    def gets_parent_files(self) -> bool:
+        return False
 
     @property
     def epochs(self) -> int:
@@ -71,11 +74,14 @@ class TrainerWork(Work):
         from dasktrain.spec.trainer import Trainer
 
         if "params" in self.desc:
-            yield "params", "only a function gets params; name a function, or remove them"
+            yield "params", "only a function or a command gets params; name one, or remove them"
             return
         missing = [key for key in ("model", "data") if key not in self.desc]
         for key in missing:
-            yield key, "is required; give the trainer a model and data, or name a function"
+            yield (
+                key,
+                "is required; give the trainer a model and data, or name a function or a command",
+            )
         for key, settings in (("model", Component), ("data", Component), ("trainer", Trainer)):
             try:
                 if key not in missing:

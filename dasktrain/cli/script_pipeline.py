@@ -1,0 +1,81 @@
+"""The pipeline that `init` writes for a script. What cannot be guessed is left as a comment."""
+
+from __future__ import annotations
+
+import json
+import re
+import shlex
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from dasktrain.cli.script_facts import ScriptFacts
+
+_SHOWN_OPTIONS = 40
+
+
+def pipeline_text(script: Path, facts: ScriptFacts) -> str:
+    objective = re.sub(" ", "_", facts.score or "val_loss")
+    direction = "max" if "acc" in objective else "min"
+    lines = [
+        "steps:",
+        "  - name: sweep",
+        "    type: search",
+        "    command:",
+        *(f"      {line}" for line in _command(script, facts, objective)),
+        *(f"    {line}" for line in _space(facts)),
+        f"    objectives: {{{objective}: {direction}}}  # {_how_it_is_read(facts, objective)}",
+        "    trials: 8",
+        "    pruner: asha  # stops poor trials early, if the script prints its score now and then",
+    ]
+    return "\n".join(lines) + "\n"
+
+
+def _named(names: Iterable[str], pattern: str) -> str | None:
+    return next((name for name in names if re.fullmatch(rf"(.*\.)?({pattern})", name)), None)
+
+
+def _argument(name: str, value: str, facts: ScriptFacts) -> str:
+    return f"{name}={value}" if facts.uses_hydra else f"--{name}={value}"
+
+
+def _command(script: Path, facts: ScriptFacts, objective: str) -> Iterator[str]:
+    interpreter = {".py": "torchrun" if facts.uses_ranks else "python", ".sh": "bash"}
+    start = interpreter.get(script.suffix)
+    line = shlex.join([start, str(script)] if start else [f"./{script}"])
+    if seed := _named(facts.options, "seed"):
+        line += f" {_argument(seed, '{seed}', facts)}"
+    note = f"  # add what the script requires: {' '.join(facts.required)}" if facts.required else ""
+    yield f"run: {json.dumps(line, ensure_ascii=False)}{note}"
+    if facts.uses_hydra:
+        yield "args: hydra"
+    if not facts.score_has_sign:
+        yield f"patterns: {{{objective}: '{facts.score} +(\\S+)'}}"
+    resume = "--resume={checkpoint}"
+    if option := _named(facts.options, "resume.*|ckpt[_-]path|checkpoint|restore.*"):
+        resume = _argument(option, "{checkpoint}", facts)
+    elif switch := _named(facts.switches, "resume"):
+        resume = f"--{switch}"
+    yield "# To go on after a kill and to keep the model, name the files that the script saves:"
+    yield from ("# checkpoint: last.pt", f'# resume: "{resume}"', "# model: best.pt")
+
+
+def _space(facts: ScriptFacts) -> Iterator[str]:
+    rate = _named(facts.options, "lr|learning[_-]rate")
+    default = facts.options.get(rate or "")
+    middle = default if isinstance(default, int | float) and default > 0 else 1e-3
+    yield "space:"
+    note = "" if rate else "  # the script shows no such option, so name one that it has"
+    yield f"  params.{rate or 'lr'}: {{loguniform: [{middle / 10:.3g}, {middle * 10:.3g}]}}{note}"
+    used = (rate, _named(facts.options, "seed"))
+    others = {name: value for name, value in facts.options.items() if name not in used}
+    others |= dict.fromkeys(facts.switches, False)
+    if others:
+        yield "# params:  # its other options, to fix here or to search above"
+    for name, value in list(others.items())[:_SHOWN_OPTIONS]:
+        yield f"#   {' '.join(name.split())}: {json.dumps(value, default=str)}"
+
+
+def _how_it_is_read(facts: ScriptFacts, objective: str) -> str:
+    if facts.score is None:
+        return f'name the score that the script prints, as in "{objective}: 0.41"'
+    return f'the script seems to print "{facts.score}"'

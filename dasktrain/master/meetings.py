@@ -1,0 +1,50 @@
+"""The master as go-between for the nodes of one trial, which know nothing of each other."""
+
+from __future__ import annotations
+
+import asyncio
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from dasktrain.core.slots import Lease
+from dasktrain.protocol import wire
+
+
+@dataclass
+class _Meeting:
+    values: dict[str, dict[int, Any]] = field(default_factory=lambda: defaultdict(dict))
+    """By topic, what each node has given."""
+    complete: dict[str, asyncio.Event] = field(default_factory=lambda: defaultdict(asyncio.Event))
+    halted: asyncio.Event = field(default_factory=asyncio.Event)
+
+
+class Meetings:
+    def __init__(self, lease_of: Callable[[str], Lease | None]) -> None:
+        self._lease_of = lease_of
+        self._meetings: dict[str, _Meeting] = defaultdict(_Meeting)
+
+    async def answer(self, call: wire.Gather | wire.Halt | wire.AwaitHalt) -> Any:
+        if (lease := self._lease_of(call.token)) is None:
+            return None
+        meeting, nodes = self._meetings[call.token], len(lease.gang.slots)
+        if isinstance(call, wire.Halt):
+            meeting.halted.set()
+        elif isinstance(call, wire.AwaitHalt):
+            await meeting.halted.wait()
+        else:
+            values = meeting.values[call.topic]
+            values[call.node_rank] = call.value
+            if len(values) == nodes:
+                meeting.complete[call.topic].set()
+            await meeting.complete[call.topic].wait()
+            if self._lease_of(call.token):
+                return tuple(values[rank] for rank in range(nodes))
+        return None
+
+    def close(self, token: str) -> None:
+        """The lease has ended, so nobody is to wait any longer."""
+        if meeting := self._meetings.pop(token, None):
+            for event in (meeting.halted, *meeting.complete.values()):
+                event.set()

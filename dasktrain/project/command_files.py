@@ -1,0 +1,73 @@
+"""Which files besides the Python ones a snapshot holds for commands: scripts and configuration."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Collection, Iterator, Sequence
+from pathlib import Path
+
+from dasktrain.spec.globs import match_of
+from dasktrain.spec.work import CommandWork
+
+SUFFIXES = (
+    *(".sh", ".bash", ".r", ".jl", ".lua"),
+    *(".yaml", ".yml", ".json", ".jsonnet", ".toml", ".ini", ".cfg", ".conf", ".gin"),
+)
+MAX_FILE_BYTES = 1024 * 1024
+MAX_JSON_FILES = 100
+"""A larger file is data, and so is a folder with more JSON files."""
+
+_LOG_FOLDERS = {"wandb", "mlruns", "lightning_logs", "multirun", "node_modules"}
+_OUTPUT_MARKERS = (".hydra", "trainer_state.json")
+_DASKTRAINS_OWN = re.compile(r"join\.json|.*\.stats\.json")
+_PIPELINE = (
+    re.compile(rb"""\bsteps["']?\s*:\s*(?:#.*\s*)*[-\[]"""),
+    re.compile(rb"""\btype["']?\s*:\s*["']?(?:search|train|evaluate)\b"""),
+)
+
+
+class CommandFiles:
+    def __init__(self, project: Path, commands: Sequence[CommandWork]) -> None:
+        self._project = project
+        self._words = {word for work in commands for word in work.example_line}
+        self._own_paths = {path for work in commands for path in work.paths.values()}
+
+    def among(self, folder: Path, names: Collection[str]) -> set[str]:
+        """Those of a folder's entries that are wanted."""
+        above = folder.relative_to(self._project).parts
+        if not _LOG_FOLDERS.isdisjoint(above) or (
+            above and any(m in names for m in _OUTPUT_MARKERS)
+        ):
+            return set()
+        has_data = sum(name.endswith(".json") for name in names) > MAX_JSON_FILES
+        return {
+            name
+            for name in names
+            if (name.lower().endswith(SUFFIXES) or _is_program(folder / name))
+            and not (has_data and name.endswith(".json"))
+            and self._is_wanted(folder / name)
+        }
+
+    def named(self) -> Iterator[Path]:
+        """The small files that the commands' words name, as in `--config=base.txt`."""
+        for word in sorted(self._words):
+            name = os.path.normpath(word.rpartition("=")[2].removeprefix("@"))
+            if not name.startswith(("/", "..")) and self._is_wanted(self._project / name):
+                yield self._project / name
+
+    def _is_wanted(self, path: Path) -> bool:
+        """A pipeline file is not, or every edit of it would count as one of the code."""
+        name = path.relative_to(self._project).as_posix()
+        if _DASKTRAINS_OWN.fullmatch(path.name) or any(match_of(name, p) for p in self._own_paths):
+            return False
+        if not os.path.isfile(path) or path.stat().st_size > MAX_FILE_BYTES:
+            return False
+        if path.suffix not in (".yaml", ".yml", ".json") or not os.access(path, os.R_OK):
+            return os.access(path, os.R_OK)
+        text = path.read_bytes().replace(b"\0", b"")  # which is what sets UTF-16 apart
+        return not all(sign.search(text) for sign in _PIPELINE)
+
+
+def _is_program(path: Path) -> bool:
+    return not path.suffix and os.access(path, os.X_OK) and os.path.isfile(path)

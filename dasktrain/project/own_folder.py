@@ -1,0 +1,145 @@
+"""Keeping what a command writes in its trial's folder, where links stand in for large data.
+
+The limits that `guard.py` states hold for this file too.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import sys
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+VARIABLE = "DASKTRAIN_COMMAND"
+"""The trial's folder, the project, and the pipe for the output of ranks other than 0."""
+
+_WRITES = os.O_WRONLY | os.O_RDWR
+_CHANGED_ARGUMENTS = {
+    **dict.fromkeys(("os.mkdir", "os.remove", "os.rmdir", "shutil.rmtree"), (0,)),
+    **dict.fromkeys(("os.link", "os.symlink"), (1,)),
+    "os.rename": (0, 1),
+}
+
+
+class OwnFolder:
+    def __init__(self, folder: str, project: str) -> None:
+        self._folder, self._project = folder, project
+
+    def stands_in(self, name: str) -> bool:
+        """Whether `name`, a path within the folder, is a link to the same name in the project."""
+        try:
+            return os.readlink(os.path.join(self._folder, name)) == f"{self._project}/{name}"
+        except OSError:  # it is missing, or no link
+            return False
+
+    def take_over(self, path: str, *, content: bool = False) -> None:
+        """Replace the links on the way to `path`, so that a change to it stays in the folder.
+
+        A linked folder becomes a real one with a link for each entry. With `content`, a linked
+        file at `path` becomes a copy; without, it stays a link, which may be removed or renamed.
+        """
+        if name := self._name_of(path):
+            parts = name.split("/")
+            for length in range(1, len(parts)):
+                self._split("/".join(parts[:length]))
+            if content and self.stands_in(name) and os.path.isfile(path):
+                import shutil
+
+                copy = f"{self._folder}/{name}.{os.getpid()}"
+                shutil.copyfile(os.fsencode(path), os.fsencode(copy))
+                os.replace(copy, f"{self._folder}/{name}")
+
+    def clear(self, path: str) -> None:
+        """Get ready for `path` to be written from its start."""
+        self.take_over(path)
+        if (name := self._name_of(path)) and self.stands_in(name) and os.path.isfile(path):
+            with contextlib.suppress(FileNotFoundError):  # another rank was quicker
+                os.unlink(path)
+
+    def _name_of(self, path: str) -> str | None:
+        full = os.path.abspath(path)
+        return full[len(self._folder) + 1 :] if full.startswith(f"{self._folder}/") else None
+
+    def _split(self, name: str) -> None:
+        place, original = f"{self._folder}/{name}", f"{self._project}/{name}"
+        if not (self.stands_in(name) and os.path.isdir(original)):
+            return
+        import fcntl
+
+        lock = os.open(self._folder, os.O_RDONLY)
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX)  # the trial's processes may all want this folder
+            if self.stands_in(name):
+                new = f"{place}.{os.getpid()}"
+                os.mkdir(os.fsencode(new))
+                for entry in os.listdir(original):
+                    os.symlink(f"{original}/{entry}", os.fsencode(f"{new}/{entry}"))
+                os.unlink(os.fsencode(place))
+                os.rename(os.fsencode(new), os.fsencode(place))
+        finally:
+            os.close(lock)
+
+    def install(self) -> None:
+        """Take over each path that this process is about to change. Paths as bytes are ours."""
+
+        def audit(event: str, arguments: tuple[Any, ...]) -> None:
+            if event == "open":
+                if arguments[2] & _WRITES and (path := _as_path(arguments[0])):
+                    if arguments[2] & os.O_TRUNC:
+                        self.clear(path)
+                    self.take_over(path, content=True)
+            elif event in _CHANGED_ARGUMENTS:
+                for place in _CHANGED_ARGUMENTS[event]:
+                    if path := _as_path(arguments[place]):
+                        self.take_over(f"{path}/-" if event == "shutil.rmtree" else path)
+            elif event == "import" and "torch.serialization" in sys.modules:
+                self._cover_torch_save(sys.modules["torch.serialization"])
+
+        sys.addaudithook(audit)
+
+    def _cover_torch_save(self, serialization: Any) -> None:
+        """`torch.save` opens its file in compiled code, of which an audit hook hears nothing."""
+        opener = vars(serialization).get("_open_zipfile_writer")
+        if opener is None or hasattr(opener, "is_covered"):
+            return
+
+        def open_own(file: Any, *more: Any, **options: Any) -> Any:
+            if path := _as_path(file):
+                self.clear(path)
+            return opener(file, *more, **options)
+
+        vars(open_own)["is_covered"] = True
+        serialization._open_zipfile_writer = open_own
+
+
+def _as_path(value: object) -> str | None:
+    path = os.fspath(value) if isinstance(value, os.PathLike) else value
+    return path if isinstance(path, str) else None
+
+
+def set_up_a_commands_python() -> None:
+    """For each Python process that a command starts."""
+    if VARIABLE not in os.environ:
+        return
+    folder, project, other_ranks = os.environ[VARIABLE].split("\n")
+    OwnFolder(folder, project).install()
+    if os.environ.get("RANK", "0") != "0":
+        _print_to(other_ranks)
+    for stream in (sys.stdout, sys.stderr):
+        # Whole lines, as on a terminal. Unbuffered, those of two processes would run together.
+        if hasattr(stream, "reconfigure"):
+            stream.reconfigure(line_buffering=True, write_through=False)
+
+
+def _print_to(other_ranks: str) -> None:
+    """Have what would go to the trial's main pipe go to the one beside it, which is only logged."""
+    with contextlib.suppress(OSError):  # the trial is over, or a descriptor is closed
+        main = os.stat(os.path.join(os.path.dirname(other_ranks), "output"))
+        pipe = os.open(os.fsencode(other_ranks), os.O_WRONLY)
+        for descriptor in (1, 2):
+            if os.path.samestat(os.fstat(descriptor), main):
+                os.dup2(pipe, descriptor)
+        os.close(pipe)

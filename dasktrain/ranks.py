@@ -1,0 +1,262 @@
+"""One trial in several processes, its *ranks*, which are joined by `torch.distributed`.
+
+The runner trains nothing itself. It starts this node's ranks and does what rank 0 asks of it, so it
+never waits in a collective for a rank that has died.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import datetime
+import os
+import pickle
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+import traceback
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from multiprocessing.connection import Connection, Pipe, wait
+from typing import Any, NoReturn, TypeVar
+
+from dasktrain.errors import DasktrainError, ProcessKilled, Pruned, TrialError
+from dasktrain.project.code import ProjectCode
+from dasktrain.protocol.runner_messages import Team
+
+Result = TypeVar("Result")
+_Processes = Mapping[Connection, "subprocess.Popen[bytes]"]
+
+_LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
+_RANK_SCRIPT = "from dasktrain.ranks import serve_rank; serve_rank()"
+_NO_TIMEOUT = datetime.timedelta(days=1)
+"""The runner notices a dead rank, and the step's `timeout` ends a stuck one."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Group:
+    """The ranks of one trial."""
+
+    team: Team
+    processes: int
+    """On each node, like `cpus` and `cards`."""
+    cpus: int
+    cards: int
+    code: ProjectCode
+    exit_seconds: float = 0
+    """How long the ranks may take to exit by themselves, once the trial is done or pruned."""
+
+    @property
+    def world_size(self) -> int:
+        return self.processes * self.team.nodes
+
+
+@dataclass(frozen=True)
+class Rank:
+    """A process's own place in its group."""
+
+    group: Group
+    local: int
+    store: Any
+    """The `torch.distributed.Store` that all ranks share."""
+    connection: Connection
+
+    @property
+    def number(self) -> int:
+        return self.group.team.node_rank * self.group.processes + self.local
+
+    def call(self, method: str, *arguments: object, **keywords: object) -> Any:
+        """Call a method of the object that `run_ranks` serves. It may raise `Pruned`."""
+        _send(self.connection, "call", method, arguments, keywords)
+        is_pruned, result = pickle.loads(self.connection.recv_bytes())
+        if is_pruned:
+            raise Pruned
+        return result
+
+
+def with_a_port(team: Team) -> Team:
+    """A trial on one node needs a port too, since two of them must not share torch's default."""
+    if team.port:
+        return team
+    with socket.create_server((team.address, 0)) as probe:
+        return dataclasses.replace(team, port=probe.getsockname()[1])
+
+
+def interface_variables(team: Team) -> dict[str, str]:
+    """gloo would take the address of the host's name, which other nodes often cannot reach."""
+    names = ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME")
+    if team.interface is None:
+        return dict.fromkeys(names, _LOOPBACK)
+    return {name: os.environ.get(name, team.interface) for name in names}
+
+
+def rank_variables(team: Team, processes: int, local: int) -> dict[str, str]:
+    """What torchrun would tell this process."""
+    values = {
+        "MASTER_ADDR": team.address,
+        "MASTER_PORT": team.port,
+        "RANK": team.node_rank * processes + local,
+        "WORLD_SIZE": team.nodes * processes,
+        "LOCAL_RANK": local,
+        "LOCAL_WORLD_SIZE": processes,
+        "GROUP_RANK": team.node_rank,
+        "NODE_RANK": team.node_rank,
+    }
+    return {name: str(value) for name, value in values.items()}
+
+
+def run_ranks(group: Group, main: Callable[[Rank], Result], served: object) -> Result:
+    """Call `main` in each of this node's ranks, and return the result of the first.
+
+    Raises `Pruned`, `ProcessKilled` or `TrialError` if a rank ends in one of those ways.
+    """
+    team = with_a_port(group.team)
+    shared = {"TORCH_CPP_LOG_LEVEL": "ERROR", **os.environ, **interface_variables(team)}
+    shared["TORCHELASTIC_RUN_ID"] = "dasktrain"  # so that Lightning starts no processes of its own
+    ranks: dict[Connection, subprocess.Popen[bytes]] = {}
+    sys.stdout.flush()
+    with tempfile.TemporaryDirectory(prefix="dasktrain-ranks-") as folder:
+        try:
+            for local in range(group.processes):
+                runner_end, rank_end = Pipe()
+                with rank_end:
+                    # -P keeps the working directory off sys.path, where a module of the project
+                    # could shadow one that torch imports.
+                    ranks[runner_end] = subprocess.Popen(
+                        [sys.executable, "-P", "-u", "-c", _RANK_SCRIPT, str(rank_end.fileno())],
+                        env=shared | rank_variables(team, group.processes, local),
+                        pass_fds=[rank_end.fileno()],
+                    )
+            for local, connection in enumerate(ranks):
+                _send(connection, group, local, os.path.join(folder, "store"), main)
+            is_pruned, result = _serve(ranks, served, group.exit_seconds)
+            _let_exit(ranks, group.exit_seconds)
+        finally:
+            for connection, process in ranks.items():
+                process.kill()
+                process.wait()
+                connection.close()
+    if is_pruned:
+        raise Pruned
+    return result  # type: ignore[no-any-return]
+
+
+def _serve(ranks: _Processes, served: object, patience: float) -> tuple[bool, Any]:
+    """Answer the ranks until all are done. Returns whether they were pruned, and the result."""
+    results: dict[Connection, Any] = {}
+    pruned_at: float | None = None
+    while len(results) < len(ranks):
+        if pruned_at is not None and time.monotonic() - pruned_at >= patience:
+            break  # the others may be waiting for the pruned rank
+        # A dead rank's child processes can keep its pipe open, so poll for its exit as well.
+        ready = wait(list(ranks), timeout=0.25)
+        for connection, process in ranks.items():
+            if connection not in ready:
+                if process.poll() is not None:
+                    _raise_for_exit(process)
+                continue
+            try:
+                kind, *values = pickle.loads(connection.recv_bytes())
+            except (EOFError, OSError):
+                _raise_for_exit(process)
+            if kind == "call":
+                _answer(connection, served, *values)
+            elif kind == "failed" and pruned_at is None:
+                # A rank may fail only because another has died. If so, report that death.
+                for other in ranks.values():
+                    with contextlib.suppress(subprocess.TimeoutExpired):
+                        other.wait(timeout=0.2)
+                        _raise_for_exit(other)
+                raise TrialError(values[0])
+            else:
+                results[connection] = values[0]
+                pruned_at = pruned_at or (time.monotonic() if kind == "pruned" else None)
+    return pruned_at is not None, results.get(next(iter(ranks)))
+
+
+def _answer(
+    connection: Connection, served: object, method: str, arguments: Any, keywords: Any
+) -> None:
+    try:
+        answer = (False, getattr(served, method)(*arguments, **keywords))
+    except Pruned:
+        answer = (True, None)
+    with contextlib.suppress(ConnectionError):  # the rank has died, which is noticed next
+        _send(connection, *answer)
+
+
+def _let_exit(ranks: _Processes, seconds: float) -> None:
+    deadline = time.monotonic() + seconds
+    for connection in ranks if seconds else ():
+        connection.close()
+    for process in ranks.values():
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            process.wait(max(0, deadline - time.monotonic()))
+
+
+def _raise_for_exit(process: subprocess.Popen[bytes]) -> NoReturn:
+    if (status := process.wait()) < 0:
+        raise ProcessKilled(-status)
+    raise TrialError(f"one of the trial's processes ended with exit code {status}")
+
+
+def _send(connection: Connection, *message: Any) -> None:
+    # Plain pickle: Connection.send would hand tensors over in shared memory.
+    connection.send_bytes(pickle.dumps(message, protocol=pickle.HIGHEST_PROTOCOL))
+
+
+def serve_rank() -> None:
+    """The main function of a rank's process."""
+    connection = Connection(int(sys.argv.pop()))
+    group, local, store_file, main = pickle.loads(connection.recv_bytes())
+    number = int(os.environ["RANK"])
+    try:
+        store = _join(group, number, local, store_file)
+        group.code.activate()
+        result = main(Rank(group, local, store, connection))
+        _wait_for_the_other_nodes(group, store, number)
+        _send(connection, "done", result)
+    except Pruned:
+        _send(connection, "pruned", None)
+    except DasktrainError as error:
+        _send(connection, "failed", str(error))
+    except BaseException:
+        where = f"in process {number} of {group.world_size}"
+        _send(connection, "failed", f"{where}:\n{traceback.format_exc()}")
+    # Wait for the runner: an exit before the other ranks end would look like a failure to them.
+    connection.poll(None)
+
+
+def _join(group: Group, number: int, local: int, store_file: str) -> Any:
+    import torch
+
+    distributed: Any = torch.distributed
+    torch.set_num_threads(max(1, group.cpus // group.processes))
+    backend, team = "gloo", group.team
+    if group.cards and torch.cuda.is_available():
+        torch.cuda.set_device(local % group.cards)
+        backend = "nccl" if group.processes <= group.cards else "gloo"  # NCCL shares no card
+    store = (
+        distributed.TCPStore(team.address, team.port, group.world_size, not number, _NO_TIMEOUT)
+        if team.nodes > 1
+        else distributed.FileStore(store_file, group.world_size)  # which opens no port
+    )
+    distributed.init_process_group(
+        backend, store=store, rank=number, world_size=group.world_size, timeout=_NO_TIMEOUT
+    )
+    return store
+
+
+def _wait_for_the_other_nodes(group: Group, store: Any, number: int) -> None:
+    """Rank 0 holds the store, so it leaves last."""
+    if group.team.nodes == 1:
+        return
+    if number:
+        with contextlib.suppress(RuntimeError):  # rank 0 has failed, which its own node reports
+            store.set(f"dasktrain/done/{number}", "")
+            store.wait(["dasktrain/done/0"])
+    else:
+        store.wait([f"dasktrain/done/{other}" for other in range(1, group.world_size)])
+        store.set("dasktrain/done/0", "")

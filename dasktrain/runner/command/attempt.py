@@ -1,0 +1,227 @@
+"""One attempt at a command trial, from making its folder to keeping its files."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import shlex
+import shutil
+import signal
+import sys
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from dasktrain import disk
+from dasktrain.errors import ProcessKilled, Pruned, TrialError
+from dasktrain.protocol.trial_files import MODEL, OWN_FOLDER
+from dasktrain.protocol.wire import Outcome, Position, Report
+from dasktrain.runner.command import explaining
+from dasktrain.runner.command.metrics_file import MetricsFile
+from dasktrain.runner.command.output import Output
+from dasktrain.runner.command.process import Process
+from dasktrain.runner.command.reports import Reports
+from dasktrain.runner.command.saves import Saves
+from dasktrain.runner.command.values import LineReader
+from dasktrain.runner.command.variables import variables_for
+from dasktrain.runner.command.workspace import Surroundings, Workspace
+from dasktrain.runner.running_trial import RunningTrial
+from dasktrain.spec.work import CommandWork
+
+_READING_STATE = f"{OWN_FOLDER}/reading.json"
+_POLL_SECONDS = 0.05
+_STRAGGLER_SECONDS = 1.0
+"""How long what a command leaves running, such as a `tee`, may go on after the command's end."""
+_SHELLS = ("sh", "bash", "zsh", "dash")
+
+
+class CommandAttempt:
+    def __init__(self, work: CommandWork, trial: RunningTrial) -> None:
+        self._work, self._trial = work, trial
+        self._is_heard = trial.team.node_rank == 0
+        self._is_cut_short = False
+        self._reading = threading.RLock()
+        assert trial.setup.workspace is not None
+        self._home = trial.setup.workspace
+        if "surroundings" not in trial.cache:
+            trial.cache["surroundings"] = Surroundings(self._home / "root", trial.code.project)
+        self._surroundings: Surroundings = trial.cache["surroundings"]
+        self._surroundings.prepare()
+        self._workspace = Workspace(self._surroundings.folder, trial.code, work.paths.values())
+        self._workspace.restore(trial.folder)
+        saved = trial.folder / _READING_STATE
+        state = json.loads(saved.read_text()) if saved.exists() else {}
+        self._reports = Reports(trial.objectives, self._report, **state)
+        self._file = MetricsFile(trial.objectives) if "metrics_file" in work.paths else None
+        self._reader = LineReader(trial.objectives, work.keys.get("patterns", {}))
+        reader = self._reader if self._is_heard and not self._file else None
+        self._output = Output(self._home, reader, self._reports)
+        self._read_file(is_new=False)
+
+    def run(self) -> Outcome:
+        try:
+            words = self._words()
+            try:
+                status = self._run(words)
+            finally:
+                self._remark_on_strays()
+            if not self._is_cut_short and (number := self._signal_behind(status, words)):
+                raise ProcessKilled(number)
+            return self._outcome(status) if self._is_heard or status else Outcome()
+        finally:
+            self._output.close()
+            shutil.rmtree(self._workspace.folder, ignore_errors=True)
+
+    def _words(self) -> list[str]:
+        work, folder, parent = self._work, self._workspace.folder, self._trial.parent
+        model = parent and parent.weights_path
+        if work.gets_parent_files and not model:
+            raise TrialError("{parent_model} has no value, since the parent has kept no model")
+        saved = self._newest("checkpoint")
+        checkpoint = str(saved) if saved else None
+        words = work.command_line(
+            folder=str(folder), parent_model=str(model), checkpoint=checkpoint
+        )
+        print(f"$ {shlex.join(words)}", file=sys.stderr)
+        return words
+
+    def _newest(self, key: str) -> Path | None:
+        return self._workspace.newest(self._work.paths[key]) if key in self._work.paths else None
+
+    def _run(self, words: list[str]) -> int:
+        """Returns the command's exit status, once nothing of it is left."""
+        folder, output, saves = self._workspace.folder, self._output, None
+        if self._is_heard and "checkpoint" in self._work.paths:
+            saves = Saves(
+                self._workspace,
+                self._work.paths,
+                self._trial.folder,
+                report_times=self._report_times,
+                commit=self._commit,
+            )
+        variables = variables_for(self._work, self._trial, folder, output.other_ranks.path)
+        process = Process(words, folder, variables, output.main.path)
+        with contextlib.closing(process), ThreadPoolExecutor(1) as thread:
+            watching = thread.submit(saves.watch, process) if saves else None
+            try:
+                while process.status is None and not self._is_cut_short:
+                    self._wait_and_read(process)
+                    if watching and watching.done():
+                        watching.result()
+            finally:
+                if saves:
+                    saves.is_over.set()
+            self._wind_down(process)
+        if watching:
+            watching.result()
+        self._read(is_over=True)
+        assert process.status is not None
+        return process.status
+
+    def _wind_down(self, process: Process) -> None:
+        seconds = _STRAGGLER_SECONDS
+        if self._is_cut_short:
+            seconds = self._trial.job.assignment.grace
+            process.signal_all(signal.SIGTERM)
+        deadline = time.monotonic() + seconds
+        while process.descendants() and time.monotonic() < deadline:
+            self._wait_and_read(process)
+
+    def _wait_and_read(self, process: Process) -> None:
+        pipes = (self._output.main, self._output.other_ranks)
+        process.wait_for((pipe.descriptor for pipe in pipes), _POLL_SECONDS)
+        self._read()
+
+    def _read(self, *, is_over: bool = False) -> None:
+        with self._reading:
+            self._output.read(is_over=is_over)
+            self._read_file(is_over=is_over)
+
+    def _read_file(self, *, is_over: bool = False, is_new: bool = True) -> None:
+        """The rows that came with the checkpoint are not new: an earlier attempt reported them."""
+        if self._file and self._is_heard and (path := self._newest("metrics_file")):
+            for values in self._file.new_rows(path, is_over=is_over):
+                if is_new:
+                    self._reports.take(values)
+
+    def _report_times(self) -> list[tuple[float, int]]:
+        self._read()
+        return self._reports.times
+
+    def _report(self, report: Report) -> None:
+        if not self._is_cut_short:
+            try:
+                self._trial.report(report.metrics, epoch=report.epoch, last=report.last)
+            except Pruned:
+                self._is_cut_short = True
+
+    def _commit(self, epoch: int) -> None:
+        state = json.dumps({"epoch": epoch, "is_counting": self._reports.is_counting})
+        self._trial.commit_and_wait(
+            Position(epoch), lambda at: disk.write(at / _READING_STATE, state)
+        )
+
+    def _signal_behind(self, status: int, words: list[str]) -> int | None:
+        """The signal that killed the command, or the process for which it is only a launcher."""
+        if status > 0 and self._output.rank_status is not None:
+            status = self._output.rank_status
+        is_shell = os.path.basename(words[0]) in _SHELLS or words[0].endswith(".sh")
+        if is_shell and status - 128 in list(signal.Signals):
+            return status - 128
+        return -status if status < 0 else None
+
+    def _remark_on_strays(self) -> None:
+        remarks = [
+            f"{name} lies outside the trial's folder, so it is not kept"
+            for name in self._surroundings.take_strays()
+        ] + [
+            f"{name} in the project has changed. If this trial wrote it, name it as its model or "
+            "its checkpoint, or have it written to another path"
+            for name in self._workspace.changed_in_project()
+        ]
+        for remark in remarks:
+            print(f"dasktrain: {remark}", file=sys.stderr)
+
+    def _outcome(self, status: int) -> Outcome:
+        trial, reports = self._trial, self._reports
+        has_failed = bool(status) and not self._is_cut_short
+        model = None if has_failed or self._is_cut_short else self._newest("model")
+        if model:
+            self._keep_model(model)
+        if self._is_heard:
+            self._workspace.stage(trial.folder, move=True)
+        for name, _ in list(disk.walk(trial.folder)) if self._is_cut_short else ():
+            if self._work.is_checkpoint_file(name):  # it will never be kept, and may be large
+                (trial.folder / name).unlink()
+        if has_failed:
+            raise TrialError(explaining.failure(status, self._output))
+        if "model" in self._work.paths and not model and not self._is_cut_short:
+            raise TrialError(explaining.missing_model(self._work, trial.folder))
+        trial.was_cut_short = self._is_cut_short
+        source = self._file or self._reader
+        return Outcome(
+            later_metrics={} if self._is_cut_short else reports.later,
+            where_it_looked=explaining.search(
+                self._work, trial.objectives, reports, source, self._output
+            ),
+            what_it_read=explaining.readings(reports) if trial.smoke else None,
+        )
+
+    def _keep_model(self, model: Path) -> None:
+        """Its checkpoints are no part of it, even where the script keeps both in one folder."""
+        pattern = self._work.paths.get("checkpoint")
+        checkpoints = self._workspace.matches(pattern) if pattern else []
+        target = self._trial.folder / f"{MODEL}{'' if model.is_dir() else model.suffix}"
+        target.parent.mkdir(exist_ok=True)
+
+        def within(folder: str, names: list[str]) -> list[str]:
+            return [name for name in names if Path(folder, name) in checkpoints]
+
+        if model.is_dir():
+            shutil.copytree(model, target, ignore=within, ignore_dangling_symlinks=True)
+        if not model.is_dir():
+            shutil.copyfile(model, target)
+        elif not any(disk.walk(target)):  # its checkpoints are all that it holds
+            shutil.copytree(model, target, dirs_exist_ok=True, ignore_dangling_symlinks=True)

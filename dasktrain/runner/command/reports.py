@@ -1,0 +1,70 @@
+"""Making a trial's reports from the values that its script gives, line by line."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Collection
+
+from dasktrain.protocol.wire import Report
+from dasktrain.runner.command.values import Values
+
+MAX_METRICS = 200
+"""Scripts print all sorts of numbers. Further names are passed over, unless they are objectives."""
+_MAX_EPOCH = 2**53
+
+
+class Reports:
+    def __init__(
+        self,
+        objectives: Collection[str],
+        send: Callable[[Report], None],
+        *,
+        epoch: int = 0,
+        is_counting: bool = False,
+    ) -> None:
+        """`epoch` and `is_counting` are those of the checkpoint."""
+        self._objectives, self._send = objectives, send
+        self.is_counting = is_counting
+        """The script's own epochs are of no use, since they have been fractions or gone back."""
+        self.latest: dict[str, float] = {}
+        self.later: dict[str, float] = {}
+        """The values that have come since the last report."""
+        self.times = [(time.time(), epoch)]
+        """When the attempt began and when each report came, with the epoch then."""
+        self._last: Report | None = None
+        self._held: Values | None = None
+        """A progress bar's values, which may change until its epoch is over."""
+
+    def take(self, values: Values, *, may_change: bool = False) -> None:
+        if self._held and values.epoch is not None and self._held.epoch not in (None, values.epoch):
+            self.finish()
+        for name, value in values.metrics.items():
+            if len(self.latest) < MAX_METRICS or name in self.latest or name in self._objectives:
+                self.latest[name] = self.later[name] = value
+        if self._makes_a_report(values):
+            self._held = values
+            if not may_change:
+                self.finish()
+
+    def _makes_a_report(self, values: Values) -> bool:
+        if self._objectives:
+            return next(iter(self._objectives)) in values.metrics
+        return values.epoch is not None and bool(values.metrics)
+
+    def finish(self) -> None:
+        """Report what has been held back."""
+        if (values := self._held) is None:
+            return
+        self._held, self.later = None, {}
+        report = Report(self._epoch_of(values.epoch), dict(self.latest), values.is_last)
+        if report != self._last:  # several ranks may print the same line
+            self._last = report
+            self.times.append((time.time(), report.epoch))
+            self._send(report)
+
+    def _epoch_of(self, stated: float | None) -> int:
+        previous = self.times[-1][1]
+        if stated is not None:
+            is_whole = 0 <= stated <= _MAX_EPOCH and stated == int(stated)
+            self.is_counting |= not is_whole or (self._last is not None and stated < previous)
+        return previous + 1 if stated is None or self.is_counting else int(stated)

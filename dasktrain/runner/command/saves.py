@@ -1,0 +1,203 @@
+"""Taking a checkpoint of what a script saves, without ever taking a half-written save.
+
+A script does not say when a save is complete. So its files are copied whenever no process has them
+open, and the copy becomes the checkpoint once there is evidence that it was whole:
+
+- it has the same files as the save before, at about their sizes, and the script has outlived it;
+- or the script has since made a report, or has left the files alone for long;
+- or the script has begun its next save.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import re
+import threading
+import time
+import zipfile
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+
+from dasktrain.runner import linux
+from dasktrain.runner.command.process import Process
+from dasktrain.runner.command.workspace import Stamp, Workspace, files_at
+
+QUIET_SECONDS = 30
+_POLL_SECONDS = 0.05
+_PAUSE_FOR_EACH_SECOND = 20
+_STEADY_SECONDS = 0.1
+_SURVIVAL_SECONDS = 0.25
+"""A kill closes a file too. It takes a moment to show, above all through a launcher."""
+_LEAST_SHARE_OF_SIZE = 0.75
+_LOG = re.compile(r"\.(log|out|csv|jsonl)$|tfevents|(^|[_.-])logs?([_.-]|$)")
+_SHARD = re.compile(r"-of-|rank|shard|\.distcp")
+
+Files = Mapping[Path, Stamp]
+
+
+@dataclass
+class _Sighting:
+    """One state of the saved files."""
+
+    checkpoint: Files
+    model: Files
+    reports: int = 0
+    """How many reports had come when the state was first seen with its files closed."""
+    since: float = 0.0
+    until: float = 0.0
+    is_copied: bool = False
+    saved_at: float = 0.0
+    epoch: int | None = None
+    """The epoch at which it has been committed."""
+
+
+class Saves:
+    """Its `watch` runs in a thread, so that a large copy does not keep the script from printing."""
+
+    def __init__(
+        self,
+        workspace: Workspace,
+        paths: Mapping[str, str],
+        copies: Path,
+        *,
+        report_times: Callable[[], list[tuple[float, int]]],
+        commit: Callable[[int], None],
+    ) -> None:
+        """`report_times` has to read all that the script has printed so far."""
+        self._workspace, self._paths, self._copies = workspace, paths, copies
+        self._report_times, self._commit_at = report_times, commit
+        self._whole = self._seen = self._look()
+        self._usual: dict[str, int] | None = None
+        """The size of each kind of file that the last whole save wrote."""
+        self._writers: set[psutil.Process] = set()
+        self.is_over = threading.Event()
+
+    def watch(self, process: Process) -> None:
+        pause = _POLL_SECONDS
+        while not self.is_over.wait(pause):
+            started = time.monotonic()
+            now = self._look()
+            pause = max(_POLL_SECONDS, _PAUSE_FOR_EACH_SECOND * (time.monotonic() - started))
+            self._consider(now, process)
+
+    def _look(self) -> _Sighting:
+        return _Sighting(self._files("checkpoint"), self._files("model"))
+
+    def _files(self, key: str) -> Files:
+        """Logs within a folder are left out, since they are always open."""
+        matches = self._workspace.matches(self._paths[key]) if key in self._paths else []
+        return {
+            path: stamp
+            for match in matches
+            for path, stamp in files_at(match).items()
+            if path == match or not _LOG.search(path.name)
+        }
+
+    def _consider(self, now: _Sighting, process: Process) -> None:
+        reports, clock, seen = len(self._report_times()), time.monotonic(), self._seen
+        if not _same(now, seen):
+            if seen.is_copied and seen.epoch is None and self._is_followed_by_a_save(seen, now):
+                self._commit(seen)
+            seen = self._seen = now
+            seen.reports, seen.since = reports, clock
+        if seen is self._whole:
+            if seen.epoch not in (None, self._epoch_of(seen)):  # its report came after it
+                self._commit(seen)
+            return
+        if not seen.is_copied and not self._copy(seen, process):
+            seen.reports, seen.since = reports, clock
+            return
+        seen.until = clock
+        has_moved_on = reports > seen.reports or clock - seen.since > QUIET_SECONDS
+        is_certain = has_moved_on and self._written(seen) and _same(self._look(), seen)
+        if is_certain or (self._looks_whole(seen) and self._is_outlived(process)):
+            self._commit(seen)
+
+    def _copy(self, seen: _Sighting, process: Process) -> bool:
+        folder, saved = self._workspace.folder, seen.checkpoint.keys() | seen.model.keys()
+        writers = {
+            each
+            for each in process.descendants()
+            if any(folder / name in saved for name in linux.open_files_in(folder, each.pid))
+        }
+        self._writers |= writers
+        if writers or not seen.checkpoint or any(map(_is_cut_short, saved)):
+            return False
+        self._workspace.stage(self._copies)
+        seen.is_copied = _same(self._look(), seen)
+        return seen.is_copied
+
+    def _written(self, seen: _Sighting, before: _Sighting | None = None) -> dict[str, int]:
+        """The size of each kind of file that has been written since the last whole save."""
+        earlier = (before or self._whole).checkpoint
+        return {
+            self._kind_of(path): stamp[0]
+            for path, stamp in seen.checkpoint.items()
+            if earlier.get(path) != stamp
+        }
+
+    def _kind_of(self, path: Path) -> str:
+        """The file's name, without the numbers that differ from one save to the next."""
+        folder, _, name = str(path.relative_to(self._workspace.folder)).rpartition("/")
+        is_shard = _SHARD.search(name)
+        return re.sub(r"\d+", "#", f"{folder}/" + ("" if is_shard else name)) + name * bool(
+            is_shard
+        )
+
+    def _looks_whole(self, seen: _Sighting) -> bool:
+        if seen.checkpoint == self._whole.checkpoint:
+            return True  # only the model has changed
+        written = self._written(seen)
+        if self._usual is None:  # of a folder there is no telling what belongs in it
+            matches = self._workspace.matches(self._paths["checkpoint"])
+            earlier = self._written(self._whole, _Sighting({}, {}))
+            return (
+                bool(written) and set(seen.checkpoint) <= set(matches) and _covers(written, earlier)
+            )
+        return _covers(written, self._usual)
+
+    def _is_outlived(self, process: Process) -> bool:
+        if self.is_over.wait(_SURVIVAL_SECONDS) or process.status is not None:
+            return False
+        return all(map(_is_alive, self._writers))
+
+    def _is_followed_by_a_save(self, seen: _Sighting, now: _Sighting) -> bool:
+        rewritten = self._written(now, seen).keys()
+        is_steady = seen.until - seen.since >= _STEADY_SECONDS
+        return is_steady and bool(rewritten) and rewritten <= self._written(seen).keys()
+
+    def _commit(self, seen: _Sighting) -> None:
+        if seen is not self._whole:
+            self._usual = self._written(seen) or self._usual
+            seen.saved_at = max(mtime for _, mtime, _ in seen.checkpoint.values()) / 1e9
+            self._whole, self._writers = seen, set()
+        seen.epoch = self._epoch_of(seen)
+        self._commit_at(seen.epoch)
+
+    def _epoch_of(self, seen: _Sighting) -> int:
+        """That of the report nearest in time, since a script may save before it prints or after."""
+        return min(self._report_times(), key=lambda report: abs(report[0] - seen.saved_at))[1]
+
+
+def _same(one: _Sighting, other: _Sighting) -> bool:
+    return (one.checkpoint, one.model) == (other.checkpoint, other.model)
+
+
+def _covers(written: Mapping[str, int], usual: Mapping[str, int]) -> bool:
+    return all(written.get(kind, -1) >= _LEAST_SHARE_OF_SIZE * size for kind, size in usual.items())
+
+
+def _is_cut_short(path: Path) -> bool:
+    """`torch.save` and NumPy write zip files, whose end shows whether they are whole."""
+    with contextlib.suppress(FileNotFoundError), path.open("rb") as file:
+        return file.read(4) == b"PK\x03\x04" and not zipfile.is_zipfile(file)
+    return True
+
+
+def _is_alive(process: psutil.Process) -> bool:
+    with contextlib.suppress(psutil.NoSuchProcess):
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    return False

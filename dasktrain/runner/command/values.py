@@ -1,0 +1,151 @@
+"""Finding the named numbers in one line of what a script prints."""
+
+from __future__ import annotations
+
+import ast
+import contextlib
+import json
+import re
+import warnings
+from collections import Counter
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from dasktrain.spec.command_line import flattened
+
+_ESCAPES = re.compile(r"\x1b(?:\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b]*(?:\x07|\x1b\\))|[\x00\x08]")
+_DIGITS = r"(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d*)?|\.\d+"
+_NUMBER = rf"[-+]?(?:(?:{_DIGITS})(?:e[-+]?\d+)?|nan|inf(?:inity)?)"
+# In quotes, or as torch and NumPy print a scalar. A date, a time or a version is no number.
+_VALUE = (
+    rf"""["']?(?:[\w.]{{1,20}}\(\[?)?(?P<value>(?>{_NUMBER}))"""
+    r"(?:m?s\b)?(?!\w|[-.:]\d)"
+)
+_NAME = r"[^\W\d][\w/.@-]{0,99}+"
+_QUALIFIER = r"(?P<qualifier>train|training|val|valid|validation|dev|eval|test|best) "
+_EPOCH = re.compile(
+    r"""(?<![\w/.-])(?:\w+/)?epoch["']?\s*+[:=#]?\s*+["'\[(]?\s*+(?P<epoch>\d+(?:\.\d+)?)"""
+    r"(?:\s*(?:/|of)\s*(?P<total>\d+))?",
+    re.IGNORECASE,
+)
+_ANOTHER_RANK = re.compile(
+    r"\[(?:rank|default)[ :=]*0*[1-9]\d*(?:/\d+)?\]|(?<![\w-])(?:global_)?rank[ :=]+0*[1-9]\d*\]?:",
+    re.IGNORECASE,
+)
+_PROGRESS_BAR = re.compile(r"\d%\|[^|]*\||\d(?:it/s|s/it)\b")
+
+
+@dataclass
+class Values:
+    metrics: dict[str, float] = field(default_factory=dict)
+    epoch: float | None = None
+    is_last: bool = False
+    """The line says that its epoch is the last, as in "epoch 9/9"."""
+
+
+def plain(line: str) -> str:
+    """The line without its colours and its moves of the cursor."""
+    return _ESCAPES.sub("", line)
+
+
+def is_progress_bar(line: str) -> bool:
+    return bool(_PROGRESS_BAR.search(line))
+
+
+def number_in(value: Any) -> float | None:
+    """A number, or the number with which a text begins."""
+    if isinstance(value, bool) or not isinstance(value, str | int | float):
+        return None
+    found = re.match(_VALUE, str(value).strip(), re.IGNORECASE)
+    return _as_number(found["value"]) if found else None
+
+
+def _as_number(text: str) -> float:
+    text = text.replace(",", "")
+    return int(text) if re.fullmatch(r"[-+]?\d{1,15}", text) else float(text)
+
+
+def values_of_row(row: Mapping[Any, Any], objectives: Collection[str]) -> Values:
+    """A nested value goes by its own key if no other has that key, and else by its dotted path."""
+    numbers = {path: number_in(value) for path, value in flattened(row)}
+    keys = {path: _own_key(path, row) for path in numbers}
+    uses = Counter(keys.values())
+    metrics = {
+        path if path in objectives or uses[keys[path]] > 1 else keys[path]: number
+        for path, number in numbers.items()
+        if number is not None
+    }
+    epochs = [metrics.pop(name) for name in list(metrics) if name.lower() == "epoch"]
+    return Values(metrics, epochs[0] if epochs else None)
+
+
+def _own_key(path: str, row: Mapping[Any, Any]) -> str:
+    return path if path in row else path.rpartition(".")[2]
+
+
+class LineReader:
+    def __init__(self, objectives: Collection[str], patterns: Mapping[str, str]) -> None:
+        self._objectives = objectives
+        self._patterns = {name: re.compile(pattern) for name, pattern in patterns.items()}
+        self.reads_usual_forms = not (patterns and set(objectives) <= patterns.keys())
+        # An objective is found even if its name is no single word.
+        known = "".join(
+            f"{re.escape(name)}|" for name in objectives if not re.fullmatch(_NAME, name)
+        )
+        self._usual = re.compile(
+            rf"(?<![\w/.@-])(?:-*+(?P<name>{known}(?:{_QUALIFIER})?{_NAME}))"
+            rf"""["']?(?P<sign>\s*+[:=]\s*+){_VALUE}""",
+            re.IGNORECASE,
+        )
+
+    def read(self, line: str) -> Values:
+        if _ANOTHER_RANK.search(line):
+            return Values()
+        values = Values()
+        if self.reads_usual_forms:
+            values.metrics = self._nested(line) or self._usual_forms(line)
+        if found := _EPOCH.search(line):
+            values.epoch = float(found["epoch"])
+            values.is_last = values.epoch == float(found["total"] or -1)
+        for name, pattern in self._patterns.items():
+            values.metrics.pop(name, None)
+            for text in pattern.findall(line):
+                if (number := number_in(text)) is not None:
+                    values.metrics[name] = number
+        if "epoch" in self._patterns:
+            values.epoch = values.metrics.pop("epoch", None)
+        return values
+
+    def _usual_forms(self, line: str) -> dict[str, float]:
+        metrics = {}
+        for found in self._usual.finditer(line):
+            name = found["name"]
+            if found["qualifier"] and name not in self._objectives:
+                name = self._joined(found["qualifier"].lower(), name.partition(" ")[2])
+            is_a_place = found["sign"] == ":" and found["value"].isdigit()  # cuda:0, train.py:12
+            is_a_place &= line[found.start("sign") - 1] not in "\"'"
+            is_epoch = re.split("[ /]", found["name"].lower())[-1] == "epoch"
+            if name in self._objectives or not (is_a_place or is_epoch):
+                metrics[name] = _as_number(found["value"])
+        return metrics
+
+    def _joined(self, qualifier: str, name: str) -> str:
+        """Keeps "val loss" apart from "train loss", and "best val_loss" from a new score."""
+        is_redundant = qualifier != "best" and "_" in name
+        return name if is_redundant else f"{qualifier}_{name}"
+
+    def _nested(self, line: str) -> dict[str, float] | None:
+        if line.count("{") < 2:
+            return None
+        text = line[line.index("{") : line.rfind("}") + 1]
+        for parse in (json.loads, ast.literal_eval):
+            with (
+                contextlib.suppress(
+                    ValueError, SyntaxError, TypeError, RecursionError, MemoryError
+                ),
+                warnings.catch_warnings(action="ignore"),
+            ):
+                if isinstance(row := parse(text), dict):
+                    return values_of_row(row, self._objectives).metrics
+        return None

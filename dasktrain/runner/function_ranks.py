@@ -1,0 +1,120 @@
+"""A user's function in several processes. Each gets a trial, and only rank 0's is heard."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import os
+import shutil
+import time
+from pathlib import Path
+from typing import Any
+
+from dasktrain import disk
+from dasktrain.errors import Pruned, TrialError
+from dasktrain.project.code import resolve
+from dasktrain.protocol.runner_messages import Commit, RunnerSetup, RunTrial
+from dasktrain.protocol.trial_files import OWN_FOLDER
+from dasktrain.protocol.wire import Report
+from dasktrain.ranks import Group, Rank, run_ranks
+from dasktrain.runner import tracebacks
+from dasktrain.runner.running_trial import RunningTrial, final_metrics
+from dasktrain.runner.seeding import Seeder
+
+_NO_MORE_VERDICTS = "dasktrain/verdict/end"
+_POLL_SECONDS = 0.002
+
+
+def call_in_ranks(reference: str, trial: RunningTrial) -> dict[str, float] | None:
+    job, setup = trial.job, trial.setup
+    assert setup.workspace is not None
+    group = Group(
+        team=job.team,
+        processes=trial.processes,
+        cpus=setup.cpus,
+        cards=len(setup.devices),
+        code=setup.code,
+        exit_seconds=job.assignment.grace,
+    )
+    others = [setup.workspace / f"rank-{local}" for local in range(1, group.processes)]
+    try:
+        for folder in others:
+            _copy_checkpoint(trial.folder, folder)
+        main = functools.partial(_call, reference, job, setup, [trial.folder, *others])
+        return run_ranks(group, main, trial.channel)
+    finally:
+        for folder in others:
+            disk.remove(folder)
+
+
+def _copy_checkpoint(folder: Path, target: Path) -> None:
+    def copy(source: str, new: str) -> object:
+        is_only_ever_replaced = Path(source).is_relative_to(folder / OWN_FOLDER)
+        return (os.link if is_only_ever_replaced else shutil.copy2)(source, new)
+
+    shutil.copytree(folder, target, symlinks=True, copy_function=copy)
+
+
+def _call(
+    reference: str, job: RunTrial, setup: RunnerSetup, folders: list[Path], rank: Rank
+) -> dict[str, float] | None:
+    job = dataclasses.replace(job, folder=folders[rank.local])
+    trial = RunningTrial(job, setup, _RankChannel(rank), {}, local_rank=rank.local)
+    _let_the_user_join_again()
+    seeder = Seeder()
+    try:
+        seeder.seed(0)
+        function = resolve(reference)
+        seeder.seed(trial.seed)
+        result = function(trial)
+        return None if rank.number else final_metrics(result, trial.objectives)
+    except Pruned:
+        raise
+    except BaseException as error:
+        where = f"in process {rank.number} of {trial.world_size}"
+        raise TrialError(f"{where}:\n{tracebacks.describe(error)}") from None
+    finally:
+        trial.end()
+        if not rank.number:
+            rank.store.set(_NO_MORE_VERDICTS, "")
+
+
+def _let_the_user_join_again() -> None:
+    """A loop that was written for torchrun calls `init_process_group`, which torch would refuse."""
+    import torch.distributed
+
+    join = torch.distributed.init_process_group
+
+    @functools.wraps(join)
+    def unless_joined(*arguments: Any, **keywords: Any) -> None:
+        if not torch.distributed.is_initialized():
+            join(*arguments, **keywords)
+
+    torch.distributed.init_process_group = unless_joined
+
+
+class _RankChannel:
+    """Rank 0 talks through the runner, and leaves each verdict in the store for the others.
+
+    That is no collective, so a function may also report on rank 0 alone.
+    """
+
+    def __init__(self, rank: Rank) -> None:
+        self._rank, self._reports = rank, 0
+
+    def report(self, report: Report, awaits_verdict: bool) -> bool:
+        self._reports += 1
+        store, key = self._rank.store, f"dasktrain/verdict/{self._reports}"
+        if not self._rank.number:
+            is_pruned: bool = self._rank.call("report", report, awaits_verdict)
+            if awaits_verdict:
+                store.set(key, "pruned" if is_pruned else "")
+            return is_pruned
+        if not awaits_verdict:
+            return False
+        while not (store.check([key]) or store.check([_NO_MORE_VERDICTS])):
+            time.sleep(_POLL_SECONDS)
+        return bool(store.check([key]) and store.get(key))
+
+    def commit(self, commit: Commit) -> None:
+        self._rank.call("commit", commit)

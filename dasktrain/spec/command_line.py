@@ -1,0 +1,108 @@
+"""A command's words: their placeholders, and how params are written as arguments."""
+
+from __future__ import annotations
+
+import json
+import re
+import shlex
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from dasktrain.errors import TrialError
+from dasktrain.spec.plain import MISSING, look_up
+
+ARGS = "{args}"
+PLACEHOLDERS = ("params.NAME", "args", "folder", "seed", "data_seed", "fold", "parent_model")
+
+_NAME = r"[A-Za-z_][\w./+-]*"
+# `${...}` is Hydra's or a shell's, `{{name}}` is the text `{name}`, and other braces are text too.
+_PLACEHOLDER = re.compile(rf"\{{(\{{{_NAME}\}})\}}|(?<!\$)\{{({_NAME})\}}")
+_PLAIN_FOR_HYDRA = re.compile(r"(?!(?:true|false|null|inf|nan)\Z)[a-z_/][\w./@-]*", re.I | re.ASCII)
+
+
+def words_of(written: str | Sequence[Any]) -> list[str]:
+    """Raises `ValueError` for a line whose quotes do not match."""
+    if isinstance(written, str):
+        return shlex.split(written.replace("\\\n", ""))
+    return list(map(as_text, written))
+
+
+def placeholders_in(word: str) -> list[str]:
+    return [found[2] for found in _PLACEHOLDER.finditer(word) if found[2]]
+
+
+def value_of(name: str, values: Mapping[str, Any]) -> Any:
+    """A placeholder's value, or `MISSING`. The name of a param may itself hold dots."""
+    section, _, key = name.partition(".")
+    if section == "params" and key in values["params"]:
+        return values["params"][key]
+    return look_up(values, name)
+
+
+def fill(word: str, values: Mapping[str, Any]) -> str:
+    """The word with its placeholders replaced. Braces within a value are left as they are."""
+
+    def replacement(found: re.Match[str]) -> str:
+        value = found[1] or value_of(found[2], values)
+        if value is MISSING:
+            raise TrialError(f"{found[0]} is not among this trial's params")
+        return as_text(value)
+
+    return _PLACEHOLDER.sub(replacement, word)
+
+
+def fill_override(word: str, values: Mapping[str, Any]) -> str:
+    """As `fill`, but in `key={placeholder}` the value is written in Hydra's way."""
+    found = re.fullmatch(rf"(\+{{0,2}}\w[\w./@-]*)=\{{({_NAME})\}}", word)
+    if found is None or (value := value_of(found[2], values)) is MISSING:
+        return fill(word, values)
+    return f"{found[1]}={_for_hydra(value)}"
+
+
+def as_text(value: Any) -> str:
+    if isinstance(value, str):
+        return value
+    return json.dumps(value, separators=(",", ":"), ensure_ascii=False)
+
+
+def relative_to_folder(path: str) -> str:
+    parts = path.removeprefix("{folder}/").split("/")
+    return "/".join(part for part in parts if part not in ("", "."))
+
+
+def flattened(params: Mapping[str, Any], above: str = "") -> Iterator[tuple[str, Any]]:
+    """Each value by its dotted name."""
+    for key, value in params.items():
+        if isinstance(value, Mapping) and value:
+            yield from flattened(value, f"{above}{key}.")
+        else:
+            yield f"{above}{key}", value
+
+
+def as_arguments(name: str, value: Any, style: str) -> list[str]:
+    if style == "hydra":
+        return [f"{name}={_for_hydra(value)}"]
+    if style == "none" or value is None or value is False:
+        return []
+    if value is True:
+        return [f"--{name}"]
+    if isinstance(value, list):
+        return [f"--{name}", *map(as_text, value)]
+    return [f"--{name}={as_text(value)}"]  # joined, so that the value may begin with a dash
+
+
+def _for_hydra(value: Any) -> str:
+    """Unquoted, a comma would be a sweep, and the text "1" a number."""
+    if isinstance(value, list):
+        return f"[{','.join(map(_for_hydra, value))}]"
+    if isinstance(value, Mapping):
+        return f"{{{','.join(f'{key}:{_for_hydra(item)}' for key, item in value.items())}}}"
+    if not isinstance(value, str) or _PLAIN_FOR_HYDRA.fullmatch(value):
+        return as_text(value)
+    # Both grammars take backslashes as they are, except before what those could escape.
+    text = re.sub(r"(\\*)(?=\$\{)", r"\1\1\\", value)
+    return "'{}'".format(re.sub(r"(\\*)('|\Z)", _escape_quote, text))
+
+
+def _escape_quote(found: re.Match[str]) -> str:
+    return found[1] * 2 + ("\\'" if found[2] else "")

@@ -1,0 +1,36 @@
+"""Matching the paths within a trial's folder against a path or a glob, as `Path.glob` would."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from fnmatch import fnmatchcase
+
+
+def match_of(name: str, pattern: str) -> str | None:
+    """`name`, or the folder above it, that `pattern` matches."""
+    parts = name.split("/")
+    length = _matched_length(parts, pattern.split("/"))
+    return "/".join(parts[:length]) if length else None
+
+
+def _matched_length(parts: Sequence[str], pattern: Sequence[str]) -> int | None:
+    if not pattern:
+        return 0
+    if pattern[0] == "**" and len(pattern) > 1:
+        for skipped in range(len(parts)):
+            if (length := _matched_length(parts[skipped:], pattern[1:])) is not None:
+                return skipped + length
+    elif parts and _fits(parts[0], pattern[0]):
+        length = _matched_length(parts[1:], pattern[1:])
+        return None if length is None else length + 1
+    return None
+
+
+def leads_to(folder: str, pattern: str) -> bool:
+    """Whether `folder` is on the way to what `pattern` matches, as far as that is spelled out."""
+    parts, wanted = folder.split("/"), pattern.partition("**")[0].split("/")[:-1]
+    return len(parts) <= len(wanted) and all(map(_fits, parts, wanted))
+
+
+def _fits(part: str, pattern: str) -> bool:
+    return part == pattern or fnmatchcase(part, pattern)

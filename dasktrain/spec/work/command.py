@@ -1,0 +1,171 @@
+"""Work that is a program of the user's, which gets its params as arguments."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Iterator, Mapping
+from functools import cached_property
+from typing import Any
+
+from dasktrain.spec import command_line
+from dasktrain.spec.command_line import ARGS, PLACEHOLDERS, placeholders_in, words_of
+from dasktrain.spec.globs import match_of
+from dasktrain.spec.plain import MISSING
+from dasktrain.spec.work.base import Problem, Work
+
+_PATH_KEYS = ("checkpoint", "model", "metrics_file")
+_KNOWN_BEFOREHAND = ("params", "seed", "data_seed")
+
+
+def long_form(command: Any) -> Any:
+    """A line or a list of words is short for `{run: ...}`."""
+    return {"run": command} if isinstance(command, str | list) else command
+
+
+class CommandWork(Work):
+    """It reads the desc as plain data, so that a runner need not import pydantic."""
+
+    kind = "command"
+    naming_keys = ("command",)
+    settings_key = "params"
+    searchable = "params.<name>"
+
+    rewinds_history = False
+
+    @cached_property
+    def keys(self) -> Mapping[str, Any]:
+        written: Mapping[str, Any] = long_form(self.desc["command"])
+        return {key: value for key, value in written.items() if value is not None}
+
+    def words(self, key: str) -> list[str]:
+        """The words of `run` or `resume`, with their placeholders."""
+        return words_of(self.keys.get(key, ()))
+
+    @property
+    def uses_torchrun(self) -> bool:
+        launchers = ("torchrun", "torch.distributed.run")
+        return any(os.path.basename(word) in launchers for word in self.words("run"))
+
+    @property
+    def gets_parent_files(self) -> bool:
+        return "parent_model" in self._placeholders("run", "resume")
+
+    @cached_property
+    def paths(self) -> dict[str, str]:
+        """The globs of `checkpoint`, `model` and `metrics_file`, from the trial's folder."""
+        return {
+            key: command_line.fill(command_line.relative_to_folder(self.keys[key]), self._values)
+            for key in _PATH_KEYS
+            if key in self.keys
+        }
+
+    def is_checkpoint_file(self, name: str) -> bool:
+        saved = (self.paths[key] for key in ("checkpoint", "model") if key in self.paths)
+        is_dasktrains = name.startswith(".dasktrain/")  # where the kept model is
+        return not is_dasktrains and any(match_of(name, pattern) for pattern in saved)
+
+    def command_line(
+        self, *, folder: str, parent_model: str | None, checkpoint: str | None
+    ) -> list[str]:
+        given = {"folder": folder, "parent_model": parent_model, "checkpoint": checkpoint}
+        values = self._values | {name: value for name, value in given.items() if value}
+        run = self.words("run")
+        resume = self.words("resume") if checkpoint else []
+        is_hydra = self.keys.get("args") == "hydra"
+        fill, words = command_line.fill_override if is_hydra else command_line.fill, []
+        # `resume` goes where the params do, since a script may take only options there.
+        for word in run if ARGS in run else [*run, ARGS]:
+            if word == ARGS:
+                words += [*self._arguments(), *(fill(w, values) for w in resume)]
+            else:
+                words.append(fill(word, values))
+        return words
+
+    @property
+    def example_line(self) -> list[str]:
+        """The words of a first attempt, with placeholders for what only its node knows."""
+        return self.command_line(folder="{folder}", parent_model="{parent_model}", checkpoint=None)
+
+    @property
+    def _values(self) -> dict[str, Any]:
+        return {"params": {}} | {k: self.desc[k] for k in _KNOWN_BEFOREHAND if k in self.desc}
+
+    def _arguments(self) -> Iterator[str]:
+        named, style = self._placeholders("run"), self.keys.get("args", "flags")
+        for name, value in command_line.flattened(self._values["params"]):
+            if not any(f"params.{name}.".startswith(f"{each}.") for each in named):
+                yield from command_line.as_arguments(name, value, style)
+
+    def _placeholders(self, *keys: str) -> list[str]:
+        return [name for key in keys for word in self.words(key) for name in placeholders_in(word)]
+
+    def inherited_by_evaluation(self) -> Mapping[str, Any]:
+        """What training saves and resumes from says nothing about the command that scores it."""
+        kept = {k: v for k, v in self.keys.items() if k not in (*_PATH_KEYS, "resume")}
+        return {**self.desc, "command": kept}
+
+    def hashed(self) -> Mapping[str, Any]:
+        if not isinstance(long_form(self.desc.get("command")), Mapping):
+            return self.desc
+        words = {key: self.words(key) for key in ("run", "resume")}
+        return {**self.desc, "command": {"args": "flags", "patterns": {}, **self.keys, **words}}
+
+    def problems(self, step: Mapping[str, Any], *, evaluates: bool) -> Iterator[Problem]:
+        from pydantic import ValidationError
+
+        from dasktrain.spec.command import Command
+        from dasktrain.spec.settings import explain
+
+        written, params = long_form(self.desc["command"]), self.desc.get("params", {})
+        try:
+            Command.model_validate(written)
+        except ValidationError as error:
+            for path, text in explain(error, written):
+                yield ".".join(map(str, ("command", *path))), text
+            return
+        if not isinstance(params, dict):
+            yield "params", f"must be a mapping, not {params!r}"
+            return
+        yield from self._placeholder_problems()
+        if re.match(r"\w+=", program := self.words("run")[0]):
+            yield "command.run", f'no shell runs it, so write "env {program}" to set a variable'
+        if evaluates and not self.gets_parent_files and "run" not in (step.get("command") or ()):
+            problem = "an evaluate step after a command needs its own, which reads {parent_model}"
+            yield "command", problem
+        for name, value in command_line.flattened(params):
+            if "\\u0000" in command_line.as_text([name, value]).replace("\\\\", ""):
+                yield f"params.{name}", "holds a NUL character, which no argument can"
+
+    def _placeholder_problems(self) -> Iterator[Problem]:
+        for key in ("run", "resume", *_PATH_KEYS):
+            if key in _PATH_KEYS:
+                words = [command_line.relative_to_folder(self.keys.get(key, ""))]
+            else:
+                words = [word for word in self.words(key) if (key, word) != ("run", ARGS)]
+            for name in (name for word in words for name in placeholders_in(word)):
+                if problem := self._problem_with(name, key):
+                    yield f"command.{key}", f"{{{name}}} {problem}"
+
+    def _problem_with(self, placeholder: str, key: str) -> str | None:
+        from dasktrain.spec.settings import suggest
+
+        if placeholder.startswith("params."):
+            if command_line.value_of(placeholder, self._values) is not MISSING:
+                return None
+            known = (f"params.{name}" for name, _ in command_line.flattened(self._values["params"]))
+            return f"is not among the trial's params; {suggest(placeholder, known)}"
+        if placeholder == "checkpoint":
+            return None if key == "resume" else "has a value only in resume; move it there"
+        if placeholder == "args":
+            return "has to be a word of its own, in run"
+        if placeholder == "fold":
+            return "has no value, since the step has no folds"
+        if placeholder not in PLACEHOLDERS:
+            return (
+                f"is not a placeholder; {suggest(placeholder, [*PLACEHOLDERS, 'checkpoint'])} "
+                f"(to pass it as text, write {{{{{placeholder}}}}})"
+            )
+        if key in _PATH_KEYS and placeholder not in _KNOWN_BEFOREHAND:
+            return "cannot be a part of this path, which starts at the trial's folder"
+        return None

@@ -1,0 +1,130 @@
+"""A `transformers.Trainer` as a trial. It needs `pip install 'dasktrain[transformers]'`."""
+
+from __future__ import annotations
+
+import functools
+import os
+import tempfile
+from collections.abc import Callable, Mapping
+from numbers import Real
+from pathlib import Path
+from typing import Any, cast
+
+from transformers import Trainer, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
+
+from dasktrain.errors import TrialError
+from dasktrain.protocol.trial_files import OWN_FOLDER
+from dasktrain.runner.running_trial import RunningTrial
+from dasktrain.runner.trial import Trial
+
+__all__ = ["TrialCallback"]
+
+
+class TrialCallback(TrainerCallback):
+    """Reports each evaluation, stops when pruned, continues `train` from the trial's checkpoint,
+    and saves the final model as the trial's.
+
+    Example:
+        def train(trial):
+            arguments = TrainingArguments(eval_strategy="epoch", **trial.params)
+            Trainer(model(), arguments, callbacks=[TrialCallback(trial)], **datasets()).train()
+    """
+
+    def __init__(self, trial: Trial) -> None:
+        self._trial = cast(RunningTrial, trial)
+        self._logged: dict[str, Any] = {}
+        self._is_training = False
+        self._sets, self._evaluated = 1, 0
+        """With several sets to evaluate on, `on_evaluate` is called for each."""
+
+    def _train(self, trainer: Trainer, train: Callable[..., Any], start: Any) -> Any:
+        """`start` is the user's `resume_from_checkpoint`, for as long as the trial has none."""
+        arguments, trial = trainer.args, self._trial
+        if arguments.world_size != trial.world_size:
+            raise TrialError(
+                f"the Trainer has {arguments.world_size} process(es), and the trial has "
+                f"{trial.world_size}; make the TrainingArguments within the trial's function"
+            )
+        if arguments.save_only_model:
+            raise TrialError("with save_only_model a trial cannot go on as it was; remove that")
+        # Trials must not share a folder, and this one is removed with a trial's weights.
+        folder = trial.folder / OWN_FOLDER / "transformers"
+        folder.mkdir(parents=True, exist_ok=True)
+        before = arguments.output_dir, arguments.save_total_limit
+        arguments.output_dir, arguments.save_total_limit = str(folder), 1  # it spares the best too
+        if (saved := trial.restore()) is not None:
+            start, self._logged = str(folder / saved["folder"]), saved["logged"]
+        self._sets = len(trainer.eval_dataset) if isinstance(trainer.eval_dataset, dict) else 1
+        self._is_training = True
+        try:
+            result = train(None if start is True else start)
+        finally:
+            self._is_training = False
+            arguments.output_dir, arguments.save_total_limit = before
+        with tempfile.TemporaryDirectory(dir=trial.folder.parent) as model:
+            trainer.save_model(model)
+            trial.save_model(model)
+        return result
+
+    def on_train_begin(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any
+    ) -> None:
+        if state.best_model_checkpoint:  # the trial's folder had another path before the restart
+            name = os.path.basename(state.best_model_checkpoint)
+            state.best_model_checkpoint = str(Path(args.output_dir or "", name))
+
+    def on_log(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **more: Any
+    ) -> None:
+        if self._is_training and "loss" in more["logs"]:
+            self._logged |= _numbers(more["logs"])
+            if args.eval_strategy == "no":
+                self._report(state)
+
+    def on_evaluate(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **more: Any
+    ) -> None:
+        if self._is_training:
+            self._logged |= _numbers(more["metrics"])
+            self._evaluated += 1
+            if self._evaluated % self._sets == 0:
+                self._report(state)
+                control.should_save = True
+
+    def _report(self, state: TrainerState) -> None:
+        metrics = self._logged | {"step": state.global_step}
+        self._trial.report(metrics, last=state.global_step >= state.max_steps)
+
+    def on_save(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any
+    ) -> None:
+        saved = {"folder": f"checkpoint-{state.global_step}", "logged": self._logged}
+        self._trial.save_checkpoint(saved, state.global_step)
+
+
+def _numbers(logs: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in logs.items() if isinstance(value, Real)}
+
+
+def _resuming(train: Callable[..., Any]) -> Callable[..., Any]:
+    """A callback is never handed its `Trainer`, and is first called when it is too late to resume.
+
+    So `Trainer.train` itself looks for one. Without one, it does what it did.
+    """
+
+    @functools.wraps(train)
+    def train_as_a_trial(
+        trainer: Trainer, resume_from_checkpoint: Any = None, *more: Any, **options: Any
+    ) -> Any:
+        def start_at(checkpoint: Any) -> Any:
+            return train(trainer, checkpoint, *more, **options)
+
+        for callback in trainer.callback_handler.callbacks:
+            if isinstance(callback, TrialCallback):
+                return callback._train(trainer, start_at, resume_from_checkpoint)
+        return start_at(resume_from_checkpoint)
+
+    return train_as_a_trial
+
+
+Trainer.train = _resuming(Trainer.train)  # type: ignore[method-assign]

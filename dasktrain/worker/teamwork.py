@@ -1,0 +1,141 @@
+"""A worker's part in a trial over several nodes: finding the others, and ending together."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import re
+import socket
+from typing import Any, NoReturn
+
+import psutil
+
+from dasktrain.protocol import wire
+from dasktrain.protocol.join_file import split_address
+from dasktrain.protocol.link import Link
+from dasktrain.protocol.runner_messages import Team
+from dasktrain.worker.downloads import Unfit
+
+End = wire.Outcome | wire.Death
+
+_LOOPBACK = "127.0.0.1"
+_PROBE_SECONDS = 5
+_LOSS_OF_A_PEER = re.compile(
+    r"by peer|Broken pipe|remote process exited|Dist(Network|Backend|Store)Error|SIGABRT"
+)
+
+
+class Stale(Exception):
+    """The master has given the trial to another attempt, or has stopped it."""
+
+
+class Teamwork:
+    def __init__(self, assignment: wire.Assignment, link: Link) -> None:
+        self._assignment, self._link = assignment, link
+        self._rank = assignment.node_rank
+
+    async def meet(self) -> Team:
+        """Agree on a port of the first node, and on an address of it that all the others reach.
+
+        The first node answers on that port with the lease's token for a moment, so that a private
+        address which leads to another machine is not mistaken for it.
+        """
+        interfaces = _interfaces()
+        async with contextlib.AsyncExitStack() as stack:
+            invitation = None
+            if not self._rank:
+                server = await asyncio.start_server(self._show_token, family=socket.AF_INET, port=0)
+                stack.callback(server.close)
+                invitation = (self._in_order(interfaces), server.sockets[0].getsockname()[1])
+            addresses, port = (await self._gather("invitation", invitation))[0]
+            sources = addresses  # this node's own address, towards each of the first node's
+            if self._rank:
+                sources = await asyncio.gather(*(self._probe(each, port) for each in addresses))
+                if not any(sources):
+                    raise Unfit(
+                        f"it cannot reach the trial's first node at {', '.join(addresses[1:])}, "
+                        f"port {port}; a trial over several nodes needs open ports between them"
+                    )
+            everyones = await self._gather("sources", list(sources))
+        for place, address in enumerate(addresses):
+            if all(theirs[place] for theirs in everyones):
+                interface = None if address == _LOOPBACK else interfaces.get(sources[place])
+                return Team(self._assignment.nodes, self._rank, address, port, interface)
+        if self._rank:
+            await self.wait_until_closed()
+        raise Unfit("the trial's other nodes reach it, but no one address serves them all")
+
+    def _in_order(self, interfaces: dict[str, str]) -> list[str]:
+        """Loopback, which serves if all nodes are on one machine, then the way to the master."""
+        towards_master = None
+        with socket.socket(type=socket.SOCK_DGRAM) as probe, contextlib.suppress(OSError):
+            probe.connect(split_address(self._link.address))  # which sends nothing
+            towards_master = probe.getsockname()[0]
+        others = (address for address in interfaces if not address.startswith("127."))
+        return [_LOOPBACK, *sorted(others, key=lambda address: address != towards_master)]
+
+    def _show_token(self, _: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        writer.write(self._assignment.token.encode())
+        writer.close()
+
+    async def _probe(self, address: str, port: int) -> str | None:
+        """This node's address on the way to the first node, if that answers at `address`."""
+        token = self._assignment.token.encode()
+        with contextlib.suppress(OSError, EOFError):
+            async with asyncio.timeout(_PROBE_SECONDS):
+                reader, writer = await asyncio.open_connection(address, port)
+                with contextlib.closing(writer):
+                    if await reader.readexactly(len(token)) == token:
+                        return str(writer.get_extra_info("sockname")[0])
+        return None
+
+    async def wait_for_halt(self) -> None:
+        """Returns once another node has ended the trial, and this one has had time to follow."""
+        await self._link.call(wire.AwaitHalt(self._assignment.token))
+        await asyncio.sleep(self._assignment.grace)
+
+    async def conclude(self, own: End | None, *, was_cut_short: bool) -> End | None:
+        """How the whole trial ended. `own` is `None` if this node was halted.
+
+        A node that has vanished never answers. So the errors that its loss causes on the others
+        are never recorded: the master ends the lease first, and the trial goes on later.
+        """
+        was_cut_short &= not self._rank  # the first node's verdict is the one that counts
+        if was_cut_short or _complaint(own):
+            await self._link.call(wire.Halt(self._assignment.token))
+        ends: tuple[End | None, ...] = await self._gather("end", own)
+        failures = [end for end in ends if _complaint(end)]
+        if was_cut_short or not failures:
+            return own
+        return min(failures, key=_distance_from_the_cause)
+
+    async def wait_until_closed(self) -> NoReturn:
+        """The first node speaks for the trial. The others keep their slots until it has."""
+        await self._gather("closed", None)
+        raise Stale
+
+    async def _gather(self, topic: str, value: Any) -> tuple[Any, ...]:
+        values = await self._link.call(
+            wire.Gather(self._assignment.token, topic, self._rank, value)
+        )
+        if values is None:
+            raise Stale
+        return values
+
+
+def _complaint(end: End | None) -> str | None:
+    return end.how if isinstance(end, wire.Death) else end.error if end else None
+
+
+def _distance_from_the_cause(end: End | None) -> tuple[bool, bool]:
+    return bool(_LOSS_OF_A_PEER.search(_complaint(end) or "")), not isinstance(end, wire.Death)
+
+
+def _interfaces() -> dict[str, str]:
+    """The name of the interface that has each of this node's addresses."""
+    return {
+        each.address: name
+        for name, addresses in psutil.net_if_addrs().items()
+        for each in addresses
+        if each.family == socket.AF_INET
+    }
