@@ -12,15 +12,14 @@ import os
 import sys
 import time
 import zlib
-from collections.abc import Mapping
 from importlib import machinery
-from types import CodeType
 
 from .notes import EDITED, STARTED, UNSTORED, WRITTEN, read_bytes, workspace_beside
 from .stored_imports import StoredImports, compile_stored
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from types import CodeType
     from typing import Any
 
 _VARIABLE = "DASKTRAIN_STORED_CODE"
@@ -137,7 +136,7 @@ class Guard:
         words = [word.strip("'\"") for part in parts for word in os.fsdecode(part).split()]
         for word in words:
             self._check_script(word)
-        variables = environment if isinstance(environment, Mapping) else os.environ
+        variables: Any = environment if hasattr(environment, "keys") else os.environ
         has_hooks = (
             _STARTUP in str(variables.get("PYTHONPATH"))
             and _FLAGS_THAT_SKIP_STARTUP.isdisjoint(words)

@@ -5,7 +5,6 @@ The limits that `guard.py` states hold for this file too.
 
 from __future__ import annotations
 
-import contextlib
 import os
 import sys
 
@@ -56,6 +55,8 @@ class OwnFolder:
         """Get ready for `path` to be written from its start."""
         self.take_over(path)
         if (name := self._name_of(path)) and self.stands_in(name) and os.path.isfile(path):
+            import contextlib
+
             with contextlib.suppress(FileNotFoundError):  # another rank was quicker
                 os.unlink(path)
 
@@ -136,6 +137,8 @@ def set_up_a_commands_python() -> None:
 
 def _print_to(other_ranks: str) -> None:
     """Have what would go to the trial's main pipe go to the one beside it, which is only logged."""
+    import contextlib
+
     with contextlib.suppress(OSError):  # the trial is over, or a descriptor is closed
         main = os.stat(os.path.join(os.path.dirname(other_ranks), "output"))
         pipe = os.open(os.fsencode(other_ranks), os.O_WRONLY)

@@ -5,16 +5,16 @@ The limits that `guard.py` states hold for this file too.
 
 from __future__ import annotations
 
-import importlib.util
-import linecache
 import os
-import pkgutil
 import sys
-from collections.abc import Iterator
 from importlib import machinery
-from types import CodeType, ModuleType
 
 from .notes import WRITTEN, read_bytes, read_notes
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Iterator
+    from types import CodeType, ModuleType
 
 
 class StoredImports:
@@ -24,6 +24,14 @@ class StoredImports:
         self.main_script = os.path.abspath(sys.argv[0]) if getattr(sys, "argv", None) else ""
 
     def install(self) -> None:
+        # These imports take longer than Python's own start. A command, which has a real copy of
+        # the snapshot, is spared them.
+        places = (os.path.abspath(entry) + os.sep for entry in (*sys.path, "", self.main_script))
+        if any(place.startswith(self.project + os.sep) for place in places):
+            import linecache  # noqa: F401  (later, the project's modules could shadow what it needs)
+            import pkgutil
+
+            pkgutil.iter_importer_modules.register(_FolderFinder, _modules_in)  # type: ignore[attr-defined]
         sys.path_hooks.insert(0, self)
         sys.path_importer_cache.clear()
 
@@ -70,10 +78,17 @@ class _Loader(machinery.SourceFileLoader):
         self.stored = stored
 
     def get_source(self, fullname: str) -> str:
-        return importlib.util.decode_source(read_bytes(self.stored))
+        return _source_of(self.stored)
 
     def get_code(self, fullname: str) -> CodeType:
         return compile_stored(self.stored, self.path)
+
+    def spec(self, locations: list[str] | None = None) -> machinery.ModuleSpec | None:
+        import importlib.util
+
+        return importlib.util.spec_from_file_location(
+            self.name, self.path, loader=self, submodule_search_locations=locations
+        )
 
 
 class _FolderFinder(machinery.FileFinder):
@@ -97,12 +112,7 @@ class _FolderFinder(machinery.FileFinder):
         for file, locations in ((f"{last}/__init__.py", inside), (f"{last}.py", None)):
             stored, live = os.path.join(self.stored, file), os.path.join(self.path, file)
             if os.path.isfile(stored) and not self._imports.was_written(live):
-                return importlib.util.spec_from_file_location(
-                    name,
-                    live,
-                    loader=_Loader(name, live, stored),
-                    submodule_search_locations=locations,
-                )
+                return _Loader(name, live, stored).spec(locations)
         if found is None and os.path.isdir(os.path.join(self.stored, last)):
             found = machinery.ModuleSpec(name, None)
             found.submodule_search_locations = inside
@@ -111,14 +121,12 @@ class _FolderFinder(machinery.FileFinder):
 
 def _modules_in(finder: _FolderFinder, prefix: str = "") -> Iterator[tuple[str, bool]]:
     """What `pkgutil` lists for a folder: the name of each module, and whether it is a package."""
+    import pkgutil
+
     found: dict[str, bool] = {}
     for folder in (finder.path, finder.stored):
-        found.update(_list_modules(machinery.FileFinder(folder), prefix))
+        found.update(pkgutil.iter_importer_modules(machinery.FileFinder(folder), prefix))  # type: ignore[attr-defined]
     return iter(sorted(found.items()))
-
-
-_list_modules = pkgutil.iter_importer_modules  # type: ignore[attr-defined]
-_list_modules.register(_FolderFinder, _modules_in)
 
 
 class _ScriptFinder(_Loader):
@@ -133,9 +141,7 @@ class _ScriptFinder(_Loader):
         self._is_main = is_main
 
     def find_spec(self, name: str, target: ModuleType | None = None) -> machinery.ModuleSpec | None:
-        if name != "__main__":
-            return None
-        return importlib.util.spec_from_file_location(name, self.path, loader=self)
+        return self.spec() if name == "__main__" else None
 
     def get_code(self, fullname: str) -> CodeType:
         text = "__spec__ = __package__ = None; exec(__loader__.script())"
@@ -146,8 +152,16 @@ class _ScriptFinder(_Loader):
         return super().get_code("__main__")
 
 
+def _source_of(stored: str) -> str:
+    import importlib.util
+
+    return importlib.util.decode_source(read_bytes(stored))
+
+
 def compile_stored(stored: str, live: str) -> CodeType:
-    source = importlib.util.decode_source(read_bytes(stored))
+    import linecache
+
+    source = _source_of(stored)
     # linecache never refreshes an entry whose mtime is `None`, so tracebacks show the snapshot's
     # lines even after the live file has been edited.
     lines = [f"{line}\n" for line in source.rstrip("\n").split("\n")]
