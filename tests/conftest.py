@@ -6,6 +6,7 @@ import pytest
 
 pytest.register_assert_rewrite("tests.harness")
 
+from tests.gates import Gates  # noqa: E402
 from tests.harness import Project  # noqa: E402
 
 
@@ -43,3 +44,8 @@ def functions(project):
     project.gates.mkdir()
     project.env["GATES"] = str(project.gates)
     return project
+
+
+@pytest.fixture
+def gates(project):
+    return Gates(project)

@@ -1,5 +1,7 @@
 """Ways to give a command another machine: other files, a small disk, or patched internals."""
 
+import contextlib
+import os
 import shutil
 import textwrap
 
@@ -40,3 +42,45 @@ def patched(project, code):
     (folder / "sitecustomize.py").write_text(guard + body)
     paths = filter(None, (str(folder), project.env.get("PYTHONPATH")))
     return {"PYTHONPATH": ":".join(paths)}
+
+
+class Lan:
+    """Hosts in network namespaces, on one bridge. Host 0 is the head node, at 10.9.0.1."""
+
+    def __init__(self, project, nodes):
+        require("unshare", "--net", "--mount", "--uts", "ip", "link", "add", "name", "probe", "type", "veth")  # fmt: skip
+        self._project = project
+        hold = ["unshare", "--net", "sh", "-c", "echo up; exec sleep 3600"]
+        self._holders = [project.spawn(hold) for _ in range(nodes + 1)]
+        self.shell(0, "ip link set lo up; ip link add lan type bridge; ip link set lan up; ip address add 10.9.0.1/24 dev lan")  # fmt: skip
+        for n in range(1, nodes + 1):
+            self.shell(n, "ip link set lo up")
+            self.shell(0, f"ip link add to{n} type veth peer name eth0 netns {self._holders[n].pid}; ip link set to{n} master lan up")  # fmt: skip
+            self.shell(n, f"ip link set eth0 up; ip address add 10.9.0.{n + 1}/24 dev eth0")
+
+    def inside(self, host):
+        return ["nsenter", "--net", "--target", str(self._holders[host].pid)]
+
+    def shell(self, host, script):
+        self._holders[host].until_it_says("up")
+        return self._project.spawn([*self.inside(host), "sh", "-ec", script]).ends()
+
+    def start_master(self, *arguments):
+        return self._project.start_master(*arguments, listen=None, prefix=self.inside(0))
+
+    def start_worker(self, host, **options):
+        """It is named node1, node2 and so on, and sees neither the project nor the run."""
+        project = self._project
+        join = shutil.copy(project.out / "join.json", project.base / f"join{host}.json")
+        prefix = self.inside(host) + hiding(project, f"node{host}")
+        return project.start_worker("--scratch", f"scratch{host}", join=join, prefix=prefix, **options)  # fmt: skip
+
+    def processes_on(self, host):
+        """All of the project's processes there, but the one that holds the namespace."""
+        holder = self._holders[host].pid
+        space, found = os.readlink(f"/proc/{holder}/ns/net"), []
+        for process in self._project.processes():
+            with contextlib.suppress(OSError):
+                if process.pid != holder and os.readlink(f"/proc/{process.pid}/ns/net") == space:
+                    found.append(process)
+        return found

@@ -58,10 +58,13 @@ class CommandFiles:
 
     def _is_wanted(self, path: Path) -> bool:
         """A pipeline file is not, or every edit of it would count as one of the code."""
+        if not os.path.isfile(path) or path.stat().st_size > MAX_FILE_BYTES:
+            return False
         name = path.relative_to(self._project).as_posix()
         if _DASKTRAINS_OWN.fullmatch(path.name) or any(match_of(name, p) for p in self._own_paths):
             return False
-        if not os.path.isfile(path) or path.stat().st_size > MAX_FILE_BYTES:
+        exports = [path.with_suffix(""), *path.parents[: name.count("/")]]
+        if any(os.path.exists(f"{each}.stats.json") for each in exports):
             return False
         if path.suffix not in (".yaml", ".yml", ".json") or not os.access(path, os.R_OK):
             return os.access(path, os.R_OK)

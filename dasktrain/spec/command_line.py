@@ -100,7 +100,7 @@ def _for_hydra(value: Any) -> str:
     if not isinstance(value, str) or _PLAIN_FOR_HYDRA.fullmatch(value):
         return as_text(value)
     # Both grammars take backslashes as they are, except before what those could escape.
-    text = re.sub(r"(\\*)(?=\$\{)", r"\1\1\\", value)
+    text = re.sub(r"(\\*)\$\{", r"\1\1\\${", value)
     return "'{}'".format(re.sub(r"(\\*)('|\Z)", _escape_quote, text))
 
 

@@ -14,7 +14,7 @@ import pytest
 import dasktrain
 from dasktrain.nodes.credentials import new_credentials
 from tests.harness import DASKTRAIN, ROOT, require, result_of, wait_until
-from tests.machines import hiding
+from tests.machines import Lan, hiding
 from tests.nodes.tunnel import Tunnel
 from tests.steps import open_gates, search, train
 
@@ -58,36 +58,13 @@ def test_two_workers_on_loopback_give_the_local_result_and_only_runners_have_tor
 
 
 def test_hosts_with_no_shared_folder_and_no_open_port_give_the_local_result(fixed, undisturbed):
-    require(
-        "unshare", "--net", "--mount", "--uts", "ip", "link", "add", "name", "probe", "type", "veth"
-    )
-    hosts = [
-        fixed.spawn(["unshare", "--net", "sh", "-c", "echo up; exec sleep 600"]) for _ in range(3)
-    ]
-    inside = [["nsenter", "--net", "--target", str(host.pid)] for host in hosts]
-
-    def shell(host, script):
-        hosts[host].until_it_says("up")
-        return fixed.spawn([*inside[host], "sh", "-ec", script]).ends()
-
-    shell(0, "ip link set lo up; ip link add lan type bridge; ip link set lan up; ip address add 10.9.0.1/24 dev lan")  # fmt: skip
-    for n in (1, 2):
-        shell(n, "ip link set lo up")
-        shell(0, f"ip link add to{n} type veth peer name eth0 netns {hosts[n].pid}; ip link set to{n} master lan up")  # fmt: skip
-        shell(n, f"ip link set eth0 up; ip address add 10.9.0.{n + 1}/24 dev eth0")
+    lan = Lan(fixed, 2)
     master, workers, tickets = start_fixed(
-        fixed,
-        lambda: fixed.start_master(listen=None, prefix=inside[0]),
-        lambda join: [
-            fixed.start_worker(
-                "--scratch", f"scratch{n}", join=join, prefix=inside[n] + hiding(fixed, f"node{n}")
-            )
-            for n in (1, 2)
-        ],
+        fixed, lan.start_master, lambda join: [lan.start_worker(n) for n in (1, 2)]
     )
     for n, worker in enumerate(workers, 1):
         assert not list(Path(f"/proc/{worker.pid}/root{fixed.folder}").iterdir())
-        assert shell(n, "ss --listening --tcp --udp --no-header") == ""
+        assert lan.shell(n, "ss --listening --tcp --udp --no-header") == ""
     tickets.rmdir()
     for process in (master, *workers):
         process.ends()

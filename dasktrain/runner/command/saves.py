@@ -31,6 +31,8 @@ _PAUSE_FOR_EACH_SECOND = 20
 _STEADY_SECONDS = 0.1
 _SURVIVAL_SECONDS = 0.25
 """A kill closes a file too. It takes a moment to show, above all through a launcher."""
+_SAME_TIME_SECONDS = 0.2
+"""A report is read some time after it is printed."""
 _LEAST_SHARE_OF_SIZE = 0.75
 _LOG = re.compile(r"\.(log|out|csv|jsonl)$|tfevents|(^|[_.-])logs?([_.-]|$)")
 _SHARD = re.compile(r"-of-|rank|shard|\.distcp")
@@ -46,6 +48,8 @@ class _Sighting:
     model: Files
     reports: int = 0
     """How many reports had come when the state was first seen with its files closed."""
+    last_reports: int = 0
+    """How many had come when it was last seen."""
     since: float = 0.0
     until: float = 0.0
     is_copied: bool = False
@@ -103,6 +107,7 @@ class Saves:
                 self._commit(seen)
             seen = self._seen = now
             seen.reports, seen.since = reports, clock
+        seen.last_reports = reports
         if seen is self._whole:
             if seen.epoch not in (None, self._epoch_of(seen)):  # its report came after it
                 self._commit(seen)
@@ -179,7 +184,8 @@ class Saves:
 
     def _epoch_of(self, seen: _Sighting) -> int:
         """That of the report nearest in time, since a script may save before it prints or after."""
-        return min(self._report_times(), key=lambda report: abs(report[0] - seen.saved_at))[1]
+        newest_first = self._report_times()[: seen.last_reports][::-1]
+        return min(newest_first, key=lambda r: max(abs(r[0] - seen.saved_at), _SAME_TIME_SECONDS))[1]
 
 
 def _same(one: _Sighting, other: _Sighting) -> bool:

@@ -17,10 +17,11 @@ from dasktrain.spec.command_line import flattened
 _ESCAPES = re.compile(r"\x1b(?:\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b]*(?:\x07|\x1b\\))|[\x00\x08]")
 _DIGITS = r"(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d*)?|\.\d+"
 _NUMBER = rf"[-+]?(?:(?:{_DIGITS})(?:e[-+]?\d+)?|nan|inf(?:inity)?)"
-# In quotes, or as torch and NumPy print a scalar. A date, a time or a version is no number.
+# In quotes, or as torch and NumPy print a scalar. A date, a time, a version or a
+# progress bar's percentage is no number.
 _VALUE = (
     rf"""["']?(?:[\w.]{{1,20}}\(\[?)?(?P<value>(?>{_NUMBER}))"""
-    r"(?:m?s\b)?(?!\w|[-.:]\d)"
+    r"(?:m?s\b)?(?!\w|[-.:]\d|%\|)"
 )
 _NAME = r"[^\W\d][\w/.@-]{0,99}+"
 _QUALIFIER = r"(?P<qualifier>train|training|val|valid|validation|dev|eval|test|best) "

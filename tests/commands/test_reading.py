@@ -1,0 +1,157 @@
+"""From what scripts really print to reports, with no cluster."""
+
+import contextlib
+import math
+import os
+import random
+
+import pytest
+
+from dasktrain.runner.command.metrics_file import MetricsFile
+from dasktrain.runner.command.output import Output
+from dasktrain.runner.command.reports import MAX_METRICS, Reports
+from dasktrain.runner.command.values import LineReader
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read(*pieces, objectives=("val_loss",), patterns=None, **state):
+        """The reports as (epoch, metrics), and the values that came after the last."""
+        sent = []
+        reports = Reports(objectives, sent.append, **state)
+        output = Output(tmp_path, LineReader(objectives, patterns or {}), reports)
+        with contextlib.closing(output):
+            for piece in pieces:
+                os.write(
+                    output.main.descriptor, piece.encode() if isinstance(piece, str) else piece
+                )
+                output.read()
+            output.read(is_over=True)
+        read.last = [report.last for report in sent]
+        return [(report.epoch, report.metrics) for report in sent], reports.later
+
+    return read
+
+
+LOSS = {"val_loss": 0.41}
+
+
+@pytest.mark.parametrize(
+    ("line", "epoch", "metrics"),
+    [
+        ("epoch 3 val_loss: 0.41", 3, LOSS),
+        ("Epoch [3/10], val_loss=4.1e-1.", 3, LOSS),
+        ("Epoch: 0 | train loss: .5 | Val loss: 0.41 | acc: 97.5%", 0, {"train_loss": 0.5, "acc": 97.5} | LOSS),
+        ("\x1b[1;32mval_loss\x1b[0m: \x1b[33m0.41\x1b[0m\x1b[K", 1, LOSS),
+        ("[2026-01-02 03:04:05,678][__main__][INFO] - epoch=2 val_loss=0.41", 2, LOSS),
+        ("INFO:root:val_loss:0.41 on cuda:0 at train.py:12, date=2026-01-02 v=1.2.3 t=12:30", 1, LOSS),
+        ('{"epoch": 7, "val_loss": 0.41, "step":10, "ok": true, "note": null}', 7, {"step": 10} | LOSS),
+        ("{'val_loss': '0.41', 'lr': '5e-05', 'epoch': '2.0'}", 2, {"lr": 5e-5} | LOSS),
+        ("{'val_loss': tensor(0.4100, device='cuda:0'), 'f1': np.float64(0.5)}", 1, {"f1": 0.5} | LOSS),
+        ('{"epoch": 2, "a": {"val_loss": 0.41, "n": 1}, "b": {"n": 2}}', 2, {"a.n": 1, "b.n": 2} | LOSS),
+        ("[rank0]: val_loss = 0.41, tokens: 1,234,567, time: 1.5s", 1, {"tokens": 1234567, "time": 1.5} | LOSS),
+        ("val_loss: 0.41 best_val_loss: 0.3 old/val_loss: 1", 1, {"best_val_loss": 0.3, "old/val_loss": 1} | LOSS),
+        ("val_loss: -inf\r", 1, {"val_loss": -math.inf}),
+    ],
+)  # fmt: skip
+def test_a_line_makes_a_report(read, line, epoch, metrics):
+    assert read(f"{line}\n") == ([(epoch, metrics)], {})
+
+
+@pytest.mark.parametrize("word", ["nan", "NaN", "'nan'", "tensor(nan)"])
+def test_a_score_that_is_not_a_number_is_reported(read, word):
+    ((_, metrics),), _ = read(f"val_loss: {word}\n")
+    assert math.isnan(metrics["val_loss"])
+
+
+@pytest.mark.parametrize(
+    "line",
+    ["val_loss 0.41", "val_loss: info", "val_loss: 3x3", "New best val_loss: 0.3", "[rank1]: val_loss: 1", "[default12]:val_loss=1"],
+)  # fmt: skip
+def test_a_line_makes_no_report(read, line):
+    assert read(f"{line}\n")[0] == []
+
+
+def test_a_report_has_the_latest_of_each_other_metric_and_the_rest_comes_later(read):
+    reports, later = read("loss=3\nloss=2\nval_loss=1\nloss=1\nval_loss=0.5\ntest_acc: 0.9")
+    assert reports == [(1, {"loss": 2, "val_loss": 1}), (2, {"loss": 1, "val_loss": 0.5})]
+    assert later == {"test_acc": 0.9}
+
+
+@pytest.mark.parametrize(
+    ("stated", "state", "epochs"),
+    [
+        ([5, 10, None], {}, [5, 10, 11]),
+        ([0.25, 0.5, 0.75, 1.0, 2.0], {}, [1, 2, 3, 4, 5]),
+        ([1, 2, 1, 2, 3], {}, [1, 2, 3, 4, 5]),
+        ([None, None], {"epoch": 3}, [4, 5]),
+        ([3, 4], {"epoch": 3}, [3, 4]),
+        ([2.0], {"epoch": 7, "is_counting": True}, [8]),
+        ([10**30], {}, [1]),
+    ],
+)
+def test_epochs_are_the_scripts_own_for_as_long_as_those_make_sense(read, stated, state, epochs):
+    lines = [("" if e is None else f"epoch={e} ") + f"val_loss={n}\n" for n, e in enumerate(stated)]
+    assert [epoch for epoch, _ in read(*lines, **state)[0]] == epochs
+
+
+def test_the_line_of_the_last_epoch_says_so_and_a_repeated_line_counts_once(read):
+    reports, _ = read("epoch 1/2 val_loss=2\n" * 3, "Epoch 2 of 2: val_loss=1\n" * 3)
+    assert ([epoch for epoch, _ in reports], read.last) == ([1, 2], [False, True])
+
+
+def test_a_progress_bar_counts_as_it_last_stood(read):
+    def bar(label, done, loss):
+        return f"\r{label}{done:3}%|██  | 1/4 [00:01<00:02,  9.5it/s, val_loss={loss}]"
+
+    reports, _ = read(bar("", 0, 9), bar("", 50, 8), bar("", 100, 7), "\n", bar("", 100, 6), "\n")
+    assert reports == [(1, {"val_loss": 7}), (2, {"val_loss": 6})]
+    # As Lightning draws it: one bar for all epochs, which another interrupts before each new score.
+    validation = "\n\rValidation: 100%|██| 4/4 [00:00<00:00, 99it/s]\x1b[A\n"
+    first = bar("Epoch 0: ", 100, 5)
+    second = bar("Epoch 1: ", 0, 5), validation, bar("Epoch 1: ", 100, 4)
+    assert read(first, *second)[0] == [(0, {"val_loss": 5}), (1, {"val_loss": 4})]
+
+
+def test_patterns_replace_the_usual_forms_once_they_cover_the_objectives(read):
+    line = "| end of epoch   2 | time: 3.1s | valid loss  5.52, | valid ppl 250 | iter 40\n"
+    patterns = {"val_loss": r"valid loss +(\S+)"}
+    assert read(line, patterns=patterns)[0] == [(2, {"val_loss": 5.52})]
+    assert read(line, patterns=patterns | {"epoch": r"iter (\d+)"})[0] == [(40, {"val_loss": 5.52})]
+    assert read(line, objectives=["time"], patterns=patterns)[0] == [(2, {"time": 3.1, "val_loss": 5.52})]  # fmt: skip
+
+
+def test_an_objective_is_found_whatever_its_name_and_however_many_others_there_are(read):
+    noise = " ".join(f"m{n}=1" for n in range(1000))
+    ((_, metrics),), _ = read(f"{noise}\nTest set: Average loss: 0.04\n", objectives=["Average loss"])  # fmt: skip
+    assert (len(metrics), metrics["Average loss"]) == (MAX_METRICS + 1, 0.04)
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_it_makes_no_difference_where_the_output_is_cut(read, seed):
+    text = "é\r 5%|█| loss=9]\r 9%|█| loss=8]\n\x1b[31mepoch 1 val_loss: 0.125\x1b[0m\r\n\udcff val_loss=12"
+    data, dice = text.encode(errors="surrogateescape"), random.Random(seed)
+    cuts = [0, *sorted(dice.sample(range(len(data)), 25)), len(data)]
+    pieces = [data[start:end] for start, end in zip(cuts, cuts[1:], strict=False)]  # noqa: RUF007
+    assert read(*pieces)[0] == [
+        (1, {"loss": 8, "val_loss": 0.125}),
+        (2, {"loss": 8, "val_loss": 12}),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("versions", "rows"),
+    [
+        (['{"epoch": 1, "loss": 2}\n{"epoch": 2, "lo', '{"epoch": 1, "loss": 2}\n{"epoch": 2, "loss": 1}\n'], [(1, {"loss": 2}), (2, {"loss": 1})]),
+        (["\ufeffepoch,loss,note\r\n1,2,a\r\n", "\ufeffepoch,loss,note\r\n1,2,a\r\nepoch,loss,note\r\n2,,7\r\n"], [(1, {"loss": 2}), (2, {"note": 7})]),
+        (["loss\n2\n", "", "loss\n2\n", "acc,loss\n,2\n0.5,1\n"], [(None, {"loss": 2}), (None, {"acc": 0.5, "loss": 1})]),
+        (["epoch,loss\n1,3\n2,2\n", "epoch,loss\n3,1\n"], [(1, {"loss": 3}), (2, {"loss": 2}), (3, {"loss": 1})]),
+    ],
+    ids=["a half-written line", "a second header", "written anew with another column", "begun again"],
+)  # fmt: skip
+def test_each_row_of_a_metrics_file_is_read_once(tmp_path, versions, rows):
+    file, path, found = MetricsFile(["loss"]), tmp_path / "metrics", []
+    for text in versions:
+        path.write_bytes(text.encode())
+        found += [(row.epoch, row.metrics) for row in file.new_rows(path, is_over=False)]
+    assert found == rows
