@@ -7,6 +7,7 @@ import re
 from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 
+from dasktrain.errors import InputError
 from dasktrain.spec.globs import match_of
 from dasktrain.spec.work import CommandWork
 
@@ -21,10 +22,7 @@ MAX_JSON_FILES = 100
 _LOG_FOLDERS = {"wandb", "mlruns", "lightning_logs", "multirun", "node_modules"}
 _OUTPUT_MARKERS = (".hydra", "trainer_state.json")
 _DASKTRAINS_OWN = re.compile(r"join\.json|.*\.stats\.json")
-_PIPELINE = (
-    re.compile(rb"""\bsteps["']?\s*:\s*(?:#.*\s*)*[-\[]"""),
-    re.compile(rb"""\btype["']?\s*:\s*["']?(?:search|train|evaluate)\b"""),
-)
+_STEP_TYPES = ("search", "train", "evaluate")
 
 
 class CommandFiles:
@@ -47,6 +45,7 @@ class CommandFiles:
             if (name.lower().endswith(SUFFIXES) or _is_program(folder / name))
             and not (has_data and name.endswith(".json"))
             and self._is_wanted(folder / name)
+            and not _is_pipeline(folder / name)
         }
 
     def named(self) -> Iterator[Path]:
@@ -57,19 +56,34 @@ class CommandFiles:
                 yield self._project / name
 
     def _is_wanted(self, path: Path) -> bool:
-        """A pipeline file is not, or every edit of it would count as one of the code."""
         if not os.path.isfile(path) or path.stat().st_size > MAX_FILE_BYTES:
             return False
         name = path.relative_to(self._project).as_posix()
         if _DASKTRAINS_OWN.fullmatch(path.name) or any(match_of(name, p) for p in self._own_paths):
             return False
         exports = [path.with_suffix(""), *path.parents[: name.count("/")]]
-        if any(os.path.exists(f"{each}.stats.json") for each in exports):
-            return False
-        if path.suffix not in (".yaml", ".yml", ".json") or not os.access(path, os.R_OK):
-            return os.access(path, os.R_OK)
-        text = path.read_bytes().replace(b"\0", b"")  # which is what sets UTF-16 apart
-        return not all(sign.search(text) for sign in _PIPELINE)
+        is_exported = any(os.path.exists(f"{each}.stats.json") for each in exports)
+        return not is_exported and os.access(path, os.R_OK)
+
+
+def _is_pipeline(path: Path) -> bool:
+    """One is left out, or every edit of it would count as one of the code."""
+    if path.suffix not in (".yaml", ".yml", ".json"):
+        return False
+    text = path.read_bytes().replace(b"\0", b"")  # which is what sets UTF-16 apart
+    if not re.search(rb"""\bsteps["']?\s*:\s*(?:#.*\s*)*[-\[]""", text):  # parsing is slow
+        return False
+    from dasktrain.spec.yaml_file import read_file
+
+    try:
+        data = read_file(path).data
+    except InputError:  # not what dasktrain can read, such as YAML with a script's own tags
+        return False
+    steps = data.get("steps") if isinstance(data, dict) else None
+    return isinstance(steps, list) and any(
+        isinstance(step, dict) and "name" in step and step.get("type") in _STEP_TYPES
+        for step in steps
+    )
 
 
 def _is_program(path: Path) -> bool:

@@ -13,6 +13,7 @@ import sys
 import time
 import zlib
 from importlib import machinery
+from os.path import realpath  # before own_folder.py keeps it from leaving a trial's folder
 
 from .notes import EDITED, STARTED, UNSTORED, WRITTEN, read_bytes, workspace_beside
 from .stored_imports import StoredImports, compile_stored
@@ -83,7 +84,7 @@ class Guard:
     def _behind_link(self, path: str) -> str:
         """In a command's folder, a link stands in for code that the snapshot lacks."""
         is_in_workspace = os.path.abspath(path).startswith(workspace_beside(self._notes) + os.sep)
-        return os.path.realpath(path) if is_in_workspace else path
+        return realpath(path) if is_in_workspace else path
 
     def _is_users_code(self, path: str) -> bool:
         """False for Python's own files, an installed library's, and those that a library made."""

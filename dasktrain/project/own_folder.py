@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from typing import Any
 
 VARIABLE = "DASKTRAIN_COMMAND"
-"""The trial's folder, the project, and the pipe for the output of ranks other than 0."""
+"""The arguments of `OwnFolder`, and the pipe for the output of ranks other than 0."""
 
 _WRITES = os.O_WRONLY | os.O_RDWR
 _CHANGED_ARGUMENTS = {
@@ -24,13 +24,15 @@ _CHANGED_ARGUMENTS = {
 
 
 class OwnFolder:
-    def __init__(self, folder: str, project: str) -> None:
-        self._folder, self._project = folder, project
+    """A folder that looks like `original`, and in which links stand in for parts of that."""
+
+    def __init__(self, folder: str, original: str) -> None:
+        self._folder, self._original = folder, original.rstrip("/")
 
     def stands_in(self, name: str) -> bool:
-        """Whether `name`, a path within the folder, is a link to the same name in the project."""
+        """Whether `name`, a path within the folder, is a link to the same name in the original."""
         try:
-            return os.readlink(os.path.join(self._folder, name)) == f"{self._project}/{name}"
+            return os.readlink(os.path.join(self._folder, name)) == f"{self._original}/{name}"
         except OSError:  # it is missing, or no link
             return False
 
@@ -65,7 +67,7 @@ class OwnFolder:
         return full[len(self._folder) + 1 :] if full.startswith(f"{self._folder}/") else None
 
     def _split(self, name: str) -> None:
-        place, original = f"{self._folder}/{name}", f"{self._project}/{name}"
+        place, original = f"{self._folder}/{name}", f"{self._original}/{name}"
         if not (self.stands_in(name) and os.path.isdir(original)):
             return
         import fcntl
@@ -92,6 +94,10 @@ class OwnFolder:
                     if arguments[2] & os.O_TRUNC:
                         self.clear(path)
                     self.take_over(path, content=True)
+            elif event == "os.truncate" and (path := _as_path(arguments[0])):
+                self.take_over(path, content=True)
+            elif event == "os.mkdir" and os.path.exists(arguments[0]):
+                return  # as in makedirs(..., exist_ok=True), which changes nothing
             elif event in _CHANGED_ARGUMENTS:
                 for place in _CHANGED_ARGUMENTS[event]:
                     if path := _as_path(arguments[place]):
@@ -100,6 +106,21 @@ class OwnFolder:
                 self._cover_torch_save(sys.modules["torch.serialization"])
 
         sys.addaudithook(audit)
+        self._cover_realpath()
+
+    def _cover_realpath(self) -> None:
+        """`Path("outputs").resolve()` would follow a link, and later writes would be shared."""
+        follow = os.path.realpath
+
+        def realpath(path: Any, *more: Any, **options: Any) -> Any:
+            real = follow(path, *more, **options)
+            if isinstance(real, str) and self._name_of(os.fspath(path)):
+                is_inside = f"{real}/".startswith(f"{self._folder}/")
+                if not is_inside and real.startswith(f"{self._original}/"):
+                    return self._folder + real[len(self._original) :]
+            return real
+
+        vars(os.path)["realpath"] = realpath
 
     def _cover_torch_save(self, serialization: Any) -> None:
         """`torch.save` opens its file in compiled code, of which an audit hook hears nothing."""
@@ -125,8 +146,8 @@ def set_up_a_commands_python() -> None:
     """For each Python process that a command starts."""
     if VARIABLE not in os.environ:
         return
-    folder, project, other_ranks = os.environ[VARIABLE].split("\n")
-    OwnFolder(folder, project).install()
+    folder, original, other_ranks = os.environ[VARIABLE].split("\n")
+    OwnFolder(folder, original).install()
     if os.environ.get("RANK", "0") != "0":
         _print_to(other_ranks)
     for stream in (sys.stdout, sys.stderr):

@@ -8,6 +8,7 @@ from __future__ import annotations
 import os
 import sys
 from importlib import machinery
+from os.path import realpath  # before own_folder.py keeps it from leaving a trial's folder
 
 from .notes import WRITTEN, read_bytes, read_notes
 
@@ -51,7 +52,7 @@ class StoredImports:
 
     def copy_of(self, live: str) -> str | None:
         """The snapshot's copy of a file or folder of the project, if it has one."""
-        for resolve in (os.path.abspath, os.path.realpath):
+        for resolve in (os.path.abspath, realpath):
             path = resolve(live)
             if os.path.commonpath([path, self.project]) == self.project:
                 stored = os.path.join(self.snapshot, os.path.relpath(path, self.project))
@@ -148,7 +149,7 @@ class _ScriptFinder(_Loader):
         return compile(text, "<stored script>", "exec", dont_inherit=True)
 
     def script(self) -> CodeType:
-        sys.path[:1] = [os.path.dirname(os.path.realpath(self.path))] if self._is_main else []
+        sys.path[:1] = [os.path.dirname(realpath(self.path))] if self._is_main else []
         return super().get_code("__main__")
 
 

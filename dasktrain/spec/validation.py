@@ -186,6 +186,12 @@ def _step_keys(plan: StepPlan, work: Work) -> Problems:
     elif isinstance(work, CommandWork):
         if step.processes and not work.uses_torchrun:
             yield ("processes",), "reaches a command only through torchrun; use it, or remove this"
+        for key in step.space:
+            if key.startswith("params.") and work.ignores(key):
+                yield (
+                    ("space", key),
+                    f"is not passed, with args: none; put {{{key}}} in the command",
+                )
         if work.gets_parent_files and not plan.parent_steps and not plan.folder:
             yield ("command",), "{parent_model} has no value, since the step has no parent"
         if step.init == "parent" and not work.gets_parent_files:

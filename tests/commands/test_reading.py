@@ -51,6 +51,10 @@ LOSS = {"val_loss": 0.41}
         ('{"epoch": 2, "a": {"val_loss": 0.41, "n": 1}, "b": {"n": 2}}', 2, {"a.n": 1, "b.n": 2} | LOSS),
         ("[rank0]: val_loss = 0.41, tokens: 1,234,567, time: 1.5s", 1, {"tokens": 1234567, "time": 1.5} | LOSS),
         ("val_loss: 0.41 best_val_loss: 0.3 old/val_loss: 1", 1, {"best_val_loss": 0.3, "old/val_loss": 1} | LOSS),
+        ("val_loss: 0.41 | best val loss: 0.3 | EMA val_loss: 0.2", 1, {"best_val_loss": 0.3, "ema_val_loss": 0.2} | LOSS),
+        ("train f1_score: 0.9, val f1_score: 0.8, eval val_loss: 0.41", 1, {"train_f1_score": 0.9, "val_f1_score": 0.8} | LOSS),
+        ("sec/epoch: 8, time per epoch: 12, best epoch: 2, val_loss: 0.41, train/epoch: 5", 5, LOSS),
+        ("a=1 a=2 val_loss=0.41 val_loss=0.41", 1, LOSS),
         ("val_loss: -inf\r", 1, {"val_loss": -math.inf}),
     ],
 )  # fmt: skip
@@ -66,7 +70,7 @@ def test_a_score_that_is_not_a_number_is_reported(read, word):
 
 @pytest.mark.parametrize(
     "line",
-    ["val_loss 0.41", "val_loss: info", "val_loss: 3x3", "New best val_loss: 0.3", "[rank1]: val_loss: 1", "[default12]:val_loss=1"],
+    ["val_loss 0.41", "val_loss: info", "val_loss: 3x3", "New best val_loss: 0.3", "[rank1]: val_loss: 1", "[default12]:val_loss=1", "[{'val_loss': 2}, {'val_loss': 1}]"],
 )  # fmt: skip
 def test_a_line_makes_no_report(read, line):
     assert read(f"{line}\n")[0] == []

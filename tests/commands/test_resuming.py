@@ -66,12 +66,14 @@ SAVER = """
 
     def names(epoch):
         folder = f"out/step-{epoch}" if form == "folders" else "out/last"
-        return [f"{folder}/a.bin"] if form == "file" else [f"{folder}/a.bin", f"{folder}/b.bin"]
+        parts = {"file": "a", "numbered": "01"}.get(form, "ab")
+        return [f"{folder}/{part}.bin" for part in parts]
 
     def save(epoch):
         os.makedirs(os.path.dirname(names(epoch)[0]), exist_ok=True)
         for name in names(epoch):
-            if name.endswith("b.bin"):
+            if name != names(epoch)[0]:
+                time.sleep(0.4)
                 gates.hold(f"{form}-{epoch}")  # between two files, with none open
             with open(name, "w") as file:
                 file.write(str(epoch) * (TEXT - 10))
@@ -86,6 +88,8 @@ SAVER = """
         texts = [open(name).read() for name in found]
         done = int(texts[0][0])
         assert texts == [str(done) * TEXT] * len(names(0)), "the checkpoint is not whole"
+    else:
+        print("size: 7")
     gates.note(form, "from", done)
     os.makedirs("out/last", exist_ok=True)
     log = open("out/last/train.log", "a")
@@ -102,7 +106,12 @@ SAVER = """
 @pytest.mark.parametrize("order", ["print-first", "save-first"])
 def test_a_kill_in_the_middle_of_a_save_resumes_from_the_checkpoint_before(project, gates, order):
     project.write("saver.py", SAVER)
-    paths = {"file": "out/last/a.bin", "folder": "out/last", "folders": "out/step-*"}
+    paths = {
+        "file": "out/last/a.bin",
+        "folder": "out/last",
+        "folders": "out/step-*",
+        "numbered": "out/last",
+    }
     units = [
         {"name": form, "command": {"run": f"python saver.py {form} {order}", "checkpoint": path}}
         for form, path in paths.items()
@@ -110,9 +119,9 @@ def test_a_kill_in_the_middle_of_a_save_resumes_from_the_checkpoint_before(proje
     step = {"name": "fit", "type": "train", "units": units, "objectives": {"loss": "min"}}
     project.pipeline(step, defaults={"command": {"resume": "{checkpoint}"}})
     gates.hold(*(f"{form}-3" for form in paths))
-    master = project.start_run(cpus=3)
+    master = project.start_run(cpus=len(paths))
     scripts = [gates.reached(master, f"{form}-3") for form in paths]
-    for number in range(3):
+    for number in range(len(paths)):
         gates.saved(master, "fit", number, 2)
     time.sleep(1)  # time enough to take the half-written save, if anything would
     for script in scripts:
@@ -124,7 +133,48 @@ def test_a_kill_in_the_middle_of_a_save_resumes_from_the_checkpoint_before(proje
     master.ends()
     assert sorted(gates.notes) == sorted(f"{form} from {e}" for form in paths for e in (0, 2))
     for record in project.open()["fit"].records:
-        assert record.history == [{"epoch": epoch, "loss": epoch} for epoch in (1, 2, 3, 4)]
+        assert record.history == [{"epoch": n, "size": 7, "loss": n} for n in (1, 2, 3, 4)]
+
+
+@pytest.mark.parametrize(
+    ("paths", "whole", "half"),
+    [
+        ({"checkpoint": "*.pt"}, [], ["net.pt"]),
+        ({"checkpoint": "out"}, [], ["out/net_0.pt", "out/net_1.pt"]),
+        ({"checkpoint": "last", "model": "out"}, ["last"], ["out/config"]),
+        ({"checkpoint": "last", "model": "out"}, ["last", "out/config", "out/weights"], ["out/config", "last"]),
+    ],
+    ids=["a first save by a glob", "numbered parts", "a first model", "a later model"],
+)  # fmt: skip
+def test_files_that_may_be_a_part_of_a_save_wait_for_a_report(project, gates, paths, whole, half):
+    project.write("t.py", f"""
+        import os, pathlib, time, gates
+
+        os.makedirs("out", exist_ok=True)
+        time.sleep(3)  # so that the first save is nearer to its report than to the start
+        for epoch, names in enumerate([{whole}, {half}], 1):
+            for name in names:
+                pathlib.Path(name).write_text(str(epoch))
+                time.sleep(0.5)
+            gates.hold(epoch)
+            print("loss: 1")
+            gates.hold(f"reported-{{epoch}}")
+    """)  # fmt: skip
+    project.pipeline({"name": "fit", "type": "train", "command": {"run": "python t.py", **paths}, "objectives": {"loss": "min"}})  # fmt: skip
+    gates.hold("reported-1", 2, "reported-2")
+    master = project.start_run()
+    gates.reached(master, "reported-1")
+    if whole:
+        gates.saved(master, "fit", 0, 1)
+    before = project.events("fit", CheckpointSaved)
+    gates.release("reported-1")
+    gates.reached(master, 2)
+    time.sleep(1)  # time enough to take it, if anything would
+    assert project.events("fit", CheckpointSaved) == before
+    gates.release(2)
+    master.until(lambda: project.events("fit", CheckpointSaved) != before, "a checkpoint")
+    gates.release("reported-2")
+    master.ends()
 
 
 def test_a_metrics_file_and_the_best_model_come_back_with_the_checkpoint(project, gates):

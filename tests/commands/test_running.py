@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 
 import pytest
 
@@ -31,19 +32,26 @@ WRITER = """
     os.rename("other/5.txt", "other/moved.txt")
     shutil.rmtree("gone")
     subprocess.run(["sh", "-c", 'printf %s "$0" > out/old.txt; printf %s "$0" > out/new.txt', x], check=True)
-    pathlib.Path("../stray.txt").write_text(x)
+    (pathlib.Path("resolved").resolve() / "1.txt").write_text(x)
+    os.truncate("cut.bin", 0)
+    for name in ("../stray.txt", "../beside.txt", "../saved/best.txt"):
+        pathlib.Path(name).write_text(x)
+    os.makedirs("../data/raw", exist_ok=True)
     gates.hold(len(x))
-    assert {open(name).read() for name in ("small.txt", "many/new.txt", "out/new.txt")} == {x}
+    assert {open(name).read() for name in ("small.txt", "many/new.txt", "out/new.txt", "../saved/best.txt")} == {x}
     print("val_loss: 1")
 """
 
 
 def test_trials_at_once_share_no_file_and_leave_the_project_as_it_was(project, gates):
     project.write("writer.py", WRITER)
-    many = [f"{folder}/{n}.txt" for folder in ("many", "other", "gone") for n in range(150)]
-    for name in ("small.txt", "many/model.txt", "out/old.txt", "../beside.txt", *many):
+    many = [
+        f"{folder}/{n}.txt" for folder in ("many", "other", "gone", "resolved") for n in range(150)
+    ]
+    beside = ["../beside.txt", "../saved/best.txt", "../data/raw/rows"]
+    for name in ("small.txt", "many/model.txt", "out/old.txt", *beside, *many):
         project.write(name, "old")
-    for name in ("large.bin", "appended.bin"):
+    for name in ("large.bin", "appended.bin", "cut.bin"):
         project.write(name, "old" * 10**6)
     texts = ["a b; $HOME", "{seed} 'q\" *"]
     project.pipeline(
@@ -57,10 +65,12 @@ def test_trials_at_once_share_no_file_and_leave_the_project_as_it_was(project, g
     gates.release(*map(len, texts))
     master.ends()
     assert files_of(project.folder) == before
-    own = ["large.bin", "log.trial.txt", "many/7.txt", "many/model.txt", "many/new.txt", "other/3.txt", "out/new.txt", "out/old.txt", "small.txt"]  # fmt: skip
+    assert {(project.folder / name).read_text() for name in beside} == {"old"}
+    own = ["resolved/1.txt", "large.bin", "log.trial.txt", "many/7.txt", "many/model.txt", "many/new.txt", "other/3.txt", "out/new.txt", "out/old.txt", "small.txt"]  # fmt: skip
     for record, text in zip(project.open()["s"].records, texts, strict=True):
         kept = {str(file.relative_to(record.folder)): file.read_text() for file in record.files}
-        assert "../stray.txt lies outside the trial's folder" in kept.pop("log.txt")
+        strays = re.findall(r"(\S+) lies outside the trial's folder", kept.pop("log.txt"))
+        assert (strays, kept.pop("cut.bin")) == (["../beside.txt", "../saved", "../stray.txt"], "")
         assert kept.pop("appended.bin") == "old" * 10**6 + text
         assert kept == dict.fromkeys(own, text)
 
@@ -75,8 +85,9 @@ def test_torch_save_does_not_write_through_a_link(project):
 
 
 def test_a_far_node_has_the_projects_programs_named_files_and_empty_folders(project):
-    project.write("bin/go", "#!/bin/sh\ncat $1 data/big.txt | head -c 30 > empty/seen; python -c 'print(\"n=1\")'")  # fmt: skip
+    project.write("bin/go", "#!/bin/sh\nbin/cat $1 data/big.txt | head -c 30 > empty/seen; python -c 'print(\"n=1\")'")  # fmt: skip
     (project.folder / "bin/go").chmod(0o755)
+    shutil.copy("/bin/cat", project.folder / "bin")
     (project.folder / "empty").mkdir()
     project.write("base.txt", "named ")
     project.write("data/big.txt", "listed" + " " * 2**21 + ".")
@@ -104,8 +115,9 @@ def test_each_way_of_ending_is_recorded_with_its_cause(project):
         "daemon": "python t.py daemon",
         "raise": "python t.py raise",
         "die": "python t.py die",
-        "shell": ["sh", "-c", "python t.py die; exit $?"],
+        "shell": ["env", "A=1", "sh", "-c", "python t.py die; exit $?"],
         "silent": "python t.py",
+        "twice": "echo Train: loss=1 Val: loss=2",
         "pattern": {"run": "python t.py", "patterns": {"loss": r"valid loss (\S+)"}},
         "file": {"run": "python t.py", "metrics_file": "m.jsonl"},
         "model": {"run": ["sh", "-c", "echo loss=1 | tee other.pt"], "model": "best.pt"},
@@ -123,6 +135,7 @@ def test_each_way_of_ending_is_recorded_with_its_cause(project):
         "die": r"killed by SIGKILL.*tried 2 times",
         "shell": r"killed by SIGKILL.*tried 2 times",
         "silent": r'\| Validation loss 0\.5.*lacks "loss: NUMBER".*metrics seen are: acc',
+        "twice": r'lacks a line that gives "loss" only once',
         "pattern": r"\| Validation loss 0\.5.*pattern 'valid loss \(\\S\+\)'",
         "file": r"m\.jsonl is empty or missing",
         "model": r'no model at "best\.pt"; it made other\.pt',

@@ -87,6 +87,7 @@ TRAIN = {"name": "fit", "type": "train", "command": "python t.py", "params": {"l
         ({"command": {"run": "t", "model": "{folder}"}}, "not inside the trial's own folder"),
         ({"command": {"run": "t", "model": "/m"}}, "not inside the trial's own folder"),
         ({"params": {"lr": "a\0"}}, "NUL"),
+        ({"type": "search", "trials": 2, "objectives": {"a": "min"}, "space": {"params.lr": {"choice": [1, 2]}}, "command": {"run": "t", "args": "none"}}, r"is not passed, with args: none"),
         ({"function": "a:b"}, "keep one kind"),
         ({"processes": 2}, "only through torchrun"),
         ({"score": "best"}, "add objectives"),
@@ -111,13 +112,14 @@ def test_a_later_step_inherits_the_command_and_an_evaluation_not_its_files(proje
 
 
 def test_only_a_pipeline_with_a_command_stores_scripts_and_configuration(project):
-    kept = ["base.txt", "conf/a.yaml", "go", "go.sh", "settings.json", "t.py"]
+    kept = ["base.txt", "conf/a.yaml", "go", "go.sh", "settings.json", "stages.yaml", "t.py"]
     left = ["notes.txt", "state.json", "join.json", "m/a.stats.json", "wandb/run/config.yaml", "out/1/.hydra/c.yaml", "out/1/m.json"]  # fmt: skip
     for name in [*kept, *left, *(f"labels/{n}.json" for n in range(101))]:
         project.write(name, "#!")
     (project.folder / "go").chmod(0o755)
     project.write("large.json", "x" * 2**21)
     project.write("other.yaml", "steps:\n  - {name: a, type: search}")
+    project.write("stages.yaml", "schedule:\n  steps: [10, 20]\ndata: {name: a, type: train}")
     command = {"run": "python t.py --config=base.txt", "checkpoint": "state.json"}
     assert sorted(planned(project, TRAIN | {"command": command}).snapshot.sources) == kept
     function = {"name": "fit", "type": "train", "function": "t:f"}

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import json
-import os
 import shlex
 import shutil
 import signal
@@ -34,7 +33,6 @@ _READING_STATE = f"{OWN_FOLDER}/reading.json"
 _POLL_SECONDS = 0.05
 _STRAGGLER_SECONDS = 1.0
 """How long what a command leaves running, such as a `tee`, may go on after the command's end."""
-_SHELLS = ("sh", "bash", "zsh", "dash")
 
 
 class CommandAttempt:
@@ -67,7 +65,7 @@ class CommandAttempt:
                 status = self._run(words)
             finally:
                 self._remark_on_strays()
-            if not self._is_cut_short and (number := self._signal_behind(status, words)):
+            if not self._is_cut_short and (number := self._signal_behind(status)):
                 raise ProcessKilled(number)
             return self._outcome(status) if self._is_heard or status else Outcome()
         finally:
@@ -101,7 +99,9 @@ class CommandAttempt:
                 report_times=self._report_times,
                 commit=self._commit,
             )
-        variables = variables_for(self._work, self._trial, folder, output.other_ranks.path)
+        variables = variables_for(
+            self._work, self._trial, self._surroundings, output.other_ranks.path
+        )
         process = Process(words, folder, variables, output.main.path)
         with contextlib.closing(process), ThreadPoolExecutor(1) as thread:
             watching = thread.submit(saves.watch, process) if saves else None
@@ -158,23 +158,24 @@ class CommandAttempt:
                 self._is_cut_short = True
 
     def _commit(self, epoch: int) -> None:
-        state = json.dumps({"epoch": epoch, "is_counting": self._reports.is_counting})
+        with self._reading:
+            counting, latest = self._reports.is_counting, self._reports.latest
+            state = json.dumps({"epoch": epoch, "is_counting": counting, "latest": latest})
         self._trial.commit_and_wait(
             Position(epoch), lambda at: disk.write(at / _READING_STATE, state)
         )
 
-    def _signal_behind(self, status: int, words: list[str]) -> int | None:
+    def _signal_behind(self, status: int) -> int | None:
         """The signal that killed the command, or the process for which it is only a launcher."""
         if status > 0 and self._output.rank_status is not None:
             status = self._output.rank_status
-        is_shell = os.path.basename(words[0]) in _SHELLS or words[0].endswith(".sh")
-        if is_shell and status - 128 in list(signal.Signals):
+        if self._work.uses_a_shell and status - 128 in list(signal.Signals):
             return status - 128
         return -status if status < 0 else None
 
     def _remark_on_strays(self) -> None:
         remarks = [
-            f"{name} lies outside the trial's folder, so it is not kept"
+            f"{name} lies outside the trial's folder, so what was written there is not kept"
             for name in self._surroundings.take_strays()
         ] + [
             f"{name} in the project has changed. If this trial wrote it, name it as its model or "

@@ -46,6 +46,8 @@ def search(
         sought = f'a column or key "{name}"'
     elif pattern := work.keys.get("patterns", {}).get(name):
         sought = f"a number at the pattern '{pattern}'"
+    elif name in source.ambiguous:
+        sought = f'a line that gives "{name}" only once'
     else:
         sought = f'"{name}: NUMBER", "{name}=NUMBER" or a dict with that key'
     seen = ", ".join(itertools.islice(reports.latest, _SHOWN_NAMES)) or "none"

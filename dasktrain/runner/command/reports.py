@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 
 from dasktrain.protocol.wire import Report
 from dasktrain.runner.command.values import Values
@@ -21,12 +21,13 @@ class Reports:
         *,
         epoch: int = 0,
         is_counting: bool = False,
+        latest: Mapping[str, float] = {},
     ) -> None:
-        """`epoch` and `is_counting` are those of the checkpoint."""
+        """The keywords are the state at the checkpoint."""
         self._objectives, self._send = objectives, send
         self.is_counting = is_counting
         """The script's own epochs are of no use, since they have been fractions or gone back."""
-        self.latest: dict[str, float] = {}
+        self.latest = dict(latest)
         self.later: dict[str, float] = {}
         """The values that have come since the last report."""
         self.times = [(time.time(), epoch)]

@@ -24,6 +24,7 @@ import psutil
 from dasktrain.runner import linux
 from dasktrain.runner.command.process import Process
 from dasktrain.runner.command.workspace import Stamp, Workspace, files_at
+from dasktrain.spec.globs import match_of
 
 QUIET_SECONDS = 30
 _POLL_SECONDS = 0.05
@@ -35,9 +36,11 @@ _SAME_TIME_SECONDS = 0.2
 """A report is read some time after it is printed."""
 _LEAST_SHARE_OF_SIZE = 0.75
 _LOG = re.compile(r"\.(log|out|csv|jsonl)$|tfevents|(^|[_.-])logs?([_.-]|$)")
-_SHARD = re.compile(r"-of-|rank|shard|\.distcp")
+_KEYS = ("checkpoint", "model")
 
 Files = Mapping[Path, Stamp]
+Sizes = dict[str, list[int]]
+"""For each kind of file, the sizes of those that one save writes."""
 
 
 @dataclass
@@ -46,6 +49,7 @@ class _Sighting:
 
     checkpoint: Files
     model: Files
+    """Without the checkpoints, if those are in its folder."""
     reports: int = 0
     """How many reports had come when the state was first seen with its files closed."""
     last_reports: int = 0
@@ -74,8 +78,8 @@ class Saves:
         self._workspace, self._paths, self._copies = workspace, paths, copies
         self._report_times, self._commit_at = report_times, commit
         self._whole = self._seen = self._look()
-        self._usual: dict[str, int] | None = None
-        """The size of each kind of file that the last whole save wrote."""
+        self._usual = {key: self._written(key, self._whole, _Sighting({}, {})) for key in _KEYS}
+        """What the last whole save wrote."""
         self._writers: set[psutil.Process] = set()
         self.is_over = threading.Event()
 
@@ -88,7 +92,10 @@ class Saves:
             self._consider(now, process)
 
     def _look(self) -> _Sighting:
-        return _Sighting(self._files("checkpoint"), self._files("model"))
+        checkpoint, model = map(self._files, _KEYS)
+        return _Sighting(
+            checkpoint, {p: stamp for p, stamp in model.items() if p not in checkpoint}
+        )
 
     def _files(self, key: str) -> Files:
         """Logs within a folder are left out, since they are always open."""
@@ -117,8 +124,11 @@ class Saves:
             return
         seen.until = clock
         has_moved_on = reports > seen.reports or clock - seen.since > QUIET_SECONDS
-        is_certain = has_moved_on and self._written(seen) and _same(self._look(), seen)
-        if is_certain or (self._looks_whole(seen) and self._is_outlived(process)):
+        has_only_removed = seen.checkpoint.items() < self._whole.checkpoint.items()
+        is_certain = has_moved_on and not has_only_removed and _same(self._look(), seen)
+        if is_certain or (
+            all(self._looks_whole(key, seen) for key in _KEYS) and self._is_outlived(process)
+        ):
             self._commit(seen)
 
     def _copy(self, seen: _Sighting, process: Process) -> bool:
@@ -135,34 +145,29 @@ class Saves:
         seen.is_copied = _same(self._look(), seen)
         return seen.is_copied
 
-    def _written(self, seen: _Sighting, before: _Sighting | None = None) -> dict[str, int]:
-        """The size of each kind of file that has been written since the last whole save."""
-        earlier = (before or self._whole).checkpoint
+    def _written(self, key: str, seen: _Sighting, before: _Sighting | None = None) -> Sizes:
+        """What has been written since `before`, or else since the last whole save."""
+        sizes: Sizes = {}
+        for name, size in self._changed(key, seen, before or self._whole).items():
+            sizes.setdefault(_kind_of(name), []).append(size)
+        return sizes
+
+    def _changed(self, key: str, seen: _Sighting, before: _Sighting) -> dict[str, int]:
         return {
-            self._kind_of(path): stamp[0]
-            for path, stamp in seen.checkpoint.items()
-            if earlier.get(path) != stamp
+            str(path.relative_to(self._workspace.folder)): stamp[0]
+            for path, stamp in getattr(seen, key).items()
+            if getattr(before, key).get(path) != stamp
         }
 
-    def _kind_of(self, path: Path) -> str:
-        """The file's name, without the numbers that differ from one save to the next."""
-        folder, _, name = str(path.relative_to(self._workspace.folder)).rpartition("/")
-        is_shard = _SHARD.search(name)
-        return re.sub(r"\d+", "#", f"{folder}/" + ("" if is_shard else name)) + name * bool(
-            is_shard
-        )
-
-    def _looks_whole(self, seen: _Sighting) -> bool:
-        if seen.checkpoint == self._whole.checkpoint:
-            return True  # only the model has changed
-        written = self._written(seen)
-        if self._usual is None:  # of a folder there is no telling what belongs in it
-            matches = self._workspace.matches(self._paths["checkpoint"])
-            earlier = self._written(self._whole, _Sighting({}, {}))
-            return (
-                bool(written) and set(seen.checkpoint) <= set(matches) and _covers(written, earlier)
-            )
-        return _covers(written, self._usual)
+    def _looks_whole(self, key: str, seen: _Sighting) -> bool:
+        if getattr(seen, key) == getattr(self._whole, key):
+            return True
+        written = self._written(key, seen)
+        if usual := self._usual[key]:
+            return _covers(written, usual)
+        # Of a first save there is no telling what belongs to it, unless one file is named.
+        names = [path.name for path in getattr(seen, key)]
+        return bool(written) and names == [self._paths[key].rpartition("/")[2]]
 
     def _is_outlived(self, process: Process) -> bool:
         if self.is_over.wait(_SURVIVAL_SECONDS) or process.status is not None:
@@ -170,13 +175,19 @@ class Saves:
         return all(map(_is_alive, self._writers))
 
     def _is_followed_by_a_save(self, seen: _Sighting, now: _Sighting) -> bool:
-        rewritten = self._written(now, seen).keys()
-        is_steady = seen.until - seen.since >= _STEADY_SECONDS
-        return is_steady and bool(rewritten) and rewritten <= self._written(seen).keys()
+        """Whether its files are written again, or their like under another match of the glob."""
+        own = self._changed("checkpoint", seen, self._whole)
+        pattern, kinds = self._paths["checkpoint"], set(map(_kind_of, own))
+        matches = {match_of(name, pattern) for name in own}
+        following = [
+            name in own or (_kind_of(name) in kinds and match_of(name, pattern) not in matches)
+            for name in self._changed("checkpoint", now, seen)
+        ]
+        return seen.until - seen.since >= _STEADY_SECONDS and bool(following) and all(following)
 
     def _commit(self, seen: _Sighting) -> None:
         if seen is not self._whole:
-            self._usual = self._written(seen) or self._usual
+            self._usual = {key: self._written(key, seen) or self._usual[key] for key in _KEYS}
             seen.saved_at = max(mtime for _, mtime, _ in seen.checkpoint.values()) / 1e9
             self._whole, self._writers = seen, set()
         seen.epoch = self._epoch_of(seen)
@@ -185,15 +196,26 @@ class Saves:
     def _epoch_of(self, seen: _Sighting) -> int:
         """That of the report nearest in time, since a script may save before it prints or after."""
         newest_first = self._report_times()[: seen.last_reports][::-1]
-        return min(newest_first, key=lambda r: max(abs(r[0] - seen.saved_at), _SAME_TIME_SECONDS))[1]
+        return min(newest_first, key=lambda r: max(abs(r[0] - seen.saved_at), _SAME_TIME_SECONDS))[
+            1
+        ]
 
 
 def _same(one: _Sighting, other: _Sighting) -> bool:
     return (one.checkpoint, one.model) == (other.checkpoint, other.model)
 
 
-def _covers(written: Mapping[str, int], usual: Mapping[str, int]) -> bool:
-    return all(written.get(kind, -1) >= _LEAST_SHARE_OF_SIZE * size for kind, size in usual.items())
+def _kind_of(name: str) -> str:
+    """A file's path, without the numbers that differ from one save to the next."""
+    return re.sub(r"\d+", "#", name)
+
+
+def _covers(written: Sizes, usual: Sizes) -> bool:
+    return all(
+        len(written.get(kind, ())) >= len(sizes)
+        and sum(written[kind]) >= _LEAST_SHARE_OF_SIZE * sum(sizes)
+        for kind, sizes in usual.items()
+    )
 
 
 def _is_cut_short(path: Path) -> bool:

@@ -24,9 +24,12 @@ _VALUE = (
     r"(?:m?s\b)?(?!\w|[-.:]\d|%\|)"
 )
 _NAME = r"[^\W\d][\w/.@-]{0,99}+"
-_QUALIFIER = r"(?P<qualifier>train|training|val|valid|validation|dev|eval|test|best) "
+_SPLIT = "train|training|val|valid|validation|dev|eval|test"
+_SUMMARY = "best|min|max|lowest|highest|prev|previous|ema"
+_QUALIFIERS = rf"(?:(?P<summary>{_SUMMARY}) )?(?:(?P<split>{_SPLIT}) )?"
 _EPOCH = re.compile(
-    r"""(?<![\w/.-])(?:\w+/)?epoch["']?\s*+[:=#]?\s*+["'\[(]?\s*+(?P<epoch>\d+(?:\.\d+)?)"""
+    rf"(?<![\w/.-])(?<!\bper )(?<!\bbest )(?:(?:{_SPLIT}|trainer)/)?epoch"
+    r"""["']?\s*+[:=#]?\s*+["'\[(]?\s*+(?P<epoch>\d+(?:\.\d+)?)"""
     r"(?:\s*(?:/|of)\s*(?P<total>\d+))?",
     re.IGNORECASE,
 )
@@ -85,17 +88,26 @@ def _own_key(path: str, row: Mapping[Any, Any]) -> str:
     return path if path in row else path.rpartition(".")[2]
 
 
+def _joined(summary: str | None, split: str | None, word: str) -> str:
+    """Keeps "val loss" apart from "train loss", and "best val_loss" from a new score."""
+    if re.match(rf"(?:{_SPLIT})[_/.]", word, re.IGNORECASE):
+        split = None
+    return "_".join([*(each.lower() for each in (summary, split) if each), word])
+
+
 class LineReader:
     def __init__(self, objectives: Collection[str], patterns: Mapping[str, str]) -> None:
         self._objectives = objectives
         self._patterns = {name: re.compile(pattern) for name, pattern in patterns.items()}
         self.reads_usual_forms = not (patterns and set(objectives) <= patterns.keys())
+        self.ambiguous: set[str] = set()
+        """The objectives that one line has given with several values, none of which is read."""
         # An objective is found even if its name is no single word.
         known = "".join(
             f"{re.escape(name)}|" for name in objectives if not re.fullmatch(_NAME, name)
         )
         self._usual = re.compile(
-            rf"(?<![\w/.@-])(?:-*+(?P<name>{known}(?:{_QUALIFIER})?{_NAME}))"
+            rf"(?<![\w/.@-])(?:-*+(?P<name>{known}{_QUALIFIERS}(?P<word>{_NAME})))"
             rf"""["']?(?P<sign>\s*+[:=]\s*+){_VALUE}""",
             re.IGNORECASE,
         )
@@ -119,22 +131,18 @@ class LineReader:
         return values
 
     def _usual_forms(self, line: str) -> dict[str, float]:
-        metrics = {}
+        texts: dict[str, set[str]] = {}
         for found in self._usual.finditer(line):
             name = found["name"]
-            if found["qualifier"] and name not in self._objectives:
-                name = self._joined(found["qualifier"].lower(), name.partition(" ")[2])
+            if found["word"] and name not in self._objectives:
+                name = _joined(found["summary"], found["split"], found["word"])
             is_a_place = found["sign"] == ":" and found["value"].isdigit()  # cuda:0, train.py:12
             is_a_place &= line[found.start("sign") - 1] not in "\"'"
             is_epoch = re.split("[ /]", found["name"].lower())[-1] == "epoch"
             if name in self._objectives or not (is_a_place or is_epoch):
-                metrics[name] = _as_number(found["value"])
-        return metrics
-
-    def _joined(self, qualifier: str, name: str) -> str:
-        """Keeps "val loss" apart from "train loss", and "best val_loss" from a new score."""
-        is_redundant = qualifier != "best" and "_" in name
-        return name if is_redundant else f"{qualifier}_{name}"
+                texts.setdefault(name, set()).add(found["value"])
+        self.ambiguous |= {name for name in self._objectives if len(texts.get(name, ())) > 1}
+        return {name: _as_number(*each) for name, each in texts.items() if len(each) == 1}
 
     def _nested(self, line: str) -> dict[str, float] | None:
         if line.count("{") < 2:

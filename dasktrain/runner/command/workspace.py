@@ -30,6 +30,8 @@ _MAX_ENTRIES = 500
 _LEVELS_ABOVE = 3
 _CODE = (".py", ".sh")
 """Code that the snapshot lacks is always linked, which is how the guard recognises it."""
+_PROGRAMS = (b"#!", b"\x7fELF")
+"""How the files begin that can be run. A snapshot does not keep their modes."""
 
 Stamp = tuple[int, int, int]
 
@@ -41,35 +43,37 @@ def stamp_of(status: os.stat_result) -> Stamp:
 class Surroundings:
     """The folders above a trial's, in which `../data` leads where it does from the project.
 
-    They may be large, so a runner makes them once, and again only after a trial has added to them.
+    They may be large, so a runner makes them once, and again only after a trial has changed them.
     """
 
     def __init__(self, root: Path, project: Path) -> None:
         above = project.parents[:_LEVELS_ABOVE]
-        self._root, self._top = root, above[-1] if above else project
-        self._places = {root / each.relative_to(self._top): each for each in reversed(above)}
-        self.folder = root / project.relative_to(self._top)
-        self._entries: dict[Path, set[str]] = {}
+        self.root, self.top = root, above[-1] if above else project
+        """`root` stands for `top`, and so does each path within it for that within `top`."""
+        self._places = {root / each.relative_to(self.top): each for each in reversed(above)}
+        self.folder = root / project.relative_to(self.top)
+        self._entries: dict[Path, set[tuple[str, bool]]] = {}
+        """The names in each folder, and whether each is a link."""
 
     def prepare(self) -> None:
         if self._entries:
             return
-        disk.remove(self._root)
+        disk.remove(self.root)
         self.folder.parent.mkdir(parents=True, exist_ok=True)
         for place, original in self._places.items():
             names = os.listdir(original) if os.access(original, os.R_OK) else []
             own = self.folder.relative_to(place).parts[0]
             for name in set(names) - {own}:
-                os.symlink(f"{original}/{name}", f"{place}/{name}")
-            self._entries[place] = {*names, own}
+                os.symlink(os.path.join(original, name), f"{place}/{name}")
+            self._entries[place] = {(own, False), *((n, True) for n in names if n != own)}
 
     def take_strays(self) -> list[str]:
-        """What a trial has made beside or above its folder, by relative paths."""
-        strays = [
-            os.path.relpath(place / name, self.folder)
-            for place, known in self._entries.items()
-            for name in sorted(set(os.listdir(place)) - known)
-        ]
+        """What a trial has changed beside or above its folder, by relative paths."""
+        strays = []
+        for place, known in self._entries.items():
+            with os.scandir(place) as entries:
+                changed = known ^ {(entry.name, entry.is_symlink()) for entry in entries}
+            strays += sorted({os.path.relpath(place / name, self.folder) for name, _ in changed})
         if strays:
             self._entries = {}
         return strays
@@ -98,7 +102,7 @@ class Workspace:
                 for above in reversed(Path(name).parents[:-1]):
                     self._make_folder(str(above))
                 content = (snapshot / name).read_bytes()
-                self._give(name, content, 0, is_program=content.startswith(b"#!"))
+                self._give(name, content, 0, is_program=content.startswith(_PROGRAMS))
 
     def _make_folder(self, name: str) -> None:
         if name not in self._given:

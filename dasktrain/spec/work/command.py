@@ -23,6 +23,10 @@ def long_form(command: Any) -> Any:
     return {"run": command} if isinstance(command, str | list) else command
 
 
+def _is_within(name: str, outer: str) -> bool:
+    return f"{name}.".startswith(f"{outer}.")
+
+
 class CommandWork(Work):
     """It reads the desc as plain data, so that a runner need not import pydantic."""
 
@@ -46,6 +50,12 @@ class CommandWork(Work):
     def uses_torchrun(self) -> bool:
         launchers = ("torchrun", "torch.distributed.run")
         return any(os.path.basename(word) in launchers for word in self.words("run"))
+
+    @property
+    def uses_a_shell(self) -> bool:
+        """It need not be the first word, as after `env` or `nice`."""
+        shells = ("sh", "bash", "zsh", "dash")
+        return any(os.path.basename(w) in shells or w.endswith(".sh") for w in self.words("run"))
 
     @property
     def gets_parent_files(self) -> bool:
@@ -94,8 +104,14 @@ class CommandWork(Work):
     def _arguments(self) -> Iterator[str]:
         named, style = self._placeholders("run"), self.keys.get("args", "flags")
         for name, value in command_line.flattened(self._values["params"]):
-            if not any(f"params.{name}.".startswith(f"{each}.") for each in named):
+            if not any(_is_within(f"params.{name}", each) for each in named):
                 yield from command_line.as_arguments(name, value, style)
+
+    def ignores(self, key: str) -> bool:
+        """Whether nothing of the param `key`, such as `params.lr`, reaches the command."""
+        return self.keys.get("args") == "none" and not any(
+            _is_within(key, each) or _is_within(each, key) for each in self._placeholders("run")
+        )
 
     def _placeholders(self, *keys: str) -> list[str]:
         return [name for key in keys for word in self.words(key) for name in placeholders_in(word)]

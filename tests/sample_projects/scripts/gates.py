@@ -4,7 +4,7 @@ import os
 import time
 from pathlib import Path
 
-FOLDER = Path(os.environ["GATES"])
+FOLDER = Path(os.environ.get("GATES", "unset"))  # a test that loads a model imports this too
 
 
 def note(*words):
