@@ -5,11 +5,13 @@ from __future__ import annotations
 import functools
 import os
 import tempfile
+import weakref
 from collections.abc import Callable, Mapping
 from numbers import Real
 from pathlib import Path
 from typing import Any, cast
 
+import torch
 from transformers import Trainer, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
 from dasktrain.errors import TrialError
@@ -18,6 +20,8 @@ from dasktrain.runner.running_trial import RunningTrial
 from dasktrain.runner.trial import Trial
 
 __all__ = ["TrialCallback"]
+
+_TRAINED: weakref.WeakSet[Trial] = weakref.WeakSet()
 
 
 class TrialCallback(TrainerCallback):
@@ -45,6 +49,11 @@ class TrialCallback(TrainerCallback):
                 f"the Trainer has {arguments.world_size} process(es), and the trial has "
                 f"{trial.world_size}; make the TrainingArguments within the trial's function"
             )
+        if trial in _TRAINED:
+            raise TrialError(
+                "a trial has one checkpoint, so only one call of train may have the TrialCallback; "
+                "leave it out of the earlier ones, or make each stage a step"
+            )
         if arguments.save_only_model:
             raise TrialError("with save_only_model a trial cannot go on as it was; remove that")
         # Trials must not share a folder, and this one is removed with a trial's weights.
@@ -61,6 +70,10 @@ class TrialCallback(TrainerCallback):
         finally:
             self._is_training = False
             arguments.output_dir, arguments.save_total_limit = before
+        _TRAINED.add(trial)
+        if arguments.load_best_model_at_end and trial.world_size > 1:
+            for tensor in cast(torch.nn.Module, trainer.model).state_dict().values():
+                torch.distributed.broadcast(tensor, 0)  # only rank 0's folder has the best weights
         with tempfile.TemporaryDirectory(dir=trial.folder.parent) as model:
             trainer.save_model(model)
             trial.save_model(model)
@@ -99,7 +112,17 @@ class TrialCallback(TrainerCallback):
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any
     ) -> None:
         saved = {"folder": f"checkpoint-{state.global_step}", "logged": self._logged}
+        if self._trial.world_size > 1:
+            self._gather_generators(Path(args.output_dir or "", f"checkpoint-{state.global_step}"))
         self._trial.save_checkpoint(saved, state.global_step)
+
+    def _gather_generators(self, checkpoint: Path) -> None:
+        """Each rank saves its random state in its own folder, and only rank 0's is kept."""
+        states: list[Any] = [None] * self._trial.world_size
+        own = checkpoint / f"rng_state_{self._trial.rank}.pth"
+        torch.distributed.all_gather_object(states, (own.name, own.read_bytes()))
+        for name, content in states if not self._trial.rank else ():
+            (checkpoint / name).write_bytes(content)
 
 
 def _numbers(logs: Mapping[str, Any]) -> dict[str, Any]:

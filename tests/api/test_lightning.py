@@ -105,3 +105,37 @@ def test_a_module_is_searched_and_pruned_and_survives_kills_within_a_slurm_job(p
     assert disturbed.history == calm.history
     torch.testing.assert_close(disturbed.load_model(), calm.load_model(), rtol=0, atol=0)
     assert [log.read_text().count(f"training epoch {n}") for n in (0, 3, 4)] == [1, 1, 2]
+
+
+def test_a_module_trains_in_two_processes_and_survives_the_kill_of_one(project, gates):
+    write_files("existing-code.md", project)
+    project.write("ranks.py", """
+        import lightning as L, torch
+        import gates, lit
+        from dasktrain.lightning import TrialCallback
+
+        class Held(lit.Line):
+            def on_train_epoch_start(self):
+                gates.hold(f"{self.global_rank}-{self.current_epoch}")
+                gates.note(self.global_rank, self.current_epoch, self.trainer.num_training_batches)
+
+        def train(trial):
+            inputs = torch.linspace(-1, 1, 64).unsqueeze(1)
+            rows = torch.utils.data.DataLoader(list(zip(inputs, 3 * inputs + 1)), batch_size=8)
+            L.Trainer(
+                max_epochs=4, callbacks=[TrialCallback(trial)], default_root_dir=trial.folder,
+                devices=trial.processes, num_nodes=trial.nodes, enable_progress_bar=False,
+            ).fit(Held(0.3), rows, rows)
+    """)  # fmt: skip
+    project.pipeline({"name": "fit", "type": "train", "function": "ranks:train", "processes": 2})
+    gates.hold("1-2")
+    master = project.start_run()
+    rank = gates.reached(master, "1-2")
+    gates.saved(master, "fit", 0, 2)
+    os.kill(rank, signal.SIGKILL)
+    gates.release("1-2")
+    master.ends()
+    best = project.open()["fit"].best
+    assert [note for note in gates.notes if note[0] == "1"] == [f"1 {e} 4" for e in range(4)]
+    assert (best.attempts, [row["epoch"] for row in best.history]) == (2, [1, 2, 3, 4])
+    assert best.load_model()["layer.weight"].item() == pytest.approx(3, abs=0.3)

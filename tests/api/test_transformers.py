@@ -66,3 +66,47 @@ def test_a_trainer_is_searched_pruned_killed_within_an_epoch_and_resumed(project
     torch.testing.assert_close(*weights, rtol=0, atol=0)
     assert (hit.load_model() / "config.json").exists()
     assert not list(project.folder.glob("**/checkpoint-*"))
+
+
+RANKS = """
+    import gates, hf, held
+    from transformers import Trainer, TrainingArguments
+    from dasktrain.transformers import TrialCallback
+
+    def train(trial):
+        name = f"{trial.params['name']}{trial.rank}"
+        arguments = TrainingArguments(
+            use_cpu=True, ddp_backend="gloo", learning_rate=0.01, num_train_epochs=3,
+            eval_strategy="epoch", save_strategy="epoch", load_best_model_at_end=True,
+            greater_is_better=True,  # so that the last is not the best
+        )
+        trainer = Trainer(
+            hf.model(), arguments, train_dataset=hf.ROWS, eval_dataset=hf.ROWS,
+            callbacks=[TrialCallback(trial), held.Gate(name)],
+        )
+        trainer.train()
+        gates.note("weights", sum(p.sum().item() for p in trainer.model.parameters()))
+        try:
+            trainer.train()
+        except Exception as error:
+            gates.note(error)
+"""
+
+
+def test_two_ranks_resume_exactly_both_get_the_best_model_and_neither_trains_twice(project, gates):
+    write_files("existing-code.md", project)
+    project.write("held.py", HELD)
+    project.write("ranks.py", RANKS)
+    units = [{"name": name, "params": {"name": name}} for name in ("calm", "hit")]
+    step = {"name": "fit", "type": "train", "function": "ranks:train", "processes": 2, "seed": 1}
+    project.pipeline(step | {"units": units})
+    gates.hold("hit1-6")
+    master = project.start_run(cpus=1)
+    os.kill(gates.reached(master, "hit1-6"), signal.SIGKILL)
+    gates.release("hit1-6")
+    master.ends()
+    calm, hit = ([row["eval_loss"] for row in r.history] for r in project.open()["fit"].records)
+    assert (calm, len(calm)) == (hit, 3)
+    weights = [note for note in gates.notes if note.startswith("weights")]
+    assert (len(weights), len(set(weights))) == (4, 1)
+    assert sum("only one call of train" in note for note in gates.notes) == 4
