@@ -9,7 +9,7 @@ from tests.harness import ROOT
 class Gates:
     def __init__(self, project):
         self._project, self.folder = project, project.base / "gates"
-        self.folder.mkdir()
+        self.folder.mkdir(exist_ok=True)
         project.env["GATES"] = str(self.folder)
         shutil.copy(ROOT / "tests/sample_projects/scripts/gates.py", project.folder)
 

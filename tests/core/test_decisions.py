@@ -52,6 +52,18 @@ def test_nan_and_infinity_are_never_kept(pruner):
     assert not run.steps["search"].trials[0].holds_files
 
 
+@pytest.mark.parametrize(("score", "kept", "loss"), [("last", 1, 3), ("best", 0, 1)])
+def test_a_trial_is_ranked_by_its_last_report_or_its_first_best(score, kept, loss):
+    curves = [[math.nan, 1, 1, 4], [5, 4, 3, 3]]
+
+    def metrics(desc, epoch):
+        return {"loss": curves[desc["params"]["x"]][epoch - 1], "at": epoch}
+
+    step = Simulation(pipeline(grid([0, 1], score=score)), metrics).run().steps["search"]
+    assert step.kept == [kept]
+    assert step.trials[kept].performance == {"loss": loss, "at": 2 if score == "best" else 4}
+
+
 def test_a_missing_objective_is_an_error_that_lists_the_metrics():
     step = (
         Simulation(pipeline(search(trials=1)), lambda *_: {"acc": 1, "los": 2})

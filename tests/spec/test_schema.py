@@ -41,7 +41,7 @@ def test_it_is_a_schema():
 
 
 def test_every_example_passes():
-    files = [path for path in (ROOT / "examples").rglob("*.yaml") if "runs" not in path.parts]
+    files = list((ROOT / "examples").glob("*/*.yaml"))
     assert len(files) >= 3
     for path in files:
         VALIDATOR.validate(read_file(path).data)
@@ -73,6 +73,8 @@ def test_every_whole_pipeline_in_the_docs_passes():
         step("units: [{name: a, trainer: {epochs: 1}, lane: 1}], export: {folder: out}"),
         step("sampler: {type: tpe, startup_trials: 2}, pruner: none", SEARCH),
         step("sampler: {type: 'a:S', anything: 1}, pruner: asha", SEARCH),
+        "steps: [{name: a, type: train, command: torchrun t.py, resources: {nodes: 2}}]",
+        "steps: [{name: a, type: train, command: {run: [t, 1], args: hydra, model: m}}]",
         queues("system: slurm, partitions: [{name: gpu, gpus: 2, memory: 32GB}]"),
     ],
 )
@@ -109,6 +111,9 @@ def test_short_forms_pass(text):
         step("trials: 2, space: {width: {choice: [1]}}", "type: search"),
         step("trials: 2, space: {model.width: {int: [1, 2, 3]}}", "type: search"),
         step("trials: 2, space: {model.width: {int: [1, 2], choice: [1]}}", "type: search"),
+        "steps: [{name: a, type: train, command: {run: t, args: click}}]",
+        "steps: [{name: a, type: train, command: {run: t, checkpiont: c}}]",
+        step("resources: {nodes: 0}"),
         queues("system: pbs, partitions: [{name: gpu}]"),
         queues("system: slurm"),
         queues("system: slurm, partitions: [{name: gpu, gpu: 2}]"),

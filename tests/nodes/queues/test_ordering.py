@@ -78,6 +78,16 @@ def test_steps_side_by_side_do_not_count_on_the_same_room():
     assert shares.missing == {"a": 0, "b": 3, "c": math.inf, "d": 1}
 
 
+@pytest.mark.parametrize(
+    ("jobs", "most_jobs", "missing", "awaited"),
+    [(0, 9, 2, 0), (1, 9, 1, 1), (2, 9, 2, 2), (3, 3, 0, 2), (5, 9, 0, 4), (0, 1, 0, 0)],
+)
+def test_jobs_for_two_node_trials_are_wanted_only_in_pairs(jobs, most_jobs, missing, awaited):
+    pairs = Need("a", 0, Shape(1, 0, nodes=2), 2)
+    shares = allocate([pairs], [waiting(job, 1) for job in range(jobs)], most_jobs)
+    assert (shares.missing["a"], shares.awaited) == (missing, set(range(awaited)))
+
+
 def test_a_step_that_no_job_can_serve_takes_a_place_but_never_an_earlier_steps_last():
     on_cpus, on_gpus = need("b", 9, cpus=4), need("c", 1, gpus=1)
     one, two = [waiting("old", 4)], [waiting("old", 4), waiting("new", 4)]

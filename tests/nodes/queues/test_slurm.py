@@ -8,6 +8,7 @@ from collections import Counter
 import pytest
 
 from tests.harness import DASKTRAIN, ROOT, result_of, wait_until
+from tests.nodes.test_teams import WORK, assert_same, step
 
 # The first test on a machine also installs the queue system, or waits for another that does.
 pytestmark = pytest.mark.timeout(900)
@@ -200,4 +201,24 @@ def test_steps_side_by_side_each_get_jobs_that_suit_them(slurm, project):
     project.open_gate()
     master.ends()
     assert [len(step.kept) for step in project.open().values()] == [8, 2]
+    slurm.until_it_holds_only()
+
+
+def test_torchrun_spans_two_jobs_and_goes_on_after_one_is_cancelled(slurm, project, gates):
+    project.copy("tests/sample_projects/ranks")
+    two = step("two", **WORK["script"], resources={"nodes": 2}, retries=0)
+    project.pipeline(two, step("one", **WORK["function"]), queues=queues({"name": "both"}, jobs=2))
+    gates.hold("script-3-0", "script-3-1")
+    master = slurm.master()
+    ranks = [gates.reached(master, f"script-3-{rank}") for rank in (0, 1)]
+    gates.saved(master, "two", 0, 2)
+    jobs = slurm.queued()
+    assert len(jobs) == 2
+    slurm.call("scancel", min(jobs))
+    assert gates.reached(master, "script-3-0") not in ranks
+    gates.release("script-3-0", "script-3-1")
+    master.ends()
+    run = project.open()
+    assert run["two"].best.attempts == 2
+    assert_same(run["two"].best, run["one"].best)
     slurm.until_it_holds_only()
