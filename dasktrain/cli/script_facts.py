@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import contextlib
 import re
 import warnings
 from dataclasses import dataclass, field
@@ -17,6 +18,8 @@ _SCORE = re.compile(
     r"(?<![\w/])((?:val|valid|validation|dev|eval|test)[_/ ](?:loss|acc|accuracy)|loss)"
     r"(\s*[:=]|\s*\Z|\s+[{%])"
 )
+_OPTIONAL_RANK = re.compile(rb"""(?:environ\.get|getenv)\(["'](?:LOCAL_)?RANK["'], *-1""")
+_SAVED_FILE = re.compile(r"\w[\w./-]*\.(?:pt|pth|ckpt|safetensors)")
 _OPTION_CALLS = ("add_argument", "option")  # argparse's and click's
 
 
@@ -27,7 +30,8 @@ class ScriptFacts:
     switches: list[str] = field(default_factory=list)
     required: list[str] = field(default_factory=list)
     uses_hydra: bool = False
-    uses_ranks: bool = False
+    needs_ranks: bool = False
+    saved_files: list[str] = field(default_factory=list)
     score: str | None = None
     """The words before the number that looks most like a validation score."""
     score_has_sign: bool = True
@@ -49,8 +53,11 @@ def facts_of(script: Path) -> ScriptFacts:
             _add_option(call, facts)
         elif name == "hydra.main":
             facts.uses_hydra, facts.options = True, _hydra_options(call, script.parent)
-        facts.uses_ranks |= name.endswith("init_process_group")
-    _find_score(nodes, facts)
+        facts.needs_ranks |= name.endswith("init_process_group")
+    facts.needs_ranks &= not _OPTIONAL_RANK.search(source)
+    texts = [n.value for n in nodes if isinstance(n, ast.Constant) and isinstance(n.value, str)]
+    facts.saved_files = list(dict.fromkeys(filter(_SAVED_FILE.fullmatch, texts)))
+    _find_score(texts, facts)
     return facts
 
 
@@ -59,7 +66,9 @@ def _keywords(call: ast.Call) -> dict[str | None, Any]:
 
 
 def _constant(node: ast.expr) -> Any:
-    return node.value if isinstance(node, ast.Constant) else None
+    with contextlib.suppress(ValueError, TypeError):  # only running the script would tell
+        return ast.literal_eval(node)
+    return None
 
 
 def _add_option(call: ast.Call, facts: ScriptFacts) -> None:
@@ -93,10 +102,9 @@ def _mapping_in(stem: Path) -> dict[str, Any]:
     return dict(data) if isinstance(data, dict) else {}
 
 
-def _find_score(nodes: list[ast.AST], facts: ScriptFacts) -> None:
+def _find_score(texts: list[str], facts: ScriptFacts) -> None:
     """It prefers a validation score to a test score, and that to a bare loss."""
-    texts = (node.value for node in nodes if isinstance(node, ast.Constant))
-    found = [(m, text) for text in texts if isinstance(text, str) for m in _SCORE.finditer(text)]
+    found = [(m, text) for text in texts for m in _SCORE.finditer(text)]
     found.sort(key=lambda f: (f[0][1] == "loss", f[0][1].startswith("test"), "loss" not in f[0][1]))
     for match, text in found[:1]:
         facts.score = match[1]

@@ -39,7 +39,7 @@ def _argument(name: str, value: str, facts: ScriptFacts) -> str:
 
 
 def _command(script: Path, facts: ScriptFacts, objective: str) -> Iterator[str]:
-    interpreter = {".py": "torchrun" if facts.uses_ranks else "python", ".sh": "bash"}
+    interpreter = {".py": "torchrun" if facts.needs_ranks else "python", ".sh": "bash"}
     start = interpreter.get(script.suffix)
     line = shlex.join([start, str(script)] if start else [f"./{script}"])
     if seed := _named(facts.options, "seed"):
@@ -50,13 +50,18 @@ def _command(script: Path, facts: ScriptFacts, objective: str) -> Iterator[str]:
         yield "args: hydra"
     if not facts.score_has_sign:
         yield f"patterns: {{{objective}: '{facts.score} +(\\S+)'}}"
-    resume = "--resume={checkpoint}"
+    resume = '"--resume={checkpoint}"  # the script shows no such option; look for its own'
     if option := _named(facts.options, "resume.*|ckpt[_-]path|checkpoint|restore.*"):
-        resume = _argument(option, "{checkpoint}", facts)
+        resume = json.dumps(_argument(option, "{checkpoint}", facts))
     elif switch := _named(facts.switches, "resume"):
         resume = f"--{switch}"
     yield "# To go on after a kill and to keep the model, name the files that the script saves:"
-    yield from ("# checkpoint: last.pt", f'# resume: "{resume}"', "# model: best.pt")
+    if facts.saved_files:
+        yield f"# (its source names {', '.join(facts.saved_files)}, perhaps within a folder)"
+    checkpoint = _named(facts.saved_files, r".*(last|ckpt|checkpoint).*")
+    model = _named(facts.saved_files, r".*(best|model|final).*")
+    yield f"# checkpoint: {checkpoint or model or 'last.pt'}"
+    yield from (f"# resume: {resume}", f"# model: {model or checkpoint or 'best.pt'}")
 
 
 def _space(facts: ScriptFacts) -> Iterator[str]:

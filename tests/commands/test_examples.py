@@ -60,3 +60,24 @@ def test_what_init_writes_runs_and_overwrites_nothing(project):
     assert best.performance == {"valid_loss": round(best.hps["params.learning-rate"], 2)}
     assert "exists already" in project.cli("init", "my code/fit.py", cwd=project.folder, status=2)
     assert "No such file" in project.cli("init", ROOT / "missing.py", status=2)
+
+
+@pytest.mark.parametrize(
+    ("rank", "start"),
+    [("os.environ['RANK']", "torchrun"), ("os.environ.get('RANK', -1)", "python")],
+)
+def test_init_takes_its_hints_from_the_source(project, rank, start):
+    project.write("fit.py", f"""
+        parser.add_argument("--max-steps", default=-1)
+        if int({rank}) >= 0:
+            init_process_group()
+        torch.save(state, os.path.join(folder, "ckpt.pt"))
+    """)  # fmt: skip
+    assert step_written_for(project, "fit.py")["command"] == {"run": f"{start} fit.py"}
+    text = project.file.read_text()
+    for hint in (
+        "max-steps: -1",
+        "checkpoint: ckpt.pt",
+        '{checkpoint}"  # the script shows no such',
+    ):
+        assert hint in text

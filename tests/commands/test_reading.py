@@ -99,6 +99,32 @@ def test_epochs_are_the_scripts_own_for_as_long_as_those_make_sense(read, stated
     assert [epoch for epoch, _ in read(*lines, **state)[0]] == epochs
 
 
+@pytest.mark.parametrize(
+    ("steps", "state", "epochs"),
+    [
+        ([0, 50, 100], {}, [0, 1, 2]),
+        ([50, 50, 50], {}, [1, 2, 3]),
+        ([100, 150], {"epoch": 2, "step": 100}, [2, 3]),
+        ([150], {"epoch": 2, "step": 100}, [3]),
+    ],
+)
+def test_a_score_from_before_any_training_is_no_further_epoch(read, steps, state, epochs):
+    lines = [f"step {step}: val_loss={n}\n" for n, step in enumerate(steps)]
+    assert [epoch for epoch, _ in read(*lines, **state)[0]] == epochs
+
+
+@pytest.mark.parametrize(("closing", "scores"), [(0.0002, [0.0001852]), (0.1, [0.0001852, 0.1])])
+def test_hugging_faces_closing_table_counts_only_if_its_score_is_new(read, closing, scores):
+    table = f"***** eval metrics *****\n  epoch = 1.0\n  val_loss = {closing}\n  rows = 9\n"
+    reports, later = read("{'val_loss': '0.0001852', 'epoch': '1'}\n", table)
+    assert ([metrics["val_loss"] for _, metrics in reports], later) == (scores, {"rows": 9})
+
+
+def test_the_metrics_of_a_reports_own_line_come_first(read):
+    ((_, metrics),), _ = read("{'seed': 1, 'workers': 2}\nloss=3 val_loss=4\n")
+    assert list(metrics) == ["loss", "val_loss", "seed", "workers"]
+
+
 def test_the_line_of_the_last_epoch_says_so_and_a_repeated_line_counts_once(read):
     reports, _ = read("epoch 1/2 val_loss=2\n" * 3, "Epoch 2 of 2: val_loss=1\n" * 3)
     assert ([epoch for epoch, _ in reports], read.last) == ([1, 2], [False, True])

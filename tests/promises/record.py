@@ -2,8 +2,9 @@
 
     python -m tests.promises.record surface   # adds to released.txt
     python -m tests.promises.record runs      # a half-done and a finished run of a new format
+    python -m tests.promises.record command   # and a half-done run of a script
 
-Recorded runs hold the project's path and the host's name, so `runs` wants both to be neutral:
+Recorded runs hold the project's path and the host's name, so both have to be neutral:
 
     unshare --mount --uts sh -c 'hostname node1; mount -t tmpfs tmpfs /srv; exec "$@"' - python ...
 """
@@ -13,6 +14,7 @@ import shutil
 import sys
 from pathlib import Path
 
+from dasktrain.core.events import CheckpointSaved
 from dasktrain.store.journal import FORMAT_VERSION
 from tests.harness import ROOT, Project
 from tests.promises.surface import surface
@@ -48,10 +50,19 @@ def record_runs():
         _keep(project, "finished")
 
 
+def record_command():
+    with contextlib.closing(Project(Path("/srv"))) as project:
+        project.copy("tests/sample_projects/stored_command")
+        run = project.start_run(env={"STORED_HOLD": "1"})
+        run.until(lambda: 2 in [each.epoch for each in project.events("fit", CheckpointSaved)])
+        run.kill()
+        _keep(project, "command-half-done")
+
+
 def _keep(project, state):
     """It fails if the fixture exists: a recorded run is never made anew."""
     shutil.copytree(project.out, FIXTURES / f"format-{FORMAT_VERSION}-{state}", ignore=_LEFT_OUT)
 
 
 if __name__ == "__main__":
-    {"surface": record_surface, "runs": record_runs}[sys.argv[1]]()
+    {"surface": record_surface, "runs": record_runs, "command": record_command}[sys.argv[1]]()

@@ -66,6 +66,16 @@ def test_a_run_killed_in_mid_trial_goes_on_from_its_checkpoints_and_can_be_reuse
     assert_a_new_run_beside_it_trains_nothing(stored)
 
 
+@pytest.mark.parametrize("version", VERSIONS[1:])
+def test_a_killed_script_goes_on_from_its_checkpoint_with_its_count_of_epochs(project, version):
+    project.copy("tests/sample_projects/stored_command")
+    shutil.copytree(FIXTURES / f"format-{version}-command-half-done", project.out)
+    project.run()
+    best = project.open()["fit"].best
+    assert "from 2\n" in (best.folder / "log.txt").read_text()
+    assert best.history == [{"epoch": n, "size": 7, "loss": 10 - n} for n in (1, 2, 3, 4)]
+
+
 def test_a_damaged_checkpoint_without_checksums_is_named_and_its_trial_starts_over(stored):
     shutil.copytree(FIXTURES / "format-1-half-done", stored.out)
     files = [*stored.out.glob("workers/fit/*/checkpoint.zip"), *stored.out.glob("workers/fit/*/.dasktrain/checkpoint.pkl")]  # fmt: skip

@@ -159,8 +159,7 @@ class CommandAttempt:
 
     def _commit(self, epoch: int) -> None:
         with self._reading:
-            counting, latest = self._reports.is_counting, self._reports.latest
-            state = json.dumps({"epoch": epoch, "is_counting": counting, "latest": latest})
+            state = json.dumps(self._reports.state_at(epoch))
         self._trial.commit_and_wait(
             Position(epoch), lambda at: disk.write(at / _READING_STATE, state)
         )

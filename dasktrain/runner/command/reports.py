@@ -20,6 +20,7 @@ class Reports:
         send: Callable[[Report], None],
         *,
         epoch: int = 0,
+        step: float | None = 0,
         is_counting: bool = False,
         latest: Mapping[str, float] = {},
     ) -> None:
@@ -32,9 +33,15 @@ class Reports:
         """The values that have come since the last report."""
         self.times = [(time.time(), epoch)]
         """When the attempt began and when each report came, with the epoch then."""
+        self._steps = {epoch: step}
         self._last: Report | None = None
         self._held: Values | None = None
         """A progress bar's values, which may change until its epoch is over."""
+
+    def state_at(self, epoch: int) -> dict[str, object]:
+        """The keywords with which an attempt goes on from a checkpoint of this epoch."""
+        step, latest = self._steps[epoch], dict(self.latest)
+        return {"epoch": epoch, "step": step, "is_counting": self.is_counting, "latest": latest}
 
     def take(self, values: Values, *, may_change: bool = False) -> None:
         if self._held and values.epoch is not None and self._held.epoch not in (None, values.epoch):
@@ -57,14 +64,20 @@ class Reports:
         if (values := self._held) is None:
             return
         self._held, self.later = None, {}
-        report = Report(self._epoch_of(values.epoch), dict(self.latest), values.is_last)
+        # Summaries show the first few metrics, and the others may be mere settings.
+        own = {name: value for name, value in values.metrics.items() if name in self.latest}
+        report = Report(self._epoch_of(values), own | self.latest, values.is_last)
         if report != self._last:  # several ranks may print the same line
             self._last = report
+            self._steps[report.epoch] = values.step
             self.times.append((time.time(), report.epoch))
             self._send(report)
 
-    def _epoch_of(self, stated: float | None) -> int:
-        previous = self.times[-1][1]
+    def _epoch_of(self, values: Values) -> int:
+        stated, previous = values.epoch, self.times[-1][1]
+        is_where_it_began = values.step is not None and values.step == self._steps[previous]
+        if stated is None and self._last is None and is_where_it_began:
+            return previous  # a score from before any training, such as that of "step 0"
         if stated is not None:
             is_whole = 0 <= stated <= _MAX_EPOCH and stated == int(stated)
             self.is_counting |= not is_whole or (self._last is not None and stated < previous)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 import contextlib
 import json
+import math
 import re
 import warnings
 from collections import Counter
@@ -33,6 +34,12 @@ _EPOCH = re.compile(
     r"(?:\s*(?:/|of)\s*(?P<total>\d+))?",
     re.IGNORECASE,
 )
+_STEP = re.compile(
+    r"""(?<![\w/.-])(?:global_step|step|iter|iteration)["']?\s*+[:=#]?\s*+(\d{1,15})\b""",
+    re.IGNORECASE,
+)
+_CLOSING_TABLE = re.compile(r"\*{5} \w+ metrics \*{5}")
+"""Hugging Face's `log_metrics` prints this, and then indented values with four decimals."""
 _ANOTHER_RANK = re.compile(
     r"\[(?:rank|default)[ :=]*0*[1-9]\d*(?:/\d+)?\]|(?<![\w-])(?:global_)?rank[ :=]+0*[1-9]\d*\]?:",
     re.IGNORECASE,
@@ -46,6 +53,7 @@ class Values:
     epoch: float | None = None
     is_last: bool = False
     """The line says that its epoch is the last, as in "epoch 9/9"."""
+    step: float | None = None
 
 
 def plain(line: str) -> str:
@@ -81,7 +89,7 @@ def values_of_row(row: Mapping[Any, Any], objectives: Collection[str]) -> Values
         if number is not None
     }
     epochs = [metrics.pop(name) for name in list(metrics) if name.lower() == "epoch"]
-    return Values(metrics, epochs[0] if epochs else None)
+    return Values(metrics, epochs[0] if epochs else None, step=metrics.get("step"))
 
 
 def _own_key(path: str, row: Mapping[Any, Any]) -> str:
@@ -100,6 +108,8 @@ class LineReader:
         self._objectives = objectives
         self._patterns = {name: re.compile(pattern) for name, pattern in patterns.items()}
         self.reads_usual_forms = not (patterns and set(objectives) <= patterns.keys())
+        self._is_in_table = False
+        self._scores: dict[str, float] = {}
         self.ambiguous: set[str] = set()
         """The objectives that one line has given with several values, none of which is read."""
         # An objective is found even if its name is no single word.
@@ -121,6 +131,8 @@ class LineReader:
         if found := _EPOCH.search(line):
             values.epoch = float(found["epoch"])
             values.is_last = values.epoch == float(found["total"] or -1)
+        if found := _STEP.search(line):
+            values.step = int(found[1])
         for name, pattern in self._patterns.items():
             values.metrics.pop(name, None)
             for text in pattern.findall(line):
@@ -128,7 +140,17 @@ class LineReader:
                     values.metrics[name] = number
         if "epoch" in self._patterns:
             values.epoch = values.metrics.pop("epoch", None)
+        self._drop_rounded_copies(line, values.metrics)
         return values
+
+    def _drop_rounded_copies(self, line: str, metrics: dict[str, float]) -> None:
+        self._is_in_table &= line.startswith(" ")
+        for name in metrics.keys() & self._objectives:
+            if self._is_in_table and metrics[name] == round(self._scores.get(name, math.nan), 4):
+                del metrics[name]
+            else:
+                self._scores[name] = metrics[name]
+        self._is_in_table |= bool(_CLOSING_TABLE.search(line))
 
     def _usual_forms(self, line: str) -> dict[str, float]:
         texts: dict[str, set[str]] = {}
