@@ -40,6 +40,8 @@ class TrialCallback(TrainerCallback):
         self._is_training = False
         self._sets, self._evaluated = 1, 0
         """With several sets to evaluate on, `on_evaluate` is called for each."""
+        self._first_step = 0
+        self._is_save_put_off = False
 
     def _train(self, trainer: Trainer, train: Callable[..., Any], start: Any) -> Any:
         """`start` is the user's `resume_from_checkpoint`, for as long as the trial has none."""
@@ -82,9 +84,24 @@ class TrialCallback(TrainerCallback):
     def on_train_begin(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any
     ) -> None:
+        self._first_step = state.global_step
         if state.best_model_checkpoint:  # the trial's folder had another path before the restart
             name = os.path.basename(state.best_model_checkpoint)
             state.best_model_checkpoint = str(Path(args.output_dir or "", name))
+
+    def on_step_end(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any
+    ) -> None:
+        """From a save just before an epoch's evaluation, the Trainer would go on without that."""
+        ends_epoch = control.should_training_stop or (state.epoch or 0) % 1 == 0
+        if control.should_save and ends_epoch and args.eval_strategy == "epoch":
+            control.should_save, self._is_save_put_off = False, True
+
+    def on_epoch_end(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any
+    ) -> None:
+        control.should_save |= self._is_save_put_off
+        self._is_save_put_off = False
 
     def on_log(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **more: Any
@@ -97,7 +114,7 @@ class TrialCallback(TrainerCallback):
     def on_evaluate(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **more: Any
     ) -> None:
-        if self._is_training:
+        if self._is_training and state.global_step > self._first_step:  # not `eval_on_start`
             self._logged |= _numbers(more["metrics"])
             self._evaluated += 1
             if self._evaluated % self._sets == 0:

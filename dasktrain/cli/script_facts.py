@@ -10,14 +10,20 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from ruamel.yaml import YAML
+from ruamel.yaml.error import YAMLError
+
 from dasktrain.errors import InputError
+from dasktrain.runner.command.values import LineReader
 from dasktrain.spec.command_line import flattened
-from dasktrain.spec.yaml_file import read_file
 
 _SCORE = re.compile(
-    r"(?<![\w/])((?:val|valid|validation|dev|eval|test)[_/ ](?:loss|acc|accuracy)|loss)"
-    r"(\s*[:=]|\s*\Z|\s+[{%])"
+    r"(?<![\w/])(?P<best>(?:best|min|max|lowest|highest):? )?(?P<words>loss|"
+    r"(?:(?P<val>val|valid|validation|dev|eval)|(?P<test>test)|train|training)"
+    r"[_/ ](?:loss|(?P<accuracy>acc|accuracy)))(?P<after>\s*[:=]|\s*\Z|\s+[{%])",
+    re.IGNORECASE,
 )
+_GLOBAL_PACKAGE = re.compile(rb"#\s*@package\s+_global_")
 _OPTIONAL_RANK = re.compile(rb"""(?:environ\.get|getenv)\(["'](?:LOCAL_)?RANK["'], *-1""")
 _SAVED_FILE = re.compile(r"\w[\w./-]*\.(?:pt|pth|ckpt|safetensors)")
 _OPTION_CALLS = ("add_argument", "option")  # argparse's and click's
@@ -36,6 +42,8 @@ class ScriptFacts:
     """The words before the number that looks most like a validation score."""
     score_has_sign: bool = True
     """Whether a colon or an equals sign follows those words."""
+    objective: str = "val_loss"
+    """The name under which that score is read."""
 
 
 def facts_of(script: Path) -> ScriptFacts:
@@ -47,17 +55,19 @@ def facts_of(script: Path) -> ScriptFacts:
             nodes = list(ast.walk(ast.parse(source, script.name)))
     except (SyntaxError, ValueError) as error:
         raise InputError(f"{script} is not valid Python: {error}") from None
-    for call in sorted((n for n in nodes if isinstance(n, ast.Call)), key=lambda n: n.lineno):
+    calls = sorted((n for n in nodes if isinstance(n, ast.Call)), key=lambda n: n.lineno)
+    for call in calls:
         name = ast.unparse(call.func)
         if name.rpartition(".")[2] in _OPTION_CALLS:
             _add_option(call, facts)
         elif name == "hydra.main":
             facts.uses_hydra, facts.options = True, _hydra_options(call, script.parent)
-        facts.needs_ranks |= name.endswith("init_process_group")
-    facts.needs_ranks &= not _OPTIONAL_RANK.search(source)
+    called = {ast.unparse(call.func).rpartition(".")[2] for call in calls}
+    runs_alone = "spawn" in called or _OPTIONAL_RANK.search(source)
+    facts.needs_ranks = "init_process_group" in called and not runs_alone
     texts = [n.value for n in nodes if isinstance(n, ast.Constant) and isinstance(n.value, str)]
     facts.saved_files = list(dict.fromkeys(filter(_SAVED_FILE.fullmatch, texts)))
-    _find_score(texts, facts)
+    _find_score(nodes, facts)
     return facts
 
 
@@ -88,24 +98,43 @@ def _hydra_options(call: ast.Call, folder: Path) -> dict[str, Any]:
     """The keys of the main configuration file, and of the groups that its `defaults` choose."""
     keywords = _keywords(call)
     folder /= keywords.get("config_path") or ""
-    options = _mapping_in(folder / str(keywords.get("config_name")))
+    options = _keys_in(folder / str(keywords.get("config_name")))
     for entry in options.pop("defaults", None) or ():
         for group, choice in entry.items() if isinstance(entry, dict) else ():
-            options.setdefault(group.replace("/", "."), _mapping_in(folder / group / str(choice)))
-    options.pop("hydra", None)
-    return {name: value for name, value in flattened(options) if value != {}}
+            name, _, package = group.partition("@")
+            keys = _keys_in(folder / name / str(choice), package or name.replace("/", "."))
+            options = keys | options
+    return {k: value for k, value in options.items() if value != {} and not k.startswith("hydra.")}
 
 
-def _mapping_in(stem: Path) -> dict[str, Any]:
+def _keys_in(stem: Path, package: str | None = None) -> dict[str, Any]:
+    """By their dotted paths. Hydra allows values that a pipeline file does not, such as `.inf`."""
     file = stem if stem.suffix == ".yaml" else stem.with_name(f"{stem.name}.yaml")
-    data = read_file(file).data if file.is_file() else None
-    return dict(data) if isinstance(data, dict) else {}
+    text = file.read_bytes() if file.is_file() else b""
+    try:
+        data = YAML(typ="safe", pure=True).load(text)
+    except YAMLError as error:
+        raise InputError(f"{file} is not valid YAML: {error}") from None
+    if not isinstance(data, dict):
+        return {}
+    return dict(flattened({package: data} if package and not _GLOBAL_PACKAGE.match(text) else data))
 
 
-def _find_score(texts: list[str], facts: ScriptFacts) -> None:
-    """It prefers a validation score to a test score, and that to a bare loss."""
-    found = [(m, text) for text in texts for m in _SCORE.finditer(text)]
-    found.sort(key=lambda f: (f[0][1] == "loss", f[0][1].startswith("test"), "loss" not in f[0][1]))
-    for match, text in found[:1]:
-        facts.score = match[1]
-        facts.score_has_sign = text == match[1] or match[2].endswith((":", "="))
+def _find_score(nodes: list[ast.AST], facts: ScriptFacts) -> None:
+    """It prefers a validation score to a test score, and that to any other loss."""
+    prose = [n.value for n in nodes if isinstance(n, ast.Expr)]
+    prose += [n.value for n in nodes if isinstance(n, ast.keyword) and n.arg == "help"]
+    prints = [n for n in nodes if isinstance(n, ast.Call) and ast.unparse(n.func) == "print"]
+    printed = [argument for call in prints for argument in call.args]
+    found = [
+        (match, node.value == match["words"] and node not in printed)
+        for node in nodes
+        if isinstance(node, ast.Constant) and isinstance(node.value, str) and node not in prose
+        for match in _SCORE.finditer(node.value)
+        if not match["best"]
+    ]
+    found.sort(key=lambda f: (not f[0]["val"], not f[0]["test"], bool(f[0]["accuracy"]), f[1]))
+    for match, is_a_key in found[:1]:
+        facts.score = match["words"]
+        facts.score_has_sign = is_a_key or match["after"].endswith((":", "="))
+        (facts.objective,) = LineReader((), {}).read(f"{facts.score}: 0.5").metrics

@@ -14,8 +14,8 @@ _SHOWN_OPTIONS = 40
 
 
 def pipeline_text(script: Path, facts: ScriptFacts) -> str:
-    objective = re.sub(" ", "_", facts.score or "val_loss")
-    direction = "max" if "acc" in objective else "min"
+    objective = facts.objective
+    direction = "max" if "acc" in objective.lower() else "min"
     lines = [
         "steps:",
         "  - name: sweep",

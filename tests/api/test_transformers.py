@@ -21,9 +21,13 @@ HELD = """
             gates.hold(f"{self.name}-{state.global_step}")
             gates.note(self.name, state.global_step)
 
+        def on_epoch_end(self, args, state, control, **_):
+            gates.hold(f"{self.name}-before-evaluating-{state.global_step}")
+
     def train(trial):
         arguments = TrainingArguments(
-            "shared", learning_rate=0.01, num_train_epochs=3, eval_strategy="epoch", save_steps=3
+            "shared", learning_rate=0.01, num_train_epochs=3, eval_strategy="epoch", save_steps=3,
+            eval_on_start=True,
         )
         trainer = Trainer(hf.model(), arguments, train_dataset=hf.ROWS, eval_dataset=hf.ROWS)
         trainer.add_callback(TrialCallback(trial))
@@ -44,21 +48,24 @@ def test_a_trainer_is_searched_pruned_killed_within_an_epoch_and_resumed(project
         "function": "held:train",
         "seed": 1,
         "keep": "all",
+        "retries": 2,
     }
     killed |= {"space": {"params.name": {"choice": ["calm", "hit"]}}, "sampler": "grid"}
     steps = read_file(project.folder / "hf.yaml").data["steps"]
     project.pipeline(*steps, killed | {"objectives": {"eval_loss": "min"}})
-    gates.hold("hit-13")
+    kills = "hit-13", "hit-before-evaluating-24"
+    gates.hold(*kills)
     master = project.start_run(cpus=1)
-    os.kill(gates.reached(master, "hit-13"), signal.SIGKILL)
-    gates.release("hit-13")
+    for gate in kills:
+        os.kill(gates.reached(master, gate), signal.SIGKILL)
+        gates.release(gate)
     master.ends()
 
     run = project.open()
     assert [(r.status, r.current_epoch) for r in run["search"].records] == [("finished", 4), ("pruned", 3)]  # fmt: skip
     calm, hit = run["killed"].records
     steps = [int(note.split()[1]) for note in gates.notes if note.startswith("hit")]
-    assert steps == [*range(13), *range(12, 24)]  # an epoch has 8
+    assert steps == [*range(13), *range(12, 24), *range(21, 24)]  # an epoch has 8
     scores = [[(row["step"], row["eval_loss"]) for row in r.history] for r in (calm, hit)]
     assert scores[0] == scores[1]
     assert [step for step, _ in scores[0]] == [8, 16, 24]

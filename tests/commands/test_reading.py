@@ -52,6 +52,7 @@ LOSS = {"val_loss": 0.41}
         ("[rank0]: val_loss = 0.41, tokens: 1,234,567, time: 1.5s", 1, {"tokens": 1234567, "time": 1.5} | LOSS),
         ("val_loss: 0.41 best_val_loss: 0.3 old/val_loss: 1", 1, {"best_val_loss": 0.3, "old/val_loss": 1} | LOSS),
         ("val_loss: 0.41 | best val loss: 0.3 | EMA val_loss: 0.2", 1, {"best_val_loss": 0.3, "ema_val_loss": 0.2} | LOSS),
+        ("val_loss: 0.41 (best: val_loss=0.3)", 1, {"best_val_loss": 0.3} | LOSS),
         ("train f1_score: 0.9, val f1_score: 0.8, eval val_loss: 0.41", 1, {"train_f1_score": 0.9, "val_f1_score": 0.8} | LOSS),
         ("sec/epoch: 8, time per epoch: 12, best epoch: 2, val_loss: 0.41, train/epoch: 5", 5, LOSS),
         ("a=1 a=2 val_loss=0.41 val_loss=0.41", 1, LOSS),
@@ -113,10 +114,12 @@ def test_a_score_from_before_any_training_is_no_further_epoch(read, steps, state
     assert [epoch for epoch, _ in read(*lines, **state)[0]] == epochs
 
 
-@pytest.mark.parametrize(("closing", "scores"), [(0.0002, [0.0001852]), (0.1, [0.0001852, 0.1])])
+@pytest.mark.parametrize(
+    ("closing", "scores"), [(0.0002, [0.0001852]), (2.3457, [2.346]), (0.1, [0.0001852, 0.1])]
+)
 def test_hugging_faces_closing_table_counts_only_if_its_score_is_new(read, closing, scores):
     table = f"***** eval metrics *****\n  epoch = 1.0\n  val_loss = {closing}\n  rows = 9\n"
-    reports, later = read("{'val_loss': '0.0001852', 'epoch': '1'}\n", table)
+    reports, later = read(f"{{'val_loss': '{scores[0]}', 'epoch': '1'}}\n", table)
     assert ([metrics["val_loss"] for _, metrics in reports], later) == (scores, {"rows": 9})
 
 

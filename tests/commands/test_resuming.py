@@ -177,6 +177,52 @@ def test_files_that_may_be_a_part_of_a_save_wait_for_a_report(project, gates, pa
     master.ends()
 
 
+@pytest.mark.parametrize("work", ["save(n); report(n)", "report(n); save(n)"])
+def test_a_folder_that_gains_files_with_each_report_is_a_checkpoint(project, work):
+    project.write("t.py", f"""
+        import os, pathlib, time
+
+        def save(n):
+            for part in ("model", "optimizer"):
+                pathlib.Path(f"out/{{part}}_{{n}}.pt").write_text("weights")
+
+        def report(n):
+            print(f"loss: {{n}}")
+
+        os.mkdir("out")
+        for n in range(1, 7):
+            time.sleep(1)
+            {work}
+        time.sleep(1)
+    """)  # fmt: skip
+    project.pipeline({"name": "fit", "type": "train", "command": {"run": "python t.py", "checkpoint": "out"}, "objectives": {"loss": "min"}})  # fmt: skip
+    project.run()
+    assert {event.epoch for event in project.events("fit", CheckpointSaved)} >= {4, 5}
+
+
+def test_the_log_names_what_holds_a_checkpoint_back_and_a_score_that_was_not_read(project, gates):
+    project.write("t.py", """
+        import os, pathlib, gates
+
+        os.mkdir("out")
+        notes = open("out/notes.txt", "w")
+        pathlib.Path("out/last.pt").write_text("weights")
+        print("loss: 7, before that loss: 8")
+        for n in range(6):
+            print(f"loss: {n}")
+        gates.hold("end")
+    """)  # fmt: skip
+    project.pipeline({"name": "fit", "type": "train", "command": {"run": "python t.py", "checkpoint": "out"}, "objectives": {"loss": "min"}})  # fmt: skip
+    gates.hold("end")
+    master, log = project.start_run(), project.out / "workers/fit/0/log.txt"
+    gates.reached(master, "end")
+    remark = "reports, as the script has out/notes.txt open"
+    master.until(lambda: log.exists() and remark in log.read_text(), "the remark")
+    gates.release("end")
+    master.ends()
+    assert "lines that gave loss with several values were not read" in log.read_text()
+
+
 def test_a_metrics_file_and_the_best_model_come_back_with_the_checkpoint(project, gates):
     project.write("t.py", """
         import os, pathlib, gates

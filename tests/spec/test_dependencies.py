@@ -91,7 +91,7 @@ def test_the_trainers_own_objective_is_shared_with_a_step_that_names_it(plans):
 
 
 def test_a_setting_that_suits_only_some_parents_is_refused_with_the_step_that_it_does_not(plans):
-    with pytest.raises(InputError, match=r'only a function gets params.*trials from "a"\)'):
+    with pytest.raises(InputError, match=r'a command gets params.*trials from "a"\)'):
         plans(a=TRAINER, c="from: [b, a]\nparams: {y: 1}")
 
 

@@ -85,7 +85,7 @@ def prepared(tmp_path):
         ("type: train", "type: train\n    export: {folder: x, name: '{units}'}", 'did you mean "unit"?'),
         ("type: train", "type: train\n    units: [{name: a}, {name: a}]", "units.a.name: is the name of an earlier"),
         ("type: train", "type: train\n    units: [{name: a, trainer: {epochs: x}}]", ":15: steps.fit.units.a.trainer.epochs:"),
-        ("type: train", "type: train\n    params: {a: 1}", "only a function gets params"),
+        ("type: train", "type: train\n    params: {a: 1}", "only a function or a command gets params"),
         ("type: train", "type: train\n    function: train", 'write it as "module:name"'),
         ("name: demo", "name: !!python/object/apply:os.getcwd []", "is not supported"),
     ],
@@ -100,7 +100,7 @@ def test_a_mistake_is_named_with_its_line_and_key(prepared, old, new, message):
 
 def test_a_function_search_needs_objectives_and_its_evaluation_a_function(prepared):
     search = "steps:\n- {name: s, type: search, function: 'm:f', trials: 1, space: {params.x: {int: [1, 2]}}"
-    with pytest.raises(InputError, match="a function search needs them"):
+    with pytest.raises(InputError, match="a function or command search needs them"):
         prepared(search + "}")
     with pytest.raises(InputError, match="needs a function of its own"):
         prepared(search + ", objectives: {loss: min}}\n- {name: e, type: evaluate}")

@@ -64,7 +64,7 @@ class CommandAttempt:
             try:
                 status = self._run(words)
             finally:
-                self._remark_on_strays()
+                self._remark()
             if not self._is_cut_short and (number := self._signal_behind(status)):
                 raise ProcessKilled(number)
             return self._outcome(status) if self._is_heard or status else Outcome()
@@ -172,7 +172,7 @@ class CommandAttempt:
             return status - 128
         return -status if status < 0 else None
 
-    def _remark_on_strays(self) -> None:
+    def _remark(self) -> None:
         remarks = [
             f"{name} lies outside the trial's folder, so what was written there is not kept"
             for name in self._surroundings.take_strays()
@@ -180,6 +180,10 @@ class CommandAttempt:
             f"{name} in the project has changed. If this trial wrote it, name it as its model or "
             "its checkpoint, or have it written to another path"
             for name in self._workspace.changed_in_project()
+        ]
+        remarks += [
+            f"lines that gave {name} with several values were not read; give command.patterns"
+            for name in sorted(self._reader.ambiguous - self._work.keys.get("patterns", {}).keys())
         ]
         for remark in remarks:
             print(f"dasktrain: {remark}", file=sys.stderr)

@@ -12,6 +12,7 @@ from __future__ import annotations
 
 import contextlib
 import re
+import sys
 import threading
 import time
 import zipfile
@@ -35,7 +36,8 @@ _SURVIVAL_SECONDS = 0.25
 _SAME_TIME_SECONDS = 0.2
 """A report is read some time after it is printed."""
 _LEAST_SHARE_OF_SIZE = 0.75
-_LOG = re.compile(r"\.(log|out|csv|jsonl)$|tfevents|(^|[_.-])logs?([_.-]|$)")
+_REPORTS_BEFORE_A_REMARK = 5
+_LOG = re.compile(r"\.(out|csv|tsv|jsonl|wandb)$|tfevents|(^|[_.-])(logs?|stdout|stderr)([_.-]|$)")
 _KEYS = ("checkpoint", "model")
 
 Files = Mapping[Path, Stamp]
@@ -54,12 +56,18 @@ class _Sighting:
     """How many reports had come when the state was first seen with its files closed."""
     last_reports: int = 0
     """How many had come when it was last seen."""
+    earlier_reports: int = 0
+    """How many had come before the writing that led to it began."""
     since: float = 0.0
     until: float = 0.0
     is_copied: bool = False
     saved_at: float = 0.0
     epoch: int | None = None
     """The epoch at which it has been committed."""
+
+    @property
+    def is_steady(self) -> bool:
+        return self.until - self.since >= _STEADY_SECONDS
 
 
 class Saves:
@@ -81,6 +89,8 @@ class Saves:
         self._usual = {key: self._written(key, self._whole, _Sighting({}, {})) for key in _KEYS}
         """What the last whole save wrote."""
         self._writers: set[psutil.Process] = set()
+        self._open_files: set[str] = set()
+        self._has_remarked = False
         self.is_over = threading.Event()
 
     def watch(self, process: Process) -> None:
@@ -90,6 +100,17 @@ class Saves:
             now = self._look()
             pause = max(_POLL_SECONDS, _PAUSE_FOR_EACH_SECOND * (time.monotonic() - started))
             self._consider(now, process)
+            self._remark_if_held_up()
+
+    def _remark_if_held_up(self) -> None:
+        waited = self._seen.last_reports - self._whole.last_reports
+        is_saved = self._seen.checkpoint != self._whole.checkpoint
+        if is_saved and waited >= _REPORTS_BEFORE_A_REMARK and not self._has_remarked:
+            self._has_remarked = True
+            cause = "no save could be told to be whole"
+            if self._open_files:
+                cause = f"the script has {min(self._open_files)} open"
+            print(f"dasktrain: no checkpoint in {waited} reports, as {cause}", file=sys.stderr)
 
     def _look(self) -> _Sighting:
         checkpoint, model = map(self._files, _KEYS)
@@ -110,10 +131,12 @@ class Saves:
     def _consider(self, now: _Sighting, process: Process) -> None:
         reports, clock, seen = len(self._report_times()), time.monotonic(), self._seen
         if not _same(now, seen):
+            now.reports, now.since = reports, clock
+            was_at_rest = seen is self._whole or seen.is_steady
+            now.earlier_reports = seen.last_reports if was_at_rest else seen.earlier_reports
             if seen.is_copied and seen.epoch is None and self._is_followed_by_a_save(seen, now):
                 self._commit(seen)
             seen = self._seen = now
-            seen.reports, seen.since = reports, clock
         seen.last_reports = reports
         if seen is self._whole:
             if seen.epoch not in (None, self._epoch_of(seen)):  # its report came after it
@@ -133,13 +156,15 @@ class Saves:
 
     def _copy(self, seen: _Sighting, process: Process) -> bool:
         folder, saved = self._workspace.folder, seen.checkpoint.keys() | seen.model.keys()
-        writers = {
-            each
+        held = [
+            (each, name)
             for each in process.descendants()
-            if any(folder / name in saved for name in linux.open_files_in(folder, each.pid))
-        }
-        self._writers |= writers
-        if writers or not seen.checkpoint or any(map(_is_cut_short, saved)):
+            for name in linux.open_files_in(folder, each.pid)
+            if folder / name in saved
+        ]
+        self._writers |= {each for each, _ in held}
+        self._open_files = {name for _, name in held}
+        if held or not seen.checkpoint or any(map(_is_cut_short, saved)):
             return False
         self._workspace.stage(self._copies)
         seen.is_copied = _same(self._look(), seen)
@@ -175,15 +200,20 @@ class Saves:
         return all(map(_is_alive, self._writers))
 
     def _is_followed_by_a_save(self, seen: _Sighting, now: _Sighting) -> bool:
-        """Whether its files are written again, or their like under another match of the glob."""
+        """Whether its files are written again, or their like under another match of the glob.
+
+        Their like within the same folder may be further parts of one save, unless each came with
+        a report.
+        """
         own = self._changed("checkpoint", seen, self._whole)
         pattern, kinds = self._paths["checkpoint"], set(map(_kind_of, own))
-        matches = {match_of(name, pattern) for name in own}
+        each_has_a_report = seen.earlier_reports < seen.reports < now.reports
+        matches = set() if each_has_a_report else {match_of(name, pattern) for name in own}
         following = [
             name in own or (_kind_of(name) in kinds and match_of(name, pattern) not in matches)
             for name in self._changed("checkpoint", now, seen)
         ]
-        return seen.until - seen.since >= _STEADY_SECONDS and bool(following) and all(following)
+        return seen.is_steady and bool(following) and all(following)
 
     def _commit(self, seen: _Sighting) -> None:
         if seen is not self._whole:

@@ -27,7 +27,7 @@ _VALUE = (
 _NAME = r"[^\W\d][\w/.@-]{0,99}+"
 _SPLIT = "train|training|val|valid|validation|dev|eval|test"
 _SUMMARY = "best|min|max|lowest|highest|prev|previous|ema"
-_QUALIFIERS = rf"(?:(?P<summary>{_SUMMARY}) )?(?:(?P<split>{_SPLIT}) )?"
+_QUALIFIERS = rf"(?:(?P<summary>{_SUMMARY}):? )?(?:(?P<split>{_SPLIT}) )?"
 _EPOCH = re.compile(
     rf"(?<![\w/.-])(?<!\bper )(?<!\bbest )(?:(?:{_SPLIT}|trainer)/)?epoch"
     r"""["']?\s*+[:=#]?\s*+["'\[(]?\s*+(?P<epoch>\d+(?:\.\d+)?)"""
@@ -146,7 +146,9 @@ class LineReader:
     def _drop_rounded_copies(self, line: str, metrics: dict[str, float]) -> None:
         self._is_in_table &= line.startswith(" ")
         for name in metrics.keys() & self._objectives:
-            if self._is_in_table and metrics[name] == round(self._scores.get(name, math.nan), 4):
+            logged = self._scores.get(name, math.nan)  # with four digits in all
+            is_copy = math.isclose(metrics[name], logged, rel_tol=6e-4, abs_tol=6e-5)
+            if self._is_in_table and is_copy:
                 del metrics[name]
             else:
                 self._scores[name] = metrics[name]

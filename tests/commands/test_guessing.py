@@ -1,0 +1,58 @@
+"""What `init` makes of a script's source, with no cluster."""
+
+import pytest
+
+from dasktrain.cli.script_facts import facts_of
+from dasktrain.cli.script_pipeline import pipeline_text
+from dasktrain.runner.command.values import LineReader
+from dasktrain.spec.yaml_file import read_text
+
+
+@pytest.fixture
+def script(tmp_path):
+    return tmp_path / "fit.py"
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        'print(f"batch 3 loss: {other}"); print(f"Validation loss: {score}")',
+        'print(f"Epoch 1 Train loss: {other} Val loss: {score}")',
+        'print(f"train loss: {score}")',
+        'print("epoch", 1, "val_loss", score)',
+        'dict(help="epochs without a better val loss"); print(f"val loss: {score}")',
+        'print(f"loss: {other} val_acc: {score}"); print(f"best val loss: {other}")',
+        'history = {"val_loss": []}; print(f"Val Loss: {score}")',
+        'print({"loss": other, "val/loss": score})',
+    ],
+)
+def test_the_objective_is_the_score_that_the_script_prints(script, capsys, source):
+    script.write_text(source)
+    (step,) = read_text(pipeline_text(script, facts_of(script)), "pipeline").data["steps"]
+    (objective,) = step["objectives"]
+    reader = LineReader([objective], step["command"].get("patterns", {}))
+    exec(source, {"score": 0.41, "other": 9.5})
+    read = [reader.read(line).metrics for line in capsys.readouterr().out.splitlines()]
+    assert [metrics[objective] for metrics in read if objective in metrics] == [0.41]
+
+
+@pytest.mark.parametrize(
+    ("main", "group", "options"),
+    [
+        ("names: {0: cat}\nclip: .inf", "", {"names.0": "cat", "clip": float("inf")}),
+        ("defaults: [optim: adam, _self_]\noptim: {wd: 1}", "lr: 2\nwd: 3", {"optim.lr": 2, "optim.wd": 1}),
+        ("defaults: [optim: adam]", "# @package _global_\nlr: 2", {"lr": 2}),
+        ("defaults: [optim@solver: adam]\nhydra: {run: {dir: .}}", "lr: 2", {"solver.lr": 2}),
+    ],
+)  # fmt: skip
+def test_hydras_options_have_the_names_that_hydra_gives_them(script, main, group, options):
+    script.write_text('@hydra.main(config_path=".", config_name="main")\ndef fit(config): ...')
+    script.with_name("main.yaml").write_text(main)
+    script.with_name("optim").mkdir()
+    (script.parent / "optim/adam.yaml").write_text(group)
+    assert facts_of(script).options == options
+
+
+def test_a_script_that_starts_its_own_ranks_gets_no_torchrun(script):
+    script.write_text("dist.init_process_group()\nmp.spawn(main)")
+    assert not facts_of(script).needs_ranks
