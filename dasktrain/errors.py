@@ -60,3 +60,7 @@ class Pruned(BaseException):
     It derives from `BaseException` so that an `except Exception` in the user's code does not
     swallow it.
     """
+
+
+class Stopped(BaseException):
+    """Ends an attempt that was asked to stop, once it has saved. The trial goes on later."""

@@ -11,10 +11,12 @@ import dataclasses
 import datetime
 import os
 import pickle
+import signal
 import socket
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 import traceback
 from collections.abc import Callable, Mapping
@@ -22,7 +24,8 @@ from dataclasses import dataclass
 from multiprocessing.connection import Connection, Pipe, wait
 from typing import Any, NoReturn, TypeVar
 
-from dasktrain.errors import DasktrainError, ProcessKilled, Pruned, TrialError
+from dasktrain import stop_signal
+from dasktrain.errors import DasktrainError, ProcessKilled, Pruned, Stopped, TrialError
 from dasktrain.project.code import ProjectCode
 from dasktrain.protocol.runner_messages import Team
 
@@ -31,6 +34,7 @@ _Processes = Mapping[Connection, "subprocess.Popen[bytes]"]
 
 _LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 _RANK_SCRIPT = "from dasktrain.ranks import serve_rank; serve_rank()"
+_HAS_SAVED = "dasktrain/stop/saved"
 _NO_TIMEOUT = datetime.timedelta(days=1)
 """The runner notices a dead rank, and the step's `timeout` ends a stuck one."""
 
@@ -62,6 +66,7 @@ class Rank:
     store: Any
     """The `torch.distributed.Store` that all ranks share."""
     connection: Connection
+    _calling: threading.Lock = dataclasses.field(default_factory=threading.Lock)
 
     @property
     def number(self) -> int:
@@ -69,11 +74,17 @@ class Rank:
 
     def call(self, method: str, *arguments: object, **keywords: object) -> Any:
         """Call a method of the object that `run_ranks` serves. It may raise `Pruned`."""
-        _send(self.connection, "call", method, arguments, keywords)
-        is_pruned, result = pickle.loads(self.connection.recv_bytes())
+        with self._calling:
+            _send(self.connection, "call", method, arguments, keywords)
+            is_pruned, result = pickle.loads(self.connection.recv_bytes())
         if is_pruned:
             raise Pruned
         return result
+
+    def listen(self) -> None:
+        """Listen for the stop signal, and have the runner do so and pass it on to this rank."""
+        if stop_signal.listen():
+            self.call("listen")
 
 
 def with_a_port(team: Team) -> Team:
@@ -110,7 +121,7 @@ def rank_variables(team: Team, processes: int, local: int) -> dict[str, str]:
 def run_ranks(group: Group, main: Callable[[Rank], Result], served: object) -> Result:
     """Call `main` in each of this node's ranks, and return the result of the first.
 
-    Raises `Pruned`, `ProcessKilled` or `TrialError` if a rank ends in one of those ways.
+    Raises `Pruned`, `Stopped`, `ProcessKilled` or `TrialError` if a rank ends in such a way.
     """
     team = with_a_port(group.team)
     shared = {"TORCH_CPP_LOG_LEVEL": "ERROR", **os.environ, **interface_variables(team)}
@@ -147,7 +158,10 @@ def _serve(ranks: _Processes, served: object, patience: float) -> tuple[bool, An
     """Answer the ranks until all are done. Returns whether they were pruned, and the result."""
     results: dict[Connection, Any] = {}
     pruned_at: float | None = None
+    listeners: list[subprocess.Popen[bytes]] = []
     while len(results) < len(ranks):
+        while listeners and stop_signal.has_come():
+            listeners.pop().send_signal(signal.SIGTERM)
         if pruned_at is not None and time.monotonic() - pruned_at >= patience:
             break  # the others may be waiting for the pruned rank
         # A dead rank's child processes can keep its pipe open, so poll for its exit as well.
@@ -162,7 +176,10 @@ def _serve(ranks: _Processes, served: object, patience: float) -> tuple[bool, An
             except (EOFError, OSError):
                 _raise_for_exit(process)
             if kind == "call":
+                listeners += [process] * (values[0] == "listen")
                 _answer(connection, served, *values)
+            elif kind == "stopped":
+                raise Stopped
             elif kind == "failed" and pruned_at is None:
                 # A rank may fail only because another has died. If so, report that death.
                 for other in ranks.values():
@@ -220,6 +237,9 @@ def serve_rank() -> None:
         _send(connection, "done", result)
     except Pruned:
         _send(connection, "pruned", None)
+    except Stopped:
+        _wait_until_saved(store, number)
+        _send(connection, "stopped", None)
     except DasktrainError as error:
         _send(connection, "failed", str(error))
     except BaseException:
@@ -247,6 +267,14 @@ def _join(group: Group, number: int, local: int, store_file: str) -> Any:
         backend, store=store, rank=number, world_size=group.world_size, timeout=_NO_TIMEOUT
     )
     return store
+
+
+def _wait_until_saved(store: Any, number: int) -> None:
+    """The first rank to stop ends them all, so each waits for rank 0, which takes the checkpoint."""
+    if not number:
+        store.set(_HAS_SAVED, "")
+    with contextlib.suppress(RuntimeError):  # rank 0 has ended, and its store with it
+        store.wait([_HAS_SAVED], _NO_TIMEOUT)
 
 
 def _wait_for_the_other_nodes(group: Group, store: Any, number: int) -> None:

@@ -30,8 +30,8 @@ def check_pipeline(pipeline: str, overrides: list[str]) -> None:
 
 
 def _job_scripts(candidate: Candidate) -> Iterator[str]:
-    queues = next(iter(candidate.plans.values())).pipeline.queues
-    if queues is None:
+    pipeline = next(iter(candidate.plans.values())).pipeline
+    if (queues := pipeline.queues) is None:
         return
     from dasktrain.nodes.queues.script import JobFiles, job_script
     from dasktrain.nodes.queues.system import checked_system
@@ -40,4 +40,6 @@ def _job_scripts(candidate: Candidate) -> Iterator[str]:
     project = candidate.source.project
     for name, partition in queues.resolved().items():
         yield f"\nThe script that `dasktrain master` submits to {name}:\n"
-        yield job_script(system, partition, files, project=project, wait=queues.wait).rstrip()
+        yield job_script(
+            system, partition, files, project=project, wait=queues.wait, grace=pipeline.grace
+        ).rstrip()

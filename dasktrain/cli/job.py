@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 
 from dasktrain.cli.terminal import write_line
-from dasktrain.errors import DasktrainError
+from dasktrain.errors import DasktrainError, Interrupted
 
 
 def card_ids(listed: str, most: int) -> list[str]:
@@ -45,6 +45,8 @@ def main() -> None:
             address=None,
             job=given.job,
         )
+    except Interrupted as stopped:  # as before its wall time: the queue need not report a failure
+        write_line(str(stopped))
     except DasktrainError as error:
         write_line(str(error), sys.stderr)
         sys.exit(error.exit_status)

@@ -35,21 +35,22 @@ def stop_run(path: Path) -> None:
             raise RunFailed(f"the master ({holder}) does not answer: {problem}; send it SIGTERM")
         if not asked:
             try:
-                asked = asyncio.run(_request_stop(JoinFile.read(folder.join)))
+                deadline += asyncio.run(_request_stop(JoinFile.read(folder.join)))
+                asked = True
             except (OSError, InputError) as error:  # the master may still be starting
                 problem = error
         time.sleep(0.1)
     write_line(f"Stopped. `dasktrain resume {path}` continues")
 
 
-async def _request_stop(join: JoinFile) -> bool:
+async def _request_stop(join: JoinFile) -> float:
+    """Returns how long the run's trials may take to save."""
     from dasktrain.protocol.link import route_dask_logs
     from dasktrain.worker.node import greet_any
 
     route_dask_logs(logging.NullHandler())
     link = await greet_any([join.address, *join.other_addresses], join)
     try:
-        await link.call(wire.Stop())
+        return await link.call(wire.Stop())
     finally:
         link.close()
-    return True

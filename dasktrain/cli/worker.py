@@ -60,19 +60,21 @@ def serve_node(
 
 async def _until_signal(node: Node) -> None:
     serving = asyncio.create_task(node.serve())
-    received: list[signal.Signals] = []
+    received: asyncio.Future[signal.Signals] = asyncio.get_running_loop().create_future()
 
     def on_signal(number: signal.Signals) -> None:
-        # A second signal exits at once. The keepers then kill the trials, and the master notices
-        # the lost node by itself.
-        if received:
-            os._exit(128 + number)
-        serving.cancel()
-        received.append(number)
+        if not received.done():
+            received.set_result(number)
+        elif number == signal.SIGINT:  # a queue may well send its SIGTERM twice
+            os._exit(128 + number)  # the keepers kill the trials, and the master notices the loss
 
-    for number in (signal.SIGINT, signal.SIGTERM):
+    # SIGUSR1 is Grid Engine's warning that a job's time is nearly up.
+    for number in (signal.SIGINT, signal.SIGTERM, *[signal.SIGUSR1] * bool(node.offer.job)):
         asyncio.get_running_loop().add_signal_handler(number, on_signal, number)
+    await asyncio.wait([serving, received], return_when=asyncio.FIRST_COMPLETED)
+    if not received.done():
+        return serving.result()
+    await node.let_trials_save()
+    serving.cancel()
     await asyncio.wait([serving])
-    if received:
-        raise Interrupted(received[0].name, 128 + received[0])
-    serving.result()
+    raise Interrupted(received.result().name, 128 + received.result())

@@ -16,7 +16,7 @@ from dasktrain.core.run_state import RunState, best_of, entry_of
 from dasktrain.core.searching import Searcher
 from dasktrain.core.slots import Shape, Slot
 from dasktrain.core.trial_state import Purpose, TrialState, WeightsFate
-from dasktrain.protocol.wire import Offer, Outcome
+from dasktrain.protocol.wire import Offer, Outcome, Progress
 from dasktrain.search.algorithms import Resolve
 from dasktrain.spec.plan import StepPlan
 
@@ -152,6 +152,9 @@ class StepDecisions:
                 pruned_by=rule,
             )
         )
+
+    def progress(self, trial: TrialState, progress: Progress, now: float) -> None:
+        self._emit(events.Progressed(number=trial.number, time=now, **vars(progress)))
 
     def would_prune(self, trial: TrialState, curve: dict[int, float]) -> bool:
         """Whether the pruner would stop `trial` somewhere along this curve."""

@@ -62,6 +62,7 @@ class Dispatcher:
         self._leases: dict[str, Lease] = {}
         self._is_contested = False
         """Whether a step may be waiting for room that another holds."""
+        self._is_winding_down = False
 
     # Steps and nodes come and go
 
@@ -77,6 +78,14 @@ class Dispatcher:
             step.is_over = True
             for gang in list(step.gangs):
                 self._close(gang)
+
+    def wind_down(self) -> None:
+        """The run is stopping: start no more trials, and blame none for how its attempt ends."""
+        self._is_winding_down = True
+
+    @property
+    def running_trials(self) -> int:
+        return sum(len(lease.trials) for lease in self._leases.values())
 
     def has_slots(self, step: str) -> bool:
         return any(slot.gang.step == step for slot in self.slots.values())
@@ -117,11 +126,11 @@ class Dispatcher:
             self._order(Notice(f"{gang.step}: {slot.node.offer.host} {what}"))
 
     def _is_barred(self, gang: Gang) -> bool:
-        """Whether a node of the gang is draining, or has been ruled out for its step."""
-        return not all(slot.node.serves(gang.step) for slot in gang.slots)
+        """Whether the run or a node of the gang is draining, or a node is unfit for its step."""
+        return self._is_winding_down or not all(slot.node.serves(gang.step) for slot in gang.slots)
 
     def _place(self, now: float) -> None:
-        bids = list(self._bids(now))
+        bids = [] if self._is_winding_down else list(self._bids(now))
         placement = place(self.nodes, bids, self._clock())
         self._is_contested = placement.has_reservations
         for gang in placement.to_close:
@@ -262,6 +271,8 @@ class Dispatcher:
     def _take_back(self, lease: Lease, loss: events.Loss, why: str, now: float) -> None:
         """End the lease, and charge its trials with this kind of loss."""
         gang = lease.gang
+        if self._is_winding_down:
+            loss, why = "blameless", "the run stopped"
         self._release(gang)
         for trial in lease.trials:
             if trial.status == "running":

@@ -172,6 +172,17 @@ class Reported(Event):
 
 
 @dataclass(frozen=True, kw_only=True)
+class Progressed(Event):
+    """How far a long trial of the trainer has come. It is there only to be shown."""
+
+    number: int
+    time: float
+    step: int
+    steps: int | None
+    seconds_left: float | None
+
+
+@dataclass(frozen=True, kw_only=True)
 class CheckpointSaved(Event):
     number: int
     epoch: int

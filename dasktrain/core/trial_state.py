@@ -45,6 +45,7 @@ class Attempt:
     end: float | None = None
     lost: str | None = None
     """Why the attempt stopped without ending the trial, if it did."""
+    progress: events.Progressed | None = None
 
 
 @dataclass(slots=True, eq=False)
@@ -153,6 +154,8 @@ class TrialState:
                 self._start(event)
             case events.Reported():
                 self._add_report(event)
+            case events.Progressed():
+                self.attempts[-1].progress = event
             case events.CheckpointSaved():
                 checkpoint = checkpoint_after(self.checkpoint, event)
                 if checkpoint.is_progress_over(self.checkpoint):

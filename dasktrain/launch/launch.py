@@ -14,6 +14,7 @@ import signal
 import time
 from collections.abc import Iterator
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from dasktrain import disk
 from dasktrain.core.events import PipelineStored
@@ -40,6 +41,9 @@ from dasktrain.worker.devices import make_offer, offered_gpus
 from dasktrain.worker.preloading import preload_for
 from dasktrain.worker.runners import Runners, claim_file_descriptors
 from dasktrain.worker.scratch import Scratch
+
+if TYPE_CHECKING:
+    from dasktrain.master.serving import Master
 
 _BUSY_EXIT_SECONDS = 5
 
@@ -79,6 +83,7 @@ class _Launch:
         self._request, self._observer = request, observer
         self._scratch, self._runners = scratch, runners
         self._ledger: Ledger | None = None
+        self._master: Master | None = None
         self._interrupted: Interrupted | None = None
 
     async def go(self) -> RunFolder:
@@ -115,12 +120,10 @@ class _Launch:
     def _on_signal(self, number: signal.Signals, task: asyncio.Task[RunFolder]) -> None:
         signal.alarm(0)
         self._interrupted = _interruption(number)
-        if (
-            self._ledger
-            and self._ledger.run.status == "running"
-            and not self._ledger.failure.done()
-        ):
-            self._ledger.fail(self._interrupted)
+        ledger = self._ledger
+        if self._master and ledger and ledger.run.status == "running" and not ledger.failure.done():
+            # A queue may well send its SIGTERM twice.
+            self._master.stop(self._interrupted, hurry_if_stopping=number == signal.SIGINT)
         else:
             task.cancel()
 
@@ -195,7 +198,8 @@ class _Launch:
             observer=self._observer,
         )
         try:
-            await Master(ledger, config).serve()
+            self._master = Master(ledger, config)
+            await self._master.serve()
         finally:
             self._observer.close(folder, ledger.run)
 

@@ -121,6 +121,8 @@ class Attempts:
                 step.decisions.report(
                     trial, each.epoch, each.metrics, each.last, self._ledger.now()
                 )
+            if call.progress:
+                step.decisions.progress(trial, call.progress, self._ledger.now())
             await self._take_files_and_end(call, lease, step)
         except RunFailed as error:  # from a user's pruner
             step.fail(error)
@@ -208,7 +210,10 @@ def _heading(trial: TrialState, gang: Gang) -> str:
     if len(trial.attempts) == len(gang.slots) == 1:
         return ""
     hosts = in_words(slot.node.offer.host for slot in gang.slots)
-    origin = f"epoch {trial.checkpoint.position.epoch}" if trial.checkpoint else "the start"
+    origin = "the start"
+    if trial.checkpoint:
+        epoch, step = trial.checkpoint.position
+        origin = f"step {step}" if step else f"epoch {epoch}"
     line = f"--- attempt {len(trial.attempts)}, on {hosts}, from {origin} ---\n"
     if trial.checkpoint or len(trial.attempts) == 1:
         return line

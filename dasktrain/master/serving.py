@@ -8,11 +8,13 @@ import dataclasses
 import logging
 import shlex
 import socket
+import time
 from collections.abc import Coroutine
 from pathlib import Path
 from typing import Any
 
 from dasktrain.core import events
+from dasktrain.core.dispatcher import Dispatcher
 from dasktrain.errors import Interrupted
 from dasktrain.master.attempts import Attempts
 from dasktrain.master.backups import Backups
@@ -37,6 +39,8 @@ from dasktrain.store.lock import LockLost
 from dasktrain.worker.node import Node
 
 _SHOW_SECONDS = 0.25
+_STOP_POLL_SECONDS = 0.02
+_SILENT_STOP_SECONDS = 0.5
 
 
 class Master:
@@ -53,6 +57,8 @@ class Master:
         self._viewer, self._backups = Viewer(ledger), Backups(ledger)
         self._steps: Steps | None = None
         self._attempts: Attempts | None = None
+        self._dispatcher: Dispatcher | None = None
+        self._is_stopping = False
         self._meetings = Meetings(lambda token: None)
         self._tasks: list[asyncio.Task[None]] = []
         self._own_node: asyncio.Task[None] | None = None
@@ -92,6 +98,36 @@ class Master:
                 await self._provider.close()
         if problem:
             raise problem
+
+    def stop(self, why: Interrupted, *, hurry_if_stopping: bool = False) -> None:
+        """End the run, once its trials have had their `grace` to save."""
+        grace, dispatcher = self._run.inputs.pipeline.grace, self._dispatcher
+        if self._is_stopping and not hurry_if_stopping:
+            return
+        if self._is_stopping or not (grace and dispatcher and dispatcher.running_trials):
+            self._ledger.fail(why)
+            return
+        self._is_stopping = True
+        dispatcher.wind_down()
+        self._nodes.ask_to_save()
+        self._start(self._fail_once_saved(why, dispatcher, grace))
+
+    async def _fail_once_saved(
+        self, why: Interrupted, dispatcher: Dispatcher, grace: float
+    ) -> None:
+        began = time.monotonic()
+        while dispatcher.running_trials and (waited := time.monotonic() - began) < grace:
+            if waited > _SILENT_STOP_SECONDS:
+                self._ledger.say_once(
+                    f"stopping: trials have up to {grace:g} s to save; a second Ctrl-C ends them"
+                )
+            await asyncio.sleep(_STOP_POLL_SECONDS)
+        if late := dispatcher.running_trials:
+            self._ledger.say(
+                f"{late} trial(s) had not saved after {grace:g} s, and will go on from an earlier "
+                "checkpoint; to give them longer, raise the pipeline's grace"
+            )
+        self._ledger.fail(why)
 
     def _announce(self, join: JoinFile, options: Options, cluster: Cluster) -> None:
         folder = self._ledger.folder
@@ -135,7 +171,7 @@ class Master:
     def _prepare_steps(self, cluster: Cluster) -> Steps:
         ledger, provider = self._ledger, self._provider
         dispatching = Dispatching(ledger, cluster, self._nodes, provider)
-        self._meetings = dispatching.meetings
+        self._meetings, self._dispatcher = dispatching.meetings, dispatching.dispatcher
         services = StepServices(
             ledger=ledger,
             dispatching=dispatching,
@@ -251,7 +287,8 @@ class Master:
                 return await asyncio.to_thread(self._file_server.chunk, call)
             case wire.Stop():
                 self._asked_to_stop = True
-                return self._ledger.fail(Interrupted("`dasktrain stop`", 143))
+                self.stop(Interrupted("`dasktrain stop`", 143))
+                return self._run.inputs.pipeline.grace
         raise AssertionError(f"unknown call {call!r}")
 
 

@@ -21,6 +21,7 @@ class JoinedNode(NodeState):
 
     last_heard: float = field(default_factory=time.monotonic)
     leave: str | None = None
+    save: bool = False
     revoked: list[str] = field(default_factory=list)
     has_orders: asyncio.Event = field(default_factory=asyncio.Event)
 
@@ -62,12 +63,17 @@ class Membership:
             return wire.Orders(unknown=True)
         node.has_orders.clear()
         revoked, node.revoked = tuple(node.revoked), []
-        return wire.Orders(revoked, node.leave)
+        return wire.Orders(revoked, node.leave, save=node.save)
 
     def revoke(self, name: str, slot: str) -> None:
         """Have a node kill what one of its slots runs."""
         if node := self._nodes.get(name):
             node.revoked.append(slot)
+            node.has_orders.set()
+
+    def ask_to_save(self) -> None:
+        for node in self._nodes.values():
+            node.save = True
             node.has_orders.set()
 
     def remove(self, name: str, why: str) -> None:

@@ -109,7 +109,7 @@ class Team:
 
 @dataclass(frozen=True)
 class RunTrial:
-    """Answered with `Report`s and `Commit`s, and at last with `Ended`."""
+    """Answered with `Report`, `Progress`, `Commit` and `Listening`, and at last with `Ended`."""
 
     assignment: Assignment
     folder: Path
@@ -127,6 +127,13 @@ class Commit:
     position: Position
     open_files: tuple[str, ...]
     """The folder's open files. One that is mapped to memory can change and keep its times."""
+
+
+@dataclass(frozen=True)
+class Listening:
+    """From now until the trial ends, SIGTERM to this process asks it to save and stop."""
+
+    pid: int
 
 
 @dataclass(frozen=True)

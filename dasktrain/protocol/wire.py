@@ -149,6 +149,16 @@ class Report:
     last: bool = False
 
 
+@dataclass(frozen=True)
+class Progress:
+    """How far the trainer has come, between two reports."""
+
+    step: int
+    steps: int | None
+    """How many optimizer steps it will make at most, if that is known."""
+    seconds_left: float | None
+
+
 class Position(NamedTuple):
     """How far a trial had come when it took a checkpoint."""
 
@@ -218,6 +228,8 @@ class Orders:
     """If set, the node is to leave the run for good, and this is the reason."""
     unknown: bool = False
     """The master no longer counts this node as joined, so the node has to join again."""
+    save: bool = False
+    """The run is stopping, so the node's trials are to save and stop."""
 
 
 @dataclass(frozen=True)
@@ -265,6 +277,7 @@ class Update(Call[Verdict]):
     token: str
     log: bytes = b""
     reports: tuple[Report, ...] = ()
+    progress: Progress | None = None
     pieces: tuple[Piece, ...] = ()
     listing: dict[str, FileSum] | None = None
     """With a checkpoint or an outcome: every file that the trial's folder now holds."""
@@ -332,5 +345,5 @@ class CardsInUse(Call[None]):
 
 
 @dataclass(frozen=True)
-class Stop(Call[None]):
-    """Asks the master to stop the run. Sent by `dasktrain stop`."""
+class Stop(Call[float]):
+    """Asks the master to stop the run. Sent by `dasktrain stop`, and answered with `grace`."""

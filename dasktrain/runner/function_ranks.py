@@ -10,18 +10,19 @@ import time
 from pathlib import Path
 from typing import Any
 
-from dasktrain import disk
-from dasktrain.errors import Pruned, TrialError
+from dasktrain import disk, stop_signal
+from dasktrain.errors import Pruned, Stopped, TrialError
 from dasktrain.project.code import resolve
 from dasktrain.protocol.runner_messages import Commit, RunnerSetup, RunTrial
 from dasktrain.protocol.trial_files import OWN_FOLDER
-from dasktrain.protocol.wire import Report
+from dasktrain.protocol.wire import Progress, Report
 from dasktrain.ranks import Group, Rank, run_ranks
 from dasktrain.runner import tracebacks
 from dasktrain.runner.running_trial import RunningTrial, final_metrics
 from dasktrain.runner.seeding import Seeder
 
 _NO_MORE_VERDICTS = "dasktrain/verdict/end"
+_STOP_ASKED, _STOP_SEEN = "dasktrain/stop/asked", "dasktrain/stop/seen"
 _POLL_SECONDS = 0.002
 
 
@@ -67,8 +68,10 @@ def _call(
         function = resolve(reference)
         seeder.seed(trial.seed)
         result = function(trial)
+        if trial.has_seen_stop:
+            raise Stopped
         return None if rank.number else final_metrics(result, trial.objectives)
-    except Pruned:
+    except (Pruned, Stopped):
         raise
     except BaseException as error:
         where = f"in process {rank.number} of {trial.world_size}"
@@ -118,3 +121,18 @@ class _RankChannel:
 
     def commit(self, commit: Commit) -> None:
         self._rank.call("commit", commit)
+
+    def progress(self, progress: Progress) -> None:
+        self._rank.call("progress", progress)
+
+    def listen(self) -> None:
+        self._rank.listen()
+
+    def is_asked_to_stop(self) -> bool:
+        """Rank 0 learns it first. Otherwise it could wait for a rank that has left, and not save."""
+        store = self._rank.store
+        if stop_signal.has_come():
+            store.set(_STOP_ASKED, "")
+        if not self._rank.number and store.check([_STOP_ASKED]):
+            store.set(_STOP_SEEN, "")
+        return bool(store.check([_STOP_SEEN]))

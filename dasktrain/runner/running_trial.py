@@ -6,7 +6,6 @@ import contextlib
 import copy
 import operator
 import os
-import pickle
 import shutil
 import socket
 import threading
@@ -15,13 +14,21 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, Protocol
 
-from dasktrain import disk
+from dasktrain import disk, stop_signal
 from dasktrain.errors import Pruned, TrialError
-from dasktrain.protocol.runner_messages import Commit, RunnerSetup, RunTrial, encode, receive
-from dasktrain.protocol.trial_files import CHECKPOINT, MODEL, OWN_FOLDER
-from dasktrain.protocol.wire import Position, Report
+from dasktrain.protocol.runner_messages import (
+    Commit,
+    Listening,
+    RunnerSetup,
+    RunTrial,
+    encode,
+    receive,
+)
+from dasktrain.protocol.trial_files import MODEL, OWN_FOLDER
+from dasktrain.protocol.wire import Position, Progress, Report
 from dasktrain.record import Record
 from dasktrain.runner import linux
+from dasktrain.runner.function_checkpoint import read_epoch, read_state, write_checkpoint
 from dasktrain.runner.trial import Trial
 
 SMOKE_REPORTS = 3
@@ -38,6 +45,13 @@ class Messenger(Protocol):
 
     def commit(self, commit: Commit) -> None:
         """Returns once the trial's folder is safe with the master."""
+
+    def progress(self, progress: Progress) -> None: ...
+
+    def listen(self) -> None:
+        """From now on, have the trial asked to stop, where it would be killed."""
+
+    def is_asked_to_stop(self) -> bool: ...
 
 
 class Channel:
@@ -63,6 +77,16 @@ class Channel:
     def commit(self, commit: Commit) -> None:
         self.send(commit)
         receive(self.answers)
+
+    def progress(self, progress: Progress) -> None:
+        self.send(progress)
+
+    def listen(self) -> None:
+        if stop_signal.listen():
+            self.send(Listening(os.getpid()))
+
+    def is_asked_to_stop(self) -> bool:
+        return stop_signal.has_come()
 
 
 def final_metrics(result: Any, objectives: Mapping[str, str]) -> dict[str, float] | None:
@@ -124,6 +148,8 @@ class RunningTrial(Trial):
         if setup.devices and self.is_distributed:
             self.device = f"cuda:{local_rank % self.gpus}"
         self.was_cut_short = False
+        self.has_seen_stop = False
+        """Whether `stopping` was true when it was read. What is returned then is no result."""
         self.cache, self.code = cache, setup.code
         self.parent = None
         if assignment.parent is not None:
@@ -143,14 +169,31 @@ class RunningTrial(Trial):
         self._has_ended = False
         self._in_use = threading.RLock()
         """Held by the thread that reports or saves, so that the trial cannot end meanwhile."""
-        if assignment.files and (self._folder / CHECKPOINT).exists():
-            with (self._folder / CHECKPOINT).open("rb") as file:
-                self._epoch = pickle.load(file)
+        if assignment.files:
+            self._epoch = read_epoch(self._folder)
 
     @property
     def folder(self) -> Path:
         self._folder.mkdir(exist_ok=True)
         return self._folder
+
+    @property
+    def workspace(self) -> Path:
+        assert self.setup.workspace is not None
+        return self.setup.workspace
+
+    @property
+    def stopping(self) -> bool:
+        if not self._has_ended:
+            self.listen()
+        self.has_seen_stop = self.has_seen_stop or self.channel.is_asked_to_stop()
+        return self.has_seen_stop
+
+    def listen(self) -> None:
+        self.channel.listen()
+
+    def report_progress(self, progress: Progress) -> None:
+        self.channel.progress(progress)
 
     def locate(self, path: str) -> Path:
         place = Path(path).expanduser()
@@ -181,12 +224,11 @@ class RunningTrial(Trial):
             raise Pruned
 
     def save_checkpoint(self, state: Any, step: int = 0) -> None:
-        """Take a checkpoint at the epoch of the last report."""
-        epoch = self._epoch or 0
-        if not self.rank:
-            self.commit_and_wait(
-                Position(epoch, step), lambda folder: _write_checkpoint(folder, epoch, state)
-            )
+        with self._while_running("save_checkpoint"):
+            position = Position(self._epoch or 0, operator.index(step))
+            if not self.rank:
+                write_checkpoint(self.folder, position.epoch, state)
+                self.commit_and_wait(position)
 
     def report_epoch(self, metrics: Mapping[str, Any], epoch: int, *, last: bool) -> None:
         if not self._pruned:
@@ -202,7 +244,7 @@ class RunningTrial(Trial):
         """Complete the last checkpoint. After this the trial can send nothing, from any thread."""
         with self._in_use:
             self._has_ended = True
-        self._finish_commits()
+        self.finish_commits()
 
     @contextlib.contextmanager
     def _while_running(self, method: str) -> Iterator[None]:
@@ -212,25 +254,24 @@ class RunningTrial(Trial):
             yield
 
     def restore(self) -> Any:
-        if not (self._folder / CHECKPOINT).exists():
-            return None
-        with (self._folder / CHECKPOINT).open("rb") as file:
-            pickle.load(file)  # the epoch, which comes before the user's state
-            return pickle.load(file)
+        return read_state(self._folder)
 
-    def commit(self, position: Position, write: Callable[[Path], None]) -> None:
+    def commit(self, fill: Callable[[Path], Position | None]) -> None:
         self._committer = self._committer or ThreadPoolExecutor(1)
         for earlier in self._commits:
             if not earlier.cancel() and earlier.done():
                 earlier.result()
         self._commits = [earlier for earlier in self._commits if not earlier.done()]
-        self._commits.append(self._committer.submit(self.commit_and_wait, position, write))
+        self._commits.append(self._committer.submit(self._fill_and_commit, fill))
 
-    def commit_and_wait(self, position: Position, write: Callable[[Path], None]) -> None:
-        write(self.folder)
-        self.channel.commit(Commit(position, linux.open_files_in(self._folder)))
+    def _fill_and_commit(self, fill: Callable[[Path], Position | None]) -> None:
+        if (position := fill(self.folder)) is not None:
+            self.commit_and_wait(position)
 
-    def _finish_commits(self) -> None:
+    def commit_and_wait(self, position: Position) -> None:
+        self.channel.commit(Commit(position, linux.open_files_in(self.folder)))
+
+    def finish_commits(self) -> None:
         if self._committer:
             self._committer.shutdown()
         while self._commits:
@@ -238,7 +279,7 @@ class RunningTrial(Trial):
 
     def save_model(self, model: Any) -> None:
         with self._while_running("save_model"):
-            self._finish_commits()  # a commit reads the folder
+            self.finish_commits()  # a commit reads the folder
             if not self.rank:
                 self._save_model(model)
 
@@ -269,17 +310,6 @@ class RunningTrial(Trial):
         own = self._folder / OWN_FOLDER
         names = (f"{OWN_FOLDER}/{name}" for name in (os.listdir(own) if own.is_dir() else ()))
         return next((name for name in names if name.startswith(MODEL)), None)
-
-
-def _write_checkpoint(folder: Path, epoch: int, state: Any) -> None:
-    import cloudpickle
-
-    (folder / OWN_FOLDER).mkdir(exist_ok=True)
-    new = folder / f"{CHECKPOINT}.new"
-    with new.open("wb") as file:
-        pickle.dump(epoch, file)
-        cloudpickle.dump(state, file)
-    new.replace(folder / CHECKPOINT)
 
 
 def _save_state_dict(model: Any, path: Path) -> None:

@@ -12,6 +12,7 @@ import io
 import os
 import re
 import shutil
+import signal
 import socket
 import stat
 import sys
@@ -19,7 +20,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from dasktrain.errors import ProcessKilled, Pruned
+from dasktrain import stop_signal
+from dasktrain.errors import ProcessKilled, Pruned, Stopped
 from dasktrain.protocol.runner_messages import (
     CheckAlgorithm,
     CheckDesc,
@@ -39,6 +41,7 @@ from dasktrain.runner.seeding import Seeder
 from dasktrain.spec.work import work_of
 
 _MIN_FREE_BYTES = 1024 * 1024
+_STOPPED = Ended(Outcome(), spent=True, killed_by=int(signal.SIGTERM))
 
 
 def serve(connection: socket.socket, answers: socket.socket) -> None:
@@ -51,8 +54,9 @@ def serve(connection: socket.socket, answers: socket.socket) -> None:
     channel = Channel(connection, answers)
     try:
         runner = _Runner(receive(channel.orders), channel)
-        while True:
+        while not stop_signal.has_come():
             channel.send(runner.do(receive(channel.orders)))
+            stop_signal.stop_listening()
     except (EOFError, ConnectionError):
         # Python finalises no frozen object, so a file that one holds would not be flushed. But
         # going through all of torch's takes a second or two, which only such a file is worth.
@@ -117,6 +121,11 @@ class _Runner:
         except BaseException as error:
             code = error.code if isinstance(error, SystemExit) else 1
             self._exit_if_forked(code if isinstance(code, int) else int(code is not None))
+            if isinstance(error, Stopped):
+                return _STOPPED
+            if stop_signal.has_come():  # the same signal may have ended a process that it needs
+                _log(f"while it was being stopped, the trial raised: {tracebacks.describe(error)}")
+                return _STOPPED
             return _failure(error, job, self._setup)
         try:
             left = self._leftovers.find(job.folder)
@@ -124,9 +133,12 @@ class _Runner:
             left = f"something that cannot be examined ({error!r:.200})"
         if left:
             _log(f"the trial left {left} behind, so its process now exits, as with fresh_process")
-        elif self._setup.devices:
-            _free_gpu_memory()
-        return Ended(outcome, spent=left is not None, was_cut_short=attempt.was_cut_short)
+        is_spent = (
+            bool(left)
+            or stop_signal.has_come()
+            or bool(self._setup.devices and not _free_gpu_memory())
+        )
+        return Ended(outcome, spent=is_spent, was_cut_short=attempt.was_cut_short)
 
     def _exit_if_forked(self, status: int) -> None:
         """A process that the trial has forked must not go on as a second runner."""
@@ -140,6 +152,8 @@ class _Runner:
         try:
             with self._leftovers.watching():
                 result = function(attempt)
+            if attempt.has_seen_stop:
+                raise Stopped
         except Pruned:
             result, attempt.was_cut_short = None, True
         finally:
@@ -185,10 +199,16 @@ def _log(line: str) -> None:
         os.write(2, f"dasktrain: {line}\n".encode(errors="backslashreplace"))
 
 
-def _free_gpu_memory() -> None:
+def _free_gpu_memory() -> bool:
+    """Returns whether the cards are still of use. A kernel's error may show only now."""
     torch = sys.modules.get("torch")
-    if torch is not None and torch.cuda.is_initialized():
-        torch.cuda.empty_cache()  # the search for leftovers has collected the garbage
+    try:
+        if torch is not None and torch.cuda.is_initialized():
+            torch.cuda.empty_cache()  # the search for leftovers has collected the garbage
+    except RuntimeError as error:
+        _log(f"its GPU reported an error after the trial, so its process now exits: {error}")
+        return False
+    return True
 
 
 def _save_module(order: SaveModule) -> str | None:

@@ -76,6 +76,19 @@ class Trial(ABC):
         report with `last=True`.
         """
 
+    @property
+    def stopping(self) -> bool:
+        """Whether the run or the node is stopping. Take a checkpoint then, and return.
+
+        The trial has the pipeline's `grace` for that, and goes on from the checkpoint later.
+        A function that has never read this in its main thread is ended at once instead.
+        """
+        return False
+
+    def save_checkpoint(self, state: Any, step: int = 0) -> None:
+        """Take a checkpoint between two reports. `step` says how far it is, for the log."""
+        raise NotImplementedError
+
     @abstractmethod
     def restore(self) -> Any:
         """The last checkpoint of this trial, or `None` on a first start."""

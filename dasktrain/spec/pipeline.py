@@ -28,6 +28,7 @@ KEYS_OF_TYPE = {
 }
 TYPED_KEYS = set().union(*KEYS_OF_TYPE.values())
 MAX_STEPS = 1000
+_DEFAULT_GRACE = 5.0
 MAX_SPACE_KEYS = 500
 EXPORT_FIELDS = ("step", "number", "unit", "repeat", "id", "hash")
 
@@ -221,13 +222,21 @@ class PipelineSpec(Settings):
     backup: Text | None = None
     reuse: bool = False
     node_timeout: Annotated[float, Field(ge=1)] = 30.0
-    grace: Annotated[float, Field(ge=0)] = 5.0
+    grace: Annotated[float, Field(ge=0)] = _DEFAULT_GRACE
     queues: Queues | None = None
 
     @model_validator(mode="after")
     def _distinct_steps(self) -> Self:
         # Some file systems take "Train" and "train" for one folder.
         _refuse_duplicates([step.name.casefold() for step in self.steps], "steps")
+        return self
+
+    @model_validator(mode="after")
+    def _grace_leaves_time_to_train(self) -> Self:
+        if self.queues and self.grace > _DEFAULT_GRACE:
+            for name, partition in self.queues.resolved().items():
+                if self.grace >= partition.seconds:
+                    raise refuse(f"takes up the whole walltime of {name}; lower it", "grace")
         return self
 
 

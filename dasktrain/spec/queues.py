@@ -58,6 +58,14 @@ class Partition(JobSettings):
     def cores(self) -> int:
         return self.cpus or self.gpus or 1
 
+    @property
+    def seconds(self) -> float:
+        """The wall time, which is endless if none is given."""
+        if self.walltime is None:
+            return math.inf
+        hours, minutes, seconds = map(int, self.walltime.split(":"))
+        return 3600 * hours + 60 * minutes + seconds
+
 
 class Queues(JobSettings):
     system: Literal["slurm", "sge"]

@@ -18,6 +18,7 @@ import torch
 from torch import Tensor, nn
 
 from dasktrain.errors import TrialError
+from dasktrain.protocol.wire import Position
 
 CHECKPOINT, BEST, HISTORY = "checkpoint.zip", "best.zip", "history.csv"
 _FORMAT = 1
@@ -95,9 +96,10 @@ class Files:
     It can be pickled, so that a rank of a parallel trial can send it to the runner.
     """
 
+    position: Position
     contents: Mapping[str, SavedState | bytes]
 
-    def __call__(self, folder: Path) -> None:
+    def __call__(self, folder: Path) -> Position:
         for name, content in self.contents.items():
             partial = folder / f".{name}.partial"
             if isinstance(content, SavedState):
@@ -105,6 +107,7 @@ class Files:
             else:
                 partial.write_bytes(content)
             partial.replace(folder / name)
+        return self.position
 
 
 def weights_of(model: nn.Module) -> dict[str, Any]:

@@ -57,7 +57,7 @@ def evaluate(trial: TrainerTrial) -> dict[str, float]:
             "val_seconds": round(time.monotonic() - started, 3),
             "classes": {split: each for split, each in counts.items() if each},
         }
-        trial.commit(Position(0), Files(setup.model_files(task.kind, task.class_axis, stats)))
+        trial.commit(Files(Position(0), setup.model_files(task.kind, task.class_axis, stats)))
         trial.save_model(weights)
         return performance
 

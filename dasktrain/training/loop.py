@@ -89,7 +89,7 @@ class Loop:
             # this commit replaces that one if it is still waiting to be written.
             position, files = self._last_commit
             if self._sink and self._history:
-                self._sink.commit(position, Files({**files, HISTORY: history_csv(self._history)}))
+                self._sink.commit(Files(position, {**files, HISTORY: history_csv(self._history)}))
             raise
         finally:
             self._stage.close()
@@ -244,7 +244,7 @@ class Loop:
         files |= {HISTORY: history_csv(self._history), CHECKPOINT: checkpoint}
         position = Position(self._training.epoch, self._training.step)
         self._last_commit, self._last_commit_time = (position, files), time.monotonic()
-        self._sink.commit(position, Files(files))
+        self._sink.commit(Files(position, files))
 
     def _finish(self) -> dict[str, float]:
         setup, training, progress = self._setup, self._training, self._progress

@@ -38,8 +38,8 @@ class _RunnerSink:
     def report_epoch(self, metrics: Mapping[str, Any], epoch: int, *, last: bool) -> None:
         self._call("report_epoch", metrics, epoch, last=last)
 
-    def commit(self, position: Position, write: Callable[[Path], None]) -> None:
-        self._call("commit", position, write)
+    def commit(self, fill: Callable[[Path], Position | None]) -> None:
+        self._call("commit", fill)
 
     def save_model(self, model: Any) -> None:
         self._call("save_model", model)

@@ -20,10 +20,10 @@ class Sink(Protocol):
         Raises `Pruned` if the pruner stops the trial, which never happens when `last` is true.
         """
 
-    def commit(self, position: Position, write: Callable[[Path], None]) -> None:
+    def commit(self, fill: Callable[[Path], Position | None]) -> None:
         """Take a checkpoint in the background, and return at once.
 
-        Another thread calls `write(folder)` and sends what changed to the master, so `write`
+        Another thread calls `fill(folder)` and sends what changed to the master, so `fill`
         must hold its own copy of the state. A commit that is still waiting when the next one
         comes is dropped. The last one is completed before the trial ends.
         """

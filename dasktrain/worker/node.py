@@ -9,7 +9,7 @@ import secrets
 import ssl
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from distributed import Worker
@@ -40,7 +40,7 @@ class _QuietWorker(Worker):
         await super()._register_with_scheduler()
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(kw_only=True)
 class Node:
     offer: wire.Offer
     scratch: Scratch
@@ -51,6 +51,12 @@ class Node:
     address: str | None = None
     """The master's address, to use instead of those in the join file."""
     say: Callable[[str], object]
+    _plugin: NodePlugin | None = field(default=None, init=False)
+
+    async def let_trials_save(self) -> None:
+        """Call it before `serve` is cancelled, while the master still hears from this node."""
+        if self._plugin:
+            await self._plugin.let_trials_save()
 
     async def serve(self) -> None:
         """Returns when the run has ended, or has no more use for this node."""
@@ -98,7 +104,7 @@ class Node:
     async def _session(self, link: Link) -> str:
         """Join the master and serve it until told to leave. Returns the master's reason."""
         name = f"{self.offer.host}-{secrets.token_hex(4)}"
-        plugin = NodePlugin(link, self.scratch, self.runners, self.say)
+        plugin = self._plugin = NodePlugin(link, self.scratch, self.runners, self.say)
         worker = _QuietWorker(
             link.address,
             name=name,
@@ -125,6 +131,8 @@ class Node:
                 async with asyncio.timeout(None if self.patience is None else timeout):
                     orders = await link.call(wire.Beat(name))
                 plugin.revoke(orders.revoked)
+                if orders.save:
+                    plugin.ask_to_save()
                 if orders.leave:
                     return orders.leave
                 if orders.unknown:

@@ -52,10 +52,28 @@ class NodePlugin(WorkerPlugin):
         self._downloads = Downloads(link, scratch)
         self._project: asyncio.Task[NodeProject] | None = None
         self._slots: dict[str, asyncio.Task[None]] = {}
+        self._attempts: dict[str, AttemptRelay] = {}
         self._warm: list[tuple[object, Runner]] = []
         """Idle runners kept for reuse, each with the settings that a slot must match to get it."""
         self._reported_causes: set[str] = set()
         self._closed = False
+
+    def ask_to_save(self) -> None:
+        """Take no more trials, ask those that listen to save and stop, and end the others."""
+        self._closed = True
+        saving = {slot for slot, attempt in self._attempts.items() if attempt.ask_to_save()}
+        self.revoke(self._slots.keys() - saving)
+
+    async def let_trials_save(self) -> None:
+        """Returns when the trials have saved, or their `grace` is over."""
+        self.ask_to_save()
+        grace = max((attempt.grace for attempt in self._attempts.values()), default=0)
+        if grace:
+            await asyncio.wait(list(self._slots.values()), timeout=grace)
+        if late := sum(not self._slots[slot].cancelling() for slot in self._attempts):
+            self._say(
+                f"{late} trial(s) had not saved after {grace:g} s; raise the pipeline's grace"
+            )
 
     async def end_trials(self) -> None:
         self._closed = True
@@ -131,7 +149,14 @@ class NodePlugin(WorkerPlugin):
                 if not runner.is_alive:
                     runner = await self._ready_runner(runner, setup, order)
                 attempt = AttemptRelay(assignment, runner, self._link, self._scratch, project)
-                update = await attempt.run(self._downloads, fresh_process=order.fresh_process)
+                self._attempts[order.slot] = attempt
+                try:
+                    update = await attempt.run(self._downloads, fresh_process=order.fresh_process)
+                finally:
+                    del self._attempts[order.slot]
+                if self._closed:
+                    await self._link.call(update)
+                    return
                 if runner.is_stuck:
                     raise Unfit("a trial's process cannot be killed; is its GPU driver hanging?")
                 assignment = await self._link.call(wire.UpdateAndClaim(update, claim))

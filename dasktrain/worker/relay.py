@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import dataclasses
+import os
 import shutil
 import signal
 import time
@@ -14,7 +15,7 @@ from typing import Any
 from dasktrain.project.notes import EDITED, STARTED, UNSTORED
 from dasktrain.protocol import folder_shape, wire
 from dasktrain.protocol.link import Link
-from dasktrain.protocol.runner_messages import Commit, Ended, RunTrial, Team
+from dasktrain.protocol.runner_messages import Commit, Ended, Listening, RunTrial, Team
 from dasktrain.protocol.trial_files import inside
 from dasktrain.worker.downloads import Downloads, NodeProject, Unfit
 from dasktrain.worker.file_watch import Edited
@@ -47,6 +48,10 @@ class AttemptRelay:
         self._parent_folder = scratch.new_path("parent")
         self._uploads = Uploads(self._folder)
         self._reports: list[wire.Report] = []
+        self._progress: wire.Progress | None = None
+        self._listener: int | None = None
+        """The process that takes SIGTERM as a request to save, while the trial runs."""
+        self._is_asked_to_save = self._has_ended_here = False
         self._send_lock = asyncio.Lock()
         self._teamwork = Teamwork(assignment, link) if assignment.nodes > 1 else None
         self._pruned = self._was_cut_short = self._was_halted = False
@@ -55,6 +60,18 @@ class AttemptRelay:
         self._credited_until = 0.0
         self._remarks: dict[str, None] = {}
         """The worker's own lines for the end of the trial's log, each once."""
+
+    @property
+    def grace(self) -> float:
+        return self._assignment.grace
+
+    def ask_to_save(self) -> bool:
+        """Ask the trial to save and stop. Returns whether there is anything to wait for."""
+        if self._listener and self.grace and not self._is_asked_to_save:
+            self._is_asked_to_save = True
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(self._listener, signal.SIGTERM)
+        return self._is_asked_to_save or self._has_ended_here
 
     async def run(self, downloads: Downloads, *, fresh_process: bool) -> wire.Update:
         """Run the attempt, and return its last update for the caller to send.
@@ -65,6 +82,9 @@ class AttemptRelay:
             await self._fetch_files(downloads)
             try:
                 end, should_upload = await self._supervise(fresh_process)
+                if self._is_asked_to_save and isinstance(end, wire.Death):
+                    await self._send_the_log()
+                    raise Stale  # no end is sent, so the loss is not counted against the trial
                 if self._teamwork:
                     end = await self._end_together(self._teamwork, end)
                     should_upload &= isinstance(end, wire.Outcome)
@@ -100,10 +120,13 @@ class AttemptRelay:
             await downloads.cached([(f, inside(self._parent_folder, f.name)) for f in files])
             folder_shape.restore(self._parent_folder, for_a_trial=False)
 
-    async def _end_together(self, teamwork: Teamwork, own: End) -> End:
-        """How the whole trial ended. Only on its first node does this return."""
+    async def _send_the_log(self) -> None:
         while log := self._runner.log.read():
             await self._send(log=log)
+
+    async def _end_together(self, teamwork: Teamwork, own: End) -> End:
+        """How the whole trial ended. Only on its first node does this return."""
+        await self._send_the_log()
         await self._check_files(before_saving=True)
         end = await teamwork.conclude(
             None if self._was_halted else own, was_cut_short=self._was_cut_short
@@ -146,8 +169,9 @@ class AttemptRelay:
                 self._limit = limit if self._assignment.timeout else None
                 try:
                     ended = await self._listen(tasks)
+                    self._has_ended_here = not ended.killed_by
                 finally:
-                    self._limit = None
+                    self._limit = self._listener = None
             if ended.killed_by:
                 await self._runner.kill()
                 raise RunnerDied(-ended.killed_by)
@@ -159,7 +183,8 @@ class AttemptRelay:
                 error=f"it passed its timeout of {self._assignment.timeout:g} s"
             ), False
         except RunnerDied as died:
-            if died.exit_code in (None, -signal.SIGTERM, -signal.SIGKILL):
+            is_by_signal = died.exit_code in (None, -signal.SIGTERM, -signal.SIGKILL)
+            if is_by_signal and not self._is_asked_to_save:
                 # If the whole node is being shut down, this worker is signalled next. Wait for
                 # that, so that the death is not counted against the trial.
                 await asyncio.sleep(_SHUTDOWN_GRACE_SECONDS)
@@ -185,6 +210,10 @@ class AttemptRelay:
                         self._runner.send(self._pruned)
                 case Commit(position, open_files):
                     tasks.create_task(self._checkpoint(position, open_files))
+                case wire.Progress() as progress:
+                    self._progress = progress
+                case Listening(pid):
+                    self._listener = pid
                 case ended:
                     assert isinstance(ended, Ended)
                     return ended
@@ -199,7 +228,7 @@ class AttemptRelay:
                 return
             wake.clear()
             await self._check_files(before_saving=False)
-            while (log := self._runner.log.read()) or self._reports:
+            while (log := self._runner.log.read()) or self._reports or self._progress:
                 await self._send(log=log)
                 if len(log) < wire.CHUNK_BYTES or self._is_over:
                     break
@@ -241,6 +270,7 @@ class AttemptRelay:
     async def _send(self, **parts: Any) -> None:
         async with self._send_lock:
             reports, self._reports = tuple(self._reports), []
+            parts["progress"], self._progress = self._progress, None
             await self._check_files(before_saving="checkpoint" in parts)
             await self._call(wire.Update(self._assignment.token, reports=reports, **parts))
 

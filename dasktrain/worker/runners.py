@@ -167,6 +167,7 @@ class _Spawner:
         # Libraries fall back on this variable, so a user who sets it has chosen for all of them.
         if "OMP_NUM_THREADS" not in environment:
             environment = dict.fromkeys(THREAD_VARIABLES, str(cpus)) | environment
+        environment.setdefault("TORCHINDUCTOR_COMPILE_THREADS", str(cpus))
         environment |= {"CUDA_VISIBLE_DEVICES": "", "PYTHONUNBUFFERED": "1"}
         self.control, theirs = socket.socketpair()
         with theirs:

@@ -39,7 +39,7 @@ def test_a_run_killed_in_every_step_ends_as_one_never_killed(fixed, undisturbed,
     assert_no_finished_trial_ran_again(fixed, ("search", "train", "test"))
     records = [record for step in fixed.open().values() for record in step.records]
     assert {record.status for record in records} == {"finished"}
-    assert "from epoch" in "".join((record.folder / "log.txt").read_text() for record in records)
+    assert "from step" in "".join((record.folder / "log.txt").read_text() for record in records)
     fixed.assert_no_process_is_left()
 
 

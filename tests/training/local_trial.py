@@ -56,8 +56,8 @@ class LocalTrial(Trial):
         if epoch == self.prune_at and not last:
             raise Pruned
 
-    def commit(self, position, write):
-        self.waiting = (position.epoch, write)
+    def commit(self, fill):
+        self.waiting = (fill.position.epoch, fill)
 
     def save_model(self, model):
         if self.kill_at == "end":

@@ -194,8 +194,9 @@ class QueueProvider(Provider):
                 self._jobs.cancel(job, "it was submitted with other settings")
 
     def _script(self, files: JobFiles, partition: Partition) -> str:
-        project = Path(self._master.run.inputs.stored.project)
-        return job_script(self._system, partition, files, project=project, wait=self._queues.wait)
+        inputs = self._master.run.inputs
+        project, wait, grace = Path(inputs.stored.project), self._queues.wait, inputs.pipeline.grace
+        return job_script(self._system, partition, files, project=project, wait=wait, grace=grace)
 
     async def _submit_one_if_needed(self) -> bool:
         """Submit one job if a step needs it, and return whether one was submitted.

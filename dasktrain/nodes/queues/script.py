@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import shlex
 import sys
 from dataclasses import dataclass
@@ -34,9 +35,16 @@ class JobFiles:
 
 
 def job_script(
-    system: System, partition: Partition, files: JobFiles, *, project: Path, wait: float
+    system: System,
+    partition: Partition,
+    files: JobFiles,
+    *,
+    project: Path,
+    wait: float,
+    grace: float,
 ) -> str:
-    lines = ["#!/bin/bash", system.header(files.name, partition), ""]
+    warning = math.ceil(grace) if math.ceil(grace) < partition.seconds else 0
+    lines = ["#!/bin/bash", system.header(files.name, partition, warning), ""]
     if partition.setup:
         lines.append(_CHECK)
         for line in (f"cd {shlex.quote(str(project))}", *partition.setup):

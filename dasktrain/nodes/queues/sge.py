@@ -31,12 +31,14 @@ class GridEngine(System):
     )
     reserved_options = ("-N", "-q", "-o", "-e", "-j", "-wd", "-t", "-sync", "-clear")
 
-    def header(self, name: str, partition: Partition) -> str:
+    def header(self, name: str, partition: Partition, warning: int) -> str:
         lines = ["-S /bin/bash", "-V", "-r n"]
         if partition.cores > 1 or partition.parallel_environment:
             lines.append(f"-pe {partition.parallel_environment or 'smp'} {partition.cores}")
         if partition.gpus:
             lines.append(f"-l {partition.gpu_resource}={partition.gpus}")
+        if warning and partition.walltime:
+            lines.append(f"-l s_rt={partition.seconds - warning:.0f}")
         if partition.memory:  # Grid Engine counts mem_free per core
             megabytes = math.ceil(parse_bytes(partition.memory) / partition.cores / 2**20)
             lines.append(f"-l mem_free={megabytes}M")

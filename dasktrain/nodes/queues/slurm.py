@@ -13,6 +13,7 @@ from dasktrain.errors import InputError
 from dasktrain.nodes.queues.system import ListedJob, State, System
 from dasktrain.spec.queues import Partition
 
+_LONGEST_WARNING = 65535
 _ENDED = (
     r"BOOT_FAIL|CANCELLED|COMPLETED|DEADLINE|FAILED|NODE_FAIL|OUT_OF_MEMORY|PREEMPTED|REVOKED"
     r"|TIMEOUT"
@@ -40,8 +41,9 @@ class Slurm(System):
         *("-D", "--chdir", "-a", "--array", "-M", "--clusters", "-W", "--wait"),
     )
 
-    def header(self, name: str, partition: Partition) -> str:
+    def header(self, name: str, partition: Partition, warning: int) -> str:
         gpus = [f"--gres={partition.gpu_resource}:{partition.gpus}"] if partition.gpus else []
+        signal = [f"--signal=B:TERM@{min(warning, _LONGEST_WARNING)}"] if warning else []
         unset = {"#SBATCH --mem": partition.memory, "#SBATCH -t": partition.walltime}
         job = SLURMJob(
             job_name=name,
@@ -51,7 +53,7 @@ class Slurm(System):
             walltime=partition.walltime,
             job_directives_skip=[line for line, value in unset.items() if value is None],
             # The master replaces a job that is lost, so Slurm must not start it again too.
-            job_extra_directives=[*gpus, "--no-requeue", *partition.directives],
+            job_extra_directives=[*gpus, "--no-requeue", *signal, *partition.directives],
         )
         return str(job.job_header)
 

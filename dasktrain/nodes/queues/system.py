@@ -56,8 +56,11 @@ class System(abc.ABC):
     """Options that would hide a job or its log from the master, or turn one job into several."""
 
     @abc.abstractmethod
-    def header(self, name: str, partition: Partition) -> str:
-        """A job script's directives. They hold no path, because their quoting is unreliable."""
+    def header(self, name: str, partition: Partition, warning: int) -> str:
+        """A job script's directives. They hold no path, because their quoting is unreliable.
+
+        The worker is to get a signal `warning` seconds before the wall time, unless that is 0.
+        """
 
     @abc.abstractmethod
     def log_options(self, log: Path) -> tuple[str, ...]:

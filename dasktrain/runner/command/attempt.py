@@ -13,8 +13,8 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from dasktrain import disk
-from dasktrain.errors import ProcessKilled, Pruned, TrialError
+from dasktrain import disk, stop_signal
+from dasktrain.errors import ProcessKilled, Pruned, Stopped, TrialError
 from dasktrain.protocol.trial_files import MODEL, OWN_FOLDER
 from dasktrain.protocol.wire import Outcome, Position, Report
 from dasktrain.runner.command import explaining
@@ -41,8 +41,7 @@ class CommandAttempt:
         self._is_heard = trial.team.node_rank == 0
         self._is_cut_short = False
         self._reading = threading.RLock()
-        assert trial.setup.workspace is not None
-        self._home = trial.setup.workspace
+        self._home = trial.workspace
         if "surroundings" not in trial.cache:
             trial.cache["surroundings"] = Surroundings(self._home / "root", trial.code.project)
         self._surroundings: Surroundings = trial.cache["surroundings"]
@@ -102,17 +101,25 @@ class CommandAttempt:
         variables = variables_for(
             self._work, self._trial, self._surroundings, output.other_ranks.path
         )
+        self._trial.listen()
         process = Process(words, folder, variables, output.main.path)
         with contextlib.closing(process), ThreadPoolExecutor(1) as thread:
             watching = thread.submit(saves.watch, process) if saves else None
             try:
                 while process.status is None and not self._is_cut_short:
+                    if stop_signal.has_come():
+                        break
                     self._wait_and_read(process)
                     if watching and watching.done():
                         watching.result()
             finally:
                 if saves:
                     saves.is_over.set()
+            if stop_signal.has_come() and not self._is_cut_short:
+                if watching:
+                    watching.result()
+                self._let_it_save(process, saves)
+                raise Stopped
             self._wind_down(process)
         if watching:
             watching.result()
@@ -125,6 +132,18 @@ class CommandAttempt:
         if self._is_cut_short:
             seconds = self._trial.job.assignment.grace
             process.signal_all(signal.SIGTERM)
+        self._wait_for_its_end(process, seconds)
+
+    def _let_it_save(self, process: Process, saves: Saves | None) -> None:
+        """Send the script SIGTERM, and take what it saves before it ends as the checkpoint."""
+        at_rest = saves and saves.state_at_rest(process)
+        process.ask_to_end()
+        self._wait_for_its_end(process, self._trial.job.assignment.grace)
+        if saves and not process.descendants():
+            self._read(is_over=True)
+            saves.take_the_last(process, at_rest)
+
+    def _wait_for_its_end(self, process: Process, seconds: float) -> None:
         deadline = time.monotonic() + seconds
         while process.descendants() and time.monotonic() < deadline:
             self._wait_and_read(process)
@@ -160,9 +179,8 @@ class CommandAttempt:
     def _commit(self, epoch: int) -> None:
         with self._reading:
             state = json.dumps(self._reports.state_at(epoch))
-        self._trial.commit_and_wait(
-            Position(epoch), lambda at: disk.write(at / _READING_STATE, state)
-        )
+        disk.write(self._trial.folder / _READING_STATE, state)
+        self._trial.commit_and_wait(Position(epoch))
 
     def _signal_behind(self, status: int) -> int | None:
         """The signal that killed the command, or the process for which it is only a launcher."""

@@ -89,6 +89,21 @@ class Process:
             with contextlib.suppress(psutil.NoSuchProcess):
                 process.send_signal(number)
 
+    def ask_to_end(self) -> None:
+        """Send SIGTERM to each of its programs, but not to the processes that those have forked.
+
+        A script whose loader workers are ended fails before it can save.
+        """
+        programs = []
+        for process in self.descendants():
+            with contextlib.suppress(psutil.NoSuchProcess):
+                parent = process.parent()
+                if parent is None or parent.cmdline() != process.cmdline():
+                    programs.append(process)
+        for process in programs:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.terminate()
+
     def close(self) -> None:
         while self.descendants():
             self.signal_all(signal.SIGKILL)

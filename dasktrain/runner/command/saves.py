@@ -5,7 +5,8 @@ open, and the copy becomes the checkpoint once there is evidence that it was who
 
 - it has the same files as the save before, at about their sizes, and the script has outlived it;
 - or the script has since made a report, or has left the files alone for long;
-- or the script has begun its next save.
+- or the script has begun its next save;
+- or the script has made it in answer to SIGTERM, and has then ended by itself.
 """
 
 from __future__ import annotations
@@ -102,6 +103,23 @@ class Saves:
             self._consider(now, process)
             self._remark_if_held_up()
 
+    def state_at_rest(self, process: Process) -> _Sighting | None:
+        """The saved files as they are now, unless the script may be in the middle of a save."""
+        now, seen = self._look(), self._seen
+        is_settled = _same(now, seen) and (seen is self._whole or seen.is_steady)
+        return now if is_settled and not self._held(now, process) else None
+
+    def take_the_last(self, process: Process, at_rest: _Sighting | None) -> None:
+        """After a script has ended on SIGTERM. `at_rest` is from just before the signal."""
+        now = self._look()
+        if _same(now, self._whole):
+            return
+        now.last_reports = len(self._report_times())
+        is_its_answer = at_rest is not None and not _same(now, at_rest)
+        looks_whole = all(self._looks_whole(key, now) for key in _KEYS)
+        if (is_its_answer or (looks_whole and process.status == 0)) and self._copy(now, process):
+            self._commit(now)
+
     def _remark_if_held_up(self) -> None:
         waited = self._seen.last_reports - self._whole.last_reports
         is_saved = self._seen.checkpoint != self._whole.checkpoint
@@ -154,14 +172,18 @@ class Saves:
         ):
             self._commit(seen)
 
-    def _copy(self, seen: _Sighting, process: Process) -> bool:
+    def _held(self, seen: _Sighting, process: Process) -> list[tuple[psutil.Process, str]]:
+        """The saved files that are open for writing, each with the process that has it."""
         folder, saved = self._workspace.folder, seen.checkpoint.keys() | seen.model.keys()
-        held = [
+        return [
             (each, name)
             for each in process.descendants()
             for name in linux.open_files_in(folder, each.pid)
             if folder / name in saved
         ]
+
+    def _copy(self, seen: _Sighting, process: Process) -> bool:
+        held, saved = self._held(seen, process), seen.checkpoint.keys() | seen.model.keys()
         self._writers |= {each for each, _ in held}
         self._open_files = {name for _, name in held}
         if held or not seen.checkpoint or any(map(_is_cut_short, saved)):

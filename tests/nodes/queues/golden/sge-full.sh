@@ -9,6 +9,7 @@
 #$ -r n
 #$ -pe smp 8
 #$ -l a100=2
+#$ -l s_rt=172795
 #$ -l mem_free=3815M
 #$ -A physics
 PATH=${SGE_O_PATH:-$PATH}

@@ -7,6 +7,7 @@
 #SBATCH -t 48:00:00
 #SBATCH --gres=a100:2
 #SBATCH --no-requeue
+#SBATCH --signal=B:TERM@5
 #SBATCH -A physics
 
 dasktrain_check() { [ "$1" = 0 ] || { echo "this set-up line failed with status $1: $2" >&2; exit "$1"; }; }
