@@ -13,8 +13,9 @@ from typing import Any, cast
 
 import torch
 from transformers import Trainer, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
+from transformers.trainer_utils import SaveStrategy
 
-from dasktrain.errors import TrialError
+from dasktrain.errors import Stopped, TrialError
 from dasktrain.protocol.trial_files import OWN_FOLDER
 from dasktrain.runner.running_trial import RunningTrial
 from dasktrain.runner.trial import Trial
@@ -26,7 +27,7 @@ _TRAINED: weakref.WeakSet[Trial] = weakref.WeakSet()
 
 class TrialCallback(TrainerCallback):
     """Reports each evaluation, stops when pruned, continues `train` from the trial's checkpoint,
-    and saves the final model as the trial's.
+    and saves the final model as the trial's. Asked to stop, it saves after the current step.
 
     Example:
         def train(trial):
@@ -42,6 +43,9 @@ class TrialCallback(TrainerCallback):
         """With several sets to evaluate on, `on_evaluate` is called for each."""
         self._first_step = 0
         self._is_save_put_off = False
+        self._is_stopping = False
+        self._was_over = False
+        """Whether the trial's checkpoint was saved after the last step, or an early stop."""
 
     def _train(self, trainer: Trainer, train: Callable[..., Any], start: Any) -> Any:
         """`start` is the user's `resume_from_checkpoint`, for as long as the trial has none."""
@@ -58,20 +62,30 @@ class TrialCallback(TrainerCallback):
             )
         if arguments.save_only_model:
             raise TrialError("with save_only_model a trial cannot go on as it was; remove that")
+        for callback in list(trainer.callback_handler.callbacks):
+            # On SIGTERM, `enable_jit_checkpoint` would end the training as if it were complete.
+            if type(callback).__name__ == "JITCheckpointCallback":
+                trainer.remove_callback(callback)
         # Trials must not share a folder, and this one is removed with a trial's weights.
         folder = trial.folder / OWN_FOLDER / "transformers"
         folder.mkdir(parents=True, exist_ok=True)
-        before = arguments.output_dir, arguments.save_total_limit
+        before = arguments.output_dir, arguments.save_total_limit, arguments.save_strategy
         arguments.output_dir, arguments.save_total_limit = str(folder), 1  # it spares the best too
         if (saved := trial.restore()) is not None:
             start, self._logged = str(folder / saved["folder"]), saved["logged"]
+            self._was_over = saved.get("is_over", False)
+        if self._was_over:  # the Trainer looks at its limits only after a step
+            trainer.get_batch_samples = lambda *_, **__: ([], None)  # type: ignore[method-assign]
+        _ = trial.stopping  # from the first read on, the trial is given time to save
         self._sets = len(trainer.eval_dataset) if isinstance(trainer.eval_dataset, dict) else 1
         self._is_training = True
         try:
             result = train(None if start is True else start)
         finally:
             self._is_training = False
-            arguments.output_dir, arguments.save_total_limit = before
+            arguments.output_dir, arguments.save_total_limit, arguments.save_strategy = before
+            if self._was_over:
+                del trainer.get_batch_samples
         _TRAINED.add(trial)
         if arguments.load_best_model_at_end and trial.world_size > 1:
             for tensor in cast(torch.nn.Module, trainer.model).state_dict().values():
@@ -85,6 +99,7 @@ class TrialCallback(TrainerCallback):
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any
     ) -> None:
         self._first_step = state.global_step
+        control.should_training_stop |= self._was_over
         if state.best_model_checkpoint:  # the trial's folder had another path before the restart
             name = os.path.basename(state.best_model_checkpoint)
             state.best_model_checkpoint = str(Path(args.output_dir or "", name))
@@ -92,16 +107,31 @@ class TrialCallback(TrainerCallback):
     def on_step_end(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any
     ) -> None:
-        """From a save just before an epoch's evaluation, the Trainer would go on without that."""
+        if self._agree_to_stop(args):
+            control.should_save = True
+            if args.save_strategy == SaveStrategy.BEST:  # an evaluation would call the save off
+                args.save_strategy = SaveStrategy.STEPS
+        # From a save just before an epoch's evaluation or log, the Trainer would go on without it.
         ends_epoch = control.should_training_stop or (state.epoch or 0) % 1 == 0
-        if control.should_save and ends_epoch and args.eval_strategy == "epoch":
+        has_more_to_do = self._is_stopping or "epoch" in (args.eval_strategy, args.logging_strategy)
+        if control.should_save and ends_epoch and has_more_to_do:
             control.should_save, self._is_save_put_off = False, True
+
+    def _agree_to_stop(self, args: TrainingArguments) -> bool:
+        self._is_stopping = self._trial.stopping
+        if self._trial.world_size > 1:
+            count = torch.tensor(int(self._is_stopping), device=args.device)
+            torch.distributed.all_reduce(count)
+            self._is_stopping = bool(count)
+        return self._is_stopping
 
     def on_epoch_end(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any
     ) -> None:
         control.should_save |= self._is_save_put_off
         self._is_save_put_off = False
+        if self._was_over:
+            control.should_evaluate = control.should_save = False
 
     def on_log(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **more: Any
@@ -128,10 +158,17 @@ class TrialCallback(TrainerCallback):
     def on_save(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any
     ) -> None:
-        saved = {"folder": f"checkpoint-{state.global_step}", "logged": self._logged}
+        saved = {
+            "folder": f"checkpoint-{state.global_step}",
+            "logged": self._logged,
+            "is_over": control.should_training_stop,
+        }
         if self._trial.world_size > 1:
             self._gather_generators(Path(args.output_dir or "", f"checkpoint-{state.global_step}"))
         self._trial.save_checkpoint(saved, state.global_step)
+        # After the last step it is quicker to finish, unless the trial has seen the request.
+        if self._is_stopping or (not control.should_training_stop and self._agree_to_stop(args)):
+            raise Stopped
 
     def _gather_generators(self, checkpoint: Path) -> None:
         """Each rank saves its random state in its own folder, and only rank 0's is kept."""

@@ -1,10 +1,12 @@
 import os
 import signal
+import sys
 
 import pytest
 
 from dasktrain.spec.yaml_file import read_file
 from tests.documents import write_files
+from tests.harness import ROOT
 
 pytest.importorskip("transformers")
 
@@ -106,14 +108,24 @@ def test_two_ranks_resume_exactly_both_get_the_best_model_and_neither_trains_twi
     project.write("ranks.py", RANKS)
     units = [{"name": name, "params": {"name": name}} for name in ("calm", "hit")]
     step = {"name": "fit", "type": "train", "function": "ranks:train", "processes": 2, "seed": 1}
-    project.pipeline(step | {"units": units})
-    gates.hold("hit1-6")
+    project.pipeline(step | {"units": units, "retries": 2})
+    gates.hold("hit1-6", "hit1-9")
     master = project.start_run(cpus=1)
     os.kill(gates.reached(master, "hit1-6"), signal.SIGKILL)
     gates.release("hit1-6")
+    os.kill(gates.reached(master, "hit1-9"), signal.SIGTERM)  # rank 0 hears of it from rank 1
+    gates.release("hit1-9")
     master.ends()
+    steps = [int(note.split()[1]) for note in gates.notes if note.startswith("hit1")]
+    assert steps == [*range(6), *range(4, 12)]  # an epoch has 4, and the stop repeats none
+    assert project.open()["fit"].records[1].attempts == 3
     calm, hit = ([row["eval_loss"] for row in r.history] for r in project.open()["fit"].records)
     assert (calm, len(calm)) == (hit, 3)
     weights = [note for note in gates.notes if note.startswith("weights")]
     assert (len(weights), len(set(weights))) == (4, 1)
     assert sum("only one call of train" in note for note in gates.notes) == 4
+
+
+def test_a_stopped_trainer_repeats_no_step_and_loses_no_evaluation(project):
+    argv = [sys.executable, "-m", "tests.api.transformers_cases", project.base / "cases"]
+    project.spawn(argv, cwd=ROOT).ends()

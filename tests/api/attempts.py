@@ -1,0 +1,97 @@
+"""A trial's attempts as forks of one process, which saves each the seconds that imports take."""
+
+import contextlib
+import multiprocessing
+import os
+import pickle
+import random
+import signal
+import sys
+from types import SimpleNamespace
+
+import numpy
+import torch
+
+from dasktrain import stop_signal
+from dasktrain.errors import Stopped
+from dasktrain.runner.trial import Trial
+
+_STOPPED = 75
+
+
+class FileTrial(Trial):
+    """It keeps all in `folder`, and hears SIGTERM as a real trial does."""
+
+    rank, world_size, smoke = 0, 1, False
+    folder = None  # the abstract property becomes an attribute
+
+    def __init__(self, folder):
+        self.folder, self.has_seen_stop = folder, False
+        self.state, self.history = self._read("checkpoint") or (None, [])
+
+    @property
+    def stopping(self):
+        stop_signal.listen()
+        self.has_seen_stop |= stop_signal.has_come()
+        return self.has_seen_stop
+
+    def report(self, metrics, *, checkpoint=None, epoch=None, last=False):
+        self.history.append({**metrics, "epoch": epoch})
+        if checkpoint is not None:
+            self.save_checkpoint(checkpoint)
+
+    def save_checkpoint(self, state, step=0):
+        self._write("checkpoint", (state, self.history))
+
+    def restore(self):
+        return self.state
+
+    def save_model(self, model):
+        """The tests compare what the function returns."""
+
+    def note(self, *words):
+        with (self.folder / "notes").open("a") as file:
+            print(*words, file=file)
+
+    def signal_once(self, place, number=signal.SIGTERM):
+        if not (mark := self.folder / f"signalled-{place}").exists():
+            mark.touch()
+            os.kill(os.getpid(), number)
+
+    def _write(self, name, value):
+        (self.folder / name).write_bytes(pickle.dumps(value))
+
+    def _read(self, name):
+        with contextlib.suppress(FileNotFoundError):
+            return pickle.loads((self.folder / name).read_bytes())
+        return None
+
+
+def run_to_the_end(function, folder, **settings):
+    """Starts `function` again after each stop or SIGKILL."""
+    folder.mkdir()
+    for attempts in range(1, 50):
+        process = multiprocessing.get_context("fork").Process(
+            target=_attempt, args=(function, folder, settings)
+        )
+        process.start()
+        process.join()
+        if process.exitcode not in (_STOPPED, -signal.SIGKILL):
+            assert process.exitcode == 0
+            result, history = FileTrial(folder)._read("result")
+            notes = (folder / "notes").read_text().splitlines()
+            return SimpleNamespace(result=result, history=history, notes=notes, attempts=attempts)
+    raise AssertionError("it makes no progress")
+
+
+def _attempt(function, folder, settings):
+    torch.set_num_threads(1)
+    for seed in (random.seed, numpy.random.seed, torch.manual_seed):
+        seed(1)
+    trial = FileTrial(folder)
+    try:
+        result = function(trial, **settings)
+    except Stopped:
+        sys.exit(_STOPPED)
+    assert not trial.has_seen_stop, "a trial that has seen the request must not return"
+    trial._write("result", (result, trial.history))

@@ -1,0 +1,82 @@
+"""Ways to use the Trainer, each run undisturbed and stopped. `test_transformers` starts this."""
+
+import gc
+import sys
+from pathlib import Path
+
+import torch
+from transformers import (
+    BertConfig,
+    BertForSequenceClassification,
+    Trainer,
+    TrainerCallback,
+    TrainingArguments,
+)
+
+from dasktrain.transformers import TrialCallback
+from tests.api.attempts import run_to_the_end
+
+
+class Signals(TrainerCallback):
+    def __init__(self, trial, places, stops_early_at):
+        self.trial, self.places, self.stops_early_at = trial, places, stops_early_at
+
+    def reach(self, place):
+        if place in self.places:
+            self.trial.signal_once(place)
+
+    def on_pre_optimizer_step(self, args, state, control, **_):
+        self.trial.note("step", state.global_step + 1)
+        self.reach(state.global_step + 1)
+
+    def on_evaluate(self, args, state, control, **_):
+        self.trial.note("evaluation", state.global_step)
+        self.reach(f"evaluating {state.global_step}")
+        control.should_training_stop |= state.global_step == self.stops_early_at
+
+
+def train(trial, signals=(), stops_early_at=None, **settings):
+    rows = [{"input_ids": x, "labels": int(x[0] > 10)} for x in torch.randint(2, 20, (16, 6))]
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 2}
+    model = BertForSequenceClassification(BertConfig(vocab_size=20, num_hidden_layers=1, **sizes))
+    arguments = TrainingArguments(
+        str(trial.folder),
+        learning_rate=0.01,
+        per_device_train_batch_size=2,
+        gradient_accumulation_steps=2,
+        use_cpu=True,
+        **settings,
+    )
+    callbacks = [TrialCallback(trial), Signals(trial, signals, stops_early_at)]
+    Trainer(model, arguments, train_dataset=rows, eval_dataset=rows, callbacks=callbacks).train()
+    return {name: value.tolist() for name, value in model.state_dict().items()}
+
+
+BEST = {"save_strategy": "best", "metric_for_best_model": "loss", "greater_is_better": True}
+# An epoch has four steps. A signal comes during the step of that number.
+CASES = {
+    "evaluating each epoch": ([2, 4, "evaluating 8", 12], {"eval_strategy": "epoch"}),
+    "max_steps": ([3, 7], {"eval_strategy": "steps", "eval_steps": 3, "max_steps": 7}),
+    "no evaluation": ([4, 6], {"logging_strategy": "epoch", "save_strategy": "no", "enable_jit_checkpoint": True}),
+    "saving the best": ([4, 6], {"eval_strategy": "steps", "eval_steps": 2, "stops_early_at": 6, **BEST}),
+}  # fmt: skip
+
+
+def stops(folder, name):
+    signals, settings = CASES[name]
+    calm = run_to_the_end(train, folder / "calm", **settings)
+    stopped = run_to_the_end(train, folder / "stopped", signals=signals, **settings)
+    assert (stopped.notes, stopped.attempts) == (calm.notes, len(signals) + 1)
+    assert stopped.result == calm.result
+    scores = [[(x["step"], x.get("eval_loss")) for x in run.history] for run in (calm, stopped)]
+    assert scores[0] == scores[1] != []
+
+
+CHECKS = dict.fromkeys(CASES, stops)
+
+if __name__ == "__main__":
+    gc.freeze()
+    for name in sys.argv[2:] or CHECKS:
+        print("checking", name, flush=True)
+        (folder := Path(sys.argv[1], name)).mkdir(parents=True)
+        CHECKS[name](folder, name)
