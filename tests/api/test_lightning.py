@@ -1,9 +1,12 @@
 import os
 import signal
+import sys
 
 import pytest
 
+from dasktrain.errors import TrialError
 from tests.documents import write_files
+from tests.harness import ROOT
 
 pytest.importorskip("lightning")
 
@@ -11,7 +14,7 @@ pytest.importorskip("lightning")
 SLURM = {"SLURM_NTASKS": "2", "SLURM_PROCID": "1", "SLURM_JOB_ID": "1", "SLURM_JOB_NAME": "worker"}
 
 STATEFUL = """
-    import os, pathlib, signal
+    import os, pathlib, signal, time
     import lightning as L
     import torch
     from torch.utils.data import DataLoader, TensorDataset
@@ -19,9 +22,9 @@ STATEFUL = """
     from dasktrain.lightning import TrialCallback
 
     class Stateful(lit.Line):
-        def __init__(self, disturbed):
+        def __init__(self, trial):
             super().__init__(0.6)
-            self.disturbed = disturbed
+            self.trial, self.disturbed = trial, trial.params["disturbed"]
 
         def configure_optimizers(self):
             optimizer = torch.optim.Adam(self.parameters(), lr=self.lr)
@@ -41,7 +44,8 @@ STATEFUL = """
                 mark = pathlib.Path(f"reached_{self.current_epoch}")
                 if self.current_epoch in (1, 2, 4) and not mark.exists():
                     mark.write_text(str(os.getpid()))
-                    signal.pause()
+                    while not self.trial.stopping:
+                        time.sleep(0.02)
 
     def train(trial):
         # Lightning resumes in another way under each of its two limits.
@@ -55,7 +59,7 @@ STATEFUL = """
             default_root_dir=trial.folder,
             enable_progress_bar=False,
         )
-        trainer.fit(Stateful(**trial.params), rows, rows)
+        trainer.fit(Stateful(trial), rows, rows)
 """
 
 
@@ -107,35 +111,97 @@ def test_a_module_is_searched_and_pruned_and_survives_kills_within_a_slurm_job(p
     assert [log.read_text().count(f"training epoch {n}") for n in (0, 3, 4)] == [1, 1, 2]
 
 
-def test_a_module_trains_in_two_processes_and_survives_the_kill_of_one(project, gates):
-    write_files("existing-code.md", project)
-    project.write("ranks.py", """
-        import lightning as L, torch
-        import gates, lit
-        from dasktrain.lightning import TrialCallback
+RANKS = """
+    import time
+    import lightning as L, torch
+    import gates
+    from dasktrain.lightning import TrialCallback
 
-        class Held(lit.Line):
-            def on_train_epoch_start(self):
-                gates.hold(f"{self.global_rank}-{self.current_epoch}")
-                gates.note(self.global_rank, self.current_epoch, self.trainer.num_training_batches)
+    class Net(L.LightningModule):
+        def __init__(self, trial, name):
+            super().__init__()
+            self.trial, self.name = trial, name
+            self.layers = torch.nn.Sequential(
+                torch.nn.Linear(1, 8), torch.nn.Dropout(0.3), torch.nn.Linear(8, 1)
+            )
 
-        def train(trial):
-            inputs = torch.linspace(-1, 1, 64).unsqueeze(1)
-            rows = torch.utils.data.DataLoader(list(zip(inputs, 3 * inputs + 1)), batch_size=8)
-            L.Trainer(
-                max_epochs=4, callbacks=[TrialCallback(trial)], default_root_dir=trial.folder,
-                devices=trial.processes, num_nodes=trial.nodes, enable_progress_bar=False,
-            ).fit(Held(0.3), rows, rows)
-    """)  # fmt: skip
-    project.pipeline({"name": "fit", "type": "train", "function": "ranks:train", "processes": 2})
-    gates.hold("1-2")
+        def on_train_epoch_start(self):
+            gates.hold(f"{self.name}{self.global_rank}-{self.current_epoch}")
+
+        def validation_step(self, batch):
+            self.log("val_loss", torch.nn.functional.mse_loss(self.layers(batch), batch))
+
+        def training_step(self, batch, index):
+            place = f"{self.name}{self.global_rank}-{self.current_epoch}-{index}"
+            if (gates.FOLDER / f"hold-{place}").exists():
+                gates.note("waits")
+                while not self.trial.stopping:
+                    time.sleep(0.02)
+            gates.note(place, batch.flatten().tolist())
+            loss = torch.nn.functional.mse_loss(self.layers(batch), batch)
+            self.log("loss", loss, on_step=False, on_epoch=True, sync_dist=True)
+            return loss
+
+        def configure_optimizers(self):
+            return torch.optim.Adam(self.parameters(), lr=0.05)
+
+    def fit(trial, name, callbacks):
+        torch.manual_seed(trial.rank)
+        net = Net(trial, name)
+        rows = torch.utils.data.DataLoader(torch.arange(24.0).unsqueeze(1), 2, shuffle=True)
+        trainer = L.Trainer(
+            max_epochs=3, accumulate_grad_batches=2, callbacks=callbacks,
+            devices=trial.processes, num_nodes=trial.nodes,
+            default_root_dir=trial.folder, enable_progress_bar=False,
+        )
+        trainer.fit(net, rows, torch.utils.data.DataLoader(rows.dataset, 6))
+        weights = [each.tolist() for each in net.parameters()]
+        gates.note(f"{name}{trial.rank}-end", trainer.callback_metrics["loss"].item(), weights)
+
+    def train(trial):
+        if trial.restore() is None:
+            fit(trial, "calm", [])
+        fit(trial, "stop", [TrialCallback(trial, checkpoint_seconds=3600)])
+"""
+
+
+def test_two_ranks_survive_the_kill_of_one_and_a_stop_exactly(project, gates):
+    project.write("ranks.py", RANKS)
+    step = {"name": "fit", "type": "train", "function": "ranks:train", "processes": 2}
+    project.pipeline(step, grace=120)
+    gates.hold("stop1-1", "stop0-2-2")
     master = project.start_run()
-    rank = gates.reached(master, "1-2")
-    gates.saved(master, "fit", 0, 2)
+    rank = gates.reached(master, "stop1-1")
+    gates.saved(master, "fit", 0, 1)
     os.kill(rank, signal.SIGKILL)
-    gates.release("1-2")
-    master.ends()
+    gates.release("stop1-1")
+    master.until(lambda: "waits" in gates.notes, "the last epoch")
+    master.signal(signal.SIGTERM)
+    assert "had not saved" not in master.ends(143)
+    # Batch 3 completes the optimizer step that batch 2 began.
+    assert sorted(note.split()[0] for note in gates.notes[-2:]) == ["stop0-2-3", "stop1-2-3"]
+    gates.release("stop0-2-2")
+    project.run()
+
+    for rank in range(2):
+        calm, disturbed = (
+            [note[4:] for note in gates.notes if note.startswith(f"{name}{rank}")]
+            for name in ("calm", "stop")
+        )
+        assert (disturbed, len(calm)) == (calm, 19)
     best = project.open()["fit"].best
-    assert [note for note in gates.notes if note[0] == "1"] == [f"1 {e} 4" for e in range(4)]
-    assert (best.attempts, [row["epoch"] for row in best.history]) == (2, [1, 2, 3, 4])
-    assert best.load_model()["layer.weight"].item() == pytest.approx(3, abs=0.3)
+    assert (best.attempts, [row["epoch"] for row in best.history]) == (3, [1, 2, 3])
+    assert calm[-1].endswith(str([each.tolist() for each in best.load_model().values()]))
+
+
+def test_each_way_to_use_lightning_goes_on_exactly(project):
+    argv = [sys.executable, "-m", "tests.api.lightning_cases", project.base / "cases"]
+    project.spawn(argv, cwd=ROOT).ends()
+
+
+@pytest.mark.parametrize("seconds", [-1, None, "30", float("nan")])
+def test_checkpoint_seconds_is_a_number_from_zero_up(seconds):
+    from dasktrain.lightning import TrialCallback
+
+    with pytest.raises(TrialError, match="checkpoint_seconds is a number"):
+        TrialCallback(None, seconds)

@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
-import io
+import functools
+import math
 import os
 import signal
-import tempfile
-from pathlib import Path
+import time
 from typing import Any
 
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.utilities import rank_zero_only
 
-from dasktrain.errors import TrialError
+from dasktrain.errors import Stopped, TrialError
+from dasktrain.lightning.progress import Progress
 from dasktrain.runner.trial import Trial
 
 __all__ = ["TrialCallback"]
@@ -22,11 +23,16 @@ _DEVICES_MESSAGE = (
     "Lightning must start no processes of its own; set the step's processes, and give the Trainer "
     "devices=trial.processes and num_nodes=trial.nodes"
 )
+_LONG_VALIDATION_SECONDS = 1
+"""A validation that takes longer may outlast the grace, so a checkpoint is taken before it."""
 
 
 class TrialCallback(Callback):
     """Reports what the module logs at each epoch, stops when pruned, continues `fit` from the
     trial's checkpoint, and saves the final weights as the trial's model.
+
+    It takes a checkpoint after each epoch, every `checkpoint_seconds` within one, and when the
+    trial is asked to stop.
 
     Example:
         def train(trial):
@@ -34,12 +40,20 @@ class TrialCallback(Callback):
             trainer.fit(Classifier(**trial.params), datamodule=Digits())
     """
 
-    def __init__(self, trial: Trial) -> None:
-        self._trial = trial
+    _progress: Progress
+
+    def __init__(self, trial: Trial, checkpoint_seconds: float = 30) -> None:
+        if not isinstance(checkpoint_seconds, int | float) or not checkpoint_seconds >= 0:
+            raise TrialError(
+                f"checkpoint_seconds is a number from 0 up, not {checkpoint_seconds!r}"
+            )
+        self._trial, self._checkpoint_seconds = trial, checkpoint_seconds
         self._unreported_epoch: int | None = None
-        self._loop_state_at_epoch_end: dict[str, Any] = {}
         self._metrics: dict[str, float] = {}
-        self._restored_step: int | None = None
+        self._saved_at = self._validating_since = time.monotonic()
+        self._validation_seconds = math.inf
+        self._is_saved_for_validation = False
+        _ = trial.stopping  # the first read installs the trial's SIGTERM handler
         self._original_sigterm_handler = signal.getsignal(signal.SIGTERM)
         # The Slurm job belongs to the worker, not to this trial, but Lightning would take its rank
         # from the job and requeue it. The job name "interactive" is the documented way to turn that
@@ -54,33 +68,19 @@ class TrialCallback(Callback):
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if trainer.world_size != self._trial.world_size:
             raise TrialError(_DEVICES_MESSAGE)
-        if stage == "fit" and (saved := self._trial.restore()) is not None:
-            checkpoint = torch.load(io.BytesIO(saved["file"]), "cpu", weights_only=False)
-            # The file was saved at the start of an epoch, which Lightning would count as done on
-            # resuming. So use the loop's state from the end of the epoch before.
-            checkpoint["loops"]["fit_loop"] = saved["loop"]
-            self._restored_step, self._metrics = checkpoint["global_step"], saved["metrics"]
-            # Lightning reads `ckpt_path` before any hook runs, so a callback cannot set it. Put the
-            # checkpoint where Lightning stores the one that it loaded.
-            trainer._checkpoint_connector._loaded_checkpoint = checkpoint
+        if stage == "fit":
+            if (saved := self._trial.restore()) is not None:
+                self._metrics = saved["metrics"]
+            after_step = functools.partial(self._after_step, trainer)
+            self._progress = Progress(trainer, self, saved, after_step)
 
     def on_sanity_check_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._undo_sigterm_handler()
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._undo_sigterm_handler()
-        if self._restored_step not in (None, trainer.global_step):
-            raise TrialError(
-                "Lightning did not take up the trial's checkpoint; "
-                "give fit a ckpt_path only if trial.restore() is None"
-            )
-        loop = trainer.fit_loop
-        if self._restored_step is not None and loop.restarting:
-            # With `max_steps`, Lightning would end the saved epoch again, without its metrics.
-            loop.epoch_progress.increment_completed()
-            loop.epoch_loop.restarting = False
-            loop.epoch_loop.on_iteration_done()
-            loop.on_iteration_done()
+        self._progress.check_restored()
+        self._saved_at = time.monotonic()
 
     def _undo_sigterm_handler(self) -> None:
         """Put back the SIGTERM handler that Lightning replaced.
@@ -94,7 +94,6 @@ class TrialCallback(Callback):
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._unreported_epoch = trainer.current_epoch + 1
-        self._loop_state_at_epoch_end = trainer.fit_loop.state_dict()
 
     def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._unreported_epoch is not None:
@@ -102,6 +101,9 @@ class TrialCallback(Callback):
             if self._trial.smoke:
                 self._trial.save_model(pl_module)
             self._report(trainer, with_checkpoint=True)
+        if _on_any_rank(trainer, self._trial.stopping)[0]:
+            raise Stopped  # nothing was trained since the last checkpoint
+        self._progress.begin_epoch()
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._trial.save_model(pl_module)
@@ -113,15 +115,44 @@ class TrialCallback(Callback):
         # Lightning keeps a metric's value until it is logged again, but forgets it on a restart. So
         # the values are kept here too, and saved with the checkpoint.
         self._metrics |= {name: float(value) for name, value in trainer.callback_metrics.items()}
-        saved = None
-        if with_checkpoint:
-            saved = {"file": _checkpoint(trainer), "loop": self._loop_state_at_epoch_end}
-            saved["metrics"] = self._metrics
+        saved = self._state(within_epoch=False) if with_checkpoint else None
         self._trial.report(self._metrics, checkpoint=saved, epoch=epoch, last=not with_checkpoint)
+        self._saved_at = time.monotonic()
+
+    def _state(self, *, within_epoch: bool) -> dict[str, Any]:
+        return self._progress.state(within_epoch=within_epoch) | {"metrics": self._metrics}
+
+    def _after_step(self, trainer: Trainer, validates_next: bool) -> None:
+        is_due = time.monotonic() - self._saved_at >= self._checkpoint_seconds or (
+            validates_next and self._validation_seconds > _LONG_VALIDATION_SECONDS
+        )
+        is_stopping, is_due = _on_any_rank(trainer, self._trial.stopping, is_due)
+        if is_stopping or is_due:
+            self._trial.save_checkpoint(self._state(within_epoch=True), trainer.global_step)
+            self._saved_at = time.monotonic()
+        if is_stopping:
+            raise Stopped
+        self._is_saved_for_validation = is_due and validates_next
+
+    # No checkpoint is taken during a validation, since callbacks may swap the weights for it.
+
+    def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._validating_since = time.monotonic()
+
+    def on_validation_batch_end(self, trainer: Trainer, *_: Any, **__: Any) -> None:
+        # Ranks may have different numbers of batches, so they have no place here to agree.
+        if self._is_saved_for_validation and trainer.world_size == 1 and self._trial.stopping:
+            raise Stopped
+
+    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._is_saved_for_validation = False
+        if trainer.state.fn == "fit" and not trainer.sanity_checking:
+            self._validation_seconds = time.monotonic() - self._validating_since
 
 
-def _checkpoint(trainer: Trainer) -> bytes:
-    with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder, "trial.ckpt")
-        trainer.save_checkpoint(path, weights_only=False)
-        return path.read_bytes() if trainer.is_global_zero else b""
+def _on_any_rank(trainer: Trainer, *flags: bool) -> list[bool]:
+    if trainer.world_size == 1:
+        return list(flags)
+    counts = torch.tensor(flags, dtype=torch.int32, device=trainer.strategy.root_device)
+    torch.distributed.all_reduce(counts)
+    return [count > 0 for count in counts.tolist()]

@@ -1,0 +1,177 @@
+"""Saving a `fit` and going on with it, at the start of an epoch or right after an optimizer step.
+
+Lightning's own way to restart repeats or drops batches, hooks and validations, depending on where
+the checkpoint was taken. So it is told that nothing restarts: it begins the saved epoch as any
+other, and the epoch is then moved to where it was.
+"""
+
+from __future__ import annotations
+
+import functools
+import io
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from lightning.pytorch import Callback, Trainer
+
+from dasktrain.errors import TrialError
+from dasktrain.lightning import logged
+from dasktrain.lightning.collected import Collected
+from dasktrain.lightning.loaders import Loaders
+
+
+class Progress:
+    """One call of `fit`, which goes on from `saved` if that is given.
+
+    No hook of Lightning's lies between a batch and the validation that is due, or before a batch
+    is drawn. So some methods of the trainer's loops are wrapped, and `after_step` is called with
+    whether a validation follows.
+    """
+
+    _collected: Collected
+
+    def __init__(
+        self,
+        trainer: Trainer,
+        owner: Callback,
+        saved: dict[str, Any] | None,
+        after_step: Callable[[bool], None],
+    ) -> None:
+        self._trainer, self._owner, self._after_step = trainer, owner, after_step
+        self._loop: Any = trainer.fit_loop
+        self._saved = saved
+        self._own: dict[str, Any] | None = None
+        """This rank's part of `saved`. Without one, the saved epoch begins again: the checkpoint is
+        from an earlier release, or from another number of ranks."""
+        self._restored_step: int | None = None
+        self._max_steps = trainer.max_steps
+        if saved is not None:
+            self._restored_step = self._hand_over(saved)["global_step"]
+            if len(saved.get("ranks", ())) == trainer.world_size:
+                self._own = saved["ranks"][trainer.global_rank]
+        self._loaders = Loaders(trainer, self._own and self._own["loaders"])
+        self._wrap(trainer._checkpoint_connector, "restore_loops", self._restore_loops)
+        self._wrap(self._loop, "_load_combined_loader_states", self._before_first_iterator)
+        self._wrap(self._loop.epoch_loop, "on_run_start", self._begin_batches)
+        self._wrap(self._loop.epoch_loop, "advance", self._train_batch)
+
+    def state(self, *, within_epoch: bool) -> dict[str, Any]:
+        """All ranks must call this, and rank 0 gets the whole state."""
+        trainer, module = self._trainer, self._trainer.lightning_module
+        with tempfile.TemporaryDirectory() as folder:
+            path = Path(folder, "trial.ckpt")
+            trainer.save_checkpoint(path, weights_only=False)
+            file = path.read_bytes() if trainer.is_global_zero else b""
+        own = {
+            "loaders": self._loaders.state(),
+            "logged": logged.state_of(trainer),
+            "collected": self._collected.state() if within_epoch else None,
+            "learns": {name: each.requires_grad for name, each in module.named_parameters()},
+            "should_stop": trainer.should_stop,
+        }
+        ranks = [own] * trainer.world_size
+        if trainer.world_size > 1:
+            torch.distributed.all_gather_object(ranks, own)
+        loop = self._loop.state_dict()
+        loop["state_dict"].pop("combined_loader", None)  # each rank has its own
+        return {"file": file, "loop": loop, "ranks": ranks, "within_epoch": within_epoch}
+
+    def check_restored(self) -> None:
+        if self._restored_step not in (None, self._trainer.global_step):
+            raise TrialError(
+                "Lightning did not take up the trial's checkpoint; "
+                "give fit a ckpt_path only if trial.restore() is None"
+            )
+
+    def begin_epoch(self) -> None:
+        if self._saved is not None and not (self._own and self._saved["within_epoch"]):
+            self._loop.epoch_loop.max_steps = self._max_steps
+            if self._own is None:
+                states = self._saved["loop"]["state_dict"].get("combined_loader", [])
+                self._loaders.load_own_states(states)
+            self._finish_restoring()
+        self._loaders.note("epoch")
+
+    def _wrap(self, part: object, name: str, wrapper: Callable[..., None]) -> None:
+        method = getattr(type(part), name)
+
+        def wrapped(*arguments: Any) -> None:
+            original = functools.partial(method, part, *arguments)
+            # The tuner runs the same loops for its trials, with the callbacks taken out.
+            if self._owner in self._trainer.callbacks:  # type: ignore[attr-defined]
+                wrapper(original)
+            else:
+                original()
+
+        setattr(part, name, wrapped)
+
+    def _hand_over(self, saved: dict[str, Any]) -> Any:
+        """Lightning reads `ckpt_path` before any hook runs, so a callback cannot set it. Put the
+        checkpoint where Lightning stores the one that it loaded."""
+        checkpoint = torch.load(io.BytesIO(saved["file"]), "cpu", weights_only=False)
+        epochs = {
+            name: dict.fromkeys(counts, counts["processed"])
+            for name, counts in saved["loop"]["epoch_progress"].items()
+        }
+        checkpoint["loops"]["fit_loop"] = saved["loop"] | {"epoch_progress": epochs}
+        self._trainer._checkpoint_connector._loaded_checkpoint = checkpoint
+        return checkpoint
+
+    def _restore_loops(self, restore: Callable[[], None]) -> None:
+        restore()
+        if self._saved is not None:
+            self._forget_the_restart()
+            is_at_limit = 0 <= self._max_steps <= self._trainer.global_step
+            if is_at_limit and self._saved.get("within_epoch"):
+                # Otherwise `fit` would return at once, and the epoch would never be ended.
+                self._loop.epoch_loop.max_steps = self._trainer.global_step + 1
+
+    def _forget_the_restart(self) -> None:
+        for loop in (self._loop, self._loop.epoch_loop, self._loop.epoch_loop.val_loop):
+            loop.on_iteration_done()
+
+    def _before_first_iterator(self, load_states: Callable[[], None]) -> None:
+        load_states()
+        self._loaders.note("iterator")
+
+    def _begin_batches(self, make_iterator: Callable[[], None]) -> None:
+        self._loaders.begin_epoch(make_iterator)
+        self._collected = Collected(self._trainer)
+        if self._saved is None or self._own is None:
+            return
+        # The epoch's first hooks have run again, and have set up what no checkpoint holds. What
+        # they have done to the rest, they had done before the checkpoint.
+        connector, batches = self._trainer._checkpoint_connector, self._loop.epoch_loop
+        self._hand_over(self._saved)
+        connector.restore_model()
+        connector.restore_callbacks()
+        connector.restore_optimizers_and_schedulers()
+        self._loop.load_state_dict(self._saved["loop"])
+        self._forget_the_restart()
+        batches.max_steps = self._max_steps
+        if not batches._is_training_done:
+            self._loaders.skip_trained_batches()
+        connector.restore_datamodule()
+        connector._loaded_checkpoint = {}
+        self._collected.restore(self._own["collected"])
+        self._finish_restoring()
+        self._trainer._logger_connector._first_loop_iter = False  # or the sums would begin anew
+        batches.on_advance_end(self._loop._data_fetcher)
+
+    def _finish_restoring(self) -> None:
+        if self._own is not None:
+            logged.restore(self._trainer, self._own["logged"])
+            self._trainer.should_stop = self._own["should_stop"]
+            for name, each in self._trainer.lightning_module.named_parameters():
+                each.requires_grad_(self._own["learns"].get(name, each.requires_grad))
+            self._loaders.finish_restoring()
+        self._saved = self._own = None
+
+    def _train_batch(self, draw_and_train: Callable[[], None]) -> None:
+        before = self._trainer.global_step
+        self._loaders.draw(draw_and_train)
+        if self._trainer.global_step > before:
+            self._after_step(self._loop.epoch_loop._should_check_val_fx(self._loop._data_fetcher))

@@ -1,0 +1,251 @@
+"""Ways to use Lightning, each run undisturbed and disturbed. `test_lightning` starts this."""
+
+import random
+import signal
+import sys
+from pathlib import Path
+
+import lightning as L
+import numpy
+import torch
+import torchmetrics
+from lightning.pytorch import callbacks
+from lightning.pytorch.tuner import Tuner
+from torch.utils.data import DataLoader, Dataset, IterableDataset
+
+from dasktrain.lightning import TrialCallback
+from tests.api.attempts import run_to_the_end
+
+
+class Rows(Dataset):
+    def __init__(self, count=10):
+        self.count = count
+
+    def __len__(self):
+        return self.count
+
+    def __getitem__(self, index):
+        return torch.tensor([index + random.random() + numpy.random.rand() + torch.rand(()).item()])
+
+
+class Stream(IterableDataset):
+    def __iter__(self):
+        return (Rows()[index] for index in random.sample(range(10), 10))
+
+
+class Resumable:
+    """It goes on by itself, and reading a batch again would show in the notes."""
+
+    def __init__(self, trial):
+        self.trial, self.at = trial, 0
+
+    def __iter__(self):
+        while self.at < 99:
+            self.at += 1
+            self.trial.note("read", self.at)
+            yield torch.tensor([[self.at / 2], [1.0]])
+
+    def state_dict(self):
+        return {"at": self.at}
+
+    def load_state_dict(self, state):
+        self.at = state["at"]
+
+
+def shuffled(count=10, **more):
+    return DataLoader(Rows(count), batch_size=2, shuffle=True, **more)
+
+
+class Net(L.LightningModule):
+    def __init__(self, trial, signals, number):
+        super().__init__()
+        self.trial, self.signals, self.number, self.lr = trial, signals, number, 0.05
+        layers = torch.nn.Linear(1, 8), torch.nn.Dropout(0.3), torch.nn.Linear(8, 1)
+        self.layers = torch.nn.Sequential(*layers)
+        self.error = torchmetrics.MeanAbsoluteError()
+        self.register_buffer("epochs_begun", torch.tensor(0))
+
+    def __getstate__(self):
+        return super().__getstate__() | {"trial": None}
+
+    def reach(self, place):
+        if place in self.signals:
+            self.trial.signal_once(place, self.number)
+
+    def on_train_epoch_start(self):
+        self.epochs_begun += 1
+        self.offset = torch.rand(())
+        self.outputs, self.rows = [], 0
+
+    def on_train_epoch_end(self):
+        self.log("collected", torch.stack(self.outputs).sum() / self.rows)
+
+    def training_step(self, batch, index):
+        rows = torch.cat(batch) if isinstance(batch, list) else batch
+        self.reach(f"{self.current_epoch}.{index}")
+        self.trial.note("trained", self.current_epoch, index, rows.flatten().tolist())
+        guess = self.layers(rows) + self.offset
+        loss = torch.nn.functional.mse_loss(guess, rows / 2)
+        self.outputs.append(loss)
+        self.rows += len(rows)
+        self.error(guess, rows / 2)
+        self.log("loss", loss, on_epoch=True)
+        self.log("worst", loss, on_step=False, on_epoch=True, reduce_fx="max")
+        self.log("error", self.error, on_step=False, on_epoch=True)
+        return loss
+
+    def validation_step(self, batch):
+        self.reach(f"validating {self.current_epoch}")
+        self.log("val_loss", torch.nn.functional.mse_loss(self.layers(batch), batch / 2))
+
+    def configure_optimizers(self):
+        optimizer = torch.optim.Adam(self.parameters(), lr=self.lr)
+        kinds = torch.optim.lr_scheduler
+        plateau = kinds.ReduceLROnPlateau(optimizer, factor=0.5, patience=0, threshold=0.99)
+        return [optimizer], [
+            {"scheduler": plateau, "monitor": "val_loss", "strict": False},
+            {"scheduler": kinds.StepLR(optimizer, 1, 0.99), "interval": "step"},
+            kinds.StepLR(optimizer, 1, 0.9),
+        ]
+
+
+class Manual(Net):
+    def __init__(self, *arguments):
+        super().__init__(*arguments)
+        self.automatic_optimization = False
+
+    def training_step(self, dataloader_iter):
+        batch, index, _ = next(dataloader_iter)
+        self.manual_backward(super().training_step(batch, index))
+        if index % 2 == 0:
+            self.optimizers().step()
+            self.optimizers().zero_grad()
+
+    def configure_optimizers(self):
+        return torch.optim.Adam(self.parameters(), lr=self.lr)
+
+    def log(self, *arguments, **keywords):
+        super().log(*arguments, **keywords, batch_size=2)
+
+
+class Earlier(TrialCallback):
+    """It writes checkpoints as the releases before `checkpoint_seconds` did."""
+
+    def on_train_epoch_end(self, trainer, module):
+        super().on_train_epoch_end(trainer, module)
+        self.loop = trainer.fit_loop.state_dict()
+
+    def _after_step(self, trainer, validates_next):
+        pass
+
+    def _state(self, within_epoch):
+        file = super()._state(within_epoch=False)["file"]
+        return {"file": file, "loop": self.loop, "metrics": self._metrics}
+
+
+def fit(trial, signals=(), number=signal.SIGTERM, *, kind=TrialCallback, seconds=3600, module=Net,
+        loader=lambda trial: shuffled(), others=list, tunes=False, **settings):  # fmt: skip
+    trainer = L.Trainer(
+        **{"max_epochs": 3} | settings,
+        callbacks=[*([kind(trial, seconds)] if kind else []), *others()],
+        default_root_dir=trial.folder,
+        logger=False,
+        enable_checkpointing=False,
+        enable_model_summary=False,
+    )
+    net, data = module(trial, signals, number), (loader(trial), DataLoader(Rows(4), batch_size=2))
+    if tunes and trial.restore() is None:
+        Tuner(trainer).lr_find(net, *data, num_training=3, update_attr=False)
+    trainer.fit(net, *data)
+    return {name: value.tolist() for name, value in net.state_dict().items()}
+
+
+def patience():
+    return [callbacks.EarlyStopping("val_loss", min_delta=100, patience=2)]
+
+
+class Freezes(L.Callback):
+    def on_train_epoch_end(self, trainer, module):
+        module.layers[0].requires_grad_(False)
+
+
+def accumulating():
+    return [callbacks.GradientAccumulationScheduler({1: 2}), callbacks.WeightAveraging(), Freezes()]
+
+
+# An epoch has five batches. A signal comes during "epoch.batch".
+CASES = {
+    "shuffling and dropout": (["0.0", "0.4", "1.1", "1.3", "validating 1", "2.4"], {}),
+    "accumulation": (["0.0", "1.4"], {"accumulate_grad_batches": 2}),
+    "max_steps": (["1.1", "2.1"], {"max_epochs": -1, "max_steps": 12}),
+    "validation within an epoch": (["validating 0", "1.2"], {"val_check_interval": 2}),
+    "rare validation": (["2.2"], {"check_val_every_n_epoch": 2}),
+    "early stopping": (["1.1", "1.3"], {"val_check_interval": 2, "others": patience, "min_epochs": 2}),
+    "callbacks with state": (["1.0", "validating 1", "2.2"], {"others": accumulating}),
+    "workers": (["0.1", "1.2"], {"loader": lambda _: shuffled(num_workers=1)}),
+    "a generator of its own": (["validating 1", "2.2"], {"loader": lambda _: shuffled(generator=torch.Generator().manual_seed(3))}),
+    "two loaders": (["1.1", "1.2"], {"loader": lambda _: [shuffled(), shuffled(4)]}),
+    "a stream": (["0.1", "1.3", "1.4"], {"loader": lambda _: DataLoader(Stream(), batch_size=2)}),
+    "a loader with a state": (["0.1", "1.4", "validating 1", "2.2"], {"loader": Resumable, "limit_train_batches": 5}),
+    "manual optimization": (["0.1", "1.2"], {"module": Manual}),
+    "after the tuner": (["1.2"], {"tunes": True}),
+}  # fmt: skip
+
+
+def trained(run):
+    return [note for note in run.notes if note.startswith("trained")]
+
+
+def assert_the_same(calm, disturbed):
+    assert disturbed.result == calm.result
+    assert disturbed.history == calm.history
+
+
+def stops(folder, name):
+    signals, settings = CASES[name]
+    calm = run_to_the_end(fit, folder / "calm", **settings)
+    stopped = run_to_the_end(fit, folder / "stopped", signals=signals, **settings)
+    assert trained(stopped) == trained(calm)
+    if name == "a loader with a state":
+        assert len(stopped.notes) <= len(calm.notes) + 2 * len(signals), "it was read again"
+    assert_the_same(calm, stopped)
+    assert stopped.attempts == len(signals) + 1
+
+
+def kills(folder, name):
+    plain = run_to_the_end(fit, folder / "plain", kind=None)
+    calm = run_to_the_end(fit, folder / "calm", seconds=0)
+    assert (calm.result, calm.notes) == (plain.result, plain.notes), "the callback changes nothing"
+    kill = {"signals": ["0.3", "1.0", "2.2"], "number": signal.SIGKILL}
+    often = run_to_the_end(fit, folder / "often", seconds=0, **kill)
+    assert (often.notes, often.attempts) == (calm.notes, 4)
+    assert_the_same(calm, often)
+    seldom = run_to_the_end(fit, folder / "seldom", **kill)
+    assert seldom.notes == calm.notes[:3] + calm.notes[:12] + calm.notes[10:]
+    assert_the_same(calm, seldom)
+
+
+def earlier_checkpoints(folder, name):
+    def upgraded(trial, **settings):
+        kind = TrialCallback if trial.restore() else Earlier
+        return fit(trial, ["1.2"], signal.SIGKILL, kind=kind, **settings)
+
+    for limit in ({"max_epochs": 3}, {"max_epochs": -1, "max_steps": 15}):
+        run = run_to_the_end(upgraded, folder / str(len(limit)), **limit)
+        batches = [f"{epoch} {index}" for epoch in range(3) for index in range(5)]
+        assert [note[8:11] for note in run.notes] == batches[:7] + batches[5:]
+        assert [row["epoch"] for row in run.history] == [1, 2, 3]
+
+
+CHECKS = dict.fromkeys(CASES, stops) | {"kills": kills, "earlier checkpoints": earlier_checkpoints}
+
+if __name__ == "__main__":
+    import gc
+
+    import torch._dynamo  # an optimizer imports it, which each attempt would pay for
+
+    gc.freeze()
+    for name in sys.argv[2:] or CHECKS:
+        print("checking", name, flush=True)
+        (folder := Path(sys.argv[1], name)).mkdir(parents=True)
+        CHECKS[name](folder, name)
