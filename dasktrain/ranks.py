@@ -270,7 +270,7 @@ def _join(group: Group, number: int, local: int, store_file: str) -> Any:
 
 
 def _wait_until_saved(store: Any, number: int) -> None:
-    """The first rank to stop ends them all, so each waits for rank 0, which takes the checkpoint."""
+    """The first rank to stop ends them all, so each waits for rank 0's checkpoint."""
     if not number:
         store.set(_HAS_SAVED, "")
     with contextlib.suppress(RuntimeError):  # rank 0 has ended, and its store with it

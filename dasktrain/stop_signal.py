@@ -25,6 +25,10 @@ def listen() -> bool:
     return True
 
 
+def is_listening() -> bool:
+    return _is_listening
+
+
 def has_come() -> bool:
     return _has_come
 

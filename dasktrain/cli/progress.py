@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Protocol
 
 from dasktrain.cli.step_progress import ProgressMeter, StepProgress
-from dasktrain.cli.summary import count_done, failure, print_summary, scores_of, time_left
+from dasktrain.cli.summary import count_done, failure, how_far, print_summary, scores_of, time_left
 from dasktrain.cli.terminal import can_redraw, write_line
 from dasktrain.core.run_state import RunState
 from dasktrain.store.layout import RunFolder
@@ -99,7 +99,10 @@ class _PlainDisplay:
             printed_at, pause, printed_progress = self._last.setdefault(
                 step.name, (now, _FIRST_PAUSE_SECONDS, None)
             )
-            progress = (step.ended, [(trial.number, trial.epoch) for trial, _ in step.running])
+            progress = (
+                step.ended,
+                [(trial.number, how_far(trial, None)) for trial, _ in step.running],
+            )
             if now - printed_at >= pause and progress != printed_progress:
                 self._last[step.name] = (now, min(1.5 * pause, _LONGEST_PAUSE_SECONDS), progress)
                 write_line(_one_line(step))
@@ -111,7 +114,7 @@ class _PlainDisplay:
 def _one_line(step: StepProgress) -> str:
     parts = [f"{count_done(step)} trials", f"{len(step.running)} running"]
     if len(step.running) == 1:
-        parts[1] += f" (epoch {step.running[0][0].epoch})"
+        parts[1] += f" ({how_far(step.running[0][0], None)})"
     parts += [f"{step.failed} failed" if step.failed else "", time_left(step)]
     if step.best:
         parts.append(f"best {scores_of(step.best.performance, step.objectives)}")

@@ -117,8 +117,9 @@ class ProgressMeter:
         If its desc gives no number of epochs, as for a function, the trial is assumed to need as
         many as the longest finished trial.
         """
-        epochs = self._epochs[trial] or self._most_epochs
-        return min(trial.epoch / epochs, 0.99) if epochs else 0.0
+        epochs, told = self._epochs[trial] or self._most_epochs, trial.attempts[-1].progress
+        by_epochs = trial.epoch / epochs if epochs else 0.0
+        return min(told.step / told.steps if told and told.steps else by_epochs, 0.99)
 
 
 def _any_trial_is_running(run: RunState) -> bool:

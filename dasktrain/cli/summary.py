@@ -46,8 +46,28 @@ def pairs(values: Mapping[str, Any]) -> str:
 def time_left(progress: StepProgress) -> str:
     if progress.is_waiting:
         return "waiting for a slot"
-    left = progress.seconds_left
-    return "" if left is None else f"{duration(max(1, round(left))).replace('.0 s', ' s')} left"
+    return _left(progress.seconds_left)
+
+
+def _left(seconds: float | None) -> str:
+    if seconds is None:
+        return ""
+    return f"{duration(max(1, round(seconds))).replace('.0 s', ' s')} left"
+
+
+def how_far(trial: TrialState, epochs: int | None) -> str:
+    """A running trial's epoch, and for a long one of the trainer its step and the time left."""
+    epoch = f"epoch {trial.epoch}" + (f"/{epochs}" if epochs else "")
+    told = trial.attempts[-1].progress
+    if told is None:
+        return f"step {trial.place}" if trial.work.reports_steps else epoch
+    step = f"step {max(told.step, trial.place) if trial.work.reports_steps else told.step}"
+    parts = [
+        "" if trial.work.reports_steps else epoch,
+        step + (f"/{told.steps}" if told.steps else ""),
+        _left(told.seconds_left),
+    ]
+    return ", ".join(filter(None, parts))
 
 
 def count_done(progress: StepProgress) -> str:
@@ -76,7 +96,7 @@ def running_trials(progress: StepProgress, room: int) -> Iterator[str]:
                 f"#{trial.number} {trial.plan.unit or ''}".rstrip(),
                 attempt.host.partition(".")[0],
                 f"GPU {cards}" if cards else "CPU",
-                f"epoch {trial.epoch}" + (f"/{epochs}" if epochs else ""),
+                how_far(trial, epochs),
                 scores_of(trial.last_metrics, progress.objectives),
             )
         )

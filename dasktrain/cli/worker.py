@@ -9,6 +9,7 @@ import os
 import signal
 from datetime import datetime
 from pathlib import Path
+from typing import Any
 
 from dask.utils import parse_bytes
 
@@ -71,7 +72,8 @@ async def _until_signal(node: Node) -> None:
     # SIGUSR1 is Grid Engine's warning that a job's time is nearly up.
     for number in (signal.SIGINT, signal.SIGTERM, *[signal.SIGUSR1] * bool(node.offer.job)):
         asyncio.get_running_loop().add_signal_handler(number, on_signal, number)
-    await asyncio.wait([serving, received], return_when=asyncio.FIRST_COMPLETED)
+    either: list[asyncio.Future[Any]] = [serving, received]
+    await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
     if not received.done():
         return serving.result()
     await node.let_trials_save()

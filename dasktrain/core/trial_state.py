@@ -119,6 +119,17 @@ class TrialState:
         return int(self.history[-1]["epoch"]) if self.history else 0
 
     @property
+    def axis(self) -> str:
+        """The column of the history along which it is shown."""
+        return "step" if self.work.reports_steps else "epoch"
+
+    @property
+    def place(self) -> int:
+        """The `axis` of the last report."""
+        is_step = self.history and self.axis == "step"
+        return int(self.history[-1]["step"]) if is_step else self.epoch
+
+    @property
     def last_metrics(self) -> Metrics:
         return self._scores_in(self.history[-1] if self.history else {})
 

@@ -129,7 +129,7 @@ class _RankChannel:
         self._rank.listen()
 
     def is_asked_to_stop(self) -> bool:
-        """Rank 0 learns it first. Otherwise it could wait for a rank that has left, and not save."""
+        """Rank 0 learns it first. Otherwise it might wait for a rank that has left, unsaved."""
         store = self._rank.store
         if stop_signal.has_come():
             store.set(_STOP_ASKED, "")

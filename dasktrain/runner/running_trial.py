@@ -274,6 +274,7 @@ class RunningTrial(Trial):
     def finish_commits(self) -> None:
         if self._committer:
             self._committer.shutdown()
+            self._committer = None
         while self._commits:
             self._commits.pop(0).result()
 

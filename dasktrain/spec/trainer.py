@@ -17,10 +17,15 @@ NonNegative = Annotated[float, Field(ge=0)]
 EVERY_SPLIT = "all"
 """Used in place of a split's name, for a setting that applies to splits without their own."""
 
+MODEL_LOSS = "model"
+"""The `loss` of a model that computes its own."""
+
+DEFAULT_EPOCHS = 10
+
 WHOLE_TRIAL_KEYS = (
     *("metrics", "predict", "val_split", "weights", "stages", "device", "precision"),
     *("compile", "processes", "callbacks", "checkpoint_seconds"),
-    *("class_axis", "stratify", "scale_targets"),
+    *("class_axis", "stratify", "scale_targets", "deterministic", "tf32", "keep_checkpoints"),
 )
 """The keys that a stage cannot change."""
 
@@ -87,12 +92,16 @@ _WORKER_KEYS = ("worker_init_fn", "prefetch_factor", "persistent_workers", "time
 class Trainer(Settings):
     """Every key is optional. docs/trainer.md says what each one does."""
 
-    epochs: Count = 10
+    epochs: Count | None = DEFAULT_EPOCHS
+    """`None` where `max_steps` alone ends the training."""
+    max_steps: Count | None = None
     batch_size: Count = 32
     optimizer: Optimizer = Field(default_factory=Optimizer)
     loss: Component | None = None
     scheduler: Scheduler | None = None
     scheduler_interval: Literal["epoch", "batch"] | None = None
+    warmup: Positive | None = None
+    no_decay: bool | list[str] = False
     accumulate: Count = 1
     clip_norm: Positive | None = None
     clip_value: Positive | None = None
@@ -111,12 +120,24 @@ class Trainer(Settings):
     stages: Annotated[list[dict[str, Any]], Field(min_length=1)] | None = None
     device: Literal["auto", "cpu", "cuda"] = "auto"
     precision: Literal["fp32", "bf16", "fp16"] = "fp32"
+    deterministic: bool = False
+    tf32: bool = False
     compile: Compile | None = None
     processes: Count | None = None
     callbacks: dict[str, Component] = Field(default_factory=dict)
     validate_every: Count = 1
+    validate_steps: Count | None = None
     log_every: Count | None = None
     checkpoint_seconds: NonNegative = 30.0
+    keep_checkpoints: bool = True
+
+    @property
+    def counts_steps(self) -> bool:
+        return bool(self.max_steps or self.validate_steps)
+
+    @property
+    def has_model_loss(self) -> bool:
+        return self.loss is not None and self.loss.type == MODEL_LOSS
 
     def by_stage(self) -> list[Trainer]:
         """The full settings of each stage. A trainer without `stages` is its own single stage."""
@@ -139,7 +160,8 @@ class Trainer(Settings):
         return attacks[-1] if attacks else None
 
     def _stage_settings(self, changes: Mapping[str, Any]) -> Trainer:
-        shared = self.model_dump(exclude={"stages"}, exclude_defaults=True)
+        shared = self.model_dump(exclude={"stages", "epochs"}, exclude_defaults=True)
+        shared |= {"epochs": self.epochs} if self.epochs else {}
         shared["optimizer"] = self.optimizer.model_dump()
         changes = dict(changes)
         for key, spell_out in (
@@ -152,6 +174,38 @@ class Trainer(Settings):
         if changes.get("scheduler", ...) is None:
             shared.pop("scheduler_interval", None)
         return Trainer.model_validate(merge(shared, changes))
+
+    @model_validator(mode="before")
+    @classmethod
+    def _max_steps_lifts_the_default_epochs(cls, value: Any) -> Any:
+        if not isinstance(value, Mapping) or value.get("epochs") is not None:
+            return value
+        stages = value.get("stages")
+        stages = list(stages.values()) if isinstance(stages, Mapping) else stages
+        parts = [value, *(stages if isinstance(stages, list) else ())]
+        if any(isinstance(each, Mapping) and each.get("max_steps") for each in parts):
+            return {**value, "epochs": None}
+        if "epochs" in value:
+            raise refuse("must be a whole number, unless max_steps ends the training", "epochs")
+        return value
+
+    @field_validator("warmup")
+    @classmethod
+    def _share_or_steps(cls, value: float | None) -> float | None:
+        if value is not None and value >= 1 and value % 1:
+            raise refuse(f"must be a whole number of steps, or a share below 1, not {value}")
+        if value == 1:
+            raise refuse("of one step has no effect; give more steps, or a share below 1")
+        return value
+
+    @field_validator("no_decay", mode="before")
+    @classmethod
+    def _switch_or_patterns(cls, value: Any) -> Any:
+        patterns = [value] if isinstance(value, str) else value
+        are_patterns = isinstance(patterns, list) and all(isinstance(x, str) for x in patterns)
+        if not (isinstance(value, bool) or (are_patterns and all(patterns))):
+            raise refuse(f"must be true, or a list of patterns of names, not {value!r}")
+        return patterns
 
     @field_validator("metrics", "callbacks", mode="before")
     @classmethod
@@ -205,6 +259,8 @@ class Trainer(Settings):
 
     @model_validator(mode="after")
     def _each_key_has_an_effect(self) -> Self:
+        if self.tf32 and self.device == "cpu":
+            raise refuse("has no effect with device: cpu", "tf32")
         if self.stages:
             self._check_stages(self.stages)
             return self
@@ -214,9 +270,22 @@ class Trainer(Settings):
             raise refuse("must be epoch for a scheduler with a monitor", "scheduler_interval")
         if self.processes and self.processes > self.batch_size:
             raise refuse(f"is more than the {self.batch_size} rows of a batch", "processes")
+        if self.has_model_loss and self.loss and self.loss.arguments:
+            raise refuse("model takes no arguments; give them to the model", "loss")
+        if self.has_model_loss and self.scale_targets:
+            raise refuse("has no effect with loss: model", "scale_targets")
+        self._check_steps()
         for split in self.loader:
             self._check_loader(split)
         return self
+
+    def _check_steps(self) -> None:
+        if self.validate_steps and self.validate_every > 1:
+            raise refuse("has no effect with validate_steps; set only one", "validate_every")
+        if self.max_steps and (self.validate_steps or 0) > self.max_steps:
+            raise refuse(f"would never come in {self.max_steps} steps", "validate_steps")
+        if self.max_steps and (self.warmup or 0) >= self.max_steps > 1:
+            raise refuse(f"would last for all {self.max_steps} steps", "warmup")
 
     def _check_stages(self, stages: list[dict[str, Any]]) -> None:
         for number, changes in enumerate(stages):

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from dasktrain.errors import TrialError
 from dasktrain.spec.trainer import Adversarial
-from dasktrain.training.data.batches import Batch
+from dasktrain.training.data.passes import Batch
 from dasktrain.training.forward import Forward
 from dasktrain.training.nested import map_tensors, tensors_in
 from dasktrain.training.scoring.task import Task
@@ -57,7 +57,7 @@ def attacked(batch: Batch, settings: Adversarial, forward: Forward, task: Task) 
         with torch.enable_grad():
             for _ in range(settings.steps):
                 perturbed.requires_grad_()
-                loss = task.loss(forward(with_input(perturbed.clone()), batch.size), batch.targets)
+                loss, *_ = task.run(forward, batch._replace(inputs=with_input(perturbed.clone())))
                 # Scale the loss up, or fp16 would round the gradient of a batch's mean to zero.
                 # Only the gradient's sign is used, so the scale changes nothing else.
                 (gradient,) = torch.autograd.grad(loss * len(clean), perturbed)

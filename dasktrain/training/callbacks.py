@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+from collections import deque
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import PurePath
@@ -36,7 +37,7 @@ class Training:
     files: dict[str, bytes] = field(default_factory=dict)
 
     def stop(self) -> None:
-        """End this stage when the epoch is over."""
+        """End this stage when the epoch is over, or at the next of `validate_steps`."""
         self.stopping = True
 
     def save_file(self, name: str, content: str | bytes) -> None:
@@ -51,6 +52,7 @@ class Callbacks:
 
     def __init__(self, callbacks: Mapping[str, Any]) -> None:
         self._callbacks = dict(callbacks)
+        self._traces: dict[str, Any] = {}
 
     @classmethod
     def build(cls, settings: Mapping[str, Component]) -> Callbacks:
@@ -70,13 +72,45 @@ class Callbacks:
         for function in self.hooks(hook):
             function(training)
 
-    def state_dict(self) -> dict[str, Any]:
-        callbacks = self._callbacks.items()
-        return {name: each.state_dict() for name, each in callbacks if hasattr(each, "state_dict")}
+    def state_dict(self, having: str = "state_dict") -> dict[str, Any]:
+        """The state of each callback that has one, and also has the method `having`."""
+        return {
+            name: each.state_dict()
+            for name, each in self._callbacks.items()
+            if hasattr(each, "state_dict") and hasattr(each, having)
+        }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         for name, saved in state.items():
             self._callbacks[name].load_state_dict(saved)
+
+    def note_epoch_start(self) -> None:
+        self._traces = {
+            name: _trace(each)
+            for name, each in self._callbacks.items()
+            if hasattr(each, "on_batch_end")
+            and (hasattr(each, "on_epoch_start") or hasattr(each, "on_epoch_end"))
+            and not hasattr(each, "state_dict")
+        }
+
+    def gathering_unsaved(self) -> str | None:
+        """A callback that gathers something over the epoch, and has no `state_dict` to save it."""
+        changed = (n for n, trace in self._traces.items() if _trace(self._callbacks[n]) != trace)
+        return next(changed, None)
+
+
+def _trace(value: Any, depth: int = 3) -> Any:
+    """Something that differs once a callback has changed its attributes, or what they hold."""
+    if value is None or isinstance(value, (int, float, str)):
+        return repr(value)
+    if isinstance(value, Tensor):
+        return id(value), value._version
+    if isinstance(value, (nn.Module, Optimizer)) or not depth:
+        return id(value)
+    is_container = isinstance(value, (dict, list, tuple, set, deque))
+    parts = value if is_container else getattr(value, "__dict__", {})
+    parts = parts.values() if isinstance(parts, Mapping) else parts
+    return id(value), [_trace(part, depth - 1) for part in parts]
 
 
 class StopEarly:

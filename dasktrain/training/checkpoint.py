@@ -1,31 +1,33 @@
-"""Copying a trial's state, and storing it in `checkpoint.zip`, `best.zip` and `history.csv`."""
+"""The contents of `checkpoint.zip`, `best.zip` and `history.csv`."""
 
 from __future__ import annotations
 
-import copy
+import contextlib
 import csv
 import io
+import json
 import pickle
 import zipfile
 from collections import OrderedDict
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from dasktrain.errors import TrialError
-from dasktrain.protocol.wire import Position
+from dasktrain.training.nested import tensors_in
 
 CHECKPOINT, BEST, HISTORY = "checkpoint.zip", "best.zip", "history.csv"
-_FORMAT = 1
-_MEMBERS = ("parameters.npz", "log.pkl", "state.pt")
+_FORMAT = 2
+"""Format 1 has no place in the data: it was always taken between two epochs."""
+_MEASURED = "measured.json"
 
 Row = dict[str, float]
-"""One epoch of the history: `epoch`, `lr` and the metrics."""
+"""One row of the history: `epoch`, `lr` and the metrics, and `step` under `validate_steps`."""
 
 
 @dataclass(frozen=True)
@@ -38,8 +40,17 @@ class SavedState:
     weights: dict[str, Any]
     history: list[Row]
     state: dict[str, Any]
+    measured: dict[str, Any] = field(default_factory=dict)
+    """What was measured on the data, so that going on need not read all rows for it again."""
+
+    @property
+    def size(self) -> int:
+        """The bytes of its tensors."""
+        tensors = tensors_in((self.weights, self.state))
+        return sum(each.numel() * each.element_size() for each in tensors)
 
     def write(self, path: Path) -> None:
+        first_names = {id(each): name for name, each in reversed(self.weights.items())}
         numpy_weights = {name: each for name, each in self.weights.items() if _fits_numpy(each)}
         rest = {
             "format": _FORMAT,
@@ -47,6 +58,11 @@ class SavedState:
             "weights": {
                 name: each.dtype if name in numpy_weights else each
                 for name, each in self.weights.items()
+            },
+            "tied": {
+                name: first_names[id(each)]
+                for name, each in self.weights.items()
+                if first_names[id(each)] != name
             },
             "metadata": getattr(self.weights, "_metadata", None),
         }
@@ -64,69 +80,60 @@ class SavedState:
             with _create_member(archive, "log.pkl") as file:
                 pickle.dump(self.history, file, protocol=4)
             with _create_member(archive, "state.pt") as file:
-                torch.save(rest, file)
+                torch.save(rest, file, pickle_protocol=4)
+            with _create_member(archive, _MEASURED) as file:
+                file.write(json.dumps(self.measured, sort_keys=True).encode())
 
     @classmethod
     def read(cls, path: Path) -> SavedState | None:
         if not path.exists():
             return None
-        try:
-            with zipfile.ZipFile(path) as archive:
-                parts = {name: io.BytesIO(archive.read(name)) for name in _MEMBERS}
-        except (zipfile.BadZipFile, KeyError) as error:
-            raise TrialError(f"{path.name} is damaged: {error}") from None
-        # weights_only=False, because a callback's state can be any object. The trial that wrote
-        # this file ran the same code as this one.
-        rest = torch.load(parts["state.pt"], map_location="cpu", weights_only=False)
-        if rest["format"] > _FORMAT:
-            raise TrialError(f"{path.name} was written by a newer dasktrain; install that one")
-        arrays = np.load(parts["parameters.npz"])
+        with _opened(path) as archive:
+            # weights_only=False, because a callback's state can be any object. The trial that
+            # wrote this file ran the same code as this one.
+            rest = torch.load(
+                io.BytesIO(archive.read("state.pt")), map_location="cpu", weights_only=False
+            )
+            if rest["format"] > _FORMAT:
+                raise TrialError(f"{path.name} was written by a newer dasktrain; install that one")
+            arrays = np.load(io.BytesIO(archive.read("parameters.npz")))
+            history = pickle.loads(archive.read("log.pkl"))
         weights: Any = OrderedDict()
         for name, each in rest["weights"].items():
-            in_npz = isinstance(each, torch.dtype)  # state.pt has only the dtype of those weights
-            weights[name] = torch.from_numpy(arrays[name]).to(each) if in_npz else each
-        weights._metadata = rest["metadata"]  # torch keeps the layers' version numbers here
-        return cls(weights, pickle.load(parts["log.pkl"]), rest["state"])
-
-
-@dataclass(frozen=True)
-class Files:
-    """The files of one commit, by name. Calling it with the trial's folder writes them there.
-
-    It can be pickled, so that a rank of a parallel trial can send it to the runner.
-    """
-
-    position: Position
-    contents: Mapping[str, SavedState | bytes]
-
-    def __call__(self, folder: Path) -> Position:
-        for name, content in self.contents.items():
-            partial = folder / f".{name}.partial"
-            if isinstance(content, SavedState):
-                content.write(partial)
+            if name in rest.get("tied", ()):
+                weights[name] = weights[rest["tied"][name]]
+            elif isinstance(each, torch.dtype):  # the values are in the npz
+                weights[name] = torch.from_numpy(arrays[name]).to(each)
             else:
-                partial.write_bytes(content)
-            partial.replace(folder / name)
-        return self.position
+                weights[name] = each
+        weights._metadata = rest["metadata"]  # torch keeps the layers' version numbers here
+        return cls(weights, history, rest["state"])
 
 
-def weights_of(model: nn.Module) -> dict[str, Any]:
-    """A copy of the model's state dict on the CPU."""
-    weights = model.state_dict()
-    for name, value in weights.items():
-        weights[name] = cpu_copy(value)
-    return weights
+def read_measured(path: Path) -> dict[str, Any]:
+    """The `measured` of a checkpoint alone, which is needed before the model can be built."""
+    if not path.exists():
+        return {}
+    with _opened(path) as archive:
+        has_it = _MEASURED in archive.namelist()
+        return json.loads(archive.read(_MEASURED)) if has_it else {}
 
 
-def cpu_copy(value: Any) -> Any:
-    """A deep copy with its tensors on the CPU."""
-    if isinstance(value, Tensor):
-        return value.detach().to("cpu", copy=True)
-    if type(value) is dict:
-        return {key: cpu_copy(item) for key, item in value.items()}
-    if type(value) in (list, tuple):
-        return type(value)(cpu_copy(item) for item in value)
-    return copy.deepcopy(value)
+def count_rows(path: Path) -> int:
+    """The length of a checkpoint's history. 0 if there is no such file."""
+    if not path.exists():
+        return 0
+    with _opened(path) as archive:
+        return len(pickle.loads(archive.read("log.pkl")))
+
+
+@contextlib.contextmanager
+def _opened(path: Path) -> Iterator[zipfile.ZipFile]:
+    try:
+        with zipfile.ZipFile(path) as archive:
+            yield archive
+    except (zipfile.BadZipFile, KeyError) as error:
+        raise TrialError(f"{path.name} is damaged: {error}") from None
 
 
 def history_csv(history: list[Row]) -> bytes:

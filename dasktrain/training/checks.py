@@ -51,6 +51,9 @@ def check_desc(
     data = builtin_data(desc["data"])
     splits = _splits_of(data) if data else None
     _check_trial_wide_settings(trainer)
+    has_model_loss = any(stage.has_model_loss for stage in trainer.by_stage())
+    if has_model_loss and Component.model_validate(desc["model"]).is_builtin:
+        raise SettingError("trainer.loss", "a built-in model computes no loss of its own")
     for number, stage in enumerate(trainer.by_stage()):
         try:
             _check_stage(stage, objectives, None if evaluate else splits)

@@ -6,9 +6,9 @@ import contextlib
 import time
 from collections.abc import Iterator
 
+from dasktrain import disk
 from dasktrain.errors import InputError, TrialError
-from dasktrain.protocol.wire import Position
-from dasktrain.training.checkpoint import Files, weights_of
+from dasktrain.training.copies import weights_of
 from dasktrain.training.devices import count_processes, set_up_replica
 from dasktrain.training.evaluation import score
 from dasktrain.training.job import Job
@@ -16,6 +16,7 @@ from dasktrain.training.loop import Loop
 from dasktrain.training.parallel import train_in_processes
 from dasktrain.training.scoring.metrics import as_number
 from dasktrain.training.setup import Setup
+from dasktrain.training.switches import switched
 from dasktrain.training.trial import TrainerTrial
 
 
@@ -23,9 +24,15 @@ def train(trial: TrainerTrial) -> dict[str, float]:
     """Train the desc's model, and return the metrics of the weights that were saved."""
     with _input_errors_as_trial_errors():
         job = Job.of(trial)
-        if (processes := count_processes(job)) * trial.team.nodes > 1:
-            return train_in_processes(job, processes, trial)
-        return Loop(Setup(job, set_up_replica(job), trial.cache, evaluate=False), trial).run()
+        try:
+            if (processes := count_processes(job)) * trial.team.nodes > 1:
+                return train_in_processes(job, processes, trial)
+            with switched(job.trainer):
+                setup = Setup(job, set_up_replica(job), trial.cache, evaluate=False)
+                return Loop(setup, trial, trial.listen).run()
+        finally:
+            trial.finish_commits()
+            disk.remove(job.scratch)
 
 
 def evaluate(trial: TrainerTrial) -> dict[str, float]:
@@ -36,30 +43,34 @@ def evaluate(trial: TrainerTrial) -> dict[str, float]:
         job = Job.of(trial)
         if job.parent_folder is None:
             raise TrialError("there are no weights to evaluate: the trial has no parent")
-        setup = Setup(job, set_up_replica(job), trial.cache, evaluate=True)
-        stages = job.trainer.by_stage()
-        splits = setup.batches(stages[-1], setup.data.scored(len(setup.data.train)))
-        if not splits:
-            raise TrialError("data: there is no split but train, so nothing can be evaluated")
-        weights, task, started = weights_of(setup.model), setup.task(stages[-1]), time.monotonic()
-        adversarial_names = setup.metrics.adversarial_names or ["adversarial_accuracy"]
-        try:
-            scores, totals = score(setup, task, splits, adversarial_names)
-        finally:
-            for batches in splits.values():
-                batches.close()
-        performance = {name: as_number(name, value) for name, value in scores.items()}
-        print(", ".join(f"{name} {value:.5g}" for name, value in performance.items()))
-        counts = {split: each.by_class(setup.classes) for split, each in totals.items()}
-        stats = {
-            "performance": performance,
-            "epochs": 0,
-            "val_seconds": round(time.monotonic() - started, 3),
-            "classes": {split: each for split, each in counts.items() if each},
-        }
-        trial.commit(Files(Position(0), setup.model_files(task.kind, task.class_axis, stats)))
-        trial.save_model(weights)
-        return performance
+        with switched(job.trainer):
+            return _evaluate(Setup(job, set_up_replica(job), trial.cache, evaluate=True), trial)
+
+
+def _evaluate(setup: Setup, trial: TrainerTrial) -> dict[str, float]:
+    stage = setup.job.trainer.by_stage()[-1]
+    splits = setup.batches(stage, setup.data.scored(len(setup.data.train)))
+    if not splits:
+        raise TrialError("data: there is no split but train, so nothing can be evaluated")
+    weights, task, started = weights_of(setup.model), setup.task(stage), time.monotonic()
+    adversarial_names = setup.metrics.adversarial_names or ["adversarial_accuracy"]
+    try:
+        scores, classes = score(setup, task, splits, adversarial_names)
+    finally:
+        for batches in splits.values():
+            batches.close()
+    performance = {name: as_number(name, value) for name, value in scores.items()}
+    print(", ".join(f"{name} {value:.5g}" for name, value in performance.items()))
+    stats = {
+        "performance": performance,
+        "epochs": 0,
+        "val_seconds": round(time.monotonic() - started, 3),
+        "classes": classes,
+    }
+    for name, content in setup.model_files(task.kind, task.class_axis, stats).items():
+        (trial.folder / name).write_bytes(content)
+    trial.save_model(weights)
+    return performance
 
 
 @contextlib.contextmanager

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-import itertools
-from collections.abc import Mapping
+import contextlib
+from collections.abc import Callable, Mapping
+from typing import Any
 
 import torch
 
@@ -11,16 +12,20 @@ from dasktrain.spec.settings import Component
 from dasktrain.training.attack import attacked, check_range
 from dasktrain.training.data.batches import Batches
 from dasktrain.training.nested import map_tensors
-from dasktrain.training.scoring.metrics import Metrics, Tally, Totals
+from dasktrain.training.scoring.metrics import Metrics, Tally
 from dasktrain.training.scoring.task import Task
 from dasktrain.training.seeds import derive_seed
 from dasktrain.training.setup import Setup
 
 
 def score(
-    setup: Setup, task: Task, splits: Mapping[str, Batches], adversarial_names: list[str]
-) -> tuple[dict[str, float], dict[str, Totals]]:
-    """Return the metrics of all `splits`, named `<split>_<metric>`, and each split's totals.
+    setup: Setup,
+    task: Task,
+    splits: Mapping[str, Batches],
+    adversarial_names: list[str],
+    before_batch: Callable[[], None] = lambda: None,
+) -> tuple[dict[str, float], dict[str, Any]]:
+    """Return the metrics of all `splits`, named `<split>_<metric>`, and their counts by class.
 
     The accuracy under the trial's attack is reported under each of `adversarial_names`. A task
     without classes has no such accuracy, which is an error only if `trainer.metrics` lists it.
@@ -28,7 +33,7 @@ def score(
     job, forward, replica = setup.job, setup.forward, setup.replica
     attack = job.trainer.attack() if adversarial_names else None
     scores: dict[str, float] = {}
-    totals = {}
+    classes = {}
     setup.model.eval()
     for split, batches in splits.items():
         tally = Tally(task, setup.metrics)
@@ -37,25 +42,21 @@ def score(
         )
         # The seed is the same for all trials and epochs, so they see the same random transforms and
         # their scores are comparable.
-        stream = batches.read(derive_seed(job.data_seed, "score", split))
-        with torch.no_grad():
-            for number, batch in enumerate(itertools.islice(stream, setup.max_batches)):
+        rows = batches.read(derive_seed(job.data_seed, "score", split)).limit(setup.max_batches)
+        with torch.no_grad(), contextlib.closing(rows):
+            for number, batch in enumerate(rows):
+                before_batch()
                 # Cloned, because the model may change its inputs in place and the attack needs the
                 # originals.
-                outputs = forward(
-                    map_tensors(torch.clone, batch.inputs) if attack_tally else batch.inputs,
-                    batch.size,
-                )
-                tally.add(task.loss(outputs, batch.targets), outputs, batch.targets, batch.rows)
+                inputs = map_tensors(torch.clone, batch.inputs) if attack_tally else batch.inputs
+                tally.add(*task.run(forward, batch._replace(inputs=inputs)), batch.rows)
                 if not (task.predicts_classes or setup.metrics.adversarial_names):
                     attack_tally = None
                 if attack and attack_tally:
                     if not number:
                         check_range(batch, attack)
-                    outputs = forward(attacked(batch, attack, forward, task).inputs, batch.size)
-                    attack_tally.add(
-                        task.loss(outputs, batch.targets), outputs, batch.targets, batch.rows
-                    )
+                    perturbed = attacked(batch, attack, forward, task)
+                    attack_tally.add(*task.run(forward, perturbed), batch.rows)
         split_scores = tally.scores(replica)
         if attack_tally:
             split_scores |= dict.fromkeys(
@@ -64,6 +65,7 @@ def score(
         elif attack:
             setup.log(f"{split} is not scored under attack, as the outputs are not classes")
         scores |= {f"{split}_{name}": value for name, value in split_scores.items()}
-        totals[split] = tally.totals
+        if task.lists_classes and (counts := tally.totals.by_class(setup.classes)):
+            classes[split] = counts
         setup.note_classes(split, tally.totals, task)
-    return scores, totals
+    return scores, classes

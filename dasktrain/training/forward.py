@@ -9,7 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from dasktrain.errors import TrialError
 from dasktrain.training.components import is_required, parameters_of
+from dasktrain.training.data.splits import TARGET_KEYS
 from dasktrain.training.nested import map_tensors, tensors_in
 
 _AUTOCAST = {"bf16": torch.bfloat16, "fp16": torch.float16}
@@ -57,30 +59,52 @@ class Forward:
         self._autocast = _AUTOCAST.get(precision)
         self._device_type = device.type
 
-    def __call__(self, inputs: Any, rows: int) -> Any:
-        """The model's outputs, with half-precision tensors cast to the float32 that losses need."""
+    def __call__(self, inputs: Any, rows: int, labels: Any = None) -> Any:
+        """The model's outputs, with half-precision tensors cast to the float32 that losses need.
+
+        `labels` are for a model that computes its own loss.
+        """
+        call = self._call if labels is None else self._with_labels(labels)
         if self._autocast is None:
-            outputs = self._apply(inputs)
+            outputs = self._apply(call, inputs)
         else:
             with torch.autocast(self._device_type, self._autocast):
-                outputs = self._apply(inputs)
+                outputs = self._apply(call, inputs)
         return self.batch_axis.restore(map_tensors(_half_to_float32, outputs), rows)
 
-    def _apply(self, inputs: Any) -> Any:
+    def _with_labels(self, labels: Any) -> Callable[..., Any]:
+        """Pass the labels under the name that `forward` has for them, or else after the inputs."""
+        names, _, takes_kwargs = self._signature
+        name = next((key for key in TARGET_KEYS if key in names), None)
+
+        def call(*arguments: Any, **keywords: Any) -> Any:
+            has_room = not keywords and len(names) - takes_kwargs > len(arguments)
+            if has_room and not name:
+                return self._call(*arguments, labels)
+            if name or takes_kwargs:
+                return self._call(*arguments, **keywords, **{name or "labels": labels})
+            raise TrialError(
+                "trainer.loss is model, but the model's forward takes no labels; name that "
+                f"parameter one of: {', '.join(TARGET_KEYS)}"
+            )
+
+        return call
+
+    def _apply(self, call: Callable[..., Any], inputs: Any) -> Any:
         """Call the model, unpacking a mapping or a sequence of inputs if its `forward` allows."""
         if isinstance(inputs, Tensor):
-            return self._call(inputs)
+            return call(inputs)
         names, required, takes_kwargs = self._signature
         if isinstance(inputs, Mapping):
             if takes_kwargs and (len(inputs) > 1 or not required):
-                return self._call(**inputs)
+                return call(**inputs)
             if named := {key: value for key, value in inputs.items() if key in names}:
-                return self._call(**named)
+                return call(**named)
             if len(inputs) == 1:
-                return self._call(*inputs.values())
+                return call(*inputs.values())
         elif isinstance(inputs, (tuple, list)) and (len(names) >= len(inputs) or not required):
-            return self._call(*inputs)
-        return self._call(inputs)
+            return call(*inputs)
+        return call(inputs)
 
     @cached_property
     def _signature(self) -> tuple[set[str], int, bool]:

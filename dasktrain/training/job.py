@@ -30,6 +30,8 @@ class Job:
     cpus: int
     gpus: int
     folder: Path
+    scratch: Path
+    """Where checkpoints are written before they go to `folder`. It may not exist yet."""
     paths: Mapping[str, Path]
     """For each path in the settings of built-in data, its location on this node."""
     parent_desc: Mapping[str, Any]
@@ -50,6 +52,7 @@ class Job:
             cpus=trial.cpus,
             gpus=trial.gpus,
             folder=trial.folder,
+            scratch=trial.workspace / "checkpoints",
             paths={path: trial.locate(path) for _, path in data_paths(trial.desc["data"])},
             parent_desc=dict(parent.desc) if parent else {},
             parent_weights=parent.weights_path if parent else None,

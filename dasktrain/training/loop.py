@@ -1,259 +1,239 @@
-"""The outer loop: stages and epochs, validation, the best weights, and checkpoints."""
+"""The outer loop: stages and their stretches, validation, the best weights, and checkpoints."""
 
 from __future__ import annotations
 
+import contextlib
 import time
 from collections.abc import Callable
-from dataclasses import asdict, dataclass, field
-from typing import Any
+from typing import NoReturn
 
-import torch
-import torch.distributed
-from torch.nn.parallel import DistributedDataParallel
-
-from dasktrain.errors import Pruned, TrialError
-from dasktrain.protocol.wire import Position
-from dasktrain.training.callbacks import Callbacks, Training
+from dasktrain.errors import Pruned, Stopped, TrialError
+from dasktrain.protocol.wire import Position, Progress
 from dasktrain.training.checkpoint import (
     BEST,
     CHECKPOINT,
     HISTORY,
-    Files,
     Row,
     SavedState,
-    cpu_copy,
+    count_rows,
     history_csv,
-    weights_of,
 )
 from dasktrain.training.evaluation import score
-from dasktrain.training.forward import Forward
-from dasktrain.training.modes import FrozenParts
-from dasktrain.training.nested import map_tensors
+from dasktrain.training.modes import modes_of, set_modes
+from dasktrain.training.pace import Pace
+from dasktrain.training.saver import Files, Saver
+from dasktrain.training.schedule import steps_of_stages
 from dasktrain.training.scoring.goals import objective_goals
 from dasktrain.training.scoring.metrics import as_number
-from dasktrain.training.seeds import derive_seed, seed_all
+from dasktrain.training.seeds import derive_seed, generators_kept, seed_all
 from dasktrain.training.setup import Setup
-from dasktrain.training.stage import Stage
+from dasktrain.training.state import State
 from dasktrain.training.trial import Sink
+from dasktrain.training.wrapping import share_buffers
 
-_NON_METRIC_COLUMNS = ("epoch", "lr")
 
-
-@dataclass
-class _Progress:
-    """What the loop has counted so far. Checkpoints store these fields by name."""
-
-    stage_epochs: int = 0
-    """The epochs of the current stage."""
-    train_seconds: float = 0.0
-    val_seconds: float = 0.0
-    classes: dict[str, Any] = field(default_factory=dict)
-    """For each split, the counts by class of the last validation."""
-    kind: str = "other"
-    """The kind of task, which is known once a batch has been seen."""
+class _ValidationLeft(Exception):
+    """The trial was asked to stop while it validated."""
 
 
 class Loop:
-    """Trains one model. In a parallel trial each rank runs a loop; only rank 0 has a `sink`."""
+    """Trains one model. In a parallel trial each rank runs a loop; only rank 0 has a `sink`.
 
-    _stage: Stage
+    `listen` makes the process note the stop signal, which until then ends it.
+    """
 
-    def __init__(self, setup: Setup, sink: Sink | None) -> None:
+    def __init__(self, setup: Setup, sink: Sink | None, listen: Callable[[], None]) -> None:
         self._setup, self._sink, self._job = setup, sink, setup.job
-        trainer = setup.job.trainer
-        self._stages = trainer.by_stage() if trainer.stages else [trainer] * len(setup.data.train)
         self._goal = objective_goals(setup.job.objectives)[0]
-        self._training = Training(model=setup.model, rank=setup.replica.rank)
-        self._callbacks = Callbacks.build(trainer.callbacks)
-        self._history: list[Row] = []
-        self._best: SavedState | None = None
-        self._progress = _Progress()
-        self._last_commit: tuple[Position, dict[str, SavedState | bytes]] = (Position(0), {})
-        self._last_commit_time = time.monotonic()
+        self._saver = Saver(sink, setup.job.scratch, setup.job.folder)
+        self._state = state = State(setup, SavedState.read(setup.job.folder / CHECKPOINT))
+        self._training = state.training
+        self._has_step_column = any(stage.validate_steps for stage in state.stages)
+        self._saved_at = self._position
+        self._has_met_obstacle = False
+        if state.best_epoch and count_rows(setup.job.folder / BEST) != state.best_epoch:
+            raise TrialError(f"{BEST} is not from the same moment as {CHECKPOINT}")
+        if state.is_in_stretch or state.history:
+            setup.log(f"continuing after {self._moment}")
+        self._pace = Pace(setup.replica, setup.job.trainer.checkpoint_seconds)
+        listen()
 
     def run(self) -> dict[str, float]:
         """Train, or go on from the checkpoint, and return the metrics of the saved weights."""
-        training = self._training
-        self._begin()
-        try:
-            while True:
-                while not training.stopping:
-                    self._run_epoch()
-                if training.stage == len(self._stages) - 1:
-                    return self._finish()
-                self._setup.model.load_state_dict(self._state_to_keep(self._copy_state({})).weights)
-                self._stage.close()
-                self._open_stage(training.stage + 1)
-        except (Pruned, TrialError):
-            # Save the history up to this epoch. The previous commit's files are included, because
-            # this commit replaces that one if it is still waiting to be written.
-            position, files = self._last_commit
-            if self._sink and self._history:
-                self._sink.commit(Files(position, {**files, HISTORY: history_csv(self._history)}))
-            raise
-        finally:
-            self._stage.close()
+        state = self._state
+        with contextlib.closing(self._saver), contextlib.closing(state):
+            try:
+                while True:
+                    while state.is_in_stretch or not self._training.stopping:
+                        self._run_stretch()
+                    if state.is_last_stage:
+                        return self._finish()
+                    if self._keeps_earlier_weights:
+                        self._setup.model.load_state_dict(self._best().weights)
+                    self._saver.forget_best()
+                    state.open_next_stage()
+            except (Pruned, TrialError):
+                if self._sink and state.history:
+                    self._saver.commit_history(self._saved_at, history_csv(state.history))
+                raise
 
-    def _begin(self) -> None:
-        """Open a stage, call the `on_start` hooks, and restore the checkpoint if there is one."""
-        setup, training, folder = self._setup, self._training, self._job.folder
-        saved = SavedState.read(folder / CHECKPOINT)
-        if saved:
-            setup.model.load_state_dict(saved.weights)
-        self._wrap_model()
-        self._open_stage(saved.state["stage"] if saved else 0)
-        self._callbacks.call("on_start", training)
-        self._frozen_parts = FrozenParts(setup.model, is_kept=not self._job.has_first_rules)
-        if not saved:
-            return
-        state = saved.state
-        setup.model.load_state_dict(saved.weights)  # again: on_start may have changed the weights
-        self._stage.load_state_dict(state["stage_state"])
-        self._callbacks.load_state_dict(state["callbacks"])
-        self._history, self._progress = saved.history, _Progress(**state["progress"])
-        training.epoch, training.step = len(saved.history), state["step"]
-        training.stopping = state["stopping"]
-        self._best = SavedState.read(folder / BEST) if state["best_epoch"] else None
-        if (len(self._best.history) if self._best else 0) != state["best_epoch"]:
-            raise TrialError(f"{BEST} is not from the same moment as {CHECKPOINT}")
-        self._last_commit = (Position(training.epoch, training.step), {})
-        setup.log(f"continuing after epoch {training.epoch}")
+    @property
+    def _position(self) -> Position:
+        return Position(len(self._state.history), self._training.step)
 
-    def _wrap_model(self) -> None:
-        setup, trainer = self._setup, self._job.trainer
-        wrapper: Any = setup.model
-        self._ddp = None
-        if setup.replica.processes > 1:
-            # DDP only synchronises the parameters that are trainable when it is built. A callback
-            # may unfreeze others later, so those are unfrozen while DDP is built.
-            floats = (each for each in setup.model.parameters() if each.is_floating_point())
-            frozen = [each for each in floats if trainer.callbacks and not each.requires_grad]
-            for each in frozen:
-                each.requires_grad_(True)
-            # find_unused_parameters also stops DDP from rebuilding its gradient buckets after the
-            # first step, which would change the order of summation after a restart.
-            wrapper = self._ddp = DistributedDataParallel(wrapper, find_unused_parameters=True)
-            for each in frozen:
-                each.requires_grad_(False)
-        if trainer.compile:
-            # Otherwise the runner's earlier trials would use up torch's recompilation limit.
-            torch.compiler.reset()
-            wrapper = torch.compile(wrapper, **trainer.compile.model_dump())
-            if trainer.compile.mode:
-                wrapper = _with_cloned_outputs(wrapper)
-        device, batch_axis = setup.replica.device, setup.forward.batch_axis
-        self._forward = Forward(setup.model, trainer.precision, device, batch_axis, wrapper)
+    @property
+    def _moment(self) -> str:
+        is_by_steps = self._state.is_in_stretch or self._has_step_column
+        return f"step {self._training.step}" if is_by_steps else f"epoch {self._training.epoch}"
 
-    def _open_stage(self, number: int) -> None:
-        self._stage = Stage(number, self._stages[number], self._setup, self._forward, self._ddp)
-        self._training.stage, self._training.optimizer = number, self._stage.optimizer
-        self._training.stopping = False
-        self._progress.stage_epochs = 0
-        self._best = None
-
-    def _run_epoch(self) -> None:
-        setup, stage, training, progress = self._setup, self._stage, self._training, self._progress
-        training.epoch += 1
-        progress.stage_epochs += 1
-        started = time.monotonic()
-        self._frozen_parts.begin_epoch(self._call_epoch_start_hooks)
-        row = {"epoch": training.epoch, "lr": float(stage.optimizer.param_groups[0]["lr"])}
-        metrics = stage.train_epoch(training, self._callbacks.hooks("on_batch_end"))
-        progress.kind = stage.task.kind
-        progress.train_seconds += time.monotonic() - started
-
-        out_of_epochs = self._job.smoke or progress.stage_epochs == stage.settings.epochs
-        training.stopping = any(setup.replica.gather(training.stopping or out_of_epochs))
-        validated = training.stopping or not progress.stage_epochs % stage.settings.validate_every
-        if validated:
+    def _run_stretch(self) -> None:
+        setup, state, training = self._setup, self._state, self._training
+        if not state.is_in_stretch:
+            state.begin_stretch()
+        self._train()
+        metrics, rate = state.stepper.train_metrics(), state.stepper.counts.rate
+        is_planned_end = state.stepper.is_stage_over
+        training.stopping = any(setup.replica.gather(training.stopping or is_planned_end))
+        is_turn = not state.so_far.stage_epochs % state.stage.settings.validate_every
+        if is_validated := training.stopping or is_turn:
             metrics = self._validate(metrics)
-        self._history.append(row | metrics)
-        stage.end_epoch(metrics if validated else None)
-        last = training.stopping and training.stage == len(self._stages) - 1
-        if validated:
-            best = self._best.history[-1][self._goal.metric] if self._best else None
-            if self._goal.improves(self._goal.value_in(metrics), best):
-                self._best = self._copy_state({})
+        step = {"step": training.step} if self._has_step_column else {}
+        row = {"epoch": training.epoch, **step, "lr": rate, **metrics}
+        state.end_stretch(row, metrics if is_validated else None)
+        last = training.stopping and state.is_last_stage
+        if is_validated:
+            self._keep_if_best(metrics)
             scores = ", ".join(f"{name} {value:.5g}" for name, value in metrics.items())
-            setup.log(f"epoch {training.epoch}: {scores}, lr {row['lr']:.3g}")
-            if training.stopping and not out_of_epochs:
-                setup.log(f"stopped early after epoch {training.epoch}")
+            setup.log(f"{self._moment}: {scores}, lr {rate:.3g}")
+            if training.stopping and not is_planned_end:
+                setup.log(f"stopped early after {self._moment}")
             if self._sink:
-                self._sink.report_epoch({**metrics, "lr": row["lr"]}, training.epoch, last=last)
-        checkpoint_due = (
-            time.monotonic() - self._last_commit_time >= self._job.trainer.checkpoint_seconds
-        )
-        if checkpoint_due and not last and self._sink:
-            self._commit(self._checkpoint(), {})
+                self._sink.report_epoch({**metrics, "lr": rate, **step}, training.epoch, last=last)
+        if not last:
+            self._save_or_stop(is_due=self._pace.is_checkpoint_due())
 
-    def _call_epoch_start_hooks(self) -> None:
-        if hooks := self._callbacks.hooks("on_epoch_start"):
-            seed = derive_seed(self._job.seed, "hooks", self._training.epoch)
-            seed_all(seed, self._setup.replica.device)
-            for hook in hooks:
-                hook(self._training)
+    def _train(self) -> None:
+        state, pace = self._state, self._pace
+        is_timed = bool(self._job.trainer.checkpoint_seconds)
+        before = time.monotonic()
+        for _ in state.stepper.steps(state.callbacks.hooks("on_batch_end")):
+            now = time.monotonic()
+            state.so_far.train_seconds, before = state.so_far.train_seconds + now - before, now
+            if self._sink and pace.is_progress_due():
+                self._sink.report_progress(self._progress())
+            is_due = is_timed and pace.is_checkpoint_due() and not self._has_met_obstacle
+            # The last step is followed by a checkpoint anyway, and a busy disk is not waited for.
+            self._save_or_stop(
+                is_due=is_due and not (state.stepper.is_stretch_over or self._saver.is_writing)
+            )
+        state.so_far.kind = state.stage.task.kind
+
+    def _progress(self) -> Progress:
+        state, step = self._state, self._training.step
+        counts = steps_of_stages(state.stages, self._setup.data.train)[self._training.stage :]
+        counts[0] = state.stepper.most_steps or counts[0]
+        if None in counts:
+            return Progress(step, None, None)
+        left = max(0, sum(filter(None, counts)) - state.stepper.counts.steps)
+        step_seconds = (state.so_far.train_seconds + state.so_far.val_seconds) / step
+        return Progress(step, step + left, round(left * step_seconds, 1))
 
     def _validate(self, train_metrics: dict[str, float]) -> dict[str, float]:
-        setup, stage, training = self._setup, self._stage, self._training
-        started = time.monotonic()
+        setup, state, training = self._setup, self._state, self._training
+        modes, started = modes_of(setup.model), time.monotonic()
         # Batch norm statistics differ between ranks. Score with rank 0's, which are saved.
-        if self._ddp:
-            for buffer in setup.model.buffers():
-                torch.distributed.broadcast(buffer, src=0)
-        scores, totals = score(
-            setup, stage.task, stage.val_batches, setup.metrics.adversarial_names
-        )
-        self._progress.classes = {
-            split: counts
-            for split, each in totals.items()
-            if (counts := each.by_class(setup.classes))
-        }
-        self._progress.val_seconds += time.monotonic() - started
-        training.metrics = train_metrics | scores
-        self._callbacks.call("on_epoch_end", training)
+        if setup.replica.processes > 1:
+            share_buffers(setup.model)
+        try:
+            with generators_kept(setup.replica.device):
+                scores, state.so_far.classes = score(
+                    setup,
+                    state.stage.task,
+                    state.stage.val_batches,
+                    setup.metrics.adversarial_names,
+                    self._leave_if_asked,
+                )
+                state.so_far.val_seconds += time.monotonic() - started
+                training.metrics = train_metrics | scores
+                state.callbacks.call("on_epoch_end", training)
+        except _ValidationLeft:
+            set_modes(setup.model, modes)
+            self._stop()
         numbers = {name: as_number(name, value) for name, value in training.metrics.items()}
         training.metrics = setup.replica.gather(numbers)[0]
-        stage.callbacks.call("on_epoch_end", training)
+        state.stage.callbacks.call("on_epoch_end", training)
         training.stopping = any(setup.replica.gather(training.stopping))
         return training.metrics
 
-    def _copy_state(self, state: dict[str, Any]) -> SavedState:
-        state = {**state, "classes": self._progress.classes}
-        return SavedState(weights_of(self._setup.model), list(self._history), state)
+    def _leave_if_asked(self) -> None:
+        if self._pace.agree(wants_checkpoint=False)[0]:
+            raise _ValidationLeft
 
-    def _checkpoint(self) -> SavedState:
-        state = {
-            "stage": self._training.stage,
-            "step": self._training.step,
-            "stopping": self._training.stopping,
-            "progress": asdict(self._progress),
-            "stage_state": self._stage.state_dict(),
-            "callbacks": self._callbacks.state_dict(),
-            "best_epoch": len(self._best.history) if self._best else 0,
-        }
-        return self._copy_state(cpu_copy(state))
+    def _keep_if_best(self, metrics: Row) -> None:
+        state = self._state
+        best = state.history[state.best_epoch - 1][self._goal.metric] if state.best_epoch else None
+        if self._goal.improves(self._goal.value_in(metrics), best):
+            state.best_epoch = len(state.history)
+            self._saver.keep_best(state.copy_weights)
 
-    def _state_to_keep(self, last: SavedState) -> SavedState:
-        """The stage's best epoch under `weights: best`, if there is one; otherwise `last`."""
-        return self._best if self._best and self._job.trainer.weights == "best" else last
+    @property
+    def _keeps_earlier_weights(self) -> bool:
+        is_earlier = 0 < self._state.best_epoch < len(self._state.history)
+        return is_earlier and self._job.trainer.weights == "best"
 
-    def _commit(self, checkpoint: SavedState, extra_files: dict[str, bytes]) -> None:
-        assert self._sink is not None
-        files: dict[str, SavedState | bytes] = {**self._training.files, **extra_files}
-        files |= {BEST: self._best} if self._best else {}
-        files |= {HISTORY: history_csv(self._history), CHECKPOINT: checkpoint}
-        position = Position(self._training.epoch, self._training.step)
-        self._last_commit, self._last_commit_time = (position, files), time.monotonic()
-        self._sink.commit(Files(position, files))
+    def _best(self) -> SavedState:
+        best = self._saver.best()
+        assert best is not None
+        return best
+
+    def _save_or_stop(self, *, is_due: bool) -> None:
+        """All processes must call it. Whether a checkpoint is due is for rank 0 to say."""
+        is_asked_to_stop, is_due = self._pace.agree(is_due and self._sink is not None)
+        if is_asked_to_stop:
+            self._stop()
+        if is_due:
+            self._save()
+
+    def _stop(self) -> NoReturn:
+        is_saved = self._save()
+        if self._sink:
+            self._saver.wait()
+            self._sink.finish_commits()
+            if is_saved:
+                self._setup.log(f"asked to stop; saved after {self._moment}")
+        raise Stopped
+
+    def _save(self) -> bool:
+        state = self._state
+        if obstacle := next(filter(None, self._setup.replica.gather(state.obstacle())), None):
+            if not self._has_met_obstacle:
+                self._setup.log(f"no checkpoint is taken inside an epoch, as {obstacle}")
+            self._has_met_obstacle = True
+            return False
+        own_states = state.gather_own_states()
+        if self._sink:
+            self._saved_at = self._position
+            self._saver.commit(
+                self._saved_at, lambda: {**self._small_files(), CHECKPOINT: state.copy(own_states)}
+            )
+        self._pace.note_checkpoint()
+        return True
+
+    def _small_files(self) -> Files:
+        return {**self._training.files, HISTORY: history_csv(self._state.history)}
 
     def _finish(self) -> dict[str, float]:
-        setup, training, progress = self._setup, self._training, self._progress
-        checkpoint = self._checkpoint()
-        kept = self._state_to_keep(checkpoint)
-        performance = {
-            k: value for k, value in kept.history[-1].items() if k not in _NON_METRIC_COLUMNS
-        }
-        if hooks := self._callbacks.hooks("on_end"):
+        setup, state, training = self._setup, self._state, self._training
+        keeps_checkpoints = self._job.trainer.keep_checkpoints
+        own_states = state.gather_own_states()
+        self._saver.wait()
+        if self._sink and keeps_checkpoints:
+            self._saver.write_last({CHECKPOINT: state.copy(own_states, is_finished=True)})
+        kept = self._best() if self._keeps_earlier_weights else state.copy_weights()
+        setup.replica.gather(None)  # all have read best.zip, which rank 0 may now remove
+        not_metrics = ("epoch", "lr", *["step"] * self._has_step_column)
+        performance = {k: value for k, value in kept.history[-1].items() if k not in not_metrics}
+        if hooks := state.callbacks.hooks("on_end"):
             setup.model.load_state_dict(kept.weights)
             setup.model.eval()
             training.metrics = dict(performance)
@@ -267,18 +247,14 @@ class Loop:
                 "saved_epoch": len(kept.history),
                 "steps": training.step,
                 "processes": setup.replica.processes,
-                "train_seconds": round(progress.train_seconds, 3),
-                "val_seconds": round(progress.val_seconds, 3),
+                "train_seconds": round(state.so_far.train_seconds, 3),
+                "val_seconds": round(state.so_far.val_seconds, 3),
                 "classes": kept.state["classes"],
             }
-            setup.log(f"saving the weights of epoch {len(kept.history)}")
-            self._commit(
-                checkpoint, setup.model_files(progress.kind, self._stage.task.class_axis, stats)
-            )
+            unit = "step" if self._has_step_column else "epoch"
+            setup.log(f"saving the weights of {unit} {kept.history[-1][unit]}")
+            about = setup.model_files(state.so_far.kind, state.stage.task.class_axis, stats)
+            self._saver.write_last({**self._small_files(), **about})
             self._sink.save_model(kept.weights)
+            self._saver.finish(keep_checkpoints=keeps_checkpoints)
         return performance
-
-
-def _with_cloned_outputs(model: Callable[..., Any]) -> Callable[..., Any]:
-    """Clone `model`'s outputs: a CUDA graph overwrites them while the metrics still hold them."""
-    return lambda *args, **kwargs: map_tensors(torch.clone, model(*args, **kwargs))

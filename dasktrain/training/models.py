@@ -112,7 +112,7 @@ def cnn(
         layers.append(nn.MaxPool2d(2, ceil_mode=True))
         channels, height, width = out_channels, -(-height // 2), -(-width // 2)
     height, width = min(height, 4), min(width, 4)
-    layers += [nn.AdaptiveAvgPool2d((height, width)), nn.Flatten(), nn.Dropout(settings.dropout)]
+    layers += [AveragePool((height, width)), nn.Flatten(), nn.Dropout(settings.dropout)]
     head = Head(channels * height * width, num_outputs, target_mean, target_std)
     return nn.Sequential(*layers, head)
 
@@ -152,3 +152,18 @@ class Lstm(nn.Module):
 
 
 _BUILTIN: dict[str, Callable[..., nn.Module]] = {"mlp": mlp, "cnn": cnn, "lstm": Lstm}
+
+
+class AveragePool(nn.AdaptiveAvgPool2d):
+    """Adaptive pooling that also works under `deterministic`, where a GPU refuses torch's own."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        if not torch.are_deterministic_algorithms_enabled():
+            return super().forward(input)
+        sizes: Any = self.output_size
+        for axis, count in zip((-2, -1), sizes, strict=True):
+            size = input.shape[axis]
+            ends = [(i * size // count, -(-(i + 1) * size // count)) for i in range(count)]
+            means = [input.narrow(axis, start, end - start).mean(axis) for start, end in ends]
+            input = torch.stack(means, axis)
+        return input

@@ -47,6 +47,21 @@ class FrozenParts:
         return frozen
 
 
+def modes_of(model: nn.Module) -> dict[str, dict[str, bool]]:
+    """By name: which parts are in training mode, and which parameters are trained."""
+    return {
+        "training": {name: each.training for name, each in model.named_modules()},
+        "requires_grad": {name: each.requires_grad for name, each in model.named_parameters()},
+    }
+
+
+def set_modes(model: nn.Module, modes: dict[str, dict[str, bool]]) -> None:
+    for name, part in model.named_modules():
+        part.training = modes["training"].get(name, part.training)
+    for name, parameter in model.named_parameters():
+        parameter.requires_grad_(modes["requires_grad"].get(name, parameter.requires_grad))
+
+
 @contextlib.contextmanager
 def single_row(model: nn.Module, *, is_every_batch: bool) -> Iterator[None]:
     """For a batch of one row, which has no spread: batch norm uses its running statistics."""

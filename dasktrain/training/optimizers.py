@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import inspect
+import math
+import re
 from collections.abc import Callable, Mapping
+from fnmatch import fnmatchcase
 from typing import Any
 
 import torch
@@ -55,10 +58,15 @@ _RATE_ARGUMENTS: dict[type, str] = {
 These schedulers step after each batch by default.
 """
 _SCHEDULER_KEY = "trainer.scheduler"
+_NO_DECAY_KEY = "trainer.no_decay"
+_NORM = re.compile("Norm(?!al)")
 
 
 def build_optimizer(
-    settings: Component, model: nn.Module, parameters: list[nn.Parameter]
+    settings: Component,
+    model: nn.Module,
+    parameters: list[nn.Parameter],
+    no_decay: bool | list[str] = False,
 ) -> optim.Optimizer:
     make = OPTIMIZERS.find("trainer.optimizer", settings.type)
     arguments = settings.arguments
@@ -66,9 +74,50 @@ def build_optimizer(
         arguments["betas"] = tuple(float(beta) for beta in arguments["betas"])
     if make in _FUSABLE and _can_fuse(make, arguments, model, parameters):
         arguments["fused"] = True
-    wants_model = make not in _FUSABLE and next(iter(parameters_of(make) or ()), None) == "model"
-    optimizer: optim.Optimizer = make(model if wants_model else parameters, **arguments)
-    return optimizer
+    if not no_decay:
+        optimizer: optim.Optimizer = make(model if _takes_model(make) else parameters, **arguments)
+        return optimizer
+    spared = _spared_from_decay(model, no_decay)
+    groups: list[dict[str, Any]] = [
+        {"params": [each for each in parameters if each not in spared]},
+        {"params": [each for each in parameters if each in spared], "weight_decay": 0.0},
+    ]
+    if not groups[0]["params"]:
+        raise SettingError(_NO_DECAY_KEY, "covers every parameter; set weight_decay to 0 instead")
+    grouped: optim.Optimizer = make(groups, **arguments)
+    _check_decays(grouped)
+    return grouped
+
+
+def _takes_model(make: Any) -> bool:
+    return make not in _FUSABLE and next(iter(parameters_of(make) or ()), None) == "model"
+
+
+def _spared_from_decay(model: nn.Module, no_decay: bool | list[str]) -> set[nn.Parameter]:
+    named = dict(model.named_parameters(remove_duplicate=False))
+    if isinstance(no_decay, bool):
+        # By the class's name, since libraries write norms of their own, such as LlamaRMSNorm.
+        norms = (each for each in model.modules() if _NORM.search(type(each).__name__))
+        spared = {each for norm in norms for each in norm.parameters(recurse=False)}
+        spared |= {each for name, each in named.items() if "bias" in name.rpartition(".")[2]}
+        if not spared:
+            raise SettingError(_NO_DECAY_KEY, "has no effect: the model has no bias and no norm")
+        return spared
+    spared = set()
+    for pattern in no_decay:
+        matches = [name for name in named if pattern in name or fnmatchcase(name, pattern)]
+        if not matches:
+            examples = ", ".join(list(named)[:4])
+            problem = f'"{pattern}" matches no parameter; they have names such as {examples}'
+            raise SettingError(_NO_DECAY_KEY, problem)
+        spared.update(named[name] for name in matches)
+    return spared
+
+
+def _check_decays(optimizer: optim.Optimizer) -> None:
+    if not optimizer.param_groups[0].get("weight_decay"):
+        problem = "has no effect without weight decay; set trainer.optimizer.weight_decay"
+        raise SettingError(_NO_DECAY_KEY, problem)
 
 
 def _can_fuse(
@@ -122,7 +171,17 @@ def scheduler_interval(trainer: Trainer) -> str | None:
     make = SCHEDULERS.find(_SCHEDULER_KEY, trainer.scheduler.type)
     if _is_plateau(make) or trainer.scheduler.monitor:
         return "metric"
-    return trainer.scheduler_interval or ("batch" if make in _RATE_ARGUMENTS else "epoch")
+    is_by_steps = trainer.counts_steps or trainer.warmup
+    is_by_batch = (
+        make in _RATE_ARGUMENTS
+        or trainer.epochs is None
+        or (is_by_steps and _is_given_its_length(make, trainer.scheduler.arguments))
+    )
+    return trainer.scheduler_interval or ("batch" if is_by_batch else "epoch")
+
+
+def _is_given_its_length(make: Any, arguments: Mapping[str, Any]) -> bool:
+    return make in _LENGTH_ARGUMENTS and not {_LENGTH_ARGUMENTS[make], "epochs"} & set(arguments)
 
 
 def build_scheduler(
@@ -139,7 +198,7 @@ def build_scheduler(
     """
     make = SCHEDULERS.find(key, settings.type)
     arguments = with_functions(key, settings.arguments)
-    if make in _LENGTH_ARGUMENTS and not {_LENGTH_ARGUMENTS[make], "epochs"} & set(arguments):
+    if _is_given_its_length(make, arguments):
         arguments[_LENGTH_ARGUMENTS[make]] = total_steps()
     if make in _RATE_ARGUMENTS:
         arguments.setdefault(_RATE_ARGUMENTS[make], [g["lr"] for g in optimizer.param_groups])
@@ -168,10 +227,11 @@ def build_scheduler(
 def check_warm_up(trainer: Trainer, *, starts_at_zero: bool) -> None:
     """Refuse a scheduler that is stepped by epoch, but was evidently written for batches."""
     assert trainer.scheduler is not None
+    epochs = trainer.epochs or math.inf
     too_long = [
         name
         for name, value in trainer.scheduler.arguments.items()
-        if "warm" in name and "step" in name and type(value) is int and value >= trainer.epochs
+        if "warm" in name and "step" in name and type(value) is int and value >= epochs
     ]
     if starts_at_zero and (trainer.epochs == 1 or not trainer.scheduler_interval):
         problem = "it starts at a rate of 0, so a whole epoch would learn nothing"
@@ -192,16 +252,22 @@ def check_optimizer(trainer: Trainer) -> None:
     make = OPTIMIZERS.find(key, trainer.optimizer.type)
     check_arguments(key, make, trainer.optimizer.arguments, positional=1)
     optimizer: optim.Optimizer = optim.Adam(layer.parameters())
+    if trainer.no_decay and _takes_model(make):
+        raise SettingError(_NO_DECAY_KEY, "has no effect on an optimizer that takes the model")
     if trainer.optimizer.is_builtin:
         _check_numbers(key, make, trainer.optimizer.arguments)
         optimizer = _build_or_refuse(
             key, build_optimizer, trainer.optimizer, layer, [*layer.parameters()]
         )
+        if trainer.no_decay:
+            _check_decays(optimizer)
         if needs_closure(optimizer) and trainer.precision == "fp16":
             raise SettingError("trainer.precision", f"{make.__name__} cannot use fp16; use bf16")
     if not (scheduler := trainer.scheduler):
         return
     make = SCHEDULERS.find(_SCHEDULER_KEY, scheduler.type)
+    if trainer.warmup and make in _RATE_ARGUMENTS:
+        raise SettingError("trainer.warmup", f"{make.__name__} warms up by itself; set only one")
     if _is_plateau(make) and trainer.scheduler_interval == "batch":
         raise SettingError("trainer.scheduler_interval", "must be epoch: it follows a metric")
     if not scheduler.is_builtin and make.__module__ != lr_scheduler.__name__:

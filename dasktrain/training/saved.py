@@ -21,6 +21,8 @@ from dasktrain.training.devices import Replica
 from dasktrain.training.forward import BatchAxis, Forward, weight_dtype
 from dasktrain.training.models import build_model, model_factory
 from dasktrain.training.nested import tensors_in
+from dasktrain.training.scoring.losses import takes_whole_outputs
+from dasktrain.training.scoring.model_outputs import logits_of
 from dasktrain.training.scoring.task import default_predictions
 
 MODEL_FILE = "model.json"
@@ -76,9 +78,11 @@ def predict(
     if not len(split):
         return []
     results: list[Any] = []
+    has_logits = not takes_whole_outputs(trainer.loss)
     with torch.random.fork_rng(devices=[]), torch.no_grad():
         for batch in Batches("val", split, trainer, Replica(cpu), weight_dtype(model)).read(None):
             outputs = forward(batch.inputs, batch.size)
+            outputs = logits_of(outputs) if has_logits else outputs
             if probabilities:
                 results += _probabilities(kind, outputs, class_axis).tolist()
                 continue

@@ -1,10 +1,12 @@
-"""Randomness. Each epoch is seeded afresh, so a checkpoint needs no generator's state."""
+"""Randomness: seeds, the state of the global generators, and rows that are held out."""
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
 import random
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -26,6 +28,36 @@ def seed_all(seed: int, device: torch.device | None = None) -> None:
     torch.default_generator.manual_seed(seed)
     if device is not None and device.type == "cuda":
         torch.cuda.manual_seed(seed)
+
+
+def generator_states(device: torch.device | None = None) -> dict[str, Any]:
+    """The state of each generator that `seed_all` seeds."""
+    states = {
+        "python": random.getstate(),
+        "numpy": np.random.get_state(),
+        "torch": torch.get_rng_state(),
+    }
+    if device is not None and device.type == "cuda":
+        states["cuda"] = torch.cuda.get_rng_state(device)
+    return states
+
+
+def set_generator_states(states: dict[str, Any], device: torch.device | None = None) -> None:
+    random.setstate(states["python"])
+    np.random.set_state(states["numpy"])
+    torch.set_rng_state(states["torch"])
+    if device is not None and device.type == "cuda" and "cuda" in states:
+        torch.cuda.set_rng_state(states["cuda"], device)
+
+
+@contextlib.contextmanager
+def generators_kept(device: torch.device | None = None) -> Iterator[None]:
+    """Whatever is seeded or drawn inside, the generators go on afterwards where they stood."""
+    states = generator_states(device)
+    try:
+        yield
+    finally:
+        set_generator_states(states, device)
 
 
 def hold_out(count: int, share: float, data_seed: int, name: str) -> tuple[list[int], list[int]]:

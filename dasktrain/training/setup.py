@@ -12,6 +12,7 @@ import torch
 from dasktrain.errors import TrialError
 from dasktrain.spec.trainer import Trainer
 from dasktrain.training import advice
+from dasktrain.training.checkpoint import CHECKPOINT, read_measured
 from dasktrain.training.data.batches import Batches
 from dasktrain.training.data.facts import facts_asked_by, find_facts
 from dasktrain.training.data.loading import inherited_from_desc, load_data
@@ -43,6 +44,7 @@ class Setup:
             inherited = inherited_from_desc(job)
             self.log(f"data: the parent has no {MODEL_FILE}; the rows are divided as its desc says")
         self.data = load_data(job, cache, inherited, evaluate=evaluate)
+        self.data.measured.update(read_measured(job.folder / CHECKPOINT))
         for note in self.data.notes:
             self.log(f"data: {note}")
         self._facts = self._facts_for_model(inherited.get("facts", {}))

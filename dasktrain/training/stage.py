@@ -1,11 +1,9 @@
-"""One stage of a trial: its batches, loss, optimizer and scheduler, and the inner loop."""
+"""One stage of a trial: its batches, loss, optimizer and scheduler, and one optimizer step."""
 
 from __future__ import annotations
 
 import contextlib
-import itertools
-import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -16,20 +14,14 @@ from dasktrain.errors import TrialError
 from dasktrain.spec.trainer import Trainer
 from dasktrain.training.advice import LARGE_SPREAD
 from dasktrain.training.attack import attacked, check_range, is_attacked
-from dasktrain.training.callbacks import Callbacks, StopEarly, Training
-from dasktrain.training.data.batches import Batch
+from dasktrain.training.callbacks import Callbacks, StopEarly
 from dasktrain.training.data.loading import validated_splits
-from dasktrain.training.forward import Forward
+from dasktrain.training.data.passes import Batch
+from dasktrain.training.forward import Forward, weight_dtype
 from dasktrain.training.modes import single_row
-from dasktrain.training.optimizers import (
-    build_optimizer,
-    build_scheduler,
-    check_warm_up,
-    load_optimizer,
-    needs_closure,
-    scheduler_interval,
-)
+from dasktrain.training.optimizers import build_optimizer, load_optimizer, needs_closure
 from dasktrain.training.quick_adam import quick_step
+from dasktrain.training.schedule import Schedule
 from dasktrain.training.scoring.goals import scheduler_goal, stopping_goal
 from dasktrain.training.scoring.metrics import Tally
 from dasktrain.training.seeds import derive_seed, seed_all
@@ -37,7 +29,7 @@ from dasktrain.training.setup import Setup
 
 
 class Stage:
-    """The optimizer, scheduler, loss and batches of one stage, and the loop over an epoch.
+    """The optimizer, scheduler, loss and batches of one stage.
 
     `forward` calls the model for training: compiled if the trainer asks for that, and through `ddp`
     in a parallel trial.
@@ -58,7 +50,7 @@ class Stage:
         self.task = setup.task(settings)
         self.val_batches = setup.batches(settings, validated_splits(data, number))
         rows = data.train[min(number, len(data.train) - 1)]
-        self._train = setup.batches(settings, {"train": rows})["train"]
+        self.batches = setup.batches(settings, {"train": rows})["train"]
         self._batches_done = 0
 
         self._parameters = list(setup.model.parameters())
@@ -70,7 +62,9 @@ class Stage:
             self._stateful_parts["loss"] = criterion
         if not self._parameters:
             raise TrialError("model: it has no parameters to train")
-        self.optimizer = build_optimizer(settings.optimizer, setup.model, self._parameters)
+        self.optimizer = build_optimizer(
+            settings.optimizer, setup.model, self._parameters, settings.no_decay
+        )
         self._needs_closure = needs_closure(self.optimizer)
         # The quick step checks the optimizer only once, so it is not used where the user's
         # callbacks or scheduler could change the optimizer later.
@@ -80,84 +74,48 @@ class Stage:
             self._quick_step = quick_step(self.optimizer)
 
         self._scaler = None
-        if settings.precision == "fp16":
+        # Under autocast, cuDNN may run a recurrent layer in fp16 whatever dtype was asked for.
+        may_be_fp16 = settings.precision == "bf16" and device.type == "cuda"
+        has_fp16_layer = may_be_fp16 and any(
+            isinstance(x, nn.RNNBase) for x in setup.model.modules()
+        )
+        can_scale = not self._needs_closure and weight_dtype(setup.model) == torch.float32
+        if settings.precision == "fp16" or (has_fp16_layer and can_scale):
             self._scaler = self._stateful_parts["scaler"] = torch.GradScaler(device.type)
-        self._interval = scheduler_interval(settings)
-        self._monitor = scheduler_goal(settings, job.objectives)
-        if settings.scheduler:
-            mode = self._monitor.mode if self._monitor else None
-            had_a_rate = _has_a_rate(self.optimizer)
-            self._scheduler = self._stateful_parts["scheduler"] = build_scheduler(
-                settings.scheduler, self.optimizer, self._scheduler_length, mode
-            )
-            if self._interval == "epoch":
-                check_warm_up(
-                    settings, starts_at_zero=had_a_rate and not _has_a_rate(self.optimizer)
-                )
+        monitor = scheduler_goal(settings, job.objectives)
+        self.schedule = Schedule(settings, self.optimizer, monitor, self.batches.count)
+        if self.schedule.scheduler is not None:
+            self._stateful_parts["scheduler"] = self.schedule.scheduler
         builtin = {}
         if settings.early_stopping and (goal := stopping_goal(settings, job.objectives)):
             builtin["early_stopping"] = StopEarly(settings.early_stopping, goal)
         self.callbacks = self._stateful_parts["callbacks"] = Callbacks(builtin)
 
-    def train_epoch(
-        self, training: Training, after_step: Sequence[Callable[[Training], None]]
-    ) -> dict[str, float]:
-        """Train for one epoch, and return the `train_*` metrics gathered along the way."""
-        setup, settings = self._setup, self.settings
-        tally = Tally(self.task, setup.metrics)
-        stream = self._train.read(derive_seed(setup.job.seed, "epoch", training.epoch))
-        batches = itertools.islice(stream, setup.max_batches)
-        steps = 0
-        while group := list(itertools.islice(batches, settings.accumulate)):
-            if settings.adversarial:
-                group = [self._attacked_if_due(batch) for batch in group]
-            training.loss = self._step(group, tally)
-            training.step += 1
-            steps += 1
-            if self._interval == "batch":
-                self._scheduler.step()
-            for hook in after_step:
-                hook(training)
-            if settings.log_every and training.step % settings.log_every == 0:
-                loss = float(training.loss)
-                setup.log(f"epoch {training.epoch}, batch {steps}: loss {loss:.5g}")
-            if not math.isfinite(tally.totals.sums["loss"]):
-                raise self._diverged(tally.totals.sums["loss"], training.epoch)
-        if not steps:
-            raise TrialError(f"data: train gave no rows in epoch {training.epoch}")
-        tally.sum_up()
-        if not math.isfinite(tally.totals.sums["loss"]):
-            raise self._diverged(tally.totals.sums["loss"], training.epoch)
-        scores = tally.scores(setup.replica)
-        setup.note_classes("train", tally.totals, self.task)
-        return {f"train_{name}": value for name, value in scores.items()}
+    def step(self, group: list[Batch], tally: Tally) -> Tensor:
+        """Make one optimizer step from a group of batches, and return their mean loss."""
+        if self.settings.adversarial:
+            group = [self._attacked_if_due(batch) for batch in group]
+        return self._step(group, tally)
 
-    def end_epoch(self, metrics: Mapping[str, float] | None) -> None:
-        """Step the scheduler. `metrics` is `None` for an epoch that was not validated."""
-        if self._interval == "epoch":
-            self._scheduler.step()
-        elif self._monitor and metrics is not None:
-            self._scheduler.step(self._monitor.value_in(metrics))
-
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self, *, with_optimizer: bool) -> dict[str, Any]:
         state = {name: part.state_dict() for name, part in self._stateful_parts.items()}
-        state |= {"batches": self._batches_done, "class_axis": self.task.class_axis}
-        return {**state, "optimizer": self.optimizer.state_dict()}
+        state |= {"batches": self._batches_done, "task": self.task.state_dict()}
+        return state | ({"optimizer": self.optimizer.state_dict()} if with_optimizer else {})
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        load_optimizer(self.optimizer, state["optimizer"])
+        if "optimizer" in state:
+            load_optimizer(self.optimizer, state["optimizer"])
         for name, part in self._stateful_parts.items():
-            part.load_state_dict(state[name])
+            if name in state:  # whether bf16 has a scaler depends on the device
+                part.load_state_dict(state[name])
         self._batches_done = state["batches"]
-        self.task.class_axis = state.get("class_axis", self.task.class_axis)
+        self.task.class_axis = state.get("class_axis", self.task.class_axis)  # of format 1
+        if "task" in state:
+            self.task.load_state_dict(state["task"])
 
     def close(self) -> None:
-        for batches in (self._train, *self.val_batches.values()):
+        for batches in (self.batches, *self.val_batches.values()):
             batches.close()
-
-    def _scheduler_length(self) -> int:
-        steps = -(-len(self._train) // self.settings.accumulate) if self._interval == "batch" else 1
-        return self.settings.epochs * steps
 
     def _attacked_if_due(self, batch: Batch) -> Batch:
         attack, number = self.settings.adversarial, self._batches_done
@@ -226,15 +184,14 @@ class Stage:
     def _backward(
         self, batch: Batch, weight: float, tally: Tally | None, *, more_follow: bool = False
     ) -> Tensor:
-        if (rows := batch.size) > 1:
-            outputs = self._forward(batch.inputs, rows)
+        if batch.size > 1:
+            loss, outputs, targets = self.task.run(self._forward, batch)
         else:
             is_every_batch = self.settings.batch_size <= self._setup.replica.processes
             with single_row(self._setup.model, is_every_batch=is_every_batch):
-                outputs = self._forward(batch.inputs, rows)
-        loss = self.task.loss(outputs, batch.targets)
+                loss, outputs, targets = self.task.run(self._forward, batch)
         if tally:
-            tally.add(loss, outputs, batch.targets, batch.rows)
+            tally.add(loss, outputs, targets, batch.rows)
         if self.settings.scale_targets:
             facts = self._setup.data.facts
             mean, std = facts["target_mean"], facts["target_std"]
@@ -248,7 +205,7 @@ class Stage:
                 parameter.grad = None if parameter.grad is None else parameter.grad.clone()
         return loss.detach()
 
-    def _diverged(self, loss: float, epoch: int) -> TrialError:
+    def diverged(self, loss: float, when: str) -> TrialError:
         advice = "lower the learning rate, set trainer.clip_norm, or look for NaN in the data"
         spread = self._setup.data.facts.get("target_std")
         if spread and spread > LARGE_SPREAD and not self.settings.scale_targets:
@@ -258,8 +215,4 @@ class Stage:
             )
         elif spread is None and self.task.kind == "regression":
             advice += ". If the targets are large numbers, scale them with trainer.target_transform"
-        return TrialError(f"the training loss is not finite ({loss}) in epoch {epoch}; {advice}")
-
-
-def _has_a_rate(optimizer: torch.optim.Optimizer) -> bool:
-    return any(group.get("lr") for group in optimizer.param_groups)
+        return TrialError(f"the training loss is not finite ({loss}) {when}; {advice}")

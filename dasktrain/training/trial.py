@@ -8,7 +8,7 @@ from typing import Any, Protocol
 
 from dasktrain.project.code import ProjectCode
 from dasktrain.protocol.runner_messages import Team
-from dasktrain.protocol.wire import Position
+from dasktrain.protocol.wire import Position, Progress
 
 
 class Sink(Protocol):
@@ -23,13 +23,18 @@ class Sink(Protocol):
     def commit(self, fill: Callable[[Path], Position | None]) -> None:
         """Take a checkpoint in the background, and return at once.
 
-        Another thread calls `fill(folder)` and sends what changed to the master, so `fill`
-        must hold its own copy of the state. A commit that is still waiting when the next one
-        comes is dropped. The last one is completed before the trial ends.
+        Once the last upload has ended, another thread calls `fill(folder)`, and sends what changed
+        to the master unless that returns `None`. A commit that is still waiting when the next one
+        comes is dropped.
         """
 
+    def finish_commits(self) -> None:
+        """Wait until the last commit is safe with the master."""
+
+    def report_progress(self, progress: Progress) -> None: ...
+
     def save_model(self, model: Any) -> None:
-        """Keep a state dict as the trial's model."""
+        """Finish the commits, and keep a state dict, or a file of one, as the trial's model."""
 
 
 class ParentRecord(Protocol):
@@ -70,6 +75,13 @@ class TrainerTrial(Sink, Protocol):
     @property
     def folder(self) -> Path:
         """The trial's folder. After a restart, all its files are as of the last `commit`."""
+
+    @property
+    def workspace(self) -> Path:
+        """For files that are not kept. It is on the same file system as `folder`."""
+
+    def listen(self) -> None:
+        """From now on, have the trial asked to stop through `stop_signal`, and not killed."""
 
     def locate(self, path: str) -> Path:
         """The location on this node of a path from the settings of built-in data."""

@@ -59,18 +59,22 @@ class Addition:
     until: float
     final: Metrics | None
     """The record's performance, if the trial has ended."""
-    epoch: int
+    axis: str
+    """The column of a row that is TensorBoard's step."""
+    place: int
     failed: bool
 
     def records(self) -> Iterator[bytes]:
         # The state keeps no time for a report, so the rows are spaced evenly up to `until`.
         seconds_per_row = (self.until - self.since) / (len(self.rows) or 1)
         for count, row in enumerate(self.rows, 1):
-            metrics = {name: value for name, value in row.items() if name != "epoch"}
-            yield encode.scalars(self.since + count * seconds_per_row, int(row["epoch"]), metrics)
+            metrics = {
+                name: value for name, value in row.items() if name not in ("epoch", self.axis)
+            }
+            yield encode.scalars(self.since + count * seconds_per_row, int(row[self.axis]), metrics)
         if self.final is not None:
             final = {f"final/{name}": value for name, value in self.final.items()}
-            yield encode.scalars(self.until, self.epoch, final)
+            yield encode.scalars(self.until, self.place, final)
             yield encode.ending(self.until, failed=self.failed)
 
 
@@ -123,7 +127,8 @@ class TensorBoard:
             since=file.time,
             until=until,
             final=trial.performance if trial.has_ended else None,
-            epoch=trial.epoch,
+            axis=trial.axis,
+            place=trial.place,
             failed=trial.status == "error",
         )
         if rows:

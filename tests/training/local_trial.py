@@ -35,8 +35,9 @@ class LocalTrial(Trial):
         self.cache = {} if cache is None else cache
         self.code = ProjectCode(REPOSITORY, REPOSITORY)
         self.trainer_rules, self.team = TRAINER_RULES, Team()
-        self.kill_at = self.prune_at = None
+        self.kill_at = self.kill_at_step = self.prune_at = None
         self.reports, self.committed, self.waiting = [], 0, None
+        self.committed_step, self.progress = 0, []
         self.weights = self.performance = None
         vars(self).update(more)
         self.folder.mkdir()
@@ -44,6 +45,23 @@ class LocalTrial(Trial):
     @property
     def folder(self):
         return self.root / "folder"
+
+    @property
+    def workspace(self):
+        return self.root / "workspace"
+
+    @property
+    def stopping(self):
+        raise AssertionError("the trainer listens for the signal itself")
+
+    def listen(self):
+        pass
+
+    def report_progress(self, progress):
+        self.progress.append(progress)
+
+    def save_checkpoint(self, state, step=0):
+        raise AssertionError("the trainer saves by commit")
 
     def locate(self, path):
         return Path(path)
@@ -57,12 +75,21 @@ class LocalTrial(Trial):
             raise Pruned
 
     def commit(self, fill):
-        self.waiting = (fill.position.epoch, fill)
+        self.waiting = fill
+        if self.kill_at_step:
+            self._write()
+            if self.committed_step >= self.kill_at_step:
+                raise Killed
+
+    def finish_commits(self):
+        self._write()
 
     def save_model(self, model):
+        self._write()
         if self.kill_at == "end":
-            self._write()
             raise Killed
+        if isinstance(model, Path):
+            model = torch.load(model, weights_only=True)
         file = io.BytesIO()
         torch.save(model, file)
         (self.root / "model.pt").write_bytes(file.getvalue())
@@ -75,30 +102,31 @@ class LocalTrial(Trial):
         raise AssertionError("the trainer reads its checkpoint from the folder")
 
     def _write(self):
-        if self.waiting:
-            (self.committed, write), self.waiting = self.waiting, None
-            write(self.folder)
+        fill, self.waiting = self.waiting, None
+        if fill and (position := fill(self.folder)):
+            self.committed, self.committed_step = position
 
     def run(self, function=entry.train):
         check_desc(self.desc, evaluate=function is entry.evaluate, objectives=self.objectives)
-        try:
-            self.performance = function(self)
-        finally:
-            self._write()
+        self.performance = function(self)
         return self
 
-    def run_with_kills(self, moments):
+    def run_with_kills(self, moments, at="kill_at"):
         """Die at each of `moments`, and start again from the last commit with a cold cache."""
-        for self.kill_at in moments:
+        for moment in moments:
+            setattr(self, at, moment)
             try:
                 self.run()
             except Killed:
                 self.reports = [row for row in self.reports if row["epoch"] <= self.committed]
                 self.cache = {}
             else:
-                raise AssertionError(f"the trial ended before {self.kill_at}")
-        self.kill_at = None
+                raise AssertionError(f"the trial ended before {moment}")
+        setattr(self, at, None)
         return self.run()
+
+    def run_with_kills_at_steps(self, steps):
+        return self.run_with_kills(steps, at="kill_at_step")
 
     def record(self):
         """As a child sees it: without the checkpoints."""

@@ -309,3 +309,12 @@ class Moody(nn.Module):
 
     def forward(self, inputs):
         return self.always(inputs) + (self.sometimes(inputs) if inputs[0, 0] > 0 else 0)
+
+
+class LogitsThenLoss(nn.Sequential):
+    def __init__(self):
+        super().__init__(*net())
+
+    def forward(self, inputs, answers):
+        logits = super().forward(inputs)
+        return logits, nn.functional.cross_entropy(logits, answers)

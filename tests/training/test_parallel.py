@@ -1,6 +1,7 @@
 """Several processes on the CPU, with gloo."""
 
 import json
+import shutil
 
 import psutil
 import pytest
@@ -43,10 +44,11 @@ def test_resume_is_exact_and_the_pruner_stops_all_processes(trial):
     whole, resumed = (trial(settings, model=own("net", noisy=True), prune_at=4) for _ in range(2))
     commit = whole.commit
 
-    def share_the_first(position, write):
-        commit(position, write)
-        if position.epoch == 1:
-            write(resumed.folder)
+    def share_the_first(fill):
+        commit(fill)
+        whole.finish_commits()
+        if whole.committed == 1:
+            shutil.copytree(whole.folder, resumed.folder, dirs_exist_ok=True)
 
     whole.commit = share_the_first
     for each in (whole, resumed):

@@ -13,6 +13,7 @@ import torch
 
 from dasktrain.errors import TrialError
 from dasktrain.training import checkpoint
+from dasktrain.training.copies import thaw
 from tests.training.local_trial import Killed
 from tests.training.project import own
 
@@ -111,11 +112,11 @@ def test_a_result_owes_nothing_to_earlier_trials_or_to_the_number(trial):
 def test_a_kill_while_writing_leaves_the_checkpoint_before(trial, monkeypatch, capsys):
     save = torch.save
 
-    def die_in_the_third(what, file):
-        if what.get("state", {}).get("step") == 15:
+    def die_in_the_third(what, file, **options):
+        if "shared" in what.get("state", {}) and thaw(what["state"]["shared"])["step"] == 15:
             file.write(b"half of it")
             raise Killed
-        save(what, file)
+        save(what, file, **options)
 
     settings = BASE | {"callbacks": [own("Scripted", values=[1, 0, 2, 3])]}
     whole = trial(settings, objectives={"val_score": "min"}).run()

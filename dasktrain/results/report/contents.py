@@ -92,7 +92,8 @@ def _step(
         key=lambda metric: (metric not in plan.objectives, not metric.startswith("test")),
     )
     keys = _names([plan.step.space, *(trial.plan.hps for trial in trials)])
-    curve_metrics, curves = _curves(trials)
+    axis = "step" if trials and all(trial.axis == "step" for trial in trials) else "epoch"
+    curve_metrics, curves = _curves(trials, axis)
     record, is_current = describer.recorder(plan.name), describer.run.is_current(plan.name)
     return {
         "name": plan.name,
@@ -103,6 +104,7 @@ def _step(
         "parentSteps": [parent.name for parent in plan.parent_steps if is_current],
         "objectives": list(plan.objectives.items()),
         "metrics": metrics,
+        "axis": axis,
         "curveMetrics": curve_metrics,
         "hps": [_axis(plan, key) for key in keys],
         "kept": summary["best_models"],
@@ -117,7 +119,7 @@ def _step(
                 describer.trial_status(plan.name, trial),
                 [_score(scores[trial].get(metric)) for metric in metrics],
                 [_value(trial.plan.hps[key]) if key in trial.plan.hps else None for key in keys],
-                trial.epoch,
+                trial.place if axis == "step" else trial.epoch,
                 trial.plan.unit,
                 trial.plan.repeat,
                 groups.get(trial),
@@ -173,19 +175,21 @@ def _axis(plan: StepPlan, key: str) -> dict[str, Any]:
     return {"name": key, "log": bool(domain and domain.is_log), "choices": choices}
 
 
-def _curves(trials: list[TrialState]) -> tuple[list[str], dict[TrialState, list[list[Any]]]]:
+def _curves(
+    trials: list[TrialState], axis: str
+) -> tuple[list[str], dict[TrialState, list[list[Any]]]]:
     """The metric names, and the curves of as many of the first `trials` as fit in the report.
 
-    A trial's curve is a list of its epochs, followed by a list of values for each metric.
+    A trial's curve is a list of its epochs or steps, followed by a list of values for each metric.
     """
     chosen: dict[TrialState, list[Metrics]] = {}
-    names, points = {"epoch": None}, 0
+    names, points = {axis: None}, 0
     for trial in trials:
         if points * len(names) >= CURVE_VALUES_OF_A_STEP:
             break
         if trial.history:
             chosen[trial] = rows = _thinned(trial.history)
-            names |= dict.fromkeys(_names(rows))
+            names |= dict.fromkeys(name for name in _names(rows) if name != "epoch")
             points += len(rows)
     curves = {
         trial: [[_rounded(row.get(name)) for row in rows] for name in names]

@@ -135,7 +135,7 @@ function curvesCard(step, trials) {
       opacity,
     }));
     for (const trial of group) {
-      const explain = ({ x, y }) => trialSummary(trial, [[`at epoch ${x}`, y]]);
+      const explain = ({ x, y }) => trialSummary(trial, [[`at ${step.axis} ${x}`, y]]);
       const item = { trial, explain };
       const values = trial.curve[metric.selectedIndex + 1];
       const known = trial.curve[0]
@@ -168,7 +168,7 @@ function curvesCard(step, trials) {
         .flat(),
     ];
     const yaxis = axis(step.curveMetrics[metric.selectedIndex], { type: scale.value });
-    return [traces, { xaxis: axis("epoch", lastEpoch < 8 ? { dtick: 1 } : {}), yaxis }];
+    return [traces, { xaxis: axis(step.axis, lastEpoch < 8 ? { dtick: 1 } : {}), yaxis }];
   });
   const all = trials.filter((trial) => trial.curve || trial.epoch).length;
   const cut =

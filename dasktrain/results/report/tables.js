@@ -107,7 +107,7 @@ function trialsCard(step) {
       ...hpColumns(step),
       parentColumn,
       { name: "repeat", value: (trial) => (repeated ? trial.repeat : null) },
-      { name: "epochs", value: (trial) => trial.epoch || null },
+      { name: `${step.axis}s`, value: (trial) => trial.epoch || null },
       {
         name: "time",
         value: (t) => (t.attempts.length ? secondsOf(t) : null),

@@ -136,7 +136,7 @@ class CommandAttempt:
 
     def _let_it_save(self, process: Process, saves: Saves | None) -> None:
         """Send the script SIGTERM, and take what it saves before it ends as the checkpoint."""
-        at_rest = saves and saves.state_at_rest(process)
+        at_rest = saves.state_at_rest(process) if saves else None
         process.ask_to_end()
         self._wait_for_its_end(process, self._trial.job.assignment.grace)
         if saves and not process.descendants():

@@ -40,8 +40,6 @@ class Work(ABC):
     """Whether dasktrain can make the whole model again from the desc and the saved weights."""
     checkpoint_files: ClassVar[tuple[str, ...]] = ()
     """The files that dasktrain itself writes to the trial's folder, for the trial to go on from."""
-    not_scores: ClassVar[tuple[str, ...]] = ("epoch",)
-    """Columns of the history that are left out of a record's `performance`."""
 
     @classmethod
     def own_keys(cls) -> tuple[str, ...]:
@@ -68,6 +66,16 @@ class Work(ABC):
     def epochs(self) -> int | None:
         """The most epochs that the trial trains for, or `None` if the desc does not say."""
         return None
+
+    @property
+    def reports_steps(self) -> bool:
+        """Whether the history has a `step`, which displays show in place of the epoch."""
+        return False
+
+    @property
+    def not_scores(self) -> tuple[str, ...]:
+        """Columns of the history that are left out of a record's `performance`."""
+        return ("epoch",)
 
     @property
     def depends_on_trainer_rules(self) -> bool:

@@ -25,7 +25,6 @@ class TrainerWork(Work):
     marks_last_report = True
     rebuilds_model = True
     checkpoint_files = ("checkpoint.zip", "best.zip", "graph.txt")
-    not_scores = ("epoch", "lr")
 
     @cached_property
     def settings(self) -> Trainer:
@@ -38,8 +37,19 @@ class TrainerWork(Work):
         return False
 
     @property
-    def epochs(self) -> int:
-        return sum(stage.epochs for stage in self.settings.by_stage())
+    def epochs(self) -> int | None:
+        stages = self.settings.by_stage()
+        if any(stage.counts_steps for stage in stages):
+            return None
+        return sum(stage.epochs or 0 for stage in stages)
+
+    @property
+    def reports_steps(self) -> bool:
+        return any(stage.validate_steps for stage in self.settings.by_stage())
+
+    @property
+    def not_scores(self) -> tuple[str, ...]:
+        return ("epoch", "lr", "step") if self.reports_steps else ("epoch", "lr")
 
     @property
     def depends_on_trainer_rules(self) -> bool:

@@ -2,43 +2,31 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+import functools
+import itertools
+from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
-from torch.utils.data import DataLoader, Dataset, IterableDataset, default_collate, get_worker_info
+from torch.utils.data import DataLoader, Dataset, default_collate, get_worker_info
 
+from dasktrain import stop_signal
 from dasktrain.errors import TrialError
 from dasktrain.spec.settings import Component
 from dasktrain.spec.trainer import EVERY_SPLIT, Trainer
 from dasktrain.training.components import build_function, find_reference
+from dasktrain.training.data.passes import Batch, Pass, Place
 from dasktrain.training.data.splits import Arrays, Split, inputs_and_targets
+from dasktrain.training.data.streams import BatchStream, SharedDraws, at_place, can_seek
 from dasktrain.training.devices import Replica
 from dasktrain.training.nested import map_parts, map_tensors
 from dasktrain.training.seeds import derive_seed, seed_all
 
 Function = Callable[..., Any]
-
-
-class Batch(NamedTuple):
-    inputs: Any
-    targets: Any
-    rows: int
-    """How many rows of the batch belong to this process.
-
-    0 marks a filler batch, which the process runs only to stay in step with the other ranks.
-    """
-    total: int
-    """How many rows the batch has across all processes."""
-
-    @property
-    def size(self) -> int:
-        """How many rows `inputs` holds."""
-        return self.rows or self.total
 
 
 class Batches:
@@ -58,60 +46,91 @@ class Batches:
             _function("loader.collate_fn", options.collate_fn),
             transform_of("transform", trainer.transform, name),
             transform_of("target_transform", trainer.target_transform, name),
+            needs_targets=not trainer.has_model_loss,
         )
         self._batch_keys: list[tuple[int, list[int]]] = []
         self._loader: Iterable[Any] | None = None
-        plain = self._collate == _Collate(None, None, None) and not options.num_workers
+        plain = self._collate.is_plain and not options.num_workers
         self._pinned = bool(options.pin_memory) and replica.device.type == "cuda"
         in_memory = plain and not self._pinned and isinstance(split.source, Arrays)
         self._arrays: Arrays | None = split.source.on(replica.device) if in_memory else None
         needs_indexing = options.shuffle or options.sampler or options.persistent_workers
-        if split.is_stream and (needs_indexing or replica.processes > 1):
+        if split.is_stream and needs_indexing:
             raise TrialError(
-                f"{name} is an IterableDataset, which cannot be shuffled, sampled, "
-                "read by persistent workers or shared between processes"
+                f"{name} is an IterableDataset, which cannot be shuffled, sampled "
+                "or read by persistent workers"
             )
+        # A stream has generators of its own wherever that changes no result of an earlier release.
+        self._is_seeded_apart = replica.processes > 1 or (name == "train" and trainer.counts_steps)
 
-    def __len__(self) -> int:
+    def count(self) -> int | None:
+        """How many batches a pass has, or `None` for a stream without a length."""
         if not hasattr(self._split.source, "__len__"):
-            raise TrialError(f"{self._name} has no length; give the scheduler its number of steps")
+            return None
         rows = len(self._sampler() if self._options.sampler else self._split)
         return rows // self._batch_size if self._options.drop_last else -(-rows // self._batch_size)
 
-    def read(self, seed: int | None) -> Iterator[Batch]:
-        """Yield one pass over the split.
+    def read(self, seed: int | None, place: Place | None = None) -> Pass:
+        """One pass over the split, from its beginning or from a `place` of an earlier one.
 
         A `seed` reseeds the global random generators, so that the pass does not depend on what ran
         before. `None` leaves them as they are.
         """
-        rank, processes = self._replica.rank, self._replica.processes
+        replica, place = self._replica, place or Place()
         if seed is None:
             seed = 0
         else:
-            seed_all(seed, self._replica.device)
-        if self._split.is_stream:
-            stream = _BatchStream(
-                self._split.source, self._collate, self._batch_size, self._options.drop_last
-            )
-            for inputs, targets, rows in self._new_loader(stream, seed):
-                yield self._on_device(inputs, targets, rows, rows)
-            return
-        plan = self._plan_batches()
+            seed_all(seed, replica.device)
+        plan = None if self._split.is_stream else self._plan_batches()
         # All ranks have drawn the same row order. From here on, dropout and noise must differ.
-        if processes > 1:
-            seed_all(derive_seed(seed, rank), self._replica.device)
+        if replica.processes > 1:
+            seed_all(derive_seed(seed, replica.rank), replica.device)
+        if plan is None:
+            return self._read_stream(seed, place)
+        return Pass(self._read_rows(plan, seed, place.batches), place, len(plan))
+
+    def _read_rows(
+        self, plan: list[tuple[Tensor, int, int]], seed: int, first: int
+    ) -> Generator[Batch]:
+        plan = plan[first:]
         if self._arrays is not None:
             for rows, count, total in plan:
                 yield self._on_device(*self._arrays.take(rows), count, total)
             return
         self._batch_keys[:] = [
-            (derive_seed(seed, rank, number), rows.tolist())
-            for number, (rows, _, _) in enumerate(plan)
+            (derive_seed(seed, self._replica.rank, number), rows.tolist())
+            for number, (rows, _, _) in enumerate(plan, first)
         ]
         if self._loader is None:
             self._loader = self._new_loader(_BatchDataset(self._split.source, self._collate), seed)
         for (inputs, targets), (_, count, total) in zip(self._loader, plan, strict=True):
             yield self._on_device(inputs, targets, count, total)
+
+    def _read_stream(self, seed: int, place: Place) -> Pass:
+        source, is_read_here = self._split.source, not self._options.num_workers
+        seeks = is_read_here and can_seek(source)
+        if seeks and (self._is_seeded_apart or place.batches):
+            source = at_place(source, place.stream_state)
+        is_replayed_among_draws = is_read_here and not (seeks or self._is_seeded_apart)
+        stream = BatchStream(
+            source=source,
+            collate=self._collate,
+            size=self._batch_size,
+            drop_last=bool(self._options.drop_last),
+            replica=self._replica,
+            seed=seed if self._is_seeded_apart else None,
+            first=place.batches if seeks else 0,
+            draws=SharedDraws() if is_replayed_among_draws and self._name == "train" else None,
+        )
+        loaded = iter(() if place.is_over else self._new_loader(stream, seed))
+        done = 0 if place.is_over else place.batches - stream.first
+        if sum(1 for _ in itertools.islice(loaded, done)) < done:
+            raise TrialError(
+                f"{self._name} ends before batch {place.batches}, where the checkpoint was taken; "
+                "a stream must give the same samples each time that a trial reads it"
+            )
+        batches = (self._on_device(*each) for each in loaded)
+        return Pass(batches, place, stream=stream if is_read_here else None)
 
     def close(self) -> None:
         """End persistent workers, which live as long as their loader."""
@@ -164,7 +183,11 @@ class Batches:
                 "prefetch_factor": options.prefetch_factor,
                 "persistent_workers": bool(options.persistent_workers),
                 "timeout": options.timeout or 0,
-                "worker_init_fn": _function("loader.worker_init_fn", options.worker_init_fn),
+                "worker_init_fn": functools.partial(
+                    _begin_worker,
+                    _function("loader.worker_init_fn", options.worker_init_fn),
+                    stop_signal.is_listening(),
+                ),
                 # Only a forked worker inherits the imports from the code snapshot.
                 "multiprocessing_context": "fork",
             }
@@ -217,6 +240,13 @@ def _function(key: str, component: Component | None) -> Function | None:
     return build_function(f"trainer.{key}", component) if component else None
 
 
+def _begin_worker(users_function: Function | None, has_grace: bool, number: int) -> None:
+    if has_grace:  # a queue may signal every process, and the last step still needs its batches
+        stop_signal.listen()
+    if users_function:
+        users_function(number)
+
+
 def _unchanged(batch: Any) -> Any:
     return batch
 
@@ -232,17 +262,28 @@ class _Collate:
     collate: Function | None
     transform: Function | None
     target_transform: Function | None
+    needs_targets: bool
+
+    @property
+    def is_plain(self) -> bool:
+        return self.collate is self.transform is self.target_transform is None
 
     def __call__(self, samples: Sequence[Any]) -> tuple[Any, Any]:
         if self.transform or self.target_transform:
             samples = [self._transformed(sample) for sample in samples]
-        return inputs_and_targets((self.collate or default_collate)(list(samples)))
+        batch = (self.collate or default_collate)(list(samples))
+        return inputs_and_targets(batch, needs_targets=self.needs_targets)
 
     def _transformed(self, sample: Any) -> Any:
         # Copy the sample: a transform may work in place, and the data set is cached for the
         # runner's next trials.
-        inputs, target = (_copy_arrays(part) for part in inputs_and_targets(sample))
+        parts = inputs_and_targets(sample, needs_targets=self.needs_targets)
+        inputs, target = (_copy_arrays(part) for part in parts)
         transform = self.transform or _unchanged
+        if target is None and not self.needs_targets:
+            if isinstance(inputs, Mapping) and len(inputs) == 1:
+                return {key: transform(one) for key, one in inputs.items()}
+            return transform(inputs)
         target = (self.target_transform or _unchanged)(target)
         if isinstance(sample, Mapping):
             (target_key,) = sample.keys() - inputs.keys()
@@ -270,23 +311,3 @@ class _BatchDataset(Dataset[Any]):
         if get_many := getattr(self.source, "__getitems__", None):
             return self.collate(get_many(rows))
         return self.collate([self.source[row] for row in rows])
-
-
-@dataclass
-class _BatchStream(IterableDataset[Any]):
-    """Groups the samples of an `IterableDataset` into batches of (inputs, targets, row count)."""
-
-    source: Iterable[Any]
-    collate: _Collate
-    size: int
-    drop_last: bool | None
-
-    def __iter__(self) -> Iterator[tuple[Any, Any, int]]:
-        samples = []
-        for sample in self.source:
-            samples.append(sample)
-            if len(samples) == self.size:
-                yield *self.collate(samples), len(samples)
-                samples = []
-        if samples and not self.drop_last:
-            yield *self.collate(samples), len(samples)

@@ -5,6 +5,7 @@ A factory asks for a fact by having a parameter of that name.
 
 from __future__ import annotations
 
+import itertools
 import json
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
@@ -13,6 +14,7 @@ import torch
 from torch import Tensor
 
 from dasktrain.errors import TrialError
+from dasktrain.spec.trainer import MODEL_LOSS
 from dasktrain.training.components import parameters_of
 from dasktrain.training.data.batches import Batches
 from dasktrain.training.data.loaded import Data
@@ -27,6 +29,8 @@ FACTS = (
     *("input_shape", "num_outputs", "num_classes", "classes"),
     *("vocabulary", "embedding_dim", "target_mean", "target_std"),
 )
+_STREAM_BATCHES = 1000
+"""How much is measured of a stream that may have no end."""
 
 
 def facts_asked_by(factory: Callable[..., Any], arguments: Mapping[str, Any]) -> dict[str, bool]:
@@ -81,7 +85,8 @@ def _fact(name: str, job: Job, data: Data) -> Any:
 def _width(job: Job, data: Data) -> int:
     """How many targets a row has that each need an output. A sequence of classes counts as one."""
     targets, loss = _measure("targets", job, data), job.trainer.by_stage()[0].loss
-    has_classes = kind_of_loss(loss) == "classes" if loss else targets["highest"] > 1
+    is_named = loss and loss.type != MODEL_LOSS
+    has_classes = kind_of_loss(loss) == "classes" if is_named else targets["highest"] > 1
     is_sequence = targets["whole"] and (has_classes or job.trainer.class_axis)
     return 1 if is_sequence and not job.has_first_rules else int(targets["width"])
 
@@ -108,10 +113,14 @@ def _measure(part: str, job: Job, data: Data) -> Any:
     if part != "spread":
         splits += validated_splits(data, 0).items()
     replica = Replica(torch.device("cpu"))
+    may_be_endless = [split.source for split in data.train if split.is_stream and trainer.max_steps]
     batches = (
         batch
         for name, split in splits or data.others.items()
-        for batch in Batches(name, split, trainer, replica, torch.float32).read(job.data_seed)
+        for batch in itertools.islice(
+            Batches(name, split, trainer, replica, torch.float32).read(job.data_seed),
+            _STREAM_BATCHES if any(split.source is each for each in may_be_endless) else None,
+        )
     )
     first = next(batches)
     if part == "inputs":

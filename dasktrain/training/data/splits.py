@@ -37,12 +37,16 @@ class Arrays:
 
     def __getitem__(self, index: int) -> tuple[Any, Any]:
         inputs, targets = map_tensors(lambda t: t[index], (self.inputs, self.targets))
-        return (inputs / 255 if self.pixels else inputs), targets
+        return self._scaled(inputs), targets
 
     def take(self, rows: Tensor) -> tuple[Any, Any]:
         inputs = map_tensors(lambda t: t.index_select(0, rows), self.inputs)
         targets = map_tensors(lambda t: t.index_select(0, rows), self.targets)
-        return (inputs / 255 if self.pixels else inputs), targets
+        return self._scaled(inputs), targets
+
+    def _scaled(self, inputs: Any) -> Any:
+        # By a tensor: a GPU would multiply by a plain number's inverse, which rounds differently.
+        return inputs / inputs.new_full((), 255) if self.pixels else inputs
 
     def on(self, device: torch.device) -> Arrays:
         """A cached copy on the GPU `device` if it fits with room to spare, otherwise `self`."""
@@ -133,17 +137,21 @@ def as_split(name: str, value: Any) -> Split:
     return split
 
 
-def inputs_and_targets(item: Any) -> tuple[Any, Any]:
-    """The inputs and the targets of a sample or a batch."""
+def inputs_and_targets(item: Any, *, needs_targets: bool = True) -> tuple[Any, Any]:
+    """The inputs and the targets of a sample or a batch. Targets that it may lack are `None`."""
     if isinstance(item, Mapping):
         for key in TARGET_KEYS:
             if key in item:
                 return {name: value for name, value in item.items() if name != key}, item[key]
+        if not needs_targets:
+            return dict(item), None
         raise TrialError(
             f"data: a sample has the keys {', '.join(map(str, item))}; "
             f"its target must be under one of: {', '.join(TARGET_KEYS)}"
         )
     if not isinstance(item, (tuple, list)) or len(item) < 2:
+        if not needs_targets:
+            return (item[0] if isinstance(item, (tuple, list)) and item else item), None
         raise TrialError(
             f"data: a sample is a {type(item).__name__} with no target; "
             "give (inputs, target), or a dict"
@@ -188,12 +196,13 @@ def _is_pair(value: Any) -> bool:
 def _is_samples(value: Any) -> bool:
     """Whether `value` is a list of samples, as opposed to a list of data sets for stages.
 
-    A sample is a dict with a target key, or a tuple that ends in a scalar target.
+    A sample is a dict, or a tuple that ends in a scalar target. Two dicts that have no target key
+    are taken for `(inputs, targets)`.
     """
     if not (isinstance(value, list) and value):
         return False
     if all(isinstance(each, Mapping) for each in value[:2]):
-        return any(key in value[0] for key in TARGET_KEYS)
+        return len(value) > 2 or any(key in value[0] for key in TARGET_KEYS)
     if not (isinstance(value[0], tuple) and value[0]):
         return False
     target = value[0][-1]

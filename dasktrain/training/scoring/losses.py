@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from dasktrain.errors import SettingError
 from dasktrain.spec.settings import Component
+from dasktrain.spec.trainer import MODEL_LOSS
 from dasktrain.training.components import (
     Catalogue,
     build_function,
@@ -54,10 +55,17 @@ _OVER_ROWS = (
 
 def kind_of_loss(loss: Component | None) -> Kind | None:
     """The kind of task that one of torch's losses implies."""
-    return KINDS.get(LOSSES.find(_KEY, loss.type)) if loss else None
+    return KINDS.get(LOSSES.find(_KEY, loss.type)) if loss and loss.type != MODEL_LOSS else None
+
+
+def takes_whole_outputs(loss: Component | None) -> bool:
+    """Whether the loss is the user's, which gets the outputs as they are, not their `logits`."""
+    return loss is not None and loss.type != MODEL_LOSS and not kind_of_loss(loss)
 
 
 def check_loss(loss: Component) -> None:
+    if loss.type == MODEL_LOSS:
+        return
     if not _is_torch_loss(loss):
         check_function(_KEY, loss, positional=2)
         return
@@ -111,13 +119,10 @@ class Reduction:
         is_by_batch = option("reduction", None) == "batchmean" or function in _OVER_ROWS
         self._is_over_rows = by_rows or is_by_batch or not is_torchs
 
-    def add_up(
-        self, losses: Sequence[float], targets: Sequence[Any], rows: Sequence[int], soft: bool
-    ) -> tuple[float, float]:
-        """The sum and the divisor of these batches. `soft` targets are classes' probabilities."""
+    def add_up(self, losses: Sequence[float], divisors: Sequence[float]) -> tuple[float, float]:
+        """The sum and the divisor of these batches together."""
         if self.is_sum:
             return sum(losses), 0
-        divisors = self._divisors(targets, rows, soft)
         # A batch in which no target counts has a divisor of 0. torch makes its loss NaN, and
         # `Task` makes it a sum where that can differ from 0.
         sums = (
@@ -126,8 +131,9 @@ class Reduction:
         )
         return sum(sums), sum(divisors)
 
-    def _divisors(self, targets: Sequence[Any], rows: Sequence[int], soft: bool) -> Sequence[float]:
-        if self._is_over_rows or not isinstance(targets[0], Tensor):
+    def divisors(self, targets: Sequence[Any], rows: Sequence[int], soft: bool) -> Sequence[float]:
+        """What each batch's loss is a mean over. `soft` targets are classes' probabilities."""
+        if self.is_sum or self._is_over_rows or not isinstance(targets[0], Tensor):
             return rows
         sizes = [each.numel() for each in targets]
         if soft or not self._skips_and_weighs:

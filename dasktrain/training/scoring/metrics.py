@@ -21,15 +21,15 @@ from dasktrain.training.components import (
     unknown_name,
 )
 from dasktrain.training.devices import Replica
-from dasktrain.training.nested import map_tensors
+from dasktrain.training.nested import map_tensors, tensors_in
 from dasktrain.training.scoring.task import Task, are_probabilities
 
 CLASS_METRICS = ("accuracy", "balanced_accuracy", "f1", "adversarial_accuracy")
 ERROR_METRICS = ("mae", "rmse")
 DIRECTIONS = dict.fromkeys(CLASS_METRICS, "max") | dict.fromkeys(("loss", *ERROR_METRICS), "min")
 _AVERAGES = ("binary", "macro", "weighted")
-_MAX_BUFFERED_BATCHES = 256
-_MAX_BUFFERED_VALUES = 1 << 22
+_MAX_HELD_BATCHES = 256
+_MAX_HELD_VALUES = 1 << 22
 
 
 def check_metric(key: str, metric: Component) -> None:
@@ -173,40 +173,66 @@ class Metrics:
 class Tally:
     """Accumulates the metrics of one pass over one split.
 
-    Batches are buffered on their device and summed many at a time, since each copy to the CPU has
-    to wait for the device.
+    Batches are held on their device and summed many at a time, since each copy to the CPU has to
+    wait for the device. Which batches are summed together decides the last bits of a result, so a
+    checkpoint holds the unsummed ones as they are.
     """
 
     def __init__(self, task: Task, metrics: Metrics) -> None:
         self.totals = Totals()
         self._task = task
         self._metrics = metrics
-        self._buffered: list[tuple[Tensor, Any, Any, int]] = []
-        self._buffered_values = 0
+        self._losses: list[Tensor] = []
+        self._divisors: list[float] = []
+        self._fill = 0
+        """The losses are summed when this reaches `_MAX_HELD_VALUES`."""
+        self._held: list[tuple[Any, Any, int]] = []
+        """The outputs, targets and row count of each batch that has no divisor yet."""
+        self._nested_values = 0
 
     def add(self, loss: Tensor, outputs: Any, targets: Any, rows: int) -> None:
         if not rows:
             return
-        self._buffered.append((loss.detach(), map_tensors(Tensor.detach, outputs), targets, rows))
-        self._buffered_values += (
-            outputs.numel() if isinstance(outputs, Tensor) else _MAX_BUFFERED_VALUES // 16
-        )
-        if (
-            len(self._buffered) >= _MAX_BUFFERED_BATCHES
-            or self._buffered_values >= _MAX_BUFFERED_VALUES
-        ):
+        self._losses.append(loss.detach())
+        self._held.append((map_tensors(Tensor.detach, outputs), targets, rows))
+        if isinstance(outputs, Tensor):
+            self._fill += outputs.numel()
+        else:
+            self._fill += _MAX_HELD_VALUES // 16
+            self._nested_values += sum(each.numel() for each in tensors_in(outputs))
+        if len(self._losses) >= _MAX_HELD_BATCHES or self._fill >= _MAX_HELD_VALUES:
             self.sum_up()
+        elif self._nested_values >= _MAX_HELD_VALUES:
+            self._count_held()
 
     def sum_up(self) -> None:
-        if not self._buffered:
+        if not self._losses:
             return
-        losses, outputs, targets, rows = zip(*self._buffered, strict=True)
-        self._buffered, self._buffered_values = [], 0
-        loss, divisor = self._task.reduction.add_up(
-            torch.stack(losses).tolist(), targets, rows, are_probabilities(targets[0], outputs[0])
-        )
-        sums: dict[str, Any] = {"loss": loss, "divisor": divisor, "rows": sum(rows)}
+        self._count_held()
+        losses = torch.stack(self._losses).tolist()
+        loss, divisor = self._task.reduction.add_up(losses, self._divisors)
+        self._losses, self._divisors, self._fill = [], [], 0
+        sums: dict[str, Any] = {"loss": loss, "divisor": divisor}
         self.totals.sums.update(sums)
+
+    def state_dict(self) -> dict[str, Any]:
+        if not all(isinstance(part, Tensor) for held in self._held for part in held[:2]):
+            self._count_held()  # these are counted batch by batch, so the moment does not matter
+        unsummed = (self._losses, self._divisors, self._fill, self._held)
+        return {"totals": vars(self.totals), "unsummed": unsummed}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self.totals = Totals(**state["totals"])
+        self._losses, self._divisors, self._fill, self._held = state["unsummed"]
+
+    def _count_held(self) -> None:
+        if not self._held:
+            return
+        outputs, targets, rows = zip(*self._held, strict=True)
+        self._held, self._nested_values = [], 0
+        soft = are_probabilities(targets[0], outputs[0])
+        self._divisors += self._task.reduction.divisors(targets, rows, soft)
+        self.totals.sums.update(rows=sum(rows))
         types = {each.type for each in self._metrics.builtin(self._task).values()}
         if not types and not self._metrics.custom:
             return
@@ -315,6 +341,8 @@ def _concatenated(parts: Sequence[Any]) -> Any:
     if isinstance(first, Tensor):
         if not first.ndim:
             return torch.stack(list(parts))
+        if len(parts) == 1:
+            return first
         if all(part.shape[1:] == first.shape[1:] for part in parts):
             return torch.cat(list(parts))
     if isinstance(first, (Tensor, list, np.ndarray)):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -13,7 +13,20 @@ from torch import Tensor, nn
 from dasktrain.errors import TrialError
 from dasktrain.spec.trainer import Trainer
 from dasktrain.training.components import build_function
-from dasktrain.training.scoring.losses import KINDS, Kind, Reduction, build_loss
+from dasktrain.training.data.passes import Batch
+from dasktrain.training.forward import Forward
+from dasktrain.training.scoring.losses import (
+    KINDS,
+    Kind,
+    Reduction,
+    build_loss,
+    takes_whole_outputs,
+)
+from dasktrain.training.scoring.model_outputs import (
+    logits_of,
+    loss_and_logits,
+    predicts_next_tokens,
+)
 
 _DEFAULT_LOSSES = {
     "classes": nn.CrossEntropyLoss,
@@ -23,6 +36,7 @@ _DEFAULT_LOSSES = {
 _PAIRWISE = (nn.CosineEmbeddingLoss, nn.MarginRankingLoss)
 _TRIPLET = (nn.TripletMarginLoss, nn.TripletMarginWithDistanceLoss)
 _INTERLEAVED = (nn.CTCLoss, nn.GaussianNLLLoss)
+_MOST_LISTED_CLASSES = 1000
 _CHOOSE_AXIS = "set trainer.class_axis to 1 if the classes come second, or to -1 if they come last"
 
 
@@ -37,7 +51,7 @@ def default_predictions(kind: Kind, outputs: Any, class_axis: int) -> Any:
 class Task:
     """A stage's loss, and how its outputs become predictions.
 
-    The first call of `loss` sets `kind`: from the configured loss if that implies one, otherwise
+    The first batch sets `kind`: from the configured loss if that implies one, otherwise
     from the batch. If no loss is configured, it also picks the default loss for that kind.
     """
 
@@ -55,7 +69,12 @@ class Task:
         *,
         by_rows: bool,
     ) -> None:
-        self.criterion = build_loss(trainer.loss) if trainer.loss else None
+        self._has_model_loss = trainer.has_model_loss
+        has_criterion = trainer.loss and not self._has_model_loss
+        self.criterion = build_loss(trainer.loss) if trainer.loss and has_criterion else None
+        self._takes_whole_outputs = takes_whole_outputs(trainer.loss)
+        self._is_shifted: bool | None = None
+        """Whether the model predicts next tokens. Under `loss: model`, the first batch decides."""
         if isinstance(self.criterion, nn.Module):
             self.criterion.to(device)
         self.has_custom_predict = trainer.predict is not None
@@ -68,13 +87,62 @@ class Task:
 
     @property
     def predicts_classes(self) -> bool:
-        """Whether predictions are classes, not numbers. Valid only once `loss` has been called."""
+        """Whether predictions are classes, not numbers. Valid only once a batch has run."""
         return self.has_custom_predict or self.kind not in ("regression", "other")
+
+    @property
+    def lists_classes(self) -> bool:
+        """Whether counts by class are worth keeping. For a model's vocabulary they are not."""
+        return not (self._has_model_loss and (self.class_count or 0) > _MOST_LISTED_CLASSES)
+
+    def run(self, forward: Forward, batch: Batch) -> tuple[Tensor, Any, Any]:
+        """Call the model. Returns the loss, and the outputs and targets that metrics compare."""
+        if not self._has_model_loss:
+            outputs = forward(batch.inputs, batch.size)
+            outputs = outputs if self._takes_whole_outputs else logits_of(outputs)
+            return self.loss(outputs, batch.targets), outputs, batch.targets
+        loss, logits = loss_and_logits(forward(batch.inputs, batch.size, batch.targets))
+        if self._is_shifted is None:
+            self._read_first_logits(loss, logits, batch)
+        if self._is_shifted:
+            return loss, logits[:, :-1], batch.targets[:, 1:]
+        return loss, logits, batch.targets
+
+    def state_dict(self) -> dict[str, Any]:
+        """What the first batch has decided."""
+        found = {"kind": self.kind, "class_axis": self.class_axis, "class_count": self.class_count}
+        return found | {"is_shifted": self._is_shifted}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self.kind, self.class_axis = state["kind"], state["class_axis"]
+        self.class_count, self._is_shifted = state["class_count"], state["is_shifted"]
+        self._set_reduction()
 
     def predictions(self, outputs: Any) -> Any:
         if self._predict:
             return self._predict(outputs)
         return default_predictions(self.kind, outputs, self.class_axis or 1)
+
+    def _read_first_logits(self, loss: Tensor, logits: Any, batch: Batch) -> None:
+        self.kind, self._is_shifted = self._kind_by_shape(logits, batch.targets), False
+        if self.kind == "classes":
+            is_last = logits.ndim > 2 and _fits(logits, batch.targets, -1)
+            self.class_axis = self.class_axis or (-1 if is_last else 1)
+            self._is_shifted = predicts_next_tokens(loss, logits, batch.targets, batch.inputs)
+        self._count_classes(logits)
+        self._set_reduction()
+
+    def _count_classes(self, outputs: Any) -> None:
+        if self.predicts_classes and not self.has_custom_predict:
+            has_scores = self.kind == "classes" and getattr(outputs, "ndim", 0) > 1
+            self.class_count = outputs.shape[self.class_axis] if has_scores else 2
+
+    def _set_reduction(self) -> None:
+        """A model's own loss is taken to be a mean over what the default for its kind counts."""
+        criterion = self.criterion
+        if criterion is None and self.kind in _DEFAULT_LOSSES:
+            criterion = _DEFAULT_LOSSES[self.kind]()
+        self.reduction = Reduction(criterion, by_rows=self._by_rows)
 
     def _first_loss(self, outputs: Any, targets: Any) -> Tensor:
         self.kind = KINDS.get(type(self.criterion)) or self._kind_by_shape(outputs, targets)
@@ -93,10 +161,8 @@ class Task:
                 f"trainer.class_axis has no effect: outputs {_describe(outputs)} have no score for "
                 f"each class of targets {_describe(targets)}"
             )
-        if self.predicts_classes and not self.has_custom_predict:
-            has_scores = self.kind == "classes" and getattr(outputs, "ndim", 0) > 1
-            self.class_count = outputs.shape[self.class_axis] if has_scores else 2
-        self.reduction = Reduction(criterion, by_rows=self._by_rows)
+        self._count_classes(outputs)
+        self._set_reduction()
         self.loss = _adapted(criterion, outputs, targets, self.class_axis or 1)
         loss = self.loss(outputs, targets)
         if not isinstance(loss, Tensor) or loss.ndim:

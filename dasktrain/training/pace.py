@@ -1,0 +1,50 @@
+"""The trainer's clock: when to take a checkpoint, when to tell the progress, and when to stop."""
+
+from __future__ import annotations
+
+import time
+from typing import Any
+
+import torch
+import torch.distributed
+
+from dasktrain import stop_signal
+from dasktrain.training.devices import Replica
+
+_PROGRESS_SECONDS = (2.0, 60.0)
+"""The least and the most time between two messages, each of which the run's journal keeps."""
+
+
+class Pace:
+    def __init__(self, replica: Replica, checkpoint_seconds: float) -> None:
+        self._checkpoint_seconds = checkpoint_seconds
+        self._began = self._saved = self._told = time.monotonic()
+        self._is_parallel = replica.processes > 1
+        self._group: Any = None
+        if self._is_parallel and torch.distributed.get_backend() != "gloo":
+            # On the CPU, so that agreeing after each step does not wait for the GPU.
+            self._group = torch.distributed.new_group(backend="gloo")
+
+    def is_checkpoint_due(self) -> bool:
+        return time.monotonic() - self._saved >= self._checkpoint_seconds
+
+    def note_checkpoint(self) -> None:
+        self._saved = time.monotonic()
+
+    def is_progress_due(self) -> bool:
+        now, (least, most) = time.monotonic(), _PROGRESS_SECONDS
+        if now - self._told < min(max((now - self._began) / 10, least), most):
+            return False
+        self._told = now
+        return True
+
+    def agree(self, wants_checkpoint: bool) -> tuple[bool, bool]:
+        """Whether any process was asked to stop, and whether any wants a checkpoint.
+
+        All processes must call it.
+        """
+        if not self._is_parallel:
+            return stop_signal.has_come(), wants_checkpoint
+        votes = torch.tensor([stop_signal.has_come(), wants_checkpoint], dtype=torch.int32)
+        torch.distributed.all_reduce(votes, group=self._group)
+        return bool(votes[0]), bool(votes[1])
