@@ -9,7 +9,7 @@ from torch import Tensor
 
 from dasktrain.errors import TrialError
 from dasktrain.spec.trainer import Adversarial
-from dasktrain.training.data.passes import Batch
+from dasktrain.training.batch import Batch
 from dasktrain.training.forward import Forward
 from dasktrain.training.nested import map_tensors, tensors_in
 from dasktrain.training.scoring.task import Task

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from dasktrain.errors import TrialError
+from dasktrain.training.batch import TARGET_KEYS
 from dasktrain.training.components import is_required, parameters_of
-from dasktrain.training.data.splits import TARGET_KEYS
 from dasktrain.training.nested import map_tensors, tensors_in
 
 _AUTOCAST = {"bf16": torch.bfloat16, "fp16": torch.float16}

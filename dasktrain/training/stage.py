@@ -14,9 +14,9 @@ from dasktrain.errors import TrialError
 from dasktrain.spec.trainer import Trainer
 from dasktrain.training.advice import LARGE_SPREAD
 from dasktrain.training.attack import attacked, check_range, is_attacked
+from dasktrain.training.batch import Batch
 from dasktrain.training.callbacks import Callbacks, StopEarly
 from dasktrain.training.data.loading import validated_splits
-from dasktrain.training.data.passes import Batch
 from dasktrain.training.forward import Forward, weight_dtype
 from dasktrain.training.modes import single_row
 from dasktrain.training.optimizers import build_optimizer, load_optimizer, needs_closure

@@ -37,7 +37,7 @@ def test_it_trains_goes_on_and_evaluates_on_the_card(trial, case):
     settings, more = CASES[case]
     whole, resumed = (trial(BASE | settings, **{"model": NOISY} | more) for _ in range(2))
     with on_the_card():
-        assert_identical(resumed.run_with_kills_at_steps([2, 3, 4]), whole.run())
+        assert_identical(resumed.run_with_kills_at_steps([1, 2, 3]), whole.run())
         evaluated = whole.evaluate()
     assert json.loads((whole.folder / "stats.json").read_text())["device"] == CARD.type
     assert evaluated.performance["val_loss"] == pytest.approx(whole.performance["val_loss"])

@@ -18,8 +18,9 @@ from dasktrain import stop_signal
 from dasktrain.errors import TrialError
 from dasktrain.spec.settings import Component
 from dasktrain.spec.trainer import EVERY_SPLIT, Trainer
+from dasktrain.training.batch import Batch
 from dasktrain.training.components import build_function, find_reference
-from dasktrain.training.data.passes import Batch, Pass, Place
+from dasktrain.training.data.passes import Pass, Place
 from dasktrain.training.data.splits import Arrays, Split, inputs_and_targets
 from dasktrain.training.data.streams import BatchStream, SharedDraws, at_place, can_seek
 from dasktrain.training.devices import Replica

@@ -7,24 +7,8 @@ import itertools
 from collections.abc import Generator, Iterator
 from typing import Any, NamedTuple
 
+from dasktrain.training.batch import Batch
 from dasktrain.training.data.streams import BatchStream, can_seek
-
-
-class Batch(NamedTuple):
-    inputs: Any
-    targets: Any
-    rows: int
-    """How many rows of the batch belong to this process.
-
-    0 marks a filler batch, which the process runs only to stay in step with the other ranks.
-    """
-    total: int
-    """How many rows the batch has across all processes."""
-
-    @property
-    def size(self) -> int:
-        """How many rows `inputs` holds."""
-        return self.rows or self.total
 
 
 class Place(NamedTuple):

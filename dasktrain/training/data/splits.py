@@ -12,10 +12,10 @@ from torch import Tensor
 from torch.utils.data import IterableDataset, Subset, TensorDataset
 
 from dasktrain.errors import TrialError
+from dasktrain.training.batch import TARGET_KEYS
 from dasktrain.training.nested import map_tensors, tensors_in
 from dasktrain.training.seeds import hold_out, hold_out_by_class
 
-TARGET_KEYS = ("target", "targets", "label", "labels", "y")
 _SHARE_OF_FREE_MEMORY = 0.25
 
 

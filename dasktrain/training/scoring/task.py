@@ -12,8 +12,8 @@ from torch import Tensor, nn
 
 from dasktrain.errors import TrialError
 from dasktrain.spec.trainer import Trainer
+from dasktrain.training.batch import Batch
 from dasktrain.training.components import build_function
-from dasktrain.training.data.passes import Batch
 from dasktrain.training.forward import Forward
 from dasktrain.training.scoring.losses import (
     KINDS,

@@ -38,7 +38,9 @@ def test_job_scripts_are_the_golden_ones(name, kind, monkeypatch):
     queues = Queues.model_validate({"system": name, **keys})
     (partition,) = queues.resolved().values()
     files = JobFiles(RunFolder(Path("/it's a $run")), "dasktrain-JOB")
-    script = job_script(checked_system(queues), partition, files, project=Path("/a b"), wait=600, grace=5)
+    script = job_script(
+        checked_system(queues), partition, files, project=Path("/a b"), wait=600, grace=5
+    )
     assert script == (Path(__file__).parent / "golden" / f"{name}-{kind}.sh").read_text()
 
 

@@ -101,18 +101,42 @@ def test_five_cancelled_jobs_and_a_killed_master_change_nothing(slurm, project):
     assert result_of(project.out) == result_of(project.base / "calm")
 
 
-def test_a_trial_outlives_its_jobs_wall_time_at_no_cost_to_its_retries(slurm, project):
-    project.pipeline(project.search(1, epochs=2, retries=0), queues=queues({"name": "cpu"}))
-    project.open_gate(0)
+SLOW_EPOCH = """
+    import os, time, torch
+
+    def data():
+        rows = torch.randn(90, 2, generator=torch.Generator().manual_seed(0))
+        return {"train": (rows, rows), "val": (rows, rows)}
+
+    class Slow:
+        def __init__(self, notes):
+            self.notes = notes
+
+        def on_batch_end(self, training):
+            with open(self.notes, "a") as file:
+                print(training.step, file=file)
+            time.sleep(2 * ("SLURM_JOB_ID" in os.environ))
+"""
+
+
+def test_an_epoch_of_three_times_the_wall_time_ends_with_each_batch_trained_once(slurm, project):
+    project.write("slow.py", SLOW_EPOCH)
+    notes = project.base / "steps"
+    callbacks = [{"type": "slow:Slow", "notes": str(notes)}]
+    trainer = {"epochs": 1, "batch_size": 1, "checkpoint_seconds": 3600, "callbacks": callbacks}
+    model = {"type": "torch.nn:Linear", "in_features": 2, "out_features": 2}
+    fit = {"name": "fit", "type": "train", "model": model, "data": "slow:data", "retries": 0}
+    project.pipeline(
+        fit | {"trainer": trainer}, queues=queues({"name": "cpu"}, walltime="00:01:00")
+    )
     master = slurm.master()
-    (seen,) = master.until(lambda: project.at(1))
-    slurm.call("scontrol", "update", f"JobId={seen['SLURM_JOB_ID']}", "TimeLimit=1")
-    wait_until(lambda: "has ended: TIMEOUT" in master.output, "the wall time", seconds=300)
-    project.open_gate()
+    wait_until(lambda: not master.running, "the epoch", seconds=800)
     master.ends()
-    (record,) = project.open()["search"].records
-    assert (record.status, record.attempts, len(project.at(0))) == ("finished", 2, 1)
+    assert project.open()["fit"].best.attempts > 2
+    assert notes.read_text().split() == [str(number) for number in range(1, 91)]
     slurm.until_it_holds_only()
+    project.cli("run", project.file, "--out", project.base / "calm")
+    assert result_of(project.out) == result_of(project.base / "calm")
 
 
 def test_each_kind_of_failing_job_is_reported_and_not_sent_for_ever(slurm, project):
