@@ -90,6 +90,20 @@ def test_a_real_run_leaves_a_report_of_all_its_steps(project, show):
     assert "SIGKILL" in page.locator("#failures table").text_content()
 
 
+def test_a_trainer_that_validates_by_steps_is_shown_by_steps(tmp_path, show):
+    trainer = {"max_steps": 900, "validate_steps": 400}
+    step = {"name": "fit", "type": "train", "model": "a:b", "data": "a:c", "trainer": trainer}
+    story = Story(tmp_path, step)
+    trial = story.start(*story.open("fit"))
+    for epoch, steps in enumerate((400, 800, 900), 1):
+        story.report(trial, epoch, step=steps, val_loss=4 - epoch)
+    story.end(trial, val_loss=1)
+    page = show(story.write_report())
+    assert traces(page.locator(".curves"))["#0"][:3] == [(400, 3), (800, 2), (900, 1)]
+    assert page.locator(".curves .xtitle").text_content() == "step"
+    assert column(page.locator(".trials"), "steps") == ["900"]
+
+
 def test_tables_sort_and_filter_and_scores_that_are_no_numbers_come_last(tmp_path, show):
     story = Story(tmp_path, SEARCH | {"keep": 2})
     story.open()

@@ -99,8 +99,7 @@ def test_after_sigterm_no_batch_is_trained_twice_and_all_views_show_steps(projec
     assert not list(project.out.glob("workers/fit/**/*.zip"))
     assert_same_as_a_calm_run(project)
 
-    (events,) = project.out.glob("visual/**/events.out.*")
-    scalars = EventAccumulator(str(events.parent)).Reload().Scalars("val_loss")
+    (events,) = {file.parent for file in project.out.glob("visual/**/events.out.*")}
+    scalars = EventAccumulator(str(events)).Reload().Scalars("val_loss")
     assert [each.step for each in scalars] == [6, 12, 18, 20]
     assert "step" not in project.open()["fit"].best.performance
-    assert '"axis":"step"' in (project.out / "report.html").read_text().replace(" ", "")

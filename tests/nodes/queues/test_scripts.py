@@ -74,6 +74,13 @@ def test_bad_settings_are_refused(keys, problem):
         checked_system(Queues.model_validate(data["queues"]))
 
 
+def test_a_grace_as_long_as_the_wall_time_is_refused():
+    queues = {"system": "slurm", "partitions": [{"name": "cpu"}], "walltime": "00:02:00"}
+    written = {"steps": [{"name": "one", "type": "train"}], "queues": queues, "grace": 120}
+    with pytest.raises(InputError, match="takes up the whole walltime of cpu"):
+        resolve_pipeline(Document("pipeline.yaml", written), "name")
+
+
 def test_check_prints_the_scripts_and_only_master_needs_the_queue(project):
     queues = {"system": "slurm", "partitions": [FULL, {"name": "cpu"}]}
     project.pipeline(project.search(1), queues=queues)
