@@ -64,6 +64,10 @@ class ProgressMeter:
         fraction, left = (done / total if total else 0.0), None
         if total and done > self._reused:
             left = spent / (done - self._reused) * (total - done)
+        told = [trial.attempts[-1].progress for trial in self._epochs]
+        own_estimates = [each.seconds_left for each in told if each and each.seconds_left]
+        if own_estimates and len(self._ended) + len(own_estimates) == total:
+            left = max(own_estimates)  # no other trial is left, and these know best
         if budget := plan.step.time_budget:
             fraction = max(fraction, spent / budget)
             left = min(budget - spent, budget if left is None else left)

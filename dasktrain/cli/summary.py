@@ -63,7 +63,7 @@ def how_far(trial: TrialState, epochs: int | None) -> str:
         return f"step {trial.place}" if trial.work.reports_steps else epoch
     step = f"step {max(told.step, trial.place) if trial.work.reports_steps else told.step}"
     parts = [
-        "" if trial.work.reports_steps else epoch,
+        "" if trial.work.epochs is None else epoch,
         step + (f"/{told.steps}" if told.steps else ""),
         _left(told.seconds_left),
     ]

@@ -29,6 +29,20 @@ WHOLE_TRIAL_KEYS = (
 )
 """The keys that a stage cannot change."""
 
+_KEYS_ELSEWHERE = {
+    **dict.fromkeys(("warmup_steps", "warmup_ratio"), "trainer.warmup"),
+    "learning_rate": "trainer.optimizer.lr",
+    "weight_decay": "trainer.optimizer.weight_decay",
+    "num_train_epochs": "trainer.epochs",
+    "gradient_accumulation_steps": "trainer.accumulate",
+    "max_grad_norm": "trainer.clip_norm",
+    "eval_steps": "trainer.validate_steps",
+    "save_steps": "trainer.checkpoint_seconds",
+    "collate_fn": "trainer.loader.collate_fn",
+    "grace": "grace at the top of the file",
+}
+"""Names that people bring along, for which the most similar key would be the wrong one."""
+
 
 class Optimizer(Component):
     type: str = "adam"
@@ -100,7 +114,7 @@ class Trainer(Settings):
     loss: Component | None = None
     scheduler: Scheduler | None = None
     scheduler_interval: Literal["epoch", "batch"] | None = None
-    warmup: Positive | None = None
+    warmup: NonNegative | None = None
     no_decay: bool | list[str] = False
     accumulate: Count = 1
     clip_norm: Positive | None = None
@@ -187,6 +201,14 @@ class Trainer(Settings):
             return {**value, "epochs": None}
         if "epochs" in value:
             raise refuse("must be a whole number, unless max_steps ends the training", "epochs")
+        return value
+
+    @model_validator(mode="before")
+    @classmethod
+    def _keys_of_other_trainers(cls, value: Any) -> Any:
+        for key in value if isinstance(value, Mapping) else ():
+            if key in _KEYS_ELSEWHERE:
+                raise refuse(f"unknown key; use {_KEYS_ELSEWHERE[key]}", key)
         return value
 
     @field_validator("warmup")

@@ -50,3 +50,15 @@ def about_large_targets(trainer: Trainer, spread: float | None) -> Iterator[str]
             f"the targets have a standard deviation of {spread:.3g}, which makes the gradients too "
             "large for SGD at an ordinary rate; set trainer.scale_targets to true"
         )
+
+
+def about_streams(stage: Trainer, without_length: Collection[str]) -> Iterator[str]:
+    """What would happen if a split that has no length also had no end."""
+    for split in without_length:
+        start = f"data: {split} has no length; if it has no end,"
+        if split != "train":
+            yield f"{start} nor has a validation"
+        elif not stage.max_steps and not (stage.validate_steps and stage.early_stopping):
+            yield f"{start} set trainer.max_steps"
+        elif not stage.validate_steps:
+            yield f"{start} it is validated only once, unless you set trainer.validate_steps"

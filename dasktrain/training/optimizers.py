@@ -268,6 +268,13 @@ def check_optimizer(trainer: Trainer) -> None:
     make = SCHEDULERS.find(_SCHEDULER_KEY, scheduler.type)
     if trainer.warmup and make in _RATE_ARGUMENTS:
         raise SettingError("trainer.warmup", f"{make.__name__} warms up by itself; set only one")
+    is_by_steps = trainer.counts_steps or trainer.warmup
+    if make is lr_scheduler.LinearLR and is_by_steps and not scheduler.arguments:
+        raise SettingError(
+            _SCHEDULER_KEY,
+            "torch's linear raises the rate over five steps, and never lowers it; "
+            "use polynomial for a linear decay to 0, or give linear its arguments",
+        )
     if _is_plateau(make) and trainer.scheduler_interval == "batch":
         raise SettingError("trainer.scheduler_interval", "must be epoch: it follows a metric")
     if not scheduler.is_builtin and make.__module__ != lr_scheduler.__name__:

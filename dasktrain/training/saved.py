@@ -12,7 +12,8 @@ from torch import nn
 
 from dasktrain.errors import InputError, TrialError
 from dasktrain.spec.data import builtin_data
-from dasktrain.spec.trainer import Trainer
+from dasktrain.spec.settings import Component
+from dasktrain.spec.trainer import MODEL_LOSS, Trainer
 from dasktrain.training.components import build_function
 from dasktrain.training.data.batches import Batches
 from dasktrain.training.data.facts import facts_asked_by
@@ -74,11 +75,15 @@ def predict(
     model, cpu = load_model(desc, weights, folder), torch.device("cpu")
     batch_axis = BatchAxis(about.get("output_ndims"), has_own_loss=kind == "other")
     forward, class_axis = Forward(model, "fp32", cpu, batch_axis), about.get("class_axis") or 1
-    split = Split(_as_arrays(desc, about, rows))
+    has_logits = not takes_whole_outputs(trainer.loss)
+    if (samples := _as_samples(desc, trainer, rows)) is None:
+        split = Split(_as_arrays(desc, about, rows))
+    else:  # under `loss: model`, samples need no target
+        split = Split(samples)
+        trainer = trainer.model_copy(update={"loss": Component(type=MODEL_LOSS)})
     if not len(split):
         return []
     results: list[Any] = []
-    has_logits = not takes_whole_outputs(trainer.loss)
     with torch.random.fork_rng(devices=[]), torch.no_grad():
         for batch in Batches("val", split, trainer, Replica(cpu), weight_dtype(model)).read(None):
             outputs = forward(batch.inputs, batch.size)
@@ -99,6 +104,17 @@ def predict(
     if probabilities:
         return [_by_class(row, classes) for row in results]
     return [classes[each] if classes and isinstance(each, int) else each for each in results]
+
+
+def _as_samples(desc: Mapping[str, Any], trainer: Trainer, rows: Any) -> list[Any] | None:
+    """`rows` as a dict for each, if that is what the user's data gave to the `collate_fn`."""
+    if builtin_data(desc["data"]):
+        return None
+    if isinstance(rows, list) and all(isinstance(each, Mapping) for each in rows):
+        return rows
+    if isinstance(rows, Mapping) and trainer.has_model_loss and trainer.loader_of("val").collate_fn:
+        return [dict(zip(rows, row, strict=True)) for row in zip(*rows.values(), strict=True)]
+    return None
 
 
 def _as_arrays(desc: Mapping[str, Any], about: Mapping[str, Any], rows: Any) -> Arrays:

@@ -12,7 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from dasktrain.errors import TrialError
 from dasktrain.spec.trainer import Trainer
-from dasktrain.training.advice import LARGE_SPREAD
+from dasktrain.training.advice import LARGE_SPREAD, about_streams
 from dasktrain.training.attack import attacked, check_range, is_attacked
 from dasktrain.training.batch import Batch
 from dasktrain.training.callbacks import Callbacks, StopEarly
@@ -51,6 +51,10 @@ class Stage:
         self.val_batches = setup.batches(settings, validated_splits(data, number))
         rows = data.train[min(number, len(data.train) - 1)]
         self.batches = setup.batches(settings, {"train": rows})["train"]
+        splits = {"train": rows, **validated_splits(data, number)}
+        unsized = [name for name, each in splits.items() if not hasattr(each.source, "__len__")]
+        for line in about_streams(settings, unsized):
+            setup.log(line)
         self._batches_done = 0
 
         self._parameters = list(setup.model.parameters())

@@ -85,7 +85,10 @@ class Stepper:
             assert self._pass is not None
             if not (group := self._pass.take(settings.accumulate)):
                 if not self._pass.taken:
-                    raise TrialError(f"data: train gave no rows in epoch {counts.trial_epochs}")
+                    advice = "; a stream's __iter__ must begin anew each time" * (counts.epochs > 1)
+                    raise TrialError(
+                        f"data: train gave no rows in epoch {counts.trial_epochs}{advice}"
+                    )
                 continue
             if not counts.stretch_steps:
                 counts.rate = float(stage.optimizer.param_groups[0]["lr"])

@@ -128,6 +128,37 @@ def test_logits_meet_a_loss_of_torchs_and_are_the_predictions(trial):
     assert accuracy == pytest.approx(by_model.performance["val_accuracy"])
 
 
+def test_a_causal_model_is_not_taught_to_copy_its_input(trial):
+    more = {"model": here("language_model"), "data": here("texts", model="language_model")}
+    with pytest.raises(TrialError, match=r"set trainer\.loss to model"):
+        trial({}, **more).run()
+
+
+def ragged():
+    sample = lambda n: {"input_ids": list(range(1, 3 + n % 4)), "label": n % 4 % 3}  # noqa: E731
+    return {"train": [*map(sample, range(20))], "val": [*map(sample, range(8))]}
+
+
+def padded(samples):
+    tokens = [torch.as_tensor(each["input_ids"]) for each in samples]
+    batch = {"input_ids": nn.utils.rnn.pad_sequence(tokens, batch_first=True)}
+    labels = [each["label"] for each in samples if "label" in each]
+    return batch | ({"labels": torch.tensor(labels)} if labels else {})
+
+
+def test_samples_of_different_lengths_need_a_collator_which_predict_uses_too(trial):
+    more = {"model": here("classifier"), "data": here("ragged")}
+    with pytest.raises(TrialError, match="collate_fn that pads them"):
+        trial(SETTINGS, **more).run()
+    done = trial(SETTINGS | {"loader": {"collate_fn": here("padded")}}, **more).run()
+    samples = [{"input_ids": each["input_ids"]} for each in ragged()["val"]]
+    model = classifier().eval()
+    model.load_state_dict(done.weights)
+    expected = model(**padded(samples)).logits.argmax(1).tolist()
+    for given in (samples, padded(samples)):
+        assert saved.predict(done.desc, done.root / "model.pt", done.folder, given) == expected
+
+
 def test_a_tuple_of_logits_and_loss_is_understood(trial):
     own_loss = trial({"loss": "model", "epochs": 2}, model=own("LogitsThenLoss")).run()
     assert_identical(own_loss, trial({"epochs": 2}).run())

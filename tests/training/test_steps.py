@@ -104,7 +104,7 @@ def cosine(length):
     ("settings", "factors"),
     [
         ({"max_steps": 6, "warmup": 4}, [0.25, 0.5, 0.75, 1, 1, 1]),
-        ({"max_steps": 6, "scheduler": "cosine"}, cosine(6)),
+        ({"max_steps": 6, "warmup": 0, "scheduler": "cosine"}, cosine(6)),
         ({"epochs": 2, "warmup": 0.2, "scheduler": "cosine"}, [0.5, 1, *cosine(8)]),
         ({"max_steps": 6, "warmup": 2, "scheduler": "polynomial"}, [0.5, 1, 1, 0.75, 0.5, 0.25]),
         (
@@ -155,6 +155,8 @@ def test_no_decay_spares_these_parameters(no_decay, spared):
         ({"warmup": 1}, "of one step has no effect"),
         ({"warmup": 2.5}, "whole number of steps"),
         ({"warmup": 2, "scheduler": "one_cycle"}, "warms up by itself"),
+        ({"warmup": 2, "scheduler": "linear"}, "use polynomial for a linear decay"),
+        ({"save_steps": 2}, "use trainer.checkpoint_seconds"),
         ({"no_decay": True}, "no effect without weight decay"),
         ({"no_decay": 3}, "list of patterns"),
         ({"no_decay": ["LayerNorm"], "optimizer": "adamw"}, '"LayerNorm" matches no parameter'),
@@ -181,6 +183,15 @@ def test_keys_that_contradict_each_other_or_have_no_effect_are_refused(trial, se
 def test_what_needs_a_length_says_so_for_a_stream_without_one(trial, settings, message):
     with pytest.raises(TrialError, match=message):
         trial(settings, data=long("data", kind="Shuffling")).run()
+
+
+@pytest.mark.parametrize(
+    ("settings", "hint"),
+    [({"epochs": 1}, "set trainer.max_steps"), ({"max_steps": 2}, "it is validated only once")],
+)
+def test_the_log_says_what_a_stream_without_an_end_would_do(trial, settings, hint, capsys):
+    trial(settings, data=long("data", kind="Shuffling")).run()
+    assert f"train has no length; if it has no end, {hint}" in capsys.readouterr().out
 
 
 def test_epochs_that_bound_a_stage_with_max_steps_change_the_fingerprint():

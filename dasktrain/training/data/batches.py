@@ -252,6 +252,16 @@ def _unchanged(batch: Any) -> Any:
     return batch
 
 
+def _stacked(samples: list[Any]) -> Any:
+    try:
+        return default_collate(samples)
+    except RuntimeError as error:
+        raise TrialError(
+            f"data: the samples of a batch cannot be stacked ({error}); if they differ in length, "
+            "give every split a trainer.loader.collate_fn that pads them"
+        ) from error
+
+
 def _copy_arrays(value: Any) -> Any:
     return value.copy() if isinstance(value, np.ndarray) else map_tensors(Tensor.clone, value)
 
@@ -272,7 +282,7 @@ class _Collate:
     def __call__(self, samples: Sequence[Any]) -> tuple[Any, Any]:
         if self.transform or self.target_transform:
             samples = [self._transformed(sample) for sample in samples]
-        batch = (self.collate or default_collate)(list(samples))
+        batch = (self.collate or _stacked)(list(samples))
         return inputs_and_targets(batch, needs_targets=self.needs_targets)
 
     def _transformed(self, sample: Any) -> Any:

@@ -40,6 +40,20 @@ def loss_and_logits(outputs: Any) -> tuple[Tensor, Any]:
     return loss.reshape(()), logits
 
 
+def labels_repeat_an_input(logits: Any, labels: Any, inputs: Any) -> bool:
+    """Whether the labels are a sequence of tokens that the model is also given."""
+    if not (isinstance(logits, Tensor) and isinstance(labels, Tensor)):
+        return False
+    if labels.ndim != 2 or logits.shape[:-1] != labels.shape or labels.is_floating_point():
+        return False
+    is_ignored = labels == IGNORED_LABEL
+    alike = (each for each in tensors_in(inputs) if each.shape == labels.shape)
+    # A mask of ones is no such input, though every label that counts may happen to be 1.
+    return bool(((labels > 1) & ~is_ignored).any()) and any(
+        bool(((each == labels) | is_ignored).all()) for each in alike
+    )
+
+
 @torch.no_grad()
 def predicts_next_tokens(loss: Tensor, logits: Tensor, labels: Tensor, inputs: Any) -> bool:
     """Whether the model compares each position's logits with the label of the next position.
@@ -47,11 +61,7 @@ def predicts_next_tokens(loss: Tensor, logits: Tensor, labels: Tensor, inputs: A
     A causal language model does, and its labels repeat one of its inputs. A model that learns to
     copy has such labels too, but its loss is that of the unshifted ones.
     """
-    if labels.ndim != 2 or logits.shape[:-1] != labels.shape or labels.is_floating_point():
-        return False
-    counted = labels != IGNORED_LABEL
-    alike = (each for each in tensors_in(inputs) if each.shape == labels.shape)
-    if not any(bool(((each == labels) | ~counted).all()) for each in alike):
+    if not labels_repeat_an_input(logits, labels, inputs):
         return False
 
     def is_the_loss(scores: Tensor, targets: Tensor) -> bool:

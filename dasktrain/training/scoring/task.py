@@ -23,6 +23,7 @@ from dasktrain.training.scoring.losses import (
     takes_whole_outputs,
 )
 from dasktrain.training.scoring.model_outputs import (
+    labels_repeat_an_input,
     logits_of,
     loss_and_logits,
     predicts_next_tokens,
@@ -99,7 +100,14 @@ class Task:
         """Call the model. Returns the loss, and the outputs and targets that metrics compare."""
         if not self._has_model_loss:
             outputs = forward(batch.inputs, batch.size)
-            outputs = outputs if self._takes_whole_outputs else logits_of(outputs)
+            if not (self._takes_whole_outputs or isinstance(outputs, Tensor)):
+                outputs = logits_of(outputs)
+                is_first = self.loss == self._first_loss
+                if is_first and labels_repeat_an_input(outputs, batch.targets, batch.inputs):
+                    raise TrialError(
+                        "the labels repeat an input, so this loss would teach the model to copy "
+                        "it. A causal language model shifts them itself: set trainer.loss to model"
+                    )
             return self.loss(outputs, batch.targets), outputs, batch.targets
         loss, logits = loss_and_logits(forward(batch.inputs, batch.size, batch.targets))
         if self._is_shifted is None:
