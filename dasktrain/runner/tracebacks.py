@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import traceback
 
@@ -23,4 +24,5 @@ def describe(error: BaseException) -> str:
 
 def _user_frames(error: BaseException) -> list[traceback.FrameSummary]:
     frames = traceback.extract_tb(error.__traceback__)
-    return [frame for frame in frames if not frame.filename.startswith((_PACKAGE, "<frozen"))]
+    not_the_users = (_PACKAGE, "<frozen", contextlib.__file__)
+    return [frame for frame in frames if not frame.filename.startswith(not_the_users)]
