@@ -25,10 +25,6 @@ def listen() -> bool:
     return True
 
 
-def is_listening() -> bool:
-    return _is_listening
-
-
 def has_come() -> bool:
     return _has_come
 

@@ -56,7 +56,9 @@ def _is_empty(value: Any) -> bool:
     if type(value) in _SEQUENCES + _MAPPINGS:
         return all(map(_is_empty, value.values() if isinstance(value, dict) else value))
     if type(value) is torch.Tensor:
-        return value.dim() == 0 and not value.is_meta and not value.item()
+        return not value.is_meta and value.layout == torch.strided and not value.any()
+    if type(value) is np.ndarray:
+        return value.dtype.kind in "biuf" and not value.any()
     return value is None or (type(value) in (int, float) and value == 0)
 
 

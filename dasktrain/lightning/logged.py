@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import dataclasses
 from typing import Any
 
@@ -41,7 +42,8 @@ def restore(trainer: Trainer, state: dict[str, Any]) -> None:
     modules = dict(trainer.lightning_module.named_modules())
     for name in state["torchmetrics"].keys() & modules.keys():
         for attribute, value in {**state["torchmetrics"][name], "_computed": None}.items():
-            setattr(modules[name], attribute, value)
+            # A copy, as the members of a MetricCollection may have shared their state.
+            setattr(modules[name], attribute, copy.deepcopy(value))
     for key, saved in state["results"].items():
         meta = _Metadata(**saved["meta"])
         meta.sync = _Sync(fn=trainer.strategy.reduce, **saved["sync"])

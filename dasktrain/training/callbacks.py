@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import inspect
+import weakref
 from collections import deque
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import PurePath
 from typing import Any
 
+import numpy as np
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
@@ -86,31 +88,50 @@ class Callbacks:
 
     def note_epoch_start(self) -> None:
         self._traces = {
-            name: _trace(each)
+            name: (_trace(each), _trace(_state_so_far(each)))
             for name, each in self._callbacks.items()
             if hasattr(each, "on_batch_end")
             and (hasattr(each, "on_epoch_start") or hasattr(each, "on_epoch_end"))
-            and not hasattr(each, "state_dict")
         }
 
-    def gathering_unsaved(self) -> str | None:
-        """A callback that gathers something over the epoch, and has no `state_dict` to save it."""
-        changed = (n for n, trace in self._traces.items() if _trace(self._callbacks[n]) != trace)
-        return next(changed, None)
+    def why_unsaved(self) -> str | None:
+        """Why the callbacks cannot be saved inside this epoch, if there is a reason."""
+        for name, each in self._callbacks.items():
+            if isinstance(state := _state_so_far(each), AttributeError):
+                return f"the callback {name} has no state yet: {state}"
+            attributes, saved = self._traces.get(name, (None, None))
+            if attributes and _trace(each) != attributes and _trace(state) == saved:
+                return (
+                    f"the callback {name} changes with each batch; give it a state_dict and a "
+                    "load_state_dict that cover what changes"
+                )
+        return None
+
+
+def _state_so_far(callback: Any) -> Any:
+    """Its state, or the error of one that needs what only the end of an epoch sets."""
+    try:
+        return callback.state_dict() if hasattr(callback, "state_dict") else None
+    except AttributeError as error:
+        return error
 
 
 def _trace(value: Any, depth: int = 3) -> Any:
     """Something that differs once a callback has changed its attributes, or what they hold."""
     if value is None or isinstance(value, (int, float, str)):
         return repr(value)
+    if isinstance(value, (np.ndarray, np.generic)):
+        return hash(value.tobytes())
     if isinstance(value, Tensor):
-        return id(value), value._version
+        # A new tensor may get a freed one's id, but not that of its weak reference, which is held.
+        reference = weakref.ref(value)
+        return id(reference), value._version, reference
     if isinstance(value, (nn.Module, Optimizer)) or not depth:
         return id(value)
     is_container = isinstance(value, (dict, list, tuple, set, deque))
     parts = value if is_container else getattr(value, "__dict__", {})
     parts = parts.values() if isinstance(parts, Mapping) else parts
-    return id(value), [_trace(part, depth - 1) for part in parts]
+    return None if is_container else id(value), [_trace(part, depth - 1) for part in parts]
 
 
 class StopEarly:

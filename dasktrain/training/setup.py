@@ -37,7 +37,7 @@ class Setup:
     def __init__(
         self, job: Job, replica: Replica, cache: dict[str, Any], *, evaluate: bool
     ) -> None:
-        self.job, self.replica = job, replica
+        self.job, self.replica, self._trains = job, replica, not evaluate
         self.max_batches = _SMOKE_BATCHES if job.smoke else None
         inherited = read_model_file(job.parent_folder) if job.parent_folder else {}
         if not inherited and "data" in job.parent_desc:
@@ -123,7 +123,8 @@ class Setup:
     def batches(self, stage: Trainer, splits: Mapping[str, Split]) -> dict[str, Batches]:
         dtype = weight_dtype(self.model)
         return {
-            name: Batches(name, split, stage, self.replica, dtype) for name, split in splits.items()
+            name: Batches(name, split, stage, self.replica, dtype, has_grace=self._trains)
+            for name, split in splits.items()
         }
 
     def model_files(

@@ -73,7 +73,8 @@ class State:
     def begin_stretch(self) -> None:
         self.training.epoch += 1
         self.so_far.stage_epochs += 1
-        callbacks = self.callbacks.state_dict(having="on_epoch_start")
+        # Before the first epoch, a callback is as a new one would be, and may have no state yet.
+        callbacks = self.callbacks.state_dict(having="on_epoch_start") if self.history else {}
         self._stretch_start = freeze((self.training.step, self.training.metrics, callbacks))
         self._call_start_hooks()
 
@@ -93,11 +94,8 @@ class State:
 
     def obstacle(self) -> str | None:
         """Why a checkpoint that is taken now would not go on exactly, if there is a reason."""
-        if self.is_in_stretch and (name := self.callbacks.gathering_unsaved()):
-            return (
-                f"the callback {name} changes with each batch; give it state_dict and "
-                "load_state_dict"
-            )
+        if self.is_in_stretch and (reason := self.callbacks.why_unsaved()):
+            return reason
         if not self.stepper.can_find_its_place:
             return (
                 "the stream train draws from the same random generator as the model; give it "
@@ -132,6 +130,7 @@ class State:
             "stage_state": self.stage.state_dict(with_optimizer=not is_finished),
             "callbacks": self.callbacks.state_dict(),
             "modes": modes_of(model),
+            "output_ndims": self._forward.batch_axis.ndims,
         }
         # With no further step, on_epoch_end would not see the last gradients.
         if self.is_in_stretch and self.stepper.may_be_over and self.callbacks.hooks("on_epoch_end"):
@@ -186,6 +185,7 @@ class State:
         self.so_far = SoFar(**shared["progress"])
         self.stage.load_state_dict(shared["stage_state"])
         self.callbacks.load_state_dict(shared["callbacks"])
+        self._forward.batch_axis.ndims = shared.get("output_ndims")
         if "modes" in shared:
             set_modes(model, shared["modes"])
         for parameter, gradient in zip(

@@ -43,6 +43,10 @@ class Stepper:
         self._settings = stage.settings
         self._epochs = 1 if setup.job.smoke else stage.settings.epochs
         self._pass: Pass | None = None
+        self._stream_state: Any = None
+        """That of a stream that can seek, after the last epoch. It may count its epochs."""
+        self._reads_copies = stage.batches.is_seeded_apart
+        """Whether each epoch has a new copy of such a stream, which needs that state."""
         self._tally = Tally(stage.task, setup.metrics)
 
     @property
@@ -127,11 +131,13 @@ class Stepper:
     def state_dict(self) -> dict[str, Any]:
         """This process's own state."""
         place = self._pass and self._pass.place()._asdict()
-        return {"counts": asdict(self.counts), "place": place, "tally": self._tally.state_dict()}
+        state = {"counts": asdict(self.counts), "tally": self._tally.state_dict()}
+        return state | {"place": place, "stream_state": self._stream_state}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """This reseeds the generators, to find the order of the rows again."""
         self.counts = Counts(**state["counts"])
+        self._stream_state, self._reads_copies = state.get("stream_state"), True
         if state["tally"]:
             self._tally.load_state_dict(state["tally"])
         if state["place"]:
@@ -147,13 +153,15 @@ class Stepper:
             self._end_epoch()
         self.counts.epochs += 1
         self.counts.trial_epochs += 1
-        self._read(Place())
+        self._read(Place(stream_state=self._stream_state if self._reads_copies else None))
 
     def _read(self, place: Place) -> None:
         seed = derive_seed(self._setup.job.seed, "epoch", self.counts.trial_epochs)
         self._pass = self._stage.batches.read(seed, place).limit(self._setup.max_batches)
 
     def _end_epoch(self) -> None:
+        assert self._pass is not None
+        self._stream_state = copy.deepcopy(self._pass.place().stream_state)
         self.close()
         self._stage.schedule.after_epoch(self.counts.steps)
 

@@ -63,6 +63,8 @@ class Net(L.LightningModule):
         layers = torch.nn.Linear(1, 8), torch.nn.Dropout(0.3), torch.nn.Linear(8, 1)
         self.layers = torch.nn.Sequential(*layers)
         self.error = torchmetrics.MeanAbsoluteError()
+        squares = {name: torchmetrics.MeanSquaredError(name == "mse") for name in ("mse", "rmse")}
+        self.squares = torchmetrics.MetricCollection(squares)
         self.register_buffer("epochs_begun", torch.tensor(0))
 
     def __getstate__(self):
@@ -75,10 +77,11 @@ class Net(L.LightningModule):
     def on_train_epoch_start(self):
         self.epochs_begun += 1
         self.offset = torch.rand(())
-        self.outputs, self.rows = [], 0
+        self.outputs, self.rows, self.counts = [], 0, torch.zeros(2)
 
     def on_train_epoch_end(self):
         self.log("collected", torch.stack(self.outputs).sum() / self.rows)
+        self.log("counts", self.counts.sum())
 
     def training_step(self, batch, index):
         rows = torch.cat(batch) if isinstance(batch, list) else batch
@@ -88,6 +91,9 @@ class Net(L.LightningModule):
         loss = torch.nn.functional.mse_loss(guess, rows / 2)
         self.outputs.append(loss)
         self.rows += len(rows)
+        self.counts += 1
+        self.squares.update(guess.detach(), rows)
+        self.log_dict(self.squares, on_step=False, on_epoch=True)
         self.error(guess, rows / 2)
         self.log("loss", loss, on_epoch=True)
         self.log("worst", loss, on_step=False, on_epoch=True, reduce_fx="max")

@@ -2,10 +2,12 @@
 
 import collections
 import itertools
+import multiprocessing
 import os
 import random
 import signal
 
+import numpy as np
 import torch
 from torch.utils.data import IterableDataset, get_worker_info
 
@@ -59,6 +61,40 @@ class Seeking(IterableDataset):
 
     def load_state_dict(self, state):
         self.next = state["next"]
+
+
+class Reshuffling(Seeking):
+    """Its state counts its epochs, and lies in a dict that a shallow copy shares."""
+
+    def __init__(self, count):
+        self.rows, self.state = rows(count, 0), {"epoch": 0, "next": 0}
+
+    def __iter__(self):
+        count, state = len(self.rows[0]), self.state
+        for number in random.Random(state["epoch"]).sample(range(count), count)[state["next"] :]:
+            state["next"] += 1
+            READ.append(number)
+            yield self.rows[0][number], self.rows[1][number]
+        state.update(epoch=state["epoch"] + 1, next=0)
+
+    def state_dict(self):
+        return self.state
+
+    def load_state_dict(self, state):
+        self.state = state
+
+
+class Returning(Seeking):
+    """Each reading begins at the state that was loaded, and ends in one after the last sample."""
+
+    start = 0
+
+    def __iter__(self):
+        for self.next in range(self.start + 1, len(self.rows[0]) + 1):  # noqa: B020
+            yield self.rows[0][self.next - 1], self.rows[1][self.next - 1]
+
+    def load_state_dict(self, state):
+        self.start = state["next"]
 
 
 def data(kind, count=70, **arguments):
@@ -115,6 +151,49 @@ class Gathers:
         training.metrics["train_highest"] = max(self.losses)
 
 
+class GathersAndSaves(Gathers):
+    def state_dict(self):
+        return {"losses": self.losses}
+
+    def load_state_dict(self, state):
+        self.losses = state["losses"]
+
+
+class SavesTooLittle(Gathers):
+    def state_dict(self):
+        return {}
+
+    def load_state_dict(self, state):
+        assert not state
+
+
+class GathersInAnArray:
+    def on_epoch_start(self, training):
+        self.sums = np.zeros(2)
+
+    def on_batch_end(self, training):
+        self.sums += float(training.loss)
+
+    def on_epoch_end(self, training):
+        training.metrics["train_sum"] = self.sums[0]
+
+
+class HasStateLate:
+    def on_epoch_end(self, training):
+        self.last = training.epoch
+
+    def state_dict(self):
+        return {"last": self.last}
+
+    def load_state_dict(self, state):
+        self.last = state["last"]
+
+
+class Squeezing(torch.nn.Linear):
+    def forward(self, inputs):
+        return super().forward(inputs).squeeze()
+
+
 class Average:
     """An exponential moving average of the weights."""
 
@@ -151,3 +230,17 @@ class Signalled:
             print(training.step, file=notes)
         if training.step in self.steps and is_first_time:
             os.kill(os.getpid(), self.signal)
+
+
+class SignalsTheWorkers:
+    """As a queue does that signals each process of a job."""
+
+    def __init__(self, step):
+        self.step = step
+
+    def on_batch_end(self, training):
+        if training.step == self.step:
+            workers = multiprocessing.active_children()
+            assert workers
+            for worker in workers:
+                os.kill(worker.pid, signal.SIGTERM)

@@ -1,13 +1,17 @@
 """A trial that is killed or stopped at any step ends exactly as one that is not."""
 
+import fcntl
+import multiprocessing
+import os
 import threading
+import time
 import weakref
 import zipfile
 
 import pytest
 import torch
 
-from dasktrain import stop_signal
+from dasktrain import disk, stop_signal
 from dasktrain.errors import Pruned, Stopped
 from dasktrain.training import saver
 from dasktrain.training.checkpoint import BEST, CHECKPOINT, SavedState
@@ -28,6 +32,7 @@ SETTINGS = OPTIONS | {
     "steps_and_epoch_scheduler": {"validate_steps": 5, "scheduler": OPTIONS["step"]["scheduler"]},
     "hooks": {"callbacks": [long("ByEpoch"), long("Average")]},
     "hooks_by_steps": {"callbacks": [long("ByEpoch")], "validate_steps": 4},
+    "saved_gathering": {"callbacks": [long("GathersAndSaves")]},
     "stop": {"callbacks": [own("StopAt", step=7)]},
 }
 
@@ -61,6 +66,10 @@ STREAMS = {
     ),
     "seeking": (long("data", kind="Seeking"), JITTER | {"accumulate": 2}),
     "seeking_by_steps": (long("data", kind="Seeking", count=64), JITTER | {"validate_steps": 2}),
+    "reshuffling": (long("data", kind="Reshuffling"), {}),
+    "reshuffling_by_steps": (long("data", kind="Reshuffling", count=64), {"validate_steps": 2}),
+    "returning": (long("data", kind="Returning"), {}),
+    "returning_by_steps": (long("data", kind="Returning", count=64), {"validate_steps": 3}),
     "gradients": (long("data", kind="Shuffling", count=64), {"callbacks": [long("ByEpoch")]}),
 }
 
@@ -100,6 +109,9 @@ def test_going_on_reads_no_sample_that_was_done(trial, kind):
     ("settings", "data", "hint"),
     [
         ({"callbacks": [long("Gathers")]}, own("blobs"), "the callback Gathers changes"),
+        ({"callbacks": [long("SavesTooLittle")]}, own("blobs"), "the callback SavesTooLittle"),
+        ({"callbacks": [long("GathersInAnArray")]}, own("blobs"), "the callback GathersInAn"),
+        ({"callbacks": [long("HasStateLate")]}, own("blobs"), "the callback HasStateLate has no"),
         ({}, long("data", kind="Shuffling", draw="torch"), "the stream train draws from the same"),
     ],
 )
@@ -138,6 +150,44 @@ def test_one_process_that_is_signalled_stops_both_at_the_same_step(trial, tmp_pa
     resumed.run()
     assert steps.read_text().split() == ["1", "2", "3", "4", "5"]
     assert_identical(resumed, trial(settings, model=NOISY).run())
+
+
+def test_a_stream_counts_its_epochs_within_a_trial_and_not_into_the_next(trial):
+    cache, orders = {}, []
+    for _ in range(2):
+        long_project.READ.clear()
+        data = long("data", kind="Reshuffling", count=32)
+        trial({"batch_size": 16, "max_steps": 5}, data=data, cache=cache).run()
+        orders.append(list(long_project.READ))
+    assert orders[0] == orders[1]
+    assert orders[0][:32] != orders[0][32:64]
+
+
+def test_a_last_batch_of_one_row_has_its_axis_when_the_trial_goes_on_there(trial):
+    settings = EACH_STEP | {"loss": own("scaled_loss", by=1)}
+    more = {"model": long("Squeezing", in_features=4, out_features=3)}
+    more["data"] = own("blobs", count=65)
+    resumed = trial(settings, **more).run_with_kills_at_steps([4])
+    assert_identical(resumed, trial(settings, **more).run())
+
+
+def test_the_workers_of_a_stream_that_goes_on_outlive_the_stop_signal(trial):
+    settings = EACH_STEP | WORKERS | {"callbacks": [long("SignalsTheWorkers", step=4)]}
+    data = long("data", kind="Shuffling", count=200)
+    assert len(trial(settings, data=data).run_with_kills_at_steps([2]).reports) == 3
+
+
+def test_a_process_that_is_forked_during_a_commit_does_not_keep_its_lock(tmp_path):
+    with disk.locked(tmp_path):
+        worker = multiprocessing.get_context("fork").Process(target=time.sleep, args=[600])
+        worker.start()
+    descriptor = os.open(tmp_path, os.O_RDONLY)
+    try:
+        assert fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB) is None
+    finally:
+        os.close(descriptor)
+        worker.kill()
+        worker.join()
 
 
 @pytest.fixture

@@ -33,12 +33,21 @@ Function = Callable[..., Any]
 class Batches:
     """Reads one split in batches, on this process's device.
 
-    Floating-point inputs are cast to `dtype`, which is the dtype of the model's weights.
+    Floating-point inputs are cast to `dtype`, which is the dtype of the model's weights. With
+    `has_grace`, loader workers outlive a stop signal.
     """
 
     def __init__(
-        self, name: str, split: Split, trainer: Trainer, replica: Replica, dtype: torch.dtype
+        self,
+        name: str,
+        split: Split,
+        trainer: Trainer,
+        replica: Replica,
+        dtype: torch.dtype,
+        *,
+        has_grace: bool = False,
     ) -> None:
+        self._has_grace = has_grace
         self._name, self._split, self._replica = name, split, replica
         self._options = options = trainer.loader_of(name)
         self._batch_size = options.batch_size or trainer.batch_size
@@ -62,7 +71,7 @@ class Batches:
                 "or read by persistent workers"
             )
         # A stream has generators of its own wherever that changes no result of an earlier release.
-        self._is_seeded_apart = replica.processes > 1 or (name == "train" and trainer.counts_steps)
+        self.is_seeded_apart = replica.processes > 1 or (name == "train" and trainer.counts_steps)
 
     def count(self) -> int | None:
         """How many batches a pass has, or `None` for a stream without a length."""
@@ -110,16 +119,21 @@ class Batches:
     def _read_stream(self, seed: int, place: Place) -> Pass:
         source, is_read_here = self._split.source, not self._options.num_workers
         seeks = is_read_here and can_seek(source)
-        if seeks and (self._is_seeded_apart or place.batches):
-            source = at_place(source, place.stream_state)
-        is_replayed_among_draws = is_read_here and not (seeks or self._is_seeded_apart)
+        restart = None
+        if seeks and (self.is_seeded_apart or place.stream_state is not None):
+            first_state = self._split.first_state if self.is_seeded_apart else None
+            restart = functools.partial(at_place, source, first_state)
+            is_new = place.stream_state is None
+            source = restart() if is_new else at_place(source, place.stream_state)
+        is_replayed_among_draws = is_read_here and not (seeks or self.is_seeded_apart)
         stream = BatchStream(
             source=source,
+            restart=restart,
             collate=self._collate,
             size=self._batch_size,
             drop_last=bool(self._options.drop_last),
             replica=self._replica,
-            seed=seed if self._is_seeded_apart else None,
+            seed=seed if self.is_seeded_apart else None,
             first=place.batches if seeks else 0,
             draws=SharedDraws() if is_replayed_among_draws and self._name == "train" else None,
         )
@@ -187,7 +201,7 @@ class Batches:
                 "worker_init_fn": functools.partial(
                     _begin_worker,
                     _function("loader.worker_init_fn", options.worker_init_fn),
-                    stop_signal.is_listening(),
+                    self._has_grace,
                 ),
                 # Only a forked worker inherits the imports from the code snapshot.
                 "multiprocessing_context": "fork",

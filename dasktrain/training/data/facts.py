@@ -113,7 +113,8 @@ def _measure(part: str, job: Job, data: Data) -> Any:
     if part != "spread":
         splits += validated_splits(data, 0).items()
     replica = Replica(torch.device("cpu"))
-    may_be_endless = [split.source for split in data.train if split.is_stream and trainer.max_steps]
+    has_own_end = trainer.max_steps or (trainer.validate_steps and trainer.early_stopping)
+    may_be_endless = [split.source for split in data.train if split.is_stream and has_own_end]
     batches = (
         batch
         for name, split in splits or data.others.items()

@@ -36,7 +36,7 @@ class Pass:
         """How many batches the whole pass has. `None` for a stream."""
         self._most = length
         self.taken, self.is_over = place.batches, place.is_over
-        self._batches, self._stream = batches, stream
+        self._batches, self._stream, self._first = batches, stream, place
         self._ahead: tuple[Batch, Place] | None = None
         """A batch that `look_ahead` has read, and the place before it."""
 
@@ -77,8 +77,10 @@ class Pass:
     def place(self) -> Place:
         if self._ahead:
             return self._ahead[1]
-        if self._stream and can_seek(self._stream.source) and not self.is_over:
-            return Place(self.taken, False, self._stream.source.state_dict())
+        if (self.taken, self.is_over) == self._first[:2]:
+            return self._first
+        if self._stream and can_seek(self._stream.source):
+            return Place(self.taken, self.is_over, self._stream.source.state_dict())
         return Place(self.taken, self.is_over)
 
     def close(self) -> None:

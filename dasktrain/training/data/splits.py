@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import copy
+import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -71,6 +73,11 @@ class Split:
     @property
     def is_stream(self) -> bool:
         return isinstance(self.source, IterableDataset)
+
+    @functools.cached_property
+    def first_state(self) -> Any:
+        """Of a stream that can seek, before it is read: where each of a runner's trials begins."""
+        return copy.deepcopy(self.source.state_dict())
 
     def __len__(self) -> int:
         return len(self.source if self.rows is None else self.rows)

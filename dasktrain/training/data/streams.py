@@ -23,11 +23,11 @@ def can_seek(source: Any) -> bool:
 def at_place(source: Any, state: Any) -> Any:
     """A copy of a stream that can seek, at `state` if there is one.
 
-    The original does not move, since the next epoch and the runner's next trial begin with it.
+    Each pass takes a new copy, since some streams return to a loaded state whenever they are read.
     """
     source = copy.copy(source)
     if state is not None:
-        source.load_state_dict(state)
+        source.load_state_dict(copy.deepcopy(state))
     return source
 
 
@@ -70,6 +70,8 @@ class BatchStream(IterableDataset[Any]):
     """
 
     source: Any
+    restart: Callable[[], Any] | None
+    """Gives the stream at its beginning, for when the state after its last pass is its end."""
     collate: Callable[[Sequence[Any]], tuple[Any, Any]]
     size: int
     drop_last: bool
@@ -90,6 +92,10 @@ class BatchStream(IterableDataset[Any]):
                 self._reseed(number)
                 samples = iter(self.source) if samples is None else samples
                 taken = list(itertools.islice(samples, self.size))
+                if self.restart and not (taken or number):
+                    self.source = self.restart()
+                    samples = iter(self.source)
+                    taken = list(itertools.islice(samples, self.size))
                 if self.draws:
                     self.draws.after_reading()
                 self.has_ended = len(taken) < self.size
