@@ -131,7 +131,7 @@ class Manual(Net):
         return torch.optim.Adam(self.parameters(), lr=self.lr)
 
     def log(self, *arguments, **keywords):
-        super().log(*arguments, **keywords, batch_size=2)
+        super().log(*arguments, **keywords | {"batch_size": 2})
 
 
 class Earlier(TrialCallback):

@@ -33,7 +33,9 @@ class World:
         self.run = SimpleNamespace(
             jobs={},
             status="running",
-            inputs=SimpleNamespace(stored=SimpleNamespace(project=str(folder))),
+            inputs=SimpleNamespace(
+                stored=SimpleNamespace(project=str(folder)), pipeline=SimpleNamespace(grace=5)
+            ),
         )
         clock = SimpleNamespace(monotonic=lambda: self.now, time=time.time)
         for module in (jobs, provider):
