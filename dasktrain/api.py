@@ -18,17 +18,20 @@ import sysconfig
 import tempfile
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from dasktrain.errors import InputError, RunFailed
 from dasktrain.launch import loading
 from dasktrain.launch.request import PipelineSource, Request, UpdateFlags
-from dasktrain.master.config import Options
+from dasktrain.nodes.options import Options, parse_hosts, parse_scheduler
 from dasktrain.pipeline import Pipeline
 from dasktrain.project.code import IMPORTING
 from dasktrain.results.run import Run, open_run
 from dasktrain.worker.devices import parse_ids
 from dasktrain.worker.runners import python_command
+
+if TYPE_CHECKING:
+    from distributed import Client
 
 
 def run(
@@ -38,6 +41,9 @@ def run(
     cpus: int | None = None,
     gpu_ids: Iterable[int | str] | str | None = None,
     listen: str | None = None,
+    client: Client | None = None,
+    hosts: Iterable[str] | str | None = None,
+    remote_command: str | None = None,
     project: str | os.PathLike[str] | None = None,
     overrides: Iterable[str] = (),
     update: bool = False,
@@ -48,9 +54,10 @@ def run(
 ) -> Run:
     """Run a pipeline, or continue it, and return the run.
 
-    The arguments are the flags of `dasktrain run`; `overrides` is `--set`. With `listen` it is
-    `dasktrain master` instead, and nodes may join. `project` is the folder of the code and data
-    of a pipeline built in Python: by default the script's, or else the current one.
+    The arguments are the flags of `dasktrain run`; `overrides` is `--set`. With `listen` or
+    `hosts` it is `dasktrain master` instead. With a Dask `client`, trials run on the workers of
+    its cluster. `project` is the folder of the code and data of a pipeline built in Python: by
+    default the script's, or else the current one.
 
     Raises `InputError` if the pipeline is refused, `RunFailed` if the run fails, and their base
     `DasktrainError` if it is stopped from outside.
@@ -74,14 +81,23 @@ def run(
         raise InputError(f'listen is text, "HOST:PORT"; it cannot be {listen!r}')
     if isinstance(overrides, str | Mapping):
         raise InputError('overrides is a list, as in ["steps.search.trials=50"]')
+    if hosts is not None and not isinstance(hosts, Iterable):
+        raise InputError(f'hosts is a list, as in ["gpu1", "me@gpu2"]; it cannot be {hosts!r}')
+    if hosts is not None and not isinstance(hosts, str):
+        hosts = ",".join(map(str, hosts))
+    scheduler, security = (None, None) if client is None else _cluster_of(client)
     request = Request(
+        security=security,
         source=loading.with_overrides(_source(pipeline, project), overrides),
         out=None if out is None else Path(out),
         options=Options(
-            mode="master" if listen else "run",
+            mode="master" if listen or hosts or scheduler else "run",
             cpus=cpus,
             gpu_ids=None if gpu_ids is None else parse_ids(gpu_ids),
             listen=listen,
+            scheduler=scheduler,
+            hosts=None if hosts is None else parse_hosts(hosts),
+            remote_command=remote_command,
         ),
         flags=UpdateFlags(
             update=update,
@@ -91,6 +107,22 @@ def run(
         ),
     )
     return open_run(_run_in_child(request, quiet))
+
+
+def _cluster_of(client: Client) -> tuple[str, bytes]:
+    """The scheduler's address and the pickled TLS settings, for the master's own connection."""
+    from distributed import Client
+
+    if not isinstance(client, Client):
+        raise InputError(f"client is a distributed.Client, as in Client(cluster), not {client!r}")
+    if client.status != "running" or client.scheduler is None:
+        raise InputError(f"the client is {client.status}; give one that is connected")
+    if client.asynchronous and client.cluster is not None:
+        raise InputError(
+            "dasktrain.run would block the event loop that this client's cluster needs; "
+            "call it through asyncio.to_thread"
+        )
+    return parse_scheduler(str(client.scheduler.address)), pickle.dumps(client.security)
 
 
 def _source(pipeline: object, project: str | os.PathLike[str] | None) -> PipelineSource:

@@ -50,6 +50,24 @@ Listen = Annotated[
         help="Where nodes connect; by default as before, or else a free port on every interface.",
     ),
 ]
+Scheduler = Annotated[
+    str | None,
+    typer.Option(
+        "--scheduler", metavar="ADDRESS_OR_FILE", help="Use the workers of this Dask cluster."
+    ),
+]
+Hosts = Annotated[
+    str | None,
+    typer.Option("--hosts", metavar="HOST,USER@HOST", help="Start a worker on each, with ssh."),
+]
+RemoteCommand = Annotated[
+    str | None,
+    typer.Option(
+        "--remote-command",
+        metavar="CMD",
+        help="What runs dasktrain on those hosts, such as ~/venv/bin/dasktrain.",
+    ),
+]
 Dashboard = Annotated[
     int | None,
     typer.Option(
@@ -68,6 +86,18 @@ Redo = Annotated[
     typer.Option("--redo", metavar="STEP", help="Do this step again, and those that wait for it."),
 ]
 RetryFailed = Annotated[bool, typer.Option("--retry-failed", help="Try the failed trials again.")]
+
+
+def _complete_step(context: typer.Context, incomplete: str) -> list[str]:
+    from dasktrain.cli.logs import step_names
+
+    return step_names(context.params["run_folder"])
+
+
+StepArgument = Annotated[
+    str | None, typer.Argument(metavar="STEP", help="A step's name.", autocompletion=_complete_step)
+]
+TrialArgument = Annotated[int | None, typer.Argument(metavar="ID", min=0, help="A trial's number.")]
 
 
 def _print_version(asked: bool) -> None:
@@ -133,6 +163,9 @@ def master(
     out: Out = None,
     overrides: Overrides = None,
     listen: Listen = None,
+    scheduler: Scheduler = None,
+    hosts: Hosts = None,
+    remote_command: RemoteCommand = None,
     cpus: Cpus = None,
     gpu_ids: GpuIds = None,
     update: Update = False,
@@ -141,8 +174,9 @@ def master(
     retry_failed: RetryFailed = False,
     dashboard: Dashboard = None,
 ) -> None:
-    """Run a pipeline on nodes that join, or continue it.
+    """Run a pipeline on other nodes, or continue it.
 
+    They join by hand, or come from --hosts, a --scheduler or the pipeline's queues.
     The master runs trials itself only if given --cpus or --gpu-ids.
     """
     _launch("master", **locals())
@@ -155,6 +189,9 @@ def resume(
         Path | None, typer.Option("--project", metavar="DIR", help="Where the project is now.")
     ] = None,
     listen: Listen = None,
+    scheduler: Scheduler = None,
+    hosts: Hosts = None,
+    remote_command: RemoteCommand = None,
     cpus: Cpus = None,
     gpu_ids: GpuIds = None,
     keep_results: KeepResults = False,
@@ -180,6 +217,9 @@ def _launch(
     overrides: list[str] | None = None,
     project: Path | None = None,
     listen: str | None = None,
+    scheduler: str | None = None,
+    hosts: str | None = None,
+    remote_command: str | None = None,
     update: bool = False,
     smoke: bool = False,
 ) -> None:
@@ -187,7 +227,7 @@ def _launch(
     from dasktrain.launch.launch import launch
     from dasktrain.launch.loading import load
     from dasktrain.launch.request import Request, UpdateFlags
-    from dasktrain.master.config import Options
+    from dasktrain.nodes.options import Options, parse_hosts, parse_scheduler
     from dasktrain.worker.devices import parse_ids
 
     cards = None if gpu_ids is None else parse_ids(gpu_ids)
@@ -195,7 +235,16 @@ def _launch(
         source=None if pipeline is None else load(pipeline, overrides or []),
         out=out,
         project=project,
-        options=Options(mode=mode, cpus=cpus, gpu_ids=cards, listen=listen, dashboard=dashboard),
+        options=Options(
+            mode=mode,
+            cpus=cpus,
+            gpu_ids=cards,
+            listen=listen,
+            dashboard=dashboard,
+            scheduler=None if scheduler is None else parse_scheduler(scheduler),
+            hosts=None if hosts is None else parse_hosts(hosts),
+            remote_command=remote_command,
+        ),
         flags=UpdateFlags(
             update=update,
             keep_results=keep_results,
@@ -247,11 +296,31 @@ def worker(
 
 
 @app.command()
-def stop(run_folder: RunArgument) -> None:
-    """Stop a run's master and its workers. The run can be resumed."""
-    from dasktrain.cli.stop import stop_run
+def stop(run_folder: RunArgument, step: StepArgument = None, number: TrialArgument = None) -> None:
+    """Stop a run, which can be resumed; or only one of its trials."""
+    from dasktrain.cli.steer import steer, stop_run
+    from dasktrain.store.requests import Request
 
-    stop_run(run_folder)
+    if step is None:
+        stop_run(run_folder)
+    elif number is None:
+        raise InputError(f"give the number of the trial too, as in `stop {run_folder} {step} 3`")
+    else:
+        steer(run_folder, Request("stop_trial", (step, str(number))))
+
+
+@app.command("set")
+def set_keys(
+    run_folder: RunArgument,
+    assignments: Annotated[
+        list[str], typer.Argument(metavar="KEY=VALUE...", help="As in steps.search.trials=50.")
+    ],
+) -> None:
+    """Change a free key, or a search's trials, of a live or stopped run."""
+    from dasktrain.cli.steer import steer
+    from dasktrain.store.requests import Request
+
+    steer(run_folder, Request("set", tuple(assignments)))
 
 
 @app.command()
@@ -273,22 +342,11 @@ def status(
         print_status(run_folder, as_json=as_json)
 
 
-def _complete_step(context: typer.Context, incomplete: str) -> list[str]:
-    from dasktrain.cli.logs import step_names
-
-    return step_names(context.params["run_folder"])
-
-
 @app.command()
 def logs(
     run_folder: RunArgument,
-    step: Annotated[
-        str | None,
-        typer.Argument(metavar="STEP", help="A step's name.", autocompletion=_complete_step),
-    ] = None,
-    number: Annotated[
-        int | None, typer.Argument(metavar="ID", min=0, help="A trial's number.")
-    ] = None,
+    step: StepArgument = None,
+    number: TrialArgument = None,
     follow: Annotated[
         bool, typer.Option("--follow", "-f", help="Keep printing until it has ended.")
     ] = False,

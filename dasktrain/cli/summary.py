@@ -17,6 +17,7 @@ from dasktrain.core.run_state import RunState
 from dasktrain.core.trial_state import TrialState
 from dasktrain.spec.dependencies import uses_after
 from dasktrain.spec.plan import StepPlan
+from dasktrain.store.roster import Roster
 from dasktrain.views.cause import cause
 from dasktrain.views.plans import in_words
 from dasktrain.views.records import Describer
@@ -130,10 +131,25 @@ def summary(describer: Describer) -> Iterator[str]:
     yield f"{run.inputs.pipeline.name}: {describer.status}{died}"
     for name in run.inputs.plans:
         yield from _step_lines(describer, name)
+    yield from _node_lines(describer)
     if not run.inputs.stored.smoke:
         yield f"Output: {describer.folder.output}"
         if describer.status == "stopped":
             yield f"To continue: dasktrain resume {shlex.quote(str(describer.folder.root))}"
+
+
+def _node_lines(describer: Describer) -> Iterator[str]:
+    roster = Roster.read(describer.folder)
+    if describer.status != "running":
+        yield from roster.broken_cards
+        return
+    yield "Nodes:" if roster.nodes else "Nodes: none has joined"
+    for node in roster.nodes:
+        yield f"  {node.name}: {node.offer}" if node.offer else f"  {node.name}"
+        shown = node.trials[:_SHOWN_RUNNING]
+        more = [f"{len(node.trials) - len(shown)} more"] * (shown != node.trials)
+        for line in filter(None, [shown and f"runs {in_words(shown + more)}", *node.notes]):
+            yield f"    {line}"
 
 
 def _step_lines(describer: Describer, name: str) -> Iterator[str]:

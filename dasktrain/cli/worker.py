@@ -7,6 +7,9 @@ import contextlib
 import logging
 import os
 import signal
+import sys
+import threading
+from concurrent.futures import Future
 from datetime import datetime
 from pathlib import Path
 from typing import Any
@@ -14,13 +17,16 @@ from typing import Any
 from dask.utils import parse_bytes
 
 from dasktrain.cli.terminal import write_line
-from dasktrain.errors import InputError, Interrupted
+from dasktrain.errors import InputError, Interrupted, RunFailed
 from dasktrain.protocol.join_file import JoinFile, join_address, split_address
-from dasktrain.protocol.link import route_dask_logs
+from dasktrain.protocol.link import route_dask_logs, use_own_settings
 from dasktrain.worker.devices import make_offer, parse_ids
 from dasktrain.worker.node import Node
 from dasktrain.worker.runners import Runners, claim_file_descriptors
 from dasktrain.worker.scratch import Scratch
+from dasktrain.worker.session import Equipment
+
+_TUNNEL_SECONDS = 10
 
 
 def serve_node(
@@ -34,6 +40,12 @@ def serve_node(
     address: str | None,
     job: str | None = None,
 ) -> None:
+    """With `-` for the join file, the worker is tied to its input, as under the master's ssh."""
+    is_tied = str(join_file) == "-"
+    given = (
+        JoinFile.parse(sys.stdin.buffer.readline(), "the first line of input") if is_tied else None
+    )
+    use_own_settings()
     claim_file_descriptors()
     offer = make_offer(cpus, None if gpu_ids is None else parse_ids(gpu_ids), job)
     try:
@@ -48,18 +60,34 @@ def serve_node(
         # Dask's messages about a master that has gone look like a crash, so they go to a file.
         route_dask_logs(logging.FileHandler(space.root / "dask.log", delay=True))
         node = Node(
-            offer=offer,
-            scratch=space,
-            runners=runners,
-            read_join=lambda: JoinFile.read(join_file),
-            patience=wait,
+            equipment=Equipment(offer, space, runners, _say),
+            read_join=lambda: given or JoinFile.read(join_file),
+            patience=min(wait, _TUNNEL_SECONDS) if is_tied else wait,
             address=address,
-            say=lambda text: write_line(f"{datetime.now():%H:%M:%S} {text}"),
+            rejoins=not is_tied,
         )
-        asyncio.run(_until_signal(node))
+        asyncio.run(_until_signal(node, is_tied))
 
 
-async def _until_signal(node: Node) -> None:
+def _say(text: str) -> None:
+    write_line(f"{datetime.now():%H:%M:%S} {text}")
+
+
+def _end_of_input() -> asyncio.Future[None]:
+    ended: Future[None] = Future()
+    ended.set_running_or_notify_cancel()
+
+    def read() -> None:
+        with contextlib.suppress(OSError):  # which ends the input too
+            while os.read(0, 4096):
+                pass
+        ended.set_result(None)
+
+    threading.Thread(target=read, daemon=True).start()
+    return asyncio.wrap_future(ended)
+
+
+async def _until_signal(node: Node, is_tied: bool) -> None:
     serving = asyncio.create_task(node.serve())
     received: asyncio.Future[signal.Signals] = asyncio.get_running_loop().create_future()
 
@@ -70,13 +98,20 @@ async def _until_signal(node: Node) -> None:
             os._exit(128 + number)  # the keepers kill the trials, and the master notices the loss
 
     # SIGUSR1 is Grid Engine's warning that a job's time is nearly up.
-    for number in (signal.SIGINT, signal.SIGTERM, *[signal.SIGUSR1] * bool(node.offer.job)):
+    for number in (
+        signal.SIGINT,
+        signal.SIGTERM,
+        *[signal.SIGUSR1] * bool(node.equipment.offer.job),
+    ):
         asyncio.get_running_loop().add_signal_handler(number, on_signal, number)
-    either: list[asyncio.Future[Any]] = [serving, received]
-    await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
-    if not received.done():
+    ends: list[asyncio.Future[Any]] = [serving, received, *([_end_of_input()] if is_tied else [])]
+    await asyncio.wait(ends, return_when=asyncio.FIRST_COMPLETED)
+    if received.done():
+        await node.let_trials_save()
+    elif serving.done():
         return serving.result()
-    await node.let_trials_save()
     serving.cancel()
     await asyncio.wait([serving])
+    if not received.done():
+        raise RunFailed("its input has ended, so the master has gone")
     raise Interrupted(received.result().name, 128 + received.result())

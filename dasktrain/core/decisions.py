@@ -16,7 +16,7 @@ from dasktrain.core.run_state import RunState, best_of, entry_of
 from dasktrain.core.searching import Searcher
 from dasktrain.core.slots import Shape, Slot
 from dasktrain.core.trial_state import Purpose, TrialState, WeightsFate
-from dasktrain.protocol.wire import Offer, Outcome, Progress
+from dasktrain.protocol.wire import Offer, Outcome, Progress, per_card
 from dasktrain.search.algorithms import Resolve
 from dasktrain.spec.plan import StepPlan
 
@@ -36,7 +36,6 @@ class StepDecisions:
     def __init__(
         self, run: RunState, name: str, emit: events.Emit, resolve: Resolve, now: float
     ) -> None:
-        self.plan = run.inputs.plans[name]
         self.state = run.steps[name]
         self._run = run
         self._emit = emit
@@ -55,7 +54,13 @@ class StepDecisions:
         for trial in list(self.state.waiting.values()):
             if trial.pruned_by:
                 self._emit(self._ending(trial, now, "pruned"))
-        self._retention = Retention(self.plan, self.state, emit)
+        self._retention = Retention(run, self.state, emit)
+        self._short_of_memory = [trial for trial in self.state.trials.values() if trial.least_gpus]
+
+    @property
+    def plan(self) -> StepPlan:
+        """It is looked up each time, since `dasktrain set` changes it while the step runs."""
+        return self._run.inputs.plans[self.state.name]
 
     # Giving out trials
 
@@ -64,6 +69,17 @@ class StepDecisions:
         """What each trial needs; `None` until `settle_gpus` has had a node to go by."""
         gpus, resources = self.state.gpus, self.plan.step.resources
         return None if gpus is None else Shape(resources.cpus, gpus, resources.nodes)
+
+    def larger_shapes(self) -> dict[TrialState, Shape]:
+        """The unfinished trials that need more of a card than `shape` has, with what they need."""
+        if not (self._short_of_memory and (shape := self.shape) and shape.gpus):
+            return {}
+        self._short_of_memory = [trial for trial in self._short_of_memory if not trial.has_ended]
+        return {
+            trial: dataclasses.replace(shape, gpus=trial.least_gpus)
+            for trial in self._short_of_memory
+            if trial.least_gpus > shape.gpus
+        }
 
     def settle_gpus(self, offers: Sequence[Offer]) -> None:
         gpus = gpus_for(self.plan, self.state.gpus, offers)
@@ -82,17 +98,20 @@ class StepDecisions:
         limits = [step.concurrency, step.reproducible, None if more is None else unfinished + more]
         return min((limit for limit in limits if limit is not None), default=None)
 
-    def next_trial(self, slot: str | None, now: float) -> TrialState | None:
+    def next_trial(self, slot: Slot | None, now: float) -> TrialState | None:
         """The trial that `slot` should run next, if one may start now."""
-        if (
-            len(self.state.running) >= (self.plan.step.concurrency or math.inf)
-            or self._first_trials_failed()
-        ):
+        room = (self.plan.step.concurrency or math.inf) - len(self.state.running)
+        if room <= 0 or self._first_trials_failed():
+            return None
+        larger = {t: shape for t, shape in self.larger_shapes().items() if t.status == "unstarted"}
+        if slot and slot.gang.shape != self.shape:
+            return next((t for t, shape in larger.items() if shape == slot.gang.shape), None)
+        if room <= len(larger):
             return None
         if self._searcher is None:
-            return self._lanes.next_trial(slot)
+            return self._lanes.next_trial(slot.name if slot else None, larger)
         for _, trial in sorted(self.state.waiting.items()):
-            if self._searcher.may_start(trial, now):
+            if trial not in larger and self._searcher.may_start(trial, now):
                 return trial
         if planned := self._searcher.propose(now):
             self._emit(planned)
@@ -220,6 +239,22 @@ class StepDecisions:
                 events.AttemptLost(number=trial.number, time=now, loss=loss, message=message)
             )
 
+    def enlarge(self, trial: TrialState, had: float, now: float) -> None:
+        """The trial has run out of memory on a card that it shared, and goes on with more of it."""
+        if trial.pruned_by:
+            self.end(trial, self._ending(trial, now, "pruned"))
+            return
+        gpus = 1 / (per_card(had) // 2 or 1)
+        more = "a whole card" if gpus == 1 else f"{gpus:.2g}"
+        message = f"it ran out of memory with {had:.2g} of a GPU, and now gets {more}"
+        self._emit(
+            events.AttemptLost(
+                number=trial.number, time=now, loss="blameless", message=message, gpus=gpus
+            )
+        )
+        if trial not in self._short_of_memory:
+            self._short_of_memory.append(trial)
+
     def end(self, trial: TrialState, ending: events.TrialEnded | events.TrialReused) -> None:
         self._emit(ending)
         if self._searcher:
@@ -282,9 +317,11 @@ class StepDecisions:
         numbers = [trial.number for trial in kept]
         self._retention.drop_all_but(numbers)
         not_finite = sum(t.status == "finished" and not entry_of(self.plan, t) for t in trials)
+        stopped = sum(trial.was_stopped_by_request for trial in trials)
         notes = (
             reason or (self._searcher.target_message if self._searcher else None),
             failure_note,
+            stopped and f"{stopped} of {len(trials)} trials were stopped by `dasktrain stop`",
             not_finite
             and f"{not_finite} of {len(trials)} cannot be kept, as an objective is not finite",
         )
@@ -304,6 +341,18 @@ class StepDecisions:
     def _failure(self, what: str, cause: TrialState | None, now: float) -> events.StepEnded:
         detail = f". Trial {cause.number}: {cause.message}" if cause else ""
         return self.abandon("error", what + detail, now)
+
+
+def stop_by_request(trial: TrialState, now: float) -> events.TrialEnded:
+    """The event that ends one trial for `dasktrain stop`."""
+    return events.TrialEnded(
+        number=trial.number,
+        time=now,
+        status="stopped",
+        performance=trial.last_metrics,
+        message="stopped by `dasktrain stop`",
+        by_request=True,
+    )
 
 
 def gpus_for(plan: StepPlan, settled: float | None, offers: Sequence[Offer]) -> float | None:

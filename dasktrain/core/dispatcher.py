@@ -9,22 +9,27 @@ from __future__ import annotations
 import itertools
 import math
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from dasktrain.core import events
+from dasktrain.core.cards import BrokenCards
 from dasktrain.core.decisions import StepDecisions
 from dasktrain.core.orders import CloseSlot, LeaseEnded, Notice, OpenSlot, Order
 from dasktrain.core.placement import Bid, Place, place
-from dasktrain.core.slots import Gang, Lease, NodeState, Slot, SlotState
+from dasktrain.core.slots import Gang, Lease, NodeState, Shape, Slot, SlotState
 from dasktrain.core.trial_state import TrialState
-from dasktrain.protocol.wire import Offer
+from dasktrain.protocol.wire import CardFault, Offer
 
 ROUNDS_OF_PATIENCE = 4
 """A round is one trial on each slot of a step. A step with no slot is overdue once it has waited
 through this many rounds of earlier steps with smaller trials. It then gets one slot first."""
 PAUSE_SECONDS = 1.0
 """The wait before a node whose slot has failed, or a card that was in use, is tried again."""
+BUSY_CARD_SECONDS = 10.0
+"""The wait for a card that another program uses. Each try costs a process that imports torch."""
+THREAD_SECONDS = 2.0
+"""A slot that has waited this long behind other work on its worker is not counted on."""
 MAX_BREAKDOWNS = 5
 """Failed slots in a row, beyond one for each of its cores, that rule a node out for a step."""
 
@@ -36,6 +41,8 @@ class _StepShare:
     decisions: StepDecisions
     gangs: list[Gang] = field(default_factory=list)
     """The step's gangs, less the closing ones."""
+    shape: Shape | None = None
+    """What its trials needed when the nodes were last shared out."""
     is_over: bool = False
     rounds_passed_over: float = 0.0
     """The rounds of earlier, smaller trials that this step has waited through with no slot."""
@@ -56,6 +63,7 @@ class Dispatcher:
         """
         self.nodes: list[NodeState] = []
         self.slots: dict[str, Slot] = {}
+        self.cards = BrokenCards()
         self._order, self._clock = order, clock
         self._names = (f"{master_id}-{number}" for number in itertools.count())
         self._steps: dict[str, _StepShare] = {}
@@ -87,11 +95,16 @@ class Dispatcher:
     def running_trials(self) -> int:
         return sum(len(lease.trials) for lease in self._leases.values())
 
+    def shapes(self) -> dict[str, Shape]:
+        """What a trial of each running step needs, where that is settled."""
+        return {name: s.shape for name, s in self._steps.items() if s.shape and not s.is_over}
+
     def has_slots(self, step: str) -> bool:
         return any(slot.gang.step == step for slot in self.slots.values())
 
     def add_node(self, node: NodeState) -> None:
         self.nodes.append(node)
+        self.cards.mark_on([node])
 
     def remove_node(self, node: NodeState, why: str, now: float) -> None:
         self.nodes.remove(node)
@@ -108,12 +121,25 @@ class Dispatcher:
         offers = [*(node.offer for node in self.nodes if not node.is_draining), *expected]
         for step in self._running_steps():
             step.decisions.settle_gpus(offers)
+            self._review_nodes(step)
             for gang in list(step.gangs):
                 self._review(gang)
         self._place(now)
 
     def _running_steps(self) -> Iterator[_StepShare]:
         return (step for step in self._steps.values() if not step.is_over)
+
+    def _review_nodes(self, step: _StepShare) -> None:
+        """Rule out the nodes that have too few working cards left for the step."""
+        name, shape = step.decisions.plan.name, step.decisions.shape
+        for node in self.nodes if shape else ():
+            if step.shape not in (None, shape):  # `dasktrain set` has changed its resources
+                node.unfit.pop(name, None)
+            is_maimed = shape and node.broken_cards and not shape.slots_on(node.working_offer)
+            if shape and is_maimed and shape.slots_on(node.offer):
+                causes = (f"GPU {card}: {cause}" for card, cause in node.broken_cards.items())
+                self._rule_out(node, name, f"too few of its GPUs work ({'; '.join(causes)})")
+        step.shape = shape
 
     def _review(self, gang: Gang) -> None:
         if gang.lease:  # a budget or a target may have stopped its trials
@@ -123,11 +149,22 @@ class Dispatcher:
             return
         for slot in gang.late_slots(self._clock()):
             what = "is still fetching files or importing code"
-            self._order(Notice(f"{gang.step}: {slot.node.offer.host} {what}"))
+            what = "has its threads taken by other work" if slot.waits_for_a_thread else what
+            self._order(Notice(f"{gang.step}: {slot.node.offer.label} {what}"))
+            # Or two runs could each hold the thread that the other waits for.
+            if slot.waits_for_a_thread and len(gang.slots) > 1 and self._clock() > gang.late_at:
+                self._steps[gang.step].paused_until[slot.node] = self._clock() + PAUSE_SECONDS
+                self._close(gang)
 
     def _is_barred(self, gang: Gang) -> bool:
-        """Whether the run or a node of the gang is draining, or a node is unfit for its step."""
-        return self._is_winding_down or not all(slot.node.serves(gang.step) for slot in gang.slots)
+        """Whether the gang may begin no trial, because of the run, its nodes, cards or shape."""
+        decisions = self._steps[gang.step].decisions
+        return (
+            self._is_winding_down
+            or gang.shape not in (decisions.shape, *decisions.larger_shapes().values())
+            or not all(slot.node.serves(gang.step) for slot in gang.slots)
+            or any(card in slot.node.broken_cards for slot in gang.slots for card in slot.cards)
+        )
 
     def _place(self, now: float) -> None:
         bids = [] if self._is_winding_down else list(self._bids(now))
@@ -146,22 +183,30 @@ class Dispatcher:
         """A bid for one gang from each overdue step, and then every step's bid in their order."""
         clock, overdue, usual = self._clock(), [], []
         for step in self._running_steps():
-            if (shape := step.decisions.shape) is None:
-                continue
-            name, missing = step.decisions.plan.name, self._missing(step, now)
+            name = step.decisions.plan.name
             paused = {node for node, until in step.paused_until.items() if clock < until}
-            if missing > 0 and not step.gangs and step.rounds_passed_over >= ROUNDS_OF_PATIENCE:
-                overdue.append((step.rounds_passed_over, Bid(name, shape, (), 1, paused)))
-                missing -= 1
-            usual.append(Bid(name, shape, tuple(step.gangs), missing, paused))
+            is_overdue = not step.gangs and step.rounds_passed_over >= ROUNDS_OF_PATIENCE
+            for shape, gangs, missing in self._wants(step, now):
+                if missing > 0 and is_overdue:
+                    overdue.append((step.rounds_passed_over, Bid(name, shape, (), 1, paused)))
+                    missing, is_overdue = missing - 1, False
+                usual.append(Bid(name, shape, gangs, missing, paused))
         yield from (bid for _, bid in sorted(overdue, key=lambda each: -each[0]))
         yield from usual
 
-    def _missing(self, step: _StepShare, now: float) -> float:
-        """How many more gangs the step could use. It is below 0 if the step has too many."""
-        demand, clock = step.decisions.demand(now), self._clock()
-        counted_on = sum(not gang.late_slots(clock) for gang in step.gangs)
-        return math.inf if demand is None else demand - counted_on
+    def _wants(self, step: _StepShare, now: float) -> Iterator[tuple[Shape, list[Gang], float]]:
+        """For each shape that the step needs, largest first: its gangs, and how many more it could
+        use. That is below 0 if it has too many."""
+        if (usual := step.decisions.shape) is None:
+            return
+        larger, clock = Counter(step.decisions.larger_shapes().values()), self._clock()
+        demand = step.decisions.demand(now)
+        demands: dict[Shape, float] = dict(sorted(larger.items(), key=lambda each: -each[0].gpus))
+        demands[usual] = math.inf if demand is None else demand - larger.total()
+        for shape, wanted in demands.items():
+            # A gang of a shape that is needed no more counts as a usual one until it closes.
+            gangs = [g for g in step.gangs if shape == (g.shape if g.shape in larger else usual)]
+            yield shape, gangs, wanted - sum(not gang.late_slots(clock) for gang in gangs)
 
     def _is_crowded_out(self, bid: Bid) -> bool:
         fitting = (n for n in self.nodes if n.serves(bid.step) and bid.shape.slots_on(n.offer))
@@ -169,7 +214,8 @@ class Dispatcher:
 
     def _open(self, bid: Bid, places: Sequence[Place]) -> None:
         step = self._steps[bid.step]
-        gang = Gang(bid.step, bid.shape, self._clock() + step.decisions.plan.pipeline.node_timeout)
+        clock, timeout = self._clock(), step.decisions.plan.pipeline.node_timeout
+        gang = Gang(bid.step, bid.shape, clock + timeout, clock + THREAD_SECONDS)
         step.gangs.append(gang)
         gang.slots = [Slot(next(self._names), gang, node, cards) for node, cards in places]
         for slot in gang.slots:
@@ -189,6 +235,12 @@ class Dispatcher:
             self._end_lease(gang)
 
     # A slot asks for a trial
+
+    def begin(self, name: str) -> bool:
+        """The slot's future has got a thread. Returns whether the slot is still wanted."""
+        if slot := self.slots.get(name):
+            slot.has_begun = True
+        return slot is not None and slot.state is not SlotState.CLOSING
 
     def claim(self, slot: Slot, now: float) -> None:
         """The slot's runner is ready for a trial. A gang that is idle afterwards may `start`.
@@ -235,7 +287,8 @@ class Dispatcher:
     def found_nothing(self, gang: Gang, now: float) -> None:
         """The step has no trial for this idle gang now. Close it, unless later trials need it."""
         gang.is_new = False
-        if self._missing(self._steps[gang.step], now) < 0:
+        wants = self._wants(self._steps[gang.step], now)
+        if self._is_barred(gang) or any(gang in gangs and short < 0 for _, gangs, short in wants):
             self._close(gang)
 
     # What comes of a lease
@@ -258,6 +311,13 @@ class Dispatcher:
 
     def process_died(self, lease: Lease, how: str, now: float) -> None:
         self._take_back(lease, "process", how, now)
+
+    def out_of_memory(self, lease: Lease, now: float) -> None:
+        """The lease's trials shared their card, so it is not their fault."""
+        gang = lease.gang
+        self._close(gang)
+        for trial in lease.trials:
+            self._steps[gang.step].decisions.enlarge(trial, gang.shape.gpus, now)
 
     def files_refused(self, lease: Lease, why: str, now: float) -> None:
         self._take_back(lease, "node", f"its files were refused: {why}", now)
@@ -294,12 +354,23 @@ class Dispatcher:
 
     # A slot fails or ends
 
-    def cards_in_use(self, slot: Slot, cards: Sequence[str], now: float) -> None:
-        """Another worker of the slot's machine has these cards, so others are tried for now."""
-        slot.node.cards_back_at |= dict.fromkeys(cards, self._clock() + PAUSE_SECONDS)
-        cause = "its GPUs are in use by another dasktrain worker"
-        self._order(Notice(f"{slot.gang.step}: {slot.node.offer.host} waits, as {cause}"))
-        self._drop(slot, "blameless", f"{slot.node.offer.host} could not run it", now)
+    def cards_failed(
+        self, slot: Slot, causes: Mapping[str, str], kind: CardFault, now: float
+    ) -> None:
+        """The slot's cards are at fault, and no trial is. A broken one is ruled out for the run."""
+        node, host = slot.node, slot.node.offer.host
+        for card, cause in causes.items():
+            if kind == "broken":
+                if self.cards.add(node, card, cause):
+                    self._order(Notice(f"GPU {card} of {host} is ruled out for this run: {cause}"))
+                continue
+            pause = PAUSE_SECONDS if kind == "locked" else BUSY_CARD_SECONDS
+            state = f"in use by {cause}" if kind == "locked" else f"busy or full ({cause})"
+            node.busy_cards[card] = (self._clock() + pause, state)
+            self._order(Notice(f"{slot.gang.step}: {host} waits for GPU {card}, which is {state}"))
+        self.cards.mark_on(self.nodes)
+        what = "failed" if kind == "broken" else "was busy"
+        self._drop(slot, "blameless", f"GPU {','.join(causes)} of {host} {what}", now)
 
     def node_unfit(self, slot: Slot, cause: str, now: float) -> None:
         """The slot's node cannot do this step's work, which is no trial's fault."""

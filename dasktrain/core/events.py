@@ -51,6 +51,10 @@ class PipelineStored(Event):
     """The run held no results, so every step begins anew."""
     retry_failed: bool = False
     smoke: bool = False
+    written: dict[str, Any] | None = None
+    """The pipeline as its author wrote it, if `dasktrain set` has changed keys of `pipeline`."""
+    reopens: bool = False
+    """`set` has given a finished search more trials, so the next master raises the revision."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -202,6 +206,8 @@ class AttemptLost(Event):
     time: float
     loss: Loss
     message: str
+    gpus: float | None = None
+    """The share of a card that the trial needs from now on, as it has run out of memory."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -220,6 +226,8 @@ class TrialEnded(Event):
     """The trial failed and keeps its checkpoint, so the delivery goes to a folder of its own."""
     unhashed_code: str | None = None
     """A file of the user's code that the trial ran, and that its fingerprint does not cover."""
+    by_request: bool = False
+    """The user has stopped this one trial, so no update makes it run again."""
 
 
 @dataclass(frozen=True, kw_only=True)

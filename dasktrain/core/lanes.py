@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+from collections.abc import Collection
 
 from dasktrain.core.step_state import StepState
 from dasktrain.core.trial_state import TrialState
@@ -26,16 +27,23 @@ class Lanes:
         trials = itertools.chain(waiting.values(), running.values())
         return len({self._by_unit.get(trial.plan.unit or "", trial) for trial in trials})
 
-    def next_trial(self, slot: str | None) -> TrialState | None:
+    def next_trial(self, slot: str | None, passed: Collection[TrialState]) -> TrialState | None:
+        """`passed` are the waiting trials that need a larger slot. They hold their lanes up."""
         waiting = self._state.waiting
         if not self._by_unit:
             # A trial that has lost an attempt is the last in `waiting`, but runs before new ones.
             last = next(reversed(waiting.values()), None)
-            return last if last and last.attempts else next(iter(waiting.values()), None)
+            first = [last] if last and last.attempts else []
+            return next(
+                (t for t in itertools.chain(first, waiting.values()) if t not in passed), None
+            )
         busy = {self._lane_of(trial) for trial in self._state.running.values()}
+        held_up = {self._lane_of(trial) for trial in passed} - {None}
         unbound = None
         for _, trial in sorted(waiting.items()):
             lane = self._lane_of(trial)
+            if trial in passed or lane in held_up:
+                continue
             if lane is None or lane not in self._slots:
                 unbound = unbound or trial
             elif lane not in busy and self._slots[lane] == slot:

@@ -80,7 +80,8 @@ class Placement:
 
 def place(nodes: Iterable[NodeState], bids: Sequence[Bid], clock: float) -> Placement:
     """What to open and close now. `bids` has the highest priority first."""
-    rooms = {node: _Rooms(node, clock) for node in nodes}
+    holders: dict[str, NodeState] = {}
+    rooms = {node: _Rooms(node, clock, holders) for node in nodes}
     placement = Placement()
     for bid in bids:
         for gang in sorted(bid.gangs, key=lambda gang: not gang.keeps_its_room):
@@ -106,25 +107,36 @@ def place(nodes: Iterable[NodeState], bids: Sequence[Bid], clock: float) -> Plac
 class _Rooms:
     """One node's room, counted in three ways."""
 
-    def __init__(self, node: NodeState, clock: float) -> None:
-        self.node = node
+    def __init__(self, node: NodeState, clock: float, holders: dict[str, NodeState]) -> None:
+        """`holders` is shared by all nodes: for each card in use, by its name, who has it.
+
+        Workers of one machine may offer the same cards, and only one of them can lock each.
+        """
+        self.node, self._holders = node, holders
         self.layout = Room(node.offer)
         """What the bids so far have left."""
         self.free = Room(node.offer)
         """What no slot holds."""
         self.soon_free = Room(node.offer)
         """What can be had without waiting for a trial to end."""
-        self._ruled_out = {card for card, until in node.cards_back_at.items() if clock < until}
+        self._ruled_out = {card for card, (until, _) in node.busy_cards.items() if clock < until}
+        self._ruled_out.update(node.broken_cards)
         for slot in node.slots:
+            holders.update(dict.fromkeys(map(node.name_of, slot.cards), node))
             self.free.book(slot.gang.shape, slot.cards)
             if slot.gang.keeps_its_room:
                 self.soon_free.book(slot.gang.shape, slot.cards)
 
-    def best_place(self, shape: Shape) -> tuple[tuple[int, ...], Place] | None:
-        """The place in the layout that is nearest to being free, with a key to rank nodes by."""
+    def best_place(
+        self, shape: Shape, taken: Container[str]
+    ) -> tuple[tuple[int, ...], Place] | None:
+        """The place in the layout that is nearest to being free, with a key to rank nodes by.
+
+        `taken` are the names of the cards that the gang has on its other nodes.
+        """
         if self.layout.cores < shape.cpus:
             return None
-        cards = [card for card in self.layout.cards_with_room(shape) if card not in self._ruled_out]
+        cards = [card for card in self.layout.cards_with_room(shape) if self._may_use(card, taken)]
         if len(cards) < shape.cards:
             return None
         soon, free, share = self.soon_free, self.free, shape.share
@@ -141,14 +153,27 @@ class _Rooms:
         )
         return distance, Place(self.node, chosen)
 
+    def _may_use(self, card: str, taken: Container[str]) -> bool:
+        name = self.node.name_of(card)
+        is_anothers = name in taken or self._holders.get(name, self.node) is not self.node
+        return card not in self._ruled_out and not is_anothers
+
     def book_new(self, shape: Shape, cards: Sequence[str], *, opens: bool) -> None:
         self.layout.book(shape, cards)
         self.soon_free.book(shape, cards)
         if opens:
             self.free.book(shape, cards)
+            self._holders.update(dict.fromkeys(map(self.node.name_of, cards), self.node))
 
 
 def _best_places(nodes: Iterable[_Rooms], shape: Shape) -> list[Place]:
     """A place on each of `shape.nodes` nodes, or none at all."""
-    found = sorted(filter(None, (node.best_place(shape) for node in nodes)), key=lambda f: f[0])
-    return [place for _, place in found[: shape.nodes]] if len(found) >= shape.nodes else []
+    candidates, places = list(nodes), list[Place]()
+    while len(places) < shape.nodes:
+        taken = {node.name_of(card) for node, cards in places for card in cards}
+        found = list(filter(None, (node.best_place(shape, taken) for node in candidates)))
+        if len(places) + len(found) < shape.nodes:
+            return []
+        places.append(min(found, key=lambda each: each[0])[1])
+        candidates = [rooms for rooms in candidates if rooms.node is not places[-1].node]
+    return places

@@ -192,11 +192,14 @@ def opening(
         asked = {child.identity: child for child in children(run, plan, parents)}
         wanted = _one_per_identity(t for t in usable if _matches(t, asked.get(t.plan.identity)))
     retry = step.status == "error" or run.retried > step.revision
+    trials = [everything[number] for number in sorted(wanted)]
+    # What the user has stopped stays so, unless the step has failed for lack of anything else.
+    is_stuck = step.status == "error" and not any(t.status in ("finished", "error") for t in trials)
     again = [
-        number
-        for number in sorted(wanted)
-        if (retry and everything[number].status == "error")
-        or (updated and everything[number].status == "stopped")
+        trial.number
+        for trial in trials
+        if (retry and trial.status == "error")
+        or (trial.status == "stopped" and (is_stuck if trial.was_stopped_by_request else updated))
     ]
     aside = sorted(everything.keys() - wanted)
     return events.StepOpened(

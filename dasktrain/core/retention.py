@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection
 
 from dasktrain.core import events
-from dasktrain.core.run_state import entry_of, keep_rule
+from dasktrain.core.run_state import RunState, entry_of, keep_rule
 from dasktrain.core.step_state import StepState
 from dasktrain.core.trial_state import TrialState
 from dasktrain.search import ranking
@@ -20,8 +20,8 @@ def retries_failures(plan: StepPlan) -> bool:
 class Retention:
     """Drops an ended trial's weights and checkpoint as soon as it is certain not to be kept."""
 
-    def __init__(self, plan: StepPlan, state: StepState, emit: events.Emit) -> None:
-        self._plan, self._emit = plan, emit
+    def __init__(self, run: RunState, state: StepState, emit: events.Emit) -> None:
+        self._run, self._name, self._emit = run, state.name, emit
         self._in_doubt = {n: t for n, t in state.trials.items() if t.has_ended and t.holds_files}
         """The ended trials that hold files, and may yet lose them."""
         self._drop_needless()
@@ -35,10 +35,11 @@ class Retention:
         self._drop(sorted(self._in_doubt.keys() - kept))
 
     def _drop_needless(self) -> None:
-        keep, entries, unranked = keep_rule(self._plan), [], []
+        plan = self._run.inputs.plans[self._name]
+        keep, entries, unranked = keep_rule(plan), [], []
         for number, trial in list(self._in_doubt.items()):
-            entry = entry_of(self._plan, trial)
-            if entry is None and not (trial.status == "error" and retries_failures(self._plan)):
+            entry = entry_of(plan, trial)
+            if entry is None and not (trial.status == "error" and retries_failures(plan)):
                 unranked.append(number)
             elif entry is None or keep == "all":
                 del self._in_doubt[number]

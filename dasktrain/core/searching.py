@@ -33,10 +33,9 @@ class Searcher:
     """
 
     def __init__(self, run: RunState, plan: StepPlan, resolve: Resolve) -> None:
-        self._plan = plan
+        self._run = run
         self._step = run.steps[plan.name]
         self._resolve = resolve
-        self._size = planning.search_size(run, plan)
         self._smoke = run.inputs.stored.smoke
         self._by_index = {_index(trial): trial for trial in self._step.trials.values()}
         self._taken = {trial.point for trial in self._by_index.values()}
@@ -54,6 +53,10 @@ class Searcher:
         """For each epoch at which a trial has finished, the lowest index of such a trial."""
         for trial in self._by_index.values():
             self.note_end(trial)
+
+    @property
+    def _plan(self) -> StepPlan:
+        return self._run.inputs.plans[self._step.name]
 
     @cached_property
     def _sampler(self) -> Sampler:
@@ -94,7 +97,8 @@ class Searcher:
         """How many trials are still to be proposed; `None` if that has no bound yet."""
         if self._exhausted or self.reason_to_stop(now):
             return 0
-        limits = [] if self._size is None else [self._size - len(self._by_index)]
+        size = planning.search_size(self._run, self._plan)
+        limits = [] if size is None else [size - len(self._by_index)]
         if self._first_at_target is not None and (lag := self._plan.step.reproducible):
             # Trials that cannot see the one at the target always run, whatever the timing.
             start, end = self._next_index, self._first_at_target + lag

@@ -46,8 +46,10 @@ class NodeState:
     """Every slot that holds some of the node's cores and cards, the closing ones too."""
     unfit: dict[str, str] = field(default_factory=dict)
     """The steps that the node is ruled out for, each with the cause."""
-    cards_back_at: dict[str, float] = field(default_factory=dict)
-    """The cards that are ruled out, each with the dispatcher's time at which that ends."""
+    busy_cards: dict[str, tuple[float, str]] = field(default_factory=dict)
+    """Cards that others were found to use: the dispatcher's time to try each again, and why."""
+    broken_cards: dict[str, str] = field(default_factory=dict)
+    """The cards that are ruled out, each with the cause."""
     is_draining: bool = False
     """The node is to leave, so its trials may finish and no more begin."""
     has_begun_a_trial: bool = False
@@ -55,6 +57,16 @@ class NodeState:
     @property
     def free_cores(self) -> int:
         return self.offer.cpus - sum(slot.gang.shape.cpus for slot in self.slots)
+
+    @property
+    def working_offer(self) -> Offer:
+        cards = tuple(card for card in self.offer.gpu_ids if card not in self.broken_cards)
+        return Offer(self.offer.host, self.offer.cpus, cards)
+
+    def name_of(self, card: str) -> str:
+        """A name that is the same for all the nodes that offer this card."""
+        names = self.offer.card_names
+        return names[self.offer.gpu_ids.index(card)] if names else f"{self.name}/{card}"
 
     def serves(self, step: str) -> bool:
         return not self.is_draining and step not in self.unfit
@@ -78,6 +90,12 @@ class Slot:
     node: NodeState = field(repr=False)
     cards: tuple[str, ...]
     state: SlotState = SlotState.STARTING
+    has_begun: bool = False
+    """Whether its future has got a thread of the node's Dask worker."""
+
+    @property
+    def waits_for_a_thread(self) -> bool:
+        return self.node.offer.is_shared and not self.has_begun
 
 
 @dataclass(eq=False)
@@ -88,6 +106,8 @@ class Gang:
     shape: Shape
     late_at: float
     """If the gang is still starting at this time of `clock`, the step may open another instead."""
+    queued_at: float
+    """The same, if it still waits for a thread that other work holds."""
     slots: list[Slot] = field(default_factory=list)
     lease: Lease | None = None
     is_new: bool = True
@@ -99,7 +119,7 @@ class Gang:
 
     def late_slots(self, clock: float) -> list[Slot]:
         if clock <= self.late_at:
-            return []
+            return [s for s in self.slots if s.waits_for_a_thread] if clock > self.queued_at else []
         return [slot for slot in self.slots if slot.state is SlotState.STARTING]
 
     @property

@@ -83,6 +83,9 @@ class TrialState:
     """How often the trial's process has died, which counts against the step's `retries`."""
     lost_nodes: int = 0
     """Nodes lost in a row since the last new checkpoint."""
+    least_gpus: float = 0
+    """The share of a card that it needs at least, since it has run out of memory with less."""
+    was_stopped_by_request: bool = False
     snapshot: str | None = None
     fingerprint: str | None = None
     reused_from: str | None = None
@@ -177,6 +180,7 @@ class TrialState:
                 self.lose(event.time, event.message)
                 self.deaths += event.loss == "process"
                 self.lost_nodes += event.loss == "node"
+                self.least_gpus = event.gpus or self.least_gpus
             case events.TrialEnded() | events.TrialReused():
                 self._end(event)
             case events.WeightsDropped():
@@ -204,6 +208,7 @@ class TrialState:
             self.purpose = Purpose.RETRY
         self.status, self.message, self.performance, self.end_time = "unstarted", why, {}, None
         self.deaths = self.lost_nodes = 0
+        self.was_stopped_by_request = False
         self.weights_fate, self.reused_from, self.pruned_by = WeightsFate.INTACT, None, None
         if self.checkpoint is None:
             self.history = []
@@ -241,6 +246,7 @@ class TrialState:
             self._adopt_reused(event)
             return
         self.message, self.trained = event.message, event.time
+        self.was_stopped_by_request = event.by_request
         self.unhashed_code, self.weights_sha256 = event.unhashed_code, event.weights_sha256
         if earlier and event.status == "error":
             self._restore_result(earlier)

@@ -16,8 +16,11 @@ from dasktrain.launch.request import UpdateFlags
 from dasktrain.project import data_files
 from dasktrain.project.command_files import SUFFIXES
 from dasktrain.spec.changes import changes
+from dasktrain.spec.document import Document
 from dasktrain.spec.plan import StepPlan
+from dasktrain.spec.resolving import resolve_pipeline
 from dasktrain.spec.settings import suggest
+from dasktrain.spec.steering import carried_over, checked_plans, what_was_set
 from dasktrain.store.layout import RunFolder
 
 _SHOWN = 20
@@ -57,6 +60,21 @@ def as_stored(run: RunState, project: Path | None, folder: RunFolder) -> Inputs:
     return Inputs(dataclasses.replace(stored, project=str(home), files=files))
 
 
+def with_set_keys(new: Inputs, run: RunState | None, document: Document) -> Inputs:
+    """`new` with what `dasktrain set` has changed, so that the same command goes on with it."""
+    if run is None or run.inputs.stored.written is None:
+        return new
+    written = new.stored.pipeline
+    data = carried_over(run.inputs.stored.written, run.inputs.stored.pipeline, written)
+    if not what_was_set(written, data):
+        return new
+    label = f"{document.label}, with the keys that `dasktrain set` has changed"
+    steered = Document(label, data)
+    resolve_pipeline(steered, data["name"])
+    checked_plans(data, {name: plan.folder for name, plan in new.plans.items()}, steered)
+    return Inputs(dataclasses.replace(new.stored, pipeline=data, written=written))
+
+
 def admit(
     run: RunState | None, new: Inputs, flags: UpdateFlags, folder: RunFolder, now: float
 ) -> PipelineStored | None:
@@ -68,7 +86,9 @@ def admit(
     for unknown in (name for name in flags.redo if name not in names):
         advice = "give --redo once for each step" if "," in unknown else suggest(unknown, names)
         raise InputError(f'--redo: there is no step "{unknown}"; {advice}')
-    plain = dataclasses.replace(new.stored, time=now, redo=[], restart=False, retry_failed=False)
+    plain = dataclasses.replace(
+        new.stored, time=now, redo=[], restart=False, retry_failed=False, reopens=False
+    )
     if run is None:
         return plain
     old = run.inputs
@@ -85,7 +105,7 @@ def admit(
         same_data = _hashes(old.stored) == _hashes(new.stored)
         firsts = [name for name, plan in new.plans.items() if not plan.waits_for]
         raise InputError(_refusal(folder, settings, content, firsts, same_data))
-    if settings or content or redoes or flags.retry_failed:
+    if settings or content or redoes or flags.retry_failed or old.stored.reopens:
         return dataclasses.replace(
             plain,
             revision=run.revision + 1,
@@ -94,7 +114,7 @@ def admit(
         )
     same = all(
         getattr(old.stored, part) == getattr(new.stored, part)
-        for part in ("pipeline", "project", "snapshot", "files", "folders")
+        for part in ("pipeline", "project", "snapshot", "files", "folders", "written")
     )
     return None if same else dataclasses.replace(plain, revision=run.revision)
 

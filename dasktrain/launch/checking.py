@@ -35,9 +35,14 @@ class CodeCheck:
         self._scratch = scratch
         self._runners = runners
         self._runner: Runner | None = None
+        self._leaves_gpu_imports = False
 
-    async def begin(self, cards: tuple[str, ...]) -> None:
-        """Start the runner. It gets a card if a trial might, as an import may need a GPU."""
+    async def begin(self, cards: tuple[str, ...], *, others_come: bool) -> None:
+        """Start the runner. It gets a card if a trial might, as an import may need a GPU.
+
+        With no card here, such an import is left to the other nodes, if any are to come.
+        """
+        self._leaves_gpu_imports = others_come and not cards
         snapshot = self._scratch.new_path("checked")
         self._candidate.snapshot.write(snapshot, sync=False)
         plans = list(self._candidate.plans.values())
@@ -60,6 +65,9 @@ class CodeCheck:
                 except RunnerDied as died:
                     said = f"{died}\n{self._runner.log.ending(3000)}".rstrip()
                     found = Checked(("type", f"while this step's code was imported, {said}"))
+                if found.gpu_error and self._leaves_gpu_imports and plan.step.resources.gpus != 0:
+                    why = f"its code needs a GPU to be imported ({found.gpu_error})"
+                    found = Checked(warnings=(f"{why}, so each node checks it instead",))
                 if found.problem:
                     path = _path(plan, position, found.problem[0])
                     raise self._candidate.source.document.error(path, found.problem[1])

@@ -4,10 +4,9 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-import dataclasses
 import errno
 import gc
-import importlib.util
+import logging
 import os
 import shlex
 import signal
@@ -22,16 +21,17 @@ from dasktrain.core.run_state import Inputs, RunState
 from dasktrain.errors import InputError, Interrupted, RunFailed
 from dasktrain.launch import admission, forecast
 from dasktrain.launch.checking import CodeCheck, Findings
+from dasktrain.launch.options import settled_options
 from dasktrain.launch.preparing import Candidate, prepare
 from dasktrain.launch.request import PipelineSource, Request
-from dasktrain.master.config import MasterConfig, Observer, Options
+from dasktrain.master.config import MasterConfig, Observer
 from dasktrain.master.ledger import Ledger
 from dasktrain.master.reuse import unhashed_code_warning
 from dasktrain.nodes import credentials
 from dasktrain.project.snapshot import source_reader
-from dasktrain.protocol.join_file import join_address, split_address
 from dasktrain.protocol.wire import Preload
 from dasktrain.spec.plan import StepPlan
+from dasktrain.spec.steering import what_was_set
 from dasktrain.store import deliveries
 from dasktrain.store.journal import JournalWriter
 from dasktrain.store.layout import RunFolder
@@ -60,7 +60,7 @@ def check(source: PipelineSource) -> tuple[Candidate, Findings]:
     async def in_runner() -> Findings:
         with _scratch_and_runners() as (scratch, runners):
             code_check = CodeCheck(candidate, scratch, runners)
-            await code_check.begin(offered_gpus(None))
+            await code_check.begin(offered_gpus(None), others_come=True)
             return await code_check.finish(inputs)
 
     candidate = prepare(source, None)
@@ -141,11 +141,12 @@ class _Launch:
         if candidate:
             known = run.inputs.stored.files if run else {}
             inputs = candidate.inputs(known, smoke=self._request.smoke)
+            inputs = admission.with_set_keys(inputs, run, candidate.source.document)
         else:
             inputs = admission.as_stored(reader.read(), self._request.project, folder)
         change = admission.admit(run, inputs, self._request.flags, folder, time.time())
         is_copy = not (run and run.master) or run.master.home != folder.root.stat().st_ino
-        options = self._options(run, is_copy)
+        options = settled_options(self._request, run, is_copy=is_copy)
         cards = offered_gpus(options.gpu_ids) if options.runs_trials else ()
         unfinished = _unfinished_steps(run, inputs, change)
 
@@ -154,7 +155,7 @@ class _Launch:
         code_check = None
         if candidate and change:
             code_check = CodeCheck(candidate, self._scratch, self._runners)
-            await code_check.begin(cards)
+            await code_check.begin(cards, others_come=options.mode == "master")
         elif options.runs_trials and unfinished:
             self._start_spawner(
                 next(iter(unfinished)), folder.snapshot(inputs.stored.snapshot), cards
@@ -169,7 +170,9 @@ class _Launch:
         gc.freeze()
         gc.enable()
         findings = await code_check.finish(inputs) if code_check else Findings()
-        refuse_unservable(unfinished, offer, alone=options.mode == "run")
+        refuse_unservable(unfinished, offer, options)
+        if options.scheduler:
+            await self._check_scheduler(options.scheduler)
 
         # Store: only from here on is the run changed.
         if lock is None:
@@ -184,6 +187,9 @@ class _Launch:
             contextlib.closing(Ledger(reader, journal, lock, self._observer.say))
         )
         self._introduce(ledger, before)
+        if written := ledger.run.inputs.stored.written:
+            lines = what_was_set(written, ledger.run.inputs.stored.pipeline)
+            ledger.say(f"As changed by `dasktrain set`: {'; '.join(lines)}")
         trials = (trial for step in ledger.run.steps.values() for trial in step.trials.values())
         unhashed = {trial.unhashed_code for trial in trials if trial.unhashed_code}
         for warning in (*findings.warnings, *map(unhashed_code_warning, sorted(unhashed))):
@@ -192,6 +198,7 @@ class _Launch:
             options=options,
             offer=offer,
             join=join,
+            security=self._request.security,
             may_reuse=not findings.imports_unhashed_code,
             scratch=self._scratch,
             runners=self._runners,
@@ -202,6 +209,19 @@ class _Launch:
             await self._master.serve()
         finally:
             self._observer.close(folder, ledger.run)
+
+    async def _check_scheduler(self, where: str) -> None:
+        from dasktrain.nodes.foreign_scheduler import ForeignScheduler
+        from dasktrain.protocol.link import route_dask_logs
+
+        route_dask_logs(logging.NullHandler())
+        try:
+            await ForeignScheduler(where, self._request.security).check(self._observer.say)
+        except InputError as error:
+            if self._request.options.scheduler:
+                raise
+            ways = "give another with --scheduler, or go on without one with --cpus or --listen"
+            raise InputError(f"{error}. The run last used it; {ways}") from None
 
     def _start_spawner(self, plan: StepPlan, snapshot: Path, cards: tuple[str, ...]) -> None:
         """Have the step's libraries imported while the master starts."""
@@ -228,30 +248,6 @@ class _Launch:
                     f"Note: {', '.join(changed[:3])}. What is kept of {', '.join(kept)} was made "
                     "before that, and later steps load its weights with the code as it is now"
                 )
-
-    def _options(self, run: RunState | None, is_copy: bool) -> Options:
-        """The options of this request, filled in from those of the run's last master."""
-        given = self._request.options
-        remembered = Options(**run.master.options) if run and run.master else Options()
-        options = dataclasses.replace(given, listen=given.listen or remembered.listen)
-        if self._request.source is None:
-            stated = {key: value for key, value in vars(given).items() if value is not None}
-            stated["mode"] = "master" if given.listen else remembered.mode
-            options = dataclasses.replace(remembered, **stated)
-        if given.listen and (error := credentials.listen_error(given.listen)):
-            raise InputError(f"--listen {given.listen}: {error.strerror}; choose another address")
-        if (
-            options.listen
-            and not given.listen
-            and (is_copy or credentials.listen_error(options.listen))
-        ):
-            any_port = join_address(split_address(options.listen)[0], 0)
-            options = dataclasses.replace(
-                options, listen=None if credentials.listen_error(any_port) else any_port
-            )
-        if options.dashboard is not None and importlib.util.find_spec("bokeh") is None:
-            raise InputError("--dashboard needs Bokeh; run `pip install bokeh`")
-        return options
 
 
 def _interruption(number: int) -> Interrupted:

@@ -121,11 +121,9 @@ def _own_output(pipeline: PipelineSpec, position: int) -> str:
 
 
 def _check_backup(source: PipelineSource, url: str, folder: RunFolder) -> None:
-    from dasktrain.store.backup import open_target
+    from dasktrain.store.backup import check_target
 
     try:
-        filesystem, path = open_target(url, source.project)
-        if "file" in filesystem.protocol and Path(path).resolve().is_relative_to(folder.root):
-            raise InputError("lies in the run folder itself; name a place outside it")
+        check_target(url, source.project, folder)
     except InputError as error:
         raise source.document.error(("backup",), str(error)) from None

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from dasktrain.master.config import Options
+from dasktrain.nodes.options import Options
 from dasktrain.spec.document import Document
 
 
@@ -43,3 +43,5 @@ class Request:
     options: Options = field(default_factory=Options)
     flags: UpdateFlags = field(default_factory=UpdateFlags)
     smoke: bool = False
+    security: bytes | None = field(default=None, repr=False)
+    """The pickled TLS settings of the user's Dask client. The run does not store them."""

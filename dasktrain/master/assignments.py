@@ -11,6 +11,7 @@ from typing import Any
 
 from dasktrain.core import planning
 from dasktrain.core.checkpoint import Checkpoint
+from dasktrain.core.slots import Slot
 from dasktrain.core.trial_state import TrialState
 from dasktrain.disk import sha256_within, walk
 from dasktrain.errors import RunFailed
@@ -42,7 +43,7 @@ def _loads_parent_weights(plan: StepPlan) -> bool:
 class Assigner:
     def __init__(self, ledger: Ledger, plan: StepPlan, file_server: FileServer) -> None:
         self._folder, self._run = ledger.folder, ledger.run
-        self._plan = plan
+        self._name = plan.name
         self._file_server = file_server
         self._smoke = ledger.run.inputs.stored.smoke
         self._weights_are_used = any(
@@ -52,7 +53,11 @@ class Assigner:
         describer = Describer(ledger.folder, ledger.run, alive=True)
         self._recorders = {step.name: describer.recorder(step.name) for step in plan.parent_steps}
 
-    async def assign(self, trial: TrialState, token: str, node_rank: int) -> wire.Assignment:
+    @property
+    def _plan(self) -> StepPlan:
+        return self._run.inputs.plans[self._name]
+
+    async def assign(self, trial: TrialState, token: str, slot: Slot) -> wire.Assignment:
         """Await `Ledger.synced` first, so that the trial's last delivery is in its folder.
 
         Raises `DamagedCheckpoint`, or `RunFailed` if the parent's files are gone or changed.
@@ -72,8 +77,8 @@ class Assigner:
             cut_short=self._smoke and not self._weights_are_used and plan.step.export is None,
             grace=plan.pipeline.grace,
             processes=plan.step.processes,
-            nodes=plan.step.resources.nodes,
-            node_rank=node_rank,
+            nodes=len(slot.gang.slots),
+            node_rank=slot.gang.slots.index(slot),
         )
         if trial.checkpoint is None and trial.plan.parent is None:
             return assignment

@@ -18,6 +18,7 @@ from dasktrain.master.dispatching import Dispatching
 from dasktrain.master.ledger import Ledger
 from dasktrain.master.step_run import StepRun
 from dasktrain.protocol import wire
+from dasktrain.protocol.gpu_errors import OUT_OF_MEMORY
 from dasktrain.spec.work import CommandWork, FunctionWork
 from dasktrain.views.plans import in_words
 
@@ -41,6 +42,9 @@ class Attempts:
         self._ledger, self._dispatching, self._steps = ledger, dispatching, steps
         self._dispatcher, self._inbox = dispatching.dispatcher, dispatching.inbox
         self._other_nodes_may_come = other_nodes_may_come
+
+    def begin(self, call: wire.Begin) -> bool:
+        return self._dispatcher.begin(call.slot)
 
     async def claim(self, call: wire.Claim) -> wire.Assignment | None:
         """Waits until the slot gets a trial, or is closed."""
@@ -68,7 +72,7 @@ class Attempts:
             await self._dispatching.wait_for_a_turn(slot)
         while gang.is_idle:
             async with step.choosing:
-                trial = await step.next_trial(slot.name) if gang.is_idle else None
+                trial = await step.next_trial(slot) if gang.is_idle else None
                 if trial and gang.is_idle:
                     self._dispatcher.start(gang, trial, self._ledger.now())
             if trial and gang.lease:
@@ -92,9 +96,7 @@ class Attempts:
         (trial,) = lease.trials
         await self._ledger.synced()
         try:
-            assignment = await step.assigner.assign(
-                trial, lease.token, lease.gang.slots.index(slot)
-            )
+            assignment = await step.assigner.assign(trial, lease.token, slot)
         except DamagedCheckpoint as damage:
             if self._dispatcher.lease(lease.token):
                 self._dispatcher.checkpoint_damaged(lease, trial, str(damage), self._ledger.now())
@@ -140,6 +142,9 @@ class Attempts:
             call.listing or call.checkpoint or trial.delivery
         )
         ending = None
+        if _lacked_memory(call.end, lease.gang):
+            self._dispatcher.out_of_memory(lease, self._ledger.now())
+            return
         if isinstance(call.end, wire.Outcome) and (
             synced := self._ledger.sync_log(step.name, trial)
         ):
@@ -197,12 +202,19 @@ class Attempts:
             )
             self._ledger.fail(RunFailed(problem))
 
-    def give_up(self, call: wire.GiveUp | wire.CardsInUse) -> None:
+    def give_up(self, call: wire.GiveUp | wire.CardsFailed) -> None:
         if slot := self._dispatcher.slots.get(call.slot):
-            if isinstance(call, wire.CardsInUse):
-                self._dispatcher.cards_in_use(slot, call.cards, self._ledger.now())
+            if isinstance(call, wire.CardsFailed):
+                self._dispatcher.cards_failed(slot, call.causes, call.kind, self._ledger.now())
             else:
                 self._dispatcher.node_unfit(slot, call.cause, self._ledger.now())
+
+
+def _lacked_memory(end: wire.Outcome | wire.Death | None, gang: Gang) -> bool:
+    """Whether a trial has run out of memory on a card that it did not have to itself."""
+    error = end.error if isinstance(end, wire.Outcome) else None
+    is_shared = wire.per_card(gang.shape.gpus) > 1
+    return is_shared and error is not None and OUT_OF_MEMORY.search(error) is not None
 
 
 def _heading(trial: TrialState, gang: Gang) -> str:

@@ -3,29 +3,15 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Literal, Protocol
+from typing import Protocol
 
 from dasktrain.core.run_state import RunState
+from dasktrain.nodes.options import Options
 from dasktrain.protocol import wire
 from dasktrain.protocol.join_file import JoinFile
 from dasktrain.store.layout import RunFolder
 from dasktrain.worker.runners import Runners
 from dasktrain.worker.scratch import Scratch
-
-
-@dataclass(frozen=True, kw_only=True)
-class Options:
-    """How the master runs. The run remembers them for `resume`."""
-
-    mode: Literal["run", "master"] = "run"
-    cpus: int | None = None
-    gpu_ids: tuple[str, ...] | None = None
-    listen: str | None = None
-    dashboard: int | None = None
-
-    @property
-    def runs_trials(self) -> bool:
-        return self.mode == "run" or self.cpus is not None or self.gpu_ids is not None
 
 
 class Observer(Protocol):
@@ -49,6 +35,8 @@ class MasterConfig:
     offer: wire.Offer | None
     """The master's own node, if it runs trials."""
     join: JoinFile
+    security: bytes | None
+    """The pickled TLS settings of the client that the user has given, if any."""
     may_reuse: bool
     """False if the pipeline imports code of the user's that no fingerprint covers."""
     scratch: Scratch

@@ -17,16 +17,16 @@ from dasktrain.core.slots import NodeState, Slot
 from dasktrain.master.inbox import Inbox
 from dasktrain.master.ledger import Ledger
 from dasktrain.master.meetings import Meetings
+from dasktrain.nodes.cluster import Cluster
 from dasktrain.nodes.membership import Membership
 from dasktrain.nodes.provider import Provider
-from dasktrain.nodes.scheduler import Cluster
 from dasktrain.protocol import wire
-from dasktrain.spec.plan import StepPlan
+from dasktrain.spec.work import TrainerWork
 
 
 @dataclass(frozen=True)
 class _OpenStep:
-    plan: StepPlan
+    decisions: StepDecisions
     preload: wire.Preload
     wake: Callable[[], None]
     """Wakes the step's `StepRun` before its next poll."""
@@ -54,7 +54,7 @@ class Dispatching:
     def add_step(
         self, decisions: StepDecisions, preload: wire.Preload, wake: Callable[[], None]
     ) -> None:
-        self._steps[decisions.plan.name] = _OpenStep(decisions.plan, preload, wake)
+        self._steps[decisions.plan.name] = _OpenStep(decisions, preload, wake)
         self.dispatcher.add_step(decisions)
 
     def arrange_soon(self) -> None:
@@ -86,7 +86,9 @@ class Dispatching:
             case orders.OpenSlot(slot):
                 self._open(slot)
             case orders.CloseSlot(slot, kill):
-                if kill:
+                if slot.waits_for_a_thread and slot in self._futures:
+                    self._futures[slot].cancel()  # other work may hold the thread for hours
+                elif kill:
                     self._nodes.revoke(slot.node.name, slot.name)
                 self.give_turn(slot)
             case orders.LeaseEnded(lease):
@@ -97,16 +99,18 @@ class Dispatching:
 
     def _open(self, slot: Slot) -> None:
         step, shape = self._steps[slot.gang.step], slot.gang.shape
+        plan, node = step.decisions.plan, self._nodes[slot.node.name]
         order = wire.SlotOrder(
             slot=slot.name,
             cpus=shape.cpus,
             gpus=shape.gpus,
             cards=slot.cards,
-            fresh_process=step.plan.step.resources.fresh_process,
+            fresh_process=plan.step.resources.fresh_process,
             preload=step.preload,
-            descs=tuple(dict(work.desc) for work in step.plan.distinct_code),
+            descs=tuple(dict(work.desc) for work in plan.distinct_code),
+            probes_cards=any(isinstance(work, TrainerWork) for work in plan.distinct_code),
         )
-        running = self._cluster.run_slot(step.plan.name, slot.node.name, order)
+        running = self._cluster.run_slot(plan.name, node.worker, node.offer, order)
         future = self._futures[slot] = asyncio.create_task(running)
         future.add_done_callback(lambda _: self._future_ended(slot))
 

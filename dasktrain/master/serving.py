@@ -6,7 +6,6 @@ import asyncio
 import contextlib
 import dataclasses
 import logging
-import shlex
 import socket
 import time
 from collections.abc import Coroutine
@@ -15,30 +14,36 @@ from typing import Any
 
 from dasktrain.core import events
 from dasktrain.core.dispatcher import Dispatcher
-from dasktrain.errors import Interrupted
+from dasktrain.core.run_state import Inputs
+from dasktrain.errors import InputError, Interrupted
 from dasktrain.master.attempts import Attempts
 from dasktrain.master.backups import Backups
-from dasktrain.master.config import MasterConfig, Options
+from dasktrain.master.config import MasterConfig
 from dasktrain.master.dispatching import Dispatching
 from dasktrain.master.file_server import FileServer
 from dasktrain.master.ledger import Ledger
 from dasktrain.master.meetings import Meetings
 from dasktrain.master.reuse import Reuse
+from dasktrain.master.roster import roster_of
+from dasktrain.master.site import Site, open_site
+from dasktrain.master.steering import Steering
 from dasktrain.master.step_run import StepServices
 from dasktrain.master.steps import Steps
 from dasktrain.master.viewer import Viewer
-from dasktrain.nodes import credentials
 from dasktrain.nodes.membership import Membership
 from dasktrain.nodes.network import start_network
-from dasktrain.nodes.providers import make_provider
-from dasktrain.nodes.scheduler import Cluster, start_cluster
+from dasktrain.nodes.provider import Provider
+from dasktrain.nodes.providers import canceller_of_leftover_jobs, make_provider, refuse_unservable
 from dasktrain.project.code import ProjectCode, resolve
 from dasktrain.protocol import link, wire
-from dasktrain.protocol.join_file import JoinFile, join_address, split_address
 from dasktrain.store.lock import LockLost
+from dasktrain.store.requests import Answer, Request, take_requests
+from dasktrain.store.roster import Roster
 from dasktrain.worker.node import Node
+from dasktrain.worker.session import Equipment
 
 _SHOW_SECONDS = 0.25
+_REQUEST_POLL_SECONDS = 0.1
 _STOP_POLL_SECONDS = 0.02
 _SILENT_STOP_SECONDS = 0.5
 
@@ -47,12 +52,12 @@ class Master:
     def __init__(self, ledger: Ledger, config: MasterConfig) -> None:
         self._ledger, self._config = ledger, config
         self._run = ledger.run
-        self._alone = config.options.mode == "run"
-        """Under `dasktrain run`, the master's own node is the only one."""
+        is_alone = config.options.mode == "run"
         self._nodes = Membership(
-            self._run.inputs.pipeline.node_timeout, ledger.log if self._alone else ledger.say
+            self._run.inputs.pipeline.node_timeout, ledger.log if is_alone else ledger.say
         )
-        self._provider = make_provider(ledger, self._nodes, config.offer, alone=self._alone)
+        self._provider = Provider(self._nodes, config.offer)
+        self._leftover_jobs = canceller_of_leftover_jobs(ledger, config.options)
         self._file_server = FileServer(ledger.folder, self._run.inputs)
         self._viewer, self._backups = Viewer(ledger), Backups(ledger)
         self._steps: Steps | None = None
@@ -67,35 +72,33 @@ class Master:
 
     async def serve(self) -> None:
         """Raises `RunFailed` or `Interrupted` unless every step finishes."""
-        options, ledger = self._config.options, self._ledger
+        config, ledger = self._config, self._ledger
         link.route_dask_logs(_LedgerHandler(ledger))
-        host, port = split_address("127.0.0.1:0" if self._alone else options.listen or ":0")
         async with (
             start_network(ledger.fail) as network,
-            start_cluster(
-                network,
-                host,
-                port,
-                self._config.join,
-                network.forwarding(self._answer, self._run.inputs.pipeline.node_timeout),
-                scratch=self._config.scratch.root,
-                dashboard=options.dashboard,
-            ) as cluster,
+            open_site(network, ledger, config, self._nodes, self._answer) as site,
         ):
-            join = credentials.advertise(self._config.join, host, cluster.port)
-            if not self._alone:
-                options = dataclasses.replace(options, listen=join_address(host, cluster.port))
-            self._announce(join, options, cluster)
+            self._provider = make_provider(
+                ledger, self._nodes, config.offer, config.options, site.local_join
+            )
+            started = events.MasterStarted(
+                time=ledger.now(),
+                host=socket.gethostname(),
+                home=ledger.folder.root.stat().st_ino,
+                options=dataclasses.asdict(site.options),
+            )
+            ledger.record(started)
+            site.announce()
             try:
-                steps = self._begin(join, cluster)
+                steps = self._begin(site)
                 ledger.failure.add_done_callback(lambda _: steps.cancel())
                 await asyncio.wait([steps])
                 problem = ledger.failure.result() if ledger.failure.done() else None
                 if not isinstance(problem, LockLost):
-                    await self._end(problem, join, cluster)
+                    await self._end(problem, site)
             finally:
                 await self._cancel_tasks()
-                await self._provider.close()
+                await self._give_nodes_back()
         if problem:
             raise problem
 
@@ -129,48 +132,30 @@ class Master:
             )
         self._ledger.fail(why)
 
-    def _announce(self, join: JoinFile, options: Options, cluster: Cluster) -> None:
-        folder = self._ledger.folder
-        credentials.write_join_file(folder, join)
-        started = events.MasterStarted(
-            time=self._ledger.now(),
-            host=socket.gethostname(),
-            home=folder.root.stat().st_ino,
-            options=dataclasses.asdict(options),
-        )
-        self._ledger.record(started)
-        if not self._alone:
-            lead = "To add a node by hand" if self._run.inputs.pipeline.queues else "On each node"
-            self._ledger.say(
-                f"listening at {join.address}. {lead}, run this (with the path of a copy, "
-                "where the node cannot see the join file):\n"
-                f"  dasktrain worker {shlex.quote(str(folder.join))}"
-            )
-        if options.dashboard is not None:
-            port = cluster.scheduler.service_ports["dashboard"]
-            self._ledger.say(f"the Dask dashboard is at http://127.0.0.1:{port}/status")
-
-    def _begin(self, join: JoinFile, cluster: Cluster) -> asyncio.Task[None]:
+    def _begin(self, site: Site) -> asyncio.Task[None]:
+        cluster, config = site.cluster, self._config
+        steps = self._prepare_steps(site)
         for work in (self._nodes.watch(cluster), self._viewer.keep_fresh(), self._provider.run()):
             self._start(work)
-        self._start(self._show())
-        self._start(cluster.watch_client())
-        if self._config.offer:
-            node = Node(
-                offer=self._config.offer,
-                scratch=self._config.scratch,
-                runners=self._config.runners,
-                read_join=lambda: join,
-                patience=None,
-                address=cluster.address,
+        for work in (self._show(), self._take_requests(steps), cluster.watch()):
+            self._start(work)
+        if self._leftover_jobs:
+            self._start(self._leftover_jobs.close())
+        if config.offer:
+            equipment = Equipment(
+                config.offer,
+                config.scratch,
+                config.runners,
                 say=lambda text: self._ledger.log(f"own node: {text}"),
+                is_in_the_master=True,
             )
+            node = Node(equipment=equipment, read_join=lambda: site.local_join, patience=None)
             self._own_node = self._start(cluster.network.run(node.serve()))
-        return self._start(self._prepare_steps(cluster).run())
+        return self._start(steps.run())
 
-    def _prepare_steps(self, cluster: Cluster) -> Steps:
+    def _prepare_steps(self, site: Site) -> Steps:
         ledger, provider = self._ledger, self._provider
-        dispatching = Dispatching(ledger, cluster, self._nodes, provider)
+        dispatching = Dispatching(ledger, site.cluster, self._nodes, provider)
         self._meetings, self._dispatcher = dispatching.meetings, dispatching.dispatcher
         services = StepServices(
             ledger=ledger,
@@ -208,10 +193,49 @@ class Master:
             task.cancel()
         await asyncio.gather(*self._tasks, return_exceptions=True)
 
+    async def _give_nodes_back(self) -> None:
+        await self._provider.close()
+        if self._leftover_jobs:
+            await self._leftover_jobs.close()
+
+    async def _take_requests(self, steps: Steps) -> None:
+        ledger = self._ledger
+        steering = Steering(ledger, steps.open, self._refuse_unservable)
+        while True:
+            # Once the run has ended, a change waits for this master's exit and is made without it.
+            is_over = ledger.failure.done() or self._run.status != "running"
+            for request, letter in take_requests(ledger.folder, only_stop=is_over):
+                letter.reply(await self._do(request, steering))
+            await asyncio.sleep(_REQUEST_POLL_SECONDS)
+
+    async def _do(self, request: Request, steering: Steering) -> Answer:
+        if request.action == "stop":
+            self._asked_to_stop = True
+            self.stop(Interrupted("`dasktrain stop`", 143))
+            return Answer(seconds=self._run.inputs.pipeline.grace)
+        try:
+            told = steering.do(request)
+        except InputError as error:
+            return Answer(str(error), is_refusal=True)
+        self._ledger.say(told)
+        await self._ledger.synced()
+        return Answer(told)
+
+    def _refuse_unservable(self, inputs: Inputs) -> None:
+        run = self._run
+        unfinished = (name for name in inputs.plans if not run.is_finished(name))
+        plans = {inputs.plans[name]: run.steps[name].gpus for name in unfinished}
+        refuse_unservable(plans, self._config.offer, self._config.options)
+
     async def _show(self) -> None:
+        shown = None
         while True:
             self._ledger.confirm_lock()  # a master with nothing to write has to notice too
             self._config.observer.show(self._ledger.folder, self._run)
+            if self._dispatcher and self._run.status == "running":
+                roster = roster_of(self._nodes, self._dispatcher)
+                if roster != shown:
+                    (shown := roster).write(self._ledger.folder)
             await asyncio.sleep(_SHOW_SECONDS)
 
     def _resolve(self, reference: str) -> Any:
@@ -220,7 +244,7 @@ class Master:
         ProjectCode(self._ledger.folder.snapshot(stored.snapshot), Path(stored.project)).activate()
         return resolve(reference)
 
-    async def _end(self, problem: BaseException | None, join: JoinFile, cluster: Cluster) -> None:
+    async def _end(self, problem: BaseException | None, site: Site) -> None:
         ledger = self._ledger
         interrupted = isinstance(problem, Interrupted)
         status: events.Status = "stopped" if interrupted else "error" if problem else "finished"
@@ -230,16 +254,18 @@ class Master:
             if self._steps:
                 self._steps.abandon(str(message))
             ledger.record(events.RunEnded(time=self._ledger.now(), status=status, message=message))
+            if self._dispatcher:
+                Roster(broken_cards=self._dispatcher.cards.describe_broken()).write(ledger.folder)
             await ledger.synced()
             await self._viewer.finish()
         # After a signal the nodes stay, as a queue may be about to start this master again.
         if not interrupted or self._asked_to_stop:
             with contextlib.suppress(OSError) if problem else contextlib.nullcontext():
-                credentials.write_join_file(ledger.folder, dataclasses.replace(join, ended=True))
-            await self._nodes.dismiss_all(f"the run has ended ({status})", cluster)
+                site.announce_the_end()
+            await self._nodes.dismiss_all(f"the run has ended ({status})", site.cluster)
             if self._own_node:  # let it close, as Dask cannot cope with a cancelled close
                 await asyncio.wait([self._own_node], timeout=3)
-            await self._provider.close()
+            await self._give_nodes_back()
             self._backups.start()
             await self._backups.finish()
 
@@ -259,17 +285,20 @@ class Master:
                 return await attempts.claim(call.claim)
             case wire.Update():
                 return await attempts.update(call) if attempts else wire.Verdict(stale=True)
+            case wire.Begin() if attempts:
+                return attempts.begin(call)
             case wire.Claim() if attempts:
                 return await attempts.claim(call)
-            case wire.GiveUp() | wire.CardsInUse() if attempts:
+            case wire.GiveUp() | wire.CardsFailed() if attempts:
                 return attempts.give_up(call)
             case wire.FileEdited() if attempts:
                 return attempts.file_edited(call)
             case (
                 wire.UpdateAndClaim()
+                | wire.Begin()
                 | wire.Claim()
                 | wire.GiveUp()
-                | wire.CardsInUse()
+                | wire.CardsFailed()
                 | wire.FileEdited()
             ):
                 return None  # from a slot of the master before this one
@@ -285,10 +314,6 @@ class Master:
                 return await asyncio.to_thread(lambda: self._file_server.bundle)
             case wire.GetChunk():
                 return await asyncio.to_thread(self._file_server.chunk, call)
-            case wire.Stop():
-                self._asked_to_stop = True
-                self.stop(Interrupted("`dasktrain stop`", 143))
-                return self._run.inputs.pipeline.grace
         raise AssertionError(f"unknown call {call!r}")
 
 

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 from dasktrain.core import events
 from dasktrain.core.decisions import StepDecisions
+from dasktrain.core.slots import Slot
 from dasktrain.core.trial_state import TrialState
 from dasktrain.errors import RunFailed
 from dasktrain.master.assignments import Assigner
@@ -56,7 +57,7 @@ class StepRun:
         is_redone = run.redone.get(name) == self.decisions.state.generation
         self._reuse = None if is_redone else services.reuse
         self._has_news = asyncio.Event()
-        self._is_over = False
+        self.is_over = False
 
     async def run(self) -> events.StepEnded:
         """Returns the step's last event, which the caller is to record."""
@@ -82,12 +83,12 @@ class StepRun:
         """Ends as "stopped", since resuming a step with the status "error" retries its failures."""
         return self.decisions.abandon("stopped", message, self._ledger.now())
 
-    async def next_trial(self, slot: str | None) -> TrialState | None:
+    async def next_trial(self, slot: Slot | None) -> TrialState | None:
         """The next trial that needs a slot; trials that `reuse` can supply are ended on the way.
 
         The caller must hold `choosing`.
         """
-        while not self._is_over and (trial := self.decisions.next_trial(slot, self._ledger.now())):
+        while not self.is_over and (trial := self.decisions.next_trial(slot, self._ledger.now())):
             if not self._reuse or not await self._reuse.take_over(self.decisions, trial):
                 return trial if trial.status == "unstarted" else None
         return None
@@ -124,11 +125,13 @@ class StepRun:
             shortage = self._provider.want(
                 Need(self.name, self.decisions.plan.position, shape, slots)
             )
+        else:
+            self._provider.want_any()
         if shortage:
             self._ledger.say_once(f"{self.name}: {shortage}")
 
     def _stop(self) -> None:
-        self._is_over = True
+        self.is_over = True
         self._dispatcher.end_step(self.name)
         self._provider.release(self.name)
         self.wake()
@@ -155,7 +158,7 @@ class StepRun:
                 self._failed_trials += 1
                 tell = ledger.say if self._failed_trials <= _SHOWN_FAILURES else ledger.log
                 tell(f"{name} #{event.number} failed: {cause(message)}")
-            case events.AttemptLost(loss="process" | "node"):
+            case events.AttemptLost(loss="process" | "node") | events.AttemptLost(gpus=float()):
                 ledger.say(f"{name} #{event.number} will go on: {event.message}")
             case events.TrialReset():
                 ledger.say(f"{name} #{event.number} starts over: {event.message}")

@@ -35,7 +35,7 @@ class Steps:
         try:
             while True:
                 for plan in order.begin_ready():
-                    under_way[asyncio.create_task(self._run_and_export(plan))] = plan.name
+                    under_way[asyncio.create_task(self._run_and_export(plan.name))] = plan.name
                 if not under_way:
                     break
                 ended, _ = await asyncio.wait(under_way, return_when=asyncio.FIRST_COMPLETED)
@@ -57,9 +57,9 @@ class Steps:
         for name, step in self.open.items():
             self._ledger.record_in(name, step.abandon(message))
 
-    async def _run_and_export(self, plan: StepPlan) -> str | None:
+    async def _run_and_export(self, name: str) -> str | None:
         """Bring a step to its end, and export it. Returns why it failed, if it did."""
-        ledger, name = self._ledger, plan.name
+        ledger, plan = self._ledger, self._run.inputs.plans[name]
         try:
             self._notice_missing_weights(name)
             if planning.is_settled(self._run, plan):
@@ -67,6 +67,7 @@ class Steps:
                 await asyncio.to_thread(publish_models, ledger.folder, name, self._run.kept(name))
             else:
                 await self._run_step(plan)
+            plan = self._run.inputs.plans[name]  # `dasktrain set` may have changed it meanwhile
             if plan.step.export:
                 await export_step(ledger, plan, plan.step.export, self._runners)
         except RunFailed as error:

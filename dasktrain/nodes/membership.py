@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
 from dasktrain.core.slots import NodeState
-from dasktrain.nodes.scheduler import Cluster
+from dasktrain.nodes.cluster import Cluster
 from dasktrain.protocol import wire
 
 _WATCH_SECONDS = 0.2
@@ -19,6 +19,8 @@ _WATCH_SECONDS = 0.2
 class JoinedNode(NodeState):
     """A node, with the time of its last heartbeat and the orders that await its next one."""
 
+    worker: str = ""
+    """The address of its Dask worker."""
     last_heard: float = field(default_factory=time.monotonic)
     leave: str | None = None
     save: bool = False
@@ -35,9 +37,11 @@ class Membership:
     def __init__(self, timeout: float, say: Callable[[str], None]) -> None:
         self.on_join: Callable[[JoinedNode], None] = lambda node: None
         self.on_loss: Callable[[JoinedNode, str], None] = lambda node, why: None
+        self.timeout = timeout
+        self.unusable: dict[str, tuple[str, str]] = {}
+        """Workers and hosts that cannot become nodes: by a key, what to call each, and why."""
         self._nodes: dict[str, JoinedNode] = {}
         self._to_disconnect: list[str] = []
-        self._timeout = timeout
         self._say = say
         self._dismissal_reason: str | None = None
 
@@ -45,20 +49,30 @@ class Membership:
         """The nodes that have not been told to leave."""
         return iter([node for node in self._nodes.values() if node.leave is None])
 
+    def __getitem__(self, name: str) -> JoinedNode:
+        return self._nodes[name]
+
+    def note_unusable(self, key: str, who: str, why: str) -> None:
+        if self.unusable.get(key) != (who, why):
+            self.unusable[key] = (who, why)
+            self._say(f"{who} is not used: {why}")
+
     def hello(self, call: wire.Hello) -> float:
-        node = self._nodes[call.node] = JoinedNode(call.node, call.offer)
+        for earlier in [node for node in self._nodes.values() if node.worker == call.worker]:
+            self.remove(earlier.name, "was lost, and is back")
+        node = self._nodes[call.node] = JoinedNode(call.node, call.offer, worker=call.worker)
         if self._dismissal_reason:
             node.dismiss(self._dismissal_reason)
-        self._say(f"{call.offer.host} joined with {call.offer}")
+        self._say(f"{call.offer.label} joined with {call.offer}")
         self.on_join(node)
-        return self._timeout
+        return self.timeout
 
     async def beat(self, call: wire.Beat) -> wire.Orders:
         node = self._nodes.get(call.node)
         if node is not None and node.leave is None:
             node.last_heard = time.monotonic()
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(node.has_orders.wait(), min(self._timeout / 5, 2))
+                await asyncio.wait_for(node.has_orders.wait(), min(self.timeout / 5, 2))
         if node is None or call.node not in self._nodes:
             return wire.Orders(unknown=True)
         node.has_orders.clear()
@@ -78,10 +92,10 @@ class Membership:
 
     def remove(self, name: str, why: str) -> None:
         if node := self._nodes.pop(name, None):
-            self._to_disconnect.append(name)
+            self._to_disconnect.append(node.worker)
             node.has_orders.set()
             if node.leave is None:
-                self._say(f"{node.offer.host} {why}")
+                self._say(f"{node.offer.label} {why}")
             self.on_loss(node, f"{node.offer.host} {why}")
 
     async def watch(self, cluster: Cluster) -> None:
@@ -92,10 +106,10 @@ class Membership:
             for node in list(self._nodes.values()):
                 # Time in which the master itself was stalled does not count as the node's silence.
                 node.last_heard += max(0, now - before - 2 * _WATCH_SECONDS)
-                if not cluster.is_connected(node.name):
+                if not cluster.is_connected(node.worker):
                     self.remove(node.name, "was lost: its connection closed")
-                elif now - node.last_heard > self._timeout - _WATCH_SECONDS:
-                    self.remove(node.name, f"was lost: silent for {self._timeout:g} s")
+                elif now - node.last_heard > self.timeout - _WATCH_SECONDS:
+                    self.remove(node.name, f"was lost: silent for {self.timeout:g} s")
             while self._to_disconnect:
                 await cluster.drop(self._to_disconnect.pop())
 
@@ -108,5 +122,6 @@ class Membership:
         for node in self._nodes.values():
             node.dismiss(why)
         deadline = time.monotonic() + 3
-        while any(map(cluster.is_connected, self._nodes)) and time.monotonic() < deadline:
+        own = [node.worker for node in self._nodes.values() if not node.offer.is_shared]
+        while any(map(cluster.is_connected, own)) and time.monotonic() < deadline:
             await asyncio.sleep(0.01)

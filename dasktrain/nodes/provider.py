@@ -89,6 +89,9 @@ class Provider:
             return None
         return f"waiting for a node with {need.shape}"
 
+    def want_any(self) -> None:
+        """Called in place of `want` while a step needs a first node to settle `gpus: auto`."""
+
     def release(self, step: str) -> None:
         """The step has no more use for nodes."""
 

@@ -1,47 +1,69 @@
-"""Choosing a run's provider. `alone` is true under `dasktrain run`, which takes no other nodes."""
+"""Choosing a run's provider, and refusing a run that could never get its nodes."""
 
 from __future__ import annotations
 
+import shutil
 from collections.abc import Mapping
+from typing import TYPE_CHECKING
 
 from dasktrain.core.decisions import gpus_for
 from dasktrain.core.slots import Shape
 from dasktrain.errors import InputError
 from dasktrain.nodes.membership import Membership
+from dasktrain.nodes.options import Options
 from dasktrain.nodes.provider import OwnNodeOnly, Provider, RunAccess
 from dasktrain.protocol import wire
+from dasktrain.protocol.join_file import JoinFile
 from dasktrain.spec.plan import StepPlan
+
+if TYPE_CHECKING:
+    from dasktrain.nodes.queues.jobs import Jobs
 
 
 def make_provider(
-    master: RunAccess, nodes: Membership, own: wire.Offer | None, *, alone: bool
+    master: RunAccess, nodes: Membership, own: wire.Offer | None, options: Options, join: JoinFile
 ) -> Provider:
-    queues = master.run.inputs.pipeline.queues
-    if queues and not alone:
+    """The address in `join` is the one by which this machine reaches the master."""
+    queues, alone = master.run.inputs.pipeline.queues, options.mode == "run"
+    if queues and options.submits_jobs:
         from dasktrain.nodes.queues.provider import QueueProvider
 
         return QueueProvider(nodes, own, master, queues)
-    if queues:
+    if queues and alone:
         master.say("`run` stays on this machine and leaves `queues` unused; `master` submits jobs")
-    if master.run.jobs:
-        from dasktrain.nodes.queues.provider import LeftoverJobCanceller
+    elif queues:
+        flag = "--hosts" if options.hosts else "--scheduler"
+        master.say(f"the nodes come from {flag}, so `queues` is left unused")
+    if options.hosts:
+        from dasktrain.nodes.ssh import SshProvider
 
-        return LeftoverJobCanceller(nodes, own, master, fixed=alone)
+        return SshProvider(nodes, own, master, options.hosts, options.remote_command, join)
     return (OwnNodeOnly if alone else Provider)(nodes, own)
 
 
+def canceller_of_leftover_jobs(master: RunAccess, options: Options) -> Jobs | None:
+    """If this master uses no queue: an earlier master's jobs, which `close` cancels."""
+    if not master.run.jobs or (master.run.inputs.pipeline.queues and options.submits_jobs):
+        return None
+    from dasktrain.nodes.queues.jobs import Jobs
+
+    return Jobs(master)
+
+
 def refuse_unservable(
-    plans: Mapping[StepPlan, float | None], own: wire.Offer | None, *, alone: bool
+    plans: Mapping[StepPlan, float | None], own: wire.Offer | None, options: Options
 ) -> None:
     """Raise `InputError` if the run could never get its nodes. Call it before writing anything.
 
     `plans` maps each step still to do to its GPUs per trial, or to `None` if that is not settled.
     """
-    if own and alone:
+    if own and options.mode == "run":
         for plan, settled in plans.items():
             _refuse_too_large(plan, settled, own)
     queues = next((plan.pipeline.queues for plan in plans), None)
-    if queues and not alone:
+    if options.hosts and not shutil.which("ssh"):
+        raise InputError("--hosts needs the program ssh; install OpenSSH's client")
+    if queues and options.submits_jobs:
         from dasktrain.nodes.queues.system import checked_system
 
         checked_system(queues).refuse_missing_commands()

@@ -23,23 +23,29 @@ class JoinFile:
     def read(cls, path: Path) -> JoinFile:
         """Raises `FileNotFoundError` if the file is missing; a master may have yet to write it."""
         try:
-            data = json.loads(path.read_text(encoding="utf-8-sig"))
-            join = cls(**{key: data[key] for key in cls.__dataclass_fields__ if key in data})
-            split_address(join.address)
+            return cls.parse(path.read_bytes(), str(path))
         except FileNotFoundError:
             raise
         except OSError as error:
             raise InputError(f"{path}: cannot be read: {error.strerror}") from None
+
+    @classmethod
+    def parse(cls, content: bytes, source: str) -> JoinFile:
+        try:
+            data = json.loads(content)
+            join = cls(**{key: data[key] for key in cls.__dataclass_fields__ if key in data})
+            split_address(join.address)
         except (ValueError, TypeError, AttributeError) as error:
-            raise InputError(f"{path}: is not a join file ({error}); copy RUN/join.json") from None
+            problem = f"is not a join file ({error}); copy RUN/join.json"
+            raise InputError(f"{source}: {problem}") from None
         return join
 
-    def text(self) -> str:
-        return json.dumps(asdict(self), indent=2) + "\n"
+    def text(self, indent: int | None = 2) -> str:
+        return json.dumps(asdict(self), indent=indent) + "\n"
 
 
 def split_address(address: str) -> tuple[str, int]:
-    host, _, port = address.removeprefix("tls://").rpartition(":")
+    host, _, port = address.removeprefix("tls://").removeprefix("tcp://").rpartition(":")
     if ":" not in address or not port.isdecimal() or int(port) > 65535:
         raise InputError(f'"{address}" is not an address; write it as HOST:PORT')
     return host.strip("[]"), int(port)

@@ -1,4 +1,4 @@
-"""How dasktrain sets Dask up, and calls the master through its scheduler over mutual TLS."""
+"""How dasktrain sets Dask up, and calls the master through a scheduler."""
 
 from __future__ import annotations
 
@@ -17,32 +17,39 @@ from dasktrain import __version__
 from dasktrain.protocol import wire
 from dasktrain.protocol.join_file import JoinFile, split_address
 
-dask.config.set(
-    {
-        "distributed.scheduler.allowed-failures": 0,  # the master retries a lost trial, not Dask
-        "distributed.scheduler.worker-ttl": None,  # the master applies node_timeout instead
-        "distributed.scheduler.idle-timeout": None,
-        "distributed.scheduler.work-stealing": False,
-        "distributed.scheduler.active-memory-manager.start": False,
-        "distributed.scheduler.http.routes": [],
-        "distributed.worker.http.routes": [],
-        "distributed.worker.profile.enabled": False,
-        "distributed.worker.lifetime.duration": None,
-        "distributed.diagnostics.nvml": False,
-        "distributed.diagnostics.computations.nframes": 0,
-        "distributed.admin.tick.interval": "1s",
-        "distributed.admin.tick.limit": "1h",
-        "distributed.admin.system-monitor.interval": "10s",
-        "distributed.admin.system-monitor.gil.enabled": False,
-        "distributed.comm.compression": False,
-        "distributed.comm.timeouts.tcp": "1h",  # node_timeout decides, and may be long
-        "distributed.comm.timeouts.connect": "300s",
-    }
-)
+_OWN_SETTINGS: dict[str, Any] = {
+    "distributed.scheduler.allowed-failures": 0,  # the master retries a lost trial, not Dask
+    "distributed.scheduler.worker-ttl": None,  # the master applies node_timeout instead
+    "distributed.scheduler.idle-timeout": None,
+    "distributed.scheduler.work-stealing": False,
+    "distributed.scheduler.active-memory-manager.start": False,
+    "distributed.scheduler.http.routes": [],
+    "distributed.worker.http.routes": [],
+    "distributed.worker.profile.enabled": False,
+    "distributed.worker.lifetime.duration": None,
+    "distributed.diagnostics.nvml": False,
+    "distributed.diagnostics.computations.nframes": 0,
+    "distributed.admin.tick.interval": "1s",
+    "distributed.admin.tick.limit": "1h",
+    "distributed.admin.system-monitor.interval": "10s",
+    "distributed.admin.system-monitor.gil.enabled": False,
+    "distributed.comm.compression": False,
+    "distributed.comm.timeouts.tcp": "1h",  # node_timeout decides, and may be long
+    "distributed.comm.timeouts.connect": "300s",
+}
 
 
 class MasterError(Exception):
     """The master could not do what a call asked."""
+
+
+class MasterGone(ConnectionError):
+    """The scheduler is still there, and the master has left it."""
+
+
+def use_own_settings() -> None:
+    """For a process of dasktrain's that starts a scheduler or a worker, and for no other."""
+    dask.config.set(_OWN_SETTINGS)
 
 
 def versions() -> dict[str, str]:
@@ -74,12 +81,19 @@ def route_dask_logs(handler: logging.Handler) -> None:
 class Link:
     """A pool of connections to one master. A failed or cancelled call closes its connection."""
 
-    def __init__(self, address: str, join: JoinFile) -> None:
+    def __init__(
+        self, address: str, arguments: dict[str, Any], plugin_name: str = wire.OWN_PLUGIN
+    ) -> None:
+        """`arguments` are those of Dask's `connect`, which hold the TLS settings."""
         self.address = address
-        self.security = security(join)
-        self._arguments = self.security.get_connection_args("worker")
+        self._arguments = arguments
+        self._handler = f"{plugin_name}_call"
         self._open: set[Comm] = set()
         self._idle: list[Comm] = []
+
+    @classmethod
+    def with_credentials(cls, address: str, join: JoinFile) -> Link:
+        return cls(address, security(join).get_connection_args("worker"))
 
     async def check_reachable(self) -> None:
         """Test that a TLS connection can be opened.
@@ -110,7 +124,9 @@ class Link:
         return answer
 
     async def call(self, message: wire.Call[wire.Reply]) -> wire.Reply:
-        answer = await self.ask(wire.CALL, message=pickle.dumps(message))
+        answer = await self.ask(self._handler, message=pickle.dumps(message))
+        if answer is None:
+            raise MasterGone("the master has left the scheduler")
         return cast("wire.Reply", pickle.loads(answer))
 
     def close(self) -> None:

@@ -56,6 +56,11 @@ class Probe:
 
 
 @dataclass(frozen=True)
+class ProbeCards:
+    """Only for a runner that has run nothing yet. Answered with the error of each failing card."""
+
+
+@dataclass(frozen=True)
 class CheckDesc:
     """Asks the runner to check a desc against the user's code.
 
@@ -82,6 +87,8 @@ class Checked:
     """The dotted key of a bad setting, and what is wrong with it."""
     warnings: tuple[str, ...] = ()
     """What is valid, but may not be what the user means."""
+    gpu_error: str | None = None
+    """The error's text, if the problem is an import that seems to fail for lack of a GPU."""
 
 
 @dataclass(frozen=True)

@@ -5,14 +5,15 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass, field
 from enum import IntEnum
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, Generic, Literal, NamedTuple, TypeVar
 
 GREETING = "dasktrain_greeting"
 """The scheduler handler that returns the master's package versions.
 
 Its answer is a plain dict whose shape never changes, so that any version can read it.
 """
-CALL = "dasktrain_call"
+OWN_PLUGIN = "dasktrain"
+"""The worker plugin's name on a master's own scheduler. Elsewhere, it is how the name begins."""
 CHUNK_BYTES = 4 * 1024 * 1024
 WHOLE_CARD = math.lcm(*range(1, 101))
 """The units in one card, chosen so that each share from 1/2 to 1/100 is a whole number."""
@@ -23,6 +24,9 @@ TRAINER_RULES = 2
 """Counts the corrections to the trainer's results. A step keeps the rules that it began with, so
 that its epochs and trials stay comparable. Under 1, each loss is averaged by rows, frozen parts go
 into training mode, and each place of a sequence counts as a class."""
+
+CardFault = Literal["locked", "busy", "broken"]
+"""Another worker has the card; another program has it, or has filled it; or it does not work."""
 
 Reply = TypeVar("Reply")
 
@@ -40,6 +44,20 @@ class Offer:
     gpu_ids: tuple[str, ...]
     job: str | None = None
     """The name of the queue job that the node runs in, if the master submitted the job."""
+    worker: str | None = None
+    """The name of the node's Dask worker, if that belongs to someone else's cluster."""
+    card_names: tuple[str, ...] = ()
+    """For each of `gpu_ids`, a name that is the same in all workers that offer that card."""
+
+    @property
+    def is_shared(self) -> bool:
+        """Whether other work than the run's may take the node's threads."""
+        return self.worker is not None
+
+    @property
+    def label(self) -> str:
+        """What to call the node. A cluster often has several workers on a host."""
+        return f"{self.host} (worker {self.worker})" if self.is_shared else self.host
 
     def slots(self, cpus: int, gpus: float) -> int:
         """How many trials of this size the node can run at once."""
@@ -110,6 +128,8 @@ class SlotOrder:
     preload: Preload
     descs: tuple[dict[str, Any], ...]
     """Enough of the step's descs to name all the code that it uses."""
+    probes_cards: bool = False
+    """Whether the work is known to use torch, with which its cards can be tried first."""
 
 
 @dataclass(frozen=True)
@@ -238,6 +258,8 @@ class Hello(Call[float]):
 
     node: str
     offer: Offer
+    worker: str
+    """The address by which the scheduler knows the node's Dask worker."""
 
 
 @dataclass(frozen=True)
@@ -261,6 +283,13 @@ class GetBundle(Call[Bundle]):
 class GetChunk(Call[bytes]):
     sha256: str
     offset: int
+
+
+@dataclass(frozen=True)
+class Begin(Call[bool]):
+    """The slot's future has got a thread. Answered with whether the slot is still wanted."""
+
+    slot: str
 
 
 @dataclass(frozen=True)
@@ -337,13 +366,9 @@ class FileEdited(Call[None]):
 
 
 @dataclass(frozen=True)
-class CardsInUse(Call[None]):
-    """The slot cannot start now, because another worker on its machine has locked `cards`."""
+class CardsFailed(Call[None]):
+    """The slot cannot go on, because of these cards of its. Each comes with its cause."""
 
     slot: str
-    cards: tuple[str, ...]
-
-
-@dataclass(frozen=True)
-class Stop(Call[float]):
-    """Asks the master to stop the run. Sent by `dasktrain stop`, and answered with `grace`."""
+    causes: dict[str, str]
+    kind: CardFault

@@ -9,6 +9,7 @@ from typing import Any
 
 from dasktrain.errors import InputError, SettingError
 from dasktrain.project.code import ProjectCode, importing, resolve
+from dasktrain.protocol.gpu_errors import ABOUT_A_GPU, line_with
 from dasktrain.protocol.runner_messages import (
     CheckAlgorithm,
     CheckDesc,
@@ -22,6 +23,14 @@ from dasktrain.runner.signatures import check_call
 from dasktrain.spec.work import work_of
 
 _METHODS = {"sampler": "propose", "pruner": "prune"}
+
+
+class _ImportFailed(SettingError):
+    def __init__(self, key: str, problem: str, error: Exception) -> None:
+        super().__init__(key, problem)
+        self.gpu_error = (
+            None if isinstance(error, SyntaxError) else line_with(ABOUT_A_GPU, str(error))
+        )
 
 
 def probe(order: Probe, setup: RunnerSetup) -> str | None:
@@ -53,7 +62,7 @@ def check(order: CheckDesc | CheckAlgorithm, code: ProjectCode) -> Checked:
         kind_of(work).check_node(work, code, 0)
         warnings = kind_of(work).check(work, evaluates=order.evaluates, objectives=order.objectives)
     except SettingError as error:
-        return Checked((error.key, error.problem))
+        return Checked((error.key, error.problem), gpu_error=getattr(error, "gpu_error", None))
     return Checked(warnings=tuple(warnings))
 
 
@@ -85,7 +94,7 @@ def _load(key: str, reference: str, code: ProjectCode) -> Any:
             )
             raise SettingError(key, f'"{module}" exits as it is imported; {guard}') from None
         problem = f'importing "{module}" failed; mend it:\n{tracebacks.describe(error)}'
-        raise SettingError(key, problem) from None
+        raise _ImportFailed(key, problem, error) from None
     file = Path(getattr(sys.modules.get(module), "__file__", None) or "/")
     own = code.project.joinpath(*module.split("."))
     in_project = file in (own.with_suffix(".py"), own / "__init__.py")

@@ -22,11 +22,13 @@ from typing import Any
 
 from dasktrain import stop_signal
 from dasktrain.errors import ProcessKilled, Pruned, Stopped
+from dasktrain.protocol.gpu_errors import FROM_A_CARD
 from dasktrain.protocol.runner_messages import (
     CheckAlgorithm,
     CheckDesc,
     Ended,
     Probe,
+    ProbeCards,
     RunnerSetup,
     RunTrial,
     SaveModule,
@@ -34,6 +36,7 @@ from dasktrain.protocol.runner_messages import (
 )
 from dasktrain.protocol.wire import Outcome
 from dasktrain.runner import checks, linux, tracebacks
+from dasktrain.runner.card_probe import probe_cards
 from dasktrain.runner.kinds import kind_of
 from dasktrain.runner.leftovers import Leftovers
 from dasktrain.runner.running_trial import Channel, RunningTrial, final_metrics
@@ -102,6 +105,8 @@ class _Runner:
                 return self._trial(order)
             case Probe():
                 return checks.probe(order, self._setup)
+            case ProbeCards():
+                return probe_cards(self._setup.devices)
             case CheckDesc() | CheckAlgorithm():
                 return checks.check(order, self._setup.code)
             case SaveModule():
@@ -180,8 +185,10 @@ def _node_fault(error: BaseException, job: RunTrial, setup: RunnerSetup) -> str 
         return f"its scratch space {scratch} is full"
     if isinstance(error, ImportError | OSError) and "cannot open shared object file" in str(error):
         return f"it lacks a library: {error}"
-    about_gpu = setup.devices and re.search("cuda|nvidia", str(error), re.IGNORECASE)
-    if about_gpu and torch is not None and not torch.cuda.is_available():
+    # The worker looks into errors that come from a card.
+    wants_cuda = re.search("cuda|nvidia", text := str(error), re.IGNORECASE)
+    lacks_cuda = torch is not None and not torch.backends.cuda.is_built()
+    if setup.devices and wants_cuda and lacks_cuda and not FROM_A_CARD.search(text):
         return f"torch cannot use its GPU: {error}"
     return None
 

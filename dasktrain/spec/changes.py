@@ -26,7 +26,11 @@ _STEP_KEYS_WITHOUT_EFFECT = {
 
 def changes(old: Mapping[str, StepPlan], new: Mapping[str, StepPlan]) -> list[str]:
     """A line for each difference that can change a result, with the old and new values."""
-    return list(_compare(_result_settings(old), _result_settings(new), ""))
+    return differences(_result_settings(old), _result_settings(new))
+
+
+def differences(old: dict[str, Any], new: dict[str, Any]) -> list[str]:
+    return list(_compare(old, new, ""))
 
 
 def _result_settings(plans: Mapping[str, StepPlan]) -> dict[str, Any]:

@@ -13,10 +13,10 @@ from dasktrain.spec.space import Domain
 from dasktrain.spec.yaml_file import read_text
 
 
-def apply_overrides(document: Document, overrides: Iterable[str]) -> Document:
+def apply_overrides(document: Document, overrides: Iterable[str], label: str = "--set") -> Document:
     data, places = copy.deepcopy(document.data), dict(document.places)
     for override in overrides:
-        flag = f"--set {override}"
+        flag = f"{label} {override}"
         key, equals, text = override.partition("=")
         if not equals or not all(key.split(".")):
             raise InputError(f"{flag}: write it as dotted.key=value")

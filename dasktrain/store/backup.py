@@ -32,6 +32,13 @@ def open_target(url: str, project: Path) -> tuple[Any, str]:
     return filesystem, path
 
 
+def check_target(url: str, project: Path, folder: RunFolder) -> None:
+    """Raises `InputError` if `url` cannot be this run's backup."""
+    filesystem, path = open_target(url, project)
+    if "file" in filesystem.protocol and Path(path).resolve().is_relative_to(folder.root):
+        raise InputError("lies in the run folder itself; name a place outside it")
+
+
 class Backup:
     """A run's backup. A file is sent if either copy has changed since it was last sent."""
 

@@ -47,6 +47,14 @@ class RunFolder:
         return self.root / ".master.json"
 
     @property
+    def requests(self) -> Path:
+        return self.root / ".requests"
+
+    @property
+    def roster(self) -> Path:
+        return self.root / ".nodes.json"
+
+    @property
     def incoming(self) -> Path:
         return self.root / ".incoming"
 

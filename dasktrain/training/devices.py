@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import TypeVar
 
@@ -33,29 +32,25 @@ class Replica:
 
 
 def check_device(gpus: int) -> None:
-    """Raise `TrialError` with the cause unless torch can compute on the `gpus` visible cards."""
-    if gpus:
-        _check_cards(gpus, range(gpus))
-
-
-def _check_cards(gpus: int, indices: Iterable[int]) -> None:
-    mask = os.environ.get("CUDA_VISIBLE_DEVICES", "unset")
-    prefix = f"the trial was given {gpus} GPU(s) (CUDA_VISIBLE_DEVICES={mask}), but"
-    alternative = "or set resources.gpus to 0"
-    if not torch.backends.cuda.is_built():  # type: ignore[no-untyped-call]
+    """Raise `TrialError` if this torch can use no GPU at all. It starts no CUDA."""
+    if gpus and not torch.backends.cuda.is_built():  # type: ignore[no-untyped-call]
         raise TrialError(
-            f"{prefix} torch {torch.__version__} was built without CUDA; "
-            f"install a CUDA build, {alternative}"
+            f"{_given(gpus)}, but torch {torch.__version__} was built without CUDA; "
+            "install a CUDA build, or set resources.gpus to 0"
         )
+
+
+def _check_card(gpus: int, index: int) -> None:
+    check_device(gpus)
     try:
-        for index in indices:
-            # Run a kernel: torch reports a card as available even if this build has no kernels for
-            # it, and fails only on first use.
-            torch.ones(1, device=f"cuda:{index}").add_(1).item()
+        torch.ones(1, device=f"cuda:{index}").add_(1).item()
     except RuntimeError as error:
-        raise TrialError(
-            f"{prefix} torch cannot use them: {error}; check the driver, {alternative}"
-        ) from None
+        raise TrialError(f"{_given(gpus)}, but torch cannot use them: {error}") from None
+
+
+def _given(gpus: int) -> str:
+    mask = os.environ.get("CUDA_VISIBLE_DEVICES", "unset")
+    return f"the trial was given {gpus} GPU(s) (CUDA_VISIBLE_DEVICES={mask})"
 
 
 def uses_cuda(job: Job) -> bool:
@@ -79,6 +74,6 @@ def set_up_replica(job: Job, rank: int = 0, processes: int = 1, card: int = 0) -
     """Select this process's device. A broken GPU is an error; there is no fallback to the CPU."""
     if not uses_cuda(job):
         return Replica(torch.device("cpu"), rank, processes)
-    _check_cards(job.gpus, [card])
+    _check_card(job.gpus, card)
     torch.cuda.set_device(card)
     return Replica(torch.device("cuda", card), rank, processes)

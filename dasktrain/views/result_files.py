@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from dasktrain import disk
-from dasktrain.core.run_state import RunState
+from dasktrain.core.run_state import Inputs, RunState
 from dasktrain.core.trial_state import TrialState
 from dasktrain.spec.yaml_file import to_yaml
 from dasktrain.store.layout import RunFolder
@@ -65,6 +65,7 @@ class Views:
     def __init__(self, folder: RunFolder, run: RunState) -> None:
         self._folder = folder
         self._run = run
+        self._inputs: Inputs | None = None
         self._versions: dict[str, object] = {}
         self._trials: dict[TrialState, _Rendered] = {}
         self._steps: dict[str, tuple[str, list[str]]] = {}
@@ -73,7 +74,8 @@ class Views:
     def render(self) -> Changes:
         changes, describer = Changes(), Describer(self._folder, self._run, alive=True)
         names = list(self._run.inputs.plans)
-        if not self._versions:
+        if self._inputs is not self._run.inputs:  # at first, and after `dasktrain set`
+            self._inputs, self._versions, self._trials = self._run.inputs, {}, {}
             changes.files[self._folder.pipeline] = [to_yaml(self._run.inputs.stored.pipeline)]
         for name in names:
             if self._versions.get(name) != self._run.steps[name].version:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import fcntl
 import functools
 import itertools
@@ -9,7 +10,7 @@ import os
 import re
 import socket
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import MutableMapping, Sequence
 from pathlib import Path
 
 from dasktrain.errors import InputError
@@ -20,6 +21,7 @@ LOCKS = Path("/tmp")
 
 It is not `TMPDIR`, because queues give each job its own.
 """
+_BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
 _JOB_CORE_VARIABLES = ("SLURM_CPUS_PER_TASK", "SLURM_CPUS_ON_NODE", "NSLOTS")
 
 
@@ -30,12 +32,14 @@ def parse_ids(text: str) -> tuple[str, ...]:
     return ids
 
 
-def offered_gpus(given: Sequence[str] | None) -> tuple[str, ...]:
+def offered_gpus(
+    given: Sequence[str] | None, environment: MutableMapping[str, str] = os.environ
+) -> tuple[str, ...]:
     """The ids of the GPUs to offer: `given`, else `CUDA_VISIBLE_DEVICES`, else all that NVML lists.
 
     Call this before any runner starts, since runners inherit the `CUDA_DEVICE_ORDER` it may set.
     """
-    mask = os.environ.get("CUDA_VISIBLE_DEVICES")
+    mask = environment.get("CUDA_VISIBLE_DEVICES")
     if given is None and mask is not None:
         entries = (part.strip() for part in mask.split(","))
         # Like CUDA, stop at the first invalid entry, such as "-1", "NoDevFiles" or an empty one.
@@ -50,9 +54,12 @@ def offered_gpus(given: Sequence[str] | None) -> tuple[str, ...]:
                 f"NVML cannot list the GPUs ({problem}); "
                 "name them with --gpu-ids or CUDA_VISIBLE_DEVICES"
             )
-        given = [str(index) for index in range(len(uuids))]
+        instances = _mig_instances(len(uuids))
+        given = [card for n in range(len(uuids)) for card in instances.get(n, [str(n)])]
+        if instances:  # CUDA's numbers are not NVML's where some cards are split
+            given = [uuids[int(card)] if card.isdecimal() else card for card in given]
     # These ids follow NVML's order. By default CUDA would number the fastest card first.
-    os.environ.setdefault("CUDA_DEVICE_ORDER", "PCI_BUS_ID")
+    environment.setdefault("CUDA_DEVICE_ORDER", "PCI_BUS_ID")
     return tuple(given)
 
 
@@ -64,7 +71,14 @@ def make_offer(cpus: int | None, gpu_ids: Sequence[str] | None, job: str | None 
         # Not every queue binds a job to the cores that it was given.
         given = (os.environ.get(name, "") for name in _JOB_CORE_VARIABLES)
         cpus = min(cpu_count(), next((int(n) for n in given if n.isdecimal()), cpu_count()))
-    return Offer(socket.gethostname(), cpus, offered_gpus(gpu_ids), job)
+    cards = offered_gpus(gpu_ids)
+    return Offer(socket.gethostname(), cpus, cards, job, card_names=card_names(cards))
+
+
+def card_names(cards: Sequence[str]) -> tuple[str, ...]:
+    """Names that mean the same card on every node. Containers may share a host name."""
+    boot = _BOOT_ID.read_text().strip() if _BOOT_ID.exists() else ""
+    return tuple(f"{socket.gethostname()}/{boot}/{_lock_name(card)}" for card in cards)
 
 
 @functools.cache
@@ -81,6 +95,27 @@ def _nvml_cards() -> tuple[list[str], str | None]:
         absent = (pynvml.NVML_ERROR_LIBRARY_NOT_FOUND, pynvml.NVML_ERROR_DRIVER_NOT_LOADED)
         return uuids, None if error.value in absent else str(error)
     return uuids, None
+
+
+def _mig_instances(cards: int) -> dict[int, list[str]]:
+    """For each card that MIG has split, by its index, the ids of its instances."""
+    import pynvml
+
+    found: dict[int, list[str]] = {}
+    for index in range(cards):
+        card = pynvml.nvmlDeviceGetHandleByIndex(index)
+        with contextlib.suppress(pynvml.NVMLError):  # most cards and older drivers have no MIG
+            if pynvml.nvmlDeviceGetMigMode(card)[0] == pynvml.NVML_DEVICE_MIG_ENABLE:
+                found[index] = []
+        for place in range(pynvml.nvmlDeviceGetMaxMigDeviceCount(card)) if index in found else ():
+            with contextlib.suppress(pynvml.NVMLError):  # no instance has this place
+                instance = pynvml.nvmlDeviceGetMigDeviceHandleByIndex(card, place)
+                found[index].append(pynvml.nvmlDeviceGetUUID(instance))
+    return found
+
+
+def _lock_path(card: str) -> Path:
+    return LOCKS / f"dasktrain-gpu-{_lock_name(card)}.lock"
 
 
 def _lock_name(card: str) -> str:
@@ -119,14 +154,21 @@ class CardLocks:
 
     def _unlock_unused(self) -> None:
         for card in [card for card in self._locks if not self._taken[card]]:
+            with contextlib.suppress(PermissionError, FileNotFoundError):  # another user's file
+                _lock_path(card).unlink()
             os.close(self._locks.pop(card))
 
     def _lock(self, card: str) -> bool:
-        if card not in self._locks:
-            path = LOCKS / f"dasktrain-gpu-{_lock_name(card)}.lock"
+        path = _lock_path(card)
+        while card not in self._locks:
             # In a shared folder, O_CREAT is refused on another user's file.
-            create = 0 if path.exists() else os.O_CREAT
-            descriptor = os.open(path, os.O_RDONLY | os.O_NOFOLLOW | create, 0o444)
+            create = 0 if os.path.lexists(path) else os.O_CREAT | os.O_EXCL
+            try:
+                descriptor = os.open(path, os.O_RDONLY | os.O_NOFOLLOW | create, 0o444)
+            except (FileExistsError, FileNotFoundError):
+                if not LOCKS.is_dir():
+                    raise
+                continue  # another worker has just made or removed it
             if os.fstat(descriptor).st_uid == os.getuid():
                 os.fchmod(descriptor, 0o444)
             try:
@@ -134,5 +176,8 @@ class CardLocks:
             except BlockingIOError:
                 os.close(descriptor)
                 return False
-            self._locks[card] = descriptor
+            if os.fstat(descriptor).st_nlink:
+                self._locks[card] = descriptor
+            else:  # its last holder has removed it meanwhile
+                os.close(descriptor)
         return True

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import contextlib
 import math
 import secrets
 import ssl
@@ -12,23 +11,19 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from distributed import Worker
-
 from dasktrain.errors import InputError, RunFailed
 from dasktrain.protocol import wire
 from dasktrain.protocol.join_file import JoinFile
-from dasktrain.protocol.link import Link, MasterError, versions
-from dasktrain.worker.plugin import NodePlugin
-from dasktrain.worker.runners import Runners
-from dasktrain.worker.scratch import Scratch
+from dasktrain.protocol.link import Link, MasterError, security, versions
+from dasktrain.worker.service import NodeService, OwnWorker
+from dasktrain.worker.session import FAREWELL_SECONDS, Equipment
 
 _RETRY_SECONDS = 0.5
 _MAX_REFUSALS = 6
 _CONNECT_SECONDS = 10
-_FAREWELL_SECONDS = 2
 
 
-class _QuietWorker(Worker):
+class _QuietWorker(OwnWorker):
     """A Dask worker that serves no HTTP, and that stops listening as soon as it has started."""
 
     def start_http_server(self, *_: Any, **__: Any) -> None:
@@ -42,38 +37,39 @@ class _QuietWorker(Worker):
 
 @dataclass(kw_only=True)
 class Node:
-    offer: wire.Offer
-    scratch: Scratch
-    runners: Runners
+    equipment: Equipment
     read_join: Callable[[], JoinFile]
     patience: float | None
     """Seconds to wait for an absent master. `None`, for no limit, in the master's own process."""
     address: str | None = None
     """The master's address, to use instead of those in the join file."""
-    say: Callable[[str], object]
-    _plugin: NodePlugin | None = field(default=None, init=False)
+    rejoins: bool = True
+    """Whether to wait for a master that is lost. A worker whose tunnel has gone with it cannot."""
+    _service: NodeService | None = field(default=None, init=False)
 
     async def let_trials_save(self) -> None:
         """Call it before `serve` is cancelled, while the master still hears from this node."""
-        if self._plugin:
-            await self._plugin.let_trials_save()
+        if self._service:
+            await self._service.session.slots.let_trials_save()
 
     async def serve(self) -> None:
         """Returns when the run has ended, or has no more use for this node."""
-        served = False
-        while link := await self._find_master(served):
+        served, say = False, self.equipment.say
+        while found := await self._find_master(served):
             served = True
             try:
-                self.say(await self._session(link))
+                say(await self._session(*found))
                 return
             except (OSError, MasterError) as error:
                 cause = "it does not answer" if isinstance(error, TimeoutError) else error
-                self.say(f"lost the master ({cause}); its trials here were ended")
-            finally:
-                link.close()
-        self.say("the run has ended")
+                loss = f"lost the master ({cause}); its trials here were ended"
+                if not self.rejoins:
+                    raise RunFailed(loss) from None
+                say(loss)
+        say("the run has ended")
 
-    async def _find_master(self, served: bool) -> Link | None:
+    async def _find_master(self, served: bool) -> tuple[str, JoinFile] | None:
+        """The master's address and credentials, or `None` if the run has ended."""
         patience = math.inf if self.patience is None else self.patience
         deadline, told, refusals = time.monotonic() + patience, False, 0
         while True:
@@ -81,10 +77,10 @@ class Node:
                 join = self.read_join()
                 # A worker that was started by hand and has not served yet keeps waiting, since the
                 # ended run may be about to be continued.
-                if join.ended and (served or self.offer.job):
+                if join.ended and (served or self.equipment.offer.job):
                     return None
                 known = [join.address, *join.other_addresses]
-                return await greet_any([self.address] if self.address else known, join)
+                return await _greet_any([self.address] if self.address else known, join), join
             except InputError:
                 # Retry a few times: the join file may be half copied, or a new master may be about
                 # to replace it.
@@ -97,51 +93,41 @@ class Node:
                 if time.monotonic() > deadline:
                     raise RunFailed(f"no master after {patience:g} s: {why}") from None
                 if not told:
-                    self.say(f"waiting up to {patience:g} s for the master: {why}")
+                    self.equipment.say(f"waiting up to {patience:g} s for the master: {why}")
                     told = True
             await asyncio.sleep(_RETRY_SECONDS)
 
-    async def _session(self, link: Link) -> str:
-        """Join the master and serve it until told to leave. Returns the master's reason."""
-        name = f"{self.offer.host}-{secrets.token_hex(4)}"
-        plugin = self._plugin = NodePlugin(link, self.scratch, self.runners, self.say)
+    async def _session(self, address: str, join: JoinFile) -> str:
+        """Start a Dask worker, which the master's plugin makes a node. Returns why it has left."""
+        offer = self.equipment.offer
         worker = _QuietWorker(
-            link.address,
-            name=name,
-            security=link.security,
+            address,
+            name=f"{offer.host}-{secrets.token_hex(4)}",
+            security=security(join),
             host="127.0.0.1",
             # Nothing connects to this address. It is random because the scheduler tells workers
             # apart by their address.
             contact_address="tls://127.{}.{}.{}:1".format(*secrets.token_bytes(3)),
-            nthreads=self.offer.cpus,
-            resources={"CPU": self.offer.cpus, "GPU": len(self.offer.gpu_ids) * wire.GPU_UNITS},
+            nthreads=offer.cpus,
+            resources={"CPU": offer.cpus, "GPU": len(offer.gpu_ids) * wire.GPU_UNITS},
             memory_limit=0,
-            local_directory=str(self.scratch.root),
-            plugins=(plugin,),
+            local_directory=str(self.equipment.scratch.root),
             heartbeat_interval="5s",
         )
+        worker.equipment = self.equipment
         try:
             async with asyncio.timeout(3 * _CONNECT_SECONDS):
                 await worker
-                timeout = await link.call(wire.Hello(name, self.offer))
-            self.say(f"joined {link.address} with {self.offer}")
-            while True:
-                # The master's own node has no timeout. If their shared process was suspended, as by
-                # Ctrl-Z, the master has not been lost.
-                async with asyncio.timeout(None if self.patience is None else timeout):
-                    orders = await link.call(wire.Beat(name))
-                plugin.revoke(orders.revoked)
-                if orders.save:
-                    plugin.ask_to_save()
-                if orders.leave:
-                    return orders.leave
-                if orders.unknown:
-                    raise ConnectionError("it had given this node up")
-        except asyncio.CancelledError:
-            await plugin.end_trials()
-            with contextlib.suppress(OSError, MasterError):  # the master notices the loss anyway
-                await asyncio.wait_for(link.call(wire.Goodbye(name)), _FAREWELL_SECONDS)
-            raise
+            service = self._service = _service_of(worker)
+            if service is None:
+                problem = getattr(worker.plugins.get(wire.OWN_PLUGIN), "problem", None)
+                if problem:
+                    raise RunFailed(f"the master's plugin cannot start here: {problem}")
+            else:
+                await asyncio.wait([service.serving])
+                if not service.serving.cancelled():
+                    return service.serving.result()
+            raise ConnectionError("its scheduler has hung up")
         except RuntimeError as error:
             if not isinstance(error.__cause__, OSError):
                 raise
@@ -149,28 +135,34 @@ class Node:
         finally:
             # A signal must not cut this short. If the event loop ends while a Dask worker is half
             # closed, that worker's other tasks wait for its end for ever, and so does the process.
-            closing = asyncio.create_task(_close(worker, plugin))
+            closing = asyncio.create_task(_close(worker, _service_of(worker) or self._service))
             try:
                 await asyncio.shield(closing)
             finally:
                 await closing
 
 
-async def _close(worker: Worker, plugin: NodePlugin) -> None:
-    await plugin.teardown()
+def _service_of(worker: OwnWorker) -> NodeService | None:
+    return getattr(worker.plugins.get(wire.OWN_PLUGIN), "service", None)
+
+
+async def _close(worker: OwnWorker, service: NodeService | None) -> None:
+    if service:
+        await service.close()
     worker.batched_stream.abort()  # a graceful close would hang on a broken connection
-    await worker.close(timeout=_FAREWELL_SECONDS, executor_wait=False)
+    await worker.close(timeout=FAREWELL_SECONDS, executor_wait=False)
 
 
-async def greet_any(addresses: list[str], join: JoinFile) -> Link:
-    """A link to the first of `addresses` whose master has our credentials and versions.
+async def _greet_any(addresses: list[str], join: JoinFile) -> str:
+    """The first of `addresses` whose master has our credentials and versions.
 
     Raises `InputError` if credentials or versions differ, and `OSError` if no master answers.
     """
     refusal = None
     for address in addresses:
         try:
-            return await _greet(address, join)
+            await _greet(address, join)
+            return address
         except InputError as error:
             refusal = refusal or error
         except OSError:
@@ -179,9 +171,9 @@ async def greet_any(addresses: list[str], join: JoinFile) -> Link:
     raise refusal or OSError(f"nothing answers at {' or '.join(addresses)}; {hint}")
 
 
-async def _greet(address: str, join: JoinFile) -> Link:
+async def _greet(address: str, join: JoinFile) -> None:
     try:
-        link = Link(address, join)
+        link = Link.with_credentials(address, join)
     except (OSError, ValueError, TypeError) as error:
         raise InputError(
             f"the join file's credentials are damaged ({error}); copy it again"
@@ -190,16 +182,14 @@ async def _greet(address: str, join: JoinFile) -> Link:
         async with asyncio.timeout(_CONNECT_SECONDS):
             await link.check_reachable()
             theirs = await link.ask(wire.GREETING)
-    except BaseException as error:
+    except ssl.SSLCertVerificationError:
+        raise InputError(
+            f"the master at {address} has other credentials than this join file; "
+            "copy join.json from its run folder again"
+        ) from None
+    finally:
         link.close()
-        if isinstance(error, ssl.SSLCertVerificationError):
-            raise InputError(
-                f"the master at {address} has other credentials than this join file; "
-                "copy join.json from its run folder again"
-            ) from None
-        raise
     if theirs != versions():
-        link.close()
         differences = [
             f"{name} {theirs.get(name) if theirs else 'none'} there, {ours} here"
             for name, ours in versions().items()
@@ -209,4 +199,3 @@ async def _greet(address: str, join: JoinFile) -> Link:
             f"the master at {address} has an incompatible version ({'; '.join(differences)}); "
             "install the same versions on both"
         )
-    return link

@@ -9,7 +9,7 @@ import os
 import shutil
 import signal
 import time
-from collections.abc import Awaitable, Collection
+from collections.abc import Awaitable, Callable, Collection
 from typing import Any
 
 from dasktrain.project.notes import EDITED, STARTED, UNSTORED
@@ -17,6 +17,7 @@ from dasktrain.protocol import folder_shape, wire
 from dasktrain.protocol.link import Link
 from dasktrain.protocol.runner_messages import Commit, Ended, Listening, RunTrial, Team
 from dasktrain.protocol.trial_files import inside
+from dasktrain.worker.card_health import CardTrouble
 from dasktrain.worker.downloads import Downloads, NodeProject, Unfit
 from dasktrain.worker.file_watch import Edited
 from dasktrain.worker.runners import Runner, RunnerDied
@@ -73,7 +74,13 @@ class AttemptRelay:
                 os.kill(self._listener, signal.SIGTERM)
         return self._is_asked_to_save or self._has_ended_here
 
-    async def run(self, downloads: Downloads, *, fresh_process: bool) -> wire.Update:
+    async def run(
+        self,
+        downloads: Downloads,
+        examine_cards: Callable[[End], Awaitable[None]],
+        *,
+        fresh_process: bool,
+    ) -> wire.Update:
         """Run the attempt, and return its last update for the caller to send.
 
         If the runner is not to be used again, it has ended by the time this returns.
@@ -85,6 +92,11 @@ class AttemptRelay:
                 if self._is_asked_to_save and isinstance(end, wire.Death):
                     await self._send_the_log()
                     raise Stale  # no end is sent, so the loss is not counted against the trial
+                try:
+                    await examine_cards(end)
+                except (CardTrouble, Unfit):
+                    await self._send_the_log()
+                    raise
                 if self._teamwork:
                     end = await self._end_together(self._teamwork, end)
                     should_upload &= isinstance(end, wire.Outcome)

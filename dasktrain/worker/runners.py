@@ -14,6 +14,7 @@ import socket
 import subprocess
 import sys
 import threading
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -162,8 +163,8 @@ class Runner:
 
 
 class _Spawner:
-    def __init__(self, cpus: int, preload: Preload) -> None:
-        environment = {"PYTHONHASHSEED": "0", **os.environ}
+    def __init__(self, cpus: int, preload: Preload, inherited: Mapping[str, str]) -> None:
+        environment = {"PYTHONHASHSEED": "0", **inherited}
         # Libraries fall back on this variable, so a user who sets it has chosen for all of them.
         if "OMP_NUM_THREADS" not in environment:
             environment = dict.fromkeys(THREAD_VARIABLES, str(cpus)) | environment
@@ -192,8 +193,8 @@ class Runners:
     Libraries read their thread count as they are loaded, so each core count has its own spawner.
     """
 
-    def __init__(self, scratch: Scratch) -> None:
-        self._scratch = scratch
+    def __init__(self, scratch: Scratch, environment: Mapping[str, str] = os.environ) -> None:
+        self._scratch, self._environment = scratch, environment
         self._spawners: dict[tuple[int, Preload], _Spawner] = {}
         self._starting = threading.Lock()  # a master and its own node have a thread each
 
@@ -203,7 +204,7 @@ class Runners:
             if spawner is None or spawner.process.poll() is not None:
                 if spawner:
                     spawner.close()
-                spawner = self._spawners[cpus, preload] = _Spawner(cpus, preload)
+                spawner = self._spawners[cpus, preload] = _Spawner(cpus, preload, self._environment)
             return spawner
 
     async def start(self, setup: RunnerSetup, *, preload: Preload) -> Runner:

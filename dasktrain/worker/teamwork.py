@@ -10,6 +10,7 @@ from typing import Any, NoReturn
 
 import psutil
 
+from dasktrain.errors import InputError
 from dasktrain.protocol import wire
 from dasktrain.protocol.join_file import split_address
 from dasktrain.protocol.link import Link
@@ -68,7 +69,10 @@ class Teamwork:
     def _in_order(self, interfaces: dict[str, str]) -> list[str]:
         """Loopback, which serves if all nodes are on one machine, then the way to the master."""
         towards_master = None
-        with socket.socket(type=socket.SOCK_DGRAM) as probe, contextlib.suppress(OSError):
+        with (
+            socket.socket(type=socket.SOCK_DGRAM) as probe,
+            contextlib.suppress(OSError, InputError),
+        ):
             probe.connect(split_address(self._link.address))  # which sends nothing
             towards_master = probe.getsockname()[0]
         others = (address for address in interfaces if not address.startswith("127."))

@@ -147,7 +147,7 @@ class SimulatedMaster:
     def _start_trials(self, gang):
         decisions, now = self._open[gang.step], self._world.now
         for _ in range(self._per_lease.get(gang.step, 1)):
-            if trial := decisions.next_trial(gang.slots[0].name, now):
+            if trial := decisions.next_trial(gang.slots[0], now):
                 self._dispatcher.start(gang, trial, now)
         if gang.lease:
             self._runners |= dict.fromkeys(gang.slots, False)
@@ -206,7 +206,7 @@ class SimulatedMaster:
 
     def _find_cards_in_use(self, slot):
         if strikes := slot.state is SlotState.STARTING and slot.cards:
-            self._dispatcher.cards_in_use(slot, slot.cards[:1], self._world.now)
+            self._dispatcher.cards_failed(slot, {slot.cards[0]: "x"}, "locked", self._world.now)
         return strikes
 
     def _damage_checkpoint(self, slot):

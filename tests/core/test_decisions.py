@@ -36,7 +36,7 @@ def saved(epoch, step=0, **checksums):
 
 
 def started(decisions):
-    trial = decisions.next_trial("slot", 0.0)
+    trial = decisions.next_trial(None, 0.0)
     node = NodeState("node", Offer("host", 1, ()))
     decisions.start(trial, Slot("slot", None, node, ()), 0.0)
     return trial

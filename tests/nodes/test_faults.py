@@ -108,7 +108,7 @@ def test_a_node_lost_in_an_upload_and_files_that_vanish_in_one_do_no_harm(functi
 def test_an_update_with_a_token_that_does_not_hold_changes_nothing(functions):
     async def send(update):
         join = JoinFile.read(functions.out / "join.json")
-        with contextlib.closing(Link(join.address, join)) as link:
+        with contextlib.closing(Link.with_credentials(join.address, join)) as link:
             return await link.call(update)
 
     functions.pipeline(train("counting", params={"gated": True, "epochs": 1}))
@@ -146,15 +146,17 @@ def test_a_node_that_hangs_while_it_gets_ready_does_not_stall_the_step(functions
 
 SIGTERM_AS_DASK_CLOSES = """
 import asyncio, os, signal
-from dasktrain.worker.plugin import NodePlugin
+from distributed import Worker
 
-async def teardown(plugin, worker=None):
-    if worker:  # Dask calls it, from the middle of `Worker.close`
-        os.kill(os.getpid(), signal.SIGTERM)
-        await asyncio.sleep(1)
-        print("the close went on")
+remove = Worker.plugin_remove
 
-NodePlugin.teardown = teardown
+async def plugin_remove(worker, name):  # Dask calls it from the middle of `Worker.close`
+    os.kill(os.getpid(), signal.SIGTERM)
+    await asyncio.sleep(1)
+    print("the close went on")
+    return await remove(worker, name)
+
+Worker.plugin_remove = plugin_remove
 import dasktrain.__main__
 """
 

@@ -51,7 +51,7 @@ class QueueProvider(Provider):
         self, nodes: Membership, own: wire.Offer | None, master: RunAccess, queues: Queues
     ) -> None:
         super().__init__(nodes, own)
-        self._master, self._queues = master, queues
+        self._master, self._at_the_start = master, queues
         self._system = system_named(queues.system)
         self._partitions = queues.resolved()
         self._offers = {name: _offer_of(partition) for name, partition in self._partitions.items()}
@@ -65,6 +65,11 @@ class QueueProvider(Provider):
         Jobs that failed to start are counted under the step `None`.
         """
         self._wanted: dict[str, Need] = {}
+
+    @property
+    def _queues(self) -> Queues:
+        """For `jobs` and `wait`, which `dasktrain set` changes while the master runs."""
+        return self._master.run.inputs.pipeline.queues or self._at_the_start
 
     def expected(self) -> list[wire.Offer]:
         return super().expected() + list(self._offers.values())
@@ -230,7 +235,7 @@ class QueueProvider(Provider):
     async def _submit(self, partition: Partition) -> None:
         files = JobFiles(self._master.folder, f"dasktrain-{secrets.token_hex(5)}")
         script = self._script(files, partition)
-        job = await self._jobs.submit(files, script, self._queues.system, partition)
+        job = await self._jobs.submit(files, script, self._at_the_start.system, partition)
         self._usage[job] = _JobUsage()
         if job.unwanted is None:
             self._master.say(f"submitted {job}")
@@ -355,23 +360,6 @@ class QueueProvider(Provider):
     def _why_given_up(self, partition: str, need: Need) -> str:
         """Why no more jobs are submitted to the partition for this need, or "" while they are."""
         return next((one.cause for one in self._streaks(partition, need) if one.given_up), "")
-
-
-class LeftoverJobCanceller(Provider):
-    """The provider that cancels an earlier master's jobs, when this master uses no queue."""
-
-    def __init__(
-        self, nodes: Membership, own: wire.Offer | None, master: RunAccess, fixed: bool
-    ) -> None:
-        super().__init__(nodes, own)
-        self.is_fixed = fixed
-        self._jobs = Jobs(master)
-
-    async def run(self) -> None:
-        await self._jobs.close()
-
-    async def close(self) -> None:
-        await self._jobs.close()
 
 
 def _offer_of(partition: Partition) -> wire.Offer:

@@ -1,12 +1,12 @@
-"""The plugin's slots, with stand-ins for runners and the master so that a race can be staged."""
+"""A node's slots, with stand-ins for runners and the master so that a race can be staged."""
 
 import asyncio
 
 from dasktrain.protocol import wire
 from dasktrain.worker import devices
 from dasktrain.worker.downloads import Downloads, NodeProject
-from dasktrain.worker.plugin import NodePlugin
 from dasktrain.worker.scratch import Scratch
+from dasktrain.worker.slots import Slots
 
 
 class SlowToClose:
@@ -34,9 +34,12 @@ class Stage:
         return SlowToClose(self, setup)
 
     async def call(self, claim):
+        if isinstance(claim, wire.Begin):
+            return True
         if claim.slot == "late":
             self.has_claimed.set()
             await self.is_closing.wait()
+        return None
 
 
 def order(slot, cards=()):
@@ -52,7 +55,7 @@ def test_a_slot_with_a_card_never_gets_the_idle_runner_of_a_slot_without(tmp_pat
     )
 
     async def race(stage):
-        plugin = NodePlugin(stage, Scratch(tmp_path), stage, print)
+        plugin = Slots(stage, Scratch(tmp_path), stage, print, lambda: False)
         late = asyncio.create_task(plugin.serve(order("late")))
         await stage.has_claimed.wait()
         await plugin.serve(order("early"))

@@ -1,17 +1,17 @@
-"""The worker plugin, which starts each runner on its slot's cards, and the task that a slot is."""
+"""A node's slots: each starts a runner on its cards, and claims one trial after another for it."""
 
 from __future__ import annotations
 
 import asyncio
-import pickle
+import functools
 import shutil
+import time
 from collections.abc import Callable, Iterable
-
-from distributed import Worker, WorkerPlugin, get_worker
 
 from dasktrain.protocol import wire
 from dasktrain.protocol.link import Link, MasterError
 from dasktrain.protocol.runner_messages import Probe, RunnerSetup
+from dasktrain.worker.card_health import CardTrouble, check_cards, examine
 from dasktrain.worker.devices import CardLocks
 from dasktrain.worker.downloads import Downloads, NodeProject, Unfit
 from dasktrain.worker.file_watch import Edited
@@ -23,19 +23,12 @@ from dasktrain.worker.teamwork import Stale
 _START_TRIES = 4
 _IDLE_EXIT_SECONDS = 5
 """How long an idle runner may take to exit. A run that is stopped must be gone within 10 s."""
+_LEAST_TURN_SECONDS = 5
+"""How long a slot keeps its thread while other work waits. The next one needs a new runner."""
 
 
-async def serve_slot(order: bytes) -> None:
-    """One slot of a step: claim a trial, run it, claim the next."""
-    plugin = get_worker().plugins[NodePlugin.name]
-    assert isinstance(plugin, NodePlugin)
-    await plugin.serve(pickle.loads(order))
-
-
-class NodePlugin(WorkerPlugin):
-    """Owns the node's devices and runners, for the length of one connection to a master."""
-
-    name = "dasktrain"
+class Slots:
+    """Owns the node's devices and runners, for the length of one session."""
 
     def __init__(
         self,
@@ -43,7 +36,9 @@ class NodePlugin(WorkerPlugin):
         scratch: Scratch,
         runners: Runners,
         say: Callable[[str], object],
+        others_wait: Callable[[], bool],
     ) -> None:
+        self._others_wait = others_wait
         self._link = link
         self._scratch = scratch
         self._runners = runners
@@ -84,7 +79,7 @@ class NodePlugin(WorkerPlugin):
         await asyncio.gather(*tasks, return_exceptions=True)  # `serve` raises slots' errors
         await self._retire_warm(keep=None)
 
-    async def teardown(self, worker: Worker | None = None) -> None:
+    async def close(self) -> None:
         await self.end_trials()
         if self._project and not self._project.cancelled() and not self._project.exception():
             self._project.result().watch.close()
@@ -107,16 +102,19 @@ class NodePlugin(WorkerPlugin):
             task.result()
 
     async def _run_slot(self, order: wire.SlotOrder) -> None:
+        if not await self._link.call(wire.Begin(order.slot)):
+            return
         try:
             if in_use := self._cards.take(order.cards, order.gpus):
-                await self._link.call(wire.CardsInUse(order.slot, in_use))
-                return
+                raise CardTrouble(dict.fromkeys(in_use, "another dasktrain worker"), "locked")
             try:
                 await self._run_trials(order)
             finally:
                 self._cards.give_back(order.cards, order.gpus)
         except Stale:
             return
+        except CardTrouble as trouble:
+            await self._link.call(wire.CardsFailed(order.slot, trouble.causes, trouble.kind))
         except Edited as edited:
             await self._link.call(wire.FileEdited(order.slot, str(edited)))
         except (Unfit, MasterError, OSError) as error:
@@ -141,17 +139,21 @@ class NodePlugin(WorkerPlugin):
         claim = wire.Claim(order.slot)
         await self._retire_warm(keep=settings)
         runner = self._take_warm(settings)
+        examine_cards = functools.partial(examine, order.gpus, self._runners, setup)
         is_idle = False
         try:
             runner = await self._ready_runner(runner, setup, order)
             assignment = await self._link.call(claim)
+            turn_ends = time.monotonic() + _LEAST_TURN_SECONDS
             while assignment is not None:
                 if not runner.is_alive:
                     runner = await self._ready_runner(runner, setup, order)
                 attempt = AttemptRelay(assignment, runner, self._link, self._scratch, project)
                 self._attempts[order.slot] = attempt
                 try:
-                    update = await attempt.run(self._downloads, fresh_process=order.fresh_process)
+                    update = await attempt.run(
+                        self._downloads, examine_cards, fresh_process=order.fresh_process
+                    )
                 finally:
                     del self._attempts[order.slot]
                 if self._closed:
@@ -159,6 +161,9 @@ class NodePlugin(WorkerPlugin):
                     return
                 if runner.is_stuck:
                     raise Unfit("a trial's process cannot be killed; is its GPU driver hanging?")
+                if time.monotonic() > turn_ends and self._others_wait():
+                    await self._link.call(update)
+                    break
                 assignment = await self._link.call(wire.UpdateAndClaim(update, claim))
             is_idle = runner.is_alive
         finally:
@@ -177,6 +182,8 @@ class NodePlugin(WorkerPlugin):
                     await runner.close()
                 runner = await self._runners.start(setup, preload=order.preload)
             try:
+                if order.probes_cards and order.cards:
+                    await check_cards(runner)
                 problem = await runner.ask(Probe(order.descs))
             except RunnerDied as died:
                 log = runner.log.ending(2000)

@@ -1,0 +1,40 @@
+"""Changing a run that has no master, under the lock that a master would hold."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+
+from dasktrain.errors import RunFailed
+from dasktrain.master.ledger import Ledger
+from dasktrain.master.steering import Steering
+from dasktrain.store.journal import JournalWriter
+from dasktrain.store.layout import RunFolder
+from dasktrain.store.lock import RunLock
+from dasktrain.store.reading import RunReader
+from dasktrain.store.requests import Request
+from dasktrain.views.result_files import Views
+
+
+def steer_stopped_run(folder: RunFolder, request: Request) -> str:
+    """Returns what to tell the user."""
+    reader = RunReader(folder)
+    reader.read()  # a damaged folder is refused before it is locked
+    try:
+        return asyncio.run(_steer(reader, request))
+    except OSError as error:
+        raise RunFailed(f"{error.filename or folder.root}: {error.strerror or error}") from None
+
+
+async def _steer(reader: RunReader, request: Request) -> str:
+    with contextlib.ExitStack() as stack:
+        lock = RunLock(reader.folder)
+        stack.callback(lock.release)
+        run = reader.read()
+        journal = JournalWriter(reader.folder.reports, "run", reader.run_journal.offset)
+        ledger = stack.enter_context(contextlib.closing(Ledger(reader, journal, lock, print)))
+        told = Steering(ledger).do(request)
+        ledger.log(told)
+        await ledger.synced()
+        Views(reader.folder, run).render().write()
+        return told

@@ -1,0 +1,87 @@
+"""The Dask cluster that the options ask for, and how nodes learn the way to it."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import shlex
+from collections.abc import AsyncIterator
+from dataclasses import dataclass
+
+from dasktrain.master.config import MasterConfig
+from dasktrain.master.ledger import Ledger
+from dasktrain.nodes import credentials
+from dasktrain.nodes.cluster import Cluster
+from dasktrain.nodes.foreign_scheduler import ForeignScheduler
+from dasktrain.nodes.guest import GuestCluster, visiting
+from dasktrain.nodes.membership import Membership
+from dasktrain.nodes.network import Answer, Network
+from dasktrain.nodes.options import Options
+from dasktrain.nodes.scheduler import OwnCluster, start_cluster
+from dasktrain.protocol.join_file import JoinFile, join_address, split_address
+
+
+@dataclass(frozen=True)
+class Site:
+    """By itself it is someone else's cluster, whose workers need to be told nothing."""
+
+    cluster: Cluster
+    options: Options
+    """As the run is to remember them."""
+    local_join: JoinFile
+    """The credentials, with the address by which this machine reaches an own scheduler."""
+
+    def announce(self) -> None:
+        """Tell the user how to add nodes."""
+
+    def announce_the_end(self) -> None:
+        """Keep nodes from waiting for another master."""
+
+
+@dataclass(frozen=True)
+class _OwnSite(Site):
+    cluster: OwnCluster
+    ledger: Ledger
+    join: JoinFile
+
+    def announce(self) -> None:
+        ledger, options = self.ledger, self.options
+        if options.mode == "master" and options.listen:
+            has_others = options.hosts or ledger.run.inputs.pipeline.queues
+            lead = "To add a node by hand" if has_others else "On each node"
+            ledger.say(
+                f"listening at {self.join.address}. {lead}, run this (with the path of a copy, "
+                "where the node cannot see the join file):\n"
+                f"  dasktrain worker {shlex.quote(str(ledger.folder.join))}"
+            )
+        if options.dashboard is not None:
+            port = self.cluster.scheduler.service_ports["dashboard"]
+            ledger.say(f"the Dask dashboard is at http://127.0.0.1:{port}/status")
+
+    def announce_the_end(self) -> None:
+        credentials.write_join_file(self.ledger.folder, dataclasses.replace(self.join, ended=True))
+
+
+@contextlib.asynccontextmanager
+async def open_site(
+    network: Network, ledger: Ledger, config: MasterConfig, nodes: Membership, answer: Answer
+) -> AsyncIterator[Site]:
+    options, forward = config.options, network.forwarding(answer, nodes.timeout)
+    if options.scheduler:
+        scheduler = ForeignScheduler(options.scheduler, config.security)
+        async with visiting(GuestCluster(network, scheduler, nodes, forward, ledger.say)) as guest:
+            yield Site(guest, options, config.join)
+        return
+    # Workers on `hosts` come through their tunnels.
+    is_private = options.mode == "run" or (options.hosts and not options.listen)
+    host, port = split_address("127.0.0.1:0" if is_private else options.listen or ":0")
+    scratch, dashboard = config.scratch.root, options.dashboard
+    async with start_cluster(
+        network, host, port, config.join, forward, scratch=scratch, dashboard=dashboard
+    ) as cluster:
+        join = credentials.advertise(config.join, host, cluster.port)
+        credentials.write_join_file(ledger.folder, join)
+        if not is_private:
+            options = dataclasses.replace(options, listen=join_address(host, cluster.port))
+        local_join = dataclasses.replace(join, address=cluster.address, other_addresses=[])
+        yield _OwnSite(cluster, options, local_join, ledger, join)

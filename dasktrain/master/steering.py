@@ -1,0 +1,119 @@
+"""`stop RUN STEP ID` and `set`. A live master does them; without one, the command itself does."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Protocol
+
+from dasktrain.core.decisions import StepDecisions, stop_by_request
+from dasktrain.core.run_state import Inputs
+from dasktrain.errors import InputError
+from dasktrain.master.ledger import Ledger
+from dasktrain.spec.settings import suggest
+from dasktrain.spec.steering import what_was_set, with_keys_set
+from dasktrain.store.backup import check_target
+from dasktrain.store.requests import Request
+
+_READ_AT_THE_START = ("node_timeout", "reuse", "queues")
+_READ_ALL_ALONG = ("queues.jobs: ", "queues.wait: ")
+
+
+class OpenStep(Protocol):
+    decisions: StepDecisions
+    is_over: bool
+
+    def wake(self) -> None: ...
+
+
+class Steering:
+    def __init__(
+        self,
+        ledger: Ledger,
+        open_steps: Mapping[str, OpenStep] | None = None,
+        check: Callable[[Inputs], None] = lambda inputs: None,
+    ) -> None:
+        """A live master gives its steps, and a `check` that refuses what its nodes cannot do."""
+        self._ledger, self._run, self._check = ledger, ledger.run, check
+        self._is_live = open_steps is not None
+        self._open = {} if open_steps is None else open_steps
+
+    def do(self, request: Request) -> str:
+        """Record what is asked, and return what to tell the user. Raises `InputError`."""
+        if request.action == "set":
+            told = self._set(request.arguments)
+        else:
+            told = self._stop_trial(request.arguments[0], int(request.arguments[1]))
+        for step in self._open.values():
+            step.wake()
+        return told
+
+    def _stop_trial(self, name: str, number: int) -> str:
+        if name not in self._run.inputs.plans:
+            raise InputError(f'there is no step "{name}"; {suggest(name, self._run.inputs.plans)}')
+        step = self._run.steps[name]
+        if (trial := step.trials.get(number)) is None:
+            known = f"{min(step.trials)} to {max(step.trials)}" if step.trials else "none yet"
+            raise InputError(f"{name} has no trial {number}; it has {known}")
+        if trial.was_stopped_by_request:
+            return f"{name} #{number} is stopped"
+        if trial.has_ended or trial.retraining:
+            how = "finished, and trains again for its weights" if trial.retraining else trial.status
+            raise InputError(f"{name} #{number} has already ended, as {how}")
+        if live := self._open.get(name):
+            live.decisions.end(trial, stop_by_request(trial, self._ledger.now()))
+        else:  # at the step's last moment, or the time since would count against its budget
+            moment = step.last_time or self._ledger.now()
+            self._ledger.record_in(name, stop_by_request(trial, moment))
+        return f"{name} #{number} is stopped"
+
+    def _set(self, assignments: Sequence[str]) -> str:
+        old = self._run.inputs
+        data = with_keys_set(old.stored.pipeline, old.plans, assignments)
+        notes, reopens = [], old.stored.reopens
+        for before, after in zip(old.stored.pipeline["steps"], data["steps"], strict=True):
+            name, asked = after["name"], after.get("trials")
+            if asked == before.get("trials"):
+                continue
+            # With fewer, the next update would set finished trials aside.
+            if asked is not None and asked < (begun := len(self._run.steps[name].trials)):
+                after["trials"] = begun
+                notes.append(f"{name} has begun {begun} trials, which all stay")
+            elif self._has_concluded(name):
+                reopens = True
+                notes.append(f"{name} had ended, and goes on when the run is next continued")
+        lines = what_was_set(old.stored.pipeline, data)
+        if not lines:
+            return "\n".join([*notes, "Nothing has changed"])
+        written = old.stored.written or old.stored.pipeline
+        event = dataclasses.replace(
+            old.stored,
+            time=self._ledger.now(),
+            pipeline=data,
+            written=written if what_was_set(written, data) else None,
+            reopens=reopens,
+            redo=[],
+            restart=False,
+            retry_failed=False,
+        )
+        new = Inputs(event)
+        if new.pipeline.backup not in (None, old.pipeline.backup):
+            try:
+                check_target(str(new.pipeline.backup), Path(event.project), self._ledger.folder)
+            except InputError as error:
+                raise InputError(f"backup: {error}") from None
+        self._check(new)
+        self._ledger.record(event)
+        return "\n".join([*(f"set {line}{self._when(line)}" for line in lines), *notes])
+
+    def _has_concluded(self, name: str) -> bool:
+        return self._run.is_finished(name) or (name in self._open and self._open[name].is_over)
+
+    def _when(self, line: str) -> str:
+        """A note for a change that a live master cannot follow."""
+        waits = line.startswith(_READ_AT_THE_START) and not line.startswith(_READ_ALL_ALONG)
+        for name in self._run.inputs.plans:
+            waits |= line.startswith(f"steps.{name}.after")
+            waits |= line.startswith(f"steps.{name}.export") and self._run.is_finished(name)
+        return ", from the master's next start" if waits and self._is_live else ""

@@ -1,0 +1,69 @@
+"""Where a master's nodes come from, as its flags say."""
+
+from __future__ import annotations
+
+import os
+import re
+from dataclasses import dataclass
+from typing import Literal
+
+from dasktrain.errors import InputError
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    """The run remembers them for `resume`, so none may hold a secret."""
+
+    mode: Literal["run", "master"] = "run"
+    cpus: int | None = None
+    gpu_ids: tuple[str, ...] | None = None
+    listen: str | None = None
+    dashboard: int | None = None
+    scheduler: str | None = None
+    """Someone else's: its address, or the absolute path of its file."""
+    hosts: tuple[str, ...] | None = None
+    remote_command: str | None = None
+
+    @property
+    def runs_trials(self) -> bool:
+        return self.mode == "run" or self.cpus is not None or self.gpu_ids is not None
+
+    @property
+    def submits_jobs(self) -> bool:
+        """Whether the pipeline's `queues` count."""
+        return self.mode == "master" and not (self.scheduler or self.hosts)
+
+    @property
+    def flags_for_an_own_cluster(self) -> list[str]:
+        """Those that are given, of the flags that mean nothing on someone else's cluster."""
+        names = ("cpus", "gpu_ids", "listen", "dashboard", "hosts", "remote_command")
+        return [f"--{name.replace('_', '-')}" for name in names if getattr(self, name) is not None]
+
+    def refuse_contradictions(self) -> None:
+        for flag in self.flags_for_an_own_cluster if self.scheduler else ():
+            raise InputError(
+                f"{flag} does not go with --scheduler or a client: the cluster's workers are the "
+                "only nodes, and offer what they were started with"
+            )
+        if self.remote_command is not None and not (self.hosts and self.remote_command.strip()):
+            raise InputError("--remote-command is the command that runs dasktrain on --hosts")
+
+
+def parse_hosts(text: str) -> tuple[str, ...]:
+    hosts = tuple(part.strip() for part in text.split(","))
+    if not all(re.fullmatch(r"[^\s-]\S*", host) for host in hosts) or len(set(hosts)) < len(hosts):
+        raise InputError(f'--hosts {text}: list each host once, as in "gpu1,me@gpu2"')
+    return hosts
+
+
+def parse_scheduler(text: str) -> str:
+    """An address as it is, and a file by its absolute path."""
+    if text.startswith("inproc://"):
+        raise InputError(
+            f"the scheduler {text} is reached only from inside its own process, and the master "
+            'has another; give the cluster protocol="tcp://"'
+        )
+    if not text.strip():
+        raise InputError("--scheduler needs an address, as in tcp://head:8786, or a scheduler file")
+    is_address = "://" in text or re.fullmatch(r"[^/]*:\d+", text)
+    return text if is_address else os.path.abspath(os.path.expanduser(text))

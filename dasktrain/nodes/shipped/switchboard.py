@@ -1,0 +1,143 @@
+"""The plugin that connects nodes with their master, inside someone else's scheduler.
+
+Both only connect out. A node's call waits here while it is passed down one of two connections
+that the master keeps open, its *lines*. Files take a line of their own, so that they never hold up
+a heartbeat. When a line closes or falls silent, all that the run has put into the cluster goes.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import itertools
+from collections.abc import Callable, Coroutine
+from typing import Any
+
+from distributed import Scheduler, SchedulerPlugin
+from distributed.comm import Comm
+from distributed.core import Status
+
+LINES = 2
+TICK_SECONDS = 0.5
+"""How often each end shows that it is there. Silence is counted in ticks, and not by the clock,
+so that a stall of one's own is not taken for the other's."""
+_SMALL_BYTES = 64 * 1024
+_REMOVAL_SECONDS = 10
+
+
+def line_for(message: bytes) -> int:
+    return int(len(message) > _SMALL_BYTES)
+
+
+class Switchboard(SchedulerPlugin):
+    def __init__(self, name: str, worker_plugin: bytes, patience: float) -> None:
+        self.name, self._worker_plugin, self._patience = name, worker_plugin, patience
+        self._outboxes: list[asyncio.Queue[tuple[Any, ...]]] = []
+        self._lines: list[Comm] = []
+        self._calls: dict[int, asyncio.Future[bytes | None]] = {}
+        self._numbers = itertools.count()
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._closing: asyncio.Task[None] | None = None
+        self._silent_ticks = 0
+        self._handlers: dict[str, Callable[..., Any]] = {
+            f"{name}_call": self._call,
+            f"{name}_refuse": self._refuse,
+            f"{name}_line": self._serve_line,
+            f"{name}_leave": self._leave,
+        }
+
+    async def start(self, scheduler: Scheduler) -> None:
+        self._scheduler = scheduler
+        self._outboxes = [asyncio.Queue() for _ in range(LINES)]
+        scheduler.handlers.update(self._handlers)
+        # This is `register_worker_plugin`, except that no worker has to wait for another.
+        scheduler.worker_plugins[self.name] = self._worker_plugin
+        for address in scheduler.workers:
+            self._start(self._add_plugin_to(address))
+        self._start(self._watch_the_master())
+
+    def remove_worker(self, scheduler: Scheduler, worker: str, **_: Any) -> None:
+        self._outboxes[0].put_nowait(("gone", worker))
+
+    async def before_close(self) -> None:
+        self._begin_to_close()
+
+    def _start(self, work: Coroutine[Any, Any, None]) -> None:
+        task = asyncio.create_task(work)
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+
+    async def _add_plugin_to(self, address: str) -> None:
+        message = {"op": "plugin-add", "plugin": self._worker_plugin, "name": self.name}
+        try:
+            await self._scheduler.broadcast(msg=message, workers=[address])
+        except Exception as error:  # whatever the worker has raised
+            if address in self._scheduler.workers:
+                self._refuse(address, "", f"the scheduler cannot give it the plugin: {error}")
+
+    def _refuse(self, worker: str, host: str, why: str) -> None:
+        self._outboxes[0].put_nowait(("refusal", worker, host, why))
+
+    async def _call(self, message: bytes) -> bytes | None:
+        """The master's answer, or `None` if it has gone."""
+        number = next(self._numbers)
+        self._calls[number] = asyncio.get_running_loop().create_future()
+        self._outboxes[line_for(message)].put_nowait(("call", number, message))
+        del message
+        return await self._calls[number]
+
+    async def _serve_line(self, comm: Comm, line: int) -> Status:
+        self._lines.append(comm)
+        self._start(self._write(comm, self._outboxes[line]))
+        try:
+            with contextlib.suppress(OSError):
+                while True:
+                    kind, *parts = await comm.read()
+                    self._silent_ticks = 0
+                    if kind == "answer" and parts[0] in self._calls:
+                        self._calls.pop(parts[0]).set_result(parts.pop())
+        finally:
+            self._begin_to_close()
+        return Status.dont_reply
+
+    async def _write(self, comm: Comm, outbox: asyncio.Queue[tuple[Any, ...]]) -> None:
+        with contextlib.suppress(OSError):  # the line's reader notices too
+            while True:
+                await comm.write(await outbox.get())
+
+    async def _watch_the_master(self) -> None:
+        while self._silent_ticks * TICK_SECONDS < self._patience:
+            self._silent_ticks += 1
+            self._outboxes[0].put_nowait(("tick",))
+            await asyncio.sleep(TICK_SECONDS)
+        self._begin_to_close()
+
+    async def _leave(self) -> None:
+        """Returns once the run is gone from the cluster."""
+        await self._begin_to_close()
+
+    def _begin_to_close(self) -> asyncio.Task[None]:
+        self._closing = self._closing or asyncio.create_task(self._close())
+        return self._closing
+
+    async def _close(self) -> None:
+        scheduler = self._scheduler
+        scheduler.worker_plugins.pop(self.name, None)
+        scheduler.plugins.pop(self.name, None)
+        for task in self._tasks:
+            task.cancel()
+        for comm in self._lines:
+            comm.abort()
+        while self._calls:
+            self._calls.popitem()[1].set_result(None)
+        # Dask logs a call of a missing handler as an error, and nodes may call until they hear.
+        scheduler.handlers[f"{self.name}_call"] = lambda message: None
+        # A worker that is too busy to answer, or out of reach, removes the plugin by itself.
+        removal = {"op": "plugin-remove", "name": self.name}
+        self._start(self._broadcast(removal))
+        await asyncio.wait(self._tasks, timeout=_REMOVAL_SECONDS)
+        for name in self._handlers:
+            del scheduler.handlers[name]
+
+    async def _broadcast(self, message: dict[str, str]) -> None:
+        await self._scheduler.broadcast(msg=message, on_error="ignore")

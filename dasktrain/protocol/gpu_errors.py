@@ -1,0 +1,30 @@
+"""What the text of an error says about a GPU. Text is all that there is from a command."""
+
+from __future__ import annotations
+
+import re
+
+ABOUT_A_GPU = re.compile(r"cuda|cudnn|cublas|nccl|nvidia|nvml|\bGPU|\bECC\b", re.IGNORECASE)
+OUT_OF_MEMORY = re.compile(
+    r"CUDA (error: )?out of memory|torch\.(cuda\.)?OutOfMemoryError|_STATUS_ALLOC_FAILED"
+    r"|CUDA_ERROR_OUT_OF_MEMORY|cudaErrorMemoryAllocation|RESOURCE_EXHAUSTED: Out of memory"
+)
+BUSY = re.compile(r"busy or unavailable")
+"""Another process holds a card that is in exclusive-process mode."""
+HARDWARE = re.compile(
+    r"uncorrectable (ECC|NVLink) error|CUDA_ERROR_(ECC|NVLINK)_UNCORRECTABLE"
+    r"|fallen off the bus|GPU is lost"
+)
+"""No program causes these, and a card that gives one may still pass a probe."""
+FROM_A_CARD = re.compile(f"CUDA error|{OUT_OF_MEMORY.pattern}|{HARDWARE.pattern}")
+SOFTWARE = re.compile(
+    r"not compiled with CUDA|no NVIDIA driver|driver .*(too old|is insufficient)"
+    r"|unsupported display driver"
+)
+"""The node's torch or driver is at fault, and not one of its cards."""
+
+
+def line_with(pattern: re.Pattern[str], text: str) -> str | None:
+    """The last line that matches. In a traceback, an earlier one may be a line of source."""
+    lines = (line.strip()[:300] for line in reversed(text.splitlines()) if pattern.search(line))
+    return next(lines, None)

@@ -1,0 +1,57 @@
+"""Trying a kernel on each of a runner's cards, before the runner itself has started CUDA."""
+
+from __future__ import annotations
+
+import os
+import signal
+from collections.abc import Sequence
+from typing import NoReturn
+
+_HANG_SECONDS = 120
+
+
+def probe_cards(cards: Sequence[str]) -> dict[str, str]:
+    """The error of each card that fails. A torch without CUDA cannot tell, and finds none.
+
+    Each card is tried by a child that exits. A context that stayed open would keep the trial's
+    own processes off a card in exclusive-process mode, and one broken card would spoil it for all.
+    """
+    import torch
+
+    if not torch.backends.cuda.is_built():  # type: ignore[no-untyped-call]
+        return {}
+    children = {}
+    for card in cards:
+        reading, writing = os.pipe()
+        if (child := os.fork()) == 0:
+            _try_in_child(card, writing)
+        os.close(writing)
+        children[card] = (child, reading)
+    errors = {card: _error_of(child, reading) for card, (child, reading) in children.items()}
+    return {card: error for card, error in errors.items() if error}
+
+
+def _try_in_child(card: str, answer: int) -> NoReturn:
+    import torch
+
+    try:
+        signal.signal(signal.SIGALRM, signal.SIG_DFL)
+        signal.alarm(_HANG_SECONDS)
+        os.environ["CUDA_VISIBLE_DEVICES"] = card
+        # torch calls a card available even if this build has no kernels for it.
+        torch.ones(1, device="cuda:0").add_(1).item()
+    except Exception as error:
+        os.write(answer, (str(error) or repr(error)).encode(errors="replace"))
+    finally:
+        os._exit(0)
+
+
+def _error_of(child: int, answer: int) -> str:
+    with open(answer, "rb") as pipe:
+        text = pipe.read().decode(errors="replace")
+    ended_by = -os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+    if ended_by == signal.SIGALRM:
+        return f"it has not run a kernel within {_HANG_SECONDS} s"
+    if ended_by in (signal.SIGABRT, signal.SIGBUS, signal.SIGSEGV):
+        return f"a first kernel on it ends in {signal.Signals(ended_by).name}"
+    return text

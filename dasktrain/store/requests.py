@@ -1,0 +1,75 @@
+"""What `stop` and `set` ask of a live master. Requests are files in the run folder, so they reach
+a master that opens no port, and whoever may change the folder may make one."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import secrets
+import socket
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Literal
+
+from dasktrain import disk
+from dasktrain.store.layout import RunFolder
+from dasktrain.store.lock import Holder
+
+
+@dataclass(frozen=True)
+class Request:
+    action: Literal["stop", "stop_trial", "set"]
+    arguments: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Answer:
+    text: str = ""
+    is_refusal: bool = False
+    seconds: float = 0
+    """For `stop`: how long the run's trials may take to save."""
+
+
+class Letter:
+    """One request, and the place for its answer."""
+
+    def __init__(self, path: Path) -> None:
+        self._request, self._answer = path, path.with_suffix(".answer")
+
+    @classmethod
+    def send(cls, folder: RunFolder, master: Holder, request: Request) -> Letter:
+        """It is for this master alone, so that one left behind cannot stop the next."""
+        path = folder.requests / f"{secrets.token_hex(8)}.request"
+        disk.write(path, json.dumps({"master": [master.host, master.pid], **asdict(request)}))
+        return cls(path)
+
+    def answer(self) -> Answer | None:
+        with contextlib.suppress(FileNotFoundError):
+            return Answer(**json.loads(self._answer.read_text()))
+        return None
+
+    def reply(self, answer: Answer) -> None:
+        disk.write(self._answer, json.dumps(asdict(answer)))
+
+    def discard(self) -> None:
+        for path in (self._request, self._answer):
+            path.unlink(missing_ok=True)
+
+
+def take_requests(folder: RunFolder, *, only_stop: bool) -> Iterator[tuple[Request, Letter]]:
+    """The requests for this process. Each request is removed, whoever it was for."""
+    for path in sorted(folder.requests.glob("*.request")):
+        try:
+            fields = json.loads(path.read_text())
+            if only_stop and fields["action"] != "stop":
+                continue
+            path.unlink()
+        except FileNotFoundError:  # its sender has given up
+            continue
+        except ValueError:  # a power cut has emptied it, so it was for an earlier master
+            path.unlink()
+            continue
+        if fields["master"] == [socket.gethostname(), os.getpid()]:
+            yield Request(fields["action"], tuple(fields["arguments"])), Letter(path)

@@ -1,0 +1,131 @@
+"""What the master's plugin starts in a Dask worker: the worker's service as a node of the run.
+
+It may run in someone else's process, so it changes nothing there that would outlast it.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import logging
+import os
+import pickle
+import shutil
+import socket
+import tempfile
+from pathlib import Path
+
+from distributed import Worker
+from distributed.core import Status
+
+from dasktrain.protocol import wire
+from dasktrain.protocol.link import Link, MasterError, MasterGone
+from dasktrain.worker.devices import card_names, offered_gpus
+from dasktrain.worker.runners import Runners
+from dasktrain.worker.scratch import Scratch
+from dasktrain.worker.session import Equipment, Session
+
+_logger = logging.getLogger("distributed.worker.dasktrain")
+_REJOIN_SECONDS = 1
+_NANNY_SETTINGS = {
+    **dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1"),
+    "MALLOC_TRIM_THRESHOLD_": "65536",
+    "PYTHONHASHSEED": "6640",
+}
+"""What a Nanny sets for Dask's own tasks. With them, a trial's result could differ from a local
+one, and it would compute on one thread whatever its `cpus`."""
+
+
+class OwnWorker(Worker):
+    """A worker that dasktrain has started, and equipped, for one session."""
+
+    equipment: Equipment
+
+
+class NodeService:
+    def __init__(self, worker: Worker, plugin_name: str) -> None:
+        self._worker, self._name = worker, plugin_name
+        self._borrowed = contextlib.ExitStack()
+        self._closing: asyncio.Task[None] | None = None
+        is_own = isinstance(worker, OwnWorker)
+        try:
+            self._equipment = worker.equipment if isinstance(worker, OwnWorker) else self._borrow()
+        except BaseException:
+            self._borrowed.close()
+            raise
+        self.session = self._new_session()
+        self.serving = asyncio.create_task(self.session.run() if is_own else self._stay())
+        """For an own worker it ends as its one session does."""
+
+    async def serve(self, order: bytes) -> None:
+        with contextlib.suppress(MasterGone):  # which is no failure of Dask's task
+            await self.session.slots.serve(pickle.loads(order))
+
+    async def close(self) -> None:
+        self._closing = self._closing or asyncio.create_task(self._close())
+        await asyncio.shield(self._closing)
+
+    async def _close(self) -> None:
+        if self._equipment.offer.is_shared and self._worker.status is Status.closing:
+            await self.session.slots.let_trials_save()
+        self.serving.cancel()
+        await asyncio.wait([self.serving])
+        await self.session.close()
+        await asyncio.to_thread(self._borrowed.close)
+
+    def _new_session(self) -> Session:
+        worker = self._worker
+        link = Link(worker.scheduler.address, worker.connection_args, self._name)
+        address = worker.contact_address or worker.address
+        return Session(link, self._equipment, address, self._others_wait)
+
+    def _others_wait(self) -> bool:
+        """Whether tasks that are not this run's wait for a thread of the worker."""
+        state = self._worker.state
+        waiting = (task for tasks in (state.ready, state.constrained) for task in tasks)
+        return any(self._name not in str(task.key) for task in waiting)
+
+    def _borrow(self) -> Equipment:
+        """Equip a worker of someone else's cluster, in a folder that Dask removes if it dies."""
+        worker = self._worker
+        environment = dict(os.environ)
+        for name, value in _NANNY_SETTINGS.items() if worker.nanny else ():
+            if environment.get(name) == value:
+                del environment[name]
+        cards = offered_gpus(None, environment)
+        offer = wire.Offer(
+            socket.gethostname(),
+            worker.state.nthreads,
+            cards,
+            worker=str(worker.name),
+            card_names=card_names(cards),
+        )
+        folder = tempfile.mkdtemp(prefix="dasktrain-", dir=worker.local_directory)
+        self._borrowed.callback(shutil.rmtree, folder, ignore_errors=True)
+        scratch = self._borrowed.enter_context(contextlib.closing(Scratch(Path(folder))))
+        runners = self._borrowed.enter_context(contextlib.closing(Runners(scratch, environment)))
+        return Equipment(offer, scratch, runners, lambda text: _logger.info("dasktrain: %s", text))
+
+    async def _stay(self) -> str:
+        """Join again after each loss, for as long as the master is on the scheduler."""
+        while True:
+            try:
+                why = await self.session.run()
+                break
+            except MasterGone as gone:
+                why = str(gone)
+                break
+            except (OSError, MasterError) as error:
+                self._equipment.say(f"lost the master ({error!r}); its trials here were ended")
+            await self.session.close()
+            await asyncio.sleep(_REJOIN_SECONDS)
+            self.session = self._new_session()
+        self._equipment.say(why)
+        self._leaving = asyncio.create_task(self._leave())
+        return why
+
+    async def _leave(self) -> None:
+        """Clean up, and go unless the scheduler's own order to remove the plugin comes first."""
+        await self.close()
+        await asyncio.sleep(_REJOIN_SECONDS * 3)
+        self._worker.plugins.pop(self._name, None)
