@@ -15,6 +15,7 @@ from benchmarks.project.work import SLOTS
 from benchmarks.races import Setup
 from benchmarks.tables import Findings, Target, progress, spread, table
 from tests.harness import Command, Project
+from tests.stock_dask import StockCluster
 
 _TRIALS_LEFT = 100
 
@@ -86,6 +87,8 @@ class Sleepers:
     slots: int
     workers: int = 0
     """Processes that share the slots. With none, it is `dasktrain run`."""
+    is_guest: bool = False
+    """Whether the workers are those of a stock Dask cluster."""
     pruner: str | None = None
     checkpoint_bytes: int = 0
 
@@ -126,6 +129,10 @@ class Sleepers:
     def _start(self, project: Project) -> Command:
         if not self.workers:
             return project.start_run(cpus=self.slots)
+        if self.is_guest:
+            cluster = StockCluster(project)
+            cluster.start_workers(*[{}] * self.workers, threads=self.slots // self.workers)
+            return cluster.start_master()
         master = project.start_master()
         for _ in range(self.workers):
             project.start_worker(cpus=self.slots // self.workers)

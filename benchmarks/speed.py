@@ -10,7 +10,7 @@ import sys
 import time
 from collections.abc import Collection
 
-from benchmarks import checkpoints, commands, races, scale
+from benchmarks import checkpoints, commands, guest, races, scale
 from benchmarks.bench import Unmeasurable
 from benchmarks.contestants import NAMES, RAYS, why_ray_cannot_run
 from benchmarks.tables import hardware, stolen_seconds, table_of_targets, versions
@@ -24,6 +24,7 @@ CASES = {
     "long": scale.long_run,
     "bookkeeping": scale.bookkeeping,
     "cluster": scale.cluster,
+    "guest": guest.guest,
     "saturation": scale.saturation,
 }
 

@@ -4,7 +4,7 @@ import os
 
 import pytest
 
-pytest.register_assert_rewrite("tests.harness")
+pytest.register_assert_rewrite("tests.harness", "tests.stock_dask")
 
 from tests.gates import Gates  # noqa: E402
 from tests.harness import Project  # noqa: E402

@@ -3,22 +3,34 @@
 from __future__ import annotations
 
 import argparse
+import json
 import re
 import sys
+from collections.abc import Mapping
 from pathlib import Path
 
 from dasktrain.cli.terminal import write_line
-from dasktrain.errors import DasktrainError, Interrupted
+from dasktrain.errors import DasktrainError, InputError, Interrupted
 
 
-def card_ids(listed: str, most: int) -> list[str]:
-    """CUDA's ids for a queue's list of cards, such as "0,1", "gpu2 gpu3" or "GPU-8f2e..."."""
+def card_ids(listed: str, most: int, names: Mapping[str, str] | None = None) -> list[str]:
+    """CUDA's ids for a queue's list of cards, such as "0,1", "gpu2 gpu3" or "GPU-8f2e...".
+
+    A site may call its cards what it likes, and count from 1. So any other name needs `names`.
+    """
     ids = []
-    for entry in re.split(r"[\s,]+", listed):
-        if entry.startswith(("GPU-", "MIG-")):
+    for entry in filter(None, re.split(r"[\s,]+", listed)):
+        if names and entry in names:
+            ids.append(names[entry])
+        elif entry.startswith(("GPU-", "MIG-")):
             ids.append(entry)
-        elif numbered := re.fullmatch(r"(?:[A-Za-z/][A-Za-z/_-]*)?(\d+)", entry):
+        elif numbered := re.fullmatch(r"(\d+)" if names else r"(?:gpu|/dev/nvidia)?(\d+)", entry):
             ids.append(str(int(numbered[1])))
+        elif entry not in ("-1", "NoDevFiles"):  # a queue's ways to say "none"
+            raise InputError(
+                f'the queue gave this job the GPU "{entry}", and which card that is cannot be '
+                f"told; say it in the pipeline, as in queues.gpu_names: {{{entry}: 0}}"
+            )
     return list(dict.fromkeys(ids))[:most]
 
 
@@ -30,6 +42,7 @@ def main() -> None:
     parser.add_argument("--cpus", type=int, required=True)
     parser.add_argument("--gpus", type=int, default=0)
     parser.add_argument("--cards", default="")
+    parser.add_argument("--names", type=json.loads)
     given = parser.parse_args()
 
     from dasktrain.cli.worker import serve_node
@@ -38,7 +51,7 @@ def main() -> None:
         serve_node(
             given.join_file,
             cpus=given.cpus,
-            gpu_ids=",".join(card_ids(given.cards, given.gpus)),
+            gpu_ids=",".join(card_ids(given.cards, given.gpus, given.names)),
             scratch=None,
             cache_size="20GB",
             wait=given.wait,

@@ -316,7 +316,7 @@ class Dispatcher:
         """The lease's trials shared their card, so it is not their fault."""
         gang = lease.gang
         self._close(gang)
-        for trial in lease.trials:
+        for trial in (trial for trial in lease.trials if trial.status == "running"):
             self._steps[gang.step].decisions.enlarge(trial, gang.shape.gpus, now)
 
     def files_refused(self, lease: Lease, why: str, now: float) -> None:

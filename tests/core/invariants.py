@@ -21,20 +21,24 @@ class Invariants:
 
     def after_opening(self):
         self._assert_nothing_is_double_booked(
-            (slot.gang.step, slot.node.offer.host, slot.cards) for slot in self._runners
+            (slot.gang.step, slot.node.offer.host, slot.cards, slot.gang.shape.gpus)
+            for slot in self._runners
         )
 
     def after_event(self, name, event):
         attempts = {  # the trials of one lease share their slot
-            trial.attempts[-1].slot: (step, trial.attempts[-1].host, trial.attempts[-1].devices)
+            last.slot: (step, last.host, last.devices, trial.least_gpus)
             for step in self._open
             for trial in self._run.steps[step].running.values()
+            for last in trial.attempts[-1:]
         }
         self._assert_nothing_is_double_booked(attempts.values())
         if isinstance(event, events.StepOpened):
             assert all(map(self._run.is_finished, self._run.inputs.plans[name].waits_for))
         if isinstance(event, events.AttemptStarted):
-            assert event.slot in {slot.name for slot in self._runners if slot.gang.step == name}
+            (slot,) = (s for s in self._runners if (s.name, s.gang.step) == (event.slot, name))
+            least = self._run.steps[name].trials[event.number].least_gpus
+            assert slot.gang.shape.gpus == max(least, self._run.steps[name].gpus)
             earlier = self._run.steps[name].trials[event.number].attempts[:-1]
             assert all(attempt.end is not None for attempt in earlier), "it runs twice at once"
             self._assert_no_step_starves(name, event.time)
@@ -45,8 +49,9 @@ class Invariants:
 
     def _assert_nothing_is_double_booked(self, users):
         cores, cards = Counter(), Counter()
-        for step, host, its_cards in users:
+        for step, host, its_cards, least_gpus in users:
             cpus, gpus, _ = self._needs(step)
+            gpus = max(gpus, least_gpus)
             assert len(set(its_cards)) == math.ceil(gpus)
             assert set(its_cards) <= set(self._offers[host].gpu_ids)
             cores[host] += cpus

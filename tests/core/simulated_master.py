@@ -15,7 +15,7 @@ from tests.core.invariants import Invariants
 EPOCHS = 4
 FAULTS = (
     *("kill_runner", "lose_node", "break_future", "start_twice"),
-    *("find_cards_in_use", "damage_checkpoint", "refuse_files"),
+    *("find_cards_in_use", "damage_checkpoint", "refuse_files", "lack_memory"),
 )
 _TICK_SECONDS = 0.125
 _MOST_TICKS = 200_000
@@ -207,6 +207,16 @@ class SimulatedMaster:
     def _find_cards_in_use(self, slot):
         if strikes := slot.state is SlotState.STARTING and slot.cards:
             self._dispatcher.cards_failed(slot, {slot.cards[0]: "x"}, "locked", self._world.now)
+        return strikes
+
+    def _lack_memory(self, slot):
+        lease = slot.gang.lease
+        if (
+            strikes := lease
+            and 0 < slot.gang.shape.gpus < 1
+            and self._dispatcher.lease(lease.token)
+        ):
+            self._dispatcher.out_of_memory(lease, self._world.now)
         return strikes
 
     def _damage_checkpoint(self, slot):

@@ -1,5 +1,6 @@
 import os
 
+import pynvml
 import pytest
 
 from dasktrain.errors import InputError
@@ -89,3 +90,26 @@ def test_a_card_that_nvml_has_lost_is_not_taken_for_no_gpus(monkeypatch):
     with pytest.raises(InputError, match=r"GPU is lost.*--gpu-ids"):
         make_offer(1, None)
     assert make_offer(1, ["0"]).gpu_ids == ("0",)
+
+
+def test_a_card_that_mig_has_split_is_offered_as_its_instances(monkeypatch):
+    def mode(card):
+        if card == 0:
+            raise pynvml.NVMLError(pynvml.NVML_ERROR_NOT_SUPPORTED)
+        return [pynvml.NVML_DEVICE_MIG_ENABLE] * 2
+
+    def instance(card, place):
+        if place == 1:
+            raise pynvml.NVMLError(pynvml.NVML_ERROR_NOT_FOUND)
+        return f"MIG-{card}-{place}"
+
+    monkeypatch.setattr(devices, "_nvml_cards", lambda: (["GPU-a", "GPU-b"], None))
+    for name, stand_in in {
+        "GetHandleByIndex": int,
+        "GetMigMode": mode,
+        "GetMaxMigDeviceCount": lambda card: 3,
+        "GetMigDeviceHandleByIndex": instance,
+        "GetUUID": str,
+    }.items():
+        monkeypatch.setattr(pynvml, f"nvmlDevice{name}", stand_in)
+    assert devices.offered_gpus(None, {}) == ("GPU-a", "MIG-1-0", "MIG-1-2")

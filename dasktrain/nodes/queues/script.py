@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import math
 import shlex
 import sys
@@ -56,4 +57,6 @@ def job_script(
         variable = partition.gpu_variable
         cards = f"${{{variable}-}}" if variable else system.cards(partition)
         options += f' --gpus {partition.gpus} --cards="{cards}"'
+        if names := {name: str(card) for name, card in partition.gpu_names.items()}:
+            options += f" --names={shlex.quote(json.dumps(names))}"
     return "\n".join([*lines, f"exec {shlex.join(worker)} \\", f"    {options}", ""])

@@ -3,6 +3,7 @@
 import re
 import shutil
 import signal
+import sys
 from collections import Counter
 
 import pytest
@@ -245,4 +246,27 @@ def test_torchrun_spans_two_jobs_and_goes_on_after_one_is_cancelled(slurm, proje
     run = project.open()
     assert run["two"].best.attempts == 2
     assert_same(run["two"].best, run["one"].best)
+    slurm.until_it_holds_only()
+
+
+JOBQUEUE = """
+import sys, dasktrain
+from dask_jobqueue import SLURMCluster
+from distributed import Client
+
+local = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"}
+job = {"queue": "cpu", "cores": 1, "memory": "4GB", "job_directives_skip": ["--mem"]}
+with SLURMCluster(scheduler_options=local, **job) as cluster, Client(cluster) as client:
+    cluster.scale(jobs=2)
+    dasktrain.run(*sys.argv[1:], client=client)
+    assert not [name for name in cluster.scheduler.handlers if "dasktrain" in name]
+    assert client.submit(sum, [1, 2]).result() == 3
+"""
+
+
+def test_a_slurm_cluster_of_dask_jobqueue_gives_the_local_result(slurm, project, undisturbed):
+    project.copy("tests/sample_projects/fixed")
+    said = slurm.call(sys.executable, "-c", JOBQUEUE, project.file, project.out)
+    assert "(worker SLURMCluster-" in said
+    assert result_of(project.out) == result_of(undisturbed)
     slurm.until_it_holds_only()

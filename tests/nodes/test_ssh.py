@@ -1,0 +1,161 @@
+"""`--hosts`, through a real sshd on each of two hosts that cannot connect to the master."""
+
+import json
+import os
+import shlex
+import shutil
+import signal
+import sys
+
+import psutil
+import pytest
+
+from dasktrain.core.events import AttemptStarted
+from dasktrain.errors import InputError
+from dasktrain.nodes.options import parse_hosts
+from tests.harness import require, result_of, wait_until
+from tests.machines import Lan, hiding
+from tests.steps import open_gates, search, train
+
+
+class SshHosts:
+    """`node1` and `node2` let the master in. `locked` refuses its key, and `off` has no sshd."""
+
+    def __init__(self, project):
+        require("ls", "/usr/sbin/sshd")
+        self._project, self.lan, home = project, Lan(project, 2), project.base / "ssh"
+        home.mkdir()
+        for name in ("host", "user", "stranger"):
+            project.spawn(["ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", home / name]).ends()
+        passed = ("DASKTRAIN_TEST_MARK", "TMPDIR", "GATES", "FIXED_TICKETS")
+        variables = " ".join(
+            f"{name}={project.env[name]}" for name in passed if name in project.env
+        )
+        (home / "sshd_config").write_text(f"""
+            HostKey {home}/host
+            AuthorizedKeysFile {home}/user.pub
+            StrictModes no
+            UseDNS no
+            PidFile none
+            PasswordAuthentication no
+            KbdInteractiveAuthentication no
+            SetEnv {variables} CUDA_VISIBLE_DEVICES=-1
+            Port 22
+            Port 23
+            Match LocalPort 23
+                AllowTcpForwarding no
+        """)
+        (home / "config").write_text(f"""
+            Host node1 locked off closed
+                HostName 10.9.0.2
+            Host node2
+                HostName 10.9.0.3
+                RequestTTY force
+                RemoteCommand tmux
+                ControlMaster auto
+                ControlPersist 600
+                ControlPath /tmp/%C
+            Host off
+                Port 24
+            Host closed
+                Port 23
+            Host locked
+                IdentityFile {home}/stranger
+            Host * !locked
+                IdentityFile {home}/user
+            Host *
+                IdentitiesOnly yes
+                StrictHostKeyChecking accept-new
+                UserKnownHostsFile {home}/known
+        """)
+        # ssh finds the user's configuration by the password file, whatever HOME says.
+        (home / "ssh").write_text(f'#!/bin/sh\nexec {shutil.which("ssh")} -F {home}/config "$@"\n')
+        (home / "ssh").chmod(0o755)
+        project.env["PATH"] = f"{home}:{project.env['PATH']}"
+        sshd = f"mount -t tmpfs tmpfs /run; mkdir /run/sshd; exec /usr/sbin/sshd -D -e -f {home}/sshd_config"
+        for n in (1, 2):
+            argv = [*self.lan.inside(n), *hiding(project, f"node{n}"), "sh", "-c", sshd]
+            project.spawn(argv).until_it_says("Server listening")
+
+    def start_master(self, hosts, *arguments):
+        project = self._project
+        where = ("--out", project.out, "--hosts", hosts)
+        return project.start("master", project.file, *where, *arguments, prefix=self.lan.inside(0))
+
+    def programs(self, *hosts):
+        """The project's processes on these hosts, other than sshd."""
+        return [p for host in hosts for p in self.lan.processes_on(host) if p.name() != "sshd"]
+
+    def assert_no_worker_is_left(self):
+        wait_until(lambda: not self.programs(0, 1, 2), "the last process to end", seconds=20)
+
+
+def test_two_hosts_give_the_local_result_through_dropped_connections(fixed, undisturbed):
+    tickets = fixed.base / "tickets"
+    tickets.mkdir()
+    fixed.env["FIXED_TICKETS"] = str(tickets)
+    fixed.out.parent.mkdir()
+    hosts = SshHosts(fixed)
+    command = f"{shlex.quote(sys.executable)} -m dasktrain worker --cpus 1"
+    master = hosts.start_master("node1,root@node2", "--remote-command", command)
+    master.until(lambda: (fixed.out / "output/search").exists() and len(fixed.open()["search"].records) == 2)  # fmt: skip
+    listening = hosts.lan.shell(0, "ss --listening --tcp --no-header").splitlines()
+    assert ["127.0.0.1:" in line for line in listening] == [True]
+    secret = json.loads((fixed.out / "join.json").read_text())["key"].splitlines()[1]
+    assert not any(secret in str((p.cmdline(), p.environ())) for p in hosts.programs(0, 1, 2))
+
+    (ssh,) = (p for p in psutil.Process(master.pid).children() if "node1" in p.cmdline())
+    ssh.kill()
+    master.until(lambda: master.output.count("node1 joined") == 2, "connecting again")
+    hosts.lan.shell(0, "ip link set to2 nomaster")  # nothing passes, and nobody is told
+    master.until_it_says("node2 was lost")
+    wait_until(lambda: not hosts.programs(2), "the cut-off worker to end by itself")
+    hosts.lan.shell(0, "ip link set to2 master lan")
+    master.until(lambda: master.output.count("node2 joined") == 2, "connecting again")
+    tickets.rmdir()
+    master.ends()
+    assert result_of(fixed.out) == result_of(undisturbed)
+    assert {each.host for each in fixed.events("search", AttemptStarted)} == {"node1", "node2"}
+    hosts.assert_no_worker_is_left()
+
+
+def test_bad_hosts_are_named_while_a_good_one_goes_on_and_no_end_leaves_a_worker(functions):
+    functions.pipeline(search("counting", trials=1, params={"gated": True, "epochs": 1}))
+    functions.out.parent.mkdir()
+    hosts = SshHosts(functions)
+    master = hosts.start_master("locked,off,closed,node1")
+    master.until_it_says("locked is not used: root@10.9.0.2: Permission denied (publickey)")
+    master.until_it_says(
+        "off is not used: ssh: connect to host 10.9.0.2 port 24: Connection refused"
+    )
+    master.until_it_says("closed is not used: its sshd refuses the tunnel")
+    for number in (signal.SIGKILL, signal.SIGINT):
+        master.until((functions.gates / "at-0-1").exists)
+        (functions.gates / "at-0-1").unlink()
+        assert "  locked\n    not used: root@" in functions.cli("status", functions.out)
+        os.kill(master.pid, number)
+        hosts.assert_no_worker_is_left()
+        master = functions.start("resume", functions.out, prefix=hosts.lan.inside(0))
+    open_gates(functions, "go-1")
+    master.ends()
+    hosts.assert_no_worker_is_left()
+
+
+def test_a_run_fails_with_every_cause_if_no_host_gives_a_worker(functions):
+    functions.pipeline(train("quick"))
+    functions.out.parent.mkdir()
+    hosts = SshHosts(functions)
+    said = hosts.start_master("node1,off", "--remote-command", "no-such-program").ends(1)
+    assert "none of the hosts gives a worker:\n  node1: " in said
+    assert "no-such-program: command not found (install dasktrain there" in said
+    older = "import dasktrain; dasktrain.__version__ = '0.0.1'; import dasktrain.__main__"
+    command = shlex.join([sys.executable, "-c", older])
+    assert "incompatible version" in hosts.start_master("node1", "--remote-command", command).ends(
+        1
+    )
+
+
+@pytest.mark.parametrize("hosts", ["", "a,,b", "a,a", "a b", "-oProxyCommand=x"])
+def test_what_is_no_list_of_hosts_is_refused(hosts):
+    with pytest.raises(InputError, match="list each host once"):
+        parse_hosts(hosts)
