@@ -43,7 +43,7 @@ def steer(path: Path, request: Request) -> None:
     from dasktrain.launch.masterless import steer_stopped_run
 
     write_line(steer_stopped_run(folder, request))
-    write_line(f"The run has no master. `dasktrain resume {path}` continues it")
+    write_line(f"The run has no master; this holds for the next, as of `dasktrain resume {path}`")
 
 
 def _is_alive(folder: RunFolder, holder: Holder) -> bool:

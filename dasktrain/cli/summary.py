@@ -134,8 +134,11 @@ def summary(describer: Describer) -> Iterator[str]:
     yield from _node_lines(describer)
     if not run.inputs.stored.smoke:
         yield f"Output: {describer.folder.output}"
+        resume = f"dasktrain resume {shlex.quote(str(describer.folder.root))}"
         if describer.status == "stopped":
-            yield f"To continue: dasktrain resume {shlex.quote(str(describer.folder.root))}"
+            yield f"To continue: {resume}"
+        elif describer.status == "finished" and run.inputs.stored.reopens:
+            yield f"To run the trials that `set` has added: {resume}"
 
 
 def _node_lines(describer: Describer) -> Iterator[str]:
@@ -143,7 +146,7 @@ def _node_lines(describer: Describer) -> Iterator[str]:
     if describer.status != "running":
         yield from roster.broken_cards
         return
-    yield "Nodes:" if roster.nodes else "Nodes: none has joined"
+    yield "Nodes:" if roster.nodes else "Nodes: none at the moment"
     for node in roster.nodes:
         yield f"  {node.name}: {node.offer}" if node.offer else f"  {node.name}"
         shown = node.trials[:_SHOWN_RUNNING]
@@ -157,7 +160,10 @@ def _step_lines(describer: Describer, name: str) -> Iterator[str]:
     if status == "unstarted":
         yield f"{name}: unstarted{_what_it_waits_for(describer, name)}"
         return
-    counts = Counter(describer.trial_status(name, trial) for trial in step.trials.values())
+    counts = Counter(
+        "stopped for good" if trial.was_stopped_by_request else describer.trial_status(name, trial)
+        for trial in step.trials.values()
+    )
     reused = sum(trial.reused_from is not None for trial in step.trials.values())
     tally = ", ".join(
         f"{count} {'failed' if kind == 'error' else kind}" for kind, count in counts.items()
@@ -178,6 +184,8 @@ def _step_lines(describer: Describer, name: str) -> Iterator[str]:
     if len(kept) > _SHOWN_KEPT:
         yield f"  and {len(kept) - _SHOWN_KEPT} more kept"
     failed = [trial for trial in step.trials.values() if trial.status == "error"]
+    if status == "error" and not failed:
+        yield f"  {cause(step.message)}"
     for trial in failed[:_SHOWN_FAILURES]:
         yield f"  {failure(trial)}"
     if len(failed) > _SHOWN_FAILURES:

@@ -144,7 +144,9 @@ class Dispatcher:
     def _review(self, gang: Gang) -> None:
         if gang.lease:  # a budget or a target may have stopped its trials
             gang.lease.trials = [trial for trial in gang.lease.trials if trial.status == "running"]
-        if (gang.lease and not gang.lease.trials) or (not gang.lease and self._is_barred(gang)):
+        is_in_the_way = gang.is_idle and any(slot.node.others_wait for slot in gang.slots)
+        is_unwanted = self._is_barred(gang) or (is_in_the_way and not gang.is_new)
+        if (gang.lease and not gang.lease.trials) or (not gang.lease and is_unwanted):
             self._close(gang)
             return
         for slot in gang.late_slots(self._clock()):
@@ -162,6 +164,7 @@ class Dispatcher:
         return (
             self._is_winding_down
             or gang.shape not in (decisions.shape, *decisions.larger_shapes().values())
+            or gang.fresh_process != decisions.plan.step.resources.fresh_process
             or not all(slot.node.serves(gang.step) for slot in gang.slots)
             or any(card in slot.node.broken_cards for slot in gang.slots for card in slot.cards)
         )
@@ -214,8 +217,14 @@ class Dispatcher:
 
     def _open(self, bid: Bid, places: Sequence[Place]) -> None:
         step = self._steps[bid.step]
-        clock, timeout = self._clock(), step.decisions.plan.pipeline.node_timeout
-        gang = Gang(bid.step, bid.shape, clock + timeout, clock + THREAD_SECONDS)
+        clock, plan = self._clock(), step.decisions.plan
+        gang = Gang(
+            bid.step,
+            bid.shape,
+            late_at=clock + plan.pipeline.node_timeout,
+            queued_at=clock + THREAD_SECONDS,
+            fresh_process=plan.step.resources.fresh_process,
+        )
         step.gangs.append(gang)
         gang.slots = [Slot(next(self._names), gang, node, cards) for node, cards in places]
         for slot in gang.slots:

@@ -14,7 +14,7 @@ a trial. Once both have ended, the same bid of A finds its room free, and opens.
 
 from __future__ import annotations
 
-from collections.abc import Container, Iterable, Sequence
+from collections.abc import Collection, Container, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -80,14 +80,15 @@ class Placement:
 
 def place(nodes: Iterable[NodeState], bids: Sequence[Bid], clock: float) -> Placement:
     """What to open and close now. `bids` has the highest priority first."""
-    holders: dict[str, NodeState] = {}
-    rooms = {node: _Rooms(node, clock, holders) for node in nodes}
+    owners: dict[str, NodeState] = {}
+    rooms = {node: _Rooms(node, clock, owners) for node in nodes}
+    _note_cards_of_others(rooms.values())
     placement = Placement()
     for bid in bids:
         for gang in sorted(bid.gangs, key=lambda gang: not gang.keeps_its_room):
-            if all(rooms[s.node].layout.holds(gang.shape, s.cards) for s in gang.slots):
+            if all(rooms[s.node].layout_holds(gang.shape, s.cards) for s in gang.slots):
                 for slot in gang.slots:
-                    rooms[slot.node].layout.book(gang.shape, slot.cards)
+                    rooms[slot.node].book_in_layout(gang.shape, slot.cards)
             elif not gang.keeps_its_room:
                 placement.to_close.append(gang)
         usable = [rooms[n] for n in rooms if n.serves(bid.step) and n not in bid.avoided]
@@ -107,12 +108,12 @@ def place(nodes: Iterable[NodeState], bids: Sequence[Bid], clock: float) -> Plac
 class _Rooms:
     """One node's room, counted in three ways."""
 
-    def __init__(self, node: NodeState, clock: float, holders: dict[str, NodeState]) -> None:
-        """`holders` is shared by all nodes: for each card in use, by its name, who has it.
+    def __init__(self, node: NodeState, clock: float, owners: dict[str, NodeState]) -> None:
+        """`owners` is shared by all nodes: for each card's name, who has it in the layout.
 
         Workers of one machine may offer the same cards, and only one of them can lock each.
         """
-        self.node, self._holders = node, holders
+        self.node, self._owners = node, owners
         self.layout = Room(node.offer)
         """What the bids so far have left."""
         self.free = Room(node.offer)
@@ -122,7 +123,6 @@ class _Rooms:
         self._ruled_out = {card for card, (until, _) in node.busy_cards.items() if clock < until}
         self._ruled_out.update(node.broken_cards)
         for slot in node.slots:
-            holders.update(dict.fromkeys(map(node.name_of, slot.cards), node))
             self.free.book(slot.gang.shape, slot.cards)
             if slot.gang.keeps_its_room:
                 self.soon_free.book(slot.gang.shape, slot.cards)
@@ -154,16 +154,36 @@ class _Rooms:
         return distance, Place(self.node, chosen)
 
     def _may_use(self, card: str, taken: Container[str]) -> bool:
-        name = self.node.name_of(card)
-        is_anothers = name in taken or self._holders.get(name, self.node) is not self.node
-        return card not in self._ruled_out and not is_anothers
+        is_taken = self.node.name_of(card) in taken or self._is_anothers(card)
+        return card not in self._ruled_out and not is_taken
+
+    def _is_anothers(self, card: str) -> bool:
+        return self._owners.get(self.node.name_of(card), self.node) is not self.node
+
+    def layout_holds(self, shape: Shape, cards: Sequence[str]) -> bool:
+        return self.layout.holds(shape, cards) and not any(map(self._is_anothers, cards))
+
+    def book_in_layout(self, shape: Shape, cards: Sequence[str]) -> None:
+        self.layout.book(shape, cards)
+        self._owners.update(dict.fromkeys(map(self.node.name_of, cards), self.node))
 
     def book_new(self, shape: Shape, cards: Sequence[str], *, opens: bool) -> None:
-        self.layout.book(shape, cards)
+        self.book_in_layout(shape, cards)
         self.soon_free.book(shape, cards)
         if opens:
             self.free.book(shape, cards)
-            self._holders.update(dict.fromkeys(map(self.node.name_of, cards), self.node))
+
+
+def _note_cards_of_others(nodes: Collection[_Rooms]) -> None:
+    """No part of a card is free for a node while a slot of another node is on it."""
+    slots = [slot for rooms in nodes for slot in rooms.node.slots]
+    holders = {slot.node.name_of(card): slot.node for slot in slots for card in slot.cards}
+    kept = {s.node.name_of(card) for s in slots if s.gang.keeps_its_room for card in s.cards}
+    for rooms in nodes:
+        for card in rooms.node.offer.gpu_ids:
+            if holders.get(name := rooms.node.name_of(card), rooms.node) is not rooms.node:
+                rooms.free.cards[card] = 0
+                rooms.soon_free.cards[card] = 0 if name in kept else WHOLE_CARD
 
 
 def _best_places(nodes: Iterable[_Rooms], shape: Shape) -> list[Place]:

@@ -53,6 +53,8 @@ class NodeState:
     is_draining: bool = False
     """The node is to leave, so its trials may finish and no more begin."""
     has_begun_a_trial: bool = False
+    others_wait: bool = False
+    """Other work waits for a thread of its Dask worker, so its idle slots are given back."""
 
     @property
     def free_cores(self) -> int:
@@ -108,6 +110,7 @@ class Gang:
     """If the gang is still starting at this time of `clock`, the step may open another instead."""
     queued_at: float
     """The same, if it still waits for a thread that other work holds."""
+    fresh_process: bool
     slots: list[Slot] = field(default_factory=list)
     lease: Lease | None = None
     is_new: bool = True

@@ -18,7 +18,7 @@ def settled_options(request: Request, run: RunState | None, *, is_copy: bool) ->
     remembered = Options(**run.master.options) if run and run.master else Options()
     if request.source is None:
         options = _for_resuming(given, remembered)
-    elif not given.scheduler:
+    elif not (given.scheduler or given.hosts):
         options = dataclasses.replace(given, listen=given.listen or remembered.listen)
     options.refuse_contradictions()
     if given.listen and (error := credentials.listen_error(given.listen)):
@@ -38,6 +38,8 @@ def _for_resuming(given: Options, remembered: Options) -> Options:
     """What is given replaces what is remembered, and also whatever would contradict it."""
     if given.scheduler or (remembered.scheduler and given.flags_for_an_own_cluster):
         remembered = Options()
+    if given.hosts:  # which needs no open port
+        remembered = dataclasses.replace(remembered, listen=None)
     stated = {key: value for key, value in vars(given).items() if value is not None}
     stated["mode"] = "master" if given.listen or given.hosts or given.scheduler else remembered.mode
     return dataclasses.replace(remembered, **stated)

@@ -19,7 +19,7 @@ def roster_of(nodes: Membership, dispatcher: Dispatcher) -> Roster:
         )
         for node in sorted(nodes, key=lambda node: node.offer.label)
     ]
-    others = [NodeEntry(who, notes=[f"not used: {why}"]) for who, why in nodes.unusable.values()]
+    others = [NodeEntry(who, notes=[why]) for who, why in nodes.unusable.values()]
     return Roster(joined + others, dispatcher.cards.describe_broken())
 
 
@@ -59,4 +59,4 @@ def _why_idle(node: NodeState, shapes: Mapping[str, Shape]) -> Iterator[str]:
         yield from (f"idle: {step} needs {s.nodes} nodes at once" for step, s in possible.items())
     elif possible or not shapes:
         taken = any(shape.cards for shape in possible.values())
-        yield "idle: no trial waits" + (" that its free GPUs could take" if taken else "")
+        yield "idle: no trial " + ("can have its GPUs" if taken else "is ready") + " at the moment"

@@ -139,7 +139,7 @@ class Master:
             self._start(work)
         for work in (self._show(), self._take_requests(steps), cluster.watch()):
             self._start(work)
-        if self._leftover_jobs:
+        if self._leftover_jobs is not None:
             self._start(self._leftover_jobs.close())
         if config.offer:
             equipment = Equipment(
@@ -195,16 +195,17 @@ class Master:
 
     async def _give_nodes_back(self) -> None:
         await self._provider.close()
-        if self._leftover_jobs:
+        if self._leftover_jobs is not None:
             await self._leftover_jobs.close()
 
     async def _take_requests(self, steps: Steps) -> None:
         ledger = self._ledger
         steering = Steering(ledger, steps.open, self._refuse_unservable)
+        ledger.folder.requests.mkdir(exist_ok=True)  # or it might come to be another user's
         while True:
             # Once the run has ended, a change waits for this master's exit and is made without it.
             is_over = ledger.failure.done() or self._run.status != "running"
-            for request, letter in take_requests(ledger.folder, only_stop=is_over):
+            for request, letter in take_requests(ledger.folder, ledger.say_once, only_stop=is_over):
                 letter.reply(await self._do(request, steering))
             await asyncio.sleep(_REQUEST_POLL_SECONDS)
 

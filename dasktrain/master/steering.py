@@ -66,6 +66,9 @@ class Steering:
         else:  # at the step's last moment, or the time since would count against its budget
             moment = step.last_time or self._ledger.now()
             self._ledger.record_in(name, stop_by_request(trial, moment))
+        is_search = self._run.inputs.plans[name].step.type == "search"
+        if not is_search and all(each.status == "stopped" for each in step.trials.values()):
+            return f"{name} #{number} is stopped, so {name} has nothing to keep, and fails"
         return f"{name} #{number} is stopped"
 
     def _set(self, assignments: Sequence[str]) -> str:

@@ -43,7 +43,8 @@ class Cluster(ABC):
                 Shipped(serve_slot),
                 self.plugin_name,
                 pickle.dumps(order),
-                key=f"{step}-{order.slot}-{self.plugin_name}",
+                # Dask estimates durations by the first word, which other work must not share.
+                key=f"dasktrain_{step}-{order.slot}-{self.plugin_name}",
                 workers=[worker],
                 resources=resources,
             )

@@ -11,12 +11,14 @@ import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import dask
 from dask.utils import parse_timedelta
 from distributed import Client
-from distributed.comm import connect
+from distributed.comm import connect, parse_address
 from distributed.comm.core import FatalCommClosedError
+from distributed.comm.registry import get_backend
 from distributed.security import Security
 from distributed.versions import VersionMismatchWarning
 
@@ -79,7 +81,7 @@ class ForeignScheduler:
         # A client that fails to start logs more than it tells, so a bare connection goes first.
         arguments = (security or Security()).get_connection_args("client")
         if security or not dask.config.get("distributed.client.security-loader"):
-            (await connect(address, timeout=seconds, **arguments)).abort()
+            await _knock(address, seconds, arguments)
         # Dask's table of versions is about packages that no trial takes from the master.
         warnings.simplefilter("ignore", VersionMismatchWarning)
         client = Client(
@@ -96,12 +98,23 @@ class ForeignScheduler:
         return client
 
 
+async def _knock(address: str, seconds: float, arguments: dict[str, Any]) -> None:
+    """Dask's `connect` tries until its time is up, and may then name only that as the cause."""
+    try:
+        (await connect(address, timeout=seconds, **arguments)).abort()
+    except OSError:
+        scheme, place = parse_address(address)
+        once = get_backend(scheme).get_connector().connect(place, **arguments)
+        (await asyncio.wait_for(once, seconds)).abort()
+        raise
+
+
 def _cause(error: BaseException) -> str:
     """Dask wraps what went wrong in several layers that say less."""
     if "handshake" in str(error):
         return "what answers there is no Dask scheduler, or expects another of tcp:// and tls://"
     while deeper := error.__cause__ or getattr(error, "real_error", None):
         error = deeper
-    if isinstance(error, TimeoutError):
+    if isinstance(error, TimeoutError | asyncio.CancelledError):
         return "nothing answers in time"
-    return getattr(error, "strerror", None) or str(error)
+    return getattr(error, "strerror", None) or str(error) or repr(error)

@@ -76,14 +76,18 @@ class GuestCluster(Cluster):
                 self.client = await self._scheduler.connect(_RETURN_SECONDS, self._say)
             except InputError as error:
                 raise RunFailed(f"{error}. Nothing is lost: the same command continues") from None
+            loss = {}
             try:
+                self._in_main_thread(self._nodes.unusable.clear)
                 await self._visit()
             except OSError as error:
                 cause = "it has fallen silent" if isinstance(error, TimeoutError) else "it hung up"
                 self._say(f"lost the Dask scheduler ({cause}); trials go on once it is back")
+                loss = {"": ("the Dask scheduler", f"lost, as {cause}; the master waits for it")}
             finally:
                 self._workers.clear()
                 self._in_main_thread(self._nodes.unusable.clear)
+                self._in_main_thread(self._nodes.unusable.update, loss)
                 while self._lines:
                     self._lines.pop().abort()
                 with contextlib.suppress(TimeoutError):
@@ -152,8 +156,9 @@ class GuestCluster(Cluster):
                 case ("refusal", worker, host, why):
                     who = f"the Dask worker {worker}" + (f" on {host}" if host else "")
                     self._in_main_thread(self._nodes.note_unusable, worker, who, why)
-                case ("gone", worker):
-                    self._workers.discard(worker)
+                case ("gone", worker, is_retired):
+                    if not is_retired:  # or it is still saving its trials, and will say goodbye
+                        self._workers.discard(worker)
                     self._in_main_thread(self._nodes.unusable.pop, worker, None)
 
     async def _reply(self, number: int, call: wire.Call[object]) -> None:

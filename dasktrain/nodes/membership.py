@@ -39,7 +39,7 @@ class Membership:
         self.on_loss: Callable[[JoinedNode, str], None] = lambda node, why: None
         self.timeout = timeout
         self.unusable: dict[str, tuple[str, str]] = {}
-        """Workers and hosts that cannot become nodes: by a key, what to call each, and why."""
+        """Workers, hosts or a scheduler that give no node: by a key, a name and the cause."""
         self._nodes: dict[str, JoinedNode] = {}
         self._to_disconnect: list[str] = []
         self._say = say
@@ -53,8 +53,8 @@ class Membership:
         return self._nodes[name]
 
     def note_unusable(self, key: str, who: str, why: str) -> None:
-        if self.unusable.get(key) != (who, why):
-            self.unusable[key] = (who, why)
+        if self.unusable.get(key) != (entry := (who, f"not used: {why}")):
+            self.unusable[key] = entry
             self._say(f"{who} is not used: {why}")
 
     def hello(self, call: wire.Hello) -> float:
@@ -70,7 +70,7 @@ class Membership:
     async def beat(self, call: wire.Beat) -> wire.Orders:
         node = self._nodes.get(call.node)
         if node is not None and node.leave is None:
-            node.last_heard = time.monotonic()
+            node.last_heard, node.others_wait = time.monotonic(), call.others_wait
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(node.has_orders.wait(), min(self.timeout / 5, 2))
         if node is None or call.node not in self._nodes:

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import functools
 import math
+import os
 import re
 import secrets
 import shlex
@@ -134,6 +136,7 @@ class _Connection:
         self._host, self._nodes, self._master = host, nodes, master
         self._said: deque[str] = deque(maxlen=3)
         self._process: asyncio.subprocess.Process | None = None
+        self._tunnel = ""
 
     @property
     def last_words(self) -> str:
@@ -142,7 +145,7 @@ class _Connection:
     async def serve(self, command: str, join: JoinFile) -> None:
         """Returns when the connection has ended, or has turned out to be useless."""
         port, (near_host, near_port) = secrets.choice(_FAR_PORTS), split_address(join.address)
-        tunnel = f"127.0.0.1:{port}:[{near_host}]:{near_port}"
+        self._tunnel = f"127.0.0.1:{port}:[{near_host}]:{near_port}"
         options = {
             "BatchMode": "yes",
             "ConnectTimeout": _CONNECT_SECONDS,
@@ -157,7 +160,7 @@ class _Connection:
         process = self._process = await asyncio.create_subprocess_exec(
             "ssh",
             *(f"-o{name}={value}" for name, value in options.items()),
-            *("-T", "-R", tunnel, "--", self._host.name),
+            *("-T", "-R", self._tunnel, "--", self._host.name),
             f"{command} - --address 127.0.0.1:{port}",
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
@@ -204,3 +207,22 @@ class _Connection:
             await asyncio.wait_for(process.wait(), _EXIT_SECONDS if self.has_joined else 0)
         with contextlib.suppress(ProcessLookupError):
             process.kill()
+        if self.has_joined:
+            await self._close_a_shared_tunnel()
+
+    async def _close_a_shared_tunnel(self) -> None:
+        """A connection that the user shares outlives this process, and would keep the tunnel."""
+        host = self._host.name
+        if shared := re.search(r"(?m)^controlpath (.+)$", await _output_of_ssh("-G", "--", host)):
+            # With the user's configuration, this would close their own tunnels too.
+            cancel = ("-F", "none", "-S", shared[1], "-O", "cancel", "-R", self._tunnel)
+            await _output_of_ssh(*cancel, "--", host)
+
+
+async def _output_of_ssh(*arguments: str) -> str:
+    """It is empty if ssh fails or hangs, as when no connection is shared at the moment."""
+    run = functools.partial(subprocess.run, stdin=subprocess.DEVNULL, capture_output=True)
+    with contextlib.suppress(subprocess.TimeoutExpired):
+        ended = await asyncio.to_thread(run, ["ssh", *arguments], timeout=_EXIT_SECONDS)
+        return os.fsdecode(ended.stdout)
+    return ""

@@ -72,7 +72,7 @@ def security(join: JoinFile) -> Security:
 
 def route_dask_logs(handler: logging.Handler) -> None:
     """Dask's own warnings go to `handler`, and not to the user's terminal."""
-    for name in ("distributed", "tornado", "bokeh"):
+    for name in ("distributed", "distributed.client", "tornado", "bokeh"):
         logger = logging.getLogger(name)
         logger.handlers, logger.propagate = [handler], False
         logger.setLevel(logging.WARNING)

@@ -267,6 +267,8 @@ class Beat(Call[Orders]):
     """A heartbeat. The master delays its answer until it has orders, or the next beat is due."""
 
     node: str
+    others_wait: bool = False
+    """Whether tasks that are not the run's wait for a thread of the node's Dask worker."""
 
 
 @dataclass(frozen=True)

@@ -9,13 +9,14 @@ from dasktrain.errors import InputError
 from dasktrain.spec.changes import changes, differences
 from dasktrain.spec.document import Document
 from dasktrain.spec.overrides import apply_overrides
-from dasktrain.spec.pipeline import PipelineSpec
+from dasktrain.spec.pipeline import PipelineSpec, Step
 from dasktrain.spec.plain import MISSING, same
 from dasktrain.spec.plan import FolderModel, StepPlan, plan_steps
 from dasktrain.spec.resolving import resolve_pipeline
 from dasktrain.spec.validation import validate_plans
 
 Data = dict[str, Any]
+_KEYS_FOR_STEPS = {"defaults", *(Step.model_fields.keys() - PipelineSpec.model_fields.keys())}
 
 
 def with_keys_set(stored: Data, plans: Mapping[str, StepPlan], assignments: Sequence[str]) -> Data:
@@ -24,8 +25,8 @@ def with_keys_set(stored: Data, plans: Mapping[str, StepPlan], assignments: Sequ
         key = assignment.partition("=")[0].strip()
         if key.partition(".")[0] in ("project", "files"):
             raise InputError(f"{assignment}: {key} says what the run has hashed; edit the file")
-        if key.partition(".")[0] == "defaults":
-            in_a_step = key.replace("defaults", f"steps.{next(iter(plans))}", 1)
+        if key.partition(".")[0] in _KEYS_FOR_STEPS:
+            in_a_step = f"steps.{next(iter(plans))}.{key.removeprefix('defaults.')}"
             raise InputError(f"{assignment}: set it for each step, as in {in_a_step}")
     document = apply_overrides(Document("the pipeline", stored), assignments, "set")
     data = resolve_pipeline(document, stored["name"])

@@ -27,7 +27,7 @@ def open_target(url: str, project: Path) -> tuple[Any, str]:
     try:
         local = str(project / Path(url).expanduser())
         filesystem, path = fsspec.core.url_to_fs(url if "://" in url else local)
-    except (ImportError, ValueError) as error:
+    except Exception as error:  # each of fsspec's file systems has exceptions of its own
         raise InputError(f"cannot be used: {error}") from None
     return filesystem, path
 

@@ -165,9 +165,9 @@ class JournalWriter:
         if offset == 0:
             disk.write(path, _header(kind), durable=True)
             disk.sync(path.parent.parent)  # the views may have made its folder, unsynced
-        else:
-            _upgrade_header(path, kind)
         self.path = path
+        self._kind: Kind | None = kind if offset else None
+        """Until the first event: the kind of a file that may have an older header."""
         self._end = self._synced = offset or _HEADER.size
         self._descriptor = os.open(path, os.O_WRONLY | os.O_APPEND)
         self.dropped = os.fstat(self._descriptor).st_size - self._end
@@ -176,6 +176,9 @@ class JournalWriter:
             os.ftruncate(self._descriptor, self._end)
 
     def append(self, event: Event) -> None:
+        if self._kind:
+            _upgrade_header(self.path, self._kind)
+            self._kind = None
         content = io.BytesIO()
         _PlainPickler(content, _PROTOCOL).dump((type(event).__name__, vars(event)))
         data = rest = frame(content.getvalue())

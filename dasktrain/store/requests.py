@@ -8,7 +8,7 @@ import json
 import os
 import secrets
 import socket
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Literal
@@ -58,18 +58,21 @@ class Letter:
             path.unlink(missing_ok=True)
 
 
-def take_requests(folder: RunFolder, *, only_stop: bool) -> Iterator[tuple[Request, Letter]]:
+def take_requests(
+    folder: RunFolder, say: Callable[[str], None], *, only_stop: bool
+) -> Iterator[tuple[Request, Letter]]:
     """The requests for this process. Each request is removed, whoever it was for."""
     for path in sorted(folder.requests.glob("*.request")):
         try:
-            fields = json.loads(path.read_text())
-            if only_stop and fields["action"] != "stop":
+            # A power cut may have emptied one, which was then for an earlier master.
+            fields = json.loads(path.read_text().strip("\0") or "{}")
+            if only_stop and fields.get("action") != "stop":
                 continue
             path.unlink()
         except FileNotFoundError:  # its sender has given up
             continue
-        except ValueError:  # a power cut has emptied it, so it was for an earlier master
-            path.unlink()
+        except (OSError, ValueError) as error:  # as with another user's; the run must go on
+            say(f"the request {path} cannot be taken: {error}")
             continue
-        if fields["master"] == [socket.gethostname(), os.getpid()]:
+        if fields.get("master") == [socket.gethostname(), os.getpid()]:
             yield Request(fields["action"], tuple(fields["arguments"])), Letter(path)

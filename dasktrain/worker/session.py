@@ -36,6 +36,7 @@ class Session:
         """`address` is the Dask worker's."""
         self.slots = Slots(link, equipment.scratch, equipment.runners, equipment.say, others_wait)
         self._link, self._equipment, self._address = link, equipment, address
+        self._others_wait = others_wait
         self._name = f"{equipment.offer.host}-{secrets.token_hex(4)}"
         self._closing: asyncio.Task[None] | None = None
 
@@ -53,7 +54,7 @@ class Session:
                 # The master's own node has no timeout. If their shared process was suspended, as by
                 # Ctrl-Z, the master has not been lost.
                 async with asyncio.timeout(None if equipment.is_in_the_master else timeout):
-                    orders = await link.call(wire.Beat(self._name))
+                    orders = await link.call(wire.Beat(self._name, self._others_wait()))
                 self.slots.revoke(orders.revoked)
                 if orders.save:
                     self.slots.ask_to_save()

@@ -13,14 +13,16 @@ from tests.documents import page
 from tests.harness import DASKTRAIN
 
 _LAUNCH = "--cpus --gpu-ids --keep-results --redo --retry-failed --dashboard"
+_NODES = "--listen --hosts --remote-command --scheduler"
 FLAGS = {
     "init": "",
     "check": "--set",
     "run": f"{_LAUNCH} --out --set --update --smoke",
-    "master": f"{_LAUNCH} --out --set --update --listen",
-    "resume": f"{_LAUNCH} --project --listen",
+    "master": f"{_LAUNCH} --out --set --update {_NODES}",
+    "resume": f"{_LAUNCH} --project {_NODES}",
     "worker": "--cpus --gpu-ids --scratch --cache-size --wait --address",
     "stop": "",
+    "set": "",
     "status": "--json --watch",
     "logs": "--follow -f",
     "report": "",

@@ -1,6 +1,8 @@
 """Several steps on several nodes. The simulation checks `Invariants` after every event."""
 
 import contextlib
+import dataclasses
+import itertools
 import random
 
 import pytest
@@ -169,3 +171,17 @@ def test_a_failed_step_stops_only_the_steps_that_wait_for_it():
     run = Simulation(pipeline(*steps), metrics).run(nodes=FOUR_CARDS)
     statuses = [step.status for step in run.steps.values()]
     assert statuses == ["error", "finished", "unstarted", "unstarted", "finished"]
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_workers_that_offer_the_same_cards_never_share_one_and_starve_no_step(seed):
+    rotated = [Offer("gpu", 1, ids, card_names=ids) for ids in (("a", "b"), ("b", "a"))]
+    rotated[1] = dataclasses.replace(rotated[1], host="same gpu")
+    steps = train("first", 1), train("pair", 1, gpus=2, after="first"), train("ones", 60)
+    simulation = Simulation(pipeline(*steps))
+    run = simulation.run(nodes=rotated, seed=seed)
+    assert starts(simulation).index("pair") < 15
+    attempts = [a for step in run.steps.values() for t in step.trials.values() for a in t.attempts]
+    for one, other in itertools.combinations(attempts, 2):
+        overlap = one.start < other.end and other.start < one.end
+        assert not (overlap and set(one.devices) & set(other.devices))

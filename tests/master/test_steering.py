@@ -1,11 +1,12 @@
 """`stop RUN STEP ID`, `set`, and the nodes in `status`."""
 
 import json
+import shutil
 import socket
 
 import psutil
 
-from tests.harness import files_of, wait_until
+from tests.harness import ROOT, files_of, wait_until
 from tests.nodes.test_gpus import unique_ids
 from tests.steps import open_gates, search, train
 
@@ -41,8 +42,9 @@ def test_a_step_whose_only_trial_was_stopped_fails_and_continuing_it_runs_the_tr
     functions.pipeline(train("counting", params=GATED))
     run = functions.start_run()
     started(functions, run, 0)
-    functions.cli("stop", functions.out, "fit", 0)
+    assert "fit has nothing to keep, and fails" in functions.cli("stop", functions.out, "fit", 0)
     assert "it has nothing to keep (1 stopped)" in run.ends(1)
+    assert "1 stopped for good\n  it has nothing to keep" in functions.cli("status", functions.out)
     open_gates(functions, "go-1")
     functions.run()
     assert statuses(functions, "fit") == ["finished"]
@@ -93,11 +95,30 @@ def test_fewer_trials_end_a_search_and_new_resources_count_from_the_next_trial(f
     assert [r.performance["loss"] for r in functions.open()["search"].records] == [1, 1, 2]
 
 
+def test_fresh_process_can_be_set_for_a_slot_that_is_open(functions):
+    functions.pipeline(train("counting", repeats=3, params=GATED))
+    run = functions.start_run(cpus=1)
+    started(functions, run, 0)
+    functions.cli("set", functions.out, "steps.fit.resources.fresh_process=true")
+    open_gates(functions, "go-1")
+    assert len({started(functions, run, number) for number in range(3)}) == 3
+
+
+def test_a_refusal_leaves_a_run_of_an_older_format_as_it_is(project):
+    shutil.copytree(ROOT / "tests/fixtures/format-1-half-done", project.out)
+    before = (project.out / ".reports").read_bytes()
+    project.cli("set", project.out, "seed=12345", status=2)
+    assert (project.out / ".reports").read_bytes() == before
+    project.cli("set", project.out, "tags.by=hand")
+    assert project.open()["fit"].records[0].tags["by"] == "hand"
+
+
 def test_a_finished_search_keeps_its_results_until_it_goes_on_with_more_trials(functions):
     functions.pipeline(search("counting", trials=1, keep="all"), train("reads_parent"))
     functions.run()
     assert "goes on when" in functions.cli("set", functions.out, "steps.search.trials=3")
     assert len(functions.open()["fit"].kept) == 1
+    assert "that `set` has added: dasktrain resume" in functions.cli("status", functions.out)
     functions.cli("resume", functions.out)
     assert [record.attempts for record in functions.open()["fit"].records] == [1, 1, 1]
 
@@ -110,8 +131,10 @@ def test_a_finished_search_keeps_its_results_until_it_goes_on_with_more_trials(f
         (("set", "steps.search.concurency=4"), 'did you mean "concurrency"'),
         (("set", "steps.fit.trials=4"), "is a key of search steps"),
         (("set", "defaults.retries=4"), "as in steps.search.retries"),
+        (("set", "trials=4"), "as in steps.search.trials"),
         (("set", "files=[a.csv]"), "edit the file"),
         (("set", f"backup={functions.out}/copy"), "lies in the run folder itself"),
+        (("set", "backup=~nobody-by-that-name/copy"), "backup: cannot be used"),
         (("set", "grace"), "write it as dotted.key=value"),
         (("stop", "search"), "give the number of the trial too"),
         (("stop", "serch", 0), 'did you mean "search"'),

@@ -11,7 +11,7 @@ import pytest
 from nbclient import NotebookClient
 
 import dasktrain
-from dasktrain.core.events import AttemptStarted
+from dasktrain.core.events import AttemptStarted, CheckpointSaved, TrialEnded
 from dasktrain.errors import InputError
 from dasktrain.nodes.credentials import new_credentials
 from dasktrain.nodes.options import parse_scheduler
@@ -70,6 +70,7 @@ def test_hosts_that_reach_only_the_scheduler_give_the_local_result_through_kills
 
     cluster.scheduler.kill()
     master.until_it_says("lost the Dask scheduler")
+    master.until(lambda: "the master waits for it" in fixed.cli("status", fixed.out), "status")
     cluster.start_scheduler()
     start_workers()
     let_it_get_on(master)
@@ -163,6 +164,36 @@ def test_other_work_gets_a_thread_between_trials_and_a_step_does_not_wait_for_it
     cluster.start_worker(threads=2)
     master.ends()
     assert functions.open()["search"].best.performance == {"loss": 0, "threads": 2, "hash": 0}
+
+
+def test_an_idle_slot_gives_its_thread_back_and_a_retired_worker_lets_its_trial_save(functions):
+    functions.write("patient.py", """
+        import time, trials
+
+        def wait(trial):
+            if trial.id == 0 and not trial.restore():
+                while not trial.stopping:
+                    trials.note("waiting")
+                    time.sleep(0.05)
+                time.sleep(1)
+                trial.report({"loss": 1}, checkpoint="saved")
+            return {"loss": 0}
+    """)  # fmt: skip
+    functions.pipeline(
+        search("", trials=4, reproducible=2) | {"function": "patient:wait"}, grace=60
+    )
+    cluster = StockCluster(functions)
+    cluster.start_worker("--no-nanny", threads=2)
+    master = cluster.start_master()
+    master.until((functions.gates / "waiting").exists)
+    master.until(lambda: functions.events("search", TrialEnded), "trial 1, whose slot is then idle")
+    assert cluster.look()["sum"] == 3
+    retire = f"import distributed; c = distributed.Client({cluster.address!r}); c.retire_workers(list(c.nthreads()))"
+    functions.spawn([sys.executable, "-c", retire]).ends()
+    master.until_it_says(" left")
+    assert len(functions.events("search", CheckpointSaved)) == 1
+    cluster.start_worker("--no-nanny")
+    master.ends()
 
 
 def test_unfit_workers_are_named_and_stay_in_the_cluster_while_the_others_go_on(functions):

@@ -54,7 +54,7 @@ class SshHosts:
                 RemoteCommand tmux
                 ControlMaster auto
                 ControlPersist 600
-                ControlPath /tmp/%C
+                ControlPath ssh/shared
             Host off
                 Port 24
             Host closed
@@ -123,12 +123,14 @@ def test_bad_hosts_are_named_while_a_good_one_goes_on_and_no_end_leaves_a_worker
     functions.pipeline(search("counting", trials=1, params={"gated": True, "epochs": 1}))
     functions.out.parent.mkdir()
     hosts = SshHosts(functions)
+    functions.start_master(listen=None, prefix=hosts.lan.inside(0)).kill()
     master = hosts.start_master("locked,off,closed,node1")
     master.until_it_says("locked is not used: root@10.9.0.2: Permission denied (publickey)")
     master.until_it_says(
         "off is not used: ssh: connect to host 10.9.0.2 port 24: Connection refused"
     )
     master.until_it_says("closed is not used: its sshd refuses the tunnel")
+    assert "listening at" not in master.output
     for number in (signal.SIGKILL, signal.SIGINT):
         master.until((functions.gates / "at-0-1").exists)
         (functions.gates / "at-0-1").unlink()
@@ -139,6 +141,23 @@ def test_bad_hosts_are_named_while_a_good_one_goes_on_and_no_end_leaves_a_worker
     open_gates(functions, "go-1")
     master.ends()
     hosts.assert_no_worker_is_left()
+
+
+def test_a_connection_that_the_user_shares_is_used_and_keeps_only_their_own_tunnels(functions):
+    functions.pipeline(train("quick"))
+    functions.out.parent.mkdir()
+    hosts = SshHosts(functions)
+    own = ("-N", "-oControlPersist=no", "-R", "127.0.0.1:9999:127.0.0.1:9")
+    shared = functions.spawn([*hosts.lan.inside(0), "ssh", *own, "node2"])
+
+    def ports():
+        listed = hosts.lan.shell(2, "ss --listening --tcp --numeric --no-header").splitlines()
+        return {line.split()[3].rpartition(":")[2] for line in listed}
+
+    shared.until(lambda: "9999" in ports() and (functions.base / "ssh/shared").exists())
+    (functions.base / "ssh/user.pub").write_text("")  # so no new login can succeed
+    hosts.start_master("node2").ends()
+    assert ports() == {"22", "23", "9999"}
 
 
 def test_a_run_fails_with_every_cause_if_no_host_gives_a_worker(functions):

@@ -56,8 +56,9 @@ class Switchboard(SchedulerPlugin):
             self._start(self._add_plugin_to(address))
         self._start(self._watch_the_master())
 
-    def remove_worker(self, scheduler: Scheduler, worker: str, **_: Any) -> None:
-        self._outboxes[0].put_nowait(("gone", worker))
+    def remove_worker(self, scheduler: Scheduler, worker: str, **details: Any) -> None:
+        is_retired = str(details.get("stimulus_id")).startswith("retire")
+        self._outboxes[0].put_nowait(("gone", worker, is_retired))
 
     async def before_close(self) -> None:
         self._begin_to_close()

@@ -103,6 +103,7 @@ class World:
         async def serve():
             self.failure, self.nodes = asyncio.Future(), Membership(30, self.log)
             queues = Queues(system="slurm", **{"partitions": [{"name": partition}]} | keys)
+            self.run.inputs.pipeline.queues = queues
             self.provider = provider.QueueProvider(self.nodes, None, self, queues)
             with contextlib.suppress(asyncio.CancelledError):
                 await self.provider.run()
