@@ -113,7 +113,7 @@ class World:
 
     def join(self, name):
         self.queue[name] = "running"
-        self.nodes.hello(wire.Hello(name, wire.Offer("host", 1, (), name)))
+        self.nodes.hello(wire.Hello(name, wire.Offer("host", 1, (), name), name))
         (node,) = (node for node in self.nodes if node.name == name)
         node.slots.append("a slot")
         return node
