@@ -8,8 +8,6 @@ import logging
 import os
 import signal
 import sys
-import threading
-from concurrent.futures import Future
 from datetime import datetime
 from pathlib import Path
 from typing import Any
@@ -20,6 +18,7 @@ from dasktrain.cli.terminal import write_line
 from dasktrain.errors import InputError, Interrupted, RunFailed
 from dasktrain.protocol.join_file import JoinFile, join_address, split_address
 from dasktrain.protocol.link import route_dask_logs, use_own_settings
+from dasktrain.threads import in_daemon_thread
 from dasktrain.worker.devices import make_offer, parse_ids
 from dasktrain.worker.node import Node
 from dasktrain.worker.runners import Runners, claim_file_descriptors
@@ -73,18 +72,10 @@ def _say(text: str) -> None:
     write_line(f"{datetime.now():%H:%M:%S} {text}")
 
 
-def _end_of_input() -> asyncio.Future[None]:
-    ended: Future[None] = Future()
-    ended.set_running_or_notify_cancel()
-
-    def read() -> None:
-        with contextlib.suppress(OSError):  # which ends the input too
-            while os.read(0, 4096):
-                pass
-        ended.set_result(None)
-
-    threading.Thread(target=read, daemon=True).start()
-    return asyncio.wrap_future(ended)
+def _read_all_input() -> None:
+    with contextlib.suppress(OSError):  # which ends the input too
+        while os.read(0, 4096):
+            pass
 
 
 async def _until_signal(node: Node, is_tied: bool) -> None:
@@ -104,7 +95,9 @@ async def _until_signal(node: Node, is_tied: bool) -> None:
         *[signal.SIGUSR1] * bool(node.equipment.offer.job),
     ):
         asyncio.get_running_loop().add_signal_handler(number, on_signal, number)
-    ends: list[asyncio.Future[Any]] = [serving, received, *([_end_of_input()] if is_tied else [])]
+    ends: list[asyncio.Future[Any]] = [serving, received]
+    if is_tied:
+        ends.append(in_daemon_thread(_read_all_input))
     await asyncio.wait(ends, return_when=asyncio.FIRST_COMPLETED)
     if received.done():
         await node.let_trials_save()

@@ -222,8 +222,18 @@ class StepDecisions:
             return outcome.performance
         return trial.last_metrics | outcome.later_metrics
 
-    def lose(self, trial: TrialState, loss: events.Loss, message: str, now: float) -> None:
-        """An attempt broke off. The trial gets another, unless it is pruned or out of tries."""
+    def lose(
+        self,
+        trial: TrialState,
+        loss: events.Loss,
+        message: str,
+        now: float,
+        gpus: float | None = None,
+    ) -> None:
+        """An attempt broke off. The trial gets another, unless it is pruned or out of tries.
+
+        `gpus` is the larger share of a card that it needs from now on, if any.
+        """
         if trial.pruned_by:
             self.end(trial, self._ending(trial, now, "pruned"))
         elif loss == "process" and trial.deaths >= self.plan.step.retries:
@@ -236,22 +246,17 @@ class StepDecisions:
             self.end(trial, self._ending(trial, now, "error", problem))
         else:
             self._emit(
-                events.AttemptLost(number=trial.number, time=now, loss=loss, message=message)
+                events.AttemptLost(
+                    number=trial.number, time=now, loss=loss, message=message, gpus=gpus
+                )
             )
 
     def enlarge(self, trial: TrialState, had: float, now: float) -> None:
         """The trial has run out of memory on a card that it shared, and goes on with more of it."""
-        if trial.pruned_by:
-            self.end(trial, self._ending(trial, now, "pruned"))
-            return
         gpus = 1 / (per_card(had) // 2 or 1)
         more = "a whole card" if gpus == 1 else f"{gpus:.2g}"
         message = f"it ran out of memory with {had:.2g} of a GPU, and now gets {more}"
-        self._emit(
-            events.AttemptLost(
-                number=trial.number, time=now, loss="blameless", message=message, gpus=gpus
-            )
-        )
+        self.lose(trial, "blameless", message, now, gpus)
         if trial not in self._short_of_memory:
             self._short_of_memory.append(trial)
 

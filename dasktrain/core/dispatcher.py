@@ -132,11 +132,13 @@ class Dispatcher:
     def _review_nodes(self, step: _StepShare) -> None:
         """Rule out the nodes that have too few working cards left for the step."""
         name, shape = step.decisions.plan.name, step.decisions.shape
-        for node in self.nodes if shape else ():
+        if shape is None:
+            return
+        for node in self.nodes:
             if step.shape not in (None, shape):  # `dasktrain set` has changed its resources
                 node.unfit.pop(name, None)
-            is_maimed = shape and node.broken_cards and not shape.slots_on(node.working_offer)
-            if shape and is_maimed and shape.slots_on(node.offer):
+            is_too_broken = node.broken_cards and not shape.slots_on(node.working_offer)
+            if is_too_broken and shape.slots_on(node.offer):
                 causes = (f"GPU {card}: {cause}" for card, cause in node.broken_cards.items())
                 self._rule_out(node, name, f"too few of its GPUs work ({'; '.join(causes)})")
         step.shape = shape
@@ -144,9 +146,11 @@ class Dispatcher:
     def _review(self, gang: Gang) -> None:
         if gang.lease:  # a budget or a target may have stopped its trials
             gang.lease.trials = [trial for trial in gang.lease.trials if trial.status == "running"]
-        is_in_the_way = gang.is_idle and any(slot.node.others_wait for slot in gang.slots)
-        is_unwanted = self._is_barred(gang) or (is_in_the_way and not gang.is_new)
-        if (gang.lease and not gang.lease.trials) or (not gang.lease and is_unwanted):
+            is_unwanted = not gang.lease.trials
+        else:
+            is_in_the_way = gang.is_idle and any(slot.node.others_wait for slot in gang.slots)
+            is_unwanted = self._is_barred(gang) or (is_in_the_way and not gang.is_new)
+        if is_unwanted:
             self._close(gang)
             return
         for slot in gang.late_slots(self._clock()):

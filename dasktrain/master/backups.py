@@ -3,12 +3,10 @@
 from __future__ import annotations
 
 import asyncio
-import threading
-from collections.abc import Callable
-from concurrent.futures import Future
 from pathlib import Path
 
 from dasktrain.master.ledger import Ledger
+from dasktrain.threads import in_daemon_thread
 
 
 class Backups:
@@ -38,24 +36,9 @@ class Backups:
             self._ledger.folder, url, Path(run.inputs.stored.project), repr(run.start_time)
         )
         try:
-            await _in_daemon_thread(lambda: backup.copy(steps))
+            # A store that hangs must not keep an interrupted master from exiting.
+            await in_daemon_thread(lambda: backup.copy(steps))
         except Exception as error:  # each of fsspec's file systems has exceptions of its own
             self._ledger.say(f"the backup to {url} failed, and the run is unharmed: {error}")
         else:
             self._ledger.log(f"backed up to {url}")
-
-
-def _in_daemon_thread(work: Callable[[], None]) -> asyncio.Future[None]:
-    """A store that hangs must not keep an interrupted master from exiting."""
-    future: Future[None] = Future()
-    future.set_running_or_notify_cancel()
-
-    def run() -> None:
-        try:
-            work()
-            future.set_result(None)
-        except Exception as error:
-            future.set_exception(error)
-
-    threading.Thread(target=run, daemon=True).start()
-    return asyncio.wrap_future(future)

@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import pickle
 from abc import ABC, abstractmethod
-from collections.abc import Awaitable, Callable
-from typing import Any
 
 from distributed import Client, wait
 
@@ -14,8 +12,6 @@ from dasktrain.nodes.network import Network
 from dasktrain.nodes.shipped import Shipped
 from dasktrain.nodes.shipped.worker_plugin import NodePlugin, serve_slot
 from dasktrain.protocol import wire
-
-Answer = Callable[[wire.Call[Any]], Awaitable[Any]]
 
 
 def pickled_plugin(name: str) -> bytes:

@@ -12,10 +12,10 @@ from distributed.comm import Comm, connect
 from distributed.core import send_recv
 
 from dasktrain.errors import InputError, RunFailed
-from dasktrain.nodes.cluster import Answer, Cluster, pickled_plugin
+from dasktrain.nodes.cluster import Cluster, pickled_plugin
 from dasktrain.nodes.foreign_scheduler import ForeignScheduler
 from dasktrain.nodes.membership import Membership
-from dasktrain.nodes.network import Network
+from dasktrain.nodes.network import Answer, Network
 from dasktrain.nodes.shipped import Shipped
 from dasktrain.nodes.shipped.switchboard import LINES, TICK_SECONDS, Switchboard, line_for
 from dasktrain.protocol import wire

@@ -10,7 +10,7 @@ import asyncio
 import contextlib
 import errno
 import threading
-from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
+from collections.abc import AsyncIterator, Callable, Coroutine
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
@@ -46,9 +46,7 @@ class Network:
             (await asyncio.shield(waiting)).result()
             raise
 
-    def forwarding(
-        self, answer: Answer, node_timeout: float
-    ) -> Callable[[wire.Call[Any]], Awaitable[Any]]:
+    def forwarding(self, answer: Answer, node_timeout: float) -> Answer:
         """A handler for the network's thread, which has `answer` called in the main thread.
 
         A heartbeat that the main thread is late for gets no orders. They come with the next one.

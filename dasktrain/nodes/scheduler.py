@@ -13,9 +13,9 @@ from typing import Any
 from distributed import Client, Scheduler
 
 from dasktrain.errors import RunFailed
-from dasktrain.nodes.cluster import Answer, Cluster, pickled_plugin
+from dasktrain.nodes.cluster import Cluster, pickled_plugin
 from dasktrain.nodes.credentials import EVERY_INTERFACE
-from dasktrain.nodes.network import Network
+from dasktrain.nodes.network import Answer, Network
 from dasktrain.protocol import link, wire
 from dasktrain.protocol.join_file import JoinFile, join_address
 

@@ -1,0 +1,24 @@
+"""Blocking work that must not keep its process from exiting."""
+
+from __future__ import annotations
+
+import asyncio
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+
+
+def in_daemon_thread(work: Callable[[], None]) -> asyncio.Future[None]:
+    """Like `asyncio.to_thread`, whose threads Python waits for as it exits."""
+    future: Future[None] = Future()
+    future.set_running_or_notify_cancel()
+
+    def run() -> None:
+        try:
+            work()
+            future.set_result(None)
+        except Exception as error:
+            future.set_exception(error)
+
+    threading.Thread(target=run, daemon=True).start()
+    return asyncio.wrap_future(future)
