@@ -123,7 +123,11 @@ def test_two_runs_on_workers_with_rotated_masks_share_the_cluster_and_no_card(fu
     masks = [{"CUDA_VISIBLE_DEVICES": ",".join(cards[n:] + cards[:n])} for n in range(3)]
     cluster.start_workers(*masks, threads=2)
     outs = [functions.out, functions.out.with_name("other")]
-    for master in [cluster.start_master(out=out) for out in outs]:
+    # Trials of both runs count towards `together`, and their numbers alone would not differ.
+    masters = [
+        cluster.start_master("--set", f"steps.fit.params.run={out.name}", out=out) for out in outs
+    ]
+    for master in masters:
         master.ends()
     runs = [dasktrain.open_run(out) for out in outs]
     records = [record for run in runs for name in ("fit", "pair") for record in run[name].records]

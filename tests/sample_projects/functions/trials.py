@@ -93,7 +93,7 @@ def misbehaves(trial):
 def looks_around(trial):
     """Waits until `together` trials are running, and notes what it was given, and when."""
     start = time.time()
-    note(f"{trial.params['step']}-{trial.id}")
+    note(f"{trial.params['step']}-{trial.id}{trial.params.get('run', '')}")
     while len(list(GATES.glob(f"{trial.params['step']}-*"))) < trial.params.get("together", 1):
         time.sleep(0.01)
     seen = {
