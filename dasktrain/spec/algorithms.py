@@ -22,6 +22,9 @@ class TpeSettings(Settings):
 class AshaSettings(Settings):
     first_rung: Annotated[int, Field(ge=1)] = 1
     reduction_factor: Annotated[int, Field(ge=2)] = 3
+    pause: bool = False
+    max_paused: Annotated[int, Field(ge=1)] = 8
+    """How many trials may wait at each rung. It bounds the checkpoints on the disk."""
 
 
 SAMPLERS: dict[str, type[Settings]] = {
