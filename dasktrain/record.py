@@ -10,6 +10,7 @@ from typing import Any
 
 from dasktrain.errors import InputError
 from dasktrain.project.code import ProjectCode
+from dasktrain.protocol.members import Member, has_members, members_of
 from dasktrain.protocol.trial_files import OWN_FOLDER
 from dasktrain.spec.work import work_of
 
@@ -46,6 +47,10 @@ class Record:
     code: str | None = field(default=None, repr=False)
     fingerprint: str | None = field(default=None, repr=False)
     reused_from: str | None = field(default=None, repr=False)
+    parts: list[Record] = field(default_factory=list, repr=False)
+    """With `folds`, or `repeats` in a search: a record for each fold and seed."""
+    fold: int | None = field(default=None, repr=False)
+    """Of such a part."""
 
     history: list[dict[str, Any]] = field(default_factory=list, repr=False)
     """One mapping for each report: `epoch` and the metrics."""
@@ -58,18 +63,24 @@ class Record:
     @property
     def files(self) -> list[Path]:
         """The files in `folder`, except dasktrain's own hidden ones."""
-        hidden = self.folder / OWN_FOLDER
+        hidden = {each.folder / OWN_FOLDER for each in (self, *self.parts)}
         found = self.folder.rglob("*")
-        return sorted(path for path in found if path.is_file() and hidden not in path.parents)
+        return sorted(path for path in found if path.is_file() and hidden.isdisjoint(path.parents))
 
     def load_model(self) -> Any:
         """Load the model that this trial saved.
 
         The built-in trainer's model is rebuilt with the run's snapshot of the code, and returned as
         a module on the CPU, in evaluation mode. For a trial function, the result is the state dict
-        that it saved, or else the path of the saved file or folder.
+        that it saved, or else the path of the saved file or folder. Folds, repeats and an
+        ensemble give a list, with one of these for each model.
         """
         weights = self._weights()
+        models = [self._load(each) for each in members_of(self.desc, weights, self.folder)]
+        return models if has_members(weights) else models[0]
+
+    def _load(self, member: Member) -> Any:
+        weights = member.weights
         if not work_of(self.desc).rebuilds_model:
             if weights.suffix != ".pt" or weights.is_dir():
                 return weights
@@ -84,25 +95,26 @@ class Record:
         from dasktrain.training.saved import load_model
 
         with self._stored_code():
-            return load_model(self.desc, weights, self.folder)
+            return load_model(member.desc, weights, member.folder)
 
     def predict(self, rows: Any, *, probabilities: bool = False) -> list[Any]:
         """A class or a number for each of `rows`, from the trainer's model.
 
         The rows are prepared as the validation rows were. With `probabilities` each answer
-        is a mapping from class to probability. The run's snapshot of the code is executed.
+        is a mapping from class to probability. Several models answer by the mean of their
+        outputs. The run's snapshot of the code is executed.
 
         Example:
             run["search"].best.predict("new_rows.csv")
         """
         if not work_of(self.desc).rebuilds_model:
             raise InputError("only the trainer's models can predict; use load_model")
-        weights = self._weights()
+        members = members_of(self.desc, self._weights(), self.folder)
 
         from dasktrain.training.saved import predict
 
         with self._stored_code():
-            return predict(self.desc, weights, self.folder, rows, probabilities=probabilities)
+            return predict(members, rows, probabilities=probabilities)
 
     def _weights(self) -> Path:
         name = f"{self.step_name} #{self.worker_id}"

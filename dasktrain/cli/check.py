@@ -16,6 +16,7 @@ def check_pipeline(pipeline: str, overrides: list[str]) -> None:
     from dasktrain.launch.launch import check
     from dasktrain.launch.loading import load
     from dasktrain.spec.plan import commands_of
+    from dasktrain.spec.settling import describe_settled
     from dasktrain.views.plans import describe_plans
 
     candidate, findings = check(load(pipeline, overrides))
@@ -25,7 +26,7 @@ def check_pipeline(pipeline: str, overrides: list[str]) -> None:
         write_line(line)
         for work in commands_of({plan.name: plan})[:1]:
             write_line(f"    for example: {shlex.join(work.example_line)}")
-    for text in (*findings.warnings, *scripts):
+    for text in (*map(describe_settled, candidate.settled), *findings.warnings, *scripts):
         write_line(text)
 
 

@@ -90,9 +90,10 @@ def _trial_logs(
     for describer in describers:
         may_grow = follow and describer.alive
         trials, is_over = _selected_trials(describer, name, number, may_wait=may_grow)
-        for trial in trials:
+        for trial in (each for whole in trials for each in whole.trainings):
             if trial not in tails:
-                prefix = f"#{trial.number} " if number is None else ""
+                label = trial.label if number is None else trial.part_name
+                prefix = f"{label} " if label else ""
                 tails[trial] = _Tail(describer.folder.trial(name, trial) / LOG, prefix)
             # A trial's log is complete by the time that the end of its attempt is recorded.
             if trial.status == "running" or versions.get(trial) != trial.version:

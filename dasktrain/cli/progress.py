@@ -101,7 +101,7 @@ class _PlainDisplay:
             )
             progress = (
                 step.ended,
-                [(trial.number, how_far(trial, None)) for trial, _ in step.running],
+                [(trial.key, how_far(trial, None)) for trial, _ in step.running],
             )
             if now - printed_at >= pause and progress != printed_progress:
                 self._last[step.name] = (now, min(1.5 * pause, _LONGEST_PAUSE_SECONDS), progress)
@@ -115,6 +115,7 @@ def _one_line(step: StepProgress) -> str:
     parts = [f"{count_done(step)} trials", f"{len(step.running)} running"]
     if len(step.running) == 1:
         parts[1] += f" ({how_far(step.running[0][0], None)})"
+    parts += [f"{step.paused} paused" if step.paused else ""]
     parts += [f"{step.failed} failed" if step.failed else "", time_left(step)]
     if step.best:
         parts.append(f"best {scores_of(step.best.performance, step.objectives)}")

@@ -21,6 +21,7 @@ class StepProgress:
     status: str
     objectives: Mapping[str, str]
     ended: int = 0
+    paused: int = 0
     failed: int = 0
     total: int | None = None
     """The number of trials. `None` for a search that only a budget or a target ends."""
@@ -46,7 +47,7 @@ class ProgressMeter:
 
     def _reset_totals(self) -> None:
         self._ended: set[int] = set()
-        self._failed = self._reused = self._most_epochs = 0
+        self._failed = self._reused = self._most_epochs = self._epochs_ended = 0
         self._best: tuple[float, int] | None = None
 
     def read(self, run: RunState, now: float) -> StepProgress:
@@ -60,10 +61,18 @@ class ProgressMeter:
         }
         total = _total(run, plan, step)
         spent = step.elapsed(now) if step.status == "running" else step.spent
-        done = len(self._ended) + sum(map(self._fraction_done, self._epochs))
+        done = len(self._ended) + len(step.paused) + self._under_way_done(step)
         fraction, left = (done / total if total else 0.0), None
-        if total and done > self._reused:
+        if total and done > self._reused and not plan.rungs.pause:  # whose last trials are long
             left = spent / (done - self._reused) * (total - done)
+        if epochs := plan.step.epoch_budget:
+            taken = self._epochs_ended + sum(
+                each.epoch
+                for trial in (*step.under_way.values(), *step.paused.values())
+                for each in trial.trainings
+            )
+            fraction = max(fraction, taken / epochs)
+            left = spent / fraction - spent if fraction else None
         told = [trial.attempts[-1].progress for trial in self._epochs]
         own_estimates = [each.seconds_left for each in told if each and each.seconds_left]
         if own_estimates and len(self._ended) + len(own_estimates) == total:
@@ -79,6 +88,7 @@ class ProgressMeter:
             status=step.status,
             objectives=plan.objectives,
             ended=len(self._ended),
+            paused=len(step.paused),
             failed=self._failed,
             total=total,
             fraction=min(fraction, 1.0),
@@ -94,7 +104,7 @@ class ProgressMeter:
         """Add the newly ended trials to the totals, and return the new failures."""
         if (step.version, run.master) == (self._version, self._master):
             return ()
-        ended = step.trials.keys() - step.waiting.keys() - step.running.keys()
+        ended = step.trials.keys() - step.under_way.keys() - step.paused.keys()
         # The totals start over if an ended trial may run again: a new master retries failed trials,
         # and any trial may be retrained to get its deleted weights back.
         starts_over = run.master != self._master or not self._ended <= ended
@@ -104,6 +114,7 @@ class ProgressMeter:
         self._ended, self._version, self._master = ended, step.version, run.master
         for trial in newly_ended:
             self._failed += trial.status == "error"
+            self._epochs_ended += sum(each.epoch for each in trial.trainings)
             self._reused += trial.reused_from is not None
             self._most_epochs = max(
                 self._most_epochs, trial.epoch if trial.status == "finished" else 0
@@ -113,6 +124,16 @@ class ProgressMeter:
                 self._best = min(self._best or rank, rank)
         return (
             () if starts_over else tuple(trial for trial in newly_ended if trial.status == "error")
+        )
+
+    def _under_way_done(self, step: StepState) -> float:
+        """How many whole trials the running ones amount to, with their parts that are done."""
+        wholes = {trial.whole or trial for trial in step.running.values()}
+        return sum(
+            (self._fraction_done(each) if each in self._epochs else each.status != "unstarted")
+            / len(trial.trainings)
+            for trial in wholes
+            for each in trial.trainings
         )
 
     def _fraction_done(self, trial: TrialState) -> float:
@@ -139,4 +160,4 @@ def _total(run: RunState, plan: StepPlan, step: StepState) -> int | None:
 
 
 def _epochs_of(plan: StepPlan, trial: TrialState) -> int | None:
-    return None if plan.step.type == "evaluate" else trial.work.epochs
+    return None if plan.evaluates else trial.work.epochs

@@ -94,7 +94,7 @@ def running_trials(progress: StepProgress, room: int) -> Iterator[str]:
         cards = ",".join(device[:12] for device in attempt.devices)
         rows.append(
             (
-                f"#{trial.number} {trial.plan.unit or ''}".rstrip(),
+                f"{trial.label} {trial.plan.unit or ''}".rstrip(),
                 attempt.host.partition(".")[0],
                 f"GPU {cards}" if cards else "CPU",
                 how_far(trial, epochs),
@@ -209,21 +209,27 @@ def _descent(run: RunState, plan: StepPlan, trial: TrialState) -> str:
     if len(plan.parent_steps) > 1:
         return f" from {link['step_name']} #{link['worker_id']}"
     ancestor = trial
-    while len(plan.parent_steps) == 1:
+    while len(plan.parent_steps) == 1 and ancestor.plan.parent:
         parent = planning.parent_of(run, plan, ancestor)
         assert isinstance(parent, TrialState)
         plan, ancestor = plan.parent_steps[0], parent
-    branch = f" (via {(ancestor.plan.parent or {})['step_name']})" if plan.parent_steps else ""
+    joined = ancestor.plan.parent if plan.parent_steps else None
+    branch = f" (via {joined['step_name']})" if joined else ""
     return f" from #{link['worker_id']}{branch}"
 
 
 def _kept_trial_lines(run: RunState, plan: StepPlan, trial: TrialState) -> Iterator[str]:
     objectives = plan.objectives
-    # Only a few metrics are shown: the objectives first, then the test metrics that an evaluate
-    # step adds, then others if there is room.
+    # Only a few metrics are shown: the objectives and their spread, then the test metrics that an
+    # evaluate step adds, then others if there is room.
+    spreads = {f"{metric}_std" for metric in trial.performance.keys() - objectives.keys()}
     ranked = sorted(
-        trial.performance,
-        key=lambda m: (m not in objectives, not m.startswith("test"), m.startswith("train_")),
+        (metric for metric in trial.performance if metric not in spreads),
+        key=lambda m: (
+            m.removesuffix("_std") not in objectives,
+            not m.startswith("test"),
+            m.startswith("train_"),
+        ),
     )
     scores = {metric: trial.performance[metric] for metric in ranked[: max(4, len(objectives))]}
     unit = f" {trial.plan.unit}" if trial.plan.unit else ""

@@ -34,11 +34,14 @@ def checkpoint_after(earlier: Checkpoint | None, event: CheckpointSaved) -> Chec
     return Checkpoint(event.delivery, Position(event.epoch, event.step), checksums)
 
 
-def event_for(number: int, earlier: Checkpoint | None, new: Checkpoint) -> CheckpointSaved:
+def event_for(
+    number: int, earlier: Checkpoint | None, new: Checkpoint, part: int | None = None
+) -> CheckpointSaved:
     """The event holds only differences, so that files that never change cost the journal once."""
     before, after = _checksums_of(earlier), _checksums_of(new)
     return CheckpointSaved(
         number=number,
+        part=part,
         epoch=new.position.epoch,
         step=new.position.step,
         delivery=new.name,

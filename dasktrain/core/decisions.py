@@ -5,17 +5,19 @@ from __future__ import annotations
 import dataclasses
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 
 from dasktrain.core import events, planning
 from dasktrain.core.checkpoint import Checkpoint, event_for
 from dasktrain.core.events import Metrics, Status
 from dasktrain.core.lanes import Lanes
+from dasktrain.core.pausing import PausingSearcher
 from dasktrain.core.retention import Retention, retries_failures
 from dasktrain.core.run_state import RunState, best_of, entry_of
 from dasktrain.core.searching import Searcher
 from dasktrain.core.slots import Shape, Slot
 from dasktrain.core.trial_state import Purpose, TrialState, WeightsFate
+from dasktrain.core.whole_state import WholeState
 from dasktrain.protocol.wire import Offer, Outcome, Progress, per_card
 from dasktrain.search.algorithms import Resolve
 from dasktrain.spec.plan import StepPlan
@@ -45,7 +47,8 @@ class StepDecisions:
         parents = planning.parents_of(run, self.plan)
         emit(planning.opening(run, self.plan, parents, now))
         if self.plan.step.type == "search":
-            self._searcher = Searcher(run, self.plan, resolve)
+            pauses = self.plan.rungs.pause and not run.inputs.stored.smoke
+            self._searcher = (PausingSearcher if pauses else Searcher)(run, self.plan, resolve)
         else:
             planned_already = {trial.plan.identity for trial in self.state.trials.values()}
             for child in planning.children(run, self.plan, parents):
@@ -55,12 +58,28 @@ class StepDecisions:
             if trial.pruned_by:
                 self._emit(self._ending(trial, now, "pruned"))
         self._retention = Retention(run, self.state, emit)
-        self._short_of_memory = [trial for trial in self.state.trials.values() if trial.least_gpus]
+        self._short_of_memory = [
+            each
+            for trial in self.state.trials.values()
+            for each in trial.trainings
+            if each.least_gpus
+        ]
+        for trial in list(self.state.under_way.values()):
+            self._sum_up(trial, now)
+        for trial in list(self.state.waiting.values()):
+            if trial.is_saved_at_its_rung:
+                self.pause(trial, now)
+        self._give_turns(now)
 
     @property
     def plan(self) -> StepPlan:
         """It is looked up each time, since `dasktrain set` changes it while the step runs."""
         return self._run.inputs.plans[self.state.name]
+
+    @property
+    def judges_reports(self) -> bool:
+        """Whether a trial has to wait for the pruner's verdict on each report."""
+        return self._searcher is not None and self._searcher.judges_reports
 
     # Giving out trials
 
@@ -78,7 +97,7 @@ class StepDecisions:
         return {
             trial: dataclasses.replace(shape, gpus=trial.least_gpus)
             for trial in self._short_of_memory
-            if trial.least_gpus > shape.gpus
+            if trial.least_gpus > shape.gpus and trial.status != "paused"
         }
 
     def settle_gpus(self, offers: Sequence[Offer]) -> None:
@@ -95,7 +114,12 @@ class StepDecisions:
         """How many slots the step could use at once, from now on; `None` for any number."""
         step, unfinished = self.plan.step, self._lanes.width()
         more = self._searcher.remaining(now) if self._searcher else 0
-        limits = [step.concurrency, step.reproducible, None if more is None else unfinished + more]
+        parts = len(self.plan.parts) or 1
+        limits = [
+            step.concurrency,
+            step.reproducible and step.reproducible * parts,
+            None if more is None else unfinished + more * parts,
+        ]
         return min((limit for limit in limits if limit is not None), default=None)
 
     def next_trial(self, slot: Slot | None, now: float) -> TrialState | None:
@@ -110,14 +134,27 @@ class StepDecisions:
             return None
         if self._searcher is None:
             return self._lanes.next_trial(slot.name if slot else None, larger)
-        for _, trial in sorted(self.state.waiting.items()):
-            if trial not in larger and self._searcher.may_start(trial, now):
-                return trial
+        if trial := self._first_waiting(self._searcher, larger, now):
+            return trial
         if planned := self._searcher.propose(now):
             self._emit(planned)
             self._searcher.note_planned(self.state.trials[planned.number])
-            return self.state.trials[planned.number]
-        return None
+        self._give_turns(now)
+        return self._first_waiting(self._searcher, larger, now)
+
+    def _first_waiting(
+        self, searcher: Searcher, passed: Container[TrialState], now: float
+    ) -> TrialState | None:
+        waiting = (trial for _, trial in sorted(self.state.waiting.items()) if trial not in passed)
+        return next((trial for trial in waiting if searcher.may_start(trial, now)), None)
+
+    def _give_turns(self, now: float) -> None:
+        """Call it whenever a trial has been planned, or has paused or ended."""
+        for event in self._searcher.turn_events(now) if self._searcher else ():
+            if isinstance(event, events.TrialEnded):
+                self._end_alone(self.state.trials[event.number], event)
+            else:
+                self._emit(event)
 
     def note_closed(self, slot: str) -> None:
         self._lanes.note_closed(slot)
@@ -133,6 +170,7 @@ class StepDecisions:
         self._emit(
             events.AttemptStarted(
                 number=trial.number,
+                part=trial.part,
                 time=now,
                 host=slot.node.offer.host,
                 devices=list(slot.cards),
@@ -144,7 +182,7 @@ class StepDecisions:
 
     def start_over(self, trial: TrialState, why: str) -> None:
         """Have a trial that is not running run from its beginning, and not from a checkpoint."""
-        self._emit(events.TrialReset(number=trial.number, message=why))
+        self._emit(events.TrialReset(number=trial.number, part=trial.part, message=why))
 
     # What comes of an attempt
 
@@ -157,6 +195,7 @@ class StepDecisions:
         pruned = (
             value is not None
             and self._searcher is not None
+            and self._searcher.judges_reports
             and not (last or trial.retraining or trial.pruned_by)
             and self._searcher.prunes(trial, {**trial.curve, epoch: value})
         )
@@ -164,6 +203,7 @@ class StepDecisions:
         self._emit(
             events.Reported(
                 number=trial.number,
+                part=trial.part,
                 time=now,
                 epoch=epoch,
                 metrics=metrics,
@@ -173,16 +213,22 @@ class StepDecisions:
         )
 
     def progress(self, trial: TrialState, progress: Progress, now: float) -> None:
-        self._emit(events.Progressed(number=trial.number, time=now, **vars(progress)))
+        self._emit(
+            events.Progressed(number=trial.number, part=trial.part, time=now, **vars(progress))
+        )
 
     def would_prune(self, trial: TrialState, curve: dict[int, float]) -> bool:
         """Whether the pruner would stop `trial` somewhere along this curve."""
-        points, searcher = list(curve.items()), self._searcher
-        starts = (dict(points[:length]) for length in range(1, len(points) + 1))
-        return searcher is not None and any(searcher.prunes(trial, start) for start in starts)
+        return self._searcher is not None and self._searcher.prunes_along(trial, curve)
 
     def checkpoint(self, trial: TrialState, checkpoint: Checkpoint) -> None:
-        self._emit(event_for(trial.number, trial.checkpoint, checkpoint))
+        self._emit(event_for(trial.number, trial.checkpoint, checkpoint, trial.part))
+
+    def pause(self, trial: TrialState, now: float) -> None:
+        """The trial has come as far as its `until`, and has stopped there."""
+        self._emit(events.TrialPaused(number=trial.number, part=trial.part, time=now))
+        self._sum_up(trial.whole, now)
+        self._give_turns(now)
 
     def ending_of(self, trial: TrialState, outcome: Outcome, now: float) -> events.TrialEnded:
         """The event that ends a trial whose work has returned or raised. Pass it to `end`."""
@@ -236,6 +282,8 @@ class StepDecisions:
         """
         if trial.pruned_by:
             self.end(trial, self._ending(trial, now, "pruned"))
+        elif trial.is_saved_at_its_rung:
+            self.pause(trial, now)
         elif loss == "process" and trial.deaths >= self.plan.step.retries:
             tries = f" (tried {trial.deaths + 1} times)" if trial.deaths else ""
             self.end(trial, self._ending(trial, now, "error", message + tries))
@@ -247,7 +295,12 @@ class StepDecisions:
         else:
             self._emit(
                 events.AttemptLost(
-                    number=trial.number, time=now, loss=loss, message=message, gpus=gpus
+                    number=trial.number,
+                    part=trial.part,
+                    time=now,
+                    loss=loss,
+                    message=message,
+                    gpus=gpus,
                 )
             )
 
@@ -261,10 +314,24 @@ class StepDecisions:
             self._short_of_memory.append(trial)
 
     def end(self, trial: TrialState, ending: events.TrialEnded | events.TrialReused) -> None:
+        self._end_alone(trial, ending)
+        self._sum_up(trial.whole, ending.time)
+        self._give_turns(ending.time)
+
+    def _end_alone(self, trial: TrialState, ending: events.TrialEnded | events.TrialReused) -> None:
         self._emit(ending)
-        if self._searcher:
-            self._searcher.note_end(trial)
-        self._retention.note_end(trial)
+        if trial.whole is None:
+            if self._searcher:
+                self._searcher.note_end(trial)
+            self._retention.note_end(trial)
+
+    def _sum_up(self, trial: TrialState | None, now: float) -> None:
+        """Pause or end a trial whose parts have all done so, or one of which has failed."""
+        if isinstance(trial, WholeState) and (event := trial.next_event(now)):
+            if isinstance(event, events.TrialEnded):
+                self._end_alone(trial, event)
+            else:
+                self._emit(event)
 
     def _ending(
         self,
@@ -276,6 +343,7 @@ class StepDecisions:
     ) -> events.TrialEnded:
         return events.TrialEnded(
             number=trial.number,
+            part=trial.part,
             time=now,
             status=status,
             performance=self._performance(trial, Outcome()) if performance is None else performance,
@@ -293,13 +361,16 @@ class StepDecisions:
             first = next(iter(self.state.trials.values()))
             return self._failure(f"its first {FIRST_FAILURES} trials all failed", first, now)
         reason = self._searcher.reason_to_stop(now) if self._searcher else None
-        for trial in [*self.state.running.values(), *self.state.waiting.values()] if reason else ():
-            if trial.purpose is Purpose.FIRST_RUN:
+        for trial in (
+            [*self.state.under_way.values(), *self.state.paused.values()] if reason else ()
+        ):
+            if trial.purpose is Purpose.FIRST_RUN or trial.status == "paused":
                 status: Status = "pruned" if trial.pruned_by else "stopped"
-                self.end(trial, self._ending(trial, now, status, reason))
-        return self._step_ending(reason, now) if self.demand(now) == 0 else None
+                self._end_alone(trial, self._ending(trial, now, status, reason))
+        self._give_turns(now)  # the time may be up, or `set` may have changed `trials`
+        return self._step_ending(now) if self.demand(now) == 0 else None
 
-    def _step_ending(self, reason: str | None, now: float) -> events.StepEnded | None:
+    def _step_ending(self, now: float) -> events.StepEnded | None:
         """How a step ends that has no trial left, or `None` if a kept trial must retrain first."""
         trials = list(self.state.trials.values())
         kept = best_of(self.plan, trials)
@@ -324,7 +395,7 @@ class StepDecisions:
         not_finite = sum(t.status == "finished" and not entry_of(self.plan, t) for t in trials)
         stopped = sum(trial.was_stopped_by_request for trial in trials)
         notes = (
-            reason or (self._searcher.target_message if self._searcher else None),
+            self._searcher and self._searcher.why_it_ended(now),
             failure_note,
             stopped and f"{stopped} of {len(trials)} trials were stopped by `dasktrain stop`",
             not_finite

@@ -317,10 +317,16 @@ class Dispatcher:
             self._steps[lease.gang.step].breakdowns.pop(slot.node, None)
 
     def finish(self, lease: Lease, trial: TrialState, ending: events.TrialEnded) -> None:
+        self._leave(lease, trial).end(trial, ending)
+
+    def pause(self, lease: Lease, trial: TrialState, now: float) -> None:
+        self._leave(lease, trial).pause(trial, now)
+
+    def _leave(self, lease: Lease, trial: TrialState) -> StepDecisions:
         lease.trials.remove(trial)
         if not lease.trials:
             self._release(lease.gang)
-        self._steps[lease.gang.step].decisions.end(trial, ending)
+        return self._steps[lease.gang.step].decisions
 
     def process_died(self, lease: Lease, how: str, now: float) -> None:
         self._take_back(lease, "process", how, now)

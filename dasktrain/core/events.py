@@ -10,7 +10,9 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-Status = Literal["unstarted", "running", "finished", "pruned", "error", "stopped"]
+from dasktrain.spec.settling import Settled
+
+Status = Literal["unstarted", "running", "paused", "finished", "pruned", "error", "stopped"]
 Loss = Literal["process", "node", "blameless"]
 """Why an attempt was lost: its process died, its node failed, or the master took the trial back."""
 Metrics = dict[str, float]
@@ -19,6 +21,14 @@ Metrics = dict[str, float]
 @dataclass(frozen=True)
 class Event:
     """One fact about a run or a step."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrialEvent(Event):
+    """A fact about one trial of a step, or about one of its folds or seeds."""
+
+    number: int
+    part: int | None = None
 
 
 Emit = Callable[[Event], None]
@@ -55,6 +65,8 @@ class PipelineStored(Event):
     """The pipeline as its author wrote it, if `dasktrain set` has changed keys of `pipeline`."""
     reopens: bool = False
     """`set` has given a finished search more trials, so the next master raises the revision."""
+    settled: list[Settled] = field(default_factory=list)
+    """The samplers and pruners of `pipeline` that were written as `auto`."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -150,11 +162,32 @@ class TrialPlanned(Event):
     """A hash of what shapes the trial besides its desc: its objective and parent's weights."""
     unit: str | None = None
     repeat: int = 0
+    folds: dict[str, Any] | None = None
+    seeds: int = 1
+    """With `folds` or several seeds, the trial has parts, and only they have attempts."""
+    first_rung: int | None = None
+    """The `until` of its first turn, in a search under `pause`."""
+    candidates: list[dict[str, Any]] | None = None
+    """An ensemble's parents, each named as `parent` would be."""
 
 
 @dataclass(frozen=True, kw_only=True)
-class AttemptStarted(Event):
-    number: int
+class TurnGiven(TrialEvent):
+    """In a search that pauses: the trial, with all its parts, may run as far as a rung."""
+
+    until: int | None
+    """It pauses at its first report from this epoch on. With `None` it runs to its end."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrialPaused(TrialEvent):
+    """The trial has come as far as its turn allows. It keeps its checkpoint, and holds no slot."""
+
+    time: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class AttemptStarted(TrialEvent):
     time: float
     host: str
     devices: list[str]
@@ -164,8 +197,7 @@ class AttemptStarted(Event):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Reported(Event):
-    number: int
+class Reported(TrialEvent):
     time: float
     epoch: int
     metrics: Metrics
@@ -176,10 +208,9 @@ class Reported(Event):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Progressed(Event):
+class Progressed(TrialEvent):
     """How far a long trial of the trainer has come. It is there only to be shown."""
 
-    number: int
     time: float
     step: int
     steps: int | None
@@ -187,8 +218,7 @@ class Progressed(Event):
 
 
 @dataclass(frozen=True, kw_only=True)
-class CheckpointSaved(Event):
-    number: int
+class CheckpointSaved(TrialEvent):
     epoch: int
     delivery: str
     """The folder of uploaded files that takes effect with this event. It names the checkpoint."""
@@ -201,8 +231,7 @@ class CheckpointSaved(Event):
 
 
 @dataclass(frozen=True, kw_only=True)
-class AttemptLost(Event):
-    number: int
+class AttemptLost(TrialEvent):
     time: float
     loss: Loss
     message: str
@@ -211,8 +240,7 @@ class AttemptLost(Event):
 
 
 @dataclass(frozen=True, kw_only=True)
-class TrialEnded(Event):
-    number: int
+class TrialEnded(TrialEvent):
     time: float
     status: Status
     performance: Metrics
@@ -228,13 +256,14 @@ class TrialEnded(Event):
     """A file of the user's code that the trial ran, and that its fingerprint does not cover."""
     by_request: bool = False
     """The user has stopped this one trial, so no update makes it run again."""
+    pruned_by: str | None = None
+    """As in `Reported`, for a trial that is pruned while it is paused."""
 
 
 @dataclass(frozen=True, kw_only=True)
-class TrialReused(Event):
+class TrialReused(TrialEvent):
     """The trial's result and files were copied from another run, under `reuse`."""
 
-    number: int
     time: float
     run: str
     """The other run's folder, relative to this one."""
@@ -253,17 +282,14 @@ class TrialReused(Event):
 
 
 @dataclass(frozen=True, kw_only=True)
-class WeightsDropped(Event):
+class WeightsDropped(TrialEvent):
     """An ended trial's weights and checkpoint are deleted. Its result stays."""
-
-    number: int
 
 
 @dataclass(frozen=True, kw_only=True)
-class TrialReset(Event):
+class TrialReset(TrialEvent):
     """The trial starts over: its weights are needed again, or its checkpoint is outdated."""
 
-    number: int
     message: str
 
 
@@ -275,4 +301,8 @@ class StepEnded(Event):
     kept: list[int]
 
 
-EVENTS: dict[str, type[Event]] = {kind.__name__: kind for kind in Event.__subclasses__()}
+EVENTS: dict[str, type[Event]] = {
+    kind.__name__: kind
+    for kind in (*Event.__subclasses__(), *TrialEvent.__subclasses__())
+    if kind is not TrialEvent
+}

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 from dasktrain.core import events
@@ -13,6 +13,7 @@ from dasktrain.core.trial_state import TrialState
 from dasktrain.errors import RunFailed
 from dasktrain.protocol.wire import TRAINER_RULES
 from dasktrain.spec.limits import too_many_trials
+from dasktrain.spec.parts import Parts
 from dasktrain.spec.plain import digest, same
 from dasktrain.spec.plan import FolderModel, StepPlan
 from dasktrain.spec.work import Work, hashed_desc, work_of
@@ -34,6 +35,7 @@ class Parent:
     model: str | None = None
     unit: str | None = None
     repeat: int = 0
+    parts: Parts = field(default_factory=Parts)
 
 
 def parents_of(
@@ -54,6 +56,7 @@ def parents_of(
             hps=trial.plan.hps,
             unit=trial.plan.unit,
             repeat=trial.plan.repeat,
+            parts=trial.division,
         )
         for step in plan.parent_steps
         for trial in (kept or run.kept)(step.name)
@@ -73,8 +76,8 @@ def _from_folder(model: FolderModel) -> Parent:
 
 def _conditions(plan: StepPlan, work: Work) -> list[Any]:
     """What shapes a trial's result besides its desc and its parent."""
-    evaluates = plan.step.type == "evaluate"
-    picks_best_epoch = work.picks_best_epoch and not evaluates
+    evaluates = plan.evaluates
+    picks_best_epoch = work.picks_best_epoch and plan.step.type != "evaluate"
     objective = next(iter(plan.objectives.items()), None) if picks_best_epoch else None
     # A later key counts only where it is used, so that released fingerprints stay as they are.
     later: dict[str, Any] = {"processes": plan.step.processes} if plan.step.processes else {}
@@ -100,17 +103,30 @@ def fingerprint(run: RunState, plan: StepPlan, trial: TrialState) -> str:
     """A hash that two trials share, also across runs, only if they are the same experiment."""
     desc = hashed_desc(trial.plan.desc)
     parent = parent_of(run, plan, trial)
-    ancestry = parent.content if isinstance(parent, FolderModel) else parent and parent.fingerprint
+    ancestry: Any = (
+        parent.content if isinstance(parent, FolderModel) else parent and parent.fingerprint
+    )
+    if trial.plan.candidates:
+        ancestry = [linked(run, link).fingerprint for link in trial.plan.candidates]
     smoke = run.inputs.stored.smoke
     return digest(desc, _conditions(plan, trial.work), run.inputs.content, ancestry, smoke)
 
 
+def linked(run: RunState, link: Mapping[str, Any]) -> TrialState:
+    return run.steps[link["step_name"]].trials[link["worker_id"]]
+
+
 def parent_of(run: RunState, plan: StepPlan, trial: TrialState) -> TrialState | FolderModel | None:
+    """A part that loads its parent's weights has the parent's same part for its parent."""
     link = trial.plan.parent
     if link is None:
         return None
     if plan.parent_steps:
-        return run.steps[link["step_name"]].trials[link["worker_id"]]
+        parent = linked(run, link)
+        loads = plan.needs_parent_weights or trial.work.names_parent_model
+        if loads and trial.whole and trial.whole.division == parent.division:
+            return parent.parts[trial.part or 0]
+        return parent
     return next(model for model in plan.folder if model.name == trial.plan.model)
 
 
@@ -123,11 +139,15 @@ def search_trial(plan: StepPlan, number: int, index: int, hps: Any) -> events.Tr
         desc=desc,
         hps=hps,
         origin=digest(_conditions(plan, work_of(desc))),
+        folds=plan.parts.folds,
+        seeds=plan.parts.seeds,
     )
 
 
 def children(run: RunState, plan: StepPlan, parents: Sequence[Parent]) -> list[events.TrialPlanned]:
-    """The trials of a train or evaluate step, by parent, unit and repeat, not yet numbered."""
+    """The trials of a step that is no search, by parent, unit and repeat, not yet numbered."""
+    if plan.step.type == "ensemble":
+        return [_ensemble(plan, parents)]
     if problem := too_many_trials(len(parents) or 1, plan):
         raise RunFailed(f'step "{plan.name}" cannot begin: {problem}')
     found = list(_children(plan, parents))
@@ -140,6 +160,20 @@ def children(run: RunState, plan: StepPlan, parents: Sequence[Parent]) -> list[e
     return found[: max(SMOKE_TRIALS, len(firsts))]
 
 
+def _ensemble(plan: StepPlan, parents: Sequence[Parent]) -> events.TrialPlanned:
+    """It has the first parent's desc, whose loss and metrics it is scored by."""
+    identity = plan.child_identity(None, None, 0)
+    desc = plan.child_desc(parents[0].desc, None, identity, 0)
+    return events.TrialPlanned(
+        number=-1,
+        identity=identity,
+        desc=desc,
+        hps={},
+        origin=digest(_conditions(plan, work_of(desc)), [parent.version for parent in parents]),
+        candidates=[parent.link for parent in parents],
+    )
+
+
 def _children(plan: StepPlan, parents: Sequence[Parent]) -> Iterator[events.TrialPlanned]:
     for parent in parents or (None,):
         for unit in plan.step.units or (None,):
@@ -149,6 +183,7 @@ def _children(plan: StepPlan, parents: Sequence[Parent]) -> Iterator[events.Tria
                 work = work_of(desc)
                 evaluated = parent if plan.step.type == "evaluate" else None
                 version = parent.version if parent and gets_parent_files(plan, work) else None
+                parts = plan.parts_of_child(work, parent.parts if parent else Parts())
                 yield events.TrialPlanned(
                     number=-1,
                     identity=identity,
@@ -159,6 +194,8 @@ def _children(plan: StepPlan, parents: Sequence[Parent]) -> Iterator[events.Tria
                     origin=digest(_conditions(plan, work), version),
                     unit=unit.name if unit else parent.unit if parent else None,
                     repeat=evaluated.repeat if evaluated else repeat,
+                    folds=parts.folds,
+                    seeds=parts.seeds,
                 )
 
 
@@ -234,7 +271,13 @@ def _matches(trial: TrialState, asked: events.TrialPlanned | None) -> bool:
         return False
     # A folder's model is matched by name, since its `worker_id` shifts when another is added.
     parent = trial.plan.parent if asked.model else asked.parent
-    own = dataclasses.replace(asked, number=trial.number, hps=trial.plan.hps, parent=parent)
+    own = dataclasses.replace(
+        asked,
+        number=trial.number,
+        hps=trial.plan.hps,
+        parent=parent,
+        first_rung=trial.plan.first_rung,
+    )
     return own == trial.plan
 
 

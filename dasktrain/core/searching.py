@@ -5,14 +5,16 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import traceback
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cached_property
 
 from dasktrain.core import events, planning
+from dasktrain.core.epochs import budget_of, epochs_of, whole_length
 from dasktrain.core.run_state import RunState
 from dasktrain.core.trial_state import TrialState
 from dasktrain.errors import RunFailed
 from dasktrain.search.algorithms import Resolve, make_pruner, make_sampler
+from dasktrain.search.promotion import rung_after
 from dasktrain.search.ranking import costs
 from dasktrain.search.samplers import draw
 from dasktrain.search.view import Pruner, Sampler, Search, SearchTrial
@@ -23,6 +25,8 @@ from dasktrain.spec.space import Point
 _SAMPLER_TRIES = 20
 """After this many forbidden or repeated proposals, a built-in sampler gives way to random draws."""
 _MAX_TRIES = 2000
+
+TurnEvent = events.TurnGiven | events.TrialEnded
 
 
 class Searcher:
@@ -72,19 +76,37 @@ class Searcher:
         if trial.status == "finished" and not trial.work.marks_last_report:
             earlier = self._first_to_finish_at.get(trial.epoch, _index(trial))
             self._first_to_finish_at[trial.epoch] = min(earlier, _index(trial))
-        target, found = self._plan.step.target, costs(trial.performance, self._plan.objectives)
-        if target is not None and trial.status == "finished" and found:
-            sign = 1 if next(iter(self._plan.objectives.values())) == "min" else -1
-            if found[0] <= sign * target:
-                hits = (_index(trial), self._first_at_target)
-                self._first_at_target = min(hit for hit in hits if hit is not None)
+        if self._is_at_target(trial):
+            hits = (_index(trial), self._first_at_target)
+            self._first_at_target = min(hit for hit in hits if hit is not None)
+
+    def _is_at_target(self, trial: TrialState) -> bool:
+        target, objectives = self._plan.step.target, self._plan.objectives
+        if target is None or trial.status != "finished":
+            return False
+        sign = 1 if next(iter(objectives.values())) == "min" else -1
+        found = costs(trial.performance, objectives)
+        return found is not None and found[0] <= sign * target
+
+    def is_out_of_time(self, now: float) -> bool:
+        budget = self._plan.step.time_budget
+        return budget is not None and self._step.elapsed(now) >= budget
 
     def reason_to_stop(self, now: float) -> str | None:
         """Why unfinished trials must stop now, if they must."""
-        step = self._plan.step
-        if step.time_budget and self._step.elapsed(now) >= step.time_budget:
-            return f"the time budget of {step.time_budget:g} s is spent"
-        return None if step.reproducible else self.target_message
+        if self.is_out_of_time(now):
+            return self.why_it_ended(now)
+        return None if self._plan.step.reproducible else self.target_message
+
+    def why_it_ended(self, now: float) -> str | None:
+        """The budget or the target that ended the search, if one did."""
+        if self.is_out_of_time(now):
+            return f"the time budget of {self._plan.step.time_budget:g} s is spent"
+        budget = self._plan.step.epoch_budget
+        if self.target_message or not budget or self._exhausted or self._trials_left() == 0:
+            return self.target_message
+        spent = sum(map(epochs_of, self._by_index.values())) * (len(self._plan.parts) or 1)
+        return f"it has taken {round(spent):,} epochs of its budget of {budget:,}"
 
     @property
     def target_message(self) -> str | None:
@@ -97,13 +119,34 @@ class Searcher:
         """How many trials are still to be proposed; `None` if that has no bound yet."""
         if self._exhausted or self.reason_to_stop(now):
             return 0
-        size = planning.search_size(self._run, self._plan)
-        limits = [] if size is None else [size - len(self._by_index)]
+        limits = [left for left in (self._trials_left(), self._affordable()) if left is not None]
         if self._first_at_target is not None and (lag := self._plan.step.reproducible):
             # Trials that cannot see the one at the target always run, whatever the timing.
             start, end = self._next_index, self._first_at_target + lag
             limits.append(end - start - sum(start <= index < end for index in self._by_index))
         return max(0, min(limits)) if limits else None
+
+    def _trials_left(self) -> int | None:
+        size = planning.search_size(self._run, self._plan)
+        return None if size is None else max(0, size - len(self._by_index))
+
+    def _affordable(self) -> int | None:
+        """How many more trials the `epoch_budget` has room for, if each runs to its end."""
+        if (budget := budget_of(self._plan)) is None:
+            return None
+        lag, trials = self._plan.step.reproducible, self._by_index
+        # Once all have ended, they may all be seen: no timing can change that moment's state.
+        newest = self._first_free_index() - lag if lag and self._step.under_way else None
+        known = [
+            trial.earlier_result or trial
+            for index, trial in trials.items()
+            if (trial.has_ended or trial.retraining) and (newest is None or index <= newest)
+        ]
+        length, unknown = whole_length(self._plan, known), len(trials) - len(known)
+        left = budget - sum(map(epochs_of, known)) - unknown * (length or 1)
+        if length is None:
+            return None if left > 0 else 0
+        return max(int(left // length), 0 if trials else 1)
 
     def may_start(self, trial: TrialState, now: float) -> bool:
         lag, index = self._plan.step.reproducible, _index(trial)
@@ -121,7 +164,7 @@ class Searcher:
         lag = self._plan.step.reproducible
         if not lag:
             return True
-        unfinished = (*self._step.running.values(), *self._step.waiting.values())
+        unfinished = self._step.under_way.values()
         return all(_index(trial) > index - lag for trial in unfinished)
 
     def propose(self, now: float) -> events.TrialPlanned | None:
@@ -129,8 +172,11 @@ class Searcher:
             self._first_free_index()
         ):
             return None
+        return self._proposal()
+
+    def _proposal(self) -> events.TrialPlanned | None:
         with self._blaming("sampler"):
-            point = self._point(self._next_index)
+            point = self._point(self._first_free_index())
         if point is None:
             self._exhausted = True
             return None
@@ -178,12 +224,57 @@ class Searcher:
             if key in point
         }
 
+    def turn_events(self, now: float) -> Iterator[TurnEvent]:
+        """What becomes of the paused trials, and of those that have no turn yet.
+
+        Record each event before asking for the next. A pruner judges the mean of a trial's parts,
+        so they wait for one another at its rungs.
+        """
+        has_rungs = bool(self._plan.parts and self._plan.step.pruner) and not self._smoke
+        for trial in sorted(self._step.paused.values(), key=_index):
+            judged = len(trial.turns[-1].before) if trial.turns else len(trial.curve)
+            if self.prunes_along(trial, trial.curve, judged):
+                yield self._pruning(trial, now)
+            else:
+                until = rung_after(trial.reached, self._plan.rungs) if has_rungs else None
+                yield events.TurnGiven(number=trial.number, until=until)
+        if has_rungs:
+            yield from self._first_turns()
+
+    def _first_turns(self) -> Iterator[events.TurnGiven]:
+        for trial in sorted(self._step.under_way.values(), key=_index):
+            if not trial.turns and not trial.retraining:
+                yield events.TurnGiven(number=trial.number, until=self._first_until(trial))
+
+    def _first_until(self, trial: TrialState) -> int | None:
+        return rung_after(trial.reached, self._plan.rungs)
+
+    def _pruning(self, trial: TrialState, now: float) -> events.TrialEnded:
+        return events.TrialEnded(
+            number=trial.number,
+            time=now,
+            status="pruned",
+            performance=trial.last_metrics,
+            pruned_by=planning.pruning_rule(self._plan),
+        )
+
+    @property
+    def judges_reports(self) -> bool:
+        """Whether the pruner is asked at each report, and not between two turns."""
+        return self._plan.step.pruner is not None and not self._plan.parts
+
+    def prunes_along(self, trial: TrialState, curve: dict[int, float], judged: int = 0) -> bool:
+        """Whether the pruner stops `trial` at any but the first `judged` points of `curve`."""
+        points = list(curve.items())
+        lengths = range(judged + 1, len(points) + 1)
+        return any(self.prunes(trial, dict(points[:length])) for length in lengths)
+
     def prunes(self, trial: TrialState, curve: dict[int, float]) -> bool:
         """Whether the pruner stops `trial` at the last epoch of `curve`."""
         if self._plan.step.pruner is None or self._smoke:
             return False
         judged, epoch = (
-            dataclasses.replace(_as_search_trial(trial), curve=curve),
+            dataclasses.replace(as_search_trial(trial), curve=curve),
             next(reversed(curve)),
         )
         # A function may not know which report is its last, but another's end shows that.
@@ -196,17 +287,18 @@ class Searcher:
 
     def _view(self, index: int, salt: object) -> Search:
         """The search as the trial at `index` may see it. `salt` varies the seed between calls."""
-        lag = self._plan.step.reproducible
-        visible: Callable[[int], bool] = (lambda i: i <= index - lag) if lag else index.__ne__
         return Search(
             number=index,
             seed=seed_from(self._plan.pipeline.seed, self._plan.name, index, salt),
             space=self._plan.space.domains,
             objectives=self._plan.objectives,
-            _others=lambda: [
-                _as_search_trial(self._by_index[i]) for i in sorted(self._by_index) if visible(i)
-            ],
+            _others=lambda: self._others(index),
         )
+
+    def _others(self, index: int) -> Sequence[SearchTrial]:
+        lag = self._plan.step.reproducible
+        visible: Callable[[int], bool] = (lambda i: i <= index - lag) if lag else index.__ne__
+        return [as_search_trial(self._by_index[i]) for i in sorted(self._by_index) if visible(i)]
 
     @contextlib.contextmanager
     def _blaming(self, part: str) -> Iterator[None]:
@@ -226,11 +318,11 @@ def _index(trial: TrialState) -> int:
     return trial.plan.index
 
 
-def _as_search_trial(trial: TrialState) -> SearchTrial:
+def as_search_trial(trial: TrialState) -> SearchTrial:
     return SearchTrial(
         number=_index(trial),
         hps=trial.plan.hps,
-        status=trial.status if trial.has_ended else "running",
+        status="running" if trial.status == "unstarted" else trial.status,
         performance=trial.performance,
         curve=trial.curve,
     )

@@ -3,10 +3,14 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from typing import TypeVar
 
 from dasktrain.core import events
 from dasktrain.core.events import Status
-from dasktrain.core.trial_state import TrialState, WeightsFate
+from dasktrain.core.trial_state import TrialState, Turn, WeightsFate
+from dasktrain.core.whole_state import WholeState, state_for
+
+Key = TypeVar("Key")
 
 
 @dataclass(eq=False)
@@ -31,9 +35,13 @@ class StepState:
     """The trials that an update made obsolete. Another update may bring them back."""
     archived: list[TrialState] = field(default_factory=list)
     """The trials of earlier generations, which never come back."""
-    waiting: dict[int, TrialState] = field(default_factory=dict)
-    """The unstarted ones of `trials`, as `running` holds the running ones."""
-    running: dict[int, TrialState] = field(default_factory=dict)
+    under_way: dict[int, TrialState] = field(default_factory=dict)
+    """The unstarted and the running ones of `trials`, as `paused` holds the paused ones."""
+    paused: dict[int, TrialState] = field(default_factory=dict)
+    waiting: dict[tuple[int, int], TrialState] = field(default_factory=dict)
+    """The trainings that need a slot, by their `key`, as `running` holds those that have one."""
+    running: dict[tuple[int, int], TrialState] = field(default_factory=dict)
+    turns_given: int = 0
     version: int = 0
     """Goes up with every event, so that views render only the steps that have changed."""
     spent: float = 0.0
@@ -44,6 +52,10 @@ class StepState:
     @property
     def next_number(self) -> int:
         return len(self.trials) + len(self.set_aside)
+
+    def subject_of(self, event: events.TrialEvent) -> TrialState:
+        trial = self.trials[event.number]
+        return trial if event.part is None else trial.parts[event.part]
 
     def elapsed(self, now: float) -> float:
         return self.spent + (0 if self.last_time is None else max(0, now - self.last_time))
@@ -67,10 +79,20 @@ class StepState:
                 self.last_time = self.last_time and self.last_time + event.seconds
             case events.TrialPlanned():
                 assert event.number == self.next_number, "numbers are given out in order"
-                self.trials[event.number] = self.waiting[event.number] = TrialState(event)
+                self.trials[event.number] = state_for(event)
+                self._sort_by_status(self.trials[event.number])
+            case events.TurnGiven():
+                trial = self.trials[event.number]
+                trial.take_turn(Turn(self.turns_given, event.until, dict(trial.curve)))
+                self.turns_given += 1
+                self._sort_by_status(trial)
             case _:
-                trial = self.trials[vars(event)["number"]]
+                assert isinstance(event, events.TrialEvent)
+                trial = self.trials[event.number]
                 trial.apply(event)
+                # Others see a mean only at these moments, which do not depend on the parts' timing.
+                if trial.parts and event.part is None and trial.status in ("paused", "finished"):
+                    trial.curve = trial.curve_of(self.objective) | trial.curve
                 self._sort_by_status(trial)
                 time = vars(event).get("time")
                 if time is not None and (self.running or self.last_time is not None):
@@ -80,19 +102,22 @@ class StepState:
         self.spent, self.last_time = self.elapsed(time), time
 
     def _sort_by_status(self, trial: TrialState) -> None:
-        for status, group in (("unstarted", self.waiting), ("running", self.running)):
-            if trial.status == status:
-                group[trial.number] = trial
-            else:
-                group.pop(trial.number, None)
+        _file(self.under_way, trial.number, trial, "unstarted", "running")
+        _file(self.paused, trial.number, trial, "paused")
+        for training in trial.trainings:
+            _file(self.waiting, training.key, training, "unstarted")
+            _file(self.running, training.key, training, "running")
 
     def _open(self, event: events.StepOpened) -> None:
         for trial in self.running.values():
             trial.lose(self.last_time or event.time, "the master was lost")
+            if isinstance(trial.whole, WholeState):
+                trial.whole.follow_parts(trial.epoch)
         everything = dict(sorted((self.trials | self.set_aside).items()))
         if event.afresh:
             for trial in everything.values():
-                trial.archive = event.revision
+                for each in (trial, *trial.parts):
+                    each.archive = event.revision
             self.archived += everything.values()
             everything, self.generation = {}, event.revision
         aside = set(event.set_aside)
@@ -100,9 +125,14 @@ class StepState:
         self.set_aside = {number: t for number, t in everything.items() if number in aside}
         if not self.trials:
             self.spent, self.start_time, self.gpus = 0.0, None, None
-        if not any(trial.history or trial.performance for trial in everything.values()):
+        with_parts = [each for trial in everything.values() for each in (trial, *trial.parts)]
+        if not any(trial.history or trial.performance for trial in with_parts):
             self.trainer_rules = event.trainer_rules
-        for trial in everything.values():
+        for trial in with_parts:
+            if event.revision != self.revision:  # the pruner may be another
+                trial.turns = ()
+                if trial.whole and trial.whole.status != "paused":
+                    trial.wake()
             if self.status == "error" and trial.weights_fate is WeightsFate.UNRECOVERED:
                 trial.weights_fate = WeightsFate.DROPPED  # continuing a failed step tries again
             if event.objective != self.objective:
@@ -110,7 +140,17 @@ class StepState:
         self.objective = event.objective
         for number in event.again:
             self.trials[number].reopen(None)
-        self.waiting = {number: t for number, t in self.trials.items() if not t.has_ended}
-        self.running, self.kept, self.last_time = {}, [], None
+            self.trials[number].turns = ()
+        self.under_way, self.paused, self.waiting, self.running = {}, {}, {}, {}
+        for trial in self.trials.values():
+            self._sort_by_status(trial)
+        self.kept, self.last_time = [], None
         self.revision, self.status, self.message = event.revision, "running", None
         self.start_time, self.end_time = self.start_time or event.time, None
+
+
+def _file(group: dict[Key, TrialState], key: Key, trial: TrialState, *statuses: Status) -> None:
+    if trial.status in statuses:
+        group[key] = trial
+    else:
+        group.pop(key, None)

@@ -6,10 +6,12 @@ import copy
 import math
 from dataclasses import dataclass, field
 from enum import Enum, auto
+from typing import NamedTuple
 
 from dasktrain.core import events
 from dasktrain.core.checkpoint import Checkpoint, checkpoint_after
 from dasktrain.core.events import Metrics, Status
+from dasktrain.spec.parts import Parts
 from dasktrain.spec.plain import value_key
 from dasktrain.spec.work import Work, work_of
 
@@ -46,11 +48,27 @@ class Attempt:
     lost: str | None = None
     """Why the attempt stopped without ending the trial, if it did."""
     progress: events.Progressed | None = None
+    paused: bool = False
+
+
+class Turn(NamedTuple):
+    """A trial's leave to run as far as a rung."""
+
+    position: int
+    """Among the turns of its step."""
+    until: int | None
+    before: dict[int, float]
+    """The trial's curve when it got the turn."""
 
 
 @dataclass(slots=True, eq=False)
 class TrialState:
     plan: events.TrialPlanned
+    whole: TrialState | None = field(default=None, repr=False)
+    part: int | None = None
+    """A part is one fold or seed of its `whole`, and has that trial's number."""
+    parts: tuple[TrialState, ...] = ()
+    turns: tuple[Turn, ...] = ()
     archive: int | None = None
     """The revision at which the trial was archived with its whole step, as by `--redo`."""
     status: Status = "unstarted"
@@ -106,6 +124,46 @@ class TrialState:
         return self.plan.number
 
     @property
+    def key(self) -> tuple[int, int]:
+        return self.plan.number, self.part or 0
+
+    @property
+    def division(self) -> Parts:
+        return Parts(self.plan.folds, self.plan.seeds)
+
+    @property
+    def part_name(self) -> str | None:
+        if self.whole is None or self.part is None:
+            return None
+        return self.whole.division.name_of(self.part)
+
+    @property
+    def label(self) -> str:
+        """What messages call the trial, after its step's name."""
+        return f"#{self.number} {self.part_name or ''}".rstrip()
+
+    @property
+    def trainings(self) -> tuple[TrialState, ...]:
+        """What runs on slots: the trial's parts, or else the trial itself."""
+        return self.parts or (self,)
+
+    @property
+    def until(self) -> int | None:
+        """The epoch from which on the trial's next report makes it pause."""
+        trial = self.whole or self
+        return trial.turns[-1].until if trial.turns and not trial.retraining else None
+
+    @property
+    def reached(self) -> int:
+        """The last epoch of the curve, which no restart takes back."""
+        return next(reversed(self.curve), 0)
+
+    @property
+    def is_saved_at_its_rung(self) -> bool:
+        saved = self.checkpoint
+        return bool(saved and self.until and self.until <= self.reached <= saved.position.epoch)
+
+    @property
     def retraining(self) -> bool:
         return self.purpose is Purpose.RETRAIN
 
@@ -115,7 +173,7 @@ class TrialState:
 
     @property
     def has_ended(self) -> bool:
-        return self.status not in ("unstarted", "running")
+        return self.status not in ("unstarted", "running", "paused")
 
     @property
     def epoch(self) -> int:
@@ -181,6 +239,9 @@ class TrialState:
                 self.deaths += event.loss == "process"
                 self.lost_nodes += event.loss == "node"
                 self.least_gpus = event.gpus or self.least_gpus
+            case events.TrialPaused():
+                self._end_attempt(event.time, paused=True)
+                self.status, self.message = "paused", None
             case events.TrialEnded() | events.TrialReused():
                 self._end(event)
             case events.WeightsDropped():
@@ -194,6 +255,20 @@ class TrialState:
                 self.reopen(event.message)
             case _:
                 raise AssertionError(f"{event} is not about a trial")
+
+    def take_turn(self, turn: Turn) -> None:
+        self.version += 1
+        self.turns += (turn,)
+        self.wake()
+
+    def wake(self) -> None:
+        if self.status == "paused":
+            self.version += 1
+            self.status = "unstarted"
+
+    def _end_attempt(self, time: float, *, paused: bool = False) -> None:
+        if self.status == "running" and not self.parts:
+            self.attempts[-1].end, self.attempts[-1].paused = time, paused
 
     def lose(self, time: float, why: str) -> None:
         """The running attempt is over, and the trial waits for another."""
@@ -234,8 +309,7 @@ class TrialState:
         self.pruned_by = self.pruned_by or event.pruned_by
 
     def _end(self, event: events.TrialEnded | events.TrialReused) -> None:
-        if self.status == "running":
-            self.attempts[-1].end = event.time
+        self._end_attempt(event.time)
         self.status, self.performance, self.end_time = event.status, event.performance, event.time
         self.weights, self.purpose = event.weights, Purpose.FIRST_RUN
         if event.delivery:
@@ -247,6 +321,7 @@ class TrialState:
             return
         self.message, self.trained = event.message, event.time
         self.was_stopped_by_request = event.by_request
+        self.pruned_by = self.pruned_by or event.pruned_by
         self.unhashed_code, self.weights_sha256 = event.unhashed_code, event.weights_sha256
         if earlier and event.status == "error":
             self._restore_result(earlier)

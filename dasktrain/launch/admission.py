@@ -114,7 +114,7 @@ def admit(
         )
     same = all(
         getattr(old.stored, part) == getattr(new.stored, part)
-        for part in ("pipeline", "project", "snapshot", "files", "folders", "written")
+        for part in ("pipeline", "project", "snapshot", "files", "folders", "written", "settled")
     )
     return None if same else dataclasses.replace(plain, revision=run.revision)
 

@@ -10,7 +10,13 @@ from dasktrain.launch.preparing import Candidate
 from dasktrain.master.reuse import unhashed_code_warning
 from dasktrain.project.code import ProjectCode
 from dasktrain.project.notes import UNSTORED
-from dasktrain.protocol.runner_messages import CheckAlgorithm, CheckDesc, Checked, RunnerSetup
+from dasktrain.protocol.runner_messages import (
+    CheckAlgorithm,
+    CheckDesc,
+    Checked,
+    CheckEnsemble,
+    RunnerSetup,
+)
 from dasktrain.spec.plan import StepPlan
 from dasktrain.spec.settings import KeyPath
 from dasktrain.spec.validation import blame
@@ -82,12 +88,14 @@ class CodeCheck:
     def _checks(self) -> Iterator[tuple[object, StepPlan, int | None]]:
         for plan in self._candidate.plans.values():
             for position, example in enumerate(plan.examples):
-                evaluates = plan.step.type == "evaluate"
-                yield (
-                    CheckDesc(example.desc, evaluates, plan.objectives),
-                    plan,
-                    position,
+                yield CheckDesc(example.desc, plan.evaluates, plan.objectives), plan, position
+            if plan.step.type == "ensemble":
+                parents = tuple(
+                    (step.name, example.parts.desc_of(0, example.desc), _trained_by(step))
+                    for step in plan.parent_steps
+                    for example in step.examples
                 )
+                yield CheckEnsemble(parents), plan, None
             for key, component in (("sampler", plan.step.sampler), ("pruner", plan.step.pruner)):
                 if component and not component.is_builtin:
                     yield (
@@ -95,6 +103,12 @@ class CodeCheck:
                         plan,
                         None,
                     )
+
+
+def _trained_by(plan: StepPlan) -> dict[str, str]:
+    """The objectives under which the step's models were trained."""
+    is_heir = plan.evaluates and plan.parent_steps
+    return _trained_by(plan.parent_steps[0]) if is_heir else plan.objectives
 
 
 def _path(plan: StepPlan, example: int | None, key: str) -> KeyPath:

@@ -36,7 +36,8 @@ def describe_update(run: RunState) -> Iterator[str]:
             else len(planning.children(run, plan, parents))
         )
         more = "more" if total is None else count(total - len(done), "trial")
-        if total != len(done) and (plan.step.time_budget or plan.step.target is not None):
+        budget = plan.step.time_budget or plan.step.epoch_budget
+        if total != len(done) and (budget or plan.step.target is not None):
             more += " if its budget and target leave room"
         leaving = len(gone & step.trials.keys())
         line = f"  {name}: keeps {count(len(done), 'trial')}, sets aside {leaving}, runs {more}"

@@ -31,6 +31,7 @@ from dasktrain.nodes import credentials
 from dasktrain.project.snapshot import source_reader
 from dasktrain.protocol.wire import Preload
 from dasktrain.spec.plan import StepPlan
+from dasktrain.spec.settling import describe_settled
 from dasktrain.spec.steering import what_was_set
 from dasktrain.store import deliveries
 from dasktrain.store.journal import JournalWriter
@@ -139,6 +140,7 @@ class _Launch:
             lock = _locked(folder, stack)
         run = reader.refresh()
         if candidate:
+            candidate = candidate.as_settled_in(run)
             known = run.inputs.stored.files if run else {}
             inputs = candidate.inputs(known, smoke=self._request.smoke)
             inputs = admission.with_set_keys(inputs, run, candidate.source.document)
@@ -187,6 +189,8 @@ class _Launch:
             contextlib.closing(Ledger(reader, journal, lock, self._observer.say))
         )
         self._introduce(ledger, before)
+        for choice in ledger.run.inputs.stored.settled:
+            ledger.say(describe_settled(choice))
         if written := ledger.run.inputs.stored.written:
             lines = what_was_set(written, ledger.run.inputs.stored.pipeline)
             ledger.say(f"As changed by `dasktrain set`: {'; '.join(lines)}")

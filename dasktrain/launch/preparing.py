@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import dataclasses
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from dasktrain.core.events import PipelineStored
-from dasktrain.core.run_state import Inputs
+from dasktrain.core.run_state import Inputs, RunState
 from dasktrain.errors import InputError
 from dasktrain.launch.request import PipelineSource
 from dasktrain.project import data_files
@@ -20,6 +20,7 @@ from dasktrain.spec.pipeline import PipelineSpec
 from dasktrain.spec.plan import FolderModel, StepPlan, commands_of, plan_steps
 from dasktrain.spec.resolving import resolve_pipeline
 from dasktrain.spec.settings import KeyPath, suggest
+from dasktrain.spec.settling import Settled, settled
 from dasktrain.spec.validation import blame, validate_plans
 from dasktrain.store.layout import RunFolder
 from dasktrain.store.models_folder import read_models
@@ -34,6 +35,17 @@ class Candidate:
     folder: RunFolder
     plans: dict[str, StepPlan]
     snapshot: Snapshot
+    unsettled: dict[str, Any]
+    """`data`, with `auto` where that was written."""
+    settled: list[Settled]
+
+    def as_settled_in(self, run: RunState | None) -> Candidate:
+        """With each `auto` standing for what it did when `run` was made."""
+        if run is None or not self.settled:
+            return self
+        folders = {name: plan.folder for name, plan in self.plans.items()}
+        data, plans, choices = _settled(self.unsettled, folders, run.inputs.stored.settled)
+        return dataclasses.replace(self, data=data, plans=plans, settled=choices)
 
     def inputs(self, known: Mapping[str, data_files.Stamp], *, smoke: bool = False) -> Inputs:
         """What a run would store. Data files are hashed, unless `known` has them unchanged."""
@@ -58,6 +70,7 @@ class Candidate:
                 if plan.folder
             },
             smoke=smoke,
+            settled=self.settled,
         )
         return Inputs(stored)
 
@@ -108,7 +121,22 @@ def prepare(source: PipelineSource, out: Path | None) -> Candidate:
     if script and any(script.name in work.words("run") for work in commands):
         script = None
     snapshot = Snapshot.take(project, source.objects, script, commands)
-    return Candidate(source, data, folder, plans, snapshot)
+    final, plans, choices = _settled(data, folders, (), plans)
+    return Candidate(source, final, folder, plans, snapshot, data, choices)
+
+
+def _settled(
+    data: dict[str, Any],
+    folders: Mapping[str, Sequence[FolderModel]],
+    earlier: Sequence[Settled],
+    plans: dict[str, StepPlan] | None = None,
+) -> tuple[dict[str, Any], dict[str, StepPlan], list[Settled]]:
+    """`plans` are those of `data`, if they have been made already."""
+    plans = plans or plan_steps(PipelineSpec.model_validate(data), folders)
+    data, choices = settled(data, plans, earlier)
+    if choices:
+        plans = plan_steps(PipelineSpec.model_validate(data), folders)
+    return data, plans, choices
 
 
 def _own_output(pipeline: PipelineSpec, position: int) -> str:

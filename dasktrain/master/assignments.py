@@ -6,11 +6,13 @@ import asyncio
 import dataclasses
 import pickletools
 import zipfile
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 from dasktrain.core import planning
 from dasktrain.core.checkpoint import Checkpoint
+from dasktrain.core.decisions import StepDecisions
 from dasktrain.core.slots import Slot
 from dasktrain.core.trial_state import TrialState
 from dasktrain.disk import sha256_within, walk
@@ -18,9 +20,10 @@ from dasktrain.errors import RunFailed
 from dasktrain.master.file_server import FileServer
 from dasktrain.master.ledger import Ledger
 from dasktrain.protocol import wire
-from dasktrain.protocol.trial_files import CHECKPOINT, FAILED_ATTEMPT, LOG, is_part_of
+from dasktrain.protocol.trial_files import CHECKPOINT, FAILED_ATTEMPT, LOG, MODEL_FILE, is_part_of
 from dasktrain.spec.plan import FolderModel, StepPlan
 from dasktrain.spec.work import CommandWork
+from dasktrain.store.models import files_for_children, recorded_hashes
 from dasktrain.views.records import Describer
 
 
@@ -41,9 +44,9 @@ def _loads_parent_weights(plan: StepPlan) -> bool:
 
 
 class Assigner:
-    def __init__(self, ledger: Ledger, plan: StepPlan, file_server: FileServer) -> None:
+    def __init__(self, ledger: Ledger, decisions: StepDecisions, file_server: FileServer) -> None:
         self._folder, self._run = ledger.folder, ledger.run
-        self._name = plan.name
+        self._decisions, plan = decisions, decisions.plan
         self._file_server = file_server
         self._smoke = ledger.run.inputs.stored.smoke
         self._weights_are_used = any(
@@ -55,7 +58,7 @@ class Assigner:
 
     @property
     def _plan(self) -> StepPlan:
-        return self._run.inputs.plans[self._name]
+        return self._decisions.plan
 
     async def assign(self, trial: TrialState, token: str, slot: Slot) -> wire.Assignment:
         """Await `Ledger.synced` first, so that the trial's last delivery is in its folder.
@@ -68,10 +71,10 @@ class Assigner:
             number=trial.number,
             desc=trial.plan.desc,
             objectives=plan.objectives,
-            evaluates=plan.step.type == "evaluate",
+            evaluates=plan.evaluates,
             start_from_parent=plan.needs_parent_weights,
             timeout=plan.step.timeout,
-            awaits_verdict=plan.step.pruner is not None,
+            awaits_verdict=self._decisions.judges_reports,
             smoke=self._smoke,
             trainer_rules=self._run.steps[plan.name].trainer_rules,
             cut_short=self._smoke and not self._weights_are_used and plan.step.export is None,
@@ -79,8 +82,10 @@ class Assigner:
             processes=plan.step.processes,
             nodes=len(slot.gang.slots),
             node_rank=slot.gang.slots.index(slot),
+            pause_at=trial.until,
+            layer=plan.step.layer if plan.evaluates else {},
         )
-        if trial.checkpoint is None and trial.plan.parent is None:
+        if not (trial.checkpoint or trial.plan.parent or trial.plan.candidates):
             return assignment
         return await asyncio.to_thread(self._with_files, assignment, trial)
 
@@ -88,6 +93,8 @@ class Assigner:
         if checkpoint := trial.checkpoint:
             files = self._files_of(checkpoint, trial)
             assignment = dataclasses.replace(assignment, files=files)
+        if trial.plan.candidates:
+            return self._with_candidates(assignment, trial.plan.candidates)
         parent = planning.parent_of(self._run, self._plan, trial)
         if parent is None:
             return assignment
@@ -96,25 +103,52 @@ class Assigner:
             folder, names = Path(self._run.inputs.stored.project, parent.folder), parent.files
             shared = ("step_name", "worker_id", "desc", "hps", "performance", "objectives")
             record = {"status": "finished"} | {key: getattr(parent, key) for key in shared}
+            hashes = [(parent.weights, parent.content)] if parent.weights and parent.content else []
         else:
             assert trial.plan.parent is not None
             parent_step = trial.plan.parent["step_name"]
             folder = self._folder.trial(parent_step, parent)
-            names = [name for name, _ in walk(folder) if not parent.work.is_checkpoint_file(name)]
+            names = files_for_children(self._folder, parent_step, parent)
+            hashes = list(recorded_hashes(parent))
             record = self._recorders[parent_step](parent) | {"history": parent.history}
+            record.pop("parts", None)
         if not planning.gets_parent_files(self._plan, trial.work):
             return dataclasses.replace(assignment, parent=record)
+        files = self._offer_model(folder, names, hashes)
+        return dataclasses.replace(
+            assignment, parent=record, parent_files=files, parent_weights=parent.weights
+        )
+
+    def _with_candidates(
+        self, assignment: wire.Assignment, links: list[dict[str, Any]]
+    ) -> wire.Assignment:
+        candidates, files = [], []
+        for position, link in enumerate(links):
+            step, parent = link["step_name"], planning.linked(self._run, link)
+            assert parent.weights is not None
+            folder, place = self._folder.trial(step, parent), str(position)
+            names = [n for n, _ in walk(folder) if n == MODEL_FILE or is_part_of(n, parent.weights)]
+            offered = self._offer_model(folder, names, recorded_hashes(parent))
+            files += [dataclasses.replace(file, name=f"{place}/{file.name}") for file in offered]
+            desc = parent.plan.desc
+            candidates.append(wire.Candidate(step, parent.number, desc, place, parent.weights))
+        return dataclasses.replace(
+            assignment, candidates=tuple(candidates), parent_files=tuple(files)
+        )
+
+    def _offer_model(
+        self, folder: Path, names: list[str], recorded: Iterable[tuple[str, str]]
+    ) -> tuple[wire.FileRef, ...]:
+        """`recorded` has the path and the hash of each saved model among the files."""
         try:
             files = self._file_server.offer(folder, names)
         except FileNotFoundError as error:
             raise RunFailed(f"{error.filename}, of this step's models_folder, is gone") from None
-        expected = parent.content if isinstance(parent, FolderModel) else parent.weights_sha256
         hashes = {file.name: file.sha256 for file in files}
-        if parent.weights and expected and sha256_within(hashes, parent.weights) != expected:
-            raise RunFailed(changed_weights(folder / parent.weights))
-        return dataclasses.replace(
-            assignment, parent=record, parent_files=files, parent_weights=parent.weights
-        )
+        for weights, expected in recorded:
+            if sha256_within(hashes, weights) != expected:
+                raise RunFailed(changed_weights(folder / weights))
+        return files
 
     def _files_of(self, checkpoint: Checkpoint, trial: TrialState) -> tuple[wire.FileRef, ...]:
         folder = self._folder.trial(self._plan.name, trial)

@@ -145,6 +145,11 @@ class Attempts:
         if _lacked_memory(call.end, lease.gang):
             self._dispatcher.out_of_memory(lease, self._ledger.now())
             return
+        if isinstance(call.end, wire.Outcome) and call.end.paused:
+            self._dispatcher.note_progress(lease)
+            self._dispatcher.pause(lease, trial, self._ledger.now())
+            self._dispatching.give_turns(step.name)
+            return
         if isinstance(call.end, wire.Outcome) and (
             synced := self._ledger.sync_log(step.name, trial)
         ):
@@ -181,7 +186,7 @@ class Attempts:
             ending = dataclasses.replace(ending, delivery=delivery, weights_sha256=sha256)
             self._dispatcher.finish(lease, trial, ending)
             if isinstance(call.end, wire.Outcome) and call.end.what_it_read:
-                self._ledger.say(f"{step.name} #{trial.number} {call.end.what_it_read}")
+                self._ledger.say(f"{step.name} {trial.label} {call.end.what_it_read}")
         if call.end and trial.status != "finished":
             step.wake()
 

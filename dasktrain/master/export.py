@@ -24,6 +24,7 @@ from dasktrain.protocol.trial_files import MODEL
 from dasktrain.protocol.wire import Preload
 from dasktrain.spec.pipeline import Export
 from dasktrain.spec.plan import StepPlan
+from dasktrain.store.models import recorded_hashes
 from dasktrain.views.records import Describer, to_json
 from dasktrain.worker.runners import Runner, RunnerDied, Runners
 
@@ -47,8 +48,11 @@ async def export_step(ledger: Ledger, plan: StepPlan, export: Export, runners: R
             if weights is None or holder.weights is None:
                 raise RunFailed(f"trial {trial.number} saved no model; call trial.save_model")
             content = await asyncio.to_thread(disk.sha256_of, weights)
-            if holder.weights_sha256 not in (None, content):
-                raise RunFailed(changed_weights(weights))
+            for name, recorded in recorded_hashes(holder):
+                is_all = name == holder.weights
+                found = content if is_all else await asyncio.to_thread(disk.sha256_of, home / name)
+                if found != recorded:
+                    raise RunFailed(changed_weights(home / name))
             stem = _stem(export, plan, trial, position, content)
             stats = _stats(home, trial) | {"format": export.format, "sha256": content}
             suffix = holder.weights.removeprefix(MODEL)

@@ -18,6 +18,7 @@ from dasktrain.store import deliveries
 from dasktrain.store.journal import JournalWriter
 from dasktrain.store.layout import RunFolder
 from dasktrain.store.lock import LockLost, RunLock
+from dasktrain.store.models import join, members_from_parts
 from dasktrain.store.reading import RunReader
 
 Result = TypeVar("Result")
@@ -115,8 +116,11 @@ class Ledger:
         state.apply(event)
         match event:
             case events.CheckpointSaved() | events.TrialEnded() | events.TrialReused():
+                trial = state.subject_of(event)
+                if trial.parts and trial.weights:
+                    members = members_from_parts(self.folder, step, trial)
+                    self.after_sync(join, members, self.folder.weights(step, trial))
                 if event.delivery:
-                    trial = state.trials[event.number]
                     apply = deliveries.Delivery(self.folder, event.delivery).apply
                     self.after_sync(apply, self.folder.trial(step, trial), trial.delivery_is_beside)
             case events.StepOpened():

@@ -68,7 +68,12 @@ class Reuse:
                 self._ledger.say(f"reuse skips a run: {problem}")
             self._refreshed = time.monotonic()
         fingerprint = decisions.fingerprint(trial)
-        twins = [d for d in self._donors.get(fingerprint, ()) if _serves(d, trial, decisions)]
+        twins = [d for d in self._donors.get(fingerprint, ()) if _is_twin(d, trial, decisions)]
+        for donor in twins:
+            if rows := _rows_of_turn(donor.trial, trial, decisions):
+                self._replay_turn(rows, trial, decisions)
+                return True
+        twins = [donor for donor in twins if _has_the_result(donor, trial, decisions)]
         for donor in sorted(
             twins, key=lambda d: (d.trial.status != "finished", not d.trial.weights)
         ):
@@ -84,12 +89,22 @@ class Reuse:
             return True
         return False
 
+    def _replay_turn(
+        self, rows: list[events.Metrics], trial: TrialState, decisions: StepDecisions
+    ) -> None:
+        """The trial pauses with no checkpoint, so it trains if it gets further than any twin."""
+        for row in rows:
+            metrics = {name: value for name, value in row.items() if name != "epoch"}
+            decisions.report(trial, int(row["epoch"]), metrics, False, self._ledger.now())
+        decisions.pause(trial, self._ledger.now())
+
     def _event(
         self, donor: _Donor, trial: TrialState, decisions: StepDecisions, delivery: str
     ) -> events.TrialReused:
         twin, objective = donor.trial, next(iter(decisions.plan.objectives), "")
         return events.TrialReused(
             number=trial.number,
+            part=trial.part,
             time=self._ledger.now(),
             run=os.path.relpath(donor.folder.root, self._ledger.folder.root),
             trained=twin.trained or 0.0,
@@ -121,7 +136,8 @@ class Reuse:
                 plan = (
                     run.inputs.plans.get(step.name) if run and run.is_current(step.name) else None
                 )
-                for trial in (*step.trials.values(), *step.set_aside.values()):
+                trials = (*step.trials.values(), *step.set_aside.values())
+                for trial in (each for whole in trials for each in whole.trainings):
                     donor = _Donor(
                         folder,
                         step.name,
@@ -133,17 +149,31 @@ class Reuse:
         return problems
 
 
-def _serves(donor: _Donor, trial: TrialState, decisions: StepDecisions) -> bool:
-    twin, plan = donor.trial, decisions.plan
+def _is_twin(donor: _Donor, trial: TrialState, decisions: StepDecisions) -> bool:
+    twin = donor.trial
     is_scored_otherwise = donor.trainer_rules != decisions.state.trainer_rules
     if twin.unhashed_code or (is_scored_otherwise and twin.work.depends_on_trainer_rules):
         return False
     # The origin tells apart two trainings of the same parent, whose weights may differ.
-    if twin.plan.origin != trial.plan.origin or (trial.retraining and not twin.weights):
-        return False
+    return twin.plan.origin == trial.plan.origin and bool(twin.weights or not trial.retraining)
+
+
+def _rows_of_turn(
+    twin: TrialState, trial: TrialState, decisions: StepDecisions
+) -> list[events.Metrics]:
+    """The twin's history from where `trial` is to where it would pause; empty if it would not."""
+    curve = twin.curve_of(decisions.state.objective)
+    stop = next((epoch for epoch in curve if trial.until and epoch >= trial.until), None)
+    if stop is None or (twin.status == "finished" and stop == twin.epoch):
+        return []
+    return [row for row in twin.history if min(trial.epoch, stop) <= row["epoch"] <= stop]
+
+
+def _has_the_result(donor: _Donor, trial: TrialState, decisions: StepDecisions) -> bool:
+    twin, plan = donor.trial, decisions.plan
     if twin.status != "pruned":
         return twin.status == "finished" and plan.objectives.keys() <= twin.performance.keys()
-    if twin.pruned_by != planning.pruning_rule(plan):
+    if twin.pruned_by != planning.pruning_rule(plan) or not decisions.judges_reports:
         return False
     # Pruning depends on the other trials. It holds if the search is the same, or our pruner agrees.
     same_search = donor.plan and _search_of(donor.plan) == _search_of(plan)

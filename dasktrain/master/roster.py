@@ -27,7 +27,7 @@ def _trials(node: NodeState) -> Iterator[str]:
     for slot in node.slots:
         cards = f" (GPU {','.join(slot.cards)})" if slot.cards else ""
         for trial in slot.gang.lease.trials if slot.gang.lease else ():
-            yield f"{slot.gang.step} #{trial.number}{cards}"
+            yield f"{slot.gang.step} {trial.label}{cards}"
 
 
 def _notes(node: NodeState, shapes: Mapping[str, Shape]) -> Iterator[str]:

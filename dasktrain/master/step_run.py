@@ -20,6 +20,7 @@ from dasktrain.master.reuse import Reuse, unhashed_code_warning
 from dasktrain.nodes.provider import Need, Provider
 from dasktrain.project.snapshot import source_reader
 from dasktrain.search.algorithms import Resolve
+from dasktrain.spec.work import CommandWork, FunctionWork, Work
 from dasktrain.views.cause import cause
 from dasktrain.worker.preloading import preload_for
 
@@ -49,7 +50,7 @@ class StepRun:
         self._failed_trials = 0
         run = self._ledger.run
         self.decisions = StepDecisions(run, name, self._emit, services.resolve, self._ledger.now())
-        self.assigner = Assigner(self._ledger, self.decisions.plan, services.file_server)
+        self.assigner = Assigner(self._ledger, self.decisions, services.file_server)
         self.choosing = asyncio.Lock()
         """Held from choosing a trial until it has started, so that no two slots get the same."""
         self.error: RunFailed | None = None
@@ -145,24 +146,43 @@ class StepRun:
     def _emit(self, event: events.Event) -> None:
         """Record an event of the step, and tell the user if it is a failure or the like."""
         ledger, name = self._ledger, self.name
-        if isinstance(event, events.TrialEnded) and event.status == "error":
-            text = f"{event.message}\n".encode(errors="replace")
-            ledger.append_log(name, ledger.run.steps[name].trials[event.number], text)
-        if isinstance(event, events.TrialEnded) and event.status != "finished":
-            ledger.sync_log(name, ledger.run.steps[name].trials[event.number])
+        state = ledger.run.steps[name]
+        if isinstance(event, events.TrialEnded) and not (trial := state.subject_of(event)).parts:
+            if event.status == "error":
+                ledger.append_log(name, trial, f"{event.message}\n".encode(errors="replace"))
+            if event.status != "finished":
+                ledger.sync_log(name, trial)
         ledger.record_in(name, event)
         if isinstance(event, events.TrialEnded) and event.unhashed_code:
             ledger.say_once(unhashed_code_warning(event.unhashed_code))
         match event:
-            case events.TrialEnded(status="error", message=str(message)):
+            case events.TrialEnded(status="error", message=str(message), part=None):
                 self._failed_trials += 1
                 tell = ledger.say if self._failed_trials <= _SHOWN_FAILURES else ledger.log
                 tell(f"{name} #{event.number} failed: {cause(message)}")
             case events.AttemptLost(loss="process" | "node") | events.AttemptLost(gpus=float()):
-                ledger.say(f"{name} #{event.number} will go on: {event.message}")
+                ledger.say(f"{name} {state.subject_of(event).label} will go on: {event.message}")
             case events.TrialReset():
-                ledger.say(f"{name} #{event.number} starts over: {event.message}")
+                ledger.say(f"{name} {state.subject_of(event).label} starts over: {event.message}")
+            case events.TrialPaused() if _has_paused_unsaved(trial := state.subject_of(event)):
+                ledger.say_once(f"{name}: {_unsaved_warning(trial.work)}")
             case events.GpusSettled(gpus=gpus):
                 auto = " (gpus: auto)" if self.decisions.plan.step.resources.gpus == "auto" else ""
                 share = "no GPU" if gpus == 0 else "1 GPU" if gpus == 1 else f"{gpus:g} GPUs"
                 ledger.say(f"{name}: each trial gets {share}{auto}")
+
+
+def _has_paused_unsaved(trial: TrialState) -> bool:
+    has_run = not trial.parts and trial.attempts and trial.attempts[-1].paused
+    return bool(has_run) and not trial.is_saved_at_its_rung
+
+
+def _unsaved_warning(work: Work) -> str:
+    way = ""
+    if isinstance(work, FunctionWork):
+        way = (
+            ". To save that work, call trial.report(metrics, checkpoint=state) and trial.restore()"
+        )
+    elif isinstance(work, CommandWork):
+        way = ". To save that work, save after each epoch, and name the files in command.checkpoint"
+    return f"a trial paused at a rung without a checkpoint, so it repeats epochs if it goes on{way}"

@@ -82,6 +82,16 @@ class CheckAlgorithm:
 
 
 @dataclass(frozen=True)
+class CheckEnsemble:
+    """Asks whether the models of these steps, descs and objectives can be combined.
+
+    Answered like `CheckDesc`.
+    """
+
+    parents: tuple[tuple[str, dict[str, Any], dict[str, str]], ...]
+
+
+@dataclass(frozen=True)
 class Checked:
     problem: tuple[str, str] | None = None
     """The dotted key of a bad setting, and what is wrong with it."""

@@ -11,6 +11,8 @@ OWN_FOLDER = ".dasktrain"
 CHECKPOINT = f"{OWN_FOLDER}/checkpoint.pkl"
 MODEL = f"{OWN_FOLDER}/model"
 """The path of the saved model, without its suffix."""
+MODEL_FILE = "model.json"
+"""The trainer's: the facts about the data that a model was built with, and the preprocessing."""
 FAILED_ATTEMPT = "dasktrain-failed-attempt"
 """The folder for files that a failed attempt wrote after the checkpoint that its retry uses."""
 

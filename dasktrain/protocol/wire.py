@@ -132,6 +132,16 @@ class SlotOrder:
     """Whether the work is known to use torch, with which its cards can be tried first."""
 
 
+class Candidate(NamedTuple):
+    """A record that an ensemble may take. Its files are among `parent_files`, in `folder`."""
+
+    step_name: str
+    worker_id: int
+    desc: dict[str, Any]
+    folder: str
+    weights: str
+
+
 @dataclass(frozen=True)
 class Assignment:
     """All that a node needs to run one attempt at a trial."""
@@ -160,6 +170,12 @@ class Assignment:
     nodes: int = 1
     node_rank: int = 0
     """This node's place among the trial's nodes. Only the reports and files of the first count."""
+    pause_at: int | None = None
+    """The trial saves and stops at its first report of the first objective from this epoch on."""
+    candidates: tuple[Candidate, ...] = ()
+    """An ensemble's parents."""
+    layer: dict[str, Any] = field(default_factory=dict)
+    """The desc keys that an evaluating step sets itself, which hold for each of several models."""
 
 
 @dataclass(frozen=True)
@@ -217,6 +233,8 @@ class Outcome:
     """For a command under --smoke."""
     error: str | None = None
     weights: str | None = None
+    paused: bool = False
+    """It has stopped at its `pause_at`. Its folder stays as of its last checkpoint."""
     missing_module: str | None = None
     unstored_code: tuple[str, ...] = ()
     """The user's Python files that ran from outside the snapshot, by their head node's paths."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import html
 import os
 import warnings
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -138,31 +138,32 @@ class StepResult:
         return f"<p>{heading}{more}</p>{frame.head(rows).to_html(index=False, na_rep='')}"
 
     def _records(self, trials: Iterable[TrialState]) -> list[Record]:
-        folder, stored = self._describer.folder, self._describer.run.inputs.stored
         fields_of = self._describer.recorder(self.name)
         records = []
         for trial in trials:
             try:
-                fields, trial_weights = fields_of(trial), folder.weights(self.name, trial)
+                records.append(self._record(trial, fields_of))
             except (ArithmeticError, LookupError, TypeError, ValueError) as error:
                 problem = f"{self.name} #{trial.number} cannot be read, and is left out: {error!r}"
                 warnings.warn(problem, stacklevel=4)
-                continue
-            listed_weights = folder.root / fields["weights_file"] if trial_weights else None
-            records.append(
-                Record(
-                    **fields,
-                    history=trial.history,
-                    folder=folder.trial(self.name, trial),
-                    weights_path=listed_weights
-                    if listed_weights and listed_weights.exists()
-                    else trial_weights,
-                    _code=ProjectCode(
-                        folder.snapshot(trial.snapshot or stored.snapshot), Path(stored.project)
-                    ),
-                )
-            )
         return records
+
+    def _record(
+        self, trial: TrialState, fields_of: Callable[[TrialState], dict[str, Any]]
+    ) -> Record:
+        folder, stored = self._describer.folder, self._describer.run.inputs.stored
+        fields = fields_of(trial)
+        fields["parts"] = [self._record(part, fields_of) for part in trial.parts]
+        weights = folder.weights(self.name, trial)
+        listed = folder.root / fields["weights_file"] if weights else None
+        snapshot = folder.snapshot(trial.snapshot or stored.snapshot)
+        return Record(
+            **fields,
+            history=trial.history,
+            folder=folder.trial(self.name, trial),
+            weights_path=listed if listed and listed.exists() else weights,
+            _code=ProjectCode(snapshot, Path(stored.project)),
+        )
 
 
 class Run(Mapping[str, StepResult]):

@@ -14,6 +14,7 @@ from dasktrain.protocol.runner_messages import (
     CheckAlgorithm,
     CheckDesc,
     Checked,
+    CheckEnsemble,
     Probe,
     RunnerSetup,
 )
@@ -48,8 +49,13 @@ def probe(order: Probe, setup: RunnerSetup) -> str | None:
     return None
 
 
-def check(order: CheckDesc | CheckAlgorithm, code: ProjectCode) -> Checked:
+def check(order: CheckDesc | CheckAlgorithm | CheckEnsemble, code: ProjectCode) -> Checked:
     try:
+        if isinstance(order, CheckEnsemble):
+            from dasktrain.training.checks import check_together
+
+            check_together(order.parents)
+            return Checked()
         if isinstance(order, CheckAlgorithm):
             factory = _load(order.key, order.reference, code)
             check_call(order.key, factory, "with these arguments", (), order.arguments)

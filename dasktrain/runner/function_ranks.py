@@ -68,10 +68,17 @@ def _call(
         function = resolve(reference)
         seeder.seed(trial.seed)
         result = function(trial)
+        if trial.was_cut_short:  # the function has caught the exception
+            raise Pruned
         if trial.has_seen_stop:
             raise Stopped
         return None if rank.number else final_metrics(result, trial.objectives)
-    except (Pruned, Stopped):
+    except Pruned:
+        # The first rank to leave starts the grace, which rank 0's upload might outlast.
+        while rank.number and trial.pause_at and not rank.store.check([_NO_MORE_VERDICTS]):
+            time.sleep(_POLL_SECONDS)
+        raise
+    except Stopped:
         raise
     except BaseException as error:
         where = f"in process {rank.number} of {trial.world_size}"

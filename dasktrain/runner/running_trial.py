@@ -12,10 +12,11 @@ import threading
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, NoReturn, Protocol
 
 from dasktrain import disk, stop_signal
 from dasktrain.errors import Pruned, TrialError
+from dasktrain.protocol.members import Member, members_of
 from dasktrain.protocol.runner_messages import (
     Commit,
     Listening,
@@ -136,6 +137,11 @@ class RunningTrial(Trial):
         self.id, self.smoke = assignment.number, assignment.smoke
         self.desc, self.objectives = assignment.desc, assignment.objectives
         self.seed, self.data_seed = assignment.desc["seed"], assignment.desc["data_seed"]
+        self.fold = assignment.desc.get("fold")
+        self.folds = assignment.desc.get("folds", {}).get("k")
+        self.pause_at, self.layer = assignment.pause_at, assignment.layer
+        self.is_at_its_rung = False
+        """It has made the report at which it is to pause, and will once it has a checkpoint."""
         self.params = copy.deepcopy(assignment.desc.get("params", {}))
         self.trainer_rules = assignment.trainer_rules
         self.start_from_parent = assignment.start_from_parent
@@ -181,6 +187,14 @@ class RunningTrial(Trial):
     def workspace(self) -> Path:
         assert self.setup.workspace is not None
         return self.setup.workspace
+
+    @property
+    def candidates(self) -> dict[tuple[str, int], list[Member]]:
+        return {
+            (each.step_name, each.worker_id): members_of(each.desc, folder / each.weights, folder)
+            for each in self._assignment.candidates
+            for folder in [self.job.parent_folder / each.folder]
+        }
 
     @property
     def stopping(self) -> bool:
@@ -229,14 +243,27 @@ class RunningTrial(Trial):
             if not self.rank:
                 write_checkpoint(self.folder, position.epoch, state)
                 self.commit_and_wait(position)
+            if self.is_at_its_rung:
+                self._pause()
+
+    def _pause(self) -> NoReturn:
+        """The work unwinds as if it were pruned. The worker knows a pause by its `pause_at`."""
+        self._pruned = self.was_cut_short = True
+        raise Pruned
 
     def report_epoch(self, metrics: Mapping[str, Any], epoch: int, *, last: bool) -> None:
+        # Only now is it certain that no checkpoint follows, and that the work was not over.
+        if self.is_at_its_rung and epoch != self._epoch:
+            self._pause()
         if not self._pruned:
             plain = plain_metrics(metrics)
             plain.pop("epoch", None)  # the history has that column already
             self._epoch, self._reports = epoch, self._reports + 1
             report = Report(epoch, plain, last)
             self._pruned = self.channel.report(report, self._assignment.awaits_verdict)
+            is_due = self.pause_at is not None and epoch >= self.pause_at
+            self.is_at_its_rung |= is_due and next(iter(self.objectives)) in plain
+            self.is_at_its_rung &= not last
         if self._pruned:
             raise Pruned
 

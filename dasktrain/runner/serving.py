@@ -26,6 +26,7 @@ from dasktrain.protocol.gpu_errors import FROM_A_CARD
 from dasktrain.protocol.runner_messages import (
     CheckAlgorithm,
     CheckDesc,
+    CheckEnsemble,
     Ended,
     Probe,
     ProbeCards,
@@ -107,7 +108,7 @@ class _Runner:
                 return checks.probe(order, self._setup)
             case ProbeCards():
                 return probe_cards(self._setup.devices)
-            case CheckDesc() | CheckAlgorithm():
+            case CheckDesc() | CheckAlgorithm() | CheckEnsemble():
                 return checks.check(order, self._setup.code)
             case SaveModule():
                 return _save_module(order)

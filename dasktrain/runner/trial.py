@@ -28,6 +28,10 @@ class Trial(ABC):
     """The trial's seed. `random`, and NumPy and torch if imported, are already seeded with it."""
     data_seed: int
     """The same for every trial of the run: use it to split the data."""
+    fold: int | None
+    """Under `folds`: which of them to validate on, from 0."""
+    folds: int | None
+    """How many there are."""
     params: dict[str, Any]
     """The step's `params`, with the values that the search chose."""
     device: str
@@ -72,8 +76,8 @@ class Trial(ABC):
         """Record the metrics of the next epoch, or of `epoch`.
 
         A `checkpoint` is anything that can be pickled; it is safe once this returns.
-        Raises a `BaseException` when the pruner stops the trial, which it never does at a
-        report with `last=True`.
+        Raises a `BaseException` when the pruner stops or pauses the trial, which it never does at
+        a report with `last=True`.
         """
 
     @property

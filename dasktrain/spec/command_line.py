@@ -12,7 +12,16 @@ from dasktrain.errors import TrialError
 from dasktrain.spec.plain import MISSING, look_up
 
 ARGS = "{args}"
-PLACEHOLDERS = ("params.NAME", "args", "folder", "seed", "data_seed", "fold", "parent_model")
+PLACEHOLDERS = (
+    "params.NAME",
+    "args",
+    "folder",
+    "seed",
+    "data_seed",
+    "fold",
+    "folds",
+    "parent_model",
+)
 
 _NAME = r"[A-Za-z_][\w./+-]*"
 # `${...}` is Hydra's or a shell's, `{{name}}` is the text `{name}`, and other braces are text too.

@@ -25,6 +25,7 @@ class BuiltinData(Settings):
     splits: dict[str, Name] = Field(default_factory=dict)
     test_split: Annotated[float, Field(gt=0, lt=1)] | None = None
     stratify: bool = False
+    group: Name | None = None
     target: Name = "label"
     task: Literal["classification", "regression"] | None = None
     drop_unlabelled: bool = False
@@ -87,7 +88,16 @@ class FileData(BuiltinData):
     def _table_keys_need_a_table(self) -> Self:
         if not any(self.is_table(path) for path in (self.path, *self.splits.values())):
             unread = ["encoding"] if isinstance(self, ImagesData) else []
-            for key in ("root", "target", "text", "sep", "decimal", "drop_unlabelled", *unread):
+            for key in (
+                "root",
+                "target",
+                "text",
+                "sep",
+                "decimal",
+                "drop_unlabelled",
+                "group",
+                *unread,
+            ):
                 field = type(self).model_fields.get(key)
                 if field and getattr(self, key) != field.default:
                     suffixes = ", ".join(_TABLE_SUFFIXES)
@@ -208,3 +218,9 @@ def _validated(key: str, settings: type[_S], value: Any) -> _S:
     except ValidationError as error:
         path, problem = next(explain(error, value))
         raise SettingError(".".join(map(str, (key, *path))), problem) from None
+
+
+def with_group(data: Any, group: str) -> Any:
+    """Built-in data with this `group`, unless it names one. Other data stays as it is."""
+    is_builtin = isinstance(data, dict) and not is_reference(str(data.get("type")))
+    return {"group": group, **data} if is_builtin else data

@@ -43,7 +43,7 @@ def size_problems(plan: StepPlan) -> Problems:
         if problem := too_many_trials(parents, plan):
             yield ("repeats",) if step.repeats > 1 else (), problem
             return
-        trials = parents * _trials_for_a_parent(plan)
+        trials = parents * _trials_for_a_parent(plan) * (len(plan.parts) or 1)
     if variants > MAX_VARIANTS:
         what = (
             "choices" if step.type == "search" else "units, times its parents' choices and units,"
@@ -80,10 +80,11 @@ def _parents(plan: StepPlan) -> int:
         if each.step.type == "search":
             trials, keep = each.trials or 1, each.step.keep or 1
             # A budget, a target or a pruner may leave it with few, however many it may try.
-            if each.step.time_budget or each.step.target is not None or each.step.pruner:
+            budget = each.step.time_budget or each.step.epoch_budget
+            if budget or each.step.target is not None or each.step.pruner:
                 trials = 1
         else:
-            trials = parents * _trials_for_a_parent(each)
+            trials = 1 if each.step.type == "ensemble" else parents * _trials_for_a_parent(each)
             keep = each.step.keep or "all"
         kept[each.name] = trials if isinstance(keep, str) else min(trials, keep)
     return parents

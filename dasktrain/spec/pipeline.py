@@ -21,10 +21,12 @@ Text = Annotated[str, Field(min_length=1)]
 Objectives = dict[str, Literal["min", "max"]]
 
 _SEARCH = ("space", "trials", "sampler", "pruner", "forbid", "try_first", "time_budget")
+_TRAINING = ("models_folder", "repeats", "folds")
 KEYS_OF_TYPE = {
-    "search": {*_SEARCH, "target", "reproducible", "models_folder"},
-    "train": {"from", "models_folder", "repeats", "init", "units"},
+    "search": {*_SEARCH, "epoch_budget", "target", "reproducible", *_TRAINING},
+    "train": {"from", "init", "units", *_TRAINING},
     "evaluate": {"from", "models_folder"},
+    "ensemble": {"from"},
 }
 TYPED_KEYS = set().union(*KEYS_OF_TYPE.values())
 MAX_STEPS = 1000
@@ -62,6 +64,20 @@ class Resources(Settings):
         if type(gpus) is float and 0.01 <= gpus < 1:
             return gpus
         raise ValueError(f"must be auto, a whole number or a fraction such as 0.25, not {gpus!r}")
+
+
+class Folds(Settings):
+    k: Annotated[int, Field(ge=2)] = 5
+    stratify: bool | None = None
+    """`None` stratifies built-in data whose target is a class."""
+    group: Text | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _bare_number(cls, value: Any) -> Any:
+        if not isinstance(value, dict) and (type(value) is not int or value < 2):
+            raise ValueError(f"must be a whole number from 2, or {{k: 5, ...}}, not {value!r}")
+        return value if isinstance(value, dict) else {"k": value}
 
 
 class Export(Settings):
@@ -151,7 +167,7 @@ StepNames = Annotated[list[str] | None, BeforeValidator(_step_names)]
 
 class Step(Defaults):
     name: FolderName
-    type: Literal["search", "train", "evaluate"]
+    type: Literal["search", "train", "evaluate", "ensemble"]
     after: StepNames = None
     keep: int | Literal["all"] | None = None
     resources: Resources = Field(default_factory=Resources)
@@ -170,12 +186,14 @@ class Step(Defaults):
     forbid: list[dict[str, Any]] = []
     try_first: list[dict[str, Any]] = []
     time_budget: Seconds | None = None
+    epoch_budget: Count | None = None
     target: float | None = None
     reproducible: Count | None = None
 
     from_: StepNames = Field(default=None, alias="from")
     models_folder: Text | None = None
     repeats: Count = 1
+    folds: Folds | None = None
     init: Literal["fresh", "parent"] = "fresh"
     units: Annotated[list[Unit], Field(min_length=1)] | None = None
 

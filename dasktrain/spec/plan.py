@@ -8,8 +8,11 @@ from functools import cached_property
 from typing import Any
 
 from dasktrain.spec import grid
+from dasktrain.spec.algorithms import AshaSettings
+from dasktrain.spec.data import with_group
 from dasktrain.spec.dependencies import awaited_names, parent_names
 from dasktrain.spec.layers import add_layer, add_sampled
+from dasktrain.spec.parts import PART_KEYS, Parts
 from dasktrain.spec.pipeline import PipelineSpec, Step, Unit
 from dasktrain.spec.plain import MISSING, digest, look_up, seed_from
 from dasktrain.spec.settings import Component, is_reference
@@ -37,6 +40,8 @@ class FolderModel:
     files: list[str] = field(default_factory=list)
     content: str = ""
     """A hash of the weights."""
+    has_members: bool = False
+    """Whether the weights are those of several models, as of folds or an ensemble."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,6 +55,15 @@ class Example:
     """The key of the search space whose value the desc was made to try."""
     parent_step: str | None = None
     """The step whose desc this one inherits."""
+    parent: Example | None = None
+    """What it inherits from, if anything."""
+    parts: Parts = field(default_factory=Parts)
+    """The models that such a trial's record holds. If it runs in parts, `desc` is the first's."""
+    is_ensemble: bool = False
+
+    @property
+    def has_members(self) -> bool:
+        return bool(self.parts) or self.is_ensemble
 
     @cached_property
     def work(self) -> Work:
@@ -75,7 +89,29 @@ class StepPlan:
 
     @property
     def needs_parent_weights(self) -> bool:
-        return self.step.type == "evaluate" or self.step.init == "parent"
+        return self.evaluates or self.step.init == "parent"
+
+    @property
+    def evaluates(self) -> bool:
+        """Whether the step scores its parents' weights, and trains nothing."""
+        return self.step.type in ("evaluate", "ensemble")
+
+    @cached_property
+    def parts(self) -> Parts:
+        """Those of each trial that the step trains. A train step's `repeats` are whole trials."""
+        folds = self.step.folds.model_dump(exclude_none=True) if self.step.folds else None
+        return Parts(folds, self.step.repeats if self.step.type == "search" else 1)
+
+    def parts_of_child(self, work: Work, of_parent: Parts) -> Parts:
+        """Work that cannot average its parent's models evaluates each of them on its own."""
+        is_one_by_one = self.step.type == "evaluate" and not work.averages_outputs
+        return of_parent if is_one_by_one else self.parts
+
+    @cached_property
+    def rungs(self) -> AshaSettings:
+        """Where trials pause. Folds wait for any other pruner at ASHA's default rungs."""
+        pruner = self.step.pruner
+        return AshaSettings(**(pruner.arguments if pruner and pruner.type == "asha" else {}))
 
     @cached_property
     def objectives(self) -> dict[str, str]:
@@ -142,7 +178,15 @@ class StepPlan:
     def search_desc(self, index: int, hps: Mapping[str, Any]) -> dict[str, Any]:
         chosen = (model.desc for model in self.folder if model.name == hps[DESC_CHOICE])
         desc = self.child_desc(next(chosen, None), None, self.search_identity(index), 0)
-        return add_sampled(desc, {key: hps[key] for key in hps if key != DESC_CHOICE})
+        sampled = {key: hps[key] for key in hps if key != DESC_CHOICE}
+        return self._with_group(add_sampled(desc, sampled))
+
+    def _with_group(self, desc: dict[str, Any]) -> dict[str, Any]:
+        """The folds' group becomes the data's, so that children hold out the same `test` rows."""
+        group = self.step.folds and self.step.folds.group
+        return (
+            desc | {"data": with_group(desc["data"], group)} if group and "data" in desc else desc
+        )
 
     def child_identity(self, parent: str | None, unit: Unit | None, repeat: int) -> str:
         return digest(self.name, parent, unit.name if unit else None, repeat)
@@ -171,7 +215,7 @@ class StepPlan:
         own_split = not self.parent_steps and not self.needs_parent_weights
         parent_is_record = parent is not None and "seed" in parent
         withheld = ("seed", "data_seed") if own_split else ("seed",)
-        inherited = {key: value for key, value in (parent or {}).items() if key not in withheld}
+        inherited = {k: v for k, v in (parent or {}).items() if k not in (*withheld, *PART_KEYS)}
         defaults = self.pipeline.defaults.layer
         if parent_is_record:
             # A record's desc already has the defaults in it. A key that it lacks was unset on
@@ -182,7 +226,7 @@ class StepPlan:
         if self.step.type == "evaluate":
             desc = dict(work_of(desc).inherited_by_evaluation())
         desc = add_layer(desc, self.step.layer)
-        desc = add_layer(desc, unit.layer if unit else {})
+        desc = self._with_group(add_layer(desc, unit.layer if unit else {}))
         seed = desc["seed"] + repeat if "seed" in desc else seed_from(self.pipeline.seed, identity)
         data_seed = desc.get("data_seed", self._data_seed)
         settings = work_of(desc).settings_key
@@ -193,7 +237,9 @@ class StepPlan:
         """Distinct descs that together have every setting that a trial of this step can get."""
         distinct: dict[str, Example] = {}
         for example in self._all_examples():
-            distinct.setdefault(digest({**example.desc, "seed": 0}), example)
+            records = [example, *filter(None, [example.parent])]
+            holdings = [(vars(each.parts), each.is_ensemble) for each in records]
+            distinct.setdefault(digest({**example.desc, "seed": 0}, holdings), example)
         return list(distinct.values())
 
     @cached_property
@@ -205,15 +251,26 @@ class StepPlan:
     def _all_examples(self) -> Iterator[Example]:
         if self.step.type == "search":
             for key, point in self.space.examples():
-                yield Example(desc=self.search_desc(0, point), space_key=key)
+                desc = self.parts.desc_of(0, self.search_desc(0, point))
+                yield Example(desc=desc, space_key=key, parts=self.parts)
             return
-        parents: list[tuple[str | None, dict[str, Any]]] = [
-            (plan.name, example.desc) for plan in self.parent_steps for example in plan.examples
+        parents: list[tuple[str | None, Example | None]] = [
+            (plan.name, example) for plan in self.parent_steps for example in plan.examples
         ]
-        for name, parent in parents or [(None, m.desc) for m in self.folder] or [(None, {})]:
+        parents += [(None, Example(desc=m.desc, is_ensemble=m.has_members)) for m in self.folder]
+        for name, parent in parents or [(None, None)]:
             for position, unit in enumerate(self.step.units) if self.step.units else [(None, None)]:
-                desc = self.child_desc(parent, unit, "", 0)
-                yield Example(desc=desc, unit=position, parent_step=name)
+                desc = self.child_desc(parent.desc if parent else {}, unit, "", 0)
+                runs_in = self.parts_of_child(work_of(desc), parent.parts if parent else Parts())
+                scored = parent if self.evaluates else None
+                yield Example(
+                    desc=runs_in.desc_of(0, desc),
+                    unit=position,
+                    parent_step=name,
+                    parent=parent,
+                    parts=scored.parts if scored else self.parts,
+                    is_ensemble=self.step.type == "ensemble" or bool(scored and scored.is_ensemble),
+                )
 
 
 def plan_steps(

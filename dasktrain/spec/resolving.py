@@ -66,6 +66,9 @@ def resolve_pipeline(document: Document, default_name: str) -> dict[str, Any]:
 
 
 def _applies(key: str, kind: Any) -> bool:
+    """Whether this key of `defaults` reaches a step of this type."""
+    if (key, kind) == ("repeats", "search"):  # released pipelines mean their train steps by it
+        return False
     return key not in TYPED_KEYS or key in KEYS_OF_TYPE.get(str(kind), TYPED_KEYS)
 
 

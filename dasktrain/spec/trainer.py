@@ -157,6 +157,16 @@ class Trainer(Settings):
         """The full settings of each stage. A trainer without `stages` is its own single stage."""
         return [self._stage_settings(changes) for changes in self.stages] if self.stages else [self]
 
+    def with_batch_size(self, size: int) -> Trainer:
+        """These settings, with every split read in batches of this size."""
+        loader = {
+            k: each.model_copy(update={"batch_size": None}) for k, each in self.loader.items()
+        }
+        return self.model_copy(update={"batch_size": size, "loader": loader})
+
+    def batch_size_of(self, split: str) -> int:
+        return self.loader_of(split).batch_size or self.batch_size
+
     def loader_of(self, split: str) -> Loader:
         """The loader arguments of `split`: its own, over those given for every split.
 

@@ -7,13 +7,15 @@ from collections.abc import Iterator, Mapping
 from pydantic import ValidationError
 
 from dasktrain.errors import SettingError
-from dasktrain.spec.algorithms import PRUNERS, SAMPLERS
+from dasktrain.spec.algorithms import PRUNERS, SAMPLERS, NoArguments
+from dasktrain.spec.auto import AUTO
 from dasktrain.spec.dependencies import dependency_problems
 from dasktrain.spec.document import Document
 from dasktrain.spec.limits import Problems, grid_problems, size_problems
 from dasktrain.spec.plain import MISSING, look_up
 from dasktrain.spec.plan import DESC_CHOICE, Example, StepPlan
 from dasktrain.spec.settings import Component, KeyPath, Settings, explain, suggest
+from dasktrain.spec.several_models import ensemble_problems, example_problems
 from dasktrain.spec.space import space_problems
 from dasktrain.spec.trainer import Trainer
 from dasktrain.spec.work import DESC_KEYS, WORK_KEYS, CommandWork, TrainerWork, Work, work_of
@@ -25,7 +27,7 @@ def validate_plans(plans: Mapping[str, StepPlan], document: Document) -> None:
         # Each check assumes that the checks before it have passed.
         for check in (
             *(_dependencies, _parents, _space, size_problems),
-            *(_search, _joined_objectives, _objectives),
+            *(_search, _joined_objectives, _objectives, ensemble_problems),
         ):
             try:
                 problems = [(("steps", position, *path), text) for path, text in check(plan)]
@@ -39,13 +41,15 @@ def validate_plans(plans: Mapping[str, StepPlan], document: Document) -> None:
                 is_join = len(plan.parent_steps) > 1
                 whose = f' (for the trials from "{example.parent_step}")' if is_join else ""
                 raise document.errors((blame(plan, example, k), text + whose) for k, text in found)
-            if misfits := list(_step_keys(plan, example.work)):
+            if misfits := [*_step_keys(plan, example.work), *example_problems(plan, example)]:
                 raise document.errors((("steps", position, *path), text) for path, text in misfits)
 
 
 def blame(plan: StepPlan, example: Example, key: str) -> KeyPath:
     """Where in the pipeline a desc's dotted key got its value: the strongest layer that has it."""
     here: KeyPath = ("steps", plan.position)
+    if plan.step.folds and plan.step.folds.group and key == "data.group":
+        return (*here, "folds", "group")
     parts: KeyPath = tuple(int(part) if part.isdigit() else part for part in key.split("."))
     for searched in (example.space_key, *plan.step.space):
         if searched in plan.step.space and f"{key}.".startswith(f"{searched}."):
@@ -71,8 +75,9 @@ def _parents(plan: StepPlan) -> Problems:
         if "from_" in step.model_fields_set and plan.position:
             yield ("from",), "this step needs trained weights; name a step, or give models_folder"
         else:
-            key = "type" if step.type == "evaluate" else "init"
-            yield (key,), "needs trained weights; put a step before this one, or give models_folder"
+            key = "type" if plan.evaluates else "init"
+            folder = "" if step.type == "ensemble" else ", or give models_folder"
+            yield (key,), f"needs trained weights; put a step before this one{folder}"
     elif plan.needs_parent_weights:
         for model in plan.folder:
             if model.weights is None and work_of(model.desc).rebuilds_model:
@@ -109,8 +114,9 @@ def _search(plan: StepPlan) -> Problems:
             if domain.is_continuous:
                 yield ("space", key), "a grid cannot cover a continuous range; use choice or int"
         yield from grid_problems(plan)
-    elif not step.trials and not step.time_budget and step.target is None:
-        yield ("trials",), "is required, unless a grid, a time_budget or a target ends the search"
+    elif not (step.trials or step.time_budget or step.epoch_budget) and step.target is None:
+        ends = "a grid, a time_budget, an epoch_budget or a target"
+        yield ("trials",), f"is required, unless {ends} ends the search"
     if plan.size == 0:
         yield ("forbid",), "forbids every point of the space; allow at least one"
     for position, partial in enumerate(step.try_first):
@@ -130,6 +136,7 @@ def _search(plan: StepPlan) -> Problems:
 def _algorithm(key: str, component: Component, builtin: Mapping[str, type[Settings]]) -> Problems:
     if not component.is_builtin:
         return
+    builtin = {**builtin, AUTO: NoArguments}
     if component.type not in builtin:
         yield (key,), f'unknown {key} "{component.type}"; {suggest(component.type, builtin)}'
         return
@@ -143,7 +150,7 @@ def _joined_objectives(plan: StepPlan) -> Problems:
     """Parent steps that share no objective leave open what "best" means for their children."""
     if len(plan.parent_steps) < 2 or plan.has_given_objectives:
         return
-    picks_best_epoch = plan.step.type == "train" and bool(plan.objectives)
+    picks_best_epoch = plan.step.type in ("train", "ensemble") and bool(plan.objectives)
     all_use_the_default = plan.objectives and all(
         plan.objectives.items() <= parent.objectives.items() for parent in plan.parent_steps
     )
@@ -186,6 +193,9 @@ def _step_keys(plan: StepPlan, work: Work) -> Problems:
     elif isinstance(work, CommandWork):
         if step.processes and not work.uses_torchrun:
             yield ("processes",), "reaches a command only through torchrun; use it, or remove this"
+        if plan.rungs.pause and not work.can_checkpoint:
+            problem = "a paused trial needs a checkpoint; name its files in command.checkpoint"
+            yield ("pruner", "pause"), problem
         for key in step.space:
             if key.startswith("params.") and work.ignores(key):
                 yield (
@@ -205,4 +215,4 @@ def _desc(plan: StepPlan, example: Example) -> Iterator[tuple[str, str]]:
     for key in ("seed", "data_seed"):
         if type(desc[key]) is not int or desc[key] < 0:
             yield key, f"must be a whole number from 0, not {desc[key]!r}"
-    yield from example.work.problems(plan.step.layer, evaluates=plan.step.type == "evaluate")
+    yield from example.work.problems(plan.step.layer, evaluates=plan.evaluates)

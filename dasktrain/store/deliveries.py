@@ -21,6 +21,7 @@ from dasktrain.protocol import folder_shape
 from dasktrain.protocol.trial_files import FAILED_ATTEMPT, LOG, OWN_FOLDER, inside, is_part_of
 from dasktrain.protocol.wire import FileSum, Piece
 from dasktrain.store.layout import RunFolder
+from dasktrain.store.models import join, members_from_parts
 
 
 class Delivery:
@@ -134,7 +135,9 @@ def _move(names: Iterable[str], source: Path, target: Path) -> None:
 def drop_weights(folder: Path, trial: TrialState) -> None:
     """Remove a trial's weights and checkpoints. Other files that the user's code wrote stay."""
     disk.remove(folder / OWN_FOLDER)
-    for name, _ in list(walk(folder)):
+    for part in trial.parts:
+        drop_weights(folder / str(part.part_name), part)
+    for name, _ in [] if trial.parts else list(walk(folder)):
         if name != LOG and trial.work.is_checkpoint_file(name):
             disk.remove(folder / name)
             with contextlib.suppress(OSError):  # the first folder that holds more
@@ -147,13 +150,15 @@ def recover(folder: RunFolder, run: RunState) -> None:
     pending = {path.name for path in folder.incoming.glob("*")}
     for step in run.steps.values():
         for trial in step.trials.values():
-            if trial.delivery is None:
-                continue
-            target = folder.trial(step.name, trial)
-            if trial.delivery in pending:
-                Delivery(folder, trial.delivery).apply(target, trial.delivery_is_beside)
-            if trial.has_ended and not trial.holds_files:
-                drop_weights(target, trial)
+            for each in trial.trainings:
+                if each.delivery in pending:
+                    target = folder.trial(step.name, each)
+                    Delivery(folder, each.delivery).apply(target, each.delivery_is_beside)
+            has_sent_files = any(each.delivery for each in trial.trainings)
+            if has_sent_files and trial.has_ended and not trial.holds_files:
+                drop_weights(folder.trial(step.name, trial), trial)
+            elif trial.parts and (model := folder.weights(step.name, trial)) and not model.exists():
+                join(members_from_parts(folder, step.name, trial), model)
     for unrecorded in folder.incoming.glob("*/"):
         Delivery(folder, unrecorded.name).discard()
     disk.remove(folder.incoming)

@@ -106,6 +106,8 @@ class RunFolder:
         return self.root / "set_aside" / step / ("" if revision is None else str(revision))
 
     def trial(self, step: str, trial: TrialState) -> Path:
+        if trial.whole:
+            return self.trial(step, trial.whole) / str(trial.part_name)
         if trial.archive is None:
             return self.root.joinpath(_WORKERS, step, str(trial.number))
         return self.archive(step, trial.archive) / str(trial.number)

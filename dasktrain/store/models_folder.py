@@ -8,14 +8,16 @@ from pathlib import Path
 
 from pydantic import ValidationError
 
-from dasktrain.disk import sha256_of, walk
+from dasktrain.disk import sha256_of
 from dasktrain.errors import InputError
 from dasktrain.project.markers import REPORTS
+from dasktrain.protocol.members import has_members
 from dasktrain.spec.pipeline import Layer
 from dasktrain.spec.plan import FolderModel
 from dasktrain.spec.settings import explain
 from dasktrain.spec.yaml_file import read_file
 from dasktrain.store.layout import RunFolder
+from dasktrain.store.models import files_for_children
 from dasktrain.store.reading import RunReader
 
 _NON_DESC_PREFIXES = ("hps_", "performance_")
@@ -41,7 +43,6 @@ def _read_step_folder(path: Path, project: Path) -> list[FolderModel]:
         trial_folder, weights = folder.trial(name, trial), folder.weights(name, trial)
         if weights and not weights.exists():
             raise InputError(f"{weights} is missing; `dasktrain resume {folder.root}` remakes it")
-        files = sorted(name for name, _ in walk(trial_folder))
         models.append(
             FolderModel(
                 name=f"desc_{trial.number}",
@@ -53,8 +54,9 @@ def _read_step_folder(path: Path, project: Path) -> list[FolderModel]:
                 worker_id=trial.number,
                 folder=os.path.relpath(trial_folder, project),
                 weights=trial.weights,
-                files=[f for f in files if not trial.work.is_checkpoint_file(f)],
+                files=sorted(files_for_children(folder, name, trial)),
                 content=sha256_of(weights) if weights else "",
+                has_members=bool(weights and has_members(weights)),
             )
         )
     return models

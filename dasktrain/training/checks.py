@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -20,8 +20,10 @@ from dasktrain.training.components import (
     find_reference,
     parameters_of,
 )
+from dasktrain.training.data.builtin.dividing import Rows, divide
 from dasktrain.training.data.facts import facts_asked_by
 from dasktrain.training.data.loading import default_val_split
+from dasktrain.training.folds import UNUSED_VAL, Fold
 from dasktrain.training.job import DEFAULT_OBJECTIVES
 from dasktrain.training.models import model_factory
 from dasktrain.training.optimizers import check_optimizer
@@ -68,10 +70,10 @@ def check_desc(
         _check_targets_can_be_scaled(desc, trainer)
     if data is None:
         return list(advice.about_f1(trainer.metrics, None))
-    for key in ("val_split", "stratify"):
+    for key in () if "fold" in desc else ("val_split", "stratify"):
         if getattr(trainer, key) and "val" in data.splits and not evaluate:
             raise SettingError(f"trainer.{key}", "has no effect with data.splits.val")
-    return list(_check_builtin_data(data, trainer, objectives, desc.get("data_seed"), evaluate))
+    return list(_check_builtin_data(desc, data, trainer, objectives, evaluate))
 
 
 def _check_targets_can_be_scaled(desc: Mapping[str, Any], trainer: Trainer) -> None:
@@ -85,39 +87,83 @@ def _check_targets_can_be_scaled(desc: Mapping[str, Any], trainer: Trainer) -> N
 
 
 def _check_builtin_data(
+    desc: Mapping[str, Any],
     data: BuiltinData,
     trainer: Trainer,
     objectives: Mapping[str, str],
-    data_seed: int | None,
     evaluate: bool,
 ) -> Iterator[str]:
-    from dasktrain.training.data.builtin.loading import check_files, divide
+    from dasktrain.training.data.builtin.loading import check_files
 
-    preview = check_files(data, implied_task(trainer, objectives))
+    has_folds = "fold" in desc
+    task = implied_task(trainer, objectives)
+    preview = check_files(data, task, any_size=has_folds or data.group is not None)
     classes = preview.classes if preview and not trainer.target_transform else None
     yield from advice.about_f1(trainer.metrics, classes)
     if preview is None or evaluate:
         return
     yield from advice.about_large_targets(trainer, preview.spread)
+    yield from [UNUSED_VAL] * (has_folds and "val" in data.splits)
     for name, metric in (trainer.metrics or {}).items() if classes else ():
         positive_label(name, metric, classes)
-    if data_seed is None:
+    if "data_seed" not in desc:
         return
-    share = (
-        None
-        if "val" in data.splits
-        else trainer.val_split or default_val_split(trainer, objectives)
-    )
+    splits = _divided(desc, data, trainer, objectives, preview.rows)
+    if classes and (labels := preview.rows.labels):
+        for split, rows in splits.items():
+            names = {labels[row] for row in rows}
+            present = {label for label, name in enumerate(classes) if name in names}
+            yield from advice.about_missing_classes(split, present, range(len(classes)), classes)
+
+
+def _divided(
+    desc: Mapping[str, Any],
+    data: BuiltinData,
+    trainer: Trainer,
+    objectives: Mapping[str, str],
+    rows: Rows,
+) -> dict[str, list[int]]:
+    share = trainer.val_split or default_val_split(trainer, objectives)
+    val = Fold.of(desc) or (None if "val" in data.splits else share)
     try:
-        splits = divide(
-            preview.rows, preview.labels, data, share, data_seed, stratify_val=trainer.stratify
-        )
+        return divide(rows, data, val, desc["data_seed"], stratify_val=trainer.stratify)
+    except SettingError:
+        raise
     except InputError as error:
         raise SettingError("data", str(error)) from None
-    if classes and preview.labels:
-        for split, rows in splits.items():
-            present = {preview.labels[row] for row in rows}
-            yield from advice.about_missing_classes(split, present, range(len(classes)), classes)
+
+
+def check_together(parents: Sequence[tuple[str, Mapping[str, Any], Mapping[str, str]]]) -> None:
+    """Refuse parents of an ensemble that differ in their classes or their held-out rows.
+
+    Each is given by its step's name, a desc and its objectives. Only a trial can compare the
+    classes of the user's own data.
+    """
+    from dasktrain.training.data.builtin.loading import check_files
+
+    firsts: dict[str, tuple[str, Any]] = {}
+    for step, desc, objectives in parents:
+        trainer, data = Trainer.model_validate(desc["trainer"]), builtin_data(desc["data"])
+        preview = data and check_files(data, implied_task(trainer, objectives), any_size=True)
+        traits: dict[str, Any] = {}
+        if data and preview:
+            rows = _divided(desc, data, trainer, objectives, preview.rows)
+            traits["classes"] = preview.classes or "none, as its target is a number"
+            held_out = (rows.get("val") or data.splits.get("val"), rows.get("test"))
+            traits["folds or held-out rows"] = (preview.rows.size, *held_out)
+        elif not data:
+            share = trainer.val_split or default_val_split(trainer, objectives)
+            fold = Fold.of(desc)
+            stratify = trainer.stratify if not fold or fold.stratify is None else fold.stratify
+            traits["folds or validation rows"] = (None if fold else share, stratify)
+        for what, trait in traits.items():
+            first_step, first = firsts.setdefault(what, (step, trait))
+            if trait != first:
+                whose = (
+                    f'within "{step}"' if step == first_step else f'in "{first_step}" and "{step}"'
+                )
+                detail = f" ({first!s:.200}, and {trait!s:.200})" if what == "classes" else ""
+                raise SettingError("from", f"its parents' {what} differ {whose}{detail}")
 
 
 def references(desc: Mapping[str, Any]) -> list[str]:

@@ -3,21 +3,33 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import Any
 
 from dasktrain import disk
 from dasktrain.errors import InputError, TrialError
+from dasktrain.protocol.members import Member, has_members, members_of, save_members
+from dasktrain.spec.data import builtin_data
+from dasktrain.spec.layers import add_layer
+from dasktrain.spec.parts import PART_KEYS
+from dasktrain.spec.work import TrainerWork
+from dasktrain.training.averaging import Averager
 from dasktrain.training.copies import weights_of
 from dasktrain.training.devices import count_processes, set_up_replica
+from dasktrain.training.ensemble import choose
 from dasktrain.training.evaluation import score
 from dasktrain.training.job import Job
 from dasktrain.training.loop import Loop
 from dasktrain.training.parallel import train_in_processes
+from dasktrain.training.scoring.goals import is_validated
 from dasktrain.training.scoring.metrics import as_number
-from dasktrain.training.setup import Setup
+from dasktrain.training.setup import STATS_FILE, Setup, stats_json
 from dasktrain.training.switches import switched
 from dasktrain.training.trial import TrainerTrial
+
+_NO_SPLIT = "data: there is no split but train, so nothing can be evaluated"
 
 
 def train(trial: TrainerTrial) -> dict[str, float]:
@@ -36,22 +48,63 @@ def train(trial: TrainerTrial) -> dict[str, float]:
 
 
 def evaluate(trial: TrainerTrial) -> dict[str, float]:
-    """Score the parent's weights on every split but `train`. One process does that."""
+    """Score the parent's weights on every split but `train`, or make an ensemble, on one node."""
     if trial.team.node_rank:
         return {}
     with _input_errors_as_trial_errors():
         job = Job.of(trial)
-        if job.parent_folder is None:
-            raise TrialError("there are no weights to evaluate: the trial has no parent")
         with switched(job.trainer):
+            if trial.candidates:
+                return _evaluate_several(job, trial, choose(job, trial), is_validated)
+            if job.parent_folder is None:
+                raise TrialError("there are no weights to evaluate: the trial has no parent")
+            if job.parent_weights and has_members(job.parent_weights):
+                saved = members_of(job.parent_desc, job.parent_weights, job.parent_folder)
+                members = [_with_layer(member, trial.layer) for member in saved]
+                return _evaluate_several(job, trial, members, lambda split: True)
             return _evaluate(Setup(job, set_up_replica(job), trial.cache, evaluate=True), trial)
+
+
+def _with_layer(member: Member, layer: dict[str, Any]) -> Member:
+    """The member, with the step's own keys. On other data than its own, its fold means nothing."""
+    desc = add_layer(member.desc, layer)
+    sources = [getattr(builtin_data(d["data"]), "path", d["data"]) for d in (desc, member.desc)]
+    dropped = () if sources[0] == sources[1] else PART_KEYS
+    return dataclasses.replace(member, desc={k: v for k, v in desc.items() if k not in dropped})
+
+
+def _evaluate_several(
+    job: Job, trial: TrainerTrial, members: list[Member], wanted: Callable[[str], bool]
+) -> dict[str, float]:
+    if not TrainerWork(job.desc).averages_outputs:
+        raise TrialError("with loss: model or an attack, several models cannot be scored as one")
+    averager, started = Averager(job, trial, members[0], wanted), time.monotonic()
+    (outputs,) = averager.outputs_of([members])
+    if not outputs:
+        raise TrialError(_NO_SPLIT)
+    performance = averager.scores(outputs)
+    stats = _log_and_stats(performance, averager.classes, started)
+    stats["members"] = {member.name: member.share for member in members}
+    (trial.folder / STATS_FILE).write_bytes(stats_json(stats))
+    save_members(members, folder := trial.workspace / "members")
+    trial.save_model(folder)
+    disk.remove(folder)
+    return performance
+
+
+def _log_and_stats(
+    performance: dict[str, float], classes: dict[str, Any], started: float
+) -> dict[str, Any]:
+    print(", ".join(f"{name} {value:.5g}" for name, value in performance.items()))
+    seconds = round(time.monotonic() - started, 3)
+    return {"performance": performance, "epochs": 0, "val_seconds": seconds, "classes": classes}
 
 
 def _evaluate(setup: Setup, trial: TrainerTrial) -> dict[str, float]:
     stage = setup.job.trainer.by_stage()[-1]
     splits = setup.batches(stage, setup.data.scored(len(setup.data.train)))
     if not splits:
-        raise TrialError("data: there is no split but train, so nothing can be evaluated")
+        raise TrialError(_NO_SPLIT)
     weights, task, started = weights_of(setup.model), setup.task(stage), time.monotonic()
     adversarial_names = setup.metrics.adversarial_names or ["adversarial_accuracy"]
     try:
@@ -60,13 +113,7 @@ def _evaluate(setup: Setup, trial: TrainerTrial) -> dict[str, float]:
         for batches in splits.values():
             batches.close()
     performance = {name: as_number(name, value) for name, value in scores.items()}
-    print(", ".join(f"{name} {value:.5g}" for name, value in performance.items()))
-    stats = {
-        "performance": performance,
-        "epochs": 0,
-        "val_seconds": round(time.monotonic() - started, 3),
-        "classes": classes,
-    }
+    stats = _log_and_stats(performance, classes, started)
     for name, content in setup.model_files(task.kind, task.class_axis, stats).items():
         (trial.folder / name).write_bytes(content)
     trial.save_model(weights)

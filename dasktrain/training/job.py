@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from dasktrain.protocol.members import Member
 from dasktrain.spec.data import data_paths
 from dasktrain.spec.trainer import Trainer
 from dasktrain.spec.work import TrainerWork
+from dasktrain.training.folds import Fold
 from dasktrain.training.trial import TrainerTrial
 
 DEFAULT_OBJECTIVES = TrainerWork.default_objectives
@@ -27,6 +30,7 @@ class Job:
     smoke: bool
     has_first_rules: bool
     """Whether the step began under the first `TRAINER_RULES`, and so goes on by them."""
+    pause_at: int | None
     cpus: int
     gpus: int
     folder: Path
@@ -37,6 +41,10 @@ class Job:
     parent_desc: Mapping[str, Any]
     parent_weights: Path | None
     parent_folder: Path | None
+
+    @property
+    def fold(self) -> Fold | None:
+        return Fold.of(self.desc)
 
     @classmethod
     def of(cls, trial: TrainerTrial) -> Job:
@@ -49,12 +57,31 @@ class Job:
             data_seed=trial.data_seed,
             smoke=trial.smoke,
             has_first_rules=trial.trainer_rules == 1,
+            pause_at=trial.pause_at,
             cpus=trial.cpus,
             gpus=trial.gpus,
             folder=trial.folder,
             scratch=trial.workspace / "checkpoints",
-            paths={path: trial.locate(path) for _, path in data_paths(trial.desc["data"])},
+            paths=_paths(trial, trial.desc),
             parent_desc=dict(parent.desc) if parent else {},
             parent_weights=parent.weights_path if parent else None,
             parent_folder=parent.folder if parent else None,
         )
+
+    def for_member(self, member: Member, trial: TrainerTrial) -> Job:
+        """The job of scoring one of several models: as it was trained, by this job's metrics."""
+        trainer = Trainer.model_validate(member.desc.get("trainer", {}))
+        return dataclasses.replace(
+            self,
+            desc=member.desc,
+            trainer=trainer.model_copy(update={"metrics": self.trainer.metrics}),
+            data_seed=member.desc["data_seed"],
+            paths=_paths(trial, member.desc),
+            parent_desc=member.desc,
+            parent_weights=member.weights,
+            parent_folder=member.folder,
+        )
+
+
+def _paths(trial: TrainerTrial, desc: Mapping[str, Any]) -> dict[str, Path]:
+    return {path: trial.locate(path) for _, path in data_paths(desc["data"])}

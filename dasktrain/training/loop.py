@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import time
 from collections.abc import Callable
 from typing import NoReturn
@@ -34,6 +35,10 @@ from dasktrain.training.wrapping import share_buffers
 
 class _ValidationLeft(Exception):
     """The trial was asked to stop while it validated."""
+
+
+class _Paused(Exception):
+    """The trial has saved at its rung. To its runner, that ends the attempt as pruning does."""
 
 
 class Loop:
@@ -76,6 +81,8 @@ class Loop:
                 if self._sink and state.history:
                     self._saver.commit_history(self._saved_at, history_csv(state.history))
                 raise
+            except _Paused:
+                raise Pruned from None
 
     @property
     def _position(self) -> Position:
@@ -109,6 +116,8 @@ class Loop:
                 setup.log(f"stopped early after {self._moment}")
             if self._sink:
                 self._sink.report_epoch({**metrics, "lr": rate, **step}, training.epoch, last=last)
+        if not last and is_validated and training.epoch >= (self._job.pause_at or math.inf):
+            self._pause()
         if not last:
             self._save_or_stop(is_due=self._pace.is_checkpoint_due())
 
@@ -202,6 +211,15 @@ class Loop:
             if is_saved:
                 self._setup.log(f"asked to stop; saved after {self._moment}")
         raise Stopped
+
+    def _pause(self) -> NoReturn:
+        self._save()
+        if self._sink:
+            self._saver.wait()
+            self._sink.finish_commits()
+            self._setup.log(f"paused after {self._moment}")
+        self._setup.replica.gather(None)  # no rank leaves before the checkpoint is safe
+        raise _Paused
 
     def _save(self) -> bool:
         state = self._state

@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import dataclasses
 from collections import UserDict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from torch import Tensor
@@ -39,6 +39,20 @@ def map_parts(change: Callable[[Any], Any], value: Any) -> Any:
         for name, item in fields.items():
             object.__setattr__(value, name, change(item))  # the dataclass may be frozen
     return value
+
+
+def weighted_sum(values: Sequence[Any], weights: Sequence[float]) -> Any:
+    """The sum of values of one structure, tensor by tensor. Whole numbers are the first value's."""
+    columns = zip(*map(tensors_in, values), strict=True)
+
+    def add(first: Tensor) -> Any:
+        column = next(columns)
+        if not first.is_floating_point() or list(weights) == [1]:
+            return first
+        terms = (each * weight for each, weight in zip(column, weights, strict=True))
+        return sum(terms, next(terms))
+
+    return map_tensors(add, values[0])
 
 
 def tensors_in(value: Any) -> Iterator[Tensor]:

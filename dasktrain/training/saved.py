@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import json
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,8 @@ import torch
 from torch import nn
 
 from dasktrain.errors import InputError, TrialError
+from dasktrain.protocol.members import Member
+from dasktrain.protocol.trial_files import MODEL_FILE
 from dasktrain.spec.data import builtin_data
 from dasktrain.spec.settings import Component
 from dasktrain.spec.trainer import MODEL_LOSS, Trainer
@@ -21,13 +24,10 @@ from dasktrain.training.data.splits import Arrays, Split, as_tensors
 from dasktrain.training.devices import Replica
 from dasktrain.training.forward import BatchAxis, Forward, weight_dtype
 from dasktrain.training.models import build_model, model_factory
-from dasktrain.training.nested import tensors_in
+from dasktrain.training.nested import tensors_in, weighted_sum
 from dasktrain.training.scoring.losses import takes_whole_outputs
 from dasktrain.training.scoring.model_outputs import logits_of
 from dasktrain.training.scoring.task import default_predictions
-
-MODEL_FILE = "model.json"
-"""Holds the facts about the data that the model was built with, and the fitted preprocessing."""
 
 
 def read_model_file(folder: Path) -> dict[str, Any]:
@@ -56,38 +56,22 @@ def load_model(desc: Mapping[str, Any], weights: Path, folder: Path) -> nn.Modul
     return model.cpu().eval()
 
 
-def predict(
-    desc: Mapping[str, Any], weights: Path, folder: Path, rows: Any, *, probabilities: bool = False
-) -> list[Any]:
+def predict(members: Sequence[Member], rows: Any, *, probabilities: bool = False) -> list[Any]:
     """A class or a number for each of `rows`, which are prepared as the `val` rows were.
 
     With `probabilities`, a mapping from each class to its probability instead.
     """
-    about = read_model_file(folder)
-    if not about:
-        raise InputError(f"{folder / MODEL_FILE} is missing; it says how to prepare the rows")
-    kind, classes = about["task"], about["classes"]
+    about, trainer = _about(members[0]), _last_stage(members[0])
+    kind, classes, class_axis = about["task"], about["classes"], about.get("class_axis") or 1
     if probabilities and kind in ("regression", "other"):
         raise InputError("this model predicts no classes, so it has no probabilities")
-    trainer = Trainer.model_validate(desc.get("trainer", {})).by_stage()[-1]
-    trainer = trainer.model_copy(update={"target_transform": {}})
     custom_predict = trainer.predict and build_function("trainer.predict", trainer.predict)
-    model, cpu = load_model(desc, weights, folder), torch.device("cpu")
-    batch_axis = BatchAxis(about.get("output_ndims"), has_own_loss=kind == "other")
-    forward, class_axis = Forward(model, "fp32", cpu, batch_axis), about.get("class_axis") or 1
-    has_logits = not takes_whole_outputs(trainer.loss)
-    if (samples := _as_samples(desc, trainer, rows)) is None:
-        split = Split(_as_arrays(desc, about, rows))
-    else:  # under `loss: model`, samples need no target
-        split = Split(samples)
-        trainer = trainer.model_copy(update={"loss": Component(type=MODEL_LOSS)})
-    if not len(split):
-        return []
+    outputs_of = functools.partial(_outputs, rows=rows, batch_size=trainer.batch_size_of("val"))
+    streams = list(map(outputs_of, members))
     results: list[Any] = []
     with torch.random.fork_rng(devices=[]), torch.no_grad():
-        for batch in Batches("val", split, trainer, Replica(cpu), weight_dtype(model)).read(None):
-            outputs = forward(batch.inputs, batch.size)
-            outputs = logits_of(outputs) if has_logits else outputs
+        for of_each in zip(*streams, strict=True):
+            outputs = weighted_sum(of_each, [member.share for member in members])
             if probabilities:
                 results += _probabilities(kind, outputs, class_axis).tolist()
                 continue
@@ -104,6 +88,38 @@ def predict(
     if probabilities:
         return [_by_class(row, classes) for row in results]
     return [classes[each] if classes and isinstance(each, int) else each for each in results]
+
+
+def _about(member: Member) -> dict[str, Any]:
+    if about := read_model_file(member.folder):
+        return about
+    raise InputError(f"{member.folder / MODEL_FILE} is missing; it says how to prepare the rows")
+
+
+def _last_stage(member: Member) -> Trainer:
+    return Trainer.model_validate(member.desc.get("trainer", {})).by_stage()[-1]
+
+
+def _outputs(member: Member, rows: Any, batch_size: int) -> Iterator[Any]:
+    """One model's outputs for `rows`, batch by batch."""
+    about, trainer = _about(member), _last_stage(member).with_batch_size(batch_size)
+    trainer = trainer.model_copy(update={"target_transform": {}})
+    model, cpu = load_model(member.desc, member.weights, member.folder), torch.device("cpu")
+    batch_axis = BatchAxis(about.get("output_ndims"), has_own_loss=about["task"] == "other")
+    forward = Forward(model, "fp32", cpu, batch_axis)
+    has_logits = not takes_whole_outputs(trainer.loss)
+    if (samples := _as_samples(member.desc, trainer, rows)) is None:
+        split = Split(_as_arrays(member.desc, about, rows))
+    else:  # under `loss: model`, samples need no target
+        split = Split(samples)
+        trainer = trainer.model_copy(update={"loss": Component(type=MODEL_LOSS)})
+
+    def read() -> Iterator[Any]:
+        for batch in Batches("val", split, trainer, Replica(cpu), weight_dtype(model)).read(None):
+            outputs = forward(batch.inputs, batch.size)
+            yield logits_of(outputs) if has_logits else outputs
+
+    return read() if len(split) else iter(())
 
 
 def _as_samples(desc: Mapping[str, Any], trainer: Trainer, rows: Any) -> list[Any] | None:

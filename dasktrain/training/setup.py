@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from dasktrain.errors import TrialError
+from dasktrain.protocol.trial_files import MODEL_FILE
 from dasktrain.spec.trainer import Trainer
 from dasktrain.training import advice
 from dasktrain.training.checkpoint import CHECKPOINT, read_measured
@@ -21,13 +22,14 @@ from dasktrain.training.devices import Replica
 from dasktrain.training.forward import BatchAxis, Forward, weight_dtype
 from dasktrain.training.job import Job
 from dasktrain.training.models import build_model, copy_vectors, model_factory
-from dasktrain.training.saved import MODEL_FILE, load_weights, read_model_file
+from dasktrain.training.saved import load_weights, read_model_file
 from dasktrain.training.scoring.goals import implied_task
 from dasktrain.training.scoring.losses import kind_of_loss
 from dasktrain.training.scoring.metrics import Metrics, Totals
 from dasktrain.training.scoring.task import Task
 from dasktrain.training.seeds import seed_all
 
+STATS_FILE = "stats.json"
 _SMOKE_BATCHES = 3
 
 
@@ -35,8 +37,15 @@ class Setup:
     """A trial's data, model and metrics, loaded and ready for training or evaluation."""
 
     def __init__(
-        self, job: Job, replica: Replica, cache: dict[str, Any], *, evaluate: bool
+        self,
+        job: Job,
+        replica: Replica,
+        cache: dict[str, Any],
+        *,
+        evaluate: bool,
+        quiet: bool = False,
     ) -> None:
+        self._is_quiet = quiet or bool(replica.rank)
         self.job, self.replica, self._trains = job, replica, not evaluate
         self.max_batches = _SMOKE_BATCHES if job.smoke else None
         inherited = read_model_file(job.parent_folder) if job.parent_folder else {}
@@ -106,7 +115,7 @@ class Setup:
                 self.log(line)
 
     def log(self, line: str) -> None:
-        if not self.replica.rank:
+        if not self._is_quiet:
             # Escape what stdout cannot encode, or a non-ASCII column name would fail the trial on a
             # node whose locale is ASCII.
             encoding = sys.stdout.encoding or "utf-8"
@@ -153,7 +162,7 @@ class Setup:
         stats = {**stats, "parameters": count, "device": self.replica.device.type}
         return {
             MODEL_FILE: json.dumps(about).encode(),
-            "stats.json": json.dumps(_without_nan(stats), indent=2).encode(),
+            STATS_FILE: stats_json(stats),
             "graph.txt": f"{self.model}\n\n{shapes}\n{count:,} parameters\n".encode(),
         }
 
@@ -167,6 +176,10 @@ class Setup:
             if required and name not in facts:
                 raise TrialError(f"model: it asks for {name}, which this data does not have")
         return facts
+
+
+def stats_json(stats: Mapping[str, Any]) -> bytes:
+    return json.dumps(_without_nan(stats), indent=2).encode()
 
 
 def _without_nan(value: Any) -> Any:

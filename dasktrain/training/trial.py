@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from dasktrain.project.code import ProjectCode
+from dasktrain.protocol.members import Member
 from dasktrain.protocol.runner_messages import Team
 from dasktrain.protocol.wire import Position, Progress
 
@@ -60,6 +61,9 @@ class TrainerTrial(Sink, Protocol):
     """Metric to `min` or `max`. The first one decides which epoch is the best."""
     start_from_parent: bool
     """Whether to load the parent's weights: under `init: parent`, and in every `evaluate` step."""
+    pause_at: int | None
+    layer: dict[str, Any]
+    """The desc keys that an evaluating step sets itself."""
     cpus: int
     gpus: int
     """How many cards are visible. A fraction of a card counts as one."""
@@ -71,6 +75,10 @@ class TrainerTrial(Sink, Protocol):
 
     @property
     def parent(self) -> ParentRecord | None: ...
+
+    @property
+    def candidates(self) -> dict[tuple[str, int], list[Member]]:
+        """For an ensemble: the models of each parent, by its step's name and its number."""
 
     @property
     def folder(self) -> Path:

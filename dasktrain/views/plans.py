@@ -22,6 +22,8 @@ def _trials(plan: StepPlan) -> int | None:
     """How many trials a step will have at most, if that is known beforehand."""
     if plan.step.type == "search":
         return plan.trials
+    if plan.step.type == "ensemble":
+        return 1
     kept = [_kept(step) for step in plan.parent_steps]
     if None in kept:
         return None
@@ -42,18 +44,23 @@ def _kept(plan: StepPlan) -> int | None:
 def describe_step(plan: StepPlan) -> str:
     step, trials = plan.step, _trials(plan)
     parts = [count(trials, "trial") if trials else "trials"]
-    if step.type != "search":
+    if step.type == "ensemble":
+        parts[0] = f"combines models, by {next(iter(plan.objectives))},"
+    elif step.type != "search":
         parts[0] = f"{step.type}s {count(trials, 'model') if trials else 'models'}"
     if step.type == "search":
         grid_is_larger = plan.sampler.type == "grid" and (plan.size or 0) > (trials or 0)
         parts[0] += f" by {plan.sampler.type} over {', '.join(plan.domains)}"
         parts += ["the grid has more points than that"] if grid_is_larger else []
-        parts += [f"pruned by {step.pruner.type}"] if step.pruner else []
+        verb = "paused and pruned" if plan.rungs.pause else "pruned"
+        parts += [f"{verb} by {step.pruner.type}"] if step.pruner else []
+        parts += [f"for up to {count(step.epoch_budget, 'epoch')}"] if step.epoch_budget else []
         parts += [f"for up to {step.time_budget:g} s"] if step.time_budget else []
         parts += [f"until {step.target:g} is reached"] if step.target is not None else []
     elif plan.parent_steps or plan.folder:
         parents = in_words(parent.name for parent in plan.parent_steps)
         parts[0] += f" from {parents or step.models_folder}"
+    parts += [f"each in {plan.parts}"] if plan.parts else []
     if plan.objectives and (step.type == "search" or isinstance(step.keep, int)):
         goals = ", ".join(f"{direction} {metric}" for metric, direction in plan.objectives.items())
         kept = "all" if step.keep == "all" else _kept(plan) or "the Pareto front"

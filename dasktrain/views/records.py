@@ -14,6 +14,8 @@ from dasktrain.core.run_state import RunState
 from dasktrain.core.trial_state import TrialState
 from dasktrain.store.layout import RunFolder
 
+_OF_A_PART = ("fold", "repeat", "status", "performance", "current_epoch", "weights_file", "message")
+
 
 def iso(time: float | None) -> str | None:
     if time is None:
@@ -49,8 +51,11 @@ class Describer:
 
     def trial_status(self, name: str, trial: TrialState) -> Status:
         step = self.run.steps[name]
-        active = self.step_status(name) == "running" and step.trials.get(trial.number) is trial
-        return "stopped" if trial.attempts and not trial.has_ended and not active else trial.status
+        is_current = step.trials.get(trial.number) is (trial.whole or trial)
+        if trial.has_ended or (is_current and trial.status == "paused"):
+            return trial.status
+        active = is_current and self.step_status(name) == "running"
+        return "stopped" if trial.attempts and not active else trial.status
 
     def step(self, name: str) -> dict[str, Any]:
         step = self.run.steps[name]
@@ -66,7 +71,7 @@ class Describer:
             "end_time": iso(step.end_time),
             "message": message,
             "num_models": len(step.trials),
-            "num_epochs": sum(trial.epoch for trial in step.trials.values()),
+            "num_epochs": sum(e.epoch for trial in step.trials.values() for e in trial.trainings),
             "best_models": [trial.number for trial in self.run.kept(name)],
         }
 
@@ -81,6 +86,7 @@ class Describer:
             place = self.folder.kept_model if trial in published else self.folder.weights
             weights = place(name, trial)
             last = trial.attempts[-1] if trial.attempts else None
+            parts = [{key: each[key] for key in _OF_A_PART} for each in map(record, trial.parts)]
             return {
                 "step_name": name,
                 "worker_id": trial.number,
@@ -104,6 +110,8 @@ class Describer:
                 "code": trial.snapshot,
                 "fingerprint": trial.fingerprint,
                 "reused_from": trial.reused_from,
+                **({"fold": trial.plan.desc.get("fold")} if trial.whole else {}),
+                **({"parts": parts} if parts else {}),
             }
 
         return record

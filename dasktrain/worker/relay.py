@@ -100,6 +100,8 @@ class AttemptRelay:
                 if self._teamwork:
                     end = await self._end_together(self._teamwork, end)
                     should_upload &= isinstance(end, wire.Outcome)
+                if self._was_cut_short and self._assignment.pause_at and should_upload:
+                    end, should_upload = wire.Outcome(paused=True), False
                 last = await self._upload() if should_upload else {}
             except UnsavableFolder as error:
                 await self._runner.kill()
@@ -126,7 +128,7 @@ class AttemptRelay:
         if self._assignment.files:
             await downloads.trial_folder(self._assignment.files, self._folder)
             self._uploads.assume_sent(self._assignment.files)
-        if self._assignment.parent is not None:
+        if self._assignment.parent is not None or self._assignment.candidates:
             self._parent_folder.mkdir()
         if files := self._assignment.parent_files:
             await downloads.cached([(f, inside(self._parent_folder, f.name)) for f in files])

@@ -7,18 +7,24 @@ defaults:
   trainer:
     epochs: 30
     batch_size: 16
-    val_split: 0.25
     metrics: [accuracy, f1]
     early_stopping: {patience: 5}
 
 steps:
   - name: search
     type: search
-    trials: 8
+    trials: 12
+    folds: 5
+    sampler: auto
+    pruner: auto
+    keep: 3
     space:
       trainer.optimizer.lr: {loguniform: [1e-3, 3e-2]}
       model.width: {choice: [16, 64]}
       model.dropout: {uniform: [0, 0.5]}
+
+  - name: blend
+    type: ensemble
 
   - name: test
     type: evaluate

@@ -37,9 +37,10 @@ class Invariants:
             assert all(map(self._run.is_finished, self._run.inputs.plans[name].waits_for))
         if isinstance(event, events.AttemptStarted):
             (slot,) = (s for s in self._runners if (s.name, s.gang.step) == (event.slot, name))
-            least = self._run.steps[name].trials[event.number].least_gpus
+            trial = self._run.steps[name].subject_of(event)
+            least = trial.least_gpus
             assert slot.gang.shape.gpus == max(least, self._run.steps[name].gpus)
-            earlier = self._run.steps[name].trials[event.number].attempts[:-1]
+            earlier = trial.attempts[:-1]
             assert all(attempt.end is not None for attempt in earlier), "it runs twice at once"
             self._assert_no_step_starves(name, event.time)
 

@@ -156,7 +156,8 @@ class SimulatedMaster:
 
     def _train(self, lease, trial):
         decisions, now, epoch = self._open[lease.gang.step], self._world.now, trial.epoch + 1
-        outcome = Outcome(weights="model.pt") if epoch > EPOCHS else None
+        epochs = trial.plan.desc["params"].get("epochs", EPOCHS)
+        outcome = Outcome(weights="model.pt") if epoch > epochs else None
         try:
             if outcome is None:
                 metrics = self._world.metrics(trial.plan.desc, epoch)
@@ -167,8 +168,10 @@ class SimulatedMaster:
             ending = decisions.ending_of(trial, outcome or Outcome(), now)
             self._dispatcher.note_progress(lease)
             self._dispatcher.finish(lease, trial, ending)
-        elif epoch % 2 == 0:
+        elif epoch % 2 == 0 or epoch == trial.until:
             decisions.checkpoint(trial, Checkpoint("delivery", Position(epoch), {"a": str(epoch)}))
+            if epoch == trial.until:
+                self._dispatcher.pause(lease, trial, now)
 
     def _end(self, slot, problem):
         self._dispatcher.slot_ended(slot, problem, self._world.now)

@@ -239,7 +239,7 @@ def _groups_of_repeats(run: RunState) -> dict[TrialState, int]:
                 trial.plan.parent["worker_id"],
             )
             shared_source: object
-            if plan.step.repeats > 1:
+            if plan.step.type == "train" and plan.step.repeats > 1:
                 shared_source = parent_key
             elif parent_key and parents.get(parent_key) in groups:
                 shared_source = groups[parents[parent_key]]

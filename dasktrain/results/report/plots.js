@@ -90,7 +90,7 @@ function plot(kind, { height = 280, points }, make) {
 }
 
 // The order in which groups of trials are drawn, so that the kept trials end up on top.
-const LAYERS = ["unstarted", "stopped", "error", "pruned", "running", "finished", "kept"];
+const LAYERS = ["unstarted", "stopped", "error", "pruned", "paused", "running", "finished", "kept"];
 
 function layers(trials) {
   const groups = grouped(trials, (trial) => (trial.rank ? "kept" : trial.status));

@@ -66,13 +66,15 @@ def _bars(describer: Describer, now: float) -> Iterator[tuple[Attempt, Bar]]:
         step = run.steps[name]
         last_heard = now if describer.step_status(name) == "running" else step.last_time or 0
         for trial in (*step.trials.values(), *step.set_aside.values(), *step.archived):
-            for attempt in trial.attempts:
+            for each, attempt in ((t, a) for t in trial.trainings for a in t.attempts):
                 if step.trials.get(trial.number) is not trial:
                     outcome = "set aside"
-                elif attempt.lost or attempt is not trial.attempts[-1]:
+                elif attempt.paused and (attempt is not each.attempts[-1] or not each.has_ended):
+                    outcome = "paused"
+                elif attempt.lost or attempt is not each.attempts[-1]:
                     outcome = "lost"
                 else:
-                    outcome = describer.trial_status(name, trial)
+                    outcome = describer.trial_status(name, each)
                 start = round(attempt.start - run_start, 4)
                 end = max(start, round((attempt.end or last_heard) - run_start, 4))
                 yield attempt, Bar(start, end, position, trial.number, outcome, attempt.lost)

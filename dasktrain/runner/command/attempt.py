@@ -20,6 +20,7 @@ from dasktrain.protocol.wire import Outcome, Position, Report
 from dasktrain.runner.command import explaining
 from dasktrain.runner.command.metrics_file import MetricsFile
 from dasktrain.runner.command.output import Output
+from dasktrain.runner.command.pause import Pause
 from dasktrain.runner.command.process import Process
 from dasktrain.runner.command.reports import Reports
 from dasktrain.runner.command.saves import Saves
@@ -39,7 +40,7 @@ class CommandAttempt:
     def __init__(self, work: CommandWork, trial: RunningTrial) -> None:
         self._work, self._trial = work, trial
         self._is_heard = trial.team.node_rank == 0
-        self._is_cut_short = False
+        self._is_cut_short = self._is_paused = False
         self._reading = threading.RLock()
         self._home = trial.workspace
         if "surroundings" not in trial.cache:
@@ -50,6 +51,7 @@ class CommandAttempt:
         self._workspace.restore(trial.folder)
         saved = trial.folder / _READING_STATE
         state = json.loads(saved.read_text()) if saved.exists() else {}
+        self._pause = Pause(state.pop("unsent", ()), state.get("epoch", 0), work.can_checkpoint)
         self._reports = Reports(trial.objectives, self._report, **state)
         self._file = MetricsFile(trial.objectives) if "metrics_file" in work.paths else None
         self._reader = LineReader(trial.objectives, work.keys.get("patterns", {}))
@@ -59,11 +61,17 @@ class CommandAttempt:
 
     def run(self) -> Outcome:
         try:
+            for report in self._pause.take_unsent():
+                self._report(report)
+            if self._is_due_to_pause:
+                raise Pruned
             words = self._words()
             try:
                 status = self._run(words)
             finally:
                 self._remark()
+            if self._is_paused or self._pause.held:
+                raise Pruned
             if not self._is_cut_short and (number := self._signal_behind(status)):
                 raise ProcessKilled(number)
             return self._outcome(status) if self._is_heard or status else Outcome()
@@ -110,6 +118,8 @@ class CommandAttempt:
                     if stop_signal.has_come():
                         break
                     self._wait_and_read(process)
+                    if process.status is None and self._is_due_to_pause:
+                        self._is_paused = self._is_cut_short = True
                     if watching and watching.done():
                         watching.result()
             finally:
@@ -124,6 +134,8 @@ class CommandAttempt:
         if watching:
             watching.result()
         self._read(is_over=True)
+        if saves and self._pause.held and not self._is_paused and process.status == 0:
+            saves.take_the_last(process, None)
         assert process.status is not None
         return process.status
 
@@ -169,8 +181,15 @@ class CommandAttempt:
         self._read()
         return self._reports.times
 
+    @property
+    def _is_due_to_pause(self) -> bool:
+        return self._trial.is_at_its_rung and self._pause.is_due()
+
     def _report(self, report: Report) -> None:
-        if not self._is_cut_short:
+        if self._trial.is_at_its_rung and report.epoch != self._pause.epoch:
+            self._pause.hold(report)
+        elif not self._is_cut_short:
+            self._pause.epoch = report.epoch
             try:
                 self._trial.report(report.metrics, epoch=report.epoch, last=report.last)
             except Pruned:
@@ -178,9 +197,10 @@ class CommandAttempt:
 
     def _commit(self, epoch: int) -> None:
         with self._reading:
-            state = json.dumps(self._reports.state_at(epoch))
+            state = json.dumps(self._reports.state_at(epoch) | self._pause.state_at(epoch))
         disk.write(self._trial.folder / _READING_STATE, state)
         self._trial.commit_and_wait(Position(epoch))
+        self._pause.saved_epoch = epoch
 
     def _signal_behind(self, status: int) -> int | None:
         """The signal that killed the command, or the process for which it is only a launcher."""

@@ -54,6 +54,11 @@ class Work(ABC):
         """Whether a trial gets its parent's files even without `init: parent`."""
         return True
 
+    @property
+    def names_parent_model(self) -> bool:
+        """Whether the desc itself shows that the trial loads its parent's weights."""
+        return False
+
     def is_checkpoint_file(self, name: str) -> bool:
         """Whether this file of the trial's folder is removed with its weights. No child gets it."""
         return name in self.checkpoint_files
@@ -66,6 +71,21 @@ class Work(ABC):
     def epochs(self) -> int | None:
         """The most epochs that the trial trains for, or `None` if the desc does not say."""
         return None
+
+    @property
+    def may_end_early(self) -> bool:
+        """Whether a trial may finish in fewer than its `epochs`."""
+        return False
+
+    @property
+    def can_checkpoint(self) -> bool:
+        """False if the desc shows that a trial can only ever start from its beginning."""
+        return True
+
+    @property
+    def averages_outputs(self) -> bool:
+        """Whether the work can score the mean of several models' outputs."""
+        return False
 
     @property
     def reports_steps(self) -> bool:

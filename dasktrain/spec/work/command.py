@@ -15,7 +15,7 @@ from dasktrain.spec.plain import MISSING
 from dasktrain.spec.work.base import Problem, Work
 
 _PATH_KEYS = ("checkpoint", "model", "metrics_file")
-_KNOWN_BEFOREHAND = ("params", "seed", "data_seed")
+_KNOWN_BEFOREHAND = ("params", "seed", "data_seed", "fold", "folds")
 
 
 def long_form(command: Any) -> Any:
@@ -59,7 +59,19 @@ class CommandWork(Work):
 
     @property
     def gets_parent_files(self) -> bool:
+        return self.names_parent_model
+
+    @property
+    def names_parent_model(self) -> bool:
         return "parent_model" in self._placeholders("run", "resume")
+
+    @property
+    def can_checkpoint(self) -> bool:
+        return "checkpoint" in self.keys
+
+    @property
+    def gets_its_fold(self) -> bool:
+        return "fold" in self._placeholders("run")
 
     @cached_property
     def paths(self) -> dict[str, str]:
@@ -99,7 +111,9 @@ class CommandWork(Work):
 
     @property
     def _values(self) -> dict[str, Any]:
-        return {"params": {}} | {k: self.desc[k] for k in _KNOWN_BEFOREHAND if k in self.desc}
+        values: dict[str, Any] = {"params": {}}
+        values |= {k: self.desc[k] for k in _KNOWN_BEFOREHAND if k in self.desc}
+        return values | ({"folds": self.desc["folds"]["k"]} if "folds" in self.desc else {})
 
     def _arguments(self) -> Iterator[str]:
         named, style = self._placeholders("run"), self.keys.get("args", "flags")
@@ -175,8 +189,8 @@ class CommandWork(Work):
             return None if key == "resume" else "has a value only in resume; move it there"
         if placeholder == "args":
             return "has to be a word of its own, in run"
-        if placeholder == "fold":
-            return "has no value, since the step has no folds"
+        if placeholder in ("fold", "folds"):
+            return None if "fold" in self.desc else "has no value, since the step has no folds"
         if placeholder not in PLACEHOLDERS:
             return (
                 f"is not a placeholder; {suggest(placeholder, [*PLACEHOLDERS, 'checkpoint'])} "

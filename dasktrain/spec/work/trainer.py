@@ -44,6 +44,19 @@ class TrainerWork(Work):
         return sum(stage.epochs or 0 for stage in stages)
 
     @property
+    def may_end_early(self) -> bool:
+        return any(stage.early_stopping for stage in self.settings.by_stage())
+
+    @property
+    def averages_outputs(self) -> bool:
+        """A model's own loss and an attack both need one model. Settings may be invalid yet."""
+        try:
+            stages = self.settings.by_stage()
+        except ValueError:
+            return True
+        return not (stages[-1].has_model_loss or self.settings.attack())
+
+    @property
     def reports_steps(self) -> bool:
         return any(stage.validate_steps for stage in self.settings.by_stage())
 

@@ -14,6 +14,7 @@ from dasktrain.spec.trainer import EVERY_SPLIT, Trainer
 from dasktrain.training.components import find_reference, parameters_of
 from dasktrain.training.data.loaded import Data
 from dasktrain.training.data.splits import Split, as_split, as_stages
+from dasktrain.training.folds import UNUSED_VAL, Fold
 from dasktrain.training.job import DEFAULT_OBJECTIVES, Job
 from dasktrain.training.scoring.goals import all_goals, implied_task, is_validated
 from dasktrain.training.seeds import seed_all
@@ -33,12 +34,14 @@ def load_data(
         _check_same_rows(job, inherited)
     elif not share:
         share = default_val_split(job.trainer, job.objectives)
+    if fold := job.fold:
+        share = None
     stratify = bool(job.trainer.stratify or inherited.get("stratify"))
     settings = builtin_data(job.desc["data"])
     key = [job.desc["data"], job.data_seed]
     if settings:
         task, learned = implied_task(job.trainer, job.objectives), inherited.get("preprocessing")
-        key += [share, stratify, task, learned, evaluate]
+        key += [share, fold, stratify, task, learned, evaluate]
     cache_key = json.dumps(key, sort_keys=True)
     if cache.get("data_key") != cache_key:
         # The cache holds one data set. Free the old one before loading, since two may not fit in
@@ -56,26 +59,34 @@ def load_data(
     data = cache["data"]
     assert isinstance(data, Data)
     if not evaluate:
-        _check_settings_apply(job.trainer, data)
-    if share and not settings and "val" not in data.others:
-        if cache["divided"][0] != (share, stratify):
-            parts = [
-                split.with_val(share, job.data_seed, stratify=stratify) for split in data.train
-            ]
-            train, held_out = [part[0] for part in parts], [part[1] for part in parts]
-            note = f"val is {share:.0%} of the training rows"
-            changed = replace(
-                data,
-                train=train,
-                held_out=held_out,
-                val_split=share,
-                stratified=stratify,
-                notes=(note,),
-            )
-            cache["divided"] = ((share, stratify), changed)
-        divided: Data = cache["divided"][1]
-        return divided
-    return data
+        _check_settings_apply(job.trainer, data, has_folds=fold is not None)
+    val = fold or (None if "val" in data.others else share)
+    if settings or not val:
+        return data
+    if cache["divided"][0] != (val, stratify):
+        cache["divided"] = ((val, stratify), _with_val(data, val, job.data_seed, stratify=stratify))
+    divided: Data = cache["divided"][1]
+    return divided
+
+
+def _with_val(data: Data, val: Fold | float, data_seed: int, *, stratify: bool) -> Data:
+    sides = [split.with_val(val, data_seed, stratify=stratify) for split in data.train]
+    if isinstance(val, Fold):
+        notes = [f"val is fold {val.number} of the training rows"]
+        notes += [UNUSED_VAL] * ("val" in data.others)
+    else:
+        notes = [f"val is {val:.0%} of the training rows"]
+    return replace(
+        data,
+        train=[train for train, _ in sides],
+        held_out=[held_out for _, held_out in sides],
+        others={name: split for name, split in data.others.items() if name != "val"},
+        val_split=None if isinstance(val, Fold) else val,
+        stratified=stratify,
+        notes=tuple(notes),
+        # What was measured on one fold's rows must not reach another fold.
+        measured={} if isinstance(val, Fold) else data.measured,
+    )
 
 
 def inherited_from_desc(job: Job) -> dict[str, Any]:
@@ -145,16 +156,17 @@ def _check_same_rows(job: Job, inherited: Mapping[str, Any]) -> None:
         shares: dict[str, tuple[Any, Any]] = {
             "data.test_split": (own_data.test_split, parent_data.test_split),
             "data.stratify": (own_data.stratify, parent_data.stratify),
+            "data.group": (own_data.group, parent_data.group),
         }
     elif job.desc["data"] == inherited["data"]:
         shares = {}
     else:
         return
-    if job.trainer.val_split:
+    if job.trainer.val_split and not job.fold:
         shares["trainer.val_split"] = (job.trainer.val_split, inherited["val_split"])
     if job.trainer.stratify:
         shares["trainer.stratify"] = (True, inherited.get("stratify", False))
-    if any(share for share, _ in shares.values()) or inherited["val_split"]:
+    if any(share for share, _ in shares.values()) or inherited["val_split"] or job.fold:
         shares["data_seed"] = (job.data_seed, inherited["data_seed"])
     for key, (value, before) in shares.items():
         if value != before:
@@ -164,11 +176,11 @@ def _check_same_rows(job: Job, inherited: Mapping[str, Any]) -> None:
             )
 
 
-def _check_settings_apply(trainer: Trainer, data: Data) -> None:
+def _check_settings_apply(trainer: Trainer, data: Data, *, has_folds: bool) -> None:
     """Refuse settings that this data would leave without an effect."""
     if not data.train:
         raise TrialError(f'data: there is no split "train", only: {", ".join(data.others)}')
-    for key in ("val_split", "stratify"):
+    for key in () if has_folds else ("val_split", "stratify"):
         if getattr(trainer, key) and "val" in data.others and not data.val_split:
             raise TrialError(f"trainer.{key} has no effect, as the data has a val split; remove it")
     if trainer.scale_targets and not data.facts.get("target_std"):

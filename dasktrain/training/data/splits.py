@@ -15,6 +15,7 @@ from torch.utils.data import IterableDataset, Subset, TensorDataset
 
 from dasktrain.errors import TrialError
 from dasktrain.training.batch import TARGET_KEYS
+from dasktrain.training.folds import Fold
 from dasktrain.training.nested import map_tensors, tensors_in
 from dasktrain.training.seeds import hold_out, hold_out_by_class
 
@@ -89,16 +90,40 @@ class Split:
         chosen = torch.as_tensor(rows, dtype=torch.long)
         return Split(self.source, chosen if self.rows is None else self.rows[chosen])
 
-    def with_val(self, share: float, data_seed: int, *, stratify: bool) -> tuple[Split, Split]:
-        """Hold out the fraction `share` of the rows, and return (train, val)."""
+    def with_val(self, val: Fold | float, data_seed: int, *, stratify: bool) -> tuple[Split, Split]:
+        """Hold out a fold, or a fraction of the rows, and return (train, val)."""
         if self.is_stream or len(self) < 2:
             what = "an IterableDataset" if self.is_stream else "a single row"
-            raise TrialError(f"val cannot be taken from {what}; let the data return a val split")
-        if stratify:
-            remaining, held_out = hold_out_by_class(self._labels(), share, data_seed, "val")
+            way = "remove folds" if isinstance(val, Fold) else "let the data return a val split"
+            raise TrialError(f"val cannot be taken from {what}; {way}")
+        if isinstance(val, Fold):
+            stratify = stratify if val.stratify is None else val.stratify
+            labels = self._labels() if stratify else None
+            groups = self._groups(val.group) if val.group else None
+            remaining, held_out = val.divide(len(self), data_seed, labels, groups)
+        elif stratify:
+            remaining, held_out = hold_out_by_class(self._labels(), val, data_seed, "val")
         else:
-            remaining, held_out = hold_out(len(self), share, data_seed, "val")
+            remaining, held_out = hold_out(len(self), val, data_seed, "val")
         return self.select(remaining), self.select(held_out)
+
+    def _groups(self, name: str) -> list[Any]:
+        """From the data set's attribute of this name, or else from each sample's key."""
+        rows = range(len(self))
+        listed: Any = getattr(self.source, name, None)
+        if hasattr(listed, "__len__"):
+            if len(listed := list(listed)) != len(self.source):
+                sizes = f"{len(listed)} values for {len(self.source)} rows"
+                raise TrialError(f"folds.group: the data set's {name} has {sizes}")
+            groups = listed if self.rows is None else [listed[row] for row in self.rows.tolist()]
+        elif name in _fields_of(self[0]):
+            groups = [_fields_of(self[row])[name] for row in rows]
+        else:
+            raise TrialError(
+                f'folds.group: the data has no "{name}"; make it a key of each sample, or an '
+                "attribute of the data set with a value for each row"
+            )
+        return [each.item() if hasattr(each, "item") else each for each in groups]
 
     def _labels(self) -> list[Any]:
         targets = (inputs_and_targets(self[row])[1] for row in range(len(self)))
@@ -108,8 +133,14 @@ class Split:
         if not all(
             isinstance(x, (int, str)) or (isinstance(x, float) and x % 1 == 0) for x in labels
         ):
-            raise TrialError("trainer.stratify needs one class for each row; remove it")
+            raise TrialError("stratify needs one class for each row; remove it")
         return labels
+
+
+def _fields_of(sample: Any) -> Mapping[str, Any]:
+    """The named parts of a sample, or of its inputs."""
+    first = sample[0] if isinstance(sample, (tuple, list)) and sample else sample
+    return first if isinstance(first, Mapping) else {}
 
 
 def as_stages(value: Any) -> list[Split]:

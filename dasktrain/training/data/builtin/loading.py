@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence, Sized
+from collections.abc import Callable, Mapping, Sized
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,6 +11,7 @@ import torch
 
 from dasktrain.errors import InputError, SettingError
 from dasktrain.spec.data import BuiltinData, CsvData, ImagesData, TextData
+from dasktrain.training.data.builtin.dividing import Rows, divide
 from dasktrain.training.data.builtin.source import DataSource
 from dasktrain.training.data.builtin.table import Table, plain_name
 from dasktrain.training.data.builtin.tabular import Tabular
@@ -18,9 +19,9 @@ from dasktrain.training.data.builtin.targets import encode_target, labelled, lea
 from dasktrain.training.data.builtin.text import Text, read_vectors
 from dasktrain.training.data.loaded import Data
 from dasktrain.training.data.splits import Arrays, Split
+from dasktrain.training.folds import UNUSED_VAL
 from dasktrain.training.job import Job
 from dasktrain.training.scoring.goals import is_validated
-from dasktrain.training.seeds import hold_out, hold_out_by_class
 
 _MAX_BYTES_CHECKED = 8 << 20
 _checked: dict[tuple[Any, ...], Preview] = {}
@@ -44,12 +45,13 @@ def load_builtin(
     notes: list[str] = []
     table = _read(source, settings.path, notes)
     val_split = None if "val" in settings.splits else val_split
-    labels = None
-    if stratify or settings.stratify:
+    fold, labels = job.fold, None
+    if stratify or settings.stratify or fold:
         every_row = list(range(len(table)))
         target = learned["target"] if learned else learn_target(table, every_row, settings, task)
         labels = _labels(table, settings, target)
-    rows = divide(len(table), labels, settings, val_split, job.data_seed, stratify_val=stratify)
+    every = Rows(len(table), labels, _groups(table, settings))
+    rows = divide(every, settings, fold or val_split, job.data_seed, stratify_val=stratify)
 
     # The vectors' length sets the model's `embedding_dim`. So even an evaluate step reads them,
     # unless the parent's `model.json` is there to rebuild the model from.
@@ -65,7 +67,7 @@ def load_builtin(
         return Split(Arrays(inputs, targets, pixels=source.pixels))
 
     whole = encoded(table)
-    needed = [name for name in (*rows, *settings.splits) if evaluate or is_validated(name)]
+    needed = [name for name in {**rows, **settings.splits} if evaluate or is_validated(name)]
     others = {
         name: whole.select(rows[name])
         if name in rows
@@ -80,6 +82,7 @@ def load_builtin(
         "target_std": target.get("std"),
         "vocabulary": learned["inputs"].get("vocabulary"),
     }
+    notes += [UNUSED_VAL] if fold and "val" in settings.splits else []
     sizes: dict[str, Sized] = {"train": rows["train"], **others}
     notes += [
         "rows: " + ", ".join(f"{name} {len(each)}" for name, each in sizes.items()),
@@ -117,56 +120,43 @@ def encode_new_rows(settings: BuiltinData, learned: Mapping[str, Any], rows: Any
     return Arrays(inputs, torch.zeros(len(table)), pixels=source.pixels)
 
 
-def divide(
-    count: int,
-    labels: Sequence[int] | None,
-    settings: BuiltinData,
-    val_split: float | None,
-    data_seed: int,
-    *,
-    stratify_val: bool,
-) -> dict[str, list[int]]:
-    """The rows of `settings.path` by split. `labels` are their classes, which stratifying needs."""
-    rows = {"train": list(range(count))}
-    for name, share in (("test", settings.test_split), ("val", val_split)):
-        if not share:
-            continue
-        if len(train := rows["train"]) < 2:
-            raise InputError(f"{settings.path} has too few rows to take {name} from")
-        if not (settings.stratify or (stratify_val and name == "val")):
-            remaining, held_out = hold_out(len(train), share, data_seed, name)
-        elif labels is None:
-            raise InputError(
-                f"stratify needs classes, and the target of {settings.path} is a number"
-            )
-        else:
-            remaining, held_out = hold_out_by_class(
-                [labels[row] for row in train], share, data_seed, name
-            )
-        rows |= {"train": [train[i] for i in remaining], name: [train[i] for i in held_out]}
-    return rows
+def _labels(table: Table, settings: BuiltinData, target: Mapping[str, Any]) -> list[Any] | None:
+    if "classes" not in target:
+        return None
+    return [target["classes"][each] for each in encode_target(table, settings, target).tolist()]
 
 
-def _labels(table: Table, settings: BuiltinData, target: Mapping[str, Any]) -> list[int] | None:
-    return encode_target(table, settings, target).tolist() if "classes" in target else None
+def _groups(table: Table, settings: BuiltinData) -> list[str] | None:
+    if settings.group is None:
+        return None
+    try:
+        cells = table.column(settings.group)
+        for row in (row for row, cell in enumerate(cells) if not cell):
+            raise table.error(row, f'the group "{settings.group}" is empty; fill it in')
+    except InputError as error:
+        raise SettingError("data.group", str(error)) from None
+    return cells
 
 
 @dataclass(frozen=True)
 class Preview:
     """What reading `data.path` before any trial has shown of its target."""
 
-    rows: int
+    rows: Rows
     classes: list[Any] | None
-    labels: list[int] | None
     spread: float | None
 
 
-def check_files(settings: BuiltinData, task: str | None) -> Preview | None:
-    """Parse the data files before any trial runs, if all are small, to report mistakes early."""
+def check_files(settings: BuiltinData, task: str | None, *, any_size: bool) -> Preview | None:
+    """Parse the data files before any trial runs, to report mistakes early.
+
+    Unless `any_size` is set, that is done only if all are small.
+    """
     source = _source(settings, lambda path: Path(path).expanduser())
     paths = {"path": settings.path, **{f"splits.{k}": path for k, path in settings.splits.items()}}
     files = [source.locate(path) for path in paths.values()]
-    if not all(file.is_file() and file.stat().st_size <= _MAX_BYTES_CHECKED for file in files):
+    are_small = all(file.is_file() and file.stat().st_size <= _MAX_BYTES_CHECKED for file in files)
+    if not (are_small or (any_size and all(file.exists() for file in files))):
         return None
     stamp = (
         settings.model_dump_json(),
@@ -182,11 +172,13 @@ def check_files(settings: BuiltinData, task: str | None) -> Preview | None:
                 every_row = list(range(len(table)))
                 target = learn_target(table, every_row, settings, task)
                 inputs = source.learn(table, every_row) if isinstance(source, Tabular) else None
-                labels = _labels(table, settings, target)
-                preview = Preview(len(table), target.get("classes"), labels, target.get("std"))
+                rows = Rows(len(table), _labels(table, settings, target), _groups(table, settings))
+                preview = Preview(rows, target.get("classes"), target.get("std"))
             elif inputs:
                 source.encode(table, inputs)
             encode_target(table, settings, target)
+        except SettingError:
+            raise
         except InputError as error:
             raise SettingError(f"data.{key}", str(error)) from None
     _checked[stamp] = preview

@@ -53,6 +53,7 @@ class Tabular(DataSource[CsvData]):
         categorical = {plain_name(name) for name in settings.categorical}
         if both := left_out & categorical:
             raise InputError(f'data.categorical: "{min(both)}" is the target, or is ignored')
+        left_out |= {plain_name(settings.group)} - categorical if settings.group else set()
         columns: list[dict[str, Any]] = []
         unused = []
         for name, cells in table.columns.items():
@@ -118,7 +119,7 @@ def _warn_if_altered(column: Mapping[str, Any], cells: Sequence[str]) -> None:
                 f'the column "{column["name"]}" has a category "{category}", which pandas may have '
                 "read as something else; give predict the file's path, or read the file with "
                 "dtype=str and keep_default_na=False",
-                stacklevel=7,
+                stacklevel=8,
             )
             return
 

@@ -1,0 +1,142 @@
+"""A search under `pause: true`, which gives its trials turns from one rung to the next."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from dasktrain.core import events
+from dasktrain.core.epochs import budget_of, epochs_of, whole_length
+from dasktrain.core.run_state import keep_rule
+from dasktrain.core.searching import Searcher, TurnEvent, as_search_trial
+from dasktrain.core.trial_state import TrialState
+from dasktrain.search.promotion import Promoter, Standing, Turn
+from dasktrain.search.view import SearchTrial
+
+
+class _Choice(NamedTuple):
+    turn: Turn | None
+    standing: Standing
+    promoter: Promoter
+
+
+class PausingSearcher(Searcher):
+    """A choice sees only turns that are over, so it does not depend on how far others have come.
+
+    With `reproducible: K`, turn n sees exactly the turns up to n - K, and waits for them. If they
+    call for nothing, it waits for all turns, and sees them all.
+    """
+
+    _choice: tuple[object, _Choice | None] = (None, None)
+    """The last choice, with what it was made from."""
+    _shown: Sequence[SearchTrial] = ()
+
+    @property
+    def judges_reports(self) -> bool:
+        return False
+
+    def reason_to_stop(self, now: float) -> str | None:
+        """A spent `time_budget` stops no trial here, since the best have yet to finish."""
+        return None if self._plan.step.reproducible else self.target_message
+
+    def may_start(self, trial: TrialState, now: float) -> bool:
+        return True
+
+    def remaining(self, now: float) -> int | None:
+        choice = self._choose(now)
+        if self.reason_to_stop(now) or (choice and choice.turn is None):
+            return 0
+        # A promotion is given as soon as it is due, and counts among the waiting from then on.
+        return 0 if self._exhausted else self._trials_left()
+
+    def propose(self, now: float) -> events.TrialPlanned | None:
+        choice = self._choose(now)
+        if (
+            self.reason_to_stop(now)
+            or not choice
+            or not choice.turn
+            or choice.turn.trial is not None
+        ):
+            return None
+        self._shown = choice.standing.trials
+        planned = self._proposal()
+        return planned and dataclasses.replace(planned, first_rung=choice.turn.until)
+
+    def _others(self, index: int) -> Sequence[SearchTrial]:
+        return self._shown
+
+    def _first_until(self, trial: TrialState) -> int | None:
+        """One that has run before is here because of an update or a retry."""
+        return super()._first_until(trial) if trial.attempts else trial.plan.first_rung
+
+    def turn_events(self, now: float) -> Iterator[TurnEvent]:
+        yield from self._first_turns()
+        while not self.reason_to_stop(now) and (choice := self._choose(now)):
+            if choice.turn is None:
+                over = not self._step.under_way
+                for trial in list(self._step.paused.values()) if over else ():
+                    yield self._pruning(trial, now)
+                return
+            if needless := [n for n in choice.promoter.needless() if n != choice.turn.trial]:
+                for index in needless:
+                    yield self._pruning(self._by_index[index], now)
+            elif choice.turn.trial is None:
+                return
+            else:
+                number = self._by_index[choice.turn.trial].number
+                yield events.TurnGiven(number=number, until=choice.turn.until)
+
+    def _choose(self, now: float) -> _Choice | None:
+        """`None` while a turn that the next one has to see is not over."""
+        step, is_late = self._step, self.is_out_of_time(now)
+        counts = (step.turns_given, len(step.trials), len(step.under_way), len(step.paused))
+        key = (counts, self._plan, self._exhausted, is_late)
+        if key != self._choice[0]:
+            self._choice = (key, self._choose_anew(is_late))
+        return self._choice[1]
+
+    def _choose_anew(self, is_late: bool) -> _Choice | None:
+        lag, given = self._plan.step.reproducible, self._step.turns_given
+        busy = [t.turns[-1].position for t in self._step.under_way.values() if t.turns]
+        if lag and min(busy, default=math.inf) <= given - lag:
+            return None
+        choice = self._choice_from(given - lag + 1 if lag else given, is_late)
+        return self._choice_from(given, is_late) if lag and not (choice.turn or busy) else choice
+
+    def _choice_from(self, horizon: int, is_late: bool) -> _Choice:
+        """Turns from the position `horizon` on are taken to be under way, even if they are over."""
+        plan, seen, at_rest = self._plan, [], []
+        heading_for: dict[int, int | None] = {}
+        starts: dict[int, int] = {}
+        for index, live in sorted(self._by_index.items()):
+            trial = live.earlier_result or live
+            unseen = [turn for turn in trial.turns if turn.position >= horizon]
+            if trial.status in ("unstarted", "running"):
+                unseen = unseen or list(trial.turns[-1:])
+            shown = as_search_trial(trial)
+            if unseen:
+                before = unseen[0].before
+                shown = dataclasses.replace(shown, status="running", performance={}, curve=before)
+                heading_for[index] = unseen[-1].until
+                starts[index] = next(reversed(before), 1)
+            else:
+                at_rest.append(trial)
+            seen.append(shown)
+        length, keep = whole_length(plan, at_rest), keep_rule(plan)
+        spent = sum(map(epochs_of, at_rest))
+        spent += sum(max(until or length or 0, starts[i]) for i, until in heading_for.items())
+        standing = Standing(
+            trials=seen,
+            heading_for=heading_for,
+            direction=next(iter(plan.objectives.values())),
+            keep=keep if isinstance(keep, int) else 1,
+            may_begin=not (is_late or self._exhausted or self._trials_left() == 0),
+            length=length,
+            budget=spent if is_late else budget_of(plan),
+            spent=spent,
+        )
+        promoter = Promoter(plan.rungs, standing)
+        is_at_target = any(map(self._is_at_target, at_rest))
+        return _Choice(None if is_at_target else promoter.next_turn(), standing, promoter)

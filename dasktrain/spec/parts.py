@@ -1,0 +1,60 @@
+"""A trial with `folds`, or with `repeats` in a search, is trained as several parts."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+PART_KEYS = ("fold", "folds")
+"""The keys that a part's desc has beyond its trial's: its fold, and the step's `folds`."""
+
+
+@dataclass(frozen=True)
+class Parts:
+    """One part for each fold and seed. Parts are numbered through the folds first."""
+
+    folds: dict[str, Any] | None = None
+    seeds: int = 1
+
+    @property
+    def k(self) -> int:
+        return int(self.folds["k"]) if self.folds else 1
+
+    def __len__(self) -> int:
+        """0 for a trial that is trained in one piece."""
+        return self.k * self.seeds if self.folds or self.seeds > 1 else 0
+
+    def repeat_of(self, part: int) -> int:
+        return part // self.k
+
+    def name_of(self, part: int) -> str:
+        """It also names the part's folder."""
+        repeat = [f"repeat_{self.repeat_of(part)}"] if self.seeds > 1 else []
+        return "_".join(repeat + ([f"fold_{part % self.k}"] if self.folds else []))
+
+    def desc_of(self, part: int, desc: Mapping[str, Any]) -> dict[str, Any]:
+        fold = {"fold": part % self.k, "folds": dict(self.folds)} if self.folds else {}
+        repeat = self.repeat_of(part)
+        return {**desc, **fold, **({"seed": desc["seed"] + repeat} if repeat else {})}
+
+    def __str__(self) -> str:
+        seeds = [f"{self.seeds} seeds"] if self.seeds > 1 else []
+        return " x ".join(([f"{self.k} folds"] if self.folds else []) + seeds)
+
+
+def means(rows: Sequence[Mapping[str, float]]) -> dict[str, float]:
+    """The mean of each metric that all `rows` have."""
+    shared = (name for name in rows[0] if all(name in row for row in rows))
+    return {name: sum(row[name] for row in rows) / len(rows) for name in shared}
+
+
+def means_and_deviations(rows: Sequence[Mapping[str, float]]) -> dict[str, float]:
+    """Each mean, followed by its sample deviation as `<metric>_std`."""
+    found: dict[str, float] = {}
+    for name, mean in means(rows).items():
+        found.setdefault(name, mean)
+        found[f"{name}_std"] = math.hypot(*(row[name] - mean for row in rows))
+        found[f"{name}_std"] /= math.sqrt(len(rows) - 1)
+    return found
