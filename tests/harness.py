@@ -187,7 +187,9 @@ def result_of(run):
     tables = {str(p.relative_to(output)): p.read_text() for p in output.glob("*/output.csv")}
     models = {
         str(path.relative_to(output)): hashlib.sha256(path.read_bytes()).hexdigest()
-        for path in output.glob("*/model_*")
+        for model in output.glob("*/model_*")
+        for path in (model.rglob("*") if model.is_dir() else [model])
+        if path.is_file()
     }
     assert tables, f"{run} has no output.csv"
     return tables | models

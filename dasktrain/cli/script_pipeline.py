@@ -25,7 +25,8 @@ def pipeline_text(script: Path, facts: ScriptFacts) -> str:
         *(f"    {line}" for line in _space(facts)),
         f"    objectives: {{{objective}: {direction}}}  # {_how_it_is_read(facts, objective)}",
         "    trials: 8",
-        "    pruner: asha  # stops poor trials early, if the script prints its score now and then",
+        "    sampler: auto",
+        "    pruner: auto  # stops poor trials early, if the script prints its score now and then",
     ]
     return "\n".join(lines) + "\n"
 

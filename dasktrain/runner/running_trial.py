@@ -231,6 +231,7 @@ class RunningTrial(Trial):
             if epoch > _MAX_EPOCH:
                 raise TrialError(f"an epoch beyond {_MAX_EPOCH:,} was reported; count from 1")
             self.report_epoch(metrics, epoch, last=bool(last))
+            self._reports += 1
             if checkpoint is not None:
                 self.save_checkpoint(checkpoint)
         is_enough = self._reports >= SMOKE_REPORTS and self.objectives.keys() <= metrics.keys()
@@ -258,7 +259,7 @@ class RunningTrial(Trial):
         if not self._pruned:
             plain = plain_metrics(metrics)
             plain.pop("epoch", None)  # the history has that column already
-            self._epoch, self._reports = epoch, self._reports + 1
+            self._epoch = epoch
             report = Report(epoch, plain, last)
             self._pruned = self.channel.report(report, self._assignment.awaits_verdict)
             is_due = self.pause_at is not None and epoch >= self.pause_at

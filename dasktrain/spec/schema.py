@@ -14,6 +14,7 @@ from pydantic_core import core_schema
 
 from dasktrain.spec import queues
 from dasktrain.spec.algorithms import PRUNERS, SAMPLERS
+from dasktrain.spec.auto import AUTO
 from dasktrain.spec.command import Command
 from dasktrain.spec.data import DATA_TYPES, MODELS
 from dasktrain.spec.pipeline import KEYS_OF_TYPE, TYPED_KEYS, PipelineSpec
@@ -150,8 +151,8 @@ def _adapt_steps(definitions: dict[str, Schema]) -> None:
         group["required"] = ["name"]
     searchable = {"pattern": rf"^({'|'.join(DESC_KEYS)})(\.|$)"}
     step["properties"] |= {
-        "sampler": _component(SAMPLERS),
-        "pruner": _component(PRUNERS, ["none"]),
+        "sampler": _component(SAMPLERS, [AUTO]),
+        "pruner": _component(PRUNERS, ["none", AUTO]),
         "space": _mapping_of(_ref("Domain")) | {"propertyNames": searchable},
         "keep": {"anyOf": [{"type": "integer", "minimum": 1}, {"const": "all"}]},
     }
@@ -165,6 +166,7 @@ def _adapt_steps(definitions: dict[str, Schema]) -> None:
     }
     for key in ("export", "from", "after"):
         _allow_short_forms(step, key, _TEXT)
+    _allow_short_forms(step, "folds", {"type": "integer", "minimum": 2})
     definitions["Defaults"] = {key: value for key, value in step.items() if key != "required"}
     step["allOf"] = [
         {

@@ -14,8 +14,8 @@ steps:
   - name: search
     type: search
     trials: 24
-    sampler: tpe
-    pruner: asha
+    sampler: auto
+    pruner: auto
     reproducible: 4            # the same decisions on any number of cores
     space:
       trainer.optimizer.lr: {loguniform: [1e-4, 1e-1]}

@@ -14,4 +14,5 @@ steps:
       params.model.width: {choice: [16, 64]}
     objectives: {val_loss: min}
     trials: 6
-    pruner: asha
+    sampler: auto
+    pruner: auto

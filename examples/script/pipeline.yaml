@@ -11,7 +11,8 @@ steps:
       params.lr: {loguniform: [1e-4, 1e-1]}
     objectives: {val_loss: min}        # and prints "epoch 3/12  val_loss: 0.41"
     trials: 6
-    pruner: asha
+    sampler: auto
+    pruner: auto
 
   - name: test
     type: evaluate

@@ -12,6 +12,7 @@ from dasktrain.launch.request import UpdateFlags
 from dasktrain.protocol.wire import Offer
 from dasktrain.spec.document import Document
 from dasktrain.spec.resolving import resolve_pipeline
+from dasktrain.spec.settling import settled
 from dasktrain.spec.validation import validate_plans
 from dasktrain.store.layout import RunFolder
 from tests.core.simulated_master import Crash, SimulatedMaster
@@ -20,7 +21,7 @@ __all__ = ["Crash", "Simulation", "bowl", "inputs_of", "outcome", "pipeline", "s
 
 
 def bowl(desc, epoch):
-    noise = random.Random(f"{desc['seed']} {epoch}").random()
+    noise = random.Random(f"{desc['seed']} {epoch}{desc.get('fold', '')}").random()
     return {"loss": (desc["params"].get("x", 0) - 0.3) ** 2 + 0.05 * noise + 1 / epoch}
 
 
@@ -46,8 +47,9 @@ def inputs_of(data, code="one"):
         files={},
         folders={},
     )
-    validate_plans(Inputs(stored).plans, source)
-    return Inputs(stored)
+    validate_plans(plans := Inputs(stored).plans, source)
+    final, choices = settled(stored.pipeline, plans)
+    return Inputs(dataclasses.replace(stored, pipeline=final, settled=choices))
 
 
 class Simulation:
@@ -99,6 +101,7 @@ def outcome(run):
                     t.performance,
                     t.history,
                     t.holds_files,
+                    [(part.status, part.history) for part in t.parts if t.status != "error"],
                 )
                 for t in run.steps[name].trials.values()
             ],

@@ -17,7 +17,14 @@ def blocks(page, language):
 
 
 @pytest.mark.parametrize(
-    "page", ["README.md", "docs/searching.md", "docs/experiments.md", "docs/side-by-side.md"]
+    "page",
+    [
+        "README.md",
+        "docs/searching.md",
+        "docs/folds.md",
+        "docs/experiments.md",
+        "docs/side-by-side.md",
+    ],
 )
 def test_the_pipelines_and_the_python_of_a_page_run(project, page):
     project.cli("init", project.folder)

@@ -35,6 +35,7 @@ class LocalTrial(Trial):
         self.cache = {} if cache is None else cache
         self.code = ProjectCode(REPOSITORY, REPOSITORY)
         self.trainer_rules, self.team = TRAINER_RULES, Team()
+        self.pause_at, self.layer, self.candidates = None, {}, {}
         self.kill_at = self.kill_at_step = self.prune_at = None
         self.reports, self.committed, self.waiting = [], 0, None
         self.committed_step, self.progress = 0, []

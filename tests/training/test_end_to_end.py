@@ -26,6 +26,8 @@ def test_the_csv_example_and_a_prediction_in_a_fresh_process(tmp_path):
     )
     run = dasktrain.run(project / "pipeline.yaml", out=tmp_path / "run", cpus=1)
     assert run["test"].best.performance["test_accuracy"] > 0.9
+    assert [len(record.parts) for record in run["search"].kept] == [5] * 3
+    assert run["blend"].best.performance["val_loss"] <= run["search"].best.performance["val_loss"]
 
     header, *rows = (line.split(",") for line in (project / "wine.csv").read_text().splitlines())
     write_table(tmp_path / "new.csv", [row[:-1] for row in (header, rows[0], rows[-1])])

@@ -62,7 +62,8 @@ class CommandAttempt:
     def run(self) -> Outcome:
         try:
             for report in self._pause.take_unsent():
-                self._report(report)
+                if self._lets_through(report):  # the script may yet begin at an earlier epoch
+                    self._trial.report_epoch(report.metrics, report.epoch, last=report.last)
             if self._is_due_to_pause:
                 raise Pruned
             words = self._words()
@@ -185,11 +186,15 @@ class CommandAttempt:
     def _is_due_to_pause(self) -> bool:
         return self._trial.is_at_its_rung and self._pause.is_due()
 
-    def _report(self, report: Report) -> None:
+    def _lets_through(self, report: Report) -> bool:
         if self._trial.is_at_its_rung and report.epoch != self._pause.epoch:
             self._pause.hold(report)
-        elif not self._is_cut_short:
-            self._pause.epoch = report.epoch
+            return False
+        self._pause.epoch = report.epoch
+        return True
+
+    def _report(self, report: Report) -> None:
+        if not self._is_cut_short and self._lets_through(report):
             try:
                 self._trial.report(report.metrics, epoch=report.epoch, last=report.last)
             except Pruned:

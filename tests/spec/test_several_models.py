@@ -1,0 +1,63 @@
+import dataclasses
+
+import pytest
+
+from dasktrain.core.run_state import Inputs
+from dasktrain.errors import InputError
+from dasktrain.spec import settling
+from tests.core.simulation import inputs_of
+
+TRAINER = {"model": "m:net", "data": "m:rows"}
+SEARCH = {"name": "a", "type": "search", "trials": 2, "space": {"model.width": {"int": [1, 9]}}}
+FIT = {"name": "a", "type": "train", **TRAINER}
+BLEND = {"name": "blend", "type": "ensemble"}
+NEXT = {"name": "next", "type": "train"}
+FUNCTION = {"name": "a", "type": "train", "function": "m:f"}
+COMMAND = {"name": "a", "type": "train", "command": "python train.py"}
+TABLE = {"type": "csv", "path": "a.csv", "target": "y", "group": "site"}
+
+
+@pytest.mark.parametrize(
+    ("steps", "said"),
+    [
+        ([FIT | {"folds": 1}], "must be a whole number from 2"),
+        ([FIT | {"folds": True}], "must be a whole number from 2"),
+        ([FIT | {"folds": {"groups": "x"}}], 'did you mean "group"'),
+        ([FIT | {"folds": 1001}], "the limit is 1,000"),
+        ([FIT | {"folds": {"group": "x"}, "data": TABLE}], "differs from data.group"),
+        ([FIT, {"name": "b", "type": "evaluate", "folds": 3}], "is a key of search and train"),
+        ([FUNCTION | {"folds": {"stratify": True}}], "a function divides its rows itself"),
+        ([COMMAND | {"folds": 3}], "would not know its fold"),
+        ([COMMAND | {"folds": 3, "command": "a {fold}"}, NEXT], "the step has no folds"),
+        ([FIT | {"folds": 3}, NEXT | {"init": "parent"}], "give this step the same folds"),
+        ([FIT, NEXT | {"init": "parent", "folds": 3}], "rows that these folds validate on"),
+        ([FIT | {"folds": 3, "export": {"folder": "x", "format": "module"}}], "no one module"),
+        ([BLEND], "needs trained weights"),
+        ([FUNCTION, BLEND], "has a function, whose outputs cannot be combined"),
+        ([FIT | {"trainer": {"loss": "model"}}, BLEND], "loss: model"),
+        ([FIT, BLEND, BLEND | {"name": "twice"}], "holds an ensemble"),
+        ([FIT, BLEND, NEXT], "an ensemble cannot be trained"),
+        ([FIT, BLEND | {"objectives": {"test_loss": "min"}}], "chosen on val rows"),
+        ([FIT, BLEND | {"data": "m:other"}], "as they were trained"),
+        (
+            [FIT | {"folds": 3}, FIT | {"name": "b", "folds": 4}, BLEND | {"from": ["a", "b"]}],
+            "folds or validation rows differ .a has 3 folds.*b has 4 folds",
+        ),
+        ([SEARCH | TRAINER | {"pruner": {"type": "auto", "first_rung": 2}}], "unknown key"),
+    ],
+)
+def test_what_cannot_work_is_refused_with_its_cause(steps, said):
+    with pytest.raises(InputError, match=said):
+        inputs_of({"steps": steps})
+
+
+def test_a_run_keeps_what_auto_was_when_it_was_made(monkeypatch):
+    written = {"steps": [SEARCH | TRAINER | {"sampler": "auto", "pruner": "auto"}]}
+    first = inputs_of(written).stored
+    monkeypatch.setattr(
+        settling, "best_pruner", lambda can_pause: {"type": "asha", "first_rung": 7}
+    )
+    assert inputs_of(written).stored.pipeline != first.pipeline
+    unsettled = {**first.pipeline, **written}
+    plans = Inputs(dataclasses.replace(first, pipeline=unsettled)).plans
+    assert settling.settled(unsettled, plans, first.settled)[0] == first.pipeline
