@@ -140,6 +140,7 @@ class TrialCallback(TrainerCallback):
             self._logged |= _numbers(more["logs"])
             if args.eval_strategy == "no":
                 self._report(state)
+                control.should_save |= getattr(self._trial, "is_at_its_rung", False)
 
     def on_evaluate(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **more: Any

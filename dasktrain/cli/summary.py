@@ -168,6 +168,8 @@ def _step_lines(describer: Describer, name: str) -> Iterator[str]:
     tally = ", ".join(
         f"{count} {'failed' if kind == 'error' else kind}" for kind, count in counts.items()
     )
+    if budget := describer.run.inputs.plans[name].step.epoch_budget:
+        tally += f"; {describer.step(name)['num_epochs']:,} of {budget:,} epochs" * bool(tally)
     spent = step.elapsed(time.time()) if status == "running" else step.spent
     yield f"{name}: {status}, {duration(spent)}; trials: {tally or 'none'}" + (
         f" ({reused} reused)" if reused else ""

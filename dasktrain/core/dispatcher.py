@@ -342,7 +342,9 @@ class Dispatcher:
         self._take_back(lease, "node", f"its files were refused: {why}", now)
 
     def checkpoint_damaged(self, lease: Lease, trial: TrialState, how: str, now: float) -> None:
-        why = f"its checkpoint is damaged: {how}"
+        self.start_over(lease, trial, f"its checkpoint is damaged: {how}", now)
+
+    def start_over(self, lease: Lease, trial: TrialState, why: str, now: float) -> None:
         self._take_back(lease, "blameless", why, now)
         if trial.status == "unstarted":
             self._steps[lease.gang.step].decisions.start_over(trial, why)

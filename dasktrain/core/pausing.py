@@ -69,7 +69,7 @@ class PausingSearcher(Searcher):
 
     def _first_until(self, trial: TrialState) -> int | None:
         """One that has run before is here because of an update or a retry."""
-        return super()._first_until(trial) if trial.attempts else trial.plan.first_rung
+        return self._next_rung(trial) if trial.attempts else trial.plan.first_rung
 
     def turn_events(self, now: float) -> Iterator[TurnEvent]:
         yield from self._first_turns()

@@ -18,6 +18,7 @@ from dasktrain.search.promotion import rung_after
 from dasktrain.search.ranking import costs
 from dasktrain.search.samplers import draw
 from dasktrain.search.view import Pruner, Sampler, Search, SearchTrial
+from dasktrain.spec.parts import means_and_deviations
 from dasktrain.spec.plain import same, seed_from, value_key
 from dasktrain.spec.plan import StepPlan
 from dasktrain.spec.space import Point
@@ -106,7 +107,8 @@ class Searcher:
         if self.target_message or not budget or self._exhausted or self._trials_left() == 0:
             return self.target_message
         spent = sum(map(epochs_of, self._by_index.values())) * (len(self._plan.parts) or 1)
-        return f"it has taken {round(spent):,} epochs of its budget of {budget:,}"
+        why = ", as trials that have begun run to their end" if spent > budget else ""
+        return f"it has taken {round(spent):,} epochs of its budget of {budget:,}{why}"
 
     @property
     def target_message(self) -> str | None:
@@ -134,9 +136,16 @@ class Searcher:
         """How many more trials the `epoch_budget` has room for, if each runs to its end."""
         if (budget := budget_of(self._plan)) is None:
             return None
-        lag, trials = self._plan.step.reproducible, self._by_index
-        # Once all have ended, they may all be seen: no timing can change that moment's state.
-        newest = self._first_free_index() - lag if lag and self._step.under_way else None
+        lag, newest = self._plan.step.reproducible, self._first_free_index()
+        found = self._affordable_by(budget, newest - lag if lag else None)
+        # Failing that, all trials may be seen once all have ended: no timing changes that state.
+        return (
+            self._affordable_by(budget, None) if found == 0 and not self._step.under_way else found
+        )
+
+    def _affordable_by(self, budget: float, newest: int | None) -> int | None:
+        """Trials beyond the index `newest` count in full, however they have ended."""
+        trials = self._by_index
         known = [
             trial.earlier_result or trial
             for index, trial in trials.items()
@@ -236,7 +245,7 @@ class Searcher:
             if self.prunes_along(trial, trial.curve, judged):
                 yield self._pruning(trial, now)
             else:
-                until = rung_after(trial.reached, self._plan.rungs) if has_rungs else None
+                until = self._next_rung(trial) if has_rungs else None
                 yield events.TurnGiven(number=trial.number, until=until)
         if has_rungs:
             yield from self._first_turns()
@@ -247,14 +256,25 @@ class Searcher:
                 yield events.TurnGiven(number=trial.number, until=self._first_until(trial))
 
     def _first_until(self, trial: TrialState) -> int | None:
-        return rung_after(trial.reached, self._plan.rungs)
+        return self._next_rung(trial)
+
+    def _next_rung(self, trial: TrialState) -> int:
+        rung = rung_after(trial.reached, self._plan.rungs)
+        return rung_after(rung, self._plan.rungs) if self._may_be_last(trial, rung) else rung
+
+    def _may_be_last(self, trial: TrialState, epoch: int) -> bool:
+        """A function may not know which report is its last, but another's end shows that."""
+        finished, lag = self._first_to_finish_at.get(epoch), self._plan.step.reproducible
+        is_visible = finished is not None and (not lag or finished <= _index(trial) - lag)
+        return is_visible and not trial.work.marks_last_report
 
     def _pruning(self, trial: TrialState, now: float) -> events.TrialEnded:
+        of_parts = [part.last_metrics for part in trial.parts]
         return events.TrialEnded(
             number=trial.number,
             time=now,
             status="pruned",
-            performance=trial.last_metrics,
+            performance=means_and_deviations(of_parts) if of_parts else trial.last_metrics,
             pruned_by=planning.pruning_rule(self._plan),
         )
 
@@ -277,10 +297,7 @@ class Searcher:
             dataclasses.replace(as_search_trial(trial), curve=curve),
             next(reversed(curve)),
         )
-        # A function may not know which report is its last, but another's end shows that.
-        finished, lag = self._first_to_finish_at.get(epoch), self._plan.step.reproducible
-        is_visible = finished is not None and (not lag or finished <= _index(trial) - lag)
-        if is_visible and not trial.work.marks_last_report:
+        if self._may_be_last(trial, epoch):
             return False
         with self._blaming("pruner"):
             return bool(self._pruner.prune(judged, self._view(_index(trial), f"epoch {epoch}")))

@@ -104,6 +104,8 @@ class TrialState:
     least_gpus: float = 0
     """The share of a card that it needs at least, since it has run out of memory with less."""
     was_stopped_by_request: bool = False
+    is_as_paused: bool = False
+    """It has got no further than where it last paused."""
     snapshot: str | None = None
     fingerprint: str | None = None
     reused_from: str | None = None
@@ -162,6 +164,11 @@ class TrialState:
     def is_saved_at_its_rung(self) -> bool:
         saved = self.checkpoint
         return bool(saved and self.until and self.until <= self.reached <= saved.position.epoch)
+
+    @property
+    def may_have_been_complete(self) -> bool:
+        """Whether its pause may have come after its last epoch, which not all code expects."""
+        return self.is_as_paused and self.checkpoint is not None and not self.work.marks_last_report
 
     @property
     def retraining(self) -> bool:
@@ -241,7 +248,7 @@ class TrialState:
                 self.least_gpus = event.gpus or self.least_gpus
             case events.TrialPaused():
                 self._end_attempt(event.time, paused=True)
-                self.status, self.message = "paused", None
+                self.status, self.message, self.is_as_paused = "paused", None, True
             case events.TrialEnded() | events.TrialReused():
                 self._end(event)
             case events.WeightsDropped():
@@ -283,7 +290,7 @@ class TrialState:
             self.purpose = Purpose.RETRY
         self.status, self.message, self.performance, self.end_time = "unstarted", why, {}, None
         self.deaths = self.lost_nodes = 0
-        self.was_stopped_by_request = False
+        self.was_stopped_by_request = self.is_as_paused = False
         self.weights_fate, self.reused_from, self.pruned_by = WeightsFate.INTACT, None, None
         if self.checkpoint is None:
             self.history = []
@@ -305,7 +312,7 @@ class TrialState:
             self.history.append({"epoch": event.epoch})
         self.history[-1] = self.history[-1] | event.metrics
         if event.value is not None:
-            self.curve[event.epoch] = event.value
+            self.curve[event.epoch], self.is_as_paused = event.value, False
         self.pruned_by = self.pruned_by or event.pruned_by
 
     def _end(self, event: events.TrialEnded | events.TrialReused) -> None:

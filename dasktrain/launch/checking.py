@@ -19,6 +19,7 @@ from dasktrain.protocol.runner_messages import (
 )
 from dasktrain.spec.plan import StepPlan
 from dasktrain.spec.settings import KeyPath
+from dasktrain.spec.several_models import advice_on
 from dasktrain.spec.validation import blame
 from dasktrain.worker.preloading import preload_for
 from dasktrain.worker.runners import Runner, RunnerDied, Runners
@@ -82,6 +83,9 @@ class CodeCheck:
             unhashed = inputs.unhashed(self._runner.noted(UNSTORED))
         finally:
             await self._runner.close()
+        for plan in self._candidate.plans.values():
+            for warning in advice_on(plan):
+                steps_by_warning.setdefault(warning, {})[plan.name] = None
         warnings = [f"{', '.join(steps)}: {text}" for text, steps in steps_by_warning.items()]
         return Findings((*warnings, *map(unhashed_code_warning, unhashed[:1])), bool(unhashed))
 
@@ -91,7 +95,7 @@ class CodeCheck:
                 yield CheckDesc(example.desc, plan.evaluates, plan.objectives), plan, position
             if plan.step.type == "ensemble":
                 parents = tuple(
-                    (step.name, example.parts.desc_of(0, example.desc), _trained_by(step))
+                    (step.name, example.division.desc_of(0, example.desc), _trained_by(step))
                     for step in plan.parent_steps
                     for example in step.examples
                 )

@@ -83,6 +83,7 @@ class Assigner:
             nodes=len(slot.gang.slots),
             node_rank=slot.gang.slots.index(slot),
             pause_at=trial.until,
+            has_paused=any(attempt.paused for attempt in trial.attempts),
             layer=plan.step.layer if plan.evaluates else {},
         )
         if not (trial.checkpoint or trial.plan.parent or trial.plan.candidates):

@@ -20,6 +20,7 @@ from dasktrain.master.step_run import StepRun
 from dasktrain.protocol import wire
 from dasktrain.protocol.gpu_errors import OUT_OF_MEMORY
 from dasktrain.spec.work import CommandWork, FunctionWork
+from dasktrain.views.cause import cause
 from dasktrain.views.plans import in_words
 
 _STALE = wire.Verdict(stale=True)
@@ -145,10 +146,7 @@ class Attempts:
         if _lacked_memory(call.end, lease.gang):
             self._dispatcher.out_of_memory(lease, self._ledger.now())
             return
-        if isinstance(call.end, wire.Outcome) and call.end.paused:
-            self._dispatcher.note_progress(lease)
-            self._dispatcher.pause(lease, trial, self._ledger.now())
-            self._dispatching.give_turns(step.name)
+        if isinstance(call.end, wire.Outcome) and self._take_pause(call.end, lease, step):
             return
         if isinstance(call.end, wire.Outcome) and (
             synced := self._ledger.sync_log(step.name, trial)
@@ -178,8 +176,8 @@ class Attempts:
         elif isinstance(call.end, wire.Death):
             self._dispatcher.process_died(lease, call.end.how, self._ledger.now())
         elif call.end and self._is_the_nodes_fault(call.end):
-            cause = f'it lacks the module "{call.end.missing_module}"'
-            self._dispatcher.node_unfit(lease.gang.slots[0], cause, self._ledger.now())
+            lack = f'it lacks the module "{call.end.missing_module}"'
+            self._dispatcher.node_unfit(lease.gang.slots[0], lack, self._ledger.now())
         elif ending:
             delivery = self._inbox.hand_over(call.token) if ends_delivery else None
             sha256 = sha256_within(checksums, ending.weights) if ending.weights else None
@@ -189,6 +187,21 @@ class Attempts:
                 self._ledger.say(f"{step.name} {trial.label} {call.end.what_it_read}")
         if call.end and trial.status != "finished":
             step.wake()
+
+    def _take_pause(self, outcome: wire.Outcome, lease: Lease, step: StepRun) -> bool:
+        """Whether the attempt has paused, or has failed in a way that its pause may explain."""
+        (trial,), now = lease.trials, self._ledger.now()
+        if outcome.paused:
+            self._dispatcher.note_progress(lease)
+            self._dispatcher.pause(lease, trial, now)
+            self._dispatching.give_turns(step.name)
+        elif outcome.error and not outcome.missing_module and trial.may_have_been_complete:
+            self._ledger.append_log(step.name, trial, f"{outcome.error}\n".encode(errors="replace"))
+            why = f"it failed as it went on from its pause: {cause(outcome.error)}"
+            self._dispatcher.start_over(lease, trial, why, now)
+        else:
+            return False
+        return True
 
     def _is_the_nodes_fault(self, outcome: wire.Outcome) -> bool:
         module = outcome.missing_module
@@ -231,7 +244,8 @@ def _heading(trial: TrialState, gang: Gang) -> str:
     if trial.checkpoint:
         epoch, step = trial.checkpoint.position
         origin = f"step {step}" if step else f"epoch {epoch}"
-    line = f"--- attempt {len(trial.attempts)}, on {hosts}, from {origin} ---\n"
+    why = ", after a pause" if any(each.paused for each in trial.attempts[-2:-1]) else ""
+    line = f"--- attempt {len(trial.attempts)}{why}, on {hosts}, from {origin} ---\n"
     if trial.checkpoint or len(trial.attempts) == 1:
         return line
     if isinstance(trial.work, CommandWork) and "checkpoint" not in trial.work.paths:

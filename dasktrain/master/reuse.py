@@ -71,7 +71,8 @@ class Reuse:
         twins = [d for d in self._donors.get(fingerprint, ()) if _is_twin(d, trial, decisions)]
         for donor in twins:
             if rows := _rows_of_turn(donor.trial, trial, decisions):
-                self._replay_turn(rows, trial, decisions)
+                if trial.status == "unstarted":  # it may have been stopped meanwhile
+                    self._replay_turn(rows, trial, decisions)
                 return True
         twins = [donor for donor in twins if _has_the_result(donor, trial, decisions)]
         for donor in sorted(

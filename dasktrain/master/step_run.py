@@ -164,6 +164,11 @@ class StepRun:
                 ledger.say(f"{name} {state.subject_of(event).label} will go on: {event.message}")
             case events.TrialReset():
                 ledger.say(f"{name} {state.subject_of(event).label} starts over: {event.message}")
+            case events.Reported(value=None) if _has_begun_again(state.subject_of(event)):
+                way = "call trial.restore() in a function, and give a command its resume"
+                ledger.say_once(
+                    f"{name}: a paused trial began again, not from its checkpoint; {way}"
+                )
             case events.TrialPaused() if _has_paused_unsaved(trial := state.subject_of(event)):
                 ledger.say_once(f"{name}: {_unsaved_warning(trial.work)}")
             case events.GpusSettled(gpus=gpus):
@@ -175,6 +180,14 @@ class StepRun:
 def _has_paused_unsaved(trial: TrialState) -> bool:
     has_run = not trial.parts and trial.attempts and trial.attempts[-1].paused
     return bool(has_run) and not trial.is_saved_at_its_rung
+
+
+def _has_begun_again(trial: TrialState) -> bool:
+    """Whether it has just reported its first epoch, though it paused with a later checkpoint."""
+    is_saved = (
+        trial.is_as_paused and trial.checkpoint and trial.checkpoint.position.epoch > trial.epoch
+    )
+    return bool(is_saved) and trial.epoch == next(iter(trial.curve), None)
 
 
 def _unsaved_warning(work: Work) -> str:

@@ -172,6 +172,7 @@ class Assignment:
     """This node's place among the trial's nodes. Only the reports and files of the first count."""
     pause_at: int | None = None
     """The trial saves and stops at its first report of the first objective from this epoch on."""
+    has_paused: bool = False
     candidates: tuple[Candidate, ...] = ()
     """An ensemble's parents."""
     layer: dict[str, Any] = field(default_factory=dict)

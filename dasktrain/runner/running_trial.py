@@ -170,6 +170,8 @@ class RunningTrial(Trial):
         self._epoch: int | None = None
         self._reports = 0
         self._pruned = False
+        self._has_looked = False
+        """Whether the work can have seen its checkpoint, through `restore` or `folder`."""
         self._committer: ThreadPoolExecutor | None = None
         self._commits: list[Future[None]] = []
         self._has_ended = False
@@ -180,6 +182,7 @@ class RunningTrial(Trial):
 
     @property
     def folder(self) -> Path:
+        self._has_looked = True
         self._folder.mkdir(exist_ok=True)
         return self._folder
 
@@ -224,6 +227,9 @@ class RunningTrial(Trial):
         last: bool = False,
     ) -> None:
         with self._while_running("report"):
+            if self._assignment.has_paused and not (self._reports or self._has_looked):
+                # It has begun anew, unless it keeps its state elsewhere and only marks its saves.
+                self._epoch = self._epoch if read_state(self._folder) is True else None
             epoch = (self._epoch or 0) + 1 if epoch is None else operator.index(epoch)
             if epoch < 0 or (self._reports and epoch < (self._epoch or 0)):
                 before = self._epoch or 0
@@ -282,6 +288,7 @@ class RunningTrial(Trial):
             yield
 
     def restore(self) -> Any:
+        self._has_looked = True
         return read_state(self._folder)
 
     def commit(self, fill: Callable[[Path], Position | None]) -> None:

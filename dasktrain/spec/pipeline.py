@@ -215,7 +215,8 @@ class Step(Defaults):
         written = self.model_fields_set - (set() if self.from_ else {"from_"})
         for key in sorted({name.rstrip("_") for name in written} & TYPED_KEYS):
             if key not in KEYS_OF_TYPE[self.type]:
-                types = " and ".join(kind for kind, keys in KEYS_OF_TYPE.items() if key in keys)
+                kinds = ", ".join(kind for kind, keys in KEYS_OF_TYPE.items() if key in keys)
+                types = " and ".join(kinds.rsplit(", ", 1))
                 raise refuse(f"is a key of {types} steps, not of {self.type}; remove it", key)
         if self.from_ and self.models_folder:
             raise refuse("cannot stand beside from; keep one of them", "models_folder")

@@ -58,12 +58,14 @@ class Example:
     parent: Example | None = None
     """What it inherits from, if anything."""
     parts: Parts = field(default_factory=Parts)
-    """The models that such a trial's record holds. If it runs in parts, `desc` is the first's."""
+    """Those that such a trial runs in. If there are any, `desc` is the first's."""
+    division: Parts = field(default_factory=Parts)
+    """Those that its models were trained in."""
     is_ensemble: bool = False
 
     @property
     def has_members(self) -> bool:
-        return bool(self.parts) or self.is_ensemble
+        return bool(self.division) or self.is_ensemble
 
     @cached_property
     def work(self) -> Work:
@@ -238,7 +240,9 @@ class StepPlan:
         distinct: dict[str, Example] = {}
         for example in self._all_examples():
             records = [example, *filter(None, [example.parent])]
-            holdings = [(vars(each.parts), each.is_ensemble) for each in records]
+            holdings = [
+                (vars(each.division), len(each.parts), each.is_ensemble) for each in records
+            ]
             distinct.setdefault(digest({**example.desc, "seed": 0}, holdings), example)
         return list(distinct.values())
 
@@ -252,7 +256,7 @@ class StepPlan:
         if self.step.type == "search":
             for key, point in self.space.examples():
                 desc = self.parts.desc_of(0, self.search_desc(0, point))
-                yield Example(desc=desc, space_key=key, parts=self.parts)
+                yield Example(desc=desc, space_key=key, parts=self.parts, division=self.parts)
             return
         parents: list[tuple[str | None, Example | None]] = [
             (plan.name, example) for plan in self.parent_steps for example in plan.examples
@@ -268,7 +272,8 @@ class StepPlan:
                     unit=position,
                     parent_step=name,
                     parent=parent,
-                    parts=scored.parts if scored else self.parts,
+                    parts=runs_in,
+                    division=scored.division if scored else self.parts,
                     is_ensemble=self.step.type == "ensemble" or bool(scored and scored.is_ensemble),
                 )
 

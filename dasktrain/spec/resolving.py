@@ -78,7 +78,8 @@ def _check_defaults(document: Document, defaults: dict[str, Any], steps: list[An
         if key not in _STEP_KEYS:
             raise document.error(("defaults", key), f"unknown key; {suggest(key, _STEP_KEYS)}")
         if kinds and not any(_applies(key, kind) for kind in kinds):
-            raise document.error(("defaults", key), "no step has a type that uses it; remove it")
+            way = "a search takes it only from its own step" if key == "repeats" else "remove it"
+            raise document.error(("defaults", key), f"no step has a type that uses it; {way}")
 
 
 def _check_unset(document: Document, path: KeyPath, keys: Any) -> None:

@@ -40,6 +40,8 @@ class Settings(BaseModel):
             for key in value:
                 if key in ("lr", "learning_rate") and "optimizer" in known:
                     raise refuse('unknown key; did you mean "optimizer.lr"?', key)
+                if key == "pause" and "pruner" in known:
+                    raise refuse("unknown key; write pruner: {type: asha, pause: true}", key)
                 if key not in known:
                     raise refuse(f"unknown key; {suggest(key, known)}", key)
         return value

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from pydantic import ValidationError
 
 from dasktrain.errors import SettingError
-from dasktrain.spec.algorithms import PRUNERS, SAMPLERS, NoArguments
+from dasktrain.spec.algorithms import PRUNERS, SAMPLERS
 from dasktrain.spec.auto import AUTO
 from dasktrain.spec.dependencies import dependency_problems
 from dasktrain.spec.document import Document
@@ -136,9 +136,14 @@ def _search(plan: StepPlan) -> Problems:
 def _algorithm(key: str, component: Component, builtin: Mapping[str, type[Settings]]) -> Problems:
     if not component.is_builtin:
         return
-    builtin = {**builtin, AUTO: NoArguments}
+    if component.type == AUTO:
+        if component.arguments:
+            way = "`dasktrain check` says what it stands for; write that out to change it"
+            yield (key,), f"auto takes no arguments; {way}"
+        return
     if component.type not in builtin:
-        yield (key,), f'unknown {key} "{component.type}"; {suggest(component.type, builtin)}'
+        advice = suggest(component.type, [*builtin, AUTO])
+        yield (key,), f'unknown {key} "{component.type}"; {advice}'
         return
     try:
         builtin[component.type].model_validate(component.arguments)

@@ -116,8 +116,8 @@ class Averager:
 
     def _run(self, member: Member) -> Iterator[tuple[Scope, list[Any]]]:
         self._check_meaning(member)
-        job, is_first = self._job.for_member(member, self._trial), self._judge is None
-        setup = Setup(job, self._replica, self._trial.cache, evaluate=True, quiet=not is_first)
+        job = self._job.for_member(member, self._trial)
+        setup = Setup(job, self._replica, self._trial.cache, evaluate=True, quiet=True)
         setup.model.eval()
         scoring, stage = self._job.trainer.by_stage()[-1], job.trainer.by_stage()[-1]
         stage = stage.model_copy(update={"loss": scoring.loss, "predict": scoring.predict})

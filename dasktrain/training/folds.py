@@ -43,13 +43,14 @@ class Fold(NamedTuple):
     ) -> None:
         if (units := count if groups is None else len(set(groups))) < self.k:
             what = "rows" if groups is None else "groups"
-            raise SettingError("folds", f"there are {self.k}, but only {units} {what} to divide")
+            problem = f"there are {self.k}, but only {units} {what} outside test"
+            raise SettingError("folds", f"{problem}; use fewer")
         for label, rows in Counter(labels or ()).items():
             if rows < self.k:
                 raise SettingError(
                     "folds",
-                    f'there are {self.k}, but the class "{label}" has only {rows} row(s) to '
-                    "divide; use fewer folds, or set folds.stratify to false",
+                    f'there are {self.k}, but the class "{label}" has only {rows} row(s) '
+                    "outside test; use fewer folds, or set folds.stratify to false",
                 )
 
 

@@ -156,7 +156,7 @@ class SimulatedMaster:
 
     def _train(self, lease, trial):
         decisions, now, epoch = self._open[lease.gang.step], self._world.now, trial.epoch + 1
-        epochs = trial.plan.desc["params"].get("epochs", EPOCHS)
+        epochs = trial.plan.desc.get("params", {}).get("length", EPOCHS)
         outcome = Outcome(weights="model.pt") if epoch > epochs else None
         try:
             if outcome is None:

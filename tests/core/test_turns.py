@@ -1,6 +1,7 @@
 """Folds, repeated seeds, pausing and epoch budgets, as the decisions see them."""
 
 import contextlib
+import math
 import statistics
 
 import pytest
@@ -60,7 +61,7 @@ def test_a_reproducible_one_is_the_same_on_any_slots_with_any_timing_and_kills(k
         if "epoch_budget" not in keys
         else {"epoch_budget": 60}
     )
-    data = pipeline(search(**keys | size, reproducible=3, keep=2, retries=99, params={"epochs": 7}))
+    data = pipeline(search(**keys | size, reproducible=3, keep=2, retries=99, params={"length": 7}))
     expected = outcome(Simulation(data).run())
     assert len(expected["search"][1]) == 2
     for slots in (2, 5, 9):
@@ -70,6 +71,29 @@ def test_a_reproducible_one_is_the_same_on_any_slots_with_any_timing_and_kills(k
                 with contextlib.suppress(Crash):
                     simulation.run(slots, seed + attempt, crash_after=29 + 7 * seed, faults=0.05)
             assert outcome(simulation.run(slots, seed, faults=0.05)) == expected
+
+
+@pytest.mark.parametrize("budget", [8, 13, 30])
+def test_a_reproducible_budget_allows_the_same_trials_on_any_slots(budget):
+    data = pipeline(search(trials=None, epoch_budget=budget, reproducible=3))
+    assert outcome(Simulation(data).run(1)) == outcome(Simulation(data).run(3))
+
+
+@pytest.mark.parametrize("fate", ["fails", "diverges", "is stopped"])
+def test_another_trial_wins_if_the_leader(fate):
+    def metrics(desc, epoch):
+        if desc["params"]["x"] == 0.3 and epoch > 1 and fate != "is stopped":
+            return {"loss": math.nan if fate == "diverges" else 1 / 0}
+        return bowl(desc, epoch)
+
+    space = {"params.x": {"choice": [0.3, 0.7, 0.9]}}
+    simulation = Simulation(pipeline(search(sampler="grid", space=space, pruner="auto")), metrics)
+    if fate == "is stopped":
+        with pytest.raises(Crash):
+            simulation.run(crash_after=9)
+        leader = simulation.state().steps["search"].paused[0]
+        simulation.log.append(("search", stop_by_request(leader, simulation.now)))
+    assert simulation.run().steps["search"].kept == [1]
 
 
 def test_a_point_has_one_record_with_the_mean_and_deviation_of_its_parts():
@@ -155,7 +179,7 @@ def test_children_do_not_inherit_folds_and_defaults_give_a_search_no_repeats():
 def test_paused_trials_hold_no_slot_few_wait_and_the_best_finish(slots):
     pruner = PAUSE | {"max_paused": 3}
     simulation = Simulation(
-        pipeline(search(trials=40, keep=3, pruner=pruner, params={"epochs": 7}))
+        pipeline(search(trials=40, keep=3, pruner=pruner, params={"length": 7}))
     )
     run = simulation.run(slots)
     assert {trial.status for trial in trials_of(run)} == {"finished", "pruned"}
@@ -171,7 +195,7 @@ def test_paused_trials_hold_no_slot_few_wait_and_the_best_finish(slots):
 @pytest.mark.parametrize("slots", [1, 4])
 @pytest.mark.parametrize("keys", [{}, {"pruner": "asha"}, AUTO, AUTO | {"folds": 2}], ids=str)
 def test_an_epoch_budget_is_used_and_not_passed(keys, slots):
-    data = pipeline(search(trials=None, epoch_budget=90, params={"epochs": 7}, **keys))
+    data = pipeline(search(trials=None, epoch_budget=90, params={"length": 7}, **keys))
     run = Simulation(data).run(slots)
     assert 90 - 7 * keys.get("folds", 1) < epochs_taken(run) <= 90
     assert (
@@ -186,7 +210,7 @@ def test_an_epoch_budget_is_used_and_not_passed(keys, slots):
 )
 def test_whatever_ends_a_pausing_search_it_has_a_winner(limit):
     run = Simulation(
-        pipeline(search(trials=None, pruner=PAUSE, params={"epochs": 9}, **limit))
+        pipeline(search(trials=None, pruner=PAUSE, params={"length": 9}, **limit))
     ).run(2)
     assert [trial.epoch for trial in run.kept("search")] == [9]
     assert all(trial.has_ended for trial in trials_of(run))

@@ -48,13 +48,14 @@ def assert_the_curves_are_whole(step, shift=0):
     assert (step.records[3].status, step.records[3].current_epoch) == ("pruned", 1)
 
 
-@pytest.mark.parametrize("how", ["with", "after", "never"])
+@pytest.mark.parametrize("how", ["with", "after", "never", "unread"])
 def test_a_function_pauses_however_it_saves_and_is_told_if_it_does_not(rungs, gates, how):
     rungs.pipeline(search(params={"how": how}))
     said = rungs.run()
     assert_the_curves_are_whole(rungs.open()["s"])
     assert said.count("without a checkpoint") == (how == "never")
-    assert (epochs_run(gates, "0.25-None") == [1, 2, 3, 4, 5]) == (how != "never")
+    assert (epochs_run(gates, "0.25-None") == [1, 2, 3, 4, 5]) == (how in ("with", "after"))
+    assert said.count("began again") == (how == "unread")
     assert len(list(rungs.out.glob("workers/s/*/.dasktrain"))) == 1
 
 
@@ -76,10 +77,27 @@ def test_a_function_in_two_processes_pauses(rungs):
 
 @pytest.mark.parametrize("nap", [0, 0.4], ids=["quicker than its saves are seen", "slower"])
 def test_a_script_pauses_and_goes_on_from_its_own_checkpoint(rungs, gates, nap):
-    rungs.pipeline(search(command=SCRIPT, params={"nap": nap}))
+    rungs.pipeline(search(command=SCRIPT | {"model": "model.json"}, params={"nap": nap}))
     assert "without a checkpoint" not in rungs.run()
     assert_the_curves_are_whole(rungs.open()["s"])
     assert epochs_run(gates, "0.25-None").count(1) == 1
+    best = rungs.open()["s"].best
+    assert (best.performance["test_loss"], json.loads(best.load_model().read_text())["epoch"]) == (
+        7,
+        5,
+    )
+    assert nap or len(epochs_run(gates, "start-0.25")) == 1
+
+
+@pytest.mark.parametrize("keys", [{}, {"folds": 2}], ids=str)
+def test_a_function_whose_last_epoch_is_a_rung_finishes(rungs, keys):
+    pruner = {"type": "asha", "first_rung": 5, "pause": not keys}
+    rungs.pipeline(search(pruner=pruner, reproducible=1, **keys))
+    said = rungs.run()
+    assert "it failed as it went on from its pause: UnboundLocalError" in said
+    step = rungs.open()["s"]
+    assert step.best.hps == {"params.x": 0.25}
+    assert "error" not in {record.status for record in step.records}
 
 
 def test_a_script_without_a_checkpoint_is_refused_but_auto_prunes_it(rungs):

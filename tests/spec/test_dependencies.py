@@ -126,7 +126,7 @@ def test_the_plan_names_what_a_step_waits_for_besides_its_parents(plans, keys, e
         ({"c": "from: []\ninit: parent"}, ":16: steps.c.from: this step needs trained weights; name a step"),
         ({"c": "after: 3"}, ":16: steps.c.after: must be a list"),
         ({"c": "after: [3]"}, ":16: steps.c.after.0: must be text"),
-        ({"b": "from: [a]"}, ":13: steps.b.from: is a key of train and evaluate steps"),
+        ({"b": "from: [a]"}, ":13: steps.b.from: is a key of train, evaluate and ensemble steps"),
     ],
 )  # fmt: skip
 def test_a_wrong_name_or_a_circle_is_refused_with_its_line(plans, keys, message):

@@ -56,7 +56,7 @@ def prepared(tmp_path):
         ("trials: 4", "sampler: grid", "a grid cannot cover a continuous range"),
         ("trials: 4", "trials: 4\n    sampler: tep", 'unknown sampler "tep"; did you mean "tpe"?'),
         ("trials: 4", "trials: 4\n    pruner: {type: asha, first_run: 2}", 'pruner.first_run: unknown key; did you mean "first_rung"?'),
-        ("trials: 4", "trials: 4\n    repeats: 2", ":11: steps.search.repeats: is a key of train steps"),
+        ("trials: 4", "trials: 4\n    init: parent", ":11: steps.search.init: is a key of train steps"),
         ("trials: 4", "reproducible: 2\n    time_budget: 9", "reproducible refuses it"),
         ("trials: 4", "trials: 4\n    forbid: [{model.depth: 2}]", "forbid.0.model.depth: is not in the space"),
         ("trainer.optimizer.lr:", "lr:", "space.lr: is not a dotted key of a desc"),

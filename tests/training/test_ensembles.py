@@ -7,6 +7,7 @@ import statistics
 import pytest
 import torch
 
+from dasktrain.core.events import TrialPaused
 from dasktrain.training.averaging import Scope
 from dasktrain.training.ensemble import greedy
 from dasktrain.training.folds import Fold
@@ -153,6 +154,29 @@ def test_an_ensemble_of_two_steps_is_no_worse_than_its_best_and_predicts_what_it
         project.cli("run", project.file, "--out", project.base / "again", "--cpus", 1)
         assert result_of(project.base / "again") == result_of(project.out)
         project.run("--smoke")
+
+
+def test_a_search_with_folds_and_pauses_is_the_same_to_the_bit_after_kills_on_other_slots(project):
+    table(project)
+    space = {"trainer.optimizer.lr": {"loguniform": [3e-3, 1e-1]}}
+    search = {"space": space, "sampler": "auto", "pruner": "auto", "reproducible": 2, "keep": 2}
+    project.pipeline(
+        {"name": "s", "type": "search", "folds": 2, "epoch_budget": 60, **search},
+        {"name": "blend", "type": "ensemble"},
+        defaults={
+            "data": {"type": "csv", "path": "t.csv", "target": "y"},
+            "model": {"type": "mlp", "width": 8, "dropout": 0.3},
+            "trainer": {"epochs": 6, "batch_size": 8},
+        },
+    )
+    for pauses in (4, 17):
+        run = project.start_run(cpus=2)
+        run.until(lambda: len(project.events("s", TrialPaused)) >= pauses)  # noqa: B023
+        run.kill()
+    project.run()
+    project.cli("run", project.file, "--out", project.base / "calm", "--cpus", 1)
+    assert result_of(project.out) == result_of(project.base / "calm")
+    assert 48 < project.reports()["_steps_"][0]["num_epochs"] <= 60
 
 
 def test_greedy_picks_weigh_a_candidate_by_taking_it_again():

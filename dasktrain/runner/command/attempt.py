@@ -12,6 +12,7 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import Any
 
 from dasktrain import disk, stop_signal
 from dasktrain.errors import ProcessKilled, Pruned, Stopped, TrialError
@@ -51,6 +52,7 @@ class CommandAttempt:
         self._workspace.restore(trial.folder)
         saved = trial.folder / _READING_STATE
         state = json.loads(saved.read_text()) if saved.exists() else {}
+        self._saved_outcome: dict[str, Any] | None = state.pop("outcome", None)
         self._pause = Pause(state.pop("unsent", ()), state.get("epoch", 0), work.can_checkpoint)
         self._reports = Reports(trial.objectives, self._report, **state)
         self._file = MetricsFile(trial.objectives) if "metrics_file" in work.paths else None
@@ -64,6 +66,8 @@ class CommandAttempt:
             for report in self._pause.take_unsent():
                 if self._lets_through(report):  # the script may yet begin at an earlier epoch
                     self._trial.report_epoch(report.metrics, report.epoch, last=report.last)
+            if self._saved_outcome is not None and not self._pause.held:
+                return Outcome(**self._saved_outcome)
             if self._is_due_to_pause:
                 raise Pruned
             words = self._words()
@@ -71,6 +75,8 @@ class CommandAttempt:
                 status = self._run(words)
             finally:
                 self._remark()
+            if self._pause.held and not (self._is_paused or status):
+                self._save_its_end(self._outcome(status))
             if self._is_paused or self._pause.held:
                 raise Pruned
             if not self._is_cut_short and (number := self._signal_behind(status)):
@@ -135,8 +141,6 @@ class CommandAttempt:
         if watching:
             watching.result()
         self._read(is_over=True)
-        if saves and self._pause.held and not self._is_paused and process.status == 0:
-            saves.take_the_last(process, None)
         assert process.status is not None
         return process.status
 
@@ -200,9 +204,14 @@ class CommandAttempt:
             except Pruned:
                 self._is_cut_short = True
 
-    def _commit(self, epoch: int) -> None:
+    def _save_its_end(self, outcome: Outcome) -> None:
+        """The script has ended before it could be paused, so it need never run again."""
+        saved = {"later_metrics": outcome.later_metrics, "where_it_looked": outcome.where_it_looked}
+        self._commit(self._pause.held[-1].epoch, outcome=saved)
+
+    def _commit(self, epoch: int, **more: object) -> None:
         with self._reading:
-            state = json.dumps(self._reports.state_at(epoch) | self._pause.state_at(epoch))
+            state = json.dumps(self._reports.state_at(epoch) | self._pause.state_at(epoch) | more)
         disk.write(self._trial.folder / _READING_STATE, state)
         self._trial.commit_and_wait(Position(epoch))
         self._pause.saved_epoch = epoch

@@ -45,9 +45,9 @@ class Pause:
 
     def is_due(self) -> bool:
         """Ask it once the script has reported at its rung."""
+        if self.saved_epoch >= self.epoch:
+            return True
         if not self._can_checkpoint:
             return bool(self.held)  # until then, that report may have been its last
         has_waited = time.monotonic() - self._held_since >= _PATIENCE_SECONDS
-        return self.saved_epoch >= self.epoch or (
-            has_waited and len(self.held) >= _PATIENCE_REPORTS
-        )
+        return has_waited and len(self.held) >= _PATIENCE_REPORTS
