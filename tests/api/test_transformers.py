@@ -54,7 +54,9 @@ def test_a_trainer_is_searched_pruned_killed_within_an_epoch_and_resumed(project
     }
     killed |= {"space": {"params.name": {"choice": ["calm", "hit"]}}, "sampler": "grid"}
     steps = read_file(project.folder / "hf.yaml").data["steps"]
-    project.pipeline(*steps, killed | {"objectives": {"eval_loss": "min"}})
+    killed["objectives"] = {"eval_loss": "min"}
+    paused = {"name": "paused", "pruner": "auto", "space": {"params.name": {"choice": ["rests"]}}}
+    project.pipeline(*steps, killed, killed | paused)
     kills = "hit-13", "hit-before-evaluating-24"
     gates.hold(*kills)
     master = project.start_run(cpus=1)
@@ -71,8 +73,12 @@ def test_a_trainer_is_searched_pruned_killed_within_an_epoch_and_resumed(project
     scores = [[(row["step"], row["eval_loss"]) for row in r.history] for r in (calm, hit)]
     assert scores[0] == scores[1]
     assert [step for step, _ in scores[0]] == [8, 16, 24]
-    weights = [load_file(record.load_model() / "model.safetensors") for record in (calm, hit)]
-    torch.testing.assert_close(*weights, rtol=0, atol=0)
+    rested = run["paused"].best
+    assert rested.attempts == 2
+    assert [note for note in gates.notes if "rests" in note] == [f"rests {n}" for n in range(24)]
+    for other in (hit, rested):
+        weights = [load_file(record.load_model() / "model.safetensors") for record in (calm, other)]
+        torch.testing.assert_close(*weights, rtol=0, atol=0)
     assert (hit.load_model() / "config.json").exists()
     assert not list(project.folder.glob("**/checkpoint-*"))
 

@@ -3,6 +3,7 @@
     python -m tests.promises.record surface   # adds to released.txt
     python -m tests.promises.record runs      # a half-done and a finished run of a new format
     python -m tests.promises.record command   # and a half-done run of a script
+    python -m tests.promises.record folds     # and one with folds that are paused
 
 Recorded runs hold the project's path and the host's name, so both have to be neutral:
 
@@ -59,10 +60,20 @@ def record_command():
         _keep(project, "command-half-done")
 
 
+def record_folds():
+    with contextlib.closing(Project(Path("/srv"))) as project:
+        project.copy("tests/sample_projects/stored")
+        project.file, notes = project.folder / "folds.yaml", project.base / "notes"
+        run = project.start_run(cpus=1, env={"STORED_HOLD": "1", "STORED_NOTES": str(notes)})
+        run.until(lambda: notes.exists() and " 4\n" in notes.read_text())
+        run.kill()
+        _keep(project, "folds-half-done")
+
+
 def _keep(project, state):
     """It fails if the fixture exists: a recorded run is never made anew."""
     shutil.copytree(project.out, FIXTURES / f"format-{FORMAT_VERSION}-{state}", ignore=_LEFT_OUT)
 
 
 if __name__ == "__main__":
-    {"surface": record_surface, "runs": record_runs, "command": record_command}[sys.argv[1]]()
+    globals()[f"record_{sys.argv[1]}"]()

@@ -76,6 +76,17 @@ def test_a_killed_script_goes_on_from_its_checkpoint_with_its_count_of_epochs(pr
     assert best.history == [{"epoch": n, "size": 7, "loss": 10 - n} for n in (1, 2, 3, 4)]
 
 
+@pytest.mark.parametrize("version", VERSIONS[1:])
+def test_paused_folds_go_on_from_their_checkpoints(stored, version):
+    shutil.copytree(FIXTURES / f"format-{version}-folds-half-done", stored.out)
+    halfway = [(each.status, each.current_epoch) for each in stored.open()["search"].records]
+    assert halfway == [("stopped", 3), ("paused", 1)]
+    stored.file = stored.folder / "folds.yaml"
+    stored.run(cpus=1)
+    assert stored.notes.read_text().splitlines() == ["trainer 4", "trainer 5"] * 2
+    assert len(stored.open()["blend"].best.load_model()) == 2
+
+
 def test_a_damaged_checkpoint_without_checksums_is_named_and_its_trial_starts_over(stored):
     shutil.copytree(FIXTURES / "format-1-half-done", stored.out)
     files = [*stored.out.glob("workers/fit/*/checkpoint.zip"), *stored.out.glob("workers/fit/*/.dasktrain/checkpoint.pkl")]  # fmt: skip
