@@ -3,12 +3,16 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from dasktrain.search.rungs import Rung, epoch_of, rank_rungs
 from dasktrain.search.view import SearchTrial
 from dasktrain.spec.algorithms import AshaSettings
+
+_FINAL_SHARE = 0.35
+"""About so much of a budget is set aside for the final."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,90 +52,144 @@ def rung_after(epoch: int, settings: AshaSettings) -> int:
 
 
 class Promoter:
-    """Its answers depend on the standing alone, and stay the same once `needless` are pruned."""
+    """Its answers depend on the standing alone, and stay the same once `needless` are pruned.
+
+    A search has two parts. In the heats, new trials begin, and the best at each rung go on as in
+    ASHA. In the final, no trial begins: the rungs are settled from the lowest up, each when all its
+    trials have arrived, so that the longest turns go to the best of all that were tried.
+    """
 
     def __init__(self, settings: AshaSettings, standing: Standing) -> None:
         self._settings, self._standing = settings, standing
-        self._sign = 1 if standing.direction == "min" else -1
-        self._rungs = list(self._rankings())[::-1]
-        """From the highest rung down: the rung, and the trials that have reached it, best first."""
+        self._most_waiting = max(settings.max_paused, standing.keep)
+        self._rungs = rank_rungs(
+            standing.trials, self._rung_epochs(), standing.direction, self._most_waiting
+        )
+        self._report_interval = min((min(t.curve) for t in standing.trials if t.curve), default=1)
+        self._finishing = sum(until is None for until in standing.heading_for.values())
 
     def next_turn(self) -> Turn | None:
         """`None` means to wait for the running trials. With none running, the search is over."""
-        standing, factor = self._standing, self._settings.reduction_factor
-        turn = next(self._promotions(lambda rivals: rivals // factor), None)
-        if turn is None and standing.may_begin:
-            turn = Turn(None, self._until(0))
-        if turn is None and not standing.heading_for:
-            turn = next(self._promotions(lambda rivals: standing.keep), None)
-        if standing.budget is None:
-            return turn
-        unfinished = self._unfinished_best()
-        left = standing.budget - standing.spent
-        if standing.length is None:
-            reserve = standing.budget / 2
-        else:
-            reserve = sum(standing.length - _epoch(trial) for trial in unfinished)
-        if turn and (not standing.trials or self._cost(turn) + reserve <= left):
-            return turn
-        return Turn(unfinished[0].number, None) if unfinished else None
+        return self._scout() or self._heat() or self._final() or self._owed()
 
     def needless(self) -> list[int]:
         """The paused trials that are given up, so that few checkpoints wait on the disk."""
-        most = max(self._settings.max_paused, self._standing.keep)
-        waiting = {t.number for rung, ranked in self._rungs for t in self._at(rung, ranked)[:most]}
+        waiting = {trial.number for rung in self._rungs for trial in rung.waiting}
         paused = (trial for trial in self._standing.trials if trial.status == "paused")
         return [trial.number for trial in paused if trial.number not in waiting]
 
-    def _rankings(self) -> Iterator[tuple[int, list[SearchTrial]]]:
-        rung = self._settings.first_rung
-        trials = self._standing.trials
-        while trials := [trial for trial in trials if _epoch(trial) >= rung]:
-            yield rung, sorted(trials, key=lambda trial: (self._cost_at(trial, rung), trial.number))
-            rung *= self._settings.reduction_factor
+    # The kinds of turn
 
-    def _cost_at(self, trial: SearchTrial, rung: int) -> float:
-        """The best value up to the first report at or after the rung."""
-        best = math.inf
-        for epoch, value in trial.curve.items():
-            if math.isfinite(value):
-                best = min(best, self._sign * value)
-            if epoch >= rung:
-                return best if math.isfinite(value) else math.inf
-        return best
-
-    def _at(self, rung: int, trials: Sequence[SearchTrial]) -> list[SearchTrial]:
-        """Those of `trials` that wait at this rung, and have not diverged."""
-        above = rung * self._settings.reduction_factor
-        return [
-            trial
-            for trial in trials
-            if trial.status == "paused"
-            and _epoch(trial) < above
-            and math.isfinite(trial.curve[_epoch(trial)])
-        ]
-
-    def _promotions(self, places: Callable[[int], int]) -> Iterator[Turn]:
-        for rung, ranked in self._rungs:
-            for trial in self._at(rung, ranked[: places(len(ranked))]):
-                yield Turn(trial.number, self._until(_epoch(trial)))
-
-    def _unfinished_best(self) -> list[SearchTrial]:
-        """The paused trials that would have to run to their end, if the search ended now."""
+    def _scout(self) -> Turn | None:
+        """A budget cannot be planned until a trial has shown its length, so the leader is sent."""
         standing = self._standing
-        finished = sum(trial.status == "finished" for trial in standing.trials)
-        finished += sum(until is None for until in standing.heading_for.values())
-        waiting = [trial for rung, ranked in self._rungs for trial in self._at(rung, ranked)]
-        return waiting[: max(0, standing.keep - finished)]
+        if standing.budget is None or standing.length is not None or self._finishing:
+            return None
+        is_time = standing.spent >= standing.budget / (standing.keep + 2)
+        return self._finish_leader() if is_time else None
+
+    def _heat(self) -> Turn | None:
+        reserve = sum(self._final_costs())
+        return next((turn for turn in self._heats() if self._affords(turn, reserve)), None)
+
+    def _heats(self) -> Iterator[Turn]:
+        # An epoch given to an early leader is lost to the final, so a budget halves the places.
+        factor = self._settings.reduction_factor * (1 if self._standing.budget is None else 2)
+        for rung in reversed(self._rungs):
+            places = len(rung.ranked) // factor
+            if rung.passed < places and (trial := rung.first_waiting(places)):
+                yield self._promotion(trial)
+        if self._standing.may_begin:
+            yield Turn(None, self._until(0))
+
+    def _final(self) -> Turn | None:
+        standing, costs = self._standing, self._final_costs()
+        for index, rung in enumerate(self._rungs):
+            if any(until and until <= rung.epoch for until in standing.heading_for.values()):
+                return None
+            if trial := rung.first_waiting(self._places_in_final(rung)):
+                turn = self._promotion(trial)
+                if self._affords(turn, reserve=sum(costs[index + 1 :])):
+                    return turn
+        return None
+
+    def _owed(self) -> Turn | None:
+        """A turn that `keep` calls for, whether the budget has room for it or not."""
+        standing = self._standing
+        if standing.may_begin and len(standing.trials) < standing.keep:
+            return Turn(None, self._until(0))
+        finished = sum(map(_has_result, standing.trials))
+        will_pause = len(standing.heading_for) > self._finishing
+        if will_pause or finished + self._finishing >= standing.keep:
+            return None
+        return self._finish_leader()
+
+    def _finish_leader(self) -> Turn | None:
+        leaders = (rung.waiting[0] for rung in reversed(self._rungs) if rung.waiting)
+        return next((Turn(leader.number, None) for leader in leaders), None)
+
+    def _places_in_final(self, rung: Rung) -> int:
+        if self._standing.may_begin:  # the budget has ended the heats, and it limits the final too
+            return len(rung.ranked)
+        share = math.ceil(len(rung.ranked) / self._settings.reduction_factor)
+        return max(share, self._standing.keep)
+
+    # Epochs
+
+    def _rung_epochs(self) -> list[int]:
+        """The first rung, and all others before a trial's end or, if that is unknown, in use."""
+        standing = self._standing
+        end = standing.length or max(map(epoch_of, standing.trials), default=0) + 1
+        epochs = [self._settings.first_rung]
+        while (above := rung_after(epochs[-1], self._settings)) < end:
+            epochs.append(above)
+        return epochs
+
+    def _promotion(self, trial: SearchTrial) -> Turn:
+        return Turn(trial.number, self._until(epoch_of(trial)))
 
     def _until(self, epoch: int) -> int | None:
         rung, length = rung_after(epoch, self._settings), self._standing.length
         return None if length and rung >= length else rung
 
-    def _cost(self, turn: Turn) -> int:
-        start = next((_epoch(t) for t in self._standing.trials if t.number == turn.trial), 0)
-        return (turn.until or self._standing.length or start) - start
+    def _stop(self, until: int | None) -> int:
+        """The epoch at which a turn really ends: a function that reports rarely passes `until`."""
+        length = self._standing.length
+        if until is None:
+            return length or 0
+        interval = max(self._report_interval, 1)
+        stop = math.ceil(until / interval) * interval
+        return min(stop, length or stop)
+
+    # The budget
+
+    def _affords(self, turn: Turn, reserve: float) -> bool:
+        standing = self._standing
+        if standing.budget is None:
+            return True
+        if standing.length is None:
+            reserve = standing.budget * standing.keep / (standing.keep + 1)
+        overruns = (self._stop(until) - until for until in standing.heading_for.values() if until)
+        start = next((epoch_of(t) for t in standing.trials if t.number == turn.trial), 0)
+        cost = max(self._stop(turn.until) - start, 1)
+        return standing.spent + sum(overruns) + cost + reserve <= standing.budget
+
+    def _final_costs(self) -> list[int]:
+        """For each rung, the epochs set aside for the trials that go on from it in the final."""
+        standing = self._standing
+        if standing.budget is None or standing.length is None:
+            return []
+        costs, count = [], self._most_waiting
+        for rung in self._rungs:
+            each = self._stop(self._until(rung.epoch)) - self._stop(rung.epoch)
+            if each:
+                share = _FINAL_SHARE * standing.budget / len(self._rungs)
+                count = max(min(count, round(share / each)), standing.keep)
+            costs.append(count * each)
+        return costs
 
 
-def _epoch(trial: SearchTrial) -> int:
-    return next(reversed(trial.curve), 0)  # type: ignore[call-overload, no-any-return]
+def _has_result(trial: SearchTrial) -> bool:
+    """Whether a trial has finished, and has not diverged on its way."""
+    last = trial.curve.get(epoch_of(trial), 0.0)
+    return trial.status == "finished" and math.isfinite(last)
