@@ -8,7 +8,7 @@ from typing import Any
 from dasktrain.search.asha import AshaPruner
 from dasktrain.search.samplers import GridSampler, RandomSampler
 from dasktrain.search.view import Pruner, Sampler
-from dasktrain.spec.algorithms import AshaSettings, TpeSettings
+from dasktrain.spec.algorithms import AshaSettings, GpSettings, TpeSettings
 from dasktrain.spec.settings import Component
 from dasktrain.spec.space import Space
 
@@ -27,6 +27,10 @@ def make_sampler(
         from dasktrain.search.tpe import TpeSampler
 
         return TpeSampler(TpeSettings(**component.arguments))
+    if component.type == "gp":
+        from dasktrain.search.gp import GpSampler
+
+        return GpSampler(GpSettings(**component.arguments))
     sampler: Sampler = resolve(component.type)(**component.arguments)
     return sampler
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from dasktrain.search.view import Search
 from dasktrain.spec import grid
-from dasktrain.spec.plain import value_key
+from dasktrain.spec.plain import same, value_key
 from dasktrain.spec.space import Domain, Point, Space
 
 
@@ -27,7 +27,11 @@ def draw(domains: Mapping[str, Domain], seed: int, fixed: Mapping[str, Any]) -> 
 
 def _draw_value(domain: Domain, seed: str) -> Any:
     # `random()` is the only method whose results Python keeps the same across versions.
-    fraction = random.Random(seed).random()
+    return value_at(domain, random.Random(seed).random())
+
+
+def value_at(domain: Domain, fraction: float) -> Any:
+    """The value that lies so far through the domain, for a `fraction` from 0 to just under 1."""
     if domain.choice is not None:
         return domain.choice[int(fraction * len(domain.choice))]
     low, high = domain.low, domain.high + (0 if domain.is_continuous else 1)
@@ -38,6 +42,17 @@ def _draw_value(domain: Domain, seed: str) -> Any:
     # Round to 12 digits, because the last digits of exp and log differ between C libraries.
     value = float(f"{value:.12g}") if domain.is_continuous else math.floor(value)
     return min(max(value, domain.low), domain.high)
+
+
+def fraction_of(domain: Domain, value: Any) -> float:
+    """The inverse of `value_at`. A choice or a whole number gets the middle of its share."""
+    if domain.choice is not None:
+        index = next(i for i, choice in enumerate(domain.choice) if same(choice, value))
+        return (index + 0.5) / len(domain.choice)
+    scale = math.log if domain.is_log else float
+    width = 0 if domain.is_continuous else 1
+    low, high = scale(domain.low), scale(domain.high + width)
+    return ((scale(value) + scale(value + width)) / 2 - low) / (high - low)
 
 
 class RandomSampler:

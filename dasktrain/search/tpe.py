@@ -27,7 +27,8 @@ _DIRECTIONS = {"min": StudyDirection.MINIMIZE, "max": StudyDirection.MAXIMIZE}
 class TpeSampler:
     def __init__(self, settings: TpeSettings) -> None:
         self._settings = settings
-        self._converted: dict[tuple[int, str], FrozenTrial | None] = {}
+        self._converted: dict[int, tuple[object, FrozenTrial | None]] = {}
+        """For each trial, how far it had come when it was last converted, and the result."""
         optuna.logging.set_verbosity(optuna.logging.ERROR)
 
     def propose(self, search: Search) -> Point:
@@ -59,10 +60,11 @@ class TpeSampler:
     def _replay(
         self, trial: SearchTrial, search: Search, distributions: dict[str, BaseDistribution]
     ) -> FrozenTrial | None:
-        key = (trial.number, trial.status)
-        if key not in self._converted:
-            self._converted[key] = _as_optuna(trial, search, distributions)
-        return self._converted[key]
+        stage = (trial.status, len(trial.curve))
+        known = self._converted.get(trial.number)
+        if known is None or known[0] != stage:
+            known = self._converted[trial.number] = stage, _as_optuna(trial, search, distributions)
+        return known[1]
 
 
 def _as_optuna(
@@ -79,7 +81,7 @@ def _as_optuna(
     else:
         # Optuna ranks a pruned trial that has no values as the worst. A failed trial is given that
         # form, so that TPE avoids its region.
-        use_curve = trial.status == "pruned" and len(values) == 1
+        use_curve = trial.status in ("paused", "pruned") and len(values) == 1
         outcome = {
             "state": TrialState.PRUNED,
             "intermediate_values": dict(trial.curve) if use_curve else {},

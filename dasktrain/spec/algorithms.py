@@ -19,6 +19,13 @@ class TpeSettings(Settings):
     """`None` means Optuna's own default."""
 
 
+class GpSettings(Settings):
+    startup_trials: Annotated[int, Field(ge=2)] = 10
+    """Points are drawn at random until so many trials have a value."""
+    refine: bool = True
+    """Whether it also looks close to the best trials, which pays when their values are final."""
+
+
 class AshaSettings(Settings):
     first_rung: Annotated[int, Field(ge=1)] = 1
     reduction_factor: Annotated[int, Field(ge=2)] = 3
@@ -31,5 +38,6 @@ SAMPLERS: dict[str, type[Settings]] = {
     "random": NoArguments,
     "grid": NoArguments,
     "tpe": TpeSettings,
+    "gp": GpSettings,
 }
 PRUNERS: dict[str, type[Settings]] = {"asha": AshaSettings}

@@ -15,4 +15,7 @@ def best_pruner(*, can_pause: bool) -> dict[str, Any]:
 
 
 def best_sampler(*, pauses: bool, objectives: int) -> dict[str, Any]:
-    return {"type": "tpe"}
+    if objectives > 1:
+        return {"type": "tpe"}
+    # Most values of a search that pauses are from one epoch, and too rough to refine a point by.
+    return {"type": "gp", "refine": False} if pauses else {"type": "gp"}

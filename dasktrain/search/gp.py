@@ -1,0 +1,147 @@
+"""A sampler that fits a Gaussian process to the ranks of the trials."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from dasktrain.search.gaussian_process import Array, Kernel, fit_kernel, predict
+from dasktrain.search.samplers import draw
+from dasktrain.search.unit_cube import UnitCube
+from dasktrain.search.view import Search, SearchTrial
+from dasktrain.spec.algorithms import GpSettings
+from dasktrain.spec.space import Point
+
+_MOST_MODELLED = 96
+"""The model takes at most so many trials, since its cost grows with the cube of their number."""
+_REFIT_GROWTH = 1.2
+_RANK_OFFSET = 0.1
+"""Without it the best trial stands so far out that the search creeps along beside it."""
+_OPTIMISM = 2
+"""A candidate is judged as if it were so many deviations better than predicted."""
+_RANDOM_CANDIDATES = (16, 512)
+"""Their number varies, so that some proposals explore, and a forbidden favourite is got past."""
+_REFINED_SHARE = 0.9
+_NEARBY_CANDIDATES = 100
+_NEARBY_CENTRES = 5
+_NEARBY_SPREADS = (0.025, 0.5)
+
+
+class GpSampler:
+    """Draws candidates, and proposes the one that may well rank best.
+
+    Ranks make it blind to the objective's scale, and to how badly a trial has diverged.
+    """
+
+    def __init__(self, settings: GpSettings) -> None:
+        self._settings = settings
+        self._rows: dict[int, list[float]] = {}
+        self._fitted: tuple[bytes, Kernel] | None = None
+        """The last kernel, with the data that it was fitted to."""
+
+    def propose(self, search: Search) -> Point:
+        judged = [trial for trial in search.trials if _is_judged(trial)]
+        if len(judged) < self._settings.startup_trials or not search.space:
+            return draw(search.space, search.seed, {})
+        cube, dice = UnitCube(search.space), np.random.default_rng(search.seed)
+        rows = self._rows_of(judged, cube)
+        features, ranks = cube.features(rows), _ranks(judged, search.objectives, dice)
+        kernel = self._kernel(features, ranks)
+        candidates = cube.snapped(self._candidates(rows[np.argsort(ranks, kind="stable")], dice))
+        features, targets = _modelled(features, ranks)
+        if pending := [t for t in search.trials if t.status == "running" and not _is_judged(t)]:
+            # A trial with no value yet counts as an average one, which keeps the next away from it.
+            guessed = cube.features(self._rows_of(pending[-_MOST_MODELLED:], cube))
+            features, targets = np.vstack([features, guessed]), np.pad(targets, (0, len(guessed)))
+        means, deviations = predict(kernel, features, targets, cube.features(candidates))
+        tried = {row.tobytes() for row in self._rows_of(search.trials, cube)}
+        is_tried = [row.tobytes() in tried for row in candidates]
+        hopes = np.where(is_tried, np.inf, means - _OPTIMISM * deviations)
+        return cube.point_at(candidates[hopes.argmin()])
+
+    def _candidates(self, best_first: Array, dice: np.random.Generator) -> Array:
+        count = int(_log_uniform(_RANDOM_CANDIDATES, 1, dice)[0])
+        anywhere = dice.random((count, best_first.shape[1]))
+        if not self._settings.refine or dice.random() >= _REFINED_SHARE:
+            return anywhere
+        return np.vstack([anywhere, _near(best_first[:_NEARBY_CENTRES], dice)])
+
+    def _rows_of(self, trials: Sequence[SearchTrial], cube: UnitCube) -> Array:
+        for trial in trials:
+            if trial.number not in self._rows:
+                self._rows[trial.number] = cube.row_of(trial.hps)
+        return np.array([self._rows[trial.number] for trial in trials])
+
+    def _kernel(self, features: Array, ranks: Array) -> Kernel:
+        """Fitting is the costly part, so it takes in new trials only in ever larger batches."""
+        count = self._settings.startup_trials
+        while (more := math.ceil(count * _REFIT_GROWTH)) <= len(ranks):
+            count = more
+        features, targets = _modelled(features[:count], _shares_ahead(ranks[:count]))
+        data = features.tobytes() + targets.tobytes()
+        if self._fitted is None or self._fitted[0] != data:
+            self._fitted = data, fit_kernel(features, targets)
+        return self._fitted[1]
+
+
+def _is_judged(trial: SearchTrial) -> bool:
+    return bool(trial.curve) or trial.status in ("finished", "error")
+
+
+def _ranks(
+    trials: Sequence[SearchTrial], objectives: Mapping[str, str], dice: np.random.Generator
+) -> Array:
+    """Each trial's rank, from 0 for the best to 1. Several objectives get random weights."""
+    ranks: list[Array] = []
+    finished = [trial.status == "finished" for trial in trials]
+    for metric, direction in objectives.items():
+        sign = 1 if direction == "min" else -1
+        rank = _shares_ahead(np.array([_cost(trial, metric, sign, not ranks) for trial in trials]))
+        # A curve shows only the first objective, so an unfinished trial has that rank in all.
+        ranks.append(np.where(finished, rank, ranks[0]) if ranks else rank)
+    if len(ranks) == 1:
+        return ranks[0]
+    weighted = np.array(ranks).T * dice.dirichlet(np.ones(len(ranks)))
+    return _shares_ahead(weighted.max(axis=1) + 0.05 * weighted.sum(axis=1))
+
+
+def _cost(trial: SearchTrial, metric: str, sign: int, has_curve: bool) -> float:
+    """A finished trial's result, or the best value so far of another. A failure is the worst."""
+    if trial.status == "finished":
+        values = [trial.performance.get(metric, math.nan)]
+    else:
+        values = list(trial.curve.values()) if has_curve and trial.status != "error" else []
+    return min((sign * value for value in values if math.isfinite(value)), default=math.inf)
+
+
+def _shares_ahead(costs: Array) -> Array:
+    """For each cost, the share of the costs that are lower. An equal one counts as half."""
+    ordered = np.sort(costs)
+    twice = np.searchsorted(ordered, costs, "left") + np.searchsorted(ordered, costs, "right")
+    return twice / (2 * len(costs))
+
+
+def _modelled(features: Array, ranks: Array) -> tuple[Array, Array]:
+    """The model's features and targets: of all the best trials, and an even sample of the rest."""
+    if len(ranks) > _MOST_MODELLED:
+        best = _MOST_MODELLED // 2
+        places = np.append(range(best), np.linspace(best, len(ranks) - 1, best).astype(int))
+        chosen = np.argsort(ranks, kind="stable")[places]
+        features, ranks = features[chosen], ranks[chosen]
+    # The logarithm spreads the best ranks out, since those are the ones to tell apart.
+    targets = np.log(ranks + _RANK_OFFSET)
+    return features, (targets - targets.mean()) / max(targets.std(), 1e-6)
+
+
+def _near(rows: Array, dice: np.random.Generator) -> Array:
+    centres = dice.choice(rows, _NEARBY_CANDIDATES)
+    spreads = _log_uniform(_NEARBY_SPREADS, len(centres), dice)[:, None]
+    nearby = centres + spreads * dice.normal(size=centres.shape)
+    nearby = 1 - abs(1 - abs(nearby))  # what lies outside 0..1 is mirrored back
+    return np.asarray(np.where(np.isnan(nearby), dice.random(nearby.shape), nearby))
+
+
+def _log_uniform(ends: tuple[float, float], count: int, dice: np.random.Generator) -> Array:
+    return np.exp(dice.uniform(math.log(ends[0]), math.log(ends[1]), count))
