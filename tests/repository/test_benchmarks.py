@@ -1,11 +1,18 @@
 """That the benchmark runs, and counts rightly. No figure of speed is judged here."""
 
+import json
+import math
+import random
 import sys
 
 import pytest
 
 from benchmarks.bench import Cost, Unmeasurable
 from benchmarks.scale import Night, Sleepers
+from benchmarks.search_quality.clock import replay
+from benchmarks.search_quality.curves import Lookup, UnusableCurves, read_tables
+from benchmarks.search_quality.methods import AUTO, OPTUNA, VARIANTS
+from benchmarks.search_quality.scores import Method, Scores
 from benchmarks.tables import Target
 from tests.harness import ROOT
 
@@ -43,3 +50,61 @@ def test_a_tiny_race_has_a_row_for_each_contestant(project):
     for contestant in ("process pool", "Optuna", "dasktrain, function"):
         assert f"\n| {contestant} | " in said
     assert "| at least 12.00 |  | not measured |" in said
+
+
+@pytest.fixture
+def curves(tmp_path):
+    """A made-up task of 10 epochs. Row n ends at the loss n, and the last row diverges."""
+    dice, rows = random.Random(0), []
+    for number in range(121):
+        losses = [math.nan if number == 120 else number + 10 - epoch for epoch in range(11)]
+        settings = {"learning_rate": 1.1**number, "beta1": 1 - 10 ** -dice.uniform(1, 3)}
+        rows.append({"hp": settings, "valid": {"loss": losses}})
+    (tmp_path / "curves/taskset").mkdir(parents=True)
+    (tmp_path / "curves/taskset/task.json").write_text(json.dumps(rows))
+    return tmp_path / "curves"
+
+
+def test_regret_runs_from_the_best_row_to_the_median_one(curves):
+    (table,) = read_tables(curves)
+    assert (table.epochs, table.regret(0), table.regret(30), table.regret(60)) == (10, 0, 0.5, 1)
+    assert table.points[60, 0] == pytest.approx(0.5)
+
+
+def test_a_search_gets_each_row_only_once(curves):
+    (table,) = read_tables(curves)
+    lookup = Lookup(table)
+    ends = [lookup.curve(table.points[7])[-1] for _ in range(121)]
+    assert ends[0] == 7
+    assert sorted(filter(math.isfinite, ends)) == list(range(120))
+    with pytest.raises(UnusableCurves, match="every row"):
+        lookup.curve(table.points[7])
+
+
+@pytest.mark.parametrize("slots", [1, 8])
+@pytest.mark.parametrize("method", [AUTO, *VARIANTS], ids=lambda method: method.name)
+def test_a_replay_through_the_core_keeps_its_budget(curves, method, slots):
+    (table,) = read_tables(curves)
+    replayed = replay(method.tuner(table, 0, 100), slots)
+    assert 80 <= len(replayed.ticks) <= 100
+    assert max(map(replayed.ticks.count, replayed.ticks)) == slots
+
+
+def test_a_kept_score_is_not_replayed_again(curves, tmp_path):
+    (table,), file = read_tables(curves), tmp_path / "scores"
+    first = Scores(file).of(OPTUNA[0], table, 1, 0, [20, 40])
+    assert [score.ticks for score in first.values()] == [20, 40]
+    assert Scores(file).of(Method(OPTUNA[0].name, tuner=None), table, 1, 0, [20, 40]) == first
+
+
+@pytest.mark.parametrize(
+    ("part", "row"),
+    [
+        ("curves", "| TaskSet, 60 epochs, 8 slots | at most "),
+        ("tpe", "| Branin | dasktrain auto | "),
+        ("proposals", "| a proposal after 50 trials | under 0.200 s | "),
+    ],
+)
+def test_each_replayed_part_of_search_quality_prints_its_table(project, curves, part, row):
+    argv = [sys.executable, "-m", "benchmarks.search_quality", "--quick", "--curves", curves]
+    assert row in project.spawn([*argv, "--only", part], cwd=ROOT).ends()

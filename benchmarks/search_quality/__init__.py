@@ -1,0 +1,1 @@
+"""How good the searches are: `python -m benchmarks.search_quality`."""

@@ -1,0 +1,110 @@
+"""Replaying tables of learning curves with every method, and holding `auto` to its targets."""
+
+import itertools
+import math
+import statistics
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from benchmarks.search_quality import syne_tuner
+from benchmarks.search_quality.curves import TASKSET, CurveTable
+from benchmarks.search_quality.methods import AUTO, OPTUNA, SYNE_TUNE, VARIANTS
+from benchmarks.search_quality.scores import Method, Scores
+from benchmarks.tables import Findings, Target, progress, table
+
+SLOTS = (1, 8)
+_MORE_SEEDS_ALONE = 3
+"""A family of one table gets so many times the seeds."""
+_SHARE_OF_OPTUNA = 0.8
+"""On TaskSet and short of the longest budget, `auto` may have so much of Optuna's best regret."""
+
+
+class Mean(NamedTuple):
+    regret: float
+    error: float | None
+    """The standard error over seeds, given the tables. One seed has none."""
+    ticks: float
+
+    def __str__(self) -> str:
+        return f"{self.regret:.3f}" + ("" if self.error is None else f" ± {self.error:.3f}")
+
+
+Means = dict[tuple[str, int, int], Mean]
+"""For a method's name, the slots and the budget."""
+
+
+def compare_on_curves(
+    tables: Sequence[CurveTable], seeds: int, budgets: Sequence[int], scores: Scores
+) -> Findings:
+    methods, parts, targets = [AUTO, *VARIANTS, *OPTUNA], [], []
+    if syne_tuner.is_installed():
+        methods.append(SYNE_TUNE)
+    else:
+        parts.append("Syne Tune is not installed, so it is left out.")
+    for family in dict.fromkeys(each.family for each in tables):
+        members = [each for each in tables if each.family == family]
+        count = seeds * (_MORE_SEEDS_ALONE if len(members) == 1 else 1)
+        means: Means = {}
+        for method in methods:
+            if family == TASKSET or not method.is_aside:
+                progress(f"{family}: {method.name}")
+                means |= _measure(method, members, count, budgets, scores)
+        parts += [f"{family}, {count} seeds on each table:", _table(means, budgets)]
+        targets += _targets(family, means, budgets)
+        if family == TASKSET:
+            parts += ["Their time, in epochs of one slot:", _table_of_times(means, budgets)]
+    return "\n\n".join(parts), targets
+
+
+def _measure(
+    method: Method, tables: Sequence[CurveTable], seeds: int, budgets: Sequence[int], scores: Scores
+) -> Means:
+    seeds = min(seeds, method.most_seeds or seeds)
+    budgets = budgets[:-1] if method.is_aside else budgets
+    means = {}
+    for slots, budget in itertools.product(SLOTS[:1] if method.is_aside else SLOTS, budgets):
+        # A method that keeps a budget needs a search for each, and the longest is slow.
+        is_slow = method.keeps_budget and not method.is_aside and budget == budgets[-1]
+        own_seeds = range(math.ceil(seeds / 2) if is_slow else seeds)
+        together = [budget] if method.keeps_budget else budgets
+        found = [
+            [scores.of(method, each, slots, seed, together)[budget] for seed in own_seeds]
+            for each in tables
+        ]
+        regrets = [[score.regret for score in of_table] for of_table in found]
+        means[method.name, slots, budget] = Mean(
+            statistics.fmean(map(statistics.fmean, regrets)),
+            _standard_error(regrets) if len(own_seeds) > 1 else None,
+            statistics.fmean(score.ticks for of_table in found for score in of_table),
+        )
+    return means
+
+
+def _standard_error(by_table: Sequence[Sequence[float]]) -> float:
+    variances = (statistics.variance(values) / len(values) for values in by_table)
+    return math.sqrt(sum(variances)) / len(by_table)
+
+
+def _table(means: Means, budgets: Sequence[int]) -> str:
+    searches = sorted(dict.fromkeys(key[:2] for key in means), key=lambda search: search[1])
+    rows = [[*search, *(means.get((*search, b), "") for b in budgets)] for search in searches]
+    return table(["method", "slots", *(f"{budget:,} epochs" for budget in budgets)], rows)
+
+
+def _table_of_times(means: Means, budgets: Sequence[int]) -> str:
+    slots = SLOTS[-1]
+    rows = [
+        [method.name, slots, *(f"{means[method.name, slots, b].ticks:.0f}" for b in budgets)]
+        for method in (AUTO, OPTUNA[0])
+    ]
+    return table(["method", "slots", *(f"{budget:,} epochs" for budget in budgets)], rows)
+
+
+def _targets(family: str, means: Means, budgets: Sequence[int]) -> Iterator[Target]:
+    for slots in SLOTS:
+        for budget in budgets:
+            best = min(means[method.name, slots, budget].regret for method in OPTUNA)
+            share = _SHARE_OF_OPTUNA if family == TASKSET and budget < budgets[-1] else 1
+            what = f"{family}, {budget:,} epochs, {slots} slot{'s' * (slots > 1)}"
+            ours = means[AUTO.name, slots, budget].regret
+            yield Target(what, ours, "at most", share * best, "{:.3f}")
