@@ -10,7 +10,7 @@ from dasktrain.spec.plain import MISSING, same
 from dasktrain.spec.plan import StepPlan
 
 _NO_EFFECT_ON_RESULTS = {
-    *("name", "tags", "backup", "reuse", "node_timeout", "grace", "queues"),
+    *("name", "tags", "backup", "track", "reuse", "node_timeout", "grace", "queues"),
     *("project", "files"),  # what counts is the content of the files
 }
 _STEP_KEYS_WITHOUT_EFFECT = {
@@ -26,14 +26,14 @@ _STEP_KEYS_WITHOUT_EFFECT = {
 
 def changes(old: Mapping[str, StepPlan], new: Mapping[str, StepPlan]) -> list[str]:
     """A line for each difference that can change a result, with the old and new values."""
-    return differences(_result_settings(old), _result_settings(new))
+    return differences(result_settings(old), result_settings(new))
 
 
 def differences(old: dict[str, Any], new: dict[str, Any]) -> list[str]:
     return list(_compare(old, new, ""))
 
 
-def _result_settings(plans: Mapping[str, StepPlan]) -> dict[str, Any]:
+def result_settings(plans: Mapping[str, StepPlan]) -> dict[str, Any]:
     """The settings of a pipeline that can change a result, as nested plain data."""
     steps = {}
     for name, plan in plans.items():
