@@ -4,15 +4,19 @@ from __future__ import annotations
 
 import contextlib
 import pickle
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from dasktrain.errors import InputError
 from dasktrain.project.code import ProjectCode
 from dasktrain.protocol.members import Member, has_members, members_of
 from dasktrain.protocol.trial_files import OWN_FOLDER
 from dasktrain.spec.work import work_of
+
+if TYPE_CHECKING:
+    from dasktrain.training.predicting import Predictor
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -54,6 +58,9 @@ class Record:
 
     history: list[dict[str, Any]] = field(default_factory=list, repr=False)
     """One mapping for each report: `epoch` and the metrics."""
+    run_name: str | None = field(default=None, repr=False)
+    run_folder: Path | None = field(default=None, repr=False)
+    """The run that it was read from. `trial.parent` has neither."""
     folder: Path = field(repr=False)
     """Where the trial's log and files are."""
     weights_path: Path | None = field(default=None, repr=False)
@@ -107,14 +114,20 @@ class Record:
         Example:
             run["search"].best.predict("new_rows.csv")
         """
+        with self._predictor(probabilities=probabilities) as predictor:
+            answers, chances = predictor.predict(rows)
+        return chances if probabilities else answers
+
+    @contextlib.contextmanager
+    def _predictor(self, *, probabilities: bool) -> Iterator[Predictor]:
         if not work_of(self.desc).rebuilds_model:
             raise InputError("only the trainer's models can predict; use load_model")
         members = members_of(self.desc, self._weights(), self.folder)
 
-        from dasktrain.training.saved import predict
+        from dasktrain.training.predicting import Predictor
 
         with self._stored_code():
-            return predict(members, rows, probabilities=probabilities)
+            yield Predictor(members, probabilities=probabilities)
 
     def _weights(self) -> Path:
         name = f"{self.step_name} #{self.worker_id}"

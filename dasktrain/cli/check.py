@@ -26,7 +26,8 @@ def check_pipeline(pipeline: str, overrides: list[str]) -> None:
         write_line(line)
         for work in commands_of({plan.name: plan})[:1]:
             write_line(f"    for example: {shlex.join(work.example_line)}")
-    for text in (*map(describe_settled, candidate.settled), *findings.warnings, *scripts):
+    settled = map(describe_settled, candidate.settled)
+    for text in (*settled, *findings.notes, *findings.warnings, *scripts):
         write_line(text)
 
 

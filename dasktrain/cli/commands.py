@@ -366,6 +366,77 @@ def report(run_folder: RunArgument) -> None:
 
 
 @app.command()
+def predict(
+    run_folder: RunArgument,
+    rows: Annotated[
+        Path, typer.Argument(metavar="INPUT", help="A table, or a folder of images or texts.")
+    ],
+    output: Annotated[
+        Path, typer.Option("--output", "-o", metavar="OUT", help="The CSV to write.")
+    ],
+    step: Annotated[
+        str | None,
+        typer.Option("--step", metavar="STEP", help="By default the last that has a model."),
+    ] = None,
+    number: Annotated[
+        int | None, typer.Option("--id", min=0, metavar="N", help="By default the step's best.")
+    ] = None,
+    keep: Annotated[
+        list[str] | None,
+        typer.Option("--keep", metavar="COLUMN", help="Copy this column to the output."),
+    ] = None,
+    probabilities: Annotated[
+        bool, typer.Option("--probabilities", help="Add a column for each class.")
+    ] = False,
+    overrides: Annotated[
+        list[str] | None,
+        typer.Option("--set", metavar="KEY=VALUE", help="How INPUT is written, as in data.sep=;."),
+    ] = None,
+) -> None:
+    """Write a model's predictions for new rows."""
+    from dasktrain.cli.predict import write_predictions
+
+    write_predictions(
+        run_folder,
+        rows,
+        output,
+        step=step,
+        number=number,
+        kept=keep or [],
+        probabilities=probabilities,
+        overrides=overrides or [],
+    )
+
+
+@app.command()
+def compare(
+    run_folders: Annotated[list[Path], typer.Argument(metavar="RUN RUN...", help="Run folders.")],
+    html: Annotated[
+        Path | None,
+        typer.Option("--html", metavar="FILE", help="Also write a page, with the curves."),
+    ] = None,
+) -> None:
+    """Show the best scores of runs side by side, and what differs between them."""
+    from dasktrain.cli.compare import print_comparison
+
+    print_comparison(run_folders, html)
+
+
+@app.command()
+def track(
+    run_folder: RunArgument,
+    mlflow: Annotated[
+        str | None,
+        typer.Option("--mlflow", metavar="URI", help="The server; by default the pipeline's."),
+    ] = None,
+) -> None:
+    """Send a run's trials to MLflow, but for what is there already."""
+    from dasktrain.cli.track import send_run
+
+    send_run(run_folder, mlflow)
+
+
+@app.command()
 def ls(folder: Annotated[Path, typer.Argument(metavar="FOLDER")] = Path()) -> None:
     """List the runs in a folder, and in its runs/."""
     from dasktrain.cli.status import list_runs

@@ -32,6 +32,8 @@ class Findings:
 
     warnings: tuple[str, ...] = ()
     imports_unhashed_code: bool = False
+    notes: tuple[str, ...] = ()
+    """What only `dasktrain check` prints."""
 
 
 class CodeCheck:
@@ -65,6 +67,7 @@ class CodeCheck:
         """Raises `InputError` for the first problem."""
         assert self._runner is not None
         steps_by_warning: dict[str, dict[str, None]] = {}
+        notes: dict[str, None] = {}
         try:
             for _, plan, position in self._checks():
                 try:
@@ -78,6 +81,7 @@ class CodeCheck:
                 if found.problem:
                     path = _path(plan, position, found.problem[0])
                     raise self._candidate.source.document.error(path, found.problem[1])
+                notes |= dict.fromkeys(found.notes)
                 for warning in found.warnings:
                     steps_by_warning.setdefault(warning, {})[plan.name] = None
             unhashed = inputs.unhashed(self._runner.noted(UNSTORED))
@@ -87,7 +91,8 @@ class CodeCheck:
             for warning in advice_on(plan):
                 steps_by_warning.setdefault(warning, {})[plan.name] = None
         warnings = [f"{', '.join(steps)}: {text}" for text, steps in steps_by_warning.items()]
-        return Findings((*warnings, *map(unhashed_code_warning, unhashed[:1])), bool(unhashed))
+        warnings += map(unhashed_code_warning, unhashed[:1])
+        return Findings(tuple(warnings), bool(unhashed), tuple(notes))
 
     def _checks(self) -> Iterator[tuple[object, StepPlan, int | None]]:
         for plan in self._candidate.plans.values():

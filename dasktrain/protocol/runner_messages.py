@@ -97,6 +97,7 @@ class Checked:
     """The dotted key of a bad setting, and what is wrong with it."""
     warnings: tuple[str, ...] = ()
     """What is valid, but may not be what the user means."""
+    notes: tuple[str, ...] = ()
     gpu_error: str | None = None
     """The error's text, if the problem is an import that seems to fail for lack of a GPU."""
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import html
 import os
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -25,6 +25,8 @@ from dasktrain.views.records import Describer
 
 if TYPE_CHECKING:
     import pandas
+
+_RUN_COLUMNS = ("run_name", "run_folder")
 
 
 def describe(reader: RunReader) -> Describer:
@@ -132,7 +134,9 @@ class StepResult:
         if not self.records:
             return f"<p>{heading}</p>"
         kept = {record.worker_id: place for place, record in enumerate(self.kept)}
-        frame = self.dataframe().drop(columns="step_name").dropna(axis=1, how="all")
+        frame = (
+            self.dataframe().drop(columns=["step_name", *_RUN_COLUMNS]).dropna(axis=1, how="all")
+        )
         frame = frame.sort_values("worker_id", key=lambda ids: ids.map(kept), kind="stable")
         more = f" (the first {rows} are shown)" if len(frame) > rows else ""
         return f"<p>{heading}{more}</p>{frame.head(rows).to_html(index=False, na_rep='')}"
@@ -160,6 +164,8 @@ class StepResult:
         return Record(
             **fields,
             history=trial.history,
+            run_name=self._describer.run.inputs.pipeline.name,
+            run_folder=folder.root,
             folder=folder.trial(self.name, trial),
             weights_path=listed if listed and listed.exists() else weights,
             _code=ProjectCode(snapshot, Path(stored.project)),
@@ -207,11 +213,25 @@ class Run(Mapping[str, StepResult]):
         return heading + "".join(step._table(rows=10) for step in self.values())
 
 
-def _records_frame(steps: Iterable[StepResult]) -> pandas.DataFrame:
+def _run_of(record: Record) -> tuple[str, str]:
+    return str(record.run_name), str(record.run_folder)
+
+
+def _frame(
+    rows: list[dict[str, Any]], runs: list[tuple[str, str]], if_empty: Sequence[str]
+) -> pandas.DataFrame:
+    """`runs` has the name and the folder for each row. They become the last columns."""
     import pandas
 
+    frame = pandas.DataFrame(rows, columns=None if rows else list(if_empty))
+    frame = frame.rename(columns={name: f"performance.{name}" for name in _RUN_COLUMNS})
+    return frame.join(pandas.DataFrame(runs, columns=list(_RUN_COLUMNS)))
+
+
+def _records_frame(steps: Iterable[StepResult]) -> pandas.DataFrame:
     fixed_columns = ("step_name", "worker_id", "status", "kept", "unit", "repeat", "current_epoch")
     rows: list[dict[str, Any]] = []
+    runs = []
     for step in steps:
         kept = {record.worker_id for record in step.kept}
         for record in step.records:
@@ -221,17 +241,17 @@ def _records_frame(steps: Iterable[StepResult]) -> pandas.DataFrame:
                 for k, v in record.performance.items()
             }
             rows.append({name: fields[name] for name in fixed_columns} | metrics | record.hps)
-    return pandas.DataFrame(rows, columns=None if rows else list(fixed_columns))
+            runs.append(_run_of(record))
+    return _frame(rows, runs, fixed_columns)
 
 
 def _history_frame(steps: Iterable[StepResult]) -> pandas.DataFrame:
-    import pandas
-
+    records = [record for step in steps for record in step.records]
     rows = [
-        {"step_name": step.name, "worker_id": record.worker_id}
+        {"step_name": record.step_name, "worker_id": record.worker_id}
         | {f"performance.{k}" if k in ("step_name", "worker_id") else k: v for k, v in row.items()}
-        for step in steps
-        for record in step.records
+        for record in records
         for row in record.history
     ]
-    return pandas.DataFrame(rows, columns=None if rows else ["step_name", "worker_id", "epoch"])
+    runs = [_run_of(record) for record in records for _ in record.history]
+    return _frame(rows, runs, ("step_name", "worker_id", "epoch"))

@@ -69,7 +69,8 @@ def check(order: CheckDesc | CheckAlgorithm | CheckEnsemble, code: ProjectCode) 
         warnings = kind_of(work).check(work, evaluates=order.evaluates, objectives=order.objectives)
     except SettingError as error:
         return Checked((error.key, error.problem), gpu_error=getattr(error, "gpu_error", None))
-    return Checked(warnings=tuple(warnings))
+    notes = [] if order.evaluates else kind_of(work).describe(work)
+    return Checked(warnings=tuple(warnings), notes=tuple(notes))
 
 
 def _key_of(reference: str, value: Any) -> str | None:

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import codecs
 import posixpath
+import re
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self, TypeVar
 
-from pydantic import Field, ValidationError, field_validator, model_validator
+from pydantic import BeforeValidator, Field, ValidationError, field_validator, model_validator
 
 from dasktrain.errors import SettingError
 from dasktrain.spec.settings import Component, Settings, explain, is_reference, refuse, suggest
@@ -15,7 +16,13 @@ from dasktrain.spec.settings import Component, Settings, explain, is_reference, 
 Count = Annotated[int, Field(ge=1)]
 Name = Annotated[str, Field(min_length=1)]
 
-_TABLE_SUFFIXES = (".csv", ".tsv", ".txt")
+Column = Annotated[Name, BeforeValidator(lambda x: str(x) if type(x) is int else x)]
+"""Without a header, columns are named by their numbers."""
+Cell = Annotated[str, BeforeValidator(lambda x: str(x) if type(x) in (int, float) else x)]
+
+READING_KEYS = ("sep", "decimal", "encoding", "header", "quoting", "missing", "drop_unnamed")
+"""They say how a table is written, and not what is learned from it."""
+_TABLE_SUFFIXES = (".csv", ".tsv", ".txt", ".parquet")
 
 
 class BuiltinData(Settings):
@@ -25,13 +32,18 @@ class BuiltinData(Settings):
     splits: dict[str, Name] = Field(default_factory=dict)
     test_split: Annotated[float, Field(gt=0, lt=1)] | None = None
     stratify: bool = False
-    group: Name | None = None
-    target: Name = "label"
+    group: Column | None = None
+    target: Column = "label"
     task: Literal["classification", "regression"] | None = None
     drop_unlabelled: bool = False
     sep: Annotated[str, Field(min_length=1, max_length=1)] | None = None
     decimal: Literal[".", ","] | None = None
     encoding: str | None = None
+    header: bool | Annotated[list[Column], Field(min_length=1)] = True
+    quoting: bool | None = None
+    """`None` is true, but refuses a file whose quotes seem to join rows."""
+    missing: list[Cell] | None = None
+    drop_unnamed: bool = False
 
     def paths(self) -> list[tuple[str, str]]:
         """A (key, path) pair for every file and folder that is read."""
@@ -62,9 +74,15 @@ class BuiltinData(Settings):
 
 
 class CsvData(BuiltinData):
-    target: Name
-    ignore: list[Name] = Field(default_factory=list)
-    categorical: list[Name] = Field(default_factory=list)
+    target: Column
+    ignore: list[Column] = Field(default_factory=list)
+    categorical: list[Column] = Field(default_factory=list)
+    dates: list[Column] | dict[Name, Name] = Field(default_factory=list)
+
+    @property
+    def date_formats(self) -> Mapping[str, str | None]:
+        """By column. `None` is ISO 8601."""
+        return self.dates if isinstance(self.dates, dict) else dict.fromkeys(self.dates)
 
 
 class FileData(BuiltinData):
@@ -73,7 +91,7 @@ class FileData(BuiltinData):
     root: Name | None = None
 
     def is_table(self, path: str) -> bool:
-        return path.lower().endswith(_TABLE_SUFFIXES)
+        return re.sub(r"\.(gz|bz2|xz)$", "", path.lower()).endswith(_TABLE_SUFFIXES)
 
     def root_of(self, manifest: str) -> str | None:
         """The folder of the files that the table `manifest` lists, or `None` if it lists none."""
@@ -87,19 +105,10 @@ class FileData(BuiltinData):
     @model_validator(mode="after")
     def _table_keys_need_a_table(self) -> Self:
         if not any(self.is_table(path) for path in (self.path, *self.splits.values())):
-            unread = ["encoding"] if isinstance(self, ImagesData) else []
-            for key in (
-                "root",
-                "target",
-                "text",
-                "sep",
-                "decimal",
-                "drop_unlabelled",
-                "group",
-                *unread,
-            ):
+            read = [] if isinstance(self, ImagesData) else ["encoding"]
+            for key in ("root", "target", "text", "drop_unlabelled", "group", *READING_KEYS):
                 field = type(self).model_fields.get(key)
-                if field and getattr(self, key) != field.default:
+                if field and key not in read and getattr(self, key) != field.default:
                     suffixes = ", ".join(_TABLE_SUFFIXES)
                     raise refuse(f"has no effect on class folders; a table ends in {suffixes}", key)
         return self
@@ -126,7 +135,7 @@ class ImagesData(FileData):
 
 
 class TextData(FileData):
-    text: Name = "text"
+    text: Column = "text"
     max_length: Count = 256
     max_words: Count = 30_000
     min_count: Count = 1

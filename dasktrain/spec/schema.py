@@ -67,6 +67,17 @@ def pipeline_schema() -> Schema:
     _allow_short_forms(definitions["ImagesData"], "size", {"type": "integer", "minimum": 1})
     for data in DATA_TYPES.values():
         _allow_short_forms(definitions[data.__name__], "sep", {"enum": ["tab", "\\t"]})
+        for key in {"target", "group", "text"} & data.model_fields.keys():
+            _allow_short_forms(definitions[data.__name__], key, {"type": "integer"})
+        for key in {
+            "header",
+            "missing",
+            "ignore",
+            "categorical",
+            "dates",
+        } & data.model_fields.keys():
+            listed = {"type": "array", "items": {"type": ["string", "number"]}}
+            _allow_short_forms(definitions[data.__name__], key, listed)
     for model in built_in:
         definitions[model.__name__]["properties"]["type"] = _TEXT
     for group in definitions.values():

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from dasktrain.errors import InputError, SettingError
-from dasktrain.spec.data import BuiltinData, builtin_data, check_builtin
+from dasktrain.spec.data import BuiltinData, CsvData, builtin_data, check_builtin
 from dasktrain.spec.settings import Component, is_reference, suggest
 from dasktrain.spec.trainer import EVERY_SPLIT, Trainer
 from dasktrain.training import advice
@@ -21,6 +21,7 @@ from dasktrain.training.components import (
     parameters_of,
 )
 from dasktrain.training.data.builtin.dividing import Rows, divide
+from dasktrain.training.data.builtin.roles import roles_in
 from dasktrain.training.data.facts import facts_asked_by
 from dasktrain.training.data.loading import default_val_split
 from dasktrain.training.folds import UNUSED_VAL, Fold
@@ -100,6 +101,8 @@ def _check_builtin_data(
     preview = check_files(data, task, any_size=has_folds or data.group is not None)
     classes = preview.classes if preview and not trainer.target_transform else None
     yield from advice.about_f1(trainer.metrics, classes)
+    if isinstance(data, CsvData) and not evaluate:
+        yield from roles_in(data).warnings
     if preview is None or evaluate:
         return
     yield from advice.about_large_targets(trainer, preview.spread)
@@ -114,6 +117,13 @@ def _check_builtin_data(
             names = {labels[row] for row in rows}
             present = {label for label, name in enumerate(classes) if name in names}
             yield from advice.about_missing_classes(split, present, range(len(classes)), classes)
+
+
+def describe_data(desc: Mapping[str, Any]) -> list[str]:
+    """For `dasktrain check`: the role of each column of a table."""
+    data = builtin_data(desc["data"])
+    lines = roles_in(data).lines if isinstance(data, CsvData) else []
+    return ["\n  ".join([f"columns of {data.path}", *lines])] if data and lines else []
 
 
 def _divided(

@@ -16,6 +16,7 @@ from dasktrain.core.trial_state import TrialState
 from dasktrain.spec.yaml_file import to_yaml
 from dasktrain.store.layout import RunFolder
 from dasktrain.views.cause import cause
+from dasktrain.views.cells import as_cell
 from dasktrain.views.records import Describer, finite, to_json
 
 _KEPT_RECORD_FILE = re.compile(r"(desc|hps|performance)_\d+\.json")
@@ -174,19 +175,10 @@ def _cells(record: dict[str, Any]) -> dict[tuple[int, str], str]:
     ]
     groups.append({name: record[name] for name in _TRAILING_COLUMNS})
     return {
-        (group, name): _cell(value)
+        (group, name): as_cell(value)
         for group, values in enumerate(groups)
         for name, value in values.items()
     }
-
-
-def _cell(value: Any) -> str:
-    if type(value) in (int, float):
-        return repr(value)
-    if not isinstance(value, str):
-        return "" if value is None else to_json(value)
-    # A spreadsheet would run such text as a formula.
-    return f"'{value}" if value.lstrip(" ").startswith(("=", "+", "-", "@", "\t", "\r")) else value
 
 
 def _trials_csv(trials: list[_Rendered]) -> list[str]:
@@ -199,7 +191,7 @@ def _trials_csv(trials: list[_Rendered]) -> list[str]:
         trial.columns = varying
     taken = {*_LEADING_COLUMNS, *_TRAILING_COLUMNS}
     header = [f"performance.{n}" if group == 1 and n in taken else n for group, n in columns]
-    return [_csv_row(map(_cell, header)), *(trial.row for trial in trials)]
+    return [_csv_row(map(as_cell, header)), *(trial.row for trial in trials)]
 
 
 def _csv_row(cells: Iterable[str]) -> str:

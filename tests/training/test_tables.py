@@ -11,8 +11,10 @@ import pytest
 import torch
 
 from dasktrain.errors import InputError, SettingError, TrialError
+from dasktrain.spec.data import CsvData
 from dasktrain.training import entry
-from dasktrain.training.data.builtin.table import read_table, read_text
+from dasktrain.training.data.builtin.files import read_text
+from dasktrain.training.data.builtin.reading import read_pieces
 from tests.training.project import own
 from tests.training.samples import HEADER, animals, write_table
 
@@ -162,10 +164,12 @@ def test_a_file_that_is_not_unicode_is_noted_and_a_wrong_encoding_is_refused_wit
     tmp_path,
 ):
     (path := tmp_path / "t.csv").write_bytes("a,kind\n1,é\n".encode() + b"2,\xe9\n")
-    notes = read_table(path, "t.csv", ["kind"], None, None).notes
+    notes = next(read_pieces(path, "t.csv", ["kind"], CsvData(path="t", target="kind"))).notes
     assert notes == ("t.csv is not UTF-8, and is read as cp1252",)
     with pytest.raises(InputError, match=r"t\.csv:3: this is not utf-8 text"):
-        read_table(path, "t.csv", ["kind"], None, "utf-8")
+        next(
+            read_pieces(path, "t.csv", ["kind"], CsvData(path="t", target="kind", encoding="utf-8"))
+        )
 
 
 def test_preprocessing_is_learned_from_the_training_rows_alone(on_table):

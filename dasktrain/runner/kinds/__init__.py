@@ -23,6 +23,9 @@ class Kind(Protocol):
         The work's references have already been imported.
         """
 
+    def describe(self, work: Work) -> list[str]:
+        """What `dasktrain check` should say of valid work that trains, beyond its plan."""
+
     def check_node(self, work: Work, code: ProjectCode, cards: int) -> None:
         """Raise an exception if this node lacks what the work needs, or its GPUs are of no use."""
 

@@ -25,6 +25,10 @@ def check(work: CommandWork, *, evaluates: bool, objectives: Mapping[str, str]) 
     return []
 
 
+def describe(work: CommandWork) -> list[str]:
+    return []
+
+
 def check_node(work: CommandWork, code: ProjectCode, cards: int) -> None:
     """Cards are not checked, since a command may use them with any library."""
     program, *arguments = work.words("run")

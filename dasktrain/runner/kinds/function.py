@@ -25,6 +25,10 @@ def check(work: FunctionWork, *, evaluates: bool, objectives: Mapping[str, str])
     return []
 
 
+def describe(work: FunctionWork) -> list[str]:
+    return []
+
+
 def check_node(work: FunctionWork, code: ProjectCode, cards: int) -> None:
     """Nothing is checked, since a function may use its cards with any library."""
 

@@ -20,6 +20,10 @@ def check(work: TrainerWork, *, evaluates: bool, objectives: Mapping[str, str]) 
     return checks.check_desc(work.desc, evaluate=evaluates, objectives=objectives)
 
 
+def describe(work: TrainerWork) -> list[str]:
+    return checks.describe_data(work.desc)
+
+
 def check_node(work: TrainerWork, code: ProjectCode, cards: int) -> None:
     check_device(cards)
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,7 +13,7 @@ from PIL import Image, ImageOps
 
 from dasktrain.errors import InputError
 from dasktrain.spec.data import ImagesData
-from dasktrain.training.data.builtin.listing import FILE, list_files
+from dasktrain.training.data.builtin.listing import FILE, list_files, new_files
 from dasktrain.training.data.builtin.source import DataSource, Learned, one_column
 from dasktrain.training.data.builtin.table import Table
 
@@ -33,6 +33,11 @@ class Images(DataSource[ImagesData]):
         if not all(isinstance(path, (str, os.PathLike)) for path in paths):
             raise InputError("rows must be a list of the paths of images")
         return one_column(FILE, [os.fspath(path) for path in paths])
+
+    def new_pieces(
+        self, path: str, learned: Sequence[Learned], size: int, kept: Sequence[str]
+    ) -> Iterator[Table]:
+        return new_files(self, path, _SUFFIXES, size, kept)
 
     def learn(self, table: Table, train: Sequence[int]) -> dict[str, Any]:
         size, channels = self.settings.size, self.settings.channels

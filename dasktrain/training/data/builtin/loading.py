@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sized
+from collections.abc import Callable, Iterator, Mapping, Sequence, Sized
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -114,10 +114,28 @@ def load_builtin(
 
 
 def encode_new_rows(settings: BuiltinData, learned: Mapping[str, Any], rows: Any) -> Arrays:
-    source = _source(settings, Path)
-    table = source.new_rows(rows, learned["inputs"])
+    source = _source_of_new_rows(settings, learned)
+    table = rows if isinstance(rows, Table) else source.new_rows(rows, learned["inputs"])
     inputs = source.encode(table, learned["inputs"]) if len(table) else torch.zeros(0)
     return Arrays(inputs, torch.zeros(len(table)), pixels=source.pixels)
+
+
+def new_pieces(
+    settings: BuiltinData,
+    learned: Sequence[Mapping[str, Any]],
+    path: str,
+    size: int,
+    kept: Sequence[str],
+) -> Iterator[Table]:
+    inputs = [each["inputs"] for each in learned]
+    return _source_of_new_rows(settings, learned[0]).new_pieces(path, inputs, size, kept)
+
+
+def _source_of_new_rows(settings: BuiltinData, learned: Mapping[str, Any]) -> DataSource[Any]:
+    """Numbered columns keep the numbers that they had in training, also if the target is gone."""
+    if settings.header is False and "header" in learned:
+        settings = settings.model_copy(update={"header": learned["header"]})
+    return _source(settings, Path)
 
 
 def _labels(table: Table, settings: BuiltinData, target: Mapping[str, Any]) -> list[Any] | None:
@@ -212,6 +230,7 @@ def _learn(
         "settings": _preprocessing_settings(source),
         "target": learn_target(table, train, source.settings, task),
         "inputs": source.learn(table, train),
+        **({"header": list(table.columns)} if source.settings.header is False else {}),
     }
 
 

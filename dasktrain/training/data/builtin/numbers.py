@@ -11,10 +11,9 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import NDArray
 
-from dasktrain.training.data.builtin.table import Table
+from dasktrain.training.data.builtin.table import MISSING, Table, plain_name
 
-_MISSING = {"", "na", "n/a", "nan", "null", "#n/a", "<na>", "?"}
-_NO_NUMBER = _MISSING | {"none", "-", "--", "\u2013", "\u2014", "."}
+_NO_NUMBER = MISSING | {"none", "-", "--", "\u2013", "\u2014", "."}
 _SPACES = " \u00a0\u202f\u2009'\u2019"
 _DECORATED = re.compile(rf"[-+\u2212(<>~'$€£¥\s]*\d[\d.,{_SPACES}]*[-)%$€£¥\s]*")
 _WITH_UNIT = re.compile(r"[-+\u2212]?\d[\d.,]*\s?([^\d\s.,]{1,8})")
@@ -36,20 +35,19 @@ _TO_PYTHON = {
 }
 
 
-def is_missing(cell: str) -> bool:
-    return cell.lower() in _MISSING
-
-
 class Numbers:
     """Reads columns as numbers. `decimal` is `data.decimal`, or `None` to detect the mark."""
 
     def __init__(self, table: Table, decimal: str | None) -> None:
         self._table, self._decimal = table, decimal
+        self._no_number = _NO_NUMBER | table.missing
 
     def is_numeric(self, column: str) -> bool:
         """Whether most filled cells look like numbers. `read` then refuses those that are not."""
         cells = Counter(self._table.column(column))
-        filled = {cell: count for cell, count in cells.items() if cell.lower() not in _NO_NUMBER}
+        filled = {
+            cell: count for cell, count in cells.items() if cell.lower() not in self._no_number
+        }
         numeric = sum(
             count
             for cell, count in filled.items()
@@ -64,12 +62,20 @@ class Numbers:
 
     def read(self, column: str, advice: str) -> NDArray[np.float64]:
         """The column as floats, NaN for empty cells. `advice` ends the error for a bad cell."""
+        key = (plain_name(column), self._decimal)
+        if key not in self._table.parsed:
+            self._table.parsed[key] = self._read(column, advice)
+        values: NDArray[np.float64] = self._table.parsed[key]
+        return values
+
+    def _read(self, column: str, advice: str) -> NDArray[np.float64]:
         cells = self._table.column(column)
         distinct = dict.fromkeys(cells)
-        mark = self._decimal or self._mark_of(column, distinct)
+        is_typed = plain_name(column) in self._table.typed
+        mark = "." if is_typed else self._decimal or self._mark_of(column, distinct)
         values = {}
         for cell in distinct:
-            if cell.lower() in _NO_NUMBER:
+            if cell.lower() in self._no_number:
                 values[cell] = math.nan
                 continue
             fits = _NUMBER[mark].fullmatch(cell)
@@ -83,7 +89,8 @@ class Numbers:
 
     def _mark_of(self, column: str, cells: Iterable[str]) -> str:
         """The column's decimal mark: from its own cells, else from the table's other columns."""
-        if certain := _unambiguous_mark(cells):
+        if certain := self._table.marks.get(plain_name(column)) or _unambiguous_mark(cells):
+            self._table.marks[plain_name(column)] = certain
             return certain
         ambiguous = next(
             (cell for cell in cells if re.search("[.,]", cell) and _marks_of(cell)), ""
@@ -104,7 +111,8 @@ class Numbers:
     @cached_property
     def _marks_in_table(self) -> set[str]:
         columns = (cells for name, cells in self._table.columns.items() if self.is_numeric(name))
-        return {mark for cells in columns if (mark := _unambiguous_mark(cells))}
+        own = {mark for cells in columns if (mark := _unambiguous_mark(cells))}
+        return own | set(self._table.marks.values())
 
 
 def _marks_of(cell: str) -> list[str]:

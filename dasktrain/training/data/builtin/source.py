@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, ClassVar, Generic, TypeVar
 
 from torch import Tensor
 
 from dasktrain.spec.data import BuiltinData
-from dasktrain.training.data.builtin.table import Table, read_table
+from dasktrain.training.data.builtin.reading import read_pieces
+from dasktrain.training.data.builtin.table import Table
 
 S = TypeVar("S", bound=BuiltinData)
 Learned = Mapping[str, Any]
@@ -41,6 +42,12 @@ class DataSource(ABC, Generic[S]):
         """The `rows` given to `Record.predict`, as a table with no target."""
 
     @abstractmethod
+    def new_pieces(
+        self, path: str, learned: Sequence[Learned], size: int, kept: Sequence[str]
+    ) -> Iterator[Table]:
+        """The rows of the file or folder that `dasktrain predict` is given, for these models."""
+
+    @abstractmethod
     def learn(self, table: Table, train: Sequence[int]) -> dict[str, Any]: ...
 
     @abstractmethod
@@ -51,8 +58,18 @@ class DataSource(ABC, Generic[S]):
         """Lines for the trial's log that describe the learned preprocessing."""
 
     def read_table(self, path: str | os.PathLike[str], wanted: Sequence[str]) -> Table:
-        name, settings = os.fspath(path), self.settings
-        return read_table(self.locate(name), name, wanted, settings.sep, settings.encoding)
+        (table,) = self.read_pieces(path, wanted)
+        return table
+
+    def read_pieces(
+        self,
+        path: str | os.PathLike[str],
+        wanted: Sequence[str],
+        size: int | None = None,
+        kept: Sequence[str] = (),
+    ) -> Iterator[Table]:
+        name = os.fspath(path)
+        return read_pieces(self.locate(name), name, wanted, self.settings, size, kept)
 
 
 def one_column(name: str, cells: Sequence[str]) -> Table:

@@ -6,7 +6,7 @@ import os
 import unicodedata
 import warnings
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,9 +14,10 @@ import torch
 
 from dasktrain.errors import InputError
 from dasktrain.spec.data import CsvData
-from dasktrain.training.data.builtin.numbers import Numbers, is_missing
+from dasktrain.training.data.builtin.dates import cycles_in, on_circles, read_days
+from dasktrain.training.data.builtin.numbers import Numbers
 from dasktrain.training.data.builtin.source import DataSource, Learned
-from dasktrain.training.data.builtin.table import Table, plain_name
+from dasktrain.training.data.builtin.table import Table, missing_of, plain_name
 
 _MAX_CATEGORIES = 200
 _EMPTY_TO_PANDAS = {"none", "-nan", "#na", "#n/a n/a", "1.#ind", "-1.#ind", "1.#qnan", "-1.#qnan"}
@@ -24,7 +25,7 @@ _BAD_NUMBER_ADVICE = "list the column under data.categorical or data.ignore"
 
 
 class Tabular(DataSource[CsvData]):
-    preprocessing_keys = ("ignore", "categorical")
+    preprocessing_keys = ("ignore", "categorical", "dates")
 
     def read(self, path: str) -> Table:
         return self.read_table(path, [self.settings.target])
@@ -41,26 +42,42 @@ class Tabular(DataSource[CsvData]):
         names = {name for row in named for name in row}
         mark = self.settings.decimal or "."
         columns = {name: [_as_cell(row.get(name), mark) for row in named] for name in names}
+        lines, missing = list(range(1, len(named) + 1)), missing_of(self.settings.missing)
+        table = Table("rows", columns, lines, missing=missing)
         for column in learned["columns"] if is_frame else ():
-            _warn_if_altered(column, columns.get(column["name"], ()))
-        return Table("rows", columns, list(range(1, len(named) + 1)))
+            _warn_if_altered(column, table)
+        return table
+
+    def new_pieces(
+        self, path: str, learned: Sequence[Learned], size: int, kept: Sequence[str]
+    ) -> Iterator[Table]:
+        wanted = dict.fromkeys(column["name"] for each in learned for column in each["columns"])
+        return self.read_pieces(path, list(wanted), size, kept)
 
     def learn(self, table: Table, train: Sequence[int]) -> dict[str, Any]:
         settings, numbers = self.settings, Numbers(table, self.settings.decimal)
-        for name in (*settings.ignore, *settings.categorical):
+        for name in (*settings.ignore, *settings.categorical, *settings.date_formats):
             table.column(name)
         left_out = {plain_name(name) for name in (settings.target, *settings.ignore)}
         categorical = {plain_name(name) for name in settings.categorical}
         if both := left_out & categorical:
             raise InputError(f'data.categorical: "{min(both)}" is the target, or is ignored')
         left_out |= {plain_name(settings.group)} - categorical if settings.group else set()
+        dates = {plain_name(name): form for name, form in settings.date_formats.items()}
+        if both := (left_out | categorical) & dates.keys():
+            raise InputError(f'data.dates: "{min(both)}" has another role already')
         columns: list[dict[str, Any]] = []
         unused = []
         for name, cells in table.columns.items():
             if name in left_out:
                 continue
-            if name in categorical or not numbers.is_numeric(name):
-                counts = Counter(_category(cells[row]) for row in train)
+            column: dict[str, Any] | None
+            if name in dates:
+                days = read_days(table, name, dates[name])[train]
+                if column := _numeric_stats(days := days[~np.isnan(days)], len(train)):
+                    column |= {"format": dates[name], "cycles": cycles_in(days)}
+            elif name in categorical or not numbers.is_numeric(name):
+                counts = Counter(_category(table, cells[row]) for row in train)
                 # Drop values that occur once, such as names: the model could only memorise them.
                 common = [each for each, n in counts.most_common(_MAX_CATEGORIES) if n > 1]
                 column = {"categories": common} if any(common) else None
@@ -86,12 +103,16 @@ class Tabular(DataSource[CsvData]):
         for column in learned["columns"]:
             if "categories" in column:
                 positions = {each: index for index, each in enumerate(column["categories"])}
-                found = [
-                    positions.get(_category(cell), -1) for cell in table.column(column["name"])
-                ]
+                cells = table.column(column["name"])
+                places = {cell: positions.get(_category(table, cell), -1) for cell in set(cells)}
+                found = [places[cell] for cell in cells]
                 parts.append(np.equal.outer(found, np.arange(len(positions))))
                 continue
-            values = numbers.read(column["name"], _BAD_NUMBER_ADVICE)
+            if "cycles" in column:
+                values = read_days(table, column["name"], column["format"])
+                parts.append(on_circles(values, column["cycles"]))
+            else:
+                values = numbers.read(column["name"], _BAD_NUMBER_ADVICE)
             parts.append(np.nan_to_num((values - column["mean"]) / column["std"])[:, None])
             if column["has_gaps"]:
                 parts.append(np.isnan(values)[:, None])
@@ -100,17 +121,18 @@ class Tabular(DataSource[CsvData]):
     def describe(self, learned: Learned) -> list[str]:
         columns = learned["columns"]
         kinds = {
-            "numeric columns": [each["name"] for each in columns if "mean" in each],
+            "numeric columns": [c["name"] for c in columns if "mean" in c and "cycles" not in c],
+            "dates": [each["name"] for each in columns if "cycles" in each],
             "categorical columns": [each["name"] for each in columns if "mean" not in each],
             "left out, as they are empty or no value repeats": learned["unused"],
         }
         return [f"{kind}: {', '.join(names):.500}" for kind, names in kinds.items() if names]
 
 
-def _warn_if_altered(column: Mapping[str, Any], cells: Sequence[str]) -> None:
+def _warn_if_altered(column: Mapping[str, Any], table: Table) -> None:
     """pandas reads the word `None` as an empty cell, and a code such as `007` as a number."""
     categories = column.get("categories", ())
-    found = set(map(_category, cells))
+    found = {_category(table, cell) for cell in table.columns.get(column["name"], ())}
     unknown = {_as_number(cell) for cell in found.difference(categories)} - {None}
     for category in categories:
         is_emptied = "" in found and category in _EMPTY_TO_PANDAS
@@ -139,8 +161,8 @@ def _numeric_stats(values: Any, rows: int) -> dict[str, Any] | None:
     return {"mean": float(values.mean()), "std": std, "has_gaps": len(values) < rows}
 
 
-def _category(cell: str) -> str:
-    if is_missing(cell):
+def _category(table: Table, cell: str) -> str:
+    if table.is_missing(cell):
         return ""
     whole, _, fraction = cell.replace(",", ".").partition(".")
     if whole.isdecimal() and fraction in ("0", "00"):  # pandas writes 3.0 in a column with gaps

@@ -14,7 +14,7 @@ import torch
 from dasktrain.errors import InputError
 from dasktrain.spec.data import BuiltinData
 from dasktrain.spec.settings import suggest
-from dasktrain.training.data.builtin.numbers import Numbers, is_missing
+from dasktrain.training.data.builtin.numbers import Numbers
 from dasktrain.training.data.builtin.table import Table
 
 _MAX_INTEGER_CLASSES = 20
@@ -24,14 +24,18 @@ _BAD_NUMBER_ADVICE = "set data.task to classification"
 def labelled(table: Table, settings: BuiltinData) -> Table:
     """The rows that have a target."""
     cells = table.column(settings.target)
-    rows = [row for row, cell in enumerate(cells) if not is_missing(cell)]
+    rows = [row for row, cell in enumerate(cells) if not table.is_missing(cell)]
     if len(rows) == len(table):
         return table
     if not (settings.drop_unlabelled and rows):
+        word = next((cell for cell in cells if cell and table.is_missing(cell)), None)
+        is_word = (
+            f'. "{word}" counts as empty; if it is a class, set data.missing to []' if word else ""
+        )
         raise table.error(
-            next(row for row, cell in enumerate(cells) if is_missing(cell)),
+            next(row for row, cell in enumerate(cells) if table.is_missing(cell)),
             f'the target "{settings.target}" is empty in {len(table) - len(rows)} of {len(table)} '
-            "rows, first here; fill it in, or set data.drop_unlabelled to true",
+            f"rows, first here; fill it in, or set data.drop_unlabelled to true{is_word}",
         )
     return table.select(rows)
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -15,9 +15,10 @@ import torch
 
 from dasktrain.errors import InputError
 from dasktrain.spec.data import TextData
-from dasktrain.training.data.builtin.listing import FILE, list_files
+from dasktrain.training.data.builtin.files import read_text
+from dasktrain.training.data.builtin.listing import FILE, list_files, new_files
 from dasktrain.training.data.builtin.source import DataSource, Learned, one_column
-from dasktrain.training.data.builtin.table import Table, plain_name, read_text
+from dasktrain.training.data.builtin.table import Table, plain_name
 
 PADDING, UNKNOWN = "<pad>", "<unk>"
 # \w lacks the vowel signs of Indic scripts and other combining marks, which belong to their word.
@@ -31,7 +32,17 @@ class Text(DataSource[TextData]):
         settings = self.settings
         if settings.is_table(path) and not settings.root:
             return self.read_table(path, [settings.text, settings.target])
-        table = list_files(self, path, (".txt",))
+        return self._with_texts(list_files(self, path, (".txt",)))
+
+    def new_pieces(
+        self, path: str, learned: Sequence[Learned], size: int, kept: Sequence[str]
+    ) -> Iterator[Table]:
+        if self.locate(path).is_file() and not self.settings.root:
+            return self.read_pieces(path, [self.settings.text], size, kept)
+        return map(self._with_texts, new_files(self, path, (".txt",), size, kept))
+
+    def _with_texts(self, table: Table) -> Table:
+        settings = self.settings
         read = [read_text(Path(file), file, settings.encoding) for file in table.column(FILE)]
         table.columns[plain_name(settings.text)] = [text for text, _ in read]
         notes = [note for _, its_notes in read for note in its_notes]

@@ -1,0 +1,113 @@
+"""The `predict` command."""
+
+from __future__ import annotations
+
+import csv
+import json
+import os
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from dasktrain import disk
+from dasktrain.cli.terminal import write_line
+from dasktrain.errors import InputError, TrialError
+from dasktrain.record import Record
+from dasktrain.results.run import Run, open_run
+from dasktrain.spec.data import READING_KEYS
+from dasktrain.spec.settings import suggest
+from dasktrain.spec.work import work_of
+from dasktrain.spec.yaml_file import read_text
+from dasktrain.views.cells import as_cell, as_copied_cell
+from dasktrain.views.plans import count
+
+PREDICTION = "prediction"
+
+
+def write_predictions(
+    run_folder: Path,
+    rows: Path,
+    output: Path,
+    *,
+    step: str | None,
+    number: int | None,
+    kept: Sequence[str],
+    probabilities: bool,
+    overrides: Sequence[str],
+) -> None:
+    if not rows.exists():
+        raise InputError(f"{rows} does not exist")
+    if output.exists() and (not output.is_file() or output.samefile(rows)):
+        raise InputError(f"{output} is the input, or is no plain file; give -o another path")
+    record, reading = _chosen(open_run(run_folder), step, number), _reading_keys(overrides)
+    name, total = f"{record.step_name} #{record.worker_id}", -1
+    try:
+        with (
+            disk.replacing(output.resolve()) as partial,
+            partial.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file,
+        ):
+            writer = csv.writer(file)
+            for line in _lines(record, os.fspath(rows), kept, probabilities, reading):
+                writer.writerow(line)
+                total += 1
+    except OSError as error:
+        raise InputError(f"{error.filename or output}: {error.strerror}") from None
+    except TrialError as error:
+        raise InputError(f"{name}: {error}") from None
+    write_line(f"{output}: {count(total, 'prediction')} by {name}")
+
+
+def _chosen(run: Run, step: str | None, number: int | None) -> Record:
+    def can_predict(name: str) -> bool:
+        best = run[name].best
+        return bool(best and best.weights_path and work_of(best.desc).rebuilds_model)
+
+    step = step or next(filter(can_predict, reversed(list(run))), None)
+    if step is None:
+        raise InputError(f"{run.folder} has no model of the built-in trainer to predict with")
+    if step not in run:
+        raise InputError(f'there is no step "{step}"; {suggest(step, run)}')
+    if number is None:
+        record = run[step].best
+    else:
+        record = next((each for each in run[step].records if each.worker_id == number), None)
+    if record is None:
+        raise InputError(
+            f"{step} has no " + ("kept trial" if number is None else f"trial {number}")
+        )
+    return record
+
+
+def _reading_keys(overrides: Sequence[str]) -> dict[str, Any]:
+    keys = {}
+    for override in overrides:
+        key, _, value = override.removeprefix("data.").partition("=")
+        if key not in READING_KEYS:
+            known = suggest(f"data.{key}", [f"data.{each}" for each in READING_KEYS])
+            raise InputError(f"--set {override}: it takes only how the input is written; {known}")
+        keys[key] = value if len(value) == 1 else read_text(value, f"--set {key}").data
+    return keys
+
+
+def _lines(
+    record: Record, path: str, kept: Sequence[str], probabilities: bool, reading: dict[str, Any]
+) -> Iterator[list[str]]:
+    """The header, and then a line for each row."""
+    with record._predictor(probabilities=probabilities) as predictor:
+        for number, piece in enumerate(predictor.pieces_of(path, kept, reading)):
+            answers, chances = predictor.predict(piece)
+            if chances and not isinstance(chances[0], dict):
+                raise InputError(
+                    "the model gives a sequence for each row; leave --probabilities out"
+                )
+            if not number:
+                own = [PREDICTION, *(f"probability_{name}" for name in next(iter(chances), ()))]
+                for name in piece.written.keys() & own:
+                    raise InputError(f'--keep: the output has a column "{name}" of its own')
+                yield list(map(as_cell, [*piece.written, *own]))
+            for row, answer in enumerate(answers):
+                yield [
+                    *(as_copied_cell(cells[row]) for cells in piece.written.values()),
+                    json.dumps(answer) if isinstance(answer, list) else as_cell(answer),
+                    *map(repr, chances[row].values() if chances else ()),
+                ]

@@ -1,0 +1,150 @@
+"""What several runs have scored, and how they differ."""
+
+from __future__ import annotations
+
+import json
+import math
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from dasktrain.core.trial_state import TrialState
+from dasktrain.errors import InputError
+from dasktrain.results.run import describe
+from dasktrain.spec.changes import result_settings
+from dasktrain.store.layout import RunFolder
+from dasktrain.store.reading import RunReader
+from dasktrain.views.records import Describer
+
+ABSENT = "-"
+
+
+class Row(NamedTuple):
+    name: str
+    cells: list[str]
+    """One for each run."""
+    best: frozenset[int] = frozenset()
+    """The runs that have the best value, if the row is an objective of theirs."""
+
+
+class Section(NamedTuple):
+    title: str
+    rows: list[Row]
+    if_empty: str = ""
+
+
+@dataclass(frozen=True)
+class Comparison:
+    labels: list[str]
+    runs: list[Describer]
+
+    @classmethod
+    def of(cls, paths: Sequence[Path]) -> Comparison:
+        folders = [RunFolder.find(path) for path in paths]
+        if len(set(folders)) < max(2, len(folders)):
+            raise InputError("name two or more runs, each once")
+        shared = os.path.commonpath([folder.root.parent for folder in folders])
+        labels = [os.path.relpath(folder.root, shared) for folder in folders]
+        return cls(labels, [describe(RunReader(folder)) for folder in folders])
+
+    @property
+    def steps(self) -> list[str]:
+        """Steps are matched by their names."""
+        return _names([each.run.inputs.plans for each in self.runs])
+
+    def best_of(self, step: str) -> list[TrialState | None]:
+        kept = (e.run.kept(step) if step in e.run.inputs.plans else [] for e in self.runs)
+        return [next(iter(trials), None) for trials in kept]
+
+    def sections(self) -> Iterator[Section]:
+        yield Section("runs", [Row("status", [each.status for each in self.runs])])
+        for step in self.steps:
+            yield Section(f"step {step}", list(self._step_rows(step)))
+        inputs = [each.run.inputs for each in self.runs]
+        settings = _differing([dict(_leaves(result_settings(each.plans), "")) for each in inputs])
+        yield Section("settings that differ", _without_absent_steps(settings, self), "none")
+        files = [
+            each.stored.sources | {name: stamp[2] for name, stamp in each.stored.files.items()}
+            for each in inputs
+        ]
+        hashes = [{name: sha256[:8] for name, sha256 in each.items()} for each in files]
+        yield Section("code and data that differ", _differing(hashes), "none")
+
+    def _step_rows(self, step: str) -> Iterator[Row]:
+        plans = [each.run.inputs.plans.get(step) for each in self.runs]
+        summaries = [
+            each.step(step) if plan else None for each, plan in zip(self.runs, plans, strict=True)
+        ]
+        bests = self.best_of(step)
+        yield Row("status", [each["status"] if each else ABSENT for each in summaries])
+        yield Row("trials", [str(each["num_models"]) if each else ABSENT for each in summaries])
+        yield Row("epochs", [str(each["num_epochs"]) if each else ABSENT for each in summaries])
+        # A step without objectives ranks nothing, so its first trial is no better than the others.
+        yield Row(
+            "best", [_title(t, bool(p and p.objectives)) for t, p in zip(bests, plans, strict=True)]
+        )
+        goals = [plan.objectives for plan in plans if plan]
+        scores = [trial.performance if trial else {} for trial in bests]
+        for metric in _names([*goals, *scores]):
+            directions = {each[metric] for each in goals if metric in each}
+            values = [each.get(metric) for each in scores]
+            yield Row(metric, list(map(_shown, values)), _best_among(values, directions))
+        hps = [trial.plan.hps if trial else {} for trial in bests]
+        for key in _names(hps):
+            yield Row(key, [_shown(each[key], "null") if key in each else ABSENT for each in hps])
+
+
+def _title(trial: TrialState | None, is_ranked: bool) -> str:
+    return ABSENT if trial is None else f"#{trial.number}" + ("" if is_ranked else " (unranked)")
+
+
+def _best_among(values: Sequence[float | None], directions: set[str]) -> frozenset[int]:
+    finite = {run: x for run, x in enumerate(values) if x is not None and math.isfinite(x)}
+    if len(directions) != 1 or len(set(finite.values())) < 2:
+        return frozenset()
+    best = (min if directions == {"min"} else max)(finite.values())
+    return frozenset(run for run, value in finite.items() if value == best)
+
+
+def _names(mappings: Sequence[Mapping[str, Any]]) -> list[str]:
+    return list(dict.fromkeys(name for mapping in mappings for name in mapping))
+
+
+def _shown(value: Any, none: str = ABSENT) -> str:
+    if isinstance(value, float):
+        return f"{value:.5g}"
+    return none if value is None else _exactly(value)
+
+
+def _exactly(value: Any) -> str:
+    is_plain = isinstance(value, str) and value.isprintable() and value not in ("", ABSENT)
+    return value if is_plain else json.dumps(value, ensure_ascii=False)
+
+
+def _leaves(value: Any, key: str) -> Iterator[tuple[str, str]]:
+    if isinstance(value, dict):
+        for name, item in value.items():
+            # `{type: adam}` and `adam` are one setting.
+            yield from _leaves(item, key if name == "type" else f"{key}.{name}".lstrip("."))
+    elif value is not None:
+        yield key, _exactly(value)
+
+
+def _differing(of_runs: Sequence[Mapping[str, str]]) -> list[Row]:
+    rows = (Row(key, [each.get(key, ABSENT) for each in of_runs]) for key in _names(of_runs))
+    return [row for row in rows if len(set(row.cells)) > 1]
+
+
+def _without_absent_steps(rows: list[Row], comparison: Comparison) -> list[Row]:
+    """That a run lacks a step is one difference, and not one for each of the step's keys."""
+
+    def differs_where_it_exists(row: Row) -> bool:
+        steps = (s for s in comparison.steps if f"{row.name}.".startswith(f"steps.{s}."))
+        if (step := max(steps, key=len, default=None)) is None or row.name == f"steps.{step}":
+            return True
+        having = (step in each.run.inputs.plans for each in comparison.runs)
+        return len({cell for cell, has in zip(row.cells, having, strict=True) if has}) > 1
+
+    return list(filter(differs_where_it_exists, rows))

@@ -1,0 +1,79 @@
+"""What becomes of each column of a table, and which are unlikely to be meant so."""
+
+from __future__ import annotations
+
+import functools
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from dasktrain.errors import InputError
+from dasktrain.spec.data import CsvData
+from dasktrain.training.data.builtin.table import Table, plain_name
+from dasktrain.training.data.builtin.tabular import Tabular
+
+_ROWS = 20_000
+_FEWEST_FOR_AN_ID = 20
+_ID_NAME = re.compile(r"(.*_)?(.*id|idx|index|key|no|nr|number|row|unnamed:_0)")
+_DATE = re.compile(r"\d{1,4}([-/.])(\d\d?|[a-z]{3})\1\d{1,4}([ t].*)?|\d\d?:\d\d(:.*| ?[ap]m)?")
+
+
+class Roles(NamedTuple):
+    lines: list[str]
+    warnings: list[str]
+
+
+def roles_in(settings: CsvData) -> Roles:
+    """By the first rows of `settings.path`, which is quick for a table of any size."""
+    path = Path(settings.path).expanduser().resolve()
+    return _roles(settings.model_dump_json(), path, path.exists() and path.stat().st_mtime_ns)
+
+
+@functools.cache
+def _roles(as_json: str, path: Path, changed_at: int) -> Roles:
+    settings = CsvData.model_validate_json(as_json)
+    source = Tabular(settings, lambda _: path)
+    try:
+        table = next(source.read_pieces(settings.path, [settings.target], _ROWS))
+        learned = source.learn(table, range(len(table)))
+    except InputError as error:  # later rows may settle a doubt, so it is for a trial to refuse
+        return Roles([], [f"going by its first {_ROWS:,} rows, {error}"])
+    given = {
+        "target": settings.target,
+        "group": settings.group,
+        "ignored": ", ".join(settings.ignore),
+    }
+    lines = [f"{role}: {names}" for role, names in given.items() if names]
+    numeric = [c["name"] for c in learned["columns"] if "mean" in c and "cycles" not in c]
+    words = [c["name"] for c in learned["columns"] if "categories" in c] + learned["unused"]
+    words = [name for name in words if name not in map(plain_name, settings.categorical)]
+    warnings = [*_about_ids(table, numeric), *_about_dates(table, words)]
+    return Roles([*lines, *source.describe(learned)], warnings)
+
+
+def _about_ids(table: Table, numeric: list[str]) -> Iterator[str]:
+    for name in numeric if len(table) >= _FEWEST_FOR_AN_ID else ():
+        cells = table.column(name)
+        if not all(cell.isdecimal() and len(cell) < 40 for cell in cells):
+            continue
+        values = list(map(int, cells))
+        is_unique = len(set(values)) == len(values)
+        counts_rows = is_unique and max(values) - min(values) == len(values) - 1
+        if (
+            counts_rows
+            or (is_unique and _ID_NAME.fullmatch(name))
+            or re.fullmatch("(.*_)?id", name)
+        ):
+            problem = f'the column "{name}" of {table.name} looks like an id, and is an input'
+            yield f"{problem}; to leave it out, list it under data.ignore"
+
+
+def _about_dates(table: Table, words: list[str]) -> Iterator[str]:
+    for name in words:
+        cells = [cell.lower() for cell in table.column(name) if not table.is_missing(cell)]
+        if 2 * sum(bool(_DATE.fullmatch(cell)) for cell in cells) > len(cells):
+            problem = (
+                f'the column "{name}" of {table.name} looks like dates or times, read as words'
+            )
+            yield f"{problem}; to make numbers of them, list it under data.dates"
