@@ -85,6 +85,10 @@ class Assigner:
             pause_at=trial.until,
             has_paused=any(attempt.paused for attempt in trial.attempts),
             layer=plan.step.layer if plan.evaluates else {},
+            run_name=self._folder.root.name,
+            step_name=plan.name,
+            hps=trial.plan.hps,
+            part_name=trial.part_name,
         )
         if not (trial.checkpoint or trial.plan.parent or trial.plan.candidates):
             return assignment

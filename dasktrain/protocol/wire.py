@@ -177,6 +177,11 @@ class Assignment:
     """An ensemble's parents."""
     layer: dict[str, Any] = field(default_factory=dict)
     """The desc keys that an evaluating step sets itself, which hold for each of several models."""
+    run_name: str = ""
+    step_name: str = ""
+    hps: dict[str, Any] = field(default_factory=dict)
+    part_name: str | None = None
+    """These four only tell the trainer's callbacks which trial they are in."""
 
 
 @dataclass(frozen=True)

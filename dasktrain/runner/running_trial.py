@@ -140,6 +140,8 @@ class RunningTrial(Trial):
         self.fold = assignment.desc.get("fold")
         self.folds = assignment.desc.get("folds", {}).get("k")
         self.pause_at, self.layer = assignment.pause_at, assignment.layer
+        self.run_name, self.step_name = assignment.run_name, assignment.step_name
+        self.hps, self.part_name = assignment.hps, assignment.part_name
         self.is_at_its_rung = False
         """It has made the report at which it is to pause, and will once it has a checkpoint."""
         self.params = copy.deepcopy(assignment.desc.get("params", {}))

@@ -8,7 +8,7 @@ from collections import deque
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import PurePath
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from torch import Tensor, nn
@@ -18,9 +18,11 @@ from dasktrain.errors import SettingError, TrialError
 from dasktrain.spec.settings import Component, suggest
 from dasktrain.spec.trainer import EarlyStopping
 from dasktrain.training.components import check_arguments, find_reference
+from dasktrain.training.job import TrialInfo
 from dasktrain.training.scoring.goals import Goal
 
-HOOKS = ("on_start", "on_epoch_start", "on_batch_end", "on_epoch_end", "on_end")
+HOOKS = ("on_start", "on_epoch_start", "on_batch_end", "on_epoch_end", "on_end", "on_exit")
+Outcome = Literal["finished", "pruned", "paused", "stopped", "failed"]
 
 
 @dataclass(kw_only=True, slots=True)
@@ -29,6 +31,8 @@ class Training:
 
     model: nn.Module
     rank: int
+    trial: TrialInfo | None = None
+    """The trainer always sets it. A user's test of a callback may leave it out."""
     optimizer: Optimizer | None = None
     stage: int = 0
     epoch: int = 0
@@ -37,6 +41,10 @@ class Training:
     metrics: dict[str, Any] = field(default_factory=dict)
     stopping: bool = False
     files: dict[str, bytes] = field(default_factory=dict)
+    outcome: Outcome | None = None
+    """For `on_exit`: how the attempt has ended."""
+    error: str | None = None
+    """For `on_exit`: the exception's type and text, if the attempt has failed."""
 
     def stop(self) -> None:
         """End this stage when the epoch is over, or at the next of `validate_steps`."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import dataclasses
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -19,9 +20,38 @@ DEFAULT_OBJECTIVES = TrainerWork.default_objectives
 
 
 @dataclass(frozen=True, kw_only=True)
+class TrialInfo:
+    """Which trial a callback is in. Users rely on its names."""
+
+    run_name: str
+    """The name of the run's folder."""
+    step_name: str
+    number: int
+    hps: dict[str, Any]
+    desc: dict[str, Any]
+    fold: int | None
+    part: str | None
+    """Under `folds` or `repeats`: the name of this training's folder, such as `fold_2`."""
+
+    @classmethod
+    def of(cls, trial: TrainerTrial) -> TrialInfo:
+        """With copies, so that a callback cannot change what is trained."""
+        return cls(
+            run_name=trial.run_name,
+            step_name=trial.step_name,
+            number=trial.id,
+            hps=copy.deepcopy(trial.hps),
+            desc=copy.deepcopy(trial.desc),
+            fold=trial.desc.get("fold"),
+            part=trial.part_name,
+        )
+
+
+@dataclass(frozen=True, kw_only=True)
 class Job:
     """A trial's inputs as picklable values, so that each rank of a parallel trial gets a copy."""
 
+    info: TrialInfo
     desc: Mapping[str, Any]
     trainer: Trainer
     objectives: Mapping[str, str]
@@ -50,6 +80,7 @@ class Job:
     def of(cls, trial: TrainerTrial) -> Job:
         parent = trial.parent if trial.start_from_parent else None
         return cls(
+            info=TrialInfo.of(trial),
             desc=dict(trial.desc),
             trainer=Trainer.model_validate(trial.desc.get("trainer", {})),
             objectives=dict(trial.objectives or DEFAULT_OBJECTIVES),

@@ -56,8 +56,9 @@ class Loop:
         self._has_step_column = any(stage.validate_steps for stage in state.stages)
         self._saved_at = self._position
         self._has_met_obstacle = False
-        if state.best_epoch and count_rows(setup.job.folder / BEST) != state.best_epoch:
-            raise TrialError(f"{BEST} is not from the same moment as {CHECKPOINT}")
+        with state.ending.told_of_exceptions():
+            if state.best_epoch and count_rows(setup.job.folder / BEST) != state.best_epoch:
+                raise TrialError(f"{BEST} is not from the same moment as {CHECKPOINT}")
         if state.is_in_stretch or state.history:
             setup.log(f"continuing after {self._moment}")
         self._pace = Pace(setup.replica, setup.job.trainer.checkpoint_seconds)
@@ -65,6 +66,15 @@ class Loop:
 
     def run(self) -> dict[str, float]:
         """Train, or go on from the checkpoint, and return the metrics of the saved weights."""
+        with self._state.ending.told_of_exceptions():
+            performance = self._run_stages()
+            if self._state.callbacks.hooks("on_exit"):
+                self._setup.replica.gather(None)  # another rank may yet fail in `on_end`
+        self._training.metrics = dict(performance)
+        self._state.ending.tell("finished")
+        return performance
+
+    def _run_stages(self) -> dict[str, float]:
         state = self._state
         with contextlib.closing(self._saver), contextlib.closing(state):
             try:
@@ -218,7 +228,8 @@ class Loop:
             self._saver.wait()
             self._sink.finish_commits()
             self._setup.log(f"paused after {self._moment}")
-        self._setup.replica.gather(None)  # no rank leaves before the checkpoint is safe
+        self._state.ending.tell("paused")
+        self._setup.replica.gather(None)  # no rank leaves before that, and the checkpoint is safe
         raise _Paused
 
     def _save(self) -> bool:

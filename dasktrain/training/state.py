@@ -9,6 +9,7 @@ from typing import Any
 from dasktrain.training.callbacks import Callbacks, Training
 from dasktrain.training.checkpoint import Row, SavedState
 from dasktrain.training.copies import Frozen, freeze, thaw, weights_of
+from dasktrain.training.ending import Ending
 from dasktrain.training.modes import FrozenParts, modes_of, set_modes
 from dasktrain.training.seeds import (
     derive_seed,
@@ -45,7 +46,7 @@ class State:
         """Open a stage, call the `on_start` hooks, and go to where `saved` was taken."""
         self._setup, trainer = setup, setup.job.trainer
         self.stages = trainer.by_stage() if trainer.stages else [trainer] * len(setup.data.train)
-        self.training = Training(model=setup.model, rank=setup.replica.rank)
+        self.training = Training(model=setup.model, rank=setup.replica.rank, trial=setup.job.info)
         self.callbacks = Callbacks.build(trainer.callbacks)
         self.history: list[Row] = []
         self.so_far = SoFar()
@@ -53,6 +54,14 @@ class State:
         """Which row of the history is the stage's best, counted from 1."""
         self._stretch_start: Frozen | None = None
         """Inside a stretch: what its `on_epoch_start` hooks found, to call them again from."""
+        self.ending = Ending(
+            self.callbacks.hooks("on_exit"), self.training, setup.replica.processes
+        )
+        with self.ending.told_of_exceptions():
+            self._start(saved)
+
+    def _start(self, saved: SavedState | None) -> None:
+        setup = self._setup
         if saved:
             setup.model.load_state_dict(saved.weights)
         self._forward, self._ddp = wrap_model(setup)

@@ -52,6 +52,11 @@ class ParentRecord(Protocol):
 
 
 class TrainerTrial(Sink, Protocol):
+    id: int
+    run_name: str
+    step_name: str
+    part_name: str | None
+    hps: dict[str, Any]
     seed: int
     data_seed: int
     smoke: bool

@@ -29,6 +29,7 @@ class LocalTrial(Trial):
         self.root = Path(root)
         self.root.mkdir(parents=True, exist_ok=True)
         self.id, self.seed, self.data_seed = 0, seed, 11
+        self.run_name, self.step_name, self.part_name, self.hps = "run", "step", None, {}
         self.desc, self.objectives = desc, objectives or {"val_loss": "min"}
         self.parent, self.start_from_parent = parent, parent is not None
         self.params, self.device, self.smoke, self.cpus, self.gpus = {}, "cpu", False, 1, 0
