@@ -9,8 +9,14 @@ demo: .venv/.has-examples
 	$(BIN)/dasktrain run examples/digits/pipeline.yaml --out examples/digits/runs/demo
 
 # More processes than cores, as many of these tests mostly wait for a queue or a timeout.
-test: .venv/.has-test
+test: .venv/.has-test .venv/.mlflow-server
 	$(BIN)/python -m pytest -n 4 --dist worksteal $(ARGS)
+
+# MLflow's server needs an older pyarrow than the tests, so it has an environment of its own.
+.venv/.mlflow-server: constraints.txt | $(BIN)/python
+	$(BIN)/python -m venv --clear .venv/mlflow-server
+	.venv/mlflow-server/bin/python -m pip install --quiet $$(grep '^mlflow==' constraints.txt)
+	touch $@
 
 # The lower bounds of pyproject.toml, laid over the test environment.
 oldest: .venv/.oldest

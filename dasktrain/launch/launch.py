@@ -33,6 +33,7 @@ from dasktrain.protocol.wire import Preload
 from dasktrain.spec.plan import StepPlan
 from dasktrain.spec.settling import describe_settled
 from dasktrain.spec.steering import what_was_set
+from dasktrain.spec.track import require_mlflow
 from dasktrain.store import deliveries
 from dasktrain.store.journal import JournalWriter
 from dasktrain.store.layout import RunFolder
@@ -66,6 +67,8 @@ def check(source: PipelineSource) -> tuple[Candidate, Findings]:
 
     candidate = prepare(source, None)
     inputs = candidate.inputs({})
+    if inputs.pipeline.track:
+        require_mlflow()
     return candidate, asyncio.run(in_runner())
 
 
@@ -146,6 +149,8 @@ class _Launch:
             inputs = admission.with_set_keys(inputs, run, candidate.source.document)
         else:
             inputs = admission.as_stored(reader.read(), self._request.project, folder)
+        if inputs.pipeline.track and not inputs.stored.smoke:
+            require_mlflow()
         change = admission.admit(run, inputs, self._request.flags, folder, time.time())
         is_copy = not (run and run.master) or run.master.home != folder.root.stat().st_ino
         options = settled_options(self._request, run, is_copy=is_copy)

@@ -29,6 +29,7 @@ from dasktrain.master.site import Site, open_site
 from dasktrain.master.steering import Steering
 from dasktrain.master.step_run import StepServices
 from dasktrain.master.steps import Steps
+from dasktrain.master.tracking import Tracking
 from dasktrain.master.viewer import Viewer
 from dasktrain.nodes.membership import Membership
 from dasktrain.nodes.network import start_network
@@ -60,6 +61,7 @@ class Master:
         self._leftover_jobs = canceller_of_leftover_jobs(ledger, config.options)
         self._file_server = FileServer(ledger.folder, self._run.inputs)
         self._viewer, self._backups = Viewer(ledger), Backups(ledger)
+        self._tracking = Tracking(ledger)
         self._steps: Steps | None = None
         self._attempts: Attempts | None = None
         self._dispatcher: Dispatcher | None = None
@@ -139,6 +141,7 @@ class Master:
             self._start(work)
         for work in (self._show(), self._take_requests(steps), cluster.watch()):
             self._start(work)
+        self._start(self._tracking.keep_sending())
         if self._leftover_jobs is not None:
             self._start(self._leftover_jobs.close())
         if config.offer:
@@ -269,6 +272,7 @@ class Master:
             await self._give_nodes_back()
             self._backups.start()
             await self._backups.finish()
+        await self._tracking.finish()
 
     async def _answer(self, call: wire.Call[Any]) -> Any:
         try:

@@ -13,6 +13,7 @@ from dasktrain.errors import InputError
 from dasktrain.master.ledger import Ledger
 from dasktrain.spec.settings import suggest
 from dasktrain.spec.steering import what_was_set, with_keys_set
+from dasktrain.spec.track import require_mlflow
 from dasktrain.store.backup import check_target
 from dasktrain.store.requests import Request
 
@@ -106,6 +107,8 @@ class Steering:
                 check_target(str(new.pipeline.backup), Path(event.project), self._ledger.folder)
             except InputError as error:
                 raise InputError(f"backup: {error}") from None
+        if new.pipeline.track not in (None, old.pipeline.track):
+            require_mlflow()
         self._check(new)
         self._ledger.record(event)
         return "\n".join([*(f"set {line}{self._when(line)}" for line in lines), *notes])

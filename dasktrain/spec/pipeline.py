@@ -12,6 +12,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, field_validator, mo
 from dasktrain.spec.queues import Queues
 from dasktrain.spec.settings import Component, Settings, refuse, suggest
 from dasktrain.spec.space import Domain
+from dasktrain.spec.track import Track
 from dasktrain.spec.work import DESC_KEYS, KINDS, WORK_KEYS
 from dasktrain.spec.work.command import long_form
 
@@ -239,6 +240,7 @@ class PipelineSpec(Settings):
     files: list[Text] = []
     tags: Any = None
     backup: Text | None = None
+    track: Track | None = None
     reuse: bool = False
     node_timeout: Annotated[float, Field(ge=1)] = 30.0
     grace: Annotated[float, Field(ge=0)] = _DEFAULT_GRACE

@@ -1,0 +1,98 @@
+"""`track`: keeps a process running that sends the run to MLflow.
+
+That process reads `.reports` itself, so neither the server nor its client can hold the master up.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import shlex
+import sys
+from asyncio.subprocess import PIPE, Process
+
+from dasktrain.master.ledger import Ledger
+
+_SENDER = (sys.executable, "-P", "-u", "-m", "dasktrain.views.tracking.following")
+_POLL_SECONDS = 0.25
+_SECONDS_AT_THE_END = 10.0
+_SECONDS_WHEN_STOPPED = 1.0
+
+
+class Tracking:
+    def __init__(self, ledger: Ledger) -> None:
+        self._ledger = ledger
+        self._sending: asyncio.Task[None] | None = None
+        self._has_run_ended = asyncio.Event()
+        self._has_sent_all = False
+
+    @property
+    def _uri(self) -> str | None:
+        inputs = self._ledger.run.inputs
+        track = inputs.pipeline.track
+        return track.mlflow if track and not inputs.stored.smoke else None
+
+    async def keep_sending(self) -> None:
+        """Until cancelled, send to the server that the pipeline names, which `set` may change."""
+        while True:
+            uri = self._uri
+            self._sending = asyncio.create_task(self._send(uri)) if uri else None
+            try:
+                while self._uri == uri:
+                    await asyncio.sleep(_POLL_SECONDS)
+            finally:
+                if self._sending:
+                    self._sending.cancel()
+                    await asyncio.wait([self._sending])
+
+    async def finish(self) -> None:
+        """Call it once the run's end is recorded. The sender gets a last, limited time."""
+        if self._sending is None:
+            return
+        self._has_run_ended.set()
+        is_stopped = self._ledger.run.status == "stopped"
+        seconds = _SECONDS_WHEN_STOPPED if is_stopped else _SECONDS_AT_THE_END
+        await asyncio.wait([self._sending], timeout=seconds)
+        if not self._has_sent_all:
+            command = f"dasktrain track {shlex.quote(str(self._ledger.folder.root))}"
+            self._ledger.say(f"MLflow may lack the end of this run; `{command}` sends it")
+
+    async def _send(self, uri: str) -> None:
+        ledger = self._ledger
+        try:
+            # In a session of its own, so that Ctrl-C leaves it to send the run's end.
+            process = await asyncio.create_subprocess_exec(
+                *(*_SENDER, str(ledger.folder.root), uri),
+                stdin=PIPE,
+                stdout=PIPE,
+                stderr=PIPE,
+                start_new_session=True,
+            )
+        except OSError as error:
+            ledger.say(f"nothing is sent to MLflow, and the run is unharmed: {error}")
+            return
+        helpers = [asyncio.create_task(work(process)) for work in (self._tell_end, self._log)]
+        try:
+            assert process.stdout is not None
+            async for line in process.stdout:
+                ledger.say(line.decode(errors="replace").rstrip())
+            self._has_sent_all = await process.wait() == 0
+            if not self._has_run_ended.is_set():
+                log = ledger.folder.master_log
+                ledger.say(f"the sender to MLflow has died, and the run is unharmed; see {log}")
+        finally:
+            with contextlib.suppress(ProcessLookupError):  # it has exited by itself
+                process.kill()
+            await process.wait()
+            for helper in helpers:
+                helper.cancel()
+
+    async def _tell_end(self, process: Process) -> None:
+        assert process.stdin is not None
+        await self._has_run_ended.wait()
+        process.stdin.write(b"\n")
+
+    async def _log(self, process: Process) -> None:
+        assert process.stderr is not None
+        while text := await process.stderr.read(1 << 16):
+            self._ledger.log(f"track: {text.decode(errors='replace').rstrip()}")

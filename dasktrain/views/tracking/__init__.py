@@ -1,0 +1,1 @@
+"""A run on a tracking server: one more view of `.reports`, sent by a process of its own."""

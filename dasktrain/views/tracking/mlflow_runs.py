@@ -1,0 +1,202 @@
+"""Makes MLflow's runs match a run's entries.
+
+The server alone knows what has been sent: each MLflow run has tags that say which entry it shows,
+and how many of its points. So a sender can be killed at any moment, and the next one goes on.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from dasktrain.views.tracking import mlflow_limits as limits
+from dasktrain.views.tracking.entries import RUN_KEY, Entry, Point
+from dasktrain.views.tracking.mlflow_client import Metric, MlflowClient, Param, Run, RunTag
+
+_IDENTITY = "dasktrain.sync.run"
+_KEY = "dasktrain.sync.key"
+_CREATED = "dasktrain.sync.created"
+_POINTS = "dasktrain.sync.points"
+"""How many points the MLflow run holds, and their hash."""
+_READ = "dasktrain.sync.read"
+"""On the parent: the last sender's `Bookmark`."""
+_STATUSES = {
+    "unstarted": "SCHEDULED",
+    "paused": "SCHEDULED",
+    "running": "RUNNING",
+    "finished": "FINISHED",
+    "error": "FAILED",
+    "pruned": "KILLED",
+    "stopped": "KILLED",
+}
+
+
+@dataclass
+class _Remote:
+    """What the server holds of one entry."""
+
+    id: str
+    start_ms: int
+    status: str
+    end_ms: int | None
+    tags: dict[str, str]
+    params: set[str]
+    unsure_metrics: set[str]
+    """These may have more points than `_POINTS` says, since a batch is not stored atomically."""
+
+    @classmethod
+    def of(cls, run: Run) -> _Remote:
+        info, data = run.info, run.data
+        held = (dict(data.tags), set(data.params), set(data.metrics))
+        return cls(info.run_id, info.start_time, info.status, info.end_time, *held)
+
+    @property
+    def point_count(self) -> int:
+        return int(self.tags.get(_POINTS, "0").split()[0])
+
+    def contradicts(self, entry: Entry) -> bool:
+        """Whether it holds points that the trial no longer has, as after training anew."""
+        if len(entry.points) < self.point_count:
+            return entry.has_all_points
+        mark = _Mark(entry.points[: self.point_count])
+        return self.point_count > 0 and str(mark) != self.tags[_POINTS]
+
+
+class _Mark:
+    """The value of `_POINTS` for the points that have been added."""
+
+    def __init__(self, points: Sequence[Point]) -> None:
+        self._count, self._hash = 0, hashlib.sha256()
+        self.add(points)
+
+    def add(self, points: Sequence[Point]) -> None:
+        self._count += len(points)
+        self._hash.update("".join(ascii(tuple(point)) for point in points).encode())
+
+    def __str__(self) -> str:
+        return f"{self._count} {self._hash.hexdigest()[:16]}"
+
+
+class Bookmark(NamedTuple):
+    """How far a sender has read `.reports`."""
+
+    master_time: int
+    """When the last master started. It tells a folder that was restored and continued."""
+    journal_bytes: int
+
+
+@dataclass
+class Added:
+    runs: int = 0
+    points: int = 0
+
+
+class MlflowRuns:
+    """After any exception it is unknown what the server holds, so make a new one."""
+
+    def __init__(self, uri: str, experiment: str, identity: str, added: Added) -> None:
+        self._client, self._identity, self._added = MlflowClient(uri), identity, added
+        found = self._client.get_experiment_by_name(experiment)
+        self._experiment = (
+            found.experiment_id if found else self._client.create_experiment(experiment)
+        )
+        self._remotes: dict[str, _Remote] = {}
+        # A request that was given up may be served late, and so make a second run for an entry.
+        # Every sender keeps the same one of the two.
+        for remote in sorted(self._search(), key=lambda each: (each.tags[_CREATED], each.id)):
+            if twin := self._remotes.get(remote.tags[_KEY]):
+                self._client.delete_run(twin.id)
+            self._remotes[remote.tags[_KEY]] = remote
+
+    def _search(self) -> Iterator[_Remote]:
+        wanted, token = f"tags.`{_IDENTITY}` = '{self._identity}'", None
+        found: dict[str, Run] = {}  # pages overlap if runs are added meanwhile
+        while True:
+            page = self._client.search_runs([self._experiment], wanted, page_token=token)
+            found |= {run.info.run_id: run for run in page}
+            if not (token := page.token):
+                return map(_Remote.of, found.values())
+
+    def is_ahead_of(self, own: Bookmark) -> bool:
+        if (parent := self._remotes.get(RUN_KEY)) is None:
+            return False
+        sent = Bookmark(*map(int, parent.tags.get(_READ, "0 0").split()))
+        return own.journal_bytes < sent.journal_bytes and own.master_time <= sent.master_time
+
+    def show_run(self, entry: Entry, bookmark: Bookmark) -> None:
+        self._show(entry, {_READ: " ".join(map(str, bookmark))})
+
+    def show_trial(self, entry: Entry) -> None:
+        self._show(entry, {"mlflow.parentRunId": self._remotes[RUN_KEY].id})
+
+    def _show(self, entry: Entry, more_tags: dict[str, str]) -> None:
+        tags = {f"dasktrain.{name}": limits.text_for(text) for name, text in entry.tags.items()}
+        tags |= more_tags | {"mlflow.runName": limits.name_for(entry.name)}
+        remote = self._remotes.get(entry.key)
+        if remote and remote.contradicts(entry):
+            self._client.delete_run(remote.id)  # MLflow cannot remove single points
+            remote = None
+        remote = self._remotes[entry.key] = remote or self._create(entry, tags)
+        self._send_hps(remote, entry.hps)
+        self._send_points(remote, entry.points)
+        if changed := {key: text for key, text in tags.items() if remote.tags.get(key, "") != text}:
+            self._client.log_batch(
+                remote.id, tags=[RunTag(*tag) for tag in changed.items()], synchronous=True
+            )
+            remote.tags |= changed
+        self._send_status(remote, entry)
+
+    def _create(self, entry: Entry, tags: dict[str, str]) -> _Remote:
+        marks = {_IDENTITY: self._identity, _KEY: entry.key, _CREATED: f"{time.time_ns():020}"}
+        tags = {key: text for key, text in tags.items() if text} | marks
+        run = self._client.create_run(self._experiment, round(entry.start_time * 1000), tags)
+        self._added.runs += 1
+        return _Remote.of(run)
+
+    def _send_hps(self, remote: _Remote, hps: dict[str, Any]) -> None:
+        params = [(limits.key_for(name), limits.text_for(value)) for name, value in hps.items()]
+        missing = [(key, text) for key, text in params if key not in remote.params]
+        for batch in limits.batches(missing, limits.MAX_PARAMS):
+            self._client.log_batch(
+                remote.id, params=[Param(*param) for param in batch], synchronous=True
+            )
+            remote.params.update(key for key, _ in batch)
+
+    def _send_points(self, remote: _Remote, points: list[Point]) -> None:
+        if not (new := points[remote.point_count :]):
+            return
+        mark = _Mark(points[: remote.point_count])
+        there = {
+            (key, metric.step)
+            for key in remote.unsure_metrics
+            for metric in self._client.get_metric_history(remote.id, key)
+        }
+        for batch in limits.batches(
+            [(limits.key_for(point.metric), point) for point in new], limits.MAX_POINTS
+        ):
+            # Any sender gives a point the same time, so that MLflow's database drops a repeat.
+            metrics = [
+                Metric(key, point.value, remote.start_ms, point.step)
+                for key, point in batch
+                if (key, point.step) not in there
+            ]
+            mark.add([point for _, point in batch])
+            tag = RunTag(_POINTS, str(mark))
+            self._client.log_batch(remote.id, metrics=metrics, tags=[tag], synchronous=True)
+            remote.tags[_POINTS] = str(mark)
+            self._added.points += len(metrics)
+        remote.unsure_metrics = set()
+
+    def _send_status(self, remote: _Remote, entry: Entry) -> None:
+        status = _STATUSES[entry.status]
+        end_ms = round(entry.end_time * 1000) if entry.end_time else remote.end_ms
+        if (status, end_ms) == (remote.status, remote.end_ms):
+            return
+        if entry.end_time:
+            self._client.set_terminated(remote.id, status, end_ms)
+        else:
+            self._client.update_run(remote.id, status)
+        remote.status, remote.end_ms = status, end_ms
