@@ -194,6 +194,8 @@ class AttemptStarted(TrialEvent):
     slot: str
     snapshot: str
     fingerprint: str
+    other_slots: list[tuple[str, list[str], str]] = field(default_factory=list)
+    """For a trial over several nodes: the host, devices and slot on each node but the first."""
 
 
 @dataclass(frozen=True, kw_only=True)

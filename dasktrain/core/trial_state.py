@@ -49,6 +49,10 @@ class Attempt:
     """Why the attempt stopped without ending the trial, if it did."""
     progress: events.Progressed | None = None
     paused: bool = False
+    ending: events.TrialEnded | None = None
+    """How the attempt ended its trial, if it did. The trial forgets that when it runs again."""
+    other_slots: list[tuple[str, list[str], str]] = field(default_factory=list)
+    """For a trial over several nodes: the host, devices and slot on each node but the first."""
 
 
 class Turn(NamedTuple):
@@ -299,7 +303,11 @@ class TrialState:
     def _start(self, event: events.AttemptStarted) -> None:
         self.status, self.message = "running", None
         self.snapshot, self.fingerprint = event.snapshot, event.fingerprint
-        self.attempts.append(Attempt(event.time, event.host, event.devices, event.slot))
+        self.attempts.append(
+            Attempt(
+                event.time, event.host, event.devices, event.slot, other_slots=event.other_slots
+            )
+        )
         saved = self.checkpoint
         if saved is None or self.work.rewinds_history:
             self.history = [r for r in self.history if saved and r["epoch"] <= saved.position.epoch]
@@ -316,6 +324,8 @@ class TrialState:
         self.pruned_by = self.pruned_by or event.pruned_by
 
     def _end(self, event: events.TrialEnded | events.TrialReused) -> None:
+        if self.status == "running" and not self.parts and isinstance(event, events.TrialEnded):
+            self.attempts[-1].ending = event
         self._end_attempt(event.time)
         self.status, self.performance, self.end_time = event.status, event.performance, event.time
         self.weights, self.purpose = event.weights, Purpose.FIRST_RUN

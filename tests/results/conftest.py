@@ -29,8 +29,10 @@ def show(browser):
     context.set_default_timeout(60_000)
     problems = []
 
-    def opened(path):
+    def opened(path, viewport=None):
         page = context.new_page()
+        if viewport:
+            page.set_viewport_size(viewport)
         page.on("console", lambda message: problems.append(message.text))
         page.on("pageerror", lambda error: problems.append(error.stack))
         page.on("dialog", lambda dialog: (problems.append(dialog.message), dialog.dismiss()))

@@ -4,12 +4,9 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
-from dasktrain.results.report.contents import (
-    CURVE_VALUES_OF_A_STEP,
-    POINTS_OF_A_CURVE,
-    WHOLE_MESSAGES,
-    contents,
-)
+from dasktrain.results.report.contents import contents
+from dasktrain.results.report.curves import POINTS_OF_A_CURVE
+from dasktrain.results.report.messages import WHOLE_MESSAGES
 from tests.harness import ROOT
 from tests.story import SEARCH, Story
 
@@ -41,20 +38,21 @@ def test_slots_that_follow_one_another_share_a_row(tmp_path):
     ]
 
 
-def test_long_histories_are_thinned_and_the_best_are_those_that_fit(tmp_path):
+def test_long_histories_are_thinned_and_the_best_are_those_that_fit(tmp_path, monkeypatch):
+    monkeypatch.setattr("dasktrain.results.report.curves.POINTS_OF_A_STEP", 2000)
     story = Story(tmp_path)
     story.open()
-    for loss in range(300, 0, -1):
+    for loss in range(30, 0, -1):
         trial = story.start(story.propose(x=0))
         for epoch in range(1, 501):
             story.report(trial, epoch, loss=1 / epoch, **({"rare": 7} if epoch == 1 else {}))
         story.end(trial, loss=loss)
 
-    curves = {trial["number"]: trial["curve"] for trial in trials_of(story) if trial["curve"]}
-    epochs, losses, rare = curves[299]
-    assert (len(epochs), epochs[-1], losses[-1], rare[0]) == (POINTS_OF_A_CURVE, 500, 0.002, 7)
-    assert list(curves) == list(range(299, 299 - len(curves), -1))
-    assert 0 <= len(curves) * 3 * len(epochs) - CURVE_VALUES_OF_A_STEP < 3 * len(epochs)
+    curves = {trial["number"]: trial["curves"] for trial in trials_of(story) if trial["curves"]}
+    loss, rare = curves[29]
+    assert (len(loss.places), loss.places[-1], loss.values[-1]) == (POINTS_OF_A_CURVE, 500, 0.002)
+    assert (rare.places, rare.values) == ([1], [7])
+    assert list(curves) == list(range(29, 21, -1))
 
 
 def test_very_many_different_tracebacks_keep_their_ends(tmp_path):
@@ -62,7 +60,7 @@ def test_very_many_different_tracebacks_keep_their_ends(tmp_path):
     story.open()
     for number in range(WHOLE_MESSAGES + 1):
         story.end(story.start(story.propose(x=0)), "error", f"{'frame ' * 500}\nError: {number}")
-    *whole, cut = contents(story.describer())["messages"]
+    *whole, cut = (message.text for message in contents(story.describer())["messages"])
     assert whole == [trial.message for trial in story.step.trials.values()][:-1]
     assert len(cut) < 400 and "cut short" in cut and cut.endswith(f"Error: {WHOLE_MESSAGES}")
 
@@ -93,7 +91,7 @@ def test_the_report_and_the_events_import_nothing_heavy(tmp_path):
         import pathlib, sys
         from dasktrain.views.tensorboard import TensorBoard
         from tests.story import large_search
-        story = large_search(pathlib.Path(sys.argv[1]), trials=3)
+        story = large_search(pathlib.Path(sys.argv[1]), trials=30)
         story.write_report()
         board = TensorBoard(story.folder, story.run)
         board.write(board.render(["search"]))
@@ -101,4 +99,6 @@ def test_the_report_and_the_events_import_nothing_heavy(tmp_path):
     """
     modules = subprocess.check_output([sys.executable, "-c", script, tmp_path], cwd=ROOT, text=True)
     assert {path.name for path in tmp_path.iterdir()} == {"report.html", "visual"}
-    assert not {"torch", "pandas", "plotly", "distributed"} & set(modules.split())
+    assert not {"torch", "pandas", "plotly", "distributed", "optuna", "sklearn"} & set(
+        modules.split()
+    )

@@ -3,34 +3,11 @@
 import math
 import statistics
 
+from tests.results.browsing import column, point_at, sort_by, traces
 from tests.story import SEARCH, Story, large_search
 
 MARKUP = "<b>b</b><a href='x'>a</a><img src=x onerror=alert(1)>"
 SCRIPT = "</script><script>alert(1)</script><!--"
-
-
-def column(table, name):
-    place = table.locator("th").all_text_contents().index(name)
-    return table.locator(f"td:nth-child({place + 1})").all_text_contents()
-
-
-def sort_by(table, name):
-    table.get_by_role("button", name=name, exact=True).click()
-
-
-def traces(plot):
-    found = plot.evaluate("p => p.data.map(({name, x, y}) => [name, x, y])")
-    return {name: list(zip(x, y, strict=True)) for name, x, y in found}
-
-
-def point_at(page, shape):
-    shape.evaluate("shape => shape.scrollIntoView({block: 'center'})")
-    page.evaluate("new Promise(done => requestAnimationFrame(() => requestAnimationFrame(done)))")
-    box = shape.bounding_box()
-    middle = box["x"] + box["width"] / 2, box["y"] + box["height"] / 2
-    page.mouse.move(*middle)
-    page.locator("#tooltip").wait_for()
-    return middle
 
 
 def test_a_real_run_leaves_a_report_of_all_its_steps(project, show):
@@ -65,8 +42,8 @@ def test_a_real_run_leaves_a_report_of_all_its_steps(project, show):
     assert page.locator("#best h3").all_text_contents() == ["test"]
     assert page.locator("#best dd").first.text_content() == f"#{run['test'].best.worker_id}"
     assert column(page.locator("#step-0 .trials"), "trial") == ["#3", "#2", "#0", "#1"]
-    assert page.locator("#step-0 .progress .scatterlayer .point").count() == 3
-    assert page.locator("#step-0 .parameter .scatterlayer .point").count() == 3
+    assert page.locator("#step-0 .progress .xy .scatterlayer .point").count() == 3
+    assert page.locator("#step-0 .parameter .xy .scatterlayer .point").count() == 3
     assert page.locator("#step-0 .curves .scatterlayer .js-line").count() == 3
     curve = traces(page.locator("#step-0 .curves"))["#3"]
     assert curve[:3] == [(1, 2.03), (2, 1.53), (3, 1.36333)]
@@ -84,7 +61,7 @@ def test_a_real_run_leaves_a_report_of_all_its_steps(project, show):
 
     assert page.locator(".timeline .barlayer .point").count() == 5 + 6 + 6
     assert len(traces(page.locator(".timeline"))["lost"]) == 1
-    assert page.locator(".timeline .ytick").count() <= 2
+    assert page.locator(".timeline g.ytick").count() <= 2
     traceback = page.locator("#failures pre").text_content()
     assert "work.py" in traceback and "ValueError: three is <b>too</b> many" in traceback
     assert "SIGKILL" in page.locator("#failures table").text_content()
@@ -104,24 +81,17 @@ def test_a_trainer_that_validates_by_steps_is_shown_by_steps(tmp_path, show):
     assert column(page.locator(".trials"), "steps") == ["900"]
 
 
-def test_tables_sort_and_filter_and_scores_that_are_no_numbers_come_last(tmp_path, show):
+def test_scores_that_are_no_numbers_are_never_the_best(tmp_path, show):
     story = Story(tmp_path, SEARCH | {"keep": 2})
     story.open()
     for loss in (math.nan, 9.0, -math.inf, 10.0, 0.5):
         story.end(story.start(story.propose(x=story.step.next_number / 8)), loss=loss)
     story.end(story.start(story.propose(x=0.25)), "error", "KeyError: 'needle'")
     page = show(story.write_report())
-    table = page.locator(".trials")
 
     assert column(page.locator("#best table"), "trial") == ["#4", "#1"]
-    assert page.locator(".progress .scatterlayer .point").count() == 3
+    assert page.locator(".progress .xy .scatterlayer .point").count() == 3
     assert [y for _, y in traces(page.locator(".progress"))["best so far"]] == [9, 9, 9, 0.5, 0.5]
-    sort_by(table, "loss")
-    assert column(table, "loss") == ["0.5000", "9", "10", "-Infinity", "NaN", ""]
-    sort_by(table, "loss")
-    assert column(table, "loss") == ["10", "9", "0.5000", "-Infinity", "NaN", ""]
-    page.get_by_label("Filter").fill("NEEDLE")
-    assert column(table, "trial") == ["#5"]
 
 
 def test_the_users_words_stay_text_everywhere(tmp_path, show):
@@ -153,7 +123,7 @@ def test_the_users_words_stay_text_everywhere(tmp_path, show):
     assert column(page.locator("#step-0 .trials"), "__proto__") == ["0", "-1", "-2", ""]
     assert page.locator("#failures pre").text_content() == f"{SCRIPT}\n{MARKUP}"
     for plot, texts in {
-        ".parameter": [MARKUP[:20], SCRIPT[:20], f"params.{key}"],
+        ".parameter": [MARKUP[:19], SCRIPT[:19], f"params.{key}"],
         ".pareto": [MARKUP],
         ".curves": [MARKUP],
         ".progress": [MARKUP],
@@ -163,7 +133,7 @@ def test_the_users_words_stay_text_everywhere(tmp_path, show):
         labels = " ".join(page.locator(f"{plot} svg text").all_text_contents())
         assert [text for text in texts if text not in labels] == [], plot
 
-    middle = point_at(page, page.locator(".parameter .scatterlayer .point").last)
+    middle = point_at(page, page.locator(".parameter .xy .scatterlayer .point").last)
     hint = page.locator("#tooltip")
     assert MARKUP in hint.locator("dd").all_text_contents()
     assert metric in hint.locator("dt").all_text_contents()
@@ -217,7 +187,8 @@ def test_five_thousand_trials_with_no_webgl(tmp_path, show):
     assert page.evaluate("document.createElement('canvas').getContext('webgl')") is None
     with_momentum = sum("params.momentum" in trial.plan.hps for trial in scored)
     drawn = [
-        plot.locator(".scatterlayer .point").count() for plot in page.locator(".parameter").all()
+        plot.locator(".xy .scatterlayer .point").count()
+        for plot in page.locator(".parameter").all()
     ]
     assert drawn == [len(scored)] * 3 + [with_momentum]
     ticks = page.locator(".parameter").nth(2).locator(".xtick").all_text_contents()
@@ -238,7 +209,7 @@ def test_five_thousand_trials_with_no_webgl(tmp_path, show):
     table.evaluate("holder => holder.scrollTop = holder.scrollHeight")
     table.locator("tbody tr").nth(199).wait_for(state="attached")
     assert column(table, "trial")[:200] == [f"#{trial.number}" for trial in slowest[:200]]
-    assert page.locator("#failures details").count() == len({t.message for t in trials} - {None})
+    assert page.locator("#failures details").count() == 1
 
     page.locator("#step-0 select[aria-label=Metric]").last.select_option("speed")
     page.locator(".parameter").first.evaluate("plot => plot.scrollIntoView()")

@@ -1,6 +1,6 @@
 import pytest
 
-from dasktrain.views.cause import cause
+from dasktrain.views.cause import cause, without_numbers
 
 FRAMES = 'Traceback (most recent call last):\n  File "work.py", line 2, in train\n    step()\n'
 
@@ -20,3 +20,18 @@ FRAMES = 'Traceback (most recent call last):\n  File "work.py", line 2, in train
 )
 def test_the_cause_is_the_line_that_names_the_last_exception(message, line):
     assert cause(message) == line
+
+
+@pytest.mark.parametrize(
+    ("one", "other", "is_same"),
+    [
+        ("rate 0.5 at step 3", "rate -1e-05 at step 1,024", True),
+        ("Tried to allocate 2.00 GiB", "Tried to allocate 512.00 MiB", True),
+        ("<Net at 0x7f3a9c>", "<Net at 0x7fbb10>", True),
+        ("shapes (64x10 and 32x5)", "shapes (0x784 and 128x5)", True),
+        ("KeyError: 'a'", "KeyError: 'b'", False),
+        ("KeyError: 3", "IndexError: 3", False),
+    ],
+)
+def test_causes_are_the_same_if_only_their_numbers_differ(one, other, is_same):
+    assert (without_numbers(one) == without_numbers(other)) is is_same

@@ -7,6 +7,10 @@ function element(tag, properties, ...children) {
   return made;
 }
 
+// What `textContent` would be, for anything that `element` takes as a child.
+const textOf = (shown) =>
+  Array.isArray(shown) ? shown.map(textOf).join("") : shown?.textContent ?? String(shown || "");
+
 const quiet = (text) => element("span", { className: "quiet" }, text);
 const note = (text) => element("p", { className: "quiet" }, text);
 
@@ -35,8 +39,10 @@ function choose(label, names, onchange, selectedIndex = 0) {
 const palette = getComputedStyle(document.documentElement);
 const colour = (name) => (palette.getPropertyValue(`--${name}`) || colour("pruned")).trim();
 
+const statusWord = (status) => (status === "error" ? "failed" : status);
+
 function statusMark(status) {
-  const mark = element("span", { className: "status" }, status);
+  const mark = element("span", { className: "status" }, statusWord(status));
   mark.style.setProperty("--colour", `var(--${status})`);
   return mark;
 }
@@ -49,6 +55,9 @@ function figure(value) {
   return size >= 1000 ? value.toFixed(1) : value.toPrecision(4);
 }
 
+const plusOrMinus = (spread) =>
+  Number.isFinite(spread) ? ` ± ${Number(spread.toPrecision(2))}` : "";
+const percent = (share) => `${Math.round(100 * share)}%`;
 const count = (number, noun) => `${number.toLocaleString("en")} ${noun}${number === 1 ? "" : "s"}`;
 const clock = (seconds) => new Date(seconds * 1000).toLocaleString();
 

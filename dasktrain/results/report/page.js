@@ -1,14 +1,13 @@
 // The page, from top to bottom.
 
 const BEST_SHOWN = 5;
+const TILES = 6;
 
 const goal = (step) => step.objectives.map(([metric, way]) => `${way} ${metric}`).join(", ");
 
 function tally(step) {
   const groups = [...grouped(step.trials, (trial) => trial.status)];
-  const counts = groups.map(
-    ([status, { length }]) => `${length} ${status === "error" ? "failed" : status}`,
-  );
+  const counts = groups.map(([status, { length }]) => `${length} ${statusWord(status)}`);
   return counts.join(", ") || "no trials yet";
 }
 
@@ -17,18 +16,24 @@ function bestCard(step) {
   const columns = [
     trialColumn,
     unitColumn,
-    ...metricColumns(step).slice(0, Math.max(4, step.objectives.length)),
+    ...metricColumns(step),
     ...hpColumns(step),
-    ...(step.parentSteps.length > 1 ? [parentColumn] : []),
-    { name: "weights", value: (trial) => trial.weights },
+    parentColumn,
+    { name: "weights", value: weightsOf },
   ];
+  const tiles = scoresOf(best)
+    .slice(0, TILES)
+    .map(([name, text], i) => [
+      name,
+      text && [figure(best.scores[i]), quiet(plusOrMinus(best.spreads?.[i]))],
+    ]);
   const ranked = step.objectives.length > 0;
   const which = `${Math.min(BEST_SHOWN, step.kept.length)} of ${step.kept.length} kept`;
   const order = ranked ? `by ${goal(step)}` : "by number, as the step has no objectives";
   return card(
     step.status === "finished" ? step.name : `${step.name}, so far`,
     quiet(`${which}, ${order}`),
-    ranked && facts([["best", `#${best.number}`], ...scoresOf(best).slice(0, 4)], "tiles"),
+    ranked && facts([["best", `#${best.number}`], ...tiles], "tiles"),
     table(columns, step.kept.slice(0, BEST_SHOWN)),
   );
 }
@@ -49,6 +54,7 @@ function stepCards(step) {
     message,
     element("div", { className: "pair" }, plots),
     parametersCard(step),
+    ensembleCard(step.trials[0]),
     repeatsCard(step),
     trialsCard(step),
   ];
@@ -86,7 +92,9 @@ const main = element(
   run.message && element("pre", {}, run.message),
   section("best", "Best models", bestCards()),
   run.steps.map((step, i) => {
-    const summary = quiet([step.type, tally(step), duration(step.seconds)].join(" · "));
+    const parts = step.parts && `each in ${step.parts}`;
+    const about = [step.type, tally(step), parts, duration(step.seconds)];
+    const summary = quiet(about.filter(Boolean).join(" · "));
     return section(`step-${i}`, step.name, stepCards(step), statusMark(step.status), summary);
   }),
   section("lineage", "Lineage", [lineageCard()]),
@@ -95,6 +103,6 @@ const main = element(
 );
 document.body.append(navigation, main);
 addEventListener("scroll", hideTooltip);
-matchMedia("(prefers-color-scheme: dark)").onchange = () => {
-  document.querySelectorAll(".plot").forEach((drawn) => drawn.redraw());
-};
+const redrawAll = () => document.querySelectorAll(".plot").forEach((drawn) => drawn.redraw());
+matchMedia("(prefers-color-scheme: dark)").onchange = redrawAll;
+narrowWindow.onchange = redrawAll;

@@ -15,7 +15,10 @@ from dasktrain.results.report.contents import contents
 from dasktrain.views.records import Describer
 
 _HERE = Path(__file__).parent
-_SCRIPTS = ("elements.js", "trials.js", "tables.js", "plots.js", "history.js", "page.js")
+_SCRIPTS = (
+    *("elements.js", "trials.js", "dialog.js", "tables.js", "trial_tables.js", "axes.js"),
+    *("plots.js", "curves.js", "scores.js", "lineage.js", "timeline.js", "failures.js", "page.js"),
+)
 
 
 def write_report(describer: Describer) -> Path:

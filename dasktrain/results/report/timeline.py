@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import re
 from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from dasktrain.core.trial_state import Attempt
+from dasktrain.core.trial_state import Attempt, TrialState
+from dasktrain.results.report.messages import MessageTable
 from dasktrain.views.records import Describer
 
 
@@ -16,13 +18,17 @@ class Bar(NamedTuple):
     end: float
     step: int
     number: int
+    part: str | None
     outcome: str
-    """The trial's status, or `lost` or `set aside` if this attempt did not give its result."""
-    why: str | None
-    """Why the attempt was lost, if it was."""
+    """The status that the attempt left its trial in, or `lost`, `retried` or `set aside`."""
+    message: int | None
+    """The index of the message that says why the attempt failed or was lost."""
+    nodes: list[tuple[str, str]]
+    """The host and devices of each node, if the attempt has several. It has a bar on each."""
+    node: int = 0
 
 
-def timeline(describer: Describer, now: float) -> list[dict[str, Any]]:
+def timeline(describer: Describer, messages: MessageTable, now: float) -> list[dict[str, Any]]:
     """The rows of the timeline, each with attempts that do not overlap.
 
     A slot lasts no longer than its step, and the next slot has another name. So that each slot does
@@ -30,13 +36,26 @@ def timeline(describer: Describer, now: float) -> list[dict[str, Any]]:
     row.
     """
     places: dict[tuple[str, str], dict[str, list[Bar]]] = defaultdict(lambda: defaultdict(list))
-    for attempt, bar in _bars(describer, now):
-        places[attempt.host, ",".join(attempt.devices)][attempt.slot].append(bar)
+    for attempt, bar in _bars(describer, messages, now):
+        for node, (host, devices, slot) in enumerate(_slots(attempt)):
+            places[host, devices][slot].append(bar._replace(node=node) if node else bar)
     return [
         {"host": host, "devices": devices, "slot": position, "bars": bars}
-        for (host, devices), slots in sorted(places.items())
-        for position, bars in enumerate(_packed(sorted(map(_by_time, slots.values()), key=_began)))
+        for host, devices in sorted(places, key=lambda place: list(map(_natural_order, place)))
+        for position, bars in enumerate(
+            _packed(sorted(map(_by_time, places[host, devices].values()), key=_began))
+        )
     ]
+
+
+def _natural_order(name: str) -> str:
+    """A key by which `node2` comes before `node10`."""
+    return re.sub(r"\d+", lambda digits: digits[0].zfill(12), name)
+
+
+def _slots(attempt: Attempt) -> list[tuple[str, str, str]]:
+    slots = [(attempt.host, attempt.devices, attempt.slot), *attempt.other_slots]
+    return [(host, ",".join(devices), slot) for host, devices, slot in slots]
 
 
 def _by_time(bars: list[Bar]) -> list[Bar]:
@@ -59,22 +78,44 @@ def _packed(slots: list[list[Bar]]) -> list[list[Bar]]:
     return rows
 
 
-def _bars(describer: Describer, now: float) -> Iterator[tuple[Attempt, Bar]]:
+def _bars(
+    describer: Describer, messages: MessageTable, now: float
+) -> Iterator[tuple[Attempt, Bar]]:
     run = describer.run
     run_start = run.start_time or 0
     for position, name in enumerate(run.inputs.plans):
         step = run.steps[name]
         last_heard = now if describer.step_status(name) == "running" else step.last_time or 0
         for trial in (*step.trials.values(), *step.set_aside.values(), *step.archived):
-            for each, attempt in ((t, a) for t in trial.trainings for a in t.attempts):
-                if step.trials.get(trial.number) is not trial:
-                    outcome = "set aside"
-                elif attempt.paused and (attempt is not each.attempts[-1] or not each.has_ended):
-                    outcome = "paused"
-                elif attempt.lost or attempt is not each.attempts[-1]:
-                    outcome = "lost"
-                else:
-                    outcome = describer.trial_status(name, each)
+            is_current = step.trials.get(trial.number) is trial
+            for training, attempt in ((t, a) for t in trial.trainings for a in t.attempts):
+                status = describer.trial_status(name, training)
                 start = round(attempt.start - run_start, 4)
-                end = max(start, round((attempt.end or last_heard) - run_start, 4))
-                yield attempt, Bar(start, end, position, trial.number, outcome, attempt.lost)
+                bar = Bar(
+                    start=start,
+                    end=max(start, round((attempt.end or last_heard) - run_start, 4)),
+                    step=position,
+                    number=trial.number,
+                    part=training.part_name,
+                    outcome=_outcome(attempt, training, status) if is_current else "set aside",
+                    message=messages.index_of(attempt.lost or _failure(attempt)),
+                    nodes=[slot[:2] for slot in _slots(attempt)] if attempt.other_slots else [],
+                )
+                yield attempt, bar
+
+
+def _failure(attempt: Attempt) -> str | None:
+    return attempt.ending.message if attempt.ending and attempt.ending.status == "error" else None
+
+
+def _outcome(attempt: Attempt, training: TrialState, status: str) -> str:
+    """`status` is the training's status now, which may be the work of a later attempt."""
+    is_last = attempt is training.attempts[-1]
+    if attempt.lost:
+        return "lost"
+    if attempt.ending:
+        is_retried = attempt.ending.status == "error" and not (is_last and training.has_ended)
+        return "retried" if is_retried else attempt.ending.status
+    if attempt.paused and not (is_last and status == "pruned"):
+        return "paused"
+    return status

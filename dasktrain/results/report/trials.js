@@ -1,112 +1,78 @@
-// Turns the run's data into linked objects, and shows a single trial as a link, tooltip or dialog.
-// A trial's `parent` is [step name, number]; `from` is that parent's object, if the report has it.
+// Turns the run's data into linked objects. A trial's `parent` is [step name, number], and `from`
+// is that parent's object, if the report has it. An ensemble has `candidates` instead.
 
 const run = JSON.parse(document.getElementById("contents").textContent);
+const messages = run.messages.map(([text, cause, group]) => ({ text, cause, group }));
 
 for (const step of run.steps) {
   const parentSteps = run.steps.filter((other) => step.parentSteps.includes(other.name));
+  const linked = ([name, number]) => parentSteps.find((s) => s.name === name)?.byNumber.get(number);
   step.trials = step.trials.map((values) => {
     const trial = Object.fromEntries(run.fields.map((field, i) => [field, values[i]]));
-    const [parentStep, parentNumber] = trial.parent ?? [];
-    const from = parentSteps.find(({ name }) => name === parentStep)?.byNumber.get(parentNumber);
-    const [message, cause] = [run.messages[trial.message], run.causes[trial.message]];
-    Object.assign(trial, { step, from, message, cause, children: [], attempts: [] });
-    from?.children.push(trial);
+    Object.assign(trial, {
+      step,
+      from: linked(trial.parent ?? []),
+      message: messages[trial.message],
+      parts: trial.parts.map(([name, status, scores, epoch]) => ({ name, status, scores, epoch })),
+      candidates: (trial.candidates ?? []).map(([name, number, share]) => ({
+        name: `${name} #${number}`,
+        trial: linked([name, number]),
+        share,
+      })),
+      children: [],
+      attempts: [],
+    });
+    trial.sources = [trial.from, ...trial.candidates.map((each) => each.trial)].filter(Boolean);
+    trial.sources.forEach((source) => source.children.push(trial));
     return trial;
   });
   step.byNumber = new Map(step.trials.map((trial) => [trial.number, trial]));
-  step.kept = step.kept.map((number, i) =>
-    Object.assign(step.byNumber.get(number), { rank: i + 1 }),
-  );
-  for (const [number, weights, desc] of step.models) {
-    Object.assign(step.byNumber.get(number), { weights, desc });
-  }
+  step.kept = step.kept.map((number, i) => {
+    const ofKept = { rank: i + 1, weights: step.weights[i], desc: step.descs[i] };
+    return Object.assign(step.byNumber.get(number), ofKept);
+  });
 }
 
+const placeName = (host, devices) => (devices ? `${host}, GPU ${devices}` : host);
+
+// An attempt over several nodes has a bar on each, and its first bar stands for it.
 for (const row of run.timeline) {
-  row.place = row.devices ? `${row.host}, GPU ${row.devices}` : row.host;
-  row.bars = row.bars.map(([start, end, position, number, outcome, why]) => {
+  row.bars = row.bars.map(([start, end, position, number, part, outcome, message, nodes, node]) => {
     const step = run.steps[position];
     const trial = outcome === "set aside" ? undefined : step.byNumber.get(number);
-    const bar = { start, end, step, number, outcome, why, row, trial };
-    trial?.attempts.push(bar);
+    const places = nodes.length ? nodes : [[row.host, row.devices]];
+    const bar = { start, end, step, number, part, outcome, row, trial, nodes: places.length };
+    bar.message = messages[message];
+    bar.place = places.map((place) => placeName(...place)).join(" + ");
+    if (!node) trial?.attempts.push(bar);
     return bar;
   });
 }
 
 const nameOf = ({ step, number }) => `${step.name} #${number}`;
-const parentName = (trial) => trial.parent && `${trial.parent[0]} #${trial.parent[1]}`;
+const attemptName = (bar) => `${nameOf(bar)} ${bar.part ?? ""}`.trim();
+const outcomeWord = (outcome) => (outcome === "retried" ? "failed, retried" : statusWord(outcome));
+const parentName = (trial) =>
+  trial.model ?? (trial.parent && `${trial.parent[0]} #${trial.parent[1]}`);
 const secondsOf = (trial) => sum(trial.attempts.map((bar) => bar.end - bar.start));
-const scoresOf = (trial) => trial.step.metrics.map((name, i) => [name, trial.scores[i]]);
+const scoreText = (trial, i, write = figure) =>
+  trial.scores[i] === null ? null : write(trial.scores[i]) + plusOrMinus(trial.spreads?.[i]);
+const scoresOf = (trial, write) =>
+  trial.step.metrics.map((name, i) => [name, scoreText(trial, i, write)]);
 const hpsOf = (trial) => trial.step.hps.map(({ name }, i) => [name, trial.hps[i]]);
+
+// An evaluation that saves no weights has scored those of its parent.
+const weightsOf = (trial) =>
+  trial.weights ?? (trial.step.type === "evaluate" && trial.from ? weightsOf(trial.from) : null);
 
 function trialLink(trial, text = `#${trial.number}`) {
   return element("button", { className: "link", onclick: () => showTrial(trial) }, text);
 }
 
+const linkOrName = (trial, name) => (trial ? trialLink(trial, name) : name);
+
 function trialLinks(trials, shown = 30) {
   const more = trials.length > shown && quiet(`and ${trials.length - shown} more`);
   const links = trials.slice(0, shown).map((trial) => trialLink(trial, nameOf(trial)));
   return element("span", { className: "links" }, links, more);
-}
-
-function trialSummary(trial, extra = []) {
-  const about = [["status", trial.status], ["unit", trial.unit], ...extra];
-  return [
-    element("h3", {}, nameOf(trial)),
-    facts([...about, ...scoresOf(trial).slice(0, 4), ...hpsOf(trial)]),
-  ];
-}
-
-function showTrial(trial) {
-  document.querySelector("dialog")?.close();
-  hideTooltip();
-  const attempts = trial.attempts.toSorted((a, b) => a.start - b.start);
-  const exactly = (pairs) => pairs.map(([name, value]) => [name, value?.toString()]);
-  const close = element("button", { className: "link", onclick: () => dialog.close() }, "Close");
-  const dialog = element(
-    "dialog",
-    { className: "card", onclick: (event) => event.target === dialog && dialog.close() },
-    element("header", {}, element("h3", {}, nameOf(trial)), statusMark(trial.status), close),
-    facts([
-      ...exactly([...scoresOf(trial), ...hpsOf(trial)]),
-      ["unit", trial.unit],
-      ["parent", trial.from ? trialLink(trial.from, parentName(trial)) : parentName(trial)],
-      ["children", trial.children.length ? trialLinks(trial.children) : null],
-      ...attempts.map(({ start, end, row, why }, i) => [
-        `attempt ${i + 1}`,
-        `${clock(run.start + start)}, ${duration(end - start)} on ${row.place}${why ? `; ${why}` : ""}`,
-      ]),
-      ["weights", trial.weights],
-      ["log", attempts.length ? `workers/${trial.step.name}/${trial.number}/log.txt` : null],
-    ]),
-    trial.message && element("pre", {}, trial.message),
-    trial.curve && curvesCard(trial.step, [trial]),
-    trial.desc &&
-      element("details", {}, element("summary", {}, "desc"), element("pre", {}, trial.desc)),
-  );
-  dialog.onclose = () => {
-    dialog.querySelectorAll(".plot").forEach((plot) => Plotly.purge(plot));
-    hideTooltip();
-    dialog.remove();
-  };
-  document.body.append(dialog);
-  dialog.showModal();
-}
-
-const tooltip = element("div", { id: "tooltip", className: "card", hidden: true });
-
-function showTooltip(children, { clientX, clientY }) {
-  (document.querySelector("dialog[open]") ?? document.body).append(tooltip);
-  tooltip.replaceChildren(...children);
-  tooltip.hidden = false;
-  Object.assign(tooltip.style, { left: 0, top: 0 });
-  const { offsetWidth: width, offsetHeight: height } = tooltip;
-  const left = clientX + width + 30 < innerWidth ? clientX + 14 : clientX - width - 14;
-  const top = Math.min(clientY + 14, innerHeight - height - 8);
-  Object.assign(tooltip.style, { left: `${Math.max(0, left)}px`, top: `${Math.max(0, top)}px` });
-}
-
-function hideTooltip() {
-  tooltip.hidden = true;
 }

@@ -1,0 +1,137 @@
+// The plots of a search's scores: by trial, by parameter, and against each other.
+
+// A trial that failed or diverged is marked along the worse edge. If it were left out, the values
+// that made it fail would look as good as the few trials that survived them.
+function scorePlot(step, trials, { x, xaxis, metric, scale, beneath = [] }) {
+  const [name, score] = [step.metrics[metric], (trial) => trial.scores[metric]];
+  const placed = trials.filter((trial) => fitsScale(score(trial), scale));
+  const marks = trials
+    .filter((trial) => !fitsScale(score(trial), scale))
+    .filter((trial) => trial.status === "error" || score(trial) !== null)
+    .map((trial) => ({
+      x: x(trial),
+      item: { trial },
+      ...(trial.status === "error"
+        ? { name: "failed", colour: colour("error") }
+        : misfit(score(trial))),
+    }));
+  const traces = [...beneath, ...dots(placed, x, score, (trial) => trial.spreads?.[metric])];
+  const layout = { xaxis, yaxis: axis(name, { type: scale }) };
+  return withEdge([traces, layout], marks, worseEdge(step, name));
+}
+
+const hasResult = (trial) => trial.status === "error" || trial.scores.some((s) => s !== null);
+
+function bestSoFar(step, trials) {
+  const line = { color: colour("kept"), width: 1.5, shape: "hv" };
+  const best = { name: "best so far", mode: "lines", x: [], y: [], line };
+  const better = step.objectives[0][1] === "max" ? Math.max : Math.min;
+  for (const { number, status, scores } of trials) {
+    const counts =
+      status === "finished" && step.objectives.every((_, i) => Number.isFinite(scores[i]));
+    if (!counts && !best.y.length) continue;
+    best.x.push(number);
+    best.y.push(counts ? better(scores[0], best.y.at(-1) ?? scores[0]) : best.y.at(-1));
+  }
+  return best;
+}
+
+function progressCard(step) {
+  if (step.type !== "search" || !step.trials.some((t) => Number.isFinite(t.scores[0]))) return null;
+  const scale = scaleChoice(() => drawn.redraw());
+  const drawn = plot("progress", { points: step.trials.length }, () => {
+    const trials = step.trials.toSorted((a, b) => a.number - b.number);
+    return scorePlot(step, trials, {
+      x: (trial) => trial.number,
+      xaxis: axis("trial", { whole: true }),
+      metric: 0,
+      scale: scale.value,
+      beneath: [bestSoFar(step, trials)],
+    });
+  });
+  return card("Progress of the search", scale, drawn);
+}
+
+// A number from -0.5 to 0.5 that is spread evenly over the trials, so that equal values part.
+const jitter = (trial) => ((trial.number * 0.618034 + 0.5) % 1) - 0.5;
+
+// The choices of the step's `i`th parameter, with any value that an update has since taken away.
+function choicesOf(step, i) {
+  const tried = step.trials.map((trial) => trial.hps[i]).filter((value) => value !== null);
+  return [...new Set([...step.hps[i].choices, ...tried])];
+}
+
+function parameterAxis(step, i, text) {
+  const { log, whole, choices } = step.hps[i];
+  const title = { text, standoff: 8 };
+  if (!choices) {
+    const xaxis = axis("", { title, type: log ? "log" : "linear", whole });
+    return { x: (trial) => trial.hps[i], xaxis };
+  }
+  const values = choicesOf(step, i);
+  const places = new Map(values.map((value, place) => [value, place]));
+  const ticks = { tickvals: [...places.values()], ticktext: distinctLabels(values, 20) };
+  return {
+    x: (trial) => places.get(trial.hps[i]) + 0.4 * jitter(trial),
+    xaxis: axis("", { title, ...ticks, range: [-0.5, values.length - 0.5], showgrid: false }),
+  };
+}
+
+const parameterLabels = (step, length) => distinctLabels(step.hps.map((hp) => hp.name), length);
+
+function parametersCard(step) {
+  const ended = step.trials.filter(hasResult);
+  if (step.type !== "search" || !step.hps.length || !ended.length) return null;
+  const redraw = () => plots.forEach((drawn) => drawn.redraw());
+  const [metric, scale] = [choose("Metric", step.metrics, redraw), scaleChoice(redraw)];
+  const titles = parameterLabels(step, 44);
+  // Long labels are slanted, which takes height.
+  const isWordy = step.hps.some(({ choices }) => choices?.join(" ").length > 40);
+  const plots = step.hps.map((_, i) =>
+    plot("parameter", { height: isWordy ? 310 : 250, points: ended.length }, () => {
+      const [traces, layout] = scorePlot(
+        step,
+        ended.filter((trial) => trial.hps[i] !== null),
+        { ...parameterAxis(step, i, titles[i]), metric: metric.selectedIndex, scale: scale.value },
+      );
+      return [traces, { ...layout, showlegend: i === 0 }];
+    }),
+  );
+  return card(
+    "Score against each parameter",
+    [metric, scale],
+    element("div", { className: "many" }, plots),
+  );
+}
+
+function paretoCard(step) {
+  if (!step.front.length) return null;
+  const names = step.objectives.map(([metric, way]) => `${metric} (${way})`);
+  const across = choose("Across", names, () => drawn.redraw(), 0);
+  const up = choose("Up", names, () => drawn.redraw(), 1);
+  const drawn = plot("pareto", { points: step.trials.length }, () => {
+    const [x, y] = [across, up].map((select) => (trial) => trial.scores[select.selectedIndex]);
+    const front = step.front.map((number) => step.byNumber.get(number)).sort((a, b) => x(a) - x(b));
+    const shape = step.objectives[across.selectedIndex][1] === "min" ? "hv" : "vh";
+    const outline = {
+      name: "Pareto front",
+      // With more than two objectives, the front's projection onto two axes is not a line.
+      mode: names.length === 2 ? "lines+markers" : "markers",
+      x: front.map(x),
+      y: front.map(y),
+      line: { color: colour("kept"), width: 1.5, shape },
+      marker: { symbol: "circle-open", size: 14, color: colour("kept") },
+    };
+    const [xaxis, yaxis] = [across, up].map((select) => axis(names[select.selectedIndex]));
+    return [[...dots(step.trials, x, y), outline], { xaxis, yaxis }];
+  });
+  const lacking = step.trials.filter(
+    (trial) => hasResult(trial) && !names.every((_, i) => Number.isFinite(trial.scores[i])),
+  ).length;
+  return card(
+    "Pareto front",
+    [quiet(count(step.front.length, "trial")), across, up],
+    drawn,
+    lacking > 0 && note(`Not drawn where a score is missing or not finite: ${count(lacking, "trial")}.`),
+  );
+}

@@ -1,0 +1,151 @@
+// The timeline: a row for each slot, and a bar for each attempt.
+
+const STEP_LABELS = 200;
+const LETTER_PIXELS = 6;
+
+const busySeconds = (bars) => sum(bars.map((bar) => bar.end - bar.start));
+
+function attemptItem(bar) {
+  const outcome = outcomeWord(bar.outcome);
+  const explain = () => [
+    element("h3", {}, attemptName(bar)),
+    facts([
+      ["attempt", bar.message ? `${outcome}: ${bar.message.cause}` : outcome],
+      ["began", clock(run.start + bar.start)],
+      ["took", duration(bar.end - bar.start)],
+      ["on", bar.place],
+    ]),
+  ];
+  return { trial: bar.trial, explain };
+}
+
+// In a narrow window a label takes two short lines, which leaves the width to the bars.
+function rowLabels(rows, span) {
+  const isNarrow = narrowWindow.matches;
+  const hosts = [...new Set(rows.map((row) => row.host))];
+  const hostLabels = distinctLabels(hosts, isNarrow ? 11 : 32);
+  const places = grouped(rows, (row) => placeName(row.host, row.devices));
+  return rows.map((row) => {
+    const host = hostLabels[hosts.indexOf(row.host)];
+    const gpu = row.devices && `GPU ${label(row.devices, isNarrow ? 9 : 16)}`;
+    const slot = places.get(placeName(row.host, row.devices)).length > 1 && `slot ${row.slot + 1}`;
+    const within = [gpu, slot].filter(Boolean);
+    if (isNarrow) return `${host}<br>${within.join(", ")}`;
+    return `${[host, ...within].join(", ")} (${percent(busySeconds(row.bars) / span)} busy)`;
+  });
+}
+
+// Steps share the rows, so a step's name stands wherever a row changes to that step, unless it
+// would cover the name before it. `letterSeconds` is the time that one letter's width stands for.
+function stepLabels(rows, end, letterSeconds) {
+  const names = distinctLabels(run.steps.map((step) => step.name), 24);
+  return rows.flatMap((row, place) => {
+    let freeFrom = -Infinity;
+    return row.bars.flatMap((bar, i) => {
+      if (bar.step === row.bars[i - 1]?.step) return [];
+      const width = (Math.min(bar.step.name.length, 24) + 1) * letterSeconds;
+      const start = Math.min(bar.start, end - width + letterSeconds);
+      if (start < freeFrom) return [];
+      freeFrom = start + width;
+      return [{ text: names[run.steps.indexOf(bar.step)], start, place }];
+    });
+  });
+}
+
+// The bars that are drawn alike, as [name, colour, bars].
+function barGroups(bars, colouredBy) {
+  if (colouredBy === "by step") {
+    const names = distinctLabels(run.steps.map((step) => step.name), 24);
+    return run.steps.map((step, i) => [
+      names[i],
+      DISTINCT_COLOURS[i % DISTINCT_COLOURS.length],
+      bars.filter((bar) => bar.step === step),
+    ]);
+  }
+  return [...grouped(bars, (bar) => bar.outcome)].map(([outcome, group]) => [
+    outcomeWord(outcome),
+    colour(outcome.replace(" ", "-")),
+    group,
+  ]);
+}
+
+function timelineCard() {
+  const rows = run.timeline;
+  const bars = rows.flatMap((row) => row.bars);
+  if (!bars.length) return null;
+  const [start, end] = [least(bars.map((bar) => bar.start)), most(bars.map((bar) => bar.end))];
+  const span = end - start || 1;
+  const [unit, seconds] =
+    end > 7200 ? ["hours", 3600] : end > 300 ? ["minutes", 60] : ["seconds", 1];
+  const places = new Map(rows.map((row, place) => [row, place]));
+  const lost = bars.filter((bar) => bar.outcome === "lost");
+  const ways = ["by outcome", ...(run.steps.length > 1 ? ["by step"] : [])];
+  const colouring = choose("Colour", ways, () => drawn.redraw());
+
+  const drawn = plot("timeline", { height: 110 + 36 * rows.length, points: bars.length }, () => {
+    const pixels = Math.max(100, drawn.clientWidth - (narrowWindow.matches ? 100 : 240));
+    // The lines between bars would hide bars that are only a few pixels wide.
+    const edge = { color: colour("card"), width: bars.length / rows.length > pixels / 6 ? 0 : 1 };
+    const traces = barGroups(bars, colouring.value).map(([name, color, group]) => ({
+      name,
+      type: "bar",
+      orientation: "h",
+      base: group.map((bar) => bar.start / seconds),
+      x: group.map((bar) => (bar.end - bar.start) / seconds),
+      y: group.map((bar) => places.get(bar.row)),
+      width: 0.55,
+      offset: -0.15,
+      items: group.map(attemptItem),
+      marker: {
+        color,
+        line: edge,
+        pattern: {
+          shape: group.map((bar) => (bar.nodes > 1 ? "/" : "")),
+          fillmode: "overlay",
+          fgcolor: colour("card"),
+        },
+      },
+    }));
+    const crosses = {
+      mode: "markers",
+      showlegend: false,
+      cliponaxis: false,
+      x: lost.map((bar) => bar.end / seconds),
+      y: lost.map((bar) => places.get(bar.row) + 0.125),
+      items: lost.map(attemptItem),
+      marker: { symbol: "x", size: 9, color: colour("text") },
+    };
+    const labels = stepLabels(rows, start + span, (LETTER_PIXELS * span) / pixels);
+    const annotations = labels.slice(0, STEP_LABELS).map(({ text, start: from, place }) => ({
+      text,
+      x: Math.max(start, from) / seconds,
+      y: place - 0.15,
+      xanchor: "left",
+      yanchor: "bottom",
+      borderpad: 0,
+      font: { size: 10 },
+      showarrow: false,
+    }));
+    const yaxis = axis("", {
+      tickvals: [...places.values()],
+      ticktext: rowLabels(rows, span),
+      tickfont: { size: narrowWindow.matches ? 10 : 12 },
+      ticks: "outside",
+      tickcolor: colour("card"),
+      range: [rows.length - 0.5, -0.7],
+      showgrid: false,
+    });
+    const xaxis = axis(`${unit} since the run began`, {
+      range: [(start - span / 200) / seconds, (start + span * 1.005) / seconds],
+      nticks: narrowWindow.matches ? 5 : 10,
+    });
+    const layout = { xaxis, yaxis, annotations, barmode: "overlay", showlegend: true };
+    return [[...traces, crosses], { ...layout, margin: { l: 20, r: 4, t: 36, b: 40 } }];
+  });
+  const key = [
+    `${percent(1 - busySeconds(bars) / span / rows.length)} idle`,
+    lost.length && "✕ marks a lost attempt",
+    bars.some((bar) => bar.nodes > 1) && "a hatched bar is one node of several",
+  ];
+  return card("Attempts on each slot", [quiet(key.filter(Boolean).join("; ")), colouring], drawn);
+}
