@@ -100,7 +100,7 @@ def test_the_users_words_stay_text_everywhere(tmp_path, show):
     search = SEARCH | {
         "name": step,
         "objectives": {metric: "min", "__proto__": "max"},
-        "space": {f"params.{key}": {"choice": choices}},
+        "space": {f"params.{key}": {"choice": choices}, "params.x": {"uniform": [0, 1]}},
     }
     child = {"name": "<i>child", "type": "train", "repeats": 2, "units": [{"name": "<b>unit"}]}
     story = Story(tmp_path, search, child, name="<script>&amp;")
@@ -125,6 +125,7 @@ def test_the_users_words_stay_text_everywhere(tmp_path, show):
     for plot, texts in {
         ".parameter": [MARKUP[:19], SCRIPT[:19], f"params.{key}"],
         ".pareto": [MARKUP],
+        ".parallel": [MARKUP[:13], SCRIPT[:13], f"params.{key}"],
         ".curves": [MARKUP],
         ".progress": [MARKUP],
         ".lineage": [step, "<i>child", "<b>unit"],
@@ -195,6 +196,8 @@ def test_five_thousand_trials_with_no_webgl(tmp_path, show):
     assert ticks == ["adam", "sgd", "null"]
     assert page.locator(".curves .scatterlayer .js-line").count() == 5000
     assert page.locator(".timeline .barlayer .point").count() == 5000
+    assert page.locator(".parallel .scatterlayer .js-line").count() == 400
+    assert page.locator(".importance dt").first.text_content() == "params.lr"
 
     done = [
         (t.performance["loss"], t.performance["speed"]) for t in scored if t.status == "finished"

@@ -16,6 +16,7 @@ from dasktrain.core.run_state import RunState
 from dasktrain.core.trial_state import TrialState
 from dasktrain.results.report.curves import curves_of
 from dasktrain.results.report.ensembles import candidates_of
+from dasktrain.results.report.importance import LEAST_TRIALS, importances
 from dasktrain.results.report.messages import MessageTable
 from dasktrain.results.report.timeline import timeline
 from dasktrain.results.report.values import plain_hp, plain_score
@@ -41,6 +42,7 @@ def contents(describer: Describer) -> dict[str, Any]:
         "start": run.start_time,
         "written": now,
         "fields": _FIELDS,
+        "leastTrials": LEAST_TRIALS,
         "steps": [
             _step(describer, plan, groups, messages, now) for plan in run.inputs.plans.values()
         ],
@@ -78,6 +80,7 @@ def _step(
         "axis": axis,
         "curveMetrics": curve_metrics,
         "hps": [_axis(plan, key) for key in keys],
+        "importances": importances(plan, list(step.trials.values())),
         "kept": summary["best_models"],
         "front": _front(costs) if len(plan.objectives) > 1 else [],
         "weights": [record(trial)["weights_file"] if trial.weights else None for trial in kept],

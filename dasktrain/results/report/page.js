@@ -53,7 +53,9 @@ function stepCards(step) {
   return [
     message,
     element("div", { className: "pair" }, plots),
+    importanceCard(step),
     parametersCard(step),
+    parallelCard(step),
     ensembleCard(step.trials[0]),
     repeatsCard(step),
     trialsCard(step),
