@@ -87,10 +87,13 @@ class Comparison:
         )
         goals = [plan.objectives for plan in plans if plan]
         scores = [trial.performance if trial else {} for trial in bests]
-        for metric in _names([*goals, *scores]):
+        metrics = _names([*goals, *scores])
+        spreads = {f"{metric}_std" for metric in metrics}.difference(*goals)
+        for metric in (metric for metric in metrics if metric not in spreads):
             directions = {each[metric] for each in goals if metric in each}
             values = [each.get(metric) for each in scores]
-            yield Row(metric, list(map(_shown, values)), _best_among(values, directions))
+            cells = [_with_spread(each, metric) for each in scores]
+            yield Row(metric, cells, _best_among(values, directions))
         hps = [trial.plan.hps if trial else {} for trial in bests]
         for key in _names(hps):
             yield Row(key, [_shown(each[key], "null") if key in each else ABSENT for each in hps])
@@ -98,6 +101,11 @@ class Comparison:
 
 def _title(trial: TrialState | None, is_ranked: bool) -> str:
     return ABSENT if trial is None else f"#{trial.number}" + ("" if is_ranked else " (unranked)")
+
+
+def _with_spread(scores: Mapping[str, float], metric: str) -> str:
+    spread = scores.get(f"{metric}_std")
+    return _shown(scores.get(metric)) + ("" if spread is None else f" +/- {spread:.2g}")
 
 
 def _best_among(values: Sequence[float | None], directions: set[str]) -> frozenset[int]:

@@ -160,11 +160,11 @@ def test_compare_shows_scores_and_what_differs(done, tmp_path):
     other, page = done.out.with_name("other"), tmp_path / "both.html"
     said = done.cli("compare", done.out, other, "--html", page)
     rows = [re.split(r"\s{2,}", line.strip()) for line in said.splitlines()]
-    losses = [
-        dasktrain.open_run(run)[NAME].best.performance["val_loss"] for run in (done.out, other)
-    ]
+    scores = [dasktrain.open_run(run)[NAME].best.performance for run in (done.out, other)]
+    cells = [f"{each['val_loss']:.5g} +/- {each['val_loss_std']:.2g}" for each in scores]
+    cells[scores[1]["val_loss"] < scores[0]["val_loss"]] += " *"
     assert rows[0] == ["run", "other"]
-    assert ["val_loss", *(f"{x:.5g}" + " *" * (x == min(losses)) for x in losses)] in rows
+    assert ["val_loss", *cells] in rows
     assert [f"steps.{NAME}.trainer.epochs", "-", "5"] in rows
     assert [row for row in rows if row[0].startswith("steps.mass")] == [
         ["steps.mass", "train", "-"]
