@@ -39,6 +39,8 @@ def write_predictions(
         raise InputError(f"{rows} does not exist")
     if output.exists() and (not output.is_file() or output.samefile(rows)):
         raise InputError(f"{output} is the input, or is no plain file; give -o another path")
+    if output.suffix.lower() in (".parquet", ".xlsx", ".json", ".gz", ".bz2", ".xz", ".zip"):
+        raise InputError(f"{output}: the output is plain CSV; give -o a name that ends in .csv")
     record, reading = _chosen(open_run(run_folder), step, number), _reading_keys(overrides)
     name, total = f"{record.step_name} #{record.worker_id}", -1
     try:

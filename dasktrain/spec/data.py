@@ -58,6 +58,7 @@ class BuiltinData(Settings):
     @classmethod
     def _known_encoding(cls, name: str | None) -> str | None:
         try:
+            "".encode(name or "utf-8")  # refuses codecs that are not for text, such as hex
             return name and codecs.lookup(name).name
         except LookupError:
             raise refuse(f'unknown encoding "{name}"; try utf-8, utf-16 or cp1252') from None
@@ -77,7 +78,7 @@ class CsvData(BuiltinData):
     target: Column
     ignore: list[Column] = Field(default_factory=list)
     categorical: list[Column] = Field(default_factory=list)
-    dates: list[Column] | dict[Name, Name] = Field(default_factory=list)
+    dates: list[Column] | dict[Column, Name] = Field(default_factory=list)
 
     @property
     def date_formats(self) -> Mapping[str, str | None]:

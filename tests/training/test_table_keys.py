@@ -58,13 +58,56 @@ def test_plain_quotes_never_merge_rows(tmp_path, changes):
     assert len(read(tmp_path, tsv({4: 'a\t"two\nlines"'}))[0]) == 40
 
 
+@pytest.mark.parametrize(
+    ("text", "keys"),
+    [
+        ("X,Y\n1,a\n", {"header": ["x", "y"]}),
+        ('"two\nlines",\nx,y\n1,a\n', {}),
+        ("\ufeff\ufeffx,y\n1,a\n", {}),
+    ],
+)
+def test_what_stands_above_the_rows_is_no_row(tmp_path, text, keys):
+    assert read(tmp_path, text, **keys)[0].columns == {"x": ["1"], "y": ["a"]}
+
+
+def test_a_tsv_of_one_column_keeps_its_commas_and_its_rows(tmp_path):
+    def texts(text, **keys):
+        (path := tmp_path / "t.tsv").write_text(text)
+        return next(
+            read_pieces(path, "t.tsv", ["y"], CsvData(path="t", target="y", **keys))
+        ).column("y")
+
+    assert texts("y\ngood, one\nbad\n") == ["good, one", "bad"]
+    with pytest.raises(InputError, match=r"set data\.quoting to false"):
+        texts('y\n"never\nbad\nat 12"\n')
+
+
+def test_a_shifted_row_is_refused_whatever_the_keys(tmp_path):
+    with pytest.raises(InputError, match=r"has 3 cell.*quotes around cells with a .,.$"):
+        read(tmp_path, "x,y\n1,234,a\n", drop_unnamed=True)
+    (path := tmp_path / "t.csv").write_text("10,20,\n")
+    with pytest.raises(InputError, match="the target may be there or not"):
+        next(
+            read_pieces(
+                path, "t", ["a", "b"], CsvData(path="t", target="y", header=["y", "a", "b"])
+            )
+        )
+
+
+def test_a_later_piece_cannot_change_what_a_comma_has_meant(tmp_path):
+    first, second = read(tmp_path, "x;z;y\n1,234;0,5;a\n1,234.5;0,5;a\n", 1)
+    assert Numbers(first, None).read("x", "") == [1.234]
+    with pytest.raises(InputError, match='with the decimal mark ","'):
+        Numbers(second, None).read("x", "")
+
+
 def test_a_list_of_names_must_fit_the_rows(tmp_path):
     with pytest.raises(InputError, match=r"has 3 cell.*data\.header has 2 names"):
         read(tmp_path, "1,2,a\n", header=["x", "y"])
 
 
 def test_missing_says_what_counts_as_empty(on_table):
-    text = "beer,zone,kind\n" + "1,NA,EU\n-999,NA,NA\n3,x,AS\n" * 5
+    text = "beer,zone,kind\n" + "1,NA,EU\n-999.0,NA,NA\n3,x,AS\n" * 5
     with pytest.raises(InputError, match=r'"NA" counts as empty; .* set data\.missing to \[\]'):
         on_table(text).run()
     learned = learned_by(on_table(text, missing=[-999], stratify=True).run())

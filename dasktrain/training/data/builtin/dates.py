@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from datetime import datetime, timedelta
 from typing import Any
 
@@ -28,7 +29,7 @@ def _days(table: Table, column: str, cell: str, form: str | None) -> float:
         return math.nan
     try:
         moment = datetime.strptime(cell, form) if form else datetime.fromisoformat(cell)
-    except ValueError:
+    except (ValueError, re.error):  # the latter for a format that has a field twice
         way = f'give its format, as in data.dates: {{{column}: "%d/%m/%Y %H:%M"}}'
         problem = f'does not fit "{form}"' if form else f"is not written as 2024-12-31 23:59; {way}"
         row = table.column(column).index(cell)

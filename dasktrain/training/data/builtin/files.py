@@ -55,8 +55,8 @@ def read_lines(path: Path, name: str, encoding: str | None, notes: list[str]) ->
     """Each ends in a plain newline. A file in UTF-8 is never in memory as a whole."""
     if encoding in (None, "utf-8", "utf-8-sig") and _is_plain_utf_8(path, name):
         with opened(path, name) as file:
-            for line in io.TextIOWrapper(file, "utf-8-sig"):
-                yield line.rstrip("\x1a")
+            for line in io.TextIOWrapper(file, "utf-8"):
+                yield line.lstrip("\ufeff").rstrip("\x1a")
         return
     text, its_notes = _decoded(path, name, encoding)
     notes += its_notes

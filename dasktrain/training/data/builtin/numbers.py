@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from dasktrain.training.data.builtin.table import MISSING, Table, plain_name
 
 _NO_NUMBER = MISSING | {"none", "-", "--", "\u2013", "\u2014", "."}
+_PLAIN = re.compile(r"-?\d+(\.\d+)?")
 _SPACES = " \u00a0\u202f\u2009'\u2019"
 _DECORATED = re.compile(rf"[-+\u2212(<>~'$€£¥\s]*\d[\d.,{_SPACES}]*[-)%$€£¥\s]*")
 _WITH_UNIT = re.compile(r"[-+\u2212]?\d[\d.,]*\s?([^\d\s.,]{1,8})")
@@ -85,12 +86,18 @@ class Numbers:
                 if not fits and _marks_of(cell):
                     problem += f' with the decimal mark "{mark}"'
                 raise self._table.error(cells.index(cell), f"{problem}; mend it, or {advice}")
-        return np.array([values[cell] for cell in cells], dtype=np.float64)
+        numbers = np.array([values[cell] for cell in cells], dtype=np.float64)
+        gaps = [float(each) for each in self._table.missing if _PLAIN.fullmatch(each)]
+        numbers[np.isin(numbers, gaps)] = math.nan  # as -999.0 where data.missing has -999
+        return numbers
 
     def _mark_of(self, column: str, cells: Iterable[str]) -> str:
         """The column's decimal mark: from its own cells, else from the table's other columns."""
-        if certain := self._table.marks.get(plain_name(column)) or _unambiguous_mark(cells):
-            self._table.marks[plain_name(column)] = certain
+        name, assumed = plain_name(column), self._table.assumed_marks
+        if name in assumed:
+            return assumed[name]
+        if certain := self._table.marks.get(name) or _unambiguous_mark(cells):
+            self._table.marks[name] = certain
             return certain
         ambiguous = next(
             (cell for cell in cells if re.search("[.,]", cell) and _marks_of(cell)), ""
@@ -98,10 +105,10 @@ class Numbers:
         if not ambiguous:
             return "."
         if len(self._marks_in_table) == 1:
-            return next(iter(self._marks_in_table))
+            return assumed.setdefault(name, next(iter(self._marks_in_table)))
         # Programs that separate cells by commas write decimal points.
         if not self._marks_in_table and "," not in ambiguous and self._table.sep == ",":
-            return "."
+            return assumed.setdefault(name, ".")
         raise self._table.error(
             self._table.column(column).index(ambiguous),
             f'"{ambiguous}" in column "{column}" may have a decimal mark or a thousands mark; '

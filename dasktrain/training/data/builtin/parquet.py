@@ -27,7 +27,7 @@ def read_parquet(path: Path, name: str, size: int | None, kept: Sequence[str]) -
             for piece in file.iter_batches(size) if size else [file.read()]:
                 yield _as_table(piece, name, done, kept)
                 done += piece.num_rows
-    except (pyarrow.ArrowException, OSError) as error:
+    except (pyarrow.ArrowException, OSError, OverflowError) as error:
         raise InputError(f"{name} cannot be read as Parquet: {error}") from None
 
 
@@ -44,7 +44,8 @@ def _as_table(piece: Any, name: str, done: int, kept: Sequence[str]) -> Table:
             raise InputError(f'{name}: two columns are named "{key}"; rename one')
         # Arrow writes a float32 with its own digits, where Python would add a float64's.
         is_number = types.is_floating(column.type) or types.is_decimal(column.type)
-        values = (column.cast("string") if is_number else column).to_pylist()
+        is_cast = is_number or types.is_date(column.type)
+        values = (column.cast("string") if is_cast else column).to_pylist()
         cells = ["" if value is None else str(value) for value in values]
         columns[key] = list(map(tidy, cells))
         typed |= {key} if is_number else set()

@@ -8,6 +8,7 @@ from __future__ import annotations
 import csv
 import itertools
 import re
+import sys
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -46,6 +47,8 @@ def read_pieces(
 
     The `kept` columns are also given as they are written. `name` is for messages.
     """
+    if path.exists() and not path.is_file():
+        raise InputError(f"{name} is no plain file, and a table is read more than once; save it")
     with opened(path, name) as file:
         is_parquet = file.read(5) == b"PAR1\x15"  # its mark, and a byte that no text has
     if is_parquet:
@@ -53,10 +56,13 @@ def read_pieces(
     else:
         pieces = _Reader(path, name, wanted, settings).pieces(size, kept)
     marks: dict[str, str] = {}
+    assumed: dict[str, str] = {}
     for piece in pieces:
         for column in (*wanted, *kept):
             piece.column(column)
-        yield replace(piece, missing=missing_of(settings.missing), marks=marks)
+        yield replace(
+            piece, missing=missing_of(settings.missing), marks=marks, assumed_marks=assumed
+        )
 
 
 class _Reader:
@@ -74,6 +80,7 @@ class _Reader:
         else:
             self._sep, self._header_line = sep or self._only_separator(head), 2 if hint else 1
         self._first_merged: int | None = None
+        self._shortest, self._earlier_sums = sys.maxsize, set[str]()
         self._is_a_table_without_quotes = True
         rows = self._rows(itertools.chain(head, lines))
         self._body: Iterator[_Row] = itertools.dropwhile(lambda r: r.line < self._header_line, rows)
@@ -82,8 +89,12 @@ class _Reader:
         if settings.header is True:
             self._header = first.cells
         else:
-            self._header = self._given_header(first, wanted)
-            self._body = itertools.chain([first], self._body)
+            self._header = self._given_header(first, wanted, head)
+            is_there = list(map(plain_name, first.cells)) == list(map(plain_name, self._header))
+            if is_there and self._header[0] != "1":  # numbered columns are not in the file
+                self._header = first.cells
+            else:
+                self._body = itertools.chain([first], self._body)
         self._names = list(map(plain_name, _trimmed(self._header)))
         for each in filter(None, self._names):
             if self._names.count(each) > 1:
@@ -100,7 +111,10 @@ class _Reader:
         while rows:
             following = list(itertools.islice(body, 1))
             table = self._table(rows, kept)
-            if not following:
+            if following:  # such words are ordinary values if they come before the last row
+                cells = (cell for column in table.columns.values() for cell in column[-100:])
+                self._earlier_sums |= set(filter(_SUMMARY.fullmatch, cells))
+            else:
                 self._check_the_end(rows)
             del rows
             yield table
@@ -127,18 +141,18 @@ class _Reader:
         return Table(self._name, columns, lines, self._sep, tuple(self._notes), written=written)
 
     def _check_widths(self, rows: list[_Row]) -> None:
-        width, is_lenient = len(self._names), self._settings.drop_unnamed
+        width = len(self._names)
+        named = len(self._header) if self._settings.drop_unnamed else width
         # An unquoted separator in a cell shifts the rest of the row, and the cell pushed past the
         # last column may be empty. So a row longer than the header and the shortest row is refused.
-        most = max(len(self._header), min(len(row.cells) for row in rows))
+        self._shortest = min(self._shortest, *(len(row.cells) for row in rows))
+        most = max(len(self._header), self._shortest)
         for line, cells, text in rows:
-            has_more = len(cells) > most or any(cells[width:])
-            if len(cells) >= width and (is_lenient or not has_more):
+            if width <= len(cells) <= most and not any(cells[named:]):
                 continue
             count = len(_trimmed(cells)) if any(cells[width:]) else len(cells)
-            ways = f', or put quotes around cells with a "{self._sep}"; {_UNNAMED}' * (
-                count > width
-            )
+            ways = f', or put quotes around cells with a "{self._sep}"' * (count > width)
+            ways += f"; {_UNNAMED}" * (width < count <= len(self._header))
             if '"' in text and text.count(self._sep) == width - 1:
                 ways = f"; {_NO_QUOTING}"
             has = (
@@ -158,7 +172,8 @@ class _Reader:
             problem = "a quote joins this line to the next ones, which each look like a row"
             raise self._error(self._first_merged, f"{problem}; {_NO_QUOTING}, and else to true")
         first = next(filter(None, rows[-1].cells))
-        if _SUMMARY.fullmatch(first) and not any(first in row.cells for row in rows[:-1]):
+        is_ordinary = first in self._earlier_sums or any(first in row.cells for row in rows[:-1])
+        if _SUMMARY.fullmatch(first) and not is_ordinary:
             raise self._error(rows[-1].line, f'"{first}" looks like a summary row; remove it')
 
     def _parsed(
@@ -184,10 +199,14 @@ class _Reader:
             text = "".join(taken)
             if len(taken) > 1:  # an open quote swallows the rows after it, and csv raises no error
                 self._check_quotes(text, line)
-                self._first_merged = self._first_merged or line
+                self._first_merged = self._first_merged or (
+                    line if line >= self._header_line else None
+                )
             if self._is_a_table_without_quotes and line >= self._header_line:
                 widths |= {each.count(self._sep) for each in taken if each.strip()}
-                self._is_a_table_without_quotes = len(widths) < 2 and 0 not in widths
+                self._is_a_table_without_quotes = len(widths) < 2 and (
+                    0 not in widths or self._sep == "\t"
+                )
             if any(cells := list(map(str.strip if text.isascii() else tidy, cells))):
                 yield _Row(line, cells, text)
             line += len(taken)
@@ -227,7 +246,7 @@ class _Reader:
                 line = reader.line_num + 1
         if not found:
             missing = next(each for each in wanted if plain_name(each) not in nearest[1])
-            advice = suggest(plain_name(missing), nearest[1][:30])
+            advice = suggest(plain_name(missing), set(nearest[1][:30]))
             if len(nearest[1]) == 1:
                 advice += "; if that is several columns, set data.sep"
             if not nearest[0][0]:
@@ -236,6 +255,8 @@ class _Reader:
                 )
             raise InputError(f'{self._name} has no column "{missing}"; {advice}')
         sep = self._one_of([each for each in found if found[each][0] > 1]) or next(iter(found))
+        if found[sep][0] == 1 and ".tsv" in self._name.lower() and "\t" in found:
+            sep = "\t"  # a single column shows no separator
         return sep, found[sep][1]
 
     def _only_separator(self, head: list[str]) -> str:
@@ -252,14 +273,23 @@ class _Reader:
             raise InputError(f"{self._name}: the cells may be separated by {options}; set data.sep")
         return next(iter(separators), None)
 
-    def _given_header(self, first: _Row, wanted: Sequence[str]) -> list[str]:
+    def _given_header(self, first: _Row, wanted: Sequence[str], head: list[str]) -> list[str]:
         listed, target = self._settings.header, plain_name(self._settings.target)
         lacks_target = target not in map(plain_name, wanted)
         if not isinstance(listed, list):
             listed = [str(number + 1) for number in range(len(first.cells))]
         if lacks_target and len(listed) == len(first.cells) + 1:  # as new rows may
             return [each for each in listed if plain_name(each) != target]
-        has_more = any(first.cells[len(listed) :]) and not self._settings.drop_unnamed
+        ends_empty = all(line.rstrip().endswith(self._sep) for line in head if line.strip())
+        if (
+            lacks_target
+            and ends_empty
+            and len(listed) == len(first.cells)
+            and plain_name(listed[-1]) in map(plain_name, wanted)
+        ):
+            problem = "every row ends in an empty cell, so the target may be there or not"
+            raise self._error(first.line, f"{problem}; list the names in data.header")
+        has_more = any(first.cells[len(listed) :])
         if has_more or len(first.cells) < len(listed):
             counts = f"{len(first.cells)} cell(s), but data.header has {len(listed)} names"
             raise self._error(first.line, f"the row has {counts}")

@@ -15,8 +15,11 @@ from dasktrain.training.data.builtin.tabular import Tabular
 
 _ROWS = 20_000
 _FEWEST_FOR_AN_ID = 20
-_ID_NAME = re.compile(r"(.*_)?(.*id|idx|index|key|no|nr|number|row|unnamed:_0)")
-_DATE = re.compile(r"\d{1,4}([-/.])(\d\d?|[a-z]{3})\1\d{1,4}([ t].*)?|\d\d?:\d\d(:.*| ?[ap]m)?")
+_ID_NAME = re.compile(r"(.*_)?(id|idx|index|key|no|nr|number|row|unnamed:_0)")
+_DATE = re.compile(
+    r"(?!\d\d?\.\d\d?\.\d\d?$)"  # a version
+    r"\d{1,4}([-/.])(\d\d?|[a-z]{3})\1\d{1,4}([ t].*)?|\d\d?:\d\d(:.*| ?[ap]m)?"
+)
 
 
 class Roles(NamedTuple):
@@ -60,6 +63,7 @@ def _about_ids(table: Table, numeric: list[str]) -> Iterator[str]:
         values = list(map(int, cells))
         is_unique = len(set(values)) == len(values)
         counts_rows = is_unique and max(values) - min(values) == len(values) - 1
+        counts_rows &= not re.search("year|day|week|month|age|time", name)
         if (
             counts_rows
             or (is_unique and _ID_NAME.fullmatch(name))

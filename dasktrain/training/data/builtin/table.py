@@ -35,6 +35,8 @@ class Table:
     """The columns that were asked for as they stand in the file, by their names there."""
     marks: dict[str, str] = field(default_factory=dict)
     """The decimal mark of each column that has shown it. The pieces of one file share this."""
+    assumed_marks: dict[str, str] = field(default_factory=dict)
+    """Likewise for those that have not, so that all pieces are read with one mark, or refused."""
     typed: frozenset[str] = frozenset()
     """The columns that the file stores as numbers, whatever `data.decimal` says."""
     parsed: dict[Any, Any] = field(default_factory=dict, init=False, repr=False)
