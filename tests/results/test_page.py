@@ -50,8 +50,7 @@ def test_a_real_run_leaves_a_report_of_all_its_steps(project, show):
 
     squares = [[0, 1, 4], [9, 16, 25]]
     assert column(page.locator("#step-2 .repeats"), "test_loss") == [
-        f"{statistics.mean(each):.4g} ± {statistics.stdev(each):.2g}".removesuffix(".0")
-        for each in squares
+        f"{statistics.mean(each):.4g} ± {statistics.stdev(each):#.2g}" for each in squares
     ]
     assert (
         column(page.locator("#step-1 .trials"), "parent") == ["search #3"] * 3 + ["search #2"] * 3

@@ -33,11 +33,11 @@ def test_the_page_says_what_mattered_and_draws_a_line_for_each_trial(tmp_path, s
     assert "then 1 failed" in card.text_content()
 
     plot = page.locator(".parallel")
-    assert ticks(plot) == [*SPACE, "loss"]
+    assert ticks(plot) == ["loss", *SPACE]
     assert plot.locator(".scatterlayer .js-line").count() == 41
     heights = {name: [y for _, y in points[:5]] for name, points in traces(plot).items()}
-    assert heights["kept"][-1] == 1, "the lowest loss is at the top"
-    assert heights["failed"][:3] == [0, 1, 1] and max(heights["failed"][3:]) < 0
+    assert heights["kept"][0] == 1, "the lowest loss is at the top"
+    assert heights["failed"][1:4] == [0, 1, 1] and max(heights["failed"][::4]) < 0
     assert {"0.001", "null", "none"} < set(plot.locator(".annotation").all_text_contents())
 
 
@@ -47,7 +47,7 @@ def test_folds_show_their_spread_and_each_part(tmp_path, show):
     losses = [part.performance["loss"] for part in best.parts]
     page = show(write_report(Describer(RunFolder(tmp_path), run, alive=False)))
 
-    shown = f"{statistics.mean(losses):#.4g} ± {statistics.stdev(losses):.2g}"
+    shown = f"{statistics.mean(losses):#.4g} ± {statistics.stdev(losses):#.2g}"
     assert column(page.locator(".trials"), "loss")[0] == shown
     assert page.locator("#best dd").nth(1).text_content() == shown
     assert "loss_std" not in page.locator("main").text_content()

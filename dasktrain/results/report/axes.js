@@ -96,7 +96,8 @@ function setTicks(layout, traces) {
       .filter((trace) => !trace[`${letter}axis`])
       .flatMap((trace) => trace[letter].filter((value) => fitsScale(value, each.type)));
     if (!values.length) continue;
-    const [low, high] = [least(values), most(values)].map(each.type === "log" ? Math.log10 : Number);
+    const scale = each.type === "log" ? Math.log10 : Number;
+    const [low, high] = [scale(least(values)), scale(most(values))];
     const margin = (high - low) / 25; // a little less than Plotly leaves around the points
     Object.assign(each, ticksFor(each, [low - margin, high + margin]));
   }

@@ -41,7 +41,8 @@ function curveTraces({ name, trials, line, opacity }, metric, scale) {
 
 // The first kept trials have a colour each, and the others that of their status.
 function curveGroups(trials) {
-  const named = trials.filter((t) => t.rank || trials.length === 1).slice(0, DISTINCT_COLOURS.length);
+  const kept = trials.filter((trial) => trial.rank || trials.length === 1);
+  const named = kept.slice(0, DISTINCT_COLOURS.length);
   const others = layers(trials.filter((trial) => !named.includes(trial))).map(([name, group]) => ({
     name: statusWord(name),
     trials: group,

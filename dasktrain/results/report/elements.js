@@ -55,8 +55,11 @@ function figure(value) {
   return size >= 1000 ? value.toFixed(1) : value.toPrecision(4);
 }
 
-const plusOrMinus = (spread) =>
-  Number.isFinite(spread) ? ` ± ${Number(spread.toPrecision(2))}` : "";
+function plusOrMinus(spread) {
+  if (!Number.isFinite(spread)) return "";
+  return ` ± ${spread && spread < 10 ? spread.toPrecision(2) : Number(spread.toPrecision(2))}`;
+}
+
 const percent = (share) => `${Math.round(100 * share)}%`;
 const count = (number, noun) => `${number.toLocaleString("en")} ${noun}${number === 1 ? "" : "s"}`;
 const clock = (seconds) => new Date(seconds * 1000).toLocaleString();

@@ -15,7 +15,8 @@ function failedTrialsCard() {
     const varies = trials.some((trial) => trial.message?.cause !== cause);
     const tally = count(trials.length, "trial") + (varies ? ", with differing numbers" : "");
     const summary = element("summary", {}, element("code", {}, cause), " ", quiet(tally));
-    return element("details", { open: i < 3 }, summary, trialLinks(trials), element("pre", {}, text));
+    const traceback = element("pre", {}, text);
+    return element("details", { open: i < 3 }, summary, trialLinks(trials), traceback);
   });
   const more = groups.length - listed.length;
   const cut = `And ${count(more, "rarer cause")}: filter a table of trials by "failed".`;

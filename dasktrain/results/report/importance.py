@@ -23,7 +23,7 @@ LEAST_TRIALS = 12
 _MOST_TRIALS = 2000
 """A larger search is judged by an even sample of its trials."""
 _MOST_BINS = 10
-_STANDARD_ERRORS = 2
+_STANDARD_ERRORS = 3
 """A parameter that explains less than so many standard errors above chance is not clear."""
 
 Merit = tuple[int, int, float]

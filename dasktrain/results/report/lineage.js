@@ -5,20 +5,23 @@ const LINEAGE_ROWS = 40;
 // Each trial's row. A trial with several sources, as an ensemble has, stands with its first.
 function lineageRows(shown) {
   const heights = new Map();
+  const anchor = (trial) => usedSources(trial)[0];
   let rows = 0;
   function place(trial) {
-    const below = trial.children.filter((c) => shown.has(c) && c.sources[0] === trial).map(place);
+    const below = trial.children.filter((c) => shown.has(c) && anchor(c) === trial).map(place);
     heights.set(trial, below.length ? sum(below) / below.length : rows++);
     return heights.get(trial);
   }
   const trials = run.steps.flatMap((step) => step.trials);
-  trials.filter((trial) => shown.has(trial) && !trial.sources.length).forEach(place);
+  trials.filter((trial) => shown.has(trial) && !anchor(trial)).forEach(place);
   return { heights, rows };
 }
 
 // The sources that went into a trial, which leaves out an ensemble's candidates with no share.
-const usedSources = (trial) =>
-  trial.sources.filter((source) => trial.candidates.find((c) => c.trial === source)?.share !== 0);
+function usedSources(trial) {
+  const unused = new Set(trial.candidates.filter((c) => c.share === 0).map((c) => c.trial));
+  return trial.sources.filter((source) => !unused.has(source)).slice(0, LINEAGE_ROWS);
+}
 
 function lineageCard() {
   const leaves = run.steps
@@ -26,7 +29,7 @@ function lineageCard() {
     .flatMap((s) => s.trials.filter((t) => t.sources.length && !t.children.length));
   if (!leaves.length) return null;
   const shown = new Set(leaves.slice(0, LINEAGE_ROWS));
-  for (const trial of shown) trial.sources.forEach((source) => shown.add(source));
+  for (const trial of shown) usedSources(trial).forEach((source) => shown.add(source));
   const { heights, rows } = lineageRows(shown);
   const steps = run.steps.filter((step) => step.trials.some((trial) => shown.has(trial)));
   const [x, y] = [(trial) => steps.indexOf(trial.step), (trial) => heights.get(trial)];

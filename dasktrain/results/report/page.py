@@ -17,8 +17,8 @@ from dasktrain.views.records import Describer
 _HERE = Path(__file__).parent
 _SCRIPTS = (
     *("elements.js", "trials.js", "dialog.js", "tables.js", "trial_tables.js", "axes.js"),
-    *("plots.js", "curves.js", "scores.js", "parameters.js", "lineage.js", "timeline.js"),
-    *("failures.js", "page.js"),
+    *("plots.js", "curves.js", "scores.js", "importance.js", "parallel.js", "lineage.js"),
+    *("timeline.js", "failures.js", "page.js"),
 )
 
 

@@ -101,6 +101,8 @@ function parametersCard(step) {
     "Score against each parameter",
     [metric, scale],
     element("div", { className: "many" }, plots),
+    ended.some((trial) => ["pruned", "paused", "running"].includes(trial.status)) &&
+      note("A trial that has not finished has the score of its last report."),
   );
 }
 
@@ -128,10 +130,11 @@ function paretoCard(step) {
   const lacking = step.trials.filter(
     (trial) => hasResult(trial) && !names.every((_, i) => Number.isFinite(trial.scores[i])),
   ).length;
+  const absent = `Not drawn where a score is missing or not finite: ${count(lacking, "trial")}.`;
   return card(
     "Pareto front",
     [quiet(count(step.front.length, "trial")), across, up],
     drawn,
-    lacking > 0 && note(`Not drawn where a score is missing or not finite: ${count(lacking, "trial")}.`),
+    lacking > 0 && note(absent),
   );
 }

@@ -2,6 +2,7 @@
 
 const STEP_LABELS = 200;
 const LETTER_PIXELS = 6;
+const BAR_MIDDLE = 0.125; // bars lie low in their rows, to leave room for the steps' names
 
 const busySeconds = (bars) => sum(bars.map((bar) => bar.end - bar.start));
 
@@ -23,7 +24,9 @@ function attemptItem(bar) {
 function rowLabels(rows, span) {
   const isNarrow = narrowWindow.matches;
   const hosts = [...new Set(rows.map((row) => row.host))];
-  const hostLabels = distinctLabels(hosts, isNarrow ? 11 : 32);
+  const bare = hosts.map((host) => (/^\d/.test(host) ? host : host.split(".")[0]));
+  const needsDomain = new Set(bare).size < hosts.length;
+  const hostLabels = distinctLabels(needsDomain ? hosts : bare, isNarrow ? 11 : 32);
   const places = grouped(rows, (row) => placeName(row.host, row.devices));
   return rows.map((row) => {
     const host = hostLabels[hosts.indexOf(row.host)];
@@ -111,7 +114,7 @@ function timelineCard() {
       showlegend: false,
       cliponaxis: false,
       x: lost.map((bar) => bar.end / seconds),
-      y: lost.map((bar) => places.get(bar.row) + 0.125),
+      y: lost.map((bar) => places.get(bar.row) + BAR_MIDDLE),
       items: lost.map(attemptItem),
       marker: { symbol: "x", size: 9, color: colour("text") },
     };
@@ -127,7 +130,7 @@ function timelineCard() {
       showarrow: false,
     }));
     const yaxis = axis("", {
-      tickvals: [...places.values()],
+      tickvals: rows.map((_, place) => place + BAR_MIDDLE),
       ticktext: rowLabels(rows, span),
       tickfont: { size: narrowWindow.matches ? 10 : 12 },
       ticks: "outside",

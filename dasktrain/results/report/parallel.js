@@ -1,50 +1,10 @@
-// A search's parameters taken together: which of them mattered, and parallel coordinates.
+// Parallel coordinates: a line for each trial, through its scores and its parameters.
 
 const PARALLEL_LINES = 400;
-
-function basisOf({ finished, cutShort, failed }, metric) {
-  const order = [
-    finished && `${finished.toLocaleString("en")} finished, by ${metric}`,
-    cutShort && `${cutShort.toLocaleString("en")} pruned or paused, by how far they got and ${metric} there`,
-    failed && `${failed.toLocaleString("en")} failed or diverged`,
-  ];
-  return `Based on ranking ${order.filter(Boolean).join("; then ")}.`;
-}
-
-function importanceParts([effects, finished, cutShort, failed], metric) {
-  if (!effects.length) {
-    const isTooFew = finished + cutShort + failed < run.leastTrials;
-    return [note(isTooFew ? `This takes ${run.leastTrials} trials with a result.` : "All trials did equally well.")];
-  }
-  const rows = effects.map(([name, share, isClear]) => {
-    const bar = element("div", { className: isClear ? "bar" : "bar unclear" });
-    bar.style.width = percent(share);
-    const amount = [percent(share), !isClear && quiet(" may be chance")];
-    return [element("dt", {}, name), element("dd", {}, element("div", { className: "track" }, bar), element("span", {}, amount))];
-  });
-  const meaning =
-    "A bar is the share of the variance in rank that the parameter explains, within the values " +
-    "that were tried. What parameters do only together is not counted.";
-  return [
-    element("dl", { className: "importance" }, rows.flat()),
-    note(`${basisOf({ finished, cutShort, failed }, metric)} ${meaning}`),
-  ];
-}
-
-function importanceCard(step) {
-  if (!step.importances.length || !step.trials.some(hasResult)) return null;
-  const names = step.objectives.map(([metric]) => metric);
-  const body = element("div");
-  const fill = (i) => body.replaceChildren(...importanceParts(step.importances[i], names[i]));
-  const objective = choose("Objective", names, () => fill(objective.selectedIndex));
-  fill(0);
-  return card("Which parameters mattered", objective, body);
-}
+const BELOW = -0.14; // where the line of a trial without a value passes an axis
 
 // An axis of the parallel coordinates has `height`, which puts a trial between 0 and 1, and `ticks`
-// as [height, text]. A trial without a value passes below the axis.
-const BELOW = -0.14;
-
+// as [height, text].
 function rangeAxis(trials, valueOf, { log, whole, reversed }) {
   const scale = log ? Math.log10 : Number;
   const fits = (value) => fitsScale(value, log ? "log" : "linear");
@@ -52,7 +12,8 @@ function rangeAxis(trials, valueOf, { log, whole, reversed }) {
   const [low, high] = [scale(least(values)), scale(most(values))];
   const share = (value) => (high > low ? (scale(value) - low) / (high - low) : 0.5);
   const heightOf = (value) => (reversed ? 1 - share(value) : share(value));
-  const round = values.length ? (log ? logTicks : linearTicks)(least(values), most(values), whole) : [];
+  const ticksIn = log ? logTicks : linearTicks;
+  const round = values.length ? ticksIn(least(values), most(values), whole) : [];
   return {
     height: (trial) => (fits(valueOf(trial)) ? heightOf(valueOf(trial)) : BELOW),
     ticks: round.map((value) => [heightOf(value), high > low ? tickText(value) : figure(value)]),
@@ -64,10 +25,11 @@ function choiceAxis(step, i) {
   const heights = new Map(values.map((value, place) => [value, (place + 0.5) / values.length]));
   const labels = distinctLabels(values, 14);
   const stride = Math.ceil(values.length / 14);
+  const ticks = values.map((value, place) => [heights.get(value), labels[place]]);
+  const heightOf = (trial) => heights.get(trial.hps[i]) + jitter(trial) / 12 / values.length;
   return {
-    height: (trial) =>
-      trial.hps[i] === null ? BELOW : heights.get(trial.hps[i]) + jitter(trial) / 12 / values.length,
-    ticks: values.map((value, at) => [heights.get(value), labels[at]]).filter((_, at) => at % stride === 0),
+    height: (trial) => (trial.hps[i] === null ? BELOW : heightOf(trial)),
+    ticks: ticks.filter((_, place) => place % stride === 0),
   };
 }
 
@@ -81,7 +43,7 @@ function parallelAxes(step, trials) {
     const log = way === "min" && least(scores) > 0 && most(scores) > 30 * least(scores);
     return rangeAxis(trials, (trial) => trial.scores[i], { log, reversed: way === "min" });
   });
-  return [...parameters, ...objectives];
+  return [...objectives, ...parameters];
 }
 
 // The best half of the lines that there is room for, and an even sample of the rest.
@@ -97,7 +59,7 @@ function parallelCard(step) {
   const ended = step.trials.filter(hasResult);
   if (step.type !== "search" || step.hps.length < 2 || ended.length < 2) return null;
   const trials = parallelSample(ended);
-  const names = [...step.hps.map((hp) => hp.name), ...step.objectives.map(([metric]) => metric)];
+  const names = [...step.objectives.map(([metric]) => metric), ...step.hps.map((hp) => hp.name)];
   const drawn = plot("parallel", { height: 340, points: ended.length }, () => {
     const axes = parallelAxes(step, trials);
     const traces = layers(trials).map(([name, group]) => ({
@@ -112,7 +74,8 @@ function parallelCard(step) {
     const annotations = axes.flatMap((each, x) => {
       const none = trials.some((trial) => each.height(trial) === BELOW) ? [[BELOW, "none"]] : [];
       const style = { xanchor: "left", bgcolor: colour("card"), font: { size: 11 }, borderpad: 0 };
-      return [...each.ticks, ...none].map(([y, text]) => ({ x, y, text, xshift: 2, showarrow: false, ...style }));
+      const common = { x, xshift: 2, showarrow: false, ...style };
+      return [...each.ticks, ...none].map(([y, text]) => ({ y, text, ...common }));
     });
     const xaxis = axis("", {
       tickvals: [...axes.keys()],
@@ -124,13 +87,11 @@ function parallelCard(step) {
     const yaxis = { visible: false, range: [BELOW - 0.06, 1.05] };
     return [traces, { xaxis, yaxis, annotations, margin: { l: 0, r: 0, t: 36, b: 28 } }];
   });
-  const sampled =
-    trials.length < ended.length &&
-    note(`The best ${trials.length / 2} of ${count(ended.length, "trial")}, and as many from all the rest.`);
+  const which = `The best ${PARALLEL_LINES / 2} of ${count(ended.length, "trial")}`;
   return card(
     "Parallel coordinates",
     quiet("a line for each trial; better scores are higher up"),
     atLeastWide(125 * names.length, drawn),
-    sampled,
+    trials.length < ended.length && note(`${which}, and an even sample of the rest.`),
   );
 }
