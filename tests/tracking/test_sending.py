@@ -3,6 +3,7 @@
 import json
 import math
 import shutil
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -198,9 +199,22 @@ def test_a_token_reaches_the_server_and_no_message(story, door, monkeypatch):
     assert "hunter2" not in str(caught.value)
 
 
-def test_importing_the_client_switches_its_telemetry_off():
-    from mlflow.telemetry import get_telemetry_client
-    from mlflow.telemetry.utils import is_telemetry_disabled
+def test_importing_the_client_switches_its_telemetry_off(project):
+    names = ("MLFLOW_DISABLE_TELEMETRY", "DO_NOT_TRACK")
+    code = f"import os, dasktrain.views.tracking.sender; print(*map(os.getenv, {names}))"
+    said = project.spawn([sys.executable, "-c", code], env=dict.fromkeys(names)).ends()
+    assert said.split()[-2:] == ["true", "true"]
 
-    assert is_telemetry_disabled()
-    assert get_telemetry_client() is None
+
+def test_a_folder_that_is_restored_in_place_and_continued_is_sent(story, door, server, name):
+    journal = story.folder.step_reports("search")
+    story.start(story.propose(x=0.5))
+    backup = journal.read_bytes()
+    story.train(story.step.trials[0], 3, 2, 1)
+    send(story.folder, door)
+    journal.write_bytes(backup)
+    master = events.MasterStarted(time=story.time, host="head", home=0, options={})
+    append(story.folder.reports, "run", master)
+    story.end(story.step.trials[0], loss=7)
+    send(story.folder, door)
+    assert server.by_name(name)["search #0"].curves == {"final/loss": [(0, 7)]}
