@@ -175,6 +175,9 @@ class StepDecisions:
                 host=slot.node.offer.host,
                 devices=list(slot.cards),
                 slot=slot.name,
+                other_slots=[
+                    (s.node.offer.host, list(s.cards), s.name) for s in slot.gang.slots[1:]
+                ],
                 snapshot=self._run.inputs.stored.snapshot,
                 fingerprint=fingerprint,
             )

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from dasktrain.results.comparing import Comparison, Section
-from dasktrain.results.report.page import _plotly_js as plotly_js
+from dasktrain.results.report.page import plotly_js
 
 _HERE = Path(__file__).parent
 _MOST_METRICS = 12

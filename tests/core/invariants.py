@@ -38,6 +38,7 @@ class Invariants:
         if isinstance(event, events.AttemptStarted):
             (slot,) = (s for s in self._runners if (s.name, s.gang.step) == (event.slot, name))
             trial = self._run.steps[name].subject_of(event)
+            assert 1 + len(event.other_slots) == self._spans.get(name, 1)
             least = trial.least_gpus
             assert slot.gang.shape.gpus == max(least, self._run.steps[name].gpus)
             earlier = trial.attempts[:-1]

@@ -31,7 +31,7 @@ def write_report(describer: Describer) -> Path:
         b"style": (_HERE / "style.css").read_bytes(),
         # With no "<" in it, no text of the user's can end the element that holds the data.
         b"data": data.replace("<", "\\u003c").encode(),
-        b"plotly": _plotly_js(),
+        b"plotly": plotly_js(),
         b"script": b"\n".join((_HERE / script).read_bytes() for script in _SCRIPTS),
     }
     pieces = re.split(rb"\{\{ (\w+) \}\}", (_HERE / "template.html").read_bytes())
@@ -49,7 +49,7 @@ def write_report(describer: Describer) -> Path:
     return path
 
 
-def _plotly_js() -> bytes:
+def plotly_js() -> bytes:
     """The plotly.js that the plotly package ships. Importing plotly to find it would be slow."""
     package = importlib.util.find_spec("plotly")
     if package is None or package.origin is None:
