@@ -113,7 +113,9 @@ def _mapping_of(value: Schema) -> Schema:
 
 
 def _allow_short_forms(group: Schema, key: str, *short_forms: Schema) -> None:
-    group["properties"][key] = {"anyOf": [group["properties"][key], *short_forms]}
+    written = group["properties"][key]
+    default = {"default": written["default"]} if "default" in written else {}
+    group["properties"][key] = {"anyOf": [written, *short_forms], **default}
 
 
 def _component(built_in: Mapping[str, type[Settings]], others: Iterable[str] = ()) -> Schema:

@@ -43,6 +43,10 @@ class RunFolder:
         return self.root / ".lock"
 
     @property
+    def track_lock(self) -> Path:
+        return self.root / ".track.lock"
+
+    @property
     def master_note(self) -> Path:
         return self.root / ".master.json"
 

@@ -16,7 +16,7 @@ _CANNOT_LOCK = (errno.EACCES, errno.EROFS, errno.ENOLCK, errno.ENOSYS, errno.EOP
 
 class Turns:
     def __init__(self, folder: RunFolder) -> None:
-        self._path = folder.root / ".track.lock"
+        self._path = folder.track_lock
         self._own_name = secrets.token_hex(8).encode()
 
     @contextlib.contextmanager
