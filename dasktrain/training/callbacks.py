@@ -52,6 +52,8 @@ class Training:
 
     def save_file(self, name: str, content: str | bytes) -> None:
         """Put a file into the trial's folder with the next checkpoint."""
+        if self.outcome:
+            raise TrialError("no checkpoint follows on_exit; call save_file in on_end, or earlier")
         if PurePath(name).name != name or name.startswith("."):
             raise TrialError(f"save_file takes a plain file name, not {name!r}")
         self.files[name] = content.encode() if isinstance(content, str) else content
