@@ -41,7 +41,12 @@ def write_predictions(
         raise InputError(f"{output} is the input, or is no plain file; give -o another path")
     if output.suffix.lower() in (".parquet", ".xlsx", ".json", ".gz", ".bz2", ".xz", ".zip"):
         raise InputError(f"{output}: the output is plain CSV; give -o a name that ends in .csv")
-    record, reading = _chosen(open_run(run_folder), step, number), _reading_keys(overrides)
+    run = open_run(run_folder)
+    record, reading = _chosen(run, step, number), _reading_keys(overrides)
+    stored = run[record.step_name]._describer.run.inputs.stored
+    is_data = any(output.resolve() == Path(stored.project, name).resolve() for name in stored.files)
+    if is_data or (output.exists() and output.resolve().is_relative_to(run.folder / "output")):
+        raise InputError(f"{output} is a data file or a result of the run; give -o another path")
     name, total = f"{record.step_name} #{record.worker_id}", -1
     try:
         with (

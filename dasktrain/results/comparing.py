@@ -14,11 +14,13 @@ from dasktrain.core.trial_state import TrialState
 from dasktrain.errors import InputError
 from dasktrain.results.run import describe
 from dasktrain.spec.changes import result_settings
+from dasktrain.spec.plain import digest
 from dasktrain.store.layout import RunFolder
 from dasktrain.store.reading import RunReader
 from dasktrain.views.records import Describer
 
 ABSENT = "-"
+_MOST_FILES = 20
 
 
 class Row(NamedTuple):
@@ -70,7 +72,17 @@ class Comparison:
             for each in inputs
         ]
         hashes = [{name: sha256[:8] for name, sha256 in each.items()} for each in files]
-        yield Section("code and data that differ", _differing(hashes), "none")
+        rows = sorted(_differing(hashes), key=lambda row: not row.name.endswith(".py"))
+        if more := rows[_MOST_FILES:]:
+            rows[_MOST_FILES:] = [Row(f"and {len(more):,} more", [""] * len(self.runs))]
+        yield Section("code and data that differ", rows, "none")
+
+    def _rows_of(self, run: int, trial: TrialState) -> str:
+        """What decides the rows that a trial is scored on, as far as the run knows."""
+        desc, files = trial.plan.desc, self.runs[run].run.inputs.stored.files
+        named = [path for _, path in trial.work.data_paths()]
+        hashes = [stamp[2] for name, stamp in files.items() if name.startswith(tuple(named))]
+        return digest(desc.get("data"), desc["data_seed"], trial.plan.folds, hashes)
 
     def _step_rows(self, step: str) -> Iterator[Row]:
         plans = [each.run.inputs.plans.get(step) for each in self.runs]
@@ -94,6 +106,8 @@ class Comparison:
             values = [each.get(metric) for each in scores]
             cells = [_with_spread(each, metric) for each in scores]
             yield Row(metric, cells, _best_among(values, directions))
+        if len({self._rows_of(run, t) for run, t in enumerate(bests) if t}) > 1:
+            yield Row("data or split", ["differs" if trial else ABSENT for trial in bests])
         hps = [trial.plan.hps if trial else {} for trial in bests]
         for key in _names(hps):
             yield Row(key, [_shown(each[key], "null") if key in each else ABSENT for each in hps])

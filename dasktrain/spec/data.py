@@ -83,7 +83,8 @@ class CsvData(BuiltinData):
     @property
     def date_formats(self) -> Mapping[str, str | None]:
         """By column. `None` is ISO 8601."""
-        return self.dates if isinstance(self.dates, dict) else dict.fromkeys(self.dates)
+        listed = self.dates if isinstance(self.dates, dict) else dict.fromkeys(self.dates, "iso")
+        return {name: None if form == "iso" else form for name, form in listed.items()}
 
 
 class FileData(BuiltinData):

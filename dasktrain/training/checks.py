@@ -105,6 +105,7 @@ def _check_builtin_data(
         yield from roles_in(data).warnings
     if preview is None or evaluate:
         return
+    yield from preview.warnings
     yield from advice.about_large_targets(trainer, preview.spread)
     yield from [UNUSED_VAL] * (has_folds and "val" in data.splits)
     for name, metric in (trainer.metrics or {}).items() if classes else ():

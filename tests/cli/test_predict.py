@@ -146,7 +146,9 @@ def test_a_refusal_names_its_cause_and_leaves_the_output_alone(
     assert (sorted(tmp_path.iterdir()), out.read_text()) == ([Path(new), out], "earlier")
 
 
-def test_the_input_is_never_overwritten(done, tmp_path):
+def test_the_input_and_the_runs_data_are_never_overwritten(done, tmp_path):
+    with pytest.raises(InputError, match="is a data file"):
+        predict(done, done.folder / "reviews.csv", done.folder / "t.csv")
     new = write_table(tmp_path / "new.csv", [HEADER, *animals()])
     assert "is the input" in done.cli("predict", done.out, new, "-o", new, status=2)
 
@@ -169,7 +171,9 @@ def test_compare_shows_scores_and_what_differs(done, tmp_path):
     assert [row for row in rows if row[0].startswith("steps.mass")] == [
         ["steps.mass", "train", "-"]
     ]
-    assert "t.csv" in [row[0] for row in rows] and "own.py" not in said
+    assert ["data or split", "differs", "differs"] in rows
+    assert re.search(r"and \d+ more", said)
+    assert "own.py" not in said
     text = page.read_text()
     assert NAME not in text and "&lt;b&gt;fit" in text
 
@@ -177,7 +181,8 @@ def test_compare_shows_scores_and_what_differs(done, tmp_path):
 def test_a_copy_of_a_run_differs_in_nothing_but_its_folder(done, tmp_path, capsys):
     copy = shutil.copytree(done.out, tmp_path / "copy")
     print_comparison([done.out, copy], None)
-    assert len(re.findall(r"that differ +none", capsys.readouterr().out)) == 2
+    said = capsys.readouterr().out
+    assert (len(re.findall(r"that differ +none", said)), "differs" in said) == (2, False)
     with pytest.raises(InputError, match="two or more runs, each once"):
         print_comparison([copy, copy], None)
     runs = [dasktrain.open_run(each) for each in (done.out, copy)]

@@ -11,6 +11,7 @@ import pytest
 
 from dasktrain.errors import InputError
 from dasktrain.spec.data import CsvData
+from dasktrain.training.checks import check_desc
 from dasktrain.training.data.builtin.numbers import Numbers
 from dasktrain.training.data.builtin.reading import read_pieces
 from dasktrain.training.data.builtin.roles import roles_in
@@ -110,6 +111,8 @@ def test_missing_says_what_counts_as_empty(on_table):
     text = "beer,zone,kind\n" + "1,NA,EU\n-999.0,NA,NA\n3,x,AS\n" * 5
     with pytest.raises(InputError, match=r'"NA" counts as empty; .* set data\.missing to \[\]'):
         on_table(text).run()
+    dropping = on_table(text, drop_unlabelled=True).desc
+    assert '"NA" counts as empty' in " ".join(check_desc(dropping, evaluate=False, objectives={}))
     learned = learned_by(on_table(text, missing=[-999], stratify=True).run())
     beer, zone = learned["inputs"]["columns"]
     assert learned["target"]["classes"] == ["AS", "EU", "NA"]

@@ -24,6 +24,7 @@ from dasktrain.training.job import Job
 from dasktrain.training.scoring.goals import is_validated
 
 _MAX_BYTES_CHECKED = 8 << 20
+_COUNTS_AS_EMPTY = "counts as empty; if it is a class, set data.missing to []"
 _checked: dict[tuple[Any, ...], Preview] = {}
 
 
@@ -163,6 +164,7 @@ class Preview:
     rows: Rows
     classes: list[Any] | None
     spread: float | None
+    warnings: list[str]
 
 
 def check_files(settings: BuiltinData, task: str | None, *, any_size: bool) -> Preview | None:
@@ -185,13 +187,15 @@ def check_files(settings: BuiltinData, task: str | None, *, any_size: bool) -> P
         return _checked[stamp]
     for key, path in paths.items():
         try:
-            table = _read(source, path, [])
+            notes: list[str] = []
+            table = _read(source, path, notes)
             if key == "path":
                 every_row = list(range(len(table)))
                 target = learn_target(table, every_row, settings, task)
                 inputs = source.learn(table, every_row) if isinstance(source, Tabular) else None
                 rows = Rows(len(table), _labels(table, settings, target), _groups(table, settings))
-                preview = Preview(rows, target.get("classes"), target.get("std"))
+                lost = [note for note in notes if _COUNTS_AS_EMPTY in note and "classes" in target]
+                preview = Preview(rows, target.get("classes"), target.get("std"), lost)
             elif inputs:
                 source.encode(table, inputs)
             encode_target(table, settings, target)
@@ -220,6 +224,9 @@ def _read(source: DataSource[Any], path: str, notes: list[str]) -> Table:
     notes += table.notes
     if len(kept) < len(table):
         notes.append(f"{len(table) - len(kept)} row(s) of {path} have no target, and are left out")
+        words = (cell for cell in table.column(source.settings.target) if cell)
+        if word := next(filter(table.is_missing, words), None):
+            notes[-1] += f'. "{word}" {_COUNTS_AS_EMPTY}'
     return kept
 
 
