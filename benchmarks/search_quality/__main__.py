@@ -15,7 +15,7 @@ from benchmarks.tables import Findings, progress, table_of_targets, versions
 def _curves(arguments: argparse.Namespace) -> Findings:
     tables, scores = read_tables(arguments.curves), Scores(arguments.scores)
     budgets = (60, 80, 100) if arguments.quick else (250, 500, 1000)
-    return compare_on_curves(tables, arguments.seeds or 10, budgets, scores)
+    return compare_on_curves(tables, arguments.seeds or 8, budgets, scores)
 
 
 def _landscapes(arguments: argparse.Namespace) -> Findings:
@@ -47,7 +47,7 @@ def main() -> None:
     add("--curves", type=Path, metavar="FOLDER", help="holds taskset/, lcbench/ or both")
     add("--scores", type=Path, metavar="FILE", help="keeps the replays' scores, to go on later")
     add("--only", choices=list(_PARTS), help="tpe: test functions; asha: real training")
-    add("--seeds", type=int, help="how many (20 for test functions, otherwise 10)")
+    add("--seeds", type=int, help="how many (8 for curves, 20 for tpe, 10 for asha)")
     add("--quick", action="store_true", help="tiny sizes, to try the benchmark")
     arguments = parser.parse_args()
     if arguments.seeds is not None and arguments.seeds < 3:

@@ -37,5 +37,5 @@ SYNE_TUNE = Method(
     "Syne Tune ASHA, CQR",
     lambda table, seed, _: syne_tuner.SyneTuner(table, seed),
     is_aside=True,
-    most_seeds=1,  # one proposal takes it about a second
+    is_slow=True,
 )

@@ -21,12 +21,12 @@ _SHARE_OF_OPTUNA = 0.8
 
 class Mean(NamedTuple):
     regret: float
-    error: float | None
-    """The standard error over seeds, given the tables. One seed has none."""
+    error: float
+    """The standard error over seeds, given the tables."""
     ticks: float
 
     def __str__(self) -> str:
-        return f"{self.regret:.3f}" + ("" if self.error is None else f" ± {self.error:.3f}")
+        return f"{self.regret:.3f} ± {self.error:.3f}"
 
 
 Means = dict[tuple[str, int, int], Mean]
@@ -59,13 +59,15 @@ def compare_on_curves(
 def _measure(
     method: Method, tables: Sequence[CurveTable], seeds: int, budgets: Sequence[int], scores: Scores
 ) -> Means:
-    seeds = min(seeds, method.most_seeds or seeds)
-    budgets = budgets[:-1] if method.is_aside else budgets
+    if method.is_slow:
+        seeds, budgets = math.ceil(seeds / 2), budgets[:1]
+    elif method.is_aside:
+        budgets = budgets[:-1]
     means = {}
     for slots, budget in itertools.product(SLOTS[:1] if method.is_aside else SLOTS, budgets):
         # A method that keeps a budget needs a search for each, and the longest is slow.
-        is_slow = method.keeps_budget and not method.is_aside and budget == budgets[-1]
-        own_seeds = range(math.ceil(seeds / 2) if is_slow else seeds)
+        is_halved = method.keeps_budget and not method.is_aside and budget == budgets[-1]
+        own_seeds = range(math.ceil(seeds / 2) if is_halved else seeds)
         together = [budget] if method.keeps_budget else budgets
         found = [
             [scores.of(method, each, slots, seed, together)[budget] for seed in own_seeds]
@@ -74,7 +76,7 @@ def _measure(
         regrets = [[score.regret for score in of_table] for of_table in found]
         means[method.name, slots, budget] = Mean(
             statistics.fmean(map(statistics.fmean, regrets)),
-            _standard_error(regrets) if len(own_seeds) > 1 else None,
+            _standard_error(regrets),
             statistics.fmean(score.ticks for of_table in found for score in of_table),
         )
     return means

@@ -26,7 +26,8 @@ class Method:
     """Whether it plans by its budget and ends by itself. Any other method is cut off."""
     is_aside: bool = False
     """No target depends on it, so to save time it runs on one slot, and not the longest budget."""
-    most_seeds: int | None = None
+    is_slow: bool = False
+    """It gets half of the seeds, and only the shortest budget."""
 
 
 class Scores:
