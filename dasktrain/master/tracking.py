@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import os
 import shlex
 import sys
 from asyncio.subprocess import PIPE, Process
@@ -14,6 +15,7 @@ from asyncio.subprocess import PIPE, Process
 from dasktrain.master.ledger import Ledger
 
 _SENDER = (sys.executable, "-P", "-u", "-m", "dasktrain.views.tracking.following")
+_EXPERIMENT = "MLFLOW_EXPERIMENT_NAME"
 _POLL_SECONDS = 0.25
 _SECONDS_AT_THE_END = 10.0
 _SECONDS_WHEN_STOPPED = 1.0
@@ -52,10 +54,17 @@ class Tracking:
         self._has_run_ended.set()
         is_stopped = self._ledger.run.status == "stopped"
         seconds = _SECONDS_WHEN_STOPPED if is_stopped else _SECONDS_AT_THE_END
-        await asyncio.wait([self._sending], timeout=seconds)
-        if not self._has_sent_all:
-            command = f"dasktrain track {shlex.quote(str(self._ledger.folder.root))}"
-            self._ledger.say(f"MLflow may lack the end of this run; `{command}` sends it")
+        try:
+            await asyncio.wait([self._sending], timeout=seconds)
+        finally:  # also after Ctrl-C
+            if not self._has_sent_all:
+                self._ledger.say(f"MLflow may lack the end of this run; `{self._command}` sends it")
+
+    @property
+    def _command(self) -> str:
+        name = os.environ.get(_EXPERIMENT)
+        setting = f"{_EXPERIMENT}={shlex.quote(name)} " if name else ""
+        return f"{setting}dasktrain track {shlex.quote(str(self._ledger.folder.root))}"
 
     async def _send(self, uri: str) -> None:
         ledger = self._ledger
@@ -80,6 +89,7 @@ class Tracking:
             if not self._has_run_ended.is_set():
                 log = ledger.folder.master_log
                 ledger.say(f"the sender to MLflow has died, and the run is unharmed; see {log}")
+                ledger.say(f"`{self._command}` sends what MLflow lacks")
         finally:
             with contextlib.suppress(ProcessLookupError):  # it has exited by itself
                 process.kill()

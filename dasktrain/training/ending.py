@@ -57,7 +57,7 @@ class Ending:
             for hook in self._hooks:
                 try:
                     hook(self._training)
-                except Exception:  # the outcome stands, and the trial's log gets the traceback
+                except (Exception, SystemExit):  # the outcome stands, and the log gets the cause
                     print(f"on_exit has failed, which changes nothing:\n{traceback.format_exc()}")
             self._is_told.set()
 

@@ -182,7 +182,7 @@ def test_a_copy_of_a_run_differs_in_nothing_but_its_folder(done, tmp_path, capsy
     copy = shutil.copytree(done.out, tmp_path / "copy")
     print_comparison([done.out, copy], None)
     said = capsys.readouterr().out
-    assert (len(re.findall(r"that differ +none", said)), "differs" in said) == (2, False)
+    assert (len(re.findall(r"that differ +none", said)), "data or split" in said) == (2, False)
     with pytest.raises(InputError, match="two or more runs, each once"):
         print_comparison([copy, copy], None)
     runs = [dasktrain.open_run(each) for each in (done.out, copy)]

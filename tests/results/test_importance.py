@@ -52,6 +52,22 @@ def test_the_one_of_four_that_matters_ranks_first(tmp_path, key, seed):
     assert first.share > 0.5 and len(others) == 3 and all(each.share < 0.1 for each in others)
 
 
+@pytest.mark.parametrize("seed", range(8))
+def test_a_conditional_key_gets_no_credit_for_its_condition(seed):
+    def metrics(desc, epoch):
+        return {"loss": (desc["params"]["opt"] == "sgd") + random.Random(desc["seed"]).random() / 2}
+
+    momentum = {"uniform": [0, 1], "when": {"params.opt": ["sgd"]}}
+    space = {
+        "params.opt": {"choice": ["sgd", "adam"]},
+        "params.momentum": momentum,
+        "params.x": SPACE["params.x"],
+    }
+    run = Simulation(pipeline(search(trials=30, space=space), seed=seed), metrics).run()
+    (found,) = importances(run.inputs.plans["search"], list(run.steps["search"].trials.values()))
+    assert found.effects[0].key == "params.opt"
+
+
 @pytest.mark.parametrize("sampler", ["random", "tpe"])
 def test_it_ranks_first_where_most_trials_are_pruned_at_epoch_one(sampler):
     def metrics(desc, epoch):

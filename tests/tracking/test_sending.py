@@ -84,6 +84,23 @@ def test_each_trial_is_a_child_with_its_hps_curves_and_status(story, door, serve
     assert door.writes == []
 
 
+def test_a_trial_that_has_other_hps_in_a_restored_folder_is_sent_anew(story, door, server, name):
+    story.start(story.propose(x=0.5))
+    send(story.folder, door)
+    shutil.rmtree(story.folder.output)
+    story.folder.reports.write_bytes(b"")
+    restored = WrittenStory(story.folder.root, name)
+    restored.train(restored.propose(x=0.9), 7)
+    send(restored.folder, door)
+    assert server.by_name(name)["search #0"].params == {"params.x": "0.9"}
+
+
+def test_a_deleted_experiment_is_named_with_the_ways_on(story, door, server, name):
+    server.post("experiments/delete", **server.post("experiments/create", name=name))
+    with pytest.raises(NotSent, match="is deleted; restore it, or name another"):
+        send(story.folder, door)
+
+
 def test_odd_names_and_large_trials_arrive_in_batches_within_the_limits(story, door, server, name):
     hps = {f"p{number}": number for number in range(130)} | {"a(b)": None, "list": [1, "é"]}
     trial = story.start(story.propose(**hps, **{f"long{n}": "é" * 4000 for n in range(99)}))

@@ -83,8 +83,9 @@ const needsTicks = (each) => each && (each.type === "log" || each.whole);
 // `range` is as Plotly gives it, which for a logarithmic axis is in powers of ten.
 function ticksFor({ type, whole }, range) {
   const [low, high] = [least(range), most(range)];
+  const raised = (power) => 10 ** Math.min(Math.max(power, -323), 308); // what a number can hold
   const tickvals =
-    type === "log" ? logTicks(10 ** low, 10 ** high, whole) : linearTicks(low, high, whole);
+    type === "log" ? logTicks(raised(low), raised(high), whole) : linearTicks(low, high, whole);
   return { tickvals, ticktext: tickvals.map(tickText) };
 }
 

@@ -123,7 +123,9 @@ def _effects(bins: dict[str, list[Hashable]], ranks: list[float]) -> list[Effect
             break
         effects.append(Effect(key, fits[key].explained / total, True))
         means = fits[key].means
-        residuals = [r - means[each] for r, each in zip(residuals, remaining.pop(key), strict=True)]
+        residuals = [
+            r - means.get(each, 0) for r, each in zip(residuals, remaining.pop(key), strict=True)
+        ]
     return sorted(effects, key=lambda effect: (not effect.is_clear, -effect.share))
 
 
@@ -135,13 +137,19 @@ class _Fit(NamedTuple):
 
 
 def _fit(bins: list[Hashable], residuals: list[float]) -> _Fit:
-    """A one-way analysis of variance. The residuals' mean is 0."""
+    """A one-way analysis of variance, over the trials that have the key.
+
+    Whether a trial has it is decided by the key in its `when`, which gets the credit for that.
+    """
+    having = [(b, residual) for b, residual in zip(bins, residuals, strict=True) if b is not None]
+    centre = sum(residual for _, residual in having) / (len(having) or 1)
+    residuals = [residual - centre for _, residual in having]
     groups: dict[Hashable, list[float]] = defaultdict(list)
-    for each, residual in zip(bins, residuals, strict=True):
-        groups[each].append(residual)
+    for each, residual in having:
+        groups[each].append(residual - centre)
     means = {each: sum(group) / len(group) for each, group in groups.items()}
     freedom, total = len(groups) - 1, _squares(residuals)
-    if not freedom or len(groups) == len(residuals) or total < 1e-9:
+    if freedom < 1 or len(groups) == len(residuals) or total < 1e-9:
         return _Fit(means, 0.0, False)
     between = sum(len(groups[each]) * mean**2 for each, mean in means.items())
     noise = (total - between) / (len(residuals) - len(groups))

@@ -43,14 +43,14 @@ class _Remote:
     status: str
     end_ms: int | None
     tags: dict[str, str]
-    params: set[str]
+    params: dict[str, str]
     unsure_metrics: set[str]
     """These may have more points than `_POINTS` says, since a batch is not stored atomically."""
 
     @classmethod
     def of(cls, run: Run) -> _Remote:
         info, data = run.info, run.data
-        held = (dict(data.tags), set(data.params), set(data.metrics))
+        held = (dict(data.tags), dict(data.params), set(data.metrics))
         return cls(info.run_id, info.start_time, info.status, info.end_time, *held)
 
     @property
@@ -58,11 +58,17 @@ class _Remote:
         return int(self.tags.get(_POINTS, "0").split()[0])
 
     def contradicts(self, entry: Entry) -> bool:
-        """Whether it holds points that the trial no longer has, as after training anew."""
+        """Whether it holds points or hps that the trial no longer has, as after training anew."""
+        if any(self.params.get(key, text) != text for key, text in _as_params(entry.hps)):
+            return True
         if len(entry.points) < self.point_count:
             return entry.has_all_points
         mark = _Mark(entry.points[: self.point_count])
         return self.point_count > 0 and str(mark) != self.tags[_POINTS]
+
+
+def _as_params(hps: dict[str, Any]) -> list[tuple[str, str]]:
+    return [(limits.key_for(name), limits.text_for(value)) for name, value in hps.items()]
 
 
 class _Mark:
@@ -100,6 +106,9 @@ class MlflowRuns:
     def __init__(self, uri: str, experiment: str, identity: str, added: Added) -> None:
         self._client, self._identity, self._added = MlflowClient(uri), identity, added
         found = self._client.get_experiment_by_name(experiment)
+        if found and found.lifecycle_stage != "active":
+            way = "restore it, or name another in MLFLOW_EXPERIMENT_NAME"
+            raise ValueError(f'the experiment "{experiment}" is deleted; {way}')
         self._experiment = (
             found.experiment_id if found else self._client.create_experiment(experiment)
         )
@@ -157,13 +166,12 @@ class MlflowRuns:
         return _Remote.of(run)
 
     def _send_hps(self, remote: _Remote, hps: dict[str, Any]) -> None:
-        params = [(limits.key_for(name), limits.text_for(value)) for name, value in hps.items()]
-        missing = [(key, text) for key, text in params if key not in remote.params]
+        missing = [(key, text) for key, text in _as_params(hps) if key not in remote.params]
         for batch in limits.batches(missing, limits.MAX_PARAMS):
             self._client.log_batch(
                 remote.id, params=[Param(*param) for param in batch], synchronous=True
             )
-            remote.params.update(key for key, _ in batch)
+            remote.params.update(batch)
 
     def _send_points(self, remote: _Remote, points: list[Point]) -> None:
         if not (new := points[remote.point_count :]):
