@@ -4,8 +4,6 @@ import math
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
-import dasktrain
-
 _WEIGHTS = (1.0, 1.2, 3.0, 3.2)
 _SCALES = (
     (10, 3, 17, 3.5, 1.7, 8),
@@ -47,7 +45,3 @@ LANDSCAPES = {
     "Branin": Landscape(branin, {"x0": (-5.0, 10.0), "x1": (0.0, 15.0)}, 0.397887),
     "Hartmann-6": Landscape(hartmann, {f"x{n}": (0.0, 1.0) for n in range(6)}, -3.32237),
 }
-
-
-def regret(trial: dasktrain.Trial) -> dict[str, float]:
-    return {"regret": LANDSCAPES[trial.params["landscape"]].regret(trial.params)}

@@ -70,7 +70,10 @@ class Promoter:
 
     def next_turn(self) -> Turn | None:
         """`None` means to wait for the running trials. With none running, the search is over."""
-        return self._scout() or self._heat() or self._final() or self._owed()
+        if self._needs_a_scout and self._standing.heading_for:
+            return None
+        scout = self._finish_leader() if self._needs_a_scout else None
+        return scout or self._heat() or self._final() or self._owed()
 
     def needless(self) -> list[int]:
         """The paused trials that are given up, so that few checkpoints wait on the disk."""
@@ -80,13 +83,16 @@ class Promoter:
 
     # The kinds of turn
 
-    def _scout(self) -> Turn | None:
-        """A budget cannot be planned until a trial has shown its length, so the leader is sent."""
+    @property
+    def _needs_a_scout(self) -> bool:
+        """A budget cannot be planned until a trial has shown its length, so the leader is sent.
+
+        It is chosen when all have arrived, and runs alone: a later one might never be afforded.
+        """
         standing = self._standing
-        if standing.budget is None or standing.length is not None or self._finishing:
-            return None
-        is_time = standing.spent >= standing.budget / (standing.keep + 2)
-        return self._finish_leader() if is_time else None
+        if standing.budget is None or standing.length is not None:
+            return False
+        return standing.spent >= standing.budget / (standing.keep + 2)
 
     def _heat(self) -> Turn | None:
         reserve = sum(self._final_costs())

@@ -96,6 +96,19 @@ def test_another_trial_wins_if_the_leader(fate):
     assert simulation.run().steps["search"].kept == [1]
 
 
+@pytest.mark.parametrize("slots", [1, 3])
+@pytest.mark.parametrize("trials", [3, None])
+def test_if_curves_never_cross_the_best_that_was_tried_wins_on_any_budget(trials, slots):
+    for budget in range(8, 30):
+        data = pipeline(
+            search(trials=trials, epoch_budget=budget, pruner="auto", params={"length": 6})
+        )
+        run = Simulation(data, lambda desc, epoch: {"loss": desc["params"]["x"] + 1 / epoch}).run(
+            slots
+        )
+        assert run.kept("search") == [min(trials_of(run), key=lambda t: t.plan.hps["params.x"])]
+
+
 def test_a_point_has_one_record_with_the_mean_and_deviation_of_its_parts():
     simulation = Simulation(pipeline(search(folds=3, repeats=2, trials=5, keep=2)))
     run = simulation.run(slots=4)
