@@ -6,7 +6,7 @@ import pytest
 from dasktrain.core import events
 from dasktrain.core.checkpoint import Checkpoint, checkpoint_after, event_for
 from dasktrain.core.decisions import StepDecisions
-from dasktrain.core.slots import NodeState, Slot
+from dasktrain.core.slots import Gang, NodeState, Shape, Slot
 from dasktrain.errors import RunFailed
 from dasktrain.protocol.wire import Offer, Position
 from tests.core.simulation import Simulation, bowl, pipeline, search
@@ -38,7 +38,9 @@ def saved(epoch, step=0, **checksums):
 def started(decisions):
     trial = decisions.next_trial(None, 0.0)
     node = NodeState("node", Offer("host", 1, ()))
-    decisions.start(trial, Slot("slot", None, node, ()), 0.0)
+    gang = Gang("step", Shape(1, 0, 1), late_at=0, queued_at=0, fresh_process=False)
+    gang.slots = [Slot("slot", gang, node, ())]
+    decisions.start(trial, gang.slots[0], 0.0)
     return trial
 
 

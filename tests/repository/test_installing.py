@@ -53,6 +53,6 @@ def test_an_installed_dasktrain_runs_the_project_that_init_writes(project, sourc
 
 def test_the_digits_example_reaches_095_on_the_test_set(project):
     project.copy("examples/digits")
-    assert "search: 24 trials by tpe" in project.cli("check", project.file)
+    assert "search: 24 trials by gp" in project.cli("check", project.file)
     project.run()
     assert project.open()["test"].best.performance["test_accuracy"] >= 0.95

@@ -8,7 +8,6 @@ import transformers
 from torch import nn
 
 from dasktrain.errors import SettingError, TrialError
-from dasktrain.training import saved
 from dasktrain.training.scoring import metrics
 from dasktrain.training.scoring.task import Task
 from dasktrain.training.seeds import seed_all
@@ -123,7 +122,7 @@ def test_logits_meet_a_loss_of_torchs_and_are_the_predictions(trial):
     assert by_trainer.performance == pytest.approx(by_model.performance, rel=1e-4)
     batch = collated(texts("classifier")["val"])
     labels = batch.pop("labels")
-    predicted = saved.predict(by_model.desc, by_model.root / "model.pt", by_model.folder, batch)
+    predicted = by_model.record().predict(batch)
     accuracy = (torch.tensor(predicted) == labels).double().mean().item()
     assert accuracy == pytest.approx(by_model.performance["val_accuracy"])
 
@@ -156,7 +155,7 @@ def test_samples_of_different_lengths_need_a_collator_which_predict_uses_too(tri
     model.load_state_dict(done.weights)
     expected = model(**padded(samples)).logits.argmax(1).tolist()
     for given in (samples, padded(samples)):
-        assert saved.predict(done.desc, done.root / "model.pt", done.folder, given) == expected
+        assert done.record().predict(given) == expected
 
 
 def test_a_tuple_of_logits_and_loss_is_understood(trial):
