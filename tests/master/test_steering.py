@@ -58,7 +58,8 @@ def test_set_takes_effect_at_once_and_the_same_command_keeps_it_until_the_key_is
     keys = ("steps.search.trials=5", "steps.search.concurrency=3", "tags.by=hand")
     assert "set steps.search.trials: 2 -> 5" in functions.cli("set", functions.out, *keys)
     started(functions, run, 2)
-    run.until(lambda: functions.reports()["search"][0]["tags"] == {"by": "hand"}, "the new tags")
+    # reports.json follows the journal with a delay, so it may list no trial yet.
+    run.until(lambda: {"by": "hand"} in [each["tags"] for each in functions.reports()["search"]])
     said = functions.cli("set", functions.out, "steps.search.resources.cpus=4", status=2)
     assert "this machine offers 3 cores" in said
     run.kill()
