@@ -21,7 +21,6 @@ from dasktrain.spec.plan import FolderModel, StepPlan, commands_of, plan_steps
 from dasktrain.spec.resolving import resolve_pipeline
 from dasktrain.spec.settings import KeyPath, suggest
 from dasktrain.spec.settling import Settled, settled
-from dasktrain.spec.track import hiding_the_uri
 from dasktrain.spec.validation import blame, validate_plans
 from dasktrain.store.layout import RunFolder
 from dasktrain.store.models_folder import read_models
@@ -90,7 +89,7 @@ def named_paths(plans: Mapping[str, StepPlan]) -> Iterator[tuple[KeyPath, str]]:
 
 
 def prepare(source: PipelineSource, out: Path | None) -> Candidate:
-    document = hiding_the_uri(source.document)
+    document = source.document
     data = resolve_pipeline(document, source.default_name)
     pipeline = PipelineSpec.model_validate(data)
     if pipeline.project:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import re
 from collections.abc import Iterable
 from typing import Any
 
@@ -12,16 +13,25 @@ from dasktrain.spec.settings import KeyPath, suggest
 from dasktrain.spec.space import Domain
 from dasktrain.spec.yaml_file import read_text
 
+_SECRET_KEY = re.compile(r"\s*track\b(\.\w+)*")
+"""Errors name such a key without its value, which may hold a credential."""
+
 
 def apply_overrides(document: Document, overrides: Iterable[str], label: str = "--set") -> Document:
     data, places = copy.deepcopy(document.data), dict(document.places)
     for override in overrides:
-        flag = f"{label} {override}"
+        secret = _SECRET_KEY.match(override)
+        flag = f"{label} {secret[0] if secret else override}"
         key, equals, text = override.partition("=")
         if not equals or not all(key.split(".")):
             raise InputError(f"{flag}: write it as dotted.key=value")
-        # YAML would read a value that starts with "#" as a comment.
-        value = text if text.startswith("#") else read_text(text, flag).data
+        try:
+            # YAML would read a value that starts with "#" as a comment.
+            value = text if text.startswith("#") else read_text(text, flag).data
+        except InputError:
+            if secret:  # the reader's message may quote the value
+                raise InputError(f"{flag}: is not valid YAML; write track.mlflow=URI") from None
+            raise
         path = _assign(data, key.strip().split("."), value, flag)
         places = {old: place for old, place in places.items() if old[: len(path)] != path}
         for length in range(1, len(path) + 1):

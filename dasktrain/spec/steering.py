@@ -13,7 +13,6 @@ from dasktrain.spec.pipeline import PipelineSpec, Step
 from dasktrain.spec.plain import MISSING, same
 from dasktrain.spec.plan import FolderModel, StepPlan, plan_steps
 from dasktrain.spec.resolving import resolve_pipeline
-from dasktrain.spec.track import hiding_the_uri
 from dasktrain.spec.validation import validate_plans
 
 Data = dict[str, Any]
@@ -30,7 +29,7 @@ def with_keys_set(stored: Data, plans: Mapping[str, StepPlan], assignments: Sequ
             in_a_step = f"steps.{next(iter(plans))}.{key.removeprefix('defaults.')}"
             raise InputError(f"{assignment}: set it for each step, as in {in_a_step}")
     document = apply_overrides(Document("the pipeline", stored), assignments, "set")
-    data = resolve_pipeline(hiding_the_uri(document), stored["name"])
+    data = resolve_pipeline(document, stored["name"])
     new = checked_plans(data, {name: plan.folder for name, plan in plans.items()}, document)
     budgets = tuple(f"steps.{name}.trials: " for name in plans)
     if refused := [line for line in changes(plans, new) if not line.startswith(budgets)]:

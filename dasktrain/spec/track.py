@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import importlib.util
 from typing import Annotated, Any
 from urllib.parse import urlsplit
@@ -10,7 +9,6 @@ from urllib.parse import urlsplit
 from pydantic import AfterValidator, model_validator
 
 from dasktrain.errors import InputError
-from dasktrain.spec.document import Document
 from dasktrain.spec.settings import Settings
 
 
@@ -41,15 +39,6 @@ class Track(Settings):
         if not isinstance(value, dict):  # the usual message would repeat the value
             raise ValueError("must be a mapping, as in {mlflow: URI}")
         return value
-
-
-def hiding_the_uri(document: Document) -> Document:
-    """An error names the flag that set a key. For `track`, this leaves the flag's value out."""
-    places = {
-        path: place.partition("=")[0] if path[:1] == ("track",) else place
-        for path, place in document.places.items()
-    }
-    return dataclasses.replace(document, places=places)
 
 
 def require_mlflow() -> None:

@@ -4,6 +4,8 @@ import pytest
 
 from dasktrain.errors import InputError
 from dasktrain.spec.changes import changes
+from dasktrain.spec.document import Document
+from dasktrain.spec.overrides import apply_overrides
 from tests.core.simulation import inputs_of, pipeline, search
 
 
@@ -31,6 +33,21 @@ def test_a_flag_with_a_credential_is_not_repeated(fixed):
     said = fixed.run("--set", "track.mlflow=https://me:hunter2@localhost", status=2)
     assert "--set track.mlflow: track.mlflow: must hold no user" in said
     assert "hunter2" not in said
+
+
+@pytest.mark.parametrize(
+    "override",
+    [
+        "track.mlflow:https://me:hunter2@localhost",
+        "track={mlflow: https://me:hunter2@localhost",
+        "track={mlflow:https://me:hunter2@localhost}",
+        "track..mlflow=https://me:hunter2@localhost",
+    ],
+)
+def test_a_malformed_flag_with_a_credential_is_not_repeated(override):
+    with pytest.raises(InputError, match=r"^--set track") as caught:
+        apply_overrides(Document("the pipeline", {}), [override])
+    assert "hunter2" not in str(caught.value)
 
 
 def test_it_changes_no_result():
