@@ -7,7 +7,7 @@ import itertools
 import math
 from collections.abc import Container, Sequence
 
-from dasktrain.core import events, planning
+from dasktrain.core import events, fusing, planning
 from dasktrain.core.checkpoint import Checkpoint, event_for
 from dasktrain.core.events import Metrics, Status
 from dasktrain.core.lanes import Lanes
@@ -112,21 +112,24 @@ class StepDecisions:
 
     def demand(self, now: float) -> int | None:
         """How many slots the step could use at once, from now on; `None` for any number."""
-        step, unfinished = self.plan.step, self._lanes.width()
+        plan, places = self.plan, self.plan.most_fused
+        step, parts = plan.step, len(plan.parts) or 1
+        planned = fusing.slots_in_demand(plan, self.state) if places > 1 else self._lanes.width()
         more = self._searcher.remaining(now) if self._searcher else 0
-        parts = len(self.plan.parts) or 1
         limits = [
-            step.concurrency,
-            step.reproducible and step.reproducible * parts,
-            None if more is None else unfinished + more * parts,
+            step.concurrency and step.concurrency / places,
+            step.reproducible and step.reproducible * parts / places,
+            None if more is None else planned + more * parts / places,
         ]
-        return min((limit for limit in limits if limit is not None), default=None)
+        return min((math.ceil(limit) for limit in limits if limit is not None), default=None)
 
     def next_trial(self, slot: Slot | None, now: float) -> TrialState | None:
-        """The trial that `slot` should run next, if one may start now."""
+        """The trial that `slot` should run next, or fuse with those it has, if one may start."""
         room = (self.plan.step.concurrency or math.inf) - len(self.state.running)
         if room <= 0 or self._first_trials_failed():
             return None
+        if slot and slot.gang.lease and self.plan.most_fused > 1:
+            return self._next_neighbour(slot.gang.lease.running, now)
         larger = {t: shape for t, shape in self.larger_shapes().items() if t.status == "unstarted"}
         if slot and slot.gang.shape != self.shape:
             return next((t for t, shape in larger.items() if shape == slot.gang.shape), None)
@@ -136,11 +139,29 @@ class StepDecisions:
             return self._lanes.next_trial(slot.name if slot else None, larger)
         if trial := self._first_waiting(self._searcher, larger, now):
             return trial
-        if planned := self._searcher.propose(now):
-            self._emit(planned)
-            self._searcher.note_planned(self.state.trials[planned.number])
-        self._give_turns(now)
+        self._go_on_searching(self._searcher, now)
         return self._first_waiting(self._searcher, larger, now)
+
+    def _next_neighbour(self, group: Sequence[TrialState], now: float) -> TrialState | None:
+        plan, searcher, waiting = self.plan, self._searcher, self.state.waiting
+        while group and fusing.has_room(plan, group):
+            for trial in waiting.values():
+                if fusing.fits(plan, trial, group) and (
+                    not searcher or searcher.may_start(trial, now)
+                ):
+                    return trial
+            before = len(waiting)
+            if searcher and before < fusing.GROUPS_AHEAD * plan.most_fused:
+                self._go_on_searching(searcher, now)
+            if len(waiting) == before:
+                break
+        return None
+
+    def _go_on_searching(self, searcher: Searcher, now: float) -> None:
+        if planned := searcher.propose(now):
+            self._emit(planned)
+            searcher.note_planned(self.state.trials[planned.number])
+        self._give_turns(now)
 
     def _first_waiting(
         self, searcher: Searcher, passed: Container[TrialState], now: float
@@ -278,10 +299,11 @@ class StepDecisions:
         message: str,
         now: float,
         gpus: float | None = None,
+        group_limit: int | None = None,
     ) -> None:
         """An attempt broke off. The trial gets another, unless it is pruned or out of tries.
 
-        `gpus` is the larger share of a card that it needs from now on, if any.
+        `gpus` and `group_limit` are those of `AttemptLost`.
         """
         if trial.pruned_by:
             self.end(trial, self._ending(trial, now, "pruned"))
@@ -304,6 +326,7 @@ class StepDecisions:
                     loss=loss,
                     message=message,
                     gpus=gpus,
+                    group_limit=group_limit,
                 )
             )
 

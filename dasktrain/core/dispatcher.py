@@ -144,8 +144,8 @@ class Dispatcher:
         step.shape = shape
 
     def _review(self, gang: Gang) -> None:
-        if gang.lease:  # a budget or a target may have stopped its trials
-            gang.lease.trials = [trial for trial in gang.lease.trials if trial.status == "running"]
+        if gang.lease:
+            gang.lease.trials = gang.lease.running
             is_unwanted = not gang.lease.trials
         else:
             is_in_the_way = gang.is_idle and any(slot.node.others_wait for slot in gang.slots)
@@ -281,10 +281,15 @@ class Dispatcher:
             for slot in gang.slots:
                 slot.state, slot.node.has_begun_a_trial = SlotState.LEASED, True
         gang.lease.trials.append(trial)
-        self._note_passing_over(step, gang)
+        self._note_passing_over(step, gang, 1 / step.decisions.plan.fuse_of(trial.work))
         return gang.lease
 
-    def _note_passing_over(self, starter: _StepShare, gang: Gang) -> None:
+    def may_refill(self, lease: Lease) -> bool:
+        """Whether more trials may join it. If not, it runs out, and its slot can make way."""
+        is_live = self.lease(lease.token) is not None
+        return is_live and not (self._is_contested or self._is_barred(lease.gang))
+
+    def _note_passing_over(self, starter: _StepShare, gang: Gang, share: float) -> None:
         """Count `starter`'s new trial, as a part of a round, for larger steps that it holds up.
 
         Steps before `starter` need no such count, since they can reserve its room.
@@ -294,7 +299,8 @@ class Dispatcher:
             is_later = step.decisions.plan.position > starter.decisions.plan.position
             shape = step.decisions.shape if is_later and not step.gangs else None
             if shape and shape.needs_more_than(gang.shape) and gang.is_in_the_way_of(shape):
-                step.rounds_passed_over += 1 / sum(g.is_in_the_way_of(shape) for g in starter.gangs)
+                in_the_way = sum(each.is_in_the_way_of(shape) for each in starter.gangs)
+                step.rounds_passed_over += share / in_the_way
                 self._is_contested |= step.rounds_passed_over >= ROUNDS_OF_PATIENCE
 
     def found_nothing(self, gang: Gang, now: float) -> None:
@@ -331,11 +337,22 @@ class Dispatcher:
     def process_died(self, lease: Lease, how: str, now: float) -> None:
         self._take_back(lease, "process", how, now)
 
+    def split(self, lease: Lease, why: str, now: float) -> None:
+        """A fused group has failed as a whole. Halving it finds the trial that is to blame."""
+        trials, decisions = lease.running, self._steps[lease.gang.step].decisions
+        limit = None if self._is_winding_down else math.ceil(len(trials) / 2)
+        self._release(lease.gang)
+        for trial in (trial for trial in trials if trial.status == "running"):
+            decisions.lose(trial, "blameless", f"its fused group failed: {why}", now, None, limit)
+        if limit:
+            text = f"a group of {len(trials)} fused trials failed, and goes on in halves: {why}"
+            self._order(Notice(f"{lease.gang.step}: {text}"))
+
     def out_of_memory(self, lease: Lease, now: float) -> None:
         """The lease's trials shared their card, so it is not their fault."""
         gang = lease.gang
         self._close(gang)
-        for trial in (trial for trial in lease.trials if trial.status == "running"):
+        for trial in lease.running:
             self._steps[gang.step].decisions.enlarge(trial, gang.shape.gpus, now)
 
     def files_refused(self, lease: Lease, why: str, now: float) -> None:
@@ -345,9 +362,10 @@ class Dispatcher:
         self.start_over(lease, trial, f"its checkpoint is damaged: {how}", now)
 
     def start_over(self, lease: Lease, trial: TrialState, why: str, now: float) -> None:
-        self._take_back(lease, "blameless", why, now)
+        decisions = self._leave(lease, trial)
+        decisions.lose(trial, "blameless", why, now)
         if trial.status == "unstarted":
-            self._steps[lease.gang.step].decisions.start_over(trial, why)
+            decisions.start_over(trial, why)
 
     def _take_back(self, lease: Lease, loss: events.Loss, why: str, now: float) -> None:
         """End the lease, and charge its trials with this kind of loss."""

@@ -239,6 +239,8 @@ class AttemptLost(TrialEvent):
     message: str
     gpus: float | None = None
     """The share of a card that the trial needs from now on, as it has run out of memory."""
+    group_limit: int | None = None
+    """How many trials its fused group may have from now on, as a larger one has failed."""
 
 
 @dataclass(frozen=True, kw_only=True)

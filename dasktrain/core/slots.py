@@ -151,3 +151,8 @@ class Lease:
     """What the gang's messages carry. Once the lease has ended they are refused as stale."""
     gang: Gang = field(repr=False)
     trials: list[TrialState] = field(default_factory=list)
+
+    @property
+    def running(self) -> list[TrialState]:
+        """A budget, a target or the user may have stopped some of `trials`."""
+        return [trial for trial in self.trials if trial.status == "running"]

@@ -107,6 +107,8 @@ class TrialState:
     """Nodes lost in a row since the last new checkpoint."""
     least_gpus: float = 0
     """The share of a card that it needs at least, since it has run out of memory with less."""
+    group_limit: int | None = None
+    """It is fused with fewer trials than the step allows, to find the one that fails them all."""
     was_stopped_by_request: bool = False
     is_as_paused: bool = False
     """It has got no further than where it last paused."""
@@ -250,6 +252,7 @@ class TrialState:
                 self.deaths += event.loss == "process"
                 self.lost_nodes += event.loss == "node"
                 self.least_gpus = event.gpus or self.least_gpus
+                self.group_limit = event.group_limit or self.group_limit
             case events.TrialPaused():
                 self._end_attempt(event.time, paused=True)
                 self.status, self.message, self.is_as_paused = "paused", None, True

@@ -89,6 +89,8 @@ class Assigner:
             step_name=plan.name,
             hps=trial.plan.hps,
             part_name=trial.part_name,
+            key=trial.key,
+            fuse=plan.fuse_of(trial.work),
         )
         if not (trial.checkpoint or trial.plan.parent or trial.plan.candidates):
             return assignment

@@ -27,9 +27,9 @@ _STALE = wire.Verdict(stale=True)
 
 
 class Attempts:
-    """An assignment carries one trial, so each lease here has one. Each of its slots gets one.
+    """Each slot of a lease gets an assignment for each of its trials. Only fused ones are several.
 
-    Any `await` may end a lease, as when its node is lost, so the lease is looked up again after it.
+    Any `await` may end an attempt, as when its node is lost, so it is looked up again after that.
     """
 
     def __init__(
@@ -65,7 +65,7 @@ class Attempts:
         gang, has_waited = slot.gang, False
         while slot.state is not SlotState.CLOSING and len(gang.slots) > 1:
             if gang.lease:
-                return await self._assignment(slot, gang.lease, step)
+                return await self._only_assignment(slot, gang.lease, step)
             if gang.is_idle and slot is gang.slots[0]:
                 break  # the first slot chooses the trial, for all
             if gang.is_idle:
@@ -75,11 +75,10 @@ class Attempts:
             async with step.choosing:
                 trial = await step.next_trial(slot) if gang.is_idle else None
                 if trial and gang.is_idle:
-                    self._dispatcher.start(gang, trial, self._ledger.now())
+                    self.start(trial, gang)
             if trial and gang.lease:
-                self._ledger.append_log(step.name, trial, _heading(trial, gang).encode())
                 self._dispatching.give_turns(step.name)
-                if assignment := await self._assignment(slot, gang.lease, step):
+                if assignment := await self._only_assignment(slot, gang.lease, step):
                     return assignment
                 continue
             if not has_waited:  # the step may be over. Only once, or the two would wake each other
@@ -90,23 +89,37 @@ class Attempts:
                 await self._dispatching.wait_for_a_turn(slot)
         return None
 
-    async def _assignment(self, slot: Slot, lease: Lease, step: StepRun) -> wire.Assignment | None:
-        """`None` if the lease ends before the assignment is ready."""
+    def start(self, trial: TrialState, gang: Gang) -> None:
+        self._dispatcher.start(gang, trial, self._ledger.now())
+        self._ledger.append_log(gang.step, trial, _heading(trial, gang).encode())
+
+    async def _only_assignment(
+        self, slot: Slot, lease: Lease, step: StepRun
+    ) -> wire.Assignment | None:
         if not lease.trials:  # its search has stopped it
             return None
         (trial,) = lease.trials
         await self._ledger.synced()
+        return await self.assignment(trial, slot, lease)
+
+    async def assignment(
+        self, trial: TrialState, slot: Slot, lease: Lease
+    ) -> wire.Assignment | None:
+        """`None` if the attempt ends before this is ready. Await `Ledger.synced` first."""
         try:
-            assignment = await step.assigner.assign(trial, lease.token, slot)
+            return await self._steps[slot.gang.step].assigner.assign(trial, lease.token, slot)
         except DamagedCheckpoint as damage:
-            if self._dispatcher.lease(lease.token):
+            if self._goes_on(lease, trial):
                 self._dispatcher.checkpoint_damaged(lease, trial, str(damage), self._ledger.now())
             return None
         except FileNotFoundError:
-            if self._dispatcher.lease(lease.token):
+            if self._goes_on(lease, trial):
                 raise
             return None  # the trial was stopped meanwhile, and its checkpoint removed
-        return assignment
+
+    def _goes_on(self, lease: Lease, trial: TrialState) -> bool:
+        is_leased = self._dispatcher.lease(lease.token) is not None and trial in lease.trials
+        return is_leased and trial.status == "running"
 
     async def update(self, call: wire.Update, *, sync: bool = True) -> wire.Verdict:
         """Record an attempt's log, reports, checkpoint or end.
@@ -116,9 +129,15 @@ class Attempts:
         # Dask may run a task twice, and a frozen node may wake up, so a stale token is normal.
         if (lease := self._dispatcher.lease(call.token)) is None:
             return _STALE
-        step, (trial,) = self._steps[lease.gang.step], lease.trials
-        if call.log:
+        step = self._steps[lease.gang.step]
+        trials = [trial for trial in lease.running if call.trial in (None, trial.key)]
+        for trial in trials if call.log else ():
             self._ledger.append_log(step.name, trial, call.log)
+        if len(trials) != 1:
+            if trials and call.end:
+                self._take_failure_of_all(call.end, lease, step)
+            return wire.Verdict(stale=not trials)
+        (trial,) = trials
         try:
             for each in call.reports:
                 step.decisions.report(
@@ -126,7 +145,7 @@ class Attempts:
                 )
             if call.progress:
                 step.decisions.progress(trial, call.progress, self._ledger.now())
-            await self._take_files_and_end(call, lease, step)
+            await self._take_files_and_end(call, lease, trial, step)
         except RunFailed as error:  # from a user's pruner
             step.fail(error)
             return _STALE
@@ -136,8 +155,20 @@ class Attempts:
             await self._ledger.synced()
         return wire.Verdict(pruned=trial.pruned_by is not None)
 
-    async def _take_files_and_end(self, call: wire.Update, lease: Lease, step: StepRun) -> None:
-        (trial,), folder = lease.trials, self._ledger.folder.trial(step.name, lease.trials[0])
+    def _take_failure_of_all(
+        self, end: wire.Outcome | wire.Death, lease: Lease, step: StepRun
+    ) -> None:
+        if _lacked_memory(end, lease.gang):
+            self._dispatcher.out_of_memory(lease, self._ledger.now())
+        else:
+            why = end.how if isinstance(end, wire.Death) else cause(end.error or "")
+            self._dispatcher.split(lease, why, self._ledger.now())
+        step.wake()
+
+    async def _take_files_and_end(
+        self, call: wire.Update, lease: Lease, trial: TrialState, step: StepRun
+    ) -> None:
+        folder = self._ledger.folder.trial(step.name, trial)
         # An empty listing needs a delivery only if there are earlier files for it to remove.
         ends_delivery = call.listing is not None and bool(
             call.listing or call.checkpoint or trial.delivery
@@ -146,32 +177,32 @@ class Attempts:
         if _lacked_memory(call.end, lease.gang):
             self._dispatcher.out_of_memory(lease, self._ledger.now())
             return
-        if isinstance(call.end, wire.Outcome) and self._take_pause(call.end, lease, step):
+        if isinstance(call.end, wire.Outcome) and self._take_pause(call.end, lease, trial):
             return
         if isinstance(call.end, wire.Outcome) and (
             synced := self._ledger.sync_log(step.name, trial)
         ):
             await asyncio.wrap_future(synced)
-        if not self._dispatcher.lease(call.token):
+        if not self._goes_on(lease, trial):
             return
         try:
             if ends_delivery or call.pieces:
                 await self._inbox.take(call, folder, is_last=ends_delivery)
-            if isinstance(call.end, wire.Outcome) and self._dispatcher.lease(call.token):
+            if isinstance(call.end, wire.Outcome) and self._goes_on(lease, trial):
                 ending = step.decisions.ending_of(trial, call.end, self._ledger.now())
                 if ends_delivery and ending.weights:
-                    await self._inbox.place_weights(call.token, ending.weights, folder)
+                    await self._inbox.place_weights(call, ending.weights, folder)
         except ValueError as error:
-            if self._dispatcher.lease(call.token):
+            if self._goes_on(lease, trial):
                 self._dispatcher.files_refused(lease, str(error), self._ledger.now())
                 step.wake()
-        if not self._dispatcher.lease(call.token):
+        if not self._goes_on(lease, trial):
             return
         if call.checkpoint is not None or call.end is not None:
             self._dispatcher.note_progress(lease)
         checksums = {name: file.sha256 for name, file in (call.listing or {}).items()}
         if call.checkpoint is not None:
-            name = self._inbox.hand_over(call.token)
+            name = self._inbox.hand_over(call)
             step.decisions.checkpoint(trial, Checkpoint(name, call.checkpoint, checksums))
         elif isinstance(call.end, wire.Death):
             self._dispatcher.process_died(lease, call.end.how, self._ledger.now())
@@ -179,7 +210,7 @@ class Attempts:
             lack = f'it lacks the module "{call.end.missing_module}"'
             self._dispatcher.node_unfit(lease.gang.slots[0], lack, self._ledger.now())
         elif ending:
-            delivery = self._inbox.hand_over(call.token) if ends_delivery else None
+            delivery = self._inbox.hand_over(call) if ends_delivery else None
             sha256 = sha256_within(checksums, ending.weights) if ending.weights else None
             ending = dataclasses.replace(ending, delivery=delivery, weights_sha256=sha256)
             self._dispatcher.finish(lease, trial, ending)
@@ -188,9 +219,9 @@ class Attempts:
         if call.end and trial.status != "finished":
             step.wake()
 
-    def _take_pause(self, outcome: wire.Outcome, lease: Lease, step: StepRun) -> bool:
+    def _take_pause(self, outcome: wire.Outcome, lease: Lease, trial: TrialState) -> bool:
         """Whether the attempt has paused, or has failed in a way that its pause may explain."""
-        (trial,), now = lease.trials, self._ledger.now()
+        step, now = self._steps[lease.gang.step], self._ledger.now()
         if outcome.paused:
             self._dispatcher.note_progress(lease)
             self._dispatcher.pause(lease, trial, now)

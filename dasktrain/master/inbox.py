@@ -13,11 +13,11 @@ from dasktrain.store.deliveries import Delivery
 
 
 class Inbox:
-    """The deliveries that are under way, by the token of the attempt that sends them."""
+    """The deliveries that are under way, by their lease's token and their trial."""
 
     def __init__(self, ledger: Ledger) -> None:
         self._ledger = ledger
-        self._deliveries: dict[str, Delivery] = {}
+        self._deliveries: dict[tuple[str, wire.TrialKey | None], Delivery] = {}
         self._being_written: set[str] = set()
 
     async def take(self, update: wire.Update, target: Path, *, is_last: bool) -> None:
@@ -25,10 +25,10 @@ class Inbox:
 
         Raises `ValueError` if the files are not as they were announced.
         """
-        token = update.token
-        if token not in self._deliveries:
-            self._deliveries[token] = Delivery(self._ledger.folder, secrets.token_hex(8))
-        delivery = self._deliveries[token]
+        sender = update.token, update.trial
+        if sender not in self._deliveries:
+            self._deliveries[sender] = Delivery(self._ledger.folder, secrets.token_hex(8))
+        delivery = self._deliveries[sender]
 
         def store() -> None:
             delivery.add(update.pieces)
@@ -42,21 +42,22 @@ class Inbox:
             await asyncio.to_thread(store)
         finally:
             self._being_written.discard(delivery.name)
-            if token not in self._deliveries:  # `discard` was called during the write
+            if sender not in self._deliveries:  # `discard` was called during the write
                 self._ledger.after_sync(delivery.discard)
 
-    async def place_weights(self, token: str, weights: str, target: Path) -> None:
+    async def place_weights(self, update: wire.Update, weights: str, target: Path) -> None:
         """Move the weights ahead of the trial's end, so that no record names a missing model."""
         inside(target, weights)  # raises `ValueError` for a path that leaves the folder
-        work = self._deliveries[token].place_early
+        work = self._deliveries[update.token, update.trial].place_early
         await asyncio.wrap_future(self._ledger.after_sync(work, weights, target))
 
-    def hand_over(self, token: str) -> str:
+    def hand_over(self, update: wire.Update) -> str:
         """The name of a complete delivery, for the event that the caller is about to record."""
-        return self._deliveries.pop(token).name
+        return self._deliveries.pop((update.token, update.trial)).name
 
     def discard(self, token: str) -> None:
-        """The attempt is over, so what it has sent since its last checkpoint will never count."""
-        delivery = self._deliveries.pop(token, None)
-        if delivery and delivery.name not in self._being_written:
-            self._ledger.after_sync(delivery.discard)
+        """The lease is over, so what it has sent since its last checkpoints will never count."""
+        for sender in [sender for sender in self._deliveries if sender[0] == token]:
+            delivery = self._deliveries.pop(sender)
+            if delivery.name not in self._being_written:
+                self._ledger.after_sync(delivery.discard)

@@ -25,6 +25,7 @@ from dasktrain.master.ledger import Ledger
 from dasktrain.master.meetings import Meetings
 from dasktrain.master.reuse import Reuse
 from dasktrain.master.roster import roster_of
+from dasktrain.master.rounds import Rounds
 from dasktrain.master.site import Site, open_site
 from dasktrain.master.steering import Steering
 from dasktrain.master.step_run import StepServices
@@ -64,6 +65,7 @@ class Master:
         self._tracking = Tracking(ledger)
         self._steps: Steps | None = None
         self._attempts: Attempts | None = None
+        self._rounds: Rounds | None = None
         self._dispatcher: Dispatcher | None = None
         self._is_stopping = False
         self._meetings = Meetings(lambda token: None)
@@ -174,6 +176,7 @@ class Master:
         self._attempts = Attempts(
             ledger, dispatching, steps.open, other_nodes_may_come=not provider.is_fixed
         )
+        self._rounds = Rounds(ledger, dispatching.dispatcher, steps.open, self._attempts)
         return steps
 
     def _start(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
@@ -290,6 +293,8 @@ class Master:
                 return await attempts.claim(call.claim)
             case wire.Update():
                 return await attempts.update(call) if attempts else wire.Verdict(stale=True)
+            case wire.Round():
+                return await self._rounds.answer(call) if self._rounds else wire.Lineup()
             case wire.Begin() if attempts:
                 return attempts.begin(call)
             case wire.Claim() if attempts:

@@ -7,7 +7,7 @@ import contextlib
 import math
 from dataclasses import dataclass
 
-from dasktrain.core import events
+from dasktrain.core import events, fusing
 from dasktrain.core.decisions import StepDecisions
 from dasktrain.core.slots import Slot
 from dasktrain.core.trial_state import TrialState
@@ -100,6 +100,8 @@ class StepRun:
         stored = self._ledger.run.inputs.stored
         sources = source_reader(self._ledger.folder.snapshot(stored.snapshot))
         preload = preload_for(self.decisions.plan, sources)
+        if warning := fusing.about_empty_places(self.decisions.plan, self.decisions.state):
+            self._ledger.say(f"{self.name}: {warning}")
         self._dispatching.add_step(self.decisions, preload, self.wake)
         while ending is None:
             self._dispatching.arrange_soon()

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import pickle
 import struct
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, BinaryIO
 
 from dasktrain.project.code import ProjectCode
-from dasktrain.protocol.wire import Assignment, Outcome, Position
+from dasktrain.protocol.wire import Assignment, Outcome, Position, Report, TrialKey
 
 LENGTH = struct.Struct("<I")
 
@@ -133,6 +133,40 @@ class RunTrial:
     folder: Path
     parent_folder: Path
     team: Team = Team()
+
+
+@dataclass(frozen=True)
+class RunGroup:
+    """Begins a fused group. Answered with `Meeting` and `Listening`, and at last with `Ended`."""
+
+    first: RunTrial
+
+
+@dataclass
+class News:
+    """What a fused trial has done since its group's last meeting."""
+
+    log: bytes = b""
+    reports: list[Report] = field(default_factory=list)
+    checkpoint: Position | None = None
+    end: Outcome | None = None
+
+
+@dataclass(frozen=True)
+class Meeting:
+    """A fused group is between two epochs, and leaves its folders alone until `Regroup` comes."""
+
+    news: dict[TrialKey, News]
+    takes_more: bool
+
+
+@dataclass(frozen=True)
+class Regroup:
+    """A `Lineup`, once the files of its new trials are on the node."""
+
+    staying: tuple[TrialKey, ...]
+    pruned: tuple[TrialKey, ...]
+    joining: tuple[RunTrial, ...]
 
 
 @dataclass(frozen=True)

@@ -28,6 +28,9 @@ into training mode, and each place of a sequence counts as a class."""
 CardFault = Literal["locked", "busy", "broken"]
 """Another worker has the card; another program has it, or has filled it; or it does not work."""
 
+TrialKey = tuple[int, int]
+"""A trial's number in its step, and that of its part, or 0."""
+
 Reply = TypeVar("Reply")
 
 
@@ -182,6 +185,9 @@ class Assignment:
     hps: dict[str, Any] = field(default_factory=dict)
     part_name: str | None = None
     """These four only tell the trainer's callbacks which trial they are in."""
+    key: TrialKey = (0, 0)
+    fuse: int = 1
+    """Above 1, the trial is one of a group with so many places, which `Round` fills."""
 
 
 @dataclass(frozen=True)
@@ -338,6 +344,28 @@ class Update(Call[Verdict]):
     """With a checkpoint or an outcome: every file that the trial's folder now holds."""
     checkpoint: Position | None = None
     end: Outcome | Death | None = None
+    trial: TrialKey | None = None
+    """Which trial of a fused group it is about. Without it, it is about all of the lease's."""
+
+
+@dataclass(frozen=True)
+class Lineup:
+    """The master's answer to a `Round`."""
+
+    staying: tuple[TrialKey, ...] = ()
+    """The group's trials that go on. Any other has ended, or is to be dropped."""
+    pruned: tuple[TrialKey, ...] = ()
+    """Those of them that are to end."""
+    joining: tuple[Assignment, ...] = ()
+
+
+@dataclass(frozen=True)
+class Round(Call[Lineup]):
+    """The updates of a fused group, between two epochs. A trial's end comes in one of its own."""
+
+    token: str
+    updates: tuple[Update, ...]
+    takes_more: bool
 
 
 @dataclass(frozen=True)

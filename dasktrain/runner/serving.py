@@ -4,14 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import errno
 import faulthandler
 import functools
 import gc
 import io
 import os
-import re
-import shutil
 import signal
 import socket
 import stat
@@ -22,7 +19,6 @@ from typing import Any
 
 from dasktrain import stop_signal
 from dasktrain.errors import ProcessKilled, Pruned, Stopped
-from dasktrain.protocol.gpu_errors import FROM_A_CARD
 from dasktrain.protocol.runner_messages import (
     CheckAlgorithm,
     CheckDesc,
@@ -30,6 +26,7 @@ from dasktrain.protocol.runner_messages import (
     Ended,
     Probe,
     ProbeCards,
+    RunGroup,
     RunnerSetup,
     RunTrial,
     SaveModule,
@@ -38,13 +35,13 @@ from dasktrain.protocol.runner_messages import (
 from dasktrain.protocol.wire import Outcome
 from dasktrain.runner import checks, linux, tracebacks
 from dasktrain.runner.card_probe import probe_cards
+from dasktrain.runner.failures import failure
 from dasktrain.runner.kinds import kind_of
 from dasktrain.runner.leftovers import Leftovers
 from dasktrain.runner.running_trial import Channel, RunningTrial, final_metrics
 from dasktrain.runner.seeding import Seeder
 from dasktrain.spec.work import work_of
 
-_MIN_FREE_BYTES = 1024 * 1024
 _STOPPED = Ended(Outcome(), spent=True, killed_by=int(signal.SIGTERM))
 
 
@@ -103,7 +100,9 @@ class _Runner:
     def do(self, order: object) -> object:
         match order:
             case RunTrial():
-                return self._trial(order)
+                return self._guarded(order, self._trial)
+            case RunGroup():
+                return self._guarded(order.first, self._group)
             case Probe():
                 return checks.probe(order, self._setup)
             case ProbeCards():
@@ -115,13 +114,27 @@ class _Runner:
         raise AssertionError(f"unknown order {order!r}")
 
     def _trial(self, job: RunTrial) -> Ended:
+        attempt = RunningTrial(job, self._setup, self._channel, self._cache)
+        outcome = self._call(attempt, job.assignment.evaluates)
+        self._exit_if_forked(0)
+        outcome = dataclasses.replace(outcome, weights=attempt.saved_model())
+        return Ended(outcome, spent=False, was_cut_short=attempt.was_cut_short)
+
+    def _group(self, first: RunTrial) -> Ended:
+        from dasktrain.runner.fused_group import FusedGroup  # which imports torch
+
+        group = FusedGroup(self._setup, self._channel, self._cache)
+        with self._leftovers.watching():
+            group.run(first)
+        self._exit_if_forked(0)
+        return Ended(Outcome(), spent=group.has_seen_a_failure)
+
+    def _guarded(self, job: RunTrial, run: Callable[[RunTrial], Ended]) -> Ended:
+        """Run the user's code, and see what has become of this process."""
         os.chdir(self._setup.code.project)
         try:
-            attempt = RunningTrial(job, self._setup, self._channel, self._cache)
-            outcome = self._call(attempt, job.assignment.evaluates)
-            self._exit_if_forked(0)
+            ended = run(job)
             _flush()
-            outcome = dataclasses.replace(outcome, weights=attempt.saved_model())
         except ProcessKilled as killed:
             return Ended(Outcome(), spent=True, killed_by=killed.signal_number)
         except BaseException as error:
@@ -132,7 +145,8 @@ class _Runner:
             if stop_signal.has_come():  # the same signal may have ended a process that it needs
                 _log(f"while it was being stopped, the trial raised: {tracebacks.describe(error)}")
                 return _STOPPED
-            return _failure(error, job, self._setup)
+            _flush()
+            return failure(error, job, self._setup)
         try:
             left = self._leftovers.find(job.folder)
         except Exception as error:  # the trial's objects can be of any kind, and it has succeeded
@@ -140,11 +154,12 @@ class _Runner:
         if left:
             _log(f"the trial left {left} behind, so its process now exits, as with fresh_process")
         is_spent = (
-            bool(left)
+            ended.spent
+            or bool(left)
             or stop_signal.has_come()
             or bool(self._setup.devices and not _free_gpu_memory())
         )
-        return Ended(outcome, spent=is_spent, was_cut_short=attempt.was_cut_short)
+        return dataclasses.replace(ended, spent=is_spent)
 
     def _exit_if_forked(self, status: int) -> None:
         """A process that the trial has forked must not go on as a second runner."""
@@ -168,30 +183,6 @@ class _Runner:
         if isinstance(result, Outcome):
             return result
         return Outcome(performance=final_metrics(result, attempt.objectives))
-
-
-def _failure(error: BaseException, job: RunTrial, setup: RunnerSetup) -> Ended:
-    _flush()
-    missing = error.name if isinstance(error, ModuleNotFoundError) else None
-    outcome = Outcome(error=tracebacks.describe(error), missing_module=missing)
-    return Ended(outcome, spent=True, node_fault=_node_fault(error, job, setup))
-
-
-def _node_fault(error: BaseException, job: RunTrial, setup: RunnerSetup) -> str | None:
-    """What is wrong with this node, if the node rather than the trial caused `error`."""
-    scratch, torch = job.folder.parent.parent, sys.modules.get("torch")
-    # torch.save reports a full disk as a RuntimeError, so the free space is checked too.
-    over_quota = isinstance(error, OSError) and error.errno == errno.EDQUOT
-    if over_quota or shutil.disk_usage(scratch).free < _MIN_FREE_BYTES:
-        return f"its scratch space {scratch} is full"
-    if isinstance(error, ImportError | OSError) and "cannot open shared object file" in str(error):
-        return f"it lacks a library: {error}"
-    # The worker looks into errors that come from a card.
-    wants_cuda = re.search("cuda|nvidia", text := str(error), re.IGNORECASE)
-    lacks_cuda = torch is not None and not torch.backends.cuda.is_built()
-    if setup.devices and wants_cuda and lacks_cuda and not FROM_A_CARD.search(text):
-        return f"torch cannot use its GPU: {error}"
-    return None
 
 
 def _flush() -> None:

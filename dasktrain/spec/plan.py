@@ -98,6 +98,14 @@ class StepPlan:
         """Whether the step scores its parents' weights, and trains nothing."""
         return self.step.type in ("evaluate", "ensemble")
 
+    def fuse_of(self, work: Work) -> int:
+        """How many trials with such work one slot runs at once. Only training is fused."""
+        return 1 if self.evaluates else work.fuse
+
+    @cached_property
+    def most_fused(self) -> int:
+        return max((self.fuse_of(example.work) for example in self.examples), default=1)
+
     @cached_property
     def parts(self) -> Parts:
         """Those of each trial that the step trains. A train step's `repeats` are whole trials."""

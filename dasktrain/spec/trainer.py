@@ -21,10 +21,11 @@ MODEL_LOSS = "model"
 """The `loss` of a model that computes its own."""
 
 DEFAULT_EPOCHS = 10
+MOST_FUSED = 1024
 
 WHOLE_TRIAL_KEYS = (
     *("metrics", "predict", "val_split", "weights", "stages", "device", "precision"),
-    *("compile", "processes", "callbacks", "checkpoint_seconds"),
+    *("compile", "processes", "callbacks", "checkpoint_seconds", "fuse"),
     *("class_axis", "stratify", "scale_targets", "deterministic", "tf32", "keep_checkpoints"),
 )
 """The keys that a stage cannot change."""
@@ -144,6 +145,7 @@ class Trainer(Settings):
     log_every: Count | None = None
     checkpoint_seconds: NonNegative = 30.0
     keep_checkpoints: bool = True
+    fuse: Annotated[int, Field(ge=1, le=MOST_FUSED)] = 1
 
     @property
     def counts_steps(self) -> bool:

@@ -11,6 +11,7 @@ from dasktrain.spec.algorithms import PRUNERS, SAMPLERS
 from dasktrain.spec.auto import AUTO
 from dasktrain.spec.dependencies import dependency_problems
 from dasktrain.spec.document import Document
+from dasktrain.spec.fused_steps import step_problems
 from dasktrain.spec.limits import Problems, grid_problems, size_problems
 from dasktrain.spec.plain import MISSING, look_up
 from dasktrain.spec.plan import DESC_CHOICE, Example, StepPlan
@@ -195,6 +196,8 @@ def _step_keys(plan: StepPlan, work: Work) -> Problems:
             yield ("processes",), "is for functions and commands; here write trainer.processes"
         if step.score == "best" and work.settings.weights != "best":
             yield ("score",), "the trainer scores the weights that it saves; set trainer.weights"
+        if plan.fuse_of(work) > 1:
+            yield from step_problems(plan)
     elif isinstance(work, CommandWork):
         if step.processes and not work.uses_torchrun:
             yield ("processes",), "reaches a command only through torchrun; use it, or remove this"

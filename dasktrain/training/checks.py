@@ -27,7 +27,7 @@ from dasktrain.training.data.loading import default_val_split
 from dasktrain.training.folds import UNUSED_VAL, Fold
 from dasktrain.training.job import DEFAULT_OBJECTIVES
 from dasktrain.training.models import model_factory
-from dasktrain.training.optimizers import check_optimizer
+from dasktrain.training.optimizers import OPTIMIZERS, check_optimizer
 from dasktrain.training.scoring.goals import (
     all_goals,
     check_goal,
@@ -67,6 +67,8 @@ def check_desc(
             raise
     for goal in objective_goals(objectives) if evaluate else all_goals(trainer, objectives):
         check_goal(goal, trainer, splits, evaluate)
+    if trainer.fuse > 1 and not evaluate:
+        _check_optimizer_can_be_fused(trainer)
     if trainer.scale_targets and not evaluate:
         _check_targets_can_be_scaled(desc, trainer)
     if data is None:
@@ -75,6 +77,13 @@ def check_desc(
         if getattr(trainer, key) and "val" in data.splits and not evaluate:
             raise SettingError(f"trainer.{key}", "has no effect with data.splits.val")
     return list(_check_builtin_data(desc, data, trainer, objectives, evaluate))
+
+
+def _check_optimizer_can_be_fused(trainer: Trainer) -> None:
+    fusable = (torch.optim.Adam, torch.optim.AdamW, torch.optim.SGD)
+    if OPTIMIZERS.find("trainer.optimizer", trainer.optimizer.type) not in fusable:
+        problem = "cannot be fused; use adam, adamw or sgd, or set trainer.fuse to 1"
+        raise SettingError("trainer.optimizer", f'"{trainer.optimizer.type}" {problem}')
 
 
 def _check_targets_can_be_scaled(desc: Mapping[str, Any], trainer: Trainer) -> None:

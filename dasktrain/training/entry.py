@@ -34,7 +34,7 @@ _NO_SPLIT = "data: there is no split but train, so nothing can be evaluated"
 
 def train(trial: TrainerTrial) -> dict[str, float]:
     """Train the desc's model, and return the metrics of the weights that were saved."""
-    with _input_errors_as_trial_errors():
+    with input_errors_as_trial_errors():
         job = Job.of(trial)
         try:
             if (processes := count_processes(job)) * trial.team.nodes > 1:
@@ -51,7 +51,7 @@ def evaluate(trial: TrainerTrial) -> dict[str, float]:
     """Score the parent's weights on every split but `train`, or make an ensemble, on one node."""
     if trial.team.node_rank:
         return {}
-    with _input_errors_as_trial_errors():
+    with input_errors_as_trial_errors():
         job = Job.of(trial)
         with switched(job.trainer):
             if trial.candidates:
@@ -121,7 +121,7 @@ def _evaluate(setup: Setup, trial: TrainerTrial) -> dict[str, float]:
 
 
 @contextlib.contextmanager
-def _input_errors_as_trial_errors() -> Iterator[None]:
+def input_errors_as_trial_errors() -> Iterator[None]:
     """Turn an `InputError` (a bad setting or data file) into a `TrialError`, with no traceback."""
     try:
         yield

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -14,8 +14,21 @@ from dasktrain.training.data.batches import Batches
 from dasktrain.training.nested import map_tensors
 from dasktrain.training.scoring.metrics import Metrics, Tally
 from dasktrain.training.scoring.task import Task
-from dasktrain.training.seeds import derive_seed
 from dasktrain.training.setup import Setup
+
+
+class Scores(NamedTuple):
+    metrics: dict[str, float]
+    """Named `<split>_<metric>`."""
+    classes: dict[str, Any]
+    """For each split, its counts by class."""
+
+    def add(self, split: str, tally: Tally, setup: Setup, task: Task) -> None:
+        scores = tally.scores(setup.replica)
+        self.metrics.update({f"{split}_{name}": value for name, value in scores.items()})
+        if task.lists_classes and (counts := tally.totals.by_class(setup.classes)):
+            self.classes[split] = counts
+        setup.note_classes(split, tally.totals, task)
 
 
 def score(
@@ -24,25 +37,22 @@ def score(
     splits: Mapping[str, Batches],
     adversarial_names: list[str],
     before_batch: Callable[[], None] = lambda: None,
-) -> tuple[dict[str, float], dict[str, Any]]:
-    """Return the metrics of all `splits`, named `<split>_<metric>`, and their counts by class.
+) -> Scores:
+    """Score the model on all `splits`.
 
     The accuracy under the trial's attack is reported under each of `adversarial_names`. A task
     without classes has no such accuracy, which is an error only if `trainer.metrics` lists it.
     """
     job, forward, replica = setup.job, setup.forward, setup.replica
     attack = job.trainer.attack() if adversarial_names else None
-    scores: dict[str, float] = {}
-    classes = {}
+    scores = Scores({}, {})
     setup.model.eval()
     for split, batches in splits.items():
         tally = Tally(task, setup.metrics)
         attack_tally = (
             Tally(task, Metrics({"accuracy": Component(type="accuracy")})) if attack else None
         )
-        # The seed is the same for all trials and epochs, so they see the same random transforms and
-        # their scores are comparable.
-        rows = batches.read(derive_seed(job.data_seed, "score", split)).limit(setup.max_batches)
+        rows = batches.read(job.seed_for_scoring(split)).limit(setup.max_batches)
         with torch.no_grad(), contextlib.closing(rows):
             for number, batch in enumerate(rows):
                 before_batch()
@@ -57,15 +67,10 @@ def score(
                         check_range(batch, attack)
                     perturbed = attacked(batch, attack, forward, task)
                     attack_tally.add(*task.run(forward, perturbed), batch.rows)
-        split_scores = tally.scores(replica)
+        scores.add(split, tally, setup, task)
         if attack_tally:
-            split_scores |= dict.fromkeys(
-                adversarial_names, attack_tally.scores(replica)["accuracy"]
-            )
+            accuracy = attack_tally.scores(replica)["accuracy"]
+            scores.metrics.update({f"{split}_{name}": accuracy for name in adversarial_names})
         elif attack:
             setup.log(f"{split} is not scored under attack, as the outputs are not classes")
-        scores |= {f"{split}_{name}": value for name, value in split_scores.items()}
-        if task.lists_classes and (counts := tally.totals.by_class(setup.classes)):
-            classes[split] = counts
-        setup.note_classes(split, tally.totals, task)
-    return scores, classes
+    return scores

@@ -14,6 +14,7 @@ from dasktrain.spec.data import data_paths
 from dasktrain.spec.trainer import Trainer
 from dasktrain.spec.work import TrainerWork
 from dasktrain.training.folds import Fold
+from dasktrain.training.seeds import derive_seed
 from dasktrain.training.trial import TrainerTrial
 
 DEFAULT_OBJECTIVES = TrainerWork.default_objectives
@@ -75,6 +76,10 @@ class Job:
     @property
     def fold(self) -> Fold | None:
         return Fold.of(self.desc)
+
+    def seed_for_scoring(self, split: str) -> int:
+        """The same for all trials and epochs, so that they see the same random transforms."""
+        return derive_seed(self.data_seed, "score", split)
 
     @classmethod
     def of(cls, trial: TrainerTrial) -> Job:

@@ -5,8 +5,8 @@ from __future__ import annotations
 import contextlib
 import math
 import time
-from collections.abc import Callable
-from typing import NoReturn
+from collections.abc import Callable, Generator
+from typing import Any, NoReturn, TypeVar
 
 from dasktrain.errors import Pruned, Stopped, TrialError
 from dasktrain.protocol.wire import Position, Progress
@@ -19,7 +19,7 @@ from dasktrain.training.checkpoint import (
     count_rows,
     history_csv,
 )
-from dasktrain.training.evaluation import score
+from dasktrain.training.evaluation import Scores, score
 from dasktrain.training.modes import modes_of, set_modes
 from dasktrain.training.pace import Pace
 from dasktrain.training.saver import Files, Saver
@@ -31,6 +31,10 @@ from dasktrain.training.setup import Setup
 from dasktrain.training.state import State
 from dasktrain.training.trial import Sink
 from dasktrain.training.wrapping import share_buffers
+
+_T = TypeVar("_T")
+Turns = Generator[Any, None, _T]
+"""Work that may yield to other trials, as a fused one does. That of any other trial never does."""
 
 
 class _ValidationLeft(Exception):
@@ -66,21 +70,29 @@ class Loop:
 
     def run(self) -> dict[str, float]:
         """Train, or go on from the checkpoint, and return the metrics of the saved weights."""
+        try:
+            next(self.turns())
+        except StopIteration as end:
+            performance: dict[str, float] = end.value
+            return performance
+        raise AssertionError("only a fused loop yields")
+
+    def turns(self) -> Turns[dict[str, float]]:
         with self._state.ending.told_of_exceptions():
-            performance = self._run_stages()
+            performance = yield from self._run_stages()
             if self._state.callbacks.hooks("on_exit"):
                 self._setup.replica.gather(None)  # another rank may yet fail in `on_end`
         self._training.metrics = dict(performance)
         self._state.ending.tell("finished")
         return performance
 
-    def _run_stages(self) -> dict[str, float]:
+    def _run_stages(self) -> Turns[dict[str, float]]:
         state = self._state
         with contextlib.closing(self._saver), contextlib.closing(state):
             try:
                 while True:
                     while state.is_in_stretch or not self._training.stopping:
-                        self._run_stretch()
+                        yield from self._run_stretch()
                     if state.is_last_stage:
                         return self._finish()
                     if self._keeps_earlier_weights:
@@ -103,17 +115,17 @@ class Loop:
         is_by_steps = self._state.is_in_stretch or self._has_step_column
         return f"step {self._training.step}" if is_by_steps else f"epoch {self._training.epoch}"
 
-    def _run_stretch(self) -> None:
+    def _run_stretch(self) -> Turns[None]:
         setup, state, training = self._setup, self._state, self._training
         if not state.is_in_stretch:
             state.begin_stretch()
-        self._train()
+        yield from self._train()
         metrics, rate = state.stepper.train_metrics(), state.stepper.counts.rate
         is_planned_end = state.stepper.is_stage_over
         training.stopping = any(setup.replica.gather(training.stopping or is_planned_end))
         is_turn = not state.so_far.stage_epochs % state.stage.settings.validate_every
         if is_validated := training.stopping or is_turn:
-            metrics = self._validate(metrics)
+            metrics = yield from self._validate(metrics)
         step = {"step": training.step} if self._has_step_column else {}
         row = {"epoch": training.epoch, **step, "lr": rate, **metrics}
         state.end_stretch(row, metrics if is_validated else None)
@@ -126,12 +138,19 @@ class Loop:
                 setup.log(f"stopped early after {self._moment}")
             if self._sink:
                 self._sink.report_epoch({**metrics, "lr": rate, **step}, training.epoch, last=last)
+        if not last:
+            yield from self._await_verdict()
         if not last and is_validated and training.epoch >= (self._job.pause_at or math.inf):
             self._pause()
         if not last:
             self._save_or_stop(is_due=self._pace.is_checkpoint_due())
 
-    def _train(self) -> None:
+    def _await_verdict(self) -> Turns[None]:
+        """Here `report_epoch` has waited for it."""
+        yield from ()
+
+    def _train(self) -> Turns[None]:
+        yield from ()
         state, pace = self._state, self._pace
         is_timed = bool(self._job.trainer.checkpoint_seconds)
         before = time.monotonic()
@@ -157,7 +176,7 @@ class Loop:
         step_seconds = (state.so_far.train_seconds + state.so_far.val_seconds) / step
         return Progress(step, step + left, round(left * step_seconds, 1))
 
-    def _validate(self, train_metrics: dict[str, float]) -> dict[str, float]:
+    def _validate(self, train_metrics: dict[str, float]) -> Turns[dict[str, float]]:
         setup, state, training = self._setup, self._state, self._training
         modes, started = modes_of(setup.model), time.monotonic()
         # Batch norm statistics differ between ranks. Score with rank 0's, which are saved.
@@ -165,13 +184,7 @@ class Loop:
             share_buffers(setup.model)
         try:
             with generators_kept(setup.replica.device):
-                scores, state.so_far.classes = score(
-                    setup,
-                    state.stage.task,
-                    state.stage.val_batches,
-                    setup.metrics.adversarial_names,
-                    self._leave_if_asked,
-                )
+                scores, state.so_far.classes = yield from self._score()
                 state.so_far.val_seconds += time.monotonic() - started
                 training.metrics = train_metrics | scores
                 state.callbacks.call("on_epoch_end", training)
@@ -183,6 +196,12 @@ class Loop:
         state.stage.callbacks.call("on_epoch_end", training)
         training.stopping = any(setup.replica.gather(training.stopping))
         return training.metrics
+
+    def _score(self) -> Turns[Scores]:
+        yield from ()
+        setup, stage = self._setup, self._state.stage
+        names = setup.metrics.adversarial_names
+        return score(setup, stage.task, stage.val_batches, names, self._leave_if_asked)
 
     def _leave_if_asked(self) -> None:
         if self._pace.agree(wants_checkpoint=False)[0]:

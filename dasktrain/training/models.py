@@ -61,7 +61,11 @@ class Head(nn.Linear):
 
     def forward(self, input: Tensor) -> Tensor:
         outputs = super().forward(input)
-        return outputs if self.mean is None else outputs.float() * (self.std or 1.0) + self.mean
+        if self.mean is None:
+            return outputs
+        std: Any = self.std  # a fused trial makes it a tensor
+        scaled: Tensor = outputs.float() * (std if isinstance(std, Tensor) else std or 1.0)
+        return scaled + self.mean
 
 
 class AsFloat(nn.Module):

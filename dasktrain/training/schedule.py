@@ -69,6 +69,10 @@ class Schedule:
             self._full_rates = [float(group["lr"]) for group in optimizer.param_groups]
             self._warm_up(1)
 
+    def acts_after(self, steps: int) -> bool:
+        """Whether `after_step` may change the optimizer at any later step."""
+        return steps < self._warm_steps or self._interval == "batch"
+
     def after_step(self, steps: int) -> None:
         if steps < self._warm_steps:
             self._warm_up(steps + 1)

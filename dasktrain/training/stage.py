@@ -56,6 +56,10 @@ class Stage:
         for line in about_streams(settings, unsized):
             setup.log(line)
         self._batches_done = 0
+        self.scale: tuple[Any, Any] | None = None
+        """Under `scale_targets`, the mean and the standard deviation of the targets."""
+        if settings.scale_targets:
+            self.scale = data.facts["target_mean"], data.facts["target_std"]
 
         self._parameters = list(setup.model.parameters())
         self._stateful_parts: dict[str, Any] = {}
@@ -74,7 +78,8 @@ class Stage:
         # callbacks or scheduler could change the optimizer later.
         custom_scheduler = settings.scheduler and not settings.scheduler.is_builtin
         self._quick_step = None
-        if settings.optimizer.is_builtin and not (settings.callbacks or custom_scheduler):
+        is_stepped_here = settings.fuse == 1 and settings.optimizer.is_builtin
+        if is_stepped_here and not (settings.callbacks or custom_scheduler):
             self._quick_step = quick_step(self.optimizer)
 
         self._scaler = None
@@ -100,6 +105,19 @@ class Stage:
         if self.settings.adversarial:
             group = [self._attacked_if_due(batch) for batch in group]
         return self._step(group, tally)
+
+    def losses(self, batch: Batch) -> tuple[Tensor, tuple[Tensor, Any, Any]]:
+        """The loss to minimise, and the loss, outputs and targets from which metrics come."""
+        if batch.size > 1:
+            found = self.task.run(self._forward, batch)
+        else:
+            is_every_batch = self.settings.batch_size <= self._setup.replica.processes
+            with single_row(self._setup.model, is_every_batch=is_every_batch):
+                found = self.task.run(self._forward, batch)
+        if self.scale is None:
+            return found[0], found
+        mean, std = self.scale
+        return self.task.loss((found[1] - mean) / std, (batch.targets - mean) / std), found
 
     def state_dict(self, *, with_optimizer: bool) -> dict[str, Any]:
         state = {name: part.state_dict() for name, part in self._stateful_parts.items()}
@@ -188,18 +206,9 @@ class Stage:
     def _backward(
         self, batch: Batch, weight: float, tally: Tally | None, *, more_follow: bool = False
     ) -> Tensor:
-        if batch.size > 1:
-            loss, outputs, targets = self.task.run(self._forward, batch)
-        else:
-            is_every_batch = self.settings.batch_size <= self._setup.replica.processes
-            with single_row(self._setup.model, is_every_batch=is_every_batch):
-                loss, outputs, targets = self.task.run(self._forward, batch)
+        loss, found = self.losses(batch)
         if tally:
-            tally.add(loss, outputs, targets, batch.rows)
-        if self.settings.scale_targets:
-            facts = self._setup.data.facts
-            mean, std = facts["target_mean"], facts["target_std"]
-            loss = self.task.loss((outputs - mean) / std, (batch.targets - mean) / std)
+            tally.add(*found, batch.rows)
         if weight != 1.0:
             loss = loss * weight
         (self._scaler.scale(loss) if self._scaler else loss).backward()  # type: ignore[no-untyped-call]

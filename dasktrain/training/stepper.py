@@ -12,6 +12,8 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
+from torch import Tensor
+
 from dasktrain.errors import TrialError
 from dasktrain.training.callbacks import Training
 from dasktrain.training.data.passes import Pass, Place
@@ -94,21 +96,44 @@ class Stepper:
                         f"data: train gave no rows in epoch {counts.trial_epochs}{advice}"
                     )
                 continue
-            if not counts.stretch_steps:
-                counts.rate = float(stage.optimizer.param_groups[0]["lr"])
+            self._note_rate()
             training.loss = stage.step(group, tally)
-            training.step += 1
-            counts.steps += 1
-            counts.stretch_steps += 1
-            stage.schedule.after_step(counts.steps)
+            self.count_steps(1)
             for hook in after_step:
                 hook(training)
             if settings.log_every and training.step % settings.log_every == 0:
-                self._log_loss(math.ceil(self._pass.taken / settings.accumulate))
+                in_epoch = math.ceil(self._pass.taken / settings.accumulate)
+                self._log_loss(training.loss, training.step, in_epoch)
             self._check_loss(tally)
             yield
         if settings.validate_steps and self._pass and counts.epochs == self._epochs:
             self._pass.look_ahead()
+
+    def count_steps(self, count: int) -> None:
+        """The schedule hears only of the last one."""
+        self._training.step += count
+        self.counts.steps += count
+        self.counts.stretch_steps += count
+        self._stage.schedule.after_step(self.counts.steps)
+
+    def begin_whole_epoch(self) -> tuple[int, Tally]:
+        """For a caller who reads the rows and makes the steps: the epoch's seed and its tally."""
+        self.counts.epochs += 1
+        self.counts.trial_epochs += 1
+        self._note_rate()
+        return self._seed, self._tally
+
+    def note_losses(self, blocks: Sequence[Tensor]) -> None:
+        """That caller's losses of the steps that it has counted last."""
+        self._check_loss(self._tally)
+        if every := self._settings.log_every:
+            losses = [loss for block in blocks for loss in block.tolist()]
+            for back, loss in enumerate(losses, 1 - len(losses)):
+                if (step := self._training.step + back) % every == 0:
+                    self._log_loss(loss, step, self.counts.stretch_steps + back)
+
+    def end_whole_epoch(self) -> None:
+        self._pass = Pass.that_is_over(self.counts.stretch_steps)
 
     def train_metrics(self) -> dict[str, float]:
         """The `train_*` metrics of the stretch. All processes must call it."""
@@ -156,8 +181,15 @@ class Stepper:
         self._read(Place(stream_state=self._stream_state if self._reads_copies else None))
 
     def _read(self, place: Place) -> None:
-        seed = derive_seed(self._setup.job.seed, "epoch", self.counts.trial_epochs)
-        self._pass = self._stage.batches.read(seed, place).limit(self._setup.max_batches)
+        self._pass = self._stage.batches.read(self._seed, place).limit(self._setup.max_batches)
+
+    @property
+    def _seed(self) -> int:
+        return derive_seed(self._setup.job.seed, "epoch", self.counts.trial_epochs)
+
+    def _note_rate(self) -> None:
+        if not self.counts.stretch_steps:
+            self.counts.rate = float(self._stage.optimizer.param_groups[0]["lr"])
 
     def _end_epoch(self) -> None:
         assert self._pass is not None
@@ -165,12 +197,10 @@ class Stepper:
         self.close()
         self._stage.schedule.after_epoch(self.counts.steps)
 
-    def _log_loss(self, step_in_epoch: int) -> None:
-        training = self._training
-        assert training.loss is not None
-        where = f"epoch {training.epoch}, batch {step_in_epoch}"
-        where = f"step {training.step}" if self._settings.counts_steps else where
-        self._setup.log(f"{where}: loss {float(training.loss):.5g}")
+    def _log_loss(self, loss: Tensor | float, step: int, step_in_epoch: int) -> None:
+        where = f"epoch {self._training.epoch}, batch {step_in_epoch}"
+        where = f"step {step}" if self._settings.counts_steps else where
+        self._setup.log(f"{where}: loss {float(loss):.5g}")
 
     def _check_loss(self, tally: Tally) -> None:
         if not math.isfinite(loss := tally.totals.sums["loss"]):

@@ -4,35 +4,27 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-import dataclasses
-import os
-import shutil
-import signal
 import time
-from collections.abc import Awaitable, Callable, Collection
+from collections.abc import Awaitable, Collection
 from typing import Any
 
-from dasktrain.project.notes import EDITED, STARTED, UNSTORED
-from dasktrain.protocol import folder_shape, wire
+from dasktrain.protocol import wire
 from dasktrain.protocol.link import Link
 from dasktrain.protocol.runner_messages import Commit, Ended, Listening, RunTrial, Team
-from dasktrain.protocol.trial_files import inside
 from dasktrain.worker.card_health import CardTrouble
 from dasktrain.worker.downloads import Downloads, NodeProject, Unfit
-from dasktrain.worker.file_watch import Edited
+from dasktrain.worker.relaying import EXIT_SECONDS, ExamineCards, Relay
 from dasktrain.worker.runners import Runner, RunnerDied
 from dasktrain.worker.scratch import Scratch
 from dasktrain.worker.teamwork import End, Stale, Teamwork
-from dasktrain.worker.uploads import UnsavableFolder, Uploads
+from dasktrain.worker.trial_folders import TrialFolders
+from dasktrain.worker.uploads import UnsavableFolder
 
 _RELAY_SECONDS = 0.25
 _MAX_UNSENT_REPORTS = 500
-_SHUTDOWN_GRACE_SECONDS = 0.5
-_EXIT_SECONDS = 10
-"""How long a runner's threads and exit handlers may go on after its last trial has ended."""
 
 
-class AttemptRelay:
+class AttemptRelay(Relay):
     def __init__(
         self,
         assignment: wire.Assignment,
@@ -41,52 +33,22 @@ class AttemptRelay:
         scratch: Scratch,
         project: NodeProject,
     ) -> None:
-        self._assignment = assignment
-        self._runner = runner
-        self._link = link
-        self._project = project
-        self._folder = scratch.new_path("trial")
-        self._parent_folder = scratch.new_path("parent")
-        self._uploads = Uploads(self._folder)
+        super().__init__(assignment, runner, link, scratch, project)
+        self._folders = TrialFolders(assignment, scratch)
         self._reports: list[wire.Report] = []
         self._progress: wire.Progress | None = None
-        self._listener: int | None = None
-        """The process that takes SIGTERM as a request to save, while the trial runs."""
-        self._is_asked_to_save = self._has_ended_here = False
         self._send_lock = asyncio.Lock()
         self._teamwork = Teamwork(assignment, link) if assignment.nodes > 1 else None
         self._pruned = self._was_cut_short = self._was_halted = False
         self._is_over = False
         self._limit: asyncio.Timeout | None = None
         self._credited_until = 0.0
-        self._remarks: dict[str, None] = {}
-        """The worker's own lines for the end of the trial's log, each once."""
-
-    @property
-    def grace(self) -> float:
-        return self._assignment.grace
-
-    def ask_to_save(self) -> bool:
-        """Ask the trial to save and stop. Returns whether there is anything to wait for."""
-        if self._listener and self.grace and not self._is_asked_to_save:
-            self._is_asked_to_save = True
-            with contextlib.suppress(ProcessLookupError):
-                os.kill(self._listener, signal.SIGTERM)
-        return self._is_asked_to_save or self._has_ended_here
 
     async def run(
-        self,
-        downloads: Downloads,
-        examine_cards: Callable[[End], Awaitable[None]],
-        *,
-        fresh_process: bool,
+        self, downloads: Downloads, examine_cards: ExamineCards, *, fresh_process: bool
     ) -> wire.Update:
-        """Run the attempt, and return its last update for the caller to send.
-
-        If the runner is not to be used again, it has ended by the time this returns.
-        """
         try:
-            await self._fetch_files(downloads)
+            await self._folders.fetch(downloads)
             try:
                 end, should_upload = await self._supervise(fresh_process)
                 if self._is_asked_to_save and isinstance(end, wire.Death):
@@ -109,30 +71,13 @@ class AttemptRelay:
             while len(log := self._runner.log.read()) == wire.CHUNK_BYTES:
                 await self._send(log=log)
             await self._check_files(before_saving=True)
-            if isinstance(end, wire.Outcome) and (unstored := self._runner.noted(UNSTORED)):
-                paths = tuple(map(self._project.on_head_node, unstored))
-                end = dataclasses.replace(end, unstored_code=paths)
-            remarks = "".join(f"dasktrain: {line}\n" for line in self._remarks)
-            log += remarks.encode(errors="backslashreplace")
+            end, log = self._with_unstored_code(end), log + self._folders.closing_lines
             return wire.Update(self._assignment.token, log, tuple(self._reports), end=end, **last)
         except BaseException:
             await self._runner.kill()
             raise
         finally:
-            for folder in (self._folder, self._parent_folder):
-                # Anything left over is removed with the worker's scratch folder.
-                if folder.exists():
-                    await asyncio.to_thread(shutil.rmtree, folder, ignore_errors=True)
-
-    async def _fetch_files(self, downloads: Downloads) -> None:
-        if self._assignment.files:
-            await downloads.trial_folder(self._assignment.files, self._folder)
-            self._uploads.assume_sent(self._assignment.files)
-        if self._assignment.parent is not None or self._assignment.candidates:
-            self._parent_folder.mkdir()
-        if files := self._assignment.parent_files:
-            await downloads.cached([(f, inside(self._parent_folder, f.name)) for f in files])
-            folder_shape.restore(self._parent_folder, for_a_trial=False)
+            await self._folders.remove()
 
     async def _send_the_log(self) -> None:
         while log := self._runner.log.read():
@@ -157,7 +102,7 @@ class AttemptRelay:
     async def _supervise(self, fresh_process: bool) -> tuple[End, bool]:
         """How the trial ended here, and whether its folder is in a state worth sending."""
         team = await self._teamwork.meet() if self._teamwork else Team()
-        self._runner.send(RunTrial(self._assignment, self._folder, self._parent_folder, team))
+        self._runner.send(RunTrial(self._assignment, self._folders.own, self._folders.parent, team))
         wake = self._runner.log.has_a_chunk = asyncio.Event()
         try:
             async with asyncio.TaskGroup() as tasks:
@@ -197,18 +142,13 @@ class AttemptRelay:
                 error=f"it passed its timeout of {self._assignment.timeout:g} s"
             ), False
         except RunnerDied as died:
-            is_by_signal = died.exit_code in (None, -signal.SIGTERM, -signal.SIGKILL)
-            if is_by_signal and not self._is_asked_to_save:
-                # If the whole node is being shut down, this worker is signalled next. Wait for
-                # that, so that the death is not counted against the trial.
-                await asyncio.sleep(_SHUTDOWN_GRACE_SECONDS)
-            return wire.Death(str(died)), False
+            return await self._death(died), False
         self._was_cut_short = ended.was_cut_short
         if ended.node_fault:
             raise Unfit(ended.node_fault)
-        if (ended.spent or fresh_process) and not await self._runner.retire(_EXIT_SECONDS):
-            line = f"its process was killed, as it had not exited {_EXIT_SECONDS} s after the trial"
-            self._remarks[line] = None
+        if (ended.spent or fresh_process) and not await self._runner.retire(EXIT_SECONDS):
+            line = f"its process was killed, as it had not exited {EXIT_SECONDS} s after the trial"
+            self._folders.remarks[line] = None
         return ended.outcome, True
 
     async def _listen(self, tasks: asyncio.TaskGroup) -> Ended:
@@ -252,34 +192,11 @@ class AttemptRelay:
         self._runner.answer_commit()
 
     async def _upload(self, open_files: Collection[str] = ()) -> dict[str, Any]:
-        """Send the changed files, except for the last batch.
-
-        Returns that batch and the listing as fields for the `Update` with the checkpoint or
-        outcome.
-        """
-        if not self._folder.exists():
-            return {"listing": {}}
-        batches = self._uploads.batches(open_files)
-        while True:
-            pieces, is_last = await asyncio.to_thread(next, batches)
-            if is_last:
-                break
-            # Not under the lock: reports must not have to wait for a large file.
-            await self._call(wire.Update(self._assignment.token, pieces=pieces))
-        for name, target in self._uploads.leaving_links.items():
-            line = f"the link {name} leaves trial.folder, so {target} is not saved with it"
-            self._remarks[line] = None
-        return {"pieces": pieces, "listing": self._uploads.listing}
-
-    async def _check_files(self, *, before_saving: bool) -> None:
-        """Raise `Edited` if the trial may have read anything but what the run has hashed."""
-        await self._project.watch.check(before_saving=before_saving)
-        for path in self._runner.noted(EDITED):
-            raise Edited(self._project.on_head_node(path))
-        for note in self._runner.noted(STARTED):
-            checksum, path = note[:8], note[8:]
-            if self._project.scripts.setdefault(path, checksum) != checksum:
-                raise Edited(self._project.on_head_node(path))
+        # Not under the lock: reports must not have to wait for a large file.
+        token = self._assignment.token
+        return await self._folders.upload(
+            lambda pieces: self._call(wire.Update(token, pieces=pieces)), open_files
+        )
 
     async def _send(self, **parts: Any) -> None:
         async with self._send_lock:

@@ -15,7 +15,9 @@ from dasktrain.worker.card_health import CardTrouble, check_cards, examine
 from dasktrain.worker.devices import CardLocks
 from dasktrain.worker.downloads import Downloads, NodeProject, Unfit
 from dasktrain.worker.file_watch import Edited
+from dasktrain.worker.group_relay import GroupRelay
 from dasktrain.worker.relay import AttemptRelay
+from dasktrain.worker.relaying import Relay
 from dasktrain.worker.runners import Runner, RunnerDied, Runners
 from dasktrain.worker.scratch import Scratch
 from dasktrain.worker.teamwork import Stale
@@ -47,7 +49,7 @@ class Slots:
         self._downloads = Downloads(link, scratch)
         self._project: asyncio.Task[NodeProject] | None = None
         self._slots: dict[str, asyncio.Task[None]] = {}
-        self._attempts: dict[str, AttemptRelay] = {}
+        self._attempts: dict[str, Relay] = {}
         self._warm: list[tuple[object, Runner]] = []
         """Idle runners kept for reuse, each with the settings that a slot must match to get it."""
         self._reported_causes: set[str] = set()
@@ -145,11 +147,19 @@ class Slots:
             runner = await self._ready_runner(runner, setup, order)
             assignment = await self._link.call(claim)
             turn_ends = time.monotonic() + _LEAST_TURN_SECONDS
+
+            def must_make_way() -> bool:
+                return time.monotonic() > turn_ends and self._others_wait()
+
             while assignment is not None:
                 if not runner.is_alive:
                     runner = await self._ready_runner(runner, setup, order)
-                attempt = AttemptRelay(assignment, runner, self._link, self._scratch, project)
-                self._attempts[order.slot] = attempt
+                parts = (assignment, runner, self._link, self._scratch, project)
+                attempt = self._attempts[order.slot] = (
+                    GroupRelay(*parts, must_make_way=must_make_way)
+                    if assignment.fuse > 1
+                    else AttemptRelay(*parts)
+                )
                 try:
                     update = await attempt.run(
                         self._downloads, examine_cards, fresh_process=order.fresh_process
@@ -161,7 +171,7 @@ class Slots:
                     return
                 if runner.is_stuck:
                     raise Unfit("a trial's process cannot be killed; is its GPU driver hanging?")
-                if time.monotonic() > turn_ends and self._others_wait():
+                if must_make_way():
                     await self._link.call(update)
                     break
                 assignment = await self._link.call(wire.UpdateAndClaim(update, claim))

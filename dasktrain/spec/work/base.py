@@ -88,6 +88,16 @@ class Work(ABC):
         return False
 
     @property
+    def fuse(self) -> int:
+        """How many trials may train in one slot, as one batched model."""
+        return 1
+
+    @property
+    def fuse_group(self) -> str:
+        """Equal for the trials that may be fused with one another."""
+        return ""
+
+    @property
     def reports_steps(self) -> bool:
         """Whether the history has a `step`, which displays show in place of the epoch."""
         return False

@@ -57,6 +57,16 @@ class TrainerWork(Work):
         return not (stages[-1].has_model_loss or self.settings.attack())
 
     @property
+    def fuse(self) -> int:
+        return self.settings.fuse
+
+    @cached_property
+    def fuse_group(self) -> str:
+        from dasktrain.spec.fusing import group_of
+
+        return group_of(self.desc, self.settings)
+
+    @property
     def reports_steps(self) -> bool:
         return any(stage.validate_steps for stage in self.settings.by_stage())
 
@@ -93,6 +103,7 @@ class TrainerWork(Work):
         from pydantic import ValidationError
 
         from dasktrain.spec.data import check_builtin
+        from dasktrain.spec.fusing import setting_problems
         from dasktrain.spec.settings import Component, explain
         from dasktrain.spec.trainer import Trainer
 
@@ -118,3 +129,5 @@ class TrainerWork(Work):
                 check_builtin(self.desc)
         except SettingError as error:
             yield error.key, error.problem
+        if not evaluates:
+            yield from setting_problems(self.settings)

@@ -50,7 +50,7 @@ class Batches:
         self._has_grace = has_grace
         self._name, self._split, self._replica = name, split, replica
         self._options = options = trainer.loader_of(name)
-        self._batch_size = options.batch_size or trainer.batch_size
+        self.batch_size = options.batch_size or trainer.batch_size
         self._dtypes = (dtype, torch.promote_types(dtype, torch.float32))
         self._collate = _Collate(
             _function("loader.collate_fn", options.collate_fn),
@@ -73,12 +73,29 @@ class Batches:
         # A stream has generators of its own wherever that changes no result of an earlier release.
         self.is_seeded_apart = replica.processes > 1 or (name == "train" and trainer.counts_steps)
 
+    @property
+    def device(self) -> torch.device:
+        return self._replica.device
+
+    @property
+    def is_stream(self) -> bool:
+        return self._split.is_stream
+
+    @property
+    def is_in_memory(self) -> bool:
+        return self._arrays is not None
+
+    def take(self, rows: Tensor) -> Batch:
+        """These rows of a split that is in memory, as one batch."""
+        assert self._arrays is not None
+        return self._on_device(*self._arrays.take(rows), len(rows), len(rows))
+
     def count(self) -> int | None:
         """How many batches a pass has, or `None` for a stream without a length."""
         if not hasattr(self._split.source, "__len__"):
             return None
         rows = len(self._sampler() if self._options.sampler else self._split)
-        return rows // self._batch_size if self._options.drop_last else -(-rows // self._batch_size)
+        return rows // self.batch_size if self._options.drop_last else -(-rows // self.batch_size)
 
     def read(self, seed: int | None, place: Place | None = None) -> Pass:
         """One pass over the split, from its beginning or from a `place` of an earlier one.
@@ -130,7 +147,7 @@ class Batches:
             source=source,
             restart=restart,
             collate=self._collate,
-            size=self._batch_size,
+            size=self.batch_size,
             drop_last=bool(self._options.drop_last),
             replica=self._replica,
             seed=seed if self.is_seeded_apart else None,
@@ -151,12 +168,9 @@ class Batches:
         """End persistent workers, which live as long as their loader."""
         self._loader = None
 
-    def _plan_batches(self) -> list[tuple[Tensor, int, int]]:
-        """For each batch: the indices into the source to read, `Batch.rows` and `Batch.total`.
-
-        A process whose part of a batch is empty reads the whole batch as a filler.
-        """
-        options, split, replica = self._options, self._split, self._replica
+    def order_of_rows(self) -> Tensor:
+        """The indices into the source for one pass. Shuffling draws from torch's generator."""
+        options, split = self._options, self._split
         if options.sampler:
             order = torch.tensor([int(row) for row in self._sampler()], dtype=torch.long)
         elif self._name == "train" and options.shuffle is not False:
@@ -164,17 +178,24 @@ class Batches:
         else:
             order = torch.arange(len(split))
         if options.drop_last:
-            order = order[: len(order) - len(order) % self._batch_size]
+            order = order[: len(order) - len(order) % self.batch_size]
         if not len(order):
             raise TrialError(
-                f"{self._name} gives no batch of {self._batch_size} from {len(split)} rows"
+                f"{self._name} gives no batch of {self.batch_size} from {len(split)} rows"
             )
         if split.rows is not None:
             order = split.rows[order]
         if self._arrays is not None:
             order = order.to(self._arrays.first_input.device)
-        plan = []
-        for rows in torch.split(order, self._batch_size):
+        return order
+
+    def _plan_batches(self) -> list[tuple[Tensor, int, int]]:
+        """For each batch: the indices into the source to read, `Batch.rows` and `Batch.total`.
+
+        A process whose part of a batch is empty reads the whole batch as a filler.
+        """
+        plan, replica = [], self._replica
+        for rows in torch.split(self.order_of_rows(), self.batch_size):
             own_rows = (
                 rows.tensor_split(replica.processes)[replica.rank]
                 if replica.processes > 1

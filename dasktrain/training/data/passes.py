@@ -40,6 +40,10 @@ class Pass:
         self._ahead: tuple[Batch, Place] | None = None
         """A batch that `look_ahead` has read, and the place before it."""
 
+    @classmethod
+    def that_is_over(cls, batches: int) -> Pass:
+        return cls((each for each in list[Batch]()), Place(batches, is_over=True), batches)
+
     def __iter__(self) -> Iterator[Batch]:
         while batches := self.take(1):
             yield batches[0]

@@ -131,14 +131,22 @@ class Reduction:
         )
         return sum(sums), sum(divisors)
 
-    def divisors(self, targets: Sequence[Any], rows: Sequence[int], soft: bool) -> Sequence[float]:
-        """What each batch's loss is a mean over. `soft` targets are classes' probabilities."""
+    def divisors(
+        self, targets: Sequence[Any] | Tensor, rows: Sequence[int], soft: bool
+    ) -> Sequence[float]:
+        """What each batch's loss is a mean over. `soft` targets are classes' probabilities.
+
+        The batches' targets may be stacked into one tensor.
+        """
         if self.is_sum or self._is_over_rows or not isinstance(targets[0], Tensor):
             return rows
-        sizes = [each.numel() for each in targets]
+        parts = [targets] if isinstance(targets, Tensor) else targets
+        sizes = [each.numel() for each in parts]
+        if isinstance(targets, Tensor):
+            sizes = [sizes[0] // len(rows)] * len(rows)
         if soft or not self._skips_and_weighs:
             return sizes
-        labels = torch.cat([each.reshape(-1) for each in targets]).cpu().long().numpy()
+        labels = torch.cat([each.reshape(-1) for each in parts]).cpu().long().numpy()
         shares = (counted := labels != self.ignored_label).astype(float)
         if self._weight is not None:
             shares[counted] = self._weight.detach().cpu().double().numpy()[labels[counted]]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import operator
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -205,6 +206,27 @@ class Tally:
         elif self._nested_values >= _MAX_HELD_VALUES:
             self._count_held()
 
+    def add_blocks(self, blocks: Sequence[tuple[Tensor, Any, Any, int]]) -> None:
+        """Add and sum up batches. A block is as for `add`, with a first axis for its batches."""
+        parts = [part for block in blocks for part in block[1:3]]
+        if self._task.has_custom_predict or not all(
+            isinstance(part, Tensor) and part.ndim > 1 for part in parts
+        ):
+            for losses, outputs, targets, rows in blocks:
+                for index in range(len(losses)):
+                    one = map_tensors(operator.itemgetter(index), (losses, outputs, targets))
+                    self.add(*one, rows)  # type: ignore[call-arg]
+            self.sum_up()
+            return
+        reduction, soft = self._task.reduction, are_probabilities(parts[1], parts[0])
+        for losses, _, targets, rows in blocks:
+            divisors = reduction.divisors(targets, [rows] * len(losses), soft)
+            loss, divisor = reduction.add_up(losses.tolist(), divisors)
+            sums: dict[str, Any] = {"loss": loss, "divisor": divisor, "rows": rows * len(losses)}
+            self.totals.sums.update(sums)
+        flat = [part.flatten(0, 1) for part in parts]
+        self._count_batches(flat[::2], flat[1::2])
+
     def sum_up(self) -> None:
         if not self._losses:
             return
@@ -233,6 +255,9 @@ class Tally:
         soft = are_probabilities(targets[0], outputs[0])
         self._divisors += self._task.reduction.divisors(targets, rows, soft)
         self.totals.sums.update(rows=sum(rows))
+        self._count_batches(outputs, targets)
+
+    def _count_batches(self, outputs: Sequence[Any], targets: Sequence[Any]) -> None:
         types = {each.type for each in self._metrics.builtin(self._task).values()}
         if not types and not self._metrics.custom:
             return

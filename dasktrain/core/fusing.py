@@ -1,0 +1,62 @@
+"""Which trials share a slot under `trainer.fuse`, and how many slots a step needs for them."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Sequence
+
+from dasktrain.core.step_state import StepState
+from dasktrain.core.trial_state import TrialState
+from dasktrain.spec.fused_steps import groups_in_space
+from dasktrain.spec.plan import StepPlan
+
+GROUPS_AHEAD = 4
+"""To fill a place, a search proposes until so many groups' worth of trials wait."""
+
+
+def _places(plan: StepPlan, trial: TrialState) -> int:
+    places = plan.fuse_of(trial.work)
+    return min(places, trial.group_limit or places)
+
+
+def has_room(plan: StepPlan, group: Sequence[TrialState]) -> bool:
+    return all(len(group) < _places(plan, trial) for trial in group)
+
+
+def fits(plan: StepPlan, trial: TrialState, group: Sequence[TrialState]) -> bool:
+    return (
+        trial.work.fuse_group == group[0].work.fuse_group
+        and trial.least_gpus == group[0].least_gpus
+        and len(group) < _places(plan, trial)
+    )
+
+
+def slots_in_demand(plan: StepPlan, state: StepState) -> int:
+    """Those that run a group, and those that the waiting trials would fill."""
+    running = {trial.attempts[-1].slot for trial in state.running.values()}
+    waiting = Counter(
+        (each.work.fuse_group, _places(plan, each)) for each in state.waiting.values()
+    )
+    return len(running) + sum(math.ceil(count / places) for (_, places), count in waiting.items())
+
+
+def about_empty_places(plan: StepPlan, state: StepState) -> str | None:
+    """A warning for a step whose groups cannot be even half full."""
+    step, places, parts = plan.step, plan.most_fused, len(plan.parts) or 1
+    if places == 1:
+        return None
+    if step.type == "search":
+        trials = (plan.trials or math.inf) * parts / groups_in_space(plan)
+        most = max(trials, parts)
+    else:
+        trainings = (each for trial in state.trials.values() for each in trial.trainings)
+        groups = Counter(each.work.fuse_group for each in trainings if each.work.fuse > 1)
+        most = max(groups.values(), default=places)
+    most = min(most, step.concurrency or most, (step.reproducible or most) * parts)
+    if most * 2 >= places:
+        return None
+    return (
+        f"about {math.ceil(most)} of its {places} fused places can be filled at a time, and an "
+        "empty place costs as much as a full one; lower trainer.fuse, which a step inherits"
+    )

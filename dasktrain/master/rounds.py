@@ -1,0 +1,80 @@
+"""Answering a fused group between two epochs: verdicts, and new trials for its free places."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Mapping
+
+from dasktrain.core.dispatcher import Dispatcher
+from dasktrain.core.slots import Lease
+from dasktrain.core.trial_state import TrialState
+from dasktrain.errors import RunFailed
+from dasktrain.master.attempts import Attempts
+from dasktrain.master.ledger import Ledger
+from dasktrain.master.step_run import StepRun
+from dasktrain.protocol import wire
+
+
+class Rounds:
+    def __init__(
+        self,
+        ledger: Ledger,
+        dispatcher: Dispatcher,
+        steps: Mapping[str, StepRun],
+        attempts: Attempts,
+    ) -> None:
+        self._ledger, self._dispatcher = ledger, dispatcher
+        self._steps, self._attempts = steps, attempts
+
+    async def answer(self, call: wire.Round) -> wire.Lineup:
+        if (lease := self._dispatcher.lease(call.token)) is None:
+            return wire.Lineup()
+        step, earlier = self._steps[lease.gang.step], lease.running
+        await self._take([each for each in call.updates if each.end is None])
+        await self._take([each for each in call.updates if each.end is not None])
+        ended = {each.trial for each in call.updates if each.end is not None}
+        try:
+            joining = await self._refill(lease, step) if call.takes_more else []
+            has_saved = any(each.checkpoint is not None for each in call.updates)
+            if joining or has_saved or any(trial.pruned_by for trial in lease.trials):
+                await self._ledger.synced()
+            slot = lease.gang.slots[0]
+            assigned = [await self._attempts.assignment(each, slot, lease) for each in joining]
+        except RunFailed as error:  # from a user's sampler, say
+            step.fail(error)
+            return wire.Lineup()
+        running = set(lease.running) if self._dispatcher.lease(call.token) else set()
+        staying = [trial for trial in earlier if trial in running and trial.key not in ended]
+        return wire.Lineup(
+            staying=tuple(trial.key for trial in staying),
+            pruned=tuple(trial.key for trial in staying if trial.pruned_by),
+            joining=tuple(
+                each
+                for trial, each in zip(joining, assigned, strict=True)
+                if each and trial in running
+            ),
+        )
+
+    async def _take(self, updates: list[wire.Update]) -> None:
+        """Those with files are taken side by side, so that they share their waits for the disk."""
+        with_files = []
+        for update in updates:
+            if update.listing is None and update.end is None:
+                await self._attempts.update(update, sync=False)
+            else:
+                with_files.append(update)
+        await asyncio.gather(*(self._attempts.update(each, sync=False) for each in with_files))
+
+    async def _refill(self, lease: Lease, step: StepRun) -> list[TrialState]:
+        joining, gang = [], lease.gang
+        async with step.choosing:
+            while self._dispatcher.may_refill(lease):
+                trial = await step.next_trial(gang.slots[0])
+                if trial is None or not self._dispatcher.may_refill(lease):
+                    break
+                self._attempts.start(trial, gang)
+                joining.append(trial)
+                await asyncio.sleep(0)  # a sampler may take long over so many
+        if joining:
+            step.wake()  # trials of other groups may have come to wait
+        return joining

@@ -1,0 +1,138 @@
+"""The trainer's loop for a fused trial, which hands its batches over and waits for the results.
+
+It is a generator. It yields a list of chores, which are done when it is resumed, or `None` at the
+end of an epoch, where `Pruned` may be thrown in.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import time
+from collections.abc import Callable, Generator, Iterator
+from typing import Any
+
+import torch
+
+from dasktrain.training.batch import Batch
+from dasktrain.training.data.batches import Batches
+from dasktrain.training.evaluation import Scores
+from dasktrain.training.fusing.blocks import Block, read_blocks
+from dasktrain.training.fusing.program import current_draws
+from dasktrain.training.fusing.seat import Seat, Stacks
+from dasktrain.training.fusing.stack import Chore
+from dasktrain.training.fusing.updating import Numbers, numbers_of
+from dasktrain.training.loop import Loop, Turns
+from dasktrain.training.modes import modes_of, set_modes
+from dasktrain.training.nested import tensors_in
+from dasktrain.training.scoring.metrics import Tally
+from dasktrain.training.seeds import derive_seed, seed_all
+from dasktrain.training.setup import Setup
+from dasktrain.training.trial import Sink
+
+_MOST_STEPS = 256
+_MOST_VALUES = 1 << 18
+"""Limits on the batches that a trial hands over at once, and on their inputs and outputs."""
+
+
+class FusedLoop(Loop):
+    def __init__(
+        self, setup: Setup, sink: Sink, listen: Callable[[], None], stacks: Stacks
+    ) -> None:
+        super().__init__(setup, sink, listen)
+        self._stacks = stacks
+        self._seat: Seat | None = None
+        self._values_in_a_row = 1
+
+    def turns(self) -> Turns[dict[str, float]]:
+        try:
+            return (yield from super().turns())
+        finally:
+            if self._seat:
+                self._seat.leave()
+
+    def _train(self) -> Turns[None]:
+        state, started = self._state, time.monotonic()
+        stage, stepper = state.stage, state.stepper
+        self._seat = self._seat or self._sit_down()
+        seed, tally = stepper.begin_whole_epoch()
+
+        def numbers(steps: int) -> list[Numbers]:
+            """Schedules need no result of a batch, so they can run ahead."""
+            if not stage.schedule.acts_after(stepper.counts.steps):
+                stepper.count_steps(steps)
+                return [numbers_of(stage.optimizer)] * steps
+            found = []
+            for _ in range(steps):
+                found.append(numbers_of(stage.optimizer))
+                stepper.count_steps(1)
+            return found
+
+        with contextlib.closing(self._hand_over(stage.batches, seed, tally, numbers)) as turns:
+            for chores in turns:
+                yield chores
+                stepper.note_losses([chore.found[0] for chore in chores])
+        stepper.end_whole_epoch()
+        state.so_far.train_seconds += time.monotonic() - started
+        state.so_far.kind = stage.task.kind
+
+    def _score(self) -> Turns[Scores]:
+        setup, stage, scores = self._setup, self._state.stage, Scores({}, {})
+        setup.model.eval()
+        for split, batches in stage.val_batches.items():
+            tally, seed = Tally(stage.task, setup.metrics), self._job.seed_for_scoring(split)
+            yield from self._hand_over(batches, seed, tally, None)
+            scores.add(split, tally, setup, stage.task)
+        return scores
+
+    def _await_verdict(self) -> Turns[None]:
+        yield None
+
+    def _save(self) -> bool:
+        is_saved = super()._save()
+        self._saver.wait()  # the folder is sent as soon as this turn is over
+        return is_saved
+
+    def _hand_over(
+        self,
+        batches: Batches,
+        seed: int,
+        tally: Tally,
+        numbers: Callable[[int], list[Numbers]] | None,
+    ) -> Generator[list[Chore]]:
+        seat, device = self._seat, self._setup.replica.device
+        assert seat is not None
+        for turn, blocks in enumerate(self._blocks(batches, seed)):
+            draws = current_draws(device)
+            chores = [
+                Chore(
+                    seat.step_for(block, trains=numbers is not None),
+                    seat.place,
+                    block,
+                    numbers(block.steps) if numbers else (),
+                    draws,
+                )
+                for block in blocks
+            ]
+            yield chores
+            seed_all(derive_seed(seed, turn), device)  # other trials have had their turns
+            seat.fetch([chore.step for chore in chores])
+            tally.add_blocks([(*chore.found, chore.block.rows) for chore in chores])
+
+    def _blocks(self, batches: Batches, seed: int) -> Iterator[list[Block]]:
+        steps = _MOST_VALUES // (self._values_in_a_row * batches.batch_size)
+        return read_blocks(batches, seed, min(max(steps, 1), _MOST_STEPS), self._setup.max_batches)
+
+    def _sit_down(self) -> Seat:
+        """One batch goes through the plain model first, from which the task learns its kind."""
+        setup, stage = self._setup, self._state.stage
+        seed = derive_seed(self._job.seed, "first batch")
+        ((block,),) = read_blocks(stage.batches, seed, most_steps=1, limit=1)
+        modes = modes_of(setup.model)
+        setup.model.eval()
+        with torch.no_grad():
+            batch: Batch = block.batch_of([each[0].clone() for each in block.tensors])
+            found: Any = stage.task.run(setup.forward, batch)
+        set_modes(setup.model, modes)
+        values = sum(each.numel() for each in tensors_in((block.tensors, found)))
+        self._values_in_a_row = -(-values // block.rows)
+        return Seat(setup, stage, self._stacks, block)

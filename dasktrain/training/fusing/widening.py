@@ -1,0 +1,231 @@
+"""Turning one model's operation into calls that do it for every place of a stack.
+
+A quick way is taken only if it passes a test: it gives what the operator gives for one model, and
+the same bits in every place. The test's numbers are seeded, so every process chooses alike.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tag, Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from dasktrain.training.fusing.memory import Memory
+from dasktrain.training.fusing.tape import Operation, Value, aten, tensors_among, written_by
+
+Call = Callable[[], object]
+
+_TESTS_OF_PLACES = 8
+_NUMBERS_TESTED = 1 << 16
+"""An operation on few numbers is tested several times, as two roundings often agree by chance."""
+
+
+class _NoSuchWay(Exception):
+    pass
+
+
+def widen(operation: Operation, memory: Memory) -> list[Call]:
+    """Calls that do `operation` in all places. This overwrites the operation's memories."""
+    for way in (_directly, _through_vmap):
+        # Whatever torch refuses here, it is only this way that fails: the last one runs the very
+        # call that the model has made. `vmap` warns where it would loop over the places.
+        refusals = (_NoSuchWay, RuntimeError, TypeError, ValueError, IndexError, Warning)
+        with contextlib.suppress(*refusals), warnings.catch_warnings(action="error"):
+            if _passes(calls := way(operation, memory), operation, memory):
+                return calls
+    return place_by_place(operation, memory)
+
+
+def place_by_place(operation: Operation, memory: Memory) -> list[Call]:
+    """A call for each place."""
+    values = [*operation.values, *filter(None, operation.results)]
+    places = {value: memory.wide(value).unbind() for value in values}
+
+    def call(place: int) -> Call:
+        arguments, keywords = operation.bound(lambda value: places[value][place])
+        results = [places[value][place] if value else None for value in operation.results]
+        return _copying_into(results, operation.operator, arguments, keywords)
+
+    return [call(place) for place in range(memory.width)]
+
+
+def _directly(operation: Operation, memory: Memory) -> list[Call]:
+    """For copies, matrix products, and operators that work number by number."""
+    operator, targets = operation.operator, [*filter(None, operation.results), *operation.written]
+    if len(targets) != 1:
+        raise _NoSuchWay
+    target, rank = memory.wide(targets[0]), len(targets[0].shape)
+
+    def lined_up(value: Value | Tensor) -> Tensor:
+        wide = memory.wide(value)
+        return wide[(slice(None), *[None] * (rank + 1 - wide.ndim))]
+
+    if operator in (aten.clone.default, aten._to_copy.default, aten.copy_.default):
+        source = operation.arguments[operator is aten.copy_.default]
+        return [partial(target.copy_, lined_up(source))]
+    if operator in (aten.mm.default, aten.addmm.default):
+        product = torch.bmm if operator is aten.mm.default else torch.baddbmm
+        factors = map(lined_up, operation.arguments)
+        return [partial(product, *factors, **operation.keywords, out=target)]
+    if Tag.pointwise not in operator.tags:
+        raise _NoSuchWay
+    arguments, keywords = operation.bound(lined_up)
+    if operator is aten.relu.default:  # whose own `out` is filled by a copy
+        return [partial(torch.clamp_min, *arguments, 0, out=target)]
+    return [_into([None if operation.written else target], operator, arguments, keywords)]
+
+
+def _through_vmap(operation: Operation, memory: Memory) -> list[Call]:
+    """The calls that `vmap` makes. Repeating them is far quicker than asking it again."""
+    wide = {value: memory.wide(value) for value in operation.values}
+
+    def for_one(tensors: Sequence[Tensor]) -> list[Tensor]:
+        arguments, keywords = operation.bound(dict(zip(wide, tensors, strict=True)).__getitem__)
+        results = tree_leaves(operation.operator(*arguments, **keywords))
+        new = [each for each, value in zip(results, operation.results, strict=True) if value]
+        return new or [tensors[0]]
+
+    _fill(operation, memory, torch.Generator().manual_seed(0), places=1)
+    with _Repeater() as repeater:
+        # Batch norm updates its statistics only if they lie side by side.
+        given = {v: t.contiguous() if v in operation.written else t for v, t in wide.items()}
+        results = torch.vmap(for_one)(list(given.values()))
+    calls, new = repeater.calls, repeater.new_storages
+    calls += [partial(wide[v].copy_, given[v]) for v in wide if given[v] is not wide[v]]
+    for value, result in zip(filter(None, operation.results), results, strict=False):
+        if result.untyped_storage() in new and memory.adopt(value, result):
+            new.remove(result.untyped_storage())
+        else:
+            calls.append(partial(memory.wide(value).copy_, result))
+    return calls
+
+
+class _Repeater(TorchDispatchMode):
+    """Notes each operator as a call that does the same again, with the same tensors."""
+
+    def __init__(self) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.calls: list[Call] = []
+        self.new_storages: set[Any] = set()
+
+    def __enter__(self) -> _Repeater:
+        super().__enter__()  # type: ignore[no-untyped-call]
+        return self
+
+    def __torch_dispatch__(
+        self, operator: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        if Tag.data_dependent_output in operator.tags:
+            raise _NoSuchWay
+        kwargs = kwargs or {}
+        result = operator(*args, **kwargs)
+        # As they are now: a later operator may change a tensor's shape in place.
+        args, kwargs, frozen = tree_map_only(Tensor, aten.alias.default, (args, kwargs, result))
+        inputs = {each.untyped_storage() for each in tensors_among(args, kwargs)}
+        new = [
+            each if isinstance(each, Tensor) and each.untyped_storage() not in inputs else None
+            for each in tree_leaves(frozen)
+        ]
+        self.new_storages.update(each.untyped_storage() for each in tensors_among(new))
+        has_effect = tensors_among(new) or written_by(operator, args, kwargs)
+        if has_effect and Tag.inplace_view not in operator.tags:
+            self.calls.append(_into(new, operator, args, kwargs))
+        return result
+
+
+def _into(
+    targets: Sequence[Tensor | None], operator: Any, args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> Call:
+    """A call of the operator that leaves its results in `targets`, with no copy if it can."""
+    variant, names = _out_variant(operator)
+    if variant and len(names) == len(tensors_among(targets)) == len(targets):
+        return partial(variant, *args, **kwargs, **dict(zip(names, targets, strict=True)))
+    return _copying_into(targets, operator, args, kwargs)
+
+
+def _copying_into(
+    targets: Sequence[Tensor | None], operator: Any, args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> Call:
+    def call() -> None:
+        results = operator(*args, **kwargs)
+        for target, result in zip(
+            targets, [results] if isinstance(results, Tensor) else tree_leaves(results), strict=True
+        ):
+            if target is not None:
+                target.copy_(result)
+
+    return call if tensors_among(targets) else partial(operator, *args, **kwargs)
+
+
+@functools.cache
+def _out_variant(operator: Any) -> tuple[Any, list[str]]:
+    """The form of the operator that is given tensors for its results, and its names for them."""
+
+    def inputs(each: Any) -> list[tuple[str, str]]:
+        return [(p.name, str(p.type)) for p in each._schema.arguments if not p.is_out]
+
+    returns_tensors = all(str(each.type) == "Tensor" for each in operator._schema.returns)
+    for name in operator.overloadpacket.overloads() if returns_tensors else ():
+        variant = getattr(operator.overloadpacket, name)
+        names = [each.name for each in variant._schema.arguments if each.is_out]
+        if names and inputs(variant) == inputs(operator):
+            return variant, names
+    return None, []
+
+
+def _passes(calls: Sequence[Call], operation: Operation, memory: Memory) -> bool:
+    generator = torch.Generator().manual_seed(1)
+    outputs = [memory.wide(v) for v in (*filter(None, operation.results), *operation.written)]
+    _fill(operation, memory, generator, places=memory.width)
+    expected = _in_the_last_place(operation, memory)
+    for call in calls:
+        call()
+    if not all(_is_close(wide[-1], one) for wide, one in zip(outputs, expected, strict=True)):
+        return False
+    numbers = max(1, sum(wide[0].numel() for wide in outputs))
+    for _ in range(min(_TESTS_OF_PLACES, -(-_NUMBERS_TESTED // numbers))):
+        _fill(operation, memory, generator, places=1)
+        for call in calls:
+            call()
+        if not all(torch.equal(w := wide.nan_to_num(), w[0].expand_as(w)) for wide in outputs):
+            return False
+    return True
+
+
+def _fill(operation: Operation, memory: Memory, generator: torch.Generator, places: int) -> None:
+    """Give the arguments numbers that any operator takes. With one of `places`, the same in all.
+
+    Whole numbers are 0, which is an index into anything.
+    """
+    for value in operation.values:
+        whole = memory.whole(value)
+        drawn = torch.rand((min(places, 2), whole.shape[1]), generator=generator)
+        if not value.dtype.is_floating_point:
+            drawn = drawn < (0.5 if value.dtype == torch.bool else 0)
+        whole.copy_(drawn[0])
+        whole[-1] = drawn[-1]
+
+
+def _in_the_last_place(operation: Operation, memory: Memory) -> list[Tensor]:
+    """The results and the changed arguments of the model's own call, made on copies."""
+    copies = {value: memory.wide(value)[-1].clone() for value in operation.values}
+    arguments, keywords = operation.bound(copies.__getitem__)
+    results = tree_leaves(operation.operator(*arguments, **keywords))
+    new = [each for each, value in zip(results, operation.results or [None], strict=True) if value]
+    return new + [copies[value] for value in operation.written]
+
+
+def _is_close(found: Tensor, expected: Tensor) -> bool:
+    if not expected.is_floating_point() or not expected.numel():
+        return torch.equal(found, expected)
+    scale = 1 + float(expected.nan_to_num(0, 0, 0).abs().max())
+    tolerance = scale * torch.finfo(expected.dtype).eps ** 0.5
+    return torch.allclose(found, expected, rtol=0, atol=tolerance, equal_nan=True)

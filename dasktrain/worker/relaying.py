@@ -1,0 +1,87 @@
+"""What the relays of one trial and of a fused group have in common."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import dataclasses
+import os
+import signal
+from abc import ABC, abstractmethod
+from collections.abc import Awaitable, Callable
+
+from dasktrain.project.notes import EDITED, STARTED, UNSTORED
+from dasktrain.protocol import wire
+from dasktrain.protocol.link import Link
+from dasktrain.worker.downloads import Downloads, NodeProject
+from dasktrain.worker.file_watch import Edited
+from dasktrain.worker.runners import Runner, RunnerDied
+from dasktrain.worker.scratch import Scratch
+from dasktrain.worker.teamwork import End
+
+EXIT_SECONDS = 10
+"""How long a runner's threads and exit handlers may go on after its last trial has ended."""
+_SHUTDOWN_GRACE_SECONDS = 0.5
+
+ExamineCards = Callable[[End], Awaitable[None]]
+
+
+class Relay(ABC):
+    def __init__(
+        self,
+        assignment: wire.Assignment,
+        runner: Runner,
+        link: Link,
+        scratch: Scratch,
+        project: NodeProject,
+    ) -> None:
+        self._assignment, self._runner, self._link = assignment, runner, link
+        self._scratch, self._project = scratch, project
+        self._listener: int | None = None
+        """The process that takes SIGTERM as a request to save, while the trial runs."""
+        self._is_asked_to_save = self._has_ended_here = False
+
+    @abstractmethod
+    async def run(
+        self, downloads: Downloads, examine_cards: ExamineCards, *, fresh_process: bool
+    ) -> wire.Update:
+        """Run the assignment, and return its lease's last update for the caller to send.
+
+        If the runner is not to be used again, it has ended by the time this returns.
+        """
+
+    @property
+    def grace(self) -> float:
+        return self._assignment.grace
+
+    def ask_to_save(self) -> bool:
+        """Ask the trial to save and stop. Returns whether there is anything to wait for."""
+        if self._listener and self.grace and not self._is_asked_to_save:
+            self._is_asked_to_save = True
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(self._listener, signal.SIGTERM)
+        return self._is_asked_to_save or self._has_ended_here
+
+    async def _death(self, died: RunnerDied) -> wire.Death:
+        is_by_signal = died.exit_code in (None, -signal.SIGTERM, -signal.SIGKILL)
+        if is_by_signal and not self._is_asked_to_save:
+            # If the whole node is being shut down, this worker is signalled next. Wait for
+            # that, so that the death is not counted against the trial.
+            await asyncio.sleep(_SHUTDOWN_GRACE_SECONDS)
+        return wire.Death(str(died))
+
+    def _with_unstored_code(self, end: End) -> End:
+        if isinstance(end, wire.Outcome) and (unstored := self._runner.noted(UNSTORED)):
+            paths = tuple(map(self._project.on_head_node, unstored))
+            return dataclasses.replace(end, unstored_code=paths)
+        return end
+
+    async def _check_files(self, *, before_saving: bool) -> None:
+        """Raise `Edited` if the trial may have read anything but what the run has hashed."""
+        await self._project.watch.check(before_saving=before_saving)
+        for path in self._runner.noted(EDITED):
+            raise Edited(self._project.on_head_node(path))
+        for note in self._runner.noted(STARTED):
+            checksum, path = note[:8], note[8:]
+            if self._project.scripts.setdefault(path, checksum) != checksum:
+                raise Edited(self._project.on_head_node(path))

@@ -1,0 +1,68 @@
+"""An attempt's folders on its node: filled from the master, sent back, and removed."""
+
+from __future__ import annotations
+
+import asyncio
+import shutil
+from collections.abc import Awaitable, Callable, Collection
+from typing import Any
+
+from dasktrain.protocol import folder_shape, wire
+from dasktrain.protocol.trial_files import inside
+from dasktrain.worker.downloads import Downloads
+from dasktrain.worker.scratch import Scratch
+from dasktrain.worker.uploads import Uploads
+
+
+class TrialFolders:
+    def __init__(self, assignment: wire.Assignment, scratch: Scratch) -> None:
+        self.assignment = assignment
+        self.own, self.parent = scratch.new_path("trial"), scratch.new_path("parent")
+        self.remarks: dict[str, None] = {}
+        """The worker's own lines for the end of the trial's log, each once."""
+        self._uploads = Uploads(self.own)
+
+    @property
+    def closing_lines(self) -> bytes:
+        lines = "".join(f"dasktrain: {line}\n" for line in self.remarks)
+        return lines.encode(errors="backslashreplace")
+
+    async def fetch(self, downloads: Downloads) -> None:
+        assignment = self.assignment
+        if assignment.files:
+            await downloads.trial_folder(assignment.files, self.own)
+            self._uploads.assume_sent(assignment.files)
+        if assignment.parent is not None or assignment.candidates:
+            self.parent.mkdir()
+        if files := assignment.parent_files:
+            await downloads.cached([(file, inside(self.parent, file.name)) for file in files])
+            folder_shape.restore(self.parent, for_a_trial=False)
+
+    async def upload(
+        self,
+        send: Callable[[tuple[wire.Piece, ...]], Awaitable[object]],
+        open_files: Collection[str] = (),
+    ) -> dict[str, Any]:
+        """Send the changed files, except for the last batch.
+
+        Returns that batch and the listing as fields for the `Update` with the checkpoint or
+        outcome.
+        """
+        if not self.own.exists():
+            return {"listing": {}}
+        batches = self._uploads.batches(open_files)
+        while True:
+            pieces, is_last = await asyncio.to_thread(next, batches)
+            if is_last:
+                break
+            await send(pieces)
+        for name, target in self._uploads.leaving_links.items():
+            line = f"the link {name} leaves trial.folder, so {target} is not saved with it"
+            self.remarks[line] = None
+        return {"pieces": pieces, "listing": self._uploads.listing}
+
+    async def remove(self) -> None:
+        """Anything left over is removed with the worker's scratch folder."""
+        for folder in (self.own, self.parent):
+            if folder.exists():
+                await asyncio.to_thread(shutil.rmtree, folder, ignore_errors=True)
