@@ -50,15 +50,16 @@ def unfusable(cause: str) -> TrialError:
 
 def record(
     run: Callable[[], Sequence[Tensor | None]],
-    given: Sequence[Tensor],
-    varying: Collection[Tensor],
     model: nn.Module,
+    held: Sequence[Tensor],
+    trained: Sequence[Tensor],
+    batch: Sequence[Tensor],
 ) -> Tape:
-    """The tape of `run()`, whose first memories are those of the `given` tensors.
+    """The tape of `run()`. Its first memories are those `held` by the model, and then the batch's.
 
-    Those of them that are `varying` change from batch to batch. `run` is called twice, to see that
-    it does the same each time.
+    `run` is called again with the rows in another order, to see that it does the same.
     """
+    given, varying = [*held, *batch], [*trained, *batch]
     first, before, generators = _Recorder(given, varying), _attributes(model), _python_generators()
     first.record(run)
     if _python_generators() != generators:
@@ -67,10 +68,12 @@ def record(
         if before.get(name, value) != value:
             way = "; a buffer can be updated in place" * isinstance(value, _Identity)
             raise unfusable(f"the model's forward changes its attribute {name}{way}")
+    for tensor in (each for each in batch if each.ndim and len(each) == len(batch[0])):
+        tensor.copy_(tensor.roll(1, 0))
     second = _Recorder(given, varying, leftovers=first.made)
     tape = second.record(run)
     if not tape.does_the_same_as(first.tape):
-        raise unfusable("the model or the loss does other operations each time that it is called")
+        raise unfusable("the model or the loss does other operations from one batch to the next")
     return tape
 
 
@@ -154,13 +157,14 @@ class _Recorder(TorchDispatchMode):
             return operator(*args, **kwargs)
         if Tag.data_dependent_output in operator.tags:
             self.note_read(tensors)
-        elif Tag.dynamic_output_shape in operator.tags:
+            return operator(*args, **kwargs)
+        if Tag.inplace_view in operator.tags:
+            return operator(*args, **kwargs)
+        if Tag.dynamic_output_shape in operator.tags:
             masks = [each for each in tensors[1:] if each.dtype == torch.bool]
             if any(map(self._is_known, masks if operator is aten.index.Tensor else tensors)):
                 raise unfusable(f"{_users_line()} makes a tensor whose shape depends on the data")
-        elif Tag.inplace_view not in operator.tags:
-            return self._record(operator, args, kwargs, tensors)
-        return operator(*args, **kwargs)
+        return self._record(operator, args, kwargs, tensors)
 
     def _record(self, operator: Any, args: Any, kwargs: Any, tensors: Sequence[Tensor]) -> Any:
         if any(isinstance(each, torch.Generator) for each in tree_leaves((args, kwargs))):

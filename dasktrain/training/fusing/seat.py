@@ -109,7 +109,7 @@ class Seat:
         with contextlib.ExitStack() as undo, torch.set_grad_enabled(trains):
             undo.enter_context(generators_kept(setup.replica.device))
             undo.callback(torch._foreach_copy_, self._memories, [m.clone() for m in self._memories])
-            tape = record(run, [*self._tensors, *inputs], [*self._trained, *inputs], setup.model)
+            tape = record(run, setup.model, self._tensors, self._trained, inputs)
         return Recorded(tape, map_tensors(Tensor.detach, found), len(list(tensors_in(found))))
 
 

@@ -132,7 +132,8 @@ class Updater:
             gradients.clamp_(-self._limits["clip_value"], self._limits["clip_value"])
         if "clip_norm" in self._clips:
             norms = torch.linalg.vector_norm(gradients, dim=1, keepdim=True)
-            gradients *= (self._limits["clip_norm"] / (norms + 1e-6)).clamp_(max=1)
+            factors = (self._limits["clip_norm"] / (norms + 1e-6)).clamp_(max=1)
+            gradients *= factors.nan_to_num_(1)  # or the gaps between parameters would stay NaN
 
 
 def _check_parameters(parameters: Sequence[Tensor]) -> None:

@@ -153,7 +153,7 @@ def test_folds_with_more_or_fewer_batches_keep_their_own_statistics(make):
 
 def test_a_trial_that_diverges_changes_no_other(make):
     desc = CASES["regression"] | {"trainer": {"loss": "mse", "epochs": 4, "clip_norm": 1e30}}
-    wild = make(desc, 1, fuse=2, optimizer={"type": "sgd", "lr": 1e9})
+    wild = make(desc, 1, fuse=2, optimizer={"type": "sgd", "lr": 1e30})
     calm, late, alone, late_alone = (make(desc, seed, fuse=2) for seed in (2, 3, 2, 3))
 
     run_group([wild, calm, late], joins_at=[0, 0, 2])
