@@ -46,7 +46,8 @@ class SavedState:
     @property
     def size(self) -> int:
         """The bytes of its tensors."""
-        tensors = tensors_in((self.weights, self.state))
+        state = [value for name, value in self.state.items() if name != "classes"]  # only counts
+        tensors = tensors_in((self.weights, state))
         return sum(each.numel() * each.element_size() for each in tensors)
 
     def write(self, path: Path) -> None:

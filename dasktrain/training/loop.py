@@ -183,7 +183,7 @@ class Loop:
         if setup.replica.processes > 1:
             share_buffers(setup.model)
         try:
-            with generators_kept(setup.replica.device):
+            with self._generators_kept():
                 scores, state.so_far.classes = yield from self._score()
                 state.so_far.val_seconds += time.monotonic() - started
                 training.metrics = train_metrics | scores
@@ -196,6 +196,10 @@ class Loop:
         state.stage.callbacks.call("on_epoch_end", training)
         training.stopping = any(setup.replica.gather(training.stopping))
         return training.metrics
+
+    def _generators_kept(self) -> contextlib.AbstractContextManager[None]:
+        """A validation may come in the midst of an epoch."""
+        return generators_kept(self._setup.replica.device)
 
     def _score(self) -> Turns[Scores]:
         yield from ()

@@ -26,7 +26,7 @@ class Block(NamedTuple):
 
     @property
     def steps(self) -> int:
-        return len(self.tensors[0])
+        return self.tensors[0].shape[0]
 
     def batch_of(self, tensors: Sequence[Tensor]) -> Batch:
         inputs, targets = with_tensors(self.example[:2], tensors)

@@ -75,6 +75,10 @@ class FusedLoop(Loop):
         state.so_far.train_seconds += time.monotonic() - started
         state.so_far.kind = stage.task.kind
 
+    def _generators_kept(self) -> contextlib.AbstractContextManager[None]:
+        """Here an epoch follows, which is seeded afresh."""
+        return contextlib.nullcontext()
+
     def _score(self) -> Turns[Scores]:
         setup, stage, scores = self._setup, self._state.stage, Scores({}, {})
         setup.model.eval()

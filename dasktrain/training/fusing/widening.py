@@ -19,6 +19,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from dasktrain.training.fusing.memory import Memory
+from dasktrain.training.fusing.shortcuts import SHORTCUTS
 from dasktrain.training.fusing.tape import Operation, Value, aten, tensors_among, written_by
 
 Call = Callable[[], object]
@@ -34,7 +35,7 @@ class _NoSuchWay(Exception):
 
 def widen(operation: Operation, memory: Memory) -> list[Call]:
     """Calls that do `operation` in all places. This overwrites the operation's memories."""
-    for way in (_directly, _through_vmap):
+    for way in (_by_shortcut, _directly, _through_vmap):
         # Whatever torch refuses here, it is only this way that fails: the last one runs the very
         # call that the model has made. `vmap` warns where it would loop over the places.
         refusals = (_NoSuchWay, RuntimeError, TypeError, ValueError, IndexError, Warning)
@@ -55,6 +56,18 @@ def place_by_place(operation: Operation, memory: Memory) -> list[Call]:
         return _copying_into(results, operation.operator, arguments, keywords)
 
     return [call(place) for place in range(memory.width)]
+
+
+def _by_shortcut(operation: Operation, memory: Memory) -> list[Call]:
+    if operation.operator not in SHORTCUTS:
+        raise _NoSuchWay
+    _fill(operation, memory, torch.Generator().manual_seed(0), places=1)
+    arguments = tree_map_only((Value, Tensor), memory.wide, operation.arguments)
+    with _Repeater() as repeater:
+        results = SHORTCUTS[operation.operator](*arguments, **operation.keywords)
+    if results is None:
+        raise _NoSuchWay
+    return repeater.calls + _storing(results, repeater.new_storages, operation, memory)
 
 
 def _directly(operation: Operation, memory: Memory) -> list[Call]:
@@ -98,8 +111,15 @@ def _through_vmap(operation: Operation, memory: Memory) -> list[Call]:
         # Batch norm updates its statistics only if they lie side by side.
         given = {v: t.contiguous() if v in operation.written else t for v, t in wide.items()}
         results = torch.vmap(for_one)(list(given.values()))
-    calls, new = repeater.calls, repeater.new_storages
-    calls += [partial(wide[v].copy_, given[v]) for v in wide if given[v] is not wide[v]]
+    back: list[Call] = [partial(wide[v].copy_, given[v]) for v in wide if given[v] is not wide[v]]
+    return repeater.calls + back + _storing(results, repeater.new_storages, operation, memory)
+
+
+def _storing(
+    results: Sequence[Tensor], new: set[Any], operation: Operation, memory: Memory
+) -> list[Call]:
+    """The calls that take results to their memories. One with a `new` storage may need none."""
+    calls: list[Call] = []
     for value, result in zip(filter(None, operation.results), results, strict=False):
         if result.untyped_storage() in new and memory.adopt(value, result):
             new.remove(result.untyped_storage())

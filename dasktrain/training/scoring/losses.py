@@ -147,7 +147,10 @@ class Reduction:
         if soft or not self._skips_and_weighs:
             return sizes
         labels = torch.cat([each.reshape(-1) for each in parts]).cpu().long().numpy()
-        shares = (counted := labels != self.ignored_label).astype(float)
+        counted = labels != self.ignored_label
+        if self._weight is None and counted.all():
+            return sizes
+        shares = counted.astype(float)
         if self._weight is not None:
             shares[counted] = self._weight.detach().cpu().double().numpy()[labels[counted]]
         divisors: list[float] = np.add.reduceat(shares, np.cumsum([0, *sizes[:-1]])).tolist()

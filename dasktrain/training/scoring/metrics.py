@@ -29,6 +29,7 @@ CLASS_METRICS = ("accuracy", "balanced_accuracy", "f1", "adversarial_accuracy")
 ERROR_METRICS = ("mae", "rmse")
 DIRECTIONS = dict.fromkeys(CLASS_METRICS, "max") | dict.fromkeys(("loss", *ERROR_METRICS), "min")
 _AVERAGES = ("binary", "macro", "weighted")
+_MOST_BINS = 256
 _MAX_HELD_BATCHES = 256
 _MAX_HELD_VALUES = 1 << 22
 
@@ -339,8 +340,14 @@ class Tally:
                 (totals.predicted, predicted_values),
                 (totals.correct, target_values[target_values == predicted_values]),
             ):
-                distinct, counts = np.unique(labels, return_counts=True)
-                counter.update(dict(zip(distinct.tolist(), counts.tolist(), strict=True)))
+                counter.update(_occurrences(labels))
+
+
+def _occurrences(labels: np.ndarray) -> dict[int, int]:
+    if labels.size and labels.view(np.uint64).max() < _MOST_BINS:  # none is negative or huge
+        return {label: n for label, n in enumerate(np.bincount(labels).tolist()) if n}
+    distinct, counts = np.unique(labels, return_counts=True)
+    return dict(zip(distinct.tolist(), counts.tolist(), strict=True))
 
 
 def as_number(name: str, value: Any) -> float:
