@@ -1,6 +1,7 @@
 """The work of a race, and how each contestant is made to do it."""
 
 import contextlib
+import dataclasses
 import functools
 import importlib.util
 import json
@@ -26,7 +27,9 @@ NAMES = {
     "ray-default": "Ray Tune, default",
     "function": "dasktrain, function",
     "trainer": "dasktrain, trainer",
+    "fused": "dasktrain, fused",
 }
+TRAINERS = ("trainer", "fused")
 RAYS = ("ray-reuse", "ray-default")
 
 # When the first process of a PID namespace ends, the kernel kills all the others in it.
@@ -47,10 +50,15 @@ _RAY_ENV = {
 class Work:
     is_digits: bool
     trials: int
+    model: str = "network"
+    """Its name in the project's `digits.py`."""
+    fuse: int = 1
+    """For the contestant that fuses."""
 
     @property
     def title(self) -> str:
-        return f"{self.trials:,} {'digits' if self.is_digits else 'empty'} trials"
+        title = f"{self.trials:,} {'digits' if self.is_digits else 'empty'} trials"
+        return title if self.model == "network" else f"{title} ({self.model})"
 
     @property
     def metric(self) -> str:
@@ -82,15 +90,15 @@ def why_ray_cannot_run() -> str | None:
 
 def run_lap(contestant: str, work: Work) -> Lap:
     """After a short lap that does not count, as the page cache may have lost its libraries."""
-    _lap(contestant, Work(work.is_digits, SLOTS))
+    _lap(contestant, dataclasses.replace(work, trials=SLOTS, model="network", fuse=2))
     return _lap(contestant, work)
 
 
 def _lap(contestant: str, work: Work) -> Lap:
     with fresh_project() as project, on_cores(SLOTS):
         if work.is_digits:
-            numpy.savez(project.folder / "digits.npz", **_digits())
-        run = _run_dasktrain if contestant in ("function", "trainer") else _run_peer
+            write_digits(project)
+        run = _run_dasktrain if contestant in ("function", *TRAINERS) else _run_peer
         cost, results = run(contestant, work, project)
     if sorted(x for x, _ in results) != work.points:
         raise Unmeasurable(f"{NAMES[contestant]} did not run each of {work.title} once")
@@ -104,10 +112,11 @@ def write_pipeline(contestant: str, work: Work, project: Project) -> str:
     """Returns the dotted key of the hyper-parameter."""
     key = "params.x"
     desc: dict[str, object] = {"function": f"{'digits' if work.is_digits else 'work'}:as_trial"}
-    if contestant == "trainer":
+    if contestant in TRAINERS:
         key = "trainer.optimizer.lr"
         trainer = {"epochs": DIGITS_EPOCHS, "batch_size": DIGITS_BATCH, "optimizer": "adam"}
-        desc = {"model": "digits:network", "data": "digits:load", "trainer": trainer}
+        trainer |= {"fuse": work.fuse} if contestant == "fused" else {}
+        desc = {"model": f"digits:{work.model}", "data": "digits:load", "trainer": trainer}
     domain = {"choice": work.points} if work.is_digits else {"int": [0, work.trials - 1]}
     search = {"sampler": "grid", "space": {key: domain}, "objectives": {work.metric: "max"}}
     project.pipeline({"name": "search", "type": "search", **desc, **search})
@@ -127,6 +136,7 @@ def _run_dasktrain(contestant: str, work: Work, project: Project) -> Results:
 def _run_peer(contestant: str, work: Work, project: Project) -> Results:
     function = "digits:train" if work.is_digits else "work:empty"
     order = {"work": function, "points": work.points, "metric": work.metric}
+    order["model"] = work.model if work.is_digits else ""
     results = project.folder / "results.json"
     files = [project.write("order.json", json.dumps(order)), results]
     peer, _, variant = contestant.partition("-")
@@ -139,6 +149,10 @@ def _run_peer(contestant: str, work: Work, project: Project) -> Results:
             argv, env = [*_SEALED, *argv, short, variant], _RAY_ENV
         cost = measure(lambda: project.spawn(argv, cwd=project.folder, env=env))
     return cost, json.loads(results.read_text())
+
+
+def write_digits(project: Project) -> None:
+    numpy.savez(project.folder / "digits.npz", **_digits())
 
 
 @functools.cache

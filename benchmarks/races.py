@@ -5,11 +5,12 @@ import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from benchmarks.contestants import NAMES, Lap, Work, run_lap
+from benchmarks.contestants import NAMES, TRAINERS, Lap, Work, run_lap
 from benchmarks.tables import Findings, Target, progress, spread, table
 
 # Without reuse Ray Tune starts a process for each trial, and 1,000 would take half an hour.
 _MOST_WITHOUT_REUSE = 40
+_PEERS = ("pool", "optuna", "ray-reuse", "ray-default", "function")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -20,11 +21,10 @@ class Setup:
 
 
 class Race:
-    def __init__(self, work: Work, setup: Setup) -> None:
-        self._work = work
-        self._laps: dict[str, list[Lap]] = {
-            who: [] for who in setup.contestants if work.is_digits or who != "trainer"
-        }
+    def __init__(self, work: Work, setup: Setup, entrants: Sequence[str] = _PEERS) -> None:
+        """The last of the `entrants` is the one that the others are compared with."""
+        self._work, self._ours = work, entrants[-1]
+        self._laps: dict[str, list[Lap]] = {who: [] for who in entrants if who in setup.contestants}
         # In turns, so that a slow spell of the machine falls on all of them.
         for _ in range(setup.runs):
             for who, laps in self._laps.items():
@@ -53,13 +53,13 @@ class Race:
 
     def accuracy_target(self) -> Target:
         """The trainer draws its own seeds, so its accuracy is the loop's only up to chance."""
-        loops = [self._score(who) for who in self._laps if who != "trainer"]
-        gap = max(loops) - self._score("trainer") if loops and "trainer" in self._laps else None
-        what = f"{self._work.title}: accuracy of the usual loop less the trainer's"
+        loops = [self._score(who) for who in self._laps if who not in TRAINERS]
+        gap = max(loops) - self._score(self._ours) if loops and self._ours in self._laps else None
+        what = f"{self._work.title}: accuracy of the usual loop less ({NAMES[self._ours]})"
         return Target(what, gap, "at most", 0.005, "{:.4f}")
 
     def table(self) -> str:
-        ours = "trainer" if self._work.is_digits else "function"
+        ours = self._ours
         heading = [self._work.title, "seconds", f"time / ({NAMES[ours]})"]
         rows = []
         for who in self._laps:
@@ -84,7 +84,7 @@ def empty(setup: Setup) -> Findings:
 
 
 def digits(setup: Setup) -> Findings:
-    race = Race(Work(is_digits=True, trials=2 if setup.quick else 32), setup)
+    race = Race(Work(is_digits=True, trials=2 if setup.quick else 32), setup, (*_PEERS, "trainer"))
     return race.table(), [
         race.target("pool", "trainer", "at least", 1.3),
         race.target("ray-reuse", "trainer", "at least", 2.2),

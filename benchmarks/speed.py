@@ -10,7 +10,7 @@ import sys
 import time
 from collections.abc import Collection
 
-from benchmarks import checkpoints, commands, guest, races, scale
+from benchmarks import checkpoints, commands, fusing, guest, races, scale
 from benchmarks.bench import Unmeasurable
 from benchmarks.contestants import NAMES, RAYS, why_ray_cannot_run
 from benchmarks.tables import hardware, stolen_seconds, table_of_targets, versions
@@ -19,6 +19,10 @@ CASES = {
     "startup": races.startup,
     "empty": races.empty,
     "digits": races.digits,
+    "fused": fusing.fused,
+    "fused-models": fusing.larger_models,
+    "fused-asha": fusing.pruned,
+    "fused-gpu": fusing.on_a_card,
     "commands": commands.commands,
     "checkpoints": checkpoints.checkpoints,
     "long": scale.long_run,

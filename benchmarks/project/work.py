@@ -3,6 +3,7 @@
 A script imports the work that it runs at its start, so empty trials never pay for torch.
 """
 
+import functools
 import importlib
 import json
 import sys
@@ -29,7 +30,9 @@ def read_order() -> tuple[Work, list[float], str]:
     """For a peer's script: the work, the value of `x` for each trial, and the metric's name."""
     order = json.loads(Path(sys.argv[1]).read_text())
     module, name = order["work"].split(":")
-    return getattr(importlib.import_module(module), name), order["points"], order["metric"]
+    names = vars(importlib.import_module(module))
+    model = {"make_model": names[order["model"]]} if order["model"] else {}
+    return functools.partial(names[name], **model), order["points"], order["metric"]
 
 
 def hand_in(results: Iterable[tuple[float, float]]) -> None:

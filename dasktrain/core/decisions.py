@@ -114,14 +114,16 @@ class StepDecisions:
         """How many slots the step could use at once, from now on; `None` for any number."""
         plan, places = self.plan, self.plan.most_fused
         step, parts = plan.step, len(plan.parts) or 1
-        planned = fusing.slots_in_demand(plan, self.state) if places > 1 else self._lanes.width()
         more = self._searcher.remaining(now) if self._searcher else 0
         limits = [
-            step.concurrency and step.concurrency / places,
-            step.reproducible and step.reproducible * parts / places,
-            None if more is None else planned + more * parts / places,
+            step.concurrency and math.ceil(step.concurrency / places),
+            step.reproducible and math.ceil(step.reproducible * parts / places),
         ]
-        return min((math.ceil(limit) for limit in limits if limit is not None), default=None)
+        if more is not None and places > 1:
+            limits.append(fusing.slots_in_demand(plan, self.state, more * parts))
+        elif more is not None:
+            limits.append(self._lanes.width() + more * parts)
+        return min((limit for limit in limits if limit is not None), default=None)
 
     def next_trial(self, slot: Slot | None, now: float) -> TrialState | None:
         """The trial that `slot` should run next, or fuse with those it has, if one may start."""

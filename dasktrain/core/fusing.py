@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 
 from dasktrain.core.step_state import StepState
@@ -32,13 +32,19 @@ def fits(plan: StepPlan, trial: TrialState, group: Sequence[TrialState]) -> bool
     )
 
 
-def slots_in_demand(plan: StepPlan, state: StepState) -> int:
-    """Those that run a group, and those that the waiting trials would fill."""
-    running = {trial.attempts[-1].slot for trial in state.running.values()}
-    waiting = Counter(
-        (each.work.fuse_group, _places(plan, each)) for each in state.waiting.values()
+def slots_in_demand(plan: StepPlan, state: StepState, coming: int) -> int:
+    """For the trainings that run or wait, and so many that are yet to be planned."""
+    unfinished = (*state.running.values(), *state.waiting.values())
+    counts = Counter((each.work.fuse_group, _places(plan, each)) for each in unfinished)
+    slots = defaultdict(set)
+    for trial in state.running.values():
+        slots[trial.work.fuse_group, _places(plan, trial)].add(trial.attempts[-1].slot)
+    shares = {kind: count / kind[1] for kind, count in counts.items()}
+    planned = sum(max(math.ceil(share), len(slots[kind])) for kind, share in shares.items())
+    return max(
+        planned + coming // plan.most_fused,
+        math.ceil(sum(shares.values()) + coming / plan.most_fused),
     )
-    return len(running) + sum(math.ceil(count / places) for (_, places), count in waiting.items())
 
 
 def about_empty_places(plan: StepPlan, state: StepState) -> str | None:

@@ -135,8 +135,8 @@ class SimulatedMaster:
         if slot.state is SlotState.CLOSING:
             self._end(slot, None)
         elif gang.lease and self._dispatcher.lease(gang.lease.token):
-            running = [trial for trial in gang.lease.trials if trial.status == "running"]
-            self._train(gang.lease, self._dice.choice(running))
+            self._refill(gang.lease)
+            self._train(gang.lease, self._dice.choice(gang.lease.running))
         elif not gang.lease and now >= self._ready_at[slot]:
             if not self._runners[slot]:
                 self._runners[slot] = True
@@ -153,6 +153,15 @@ class SimulatedMaster:
             self._runners |= dict.fromkeys(gang.slots, False)
         else:
             self._dispatcher.found_nothing(gang, now)
+
+    def _refill(self, lease):
+        decisions, gang, now = self._open[lease.gang.step], lease.gang, self._world.now
+        while decisions.plan.most_fused > 1 and self._dispatcher.may_refill(lease):
+            if not (trial := decisions.next_trial(gang.slots[0], now)):
+                return
+            self._dispatcher.start(gang, trial, now)
+            assert len({each.work.fuse_group for each in lease.running}) == 1
+            assert len(lease.running) <= min(t.group_limit or t.work.fuse for t in lease.running)
 
     def _train(self, lease, trial):
         decisions, now, epoch = self._open[lease.gang.step], self._world.now, trial.epoch + 1
@@ -181,7 +190,9 @@ class SimulatedMaster:
 
     def _kill_runner(self, slot):
         if lease := slot.gang.lease:
-            self._dispatcher.process_died(lease, "killed", self._world.now)
+            is_fused = len(lease.running) > 1 and lease.running[0].work.fuse > 1
+            tell = self._dispatcher.split if is_fused else self._dispatcher.process_died
+            tell(lease, "killed", self._world.now)
             assert self._dispatcher.lease(lease.token) is None
         return lease
 

@@ -8,12 +8,14 @@ import sys
 import pytest
 
 from benchmarks.bench import Cost, Unmeasurable
+from benchmarks.fusing import share_in_use
 from benchmarks.scale import Night, Sleepers
 from benchmarks.search_quality.clock import replay
 from benchmarks.search_quality.curves import Lookup, UnusableCurves, read_tables
 from benchmarks.search_quality.methods import AUTO, OPTUNA, VARIANTS
 from benchmarks.search_quality.scores import Method, Scores
 from benchmarks.tables import Target
+from dasktrain.core import events
 from tests.harness import ROOT
 
 
@@ -50,6 +52,17 @@ def test_a_tiny_race_has_a_row_for_each_contestant(project):
     for contestant in ("process pool", "Optuna", "dasktrain, function"):
         assert f"\n| {contestant} | " in said
     assert "| at least 12.00 |  | not measured |" in said
+
+
+def test_places_count_as_in_use_only_until_the_last_trial_starts():
+    def start(time):
+        where = {"host": "", "devices": [], "slot": "", "snapshot": "", "fingerprint": ""}
+        return events.AttemptStarted(number=0, time=time, **where)
+
+    def end(time):
+        return events.TrialEnded(number=0, time=time, status="pruned", performance={})
+
+    assert share_in_use([start(0), start(1), end(3), start(4), end(50), end(99)], 2) == 6 / 8
 
 
 @pytest.fixture

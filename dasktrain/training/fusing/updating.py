@@ -121,7 +121,9 @@ class Updater:
                 if self._is_sgd:
                     momenta = tensors[2] if group["momentum"] else []
                     is_new = self._is_new[place]
-                    torch._fused_sgd_(tensors[0], tensors[1], momenta, **group, is_first_step=is_new)
+                    torch._fused_sgd_(
+                        tensors[0], tensors[1], momenta, **group, is_first_step=is_new
+                    )
                 else:
                     kernel(*tensors, **group)
             self._is_new[place] = False

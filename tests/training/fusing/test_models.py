@@ -175,7 +175,9 @@ def test_bf16_is_near_the_plain_trainer(make):
 def test_no_operation_of_a_common_model_is_done_place_by_place(make, monkeypatch, name):
     slow, original = [], widening.place_by_place
     monkeypatch.setattr(
-        widening, "place_by_place", lambda *given: slow.append(given[0].operator) or original(*given)
+        widening,
+        "place_by_place",
+        lambda *given: slow.append(given[0].operator) or original(*given),
     )
     run_group([make(CASES[name], fuse=4)])
 

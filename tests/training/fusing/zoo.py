@@ -71,7 +71,10 @@ def normed():
 class Residual(nn.Module):
     def __init__(self):
         super().__init__()
-        self.first, self.second = nn.Conv2d(1, 5, 3, padding=1), nn.Conv2d(5, 5, 3, 1, 1, bias=False)
+        self.first, self.second = (
+            nn.Conv2d(1, 5, 3, padding=1),
+            nn.Conv2d(5, 5, 3, 1, 1, bias=False),
+        )
         self.norm, self.drop, self.head = nn.BatchNorm2d(5), nn.Dropout2d(0.2), nn.Linear(45, 2)
 
     def forward(self, x):

@@ -1,0 +1,104 @@
+"""Fused trials: beside the peers, with larger models, under ASHA, and on a GPU."""
+
+import itertools
+import os
+import statistics
+from collections.abc import Sequence
+
+from benchmarks.bench import finished_records, fresh_project, measure, on_cores
+from benchmarks.contestants import Work, write_digits
+from benchmarks.project.work import DIGITS_BATCH, DIGITS_EPOCHS, SLOTS
+from benchmarks.races import Race, Setup
+from benchmarks.tables import Findings, Target, progress, spread, table
+from dasktrain.core import events
+from tests.harness import Project
+
+PLACES = 32
+_SLOTS_ON_A_CARD = 8
+
+
+def fused(setup: Setup) -> Findings:
+    work = Work(is_digits=True, trials=4 if setup.quick else 256, fuse=2 if setup.quick else PLACES)
+    race = Race(work, setup, ("pool", "ray-reuse", "trainer", "fused"))
+    return race.table(), [
+        race.target("pool", "fused", "at least", 5),
+        race.target("pool", "fused", "at least", 10),
+        race.target("ray-reuse", "fused", "at least", 7),
+        race.accuracy_target(),
+    ]
+
+
+def larger_models(setup: Setup) -> Findings:
+    """Each slot trains one group."""
+    tables = []
+    for model, places in (("cnn", 16), ("Transformer", 16), ("wide", 8)):
+        places = 2 if setup.quick else places
+        work = Work(is_digits=True, trials=SLOTS * places, model=model, fuse=places)
+        tables.append(Race(work, setup, ("pool", "trainer", "fused")).table())
+    return "\n\n".join(tables), []
+
+
+def _write_search(project: Project, trials: int, places: int, **keys: object) -> None:
+    write_digits(project)
+    trainer = {"epochs": DIGITS_EPOCHS, "batch_size": DIGITS_BATCH, "fuse": places}
+    desc = {"model": "digits:network", "data": "digits:load", "trainer": trainer}
+    space = {"trainer.optimizer.lr": {"loguniform": [1e-4, 1e-1]}}
+    search = {"trials": trials, "space": space, "objectives": {"val_accuracy": "max"}}
+    project.pipeline({"name": "search", "type": "search", **desc, **search, **keys})
+
+
+def share_in_use(found: Sequence[events.Event], places: int) -> float:
+    """The share of all slots' `places` that hold a trial, from the first start to the last."""
+    changes = [
+        (event.time, 1 if isinstance(event, events.AttemptStarted) else -1)
+        for event in found
+        if isinstance(event, (events.AttemptStarted, events.TrialEnded))
+    ]
+    last_start = max(time for time, change in changes if change == 1)
+    running, used = 0, 0.0
+    for (time, change), (until, _) in itertools.pairwise(changes):
+        running += change
+        used += running * max(0.0, min(until, last_start) - time)
+    return used / (places * (last_start - changes[0][0]))
+
+
+def pruned(setup: Setup) -> Findings:
+    trials, places = (24, 2) if setup.quick else (1000, PLACES)
+    shares, seconds = [], []
+    for _ in range(setup.runs):
+        with fresh_project() as project, on_cores(SLOTS):
+            _write_search(project, trials, places, pruner="asha")
+            seconds.append(measure(lambda: project.start_run(cpus=SLOTS)).seconds)
+            shares.append(share_in_use(project.events("search"), SLOTS * places))
+        progress(f"fused with ASHA: {shares[-1]:.1%} of the places in use, {seconds[-1]:.2f} s")
+    title = f"{trials:,} fused digits trials with ASHA"
+    rows = [[spread(seconds), spread(shares, "{:.1%}")]]
+    what = f"{title}: places in use while trials wait"
+    return table([f"{title}: seconds", "places in use"], rows), [
+        Target(what, statistics.median(shares), "at least", 0.85, "{:.1%}")
+    ]
+
+
+def on_a_card(setup: Setup) -> Findings:
+    import torch
+
+    if not torch.cuda.is_available():
+        return "The case `fused-gpu` is skipped: there is no CUDA card.", []
+    trials = 16 if setup.quick else 256
+    ways = {
+        "`gpus: 0.125`": (1, 1 / _SLOTS_ON_A_CARD),
+        f"`fuse: {trials // 2}` on a whole card": (trials // 2, 1),
+    }
+    card = os.environ.get("CUDA_VISIBLE_DEVICES", "0").partition(",")[0]
+    seconds: dict[str, list[float]] = {way: [] for way in ways}
+    scores = {}
+    for _, (way, (places, gpus)) in itertools.product(range(setup.runs), ways.items()):
+        with fresh_project() as project:
+            project.env["CUDA_VISIBLE_DEVICES"] = card
+            _write_search(project, trials, places, resources={"gpus": gpus})
+            seconds[way].append(measure(lambda: project.start_run(cpus=_SLOTS_ON_A_CARD)).seconds)
+            records = finished_records(project, trials)
+        scores[way] = statistics.fmean(each.history[-1]["val_accuracy"] for each in records)
+        progress(f"{way}: {seconds[way][-1]:.2f} s")
+    heading = [f"{trials} digits trials on {torch.cuda.get_device_name(0)}", "seconds", "accuracy"]
+    return table(heading, ([way, spread(seconds[way]), f"{scores[way]:.4f}"] for way in ways)), []
