@@ -12,7 +12,7 @@ import hashlib
 import os
 import shutil
 import stat
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from pathlib import Path
 from typing import Literal
 
@@ -176,16 +176,23 @@ def sha256_within(hashes: Mapping[str, str], name: str) -> str:
     return hashlib.sha256(os.fsencode("\n".join(parts))).hexdigest()
 
 
-def walk(folder: Path) -> Iterator[tuple[str, os.stat_result]]:
-    """The relative path and `stat` of each file under `folder`. Links to files count as files."""
-    for parent, _, names in os.walk(folder):
+def walk(folder: Path, but: Container[str] = ()) -> Iterator[tuple[str, os.stat_result]]:
+    """The relative path and `stat` of each file under `folder`. Links to files count as files.
+
+    The paths in `but` are left out, and cost no `stat`.
+    """
+    # With strings, since making a `Path` takes longer than a `stat`.
+    top = os.path.join(folder, "")
+    for parent, _, names in os.walk(top):
+        below = os.path.join(parent, "").removeprefix(top)
         for name in names:
-            path = Path(parent, name)
+            if (relative := below + name) in but:
+                continue
             try:
-                status = path.stat()
+                status = os.stat(top + relative)
             except OSError as error:
                 if error.errno in (errno.ENOENT, errno.ELOOP):  # a broken link, or a renamed file
                     continue
                 raise
             if stat.S_ISREG(status.st_mode):
-                yield path.relative_to(folder).as_posix(), status
+                yield relative, status

@@ -43,7 +43,8 @@ def contents_of(folder: Path, leave_out: Callable[[str], bool] = lambda name: Fa
             continue
         if not entries and below not in ("", OWN_FOLDER):
             found.empty_folders.append(below)
-        for name in (os.path.join(below, entry) for entry in entries):
+        prefix = os.path.join(below, "")
+        for name in (prefix + entry for entry in entries):
             if leave_out(name):
                 continue
             try:
@@ -58,7 +59,7 @@ def contents_of(folder: Path, leave_out: Callable[[str], bool] = lambda name: Fa
 
 
 def _status_of(root: str, name: str, found: Contents) -> os.stat_result:
-    path = os.path.join(root, name)
+    path = f"{root}/{name}"
     status = os.lstat(path)
     if not stat.S_ISLNK(status.st_mode):
         return status
@@ -110,9 +111,16 @@ def restore(folder: Path, *, for_a_trial: bool) -> None:
 
 def flatten(folder: Path) -> None:
     """Remove the links and empty folders in `folder`, which leaves only its files."""
-    for parent, folders, files in os.walk(folder, topdown=False):
-        for path in (os.path.join(parent, name) for name in (*folders, *files)):
-            if os.path.islink(path):
-                os.unlink(path)
-            elif os.path.isdir(path) and not os.listdir(path):
-                os.rmdir(path)
+    folders, waiting = [], [os.fspath(folder)] if folder.is_dir() else []
+    while waiting:
+        with os.scandir(waiting.pop()) as listing:
+            entries = list(listing)  # they know their kinds without a `stat`
+        for entry in entries:
+            if entry.is_symlink():
+                os.unlink(entry.path)
+            elif entry.is_dir():
+                folders.append(entry.path)
+                waiting.append(entry.path)
+    for path in reversed(folders):
+        if not os.listdir(path):
+            os.rmdir(path)

@@ -7,7 +7,9 @@ a master that finds the move half done completes it.
 from __future__ import annotations
 
 import contextlib
+import itertools
 import json
+import os
 import shutil
 import zlib
 from collections.abc import Iterable, Mapping
@@ -67,9 +69,10 @@ class Delivery:
         `sizes` lists every file that `target` is to hold, including unchanged files that were not
         sent again.
         """
+        found = dict(itertools.chain(walk(target), walk(self._files)))
         for name, size in sizes.items():
-            places = (inside(self._files, name), inside(target, name))
-            if next((p.stat().st_size for p in places if p.is_file()), None) != size:
+            if name not in found or found[name].st_size != size:
+                inside(target, name)  # a name that could escape gets an error that says so
                 raise ValueError(f"{name} did not arrive whole")
         self._root.mkdir(parents=True, exist_ok=True)
         self._listing.write_text(json.dumps(list(sizes)))
@@ -101,13 +104,13 @@ class Delivery:
             disk.sync(target, target.parent)
         elif not beside and self._listing.exists():
             listed = set(json.loads(self._listing.read_text()))
-            if not any(is_part_of(name, FAILED_ATTEMPT) for name in listed):
-                disk.remove(target / FAILED_ATTEMPT)
-            for name, _ in list(walk(target)):
-                if name not in listed and name != LOG:
-                    (target / name).unlink()
+            failed = target / FAILED_ATTEMPT
+            if os.path.lexists(failed) and not any(is_part_of(n, FAILED_ATTEMPT) for n in listed):
+                disk.remove(failed)
+            for name, _ in list(walk(target, but=listed | {LOG})):
+                (target / name).unlink()
             folder_shape.flatten(target)
-            _move(listed, self._files, target)
+            _move([name for name, _ in walk(self._files) if name in listed], self._files, target)
             folder_shape.restore(target, for_a_trial=False)
             self._listing.unlink()
         disk.remove(self._root)
@@ -120,7 +123,7 @@ class Delivery:
 
 def _move(names: Iterable[str], source: Path, target: Path) -> None:
     """Move each named file that is still in `source`, and sync the folders that receive files."""
-    changed = set()
+    receiving = set()
     for name in names:
         if (file := inside(source, name)).exists():
             place = target / name
@@ -128,8 +131,9 @@ def _move(names: Iterable[str], source: Path, target: Path) -> None:
                 disk.remove(place)
             place.parent.mkdir(parents=True, exist_ok=True)
             file.replace(place)
-            changed |= {above for above in place.parents if above.is_relative_to(target.parent)}
-    disk.sync(*changed)
+            receiving.add(place.parent)
+    above = {each for folder in receiving for each in (folder, *folder.parents)}
+    disk.sync(*(folder for folder in above if folder.is_relative_to(target.parent)))
 
 
 def drop_weights(folder: Path, trial: TrialState) -> None:

@@ -67,15 +67,15 @@ class Uploads:
         sent, self.listing = self.listing, {}
         stamps, self._stamps = self._stamps, {}
         for name, status in contents.files.items():
-            stored, path = TRIALS_OWN_LOG if name == LOG else name, self._folder / name
+            stored = TRIALS_OWN_LOG if name == LOG else name
             known, stamp = sent.get(stored), stamp_of(status)
             try:
                 if (known and stamps.get(stored) == stamp) or (
-                    known and stored not in stamps and _still_is(known, path, status)
+                    known and stored not in stamps and _still_is(known, self._folder / name, status)
                 ):
                     self.listing[stored] = known
                 else:
-                    yield from self._pieces_of(path, stored, status)
+                    yield from self._pieces_of(self._folder / name, stored, status)
             except FileNotFoundError:  # a thread of the trial has just moved it
                 continue
             # Another write in the same tick of the clock would leave the stamp as it is.
@@ -114,6 +114,8 @@ def _check_names(contents: folder_shape.Contents) -> None:
     for name in names:
         if len(os.fsencode(name)) > _MAX_NAME_BYTES:
             raise UnsavableFolder(f"{name:.60}... has over {_MAX_NAME_BYTES} bytes in its path")
+        if not name.startswith((LOG, TRIALS_OWN_LOG)):
+            continue
         if is_part_of(name, LOG) and (name != LOG or name not in contents.files):
             raise UnsavableFolder(f"{LOG} may only be a file, since the trial's log has that name")
         if is_part_of(name, TRIALS_OWN_LOG) and LOG in contents.files:
