@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from dataclasses import dataclass, field
 from typing import TypeVar
 
@@ -48,6 +49,8 @@ class StepState:
     """The seconds that count against `time_budget`, up to `last_time`."""
     last_time: float | None = None
     """The time of the step's latest event, or `None` while its clock is stopped."""
+    _changed_at: dict[int, int] = field(default_factory=dict, repr=False)
+    """The `version` at which each of `trials` last changed, in the order of those versions."""
 
     @property
     def next_number(self) -> int:
@@ -56,6 +59,11 @@ class StepState:
     def subject_of(self, event: events.TrialEvent) -> TrialState:
         trial = self.trials[event.number]
         return trial if event.part is None else trial.parts[event.part]
+
+    def changed_since(self, version: int) -> list[TrialState]:
+        """The trials that have changed since the step had this `version`, the latest first."""
+        changes = reversed(self._changed_at.items())
+        return [self.trials[n] for n, _ in itertools.takewhile(lambda c: c[1] > version, changes)]
 
     def elapsed(self, now: float) -> float:
         return self.spent + (0 if self.last_time is None else max(0, now - self.last_time))
@@ -102,6 +110,9 @@ class StepState:
         self.spent, self.last_time = self.elapsed(time), time
 
     def _sort_by_status(self, trial: TrialState) -> None:
+        """Call it after every change to a trial."""
+        self._changed_at.pop(trial.number, None)
+        self._changed_at[trial.number] = self.version
         _file(self.under_way, trial.number, trial, "unstarted", "running")
         _file(self.paused, trial.number, trial, "paused")
         for training in trial.trainings:
@@ -142,6 +153,7 @@ class StepState:
             self.trials[number].reopen(None)
             self.trials[number].turns = ()
         self.under_way, self.paused, self.waiting, self.running = {}, {}, {}, {}
+        self._changed_at = {}
         for trial in self.trials.values():
             self._sort_by_status(trial)
         self.kept, self.last_time = [], None
