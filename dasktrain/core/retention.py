@@ -8,7 +8,7 @@ from dasktrain.core import events
 from dasktrain.core.run_state import RunState, entry_of, keep_rule
 from dasktrain.core.step_state import StepState
 from dasktrain.core.trial_state import TrialState
-from dasktrain.search import ranking
+from dasktrain.search.contest import Contest
 from dasktrain.spec.plan import StepPlan
 
 
@@ -21,33 +21,48 @@ class Retention:
     """Drops an ended trial's weights and checkpoint as soon as it is certain not to be kept."""
 
     def __init__(self, run: RunState, state: StepState, emit: events.Emit) -> None:
-        self._run, self._name, self._emit = run, state.name, emit
-        self._in_doubt = {n: t for n, t in state.trials.items() if t.has_ended and t.holds_files}
+        self._run, self._state, self._emit = run, state, emit
+        keep = keep_rule(self._plan)
+        self._contest = None if keep == "all" else Contest(keep)
+        self._in_doubt: set[int] = set()
         """The ended trials that hold files, and may yet lose them."""
-        self._drop_needless()
+        self._version = state.version
+        for trial in [trial for trial in state.trials.values() if trial.has_ended]:
+            self.note_end(trial)
+
+    @property
+    def _plan(self) -> StepPlan:
+        """`dasktrain set` may change `allow_failures` in it, but not `keep`."""
+        return self._run.inputs.plans[self._state.name]
 
     def note_end(self, trial: TrialState) -> None:
-        if trial.holds_files:
-            self._in_doubt[trial.number] = trial
-            self._drop_needless()
+        self._forget_reopened()
+        if not trial.holds_files:
+            return
+        entry = entry_of(self._plan, trial)
+        if entry is None:
+            if not (trial.status == "error" and retries_failures(self._plan)):
+                self._drop([trial.number])
+        elif self._contest:
+            self._in_doubt.add(trial.number)
+            self._drop(self._contest.add(entry))
 
     def drop_all_but(self, kept: Collection[int]) -> None:
-        self._drop(sorted(self._in_doubt.keys() - kept))
+        self._drop(sorted(self._in_doubt.difference(kept)))
 
-    def _drop_needless(self) -> None:
-        plan = self._run.inputs.plans[self._name]
-        keep, entries, unranked = keep_rule(plan), [], []
-        for number, trial in list(self._in_doubt.items()):
-            entry = entry_of(plan, trial)
-            if entry is None and not (trial.status == "error" and retries_failures(plan)):
-                unranked.append(number)
-            elif entry is None or keep == "all":
-                del self._in_doubt[number]
-            else:
-                entries.append(entry)
-        self._drop(unranked + ranking.hopeless(entries, keep))
+    def _forget_reopened(self) -> None:
+        """A trial that trains again has no result to go by, and needs its checkpoints."""
+        for trial in self._state.changed_since(self._version):
+            if not trial.has_ended:
+                self._forget(trial.number)
+        self._version = self._state.version
+
+    def _forget(self, number: int) -> None:
+        if self._contest and number in self._in_doubt:
+            self._in_doubt.remove(number)
+            self._contest.withdraw(number)
 
     def _drop(self, numbers: list[int]) -> None:
         for number in numbers:
-            del self._in_doubt[number]
+            self._forget(number)
             self._emit(events.WeightsDropped(number=number))

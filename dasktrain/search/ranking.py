@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import bisect
 import math
+import operator
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Literal, NamedTuple
 
@@ -31,30 +33,44 @@ def costs(
     return values if all(map(math.isfinite, values)) else None
 
 
-def _dominates(one: Entry, other: Entry) -> bool:
-    return one.costs != other.costs and all(map(lambda a, b: a <= b, one.costs, other.costs))
+def dominates(one: Entry, other: Entry) -> bool:
+    return one.costs != other.costs and all(map(operator.le, one.costs, other.costs))
 
 
-def _fronts(entries: Sequence[Entry]) -> Iterator[list[Entry]]:
+def fronts(entries: Sequence[Entry]) -> Iterator[list[Entry]]:
     """The Pareto fronts, best first. With one objective, each entry is a front of its own."""
     rest = sorted(entries)  # in this order, only an earlier entry can dominate a later one
     if not rest or len(rest[0].costs) < 2:
         yield from ([entry] for entry in rest)
         return
+    if len(rest[0].costs) == 2:
+        yield from _fronts_of_pairs(rest)
+        return
     while rest:
         front: list[Entry] = []
         behind: list[Entry] = []
         for entry in rest:
-            beaten = any(_dominates(ahead, entry) for ahead in reversed(front))
+            beaten = any(dominates(ahead, entry) for ahead in reversed(front))
             (behind if beaten else front).append(entry)
         yield sorted(front, key=lambda entry: (entry.costs[0], entry.number))
         rest = behind
 
 
+def _fronts_of_pairs(ordered: Sequence[Entry]) -> list[list[Entry]]:
+    """A front's last entry has its lowest second cost, so only that one needs comparing."""
+    found: list[list[Entry]] = []
+    for entry in ordered:
+        place = bisect.bisect_left(found, entry.costs[::-1], key=lambda f: f[-1].costs[::-1])
+        if place == len(found):
+            found.append([])
+        found[place].append(entry)
+    return found
+
+
 def kept(entries: Sequence[Entry], keep: Keep) -> list[int]:
     """The trial numbers to keep, best first. With one objective, `front` keeps the single best."""
     chosen: dict[str, int] = {}
-    for front in _fronts(entries):
+    for front in fronts(entries):
         for entry in front:
             chosen.setdefault(entry.point if keep != "all" else str(entry.number), entry.number)
             if len(chosen) == keep:
@@ -62,19 +78,3 @@ def kept(entries: Sequence[Entry], keep: Keep) -> list[int]:
         if keep == "front":
             break
     return list(chosen.values())
-
-
-def hopeless(entries: Sequence[Entry], keep: Keep) -> list[int]:
-    """The numbers of the trials that can never be kept, whatever results are still to come."""
-    if keep == "all" or not entries:
-        return []
-    if len(entries[0].costs) < 2:
-        return sorted({entry.number for entry in entries} - set(kept(entries, keep)))
-    # The current ranking is not final, since a new result can push a better-ranked entry to a later
-    # front. Only the entries that dominate an entry are sure to stay ahead of it.
-    lost = []
-    for entry in entries:
-        ahead = {other.point for other in entries if _dominates(other, entry)}
-        if entry.point in ahead or len(ahead) >= (1 if keep == "front" else keep):
-            lost.append(entry.number)
-    return lost
