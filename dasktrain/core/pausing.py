@@ -13,6 +13,7 @@ from dasktrain.core.run_state import keep_rule
 from dasktrain.core.searching import Searcher, TurnEvent, as_search_trial
 from dasktrain.core.trial_state import TrialState
 from dasktrain.search.promotion import Promoter, Standing, Turn
+from dasktrain.search.standings import Measure, Ranking, Standings
 from dasktrain.search.view import SearchTrial
 
 
@@ -66,6 +67,9 @@ class PausingSearcher(Searcher):
 
     def _others(self, index: int) -> Sequence[SearchTrial]:
         return self._shown
+
+    def _ranking(self, index: int, measure: Measure[SearchTrial]) -> Ranking:
+        return Standings(self._shown).ranking(measure, hidden=range(0))
 
     def _first_until(self, trial: TrialState) -> int | None:
         """One that has run before is here because of an update or a retry."""

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import sys
 import traceback
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 
 from dasktrain.core import events, planning
-from dasktrain.core.epochs import budget_of, epochs_of, whole_length
+from dasktrain.core.epochs import EpochCounter, budget_of, epochs_of, length_given
 from dasktrain.core.run_state import RunState
 from dasktrain.core.trial_state import TrialState
 from dasktrain.errors import RunFailed
@@ -17,6 +18,7 @@ from dasktrain.search.algorithms import Resolve, make_pruner, make_sampler
 from dasktrain.search.promotion import rung_after
 from dasktrain.search.ranking import costs
 from dasktrain.search.samplers import draw
+from dasktrain.search.standings import Measure, Ranking, Standings
 from dasktrain.search.view import Pruner, Sampler, Search, SearchTrial
 from dasktrain.spec.parts import means_and_deviations
 from dasktrain.spec.plain import same, seed_from, value_key
@@ -56,6 +58,10 @@ class Searcher:
         """The lowest index of a trial that has reached the `target`."""
         self._first_to_finish_at: dict[int, int] = {}
         """For each epoch at which a trial has finished, the lowest index of such a trial."""
+        self._standings: Standings[SearchTrial] = Standings()
+        self._standings_version = 0
+        """The step's `version` when `_standings` last caught up with it."""
+        self._epochs = EpochCounter(self._step)
         for trial in self._by_index.values():
             self.note_end(trial)
 
@@ -145,17 +151,12 @@ class Searcher:
 
     def _affordable_by(self, budget: float, newest: int | None) -> int | None:
         """Trials beyond the index `newest` count in full, however they have ended."""
-        trials = self._by_index
-        known = [
-            trial.earlier_result or trial
-            for index, trial in trials.items()
-            if (trial.has_ended or trial.retraining) and (newest is None or index <= newest)
-        ]
-        length, unknown = whole_length(self._plan, known), len(trials) - len(known)
-        left = budget - sum(map(epochs_of, known)) - unknown * (length or 1)
+        spent, longest, unended = self._epochs.totals(newest)
+        length = length_given(self._plan, longest)
+        left = budget - spent - unended * (length or 1)
         if length is None:
             return None if left > 0 else 0
-        return max(int(left // length), 0 if trials else 1)
+        return max(int(left // length), 0 if self._by_index else 1)
 
     def may_start(self, trial: TrialState, now: float) -> bool:
         lag, index = self._plan.step.reproducible, _index(trial)
@@ -310,12 +311,24 @@ class Searcher:
             space=self._plan.space.domains,
             objectives=self._plan.objectives,
             _others=lambda: self._others(index),
+            _ranked=lambda measure: self._ranking(index, measure),
         )
 
     def _others(self, index: int) -> Sequence[SearchTrial]:
+        return self._current_standings().trials(self._hidden_from(index))
+
+    def _ranking(self, index: int, measure: Measure[SearchTrial]) -> Ranking:
+        return self._current_standings().ranking(measure, self._hidden_from(index))
+
+    def _hidden_from(self, index: int) -> range:
         lag = self._plan.step.reproducible
-        visible: Callable[[int], bool] = (lambda i: i <= index - lag) if lag else index.__ne__
-        return [as_search_trial(self._by_index[i]) for i in sorted(self._by_index) if visible(i)]
+        return range(index - lag + 1, sys.maxsize) if lag else range(index, index + 1)
+
+    def _current_standings(self) -> Standings[SearchTrial]:
+        for trial in reversed(self._step.changed_since(self._standings_version)):
+            self._standings.put(as_search_trial(trial))
+        self._standings_version = self._step.version
+        return self._standings
 
     @contextlib.contextmanager
     def _blaming(self, part: str) -> Iterator[None]:
@@ -341,7 +354,7 @@ def as_search_trial(trial: TrialState) -> SearchTrial:
         hps=trial.plan.hps,
         status="running" if trial.status == "unstarted" else trial.status,
         performance=trial.performance,
-        curve=trial.curve,
+        curve=dict(trial.curve),
     )
 
 

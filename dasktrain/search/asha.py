@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from dataclasses import dataclass
 
+from dasktrain.search.standings import Score
 from dasktrain.search.view import Search, SearchTrial
 from dasktrain.spec.algorithms import AshaSettings
 
@@ -28,15 +29,22 @@ class AshaPruner:
             if rung > previous_epoch:
                 if not math.isfinite(value):
                     return True
-                values_at_rung = (_at_rung(other.curve, rung) for other in search.trials)
-                rivals = [sign * rival for rival in values_at_rung if rival is not None]
-                better = sum(math.isfinite(rival) and rival < value for rival in rivals)
-                if better >= max(1, (len(rivals) + 1) // factor):
+                rivals = search._ranking(_CostAtRung(rung, sign))
+                if rivals.count_better((value,)) >= max(1, (len(rivals) + 1) // factor):
                     return True
             rung *= factor
         return False
 
 
-def _at_rung(curve: Mapping[int, float], rung: int) -> float | None:
-    """The first value reported at or after the epoch `rung`; a trial may not report every epoch."""
-    return next((value for epoch, value in curve.items() if epoch >= rung), None)
+@dataclass(frozen=True)
+class _CostAtRung:
+    """Goes by the first value at or after the epoch `rung`; a trial may not report every epoch."""
+
+    rung: int
+    sign: int
+
+    def __call__(self, trial: SearchTrial) -> Score | None:
+        for epoch, value in trial.curve.items():
+            if epoch >= self.rung:
+                return (self.sign * value if math.isfinite(value) else math.inf,)
+        return None

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Protocol
 
+from dasktrain.search.standings import Measure, Ranking, Standings
 from dasktrain.spec.space import Domain
 
 
@@ -36,11 +37,18 @@ class Search:
     space: Mapping[str, Domain]
     objectives: Mapping[str, str]
     _others: Callable[[], Sequence[SearchTrial]] = field(repr=False)
+    _ranked: Callable[[Measure[SearchTrial]], Ranking] | None = field(default=None, repr=False)
 
     @cached_property
     def trials(self) -> Sequence[SearchTrial]:
         """The other trials, in order. Under `reproducible: K`, those up to `number` - K."""
         return self._others()
+
+    def _ranking(self, measure: Measure[SearchTrial]) -> Ranking:
+        """`trials`, ranked. It is for the built-in algorithms, and no promise to users."""
+        if self._ranked is None:
+            return Standings(self.trials).ranking(measure, hidden=range(0))
+        return self._ranked(measure)
 
 
 class Sampler(Protocol):
