@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import copy
 import math
 import warnings
+from collections.abc import Container
 from typing import Any
 
 import optuna
@@ -13,9 +15,11 @@ from optuna.distributions import (
     FloatDistribution,
     IntDistribution,
 )
+from optuna.storages import InMemoryStorage
 from optuna.study import StudyDirection
 from optuna.trial import FrozenTrial, TrialState
 
+from dasktrain.search.subset import representative_trials
 from dasktrain.search.view import Search, SearchTrial
 from dasktrain.spec.algorithms import TpeSettings
 from dasktrain.spec.plain import same
@@ -27,8 +31,8 @@ _DIRECTIONS = {"min": StudyDirection.MINIMIZE, "max": StudyDirection.MAXIMIZE}
 class TpeSampler:
     def __init__(self, settings: TpeSettings) -> None:
         self._settings = settings
-        self._converted: dict[int, tuple[object, FrozenTrial | None]] = {}
-        """For each trial, how far it had come when it was last converted, and the result."""
+        self._converted: dict[int, tuple[SearchTrial, FrozenTrial | None]] = {}
+        """Each trial as it was when it was last converted, and the result."""
         optuna.logging.set_verbosity(optuna.logging.ERROR)
 
     def propose(self, search: Search) -> Point:
@@ -42,9 +46,11 @@ class TpeSampler:
                 constant_liar=True,
             )
         directions = [_DIRECTIONS[direction] for direction in search.objectives.values()]
-        study = optuna.create_study(sampler=sampler, directions=directions, study_name="search")
-        replayed = (self._replay(trial, search, distributions) for trial in search.trials)
-        study.add_trials(trial for trial in replayed if trial is not None)
+        replayed = (self._replay(t, search, distributions) for t in representative_trials(search))
+        storage = _Replaying([trial for trial in replayed if trial is not None])
+        study = optuna.create_study(
+            storage=storage, sampler=sampler, directions=directions, study_name="search"
+        )
         asked = study.ask()
         point: Point = {}
         for key, domain in search.space.items():
@@ -60,11 +66,28 @@ class TpeSampler:
     def _replay(
         self, trial: SearchTrial, search: Search, distributions: dict[str, BaseDistribution]
     ) -> FrozenTrial | None:
-        stage = (trial.status, len(trial.curve))
         known = self._converted.get(trial.number)
-        if known is None or known[0] != stage:
-            known = self._converted[trial.number] = stage, _as_optuna(trial, search, distributions)
+        if known is None or (known[0] is not trial and known[0] != trial):
+            known = self._converted[trial.number] = trial, _as_optuna(trial, search, distributions)
         return known[1]
+
+
+class _Replaying(InMemoryStorage):
+    """Shows a study past trials without `add_trials`, whose deep copies cost more than TPE does.
+
+    It stores only the trial that is asked for, which thus has the number 0.
+    """
+
+    def __init__(self, past: list[FrozenTrial]) -> None:
+        super().__init__()
+        self._past = past
+
+    def get_all_trials(
+        self, study_id: int, deepcopy: bool = True, states: Container[TrialState] | None = None
+    ) -> list[FrozenTrial]:
+        past = self._past if states is None else [t for t in self._past if t.state in states]
+        stored = super().get_all_trials(study_id, deepcopy, states)
+        return stored + (copy.deepcopy(past) if deepcopy else past)
 
 
 def _as_optuna(
@@ -91,7 +114,9 @@ def _as_optuna(
         choices = search.space[key].choice
         params[key] = [same(value, c) for c in choices].index(True) if choices else value
     used = {key: distributions[key] for key in params}
-    return optuna.trial.create_trial(params=params, distributions=used, **outcome)
+    converted = optuna.trial.create_trial(params=params, distributions=used, **outcome)
+    converted.number = trial.number + 1  # TPE weighs trials by this order
+    return converted
 
 
 def _indices(domain: Domain) -> list[int]:
