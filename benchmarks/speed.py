@@ -10,7 +10,7 @@ import sys
 import time
 from collections.abc import Collection
 
-from benchmarks import checkpoints, commands, guest, races, scale
+from benchmarks import checkpoints, commands, growth, guest, races, scale
 from benchmarks.bench import Unmeasurable
 from benchmarks.contestants import NAMES, RAYS, why_ray_cannot_run
 from benchmarks.tables import hardware, stolen_seconds, table_of_targets, versions
@@ -22,6 +22,7 @@ CASES = {
     "commands": commands.commands,
     "checkpoints": checkpoints.checkpoints,
     "long": scale.long_run,
+    "growth": growth.growth,
     "bookkeeping": scale.bookkeeping,
     "cluster": scale.cluster,
     "guest": guest.guest,
