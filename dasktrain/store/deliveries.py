@@ -7,7 +7,6 @@ a master that finds the move half done completes it.
 from __future__ import annotations
 
 import contextlib
-import itertools
 import json
 import os
 import shutil
@@ -69,9 +68,9 @@ class Delivery:
         `sizes` lists every file that `target` is to hold, including unchanged files that were not
         sent again.
         """
-        found = dict(itertools.chain(walk(target), walk(self._files)))
+        found = {n: status.st_size for place in (target, self._files) for n, status in walk(place)}
         for name, size in sizes.items():
-            if name not in found or found[name].st_size != size:
+            if found.get(name) != size:
                 inside(target, name)  # a name that could escape gets an error that says so
                 raise ValueError(f"{name} did not arrive whole")
         self._root.mkdir(parents=True, exist_ok=True)
