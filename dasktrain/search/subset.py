@@ -14,9 +14,10 @@ from dasktrain.search.standings import Score
 from dasktrain.search.view import Search, SearchTrial
 
 ALL_UP_TO = 1000
-_BEST = 50
-_NEWEST = 50
-_SAMPLED = 400
+# These add up to over 250, from where on Optuna counts the same number of trials as good: 25.
+_BEST = 30
+_NEWEST = 30
+_SAMPLED = 240
 
 
 def representative_trials(search: Search) -> Sequence[SearchTrial]:
@@ -55,7 +56,7 @@ def _best_fronts(search: Search) -> list[int]:
 
 
 def _running(trial: SearchTrial) -> Score | None:
-    return (0,) if trial.status == "running" else None
+    return () if trial.status == "running" else None
 
 
 @dataclass(frozen=True)
