@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
 from typing import NamedTuple
 
 from dasktrain.core.step_state import StepState
@@ -28,14 +27,11 @@ def epochs_of(trial: TrialState) -> float:
     return max(1, sum(epochs) / len(epochs))
 
 
-def whole_length(plan: StepPlan, visible: Iterable[TrialState]) -> int | None:
-    """The epochs to reckon with for a trial that runs to its end; `None` if nothing shows that."""
-    finished = (trial.epoch or 1 for trial in visible if trial.status == "finished")
-    return length_given(plan, max(finished, default=0))
+def whole_length(plan: StepPlan, longest: int) -> int | None:
+    """The epochs to reckon with for a trial that runs to its end; `None` if nothing shows that.
 
-
-def length_given(plan: StepPlan, longest: int) -> int | None:
-    """`whole_length`, from the epochs of the longest finished trial, or 0 if there is none."""
+    `longest` is the epochs of the longest finished trial, or 0 if there is none.
+    """
     works = [example.work for example in plan.examples]
     stated = None if any(w.epochs is None for w in works) else max(w.epochs or 1 for w in works)
     if stated and not any(work.may_end_early for work in works):

@@ -5,22 +5,24 @@ from __future__ import annotations
 import dataclasses
 import math
 from collections.abc import Iterator, Sequence
+from functools import cached_property
 from typing import NamedTuple
 
 from dasktrain.core import events
-from dasktrain.core.epochs import budget_of, epochs_of, whole_length
+from dasktrain.core.epochs import budget_of, whole_length
+from dasktrain.core.horizon import Horizon
 from dasktrain.core.run_state import keep_rule
-from dasktrain.core.searching import Searcher, TurnEvent, as_search_trial
+from dasktrain.core.searching import Searcher, TurnEvent
 from dasktrain.core.trial_state import TrialState
 from dasktrain.search.promotion import Promoter, Standing, Turn
-from dasktrain.search.standings import Measure, Ranking, Standings
+from dasktrain.search.standings import Measure, Ranking
 from dasktrain.search.view import SearchTrial
 
 
 class _Choice(NamedTuple):
     turn: Turn | None
-    standing: Standing
     promoter: Promoter
+    """It reads the horizon, and so is valid only until the next choice is made."""
 
 
 class PausingSearcher(Searcher):
@@ -32,7 +34,11 @@ class PausingSearcher(Searcher):
 
     _choice: tuple[object, _Choice | None] = (None, None)
     """The last choice, with what it was made from."""
-    _shown: Sequence[SearchTrial] = ()
+
+    @cached_property
+    def _horizon(self) -> Horizon:
+        """It stands where the last choice was made from."""
+        return Horizon(self._step, self._is_at_target)
 
     @property
     def judges_reports(self) -> bool:
@@ -61,15 +67,14 @@ class PausingSearcher(Searcher):
             or choice.turn.trial is not None
         ):
             return None
-        self._shown = choice.standing.trials
         planned = self._proposal()
         return planned and dataclasses.replace(planned, first_rung=choice.turn.until)
 
     def _others(self, index: int) -> Sequence[SearchTrial]:
-        return self._shown
+        return self._horizon.trials.in_order()
 
     def _ranking(self, index: int, measure: Measure[SearchTrial]) -> Ranking:
-        return Standings(self._shown).ranking(measure, hidden=range(0))
+        return self._horizon.trials.ranking(measure)
 
     def _first_until(self, trial: TrialState) -> int | None:
         """One that has run before is here because of an update or a retry."""
@@ -109,31 +114,15 @@ class PausingSearcher(Searcher):
         choice = self._choice_from(given - lag + 1 if lag else given, is_late)
         return self._choice_from(given, is_late) if lag and not (choice.turn or busy) else choice
 
-    def _choice_from(self, horizon: int, is_late: bool) -> _Choice:
-        """Turns from the position `horizon` on are taken to be under way, even if they are over."""
-        plan, seen, at_rest = self._plan, [], []
-        heading_for: dict[int, int | None] = {}
-        starts: dict[int, int] = {}
-        for index, live in sorted(self._by_index.items()):
-            trial = live.earlier_result or live
-            unseen = [turn for turn in trial.turns if turn.position >= horizon]
-            if trial.status in ("unstarted", "running"):
-                unseen = unseen or list(trial.turns[-1:])
-            shown = as_search_trial(trial)
-            if unseen:
-                before = unseen[0].before
-                shown = dataclasses.replace(shown, status="running", performance={}, curve=before)
-                heading_for[index] = unseen[-1].until
-                starts[index] = next(reversed(before), 1)
-            else:
-                at_rest.append(trial)
-            seen.append(shown)
-        length, keep = whole_length(plan, at_rest), keep_rule(plan)
-        spent = sum(map(epochs_of, at_rest))
-        spent += sum(max(until or length or 0, starts[i]) for i, until in heading_for.items())
+    def _choice_from(self, position: int, is_late: bool) -> _Choice:
+        """Turns from `position` on are taken to be under way, even if they are over."""
+        plan, seen = self._plan, self._horizon
+        seen.move_to(position, lowest=self._step.turns_given - (plan.step.reproducible or 0))
+        length, keep = whole_length(plan, seen.longest), keep_rule(plan)
+        spent = seen.spent(length)
         standing = Standing(
-            trials=seen,
-            heading_for=heading_for,
+            trials=seen.trials,
+            heading_for=seen.heading_for,
             direction=next(iter(plan.objectives.values())),
             keep=keep if isinstance(keep, int) else 1,
             may_begin=not (is_late or self._exhausted or self._trials_left() == 0),
@@ -142,5 +131,4 @@ class PausingSearcher(Searcher):
             spent=spent,
         )
         promoter = Promoter(plan.rungs, standing)
-        is_at_target = any(map(self._is_at_target, at_rest))
-        return _Choice(None if is_at_target else promoter.next_turn(), standing, promoter)
+        return _Choice(None if seen.at_target else promoter.next_turn(), promoter)

@@ -10,7 +10,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 
 from dasktrain.core import events, planning
-from dasktrain.core.epochs import EpochCounter, budget_of, epochs_of, length_given
+from dasktrain.core.epochs import EpochCounter, budget_of, epochs_of, whole_length
 from dasktrain.core.run_state import RunState
 from dasktrain.core.trial_state import TrialState
 from dasktrain.errors import RunFailed
@@ -152,7 +152,7 @@ class Searcher:
     def _affordable_by(self, budget: float, newest: int | None) -> int | None:
         """Trials beyond the index `newest` count in full, however they have ended."""
         spent, longest, unended = self._epochs.totals(newest)
-        length = length_given(self._plan, longest)
+        length = whole_length(self._plan, longest)
         left = budget - spent - unended * (length or 1)
         if length is None:
             return None if left > 0 else 0
@@ -315,7 +315,7 @@ class Searcher:
         )
 
     def _others(self, index: int) -> Sequence[SearchTrial]:
-        return self._current_standings().trials(self._hidden_from(index))
+        return self._current_standings().in_order(self._hidden_from(index))
 
     def _ranking(self, index: int, measure: Measure[SearchTrial]) -> Ranking:
         return self._current_standings().ranking(measure, self._hidden_from(index))

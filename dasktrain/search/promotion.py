@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from dasktrain.search.rungs import Rung, epoch_of, rank_rungs
+from dasktrain.search.standings import Score, Standings
 from dasktrain.search.view import SearchTrial
 from dasktrain.spec.algorithms import AshaSettings
 
@@ -19,8 +20,8 @@ _FINAL_SHARE = 0.35
 class Standing:
     """A search between two turns. A trial's curve ends where its last visible turn did."""
 
-    trials: Sequence[SearchTrial]
-    """In order. One that has a turn under way is `running`."""
+    trials: Standings[SearchTrial]
+    """One that has a turn under way is `running`."""
     heading_for: Mapping[int, int | None]
     """For each running trial, the epoch at which it will pause; `None` if it runs to its end."""
     direction: str
@@ -65,7 +66,8 @@ class Promoter:
         self._rungs = rank_rungs(
             standing.trials, self._rung_epochs(), standing.direction, self._most_waiting
         )
-        self._report_interval = min((min(t.curve) for t in standing.trials if t.curve), default=1)
+        earliest = next(iter(standing.trials.ranking(_first_report)), None)
+        self._report_interval = 1 if earliest is None else min(standing.trials[earliest].curve)
         self._finishing = sum(until is None for until in standing.heading_for.values())
 
     def next_turn(self) -> Turn | None:
@@ -78,8 +80,8 @@ class Promoter:
     def needless(self) -> list[int]:
         """The paused trials that are given up, so that few checkpoints wait on the disk."""
         waiting = {trial.number for rung in self._rungs for trial in rung.waiting}
-        paused = (trial for trial in self._standing.trials if trial.status == "paused")
-        return [trial.number for trial in paused if trial.number not in waiting]
+        paused = self._standing.trials.ranking(_paused)
+        return [number for number in paused if number not in waiting]
 
     # The kinds of turn
 
@@ -102,7 +104,7 @@ class Promoter:
         # An epoch given to an early leader is lost to the final, so a budget halves the places.
         factor = self._settings.reduction_factor * (1 if self._standing.budget is None else 2)
         for rung in reversed(self._rungs):
-            places = len(rung.ranked) // factor
+            places = rung.arrived // factor
             if rung.passed < places and (trial := rung.first_waiting(places)):
                 yield self._promotion(trial)
         if self._standing.may_begin:
@@ -124,7 +126,7 @@ class Promoter:
         standing = self._standing
         if standing.may_begin and len(standing.trials) < standing.keep:
             return Turn(None, self._until(0))
-        finished = sum(map(_has_result, standing.trials))
+        finished = len(standing.trials.ranking(_with_result))
         will_pause = len(standing.heading_for) > self._finishing
         if will_pause or finished + self._finishing >= standing.keep:
             return None
@@ -136,8 +138,8 @@ class Promoter:
 
     def _places_in_final(self, rung: Rung) -> int:
         if self._standing.may_begin:  # the budget has ended the heats, and it limits the final too
-            return len(rung.ranked)
-        share = math.ceil(len(rung.ranked) / self._settings.reduction_factor)
+            return rung.arrived
+        share = math.ceil(rung.arrived / self._settings.reduction_factor)
         return max(share, self._standing.keep)
 
     # Epochs
@@ -145,7 +147,8 @@ class Promoter:
     def _rung_epochs(self) -> list[int]:
         """The first rung, and all others before a trial's end or, if that is unknown, in use."""
         standing = self._standing
-        end = standing.length or max(map(epoch_of, standing.trials), default=0) + 1
+        leaders = (standing.trials[number] for number in standing.trials.ranking(_furthest))
+        end = standing.length or next(map(epoch_of, leaders), 0) + 1
         epochs = [self._settings.first_rung]
         while (above := rung_after(epochs[-1], self._settings)) < end:
             epochs.append(above)
@@ -176,7 +179,7 @@ class Promoter:
         if standing.length is None:
             reserve = standing.budget * standing.keep / (standing.keep + 1)
         overruns = (self._stop(until) - until for until in standing.heading_for.values() if until)
-        start = next((epoch_of(t) for t in standing.trials if t.number == turn.trial), 0)
+        start = 0 if turn.trial is None else epoch_of(standing.trials[turn.trial])
         cost = max(self._stop(turn.until) - start, 1)
         return standing.spent + sum(overruns) + cost + reserve <= standing.budget
 
@@ -195,7 +198,22 @@ class Promoter:
         return costs
 
 
-def _has_result(trial: SearchTrial) -> bool:
-    """Whether a trial has finished, and has not diverged on its way."""
+# Measures. One that gives all its trials the same score ranks them by number.
+
+
+def _first_report(trial: SearchTrial) -> Score | None:
+    return (min(trial.curve),) if trial.curve else None
+
+
+def _furthest(trial: SearchTrial) -> Score:
+    return (-epoch_of(trial),)
+
+
+def _paused(trial: SearchTrial) -> Score | None:
+    return () if trial.status == "paused" else None
+
+
+def _with_result(trial: SearchTrial) -> Score | None:
+    """The trials that have finished, and have not diverged on their way."""
     last = trial.curve.get(epoch_of(trial), 0.0)
-    return trial.status == "finished" and math.isfinite(last)
+    return () if trial.status == "finished" and math.isfinite(last) else None

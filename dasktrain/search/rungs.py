@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from dasktrain.search.standings import Score, Standings
 from dasktrain.search.view import SearchTrial
 
 _AT_REST = ("paused", "pruned")
@@ -16,39 +18,85 @@ class Rung:
     """Nothing here changes when a paused trial that is not `waiting` is pruned."""
 
     epoch: int
-    ranked: Sequence[SearchTrial]
-    """The trials that have come this far, best first. Of two equal ones, the later loses."""
+    arrived: int
+    """How many trials have come this far."""
     waiting: Sequence[SearchTrial]
     """The best of those that are paused here and have not diverged, best first."""
     passed: int
     """How many trials have gone on from here."""
+    ahead: int
+    """How many of all that arrived rank before the best waiting one. Of equals, the later loses."""
 
     def first_waiting(self, places: int) -> SearchTrial | None:
         """The best waiting trial, if it is among the first `places` of all that came here."""
-        best = self.waiting[0] if self.waiting else None
-        return best if any(trial is best for trial in self.ranked[:places]) else None
+        return self.waiting[0] if self.waiting and self.ahead < places else None
 
 
 def rank_rungs(
-    trials: Sequence[SearchTrial], epochs: Sequence[int], direction: str, most_waiting: int
+    trials: Standings[SearchTrial], epochs: Sequence[int], direction: str, most_waiting: int
 ) -> list[Rung]:
     """A rung for each of `epochs`. A trial rests at the highest one that it has reached."""
     sign = 1 if direction == "min" else -1
-    rungs = []
-    arrived = [trial for trial in trials if trial.curve]
-    reached = {trial.number: epoch_of(trial) for trial in arrived}
+    rungs: list[Rung] = []
     for epoch, above in zip(epochs, [*epochs[1:], math.inf], strict=True):
-        ranked = sorted(arrived, key=lambda trial: _cost_at(trial, epoch, sign))
-        resting = [t for t in ranked if t.status in _AT_REST and reached[t.number] < above]
-        waiting = [
-            t for t in resting if t.status == "paused" and math.isfinite(t.curve[reached[t.number]])
-        ]
-        passed = len(ranked) - len(resting)
+        # A trial that stopped short of the first rung counts as being there.
+        place = _Place(epoch, sign, start=epoch if rungs else -math.inf, end=above)
+        ranked = trials.ranking(_Arrived(place))
+        best = itertools.islice(trials.ranking(_Waiting(place)), most_waiting)
+        waiting = [trials[number] for number in best]
         rungs.append(
-            Rung(epoch=epoch, ranked=ranked, waiting=waiting[:most_waiting], passed=passed)
+            Rung(
+                epoch=epoch,
+                arrived=len(ranked),
+                waiting=waiting,
+                passed=len(ranked) - len(trials.ranking(_Resting(place))),
+                ahead=ranked.count_better(place.score(waiting[0])) if waiting else 0,
+            )
         )
-        arrived = [trial for trial in arrived if reached[trial.number] >= above]
     return rungs
+
+
+@dataclass(frozen=True)
+class _Place:
+    """A rung, and the epochs at which a trial rests there: from `start` to just before `end`."""
+
+    epoch: int
+    sign: int
+    start: float
+    end: float
+
+    def score(self, trial: SearchTrial) -> Score:
+        return _cost_at(trial, self.epoch, self.sign), trial.number
+
+    def holds(self, trial: SearchTrial) -> bool:
+        return bool(trial.curve) and self.start <= epoch_of(trial) < self.end
+
+
+@dataclass(frozen=True)
+class _Arrived:
+    place: _Place
+
+    def __call__(self, trial: SearchTrial) -> Score | None:
+        has_arrived = trial.curve and epoch_of(trial) >= self.place.start
+        return self.place.score(trial) if has_arrived else None
+
+
+@dataclass(frozen=True)
+class _Resting:
+    place: _Place
+
+    def __call__(self, trial: SearchTrial) -> Score | None:
+        return () if trial.status in _AT_REST and self.place.holds(trial) else None
+
+
+@dataclass(frozen=True)
+class _Waiting:
+    place: _Place
+
+    def __call__(self, trial: SearchTrial) -> Score | None:
+        if trial.status != "paused" or not self.place.holds(trial):
+            return None
+        return self.place.score(trial) if math.isfinite(trial.curve[epoch_of(trial)]) else None
 
 
 def epoch_of(trial: SearchTrial) -> int:

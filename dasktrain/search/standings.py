@@ -20,6 +20,7 @@ Score = tuple[float, ...]
 """Lower is better. It must not hold a NaN."""
 Measure = Callable[[Trial], Score | None]
 """Scores a trial, or leaves it out with `None`. Equal measures share one ranking."""
+_NONE = range(0)
 
 
 class Standings(Generic[Trial]):
@@ -29,6 +30,13 @@ class Standings(Generic[Trial]):
         self._orders: dict[Measure[Trial], _Order[Trial]] = {}
         for trial in trials:
             self.put(trial)
+
+    def __len__(self) -> int:
+        return len(self._trials)
+
+    def __getitem__(self, number: int) -> Trial:
+        (trial,) = self._trials[self._places(range(number, number + 1))]
+        return trial
 
     def put(self, trial: Trial) -> None:
         """Add a trial, or replace the one with its number."""
@@ -41,12 +49,12 @@ class Standings(Generic[Trial]):
         for order in self._orders.values():
             order.put(trial)
 
-    def trials(self, hidden: range) -> list[Trial]:
+    def in_order(self, hidden: range = _NONE) -> list[Trial]:
         """The trials whose numbers are not `hidden`, in order."""
         places = self._places(hidden)
         return self._trials[: places.start] + self._trials[places.stop :]
 
-    def ranking(self, measure: Measure[Trial], hidden: range) -> Ranking:
+    def ranking(self, measure: Measure[Trial], hidden: range = _NONE) -> Ranking:
         """It is valid until the next `put`."""
         if measure not in self._orders:
             self._orders[measure] = _Order(measure, self._trials)

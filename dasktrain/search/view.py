@@ -47,7 +47,7 @@ class Search:
     def _ranking(self, measure: Measure[SearchTrial]) -> Ranking:
         """`trials`, ranked. It is for the built-in algorithms, and no promise to users."""
         if self._ranked is None:
-            return Standings(self.trials).ranking(measure, hidden=range(0))
+            return Standings(self.trials).ranking(measure)
         return self._ranked(measure)
 
 

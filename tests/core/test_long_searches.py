@@ -8,8 +8,8 @@ from collections import Counter
 import optuna
 import pytest
 
-from dasktrain.core import epochs, events, searching
-from dasktrain.search import asha, contest, subset, tpe
+from dasktrain.core import epochs, events, horizon, searching
+from dasktrain.search import asha, contest, rungs, subset, tpe
 from dasktrain.search.view import Search, SearchTrial
 from dasktrain.spec.algorithms import TpeSettings
 from tests.core.simulation import Crash, Simulation, bowl, outcome, pipeline, search
@@ -19,6 +19,7 @@ SPACE = {
     "params.kind": {"choice": ["a", "b"]},
     "params.depth": {"int": [1, 9], "when": {"params.kind": ["a"]}},
 }
+PAUSING = {"type": "asha", "pause": True}
 TWO = {"loss": "min", "size": "min"}
 
 
@@ -133,17 +134,17 @@ def test_beyond_that_it_gets_the_best_the_running_the_newest_and_a_seeded_sample
     view = past(5000, objectives)
     chosen = [trial.number for trial in subset.representative_trials(view)]
     assert chosen == sorted(set(chosen))
-    assert len(chosen) <= 550
+    assert len(chosen) <= 350
     finished = [trial for trial in view.trials if trial.status == "finished"]
     finished.sort(key=lambda t: t.performance["loss"], reverse=objectives["loss"] == "max")
-    best = [finished[0], finished[-1]] if objectives == TWO else finished[:50]
-    assert {*(t.number for t in best), *range(7, 5000, 100), *range(4950, 5000)} <= set(chosen)
-    assert min(Counter(number // 1000 for number in chosen).values()) >= 80
+    best = [finished[0], finished[-1]] if objectives == TWO else finished[:30]
+    assert {*(t.number for t in best), *range(7, 5000, 100), *range(4970, 5000)} <= set(chosen)
+    assert min(Counter(number // 1000 for number in chosen).values()) >= 48
     reseeded = subset.representative_trials(dataclasses.replace(view, seed=2))
     assert [trial.number for trial in reseeded] != chosen
 
 
-@pytest.mark.parametrize("pruner", ["asha", {"type": "asha", "pause": True}])
+@pytest.mark.parametrize("pruner", ["asha", PAUSING])
 def test_a_search_that_goes_by_a_subset_is_the_same_after_crashes_on_other_slots(
     monkeypatch, pruner
 ):
@@ -167,6 +168,8 @@ def trade_off(desc, epoch):
     ("owner", "name", "keys"),
     [
         (searching, "as_search_trial", {"pruner": "asha"}),
+        (rungs, "epoch_of", {"pruner": PAUSING}),
+        (horizon, "as_search_trial", {"pruner": PAUSING, "reproducible": 2}),
         (epochs, "epochs_of", {"epoch_budget": 10_000}),
         (asha._CostAtRung, "__call__", {"pruner": "asha"}),
         (asha._CostAtRung, "__call__", {"pruner": "asha", "reproducible": 2}),

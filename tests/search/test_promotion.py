@@ -7,6 +7,7 @@ import random
 import pytest
 
 from dasktrain.search.promotion import Promoter, Standing, Turn
+from dasktrain.search.standings import Standings
 from dasktrain.search.view import SearchTrial
 from dasktrain.spec.algorithms import AshaSettings
 
@@ -76,7 +77,7 @@ class Race:
             for number, until in self.heading_for.items()
         )
         standing = Standing(
-            trials=list(self.seen),
+            trials=Standings(self.seen),
             heading_for=dict(self.heading_for),
             direction=self.direction,
             keep=self.keep,
