@@ -1,3 +1,4 @@
+import os
 import zlib
 
 import pytest
@@ -70,3 +71,21 @@ def test_weights_that_went_ahead_of_a_crash_leave_the_checkpoints_own_model_whol
     assert (target / weights).read_text() == "new"
     recover(folder, run)
     assert files_of(tmp_path) == {target / weights: model}
+
+
+def test_an_unchanged_file_is_looked_at_once_and_only_unlisted_ones_go(tmp_path, monkeypatch):
+    target, unchanged = tmp_path / "trial", [f"data/{n % 2}/{n}.bin" for n in range(6)]
+    write_files_in(target, dict.fromkeys([*unchanged, "log.txt", "gone/deep/a"], "old"))
+    (target / "link").symlink_to("data")
+    delivery, looks = Delivery(RunFolder(tmp_path), "d"), []
+    delivery.add([piece("a")])
+    with monkeypatch.context() as patch:
+        for look in (os.stat, os.lstat):
+            patch.setattr(
+                os, look.__name__, lambda p, look=look, **k: looks.append(str(p)) or look(p, **k)
+            )
+        delivery.seal(dict.fromkeys([*unchanged, "a"], 3), target)
+        delivery.apply(target)
+    assert sum(path.endswith(".bin") for path in looks) == len(unchanged)
+    assert sorted(os.listdir(target)) == ["a", "data", "log.txt"]
+    assert set(files_of(target)) == {target / name for name in (*unchanged, "a", "log.txt")}
