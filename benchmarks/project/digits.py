@@ -1,4 +1,4 @@
-"""The digits trial: a 64-128-10 MLP, or another small model, and Adam, in the usual `DataLoader` loop."""
+"""The digits trial: a 64-128-10 MLP or another model, with Adam, in the usual `DataLoader` loop."""
 
 import functools
 from collections.abc import Callable

@@ -1,7 +1,7 @@
 """Quicker forms than `vmap`'s of the operators that profiles of small models have shown up.
 
-Each takes the operator's arguments, in which every tensor has a first axis for the place. It returns
-the results in the same form, or `None` where it would not help.
+Each takes the operator's arguments, in which every tensor has a first axis for the place. It
+returns the results in the same form, or `None` where it would not help.
 """
 
 from __future__ import annotations
