@@ -41,7 +41,7 @@ class Memory:
         self, width: int, sizes: Sequence[tuple[int, torch.device]], given: Sequence[Tensor]
     ) -> None:
         self.width, self._sizes = width, sizes
-        self._rows = dict(enumerate(given))
+        self._rows, self.device = dict(enumerate(given)), given[0].device
 
     def rows(self, number: int) -> Tensor:
         if number not in self._rows:

@@ -19,7 +19,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from dasktrain.training.fusing.memory import Memory
-from dasktrain.training.fusing.shortcuts import SHORTCUTS
+from dasktrain.training.fusing.shortcuts import SHORTCUTS, is_quicker_place_by_place
 from dasktrain.training.fusing.tape import Operation, Value, aten, tensors_among, written_by
 
 Call = Callable[[], object]
@@ -35,6 +35,8 @@ class _NoSuchWay(Exception):
 
 def widen(operation: Operation, memory: Memory) -> list[Call]:
     """Calls that do `operation` in all places. This overwrites the operation's memories."""
+    if is_quicker_place_by_place(operation, memory.device):
+        return place_by_place(operation, memory)
     for way in (_by_shortcut, _directly, _through_vmap):
         # Whatever torch refuses here, it is only this way that fails: the last one runs the very
         # call that the model has made. `vmap` warns where it would loop over the places.

@@ -30,6 +30,7 @@ def images():
 def words():
     inputs = torch.randint(1, 11, (60, 5))
     inputs[::3, -2:] = 0
+    inputs[4] = 0  # attention has nothing to look at
     return _split(inputs, inputs[:, 0] % 3, 43)
 
 
