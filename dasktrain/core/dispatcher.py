@@ -70,6 +70,7 @@ class Dispatcher:
         self._leases: dict[str, Lease] = {}
         self._is_contested = False
         """Whether a step may be waiting for room that another holds."""
+        self._displaced: set[Gang] = set()
         self._is_winding_down = False
 
     # Steps and nodes come and go
@@ -176,7 +177,7 @@ class Dispatcher:
     def _place(self, now: float) -> None:
         bids = [] if self._is_winding_down else list(self._bids(now))
         placement = place(self.nodes, bids, self._clock())
-        self._is_contested = placement.has_reservations
+        self._is_contested, self._displaced = placement.has_reservations, placement.displaced
         for gang in placement.to_close:
             self._close(gang)
         for bid, places in placement.to_open:
@@ -206,7 +207,12 @@ class Dispatcher:
         use. That is below 0 if it has too many."""
         if (usual := step.decisions.shape) is None:
             return
-        larger, clock = Counter(step.decisions.larger_shapes().values()), self._clock()
+        trials, places = (
+            Counter(step.decisions.larger_shapes().values()),
+            step.decisions.plan.most_fused,
+        )
+        larger = Counter({shape: math.ceil(count / places) for shape, count in trials.items()})
+        clock = self._clock()
         demand = step.decisions.demand(now)
         demands: dict[Shape, float] = dict(sorted(larger.items(), key=lambda each: -each[0].gpus))
         demands[usual] = math.inf if demand is None else demand - larger.total()
@@ -281,13 +287,16 @@ class Dispatcher:
             for slot in gang.slots:
                 slot.state, slot.node.has_begun_a_trial = SlotState.LEASED, True
         gang.lease.trials.append(trial)
+        gang.lease.starts += 1
         self._note_passing_over(step, gang, 1 / step.decisions.plan.fuse_of(trial.work))
         return gang.lease
 
     def may_refill(self, lease: Lease) -> bool:
         """Whether more trials may join it. If not, it runs out, and its slot can make way."""
-        is_live = self.lease(lease.token) is not None
-        return is_live and not (self._is_contested or self._is_barred(lease.gang))
+        gang = lease.gang
+        is_first_filling = lease.starts < self._steps[gang.step].decisions.plan.most_fused
+        must_go = self._is_barred(gang) or (gang in self._displaced and not is_first_filling)
+        return self.lease(lease.token) is not None and not must_go
 
     def _note_passing_over(self, starter: _StepShare, gang: Gang, share: float) -> None:
         """Count `starter`'s new trial, as a part of a round, for larger steps that it holds up.

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from dasktrain.core.step_state import StepState
 from dasktrain.core.trial_state import TrialState
 from dasktrain.spec.fused_steps import groups_in_space
+from dasktrain.spec.fusing import shapes_the_group
 from dasktrain.spec.plan import StepPlan
 
 GROUPS_AHEAD = 4
@@ -34,12 +35,15 @@ def fits(plan: StepPlan, trial: TrialState, group: Sequence[TrialState]) -> bool
 
 def slots_in_demand(plan: StepPlan, state: StepState, coming: int) -> int:
     """For the trainings that run or wait, and so many that are yet to be planned."""
-    unfinished = (*state.running.values(), *state.waiting.values())
-    counts = Counter((each.work.fuse_group, _places(plan, each)) for each in unfinished)
+
+    def kind_of(trial: TrialState) -> tuple[int, str, float]:
+        return _places(plan, trial), trial.work.fuse_group, trial.least_gpus
+
+    counts = Counter(map(kind_of, (*state.running.values(), *state.waiting.values())))
     slots = defaultdict(set)
     for trial in state.running.values():
-        slots[trial.work.fuse_group, _places(plan, trial)].add(trial.attempts[-1].slot)
-    shares = {kind: count / kind[1] for kind, count in counts.items()}
+        slots[kind_of(trial)].add(trial.attempts[-1].slot)
+    shares = {kind: count / kind[0] for kind, count in counts.items()}
     planned = sum(max(math.ceil(share), len(slots[kind])) for kind, share in shares.items())
     return max(
         planned + coming // plan.most_fused,
@@ -62,7 +66,10 @@ def about_empty_places(plan: StepPlan, state: StepState) -> str | None:
     most = min(most, step.concurrency or most, (step.reproducible or most) * parts)
     if most * 2 >= places:
         return None
+    keys = [key for key in plan.domains if shapes_the_group(key)]
     return (
         f"about {math.ceil(most)} of its {places} fused places can be filled at a time, and an "
         "empty place costs as much as a full one; lower trainer.fuse, which a step inherits"
+        + f", or search fewer values of {', '.join(keys)}"
+        * bool(keys)
     )

@@ -75,6 +75,8 @@ class Place(NamedTuple):
 class Placement:
     to_open: list[tuple[Bid, list[Place]]] = field(default_factory=list)
     to_close: list[Gang] = field(default_factory=list)
+    displaced: set[Gang] = field(default_factory=set)
+    """Those that are to close once their trials have ended."""
     has_reservations: bool = False
 
 
@@ -89,7 +91,9 @@ def place(nodes: Iterable[NodeState], bids: Sequence[Bid], clock: float) -> Plac
             if all(rooms[s.node].layout_holds(gang.shape, s.cards) for s in gang.slots):
                 for slot in gang.slots:
                     rooms[slot.node].book_in_layout(gang.shape, slot.cards)
-            elif not gang.keeps_its_room:
+            elif gang.keeps_its_room:
+                placement.displaced.add(gang)
+            else:
                 placement.to_close.append(gang)
         usable = [rooms[n] for n in rooms if n.serves(bid.step) and n not in bid.avoided]
         added = 0

@@ -151,6 +151,7 @@ class Lease:
     """What the gang's messages carry. Once the lease has ended they are refused as stale."""
     gang: Gang = field(repr=False)
     trials: list[TrialState] = field(default_factory=list)
+    starts: int = 0
 
     @property
     def running(self) -> list[TrialState]:

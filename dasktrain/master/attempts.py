@@ -133,7 +133,7 @@ class Attempts:
         trials = [trial for trial in lease.running if call.trial in (None, trial.key)]
         for trial in trials if call.log else ():
             self._ledger.append_log(step.name, trial, call.log)
-        if len(trials) != 1:
+        if len(trials) != 1 or call.is_shared:
             if trials and call.end:
                 self._take_failure_of_all(call.end, lease, step)
             return wire.Verdict(stale=not trials)

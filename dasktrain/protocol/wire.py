@@ -346,6 +346,8 @@ class Update(Call[Verdict]):
     end: Outcome | Death | None = None
     trial: TrialKey | None = None
     """Which trial of a fused group it is about. Without it, it is about all of the lease's."""
+    is_shared: bool = False
+    """Its `end` has come while the runner had several trials, of which some may be stopped."""
 
 
 @dataclass(frozen=True)

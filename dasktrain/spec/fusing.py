@@ -53,5 +53,8 @@ def setting_problems(trainer: Trainer) -> Iterator[tuple[str, str]]:
         causes["precision"] = "fp16 needs a scaler for each trial, unlike bf16"
     if any(loader.num_workers for loader in trainer.loader.values()):
         causes["loader"] = "with num_workers, each trial would start processes of its own"
+    weights = trainer.loss.arguments.get("weight") if trainer.loss else None
+    if isinstance(weights, list) and 0 in weights:
+        causes["loss.weight"] = "with a weight of 0, the loss has to look at each batch's classes"
     for key, cause in causes.items():
         yield f"trainer.{key}", f"cannot be fused: {cause}; {WAY}"

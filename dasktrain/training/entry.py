@@ -27,13 +27,14 @@ from dasktrain.training.scoring.goals import is_validated
 from dasktrain.training.scoring.metrics import as_number
 from dasktrain.training.setup import STATS_FILE, Setup, stats_json
 from dasktrain.training.switches import switched
-from dasktrain.training.trial import TrainerTrial
+from dasktrain.training.trial import STACKS, TrainerTrial
 
 _NO_SPLIT = "data: there is no split but train, so nothing can be evaluated"
 
 
 def train(trial: TrainerTrial) -> dict[str, float]:
     """Train the desc's model, and return the metrics of the weights that were saved."""
+    trial.cache.pop(STACKS, None)  # this trial may need their memory
     with input_errors_as_trial_errors():
         job = Job.of(trial)
         try:

@@ -77,6 +77,9 @@ class Job:
     def fold(self) -> Fold | None:
         return Fold.of(self.desc)
 
+    def seed_for_epoch(self, epoch: int) -> int:
+        return derive_seed(self.seed, "epoch", epoch)
+
     def seed_for_scoring(self, split: str) -> int:
         """The same for all trials and epochs, so that they see the same random transforms."""
         return derive_seed(self.data_seed, "score", split)

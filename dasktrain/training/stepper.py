@@ -19,7 +19,6 @@ from dasktrain.training.callbacks import Training
 from dasktrain.training.data.passes import Pass, Place
 from dasktrain.training.schedule import most_steps
 from dasktrain.training.scoring.metrics import Tally
-from dasktrain.training.seeds import derive_seed
 from dasktrain.training.setup import Setup
 from dasktrain.training.stage import Stage
 
@@ -185,7 +184,7 @@ class Stepper:
 
     @property
     def _seed(self) -> int:
-        return derive_seed(self._setup.job.seed, "epoch", self.counts.trial_epochs)
+        return self._setup.job.seed_for_epoch(self.counts.trial_epochs)
 
     def _note_rate(self) -> None:
         if not self.counts.stretch_steps:

@@ -11,6 +11,9 @@ from dasktrain.protocol.members import Member
 from dasktrain.protocol.runner_messages import Team
 from dasktrain.protocol.wire import Position, Progress
 
+STACKS = "stacks"
+"""The key in a runner's cache of what its fused groups keep for the next one."""
+
 
 class Sink(Protocol):
     """Where the trainer sends its reports, checkpoints and final model."""

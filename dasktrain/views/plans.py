@@ -61,6 +61,7 @@ def describe_step(plan: StepPlan) -> str:
         parents = in_words(parent.name for parent in plan.parent_steps)
         parts[0] += f" from {parents or step.models_folder}"
     parts += [f"each in {plan.parts}"] if plan.parts else []
+    parts += [f"up to {plan.most_fused} fused in a slot"] if plan.most_fused > 1 else []
     if plan.objectives and (step.type == "search" or isinstance(step.keep, int)):
         goals = ", ".join(f"{direction} {metric}" for metric, direction in plan.objectives.items())
         kept = "all" if step.keep == "all" else _kept(plan) or "the Pareto front"

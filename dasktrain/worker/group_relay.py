@@ -44,7 +44,7 @@ class GroupRelay(Relay):
             if failure:
                 await examine_cards(failure)
                 await self._check_files(before_saving=True)
-            return wire.Update(self._token, end=failure)
+            return wire.Update(self._token, end=failure, is_shared=len(self._folders) > 1)
         except BaseException:
             await self._runner.kill()
             raise

@@ -89,6 +89,16 @@ def test_a_group_runs_out_to_make_way_for_an_earlier_step():
     assert 1 < starts.index("second") < 20
 
 
+def test_a_group_is_filled_while_its_own_step_waits_for_more_room():
+    alone = {"after": [], "from": None, "trainer": {"fuse": 1}}
+    steps = (train("first", **alone), train("fused", repeats=16, trainer={"fuse": 4}))
+    long = train("long", params={"length": 400}, function="m:f", after=[], **{"from": None})
+    simulation = Simulation(pipeline(*steps, long), curve)
+    simulation.run(slots=2)
+
+    assert [size for _, size in sizes_at_each_start(simulation, "fused")][:6] == [1, 2, 3, 4, 4, 4]
+
+
 def test_a_step_is_warned_if_its_groups_cannot_be_half_full():
     def warning(step):
         run = Simulation(pipeline(step, fuse=16), curve).run()
@@ -96,7 +106,8 @@ def test_a_step_is_warned_if_its_groups_cannot_be_half_full():
 
     assert warning(search()) is warning(train(repeats=2, folds=4)) is None
     assert "about 1 of its 16 fused places" in warning(train())
-    assert "about 3 of" in warning(search(space={"model.width": {"int": [1, 8]}}))
+    widths = warning(search(space={"model.width": {"int": [1, 8]}}))
+    assert "about 3 of" in widths and widths.endswith("fewer values of model.width")
     assert "about 2 of" in warning(search(concurrency=2))
 
 
@@ -113,6 +124,7 @@ def test_a_step_is_warned_if_its_groups_cannot_be_half_full():
         (train(), {"processes": 2}, "trainer.processes"),
         (train(), {"precision": "fp16"}, "trainer.precision"),
         (train(), {"loader": {"num_workers": 2}}, "trainer.loader"),
+        (train(), {"loss": {"type": "nll", "weight": [0, 1]}}, "trainer.loss.weight"),
         (train(timeout=9), {}, "timeout"),
         (train(resources={"gpus": 2}), {}, "resources.gpus"),
         (train(resources={"nodes": 2}), {}, "resources.nodes"),

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from dasktrain.training.batch import Batch
 from dasktrain.training.data.batches import Batches
-from dasktrain.training.fusing.recording import unfusable
+from dasktrain.training.fusing.refusal import unfusable
 from dasktrain.training.nested import map_parts, map_tensors, tensors_in
 from dasktrain.training.seeds import seed_all
 
@@ -69,7 +69,9 @@ def _loaded(batches: Batches, seed: int, most: int, limit: int | None) -> Iterat
                 for found in ([each.shape for each in of_batch] for of_batch in tensors):
                     if found != (first := shapes.setdefault(size, found)):
                         one, other = ([list(each) for each in both] for both in (first, found))
-                        raise unfusable(f"the batches differ in shape ({one}, and {other})")
+                        raise unfusable(
+                            f"the batches differ in shape ({one}, and {other}), and need padding"
+                        )
                 columns = zip(*tensors, strict=True)
                 blocks.append(Block([torch.stack(each) for each in columns], alike[0], size))
             yield blocks

@@ -9,20 +9,15 @@ from __future__ import annotations
 import contextlib
 import time
 from collections.abc import Callable, Generator, Iterator
-from typing import Any
 
-import torch
-
-from dasktrain.training.batch import Batch
 from dasktrain.training.data.batches import Batches
 from dasktrain.training.evaluation import Scores
 from dasktrain.training.fusing.blocks import Block, read_blocks
 from dasktrain.training.fusing.program import current_draws
-from dasktrain.training.fusing.seat import Seat, Stacks
+from dasktrain.training.fusing.seat import Seat, Stacks, first_batch
 from dasktrain.training.fusing.stack import Chore
 from dasktrain.training.fusing.updating import Numbers, numbers_of
 from dasktrain.training.loop import Loop, Turns
-from dasktrain.training.modes import modes_of, set_modes
 from dasktrain.training.nested import tensors_in
 from dasktrain.training.scoring.metrics import Tally
 from dasktrain.training.seeds import derive_seed, seed_all
@@ -105,6 +100,7 @@ class FusedLoop(Loop):
     ) -> Generator[list[Chore]]:
         seat, device = self._seat, self._setup.replica.device
         assert seat is not None
+        seat.put(trains=numbers is not None)
         for turn, blocks in enumerate(self._blocks(batches, seed)):
             draws = current_draws(device)
             chores = [
@@ -119,6 +115,8 @@ class FusedLoop(Loop):
             ]
             yield chores
             seed_all(derive_seed(seed, turn), device)  # other trials have had their turns
+            for generator, state in draws.items():
+                generator.set_state(state)
             seat.fetch([chore.step for chore in chores])
             tally.add_blocks([(*chore.found, chore.block.rows) for chore in chores])
 
@@ -127,16 +125,10 @@ class FusedLoop(Loop):
         return read_blocks(batches, seed, min(max(steps, 1), _MOST_STEPS), self._setup.max_batches)
 
     def _sit_down(self) -> Seat:
-        """One batch goes through the plain model first, from which the task learns its kind."""
         setup, stage = self._setup, self._state.stage
-        seed = derive_seed(self._job.seed, "first batch")
+        seed = self._job.seed_for_epoch(1)
         ((block,),) = read_blocks(stage.batches, seed, most_steps=1, limit=1)
-        modes = modes_of(setup.model)
-        setup.model.eval()
-        with torch.no_grad():
-            batch: Batch = block.batch_of([each[0].clone() for each in block.tensors])
-            found: Any = stage.task.run(setup.forward, batch)
-        set_modes(setup.model, modes)
+        found = first_batch(setup, stage, block)
         values = sum(each.numel() for each in tensors_in((block.tensors, found)))
         self._values_in_a_row = -(-values // block.rows)
         return Seat(setup, stage, self._stacks, block)

@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import partial
 
 import torch
 from torch import Tensor
 
 from dasktrain.training.fusing.memory import Memory
-from dasktrain.training.fusing.recording import unfusable
-from dasktrain.training.fusing.tape import Guard, Tape
+from dasktrain.training.fusing.tape import Operation, Tape
 from dasktrain.training.fusing.widening import Call, place_by_place, widen
 
 Draws = dict[torch.Generator, Tensor]
@@ -31,13 +29,11 @@ class Program:
         self.memory = memory = Memory(width, tape.memories, given)
         self._active: dict[int, Draws] = {}
         self._calls: list[Call] = []
-        for entry in tape.entries:
-            if isinstance(entry, Guard):
-                self._calls.append(partial(_check, memory.wide(entry.value), entry))
-            elif entry.is_random:
-                self._calls.append(partial(_draw, place_by_place(entry, memory), self._active))
+        for operation in tape.operations:
+            if operation.is_random:
+                self._calls.append(_Drawing(operation, memory, self._active))
             else:
-                self._calls += widen(entry, memory)
+                self._calls += widen(operation, memory)
         self.results = [None if each is None else memory.wide(each) for each in tape.results]
 
     def run(self, active: dict[int, Draws]) -> None:
@@ -48,15 +44,21 @@ class Program:
             call()
 
 
-def _draw(calls: Sequence[Call], active: dict[int, Draws]) -> None:
-    for place, draws in active.items():
-        for generator, state in draws.items():
-            generator.set_state(state)
-        calls[place]()
-        for generator in draws:
-            draws[generator] = generator.get_state()
+class _Drawing:
+    """A random operation, for which each active place has its own state of the generators."""
 
+    def __init__(self, operation: Operation, memory: Memory, active: dict[int, Draws]) -> None:
+        self._calls, self._active = place_by_place(operation, memory), active
+        self._outputs = [memory.wide(value) for value in operation.outputs]
 
-def _check(wide: Tensor, guard: Guard) -> None:
-    if not torch.equal(wide, guard.expected.expand_as(wide)):
-        raise unfusable(f"{guard.line} reads a value that differs between trials or steps")
+    def __call__(self) -> None:
+        for place, draws in self._active.items():
+            for generator, state in draws.items():
+                generator.set_state(state)
+            self._calls[place]()
+            for generator in draws:
+                draws[generator] = generator.get_state()
+        # The others need sound numbers too: dropout would scale an old mask again and again.
+        if others := [each for each in range(len(self._calls)) if each not in self._active]:
+            for wide in self._outputs:
+                wide[others] = wide[next(iter(self._active))].clone()

@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-import os
 import pickle
-import traceback
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -16,10 +14,8 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from dasktrain import errors
-from dasktrain.errors import TrialError
+from dasktrain.training.fusing.refusal import unfusable, users_line
 from dasktrain.training.fusing.tape import (
-    Guard,
     Operation,
     Tape,
     Value,
@@ -39,72 +35,45 @@ _FILLED_BY_SHAPE = (
     *(aten.new_zeros, aten.new_ones, aten.new_full),
 )
 _READERS = (Tensor.tolist, Tensor.numpy, Tensor.__array__, Tensor.__dlpack__)
-_MAKERS = (torch.tensor, torch.as_tensor, Tensor.new_tensor)
+_MAKERS = (torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor)
 """Given a list of tensors, these read the numbers in it."""
-_LIBRARIES = tuple(os.path.dirname(str(each.__file__)) + os.sep for each in (torch, errors))
-
-
-def unfusable(cause: str) -> TrialError:
-    return TrialError(f"trainer.fuse: {cause}. Change that, or set trainer.fuse to 1")
 
 
 def record(
     run: Callable[[], Sequence[Tensor | None]],
-    model: nn.Module,
+    plain_state: Callable[[], Mapping[str, object]],
     held: Sequence[Tensor],
     trained: Sequence[Tensor],
     batch: Sequence[Tensor],
 ) -> Tape:
     """The tape of `run()`. Its first memories are those `held` by the model, and then the batch's.
 
-    `run` is called again with the rows in another order, to see that it does the same.
+    `run` is called again with other numbers in the batch. It must do the same, and leave the
+    `plain_state` as it is.
     """
     given, varying = [*held, *batch], [*trained, *batch]
-    first, before, generators = _Recorder(given, varying), _attributes(model), _python_generators()
-    first.record(run)
-    if _python_generators() != generators:
+    first, generators = _Recorder(given, varying), _generators(batch[0].device, "python", "numpy")
+    first.recorded(run)
+    if _generators(batch[0].device, "python", "numpy") != generators:
         raise unfusable("the model or the loss draws from random or NumPy, and not from torch")
-    for name, value in _attributes(model).items():
-        if before.get(name, value) != value:
-            way = "; a buffer can be updated in place" * isinstance(value, _Identity)
-            raise unfusable(f"the model's forward changes its attribute {name}{way}")
-    for tensor in (each for each in batch if each.ndim and len(each) == len(batch[0])):
-        tensor.copy_(tensor.roll(1, 0))
-    second = _Recorder(given, varying, leftovers=first.made)
-    tape = second.record(run)
+    for number in first.tape.read.keys() & first.tape.written:
+        raise unfusable(f"{first.tape.read[number]} reads a buffer that the model changes")
+    for tensor in (each for each in batch if each.ndim):
+        tensor[:] = tensor[-1] * (0.5 if tensor.is_floating_point() else 1)
+    before, second = plain_state(), _Recorder(given, varying, leftovers=first.made)
+    tape = second.recorded(run)
+    for name, value in plain_state().items():
+        if before.get(name) != value:
+            raise unfusable(f"each batch changes {name}")
     if not tape.does_the_same_as(first.tape):
         raise unfusable("the model or the loss does other operations from one batch to the next")
     return tape
 
 
-class _Identity(int):
-    """The `id` of a tensor."""
-
-
-def _attributes(model: nn.Module) -> dict[str, object]:
-    """By name, what a forward pass must leave as it is. It may keep a tensor, to be looked at."""
-    found: dict[str, object] = {}
-    for path, module in model.named_modules():
-        for name, value in vars(module).items():
-            if isinstance(value, (int, float, str, list)):
-                found[f"{path}.{name}".lstrip(".")] = (
-                    len(value) if isinstance(value, list) else value
-                )
-    saved = model.state_dict(keep_vars=True).items()
-    return found | {name: _Identity(id(each)) for name, each in saved if isinstance(each, Tensor)}
-
-
-def _python_generators() -> bytes:
-    states = generator_states()
-    return pickle.dumps((states["python"], states["numpy"]))
-
-
-def _users_line() -> str:
-    frames = [f for f in traceback.extract_stack() if not f.filename.startswith((*_LIBRARIES, "<"))]
-    inner = [f for f in frames if f.name == "forward"] or frames
-    if not inner:
-        return "the model or the loss"
-    return f"`{inner[-1].line}` ({os.path.basename(inner[-1].filename)}, line {inner[-1].lineno})"
+def _generators(device: torch.device, *names: str) -> bytes:
+    states = generator_states(device)
+    chosen = (states.get(name) for name in names)
+    return pickle.dumps([each.numpy() if isinstance(each, Tensor) else each for each in chosen])
 
 
 class _Recorder(TorchDispatchMode):
@@ -118,15 +87,19 @@ class _Recorder(TorchDispatchMode):
         self._numbers = {each.untyped_storage(): number for number, each in enumerate(given)}
         self._given = len(given)
         self._varying = {each.untyped_storage() for each in varying}
-        self._leftovers = leftovers
+        self._sources = {storage: {number} for storage, number in self._numbers.items()}
+        """For each memory that is not varying, the given ones that it is computed from."""
+        self._leftovers, self._device = leftovers, given[-1].device
+        self._draws = self._torchs_generators()
 
     @property
     def made(self) -> set[Any]:
         return set(list(self._numbers)[self._given :])
 
-    def record(self, run: Callable[[], Sequence[Tensor | None]]) -> Tape:
+    def recorded(self, run: Callable[[], Sequence[Tensor | None]]) -> Tape:
         with _in_simple_operators(), _ReadsInPython(self), self:
             results = run()
+        self._check_draws()
         self.tape.results = [None if each is None else self._described(each) for each in results]
         self.tape.memories = [(each.nbytes(), each.device) for each in self._numbers]
         return self.tape
@@ -136,11 +109,21 @@ class _Recorder(TorchDispatchMode):
         for tensor in tensors:
             if tensor.untyped_storage() in self._varying:
                 raise unfusable(
-                    f"{_users_line()} reads a tensor's value in Python, as .item() or an `if` does"
+                    f"{users_line()} reads a tensor's value in Python, as .item() or an `if` does"
                 )
-            if isinstance(value := self._described(tensor), Value):
-                with torch._C._DisableTorchDispatch():
-                    self.tape.entries.append(Guard(value, tensor.detach().clone(), _users_line()))
+            sources = self._sources.get(tensor.untyped_storage(), ())
+            self.tape.read |= dict.fromkeys(sources, users_line())
+
+    def _torchs_generators(self) -> bytes:
+        with torch._C.DisableTorchFunction():
+            return _generators(self._device, "torch", "cuda")
+
+    def _check_draws(self) -> None:
+        if self._torchs_generators() != self._draws:
+            raise unfusable(
+                "the model seeds or rewinds torch's generator, as torch.utils.checkpoint does "
+                "around dropout"
+            )
 
     def __torch_dispatch__(
         self, operator: Any, types: Any, args: Any = (), kwargs: Any = None
@@ -163,21 +146,24 @@ class _Recorder(TorchDispatchMode):
         if Tag.dynamic_output_shape in operator.tags:
             masks = [each for each in tensors[1:] if each.dtype == torch.bool]
             if any(map(self._is_known, masks if operator is aten.index.Tensor else tensors)):
-                raise unfusable(f"{_users_line()} makes a tensor whose shape depends on the data")
+                raise unfusable(f"{users_line()} makes a tensor whose shape depends on the data")
         return self._record(operator, args, kwargs, tensors)
 
     def _record(self, operator: Any, args: Any, kwargs: Any, tensors: Sequence[Tensor]) -> Any:
         if any(isinstance(each, torch.Generator) for each in tree_leaves((args, kwargs))):
-            raise unfusable(f"{_users_line()} draws from a generator of its own")
+            raise unfusable(f"{users_line()} draws from a generator of its own")
         written = written_by(operator, args, kwargs)
         for tensor in written:
             if not self._is_known(tensor):  # a constant until now, as the zeros that are added to
                 start = whole_memory(tensor)
                 value = Value.of(start, self._number(tensor))
                 copying = Operation(aten.copy_.default, (value, start.clone()), {}, (), [value])
-                self.tape.entries.append(copying)
+                self.tape.operations.append(copying)
         arguments, keywords = tree_map_only(Tensor, self._described, (args, kwargs))
+        if is_random := Tag.nondeterministic_seeded in operator.tags:
+            self._check_draws()
         result = operator(*args, **kwargs)
+        self._draws = self._torchs_generators() if is_random else self._draws
         inputs = {each.untyped_storage() for each in tensors}
         new = [each for each in tensors_among(result) if _storage_of(each) not in inputs]
         if not (new or written):
@@ -187,16 +173,20 @@ class _Recorder(TorchDispatchMode):
             for each in tree_leaves(result)
         ]
         changed = [Value.of(each, self._number(each)) for each in written]
-        operation = Operation(operator, arguments, keywords, results, changed)
-        self.tape.entries.append(operation)
-        if operation.is_random or inputs & self._varying:
-            self._varying.update(each.untyped_storage() for each in (*new, *written))
+        self.tape.operations.append(Operation(operator, arguments, keywords, results, changed))
+        outputs = [each.untyped_storage() for each in (*new, *written)]
+        if is_random or inputs & self._varying:
+            self._varying.update(outputs)
+        else:
+            sources = {number for each in inputs for number in self._sources.get(each, ())}
+            self._sources |= dict.fromkeys(outputs, sources)
         return result
 
     def _is_known(self, tensor: Tensor) -> bool:
         if (storage := _storage_of(tensor)) in self._leftovers:
             raise unfusable(
-                f"{_users_line()} uses a tensor from the batch before, which is no buffer"
+                f"{users_line()} uses a tensor from the batch before; to keep one, "
+                "update a buffer in place, as with copy_"
             )
         return storage in self._numbers
 
@@ -241,10 +231,18 @@ def _one_hot(tensor: Tensor, num_classes: int = -1) -> Tensor:
 
 @contextlib.contextmanager
 def _in_simple_operators() -> Iterator[None]:
-    """Have attention and recurrent layers run as the products and sums that can be batched."""
-    backends = (torch.backends.mkldnn, torch.backends.cudnn)
+    """Have attention and recurrent layers run as the products and sums that can be batched.
+
+    Libraries such as transformers do not look at their data if they are told that they are traced.
+    """
+    switches = (
+        (torch.backends.mkldnn, "enabled", False),
+        (torch.backends.cudnn, "enabled", False),
+        (torch.compiler, "_is_compiling_flag", True),
+        (torch.distributions.Distribution, "_validate_args", False),
+    )
     with contextlib.ExitStack() as undo, sdpa_kernel(SDPBackend.MATH):
-        for backend in backends:
-            undo.callback(setattr, backend, "enabled", backend.enabled)
-            backend.enabled = False  # type: ignore[attr-defined]
+        for owner, name, value in switches:
+            undo.callback(setattr, owner, name, getattr(owner, name))
+            setattr(owner, name, value)
         yield

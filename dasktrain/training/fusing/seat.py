@@ -7,12 +7,14 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 
 from dasktrain.spec.work import TrainerWork
 from dasktrain.training.fusing.blocks import Block
-from dasktrain.training.fusing.likeness import likeness_of
-from dasktrain.training.fusing.recording import record, unfusable
+from dasktrain.training.fusing.likeness import likeness_of, plain_state
+from dasktrain.training.fusing.recording import record
+from dasktrain.training.fusing.refusal import unfusable
 from dasktrain.training.fusing.stack import Recorded, Stack, Step
 from dasktrain.training.fusing.tape import whole_memory
 from dasktrain.training.fusing.updating import Updater
@@ -25,15 +27,22 @@ from dasktrain.training.stage import Stage
 Stacks = dict[bytes, Stack]
 """A runner's stacks, by the likeness of their models."""
 
+_APART = (
+    "its model has a number in Python that differs from its neighbours', so it trains apart from "
+    "them, and slowly; keep that number in a buffer, and use it as a tensor"
+)
+
 
 class Seat:
     def __init__(self, setup: Setup, stage: Stage, stacks: Stacks, block: Block) -> None:
-        """The model must be in training mode, and have seen a batch. `block` is of training."""
+        """The model must be in training mode, and have seen `block` through `first_batch`."""
         self._setup, self._stage = setup, stage
         _scale_by_tensors(setup, stage)
         groups = [group["params"] for group in stage.optimizer.param_groups]
         decided = (TrainerWork(setup.job.desc).fuse_group, repr(stage.task.state_dict()))
         likeness = likeness_of((setup.model, stage.task.criterion, stage.scale, groups, decided))
+        has_own_modes = any(type(m).train is not nn.Module.train for m in setup.model.modules())
+        self._at_first = self._plain_state() if has_own_modes else None
         self._tensors = likeness.tensors
         self._memories = [whole_memory(each) for each in self._tensors]
         self._numbers = {each.untyped_storage(): n for n, each in enumerate(self._tensors)}
@@ -42,31 +51,39 @@ class Seat:
             for digest in [digest for digest, stack in stacks.items() if not stack.taken]:
                 del stacks[digest]
             if stacks:
-                setup.log(
-                    "its model differs from its neighbours' in more than its tensors' values, "
-                    "so it trains apart from them, and slowly; keep such numbers in buffers"
-                )
+                setup.log(_APART)
             stacks[likeness.digest] = self._new_stack(groups, block)
         self._stack = stack = stacks[likeness.digest]
         by_number = {self._number_of(each): each for each in self._trained}
         self._trained = [by_number[number] for number in stack.trained]
         self.place = min(set(range(stack.width)) - stack.taken)
         self._rows = [rows[self.place] for rows in stack.rows]
-        torch._foreach_copy_(self._rows, self._memories)
         stack.updater.seat(self.place, self._trained, stage.optimizer, stage.settings)
         stack.taken.add(self.place)
 
     def leave(self) -> None:
-        self._stack.taken.discard(self.place)
+        self._stack.vacate(self.place)
+
+    def put(self, *, trains: bool) -> None:
+        """Call it after each change of mode, since a model's own `train` may change its tensors."""
+        torch._foreach_copy_(self._rows, self._memories)
+        for name, value in self._plain_state().items() if trains and self._at_first else ():
+            if self._at_first and self._at_first.get(name, value) != value:
+                raise unfusable(f"each epoch changes {name}")
 
     def step_for(self, block: Block, *, trains: bool) -> Step:
-        key = (trains, block.rows, *((each.shape[1:], each.dtype) for each in block.tensors))
-        if key not in self._stack.steps:
-            recorded = self._record(block, trains=trains)
-            if None in recorded.tape.results:
-                raise unfusable("which parameters get a gradient depends on the size of the batch")
-            self._stack.steps[key] = Step(self._stack, recorded, block)
-        return self._stack.steps[key]
+        shapes = ((each.shape[1:], each.dtype) for each in block.tensors)
+        steps = self._stack.steps[trains, block.rows, *shapes]
+        for step in steps:
+            if all(torch.equal(self._memories[n], value) for n, value in step.read.items()):
+                return step
+        if steps:
+            self._setup.log(_APART)
+        recorded = self._record(block, trains=trains)
+        if None in recorded.tape.results:
+            raise unfusable("which parameters get a gradient differs between batches or trials")
+        steps.append(Step(self._stack, recorded, block, self.place))
+        return steps[-1]
 
     def fetch(self, steps: Sequence[Step]) -> None:
         """Bring the trial's model up to date with what these steps have done."""
@@ -74,6 +91,9 @@ class Seat:
         changed.update(self._stack.trained if steps[0].trains else ())
         for number in changed:
             self._memories[number].copy_(self._rows[number])
+
+    def _plain_state(self) -> dict[str, object]:
+        return plain_state(self._setup.model, self._stage.task.criterion)
 
     def _number_of(self, tensor: Tensor) -> int:
         return self._numbers[tensor.untyped_storage()]
@@ -86,10 +106,7 @@ class Seat:
         width = self._stage.settings.fuse
         updater = Updater(width, groups, self._stage.optimizer)
         trained = [self._number_of(each) for group in groups for each in group]
-        stack = Stack(width, self._tensors, trained, updater)
-        for rows, memory in zip(stack.rows, self._memories, strict=True):
-            rows.copy_(memory)  # an empty place needs a model too
-        return stack
+        return Stack(width, self._tensors, trained, updater)
 
     def _record(self, block: Block, *, trains: bool) -> Recorded:
         setup, stage = self._setup, self._stage
@@ -103,14 +120,40 @@ class Seat:
                 found = stage.task.run(setup.forward, batch)
                 return list(tensors_in(found))
             minimised, found = stage.losses(batch)
-            gradients = torch.autograd.grad(minimised, self._trained, allow_unused=True)
+            minimised.backward()  # type: ignore[no-untyped-call]
+            gradients = [each.grad for each in self._trained]
+            for each in self._trained:
+                each.grad = None
             return [*tensors_in(found), *gradients]
 
         with contextlib.ExitStack() as undo, torch.set_grad_enabled(trains):
             undo.enter_context(generators_kept(setup.replica.device))
             undo.callback(torch._foreach_copy_, self._memories, [m.clone() for m in self._memories])
-            tape = record(run, setup.model, self._tensors, self._trained, inputs)
+            tape = record(run, self._plain_state, self._tensors, self._trained, inputs)
         return Recorded(tape, map_tensors(Tensor.detach, found), len(list(tensors_in(found))))
+
+
+def first_batch(setup: Setup, stage: Stage, block: Block) -> Any:
+    """Run the plain model once, for the task to learn its kind and lazy layers their sizes.
+
+    Returns the loss, the outputs and the targets. The model's tensors keep their values.
+    """
+    model = setup.model
+    known = [each for each in (*model.parameters(), *model.buffers()) if not is_lazy(each)]
+    with torch.no_grad():
+        before = [each.clone() for each in known]
+        flags = [dict(vars(each)) for each in model.modules()]
+        _, found = stage.losses(block.batch_of([each[0].clone() for each in block.tensors]))
+        pairs = zip(known, before, strict=True)
+        is_set = any(isinstance(now, nn.Parameter) and not now.equal(old) for now, old in pairs)
+        for now, old in zip(known, before, strict=True):
+            now.copy_(old)
+    for flag, module in zip(flags, model.modules(), strict=False) if is_set else ():
+        if any(
+            isinstance(value, int) and flag.get(k) != value for k, value in vars(module).items()
+        ):
+            raise unfusable(f"{type(module).__name__} sets parameters from the first batch")
+    return found
 
 
 def _scale_by_tensors(setup: Setup, stage: Stage) -> None:

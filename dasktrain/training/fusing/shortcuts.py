@@ -1,4 +1,4 @@
-"""Quicker forms than `vmap`'s of the operators that profiles of small models have shown up.
+"""Better forms than `vmap`'s of some operators, most of which profiles have shown up.
 
 Each takes the operator's arguments, in which every tensor has a first axis for the place. It
 returns the results in the same form, or `None` where it would not help.
@@ -83,6 +83,12 @@ def _linear(bias: Tensor, inputs: Tensor, weights: Tensor, **factors: Any) -> Re
     return [weights.mT.bmm(inputs.mT).add_(bias[..., None]).mT]
 
 
+def _embedding(table: Tensor, words: Tensor, *options: Any) -> Results:
+    """`vmap` would join the tables, and look a word that is out of range up in a neighbour's."""
+    rows = words.reshape(len(words), -1, 1).long().expand(-1, -1, table.shape[-1])
+    return [table.gather(1, rows).view(*words.shape, -1)]
+
+
 def _nll(scores: Tensor, labels: Tensor, weight: Any, reduction: int, ignored: int) -> Results:
     if weight is not None or reduction != _MEAN or scores.ndim != 3:
         return None
@@ -114,6 +120,7 @@ SHORTCUTS: dict[Any, Callable[..., Results]] = {
     aten.max_pool2d_with_indices.default: _max_pool,
     aten._softmax_backward_data.default: _softmax_backward,
     aten._log_softmax_backward_data.default: _log_softmax_backward,
+    aten.embedding.default: _embedding,
     aten.addmm.default: _linear,
     aten.nll_loss_forward.default: _nll,
     aten.nll_loss_backward.default: _nll_backward,

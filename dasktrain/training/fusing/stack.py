@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict, deque
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -12,7 +13,7 @@ from torch import Tensor
 from dasktrain.training.fusing.blocks import Block, with_tensors
 from dasktrain.training.fusing.memory import new_rows
 from dasktrain.training.fusing.program import Draws, Program
-from dasktrain.training.fusing.tape import Tape, Value
+from dasktrain.training.fusing.tape import Tape, Value, whole_memory
 from dasktrain.training.fusing.updating import Numbers, Updater
 
 
@@ -58,14 +59,25 @@ class Stack:
             for number, t in enumerate(tensors)
         ]
         """The memory of each of the model's tensors."""
+        self._first_model = [whole_memory(each).clone() for each in tensors]
         self.taken: set[int] = set()
-        self.steps: dict[Hashable, Step] = {}
+        self.steps: dict[Hashable, deque[Step]] = defaultdict(lambda: deque(maxlen=width))
+        """For each shape of batch, one for each value of the buffers that Python reads."""
+        for place in range(width):
+            self.vacate(place)
+
+    def vacate(self, place: int) -> None:
+        """An empty place is computed too, so it needs a model that has not diverged."""
+        self.taken.discard(place)
+        torch._foreach_copy_([rows[place] for rows in self.rows], self._first_model)
 
 
 class Step:
     """A stack's way through batches of one shape, in training or in scoring."""
 
-    def __init__(self, stack: Stack, recorded: Recorded, block: Block) -> None:
+    def __init__(self, stack: Stack, recorded: Recorded, block: Block, place: int) -> None:
+        """`recorded` is of the trial in `place`."""
+        self.read = {number: stack.rows[number][place].clone() for number in recorded.tape.read}
         self._stack, self._found, self.rows = stack, recorded.found, block.rows
         tape, before = recorded.tape, [rows.clone() for rows in stack.rows]
         try:

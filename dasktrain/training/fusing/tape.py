@@ -54,6 +54,10 @@ class Operation:
         leaves = tree_leaves((self.arguments, self.keywords))
         return [each for each in leaves if isinstance(each, Value)]
 
+    @property
+    def outputs(self) -> list[Value]:
+        return [*filter(None, self.results), *self.written]
+
     def bound(self, tensor_for: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """The arguments and keywords, with `tensor_for(value)` in place of each value."""
         both: tuple[tuple[Any, ...], dict[str, Any]] = tree_map(
@@ -63,34 +67,26 @@ class Operation:
         return both
 
 
-@dataclass(frozen=True)
-class Guard:
-    """The model has read this value in Python, so the tape holds only while it is `expected`."""
-
-    value: Value
-    expected: Tensor
-    line: str
-
-
 @dataclass
 class Tape:
-    entries: list[Operation | Guard] = field(default_factory=list)
+    operations: list[Operation] = field(default_factory=list)
     memories: list[tuple[int, torch.device]] = field(default_factory=list)
     """The bytes and the device of each. Those that the recording was given come first."""
     results: list[Value | Tensor | None] = field(default_factory=list)
+    read: dict[int, str] = field(default_factory=dict)
+    """Given memories that Python has read, and where. The tape holds only for their values."""
 
     @property
     def written(self) -> set[int]:
-        operations = (each for each in self.entries if isinstance(each, Operation))
-        return {value.memory for each in operations for value in each.written}
+        return {value.memory for each in self.operations for value in each.written}
 
     def does_the_same_as(self, other: Tape) -> bool:
         ours, theirs = list(self._leaves()), list(other._leaves())
         return len(ours) == len(theirs) and all(map(_is_same, ours, theirs))
 
     def _leaves(self) -> Iterator[Any]:
-        for entry in self.entries:
-            yield from tree_leaves(vars(entry))
+        for operation in self.operations:
+            yield from tree_leaves(vars(operation))
 
 
 def _is_same(one: Any, other: Any) -> bool:

@@ -10,7 +10,7 @@ from torch import Tensor, optim
 
 from dasktrain.spec.trainer import Trainer
 from dasktrain.training.fusing.memory import aligned, in_rows, new_rows
-from dasktrain.training.fusing.recording import unfusable
+from dasktrain.training.fusing.refusal import unfusable
 from dasktrain.training.fusing.tape import Value
 
 Numbers = list[dict[str, Any]]

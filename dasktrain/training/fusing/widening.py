@@ -74,7 +74,7 @@ def _by_shortcut(operation: Operation, memory: Memory) -> list[Call]:
 
 def _directly(operation: Operation, memory: Memory) -> list[Call]:
     """For copies, matrix products, and operators that work number by number."""
-    operator, targets = operation.operator, [*filter(None, operation.results), *operation.written]
+    operator, targets = operation.operator, operation.outputs
     if len(targets) != 1:
         raise _NoSuchWay
     target, rank = memory.wide(targets[0]), len(targets[0].shape)
@@ -205,7 +205,7 @@ def _out_variant(operator: Any) -> tuple[Any, list[str]]:
 
 def _passes(calls: Sequence[Call], operation: Operation, memory: Memory) -> bool:
     generator = torch.Generator().manual_seed(1)
-    outputs = [memory.wide(v) for v in (*filter(None, operation.results), *operation.written)]
+    outputs = [memory.wide(v) for v in operation.outputs]
     _fill(operation, memory, generator, places=memory.width)
     expected = _in_the_last_place(operation, memory)
     for call in calls:

@@ -35,6 +35,11 @@ CASES = {
     "odd": case("Odd", optimizer={"type": "adamw", "lr": 0.01, "weight_decay": 0.3}),
     "own loss": case("Variational", "records", loss="model"),
     "plain numbers that differ": case("Apart"),
+    "a buffer that Python reads": case("Reading"),
+    "its own train()": case("Merging"),
+    "dropout over several turns": case("probability", "yes_or_no", loss="bce", batch_size=2),
+    "lazy, and recomputed": case("Recomputing"),
+    "hugging face": case("bert", "padded_words", loss="model"),
     "regression": case({"type": f"{ZOO}:mlp", "outputs": 1}, "amounts", loss="huber"),
     "class weights": case("mlp", loss={"type": "cross_entropy", "weight": [1, 2, 3]}),
     "transform": case("mlp", transform={"train": f"{ZOO}:jitter"}),
@@ -94,7 +99,10 @@ def test_it_matches_the_plain_trainer_and_has_the_same_bits_in_any_place(make, n
     assert others[0].reports != first.reports
 
 
-@pytest.mark.parametrize("name", ["norms", "dropout", "momentum", "one cycle", "amsgrad", "odd"])
+@pytest.mark.parametrize(
+    "name",
+    ["norms", "dropout", "momentum", "one cycle", "amsgrad", "odd", "a buffer that Python reads"],
+)
 def test_after_a_kill_it_goes_on_elsewhere_with_the_same_bits(make, name):
     whole, broken, neighbour = (
         make(CASES[name], seed, fuse=3, epochs=4, checkpoint_seconds=0) for seed in (7, 7, 1)
@@ -163,6 +171,13 @@ def test_a_trial_that_diverges_changes_no_other(make):
     assert_same_bits(late, *run_group([late_alone]))
 
 
+def test_a_word_that_is_out_of_range_is_not_looked_up_in_a_neighbours_table(make):
+    desc = case("Encoder", "with_an_unknown_word")
+
+    with pytest.raises(RuntimeError, match="index 12 is out of bounds"):
+        run_group([make(desc, fuse=2)])
+
+
 def test_bf16_is_near_the_plain_trainer(make):
     (fused,) = run_group([make(CASES["mlp"], fuse=2, precision="bf16")])
     plain, exact = make(CASES["mlp"], precision="bf16").run(), make(CASES["mlp"]).run()
@@ -190,8 +205,14 @@ REFUSALS = {
     "list": r"torch.tensor.* reads a tensor's value",
     "mask": r"x\[x > 0\].* whose shape depends on the data",
     "random": "draws from random or NumPy",
-    "counter": "changes its attribute calls",
-    "buffer": "changes its attribute mean; a buffer can be updated in place",
+    "counter": "each batch changes the model's attribute calls",
+    "own dice": "each batch changes the model's attribute dice",
+    "epochs": "each epoch changes the model's attribute counts",
+    "buffer": "uses a tensor from the batch before",
+    "old constructor": "does other operations from one batch to the next",
+    "recomputed": "seeds or rewinds torch's generator",
+    "first batch": "Unfusable sets parameters from the first batch",
+    "read and written": "reads a buffer that the model changes",
     "carried": "uses a tensor from the batch before",
     "generator": "draws from a generator of its own",
 }

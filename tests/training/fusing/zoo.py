@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch import nn
 from torch.nn import functional
+from torch.utils.checkpoint import checkpoint
 
 
 def _split(inputs, targets, train):
@@ -175,11 +176,99 @@ class Apart(nn.Linear):
         return super().forward(x) * self.gain
 
 
+def _halve_gradient(parameter):
+    parameter.grad.mul_(0.5)
+
+
+class Recomputing(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.rest = nn.LazyLinear(7), mlp()
+
+    def forward(self, x):
+        x = self.first(x)
+        x = x - torch.distributions.Normal(x.mean(), 2.0).log_prob(x)
+        return checkpoint(self.rest, x, use_reentrant=True) if x.requires_grad else self.rest(x)
+
+
+def bert():
+    import transformers
+
+    sizes = {"hidden_size": 6, "num_attention_heads": 2, "intermediate_size": 9}
+    config = transformers.BertConfig(vocab_size=11, num_hidden_layers=1, num_labels=3, **sizes)
+    return transformers.BertForSequenceClassification(config)
+
+
+def padded_words():
+    return {
+        name: [
+            {"input_ids": x, "attention_mask": (x > 0).long(), "labels": y}
+            for x, y in zip(*split, strict=True)
+            if x.any()
+        ]
+        for name, split in words().items()
+    }
+
+
+class Reading(nn.Linear):
+    """Python reads a buffer that differs by seed, and each seed has its own mask of gradients."""
+
+    def __init__(self):
+        super().__init__(7, 3)
+        self.register_buffer("gain", torch.rand(()))
+        self.register_buffer("mean", torch.zeros(7))
+        mask = torch.rand(3, 7) > 0.5
+        self.weight.register_hook(lambda gradient: gradient * mask)
+        self.bias.register_post_accumulate_grad_hook(_halve_gradient)
+
+    def forward(self, x):
+        self.mean.lerp_(x.mean(0), 0.1)
+        return super().forward(x - self.mean) * float(self.gain + 1)
+
+
+class Merging(nn.Linear):
+    """As low-rank adapters do, it adds its correction to its weight for evaluation."""
+
+    def __init__(self):
+        super().__init__(7, 3)
+        self.weight.requires_grad_(False)
+        self.correction, self.is_merged = nn.Parameter(torch.zeros(3, 7)), False
+
+    def train(self, mode=True):
+        if mode == self.is_merged:
+            self.weight.data += self.correction.data * (-1 if mode else 1)
+            self.is_merged = not mode
+        return super().train(mode)
+
+    def forward(self, x):
+        return super().forward(x) + (0 if self.is_merged else x @ self.correction.T)
+
+
+def yes_or_no():
+    return {name: (x, (y > 0).float()) for name, (x, y) in points(600).items()}
+
+
+def probability():
+    return nn.Sequential(mlp(dropout=0.5, outputs=1), nn.Sigmoid())
+
+
+def with_an_unknown_word():
+    data = words()
+    inputs, targets = (each.repeat(3, *[1] * (each.ndim - 1)) for each in data["val"])
+    inputs[20, 0] = 12  # in no batch that is recorded
+    return data | {"val": (inputs, targets)}
+
+
 class Unfusable(nn.Linear):
     def __init__(self, how):
         super().__init__(7, 3)
         self.how, self.calls, self.carried = how, 0, None
         self.register_buffer("mean", torch.zeros(7))
+        self.dice, self.counts, self.is_set = np.random.default_rng(0), {"epochs": 0}, False
+
+    def train(self, mode=True):
+        self.counts["epochs"] += mode and self.how == "epochs"
+        return super().train(mode)
 
     def forward(self, x):
         match self.how:
@@ -200,9 +289,23 @@ class Unfusable(nn.Linear):
             case "carried" if self.training:
                 x = x if self.carried is None else x + self.carried
                 self.carried = x.mean(0)
+            case "own dice" if self.dice.random() < 1e-9:
+                x = -x
+            case "old constructor":
+                x = x / torch.Tensor([x.abs().max()])
+            case "recomputed":
+                return checkpoint(self._with_dropout, x, use_reentrant=False)
+            case "first batch" if not self.is_set:
+                self.bias.data.copy_(x.mean(0)[:3])
+                self.is_set = True
+            case "read and written" if self.mean[0].item() == 0:
+                self.mean.fill_(1)
             case "generator":
                 x = x + torch.randn(7, generator=torch.Generator().manual_seed(1))
         return super().forward(x)
+
+    def _with_dropout(self, x):
+        return super().forward(functional.dropout(x))
 
 
 class _Stream(torch.utils.data.IterableDataset):
