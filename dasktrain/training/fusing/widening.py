@@ -9,7 +9,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -39,7 +39,7 @@ def widen(operation: Operation, memory: Memory) -> list[Call]:
         return place_by_place(operation, memory)
     for way in (_by_shortcut, _directly, _through_vmap):
         # Whatever torch refuses here, it is only this way that fails: the last one runs the very
-        # call that the model has made. `vmap` warns where it would loop over the places.
+        # call that the model has made.
         refusals = (_NoSuchWay, RuntimeError, TypeError, ValueError, IndexError, Warning)
         with contextlib.suppress(*refusals), warnings.catch_warnings(action="error"):
             if _passes(calls := way(operation, memory), operation, memory):
@@ -109,12 +109,24 @@ def _through_vmap(operation: Operation, memory: Memory) -> list[Call]:
         return new or [tensors[0]]
 
     _fill(operation, memory, torch.Generator().manual_seed(0), places=1)
-    with _Repeater() as repeater:
+    with _without_a_fallback(), _Repeater() as repeater:
         # Batch norm updates its statistics only if they lie side by side.
         given = {v: t.contiguous() if v in operation.written else t for v, t in wide.items()}
         results = torch.vmap(for_one)(list(given.values()))
     back: list[Call] = [partial(wide[v].copy_, given[v]) for v in wide if given[v] is not wide[v]]
     return repeater.calls + back + _storing(results, repeater.new_storages, operation, memory)
+
+
+@contextlib.contextmanager
+def _without_a_fallback() -> Iterator[None]:
+    """Have `vmap` raise for an operator that it could only loop over, with a warning in the log."""
+    functorch: Any = torch._C._functorch
+    was_enabled = functorch._is_vmap_fallback_enabled()
+    functorch._set_vmap_fallback_enabled(False)
+    try:
+        yield
+    finally:
+        functorch._set_vmap_fallback_enabled(was_enabled)
 
 
 def _storing(
