@@ -48,12 +48,13 @@ def _write_search(project: Project, trials: int, places: int, **keys: object) ->
 
 
 def share_in_use(found: Sequence[events.Event], places: int) -> float:
-    """The share of all slots' `places` that hold a trial, from the first start to the last."""
-    changes = [
-        (event.time, 1 if isinstance(event, events.AttemptStarted) else -1)
-        for event in found
-        if isinstance(event, (events.AttemptStarted, events.TrialEnded))
-    ]
+    """The share of all slots' `places` that hold a trial, from the first start to the last.
+
+    A trial holds its place from its start to its last report. Its files may arrive later.
+    """
+    reports = {each.number: each.time for each in found if isinstance(each, events.Reported)}
+    starts = [(each.time, 1) for each in found if isinstance(each, events.AttemptStarted)]
+    changes = sorted([*starts, *((time, -1) for time in reports.values())])
     last_start = max(time for time, change in changes if change == 1)
     running, used = 0, 0.0
     for (time, change), (until, _) in itertools.pairwise(changes):

@@ -15,7 +15,7 @@ from dasktrain.core.pausing import PausingSearcher
 from dasktrain.core.retention import Retention, retries_failures
 from dasktrain.core.run_state import RunState, best_of, entry_of
 from dasktrain.core.searching import Searcher
-from dasktrain.core.slots import Shape, Slot
+from dasktrain.core.slots import Lease, Shape, Slot
 from dasktrain.core.trial_state import Purpose, TrialState, WeightsFate
 from dasktrain.core.whole_state import WholeState
 from dasktrain.protocol.wire import Offer, Outcome, Progress, per_card
@@ -131,7 +131,7 @@ class StepDecisions:
         if room <= 0 or self._first_trials_failed():
             return None
         if slot and slot.gang.lease and self.plan.most_fused > 1:
-            return self._next_neighbour(slot.gang.lease.running, now)
+            return self._next_neighbour(slot.gang.lease, now)
         larger = {t: shape for t, shape in self.larger_shapes().items() if t.status == "unstarted"}
         if slot and slot.gang.shape != self.shape:
             return next((t for t, shape in larger.items() if shape == slot.gang.shape), None)
@@ -144,16 +144,14 @@ class StepDecisions:
         self._go_on_searching(self._searcher, now)
         return self._first_waiting(self._searcher, larger, now)
 
-    def _next_neighbour(self, group: Sequence[TrialState], now: float) -> TrialState | None:
+    def _next_neighbour(self, lease: Lease, now: float) -> TrialState | None:
         plan, searcher, waiting = self.plan, self._searcher, self.state.waiting
-        while group and fusing.has_room(plan, group):
-            for trial in waiting.values():
-                if fusing.fits(plan, trial, group) and (
-                    not searcher or searcher.may_start(trial, now)
-                ):
+        while lease.running and fusing.has_room(plan, lease):
+            for trial in fusing.neighbours_for(plan, lease, waiting.values()):
+                if not searcher or searcher.may_start(trial, now):
                     return trial
             before = len(waiting)
-            if searcher and before < fusing.GROUPS_AHEAD * plan.most_fused:
+            if searcher and fusing.may_propose(plan, lease, self.state):
                 self._go_on_searching(searcher, now)
             if len(waiting) == before:
                 break

@@ -339,6 +339,7 @@ class Dispatcher:
 
     def _leave(self, lease: Lease, trial: TrialState) -> StepDecisions:
         lease.trials.remove(trial)
+        lease.leaving.discard(trial)
         if not lease.trials:
             self._release(lease.gang)
         return self._steps[lease.gang.step].decisions

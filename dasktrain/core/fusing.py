@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator
 
+from dasktrain.core.slots import Lease
 from dasktrain.core.step_state import StepState
 from dasktrain.core.trial_state import TrialState
 from dasktrain.spec.fused_steps import groups_in_space
@@ -21,16 +22,32 @@ def _places(plan: StepPlan, trial: TrialState) -> int:
     return min(places, trial.group_limit or places)
 
 
-def has_room(plan: StepPlan, group: Sequence[TrialState]) -> bool:
+def seated(lease: Lease) -> list[TrialState]:
+    return [trial for trial in lease.running if trial not in lease.leaving]
+
+
+def has_room(plan: StepPlan, lease: Lease) -> bool:
+    group = seated(lease)
     return all(len(group) < _places(plan, trial) for trial in group)
 
 
-def fits(plan: StepPlan, trial: TrialState, group: Sequence[TrialState]) -> bool:
-    return (
-        trial.work.fuse_group == group[0].work.fuse_group
-        and trial.least_gpus == group[0].least_gpus
-        and len(group) < _places(plan, trial)
-    )
+def neighbours_for(
+    plan: StepPlan, lease: Lease, waiting: Iterable[TrialState]
+) -> Iterator[TrialState]:
+    one, size = lease.trials[0], len(seated(lease))
+    for trial in waiting:
+        is_alike = (trial.work.fuse_group, trial.least_gpus) == (
+            one.work.fuse_group,
+            one.least_gpus,
+        )
+        if is_alike and size < _places(plan, trial):
+            yield trial
+
+
+def may_propose(plan: StepPlan, lease: Lease, state: StepState) -> bool:
+    """A sampler that learns waits for the results that are on their way."""
+    learns = plan.sampler.type not in ("random", "grid") or plan.rungs.pause
+    return not (learns and lease.leaving) and len(state.waiting) < GROUPS_AHEAD * plan.most_fused
 
 
 def slots_in_demand(plan: StepPlan, state: StepState, coming: int) -> int:

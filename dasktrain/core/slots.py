@@ -152,6 +152,8 @@ class Lease:
     gang: Gang = field(repr=False)
     trials: list[TrialState] = field(default_factory=list)
     starts: int = 0
+    leaving: set[TrialState] = field(default_factory=set)
+    """Fused trials that have given up their places, and whose ends are on their way."""
 
     @property
     def running(self) -> list[TrialState]:

@@ -6,6 +6,7 @@ import asyncio
 from collections.abc import Mapping
 
 from dasktrain.core.dispatcher import Dispatcher
+from dasktrain.core.fusing import seated
 from dasktrain.core.slots import Lease
 from dasktrain.core.trial_state import TrialState
 from dasktrain.errors import RunFailed
@@ -33,17 +34,18 @@ class Rounds:
         await self._take([each for each in call.updates if each.end is None])
         await self._take([each for each in call.updates if each.end is not None])
         ended = {each.trial for each in call.updates if each.end is not None}
+        lease.leaving = {t for t in lease.running if t in lease.leaving or t.key in call.leaving}
         try:
             joining = await self._refill(lease, step) if call.takes_more else []
             has_saved = any(each.checkpoint is not None for each in call.updates)
-            if joining or has_saved or any(trial.pruned_by for trial in lease.trials):
+            if joining or has_saved or any(trial.pruned_by for trial in seated(lease)):
                 await self._ledger.synced()
             slot = lease.gang.slots[0]
             assigned = [await self._attempts.assignment(each, slot, lease) for each in joining]
         except RunFailed as error:  # from a user's sampler, say
             step.fail(error)
             return wire.Lineup()
-        running = set(lease.running) if self._dispatcher.lease(call.token) else set()
+        running = set(seated(lease)) if self._dispatcher.lease(call.token) else set()
         staying = [trial for trial in earlier if trial in running and trial.key not in ended]
         return wire.Lineup(
             staying=tuple(trial.key for trial in staying),

@@ -368,6 +368,8 @@ class Round(Call[Lineup]):
     token: str
     updates: tuple[Update, ...]
     takes_more: bool
+    leaving: tuple[TrialKey, ...] = ()
+    """Trials whose places are free. Their ends follow in other rounds."""
 
 
 @dataclass(frozen=True)

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import asyncio
 import dataclasses
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable, Mapping
 from typing import Any
 
 from dasktrain.protocol import wire
@@ -31,6 +32,9 @@ class GroupRelay(Relay):
         self._must_make_way = must_make_way
         self._token = self._assignment.token
         self._folders: dict[wire.TrialKey, TrialFolders] = {}
+        self._leaving: list[TrialFolders] = []
+        self._ending: asyncio.Task[wire.Lineup] | None = None
+        """Sends the ends of trials whose places others have taken."""
 
     async def run(
         self, downloads: Downloads, examine_cards: ExamineCards, *, fresh_process: bool
@@ -38,6 +42,7 @@ class GroupRelay(Relay):
         try:
             self._runner.send(RunGroup(await self._take_in(self._assignment, downloads)))
             failure = await self._until_end(downloads)
+            await self._finish_ending()
             await self._send_the_log()
             if self._is_asked_to_save and isinstance(failure, wire.Death):
                 raise Stale  # no end is sent, so the loss is not counted against the trials
@@ -49,7 +54,10 @@ class GroupRelay(Relay):
             await self._runner.kill()
             raise
         finally:
-            for folders in self._folders.values():
+            if self._ending:  # only beside another error, which is the one to raise
+                self._ending.cancel()
+                await asyncio.gather(self._ending, return_exceptions=True)
+            for folders in (*self._folders.values(), *self._leaving):
                 await folders.remove()
 
     async def _take_in(self, assignment: wire.Assignment, downloads: Downloads) -> RunTrial:
@@ -79,43 +87,79 @@ class GroupRelay(Relay):
         return message.outcome if message.outcome.error else None
 
     async def _hold(self, meeting: Meeting, downloads: Downloads) -> Regroup:
+        """If new trials take all the places at once, the group need not wait for the disk."""
         await self._send_the_log()
-        updates: list[wire.Update] = []
-        room = wire.CHUNK_BYTES
-        for key, news in meeting.news.items():
-            for update in await self._updates_of(key, news):
-                if (size := len(update.log) + sum(len(p.data) for p in update.pieces)) > room:
-                    await self._send(updates, takes_more=False)
-                    updates, room = [], wire.CHUNK_BYTES
-                updates.append(update)
-                room -= size
+        ends = {key: news.end for key, news in meeting.news.items() if news.end}
         takes_more = meeting.takes_more and not (self._is_asked_to_save or self._must_make_way())
-        lineup = await self._send(updates, takes_more=takes_more)
+        if ends:
+            await self._finish_ending()
+        lineup = await self._send(self._progress(meeting.news), takes_more, leaving=tuple(ends))
+        self._leaving += [self._folders.pop(key) for key in ends]
+        joining = lineup.joining
+        if ends and len(joining) >= len(ends):
+            self._ending = asyncio.create_task(self._end(ends, takes_more=False))
+        elif ends:
+            joining += (await self._end(ends, takes_more)).joining
         for key in self._folders.keys() - lineup.staying:
             # The runner does not touch the folder of a trial that it is told to drop.
             await self._folders.pop(key).remove()
-        joining = [await self._take_in(assignment, downloads) for assignment in lineup.joining]
-        return Regroup(lineup.staying, lineup.pruned, tuple(joining))
+        jobs = [await self._take_in(assignment, downloads) for assignment in joining]
+        return Regroup(lineup.staying, lineup.pruned, tuple(jobs))
 
-    async def _send(self, updates: list[wire.Update], *, takes_more: bool) -> wire.Lineup:
-        await self._check_files(before_saving=any(each.listing is not None for each in updates))
-        return await self._link.call(wire.Round(self._token, tuple(updates), takes_more))
+    async def _progress(self, news: Mapping[wire.TrialKey, News]) -> AsyncIterator[wire.Update]:
+        for key, each in news.items():
+            update = wire.Update(self._token, each.log, tuple(each.reports), trial=key)
+            if each.checkpoint is not None:
+                update = await self._with_files(update, self._folders[key])
+            yield dataclasses.replace(update, checkpoint=each.checkpoint)
 
-    async def _updates_of(self, key: wire.TrialKey, news: News) -> list[wire.Update]:
-        folders, blank = self._folders[key], wire.Update(self._token, trial=key)
+    async def _end(
+        self, ends: Mapping[wire.TrialKey, wire.Outcome], takes_more: bool
+    ) -> wire.Lineup:
+        async def updates() -> AsyncIterator[wire.Update]:
+            for (key, end), folders in zip(ends.items(), self._leaving, strict=True):
+                update = wire.Update(self._token, end=self._with_unstored_code(end), trial=key)
+                yield update if end.paused else await self._with_files(update, folders)
 
-        async def send_ahead(pieces: tuple[wire.Piece, ...]) -> None:
-            await self._link.call(dataclasses.replace(blank, pieces=pieces))
+        lineup = await self._send(updates(), takes_more)
+        while self._leaving:
+            await self._leaving.pop().remove()
+        return lineup
 
-        told = {"log": news.log, "reports": tuple(news.reports)}
-        if news.checkpoint is not None:
-            told |= {"checkpoint": news.checkpoint, **await folders.upload(send_ahead)}
-        updates = [dataclasses.replace(blank, **told)]  # type: ignore[arg-type]
-        if news.end:
-            files = {} if news.end.paused else await folders.upload(send_ahead)
-            end = self._with_unstored_code(news.end)
-            updates.append(dataclasses.replace(blank, end=end, **files))
-        return updates
+    async def _finish_ending(self) -> None:
+        if self._ending:
+            await self._ending
+        self._ending = None
+
+    async def _with_files(self, update: wire.Update, folders: TrialFolders) -> wire.Update:
+        blank = wire.Update(self._token, trial=update.trial)
+        files = await folders.upload(
+            lambda pieces: self._link.call(dataclasses.replace(blank, pieces=pieces))
+        )
+        return dataclasses.replace(update, **files)
+
+    async def _send(
+        self,
+        updates: AsyncIterator[wire.Update],
+        takes_more: bool,
+        leaving: tuple[wire.TrialKey, ...] = (),
+    ) -> wire.Lineup:
+        """In as many rounds as keep each to about a chunk."""
+
+        async def call(takes_more: bool, leaving: tuple[wire.TrialKey, ...]) -> wire.Lineup:
+            await self._check_files(before_saving=any(each.listing is not None for each in held))
+            return await self._link.call(wire.Round(self._token, tuple(held), takes_more, leaving))
+
+        held: list[wire.Update] = []
+        room = wire.CHUNK_BYTES
+        async for update in updates:
+            size = len(update.log) + sum(len(piece.data) for piece in update.pieces)
+            if held and size > room:
+                await call(False, ())
+                held, room = [], wire.CHUNK_BYTES
+            held.append(update)
+            room -= size
+        return await call(takes_more, leaving)
 
     async def _send_the_log(self) -> None:
         while log := self._runner.log.read():

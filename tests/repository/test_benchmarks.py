@@ -59,10 +59,11 @@ def test_places_count_as_in_use_only_until_the_last_trial_starts():
         where = {"host": "", "devices": [], "slot": "", "snapshot": "", "fingerprint": ""}
         return events.AttemptStarted(number=0, time=time, **where)
 
-    def end(time):
-        return events.TrialEnded(number=0, time=time, status="pruned", performance={})
+    def report(number, time):
+        return events.Reported(number=number, time=time, epoch=1, metrics={})
 
-    assert share_in_use([start(0), start(1), end(3), start(4), end(50), end(99)], 2) == 6 / 8
+    found = [start(0), start(1), report(0, 2), report(0, 3), start(4), report(1, 50), report(2, 99)]
+    assert share_in_use(found, 2) == 6 / 8
 
 
 @pytest.fixture

@@ -183,15 +183,10 @@ def test_a_pruned_trial_gives_its_place_to_the_next_at_once(fused, pause):
         assert [row["epoch"] for row in record.history] == [*range(1, len(record.history) + 1)]
         with (record.folder / "history.csv").open() as file:
             assert len(list(csv.DictReader(file))) == len(record.history)
-    running, at_reports = 0, []
-    for event in fused.events("search"):
-        running += isinstance(event, events.AttemptStarted)
-        was_running = isinstance(event, events.TrialEnded) and event.delivery
-        running -= bool(was_running or isinstance(event, events.TrialPaused))
-        if isinstance(event, events.TrialPlanned) and event.number == 29:
-            break
-        at_reports += [running] * isinstance(event, events.Reported)
-    assert at_reports.count(4) >= 0.85 * len(at_reports)
+    found = fused.events("search", (events.AttemptStarted, events.Reported))
+    last_start = [each.number for each in found].index(29)
+    is_report = "".join("r" if isinstance(e, events.Reported) else " " for e in found[:last_start])
+    assert {len(reports) % 4 for reports in is_report.split()} == {0}, "an epoch had an empty place"
 
 
 def test_the_folds_of_a_table_share_one_stack_though_their_targets_are_scaled_apart(project):
