@@ -13,7 +13,7 @@ from benchmarks.tables import Findings, Target, progress, spread, table
 from dasktrain.core import events
 from tests.harness import Project
 
-PLACES = 32
+PLACES = 16
 _SLOTS_ON_A_CARD = 8
 
 

@@ -14,7 +14,7 @@ from dasktrain.runner.running_trial import Channel
 from dasktrain.spec.work import TrainerWork
 from dasktrain.training.fusing.entry import do_next, switched_for_a_group
 
-_MEETING_SECONDS = 0.25
+_MEETING_SECONDS = 1.0
 """Reports that need no verdict are held back for this long."""
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Sequence
 
 import torch
@@ -42,11 +43,19 @@ class Memory:
     ) -> None:
         self.width, self._sizes = width, sizes
         self._rows, self.device = dict(enumerate(given)), given[0].device
+        self._spare: dict[tuple[int, torch.device], list[Tensor]] = defaultdict(list)
 
     def rows(self, number: int) -> Tensor:
         if number not in self._rows:
-            self._rows[number] = new_rows(self.width, *self._sizes[number])
+            spare = self._spare[self._sizes[number]]
+            self._rows[number] = (
+                spare.pop() if spare else new_rows(self.width, *self._sizes[number])
+            )
         return self._rows[number]
+
+    def release(self, number: int) -> None:
+        """No later operation needs this memory, so another can use it while it is cached."""
+        self._spare[self._sizes[number]].append(self.rows(number))
 
     def wide(self, value: Value | Tensor) -> Tensor:
         """A value or a constant, with a first axis for the place."""

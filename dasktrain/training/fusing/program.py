@@ -7,9 +7,10 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from dasktrain.training.fusing.calls import Call
 from dasktrain.training.fusing.memory import Memory
 from dasktrain.training.fusing.tape import Operation, Tape
-from dasktrain.training.fusing.widening import Call, place_by_place, widen
+from dasktrain.training.fusing.widening import place_by_place, widen
 
 Draws = dict[torch.Generator, Tensor]
 """One trial's states of torch's default generators."""
@@ -29,11 +30,13 @@ class Program:
         self.memory = memory = Memory(width, tape.memories, given)
         self._active: dict[int, Draws] = {}
         self._calls: list[Call] = []
-        for operation in tape.operations:
+        for operation, spent in zip(tape.operations, tape.spent_memories(), strict=True):
             if operation.is_random:
                 self._calls.append(_Drawing(operation, memory, self._active))
             else:
                 self._calls += widen(operation, memory)
+            for number in spent:
+                memory.release(number)
         self.results = [None if each is None else memory.wide(each) for each in tape.results]
 
     def run(self, active: dict[int, Draws]) -> None:

@@ -80,6 +80,17 @@ class Tape:
     def written(self) -> set[int]:
         return {value.memory for each in self.operations for value in each.written}
 
+    def spent_memories(self) -> list[list[int]]:
+        """For each operation, the memories that operations have made and that it is last to use."""
+        made = {value.memory for each in self.operations for value in each.results if value}
+        made -= {each.memory for each in self.results if isinstance(each, Value)}
+        spent = []
+        for operation in reversed(self.operations):
+            used = {value.memory for value in (*operation.values, *operation.outputs)}
+            spent.append(sorted(made & used))
+            made -= used
+        return spent[::-1]
+
     def does_the_same_as(self, other: Tape) -> bool:
         ours, theirs = list(self._leaves()), list(other._leaves())
         return len(ours) == len(theirs) and all(map(_is_same, ours, theirs))

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -66,6 +67,9 @@ class Updater:
         self._is_active = torch.zeros_like(self._counts)
         self._active: list[int] = []
         self._is_new = [True] * width
+        self._numbers: list[Numbers | None] = [None] * width
+        self._calls: list[list[Callable[[], object]]] = [[] for _ in range(width)]
+        """Each place's step, for as long as its `_numbers` stay."""
         self._limits = {
             key: torch.ones((width, 1), dtype=dtype, device=device)
             for key in ("clip_value", "clip_norm")
@@ -115,18 +119,22 @@ class Updater:
             self._active = active
             self._is_active.zero_()[active] = 1
         self._counts += self._is_active
-        kernel = self._adam
         for place, groups in numbers.items():
-            for tensors, group in zip(self._arguments[place], groups, strict=True):
-                if self._is_sgd:
-                    momenta = tensors[2] if group["momentum"] else []
-                    is_new = self._is_new[place]
-                    torch._fused_sgd_(
-                        tensors[0], tensors[1], momenta, **group, is_first_step=is_new
-                    )
-                else:
-                    kernel(*tensors, **group)
-            self._is_new[place] = False
+            if groups is not self._numbers[place]:
+                self._prepare(place, groups)
+            for call in self._calls[place]:
+                call()
+
+    def _prepare(self, place: int, groups: Numbers) -> None:
+        is_first, self._is_new[place] = self._is_new[place], False
+        self._numbers[place], self._calls[place] = None if is_first else groups, []
+        for tensors, group in zip(self._arguments[place], groups, strict=True):
+            if self._is_sgd:
+                lists = (*tensors[:2], tensors[2] if group["momentum"] else [])
+                call = partial(torch._fused_sgd_, *lists, **group, is_first_step=is_first)
+            else:
+                call = partial(self._adam, *tensors, **group)
+            self._calls[place].append(call)
 
     def _clip(self) -> None:
         gradients = self._all_gradients

@@ -7,30 +7,23 @@ the same bits in every place. The test's numbers are seeded, so every process ch
 from __future__ import annotations
 
 import contextlib
-import functools
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tag, Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from dasktrain.training.fusing.calls import Call, NoSuchWay, Repeater, call_into, copying_into
 from dasktrain.training.fusing.memory import Memory
 from dasktrain.training.fusing.shortcuts import SHORTCUTS, is_quicker_place_by_place
-from dasktrain.training.fusing.tape import Operation, Value, aten, tensors_among, written_by
-
-Call = Callable[[], object]
+from dasktrain.training.fusing.tape import Operation, Value, aten
 
 _TESTS_OF_PLACES = 8
 _NUMBERS_TESTED = 1 << 16
 """An operation on few numbers is tested several times, as two roundings often agree by chance."""
-
-
-class _NoSuchWay(Exception):
-    pass
 
 
 def widen(operation: Operation, memory: Memory) -> list[Call]:
@@ -40,7 +33,7 @@ def widen(operation: Operation, memory: Memory) -> list[Call]:
     for way in (_by_shortcut, _directly, _through_vmap):
         # Whatever torch refuses here, it is only this way that fails: the last one runs the very
         # call that the model has made.
-        refusals = (_NoSuchWay, RuntimeError, TypeError, ValueError, IndexError, Warning)
+        refusals = (NoSuchWay, RuntimeError, TypeError, ValueError, IndexError, Warning)
         with contextlib.suppress(*refusals), warnings.catch_warnings(action="error"):
             if _passes(calls := way(operation, memory), operation, memory):
                 return calls
@@ -55,20 +48,20 @@ def place_by_place(operation: Operation, memory: Memory) -> list[Call]:
     def call(place: int) -> Call:
         arguments, keywords = operation.bound(lambda value: places[value][place])
         results = [places[value][place] if value else None for value in operation.results]
-        return _copying_into(results, operation.operator, arguments, keywords)
+        return copying_into(results, operation.operator, arguments, keywords)
 
     return [call(place) for place in range(memory.width)]
 
 
 def _by_shortcut(operation: Operation, memory: Memory) -> list[Call]:
     if operation.operator not in SHORTCUTS:
-        raise _NoSuchWay
+        raise NoSuchWay
     _fill(operation, memory, torch.Generator().manual_seed(0), places=1)
     arguments = tree_map_only((Value, Tensor), memory.wide, operation.arguments)
-    with _Repeater() as repeater:
+    with Repeater() as repeater:
         results = SHORTCUTS[operation.operator](*arguments, **operation.keywords)
     if results is None:
-        raise _NoSuchWay
+        raise NoSuchWay
     return repeater.calls + _storing(results, repeater.new_storages, operation, memory)
 
 
@@ -76,7 +69,7 @@ def _directly(operation: Operation, memory: Memory) -> list[Call]:
     """For copies, matrix products, and operators that work number by number."""
     operator, targets = operation.operator, operation.outputs
     if len(targets) != 1:
-        raise _NoSuchWay
+        raise NoSuchWay
     target, rank = memory.wide(targets[0]), len(targets[0].shape)
 
     def lined_up(value: Value | Tensor) -> Tensor:
@@ -91,11 +84,12 @@ def _directly(operation: Operation, memory: Memory) -> list[Call]:
         factors = map(lined_up, operation.arguments)
         return [partial(product, *factors, **operation.keywords, out=target)]
     if Tag.pointwise not in operator.tags:
-        raise _NoSuchWay
+        raise NoSuchWay
+    _fill(operation, memory, torch.Generator().manual_seed(0), places=1)
     arguments, keywords = operation.bound(lined_up)
     if operator is aten.relu.default:  # whose own `out` is filled by a copy
         return [partial(torch.clamp_min, *arguments, 0, out=target)]
-    return [_into([None if operation.written else target], operator, arguments, keywords)]
+    return [call_into([None if operation.written else target], operator, arguments, keywords)]
 
 
 def _through_vmap(operation: Operation, memory: Memory) -> list[Call]:
@@ -109,7 +103,7 @@ def _through_vmap(operation: Operation, memory: Memory) -> list[Call]:
         return new or [tensors[0]]
 
     _fill(operation, memory, torch.Generator().manual_seed(0), places=1)
-    with _without_a_fallback(), _Repeater() as repeater:
+    with _without_a_fallback(), Repeater() as repeater:
         # Batch norm updates its statistics only if they lie side by side.
         given = {v: t.contiguous() if v in operation.written else t for v, t in wide.items()}
         results = torch.vmap(for_one)(list(given.values()))
@@ -140,79 +134,6 @@ def _storing(
         else:
             calls.append(partial(memory.wide(value).copy_, result))
     return calls
-
-
-class _Repeater(TorchDispatchMode):
-    """Notes each operator as a call that does the same again, with the same tensors."""
-
-    def __init__(self) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
-        self.calls: list[Call] = []
-        self.new_storages: set[Any] = set()
-
-    def __enter__(self) -> _Repeater:
-        super().__enter__()  # type: ignore[no-untyped-call]
-        return self
-
-    def __torch_dispatch__(
-        self, operator: Any, types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        if Tag.data_dependent_output in operator.tags:
-            raise _NoSuchWay
-        kwargs = kwargs or {}
-        result = operator(*args, **kwargs)
-        # As they are now: a later operator may change a tensor's shape in place.
-        args, kwargs, frozen = tree_map_only(Tensor, aten.alias.default, (args, kwargs, result))
-        inputs = {each.untyped_storage() for each in tensors_among(args, kwargs)}
-        new = [
-            each if isinstance(each, Tensor) and each.untyped_storage() not in inputs else None
-            for each in tree_leaves(frozen)
-        ]
-        self.new_storages.update(each.untyped_storage() for each in tensors_among(new))
-        has_effect = tensors_among(new) or written_by(operator, args, kwargs)
-        if has_effect and Tag.inplace_view not in operator.tags:
-            self.calls.append(_into(new, operator, args, kwargs))
-        return result
-
-
-def _into(
-    targets: Sequence[Tensor | None], operator: Any, args: Sequence[Any], kwargs: Mapping[str, Any]
-) -> Call:
-    """A call of the operator that leaves its results in `targets`, with no copy if it can."""
-    variant, names = _out_variant(operator)
-    if variant and len(names) == len(tensors_among(targets)) == len(targets):
-        return partial(variant, *args, **kwargs, **dict(zip(names, targets, strict=True)))
-    return _copying_into(targets, operator, args, kwargs)
-
-
-def _copying_into(
-    targets: Sequence[Tensor | None], operator: Any, args: Sequence[Any], kwargs: Mapping[str, Any]
-) -> Call:
-    def call() -> None:
-        results = operator(*args, **kwargs)
-        for target, result in zip(
-            targets, [results] if isinstance(results, Tensor) else tree_leaves(results), strict=True
-        ):
-            if target is not None:
-                target.copy_(result)
-
-    return call if tensors_among(targets) else partial(operator, *args, **kwargs)
-
-
-@functools.cache
-def _out_variant(operator: Any) -> tuple[Any, list[str]]:
-    """The form of the operator that is given tensors for its results, and its names for them."""
-
-    def inputs(each: Any) -> list[tuple[str, str]]:
-        return [(p.name, str(p.type)) for p in each._schema.arguments if not p.is_out]
-
-    returns_tensors = all(str(each.type) == "Tensor" for each in operator._schema.returns)
-    for name in operator.overloadpacket.overloads() if returns_tensors else ():
-        variant = getattr(operator.overloadpacket, name)
-        names = [each.name for each in variant._schema.arguments if each.is_out]
-        if names and inputs(variant) == inputs(operator):
-            return variant, names
-    return None, []
 
 
 def _passes(calls: Sequence[Call], operation: Operation, memory: Memory) -> bool:
