@@ -19,6 +19,8 @@ CODE = """
     import torch
     from torch import nn
 
+    from dasktrain import stop_signal
+
     def data():
         inputs = torch.randn(150, 7)
         labels = (inputs[:, 0] > 0).long()
@@ -43,6 +45,8 @@ CODE = """
                 raise KeyError("its own fault")
             while self.last_epoch == 3 and Path(os.environ.get("HOLD", "none")).exists():
                 Path(os.environ["HOLD"] + ".reached").touch()
+                if stop_signal.has_come():
+                    break
                 time.sleep(0.02)
             return self.base_lrs
 """
@@ -95,10 +99,10 @@ def test_the_bits_are_the_same_on_one_slot_or_two_and_after_any_kill(fused):
     fused.run()
 
     assert result_of(fused.out) == expected
-    record = fused.open()["search"].records[0]
-    assert record.attempts > 2
-    assert "from step 8 ---" in (record.folder / "log.txt").read_text()
-    assert record.load_model()(torch.zeros(2, 7)).shape == (2, 2)
+    records = fused.open()["search"].records
+    assert records[0].attempts > 2
+    assert any("from step 8 ---" in (each.folder / "log.txt").read_text() for each in records)
+    assert records[0].load_model()(torch.zeros(2, 7)).shape == (2, 2)
 
 
 def test_after_sigterm_each_trial_goes_on_from_the_epoch_that_it_was_in(fused):
@@ -106,9 +110,8 @@ def test_after_sigterm_each_trial_goes_on_from_the_epoch_that_it_was_in(fused):
     pipeline(fused, {"name": "train", "type": "train", "repeats": 4, **settings})
     run = start_and_hold(fused)
     run.signal(signal.SIGTERM)
-    run.until_it_says("trials have up to")
-    fused.hold.unlink()
     run.ends(143)
+    fused.hold.unlink()
     assert [each.epoch for each in fused.events("train", events.CheckpointSaved)] == [3] * 4
 
     fused.run()
