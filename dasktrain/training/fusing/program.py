@@ -28,6 +28,9 @@ class Program:
 
     def __init__(self, tape: Tape, width: int, given: Sequence[Tensor]) -> None:
         self.memory = memory = Memory(width, tape.memories, given)
+        # The batch is filled in before the first operation, so it cannot have a spent memory.
+        for number in sorted(set(range(len(tape.memories))) - tape.made):
+            memory.rows(number)
         self._active: dict[int, Draws] = {}
         self._calls: list[Call] = []
         for operation, spent in zip(tape.operations, tape.spent_memories(), strict=True):

@@ -80,10 +80,14 @@ class Tape:
     def written(self) -> set[int]:
         return {value.memory for each in self.operations for value in each.written}
 
+    @property
+    def made(self) -> set[int]:
+        """The memories of the operations' results."""
+        return {value.memory for each in self.operations for value in each.results if value}
+
     def spent_memories(self) -> list[list[int]]:
         """For each operation, the memories that operations have made and that it is last to use."""
-        made = {value.memory for each in self.operations for value in each.results if value}
-        made -= {each.memory for each in self.results if isinstance(each, Value)}
+        made = self.made - {each.memory for each in self.results if isinstance(each, Value)}
         spent = []
         for operation in reversed(self.operations):
             used = {value.memory for value in (*operation.values, *operation.outputs)}

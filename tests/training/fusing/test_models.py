@@ -41,6 +41,7 @@ CASES = {
     "lazy, and recomputed": case("Recomputing"),
     "hugging face": case("bert", "padded_words", loss="model"),
     "regression": case({"type": f"{ZOO}:mlp", "outputs": 1}, "amounts", loss="huber"),
+    "narrow": case("Narrow", "amounts"),
     "class weights": case("mlp", loss={"type": "cross_entropy", "weight": [1, 2, 3]}),
     "transform": case("mlp", transform={"train": f"{ZOO}:jitter"}),
     "clipping": case("mlp", clip_norm=0.2, clip_value=0.05),

@@ -65,6 +65,17 @@ def mlp(dropout=0.0, outputs=3):
     return nn.Sequential(nn.Linear(7, 13), nn.GELU(), nn.Dropout(dropout), nn.Linear(13, outputs))
 
 
+class Narrow(nn.Linear):
+    """Its activations are as large as the targets, which must not be given their memory."""
+
+    def __init__(self):
+        super().__init__(7, 1)
+
+    def forward(self, x):
+        y = super().forward(x)
+        return sum([y.sin(), y.cos(), y.tanh(), y.sigmoid()])
+
+
 def normed():
     layers = (nn.Linear(7, 13, bias=False), nn.BatchNorm1d(13), nn.SiLU(inplace=True))
     return nn.Sequential(*layers, nn.Linear(13, 9), nn.LayerNorm(9), nn.Tanh(), nn.Linear(9, 3))
