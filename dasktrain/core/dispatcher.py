@@ -207,10 +207,8 @@ class Dispatcher:
         use. That is below 0 if it has too many."""
         if (usual := step.decisions.shape) is None:
             return
-        trials, places = (
-            Counter(step.decisions.larger_shapes().values()),
-            step.decisions.plan.most_fused,
-        )
+        trials = Counter(step.decisions.larger_shapes().values())
+        places = step.decisions.plan.most_fused
         larger = Counter({shape: math.ceil(count / places) for shape, count in trials.items()})
         clock = self._clock()
         demand = step.decisions.demand(now)

@@ -22,6 +22,11 @@ def _places(plan: StepPlan, trial: TrialState) -> int:
     return min(places, trial.group_limit or places)
 
 
+def _group_of(trial: TrialState) -> tuple[str, float]:
+    """Equal for trials that may share a slot: of one shape, and in need of as much of a card."""
+    return trial.work.fuse_group, trial.least_gpus
+
+
 def seated(lease: Lease) -> list[TrialState]:
     return [trial for trial in lease.running if trial not in lease.leaving]
 
@@ -34,14 +39,8 @@ def has_room(plan: StepPlan, lease: Lease) -> bool:
 def neighbours_for(
     plan: StepPlan, lease: Lease, waiting: Iterable[TrialState]
 ) -> Iterator[TrialState]:
-    one, size = lease.trials[0], len(seated(lease))
-    for trial in waiting:
-        is_alike = (trial.work.fuse_group, trial.least_gpus) == (
-            one.work.fuse_group,
-            one.least_gpus,
-        )
-        if is_alike and size < _places(plan, trial):
-            yield trial
+    group, size = _group_of(lease.trials[0]), len(seated(lease))
+    return (each for each in waiting if _group_of(each) == group and size < _places(plan, each))
 
 
 def may_propose(plan: StepPlan, lease: Lease, state: StepState) -> bool:
@@ -54,7 +53,7 @@ def slots_in_demand(plan: StepPlan, state: StepState, coming: int) -> int:
     """For the trainings that run or wait, and so many that are yet to be planned."""
 
     def kind_of(trial: TrialState) -> tuple[int, str, float]:
-        return _places(plan, trial), trial.work.fuse_group, trial.least_gpus
+        return _places(plan, trial), *_group_of(trial)
 
     counts = Counter(map(kind_of, (*state.running.values(), *state.waiting.values())))
     slots = defaultdict(set)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from dasktrain.core.dispatcher import Dispatcher
 from dasktrain.core.fusing import seated
@@ -31,8 +31,7 @@ class Rounds:
         if (lease := self._dispatcher.lease(call.token)) is None:
             return wire.Lineup()
         step, earlier = self._steps[lease.gang.step], lease.running
-        await self._take([each for each in call.updates if each.end is None])
-        await self._take([each for each in call.updates if each.end is not None])
+        await self._take(call.updates)
         ended = {each.trial for each in call.updates if each.end is not None}
         lease.leaving = {t for t in lease.running if t in lease.leaving or t.key in call.leaving}
         try:
@@ -57,7 +56,7 @@ class Rounds:
             ),
         )
 
-    async def _take(self, updates: list[wire.Update]) -> None:
+    async def _take(self, updates: Sequence[wire.Update]) -> None:
         """Those with files are taken side by side, so that they share their waits for the disk."""
         with_files = []
         for update in updates:

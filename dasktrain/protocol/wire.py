@@ -363,7 +363,7 @@ class Lineup:
 
 @dataclass(frozen=True)
 class Round(Call[Lineup]):
-    """The updates of a fused group, between two epochs. A trial's end comes in one of its own."""
+    """The updates of a fused group, between two epochs. It has at most one for each trial."""
 
     token: str
     updates: tuple[Update, ...]

@@ -1,4 +1,4 @@
-"""Running the user's model once, to write its `Tape`, and refusing what a tape cannot repeat."""
+"""Running the user's model to write its `Tape`, and refusing what a tape cannot repeat."""
 
 from __future__ import annotations
 

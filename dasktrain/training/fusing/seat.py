@@ -67,9 +67,10 @@ class Seat:
     def put(self, *, trains: bool) -> None:
         """Call it after each change of mode, since a model's own `train` may change its tensors."""
         torch._foreach_copy_(self._rows, self._memories)
-        for name, value in self._plain_state().items() if trains and self._at_first else ():
-            if self._at_first and self._at_first.get(name, value) != value:
-                raise unfusable(f"each epoch changes {name}")
+        if trains and self._at_first:
+            for name, value in self._plain_state().items():
+                if self._at_first.get(name, value) != value:
+                    raise unfusable(f"each epoch changes {name}")
 
     def step_for(self, block: Block, *, trains: bool) -> Step:
         shapes = ((each.shape[1:], each.dtype) for each in block.tensors)

@@ -137,7 +137,7 @@ class Step:
     def _make_room(self, steps: int, block: Block) -> None:
         """An empty place gets a real batch too, since the model may not take any other."""
         self._queued = [
-            each[0].expand(steps, *wide.shape).contiguous().clone()
+            each[0].expand(steps, *wide.shape).clone(memory_format=torch.contiguous_format)
             for each, wide in zip(block.tensors, self._inputs, strict=True)
         ]
         self._collected = [wide.new_empty((steps, *wide.shape)) for wide in self._outputs]

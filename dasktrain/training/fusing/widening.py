@@ -31,6 +31,7 @@ def widen(operation: Operation, memory: Memory) -> list[Call]:
     if is_quicker_place_by_place(operation, memory.device):
         return place_by_place(operation, memory)
     for way in (_by_shortcut, _directly, _through_vmap):
+        _fill(operation, memory, torch.Generator().manual_seed(0), places=1)  # a way may run it
         # Whatever torch refuses here, it is only this way that fails: the last one runs the very
         # call that the model has made.
         refusals = (NoSuchWay, RuntimeError, TypeError, ValueError, IndexError, Warning)
@@ -56,7 +57,6 @@ def place_by_place(operation: Operation, memory: Memory) -> list[Call]:
 def _by_shortcut(operation: Operation, memory: Memory) -> list[Call]:
     if operation.operator not in SHORTCUTS:
         raise NoSuchWay
-    _fill(operation, memory, torch.Generator().manual_seed(0), places=1)
     arguments = tree_map_only((Value, Tensor), memory.wide, operation.arguments)
     with Repeater() as repeater:
         results = SHORTCUTS[operation.operator](*arguments, **operation.keywords)
@@ -85,7 +85,6 @@ def _directly(operation: Operation, memory: Memory) -> list[Call]:
         return [partial(product, *factors, **operation.keywords, out=target)]
     if Tag.pointwise not in operator.tags:
         raise NoSuchWay
-    _fill(operation, memory, torch.Generator().manual_seed(0), places=1)
     arguments, keywords = operation.bound(lined_up)
     if operator is aten.relu.default:  # whose own `out` is filled by a copy
         return [partial(torch.clamp_min, *arguments, 0, out=target)]
@@ -102,7 +101,6 @@ def _through_vmap(operation: Operation, memory: Memory) -> list[Call]:
         new = [each for each, value in zip(results, operation.results, strict=True) if value]
         return new or [tensors[0]]
 
-    _fill(operation, memory, torch.Generator().manual_seed(0), places=1)
     with _without_a_fallback(), Repeater() as repeater:
         # Batch norm updates its statistics only if they lie side by side.
         given = {v: t.contiguous() if v in operation.written else t for v, t in wide.items()}
