@@ -9,12 +9,15 @@ import contextlib
 import errno
 import fcntl
 import hashlib
+import itertools
 import os
 import shutil
 import stat
 from collections.abc import Container, Iterator, Mapping
 from pathlib import Path
 from typing import Literal
+
+_FOLDER = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
 
 
 def partial_name(path: Path) -> Path:
@@ -36,7 +39,7 @@ def replacing(path: Path, *, durable: bool = False) -> Iterator[Path]:
         if durable:
             sync_tree(partial)
         if path.is_dir():
-            shutil.rmtree(path)
+            remove(path)
         partial.replace(path)
         if durable:
             sync(path.parent)
@@ -79,7 +82,7 @@ def sync_tree(path: Path) -> None:
     """Flush a file, or a folder with all that is in it. Its own name is part of its parent."""
     if not path.is_dir():
         sync(path)
-    for parent, _, names in os.walk(path):
+    for parent, names in _folders(os.fspath(path)):
         sync(*(Path(parent, name) for name in names), Path(parent))
 
 
@@ -136,11 +139,70 @@ def _compare(copy: Path, source: Path) -> Literal["same", "remnant", "other"]:
     return "same" if is_whole else "remnant"
 
 
-def remove(path: Path) -> None:
-    if path.is_dir() and not path.is_symlink():
-        shutil.rmtree(path)
-    else:
-        path.unlink(missing_ok=True)
+def remove(path: Path, *, ignore_errors: bool = False) -> None:
+    """Remove a file, a link or a tree, if it is there, whatever its depth and permissions.
+
+    No link is followed and no mount is entered. An error is raised only after the rest has gone.
+    """
+    errors: list[OSError] = []
+    try:
+        if os.path.lexists(path) and not _remove_entry(os.fspath(path), None):
+            _empty(path, errors)
+            path.rmdir()
+    except OSError as error:
+        errors.append(error)
+    errors = [error for error in errors if error.errno != errno.ENOENT]
+    if errors and not ignore_errors:
+        raise OSError(errors[0].errno, errors[0].strerror, str(path))
+
+
+def _remove_entry(name: str, folder: int | None) -> bool:
+    """Returns False for a folder that has to be emptied first, and makes that possible."""
+    mode = os.lstat(name, dir_fd=folder).st_mode
+    try:
+        (os.rmdir if stat.S_ISDIR(mode) else os.unlink)(name, dir_fd=folder)
+    except OSError as error:
+        if error.errno not in (errno.ENOTEMPTY, errno.EEXIST):  # a mount gives EBUSY
+            raise
+        if ~mode & stat.S_IRWXU:
+            os.chmod(name, stat.S_IRWXU, dir_fd=folder)
+        return False
+    return True
+
+
+def _empty(folder: Path, errors: list[OSError]) -> None:
+    """One descriptor moves down and up the tree, so no stack or path grows with its depth."""
+    here = os.open(folder, _FOLDER)
+
+    def move(name: str) -> None:
+        nonlocal here
+        here, left = os.open(name, _FOLDER, dir_fd=here), here
+        os.close(left)
+
+    above: list[tuple[os.stat_result, list[str], str]] = []
+    try:
+        names = os.listdir(here)
+        while names or above:
+            is_emptied = not names
+            if is_emptied:
+                status, names, name = above.pop()
+                move("..")
+                if not os.path.samestat(status, os.fstat(here)):
+                    raise OSError(errno.EBUSY, "a folder in it was moved meanwhile")
+            else:
+                name = names.pop()
+            try:
+                if is_emptied:
+                    os.rmdir(name, dir_fd=here)
+                elif not _remove_entry(name, here):
+                    status = os.fstat(here)
+                    move(name)
+                    above.append((status, names, name))
+                    names = os.listdir(here)
+            except OSError as error:
+                errors.append(error)
+    finally:
+        os.close(here)
 
 
 def link_or_copy(source: Path, target: Path) -> None:
@@ -176,6 +238,16 @@ def sha256_within(hashes: Mapping[str, str], name: str) -> str:
     return hashlib.sha256(os.fsencode("\n".join(parts))).hexdigest()
 
 
+def _folders(top: str) -> Iterator[tuple[str, list[str]]]:
+    """Each folder under `top`, with the names of its files. `os.walk` recurses before 3.12."""
+    waiting = [top]
+    while waiting:
+        for parent, folders, names in itertools.islice(os.walk(waiting.pop()), 1):
+            inner = (os.path.join(parent, name) for name in reversed(folders))
+            waiting += itertools.filterfalse(os.path.islink, inner)
+            yield parent, names
+
+
 def walk(folder: Path, but: Container[str] = ()) -> Iterator[tuple[str, os.stat_result]]:
     """The relative path and `stat` of each file under `folder`. Links to files count as files.
 
@@ -183,7 +255,7 @@ def walk(folder: Path, but: Container[str] = ()) -> Iterator[tuple[str, os.stat_
     """
     # With strings, since making a `Path` takes longer than a `stat`.
     top = os.path.join(folder, "")
-    for parent, _, names in os.walk(top):
+    for parent, names in _folders(top):
         below = os.path.join(parent, "").removeprefix(top)
         for name in names:
             if (relative := below + name) in but:

@@ -17,6 +17,8 @@ from dasktrain import disk
 from dasktrain.protocol.trial_files import OWN_FOLDER, inside
 
 SHAPE = f"{OWN_FOLDER}/shape.json"
+MAX_DEPTH = 200
+"""`shutil`, `pathlib` and users' tools recurse, so a deeper folder is never stored."""
 
 
 @dataclass
@@ -37,6 +39,9 @@ def contents_of(folder: Path, leave_out: Callable[[str], bool] = lambda name: Fa
     found, root, waiting = Contents(), os.path.realpath(folder), [""]
     while waiting:
         below = waiting.pop()
+        if below.count("/") >= MAX_DEPTH:
+            problem = f"its folders are nested over {MAX_DEPTH} deep"
+            raise OSError(errno.ENAMETOOLONG, problem, os.path.join(root, below.split("/")[0]))
         try:
             entries = sorted(os.listdir(os.path.join(root, below)))
         except FileNotFoundError:  # a thread of the trial has just moved it
@@ -63,9 +68,12 @@ def _status_of(root: str, name: str, found: Contents) -> os.stat_result:
     status = os.lstat(path)
     if not stat.S_ISLNK(status.st_mode):
         return status
+    try:
+        os.stat(path)
+    except OSError as error:
+        if error.errno == errno.ELOOP:  # also a chain that is too long for `realpath` to follow
+            raise OSError(errno.ELOOP, "it is a link that leads to itself", path) from None
     target = os.path.realpath(path)
-    if os.path.islink(target):  # where `realpath` gives up
-        raise OSError(errno.ELOOP, "it is a link that leads to itself", path)
     if os.path.commonpath([root, target]) != root:
         found.links[name] = target
         return status

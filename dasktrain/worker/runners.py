@@ -8,7 +8,6 @@ import dataclasses
 import os
 import pickle
 import resource
-import shutil
 import signal
 import socket
 import subprocess
@@ -19,6 +18,7 @@ from pathlib import Path
 from typing import Any
 
 import dasktrain
+from dasktrain import disk
 from dasktrain.errors import InputError
 from dasktrain.project.notes import read_notes, workspace_beside
 from dasktrain.protocol.runner_messages import LENGTH, RunnerSetup, encode
@@ -159,7 +159,7 @@ class Runner:
             self.log.close()
             self._notes.unlink(missing_ok=True)
             if self.workspace.exists():  # anything left over goes with the worker's scratch folder
-                await asyncio.to_thread(shutil.rmtree, self.workspace, ignore_errors=True)
+                await asyncio.to_thread(disk.remove, self.workspace, ignore_errors=True)
 
 
 class _Spawner:

@@ -47,7 +47,7 @@ class Scratch:
             with contextlib.suppress(FileNotFoundError):  # its worker has just ended
                 descriptor = os.open(folder, os.O_RDONLY)
                 if _try_lock(descriptor):
-                    shutil.rmtree(folder, ignore_errors=True)
+                    disk.remove(folder, ignore_errors=True)
                 os.close(descriptor)
 
     def new_path(self, kind: str) -> Path:
@@ -93,7 +93,7 @@ class Scratch:
                 excess -= size
 
     def close(self) -> None:
-        shutil.rmtree(self.root, ignore_errors=True)  # what stays is swept by the next worker
+        disk.remove(self.root, ignore_errors=True)  # what stays is swept by the next worker
         os.close(self._lock)
 
 

@@ -10,7 +10,6 @@ import contextlib
 import logging
 import os
 import pickle
-import shutil
 import socket
 import tempfile
 from pathlib import Path
@@ -18,6 +17,7 @@ from pathlib import Path
 from distributed import Worker
 from distributed.core import Status
 
+from dasktrain import disk
 from dasktrain.protocol import wire
 from dasktrain.protocol.link import Link, MasterError, MasterGone
 from dasktrain.worker.devices import card_names, offered_gpus
@@ -101,7 +101,7 @@ class NodeService:
             card_names=card_names(cards),
         )
         folder = tempfile.mkdtemp(prefix="dasktrain-", dir=worker.local_directory)
-        self._borrowed.callback(shutil.rmtree, folder, ignore_errors=True)
+        self._borrowed.callback(disk.remove, Path(folder), ignore_errors=True)
         scratch = self._borrowed.enter_context(contextlib.closing(Scratch(Path(folder))))
         runners = self._borrowed.enter_context(contextlib.closing(Runners(scratch, environment)))
         return Equipment(offer, scratch, runners, lambda text: _logger.info("dasktrain: %s", text))

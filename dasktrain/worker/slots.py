@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import asyncio
 import functools
-import shutil
 import time
 from collections.abc import Callable, Iterable
 
+from dasktrain import disk
 from dasktrain.protocol import wire
 from dasktrain.protocol.link import Link, MasterError
 from dasktrain.protocol.runner_messages import Probe, RunnerSetup
@@ -86,7 +86,7 @@ class Slots:
         if self._project and not self._project.cancelled() and not self._project.exception():
             self._project.result().watch.close()
         for folder in self._scratch.root.glob("project-*"):
-            await asyncio.to_thread(shutil.rmtree, folder, ignore_errors=True)
+            await asyncio.to_thread(disk.remove, folder, ignore_errors=True)
 
     def revoke(self, slots: Iterable[str]) -> None:
         for slot in slots:

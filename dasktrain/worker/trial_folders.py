@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import asyncio
-import shutil
 from collections.abc import Awaitable, Callable, Collection
 from typing import Any
 
+from dasktrain import disk
 from dasktrain.protocol import folder_shape, wire
 from dasktrain.protocol.trial_files import inside
 from dasktrain.worker.downloads import Downloads
@@ -65,4 +65,4 @@ class TrialFolders:
         """Anything left over is removed with the worker's scratch folder."""
         for folder in (self.own, self.parent):
             if folder.exists():
-                await asyncio.to_thread(shutil.rmtree, folder, ignore_errors=True)
+                await asyncio.to_thread(disk.remove, folder, ignore_errors=True)
