@@ -120,7 +120,11 @@ def prepare(source: PipelineSource, out: Path | None) -> Candidate:
     commands = commands_of(plans)
     if script and any(script.name in work.words("run") for work in commands):
         script = None
-    snapshot = Snapshot.take(project, source.objects, script, commands)
+    for position, name in enumerate(pipeline.writable):
+        if (project / name).is_file():
+            problem = f"{name} is a file; move it to a folder of its own, and name that"
+            raise document.error(("writable", position), problem)
+    snapshot = Snapshot.take(project, source.objects, script, commands, pipeline.writable)
     final, plans, choices = _settled(data, folders, (), plans)
     return Candidate(source, final, folder, plans, snapshot, data, choices)
 

@@ -16,7 +16,6 @@ from dasktrain.project.code import OBJECTS
 from dasktrain.project.snapshot import upper_folders
 from dasktrain.protocol import wire
 from dasktrain.protocol.link import python_version
-from dasktrain.spec.plan import commands_of
 from dasktrain.store.layout import RunFolder
 
 
@@ -26,7 +25,7 @@ class FileServer:
     def __init__(self, folder: RunFolder, inputs: Inputs) -> None:
         self._snapshot = folder.snapshot(inputs.stored.snapshot)
         self._stored = inputs.stored
-        self._runs_commands = bool(commands_of(inputs.plans))
+        self._writable = tuple(inputs.pipeline.writable)
         self._known: dict[Path, tuple[tuple[int, ...], str]] = {}
         self._paths: dict[str, set[Path]] = {}
 
@@ -52,8 +51,10 @@ class FileServer:
         inside = (e.relative_to(project) for e in entries if e.is_relative_to(project))
         folders = tuple(str(folder) for folder in inside if (self._snapshot / folder).is_dir())
         inode = project.stat().st_ino
-        upper = upper_folders(project) if self._runs_commands else ()
-        return wire.Bundle(str(project), inode, code, tuple(data), python, folders, upper)
+        upper = upper_folders(project)
+        return wire.Bundle(
+            str(project), inode, code, tuple(data), python, folders, upper, self._writable
+        )
 
     def offer(self, folder: Path, names: Iterable[str]) -> tuple[wire.FileRef, ...]:
         """Let nodes fetch these files, and return the references to do it with."""

@@ -36,6 +36,8 @@ class ProjectCode:
     project: Path
     import_folders: tuple[str, ...] = ()
     """The project's folders that the head node has on `sys.path`, such as `src`."""
+    writable: tuple[str, ...] = ()
+    """The project's folders that trials share and write in place."""
 
     def activate(self, notes: Path | None = None) -> None:
         """Change to the project folder, and import its modules from the snapshot for good.

@@ -37,6 +37,7 @@ class Snapshot:
         objects: Mapping[str, bytes],
         skip: Path | None,
         commands: Sequence[CommandWork] = (),
+        writable: Sequence[str] = (),
     ) -> Snapshot:
         """The Python files. If there are `commands`, their scripts and configuration too."""
         sources: dict[str, bytes] = {}
@@ -44,7 +45,7 @@ class Snapshot:
         others = CommandFiles(project, commands) if commands else None
         found = _code_files(project, [], (), others)
         for path in dict.fromkeys([*found, *(others.named() if others else ())]):
-            if path == skip:
+            if path == skip or any(path.is_relative_to(project / name) for name in writable):
                 continue
             try:
                 content = sources[path.relative_to(project).as_posix()] = path.read_bytes()

@@ -109,6 +109,7 @@ class Bundle:
     """The project's folders that are on the head node's `sys.path`."""
     folders: tuple[str, ...] = ()
     """The project's upper folders, which a script may expect to find even if they are empty."""
+    writable: tuple[str, ...] = ()
 
 
 class Preload(IntEnum):

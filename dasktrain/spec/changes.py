@@ -12,6 +12,7 @@ from dasktrain.spec.plan import StepPlan
 _NO_EFFECT_ON_RESULTS = {
     *("name", "tags", "backup", "track", "reuse", "node_timeout", "grace", "queues"),
     *("project", "files"),  # what counts is the content of the files
+    "writable",
 }
 _STEP_KEYS_WITHOUT_EFFECT = {
     "after",

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import posixpath
 import string
 import sys
 from functools import cached_property
@@ -45,6 +46,13 @@ def _folder_name(name: str) -> str:
         raise ValueError("names a folder, and this locale has only ASCII; set LC_ALL=C.UTF-8")
     if name.startswith(".") or "/" in name or "\\" in name:
         raise ValueError(f'"{name}" names a folder, so it cannot start with "." or hold a slash')
+    return name
+
+
+def _project_folder(path: str) -> str:
+    name = posixpath.normpath(path)
+    if name.partition("/")[0] in ("", ".", "..", "~") or any(mark in name for mark in "*?\0\n"):
+        raise ValueError(f'must name one folder within the project, such as data, not "{path}"')
     return name
 
 
@@ -238,6 +246,7 @@ class PipelineSpec(Settings):
     defaults: Defaults = Field(default_factory=Defaults)
     steps: Annotated[list[Step], Field(min_length=1)]
     files: list[Text] = []
+    writable: list[Annotated[Text, AfterValidator(_project_folder)]] = []
     tags: Any = None
     backup: Text | None = None
     track: Track | None = None

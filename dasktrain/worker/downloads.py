@@ -106,7 +106,7 @@ class Downloads:
             return FileWatch(places, unseen)
 
         here = mirror / project.relative_to("/") if mirror else project
-        code = ProjectCode(snapshot, here, bundle.import_folders)
+        code = ProjectCode(snapshot, here, bundle.import_folders, bundle.writable)
         return NodeProject(code, mirror, await asyncio.to_thread(watch))
 
     async def _fetch(self, files: Sequence[tuple[wire.FileRef, Path]], cache: bool) -> None:
