@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import re
 
-ABOUT_A_GPU = re.compile(r"cuda|cudnn|cublas|nccl|nvidia|nvml|\bGPU|\bECC\b", re.IGNORECASE)
+ABOUT_A_GPU = re.compile(r"cuda|cudnn|cublas|nccl|nvidia|nvml|\bGPU|\b(ECC|HIP)\b", re.IGNORECASE)
 OUT_OF_MEMORY = re.compile(
-    r"CUDA (error: )?out of memory|torch\.(cuda\.)?OutOfMemoryError|_STATUS_ALLOC_FAILED"
+    r"(?i:\b(CUDA|HIP)\]?( driver| runtime)?( error| failure)?[ :'()\d]+out of memory)"
+    r"|torch\.(cuda\.)?OutOfMemoryError|_STATUS_ALLOC_FAILED|_DEVICE_ALLOCATION_FAILED"
     r"|CUDA_ERROR_OUT_OF_MEMORY|cudaErrorMemoryAllocation|RESOURCE_EXHAUSTED: Out of memory"
+    r"|NVML_SUCCESS == r INTERNAL ASSERT FAILED"  # on MIG, torch fails to word its own message
 )
 BUSY = re.compile(r"busy or unavailable")
 """Another process holds a card that is in exclusive-process mode."""

@@ -11,6 +11,7 @@ from dasktrain.errors import TrialError
 from dasktrain.spec.trainer import Adversarial
 from dasktrain.training.batch import Batch
 from dasktrain.training.forward import Forward
+from dasktrain.training.modes import modes_of, set_modes
 from dasktrain.training.nested import map_tensors, tensors_in
 from dasktrain.training.scoring.task import Task
 
@@ -47,7 +48,7 @@ def attacked(batch: Batch, settings: Adversarial, forward: Forward, task: Task) 
 
     # Attack in evaluation mode, so that batch norm statistics stay unchanged and the attack is not
     # fitted to one dropout mask.
-    in_train_mode = [module for module in forward.model.modules() if module.training]
+    modes = modes_of(forward.model)
     forward.model.eval()
     # cuDNN has no backward pass for a recurrent layer in evaluation mode.
     recurrent = any(isinstance(module, torch.nn.RNNBase) for module in forward.model.modules())
@@ -64,8 +65,7 @@ def attacked(batch: Batch, settings: Adversarial, forward: Forward, task: Task) 
                 perturbed = (perturbed.detach() + step * gradient.sign()).clamp(low, high)
     finally:
         torch.backends.cudnn.enabled = cudnn_was_enabled
-        for module in in_train_mode:
-            module.training = True
+        set_modes(forward.model, modes)
     return batch._replace(inputs=with_input(perturbed))
 
 

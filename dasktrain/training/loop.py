@@ -96,7 +96,7 @@ class Loop:
                     if state.is_last_stage:
                         return self._finish()
                     if self._keeps_earlier_weights:
-                        self._setup.model.load_state_dict(self._best().weights)
+                        state.load_weights(self._best())
                     self._saver.forget_best()
                     state.open_next_stage()
             except (Pruned, TrialError):
@@ -286,7 +286,7 @@ class Loop:
         not_metrics = ("epoch", "lr", *["step"] * self._has_step_column)
         performance = {k: value for k, value in kept.history[-1].items() if k not in not_metrics}
         if hooks := state.callbacks.hooks("on_end"):
-            setup.model.load_state_dict(kept.weights)
+            state.load_weights(kept)
             setup.model.eval()
             training.metrics = dict(performance)
             seed_all(derive_seed(self._job.seed, "end"), setup.replica.device)

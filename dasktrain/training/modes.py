@@ -1,15 +1,24 @@
-"""Which parts of a model are in training mode while it trains."""
+"""Which parts of a model are in training mode.
+
+A module's own `train` and `eval` may change its weights, as a LoRA layer merges its adapter. So a
+state dict is only true together with the modes that it was taken in.
+"""
 
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from dasktrain.errors import TrialError
+from dasktrain.training.copies import weights_of
+from dasktrain.training.seeds import generators_kept
+
+Modes = Mapping[str, bool]
+"""By name, whether each part is in training mode. A part that is not named is."""
 
 
 class FrozenParts:
@@ -31,11 +40,15 @@ class FrozenParts:
         """Put the rest in training mode. A hook may then set modes, or freeze and thaw parts."""
         self._model.train()
         frozen = self._frozen()
-        for part in frozen:
-            part.training = False
+        self._switch(dict.fromkeys(frozen, False))
         call_hooks()
-        for part in frozen ^ (now := self._frozen()):
-            part.training = part not in now
+        now = self._frozen()
+        self._switch({part: part not in now for part in frozen ^ now})
+
+    def _switch(self, changes: Mapping[nn.Module, bool]) -> None:
+        if changes:
+            parts = self._model.named_modules()
+            set_modes(self._model, {name: changes.get(each, each.training) for name, each in parts})
 
     def _frozen(self) -> set[nn.Module]:
         frozen: set[nn.Module] = set()
@@ -47,19 +60,54 @@ class FrozenParts:
         return frozen
 
 
-def modes_of(model: nn.Module) -> dict[str, dict[str, bool]]:
-    """By name: which parts are in training mode, and which parameters are trained."""
-    return {
-        "training": {name: each.training for name, each in model.named_modules()},
-        "requires_grad": {name: each.requires_grad for name, each in model.named_parameters()},
-    }
+def modes_of(model: nn.Module) -> dict[str, bool]:
+    return {name: each.training for name, each in model.named_modules()}
 
 
-def set_modes(model: nn.Module, modes: dict[str, dict[str, bool]]) -> None:
+def set_modes(model: nn.Module, modes: Modes) -> None:
     for name, part in model.named_modules():
-        part.training = modes["training"].get(name, part.training)
-    for name, parameter in model.named_parameters():
-        parameter.requires_grad_(modes["requires_grad"].get(name, parameter.requires_grad))
+        if part.training != (trains := modes.get(name, True)):
+            (part.train if trains else part.eval)()
+            part.training = trains  # an override may refuse, as to keep dropout on
+
+
+def has_own_modes(model: nn.Module) -> bool:
+    kinds = {type(each) for each in model.modules()}
+    return any((each.train, each.eval) != (nn.Module.train, nn.Module.eval) for each in kinds)
+
+
+def weights_in(model: nn.Module, modes: Modes) -> dict[str, Any]:
+    """A copy of the state dict that the model would have in `modes`. The model keeps its bits."""
+    weights, before = weights_of(model), modes_of(model)
+    if not has_own_modes(model) or all(modes.get(name, True) == x for name, x in before.items()):
+        return weights
+    numbers = [
+        (vars(part), {name: x for name, x in vars(part).items() if isinstance(x, int | float)})
+        for part in model.modules()
+    ]
+    with generators_kept():
+        set_modes(model, modes)
+        differs = any(_distance(x, weights.get(name)) for name, x in model.state_dict().items())
+        switched = weights_of(model) if differs else weights
+        set_modes(model, before)
+    if differs:
+        for name, back in model.state_dict().items():
+            old, new = weights.get(name), switched.get(name)
+            # A change that switching back does not undo, such as a count of epochs, is of no mode.
+            if _distance(back, old) >= _distance(new, old):
+                switched[name] = old
+        model.load_state_dict(weights)
+    for attributes, values in numbers:
+        attributes.update(values)
+    return switched
+
+
+def _distance(one: Any, other: Any) -> float:
+    """NaN, which is neither near nor far, unless both are plain tensors of one shape."""
+    if not (type(one) is type(other) is Tensor and one.shape == other.shape) or one.is_quantized:
+        return float("nan")
+    one, other = one.cpu().to_dense(), other.to_dense()
+    return 0 if one.equal(other) else float(one.cdouble().dist(other.cdouble()))
 
 
 @contextlib.contextmanager

@@ -6,11 +6,13 @@ from copy import deepcopy
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
+import torch
+
 from dasktrain.training.callbacks import Callbacks, Training
 from dasktrain.training.checkpoint import Row, SavedState
-from dasktrain.training.copies import Frozen, freeze, thaw, weights_of
+from dasktrain.training.copies import Frozen, freeze, thaw
 from dasktrain.training.ending import Ending
-from dasktrain.training.modes import FrozenParts, modes_of, set_modes
+from dasktrain.training.modes import FrozenParts, Modes, modes_of, set_modes, weights_in
 from dasktrain.training.seeds import (
     derive_seed,
     generator_states,
@@ -48,6 +50,7 @@ class State:
         self.stages = trainer.by_stage() if trainer.stages else [trainer] * len(setup.data.train)
         self.training = Training(model=setup.model, rank=setup.replica.rank, trial=setup.job.info)
         self.callbacks = Callbacks.build(trainer.callbacks)
+        self._modes_as_built = modes_of(setup.model)
         self.history: list[Row] = []
         self.so_far = SoFar()
         self.best_epoch = 0
@@ -63,7 +66,8 @@ class State:
     def _start(self, saved: SavedState | None) -> None:
         setup = self._setup
         if saved:
-            setup.model.load_state_dict(saved.weights)
+            self.load_weights(saved)
+            set_modes(setup.model, self._modes_as_built)
         self._forward, self._ddp = wrap_model(setup)
         self._open_stage(saved.state["stage"] if saved else 0, trial_epochs=0)
         self.callbacks.call("on_start", self.training)
@@ -105,6 +109,8 @@ class State:
         """Why a checkpoint that is taken now would not go on exactly, if there is a reason."""
         if self.is_in_stretch and (reason := self.callbacks.why_unsaved()):
             return reason
+        if self.is_in_stretch and any(map(_has_cudnn_dropout, self._setup.model.modules())):
+            return "cuDNN keeps the random state of a recurrent layer's dropout to itself"
         if not self.stepper.can_find_its_place:
             return (
                 "the stream train draws from the same random generator as the model; give it "
@@ -112,12 +118,26 @@ class State:
             )
         return None
 
-    def copy_weights(self, **state: Any) -> SavedState:
-        state |= {"classes": self.so_far.classes}
+    def copy_weights(self) -> SavedState:
+        """The weights as a newly built model takes them."""
+        return self._copy_in(self._modes_as_built)
+
+    def _copy_in(self, modes: Modes, **state: Any) -> SavedState:
+        state |= {"classes": self.so_far.classes, "training": dict(modes)}
         setup = self._setup
         return SavedState(
-            weights_of(setup.model), list(self.history), state, dict(setup.data.measured)
+            weights_in(setup.model, modes), list(self.history), state, dict(setup.data.measured)
         )
+
+    def load_weights(self, saved: SavedState) -> None:
+        """Put the model in the modes that the weights were taken in, and load them."""
+        modes = saved.state.get("training")
+        if modes is None and "shared" in saved.state:  # a checkpoint of format 2
+            modes = thaw(saved.state["shared"]).get("modes", {}).get("training")
+        if modes is None:  # its best weights, which are as validation left them
+            modes = dict.fromkeys(self._modes_as_built, False)
+        set_modes(self._setup.model, modes)
+        self._setup.model.load_state_dict(saved.weights)
 
     def gather_own_states(self) -> list[Frozen]:
         """What differs between the processes. All of them must call it."""
@@ -138,13 +158,14 @@ class State:
             "progress": asdict(self.so_far),
             "stage_state": self.stage.state_dict(with_optimizer=not is_finished),
             "callbacks": self.callbacks.state_dict(),
-            "modes": modes_of(model),
+            "modes": {"requires_grad": {n: x.requires_grad for n, x in model.named_parameters()}},
             "output_ndims": self._forward.batch_axis.ndims,
         }
         # With no further step, on_epoch_end would not see the last gradients.
         if self.is_in_stretch and self.stepper.may_be_over and self.callbacks.hooks("on_epoch_end"):
             shared["gradients"] = [each.grad for each in model.parameters()]
-        return self.copy_weights(
+        return self._copy_in(
+            modes_of(model) if self.is_in_stretch else {},  # the modes of the next step
             stage=training.stage,
             best_epoch=self.best_epoch,
             stretch_start=self._stretch_start,
@@ -177,14 +198,14 @@ class State:
         self.history, self.best_epoch = saved.history, saved.state["best_epoch"]
         self._stretch_start = saved.state.get("stretch_start")
         training.epoch = len(saved.history) + self.is_in_stretch
-        model.load_state_dict(saved.weights)  # again: on_start may have changed the weights
+        self.load_weights(saved)  # again: on_start may have changed the weights
         if self._stretch_start:
             # The hooks may set what no checkpoint holds, such as a dropout rate. Whatever else
             # they change is overwritten below.
             training.step, training.metrics, callbacks = thaw(deepcopy(self._stretch_start), device)
             self.callbacks.load_state_dict(callbacks)
             self._call_start_hooks()
-            model.load_state_dict(saved.weights)
+            self.load_weights(saved)
         if "shared" in saved.state:
             shared, own = thaw(saved.state["shared"], device), self._own_state(saved.state["own"])
         else:
@@ -195,8 +216,9 @@ class State:
         self.stage.load_state_dict(shared["stage_state"])
         self.callbacks.load_state_dict(shared["callbacks"])
         self._forward.batch_axis.ndims = shared.get("output_ndims")
-        if "modes" in shared:
-            set_modes(model, shared["modes"])
+        learns = shared.get("modes", {}).get("requires_grad", {})
+        for name, parameter in model.named_parameters():
+            parameter.requires_grad_(learns.get(name, parameter.requires_grad))
         for parameter, gradient in zip(
             model.parameters(), shared.get("gradients", ()), strict=False
         ):
@@ -217,6 +239,13 @@ class State:
         if is_new:
             own["generators"] = own["stepper"]["tally"] = None
         return own
+
+
+def _has_cudnn_dropout(part: torch.nn.Module) -> bool:
+    if isinstance(part, torch.nn.RNNBase) and part.training and part.dropout:
+        is_acceptable: Any = torch.backends.cudnn.is_acceptable
+        return part.num_layers > 1 and is_acceptable(next(part.parameters()))
+    return False
 
 
 def _own_state_of_format_1(saved: SavedState) -> dict[str, Any]:
