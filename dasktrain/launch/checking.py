@@ -17,6 +17,7 @@ from dasktrain.protocol.runner_messages import (
     CheckEnsemble,
     RunnerSetup,
 )
+from dasktrain.protocol.variables import Variables
 from dasktrain.spec.plan import StepPlan
 from dasktrain.spec.settings import KeyPath
 from dasktrain.spec.several_models import advice_on
@@ -58,7 +59,12 @@ class CodeCheck:
         preload = min(preload_for(plan, self._candidate.snapshot.sources.get) for plan in plans)
         cpus = plans[0].step.resources.cpus  # so that the first step can use the same spawner
         devices = cards[:1] if any(plan.step.resources.gpus != 0 for plan in plans) else ()
-        setup = RunnerSetup(ProjectCode(snapshot, self._candidate.source.project), cpus, devices)
+        setup = RunnerSetup(
+            ProjectCode(snapshot, self._candidate.source.project),
+            cpus,
+            devices,
+            variables=Variables.of(plans[0].pipeline),
+        )
         self._runner = await self._runners.start(setup, preload=preload)
         for order, _, _ in self._checks():
             self._runner.send(order)

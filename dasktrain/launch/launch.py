@@ -29,6 +29,7 @@ from dasktrain.master.ledger import Ledger
 from dasktrain.master.reuse import unhashed_code_warning
 from dasktrain.nodes import credentials
 from dasktrain.project.snapshot import source_reader
+from dasktrain.protocol.variables import Variables
 from dasktrain.protocol.wire import Preload
 from dasktrain.spec.plan import StepPlan
 from dasktrain.spec.settling import describe_settled
@@ -151,6 +152,7 @@ class _Launch:
             inputs = admission.as_stored(reader.read(), self._request.project, folder)
         if inputs.pipeline.track and not inputs.stored.smoke:
             require_mlflow()
+        variables = Variables.of(inputs.pipeline)
         change = admission.admit(run, inputs, self._request.flags, folder, time.time())
         is_copy = not (run and run.master) or run.master.home != folder.root.stat().st_ino
         options = settled_options(self._request, run, is_copy=is_copy)
@@ -206,6 +208,7 @@ class _Launch:
         config = MasterConfig(
             options=options,
             offer=offer,
+            variables=variables,
             join=join,
             security=self._request.security,
             may_reuse=not findings.imports_unhashed_code,
@@ -236,7 +239,7 @@ class _Launch:
         """Have the step's libraries imported while the master starts."""
         on_gpus = cards and plan.step.resources.gpus != 0
         preload = Preload.NOTHING if on_gpus else preload_for(plan, source_reader(snapshot))
-        self._runners.start_spawner(plan.step.resources.cpus, preload)
+        self._runners.start_spawner(plan.step.resources.cpus, preload, Variables.of(plan.pipeline))
 
     def _introduce(self, ledger: Ledger, before: Inputs | None) -> None:
         run = ledger.run

@@ -9,6 +9,7 @@ from dasktrain.core.run_state import RunState
 from dasktrain.nodes.options import Options
 from dasktrain.protocol import wire
 from dasktrain.protocol.join_file import JoinFile
+from dasktrain.protocol.variables import Variables
 from dasktrain.store.layout import RunFolder
 from dasktrain.worker.runners import Runners
 from dasktrain.worker.scratch import Scratch
@@ -34,6 +35,7 @@ class MasterConfig:
     options: Options
     offer: wire.Offer | None
     """The master's own node, if it runs trials."""
+    variables: Variables
     join: JoinFile
     security: bytes | None
     """The pickled TLS settings of the client that the user has given, if any."""

@@ -17,6 +17,7 @@ from dasktrain.core.run_state import RunState, keep_rule
 from dasktrain.core.trial_state import TrialState
 from dasktrain.errors import RunFailed
 from dasktrain.master.assignments import changed_weights
+from dasktrain.master.config import MasterConfig
 from dasktrain.master.ledger import Ledger
 from dasktrain.project.code import ProjectCode
 from dasktrain.protocol.runner_messages import RunnerSetup, SaveModule
@@ -26,10 +27,10 @@ from dasktrain.spec.pipeline import Export
 from dasktrain.spec.plan import StepPlan
 from dasktrain.store.models import recorded_hashes
 from dasktrain.views.records import Describer, to_json
-from dasktrain.worker.runners import Runner, RunnerDied, Runners
+from dasktrain.worker.runners import Runner, RunnerDied
 
 
-async def export_step(ledger: Ledger, plan: StepPlan, export: Export, runners: Runners) -> None:
+async def export_step(ledger: Ledger, plan: StepPlan, export: Export, config: MasterConfig) -> None:
     """Export the step's kept models. Those that are already exported whole are left alone."""
     run, stored = ledger.run, ledger.run.inputs.stored
     project = Path(stored.project)
@@ -64,9 +65,8 @@ async def export_step(ledger: Ledger, plan: StepPlan, export: Export, runners: R
             with disk.replacing(path, durable=True) as partial:
                 if not copied:
                     code = ProjectCode(ledger.folder.snapshot(stored.snapshot), project)
-                    runner = runner or await runners.start(
-                        RunnerSetup(code), preload=Preload.TRAINER
-                    )
+                    setup = RunnerSetup(code, variables=config.variables)
+                    runner = runner or await config.runners.start(setup, preload=Preload.TRAINER)
                     order = SaveModule(trial.plan.desc, weights, home, partial)
                     if problem := await runner.ask(order):
                         raise RunFailed(problem)

@@ -24,7 +24,7 @@ class FileServer:
 
     def __init__(self, folder: RunFolder, inputs: Inputs) -> None:
         self._snapshot = folder.snapshot(inputs.stored.snapshot)
-        self._stored = inputs.stored
+        self._stored, self._pipeline = inputs.stored, inputs.pipeline
         self._writable = tuple(inputs.pipeline.writable)
         self._known: dict[Path, tuple[tuple[int, ...], str]] = {}
         self._paths: dict[str, set[Path]] = {}
@@ -53,7 +53,16 @@ class FileServer:
         inode = project.stat().st_ino
         upper = upper_folders(project)
         return wire.Bundle(
-            str(project), inode, code, tuple(data), python, folders, upper, self._writable
+            str(project),
+            inode,
+            code,
+            tuple(data),
+            python,
+            folders,
+            upper,
+            self._writable,
+            env=self._pipeline.env,
+            has_secrets=bool(self._pipeline.secrets),
         )
 
     def offer(self, folder: Path, names: Iterable[str]) -> tuple[wire.FileRef, ...]:

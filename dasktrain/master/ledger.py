@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 import asyncio
+import dataclasses
+import os
 import time
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from datetime import datetime
-from typing import TypeVar
+from typing import Any, TypeVar, cast
 
 from dasktrain import disk
 from dasktrain.core import events
 from dasktrain.core.run_state import RunState
 from dasktrain.core.trial_state import TrialState
+from dasktrain.protocol.masking import Mask
 from dasktrain.protocol.trial_files import LOG
 from dasktrain.store import deliveries
 from dasktrain.store.journal import JournalWriter
@@ -49,6 +52,9 @@ class Ledger:
         self._lock = lock
         self._clock_offset = time.time() - time.monotonic()
         self._tell = tell
+        secrets = {name: os.environ.get(name, "") for name in self.run.inputs.pipeline.secrets}
+        self._mask = Mask({name: value for name, value in secrets.items() if value}, os.environ)
+        """For what arises in the master, such as a sampler's error. Nodes mask their own."""
         self._said: set[str] = set()
         self._loop = asyncio.get_running_loop()
         self._disk = ThreadPoolExecutor(1, thread_name_prefix="disk")
@@ -62,7 +68,7 @@ class Ledger:
             self.failure.set_result(error)
 
     def say(self, text: str) -> None:
-        self._tell(text)
+        self._tell(self._mask.text(text))
         self.log(text)
 
     def say_once(self, text: str) -> None:
@@ -75,7 +81,7 @@ class Ledger:
             return
         stamp = datetime.now().astimezone().isoformat(timespec="seconds")
         try:
-            self._log.write(f"{stamp} {text}\n".encode(errors="backslashreplace"))
+            self._log.write(f"{stamp} {self._mask.text(text)}\n".encode(errors="backslashreplace"))
         except OSError as error:
             self._loop.call_soon_threadsafe(self.fail, error)
 
@@ -100,6 +106,7 @@ class Ledger:
 
     def record(self, event: events.Event) -> None:
         self.confirm_lock()
+        event = self._masked(event)
         self._journals[None].append(event)
         self.run.apply(event)
 
@@ -111,6 +118,7 @@ class Ledger:
             self._note_torn_end(self._journals[step])
         if isinstance(event, events.StepOpened) and event.afresh:
             self._archive(step, event.revision)
+        event = self._masked(event)
         self._journals[step].append(event)
         state = self.run.steps[step]
         state.apply(event)
@@ -129,6 +137,11 @@ class Ledger:
             case events.WeightsDropped():
                 trial = state.trials[event.number]
                 self.after_sync(deliveries.drop_weights, self.folder.trial(step, trial), trial)
+
+    def _masked(self, event: Any) -> events.Event:
+        if message := getattr(event, "message", None):
+            event = dataclasses.replace(event, message=self._mask.text(message))
+        return cast("events.Event", event)
 
     def _archive(self, step: str, revision: int) -> None:
         """Move a redone step's folders to the archive, before its `StepOpened` is recorded.

@@ -38,6 +38,7 @@ from dasktrain.nodes.provider import Provider
 from dasktrain.nodes.providers import canceller_of_leftover_jobs, make_provider, refuse_unservable
 from dasktrain.project.code import ProjectCode, resolve
 from dasktrain.protocol import link, wire
+from dasktrain.protocol.variables import KeyPair
 from dasktrain.store.lock import LockLost
 from dasktrain.store.requests import Answer, Request, take_requests
 from dasktrain.store.roster import Roster
@@ -172,7 +173,7 @@ class Master:
             else None,
             resolve=self._resolve,
         )
-        steps = self._steps = Steps(services, self._viewer, self._backups, self._config.runners)
+        steps = self._steps = Steps(services, self._viewer, self._backups, self._config)
         self._attempts = Attempts(
             ledger, dispatching, steps.open, other_nodes_may_come=not provider.is_fixed
         )
@@ -322,6 +323,8 @@ class Master:
                 return self._nodes.remove(call.node, "left")
             case wire.GetBundle():
                 return await asyncio.to_thread(lambda: self._file_server.bundle)
+            case wire.GetSecrets():
+                return KeyPair().encrypt(self._config.variables.secrets, call.public_key)
             case wire.GetChunk():
                 return await asyncio.to_thread(self._file_server.chunk, call)
         raise AssertionError(f"unknown call {call!r}")

@@ -17,7 +17,7 @@ from dasktrain.spec.track import require_mlflow
 from dasktrain.store.backup import check_target
 from dasktrain.store.requests import Request
 
-_READ_AT_THE_START = ("node_timeout", "reuse", "queues", "writable")
+_READ_AT_THE_START = ("secrets", "node_timeout", "reuse", "queues", "writable")
 _READ_ALL_ALONG = ("queues.jobs: ", "queues.wait: ")
 
 

@@ -9,6 +9,7 @@ from dasktrain.core import events, planning
 from dasktrain.core.step_order import StepOrder
 from dasktrain.errors import RunFailed
 from dasktrain.master.backups import Backups
+from dasktrain.master.config import MasterConfig
 from dasktrain.master.export import export_step
 from dasktrain.master.step_run import StepRun, StepServices
 from dasktrain.master.viewer import Viewer
@@ -16,17 +17,16 @@ from dasktrain.spec.plan import StepPlan
 from dasktrain.views.cause import cause
 from dasktrain.views.plans import describe_step
 from dasktrain.views.result_files import publish_models
-from dasktrain.worker.runners import Runners
 
 
 class Steps:
     def __init__(
-        self, services: StepServices, viewer: Viewer, backups: Backups, runners: Runners
+        self, services: StepServices, viewer: Viewer, backups: Backups, config: MasterConfig
     ) -> None:
         self.open: dict[str, StepRun] = {}
         """The steps that have been opened, and whose end has yet to be recorded."""
         self._services, self._ledger, self._run = services, services.ledger, services.ledger.run
-        self._viewer, self._backups, self._runners = viewer, backups, runners
+        self._viewer, self._backups, self._config = viewer, backups, config
 
     async def run(self) -> None:
         """Run each step once it is ready. Raises `RunFailed` at the end if any has failed."""
@@ -69,7 +69,7 @@ class Steps:
                 await self._run_step(plan)
             plan = self._run.inputs.plans[name]  # `dasktrain set` may have changed it meanwhile
             if plan.step.export:
-                await export_step(ledger, plan, plan.step.export, self._runners)
+                await export_step(ledger, plan, plan.step.export, self._config)
         except RunFailed as error:
             return str(error)
         return None

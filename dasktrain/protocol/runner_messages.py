@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from dasktrain.project.code import ProjectCode
+from dasktrain.protocol.variables import Variables
 from dasktrain.protocol.wire import Assignment, Outcome, Position, Report, TrialKey
 
 LENGTH = struct.Struct("<I")
@@ -39,6 +40,8 @@ class RunnerSetup:
 
     The head node's `/data/a.csv` is at `mirror/data/a.csv`.
     """
+    variables: Variables = field(default_factory=Variables, kw_only=True)
+    """The runner's fork server is started with these, since libraries read some at import."""
     notes: Path | None = None
     """Where the runner's `Guard` writes. `Runners.start` fills it in, and `workspace` too."""
     workspace: Path | None = None

@@ -109,6 +109,8 @@ class Bundle:
     """The project's folders that are on the head node's `sys.path`."""
     folders: tuple[str, ...] = ()
     """The project's upper folders, which a script may expect to find even if they are empty."""
+    env: dict[str, str] = field(default_factory=dict, kw_only=True)
+    has_secrets: bool = field(default=False, kw_only=True)
     writable: tuple[str, ...] = ()
 
 
@@ -310,6 +312,13 @@ class Goodbye(Call[None]):
 @dataclass(frozen=True)
 class GetBundle(Call[Bundle]):
     pass
+
+
+@dataclass(frozen=True)
+class GetSecrets(Call[bytes]):
+    """Answered with the values of `secrets`, encrypted to this key of a `KeyPair`."""
+
+    public_key: bytes
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,7 @@ from dasktrain.spec.plain import MISSING, same
 from dasktrain.spec.plan import StepPlan
 
 _NO_EFFECT_ON_RESULTS = {
+    *("secrets", "backup_seconds"),
     *("name", "tags", "backup", "track", "reuse", "node_timeout", "grace", "queues"),
     *("project", "files"),  # what counts is the content of the files
     "writable",

@@ -14,6 +14,7 @@ from dasktrain.spec.queues import Queues
 from dasktrain.spec.settings import Component, Settings, refuse, suggest
 from dasktrain.spec.space import Domain
 from dasktrain.spec.track import Track
+from dasktrain.spec.variables import Env, SecretNames
 from dasktrain.spec.work import DESC_KEYS, KINDS, WORK_KEYS
 from dasktrain.spec.work.command import long_form
 
@@ -248,7 +249,10 @@ class PipelineSpec(Settings):
     files: list[Text] = []
     writable: list[Annotated[Text, AfterValidator(_project_folder)]] = []
     tags: Any = None
+    env: Env = {}
+    secrets: SecretNames = []
     backup: Text | None = None
+    backup_seconds: Seconds = 600
     track: Track | None = None
     reuse: bool = False
     node_timeout: Annotated[float, Field(ge=1)] = 30.0
@@ -259,6 +263,12 @@ class PipelineSpec(Settings):
     def _distinct_steps(self) -> Self:
         # Some file systems take "Train" and "train" for one folder.
         _refuse_duplicates([step.name.casefold() for step in self.steps], "steps")
+        return self
+
+    @model_validator(mode="after")
+    def _no_secret_in_env(self) -> Self:
+        for name in sorted(self.env.keys() & self.secrets):
+            raise refuse("is in secrets too; keep one of them", "env", name)
         return self
 
     @model_validator(mode="after")

@@ -14,6 +14,7 @@ from dasktrain.project.code import ProjectCode
 from dasktrain.protocol import folder_shape, wire
 from dasktrain.protocol.link import Link, MasterError, python_version
 from dasktrain.protocol.trial_files import LOG, TRIALS_OWN_LOG, inside
+from dasktrain.protocol.variables import KeyPair, Variables
 from dasktrain.worker.file_watch import Edited, FileWatch
 from dasktrain.worker.scratch import Scratch
 
@@ -40,6 +41,7 @@ class NodeProject:
     watch: FileWatch
     scripts: dict[str, str] = field(default_factory=dict)
     """The first checksum of each script that trials have started from outside the snapshot."""
+    variables: Variables = field(default_factory=Variables)
 
     def on_head_node(self, path: str) -> str:
         return path.removeprefix(str(self.mirror)) if self.mirror else path
@@ -107,7 +109,12 @@ class Downloads:
 
         here = mirror / project.relative_to("/") if mirror else project
         code = ProjectCode(snapshot, here, bundle.import_folders, bundle.writable)
-        return NodeProject(code, mirror, await asyncio.to_thread(watch))
+        variables = Variables(bundle.env, await self._secrets() if bundle.has_secrets else {})
+        return NodeProject(code, mirror, await asyncio.to_thread(watch), variables=variables)
+
+    async def _secrets(self) -> dict[str, str]:
+        keys = KeyPair()
+        return keys.decrypt(await self._link.call(wire.GetSecrets(keys.public)))
 
     async def _fetch(self, files: Sequence[tuple[wire.FileRef, Path]], cache: bool) -> None:
         queue = iter(files)

@@ -61,7 +61,9 @@ class GroupRelay(Relay):
                 await folders.remove()
 
     async def _take_in(self, assignment: wire.Assignment, downloads: Downloads) -> RunTrial:
-        folders = self._folders[assignment.key] = TrialFolders(assignment, self._scratch)
+        folders = self._folders[assignment.key] = TrialFolders(
+            assignment, self._scratch, self._runner.log.mask
+        )
         await folders.fetch(downloads)
         return RunTrial(assignment, folders.own, folders.parent)
 

@@ -34,7 +34,7 @@ class AttemptRelay(Relay):
         project: NodeProject,
     ) -> None:
         super().__init__(assignment, runner, link, scratch, project)
-        self._folders = TrialFolders(assignment, scratch)
+        self._folders = TrialFolders(assignment, scratch, runner.log.mask)
         self._reports: list[wire.Report] = []
         self._progress: wire.Progress | None = None
         self._send_lock = asyncio.Lock()
@@ -67,7 +67,8 @@ class AttemptRelay(Relay):
                 last = await self._upload() if should_upload else {}
             except UnsavableFolder as error:
                 await self._runner.kill()
-                end, last = wire.Outcome(error=f"trial.folder cannot be saved: {error}"), {}
+                problem = self._runner.log.mask.text(f"trial.folder cannot be saved: {error}")
+                end, last = wire.Outcome(error=problem), {}
             while len(log := self._runner.log.read()) == wire.CHUNK_BYTES:
                 await self._send(log=log)
             await self._check_files(before_saving=True)

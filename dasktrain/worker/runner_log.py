@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import os
 
+from dasktrain.protocol.masking import Mask, MaskedStream
 from dasktrain.protocol.wire import CHUNK_BYTES
 
 _MAX_HELD_BYTES = 2 * CHUNK_BYTES
@@ -17,7 +18,10 @@ class RunnerLog:
     times only the end of the output is kept.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, mask: Mask) -> None:
+        self.mask, self._masking = mask, MaskedStream(mask)
+        self.is_between_trials = False
+        """Then no output is held back in case it goes on as a secret."""
         self._descriptor, self.writing_end = os.pipe()
         os.set_blocking(self._descriptor, False)
         self._held = bytearray()
@@ -31,6 +35,8 @@ class RunnerLog:
         """The next part of the output, of at most a chunk."""
         while len(self._held) < CHUNK_BYTES and self._take():
             pass
+        if len(self._held) < CHUNK_BYTES and (self._has_ended or self.is_between_trials):
+            self._held += self._masking.flush()
         part = bytes(self._held[:CHUNK_BYTES])
         del self._held[:CHUNK_BYTES]
         self._listen(not self._has_ended)
@@ -55,7 +61,7 @@ class RunnerLog:
             data = b"" if self._has_ended else os.read(self._descriptor, 1 << 16)
         except BlockingIOError:
             return False
-        self._held += data
+        self._held += self._masking.feed(data)
         self._has_ended = not data
         return bool(data)
 

@@ -21,7 +21,9 @@ import dasktrain
 from dasktrain import disk
 from dasktrain.errors import InputError
 from dasktrain.project.notes import read_notes, workspace_beside
-from dasktrain.protocol.runner_messages import LENGTH, RunnerSetup, encode
+from dasktrain.protocol.masking import Mask
+from dasktrain.protocol.runner_messages import LENGTH, Ended, RunnerSetup, encode
+from dasktrain.protocol.variables import Variables
 from dasktrain.protocol.wire import Preload
 from dasktrain.worker.runner_log import RunnerLog
 from dasktrain.worker.scratch import Scratch
@@ -91,6 +93,7 @@ class Runner:
         self._reader, self._writer = await asyncio.open_unix_connection(sock=channel)
 
     def send(self, message: object) -> None:
+        self.log.is_between_trials = False
         self._writer.write(encode(message))
 
     def answer_commit(self) -> None:
@@ -100,9 +103,11 @@ class Runner:
     async def receive(self) -> Any:
         try:
             (length,) = LENGTH.unpack(await self._reader.readexactly(LENGTH.size))
-            return pickle.loads(await self._reader.readexactly(length))
+            message = pickle.loads(await self._reader.readexactly(length))
         except (asyncio.IncompleteReadError, ConnectionError):
             raise RunnerDied(await self.kill()) from None
+        self.log.is_between_trials = isinstance(message, Ended)
+        return self.log.mask.message(message)
 
     async def ask(self, message: object) -> Any:
         self.send(message)
@@ -196,22 +201,30 @@ class Runners:
     def __init__(self, scratch: Scratch, environment: Mapping[str, str] = os.environ) -> None:
         self._scratch, self._environment = scratch, environment
         self._spawners: dict[tuple[int, Preload], _Spawner] = {}
+        self._variables = Variables()
         self._starting = threading.Lock()  # a master and its own node have a thread each
 
-    def start_spawner(self, cpus: int, preload: Preload) -> _Spawner:
+    def start_spawner(self, cpus: int, preload: Preload, variables: Variables) -> _Spawner:
         with self._starting:
+            if variables != self._variables:  # as under a new master
+                self.close()
+                self._variables = variables
             spawner = self._spawners.get((cpus, preload))
             if spawner is None or spawner.process.poll() is not None:
                 if spawner:
                     spawner.close()
-                spawner = self._spawners[cpus, preload] = _Spawner(cpus, preload, self._environment)
+                environment = {**self._environment, **variables.env, **variables.secrets}
+                spawner = self._spawners[cpus, preload] = _Spawner(cpus, preload, environment)
             return spawner
 
     async def start(self, setup: RunnerSetup, *, preload: Preload) -> Runner:
         # A runner with GPUs imports torch itself, so that nothing can have looked at CUDA
         # before its mask is set.
-        spawner = self.start_spawner(setup.cpus, Preload.NOTHING if setup.devices else preload)
-        log, notes = RunnerLog(), self._scratch.new_path("notes")
+        spawner = self.start_spawner(
+            setup.cpus, Preload.NOTHING if setup.devices else preload, setup.variables
+        )
+        mask = Mask(setup.variables.secrets, self._environment)
+        log, notes = RunnerLog(mask), self._scratch.new_path("notes")
         (lifeline, channel, answers), theirs = zip(
             *(socket.socketpair() for _ in range(3)), strict=True
         )

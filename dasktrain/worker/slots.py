@@ -136,7 +136,9 @@ class Slots:
         if self._project is None or (self._project.done() and self._project.exception()):
             self._project = asyncio.create_task(self._downloads.project())
         project = await asyncio.shield(self._project)
-        setup = RunnerSetup(project.code, order.cpus, order.cards, project.mirror)
+        setup = RunnerSetup(
+            project.code, order.cpus, order.cards, project.mirror, variables=project.variables
+        )
         settings = (setup, order.preload, order.fresh_process)
         claim = wire.Claim(order.slot)
         await self._retire_warm(keep=settings)

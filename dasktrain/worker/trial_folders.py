@@ -8,6 +8,7 @@ from typing import Any
 
 from dasktrain import disk
 from dasktrain.protocol import folder_shape, wire
+from dasktrain.protocol.masking import Mask
 from dasktrain.protocol.trial_files import inside
 from dasktrain.worker.downloads import Downloads
 from dasktrain.worker.scratch import Scratch
@@ -15,17 +16,17 @@ from dasktrain.worker.uploads import Uploads
 
 
 class TrialFolders:
-    def __init__(self, assignment: wire.Assignment, scratch: Scratch) -> None:
-        self.assignment = assignment
+    def __init__(self, assignment: wire.Assignment, scratch: Scratch, mask: Mask) -> None:
+        self.assignment, self._mask = assignment, mask
         self.own, self.parent = scratch.new_path("trial"), scratch.new_path("parent")
         self.remarks: dict[str, None] = {}
         """The worker's own lines for the end of the trial's log, each once."""
-        self._uploads = Uploads(self.own)
+        self._uploads = Uploads(self.own, mask)
 
     @property
     def closing_lines(self) -> bytes:
         lines = "".join(f"dasktrain: {line}\n" for line in self.remarks)
-        return lines.encode(errors="backslashreplace")
+        return self._mask.log(lines.encode(errors="backslashreplace"))
 
     async def fetch(self, downloads: Downloads) -> None:
         assignment = self.assignment
@@ -59,6 +60,8 @@ class TrialFolders:
         for name, target in self._uploads.leaving_links.items():
             line = f"the link {name} leaves trial.folder, so {target} is not saved with it"
             self.remarks[line] = None
+        for name in sorted(self._uploads.masked):
+            self.remarks[f"{name} held a secret, and is stored with stars in its place"] = None
         return {"pieces": pieces, "listing": self._uploads.listing}
 
     async def remove(self) -> None:

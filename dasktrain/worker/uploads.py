@@ -13,7 +13,9 @@ from pathlib import Path
 
 from dasktrain.disk import sha256_of, stamp_of
 from dasktrain.protocol import folder_shape, wire
+from dasktrain.protocol.masking import Mask
 from dasktrain.protocol.trial_files import LOG, TRIALS_OWN_LOG, is_part_of
+from dasktrain.worker.masked_files import MaskedFile
 
 _FAULTS_OF_THE_TRIAL = (errno.ELOOP, errno.EACCES, errno.ENAMETOOLONG, errno.ENOTDIR, errno.EEXIST)
 _MAX_NAME_BYTES = 2048
@@ -25,8 +27,10 @@ class UnsavableFolder(Exception):
 
 
 class Uploads:
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
+    def __init__(self, folder: Path, mask: Mask) -> None:
+        self._folder, self._mask = folder, mask
+        self.masked: set[str] = set()
+        """The files that held a secret."""
         self._stamps: dict[str, tuple[int, ...]] = {}
         """The stamps that vouch for `listing`. Without one, a file's hash has to."""
         self.listing: dict[str, wire.FileSum] = {}
@@ -67,7 +71,9 @@ class Uploads:
         sent, self.listing = self.listing, {}
         stamps, self._stamps = self._stamps, {}
         for name, status in contents.files.items():
-            stored = TRIALS_OWN_LOG if name == LOG else name
+            stored = (
+                TRIALS_OWN_LOG if name == LOG else os.fsdecode(self._mask.data(os.fsencode(name)))
+            )
             known, stamp = sent.get(stored), stamp_of(status)
             try:
                 if (known and stamps.get(stored) == stamp) or (
@@ -83,16 +89,15 @@ class Uploads:
                 self._stamps[stored] = stamp
 
     def _pieces_of(self, path: Path, stored: str, status: os.stat_result) -> Iterator[wire.Piece]:
-        digest = hashlib.sha256()
-        with path.open("rb") as file:
-            while True:
-                offset = file.tell()
-                data = file.read(min(wire.CHUNK_BYTES, status.st_size - offset))
-                digest.update(data)
-                yield wire.Piece(stored, offset, data, zlib.crc32(data))
-                if not data or file.tell() == status.st_size:
-                    break
-            self.listing[stored] = _sum(status, file.tell(), digest.hexdigest())
+        digest, offset = hashlib.sha256(), 0
+        file = MaskedFile(path, self._mask, self._folder.parent)
+        for data in file.chunks(status.st_size):
+            digest.update(data)
+            yield wire.Piece(stored, offset, data, zlib.crc32(data))
+            offset += len(data)
+        self.listing[stored] = _sum(status, offset, digest.hexdigest())
+        if file.held_a_secret:
+            self.masked.add(stored)
 
 
 def _sum(status: os.stat_result, size: int, sha256: str) -> wire.FileSum:
