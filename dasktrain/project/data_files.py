@@ -1,14 +1,15 @@
-"""The data files that a pipeline names, by content hash."""
+"""The data files that a pipeline names or a trial reads, by content hash."""
 
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
 from dasktrain.disk import sha256_of
 from dasktrain.errors import InputError
 from dasktrain.project.markers import REPORTS, VIRTUAL_ENVIRONMENT
+from dasktrain.spec.plain import digest
 from dasktrain.spec.settings import suggest
 
 Stamp = tuple[int, int, str] | tuple[int, int, str, int]
@@ -70,12 +71,39 @@ def _files(path: Path, ancestors: tuple[Path, ...]) -> Iterator[Path]:
 def stamp(project: Path, name: str, known: Mapping[str, Stamp]) -> Stamp:
     """The file's stamp. The file is hashed only if its size or a time differs from `known`."""
     path = project / name
+    is_listing = path.name.startswith("*") and not path.exists()
     try:
-        status = path.stat()
+        status = (path.parent if is_listing else path).stat()
         size, modified, changed = status.st_size, status.st_mtime_ns, status.st_ctime_ns
         before = known.get(name)
         if before and tuple(before) == (size, modified, before[2], changed)[: len(before)]:
             return before
-        return size, modified, sha256_of(path), changed
+        return size, modified, _hash_of_listing(path) if is_listing else sha256_of(path), changed
     except OSError as error:
         raise InputError(f"{path}: cannot be read: {error.strerror}") from None
+
+
+def stamp_if_there(project: Path, name: str, known: Mapping[str, Stamp]) -> Stamp | None:
+    try:
+        return stamp(project, name, known)
+    except InputError:
+        return None
+
+
+def listing_name(name: str) -> str | None:
+    """The name that stands for a file's siblings of the same suffix, such as `data/*.csv`.
+
+    It is stamped like a file, by their names. The project's own folders have none, as runs and
+    exports come to be among them.
+    """
+    folder, suffix = os.path.dirname(name), os.path.splitext(name)[1]
+    return os.path.join(folder, f"*{suffix}") if folder or suffix else None
+
+
+def _hash_of_listing(path: Path) -> str:
+    names = (name for name in os.listdir(path.parent) if not name.startswith((".", "__pycache__")))
+    return digest(sorted(name for name in names if os.path.splitext(name)[1] == path.name[1:]))
+
+
+def is_within(name: str, folders: Iterable[str]) -> bool:
+    return name.startswith(tuple(f"{folder}/" for folder in folders))

@@ -5,7 +5,11 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass, field
 from enum import IntEnum
-from typing import Any, Generic, Literal, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, Literal, NamedTuple, TypeVar
+
+if TYPE_CHECKING:
+    from dasktrain.project.data_files import Stamp
+    from dasktrain.project.libraries import Library
 
 GREETING = "dasktrain_greeting"
 """The scheduler handler that returns the master's package versions.
@@ -256,6 +260,15 @@ class Outcome:
 
 
 @dataclass(frozen=True)
+class Environment:
+    """What an attempt has imported so far. The fields are those of the event `EnvironmentSeen`."""
+
+    python: str
+    packages: dict[str, str]
+    direct: list[str]
+
+
+@dataclass(frozen=True)
 class Death:
     """The trial's process ended without an outcome."""
 
@@ -349,6 +362,8 @@ class Update(Call[Verdict]):
     log: bytes = b""
     reports: tuple[Report, ...] = ()
     progress: Progress | None = None
+    environment: Environment | None = None
+    """With a checkpoint or an end."""
     pieces: tuple[Piece, ...] = ()
     listing: dict[str, FileSum] | None = None
     """With a checkpoint or an outcome: every file that the trial's folder now holds."""
@@ -423,6 +438,26 @@ class GiveUp(Call[None]):
 
     slot: str
     cause: str
+
+
+@dataclass(frozen=True)
+class Imported(Call[str | None]):
+    """The libraries that a slot's code imports. Answered with why the node is unfit, if it is."""
+
+    slot: str
+    libraries: tuple[Library, ...]
+
+
+@dataclass(frozen=True)
+class FilesRead(Call[str | None]):
+    """Trials have read these files. Answered with one that the run knows otherwise, if any."""
+
+    files: dict[str, Stamp]
+
+
+@dataclass(frozen=True)
+class GetFilesRead(Call["dict[str, Stamp]"]):
+    pass
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ _NO_EFFECT_ON_RESULTS = {
     *("secrets", "backup_seconds"),
     *("name", "tags", "backup", "track", "reuse", "node_timeout", "grace", "queues"),
     *("project", "files"),  # what counts is the content of the files
-    "writable",
+    *("writable", "may_differ"),
 }
 _STEP_KEYS_WITHOUT_EFFECT = {
     "after",

@@ -248,6 +248,7 @@ class PipelineSpec(Settings):
     steps: Annotated[list[Step], Field(min_length=1)]
     files: list[Text] = []
     writable: list[Annotated[Text, AfterValidator(_project_folder)]] = []
+    may_differ: list[Text] | Literal["all"] = []
     tags: Any = None
     env: Env = {}
     secrets: SecretNames = []

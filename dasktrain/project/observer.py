@@ -1,0 +1,215 @@
+"""Noting which packages a trial's processes import, and which files of the project they read.
+
+A note is a kind, a process id, a detail and a path, with tabs between them and a NUL at the end.
+`worker/usage.py` reads them. The limits that `guard.py` states hold for this file too.
+"""
+
+from __future__ import annotations
+
+import os
+import sys
+
+from .notes import workspace_beside
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from types import FrameType
+    from typing import Any
+
+PYTHON = "v"
+"""A Python has started. The detail is its version."""
+PACKAGE = "p"
+"""A top-level package or module was imported. The detail is `DIRECT` if the user's code did it."""
+CODE = "c"
+"""A file of the user's code has run."""
+READ = "r"
+"""A file was read. The detail is its size, modification time and change time, as the trial saw."""
+LISTED = "l"
+"""A folder was listed."""
+DIRECT = "direct"
+
+_DASKTRAIN = os.path.dirname(os.path.dirname(os.path.abspath(__file__))) + "/"
+_TRAINER = f"{_DASKTRAIN}training/"
+_STANDARD = os.path.dirname(os.__file__) + "/"
+_IMPORTERS = tuple(
+    place + name for place in ("<frozen ", _STANDARD) for name in ("importlib", "runpy", "pkgutil")
+)
+_SITES = {"site-packages", "dist-packages"}
+_NO_INPUTS = {*_SITES, ".cache", ".git", "__pycache__"}
+_SEPARATORS = str.maketrans(dict.fromkeys("'\"=;|&<>()@`", " "))
+
+
+def usage_beside(notes: str) -> str:
+    """The file to which the observers of one runner append."""
+    return f"{notes}-usage"
+
+
+class Observer:
+    """An audit hook. Files of the project go by relative names, however a trial reaches them."""
+
+    def __init__(self, project: str, notes: str) -> None:
+        self._project, self._file = project, usage_beside(notes)
+        self._workspace, self._scratch = workspace_beside(notes), os.path.dirname(notes) + "/"
+        self._stand_in = "/" + "/".join(project.strip("/").split("/")[-3:]) + "/"
+        """How the path ends of a folder in the workspace that stands in for the project."""
+        self._roots = {project.rstrip("/") + "/": ""}
+        self._passed: tuple[str, ...] = ("<", _DASKTRAIN)
+        """How the files begin that need no note, such as those of a noted library."""
+        self._users_code: set[str] = set()
+        self._written: set[str] = set()
+        self._noted: set[tuple[str, str, str]] = set()
+
+    def install(self) -> None:
+        with os.scandir(self._project) as entries:
+            for link in (entry for entry in entries if entry.is_symlink()):
+                target = os.path.realpath(link.path) + "/"
+                if not f"{self._project}/".startswith(target):
+                    self._roots[target] = f"{link.name}/"
+        self._note(PYTHON, sys.version.split()[0], "")
+        for module in list(sys.modules.values()):
+            # Past `__getattribute__`, which would load a lazy module.
+            names = object.__getattribute__(module, "__dict__") if type(module) is type(os) else {}
+            if isinstance(file := names.get("__file__"), str):
+                self._imported(file, None)
+        handlers: dict[str, Any] = {
+            "open": lambda path, _, flags: self._opened(path, flags),
+            "exec": lambda code: self._imported(code.co_filename, sys._getframe(2)),
+            "import": lambda _, file, *rest: file and self._loaded(file, sys._getframe(2)),
+            "ctypes.dlopen": self._opened,
+            "sqlite3.connect": self._connected,
+            "os.listdir": self._listed,
+            "os.scandir": self._listed,
+            "os.system": self._started,
+            "os.exec": lambda _, words, env: self._started(words),
+            "os.posix_spawn": lambda _, words, env: self._started(words),
+            "subprocess.Popen": lambda _, words, cwd, env: self._started(words, cwd),
+        }
+
+        def audit(event: str, arguments: tuple[object, ...]) -> None:
+            if event in handlers:
+                try:  # noqa: SIM105  (importing contextlib would slow every Python's start)
+                    handlers[event](*arguments)
+                except (OSError, TypeError, ValueError, AttributeError):
+                    pass  # the call has no file to read, and Python is about to say so itself
+
+        sys.addaudithook(audit)
+
+    # Imports
+
+    def _loaded(self, extension: str, frame: FrameType) -> None:
+        self._imported(extension, frame)
+        self._opened(extension)
+
+    def _imported(self, file: str, frame: FrameType | None) -> None:
+        """`frame` runs the file. Without one it was imported before the user's code."""
+        if file.startswith(self._passed):
+            return
+        if _is_standard(file) or file in self._users_code:
+            return
+        name, package = self._name_of(file), os.path.abspath(file)
+        while name is None and os.path.isfile(f"{os.path.dirname(package)}/__init__.py"):
+            package = os.path.dirname(package)
+        if name is None:
+            is_direct = frame is not None and self._is_asked_for_by_the_user(frame)
+            self._note(PACKAGE, DIRECT if is_direct else "", package)
+        if name is None and _is_installed(package):
+            self._passed += (package if package.endswith(".py") else f"{package}/",)
+        elif frame is not None:
+            self._users_code.add(file)
+            self._note(CODE, "", name or os.path.abspath(file))
+
+    def _is_asked_for_by_the_user(self, frame: FrameType | None) -> bool:
+        while frame and frame.f_code.co_filename.startswith(_IMPORTERS):
+            frame = frame.f_back
+        if frame is None:  # python -m
+            return True
+        file = frame.f_code.co_filename
+        return file in self._users_code or (file == "<string>" and frame.f_back is None)
+
+    # Files
+
+    def _opened(self, path: Any, flags: int = os.O_RDONLY) -> None:
+        if isinstance(path, int) or not (name := self._name_of(path)) or name in self._written:
+            return
+        if flags & (os.O_TRUNC | os.O_EXCL):
+            self._written.add(name)
+        elif not flags & os.O_WRONLY and not _caller().startswith(_DASKTRAIN):
+            self._read(path)
+
+    def _read(self, path: Any) -> None:
+        if (name := self._name_of(path)) and name not in self._written:
+            status = os.stat(path)
+            self._note(READ, f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}", name)
+
+    def _connected(self, database: Any) -> None:
+        path = os.fsdecode(database)
+        self._opened(path[len("file:") :].partition("?")[0] if path.startswith("file:") else path)
+
+    def _listed(self, path: Any) -> None:
+        name = self._name_of(path or ".")
+        if name is not None and not _caller(_IMPORTERS).startswith((_DASKTRAIN, *_IMPORTERS)):
+            self._note(LISTED, "", name)
+
+    def _started(self, command: Any, folder: Any = None, in_script: bool = False) -> None:
+        """Another program is not observed, so it counts as reading the files that its words name.
+
+        The words of a shell script that it names count too.
+        """
+        parts = list(map(os.fsdecode, command if isinstance(command, (list, tuple)) else [command]))
+        for word in {*parts, *" ".join(parts).translate(_SEPARATORS).split()}:
+            path = os.path.join(os.fsdecode(folder or ""), word)
+            if os.path.isfile(path) and self._name_of(path):
+                self._read(path)
+                if word.endswith(".sh") and not in_script:
+                    with open(path, "rb") as script:
+                        self._started(script.read(), folder, True)
+
+    def _name_of(self, path: Any) -> str | None:
+        """The path from the project, which is empty for the project itself. `None` for no input."""
+        full = os.path.abspath(os.fsdecode(path)) + "/"
+        if full.startswith(self._workspace):
+            _, found, name = full.partition(self._stand_in)
+        elif full.startswith(self._scratch) and not self._project.startswith(self._scratch):
+            return None
+        else:
+            found = next((root for root in self._roots if full.startswith(root)), "")
+            name = self._roots.get(found, "") + full[len(found) :]
+        return name[:-1] if found and _NO_INPUTS.isdisjoint(name.split("/")) else None
+
+    def _note(self, kind: str, detail: str, path: str) -> None:
+        if (kind, detail, path) not in self._noted:
+            # Opened each time, since the worker starts a new file once this one is large.
+            file = os.open(self._file, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600)
+            try:
+                os.write(file, os.fsencode(f"{kind}\t{os.getpid()}\t{detail}\t{path}\0"))
+            finally:
+                os.close(file)
+            self._noted.add((kind, detail, path))
+
+
+def _is_standard(file: str) -> bool:
+    return file.startswith(_STANDARD) and _SITES.isdisjoint(file.split("/"))
+
+
+def _is_installed(package: str) -> bool:
+    if not _SITES.isdisjoint(package.split("/")):
+        return True
+    return any(name.endswith(".dist-info") for name in os.listdir(os.path.dirname(package)))
+
+
+def _caller(also: tuple[str, ...] = ()) -> str:
+    """The file that caused the event, past the hooks and the standard library except for `also`.
+
+    It is empty for the trainer, which reads files for the user.
+    """
+    frame: FrameType | None = sys._getframe(1)
+    while frame and frame.f_code.co_filename == __file__:
+        frame = frame.f_back
+    while frame:
+        file = frame.f_code.co_filename
+        is_open = file.startswith(_DASKTRAIN) and frame.f_code.co_name == "__call__"  # the guard's
+        is_passed = is_open or file.startswith("<frozen ") or _is_standard(file)
+        if not is_passed or file.startswith(also):
+            return "" if file.startswith(_TRAINER) else file
+        frame = frame.f_back
+    return ""

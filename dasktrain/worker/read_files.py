@@ -1,0 +1,137 @@
+"""The project's files that a node's trials have read, though the pipeline does not name them."""
+
+from __future__ import annotations
+
+import asyncio
+import functools
+import os
+import stat
+import time
+from collections.abc import Collection, Iterator, Mapping
+from pathlib import Path
+from typing import NamedTuple
+
+from dasktrain.errors import InputError
+from dasktrain.project.data_files import Stamp, is_within, listing_name, stamp
+from dasktrain.project.markers import FOREIGN_FOLDER_MARKERS
+from dasktrain.protocol import wire
+from dasktrain.protocol.link import Link
+from dasktrain.threads import in_daemon_thread
+from dasktrain.worker.file_watch import Edited
+
+_FEW_FILES = 1000
+_PAUSE_FOR_EACH_SECOND = 50
+
+
+class Read(NamedTuple):
+    name: str
+    """The path from the project."""
+    seen: tuple[int, ...] | None
+    """The file's size, modification time and change time as the trial opened it, if known."""
+
+
+class ReadFiles:
+    """Hashes each file once, declares it to the master, and raises `Edited` once it has changed.
+
+    Every read is compared with the hashed file. A *sweep* also finds an edit to a file that a
+    trial holds open.
+    """
+
+    def __init__(self, link: Link, project: Path, bundle: wire.Bundle) -> None:
+        self._link, self._project, self._head_project = link, project, Path(bundle.project)
+        self._code = {file.name for file in bundle.code}
+        self._named = {os.path.normpath(project / file.name) for file in bundle.data}
+        self._writable = bundle.writable
+        self._stamps: dict[str, Stamp] = {}
+        """What this node has declared."""
+        self._recorded: Mapping[str, Stamp] | None = None
+        """What the run knew before, which spares this node the hashing."""
+        self._listed: set[str] = set()
+        self._listings: dict[str, set[str]] = {}
+        """By folder, the listings that would lead to a file that was read."""
+        self._is_foreign = functools.cache(self._is_foreign_folder)
+        self._lock = asyncio.Lock()
+        self._next_sweep = 0.0
+
+    async def check(
+        self, reads: Collection[Read], listed: Collection[str], since: int, *, before_saving: bool
+    ) -> None:
+        """Take in what a trial has done. It began at `since`, in nanoseconds."""
+        reads = [read for read in reads if read.name not in self._code]
+        self._listed.update(listed)
+        is_few = len(self._stamps) <= _FEW_FILES
+        is_due = (before_saving and is_few) or time.monotonic() > self._next_sweep
+        if not (reads or (listed and self._listings) or (is_due and self._stamps)):
+            return
+        async with self._lock:
+            if self._recorded is None:
+                self._recorded = await self._link.call(wire.GetFilesRead())
+            found: dict[str, Stamp] = {}
+            await in_daemon_thread(lambda: found.update(self._look(reads, since, sweep=is_due)))
+            new = {name: each for name, each in found.items() if name not in self._stamps}
+            if new and (differing := await self._link.call(wire.FilesRead(new))):
+                raise Edited(differing)
+            self._stamps |= found
+
+    def _look(self, reads: Collection[Read], since: int, *, sweep: bool) -> dict[str, Stamp]:
+        names = [read.name for read in set(reads) if self._is_new_input(read, since)]
+        if self._project == self._head_project:  # a mirror's folders are not whole
+            listings = (self._listings.get(folder, ()) for folder in list(self._listed))
+            names += [name for each in listings for name in each if name not in self._stamps]
+        found = dict(self._restamped(names))
+        if sweep:
+            start = time.monotonic()
+            found |= self._restamped(list(self._stamps))
+            self._next_sweep = start + _PAUSE_FOR_EACH_SECOND * (time.monotonic() - start)
+        return found
+
+    def _is_new_input(self, read: Read, since: int) -> bool:
+        """Whether the file may need hashing. One that the trial wrote itself is no input."""
+        name, seen = read
+        if known := self._stamps.get(name):
+            return seen != (*known[:2], *known[3:])
+        if is_within(name, self._writable) or self._is_foreign(os.path.dirname(name)):
+            return False
+        try:
+            status = (self._root_of(name) / name).stat()
+        except OSError:
+            return False
+        if not stat.S_ISREG(status.st_mode):
+            return False
+        if seen and seen[:2] != (status.st_size, status.st_mtime_ns):
+            if seen[1] < since < status.st_ctime_ns:  # it was replaced just after it was read
+                raise Edited(name)
+            return False
+        way = name
+        while way and not way.startswith("../"):
+            if listing := listing_name(way):
+                self._listings.setdefault(os.path.dirname(way), set()).add(listing)
+            way = os.path.dirname(way)
+        return os.path.normpath(self._project / name) not in self._named
+
+    def _restamped(self, names: Collection[str]) -> Iterator[tuple[str, Stamp]]:
+        """The stamps of those files that are new or were touched."""
+        for name in names:
+            known = self._stamps.get(name)
+            try:
+                now = stamp(
+                    self._root_of(name), name, self._stamps if known else self._recorded or {}
+                )
+            except InputError:
+                if known:
+                    raise Edited(name) from None
+                continue  # the trial could not read it either
+            if known and known[2] != now[2]:
+                raise Edited(name)
+            if known != now:
+                yield name, now
+
+    def _root_of(self, name: str) -> Path:
+        """Code outside the project is in no mirror, so its name starts at the real project."""
+        return self._head_project if name.startswith("../") else self._project
+
+    def _is_foreign_folder(self, name: str) -> bool:
+        if not name or name.startswith(".."):
+            return False
+        markers = (self._project / name / marker for marker in FOREIGN_FOLDER_MARKERS)
+        return self._is_foreign(os.path.dirname(name)) or any(map(os.path.exists, markers))
