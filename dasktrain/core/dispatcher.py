@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from dasktrain.core import events
+from dasktrain.core.blame import Blame
 from dasktrain.core.cards import BrokenCards
 from dasktrain.core.decisions import StepDecisions
 from dasktrain.core.orders import CloseSlot, LeaseEnded, Notice, OpenSlot, Order
@@ -49,6 +50,7 @@ class _StepShare:
     paused_until: dict[NodeState, float] = field(default_factory=dict)
     breakdowns: Counter[NodeState] = field(default_factory=Counter)
     """How many of the step's slots have failed in a row, on each node."""
+    blame: Blame = field(default_factory=Blame)
 
 
 class Dispatcher:
@@ -71,7 +73,7 @@ class Dispatcher:
         self._is_contested = False
         """Whether a step may be waiting for room that another holds."""
         self._displaced: set[Gang] = set()
-        self._is_winding_down = False
+        self._is_winding_down = self._more_are_joining = False
 
     # Steps and nodes come and go
 
@@ -114,12 +116,16 @@ class Dispatcher:
 
     # Sharing the nodes out
 
-    def arrange(self, now: float, expected: Sequence[Offer] = ()) -> None:
+    def arrange(self, now: float, expected: Sequence[Offer] = (), *, joining: bool = False) -> None:
         """Open and close slots to suit what the steps can use. Call it after any change.
 
-        `expected` are nodes that have yet to join, which count for `gpus: auto`.
+        `expected` are nodes that have yet to join, which count for `gpus: auto`. With
+        `joining`, nodes of unknown size are on their way, and `auto` waits for them or for a GPU.
         """
+        self._more_are_joining = joining
         offers = [*(node.offer for node in self.nodes if not node.is_draining), *expected]
+        if joining:
+            offers = [offer for offer in offers if offer.gpu_ids]
         for step in self._running_steps():
             step.decisions.settle_gpus(offers)
             self._review_nodes(step)
@@ -143,6 +149,21 @@ class Dispatcher:
                 causes = (f"GPU {card}: {cause}" for card, cause in node.broken_cards.items())
                 self._rule_out(node, name, f"too few of its GPUs work ({'; '.join(causes)})")
         step.shape = shape
+        self._suspend_suspects(step)
+
+    def _suspend_suspects(self, step: _StepShare) -> None:
+        name, suspects = step.decisions.plan.name, step.blame.suspended()
+        for node in self.nodes:
+            is_suspended = node in suspects and self._has_trusted_node(step, besides=node)
+            (node.suspended.add if is_suspended else node.suspended.discard)(name)
+
+    def _has_trusted_node(self, step: _StepShare, besides: NodeState) -> bool:
+        name, shape = step.decisions.plan.name, step.decisions.shape
+        return self._more_are_joining or any(
+            shape and shape.slots_on(node.working_offer) and not step.blame.is_suspect(node)
+            for node in self.nodes
+            if node is not besides and not node.is_draining and name not in node.unfit
+        )
 
     def _review(self, gang: Gang) -> None:
         if gang.lease:
@@ -329,11 +350,37 @@ class Dispatcher:
         for slot in lease.gang.slots:
             self._steps[lease.gang.step].breakdowns.pop(slot.node, None)
 
+    def note_report(self, lease: Lease) -> None:
+        self._steps[lease.gang.step].blame.has_worked.add(lease.gang.slots[0].node)
+
+    def retry_elsewhere(self, lease: Lease, trial: TrialState, cause: str, now: float) -> bool:
+        """Take back a trial that has failed, if its node may be at fault. Else call `finish`."""
+        step, node = self._steps[lease.gang.step], lease.gang.slots[0].node
+        has_timed_out = now - trial.attempts[-1].start >= (
+            step.decisions.plan.step.timeout or math.inf
+        )
+        if len(lease.gang.slots) > 1 or has_timed_out:
+            return False
+        can_move = self._has_trusted_node(step, besides=node)
+        if moves := step.blame.note_error(node, trial, cause, can_move=can_move):
+            why = f"it failed on {node.offer.host}, and is tried on another node: {cause}"
+            self._leave(lease, trial).lose(trial, "blameless", why, now)
+        self._suspend_suspects(step)
+        return moves
+
     def finish(self, lease: Lease, trial: TrialState, ending: events.TrialEnded) -> None:
+        if ending.status != "error":
+            self._note_success(lease, trial)
         self._leave(lease, trial).end(trial, ending)
 
     def pause(self, lease: Lease, trial: TrialState, now: float) -> None:
+        self._note_success(lease, trial)
         self._leave(lease, trial).pause(trial, now)
+
+    def _note_success(self, lease: Lease, trial: TrialState) -> None:
+        name, node = lease.gang.step, lease.gang.slots[0].node
+        for bad, cause in self._steps[name].blame.note_success(node, trial).items():
+            self._rule_out(bad, name, f"trials fail there and run elsewhere: {cause}")
 
     def _leave(self, lease: Lease, trial: TrialState) -> StepDecisions:
         lease.trials.remove(trial)
@@ -424,12 +471,18 @@ class Dispatcher:
         self._rule_out(slot.node, slot.gang.step, cause)
         self._drop(slot, "blameless", f"{slot.node.offer.host} could not run it", now)
 
+    def slot_failed(self, slot: Slot, cause: str, now: float) -> None:
+        """The slot's node has a fault that may pass, so only `MAX_BREAKDOWNS` rule it out."""
+        slot.problem = cause
+        self._steps[slot.gang.step].paused_until[slot.node] = self._clock() + PAUSE_SECONDS
+        self._drop(slot, "blameless", f"{slot.node.offer.host} could not run it: {cause}", now)
+
     def slot_ended(self, slot: Slot, problem: str | None, now: float) -> None:
         """The slot's runner is gone, or its node is, so its room is free."""
         if self.slots.pop(slot.name, None) is None:
             return
         node, name = slot.node, slot.gang.step
-        step = self._steps[name]
+        step, problem = self._steps[name], slot.problem or problem
         node.slots.remove(slot)
         if slot.state is not SlotState.CLOSING:
             step.paused_until[node] = self._clock() + PAUSE_SECONDS

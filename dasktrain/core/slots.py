@@ -46,6 +46,8 @@ class NodeState:
     """Every slot that holds some of the node's cores and cards, the closing ones too."""
     unfit: dict[str, str] = field(default_factory=dict)
     """The steps that the node is ruled out for, each with the cause."""
+    suspended: set[str] = field(default_factory=set)
+    """The steps that it gets no trials of until one that failed here has run elsewhere."""
     busy_cards: dict[str, tuple[float, str]] = field(default_factory=dict)
     """Cards that others were found to use: the dispatcher's time to try each again, and why."""
     broken_cards: dict[str, str] = field(default_factory=dict)
@@ -71,7 +73,7 @@ class NodeState:
         return names[self.offer.gpu_ids.index(card)] if names else f"{self.name}/{card}"
 
     def serves(self, step: str) -> bool:
-        return not self.is_draining and step not in self.unfit
+        return not self.is_draining and step not in self.unfit and step not in self.suspended
 
 
 class SlotState(Enum):
@@ -94,6 +96,8 @@ class Slot:
     state: SlotState = SlotState.STARTING
     has_begun: bool = False
     """Whether its future has got a thread of the node's Dask worker."""
+    problem: str | None = None
+    """Why its node has given it up for now."""
 
     @property
     def waits_for_a_thread(self) -> bool:

@@ -6,6 +6,7 @@ import asyncio
 import dataclasses
 import functools
 import importlib.util
+import re
 from collections.abc import Mapping
 
 from dasktrain.core.checkpoint import Checkpoint
@@ -24,6 +25,7 @@ from dasktrain.views.cause import cause
 from dasktrain.views.plans import in_words
 
 _STALE = wire.Verdict(stale=True)
+_NO_MODULE = re.compile(r"^ModuleNotFoundError: No module named '(\w+)'$")
 
 
 class Attempts:
@@ -138,6 +140,8 @@ class Attempts:
                 self._take_failure_of_all(call.end, lease, step)
             return wire.Verdict(stale=not trials)
         (trial,) = trials
+        if call.reports or call.progress:
+            self._dispatcher.note_report(lease)
         try:
             for each in call.reports:
                 step.decisions.report(
@@ -206,10 +210,10 @@ class Attempts:
             step.decisions.checkpoint(trial, Checkpoint(name, call.checkpoint, checksums))
         elif isinstance(call.end, wire.Death):
             self._dispatcher.process_died(lease, call.end.how, self._ledger.now())
-        elif call.end and self._is_the_nodes_fault(call.end):
-            lack = f'it lacks the module "{call.end.missing_module}"'
+        elif call.end and (module := self._module_the_node_lacks(call.end)):
+            lack = f'it lacks the module "{module}"'
             self._dispatcher.node_unfit(lease.gang.slots[0], lack, self._ledger.now())
-        elif ending:
+        elif ending and not self._retry_elsewhere(call.end, lease, trial):
             delivery = self._inbox.hand_over(call) if ends_delivery else None
             sha256 = sha256_within(checksums, ending.weights) if ending.weights else None
             ending = dataclasses.replace(ending, delivery=delivery, weights_sha256=sha256)
@@ -234,9 +238,17 @@ class Attempts:
             return False
         return True
 
-    def _is_the_nodes_fault(self, outcome: wire.Outcome) -> bool:
-        module = outcome.missing_module
-        return module is not None and self._other_nodes_may_come and _head_node_has(module)
+    def _module_the_node_lacks(self, outcome: wire.Outcome) -> str | None:
+        in_a_script = _NO_MODULE.search(cause(outcome.error))
+        module = outcome.missing_module or (in_a_script[1] if in_a_script else None)
+        return module if module and self._other_nodes_may_come and _head_node_has(module) else None
+
+    def _retry_elsewhere(self, end: wire.Outcome | None, lease: Lease, trial: TrialState) -> bool:
+        error, now = end.error if end and not trial.pruned_by else None, self._ledger.now()
+        if not (error and self._dispatcher.retry_elsewhere(lease, trial, cause(error), now)):
+            return False
+        self._ledger.append_log(lease.gang.step, trial, f"{error}\n".encode(errors="replace"))
+        return True
 
     def file_edited(self, call: wire.FileEdited) -> None:
         """Stop the run. Its running trials go on from their checkpoints, which predate the edit."""

@@ -79,7 +79,9 @@ class Dispatching:
     def _arrange(self) -> None:
         self._is_arranging = False
         with self._failing_the_master():
-            self.dispatcher.arrange(self._ledger.now(), self._provider.expected())
+            self.dispatcher.arrange(
+                self._ledger.now(), self._provider.expected(), joining=self._nodes.are_joining
+            )
 
     def _carry_out(self, order: orders.Order) -> None:
         match order:

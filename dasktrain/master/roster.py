@@ -40,13 +40,15 @@ def _notes(node: NodeState, shapes: Mapping[str, Shape]) -> Iterator[str]:
             yield f"GPU {card} is {cause}"
     for step in shapes.keys() & node.unfit.keys():
         yield f"it takes no trials of {step}: {node.unfit[step]}"
+    for step in shapes.keys() & node.suspended - node.unfit.keys():
+        yield f"it takes no trials of {step} until one that failed here has run elsewhere"
     if not any(slot.gang.lease for slot in node.slots):
         yield from _why_idle(node, shapes)
 
 
 def _why_idle(node: NodeState, shapes: Mapping[str, Shape]) -> Iterator[str]:
     starting = [slot for slot in node.slots if slot.state is SlotState.STARTING]
-    possible = {step: shape for step, shape in shapes.items() if step not in node.unfit}
+    possible = {step: shape for step, shape in shapes.items() if node.serves(step)}
     if node.is_draining:
         yield "idle: it is about to leave"
     elif any(slot.has_begun for slot in starting):

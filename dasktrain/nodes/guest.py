@@ -153,6 +153,8 @@ class GuestCluster(Cluster):
                     if isinstance(call, wire.Hello):
                         self._workers.add(call.worker)
                     tasks.create_task(self._reply(number, call))
+                case ("joining", worker):
+                    self._in_main_thread(self._nodes.expect, worker, self._nodes.timeout)
                 case ("refusal", worker, host, why):
                     who = f"the Dask worker {worker}" + (f" on {host}" if host else "")
                     self._in_main_thread(self._nodes.note_unusable, worker, who, why)
@@ -160,6 +162,7 @@ class GuestCluster(Cluster):
                     if not is_retired:  # or it is still saving its trials, and will say goodbye
                         self._workers.discard(worker)
                     self._in_main_thread(self._nodes.unusable.pop, worker, None)
+                    self._in_main_thread(self._nodes.joining.pop, worker, None)
 
     async def _reply(self, number: int, call: wire.Call[object]) -> None:
         answer = pickle.dumps(await self._answer(call))

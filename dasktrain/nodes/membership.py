@@ -40,6 +40,8 @@ class Membership:
         self.timeout = timeout
         self.unusable: dict[str, tuple[str, str]] = {}
         """Workers, hosts or a scheduler that give no node: by a key, a name and the cause."""
+        self.joining: dict[str, float] = {}
+        """Workers or hosts that are about to join, by the same keys: until when they may take."""
         self._nodes: dict[str, JoinedNode] = {}
         self._to_disconnect: list[str] = []
         self._say = say
@@ -52,7 +54,15 @@ class Membership:
     def __getitem__(self, name: str) -> JoinedNode:
         return self._nodes[name]
 
+    @property
+    def are_joining(self) -> bool:
+        return time.monotonic() < max(self.joining.values(), default=0)
+
+    def expect(self, key: str, seconds: float) -> None:
+        self.joining[key] = time.monotonic() + seconds
+
     def note_unusable(self, key: str, who: str, why: str) -> None:
+        self.joining.pop(key, None)
         if self.unusable.get(key) != (entry := (who, f"not used: {why}")):
             self.unusable[key] = entry
             self._say(f"{who} is not used: {why}")
@@ -61,6 +71,7 @@ class Membership:
         for earlier in [node for node in self._nodes.values() if node.worker == call.worker]:
             self.remove(earlier.name, "was lost, and is back")
         node = self._nodes[call.node] = JoinedNode(call.node, call.offer, worker=call.worker)
+        self.joining.pop(call.worker, None)
         if self._dismissal_reason:
             node.dismiss(self._dismissal_reason)
         self._say(f"{call.offer.label} joined with {call.offer}")

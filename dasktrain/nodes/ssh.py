@@ -26,6 +26,8 @@ from dasktrain.protocol.join_file import JoinFile, split_address
 _FAR_PORTS = range(20_000, 32_000)
 """Below the ports that the kernel hands out. One that is taken costs another try."""
 _CONNECT_SECONDS = 15
+_JOIN_SECONDS = 300
+"""A host that neither joins nor fails in this time holds up no decision."""
 _EXIT_SECONDS = 5
 _LONGEST_PAUSE_SECONDS = 60
 _FAILED_TUNNELS = 3
@@ -50,6 +52,7 @@ class _Host:
     problem: str | None = None
     """Why its last connection brought no node."""
     has_joined: bool = False
+    is_connected: bool = False
     is_given_up: bool = False
     failed_tunnels: int = 0
 
@@ -69,6 +72,8 @@ class SshProvider(Provider):
         self._master, self._command = master, worker_command(remote_command)
         self._hosts = [_Host(name) for name in hosts]
         self._join, self._is_wanted = join, asyncio.Event()
+        for host in hosts:
+            nodes.expect(host, math.inf)
 
     async def run(self) -> None:
         await self._is_wanted.wait()
@@ -78,28 +83,52 @@ class SshProvider(Provider):
 
     def want(self, need: Need) -> str | None:
         self.want_any()
-        return super().want(need)
+        shortage = super().want(need)
+        if shortage and need.slots and not self._may_get_a_node(need):
+            nodes = f" on each of {need.shape.nodes} nodes" if need.shape.nodes > 1 else ""
+            lines = [f"the hosts cannot do this step, whose trials need {need.shape}{nodes}:"]
+            for node in self._nodes:
+                why = node.unfit.get(need.step, f"it offers {node.offer}")
+                lines.append(f"  {node.offer.host}: {why}")
+            raise RunFailed("\n".join([*lines, *self._problems()]))
+        return shortage
+
+    def _may_get_a_node(self, need: Need) -> bool:
+        connected = sum(host.is_connected for host in self._hosts)
+        own = self._own if all(node.offer != self._own for node in self._nodes) else None
+        return (
+            self._nodes.are_joining
+            or any(h.has_joined and not (h.is_connected or h.is_given_up) for h in self._hosts)
+            or connected > sum(node.offer != self._own for node in self._nodes)  # one was just lost
+            or bool(own and need.shape.slots_on(own))
+        )
+
+    def _problems(self) -> list[str]:
+        late = f"it has not joined in {_JOIN_SECONDS} s"
+        return [f"  {h.name}: {h.problem or late}" for h in self._hosts if not h.is_connected]
 
     def want_any(self) -> None:
         self._is_wanted.set()
         # A host that has served may be restarting, and is waited for.
         hopeless = all(h.is_given_up or (h.problem and not h.has_joined) for h in self._hosts)
         if hopeless and not self._own and not any(self._nodes):
-            causes = (f"  {host.name}: {host.problem}" for host in self._hosts)
-            raise RunFailed("\n".join(["none of the hosts gives a worker:", *causes]))
+            raise RunFailed("\n".join(["none of the hosts gives a worker:", *self._problems()]))
 
     async def _keep_a_worker_on(self, host: _Host) -> None:
         pause = 1.0
+        self._nodes.expect(host.name, _JOIN_SECONDS)
         while not host.is_given_up:
             began = time.monotonic()
             connection = _Connection(host, self._nodes, self._master)
             try:
                 await connection.serve(self._command, self._join)
             finally:
+                host.is_connected = False
                 await connection.close()
             if self._master.failure.done() or self._master.run.status != "running":
                 return
             if connection.has_joined:
+                self._nodes.expect(host.name, _JOIN_SECONDS)
                 self._master.say(f"{host.name}: connecting again, after: {connection.last_words}")
             else:
                 self._note_failure(host, connection)
@@ -155,6 +184,11 @@ class _Connection:
             "RemoteCommand": "none",
             "ClearAllForwardings": "no",
             "LogLevel": "INFO",
+            "ExitOnForwardFailure": "no",  # a tunnel of the user's own may be taken
+            "IgnoreUnknown": "*",  # OpenSSH before 8.7 lacks the next three
+            "StdinNull": "no",
+            "SessionType": "default",
+            "ForkAfterAuthentication": "no",
             "ControlMaster": "no",  # it uses a shared connection that is there, and leaves none
         }
         process = self._process = await asyncio.create_subprocess_exec(
@@ -194,7 +228,9 @@ class _Connection:
     def _note_joining(self) -> None:
         host = self._host
         self.has_joined, host.has_joined, host.problem, host.failed_tunnels = True, True, None, 0
+        host.is_connected = True
         self._nodes.unusable.pop(host.name, None)
+        self._nodes.joining.pop(host.name, None)
         self._said.clear()
 
     async def close(self) -> None:

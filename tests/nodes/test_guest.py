@@ -170,7 +170,18 @@ def test_other_work_gets_a_thread_between_trials_and_a_step_does_not_wait_for_it
     assert functions.open()["search"].best.performance == {"loss": 0, "threads": 2, "hash": 0}
 
 
-def test_an_idle_slot_gives_its_thread_back_and_a_retired_worker_lets_its_trial_save(functions):
+@pytest.mark.parametrize(
+    "retiring",
+    [
+        "c.retire_workers(list(c.nthreads()))",
+        # The very call that a worker schedules for the end of its --lifetime.
+        "c.run(lambda dask_worker: dask_worker.loop.add_callback(dask_worker.close_gracefully))",
+    ],
+    ids=["retired", "lifetime"],
+)
+def test_an_idle_slot_gives_its_thread_back_and_a_retired_worker_lets_its_trial_save(
+    functions, retiring
+):
     functions.write("patient.py", """
         import time, trials
 
@@ -192,9 +203,9 @@ def test_an_idle_slot_gives_its_thread_back_and_a_retired_worker_lets_its_trial_
     master.until((functions.gates / "waiting").exists)
     master.until(lambda: functions.events("search", TrialEnded), "trial 1, whose slot is then idle")
     assert cluster.look()["sum"] == 3
-    retire = f"import distributed; c = distributed.Client({cluster.address!r}); c.retire_workers(list(c.nthreads()))"
+    retire = f"import distributed; c = distributed.Client({cluster.address!r}); {retiring}"
     functions.spawn([sys.executable, "-c", retire]).ends()
-    master.until_it_says(" left")
+    master.until(lambda: " left" in master.output or " was lost" in master.output)
     assert len(functions.events("search", CheckpointSaved)) == 1
     cluster.start_worker("--no-nanny")
     master.ends()

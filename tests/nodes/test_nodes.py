@@ -178,6 +178,21 @@ def test_a_node_that_lacks_a_library_says_so_once_and_good_nodes_finish(function
     assert [record.status for record in functions.open()["search"].records] == ["finished"] * 6
 
 
+def test_a_node_on_which_a_script_cannot_start_costs_the_search_no_trial(functions):
+    functions.write("../bin/scorer", "#!/bin/sh\necho loss: 1\n").chmod(0o755)
+    functions.write("score.sh", 'touch "$GATES/tried-$NODE"\nuntil [ -e "$GATES/tried-bad" ]; do sleep 0.1; done\nscorer\n')  # fmt: skip
+    step = search("", trials=8) | {"command": "sh score.sh"}
+    functions.pipeline({key: value for key, value in step.items() if key != "function"})
+    master = functions.start_master()
+    has_it = {"PATH": f"{functions.base / 'bin'}:{functions.env['PATH']}", "NODE": "good"}
+    functions.start_worker(cpus=1, env=has_it)
+    master.until((functions.gates / "tried-good").exists)
+    functions.start_worker(cpus=2, env={"NODE": "bad"})
+    said = master.ends()
+    assert [record.status for record in functions.open()["search"].records] == ["finished"] * 8
+    assert "takes no trials of this step" in said
+
+
 def test_a_node_with_a_full_scratch_takes_no_trials_and_none_is_blamed(functions):
     require("unshare", "--mount", "mount", "-t", "tmpfs", "tmpfs", "/mnt")
     functions.pipeline(train("large", params={"megabytes": 8}, retries=0))

@@ -174,6 +174,19 @@ def test_a_run_fails_with_every_cause_if_no_host_gives_a_worker(functions):
     )
 
 
+def test_gpus_auto_waits_for_a_host_that_joins_after_the_masters_own_cores(functions):
+    functions.pipeline(train("quick"))
+    functions.out.parent.mkdir()
+    hosts, gate = SshHosts(functions), functions.gates / "host"
+    worker = f"{shlex.quote(sys.executable)} -m dasktrain worker --gpu-ids pretend"
+    command = f"until [ -e {gate} ]; do sleep 0.1; done; {worker}"
+    master = hosts.start_master("node1", "--cpus", 1, "--remote-command", command)
+    master.until_it_says(" joined with 1 core")
+    gate.touch()
+    assert "each trial gets 1 GPU" in master.ends()
+    assert [each.host for each in functions.events("fit", AttemptStarted)] == ["node1"]
+
+
 @pytest.mark.parametrize("hosts", ["", "a,,b", "a,a", "a b", "-oProxyCommand=x"])
 def test_what_is_no_list_of_hosts_is_refused(hosts):
     with pytest.raises(InputError, match="list each host once"):

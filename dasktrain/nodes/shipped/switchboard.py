@@ -53,11 +53,15 @@ class Switchboard(SchedulerPlugin):
         # This is `register_worker_plugin`, except that no worker has to wait for another.
         scheduler.worker_plugins[self.name] = self._worker_plugin
         for address in scheduler.workers:
+            self._outboxes[0].put_nowait(("joining", address))
             self._start(self._add_plugin_to(address))
         self._start(self._watch_the_master())
 
     def remove_worker(self, scheduler: Scheduler, worker: str, **details: Any) -> None:
-        is_retired = str(details.get("stimulus_id")).startswith("retire")
+        # The second is a worker that retires itself, as at the end of its --lifetime.
+        is_retired = str(details.get("stimulus_id")).startswith(
+            ("retire", "worker-close-gracefully")
+        )
         self._outboxes[0].put_nowait(("gone", worker, is_retired))
 
     async def before_close(self) -> None:
