@@ -4,6 +4,9 @@
     python -m tests.promises.record runs      # a half-done and a finished run of a new format
     python -m tests.promises.record command   # and a half-done run of a script
     python -m tests.promises.record folds     # and one with folds that are paused
+    python -m tests.promises.record pausing   # a pausing search, half-done and finished
+    python -m tests.promises.record fused     # the same of a fused one
+    python -m tests.promises.record protocol  # adds this version to protocols.json
 
 Recorded runs hold the project's path and the host's name, so both have to be neutral:
 
@@ -11,14 +14,16 @@ Recorded runs hold the project's path and the host's name, so both have to be ne
 """
 
 import contextlib
+import json
 import shutil
 import sys
 from pathlib import Path
 
+import dasktrain
 from dasktrain.core.events import CheckpointSaved
 from dasktrain.store.journal import FORMAT_VERSION
 from tests.harness import ROOT, Project
-from tests.promises.surface import surface
+from tests.promises.surface import protocol, surface
 
 FIXTURES = ROOT / "tests" / "fixtures"
 # They can be made again, or hold credentials, or belong to the master that was killed.
@@ -68,6 +73,34 @@ def record_folds():
         run.until(lambda: notes.exists() and " 4\n" in notes.read_text())
         run.kill()
         _keep(project, "folds-half-done")
+
+
+def record_pausing():
+    _record_search("pausing")
+
+
+def record_fused():
+    _record_search("fused")
+
+
+def _record_search(name):
+    with contextlib.closing(Project(Path("/srv"))) as project:
+        project.copy("tests/sample_projects/stored_searches")
+        project.file, notes = project.folder / f"{name}.yaml", project.base / "notes"
+        run = project.start_run(cpus=1, env={"STORED_HOLD": "1", "STORED_NOTES": str(notes)})
+        run.until(lambda: notes.exists() and "3" in notes.read_text())
+        run.until(lambda: 2 in [each.epoch for each in project.events("search", CheckpointSaved)])
+        run.kill()
+        _keep(project, f"{name}-half-done")
+        project.run(cpus=1)
+        _keep(project, f"{name}-finished")
+
+
+def record_protocol():
+    """A version that has been released keeps its entry, since its workers exist."""
+    file = FIXTURES / "protocols.json"
+    earlier = json.loads(file.read_text()) if file.exists() else {}
+    file.write_text(json.dumps({dasktrain.__version__: protocol()} | earlier, indent=1) + "\n")
 
 
 def _keep(project, state):

@@ -1,8 +1,11 @@
 """All that users' programs and files can rely on, as one line of text for each item."""
 
+import ast
 import dataclasses
+import hashlib
 import importlib
 import inspect
+from pathlib import Path
 
 import typer.main
 
@@ -23,6 +26,17 @@ STORED_PATHS = (
 
 def surface():
     return sorted({*_python(), *_stored_paths(), *_commands(), *_pipeline_keys(), *_events()})
+
+
+def protocol():
+    """A hash of the code that master and workers have to share, without its comments."""
+    files = sorted(Path(dasktrain.__file__).parent.glob("protocol/*.py"))
+    tree = ast.parse("\n".join(file.read_text() for file in files))
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant):
+            node.value = ast.Name("_doc_")
+    words = (each for each in ast.unparse(tree).split() if each != "_doc_")
+    return hashlib.sha256(" ".join(words).encode()).hexdigest()[:16]
 
 
 def _python():
