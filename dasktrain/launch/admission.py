@@ -15,6 +15,7 @@ from dasktrain.launch.preparing import named_paths
 from dasktrain.launch.request import UpdateFlags
 from dasktrain.project import data_files
 from dasktrain.project.command_files import SUFFIXES
+from dasktrain.protocol.wire import TRAINER_RULES
 from dasktrain.spec.changes import changes
 from dasktrain.spec.document import Document
 from dasktrain.spec.plan import StepPlan
@@ -105,6 +106,7 @@ def admit(
         same_data = _hashes(old.stored) == _hashes(new.stored)
         firsts = [name for name, plan in new.plans.items() if not plan.waits_for]
         raise InputError(_refusal(folder, settings, content, firsts, same_data))
+    _refuse_mixed_scores(run, new, flags, settings)
     if settings or content or redoes or flags.retry_failed or old.stored.reopens:
         return dataclasses.replace(
             plain,
@@ -117,6 +119,32 @@ def admit(
         for part in ("pipeline", "project", "snapshot", "files", "folders", "written", "settled")
     )
     return None if same else dataclasses.replace(plain, revision=run.revision)
+
+
+def _refuse_mixed_scores(
+    run: RunState, new: Inputs, flags: UpdateFlags, settings: list[str]
+) -> None:
+    """Refuse to add scores to a step whose own were computed by rules since corrected."""
+    redone = _with_dependents(flags.redo, new.plans)
+    for name in new.plans:
+        step = run.steps.get(name)
+        if not step or step.trainer_rules == TRAINER_RULES or name in redone:
+            continue
+        if max(run.redone.get(name, 0), run.restarted) > step.revision:
+            continue  # an earlier command has asked for it to be done again
+        trials = step.trials.values()
+        gets_more = (
+            step.status != "finished"
+            or any(line.startswith(f"steps.{name}.") for line in settings)
+            or (flags.retry_failed and any(trial.status == "error" for trial in trials))
+        )
+        scored = (t for whole in trials for t in whole.trainings if t.history or t.performance)
+        if gets_more and any(trial.work.depends_on_trainer_rules for trial in scored):
+            raise InputError(
+                f'an older dasktrain began the step "{name}", and averaged its loss in another '
+                "way, so new scores could not be ranked with those it has. Nothing was changed; "
+                f"run it again with --redo {shlex.quote(name)}"
+            )
 
 
 def _is_under_way(flags: UpdateFlags, run: RunState) -> bool:

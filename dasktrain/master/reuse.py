@@ -15,6 +15,7 @@ from dasktrain.core.trial_state import TrialState
 from dasktrain.errors import InputError
 from dasktrain.master.ledger import Ledger
 from dasktrain.protocol.trial_files import is_part_of
+from dasktrain.protocol.wire import TRAINER_RULES
 from dasktrain.spec.plan import StepPlan
 from dasktrain.store.deliveries import Delivery
 from dasktrain.store.layout import RunFolder
@@ -152,7 +153,7 @@ class Reuse:
 
 def _is_twin(donor: _Donor, trial: TrialState, decisions: StepDecisions) -> bool:
     twin = donor.trial
-    is_scored_otherwise = donor.trainer_rules != decisions.state.trainer_rules
+    is_scored_otherwise = donor.trainer_rules != TRAINER_RULES
     if twin.unhashed_code or (is_scored_otherwise and twin.work.depends_on_trainer_rules):
         return False
     # The origin tells apart two trainings of the same parent, whose weights may differ.
