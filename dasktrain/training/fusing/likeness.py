@@ -27,6 +27,11 @@ def likeness_of(value: object) -> Likeness:
     return Likeness(pickler.digest_of(value), pickler.tensors)
 
 
+def plain_digest(value: object) -> bytes:
+    """A digest of all but the tensors in `value`."""
+    return _Pickler(describes_tensors=False).digest_of(value)
+
+
 def plain_state(model: nn.Module, loss: object) -> dict[str, object]:
     """By name, what a forward pass must leave as it is. It may keep a tensor, to be looked at."""
     values = {
@@ -37,8 +42,7 @@ def plain_state(model: nn.Module, loss: object) -> dict[str, object]:
     }
     named = {f"the model's attribute {name}": value for name, value in values.items()}
     state: dict[str, object] = {
-        name: _Pickler(describes_tensors=False).digest_of(value)
-        for name, value in (named | {"the loss": loss}).items()
+        name: plain_digest(value) for name, value in (named | {"the loss": loss}).items()
     }
     for name, tensor in (*model.named_parameters(), *model.named_buffers()):
         state[f"{name} for another tensor, and not in place"] = (tensor.untyped_storage(),)

@@ -13,6 +13,7 @@ from collections.abc import Callable, Generator, Iterator
 from dasktrain.training.data.batches import Batches
 from dasktrain.training.evaluation import Scores
 from dasktrain.training.fusing.blocks import Block, read_blocks
+from dasktrain.training.fusing.comparing import is_due
 from dasktrain.training.fusing.program import current_draws
 from dasktrain.training.fusing.seat import Seat, Stacks, first_batch
 from dasktrain.training.fusing.stack import Chore
@@ -101,6 +102,8 @@ class FusedLoop(Loop):
         seat, device = self._seat, self._setup.replica.device
         assert seat is not None
         seat.put(trains=numbers is not None)
+        training = self._training
+        is_last = training.stopping or training.epoch == self._state.stage.settings.epochs
         for turn, blocks in enumerate(self._blocks(batches, seed)):
             draws = current_draws(device)
             chores = [
@@ -113,7 +116,11 @@ class FusedLoop(Loop):
                 )
                 for block in blocks
             ]
+            chores[0].is_compared = not turn and (is_last or is_due(training.epoch))
+            first_draws = dict(draws)
             yield chores
+            if chores[0].is_compared:
+                seat.compare(chores[0], first_draws)
             seed_all(derive_seed(seed, turn), device)  # other trials have had their turns
             for generator, state in draws.items():
                 generator.set_state(state)

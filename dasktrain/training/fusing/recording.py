@@ -14,6 +14,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from dasktrain.training.fusing.outside_state import outside_state
 from dasktrain.training.fusing.refusal import unfusable, users_line
 from dasktrain.training.fusing.tape import (
     Operation,
@@ -24,7 +25,7 @@ from dasktrain.training.fusing.tape import (
     whole_memory,
     written_by,
 )
-from dasktrain.training.seeds import generator_states
+from dasktrain.training.seeds import generator_states, generators_kept
 
 _BLANK = (
     *(aten.empty, aten.empty_like, aten.empty_strided),
@@ -67,6 +68,13 @@ def record(
             raise unfusable(f"each batch changes {name}")
     if not tape.does_the_same_as(first.tape):
         raise unfusable("the model or the loss does other operations from one batch to the next")
+    states = []
+    for _ in range(2):  # by now, all that is set up at first use is there
+        with generators_kept(batch[0].device), in_simple_operators():
+            states.append(outside_state(run))
+    for (code, name), value in states[1].items():
+        if states[0].get((code, name), value) != value:
+            raise unfusable(f"each batch changes {name}, which {code.co_qualname} uses")
     return tape
 
 
@@ -97,7 +105,7 @@ class _Recorder(TorchDispatchMode):
         return set(list(self._numbers)[self._given :])
 
     def recorded(self, run: Callable[[], Sequence[Tensor | None]]) -> Tape:
-        with _in_simple_operators(), _ReadsInPython(self), self:
+        with in_simple_operators(is_traced=True), _ReadsInPython(self), self:
             results = run()
         self._check_draws()
         self.tape.results = [None if each is None else self._described(each) for each in results]
@@ -230,18 +238,20 @@ def _one_hot(tensor: Tensor, num_classes: int = -1) -> Tensor:
 
 
 @contextlib.contextmanager
-def _in_simple_operators() -> Iterator[None]:
+def in_simple_operators(*, is_traced: bool = False) -> Iterator[None]:
     """Have attention and recurrent layers run as the products and sums that can be batched.
 
     Libraries such as transformers do not look at their data if they are told that they are traced.
+    The backward pass stays in this thread, also on a GPU, so that a refusal can name its line.
     """
     switches = (
         (torch.backends.mkldnn, "enabled", False),
         (torch.backends.cudnn, "enabled", False),
-        (torch.compiler, "_is_compiling_flag", True),
+        (torch.compiler, "_is_compiling_flag", is_traced),
         (torch.distributions.Distribution, "_validate_args", False),
     )
     with contextlib.ExitStack() as undo, sdpa_kernel(SDPBackend.MATH):
+        undo.enter_context(torch.autograd.set_multithreading_enabled(False))
         for owner, name, value in switches:
             undo.callback(setattr, owner, name, getattr(owner, name))
             setattr(owner, name, value)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -11,14 +11,18 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from dasktrain.spec.work import TrainerWork
+from dasktrain.training.batch import Batch
 from dasktrain.training.fusing.blocks import Block
+from dasktrain.training.fusing.comparing import agree, is_beyond_rounding
 from dasktrain.training.fusing.likeness import likeness_of, plain_state
-from dasktrain.training.fusing.recording import record
+from dasktrain.training.fusing.program import Draws
+from dasktrain.training.fusing.recording import in_simple_operators, record
 from dasktrain.training.fusing.refusal import unfusable
-from dasktrain.training.fusing.stack import Recorded, Stack, Step
+from dasktrain.training.fusing.stack import Chore, Recorded, Stack, Step
 from dasktrain.training.fusing.tape import whole_memory
 from dasktrain.training.fusing.updating import Updater
 from dasktrain.training.models import Head
+from dasktrain.training.modes import has_own_modes
 from dasktrain.training.nested import map_tensors, tensors_in
 from dasktrain.training.seeds import generators_kept
 from dasktrain.training.setup import Setup
@@ -38,11 +42,11 @@ class Seat:
         """The model must be in training mode, and have seen `block` through `first_batch`."""
         self._setup, self._stage = setup, stage
         _scale_by_tensors(setup, stage)
+        _separate_recurrent_weights(setup.model)
         groups = [group["params"] for group in stage.optimizer.param_groups]
         decided = (TrainerWork(setup.job.desc).fuse_group, repr(stage.task.state_dict()))
         likeness = likeness_of((setup.model, stage.task.criterion, stage.scale, groups, decided))
-        has_own_modes = any(type(m).train is not nn.Module.train for m in setup.model.modules())
-        self._at_first = self._plain_state() if has_own_modes else None
+        self._at_first = self._plain_state() if has_own_modes(setup.model) else None
         self._tensors = likeness.tensors
         self._memories = [whole_memory(each) for each in self._tensors]
         self._numbers = {each.untyped_storage(): n for n, each in enumerate(self._tensors)}
@@ -86,6 +90,32 @@ class Seat:
         steps.append(Step(self._stack, recorded, block, self.place))
         return steps[-1]
 
+    def compare(self, chore: Chore, draws: Draws) -> None:
+        """Refuse the trial if its own model does something else with the chore's first batch.
+
+        Call it before `fetch`, with the generators' states that the chore began with.
+        """
+        block, trains = chore.block, chore.step.trains
+        with self._undone(), in_simple_operators():
+            for generator, state in draws.items():
+                generator.set_state(state)
+            found, gradients = self._plain_step(block.batch_of(_first_inputs(block)), trains=trains)
+            plain = [each.detach().clone() for each in tensors_in(found)]
+        fused = [each[0] for each in tensors_in(chore.found)]
+        dtype = torch.bfloat16 if self._stage.settings.precision == "bf16" else torch.float32
+        tolerance = torch.finfo(dtype).eps ** 0.5
+        parts = [(fused[:1], plain[:1]), (fused, plain)]
+        parts += [(chore.gradients, [x for x in gradients if x is not None])] if trains else []
+        if all(agree(*each, tolerance) for each in parts):
+            return
+        # Near a minimum all of a gradient is rounding, so a small difference is only a suspicion.
+        is_far = is_beyond_rounding(fused, plain, tolerance)
+        if is_far or not self._record(block, trains=trains).tape.does_the_same_as(chore.step.tape):
+            raise unfusable(
+                "a fused step differs from a plain one, so the model or the loss depends on "
+                "something besides its tensors and the batch, such as a global that has changed"
+            )
+
     def fetch(self, steps: Sequence[Step]) -> None:
         """Bring the trial's model up to date with what these steps have done."""
         changed = {number for step in steps for number in step.written}
@@ -110,28 +140,49 @@ class Seat:
         return Stack(width, self._tensors, trained, updater)
 
     def _record(self, block: Block, *, trains: bool) -> Recorded:
-        setup, stage = self._setup, self._stage
-        inputs = [each[0].clone(memory_format=torch.contiguous_format) for each in block.tensors]
-        batch = block.batch_of(inputs)
+        inputs = _first_inputs(block)
         found: Any = None
 
         def run() -> list[Tensor | None]:
             nonlocal found
-            if not trains:
-                found = stage.task.run(setup.forward, batch)
-                return list(tensors_in(found))
-            minimised, found = stage.losses(batch)
-            minimised.backward()  # type: ignore[no-untyped-call]
-            gradients = [each.grad for each in self._trained]
-            for each in self._trained:
-                each.grad = None
+            found, gradients = self._plain_step(block.batch_of(inputs), trains=trains)
             return [*tensors_in(found), *gradients]
 
-        with contextlib.ExitStack() as undo, torch.set_grad_enabled(trains):
-            undo.enter_context(generators_kept(setup.replica.device))
-            undo.callback(torch._foreach_copy_, self._memories, [m.clone() for m in self._memories])
+        with self._undone():
             tape = record(run, self._plain_state, self._tensors, self._trained, inputs)
         return Recorded(tape, map_tensors(Tensor.detach, found), len(list(tensors_in(found))))
+
+    def _plain_step(self, batch: Batch, *, trains: bool) -> tuple[Any, list[Tensor | None]]:
+        """The loss, the outputs and the targets, and the gradients."""
+        with torch.set_grad_enabled(trains):
+            if not trains:
+                return self._stage.task.run(self._setup.forward, batch), []
+            minimised, found = self._stage.losses(batch)
+            minimised.backward()  # type: ignore[no-untyped-call]
+        gradients = [each.grad for each in self._trained]
+        for each in self._trained:
+            each.grad = None
+        return found, gradients
+
+    @contextlib.contextmanager
+    def _undone(self) -> Iterator[None]:
+        before = [each.clone() for each in self._memories]
+        with generators_kept(self._setup.replica.device):
+            try:
+                yield
+            finally:
+                torch._foreach_copy_(self._memories, before)
+
+
+def _first_inputs(block: Block) -> list[Tensor]:
+    return [each[0].clone(memory_format=torch.contiguous_format) for each in block.tensors]
+
+
+def _separate_recurrent_weights(model: nn.Module) -> None:
+    """cuDNN makes a layer's weights views of one buffer, and a stack moves each on its own."""
+    for layer in model.modules():
+        for weight in layer.parameters() if isinstance(layer, nn.RNNBase) else ():
+            weight.data = weight.data.clone()
 
 
 def first_batch(setup: Setup, stage: Stage, block: Block) -> Any:

@@ -39,6 +39,9 @@ class Chore:
     numbers: Sequence[Numbers]
     """The optimizer's, for each batch. Empty if the block is only to be scored."""
     draws: Draws
+    is_compared: bool = False
+    gradients: Sequence[Tensor] = ()
+    """Those of the first batch, if it is to be compared with a plain step."""
     found: tuple[Tensor, Any, Any] = field(init=False)
     """The loss, the outputs and the targets, each with a first axis for the batch."""
 
@@ -78,6 +81,7 @@ class Step:
     def __init__(self, stack: Stack, recorded: Recorded, block: Block, place: int) -> None:
         """`recorded` is of the trial in `place`."""
         self.read = {number: stack.rows[number][place].clone() for number in recorded.tape.read}
+        self.tape = recorded.tape
         self._stack, self._found, self.rows = stack, recorded.found, block.rows
         tape, before = recorded.tape, [rows.clone() for rows in stack.rows]
         try:
@@ -117,6 +121,8 @@ class Step:
             for wide, queue in zip(self._inputs, self._queued, strict=True):
                 wide.copy_(queue[index])
             self._compute(draws, resting, index)
+            for chore in () if index else (each for each in chores if each.is_compared):
+                chore.gradients = [wide[chore.place].clone() for wide in self._gradients]
             if self._gradients:
                 torch._foreach_copy_(stack.updater.gradients, self._gradients)
                 stack.updater.step({chore.place: chore.numbers[index] for chore in active})

@@ -1,0 +1,69 @@
+"""The state outside a model that its code can reach: globals, closures, defaults and classes."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import sys
+from collections.abc import Callable, Iterator
+from types import CodeType, FrameType, FunctionType, ModuleType
+from typing import Any
+
+from torch import Tensor, nn
+
+from dasktrain.training.fusing.likeness import plain_digest
+
+_TRUSTED = sys.stdlib_module_names | {"torch", "numpy", "dasktrain"}
+
+
+def outside_state(run: Callable[[], object]) -> dict[tuple[CodeType, str], object]:
+    """For each function that `run` calls, a digest of each variable as its first call finds it."""
+    state: dict[tuple[CodeType, str], object] = {}
+    seen: set[CodeType] = set()
+
+    def note(frame: FrameType, event: str, _: object) -> None:
+        if event == "call" and (code := frame.f_code) not in seen:
+            seen.add(code)
+            if not _is_trusted(frame.f_globals.get("__name__")):
+                state.update(((code, name), _digest(value)) for name, value in _reached(frame))
+
+    profiler = sys.getprofile()
+    sys.setprofile(note)
+    try:
+        run()
+    finally:
+        sys.setprofile(profiler)
+    return state
+
+
+def _is_trusted(module: object) -> bool:
+    return str(module).partition(".")[0] in _TRUSTED
+
+
+def _reached(frame: FrameType) -> Iterator[tuple[str, object]]:
+    code = frame.f_code
+    found = [(name, frame.f_globals[name]) for name in code.co_names if name in frame.f_globals]
+    for name, value in frame.f_locals.items():
+        if name in code.co_freevars or not isinstance(value, Tensor):
+            found.append((name, value))
+    owners: set[int] = set()
+    for name, value in found:  # the list grows by the attributes that the code names
+        parents = type(value).__mro__ if isinstance(value, nn.Module) else [value]
+        for owner in value.__mro__ if isinstance(value, type) else parents:
+            if not isinstance(owner, type | ModuleType | FunctionType):
+                yield name, value
+            elif id(owner) not in owners:
+                owners.add(id(owner))
+                if not _is_trusted(getattr(owner, "__module__", owner.__name__)):
+                    own = vars(owner)
+                    found += [(f"{owner.__name__}.{n}", own[n]) for n in code.co_names if n in own]
+
+
+def _digest(value: Any) -> object:
+    if isinstance(value, Tensor):
+        return repr(value.item()) if value.numel() == 1 else None  # a larger one is no counter
+    if isinstance(value, itertools.count):
+        return repr(value)
+    with contextlib.suppress(Exception):  # whatever a lock, a file or the like raises when pickled
+        return plain_digest(value)
+    return None
