@@ -13,11 +13,30 @@ import itertools
 import os
 import shutil
 import stat
-from collections.abc import Container, Iterator, Mapping
+import time
+from collections.abc import Callable, Container, Iterator, Mapping
 from pathlib import Path
-from typing import Literal
+from typing import Literal, TypeVar
 
+Result = TypeVar("Result")
+
+FULL = (errno.ENOSPC, errno.EDQUOT)
+TRANSIENT = (errno.ESTALE, errno.EIO)
+"""Network mounts give these now and then."""
+RETRY_SECONDS = (0.01, 0.1, 0.5, 1, 2, 4, 8, 16)
 _FOLDER = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
+
+
+def retried(action: Callable[[], Result]) -> Result:
+    """Call `action`, and again after a pause for as long as its error may be transient."""
+    for seconds in RETRY_SECONDS:
+        try:
+            return action()
+        except OSError as error:
+            if error.errno not in TRANSIENT:
+                raise
+        time.sleep(seconds)
+    return action()
 
 
 def partial_name(path: Path) -> Path:
@@ -246,6 +265,17 @@ def _folders(top: str) -> Iterator[tuple[str, list[str]]]:
             inner = (os.path.join(parent, name) for name in reversed(folders))
             waiting += itertools.filterfalse(os.path.islink, inner)
             yield parent, names
+
+
+def bytes_in(folder: Path) -> int:
+    """The space that removing `folder` would free, so no link or hard link counts."""
+    total = 0
+    for parent, names in _folders(os.fspath(folder)):
+        for name in names:
+            with contextlib.suppress(OSError):  # it has just been removed
+                status = os.lstat(os.path.join(parent, name))
+                total += status.st_blocks * 512 if status.st_nlink == 1 else 0
+    return total
 
 
 def walk(folder: Path, but: Container[str] = ()) -> Iterator[tuple[str, os.stat_result]]:

@@ -108,6 +108,8 @@ class Dispatcher:
     def add_node(self, node: NodeState) -> None:
         self.nodes.append(node)
         self.cards.mark_on([node])
+        for gpu in node.offer.skipped_gpus:
+            self._order(Notice(f"{node.offer.host} does not offer {gpu}"))
 
     def remove_node(self, node: NodeState, why: str, now: float) -> None:
         self.nodes.remove(node)

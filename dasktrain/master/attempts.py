@@ -267,6 +267,8 @@ class Attempts:
         if slot := self._dispatcher.slots.get(call.slot):
             if isinstance(call, wire.CardsFailed):
                 self._dispatcher.cards_failed(slot, call.causes, call.kind, self._ledger.now())
+            elif call.may_pass:
+                self._dispatcher.slot_failed(slot, call.cause, self._ledger.now())
             else:
                 self._dispatcher.node_unfit(slot, call.cause, self._ledger.now())
 

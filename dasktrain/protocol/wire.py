@@ -55,6 +55,8 @@ class Offer:
     """The name of the node's Dask worker, if that belongs to someone else's cluster."""
     card_names: tuple[str, ...] = ()
     """For each of `gpu_ids`, a name that is the same in all workers that offer that card."""
+    skipped_gpus: tuple[str, ...] = ()
+    """The GPUs that the driver counts and refuses, each with the cause."""
 
     @property
     def is_shared(self) -> bool:
@@ -438,6 +440,8 @@ class GiveUp(Call[None]):
 
     slot: str
     cause: str
+    may_pass: bool = False
+    """Whether the node is worth trying again, as when another trial has filled its scratch."""
 
 
 @dataclass(frozen=True)

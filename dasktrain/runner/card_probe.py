@@ -10,6 +10,13 @@ from typing import NoReturn
 _HANG_SECONDS = 120
 
 
+def set_mask(gpus: Sequence[str]) -> None:
+    """Limit this process and its children to these GPUs."""
+    os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)
+    if "HIP_VISIBLE_DEVICES" in os.environ:  # ROCm prefers it, and takes an empty one for no mask
+        os.environ["HIP_VISIBLE_DEVICES"] = ",".join(gpus) or "-1"
+
+
 def probe_cards(cards: Sequence[str]) -> dict[str, str]:
     """The error of each card that fails. A torch without CUDA cannot tell, and finds none.
 
@@ -37,7 +44,7 @@ def _try_in_child(card: str, answer: int) -> NoReturn:
     try:
         signal.signal(signal.SIGALRM, signal.SIG_DFL)
         signal.alarm(_HANG_SECONDS)
-        os.environ["CUDA_VISIBLE_DEVICES"] = card
+        set_mask([card])
         # torch calls a card available even if this build has no kernels for it.
         torch.ones(1, device="cuda:0").add_(1).item()
     except Exception as error:

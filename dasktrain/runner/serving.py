@@ -34,7 +34,7 @@ from dasktrain.protocol.runner_messages import (
 )
 from dasktrain.protocol.wire import Outcome
 from dasktrain.runner import checks, linux, tracebacks
-from dasktrain.runner.card_probe import probe_cards
+from dasktrain.runner.card_probe import probe_cards, set_mask
 from dasktrain.runner.failures import failure
 from dasktrain.runner.kinds import kind_of
 from dasktrain.runner.leftovers import Leftovers
@@ -87,7 +87,7 @@ def _unless_piped(sync: Callable[[Any], None]) -> Callable[[Any], None]:
 
 class _Runner:
     def __init__(self, setup: RunnerSetup, channel: Channel) -> None:
-        os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(setup.devices)
+        set_mask(setup.devices)
         setup.code.activate(setup.notes)
         self._setup = setup
         self._channel = channel

@@ -5,13 +5,16 @@ from __future__ import annotations
 import contextlib
 import fcntl
 import functools
+import importlib.util
 import itertools
 import os
 import re
 import socket
+import stat
 from collections import Counter
-from collections.abc import MutableMapping, Sequence
+from collections.abc import Mapping, MutableMapping, Sequence
 from pathlib import Path
+from typing import Any, NamedTuple
 
 from dasktrain.errors import InputError
 from dasktrain.protocol.wire import WHOLE_CARD, Offer, card_share
@@ -21,6 +24,7 @@ LOCKS = Path("/tmp")
 
 It is not `TMPDIR`, because queues give each job its own.
 """
+_AMD_NODES, _AMD_DEVICES = Path("/sys/class/kfd/kfd/topology/nodes"), Path("/dev/dri")
 _BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
 _JOB_CORE_VARIABLES = ("SLURM_CPUS_PER_TASK", "SLURM_CPUS_ON_NODE", "NSLOTS")
 
@@ -35,11 +39,11 @@ def parse_ids(text: str) -> tuple[str, ...]:
 def offered_gpus(
     given: Sequence[str] | None, environment: MutableMapping[str, str] = os.environ
 ) -> tuple[str, ...]:
-    """The ids of the GPUs to offer: `given`, else `CUDA_VISIBLE_DEVICES`, else all that NVML lists.
+    """The ids of the GPUs to offer: `given`, else those of the mask, else all that are usable.
 
     Call this before any runner starts, since runners inherit the `CUDA_DEVICE_ORDER` it may set.
     """
-    mask = environment.get("CUDA_VISIBLE_DEVICES")
+    mask = _mask(environment)
     if given is None and mask is not None:
         entries = (part.strip() for part in mask.split(","))
         # Like CUDA, stop at the first invalid entry, such as "-1", "NoDevFiles" or an empty one.
@@ -47,20 +51,23 @@ def offered_gpus(
             lambda e: e.isdecimal() or e.startswith(("GPU-", "MIG-")), entries
         )
         return tuple(dict.fromkeys(valid))
+    if given is None and has_rocm_torch():
+        return tuple(map(str, range(len(_amd_gpus(environment)))))
     if given is None:
-        uuids, problem = _nvml_cards()
-        if problem:
-            raise InputError(
-                f"NVML cannot list the GPUs ({problem}); "
-                "name them with --gpu-ids or CUDA_VISIBLE_DEVICES"
-            )
-        instances = _mig_instances(len(uuids))
-        given = [card for n in range(len(uuids)) for card in instances.get(n, [str(n)])]
-        if instances:  # CUDA's numbers are not NVML's where some cards are split
-            given = [uuids[int(card)] if card.isdecimal() else card for card in given]
+        given = _nvidia_gpus()
     # These ids follow NVML's order. By default CUDA would number the fastest card first.
     environment.setdefault("CUDA_DEVICE_ORDER", "PCI_BUS_ID")
     return tuple(given)
+
+
+def _mask(environment: Mapping[str, str]) -> str | None:
+    preferred = environment.get("HIP_VISIBLE_DEVICES") if has_rocm_torch() else None
+    return environment.get("CUDA_VISIBLE_DEVICES") if preferred is None else preferred
+
+
+def skipped_gpus(environment: Mapping[str, str] = os.environ) -> tuple[str, ...]:
+    """The GPUs that `offered_gpus` leaves out, unless it is given some."""
+    return () if _mask(environment) is not None else _nvml().refused
 
 
 def make_offer(cpus: int | None, gpu_ids: Sequence[str] | None, job: str | None = None) -> Offer:
@@ -72,7 +79,10 @@ def make_offer(cpus: int | None, gpu_ids: Sequence[str] | None, job: str | None 
         given = (os.environ.get(name, "") for name in _JOB_CORE_VARIABLES)
         cpus = min(cpu_count(), next((int(n) for n in given if n.isdecimal()), cpu_count()))
     cards = offered_gpus(gpu_ids)
-    return Offer(socket.gethostname(), cpus, cards, job, card_names=card_names(cards))
+    skipped = skipped_gpus() if gpu_ids is None else ()
+    return Offer(
+        socket.gethostname(), cpus, cards, job, card_names=card_names(cards), skipped_gpus=skipped
+    )
 
 
 def card_names(cards: Sequence[str]) -> tuple[str, ...]:
@@ -81,37 +91,80 @@ def card_names(cards: Sequence[str]) -> tuple[str, ...]:
     return tuple(f"{socket.gethostname()}/{boot}/{_lock_name(card)}" for card in cards)
 
 
+class _Nvml(NamedTuple):
+    handles: dict[str, Any]
+    """The usable GPUs by UUID. CUDA numbers only these, in this order."""
+    refused: tuple[str, ...] = ()
+    problem: str | None = None
+    """NVML's error, unless it only means that this process has no GPU."""
+
+
 @functools.cache
-def _nvml_cards() -> tuple[list[str], str | None]:
-    """The UUID of each card, and NVML's error if any. A missing driver is not an error."""
+def _nvml() -> _Nvml:
     import pynvml
 
-    uuids = []
     try:
         pynvml.nvmlInit()
-        for index in range(pynvml.nvmlDeviceGetCount()):
-            uuids.append(pynvml.nvmlDeviceGetUUID(pynvml.nvmlDeviceGetHandleByIndex(index)))
+        count = pynvml.nvmlDeviceGetCount()
     except pynvml.NVMLError as error:
         absent = (pynvml.NVML_ERROR_LIBRARY_NOT_FOUND, pynvml.NVML_ERROR_DRIVER_NOT_LOADED)
-        return uuids, None if error.value in absent else str(error)
-    return uuids, None
+        return _Nvml({}, problem=None if error.value in absent else str(error))
+    handles, refused, problem = {}, [], None
+    for index in range(count):
+        try:
+            handle = pynvml.nvmlDeviceGetHandleByIndex(index)
+            handles[pynvml.nvmlDeviceGetUUID(handle)] = handle
+        except pynvml.NVMLError as error:
+            refused.append(f"GPU {index}, which NVML refuses: {error}")
+            problem = problem if error.value == pynvml.NVML_ERROR_NO_PERMISSION else str(error)
+    return _Nvml(handles, tuple(refused), None if handles else problem)
 
 
-def _mig_instances(cards: int) -> dict[int, list[str]]:
-    """For each card that MIG has split, by its index, the ids of its instances."""
+def _nvidia_gpus() -> list[str]:
+    handles, refused, problem = _nvml()
+    if problem:
+        raise InputError(
+            f"NVML cannot list the GPUs ({problem}); "
+            "name them with --gpu-ids or CUDA_VISIBLE_DEVICES"
+        )
+    ids = [each for uuid, handle in handles.items() for each in _mig_instances(uuid, handle)]
+    # CUDA's numbers are not NVML's where a GPU is split or refused.
+    return ids if refused or ids != list(handles) else list(map(str, range(len(ids))))
+
+
+def _mig_instances(uuid: str, handle: Any) -> list[str]:
+    """The ids of a GPU's instances, or its own if MIG has not split it."""
     import pynvml
 
-    found: dict[int, list[str]] = {}
-    for index in range(cards):
-        card = pynvml.nvmlDeviceGetHandleByIndex(index)
-        with contextlib.suppress(pynvml.NVMLError):  # most cards and older drivers have no MIG
-            if pynvml.nvmlDeviceGetMigMode(card)[0] == pynvml.NVML_DEVICE_MIG_ENABLE:
-                found[index] = []
-        for place in range(pynvml.nvmlDeviceGetMaxMigDeviceCount(card)) if index in found else ():
-            with contextlib.suppress(pynvml.NVMLError):  # no instance has this place
-                instance = pynvml.nvmlDeviceGetMigDeviceHandleByIndex(card, place)
-                found[index].append(pynvml.nvmlDeviceGetUUID(instance))
+    try:
+        if pynvml.nvmlDeviceGetMigMode(handle)[0] != pynvml.NVML_DEVICE_MIG_ENABLE:
+            return [uuid]
+    except pynvml.NVMLError:  # most GPUs and older drivers have no MIG
+        return [uuid]
+    found = []
+    for place in range(pynvml.nvmlDeviceGetMaxMigDeviceCount(handle)):
+        with contextlib.suppress(pynvml.NVMLError):  # no instance has this place
+            instance = pynvml.nvmlDeviceGetMigDeviceHandleByIndex(handle, place)
+            found.append(pynvml.nvmlDeviceGetUUID(instance))
     return found
+
+
+def has_rocm_torch() -> bool:
+    """Whether torch is built for AMD's GPUs. It is not imported."""
+    torch = importlib.util.find_spec("torch")
+    return bool(torch and Path(torch.origin or ".").parent.joinpath("lib/libtorch_hip.so").exists())
+
+
+def _amd_gpus(environment: Mapping[str, str]) -> list[str]:
+    """Machine-wide names of the GPUs that HIP numbers, which `ROCR_VISIBLE_DEVICES` narrows."""
+    if (mask := environment.get("ROCR_VISIBLE_DEVICES")) is not None:
+        return re.findall(r"GPU-\w+|(?<![\w-])\d+", mask)
+    usable = 0
+    for node in _AMD_NODES.glob("*/properties"):
+        with contextlib.suppress(OSError):  # a container or a job has not been given this GPU
+            minor = re.search(r"(?m)^drm_render_minor ([1-9]\d*)$", node.read_text())
+            usable += bool(minor and os.access(_AMD_DEVICES / f"renderD{minor[1]}", os.W_OK))
+    return list(map(str, range(usable)))
 
 
 def _lock_path(card: str) -> Path:
@@ -120,9 +173,11 @@ def _lock_path(card: str) -> Path:
 
 def _lock_name(card: str) -> str:
     """A name that means the same card to every process of the machine."""
-    for index, uuid in enumerate(_nvml_cards()[0]):
+    for index, uuid in enumerate(_nvml().handles):
         if card == str(index) or (card.startswith("GPU-") and uuid.startswith(card)):
             return uuid
+    if has_rocm_torch():
+        card = {str(n): name for n, name in enumerate(_amd_gpus(os.environ))}.get(card, card)
     # Slurm can number each job's cards from 0, so a number is unique only within its job.
     job = os.environ.get("SLURM_JOB_ID", "") if card.isdecimal() else ""
     return f"{job}-{card}".strip("-").replace("/", "_")
@@ -170,7 +225,10 @@ class CardLocks:
                     raise
                 continue  # another worker has just made or removed it
             if os.fstat(descriptor).st_uid == os.getuid():
-                os.fchmod(descriptor, 0o444)
+                # systemd removes old files from /tmp, except those with the sticky bit.
+                with contextlib.suppress(OSError):  # only Linux lets a user set it on a file
+                    os.fchmod(descriptor, 0o444)
+                    os.fchmod(descriptor, 0o444 | stat.S_ISVTX)
             try:
                 fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError:

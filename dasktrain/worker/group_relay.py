@@ -47,6 +47,8 @@ class GroupRelay(Relay):
             if self._is_asked_to_save and isinstance(failure, wire.Death):
                 raise Stale  # no end is sent, so the loss is not counted against the trials
             if failure:
+                own = (folders.own for folders in self._folders.values())
+                failure = await self._examine_scratch(failure, *own)
                 await examine_cards(failure)
                 await self._check_files(before_saving=True)
             return wire.Update(self._token, end=failure, is_shared=len(self._folders) > 1)
@@ -91,7 +93,11 @@ class GroupRelay(Relay):
     async def _hold(self, meeting: Meeting, downloads: Downloads) -> Regroup:
         """If new trials take all the places at once, the group need not wait for the disk."""
         await self._send_the_log()
-        ends = {key: news.end for key, news in meeting.news.items() if news.end}
+        ends = {
+            key: await self._examine_scratch(news.end, self._folders[key].own)
+            for key, news in meeting.news.items()
+            if news.end
+        }
         takes_more = meeting.takes_more and not (self._is_asked_to_save or self._must_make_way())
         if ends:
             await self._finish_ending()

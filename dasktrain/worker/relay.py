@@ -8,6 +8,7 @@ import time
 from collections.abc import Awaitable, Collection
 from typing import Any
 
+from dasktrain import disk
 from dasktrain.protocol import wire
 from dasktrain.protocol.link import Link
 from dasktrain.protocol.runner_messages import Commit, Ended, Listening, RunTrial, Team
@@ -15,7 +16,7 @@ from dasktrain.worker.card_health import CardTrouble
 from dasktrain.worker.downloads import Downloads, NodeProject, Unfit
 from dasktrain.worker.relaying import EXIT_SECONDS, ExamineCards, Relay
 from dasktrain.worker.runners import Runner, RunnerDied
-from dasktrain.worker.scratch import Scratch
+from dasktrain.worker.scratch import Scratch, ScratchFull
 from dasktrain.worker.teamwork import End, Stale, Teamwork
 from dasktrain.worker.trial_folders import TrialFolders
 from dasktrain.worker.uploads import UnsavableFolder
@@ -55,8 +56,9 @@ class AttemptRelay(Relay):
                     await self._send_the_log()
                     raise Stale  # no end is sent, so the loss is not counted against the trial
                 try:
+                    end = await self._examine_scratch(end, self._folders.own)
                     await examine_cards(end)
-                except (CardTrouble, Unfit):
+                except (CardTrouble, ScratchFull, Unfit):
                     await self._send_the_log()
                     raise
                 if self._teamwork:
@@ -65,10 +67,13 @@ class AttemptRelay(Relay):
                 if self._was_cut_short and self._assignment.pause_at and should_upload:
                     end, should_upload = wire.Outcome(paused=True), False
                 last = await self._upload() if should_upload else {}
-            except UnsavableFolder as error:
+            except (UnsavableFolder, OSError) as error:
+                if isinstance(error, OSError) and error.errno not in disk.FULL:
+                    raise
                 await self._runner.kill()
                 problem = self._runner.log.mask.text(f"trial.folder cannot be saved: {error}")
                 end, last = wire.Outcome(error=problem), {}
+                end = await self._examine_scratch(end, self._folders.own)
             while len(log := self._runner.log.read()) == wire.CHUNK_BYTES:
                 await self._send(log=log)
             await self._check_files(before_saving=True)

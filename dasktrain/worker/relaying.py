@@ -9,6 +9,8 @@ import os
 import signal
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable
+from pathlib import Path
+from typing import TypeVar
 
 from dasktrain.project.notes import EDITED, STARTED, UNSTORED
 from dasktrain.protocol import wire
@@ -23,6 +25,7 @@ EXIT_SECONDS = 10
 """How long a runner's threads and exit handlers may go on after its last trial has ended."""
 _SHUTDOWN_GRACE_SECONDS = 0.5
 
+Ending = TypeVar("Ending", bound=End)
 ExamineCards = Callable[[End], Awaitable[None]]
 
 
@@ -39,6 +42,7 @@ class Relay(ABC):
         self._scratch, self._project = scratch, project
         self._listener: int | None = None
         """The process that takes SIGTERM as a request to save, while the trial runs."""
+        self._overflows_before = scratch.overflows
         self._is_asked_to_save = self._has_ended_here = False
 
     @abstractmethod
@@ -69,6 +73,14 @@ class Relay(ABC):
             # that, so that the death is not counted against the trial.
             await asyncio.sleep(_SHUTDOWN_GRACE_SECONDS)
         return wire.Death(str(died))
+
+    async def _examine_scratch(self, end: Ending, *folders: Path) -> Ending:
+        """Raise `ScratchFull` if a full scratch explains the error and is not the trial's doing."""
+        if not isinstance(end, wire.Outcome) or end.error is None:
+            return end
+        own = (*folders, self._runner.workspace)
+        why = await asyncio.to_thread(self._scratch.examine, end.error, own, self._overflows_before)
+        return dataclasses.replace(end, error=f"{end.error.rstrip()}\n{why}") if why else end
 
     def _with_unstored_code(self, end: End) -> End:
         if isinstance(end, wire.Outcome) and (unstored := self._runner.noted(UNSTORED)):

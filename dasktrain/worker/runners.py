@@ -25,6 +25,7 @@ from dasktrain.protocol.masking import Mask
 from dasktrain.protocol.runner_messages import LENGTH, Ended, RunnerSetup, encode
 from dasktrain.protocol.variables import Variables
 from dasktrain.protocol.wire import Preload
+from dasktrain.worker.devices import has_rocm_torch
 from dasktrain.worker.runner_log import RunnerLog
 from dasktrain.worker.scratch import Scratch
 
@@ -175,6 +176,8 @@ class _Spawner:
             environment = dict.fromkeys(THREAD_VARIABLES, str(cpus)) | environment
         environment.setdefault("TORCHINDUCTOR_COMPILE_THREADS", str(cpus))
         environment |= {"CUDA_VISIBLE_DEVICES": "", "PYTHONUNBUFFERED": "1"}
+        if "HIP_VISIBLE_DEVICES" in environment or has_rocm_torch():
+            environment["HIP_VISIBLE_DEVICES"] = "-1"  # `set_mask` keeps it in step from here on
         self.control, theirs = socket.socketpair()
         with theirs:
             self.process = subprocess.Popen(
@@ -185,6 +188,10 @@ class _Spawner:
                 stdout=subprocess.DEVNULL,
                 start_new_session=True,
             )
+
+    @property
+    def is_alive(self) -> bool:
+        return self.control.fileno() >= 0 and self.process.poll() is None
 
     def close(self) -> None:
         self.control.close()
@@ -210,7 +217,7 @@ class Runners:
                 self.close()
                 self._variables = variables
             spawner = self._spawners.get((cpus, preload))
-            if spawner is None or spawner.process.poll() is not None:
+            if spawner is None or not spawner.is_alive:
                 if spawner:
                     spawner.close()
                 environment = {**self._environment, **variables.env, **variables.secrets}
@@ -220,18 +227,20 @@ class Runners:
     async def start(self, setup: RunnerSetup, *, preload: Preload) -> Runner:
         # A runner with GPUs imports torch itself, so that nothing can have looked at CUDA
         # before its mask is set.
-        spawner = self.start_spawner(
-            setup.cpus, Preload.NOTHING if setup.devices else preload, setup.variables
-        )
+        preload = Preload.NOTHING if setup.devices else preload
         mask = Mask(setup.variables.secrets, self._environment)
         log, notes = RunnerLog(mask), self._scratch.new_path("notes")
         (lifeline, channel, answers), theirs = zip(
             *(socket.socketpair() for _ in range(3)), strict=True
         )
-        # If the spawner has just died, the runner's first `receive` says so.
-        with contextlib.suppress(ConnectionError):
-            descriptors = [*(end.fileno() for end in theirs), log.writing_end]
-            socket.send_fds(spawner.control, [b"r"], descriptors)
+        descriptors = [*(end.fileno() for end in theirs), log.writing_end]
+        for _ in range(2):  # if the second has died too, the runner's first `receive` says so
+            spawner = self.start_spawner(setup.cpus, preload, setup.variables)
+            try:
+                socket.send_fds(spawner.control, [b"r"], descriptors)
+                break
+            except ConnectionError:  # it is dying, though `poll` may not show that yet
+                spawner.close()
         os.close(log.writing_end)
         for end in theirs:
             end.close()

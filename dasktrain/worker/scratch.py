@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import contextlib
+import errno
 import fcntl
 import itertools
 import os
 import shutil
 import tempfile
 import time
-from collections.abc import Container
+from collections.abc import Container, Iterable
 from pathlib import Path
 
 from dasktrain import disk
@@ -19,6 +20,13 @@ DEFAULT_CACHE_BYTES = 20 * 1000**3
 _PREFIX = f"worker@{os.uname().nodename}@"
 _CACHED_MTIME_NS = 10**18
 """The mtime that cached files are given. Any other mtime shows that a trial wrote to the file."""
+_FULL_BELOW_BYTES = 1024**2
+_LEAST_HOG_BYTES = 4 * 1024**2
+"""A scratch that a smaller trial can fill is of no use to any."""
+
+
+class ScratchFull(Exception):
+    """A trial has failed for lack of space that others had taken."""
 
 
 class Scratch:
@@ -27,11 +35,16 @@ class Scratch:
         self._cache = base / "cache"
         self._cache_bytes = cache_bytes
         self._names = itertools.count()
+        self.overflows = 0
+        """How many trials have been failed for filling the disk."""
         try:
             base.mkdir(mode=0o700, parents=True, exist_ok=True)
             if base.lstat().st_uid != os.getuid():
                 raise InputError(f"{base} belongs to another user; choose another --scratch")
             self._cache.mkdir(exist_ok=True)
+            # systemd removes what is old from /tmp, except in a folder that is locked.
+            self._cache_lock = os.open(self._cache, os.O_RDONLY)
+            _try_lock(self._cache_lock, fcntl.LOCK_SH)
             with disk.locked(base):  # or a sweep could remove this folder before it is locked
                 self._sweep(base)
                 self.root = Path(tempfile.mkdtemp(prefix=_PREFIX, dir=base)).resolve()
@@ -52,6 +65,26 @@ class Scratch:
 
     def new_path(self, kind: str) -> Path:
         return self.root / f"{kind}-{next(self._names)}"
+
+    def examine(self, error: str, folders: Iterable[Path], overflows_before: int) -> str | None:
+        """Raise `ScratchFull` if a trial with these folders may owe its error to others' files.
+
+        Returns a remark for the error if the trial has filled the disk itself.
+        """
+        base, free = self.root.parent, shutil.disk_usage(self.root).free
+        # torch.save reports a full disk in words of its own, and a quota leaves the disk free.
+        is_full = free < _FULL_BELOW_BYTES or os.strerror(errno.EDQUOT) in error
+        own = sum(map(disk.bytes_in, folders)) if is_full else 0
+        if own >= _LEAST_HOG_BYTES and 2 * own > disk.bytes_in(base) - disk.bytes_in(self._cache):
+            self.overflows += 1
+            return (
+                f"its {own / 1e6:,.0f} MB of files filled the scratch space {base}; "
+                "write less, or choose a larger disk with TMPDIR or the worker's --scratch"
+            )
+        if is_full or self.overflows > overflows_before:
+            raise ScratchFull(f"its scratch space {base} is full")
+        self.overflows += os.strerror(errno.ENOSPC) in error  # its files are gone already
+        return None
 
     def take_cached(self, sha256: str, target: Path) -> bool:
         """Put the cached file with this hash at `target`, if there is one."""
@@ -79,6 +112,7 @@ class Scratch:
         A file in use survives through its other hard link. The cache takes at most half of the disk
         space that it could, and leaves the rest to the trials.
         """
+        self._cache.mkdir(exist_ok=True)  # other cleaners of /tmp heed no lock
         found = []
         for entry in os.scandir(self._cache):
             with contextlib.suppress(FileNotFoundError):
@@ -95,6 +129,7 @@ class Scratch:
     def close(self) -> None:
         disk.remove(self.root, ignore_errors=True)  # what stays is swept by the next worker
         os.close(self._lock)
+        os.close(self._cache_lock)
 
 
 def _link(source: Path, target: Path) -> None:
@@ -104,9 +139,9 @@ def _link(source: Path, target: Path) -> None:
         shutil.copy2(source, target)
 
 
-def _try_lock(descriptor: int) -> bool:
+def _try_lock(descriptor: int, kind: int = fcntl.LOCK_EX) -> bool:
     try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        fcntl.flock(descriptor, kind | fcntl.LOCK_NB)
     except OSError:
         # The lock is held, or the file system has no locks. In both cases the folder must not be
         # swept.

@@ -20,7 +20,7 @@ from distributed.core import Status
 from dasktrain import disk
 from dasktrain.protocol import wire
 from dasktrain.protocol.link import Link, MasterError, MasterGone
-from dasktrain.worker.devices import card_names, offered_gpus
+from dasktrain.worker.devices import card_names, offered_gpus, skipped_gpus
 from dasktrain.worker.runners import Runners
 from dasktrain.worker.scratch import Scratch
 from dasktrain.worker.session import Equipment, Session
@@ -99,6 +99,7 @@ class NodeService:
             cards,
             worker=str(worker.name),
             card_names=card_names(cards),
+            skipped_gpus=skipped_gpus(environment),
         )
         folder = tempfile.mkdtemp(prefix="dasktrain-", dir=worker.local_directory)
         self._borrowed.callback(disk.remove, Path(folder), ignore_errors=True)

@@ -19,7 +19,7 @@ from dasktrain.worker.group_relay import GroupRelay
 from dasktrain.worker.relay import AttemptRelay
 from dasktrain.worker.relaying import Relay
 from dasktrain.worker.runners import Runner, RunnerDied, Runners
-from dasktrain.worker.scratch import Scratch
+from dasktrain.worker.scratch import Scratch, ScratchFull
 from dasktrain.worker.teamwork import Stale
 
 _START_TRIES = 4
@@ -119,18 +119,19 @@ class Slots:
             await self._link.call(wire.CardsFailed(order.slot, trouble.causes, trouble.kind))
         except Edited as edited:
             await self._link.call(wire.FileEdited(order.slot, str(edited)))
-        except (Unfit, MasterError, OSError) as error:
+        except (Unfit, ScratchFull, MasterError, OSError) as error:
             if isinstance(error, OSError) and (
                 isinstance(error, ConnectionError) or not error.errno
             ):
                 raise  # the link to the master failed, which the node's heartbeat deals with
-            cause = str(error)
+            cause, may_pass = str(error), isinstance(error, ScratchFull)
             if isinstance(error, OSError):
                 cause = f"{error.filename or self._scratch.root}: {error.strerror}"
+                may_pass = error.errno in (*disk.FULL, *disk.TRANSIENT)
             if cause not in self._reported_causes:
                 self._reported_causes.add(cause)
                 self._say(f"this node cannot do the step: {cause}")
-            await self._link.call(wire.GiveUp(order.slot, cause))
+            await self._link.call(wire.GiveUp(order.slot, cause, may_pass))
 
     async def _run_trials(self, order: wire.SlotOrder) -> None:
         if self._project is None or (self._project.done() and self._project.exception()):

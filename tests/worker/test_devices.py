@@ -1,13 +1,18 @@
 import os
+import subprocess
+import sys
 
 import pynvml
 import pytest
 
+from dasktrain.core.dispatcher import Dispatcher
+from dasktrain.core.slots import NodeState
 from dasktrain.errors import InputError
 from dasktrain.protocol.wire import Offer
 from dasktrain.worker import devices
 from dasktrain.worker.devices import CardLocks, make_offer, parse_ids
 from dasktrain.worker.scratch import Scratch
+from tests.harness import require, write_files_in
 
 
 @pytest.fixture(autouse=True)
@@ -84,32 +89,109 @@ def test_what_a_killed_worker_left_is_swept_and_a_living_ones_is_not(tmp_path):
     assert (living.root.exists(), killed.root.exists()) == (True, False)
 
 
-def test_a_card_that_nvml_has_lost_is_not_taken_for_no_gpus(monkeypatch):
+@pytest.fixture
+def nvml(monkeypatch):
+    """Call it with each GPU's UUID, or with the error that its handle is refused with."""
+
+    def install(*gpus, split=()):
+        def handle(index):
+            if isinstance(gpus[index], int):
+                raise pynvml.NVMLError(gpus[index])
+            return gpus[index]
+
+        def mode(gpu):
+            if gpu not in split:
+                raise pynvml.NVMLError(pynvml.NVML_ERROR_NOT_SUPPORTED)
+            return [pynvml.NVML_DEVICE_MIG_ENABLE] * 2
+
+        def instance(gpu, place):
+            if place == 1:
+                raise pynvml.NVMLError(pynvml.NVML_ERROR_NOT_FOUND)
+            return f"MIG-{place}"
+
+        for name, stand_in in {
+            "Init": lambda: None,
+            "DeviceGetCount": lambda: len(gpus),
+            "DeviceGetHandleByIndex": handle,
+            "DeviceGetMigMode": mode,
+            "DeviceGetMaxMigDeviceCount": lambda gpu: 3,
+            "DeviceGetMigDeviceHandleByIndex": instance,
+            "DeviceGetUUID": str,
+        }.items():
+            monkeypatch.setattr(pynvml, f"nvml{name}", stand_in)
+        devices._nvml.cache_clear()
+
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
-    monkeypatch.setattr(devices, "_nvml_cards", lambda: (["GPU-a"], "GPU is lost"))
+    yield install
+    devices._nvml.cache_clear()
+
+
+def test_a_gpu_that_nvml_refuses_is_skipped_and_named(nvml):
+    nvml("GPU-a", "GPU-b")
+    assert make_offer(1, None).gpu_ids == ("0", "1")
+    nvml(pynvml.NVML_ERROR_NO_PERMISSION, "GPU-b", pynvml.NVML_ERROR_GPU_IS_LOST, "GPU-d")
+    offer, said = make_offer(1, None), []
+    assert offer.gpu_ids == ("GPU-b", "GPU-d")
+    Dispatcher(said.append, float, "master").add_node(NodeState("node", offer))
+    assert ["GPU 0" in said[0].text, "GPU 2" in said[1].text, "lost" in said[1].text] == [True] * 3
+    nvml(pynvml.NVML_ERROR_NO_PERMISSION)  # a job that was given none
+    assert make_offer(1, None).gpu_ids == ()
+
+
+def test_a_card_that_nvml_has_lost_is_not_taken_for_no_gpus(nvml):
+    nvml(pynvml.NVML_ERROR_GPU_IS_LOST)
     with pytest.raises(InputError, match=r"GPU is lost.*--gpu-ids"):
         make_offer(1, None)
     assert make_offer(1, ["0"]).gpu_ids == ("0",)
 
 
-def test_a_card_that_mig_has_split_is_offered_as_its_instances(monkeypatch):
-    def mode(card):
-        if card == 0:
-            raise pynvml.NVMLError(pynvml.NVML_ERROR_NOT_SUPPORTED)
-        return [pynvml.NVML_DEVICE_MIG_ENABLE] * 2
+def test_a_card_that_mig_has_split_is_offered_as_its_instances(nvml):
+    nvml("GPU-a", "GPU-b", split=["GPU-b"])
+    assert devices.offered_gpus(None, {}) == ("GPU-a", "MIG-0", "MIG-2")
 
-    def instance(card, place):
-        if place == 1:
-            raise pynvml.NVMLError(pynvml.NVML_ERROR_NOT_FOUND)
-        return f"MIG-{card}-{place}"
 
-    monkeypatch.setattr(devices, "_nvml_cards", lambda: (["GPU-a", "GPU-b"], None))
-    for name, stand_in in {
-        "GetHandleByIndex": int,
-        "GetMigMode": mode,
-        "GetMaxMigDeviceCount": lambda card: 3,
-        "GetMigDeviceHandleByIndex": instance,
-        "GetUUID": str,
-    }.items():
-        monkeypatch.setattr(pynvml, f"nvmlDevice{name}", stand_in)
-    assert devices.offered_gpus(None, {}) == ("GPU-a", "MIG-1-0", "MIG-1-2")
+@pytest.mark.parametrize(
+    ("masks", "ids"),
+    [
+        ({}, ("0", "1")),
+        ({"ROCR_VISIBLE_DEVICES": "4,GPU-1a,6"}, ("0", "1", "2")),
+        ({"ROCR_VISIBLE_DEVICES": ""}, ()),
+        ({"HIP_VISIBLE_DEVICES": "2,3", "CUDA_VISIBLE_DEVICES": "0"}, ("2", "3")),
+    ],
+)
+def test_amd_gpus_are_offered_if_torch_is_built_for_them(tmp_path, monkeypatch, nvml, masks, ids):
+    minors = enumerate([0, 128, 129, 130])  # a CPU, and a GPU whose device file is withheld
+    files = {f"{n}/properties": f"cpu_cores_count 0\ndrm_render_minor {m}\n" for n, m in minors}
+    write_files_in(tmp_path, files | {"renderD128": "", "renderD130": "", "torch/__init__.py": ""})
+    monkeypatch.setattr(devices, "_AMD_NODES", tmp_path)
+    monkeypatch.setattr(devices, "_AMD_DEVICES", tmp_path)
+    monkeypatch.delitem(sys.modules, "torch", raising=False)
+    monkeypatch.syspath_prepend(tmp_path)
+    nvml()
+    assert devices.offered_gpus(None, {}) == ()
+    write_files_in(tmp_path, {"torch/lib/libtorch_hip.so": ""})
+    assert devices.offered_gpus(None, dict(masks)) == ids
+
+
+def test_systemds_cleaning_of_tmp_spares_the_cache_and_the_gpu_locks(tmp_path):
+    require("systemd-tmpfiles", "--version")
+    scratch, locks = Scratch(tmp_path), CardLocks()
+    (scratch.root / "a").touch()
+    scratch.add_to_cache("a", scratch.root / "a")
+    assert locks.take(["1"], 1) == ()
+    (tmp_path / "unused").touch()
+    rule = f"e {tmp_path} - - - 0"  # whatever its age
+    subprocess.run(["systemd-tmpfiles", "--clean", "-"], input=rule, text=True, check=True)
+    assert not (tmp_path / "unused").exists()
+    assert (scratch.take_cached("a", scratch.new_path("use")), CardLocks().take(["1"], 1)) == (
+        True,
+        ("1",),
+    )
+
+
+def test_a_cache_that_was_removed_is_made_again(tmp_path):
+    scratch = Scratch(tmp_path)
+    (scratch.root.parent / "cache").rmdir()
+    scratch.trim_cache()
+    (scratch.root / "a").touch()
+    scratch.add_to_cache("a", scratch.root / "a")
