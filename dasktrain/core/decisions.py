@@ -12,7 +12,7 @@ from dasktrain.core.checkpoint import Checkpoint, event_for
 from dasktrain.core.events import Metrics, Status
 from dasktrain.core.lanes import Lanes
 from dasktrain.core.pausing import PausingSearcher
-from dasktrain.core.retention import Retention, retries_failures
+from dasktrain.core.retention import Retention
 from dasktrain.core.run_state import RunState, best_of, entry_of
 from dasktrain.core.searching import Searcher
 from dasktrain.core.slots import Lease, Shape, Slot
@@ -66,6 +66,9 @@ class StepDecisions:
         ]
         for trial in list(self.state.under_way.values()):
             self._sum_up(trial, now)
+        for trial in [*self.state.under_way.values(), *self.state.paused.values()]:
+            if run.changes_since(trial):
+                self.start_over(trial, "its code or data changed")
         for trial in list(self.state.waiting.values()):
             if trial.is_saved_at_its_rung:
                 self.pause(trial, now)
@@ -205,8 +208,15 @@ class StepDecisions:
         )
 
     def start_over(self, trial: TrialState, why: str) -> None:
-        """Have a trial that is not running run from its beginning, and not from a checkpoint."""
-        self._emit(events.TrialReset(number=trial.number, part=trial.part, message=why))
+        """Have a trial that is not running run from its beginning, and not from a checkpoint.
+
+        If other code or data made any part of a trial, all of its parts restart.
+        """
+        is_outdated = bool(self._run.changes_since(trial.whole or trial))
+        part = None if is_outdated else trial.part
+        self._emit(
+            events.TrialReset(number=trial.number, part=part, message=why, outdated=is_outdated)
+        )
 
     # What comes of an attempt
 
@@ -221,7 +231,7 @@ class StepDecisions:
             and self._searcher is not None
             and self._searcher.judges_reports
             and not (last or trial.retraining or trial.pruned_by)
-            and self._searcher.prunes(trial, {**trial.curve, epoch: value})
+            and self._searcher.prunes_at(trial, epoch, value)
         )
         rule = planning.pruning_rule(self.plan) if pruned else None
         self._emit(
@@ -267,6 +277,7 @@ class StepDecisions:
             detail = outcome.where_it_looked or f"the metrics seen are: {seen}"
             problem = f'the objective "{missing[0]}" is missing; {detail}'
             ending = self._ending(trial, now, "error", problem, metrics)
+            ending = dataclasses.replace(ending, lacks_objective=True)
         else:
             not_finite = [m for m in self.plan.objectives if not math.isfinite(metrics[m])]
             note = (
@@ -277,8 +288,8 @@ class StepDecisions:
             ending = self._ending(trial, now, "finished", note, metrics)
         if unhashed := self._run.inputs.unhashed(outcome.unstored_code):
             ending = dataclasses.replace(ending, unhashed_code=unhashed[0])
-        will_be_retried = ending.status == "error" and retries_failures(self.plan)
-        if will_be_retried and trial.checkpoint and not trial.retraining:
+        has_broken_off = ending.status == "error" and not ending.lacks_objective
+        if has_broken_off and trial.checkpoint and not trial.retraining:
             return dataclasses.replace(ending, beside_checkpoint=True)
         return dataclasses.replace(ending, weights=outcome.weights)
 

@@ -118,6 +118,9 @@ class StepOpened(Event):
     """The trials that the pipeline does not ask for. A later update may bring them back."""
     again: list[int] = field(default_factory=list)
     """The failed or stopped trials that are to run again."""
+    accepted: list[int] = field(default_factory=list)
+    """The trials that failed for lack of an objective, and have all of today's objectives. They
+    are finished now, or else those of their parts are that had trained to the end."""
     objective: str | None = None
     """The metric that each trial's `curve` follows."""
     trainer_rules: int = 1
@@ -260,6 +263,8 @@ class TrialEnded(TrialEvent):
     """A file of the user's code that the trial ran, and that its fingerprint does not cover."""
     by_request: bool = False
     """The user has stopped this one trial, so no update makes it run again."""
+    lacks_objective: bool = False
+    """The trial has trained to its end, and failed only because an objective is missing."""
     pruned_by: str | None = None
     """As in `Reported`, for a trial that is pruned while it is paused."""
 
@@ -295,6 +300,8 @@ class TrialReset(TrialEvent):
     """The trial starts over: its weights are needed again, or its checkpoint is outdated."""
 
     message: str
+    outdated: bool = False
+    """Other code or data made what the trial has, so its curve and its finished parts go too."""
 
 
 @dataclass(frozen=True, kw_only=True)

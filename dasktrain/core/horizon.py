@@ -6,7 +6,6 @@ import dataclasses
 from collections.abc import Callable
 
 from dasktrain.core.epochs import epochs_of
-from dasktrain.core.searching import as_search_trial
 from dasktrain.core.step_state import StepState
 from dasktrain.core.trial_state import TrialState
 from dasktrain.search.standings import Standings
@@ -16,8 +15,13 @@ from dasktrain.search.view import SearchTrial
 class Horizon:
     """A trial is *at rest* if all its turns are seen to be over. Totals count only those."""
 
-    def __init__(self, step: StepState, is_at_target: Callable[[TrialState], bool]) -> None:
-        self._step, self._is_at_target = step, is_at_target
+    def __init__(
+        self,
+        step: StepState,
+        shown: Callable[[TrialState], SearchTrial],
+        is_at_target: Callable[[TrialState], bool],
+    ) -> None:
+        self._step, self._shown, self._is_at_target = step, shown, is_at_target
         self._version = 0
         self._unsettled: dict[int, TrialState] = {}
         """By index, the trials that may look different from the next horizon."""
@@ -61,7 +65,7 @@ class Horizon:
         unseen = [turn for turn in trial.turns if turn.position >= position]
         if trial.status in ("unstarted", "running"):
             unseen = unseen or list(trial.turns[-1:])
-        shown = as_search_trial(trial)
+        shown = self._shown(trial)
         if unseen:
             before = unseen[0].before
             shown = dataclasses.replace(shown, status="running", performance={}, curve=before)

@@ -38,7 +38,7 @@ class PausingSearcher(Searcher):
     @cached_property
     def _horizon(self) -> Horizon:
         """It stands where the last choice was made from."""
-        return Horizon(self._step, self._is_at_target)
+        return Horizon(self._step, self._shown, self._is_at_target)
 
     @property
     def judges_reports(self) -> bool:

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
+import math
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from dasktrain.core import events
 from dasktrain.core.run_state import RunState
+from dasktrain.core.step_state import StepState
 from dasktrain.core.trial_state import TrialState
 from dasktrain.errors import RunFailed
 from dasktrain.protocol.wire import TRAINER_RULES
@@ -230,20 +233,26 @@ def opening(
         wanted = _one_per_identity(t for t in usable if _matches(t, asked.get(t.plan.identity)))
     retry = step.status == "error" or run.retried > step.revision
     trials = [everything[number] for number in sorted(wanted)]
-    # What the user has stopped stays so, unless the step has failed for lack of anything else.
+    accepted = {t.number for t in trials if any(_has_result(each, plan) for each in t.trainings)}
+    # What was stopped by the user, or pruned, stays so, unless the step has nothing else.
     is_stuck = step.status == "error" and not any(t.status in ("finished", "error") for t in trials)
-    again = [
-        trial.number
-        for trial in trials
-        if (retry and trial.status == "error")
-        or (trial.status == "stopped" and (is_stuck if trial.was_stopped_by_request else updated))
-    ]
+
+    def runs_again(trial: TrialState) -> bool:
+        if trial.status == "error":
+            return bool(trial.parts) if trial.number in accepted else retry
+        if trial.status == "pruned" or trial.was_stopped_by_request:
+            return is_stuck and trial.status == last_resort
+        return trial.status == "stopped" and updated
+
+    last_resort = "stopped" if any(t.status == "stopped" for t in trials) else "pruned"
+    again = [trial.number for trial in trials if runs_again(trial)]
     aside = sorted(everything.keys() - wanted)
     return events.StepOpened(
         time=now,
         revision=run.revision,
         set_aside=aside,
         again=again,
+        accepted=sorted(accepted),
         objective=objective,
         trainer_rules=TRAINER_RULES,
     )
@@ -263,6 +272,11 @@ def is_settled(run: RunState, plan: StepPlan) -> bool:
 def _can_rank(trial: TrialState, plan: StepPlan) -> bool:
     """False for a finished trial that lacks an objective, as after an update has added one."""
     return trial.status != "finished" or plan.objectives.keys() <= trial.performance.keys()
+
+
+def _has_result(trial: TrialState, plan: StepPlan) -> bool:
+    """Whether a trial that failed for lack of an objective has the ones that count now."""
+    return trial.lacks_objective and plan.objectives.keys() <= trial.performance.keys()
 
 
 def _matches(trial: TrialState, asked: events.TrialPlanned | None) -> bool:
@@ -302,13 +316,35 @@ def _wanted_by_search(run: RunState, plan: StepPlan, trials: Collection[TrialSta
             and trial.pruned_by in (None, pruning_rule(plan))
         )
 
-    fitting = {trial.number: trial for trial in trials if fits(trial)}
-    if run.steps[plan.name].trials.keys() - fitting.keys():
-        # Trials were pruned by comparison with others, some of which are leaving. So they go too.
-        fitting = {number: trial for number, trial in fitting.items() if not trial.pruned_by}
-    chosen = (fitting[number] for number in _one_per_identity(fitting.values()))
-    in_order = sorted(chosen, key=lambda trial: trial.plan.index or 0)
+    step = run.steps[plan.name]
+    fitting = _with_their_rivals(step, plan, [trial for trial in trials if fits(trial)])
+    numbers = _one_per_identity(fitting)
+    in_order = sorted((t for t in fitting if t.number in numbers), key=lambda t: t.plan.index or 0)
     if plan.sampler.type == "grid":  # a grid tries each point once
         firsts = {trial.point: trial for trial in reversed(in_order)}
         in_order = [trial for trial in in_order if firsts[trial.point] is trial]
-    return {trial.number for trial in in_order[: search_size(run, plan)]}
+    staying = _with_their_rivals(step, plan, in_order[: search_size(run, plan)])
+    return {trial.number for trial in staying}
+
+
+def _with_their_rivals(
+    step: StepState, plan: StepPlan, trials: list[TrialState]
+) -> list[TrialState]:
+    """`trials`, less those that were pruned in comparison with a trial that is not among them."""
+    everything = step.trials | step.set_aside
+    gone = everything.keys() - {trial.number for trial in trials}
+    # A reproducible verdict saw only lower indexes, however many trials were planned by then.
+    by_index = plan.step.reproducible and not plan.rungs.pause
+
+    @functools.cache
+    def first_gone(absent: frozenset[int]) -> float:
+        places = ((everything[n].plan.index or 0) if by_index else n for n in gone - absent)
+        return min(places, default=math.inf)
+
+    def stands(trial: TrialState) -> bool:
+        if not (trial.pruned_by and trial.rivals):
+            return True
+        seen = (trial.plan.index or 0) if by_index else trial.rivals.planned
+        return seen <= first_gone(trial.rivals.absent)
+
+    return list(filter(stands, trials))

@@ -12,13 +12,11 @@ from dasktrain.search.contest import Contest
 from dasktrain.spec.plan import StepPlan
 
 
-def retries_failures(plan: StepPlan) -> bool:
-    """Whether a failed trial fails its step. It is then retried on resume, from its checkpoint."""
-    return plan.step.type != "search" and not plan.step.allow_failures
-
-
 class Retention:
-    """Drops an ended trial's weights and checkpoint as soon as it is certain not to be kept."""
+    """Drops an ended trial's weights and checkpoint as soon as it is certain not to be kept.
+
+    A failed trial keeps them, since a retry resumes from its checkpoint.
+    """
 
     def __init__(self, run: RunState, state: StepState, emit: events.Emit) -> None:
         self._run, self._state, self._emit = run, state, emit
@@ -32,7 +30,6 @@ class Retention:
 
     @property
     def _plan(self) -> StepPlan:
-        """`dasktrain set` may change `allow_failures` in it, but not `keep`."""
         return self._run.inputs.plans[self._state.name]
 
     def note_end(self, trial: TrialState) -> None:
@@ -41,7 +38,7 @@ class Retention:
             return
         entry = entry_of(self._plan, trial)
         if entry is None:
-            if not (trial.status == "error" and retries_failures(self._plan)):
+            if not trial.may_run_again:
                 self._drop([trial.number])
         elif self._contest:
             self._in_doubt.add(trial.number)

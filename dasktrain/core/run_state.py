@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import posixpath
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -40,6 +40,12 @@ class Inputs:
         """A hash of the code and the named data files."""
         return digest(self.stored.sources, {k: file[2] for k, file in self.stored.files.items()})
 
+    @cached_property
+    def versions(self) -> dict[str, str]:
+        """The two halves of `content`, by what messages call them."""
+        data = {name: file[2] for name, file in self.stored.files.items()}
+        return {"code": digest(self.stored.sources), "data": digest(data)}
+
     def unhashed(self, paths: Iterable[str]) -> list[str]:
         """Those of these absolute paths that are no named file, by their names from the project.
 
@@ -69,6 +75,8 @@ class RunState:
     """The last revision at which every step began anew, since the run held no results."""
     retried: int = 0
     """The last revision that asked for failed trials to be tried again."""
+    inputs_at: dict[int, Inputs] = field(default_factory=dict)
+    """The inputs of each revision."""
 
     @classmethod
     def beginning(cls, event: events.PipelineStored) -> RunState:
@@ -82,18 +90,45 @@ class RunState:
 
     @property
     def holds_results(self) -> bool:
+        """Whether a trial has finished, or continuing the run would resume one."""
         return any(
-            trial.status == "finished" or trial.can_go_on
-            for step in self.steps.values()
-            for trial in (*step.trials.values(), *step.set_aside.values())
+            trial.status == "finished" or (trial.can_go_on and not self._rests(step, trial))
+            for step, trial in self._all_trials()
         )
+
+    @property
+    def holds_failed_work(self) -> bool:
+        """Whether an update could make use of what a failed or stopped trial has left."""
+        trainings = (each for _, trial in self._all_trials() for each in trial.trainings)
+        return any(each.holds_files or each.lacks_objective for each in trainings)
+
+    def _all_trials(self) -> Iterator[tuple[str, TrialState]]:
+        for name, step in self.steps.items():
+            yield from ((name, t) for t in (*step.trials.values(), *step.set_aside.values()))
+
+    def _rests(self, step: str, trial: TrialState) -> bool:
+        plan = self.inputs.plans.get(step)
+        is_tolerated = plan is None or plan.step.type == "search" or plan.step.allow_failures
+        return trial.has_ended and (is_tolerated or any(t.lacks_objective for t in trial.trainings))
+
+    def changes_since(self, trial: TrialState) -> list[str]:
+        """Which of `Inputs.versions` are no longer what the trial, or a part of it, ran with."""
+        revisions = {each.revision for each in trial.trainings} - {self.revision}
+        earlier = [self.inputs_at[each].versions for each in revisions if each in self.inputs_at]
+        current = self.inputs.versions if earlier else {}
+        return [what for what in current if any(each[what] != current[what] for each in earlier)]
+
+    def outdated(self, trial: TrialState) -> str | None:
+        """The mark of a trial that the run would not make the same way now, as in "older code"."""
+        changes = self.changes_since(trial)
+        return f"older {' and '.join(changes)}" if changes else None
 
     def apply(self, event: events.Event) -> None:
         match event:
             case events.PipelineStored():
                 if event.revision != self.revision:
                     self.status = "unstarted"
-                self.inputs = Inputs(event)
+                self.inputs = self.inputs_at[event.revision] = Inputs(event)
                 self.redone |= dict.fromkeys(event.redo, event.revision)
                 self.restarted = event.revision if event.restart else self.restarted
                 self.retried = event.revision if event.retry_failed else self.retried

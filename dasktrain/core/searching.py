@@ -6,7 +6,7 @@ import contextlib
 import dataclasses
 import sys
 import traceback
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cached_property
 
 from dasktrain.core import events, planning
@@ -80,7 +80,8 @@ class Searcher:
 
     def note_end(self, trial: TrialState) -> None:
         trial = trial.earlier_result or trial
-        if trial.status == "finished" and not trial.work.marks_last_report:
+        shows_length = trial.status == "finished" and not trial.work.marks_last_report
+        if shows_length and not self._is_outdated(trial):
             earlier = self._first_to_finish_at.get(trial.epoch, _index(trial))
             self._first_to_finish_at[trial.epoch] = min(earlier, _index(trial))
         if self._is_at_target(trial):
@@ -205,7 +206,7 @@ class Searcher:
         fresh_only = self._plan.sampler.is_builtin and (size is None or len(self._taken) < size)
         fallback = None
         for attempt in range(_MAX_TRIES):
-            search = self._view(index, attempt)
+            search = self._view(index, attempt, self._others)
             if fixed is not None or (attempt >= _SAMPLER_TRIES and self._plan.sampler.is_builtin):
                 point = draw(space.domains, search.seed, fixed or {})
             elif (proposed := self._sampler.propose(search)) is None:
@@ -287,32 +288,58 @@ class Searcher:
     def prunes_along(self, trial: TrialState, curve: dict[int, float], judged: int = 0) -> bool:
         """Whether the pruner stops `trial` at any but the first `judged` points of `curve`."""
         points = list(curve.items())
-        lengths = range(judged + 1, len(points) + 1)
-        return any(self.prunes(trial, dict(points[:length])) for length in lengths)
-
-    def prunes(self, trial: TrialState, curve: dict[int, float]) -> bool:
-        """Whether the pruner stops `trial` at the last epoch of `curve`."""
-        if self._plan.step.pruner is None or self._smoke:
-            return False
-        judged, epoch = (
-            dataclasses.replace(as_search_trial(trial), curve=curve),
-            next(reversed(curve)),
+        epochs = [0, *curve]
+        return any(
+            self._is_judged(epochs[n], epochs[n + 1]) and self._prunes(trial, dict(points[: n + 1]))
+            for n in range(judged, len(points))
         )
+
+    def prunes_at(self, trial: TrialState, epoch: int, value: float) -> bool:
+        """Whether the pruner stops `trial` at this new point of its curve."""
+        is_judged = self._is_judged(trial.reached, epoch)
+        return is_judged and self._prunes(trial, {**trial.curve, epoch: value})
+
+    def _is_judged(self, before: int, epoch: int) -> bool:
+        """ASHA is asked only at its rungs, since each question costs a copy of the curve."""
+        if (pruner := self._plan.step.pruner) is None or self._smoke:
+            return False
+        return pruner.type != "asha" or rung_after(before, self._plan.rungs) <= epoch
+
+    def _prunes(self, trial: TrialState, curve: dict[int, float]) -> bool:
+        epoch, index = next(reversed(curve)), _index(trial)
         if self._may_be_last(trial, epoch):
             return False
+        judged = dataclasses.replace(as_search_trial(trial), curve=curve)
+        view = self._view(index, f"epoch {epoch}", self._rivals)
         with self._blaming("pruner"):
-            return bool(self._pruner.prune(judged, self._view(_index(trial), f"epoch {epoch}")))
+            return bool(self._pruner.prune(judged, view))
 
-    def _view(self, index: int, salt: object) -> Search:
+    def _view(
+        self, index: int, salt: object, others: Callable[[int], Sequence[SearchTrial]]
+    ) -> Search:
         """The search as the trial at `index` may see it. `salt` varies the seed between calls."""
         return Search(
             number=index,
             seed=seed_from(self._plan.pipeline.seed, self._plan.name, index, salt),
             space=self._plan.space.domains,
             objectives=self._plan.objectives,
-            _others=lambda: self._others(index),
+            _others=lambda: others(index),
             _ranked=lambda measure: self._ranking(index, measure),
         )
+
+    def _is_outdated(self, trial: TrialState) -> bool:
+        return trial.has_ended and self._run.outdated(trial) is not None
+
+    def _shown(self, trial: TrialState) -> SearchTrial:
+        """A trial of older code shows no curve, so it is at no rung, and prunes no other."""
+        shown = as_search_trial(trial)
+        return dataclasses.replace(shown, curve={}) if self._is_outdated(trial) else shown
+
+    def _rivals(self, index: int) -> Sequence[SearchTrial]:
+        others = self._others(index)
+        if self._run.revision == 1:
+            return others
+        return [each for each in others if not self._is_outdated(self._by_index[each.number])]
 
     def _others(self, index: int) -> Sequence[SearchTrial]:
         return self._current_standings().in_order(self._hidden_from(index))
@@ -326,7 +353,7 @@ class Searcher:
 
     def _current_standings(self) -> Standings[SearchTrial]:
         for trial in reversed(self._step.changed_since(self._standings_version)):
-            self._standings.put(as_search_trial(trial))
+            self._standings.put(self._shown(trial))
         self._standings_version = self._step.version
         return self._standings
 

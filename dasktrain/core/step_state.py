@@ -8,7 +8,7 @@ from typing import TypeVar
 
 from dasktrain.core import events
 from dasktrain.core.events import Status
-from dasktrain.core.trial_state import TrialState, Turn, WeightsFate
+from dasktrain.core.trial_state import Rivals, TrialState, Turn, WeightsFate
 from dasktrain.core.whole_state import WholeState, state_for
 
 Key = TypeVar("Key")
@@ -49,6 +49,8 @@ class StepState:
     """The seconds that count against `time_budget`, up to `last_time`."""
     last_time: float | None = None
     """The time of the step's latest event, or `None` while its clock is stopped."""
+    _absent: frozenset[int] = field(default=frozenset(), repr=False)
+    """The numbers of `set_aside`, which all the `Rivals` since the last opening share."""
     _changed_at: dict[int, int] = field(default_factory=dict, repr=False)
     """The `version` at which each of `trials` last changed, in the order of those versions."""
 
@@ -96,34 +98,39 @@ class StepState:
                 self._sort_by_status(trial)
             case _:
                 assert isinstance(event, events.TrialEvent)
-                trial = self.trials[event.number]
-                trial.apply(event)
-                # Others see a mean only at these moments, which do not depend on the parts' timing.
-                if trial.parts and event.part is None and trial.status in ("paused", "finished"):
-                    trial.curve = trial.curve_of(self.objective) | trial.curve
-                self._sort_by_status(trial)
-                time = vars(event).get("time")
-                if time is not None and (self.running or self.last_time is not None):
-                    self._advance_clock(time)
+                self._apply_to_trial(event)
+
+    def _apply_to_trial(self, event: events.TrialEvent) -> None:
+        trial, subject = self.trials[event.number], self.subject_of(event)
+        trial.apply(event)
+        if isinstance(event, events.AttemptStarted | events.Reported | events.TrialReused):
+            subject.revision = self.revision
+        if vars(event).get("pruned_by"):
+            trial.rivals = Rivals(self.next_number, self._absent)
+        # Others see a mean only at these moments, which do not depend on the parts' timing.
+        if subject.parts and trial.status in ("paused", "finished"):
+            trial.curve = trial.curve_of(self.objective) | trial.curve
+        self._sort_by_status(trial, subject)
+        time = vars(event).get("time")
+        if time is not None and (self.running or self.last_time is not None):
+            self._advance_clock(time)
 
     def _advance_clock(self, time: float) -> None:
         self.spent, self.last_time = self.elapsed(time), time
 
-    def _sort_by_status(self, trial: TrialState) -> None:
-        """Call it after every change to a trial."""
+    def _sort_by_status(self, trial: TrialState, part: TrialState | None = None) -> None:
+        """Call it after every change to a trial, or to only one `part` of it."""
         self._changed_at.pop(trial.number, None)
         self._changed_at[trial.number] = self.version
         _file(self.under_way, trial.number, trial, "unstarted", "running")
         _file(self.paused, trial.number, trial, "paused")
-        for training in trial.trainings:
+        for training in (part or trial).trainings:
             _file(self.waiting, training.key, training, "unstarted")
             _file(self.running, training.key, training, "running")
 
     def _open(self, event: events.StepOpened) -> None:
         for trial in self.running.values():
             trial.lose(self.last_time or event.time, "the master was lost")
-            if isinstance(trial.whole, WholeState):
-                trial.whole.follow_parts(trial.epoch)
         everything = dict(sorted((self.trials | self.set_aside).items()))
         if event.afresh:
             for trial in everything.values():
@@ -131,7 +138,7 @@ class StepState:
                     each.archive = event.revision
             self.archived += everything.values()
             everything, self.generation = {}, event.revision
-        aside = set(event.set_aside)
+        aside = self._absent = frozenset(event.set_aside)
         self.trials = {number: t for number, t in everything.items() if number not in aside}
         self.set_aside = {number: t for number, t in everything.items() if number in aside}
         if not self.trials:
@@ -149,6 +156,11 @@ class StepState:
             if event.objective != self.objective:
                 trial.curve = trial.curve_of(event.objective)
         self.objective = event.objective
+        for number in event.accepted:
+            self.trials[number].accept_result()
+        for trial in everything.values():
+            if isinstance(trial, WholeState) and not trial.has_ended:
+                trial.follow_parts()
         for number in event.again:
             self.trials[number].reopen(None)
             self.trials[number].turns = ()

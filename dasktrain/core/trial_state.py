@@ -65,6 +65,13 @@ class Turn(NamedTuple):
     """The trial's curve when it got the turn."""
 
 
+class Rivals(NamedTuple):
+    """The trials that a step had when it pruned one: the first `planned`, less the `absent`."""
+
+    planned: int
+    absent: frozenset[int]
+
+
 @dataclass(slots=True, eq=False)
 class TrialState:
     plan: events.TrialPlanned
@@ -86,6 +93,7 @@ class TrialState:
     that a resume cannot change what the pruner has decided."""
     pruned_by: str | None = None
     """The hash of the pruning rule that stopped the trial."""
+    rivals: Rivals | None = None
     attempts: list[Attempt] = field(default_factory=list)
     end_time: float | None = None
     checkpoint: Checkpoint | None = None
@@ -112,6 +120,10 @@ class TrialState:
     was_stopped_by_request: bool = False
     is_as_paused: bool = False
     """It has got no further than where it last paused."""
+    lacks_objective: bool = False
+    """The trial has trained to its end, and failed only because an objective was missing."""
+    revision: int | None = None
+    """The run's revision when the trial last ran. A trial with parts leaves this to them."""
     snapshot: str | None = None
     fingerprint: str | None = None
     reused_from: str | None = None
@@ -222,6 +234,11 @@ class TrialState:
         return self.weights is not None or self.checkpoint is not None
 
     @property
+    def may_run_again(self) -> bool:
+        """Whether the trial has ended in a way that a retry or an update takes back."""
+        return self.status in ("error", "stopped") and not self.was_stopped_by_request
+
+    @property
     def can_go_on(self) -> bool:
         """Whether a checkpoint holds any work. The trainer's at epoch 0 has only the history."""
         if self.checkpoint is None:
@@ -263,12 +280,30 @@ class TrialState:
                     self.weights_fate = WeightsFate.DROPPED
                 self.weights = self.checkpoint = None
             case events.TrialReset():
-                if self.status == "finished":
-                    self.earlier_result, self.purpose = copy.copy(self), Purpose.RETRAIN
+                self._set_result_aside()
                 self.checkpoint = self.weights = None
                 self.reopen(event.message)
+                if event.outdated:
+                    self.curve, self.turns, self.revision = {}, (), None
             case _:
                 raise AssertionError(f"{event} is not about a trial")
+
+    def _set_result_aside(self) -> None:
+        """Keep a finished trial's result while it retrains, since that may fail."""
+        if self.status == "finished" and not self.retraining:
+            self.earlier_result, self.purpose = self._copy(), Purpose.RETRAIN
+
+    def _copy(self) -> TrialState:
+        twin = copy.copy(self)
+        twin.history, twin.curve = list(self.history), dict(self.curve)
+        twin.parts = tuple(part._copy() for part in self.parts)
+        return twin
+
+    def accept_result(self) -> None:
+        """The objectives have changed, so that what the trial has reported is a result."""
+        if self.lacks_objective:
+            self.version += 1
+            self.status, self.message, self.lacks_objective = "finished", None, False
 
     def take_turn(self, turn: Turn) -> None:
         self.version += 1
@@ -297,7 +332,7 @@ class TrialState:
             self.purpose = Purpose.RETRY
         self.status, self.message, self.performance, self.end_time = "unstarted", why, {}, None
         self.deaths = self.lost_nodes = 0
-        self.was_stopped_by_request = self.is_as_paused = False
+        self.was_stopped_by_request = self.is_as_paused = self.lacks_objective = False
         self.weights_fate, self.reused_from, self.pruned_by = WeightsFate.INTACT, None, None
         if self.checkpoint is None:
             self.history = []
@@ -340,7 +375,7 @@ class TrialState:
             self._adopt_reused(event)
             return
         self.message, self.trained = event.message, event.time
-        self.was_stopped_by_request = event.by_request
+        self.was_stopped_by_request, self.lacks_objective = event.by_request, event.lacks_objective
         self.pruned_by = self.pruned_by or event.pruned_by
         self.unhashed_code, self.weights_sha256 = event.unhashed_code, event.weights_sha256
         if earlier and event.status == "error":
@@ -360,3 +395,6 @@ class TrialState:
         self.performance, self.history = earlier.performance, earlier.history
         self.end_time, self.trained = earlier.end_time, earlier.trained
         self.snapshot, self.fingerprint = earlier.snapshot, earlier.fingerprint
+        self.curve, self.revision, self.lacks_objective = earlier.curve, earlier.revision, False
+        for part, as_it_was in zip(self.parts, earlier.parts, strict=True):
+            part._restore_result(as_it_was)

@@ -4,17 +4,20 @@ from __future__ import annotations
 
 import bisect
 import dataclasses
+import math
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from operator import itemgetter
 
 from dasktrain.core import events
-from dasktrain.core.events import Metrics
-from dasktrain.core.trial_state import TrialState, Turn, WeightsFate
+from dasktrain.core.events import Metrics, Status
+from dasktrain.core.trial_state import Purpose, TrialState, Turn, WeightsFate
 from dasktrain.protocol.trial_files import MODEL
 from dasktrain.spec.parts import means, means_and_deviations
 from dasktrain.spec.plain import digest
 
 _EPOCH = itemgetter("epoch")
+_BEFORE_ANY_EPOCH = -1
 
 
 def state_for(plan: events.TrialPlanned) -> TrialState:
@@ -24,10 +27,11 @@ def state_for(plan: events.TrialPlanned) -> TrialState:
 class WholeState(TrialState):
     """An event about the whole reaches its parts, and one about a part shows in the whole.
 
-    Only its own events pause or end it, so its parts may be done a moment before it is.
+    Only its own events pause or end it, so its parts may be done a moment before it is. Parts are
+    counted as they change, so that an event about one does not look at all the others.
     """
 
-    __slots__ = ()
+    __slots__ = ("_statuses", "_summed_to", "_unfinished_at")
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -43,6 +47,9 @@ class WholeState(TrialState):
             for part in range(len(division))
         )
         self.parts = tuple(TrialState(each, self, part) for part, each in enumerate(plans))
+        self._summed_to: float = _BEFORE_ANY_EPOCH
+        """The epoch up to which `history` holds the means."""
+        self._count_parts()
 
     @property
     def holds_files(self) -> bool:
@@ -52,16 +59,39 @@ class WholeState(TrialState):
     def can_go_on(self) -> bool:
         return any(part.status == "finished" or part.can_go_on for part in self.parts)
 
+    def curve_of(self, metric: str | None) -> dict[int, float]:
+        """The mean over the parts that report the metric, whatever else they report in between."""
+        having = {p: [r for r in p.history if metric in r] for p in self.parts if metric}
+        ends = (_last_epoch(rows) for part, rows in having.items() if part.status != "finished")
+        histories = list(filter(None, having.values()))
+        rows = _mean_rows(histories, _BEFORE_ANY_EPOCH, min(ends, default=math.inf))
+        return {int(row["epoch"]): row[metric] for row in rows if metric}
+
     def apply(self, event: events.Event) -> None:
-        if isinstance(event, events.TrialEvent) and event.part is not None:
-            part = self.parts[event.part]
-            earlier = part.epoch
-            part.apply(event)
-            if isinstance(event, events.AttemptStarted):
-                self.attempts.append(part.attempts[-1])
-            self.snapshot = part.snapshot or self.snapshot
-            self.follow_parts(min(earlier, part.epoch))
-            return
+        if isinstance(event, events.TrialReset):
+            self._reset(event)
+        elif isinstance(event, events.TrialEvent) and event.part is not None:
+            self._apply_to_part(self.parts[event.part], event)
+        else:
+            self._apply_to_all(event)
+            self._count_parts()
+
+    def _apply_to_part(self, part: TrialState, event: events.TrialEvent) -> None:
+        last_row = part.history[-1] if part.history else None
+        self._count(part, -1)
+        part.apply(event)
+        self._count(part, 1)
+        if isinstance(event, events.AttemptStarted):
+            self.attempts.append(part.attempts[-1])
+        self.snapshot = part.snapshot or self.snapshot
+        if part.history and part.history[-1] is last_row:
+            self._follow(unchanged_to=math.inf)
+        elif isinstance(event, events.Reported | events.AttemptStarted):
+            self._follow(unchanged_to=_last_epoch(part.history[-2:-1]))
+        else:
+            self._follow(unchanged_to=_BEFORE_ANY_EPOCH)
+
+    def _apply_to_all(self, event: events.Event) -> None:
         if isinstance(event, events.TrialEnded):
             cut_off = events.TrialEnded(
                 number=event.number,
@@ -71,7 +101,7 @@ class WholeState(TrialState):
             )
             for part in (part for part in self.parts if not part.has_ended):
                 part.apply(dataclasses.replace(cut_off, performance=part.last_metrics))
-        elif isinstance(event, events.WeightsDropped | events.TrialReset):
+        elif isinstance(event, events.WeightsDropped):
             for part in self.parts:
                 part.apply(event)
         super().apply(event)
@@ -83,28 +113,67 @@ class WholeState(TrialState):
             if any(part.weights_dropped for part in self.parts):  # as reused ones may be
                 self.weights_fate = WeightsFate.DROPPED
 
-    def follow_parts(self, changed_from: int = 0) -> None:
+    def _reset(self, event: events.TrialReset) -> None:
+        """One part restarts, or all do. A finished trial is unfinished again either way."""
+        if event.part is not None and self.status != "finished":
+            self._apply_to_part(self.parts[event.part], event)
+            return
+        self._set_result_aside()
+        for part in self.parts if event.part is None else [self.parts[event.part]]:
+            part.apply(event)
+            if event.outdated:  # if it fails, it must not fall back on the older code's result
+                part.earlier_result = None
+                part.purpose = Purpose.RETRAIN if self.retraining else Purpose.FIRST_RUN
+        super().apply(event)
+
+    def follow_parts(self) -> None:
+        """Call it after changing parts other than by an event."""
+        self._count_parts()
+        self._follow(unchanged_to=_BEFORE_ANY_EPOCH)
+
+    def _count_parts(self) -> None:
+        self._statuses: Counter[Status] = Counter()
+        self._unfinished_at: Counter[int] = Counter()
+        """How many unfinished parts have last reported each epoch."""
+        for part in self.parts:
+            self._count(part, 1)
+
+    def _count(self, part: TrialState, change: int) -> None:
+        is_unrecovered = part.weights_fate is WeightsFate.UNRECOVERED
+        self._statuses["error" if is_unrecovered else part.status] += change
+        if part.status != "finished":
+            self._unfinished_at[epoch := _last_epoch(part.history)] += change
+            if not self._unfinished_at[epoch]:
+                del self._unfinished_at[epoch]
+
+    def _follow(self, unchanged_to: float) -> None:
         """The history goes as far as every part that may yet report has come."""
         self.version += 1
         if self.status in ("unstarted", "running"):
-            is_running = any(part.status == "running" for part in self.parts)
-            self.status, self.message = "running" if is_running else "unstarted", None
-        unfinished = [part.epoch for part in self.parts if part.status != "finished"]
-        last = min(unfinished) if unfinished else max(part.epoch for part in self.parts)
-        while self.history and (self.epoch > last or self.epoch > changed_from):
-            self.history.pop()
-        rows = list(_mean_rows([part.history for part in self.parts], self.epoch, last))
-        if rows and self.history and rows[0]["epoch"] == self.epoch:
-            # An unchanged row stays the same object, by which views know that it is unchanged.
-            self.history[-1] = self.history[-1] if rows[0] == self.history[-1] else rows[0]
-            del rows[0]
-        self.history += rows
+            self.status = "running" if self._statuses["running"] else "unstarted"
+            self.message = None
+        last = min(self._unfinished_at, default=math.inf)
+        valid_to, self._summed_to = min(unchanged_to, last, self._summed_to), last
+        start = bisect.bisect_right(self.history, valid_to, key=_EPOCH)
+        before = {row["epoch"]: row for row in self.history[start:]}
+        del self.history[start:]
+        if valid_to < last:
+            for row in _mean_rows([part.history for part in self.parts], valid_to, last):
+                # An unchanged row stays the same object, by which views know that it is unchanged.
+                self.history.append(
+                    before[row["epoch"]] if row == before.get(row["epoch"]) else row
+                )
+
+    def accept_result(self) -> None:
+        for part in self.parts:
+            part.accept_result()
 
     def take_turn(self, turn: Turn) -> None:
         super().take_turn(turn)
         for part in self.parts:
             if turn.until is None or part.reached < turn.until:
                 part.wake()
+        self._count_parts()
 
     def reopen(self, why: str | None) -> None:
         super().reopen(why)
@@ -117,15 +186,15 @@ class WholeState(TrialState):
         """What its parts have decided about the whole, if it has yet to be recorded."""
         if self.status not in ("unstarted", "running"):
             return None
-        for part in self.parts:
+        for part in self.parts if self._statuses["error"] else ():
             if part.status == "error" or part.weights_fate is WeightsFate.UNRECOVERED:
                 message = f"{part.part_name}: {part.message}"
                 return events.TrialEnded(
                     number=self.number, time=now, status="error", performance={}, message=message
                 )
-        if any(part.status in ("unstarted", "running") for part in self.parts):
+        if self._statuses["unstarted"] or self._statuses["running"]:
             return None
-        if any(part.status == "paused" for part in self.parts):
+        if self._statuses["paused"]:
             return events.TrialPaused(number=self.number, time=now)
         return events.TrialEnded(
             number=self.number,
@@ -138,17 +207,23 @@ class WholeState(TrialState):
         )
 
 
-def _mean_rows(histories: Sequence[list[Metrics]], first: int, last: int) -> Iterator[Metrics]:
-    """A row for each epoch from `first` to `last` that some history has.
+def _last_epoch(rows: Sequence[Metrics]) -> int:
+    return int(rows[-1]["epoch"]) if rows else _BEFORE_ANY_EPOCH
 
-    A history that lacks the epoch, as after early stopping, counts with its row before.
+
+def _mean_rows(histories: Sequence[list[Metrics]], after: float, last: float) -> Iterator[Metrics]:
+    """A row for each epoch beyond `after`, up to `last`, that some history has.
+
+    A history that lacks the epoch counts with its next row, as a trial does at a rung. One that
+    has ended before, as by early stopping, counts with its last.
     """
     epochs = set()
     for rows in histories:
-        start = bisect.bisect_left(rows, first, key=_EPOCH)
+        start = bisect.bisect_right(rows, after, key=_EPOCH)
         epochs |= set(map(_EPOCH, rows[start : bisect.bisect_right(rows, last, key=_EPOCH)]))
-    for epoch in sorted(epochs):
-        counts = [bisect.bisect_right(rows, epoch, key=_EPOCH) for rows in histories]
-        if all(counts):
-            latest = [rows[count - 1] for rows, count in zip(histories, counts, strict=True)]
-            yield means(latest) | {"epoch": epoch}
+    for epoch in sorted(epochs) if all(histories) else ():
+        nearest = [
+            rows[bisect.bisect_left(rows, epoch, hi=len(rows) - 1, key=_EPOCH)]
+            for rows in histories
+        ]
+        yield means(nearest) | {"epoch": epoch}

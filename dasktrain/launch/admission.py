@@ -96,7 +96,10 @@ def admit(
     settings = [*changes(old.plans, new.plans), *_folder_changes(old, new)]
     content = content_changes(old, new)
     if (settings or content) and not run.holds_results:
-        return dataclasses.replace(plain, revision=run.revision + 1, restart=True)
+        is_of_use = run.holds_failed_work and not flags.redo and (flags.keep_results or not content)
+        return dataclasses.replace(
+            plain, revision=run.revision + 1, restart=not is_of_use, retry_failed=is_of_use
+        )
     if not (settings or content) and _is_under_way(flags, run):
         flags = UpdateFlags()
     redoes = bool(flags.redo)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+from types import SimpleNamespace
 
 from dasktrain.core import orders, planning
 from dasktrain.core.checkpoint import Checkpoint
@@ -9,6 +10,7 @@ from dasktrain.core.decisions import StepDecisions
 from dasktrain.core.dispatcher import Dispatcher
 from dasktrain.core.slots import NodeState, SlotState
 from dasktrain.core.step_order import StepOrder
+from dasktrain.master.steering import Steering
 from dasktrain.protocol.wire import Outcome, Position
 from tests.core.invariants import Invariants
 
@@ -30,7 +32,8 @@ class SimulatedMaster:
 
     `faults` is the chance that the slot meets one of `FAULTS` instead. `spans` gives the nodes that
     a step's trials need, `per_lease` how many of them share a lease, and `import_seconds` how long
-    its slots take to start.
+    its slots take to start. `user` is called at each tick, with the master's `Steering`.
+    `report_every` gives the epochs between two reports of a desc.
     """
 
     def __init__(
@@ -44,7 +47,10 @@ class SimulatedMaster:
         spans=(),
         per_lease=(),
         import_seconds=(),
+        user=None,
+        report_every=lambda desc: 1,
     ):
+        self._user, self._report_every = user, report_every
         self._import_seconds, self._ready_at = dict(import_seconds), {}
         self._world, self._dice, self._faults = world, dice, faults
         self._spans, self._per_lease = dict(spans), dict(per_lease)
@@ -66,6 +72,8 @@ class SimulatedMaster:
             self._begin_and_end_steps()
             if not self._open:
                 return self.run
+            if self._user:
+                self._user(self.steering())
             if self._dice.random() < 0.3:  # a real master arranges only a few times a second
                 self._dispatcher.arrange(self._world.now)
             if self._runners:
@@ -78,6 +86,19 @@ class SimulatedMaster:
         raise AssertionError(f"{list(self._open)} never ended")
 
     # The master
+
+    def steering(self):
+        ledger = SimpleNamespace(run=self.run, now=lambda: self._world.now)
+        ledger.record, ledger.record_in = self._record, self._emit
+        steps = {
+            name: SimpleNamespace(decisions=each, is_over=name in self._endings, wake=lambda: None)
+            for name, each in self._open.items()
+        }
+        return Steering(ledger, steps)
+
+    def _record(self, event):
+        self._world.log.append((None, event))
+        self.run.apply(event)
 
     def _begin_and_end_steps(self):
         for name, decisions in list(self._open.items()):
@@ -164,9 +185,10 @@ class SimulatedMaster:
             assert len(lease.running) <= min(t.group_limit or t.work.fuse for t in lease.running)
 
     def _train(self, lease, trial):
-        decisions, now, epoch = self._open[lease.gang.step], self._world.now, trial.epoch + 1
+        decisions, now = self._open[lease.gang.step], self._world.now
+        epoch = trial.epoch + self._report_every(trial.plan.desc)
         epochs = trial.plan.desc.get("params", {}).get("length", EPOCHS)
-        outcome = Outcome(weights="model.pt") if epoch > epochs else None
+        outcome = Outcome(weights="model.pt") if len(trial.history) >= epochs else None
         try:
             if outcome is None:
                 metrics = self._world.metrics(trial.plan.desc, epoch)
@@ -177,9 +199,9 @@ class SimulatedMaster:
             ending = decisions.ending_of(trial, outcome or Outcome(), now)
             self._dispatcher.note_progress(lease)
             self._dispatcher.finish(lease, trial, ending)
-        elif epoch % 2 == 0 or epoch == trial.until:
+        elif (is_due := trial.until and epoch >= trial.until) or epoch % 2 == 0:
             decisions.checkpoint(trial, Checkpoint("delivery", Position(epoch), {"a": str(epoch)}))
-            if epoch == trial.until:
+            if is_due:
                 self._dispatcher.pause(lease, trial, now)
 
     def _end(self, slot, problem):

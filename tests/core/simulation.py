@@ -80,6 +80,10 @@ class Simulation:
         conditions.setdefault("nodes", [Offer("host", slots, ())])
         return SimulatedMaster(self, random.Random(seed), **conditions).serve()
 
+    def steering(self):
+        """For `stop` and `set` while the run has no master."""
+        return SimulatedMaster(self, None, nodes=[]).steering()
+
     def started(self, step, since=0):
         return [
             event.number

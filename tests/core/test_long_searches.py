@@ -2,13 +2,16 @@
 
 import dataclasses
 import math
+import os
 import random
+import sys
 from collections import Counter
 
 import optuna
 import pytest
 
-from dasktrain.core import epochs, events, horizon, searching
+import dasktrain
+from dasktrain.core import epochs, events, searching
 from dasktrain.search import asha, contest, rungs, subset, tpe
 from dasktrain.search.view import Search, SearchTrial
 from dasktrain.spec.algorithms import TpeSettings
@@ -169,7 +172,7 @@ def trade_off(desc, epoch):
     [
         (searching, "as_search_trial", {"pruner": "asha"}),
         (rungs, "epoch_of", {"pruner": PAUSING}),
-        (horizon, "as_search_trial", {"pruner": PAUSING, "reproducible": 2}),
+        (searching, "as_search_trial", {"pruner": PAUSING, "reproducible": 2}),
         (epochs, "epochs_of", {"epoch_budget": 10_000}),
         (asha._CostAtRung, "__call__", {"pruner": "asha"}),
         (asha._CostAtRung, "__call__", {"pruner": "asha", "reproducible": 2}),
@@ -188,3 +191,46 @@ def test_ten_times_the_trials_take_about_ten_times_the_operations(monkeypatch, o
     for trials in (30, 300):
         Simulation(pipeline(search(trials=trials, **keys)), trade_off).run(slots=2)
     assert 0 < calls[300] <= 15 * calls[30]
+
+
+def lines_run(action):
+    """How many lines of Python an action runs, in dasktrain."""
+    count, package = 0, os.path.dirname(dasktrain.__file__)
+
+    def trace(frame, event, argument):
+        nonlocal count
+        count += 1
+        return trace if frame.f_code.co_filename.startswith(package) else None
+
+    sys.settrace(trace)
+    try:
+        action()
+    finally:
+        sys.settrace(None)
+    return count
+
+
+@pytest.mark.parametrize("pruner", [None, "asha", PAUSING], ids=str)
+def test_ten_times_the_folds_and_seeds_take_ten_times_the_work(pruner):
+    few, many = (
+        Simulation(pipeline(search(trials=1, folds=5, repeats=n, pruner=pruner))) for n in (4, 40)
+    )
+    assert lines_run(many.run) <= 11 * lines_run(few.run)
+    assert lines_run(many.state) <= 11 * lines_run(few.state)
+
+
+@pytest.mark.parametrize("keys", [{}, {"folds": 2}], ids=str)
+@pytest.mark.parametrize("pruner", ["asha", PAUSING], ids=str)
+def test_ten_times_the_reports_copy_ten_times_the_points_of_curves(monkeypatch, pruner, keys):
+    points, make = Counter(), SearchTrial.__init__
+
+    def counted(trial, **fields):
+        points[length] += len(fields["curve"])
+        make(trial, **fields)
+
+    monkeypatch.setattr(SearchTrial, "__init__", counted)
+    for length in (100, 900):
+        Simulation(
+            pipeline(search(trials=1, pruner=pruner, params={"length": length}, **keys))
+        ).run()
+    assert 0 < points[900] <= 11 * points[100]

@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import random
 import statistics
 
 import pytest
@@ -252,3 +253,41 @@ def test_a_paused_trial_that_the_user_stops_never_goes_on():
     assert simulation.run().steps["search"].trials[paused.number].status == "stopped"
     assert paused.number not in simulation.started("search", since)
     assert any(isinstance(event, events.TurnGiven) for _, event in simulation.log[since:])
+
+
+@pytest.mark.parametrize("slots", [1, 3])
+@pytest.mark.parametrize("pruner", [None, "asha", "auto"])
+def test_folds_that_report_at_different_epochs_are_judged_by_their_mean(pruner, slots):
+    """Each report is at a multiple of the fold's number of batches."""
+
+    def batches(desc):
+        return -(-(1000 + desc["fold"]) // desc["params"]["x"])
+
+    def metrics(desc, epoch):
+        return {"loss": 1 / desc["params"]["x"] + batches(desc) / epoch}
+
+    space = {"params.x": {"choice": [100, 64]}}
+    simulation = Simulation(
+        pipeline(search(sampler="grid", space=space, folds=2, pruner=pruner)), metrics
+    )
+    (best,) = simulation.run(slots, report_every=batches).kept("search")
+    assert (best.plan.hps, best.performance["loss"]) == ({"params.x": 100}, pytest.approx(0.26))
+    assert best.history[0] == {"epoch": 10, "loss": pytest.approx(1.01)}
+    assert best.history[-1] == {"epoch": 44, "loss": pytest.approx(0.26)}
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_the_mean_history_is_what_the_parts_histories_give_after_any_events(seed):
+    dice = random.Random(seed)
+    simulation = Simulation(pipeline(search(folds=3, trials=3, pruner=PAUSE, retries=99)))
+    simulation.run(3, seed, faults=0.05, report_every=lambda desc: dice.randint(1, 3))
+    for trial in (trial for step in each_moment(simulation) for trial in step.trials.values()):
+        curves = [part.curve_of("loss") for part in trial.parts]
+        last = min((p.epoch for p in trial.parts if p.status != "finished"), default=math.inf)
+        epochs = sorted({epoch for curve in curves for epoch in curve if epoch <= last})
+        expected = [
+            statistics.mean(c[min((e for e in c if e >= epoch), default=max(c))] for c in curves)
+            for epoch in epochs
+        ]
+        assert [row["epoch"] for row in trial.history] == epochs
+        assert [row["loss"] for row in trial.history] == pytest.approx(expected)

@@ -1,5 +1,6 @@
 import pytest
 
+from dasktrain.core.events import Reported
 from dasktrain.errors import InputError
 from dasktrain.launch.forecast import describe_update
 from tests.core.simulation import Crash, Simulation, bowl, outcome, pipeline, search
@@ -271,3 +272,76 @@ def test_after_may_change_freely_and_another_parent_step_adds_only_its_own_child
     assert forecast[-1] == "  both: keeps 1 trial, sets aside 0, runs 1 trial"
     assert outcome(simulation.run()) == outcome(Simulation(pipeline(*branches())).run())
     assert simulation.started("both", mark) == [1]
+
+
+@pytest.mark.parametrize("flags", [{"update": True}, {}], ids=["--update", "no flag"])
+@pytest.mark.parametrize(
+    "step", [search(trials=3), TRAIN | {"name": "search", "repeats": 2}], ids=["search", "train"]
+)
+def test_models_outlast_a_misspelt_objective_and_the_right_name_trains_nothing(step, flags):
+    simulation, mark = finished(step | {"objectives": {"los": "min"}})
+    failed = simulation.state().steps["search"]
+    assert {(t.status, t.weights) for t in failed.trials.values()} == {("error", "model.pt")}
+    run = simulation.update(pipeline(step), **flags).run()
+    assert simulation.started("search", mark) == []
+    assert outcome(run) == outcome(Simulation(pipeline(step)).run())
+
+
+def test_folds_that_lacked_only_the_objective_are_not_trained_again():
+    simulation, _ = finished(search(trials=2, folds=2, objectives={"los": "min"}))
+    run = simulation.update(pipeline(search(trials=2, folds=2)), update=True).run()
+    assert [len(trial.attempts) for trial in run.steps["search"].trials.values()] == [2, 2]
+    assert outcome(run) == outcome(Simulation(pipeline(search(trials=2, folds=2))).run())
+
+
+@pytest.mark.parametrize("keys", [{}, {"folds": 2}], ids=str)
+def test_a_failed_trial_of_a_search_is_retried_from_its_checkpoint(keys):
+    def times_out(desc, epoch):
+        return bowl(desc, epoch / (epoch != 3 or desc["params"]["x"] != 0.3))
+
+    simulation, mark = finished(grid([0.3, 1], **keys), metrics=times_out)
+    simulation.metrics = bowl
+    run = simulation.update(pipeline(grid([0.3, 1], **keys)), retry_failed=True).run()
+    assert run.steps["search"].kept == [0]
+    assert next(e.epoch for _, e in simulation.log[mark:] if isinstance(e, Reported)) == 3
+
+
+def test_a_trial_that_the_time_budget_stopped_resumes_under_a_larger_one():
+    simulation, mark = finished(search(trials=2, time_budget=1.1))
+    stopped = simulation.state().steps["search"].trials[1]
+    assert stopped.status == "stopped"
+    assert stopped.epoch >= 2
+    simulation.update(pipeline(search(trials=2, time_budget=9)), update=True).run()
+    assert next(e.epoch for _, e in simulation.log[mark:] if isinstance(e, Reported)) > 2
+
+
+def test_a_search_whose_trials_all_failed_takes_mended_code_without_a_flag():
+    simulation, _ = finished(search(), metrics=lambda desc, epoch: bowl(desc, epoch / (epoch < 3)))
+    simulation.metrics = bowl
+    assert simulation.update(pipeline(search()), code="two").run().is_finished("search")
+
+
+@pytest.mark.parametrize("keys", [{}, {"reproducible": 9}, {"folds": 2}], ids=str)
+def test_with_fewer_trials_those_whose_rivals_left_run_again(keys):
+    step = grid([9, 8, 7, 6, 5, 4, 3, 2, 1], pruner="auto", **keys)
+    simulation, _ = finished(step)
+    run = simulation.update(pipeline(step | {"trials": 2}), update=True).run()
+    assert [trial.plan.hps for trial in run.kept("search")] == [{"params.x": 8}]
+    run = simulation.update(pipeline(step | {"trials": 4}), update=True).run()
+    assert [trial.plan.hps for trial in run.kept("search")] == [{"params.x": 6}]
+
+
+def test_a_verdict_stands_if_only_later_trials_leave():
+    step = grid([1, 2, 3, 4], pruner="asha")
+    simulation, mark = finished(step)
+    run = simulation.update(pipeline(step | {"trials": 2}), update=True).run()
+    assert [t.status for t in run.steps["search"].trials.values()] == ["finished", "pruned"]
+    assert simulation.started("search", mark) == []
+
+
+def test_a_set_aside_verdict_does_not_come_back_without_its_rivals():
+    simulation, _ = finished(grid([0.3, 1, 2], pruner="asha"))
+    with pytest.raises(Crash):
+        simulation.update(pipeline(grid([1, 2], pruner="asha")), update=True).run(crash_after=1)
+    run = simulation.update(pipeline(grid([1, 2], pruner="asha", keep=2)), update=True).run()
+    assert [trial.plan.hps for trial in run.kept("search")] == [{"params.x": 1}]
