@@ -95,6 +95,8 @@ class Door:
     def __init__(self, server):
         self.mode, self.requests, self.turned_away = "open", [], 0
         self.loses_answer = lambda path, body: False
+        self.forbidden = set()
+        """The calls that the user lacks the permission for."""
         self._closing = threading.Event()
         door = self
 
@@ -107,7 +109,9 @@ class Door:
                     return
                 path = self.path.removeprefix(API).partition("?")[0]
                 door.requests.append((path, body, self.headers.get("Authorization")))
-                status, answer = ask(server.port, self.command, self.path, body)
+                status, answer = 403, b"Permission denied"  # as from MLflow's basic-auth app
+                if path not in door.forbidden:
+                    status, answer = ask(server.port, self.command, self.path, body)
                 if not door.loses_answer(path, body):
                     self.send_response(status)
                     self.send_header("Content-Length", str(len(answer)))

@@ -95,6 +95,26 @@ def test_a_trial_that_has_other_hps_in_a_restored_folder_is_sent_anew(story, doo
     assert server.by_name(name)["search #0"].params == {"params.x": "0.9"}
 
 
+def test_without_permission_to_delete_a_run_is_tagged_as_superseded(story, door, server, name):
+    door.forbidden.add("runs/delete")
+    trial = story.train(story.propose(x=0.5), 3, 2)
+    send(story.folder, door)
+    story.step.apply(events.TrialReset(number=trial.number, message="again"))
+    story.train(trial, 5, 4)
+    story.train(story.propose(x=0.6), 1)
+    send(story.folder, door)
+    runs = server.by_name(name)
+    assert {key: (run.curves.get("loss"), run.tags.get("dasktrain.superseded")) for key, run in runs.items()} == {
+        "run": (None, None),
+        "search #0 (superseded)": ([(1, 3), (2, 2)], "true"),
+        "search #0": ([(1, 5), (2, 4)], None),
+        "search #1": ([(1, 1)], None),
+    }  # fmt: skip
+    door.requests.clear()
+    send(story.folder, door)
+    assert door.writes == []
+
+
 def test_a_deleted_experiment_is_named_with_the_ways_on(story, door, server, name):
     server.post("experiments/delete", **server.post("experiments/create", name=name))
     with pytest.raises(NotSent, match="is deleted; restore it, or name another"):

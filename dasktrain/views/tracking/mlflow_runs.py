@@ -14,7 +14,14 @@ from typing import Any, NamedTuple
 
 from dasktrain.views.tracking import mlflow_limits as limits
 from dasktrain.views.tracking.entries import RUN_KEY, Entry, Point
-from dasktrain.views.tracking.mlflow_client import Metric, MlflowClient, Param, Run, RunTag
+from dasktrain.views.tracking.mlflow_client import (
+    Metric,
+    MlflowClient,
+    MlflowException,
+    Param,
+    Run,
+    RunTag,
+)
 
 _IDENTITY = "dasktrain.sync.run"
 _KEY = "dasktrain.sync.key"
@@ -117,8 +124,27 @@ class MlflowRuns:
         # Every sender keeps the same one of the two.
         for remote in sorted(self._search(), key=lambda each: (each.tags[_CREATED], each.id)):
             if twin := self._remotes.get(remote.tags[_KEY]):
-                self._client.delete_run(twin.id)
+                self._discard(twin)
             self._remotes[remote.tags[_KEY]] = remote
+
+    def _discard(self, remote: _Remote) -> None:
+        """Delete a run, or tag it as superseded for a user who may only edit."""
+        try:
+            self._client.delete_run(remote.id)
+        except MlflowException as error:
+            if error.error_code != "PERMISSION_DENIED":
+                raise
+            if remote.status in ("RUNNING", "SCHEDULED"):
+                self._client.set_terminated(remote.id, "KILLED")
+            tags = {
+                "mlflow.runName": limits.name_for(f"{remote.tags['mlflow.runName']} (superseded)"),
+                "dasktrain.superseded": "true",
+                "dasktrain.kept": "false",
+                _IDENTITY: "superseded",  # so no sender finds it again
+            }
+            self._client.log_batch(
+                remote.id, tags=[RunTag(*tag) for tag in tags.items()], synchronous=True
+            )
 
     def _search(self) -> Iterator[_Remote]:
         wanted, token = f"tags.`{_IDENTITY}` = '{self._identity}'", None
@@ -146,7 +172,7 @@ class MlflowRuns:
         tags |= more_tags | {"mlflow.runName": limits.name_for(entry.name)}
         remote = self._remotes.get(entry.key)
         if remote and remote.contradicts(entry):
-            self._client.delete_run(remote.id)  # MLflow cannot remove single points
+            self._discard(remote)  # MLflow cannot remove single points
             remote = None
         remote = self._remotes[entry.key] = remote or self._create(entry, tags)
         self._send_hps(remote, entry.hps)
