@@ -11,6 +11,7 @@ from dasktrain.cli.terminal import write_line
 from dasktrain.errors import InputError
 from dasktrain.results.comparing import Comparison
 from dasktrain.results.comparison_page import page_of
+from dasktrain.store.layout import refuse_as_output
 
 _WIDEST_CELL = 60
 
@@ -18,8 +19,11 @@ _WIDEST_CELL = 60
 def print_comparison(run_folders: Sequence[Path], html: Path | None) -> None:
     comparison = Comparison.of(run_folders)
     if html:
+        refuse_as_output(html, "--html")
         if html.exists() and not html.is_file():
             raise InputError(f"{html} is no plain file; give --html a file's name")
+        if html.exists() and html.suffix.lower() not in ("", ".html", ".htm"):
+            raise InputError(f"{html} exists, and is no page; give --html another name")
         try:
             disk.write(html.resolve(), page_of(comparison))
         except OSError as error:

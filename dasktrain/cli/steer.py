@@ -7,6 +7,7 @@ from pathlib import Path
 
 from dasktrain.cli.terminal import write_line
 from dasktrain.errors import InputError, RunFailed
+from dasktrain.spec.credentials import refuse_credential_in
 from dasktrain.store.layout import RunFolder
 from dasktrain.store.lock import Holder, live_master
 from dasktrain.store.requests import Answer, Letter, Request
@@ -34,6 +35,9 @@ def stop_run(path: Path) -> None:
 def steer(path: Path, request: Request) -> None:
     """Have the run's master do the request, or do it here if there is none."""
     folder = RunFolder.find(path)
+    for argument in request.arguments:  # a request is a file in the run folder
+        if not argument.startswith("track"):
+            refuse_credential_in(request.action, argument)
     while holder := live_master(folder):
         if answer := _ask(folder, holder, request, advice="try again"):
             if answer.is_refusal:

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from dasktrain.errors import InputError
+from dasktrain.spec.credentials import refuse_credential_in
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,6 +41,11 @@ class Options:
         return [f"--{name.replace('_', '-')}" for name in names if getattr(self, name) is not None]
 
     def refuse_contradictions(self) -> None:
+        refuse_credential_in("--remote-command", self.remote_command)
+        refuse_credential_in("--scheduler", self.scheduler)
+        refuse_credential_in(
+            "--hosts", [f"ssh://{h.removeprefix('ssh://')}" for h in self.hosts or ()]
+        )
         for flag in self.flags_for_an_own_cluster if self.scheduler else ():
             raise InputError(
                 f"{flag} does not go with --scheduler or a client: the cluster's workers are the "

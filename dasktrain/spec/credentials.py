@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
+from dasktrain.errors import InputError
+from dasktrain.spec.document import Document
 from dasktrain.spec.settings import KeyPath
 
-WAY_BY_SECRETS = (
+_WAY_ON = (
     "which the run would store for all its readers. Export it as an environment variable instead; "
     "the top-level key secrets, as in `secrets: [HF_TOKEN]`, passes it on to trials"
 )
@@ -52,13 +55,13 @@ def is_credential(name: str, value: object) -> bool:
     """Whether a key or a variable of this name and value is one. `pad_token: "<pad>"` is not."""
     if type(value) not in (str, int) or _NO_LITERAL.match(text := str(value)):
         return False
-    words = re.sub(r"(?<=[a-z])(?=[A-Z])|[.-]", "_", name).lower()
+    words = re.sub(r"(?<=[a-z])(?=[A-Z])|[.-]", "_", name[-100:]).lower()
     if _CREDENTIAL_NAME.fullmatch(words):
         return isinstance(value, str) or "password" in words
     return bool(_OTHER_TOKEN_NAME.fullmatch(words) and _UNLIKE_A_WORD.fullmatch(text))
 
 
-def holds_credential(text: str) -> bool:
+def _holds_credential(text: str) -> bool:
     """Whether a URL, a command line or any other text has a credential in it."""
     pairs = (filter(None, found.groups()) for found in _ASSIGNMENT.finditer(text))
     return bool(_SHAPES.search(text)) or any(is_credential(*pair) for pair in pairs)
@@ -72,21 +75,46 @@ def credential_variables(environment: Mapping[str, str]) -> dict[str, str]:
     }
 
 
-def credentials_in(data: Any, path: KeyPath = (), name: str = "") -> Iterator[KeyPath]:
-    """The keys of a pipeline that hold a credential."""
+def refuse_credentials(document: Document, keys: Mapping[str, Any]) -> None:
+    """Raise `InputError` if `keys`, of a pipeline, hold a credential or the value of a secret."""
+    names = keys.get("secrets")
+    values = _telling_values(names if isinstance(names, list) else ())
+    # `track` has advice of its own.
+    for path, what in _found({k: v for k, v in keys.items() if k != "track"}, (), "", values):
+        # A key that `--set` gave is named with its value.
+        places = {key: place.partition("=")[0] for key, place in document.places.items()}
+        raise Document(document.label, document.data, places).error(path, f"{what}, {_WAY_ON}")
+
+
+def refuse_credential_in(flag: str, value: Any, name: str = "") -> None:
+    for _, what in _found(value, (), name, _telling_values(())):
+        raise InputError(f"{flag}: {what}, {_WAY_ON}")
+
+
+def _telling_values(secrets: Collection[Any]) -> dict[str, str]:
+    """Variables whose value no setting has by chance, as one might a password like `postgres`."""
+    undeclared = credential_variables(os.environ).items()
+    values = {name: value for name, value in undeclared if len(value) >= 2 * LONG_SECRET}
+    values |= {name: value for name, value in os.environ.items() if name in secrets}
+    return {name: value for name, value in values.items() if len(value) >= LONG_SECRET}
+
+
+def _found(
+    data: Any, path: KeyPath, name: str, values: Mapping[str, str]
+) -> Iterator[tuple[KeyPath, str]]:
     if isinstance(data, dict):
-        for key, value in data.items():
-            yield from credentials_in(value, (*path, key), name if key == "choice" else str(key))
-    elif isinstance(data, list):
-        for position, value in enumerate(data):
-            before = data[position - 1] if position else None
-            is_flags_value = isinstance(before, str) and before.startswith("--")
-            if is_flags_value and holds_credential(f"{before} {value}"):
-                yield (*path, position)
-            else:
-                yield from credentials_in(value, (*path, position), name)
-    elif is_credential(name, data) or (isinstance(data, str) and holds_credential(data)):
-        yield path
+        for key, item in data.items():
+            yield from _found(item, (*path, key), name if key == "choice" else str(key), values)
+    elif isinstance(data, list | tuple):
+        for position, item in enumerate(data):
+            flag = data[position - 1] if position else None
+            follows = isinstance(flag, str) and flag.startswith("--") and str(item)[:1] != "-"
+            yield from _found(item, (*path, position), str(flag) if follows else name, values)
+    elif is_credential(name, data) or (isinstance(data, str) and _holds_credential(data)):
+        yield path, "looks like a credential"
+    else:
+        held = (variable for variable, value in values.items() if value in str(data))
+        yield from ((path, f"holds the value of {variable}") for variable in held)
 
 
 def is_credential_file(name: str, content: bytes) -> bool:

@@ -8,6 +8,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from dasktrain.errors import InputError
+from dasktrain.spec.credentials import refuse_credential_in
 from dasktrain.spec.document import Document
 from dasktrain.spec.settings import KeyPath, suggest
 from dasktrain.spec.space import Domain
@@ -23,6 +24,8 @@ def apply_overrides(document: Document, overrides: Iterable[str], label: str = "
         secret = _SECRET_KEY.match(override)
         flag = f"{label} {secret[0] if secret else override}"
         key, equals, text = override.partition("=")
+        if not secret:
+            refuse_credential_in(f"{label} {key}" if equals else label, override)
         if not equals or not all(key.split(".")):
             raise InputError(f"{flag}: write it as dotted.key=value")
         try:
@@ -32,6 +35,8 @@ def apply_overrides(document: Document, overrides: Iterable[str], label: str = "
             if secret:  # the reader's message may quote the value
                 raise InputError(f"{flag}: is not valid YAML; write track.mlflow=URI") from None
             raise
+        if not secret:
+            refuse_credential_in(f"{label} {key}", value, key)
         path = _assign(data, key.strip().split("."), value, flag)
         places = {old: place for old, place in places.items() if old[: len(path)] != path}
         for length in range(1, len(path) + 1):

@@ -7,6 +7,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from dasktrain.spec.command import Command
+from dasktrain.spec.credentials import refuse_credentials
 from dasktrain.spec.document import Document
 from dasktrain.spec.merging import merge
 from dasktrain.spec.pipeline import (
@@ -37,6 +38,7 @@ def resolve_pipeline(document: Document, default_name: str) -> dict[str, Any]:
     written = {k: v for k, v in document.data.items() if v is not None or k not in known}
     # A key that starts with "x-" only holds anchors for the rest of the file.
     written = {key: value for key, value in written.items() if not str(key).startswith("x-")}
+    refuse_credentials(document, written)
     data = {"name": default_name, **written}
     defaults, steps = data.get("defaults", {}), data.get("steps")
     if isinstance(defaults, dict) and isinstance(steps, list):

@@ -15,6 +15,19 @@ from dasktrain.spec.dependencies import RUN_FOLDER
 _WORKERS = "workers"
 
 
+def refuse_as_output(path: Path, flag: str) -> None:
+    """Raise `InputError` if `path` is one that any run uses, or may come to use."""
+    real = Path(os.path.realpath(path))
+    for root in (folder for folder in reversed(real.parents) if os.path.isfile(folder / REPORTS)):
+        run, top = RunFolder(root), root / real.relative_to(root).parts[0]
+        own = (run.pipeline, run.join, run.html_report, run.output, run.logs, run.code)
+        own_too = (run.workers("_").parent, run.visual("_").parent, run.archive("_").parent)
+        if top in (*own, *own_too) or top.name.startswith("."):
+            raise InputError(
+                f"{path} is among the files of the run {root}; give {flag} another path"
+            )
+
+
 @dataclass(frozen=True)
 class RunFolder:
     root: Path
@@ -37,6 +50,10 @@ class RunFolder:
     @property
     def reports(self) -> Path:
         return self.root / REPORTS
+
+    @property
+    def gitignore(self) -> Path:
+        return self.root / ".gitignore"
 
     @property
     def lock(self) -> Path:

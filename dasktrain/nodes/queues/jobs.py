@@ -110,7 +110,8 @@ class Jobs:
             return job
         try:
             submit = system_named(system).submit
-            job_id = await self._call(submit, files.script, files.log, partition)
+            secrets = self._master.run.inputs.pipeline.secrets
+            job_id = await self._call(submit, files.script, files.log, partition, secrets)
         except QueueError as error:
             # The job stays tracked until a poll shows that it is gone, because a submit command
             # that timed out may still have worked.

@@ -102,10 +102,14 @@ class System(abc.ABC):
                     "machine that can submit jobs, or use `dasktrain run` to stay on this one"
                 )
 
-    def submit(self, script: Path, log: Path, partition: Partition) -> str:
-        """Returns the job's id."""
+    def submit(
+        self, script: Path, log: Path, partition: Partition, secrets: Collection[str]
+    ) -> str:
+        """Returns the job's id. The queue stores a job's environment, so that lacks `secrets`."""
         command = (*self.submit_command, *self.log_options(log), script.name)
-        output = self.call(command, folder=script.parent, without=partition.gpu_variable)
+        output = self.call(
+            command, folder=script.parent, without={partition.gpu_variable, *secrets}
+        )
         # A site's wrapper may print a notice first, with numbers of its own.
         if ids := re.findall(r"^(\d+)(?:;\S+)?\s*$", output, re.MULTILINE):
             return str(ids[-1])
@@ -127,9 +131,15 @@ class System(abc.ABC):
         }
 
     def call(
-        self, command: Sequence[str], *, folder: Path | None = None, without: str | None = None
+        self,
+        command: Sequence[str],
+        *,
+        folder: Path | None = None,
+        without: Collection[str | None] = (),
     ) -> str:
-        environment = {name: value for name, value in self.environment().items() if name != without}
+        environment = {
+            name: value for name, value in self.environment().items() if name not in without
+        }
         try:
             done = subprocess.run(
                 command,
