@@ -60,7 +60,7 @@ def _read_note(folder: RunFolder) -> Holder | None:
 
 def live_master(folder: RunFolder) -> Holder | None:
     """The master that holds the run now, if there is one."""
-    holder = _read_note(folder)
+    holder = disk.retried(lambda: _read_note(folder))
     # Closing any descriptor of the lock file would release this process's own lock.
     if holder is None or holder.is_this_process:
         return holder
@@ -88,18 +88,23 @@ class RunLock:
         self._beating, self._released = threading.Lock(), threading.Event()
         self._error: LockLost | OSError | None = None
         try:
-            self._acquire()
-            self._write_note()
+            disk.retried(self._take)
         except BaseException:
             os.close(self._descriptor)
             raise
         threading.Thread(target=self._keep_beating, name="lock", daemon=True).start()
+
+    def _take(self) -> None:
+        self._acquire()
+        self._write_note()
 
     def _acquire(self) -> None:
         locked = True
         try:
             fcntl.lockf(self._descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except OSError as error:
+            if error.errno in disk.TRANSIENT:
+                raise
             if error.errno not in _NO_LOCKS:
                 raise self._refusal(_read_note(self._folder)) from None
             locked = False
@@ -133,6 +138,9 @@ class RunLock:
 
     def beat(self) -> None:
         """Renew the heartbeat in the note. Raises `LockLost` if another master has replaced it."""
+        disk.retried(self._beat)  # as a whole, since another master may take over in a pause
+
+    def _beat(self) -> None:
         with self._beating:
             holder = _read_note(self._folder)
             if holder is not None and not holder.is_this_process:
@@ -154,8 +162,10 @@ class RunLock:
     def _keep_beating(self) -> None:
         while not self._released.wait(HEARTBEAT_SECONDS):
             try:
-                self.beat()
+                self._beat()
             except (LockLost, OSError) as error:
+                if isinstance(error, OSError) and error.errno in disk.TRANSIENT:
+                    continue  # if it lasts, the heartbeat lapses and `confirm` raises it
                 self._error = error
                 return
 
@@ -163,11 +173,14 @@ class RunLock:
         with self._beating:
             self._released.set()
         try:
-            holder = _read_note(self._folder)
-            if holder is not None and holder.is_this_process:
-                self._folder.master_note.unlink()
+            disk.retried(self._remove_note)
         finally:
             os.close(self._descriptor)
+
+    def _remove_note(self) -> None:
+        holder = _read_note(self._folder)
+        if holder is not None and holder.is_this_process:
+            self._folder.master_note.unlink()
 
 
 class LockLost(RunFailed):

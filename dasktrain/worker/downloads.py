@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from dasktrain.disk import set_time_and_mode
+from dasktrain.disk import set_time_and_mode, sha256_of
 from dasktrain.project.code import ProjectCode
 from dasktrain.protocol import folder_shape, wire
 from dasktrain.protocol.link import Link, MasterError, python_version
@@ -92,11 +92,12 @@ class Downloads:
         snapshot, project = root / "code", Path(bundle.project)
         snapshot.mkdir(parents=True)
         await self.cached([(file, inside(snapshot, file.name)) for file in bundle.code])
+        is_shared = project.is_dir() and project.stat().st_ino == bundle.project_inode
         unseen = await asyncio.to_thread(
-            lambda: {f for f in bundle.data if not _is_visible(f, project)}
+            lambda: {f for f in bundle.data if not _is_visible(f, project, is_shared=is_shared)}
         )
         mirror = None
-        if unseen or not project.is_dir() or project.stat().st_ino != bundle.project_inode:
+        if unseen or not is_shared:
             mirror = root / "mirror"
             try:
                 await self.cached(await asyncio.to_thread(_build_mirror, bundle, unseen, mirror))
@@ -152,12 +153,16 @@ class Downloads:
             raise _WrongHash(file)
 
 
-def _is_visible(file: wire.FileRef, project: Path) -> bool:
+def _is_visible(file: wire.FileRef, project: Path, *, is_shared: bool) -> bool:
+    path = os.path.join(project, file.name)
     try:
-        status = os.stat(os.path.join(project, file.name))
+        status = os.stat(path)
+        if (status.st_size, status.st_mtime_ns) != (file.size, file.mtime_ns):
+            return False
+        # Archives and images give different files the same time, in whole seconds.
+        return is_shared or file.mtime_ns % 10**9 > 0 or sha256_of(Path(path)) == file.sha256
     except OSError:
         return False
-    return (status.st_size, status.st_mtime_ns) == (file.size, file.mtime_ns)
 
 
 def _place(project: Path, file: wire.FileRef, mirror: Path | None) -> str:

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import asyncio
+import errno
 import os
 import stat
 import sys
 import time
-from collections.abc import Container, Iterable, Mapping
+from collections.abc import Callable, Container, Iterable, Mapping
 from pathlib import Path
 
-from dasktrain.disk import sha256_of, stamp_of
+from dasktrain.disk import Result, retried, sha256_of, stamp_of
 from dasktrain.protocol.wire import FileRef
 
 _FEW_FILES = 100
@@ -155,15 +156,19 @@ def _are_local(folders: Iterable[str]) -> bool:
 
 
 def _stamp(path: str) -> tuple[int, ...] | None:
-    try:
-        status = os.stat(path)
-    except OSError:
-        return None
-    return stamp_of(status) if stat.S_ISREG(status.st_mode) else None
+    status = _unless_gone(os.stat, path)
+    return stamp_of(status) if status and stat.S_ISREG(status.st_mode) else None
 
 
 def _hash(path: str) -> str | None:
+    return _unless_gone(lambda name: sha256_of(Path(name)), path)
+
+
+def _unless_gone(read: Callable[[str], Result], path: str) -> Result | None:
+    """Any other error is raised, since it shows a fault of the node and no edit."""
     try:
-        return sha256_of(Path(path))
-    except OSError:
-        return None
+        return retried(lambda: read(path))
+    except OSError as error:
+        if error.errno in (errno.ENOENT, errno.ENOTDIR, errno.ELOOP):
+            return None
+        raise

@@ -1,11 +1,13 @@
 import asyncio
+import errno
 import hashlib
 import os
 
 import pytest
 
+from dasktrain import disk
 from dasktrain.protocol.wire import FileRef
-from dasktrain.worker import file_watch
+from dasktrain.worker import downloads, file_watch
 from dasktrain.worker.file_watch import Edited, FileWatch
 from tests.harness import write_files_in
 
@@ -59,3 +61,38 @@ def test_on_a_local_disk_a_save_looks_at_no_file(tmp_path, watch, monkeypatch):
     (tmp_path / "v1/a/new").write_text("2")
     asyncio.run(watch.check(before_saving=True))
     assert looked_at == []
+
+
+def failing(action, code, times):
+    errors = iter([OSError(code, os.strerror(code))] * times)
+
+    def fail_first(*arguments, **options):
+        if error := next(errors, None):
+            raise error
+        return action(*arguments, **options)
+
+    return fail_first
+
+
+@pytest.mark.parametrize("code", [errno.ESTALE, errno.EIO])
+@pytest.mark.parametrize("call", [(os, "stat"), (file_watch, "sha256_of")], ids=["stat", "read"])
+def test_a_network_mounts_error_is_no_edit(tmp_path, monkeypatch, code, call):
+    monkeypatch.setattr(disk, "RETRY_SECONDS", (0, 0))
+    (path := tmp_path / "a").write_text("1")
+    watch = FileWatch({str(path): FileRef("a", 1, disk.sha256_of(path), 0)}, ())
+    real = getattr(*call)
+    with monkeypatch.context() as patch:
+        patch.setattr(*call, failing(real, code, 3))
+        with pytest.raises(OSError, match=os.strerror(code)):  # which is the node's fault
+            asyncio.run(watch.check(before_saving=True))
+        patch.setattr(*call, failing(real, code, 2))
+        asyncio.run(watch.check(before_saving=True))
+
+
+def test_a_nodes_own_copy_with_a_round_time_is_believed_only_by_its_hash(tmp_path):
+    (path := tmp_path / "a").write_text("1")
+    heads = FileRef("a", 1, disk.sha256_of(path), 10**18)
+    for text in ("1", "2"):
+        path.write_text(text)
+        os.utime(path, ns=(10**18, 10**18))
+        assert downloads._is_visible(heads, tmp_path, is_shared=False) == (text == "1")

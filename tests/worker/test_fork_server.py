@@ -26,3 +26,22 @@ def test_a_killed_fork_server_is_replaced_before_it_can_be_reaped(tmp_path, monk
         # A large process closes its sockets a while before it can be reaped.
         monkeypatch.setattr(process, "poll", lambda: None)
         assert asyncio.run(probe(runners)) is None
+
+
+def test_a_nodes_hip_mask_does_not_beat_the_trials(tmp_path):
+    seen = tmp_path / "seen"
+    code = f"import os\nopen({str(seen)!r}, 'w').write(os.environ['HIP_VISIBLE_DEVICES'])\nf = id\n"
+    (tmp_path / "m.py").write_text(code)
+
+    async def mask_with(runners, *gpus):
+        setup = RunnerSetup(ProjectCode(tmp_path, tmp_path), 1, gpus, None)
+        runner = await runners.start(setup, preload=Preload.NOTHING)
+        try:
+            await runner.ask(Probe(({"function": "m:f"},)))
+        finally:
+            await runner.close()
+        return seen.read_text()
+
+    environment = {**os.environ, "HIP_VISIBLE_DEVICES": "2,3"}
+    with contextlib.closing(Runners(Scratch(tmp_path), environment)) as runners:
+        assert [asyncio.run(mask_with(runners, *gpus)) for gpus in (["3"], [])] == ["3", "-1"]

@@ -66,7 +66,9 @@ class GridEngine(System):
         return f"${{CUDA_VISIBLE_DEVICES:-${{{granted}-}}}}"
 
     def poll(self, names: Collection[str]) -> dict[str, ListedJob]:
-        output = self.call((self.list_command, "-xml", "-u", pwd.getpwuid(os.getuid()).pw_name))
+        user = pwd.getpwuid(os.getuid()).pw_name
+        # Without -s, the user's .sge_qstat could hide the jobs that wait.
+        output = self.call((self.list_command, "-xml", "-s", "prs", "-u", user))
         try:
             listing = ElementTree.fromstring(output)
         except ElementTree.ParseError:

@@ -170,3 +170,15 @@ def test_a_job_is_stuck_only_if_waiting_cannot_help():
 )
 def test_slurm_can_never_start_a_job_that_waits_for(reason):
     assert slurm.state_of("PENDING", reason) == "stuck"
+
+
+def test_a_users_sge_qstat_cannot_hide_waiting_jobs(tmp_path, monkeypatch):
+    job = "<JB_name>a</JB_name><JB_job_number>7</JB_job_number><state>qw</state>"
+    # As with `-s r` in ~/.sge_qstat, which the command line overrides.
+    (tmp_path / "qstat").write_text(f"""#!/bin/sh
+        case "$*" in *"-s prs"*) job='<job_list>{job}</job_list>';; esac
+        echo "<job_info>$job</job_info>"
+    """)
+    (tmp_path / "qstat").chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    assert [job.state for job in sge.SYSTEM.poll(["a"]).values()] == ["waiting"]
