@@ -3,6 +3,7 @@
 import contextlib
 import os
 import shutil
+import sys
 import textwrap
 
 from tests.harness import require
@@ -31,6 +32,31 @@ def small_disk(folder, size):
     folder.mkdir(exist_ok=True)
     script = f'mount -t tmpfs -o size={size} tmpfs {folder}; exec "$@"'
     return ["unshare", "--mount", "sh", "-ec", script, "-"]
+
+
+WAYS_TO_ISOLATE = ("overlay", "overlay in a user namespace", "links and Landlock", "links")
+
+
+def allowing(project, way):
+    """A prefix under which the kernel offers runners only this way to isolate their trials."""
+    require("unshare", "--user", "--map-root-user", "--mount", "true")
+    if way == "overlay":
+        return []
+    if way == "overlay in a user namespace":
+        return ["unshare", "--user", "--map-user=1000", "--map-group=1000"]
+    script = 'echo 0 > /proc/sys/user/max_mnt_namespaces; exec "$@"'
+    prefix = ["unshare", "--user", "--map-root-user", "sh", "-ec", script, "-"]
+    return prefix if way == "links and Landlock" else [*prefix, sys.executable, "-c", _NO_LANDLOCK]
+
+
+_NO_LANDLOCK = """
+import ctypes, os, struct, sys
+# A seccomp filter that answers landlock_create_ruleset with ENOSYS, as an old kernel does.
+steps = [(0x20, 0, 0, 0), (0x15, 0, 1, 444), (6, 0, 0, 0x50000 + 38), (6, 0, 0, 0x7FFF0000)]
+program = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *step) for step in steps))
+assert ctypes.CDLL(None).prctl(22, 2, struct.pack("HP", 4, ctypes.addressof(program)), 0, 0) == 0
+os.execv(sys.argv[1], sys.argv[1:])
+"""
 
 
 def patched(project, code):

@@ -60,7 +60,9 @@ class CodeCheck:
         cpus = plans[0].step.resources.cpus  # so that the first step can use the same spawner
         devices = cards[:1] if any(plan.step.resources.gpus != 0 for plan in plans) else ()
         setup = RunnerSetup(
-            ProjectCode(snapshot, self._candidate.source.project),
+            ProjectCode(
+                snapshot, self._candidate.source.project, (), tuple(plans[0].pipeline.writable)
+            ),
             cpus,
             devices,
             variables=Variables.of(plans[0].pipeline),

@@ -64,15 +64,19 @@ async def export_step(ledger: Ledger, plan: StepPlan, export: Export, config: Ma
                 continue
             with disk.replacing(path, durable=True) as partial:
                 if not copied:
-                    code = ProjectCode(ledger.folder.snapshot(stored.snapshot), project)
+                    writable = tuple(plan.pipeline.writable)
+                    code = ProjectCode(
+                        ledger.folder.snapshot(stored.snapshot), project, (), writable
+                    )
                     setup = RunnerSetup(code, variables=config.variables)
                     runner = runner or await config.runners.start(setup, preload=Preload.TRAINER)
-                    order = SaveModule(trial.plan.desc, weights, home, partial)
+                    module = runner.workspace / "module"  # it cannot write to the project
+                    order = SaveModule(trial.plan.desc, weights, home, module)
                     if problem := await runner.ask(order):
                         raise RunFailed(problem)
-                else:
-                    copy: Any = shutil.copytree if weights.is_dir() else shutil.copyfile
-                    await asyncio.to_thread(copy, weights, partial)
+                    weights = module
+                copy: Any = shutil.copytree if weights.is_dir() else shutil.copyfile
+                await asyncio.to_thread(copy, weights, partial)
             written += 1
     except (OSError, RunFailed, RunnerDied) as error:
         raise RunFailed(f'step "{plan.name}" finished, but its export failed: {error}') from None

@@ -38,15 +38,18 @@ class ProjectCode:
     """The project's folders that the head node has on `sys.path`, such as `src`."""
     writable: tuple[str, ...] = ()
     """The project's folders that trials share and write in place."""
+    view: Path | None = None
+    """In a runner: the folder that looks like the project, and in which its trials work."""
 
     def activate(self, notes: Path | None = None) -> None:
-        """Change to the project folder, and import its modules from the snapshot for good.
+        """Change to the view of the project, and import its modules from the snapshot for good.
 
         With `notes`, a `Guard` that writes there holds for this process and those that it starts.
         """
-        os.chdir(self.project)
-        folders = (str(self.project / name) for name in self.import_folders)
-        sys.path[:0] = [folder for folder in folders if folder not in sys.path]
+        assert self.view is not None
+        os.chdir(self.view)
+        os.environ["PWD"] = str(self.view)
+        sys.path[:0] = [str(self.view / name) for name in ("", *self.import_folders)]
         imports = self._install()
         if notes:
             guard = Guard(imports, str(notes))
@@ -61,6 +64,7 @@ class ProjectCode:
         loaded = self._loaded()
         outdated = any(_differs(sys.modules[name], stored) for name, stored in loaded.items())
         hidden = _unload_packages(loaded) if outdated else {}
+        sys.path.insert(0, str(self.project))
         imports = self._install()
         _borrowed_stack.append(self)
         try:
@@ -77,7 +81,6 @@ class ProjectCode:
             sys.modules.update(hidden)
 
     def _install(self) -> StoredImports:
-        sys.path.insert(0, str(self.project))
         imports = StoredImports(str(self.snapshot), str(self.project))
         imports.install()
         return imports

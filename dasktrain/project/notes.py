@@ -13,8 +13,6 @@ UNSTORED = "u"
 """A note that code ran which the snapshot lacks."""
 STARTED = "s"
 """A note that such a script was started. Eight digits of its checksum come before its path."""
-WRITTEN = "w"
-"""A note that a trial wrote a script itself, so that the project's is the one to run."""
 
 
 def read_notes(path: str, kind: str) -> list[str]:
@@ -23,11 +21,16 @@ def read_notes(path: str, kind: str) -> list[str]:
     return sorted({note[1:] for note in notes if note[0] == kind})
 
 
+def add_note(notes: str, kind: str, path: str) -> None:
+    with open(notes, "ab") as file:
+        file.write(os.fsencode(f"{kind}{path}\0"))
+
+
 def workspace_beside(notes: str) -> str:
-    """The folder for the runner's own files, among which are its commands' folders."""
+    """The folder for the runner's own files, among which are those of its trials' view."""
     return f"{notes}-workspace"
 
 
 def read_bytes(path: str) -> bytes:
-    with open(os.fsencode(path), "rb") as file:  # the audit hook ignores a path given as bytes
+    with open(path, "rb") as file:
         return file.read()

@@ -9,7 +9,7 @@ from __future__ import annotations
 import os
 import sys
 
-from .notes import workspace_beside
+from .own_folder import without_view
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -49,9 +49,7 @@ class Observer:
 
     def __init__(self, project: str, notes: str) -> None:
         self._project, self._file = project, usage_beside(notes)
-        self._workspace, self._scratch = workspace_beside(notes), os.path.dirname(notes) + "/"
-        self._stand_in = "/" + "/".join(project.strip("/").split("/")[-3:]) + "/"
-        """How the path ends of a folder in the workspace that stands in for the project."""
+        self._scratch = os.path.dirname(notes) + "/"
         self._roots = {project.rstrip("/") + "/": ""}
         self._passed: tuple[str, ...] = ("<", _DASKTRAIN)
         """How the files begin that need no note, such as those of a noted library."""
@@ -131,9 +129,11 @@ class Observer:
     def _opened(self, path: Any, flags: int = os.O_RDONLY) -> None:
         if isinstance(path, int) or not (name := self._name_of(path)) or name in self._written:
             return
+        if _caller().startswith(_DASKTRAIN):
+            return
         if flags & (os.O_TRUNC | os.O_EXCL):
             self._written.add(name)
-        elif not flags & os.O_WRONLY and not _caller().startswith(_DASKTRAIN):
+        elif not flags & os.O_WRONLY:
             self._read(path)
 
     def _read(self, path: Any) -> None:
@@ -166,14 +166,11 @@ class Observer:
 
     def _name_of(self, path: Any) -> str | None:
         """The path from the project, which is empty for the project itself. `None` for no input."""
-        full = os.path.abspath(os.fsdecode(path)) + "/"
-        if full.startswith(self._workspace):
-            _, found, name = full.partition(self._stand_in)
-        elif full.startswith(self._scratch) and not self._project.startswith(self._scratch):
+        full = without_view(os.path.abspath(os.fsdecode(path)) + "/")
+        if full.startswith(self._scratch) and not self._project.startswith(self._scratch):
             return None
-        else:
-            found = next((root for root in self._roots if full.startswith(root)), "")
-            name = self._roots.get(found, "") + full[len(found) :]
+        found = next((root for root in self._roots if full.startswith(root)), "")
+        name = self._roots.get(found, "") + full[len(found) :]
         return name[:-1] if found and _NO_INPUTS.isdisjoint(name.split("/")) else None
 
     def _note(self, kind: str, detail: str, path: str) -> None:
@@ -207,8 +204,7 @@ def _caller(also: tuple[str, ...] = ()) -> str:
         frame = frame.f_back
     while frame:
         file = frame.f_code.co_filename
-        is_open = file.startswith(_DASKTRAIN) and frame.f_code.co_name == "__call__"  # the guard's
-        is_passed = is_open or file.startswith("<frozen ") or _is_standard(file)
+        is_passed = file.startswith("<frozen ") or _is_standard(file)
         if not is_passed or file.startswith(also):
             return "" if file.startswith(_TRAINER) else file
         frame = frame.f_back

@@ -1,19 +1,22 @@
-"""Keeping what a command writes in its trial's folder, where links stand in for large data.
+"""What each Python process of a trial knows of its view, which `dasktrain.isolation` makes.
 
-The limits that `guard.py` states hold for this file too.
+Where links stand in for large data, `OwnFolder` keeps the process from writing through them. The
+limits that `guard.py` states hold for this file too.
 """
 
 from __future__ import annotations
 
 import os
 import sys
+from os.path import realpath  # before `OwnFolder` keeps it from leaving a view
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
-VARIABLE = "DASKTRAIN_COMMAND"
-"""The arguments of `OwnFolder`, and the pipe for the output of ranks other than 0."""
+OTHER_RANKS = "DASKTRAIN_COMMAND"
+"""The variable that names a command's pipe for the output of ranks other than 0."""
+_VIEW = "DASKTRAIN_VIEW"
 
 _WRITES = os.O_WRONLY | os.O_RDWR
 _CHANGED_ARGUMENTS = {
@@ -21,6 +24,31 @@ _CHANGED_ARGUMENTS = {
     **dict.fromkeys(("os.link", "os.symlink"), (1,)),
     "os.rename": (0, 1),
 }
+
+
+def announce_view(root: str, top: str, upper: str) -> None:
+    """`root` looks like `top`. `upper` is an overlay's folder of written files, or else empty."""
+    os.environ[_VIEW] = "\n".join((root, top.rstrip("/"), upper))
+
+
+def _view() -> list[str]:
+    return os.environ.get(_VIEW, "\0\n\n").split("\n")
+
+
+def without_view(text: str) -> str:
+    """`text`, with each path in the view spelled as that of its original."""
+    root, top, _ = _view()
+    return text.replace(f"{root}/", f"{top}/")
+
+
+def original_of(path: str) -> str | None:
+    """The real file that `path` shows, or `None` if the trial has a file of its own there."""
+    root, top, upper = _view()
+    real = realpath(path)
+    original = without_view(real)
+    if upper:
+        return None if os.path.lexists(upper + original[len(top) :]) else original
+    return None if real.startswith(f"{root}/") else real
 
 
 class OwnFolder:
@@ -94,7 +122,7 @@ class OwnFolder:
                     if arguments[2] & os.O_TRUNC:
                         self.clear(path)
                     self.take_over(path, content=True)
-            elif event == "os.truncate" and (path := _as_path(arguments[0])):
+            elif event in ("os.truncate", "sqlite3.connect") and (path := _as_path(arguments[0])):
                 self.take_over(path, content=True)
             elif event == "os.mkdir" and os.path.exists(arguments[0]):
                 return  # as in makedirs(..., exist_ok=True), which changes nothing
@@ -107,20 +135,20 @@ class OwnFolder:
 
         sys.addaudithook(audit)
         self._cover_realpath()
+        audit("import", ())
 
     def _cover_realpath(self) -> None:
         """`Path("outputs").resolve()` would follow a link, and later writes would be shared."""
-        follow = os.path.realpath
 
-        def realpath(path: Any, *more: Any, **options: Any) -> Any:
-            real = follow(path, *more, **options)
+        def within(path: Any, *more: Any, **options: Any) -> Any:
+            real = realpath(path, *more, **options)
             if isinstance(real, str) and self._name_of(os.fspath(path)):
                 is_inside = f"{real}/".startswith(f"{self._folder}/")
                 if not is_inside and real.startswith(f"{self._original}/"):
                     return self._folder + real[len(self._original) :]
             return real
 
-        vars(os.path)["realpath"] = realpath
+        vars(os.path)["realpath"] = within
 
     def _cover_torch_save(self, serialization: Any) -> None:
         """`torch.save` opens its file in compiled code, of which an audit hook hears nothing."""
@@ -142,14 +170,15 @@ def _as_path(value: object) -> str | None:
     return path if isinstance(path, str) else None
 
 
-def set_up_a_commands_python() -> None:
-    """For each Python process that a command starts."""
-    if VARIABLE not in os.environ:
+def set_up_a_trials_python() -> None:
+    """For each Python process that a trial starts."""
+    root, top, upper = _view()
+    if _VIEW in os.environ and not upper:
+        OwnFolder(root, top).install()
+    if OTHER_RANKS not in os.environ:
         return
-    folder, original, other_ranks = os.environ[VARIABLE].split("\n")
-    OwnFolder(folder, original).install()
     if os.environ.get("RANK", "0") != "0":
-        _print_to(other_ranks)
+        _print_to(os.environ[OTHER_RANKS])
     for stream in (sys.stdout, sys.stderr):
         # Whole lines, as on a terminal. Unbuffered, those of two processes would run together.
         if hasattr(stream, "reconfigure"):

@@ -9,13 +9,13 @@ from typing import Any
 
 from dasktrain.errors import InputError, SettingError
 from dasktrain.project.code import ProjectCode, importing, resolve
+from dasktrain.project.own_folder import without_view
 from dasktrain.protocol.gpu_errors import ABOUT_A_GPU, line_with
 from dasktrain.protocol.runner_messages import (
     CheckAlgorithm,
     CheckDesc,
     Checked,
     CheckEnsemble,
-    Probe,
     RunnerSetup,
 )
 from dasktrain.runner import tracebacks
@@ -34,14 +34,23 @@ class _ImportFailed(SettingError):
         )
 
 
-def probe(order: Probe, setup: RunnerSetup) -> str | None:
-    """Why this runner cannot do the work of the order's descs, or `None` if it can."""
+def references_of(desc: dict[str, Any]) -> list[str]:
+    work = work_of(desc)
+    return kind_of(work).references(work)
+
+
+def import_code(desc: dict[str, Any]) -> None:
+    with importing():
+        for reference in references_of(desc):
+            resolve(reference)
+
+
+def probe(desc: dict[str, Any], setup: RunnerSetup) -> str | None:
+    """Why this process cannot do the work of `desc`, or `None` if it can."""
     try:
-        for work in map(work_of, order.descs):
-            with importing():
-                for reference in kind_of(work).references(work):
-                    resolve(reference)
-            kind_of(work).check_node(work, setup.code, len(setup.devices))
+        import_code(desc)
+        work = work_of(desc)
+        kind_of(work).check_node(work, setup.code, len(setup.devices))
     except ModuleNotFoundError as error:
         return f'it lacks the module "{error.name}"'
     except (Exception, SystemExit) as error:
@@ -102,7 +111,7 @@ def _load(key: str, reference: str, code: ProjectCode) -> Any:
             raise SettingError(key, f'"{module}" exits as it is imported; {guard}') from None
         problem = f'importing "{module}" failed; mend it:\n{tracebacks.describe(error)}'
         raise _ImportFailed(key, problem, error) from None
-    file = Path(getattr(sys.modules.get(module), "__file__", None) or "/")
+    file = Path(without_view(getattr(sys.modules.get(module), "__file__", None) or "/"))
     own = code.project.joinpath(*module.split("."))
     in_project = file in (own.with_suffix(".py"), own / "__init__.py")
     if in_project and not (code.snapshot / file.relative_to(code.project)).exists():

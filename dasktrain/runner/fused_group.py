@@ -23,7 +23,6 @@ class FusedGroup:
         self._setup, self._channel, self._cache = setup, channel, cache
         self._trials: dict[TrialKey, FusedTrial] = {}
         self._met = -_MEETING_SECONDS
-        self.has_seen_a_failure = False
 
     def run(self, first: RunTrial) -> None:
         """Returns when no trial is left. What it raises is no one trial's fault."""
@@ -58,7 +57,6 @@ class FusedGroup:
     def _meet(self) -> tuple[TrialKey, ...]:
         """Returns the trials that are pruned."""
         news = {key: trial.take_news() for key, trial in self._trials.items()}
-        self.has_seen_a_failure |= any(each.end and each.end.error for each in news.values())
         self._channel.send(Meeting(news, takes_more=not stop_signal.has_come()))
         regroup: Regroup = receive(self._channel.orders)
         self._met = time.monotonic()

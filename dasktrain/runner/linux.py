@@ -36,6 +36,17 @@ def has_children() -> bool:
     return True
 
 
+def kill_children() -> None:
+    """Kill all that this process has started. It must have called `adopt_orphans`."""
+    while has_children():
+        import psutil
+
+        for child in psutil.Process().children():
+            with contextlib.suppress(ProcessLookupError, ChildProcessError):  # a thread was quicker
+                os.kill(child.pid, signal.SIGKILL)
+                os.waitpid(child.pid, 0)
+
+
 def reap_children() -> bool:
     """Collect the children that have ended, and return whether any is left."""
     try:

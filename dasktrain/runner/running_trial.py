@@ -16,6 +16,7 @@ from typing import Any, NoReturn, Protocol
 
 from dasktrain import disk, stop_signal
 from dasktrain.errors import Pruned, TrialError
+from dasktrain.isolation.view import View
 from dasktrain.protocol.members import Member, members_of
 from dasktrain.protocol.runner_messages import (
     Commit,
@@ -28,8 +29,14 @@ from dasktrain.protocol.runner_messages import (
 from dasktrain.protocol.trial_files import MODEL, OWN_FOLDER
 from dasktrain.protocol.wire import Position, Progress, Report
 from dasktrain.record import Record
-from dasktrain.runner import linux
-from dasktrain.runner.function_checkpoint import read_epoch, read_state, write_checkpoint
+from dasktrain.runner import linux, random_state
+from dasktrain.runner.function_checkpoint import (
+    read_epoch,
+    read_random_state,
+    read_state,
+    write_checkpoint,
+    write_random_state,
+)
 from dasktrain.runner.trial import Trial
 
 SMOKE_REPORTS = 3
@@ -66,6 +73,7 @@ class Channel:
         self.answers = answers.makefile("rb")
         self._socket = channel
         self._lock = threading.Lock()
+        self.before_commit: Callable[[], None] = lambda: None
 
     def send(self, message: object) -> None:
         with self._lock:
@@ -76,6 +84,7 @@ class Channel:
         return awaits_verdict and receive(self.orders)
 
     def commit(self, commit: Commit) -> None:
+        self.before_commit()
         self.send(commit)
         receive(self.answers)
 
@@ -131,7 +140,9 @@ class RunningTrial(Trial):
         channel: Messenger,
         cache: dict[str, Any],
         local_rank: int = 0,
+        view: View | None = None,
     ) -> None:
+        self.view = view
         self.job, self.setup, self.channel, self.team = job, setup, channel, job.team
         assignment = self._assignment = job.assignment
         self.id, self.smoke = assignment.number, assignment.smoke
@@ -240,7 +251,7 @@ class RunningTrial(Trial):
                 raise TrialError(f"an epoch beyond {_MAX_EPOCH:,} was reported; count from 1")
             self.report_epoch(metrics, epoch, last=bool(last))
             self._reports += 1
-            if checkpoint is not None:
+            if checkpoint is not None and not _is_false(checkpoint):
                 self.save_checkpoint(checkpoint)
         is_enough = self._reports >= SMOKE_REPORTS and self.objectives.keys() <= metrics.keys()
         if self._assignment.cut_short and is_enough and not last:
@@ -251,9 +262,18 @@ class RunningTrial(Trial):
             position = Position(self._epoch or 0, operator.index(step))
             if not self.rank:
                 write_checkpoint(self.folder, position.epoch, state)
+                if not self.is_distributed:  # only rank 0's could be stored
+                    write_random_state(self.folder)
                 self.commit_and_wait(position)
             if self.is_at_its_rung:
                 self._pause()
+
+    def resume_random_numbers(self) -> None:
+        """Call it just before the function. One that ignores its checkpoint begins anew."""
+        if self._assignment.files and (saved := read_random_state(self._folder)):
+            random_state.restore_at_its_loop(
+                saved, lambda: self._has_looked or read_state(self._folder) is True
+            )
 
     def _pause(self) -> NoReturn:
         """The work unwinds as if it were pruned. The worker knows a pause by its `pause_at`."""
@@ -348,6 +368,11 @@ class RunningTrial(Trial):
         own = self._folder / OWN_FOLDER
         names = (f"{OWN_FOLDER}/{name}" for name in (os.listdir(own) if own.is_dir() else ()))
         return next((name for name in names if name.startswith(MODEL)), None)
+
+
+def _is_false(value: Any) -> bool:
+    """Also a comparison of NumPy's or torch's numbers, as in `checkpoint=loss < best`."""
+    return value is False or (getattr(value, "shape", None) == () and value.item() is False)
 
 
 def _save_state_dict(model: Any, path: Path) -> None:

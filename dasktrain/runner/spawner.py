@@ -48,10 +48,8 @@ def _preload(what: Preload) -> None:
     # An import error is ignored here: the runner gets it again, and can report it.
     with contextlib.suppress(Exception):
         if what >= Preload.TORCH:
-            import torch
-        if what >= Preload.TRAINER:
             import torch._dynamo  # noqa: F401  (the first optimizer would)
-
+        if what >= Preload.TRAINER:
             import dasktrain.runner.kinds.trainer  # noqa: F401
     gc.enable()
 
@@ -60,8 +58,6 @@ def _exit_after(function: Callable[..., None], *descriptors: int) -> NoReturn:
     """Call `function` and exit, since a forked process must never return into its parent's code."""
     try:
         function(*descriptors)
-    except SystemExit:
-        raise  # nothing above catches it, so Python shuts down as it does after a script
     except BaseException:
         traceback.print_exc()
         os._exit(1)
@@ -111,12 +107,7 @@ def _kill_all(runner: int) -> int:
     with contextlib.suppress(ProcessLookupError, PermissionError):
         os.killpg(runner, signal.SIGKILL)
     status = os.waitpid(runner, 0)[1]
-    while linux.has_children():  # descendants that left the group are adopted by the keeper
-        import psutil
-
-        for child in psutil.Process().children():
-            os.kill(child.pid, signal.SIGKILL)
-            os.waitpid(child.pid, 0)
+    linux.kill_children()  # descendants that left the group are adopted by the keeper
     return status
 
 
@@ -135,4 +126,3 @@ def _become_runner(tether: int, channel: int, answers: int) -> None:
     for descriptor in (channel, answers):
         os.set_inheritable(descriptor, False)
     serve(socket.socket(fileno=channel), socket.socket(fileno=answers))
-    sys.exit(0)

@@ -7,6 +7,7 @@ import os
 import traceback
 
 from dasktrain.errors import DasktrainError
+from dasktrain.project.own_folder import without_view
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _MAX_LENGTH = 20_000
@@ -14,10 +15,10 @@ _MAX_LENGTH = 20_000
 
 def describe(error: BaseException) -> str:
     if isinstance(error, DasktrainError) and not _user_frames(error):
-        return str(error)
+        return without_view(str(error))
     report = traceback.TracebackException.from_exception(error)
     report.stack[:] = _user_frames(error) or report.stack
-    text = "".join(report.format()).rstrip()
+    text = without_view("".join(report.format()).rstrip())
     half = _MAX_LENGTH // 2
     return text if len(text) <= _MAX_LENGTH else f"{text[:half]}\n[...]\n{text[-half:]}"
 

@@ -17,24 +17,38 @@ from dasktrain.spec.parts import PART_KEYS
 from dasktrain.spec.work import TrainerWork
 from dasktrain.training.averaging import Averager
 from dasktrain.training.copies import weights_of
+from dasktrain.training.data.loading import load_data
 from dasktrain.training.devices import count_processes, set_up_replica
 from dasktrain.training.ensemble import choose
 from dasktrain.training.evaluation import score
 from dasktrain.training.job import Job
 from dasktrain.training.loop import Loop
 from dasktrain.training.parallel import train_in_processes
+from dasktrain.training.saved import read_model_file
 from dasktrain.training.scoring.goals import is_validated
 from dasktrain.training.scoring.metrics import as_number
 from dasktrain.training.setup import STATS_FILE, Setup, stats_json
 from dasktrain.training.switches import switched
-from dasktrain.training.trial import STACKS, TrainerTrial
+from dasktrain.training.trial import TrainerTrial
 
 _NO_SPLIT = "data: there is no split but train, so nothing can be evaluated"
 
 
+def load_ahead(trial: TrainerTrial, *, evaluates: bool) -> None:
+    """Fill the cache that `Setup` takes its data from, for a trial of one process and one model."""
+    with input_errors_as_trial_errors():
+        job = Job.of(trial)
+        has_several = trial.candidates or (job.parent_weights and has_members(job.parent_weights))
+        if has_several or trial.team.nodes > 1 or (not evaluates and count_processes(job) > 1):
+            return
+        inherited = read_model_file(job.parent_folder) if job.parent_folder else {}
+        if inherited or not (job.parent_folder or evaluates):
+            with switched(job.trainer):
+                load_data(job, trial.cache, inherited, evaluate=evaluates)
+
+
 def train(trial: TrainerTrial) -> dict[str, float]:
     """Train the desc's model, and return the metrics of the weights that were saved."""
-    trial.cache.pop(STACKS, None)  # this trial may need their memory
     with input_errors_as_trial_errors():
         job = Job.of(trial)
         try:

@@ -27,7 +27,7 @@ from dasktrain.runner.command.reports import Reports
 from dasktrain.runner.command.saves import Saves
 from dasktrain.runner.command.values import LineReader
 from dasktrain.runner.command.variables import variables_for
-from dasktrain.runner.command.workspace import Surroundings, Workspace
+from dasktrain.runner.command.workspace import Workspace
 from dasktrain.runner.running_trial import RunningTrial
 from dasktrain.spec.work import CommandWork
 
@@ -44,12 +44,8 @@ class CommandAttempt:
         self._is_cut_short = self._is_paused = False
         self._reading = threading.RLock()
         self._home = trial.workspace
-        if "surroundings" not in trial.cache:
-            trial.cache["surroundings"] = Surroundings(self._home / "root", trial.code.project)
-        self._surroundings: Surroundings = trial.cache["surroundings"]
-        self._surroundings.prepare()
-        self._workspace = Workspace(self._surroundings.folder, trial.code, work.paths.values())
-        self._workspace.restore(trial.folder)
+        assert trial.view is not None
+        self._workspace = Workspace(trial.view, work.paths.values(), trial.folder)
         saved = trial.folder / _READING_STATE
         state = json.loads(saved.read_text()) if saved.exists() else {}
         self._saved_outcome: dict[str, Any] | None = state.pop("outcome", None)
@@ -84,7 +80,6 @@ class CommandAttempt:
             return self._outcome(status) if self._is_heard or status else Outcome()
         finally:
             self._output.close()
-            shutil.rmtree(self._workspace.folder, ignore_errors=True)
 
     def _words(self) -> list[str]:
         work, folder, parent = self._work, self._workspace.folder, self._trial.parent
@@ -109,13 +104,10 @@ class CommandAttempt:
             saves = Saves(
                 self._workspace,
                 self._work.paths,
-                self._trial.folder,
                 report_times=self._report_times,
                 commit=self._commit,
             )
-        variables = variables_for(
-            self._work, self._trial, self._surroundings, output.other_ranks.path
-        )
+        variables = variables_for(self._work, self._trial, folder, output.other_ranks.path)
         self._trial.listen()
         process = Process(words, folder, variables, output.main.path)
         with contextlib.closing(process), ThreadPoolExecutor(1) as thread:
@@ -226,14 +218,6 @@ class CommandAttempt:
 
     def _remark(self) -> None:
         remarks = [
-            f"{name} lies outside the trial's folder, so what was written there is not kept"
-            for name in self._surroundings.take_strays()
-        ] + [
-            f"{name} in the project has changed. If this trial wrote it, name it as its model or "
-            "its checkpoint, or have it written to another path"
-            for name in self._workspace.changed_in_project()
-        ]
-        remarks += [
             f"lines that gave {name} with several values were not read; give command.patterns"
             for name in sorted(self._reader.ambiguous - self._work.keys.get("patterns", {}).keys())
         ]
@@ -247,7 +231,7 @@ class CommandAttempt:
         if model:
             self._keep_model(model)
         if self._is_heard:
-            self._workspace.stage(trial.folder, move=True)
+            self._workspace.files.keep(move=True)
         for name, _ in list(disk.walk(trial.folder)) if self._is_cut_short else ():
             if self._work.is_checkpoint_file(name):  # it will never be kept, and may be large
                 (trial.folder / name).unlink()

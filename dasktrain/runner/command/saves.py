@@ -23,9 +23,9 @@ from pathlib import Path
 
 import psutil
 
-from dasktrain.runner import linux
+from dasktrain.isolation.view import Stamp
 from dasktrain.runner.command.process import Process
-from dasktrain.runner.command.workspace import Stamp, Workspace, files_at
+from dasktrain.runner.command.workspace import Workspace, files_at
 from dasktrain.spec.globs import match_of
 
 QUIET_SECONDS = 30
@@ -78,13 +78,12 @@ class Saves:
         self,
         workspace: Workspace,
         paths: Mapping[str, str],
-        copies: Path,
         *,
         report_times: Callable[[], list[tuple[float, int]]],
         commit: Callable[[int], None],
     ) -> None:
         """`report_times` has to read all that the script has printed so far."""
-        self._workspace, self._paths, self._copies = workspace, paths, copies
+        self._workspace, self._paths = workspace, paths
         self._report_times, self._commit_at = report_times, commit
         self._whole = self._seen = self._look()
         self._usual = {key: self._written(key, self._whole, _Sighting({}, {})) for key in _KEYS}
@@ -174,12 +173,11 @@ class Saves:
 
     def _held(self, seen: _Sighting, process: Process) -> list[tuple[psutil.Process, str]]:
         """The saved files that are open for writing, each with the process that has it."""
-        folder, saved = self._workspace.folder, seen.checkpoint.keys() | seen.model.keys()
+        saved = seen.checkpoint.keys() | seen.model.keys()
         return [
             (each, name)
             for each in process.descendants()
-            for name in linux.open_files_in(folder, each.pid)
-            if folder / name in saved
+            for name in self._workspace.open_files(each.pid, saved)
         ]
 
     def _copy(self, seen: _Sighting, process: Process) -> bool:
@@ -188,7 +186,7 @@ class Saves:
         self._open_files = {name for _, name in held}
         if held or not seen.checkpoint or any(map(_is_cut_short, saved)):
             return False
-        self._workspace.stage(self._copies)
+        self._workspace.files.keep()
         seen.is_copied = _same(self._look(), seen)
         return seen.is_copied
 

@@ -8,15 +8,14 @@ from pathlib import Path
 from dasktrain.project import own_folder
 from dasktrain.ranks import interface_variables, rank_variables, with_a_port
 from dasktrain.runner.command.process import search_path
-from dasktrain.runner.command.workspace import Surroundings
 from dasktrain.runner.running_trial import RunningTrial
 from dasktrain.spec.work import CommandWork
 
 
 def variables_for(
-    work: CommandWork, trial: RunningTrial, surroundings: Surroundings, other_ranks: Path
+    work: CommandWork, trial: RunningTrial, folder: Path, other_ranks: Path
 ) -> dict[str, str]:
-    team, folder = with_a_port(trial.team), surroundings.folder
+    team = with_a_port(trial.team)
     processes = trial.job.assignment.processes or max(1, trial.gpus)
     ranks = rank_variables(team, 1, 0)
     # A rank that the worker has, as from the job that it runs in, is not the script's.
@@ -24,9 +23,8 @@ def variables_for(
     imports = [str(folder / name) for name in trial.code.import_folders]
     variables |= {
         "PATH": search_path(),
-        "PWD": str(folder),
         "PYTHONPATH": os.pathsep.join(_startup_first(imports)),
-        own_folder.VARIABLE: f"{surroundings.root}\n{surroundings.top}\n{other_ranks}",
+        own_folder.OTHER_RANKS: str(other_ranks),
         # torchrun's defaults, in the static form, since its rendezvous goes by host names.
         "PET_NNODES": str(team.nodes),
         "PET_NODE_RANK": str(team.node_rank),

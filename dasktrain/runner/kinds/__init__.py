@@ -29,6 +29,9 @@ class Kind(Protocol):
     def check_node(self, work: Work, code: ProjectCode, cards: int) -> None:
         """Raise an exception if this node lacks what the work needs, or its GPUs are of no use."""
 
+    def prepare(self, trial: RunningTrial) -> None:
+        """Do what trials with the same `data` and `data_seed` can share, before they are forked."""
+
     def entry(self, work: Work, *, evaluates: bool) -> Callable[[RunningTrial], Any]:
         """The function that does a trial, and returns its metrics, `None`, or a whole `Outcome`."""
 

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from dasktrain.errors import SettingError
 from dasktrain.project.code import ProjectCode
+from dasktrain.project.data_files import is_within
 from dasktrain.protocol.wire import Outcome
 from dasktrain.runner.command.attempt import CommandAttempt
 from dasktrain.runner.command.process import missing_program
@@ -31,6 +32,10 @@ def describe(work: CommandWork) -> list[str]:
 
 def check_node(work: CommandWork, code: ProjectCode, cards: int) -> None:
     """Cards are not checked, since a command may use them with any library."""
+    for key, path in work.paths.items():
+        if is_within(f"{path}/", code.writable):
+            problem = "lies in a writable folder, so trials would take each other's; move it"
+            raise SettingError(f"command.{key}", problem)
     program, *arguments = work.words("run")
     if placeholders_in(program):
         return
@@ -46,6 +51,10 @@ def check_node(work: CommandWork, code: ProjectCode, cards: int) -> None:
         known = [str(path.relative_to(code.snapshot)) for path in stored][:50]
         problem = f'there is no "{script}" in {code.project}; {suggest(script, known)}'
         raise SettingError("command.run", problem)
+
+
+def prepare(trial: RunningTrial) -> None:
+    pass
 
 
 def entry(work: CommandWork, *, evaluates: bool) -> Callable[[RunningTrial], Outcome]:

@@ -2,7 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
+import dis
+import importlib
 import inspect
+import itertools
+import sys
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -11,6 +16,11 @@ from dasktrain.project.code import ProjectCode, resolve
 from dasktrain.runner.running_trial import RunningTrial
 from dasktrain.runner.signatures import check_call
 from dasktrain.spec.work import FunctionWork
+
+_STEPS_OF_AN_IMPORT = {
+    *("IMPORT_NAME", "IMPORT_FROM", "LOAD_CONST", "LOAD_SMALL_INT", "STORE_FAST", "STORE_DEREF"),
+    *("POP_TOP", "SWAP", "NOP", "RESUME", "MAKE_CELL", "COPY_FREE_VARS"),
+}
 
 
 def references(work: FunctionWork) -> list[str]:
@@ -33,11 +43,26 @@ def check_node(work: FunctionWork, code: ProjectCode, cards: int) -> None:
     """Nothing is checked, since a function may use its cards with any library."""
 
 
+def prepare(trial: RunningTrial) -> None:
+    """Import once what each trial would: the function's first lines, and its optimizer's needs."""
+    if trial.is_distributed:
+        return
+    code = getattr(resolve(trial.desc["function"]), "__code__", None)
+    steps = dis.get_instructions(code) if code else ()
+    leading = itertools.takewhile(lambda step: step.opname in _STEPS_OF_AN_IMPORT, steps)
+    with contextlib.suppress(Exception):  # the trial gets the error again
+        for name in [step.argval for step in leading if step.opname == "IMPORT_NAME"]:
+            importlib.import_module(name)
+        if "torch" in sys.modules:
+            importlib.import_module("torch._dynamo")
+
+
 def entry(work: FunctionWork, *, evaluates: bool) -> Callable[[RunningTrial], Any]:
     function = resolve(work.reference)
 
     def call(trial: RunningTrial) -> Any:
         if not trial.is_distributed:
+            trial.resume_random_numbers()
             return function(trial)
         from dasktrain.runner.function_ranks import call_in_ranks
 

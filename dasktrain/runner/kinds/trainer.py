@@ -9,7 +9,7 @@ from dasktrain.runner.running_trial import RunningTrial
 from dasktrain.spec.work import TrainerWork
 from dasktrain.training import checks
 from dasktrain.training.devices import check_device
-from dasktrain.training.entry import evaluate, train
+from dasktrain.training.entry import evaluate, load_ahead, train
 
 
 def references(work: TrainerWork) -> list[str]:
@@ -26,6 +26,10 @@ def describe(work: TrainerWork) -> list[str]:
 
 def check_node(work: TrainerWork, code: ProjectCode, cards: int) -> None:
     check_device(cards)
+
+
+def prepare(trial: RunningTrial) -> None:
+    load_ahead(trial, evaluates=trial.job.assignment.evaluates)
 
 
 def entry(work: TrainerWork, *, evaluates: bool) -> Callable[[RunningTrial], dict[str, float]]:

@@ -1,0 +1,148 @@
+"""A view for nodes that allow no mount namespace: a folder of copies and links.
+
+It holds the snapshot and copies of the project's small files, and links stand in for the rest.
+`project/own_folder.py` replaces a link before Python writes through it, and Landlock refuses the
+write of any other program.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import shutil
+import stat
+import tempfile
+from collections import deque
+from os.path import realpath
+from pathlib import Path
+
+from dasktrain import disk
+from dasktrain.isolation import kernel
+from dasktrain.isolation.view import Stamp, View, Written, is_foreign, names_in, stamp_of
+from dasktrain.project import own_folder
+from dasktrain.project.code import ProjectCode
+
+_MAX_COPIED_FILE_BYTES = 1024 * 1024
+_MAX_COPIED_BYTES = 16 * 1024 * 1024
+_MAX_FOLDER_ENTRIES = 100
+"""A folder with more is linked as a whole, and so is any beyond `_MAX_ENTRIES` in all."""
+_MAX_ENTRIES = 500
+_CODE = (".py", ".sh")
+"""Code that the snapshot lacks is always linked, which is how the guard recognises it."""
+
+
+class LinkView(View):
+    def __init__(self, code: ProjectCode, top: Path, workspace: Path) -> None:
+        super().__init__(code, top, workspace / "view", workspace.parent.parent)
+        self._own = own_folder.OwnFolder(str(self.root), str(top))
+        self._given: dict[str, Stamp] = {}
+        self._linked: dict[Path, dict[str, Stamp]] = {}
+        workspace.mkdir(exist_ok=True)
+        self._is_enforced = self._forbid_writes(workspace)
+        self._own.install()
+        own_folder.announce_view(str(self.root), str(top), "")
+        self.reset()
+
+    def _forbid_writes(self, workspace: Path) -> bool:
+        with contextlib.suppress(OSError):  # later, the home folder may get no new entry
+            (Path.home() / ".cache").mkdir(exist_ok=True)
+        allowed = (Path(realpath(each)) for each in (*self._writable, workspace.parent))
+        try:
+            kernel.forbid_writes([self.project, "/" / self.project.relative_to(self.top)], allowed)
+        except OSError:
+            return False
+        if not _takes_files(os.environ.get("TMPDIR") or "/tmp"):
+            (workspace / "tmp").mkdir()
+            os.environ["TMPDIR"] = tempfile.tempdir = str(workspace / "tmp")
+        return True
+
+    def reset(self) -> None:
+        os.chdir("/")
+        disk.remove(self.root)
+        self._linked = {}
+        self._link_beside([self.project], self.root)
+        for name in self._snapshot_files():
+            self._copy_from_snapshot(name, self.folder / name)
+        self._add_the_rest()
+        for folder in self._writable:
+            self.make_room(place := self.place_of(folder))
+            disk.remove(place)
+            os.symlink(f"{folder}/.", place)  # spelled so that it is not taken for a stand-in
+        self._given = {path: stamp_of(status) for _, path, status in self._entries(self.root)}
+        os.chdir(self.folder)
+
+    def _add_the_rest(self) -> None:
+        entries, room = _MAX_ENTRIES, _MAX_COPIED_BYTES
+        waiting = deque([(self.project, names_in(self.project))])
+        while waiting:
+            folder, names = waiting.popleft()
+            for original in (folder / name for name in names if name != "__pycache__"):
+                place = self.place_of(original)
+                try:
+                    status = original.stat()
+                except OSError:  # a broken link, or a file that has just gone
+                    continue
+                is_folder = stat.S_ISDIR(status.st_mode)
+                if place.is_file() or original in self._writable:
+                    continue
+                if is_folder and (inner := self._names_to_copy(original, entries)) is not None:
+                    place.mkdir(exist_ok=True)
+                    entries -= len(inner)
+                    waiting.append((original, inner))
+                elif place.exists():
+                    continue
+                elif _is_small_data(original, status, room):
+                    room -= status.st_size
+                    shutil.copyfile(original, place)
+                    is_program = bool(status.st_mode & stat.S_IXUSR)
+                    disk.set_time_and_mode(place, status.st_mtime_ns, executable=is_program)
+                else:
+                    place.symlink_to(original)
+                    if not self._is_enforced and not is_foreign(original):
+                        self._linked[original] = self._stamps_at(original)
+
+    def _names_to_copy(self, folder: Path, most: int) -> list[str] | None:
+        """The names in a folder of the project, or `None` if a link is to stand in for it."""
+        if self.place_of(folder).is_dir():
+            return names_in(folder)
+        names = names_in(folder, _MAX_FOLDER_ENTRIES + 1)
+        return None if is_foreign(folder) or len(names) > min(most, _MAX_FOLDER_ENTRIES) else names
+
+    def _stamps_at(self, original: Path) -> dict[str, Stamp]:
+        if original.is_file():
+            return {str(original): stamp_of(original.stat())}
+        return {
+            str(original / name): stamp_of(status)
+            for name, status in disk.walk(original)
+            if "__pycache__" not in name
+            and not any(map((original / name).is_relative_to, self._writable))
+        }
+
+    def make_room(self, path: Path) -> None:
+        self._own.take_over(str(path))
+
+    def written(self) -> Written:
+        return {
+            os.path.relpath(original, self.project): (path, status)
+            for original, path, status in self._entries(self.root)
+            if self._given.get(path) != stamp_of(status)
+            and not self._own.stands_in(os.path.relpath(path, self.root))
+            and not (stat.S_ISDIR(status.st_mode) and original.is_dir())
+        }
+
+    def changed_in_project(self) -> list[Path]:
+        changed = (
+            self._stamps_at(path).items() ^ was.items() for path, was in self._linked.items()
+        )
+        return sorted({Path(name) for each in changed for name, _ in each})
+
+
+def _is_small_data(path: Path, status: os.stat_result, room: int) -> bool:
+    is_small = stat.S_ISREG(status.st_mode) and status.st_size <= min(room, _MAX_COPIED_FILE_BYTES)
+    return is_small and path.suffix not in _CODE and os.access(path, os.R_OK)
+
+
+def _takes_files(folder: str) -> bool:
+    with contextlib.suppress(OSError), tempfile.NamedTemporaryFile(dir=folder):
+        return True
+    return False

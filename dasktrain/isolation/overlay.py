@@ -1,0 +1,165 @@
+"""A view that is an overlay file system, so that the kernel sends every write to the trial's copy.
+
+Under the trial's layer lies one with the snapshot's code, and under that the real folders. The view
+is also mounted on the project's own path, for programs that use an absolute one.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import stat
+from collections import deque
+from collections.abc import Iterator
+from os.path import realpath
+from pathlib import Path
+
+import psutil
+
+from dasktrain import disk
+from dasktrain.isolation import kernel
+from dasktrain.isolation.view import SNAPSHOT_MTIME_NS, View, Written, is_foreign, names_in
+from dasktrain.project import own_folder
+from dasktrain.project.code import ProjectCode
+
+_SEARCHED_ENTRIES, _SEARCHED_IN_A_FOLDER = 5000, 500
+"""How much of the project is searched for links that lead out of it, from the top down."""
+
+
+class OverlayView(View):
+    def __init__(self, code: ProjectCode, top: Path, workspace: Path) -> None:
+        """Raises `OSError` where the kernel or a file system allows no overlay."""
+        scratch = workspace.parent.parent
+        # All runners use one path, each in its own namespace, so a resumed trial finds it again.
+        super().__init__(code, top, scratch / "view", scratch)
+        self._code, self._layers = workspace / "code", workspace / "layers"
+        self._mounts = {Path(each.mountpoint) for each in psutil.disk_partitions(all=True)}
+        if (source := self._source_of(self.project)) is None:
+            raise OSError("an overlay would hide the mounts within the project")
+        self._sources = {source}
+        self._link_names: dict[Path, Path] = {}
+        kernel.unshare_mounts()
+        self._code.mkdir(parents=True)
+        kernel.mount_tmpfs(self._code)  # on the scratch disk, it might lie within a lower layer
+        self._fill_code_layer()
+        self._real_project = os.open(self.project, os.O_PATH)
+        try:
+            self.reset()
+        except OSError:
+            with contextlib.suppress(OSError):
+                kernel.unmount(self.root)
+            raise
+        real = "/" / self.project.relative_to(top)
+        if real != self.project and real.is_dir() and not scratch.is_relative_to(real):
+            kernel.bind(real, real, read_only=True)  # a mirror links to the files that are here
+        own_folder.announce_view(str(self.root), str(top), str(self._layers / "upper"))
+
+    def _source_of(self, folder: Path) -> Path | None:
+        """The highest folder that holds `folder` and no mount, since an overlay shows none."""
+        candidates = (each for each in (folder, *folder.parents) if each.is_relative_to(self.top))
+        crossed = {above for mount in self._mounts for above in mount.parents}
+        return min((each for each in candidates if each not in crossed), default=None)
+
+    def _fill_code_layer(self) -> None:
+        stored = self._snapshot_files()
+        on_the_way = {self.project / above for name in stored for above in Path(name).parents}
+        for path in (*self._upper_entries(), *sorted(on_the_way)):
+            place = self._in(self._code, Path(realpath(path.parent), path.name))
+            if place is None or os.path.lexists(place):
+                continue
+            if path.is_symlink():
+                self._bring_inside(path, place)
+            elif path.is_dir():
+                # In a user namespace, the kernel cannot copy up a folder of another group.
+                place.mkdir(parents=True)
+        for name in stored:
+            path = self.project / name
+            real = Path(realpath(path.parent), path.name)
+            if not any(map(real.is_relative_to, self._sources)):
+                raise OSError(f"an overlay cannot show the stored {name}")
+            disk.remove(place := self._code / real.relative_to(self.top))
+            self._copy_from_snapshot(name, place)
+        self._link_beside(self._sources, self._code)
+
+    def _in(self, tree: Path, original: Path) -> Path | None:
+        is_shown = any(map(original.is_relative_to, self._sources))
+        return tree / original.relative_to(self.top) if is_shown else None
+
+    def _upper_entries(self) -> Iterator[Path]:
+        waiting, left = deque([self.project]), _SEARCHED_ENTRIES
+        while waiting and left > 0:
+            folder = waiting.popleft()
+            for path in (folder / name for name in names_in(folder, _SEARCHED_IN_A_FOLDER)):
+                left -= 1
+                if path not in self._writable:
+                    yield path
+                    if os.path.isdir(path) and not path.is_symlink() and not is_foreign(path):
+                        waiting.append(path)
+
+    def _bring_inside(self, link: Path, place: Path) -> None:
+        """Have a link of the project lead to a place in the view, so that it shares no write."""
+        target = Path(realpath(link))
+        if os.path.isdir(target) or os.path.isfile(target):
+            source = self._source_of(target if target.is_dir() else target.parent)
+            if source is not None:
+                self._sources.add(source)
+                place.parent.mkdir(parents=True, exist_ok=True)
+                place.symlink_to(self.place_of(target))
+                if not self._is_inside(target) and not self.project.is_relative_to(target):
+                    self._link_names[target] = link
+
+    def reset(self) -> None:
+        os.chdir("/")
+        if os.path.ismount(self.root):
+            kernel.unmount(self.project)
+            kernel.unmount(self.root)
+        disk.remove(self._layers)
+        self.root.mkdir(exist_ok=True)
+        os.utime(self.root)  # or systemd removes it after ten days
+        if self.top not in self._sources:
+            self._mount(self.root, [self._code], "above")
+        for source in self._sources:
+            name = source.relative_to(self.top)
+            self._mount(self.root / name, [self._code / name, source], f"upper/{name}")
+        for folder in self._writable:
+            if (place := Path(realpath(self.place_of(folder)))).is_relative_to(self.root):
+                kernel.bind(folder, place)
+        kernel.bind(self.folder, self.project)
+        os.chdir(self.folder)
+
+    def _mount(self, target: Path, lower: list[Path], name: str) -> None:
+        upper, work = self._layers / name, self._layers / "work" / name.replace("/", "-")
+        for folder in (upper, work):
+            folder.mkdir(parents=True)
+        kernel.mount_overlay(target, lower, upper, work)
+
+    def written(self) -> Written:
+        return {
+            os.path.relpath(self._as_named(original), self.project): (path, status)
+            for layer in ("above", "upper")
+            for original, path, status in self._entries(self._layers / layer)
+            if not self._is_unchanged(original, status)
+        }
+
+    def _as_named(self, original: Path) -> Path:
+        """The path by which the trial has reached `original`, through a link of the project."""
+        for each in (original, *original.parents) if self._link_names else ():
+            if each in self._link_names:
+                return self._link_names[each] / original.relative_to(each)
+        return original
+
+    def _is_unchanged(self, original: Path, status: os.stat_result) -> bool:
+        """The kernel also copies a file that is only opened for writing, as a database is."""
+        if self._is_inside(original):
+            name = original.relative_to(self.project)
+            if status.st_mtime_ns == SNAPSHOT_MTIME_NS and (self._snapshot / name).is_file():
+                return True
+        else:
+            name = original
+        try:
+            real = os.stat(name, dir_fd=self._real_project)
+        except OSError:
+            return False
+        if stat.S_ISDIR(status.st_mode):
+            return stat.S_ISDIR(real.st_mode)
+        return (real.st_size, real.st_mtime_ns) == (status.st_size, status.st_mtime_ns)

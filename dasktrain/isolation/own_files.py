@@ -1,0 +1,110 @@
+"""Carrying what a trial writes in its view to the folder that the run keeps, and back."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import shutil
+import stat
+from pathlib import Path
+
+from dasktrain import disk
+from dasktrain.errors import TrialError
+from dasktrain.isolation.view import Stamp, View, names_in, stamp_of
+from dasktrain.protocol import folder_shape
+from dasktrain.protocol.trial_files import OWN_FOLDER, is_part_of
+
+PARENT = "dasktrain-parent"
+"""Stands for `..` in a kept name, so `../models/a.pt` is kept as `dasktrain-parent/models/a.pt`."""
+
+
+class OwnFiles:
+    def __init__(self, view: View, kept: Path) -> None:
+        self._view, self._kept = view, kept
+        self._copied: dict[str, Stamp] = {}
+
+    def restore(self) -> None:
+        """Bring the files of the trial's checkpoint into its view."""
+        contents = folder_shape.contents_of(self._kept, leave_out=OWN_FOLDER.__eq__)
+        names = (*contents.empty_folders, *contents.links, *contents.files)
+        for name in dict.fromkeys(names):
+            target = Path(os.path.normpath(self._view.folder / _renamed(name, PARENT, "..")))
+            self._view.make_room(target)
+            target.parent.mkdir(parents=True, exist_ok=True)
+            if name in contents.empty_folders:
+                target.mkdir(exist_ok=True)
+            elif self._view.is_own(target.parent):
+                disk.remove(target)
+                shutil.copy2(self._kept / name, target, follow_symlinks=False)
+        if names:
+            written = self._written().items()
+            self._copied = {n: stamp_of(status) for n, (_, status) in written if n in names}
+
+    def keep(self, *, move: bool = False) -> None:
+        """Make the kept folder hold the trial's files as they are now. Only changes are copied."""
+        written = self._written()
+        files = {name: each for name, each in written.items() if stat.S_ISREG(each[1].st_mode)}
+        for name in self._copied.keys() - files.keys():
+            del self._copied[name]
+            (self._kept / name).unlink(missing_ok=True)
+        folder_shape.flatten(self._kept)
+        for name, (path, status) in written.items():
+            target = self._kept / name
+            with contextlib.suppress(FileNotFoundError):  # the trial has just removed it
+                if self._copied.get(name) != stamp_of(status):
+                    target.parent.mkdir(parents=True, exist_ok=True)
+                    if name in files:
+                        (os.replace if move else shutil.copy2)(path, target)
+                        self._copied[name] = stamp_of(status)
+                    elif stat.S_ISDIR(status.st_mode):
+                        target.mkdir(exist_ok=True)
+                    else:
+                        target.symlink_to(self._destination(name, os.readlink(path)))
+
+    def _written(self) -> dict[str, tuple[str, os.stat_result]]:
+        try:
+            written = self._view.written()
+        except OSError as error:
+            raise TrialError(f"the trial's files cannot be listed: {error.strerror}") from None
+        for name in written:
+            if name.count("/") > folder_shape.MAX_DEPTH:
+                raise TrialError(f"{name:.60}... is over {folder_shape.MAX_DEPTH} folders deep")
+        return {
+            _renamed(name, "..", PARENT): each
+            for name, each in written.items()
+            if not is_part_of(name, OWN_FOLDER)
+        }
+
+    def _destination(self, name: str, target: str) -> str:
+        """A link's target without the view's path: relative within the project, else absolute."""
+        view = self._view
+        origin = (view.project / _renamed(name, PARENT, "..")).parent
+        reached = Path(os.path.normpath(origin / target))
+        if reached.is_relative_to(view.root):
+            reached = view.top / reached.relative_to(view.root)
+        stays = reached.is_relative_to(view.project) and not is_part_of(name, PARENT)
+        return os.path.relpath(reached, origin) if stays else str(reached)
+
+
+def _renamed(name: str, old: str, new: str) -> str:
+    return "/".join(new if part == old else part for part in name.split("/"))
+
+
+class FunctionFiles(OwnFiles):
+    """A function also has `trial.folder`. What it writes in its view joins that only at the end."""
+
+    def __init__(self, view: View, trial_folder: Path) -> None:
+        super().__init__(view, trial_folder / OWN_FOLDER / "project")
+        self._trial_folder = trial_folder
+        self.restore()
+
+    def keep_for_good(self) -> None:
+        """A name that `trial.folder` has too is kept in a folder of its own."""
+        self.keep(move=True)
+        for name in names_in(self._kept):
+            target = self._trial_folder / name
+            if os.path.lexists(target):
+                target = self._trial_folder / "dasktrain-project" / name
+                target.parent.mkdir(exist_ok=True)
+            (self._kept / name).replace(target)
+        disk.remove(self._kept)

@@ -1,0 +1,67 @@
+"""A function that is paused or killed ends as an undisturbed one does."""
+
+import json
+
+from tests.steps import grid
+
+DRAWS = """
+    import json, os, random, signal, numpy, torch
+    from pathlib import Path
+    import gates
+
+    def draw():
+        return [random.random(), numpy.random.rand(), torch.rand(1).item()]
+
+    def one_epoch(trial, epoch, split):
+        with open("draws.txt", "a") as file:
+            print(json.dumps([split, draw()]), file=file)
+        trial.report({"loss": trial.params["x"] / epoch}, checkpoint=epoch, last=epoch == 5)
+
+    def restores_first(trial):
+        epoch = trial.restore() or 0
+        split = draw()
+        while (epoch := epoch + 1) <= 5:
+            one_epoch(trial, epoch, split)
+
+    def restores_in_the_loop(trial):
+        split = draw()
+        for epoch in range((trial.restore() or 0) + 1, 6):
+            one_epoch(trial, epoch, split)
+
+    def saves_now_and_then(trial):
+        false = [False, numpy.float32(1) < 0, torch.ones(()) < 0][trial.params["x"]]
+        file = trial.folder / "epoch"
+        for epoch in range(int(file.read_text()) + 1 if file.exists() else 1, 7):
+            if epoch == 6 and str(trial.id) not in (gates.FOLDER / "notes").read_text().split():
+                gates.note(trial.id)
+                os.kill(os.getpid(), signal.SIGKILL)
+            if epoch == 3:
+                file.write_text("3")
+            trial.report({"loss": epoch}, checkpoint=epoch == 3 or false)
+"""
+
+
+def test_pauses_change_neither_a_functions_set_up_nor_its_later_random_numbers(project, gates):
+    project.write("draws.py", DRAWS)
+    names = ("restores_first", "restores_in_the_loop")
+    results = {}
+    for pruner in ("auto", None):
+        steps = (grid("", [1, 2, 3], name=n, pruner=pruner) | {"function": f"draws:{n}"} for n in names)  # fmt: skip
+        project.pipeline(*steps)
+        project.out = project.out.with_name(str(pruner))
+        project.run(cpus=1)
+        best = [project.open()[name].best for name in names]
+        assert [record.attempts > 1 for record in best] == [bool(pruner)] * 2
+        results[pruner] = [(record.folder / "draws.txt").read_text() for record in best]
+    assert results["auto"] == results[None]
+    assert len({json.loads(line)[1][0] for line in results["auto"][0].splitlines()}) == 5
+
+
+def test_a_false_checkpoint_is_none(project, gates):
+    project.write("draws.py", DRAWS)
+    (gates.folder / "notes").touch()
+    project.pipeline(grid("", [0, 1, 2]) | {"function": "draws:saves_now_and_then"})
+    project.run(cpus=1)
+    for record in project.open()["search"].records:
+        assert record.attempts == 2
+        assert record.history == [{"epoch": n, "loss": n} for n in range(1, 7)]
