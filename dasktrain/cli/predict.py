@@ -5,6 +5,8 @@ from __future__ import annotations
 import csv
 import json
 import os
+import re
+import shlex
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -22,6 +24,7 @@ from dasktrain.views.cells import as_cell, as_copied_cell
 from dasktrain.views.plans import count
 
 PREDICTION = "prediction"
+_INPUT_KEYS = (*READING_KEYS, "dates")
 
 
 def write_predictions(
@@ -47,6 +50,7 @@ def write_predictions(
     is_data = any(output.resolve() == Path(stored.project, name).resolve() for name in stored.files)
     if is_data or (output.exists() and output.resolve().is_relative_to(run.folder / "output")):
         raise InputError(f"{output} is a data file or a result of the run; give -o another path")
+    notes: list[str] = []
     name, total = f"{record.step_name} #{record.worker_id}", -1
     try:
         with (
@@ -54,14 +58,26 @@ def write_predictions(
             partial.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file,
         ):
             writer = csv.writer(file)
-            for line in _lines(record, os.fspath(rows), kept, probabilities, reading):
+            for line in _lines(record, os.fspath(rows), kept, probabilities, reading, notes):
                 writer.writerow(line)
                 total += 1
     except OSError as error:
         raise InputError(f"{error.filename or output}: {error.strerror}") from None
     except TrialError as error:
         raise InputError(f"{name}: {error}") from None
+    except InputError as error:
+        raise InputError(_with_flag(str(error))) from None
+    for note in notes:
+        write_line(f"{rows}: {note}")
     write_line(f"{output}: {count(total, 'prediction')} by {name}")
+
+
+def _with_flag(message: str) -> str:
+    """`message`, saying how to give `predict` the key that it advises."""
+    if found := re.search(r"data\.dates: \{.*\}$", message):
+        return message.replace(found[0], f"--set {shlex.quote(found[0].replace(': ', '=', 1))}")
+    found = re.search(rf"\bdata\.({'|'.join(READING_KEYS)})\b", message)
+    return f"{message} (for this input: --set {found[0]}=VALUE)" if found else message
 
 
 def _chosen(run: Run, step: str | None, number: int | None) -> Record:
@@ -86,20 +102,28 @@ def _chosen(run: Run, step: str | None, number: int | None) -> Record:
 
 
 def _reading_keys(overrides: Sequence[str]) -> dict[str, Any]:
-    keys = {}
+    keys: dict[str, Any] = {}
     for override in overrides:
         key, _, value = override.removeprefix("data.").partition("=")
-        if key not in READING_KEYS:
-            known = suggest(f"data.{key}", [f"data.{each}" for each in READING_KEYS])
+        if key.startswith("dates."):
+            keys.setdefault("dates", {})[key.removeprefix("dates.")] = value
+            continue
+        if key not in _INPUT_KEYS:
+            known = suggest(f"data.{key}", [f"data.{each}" for each in _INPUT_KEYS])
             raise InputError(f"--set {override}: it takes only how the input is written; {known}")
         keys[key] = value if len(value) == 1 else read_text(value, f"--set {key}").data
     return keys
 
 
 def _lines(
-    record: Record, path: str, kept: Sequence[str], probabilities: bool, reading: dict[str, Any]
+    record: Record,
+    path: str,
+    kept: Sequence[str],
+    probabilities: bool,
+    reading: dict[str, Any],
+    notes: list[str],
 ) -> Iterator[list[str]]:
-    """The header, and then a line for each row."""
+    """The header, and then a line for each row. `notes` is told of unknown cells."""
     with record._predictor(probabilities=probabilities) as predictor:
         for number, piece in enumerate(predictor.pieces_of(path, kept, reading)):
             answers, chances = predictor.predict(piece)
@@ -118,3 +142,4 @@ def _lines(
                     json.dumps(answer) if isinstance(answer, list) else as_cell(answer),
                     *map(repr, chances[row].values() if chances else ()),
                 ]
+        notes += predictor.about_unknown_cells()

@@ -21,7 +21,9 @@ from dasktrain.spec.plan import FolderModel, StepPlan, commands_of, plan_steps
 from dasktrain.spec.resolving import resolve_pipeline
 from dasktrain.spec.settings import KeyPath, suggest
 from dasktrain.spec.settling import Settled, settled
+from dasktrain.spec.trainer_defaults import FOR_NEW_RUNS, TrainerDefaults
 from dasktrain.spec.validation import blame, validate_plans
+from dasktrain.spec.work import TrainerWork
 from dasktrain.store.layout import RunFolder
 from dasktrain.store.models_folder import read_models
 
@@ -40,11 +42,15 @@ class Candidate:
     settled: list[Settled]
 
     def as_settled_in(self, run: RunState | None) -> Candidate:
-        """With each `auto` standing for what it did when `run` was made."""
-        if run is None or not self.settled:
+        """With each `auto`, and each of the trainer's defaults, as it was when `run` was made."""
+        if run is None or not (self.settled or _uses_trainer(self.plans)):
             return self
         folders = {name: plan.folder for name, plan in self.plans.items()}
-        data, plans, choices = _settled(self.unsettled, folders, run.inputs.stored.settled)
+        is_bound = run.holds_results and _uses_trainer(run.inputs.plans)
+        defaults = run.inputs.pipeline.trainer_defaults if is_bound else FOR_NEW_RUNS
+        data, plans, choices = _settled(
+            self.unsettled, folders, run.inputs.stored.settled, defaults
+        )
         return dataclasses.replace(self, data=data, plans=plans, settled=choices)
 
     def inputs(self, known: Mapping[str, data_files.Stamp], *, smoke: bool = False) -> Inputs:
@@ -125,7 +131,7 @@ def prepare(source: PipelineSource, out: Path | None) -> Candidate:
             problem = f"{name} is a file; move it to a folder of its own, and name that"
             raise document.error(("writable", position), problem)
     snapshot = Snapshot.take(project, source.objects, script, commands, pipeline.writable)
-    final, plans, choices = _settled(data, folders, (), plans)
+    final, plans, choices = _settled(data, folders, (), FOR_NEW_RUNS, plans)
     return Candidate(source, final, folder, plans, snapshot, data, choices)
 
 
@@ -133,14 +139,22 @@ def _settled(
     data: dict[str, Any],
     folders: Mapping[str, Sequence[FolderModel]],
     earlier: Sequence[Settled],
+    defaults: TrainerDefaults,
     plans: dict[str, StepPlan] | None = None,
 ) -> tuple[dict[str, Any], dict[str, StepPlan], list[Settled]]:
     """`plans` are those of `data`, if they have been made already."""
     plans = plans or plan_steps(PipelineSpec.model_validate(data), folders)
     data, choices = settled(data, plans, earlier)
-    if choices:
+    if uses_trainer := _uses_trainer(plans):
+        data["trainer_defaults"] = defaults.model_dump() | data.get("trainer_defaults", {})
+    if choices or uses_trainer:
         plans = plan_steps(PipelineSpec.model_validate(data), folders)
     return data, plans, choices
+
+
+def _uses_trainer(plans: Mapping[str, StepPlan]) -> bool:
+    works = (example.work for plan in plans.values() for example in plan.examples)
+    return any(isinstance(work, TrainerWork) for work in works)
 
 
 def _own_output(pipeline: PipelineSpec, position: int) -> str:

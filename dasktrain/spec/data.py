@@ -15,6 +15,8 @@ from dasktrain.spec.settings import Component, Settings, explain, is_reference, 
 
 Count = Annotated[int, Field(ge=1)]
 Name = Annotated[str, Field(min_length=1)]
+Stratify = Annotated[bool | Literal["auto"], BeforeValidator(lambda value: _stratify(value))]
+"""`auto` stratifies where the target is a class, and never refuses data."""
 
 Column = Annotated[Name, BeforeValidator(lambda x: str(x) if type(x) is int else x)]
 """Without a header, columns are named by their numbers."""
@@ -25,13 +27,19 @@ READING_KEYS = ("sep", "decimal", "encoding", "header", "quoting", "missing", "d
 _TABLE_SUFFIXES = (".csv", ".tsv", ".txt", ".parquet")
 
 
+def _stratify(value: Any) -> Any:
+    if not isinstance(value, bool) and value != "auto":
+        raise refuse(f"must be true, false or auto, not {value!r}")
+    return value
+
+
 class BuiltinData(Settings):
     """The arguments of every built-in data type: paths, the target, and how a table is read."""
 
     path: Name
     splits: dict[str, Name] = Field(default_factory=dict)
     test_split: Annotated[float, Field(gt=0, lt=1)] | None = None
-    stratify: bool = False
+    stratify: Stratify = False
     group: Column | None = None
     target: Column = "label"
     task: Literal["classification", "regression"] | None = None
@@ -69,7 +77,7 @@ class BuiltinData(Settings):
             raise refuse("the training rows are those of data.path", "splits", "train")
         if self.test_split and "test" in self.splits:
             raise refuse("has no effect with splits.test; remove one of them", "test_split")
-        if self.stratify and "val" in self.splits and not self.test_split:
+        if self.stratify is True and "val" in self.splits and not self.test_split:
             raise refuse("has no effect, as no rows are held out; remove it", "stratify")
         return self
 
@@ -79,6 +87,8 @@ class CsvData(BuiltinData):
     ignore: list[Column] = Field(default_factory=list)
     categorical: list[Column] = Field(default_factory=list)
     dates: list[Column] | dict[Column, Name] = Field(default_factory=list)
+    drop_ids: bool = False
+    expand_lists: bool = False
 
     @property
     def date_formats(self) -> Mapping[str, str | None]:

@@ -14,6 +14,7 @@ from dasktrain.spec.queues import Queues
 from dasktrain.spec.settings import Component, Settings, refuse, suggest
 from dasktrain.spec.space import Domain
 from dasktrain.spec.track import Track
+from dasktrain.spec.trainer_defaults import TrainerDefaults
 from dasktrain.spec.variables import Env, SecretNames
 from dasktrain.spec.work import DESC_KEYS, KINDS, WORK_KEYS
 from dasktrain.spec.work.command import long_form
@@ -245,6 +246,7 @@ class PipelineSpec(Settings):
     project: Text | None = None
     seed: int = 0
     defaults: Defaults = Field(default_factory=Defaults)
+    trainer_defaults: TrainerDefaults = Field(default_factory=TrainerDefaults)
     steps: Annotated[list[Step], Field(min_length=1)]
     files: list[Text] = []
     writable: list[Annotated[Text, AfterValidator(_project_folder)]] = []

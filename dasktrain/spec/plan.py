@@ -17,7 +17,8 @@ from dasktrain.spec.pipeline import PipelineSpec, Step, Unit
 from dasktrain.spec.plain import MISSING, digest, look_up, seed_from
 from dasktrain.spec.settings import Component, is_reference
 from dasktrain.spec.space import Domain, Space
-from dasktrain.spec.work import CommandWork, Work, work_of
+from dasktrain.spec.trainer_defaults import type_of
+from dasktrain.spec.work import CommandWork, TrainerWork, Work, work_of
 
 DESC_CHOICE = "desc"
 """The hp that says which desc of a `models_folder` a search's trial uses."""
@@ -187,9 +188,18 @@ class StepPlan:
 
     def search_desc(self, index: int, hps: Mapping[str, Any]) -> dict[str, Any]:
         chosen = (model.desc for model in self.folder if model.name == hps[DESC_CHOICE])
-        desc = self.child_desc(next(chosen, None), None, self.search_identity(index), 0)
+        desc = self._layered(next(chosen, None), None, self.search_identity(index), 0)
         sampled = {key: hps[key] for key in hps if key != DESC_CHOICE}
-        return self._with_group(add_sampled(desc, sampled))
+        return self._with_trainer_defaults(self._with_group(add_sampled(desc, sampled)), None)
+
+    def _with_trainer_defaults(
+        self, desc: dict[str, Any], parent: Mapping[str, Any] | None
+    ) -> dict[str, Any]:
+        if not isinstance(work_of(desc), TrainerWork):
+            return desc
+        has_same_type = type_of((parent or {}).get("data")) == type_of(desc.get("data"))
+        keeps_rows = self.needs_parent_weights and has_same_type
+        return self.pipeline.trainer_defaults.filled_in(desc, keeps_rows=keeps_rows)
 
     def _with_group(self, desc: dict[str, Any]) -> dict[str, Any]:
         """The folds' group becomes the data's, so that children hold out the same `test` rows."""
@@ -218,6 +228,11 @@ class StepPlan:
         }
 
     def child_desc(
+        self, parent: Mapping[str, Any] | None, unit: Unit | None, identity: str, repeat: int
+    ) -> dict[str, Any]:
+        return self._with_trainer_defaults(self._layered(parent, unit, identity, repeat), parent)
+
+    def _layered(
         self, parent: Mapping[str, Any] | None, unit: Unit | None, identity: str, repeat: int
     ) -> dict[str, Any]:
         # A trial that loads its parent's weights must keep the data split that they were trained

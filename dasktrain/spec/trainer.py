@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, ValidationError, field_validator, model_validator
 
+from dasktrain.spec.data import Stratify
 from dasktrain.spec.merging import merge
 from dasktrain.spec.settings import Component, Settings, explain, refuse, suggest
 
@@ -27,6 +28,7 @@ WHOLE_TRIAL_KEYS = (
     *("metrics", "predict", "val_split", "weights", "stages", "device", "precision"),
     *("compile", "processes", "callbacks", "checkpoint_seconds", "fuse"),
     *("class_axis", "stratify", "scale_targets", "deterministic", "tf32", "keep_checkpoints"),
+    "f1_class",
 )
 """The keys that a stage cannot change."""
 
@@ -121,11 +123,12 @@ class Trainer(Settings):
     clip_norm: Positive | None = None
     clip_value: Positive | None = None
     metrics: dict[str, Component] | None = None
+    f1_class: Literal["rarer", "second"] = "second"
     predict: Component | None = None
     class_axis: Literal[1, -1] | None = None
     scale_targets: bool = False
     val_split: Annotated[float, Field(gt=0, lt=1)] | None = None
-    stratify: bool = False
+    stratify: Stratify = False
     loader: dict[str, Loader] = Field(default_factory=dict)
     transform: dict[str, Component] = Field(default_factory=dict)
     target_transform: dict[str, Component] = Field(default_factory=dict)

@@ -7,6 +7,7 @@ from typing import Any
 
 from dasktrain.spec.settings import Component
 from dasktrain.spec.trainer import Trainer
+from dasktrain.training.scoring.metrics import binary_f1s
 
 LARGE_SPREAD = 10
 """Targets with a larger standard deviation make gradients that plain SGD cannot take."""
@@ -14,16 +15,14 @@ _SHOWN_CLASSES = 5
 
 
 def about_f1(
-    metrics: Mapping[str, Component] | None, classes: Sequence[Any] | None
+    metrics: Mapping[str, Component] | None, classes: Sequence[Any] | None, label: int
 ) -> Iterator[str]:
-    for name, metric in (metrics or {}).items():
-        average = metric.arguments.get("average")
-        if metric.type != "f1" or "positive" in metric.arguments or average not in (None, "binary"):
-            continue
+    for name in binary_f1s(metrics):
+        average = (metrics or {})[name].arguments.get("average")
         if classes is None:
-            scored = "class 1" if average else "class 1 if the classes are 0 and 1"
+            scored = f"class {label}" if average else f"class {label} if the classes are 0 and 1"
         elif average or len(classes) == 2:
-            scored = f'the class "{classes[1]}"'
+            scored = f'the class "{classes[label]}"'
         else:
             continue
         yield f"{name} is the F1 of {scored}; to score another, write {{type: f1, positive: CLASS}}"
@@ -36,11 +35,7 @@ def about_missing_classes(
     if missing:
         names = ", ".join(f'"{name}"' for name in missing[:_SHOWN_CLASSES])
         more = f" and {len(missing) - _SHOWN_CLASSES} more" * (len(missing) > _SHOWN_CLASSES)
-        yield (
-            f"{split} has no row of the class {names}{more}, so its scores say nothing of that; "
-            "to hold out some rows of every class, set stratify: true on the built-in data, or on "
-            "the trainer"
-        )
+        yield f"{split} has no row of the class {names}{more}, so its scores say nothing of that"
 
 
 def about_large_targets(trainer: Trainer, spread: float | None) -> Iterator[str]:

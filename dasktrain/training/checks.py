@@ -72,11 +72,16 @@ def check_desc(
     if trainer.scale_targets and not evaluate:
         _check_targets_can_be_scaled(desc, trainer)
     if data is None:
-        return list(advice.about_f1(trainer.metrics, None))
+        return _about_f1(trainer, None)
     for key in () if "fold" in desc else ("val_split", "stratify"):
-        if getattr(trainer, key) and "val" in data.splits and not evaluate:
+        is_set = getattr(trainer, key) not in (None, False, "auto")
+        if is_set and "val" in data.splits and not evaluate:
             raise SettingError(f"trainer.{key}", "has no effect with data.splits.val")
     return list(_check_builtin_data(desc, data, trainer, objectives, evaluate))
+
+
+def _about_f1(trainer: Trainer, classes: Sequence[Any] | None) -> list[str]:
+    return [] if trainer.f1_class == "rarer" else [*advice.about_f1(trainer.metrics, classes, 1)]
 
 
 def _check_optimizer_can_be_fused(trainer: Trainer) -> None:
@@ -109,7 +114,7 @@ def _check_builtin_data(
     task = implied_task(trainer, objectives)
     preview = check_files(data, task, any_size=has_folds or data.group is not None)
     classes = preview.classes if preview and not trainer.target_transform else None
-    yield from advice.about_f1(trainer.metrics, classes)
+    yield from _about_f1(trainer, classes)
     if isinstance(data, CsvData) and not evaluate:
         yield from roles_in(data).warnings
     if preview is None or evaluate:
@@ -119,14 +124,29 @@ def _check_builtin_data(
     yield from [UNUSED_VAL] * (has_folds and "val" in data.splits)
     for name, metric in (trainer.metrics or {}).items() if classes else ():
         positive_label(name, metric, classes)
+    ignored = trainer.loss and trainer.loss.arguments.get("ignore_index")
+    if classes and ignored in classes and classes.index(ignored) != ignored:
+        raise SettingError(
+            "trainer.loss.ignore_index",
+            f"counts the classes from 0, so it would not ignore the target {ignored}; to leave "
+            f"those rows out, set data.missing to [{ignored}] and data.drop_unlabelled to true",
+        )
     if "data_seed" not in desc:
         return
     splits = _divided(desc, data, trainer, objectives, preview.rows)
     if classes and (labels := preview.rows.labels):
+        is_stratified = data.stratify or trainer.stratify or has_folds
+        way = "a class needs a row, or a group, for each split"
+        way = way if is_stratified else "set data.stratify to true"
+        by_class = {"f1", "balanced_accuracy"} & {m.type for m in (trainer.metrics or {}).values()}
         for split, rows in splits.items():
             names = {labels[row] for row in rows}
+            if len(names) == 1 and by_class and data.stratify == "auto" and split != "train":
+                problem = f'{split} would hold only the class "{names.pop()}"'
+                raise SettingError("data", f"{problem}, so {min(by_class)} means nothing; {way}")
             present = {label for label, name in enumerate(classes) if name in names}
-            yield from advice.about_missing_classes(split, present, range(len(classes)), classes)
+            lines = advice.about_missing_classes(split, present, range(len(classes)), classes)
+            yield from (f"{line}; {way}" for line in lines)
 
 
 def describe_data(desc: Mapping[str, Any]) -> list[str]:

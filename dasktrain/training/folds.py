@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dasktrain.errors import SettingError
-from dasktrain.training.seeds import derive_seed
+from dasktrain.spec.data import Stratify
+from dasktrain.training.seeds import derive_seed, hold_out, hold_out_by_class
 
 UNUSED_VAL = "the folds are taken from train, so the data's own val split is not used"
 
@@ -32,9 +33,11 @@ class Fold(NamedTuple):
         data_seed: int,
         labels: Sequence[Hashable] | None,
         groups: Sequence[Hashable] | None,
+        *,
+        needs_every_class: bool = True,
     ) -> tuple[list[int], list[int]]:
         """The indices of `count` rows, as (train, val). With `labels`, the folds are stratified."""
-        self._check(count, labels, groups)
+        self._check(count, labels if needs_every_class else None, groups)
         places = _deal(count, [1.0] * self.k, derive_seed(data_seed, "folds"), labels, groups)
         return _sides(places, self.number)
 
@@ -45,13 +48,37 @@ class Fold(NamedTuple):
             what = "rows" if groups is None else "groups"
             problem = f"there are {self.k}, but only {units} {what} outside test"
             raise SettingError("folds", f"{problem}; use fewer")
-        for label, rows in Counter(labels or ()).items():
-            if rows < self.k:
+        what, classes = "row(s)", Counter(labels or ())
+        if labels and groups and self.stratify:
+            pairs = dict.fromkeys(zip(labels, groups, strict=True))
+            what, classes = "group(s)", Counter(label for label, _ in pairs)
+        for label, units in classes.items():
+            if units < self.k:
                 raise SettingError(
                     "folds",
-                    f'there are {self.k}, but the class "{label}" has only {rows} row(s) '
+                    f'there are {self.k}, but the class "{label}" has only {units} {what} '
                     "outside test; use fewer folds, or set folds.stratify to false",
                 )
+
+
+def hold_out_rows(
+    count: int,
+    labels: Sequence[Hashable] | None,
+    share: float,
+    data_seed: int,
+    name: str,
+    stratify: Stratify,
+) -> tuple[list[int], list[int]]:
+    """The indices of the rows as (remaining, held out), by class if they have `labels`.
+
+    `auto` ignores classes that are so small that a row of each would be far from the `share`.
+    """
+    if labels and stratify == "auto":
+        taken = sum(min(max(1, round(n * share)), n - 1) for n in Counter(labels).values())
+        labels = labels if taken and abs(taken - count * share) <= count * share / 2 + 2 else None
+    if labels:
+        return hold_out_by_class(labels, share, data_seed, name)
+    return hold_out(count, share, data_seed, name)
 
 
 def hold_out_groups(

@@ -59,8 +59,6 @@ class Job:
     seed: int
     data_seed: int
     smoke: bool
-    has_first_rules: bool
-    """Whether the step began under the first `TRAINER_RULES`, and so goes on by them."""
     pause_at: int | None
     cpus: int
     gpus: int
@@ -95,7 +93,6 @@ class Job:
             seed=trial.seed,
             data_seed=trial.data_seed,
             smoke=trial.smoke,
-            has_first_rules=trial.trainer_rules == 1,
             pause_at=trial.pause_at,
             cpus=trial.cpus,
             gpus=trial.gpus,
@@ -113,7 +110,9 @@ class Job:
         return dataclasses.replace(
             self,
             desc=member.desc,
-            trainer=trainer.model_copy(update={"metrics": self.trainer.metrics}),
+            trainer=trainer.model_copy(
+                update={"metrics": self.trainer.metrics, "f1_class": self.trainer.f1_class}
+            ),
             data_seed=member.desc["data_seed"],
             paths=_paths(trial, member.desc),
             parent_desc=member.desc,

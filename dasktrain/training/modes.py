@@ -27,11 +27,9 @@ class FrozenParts:
     A pretrained model often comes wholly in evaluation mode, so that alone freezes nothing.
     """
 
-    def __init__(self, model: nn.Module, *, is_kept: bool) -> None:
+    def __init__(self, model: nn.Module) -> None:
         self._model = model
-        self._in_eval = dict.fromkeys(
-            each for each in model.modules() if is_kept and not each.training
-        )
+        self._in_eval = dict.fromkeys(each for each in model.modules() if not each.training)
         self._singled_out = {
             child for each in model.modules() if each.training for child in each.children()
         }

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import os
+import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from operator import methodcaller
 from typing import Any
@@ -18,6 +20,7 @@ from dasktrain.spec.trainer import MODEL_LOSS, Trainer
 from dasktrain.training.components import build_function
 from dasktrain.training.data.batches import Batches
 from dasktrain.training.data.builtin.table import Table
+from dasktrain.training.data.builtin.unknown import Unknown
 from dasktrain.training.data.splits import Arrays, Split, as_tensors
 from dasktrain.training.devices import Replica
 from dasktrain.training.forward import BatchAxis, Forward, weight_dtype
@@ -63,8 +66,23 @@ class Predictor:
                 answers += self._answers(outputs)
                 if self._probabilities:
                     chances += _probabilities(self._kind, outputs, self._class_axis).tolist()
+        if not isinstance(rows, Table):  # which is one piece of several
+            # A single row that a program passes may well have a new category.
+            is_table = len(answers) > 1 or isinstance(rows, (str, os.PathLike))
+            for line in self.about_unknown_cells(may_refuse=is_table):
+                warnings.warn(line, stacklevel=3)
         named = [classes[each] if classes and isinstance(each, int) else each for each in answers]
         return named, [_by_class(row, classes) for row in chances]
+
+    def about_unknown_cells(self, *, may_refuse: bool = True) -> list[str]:
+        """A line for each column with cells that no model knew. One with no others is refused."""
+        columns: dict[str, Unknown] = {}
+        for counts in (each for model in self._models for each in model.unknown.values()):
+            rival = columns.get(counts.name, counts)
+            columns[counts.name] = min(rival, counts, key=lambda each: each.unknown + each.empty)
+        for counts in columns.values() if may_refuse else ():
+            counts.refuse_if_all()
+        return [line for counts in columns.values() for line in counts.lines()]
 
     def pieces_of(
         self, path: str, kept: Sequence[str], reading: Mapping[str, Any]
@@ -72,10 +90,9 @@ class Predictor:
         """The rows of a file or folder. `reading` has keys of `data` that hold for it alone."""
         from dasktrain.training.data.builtin.loading import new_pieces
 
-        data = [
-            builtin_data(add_layer(m.member.desc, {"data": dict(reading)})["data"])
-            for m in self._models
-        ]
+        for model in self._models:
+            model.desc = add_layer(model.member.desc, {"data": dict(reading)})
+        data = [builtin_data(model.desc["data"]) for model in self._models]
         if data[0] is None or len(set(map(type, data))) > 1:
             problem = "its data is your own, so dasktrain cannot prepare rows from a file"
             raise InputError(f"{problem}; give tensors to Record.predict")
@@ -98,6 +115,8 @@ class Predictor:
 class _Model:
     def __init__(self, member: Member) -> None:
         self.member, self.about = member, read_model_file(member.folder)
+        self.desc: Mapping[str, Any] = member.desc
+        self.unknown: dict[str, Unknown] = {}
         if not self.about:
             raise InputError(
                 f"{member.folder / MODEL_FILE} is missing; it says how to prepare the rows"
@@ -114,11 +133,19 @@ class _Model:
         """Batch by batch. The rows are read at once."""
         trainer = self.trainer.with_batch_size(batch_size)
         if (samples := _as_samples(self.member.desc, trainer, rows)) is None:
-            split = Split(_as_arrays(self.member.desc, self.about, rows))
+            split = Split(self._as_arrays(rows))
         else:  # under `loss: model`, samples need no target
             split = Split(samples)
             trainer = trainer.model_copy(update={"loss": Component(type=MODEL_LOSS)})
         return self._run(split, trainer) if len(split) else iter(())
+
+    def _as_arrays(self, rows: Any) -> Arrays:
+        if settings := builtin_data(self.desc["data"]):
+            from dasktrain.training.data.builtin.loading import encode_new_rows
+
+            return encode_new_rows(settings, self.about["preprocessing"], rows, self.unknown)
+        inputs = as_tensors(rows)
+        return Arrays(inputs, torch.zeros(len(next(tensors_in(inputs)))))
 
     def _run(self, split: Split, trainer: Trainer) -> Iterator[Any]:
         cpu, has_logits = torch.device("cpu"), not takes_whole_outputs(self.trainer.loss)
@@ -140,15 +167,6 @@ def _as_samples(desc: Mapping[str, Any], trainer: Trainer, rows: Any) -> list[An
     if isinstance(rows, Mapping) and trainer.has_model_loss and trainer.loader_of("val").collate_fn:
         return [dict(zip(rows, row, strict=True)) for row in zip(*rows.values(), strict=True)]
     return None
-
-
-def _as_arrays(desc: Mapping[str, Any], about: Mapping[str, Any], rows: Any) -> Arrays:
-    if settings := builtin_data(desc["data"]):
-        from dasktrain.training.data.builtin.loading import encode_new_rows
-
-        return encode_new_rows(settings, about["preprocessing"], rows)
-    inputs = as_tensors(rows)
-    return Arrays(inputs, torch.zeros(len(next(tensors_in(inputs)))))
 
 
 def _by_class(row: list[Any], classes: list[Any] | None) -> Any:

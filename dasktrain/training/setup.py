@@ -15,9 +15,10 @@ from dasktrain.spec.trainer import Trainer
 from dasktrain.training import advice
 from dasktrain.training.checkpoint import CHECKPOINT, read_measured
 from dasktrain.training.data.batches import Batches
-from dasktrain.training.data.facts import facts_asked_by, find_facts
-from dasktrain.training.data.loading import inherited_from_desc, load_data
+from dasktrain.training.data.facts import facts_asked_by, find_facts, rarer_class
+from dasktrain.training.data.loading import inherited_from_desc, is_same_data, load_data
 from dasktrain.training.data.splits import Split
+from dasktrain.training.data.trained_rows import evidence_of, refuse_trained_rows
 from dasktrain.training.devices import Replica
 from dasktrain.training.forward import BatchAxis, Forward, weight_dtype
 from dasktrain.training.job import Job
@@ -25,7 +26,7 @@ from dasktrain.training.models import build_model, copy_vectors, model_factory
 from dasktrain.training.saved import load_weights, read_model_file
 from dasktrain.training.scoring.goals import implied_task
 from dasktrain.training.scoring.losses import kind_of_loss
-from dasktrain.training.scoring.metrics import Metrics, Totals
+from dasktrain.training.scoring.metrics import Metrics, Totals, binary_f1s
 from dasktrain.training.scoring.task import Task
 from dasktrain.training.seeds import seed_all
 
@@ -53,10 +54,20 @@ class Setup:
             inherited = inherited_from_desc(job)
             self.log(f"data: the parent has no {MODEL_FILE}; the rows are divided as its desc says")
         self.data = load_data(job, cache, inherited, evaluate=evaluate)
+        self._trained_rows = inherited.get("trained_rows")
+        if self._trained_rows:
+            is_same = is_same_data(job, inherited)
+            refuse_trained_rows(self.data, self._trained_rows, is_same_data=is_same)
         self.data.measured.update(read_measured(job.folder / CHECKPOINT))
         for note in self.data.notes:
             self.log(f"data: {note}")
         self._facts = self._facts_for_model(inherited.get("facts", {}))
+        self._rarer_class = inherited.get("rarer_class") if evaluate else None
+        f1_class = 1
+        if job.trainer.f1_class == "rarer" and binary_f1s(job.trainer.metrics):
+            if self._rarer_class is None:
+                self._rarer_class = rarer_class(job, self.data)
+            f1_class = self._rarer_class
 
         seed_all(job.seed, replica.device)
         self.model = build_model(job.desc["model"], self._facts)
@@ -75,15 +86,12 @@ class Setup:
         self.metrics = Metrics(
             job.trainer.metrics,
             self._classes_for_metrics(),
-            are_listed="classes" in self.data.facts and not job.has_first_rules,
+            are_listed="classes" in self.data.facts,
+            f1_class=f1_class,
         )
         self._labels_seen: set[int] = set()
         self._splits_noted: set[str] = set()
-        if job.has_first_rules:
-            self.log(
-                "an older dasktrain began this step, so it keeps that one's scoring until --redo"
-            )
-        for line in advice.about_f1(job.trainer.metrics, self.classes):
+        for line in advice.about_f1(job.trainer.metrics, self.classes, f1_class):
             self.log(line)
 
     @property
@@ -123,9 +131,7 @@ class Setup:
 
     def task(self, stage: Trainer) -> Task:
         wants_classes = implied_task(self.job.trainer, self.job.objectives) == "classification"
-        task = Task(
-            stage, wants_classes, self.replica.device, self.log, by_rows=self.job.has_first_rules
-        )
+        task = Task(stage, wants_classes, self.replica.device, self.log)
         task.class_axis = task.class_axis or self._class_axis
         return task
 
@@ -147,7 +153,9 @@ class Setup:
             "data_seed": self.job.data_seed,
             "val_split": self.data.val_split,
             "stratify": self.data.stratified,
+            "trained_rows": evidence_of(self.data) if self._trains else self._trained_rows,
             "classes": self.classes,
+            "rarer_class": self._rarer_class,
             "task": kind,
             "class_axis": class_axis,
             "output_ndims": self.forward.batch_axis.ndims,

@@ -71,7 +71,7 @@ class State:
         self._forward, self._ddp = wrap_model(setup)
         self._open_stage(saved.state["stage"] if saved else 0, trial_epochs=0)
         self.callbacks.call("on_start", self.training)
-        self._frozen_parts = FrozenParts(setup.model, is_kept=not setup.job.has_first_rules)
+        self._frozen_parts = FrozenParts(setup.model)
         if saved:
             self._restore(saved)
 
@@ -107,16 +107,7 @@ class State:
 
     def obstacle(self) -> str | None:
         """Why a checkpoint that is taken now would not go on exactly, if there is a reason."""
-        if self.is_in_stretch and (reason := self.callbacks.why_unsaved()):
-            return reason
-        if self.is_in_stretch and any(map(_has_cudnn_dropout, self._setup.model.modules())):
-            return "cuDNN keeps the random state of a recurrent layer's dropout to itself"
-        if not self.stepper.can_find_its_place:
-            return (
-                "the stream train draws from the same random generator as the model; give it "
-                "one of its own, or set trainer.max_steps or trainer.validate_steps"
-            )
-        return None
+        return self.callbacks.why_unsaved() if self.is_in_stretch else None
 
     def copy_weights(self) -> SavedState:
         """The weights as a newly built model takes them."""

@@ -46,8 +46,6 @@ class Stepper:
         self._pass: Pass | None = None
         self._stream_state: Any = None
         """That of a stream that can seek, after the last epoch. It may count its epochs."""
-        self._reads_copies = stage.batches.is_seeded_apart
-        """Whether each epoch has a new copy of such a stream, which needs that state."""
         self._tally = Tally(stage.task, setup.metrics)
 
     @property
@@ -69,10 +67,6 @@ class Stepper:
     def may_be_over(self) -> bool:
         """Whether the stretch may have no further step. A stream does not say so in advance."""
         return self.is_stretch_over or (self._pass is not None and self._pass.length is None)
-
-    @property
-    def can_find_its_place(self) -> bool:
-        return self._pass is None or self._pass.can_be_found_again
 
     @property
     def most_steps(self) -> int | None:
@@ -161,7 +155,7 @@ class Stepper:
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """This reseeds the generators, to find the order of the rows again."""
         self.counts = Counts(**state["counts"])
-        self._stream_state, self._reads_copies = state.get("stream_state"), True
+        self._stream_state = state.get("stream_state")
         if state["tally"]:
             self._tally.load_state_dict(state["tally"])
         if state["place"]:
@@ -177,7 +171,7 @@ class Stepper:
             self._end_epoch()
         self.counts.epochs += 1
         self.counts.trial_epochs += 1
-        self._read(Place(stream_state=self._stream_state if self._reads_copies else None))
+        self._read(Place(stream_state=self._stream_state))
 
     def _read(self, place: Place) -> None:
         self._pass = self._stage.batches.read(self._seed, place).limit(self._setup.max_batches)

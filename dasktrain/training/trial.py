@@ -63,7 +63,6 @@ class TrainerTrial(Sink, Protocol):
     seed: int
     data_seed: int
     smoke: bool
-    trainer_rules: int
     desc: dict[str, Any]
     objectives: dict[str, str]
     """Metric to `min` or `max`. The first one decides which epoch is the best."""

@@ -52,8 +52,6 @@ def test_a_run_killed_in_mid_trial_goes_on_from_its_checkpoints_and_can_be_reuse
     assert halfway == [("trainer", "stopped", 3), ("function", "stopped", 3)]
 
     stored.run()
-    logs = {name: (step.records[0].folder / "log.txt").read_text() for name, step in stored.open().items()}  # fmt: skip
-    assert [name for name, log in logs.items() if "keeps that one's scoring" in log] == ["fit"]
     epochs = [f"{who} {epoch}" for who in ("function", "trainer") for epoch in (4, 5, 6)]
     assert sorted(stored.notes.read_text().splitlines()) == epochs
     released = dasktrain.open_run(FIXTURES / f"format-{version}-finished")

@@ -9,7 +9,6 @@ import torch
 from dasktrain.errors import Pruned
 from dasktrain.project.code import ProjectCode
 from dasktrain.protocol.runner_messages import Team
-from dasktrain.protocol.wire import TRAINER_RULES
 from dasktrain.record import Record
 from dasktrain.runner.trial import Trial
 from dasktrain.training import entry
@@ -35,7 +34,7 @@ class LocalTrial(Trial):
         self.params, self.device, self.smoke, self.cpus, self.gpus = {}, "cpu", False, 1, 0
         self.cache = {} if cache is None else cache
         self.code = ProjectCode(REPOSITORY, REPOSITORY)
-        self.trainer_rules, self.team = TRAINER_RULES, Team()
+        self.team = Team()
         self.pause_at, self.layer, self.candidates = None, {}, {}
         self.kill_at = self.kill_at_step = self.prune_at = None
         self.reports, self.committed, self.waiting = [], 0, None

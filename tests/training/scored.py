@@ -1,5 +1,7 @@
 """The user's code of the tests of scores: models whose outputs are known, and awkward data."""
 
+from pathlib import Path
+
 import torch
 from torch import nn
 
@@ -117,3 +119,26 @@ def rare():
 
 def switched(bias=True, mode=False):
     return nn.Linear(4, 3, bias=bias)
+
+
+def segments(shape):
+    inputs = torch.randint(10, shape)
+    return {"train": (inputs, (inputs % 3).masked_fill(inputs == 9, 255))}
+
+
+def coin_flips(file, own_test=False, lazy=False):
+    """As many rows as `file` says. A longer file begins with the rows of a shorter one."""
+    count, dice = int(Path(file).read_text()), torch.Generator().manual_seed(0)
+    inputs = torch.randn(500, 4, generator=dice)[:count]
+    targets = torch.randint(2, (500,), generator=dice)[:count]
+    if lazy:
+        return {"train": Rows(list(zip(inputs, targets, strict=True)))}
+    if not own_test:
+        return {"train": (inputs, targets)}
+    parts = torch.randperm(count).chunk(3)
+    names = ("train", "val", "test")
+    return {name: (inputs[rows], targets[rows]) for name, rows in zip(names, parts, strict=True)}
+
+
+def rare_zeros():
+    return {"train": (torch.randn(200, 4), (torch.arange(200) % 20 > 0).long())}

@@ -93,9 +93,8 @@ def test_a_users_switch_may_take_a_word_of_its_own(trial):
     assert trial({"epochs": 1}, model=own("switched", mode="auto")).run().performance
 
 
-@pytest.mark.parametrize("category", ["None", "007"])
-def test_predict_warns_where_pandas_has_changed_a_category(trial, tmp_path, category, recwarn):
-    rows = [{"kind": (category, "12")[n % 2], "y": n % 2} for n in range(40)]
+def test_predict_warns_where_pandas_has_changed_a_category(trial, tmp_path, recwarn):
+    rows = [{"kind": ("None", "12")[n % 2], "y": n % 2} for n in range(40)]
     data = table(tmp_path, rows, categorical=["kind"])
     record = trial({"epochs": 1}, model="mlp", data=data).run().record()
     as_text = pandas.read_csv(data["path"], dtype=str, keep_default_na=False)

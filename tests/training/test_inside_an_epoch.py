@@ -58,6 +58,7 @@ def test_sums_of_errors_do_not_depend_on_when_the_checkpoints_fall(trial):
 STREAMS = {
     "replayed": (long("data", kind="Shuffling"), {}),
     "random_transform": (long("data", kind="Shuffling"), JITTER),
+    "same_generator": (long("data", kind="Shuffling", draw="torch"), {}),
     "workers": (long("data", kind="Shuffling", draw="torch"), JITTER | WORKERS),
     "by_steps": (long("data", kind="Shuffling", draw="torch", count=64), {"validate_steps": 4}),
     "endless": (
@@ -112,7 +113,6 @@ def test_going_on_reads_no_sample_that_was_done(trial, kind):
         ({"callbacks": [long("SavesTooLittle")]}, own("blobs"), "the callback SavesTooLittle"),
         ({"callbacks": [long("GathersInAnArray")]}, own("blobs"), "the callback GathersInAn"),
         ({"callbacks": [long("HasStateLate")]}, own("blobs"), "the callback HasStateLate has no"),
-        ({}, long("data", kind="Shuffling", draw="torch"), "the stream train draws from the same"),
     ],
 )
 def test_what_cannot_be_saved_inside_an_epoch_goes_on_from_its_start(

@@ -155,14 +155,3 @@ def test_a_tagger_is_told_its_classes_and_not_its_length(trial):
     ).run()
     assert done.weights["weight"].shape == (10, 4)
     assert done.performance["val_accuracy"] == 1
-
-
-def test_a_step_that_began_under_the_first_rules_keeps_them(trial):
-    def older(*settings, **keys):
-        return trial(*settings, trainer_rules=1, **keys).run()
-
-    summed = {"epochs": 1, "batch_size": 35, "loss": {"type": "cross_entropy", "reduction": "sum"}}
-    whole = trial(summed).run().performance["val_loss"]  # of two batches
-    assert older(summed).performance["val_loss"] == pytest.approx(whole / 2)
-    assert older(model=own("tagger"), data=own("tags")).weights["weight"].shape == (10, 7)
-    assert older(model=own("Backbone")).weights["body.1.running_mean"].any()

@@ -156,7 +156,8 @@ def test_dates_become_numbers_from_which_the_time_of_day_is_learned(on_table, da
     assert done.performance["val_accuracy"] > 0.9
     assert learned_by(done)["inputs"]["columns"][0]["cycles"] == ["day", "week"]
     new = [{"when": f"{datetime(2024, 2, 3, hour):{form}}"} for hour in (0, 12)]
-    assert done.record().predict([*new, {"when": None}])[:2] == ["night", "day"]
+    with pytest.warns(UserWarning, match="1 of 3 cells are empty"):
+        assert done.record().predict([*new, {"when": None}])[:2] == ["night", "day"]
     with pytest.raises(InputError, match=r':3: the date "soon" in column "when"'):
         on_table([*rows[:2], ["soon", "day"], *rows[2:]], dates=dates).run()
 
@@ -167,15 +168,16 @@ def test_roles_are_listed_and_ids_and_times_are_warned_of(tmp_path):
         for n, row in enumerate(ROWS)
     ]
     path = write_table(tmp_path / "t.csv", [["Trip", "pickup", "price", *CLEAN[0]], *rows])
-    roles = roles_in(CsvData(path=str(path), target="kind", ignore=["size"]))
+    roles = roles_in(CsvData(path=str(path), target="kind", ignore=["size"], drop_ids=True))
     assert roles.lines == [
         "target: kind",
         "ignored: size",
-        "numeric columns: trip, price, body_mass",
+        "numeric columns: price, body_mass",
         "categorical columns: pickup, côte",
+        "left out as ids: trip",
     ]
     about_id, about_time = roles.warnings
-    assert '"trip"' in about_id and "data.ignore" in about_id
+    assert '"trip"' in about_id and "data.drop_ids" in about_id
     assert '"pickup"' in about_time and "data.dates" in about_time
     mended = roles_in(CsvData(path=str(path), target="kind", ignore=["trip"], dates=["pickup"]))
     assert (mended.warnings, mended.lines[3]) == ([], "dates: pickup")

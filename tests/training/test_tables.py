@@ -13,7 +13,7 @@ import torch
 from dasktrain.errors import InputError, SettingError, TrialError
 from dasktrain.spec.data import CsvData
 from dasktrain.training import entry
-from dasktrain.training.data.builtin.files import read_text
+from dasktrain.training.data.builtin.files import read_lines
 from dasktrain.training.data.builtin.reading import read_pieces
 from tests.training.project import own
 from tests.training.samples import HEADER, animals, write_table
@@ -68,7 +68,6 @@ SAVED_AS = {
     "typeset minus": (numbers_as(lambda cell: cell.replace("-", "\u2212")), {}),
     "bom": (CLEAN, {"encoding": "utf-8-sig"}),
     "utf-16": (CLEAN, {"encoding": "utf-16", "delimiter": "\t"}),
-    "utf-16 without a mark": (CLEAN, {"encoding": "utf-16-le"}),
     "utf-32": (CLEAN, {"encoding": "utf-32"}),
     "windows-1252": (CLEAN, {"encoding": "cp1252"}),
     "crlf": (CLEAN, {"lineterminator": "\r\n"}),
@@ -123,10 +122,8 @@ def test_the_same_result_as_a_clean_table(on_table, form):
         ("a,kind\n1,x\n2,x\n", 'every row has the class "x"'),
         ("a,kind\nu,1\nu,2\nTotal,3\n", ':4: "Total" looks like a summary row'),
         ("kind\nx\ny\n", "no column to learn from"),
-        (
-            b"a,kind\n1,\x81\n2,\x8d\x8f\n",
-            "neither Unicode nor Windows-1252 text; set data.encoding",
-        ),
+        (b"a,kind\n1,\x81\n2,\x8d\x8f\n", ":2: this is not utf-8 text; set data.encoding"),
+        ("a,kind\n1,x\n".encode("utf-16-le"), "set data.encoding: utf-16-le"),
     ],
 )
 def test_a_doubtful_table_is_refused_before_any_trial(on_table, text, message):
@@ -157,7 +154,16 @@ def test_a_doubt_is_settled(on_table, text, settings, mean, classes):
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_unicode_is_read_as_it_was_written_however_short_or_untidy(tmp_path, text, encoding):
     (tmp_path / "file").write_text(text, encoding=encoding)
-    assert read_text(tmp_path / "file", "file", None)[0] == text
+    assert "".join(read_lines(tmp_path / "file", "file", None, [])) == text
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "utf-32", "cp1252"])
+@pytest.mark.parametrize("shift", range(3))
+def test_a_long_file_is_read_in_the_encoding_of_its_start(tmp_path, encoding, shift):
+    (tmp_path / "file").write_text(
+        text := "x" * shift + ("é" * 999 + "\n") * 1100, encoding=encoding
+    )
+    assert "".join(read_lines(tmp_path / "file", "file", None, [])) == text
 
 
 def test_a_file_that_is_not_unicode_is_noted_and_a_wrong_encoding_is_refused_with_its_line(

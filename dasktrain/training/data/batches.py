@@ -22,7 +22,7 @@ from dasktrain.training.batch import Batch
 from dasktrain.training.components import build_function, find_reference
 from dasktrain.training.data.passes import Pass, Place
 from dasktrain.training.data.splits import Arrays, Split, inputs_and_targets
-from dasktrain.training.data.streams import BatchStream, SharedDraws, at_place, can_seek
+from dasktrain.training.data.streams import BatchStream, at_place, can_seek
 from dasktrain.training.devices import Replica
 from dasktrain.training.nested import map_parts, map_tensors
 from dasktrain.training.seeds import derive_seed, seed_all
@@ -70,8 +70,6 @@ class Batches:
                 f"{name} is an IterableDataset, which cannot be shuffled, sampled "
                 "or read by persistent workers"
             )
-        # A stream has generators of its own wherever that changes no result of an earlier release.
-        self.is_seeded_apart = replica.processes > 1 or (name == "train" and trainer.counts_steps)
 
     @property
     def device(self) -> torch.device:
@@ -137,12 +135,10 @@ class Batches:
         source, is_read_here = self._split.source, not self._options.num_workers
         seeks = is_read_here and can_seek(source)
         restart = None
-        if seeks and (self.is_seeded_apart or place.stream_state is not None):
-            first_state = self._split.first_state if self.is_seeded_apart else None
-            restart = functools.partial(at_place, source, first_state)
+        if seeks:
+            restart = functools.partial(at_place, source, self._split.first_state)
             is_new = place.stream_state is None
             source = restart() if is_new else at_place(source, place.stream_state)
-        is_replayed_among_draws = is_read_here and not (seeks or self.is_seeded_apart)
         stream = BatchStream(
             source=source,
             restart=restart,
@@ -150,9 +146,8 @@ class Batches:
             size=self.batch_size,
             drop_last=bool(self._options.drop_last),
             replica=self._replica,
-            seed=seed if self.is_seeded_apart else None,
+            seed=seed,
             first=place.batches if seeks else 0,
-            draws=SharedDraws() if is_replayed_among_draws and self._name == "train" else None,
         )
         loaded = iter(() if place.is_over else self._new_loader(stream, seed))
         done = 0 if place.is_over else place.batches - stream.first

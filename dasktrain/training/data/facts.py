@@ -23,7 +23,7 @@ from dasktrain.training.devices import Replica
 from dasktrain.training.job import Job
 from dasktrain.training.nested import tensors_in
 from dasktrain.training.scoring.goals import implied_task
-from dasktrain.training.scoring.losses import kind_of_loss
+from dasktrain.training.scoring.losses import Reduction, build_loss, kind_of_loss
 
 FACTS = (
     *("input_shape", "num_outputs", "num_classes", "classes"),
@@ -78,8 +78,22 @@ def _fact(name: str, job: Job, data: Data) -> Any:
     if name == "classes":
         targets, task = _measure("targets", job, data), implied_task(job.trainer, job.objectives)
         if task == "classification" or (task is None and targets["whole"]):
-            return list(range(max(2, _width(job, data), int(targets["highest"]) + 1)))
+            highest = targets["highest"]
+            if highest == _ignored_label(job):
+                highest = targets.get("second", highest)
+            return list(range(max(2, _width(job, data), int(highest) + 1)))
     return None
+
+
+def rarer_class(job: Job, data: Data) -> int:
+    """Of two classes, the one with fewer rows outside `test`. 1 for a tie, or for more classes."""
+    return int(_measure("rarer", job, data))
+
+
+def _ignored_label(job: Job) -> int | None:
+    stage = job.trainer.by_stage()[0]
+    criterion = build_loss(stage.loss) if stage.loss and not stage.has_model_loss else None
+    return Reduction(criterion).ignored_label
 
 
 def _width(job: Job, data: Data) -> int:
@@ -87,8 +101,9 @@ def _width(job: Job, data: Data) -> int:
     targets, loss = _measure("targets", job, data), job.trainer.by_stage()[0].loss
     is_named = loss and loss.type != MODEL_LOSS
     has_classes = kind_of_loss(loss) == "classes" if is_named else targets["highest"] > 1
+    has_classes |= bool(loss and "ignore_index" in loss.arguments)
     is_sequence = targets["whole"] and (has_classes or job.trainer.class_axis)
-    return 1 if is_sequence and not job.has_first_rules else int(targets["width"])
+    return 1 if is_sequence else int(targets["width"])
 
 
 def _first_split(data: Data) -> Any:
@@ -98,8 +113,9 @@ def _first_split(data: Data) -> Any:
 def _measure(part: str, job: Job, data: Data) -> Any:
     """Measure the data after its transforms, and cache the result in `data.measured`.
 
-    `part` is `inputs` for their shape, `spread` for the targets' mean and standard deviation, or
-    `targets` for their width, their highest value and whether they are whole numbers.
+    `part` is `inputs` for their shape, `spread` for the targets' mean and standard deviation,
+    `rarer` for `rarer_class`, or `targets` for their width, their two highest values and whether
+    they are whole numbers.
     """
     trainer = job.trainer.by_stage()[0]
     every_row = {"shuffle": None, "drop_last": None, "sampler": None}
@@ -135,12 +151,35 @@ def _measure(part: str, job: Job, data: Data) -> Any:
         mean, std = float(values.mean()), float(values.std(correction=0)) or 1.0
         data.measured[key] = {"target_mean": mean, "target_std": std}
         return data.measured[key]
-    highest = float(first.targets.max())
-    if not data.preprocessing or trainer.target_transform:
-        highest = max([highest, *(float(batch.targets.max()) for batch in batches)])
+    targets = (batch.targets for batch in itertools.chain([first], batches))
+    if part == "rarer":
+        data.measured[key] = _rarer(targets, job)
+        return data.measured[key]
+    highest: list[float] = []
+    for each in targets if not data.preprocessing or trainer.target_transform else [first.targets]:
+        values = each.double()
+        top = values.max()
+        highest = sorted(
+            {*highest, float(top), float(values.where(values < top, values.min()).max())}
+        )
+        del highest[:-2]
     data.measured[key] = {
         "whole": not first.targets.is_floating_point(),
         "width": first.targets.shape[1] if first.targets.ndim == 2 else 1,
-        "highest": highest,
+        "highest": highest[-1],
+        "second": highest[0],
     }
     return data.measured[key]
+
+
+def _rarer(batches: Iterable[Tensor], job: Job) -> int:
+    ignored, lead = _ignored_label(job), 0
+    has_scores = kind_of_loss(job.trainer.by_stage()[0].loss) == "classes"
+    for targets in batches:
+        if has_scores and targets.is_floating_point() and targets.ndim > 1 and targets.shape[1] > 1:
+            targets = targets.argmax(job.trainer.class_axis or 1)
+        labels = targets.double().round()
+        if ((labels > 1) & (labels != ignored)).any():
+            return 1
+        lead += int((labels == 1).sum() - (labels == 0).sum())
+    return 0 if lead > 0 else 1

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from dasktrain.spec.data import Stratify
 from dasktrain.training.data.splits import Split
 
 
@@ -19,7 +20,7 @@ class Data:
     held_out: list[Split] = field(default_factory=list)
     """Each stage's `val`, when that was taken from its training rows."""
     val_split: float | None = None
-    stratified: bool = False
+    stratified: Stratify = False
     """Whether `trainer.stratify` had `val` taken from each class on its own."""
     declared_splits: tuple[str, ...] = ()
     """The names of all splits of built-in data, including those that this step does not load."""

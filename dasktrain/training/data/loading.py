@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from dasktrain.errors import TrialError
-from dasktrain.spec.data import builtin_data
+from dasktrain.spec.data import Stratify, builtin_data
 from dasktrain.spec.settings import Component, suggest
 from dasktrain.spec.trainer import EVERY_SPLIT, Trainer
 from dasktrain.training.components import find_reference, parameters_of
@@ -36,7 +36,7 @@ def load_data(
         share = default_val_split(job.trainer, job.objectives)
     if fold := job.fold:
         share = None
-    stratify = bool(job.trainer.stratify or inherited.get("stratify"))
+    stratify = job.trainer.stratify is True or inherited.get("stratify") or job.trainer.stratify
     settings = builtin_data(job.desc["data"])
     key = [job.desc["data"], job.data_seed]
     if settings:
@@ -69,7 +69,7 @@ def load_data(
     return divided
 
 
-def _with_val(data: Data, val: Fold | float, data_seed: int, *, stratify: bool) -> Data:
+def _with_val(data: Data, val: Fold | float, data_seed: int, *, stratify: Stratify) -> Data:
     sides = [split.with_val(val, data_seed, stratify=stratify) for split in data.train]
     if isinstance(val, Fold):
         notes = [f"val is fold {val.number} of the training rows"]
@@ -149,29 +149,41 @@ def _load_custom(job: Job) -> Data:
     )
 
 
+def is_same_data(job: Job, inherited: Mapping[str, Any]) -> bool:
+    """Whether the trial names the rows that its parent did. They may have changed since."""
+    own_data, parent_data = builtin_data(job.desc["data"]), builtin_data(inherited["data"])
+    if own_data and parent_data:
+        return own_data.path == parent_data.path
+    return bool(job.desc["data"] == inherited["data"])
+
+
 def _check_same_rows(job: Job, inherited: Mapping[str, Any]) -> None:
     """Refuse another split of the parent's data: it would score the weights on training rows."""
+    if not is_same_data(job, inherited):
+        return
     own_data, parent_data = builtin_data(job.desc["data"]), builtin_data(inherited["data"])
-    if own_data and parent_data and own_data.path == parent_data.path:
-        shares: dict[str, tuple[Any, Any]] = {
+    shares: dict[str, tuple[Any, Any]] = {}
+    if own_data and parent_data:
+        shares = {
             "data.test_split": (own_data.test_split, parent_data.test_split),
             "data.stratify": (own_data.stratify, parent_data.stratify),
             "data.group": (own_data.group, parent_data.group),
         }
-    elif job.desc["data"] == inherited["data"]:
-        shares = {}
-    else:
-        return
     if job.trainer.val_split and not job.fold:
         shares["trainer.val_split"] = (job.trainer.val_split, inherited["val_split"])
-    if job.trainer.stratify:
+    if job.trainer.stratify is True:
         shares["trainer.stratify"] = (True, inherited.get("stratify", False))
-    if any(share for share, _ in shares.values()) or inherited["val_split"] or job.fold:
+    if (
+        any(share not in (None, False, "auto") for share, _ in shares.values())
+        or inherited["val_split"]
+        or job.fold
+    ):
         shares["data_seed"] = (job.data_seed, inherited["data_seed"])
     for key, (value, before) in shares.items():
         if value != before:
+            before = "none" if before is None or before is False else before
             raise TrialError(
-                f"{key} is {value}, but the weights were trained with {before or 'none'}, "
+                f"{key} is {value}, but the weights were trained with {before}, "
                 "so they would be scored on training rows; use one value for both steps"
             )
 
@@ -181,7 +193,8 @@ def _check_settings_apply(trainer: Trainer, data: Data, *, has_folds: bool) -> N
     if not data.train:
         raise TrialError(f'data: there is no split "train", only: {", ".join(data.others)}')
     for key in () if has_folds else ("val_split", "stratify"):
-        if getattr(trainer, key) and "val" in data.others and not data.val_split:
+        is_set = getattr(trainer, key) not in (None, False, "auto")
+        if is_set and "val" in data.others and not data.val_split:
             raise TrialError(f"trainer.{key} has no effect, as the data has a val split; remove it")
     if trainer.scale_targets and not data.facts.get("target_std"):
         raise TrialError("trainer.scale_targets has no effect, as the target is a class")

@@ -73,11 +73,6 @@ class Pass:
             batch = next(self._batches, None)
             self._ahead, self.is_over = batch and (batch, place), batch is None
 
-    @property
-    def can_be_found_again(self) -> bool:
-        draws = self._stream.draws if self._stream else None
-        return self.is_over or not (draws and draws.is_found)
-
     def place(self) -> Place:
         if self._ahead:
             return self._ahead[1]

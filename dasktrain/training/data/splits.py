@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import functools
+import zlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -14,12 +15,15 @@ from torch import Tensor
 from torch.utils.data import IterableDataset, Subset, TensorDataset
 
 from dasktrain.errors import TrialError
+from dasktrain.spec.data import Stratify
 from dasktrain.training.batch import TARGET_KEYS
-from dasktrain.training.folds import Fold
+from dasktrain.training.folds import Fold, hold_out_rows
 from dasktrain.training.nested import map_tensors, tensors_in
-from dasktrain.training.seeds import hold_out, hold_out_by_class
 
 _SHARE_OF_FREE_MEMORY = 0.25
+_HASHED_VALUES = 1024
+_MOST_ROWS_READ = 5000
+"""`stratify: auto` does not load a larger `Dataset` only to learn its classes."""
 
 
 class Arrays:
@@ -46,6 +50,19 @@ class Arrays:
         inputs = map_tensors(lambda t: t.index_select(0, rows), self.inputs)
         targets = map_tensors(lambda t: t.index_select(0, rows), self.targets)
         return self._scaled(inputs), targets
+
+    @functools.cached_property
+    def hashes(self) -> Any:
+        """A checksum of each row's first input, or of evenly spaced values of a large one."""
+        inputs = self.first_input
+        if inputs.layout != torch.strided or not inputs.numel():
+            return np.zeros(0, np.uint32)
+        step = -(-inputs[0].numel() // _HASHED_VALUES)
+        pieces = torch.split(inputs, 4096)
+        blocks = (piece.reshape(len(piece), -1)[:, ::step].cpu() for piece in pieces)
+        copies = (block.new_empty(block.shape).copy_(block) for block in blocks)
+        rows = (row for block in copies for row in block.view(torch.uint8).numpy())
+        return np.fromiter(map(zlib.crc32, rows), np.uint32)
 
     def _scaled(self, inputs: Any) -> Any:
         # By a tensor: a GPU would multiply by a plain number's inverse, which rounds differently.
@@ -90,21 +107,27 @@ class Split:
         chosen = torch.as_tensor(rows, dtype=torch.long)
         return Split(self.source, chosen if self.rows is None else self.rows[chosen])
 
-    def with_val(self, val: Fold | float, data_seed: int, *, stratify: bool) -> tuple[Split, Split]:
+    def with_val(
+        self, val: Fold | float, data_seed: int, *, stratify: Stratify
+    ) -> tuple[Split, Split]:
         """Hold out a fold, or a fraction of the rows, and return (train, val)."""
         if self.is_stream or len(self) < 2:
             what = "an IterableDataset" if self.is_stream else "a single row"
             way = "remove folds" if isinstance(val, Fold) else "let the data return a val split"
             raise TrialError(f"val cannot be taken from {what}; {way}")
+        if isinstance(val, Fold) and val.stratify is not None:
+            stratify = val.stratify
+        is_required = stratify is True
+        labels = self._labels(is_required=is_required) if stratify else None
+        if is_required and labels is None:
+            raise TrialError("stratify needs one class for each row; remove it")
         if isinstance(val, Fold):
-            stratify = stratify if val.stratify is None else val.stratify
-            labels = self._labels() if stratify else None
             groups = self._groups(val.group) if val.group else None
-            remaining, held_out = val.divide(len(self), data_seed, labels, groups)
-        elif stratify:
-            remaining, held_out = hold_out_by_class(self._labels(), val, data_seed, "val")
+            remaining, held_out = val.divide(
+                len(self), data_seed, labels, groups, needs_every_class=is_required
+            )
         else:
-            remaining, held_out = hold_out(len(self), val, data_seed, "val")
+            remaining, held_out = hold_out_rows(len(self), labels, val, data_seed, "val", stratify)
         return self.select(remaining), self.select(held_out)
 
     def _groups(self, name: str) -> list[Any]:
@@ -125,15 +148,27 @@ class Split:
             )
         return [each.item() if hasattr(each, "item") else each for each in groups]
 
-    def _labels(self) -> list[Any]:
-        targets = (inputs_and_targets(self[row])[1] for row in range(len(self)))
-        labels = [
-            each.item() if getattr(each, "shape", None) in ((), (1,)) else each for each in targets
-        ]
-        if not all(
-            isinstance(x, (int, str)) or (isinstance(x, float) and x % 1 == 0) for x in labels
-        ):
-            raise TrialError("stratify needs one class for each row; remove it")
+    def _labels(self, *, is_required: bool) -> list[Any] | None:
+        """The class of each row, or `None` if the rows have none, or are too many to read."""
+        source = self.source
+        rows = range(len(self)) if self.rows is None else self.rows.tolist()
+        listed: Any = getattr(source, "targets", None)  # as torchvision's data sets have it
+        is_listed = (isinstance(listed, list) or _is_array(listed)) and len(listed) == len(source)
+        if is_listed and (isinstance(source, Arrays) or not is_required):
+            if not isinstance(listed, list):
+                listed = listed if isinstance(listed, Tensor) else np.asarray(listed)
+                listed = listed.tolist() if listed.ndim == 1 else listed
+            targets = (listed[row] for row in rows)
+        elif is_required or isinstance(source, list) or len(self) <= _MOST_ROWS_READ:
+            targets = (inputs_and_targets(source[row], needs_targets=False)[1] for row in rows)
+        else:
+            return None
+        labels = []
+        for each in targets:
+            label = each.item() if getattr(each, "shape", None) in ((), (1,)) else each
+            if not (isinstance(label, (int, str)) or (isinstance(label, float) and label % 1 == 0)):
+                return None
+            labels.append(label)
         return labels
 
 

@@ -100,11 +100,10 @@ class Reduction:
     """How a loss turns a batch into one number: by a sum, or by a mean over which divisor.
 
     Knowing that, the losses of any batches give what the loss would be on all their rows at once.
-    A user's loss is taken to be a mean over rows, unless its `reduction` is `sum`. With `by_rows`,
-    every loss is.
+    A user's loss is taken to be a mean over rows, unless its `reduction` is `sum`.
     """
 
-    def __init__(self, criterion: Any, *, by_rows: bool) -> None:
+    def __init__(self, criterion: Any) -> None:
         options = getattr(criterion, "keywords", {})  # of a function with its arguments bound
 
         def option(name: str, default: Any) -> Any:
@@ -112,12 +111,12 @@ class Reduction:
 
         function = getattr(type(criterion), "forward", getattr(criterion, "func", criterion))
         is_torchs = str(getattr(function, "__module__", "")).startswith("torch.nn.")
-        self.is_sum: bool = option("reduction", None) == "sum" and not by_rows
+        self.is_sum: bool = option("reduction", None) == "sum"
         self.ignored_label: int | None = option("ignore_index", -100)
         self._skips_and_weighs = function in _OVER_COUNTED_TARGETS
         self._weight: Tensor | None = option("weight", None) if self._skips_and_weighs else None
         is_by_batch = option("reduction", None) == "batchmean" or function in _OVER_ROWS
-        self._is_over_rows = by_rows or is_by_batch or not is_torchs
+        self._is_over_rows = is_by_batch or not is_torchs
 
     def add_up(self, losses: Sequence[float], divisors: Sequence[float]) -> tuple[float, float]:
         """The sum and the divisor of these batches together."""

@@ -68,10 +68,23 @@ def positive_label(name: str, metric: Component, classes: Sequence[Any] | None) 
     )
 
 
+def binary_f1s(metrics: Mapping[str, Component] | None) -> list[str]:
+    """The names of the metrics that leave it to `trainer.f1_class` which of two classes counts."""
+    return [
+        name
+        for name, each in (metrics or {}).items()
+        if each.type == "f1"
+        and "positive" not in each.arguments
+        and each.arguments.get("average", "binary") == "binary"
+    ]
+
+
 class Builtin(NamedTuple):
     type: str
     average: str | None = None
     positive: int | None = None
+    of_two: int = 1
+    """The class that `f1` scores if there are two, and none is `positive`."""
 
 
 @dataclass
@@ -113,16 +126,16 @@ class Totals:
             recalls = [self.correct[label] / rows for label, rows in sorted(self.actual.items())]
             return _ratio(sum(recalls), len(recalls))
         if metric == "f1":
-            return self._f1(builtin.average, builtin.positive)
+            return self._f1(builtin.average, builtin.positive, builtin.of_two)
         return _ratio(self.correct.total(), self.actual.total())
 
-    def _f1(self, average: str | None, positive: int | None) -> float:
+    def _f1(self, average: str | None, positive: int | None, of_two: int) -> float:
         both = self.actual + self.predicted
         scores = {label: 2 * self.correct[label] / both[label] for label in sorted(both)}
         if positive is not None:
             return scores.get(positive, 0.0)
         if average == "binary" or (average is None and set(scores) <= {0, 1}):
-            return scores.get(1, 0.0)
+            return scores.get(of_two, 0.0)
         weights = self.actual if average == "weighted" else Counter(scores.keys())
         return _ratio(sum(f1 * weights[label] for label, f1 in scores.items()), weights.total())
 
@@ -136,6 +149,7 @@ class Metrics:
         classes: Sequence[Any] | None = None,
         *,
         are_listed: bool = False,
+        f1_class: int = 1,
     ) -> None:
         """`are_listed` says that the data lists its `classes`, so that none stands for padding."""
         self._settings = settings
@@ -159,6 +173,7 @@ class Metrics:
                 each.type,
                 each.arguments.get("average", average),
                 positive_label(name, each, classes),
+                f1_class,
             )
             for name, each in (settings or {}).items()
             if name not in self.custom and name not in self.adversarial_names

@@ -67,8 +67,6 @@ class Task:
         wants_classes: bool,
         device: torch.device,
         log: Callable[[str], None],
-        *,
-        by_rows: bool,
     ) -> None:
         self._has_model_loss = trainer.has_model_loss
         has_criterion = trainer.loss and not self._has_model_loss
@@ -83,7 +81,7 @@ class Task:
         """Where the outputs have their classes. Unless it is given, the first batch decides."""
         self._is_axis_given = trainer.class_axis is not None
         self._predict = trainer.predict and build_function("trainer.predict", trainer.predict)
-        self._wants_classes, self._log, self._by_rows = wants_classes, log, by_rows
+        self._wants_classes, self._log = wants_classes, log
         self.loss: Callable[[Any, Any], Tensor] = self._first_loss
 
     @property
@@ -150,7 +148,7 @@ class Task:
         criterion = self.criterion
         if criterion is None and self.kind in _DEFAULT_LOSSES:
             criterion = _DEFAULT_LOSSES[self.kind]()
-        self.reduction = Reduction(criterion, by_rows=self._by_rows)
+        self.reduction = Reduction(criterion)
 
     def _first_loss(self, outputs: Any, targets: Any) -> Tensor:
         self.kind = KINDS.get(type(self.criterion)) or self._kind_by_shape(outputs, targets)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import re
 from datetime import datetime, timedelta
@@ -13,6 +14,7 @@ from dasktrain.training.data.builtin.table import Table, plain_name
 
 CYCLES = {"day": 1.0, "week": 7.0, "year": 365.2425}
 """Their lengths in days."""
+_ISO = re.compile(r"\d{4}-\d\d-\d\d")
 
 
 def read_days(table: Table, column: str, form: str | None) -> Any:
@@ -27,13 +29,18 @@ def read_days(table: Table, column: str, form: str | None) -> Any:
 def _days(table: Table, column: str, cell: str, form: str | None) -> float:
     if table.is_missing(cell) or cell == "NaT":
         return math.nan
-    try:
-        moment = datetime.strptime(cell, form) if form else datetime.fromisoformat(cell)
-    except (ValueError, re.error):  # the latter for a format that has a field twice
+    moment = None
+    with contextlib.suppress(ValueError, re.error):  # the latter for a format with a field twice
+        moment = datetime.strptime(cell, form) if form else None
+    # A program that saves the table again may write ISO 8601, which no other order is taken for.
+    if not form or (moment is None and _ISO.match(cell) and not form.startswith("%Y-")):
+        with contextlib.suppress(ValueError):
+            moment = datetime.fromisoformat(cell)
+    if moment is None:
         way = f'give its format, as in data.dates: {{{column}: "%d/%m/%Y %H:%M"}}'
-        problem = f'does not fit "{form}"' if form else f"is not written as 2024-12-31 23:59; {way}"
+        problem = f'does not fit "{form}"' if form else "is not written as 2024-12-31 23:59"
         row = table.column(column).index(cell)
-        raise table.error(row, f'the date "{cell:.40}" in column "{column}" {problem}') from None
+        raise table.error(row, f'the date "{cell:.40}" in column "{column}" {problem}; {way}')
     return (moment.replace(tzinfo=None) - datetime(1970, 1, 1)) / timedelta(days=1)
 
 

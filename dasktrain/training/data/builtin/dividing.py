@@ -6,9 +6,9 @@ from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
 from dasktrain.errors import InputError
-from dasktrain.spec.data import BuiltinData
-from dasktrain.training.folds import Fold, hold_out_groups
-from dasktrain.training.seeds import derive_seed, hold_out, hold_out_by_class
+from dasktrain.spec.data import BuiltinData, Stratify
+from dasktrain.training.folds import Fold, hold_out_groups, hold_out_rows
+from dasktrain.training.seeds import derive_seed
 
 
 class Rows(NamedTuple):
@@ -29,7 +29,7 @@ def divide(
     val: Fold | float | None,
     data_seed: int,
     *,
-    stratify_val: bool,
+    stratify_val: Stratify,
 ) -> dict[str, list[int]]:
     """The rows of `settings.path` by split. `val` is a fold, or a share of what `test` leaves."""
     rows = {"train": list(range(every.size))}
@@ -39,10 +39,13 @@ def divide(
         if len(train := rows["train"]) < 2:
             raise InputError(f"{settings.path} has too few rows to take {name} from")
         size, labels, groups = every.select(train)
-        stratify = settings.stratify or (stratify_val and name == "val")
-        if isinstance(how, Fold):
-            stratify = (stratify or labels is not None) if how.stratify is None else how.stratify
-        if stratify and labels is None:
+        asked = (settings.stratify, name == "val" and stratify_val)
+        stratify: Stratify = True in asked or ("auto" if "auto" in asked else False)
+        if isinstance(how, Fold) and how.stratify is not None:
+            stratify = how.stratify
+        elif isinstance(how, Fold):
+            how, stratify = how._replace(stratify=bool(stratify)), stratify or "auto"
+        if stratify is True and labels is None:
             raise InputError(
                 f"stratify needs classes, and the target of {settings.path} is a number"
             )
@@ -51,9 +54,7 @@ def divide(
             remaining, held_out = how.divide(size, data_seed, labels, groups)
         elif groups:
             remaining, held_out = hold_out_groups(groups, labels, how, derive_seed(data_seed, name))
-        elif labels:
-            remaining, held_out = hold_out_by_class(labels, how, data_seed, name)
         else:
-            remaining, held_out = hold_out(size, how, data_seed, name)
+            remaining, held_out = hold_out_rows(size, labels, how, data_seed, name, stratify)
         rows |= {"train": [train[i] for i in remaining], name: [train[i] for i in held_out]}
     return rows

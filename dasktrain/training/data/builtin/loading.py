@@ -10,13 +10,14 @@ from typing import Any
 import torch
 
 from dasktrain.errors import InputError, SettingError
-from dasktrain.spec.data import BuiltinData, CsvData, ImagesData, TextData
+from dasktrain.spec.data import BuiltinData, CsvData, ImagesData, Stratify, TextData
 from dasktrain.training.data.builtin.dividing import Rows, divide
 from dasktrain.training.data.builtin.source import DataSource
 from dasktrain.training.data.builtin.table import Table, plain_name
 from dasktrain.training.data.builtin.tabular import Tabular
 from dasktrain.training.data.builtin.targets import encode_target, labelled, learn_target
 from dasktrain.training.data.builtin.text import Text, read_vectors
+from dasktrain.training.data.builtin.unknown import Unknown
 from dasktrain.training.data.loaded import Data
 from dasktrain.training.data.splits import Arrays, Split
 from dasktrain.training.folds import UNUSED_VAL
@@ -35,7 +36,7 @@ def load_builtin(
     task: str | None,
     learned: Mapping[str, Any] | None,
     *,
-    stratify: bool,
+    stratify: Stratify,
     evaluate: bool,
 ) -> Data:
     """Read, split and encode built-in data.
@@ -67,12 +68,16 @@ def load_builtin(
         targets = encode_target(part, settings, learned["target"])
         return Split(Arrays(inputs, targets, pixels=source.pixels))
 
+    def encoded_file(path: str) -> Split:
+        split, counts = encoded(part := _read(source, path, notes)), dict[str, Unknown]()
+        source.count_unknown(part, learned["inputs"], counts)
+        notes.extend(f"{path}: {line}" for each in counts.values() for line in each.lines())
+        return split
+
     whole = encoded(table)
     needed = [name for name in {**rows, **settings.splits} if evaluate or is_validated(name)]
     others = {
-        name: whole.select(rows[name])
-        if name in rows
-        else encoded(_read(source, settings.splits[name], notes))
+        name: whole.select(rows[name]) if name in rows else encoded_file(settings.splits[name])
         for name in needed
         if name != "train"
     }
@@ -114,10 +119,14 @@ def load_builtin(
     )
 
 
-def encode_new_rows(settings: BuiltinData, learned: Mapping[str, Any], rows: Any) -> Arrays:
+def encode_new_rows(
+    settings: BuiltinData, learned: Mapping[str, Any], rows: Any, unknown: dict[str, Unknown]
+) -> Arrays:
     source = _source_of_new_rows(settings, learned)
     table = rows if isinstance(rows, Table) else source.new_rows(rows, learned["inputs"])
     inputs = source.encode(table, learned["inputs"]) if len(table) else torch.zeros(0)
+    if len(table):
+        source.count_unknown(table, learned["inputs"], unknown)
     return Arrays(inputs, torch.zeros(len(table)), pixels=source.pixels)
 
 

@@ -7,6 +7,7 @@ import re
 from collections import Counter
 from collections.abc import Iterable
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,6 +15,7 @@ from numpy.typing import NDArray
 from dasktrain.training.data.builtin.table import MISSING, Table, plain_name
 
 _NO_NUMBER = MISSING | {"none", "-", "--", "\u2013", "\u2014", "."}
+BOOLEANS = {"true": 1.0, "false": 0.0}
 _PLAIN = re.compile(r"-?\d+(\.\d+)?")
 _SPACES = " \u00a0\u202f\u2009'\u2019"
 _DECORATED = re.compile(rf"[-+\u2212(<>~'$€£¥\s]*\d[\d.,{_SPACES}]*[-)%$€£¥\s]*")
@@ -76,8 +78,8 @@ class Numbers:
         mark = "." if is_typed else self._decimal or self._mark_of(column, distinct)
         values = {}
         for cell in distinct:
-            if cell.lower() in self._no_number:
-                values[cell] = math.nan
+            if cell.lower() in self._no_number or cell.lower() in BOOLEANS:
+                values[cell] = BOOLEANS.get(cell.lower(), math.nan)
                 continue
             fits = _NUMBER[mark].fullmatch(cell)
             values[cell] = float(cell.translate(_TO_PYTHON[mark])) if fits else math.inf
@@ -120,6 +122,31 @@ class Numbers:
         columns = (cells for name, cells in self._table.columns.items() if self.is_numeric(name))
         own = {mark for cells in columns if (mark := _unambiguous_mark(cells))}
         return own | set(self._table.marks.values())
+
+
+def read_lists(table: Table, column: str, width: int | None) -> NDArray[np.float64]:
+    """A column of lists as a matrix, NaN where a cell is empty. Most cells show the `width`."""
+    if column not in table.lists:
+        raise table.error(0, f'the column "{column}" must hold lists of numbers, as Parquet can')
+    cells = [None if cell is None else _flat(cell) for cell in table.lists[column]]
+    sizes = Counter(len(cell) for cell in cells if cell is not None and len(cell))
+    width = width or max(sizes, key=sizes.__getitem__, default=0)
+    values = np.full((len(cells), width), math.nan)
+    for row, cell in enumerate(cells):
+        if cell is None or not len(cell):
+            continue
+        if len(cell) != width or np.isinf(cell).any():
+            has = f"{len(cell)} numbers, not {width}" if len(cell) != width else "an infinity"
+            problem = f'the list in column "{column}" has {has}'
+            raise table.error(row, f"{problem}; mend it, or train with the column in data.ignore")
+        values[row] = cell
+    return values
+
+
+def _flat(cell: Any) -> NDArray[np.float64]:
+    if len(cell) and isinstance(cell[0], (list, tuple, np.ndarray)):
+        return np.concatenate([_flat(each) for each in cell])
+    return np.asarray(cell, dtype=np.float64)
 
 
 def _marks_of(cell: str) -> list[str]:

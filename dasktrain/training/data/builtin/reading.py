@@ -19,7 +19,8 @@ from dasktrain.spec.data import BuiltinData
 from dasktrain.spec.settings import suggest
 from dasktrain.training.data.builtin.files import opened, read_lines
 from dasktrain.training.data.builtin.parquet import read_parquet
-from dasktrain.training.data.builtin.table import Table, missing_of, plain_name, tidy
+from dasktrain.training.data.builtin.parts import joined, read_parts, with_columns
+from dasktrain.training.data.builtin.table import NoRows, Table, missing_of, plain_name, tidy
 
 _SEPARATORS = (",", ";", "\t", "|")
 _HEAD_ROWS = 100
@@ -47,14 +48,23 @@ def read_pieces(
 
     The `kept` columns are also given as they are written. `name` is for messages.
     """
-    if path.exists() and not path.is_file():
-        raise InputError(f"{name} is no plain file, and a table is read more than once; save it")
-    with opened(path, name) as file:
-        is_parquet = file.read(5) == b"PAR1\x15"  # its mark, and a byte that no text has
-    if is_parquet:
-        pieces = read_parquet(path, name, size, kept)
-    else:
-        pieces = _Reader(path, name, wanted, settings).pieces(size, kept)
+
+    def read_file(file: Path, its_name: str, given: dict[str, str]) -> Iterator[Table]:
+        if file.exists() and not file.is_file():
+            problem = "is no plain file, and a table is read more than once; save it"
+            raise InputError(f"{its_name} {problem}")
+        with opened(file, its_name) as stream:
+            is_parquet = stream.read(5) == b"PAR1\x15"  # its mark, and a byte that no text has
+        if is_parquet:
+            pieces = read_parquet(file, its_name, settings, size, kept)
+        else:
+            own = [each for each in wanted if plain_name(each) not in map(plain_name, given)]
+            pieces = _Reader(file, its_name, own, settings).pieces(size, kept)
+        return (with_columns(piece, given, [*map(plain_name, kept)]) for piece in pieces)
+
+    pieces = read_parts(path, name, read_file) if path.is_dir() else read_file(path, name, {})
+    if path.is_dir() and size is None:
+        pieces = iter([joined(name, list(pieces))])
     marks: dict[str, str] = {}
     assumed: dict[str, str] = {}
     for piece in pieces:
@@ -71,7 +81,9 @@ class _Reader:
         lines = read_lines(path, name, settings.encoding, self._notes)
         head = list(itertools.islice(lines, _HEAD_ROWS))
         if not "".join(head).strip():
-            raise InputError(f"{name} is empty")
+            raise NoRows(f"{name} is empty")
+        if head[0].count("\0") > 1:
+            raise InputError(f"{name} has NUL bytes; if it is UTF-16, set data.encoding: utf-16-le")
         hint = re.fullmatch(r'"?sep=(.)"?\n', head[0])  # a first line that Excel understands
         sep = settings.sep or (hint[1] if hint else None)
         csv.field_size_limit(2**31 - 1)
@@ -107,7 +119,7 @@ class _Reader:
         header = None if is_numbered else self._header[:width]
         body = (row for row in self._body if row.cells[:width] != header)
         if not (rows := list(itertools.islice(body, size))):
-            raise InputError(f"{self._name} has a header on line {self._header_line}, but no rows")
+            raise NoRows(f"{self._name} has a header on line {self._header_line}, but no rows")
         while rows:
             following = list(itertools.islice(body, 1))
             table = self._table(rows, kept)

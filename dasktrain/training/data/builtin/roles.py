@@ -14,8 +14,6 @@ from dasktrain.training.data.builtin.table import Table, plain_name
 from dasktrain.training.data.builtin.tabular import Tabular
 
 _ROWS = 20_000
-_FEWEST_FOR_AN_ID = 20
-_ID_NAME = re.compile(r"(.*_)?(id|idx|index|key|no|nr|number|row|unnamed:_0)")
 _DATE = re.compile(
     r"(?!\d\d?\.\d\d?\.\d\d?$)"  # a version
     r"\d{1,4}([-/.])(\d\d?|[a-z]{3})\1\d{1,4}([ t].*)?|\d\d?:\d\d(:.*| ?[ap]m)?"
@@ -48,29 +46,15 @@ def _roles(as_json: str, path: Path, changed_at: int) -> Roles:
         "ignored": ", ".join(settings.ignore),
     }
     lines = [f"{role}: {names}" for role, names in given.items() if names]
-    numeric = [c["name"] for c in learned["columns"] if "mean" in c and "cycles" not in c]
     words = [c["name"] for c in learned["columns"] if "categories" in c] + learned["unused"]
     words = [name for name in words if name not in map(plain_name, settings.categorical)]
-    warnings = [*_about_ids(table, numeric), *_about_dates(table, words)]
+    warnings = [
+        f'the column "{name}" of {settings.path} is an id, and is left out; to make it an input, '
+        "set data.drop_ids to false, or list it under data.categorical"
+        for name in learned.get("ids", ())
+    ]
+    warnings += _about_dates(table, words)
     return Roles([*lines, *source.describe(learned)], warnings)
-
-
-def _about_ids(table: Table, numeric: list[str]) -> Iterator[str]:
-    for name in numeric if len(table) >= _FEWEST_FOR_AN_ID else ():
-        cells = table.column(name)
-        if not all(cell.isdecimal() and len(cell) < 40 for cell in cells):
-            continue
-        values = list(map(int, cells))
-        is_unique = len(set(values)) == len(values)
-        counts_rows = is_unique and max(values) - min(values) == len(values) - 1
-        counts_rows &= not re.search("year|day|week|month|age|time", name)
-        if (
-            counts_rows
-            or (is_unique and _ID_NAME.fullmatch(name))
-            or re.fullmatch("(.*_)?id", name)
-        ):
-            problem = f'the column "{name}" of {table.name} looks like an id, and is an input'
-            yield f"{problem}; to leave it out, list it under data.ignore"
 
 
 def _about_dates(table: Table, words: list[str]) -> Iterator[str]:

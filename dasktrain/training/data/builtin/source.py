@@ -13,6 +13,7 @@ from torch import Tensor
 from dasktrain.spec.data import BuiltinData
 from dasktrain.training.data.builtin.reading import read_pieces
 from dasktrain.training.data.builtin.table import Table
+from dasktrain.training.data.builtin.unknown import Unknown
 
 S = TypeVar("S", bound=BuiltinData)
 Learned = Mapping[str, Any]
@@ -52,6 +53,10 @@ class DataSource(ABC, Generic[S]):
 
     @abstractmethod
     def encode(self, table: Table, learned: Learned) -> Tensor: ...
+
+    def count_unknown(self, table: Table, learned: Learned, counts: dict[str, Unknown]) -> None:
+        """Add the cells that `encode` can make nothing of to `counts`, which is by column."""
+        return
 
     @abstractmethod
     def describe(self, learned: Learned) -> list[str]:

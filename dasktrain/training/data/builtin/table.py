@@ -14,6 +14,10 @@ from dasktrain.spec.settings import suggest
 MISSING = frozenset({"", "na", "n/a", "nan", "null", "#n/a", "<na>", "?"})
 
 
+class NoRows(InputError):
+    """A file has no rows, as a part of a table may."""
+
+
 def plain_name(name: str) -> str:
     """A column's name, normalised: case and the choice of space, `-` or `_` are ignored."""
     return re.sub(r"[\s_-]+", "_", unicodedata.normalize("NFKC", name).strip().casefold())
@@ -39,6 +43,10 @@ class Table:
     """Likewise for those that have not, so that all pieces are read with one mark, or refused."""
     typed: frozenset[str] = frozenset()
     """The columns that the file stores as numbers, whatever `data.decimal` says."""
+    lists: dict[str, list[Any]] = field(default_factory=dict)
+    """The columns whose cells are lists of numbers. `columns` has only placeholders for them."""
+    files: Sequence[str] = ()
+    """The file of each row, if the table was joined from parts."""
     parsed: dict[Any, Any] = field(default_factory=dict, init=False, repr=False)
     """What has been made of its columns, for the next model that reads them."""
 
@@ -56,10 +64,15 @@ class Table:
 
     def select(self, rows: Sequence[int]) -> Table:
         columns = {name: [cells[row] for row in rows] for name, cells in self.columns.items()}
-        return replace(self, columns=columns, lines=[self.lines[row] for row in rows])
+        lists = {name: [cells[row] for row in rows] for name, cells in self.lists.items()}
+        lines = [self.lines[row] for row in rows]
+        files = self.files and [self.files[row] for row in rows]
+        return replace(self, columns=columns, lists=lists, lines=lines, files=files)
 
     def error(self, row: int, problem: str) -> InputError:
-        return InputError(f"{self.name}:{self.lines[row]}: {problem}")
+        return InputError(
+            f"{self.files[row] if self.files else self.name}:{self.lines[row]}: {problem}"
+        )
 
 
 def tidy(cell: str) -> str:

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import os
+import re
 import unicodedata
 import warnings
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from decimal import Decimal
 from typing import Any
 
 import numpy as np
@@ -15,17 +17,21 @@ import torch
 from dasktrain.errors import InputError
 from dasktrain.spec.data import CsvData
 from dasktrain.training.data.builtin.dates import cycles_in, on_circles, read_days
-from dasktrain.training.data.builtin.numbers import Numbers
+from dasktrain.training.data.builtin.ids import is_id
+from dasktrain.training.data.builtin.numbers import BOOLEANS, Numbers, read_lists
 from dasktrain.training.data.builtin.source import DataSource, Learned
 from dasktrain.training.data.builtin.table import Table, missing_of, plain_name
+from dasktrain.training.data.builtin.unknown import Unknown
 
 _MAX_CATEGORIES = 200
 _EMPTY_TO_PANDAS = {"none", "-nan", "#na", "#n/a n/a", "1.#ind", "-1.#ind", "1.#qnan", "-1.#qnan"}
 _BAD_NUMBER_ADVICE = "list the column under data.categorical or data.ignore"
+_NEW_NUMBER_ADVICE = "list it under data.missing to have it count as empty"
+_YES_OR_NO = BOOLEANS | {"yes": 1.0, "no": 0.0}
 
 
 class Tabular(DataSource[CsvData]):
-    preprocessing_keys = ("ignore", "categorical", "dates")
+    preprocessing_keys = ("ignore", "categorical", "dates", "drop_ids", "expand_lists")
 
     def read(self, path: str) -> Table:
         return self.read_table(path, [self.settings.target])
@@ -41,9 +47,17 @@ class Tabular(DataSource[CsvData]):
         named = [{plain_name(str(key)): cell for key, cell in row.items()} for row in rows]
         names = {name for row in named for name in row}
         mark = self.settings.decimal or "."
-        columns = {name: [_as_cell(row.get(name), mark) for row in named] for name in names}
+        of_lists = names & {each["name"] for each in learned["columns"] if "width" in each}
+        columns = {
+            name: ["" if name in of_lists else _as_cell(row.get(name), mark) for row in named]
+            for name in names
+        }
         lines, missing = list(range(1, len(named) + 1)), missing_of(self.settings.missing)
-        table = Table("rows", columns, lines, missing=missing)
+        lists = {
+            name: [row[name] if np.ndim(row.get(name, 0)) else None for row in named]
+            for name in of_lists
+        }
+        table = Table("rows", columns, lines, missing=missing, lists=lists)
         for column in learned["columns"] if is_frame else ():
             _warn_if_altered(column, table)
         return table
@@ -67,7 +81,8 @@ class Tabular(DataSource[CsvData]):
         if both := (left_out | categorical) & dates.keys():
             raise InputError(f'data.dates: "{min(both)}" has another role already')
         columns: list[dict[str, Any]] = []
-        unused = []
+        unused, ids = [], []
+        is_only_input = len(table.columns.keys() - left_out) == 1
         for name, cells in table.columns.items():
             if name in left_out:
                 continue
@@ -76,21 +91,35 @@ class Tabular(DataSource[CsvData]):
                 days = read_days(table, name, dates[name])[train]
                 if column := _numeric_stats(days := days[~np.isnan(days)], len(train)):
                     column |= {"format": dates[name], "cycles": cycles_in(days)}
+            elif name in table.lists:
+                column = _list_stats(read_lists(table, name, None)[train])
             elif name in categorical or not numbers.is_numeric(name):
                 counts = Counter(_category(table, cells[row]) for row in train)
                 # Drop values that occur once, such as names: the model could only memorise them.
                 common = [each for each, n in counts.most_common(_MAX_CATEGORIES) if n > 1]
                 column = {"categories": common} if any(common) else None
+                rare = counts.keys() - {"", *common}
+                if column and rare:
+                    column["rare"] = sum(counts[each] for each in rare) / (len(train) - counts[""])
             else:
-                values = numbers.read(name, _BAD_NUMBER_ADVICE)[train]
+                values = numbers.read(name, _BAD_NUMBER_ADVICE)
+                if settings.drop_ids and is_id(name, values, is_only_input=is_only_input):
+                    ids.append(name)
+                    continue
+                values = values[train]
                 column = _numeric_stats(values[~np.isnan(values)], len(values))
             if column:
                 columns.append({"name": name, **column})
             else:
                 unused.append(name)
         if not columns:
-            raise InputError(f"{table.name} has no column to learn from beside the target")
-        return {"columns": columns, "unused": unused}
+            way = (
+                f' and the id "{ids[0]}"; if that is none, set data.drop_ids to false'
+                if ids
+                else ""
+            )
+            raise InputError(f"{table.name} has no column to learn from beside the target{way}")
+        return {"columns": columns, "unused": unused, **({"ids": ids} if ids else {})}
 
     def encode(self, table: Table, learned: Learned) -> torch.Tensor:
         needed = [column["name"] for column in learned["columns"]]
@@ -98,25 +127,49 @@ class Tabular(DataSource[CsvData]):
             raise InputError(
                 f'{table.name} has no column "{missing[0]}"; the model needs: {", ".join(needed)}'
             )
-        numbers = Numbers(table, self.settings.decimal)
         parts = []
         for column in learned["columns"]:
             if "categories" in column:
-                positions = {each: index for index, each in enumerate(column["categories"])}
                 cells = table.column(column["name"])
-                places = {cell: positions.get(_category(table, cell), -1) for cell in set(cells)}
+                places = _places(table, set(cells), column["categories"])
                 found = [places[cell] for cell in cells]
-                parts.append(np.equal.outer(found, np.arange(len(positions))))
+                parts.append(np.equal.outer(found, np.arange(len(column["categories"]))))
                 continue
+            values = self._numbers(table, column)
             if "cycles" in column:
-                values = read_days(table, column["name"], column["format"])
-                parts.append(on_circles(values, column["cycles"]))
-            else:
-                values = numbers.read(column["name"], _BAD_NUMBER_ADVICE)
-            parts.append(np.nan_to_num((values - column["mean"]) / column["std"])[:, None])
+                parts.append(on_circles(values[:, 0], column["cycles"]))
+            parts.append(np.nan_to_num((values - column["mean"]) / column["std"]))
             if column["has_gaps"]:
-                parts.append(np.isnan(values)[:, None])
+                parts.append(np.isnan(values).any(axis=1, keepdims=True))
         return torch.from_numpy(np.concatenate(parts, axis=1, dtype=np.float32))
+
+    def count_unknown(self, table: Table, learned: Learned, counts: dict[str, Unknown]) -> None:
+        for column in learned["columns"]:
+            name, categories = column["name"], column.get("categories", [])
+            own = counts.setdefault(name, Unknown(name, categories, column.get("rare", 0)))
+            own.rows += len(table)
+            if not categories:
+                gaps = np.isnan(self._numbers(table, column)).any(axis=1)
+                own.empty += 0 if column["has_gaps"] else int(gaps.sum())
+                continue
+            cells = Counter(table.column(name))
+            for cell, place in _places(table, cells, categories).items():
+                if table.is_missing(cell):
+                    own.empty += cells[cell] if place < 0 else 0
+                    continue
+                own.filled += cells[cell]
+                if place < 0:
+                    own.unknown, own.example = own.unknown + cells[cell], own.example or cell
+
+    def _numbers(self, table: Table, column: Mapping[str, Any]) -> Any:
+        """The values of a column that is not categorical, with a row for each of the table's."""
+        name = column["name"]
+        if "width" in column:
+            return read_lists(table, name, column["width"])
+        if "cycles" in column:
+            forms = {plain_name(key): form for key, form in self.settings.date_formats.items()}
+            return read_days(table, name, forms.get(name, column["format"]))[:, None]
+        return Numbers(table, self.settings.decimal).read(name, _NEW_NUMBER_ADVICE)[:, None]
 
     def describe(self, learned: Learned) -> list[str]:
         columns = learned["columns"]
@@ -124,19 +177,17 @@ class Tabular(DataSource[CsvData]):
             "numeric columns": [c["name"] for c in columns if "mean" in c and "cycles" not in c],
             "dates": [each["name"] for each in columns if "cycles" in each],
             "categorical columns": [each["name"] for each in columns if "mean" not in each],
+            "left out as ids": learned.get("ids"),
             "left out, as they are empty or no value repeats": learned["unused"],
         }
         return [f"{kind}: {', '.join(names):.500}" for kind, names in kinds.items() if names]
 
 
 def _warn_if_altered(column: Mapping[str, Any], table: Table) -> None:
-    """pandas reads the word `None` as an empty cell, and a code such as `007` as a number."""
-    categories = column.get("categories", ())
+    """pandas reads the word `None` as an empty cell."""
     found = {_category(table, cell) for cell in table.columns.get(column["name"], ())}
-    unknown = {_as_number(cell) for cell in found.difference(categories)} - {None}
-    for category in categories:
-        is_emptied = "" in found and category in _EMPTY_TO_PANDAS
-        if category not in found and (is_emptied or _as_number(category) in unknown):
+    for category in column.get("categories", ()):
+        if category not in found and "" in found and category in _EMPTY_TO_PANDAS:
             warnings.warn(
                 f'the column "{column["name"]}" has a category "{category}", which pandas may have '
                 "read as something else; give predict the file's path, or read the file with "
@@ -146,11 +197,36 @@ def _warn_if_altered(column: Mapping[str, Any], table: Table) -> None:
             return
 
 
-def _as_number(cell: str) -> float | None:
-    try:
-        return float(cell)
-    except ValueError:
+def _places(table: Table, cells: Iterable[str], categories: Sequence[str]) -> dict[str, int]:
+    """Each cell's place among `categories`, or -1.
+
+    A program that saves a table again may write 3 for 03, or 1 for True. So a cell that is no
+    category takes the only one that means the same.
+    """
+    exact = {each: place for place, each in enumerate(categories)}
+    alike: dict[Decimal | None, int] = {None: -1}
+    for place, meaning in enumerate(map(_meaning, categories)):
+        alike[meaning] = -1 if meaning in alike else place
+    words = {cell: _category(table, cell) for cell in cells}
+    return {
+        cell: exact[word] if word in exact else alike.get(_meaning(word), -1)
+        for cell, word in words.items()
+    }
+
+
+def _meaning(word: str) -> Decimal | None:
+    if re.fullmatch(r"[-+]?\d+([.,]\d+)?", word):
+        return Decimal(word.replace(",", "."))
+    return Decimal(_YES_OR_NO[word]) if word in _YES_OR_NO else None
+
+
+def _list_stats(values: Any) -> dict[str, Any] | None:
+    each = [_numeric_stats(place[~np.isnan(place)], len(place)) for place in values.T]
+    if not any(each):
         return None
+    stats = [one or {"mean": 0.0, "std": 1.0, "has_gaps": True} for one in each]
+    found = {key: [one[key] for one in stats] for key in ("mean", "std")}
+    return found | {"width": len(stats), "has_gaps": any(one["has_gaps"] for one in stats)}
 
 
 def _numeric_stats(values: Any, rows: int) -> dict[str, Any] | None:

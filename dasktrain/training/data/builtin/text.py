@@ -15,7 +15,7 @@ import torch
 
 from dasktrain.errors import InputError
 from dasktrain.spec.data import TextData
-from dasktrain.training.data.builtin.files import read_text
+from dasktrain.training.data.builtin.files import read_lines
 from dasktrain.training.data.builtin.listing import FILE, list_files, new_files
 from dasktrain.training.data.builtin.source import DataSource, Learned, one_column
 from dasktrain.training.data.builtin.table import Table, plain_name
@@ -37,15 +37,18 @@ class Text(DataSource[TextData]):
     def new_pieces(
         self, path: str, learned: Sequence[Learned], size: int, kept: Sequence[str]
     ) -> Iterator[Table]:
-        if self.locate(path).is_file() and not self.settings.root:
+        is_table = self.locate(path).is_file() or self.settings.is_table(path)
+        if is_table and not self.settings.root:
             return self.read_pieces(path, [self.settings.text], size, kept)
         return map(self._with_texts, new_files(self, path, (".txt",), size, kept))
 
     def _with_texts(self, table: Table) -> Table:
         settings = self.settings
-        read = [read_text(Path(file), file, settings.encoding) for file in table.column(FILE)]
-        table.columns[plain_name(settings.text)] = [text for text, _ in read]
-        notes = [note for _, its_notes in read for note in its_notes]
+        notes: list[str] = []
+        table.columns[plain_name(settings.text)] = [
+            "".join(read_lines(Path(file), file, settings.encoding, notes))
+            for file in table.column(FILE)
+        ]
         more = [f"and so are {len(notes) - 1} more files"] if len(notes) > 1 else []
         return replace(table, notes=(*table.notes, *notes[:1], *more))
 
