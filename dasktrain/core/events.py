@@ -16,6 +16,10 @@ Status = Literal["unstarted", "running", "paused", "finished", "pruned", "error"
 Loss = Literal["process", "node", "blameless"]
 """Why an attempt was lost: its process died, its node failed, or the master took the trial back."""
 Metrics = dict[str, float]
+Stamp = tuple[int, int, str] | tuple[int, int, str, int]
+"""A file's size, times and hash, as `project/data_files.py` describes them."""
+Pin = tuple[str, str | None]
+"""A library's version and folder, as `project/libraries.py` describes them."""
 
 
 @dataclass(frozen=True)
@@ -51,8 +55,8 @@ class PipelineStored(Event):
     """The name of the folder under `code/`."""
     sources: dict[str, str]
     """The hash of each Python file."""
-    files: dict[str, tuple[int, int, str] | tuple[int, int, str, int]]
-    """The `Stamp` of each named data file, as `project/data_files.py` describes it."""
+    files: dict[str, Stamp]
+    """The named data files."""
     folders: dict[str, list[dict[str, Any]]]
     """What each step's `models_folder` held."""
     redo: list[str] = field(default_factory=list)
@@ -67,6 +71,19 @@ class PipelineStored(Event):
     """`set` has given a finished search more trials, so the next master raises the revision."""
     settled: list[Settled] = field(default_factory=list)
     """The samplers and pruners of `pipeline` that were written as `auto`."""
+    commit: str | None = None
+    """The git commit that the project had checked out."""
+    edits: str | None = None
+    """A hash of the accepted changes to files that trials had read, if there were any."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class InputsSeen(Event):
+    """Files that trials have read, and libraries that their code imports. `None` forgets one."""
+
+    files: dict[str, Stamp | None] = field(default_factory=dict)
+    libraries: dict[str, dict[str, Pin | None]] = field(default_factory=dict)
+    """By step and distribution."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -202,6 +219,17 @@ class AttemptStarted(TrialEvent):
 
 
 @dataclass(frozen=True, kw_only=True)
+class EnvironmentSeen(TrialEvent):
+    """What an attempt has imported. It comes before the checkpoint or result that rests on it."""
+
+    python: str
+    packages: dict[str, str]
+    """The version of each distribution."""
+    direct: list[str]
+    """Those that the user's code imports itself."""
+
+
+@dataclass(frozen=True, kw_only=True)
 class Reported(TrialEvent):
     time: float
     epoch: int
@@ -260,7 +288,7 @@ class TrialEnded(TrialEvent):
     beside_checkpoint: bool = False
     """The trial failed and keeps its checkpoint, so the delivery goes to a folder of its own."""
     unhashed_code: str | None = None
-    """A file of the user's code that the trial ran, and that its fingerprint does not cover."""
+    """Up to format 2: a file of the user's code that the trial ran, and that nothing has hashed."""
     by_request: bool = False
     """The user has stopped this one trial, so no update makes it run again."""
     lacks_objective: bool = False

@@ -3,18 +3,22 @@
 from __future__ import annotations
 
 import posixpath
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import TypeVar
 
 from dasktrain.core import events
 from dasktrain.core.events import Status
 from dasktrain.core.step_state import StepState
 from dasktrain.core.trial_state import TrialState
+from dasktrain.project.libraries import is_same_version, may_differ
 from dasktrain.search import ranking
 from dasktrain.spec.pipeline import PipelineSpec
 from dasktrain.spec.plain import digest
 from dasktrain.spec.plan import FolderModel, StepPlan, plan_steps
+
+Value = TypeVar("Value")
 
 
 @dataclass(frozen=True)
@@ -37,14 +41,15 @@ class Inputs:
 
     @cached_property
     def content(self) -> str:
-        """A hash of the code and the named data files."""
-        return digest(self.stored.sources, {k: file[2] for k, file in self.stored.files.items()})
+        """A hash of the code, the named data files, and accepted changes to other files."""
+        named = {name: stamp[2] for name, stamp in self.stored.files.items()}
+        return digest(self.stored.sources, named, *filter(None, [self.stored.edits]))
 
     @cached_property
     def versions(self) -> dict[str, str]:
         """The two halves of `content`, by what messages call them."""
         data = {name: file[2] for name, file in self.stored.files.items()}
-        return {"code": digest(self.stored.sources), "data": digest(data)}
+        return {"code": digest(self.stored.sources), "data": digest(data, self.stored.edits)}
 
     def unhashed(self, paths: Iterable[str]) -> list[str]:
         """Those of these absolute paths that are no named file, by their names from the project.
@@ -75,6 +80,14 @@ class RunState:
     """The last revision at which every step began anew, since the run held no results."""
     retried: int = 0
     """The last revision that asked for failed trials to be tried again."""
+    files_read: dict[str, events.Stamp] = field(default_factory=dict)
+    """The files that trials have read, other than the snapshot's and the named ones."""
+    read_earlier: dict[str, dict[str, events.Stamp]] = field(default_factory=dict)
+    """`files_read` as it last was under each earlier `Inputs.content`."""
+    libraries: dict[str, dict[str, events.Pin]] = field(default_factory=dict)
+    """By step, the version of each distribution that its code imports."""
+    has_new_libraries: bool = False
+    """Whether `--keep-results` or `--redo` has ever accepted another version."""
     inputs_at: dict[int, Inputs] = field(default_factory=dict)
     """The inputs of each revision."""
 
@@ -121,19 +134,43 @@ class RunState:
     def outdated(self, trial: TrialState) -> str | None:
         """The mark of a trial that the run would not make the same way now, as in "older code"."""
         changes = self.changes_since(trial)
+        if self.has_new_libraries and self._used_other_libraries(trial):
+            changes.append("libraries")
         return f"older {' and '.join(changes)}" if changes else None
+
+    def _used_other_libraries(self, trial: TrialState) -> bool:
+        steps = (
+            s
+            for s in self.steps.values()
+            if trial in (s.trials.get(trial.number), s.set_aside.get(trial.number))
+        )
+        pins = next((self.libraries.get(step.name, {}) for step in steps), {})
+        return any(
+            not is_same_version(seen.packages[name], pins[name][0])
+            for each in trial.trainings
+            for seen in each.environments
+            for name in seen.direct
+            if name in pins and not may_differ(name, self.inputs.pipeline.may_differ)
+        )
 
     def apply(self, event: events.Event) -> None:
         match event:
             case events.PipelineStored():
                 if event.revision != self.revision:
                     self.status = "unstarted"
+                    self._leave_inputs_for(event)
                 self.inputs = self.inputs_at[event.revision] = Inputs(event)
                 self.redone |= dict.fromkeys(event.redo, event.revision)
                 self.restarted = event.revision if event.restart else self.restarted
                 self.retried = event.revision if event.retry_failed else self.retried
                 for step in event.pipeline["steps"]:
                     self.steps.setdefault(step["name"], StepState(step["name"]))
+            case events.InputsSeen():
+                _update(self.files_read, event.files)
+                for name, pins in event.libraries.items():
+                    known = self.libraries.setdefault(name, {})
+                    self.has_new_libraries |= not known.keys().isdisjoint(pins)
+                    _update(known, pins)
             case events.JobSubmitted():
                 self.jobs[event.name] = event
             case events.JobEnded():
@@ -146,6 +183,18 @@ class RunState:
                 self.status, self.message, self.end_time = event.status, event.message, event.time
             case _:
                 raise AssertionError(f"{event} is not about a run")
+
+    def _leave_inputs_for(self, event: events.PipelineStored) -> None:
+        if self.files_read:
+            self.read_earlier[self.inputs.content] = dict(self.files_read)
+        if self.begins_anew_with(event):
+            self.files_read, self.read_earlier, self.libraries = {}, {}, {}
+        for name in event.redo:
+            self.libraries.pop(name, None)
+
+    def begins_anew_with(self, event: events.PipelineStored) -> bool:
+        """Whether no trial so far outlasts this update."""
+        return event.restart or self.steps.keys() <= set(event.redo)
 
     def is_current(self, name: str) -> bool:
         """Whether the step has caught up with the last update. Until then it ranks nothing."""
@@ -162,6 +211,14 @@ class RunState:
         if step.status == "finished":
             return [step.trials[number] for number in step.kept]
         return best_of(self.inputs.plans[name], list(step.trials.values()))
+
+
+def _update(known: dict[str, Value], changes: Mapping[str, Value | None]) -> None:
+    for name, value in changes.items():
+        if value is None:
+            known.pop(name, None)
+        else:
+            known[name] = value
 
 
 def keep_rule(plan: StepPlan) -> ranking.Keep:

@@ -128,7 +128,9 @@ class TrialState:
     fingerprint: str | None = None
     reused_from: str | None = None
     unhashed_code: str | None = None
-    """A file of the user's code that the trial ran, and that its fingerprint does not cover."""
+    """As in `TrialEnded`."""
+    environments: tuple[events.EnvironmentSeen, ...] = ()
+    """Those of the attempts whose work the trial's checkpoint or result holds."""
     version: int = 0
     """Goes up with every change, so that views render only the trials that have changed."""
 
@@ -254,6 +256,8 @@ class TrialState:
         match event:
             case events.AttemptStarted():
                 self._start(event)
+            case events.EnvironmentSeen():
+                self.environments += (event,)
             case events.Reported():
                 self._add_report(event)
             case events.Progressed():
@@ -335,7 +339,7 @@ class TrialState:
         self.was_stopped_by_request = self.is_as_paused = self.lacks_objective = False
         self.weights_fate, self.reused_from, self.pruned_by = WeightsFate.INTACT, None, None
         if self.checkpoint is None:
-            self.history = []
+            self.history, self.environments = [], ()
             self.curve = self.curve if self.retraining else {}
 
     def _start(self, event: events.AttemptStarted) -> None:
@@ -347,6 +351,7 @@ class TrialState:
             )
         )
         saved = self.checkpoint
+        self.environments = self.environments if saved else ()
         if saved is None or self.work.rewinds_history:
             self.history = [r for r in self.history if saved and r["epoch"] <= saved.position.epoch]
 
@@ -394,6 +399,7 @@ class TrialState:
         self.weights = self.checkpoint = None
         self.performance, self.history = earlier.performance, earlier.history
         self.end_time, self.trained = earlier.end_time, earlier.trained
+        self.environments = earlier.environments
         self.snapshot, self.fingerprint = earlier.snapshot, earlier.fingerprint
         self.curve, self.revision, self.lacks_objective = earlier.curve, earlier.revision, False
         for part, as_it_was in zip(self.parts, earlier.parts, strict=True):
