@@ -14,7 +14,7 @@ import os
 import shutil
 import stat
 import time
-from collections.abc import Callable, Container, Iterator, Mapping
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Literal, TypeVar
 
@@ -24,6 +24,7 @@ FULL = (errno.ENOSPC, errno.EDQUOT)
 TRANSIENT = (errno.ESTALE, errno.EIO)
 """Network mounts give these now and then."""
 RETRY_SECONDS = (0.01, 0.1, 0.5, 1, 2, 4, 8, 16)
+_LONGEST_NAME = 255
 _FOLDER = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
 
 
@@ -41,7 +42,10 @@ def retried(action: Callable[[], Result]) -> Result:
 
 def partial_name(path: Path) -> Path:
     """The hidden path beside `path` that holds its new content until that is complete."""
-    return path.with_name(f".{path.name.lstrip('.')}.partial")
+    name = os.fsencode(path.name.lstrip("."))
+    if len(name) > _LONGEST_NAME - len("..partial"):
+        name = hashlib.sha256(name).hexdigest().encode()
+    return path.with_name(f".{os.fsdecode(name)}.partial")
 
 
 @contextlib.contextmanager
@@ -130,6 +134,40 @@ def set_time_and_mode(path: Path, mtime_ns: int, *, executable: bool) -> None:
         os.utime(path, ns=(mtime_ns, mtime_ns))
         if executable:
             path.chmod(path.stat().st_mode | stat.S_IXUSR)
+
+
+def audience(mode: int, needed: int = stat.S_IROTH) -> int:
+    """The permission bits of those to whom `mode` grants `needed`: all, the group or the owner."""
+    return 0o777 if mode & needed else 0o770 if mode & needed << 3 else 0o700
+
+
+def restrict(path: Path, allowed: int) -> None:
+    mode = stat.S_IMODE(path.stat().st_mode)
+    if closed := mode & 0o777 & ~allowed:
+        with contextlib.suppress(PermissionError):  # a file system that stores no modes
+            path.chmod(mode & ~closed)
+
+
+def restrict_like(copy: Path, source: Path, folders: Iterable[Path] = ()) -> None:
+    """Close `copy` to whoever cannot read `source`, or cannot enter one of `folders`."""
+    allowed, group = 0o777, copy.stat().st_gid
+    for path, needed in ((source, stat.S_IROTH), *((each, stat.S_IXOTH) for each in folders)):
+        status = path.stat()
+        its = audience(status.st_mode, needed)
+        allowed &= 0o700 if its == 0o770 and status.st_gid != group else its
+    restrict(copy, allowed)
+
+
+def folders_only_above(source: Path, copy: Path) -> list[Path]:
+    """The folders that guard `source`, and not `copy`."""
+    return list(set(source.resolve().parents) - set(copy.resolve().parents))
+
+
+def copy_file(source: str | Path, target: str | Path, folders: Iterable[Path] = ()) -> None:
+    """Copy a file, for no more readers than it has in `folders`."""
+    Path(target).touch()
+    restrict_like(Path(target), Path(source), folders)
+    shutil.copyfile(source, target)
 
 
 def is_remnant(copy: Path, source: Path) -> bool:
@@ -224,20 +262,20 @@ def _empty(folder: Path, errors: list[OSError]) -> None:
         os.close(here)
 
 
+def link_file(source: str | Path, target: str | Path) -> None:
+    try:
+        os.link(source, target)
+    except OSError:
+        copy_file(source, target)
+
+
 def link_or_copy(source: Path, target: Path) -> None:
     """Make `target` a hard link to a file, or a folder of hard links. Copy if linking fails."""
-
-    def place(existing: str | Path, new: str | Path) -> None:
-        try:
-            os.link(existing, new)
-        except OSError:
-            shutil.copyfile(existing, new)
-
     with replacing(target, durable=True) as partial:
         if source.is_dir():
-            shutil.copytree(source, partial, copy_function=place)
+            shutil.copytree(source, partial, copy_function=link_file)
         else:
-            place(source, partial)
+            link_file(source, partial)
 
 
 def sha256_of(path: Path) -> str:

@@ -6,17 +6,19 @@ import asyncio
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
+from typing import TypeVar
+
+Result = TypeVar("Result")
 
 
-def in_daemon_thread(work: Callable[[], None]) -> asyncio.Future[None]:
+def in_daemon_thread(work: Callable[[], Result]) -> asyncio.Future[Result]:
     """Like `asyncio.to_thread`, whose threads Python waits for as it exits."""
-    future: Future[None] = Future()
+    future: Future[Result] = Future()
     future.set_running_or_notify_cancel()
 
     def run() -> None:
         try:
-            work()
-            future.set_result(None)
+            future.set_result(work())
         except Exception as error:
             future.set_exception(error)
 

@@ -84,6 +84,8 @@ def _conditions(plan: StepPlan, work: Work) -> list[Any]:
     objective = next(iter(plan.objectives.items()), None) if picks_best_epoch else None
     # A later key counts only where it is used, so that released fingerprints stay as they are.
     later: dict[str, Any] = {"processes": plan.step.processes} if plan.step.processes else {}
+    if plan.pipeline.env:
+        later["env"] = plan.pipeline.env
     if scores_best_report(plan, work):
         later["best_by"] = next(iter(plan.objectives.items()))
     return [evaluates, plan.needs_parent_weights, objective, *sorted(later.items())]

@@ -28,9 +28,11 @@ from dasktrain.master.config import MasterConfig, Observer
 from dasktrain.master.ledger import Ledger
 from dasktrain.master.reuse import unhashed_code_warning
 from dasktrain.nodes import credentials
+from dasktrain.nodes.options import Options
 from dasktrain.project.snapshot import source_reader
 from dasktrain.protocol.variables import Variables
 from dasktrain.protocol.wire import Preload
+from dasktrain.spec.credentials import credential_variables
 from dasktrain.spec.plan import StepPlan
 from dasktrain.spec.settling import describe_settled
 from dasktrain.spec.steering import what_was_set
@@ -205,6 +207,7 @@ class _Launch:
         unhashed = {trial.unhashed_code for trial in trials if trial.unhashed_code}
         for warning in (*findings.warnings, *map(unhashed_code_warning, sorted(unhashed))):
             ledger.say_once(warning)
+        _name_credentials_that_stay(ledger, options)
         config = MasterConfig(
             options=options,
             offer=offer,
@@ -262,6 +265,17 @@ class _Launch:
                 )
 
 
+def _name_credentials_that_stay(ledger: Ledger, options: Options) -> None:
+    pipeline = ledger.run.inputs.pipeline
+    inherit = options.submits_jobs and pipeline.queues and pipeline.queues.system == "slurm"
+    names = sorted(credential_variables(os.environ).keys() - pipeline.secrets)
+    if names and options.mode == "master" and not inherit:
+        ledger.say(
+            f"Note: other nodes do not get {', '.join(names)} from here; if trials need one, list "
+            "it in the pipeline's secrets"
+        )
+
+
 def _interruption(number: int) -> Interrupted:
     return Interrupted(signal.Signals(number).name, 130 if number == signal.SIGINT else 143)
 
@@ -296,11 +310,17 @@ def _store(
 ) -> JournalWriter:
     """Finish what a killed master left half done, then write the snapshot and the new inputs."""
     folder = reader.folder
+    if candidate and (written := candidate.source.file or candidate.source.script):
+        disk.restrict_like(folder.root, written)  # most of a run's files repeat the pipeline
     journal = JournalWriter(folder.reports, "run", reader.run_journal.offset)
+    if not folder.gitignore.exists():
+        disk.write(folder.gitignore, "*\n", durable=True)
     if run:
         deliveries.recover(folder, run)
     if candidate and not folder.snapshot(candidate.snapshot.name).exists():
         candidate.snapshot.write(folder.snapshot(candidate.snapshot.name), sync=True)
+    elif candidate:
+        candidate.snapshot.restrict(folder.snapshot(candidate.snapshot.name))
     if change:
         journal.append(change)
         journal.sync()

@@ -31,7 +31,9 @@ def load(pipeline: str | os.PathLike[str], overrides: Iterable[str] = ()) -> Pip
     else:
         project = path.absolute().parent.resolve()
         name = project.name if path.stem == "pipeline" else path.stem
-        source = PipelineSource(document=read_file(path), project=project, default_name=name)
+        source = PipelineSource(
+            document=read_file(path), project=project, default_name=name, file=path.absolute()
+        )
     return with_overrides(source, overrides)
 
 

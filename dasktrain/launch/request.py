@@ -19,6 +19,8 @@ class PipelineSource:
     default_name: str
     objects: Mapping[str, bytes] = field(default_factory=dict)
     """The pickles of the functions and other objects in a pipeline that was built in Python."""
+    file: Path | None = None
+    """The pipeline's file, unless it was built in Python."""
     script: Path | None = None
     """The script that built the pipeline. What it defines travels in `objects`."""
 

@@ -1,44 +1,72 @@
-"""`backup`: copying the run in the background, after each step and at the end."""
+"""`backup`: copying the run in the background, now and then, after each step and at the end."""
 
 from __future__ import annotations
 
 import asyncio
+import time
 from pathlib import Path
 
+from dasktrain import disk
 from dasktrain.master.ledger import Ledger
+from dasktrain.store.backup import Backup, Frozen
 from dasktrain.threads import in_daemon_thread
+
+_POLL_SECONDS = 0.25
 
 
 class Backups:
     def __init__(self, ledger: Ledger) -> None:
         self._ledger = ledger
-        self._last: asyncio.Future[None] | None = None
+        self._copying: asyncio.Future[None] | None = None
+        self._is_due = False
+        self._began = time.monotonic()
+        self._problem: str | None = None
 
     def start(self) -> None:
-        """Copy the steps that have ended, after any copy that is still under way."""
-        run, url = self._ledger.run, self._ledger.run.inputs.pipeline.backup
-        if url and not run.inputs.stored.smoke:
-            running = run.status == "running"
-            steps = [name for name in run.steps if not running or run.is_finished(name)]
-            self._last = asyncio.ensure_future(self._copy(self._last, url, steps))
+        """Copy the run, after any copy that is still under way."""
+        self._is_due = True
+        if self._copying is None or self._copying.done():
+            self._copying = asyncio.ensure_future(self._copy_while_due())
+
+    async def keep_fresh(self) -> None:
+        run = self._ledger.run
+        while run.status == "running":
+            if time.monotonic() - self._began >= run.inputs.pipeline.backup_seconds:
+                self.start()
+            await asyncio.sleep(_POLL_SECONDS)
 
     async def finish(self) -> None:
-        if self._last:
-            await self._last
+        if self._copying:
+            await self._copying
 
-    async def _copy(self, before: asyncio.Future[None] | None, url: str, steps: list[str]) -> None:
-        from dasktrain.store.backup import Backup
+    async def _copy_while_due(self) -> None:
+        ledger = self._ledger
+        while self._is_due:
+            self._is_due, self._began = False, time.monotonic()
+            url, problem = ledger.run.inputs.pipeline.backup, None
+            if not url or ledger.run.inputs.stored.smoke:
+                return
+            try:
+                for name in await self._copy(url):
+                    ledger.say_once(f"{url} cannot hold the name of {name}, so it lacks that file")
+                ledger.log(f"backed up to {url}")
+            except Exception as error:  # each of fsspec's file systems has exceptions of its own
+                problem = f"the backup to {url} failed, and the run is unharmed: {error}"
+                is_repeated = problem == self._problem and ledger.run.status == "running"
+                (ledger.log if is_repeated else ledger.say)(problem)
+            self._problem = problem
 
-        if before:
-            await before
-        run = self._ledger.run
-        backup = Backup(
-            self._ledger.folder, url, Path(run.inputs.stored.project), repr(run.start_time)
-        )
+    async def _copy(self, url: str) -> list[str]:
+        ledger, run = self._ledger, self._ledger.run
+        backup = Backup(ledger.folder, url, Path(run.inputs.stored.project), repr(run.start_time))
+        steps = list(run.steps)
+        # A store that hangs must not keep an interrupted master from exiting.
+        if run.status != "running":
+            return await in_daemon_thread(lambda: backup.copy(steps))
+        frozen = Frozen(ledger.folder, {name for name in steps if not run.is_finished(name)})
         try:
-            # A store that hangs must not keep an interrupted master from exiting.
-            await in_daemon_thread(lambda: backup.copy(steps))
-        except Exception as error:  # each of fsspec's file systems has exceptions of its own
-            self._ledger.say(f"the backup to {url} failed, and the run is unharmed: {error}")
-        else:
-            self._ledger.log(f"backed up to {url}")
+            if error := await asyncio.wrap_future(ledger.after_sync(frozen.fill)):
+                raise error
+            return await in_daemon_thread(lambda: backup.copy(steps, frozen))
+        finally:
+            await asyncio.to_thread(disk.remove, frozen.folder.root, ignore_errors=True)

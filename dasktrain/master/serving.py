@@ -145,6 +145,7 @@ class Master:
         for work in (self._show(), self._take_requests(steps), cluster.watch()):
             self._start(work)
         self._start(self._tracking.keep_sending())
+        self._start(self._backups.keep_fresh())
         if self._leftover_jobs is not None:
             self._start(self._leftover_jobs.close())
         if config.offer:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
 import itertools
 import os
@@ -17,6 +18,7 @@ from dasktrain.errors import InputError
 from dasktrain.project.code import OBJECTS
 from dasktrain.project.command_files import CommandFiles
 from dasktrain.project.markers import FOREIGN_FOLDER_MARKERS
+from dasktrain.spec.credentials import is_credential_file
 from dasktrain.spec.plain import digest
 from dasktrain.spec.work import CommandWork
 
@@ -29,6 +31,7 @@ _MAX_UPPER_FOLDERS = 500
 class Snapshot:
     sources: Mapping[str, bytes]
     objects: Mapping[str, bytes]
+    project: Path
 
     @classmethod
     def take(
@@ -48,16 +51,19 @@ class Snapshot:
             if path == skip or any(path.is_relative_to(project / name) for name in writable):
                 continue
             try:
-                content = sources[path.relative_to(project).as_posix()] = path.read_bytes()
+                content = path.read_bytes()
             except OSError as error:
                 raise InputError(f"{path}: cannot be read: {error.strerror}") from None
+            if is_credential_file(name := path.relative_to(project).as_posix(), content):
+                continue
+            sources[name] = content
             size += len(content)
             if len(sources) > MAX_FILES or size > MAX_BYTES:
                 raise InputError(
                     f"{project} holds over {MAX_FILES:,} files of code or {MAX_BYTES >> 20} MB of "
                     "them; give the pipeline a folder of its own, or list the rest in .gitignore"
                 )
-        return cls(sources, objects)
+        return cls(sources, objects, project)
 
     @cached_property
     def hashes(self) -> dict[str, str]:
@@ -71,9 +77,21 @@ class Snapshot:
         pickles = {f"{OBJECTS}/{name}": content for name, content in self.objects.items()}
         with disk.replacing(target, durable=sync) as partial:
             partial.mkdir()
+            usual = partial.stat().st_mode
+            disk.restrict(partial, 0o700)
             for name, content in {**self.sources, **pickles}.items():
                 (partial / name).parent.mkdir(parents=True, exist_ok=True)
                 (partial / name).write_bytes(content)
+            self.restrict(partial)
+            with contextlib.suppress(PermissionError):  # a file system that stores no modes
+                partial.chmod(usual)
+
+    def restrict(self, stored: Path) -> None:
+        """Close each stored file to whoever cannot read the project's."""
+        for name in self.sources:
+            source, copy = self.project / name, stored / name
+            with contextlib.suppress(FileNotFoundError):  # the master names a copy that is gone
+                disk.restrict_like(copy, source, disk.folders_only_above(source, copy))
 
 
 def source_reader(snapshot: Path) -> Callable[[str], bytes | None]:

@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
+import errno
+import hashlib
 import json
+import os
 import posixpath
-import shutil
+import secrets
 import tempfile
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +22,8 @@ from dasktrain.store.layout import RunFolder
 
 MANIFEST = ".backup.json"
 """In a backup: the run that it belongs to, and the stamps of both copies of each file."""
+_LONGEST_KEY = 1024
+"""In bytes, in S3 and the other object stores."""
 
 
 def open_target(url: str, project: Path) -> tuple[Any, str]:
@@ -39,6 +45,42 @@ def check_target(url: str, project: Path, folder: RunFolder) -> None:
         raise InputError("lies in the run folder itself; name a place outside it")
 
 
+def _trees(folder: RunFolder, step: str) -> list[Path]:
+    return [folder.workers(step), folder.archive(step), folder.step_output(step)]
+
+
+class Frozen:
+    """The steps that are still changing, as of one moment: hard links, and the journals so far.
+
+    Make it between two events, and call `fill` once their file work is done, and before any other.
+    """
+
+    def __init__(self, folder: RunFolder, steps: Collection[str]) -> None:
+        self.steps, self._live = steps, folder
+        self.folder = RunFolder(folder.incoming / f"backup-{secrets.token_hex(8)}")
+        journals = (folder.reports, *map(folder.step_reports, steps))
+        self._sizes = {path: path.stat().st_size for path in journals if path.exists()}
+
+    def fill(self) -> OSError | None:
+        """Returns its error, which must not end the run."""
+        try:
+            for tree in (tree for step in self.steps for tree in _trees(self._live, step)):
+                for path in (tree / name for name, _ in disk.walk(tree) if name != REPORTS):
+                    with contextlib.suppress(FileNotFoundError):  # a view that is being replaced
+                        disk.link_file(path, self._place_for(path))
+            for journal, size in self._sizes.items():
+                disk.copy_file(journal, copy := self._place_for(journal))
+                os.truncate(copy, size)
+        except OSError as error:
+            return error
+        return None
+
+    def _place_for(self, path: Path) -> Path:
+        place = self.folder.root / self._live.relative(path)
+        place.parent.mkdir(parents=True, exist_ok=True)
+        return place
+
+
 class Backup:
     """A run's backup. A file is sent if either copy has changed since it was last sent."""
 
@@ -48,41 +90,68 @@ class Backup:
         self._project = project
         self._run_id = run_id
 
-    def copy(self, steps: Iterable[str]) -> None:
-        """Copy the run's own files and those of `steps`, whose files must not change meanwhile."""
-        target = _Target(*open_target(self._url, self._project))
+    def copy(self, steps: Iterable[str], frozen: Frozen | None = None) -> list[str]:
+        """Copy the run's own files and those of `steps`, which must be unchanging or `frozen`.
+
+        Returns the files whose names the target cannot hold.
+        """
+        target = _Target(*open_target(self._url, self._project), self._folder)
         if target.is_local and Path(target.root).resolve() == self._folder.root:
             raise InputError("this run folder is that backup itself; copy it, and resume the copy")
         there = target.listing()
         sent = self._claim(target, there)
-        folder = self._folder
-        trees = [folder.code, folder.logs]
-        for step in steps:
-            trees += [folder.workers(step), folder.archive(step), folder.step_output(step)]
-        paths = [tree / name for tree in trees for name, _ in disk.walk(tree)]
-        paths += [
-            folder.pipeline,
-            folder.html_report,
-            folder.output / "reports.json",
-            folder.reports,
-        ]
-        current = {}
-        # The journals go last, so that no event in the backup names a file that is not there yet.
-        for path in sorted(paths, key=lambda path: (path.name == REPORTS, path == folder.reports)):
-            if _is_partial(path.name) or not path.exists():
+        sources, trees = self._sources(steps, frozen)
+        gone = [name for name in sent if name.startswith(trees) and name not in sources]
+        folders = {str(above) for name in sources for above in Path(name).parents} if gone else ()
+        for name in gone:  # a file that has become a folder, or the reverse, is in the way
+            if name in folders or not sources.keys().isdisjoint(map(str, Path(name).parents)):
+                target.remove(name)
+        current, replaced, unfit = {}, [], []
+        for name, path in sources.items():
+            if not path.exists():
                 continue
-            name = folder.relative(path)
-            current[name] = list(disk.stamp_of(path.stat()))
-            if name not in there or sent.get(name) != [current[name], there[name]]:
-                target.put(name, path)
-        covered = tuple(f"{folder.relative(tree)}/" for tree in trees)
-        for name in [name for name in sent if name.startswith(covered) and name not in current]:
+            status = path.stat()  # not its change time, which a hard link moves
+            current[name] = [status.st_size, status.st_mtime_ns, status.st_mode, status.st_ino]
+            if name in there and sent.get(name) == [current[name], there[name]]:
+                continue
+            if not target.prepare(name, path):
+                unfit.append(name)
+            elif name in there or path.name == REPORTS:
+                replaced.append(name)
+            else:
+                target.commit(name, path)
+        # Until here the earlier backup is whole. The journals go last, so that no event names a
+        # file that is not there yet.
+        for name in sorted(replaced, key=lambda name: (name.endswith(REPORTS), name == REPORTS)):
+            target.commit(name, sources[name])
+        there = target.listing()
+        for name in gone:
             if name in there:
                 target.remove(name)
             del sent[name]
-        there = target.listing()
         sent |= {name: [stamp, there.get(name)] for name, stamp in current.items()}
         self._write_manifest(target, sent)
+        return unfit
+
+    def _sources(
+        self, steps: Iterable[str], frozen: Frozen | None
+    ) -> tuple[dict[str, Path], tuple[str, ...]]:
+        """The files to have in the backup, by their names, and the folders that they fill."""
+        live = self._folder
+        trees = {live.relative(tree): tree for tree in (live.code, live.logs)}
+        for step in steps:
+            origin = frozen.folder if frozen and step in frozen.steps else live
+            trees |= {origin.relative(tree): tree for tree in _trees(origin, step)}
+        sources = {
+            f"{top}/{name}": tree / name
+            for top, tree in trees.items()
+            for name, _ in disk.walk(tree)
+            if not _is_partial(posixpath.basename(name))
+        }
+        loose = (live.gitignore, live.pipeline, live.html_report, live.output / "reports.json")
+        sources |= {live.relative(path): path for path in loose if path.exists()}
+        sources[REPORTS] = (frozen.folder if frozen else live).reports
+        return sources, tuple(f"{top}/" for top in trees)
 
     def _claim(self, target: _Target, there: Mapping[str, object]) -> dict[str, list[Any]]:
         """Check that the target is this run's or empty, and return the files already sent."""
@@ -108,24 +177,38 @@ class Backup:
 
     def _write_manifest(self, target: _Target, sent: dict[str, list[Any]]) -> None:
         content = json.dumps({"run": self._run_id, "home": str(self._folder.root), "files": sent})
-        with tempfile.NamedTemporaryFile() as file:
-            file.write(content.encode())
-            file.flush()
-            target.put(MANIFEST, Path(file.name))
+        with tempfile.TemporaryDirectory() as scratch:
+            (file := Path(scratch, MANIFEST)).write_text(content)
+            target.prepare(MANIFEST, file)
+            target.commit(MANIFEST, file)
 
 
 class _Target:
     """A backup's folder. It uses none of fsspec's calls that take `*`, `?` and `[` as patterns."""
 
-    def __init__(self, filesystem: Any, root: str) -> None:
+    def __init__(self, filesystem: Any, root: str, run: RunFolder) -> None:
+        from fsspec import AbstractFileSystem
+
         self._filesystem, self.root = filesystem, root.rstrip("/")
         self.is_local = "file" in filesystem.protocol
+        self._is_object_store = (
+            filesystem.async_impl or type(filesystem).mv is AbstractFileSystem.mv
+        )
+        """There an upload is atomic, and a rename is not."""
+        self._guards = disk.folders_only_above(run.reports, Path(root, REPORTS))
 
     def listing(self) -> dict[str, list[Any]]:
         """Each file that is there, with its size and whatever else shows that it has changed."""
         self._filesystem.invalidate_cache()
+        try:
+            listed = self._filesystem.find(self.root, detail=True)
+        except PermissionError:
+            if "s3" not in self._filesystem.protocol:
+                raise
+            # s3fs asks whether an empty prefix is an object, which a policy for `prefix/*` denies.
+            listed = self._filesystem.find(self.root, detail=True, prefix=MANIFEST)
         found = {}
-        for path, about in self._filesystem.find(self.root, detail=True).items():
+        for path, about in listed.items():
             if not path.endswith("/"):  # an object store's marker for a folder
                 version = about.get("ETag") or about.get("etag") or about.get("mtime")
                 found[path.removeprefix(f"{self.root}/")] = [about["size"], str(version)]
@@ -135,23 +218,48 @@ class _Target:
         return bytes(self._filesystem.cat_file(f"{self.root}/{name}"))
 
     def remove(self, name: str) -> None:
-        self._filesystem.rm_file(f"{self.root}/{name}")
+        with contextlib.suppress(FileNotFoundError, NotADirectoryError, IsADirectoryError):
+            self._filesystem.rm_file(f"{self.root}/{name}")
 
-    def put(self, name: str, source: Path) -> None:
-        """Store a file so that an interruption leaves the previous one intact."""
-        from fsspec import AbstractFileSystem
+    def prepare(self, name: str, source: Path) -> bool:
+        """Do all that can be done while the earlier file stays. False if the name does not fit."""
+        path, partial = self._paths(name)
+        try:
+            if self.is_local:
+                disk.make_folder(Path(path).parent, durable=True)
+                disk.remove(Path(partial))
+                disk.copy_file(source, partial, self._guards)
+                disk.sync(Path(partial))
+            elif self._filesystem.async_impl:  # here `makedirs` would try to create the bucket
+                return len(path.partition("/")[2].encode()) <= _LONGEST_KEY
+            else:
+                self._filesystem.makedirs(posixpath.dirname(path), exist_ok=True)
+                if not self._is_object_store:
+                    self._filesystem.put_file(str(source), partial)
+        except UnicodeEncodeError:
+            return False
+        except OSError as error:
+            if error.errno != errno.ENAMETOOLONG:
+                raise
+            return False
+        return True
 
-        filesystem, path = self._filesystem, f"{self.root}/{name}"
+    def commit(self, name: str, source: Path) -> None:
+        """Put a prepared file in place, whole or not at all."""
+        path, partial = self._paths(name)
         if self.is_local:
-            with disk.replacing(Path(path), durable=True) as partial:
-                shutil.copyfile(source, partial)
-            return
-        filesystem.makedirs(posixpath.dirname(path), exist_ok=True)
-        if filesystem.async_impl or type(filesystem).mv is AbstractFileSystem.mv:
-            filesystem.put_file(str(source), path)  # an object store, where an upload is atomic
+            if os.path.isdir(path):
+                disk.remove(Path(path))
+            os.replace(partial, path)
+            disk.sync(Path(path).parent)
+        elif self._is_object_store:
+            self._filesystem.put_file(str(source), path)
         else:
-            filesystem.put_file(str(source), f"{path}.partial")
-            filesystem.mv(f"{path}.partial", path)
+            self._filesystem.mv(partial, path)
+
+    def _paths(self, name: str) -> tuple[str, str]:
+        path, short = f"{self.root}/{name}", hashlib.sha256(os.fsencode(name)).hexdigest()[:16]
+        return path, f"{posixpath.dirname(path)}/.{short}.partial"
 
 
 def _is_partial(name: str) -> bool:
