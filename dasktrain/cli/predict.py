@@ -20,6 +20,7 @@ from dasktrain.spec.data import READING_KEYS
 from dasktrain.spec.settings import suggest
 from dasktrain.spec.work import work_of
 from dasktrain.spec.yaml_file import read_text
+from dasktrain.store.layout import refuse_as_output
 from dasktrain.views.cells import as_cell, as_copied_cell
 from dasktrain.views.plans import count
 
@@ -48,8 +49,9 @@ def write_predictions(
     record, reading = _chosen(run, step, number), _reading_keys(overrides)
     stored = run[record.step_name]._describer.run.inputs.stored
     is_data = any(output.resolve() == Path(stored.project, name).resolve() for name in stored.files)
-    if is_data or (output.exists() and output.resolve().is_relative_to(run.folder / "output")):
-        raise InputError(f"{output} is a data file or a result of the run; give -o another path")
+    if is_data:
+        raise InputError(f"{output} is a data file of the run; give -o another path")
+    refuse_as_output(output, "-o")
     notes: list[str] = []
     name, total = f"{record.step_name} #{record.worker_id}", -1
     try:

@@ -15,6 +15,7 @@ from dasktrain.errors import InputError
 from dasktrain.launch.request import PipelineSource
 from dasktrain.project import data_files
 from dasktrain.project.snapshot import Snapshot
+from dasktrain.protocol.masking import Mask
 from dasktrain.spec.dependencies import RUN_FOLDER, parent_names
 from dasktrain.spec.pipeline import PipelineSpec
 from dasktrain.spec.plan import FolderModel, StepPlan, commands_of, plan_steps
@@ -131,8 +132,20 @@ def prepare(source: PipelineSource, out: Path | None) -> Candidate:
             problem = f"{name} is a file; move it to a folder of its own, and name that"
             raise document.error(("writable", position), problem)
     snapshot = Snapshot.take(project, source.objects, script, commands, pipeline.writable)
+    _refuse_secrets_in(snapshot, pipeline.secrets)
     final, plans, choices = _settled(data, folders, (), FOR_NEW_RUNS, plans)
     return Candidate(source, final, folder, plans, snapshot, data, choices)
+
+
+def _refuse_secrets_in(snapshot: Snapshot, secrets: Sequence[str]) -> None:
+    for secret in filter(os.environ.get, secrets):
+        mask = Mask({secret: os.environ[secret]}, {})
+        for name, content in {**snapshot.sources, **snapshot.objects}.items():
+            if mask.data(content) != content:
+                raise InputError(
+                    f"{name} holds the value of the secret {secret}, and the run would store it. "
+                    "Have it read the variable, or list it in .gitignore if trials do not use it"
+                )
 
 
 def _settled(

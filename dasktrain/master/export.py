@@ -75,7 +75,7 @@ async def export_step(ledger: Ledger, plan: StepPlan, export: Export, config: Ma
                     if problem := await runner.ask(order):
                         raise RunFailed(problem)
                     weights = module
-                copy: Any = shutil.copytree if weights.is_dir() else shutil.copyfile
+                copy: Any = shutil.copytree if weights.is_dir() else disk.copy_file
                 await asyncio.to_thread(copy, weights, partial)
             written += 1
     except (OSError, RunFailed, RunnerDied) as error:

@@ -10,7 +10,7 @@ from functools import cached_property
 from pathlib import Path
 
 from dasktrain.core.run_state import Inputs
-from dasktrain.disk import sha256_of, stamp_of, walk
+from dasktrain.disk import audience, sha256_of, stamp_of, walk
 from dasktrain.errors import RunFailed
 from dasktrain.project.code import OBJECTS
 from dasktrain.project.snapshot import upper_folders
@@ -74,7 +74,11 @@ class FileServer:
             if path not in self._known or self._known[path][0] != stamp:
                 self._add(path, stamp, sha256_of(path))
             sha256, executable = self._known[path][1], bool(status.st_mode & stat.S_IXUSR)
-            offered.append(wire.FileRef(name, stamp[0], sha256, status.st_mtime_ns, executable))
+            offered.append(
+                wire.FileRef(
+                    name, stamp[0], sha256, status.st_mtime_ns, executable, audience(status.st_mode)
+                )
+            )
         return tuple(offered)
 
     def _add(self, path: Path, stamp: tuple[int, ...], sha256: str) -> None:

@@ -10,13 +10,14 @@ import os
 import pickle
 import struct
 import sys
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 from dasktrain.errors import InputError
+from dasktrain.project import loopback
 from dasktrain.project.guard import Guard
 from dasktrain.project.stored_imports import StoredImports
 
@@ -36,6 +37,8 @@ class ProjectCode:
     project: Path
     import_folders: tuple[str, ...] = ()
     """The project's folders that the head node has on `sys.path`, such as `src`."""
+    env: Mapping[str, str] = field(default_factory=dict, kw_only=True, compare=False)
+    """The pipeline's `env`, for `borrowed`. A runner is started with it."""
     writable: tuple[str, ...] = ()
     """The project's folders that trials share and write in place."""
     view: Path | None = None
@@ -55,6 +58,7 @@ class ProjectCode:
             guard = Guard(imports, str(notes))
             guard.install()
             guard.pass_on()
+            loopback.install()
 
     @contextlib.contextmanager
     def borrowed(self) -> Iterator[None]:
@@ -67,9 +71,14 @@ class ProjectCode:
         sys.path.insert(0, str(self.project))
         imports = self._install()
         _borrowed_stack.append(self)
+        own = {name: os.environ[name] for name in self.env if name in os.environ}
+        os.environ.update(self.env)
         try:
             yield
         finally:
+            for name in self.env:
+                os.environ.pop(name, None)
+            os.environ.update(own)
             _borrowed_stack.pop()
             sys.path.remove(str(self.project))
             imports.remove()

@@ -98,6 +98,8 @@ class FileRef:
     sha256: str
     mtime_ns: int = 0
     executable: bool = False
+    audience: int = 0o777
+    """The permission bits that a copy may have."""
 
 
 @dataclass(frozen=True)
@@ -229,6 +231,7 @@ class FileSum(NamedTuple):
     sha256: str
     mtime_ns: int
     executable: bool
+    audience: int = 0o777
 
 
 @dataclass(frozen=True)

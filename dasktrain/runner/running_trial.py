@@ -356,7 +356,7 @@ class RunningTrial(Trial):
                     shutil.rmtree(new)
                     raise TrialError(f"save_model was given {source}, which holds no file")
             else:
-                shutil.copyfile(source, new)
+                disk.copy_file(source, new)
             suffix = "" if source.is_dir() else source.suffix
         else:
             _save_state_dict(model, new)

@@ -9,7 +9,6 @@ from __future__ import annotations
 import contextlib
 import json
 import os
-import shutil
 import zlib
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -37,6 +36,7 @@ class Delivery:
 
     def add(self, pieces: Iterable[Piece]) -> None:
         disk.make_folder(self._root.parent, durable=True)
+        self._root.mkdir(0o700, exist_ok=True)  # the files get their modes only at the end
         for piece in pieces:
             path = inside(self._files, piece.name)
             if piece.name.partition("/")[0] == LOG:
@@ -54,12 +54,13 @@ class Delivery:
             if file := listing.get(name):
                 path = self._files / name
                 disk.set_time_and_mode(path, file.mtime_ns, executable=file.executable)
+                disk.restrict(path, file.audience)
 
     def copy_from(self, other: Path) -> dict[str, int]:
         disk.make_folder(self._root.parent, durable=True)
         for name, _ in walk(other):
             (self._files / name).parent.mkdir(parents=True, exist_ok=True)
-            shutil.copyfile(other / name, self._files / name)
+            disk.copy_file(other / name, self._files / name)
         return {name: status.st_size for name, status in walk(self._files)}
 
     def seal(self, sizes: Mapping[str, int], target: Path) -> None:

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from dasktrain.disk import set_time_and_mode, sha256_of
+from dasktrain.disk import restrict, set_time_and_mode, sha256_of
 from dasktrain.project.code import ProjectCode
 from dasktrain.protocol import folder_shape, wire
 from dasktrain.protocol.link import Link, MasterError, python_version
@@ -62,6 +62,7 @@ class Downloads:
         def finish() -> None:
             for file, path in places:
                 set_time_and_mode(path, file.mtime_ns, executable=file.executable)
+                restrict(path, file.audience)
             folder_shape.restore(folder, for_a_trial=True)
 
         await asyncio.to_thread(finish)

@@ -11,7 +11,7 @@ import zlib
 from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 
-from dasktrain.disk import sha256_of, stamp_of
+from dasktrain.disk import audience, sha256_of, stamp_of
 from dasktrain.protocol import folder_shape, wire
 from dasktrain.protocol.masking import Mask
 from dasktrain.protocol.trial_files import LOG, TRIALS_OWN_LOG, is_part_of
@@ -40,7 +40,9 @@ class Uploads:
     def assume_sent(self, files: Sequence[wire.FileRef]) -> None:
         """Note that the master has these files already."""
         self.listing = {
-            file.name: wire.FileSum(file.size, file.sha256, file.mtime_ns, file.executable)
+            file.name: wire.FileSum(
+                file.size, file.sha256, file.mtime_ns, file.executable, file.audience
+            )
             for file in files
         }
 
@@ -101,7 +103,8 @@ class Uploads:
 
 
 def _sum(status: os.stat_result, size: int, sha256: str) -> wire.FileSum:
-    return wire.FileSum(size, sha256, status.st_mtime_ns, bool(status.st_mode & stat.S_IXUSR))
+    executable = bool(status.st_mode & stat.S_IXUSR)
+    return wire.FileSum(size, sha256, status.st_mtime_ns, executable, audience(status.st_mode))
 
 
 def _still_is(known: wire.FileSum, path: Path, status: os.stat_result) -> bool:

@@ -14,6 +14,7 @@ from dask.utils import parse_bytes
 from dask_jobqueue.sge import SGEJob
 
 from dasktrain.nodes.queues.system import ListedJob, QueueError, State, System
+from dasktrain.spec.credentials import credential_variables
 from dasktrain.spec.queues import Partition
 
 _REASON_LINES = 5
@@ -30,6 +31,11 @@ class GridEngine(System):
         r"|JOB_(ID|NAME|SCRIPT)|NSLOTS|NHOSTS|NQUEUES|PE|PE_HOSTFILE|QUEUE|REQUEST|RESTARTED"
     )
     reserved_options = ("-N", "-q", "-o", "-e", "-j", "-wd", "-t", "-sync", "-clear")
+
+    def environment(self) -> dict[str, str]:
+        """Without credentials, since `qstat -j` shows a job's environment to every user."""
+        inherited = super().environment()
+        return dict(inherited.items() - credential_variables(inherited).items())
 
     def header(self, name: str, partition: Partition, warning: int) -> str:
         lines = ["-S /bin/bash", "-V", "-r n"]

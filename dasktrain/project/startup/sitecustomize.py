@@ -15,6 +15,7 @@ def _guard():  # type: () -> None
     package = sys.modules["_dasktrain_project"] = type(sys)("_dasktrain_project")
     package.__path__ = [os.path.dirname(_HERE)]
     importlib.import_module("_dasktrain_project.guard").guard_as_the_parent_does()
+    importlib.import_module("_dasktrain_project.loopback").install()
     importlib.import_module("_dasktrain_project.own_folder").set_up_a_trials_python()
 
 

@@ -262,6 +262,6 @@ class CommandAttempt:
         if model.is_dir():
             shutil.copytree(model, target, ignore=within, ignore_dangling_symlinks=True)
         if not model.is_dir():
-            shutil.copyfile(model, target)
+            disk.copy_file(model, target)
         elif not any(disk.walk(target)):  # its checkpoints are all that it holds
             shutil.copytree(model, target, dirs_exist_ok=True, ignore_dangling_symlinks=True)

@@ -34,6 +34,8 @@ def variables_for(
         "PET_MAX_RESTARTS": "0",
         **interface_variables(team),
     }
+    if team.nodes == 1:  # or `torchrun --standalone` would listen at the host's name
+        variables["PET_LOCAL_ADDR"] = team.address
     if work.uses_torchrun and variables.get("OMP_NUM_THREADS") == str(trial.cpus):
         variables["OMP_NUM_THREADS"] = str(max(1, trial.cpus // processes))
     elif team.nodes > 1 and not work.uses_torchrun:
