@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import contextlib
 import os
-import shutil
 import stat
 import tempfile
 from collections import deque
@@ -93,7 +92,7 @@ class LinkView(View):
                     continue
                 elif _is_small_data(original, status, room):
                     room -= status.st_size
-                    shutil.copyfile(original, place)
+                    disk.copy_file(original, place)
                     is_program = bool(status.st_mode & stat.S_IXUSR)
                     disk.set_time_and_mode(place, status.st_mtime_ns, executable=is_program)
                 else:

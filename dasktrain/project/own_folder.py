@@ -79,6 +79,7 @@ class OwnFolder:
 
                 copy = f"{self._folder}/{name}.{os.getpid()}"
                 shutil.copyfile(os.fsencode(path), os.fsencode(copy))
+                os.chmod(copy, os.stat(path).st_mode & 0o777 | 0o600)  # a private file stays so
                 os.replace(copy, f"{self._folder}/{name}")
 
     def clear(self, path: str) -> None:
