@@ -51,6 +51,8 @@ class Record:
     code: str | None = field(default=None, repr=False)
     fingerprint: str | None = field(default=None, repr=False)
     reused_from: str | None = field(default=None, repr=False)
+    outdated: str | None = field(default=None, repr=False)
+    """Such as `"older code"`, if the run has gone on with other code or data since."""
     parts: list[Record] = field(default_factory=list, repr=False)
     """With `folds`, or `repeats` in a search: a record for each fold and seed."""
     fold: int | None = field(default=None, repr=False)

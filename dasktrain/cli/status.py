@@ -87,7 +87,8 @@ def _row(folder: RunFolder) -> tuple[str, str, str, str, str, str]:
     for name, plan in plans.items():
         for trial in run.kept(name)[:1] if plan.objectives else ():
             scores = {metric: trial.performance[metric] for metric in plan.objectives}
-            best = f"{name}: {pairs(scores)}"
+            mark = run.outdated(trial)
+            best = f"{name}: {pairs(scores)}" + (f" ({mark})" if mark else "")
     return (
         path,
         describer.status,

@@ -8,6 +8,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from dasktrain.core.epochs import epochs_spent
 from dasktrain.core.planning import SMOKE_TRIALS
 from dasktrain.core.run_state import RunState, entry_of
 from dasktrain.core.step_state import StepState
@@ -47,7 +48,8 @@ class ProgressMeter:
 
     def _reset_totals(self) -> None:
         self._ended: set[int] = set()
-        self._failed = self._reused = self._most_epochs = self._epochs_ended = 0
+        self._failed = self._reused = self._most_epochs = 0
+        self._epochs_ended = 0.0
         self._best: tuple[float, int] | None = None
 
     def read(self, run: RunState, now: float) -> StepProgress:
@@ -66,11 +68,8 @@ class ProgressMeter:
         if total and done > self._reused and not plan.rungs.pause:  # whose last trials are long
             left = spent / (done - self._reused) * (total - done)
         if epochs := plan.step.epoch_budget:
-            taken = self._epochs_ended + sum(
-                each.epoch
-                for trial in (*step.under_way.values(), *step.paused.values())
-                for each in trial.trainings
-            )
+            unended = (*step.under_way.values(), *step.paused.values())
+            taken = self._epochs_ended + sum(map(epochs_spent, unended))
             fraction = max(fraction, taken / epochs)
             left = spent / fraction - spent if fraction else None
         told = [trial.attempts[-1].progress for trial in self._epochs]
@@ -114,7 +113,7 @@ class ProgressMeter:
         self._ended, self._version, self._master = ended, step.version, run.master
         for trial in newly_ended:
             self._failed += trial.status == "error"
-            self._epochs_ended += sum(each.epoch for each in trial.trainings)
+            self._epochs_ended += epochs_spent(trial)
             self._reused += trial.reused_from is not None
             self._most_epochs = max(
                 self._most_epochs, trial.epoch if trial.status == "finished" else 0

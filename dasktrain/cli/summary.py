@@ -164,7 +164,9 @@ def _step_lines(describer: Describer, name: str) -> Iterator[str]:
         "stopped for good" if trial.was_stopped_by_request else describer.trial_status(name, trial)
         for trial in step.trials.values()
     )
-    reused = sum(trial.reused_from is not None for trial in step.trials.values())
+    origins = Counter("reused" for trial in step.trials.values() if trial.reused_from is not None)
+    marks = filter(None, map(describer.run.outdated, step.trials.values()))
+    origins.update(f"by {mark}" for mark in marks)
     tally = ", ".join(
         f"{count} {'failed' if kind == 'error' else kind}" for kind, count in counts.items()
     )
@@ -172,7 +174,7 @@ def _step_lines(describer: Describer, name: str) -> Iterator[str]:
         tally += f"; {describer.step(name)['num_epochs']:,} of {budget:,} epochs" * bool(tally)
     spent = step.elapsed(time.time()) if status == "running" else step.spent
     yield f"{name}: {status}, {duration(spent)}; trials: {tally or 'none'}" + (
-        f" ({reused} reused)" if reused else ""
+        f" ({', '.join(f'{count} {how}' for how, count in origins.items())})" if origins else ""
     )
     if status == "running":
         progress = ProgressMeter(name).read(describer.run, time.time())
@@ -182,7 +184,7 @@ def _step_lines(describer: Describer, name: str) -> Iterator[str]:
     if kept and status == "running":
         yield "  best so far:"
     for trial in kept[:_SHOWN_KEPT]:
-        yield from _kept_trial_lines(describer.run, describer.run.inputs.plans[name], trial)
+        yield from _kept_trial_lines(describer, describer.run.inputs.plans[name], trial)
     if len(kept) > _SHOWN_KEPT:
         yield f"  and {len(kept) - _SHOWN_KEPT} more kept"
     failed = [trial for trial in step.trials.values() if trial.status == "error"]
@@ -220,7 +222,7 @@ def _descent(run: RunState, plan: StepPlan, trial: TrialState) -> str:
     return f" from #{link['worker_id']}{branch}"
 
 
-def _kept_trial_lines(run: RunState, plan: StepPlan, trial: TrialState) -> Iterator[str]:
+def _kept_trial_lines(describer: Describer, plan: StepPlan, trial: TrialState) -> Iterator[str]:
     objectives = plan.objectives
     # Only a few metrics are shown: the objectives and their spread, then the test metrics that an
     # evaluate step adds, then others if there is room.
@@ -235,6 +237,7 @@ def _kept_trial_lines(run: RunState, plan: StepPlan, trial: TrialState) -> Itera
     )
     scores = {metric: trial.performance[metric] for metric in ranked[: max(4, len(objectives))]}
     unit = f" {trial.plan.unit}" if trial.plan.unit else ""
-    yield f"  #{trial.number}{unit}{_descent(run, plan, trial)}  {pairs(scores)}".rstrip()
+    title = f"{describer.label(trial)}{unit}{_descent(describer.run, plan, trial)}"
+    yield f"  {title}  {pairs(scores)}".rstrip()
     if trial.plan.hps and trial.plan.index is not None:
         yield f"      {pairs(trial.plan.hps)}"

@@ -12,6 +12,7 @@ from dasktrain.core.checkpoint import Checkpoint, event_for
 from dasktrain.core.events import Metrics, Status
 from dasktrain.core.lanes import Lanes
 from dasktrain.core.pausing import PausingSearcher
+from dasktrain.core.repeats import unused_seeds
 from dasktrain.core.retention import Retention
 from dasktrain.core.run_state import RunState, best_of, entry_of
 from dasktrain.core.searching import Searcher
@@ -365,10 +366,12 @@ class StepDecisions:
     def _sum_up(self, trial: TrialState | None, now: float) -> None:
         """Pause or end a trial whose parts have all done so, or one of which has failed."""
         if isinstance(trial, WholeState) and (event := trial.next_event(now)):
-            if isinstance(event, events.TrialEnded):
-                self._end_alone(trial, event)
-            else:
+            if not isinstance(event, events.TrialEnded):
                 self._emit(event)
+            elif event.status == "finished" and (problem := unused_seeds(self.plan, trial.parts)):
+                self._end_alone(trial, self._ending(trial, now, "error", problem, {}))
+            else:
+                self._end_alone(trial, event)
 
     def _ending(
         self,
@@ -431,8 +434,11 @@ class StepDecisions:
         self._retention.drop_all_but(numbers)
         not_finite = sum(t.status == "finished" and not entry_of(self.plan, t) for t in trials)
         stopped = sum(trial.was_stopped_by_request for trial in trials)
+        pruned, keep = sum(trial.status == "pruned" for trial in trials), self.plan.step.keep
+        is_short = pruned and isinstance(keep, int) and len(kept) < keep
         notes = (
-            self._searcher and self._searcher.why_it_ended(now),
+            self._searcher.why_it_ended(now) if self._searcher else unused_seeds(self.plan, trials),
+            is_short and f"it keeps {len(kept)}, not {keep}, as the pruner stopped {pruned}",
             failure_note,
             stopped and f"{stopped} of {len(trials)} trials were stopped by `dasktrain stop`",
             not_finite

@@ -1,4 +1,4 @@
-"""Counting a search's epochs, for its `epoch_budget`. All counts are for one fold and seed."""
+"""Counting a search's epochs, for its `epoch_budget`. Most counts are for one fold and seed."""
 
 from __future__ import annotations
 
@@ -25,6 +25,13 @@ def epochs_of(trial: TrialState) -> float:
     else:  # how far the other parts of a failed trial had come is a matter of timing
         epochs = [trial.reached]
     return max(1, sum(epochs) / len(epochs))
+
+
+def epochs_spent(trial: TrialState) -> float:
+    """What a trial has taken of an `epoch_budget` so far, with all its folds and seeds."""
+    if trial.status in ("unstarted", "running"):
+        return sum(each.epoch for each in trial.trainings)
+    return epochs_of(trial) * len(trial.trainings)
 
 
 def whole_length(plan: StepPlan, longest: int) -> int | None:

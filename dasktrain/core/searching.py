@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cached_property
 
 from dasktrain.core import events, planning
-from dasktrain.core.epochs import EpochCounter, budget_of, epochs_of, whole_length
+from dasktrain.core.epochs import EpochCounter, budget_of, epochs_spent, whole_length
 from dasktrain.core.run_state import RunState
 from dasktrain.core.trial_state import TrialState
 from dasktrain.errors import RunFailed
@@ -113,7 +113,7 @@ class Searcher:
         budget = self._plan.step.epoch_budget
         if self.target_message or not budget or self._exhausted or self._trials_left() == 0:
             return self.target_message
-        spent = sum(map(epochs_of, self._by_index.values())) * (len(self._plan.parts) or 1)
+        spent = sum(map(epochs_spent, self._by_index.values()))
         why = ", as trials that have begun run to their end" if spent > budget else ""
         return f"it has taken {round(spent):,} epochs of its budget of {budget:,}{why}"
 

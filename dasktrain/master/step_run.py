@@ -21,6 +21,7 @@ from dasktrain.nodes.provider import Need, Provider
 from dasktrain.project.snapshot import source_reader
 from dasktrain.search.algorithms import Resolve
 from dasktrain.spec.work import CommandWork, FunctionWork, Work
+from dasktrain.store.models import repair
 from dasktrain.views.cause import cause
 from dasktrain.worker.preloading import preload_for
 
@@ -49,6 +50,9 @@ class StepRun:
         self._dispatching, self._dispatcher = services.dispatching, services.dispatching.dispatcher
         self._failed_trials = 0
         run = self._ledger.run
+        self._intact = {run.steps[name].trials[number] for number in run.steps[name].kept}
+        """The checked trials. One that was published before is the user's, and is left alone."""
+        self._retrained: set[TrialState] = set()
         self.decisions = StepDecisions(run, name, self._emit, services.resolve, self._ledger.now())
         self.assigner = Assigner(self._ledger, self.decisions, services.file_server)
         self.choosing = asyncio.Lock()
@@ -118,7 +122,25 @@ class StepRun:
                 await self.next_trial(None)
         if self.error:
             raise self.error
-        return self.decisions.conclude(self._ledger.now())
+        while (ending := self.decisions.conclude(self._ledger.now())) is not None:
+            kept = (self.decisions.state.trials[number] for number in ending.kept)
+            if not (unchecked := [trial for trial in kept if trial not in self._intact]):
+                break
+            await self._retrain_lost_models(unchecked)
+        return ending
+
+    async def _retrain_lost_models(self, kept: list[TrialState]) -> None:
+        """A step publishes only the models that were recorded."""
+        folder = self._ledger.folder
+        await self._ledger.synced()
+        found = await asyncio.to_thread(lambda: [repair(folder, self.name, each) for each in kept])
+        self._intact.update(trial for trial, lost in zip(kept, found, strict=True) if not lost)
+        for training in (each for lost in found for each in lost if each.status == "finished"):
+            why = f"its model {folder.weights(self.name, training)} is gone or has changed"
+            if training in self._retrained:
+                raise RunFailed(f"{training.label}: {why}, for the second time")
+            self._retrained.add(training)
+            self.decisions.start_over(training, why)
 
     def _ask_for_nodes(self) -> None:
         shortage: str | None = "waiting for a node to join"

@@ -78,7 +78,11 @@ class Steps:
         ledger, name = self._ledger, plan.name
         if not self._run.steps[name].revision and ledger.folder.workers(name).exists():
             ledger.say(f"{ledger.folder.step_reports(name)} is gone, so that step runs anew")
-        ledger.say(f"{name}: trying it" if self._run.inputs.stored.smoke else describe_step(plan))
+        planned = None
+        if plan.parent_steps:
+            planned = len(planning.children(self._run, plan, planning.parents_of(self._run, plan)))
+        is_smoke = self._run.inputs.stored.smoke
+        ledger.say(f"{name}: trying it" if is_smoke else describe_step(plan, planned))
         step = self.open[name] = StepRun(name, self._services)
         self._viewer.include(name)
         ledger.after_sync(publish_models, ledger.folder, name, [])  # removes outdated models

@@ -94,9 +94,8 @@ class Comparison:
         yield Row("trials", [str(each["num_models"]) if each else ABSENT for each in summaries])
         yield Row("epochs", [str(each["num_epochs"]) if each else ABSENT for each in summaries])
         # A step without objectives ranks nothing, so its first trial is no better than the others.
-        yield Row(
-            "best", [_title(t, bool(p and p.objectives)) for t, p in zip(bests, plans, strict=True)]
-        )
+        are_ranked = (bool(plan and plan.objectives) for plan in plans)
+        yield Row("best", list(map(_title, self.runs, bests, are_ranked)))
         goals = [plan.objectives for plan in plans if plan]
         scores = [trial.performance if trial else {} for trial in bests]
         metrics = _names([*goals, *scores])
@@ -113,8 +112,8 @@ class Comparison:
             yield Row(key, [_shown(each[key], "null") if key in each else ABSENT for each in hps])
 
 
-def _title(trial: TrialState | None, is_ranked: bool) -> str:
-    return ABSENT if trial is None else f"#{trial.number}" + ("" if is_ranked else " (unranked)")
+def _title(run: Describer, trial: TrialState | None, is_ranked: bool) -> str:
+    return ABSENT if trial is None else run.label(trial) + ("" if is_ranked else " (unranked)")
 
 
 def _with_spread(scores: Mapping[str, float], metric: str) -> str:

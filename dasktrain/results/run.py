@@ -217,6 +217,10 @@ def _run_of(record: Record) -> tuple[str, str]:
     return str(record.run_name), str(record.run_folder)
 
 
+def _mark(record: Record) -> dict[str, str]:
+    return {"outdated": record.outdated} if record.outdated else {}
+
+
 def _frame(
     rows: list[dict[str, Any]], runs: list[tuple[str, str]], if_empty: Sequence[str]
 ) -> pandas.DataFrame:
@@ -240,7 +244,8 @@ def _records_frame(steps: Iterable[StepResult]) -> pandas.DataFrame:
                 f"performance.{k}" if k in fixed_columns else k: v
                 for k, v in record.performance.items()
             }
-            rows.append({name: fields[name] for name in fixed_columns} | metrics | record.hps)
+            fixed = {name: fields[name] for name in fixed_columns}
+            rows.append(fixed | metrics | record.hps | _mark(record))
             runs.append(_run_of(record))
     return _frame(rows, runs, fixed_columns)
 
@@ -250,6 +255,7 @@ def _history_frame(steps: Iterable[StepResult]) -> pandas.DataFrame:
     rows = [
         {"step_name": record.step_name, "worker_id": record.worker_id}
         | {f"performance.{k}" if k in ("step_name", "worker_id") else k: v for k, v in row.items()}
+        | _mark(record)
         for record in records
         for row in record.history
     ]

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from dasktrain.core.trial_state import TrialState
-from dasktrain.disk import walk
-from dasktrain.protocol.members import Member, save_members
+from dasktrain.disk import sha256_of, walk
+from dasktrain.protocol.members import MEMBERS, Member, save_members
 from dasktrain.protocol.trial_files import MODEL, OWN_FOLDER, is_part_of
 from dasktrain.store.layout import RunFolder
 
@@ -27,9 +27,30 @@ def members_from_parts(folder: RunFolder, step: str, trial: TrialState) -> list[
 
 
 def join(members: list[Member], target: Path) -> None:
-    """Save the models of a trial's parts as its own. If one is gone, the next master retrains."""
+    """Save the models of a trial's parts as its own. If one is gone, `repair` finds that."""
     if all(member.weights.exists() for member in members):
         save_members(members, target)
+
+
+def repair(folder: RunFolder, step: str, trial: TrialState) -> list[TrialState]:
+    """Check a finished trial's model, and join it again from its parts if they are intact.
+
+    Returns the trainings whose model is gone or has changed since it was recorded.
+    """
+    if _is_intact(folder, step, trial):
+        return []
+    lost = [each for each in trial.trainings if not _is_intact(folder, step, each)]
+    if not lost and (target := folder.weights(step, trial)):
+        join(members_from_parts(folder, step, trial), target)
+    return lost
+
+
+def _is_intact(folder: RunFolder, step: str, trial: TrialState) -> bool:
+    home, weights = folder.trial(step, trial), folder.weights(step, trial)
+    if weights and not (weights / MEMBERS if trial.parts else weights).exists():
+        return False
+    hashes = ((home / name, sha256) for name, sha256 in recorded_hashes(trial))
+    return all(path.exists() and sha256_of(path) == sha256 for path, sha256 in hashes)
 
 
 def files_for_children(folder: RunFolder, step: str, trial: TrialState) -> list[str]:

@@ -41,13 +41,21 @@ def _kept(plan: StepPlan) -> int | None:
     return trials
 
 
-def describe_step(plan: StepPlan) -> str:
-    step, trials = plan.step, _trials(plan)
+def _may_lack_parents(plan: StepPlan) -> bool:
+    """Whether a pruner may leave an earlier search fewer trials than it would keep."""
+    parents = plan.parent_steps if plan.step.type != "ensemble" else ()
+    return any((p.step.pruner and _kept(p) != 1) or _may_lack_parents(p) for p in parents)
+
+
+def describe_step(plan: StepPlan, planned: int | None = None) -> str:
+    """`planned` is the number of the step's trials, once its parents are known."""
+    step, trials = plan.step, planned or _trials(plan)
     parts = [count(trials, "trial") if trials else "trials"]
     if step.type == "ensemble":
         parts[0] = f"combines models, by {next(iter(plan.objectives))},"
     elif step.type != "search":
-        parts[0] = f"{step.type}s {count(trials, 'model') if trials else 'models'}"
+        up_to = "up to " if not planned and _may_lack_parents(plan) else ""
+        parts[0] = f"{step.type}s {up_to + count(trials, 'model') if trials else 'models'}"
     if step.type == "search":
         grid_is_larger = plan.sampler.type == "grid" and (plan.size or 0) > (trials or 0)
         parts[0] += f" by {plan.sampler.type} over {', '.join(plan.domains)}"
@@ -64,7 +72,8 @@ def describe_step(plan: StepPlan) -> str:
     parts += [f"up to {plan.most_fused} fused in a slot"] if plan.most_fused > 1 else []
     if plan.objectives and (step.type == "search" or isinstance(step.keep, int)):
         goals = ", ".join(f"{direction} {metric}" for metric, direction in plan.objectives.items())
-        kept = "all" if step.keep == "all" else _kept(plan) or "the Pareto front"
+        most = min(filter(None, (_kept(plan), planned)), default="the Pareto front")
+        kept = "all" if step.keep == "all" else most
         parts.append(f"keeps {kept} by {goals}")
     if uses_after(plan.pipeline) and plan.position:
         parts += _waits(plan)

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from datetime import datetime
 from typing import Any
 
+from dasktrain.core.epochs import epochs_spent
 from dasktrain.core.events import Status
 from dasktrain.core.run_state import RunState
 from dasktrain.core.trial_state import TrialState
@@ -57,6 +58,11 @@ class Describer:
         active = is_current and self.step_status(name) == "running"
         return "stopped" if trial.attempts and not active else trial.status
 
+    def label(self, trial: TrialState) -> str:
+        """The trial's number, and its mark if it is outdated."""
+        mark = self.run.outdated(trial)
+        return f"#{trial.number} ({mark})" if mark else f"#{trial.number}"
+
     def step(self, name: str) -> dict[str, Any]:
         step = self.run.steps[name]
         message = step.message
@@ -64,6 +70,10 @@ class Describer:
             message = "the pipeline was updated; this step has yet to be brought up to date"
         elif step.status == "running" and not self.alive:
             message = "the master is gone; `dasktrain resume` continues"
+        if self.run.inputs.plans[name].step.epoch_budget:
+            epochs = round(sum(map(epochs_spent, step.trials.values())))
+        else:
+            epochs = sum(each.epoch for trial in step.trials.values() for each in trial.trainings)
         return {
             "step_name": name,
             "status": self.step_status(name),
@@ -71,7 +81,7 @@ class Describer:
             "end_time": iso(step.end_time),
             "message": message,
             "num_models": len(step.trials),
-            "num_epochs": sum(e.epoch for trial in step.trials.values() for e in trial.trainings),
+            "num_epochs": epochs,
             "best_models": [trial.number for trial in self.run.kept(name)],
         }
 
@@ -110,6 +120,7 @@ class Describer:
                 "code": trial.snapshot,
                 "fingerprint": trial.fingerprint,
                 "reused_from": trial.reused_from,
+                "outdated": self.run.outdated(trial),
                 **({"fold": trial.plan.desc.get("fold")} if trial.whole else {}),
                 **({"parts": parts} if parts else {}),
             }

@@ -174,6 +174,8 @@ def _cells(record: dict[str, Any]) -> dict[tuple[int, str], str]:
         record["hps"],
     ]
     groups.append({name: record[name] for name in _TRAILING_COLUMNS})
+    if record["outdated"]:  # only a step that has such trials gets the column
+        groups[-1]["outdated"] = record["outdated"]
     return {
         (group, name): as_cell(value)
         for group, values in enumerate(groups)

@@ -33,7 +33,7 @@ class SimulatedMaster:
     `faults` is the chance that the slot meets one of `FAULTS` instead. `spans` gives the nodes that
     a step's trials need, `per_lease` how many of them share a lease, and `import_seconds` how long
     its slots take to start. `user` is called at each tick, with the master's `Steering`.
-    `report_every` gives the epochs between two reports of a desc.
+    `report_every` gives the epochs between two reports of a desc, and `returns` what trials return.
     """
 
     def __init__(
@@ -49,8 +49,9 @@ class SimulatedMaster:
         import_seconds=(),
         user=None,
         report_every=lambda desc: 1,
+        returns=None,
     ):
-        self._user, self._report_every = user, report_every
+        self._user, self._report_every, self._returns = user, report_every, returns
         self._import_seconds, self._ready_at = dict(import_seconds), {}
         self._world, self._dice, self._faults = world, dice, faults
         self._spans, self._per_lease = dict(spans), dict(per_lease)
@@ -188,7 +189,9 @@ class SimulatedMaster:
         decisions, now = self._open[lease.gang.step], self._world.now
         epoch = trial.epoch + self._report_every(trial.plan.desc)
         epochs = trial.plan.desc.get("params", {}).get("length", EPOCHS)
-        outcome = Outcome(weights="model.pt") if len(trial.history) >= epochs else None
+        outcome = (
+            Outcome(self._returns, weights="model.pt") if len(trial.history) >= epochs else None
+        )
         try:
             if outcome is None:
                 metrics = self._world.metrics(trial.plan.desc, epoch)

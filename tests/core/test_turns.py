@@ -7,9 +7,13 @@ import statistics
 
 import pytest
 
+from dasktrain.cli.summary import summary
 from dasktrain.core import events
 from dasktrain.core.decisions import stop_by_request
 from dasktrain.core.run_state import RunState
+from dasktrain.store.layout import RunFolder
+from dasktrain.views.plans import describe_step
+from dasktrain.views.records import Describer
 from tests.core.simulation import Crash, Simulation, bowl, outcome, pipeline, search
 
 PAUSE = {"type": "asha", "pause": True, "reduction_factor": 2}
@@ -291,3 +295,20 @@ def test_the_mean_history_is_what_the_parts_histories_give_after_any_events(seed
         ]
         assert [row["epoch"] for row in trial.history] == epochs
         assert [row["loss"] for row in trial.history] == pytest.approx(expected)
+
+
+@pytest.mark.parametrize("keys", [{}, {"folds": 2}], ids=str)
+def test_trials_that_never_report_count_as_one_epoch_wherever_a_budget_is_shown(tmp_path, keys):
+    data = pipeline(search(trials=None, epoch_budget=4, params={"length": 0}, **keys))
+    run = Simulation(data).run(returns={"loss": 1})
+    assert run.steps["search"].message == "it has taken 4 epochs of its budget of 4"
+    assert "; 4 of 4 epochs" in list(summary(Describer(RunFolder(tmp_path), run, False)))[1]
+
+
+def test_a_search_says_if_fewer_trials_survive_than_it_keeps():
+    space = {"params.x": {"choice": [0.3, 2, 3]}}
+    step = search(sampler="grid", space=space, pruner="asha", keep=3)
+    run = Simulation(pipeline(step, {"name": "fit", "type": "train", "repeats": 3})).run()
+    assert run.steps["search"].message == "it keeps 1, not 3, as the pruner stopped 2"
+    assert describe_step(run.inputs.plans["fit"]) == "fit: trains up to 9 models from search"
+    assert describe_step(run.inputs.plans["fit"], 3) == "fit: trains 3 models from search"

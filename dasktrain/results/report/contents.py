@@ -28,7 +28,7 @@ _MAX_DESCS_PER_STEP = 20
 
 _FIELDS = (
     *("number", "status", "scores", "spreads", "hps", "epoch", "unit", "repeat", "group"),
-    *("parent", "model", "candidates", "parts", "message", "curves"),
+    *("parent", "model", "candidates", "parts", "message", "curves", "outdated"),
 )
 
 
@@ -111,6 +111,7 @@ def _step(
                 ],
                 messages.index_of(trial.message),
                 curves.get(trial),
+                describer.run.outdated(trial),
             )
             for trial in trials
         ],

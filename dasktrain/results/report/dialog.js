@@ -1,7 +1,12 @@
 // A single trial, in a tooltip or in a dialog.
 
 function trialSummary(trial, extra = []) {
-  const about = [["status", statusWord(trial.status)], ["unit", trial.unit], ...extra];
+  const about = [
+    ["status", statusWord(trial.status)],
+    ["made by", trial.outdated],
+    ["unit", trial.unit],
+    ...extra,
+  ];
   const why = ["cause", trial.status === "error" ? trial.message?.cause : null];
   return [
     element("h3", {}, nameOf(trial)),
@@ -38,6 +43,7 @@ function showTrial(trial) {
     facts([
       ...scoresOf(trial, String),
       ...hpsOf(trial).map(([name, value]) => [name, value?.toString()]),
+      ["made by", trial.outdated],
       ["unit", trial.unit],
       ["parent", linkOrName(trial.from, parentName(trial))],
       ["children", trial.children.length ? trialLinks(trial.children) : null],

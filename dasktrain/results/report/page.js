@@ -15,6 +15,7 @@ function bestCard(step) {
   const [best] = step.kept;
   const columns = [
     trialColumn,
+    outdatedColumn,
     unitColumn,
     ...metricColumns(step),
     ...hpColumns(step),
@@ -33,7 +34,7 @@ function bestCard(step) {
   return card(
     step.status === "finished" ? step.name : `${step.name}, so far`,
     quiet(`${which}, ${order}`),
-    ranked && facts([["best", `#${best.number}`], ...tiles], "tiles"),
+    ranked && facts([["best", `#${best.number}`], ["made by", best.outdated], ...tiles], "tiles"),
     table(columns, step.kept.slice(0, BEST_SHOWN)),
   );
 }

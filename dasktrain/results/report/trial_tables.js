@@ -13,6 +13,7 @@ function metricColumns(step) {
 const hpColumns = (step) =>
   step.hps.map(({ name }, i) => ({ name, value: (trial) => trial.hps[i] }));
 const trialColumn = { name: "trial", value: (trial) => trial.number, show: trialLink, left: true };
+const outdatedColumn = { name: "made by", value: (trial) => trial.outdated };
 const unitColumn = { name: "unit", value: (trial) => trial.unit };
 const parentColumn = {
   name: "parent",
@@ -39,6 +40,7 @@ function trialsCard(step) {
       trialColumn,
       { name: "kept", value: (trial) => trial.rank, left: true },
       statusColumn,
+      outdatedColumn,
       unitColumn,
       ...metricColumns(step),
       ...hpColumns(step),

@@ -83,6 +83,10 @@ class Work(ABC):
         return True
 
     @property
+    def gets_its_seed(self) -> bool:
+        return True
+
+    @property
     def averages_outputs(self) -> bool:
         """Whether the work can score the mean of several models' outputs."""
         return False

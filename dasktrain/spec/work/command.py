@@ -73,6 +73,10 @@ class CommandWork(Work):
     def gets_its_fold(self) -> bool:
         return "fold" in self._placeholders("run")
 
+    @property
+    def gets_its_seed(self) -> bool:
+        return "seed" in self._placeholders("run")
+
     @cached_property
     def paths(self) -> dict[str, str]:
         """The globs of `checkpoint`, `model` and `metrics_file`, from the trial's folder."""

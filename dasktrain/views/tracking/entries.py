@@ -49,6 +49,7 @@ class Standing:
     is_kept: bool
     is_set_aside: bool
     can_run: bool
+    outdated: str | None
 
 
 def run_entry(run: RunState, name: str, folder: str, *, is_alive: bool) -> Entry:
@@ -83,6 +84,7 @@ def standings(run: RunState, *, is_alive: bool) -> Iterator[Standing]:
                     is_kept=is_current and trial.number in kept,
                     is_set_aside=not is_current,
                     can_run=is_current and is_alive and run.status == "running",
+                    outdated=run.outdated(trial.earlier_result or trial),
                 )
 
 
@@ -102,6 +104,7 @@ def trial_entry(standing: Standing) -> Entry:
         "kept": str(standing.is_kept).lower(),
         "set_aside": str(standing.is_set_aside).lower(),
         "reused_from": trial.reused_from or "",
+        "outdated": standing.outdated or "",
     }
     return Entry(
         key=standing.key,

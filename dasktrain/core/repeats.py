@@ -1,0 +1,31 @@
+"""Noticing that the repeats of a command are one and the same training."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable
+
+from dasktrain.core.trial_state import TrialState
+from dasktrain.spec.plan import StepPlan
+
+
+def unused_seeds(plan: StepPlan, trainings: Iterable[TrialState]) -> str | None:
+    """The problem, if the work does not get its seed, and all its repeats have scored the same.
+
+    Such a script seeds itself. One that is not seeded at all differs from run to run, and passes.
+    """
+    if plan.step.repeats == 1 or plan.evaluates or not plan.objectives:
+        return None
+    scores = defaultdict(list)
+    for each in (each for each in trainings if each.status == "finished"):
+        if each.work.gets_its_seed:
+            return None
+        setting = (str(each.plan.parent), each.plan.unit, each.plan.desc.get("fold"))
+        scores[setting].append((*map(each.performance.get, plan.objectives), *each.curve.values()))
+    repeated = [each for each in scores.values() if len(each) > 1]
+    if not repeated or any(len(set(each)) > 1 for each in repeated):
+        return None
+    return (
+        "the repeats all scored exactly the same, and the command does not get their seeds; "
+        "give it {seed}, or remove repeats"
+    )
