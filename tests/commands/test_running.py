@@ -67,10 +67,12 @@ def test_trials_at_once_share_no_file_and_leave_the_project_as_it_was(project, g
     assert files_of(project.folder) == before
     assert {(project.folder / name).read_text() for name in beside} == {"old"}
     own = ["resolved/1.txt", "large.bin", "log.trial.txt", "many/7.txt", "many/model.txt", "many/new.txt", "other/3.txt", "out/new.txt", "out/old.txt", "small.txt"]  # fmt: skip
+    own += [f"dasktrain-parent/{name}.txt" for name in ("stray", "beside", "saved/best")]
     for record, text in zip(project.open()["s"].records, texts, strict=True):
         kept = {str(file.relative_to(record.folder)): file.read_text() for file in record.files}
-        strays = re.findall(r"(\S+) lies outside the trial's folder", kept.pop("log.txt"))
-        assert (strays, kept.pop("cut.bin")) == (["../beside.txt", "../saved", "../stray.txt"], "")
+        del kept["log.txt"]
+        assert kept.pop("cut.bin") == ""
+        assert kept.pop("other/moved.txt") == "old"
         assert kept.pop("appended.bin") == "old" * 10**6 + text
         assert kept == dict.fromkeys(own, text)
 
