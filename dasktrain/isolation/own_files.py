@@ -65,7 +65,9 @@ class OwnFiles:
         try:
             written = self._view.written()
         except OSError as error:
-            raise TrialError(f"its folders are too deep, or cannot be listed: {error.strerror}") from None
+            raise TrialError(
+                f"its folders are too deep, or cannot be listed: {error.strerror}"
+            ) from None
         for name in written:
             if name.count("/") > folder_shape.MAX_DEPTH:
                 raise TrialError(f"{name:.60}... is over {folder_shape.MAX_DEPTH} folders deep")

@@ -76,7 +76,6 @@ class Assigner:
             timeout=plan.step.timeout,
             awaits_verdict=self._decisions.judges_reports,
             smoke=self._smoke,
-            trainer_rules=self._run.steps[plan.name].trainer_rules,
             cut_short=self._smoke and not self._weights_are_used and plan.step.export is None,
             grace=plan.pipeline.grace,
             processes=plan.step.processes,

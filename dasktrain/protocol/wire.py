@@ -25,9 +25,8 @@ GPU_UNITS = 1000
 """The units in one card in Dask's resources, which are floats. Shares are rounded down."""
 
 TRAINER_RULES = 2
-"""Counts the corrections to the trainer's results. A step keeps the rules that it began with, so
-that its epochs and trials stay comparable. Under 1, each loss is averaged by rows, frozen parts go
-into training mode, and each place of a sequence counts as a class."""
+"""Counts the corrections to how the trainer scores. A step records the count, so that scores by
+other rules are not ranked with its own. Under 1, each loss was averaged by rows."""
 
 CardFault = Literal["locked", "busy", "broken"]
 """Another worker has the card; another program has it, or has filled it; or it does not work."""
@@ -171,7 +170,6 @@ class Assignment:
     awaits_verdict: bool
     """Whether the step has a pruner, so that each report has to wait for the master's `Verdict`."""
     smoke: bool
-    trainer_rules: int
     files: tuple[FileRef, ...] = ()
     """The files of the trial's folder at its last checkpoint."""
     parent: dict[str, Any] | None = None

@@ -156,7 +156,6 @@ class RunningTrial(Trial):
         self.is_at_its_rung = False
         """It has made the report at which it is to pause, and will once it has a checkpoint."""
         self.params = copy.deepcopy(assignment.desc.get("params", {}))
-        self.trainer_rules = assignment.trainer_rules
         self.start_from_parent = assignment.start_from_parent
         self.cpus, self.gpus = setup.cpus, len(setup.devices)
         self.processes, self.nodes = assignment.processes or 1, job.team.nodes

@@ -131,7 +131,7 @@ class Setup:
 
     def task(self, stage: Trainer) -> Task:
         wants_classes = implied_task(self.job.trainer, self.job.objectives) == "classification"
-        task = Task(stage, wants_classes, self.replica.device, self.log)
+        task = Task(stage, wants_classes, self.replica.device)
         task.class_axis = task.class_axis or self._class_axis
         return task
 

@@ -3,6 +3,7 @@
 import contextlib
 import csv
 import json
+import shlex
 import re
 import shutil
 from pathlib import Path
@@ -29,6 +30,7 @@ def done(tmp_path_factory):
         folder = project.folder
         write_table(folder / "t.csv", [HEADER, *animals()])
         write_table(folder / "pictures/list.csv", stripes(folder / "pictures"))
+        write_table(folder / "days.csv", [["day", "shop", "y"], *([f"2024-03-{n + 1:02}", "ab"[n % 2], n / 2] for n in range(30))])  # fmt: skip
         write_table(folder / "reviews.csv", reviews(40))
         project.write("own.py", "def f(trial): ...")
         last = FIT | {"name": NAME, "data": TABLE, "folds": 2}
@@ -37,6 +39,11 @@ def done(tmp_path_factory):
             FIT
             | {"name": "text", "model": "lstm", "data": {"type": "text", "path": "reviews.csv"}},
             FIT | {"name": "mass", "data": TABLE | {"target": "Body mass"}},
+            FIT
+            | {
+                "name": "days",
+                "data": {"type": "csv", "path": "days.csv", "target": "y", "dates": ["day"]},
+            },
             last,
             {"name": "own", "type": "train", "from": None, "function": "own:f"},
             name="zoo",
@@ -96,6 +103,34 @@ def test_input_that_is_written_otherwise(done, tmp_path):
     bare = write_table(tmp_path / "bare.csv", animals(), delimiter=":")
     keys = [f"data.header={json.dumps(HEADER)}", "data.sep=:"]
     assert predict(done, bare, tmp_path / "out.csv", "mass", overrides=keys) == expected
+
+
+def test_the_advice_on_dates_and_decimals_can_be_followed(done, tmp_path):
+    out, header = tmp_path / "out.csv", ["day", "shop"]
+    expected = predict(done, write_table(tmp_path / "a.csv", [header, ["2024-03-24", "a"]]), out, "days")  # fmt: skip
+    other = write_table(tmp_path / "b.csv", [header, ["24/03/2024", "a"]])
+    with pytest.raises(InputError, match="--set") as refusal:
+        predict(done, other, out, "days")
+    advised = shlex.split(str(refusal.value).partition("--set")[2])
+    for keys in (advised, ["data.dates.day=%d/%m/%Y"]):
+        assert predict(done, other, out, "days", overrides=keys) == expected
+
+    expected = predict(done, write_table(tmp_path / "c.csv", [HEADER[:3], ["1234", "1", "nord"]]), out)  # fmt: skip
+    other = write_table(tmp_path / "d.csv", [HEADER[:3], ["1,234", "1", "nord"]], delimiter=";")
+    with pytest.raises(InputError, match=r"--set data\.decimal="):
+        predict(done, other, out)
+    assert predict(done, other, out, overrides=["data.decimal=."]) == expected
+
+
+def test_unknown_cells_are_counted_over_all_pieces(done, tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(predicting, "_PIECE_ROWS", 1)
+    rows = [["day", "shop"], *[["2024-03-24", "z"]] * 1500]
+    with pytest.raises(InputError, match='knows no value of the column "shop"'):
+        predict(done, write_table(tmp_path / "a.csv", rows), tmp_path / "out.csv", "days")
+    assert not (tmp_path / "out.csv").exists()
+    new = write_table(tmp_path / "a.csv", [*rows, ["2024-03-24", "a"]])
+    predict(done, new, tmp_path / "out.csv", "days")
+    assert '"shop": 1,500 of 1,501 cells hold a value' in capsys.readouterr().out
 
 
 def test_images_and_texts_in_folders_and_tables(done, tmp_path):

@@ -97,15 +97,12 @@ def test_outputs_with_their_classes_last_train_and_predict(trial, loss):
     assert [max(each, key=each.get) for each in row] == [3, 1]
 
 
-def test_where_the_class_axis_is_in_doubt_the_log_says_how_to_choose(trial, capsys):
+def test_where_the_class_axis_is_in_doubt_it_is_asked_for(trial):
     settings = {"epochs": 8, "optimizer": {"lr": 0.1}}
     keys = {"model": own("copier"), "data": own("tokens", length=10)}
-    trial(settings, **keys).run()
-    assert (
-        "the second axis is taken, as torch does; set trainer.class_axis" in capsys.readouterr().out
-    )
+    with pytest.raises(TrialError, match=r"second or last; set trainer\.class_axis"):
+        trial(settings, **keys).run()
     assert trial(settings | {"class_axis": -1}, **keys).run().performance["val_accuracy"] == 1
-    assert "class_axis" not in capsys.readouterr().out
 
 
 @pytest.mark.parametrize("task", ["classes", "binary", "regression"])

@@ -66,7 +66,6 @@ class Task:
         trainer: Trainer,
         wants_classes: bool,
         device: torch.device,
-        log: Callable[[str], None],
     ) -> None:
         self._has_model_loss = trainer.has_model_loss
         has_criterion = trainer.loss and not self._has_model_loss
@@ -81,7 +80,7 @@ class Task:
         """Where the outputs have their classes. Unless it is given, the first batch decides."""
         self._is_axis_given = trainer.class_axis is not None
         self._predict = trainer.predict and build_function("trainer.predict", trainer.predict)
-        self._wants_classes, self._log = wants_classes, log
+        self._wants_classes = wants_classes
         self.loss: Callable[[Any, Any], Tensor] = self._first_loss
 
     @property
@@ -200,9 +199,8 @@ class Task:
         else:
             fitting = [axis for axis in (1, -1) if _fits(outputs, targets, axis)]
         if len(fitting) == 2:
-            self._log(
-                f"outputs {_describe(outputs)} may have their classes second or last, and the "
-                f"second axis is taken, as torch does; {_CHOOSE_AXIS}"
+            raise TrialError(
+                f"outputs {_describe(outputs)} may have their classes second or last; {_CHOOSE_AXIS}"
             )
         return fitting[0] if fitting else 1
 

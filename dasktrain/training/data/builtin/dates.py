@@ -37,7 +37,8 @@ def _days(table: Table, column: str, cell: str, form: str | None) -> float:
         with contextlib.suppress(ValueError):
             moment = datetime.fromisoformat(cell)
     if moment is None:
-        way = f'give its format, as in data.dates: {{{column}: "%d/%m/%Y %H:%M"}}'
+        example = "%d/%m/%Y %H:%M" if ":" in cell else "%d/%m/%Y"
+        way = f'give its format, as in data.dates: {{{column}: "{example}"}}'
         problem = f'does not fit "{form}"' if form else "is not written as 2024-12-31 23:59"
         row = table.column(column).index(cell)
         raise table.error(row, f'the date "{cell:.40}" in column "{column}" {problem}; {way}')
