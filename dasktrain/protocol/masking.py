@@ -9,6 +9,7 @@ import copy
 import dataclasses
 import itertools
 import json
+import math
 import operator
 import os
 import urllib.parse
@@ -67,6 +68,8 @@ class Mask:
             return self.text(value)
         if isinstance(value, bytes):
             return self.log(value)
+        if isinstance(value, float) and f"{value:.0f}".encode() in self._in_data:
+            return math.nan  # a script has printed a secret of digits, which reads as a metric
         if type(value) is dict:
             return {self.message(key): self.message(item) for key, item in value.items()}
         if type(value) in (list, tuple):

@@ -168,7 +168,9 @@ class StepResult:
             run_folder=folder.root,
             folder=folder.trial(self.name, trial),
             weights_path=listed if listed and listed.exists() else weights,
-            _code=ProjectCode(snapshot, Path(stored.project)),
+            _code=ProjectCode(
+                snapshot, Path(stored.project), env=self._describer.run.inputs.pipeline.env
+            ),
         )
 
 

@@ -3,8 +3,8 @@
 import contextlib
 import csv
 import json
-import shlex
 import re
+import shlex
 import shutil
 from pathlib import Path
 

@@ -87,6 +87,11 @@ def test_a_message_loses_the_value_and_so_does_an_inherited_credential():
     assert masked == wire.Outcome({STARS: 1.0}, error=f"401 {STARS} *********** /home/someone")
 
 
+def test_a_secret_of_digits_is_no_metric():
+    report = Mask({"PIN": "12345678"}, {}).message(wire.Report(1, {"PIN": 12345678.0, "n": 5.0}))
+    assert str(report.metrics) == "{'PIN': nan, 'n': 5.0}"
+
+
 def test_masked_checkpoints_still_load_and_others_keep_their_bytes(tmp_path):
     import torch
 
