@@ -2,27 +2,39 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
-import os
 import tempfile
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from numbers import Real
 from pathlib import Path
 from typing import Any, cast
+from unittest import mock
 
 import torch
 from transformers import Trainer, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
+from transformers.trainer_callback import ExportableState
 from transformers.trainer_utils import SaveStrategy
 
 from dasktrain.errors import Stopped, TrialError
 from dasktrain.protocol.trial_files import OWN_FOLDER
+from dasktrain.runner.attributes import Attributes
 from dasktrain.runner.running_trial import RunningTrial
 from dasktrain.runner.trial import Trial
+from dasktrain.training.modes import modes_of, set_modes
 
 __all__ = ["TrialCallback"]
 
 _TRAINED: weakref.WeakSet[Trial] = weakref.WeakSet()
+_SHARDED = (
+    *("is_deepspeed_enabled", "is_fsdp_enabled", "is_fsdp_xla_enabled"),
+    "is_distributed_loading_by_transformers",
+)
+_SHARDS_MESSAGE = (
+    "the TrialCallback cannot save or resume a model in shards, as FSDP and DeepSpeed make them; "
+    "train without those, or run the script as a command with its own checkpoint"
+)
 
 
 class TrialCallback(TrainerCallback):
@@ -35,13 +47,15 @@ class TrialCallback(TrainerCallback):
             Trainer(model(), arguments, callbacks=[TrialCallback(trial)], **datasets()).train()
     """
 
+    _attributes: Attributes
+
     def __init__(self, trial: Trial) -> None:
         self._trial = cast(RunningTrial, trial)
         self._logged: dict[str, Any] = {}
         self._is_training = False
         self._sets, self._evaluated = 1, 0
         """With several sets to evaluate on, `on_evaluate` is called for each."""
-        self._first_step = 0
+        self._first_step = self._evaluated_at = 0
         self._is_save_put_off = False
         self._is_stopping = False
         self._was_over = False
@@ -50,6 +64,8 @@ class TrialCallback(TrainerCallback):
     def _train(self, trainer: Trainer, train: Callable[..., Any], start: Any) -> Any:
         """`start` is the user's `resume_from_checkpoint`, for as long as the trial has none."""
         arguments, trial = trainer.args, self._trial
+        if trial.world_size > 1 and any(getattr(trainer, each, False) for each in _SHARDED):
+            raise TrialError(_SHARDS_MESSAGE)
         if arguments.world_size != trial.world_size:
             raise TrialError(
                 f"the Trainer has {arguments.world_size} process(es), and the trial has "
@@ -69,40 +85,69 @@ class TrialCallback(TrainerCallback):
         # Trials must not share a folder, and this one is removed with a trial's weights.
         folder = trial.folder / OWN_FOLDER / "transformers"
         folder.mkdir(parents=True, exist_ok=True)
-        before = arguments.output_dir, arguments.save_total_limit, arguments.save_strategy
-        arguments.output_dir, arguments.save_total_limit = str(folder), 1  # it spares the best too
-        if (saved := trial.restore()) is not None:
+        saved = trial.restore() or {}
+        if saved:
             start, self._logged = str(folder / saved["folder"]), saved["logged"]
             self._was_over = saved.get("is_over", False)
-        if self._was_over:  # the Trainer looks at its limits only after a step
-            trainer.get_batch_samples = lambda *_, **__: ([], None)  # type: ignore[method-assign]
         _ = trial.stopping  # from the first read on, the trial is given time to save
         self._sets = len(trainer.eval_dataset) if isinstance(trainer.eval_dataset, dict) else 1
-        self._is_training = True
-        try:
+        with self._adapted(trainer, folder, saved):
             result = train(None if start is True else start)
-        finally:
-            self._is_training = False
-            arguments.output_dir, arguments.save_total_limit, arguments.save_strategy = before
-            if self._was_over:
-                del trainer.get_batch_samples
         _TRAINED.add(trial)
         if arguments.load_best_model_at_end and trial.world_size > 1:
             for tensor in cast(torch.nn.Module, trainer.model).state_dict().values():
                 torch.distributed.broadcast(tensor, 0)  # only rank 0's folder has the best weights
         with tempfile.TemporaryDirectory(dir=trial.folder.parent) as model:
-            trainer.save_model(model)
+            _in_training_mode(trainer, trainer.save_model)(model)
             trial.save_model(model)
+        if arguments.load_best_model_at_end and trainer.state.best_model_checkpoint:
+            trial.model_metrics = self._report_at_best(trainer.state)
         return result
+
+    @contextlib.contextmanager
+    def _adapted(self, trainer: Trainer, folder: Path, saved: dict[str, Any]) -> Iterator[None]:
+        """Change the `Trainer` for one call of `train`."""
+        arguments, handler = trainer.args, trainer.callback_handler
+        call_hooks = handler.on_train_begin
+
+        def begin(*given: Any, **named: Any) -> Any:
+            control = call_hooks(*given, **named)
+            self._attributes = Attributes(_stateful(handler.callbacks))
+            if "attributes" in saved:
+                self._attributes.restore(saved["attributes"], arguments.device)
+            return control
+
+        changes: list[tuple[object, str, object]] = [
+            (self, "_is_training", True),
+            (arguments, "output_dir", str(folder)),
+            (arguments, "save_total_limit", 1),  # it spares the best too
+            (arguments, "save_strategy", arguments.save_strategy),  # a stop may change it
+            (arguments, "eval_on_start", arguments.eval_on_start and not saved),
+            (handler, "on_train_begin", begin),
+        ]
+        for name in ("save_model", "_load_from_checkpoint", "_load_best_model"):
+            changes.append((trainer, name, _in_training_mode(trainer, getattr(trainer, name))))
+        if self._was_over:  # the Trainer looks at its limits only after a step
+            changes.append((trainer, "get_batch_samples", lambda *_, **__: ([], None)))
+        with contextlib.ExitStack() as undo:
+            for owner, name, value in changes:
+                undo.enter_context(mock.patch.object(owner, name, value))
+            yield
+
+    def _report_at_best(self, state: TrainerState) -> dict[str, Any]:
+        best = state.best_global_step or 0
+        logs = [each for each in state.log_history[:-1] if each["step"] <= best]  # but the summary
+        known = self._logged.keys() - {"epoch"} | {"step"}
+        return {name: value for each in logs for name, value in each.items() if name in known}
 
     def on_train_begin(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any
     ) -> None:
-        self._first_step = state.global_step
+        self._first_step = self._evaluated_at = state.global_step
         control.should_training_stop |= self._was_over
-        if state.best_model_checkpoint:  # the trial's folder had another path before the restart
-            name = os.path.basename(state.best_model_checkpoint)
-            state.best_model_checkpoint = str(Path(args.output_dir or "", name))
+        best = Path(args.output_dir or "", f"checkpoint-{state.best_global_step}")
+        if best.is_dir():  # the trial's folder had another path before the restart
+            state.best_model_checkpoint = str(best)
 
     def on_step_end(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any
@@ -130,6 +175,8 @@ class TrialCallback(TrainerCallback):
     ) -> None:
         control.should_save |= self._is_save_put_off
         self._is_save_put_off = False
+        if control.should_training_stop and args.eval_strategy == "steps":
+            control.should_evaluate |= state.global_step > self._evaluated_at  # the final weights
         if self._was_over:
             control.should_evaluate = control.should_save = False
 
@@ -147,7 +194,7 @@ class TrialCallback(TrainerCallback):
     ) -> None:
         if self._is_training and state.global_step > self._first_step:  # not `eval_on_start`
             self._logged |= _numbers(more["metrics"])
-            self._evaluated += 1
+            self._evaluated, self._evaluated_at = self._evaluated + 1, state.global_step
             if self._evaluated % self._sets == 0:
                 self._report(state)
                 control.should_save = True
@@ -162,6 +209,7 @@ class TrialCallback(TrainerCallback):
         saved = {
             "folder": f"checkpoint-{state.global_step}",
             "logged": self._logged,
+            "attributes": self._attributes.state(),
             "is_over": control.should_training_stop,
         }
         if self._trial.world_size > 1:
@@ -175,9 +223,38 @@ class TrialCallback(TrainerCallback):
         """Each rank saves its random state in its own folder, and only rank 0's is kept."""
         states: list[Any] = [None] * self._trial.world_size
         own = checkpoint / f"rng_state_{self._trial.rank}.pth"
-        torch.distributed.all_gather_object(states, (own.name, own.read_bytes()))
-        for name, content in states if not self._trial.rank else ():
+        others = {each.name for each in checkpoint.iterdir()} - {own.name}
+        torch.distributed.all_gather_object(states, (own.name, own.read_bytes(), others))
+        if any(files - states[0][2] for _, _, files in states):
+            raise TrialError(_SHARDS_MESSAGE)
+        for name, content, _ in states if not self._trial.rank else ():
             (checkpoint / name).write_bytes(content)
+
+
+def _stateful(callbacks: list[Any]) -> dict[str, object]:
+    """The user's callbacks, and those of the library that have a state, as early stopping does."""
+    found: dict[str, object] = {}
+    for each in callbacks:
+        is_users = not type(each).__module__.startswith("transformers.")
+        if (is_users or isinstance(each, ExportableState)) and not isinstance(each, TrialCallback):
+            name = type(each).__name__
+            found[f"{name} {sum(key.split()[0] == name for key in found)}"] = each
+    return found
+
+
+def _in_training_mode(trainer: Trainer, method: Callable[..., Any]) -> Callable[..., Any]:
+    """An evaluation leaves the model in `eval()`, where a LoRA layer has merged its weights."""
+
+    def call(*arguments: Any, **keywords: Any) -> Any:
+        model = cast(torch.nn.Module, trainer.model)
+        modes = modes_of(model)
+        set_modes(model, {})
+        try:
+            return method(*arguments, **keywords)
+        finally:
+            set_modes(model, modes)
+
+    return call
 
 
 def _numbers(logs: Mapping[str, Any]) -> dict[str, Any]:

@@ -35,12 +35,15 @@ def write_pipeline_for(script: Path) -> None:
     project = Path() if is_below else script.parent
     target = project / "pipeline.yaml"
     try:
-        text = pipeline_text(script.relative_to(project), facts_of(script))
+        facts = facts_of(script)
+        text = pipeline_text(script.relative_to(project), facts)
         with target.open("x", encoding="utf-8") as file:
             file.write(text)
     except FileExistsError:
         raise InputError(f"{target} exists already; move it away, or edit it") from None
     except OSError as error:
         raise InputError(f"{error.filename}: {error.strerror}") from None
+    if facts.scores_only_test:
+        write_line(f"{script} shows a test score and no validation score, so choose objectives.")
     write_line(f"Wrote {target}. It guesses from the script's source, so read it. Then:")
     write_line(f"  dasktrain run {shlex.quote(str(target))} --smoke")

@@ -19,10 +19,11 @@ from dasktrain.spec.command_line import flattened
 
 _SCORE = re.compile(
     r"(?<![\w/])(?P<best>(?:best|min|max|lowest|highest):? )?(?P<words>loss|"
-    r"(?:(?P<val>val|valid|validation|dev|eval)|(?P<test>test)|train|training)"
+    r"(?:(?P<val>val|valid|validation|dev|eval)|(?P<test>test|testing)|train|training)"
     r"[_/ ](?:loss|(?P<accuracy>acc|accuracy)))(?P<after>\s*[:=]|\s*\Z|\s+[{%])",
     re.IGNORECASE,
 )
+_TEST_LABEL = re.compile(r"(?<![a-z-])test(?:ing)?(?:[_/ ][\w@ ]+)?\s*[:=]", re.IGNORECASE)
 _GLOBAL_PACKAGE = re.compile(rb"#\s*@package\s+_global_")
 _OPTIONAL_RANK = re.compile(rb"""(?:environ\.get|getenv)\(["'](?:LOCAL_)?RANK["'], *-1""")
 _SAVED_FILE = re.compile(r"\w[\w./-]*\.(?:pt|pth|ckpt|safetensors)")
@@ -44,6 +45,8 @@ class ScriptFacts:
     """Whether a colon or an equals sign follows those words."""
     objective: str = "val_loss"
     """The name under which that score is read."""
+    scores_only_test: bool = False
+    """Whether it shows a test score and no validation score."""
 
 
 def facts_of(script: Path) -> ScriptFacts:
@@ -126,13 +129,19 @@ def _find_score(nodes: list[ast.AST], facts: ScriptFacts) -> None:
     prose += [n.value for n in nodes if isinstance(n, ast.keyword) and n.arg == "help"]
     prints = [n for n in nodes if isinstance(n, ast.Call) and ast.unparse(n.func) == "print"]
     printed = [argument for call in prints for argument in call.args]
-    found = [
-        (match, node.value == match["words"] and node not in printed)
+    texts = [
+        (node.value, node in printed)
         for node in nodes
         if isinstance(node, ast.Constant) and isinstance(node.value, str) and node not in prose
-        for match in _SCORE.finditer(node.value)
+    ]
+    found = [
+        (match, text == match["words"] and not is_printed)
+        for text, is_printed in texts
+        for match in _SCORE.finditer(text)
         if not match["best"]
     ]
+    has_test = any(m["test"] for m, _ in found) or any(_TEST_LABEL.search(t) for t, _ in texts)
+    facts.scores_only_test = has_test and not any(match["val"] for match, _ in found)
     found.sort(key=lambda f: (not f[0]["val"], not f[0]["test"], bool(f[0]["accuracy"]), f[1]))
     for match, is_a_key in found[:1]:
         facts.score = match["words"]

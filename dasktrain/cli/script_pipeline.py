@@ -15,7 +15,6 @@ _SHOWN_OPTIONS = 40
 
 def pipeline_text(script: Path, facts: ScriptFacts) -> str:
     objective = facts.objective
-    direction = "max" if "acc" in objective.lower() else "min"
     lines = [
         "steps:",
         "  - name: sweep",
@@ -23,7 +22,7 @@ def pipeline_text(script: Path, facts: ScriptFacts) -> str:
         "    command:",
         *(f"      {line}" for line in _command(script, facts, objective)),
         *(f"    {line}" for line in _space(facts)),
-        f"    objectives: {{{objective}: {direction}}}  # {_how_it_is_read(facts, objective)}",
+        *(f"    {line}" for line in _objectives(facts)),
         "    trials: 8",
         "    sampler: auto",
         "    pruner: auto  # stops poor trials early, if the script prints its score now and then",
@@ -81,7 +80,14 @@ def _space(facts: ScriptFacts) -> Iterator[str]:
         yield f"#   {' '.join(name.split())}: {json.dumps(value, default=str)}"
 
 
-def _how_it_is_read(facts: ScriptFacts, objective: str) -> str:
-    if facts.score is None:
-        return f'name the score that the script prints, as in "{objective}: 0.41"'
-    return f'the script seems to print "{facts.score}"'
+def _objectives(facts: ScriptFacts) -> Iterator[str]:
+    direction = "max" if "acc" in facts.objective.lower() else "min"
+    line = f"objectives: {{{facts.objective}: {direction}}}"
+    if facts.scores_only_test:
+        yield "# The script shows a test score and no validation score. A search on test rows makes"
+        yield "# the winner's score too good. Print a validation score and name it, or choose:"
+        yield f"# {line}"
+    elif facts.score is None:
+        yield f'{line}  # name the score that the script prints, as in "{facts.objective}: 0.41"'
+    else:
+        yield f'{line}  # the script seems to print "{facts.score}"'

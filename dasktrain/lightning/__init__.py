@@ -11,9 +11,12 @@ from typing import Any
 
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch.strategies import Strategy
 from lightning.pytorch.utilities import rank_zero_only
+from torch.nn.parameter import is_lazy
 
 from dasktrain.errors import Stopped, TrialError
+from dasktrain.lightning.finders import Finders
 from dasktrain.lightning.progress import Progress
 from dasktrain.runner.trial import Trial
 
@@ -29,7 +32,7 @@ _LONG_VALIDATION_SECONDS = 1
 
 class TrialCallback(Callback):
     """Reports what the module logs at each epoch, stops when pruned, continues `fit` from the
-    trial's checkpoint, and saves the final weights as the trial's model.
+    trial's checkpoint, and saves the weights of the last validation as the trial's model.
 
     It takes a checkpoint after each epoch, every `checkpoint_seconds` within one, and when the
     trial is asked to stop.
@@ -41,6 +44,7 @@ class TrialCallback(Callback):
     """
 
     _progress: Progress
+    _trainer: Trainer
 
     def __init__(self, trial: Trial, checkpoint_seconds: float = 30) -> None:
         if not isinstance(checkpoint_seconds, int | float) or not checkpoint_seconds >= 0:
@@ -53,6 +57,10 @@ class TrialCallback(Callback):
         self._saved_at = self._validating_since = time.monotonic()
         self._validation_seconds = math.inf
         self._is_saved_for_validation = False
+        self._finders = Finders()
+        self._validated: str | None = None
+        """A checksum of the weights that the last validation saw."""
+        self._is_first_batch = self._saves_what_is_validated = False
         _ = trial.stopping  # the first read installs the trial's SIGTERM handler
         self._original_sigterm_handler = signal.getsignal(signal.SIGTERM)
         # The Slurm job belongs to the worker, not to this trial, but Lightning would take its rank
@@ -68,18 +76,26 @@ class TrialCallback(Callback):
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if trainer.world_size != self._trial.world_size:
             raise TrialError(_DEVICES_MESSAGE)
-        if stage == "fit":
-            if (saved := self._trial.restore()) is not None:
-                self._metrics = saved["metrics"]
-            after_step = functools.partial(self._after_step, trainer)
-            self._progress = Progress(trainer, self, saved, after_step)
+        if stage != "fit":
+            return
+        if (strategy := type(trainer.strategy)).load_checkpoint is not Strategy.load_checkpoint:
+            raise TrialError(
+                f"the TrialCallback cannot save or resume the shards of {strategy.__name__}; give "
+                'the Trainer strategy="ddp", or run the script as a command with its own checkpoint'
+            )
+        self._trainer = trainer
+        saved = None if self._finders.note(trainer) else self._trial.restore()
+        if saved is not None:
+            self._metrics, self._validated = saved["metrics"], saved.get("validated")
+            self._finders.restore(trainer, saved.get("found", {}))
+        hooks = (functools.partial(each, trainer) for each in (self._after_step, self._finish))
+        self._progress = Progress(trainer, self, saved, *hooks)
 
     def on_sanity_check_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._undo_sigterm_handler()
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._undo_sigterm_handler()
-        self._progress.check_restored()
         self._saved_at = time.monotonic()
 
     def _undo_sigterm_handler(self) -> None:
@@ -97,7 +113,7 @@ class TrialCallback(Callback):
 
     def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._unreported_epoch is not None:
-            # The report may end a smoke trial before `on_train_end`, and later steps need weights.
+            # The report may end a smoke trial before `_finish`, and later steps need weights.
             if self._trial.smoke:
                 self._trial.save_model(pl_module)
             self._report(trainer, with_checkpoint=True)
@@ -105,8 +121,18 @@ class TrialCallback(Callback):
             raise Stopped  # nothing was trained since the last checkpoint
         self._progress.begin_epoch()
 
-    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._trial.save_model(pl_module)
+    def _finish(self, trainer: Trainer) -> None:
+        """Validate once more if the weights are not those that were scored.
+
+        Steps may have followed the last validation, or a callback may swap in averaged weights.
+        """
+        module = trainer.lightning_module
+        is_scored = not trainer.enable_validation or self._validated == _checksum(module)
+        self._trial.save_model(module)
+        if self._unreported_epoch is not None and _on_any_rank(trainer, not is_scored)[0]:
+            self._saves_what_is_validated = trainer.validating = True
+            trainer.fit_loop.epoch_loop.val_loop.run()
+            self._saves_what_is_validated, trainer.training = False, True
         if self._unreported_epoch is not None:
             self._report(trainer, with_checkpoint=False)
 
@@ -120,7 +146,9 @@ class TrialCallback(Callback):
         self._saved_at = time.monotonic()
 
     def _state(self, *, within_epoch: bool) -> dict[str, Any]:
-        return self._progress.state(within_epoch=within_epoch) | {"metrics": self._metrics}
+        own = {"metrics": self._metrics, "validated": self._validated}
+        found = {"found": self._finders.state(self._trainer)}
+        return self._progress.state(within_epoch=within_epoch) | own | found
 
     def _after_step(self, trainer: Trainer, validates_next: bool) -> None:
         is_due = time.monotonic() - self._saved_at >= self._checkpoint_seconds or (
@@ -137,9 +165,13 @@ class TrialCallback(Callback):
     # No checkpoint is taken during a validation, since callbacks may swap the weights for it.
 
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._validating_since = time.monotonic()
+        self._validating_since, self._is_first_batch = time.monotonic(), True
 
     def on_validation_batch_end(self, trainer: Trainer, *_: Any, **__: Any) -> None:
+        if self._is_first_batch and trainer.state.fn == "fit" and not trainer.sanity_checking:
+            self._validated, self._is_first_batch = _checksum(trainer.lightning_module), False
+            if self._saves_what_is_validated:
+                self._trial.save_model(trainer.lightning_module)
         # Ranks may have different numbers of batches, so they have no place here to agree.
         if self._is_saved_for_validation and trainer.world_size == 1 and self._trial.stopping:
             raise Stopped
@@ -148,6 +180,12 @@ class TrialCallback(Callback):
         self._is_saved_for_validation = False
         if trainer.state.fn == "fit" and not trainer.sanity_checking:
             self._validation_seconds = time.monotonic() - self._validating_since
+
+
+def _checksum(module: LightningModule) -> str:
+    tensors = (*module.parameters(), *module.buffers())
+    floats = (each for each in tensors if each.is_floating_point() and not is_lazy(each))
+    return repr([x.detach().sum(dtype=torch.float64).item() for x in floats])
 
 
 def _on_any_rank(trainer: Trainer, *flags: bool) -> list[bool]:

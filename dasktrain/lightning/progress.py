@@ -15,12 +15,12 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from lightning.pytorch import Callback, Trainer
+from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch.callbacks import Checkpoint, ProgressBar
 
-from dasktrain.errors import TrialError
 from dasktrain.lightning import logged
-from dasktrain.lightning.collected import Collected
 from dasktrain.lightning.loaders import Loaders
+from dasktrain.runner.attributes import Attributes
 
 
 class Progress:
@@ -28,10 +28,10 @@ class Progress:
 
     No hook of Lightning's lies between a batch and the validation that is due, or before a batch
     is drawn. So some methods of the trainer's loops are wrapped, and `after_step` is called with
-    whether a validation follows.
+    whether a validation follows. `after_training` is called after every `on_train_end`.
     """
 
-    _collected: Collected
+    _attributes: Attributes
 
     def __init__(
         self,
@@ -39,21 +39,23 @@ class Progress:
         owner: Callback,
         saved: dict[str, Any] | None,
         after_step: Callable[[bool], None],
+        after_training: Callable[[], None],
     ) -> None:
         self._trainer, self._owner, self._after_step = trainer, owner, after_step
+        self._after_training = after_training
         self._loop: Any = trainer.fit_loop
         self._saved = saved
         self._own: dict[str, Any] | None = None
         """This rank's part of `saved`. Without one, the saved epoch begins again: the checkpoint is
         from an earlier release, or from another number of ranks."""
-        self._restored_step: int | None = None
         self._max_steps = trainer.max_steps
-        if saved is not None:
-            self._restored_step = self._hand_over(saved)["global_step"]
-            if len(saved.get("ranks", ())) == trainer.world_size:
-                self._own = saved["ranks"][trainer.global_rank]
+        if saved is not None and len(saved.get("ranks", ())) == trainer.world_size:
+            self._own = saved["ranks"][trainer.global_rank]
         self._loaders = Loaders(trainer, self._own and self._own["loaders"])
+        self._wrap(trainer._checkpoint_connector, "_restore_modules_and_callbacks", self._load)
         self._wrap(trainer._checkpoint_connector, "restore_loops", self._restore_loops)
+        self._wrap(self._loop, "on_run_start", self._begin_training)
+        self._wrap(self._loop, "on_run_end", self._end_training)
         self._wrap(self._loop, "_load_combined_loader_states", self._before_first_iterator)
         self._wrap(self._loop.epoch_loop, "on_run_start", self._begin_batches)
         self._wrap(self._loop.epoch_loop, "advance", self._train_batch)
@@ -68,7 +70,7 @@ class Progress:
         own = {
             "loaders": self._loaders.state(),
             "logged": logged.state_of(trainer),
-            "collected": self._collected.state() if within_epoch else None,
+            "collected": self._attributes.state(),
             "learns": {name: each.requires_grad for name, each in module.named_parameters()},
             "should_stop": trainer.should_stop,
         }
@@ -78,13 +80,6 @@ class Progress:
         loop = self._loop.state_dict()
         loop["state_dict"].pop("combined_loader", None)  # each rank has its own
         return {"file": file, "loop": loop, "ranks": ranks, "within_epoch": within_epoch}
-
-    def check_restored(self) -> None:
-        if self._restored_step not in (None, self._trainer.global_step):
-            raise TrialError(
-                "Lightning did not take up the trial's checkpoint; "
-                "give fit a ckpt_path only if trial.restore() is None"
-            )
 
     def begin_epoch(self) -> None:
         if self._saved is not None and not (self._own and self._saved["within_epoch"]):
@@ -108,7 +103,29 @@ class Progress:
 
         setattr(part, name, wrapped)
 
-    def _hand_over(self, saved: dict[str, Any]) -> Any:
+    def _load(self, load_ckpt_path: Callable[[], None]) -> None:
+        """The user's `ckpt_path` holds until the trial has a checkpoint."""
+        if self._saved is None or self._trainer.state.fn != "fit":
+            load_ckpt_path()
+        else:
+            self._hand_over(self._saved)
+            connector = self._trainer._checkpoint_connector
+            type(connector)._restore_modules_and_callbacks(connector)
+
+    def _begin_training(self, call_hooks: Callable[[], None]) -> None:
+        call_hooks()
+        owners: dict[str, object] = {"module": self._trainer.lightning_module}
+        for number, each in enumerate(self._trainer.callbacks):  # type: ignore[attr-defined]
+            is_users = type(each).__module__.partition(".")[0] != "lightning"
+            if is_users and not isinstance(each, Checkpoint | ProgressBar | type(self._owner)):
+                owners[f"{number} {type(each).__name__}"] = each
+        self._attributes = Attributes(owners, left_out=vars(LightningModule()))
+
+    def _end_training(self, call_hooks: Callable[[], None]) -> None:
+        call_hooks()
+        self._after_training()
+
+    def _hand_over(self, saved: dict[str, Any]) -> None:
         """Lightning reads `ckpt_path` before any hook runs, so a callback cannot set it. Put the
         checkpoint where Lightning stores the one that it loaded."""
         checkpoint = torch.load(io.BytesIO(saved["file"]), "cpu", weights_only=False)
@@ -118,7 +135,6 @@ class Progress:
         }
         checkpoint["loops"]["fit_loop"] = saved["loop"] | {"epoch_progress": epochs}
         self._trainer._checkpoint_connector._loaded_checkpoint = checkpoint
-        return checkpoint
 
     def _restore_loops(self, restore: Callable[[], None]) -> None:
         restore()
@@ -139,7 +155,7 @@ class Progress:
 
     def _begin_batches(self, make_iterator: Callable[[], None]) -> None:
         self._loaders.begin_epoch(make_iterator)
-        self._collected = Collected(self._trainer)
+        self._attributes.note_changes()  # what the epoch's first hooks set, they set on resume too
         if self._saved is None or self._own is None:
             return
         # The epoch's first hooks have run again, and have set up what no checkpoint holds. What
@@ -156,13 +172,14 @@ class Progress:
             self._loaders.skip_trained_batches()
         connector.restore_datamodule()
         connector._loaded_checkpoint = {}
-        self._collected.restore(self._own["collected"])
         self._finish_restoring()
         self._trainer._logger_connector._first_loop_iter = False  # or the sums would begin anew
         batches.on_advance_end(self._loop._data_fetcher)
 
     def _finish_restoring(self) -> None:
         if self._own is not None:
+            if self._own["collected"]:
+                self._attributes.restore(self._own["collected"], self._trainer.strategy.root_device)
             logged.restore(self._trainer, self._own["logged"])
             self._trainer.should_stop = self._own["should_stop"]
             for name, each in self._trainer.lightning_module.named_parameters():

@@ -67,7 +67,7 @@ def _call(
         seeder.seed(0)
         function = resolve(reference)
         seeder.seed(trial.seed)
-        result = function(trial)
+        result = trial.call(function)
         if trial.was_cut_short:  # the function has caught the exception
             raise Pruned
         if trial.has_seen_stop:

@@ -166,6 +166,8 @@ class RunningTrial(Trial):
         if setup.devices and self.is_distributed:
             self.device = f"cuda:{local_rank % self.gpus}"
         self.was_cut_short = False
+        self.model_metrics: dict[str, Any] | None = None
+        """The saved model's, where a callback knows that they are not the last report's."""
         self.has_seen_stop = False
         """Whether `stopping` was true when it was read. What is returned then is no result."""
         self.cache, self.code = cache, setup.code
@@ -286,7 +288,7 @@ class RunningTrial(Trial):
         if not self._pruned:
             plain = plain_metrics(metrics)
             plain.pop("epoch", None)  # the history has that column already
-            self._epoch = epoch
+            self._epoch, self.model_metrics = epoch, None
             report = Report(epoch, plain, last)
             self._pruned = self.channel.report(report, self._assignment.awaits_verdict)
             is_due = self.pause_at is not None and epoch >= self.pause_at
@@ -294,6 +296,11 @@ class RunningTrial(Trial):
             self.is_at_its_rung &= not last
         if self._pruned:
             raise Pruned
+
+    def call(self, function: Callable[[Trial], Any]) -> Any:
+        """What the user's function returns, or else its model's metrics if they are known."""
+        result = function(self)
+        return self.model_metrics if result is None else result
 
     def end(self) -> None:
         """Complete the last checkpoint. After this the trial can send nothing, from any thread."""
@@ -337,6 +344,7 @@ class RunningTrial(Trial):
     def save_model(self, model: Any) -> None:
         with self._while_running("save_model"):
             self.finish_commits()  # a commit reads the folder
+            self.model_metrics = None
             if not self.rank:
                 self._save_model(model)
 
@@ -382,6 +390,8 @@ def _save_state_dict(model: Any, path: Path) -> None:
         )
     import torch
 
+    from dasktrain.training.modes import has_own_modes, weights_in
+
     def on_cpu(value: Any) -> Any:
         if isinstance(value, Mapping):
             # A state dict's `_metadata` holds its modules' versions, so it is kept.
@@ -394,6 +404,10 @@ def _save_state_dict(model: Any, path: Path) -> None:
             return torch.as_tensor(value)
         return value.detach().cpu() if isinstance(value, torch.Tensor) else value
 
-    state = model if isinstance(model, Mapping) else getattr(model, "_orig_mod", model).state_dict()
+    state = model = getattr(model, "_orig_mod", model)
+    if isinstance(model, torch.nn.Module) and has_own_modes(model):
+        state = weights_in(model, {})  # as a newly made model, which is in training mode
+    elif not isinstance(model, Mapping):
+        state = model.state_dict()
     with path.open("wb") as file:  # given a path, torch would store the file's name inside it
         torch.save(on_cpu(state), file)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+from collections.abc import Collection
 from typing import Any
 
 from dasktrain.errors import SettingError
@@ -28,3 +29,17 @@ def check_call(
         signature.bind(*positional, **named)
     except TypeError as error:
         raise SettingError(key, f"cannot be called {how}: {error}") from None
+
+
+def refuse_shadowed_params(function: Any, params: Collection[str]) -> None:
+    """A function gets only the trial, so a parameter with a param's name would keep its default."""
+    try:
+        parameters = list(inspect.signature(function).parameters)
+    except (TypeError, ValueError):  # `check_call` deals with these
+        return
+    for name in (each for each in parameters[1:] if each in params):
+        raise SettingError(
+            "function",
+            f"is called with the trial alone, so params.{name} never reaches its parameter "
+            f"{name}; remove the parameter, and read trial.params[{name!r}]",
+        )

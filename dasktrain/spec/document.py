@@ -17,6 +17,8 @@ class Document:
     data: Any
     places: Mapping[KeyPath, str] = field(default_factory=dict)
     """For each key, `file:line` or the flag that set it."""
+    bare_switches: Mapping[KeyPath, str] = field(default_factory=dict)
+    """Each `yes`, `no`, `on` and `off` without quotes: text to YAML 1.2, and a boolean to 1.1."""
 
     def error(self, path: KeyPath, problem: str) -> InputError:
         return self.errors([(path, problem)])

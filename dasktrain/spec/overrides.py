@@ -20,6 +20,7 @@ _SECRET_KEY = re.compile(r"\s*track\b(\.\w+)*")
 
 def apply_overrides(document: Document, overrides: Iterable[str], label: str = "--set") -> Document:
     data, places = copy.deepcopy(document.data), dict(document.places)
+    bare = dict(document.bare_switches)
     for override in overrides:
         secret = _SECRET_KEY.match(override)
         flag = f"{label} {secret[0] if secret else override}"
@@ -30,18 +31,20 @@ def apply_overrides(document: Document, overrides: Iterable[str], label: str = "
             raise InputError(f"{flag}: write it as dotted.key=value")
         try:
             # YAML would read a value that starts with "#" as a comment.
-            value = text if text.startswith("#") else read_text(text, flag).data
+            read = Document(flag, text) if text.startswith("#") else read_text(text, flag)
         except InputError:
             if secret:  # the reader's message may quote the value
                 raise InputError(f"{flag}: is not valid YAML; write track.mlflow=URI") from None
             raise
         if not secret:
-            refuse_credential_in(f"{label} {key}", value, key)
-        path = _assign(data, key.strip().split("."), value, flag)
+            refuse_credential_in(f"{label} {key}", read.data, key)
+        path = _assign(data, key.strip().split("."), read.data, flag)
+        bare = {old: word for old, word in bare.items() if old[: len(path)] != path}
+        bare |= {(*path, *below): word for below, word in read.bare_switches.items()}
         places = {old: place for old, place in places.items() if old[: len(path)] != path}
         for length in range(1, len(path) + 1):
             places.setdefault(path[:length], flag)
-    return Document(document.label, data, places)
+    return Document(document.label, data, places, bare)
 
 
 def _assign(data: Any, parts: list[str], value: Any, flag: str) -> KeyPath:

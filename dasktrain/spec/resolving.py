@@ -21,6 +21,7 @@ from dasktrain.spec.pipeline import (
 )
 from dasktrain.spec.plain import MAX_EXPANDED_BYTES, canonical
 from dasktrain.spec.settings import KeyPath, explain, suggest
+from dasktrain.spec.switches import refuse_bare_switches
 from dasktrain.spec.trainer import Trainer
 
 # These keys stay in `defaults` instead of being copied into the steps, because a parent's desc and
@@ -34,6 +35,7 @@ def resolve_pipeline(document: Document, default_name: str) -> dict[str, Any]:
     if not isinstance(document.data, dict):
         found = "is empty" if document.data is None else "must be a mapping"
         raise document.error((), f"{found}; a pipeline needs at least `steps`")
+    refuse_bare_switches(document)
     known = PipelineSpec.model_fields
     written = {k: v for k, v in document.data.items() if v is not None or k not in known}
     # A key that starts with "x-" only holds anchors for the rest of the file.

@@ -8,8 +8,21 @@ from collections.abc import Mapping
 from typing import Any
 
 from dasktrain.errors import SettingError
+from dasktrain.spec.document import Document
 
 _WORDS = {"yes", "no", "y", "n", "on", "off", "true", "false"}
+
+
+def refuse_bare_switches(document: Document) -> None:
+    """Nothing says what type a param has, so one that could be meant either way is refused."""
+    problems = []
+    for path, word in document.bare_switches.items():
+        is_param = any(str(part).partition(".")[0] == "params" for part in path)
+        if is_param and path[0] in ("steps", "defaults"):
+            meant = "true" if word.lower() in ("yes", "on") else "false"
+            problems.append((path, f"write {meant}, or quote '{word}' if it is text"))
+    if problems:
+        raise document.errors(problems)
 
 
 def refuse_text_for_switches(

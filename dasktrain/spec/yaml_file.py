@@ -11,7 +11,7 @@ from typing import Any, cast
 
 from ruamel.yaml import YAML
 from ruamel.yaml.error import MarkedYAMLError, YAMLError
-from ruamel.yaml.nodes import MappingNode, Node, SequenceNode
+from ruamel.yaml.nodes import MappingNode, Node, ScalarNode, SequenceNode
 from ruamel.yaml.tokens import ScalarToken
 
 from dasktrain.errors import InputError
@@ -22,6 +22,7 @@ from dasktrain.spec.settings import KeyPath
 _TAG = "tag:yaml.org,2002:"
 _VERSION = re.compile(r"^%YAML[ \t]+(\S+)", re.MULTILINE)
 _TEXT = {"str", "timestamp", "value"}
+_SWITCHES = {"yes", "no", "on", "off"}
 _KNOWN = _TEXT | {"int", "float", "bool", "null", "map", "seq"}
 
 
@@ -56,7 +57,8 @@ def read_text(text: str, label: str) -> Document:
     except RecursionError:
         raise InputError(f"{label}: is nested more than {MAX_DEPTH} levels deep") from None
     reader = _Reader(yaml, label)
-    return Document(label, None if root is None else reader.read(root, ()), reader.places)
+    data = None if root is None else reader.read(root, ())
+    return Document(label, data, reader.places, reader.bare_switches)
 
 
 def _compose(yaml: YAML, text: str, label: str) -> Node | None:
@@ -94,6 +96,12 @@ def to_yaml(data: Any) -> str:
     yaml.default_flow_style = False
     yaml.representer.sort_base_mapping_type_on_output = False
     yaml.representer.ignore_aliases = lambda _: True
+    represent = yaml.representer.represent_scalar
+
+    def quoting_switches(tag: Any, value: Any, style: Any = None, **more: Any) -> Any:
+        return represent(tag, value, "'" if value.lower() in _SWITCHES else style, **more)
+
+    yaml.representer.represent_scalar = quoting_switches
     text = io.StringIO()
     yaml.dump(data, text)
     return text.getvalue()
@@ -119,6 +127,7 @@ class _Reader:
 
     def __init__(self, yaml: YAML, label: str) -> None:
         self.places: dict[KeyPath, str] = {}
+        self.bare_switches: dict[KeyPath, str] = {}
         self._constructor = yaml.constructor
         self._label = label
         self._count = self._length = 0
@@ -138,6 +147,8 @@ class _Reader:
         if kind not in _KNOWN:
             raise self._error(node, path, f"the tag {kind} is not supported; write plain data")
         self.places.setdefault(path, self._place(node))
+        if isinstance(node, ScalarNode) and node.value.lower() in _SWITCHES and not node.style:
+            self.bare_switches[path] = node.value
         if isinstance(node, MappingNode) and path and isinstance(path[-1], int):
             self._names.update((path, v.value) for k, v in node.value if k.value == "name")
         if isinstance(node, SequenceNode):

@@ -47,7 +47,8 @@ class FileTrial(Trial):
         return self.state
 
     def save_model(self, model):
-        """The tests compare what the function returns."""
+        if isinstance(model, torch.nn.Module):
+            self.model = {name: value.clone() for name, value in model.state_dict().items()}
 
     def note(self, *words):
         with (self.folder / "notes").open("a") as file:
@@ -71,6 +72,7 @@ def run_to_the_end(function, folder, **settings):
     """Starts `function` again after each stop or SIGKILL."""
     folder.mkdir()
     for attempts in range(1, 50):
+        folder = folder.rename(folder.with_suffix(f".{attempts}"))  # as a real trial's moves
         process = multiprocessing.get_context("fork").Process(
             target=_attempt, args=(function, folder, settings)
         )

@@ -7,14 +7,17 @@ from pathlib import Path
 
 import lightning as L
 import numpy
+import pytest
 import torch
 import torchmetrics
 from lightning.pytorch import callbacks
+from lightning.pytorch.strategies import ModelParallelStrategy
 from lightning.pytorch.tuner import Tuner
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
+from dasktrain.errors import TrialError
 from dasktrain.lightning import TrialCallback
-from tests.api.attempts import run_to_the_end
+from tests.api.attempts import FileTrial, run_to_the_end
 
 
 class Rows(Dataset):
@@ -134,6 +137,38 @@ class Manual(Net):
         super().log(*arguments, **keywords | {"batch_size": 2})
 
 
+class Sized(Net):
+    batch_size = 5
+
+    def train_dataloader(self):
+        return DataLoader(Rows(40), self.batch_size, shuffle=True)
+
+    def val_dataloader(self):
+        return DataLoader(Rows(4), batch_size=2)
+
+    def configure_optimizers(self):
+        return torch.optim.Adam(self.parameters(), lr=self.lr)
+
+    def training_step(self, batch, index):
+        if any(isinstance(each, TrialCallback) for each in self.trainer.callbacks):
+            return super().training_step(batch, index)
+        self.outputs, self.rows = [torch.ones(())], 1
+        return self.layers(batch).square().mean()  # for a finder
+
+
+class Patient(L.Callback):
+    """Early stopping as people write it themselves, with no `state_dict`."""
+
+    def __init__(self):
+        self.left, self.scores = 2, []
+
+    def on_train_epoch_end(self, trainer, module):
+        self.left -= 1
+        self.scores.append(trainer.callback_metrics["val_loss"])
+        module.log("mean", torch.stack(self.scores).mean())
+        trainer.should_stop |= not self.left
+
+
 class Earlier(TrialCallback):
     """It writes checkpoints as the releases before `checkpoint_seconds` did."""
 
@@ -150,7 +185,7 @@ class Earlier(TrialCallback):
 
 
 def fit(trial, signals=(), number=signal.SIGTERM, *, kind=TrialCallback, seconds=3600, module=Net,
-        loader=lambda trial: shuffled(), others=list, tunes=False, **settings):  # fmt: skip
+        loader=lambda trial: shuffled(), others=list, tunes=None, start=None, **settings):  # fmt: skip
     trainer = L.Trainer(
         **{"max_epochs": 3} | settings,
         callbacks=[*([kind(trial, seconds)] if kind else []), *others()],
@@ -160,10 +195,34 @@ def fit(trial, signals=(), number=signal.SIGTERM, *, kind=TrialCallback, seconds
         enable_model_summary=False,
     )
     net, data = module(trial, signals, number), (loader(trial), DataLoader(Rows(4), batch_size=2))
-    if tunes and trial.restore() is None:
-        Tuner(trainer).lr_find(net, *data, num_training=3, update_attr=False)
-    trainer.fit(net, *data)
+    data = () if module is Sized else data
+    if tunes:
+        tunes(trial, Tuner(trainer), net, *data)
+    trainer.fit(net, *data, ckpt_path=start and start(trial))
     return {name: value.tolist() for name, value in net.state_dict().items()}
+
+
+def tunes_once(trial, tuner, *arguments):
+    if trial.restore() is None:
+        tuner.lr_find(*arguments, num_training=3, update_attr=False)
+
+
+def tunes_the_size(trial, tuner, net):
+    """After a restart it finds another size, as on another GPU."""
+    assert tuner.scale_batch_size(net, max_trials=1 if trial.restore() else 2)
+
+
+def finders():
+    return [callbacks.BatchSizeFinder(max_trials=2), callbacks.LearningRateFinder(1e-4, 0.1, 20)]
+
+
+def pretrained(trial):
+    state = {
+        "state_dict": Net(trial, (), 0).state_dict(),
+        "pytorch-lightning_version": L.__version__,
+    }
+    torch.save(state | {"optimizer_states": [], "lr_schedulers": []}, trial.folder / "start.ckpt")
+    return trial.folder / "start.ckpt"
 
 
 def patience():
@@ -194,7 +253,11 @@ CASES = {
     "a stream": (["0.1", "1.3", "1.4"], {"loader": lambda _: DataLoader(Stream(), batch_size=2)}),
     "a loader with a state": (["0.1", "1.4", "validating 1", "2.2"], {"loader": Resumable, "limit_train_batches": 5}),
     "manual optimization": (["0.1", "1.2"], {"module": Manual}),
-    "after the tuner": (["1.2"], {"tunes": True}),
+    "after the tuner": (["1.2"], {"tunes": tunes_once}),
+    "a tuner in each attempt": (["0.2", "validating 1"], {"tunes": tunes_the_size, "module": Sized}),
+    "finders": (["0.2", "1.4"], {"others": finders, "module": Sized}),
+    "a ckpt_path": (["1.2"], {"start": pretrained}),
+    "a callback of one's own": (["1.0"], {"others": lambda: [Patient()]}),
 }  # fmt: skip
 
 
@@ -243,7 +306,50 @@ def earlier_checkpoints(folder, name):
         assert [row["epoch"] for row in run.history] == [1, 2, 3]
 
 
-CHECKS = dict.fromkeys(CASES, stops) | {"kills": kills, "earlier checkpoints": earlier_checkpoints}
+class Swaps(L.Callback):
+    """It validates other weights than it trains, as moving averages do."""
+
+    def on_validation_start(self, trainer, module):
+        module.layers[2].bias.data += 1
+
+    def on_validation_end(self, trainer, module):
+        module.layers[2].bias.data -= 1
+
+
+class Measured(Net):
+    def validation_step(self, batch):
+        self.log("val_loss", self.layers[2].bias.sum())
+
+
+SCORED = {
+    "an epoch after the last validation": {"check_val_every_n_epoch": 2},
+    "steps after the last validation": {"max_steps": 12},
+    "averaged weights": {"others": lambda: [callbacks.WeightAveraging()]},
+    "swapped weights": {"others": lambda: [Swaps()]},
+}
+
+
+def scores_its_model(folder, name):
+    def saved_bias(trial):
+        fit(trial, module=Measured, **SCORED[name])
+        return trial.model["layers.2.bias"].item()
+
+    run = run_to_the_end(saved_bias, folder / "calm")
+    assert (run.history[-1]["val_loss"], len(run.history)) == (pytest.approx(run.result), 3)
+
+
+def refuses_shards(folder, name):
+    class Sharded(Net):
+        def configure_model(self):
+            pass
+
+    strategy = ModelParallelStrategy(1, 1, save_distributed_checkpoint=False)
+    with pytest.raises(TrialError, match="ModelParallelStrategy"):
+        fit(FileTrial(folder), module=Sharded, strategy=strategy, accelerator="cpu", devices=1)
+
+
+CHECKS = dict.fromkeys(CASES, stops) | dict.fromkeys(SCORED, scores_its_model)
+CHECKS |= {"kills": kills, "earlier checkpoints": earlier_checkpoints, "shards": refuses_shards}
 
 if __name__ == "__main__":
     import gc

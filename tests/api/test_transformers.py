@@ -127,6 +127,8 @@ def test_two_ranks_resume_exactly_both_get_the_best_model_and_neither_trains_twi
     assert project.open()["fit"].records[1].attempts == 3
     calm, hit = ([row["eval_loss"] for row in r.history] for r in project.open()["fit"].records)
     assert (calm, len(calm)) == (hit, 3)
+    for record in project.open()["fit"].records:
+        assert record.performance["eval_loss"] == max(calm) != calm[-1]
     weights = [note for note in gates.notes if note.startswith("weights")]
     assert (len(weights), len(set(weights))) == (4, 1)
     assert sum("only one call of train" in note for note in gates.notes) == 4

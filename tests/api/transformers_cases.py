@@ -4,17 +4,21 @@ import gc
 import sys
 from pathlib import Path
 
+import pytest
 import torch
 from transformers import (
     BertConfig,
     BertForSequenceClassification,
+    EarlyStoppingCallback,
     Trainer,
     TrainerCallback,
     TrainingArguments,
 )
 
+from dasktrain.errors import TrialError
 from dasktrain.transformers import TrialCallback
-from tests.api.attempts import run_to_the_end
+from tests.api.attempts import FileTrial, run_to_the_end
+from tests.training.fusing.zoo import Merging
 
 
 class Signals(TrainerCallback):
@@ -72,7 +76,74 @@ def stops(folder, name):
     assert scores[0] == scores[1] != []
 
 
-CHECKS = dict.fromkeys(CASES, stops)
+class Adapted(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer = Merging()
+
+    def forward(self, x, labels):
+        return {"loss": torch.nn.functional.cross_entropy(self.layer(x), labels)}
+
+
+class Patient(TrainerCallback):
+    """Early stopping as people write it themselves. It also stops between two evaluations."""
+
+    def on_train_begin(self, args, state, control, **_):
+        self.scores = []
+
+    def on_evaluate(self, args, state, control, metrics, **_):
+        self.scores.append(metrics["eval_loss"])
+
+    def on_step_end(self, args, state, control, **_):
+        control.should_training_stop |= len(self.scores) == 3
+
+
+def adapted(trial, signals=(), others=list, **settings):
+    """The final model's loss, and the one that the record gets."""
+    rows = [{"x": x, "labels": int(x[0] > 0)} for x in torch.randn(16, 7)]
+    settings = {"eval_strategy": "epoch", "save_strategy": "epoch"} | settings
+    arguments = TrainingArguments(learning_rate=0.01, num_train_epochs=9, use_cpu=True, **settings)
+    callbacks = [*others(), TrialCallback(trial), Signals(trial, signals, None)]
+    trainer = Trainer(
+        Adapted(), arguments, train_dataset=rows, eval_dataset=rows, callbacks=callbacks
+    )
+    trainer.train()
+    recorded = getattr(trial, "model_metrics", None) or trial.history[-1]
+    return trainer.predict(rows).metrics["test_loss"], recorded["eval_loss"], recorded["step"]
+
+
+# The loss falls, so the first evaluation is the "best". An epoch has two steps.
+FIRST = {"load_best_model_at_end": True, "metric_for_best_model": "loss", "greater_is_better": True}
+SCORED = {
+    "a layer that merges": (["evaluating 4"], {}, 18, 9),
+    "the best model": (["evaluating 4", 18], FIRST, 2, 9),
+    "early stopping": (["evaluating 4", "evaluating 6"], FIRST | {"eval_on_start": True, "others": lambda: [EarlyStoppingCallback(3)]}, 2, 4),
+    "a callback of one's own": ([5], {"eval_strategy": "steps", "eval_steps": 2, "others": lambda: [Patient()]}, 7, 4),
+}  # fmt: skip
+
+
+def scores_its_model(folder, name):
+    signals, settings, step, reports = SCORED[name]
+    calm = run_to_the_end(adapted, folder / "calm", **settings)
+    stopped = run_to_the_end(adapted, folder / "stopped", signals=signals, **settings)
+    loss = pytest.approx(calm.result[0], rel=1e-5)
+    for run in (calm, stopped):
+        assert (run.result, len(run.history)) == ((loss, loss, step), reports)
+
+
+def refuses_shards(folder, name):
+    (trial := FileTrial(folder)).world_size = 2
+    trainer = Trainer(Adapted(), TrainingArguments(use_cpu=True), callbacks=[TrialCallback(trial)])
+    setattr(trainer, name, True)
+    with pytest.raises(TrialError, match="shards"):
+        trainer.train()
+
+
+CHECKS = (
+    dict.fromkeys(CASES, stops)
+    | dict.fromkeys(SCORED, scores_its_model)
+    | dict.fromkeys(["is_fsdp_enabled", "is_deepspeed_enabled"], refuses_shards)
+)
 
 if __name__ == "__main__":
     gc.freeze()

@@ -56,3 +56,22 @@ def test_hydras_options_have_the_names_that_hydra_gives_them(script, main, group
 def test_a_script_that_starts_its_own_ranks_gets_no_torchrun(script):
     script.write_text("dist.init_process_group()\nmp.spawn(main)")
     assert not facts_of(script).needs_ranks
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        'print(f"epoch 1 train_loss: {other} test_acc: {score}")',
+        'print(f"Test Loss: {score}")',
+        'log({"testing/accuracy": score, "loss": other})',
+        'print("Test set: Average loss: {:.4f}".format(score))',
+        'print(f"Test Error: Accuracy: {other}%, Avg loss: {score}")',
+        'print(f"loss: {other} test_f1: {score}")',
+    ],
+)
+def test_the_user_has_to_choose_a_test_score(script, source):
+    script.write_text(source)
+    text = pipeline_text(script, facts_of(script))
+    (step,) = read_text(text, "pipeline").data["steps"]
+    assert "objectives" not in step
+    assert "# objectives: {" in text

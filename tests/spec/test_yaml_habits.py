@@ -1,8 +1,9 @@
 import pytest
 
 from dasktrain.errors import InputError
+from dasktrain.spec.overrides import apply_overrides
 from dasktrain.spec.resolving import resolve_pipeline
-from dasktrain.spec.yaml_file import read_text
+from dasktrain.spec.yaml_file import read_text, to_yaml
 
 STEP = 'steps: [{name: fit, type: train, function: "t:fit", params: %s}]\n'
 
@@ -38,3 +39,31 @@ def test_a_tab_within_quotes_or_a_block_is_text():
 def test_the_rest_is_refused_with_its_line(text, problem):
     with pytest.raises(InputError, match=problem):
         read_text(text, "p")
+
+
+def resolved(text, *overrides):
+    return resolve_pipeline(apply_overrides(read_text(text, "p"), overrides), "p")["steps"][0]
+
+
+@pytest.mark.parametrize(
+    ("text", "overrides", "where"),
+    [
+        (STEP % "{augment: no}", [], "p:1: steps.fit.params.augment"),
+        (STEP % "{data: {flips: [Off]}}", [], "p:1: steps.fit.params.data.flips.0"),
+        ("x-common: &c {augment: YES}\n" + STEP % "{<<: *c}", [], "steps.fit.params.augment"),
+        ("defaults: {params: {augment: on}}\n" + STEP % "{}", [], "p:1: defaults.params.augment"),
+        (STEP % "{}, space: {params.augment: {choice: [no, 1]}}", [], "params.augment.choice.0"),
+        (STEP % "{}", ["steps.fit.params.augment=no"], "--set steps.fit.params.augment=no"),
+        (STEP % "{}", ["steps.fit.params={augment: no}"], "steps.fit.params.augment"),
+    ],
+)
+def test_a_bare_no_in_params_is_refused(text, overrides, where):
+    with pytest.raises(InputError, match=f"{where}.*(true|false).*quote"):
+        resolved(text, *overrides)
+
+
+def test_a_quoted_no_is_text_and_stays_quoted():
+    text = STEP % "{a: 'no', b: no, target: y}, units: [{name: no}]"
+    step = resolved(text, "steps.fit.params.b='off'")
+    assert step["params"] == {"a": "no", "b": "off", "target": "y"}
+    assert resolved(to_yaml({"steps": [step]})) == step

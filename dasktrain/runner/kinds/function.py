@@ -14,7 +14,7 @@ from typing import Any
 from dasktrain.errors import SettingError
 from dasktrain.project.code import ProjectCode, resolve
 from dasktrain.runner.running_trial import RunningTrial
-from dasktrain.runner.signatures import check_call
+from dasktrain.runner.signatures import check_call, refuse_shadowed_params
 from dasktrain.spec.work import FunctionWork
 
 _STEPS_OF_AN_IMPORT = {
@@ -29,6 +29,7 @@ def references(work: FunctionWork) -> list[str]:
 
 def check(work: FunctionWork, *, evaluates: bool, objectives: Mapping[str, str]) -> list[str]:
     function = resolve(work.reference)
+    refuse_shadowed_params(function, work.desc.get("params", {}))
     check_call("function", function, "with the trial as its one argument", (None,), {})
     if inspect.iscoroutinefunction(function) or inspect.isgeneratorfunction(function):
         raise SettingError("function", "must be a plain function; use trial.report")
@@ -63,7 +64,7 @@ def entry(work: FunctionWork, *, evaluates: bool) -> Callable[[RunningTrial], An
     def call(trial: RunningTrial) -> Any:
         if not trial.is_distributed:
             trial.resume_random_numbers()
-            return function(trial)
+            return trial.call(function)
         from dasktrain.runner.function_ranks import call_in_ranks
 
         return call_in_ranks(work.reference, trial)

@@ -104,7 +104,7 @@ class Seat:
         fused = [each[0] for each in tensors_in(chore.found)]
         dtype = torch.bfloat16 if self._stage.settings.precision == "bf16" else torch.float32
         tolerance = torch.finfo(dtype).eps ** 0.5
-        parts = [(fused[:1], plain[:1]), (fused, plain)]
+        parts: list[tuple[Any, Any]] = [(fused[:1], plain[:1]), (fused, plain)]
         parts += [(chore.gradients, [x for x in gradients if x is not None])] if trains else []
         if all(agree(*each, tolerance) for each in parts):
             return

@@ -1,0 +1,101 @@
+"""The plain data that training has changed in the attributes of a user's objects.
+
+Callbacks keep their patience in an attribute, and modules the outputs of an epoch's steps. No
+framework's checkpoint has these, so a trial that pauses would train differently.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import io
+from collections import Counter, OrderedDict, defaultdict, deque
+from collections.abc import Collection, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.weak import WeakIdRef
+
+_SEQUENCES = (list, tuple, set, deque)
+_MAPPINGS = (dict, defaultdict, OrderedDict, Counter)
+_IN_PLACE = "in place"
+
+
+class Attributes:
+    """Made as training begins, before anything is restored. `owners` are the objects, by name."""
+
+    def __init__(self, owners: Mapping[str, object], left_out: Collection[str] = ()) -> None:
+        self._owners, self._left_out = owners, left_out
+        self._at_first = self._data()
+        self._marks = {key: _mark(value) for key, value in self._at_first.items()}
+
+    def note_changes(self) -> dict[Any, Any]:
+        """Returns the attributes that have ever been seen to change, even if they are back."""
+        data = self._data()
+        self._marks = {k: x for k, x in self._marks.items() if k in data and _mark(data[k]) == x}
+        return {key: value for key, value in data.items() if key not in self._marks}
+
+    def state(self) -> bytes:
+        changed = self.note_changes()
+        kept = [key for key, value in changed.items() if self._at_first.get(key, changed) is value]
+        torch.save(changed | {_IN_PLACE: kept}, file := io.BytesIO())
+        return file.getvalue()
+
+    def restore(self, state: bytes, device: torch.device) -> None:
+        """What was changed in place is restored in place, since other code may hold it too."""
+
+        def place(storage: Any, location: str) -> Any:
+            return storage if location == "cpu" else storage.to(device=device)
+
+        values = torch.load(io.BytesIO(state), place, weights_only=False)
+        in_place = values.pop(_IN_PLACE, ())
+        for (key, name), value in values.items():
+            self._marks.pop((key, name), None)
+            if key in self._owners:
+                own = vars(self._owners[key])
+                own[name] = _filled(own.get(name), value) if (key, name) in in_place else value
+
+    def _data(self) -> dict[tuple[str, str], Any]:
+        return {
+            (key, name): value
+            for key, owner in self._owners.items()
+            for name, value in vars(owner).items()
+            if name not in self._left_out and _is_data(value)
+        }
+
+
+def _filled(target: Any, value: Any) -> Any:
+    if len({(type(each), getattr(each, "shape", None)) for each in (target, value)}) > 1:
+        return value
+    if isinstance(value, torch.Tensor | np.ndarray):
+        with torch.no_grad():
+            target[...] = value
+    elif isinstance(value, list | deque | set | dict):
+        target.clear()
+        (target.extend if isinstance(value, list | deque) else target.update)(value)
+    else:
+        return value
+    return target
+
+
+def _mark(value: Any) -> object:
+    """Something that is equal for as long as `value` is unchanged."""
+    if type(value) in _SEQUENCES + _MAPPINGS:
+        return [_mark(each) for each in (value.items() if isinstance(value, dict) else value)]
+    if isinstance(value, torch.Tensor):  # which may be a whole data set on a GPU
+        return WeakIdRef(value), value.is_inference() or value._version
+    if isinstance(value, np.ndarray):
+        return hashlib.sha256(value.tobytes()).digest()
+    return repr(value)
+
+
+def _is_data(value: Any) -> bool:
+    """Whether a copy is as good as `value`, which that of a parameter or a module is not."""
+    if type(value) in _MAPPINGS:
+        is_picklable = getattr(value, "default_factory", None) in (None, int, float, list, dict)
+        return is_picklable and all(map(_is_data, value.items()))
+    if type(value) in _SEQUENCES:
+        return all(map(_is_data, value))
+    if isinstance(value, np.ndarray | np.generic):
+        return not value.dtype.hasobject
+    return value is None or type(value) in (torch.Tensor, bool, int, float, str)
