@@ -1,16 +1,20 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test oldest lint bench
+.PHONY: demo test test-system oldest lint bench
 
 # The digits example, from the start.
 demo: .venv/.has-examples
 	rm -rf examples/digits/runs/demo
 	$(BIN)/dasktrain run examples/digits/pipeline.yaml --out examples/digits/runs/demo
 
-# More processes than cores, as many of these tests mostly wait for a queue or a timeout.
-test: .venv/.has-test .venv/.mlflow-server
-	$(BIN)/python -m pytest -n 4 --dist worksteal $(ARGS)
+# The quick tier: all that needs no cluster, and a few whole runs.
+test: .venv/.has-test
+	$(BIN)/python -m pytest -n auto --maxprocesses 8 --dist worksteal -m "not system" $(ARGS)
+
+# The rest. More processes than cores, as many of these mostly wait for a queue or a timeout.
+test-system: .venv/.has-test .venv/.mlflow-server
+	$(BIN)/python -m pytest -n 4 --dist worksteal -m system $(ARGS)
 
 # MLflow's server needs an older pyarrow than the tests, so it has an environment of its own.
 .venv/.mlflow-server: constraints.txt | $(BIN)/python

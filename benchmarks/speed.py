@@ -10,7 +10,7 @@ import sys
 import time
 from collections.abc import Collection
 
-from benchmarks import checkpoints, commands, fusing, growth, guest, races, scale
+from benchmarks import checkpoints, commands, fusing, growth, guest, isolation, races, scale
 from benchmarks.bench import Unmeasurable
 from benchmarks.contestants import NAMES, RAYS, why_ray_cannot_run
 from benchmarks.tables import hardware, stolen_seconds, table_of_targets, versions
@@ -18,6 +18,7 @@ from benchmarks.tables import hardware, stolen_seconds, table_of_targets, versio
 CASES = {
     "startup": races.startup,
     "empty": races.empty,
+    "isolation": isolation.isolation,
     "digits": races.digits,
     "fused": fusing.fused,
     "fused-models": fusing.larger_models,

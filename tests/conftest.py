@@ -10,6 +10,17 @@ from tests.gates import Gates  # noqa: E402
 from tests.harness import Project  # noqa: E402
 
 
+_STARTING_PROCESSES = {"project", "undisturbed", "browser", "server", "ended_run", "done", "folder"}
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """A test that needs one of those fixtures is a system test, unless it is marked `quick`."""
+    for item in items:
+        if _STARTING_PROCESSES & set(item.fixturenames) and not item.get_closest_marker("quick"):
+            item.add_marker(pytest.mark.system)
+
+
 @pytest.fixture
 def project(tmp_path):
     with contextlib.closing(Project(tmp_path)) as made:

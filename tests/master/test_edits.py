@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 
-from tests.machines import start_on_a_far_node
+from tests.machines import allowing, start_on_a_far_node
 from tests.steps import open_gates, train
 
 READERS = """
@@ -71,13 +71,13 @@ def write_code(project, number):
     project.write("script.py", SCRIPT.format(own=number))
 
 
-def start_reading(functions, *ways, **keys):
+def start_reading(functions, *ways, prefix=(), **keys):
     """Returns once the first of two trials has ended, and the second has yet to read."""
     functions.write("readers.py", READERS)
     write_code(functions, 1)
     step = train("", repeats=2, params={"ways": list(ways)}) | {"function": "readers:read"}
     functions.pipeline(step, **keys)
-    run = functions.start_run(cpus=1)
+    run = functions.start_run(cpus=1, prefix=prefix)
     run.until((functions.gates / "between").exists)
     return run
 
@@ -86,22 +86,13 @@ def scores_of(project):
     return {value for r in project.open()["fit"].records for value in r.performance.values()}
 
 
-def test_scripts_and_processes_that_a_trial_starts_run_the_stored_code(functions):
-    run = start_reading(
-        functions, "script", "module", "shell", "run_path", "by_path", "spawned", "text", "copy"
-    )
+@pytest.mark.parametrize("way", ["overlay", "links and Landlock"])
+def test_scripts_and_processes_that_a_trial_starts_run_the_stored_code(functions, way):
+    ways = ("script", "module", "shell", "run_path", "by_path", "spawned", "text", "copy")
+    run = start_reading(functions, *ways, "descriptor", "isolated", prefix=allowing(functions, way))
     write_code(functions, 222)
     open_gates(functions, "go")
     run.ends()
-    assert scores_of(functions) == {1}
-
-
-@pytest.mark.parametrize("way", ["descriptor", "isolated"])
-def test_code_that_can_only_be_read_in_the_project_stops_the_run_once_it_is_edited(functions, way):
-    run = start_reading(functions, way)
-    functions.write("value.py", "VALUE = 222")
-    open_gates(functions, "go")
-    assert "value.py has changed since the run began" in run.ends(1)
     assert scores_of(functions) == {1}
 
 
