@@ -200,7 +200,7 @@ class Task:
             fitting = [axis for axis in (1, -1) if _fits(outputs, targets, axis)]
         if len(fitting) == 2:
             raise TrialError(
-                f"outputs {_describe(outputs)} may have their classes second or last; {_CHOOSE_AXIS}"
+                f"outputs {_describe(outputs)} may have classes second or last; {_CHOOSE_AXIS}"
             )
         return fitting[0] if fitting else 1
 
