@@ -53,6 +53,8 @@ class Record:
     reused_from: str | None = field(default=None, repr=False)
     outdated: str | None = field(default=None, repr=False)
     """Such as `"older code"`, if the run has gone on with other code or data since."""
+    environment: dict[str, Any] | None = field(default=None, repr=False)
+    """`python`, and `packages`: the version of each distribution that the trial imported."""
     parts: list[Record] = field(default_factory=list, repr=False)
     """With `folds`, or `repeats` in a search: a record for each fold and seed."""
     fold: int | None = field(default=None, repr=False)

@@ -203,7 +203,6 @@ class WholeState(TrialState):
             performance=means_and_deviations([part.performance for part in self.parts]),
             message=next((f"{p.part_name}: {p.message}" for p in self.parts if p.message), None),
             weights=MODEL if all(part.weights for part in self.parts) else None,
-            unhashed_code=next((p.unhashed_code for p in self.parts if p.unhashed_code), None),
         )
 
 

@@ -11,6 +11,7 @@ from dasktrain import disk
 from dasktrain.core.events import PipelineStored
 from dasktrain.core.run_state import Inputs, RunState
 from dasktrain.errors import InputError
+from dasktrain.launch.drift import Drift
 from dasktrain.launch.preparing import named_paths
 from dasktrain.launch.request import UpdateFlags
 from dasktrain.project import data_files
@@ -77,7 +78,12 @@ def with_set_keys(new: Inputs, run: RunState | None, document: Document) -> Inpu
 
 
 def admit(
-    run: RunState | None, new: Inputs, flags: UpdateFlags, folder: RunFolder, now: float
+    run: RunState | None,
+    new: Inputs,
+    flags: UpdateFlags,
+    folder: RunFolder,
+    now: float,
+    drift: Drift = Drift(),  # noqa: B008
 ) -> PipelineStored | None:
     """The event that makes `new` the run's inputs, or `None` if it has them already.
 
@@ -94,9 +100,11 @@ def admit(
         return plain
     old = run.inputs
     settings = [*changes(old.plans, new.plans), *_folder_changes(old, new)]
-    content = content_changes(old, new)
+    content = content_changes(old, new, drift)
+    plain = dataclasses.replace(plain, edits=drift.edits_after(old.stored.edits))
     if (settings or content) and not run.holds_results:
         is_of_use = run.holds_failed_work and not flags.redo and (flags.keep_results or not content)
+        plain = plain if is_of_use else dataclasses.replace(plain, edits=None)
         return dataclasses.replace(
             plain, revision=run.revision + 1, restart=not is_of_use, retry_failed=is_of_use
         )
@@ -106,17 +114,18 @@ def admit(
     if (settings and not (flags.update or redoes)) or (
         content and not (flags.keep_results or redoes)
     ):
-        same_data = _hashes(old.stored) == _hashes(new.stored)
+        same_data = _hashes(old.stored) == _hashes(new.stored) and not drift.lines
         firsts = [name for name, plan in new.plans.items() if not plan.waits_for]
-        raise InputError(_refusal(folder, settings, content, firsts, same_data))
+        raise InputError(_refusal(folder, settings, content, firsts, same_data, drift))
     _refuse_mixed_scores(run, new, flags, settings)
     if settings or content or redoes or flags.retry_failed or old.stored.reopens:
-        return dataclasses.replace(
+        update = dataclasses.replace(
             plain,
             revision=run.revision + 1,
             redo=_with_dependents(flags.redo, new.plans),
             retry_failed=flags.retry_failed,
         )
+        return dataclasses.replace(update, edits=None) if run.begins_anew_with(update) else update
     same = all(
         getattr(old.stored, part) == getattr(new.stored, part)
         for part in ("pipeline", "project", "snapshot", "files", "folders", "written", "settled")
@@ -181,9 +190,10 @@ def _folder_changes(old: Inputs, new: Inputs) -> Iterator[str]:
         yield from (f"steps.{name}.models_folder: {line}" for line in _differences(before, after))
 
 
-def content_changes(old: Inputs, new: Inputs) -> list[str]:
-    """How the code and the named data files differ."""
-    return list(_differences(*(i.stored.sources | _hashes(i.stored) for i in (old, new))))
+def content_changes(old: Inputs, new: Inputs, drift: Drift) -> list[str]:
+    """How the code, the data files and the libraries differ."""
+    stored = _differences(*(i.stored.sources | _hashes(i.stored) for i in (old, new)))
+    return list(dict.fromkeys([*stored, *drift.lines]))
 
 
 def _hashes(stored: PipelineStored) -> dict[str, str]:
@@ -198,13 +208,19 @@ def _differences(before: Mapping[str, object], after: Mapping[str, object]) -> I
 
 
 def _refusal(
-    folder: RunFolder, settings: list[str], content: list[str], firsts: list[str], same_data: bool
+    folder: RunFolder,
+    settings: list[str],
+    content: list[str],
+    firsts: list[str],
+    same_data: bool,
+    drift: Drift,
 ) -> str:
     found = settings + content
     more = [f"and {len(found) - _SHOWN} more"] if len(found) > _SHOWN else []
     ways = {f"dasktrain resume {shlex.quote(str(folder.root))}": "go on as the run was started"}
-    if not same_data:  # a run keeps its code, but not its data
-        ways = {"put the data files back as they were": "and give the same command again"}
+    if not same_data:  # a run keeps its code, but not its data or libraries
+        what = "libraries" if drift.libraries and not drift.files else "data files"
+        ways = {f"put the {what} back as they were": "and give the same command again"}
     if content:
         ways["--update --keep-results" if settings else "--keep-results"] = (
             "keep finished trials, though other code or data made them"
@@ -216,6 +232,10 @@ def _refusal(
         ways["list the new file in .gitignore"] = (
             "if trials do not use it, as with a script that plots"
         )
+    if drift.libraries:
+        ways["list the library in may_differ"] = "if its version cannot change a result"
+    if drift.files:
+        ways["list the file's folder in writable"] = "if it is a cache, and no input"
     ways["--out FOLDER"] = "start a new run"
     return "\n".join(
         [

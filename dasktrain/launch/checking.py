@@ -5,11 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from dasktrain.core.run_state import Inputs
 from dasktrain.launch.preparing import Candidate
-from dasktrain.master.reuse import unhashed_code_warning
 from dasktrain.project.code import ProjectCode
-from dasktrain.project.notes import UNSTORED
 from dasktrain.protocol.runner_messages import (
     CheckAlgorithm,
     CheckDesc,
@@ -32,7 +29,6 @@ class Findings:
     """What the check of a valid pipeline has to say."""
 
     warnings: tuple[str, ...] = ()
-    imports_unhashed_code: bool = False
     notes: tuple[str, ...] = ()
     """What only `dasktrain check` prints."""
 
@@ -71,7 +67,7 @@ class CodeCheck:
         for order, _, _ in self._checks():
             self._runner.send(order)
 
-    async def finish(self, inputs: Inputs) -> Findings:
+    async def finish(self) -> Findings:
         """Raises `InputError` for the first problem."""
         assert self._runner is not None
         steps_by_warning: dict[str, dict[str, None]] = {}
@@ -92,15 +88,13 @@ class CodeCheck:
                 notes |= dict.fromkeys(found.notes)
                 for warning in found.warnings:
                     steps_by_warning.setdefault(warning, {})[plan.name] = None
-            unhashed = inputs.unhashed(self._runner.noted(UNSTORED))
         finally:
             await self._runner.close()
         for plan in self._candidate.plans.values():
             for warning in advice_on(plan):
                 steps_by_warning.setdefault(warning, {})[plan.name] = None
         warnings = [f"{', '.join(steps)}: {text}" for text, steps in steps_by_warning.items()]
-        warnings += map(unhashed_code_warning, unhashed[:1])
-        return Findings(tuple(warnings), bool(unhashed), tuple(notes))
+        return Findings(tuple(warnings), tuple(notes))
 
     def _checks(self) -> Iterator[tuple[object, StepPlan, int | None]]:
         for plan in self._candidate.plans.values():

@@ -21,12 +21,12 @@ from dasktrain.core.run_state import Inputs, RunState
 from dasktrain.errors import InputError, Interrupted, RunFailed
 from dasktrain.launch import admission, forecast
 from dasktrain.launch.checking import CodeCheck, Findings
+from dasktrain.launch.drift import Drift
 from dasktrain.launch.options import settled_options
 from dasktrain.launch.preparing import Candidate, prepare
 from dasktrain.launch.request import PipelineSource, Request
 from dasktrain.master.config import MasterConfig, Observer
 from dasktrain.master.ledger import Ledger
-from dasktrain.master.reuse import unhashed_code_warning
 from dasktrain.nodes import credentials
 from dasktrain.nodes.options import Options
 from dasktrain.project.snapshot import source_reader
@@ -66,7 +66,7 @@ def check(source: PipelineSource) -> tuple[Candidate, Findings]:
         with _scratch_and_runners() as (scratch, runners):
             code_check = CodeCheck(candidate, scratch, runners)
             await code_check.begin(offered_gpus(None), others_come=True)
-            return await code_check.finish(inputs)
+            return await code_check.finish()
 
     candidate = prepare(source, None)
     inputs = candidate.inputs({})
@@ -155,7 +155,8 @@ class _Launch:
         if inputs.pipeline.track and not inputs.stored.smoke:
             require_mlflow()
         variables = Variables.of(inputs.pipeline)
-        change = admission.admit(run, inputs, self._request.flags, folder, time.time())
+        drift = Drift.of(run, inputs, self._request.flags)
+        change = admission.admit(run, inputs, self._request.flags, folder, time.time(), drift)
         is_copy = not (run and run.master) or run.master.home != folder.root.stat().st_ino
         options = settled_options(self._request, run, is_copy=is_copy)
         cards = offered_gpus(options.gpu_ids) if options.runs_trials else ()
@@ -180,7 +181,7 @@ class _Launch:
         # What is loaded by now lives until exit, so the garbage collector need never scan it.
         gc.freeze()
         gc.enable()
-        findings = await code_check.finish(inputs) if code_check else Findings()
+        findings = await code_check.finish() if code_check else Findings()
         refuse_unservable(unfinished, offer, options)
         if options.scheduler:
             await self._check_scheduler(options.scheduler)
@@ -197,15 +198,15 @@ class _Launch:
         ledger = self._ledger = stack.enter_context(
             contextlib.closing(Ledger(reader, journal, lock, self._observer.say))
         )
-        self._introduce(ledger, before)
+        if (accepted := drift.event_for(ledger.run)) is not None:
+            ledger.record(accepted)
+        self._introduce(ledger, before, drift)
         for choice in ledger.run.inputs.stored.settled:
             ledger.say(describe_settled(choice))
         if written := ledger.run.inputs.stored.written:
             lines = what_was_set(written, ledger.run.inputs.stored.pipeline)
             ledger.say(f"As changed by `dasktrain set`: {'; '.join(lines)}")
-        trials = (trial for step in ledger.run.steps.values() for trial in step.trials.values())
-        unhashed = {trial.unhashed_code for trial in trials if trial.unhashed_code}
-        for warning in (*findings.warnings, *map(unhashed_code_warning, sorted(unhashed))):
+        for warning in findings.warnings:
             ledger.say_once(warning)
         _name_credentials_that_stay(ledger, options)
         config = MasterConfig(
@@ -214,7 +215,6 @@ class _Launch:
             variables=variables,
             join=join,
             security=self._request.security,
-            may_reuse=not findings.imports_unhashed_code,
             scratch=self._scratch,
             runners=self._runners,
             observer=self._observer,
@@ -244,7 +244,7 @@ class _Launch:
         preload = Preload.NOTHING if on_gpus else preload_for(plan, source_reader(snapshot))
         self._runners.start_spawner(plan.step.resources.cpus, preload, Variables.of(plan.pipeline))
 
-    def _introduce(self, ledger: Ledger, before: Inputs | None) -> None:
+    def _introduce(self, ledger: Ledger, before: Inputs | None, drift: Drift) -> None:
         run = ledger.run
         name, where = run.inputs.pipeline.name, ledger.folder.root
         if self._request.smoke:
@@ -256,7 +256,7 @@ class _Launch:
             ledger.say(f"Continuing {name} in {where}{redo}")
         else:
             ledger.say("\n".join([f"Updating {name} in {where}", *forecast.describe_update(run)]))
-            changed = admission.content_changes(before, run.inputs)
+            changed = admission.content_changes(before, run.inputs, drift)
             kept = [step for step in run.inputs.plans if run.redone.get(step) != run.revision]
             if changed and kept:
                 ledger.say(

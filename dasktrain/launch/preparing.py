@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import os
+import subprocess
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -77,9 +78,19 @@ class Candidate:
                 if plan.folder
             },
             smoke=smoke,
+            commit=_git_commit(self.source.project),
             settled=self.settled,
         )
         return Inputs(stored)
+
+
+def _git_commit(project: Path) -> str | None:
+    command = ["git", "-C", str(project), "rev-parse", "--verify", "--quiet", "HEAD"]
+    try:
+        found = subprocess.run(command, capture_output=True, check=False)
+    except OSError:  # git is not installed
+        return None
+    return found.stdout.decode().strip() or None
 
 
 def named_paths(plans: Mapping[str, StepPlan]) -> Iterator[tuple[KeyPath, str]]:

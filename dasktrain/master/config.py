@@ -39,8 +39,6 @@ class MasterConfig:
     join: JoinFile
     security: bytes | None
     """The pickled TLS settings of the client that the user has given, if any."""
-    may_reuse: bool
-    """False if the pipeline imports code of the user's that no fingerprint covers."""
     scratch: Scratch
     runners: Runners
     observer: Observer

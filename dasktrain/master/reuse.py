@@ -13,9 +13,11 @@ from pathlib import Path
 
 from dasktrain.core import events, planning
 from dasktrain.core.decisions import StepDecisions
+from dasktrain.core.run_state import RunState
 from dasktrain.core.trial_state import TrialState
 from dasktrain.errors import InputError
 from dasktrain.master.ledger import Ledger
+from dasktrain.master.provenance import SharedInputs
 from dasktrain.protocol.trial_files import MODEL_FILE, is_part_of
 from dasktrain.protocol.wire import TRAINER_RULES
 from dasktrain.spec.plan import StepPlan
@@ -24,14 +26,6 @@ from dasktrain.store.layout import RunFolder
 from dasktrain.store.reading import RunReader, runs_in
 
 _REFRESH_SECONDS = 5
-
-
-def unhashed_code_warning(name: str) -> str:
-    return (
-        f"the snapshot leaves out {name}, which the code runs: edits there go unnoticed, other "
-        "nodes lack it, and results that use it are never reused. To mend that, set the top-level "
-        "key project to a folder that holds it, or list it in files"
-    )
 
 
 @dataclass(frozen=True)
@@ -44,6 +38,7 @@ class _Donor:
     """`None` if that run's pipeline may no longer describe the trial."""
     trial: TrialState
     trainer_rules: int
+    run: RunState
 
 
 class Reuse:
@@ -51,6 +46,7 @@ class Reuse:
 
     def __init__(self, ledger: Ledger) -> None:
         self._ledger = ledger
+        self._inputs = SharedInputs(ledger)
         self._readers: dict[RunFolder, RunReader | None] = {}
         self._donors: dict[str | None, list[_Donor]] = {}
         self._refreshed = -float("inf")
@@ -72,9 +68,12 @@ class Reuse:
             self._refreshed = time.monotonic()
         fingerprint = decisions.fingerprint(trial)
         twins = [d for d in self._donors.get(fingerprint, ()) if _is_twin(d, trial, decisions)]
+        step = decisions.plan.name
+        twins = [d for d in twins if await self._inputs.are_ours(d.run, d.step, d.trial, step)]
         for donor in twins:
             if rows := _rows_of_turn(donor.trial, trial, decisions):
                 if trial.status == "unstarted":  # it may have been stopped meanwhile
+                    self._inputs.adopt(donor.run, donor.step, donor.trial, step, trial)
                     self._replay_turn(rows, trial, decisions)
                 return True
         twins = [donor for donor in twins if _has_the_result(donor, trial, decisions)]
@@ -89,6 +88,7 @@ class Reuse:
                 await asyncio.to_thread(delivery.discard)
                 continue
             if trial.status == "unstarted":  # a time budget may have ended it meanwhile
+                self._inputs.adopt(donor.run, donor.step, donor.trial, step, trial)
                 decisions.end(trial, self._event(donor, trial, decisions, delivery.name))
             return True
         return False
@@ -136,10 +136,12 @@ class Reuse:
                 self._readers[folder] = None
                 problems.append(str(error))
                 continue
-            for step in run.steps.values() if run else ():
-                plan = (
-                    run.inputs.plans.get(step.name) if run and run.is_current(step.name) else None
-                )
+            if run is None:
+                continue
+            for step in run.steps.values():
+                if max(run.redone.get(step.name, 0), run.restarted) > step.revision:
+                    continue  # its trials are about to be archived, and what they read is forgotten
+                plan = run.inputs.plans.get(step.name) if run.is_current(step.name) else None
                 trials = (*step.trials.values(), *step.set_aside.values())
                 for trial in (each for whole in trials for each in whole.trainings):
                     donor = _Donor(
@@ -148,6 +150,7 @@ class Reuse:
                         plan if trial.number in step.trials else None,
                         trial,
                         step.trainer_rules,
+                        run,
                     )
                     self._donors.setdefault(trial.fingerprint, []).append(donor)
         return problems

@@ -16,6 +16,7 @@ from dasktrain.core import events
 from dasktrain.core.dispatcher import Dispatcher
 from dasktrain.core.run_state import Inputs
 from dasktrain.errors import InputError, Interrupted
+from dasktrain.master import provenance
 from dasktrain.master.attempts import Attempts
 from dasktrain.master.backups import Backups
 from dasktrain.master.config import MasterConfig
@@ -169,9 +170,7 @@ class Master:
             dispatching=dispatching,
             provider=provider,
             file_server=self._file_server,
-            reuse=Reuse(ledger)
-            if self._run.inputs.pipeline.reuse and self._config.may_reuse
-            else None,
+            reuse=Reuse(ledger) if self._run.inputs.pipeline.reuse else None,
             resolve=self._resolve,
         )
         steps = self._steps = Steps(services, self._viewer, self._backups, self._config)
@@ -322,6 +321,15 @@ class Master:
                 return self._nodes.hello(call)
             case wire.Goodbye():
                 return self._nodes.remove(call.node, "left")
+            case wire.Imported():
+                slot = self._dispatcher.slots.get(call.slot) if self._dispatcher else None
+                return slot and provenance.take_libraries(
+                    self._ledger, slot.gang.step, call.libraries
+                )
+            case wire.FilesRead():
+                return provenance.take_files(self._ledger, call.files)
+            case wire.GetFilesRead():
+                return dict(self._run.files_read)
             case wire.GetBundle():
                 return await asyncio.to_thread(lambda: self._file_server.bundle)
             case wire.GetSecrets():

@@ -16,7 +16,7 @@ from dasktrain.master.assignments import Assigner
 from dasktrain.master.dispatching import Dispatching
 from dasktrain.master.file_server import FileServer
 from dasktrain.master.ledger import Ledger
-from dasktrain.master.reuse import Reuse, unhashed_code_warning
+from dasktrain.master.reuse import Reuse
 from dasktrain.nodes.provider import Need, Provider
 from dasktrain.project.snapshot import source_reader
 from dasktrain.search.algorithms import Resolve
@@ -177,8 +177,6 @@ class StepRun:
             if event.status != "finished":
                 ledger.sync_log(name, trial)
         ledger.record_in(name, event)
-        if isinstance(event, events.TrialEnded) and event.unhashed_code:
-            ledger.say_once(unhashed_code_warning(event.unhashed_code))
         match event:
             case events.TrialEnded(status="error", message=str(message), part=None):
                 self._failed_trials += 1

@@ -9,10 +9,10 @@ from __future__ import annotations
 import os
 import sys
 import time
-import zlib
 from importlib import machinery
 
-from .notes import EDITED, STARTED, UNSTORED, add_note, read_bytes
+from .notes import EDITED, UNSTORED, add_note, read_bytes
+from .observer import Observer
 from .own_folder import original_of
 from .stored_imports import StoredImports, compile_stored
 
@@ -58,6 +58,7 @@ class Guard:
                 self._check_command(arguments[_COMMAND_POSITIONS[event]])
 
         sys.addaudithook(audit)
+        Observer(self._imports.project, self._notes).install()
         self._check_command(getattr(sys, "argv", [])[:1])
 
     def pass_on(self) -> None:
@@ -78,7 +79,6 @@ class Guard:
                     self._note(EDITED, path)  # by an absolute path, on a node with no overlay
             elif os.access(path, os.R_OK):
                 self._note(UNSTORED, path)
-                self._note(f"{STARTED}{zlib.crc32(read_bytes(path)):08x}", path)
 
     def _is_users_code(self, path: str) -> bool:
         """False for Python's own files, an installed library's, and those that a library made."""

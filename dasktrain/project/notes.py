@@ -11,8 +11,6 @@ EDITED = "e"
 """A note that an edited file was read in the project."""
 UNSTORED = "u"
 """A note that code ran which the snapshot lacks."""
-STARTED = "s"
-"""A note that such a script was started. Eight digits of its checksum come before its path."""
 
 
 def read_notes(path: str, kind: str) -> list[str]:

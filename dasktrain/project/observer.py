@@ -18,6 +18,8 @@ if TYPE_CHECKING:
 
 PYTHON = "v"
 """A Python has started. The detail is its version."""
+FORKED = "f"
+"""A process was forked. The detail is its parent's id."""
 PACKAGE = "p"
 """A top-level package or module was imported. The detail is `DIRECT` if the user's code did it."""
 CODE = "c"
@@ -60,19 +62,19 @@ class Observer:
     def install(self) -> None:
         with os.scandir(self._project) as entries:
             for link in (entry for entry in entries if entry.is_symlink()):
-                target = os.path.realpath(link.path) + "/"
+                target = without_view(os.path.realpath(link.path) + "/")
                 if not f"{self._project}/".startswith(target):
                     self._roots[target] = f"{link.name}/"
         self._note(PYTHON, sys.version.split()[0], "")
+        os.register_at_fork(after_in_child=self._forked)
         for module in list(sys.modules.values()):
-            # Past `__getattribute__`, which would load a lazy module.
-            names = object.__getattribute__(module, "__dict__") if type(module) is type(os) else {}
-            if isinstance(file := names.get("__file__"), str):
+            # Not `getattr`, which would load a lazy module.
+            if type(module) is type(os) and isinstance(file := vars(module).get("__file__"), str):
                 self._imported(file, None)
         handlers: dict[str, Any] = {
             "open": lambda path, _, flags: self._opened(path, flags),
             "exec": lambda code: self._imported(code.co_filename, sys._getframe(2)),
-            "import": lambda _, file, *rest: file and self._loaded(file, sys._getframe(2)),
+            "import": lambda _, file, *rest: self._loaded(file, sys._getframe(2)),
             "ctypes.dlopen": self._opened,
             "sqlite3.connect": self._connected,
             "os.listdir": self._listed,
@@ -92,11 +94,16 @@ class Observer:
 
         sys.addaudithook(audit)
 
+    def _forked(self) -> None:
+        if os.path.isdir(self._scratch):  # or the worker has gone
+            self._note(FORKED, str(os.getppid()), "")
+
     # Imports
 
-    def _loaded(self, extension: str, frame: FrameType) -> None:
-        self._imported(extension, frame)
-        self._opened(extension)
+    def _loaded(self, extension: str | None, frame: FrameType) -> None:
+        if extension:
+            self._imported(extension, frame)
+            self._opened(extension)
 
     def _imported(self, file: str, frame: FrameType | None) -> None:
         """`frame` runs the file. Without one it was imported before the user's code."""
@@ -109,12 +116,12 @@ class Observer:
             package = os.path.dirname(package)
         if name is None:
             is_direct = frame is not None and self._is_asked_for_by_the_user(frame)
-            self._note(PACKAGE, DIRECT if is_direct else "", package)
+            self._note(PACKAGE, DIRECT if is_direct else "", without_view(package))
         if name is None and _is_installed(package):
             self._passed += (package if package.endswith(".py") else f"{package}/",)
         elif frame is not None:
             self._users_code.add(file)
-            self._note(CODE, "", name or os.path.abspath(file))
+            self._note(CODE, "", name or without_view(os.path.abspath(file)))
 
     def _is_asked_for_by_the_user(self, frame: FrameType | None) -> bool:
         while frame and frame.f_code.co_filename.startswith(_IMPORTERS):

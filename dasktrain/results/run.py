@@ -182,6 +182,8 @@ class Run(Mapping[str, StepResult]):
         self.folder: Path = describer.folder.root
         self.status: str = describer.status
         self.message: str | None = describer.run.message
+        self.commit: str | None = describer.run.inputs.stored.commit
+        """The project's git commit, when the pipeline was last stored."""
         self._steps = {
             name: StepResult(name, describer, problems.get(name))
             for name in describer.run.inputs.plans

@@ -33,6 +33,21 @@ def to_json(value: Any, *, indent: int | None = None, sort_keys: bool = False) -
     return json.dumps(value, allow_nan=False, indent=indent, sort_keys=sort_keys)
 
 
+def environment_of(trial: TrialState) -> dict[str, Any] | None:
+    """`earlier_packages` has any other versions that a checkpoint or a part was made with."""
+    seen = [each for training in trial.trainings for each in training.environments]
+    if not seen:
+        return None
+    versions = dict.fromkeys(pair for each in seen for pair in each.packages.items())
+    packages = {name: version for each in seen for name, version in each.packages.items()}
+    earlier: dict[str, list[str]] = {}
+    for name, version in versions:
+        if version != packages[name]:
+            earlier.setdefault(name, []).append(version)
+    environment = {"python": seen[-1].python, "packages": dict(sorted(packages.items()))}
+    return environment | {"earlier_packages": earlier} if earlier else environment
+
+
 @dataclass(frozen=True)
 class Describer:
     """Gives the statuses, step summaries and trial records that users see of a run's state."""
@@ -120,6 +135,7 @@ class Describer:
                 "code": trial.snapshot,
                 "fingerprint": trial.fingerprint,
                 "reused_from": trial.reused_from,
+                "environment": environment_of(trial),
                 "outdated": self.run.outdated(trial),
                 **({"fold": trial.plan.desc.get("fold")} if trial.whole else {}),
                 **({"parts": parts} if parts else {}),

@@ -16,6 +16,7 @@ from dasktrain.protocol.link import Link, MasterError, python_version
 from dasktrain.protocol.trial_files import LOG, TRIALS_OWN_LOG, inside
 from dasktrain.protocol.variables import KeyPair, Variables
 from dasktrain.worker.file_watch import Edited, FileWatch
+from dasktrain.worker.read_files import ReadFiles
 from dasktrain.worker.scratch import Scratch
 
 _PARALLEL_DOWNLOADS = 4
@@ -39,12 +40,15 @@ class NodeProject:
     mirror: Path | None
     """The folder that stands in for `/`, if this node cannot see the head node's files."""
     watch: FileWatch
-    scripts: dict[str, str] = field(default_factory=dict)
-    """The first checksum of each script that trials have started from outside the snapshot."""
+    reads: ReadFiles
     variables: Variables = field(default_factory=Variables)
 
     def on_head_node(self, path: str) -> str:
         return path.removeprefix(str(self.mirror)) if self.mirror else path
+
+    def name_of(self, path: str) -> str:
+        """The way to a file from the head node's project."""
+        return os.path.relpath(self.on_head_node(path), self.on_head_node(str(self.code.project)))
 
 
 class Downloads:
@@ -112,7 +116,8 @@ class Downloads:
         here = mirror / project.relative_to("/") if mirror else project
         code = ProjectCode(snapshot, here, bundle.import_folders, bundle.writable)
         variables = Variables(bundle.env, await self._secrets() if bundle.has_secrets else {})
-        return NodeProject(code, mirror, await asyncio.to_thread(watch), variables=variables)
+        reads = await asyncio.to_thread(ReadFiles, self._link, here, bundle)
+        return NodeProject(code, mirror, await asyncio.to_thread(watch), reads, variables)
 
     async def _secrets(self) -> dict[str, str]:
         keys = KeyPair()

@@ -126,7 +126,7 @@ class GroupRelay(Relay):
     ) -> wire.Lineup:
         async def updates() -> AsyncIterator[wire.Update]:
             for (key, end), folders in zip(ends.items(), self._leaving, strict=True):
-                update = wire.Update(self._token, end=self._with_unstored_code(end), trial=key)
+                update = wire.Update(self._token, end=end, trial=key)
                 yield update if end.paused else await self._with_files(update, folders)
 
         lineup = await self._send(updates(), takes_more)
@@ -156,7 +156,8 @@ class GroupRelay(Relay):
 
         async def call(takes_more: bool, leaving: tuple[wire.TrialKey, ...]) -> wire.Lineup:
             await self._check_files(before_saving=any(each.listing is not None for each in held))
-            return await self._link.call(wire.Round(self._token, tuple(held), takes_more, leaving))
+            sent = tuple(map(self._with_environment, held))
+            return await self._link.call(wire.Round(self._token, sent, takes_more, leaving))
 
         held: list[wire.Update] = []
         room = wire.CHUNK_BYTES

@@ -77,8 +77,9 @@ class AttemptRelay(Relay):
             while len(log := self._runner.log.read()) == wire.CHUNK_BYTES:
                 await self._send(log=log)
             await self._check_files(before_saving=True)
-            end, log = self._with_unstored_code(end), log + self._folders.closing_lines
-            return wire.Update(self._assignment.token, log, tuple(self._reports), end=end, **last)
+            log += self._folders.closing_lines
+            update = wire.Update(self._assignment.token, log, tuple(self._reports), end=end, **last)
+            return self._with_environment(update)
         except BaseException:
             await self._runner.kill()
             raise
@@ -209,7 +210,8 @@ class AttemptRelay(Relay):
             reports, self._reports = tuple(self._reports), []
             parts["progress"], self._progress = self._progress, None
             await self._check_files(before_saving="checkpoint" in parts)
-            await self._call(wire.Update(self._assignment.token, reports=reports, **parts))
+            update = wire.Update(self._assignment.token, reports=reports, **parts)
+            await self._call(self._with_environment(update))
 
     async def _without_spending_time(self, call: Awaitable[wire.Verdict]) -> wire.Verdict:
         """Put the trial's timeout off for as long as a busy master is slow to answer."""

@@ -12,7 +12,7 @@ from collections.abc import Awaitable, Callable
 from pathlib import Path
 from typing import TypeVar
 
-from dasktrain.project.notes import EDITED, STARTED, UNSTORED
+from dasktrain.project.notes import EDITED
 from dasktrain.protocol import wire
 from dasktrain.protocol.link import Link
 from dasktrain.worker.downloads import Downloads, NodeProject
@@ -44,6 +44,7 @@ class Relay(ABC):
         """The process that takes SIGTERM as a request to save, while the trial runs."""
         self._overflows_before = scratch.overflows
         self._is_asked_to_save = self._has_ended_here = False
+        runner.usage.begin_trial()
 
     @abstractmethod
     async def run(
@@ -82,18 +83,18 @@ class Relay(ABC):
         why = await asyncio.to_thread(self._scratch.examine, end.error, own, self._overflows_before)
         return dataclasses.replace(end, error=f"{end.error.rstrip()}\n{why}") if why else end
 
-    def _with_unstored_code(self, end: End) -> End:
-        if isinstance(end, wire.Outcome) and (unstored := self._runner.noted(UNSTORED)):
-            paths = tuple(map(self._project.on_head_node, unstored))
-            return dataclasses.replace(end, unstored_code=paths)
-        return end
+    def _with_environment(self, update: wire.Update) -> wire.Update:
+        """Call it after `_check_files`."""
+        if update.checkpoint is None and update.end is None:
+            return update
+        return dataclasses.replace(update, environment=self._runner.usage.environment)
 
     async def _check_files(self, *, before_saving: bool) -> None:
-        """Raise `Edited` if the trial may have read anything but what the run has hashed."""
+        """Raise `Edited` if the trial may have read anything but what the run has hashed.
+
+        Raise `Unfit` if it has imported another version of a library than its step uses.
+        """
         await self._project.watch.check(before_saving=before_saving)
         for path in self._runner.noted(EDITED):
             raise Edited(self._project.on_head_node(path))
-        for note in self._runner.noted(STARTED):
-            checksum, path = note[:8], note[8:]
-            if self._project.scripts.setdefault(path, checksum) != checksum:
-                raise Edited(self._project.on_head_node(path))
+        await self._runner.usage.check(before_saving=before_saving)

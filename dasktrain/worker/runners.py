@@ -28,6 +28,7 @@ from dasktrain.protocol.wire import Preload
 from dasktrain.worker.devices import has_rocm_torch
 from dasktrain.worker.runner_log import RunnerLog
 from dasktrain.worker.scratch import Scratch
+from dasktrain.worker.usage import Usage
 
 _KILL_TIMEOUT_SECONDS = 120
 _LEAST_DESCRIPTORS, _AMPLE_DESCRIPTORS = 32, 10_240
@@ -86,6 +87,7 @@ class Runner:
         self._notes = notes
         self.workspace = Path(workspace_beside(str(notes)))
         self.log = log
+        self.usage = Usage(str(notes))
         self.is_stuck = False
         """Whether the process has outlived even SIGKILL."""
         self._exit: asyncio.Task[int | None] | None = None
@@ -163,6 +165,7 @@ class Runner:
         finally:
             await self.kill()
             self.log.close()
+            self.usage.close()
             self._notes.unlink(missing_ok=True)
             if self.workspace.exists():  # anything left over goes with the worker's scratch folder
                 await asyncio.to_thread(disk.remove, self.workspace, ignore_errors=True)

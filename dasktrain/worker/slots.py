@@ -147,7 +147,7 @@ class Slots:
         examine_cards = functools.partial(examine, order.gpus, self._runners, setup)
         is_idle = False
         try:
-            runner = await self._ready_runner(runner, setup, order)
+            runner = await self._ready_runner(runner, setup, order, project)
             assignment = await self._link.call(claim)
             turn_ends = time.monotonic() + _LEAST_TURN_SECONDS
 
@@ -156,7 +156,7 @@ class Slots:
 
             while assignment is not None:
                 if not runner.is_alive:
-                    runner = await self._ready_runner(runner, setup, order)
+                    runner = await self._ready_runner(runner, setup, order, project)
                 parts = (assignment, runner, self._link, self._scratch, project)
                 attempt = self._attempts[order.slot] = (
                     GroupRelay(*parts, must_make_way=must_make_way)
@@ -186,7 +186,7 @@ class Slots:
                 await runner.close(_IDLE_EXIT_SECONDS if is_idle else 0)
 
     async def _ready_runner(
-        self, runner: Runner | None, setup: RunnerSetup, order: wire.SlotOrder
+        self, runner: Runner | None, setup: RunnerSetup, order: wire.SlotOrder, project: NodeProject
     ) -> Runner:
         """A runner that has shown that it can import the step's code, and use its GPUs."""
         for _ in range(_START_TRIES):  # a runner can be killed from outside at any moment
@@ -197,7 +197,8 @@ class Slots:
             try:
                 if order.probes_cards and order.cards:
                     await check_cards(runner)
-                problem = await runner.ask(Probe(order.descs))
+                if (problem := await runner.ask(Probe(order.descs))) is None:
+                    await runner.usage.probed(order, project, self._link)
             except RunnerDied as died:
                 log = runner.log.ending(2000)
                 problem = f"{died} while it imported the step's code\n{log}".rstrip()

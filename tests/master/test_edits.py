@@ -152,11 +152,11 @@ class TestCodeBesideThePipelinesFolder:
         return {"name": "fit", "type": "train", "function": function, "objectives": {"s": "max"}}
 
     @pytest.mark.parametrize("function", ["proj.fit:fit", "lazy:fit"])
-    def test_it_is_named_and_its_results_are_never_reused(self, project, function):
+    def test_an_edit_to_it_counts_as_changed_code(self, project, function):
         project.pipeline(self.step(function), reuse=True)
-        assert project.run().count("the snapshot leaves out ../src/proj/fit.py") == 1
+        project.run()
         self.returns(project, 2)
-        assert "the snapshot leaves out ../src/proj/fit.py" in project.run()
+        assert "../src/proj/fit.py has changed" in project.run(status=2)
         project.out = project.out.with_name("second")
         project.run()
         assert project.open()["fit"].best.performance == {"s": 2}
@@ -164,7 +164,7 @@ class TestCodeBesideThePipelinesFolder:
     def test_project_names_its_folder_so_that_it_is_hashed_and_sent(self, project):
         project.pipeline(self.step(), project="..")
         for process in start_on_a_far_node(project):
-            assert "leaves out" not in process.ends()
+            process.ends()
         self.returns(project, 2)
         assert "src/proj/fit.py has changed" in project.run(status=2)
         shutil.rmtree(project.out)
@@ -200,13 +200,12 @@ def test_a_models_folder_that_changes_in_mid_run_is_named(functions):
     assert "has changed since it was recorded" in master.ends(1)
 
 
-def test_a_script_that_the_snapshot_lacks_is_named_and_an_edit_to_it_stops_the_run(functions):
+def test_an_edit_to_a_script_that_the_snapshot_lacks_stops_the_run(functions):
     functions.write("run.sh", "echo 1")
     run = start_reading(functions, "sh")
     functions.write("run.sh", "echo 222")
     open_gates(functions, "go")
     assert "run.sh has changed since the run began" in run.ends(1)
-    assert "the snapshot leaves out run.sh" in run.output
     assert scores_of(functions) == {1}
 
 
@@ -220,5 +219,5 @@ def test_a_script_that_a_trial_writes_is_run_as_written(project):
             return {"score": int(subprocess.check_output([sys.executable, "job.py"]))}
     """)  # fmt: skip
     project.pipeline({"name": "fit", "type": "train", "function": "t:fit", "repeats": 2})
-    assert "leaves out" not in project.run(cpus=1)
+    project.run(cpus=1)
     assert scores_of(project) == {1, 2}

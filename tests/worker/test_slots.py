@@ -13,7 +13,10 @@ class SlowToClose:
     is_alive = True
 
     def __init__(self, stage, setup):
-        self._stage, self._setup = stage, setup
+        self._stage, self._setup, self.usage = stage, setup, self
+
+    async def probed(self, order, project, link):
+        pass
 
     async def ask(self, probe):
         self._stage.cards_of[probe.descs[0]["slot"]] = self._setup.devices
@@ -51,7 +54,7 @@ def order(slot, cards=()):
 def test_a_slot_with_a_card_never_gets_the_idle_runner_of_a_slot_without(tmp_path, monkeypatch):
     monkeypatch.setattr(devices, "LOCKS", tmp_path)
     monkeypatch.setattr(
-        Downloads, "project", lambda _: asyncio.sleep(0, NodeProject("code", None, None))
+        Downloads, "project", lambda _: asyncio.sleep(0, NodeProject("code", None, None, None))
     )
 
     async def race(stage):
