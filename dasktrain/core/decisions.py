@@ -265,6 +265,13 @@ class StepDecisions:
         self._sum_up(trial.whole, now)
         self._give_turns(now)
 
+    def has_timed_out(self, trial: TrialState, now: float) -> bool:
+        return now - trial.attempts[-1].start >= (self.plan.step.timeout or math.inf)
+
+    def may_have_failed_by_resuming(self, trial: TrialState, now: float) -> bool:
+        """Whether an error may come of a pause after the last epoch, so that a restart helps."""
+        return trial.may_have_been_complete and not self.has_timed_out(trial, now)
+
     def ending_of(self, trial: TrialState, outcome: Outcome, now: float) -> events.TrialEnded:
         """The event that ends a trial whose work has returned or raised. Pass it to `end`."""
         metrics = self._performance(trial, outcome)

@@ -358,10 +358,7 @@ class Dispatcher:
     def retry_elsewhere(self, lease: Lease, trial: TrialState, cause: str, now: float) -> bool:
         """Take back a trial that has failed, if its node may be at fault. Else call `finish`."""
         step, node = self._steps[lease.gang.step], lease.gang.slots[0].node
-        has_timed_out = now - trial.attempts[-1].start >= (
-            step.decisions.plan.step.timeout or math.inf
-        )
-        if len(lease.gang.slots) > 1 or has_timed_out:
+        if len(lease.gang.slots) > 1 or step.decisions.has_timed_out(trial, now):
             return False
         can_move = self._has_trusted_node(step, besides=node)
         if moves := step.blame.note_error(node, trial, cause, can_move=can_move):

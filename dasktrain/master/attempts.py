@@ -230,7 +230,11 @@ class Attempts:
             self._dispatcher.note_progress(lease)
             self._dispatcher.pause(lease, trial, now)
             self._dispatching.give_turns(step.name)
-        elif outcome.error and not outcome.missing_module and trial.may_have_been_complete:
+        elif (
+            outcome.error
+            and not outcome.missing_module
+            and step.decisions.may_have_failed_by_resuming(trial, now)
+        ):
             self._ledger.append_log(step.name, trial, f"{outcome.error}\n".encode(errors="replace"))
             why = f"it failed as it went on from its pause: {cause(outcome.error)}"
             self._dispatcher.start_over(lease, trial, why, now)

@@ -116,11 +116,12 @@ class Ledger:
             reader = self._reader.step_journals[step]
             self._journals[step] = JournalWriter(reader.path, "step", reader.offset)
             self._note_torn_end(self._journals[step])
-        if isinstance(event, events.StepOpened) and event.afresh:
+        state = self.run.steps[step]
+        # A step that was never opened has folders only if its journal is lost.
+        if isinstance(event, events.StepOpened) and (event.afresh or not state.revision):
             self._archive(step, event.revision)
         event = self._masked(event)
         self._journals[step].append(event)
-        state = self.run.steps[step]
         state.apply(event)
         match event:
             case events.CheckpointSaved() | events.TrialEnded() | events.TrialReused():

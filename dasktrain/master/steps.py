@@ -77,7 +77,8 @@ class Steps:
     async def _run_step(self, plan: StepPlan) -> None:
         ledger, name = self._ledger, plan.name
         if not self._run.steps[name].revision and ledger.folder.workers(name).exists():
-            ledger.say(f"{ledger.folder.step_reports(name)} is gone, so that step runs anew")
+            gone, archive = ledger.folder.step_reports(name), ledger.folder.archive(name)
+            ledger.say(f"{gone} is gone, so that step runs anew; its trials move to {archive}")
         planned = None
         if plan.parent_steps:
             planned = len(planning.children(self._run, plan, planning.parents_of(self._run, plan)))

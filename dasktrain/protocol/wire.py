@@ -175,6 +175,8 @@ class Assignment:
     parent: dict[str, Any] | None = None
     parent_files: tuple[FileRef, ...] = ()
     parent_weights: str | None = None
+    parent_group: str | None = None
+    """The `group` of the parent's folds, for a training that has yet to divide its rows."""
     cut_short: bool = False
     """Whether the work may be stopped after a few reports. Only ever set under --smoke."""
     grace: float = 0

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import functools
 import operator
 import os
 import shutil
@@ -40,6 +41,8 @@ from dasktrain.runner.function_checkpoint import (
 from dasktrain.runner.trial import Trial
 
 SMOKE_REPORTS = 3
+_FOLD_UNREAD = f"{OWN_FOLDER}/fold-unread"
+"""A file, so that checkpoints carry it to the attempt in which the function returns."""
 _MAX_WHOLE_METRIC = 3 * 10**38
 _MAX_EPOCH = 2**53
 """These two limits are what TensorBoard and the report can hold."""
@@ -148,7 +151,7 @@ class RunningTrial(Trial):
         self.id, self.smoke = assignment.number, assignment.smoke
         self.desc, self.objectives = assignment.desc, assignment.objectives
         self.seed, self.data_seed = assignment.desc["seed"], assignment.desc["data_seed"]
-        self.fold = assignment.desc.get("fold")
+        self.parent_group = assignment.parent_group
         self.folds = assignment.desc.get("folds", {}).get("k")
         self.pause_at, self.layer = assignment.pause_at, assignment.layer
         self.run_name, self.step_name = assignment.run_name, assignment.step_name
@@ -193,6 +196,25 @@ class RunningTrial(Trial):
         """Held by the thread that reports or saves, so that the trial cannot end meanwhile."""
         if assignment.files:
             self._epoch = read_epoch(self._folder)
+
+    @functools.cached_property
+    def fold(self) -> int | None:  # type: ignore[override]
+        (self._folder / _FOLD_UNREAD).unlink(missing_ok=True)
+        return self.desc.get("fold")
+
+    @contextlib.contextmanager
+    def expecting_to_read_its_fold(self) -> Iterator[None]:
+        """Fail a function that returns without having read `fold`, in this attempt or before."""
+        unread = self._folder / _FOLD_UNREAD
+        has_parents_fold = self.parent is not None and self.parent.fold is not None
+        if self.folds and not (self._assignment.files or self.rank or has_parents_fold):
+            disk.write(unread, "")
+        yield
+        if unread.exists() and not (self.rank or self.has_seen_stop or self.was_cut_short):
+            raise TrialError(
+                "the function never read trial.fold, so all folds would use the same rows; "
+                "divide them by trial.fold and trial.folds, or remove folds"
+            )
 
     @property
     def folder(self) -> Path:

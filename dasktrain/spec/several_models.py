@@ -89,7 +89,7 @@ def advice_on(plan: StepPlan) -> Iterator[str]:
         for each in examples:
             group = each.parent and (each.parent.division.folds or {}).get("group")
             if group and isinstance(each.work, TrainerWork) and not builtin_data(each.desc["data"]):
-                yield f'a val split that it takes from train ignores the groups of "{group}"'
+                yield f'it fails if it holds out val, as that would split the groups of "{group}"'
 
 
 def ensemble_problems(plan: StepPlan) -> Problems:

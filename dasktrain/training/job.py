@@ -70,6 +70,7 @@ class Job:
     parent_desc: Mapping[str, Any]
     parent_weights: Path | None
     parent_folder: Path | None
+    parent_group: str | None
 
     @property
     def fold(self) -> Fold | None:
@@ -102,6 +103,7 @@ class Job:
             parent_desc=dict(parent.desc) if parent else {},
             parent_weights=parent.weights_path if parent else None,
             parent_folder=parent.folder if parent else None,
+            parent_group=trial.parent_group,
         )
 
     def for_member(self, member: Member, trial: TrainerTrial) -> Job:

@@ -59,6 +59,7 @@ class TrainerTrial(Sink, Protocol):
     run_name: str
     step_name: str
     part_name: str | None
+    parent_group: str | None
     hps: dict[str, Any]
     seed: int
     data_seed: int

@@ -251,3 +251,12 @@ def test_a_sampler_that_leaves_the_space_or_raises_fails_the_run_with_the_cause(
         Simulation(pipeline(step), objects={"m:S": Halving}).run()
     with pytest.raises(RunFailed, match=r"(?s)the sampler failed.*ZeroDivisionError"):
         Simulation(pipeline(step), objects={"m:S": lambda until: 1 / 0}).run()
+
+
+def test_a_timeout_after_a_pause_is_no_reason_to_restart():
+    decisions = opened(search(trials=1, pruner="auto", timeout=10))
+    decisions.report(trial := started(decisions), 1, {"loss": 1}, False, 0.0)
+    decisions.checkpoint(trial, saved(1))
+    decisions.pause(trial, 0.0)
+    assert started(decisions) is trial
+    assert [decisions.may_have_failed_by_resuming(trial, now) for now in (1, 10)] == [True, False]

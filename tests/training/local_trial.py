@@ -34,7 +34,7 @@ class LocalTrial(Trial):
         self.params, self.device, self.smoke, self.cpus, self.gpus = {}, "cpu", False, 1, 0
         self.cache = {} if cache is None else cache
         self.code = ProjectCode(REPOSITORY, REPOSITORY)
-        self.team = Team()
+        self.team, self.parent_group = Team(), None
         self.pause_at, self.layer, self.candidates = None, {}, {}
         self.kill_at = self.kill_at_step = self.prune_at = None
         self.reports, self.committed, self.waiting = [], 0, None

@@ -112,6 +112,14 @@ def test_the_users_own_data_is_folded_by_its_groups(tmp_path, capsys):
         LocalTrial(tmp_path / "b", desc | {"folds": {"k": 3, "group": "ward"}}).run()
 
 
+def test_a_later_step_does_not_validate_across_the_groups_of_its_parents_folds(tmp_path):
+    desc = {"model": "mlp", "data": "tests.training.project:blobs", "trainer": {"epochs": 1}}
+    folded = desc | {"fold": 0, "folds": {"k": 2}}
+    with pytest.raises(TrialError, match='would split the groups of "site"'):
+        LocalTrial(tmp_path / "a", folded, parent_group="site").run()
+    assert LocalTrial(tmp_path / "b", desc, parent_group="site").run().performance  # its own val
+
+
 @pytest.mark.parametrize(
     "more", [{}, {"validate_every": 2}, {"validate_steps": 3}, {"processes": 2}], ids=str
 )

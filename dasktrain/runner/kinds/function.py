@@ -62,11 +62,12 @@ def entry(work: FunctionWork, *, evaluates: bool) -> Callable[[RunningTrial], An
     function = resolve(work.reference)
 
     def call(trial: RunningTrial) -> Any:
-        if not trial.is_distributed:
-            trial.resume_random_numbers()
-            return trial.call(function)
-        from dasktrain.runner.function_ranks import call_in_ranks
+        with trial.expecting_to_read_its_fold():
+            if not trial.is_distributed:
+                trial.resume_random_numbers()
+                return trial.call(function)
+            from dasktrain.runner.function_ranks import call_in_ranks
 
-        return call_in_ranks(work.reference, trial)
+            return call_in_ranks(work.reference, trial)
 
     return call
