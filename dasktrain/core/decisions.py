@@ -294,8 +294,6 @@ class StepDecisions:
                 else None
             )
             ending = self._ending(trial, now, "finished", note, metrics)
-        if unhashed := self._run.inputs.unhashed(outcome.unstored_code):
-            ending = dataclasses.replace(ending, unhashed_code=unhashed[0])
         has_broken_off = ending.status == "error" and not ending.lacks_objective
         if has_broken_off and trial.checkpoint and not trial.retraining:
             return dataclasses.replace(ending, beside_checkpoint=True)

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import posixpath
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TypeVar
@@ -50,16 +49,6 @@ class Inputs:
         """The two halves of `content`, by what messages call them."""
         data = {name: file[2] for name, file in self.stored.files.items()}
         return {"code": digest(self.stored.sources), "data": digest(data, self.stored.edits)}
-
-    def unhashed(self, paths: Iterable[str]) -> list[str]:
-        """Those of these absolute paths that are no named file, by their names from the project.
-
-        A package's `__init__.py` comes last, as another file says more in a message.
-        """
-        names = {path: posixpath.relpath(path, self.stored.project) for path in paths}
-        named = self.stored.files
-        found = (name for path, name in names.items() if name not in named and path not in named)
-        return sorted(found, key=lambda name: name.endswith("__init__.py"))
 
 
 @dataclass(eq=False)

@@ -17,6 +17,7 @@ from dasktrain.errors import RunFailed
 from dasktrain.master.assignments import DamagedCheckpoint
 from dasktrain.master.dispatching import Dispatching
 from dasktrain.master.ledger import Ledger
+from dasktrain.master.provenance import take_environment
 from dasktrain.master.step_run import StepRun
 from dasktrain.protocol import wire
 from dasktrain.protocol.gpu_errors import OUT_OF_MEMORY
@@ -140,6 +141,8 @@ class Attempts:
                 self._take_failure_of_all(call.end, lease, step)
             return wire.Verdict(stale=not trials)
         (trial,) = trials
+        if call.environment:
+            take_environment(self._ledger, step.name, trial, call.environment)
         if call.reports or call.progress:
             self._dispatcher.note_report(lease)
         try:
@@ -259,7 +262,9 @@ class Attempts:
         if call.slot in self._dispatcher.slots:
             stored = self._ledger.run.inputs.stored
             name = call.name.removeprefix(f"{stored.project}/")
-            why = "" if name in stored.files else ", and a trial reads it in the project itself"
+            why = ", and a trial reads it in the project itself" if name in stored.sources else ""
+            if name.startswith("../") and name not in stored.files:
+                why = ", or differs between nodes"
             problem = (
                 f"{name} has changed since the run began{why}. So the run has stopped, and has "
                 "recorded nothing made with the change. Put the file back to continue, or see "

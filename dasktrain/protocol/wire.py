@@ -260,8 +260,6 @@ class Outcome:
     paused: bool = False
     """It has stopped at its `pause_at`. Its folder stays as of its last checkpoint."""
     missing_module: str | None = None
-    unstored_code: tuple[str, ...] = ()
-    """The user's Python files that ran from outside the snapshot, by their head node's paths."""
 
 
 @dataclass(frozen=True)
