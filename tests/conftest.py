@@ -9,7 +9,6 @@ pytest.register_assert_rewrite("tests.harness", "tests.stock_dask")
 from tests.gates import Gates  # noqa: E402
 from tests.harness import Project  # noqa: E402
 
-
 _STARTING_PROCESSES = {"project", "undisturbed", "browser", "server", "ended_run", "done", "folder"}
 
 

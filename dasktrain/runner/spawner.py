@@ -48,8 +48,10 @@ def _preload(what: Preload) -> None:
     # An import error is ignored here: the runner gets it again, and can report it.
     with contextlib.suppress(Exception):
         if what >= Preload.TORCH:
-            import torch._dynamo  # noqa: F401  (the first optimizer would)
+            import torch
         if what >= Preload.TRAINER:
+            import torch._dynamo  # noqa: F401  (the first optimizer would)
+
             import dasktrain.runner.kinds.trainer  # noqa: F401
     gc.enable()
 
