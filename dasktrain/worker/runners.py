@@ -249,7 +249,11 @@ class Runners:
             end.close()
         runner = Runner(lifeline, answers, log, notes)
         await runner.connect(channel)
-        runner.send(dataclasses.replace(setup, notes=notes, workspace=runner.workspace))
+        # The spawner took a relative folder from the worker's own, and not from the project.
+        paths = setup.variables.env.get("PYTHONPATH", "").split(os.pathsep)
+        folders = (*(p for p in paths if p and not os.path.isabs(p)), *setup.code.import_folders)
+        code = dataclasses.replace(setup.code, import_folders=folders)
+        runner.send(dataclasses.replace(setup, code=code, notes=notes, workspace=runner.workspace))
         return runner
 
     def close(self) -> None:

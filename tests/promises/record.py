@@ -28,7 +28,7 @@ from tests.promises.surface import protocol, surface
 FIXTURES = ROOT / "tests" / "fixtures"
 # They can be made again, or hold credentials, or belong to the master that was killed.
 _LEFT_OUT = shutil.ignore_patterns(
-    "join.json", "report.html", "visual", "logs", ".lock", ".master.json"
+    "join.json", "report.html", "visual", "logs", ".lock", ".master.json", ".gitignore"
 )
 
 

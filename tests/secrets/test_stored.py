@@ -195,3 +195,20 @@ def test_a_queue_is_given_no_secret_and_grid_engine_no_other_credential(tmp_path
     sge.SYSTEM.submit(tmp_path / "job.sh", tmp_path / "log", partition, ["DOOR_CODE"])
     given = {line.partition("=")[0] for line in (tmp_path / "given").read_text().splitlines()}
     assert given & variables.keys() == {"PATH", "LEVEL"}
+
+
+@pytest.mark.parametrize(
+    ("keys", "cause"),
+    [
+        ({"env": {"A": True}}, "env.A: must be text"),
+        ({"env": {"A=B": "c"}}, "name of an environment variable"),
+        ({"env": {"CUDA_VISIBLE_DEVICES": "0"}}, "is set for each trial"),
+        ({"env": {"A": "b"}, "secrets": ["A"]}, "is in secrets too"),
+        ({"secrets": {"A": VALUE}}, "list of names"),
+        ({"secrets": [f"A={VALUE}"]}, "only the name"),
+    ],
+)
+def test_bad_variables_are_refused_and_not_repeated(tmp_path, keys, cause):
+    with pytest.raises(InputError, match=cause) as refusal:
+        prepared(tmp_path, **keys)
+    assert VALUE not in str(refusal.value)
