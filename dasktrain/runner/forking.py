@@ -192,7 +192,7 @@ def _close_files() -> None:
     """Those that this process has opened. A wrapper such as gzip's is closed before its file."""
     objects = gc.get_objects()
     kinds = {kind for kind in set(map(type, objects)) if io.IOBase.__base__ in kind.__mro__}
-    order = {io.TextIOWrapper: 0, io.BufferedWriter: 2, io.BufferedRandom: 2}
+    order: dict[type, int] = {io.TextIOWrapper: 0, io.BufferedWriter: 2, io.BufferedRandom: 2}
     for file in sorted(
         (x for x in objects if type(x) in kinds), key=lambda x: order.get(type(x), 1)
     ):

@@ -34,8 +34,8 @@ def check_node(work: CommandWork, code: ProjectCode, cards: int) -> None:
     """Cards are not checked, since a command may use them with any library."""
     for key, path in work.paths.items():
         if is_within(f"{path}/", code.writable):
-            problem = "lies in a writable folder, so trials would take each other's; move it"
-            raise SettingError(f"command.{key}", problem)
+            why = "lies in a writable folder, so trials would take each other's; move it"
+            raise SettingError(f"command.{key}", why)
     program, *arguments = work.words("run")
     if placeholders_in(program):
         return
