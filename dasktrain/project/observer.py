@@ -70,10 +70,10 @@ class Observer:
         for module in list(sys.modules.values()):
             # Not `getattr`, which would load a lazy module.
             if type(module) is type(os) and isinstance(file := vars(module).get("__file__"), str):
-                self._imported(file, None)
+                self._imported(file, None, is_new=False)
         handlers: dict[str, Any] = {
             "open": lambda path, _, flags: self._opened(path, flags),
-            "exec": lambda code: self._imported(code.co_filename, sys._getframe(2)),
+            "exec": lambda code: self._imported(code.co_filename, sys._getframe(1).f_back),
             "import": lambda _, file, *rest: self._loaded(file, sys._getframe(2)),
             "ctypes.dlopen": self._opened,
             "sqlite3.connect": self._connected,
@@ -105,8 +105,8 @@ class Observer:
             self._imported(extension, frame)
             self._opened(extension)
 
-    def _imported(self, file: str, frame: FrameType | None) -> None:
-        """`frame` runs the file. Without one it was imported before the user's code."""
+    def _imported(self, file: str, frame: FrameType | None, is_new: bool = True) -> None:
+        """`frame` runs the file, unless Python itself does."""
         if file.startswith(self._passed):
             return
         if _is_standard(file) or file in self._users_code:
@@ -115,11 +115,11 @@ class Observer:
         while name is None and os.path.isfile(f"{os.path.dirname(package)}/__init__.py"):
             package = os.path.dirname(package)
         if name is None:
-            is_direct = frame is not None and self._is_asked_for_by_the_user(frame)
+            is_direct = is_new and self._is_asked_for_by_the_user(frame)
             self._note(PACKAGE, DIRECT if is_direct else "", without_view(package))
         if name is None and _is_installed(package):
             self._passed += (package if package.endswith(".py") else f"{package}/",)
-        elif frame is not None:
+        elif is_new:
             self._users_code.add(file)
             self._note(CODE, "", name or without_view(os.path.abspath(file)))
 
