@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import contextlib
-import json
 import os
 import secrets
 import time
@@ -18,7 +16,7 @@ from dasktrain.core.trial_state import TrialState
 from dasktrain.errors import InputError
 from dasktrain.master.ledger import Ledger
 from dasktrain.master.provenance import SharedInputs
-from dasktrain.protocol.trial_files import MODEL_FILE, is_part_of
+from dasktrain.protocol.trial_files import is_part_of
 from dasktrain.protocol.wire import TRAINER_RULES
 from dasktrain.spec.plan import StepPlan
 from dasktrain.store.deliveries import Delivery
@@ -161,25 +159,8 @@ def _is_twin(donor: _Donor, trial: TrialState, decisions: StepDecisions) -> bool
     is_scored_otherwise = donor.trainer_rules != TRAINER_RULES
     if twin.unhashed_code or (is_scored_otherwise and twin.work.depends_on_trainer_rules):
         return False
-    if not _has_same_val(donor, trial):
-        return False
     # The origin tells apart two trainings of the same parent, whose weights may differ.
     return twin.plan.origin == trial.plan.origin and bool(twin.weights or not trial.retraining)
-
-
-def _has_same_val(donor: _Donor, trial: TrialState) -> bool:
-    """`trainer.stratify: auto` is in no fingerprint, as it counts only if rows are held out."""
-    ours, theirs = (each.plan.desc for each in (trial, donor.trial))
-    if len({desc.get("trainer", {}).get("stratify", False) for desc in (ours, theirs)}) == 1:
-        return True
-    if "fold" in ours:
-        return False
-    # A pruned trial has no such file, so any trial of the step on the same data answers.
-    for file in donor.folder.trial(donor.step, donor.trial).parent.glob(f"*/{MODEL_FILE}"):
-        with contextlib.suppress(OSError, ValueError):
-            if (about := json.loads(file.read_bytes()))["data"] == theirs["data"]:
-                return about["val_split"] is None
-    return False
 
 
 def _rows_of_turn(

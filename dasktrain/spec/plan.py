@@ -199,7 +199,9 @@ class StepPlan:
             return desc
         has_same_type = type_of((parent or {}).get("data")) == type_of(desc.get("data"))
         keeps_rows = self.needs_parent_weights and has_same_type
-        return self.pipeline.trainer_defaults.filled_in(desc, keeps_rows=keeps_rows)
+        return self.pipeline.trainer_defaults.filled_in(
+            desc, keeps_rows=keeps_rows, has_folds=bool(self.step.folds)
+        )
 
     def _with_group(self, desc: dict[str, Any]) -> dict[str, Any]:
         """The folds' group becomes the data's, so that children hold out the same `test` rows."""

@@ -21,7 +21,9 @@ class TrainerDefaults(Settings):
     drop_ids: bool = False
     expand_lists: bool = False
 
-    def filled_in(self, desc: dict[str, Any], *, keeps_rows: bool) -> dict[str, Any]:
+    def filled_in(
+        self, desc: dict[str, Any], *, keeps_rows: bool, has_folds: bool
+    ) -> dict[str, Any]:
         """A trainer's `desc`, which may be invalid, with each key that it lacks and could use.
 
         With `keeps_rows`, the data stays as the parent read and divided it.
@@ -29,10 +31,14 @@ class TrainerDefaults(Settings):
         data, trainer = desc.get("data"), desc.get("trainer")
         if not isinstance(trainer, Mapping):
             return desc
-        keys = {"trainer": ["f1_class"] if _has_f1(trainer.get("metrics")) else [], "data": []}
+        metrics = _types_in(trainer.get("metrics"))
+        keys = {"trainer": ["f1_class"] if "f1" in metrics else [], "data": []}
         if not keeps_rows:
             is_builtin = isinstance(data, Mapping) and type_of(data) in DATA_TYPES
-            if trainer.get("stratify") is not False:
+            # The user's data often has its own val. A key without effect would still change the
+            # fingerprint, so it is added only if rows are held out, or a score depends on it.
+            matters = has_folds or "val_split" in trainer or metrics & {"f1", "balanced_accuracy"}
+            if (is_builtin or matters) and trainer.get("stratify") is not False:
                 keys["data" if is_builtin else "trainer"].append("stratify")
             if isinstance(data, Mapping) and type_of(data) == "csv":
                 is_text = _TEXT_FILE.fullmatch(str(data.get("path")))
@@ -51,7 +57,7 @@ def type_of(component: Any) -> str:
     return str(component.get("type") if isinstance(component, Mapping) else component)
 
 
-def _has_f1(metrics: Any) -> bool:
+def _types_in(metrics: Any) -> set[str]:
     if isinstance(metrics, Mapping) and "type" not in metrics:
         metrics = list(metrics.values())
-    return any(type_of(x) == "f1" for x in (metrics if isinstance(metrics, list) else [metrics]))
+    return set(map(type_of, metrics if isinstance(metrics, list) else [metrics]))

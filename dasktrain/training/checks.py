@@ -203,6 +203,8 @@ def check_together(parents: Sequence[tuple[str, Mapping[str, Any], Mapping[str, 
                     f'within "{step}"' if step == first_step else f'in "{first_step}" and "{step}"'
                 )
                 detail = f" ({first!s:.200}, and {trait!s:.200})" if what == "classes" else ""
+                if not data:
+                    detail = "; give them the same trainer.val_split and trainer.stratify"
                 raise SettingError("from", f"its parents' {what} differ {whose}{detail}")
 
 

@@ -130,7 +130,8 @@ def test_f1_and_val_of_your_own_data_go_by_the_rare_class(planned):
         done = planned(own("rare_zeros"), LEARN | {"metrics": ["f1"]}, data_seed=seed).run()
         assert counts(done) == {"0": 2, "1": 38}
         assert done.performance["val_f1"] < 0.7
-    done = planned(own("rare_zeros")).run()
+    done = planned(own("rare_zeros"), {"val_split": 0.1}).run()
+    assert counts(done) == {"0": 1, "1": 19}
     assert done.evaluate().performance["val_loss"] == done.performance["val_loss"]
 
 

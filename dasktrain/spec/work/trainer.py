@@ -97,10 +97,7 @@ class TrainerWork(Work):
 
         bare = [key for key in ("model", "data") if isinstance(self.desc.get(key), str)]
         components = {key: {"type": self.desc[key]} for key in bare}
-        form = hashed_form(self.settings)
-        if form.get("stratify") == "auto":  # no effect on data with a val split; `reuse` looks
-            del form["stratify"]
-        return {**self.desc, **components, "trainer": form}
+        return {**self.desc, **components, "trainer": hashed_form(self.settings)}
 
     def problems(self, step: Mapping[str, Any], *, evaluates: bool) -> Iterator[Problem]:
         from pydantic import ValidationError
