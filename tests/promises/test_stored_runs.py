@@ -110,3 +110,21 @@ def assert_a_new_run_beside_it_trains_nothing(stored):
     for name in ("search", "fit", "test"):
         table = f"output/{name}/output.csv"
         assert (stored.out / table).read_text() == (donor / table).read_text()
+
+
+@pytest.mark.parametrize("version", VERSIONS[1:])
+@pytest.mark.parametrize("kind", ["pausing", "fused"])
+def test_a_killed_search_goes_on_to_the_released_weights(project, version, kind):
+    project.copy("tests/sample_projects/stored_searches")
+    project.file, notes = project.folder / f"{kind}.yaml", project.base / "notes"
+    shutil.copytree(FIXTURES / f"format-{version}-{kind}-half-done", project.out)
+    project.run(cpus=1, env={"STORED_NOTES": str(notes)})
+    assert set(notes.read_text().split()) == {"3", "4", "5"}
+    ours = project.open()["search"]
+    theirs = dasktrain.open_run(FIXTURES / f"format-{version}-{kind}-finished")["search"]
+    ends = [[(r.status, r.current_epoch, r.fingerprint) for r in s.records] for s in (ours, theirs)]
+    assert ends[0] == ends[1]
+    for pair in zip(ours.kept, theirs.kept, strict=True):
+        torch.testing.assert_close(
+            *(torch.load(r.weights_path) for r in pair), rtol=1e-4, atol=1e-6
+        )
