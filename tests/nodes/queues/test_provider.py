@@ -34,7 +34,8 @@ class World:
             jobs={},
             status="running",
             inputs=SimpleNamespace(
-                stored=SimpleNamespace(project=str(folder)), pipeline=SimpleNamespace(grace=5)
+                stored=SimpleNamespace(project=str(folder)),
+                pipeline=SimpleNamespace(grace=5, secrets=()),
             ),
         )
         clock = SimpleNamespace(monotonic=lambda: self.now, time=time.time)
