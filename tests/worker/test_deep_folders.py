@@ -7,6 +7,7 @@ import sys
 import pytest
 
 from dasktrain import disk
+from dasktrain.protocol.masking import Mask
 from dasktrain.worker.scratch import Scratch
 from dasktrain.worker.uploads import UnsavableFolder, Uploads
 from tests.harness import require
@@ -58,7 +59,7 @@ def test_a_deep_folder_is_listed_and_synced(top):
 def test_a_deep_trial_folder_is_the_trials_error(top, depth):
     nest(top, depth)
     with pytest.raises(UnsavableFolder, match="deep"):
-        list(Uploads(top).batches(()))
+        list(Uploads(top, Mask({}, {})).batches(()))
 
 
 def test_the_next_worker_sweeps_a_deep_folder(top):
@@ -74,7 +75,7 @@ def test_a_long_chain_of_links_is_the_trials_error(top):
     for number in range(1500):
         (top / str(number)).symlink_to(str(number + 1))
     with pytest.raises(UnsavableFolder, match="link"):
-        list(Uploads(top).batches(()))
+        list(Uploads(top, Mask({}, {})).batches(()))
 
 
 def test_a_mount_is_not_entered(top, tmp_path):

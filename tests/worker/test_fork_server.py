@@ -1,6 +1,7 @@
 import asyncio
 import contextlib
 import os
+import re
 
 from dasktrain.project.code import ProjectCode
 from dasktrain.protocol.runner_messages import Probe, RunnerSetup
@@ -29,18 +30,16 @@ def test_a_killed_fork_server_is_replaced_before_it_can_be_reaped(tmp_path, monk
 
 
 def test_a_nodes_hip_mask_does_not_beat_the_trials(tmp_path):
-    seen = tmp_path / "seen"
-    code = f"import os\nopen({str(seen)!r}, 'w').write(os.environ['HIP_VISIBLE_DEVICES'])\nf = id\n"
-    (tmp_path / "m.py").write_text(code)
+    (tmp_path / "m.py").write_text("import os\nraise KeyError(os.environ['HIP_VISIBLE_DEVICES'])\n")
 
     async def mask_with(runners, *gpus):
         setup = RunnerSetup(ProjectCode(tmp_path, tmp_path), 1, gpus, None)
         runner = await runners.start(setup, preload=Preload.NOTHING)
         try:
-            await runner.ask(Probe(({"function": "m:f"},)))
+            problem = await runner.ask(Probe(({"function": "m:f"},)))
         finally:
             await runner.close()
-        return seen.read_text()
+        return re.findall(r"KeyError: '(.*)'", problem)[0]
 
     environment = {**os.environ, "HIP_VISIBLE_DEVICES": "2,3"}
     with contextlib.closing(Runners(Scratch(tmp_path), environment)) as runners:

@@ -56,7 +56,7 @@ class World:
     async def _call(self, work, *arguments):
         return work(*arguments)
 
-    def _submit(self, script, log, partition):
+    def _submit(self, script, log, partition, secrets):
         if len(self.queue) >= self.room:
             raise QueueError("QOSMaxSubmitJobPerUserLimit")
         self.queue[script.stem] = "waiting"
