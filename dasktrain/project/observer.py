@@ -28,6 +28,8 @@ READ = "r"
 """A file was read. The detail is its size, modification time and change time, as the trial saw."""
 LISTED = "l"
 """A folder was listed."""
+WATCHED = "w"
+"""In place of a path, JSON has the name for each watch that `runner/read_watch.py` has added."""
 DIRECT = "direct"
 
 _DASKTRAIN = os.path.dirname(os.path.dirname(os.path.abspath(__file__))) + "/"
@@ -37,13 +39,21 @@ _IMPORTERS = tuple(
     place + name for place in ("<frozen ", _STANDARD) for name in ("importlib", "runpy", "pkgutil")
 )
 _SITES = {"site-packages", "dist-packages"}
-_NO_INPUTS = {*_SITES, ".cache", ".git", "__pycache__"}
-_SEPARATORS = str.maketrans(dict.fromkeys("'\"=;|&<>()@`", " "))
+NO_INPUTS = {*_SITES, ".cache", ".git", "__pycache__"}
 
 
 def usage_beside(notes: str) -> str:
     """The file to which the observers of one runner append."""
     return f"{notes}-usage"
+
+
+def add_usage_note(file: str, kind: str, detail: str, path: str) -> None:
+    """The file is opened each time, since the worker has a new one begun once it is large."""
+    descriptor = os.open(file, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600)
+    try:
+        os.write(descriptor, os.fsencode(f"{kind}\t{os.getpid()}\t{detail}\t{path}\0"))
+    finally:
+        os.close(descriptor)
 
 
 class Observer:
@@ -79,10 +89,6 @@ class Observer:
             "sqlite3.connect": self._connected,
             "os.listdir": self._listed,
             "os.scandir": self._listed,
-            "os.system": self._started,
-            "os.exec": lambda _, words, env: self._started(words),
-            "os.posix_spawn": lambda _, words, env: self._started(words),
-            "subprocess.Popen": lambda _, words, cwd, env: self._started(words, cwd),
         }
 
         def audit(event: str, arguments: tuple[object, ...]) -> None:
@@ -141,10 +147,6 @@ class Observer:
         if flags & (os.O_TRUNC | os.O_EXCL):
             self._written.add(name)
         elif not flags & os.O_WRONLY:
-            self._read(path)
-
-    def _read(self, path: Any) -> None:
-        if (name := self._name_of(path)) and name not in self._written:
             status = os.stat(path)
             self._note(READ, f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}", name)
 
@@ -157,20 +159,6 @@ class Observer:
         if name is not None and not _caller(_IMPORTERS).startswith((_DASKTRAIN, *_IMPORTERS)):
             self._note(LISTED, "", name)
 
-    def _started(self, command: Any, folder: Any = None, in_script: bool = False) -> None:
-        """Another program is not observed, so it counts as reading the files that its words name.
-
-        The words of a shell script that it names count too.
-        """
-        parts = list(map(os.fsdecode, command if isinstance(command, (list, tuple)) else [command]))
-        for word in {*parts, *" ".join(parts).translate(_SEPARATORS).split()}:
-            path = os.path.join(os.fsdecode(folder or ""), word)
-            if os.path.isfile(path) and self._name_of(path):
-                self._read(path)
-                if word.endswith(".sh") and not in_script:
-                    with open(path, "rb") as script:
-                        self._started(script.read(), folder, True)
-
     def _name_of(self, path: Any) -> str | None:
         """The path from the project, which is empty for the project itself. `None` for no input."""
         full = without_view(os.path.abspath(os.fsdecode(path)) + "/")
@@ -178,16 +166,11 @@ class Observer:
             return None
         found = next((root for root in self._roots if full.startswith(root)), "")
         name = self._roots.get(found, "") + full[len(found) :]
-        return name[:-1] if found and _NO_INPUTS.isdisjoint(name.split("/")) else None
+        return name[:-1] if found and NO_INPUTS.isdisjoint(name.split("/")) else None
 
     def _note(self, kind: str, detail: str, path: str) -> None:
         if (kind, detail, path) not in self._noted:
-            # Opened each time, since the worker starts a new file once this one is large.
-            file = os.open(self._file, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600)
-            try:
-                os.write(file, os.fsencode(f"{kind}\t{os.getpid()}\t{detail}\t{path}\0"))
-            finally:
-                os.close(file)
+            add_usage_note(self._file, kind, detail, path)
             self._noted.add((kind, detail, path))
 
 

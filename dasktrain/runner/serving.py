@@ -32,6 +32,7 @@ from dasktrain.protocol.runner_messages import (
 )
 from dasktrain.runner import checks, forking, tracebacks
 from dasktrain.runner.card_probe import probe_cards, set_mask
+from dasktrain.runner.read_watch import ReadWatch
 from dasktrain.runner.running_trial import Channel
 from dasktrain.runner.trial_processes import TrialProcesses
 
@@ -44,8 +45,9 @@ def serve(connection: socket.socket, answers: socket.socket) -> NoReturn:
         setattr(os, name, _unless_piped(getattr(os, name)))
     faulthandler.enable()
     channel = Channel(connection, answers)
+    _, inotify, _, _ = socket.recv_fds(answers, 1, 1)
     with contextlib.suppress(EOFError, ConnectionError):
-        runner = _Runner(receive(channel.orders), channel)
+        runner = _Runner(receive(channel.orders), channel, inotify)
         with contextlib.closing(runner):
             while True:
                 channel.send(runner.do(receive(channel.orders)))
@@ -73,14 +75,18 @@ def _unless_piped(sync: Callable[[Any], None]) -> Callable[[Any], None]:
 
 
 class _Runner:
-    def __init__(self, setup: RunnerSetup, channel: Channel) -> None:
+    def __init__(self, setup: RunnerSetup, channel: Channel, inotify: list[int]) -> None:
+        """`inotify` is empty if the worker could get no instance."""
         set_mask(setup.devices)
         view = _view_for(setup)
         self._setup = dataclasses.replace(
             setup, code=dataclasses.replace(setup.code, view=view.folder)
         )
         self._setup.code.activate(setup.notes)
-        self._processes = TrialProcesses(self._setup, channel, view)
+        watch = None
+        if inotify and setup.notes:
+            watch = ReadWatch(inotify[0], view.folder, setup.code.writable, setup.notes)
+        self._processes = TrialProcesses(self._setup, channel, view, watch)
 
     def do(self, order: object) -> object:
         match order:

@@ -28,6 +28,7 @@ from dasktrain.protocol.wire import Outcome
 from dasktrain.runner import checks, forking, tracebacks
 from dasktrain.runner.failures import failure
 from dasktrain.runner.kinds import kind_of
+from dasktrain.runner.read_watch import ReadWatch
 from dasktrain.runner.running_trial import Channel, RunningTrial, final_metrics
 from dasktrain.runner.seeding import Seeder
 from dasktrain.spec.work import CommandWork, work_of
@@ -48,8 +49,11 @@ class _Level(enum.IntEnum):
 class TrialProcesses:
     """Each of the processes has a copy of this object, with its own level and its own child."""
 
-    def __init__(self, setup: RunnerSetup, channel: Channel, view: View) -> None:
+    def __init__(
+        self, setup: RunnerSetup, channel: Channel, view: View, watch: ReadWatch | None
+    ) -> None:
         self._setup, self._channel, self._view = setup, channel, view
+        self._watch = watch
         self._seeder = Seeder()
         self._cache: dict[str, Any] = {}
         self._level, self._pid = _Level.RUNNER, os.getpid()
@@ -79,6 +83,8 @@ class TrialProcesses:
     def _serve(self, level: _Level, parent: Connection) -> NoReturn:
         self._level, self._pid, self._child = level, os.getpid(), None
         self._view.reset()
+        if self._watch:
+            self._watch.renew()
         shared, is_new = forking.shared_things() if level < _Level.TRIAL else set(), True
         while order := _receive(parent):
             answer = self._prepare(order, level, is_new=is_new)

@@ -3,13 +3,18 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import functools
 import os
+import re
 import stat
+import threading
 import time
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import NamedTuple
+
+from inotify_simple import Event, INotify, flags
 
 from dasktrain.errors import InputError
 from dasktrain.project.data_files import Stamp, is_within, listing_name, stamp
@@ -21,6 +26,9 @@ from dasktrain.worker.file_watch import Edited
 
 _FEW_FILES = 1000
 _PAUSE_FOR_EACH_SECOND = 50
+_READS, _REMOVED = (int(flags.ACCESS), int(flags.CLOSE_NOWRITE)), int(flags.IGNORED)
+_READ_BY_GIT = re.compile(r"(^|/)\.|\.(md|rst|tex|ipynb|ya?ml|toml|lock|py)$")
+"""Loggers run `git diff`, which reads whatever is being edited. Python's reads of these count."""
 
 
 class Read(NamedTuple):
@@ -28,6 +36,43 @@ class Read(NamedTuple):
     """The path from the project."""
     seen: tuple[int, ...] | None
     """The file's size, modification time and change time as the trial opened it, if known."""
+
+
+class KernelReads:
+    """The inotify instance of one runner, whose watches `runner/read_watch.py` adds."""
+
+    def __init__(self) -> None:
+        self._inotify = None
+        with contextlib.suppress(OSError):  # the user's limit on instances has been reached
+            self._inotify = INotify()
+        self.descriptors = [self._inotify.fileno()] if self._inotify else []
+        self._watches: dict[int, str] = {}
+        self._settled: set[tuple[int, str]] = set()
+        """The files that the current trial has read or written, whichever came first."""
+
+    def add_watches(self, names: Mapping[str, str]) -> None:
+        self._watches |= {int(watch): name for watch, name in names.items()}
+
+    def begin_trial(self) -> None:
+        self._settled.clear()
+
+    def take(self) -> list[Event]:
+        return self._inotify.read(timeout=0) if self._inotify else []
+
+    def reads_among(self, events: Iterable[Event]) -> Iterator[Read]:
+        for watch, mask, _, entry in events:
+            if mask & _REMOVED:
+                self._watches.pop(watch, None)
+            elif watch in self._watches and (watch, entry) not in self._settled:
+                self._settled.add((watch, entry))
+                name = os.path.join(self._watches[watch], entry).rstrip("/")
+                if mask in _READS and not _READ_BY_GIT.search(name):
+                    yield Read(name, None)
+
+    def close(self) -> None:
+        if inotify := self._inotify:
+            self._inotify = None
+            threading.Thread(target=inotify.close, daemon=True).start()  # it takes milliseconds
 
 
 class ReadFiles:

@@ -248,6 +248,8 @@ class Runners:
         for end in theirs:
             end.close()
         runner = Runner(lifeline, answers, log, notes)
+        with contextlib.suppress(ConnectionError):
+            socket.send_fds(answers, [b"i"], runner.usage.kernel.descriptors)
         await runner.connect(channel)
         # The spawner took a relative folder from the worker's own, and not from the project.
         paths = setup.variables.env.get("PYTHONPATH", "").split(os.pathsep)

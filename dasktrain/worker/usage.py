@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 import asyncio
 import functools
+import json
 import os
 import pickletools
 import platform
@@ -25,7 +26,7 @@ from dasktrain.protocol import wire
 from dasktrain.protocol.link import Link
 from dasktrain.spec.work import CommandWork, TrainerWork, work_of
 from dasktrain.worker.downloads import NodeProject, Unfit
-from dasktrain.worker.read_files import Read
+from dasktrain.worker.read_files import KernelReads, Read
 
 _MAX_NOTES_BYTES = 1024 * 1024
 
@@ -56,6 +57,7 @@ class Usage:
         self._notes = _Notes(Path(observer.usage_beside(guard_notes)))
         self._processes: dict[int, _Process] = {}
         self._runner = 0
+        self.kernel = KernelReads()
         self._declared: set[Library] = set()
         self._slot, self._since = "", time.time_ns()
         self._in_descs: set[str] = set()
@@ -78,6 +80,7 @@ class Usage:
 
     def begin_trial(self) -> None:
         self._since = time.time_ns()
+        self.kernel.begin_trial()
         self._processes = {pid: p for pid, p in self._processes.items() if self._is_runners(pid)}
         for process in self._processes.values():
             process.is_inherited = True
@@ -91,11 +94,12 @@ class Usage:
             unstored = read_notes(self._guard_notes, UNSTORED)
             reads = [Read(self._project.name_of(path), None) for path in unstored]
             listed: list[str] = []
-            notes = self._notes.read()
-            if all(note[0] == observer.FORKED for note in notes):  # as for an empty trial
-                self._take(notes, reads, listed)
+            events, notes = self.kernel.take(), self._notes.read()  # a watch is noted before use
+            if all(note[0] in (observer.FORKED, observer.WATCHED) for note in notes):
+                self._take(notes, reads, listed)  # an empty trial is spared the thread
             else:
                 await asyncio.to_thread(self._take, notes, reads, listed)
+            reads += self.kernel.reads_among(events)
             direct = self._direct()
             self.environment = self._environment(direct)
             if new := direct - self._declared:
@@ -106,6 +110,7 @@ class Usage:
 
     def close(self) -> None:
         self._notes.close()
+        self.kernel.close()
 
     def _environment(self, direct: set[Library]) -> wire.Environment:
         processes = self._of_the_trial()
@@ -147,6 +152,8 @@ class Usage:
             elif kind == observer.PYTHON:
                 self._processes[int(pid)] = _Process(detail)
                 self._runner = self._runner or int(pid)
+            elif kind == observer.WATCHED:
+                self.kernel.add_watches(json.loads(path))
             elif kind == observer.FORKED:
                 self._forked(int(pid), int(detail))
             elif (process := self._processes.get(int(pid))) is None:

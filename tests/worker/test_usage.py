@@ -1,0 +1,170 @@
+"""What a worker learns of a real runner's imports and reads, with no cluster."""
+
+import asyncio
+import contextlib
+import os
+
+import pytest
+
+from dasktrain.project.code import ProjectCode
+from dasktrain.project.libraries import Library
+from dasktrain.protocol import wire
+from dasktrain.protocol.runner_messages import Ended, Probe, RunnerSetup, RunTrial
+from dasktrain.worker import usage
+from dasktrain.worker.downloads import NodeProject
+from dasktrain.worker.file_watch import Edited
+from dasktrain.worker.read_files import ReadFiles
+from dasktrain.worker.runners import Runners
+from dasktrain.worker.scratch import Scratch
+from tests.harness import write_files_in
+
+LIBRARIES = {
+    "outer.py": "import inner, shared",
+    "inner.py": "",
+    "shared.py": "",
+    "lazy.py": "",
+    "space/one/__init__.py": "",
+    "space/two/__init__.py": "",
+    **{
+        f"{name}-1.dist-info/{file}": text
+        for name, path in [
+            *((name, f"{name}.py") for name in ("outer", "inner", "shared", "lazy")),
+            *((f"space_{name}", f"space/{name}/__init__.py") for name in ("one", "two")),
+        ]
+        for file, text in (("METADATA", f"Name: {name}\nVersion: 1\n"), ("RECORD", f"{path},,\n"))
+    },
+}
+TRIAL = """
+import glob, importlib, os, pathlib, sqlite3, subprocess, sys
+import outer, shared
+from space import one
+
+open("at-import.txt").read()
+
+def fit(trial):
+    exec(trial.params["code"])
+"""
+
+
+class Node:
+    """One runner, and a master that accepts what is declared."""
+
+    def __init__(self, base, runners):
+        self.folder, self._runners = base / "project", runners
+        self._base, self.files, self.direct = base, {}, set()
+        write_files_in(base / "code", {"t.py": TRIAL})
+        write_files_in(self.folder, {"t.py": TRIAL, "at-import.txt": "1"})
+
+    async def call(self, call):
+        self.files |= call.files if isinstance(call, wire.FilesRead) else {}
+        self.direct.update(call.libraries if isinstance(call, wire.Imported) else ())
+        return {} if isinstance(call, wire.GetFilesRead) else None
+
+    @contextlib.asynccontextmanager
+    async def started(self):
+        code = ProjectCode(self._base / "code", self.folder, writable=("cache",))
+        stored = (wire.FileRef("t.py", 0, ""),)
+        bundle = wire.Bundle(str(self.folder), 0, stored, (), None, writable=code.writable)
+        project = NodeProject(code, None, None, ReadFiles(self, self.folder, bundle))
+        order = wire.SlotOrder("s", 1, 0, (), False, wire.Preload.NOTHING, ({"function": "t:fit"},))
+        self._runner = await self._runners.start(RunnerSetup(code), preload=order.preload)
+        try:
+            assert await self._runner.ask(Probe(order.descs)) is None
+            await self._runner.usage.probed(order, project, self)
+            yield
+        finally:
+            await self._runner.close()
+
+    async def trial(self, code):
+        """Returns the packages of its environment."""
+        desc = {"function": "t:fit", "params": {"code": code}, "seed": 0, "data_seed": 0}
+        keys = dict.fromkeys(("evaluates", "start_from_parent", "awaits_verdict", "smoke"), False)
+        job = wire.Assignment("t", 0, desc, {}, timeout=None, **keys)
+        (folder := self._base / f"trial-{os.urandom(4).hex()}").mkdir()
+        self._runner.usage.begin_trial()
+        self._runner.send(RunTrial(job, folder, folder))
+        while not isinstance(ended := await self._runner.receive(), Ended):
+            pass
+        assert ended.outcome.error is None
+        await self._runner.usage.check(before_saving=True)
+        return self._runner.usage.environment.packages
+
+
+@pytest.fixture
+def node(tmp_path):
+    write_files_in(tmp_path / "site", LIBRARIES)
+    variables = os.environ | {"PYTHONPATH": str(tmp_path / "site")}
+    with (
+        contextlib.closing(Scratch(tmp_path / "scratch")) as scratch,
+        contextlib.closing(Runners(scratch, variables)) as runners,
+    ):
+        yield Node(tmp_path, runners)
+
+
+def test_a_trial_has_the_libraries_of_the_import_and_its_own(node, tmp_path):
+    async def trials():
+        async with node.started():
+            site = str(tmp_path / "site")
+            assert node.direct == {Library(n, "1", site) for n in ("outer", "shared", "space-one")}
+            first = await node.trial("subprocess.run([sys.executable, '-c', 'import lazy'])")
+            second = await node.trial("import space.two")
+            return first, second, await node.trial("")
+
+    first, second, third = asyncio.run(trials())
+    assert first.keys() - third.keys() == {"lazy"}
+    assert second.keys() - third.keys() == {"space-two"}
+    assert {"outer", "inner", "space-one"} <= third.keys()
+    assert "lazy" in {library.name for library in node.direct}
+
+
+def test_what_any_program_reads_is_an_input_unless_the_trial_wrote_it(node, tmp_path, monkeypatch):
+    monkeypatch.setattr(usage, "_MAX_NOTES_BYTES", 100)
+    names = (
+        "plain.txt",
+        "sub/cat.txt",
+        "set/a.csv",
+        "set/b.txt",
+        "own.txt",
+        "shell.txt",
+        "log.txt",
+    )
+    others = ("unread.txt", "cache/c.txt", "run/.reports", "run/r.txt", "README.md", "data.db")
+    write_files_in(node.folder, dict.fromkeys((*names, *others), ""))
+    write_files_in(tmp_path, {"elsewhere/far.txt": ""})
+    (node.folder / "linked").symlink_to(tmp_path / "elsewhere")
+    ways = [
+        f"open({str(node.folder / 'plain.txt')!r}).read()",
+        "os.system('cd sub; cat cat.txt ../README.md')",
+        "[open(name).read() for name in glob.glob('set/*.csv')]",
+        "pathlib.Path('linked/far.txt').resolve().read_text()",
+        "sqlite3.connect('data.db').execute('create table t (x)')",
+        "open('own.txt', 'w').write('1'); open('own.txt').read()",
+        "os.system('echo 1 > shell.txt'); open('shell.txt').read(); os.system('cat shell.txt')",
+        "print(1, file=open('log.txt', 'a'))",
+        "open('cache/c.txt').read(); open('run/r.txt').read()",
+    ]
+
+    async def trials():
+        async with node.started():
+            for way in ways:
+                await node.trial(way)
+
+    asyncio.run(trials())
+    read = {"plain.txt", "sub/cat.txt", "set/a.csv", "set/*.csv", "linked/far.txt", "data.db"}
+    assert node.files.keys() == {"at-import.txt", *read}
+
+
+@pytest.mark.parametrize("edited", ["at-import.txt", "set/a.csv", "set/new.csv"])
+def test_an_edit_is_noticed_and_a_touch_is_none(node, edited):
+    write_files_in(node.folder, {"set/a.csv": "1"})
+
+    async def trials():
+        async with node.started():
+            await node.trial(read := "[open(name).read() for name in glob.glob('set/*.csv')]")
+            write_files_in(node.folder, {"set/a.csv": "1", "set/notes.txt": ""})
+            await node.trial(read)
+            write_files_in(node.folder, {edited: "2"})
+            with pytest.raises(Edited, match=edited.replace("new", r"\*")):
+                await node.trial(read)
+
+    asyncio.run(trials())
