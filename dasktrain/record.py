@@ -49,6 +49,7 @@ class Record:
     unit: str | None = field(default=None, repr=False)
     repeat: int = field(default=0, repr=False)
     code: str | None = field(default=None, repr=False)
+    commit: str | None = field(default=None, repr=False)
     fingerprint: str | None = field(default=None, repr=False)
     reused_from: str | None = field(default=None, repr=False)
     outdated: str | None = field(default=None, repr=False)

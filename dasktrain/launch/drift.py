@@ -31,7 +31,7 @@ class Drift:
 
     @property
     def lines(self) -> list[str]:
-        return [*self.files.values(), *dict.fromkeys(self.libraries)]
+        return [*dict.fromkeys(self.libraries), *sorted(self.files.values())]
 
     def edits_after(self, earlier: str | None) -> str | None:
         """`PipelineStored.edits`, once these changes are accepted."""

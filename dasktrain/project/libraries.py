@@ -94,7 +94,7 @@ def _by_top_level(site: Path, modified: int) -> dict[str, dict[str, metadata.Dis
             distribution = metadata.Distribution.at(site / entry)
             name = os.path.splitext(entry)[0].partition("-")[0]
             listed = distribution.read_text("top_level.txt") or distribution.read_text("RECORD")
-            for top in {*re.findall(r"^\w+", listed or "", re.MULTILINE), name.lower()}:
+            for top in {*re.findall(r"^(\w+)(?:[./]|$)", listed or "", re.MULTILINE), name.lower()}:
                 found[top][canonical(name)] = distribution
     return found
 

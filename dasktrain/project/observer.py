@@ -155,8 +155,12 @@ class Observer:
         self._opened(path[len("file:") :].partition("?")[0] if path.startswith("file:") else path)
 
     def _listed(self, path: Any) -> None:
-        name = self._name_of(path or ".")
-        if name is not None and not _caller(_IMPORTERS).startswith((_DASKTRAIN, *_IMPORTERS)):
+        if (name := self._name_of(path or ".")) is None:
+            return
+        caller = _caller(_IMPORTERS)
+        # Libraries list the project itself for reasons of their own, as it is on `sys.path`.
+        is_of_interest = name or _SITES.isdisjoint(caller.split("/"))
+        if is_of_interest and not caller.startswith((_DASKTRAIN, *_IMPORTERS)):
             self._note(LISTED, "", name)
 
     def _name_of(self, path: Any) -> str | None:

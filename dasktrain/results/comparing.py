@@ -68,14 +68,21 @@ class Comparison:
         settings = _differing([dict(_leaves(result_settings(each.plans), "")) for each in inputs])
         yield Section("settings that differ", _without_absent_steps(settings, self), "none")
         files = [
-            each.stored.sources | {name: stamp[2] for name, stamp in each.stored.files.items()}
-            for each in inputs
+            run.inputs.stored.sources
+            | {name: stamp[2] for name, stamp in (run.files_read | run.inputs.stored.files).items()}
+            for run in (each.run for each in self.runs)
         ]
         hashes = [{name: sha256[:8] for name, sha256 in each.items()} for each in files]
         rows = sorted(_differing(hashes), key=lambda row: not row.name.endswith(".py"))
         if more := rows[_MOST_FILES:]:
             rows[_MOST_FILES:] = [Row(f"and {len(more):,} more", [""] * len(self.runs))]
         yield Section("code and data that differ", rows, "none")
+        versions = [
+            {name: pin[0] for pins in each.run.libraries.values() for name, pin in pins.items()}
+            for each in self.runs
+        ]
+        if rows := [row for row in _differing(versions) if ABSENT not in row.cells]:
+            yield Section("libraries that differ", rows)
 
     def _rows_of(self, run: int, trial: TrialState) -> str:
         """What decides the rows that a trial is scored on, as far as the run knows."""

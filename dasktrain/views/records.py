@@ -110,6 +110,7 @@ class Describer:
         def record(trial: TrialState) -> dict[str, Any]:
             place = self.folder.kept_model if trial in published else self.folder.weights
             weights = place(name, trial)
+            inputs = self.run.inputs_at.get(trial.trainings[0].revision or 0)
             last = trial.attempts[-1] if trial.attempts else None
             parts = [{key: each[key] for key in _OF_A_PART} for each in map(record, trial.parts)]
             return {
@@ -133,6 +134,7 @@ class Describer:
                 "unit": trial.plan.unit,
                 "repeat": trial.plan.repeat,
                 "code": trial.snapshot,
+                "commit": inputs.stored.commit if inputs else None,
                 "fingerprint": trial.fingerprint,
                 "reused_from": trial.reused_from,
                 "environment": environment_of(trial),

@@ -1,9 +1,11 @@
 """A record names its libraries, and no result outlasts a file or a library that made it."""
 
 import shutil
+import sqlite3
 import subprocess
 
 from tests.harness import write_files_in
+from tests.machines import allowing
 from tests.steps import open_gates
 
 TRIALS = """
@@ -70,7 +72,8 @@ def test_a_read_file_or_a_library_that_has_changed_counts_as_changed_code(functi
     assert "data.csv has changed" in functions.run(status=2)
     (record,) = functions.open()["fit"].records
     assert (record.reused_from, record.environment["packages"]["my-lib"]) == ("../run", "1.0")
-    assert functions.open().commit == subprocess.getoutput(f"git -C {functions.folder} rev-parse @")
+    commit = subprocess.check_output([*git, "rev-parse", "HEAD"], text=True).strip()
+    assert functions.open().commit == record.commit == commit
 
     functions.out = first.with_name("new-data")
     functions.run()
@@ -88,6 +91,9 @@ def test_a_read_file_or_a_library_that_has_changed_counts_as_changed_code(functi
     assert scores(functions) == [{"data": 1, "lib": 1}, {"data": 5, "lib": 2}]
     old, new = functions.open()["fit"].records
     assert [each.environment["packages"]["my-lib"] for each in (old, new)] == ["1.0", "2.0"]
+    assert (old.outdated, new.outdated) == ("older data and libraries", None)
+    compared = functions.cli("compare", first, first.with_name("reused"))
+    assert "data.csv" in compared and "my-lib" in compared
 
 
 def test_a_trial_keeps_its_checkpoint_across_an_accepted_library(functions):
@@ -105,8 +111,6 @@ def test_a_trial_keeps_its_checkpoint_across_an_accepted_library(functions):
 
 
 def test_an_edit_to_a_file_that_a_trial_has_read_stops_the_run(functions):
-    import sqlite3
-
     prepare(functions, "waits", repeats=2)
     database = sqlite3.connect(functions.folder / "data.db")
     database.execute("pragma user_version = 1")
@@ -127,13 +131,15 @@ def test_a_node_with_another_version_of_a_library_is_named_and_gives_no_result(f
     functions.pipeline(
         {"name": "fit", "type": "train", "function": "t:fit", "repeats": 2},
         {"name": "script", "type": "train", "from": None, "after": [],
-         "command": "python s.py",
+         "command": "sh -c 'cat large.txt > /dev/null; python s.py'",
          "objectives": {"lib": "max"}},
     )  # fmt: skip
+    functions.write("large.txt", "1" * 2**21)
+    links = allowing(functions, "links and Landlock")
     master = functions.start_master()
     functions.start_worker(env=install(functions, "2.0", "other"))
     master.until(lambda: master.output.count("it has my-lib 2.0") == 2 or not master.running)
-    functions.start_worker(env=install(functions, "1.0+cpu", "same"))
+    functions.start_worker(env=install(functions, "1.0+cpu", "same"), prefix=links)
     master.ends()
     run = functions.open()
     assert [record.attempts for record in run["fit"].records] == [1, 1]
@@ -141,4 +147,5 @@ def test_a_node_with_another_version_of_a_library_is_named_and_gives_no_result(f
         assert record.performance["lib"] == 1
         assert record.environment["packages"]["my-lib"] == "1.0+cpu"
     functions.write("n.txt", "3")
-    assert "n.txt has changed" in functions.run(status=2)
+    functions.write("large.txt", "3")
+    assert "large.txt has changed\n  n.txt has changed" in functions.run(status=2)

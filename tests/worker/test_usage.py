@@ -23,6 +23,8 @@ LIBRARIES = {
     "inner.py": "",
     "shared.py": "",
     "lazy.py": "",
+    "types_outer-1.dist-info/METADATA": "Name: types-outer\nVersion: 1\n",
+    "types_outer-1.dist-info/RECORD": "outer-stubs/outer.pyi,,\n",
     "space/one/__init__.py": "",
     "space/two/__init__.py": "",
     **{
@@ -114,6 +116,7 @@ def test_a_trial_has_the_libraries_of_the_import_and_its_own(node, tmp_path):
     assert first.keys() - third.keys() == {"lazy"}
     assert second.keys() - third.keys() == {"space-two"}
     assert {"outer", "inner", "space-one"} <= third.keys()
+    assert "types-outer" not in third
     assert "lazy" in {library.name for library in node.direct}
 
 
