@@ -26,6 +26,7 @@ _MAX_COPIED_BYTES = 16 * 1024 * 1024
 _MAX_FOLDER_ENTRIES = 100
 """A folder with more is linked as a whole, and so is any beyond `_MAX_ENTRIES` in all."""
 _MAX_ENTRIES = 500
+_MAX_WATCHED_IN_A_FOLDER = 1000
 _CODE = (".py", ".sh")
 """Code that the snapshot lacks is always linked, which is how the guard recognises it."""
 
@@ -40,6 +41,7 @@ class LinkView(View):
         self._is_enforced = self._forbid_writes(workspace)
         self._own.install()
         own_folder.announce_view(str(self.root), str(top), "")
+        own_folder.protect(str(self.project), list(map(str, self._writable)))
         self.reset()
 
     def _forbid_writes(self, workspace: Path) -> bool:
@@ -108,14 +110,10 @@ class LinkView(View):
         return None if is_foreign(folder) or len(names) > min(most, _MAX_FOLDER_ENTRIES) else names
 
     def _stamps_at(self, original: Path) -> dict[str, Stamp]:
-        if original.is_file():
-            return {str(original): stamp_of(original.stat())}
-        return {
-            str(original / name): stamp_of(status)
-            for name, status in disk.walk(original)
-            if "__pycache__" not in name
-            and not any(map((original / name).is_relative_to, self._writable))
-        }
+        """Those of a linked file, or of the files at the top of a linked folder."""
+        names = names_in(original, _MAX_WATCHED_IN_A_FOLDER) if original.is_dir() else [""]
+        files = filter(Path.is_file, (original / name for name in names))
+        return {str(file): stamp_of(file.stat()) for file in files}
 
     def make_room(self, path: Path) -> None:
         self._own.take_over(str(path))

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 OTHER_RANKS = "DASKTRAIN_COMMAND"
 """The variable that names a command's pipe for the output of ranks other than 0."""
 _VIEW = "DASKTRAIN_VIEW"
+_PROTECTED = "DASKTRAIN_PROTECTED"
 
 _WRITES = os.O_WRONLY | os.O_RDWR
 _CHANGED_ARGUMENTS = {
@@ -29,6 +30,19 @@ _CHANGED_ARGUMENTS = {
 def announce_view(root: str, top: str, upper: str) -> None:
     """`root` looks like `top`. `upper` is an overlay's folder of written files, or else empty."""
     os.environ[_VIEW] = "\n".join((root, top.rstrip("/"), upper))
+
+
+def protect(project: str, writable: list[str]) -> None:
+    """Have Python refuse to change the project by its own path, where no overlay covers that."""
+    os.environ[_PROTECTED] = "\n".join(f"{folder}/" for folder in (project, *writable))
+
+
+def _refuse_if_protected(path: str) -> None:
+    project, *writable = os.environ.get(_PROTECTED, "\0").split("\n")
+    full = os.path.abspath(path) + "/"
+    if full.startswith(project) and not full.startswith(tuple(writable)):
+        why = "a trial cannot change the project; use a relative path, or a writable folder"
+        raise PermissionError(13, why, path)
 
 
 def _view() -> list[str]:
@@ -70,6 +84,7 @@ class OwnFolder:
         A linked folder becomes a real one with a link for each entry. With `content`, a linked
         file at `path` becomes a copy; without, it stays a link, which may be removed or renamed.
         """
+        _refuse_if_protected(path)
         if name := self._name_of(path):
             parts = name.split("/")
             for length in range(1, len(parts)):
@@ -124,7 +139,8 @@ class OwnFolder:
                         self.clear(path)
                     self.take_over(path, content=True)
             elif event in ("os.truncate", "sqlite3.connect") and (path := _as_path(arguments[0])):
-                self.take_over(path, content=True)
+                if event == "os.truncate" or self._name_of(path):  # it may only read a database
+                    self.take_over(path, content=True)
             elif event == "os.mkdir" and os.path.exists(arguments[0]):
                 return  # as in makedirs(..., exist_ok=True), which changes nothing
             elif event in _CHANGED_ARGUMENTS:

@@ -33,6 +33,9 @@ FUNCTION = """
         subprocess.run(trial.params["x"], shell=True, check=True)
         return {"loss": len(Path("large.txt").read_text())}
 
+    def overwrites(trial):
+        Path(trial.params["x"]).write_text("the trial's")
+
     def nests(trial):
         for _ in range(trial.params["x"]):
             os.mkdir("folder")
@@ -97,6 +100,15 @@ def test_without_landlock_either_such_a_write_stops_the_run(project, writer):
     pipeline(project, "writes", [writers(project)[writer]])
     assert "large.txt has changed" in project.run(prefix=allowing(project, "links"), status=1)
     assert not project.open()["search"].records[0].performance
+
+
+def test_without_landlock_python_itself_refuses_the_projects_own_path(project):
+    own = project.write("best.pt", "mine")
+    pipeline(project, "overwrites", [str(own)])
+    assert "a trial cannot change the project" in project.run(
+        prefix=allowing(project, "links"), status=1
+    )
+    assert own.read_text() == "mine"
 
 
 def test_a_node_with_a_mirror_cannot_change_the_files_that_it_links_to(project):

@@ -12,7 +12,7 @@ from tests.machines import WAYS_TO_ISOLATE, allowing
 from tests.steps import grid
 
 PLAIN = """
-    import atexit, logging, os, sys, threading, time
+    import atexit, logging, multiprocessing, os, sys, threading, time
 
     def late_report(trial):
         if trial.id == 0:
@@ -53,6 +53,11 @@ PLAIN = """
         logging.getLogger().addHandler(logging.StreamHandler())
         logging.warning("once")
         return 1
+
+    def leaves_a_fork_server(trial):  # as a DataLoader does from Python 3.14
+        with multiprocessing.get_context("forkserver").Pool(1) as pool:
+            pool.apply(abs, [1])
+        return os.getppid()
 
     def imports(trial):
         assert "--lr" not in sys.argv
@@ -325,7 +330,7 @@ def test_each_trial_has_its_own_log_streams_variables_and_files(project):
     project.write("t.py", PLAIN)
     project.write("sets_up.py", "import os, sys\nos.environ['ONCE'] = '1'\nsys.path.append('lib')")
     names = ("logs", "replaces", "closes", "sets_a_variable", "leaves_a_file_open", "imports")
-    names += ("registers", "prints_by_a_handler")
+    names += ("registers", "prints_by_a_handler", "leaves_a_fork_server")
     project.pipeline(*(step(f"t:{name}") for name in names))
     project.run(cpus=1)
     run = {name: result.records for name, result in project.open().items()}
@@ -338,7 +343,8 @@ def test_each_trial_has_its_own_log_streams_variables_and_files(project):
     assert texts(run["leaves_a_file_open"], "open.txt") == ["done"] * 3
     assert texts(run["registers"], "exit.txt") == ["done"] * 3
     assert [log.count("once") for log in texts(run["prints_by_a_handler"], "log.txt")] == [1] * 3
-    assert len({record.performance["score"] for record in run["imports"]}) == 1, "one import"
+    for name in ("imports", "leaves_a_fork_server"):
+        assert len({record.performance["score"] for record in run[name]}) == 1, "one import"
 
 
 def test_equal_trials_score_the_same_though_they_share_a_model_or_a_switch(project):
