@@ -45,14 +45,14 @@ class ProjectCode:
     """In a runner: the folder that looks like the project, and in which its trials work."""
 
     def activate(self, notes: Path | None = None) -> None:
-        """Change to the view of the project, and import its modules from the snapshot for good.
+        """Change to the project or its view, and import its modules from the snapshot for good.
 
         With `notes`, a `Guard` that writes there holds for this process and those that it starts.
         """
-        assert self.view is not None
-        os.chdir(self.view)
-        os.environ["PWD"] = str(self.view)
-        sys.path[:0] = [str(self.view / name) for name in ("", *self.import_folders)]
+        folder = self.view or self.project
+        os.chdir(folder)
+        os.environ["PWD"] = str(folder)
+        sys.path[:0] = [str(folder / name) for name in ("", *self.import_folders)]
         imports = self._install()
         if notes:
             guard = Guard(imports, str(notes))
