@@ -294,8 +294,9 @@ class StepDecisions:
                 else None
             )
             ending = self._ending(trial, now, "finished", note, metrics)
-        has_broken_off = ending.status == "error" and not ending.lacks_objective
-        if has_broken_off and trial.checkpoint and not trial.retraining:
+        # Under `allow_failures` the last files are the trial's result, and so take its folder.
+        is_final = ending.lacks_objective or self.plan.step.allow_failures
+        if ending.status == "error" and not is_final and trial.checkpoint and not trial.retraining:
             return dataclasses.replace(ending, beside_checkpoint=True)
         return dataclasses.replace(ending, weights=outcome.weights)
 

@@ -102,7 +102,7 @@ class RunState:
     def holds_failed_work(self) -> bool:
         """Whether an update could make use of what a failed or stopped trial has left."""
         trainings = (each for _, trial in self._all_trials() for each in trial.trainings)
-        return any(each.holds_files or each.lacks_objective for each in trainings)
+        return any(each.can_go_on or each.lacks_objective for each in trainings)
 
     def _all_trials(self) -> Iterator[tuple[str, TrialState]]:
         for name, step in self.steps.items():
