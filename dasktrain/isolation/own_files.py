@@ -37,8 +37,8 @@ class OwnFiles:
                 disk.remove(target)
                 shutil.copy2(self._kept / name, target, follow_symlinks=False)
         if names:
-            written = self._written().items()
-            self._copied = {n: stamp_of(status) for n, (_, status) in written if n in names}
+            written, files = self._written().items(), set(contents.files) - set(contents.links)
+            self._copied = {n: stamp_of(status) for n, (_, status) in written if n in files}
 
     def keep(self, *, move: bool = False) -> None:
         """Make the kept folder hold the trial's files as they are now. Only changes are copied."""
