@@ -46,7 +46,7 @@ def test_f1_says_which_class_it_scores_and_takes_another(trial, tmp_path, capsys
 
 def test_check_and_run_print_the_warnings(project):
     data = frauds(project.folder)
-    project.pipeline({"name": "fit", "type": "train", "model": "mlp", "data": data, "trainer": {"metrics": ["f1"], "epochs": 1}})  # fmt: skip
+    project.pipeline({"name": "fit", "type": "train", "model": "mlp", "data": data, "trainer": {"metrics": ["f1"], "f1_class": "second", "epochs": 1}})  # fmt: skip
     for said in (project.cli("check", project.file), project.run()):
         assert 'fit: f1 is the F1 of the class "legit"' in said
 

@@ -179,6 +179,7 @@ def test_roles_are_listed_and_ids_and_times_are_warned_of(tmp_path):
     about_id, about_time = roles.warnings
     assert '"trip"' in about_id and "data.drop_ids" in about_id
     assert '"pickup"' in about_time and "data.dates" in about_time
+    assert "is an input" in roles_in(CsvData(path=str(path), target="kind")).warnings[0]
     mended = roles_in(CsvData(path=str(path), target="kind", ignore=["trip"], dates=["pickup"]))
     assert (mended.warnings, mended.lines[3]) == ([], "dates: pickup")
 

@@ -10,10 +10,13 @@ from typing import NamedTuple
 
 from dasktrain.errors import InputError
 from dasktrain.spec.data import CsvData
+from dasktrain.training.data.builtin.ids import is_id
+from dasktrain.training.data.builtin.numbers import Numbers
 from dasktrain.training.data.builtin.table import Table, plain_name
 from dasktrain.training.data.builtin.tabular import Tabular
 
 _ROWS = 20_000
+_NOT_PLAIN = {"categories", "cycles", "width"}
 _DATE = re.compile(
     r"(?!\d\d?\.\d\d?\.\d\d?$)"  # a version
     r"\d{1,4}([-/.])(\d\d?|[a-z]{3})\1\d{1,4}([ t].*)?|\d\d?:\d\d(:.*| ?[ap]m)?"
@@ -52,6 +55,15 @@ def _roles(as_json: str, path: Path, changed_at: int) -> Roles:
         f'the column "{name}" of {settings.path} is an id, and is left out; to make it an input, '
         "set data.drop_ids to false, or list it under data.categorical"
         for name in learned.get("ids", ())
+    ]
+    numeric = [c["name"] for c in learned["columns"] if not c.keys() & _NOT_PLAIN]
+    numbers = Numbers(table, settings.decimal)
+    warnings += [
+        f'the column "{name}" of {settings.path} looks like an id, and is an input, as '
+        "data.drop_ids is false"
+        for name in numeric
+        if not settings.drop_ids
+        and is_id(name, numbers.read(name, ""), is_only_input=len(learned["columns"]) == 1)
     ]
     warnings += _about_dates(table, words)
     return Roles([*lines, *source.describe(learned)], warnings)
