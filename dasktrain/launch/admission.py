@@ -219,7 +219,7 @@ def _refusal(
     more = [f"and {len(found) - _SHOWN} more"] if len(found) > _SHOWN else []
     ways = {f"dasktrain resume {shlex.quote(str(folder.root))}": "go on as the run was started"}
     if not same_data:  # a run keeps its code, but not its data or libraries
-        what = "libraries" if drift.libraries and not drift.files else "data files"
+        what = "libraries and data" if drift.libraries else "data files"
         ways = {f"put the {what} back as they were": "and give the same command again"}
     if content:
         ways["--update --keep-results" if settings else "--keep-results"] = (

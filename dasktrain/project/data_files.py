@@ -70,15 +70,16 @@ def _files(path: Path, ancestors: tuple[Path, ...]) -> Iterator[Path]:
 
 def stamp(project: Path, name: str, known: Mapping[str, Stamp]) -> Stamp:
     """The file's stamp. The file is hashed only if its size or a time differs from `known`."""
-    path = project / name
-    is_listing = path.name.startswith("*") and not path.exists()
+    path = os.path.join(project, name)  # a `Path` would cost more than the `stat`
+    is_listing = "/*" in path and os.path.basename(path)[0] == "*" and not os.path.exists(path)
     try:
-        status = (path.parent if is_listing else path).stat()
+        status = os.stat(os.path.dirname(path) if is_listing else path)
         size, modified, changed = status.st_size, status.st_mtime_ns, status.st_ctime_ns
         before = known.get(name)
         if before and tuple(before) == (size, modified, before[2], changed)[: len(before)]:
             return before
-        return size, modified, _hash_of_listing(path) if is_listing else sha256_of(path), changed
+        hash_of = _hash_of_listing if is_listing else sha256_of
+        return size, modified, hash_of(Path(path)), changed
     except OSError as error:
         raise InputError(f"{path}: cannot be read: {error.strerror}") from None
 

@@ -67,7 +67,8 @@ class Observer:
         """How the files begin that need no note, such as those of a noted library."""
         self._users_code: set[str] = set()
         self._written: set[str] = set()
-        self._noted: set[tuple[str, str, str]] = set()
+        self._noted: set[int] = set()
+        """Hashes, as each loader process may read a million files."""
 
     def install(self) -> None:
         with os.scandir(self._project) as entries:
@@ -173,9 +174,9 @@ class Observer:
         return name[:-1] if found and NO_INPUTS.isdisjoint(name.split("/")) else None
 
     def _note(self, kind: str, detail: str, path: str) -> None:
-        if (kind, detail, path) not in self._noted:
+        if (key := hash((kind, detail, path))) not in self._noted:
             add_usage_note(self._file, kind, detail, path)
-            self._noted.add((kind, detail, path))
+            self._noted.add(key)
 
 
 def _is_standard(file: str) -> bool:
