@@ -11,9 +11,12 @@ import json
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 from dasktrain.errors import InputError
-from dasktrain.spec.pipeline import PipelineSpec
+
+if TYPE_CHECKING:  # a function's runner does without pydantic
+    from dasktrain.spec.pipeline import PipelineSpec
 
 
 @dataclass(frozen=True)
