@@ -38,6 +38,7 @@ _STANDARD = os.path.dirname(os.__file__) + "/"
 _IMPORTERS = tuple(
     place + name for place in ("<frozen ", _STANDARD) for name in ("importlib", "runpy", "pkgutil")
 )
+_SHOWS_SOURCE = f"{_STANDARD}linecache.py"
 _SITES = {"site-packages", "dist-packages"}
 NO_INPUTS = {*_SITES, ".cache", ".git", "__pycache__"}
 
@@ -143,7 +144,7 @@ class Observer:
     def _opened(self, path: Any, flags: int = os.O_RDONLY) -> None:
         if isinstance(path, int) or not (name := self._name_of(path)) or name in self._written:
             return
-        if _caller().startswith(_DASKTRAIN):
+        if _caller((_SHOWS_SOURCE,)).startswith((_DASKTRAIN, _SHOWS_SOURCE)):
             return
         if flags & (os.O_TRUNC | os.O_EXCL):
             self._written.add(name)
@@ -189,7 +190,7 @@ def _is_installed(package: str) -> bool:
     return any(name.endswith(".dist-info") for name in os.listdir(os.path.dirname(package)))
 
 
-def _caller(also: tuple[str, ...] = ()) -> str:
+def _caller(also: tuple[str, ...]) -> str:
     """The file that caused the event, past the hooks and the standard library except for `also`.
 
     It is empty for the trainer, which reads files for the user.

@@ -178,5 +178,7 @@ class ReadFiles:
     def _is_foreign_folder(self, name: str) -> bool:
         if not name or name.startswith(".."):
             return False
+        if name.endswith(".egg-info"):  # each search for entry points reads it
+            return True
         markers = (self._project / name / marker for marker in FOREIGN_FOLDER_MARKERS)
         return self._is_foreign(os.path.dirname(name)) or any(map(os.path.exists, markers))

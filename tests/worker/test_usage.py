@@ -133,6 +133,7 @@ def test_what_any_program_reads_is_an_input_unless_the_trial_wrote_it(node, tmp_
     )
     others = ("unread.txt", "cache/c.txt", "run/.reports", "run/r.txt", "README.md", "data.db")
     write_files_in(node.folder, dict.fromkeys((*names, *others), ""))
+    write_files_in(node.folder, {"main.py": "", "own.egg-info/PKG-INFO": "Name: own\nVersion: 1"})
     write_files_in(tmp_path, {"elsewhere/far.txt": ""})
     (node.folder / "linked").symlink_to(tmp_path / "elsewhere")
     ways = [
@@ -145,6 +146,8 @@ def test_what_any_program_reads_is_an_input_unless_the_trial_wrote_it(node, tmp_
         "os.system('echo 1 > shell.txt'); open('shell.txt').read(); os.system('cat shell.txt')",
         "print(1, file=open('log.txt', 'a'))",
         "open('cache/c.txt').read(); open('run/r.txt').read()",
+        "import importlib.metadata; importlib.metadata.version('own')",
+        "import linecache; linecache.getline('main.py', 1)",
     ]
 
     async def trials():
