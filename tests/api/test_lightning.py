@@ -14,11 +14,11 @@ pytest.importorskip("lightning")
 SLURM = {"SLURM_NTASKS": "2", "SLURM_PROCID": "1", "SLURM_JOB_ID": "1", "SLURM_JOB_NAME": "worker"}
 
 STATEFUL = """
-    import os, pathlib, signal, time
+    import os, signal, time
     import lightning as L
     import torch
     from torch.utils.data import DataLoader, TensorDataset
-    import lit
+    import gates, lit
     from dasktrain.lightning import TrialCallback
 
     class Stateful(lit.Line):
@@ -41,7 +41,7 @@ STATEFUL = """
             assert signal.getsignal(signal.SIGUSR1) == signal.SIG_DFL, "it would requeue the job"
             if self.disturbed and index == 2:
                 print("training epoch", self.current_epoch)
-                mark = pathlib.Path(f"reached_{self.current_epoch}")
+                mark = gates.FOLDER / f"reached_{self.current_epoch}"
                 if self.current_epoch in (1, 2, 4) and not mark.exists():
                     mark.write_text(str(os.getpid()))
                     while not self.trial.stopping:
@@ -49,7 +49,7 @@ STATEFUL = """
 
     def train(trial):
         # Lightning resumes in another way under each of its two limits.
-        limit = {"max_steps": 80} if os.path.exists("reached_2") else {"max_epochs": 20}
+        limit = {"max_steps": 80} if (gates.FOLDER / "reached_2").exists() else {"max_epochs": 20}
         inputs = torch.linspace(-1, 1, 64).unsqueeze(1)
         rows = DataLoader(TensorDataset(inputs, 3 * inputs + 1), batch_size=16)
         patience = L.pytorch.callbacks.EarlyStopping("val_loss", min_delta=100, patience=5)
@@ -63,7 +63,7 @@ STATEFUL = """
 """
 
 
-def test_a_module_is_searched_and_pruned_and_survives_kills_within_a_slurm_job(project):
+def test_a_module_is_searched_and_pruned_and_survives_kills_within_a_slurm_job(project, gates):
     import torch
 
     from dasktrain.spec.yaml_file import read_file
@@ -84,7 +84,7 @@ def test_a_module_is_searched_and_pruned_and_survives_kills_within_a_slurm_job(p
     project.pipeline(*read_file(project.folder / "lit.yaml").data["steps"], killed)
 
     def reached(epoch):
-        mark = project.folder / f"reached_{epoch}"
+        mark = gates.folder / f"reached_{epoch}"
         return int(master.until(lambda: mark.exists() and mark.read_text(), f"epoch {epoch}"))
 
     master = project.start_run(cpus=1, env=SLURM)
