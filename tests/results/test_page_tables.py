@@ -3,9 +3,10 @@
 import math
 
 from dasktrain.core import events
-from dasktrain.results.report import curves
+from dasktrain.results.report import curves, write_report
 from tests.results.browsing import column, open_trial, sort_by, traces
 from tests.story import SEARCH, Story
+from tests.views.test_outdated import mixed_run
 
 CELLS_THAT_MISS_THEIR_ROW = """holder => {
     const filter = holder.parentElement.querySelector("input");
@@ -150,3 +151,10 @@ def test_the_dialog_explains_missing_curves_and_closes_only_from_outside(
     assert dialog.is_visible()
     page.mouse.click(*outside)
     assert not dialog.is_visible()
+
+
+def test_a_trial_of_older_code_is_marked(tmp_path, show):
+    page = show(write_report(mixed_run(tmp_path)))
+    for table in (page.locator("#best table"), page.locator(".trials")):
+        assert column(table, "made by")[0] == "older code"
+    assert "older code" in open_trial(page, "#0").inner_text()
