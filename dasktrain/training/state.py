@@ -107,7 +107,11 @@ class State:
 
     def obstacle(self) -> str | None:
         """Why a checkpoint that is taken now would not go on exactly, if there is a reason."""
-        return self.callbacks.why_unsaved() if self.is_in_stretch else None
+        if not self.is_in_stretch:
+            return None
+        if any(map(_has_cudnn_dropout, self._setup.model.modules())):
+            return "cuDNN keeps the random state of a recurrent layer's dropout to itself"
+        return self.callbacks.why_unsaved()
 
     def copy_weights(self) -> SavedState:
         """The weights as a newly built model takes them."""

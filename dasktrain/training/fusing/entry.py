@@ -40,7 +40,7 @@ def turns_of(trial: TrainerTrial) -> Turns[dict[str, float]]:
         try:
             setup = Setup(job, set_up_replica(job), _data_cache(trial, job), evaluate=False)
             stacks = trial.cache.setdefault(STACKS, {})
-            return (yield from FusedLoop(setup, trial, trial.listen, stacks).turns())
+            return (yield from FusedLoop(setup, trial, trial.listen, stacks, trial.code).turns())
         finally:
             disk.remove(trial.workspace)
 

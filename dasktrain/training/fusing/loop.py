@@ -10,11 +10,14 @@ import contextlib
 import time
 from collections.abc import Callable, Generator, Iterator
 
+from dasktrain.project.code import ProjectCode
 from dasktrain.training.data.batches import Batches
 from dasktrain.training.evaluation import Scores
 from dasktrain.training.fusing.blocks import Block, read_blocks
 from dasktrain.training.fusing.comparing import is_due
+from dasktrain.training.fusing.outside_state import global_counts
 from dasktrain.training.fusing.program import current_draws
+from dasktrain.training.fusing.refusal import unfusable
 from dasktrain.training.fusing.seat import Seat, Stacks, first_batch
 from dasktrain.training.fusing.stack import Chore
 from dasktrain.training.fusing.updating import Numbers, numbers_of
@@ -32,10 +35,16 @@ _MOST_VALUES = 1 << 18
 
 class FusedLoop(Loop):
     def __init__(
-        self, setup: Setup, sink: Sink, listen: Callable[[], None], stacks: Stacks
+        self,
+        setup: Setup,
+        sink: Sink,
+        listen: Callable[[], None],
+        stacks: Stacks,
+        code: ProjectCode,
     ) -> None:
         super().__init__(setup, sink, listen)
-        self._stacks = stacks
+        self._stacks, self._code = stacks, code
+        self._globals: dict[str, str] = {}
         self._seat: Seat | None = None
         self._values_in_a_row = 1
 
@@ -70,6 +79,13 @@ class FusedLoop(Loop):
         stepper.end_whole_epoch()
         state.so_far.train_seconds += time.monotonic() - started
         state.so_far.kind = stage.task.kind
+
+    def _validate(self, train_metrics: dict[str, float]) -> Turns[dict[str, float]]:
+        metrics = yield from super()._validate(train_metrics)
+        for name, value in global_counts(self._code).items():
+            if self._globals.get(name, value) != value:
+                raise unfusable(f"training changes the global {name}, which a group's trials share")
+        return metrics
 
     def _generators_kept(self) -> contextlib.AbstractContextManager[None]:
         """Here an epoch follows, which is seeded afresh."""
@@ -138,4 +154,6 @@ class FusedLoop(Loop):
         found = first_batch(setup, stage, block)
         values = sum(each.numel() for each in tensors_in((block.tensors, found)))
         self._values_in_a_row = -(-values // block.rows)
-        return Seat(setup, stage, self._stacks, block)
+        seat = Seat(setup, stage, self._stacks, block)
+        self._globals = global_counts(self._code)
+        return seat

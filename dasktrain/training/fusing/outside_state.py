@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
 import sys
 from collections.abc import Callable, Iterator
+from numbers import Real
 from types import CodeType, FrameType, FunctionType, ModuleType
 from typing import Any
 
 from torch import Tensor, nn
 
+from dasktrain.project.code import ProjectCode
 from dasktrain.training.fusing.likeness import plain_digest
 
 _TRUSTED = sys.stdlib_module_names | {"torch", "numpy", "dasktrain"}
@@ -34,6 +37,29 @@ def outside_state(run: Callable[[], object]) -> dict[tuple[CodeType, str], objec
     finally:
         sys.setprofile(profiler)
     return state
+
+
+def global_counts(code: ProjectCode) -> dict[str, str]:
+    """The numbers, and the lengths of the lists, among the globals of the project's modules."""
+    folders = tuple(f"{each}/" for each in (code.project, code.snapshot, code.view) if each)
+    return {
+        f"{name} of {module.__name__}": repr(len(value) if type(value) is list else value)
+        for module in _modules_in(folders, len(sys.modules))
+        for name, value in vars(module).items()
+        if type(value) is list or (isinstance(value, Real) and type(value) is not bool)
+    }
+
+
+@functools.lru_cache(maxsize=1)
+def _modules_in(folders: tuple[str, ...], imported: int) -> list[ModuleType]:
+    """`imported` only makes the cache expire."""
+    return [
+        module
+        for name, module in list(sys.modules.items())
+        if type(module) is ModuleType and not _is_trusted(name)
+        if (file := str(vars(module).get("__file__"))).startswith(folders)
+        if "-packages/" not in file
+    ]
 
 
 def _is_trusted(module: object) -> bool:

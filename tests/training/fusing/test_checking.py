@@ -186,3 +186,25 @@ def test_a_refusal_from_the_backward_pass_names_its_line_on_a_gpu_too(make, monk
     monkeypatch.setattr(torch.Tensor, "backward", as_on_a_gpu)
     (refused,) = run_group([make(f"{__name__}:clipping", fuse=2)])
     assert "gradient.norm().item()" in str(refused.error)
+
+
+BEST, SCORES = 0.0, []
+
+
+def best_so_far(outputs, targets):
+    global BEST
+    BEST = max(BEST, float(outputs.max()))
+    return BEST
+
+
+def smoothed(outputs, targets):
+    SCORES.append(float(outputs.mean()))
+    return sum(SCORES) / len(SCORES)
+
+
+@pytest.mark.parametrize(("metric", "name"), [("best_so_far", "BEST"), ("smoothed", "SCORES")])
+def test_a_global_that_would_carry_one_trials_scores_into_anothers_is_refused(make, metric, name):
+    settings = {"fuse": 2, "metrics": [f"{__name__}:{metric}"]}
+    for refused in run_group([make(f"{__name__}:line", "amounts", n, **settings) for n in (1, 2)]):
+        assert f"changes the global {name} of {__name__}" in str(refused.error)
+        assert refused.reports == []
