@@ -124,11 +124,11 @@ def test_the_log_says_why_a_scripts_own_resume_file_is_gone(project):
         def train(trial):
             (trial.folder / "resume.txt").touch()
             trial.report({"loss": 1})
-            if not (died := pathlib.Path("died")).exists():
+            if not (died := pathlib.Path("marks/died")).exists():
                 died.touch()
                 os.kill(os.getpid(), signal.SIGKILL)
     """)  # fmt: skip
-    project.pipeline({"name": "fit", "type": "train", "function": "work:train"})
+    project.pipeline({"name": "fit", "type": "train", "function": "work:train"}, writable=["marks"])
     project.run()
     log = (project.open()["fit"].best.folder / "log.txt").read_text()
     assert "trial.folder is empty again" in log

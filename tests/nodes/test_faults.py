@@ -4,6 +4,7 @@ import signal
 import sys
 from pathlib import Path
 
+import psutil
 import pytest
 
 from dasktrain.protocol import wire
@@ -55,7 +56,9 @@ def test_a_trial_whose_job_hits_its_wall_time_five_times_finishes_from_checkpoin
         open_gates(functions, f"go-{epoch}")
         worker.until((functions.gates / f"at-0-{epoch + 1}").exists)
         for runner in worker.runners():  # as a queue does, to all of the job at once
-            runner.terminate()
+            for process in (*runner.children(recursive=True), runner):
+                with contextlib.suppress(psutil.NoSuchProcess):  # it has followed its child
+                    process.terminate()
         worker.signal(signal.SIGTERM)
         worker.ends(143)
     open_gates(functions, "go-6")

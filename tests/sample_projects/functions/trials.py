@@ -10,6 +10,7 @@ import time
 from pathlib import Path
 
 MASK_AT_IMPORT = os.environ.get("CUDA_VISIBLE_DEVICES")
+PID_AT_IMPORT = os.getpid()
 GATES = Path(os.environ["GATES"])
 STUBBORN = "import signal, time; signal.signal(signal.SIGTERM, signal.SIG_IGN); time.sleep(600)"
 
@@ -101,7 +102,7 @@ def looks_around(trial):
         "mask_at_import": MASK_AT_IMPORT,
         "device": trial.device,
         "threads": os.environ.get("OMP_NUM_THREADS"),
-        "pid": os.getpid(),
+        "pid": PID_AT_IMPORT,
         "torch": "torch" in sys.modules,
         "start": start,
         "end": time.time(),
