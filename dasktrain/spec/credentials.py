@@ -29,12 +29,12 @@ _OTHER_TOKEN_NAME = re.compile(
 )
 _NO_LITERAL = re.compile(r"[${<`~/]|\.\.?/|.{0,4}$|false$", re.IGNORECASE)
 """A reference such as `$TOKEN` or `${oc.env:TOKEN}`, a path, or a switch."""
-_UNLIKE_A_WORD = re.compile(r"(?=.*[A-Z\d])(?![\d.]+$)[\w.:+/=-]{8,}")
+_UNLIKE_A_WORD = re.compile(r"(?=.*\d|(?=.*[A-Z]).{12})(?![\d.]+$)[\w.:+/=-]{8,}")
 _SHAPES = re.compile(
     r"\b(hf_[A-Za-z0-9]{30}|gh[pousr]_[A-Za-z0-9]{30}|github_pat_\w{30}|glpat-[\w-]{20}"
     r"|sk-(?=[\w-]{0,40}[A-Z])[\w-]{32}|xox[abps]-[\w-]{20}|A[KS]IA[A-Z0-9]{16}\b|wandb_v1_\w{30})"
     r"|BEGIN [A-Z ]{0,20}PRIVATE KEY-"
-    r"|://[^\s/:@\[]{0,200}:(?![${]|\d{1,5}/)[^\s@]{1,500}@"  # a password in a URL
+    r"|://[^\s/:@\[]{0,200}:(?![${]|\d{1,5}/)[^\s@]{1,500}@(?!sha256:)"  # a password in a URL
     r"|[?&](?i:sig|x-amz-signature|x-goog-signature)=\w"
     r"|(?i:authorization: *(bearer|basic|token) +)\w"
 )
