@@ -21,7 +21,9 @@ def unused_seeds(plan: StepPlan, trainings: Iterable[TrialState]) -> str | None:
         if each.work.gets_its_seed:
             return None
         setting = (str(each.plan.parent), each.plan.unit, each.plan.desc.get("fold"))
-        scores[setting].append((*map(each.performance.get, plan.objectives), *each.curve.values()))
+        # An accuracy may be the same by chance, and a time differs whatever the seed.
+        names = [*plan.objectives, *(name for name in each.performance if "loss" in name.lower())]
+        scores[setting].append((*map(each.performance.get, names), *each.curve.values()))
     repeated = [each for each in scores.values() if len(each) > 1]
     if not repeated or any(len(set(each)) > 1 for each in repeated):
         return None

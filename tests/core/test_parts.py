@@ -29,6 +29,12 @@ def test_equal_repeats_of_a_command_without_its_seed_are_an_error(step, words, m
     assert ("give it {seed}" in (ended.message or "")) == (status == "error")
 
 
+def test_repeats_that_differ_in_their_loss_may_have_the_same_accuracy():
+    step = search(trials=2, command="train", repeats=2, objectives={"accuracy": "max"})
+    run = Simulation(pipeline(step), lambda *moment: bowl(*moment) | {"accuracy": 1.0}).run(2)
+    assert [trial.status for trial in run.steps["search"].trials.values()] == ["finished"] * 2
+
+
 @pytest.mark.parametrize(("code", "attempts"), [("one", [2, 1]), ("two", [2, 2])])
 def test_a_fold_that_lost_its_model_trains_again_alone_unless_the_code_changed(code, attempts):
     data = pipeline({"name": "fit", "type": "train", "folds": 2})
