@@ -14,6 +14,7 @@ from dasktrain.errors import InputError, SettingError, TrialError
 from dasktrain.spec.data import CsvData
 from dasktrain.training import entry
 from dasktrain.training.data.builtin.files import read_lines
+from dasktrain.training.data.builtin.numbers import Numbers
 from dasktrain.training.data.builtin.reading import read_pieces
 from tests.training.project import own
 from tests.training.samples import HEADER, animals, write_table
@@ -284,3 +285,13 @@ def test_a_class_that_training_never_saw_is_named(on_table, tmp_path):
     test = write_table(tmp_path / "test.csv", [HEADER, ROWS[0], [1, 1, "", "okapy"]])
     with pytest.raises(SettingError, match=r'splits.test: .*:3: .*"okapy"; did you mean "okapi"'):
         on_table(splits={"test": test}).run()
+
+
+def test_new_rows_are_searched_for_a_decimal_mark_once_for_all_columns(on_table, monkeypatch):
+    names = [f"x{column}" for column in range(30)]
+    rows = [[*(f"{1 + row / 1000:.3f}" for _ in names), "ab"[row % 2]] for row in range(20)]
+    trial = on_table([[*names, "kind"], *rows]).run()
+    asked, is_numeric = [], Numbers.is_numeric
+    monkeypatch.setattr(Numbers, "is_numeric", lambda *it: asked.append(it) or is_numeric(*it))
+    assert len(predictions(trial, trial.desc["data"]["path"])) == len(rows)
+    assert 0 < len(asked) <= len(names) + 1

@@ -127,7 +127,7 @@ class Tabular(DataSource[CsvData]):
             raise InputError(
                 f'{table.name} has no column "{missing[0]}"; the model needs: {", ".join(needed)}'
             )
-        parts = []
+        parts, numbers = [], Numbers(table, self.settings.decimal)
         for column in learned["columns"]:
             if "categories" in column:
                 cells = table.column(column["name"])
@@ -135,7 +135,7 @@ class Tabular(DataSource[CsvData]):
                 found = [places[cell] for cell in cells]
                 parts.append(np.equal.outer(found, np.arange(len(column["categories"]))))
                 continue
-            values = self._numbers(table, column)
+            values = self._values(table, column, numbers)
             if "cycles" in column:
                 parts.append(on_circles(values[:, 0], column["cycles"]))
             parts.append(np.nan_to_num((values - column["mean"]) / column["std"]))
@@ -144,12 +144,13 @@ class Tabular(DataSource[CsvData]):
         return torch.from_numpy(np.concatenate(parts, axis=1, dtype=np.float32))
 
     def count_unknown(self, table: Table, learned: Learned, counts: dict[str, Unknown]) -> None:
+        numbers = Numbers(table, self.settings.decimal)
         for column in learned["columns"]:
             name, categories = column["name"], column.get("categories", [])
             own = counts.setdefault(name, Unknown(name, categories, column.get("rare", 0)))
             own.rows += len(table)
             if not categories:
-                gaps = np.isnan(self._numbers(table, column)).any(axis=1)
+                gaps = np.isnan(self._values(table, column, numbers)).any(axis=1)
                 own.empty += 0 if column["has_gaps"] else int(gaps.sum())
                 continue
             cells = Counter(table.column(name))
@@ -161,7 +162,7 @@ class Tabular(DataSource[CsvData]):
                 if place < 0:
                     own.unknown, own.example = own.unknown + cells[cell], own.example or cell
 
-    def _numbers(self, table: Table, column: Mapping[str, Any]) -> Any:
+    def _values(self, table: Table, column: Mapping[str, Any], numbers: Numbers) -> Any:
         """The values of a column that is not categorical, with a row for each of the table's."""
         name = column["name"]
         if "width" in column:
@@ -169,7 +170,7 @@ class Tabular(DataSource[CsvData]):
         if "cycles" in column:
             forms = {plain_name(key): form for key, form in self.settings.date_formats.items()}
             return read_days(table, name, forms.get(name, column["format"]))[:, None]
-        return Numbers(table, self.settings.decimal).read(name, _NEW_NUMBER_ADVICE)[:, None]
+        return numbers.read(name, _NEW_NUMBER_ADVICE)[:, None]
 
     def describe(self, learned: Learned) -> list[str]:
         columns = learned["columns"]
