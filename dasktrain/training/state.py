@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from dasktrain.errors import TrialError
 from dasktrain.training.callbacks import Callbacks, Training
 from dasktrain.training.checkpoint import Row, SavedState
 from dasktrain.training.copies import Frozen, freeze, thaw
@@ -132,7 +133,13 @@ class State:
         if modes is None:  # its best weights, which are as validation left them
             modes = dict.fromkeys(self._modes_as_built, False)
         set_modes(self._setup.model, modes)
-        self._setup.model.load_state_dict(saved.weights)
+        try:
+            self._setup.model.load_state_dict(saved.weights)
+        except RuntimeError as error:
+            raise TrialError(
+                "the checkpoint does not fit the model as it is built now, as after an upgrade; "
+                f"run it again with --redo {self._setup.job.info.step_name}: {error}"
+            ) from None
 
     def gather_own_states(self) -> list[Frozen]:
         """What differs between the processes. All of them must call it."""

@@ -152,3 +152,12 @@ def test_numpy_and_pickle_alone_read_a_checkpoint(trial, name, epochs):
     assert [row["epoch"] for row in pickle.loads(log)] == list(range(1, epochs + 1))
     read = "import pickle, sys; pickle.load(sys.stdin.buffer)"
     subprocess.run([sys.executable, "-I", "-S", "-c", read], input=log, check=True)
+
+
+def test_a_checkpoint_of_a_model_of_another_size_asks_for_redo(trial):
+    killed = trial(BASE, model={"type": "mlp", "width": 8}, kill_at=3)
+    with pytest.raises(Killed):
+        killed.run()
+    killed.desc["model"]["width"], killed.kill_at = 9, None
+    with pytest.raises(TrialError, match=r"does not fit the model .* --redo step"):
+        killed.run()
