@@ -26,11 +26,5 @@ def _matched_length(parts: Sequence[str], pattern: Sequence[str]) -> int | None:
     return None
 
 
-def leads_to(folder: str, pattern: str) -> bool:
-    """Whether `folder` is on the way to what `pattern` matches, as far as that is spelled out."""
-    parts, wanted = folder.split("/"), pattern.partition("**")[0].split("/")[:-1]
-    return len(parts) <= len(wanted) and all(map(_fits, parts, wanted))
-
-
 def _fits(part: str, pattern: str) -> bool:
     return part == pattern or fnmatchcase(part, pattern)
