@@ -46,7 +46,7 @@ def global_counts(code: ProjectCode) -> dict[str, str]:
         f"{name} of {module.__name__}": repr(len(value) if type(value) is list else value)
         for module in _modules_in(folders, len(sys.modules))
         for name, value in vars(module).items()
-        if type(value) is list or (isinstance(value, Real) and type(value) is not bool)
+        if type(value) is list or (type(value) is not bool and isinstance(value, Real))
     }
 
 
