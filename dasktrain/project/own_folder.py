@@ -144,6 +144,8 @@ class OwnFolder:
             elif event == "os.mkdir" and os.path.exists(arguments[0]):
                 return  # as in makedirs(..., exist_ok=True), which changes nothing
             elif event in _CHANGED_ARGUMENTS:
+                if isinstance(arguments[-1], int) and arguments[-1] >= 0:
+                    return  # the name starts at a folder's descriptor, not at the working directory
                 for place in _CHANGED_ARGUMENTS[event]:
                     if path := _as_path(arguments[place]):
                         self.take_over(f"{path}/-" if event == "shutil.rmtree" else path)
