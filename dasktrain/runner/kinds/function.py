@@ -50,10 +50,11 @@ def prepare(trial: RunningTrial) -> None:
         return
     code = getattr(resolve(trial.desc["function"]), "__code__", None)
     steps = dis.get_instructions(code) if code else ()
-    leading = itertools.takewhile(lambda step: step.opname in _STEPS_OF_AN_IMPORT, steps)
+    leading = list(itertools.takewhile(lambda step: step.opname in _STEPS_OF_AN_IMPORT, steps))
     with contextlib.suppress(Exception):  # the trial gets the error again
-        for name in [step.argval for step in leading if step.opname == "IMPORT_NAME"]:
-            importlib.import_module(name)
+        for level, step in zip(leading, leading[2:], strict=False):
+            if step.opname == "IMPORT_NAME" and level.argval == 0:  # or it is a relative one
+                importlib.import_module(step.argval)
         if "torch" in sys.modules:
             importlib.import_module("torch._dynamo")
 
