@@ -20,6 +20,7 @@ from dasktrain.isolation import kernel
 from dasktrain.isolation.view import Stamp, View, Written, is_foreign, names_in, stamp_of
 from dasktrain.project import own_folder
 from dasktrain.project.code import ProjectCode
+from dasktrain.project.markers import LOGS_AND_SCRIPTS
 
 _MAX_COPIED_FILE_BYTES = 1024 * 1024
 _MAX_COPIED_BYTES = 16 * 1024 * 1024
@@ -113,7 +114,8 @@ class LinkView(View):
         """Those of a linked file, or of the files at the top of a linked folder."""
         names = names_in(original, _MAX_WATCHED_IN_A_FOLDER) if original.is_dir() else [""]
         files = filter(Path.is_file, (original / name for name in names))
-        return {str(file): stamp_of(file.stat()) for file in files}
+        watched = (file for file in files if file.suffix not in LOGS_AND_SCRIPTS)
+        return {str(file): stamp_of(file.stat()) for file in watched}
 
     def make_room(self, path: Path) -> None:
         self._own.take_over(str(path))

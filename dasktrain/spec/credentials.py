@@ -42,9 +42,13 @@ _ASSIGNMENT = re.compile(
     r"""(?<![\w.-])(?=([\w.-]{1,100}+)["']?(?:=|: +)["']?([^\s"'&;,}]{1,200})"""
     r"""|--([\w.-]{1,100}+) +["']?([^\s"'-][^\s"']{0,200}))"""
 )
+_ONLY_CREDENTIALS = re.compile(
+    r"(.*/)?(\.env(\..*)?|[._]netrc|\.pgpass|\.git-credentials|rclone\.conf|[^/]*\.(pem|p12|pfx)"
+    r"|id_(rsa|dsa|ecdsa|ed25519)|(kaggle|auth|token)\.json|(secrets|credentials)\.(json|ya?ml|toml))",
+    re.IGNORECASE,
+)
 _CREDENTIAL_FILE = re.compile(
-    r"(.*/)?((secrets|credentials)/.*|\.env(\..*)?|[._]netrc|\.pgpass|\.git-credentials|rclone\.conf"
-    r"|id_(rsa|dsa|ecdsa|ed25519)|(kaggle|auth|token)\.json|[^/]*\.(pem|p12|pfx)"
+    rf"{_ONLY_CREDENTIALS.pattern}|(.*/)?((secrets|credentials)/.*"
     r"|([^/]*[._-])?(secrets?|credentials?|creds|passwords?|api[_-]?keys?|service[_-]?account)"
     r"(([._-][^/]*)?\.(json|ya?ml|toml|ini|cfg|conf|txt|env))?)",
     re.IGNORECASE,
@@ -122,3 +126,8 @@ def is_credential_file(name: str, content: bytes) -> bool:
     if name.endswith((".py", ".sh")) or content.startswith(b"#!"):
         return False
     return bool(_CREDENTIAL_FILE.fullmatch(name)) or b"PRIVATE KEY-----" in content
+
+
+def holds_only_credentials(name: str) -> bool:
+    """Whether the file's name leaves no doubt. `passwords.txt` may as well be a data set."""
+    return bool(_ONLY_CREDENTIALS.fullmatch(name))

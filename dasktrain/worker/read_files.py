@@ -18,16 +18,17 @@ from inotify_simple import Event, INotify, flags
 
 from dasktrain.errors import InputError
 from dasktrain.project.data_files import Stamp, is_within, listing_name, stamp
-from dasktrain.project.markers import FOREIGN_FOLDER_MARKERS
+from dasktrain.project.markers import FOREIGN_FOLDER_MARKERS, LOGS_AND_SCRIPTS
 from dasktrain.protocol import wire
 from dasktrain.protocol.link import Link
+from dasktrain.spec.credentials import holds_only_credentials
 from dasktrain.threads import in_daemon_thread
 from dasktrain.worker.file_watch import Edited
 
 _FEW_FILES = 1000
 _PAUSE_FOR_EACH_SECOND = 50
 _READS, _REMOVED = (int(flags.ACCESS), int(flags.CLOSE_NOWRITE)), int(flags.IGNORED)
-_READ_BY_GIT = re.compile(r"(^|/)\.|\.(md|rst|tex|ipynb|ya?ml|toml|lock|py)$")
+_READ_BY_GIT = re.compile(r"(^|/)\.|\.(md|rst|tex|ipynb|ya?ml|toml|lock)$")
 """Loggers run `git diff`, which reads whatever is being edited. Python's reads of these count."""
 
 
@@ -66,7 +67,8 @@ class KernelReads:
             elif watch in self._watches and (watch, entry) not in self._settled:
                 self._settled.add((watch, entry))
                 name = os.path.join(self._watches[watch], entry).rstrip("/")
-                if mask in _READS and not _READ_BY_GIT.search(name):
+                is_others = name.endswith(LOGS_AND_SCRIPTS) or _READ_BY_GIT.search(name)
+                if mask in _READS and not is_others:
                     yield Read(name, None)
 
     def close(self) -> None:
@@ -136,6 +138,8 @@ class ReadFiles:
         if known := self._stamps.get(name):
             return seen != (*known[:2], *known[3:])
         if is_within(name, self._writable) or self._is_foreign(os.path.dirname(name)):
+            return False
+        if holds_only_credentials(name):  # they get rotated, and a hash could give them away
             return False
         try:
             status = (self._root_of(name) / name).stat()

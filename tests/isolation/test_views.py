@@ -102,6 +102,24 @@ def test_without_landlock_either_such_a_write_stops_the_run(project, writer):
     assert not project.open()["search"].records[0].performance
 
 
+def test_without_landlock_logs_may_grow_and_unused_code_may_be_edited(project):
+    """The trial's shell stands in for the user's, since the node cannot tell them apart."""
+    pipeline(project, "writes", ["echo | tee -a nohup.out submit.sh logs/0.err logs/new.out"])
+    project.write("nohup.out", "x" * 2**21)
+    for name in ("submit.sh", *(f"logs/{n}.err" for n in range(101))):
+        project.write(name, "")
+    project.run(prefix=allowing(project, "links"))
+
+
+def test_links_serve_a_project_at_the_top_of_the_file_system(project):
+    """As in a container, with /app or /workspace."""
+    pipeline(project, "writes", ["true"])
+    script = f'mount --bind {project.folder} /mnt; exec "$@"'
+    bind = ["unshare", "--user", "--map-root-user", "--mount", "sh", "-ec", script, "-"]
+    prefix = [*bind, *allowing(project, "links and Landlock")]
+    project.cli("run", f"/mnt/{project.file.name}", "--out", project.base / "out", prefix=prefix)
+
+
 def test_without_landlock_python_itself_refuses_the_projects_own_path(project):
     own = project.write("best.pt", "mine")
     pipeline(project, "overwrites", [str(own)])

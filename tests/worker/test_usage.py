@@ -36,6 +36,7 @@ LIBRARIES = {
         for file, text in (("METADATA", f"Name: {name}\nVersion: 1\n"), ("RECORD", f"{path},,\n"))
     },
 }
+CREDENTIALS = (".env", "kaggle.json", "conf/secrets.yaml")
 TRIAL = """
 import glob, importlib, os, pathlib, sqlite3, subprocess, sys
 import outer, shared
@@ -134,11 +135,13 @@ def test_what_any_program_reads_is_an_input_unless_the_trial_wrote_it(node, tmp_
     others = ("unread.txt", "cache/c.txt", "run/.reports", "run/r.txt", "README.md", "data.db")
     write_files_in(node.folder, dict.fromkeys((*names, *others), ""))
     write_files_in(node.folder, {"main.py": "", "own.egg-info/PKG-INFO": "Name: own\nVersion: 1"})
+    write_files_in(node.folder, dict.fromkeys((*CREDENTIALS, "passwords.txt", "job.out"), ""))
     write_files_in(tmp_path, {"elsewhere/far.txt": ""})
     (node.folder / "linked").symlink_to(tmp_path / "elsewhere")
     ways = [
         f"open({str(node.folder / 'plain.txt')!r}).read()",
-        "os.system('cd sub; cat cat.txt ../README.md')",
+        "os.system('cd sub; cat cat.txt ../README.md ../job.out')",
+        f"[open(name).read() for name in {(*CREDENTIALS, 'passwords.txt')}]",
         "[open(name).read() for name in glob.glob('set/*.csv')]",
         "pathlib.Path('linked/far.txt').resolve().read_text()",
         "sqlite3.connect('data.db').execute('create table t (x)')",
@@ -157,7 +160,7 @@ def test_what_any_program_reads_is_an_input_unless_the_trial_wrote_it(node, tmp_
 
     asyncio.run(trials())
     read = {"plain.txt", "sub/cat.txt", "set/a.csv", "set/*.csv", "linked/far.txt", "data.db"}
-    assert node.files.keys() == {"at-import.txt", *read}
+    assert node.files.keys() == {"at-import.txt", "passwords.txt", *read}
 
 
 @pytest.mark.parametrize("edited", ["at-import.txt", "set/a.csv", "set/new.csv"])
@@ -174,3 +177,17 @@ def test_an_edit_is_noticed_and_a_touch_is_none(node, edited):
                 await node.trial(read)
 
     asyncio.run(trials())
+
+
+def test_a_relative_import_of_the_function_runs_no_top_level_module_of_that_name(node, tmp_path):
+    marking = f"open({str(tmp_path / 'ran')!r}, 'w')"
+    stored = {"helper.py": marking, "kit/helper.py": "x = 1", "t.py": "from kit.own import fit"}
+    stored["kit/own.py"] = "def fit(trial):\n    from .helper import x"
+    write_files_in(tmp_path / "code", stored)
+
+    async def trial():
+        async with node.started():
+            await node.trial("")
+
+    asyncio.run(trial())
+    assert not (tmp_path / "ran").exists()
