@@ -6,12 +6,12 @@ import re
 import sys
 
 from dasktrain.protocol.gpu_errors import FROM_A_CARD
-from dasktrain.protocol.runner_messages import Ended, RunnerSetup, RunTrial
+from dasktrain.protocol.runner_messages import Ended, RunnerSetup
 from dasktrain.protocol.wire import Outcome
 from dasktrain.runner import tracebacks
 
 
-def failure(error: BaseException, job: RunTrial, setup: RunnerSetup) -> Ended:
+def failure(error: BaseException, setup: RunnerSetup) -> Ended:
     missing = error.name if isinstance(error, ModuleNotFoundError) else None
     outcome = Outcome(error=tracebacks.describe(error), missing_module=missing)
     return Ended(outcome, spent=True, node_fault=_node_fault(error, setup))

@@ -86,7 +86,7 @@ class FusedTrial(RunningTrial):
         except Stopped:
             outcome = None
         except (Exception, SystemExit) as error:
-            ended = failure(error, self.job, self.setup)
+            ended = failure(error, self.setup)
             is_from_a_card = self.gpus and ABOUT_A_GPU.search(ended.outcome.error or "")
             if ended.node_fault or is_from_a_card or stop_signal.has_come():
                 raise

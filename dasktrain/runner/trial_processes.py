@@ -96,7 +96,7 @@ class TrialProcesses:
             if isinstance(order, Probe):
                 parent.send((answer, False))
             elif answer or self._obstacle or level is _Level.TRIAL:
-                self._end(parent, order, answer or self._run_here(order))
+                self._end(parent, answer or self._run_here(order))
             else:
                 parent.send((self.do(order), False))
         self.close()
@@ -117,7 +117,7 @@ class TrialProcesses:
                 self._seeder.seed(0)
                 kind_of(work_of(job.assignment.desc)).prepare(self._attempt(job))
         except BaseException as error:
-            return self._failure(error, job)
+            return self._failure(error)
         return None
 
     def _run_here(self, order: RunTrial | RunGroup) -> Ended:
@@ -132,7 +132,7 @@ class TrialProcesses:
         try:
             ended = self._trial(job) if job is order else self._group(job)
         except BaseException as error:
-            return self._failure(error, job)
+            return self._failure(error)
         self._exit_if_forked(0)
         return ended
 
@@ -166,7 +166,7 @@ class TrialProcesses:
         FusedGroup(self._setup, self._channel, self._cache).run(first)
         return Ended(Outcome(), spent=False)
 
-    def _failure(self, error: BaseException, job: RunTrial) -> Ended:
+    def _failure(self, error: BaseException) -> Ended:
         code = error.code if isinstance(error, SystemExit) else 1
         self._exit_if_forked(code if isinstance(code, int) else int(code is not None))
         if isinstance(error, ProcessKilled):
@@ -177,21 +177,21 @@ class TrialProcesses:
             said = tracebacks.describe(error)
             forking.log(f"while it was being stopped, the trial raised: {said}")
             return _STOPPED
-        return failure(error, job, self._setup)
+        return failure(error, self._setup)
 
     def _exit_if_forked(self, status: int) -> None:
         """A process that the trial has forked must not answer in its place."""
         if os.getpid() != self._pid:
             os._exit(status)
 
-    def _end(self, parent: Connection, order: RunTrial | RunGroup, ended: Any) -> NoReturn:
+    def _end(self, parent: Connection, ended: Any) -> NoReturn:
         def answer() -> None:
             last = dataclasses.replace(ended, spent=ended.spent or stop_signal.has_come())
             try:
                 if self._files and not ended.killed_by:
                     self._files.keep_for_good()
             except (OSError, TrialError) as error:
-                last = failure(error, _job_of(order), self._setup)
+                last = failure(error, self._setup)
             for path in self._view.changed_in_project():
                 add_note(str(self._setup.notes), EDITED, str(path))
             parent.send((last, True))
