@@ -17,7 +17,15 @@ from pathlib import Path
 
 from dasktrain import disk
 from dasktrain.isolation import kernel
-from dasktrain.isolation.view import Stamp, View, Written, is_foreign, names_in, stamp_of
+from dasktrain.isolation.view import (
+    Stamp,
+    View,
+    Written,
+    is_foreign,
+    is_unchanged,
+    names_in,
+    stamp_of,
+)
 from dasktrain.project import own_folder
 from dasktrain.project.code import ProjectCode
 from dasktrain.project.markers import LOGS_AND_SCRIPTS
@@ -126,7 +134,7 @@ class LinkView(View):
             for original, path, status in self._entries(self.root)
             if self._given.get(path) != stamp_of(status)
             and not self._own.stands_in(os.path.relpath(path, self.root))
-            and not (stat.S_ISDIR(status.st_mode) and original.is_dir())
+            and not is_unchanged(status, original)
         }
 
     def changed_in_project(self) -> list[Path]:

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import contextlib
 import os
-import stat
 from collections import deque
 from collections.abc import Iterator
 from os.path import realpath
@@ -18,7 +17,14 @@ import psutil
 
 from dasktrain import disk
 from dasktrain.isolation import kernel
-from dasktrain.isolation.view import SNAPSHOT_MTIME_NS, View, Written, is_foreign, names_in
+from dasktrain.isolation.view import (
+    SNAPSHOT_MTIME_NS,
+    View,
+    Written,
+    is_foreign,
+    is_unchanged,
+    names_in,
+)
 from dasktrain.project import own_folder
 from dasktrain.project.code import ProjectCode
 
@@ -149,17 +155,8 @@ class OverlayView(View):
         return original
 
     def _is_unchanged(self, original: Path, status: os.stat_result) -> bool:
-        """The kernel also copies a file that is only opened for writing, as a database is."""
-        if self._is_inside(original):
-            name = original.relative_to(self.project)
-            if status.st_mtime_ns == SNAPSHOT_MTIME_NS and (self._snapshot / name).is_file():
-                return True
-        else:
-            name = original
-        try:
-            real = os.stat(name, dir_fd=self._real_project)
-        except OSError:
-            return False
-        if stat.S_ISDIR(status.st_mode):
-            return stat.S_ISDIR(real.st_mode)
-        return (real.st_size, real.st_mtime_ns) == (status.st_size, status.st_mtime_ns)
+        name = original.relative_to(self.project) if self._is_inside(original) else original
+        is_stored = not name.is_absolute() and (self._snapshot / name).is_file()
+        if is_stored and status.st_mtime_ns == SNAPSHOT_MTIME_NS:
+            return True
+        return is_unchanged(status, name, self._real_project)

@@ -131,6 +131,20 @@ def stamp_of(status: os.stat_result) -> Stamp:
     return status.st_size, status.st_mtime_ns, status.st_ino
 
 
+def is_unchanged(status: os.stat_result, original: Path, start: int | None = None) -> bool:
+    """A view also copies a file that is only opened for writing, as a database is.
+
+    `start` is the descriptor of the folder at which a relative `original` starts.
+    """
+    try:
+        real = os.stat(original, dir_fd=start)
+    except OSError:
+        return False
+    if stat.S_ISDIR(status.st_mode):
+        return stat.S_ISDIR(real.st_mode)
+    return (real.st_size, real.st_mtime_ns) == (status.st_size, status.st_mtime_ns)
+
+
 def names_in(folder: Path, most: int | None = None) -> list[str]:
     with contextlib.suppress(PermissionError, FileNotFoundError), os.scandir(folder) as entries:
         return sorted(entry.name for entry in itertools.islice(entries, most))

@@ -92,9 +92,10 @@ class OwnFolder:
             if content and self.stands_in(name) and os.path.isfile(path):
                 import shutil
 
-                copy = f"{self._folder}/{name}.{os.getpid()}"
+                copy, status = f"{self._folder}/{name}.{os.getpid()}", os.stat(path)
                 shutil.copyfile(os.fsencode(path), os.fsencode(copy))
-                os.chmod(copy, os.stat(path).st_mode & 0o777 | 0o600)  # a private file stays so
+                os.chmod(copy, status.st_mode & 0o777 | 0o600)  # a private file stays so
+                os.utime(copy, ns=(status.st_atime_ns, status.st_mtime_ns))
                 os.replace(copy, f"{self._folder}/{name}")
 
     def clear(self, path: str) -> None:

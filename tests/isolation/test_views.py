@@ -36,6 +36,11 @@ FUNCTION = """
     def overwrites(trial):
         Path(trial.params["x"]).write_text("the trial's")
 
+    def edits(trial):
+        with open("large.txt", "r+") as file:
+            file.write(trial.params["x"])
+        return {"loss": 1}
+
     def nests(trial):
         for _ in range(trial.params["x"]):
             os.mkdir("folder")
@@ -93,6 +98,14 @@ def test_without_namespaces_landlock_refuses_such_a_write(project):
     records = project.open()["search"].records
     assert [record.status for record in records] == ["error", "error", "finished"]
     assert "Permission denied" in (records[0].folder / "log.txt").read_text()
+
+
+def test_without_namespaces_a_file_that_was_only_opened_for_writing_is_not_kept(project):
+    """SQLite opens a database so, which may be a whole data set."""
+    pipeline(project, "edits", ["", "y"])
+    project.run(prefix=allowing(project, "links and Landlock"))
+    kept = map(kept_by, project.open()["search"].records)
+    assert [[text[:2] for text in files.values()] for files in kept] == [[], ["yx"]]
 
 
 @pytest.mark.parametrize("writer", [0, 1])
