@@ -28,6 +28,14 @@ def surface():
     return sorted({*_python(), *_stored_paths(), *_commands(), *_pipeline_keys(), *_events()})
 
 
+def inherited_hooks():
+    """The hooks that the Lightning callback has from its library, whether or not it overrides them."""
+    hooks = inspect.getmembers(dasktrain.lightning.TrialCallback, inspect.isfunction)
+    for name, hook in hooks:
+        path = f"dasktrain.lightning.TrialCallback.{name}"
+        yield from (f"python {path}", *_arguments(path, hook))
+
+
 def protocol():
     """A hash of the code that master and workers have to share, without its comments."""
     files = sorted(Path(dasktrain.__file__).parent.glob("protocol/*.py"))

@@ -5,17 +5,24 @@ import sys
 
 from pydantic import create_model
 
+import dasktrain
 from dasktrain.spec.hashed_settings import hashed_form
 from dasktrain.spec.trainer import EarlyStopping, Loader, Trainer
 from tests.promises.hashes import EVERY_TRAINER_KEY, hashes
 from tests.promises.record import FIXTURES
-from tests.promises.surface import surface
+from tests.promises.surface import inherited_hooks, protocol, surface
 
 RELEASED = set((FIXTURES / "released.txt").read_text().splitlines())
 
 
 def test_every_released_name_flag_key_and_event_field_is_still_offered():
-    assert RELEASED - set(surface()) == set()
+    assert RELEASED - {*surface(), *inherited_hooks()} == set()
+
+
+def test_the_protocol_changes_only_with_the_version():
+    """Master and workers are matched by version. Raise it, then run `record.py protocol`."""
+    recorded = json.loads((FIXTURES / "protocols.json").read_text())
+    assert recorded.get(dasktrain.__version__) == protocol()
 
 
 def test_a_released_event_gains_no_field_that_a_stored_one_would_lack():
