@@ -12,7 +12,7 @@ from dasktrain import disk
 from dasktrain.errors import TrialError
 from dasktrain.isolation.view import Stamp, View, names_in, stamp_of
 from dasktrain.protocol import folder_shape
-from dasktrain.protocol.trial_files import OWN_FOLDER, is_part_of
+from dasktrain.protocol.trial_files import OWN_FOLDER, PROJECT_FILES, is_part_of
 
 PARENT = "dasktrain-parent"
 """Stands for `..` in a kept name, so `../models/a.pt` is kept as `dasktrain-parent/models/a.pt`."""
@@ -96,17 +96,15 @@ class FunctionFiles(OwnFiles):
     """A function also has `trial.folder`. What it writes in its view joins that only at the end."""
 
     def __init__(self, view: View, trial_folder: Path) -> None:
-        super().__init__(view, trial_folder / OWN_FOLDER / "project")
+        super().__init__(view, trial_folder / PROJECT_FILES)
         self._trial_folder = trial_folder
         self.restore()
 
     def keep_for_good(self) -> None:
-        """A name that `trial.folder` has too is kept in a folder of its own."""
+        """A name that `trial.folder` has too stays in `PROJECT_FILES`."""
         self.keep(move=True)
         for name in names_in(self._kept):
-            target = self._trial_folder / name
-            if os.path.lexists(target):
-                target = self._trial_folder / "dasktrain-project" / name
-                target.parent.mkdir(exist_ok=True)
-            (self._kept / name).replace(target)
-        disk.remove(self._kept)
+            if not os.path.lexists(self._trial_folder / name):
+                (self._kept / name).replace(self._trial_folder / name)
+        if not names_in(self._kept):
+            disk.remove(self._kept)

@@ -119,7 +119,13 @@ class View(ABC):
             with contextlib.suppress(FileNotFoundError):  # the trial has just moved it
                 status = os.lstat(path)
                 names = os.listdir(path) if stat.S_ISDIR(status.st_mode) else []
-                waiting += [(original / n, f"{path}/{n}") for n in names if n != "__pycache__"]
+                # `git status` rewrites the index of the project's repository.
+                passed = (
+                    ("__pycache__", ".git")
+                    if self.project.is_relative_to(original)
+                    else ("__pycache__",)
+                )
+                waiting += [(original / n, f"{path}/{n}") for n in names if n not in passed]
                 if not names and stat.S_IFMT(status.st_mode) in _KINDS:
                     yield original, path, status
 

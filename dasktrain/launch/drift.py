@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -57,7 +58,10 @@ class Drift:
             if now != before:
                 self.accepted.files[name] = now
             if now is None or now[2] != before[2]:
-                self.files[name] = f"{name} {'has changed' if now else 'is gone'}"
+                how = "has changed" if now else "is gone"
+                if os.path.basename(name).startswith("*"):
+                    how += ": a trial has listed that folder, and such a file has come or gone"
+                self.files[name] = f"{name} {how}"
 
     def _compare_libraries(self, run: RunState, new: Inputs, flags: UpdateFlags) -> None:
         pins = self.accepted.libraries

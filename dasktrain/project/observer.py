@@ -30,6 +30,8 @@ LISTED = "l"
 """A folder was listed."""
 WATCHED = "w"
 """In place of a path, JSON has the name for each watch that `runner/read_watch.py` has added."""
+GIT = "g"
+"""git was started, as loggers do. It reads the files that it tracks."""
 DIRECT = "direct"
 
 _DASKTRAIN = os.path.dirname(os.path.dirname(os.path.abspath(__file__))) + "/"
@@ -91,6 +93,8 @@ class Observer:
             "sqlite3.connect": self._connected,
             "os.listdir": self._listed,
             "os.scandir": self._listed,
+            "os.system": self._started,
+            "subprocess.Popen": lambda _, words, cwd, env: self._started(words),
         }
 
         def audit(event: str, arguments: tuple[object, ...]) -> None:
@@ -164,6 +168,11 @@ class Observer:
         is_of_interest = name or _SITES.isdisjoint(caller.split("/"))
         if is_of_interest and not caller.startswith((_DASKTRAIN, *_IMPORTERS)):
             self._note(LISTED, "", name)
+
+    def _started(self, command: Any) -> None:
+        parts = command if isinstance(command, (list, tuple)) else [command]
+        if any(os.path.basename(w) == "git" for p in parts for w in os.fsdecode(p).split()):
+            add_usage_note(self._file, GIT, "", "")
 
     def _name_of(self, path: Any) -> str | None:
         """The path from the project, which is empty for the project itself. `None` for no input."""

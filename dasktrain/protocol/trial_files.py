@@ -13,6 +13,8 @@ MODEL = f"{OWN_FOLDER}/model"
 """The path of the saved model, without its suffix."""
 MODEL_FILE = "model.json"
 """The trainer's: the facts about the data that a model was built with, and the preprocessing."""
+PROJECT_FILES = "dasktrain-project"
+"""The folder for what a function has written in its view of the project, until it ends."""
 FAILED_ATTEMPT = "dasktrain-failed-attempt"
 """The folder for files that a failed attempt wrote after the checkpoint that its retry uses."""
 

@@ -27,7 +27,7 @@ from dasktrain.protocol.runner_messages import (
     encode,
     receive,
 )
-from dasktrain.protocol.trial_files import MODEL, OWN_FOLDER
+from dasktrain.protocol.trial_files import MODEL, OWN_FOLDER, PROJECT_FILES
 from dasktrain.protocol.wire import Position, Progress, Report
 from dasktrain.record import Record
 from dasktrain.runner import linux, random_state
@@ -380,7 +380,9 @@ class RunningTrial(Trial):
             if not source.exists():
                 raise TrialError(f"save_model was given {source}, which does not exist")
             if source.is_dir():
-                shutil.copytree(source, new, ignore=shutil.ignore_patterns(OWN_FOLDER))
+                shutil.copytree(
+                    source, new, ignore=shutil.ignore_patterns(OWN_FOLDER, PROJECT_FILES)
+                )
                 if not any(disk.walk(new)):
                     shutil.rmtree(new)
                     raise TrialError(f"save_model was given {source}, which holds no file")

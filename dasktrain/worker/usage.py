@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import asyncio
+import contextlib
 import functools
 import json
 import os
@@ -61,7 +62,7 @@ class Usage:
         self._declared: set[Library] = set()
         self._slot, self._since = "", time.time_ns()
         self._in_descs: set[str] = set()
-        self._runs_commands = False
+        self._runs_commands = self._has_run_git = False
         self._lock = asyncio.Lock()
         self.environment: wire.Environment | None = None
         """The current trial's, as of the last `check`."""
@@ -79,7 +80,7 @@ class Usage:
         await self.check(before_saving=False)
 
     def begin_trial(self) -> None:
-        self._since = time.time_ns()
+        self._since, self._has_run_git = time.time_ns(), False
         self.kernel.begin_trial()
         self._processes = {pid: p for pid, p in self._processes.items() if self._is_runners(pid)}
         for process in self._processes.values():
@@ -99,7 +100,10 @@ class Usage:
                 self._take(notes, reads, listed)  # an empty trial is spared the thread
             else:
                 await asyncio.to_thread(self._take, notes, reads, listed)
-            reads += self.kernel.reads_among(events)
+            by_others = list(self.kernel.reads_among(events))
+            if self._has_run_git:  # then a note that is being edited would pass for an input
+                by_others = await asyncio.to_thread(self._without_text_files, by_others)
+            reads += by_others
             direct = self._direct()
             self.environment = self._environment(direct)
             if new := direct - self._declared:
@@ -111,6 +115,17 @@ class Usage:
     def close(self) -> None:
         self._notes.close()
         self.kernel.close()
+
+    def _without_text_files(self, reads: list[Read]) -> list[Read]:
+        binary = []
+        for read in reads:
+            with (
+                contextlib.suppress(OSError),
+                (self._project.code.project / read.name).open("rb") as file,
+            ):
+                if b"\0" in file.read(8000):  # git's own test
+                    binary.append(read)
+        return binary
 
     def _environment(self, direct: set[Library]) -> wire.Environment:
         processes = self._of_the_trial()
@@ -152,6 +167,8 @@ class Usage:
             elif kind == observer.PYTHON:
                 self._processes[int(pid)] = _Process(detail)
                 self._runner = self._runner or int(pid)
+            elif kind == observer.GIT:
+                self._has_run_git = True
             elif kind == observer.WATCHED:
                 self.kernel.add_watches(json.loads(path))
             elif kind == observer.FORKED:

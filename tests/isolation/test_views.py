@@ -24,7 +24,7 @@ FUNCTION = """
             trial.report({"loss": 9}, checkpoint=True)
             Path("best.pt").write_text("after the checkpoint")
             os.kill(os.getpid(), signal.SIGKILL)
-        assert sorted(os.listdir(trial.folder)) == [".dasktrain", "both.txt"]
+        assert sorted(os.listdir(trial.folder)) == [".dasktrain", "both.txt", "dasktrain-project"]
         names = ("best.pt", "latest", "../models/net.pt", "ckpt/last.pt")
         assert [Path(name).read_text() for name in names] == [x] * 4
         return {"loss": 1, "cached": len(os.listdir("cache"))}

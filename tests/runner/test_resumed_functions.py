@@ -52,8 +52,11 @@ def test_pauses_change_neither_a_functions_set_up_nor_its_later_random_numbers(p
         project.run(cpus=1)
         best = [project.open()[name].best for name in names]
         assert [record.attempts > 1 for record in best] == [bool(pruner)] * 2
+        for record in (r for r in project.open()[names[0]].records if r.status == "pruned"):
+            results["pruned"] = (record.folder / "dasktrain-project/draws.txt").read_text()
         results[pruner] = [(record.folder / "draws.txt").read_text() for record in best]
     assert results["auto"] == results[None]
+    assert results["pruned"].count("\n") == 1, "it keeps its files"
     assert len({json.loads(line)[1][0] for line in results["auto"][0].splitlines()}) == 5
 
 

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import os
+import subprocess
 
 import pytest
 
@@ -161,6 +162,23 @@ def test_what_any_program_reads_is_an_input_unless_the_trial_wrote_it(node, tmp_
     asyncio.run(trials())
     read = {"plain.txt", "sub/cat.txt", "set/a.csv", "set/*.csv", "linked/far.txt", "data.db"}
     assert node.files.keys() == {"at-import.txt", "passwords.txt", *read}
+
+
+def test_what_git_reads_for_a_logger_is_no_input(node, tmp_path):
+    write_files_in(node.folder, {"todo.txt": "1", "rows.csv": "1", "rows.bin": "\0"})
+    git = "git init -q && git add todo.txt && git -c user.name=a -c user.email=a@b commit -qm a"
+    subprocess.run(git, shell=True, cwd=node.folder, check=True)
+    (node.folder / "todo.txt").write_text("2")
+
+    async def trial():
+        async with node.started():
+            await node.trial(
+                "os.system('git status; git diff; cat rows.bin'); open('rows.csv').read()"
+            )
+
+    asyncio.run(trial())
+    assert node.files.keys() == {"at-import.txt", "rows.csv", "rows.bin"}
+    assert not list(tmp_path.glob("trial-*/.git"))
 
 
 @pytest.mark.parametrize("edited", ["at-import.txt", "set/a.csv", "set/new.csv"])
