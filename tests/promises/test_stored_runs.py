@@ -64,6 +64,7 @@ def test_a_run_killed_in_mid_trial_goes_on_from_its_checkpoints_and_can_be_reuse
     assert_a_new_run_beside_it_trains_nothing(stored)
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("version", VERSIONS[1:])
 def test_a_killed_script_goes_on_from_its_checkpoint_with_its_count_of_epochs(project, version):
     project.copy("tests/sample_projects/stored_command")
