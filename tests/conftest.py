@@ -21,6 +21,12 @@ def pytest_collection_modifyitems(items):
 
 
 @pytest.fixture
+def tmp_path(tmp_path_factory):
+    """pytest's own has the test's name in it, which leaves too little room for a socket's path."""
+    return tmp_path_factory.mktemp("t")
+
+
+@pytest.fixture
 def project(tmp_path):
     with contextlib.closing(Project(tmp_path)) as made:
         yield made

@@ -58,7 +58,6 @@ def test_the_commands_for_overrides_and_updates_run(project):
     assert re.search(r"model\.width=(8|16)\b", said[2])
 
 
-@pytest.mark.quick
 def test_the_zoo_example_exports_each_named_model(project):
     project.copy("examples/zoo")
     project.run()
