@@ -18,7 +18,7 @@ GATED = """
         subprocess.run(["sh", "-c", "echo from a child >&2"])
         for epoch in (1, 2):
             trial.report({"loss": trial.id + 1 / epoch})
-        while trial.id and not pathlib.Path(f"open_{trial.id}").exists():
+        while trial.id and not pathlib.Path(f"open/{trial.id}").exists():
             time.sleep(0.02)
         print("last words", trial.id)
 """
@@ -37,10 +37,13 @@ def _search(function, values):
 
 @pytest.fixture
 def gated(project):
-    """Trial 0 finishes, 1 fails, and 2 and 3 wait for `open_2` and `open_3` in the project."""
+    """Trial 0 finishes, 1 fails, and 2 and 3 wait for `open/2` and `open/3` in the project."""
     project.write("work.py", GATED)
     project.pipeline(
-        _search("work:train", AWKWARD), {"name": "[b]again", "type": "train"}, name="gated"
+        _search("work:train", AWKWARD),
+        {"name": "[b]again", "type": "train"},
+        name="gated",
+        writable=["open"],
     )
     return project
 

@@ -218,7 +218,7 @@ def test_the_display_at_80_columns(gated):
     assert "search #1 failed: ValueError: [bold]broken[/bold] \\x1b[2J" in screens[0]
 
     for number in (2, 3):
-        (gated.folder / f"open_{number}").touch()
+        (gated.folder / f"open/{number}").touch()
     for window in ("run", "watch"):
         screen = screen_with(window, "exit 0")
         assert "gated: finished" in screen

@@ -36,12 +36,12 @@ def test_a_live_run_is_followed_to_its_end(gated):
     watch.until_it_says("search: running")
     assert gated.cli("logs", gated.out, "search", 2) == so_far
 
-    (gated.folder / "open_2").touch()
+    (gated.folder / "open/2").touch()
     assert two.ends() == f"{so_far}last words 2\n"
     three.until_it_says("from a child")
     assert all(command.running for command in (master, step, own, watch, three))
 
-    (gated.folder / "open_3").touch()
+    (gated.folder / "open/3").touch()
     said = master.ends()
     assert "\x1b" not in said
     assert three.ends().endswith("last words 3\n")
