@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import ast
 import asyncio
 import contextlib
+import dis
 import functools
 import json
 import os
@@ -16,6 +16,7 @@ import warnings
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
+from types import CodeType
 from typing import BinaryIO
 
 import dasktrain
@@ -223,21 +224,29 @@ def _with_parents(modules: Iterable[str]) -> set[str]:
 
 @functools.cache
 def _imports_in(file: Path | None) -> set[str]:
-    """An import of a module that is loaded already raises no audit event, so the source is read."""
+    """An import of a module that is loaded already raises no audit event, so the source is read.
+
+    It is compiled, since Python 3.11's `ast.parse` can fail when two threads call it at once.
+    """
     try:
         with warnings.catch_warnings(action="ignore"):
-            tree = ast.parse(file.read_bytes() if file else "")
+            code = compile(
+                file.read_bytes() if file else "", "<imports>", "exec", dont_inherit=True
+            )
     except (OSError, SyntaxError, ValueError, RecursionError):  # compiled, or for another Python
         return set()
+    return _with_parents(_imported_by(code))
 
-    def names() -> Iterator[str]:
-        for node in ast.walk(tree):
-            if isinstance(node, ast.Import):
-                yield from (alias.name for alias in node.names)
-            elif isinstance(node, ast.ImportFrom) and not node.level:
-                yield from (f"{node.module}.{alias.name}" for alias in node.names)
 
-    return _with_parents(names())
+def _imported_by(code: CodeType) -> Iterator[str]:
+    steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
+    for level, names, step in zip(steps, steps[1:], steps[2:], strict=False):
+        if step.opname == "IMPORT_NAME" and not level.argval:
+            yield step.argval
+            yield from (f"{step.argval}.{name}" for name in names.argval or ())
+    for inner in code.co_consts:
+        if isinstance(inner, CodeType):
+            yield from _imported_by(inner)
 
 
 @functools.cache

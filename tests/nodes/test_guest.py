@@ -205,7 +205,7 @@ def test_an_idle_slot_gives_its_thread_back_and_a_retired_worker_lets_its_trial_
     assert cluster.look()["sum"] == 3
     retire = f"import distributed; c = distributed.Client({cluster.address!r}); {retiring}"
     functions.spawn([sys.executable, "-c", retire]).ends()
-    master.until(lambda: " left" in master.output or " was lost" in master.output)
+    master.until(lambda: ") left" in master.output or " was lost" in master.output)
     assert len(functions.events("search", CheckpointSaved)) == 1
     cluster.start_worker("--no-nanny")
     master.ends()

@@ -84,7 +84,10 @@ IN_TWO = {
 
 @pytest.mark.parametrize(
     ("processes", "end"),
-    [*((1, end) for end in ENDS | IN_ONE), *((2, end) for end in ENDS | IN_TWO)],
+    [
+        *((1, end) for end in ENDS | IN_ONE),
+        *(pytest.param(2, end, marks=pytest.mark.system) for end in ENDS | IN_TWO),
+    ],
 )
 def test_on_exit_is_called_once_however_the_attempt_ends(trial, tmp_path, processes, end):
     arguments, circumstances, raised, heard = (ENDS | IN_ONE | IN_TWO)[end]

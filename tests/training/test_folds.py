@@ -121,7 +121,14 @@ def test_a_later_step_does_not_validate_across_the_groups_of_its_parents_folds(t
 
 
 @pytest.mark.parametrize(
-    "more", [{}, {"validate_every": 2}, {"validate_steps": 3}, {"processes": 2}], ids=str
+    "more",
+    [
+        {},
+        {"validate_every": 2},
+        {"validate_steps": 3},
+        pytest.param({"processes": 2}, marks=pytest.mark.system),
+    ],
+    ids=str,
 )
 def test_a_paused_trainer_goes_on_to_the_same_weights(tmp_path, more):
     desc = {

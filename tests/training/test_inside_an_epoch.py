@@ -85,6 +85,7 @@ def test_a_stream_is_killed_at_each_step(trial, stream, capsys):
     assert "continuing after step 2\n" in capsys.readouterr().out
 
 
+@pytest.mark.system
 @pytest.mark.parametrize("data", [own("blobs"), long("data", kind="Shuffling", count=65)])
 def test_two_processes_are_killed_twice_in_an_epoch(trial, data, capfd):
     settings = EACH_STEP | JITTER | {"epochs": 2, "processes": 2, "accumulate": 2}
@@ -140,6 +141,7 @@ def test_asked_to_stop_at_any_moment_it_trains_no_batch_twice(trial, settings, m
         assert sorted(long_project.READ) == sorted([*range(70)] * 2)
 
 
+@pytest.mark.system
 def test_one_process_that_is_signalled_stops_both_at_the_same_step(trial, tmp_path):
     steps = tmp_path / "steps"
     callback = long("Signalled", file=str(steps), steps=[3], rank=1)

@@ -39,6 +39,7 @@ def test_two_processes_match_one(trial):
     assert json.loads((two.folder / "stats.json").read_text())["processes"] == 2
 
 
+@pytest.mark.system
 def test_resume_is_exact_and_the_pruner_stops_all_processes(trial):
     settings = {"epochs": 5, "processes": 2, "checkpoint_seconds": 0, "transform": own("jitter")}
     whole, resumed = (trial(settings, model=own("net", noisy=True), prune_at=4) for _ in range(2))

@@ -164,6 +164,12 @@ def test_what_any_program_reads_is_an_input_unless_the_trial_wrote_it(node, tmp_
     assert node.files.keys() == {"at-import.txt", "passwords.txt", *read}
 
 
+def test_a_files_imports_are_found_wherever_they_stand(tmp_path):
+    source = "import a.b as c\nfrom . import own\nclass K:\n def f():\n  from d.e import f, g"
+    (file := tmp_path / "m.py").write_text(source)
+    assert usage._imports_in(file) == {"a", "a.b", "d", "d.e", "d.e.f", "d.e.g"}
+
+
 def test_what_git_reads_for_a_logger_is_no_input(node, tmp_path):
     write_files_in(node.folder, {"todo.txt": "1", "rows.csv": "1", "rows.bin": "\0"})
     git = "git init -q && git add todo.txt && git -c user.name=a -c user.email=a@b commit -qm a"
