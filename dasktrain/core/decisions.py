@@ -298,7 +298,9 @@ class StepDecisions:
         is_final = ending.lacks_objective or self.plan.step.allow_failures
         if ending.status == "error" and not is_final and trial.checkpoint and not trial.retraining:
             return dataclasses.replace(ending, beside_checkpoint=True)
-        return dataclasses.replace(ending, weights=outcome.weights)
+        return dataclasses.replace(
+            ending, weights=outcome.weights, seeds_itself=outcome.seeds_itself
+        )
 
     def _performance(self, trial: TrialState, outcome: Outcome) -> Metrics:
         best = None

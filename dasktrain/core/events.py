@@ -293,6 +293,8 @@ class TrialEnded(TrialEvent):
     """The user has stopped this one trial, so no update makes it run again."""
     lacks_objective: bool = False
     """The trial has trained to its end, and failed only because an objective is missing."""
+    seeds_itself: bool = False
+    """As in `Outcome`."""
     pruned_by: str | None = None
     """As in `Reported`, for a trial that is pruned while it is paused."""
 

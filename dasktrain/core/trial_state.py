@@ -121,6 +121,7 @@ class TrialState:
     is_as_paused: bool = False
     """It has got no further than where it last paused."""
     lacks_objective: bool = False
+    seeds_itself: bool = False
     """The trial has trained to its end, and failed only because an objective was missing."""
     revision: int | None = None
     """The run's revision when the trial last ran. A trial with parts leaves this to them."""
@@ -380,6 +381,7 @@ class TrialState:
             self._adopt_reused(event)
             return
         self.message, self.trained = event.message, event.time
+        self.seeds_itself = event.seeds_itself
         self.was_stopped_by_request, self.lacks_objective = event.by_request, event.lacks_objective
         self.pruned_by = self.pruned_by or event.pruned_by
         self.unhashed_code, self.weights_sha256 = event.unhashed_code, event.weights_sha256

@@ -212,11 +212,13 @@ class Attempts:
             name = self._inbox.hand_over(call)
             step.decisions.checkpoint(trial, Checkpoint(name, call.checkpoint, checksums))
         elif isinstance(call.end, wire.Death):
-            self._dispatcher.process_died(lease, call.end.how, self._ledger.now())
+            is_last_try = trial.deaths >= step.decisions.plan.step.retries
+            if not (is_last_try and self._retry_elsewhere(call.end.how, lease, trial)):
+                self._dispatcher.process_died(lease, call.end.how, self._ledger.now())
         elif call.end and (module := self._module_the_node_lacks(call.end)):
             lack = f'it lacks the module "{module}"'
             self._dispatcher.node_unfit(lease.gang.slots[0], lack, self._ledger.now())
-        elif ending and not self._retry_elsewhere(call.end, lease, trial):
+        elif ending and not self._retry_elsewhere(call.end and call.end.error, lease, trial):
             delivery = self._inbox.hand_over(call) if ends_delivery else None
             sha256 = sha256_within(checksums, ending.weights) if ending.weights else None
             ending = dataclasses.replace(ending, delivery=delivery, weights_sha256=sha256)
@@ -250,9 +252,10 @@ class Attempts:
         module = outcome.missing_module or (in_a_script[1] if in_a_script else None)
         return module if module and self._other_nodes_may_come and _head_node_has(module) else None
 
-    def _retry_elsewhere(self, end: wire.Outcome | None, lease: Lease, trial: TrialState) -> bool:
-        error, now = end.error if end and not trial.pruned_by else None, self._ledger.now()
-        if not (error and self._dispatcher.retry_elsewhere(lease, trial, cause(error), now)):
+    def _retry_elsewhere(self, error: str | None, lease: Lease, trial: TrialState) -> bool:
+        if not error or trial.pruned_by:
+            return False
+        if not self._dispatcher.retry_elsewhere(lease, trial, cause(error), self._ledger.now()):
             return False
         self._ledger.append_log(lease.gang.step, trial, f"{error}\n".encode(errors="replace"))
         return True

@@ -187,6 +187,8 @@ class Assignment:
     pause_at: int | None = None
     """The trial saves and stops at its first report of the first objective from this epoch on."""
     has_paused: bool = False
+    is_repeated: bool = False
+    """Whether other trainings differ from this one only in their seeds."""
     candidates: tuple[Candidate, ...] = ()
     """An ensemble's parents."""
     layer: dict[str, Any] = field(default_factory=dict)
@@ -260,6 +262,8 @@ class Outcome:
     paused: bool = False
     """It has stopped at its `pause_at`. Its folder stays as of its last checkpoint."""
     missing_module: str | None = None
+    seeds_itself: bool = False
+    """A repeated function has replaced its seed, and made no use of the given one."""
 
 
 @dataclass(frozen=True)

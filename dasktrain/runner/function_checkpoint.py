@@ -27,7 +27,9 @@ def write_checkpoint(folder: Path, epoch: int, state: Any) -> None:
 
 
 def write_random_state(folder: Path) -> None:
-    (folder / _RANDOM_STATE).write_bytes(pickle.dumps(random_state.capture()))
+    new = folder / f"{_RANDOM_STATE}.new"  # other ranks have links to the file that it replaces
+    new.write_bytes(pickle.dumps(random_state.capture()))
+    new.replace(folder / _RANDOM_STATE)
 
 
 def read_random_state(folder: Path) -> random_state.RandomState | None:

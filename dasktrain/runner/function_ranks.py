@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import json
 import os
 import shutil
 import time
@@ -15,18 +16,20 @@ from dasktrain.errors import Pruned, Stopped, TrialError
 from dasktrain.project.code import resolve
 from dasktrain.protocol.runner_messages import Commit, RunnerSetup, RunTrial
 from dasktrain.protocol.trial_files import OWN_FOLDER
-from dasktrain.protocol.wire import Progress, Report
+from dasktrain.protocol.wire import Outcome, Progress, Report
 from dasktrain.ranks import Group, Rank, run_ranks
 from dasktrain.runner import tracebacks
+from dasktrain.runner.random_state import Digests
 from dasktrain.runner.running_trial import RunningTrial, final_metrics
 from dasktrain.runner.seeding import Seeder
 
 _NO_MORE_VERDICTS = "dasktrain/verdict/end"
 _STOP_ASKED, _STOP_SEEN = "dasktrain/stop/asked", "dasktrain/stop/seen"
+_GENERATORS = "dasktrain/generators"
 _POLL_SECONDS = 0.002
 
 
-def call_in_ranks(reference: str, trial: RunningTrial) -> dict[str, float] | None:
+def call_in_ranks(reference: str, trial: RunningTrial) -> Outcome | None:
     job, setup = trial.job, trial.setup
     assert setup.workspace is not None
     group = Group(
@@ -58,21 +61,25 @@ def _copy_checkpoint(folder: Path, target: Path) -> None:
 
 def _call(
     reference: str, job: RunTrial, setup: RunnerSetup, folders: list[Path], rank: Rank
-) -> dict[str, float] | None:
+) -> Outcome | None:
     job = dataclasses.replace(job, folder=folders[rank.local])
-    trial = RunningTrial(job, setup, _RankChannel(rank), {}, local_rank=rank.local)
+    channel = _RankChannel(rank)
+    trial = RunningTrial(job, setup, channel, {}, local_rank=rank.local)
     _let_the_user_join_again()
     seeder = Seeder()
     try:
         seeder.seed(0)
         function = resolve(reference)
-        seeder.seed(trial.seed)
+        trial.seed_generators(seeder)
+        trial.resume_random_numbers(channel.from_rank_0)
         result = trial.call(function)
         if trial.was_cut_short:  # the function has caught the exception
             raise Pruned
         if trial.has_seen_stop:
             raise Stopped
-        return None if rank.number else final_metrics(result, trial.objectives)
+        if rank.number:
+            return None
+        return Outcome(final_metrics(result, trial.objectives), seeds_itself=trial.seeds_itself)
     except Pruned:
         # The first rank to leave starts the grace, which rank 0's upload might outlast.
         while rank.number and trial.pause_at and not rank.store.check([_NO_MORE_VERDICTS]):
@@ -120,11 +127,20 @@ class _RankChannel:
             if awaits_verdict:
                 store.set(key, "pruned" if is_pruned else "")
             return is_pruned
-        if not awaits_verdict:
-            return False
+        return awaits_verdict and bool(self._wait_for(key))
+
+    def from_rank_0(self, own: Digests | None) -> Digests | None:
+        if not self._rank.number:
+            self._rank.store.set(_GENERATORS, json.dumps(own))
+        first: Digests | None = json.loads(self._wait_for(_GENERATORS) or "null")
+        return first
+
+    def _wait_for(self, key: str) -> bytes:
+        """Empty if rank 0 ends without setting it."""
+        store = self._rank.store
         while not (store.check([key]) or store.check([_NO_MORE_VERDICTS])):
             time.sleep(_POLL_SECONDS)
-        return bool(store.check([key]) and store.get(key))
+        return store.get(key) if store.check([key]) else b""
 
     def commit(self, commit: Commit) -> None:
         self._rank.call("commit", commit)

@@ -9,13 +9,19 @@ from __future__ import annotations
 import dis
 import functools
 import os
-import random
 import sys
 from collections.abc import Callable
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
+from dasktrain.runner import generators
+from dasktrain.spec.plain import seed_from
+
 _DASKTRAIN = os.path.dirname(os.path.dirname(__file__)) + os.sep
+
+Digests = dict[str, str]
+FromRank0 = Callable[[Digests | None], Digests | None]
+"""Takes this process's value, and returns rank 0's."""
 
 
 class RandomState(NamedTuple):
@@ -35,13 +41,15 @@ def capture() -> tuple[Any, ...] | None:
         frame = frame.f_back
     while frame and not _is_a_librarys(frame.f_code):
         if lines := _innermost_loop(frame.f_code, frame.f_lasti):
-            states = {name: get() for name, (get, _) in _generators().items()}
+            states = {name: generators.get_state(name) for name in generators.in_use()}
             return _name_of(frame.f_code), lines, states
         frame = frame.f_back
     return None
 
 
-def restore_at_its_loop(saved: RandomState, is_resuming: Callable[[], bool]) -> None:
+def restore_at_its_loop(
+    saved: RandomState, is_resuming: Callable[[], bool], from_rank_0: FromRank0
+) -> None:
     def on_call(frame: FrameType, event: str, argument: object) -> Any:
         return on_line if _name_of(frame.f_code) == saved.function else None
 
@@ -52,24 +60,28 @@ def restore_at_its_loop(saved: RandomState, is_resuming: Callable[[], bool]) -> 
             return on_line  # the loop's own first line may call `restore`
         sys.settrace(earlier)
         frame.f_trace = None
-        for name, (_, put_back) in _generators().items() if is_resuming() else ():
-            if name in saved.states:
-                put_back(saved.states[name])
+        own = {name: generators.digest(generators.get_state(name)) for name in generators.in_use()}
+        if (first := from_rank_0(own if is_resuming() else None)) is not None:
+            _restore(saved.states, own, first)
         return None
 
     earlier = sys.gettrace()
     sys.settrace(on_call)
 
 
-def _generators() -> dict[str, tuple[Callable[[], Any], Callable[[Any], object]]]:
-    found: dict[str, Any] = {"random": (random.getstate, random.setstate)}
-    if numpy := sys.modules.get("numpy"):
-        found["numpy"] = numpy.random.get_state, numpy.random.set_state
-    if torch := sys.modules.get("torch"):
-        found["torch"] = torch.get_rng_state, torch.set_rng_state
-        if torch.cuda.is_initialized():
-            found["cuda"] = torch.cuda.get_rng_state, torch.cuda.set_rng_state
-    return found
+def _restore(states: dict[str, Any], own: Digests, first: Digests) -> None:
+    """Only rank 0's `states` are saved. A rank that has drawn as rank 0 has goes on from them.
+
+    Any other has a seed of its own. It gets a new one, so that it repeats no earlier epoch's draws.
+    """
+    for name, state in states.items():
+        saved = generators.digest(state)
+        if first.get(name) == saved:  # it is unused, or the function has restored it
+            continue
+        if own.get(name) == first.get(name):
+            generators.set_state(name, state)
+        else:
+            generators.seed(name, seed_from(own.get(name), saved))
 
 
 def _name_of(code: CodeType) -> tuple[str, str]:

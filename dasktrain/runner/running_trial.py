@@ -38,6 +38,7 @@ from dasktrain.runner.function_checkpoint import (
     write_checkpoint,
     write_random_state,
 )
+from dasktrain.runner.seeding import Seeder, SeedWatch
 from dasktrain.runner.trial import Trial
 
 SMOKE_REPORTS = 3
@@ -150,7 +151,8 @@ class RunningTrial(Trial):
         assignment = self._assignment = job.assignment
         self.id, self.smoke = assignment.number, assignment.smoke
         self.desc, self.objectives = assignment.desc, assignment.objectives
-        self.seed, self.data_seed = assignment.desc["seed"], assignment.desc["data_seed"]
+        self.data_seed = assignment.desc["data_seed"]
+        self._seed_watch = SeedWatch() if assignment.is_repeated else None
         self.parent_group = assignment.parent_group
         self.folds = assignment.desc.get("folds", {}).get("k")
         self.pause_at, self.layer = assignment.pause_at, assignment.layer
@@ -196,6 +198,18 @@ class RunningTrial(Trial):
         """Held by the thread that reports or saves, so that the trial cannot end meanwhile."""
         if assignment.files:
             self._epoch = read_epoch(self._folder)
+
+    @functools.cached_property
+    def seed(self) -> int:  # type: ignore[override]
+        self._seed_watch = None
+        return int(self.desc["seed"])
+
+    def seed_generators(self, seeder: Seeder) -> None:
+        seeder.seed(self.desc["seed"], self._seed_watch)
+
+    @property
+    def seeds_itself(self) -> bool:
+        return self._seed_watch is not None and self._seed_watch.is_replaced
 
     @functools.cached_property
     def fold(self) -> int | None:  # type: ignore[override]
@@ -285,17 +299,16 @@ class RunningTrial(Trial):
             position = Position(self._epoch or 0, operator.index(step))
             if not self.rank:
                 write_checkpoint(self.folder, position.epoch, state)
-                if not self.is_distributed:  # only rank 0's could be stored
-                    write_random_state(self.folder)
+                write_random_state(self.folder)
                 self.commit_and_wait(position)
             if self.is_at_its_rung:
                 self._pause()
 
-    def resume_random_numbers(self) -> None:
+    def resume_random_numbers(self, from_rank_0: random_state.FromRank0 = lambda own: own) -> None:
         """Call it just before the function. One that ignores its checkpoint begins anew."""
         if self._assignment.files and (saved := read_random_state(self._folder)):
             random_state.restore_at_its_loop(
-                saved, lambda: self._has_looked or read_state(self._folder) is True
+                saved, lambda: self._has_looked or read_state(self._folder) is True, from_rank_0
             )
 
     def _pause(self) -> NoReturn:

@@ -1,7 +1,8 @@
-"""Seeding the global generators, whether their libraries are imported before a trial or in it."""
+"""Seeding the global generators, and noticing a function that replaces the seed with its own."""
 
 from __future__ import annotations
 
+import functools
 import random
 import sys
 from collections.abc import Sequence
@@ -9,7 +10,9 @@ from importlib import machinery
 from types import ModuleType
 from typing import Any
 
-_SEED_FUNCTIONS = {"numpy.random": "seed", "torch": "manual_seed"}
+from dasktrain.runner import generators
+
+_SEEDED = ("random", "numpy.random", "torch")
 
 
 class Seeder:
@@ -21,18 +24,24 @@ class Seeder:
 
     def __init__(self) -> None:
         self._seed: int | None = None
+        self._watch: SeedWatch | None = None
         sys.meta_path.insert(0, self)
 
-    def seed(self, seed: int) -> None:
-        self._seed = seed
-        random.seed(seed)
-        for name in _SEED_FUNCTIONS.keys() & sys.modules.keys():
-            getattr(sys.modules[name], _SEED_FUNCTIONS[name])(seed)
+    def seed(self, seed: int, watch: SeedWatch | None = None) -> None:
+        self._seed, self._watch = seed, watch
+        for name in filter(sys.modules.__contains__, _SEEDED):
+            self._seed_one(name)
+
+    def _seed_one(self, name: str) -> None:
+        assert self._seed is not None
+        generators.seed(name, self._seed)
+        if self._watch:
+            self._watch.add(name)
 
     def find_spec(
         self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
     ) -> machinery.ModuleSpec | None:
-        if name not in _SEED_FUNCTIONS or self._seed is None:
+        if name not in _SEEDED or self._seed is None:
             return None
         spec = machinery.PathFinder.find_spec(name, path)
         loader: Any = spec.loader if spec else None
@@ -43,7 +52,40 @@ class Seeder:
                 state = random.getstate()  # the import may draw from `random`
                 execute(module)
                 random.setstate(state)
-                getattr(module, _SEED_FUNCTIONS[name])(self._seed)
+                self._seed_one(name)
 
             loader.exec_module = execute_and_seed
         return spec
+
+
+class SeedWatch:
+    """Finds out whether a trial seeds a generator itself, and draws nothing from its given seed."""
+
+    def __init__(self) -> None:
+        self._as_seeded: dict[str, str] = {}
+        """The digest of each generator that still has the given seed, before any draw."""
+        self._has_drawn = self._has_reseeded = False
+
+    def add(self, name: str) -> None:
+        """Watch a generator that has just been seeded."""
+        module, function = sys.modules[name], generators.FUNCTIONS[name].seed
+        seed = getattr(module, function)
+
+        @functools.wraps(seed)
+        def reseed(*arguments: Any, **keywords: Any) -> Any:
+            self._has_drawn |= self._has_moved(name)
+            self._has_reseeded = True
+            self._as_seeded.pop(name, None)
+            return seed(*arguments, **keywords)
+
+        self._as_seeded[name] = generators.digest(generators.get_state(name))
+        setattr(module, function, reseed)
+
+    @property
+    def is_replaced(self) -> bool:
+        has_drawn = self._has_drawn or any(map(self._has_moved, self._as_seeded))
+        return self._has_reseeded and not has_drawn
+
+    def _has_moved(self, name: str) -> bool:
+        before = self._as_seeded.get(name)
+        return before is not None and before != generators.digest(generators.get_state(name))

@@ -145,7 +145,7 @@ class TrialProcesses:
             self._files = FunctionFiles(self._view, job.folder)
             self._channel.before_commit = self._files.keep
         function = kind_of(work).entry(work, evaluates=job.assignment.evaluates)
-        self._seeder.seed(attempt.seed)
+        attempt.seed_generators(self._seeder)
         try:
             result = function(attempt)
             if attempt.has_seen_stop:
@@ -156,7 +156,8 @@ class TrialProcesses:
             if os.getpid() == self._pid:
                 attempt.end()
         if not isinstance(result, Outcome):
-            result = Outcome(performance=final_metrics(result, attempt.objectives))
+            metrics = final_metrics(result, attempt.objectives)
+            result = Outcome(metrics, seeds_itself=attempt.seeds_itself)
         outcome = dataclasses.replace(result, weights=attempt.saved_model())
         return Ended(outcome, spent=False, was_cut_short=attempt.was_cut_short)
 

@@ -178,10 +178,11 @@ def test_a_node_that_lacks_a_library_says_so_once_and_good_nodes_finish(function
     assert [record.status for record in functions.open()["search"].records] == ["finished"] * 6
 
 
-def test_a_node_on_which_a_script_cannot_start_costs_the_search_no_trial(functions):
+@pytest.mark.parametrize("end", ["", " || kill -KILL $$"], ids=["fails", "dies"])
+def test_a_node_on_which_a_script_cannot_start_costs_the_search_no_trial(functions, end):
     functions.write("../bin/scorer", "#!/bin/sh\necho loss: 1\n").chmod(0o755)
-    functions.write("score.sh", 'touch "$GATES/tried-$NODE"\nuntil [ -e "$GATES/tried-bad" ]; do sleep 0.1; done\nscorer\n')  # fmt: skip
-    step = search("", trials=8) | {"command": "sh score.sh"}
+    functions.write("score.sh", f'touch "$GATES/tried-$NODE"\nuntil [ -e "$GATES/tried-bad" ]; do sleep 0.1; done\nscorer{end}\n')  # fmt: skip
+    step = search("", trials=8, retries=0) | {"command": "sh score.sh"}
     functions.pipeline({key: value for key, value in step.items() if key != "function"})
     master = functions.start_master()
     has_it = {"PATH": f"{functions.base / 'bin'}:{functions.env['PATH']}", "NODE": "good"}

@@ -28,6 +28,17 @@ DRAWS = """
         for epoch in range((trial.restore() or 0) + 1, 6):
             one_epoch(trial, epoch, split)
 
+    def in_ranks(trial):
+        numpy.random.seed(trial.rank)
+        split = draw()
+        for epoch in range((trial.restore() or 0) + 1, 6):
+            both = [None, None]
+            torch.distributed.all_gather_object(both, [split, draw()])
+            if trial.rank == 0:
+                with open(trial.folder / "draws.txt", "a") as file:
+                    print(json.dumps(both), file=file)
+                trial.report({"loss": trial.params["x"] / epoch}, checkpoint=epoch, last=epoch == 5)
+
     def saves_now_and_then(trial):
         false = [False, numpy.float32(1) < 0, torch.ones(()) < 0][trial.params["x"]]
         file = trial.folder / "epoch"
@@ -58,6 +69,24 @@ def test_pauses_change_neither_a_functions_set_up_nor_its_later_random_numbers(p
     assert results["auto"] == results[None]
     assert results["pruned"].count("\n") == 1, "it keeps its files"
     assert len({json.loads(line)[1][0] for line in results["auto"][0].splitlines()}) == 5
+
+
+def test_pauses_make_no_rank_repeat_its_random_numbers(project, gates):
+    project.write("draws.py", DRAWS)
+    results = {}
+    for pruner in ("auto", None):
+        step = grid("", [1, 2] if pruner else [1], pruner=pruner, processes=2, seed=5)
+        project.pipeline(step | {"function": "draws:in_ranks"}, grace=1)
+        project.out = project.out.with_name(str(pruner))
+        project.run(cpus=2)
+        best = project.open()["search"].best
+        assert (best.attempts > 1) == bool(pruner)
+        lines = (best.folder / "draws.txt").read_text().splitlines()
+        results[pruner] = list(map(json.loads, lines))
+    for epochs in results.values():
+        with_own_seed = {second_rank[1].pop(1) for _, second_rank in epochs}
+        assert len(with_own_seed) == 5
+    assert results["auto"] == results[None]
 
 
 def test_a_false_checkpoint_is_none(project, gates):
