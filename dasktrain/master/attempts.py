@@ -218,7 +218,9 @@ class Attempts:
         elif call.end and (module := self._module_the_node_lacks(call.end)):
             lack = f'it lacks the module "{module}"'
             self._dispatcher.node_unfit(lease.gang.slots[0], lack, self._ledger.now())
-        elif ending and not self._retry_elsewhere(call.end and call.end.error, lease, trial):
+        elif ending and not self._retry_elsewhere(
+            call.end.error if call.end else None, lease, trial
+        ):
             delivery = self._inbox.hand_over(call) if ends_delivery else None
             sha256 = sha256_within(checksums, ending.weights) if ending.weights else None
             ending = dataclasses.replace(ending, delivery=delivery, weights_sha256=sha256)

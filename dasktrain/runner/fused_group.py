@@ -7,6 +7,7 @@ from typing import Any
 
 from dasktrain import stop_signal
 from dasktrain.errors import Stopped
+from dasktrain.isolation.view import View
 from dasktrain.protocol.runner_messages import Meeting, Regroup, RunnerSetup, RunTrial, receive
 from dasktrain.protocol.wire import TrialKey
 from dasktrain.runner.fused_trial import FusedTrial
@@ -19,8 +20,10 @@ _MEETING_SECONDS = 1.0
 
 
 class FusedGroup:
-    def __init__(self, setup: RunnerSetup, channel: Channel, cache: dict[str, Any]) -> None:
-        self._setup, self._channel, self._cache = setup, channel, cache
+    def __init__(
+        self, setup: RunnerSetup, channel: Channel, cache: dict[str, Any], view: View
+    ) -> None:
+        self._setup, self._channel, self._cache, self._view = setup, channel, cache, view
         self._trials: dict[TrialKey, FusedTrial] = {}
         self._met = -_MEETING_SECONDS
 
@@ -39,7 +42,8 @@ class FusedGroup:
             raise Stopped
 
     def _add(self, job: RunTrial) -> None:
-        self._trials[job.assignment.key] = FusedTrial(job, self._setup, self._channel, self._cache)
+        trial = FusedTrial(job, self._setup, self._channel, self._cache, self._view)
+        self._trials[job.assignment.key] = trial
 
     def _between_epochs(self) -> None:
         """Go on until each trial has chores for its next epoch, and the master knows all ends."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import io
 from collections.abc import Callable
 from pathlib import Path
@@ -11,6 +12,7 @@ from typing import Any
 
 from dasktrain import stop_signal
 from dasktrain.errors import Pruned, Stopped
+from dasktrain.isolation.view import Stamp, View, stamp_of
 from dasktrain.protocol.gpu_errors import ABOUT_A_GPU
 from dasktrain.protocol.runner_messages import Commit, News, RunnerSetup, RunTrial
 from dasktrain.protocol.wire import Outcome, Position, Progress, Report
@@ -40,14 +42,14 @@ class _Outbox:
 
 class FusedTrial(RunningTrial):
     def __init__(
-        self, job: RunTrial, setup: RunnerSetup, channel: Channel, cache: dict[str, Any]
+        self, job: RunTrial, setup: RunnerSetup, channel: Channel, cache: dict[str, Any], view: View
     ) -> None:
         self._outbox = _Outbox(channel)
         super().__init__(job, setup, self._outbox, cache)
         self.chores: list[Chore] | None = None
         """What it waits for. `None` at the end of an epoch, and once it is over."""
         self.is_over = False
-        self._turns = turns_of(self)
+        self._turns = turns_of(self, functools.partial(_written, view))
         self._log = io.TextIOWrapper(io.BytesIO(), "utf-8", "backslashreplace", write_through=True)
 
     @property
@@ -99,3 +101,12 @@ class FusedTrial(RunningTrial):
     def drop(self) -> None:
         """Give up its place, however far it has come."""
         self._turns.close()
+
+
+def _written(view: View) -> dict[str, Stamp]:
+    """Less the hidden files: a project that is the home folder holds libraries' caches."""
+    return {
+        name: stamp_of(status)
+        for name, (_, status) in view.written().items()
+        if not any(part.startswith(".") and part != ".." for part in name.split("/"))
+    }

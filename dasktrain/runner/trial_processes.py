@@ -164,7 +164,7 @@ class TrialProcesses:
     def _group(self, first: RunTrial) -> Ended:
         from dasktrain.runner.fused_group import FusedGroup  # which imports torch
 
-        FusedGroup(self._setup, self._channel, self._cache).run(first)
+        FusedGroup(self._setup, self._channel, self._cache, self._view).run(first)
         return Ended(Outcome(), spent=False)
 
     def _failure(self, error: BaseException) -> Ended:

@@ -61,7 +61,6 @@ class TrainerTrial(Sink, Protocol):
     part_name: str | None
     parent_group: str | None
     hps: dict[str, Any]
-    seed: int
     data_seed: int
     smoke: bool
     desc: dict[str, Any]
@@ -80,6 +79,9 @@ class TrainerTrial(Sink, Protocol):
     team: Team
     code: ProjectCode
     """The project's code. A spawned process unpickles it and calls `activate()` to import it."""
+
+    @property
+    def seed(self) -> int: ...
 
     @property
     def parent(self) -> ParentRecord | None: ...

@@ -12,7 +12,7 @@ from dasktrain import disk
 from dasktrain.spec.trainer import Trainer
 from dasktrain.training.devices import set_up_replica
 from dasktrain.training.entry import input_errors_as_trial_errors
-from dasktrain.training.fusing.loop import FusedLoop
+from dasktrain.training.fusing.loop import FusedLoop, Written
 from dasktrain.training.fusing.stack import Chore, run_together
 from dasktrain.training.job import Job
 from dasktrain.training.loop import Turns
@@ -33,14 +33,15 @@ def switched_for_a_group(trainer: Trainer) -> Iterator[None]:
         torch.set_num_threads(threads)
 
 
-def turns_of(trial: TrainerTrial) -> Turns[dict[str, float]]:
+def turns_of(trial: TrainerTrial, written: Written) -> Turns[dict[str, float]]:
     """Train as `FusedLoop` describes, and return the metrics of the weights that were saved."""
     with input_errors_as_trial_errors():
         job = Job.of(trial)
         try:
             setup = Setup(job, set_up_replica(job), _data_cache(trial, job), evaluate=False)
             stacks = trial.cache.setdefault(STACKS, {})
-            return (yield from FusedLoop(setup, trial, trial.listen, stacks, trial.code).turns())
+            loop = FusedLoop(setup, trial, trial.listen, stacks, trial.code, written)
+            return (yield from loop.turns())
         finally:
             disk.remove(trial.workspace)
 

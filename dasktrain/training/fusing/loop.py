@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import time
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator, Iterator, Mapping
 
 from dasktrain.project.code import ProjectCode
 from dasktrain.training.data.batches import Batches
@@ -32,6 +32,9 @@ _MOST_STEPS = 256
 _MOST_VALUES = 1 << 18
 """Limits on the batches that a trial hands over at once, and on their inputs and outputs."""
 
+Written = Callable[[], Mapping[str, object]]
+"""Lists the files that the group has written in its view, each with a stamp of its last write."""
+
 
 class FusedLoop(Loop):
     def __init__(
@@ -41,16 +44,20 @@ class FusedLoop(Loop):
         listen: Callable[[], None],
         stacks: Stacks,
         code: ProjectCode,
+        written: Written,
     ) -> None:
         super().__init__(setup, sink, listen)
-        self._stacks, self._code = stacks, code
+        self._stacks, self._code, self._written = stacks, code, written
+        self._files: Mapping[str, object] = {}
         self._globals: dict[str, str] = {}
         self._seat: Seat | None = None
         self._values_in_a_row = 1
 
     def turns(self) -> Turns[dict[str, float]]:
         try:
-            return (yield from super().turns())
+            metrics = yield from super().turns()
+            self._refuse_new_files()
+            return metrics
         finally:
             if self._seat:
                 self._seat.leave()
@@ -85,7 +92,17 @@ class FusedLoop(Loop):
         for name, value in global_counts(self._code).items():
             if self._globals.get(name, value) != value:
                 raise unfusable(f"training changes the global {name}, which a group's trials share")
+        if self._training.epoch == 1:  # so that it fails early
+            self._refuse_new_files()
         return metrics
+
+    def _refuse_new_files(self) -> None:
+        """No trial could keep such a file as its own, and each could read another's."""
+        for name, stamp in self._written().items() if self._seat else ():
+            if self._files.get(name) != stamp:
+                raise unfusable(
+                    f"training writes {name}, which a group's trials share, outside writable"
+                )
 
     def _generators_kept(self) -> contextlib.AbstractContextManager[None]:
         """Here an epoch follows, which is seeded afresh."""
@@ -155,5 +172,5 @@ class FusedLoop(Loop):
         values = sum(each.numel() for each in tensors_in((block.tensors, found)))
         self._values_in_a_row = -(-values // block.rows)
         seat = Seat(setup, stage, self._stacks, block)
-        self._globals = global_counts(self._code)
+        self._globals, self._files = global_counts(self._code), self._written()
         return seat

@@ -32,7 +32,7 @@ def run_group(trials, joins_at=None):
             for trial in [trial for trial, at in coming.items() if at <= epoch]:
                 check_desc(trial.desc, evaluate=False, objectives=trial.objectives)
                 trial.cache, trial.error = cache, None
-                turns[trial] = turns_of(trial)
+                turns[trial] = turns_of(trial, written=dict)
                 del coming[trial]
             for trial in list(turns):
                 take_a_turn(trial)

@@ -30,6 +30,10 @@ CODE = """
         layers = (nn.Linear(7, width), nn.BatchNorm1d(width), nn.GELU(), nn.Dropout(0.2))
         return nn.Sequential(*layers, nn.Linear(width, 2))
 
+    def dumps(outputs, targets):
+        torch.save(outputs, "out/last.pt")
+        return 0.0
+
     class Gate(torch.optim.lr_scheduler.LRScheduler):
         '''After epoch 3, it does as `does` says, and then waits while the file HOLD names exists.'''
 
@@ -229,3 +233,16 @@ def test_an_optimizer_that_cannot_be_fused_is_refused_before_the_run(fused):
     pipeline(fused, {"name": "train", "type": "train", "trainer": {"optimizer": "rmsprop"}})
 
     assert '"rmsprop" cannot be fused; use adam' in fused.run(status=2)
+
+
+def test_a_file_that_a_groups_trials_would_share_is_refused_unless_it_is_writable(fused):
+    fused.write("out/notes.txt", "")
+    trainer = TRAINER | {"metrics": ["net:dumps"]}
+    step = {"name": "fit", "type": "train", "model": "net:net", "data": "net:data", "repeats": 2}
+    fused.pipeline(step | {"trainer": trainer})
+    fused.run(status=1)
+    assert "training writes out/last.pt" in fused.open()["fit"].message
+    elsewhere(fused, "shared")
+    fused.pipeline(step | {"trainer": trainer}, writable=["out"])
+    fused.run()
+    assert [record.status for record in fused.open()["fit"].records] == ["finished"] * 2
