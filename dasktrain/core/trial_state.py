@@ -121,8 +121,8 @@ class TrialState:
     is_as_paused: bool = False
     """It has got no further than where it last paused."""
     lacks_objective: bool = False
-    seeds_itself: bool = False
     """The trial has trained to its end, and failed only because an objective was missing."""
+    seeds_itself: bool = False
     revision: int | None = None
     """The run's revision when the trial last ran. A trial with parts leaves this to them."""
     snapshot: str | None = None

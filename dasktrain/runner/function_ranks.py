@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import json
+import math
 import os
 import shutil
 import time
@@ -18,7 +19,7 @@ from dasktrain.protocol.runner_messages import Commit, RunnerSetup, RunTrial
 from dasktrain.protocol.trial_files import OWN_FOLDER
 from dasktrain.protocol.wire import Outcome, Progress, Report
 from dasktrain.ranks import Group, Rank, run_ranks
-from dasktrain.runner import tracebacks
+from dasktrain.runner import forking, tracebacks
 from dasktrain.runner.random_state import Digests
 from dasktrain.runner.running_trial import RunningTrial, final_metrics
 from dasktrain.runner.seeding import Seeder
@@ -26,6 +27,7 @@ from dasktrain.runner.seeding import Seeder
 _NO_MORE_VERDICTS = "dasktrain/verdict/end"
 _STOP_ASKED, _STOP_SEEN = "dasktrain/stop/asked", "dasktrain/stop/seen"
 _GENERATORS = "dasktrain/generators"
+_MEETING_SECONDS = 60
 _POLL_SECONDS = 0.002
 
 
@@ -130,15 +132,21 @@ class _RankChannel:
         return awaits_verdict and bool(self._wait_for(key))
 
     def from_rank_0(self, own: Digests | None) -> Digests | None:
-        if not self._rank.number:
-            self._rank.store.set(_GENERATORS, json.dumps(own))
-        first: Digests | None = json.loads(self._wait_for(_GENERATORS) or "null")
+        """Rank 0 may be waiting for this rank. After `_MEETING_SECONDS` all agree on `None`."""
+        if self._rank.number:
+            self._wait_for(_GENERATORS, _MEETING_SECONDS)
+        offer = json.dumps(None if self._rank.number else own)
+        first: Digests | None = json.loads(self._rank.store.compare_set(_GENERATORS, "", offer))
+        if own and not first and not self._rank.number:
+            forking.log("its ranks did not reach their loop together, so they draw as at the start")
         return first
 
-    def _wait_for(self, key: str) -> bytes:
+    def _wait_for(self, key: str, seconds: float = math.inf) -> bytes:
         """Empty if rank 0 ends without setting it."""
-        store = self._rank.store
-        while not (store.check([key]) or store.check([_NO_MORE_VERDICTS])):
+        store, deadline = self._rank.store, time.monotonic() + seconds
+        while time.monotonic() < deadline and not any(
+            store.check([each]) for each in (key, _NO_MORE_VERDICTS)
+        ):
             time.sleep(_POLL_SECONDS)
         return store.get(key) if store.check([key]) else b""
 

@@ -36,7 +36,7 @@ class Seeder:
         assert self._seed is not None
         generators.seed(name, self._seed)
         if self._watch:
-            self._watch.add(name)
+            self._watch.add(name, self._seed)
 
     def find_spec(
         self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
@@ -64,27 +64,31 @@ class SeedWatch:
     def __init__(self) -> None:
         self._as_seeded: dict[str, str] = {}
         """The digest of each generator that still has the given seed, before any draw."""
-        self._has_drawn = self._has_reseeded = False
+        self._has_used_it = self._has_reseeded = False
 
-    def add(self, name: str) -> None:
+    def add(self, name: str, given: int) -> None:
         """Watch a generator that has just been seeded."""
         module, function = sys.modules[name], generators.FUNCTIONS[name].seed
-        seed = getattr(module, function)
+        seed, imported = getattr(module, function), len(sys.modules)
 
         @functools.wraps(seed)
         def reseed(*arguments: Any, **keywords: Any) -> Any:
-            self._has_drawn |= self._has_moved(name)
+            # Importing a library, such as Lightning, may draw from `random`.
+            may_be_an_imports = name == "random" and len(sys.modules) > imported
+            self._has_used_it |= self._has_moved(name) and not may_be_an_imports
+            self._has_used_it |= any(type(each) is int and each == given for each in arguments)
             self._has_reseeded = True
             self._as_seeded.pop(name, None)
             return seed(*arguments, **keywords)
 
         self._as_seeded[name] = generators.digest(generators.get_state(name))
+        reseed.__module__, reseed.__qualname__ = name, function  # where pickle looks for it
         setattr(module, function, reseed)
 
     @property
     def is_replaced(self) -> bool:
-        has_drawn = self._has_drawn or any(map(self._has_moved, self._as_seeded))
-        return self._has_reseeded and not has_drawn
+        is_used = self._has_used_it or any(map(self._has_moved, self._as_seeded))
+        return self._has_reseeded and not is_used
 
     def _has_moved(self, name: str) -> bool:
         before = self._as_seeded.get(name)

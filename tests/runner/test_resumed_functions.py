@@ -5,7 +5,7 @@ import json
 from tests.steps import grid
 
 DRAWS = """
-    import json, os, random, signal, numpy, torch
+    import json, os, random, signal, sys, numpy, torch
     from pathlib import Path
     import gates
 
@@ -38,6 +38,16 @@ DRAWS = """
                 with open(trial.folder / "draws.txt", "a") as file:
                     print(json.dumps(both), file=file)
                 trial.report({"loss": trial.params["x"] / epoch}, checkpoint=epoch, last=epoch == 5)
+
+    def sends_before_its_loop(trial):
+        sys.modules["dasktrain.runner.function_ranks"]._MEETING_SECONDS = 1
+        first = (trial.restore() or 0) + 1
+        if trial.rank == 0:
+            torch.distributed.send(torch.ones(1), 1)
+        for epoch in range(first, 3):
+            if trial.rank == 1 and epoch == first:
+                torch.distributed.recv(torch.ones(1), 0)
+            trial.report({"loss": trial.params["x"] / epoch}, checkpoint=epoch, last=epoch == 2)
 
     def saves_now_and_then(trial):
         false = [False, numpy.float32(1) < 0, torch.ones(()) < 0][trial.params["x"]]
@@ -87,6 +97,16 @@ def test_pauses_make_no_rank_repeat_its_random_numbers(project, gates):
         with_own_seed = {second_rank[1].pop(1) for _, second_rank in epochs}
         assert len(with_own_seed) == 5
     assert results["auto"] == results[None]
+
+
+def test_a_rank_that_rank_0_waits_for_is_not_held_at_its_loop(project, gates):
+    project.write("draws.py", DRAWS)
+    step = grid("", [1, 2], pruner="auto", processes=2)
+    project.pipeline(step | {"function": "draws:sends_before_its_loop"})
+    project.run(cpus=2)
+    best = project.open()["search"].best
+    assert (best.attempts, best.performance) == (2, {"loss": 0.5})
+    assert "did not reach their loop together" in (best.folder / "log.txt").read_text()
 
 
 def test_a_false_checkpoint_is_none(project, gates):

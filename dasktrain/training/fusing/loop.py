@@ -101,7 +101,7 @@ class FusedLoop(Loop):
         for name, stamp in self._written().items() if self._seat else ():
             if self._files.get(name) != stamp:
                 raise unfusable(
-                    f"training writes {name}, which a group's trials share, outside writable"
+                    f"the group's trials write {name}, which they would share, outside writable"
                 )
 
     def _generators_kept(self) -> contextlib.AbstractContextManager[None]:

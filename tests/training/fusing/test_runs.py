@@ -241,7 +241,7 @@ def test_a_file_that_a_groups_trials_would_share_is_refused_unless_it_is_writabl
     step = {"name": "fit", "type": "train", "model": "net:net", "data": "net:data", "repeats": 2}
     fused.pipeline(step | {"trainer": trainer})
     fused.run(status=1)
-    assert "training writes out/last.pt" in fused.open()["fit"].message
+    assert "trials write out/last.pt" in fused.open()["fit"].message
     elsewhere(fused, "shared")
     fused.pipeline(step | {"trainer": trainer}, writable=["out"])
     fused.run()
