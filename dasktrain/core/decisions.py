@@ -265,6 +265,9 @@ class StepDecisions:
         self._sum_up(trial.whole, now)
         self._give_turns(now)
 
+    def is_out_of_retries(self, trial: TrialState) -> bool:
+        return trial.deaths >= self.plan.step.retries
+
     def has_timed_out(self, trial: TrialState, now: float) -> bool:
         return now - trial.attempts[-1].start >= (self.plan.step.timeout or math.inf)
 
@@ -329,7 +332,7 @@ class StepDecisions:
             self.end(trial, self._ending(trial, now, "pruned"))
         elif trial.is_saved_at_its_rung:
             self.pause(trial, now)
-        elif loss == "process" and trial.deaths >= self.plan.step.retries:
+        elif loss == "process" and self.is_out_of_retries(trial):
             tries = f" (tried {trial.deaths + 1} times)" if trial.deaths else ""
             self.end(trial, self._ending(trial, now, "error", message + tries))
         elif loss == "node" and trial.lost_nodes + 1 >= MAX_LOST_NODES:

@@ -212,7 +212,7 @@ class Attempts:
             name = self._inbox.hand_over(call)
             step.decisions.checkpoint(trial, Checkpoint(name, call.checkpoint, checksums))
         elif isinstance(call.end, wire.Death):
-            is_last_try = trial.deaths >= step.decisions.plan.step.retries
+            is_last_try = step.decisions.is_out_of_retries(trial)
             if not (is_last_try and self._retry_elsewhere(call.end.how, lease, trial)):
                 self._dispatcher.process_died(lease, call.end.how, self._ledger.now())
         elif call.end and (module := self._module_the_node_lacks(call.end)):

@@ -20,8 +20,9 @@ from dasktrain.protocol.trial_files import OWN_FOLDER
 from dasktrain.protocol.wire import Outcome, Progress, Report
 from dasktrain.ranks import Group, Rank, run_ranks
 from dasktrain.runner import forking, tracebacks
+from dasktrain.runner.metrics import final_metrics
 from dasktrain.runner.random_state import Digests
-from dasktrain.runner.running_trial import RunningTrial, final_metrics
+from dasktrain.runner.running_trial import RunningTrial
 from dasktrain.runner.seeding import Seeder
 
 _NO_MORE_VERDICTS = "dasktrain/verdict/end"

@@ -17,7 +17,8 @@ from dasktrain.protocol.gpu_errors import ABOUT_A_GPU
 from dasktrain.protocol.runner_messages import Commit, News, RunnerSetup, RunTrial
 from dasktrain.protocol.wire import Outcome, Position, Progress, Report
 from dasktrain.runner.failures import failure
-from dasktrain.runner.running_trial import Channel, RunningTrial, final_metrics
+from dasktrain.runner.metrics import final_metrics
+from dasktrain.runner.running_trial import Channel, RunningTrial
 from dasktrain.training.fusing.entry import turns_of
 from dasktrain.training.fusing.stack import Chore
 

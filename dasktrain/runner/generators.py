@@ -47,3 +47,7 @@ def digest(state: Any) -> str:
     """Equal for equal states, which the pickles of tensors are not."""
     plain = state.tolist() if hasattr(state, "tolist") else state
     return hashlib.sha256(pickle.dumps(plain)).hexdigest()
+
+
+def current_digest(name: str) -> str:
+    return digest(get_state(name))

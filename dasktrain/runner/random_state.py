@@ -15,9 +15,8 @@ from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
 from dasktrain.runner import generators
+from dasktrain.runner.tracebacks import PACKAGE
 from dasktrain.spec.plain import seed_from
-
-_DASKTRAIN = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
 Digests = dict[str, str]
 FromRank0 = Callable[[Digests | None], Digests | None]
@@ -37,7 +36,7 @@ def capture() -> tuple[Any, ...] | None:
     Lightning's and Hugging Face's loops are a library's, and their callbacks restore more.
     """
     frame: FrameType | None = sys._getframe()
-    while frame and frame.f_code.co_filename.startswith(_DASKTRAIN):
+    while frame and frame.f_code.co_filename.startswith(PACKAGE):
         frame = frame.f_back
     while frame and not _is_a_librarys(frame.f_code):
         if lines := _innermost_loop(frame.f_code, frame.f_lasti):
@@ -60,7 +59,7 @@ def restore_at_its_loop(
             return on_line  # the loop's own first line may call `restore`
         sys.settrace(earlier)
         frame.f_trace = None
-        own = {name: generators.digest(generators.get_state(name)) for name in generators.in_use()}
+        own = {name: generators.current_digest(name) for name in generators.in_use()}
         if (first := from_rank_0(own if is_resuming() else None)) is not None:
             _restore(saved.states, own, first)
         return None
@@ -90,7 +89,7 @@ def _name_of(code: CodeType) -> tuple[str, str]:
 
 def _is_a_librarys(code: CodeType) -> bool:
     file = code.co_filename
-    return file.startswith(_DASKTRAIN) or "/site-packages/" in file or "/dist-packages/" in file
+    return file.startswith(PACKAGE) or "/site-packages/" in file or "/dist-packages/" in file
 
 
 @functools.cache

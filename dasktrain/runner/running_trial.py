@@ -38,15 +38,16 @@ from dasktrain.runner.function_checkpoint import (
     write_checkpoint,
     write_random_state,
 )
+from dasktrain.runner.metrics import plain_metrics
 from dasktrain.runner.seeding import Seeder, SeedWatch
+from dasktrain.runner.state_dicts import save_state_dict
 from dasktrain.runner.trial import Trial
 
 SMOKE_REPORTS = 3
 _FOLD_UNREAD = f"{OWN_FOLDER}/fold-unread"
 """A file, so that checkpoints carry it to the attempt in which the function returns."""
-_MAX_WHOLE_METRIC = 3 * 10**38
 _MAX_EPOCH = 2**53
-"""These two limits are what TensorBoard and the report can hold."""
+"""What the report can hold."""
 
 
 class Messenger(Protocol):
@@ -101,39 +102,6 @@ class Channel:
 
     def is_asked_to_stop(self) -> bool:
         return stop_signal.has_come()
-
-
-def final_metrics(result: Any, objectives: Mapping[str, str]) -> dict[str, float] | None:
-    """What a trial's function has returned. With one objective, that may be a bare number."""
-    if result is not None and not isinstance(result, Mapping) and len(objectives) == 1:
-        result = dict.fromkeys(objectives, result)
-    return None if result is None else plain_metrics(result)
-
-
-def plain_metrics(metrics: Any) -> dict[str, float]:
-    """Validate `metrics`, and convert scalars of any library to Python's `int` or `float`."""
-    if not isinstance(metrics, Mapping):
-        raise TrialError(f'metrics are a mapping such as {{"loss": 0.5}}, not {metrics!r:.60}')
-    plain = {}
-    for name, value in metrics.items():
-        is_scalar = getattr(value, "shape", None) is not None and all(n == 1 for n in value.shape)
-        number = value.item() if is_scalar and hasattr(value, "item") else value
-        if (
-            not isinstance(name, str)
-            or not hasattr(number, "__float__")
-            or hasattr(number, "shape")
-        ):
-            raise TrialError(
-                f"the metric {name!r} is {value!r:.60}; a metric is one number with a text "
-                "name. Write anything else to trial.folder"
-            )
-        if isinstance(number, int) and abs(number) > _MAX_WHOLE_METRIC:
-            raise TrialError(
-                f"the metric {name!r} is a whole number beyond {_MAX_WHOLE_METRIC:.0e}; "
-                "report its logarithm"
-            )
-        plain[str(name)] = int(number) if isinstance(number, int) else float(number)
-    return plain
 
 
 class RunningTrial(Trial):
@@ -403,7 +371,7 @@ class RunningTrial(Trial):
                 disk.copy_file(source, new)
             suffix = "" if source.is_dir() else source.suffix
         else:
-            _save_state_dict(model, new)
+            save_state_dict(model, new)
         if earlier := self.saved_model():
             disk.remove(self._folder / earlier)
         new.rename(self._folder / f"{MODEL}{suffix}")
@@ -417,34 +385,3 @@ class RunningTrial(Trial):
 def _is_false(value: Any) -> bool:
     """Also a comparison of NumPy's or torch's numbers, as in `checkpoint=loss < best`."""
     return value is False or (getattr(value, "shape", None) == () and value.item() is False)
-
-
-def _save_state_dict(model: Any, path: Path) -> None:
-    if not isinstance(model, Mapping) and not hasattr(model, "state_dict"):
-        raise TrialError(
-            f"save_model takes a torch module, a state dict or a path, not a "
-            f"{type(model).__name__}; write it to a file in trial.folder, and pass that"
-        )
-    import torch
-
-    from dasktrain.training.modes import has_own_modes, weights_in
-
-    def on_cpu(value: Any) -> Any:
-        if isinstance(value, Mapping):
-            # A state dict's `_metadata` holds its modules' versions, so it is kept.
-            moved = copy.copy(value) if hasattr(value, "_metadata") else {}
-            moved.update({key: on_cpu(item) for key, item in value.items()})  # type: ignore[attr-defined]
-            return moved
-        if type(value) in (list, tuple):
-            return type(value)(map(on_cpu, value))
-        if type(value).__module__ == "numpy":  # torch.load(weights_only=True) refuses arrays
-            return torch.as_tensor(value)
-        return value.detach().cpu() if isinstance(value, torch.Tensor) else value
-
-    state = model = getattr(model, "_orig_mod", model)
-    if isinstance(model, torch.nn.Module) and has_own_modes(model):
-        state = weights_in(model, {})  # as a newly made model, which is in training mode
-    elif not isinstance(model, Mapping):
-        state = model.state_dict()
-    with path.open("wb") as file:  # given a path, torch would store the file's name inside it
-        torch.save(on_cpu(state), file)

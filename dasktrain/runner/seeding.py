@@ -81,7 +81,7 @@ class SeedWatch:
             self._as_seeded.pop(name, None)
             return seed(*arguments, **keywords)
 
-        self._as_seeded[name] = generators.digest(generators.get_state(name))
+        self._as_seeded[name] = generators.current_digest(name)
         reseed.__module__, reseed.__qualname__ = name, function  # where pickle looks for it
         setattr(module, function, reseed)
 
@@ -92,4 +92,4 @@ class SeedWatch:
 
     def _has_moved(self, name: str) -> bool:
         before = self._as_seeded.get(name)
-        return before is not None and before != generators.digest(generators.get_state(name))
+        return before is not None and before != generators.current_digest(name)

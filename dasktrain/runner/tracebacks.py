@@ -9,7 +9,7 @@ import traceback
 from dasktrain.errors import DasktrainError
 from dasktrain.project.own_folder import without_view
 
-_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _MAX_LENGTH = 20_000
 
 
@@ -25,5 +25,5 @@ def describe(error: BaseException) -> str:
 
 def _user_frames(error: BaseException) -> list[traceback.FrameSummary]:
     frames = traceback.extract_tb(error.__traceback__)
-    not_the_users = (_PACKAGE, "<frozen", contextlib.__file__)
+    not_the_users = (PACKAGE, "<frozen", contextlib.__file__)
     return [frame for frame in frames if not frame.filename.startswith(not_the_users)]

@@ -28,8 +28,9 @@ from dasktrain.protocol.wire import Outcome
 from dasktrain.runner import checks, forking, tracebacks
 from dasktrain.runner.failures import failure
 from dasktrain.runner.kinds import kind_of
+from dasktrain.runner.metrics import final_metrics
 from dasktrain.runner.read_watch import ReadWatch
-from dasktrain.runner.running_trial import Channel, RunningTrial, final_metrics
+from dasktrain.runner.running_trial import Channel, RunningTrial
 from dasktrain.runner.seeding import Seeder
 from dasktrain.spec.work import CommandWork, work_of
 

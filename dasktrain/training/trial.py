@@ -11,9 +11,6 @@ from dasktrain.protocol.members import Member
 from dasktrain.protocol.runner_messages import Team
 from dasktrain.protocol.wire import Position, Progress
 
-STACKS = "stacks"
-"""The key in a runner's cache of what its fused groups keep for the next one."""
-
 
 class Sink(Protocol):
     """Where the trainer sends its reports, checkpoints and final model."""
@@ -75,7 +72,7 @@ class TrainerTrial(Sink, Protocol):
     gpus: int
     """How many cards are visible. A fraction of a card counts as one."""
     cache: dict[str, Any]
-    """Lives as long as the runner, so that its trials can share loaded data."""
+    """Holds the data that was loaded before the trial's fork. A fused group shares one."""
     team: Team
     code: ProjectCode
     """The project's code. A spawned process unpickles it and calls `activate()` to import it."""

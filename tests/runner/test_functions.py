@@ -7,7 +7,7 @@ import torch
 
 from dasktrain.errors import SettingError
 from dasktrain.runner.kinds import function
-from dasktrain.runner.running_trial import _save_state_dict
+from dasktrain.runner.state_dicts import save_state_dict
 from dasktrain.spec.work import FunctionWork
 from tests.training.fusing.zoo import Merging
 
@@ -43,7 +43,7 @@ def test_a_module_that_has_merged_its_weights_loads_to_the_same_model(tmp_path):
     scored, loaded, rows = Merging(), Merging(), torch.randn(5, 7)
     torch.nn.init.ones_(scored.correction)
     expected = scored.eval()(rows)
-    _save_state_dict(scored, tmp_path / "model.pt")
+    save_state_dict(scored, tmp_path / "model.pt")
     loaded.load_state_dict(torch.load(tmp_path / "model.pt"))
     torch.testing.assert_close(loaded.eval()(rows), expected)
     assert torch.equal(scored(rows), expected)

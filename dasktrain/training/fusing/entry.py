@@ -18,7 +18,7 @@ from dasktrain.training.job import Job
 from dasktrain.training.loop import Turns
 from dasktrain.training.setup import Setup
 from dasktrain.training.switches import switched
-from dasktrain.training.trial import STACKS, TrainerTrial
+from dasktrain.training.trial import TrainerTrial
 
 
 @contextlib.contextmanager
@@ -39,7 +39,7 @@ def turns_of(trial: TrainerTrial, written: Written) -> Turns[dict[str, float]]:
         job = Job.of(trial)
         try:
             setup = Setup(job, set_up_replica(job), _data_cache(trial, job), evaluate=False)
-            stacks = trial.cache.setdefault(STACKS, {})
+            stacks = trial.cache.setdefault("stacks", {})
             loop = FusedLoop(setup, trial, trial.listen, stacks, trial.code, written)
             return (yield from loop.turns())
         finally:
