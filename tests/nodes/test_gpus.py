@@ -1,6 +1,5 @@
 import itertools
 import json
-import os
 import secrets
 from collections import Counter
 
@@ -94,28 +93,3 @@ def test_the_trainer_never_falls_back_to_the_cpu(fixed):
     assert "this machine cannot run it" in said
     assert "torch" in said
     assert not fixed.open()["search"].records
-
-
-@pytest.mark.gpu
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA card")
-def test_on_a_real_card_a_trial_sees_only_its_device_and_its_memory_is_freed(functions):
-    functions.write("card.py", """
-        import torch
-
-        def fill(trial):
-            free, total = torch.cuda.mem_get_info()
-            held = torch.empty(int(0.6 * free), dtype=torch.uint8, device=trial.device)
-            return {"count": torch.cuda.device_count(), "free": free / total, "held": len(held)}
-
-        def count(trial):
-            return {"count": torch.cuda.device_count()}
-    """)  # fmt: skip
-    fill = {"function": "card:fill", "repeats": 3, "concurrency": 1, "from": None}
-    none = {"function": "card:count", "resources": {"gpus": 0}, "from": None}
-    functions.pipeline(train("", "one") | fill, train("", "two") | fill, train("", "none") | none)
-    functions.run(env={"CUDA_VISIBLE_DEVICES": os.environ.get("CUDA_VISIBLE_DEVICES")})
-    run = functions.open()
-    seen = [record.performance for name in ("one", "two") for record in run[name].records]
-    assert {trial["count"] for trial in seen} == {1}
-    assert min(trial["free"] for trial in seen) > 0.9 * seen[0]["free"]
-    assert run["none"].best.performance == {"count": 0}

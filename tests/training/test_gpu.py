@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from tests.training.project import own
+from tests.training.test_resume import JITTER, NOISY, assert_identical
 
 pytestmark = [
     pytest.mark.gpu,
@@ -30,6 +31,7 @@ def test_a_gpu_matches_the_cpu_and_keeps_the_data(trial):
     [
         {"precision": "bf16"},
         {"precision": "fp16", "clip_norm": 10},
+        {"tf32": True},
         {"compile": True},
         {"compile": {"mode": "reduce-overhead"}, "accumulate": 2, "batch_size": 16},
         {"loader": {"num_workers": 2, "pin_memory": True}},
@@ -40,6 +42,46 @@ def test_an_option_learns_as_much_and_resumes(trial, option):
     resumed = trial(SETTINGS | option, gpus=1).run_with_kills([2])
     plain = trial(SETTINGS, gpus=1).run()
     assert resumed.performance["val_loss"] == pytest.approx(plain.performance["val_loss"], abs=0.1)
+
+
+DETERMINISTIC = {"epochs": 3, "batch_size": 16, "deterministic": True, "optimizer": {"lr": 0.05}}
+
+
+@pytest.mark.parametrize(
+    "option",
+    [
+        {},
+        JITTER,
+        {"precision": "bf16"},
+        {"precision": "fp16", "clip_norm": 1},
+        {"accumulate": 2, "validate_steps": 2, "scheduler": "cosine"},
+        JITTER | {"loader": {"train": {"num_workers": 2, "pin_memory": True}}},
+    ],
+)
+def test_killed_inside_epochs_it_ends_with_the_same_bits(trial, option):
+    whole = trial(DETERMINISTIC | option, model=NOISY, gpus=1).run()
+    resumed = trial(DETERMINISTIC | option | {"checkpoint_seconds": 1e-9}, model=NOISY, gpus=1)
+    assert_identical(resumed.run_with_kills_at_steps([1, 2, 4, 7]), whole)
+
+
+class Stacked(torch.nn.Module):
+    """cuDNN draws this dropout from a state of its own."""
+
+    def __init__(self):
+        super().__init__()
+        self.lstm = torch.nn.LSTM(1, 6, num_layers=2, dropout=0.4, batch_first=True)
+        self.head = torch.nn.Linear(6, 3)
+
+    def forward(self, x):
+        return self.head(self.lstm(x[..., None])[0][:, -1])
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+def test_a_recurrent_layers_dropout_resumes_with_the_same_bits(trial, precision):
+    settings, model = DETERMINISTIC | {"precision": precision}, f"{__name__}:Stacked"
+    whole = trial(settings, model=model, gpus=1).run()
+    resumed = trial(settings | {"checkpoint_seconds": 1e-9}, model=model, gpus=1)
+    assert_identical(resumed.run_with_kills([2, 3]), whole)
 
 
 def test_more_batches_need_no_more_waits_for_the_device(trial):

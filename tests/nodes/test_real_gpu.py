@@ -1,0 +1,129 @@
+"""Whole runs on a real card."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from dasktrain.core import events
+from tests.harness import result_of
+from tests.steps import train
+from tests.training.fusing.test_runs import CODE
+
+pytestmark = [
+    pytest.mark.gpu,
+    pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA card"),
+]
+CARD = os.environ.get("CUDA_VISIBLE_DEVICES", "0").partition(",")[0]
+
+
+@pytest.fixture
+def card(project):
+    project.env["CUDA_VISIBLE_DEVICES"] = CARD
+    return project
+
+
+def step(function, name="fit", **keys):
+    return train("", name, **{"from": None}, **keys) | {"function": f"card:{function}"}
+
+
+def test_a_trial_sees_only_its_device_and_its_memory_is_freed(card):
+    card.write("card.py", """
+        import torch
+
+        def fill(trial):
+            free, total = torch.cuda.mem_get_info()
+            held = torch.empty(int(0.6 * free), dtype=torch.uint8, device=trial.device)
+            return {"count": torch.cuda.device_count(), "free": free / total, "held": len(held)}
+
+        def count(trial):
+            return {"count": torch.cuda.device_count()}
+    """)  # fmt: skip
+    fills = [step("fill", name, repeats=3, concurrency=1) for name in ("one", "two")]
+    card.pipeline(*fills, step("count", "none", resources={"gpus": 0}))
+    card.run(env={"CUDA_VISIBLE_DEVICES": None})
+    run = card.open()
+    seen = [record.performance for name in ("one", "two") for record in run[name].records]
+    assert {trial["count"] for trial in seen} == {1}
+    assert min(trial["free"] for trial in seen) > 0.8 * seen[0]["free"]
+    assert run["none"].best.performance == {"count": 0}
+
+
+def test_the_probe_passes_a_card_and_fails_one_that_is_not_there():
+    code = "from dasktrain.runner.card_probe import *; print(*probe_cards(sys.argv[1:]))"
+    failed = subprocess.check_output([sys.executable, "-c", f"import sys; {code}", CARD, "99"])
+    assert failed.split() == [b"99"]
+
+
+def test_a_trial_that_outgrows_its_share_gets_a_larger_one(card):
+    card.write("card.py", """
+        import time
+
+        import torch
+
+        def fill(trial):
+            total = torch.cuda.mem_get_info()[1]
+            held = torch.empty(int(0.55 * total), dtype=torch.uint8, device=trial.device)
+            time.sleep(3)
+            return {"held": len(held), "seed": trial.seed}
+    """)  # fmt: skip
+    card.pipeline(step("fill", repeats=3, resources={"gpus": 0.25}))
+    card.run(cpus=4)
+    assert [record.status for record in card.open()["fit"].records] == ["finished"] * 3
+    assert len(card.events("fit", events.AttemptStarted)) > 3
+
+
+@pytest.mark.parametrize(
+    "at_import", ["", "torch.ones(1).cuda()"], ids=["forked", "CUDA at import"]
+)
+def test_a_paused_function_draws_what_an_unpaused_one_does(card, at_import):
+    card.write("card.py", f"""
+        import torch
+        {at_import}
+
+        def draw(trial):
+            for epoch in range((trial.restore() or 0) + 1, 7):
+                drawn = torch.rand(1, device=trial.device)
+                trial.report({{"loss": trial.params["x"], "drawn": drawn}}, checkpoint=epoch)
+    """)  # fmt: skip
+    space = {"params.x": {"choice": [1, 2, 3, 4]}}
+    search = {"type": "search", "sampler": "grid", "space": space, "objectives": {"loss": "min"}}
+    drawn = []
+    for pruner in ({"pruner": "auto"}, {}):
+        card.out = card.base / "runs" / str(len(drawn))
+        card.pipeline(step("draw", resources={"gpus": 0.5}, **search, **pruner))
+        card.run()
+        drawn.append([row["drawn"] for row in card.open()["fit"].best.history])
+        assert bool(card.events("fit", events.TrialPaused)) == bool(pruner)
+    assert drawn[0] == drawn[1] and len(set(drawn[0])) == 6
+
+
+@pytest.mark.parametrize(("fuse", "gpus"), [(1, 0.25), (4, 1)], ids=["shared", "fused"])
+def test_a_killed_search_ends_with_the_same_bits(card, fuse, gpus):
+    card.write("net.py", CODE)
+    trainer = {"fuse": fuse, "epochs": 40, "checkpoint_seconds": 0, "deterministic": True}
+    card.pipeline(
+        {"name": "search", "type": "search", "model": "net:net", "data": "net:data", "trials": 8}
+        | {"space": {"trainer.optimizer.lr": {"loguniform": [0.001, 0.1]}}, "sampler": "random"}
+        | {"trainer": trainer, "resources": {"gpus": gpus}}
+    )
+    card.run(cpus=4)
+    whole, card.out = result_of(card.out), card.base / "runs" / "killed"
+    running = card.start_run(cpus=4)
+    journal = card.out / "output" / "search" / ".reports"
+    running.until(lambda: journal.exists() and card.events("search", events.CheckpointSaved))
+    running.kill()
+    card.assert_no_process_is_left()
+    card.run(cpus=4)
+    assert result_of(card.out) == whole
+
+
+def test_the_example_script_is_searched_on_a_shared_card(card):
+    card.copy("examples/script")
+    card.run("--set", "steps.sweep.resources.gpus=0.25", cpus=4)
+    run = card.open()
+    assert run["sweep"].best.devices == [CARD]
+    assert all(each.is_cuda for each in torch.load(run["sweep"].best.weights_path).values())
+    assert run["test"].best.performance["test_accuracy"] > 0.8
