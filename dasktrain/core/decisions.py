@@ -15,6 +15,7 @@ from dasktrain.core.pausing import PausingSearcher
 from dasktrain.core.repeats import unused_seeds
 from dasktrain.core.retention import Retention
 from dasktrain.core.run_state import RunState, best_of, entry_of
+from dasktrain.core.scoring import performance_of
 from dasktrain.core.searching import Searcher
 from dasktrain.core.slots import Lease, Shape, Slot
 from dasktrain.core.trial_state import Purpose, TrialState, WeightsFate
@@ -41,15 +42,14 @@ class StepDecisions:
     ) -> None:
         self.state = run.steps[name]
         self._run = run
-        self._emit = emit
+        self._emit, self._resolve = emit, resolve
         self._lanes = Lanes(self.plan, self.state)
         self._searcher: Searcher | None = None
 
         parents = planning.parents_of(run, self.plan)
         emit(planning.opening(run, self.plan, parents, now))
         if self.plan.step.type == "search":
-            pauses = self.plan.rungs.pause and not run.inputs.stored.smoke
-            self._searcher = (PausingSearcher if pauses else Searcher)(run, self.plan, resolve)
+            self._searcher = self._new_searcher()
         else:
             planned_already = {trial.plan.identity for trial in self.state.trials.values()}
             for child in planning.children(run, self.plan, parents):
@@ -79,6 +79,13 @@ class StepDecisions:
     def plan(self) -> StepPlan:
         """It is looked up each time, since `dasktrain set` changes it while the step runs."""
         return self._run.inputs.plans[self.state.name]
+
+    def _new_searcher(self) -> Searcher:
+        """A reproducible search keeps its schedule after `end_pausing`, whose moment may vary."""
+        pauses = self.plan.rungs.pause and not self._run.inputs.stored.smoke
+        if self.state.pausing_has_ended and not self.plan.step.reproducible:
+            pauses = False
+        return (PausingSearcher if pauses else Searcher)(self._run, self.plan, self._resolve)
 
     @property
     def judges_reports(self) -> bool:
@@ -191,6 +198,10 @@ class StepDecisions:
         fingerprint = self.fingerprint(trial)
         if trial.fingerprint not in (None, fingerprint) and (trial.checkpoint or trial.curve):
             self.start_over(trial, "its code or data changed")
+        if self.state.pausing_has_ended and trial.is_as_paused and trial.checkpoint:
+            self.start_over(trial, "its script does not resume faithfully")
+        if self.state.pausing_has_ended and self.judges_reports and trial.until:
+            self._emit(events.TurnGiven(number=trial.number, until=None))
         self._lanes.note_start(trial, slot.name)
         self._emit(
             events.AttemptStarted(
@@ -265,6 +276,13 @@ class StepDecisions:
         self._sum_up(trial.whole, now)
         self._give_turns(now)
 
+    def end_pausing(self, why: str, now: float) -> None:
+        """Go on as plain ASHA. The paused trials that pass their rungs restart from epoch 0."""
+        if self._searcher and self.plan.step.pruner and not self.state.pausing_has_ended:
+            self._emit(events.PausingEnded(message=why))
+            self._searcher = self._new_searcher()
+            self._give_turns(now)
+
     def is_out_of_retries(self, trial: TrialState) -> bool:
         return trial.deaths >= self.plan.step.retries
 
@@ -277,7 +295,7 @@ class StepDecisions:
 
     def ending_of(self, trial: TrialState, outcome: Outcome, now: float) -> events.TrialEnded:
         """The event that ends a trial whose work has returned or raised. Pass it to `end`."""
-        metrics = self._performance(trial, outcome)
+        metrics = performance_of(self.plan, trial, outcome)
         missing = [metric for metric in self.plan.objectives if metric not in metrics]
         if trial.pruned_by:
             ending = self._ending(trial, now, "pruned")
@@ -302,18 +320,11 @@ class StepDecisions:
         if ending.status == "error" and not is_final and trial.checkpoint and not trial.retraining:
             return dataclasses.replace(ending, beside_checkpoint=True)
         return dataclasses.replace(
-            ending, weights=outcome.weights, seeds_itself=outcome.seeds_itself
+            ending,
+            weights=outcome.weights,
+            seeds_itself=outcome.seeds_itself,
+            scored_epoch=outcome.scored_epoch,
         )
-
-    def _performance(self, trial: TrialState, outcome: Outcome) -> Metrics:
-        best = None
-        if planning.scores_best_report(self.plan, trial.work):
-            best = trial.best_metrics(*next(iter(self.plan.objectives.items())))
-        if best is not None:
-            return (outcome.performance or outcome.later_metrics) | best
-        if outcome.performance is not None:
-            return outcome.performance
-        return trial.last_metrics | outcome.later_metrics
 
     def lose(
         self,
@@ -392,12 +403,14 @@ class StepDecisions:
         message: str | None = None,
         performance: Metrics | None = None,
     ) -> events.TrialEnded:
+        if performance is None:
+            performance = performance_of(self.plan, trial, Outcome())
         return events.TrialEnded(
             number=trial.number,
             part=trial.part,
             time=now,
             status=status,
-            performance=self._performance(trial, Outcome()) if performance is None else performance,
+            performance=performance,
             message=message,
         )
 

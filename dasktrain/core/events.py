@@ -152,6 +152,13 @@ class GpusSettled(Event):
 
 
 @dataclass(frozen=True, kw_only=True)
+class PausingEnded(Event):
+    """The step's script does not resume faithfully, so no paused trial's checkpoint is used."""
+
+    message: str
+
+
+@dataclass(frozen=True, kw_only=True)
 class StepDisplaced(Event):
     """Other steps took all the step's slots, so its `time_budget` pauses until its next attempt."""
 
@@ -297,6 +304,8 @@ class TrialEnded(TrialEvent):
     """As in `Outcome`."""
     pruned_by: str | None = None
     """As in `Reported`, for a trial that is pruned while it is paused."""
+    scored_epoch: int | None = None
+    """The report that `performance` comes from, if the kept model was paired with one."""
 
 
 @dataclass(frozen=True, kw_only=True)

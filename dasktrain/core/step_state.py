@@ -28,6 +28,7 @@ class StepState:
     gpus: float | None = None
     objective: str | None = None
     trainer_rules: int = 1
+    pausing_has_ended: bool = False
     kept: list[int] = field(default_factory=list)
     """The numbers of the kept trials, best first. Empty until the step has finished."""
     trials: dict[int, TrialState] = field(default_factory=dict)
@@ -77,6 +78,8 @@ class StepState:
                 self._open(event)
             case events.GpusSettled():
                 self.gpus = event.gpus
+            case events.PausingEnded():
+                self.pausing_has_ended = True
             case events.StepEnded():
                 self.status, self.message = event.status, event.message
                 self.end_time, self.kept = event.time, event.kept
@@ -169,6 +172,7 @@ class StepState:
         for trial in self.trials.values():
             self._sort_by_status(trial)
         self.kept, self.last_time = [], None
+        self.pausing_has_ended &= event.revision == self.revision  # the script may be mended
         self.revision, self.status, self.message = event.revision, "running", None
         self.start_time, self.end_time = self.start_time or event.time, None
 

@@ -83,6 +83,8 @@ class Assigner:
             node_rank=slot.gang.slots.index(slot),
             pause_at=trial.until,
             has_paused=any(attempt.paused for attempt in trial.attempts),
+            score="best" if plan.step.score == "best" else "saved",
+            is_searched=plan.step.type == "search",
             is_repeated=plan.step.repeats > 1,
             layer=plan.step.layer if plan.evaluates else {},
             run_name=self._folder.root.name,

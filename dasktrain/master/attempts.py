@@ -231,12 +231,14 @@ class Attempts:
             step.wake()
 
     def _take_pause(self, outcome: wire.Outcome, lease: Lease, trial: TrialState) -> bool:
-        """Whether the attempt has paused, or has failed in a way that its pause may explain."""
+        """Whether the attempt has paused, or its trial restarts because of how it has resumed."""
         step, now = self._steps[lease.gang.step], self._ledger.now()
         if outcome.paused:
             self._dispatcher.note_progress(lease)
             self._dispatcher.pause(lease, trial, now)
             self._dispatching.give_turns(step.name)
+        elif outcome.restart:
+            self._restart(lease, trial, outcome.restart, ends_pausing=outcome.ends_pausing)
         elif (
             outcome.error
             and not outcome.missing_module
@@ -244,10 +246,18 @@ class Attempts:
         ):
             self._ledger.append_log(step.name, trial, f"{outcome.error}\n".encode(errors="replace"))
             why = f"it failed as it went on from its pause: {cause(outcome.error)}"
-            self._dispatcher.start_over(lease, trial, why, now)
+            self._restart(lease, trial, why, ends_pausing=isinstance(trial.work, CommandWork))
         else:
             return False
         return True
+
+    def _restart(self, lease: Lease, trial: TrialState, why: str, *, ends_pausing: bool) -> None:
+        step, now = self._steps[lease.gang.step], self._ledger.now()
+        self._ledger.append_log(step.name, trial, f"dasktrain: {why}\n".encode(errors="replace"))
+        if ends_pausing and step.decisions.plan.rungs.pause:
+            step.decisions.end_pausing(why, now)
+        self._dispatcher.start_over(lease, trial, why, now)
+        self._dispatching.give_turns(step.name)
 
     def _module_the_node_lacks(self, outcome: wire.Outcome) -> str | None:
         in_a_script = _NO_MODULE.search(cause(outcome.error))

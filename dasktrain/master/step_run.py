@@ -193,6 +193,8 @@ class StepRun:
                 )
             case events.TrialPaused() if _has_paused_unsaved(trial := state.subject_of(event)):
                 ledger.say_once(f"{name}: {_unsaved_warning(trial.work)}")
+            case events.PausingEnded():
+                ledger.say(f"{name}: goes on without pausing, as {event.message}")
             case events.GpusSettled(gpus=gpus):
                 auto = " (gpus: auto)" if self.decisions.plan.step.resources.gpus == "auto" else ""
                 share = "no GPU" if gpus == 0 else "1 GPU" if gpus == 1 else f"{gpus:g} GPUs"

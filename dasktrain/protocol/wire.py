@@ -31,6 +31,10 @@ other rules are not ranked with its own. Under 1, each loss was averaged by rows
 CardFault = Literal["locked", "busy", "broken"]
 """Another worker has the card; another program has it, or has filled it; or it does not work."""
 
+ScoreRule = Literal["saved", "best", "last"]
+"""Which report counts: the one that the model was saved at; the best, with the model as it stood
+then; or the last, with the model as the work has left it."""
+
 TrialKey = tuple[int, int]
 """A trial's number in its step, and that of its part, or 0."""
 
@@ -187,6 +191,11 @@ class Assignment:
     pause_at: int | None = None
     """The trial saves and stops at its first report of the first objective from this epoch on."""
     has_paused: bool = False
+    score: ScoreRule = "saved"
+    progress: str | None = None
+    """The reported counter that numbers the reports, in place of their epochs."""
+    is_searched: bool = False
+    """Whether a search ranks the trial, so that a resume has to train as an undisturbed run."""
     is_repeated: bool = False
     """Whether other trainings differ from this one only in their seeds."""
     candidates: tuple[Candidate, ...] = ()
@@ -264,6 +273,12 @@ class Outcome:
     missing_module: str | None = None
     seeds_itself: bool = False
     """A repeated function has replaced its seed, and made no use of the given one."""
+    scored_epoch: int | None = None
+    """The report that belongs to the model in `weights`. `performance` has its metrics."""
+    restart: str | None = None
+    """Why the trial has to run again from its beginning, without its checkpoint."""
+    ends_pausing: bool = False
+    """The cause of the `restart` would hold for the step's other trials too."""
 
 
 @dataclass(frozen=True)

@@ -61,6 +61,7 @@ OwnPath = Annotated[str, Field(min_length=1), AfterValidator(_within_the_folder)
 class Command(Settings):
     run: Words
     args: Literal["flags", "hydra", "none"] = "flags"
+    logger: Literal["output", "tensorboard", "wandb", "mlflow"] | None = None
     patterns: dict[str, Annotated[str, AfterValidator(_one_group)]] = {}
     metrics_file: OwnPath | None = None
     checkpoint: OwnPath | None = None
@@ -73,4 +74,8 @@ class Command(Settings):
             raise refuse("is added when there is a checkpoint; name that too", "resume")
         if self.patterns and self.metrics_file:
             raise refuse("are for the output, which metrics_file replaces; keep one", "patterns")
+        if self.logger and self.metrics_file:
+            raise refuse("and metrics_file are two sources of scores; keep one", "logger")
+        if self.patterns and self.logger not in (None, "output"):
+            raise refuse(f"are for the output, not for {self.logger}; keep one", "patterns")
         return self

@@ -15,7 +15,7 @@ from dasktrain import disk
 from dasktrain.core.events import EVENTS, Event
 from dasktrain.errors import InputError
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 """Each version only adds events and fields to those before it, so one reader serves them all."""
 Kind = Literal["run", "step"]
 

@@ -64,7 +64,9 @@ class AttemptRelay(Relay):
                 if self._teamwork:
                     end = await self._end_together(self._teamwork, end)
                     should_upload &= isinstance(end, wire.Outcome)
-                if self._was_cut_short and self._assignment.pause_at and should_upload:
+                if isinstance(end, wire.Outcome) and end.restart:
+                    should_upload = False
+                elif self._was_cut_short and self._assignment.pause_at and should_upload:
                     end, should_upload = wire.Outcome(paused=True), False
                 last = await self._upload() if should_upload else {}
             except (UnsavableFolder, OSError) as error:

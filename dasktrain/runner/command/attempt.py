@@ -18,7 +18,7 @@ from dasktrain import disk, stop_signal
 from dasktrain.errors import ProcessKilled, Pruned, Stopped, TrialError
 from dasktrain.protocol.trial_files import MODEL, OWN_FOLDER
 from dasktrain.protocol.wire import Outcome, Position, Report
-from dasktrain.runner.command import explaining
+from dasktrain.runner.command import explaining, params
 from dasktrain.runner.command.metrics_file import MetricsFile
 from dasktrain.runner.command.output import Output
 from dasktrain.runner.command.pause import Pause
@@ -108,6 +108,8 @@ class CommandAttempt:
                 commit=self._commit,
             )
         variables = variables_for(self._work, self._trial, folder, output.other_ranks.path)
+        assert self._trial.view is not None
+        variables |= params.hand_over(self._work, self._trial.view, self._home)
         self._trial.listen()
         process = Process(words, folder, variables, output.main.path)
         with contextlib.closing(process), ThreadPoolExecutor(1) as thread:
