@@ -17,6 +17,8 @@ def _guard():  # type: () -> None
     importlib.import_module("_dasktrain_project.guard").guard_as_the_parent_does()
     importlib.import_module("_dasktrain_project.loopback").install()
     importlib.import_module("_dasktrain_project.own_folder").set_up_a_trials_python()
+    if "DASKTRAIN_SCRIPT" in os.environ:
+        importlib.import_module("_dasktrain_project.script_hooks.installing").install()
 
 
 def _import_the_hidden_one():  # type: () -> None

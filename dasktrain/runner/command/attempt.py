@@ -3,212 +3,290 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import json
+import math
 import shlex
-import shutil
 import signal
 import sys
-import threading
 import time
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
 from dasktrain import disk, stop_signal
 from dasktrain.errors import ProcessKilled, Pruned, Stopped, TrialError
-from dasktrain.protocol.trial_files import MODEL, OWN_FOLDER
-from dasktrain.protocol.wire import Outcome, Position, Report
-from dasktrain.runner.command import explaining, params
+from dasktrain.project.script_hooks import channel
+from dasktrain.protocol.trial_files import EARLIER_MODELS
+from dasktrain.protocol.wire import Outcome
+from dasktrain.runner.command import explaining, params, resuming
+from dasktrain.runner.command.listener import Listener
 from dasktrain.runner.command.metrics_file import MetricsFile
+from dasktrain.runner.command.monitor import Monitor, Restart
 from dasktrain.runner.command.output import Output
-from dasktrain.runner.command.pause import Pause
 from dasktrain.runner.command.process import Process
-from dasktrain.runner.command.reports import Reports
-from dasktrain.runner.command.saves import Saves
-from dasktrain.runner.command.values import LineReader
+from dasktrain.runner.command.reports import SOURCES
+from dasktrain.runner.command.values import LineReader, Values, values_of_log
 from dasktrain.runner.command.variables import variables_for
 from dasktrain.runner.command.workspace import Workspace
-from dasktrain.runner.running_trial import RunningTrial
+from dasktrain.runner.running_trial import SMOKE_REPORTS, RunningTrial
 from dasktrain.spec.work import CommandWork
 
-_READING_STATE = f"{OWN_FOLDER}/reading.json"
 _POLL_SECONDS = 0.05
+_PAUSE_FOR_EACH_SECOND = 20
+"""So that looking at a large folder takes a small share of a core."""
+_QUIET_SECONDS = {True: 0.05, None: 0.25, False: math.inf}
+"""By whether the process that announced a save is alive. A kill closes a file too, and where no
+process has announced the save, that takes a moment to show."""
+_RELAY_SECONDS = 0.1
+"""How long a line may take through a `tee`."""
 _STRAGGLER_SECONDS = 1.0
 """How long what a command leaves running, such as a `tee`, may go on after the command's end."""
 
 
-class CommandAttempt:
+class _StoppedForSmoke(Exception):
+    pass
+
+
+def run_command(work: CommandWork, trial: RunningTrial) -> Outcome:
+    assert trial.view is not None
+    try:
+        try:
+            return _Attempt(work, trial).run()
+        except _StoppedForSmoke:
+            print("dasktrain: --smoke has stopped the script, to try its resume", file=sys.stderr)
+            trial.view.reset()
+            return _Attempt(work, trial).run()
+    except Restart as restart:
+        if trial.smoke:
+            raise TrialError(f"{restart}; correct command.checkpoint or command.resume") from None
+        ends_pausing = restart.is_the_scripts or trial.job.assignment.has_paused
+        return Outcome(restart=str(restart), ends_pausing=ends_pausing)
+
+
+class _Attempt:
     def __init__(self, work: CommandWork, trial: RunningTrial) -> None:
         self._work, self._trial = work, trial
         self._is_heard = trial.team.node_rank == 0
-        self._is_cut_short = self._is_paused = False
-        self._reading = threading.RLock()
-        self._home = trial.workspace
         assert trial.view is not None
         self._workspace = Workspace(trial.view, work.paths.values(), trial.folder)
-        saved = trial.folder / _READING_STATE
-        state = json.loads(saved.read_text()) if saved.exists() else {}
-        self._saved_outcome: dict[str, Any] | None = state.pop("outcome", None)
-        self._pause = Pause(state.pop("unsent", ()), state.get("epoch", 0), work.can_checkpoint)
-        self._reports = Reports(trial.objectives, self._report, **state)
         self._file = MetricsFile(trial.objectives) if "metrics_file" in work.paths else None
         self._reader = LineReader(trial.objectives, work.keys.get("patterns", {}))
-        reader = self._reader if self._is_heard and not self._file else None
-        self._output = Output(self._home, reader, self._reports)
-        self._read_file(is_new=False)
+        has_patterns = next(iter(trial.objectives), None) in work.keys.get("patterns", {})
+        self._logger = "output" if has_patterns else work.keys.get("logger")
+        is_read = self._is_heard and not self._file and self._logger in (None, "output")
+        self._output = Output(trial.workspace, self._reader if is_read else None)
+        self._listener = Listener(trial.workspace)
+        self._process: Process | None = None
+        self._is_over = False
+        self._read()  # an earlier attempt has reported the rows that came with the checkpoint
+        self._monitor = Monitor(work, trial, self._workspace, self._read, self._open_files)
+        self._resumed_at = len(self._monitor.scores)
+        self._is_checked = trial.smoke and trial.id == 0 and trial.nodes == 1
+        self._next_poll, self._lost_lines = 0.0, 0
+        self._said_source: str | None = None
 
     def run(self) -> Outcome:
-        try:
-            for report in self._pause.take_unsent():
-                if self._lets_through(report):  # the script may yet begin at an earlier epoch
-                    self._trial.report_epoch(report.metrics, report.epoch, last=report.last)
-            if self._saved_outcome is not None and not self._pause.held:
-                return Outcome(**self._saved_outcome)
-            if self._is_due_to_pause:
-                raise Pruned
-            words = self._words()
+        trial, monitor = self._trial, self._monitor
+        with contextlib.ExitStack() as stack:
+            for each in (self._output, self._listener, monitor):
+                stack.callback(each.close)
             try:
-                status = self._run(words)
+                if self._is_heard:
+                    monitor.begin()
+                if monitor.stored.outcome is not None:
+                    return Outcome(**monitor.stored.outcome)
+                status = self._run(self._words())
+            except Pruned:
+                if trial.is_at_its_rung:
+                    raise
+                monitor.close()
+                return self._cut_short()
             finally:
                 self._remark()
-            if self._pause.held and not (self._is_paused or status):
-                self._save_its_end(self._outcome(status))
-            if self._is_paused or self._pause.held:
-                raise Pruned
-            if not self._is_cut_short and (number := self._signal_behind(status)):
+            monitor.close()
+            if number := self._signal_behind(status):
                 raise ProcessKilled(number)
-            return self._outcome(status) if self._is_heard or status else Outcome()
-        finally:
-            self._output.close()
+            if status and monitor.holds_reports:  # it may never be asked to go that far
+                raise Pruned
+            outcome = self._outcome(status) if self._is_heard or status else Outcome()
+            if monitor.holds_reports:
+                monitor.keep_its_end(dataclasses.asdict(outcome))
+                raise Pruned
+            return outcome
 
     def _words(self) -> list[str]:
         work, folder, parent = self._work, self._workspace.folder, self._trial.parent
         model = parent and parent.weights_path
         if work.gets_parent_files and not model:
             raise TrialError("{parent_model} has no value, since the parent has kept no model")
-        saved = self._newest("checkpoint")
-        checkpoint = str(saved) if saved else None
+        pattern = self._monitor.stored.checkpoint or work.paths.get("checkpoint")
+        saved = self._workspace.newest(pattern) if pattern else None
         words = work.command_line(
-            folder=str(folder), parent_model=str(model), checkpoint=checkpoint
+            folder=str(folder), parent_model=str(model), checkpoint=str(saved) if saved else None
         )
         print(f"$ {shlex.join(words)}", file=sys.stderr)
         return words
 
-    def _newest(self, key: str) -> Path | None:
-        return self._workspace.newest(self._work.paths[key]) if key in self._work.paths else None
+    def _variables(self) -> dict[str, str]:
+        work, trial, workspace = self._work, self._trial, self._workspace
+        assert trial.view is not None
+        variables = variables_for(work, trial, workspace.folder, self._output.other_ranks.path)
+        variables |= params.hand_over(work, trial.view, trial.workspace)
+        saves = [work.paths[key] for key in ("checkpoint", "model") if key in work.paths]
+        settings = {
+            "folder": str(trial.workspace),
+            "pipe": str(self._output.main.path),
+            "saves": workspace.regex_for(saves),
+            "metrics_file": self._file and workspace.regex_for([work.paths["metrics_file"]]),
+            "logger": self._logger,
+            "objective": next(iter(trial.objectives), None),
+            "hint": self._reader.hint,
+        }
+        return variables | ({channel.VARIABLE: json.dumps(settings)} if self._is_heard else {})
+
+    # While the script runs
 
     def _run(self, words: list[str]) -> int:
         """Returns the command's exit status, once nothing of it is left."""
-        folder, output, saves = self._workspace.folder, self._output, None
-        if self._is_heard and "checkpoint" in self._work.paths:
-            saves = Saves(
-                self._workspace,
-                self._work.paths,
-                report_times=self._report_times,
-                commit=self._commit,
-            )
-        variables = variables_for(self._work, self._trial, folder, output.other_ranks.path)
-        assert self._trial.view is not None
-        variables |= params.hand_over(self._work, self._trial.view, self._home)
+        variables, monitor = self._variables(), self._monitor
         self._trial.listen()
-        process = Process(words, folder, variables, output.main.path)
-        with contextlib.closing(process), ThreadPoolExecutor(1) as thread:
-            watching = thread.submit(saves.watch, process) if saves else None
+        process = Process(words, self._workspace.folder, variables, self._output.main.path)
+        self._process = process
+        with contextlib.closing(process):
             try:
-                while process.status is None and not self._is_cut_short:
-                    if stop_signal.has_come():
-                        break
-                    self._wait_and_read(process)
-                    if process.status is None and self._is_due_to_pause:
-                        self._is_paused = self._is_cut_short = True
-                    if watching and watching.done():
-                        watching.result()
-            finally:
-                if saves:
-                    saves.is_over.set()
-            if stop_signal.has_come() and not self._is_cut_short:
-                if watching:
-                    watching.result()
-                self._let_it_save(process, saves)
+                while process.status is None and not stop_signal.has_come():
+                    self._follow(process)
+            except (Pruned, Restart, _StoppedForSmoke):
+                process.signal_all(signal.SIGTERM)
+                self._wait_for_its_end(process, self._trial.job.assignment.grace, is_heeded=False)
+                raise
+            if stop_signal.has_come():
+                self._let_it_save(process)
                 raise Stopped
-            self._wind_down(process)
-        if watching:
-            watching.result()
-        self._read(is_over=True)
+            self._wait_for_its_end(process, _STRAGGLER_SECONDS)
+        self._take_the_rest()
         assert process.status is not None
+        if not process.status and self._is_heard:
+            monitor.is_about_to_score()
+            monitor.check_resumes()
         return process.status
 
-    def _wind_down(self, process: Process) -> None:
-        seconds = _STRAGGLER_SECONDS
-        if self._is_cut_short:
-            seconds = self._trial.job.assignment.grace
-            process.signal_all(signal.SIGTERM)
-        self._wait_for_its_end(process, seconds)
+    def _follow(self, process: Process, *, is_heeded: bool = True) -> None:
+        pipes = [self._output.main.descriptor, self._output.other_ranks.descriptor]
+        process.wait_for([*pipes, *self._listener.descriptors], _POLL_SECONDS)
+        is_heeded &= self._is_heard
+        for message in self._listener.messages():
+            if is_heeded:
+                self._take(message, process)
+                self._judge_smoke()
+        if not is_heeded:
+            self._output.read()
+            return
+        self._monitor.read()
+        if (start := time.monotonic()) >= self._next_poll and process.status is None:
+            self._monitor.poll(quiet_seconds=_QUIET_SECONDS[self._listener.is_writer_alive])
+            took = min(time.monotonic() - start, _POLL_SECONDS)  # a copy takes longer, and is rare
+            self._next_poll = start + max(_POLL_SECONDS / 2, _PAUSE_FOR_EACH_SECOND * took)
+        self._judge_smoke()
+        self._say_source()
 
-    def _let_it_save(self, process: Process, saves: Saves | None) -> None:
+    def _take(self, message: dict[str, Any], process: Process) -> None:
+        monitor = self._monitor
+        match message["kind"]:
+            case "scores":
+                monitor.is_about_to_score()
+            case "scored":
+                rows = self._read() or self._relayed(process, message["is_direct"])
+                monitor.has_scored(dataclasses.replace(row, loop=message["loop"]) for row in rows)
+            case "logs" if message["wait"]:
+                monitor.is_about_to_score()
+                monitor.has_scored([values_of_log(message)])
+            case "logs":
+                monitor.take([values_of_log(message)])
+            case "writes":
+                monitor.is_about_to_write(Path(message["path"]), message["loop"])
+            case "trains":
+                monitor.is_about_to_train(self._listener.release)
+            case "loads":
+                monitor.is_about_to_load()
+            case "optimizer":
+                monitor.reports.has_optimizer = True
+            case "fresh_optimizer":
+                monitor.note_fault(resuming.FRESH_OPTIMIZER)
+
+    def _relayed(self, process: Process, is_direct: bool) -> list[Values]:
+        """The line that a script has printed into a pipe, unless such lines never arrive."""
+        if is_direct or self._lost_lines > 2:
+            return []
+        process.wait_for([self._output.main.descriptor], _RELAY_SECONDS)
+        rows = self._read()
+        self._lost_lines = 0 if rows else self._lost_lines + 1
+        return rows
+
+    def _read(self) -> list[Values]:
+        rows = self._output.read(is_over=self._is_over)
+        if self._file and self._is_heard:
+            path = self._workspace.newest(self._work.paths["metrics_file"])
+            rows += self._file.new_rows(path, is_over=self._is_over) if path else ()
+        return rows
+
+    def _open_files(self, paths: Collection[Path]) -> list[str]:
+        processes = self._process.descendants() if self._process else ()
+        return [name for each in processes for name in self._workspace.open_files(each.pid, paths)]
+
+    def _say_source(self) -> None:
+        if (source := self._monitor.reports.habits.source) != self._said_source:
+            self._said_source = source
+            print(f"dasktrain: scores come from {SOURCES[source or '']}", file=sys.stderr)
+
+    def _judge_smoke(self) -> None:
+        """The first trial also shows that the script resumes, and that it saves its model."""
+        monitor, scores = self._monitor, self._monitor.scores
+        if not (self._trial.smoke and scores) or scores[-1].last:
+            return
+        if self._is_checked and monitor.checkpoints and not monitor.is_resumed:
+            if monitor.saved_reports > 0 and monitor.is_between_saves:
+                raise _StoppedForSmoke
+            return
+        if self._is_checked and monitor.models and not monitor.models.saves.all:
+            return
+        is_enough = len(scores) >= max(SMOKE_REPORTS, self._resumed_at + 1)
+        has_all = self._trial.objectives.keys() <= scores[-1].metrics.keys()
+        if self._trial.job.assignment.cut_short and is_enough and has_all:
+            raise Pruned
+
+    # Its end
+
+    def _let_it_save(self, process: Process) -> None:
         """Send the script SIGTERM, and take what it saves before it ends as the checkpoint."""
-        at_rest = saves.state_at_rest(process) if saves else None
-        process.ask_to_end()
-        self._wait_for_its_end(process, self._trial.job.assignment.grace)
-        if saves and not process.descendants():
-            self._read(is_over=True)
-            saves.take_the_last(process, at_rest)
+        with contextlib.suppress(Pruned, Restart, _StoppedForSmoke):
+            self._monitor.note_stop()
+            process.ask_to_end()
+            self._wait_for_its_end(process, self._trial.job.assignment.grace)
+            if self._is_heard and not process.descendants():
+                self._take_the_rest()
+                self._monitor.take_the_last_checkpoint(has_succeeded=process.status == 0)
 
-    def _wait_for_its_end(self, process: Process, seconds: float) -> None:
+    def _wait_for_its_end(
+        self, process: Process, seconds: float, *, is_heeded: bool = True
+    ) -> None:
         deadline = time.monotonic() + seconds
         while process.descendants() and time.monotonic() < deadline:
-            self._wait_and_read(process)
+            self._follow(process, is_heeded=is_heeded)
+        if not is_heeded:
+            self._output.read(is_over=True)
 
-    def _wait_and_read(self, process: Process) -> None:
-        pipes = (self._output.main, self._output.other_ranks)
-        process.wait_for((pipe.descriptor for pipe in pipes), _POLL_SECONDS)
-        self._read()
-
-    def _read(self, *, is_over: bool = False) -> None:
-        with self._reading:
-            self._output.read(is_over=is_over)
-            self._read_file(is_over=is_over)
-
-    def _read_file(self, *, is_over: bool = False, is_new: bool = True) -> None:
-        """The rows that came with the checkpoint are not new: an earlier attempt reported them."""
-        if self._file and self._is_heard and (path := self._newest("metrics_file")):
-            for values in self._file.new_rows(path, is_over=is_over):
-                if is_new:
-                    self._reports.take(values)
-
-    def _report_times(self) -> list[tuple[float, int]]:
-        self._read()
-        return self._reports.times
-
-    @property
-    def _is_due_to_pause(self) -> bool:
-        return self._trial.is_at_its_rung and self._pause.is_due()
-
-    def _lets_through(self, report: Report) -> bool:
-        if self._trial.is_at_its_rung and report.epoch != self._pause.epoch:
-            self._pause.hold(report)
-            return False
-        self._pause.epoch = report.epoch
-        return True
-
-    def _report(self, report: Report) -> None:
-        if not self._is_cut_short and self._lets_through(report):
-            try:
-                self._trial.report(report.metrics, epoch=report.epoch, last=report.last)
-            except Pruned:
-                self._is_cut_short = True
-
-    def _save_its_end(self, outcome: Outcome) -> None:
-        """The script has ended before it could be paused, so it need never run again."""
-        saved = {"later_metrics": outcome.later_metrics, "where_it_looked": outcome.where_it_looked}
-        self._commit(self._pause.held[-1].epoch, outcome=saved)
-
-    def _commit(self, epoch: int, **more: object) -> None:
-        with self._reading:
-            state = json.dumps(self._reports.state_at(epoch) | self._pause.state_at(epoch) | more)
-        disk.write(self._trial.folder / _READING_STATE, state)
-        self._trial.commit_and_wait(Position(epoch))
-        self._pause.saved_epoch = epoch
+    def _take_the_rest(self) -> None:
+        assert self._process is not None
+        for message in self._listener.messages():
+            if message["kind"] == "logs":
+                self._monitor.take([values_of_log(message)])
+        self._is_over = True
+        self._monitor.read()
+        self._monitor.reports.finish()
+        self._monitor.take(())
+        self._say_source()
 
     def _signal_behind(self, status: int) -> int | None:
         """The signal that killed the command, or the process for which it is only a launcher."""
@@ -219,51 +297,65 @@ class CommandAttempt:
         return -status if status < 0 else None
 
     def _remark(self) -> None:
-        remarks = [
-            f"lines that gave {name} with several values were not read; give command.patterns"
-            for name in sorted(self._reader.ambiguous - self._work.keys.get("patterns", {}).keys())
-        ]
-        for remark in remarks:
+        for name in sorted(self._reader.ambiguous - self._work.keys.get("patterns", {}).keys()):
+            remark = f"lines that gave {name} with several values were not read"
+            print(f"dasktrain: {remark}; give command.patterns", file=sys.stderr)
+        saves, monitor = self._monitor.checkpoints, self._monitor
+        if saves and saves.held_open and len(monitor.scores) > monitor.saved_reports + 2:
+            remark = f"no checkpoint was taken while the script had {saves.held_open[0]} open"
             print(f"dasktrain: {remark}", file=sys.stderr)
 
-    def _outcome(self, status: int) -> Outcome:
-        trial, reports = self._trial, self._reports
-        has_failed = bool(status) and not self._is_cut_short
-        model = None if has_failed or self._is_cut_short else self._newest("model")
-        if model:
-            self._keep_model(model)
+    def _keep_files(self) -> None:
         if self._is_heard:
             self._workspace.files.keep(move=True)
-        for name, _ in list(disk.walk(trial.folder)) if self._is_cut_short else ():
+        disk.remove(self._trial.folder / EARLIER_MODELS)
+
+    def _cut_short(self) -> Outcome:
+        self._keep_files()
+        for name, _ in list(disk.walk(self._trial.folder)):
             if self._work.is_checkpoint_file(name):  # it will never be kept, and may be large
-                (trial.folder / name).unlink()
-        if has_failed:
-            raise TrialError(explaining.failure(status, self._output))
-        if "model" in self._work.paths and not model and not self._is_cut_short:
-            raise TrialError(explaining.missing_model(self._work, trial.folder))
-        trial.was_cut_short = self._is_cut_short
-        source = self._file or self._reader
+                (self._trial.folder / name).unlink()
+        self._trial.was_cut_short = True
+        return Outcome(where_it_looked=self._where_it_looked(), what_it_read=self._readings())
+
+    def _outcome(self, status: int) -> Outcome:
+        work, trial, monitor = self._work, self._trial, self._monitor
+        try:
+            scored = None if status else monitor.keep_the_model()
+        finally:
+            self._keep_files()
+        if status:
+            has_resumed = trial.smoke and monitor.is_resumed
+            raise TrialError(explaining.failure(status, self._output, has_resumed=has_resumed))
+        if monitor.models and not trial.saved_model():
+            raise TrialError(explaining.missing_model(work, trial.folder))
+        if self._is_checked and monitor.checkpoints and not monitor.checkpoints.all:
+            raise TrialError(explaining.missing_checkpoint(work, trial.folder))
+        looked, later = self._where_it_looked(), monitor.reports.later
+        if looked and not (monitor.scores or monitor.has_saved_its_last_values()):
+            raise TrialError(looked)  # so that no update ranks this model by another's score
         return Outcome(
-            later_metrics={} if self._is_cut_short else reports.later,
-            where_it_looked=explaining.search(
-                self._work, trial.objectives, reports, source, self._output
-            ),
-            what_it_read=explaining.readings(reports) if trial.smoke else None,
+            performance=scored.metrics | later | scored.metrics if scored else None,
+            scored_epoch=scored.epoch if scored else None,
+            later_metrics=later,
+            where_it_looked=looked,
+            what_it_read=self._readings(),
         )
 
-    def _keep_model(self, model: Path) -> None:
-        """Its checkpoints are no part of it, even where the script keeps both in one folder."""
-        pattern = self._work.paths.get("checkpoint")
-        checkpoints = self._workspace.matches(pattern) if pattern else []
-        target = self._trial.folder / f"{MODEL}{'' if model.is_dir() else model.suffix}"
-        target.parent.mkdir(exist_ok=True)
+    def _where_it_looked(self) -> str | None:
+        source, reports = self._file or self._reader, self._monitor.reports
+        return explaining.search(self._work, self._trial.objectives, reports, source, self._output)
 
-        def within(folder: str, names: list[str]) -> list[str]:
-            return [name for name in names if Path(folder, name) in checkpoints]
-
-        if model.is_dir():
-            shutil.copytree(model, target, ignore=within, ignore_dangling_symlinks=True)
-        if not model.is_dir():
-            disk.copy_file(model, target)
-        elif not any(disk.walk(target)):  # its checkpoints are all that it holds
-            shutil.copytree(model, target, dirs_exist_ok=True, ignore_dangling_symlinks=True)
+    def _readings(self) -> str | None:
+        if not self._trial.smoke:
+            return None
+        monitor = self._monitor
+        watched = {
+            "checkpoint": monitor.checkpoints,
+            "model": monitor.models and monitor.models.saves,
+        }
+        matches = {
+            key: saves.all[-1].match for key, saves in watched.items() if saves and saves.all
+        }
+        resumed = monitor.scores[: self._resumed_at]
+        return explaining.readings(monitor.reports, matches, resumed[-1].epoch if resumed else None)

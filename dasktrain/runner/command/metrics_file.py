@@ -1,9 +1,10 @@
-"""Following the JSON Lines or CSV file to which a script adds its metrics."""
+"""Following the JSON Lines, CSV or TSV file to which a script adds its metrics."""
 
 from __future__ import annotations
 
 import csv
 import json
+import re
 from collections import deque
 from collections.abc import Collection, Iterator
 from pathlib import Path
@@ -12,6 +13,7 @@ from dasktrain.runner.command.values import Values, values_of_row
 
 _COMPARED_BYTES = 256
 _SHOWN_LINES = 8
+_DECIMAL_COMMA = re.compile(r"^(?![1-9]\d{0,2}(?:,\d{3})+$)(-?\d+),(?=\d+(?:[eE][-+]?\d+)?$)")
 
 
 class MetricsFile:
@@ -29,6 +31,7 @@ class MetricsFile:
         self._head = self._tail = b""
         """The first and the last bytes that were read, by which an appended file is recognised."""
         self._columns: list[str] | None = None
+        self._delimiter = ","
 
     def new_rows(self, path: Path, *, is_over: bool) -> Iterator[Values]:
         for line in self._new_lines(path, is_over):
@@ -63,11 +66,16 @@ class MetricsFile:
         """`None` for a header, or for a line that a kill has cut short."""
         if line.lstrip().startswith("{"):
             try:
-                return values_of_row(json.loads(line), self._objectives)
+                return values_of_row(json.loads(line), self._objectives, "file")
             except (ValueError, RecursionError):
                 return None
-        cells = [cell.strip() for cell in next(csv.reader([line[: csv.field_size_limit()]]))]
+        if self._columns is None:
+            self._delimiter = max(",\t;", key=line.count)
+        row = next(csv.reader([line[: csv.field_size_limit()]], delimiter=self._delimiter))
+        cells = [_DECIMAL_COMMA.sub(r"\1.", cell.strip()) for cell in row]
         self._columns = self._columns or cells
         if cells == self._columns:
             return None
-        return values_of_row(dict(zip(self._columns, cells, strict=False)), self._objectives)
+        return values_of_row(
+            dict(zip(self._columns, cells, strict=False)), self._objectives, "file"
+        )

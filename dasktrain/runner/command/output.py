@@ -10,8 +10,7 @@ import sys
 from collections import deque
 from pathlib import Path
 
-from dasktrain.runner.command.reports import Reports
-from dasktrain.runner.command.values import LineReader, is_progress_bar, plain
+from dasktrain.runner.command.values import LineReader, Values, plain
 
 _MAX_LINE = 100_000
 _SHOWN_LINES, _SHOWN_WIDTH = 30, 300
@@ -43,31 +42,38 @@ class _Pipe:
         text = self._rest + self._decoder.decode(data)
         # A last carriage return waits for what follows, since that may be its newline.
         *parts, rest = re.split(r"(\r*+\n|\r++(?!\Z))", f"{text}\n" if is_over and text else text)
-        self._rest = rest[-_MAX_LINE:]
+        self._rest = _shortened(rest)
         return [
-            line[-_MAX_LINE:] + end[-1] for line, end in zip(parts[::2], parts[1::2], strict=True)
+            _shortened(line) + end[-1] for line, end in zip(parts[::2], parts[1::2], strict=True)
         ]
 
 
+def _shortened(line: str) -> str:
+    """Both ends of a very long line, without the words at which it is cut."""
+    if len(line) <= _MAX_LINE:
+        return line
+    start, end = line[: _MAX_LINE // 4], line[-_MAX_LINE // 4 :]
+    return f"{start.rpartition(' ')[0]} ... {end.partition(' ')[2] or end}"
+
+
 class Output:
-    def __init__(self, folder: Path, reader: LineReader | None, reports: Reports) -> None:
+    def __init__(self, folder: Path, reader: LineReader | None) -> None:
         self.main, self.other_ranks = _Pipe(folder / "output"), _Pipe(folder / "other-ranks")
-        self._reader, self._reports = reader, reports
+        self._reader = reader
         self._last_lines: deque[str] = deque(maxlen=_SHOWN_LINES)
         self.rank_status: int | None = None
         """The exit status of the rank that made torchrun give up."""
 
-    def read(self, *, is_over: bool = False) -> None:
+    def read(self, *, is_over: bool = False) -> list[Values]:
+        """The values of each new line."""
+        found = []
         for pipe in (self.other_ranks, self.main):
             for raw in pipe.lines(is_over=is_over):
                 line, is_redrawn = plain(raw[:-1]), raw.endswith("\r")
                 self._keep(line, is_redrawn)
                 if self._reader and pipe is self.main and line:
-                    values = self._reader.read(line)
-                    in_its_epoch = values.epoch is not None and is_progress_bar(line)
-                    self._reports.take(values, may_change=is_redrawn or in_its_epoch)
-        if is_over:
-            self._reports.finish()
+                    found.append(self._reader.read(line, is_redrawn=is_redrawn))
+        return found
 
     def _keep(self, line: str, is_redrawn: bool) -> None:
         if failure := _TORCHRUN_FAILURE.search(line):

@@ -1,258 +1,166 @@
-"""Taking a checkpoint of what a script saves, without ever taking a half-written save.
-
-A script does not say when a save is complete. So its files are copied whenever no process has them
-open, and the copy becomes the checkpoint once there is evidence that it was whole:
-
-- it has the same files as the save before, at about their sizes, and the script has outlived it;
-- or the script has since made a report, or has left the files alone for long;
-- or the script has begun its next save;
-- or the script has made it in answer to SIGTERM, and has then ended by itself.
-"""
+"""The saves that a script makes at one path or glob, found by looking at its files."""
 
 from __future__ import annotations
 
 import contextlib
 import re
-import sys
-import threading
+import shutil
 import time
 import zipfile
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, field
 from pathlib import Path
 
-import psutil
-
+from dasktrain import disk
 from dasktrain.isolation.view import Stamp
-from dasktrain.runner.command.process import Process
+from dasktrain.protocol.trial_files import is_part_of
 from dasktrain.runner.command.workspace import Workspace, files_at
+from dasktrain.runner.pairing import Saved
 from dasktrain.spec.globs import match_of
 
-QUIET_SECONDS = 30
-_POLL_SECONDS = 0.05
-_PAUSE_FOR_EACH_SECOND = 20
-_STEADY_SECONDS = 0.1
-_SURVIVAL_SECONDS = 0.25
-"""A kill closes a file too. It takes a moment to show, above all through a launcher."""
-_SAME_TIME_SECONDS = 0.2
-"""A report is read some time after it is printed."""
-_LEAST_SHARE_OF_SIZE = 0.75
-_REPORTS_BEFORE_A_REMARK = 5
 _LOG = re.compile(r"\.(out|csv|tsv|jsonl|wandb)$|tfevents|(^|[_.-])(logs?|stdout|stderr)([_.-]|$)")
-_KEYS = ("checkpoint", "model")
+_LEAST_SHARE_OF_SIZE = 0.75
+_TICK_SECONDS = 0.011
+"""File times move in steps of up to 10 ms, so an earlier rewrite might look like no change."""
 
-Files = Mapping[Path, Stamp]
-Sizes = dict[str, list[int]]
-"""For each kind of file, the sizes of those that one save writes."""
+OpenFiles = Callable[[Collection[Path]], list[str]]
+"""Those of some files that the script has open for writing."""
 
 
 @dataclass
-class _Sighting:
-    """One state of the saved files."""
-
-    checkpoint: Files
-    model: Files
-    """Without the checkpoints, if those are in its folder."""
-    reports: int = 0
-    """How many reports had come when the state was first seen with its files closed."""
-    last_reports: int = 0
-    """How many had come when it was last seen."""
-    earlier_reports: int = 0
-    """How many had come before the writing that led to it began."""
-    since: float = 0.0
-    until: float = 0.0
-    is_copied: bool = False
-    saved_at: float = 0.0
-    epoch: int | None = None
-    """The epoch at which it has been committed."""
-
-    @property
-    def is_steady(self) -> bool:
-        return self.until - self.since >= _STEADY_SECONDS
+class Save(Saved):
+    number: int = 0
+    match: str = ""
+    """The file or folder, from the trial's folder."""
+    sizes: dict[str, int] = field(default_factory=dict)
+    """The bytes of each kind of file that it wrote."""
+    follows_a_load: bool = False
+    """The script had loaded weights since its last report."""
 
 
 class Saves:
-    """Its `watch` runs in a thread, so that a large copy does not keep the script from printing."""
-
     def __init__(
-        self,
-        workspace: Workspace,
-        paths: Mapping[str, str],
-        *,
-        report_times: Callable[[], list[tuple[float, int]]],
-        commit: Callable[[int], None],
+        self, workspace: Workspace, pattern: str, earlier: list[Save], *, without: str | None = None
     ) -> None:
-        """`report_times` has to read all that the script has printed so far."""
-        self._workspace, self._paths = workspace, paths
-        self._report_times, self._commit_at = report_times, commit
-        self._whole = self._seen = self._look()
-        self._usual = {key: self._written(key, self._whole, _Sighting({}, {})) for key in _KEYS}
-        """What the last whole save wrote."""
-        self._writers: set[psutil.Process] = set()
-        self._open_files: set[str] = set()
-        self._has_remarked = False
-        self.is_over = threading.Event()
+        """What the glob `without` matches within a folder is no part of that."""
+        self._workspace, self.pattern, self._without = workspace, pattern, without
+        self.all = earlier
+        self._stamps = self._look()
+        self._written: dict[str, int] = {}
+        """The files of the last save, with their sizes."""
+        self.is_sealed = True
+        """Whether the next change to those files begins another save."""
+        self.held_open: list[str] = []
+        self._was_open = False
+        self.changed_at = 0.0
 
-    def watch(self, process: Process) -> None:
-        pause = _POLL_SECONDS
-        while not self.is_over.wait(pause):
-            started = time.monotonic()
-            now = self._look()
-            pause = max(_POLL_SECONDS, _PAUSE_FOR_EACH_SECOND * (time.monotonic() - started))
-            self._consider(now, process)
-            self._remark_if_held_up()
+    @property
+    def weighty(self) -> list[Save]:
+        """Without those that wrote only lesser files into a folder, such as settings or samples."""
+        sizes = ((size, kind) for save in self.all for kind, size in save.sizes.items())
+        main = max(sizes, default=(0, ""))[1]
+        return [save for save in self.all if main in save.sizes or not self._is_folder(save)]
 
-    def state_at_rest(self, process: Process) -> _Sighting | None:
-        """The saved files as they are now, unless the script may be in the middle of a save."""
-        now, seen = self._look(), self._seen
-        is_settled = _same(now, seen) and (seen is self._whole or seen.is_steady)
-        return now if is_settled and not self._held(now, process) else None
+    def _is_folder(self, save: Save) -> bool:
+        return _kind_of(save.match) not in save.sizes
 
-    def take_the_last(self, process: Process, at_rest: _Sighting | None) -> None:
-        """After a script has ended on SIGTERM. `at_rest` is from just before the signal."""
-        now = self._look()
-        if _same(now, self._whole):
-            return
-        now.last_reports = len(self._report_times())
-        is_its_answer = at_rest is not None and not _same(now, at_rest)
-        looks_whole = all(self._looks_whole(key, now) for key in _KEYS)
-        if (is_its_answer or (looks_whole and process.status == 0)) and self._copy(now, process):
-            self._commit(now)
-
-    def _remark_if_held_up(self) -> None:
-        waited = self._seen.last_reports - self._whole.last_reports
-        is_saved = self._seen.checkpoint != self._whole.checkpoint
-        if is_saved and waited >= _REPORTS_BEFORE_A_REMARK and not self._has_remarked:
-            self._has_remarked = True
-            cause = "no save could be told to be whole"
-            if self._open_files:
-                cause = f"the script has {min(self._open_files)} open"
-            print(f"dasktrain: no checkpoint in {waited} reports, as {cause}", file=sys.stderr)
-
-    def _look(self) -> _Sighting:
-        checkpoint, model = map(self._files, _KEYS)
-        return _Sighting(
-            checkpoint, {p: stamp for p, stamp in model.items() if p not in checkpoint}
-        )
-
-    def _files(self, key: str) -> Files:
+    def _look(self) -> dict[str, Stamp]:
         """Logs within a folder are left out, since they are always open."""
-        matches = self._workspace.matches(self._paths[key]) if key in self._paths else []
-        return {
-            path: stamp
-            for match in matches
-            for path, stamp in files_at(match).items()
-            if path == match or not _LOG.search(path.name)
-        }
+        folder, found = self._workspace.folder, {}
+        for match in self._workspace.matches(self.pattern):
+            for path, stamp in files_at(match).items():
+                name = str(path.relative_to(folder))
+                if path == match or not (_LOG.search(path.name) or self._is_apart(name, match)):
+                    found[name] = stamp
+        return found
 
-    def _consider(self, now: _Sighting, process: Process) -> None:
-        reports, clock, seen = len(self._report_times()), time.monotonic(), self._seen
-        if not _same(now, seen):
-            now.reports, now.since = reports, clock
-            was_at_rest = seen is self._whole or seen.is_steady
-            now.earlier_reports = seen.last_reports if was_at_rest else seen.earlier_reports
-            if seen.is_copied and seen.epoch is None and self._is_followed_by_a_save(seen, now):
-                self._commit(seen)
-            seen = self._seen = now
-        seen.last_reports = reports
-        if seen is self._whole:
-            if seen.epoch not in (None, self._epoch_of(seen)):  # its report came after it
-                self._commit(seen)
-            return
-        if not seen.is_copied and not self._copy(seen, process):
-            seen.reports, seen.since = reports, clock
-            return
-        seen.until = clock
-        has_moved_on = reports > seen.reports or clock - seen.since > QUIET_SECONDS
-        has_only_removed = seen.checkpoint.items() < self._whole.checkpoint.items()
-        is_certain = has_moved_on and not has_only_removed and _same(self._look(), seen)
-        if is_certain or (
-            all(self._looks_whole(key, seen) for key in _KEYS) and self._is_outlived(process)
-        ):
-            self._commit(seen)
+    def _is_apart(self, name: str, match: Path) -> bool:
+        inner = self._without and match_of(name, self._without)
+        return bool(inner) and match in (self._workspace.folder / str(inner)).parents
 
-    def _held(self, seen: _Sighting, process: Process) -> list[tuple[psutil.Process, str]]:
-        """The saved files that are open for writing, each with the process that has it."""
-        saved = seen.checkpoint.keys() | seen.model.keys()
-        return [
-            (each, name)
-            for each in process.descendants()
-            for name in self._workspace.open_files(each.pid, saved)
-        ]
+    def changes(self) -> dict[str, Stamp]:
+        """The files that have been written since the last call."""
+        before, self._stamps = self._stamps, self._look()
+        return {name: stamp for name, stamp in self._stamps.items() if before.get(name) != stamp}
 
-    def _copy(self, seen: _Sighting, process: Process) -> bool:
-        held, saved = self._held(seen, process), seen.checkpoint.keys() | seen.model.keys()
-        self._writers |= {each for each, _ in held}
-        self._open_files = {name for _, name in held}
-        if held or not seen.checkpoint or any(map(_is_cut_short, saved)):
+    def record(self, changes: dict[str, Stamp], place: Saved) -> None:
+        """Add the changes to the last save, or begin another with them."""
+        newest = max(changes, key=lambda name: (changes[name][1], len(name), name))
+        match = match_of(newest, self.pattern) or newest
+        if not self._continues(changes, place, match):
+            number = self.all[-1].number + 1 if self.all else 0
+            self.all.append(Save(**vars(place), number=number))
+            self._written = {}
+        self._written |= {name: stamp[0] for name, stamp in changes.items()}
+        self._written = {name: size for name, size in self._written.items() if name in self._stamps}
+        save, self.is_sealed, self.changed_at = self.all[-1], False, time.monotonic()
+        save.match, save.sizes = match, {}
+        for name, size in self._written.items():
+            save.sizes[_kind_of(name)] = save.sizes.get(_kind_of(name), 0) + size
+        if place.during:
+            save.during = place.after + place.during - save.after
+
+    def _continues(self, changes: Collection[str], place: Saved, match: str) -> bool:
+        if not self._written:
             return False
-        self._workspace.files.keep()
-        seen.is_copied = _same(self._look(), seen)
-        return seen.is_copied
-
-    def _written(self, key: str, seen: _Sighting, before: _Sighting | None = None) -> Sizes:
-        """What has been written since `before`, or else since the last whole save."""
-        sizes: Sizes = {}
-        for name, size in self._changed(key, seen, before or self._whole).items():
-            sizes.setdefault(_kind_of(name), []).append(size)
-        return sizes
-
-    def _changed(self, key: str, seen: _Sighting, before: _Sighting) -> dict[str, int]:
-        return {
-            str(path.relative_to(self._workspace.folder)): stamp[0]
-            for path, stamp in getattr(seen, key).items()
-            if getattr(before, key).get(path) != stamp
-        }
-
-    def _looks_whole(self, key: str, seen: _Sighting) -> bool:
-        if getattr(seen, key) == getattr(self._whole, key):
+        last = self.all[-1]
+        if self._was_open:  # a thread may go on saving while the script reports
             return True
-        written = self._written(key, seen)
-        if usual := self._usual[key]:
-            return _covers(written, usual)
-        # Of a first save there is no telling what belongs to it, unless one file is named.
-        names = [path.name for path in getattr(seen, key)]
-        return bool(written) and names == [self._paths[key].rpartition("/")[2]]
-
-    def _is_outlived(self, process: Process) -> bool:
-        if self.is_over.wait(_SURVIVAL_SECONDS) or process.status is not None:
+        if (last.after + last.during, last.phase) != (place.after, place.phase):
             return False
-        return all(map(_is_alive, self._writers))
+        if not self.is_sealed:
+            return True
+        is_its_like = match != last.match and _kind_of(match) == _kind_of(last.match)
+        return not is_its_like and self._written.keys().isdisjoint(changes)
 
-    def _is_followed_by_a_save(self, seen: _Sighting, now: _Sighting) -> bool:
-        """Whether its files are written again, or their like under another match of the glob.
+    def forget_from(self, index: int) -> None:
+        del self.all[index:]
+        self._written, self.is_sealed, self._was_open = {}, True, False
 
-        Their like within the same folder may be further parts of one save, unless each came with
-        a report.
-        """
-        own = self._changed("checkpoint", seen, self._whole)
-        pattern, kinds = self._paths["checkpoint"], set(map(_kind_of, own))
-        each_has_a_report = seen.earlier_reports < seen.reports < now.reports
-        matches = set() if each_has_a_report else {match_of(name, pattern) for name in own}
-        following = [
-            name in own or (_kind_of(name) in kinds and match_of(name, pattern) not in matches)
-            for name in self._changed("checkpoint", now, seen)
-        ]
-        return seen.is_steady and bool(following) and all(following)
+    def holds(self, name: str) -> bool:
+        """Whether a write to `name` would change what the last save has written."""
+        return any(is_part_of(each, name) for each in self._written)
 
-    def _commit(self, seen: _Sighting) -> None:
-        if seen is not self._whole:
-            self._usual = {key: self._written(key, seen) or self._usual[key] for key in _KEYS}
-            seen.saved_at = max(mtime for _, mtime, _ in seen.checkpoint.values()) / 1e9
-            self._whole, self._writers = seen, set()
-        seen.epoch = self._epoch_of(seen)
-        self._commit_at(seen.epoch)
+    def is_at(self, name: str) -> bool:
+        return match_of(name, self.pattern) is not None
 
-    def _epoch_of(self, seen: _Sighting) -> int:
-        """That of the report nearest in time, since a script may save before it prints or after."""
-        newest_first = self._report_times()[: seen.last_reports][::-1]
-        return min(newest_first, key=lambda r: max(abs(r[0] - seen.saved_at), _SAME_TIME_SECONDS))[
-            1
-        ]
+    def wait_for_a_tick(self, name: str) -> None:
+        if stamp := self._stamps.get(name):
+            time.sleep(min(max(0.0, stamp[1] / 1e9 + _TICK_SECONDS - time.time()), _TICK_SECONDS))
 
+    def is_at_rest(self, open_files: OpenFiles) -> bool:
+        paths = [self._workspace.folder / name for name in self._written]
+        self.held_open = open_files(paths)
+        self._was_open = bool(self.held_open) or any(map(_is_cut_short, paths))
+        return not self._was_open and self.is_unchanged()
 
-def _same(one: _Sighting, other: _Sighting) -> bool:
-    return (one.checkpoint, one.model) == (other.checkpoint, other.model)
+    def is_unchanged(self) -> bool:
+        return self._look().items() <= self._stamps.items()
+
+    def looks_whole(self) -> bool:
+        """Whether the last save is like the one before. A first one has to be a named file."""
+        last, usual = self.all[-1], [each for each in self.weighty if each is not self.all[-1]]
+        if not usual:
+            return not self._is_folder(last) and Path(last.match).name == Path(self.pattern).name
+        wanted = usual[-1].sizes.items()
+        return all(last.sizes.get(k, -1) >= _LEAST_SHARE_OF_SIZE * size for k, size in wanted)
+
+    def copy(self, match: str, target: Path) -> None:
+        source, folder = self._workspace.folder / match, self._workspace.folder
+
+        def apart(within: str, names: list[str]) -> list[str]:
+            return [
+                n for n in names if self._is_apart(str(Path(within, n).relative_to(folder)), source)
+            ]
+
+        disk.remove(target)
+        target.parent.mkdir(parents=True, exist_ok=True)
+        if not source.is_dir():
+            disk.copy_file(source, target)
+            return
+        shutil.copytree(source, target, ignore=apart, ignore_dangling_symlinks=True)
+        if not any(disk.walk(target)):  # its checkpoints are all that it holds
+            shutil.copytree(source, target, dirs_exist_ok=True, ignore_dangling_symlinks=True)
 
 
 def _kind_of(name: str) -> str:
@@ -260,22 +168,8 @@ def _kind_of(name: str) -> str:
     return re.sub(r"\d+", "#", name)
 
 
-def _covers(written: Sizes, usual: Sizes) -> bool:
-    return all(
-        len(written.get(kind, ())) >= len(sizes)
-        and sum(written[kind]) >= _LEAST_SHARE_OF_SIZE * sum(sizes)
-        for kind, sizes in usual.items()
-    )
-
-
 def _is_cut_short(path: Path) -> bool:
     """`torch.save` and NumPy write zip files, whose end shows whether they are whole."""
     with contextlib.suppress(FileNotFoundError), path.open("rb") as file:
         return file.read(4) == b"PK\x03\x04" and not zipfile.is_zipfile(file)
-    return True
-
-
-def _is_alive(process: psutil.Process) -> bool:
-    with contextlib.suppress(psutil.NoSuchProcess):
-        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
     return False

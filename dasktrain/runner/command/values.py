@@ -5,7 +5,6 @@ from __future__ import annotations
 import ast
 import contextlib
 import json
-import math
 import re
 import warnings
 from collections import Counter
@@ -38,8 +37,11 @@ _STEP = re.compile(
     r"""(?<![\w/.-])(?:global_step|step|iter|iteration)["']?\s*+[:=#]?\s*+(\d{1,15})\b""",
     re.IGNORECASE,
 )
-_CLOSING_TABLE = re.compile(r"\*{5} \w+ metrics \*{5}")
-"""Hugging Face's `log_metrics` prints this, and then indented values with four decimals."""
+_WARNING = re.compile(r"^(?:\[\w+\]:)?\[?[WE]\d{4} |Warning: |\bWARN(?:ING)?\b")
+"""Python's warnings, those of loggers, and those of torch's compiled code."""
+_NOUNS = re.compile(r"(?: [A-Za-z]+)+\.?\s*\Z")
+"""What follows a count in a sentence, as in "using: 0 TPU cores"."""
+_CLOCK_WORDS = {"am", "pm", "mon", "tue", "wed", "thu", "fri", "sat", "sun"}
 _ANOTHER_RANK = re.compile(
     r"\[(?:rank|default)[ :=]*0*[1-9]\d*(?:/\d+)?\]|(?<![\w-])(?:global_)?rank[ :=]+0*[1-9]\d*\]?:",
     re.IGNORECASE,
@@ -54,15 +56,23 @@ class Values:
     is_last: bool = False
     """The line says that its epoch is the last, as in "epoch 9/9"."""
     step: float | None = None
+    source: str = "output"
+    text: str = ""
+    """The line, if it gives the first objective."""
+    wording: str = ""
+    """The words before that objective, which tell two kinds of line apart."""
+    is_bar: bool = False
+    """The line is a progress bar, which shows a score for long after that was computed."""
+    may_change: bool = False
+    loop: int | None = None
+    """The counter of the script's outermost loop."""
+    phase: int | None = None
+    """That of a progress bar's score, as of when it first showed."""
 
 
 def plain(line: str) -> str:
     """The line without its colours and its moves of the cursor."""
     return _ESCAPES.sub("", line)
-
-
-def is_progress_bar(line: str) -> bool:
-    return bool(_PROGRESS_BAR.search(line))
 
 
 def number_in(value: Any) -> float | None:
@@ -78,7 +88,9 @@ def _as_number(text: str) -> float:
     return int(text) if re.fullmatch(r"[-+]?\d{1,15}", text) else float(text)
 
 
-def values_of_row(row: Mapping[Any, Any], objectives: Collection[str]) -> Values:
+def values_of_row(
+    row: Mapping[Any, Any], objectives: Collection[str], source: str = "output"
+) -> Values:
     """A nested value goes by its own key if no other has that key, and else by its dotted path."""
     numbers = {path: number_in(value) for path, value in flattened(row)}
     keys = {path: _own_key(path, row) for path in numbers}
@@ -89,7 +101,15 @@ def values_of_row(row: Mapping[Any, Any], objectives: Collection[str]) -> Values
         if number is not None
     }
     epochs = [metrics.pop(name) for name in list(metrics) if name.lower() == "epoch"]
-    return Values(metrics, epochs[0] if epochs else None, step=metrics.get("step"))
+    return Values(metrics, epochs[0] if epochs else None, step=metrics.get("step"), source=source)
+
+
+def values_of_log(message: Mapping[str, Any]) -> Values:
+    """From the hook on a logger's call."""
+    metrics = dict(message["metrics"])
+    epoch, step = metrics.pop("epoch", None), message["step"]
+    step = metrics.get("global_step", metrics.get("step")) if step is None else step
+    return Values(metrics, epoch, step=step, source=message["source"], loop=message["loop"])
 
 
 def _own_key(path: str, row: Mapping[Any, Any]) -> str:
@@ -108,8 +128,7 @@ class LineReader:
         self._objectives = objectives
         self._patterns = {name: re.compile(pattern) for name, pattern in patterns.items()}
         self.reads_usual_forms = not (patterns and set(objectives) <= patterns.keys())
-        self._is_in_table = False
-        self._scores: dict[str, float] = {}
+        self._first = next(iter(objectives), "")
         self.ambiguous: set[str] = set()
         """The objectives that one line has given with several values, none of which is read."""
         # An objective is found even if its name is no single word.
@@ -122,7 +141,15 @@ class LineReader:
             re.IGNORECASE,
         )
 
-    def read(self, line: str) -> Values:
+    @property
+    def hint(self) -> str:
+        """A regular expression that is found in all lines that give the first objective."""
+        if pattern := self._patterns.get(self._first):
+            return pattern.pattern
+        words = re.findall(r"[^\W_]+", self._first) or ["epoch"]
+        return "(?i)^" + "".join(f"(?=.*{re.escape(word)})" for word in words)
+
+    def read(self, line: str, *, is_redrawn: bool = False) -> Values:
         if _ANOTHER_RANK.search(line):
             return Values()
         values = Values()
@@ -140,30 +167,36 @@ class LineReader:
                     values.metrics[name] = number
         if "epoch" in self._patterns:
             values.epoch = values.metrics.pop("epoch", None)
-        self._drop_rounded_copies(line, values.metrics)
+        values.is_bar = is_redrawn or bool(_PROGRESS_BAR.search(line))
+        values.may_change = is_redrawn or (values.is_bar and values.epoch is not None)
+        if self._first in values.metrics:
+            values.text, values.wording = line[:300].strip(), self._wording(line)
+        elif _WARNING.search(line):
+            return Values()
         return values
 
-    def _drop_rounded_copies(self, line: str, metrics: dict[str, float]) -> None:
-        self._is_in_table &= line.startswith(" ")
-        for name in metrics.keys() & self._objectives:
-            logged = self._scores.get(name, math.nan)  # with four digits in all
-            is_copy = math.isclose(metrics[name], logged, rel_tol=6e-4, abs_tol=6e-5)
-            if self._is_in_table and is_copy:
-                del metrics[name]
-            else:
-                self._scores[name] = metrics[name]
-        self._is_in_table |= bool(_CLOSING_TABLE.search(line))
+    def _wording(self, line: str) -> str:
+        if self._first in self._patterns or "{" in line:  # a dict's keys may come and go
+            return ""
+        places = (found for found in self._usual.finditer(line) if self._name(found) == self._first)
+        before = line[: next((found.start() for found in places), 0)]
+        words = re.findall(r"(?<![\w.])[^\W\d]{2,}", before.lower())
+        return " ".join(word for word in words if word not in {*_CLOCK_WORDS, "nan", "inf"})
+
+    def _name(self, found: re.Match[str]) -> str:
+        if found["word"] and found["name"] not in self._objectives:
+            return _joined(found["summary"], found["split"], found["word"])
+        return found["name"]
 
     def _usual_forms(self, line: str) -> dict[str, float]:
         texts: dict[str, set[str]] = {}
         for found in self._usual.finditer(line):
-            name = found["name"]
-            if found["word"] and name not in self._objectives:
-                name = _joined(found["summary"], found["split"], found["word"])
+            name = self._name(found)
             is_a_place = found["sign"] == ":" and found["value"].isdigit()  # cuda:0, train.py:12
             is_a_place &= line[found.start("sign") - 1] not in "\"'"
             is_epoch = re.split("[ /]", found["name"].lower())[-1] == "epoch"
-            if name in self._objectives or not (is_a_place or is_epoch):
+            is_prose = found["value"].isdigit() and _NOUNS.match(line, found.end())
+            if name in self._objectives or not (is_a_place or is_epoch or is_prose):
                 texts.setdefault(name, set()).add(found["value"])
         self.ambiguous |= {name for name in self._objectives if len(texts.get(name, ())) > 1}
         return {name: _as_number(*each) for name, each in texts.items() if len(each) == 1}

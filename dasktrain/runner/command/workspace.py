@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import os
+import re
 import stat
 from collections.abc import Collection
 from pathlib import Path
@@ -28,8 +30,18 @@ class Workspace:
             return []
         return list(filter(self._view.is_own, found))
 
+    def name_of(self, path: Path) -> str:
+        """The path from the trial's folder, of a file that the script has reached by any path."""
+        return os.path.relpath(self._view.real_place(path.parent) / path.name, self.folder)
+
+    def regex_for(self, patterns: Collection[str]) -> str | None:
+        """Matches the absolute paths at or within these globs, and perhaps a few more."""
+        roots = "|".join(re.escape(str(root)) for root in (self.folder, self._view.project))
+        globs = (each.replace("**/", "*") + within for each in patterns for within in ("", "/*"))
+        return f"(?:{roots})/(?:{'|'.join(map(_portable, globs))})\\Z" if patterns else None
+
     def newest(self, pattern: str) -> Path | None:
-        """The match that was written last. A folder is as new as its newest file."""
+        """The match that was written last, where the account of the script's saves has none."""
         times = {}
         for path in self.matches(pattern):
             if files := files_at(path):
@@ -44,6 +56,12 @@ class Workspace:
             self._view.real_place(Path("/", name)) for name in linux.open_files_in(Path("/"), pid)
         )
         return [str(places[each].relative_to(self.folder)) for each in opened if each in places]
+
+
+def _portable(glob: str) -> str:
+    """`fnmatch.translate` uses syntax that a script's older Python would refuse."""
+    parts = re.split(r"(\*+|\?|\[[^]]*\])", glob)
+    return "".join(".*" if index % 2 else re.escape(part) for index, part in enumerate(parts))
 
 
 def files_at(path: Path) -> dict[Path, Stamp]:

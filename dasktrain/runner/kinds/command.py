@@ -9,7 +9,7 @@ from dasktrain.errors import SettingError
 from dasktrain.project.code import ProjectCode
 from dasktrain.project.data_files import is_within
 from dasktrain.protocol.wire import Outcome
-from dasktrain.runner.command.attempt import CommandAttempt
+from dasktrain.runner.command.attempt import run_command
 from dasktrain.runner.command.process import missing_program
 from dasktrain.runner.running_trial import RunningTrial
 from dasktrain.spec.command_line import placeholders_in
@@ -58,4 +58,4 @@ def prepare(trial: RunningTrial) -> None:
 
 
 def entry(work: CommandWork, *, evaluates: bool) -> Callable[[RunningTrial], Outcome]:
-    return lambda trial: CommandAttempt(work, trial).run()
+    return lambda trial: run_command(work, trial)

@@ -1,0 +1,72 @@
+"""The script's end of its connection to the runner, which `runner/command/listener.py` answers.
+
+A message is a line of JSON. After most, the script waits for a byte, so the runner sees the files
+and the output exactly as they are at that place in the script.
+"""
+
+from __future__ import annotations
+
+import _socket
+import _thread
+import os
+import sys
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+VARIABLE = "DASKTRAIN_SCRIPT"
+"""Holds the hooks' settings as JSON."""
+SOCKET = "account"
+
+
+class Channel:
+    def __init__(self, folder: str) -> None:
+        self._folder = folder
+        self.has_spoken = True
+        """Whether it has waited for the runner since the last optimizer step."""
+        self._forget()
+        os.register_at_fork(after_in_child=self._forget)
+
+    def _forget(self) -> None:
+        self._socket: Any = None
+        self._lock = _thread.RLock()  # a signal handler may save
+
+    def tell(self, kind: str, *, wait: bool = True, **fields: Any) -> None:
+        """It does nothing in other ranks than 0, or if the runner cannot be reached."""
+        if kind != "writes" and not _is_rank_0():
+            return
+        import json
+
+        line = json.dumps({"kind": kind, "wait": wait, **fields}).encode() + b"\n"
+        with self._lock:
+            try:
+                self._socket = self._socket or self._connect()
+                self._socket.sendall(line, _socket.MSG_NOSIGNAL)
+                self.has_spoken |= wait
+                if wait:
+                    self._socket.recv(1)
+            except OSError:  # as in a container, or after the script has closed all descriptors
+                self._socket = None
+
+    def _connect(self) -> Any:
+        folder = os.open(os.fsencode(self._folder), os.O_PATH)
+        try:
+            connection = _socket.socket(_socket.AF_UNIX, _socket.SOCK_STREAM)
+            connection.settimeout(None)
+            connection.connect(socket_path(folder))
+            return connection
+        finally:
+            os.close(folder)
+
+
+def socket_path(folder: int) -> str:
+    """By the folder's descriptor, since the path of a socket has at most 107 bytes."""
+    return f"/proc/self/fd/{folder}/{SOCKET}"
+
+
+def _is_rank_0() -> bool:
+    distributed: Any = sys.modules.get("torch.distributed")
+    if hasattr(distributed, "is_initialized") and distributed.is_initialized():
+        return bool(distributed.get_rank() == 0)
+    return all(os.environ.get(name, "0") in ("0", "-1") for name in ("RANK", "LOCAL_RANK"))

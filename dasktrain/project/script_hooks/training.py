@@ -1,0 +1,106 @@
+"""Telling the runner when the script's weights change, and how far its loop has come."""
+
+from __future__ import annotations
+
+import functools
+import os
+import sys
+
+from .imports import when_imported
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from types import CodeType
+    from typing import Any
+
+    from .channel import Channel
+
+_HAS_OWN_LOCALS = 1  # inspect.CO_OPTIMIZED
+_STANDARD = os.path.dirname(os.__file__) + "/"
+
+
+def watch_training(channel: Channel) -> None:
+    when_imported("torch.optim.optimizer", functools.partial(_watch_optimizers, channel))
+    when_imported("torch.nn.modules.module", functools.partial(_watch_loading, channel))
+
+
+def _watch_optimizers(channel: Channel, module: Any) -> None:
+    if not hasattr(module, "register_optimizer_step_pre_hook"):  # before torch 2.0
+        return
+    make = module.Optimizer.__init__
+    was_empty: list[bool] = []
+    """Whether the optimizer had no state at the process's first step."""
+
+    @functools.wraps(make)
+    def announced(*arguments: Any, **keywords: Any) -> None:
+        make(*arguments, **keywords)
+        channel.tell("optimizer", wait=False)
+
+    def is_traced() -> bool:
+        compiler = getattr(sys.modules["torch"], "compiler", None)
+        return bool(getattr(compiler, "is_compiling", bool)())
+
+    def before_step(optimizer: Any, *_: Any) -> None:
+        if not is_traced() and channel.has_spoken:
+            was_empty[:] = was_empty or [not optimizer.state]
+            channel.tell("trains")
+            channel.has_spoken = False
+
+    def after_step(optimizer: Any, *_: Any) -> None:
+        if not is_traced() and was_empty == [True]:
+            was_empty[0] = False
+            if any(optimizer.state.values()):
+                channel.tell("fresh_optimizer", wait=False)
+
+    module.Optimizer.__init__ = announced
+    module.register_optimizer_step_pre_hook(before_step)
+    module.register_optimizer_step_post_hook(after_step)
+
+
+def _watch_loading(channel: Channel, module: Any) -> None:
+    load = module.Module.load_state_dict
+
+    @functools.wraps(load)
+    def announced(*arguments: Any, **keywords: Any) -> Any:
+        channel.tell("loads")
+        return load(*arguments, **keywords)
+
+    module.Module.load_state_dict = announced
+
+
+def loop_position() -> int | None:
+    """The counter of the outermost `for` loop that the user's code is in, if it has one."""
+    frame, position = sys._getframe().f_back, None
+    while frame:
+        code = frame.f_code
+        is_library = code.co_filename.startswith((_STANDARD, "<frozen"))
+        is_library |= "-packages/" in code.co_filename
+        # Reading a frame's variables would change the dict that `locals()` has returned.
+        is_function = bool(code.co_flags & _HAS_OWN_LOCALS)
+        if not (is_library or (is_function and "locals" in code.co_names)):
+            names = [name for start, end, name in _loops(code) if start < frame.f_lasti < end]
+            variables = frame.f_locals if names else {}
+            counts = (variables.get(name) for name in names)
+            position = next((count for count in counts if type(count) is int), position)
+            if is_function and isinstance(variables, dict):
+                variables.clear()  # a copy, which would keep tensors alive
+        frame = frame.f_back
+    return position
+
+
+@functools.lru_cache(maxsize=256)
+def _loops(code: CodeType) -> list[tuple[int, int, str]]:
+    """The start, end and first variable of each `for` loop, outer ones first."""
+    import dis
+
+    passed = ("EXTENDED_ARG", "UNPACK_SEQUENCE")
+    steps = [step for step in dis.get_instructions(code) if step.opname not in passed]
+    return [
+        (
+            loop.offset,
+            loop.argval,
+            store.argval if isinstance(store.argval, str) else store.argval[0],
+        )
+        for loop, store in zip(steps, steps[1:])  # noqa: B905, RUF007
+        if loop.opname == "FOR_ITER" and store.opname.startswith("STORE_") and store.argval != "_"
+    ]

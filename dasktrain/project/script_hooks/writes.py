@@ -1,0 +1,120 @@
+"""Telling the runner before the script writes a score, a checkpoint or a model."""
+
+from __future__ import annotations
+
+import builtins
+import functools
+import io
+import os
+import re
+import sys
+
+from .imports import when_imported
+from .training import loop_position
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+    from typing import Any
+
+    from .channel import Channel
+
+_WRITES = os.O_WRONLY | os.O_RDWR
+
+
+def watch_saves(channel: Channel, pattern: str) -> None:
+    """`pattern` matches the absolute paths of the checkpoint's and the model's files."""
+    matches = _matcher(pattern)
+
+    def is_about_to_write(path: Any) -> None:
+        if matches(path):
+            channel.tell("writes", path=os.path.abspath(os.fsdecode(path)), loop=loop_position())
+
+    def audit(event: str, arguments: tuple[Any, ...]) -> None:
+        if event == "open" and arguments[2] & _WRITES:
+            is_about_to_write(arguments[0])
+        elif event in ("os.rename", "os.link", "os.symlink"):
+            is_about_to_write(arguments[1])
+        elif event in ("os.remove", "shutil.rmtree"):
+            is_about_to_write(arguments[0])
+
+    def cover(name: str, place: int) -> Callable[[Any], None]:
+        """For a function that opens its file in compiled code, unheard by an audit hook."""
+
+        def patch(module: Any) -> None:
+            if (original := getattr(module, name, None)) is None:
+                return
+
+            @functools.wraps(original)
+            def announced(*arguments: Any, **keywords: Any) -> Any:
+                for path in arguments[place : place + 1]:
+                    is_about_to_write(path)
+                return original(*arguments, **keywords)
+
+            setattr(module, name, announced)
+
+        return patch
+
+    sys.addaudithook(audit)
+    when_imported("torch.serialization", cover("_open_zipfile_writer", 0))
+    when_imported("safetensors.torch", cover("serialize_file", 1))
+
+
+def watch_output(channel: Channel, hint: str, pipe: str) -> None:
+    """`hint` is found in each printed line that may give the objective."""
+
+    def may_score(data: bytes) -> bool:
+        return b"\n" in data and bool(re.search(hint, data.decode(errors="replace"), re.MULTILINE))
+
+    for stream in (sys.stdout, sys.stderr):
+        try:
+            is_direct = os.path.samestat(os.fstat(stream.fileno()), os.stat(pipe))
+        except (AttributeError, OSError, ValueError):  # it is closed, or the trial is over
+            continue
+        _announce_writes(stream, channel, may_score, is_direct=is_direct)
+
+
+def watch_metrics_file(channel: Channel, pattern: str) -> None:
+    """Have each row reach the file as it is written, however long the script keeps that open."""
+    matches, original, longest = _matcher(pattern), builtins.open, {"": 0}
+
+    @functools.wraps(original)
+    def open_announced(file: Any, *arguments: Any, **keywords: Any) -> Any:
+        opened = original(file, *arguments, **keywords)
+        if isinstance(opened, io.TextIOWrapper) and opened.writable() and matches(file):
+            descriptor, name = opened.fileno(), os.fsdecode(file)
+
+            def is_new(data: bytes) -> bool:  # a script may write all earlier rows again
+                size = os.fstat(descriptor).st_size + len(data)
+                before, longest[name] = longest.get(name, 0), max(longest.get(name, 0), size)
+                return size > before
+
+            opened.reconfigure(line_buffering=True)
+            _announce_writes(opened, channel, is_new, is_direct=True)
+        return opened
+
+    vars(builtins)["open"] = vars(io)["open"] = open_announced
+
+
+def _announce_writes(
+    stream: Any, channel: Channel, may_score: Callable[[bytes], bool], *, is_direct: bool
+) -> None:
+    # The hook holds no reference to the stream, which would keep a dropped file from closing.
+    descriptor = stream.fileno()
+
+    def write(data: Any) -> int:
+        if not may_score(bytes(data)):
+            return os.write(descriptor, data)
+        channel.tell("scores")
+        written = os.write(descriptor, data)
+        channel.tell("scored", is_direct=is_direct, loop=loop_position())
+        return written
+
+    getattr(stream.buffer, "raw", stream.buffer).write = write
+
+
+def _matcher(pattern: str) -> Callable[[Any], bool]:
+    matches = re.compile(pattern).match
+    return lambda path: (
+        not isinstance(path, int) and bool(matches(os.path.abspath(os.fsdecode(path))))
+    )

@@ -1,0 +1,91 @@
+"""Whether a script has resumed where its checkpoint left off, by the script's own counters."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from dasktrain.runner.pairing import Scored
+
+_COUNTERS = ("progress", "epoch", "step", "loop", "heading")
+"""In the order in which they are believed."""
+_STEPS = ("progress", "step")
+_WORDS = {"loop": "loop counter", "heading": "epoch"}
+
+
+class Fault(NamedTuple):
+    cause: str
+    miscounts: bool
+    """The record's epochs would be wrong. Otherwise the trial has only trained differently."""
+
+
+NO_COUNTER = Fault(
+    "the script gives no epoch or step with its score, so its resumes cannot be checked",
+    miscounts=False,
+)
+FRESH_OPTIMIZER = Fault("the script resumes without its optimizer's state", miscounts=False)
+
+
+def resume_fault(scores: Sequence[Scored]) -> Fault | None:
+    resumes = [i for i in range(1, len(scores)) if scores[i].attempt != scores[i - 1].attempt]
+    return next(filter(None, (_fault_at(scores, index) for index in resumes)), None)
+
+
+def _fault_at(scores: Sequence[Scored], index: int) -> Fault | None:
+    before, after = scores[index - 1].counters, scores[index].counters
+    names = [name for name in _COUNTERS if name in before and name in after]
+    if not names:
+        return NO_COUNTER if before else None  # without any, the resume was checked as it began
+
+    def moved(name: str) -> str:
+        return (
+            f"the script resumed at {_WORDS.get(name, name)} {after[name]:g}, "
+            f"from a checkpoint of {before[name]:g}"
+        )
+
+    rhythms = {name: _rhythm(scores, name) for name in names}
+    lead = next((name for name in names if before[name] != after[name]), names[0])
+    if after[lead] < before[lead] or (after[lead] == before[lead] and rhythms[lead].length == 1):
+        return Fault(moved(lead), miscounts=True)
+    if "loop" in names:
+        counts_epochs = rhythms["loop"].strides and rhythms["loop"].length == 1
+        if after["loop"] < before["loop"] or (after["loop"] == before["loop"] and counts_epochs):
+            return Fault("the script's loop starts again when it resumes", miscounts=False)
+    for name, (strides, length) in rhythms.items():
+        # Two episodes may well be of one length, so steps need more to show a rhythm.
+        is_regular = len(set(strides)) == 1 and len(strides) >= (3 if name in _STEPS else 1)
+        has_skipped = is_regular and after[name] - before[name] > 1.5 * strides[0]
+        if has_skipped or (
+            name not in _STEPS and _run_before(scores, index, name, length) != length
+        ):
+            return Fault(f"{moved(name)}, which skips or repeats a score", miscounts=False)
+    return None
+
+
+class _Rhythm(NamedTuple):
+    strides: list[float]
+    """By how much a counter has moved, within attempts."""
+    length: int
+    """For how many reports it stays the same."""
+
+
+def _rhythm(scores: Sequence[Scored], name: str) -> _Rhythm:
+    strides, lengths = [], []
+    trained = (score for score in scores if score.epoch and name in score.counters)
+    for _, attempt in itertools.groupby(trained, lambda score: score.attempt):
+        counts = (score.counters[name] for score in attempt)
+        runs = [(count, len(list(run))) for count, run in itertools.groupby(counts)]
+        strides += [other - one for (one, _), (other, _) in itertools.pairwise(runs)]
+        lengths += [length for _, length in runs]
+    if len(lengths) > 2 and scores[-1].counters.get(name) == scores[-2].counters.get(name):
+        lengths.pop()  # a script may score its last weights again
+    return _Rhythm(strides, max(lengths, default=1))
+
+
+def _run_before(scores: Sequence[Scored], index: int, name: str, usual: int) -> int:
+    """How many reports share the counter of the one before `index`. `usual` if more may come."""
+    count = scores[index - 1].counters[name]
+    if scores[-1].counters.get(name) == count or not scores[index - 1].epoch:
+        return usual
+    return sum(score.counters.get(name) == count and score.epoch > 0 for score in scores)
