@@ -76,6 +76,9 @@ def pairings(
         return [tuple(tied[0] if tied else None for tied in ties)]
     if all(save.after == len(scores) for save in saves):
         return [(len(scores) - 1 if scores else None,) * len(saves)]
+    if any(save.during > 1 for save in saves):
+        return []
+    is_seen = not any(save.during for save in saves)
     regular, irregular = _by_order(scores, saves, is_over=is_over)
     others = [
         (name, direction)
@@ -84,13 +87,13 @@ def pairings(
     ]
     # The first report may be of untrained weights, which are not saved.
     tiers = ((regular, False), (regular + irregular, True))
-    for (candidates, skips_first), criteria in itertools.product(tiers, ([objective], others)):
+    readings = itertools.product(tiers, ([objective], others))
+    for (candidates, skips_first), criteria in itertools.islice(readings, None if is_seen else 1):
         policies = _Policies(scores, criteria, is_over=is_over, skips_first=skips_first)
         if found := list(dict.fromkeys(filter(policies.explain, candidates))):
             return [each for each in found if _shares_loops(scores, saves, each)] or found
     if is_over and len(saves) == 1 and saves[0].after + max(saves[0].during, 1) == len(scores):
         return [(len(scores) - 1,)]  # saved, and then scored for the last time
-    is_seen = not any(save.during for save in saves)
     # A first save after the first report is one that follows, and one before it leads.
     return [each for each in regular if is_seen and each[0] == 0]
 
@@ -240,13 +243,14 @@ def _last(scores: Sequence[Scored], saved: list[int], objective: Objective) -> l
     if not resumes:
         return saved[-1:]
 
+    cut = {index for index, score in enumerate(scores) if score.is_cut}
+
     def saves_improvements(criterion: Objective) -> bool:
-        due = improvements(scores, criterion, forgets=False)[0]
-        due -= {index for index, score in enumerate(scores) if score.is_cut}
+        due = improvements(scores, criterion, forgets=False)[0] - cut
         has_all = due <= set(saved) or (criterion == objective and resumes <= set(saved))
         return has_all and set(saved) <= improvements(scores, criterion, forgets=True)[1]
 
-    is_selective = len(saved) < len(scores)
+    is_selective = len({*saved, *cut}) < len(scores)
     others = itertools.product(scores[-1].metrics if is_selective else (), ("min", "max"))
     for criterion in filter(saves_improvements, (objective, *others)):
         lowest = _best(scores, saved, criterion)

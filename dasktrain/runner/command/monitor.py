@@ -6,6 +6,7 @@ It is told what the script does, in the script's order, and knows nothing of pro
 from __future__ import annotations
 
 import dataclasses
+import itertools
 import time
 from collections import Counter
 from collections.abc import Callable, Iterable
@@ -149,7 +150,10 @@ class Monitor:
         if self.checkpoints and self.checkpoints.is_at(name) and self.checkpoints.all:
             last = self.checkpoints.all[-1]
             # If the last one came before its report, this one is of the next epoch.
-            self._go_on(is_boundary=last.after < (self._reports_in(last) or 0), may_wait=True)
+            is_boundary = last.after < (self._reports_in(last) or 0)
+            for saves in self._all_saves() if is_boundary else ():
+                self._seal(saves)
+            self._go_on(is_boundary=is_boundary, may_wait=True)
 
     def is_about_to_train(self, release: Callable[[], None]) -> None:
         """`release` lets the script go on, so that it trains while its files are copied."""
@@ -224,6 +228,8 @@ class Monitor:
         place = Saved(after, self.reports.phase, len(self.scores) - after, self._loop)
         for saves, changes in changed:
             saves.record(changes, place)
+            if place.during:  # only a file that is open now may go on to be the same save
+                saves.is_at_rest(self._open_files)
             if self.models and saves is self.models.saves:
                 self.models.note_change()
                 saves.all[-1].follows_a_load = self.reports.has_loaded
@@ -255,17 +261,27 @@ class Monitor:
         if save.during:
             return after + 1 if save.during == 1 else None
         if not self.reports.phase:
-            first = next(
-                each for each in self.checkpoints.all if each.sizes.keys() & save.sizes.keys()
-            )
-            if first.after + first.during:
-                return after
-            return after + 1 if after < len(scores) else None
+            leads = self._leads(save)
+            is_known = leads is not None and after + leads <= len(scores)
+            return after + bool(leads) if is_known else None
         if after and scores[after - 1].phase == save.phase:
             return after
         if after < len(scores):
             return after + (scores[after].phase == save.phase)
         return after if 0 < save.phase < self.reports.phase else None
+
+    def _leads(self, save: Save) -> bool | None:
+        """Whether the script saves such files before their report, by its first epoch."""
+        assert self.checkpoints is not None
+        alike = (each for each in self.checkpoints.all if each.sizes.keys() & save.sizes.keys())
+        places = [each.after + each.during for each in itertools.islice(alike, 2)]
+        epochs = (
+            s.counters.get("epoch", s.counters.get("loop", i)) for i, s in enumerate(self.scores)
+        )
+        length = next((len(list(run)) for _, run in itertools.groupby(epochs)), 1)
+        if length > 1 and length == len(self.scores) and len(places) == 1:
+            return None  # the epoch has several validations, and more may come
+        return places[0] == 0 or (places[0] == length - 1 and length not in places)
 
     def _go_on(
         self, *, is_boundary: bool = False, is_quiet: bool = False, may_wait: bool = False

@@ -54,7 +54,7 @@ def _fault_at(scores: Sequence[Scored], index: int) -> Fault | None:
             return Fault("the script's loop starts again when it resumes", miscounts=False)
     for name, (strides, length) in rhythms.items():
         # Two episodes may well be of one length, so steps need more to show a rhythm.
-        is_regular = len(set(strides)) == 1 and len(strides) >= (3 if name in _STEPS else 1)
+        is_regular = len(set(strides)) == 1 and len(strides) >= (2 if name in _STEPS else 1)
         has_skipped = is_regular and after[name] - before[name] > 1.5 * strides[0]
         if has_skipped or (
             name not in _STEPS and _run_before(scores, index, name, length) != length
@@ -78,6 +78,8 @@ def _rhythm(scores: Sequence[Scored], name: str) -> _Rhythm:
         runs = [(count, len(list(run))) for count, run in itertools.groupby(counts)]
         strides += [other - one for (one, _), (other, _) in itertools.pairwise(runs)]
         lengths += [length for _, length in runs]
+    if name == "epoch" and not strides and scores[0].epoch == 1:
+        strides = [1]
     if len(lengths) > 2 and scores[-1].counters.get(name) == scores[-2].counters.get(name):
         lengths.pop()  # a script may score its last weights again
     return _Rhythm(strides, max(lengths, default=1))

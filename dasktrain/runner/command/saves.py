@@ -108,7 +108,7 @@ class Saves:
             return True
         if (last.after + last.during, last.phase) != (place.after, place.phase):
             return False
-        if not self.is_sealed:
+        if not (self.is_sealed or last.during):
             return True
         is_its_like = match != last.match and _kind_of(match) == _kind_of(last.match)
         return not is_its_like and self._written.keys().isdisjoint(changes)
