@@ -29,6 +29,7 @@ class CommandFiles:
     def __init__(self, project: Path, commands: Sequence[CommandWork]) -> None:
         self._project = project
         self._words = {word for work in commands for word in work.example_line}
+        self._configs = {work.config for work in commands if work.config}
         self._own_paths = {path for work in commands for path in work.paths.values()}
 
     def among(self, folder: Path, names: Collection[str]) -> set[str]:
@@ -49,9 +50,9 @@ class CommandFiles:
         }
 
     def named(self) -> Iterator[Path]:
-        """The small files that the commands' words name, as in `--config=base.txt`."""
-        for word in sorted(self._words):
-            name = os.path.normpath(word.rpartition("=")[2].removeprefix("@"))
+        """The small files named by `config`, or by a word such as `--config=base.txt`."""
+        in_words = {word.rpartition("=")[2].removeprefix("@") for word in self._words}
+        for name in map(os.path.normpath, sorted(in_words | self._configs)):
             if not name.startswith(("/", "..")) and self._is_wanted(self._project / name):
                 yield self._project / name
 

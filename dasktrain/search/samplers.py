@@ -32,8 +32,8 @@ def _draw_value(domain: Domain, seed: str) -> Any:
 
 def value_at(domain: Domain, fraction: float) -> Any:
     """The value that lies so far through the domain, for a `fraction` from 0 to just under 1."""
-    if domain.choice is not None:
-        return domain.choice[int(fraction * len(domain.choice))]
+    if listed := domain.choice or domain.steps:
+        return listed[int(fraction * len(listed))]
     low, high = domain.low, domain.high + (0 if domain.is_continuous else 1)
     if domain.is_log:
         value = math.exp(math.log(low) + fraction * (math.log(high) - math.log(low)))
@@ -45,10 +45,12 @@ def value_at(domain: Domain, fraction: float) -> Any:
 
 
 def fraction_of(domain: Domain, value: Any) -> float:
-    """The inverse of `value_at`. A choice or a whole number gets the middle of its share."""
+    """The inverse of `value_at`. A value of a finite domain gets the middle of its share."""
     if domain.choice is not None:
         index = next(i for i, choice in enumerate(domain.choice) if same(choice, value))
         return (index + 0.5) / len(domain.choice)
+    if domain.steps:
+        return (domain.steps.nearest(value) + 0.5) / len(domain.steps)
     scale = math.log if domain.is_log else float
     width = 0 if domain.is_continuous else 1
     low, high = scale(domain.low), scale(domain.high + width)

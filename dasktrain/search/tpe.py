@@ -58,6 +58,8 @@ class TpeSampler:
                 continue
             if domain.choice is not None:
                 point[key] = domain.choice[asked.suggest_categorical(key, _indices(domain))]
+            elif domain.steps:
+                point[key] = domain.steps[asked.suggest_int(key, 0, len(domain.steps) - 1)]
             else:
                 suggest = asked.suggest_float if domain.is_continuous else asked.suggest_int
                 point[key] = suggest(key, domain.low, domain.high, log=domain.is_log)
@@ -109,14 +111,17 @@ def _as_optuna(
             "state": TrialState.PRUNED,
             "intermediate_values": dict(trial.curve) if use_curve else {},
         }
-    params = {}
-    for key, value in trial.hps.items():
-        choices = search.space[key].choice
-        params[key] = [same(value, c) for c in choices].index(True) if choices else value
+    params = {key: _for_optuna(search.space[key], value) for key, value in trial.hps.items()}
     used = {key: distributions[key] for key in params}
     converted = optuna.trial.create_trial(params=params, distributions=used, **outcome)
     converted.number = trial.number + 1  # TPE weighs trials by this order
     return converted
+
+
+def _for_optuna(domain: Domain, value: Any) -> Any:
+    if domain.choice is not None:
+        return [same(value, choice) for choice in domain.choice].index(True)
+    return domain.steps.nearest(value) if domain.steps else value
 
 
 def _indices(domain: Domain) -> list[int]:
@@ -130,5 +135,7 @@ def _indices(domain: Domain) -> list[int]:
 def _distribution(domain: Domain) -> BaseDistribution:
     if domain.choice is not None:
         return CategoricalDistribution(_indices(domain))
+    if domain.steps:  # by index, since Optuna's own steps have rounding errors
+        return IntDistribution(0, len(domain.steps) - 1)
     kind = FloatDistribution if domain.is_continuous else IntDistribution
     return kind(domain.low, domain.high, log=domain.is_log)

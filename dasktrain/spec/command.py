@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import AfterValidator, Field, model_validator
 
 from dasktrain.spec.command_line import relative_to_folder, words_of
+from dasktrain.spec.config_file import SUFFIXES
 from dasktrain.spec.settings import Settings, refuse
 
 _SHELL_OPERATOR = re.compile(r"\|\|?|&&?|;|<|[12&]?>>?(&\d)?")
@@ -54,13 +55,22 @@ def _within_the_folder(path: str) -> str:
     return path
 
 
+def _config_file(path: str) -> str:
+    if path.startswith(("/", "~")) or ".." in path.split("/"):
+        raise ValueError(f'"{path}" is not inside the project; give its path from there')
+    if not path.lower().endswith(SUFFIXES):
+        raise ValueError(f'"{path}" has no known format; its name must end in {", ".join(SUFFIXES)}')
+    return path
+
+
 Words = Annotated[str | list[Any], AfterValidator(_splittable)]
 OwnPath = Annotated[str, Field(min_length=1), AfterValidator(_within_the_folder)]
 
 
 class Command(Settings):
     run: Words
-    args: Literal["flags", "hydra", "none"] = "flags"
+    args: Literal["flags", "values", "hydra", "wandb", "none"] = "flags"
+    config: Annotated[str, AfterValidator(_config_file)] | None = None
     logger: Literal["output", "tensorboard", "wandb", "mlflow"] | None = None
     patterns: dict[str, Annotated[str, AfterValidator(_one_group)]] = {}
     metrics_file: OwnPath | None = None

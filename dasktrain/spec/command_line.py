@@ -40,19 +40,16 @@ def placeholders_in(word: str) -> list[str]:
     return [found[2] for found in _PLACEHOLDER.finditer(word) if found[2]]
 
 
-def value_of(name: str, values: Mapping[str, Any]) -> Any:
-    """A placeholder's value, or `MISSING`. The name of a param may itself hold dots."""
-    section, _, key = name.partition(".")
-    if section == "params" and key in values["params"]:
-        return values["params"][key]
-    return look_up(values, name)
+def as_literal(word: str) -> str:
+    """The word that `fill` turns into `word`."""
+    return _PLACEHOLDER.sub(lambda found: f"{{{found[0]}}}", word)
 
 
 def fill(word: str, values: Mapping[str, Any]) -> str:
     """The word with its placeholders replaced. Braces within a value are left as they are."""
 
     def replacement(found: re.Match[str]) -> str:
-        value = found[1] or value_of(found[2], values)
+        value = found[1] or look_up(values, found[2])
         if value is MISSING:
             raise TrialError(f"{found[0]} is not among this trial's params")
         return as_text(value)
@@ -63,7 +60,7 @@ def fill(word: str, values: Mapping[str, Any]) -> str:
 def fill_override(word: str, values: Mapping[str, Any]) -> str:
     """As `fill`, but in `key={placeholder}` the value is written in Hydra's way."""
     found = re.fullmatch(rf"(\+{{0,2}}\w[\w./@-]*)=\{{({_NAME})\}}", word)
-    if found is None or (value := value_of(found[2], values)) is MISSING:
+    if found is None or (value := look_up(values, found[2])) is MISSING:
         return fill(word, values)
     return f"{found[1]}={_for_hydra(value)}"
 
@@ -91,10 +88,10 @@ def flattened(params: Mapping[str, Any], above: str = "") -> Iterator[tuple[str,
 def as_arguments(name: str, value: Any, style: str) -> list[str]:
     if style == "hydra":
         return [f"{name}={_for_hydra(value)}"]
-    if style == "none" or value is None or value is False:
+    if value is None:
         return []
-    if value is True:
-        return [f"--{name}"]
+    if isinstance(value, bool) and style == "flags":
+        return [f"--{name}"] if value else []
     if isinstance(value, list):
         return [f"--{name}", *map(as_text, value)]
     return [f"--{name}={as_text(value)}"]  # joined, so that the value may begin with a dash

@@ -6,6 +6,8 @@ import copy
 from collections.abc import Mapping
 from typing import Any
 
+from dasktrain.spec.command_line import flattened
+
 
 def merge(weak: Any, strong: Any, *, plain: bool = False, sampled: bool = False) -> Any:
     """Mappings merge, anything else replaces, and `None` unsets. The result is a deep copy.
@@ -28,4 +30,23 @@ def merge(weak: Any, strong: Any, *, plain: bool = False, sampled: bool = False)
             merged.pop(key, None)
         else:
             merged[key] = merge(merged.get(key), value, plain=plain, sampled=sampled)
+    return merged
+
+
+def merge_overrides(weak: Mapping[str, Any], strong: Mapping[str, Any]) -> dict[str, Any]:
+    """Merge params for Hydra, where `model=small` chooses a group and `model.lr=0.1` sets its key.
+
+    Text and a mapping under one name are therefore both kept, the mapping as dotted keys.
+    """
+    merged = copy.deepcopy(dict(weak))
+    for key, value in strong.items():
+        old = merged.get(key)
+        if isinstance(old, Mapping) and isinstance(value, Mapping):
+            merged[key] = merge_overrides(old, value)
+        elif isinstance(old, str) and isinstance(value, Mapping) and value:
+            merged = merge(merged, dict(flattened(value, f"{key}.")), plain=True)
+        elif isinstance(old, Mapping) and isinstance(value, str):
+            merged |= {key: value, **dict(flattened(old, f"{key}."))}
+        else:
+            merged = merge(merged, {key: value}, plain=True)
     return merged

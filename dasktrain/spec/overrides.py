@@ -11,7 +11,7 @@ from dasktrain.errors import InputError
 from dasktrain.spec.credentials import refuse_credential_in
 from dasktrain.spec.document import Document
 from dasktrain.spec.settings import KeyPath, suggest
-from dasktrain.spec.space import Domain
+from dasktrain.spec.space import KINDS
 from dasktrain.spec.yaml_file import read_text
 
 _SECRET_KEY = re.compile(r"\s*track\b(\.\w+)*")
@@ -77,10 +77,15 @@ def _next_key(
         named = (item.get("name") if isinstance(item, dict) else None for item in data)
         keys = {str(name or position): position for position, name in enumerate(named)}
     if path[-1:] == ("space",):
-        end = next((i for i, p in enumerate(parts) if i > 1 and p in Domain.model_fields), None)
+        # `step` is also a common name of a setting, so it is a domain's only after a known key.
+        if parts[-1] == "step" and ".".join(parts[:-1]) in keys and ".".join(parts) not in keys:
+            return ".".join(parts[:-1]), parts[-1:]
+        end = next((i for i, p in enumerate(parts) if i > 1 and p in (*KINDS, "when")), None)
         return ".".join(parts[:end]), parts[end:] if end else []
     for length in range(len(parts), 0, -1):
         if (name := ".".join(parts[:length])) in keys:
+            if "params" in path and isinstance(data, dict) and isinstance(data[name], str):
+                return ".".join(parts), []  # a key of the Hydra group that `name` chooses
             return keys[name], parts[length:]
     if isinstance(data, dict):
         return parts[0], parts[1:]

@@ -31,8 +31,11 @@ def seed_from(*values: Any) -> int:
 
 
 def look_up(data: Any, dotted: str) -> Any:
-    """The value at a dotted key, or `MISSING`."""
-    for part in dotted.split("."):
+    """The value at a dotted key, or `MISSING`. The last key on the way may itself have dots."""
+    parts = dotted.split(".")
+    for depth, part in enumerate(parts):
+        if isinstance(data, Mapping) and (rest := ".".join(parts[depth:])) in data:
+            return data[rest]
         if isinstance(data, Mapping) and part in data:
             data = data[part]
         elif isinstance(data, list) and part.isdigit() and int(part) < len(data):

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import builtins
 import graphlib
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from fractions import Fraction
 from functools import cached_property
 from typing import Annotated, Any, Self
 
@@ -17,6 +19,29 @@ from dasktrain.spec.settings import KeyPath, Settings, refuse, suggest
 Point = dict[str, Any]
 Values = Annotated[list[Any], Field(min_length=1)]
 KINDS = ("uniform", "loguniform", "int", "logint", "choice")
+_MAX_STEPS = 10**12
+
+
+class Steps(Sequence[Any]):
+    """Evenly spaced numbers. They are computed as decimals, so three steps of 0.1 make 0.3."""
+
+    def __init__(self, low: float, high: float, step: float) -> None:
+        self._type = type(low)
+        self._low, self._step = Fraction(str(low)), Fraction(str(step))
+        self.size = math.floor((Fraction(str(high)) - self._low) / self._step) + 1
+
+    def __len__(self) -> int:
+        return self.size
+
+    def __getitem__(self, index: Any) -> Any:
+        return self._type(self._low + range(self.size)[index] * self._step)
+
+    def __contains__(self, value: Any) -> bool:
+        return math.isfinite(value) and bool(self[self.nearest(value)] == value)
+
+    def nearest(self, value: float) -> int:
+        """The index of the number that is closest to `value`."""
+        return min(max(round((Fraction(value) - self._low) / self._step), 0), self.size - 1)
 
 
 class Domain(Settings):
@@ -27,6 +52,7 @@ class Domain(Settings):
     int: list[builtins.int] | None = None
     logint: list[builtins.int] | None = None
     choice: Values | None = None
+    step: Annotated[float, Field(gt=0)] | None = None
     when: dict[str, Values] = {}
 
     @model_validator(mode="after")
@@ -45,7 +71,24 @@ class Domain(Settings):
             raise refuse(f"the range is empty; widen it, or use choice: [{self.low}]", self.kind)
         elif self.is_log and self.low <= 0:
             raise refuse("a logarithmic range must start above 0", self.kind)
+        if self.step is not None:
+            self._check_step(self.step)
         return self
+
+    def _check_step(self, step: float) -> None:
+        if self.kind not in ("uniform", "int"):
+            raise refuse(f"is for uniform and int, not for {self.kind}; remove it", "step")
+        if self.kind == "int" and step % 1:
+            raise refuse(f"must be whole for int, not {step}; use uniform", "step")
+        size = Steps(self.low, self.high, step).size
+        if size == 1:
+            raise refuse(f"is wider than the range; lower it, or use choice: [{self.low}]", "step")
+        if size > _MAX_STEPS:
+            raise refuse(f"makes over {_MAX_STEPS:,} values; raise it, or remove it", "step")
+
+    @cached_property
+    def steps(self) -> Steps | None:
+        return None if self.step is None else Steps(self.low, self.high, self.step)
 
     @cached_property
     def kind(self) -> str:
@@ -65,18 +108,23 @@ class Domain(Settings):
 
     @property
     def is_continuous(self) -> bool:
-        return self.kind.endswith("uniform")
+        return self.kind.endswith("uniform") and self.step is None
+
+    @property
+    def is_whole(self) -> bool:
+        return self.kind.endswith("int")
 
     @property
     def values(self) -> Sequence[Any]:
         """Every value of a domain that is not continuous."""
-        return self.choice or range(self.low, self.high + 1)
+        return self.choice or self.steps or range(self.low, self.high + 1)
 
     def __contains__(self, value: Any) -> bool:
         if self.choice is not None:
             return any(same(value, choice) for choice in self.choice)
-        numbers = (builtins.int, float) if self.is_continuous else (builtins.int,)
-        return type(value) in numbers and bool(self.low <= value <= self.high)
+        numbers = (builtins.int,) if self.is_whole else (builtins.int, float)
+        is_within = type(value) in numbers and bool(self.low <= value <= self.high)
+        return is_within and (self.steps is None or value in self.steps)
 
     def applies(self, point: Mapping[str, Any]) -> bool:
         """Whether `when` holds for the values chosen so far."""
@@ -149,7 +197,8 @@ class Space:
         """
         trials: list[tuple[str | None, Point]] = [(None, {})]
         for key, domain in self.domains.items():
-            trials += [(key, {key: value}) for value in domain.choice or (domain.low, domain.high)]
+            ends = (domain.low, domain.steps[-1] if domain.steps else domain.high)
+            trials += [(key, {key: value}) for value in domain.choice or ends]
         for made_for, partial in trials:
             wanted = self.with_conditions(partial)
             point: Point = {}
@@ -177,11 +226,12 @@ def space_problems(
             if key not in domains:
                 yield (*path, key), f"is not in the space; {suggest(key, domains)}"
             elif domains[key].is_continuous and not is_point:
-                yield (*path, key), "a continuous value never matches; use choice or int there"
+                yield (*path, key), "a continuous value never matches; give its domain a step"
             elif values not in domains[key]:
                 for value in [values] if is_point else listed(values):
                     if value not in domains[key]:
-                        yield (*path, key), f"{value!r} is outside this key's domain; widen that"
+                        way = "use one of its steps" if domains[key].step else "widen that"
+                        yield (*path, key), f"{value!r} is outside this key's domain; {way}"
     try:
         graphlib.TopologicalSorter({key: list(d.when) for key, d in domains.items()}).prepare()
     except graphlib.CycleError as error:

@@ -113,7 +113,7 @@ def _search(plan: StepPlan) -> Problems:
     if plan.sampler.type == "grid":
         for key, domain in step.space.items():
             if domain.is_continuous:
-                yield ("space", key), "a grid cannot cover a continuous range; use choice or int"
+                yield ("space", key), "a grid cannot cover a continuous range; use choice or a step"
         yield from grid_problems(plan)
     elif not (step.trials or step.time_budget or step.epoch_budget) and step.target is None:
         ends = "a grid, a time_budget, an epoch_budget or a target"

@@ -178,7 +178,7 @@ def _axis(plan: StepPlan, key: str) -> dict[str, Any]:
     return {
         "name": key,
         "log": bool(domain and domain.is_log),
-        "whole": bool(domain and not domain.is_continuous),
+        "whole": bool(domain and (domain.is_whole or domain.choice)),
         "choices": domain and domain.choice and list(map(plain_hp, domain.choice)),
     }
 

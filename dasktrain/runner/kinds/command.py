@@ -9,6 +9,7 @@ from dasktrain.errors import SettingError
 from dasktrain.project.code import ProjectCode
 from dasktrain.project.data_files import is_within
 from dasktrain.protocol.wire import Outcome
+from dasktrain.runner.command import params
 from dasktrain.runner.command.attempt import CommandAttempt
 from dasktrain.runner.command.process import missing_program
 from dasktrain.runner.running_trial import RunningTrial
@@ -36,6 +37,7 @@ def check_node(work: CommandWork, code: ProjectCode, cards: int) -> None:
         if is_within(f"{path}/", code.writable):
             why = "lies in a writable folder, so trials would take each other's; move it"
             raise SettingError(f"command.{key}", why)
+    params.check_config(work, code)
     program, *arguments = work.words("run")
     if placeholders_in(program):
         return
@@ -58,4 +60,8 @@ def prepare(trial: RunningTrial) -> None:
 
 
 def entry(work: CommandWork, *, evaluates: bool) -> Callable[[RunningTrial], Outcome]:
-    return lambda trial: CommandAttempt(work, trial).run()
+    def run(trial: RunningTrial) -> Outcome:
+        with params.confirmed(work, trial):
+            return CommandAttempt(work, trial).run()
+
+    return run

@@ -1,4 +1,4 @@
-"""Work that is a program of the user's, which gets its params as arguments."""
+"""Work that is a program of the user's, which gets its params as arguments or in a file."""
 
 from __future__ import annotations
 
@@ -11,10 +11,11 @@ from typing import Any
 from dasktrain.spec import command_line
 from dasktrain.spec.command_line import ARGS, PLACEHOLDERS, placeholders_in, words_of
 from dasktrain.spec.globs import match_of
-from dasktrain.spec.plain import MISSING
+from dasktrain.spec.plain import MISSING, look_up
 from dasktrain.spec.work.base import Problem, Work
 
 _PATH_KEYS = ("checkpoint", "model", "metrics_file")
+_BOOLEANS = {"true": True, "false": False}
 _KNOWN_BEFOREHAND = ("params", "seed", "data_seed", "fold", "folds")
 
 
@@ -25,6 +26,10 @@ def long_form(command: Any) -> Any:
 
 def _is_within(name: str, outer: str) -> bool:
     return f"{name}.".startswith(f"{outer}.")
+
+
+def _as_boolean(value: Any) -> bool | None:
+    return _BOOLEANS.get(str(value).lower())
 
 
 class CommandWork(Work):
@@ -86,6 +91,57 @@ class CommandWork(Work):
             if key in self.keys
         }
 
+    @property
+    def config(self) -> str | None:
+        """The path, from the project, of the file that gets the params."""
+        if "config" not in self.keys:
+            return None
+        return command_line.fill(command_line.relative_to_folder(self.keys["config"]), self._values)
+
+    @property
+    def style(self) -> str:
+        """How the params that no placeholder names are written as words."""
+        style: str = self.keys.get("args", "flags")
+        return "none" if style == "wandb" or "config" in self.keys else style
+
+    @property
+    def params(self) -> dict[str, Any]:
+        """Each param by its dotted name."""
+        return dict(command_line.flattened(self._values["params"]))
+
+    @property
+    def unnamed_params(self) -> dict[str, Any]:
+        """The params that no placeholder in `run` or `config` passes."""
+        named = [*self._placeholders("run"), *placeholders_in(self.keys.get("config", ""))]
+        passed = {
+            name
+            for each in named
+            for name, _ in command_line.flattened({each: look_up(self._values, each)})
+        }
+        return {name: v for name, v in self.params.items() if f"params.{name}" not in passed}
+
+    @property
+    def options(self) -> dict[str, Any]:
+        """The value that each option of the form `--name` is meant to have, by that name."""
+        options = self.unnamed_params if self.style in ("flags", "values") else {}
+        line = "\0".join(self.words("run"))
+        for name, param in re.findall(r"(?<![^\0])--([\w.-]+)[=\0]\{([^{}]+)\}(?![^\0])", line):
+            if param.startswith("params.") and _as_boolean(look_up(self._values, param)) is not None:
+                options[name] = look_up(self._values, param)
+        return options
+
+    @property
+    def switches(self) -> dict[str, bool]:
+        """Those of the `options` that are true or false, also as text."""
+        meant = {name: _as_boolean(value) for name, value in self.options.items()}
+        return {name: value for name, value in meant.items() if value is not None}
+
+    @property
+    def omitted_switches(self) -> list[str]:
+        """The false params for which the command gets no word."""
+        params = self.unnamed_params if self.style == "flags" else {}
+        return [name for name, value in params.items() if value is False]
+
     def is_checkpoint_file(self, name: str) -> bool:
         saved = (self.paths[key] for key in ("checkpoint", "model") if key in self.paths)
         is_dasktrains = name.startswith(".dasktrain/")  # where the kept model is
@@ -120,15 +176,17 @@ class CommandWork(Work):
         return values | ({"folds": self.desc["folds"]["k"]} if "folds" in self.desc else {})
 
     def _arguments(self) -> Iterator[str]:
-        named, style = self._placeholders("run"), self.keys.get("args", "flags")
-        for name, value in command_line.flattened(self._values["params"]):
-            if not any(_is_within(f"params.{name}", each) for each in named):
-                yield from command_line.as_arguments(name, value, style)
+        for name, value in self.unnamed_params.items() if self.style != "none" else ():
+            yield from command_line.as_arguments(name, value, self.style)
 
     def ignores(self, key: str) -> bool:
         """Whether nothing of the param `key`, such as `params.lr`, reaches the command."""
-        return self.keys.get("args") == "none" and not any(
-            _is_within(key, each) or _is_within(each, key) for each in self._placeholders("run")
+        if self.keys.get("args") != "none" or "config" in self.keys:
+            return False
+        named = self._placeholders("run")
+        is_group_key = key.removeprefix("params.") in self._values["params"]
+        return not any(
+            _is_within(each, key) or (_is_within(key, each) and not is_group_key) for each in named
         )
 
     def _placeholders(self, *keys: str) -> list[str]:
@@ -172,8 +230,8 @@ class CommandWork(Work):
                 yield f"params.{name}", "holds a NUL character, which no argument can"
 
     def _placeholder_problems(self) -> Iterator[Problem]:
-        for key in ("run", "resume", *_PATH_KEYS):
-            if key in _PATH_KEYS:
+        for key in ("run", "resume", "config", *_PATH_KEYS):
+            if key not in ("run", "resume"):
                 words = [command_line.relative_to_folder(self.keys.get(key, ""))]
             else:
                 words = [word for word in self.words(key) if (key, word) != ("run", ARGS)]
@@ -185,9 +243,9 @@ class CommandWork(Work):
         from dasktrain.spec.settings import suggest
 
         if placeholder.startswith("params."):
-            if command_line.value_of(placeholder, self._values) is not MISSING:
+            if look_up(self._values, placeholder) is not MISSING:
                 return None
-            known = (f"params.{name}" for name, _ in command_line.flattened(self._values["params"]))
+            known = (f"params.{name}" for name in self.params)
             return f"is not among the trial's params; {suggest(placeholder, known)}"
         if placeholder == "checkpoint":
             return None if key == "resume" else "has a value only in resume; move it there"
@@ -200,6 +258,6 @@ class CommandWork(Work):
                 f"is not a placeholder; {suggest(placeholder, [*PLACEHOLDERS, 'checkpoint'])} "
                 f"(to pass it as text, write {{{{{placeholder}}}}})"
             )
-        if key in _PATH_KEYS and placeholder not in _KNOWN_BEFOREHAND:
+        if key in ("config", *_PATH_KEYS) and placeholder not in _KNOWN_BEFOREHAND:
             return "cannot be a part of this path, which starts at the trial's folder"
         return None
