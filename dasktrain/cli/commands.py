@@ -119,13 +119,14 @@ def _options(
 @app.command()
 def init(
     folder: Annotated[
-        Path, typer.Argument(metavar="DIR_OR_SCRIPT", help="A new folder, or a script of yours.")
+        Path,
+        typer.Argument(metavar="DIR_OR_SCRIPT", help="A new folder, a script, or a W&B sweep."),
     ],
 ) -> None:
-    """Write a small working project, or a pipeline for a script."""
+    """Write a small working project, or a pipeline for a script or a sweep."""
     from dasktrain.cli.init import write_pipeline_for, write_starter
 
-    is_script = folder.is_file() or folder.suffix in (".py", ".sh")
+    is_script = folder.is_file() or folder.suffix in (".py", ".sh", ".yaml", ".yml")
     (write_pipeline_for if is_script else write_starter)(folder)
 
 

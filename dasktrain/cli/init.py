@@ -27,23 +27,31 @@ def write_starter(folder: Path) -> None:
 
 
 def write_pipeline_for(script: Path) -> None:
-    """The project is the current folder if the script lies within it, and else the script's."""
+    """For a script or a W&B sweep file.
+
+    The project is the current folder if that file lies within it, and else the file's folder.
+    """
     from dasktrain.cli.script_facts import facts_of
     from dasktrain.cli.script_pipeline import pipeline_text
+    from dasktrain.cli.sweep_file import pipeline_text_of
 
     is_below = not script.is_absolute() and ".." not in script.parts
     project = Path() if is_below else script.parent
     target = project / "pipeline.yaml"
     try:
-        facts = facts_of(script)
-        text = pipeline_text(script.relative_to(project), facts)
+        if script.suffix.lower() in (".yaml", ".yml", ".json"):
+            facts, text = None, pipeline_text_of(script, project)
+        else:
+            facts = facts_of(script)
+            text = pipeline_text(script.relative_to(project), facts)
         with target.open("x", encoding="utf-8") as file:
             file.write(text)
     except FileExistsError:
         raise InputError(f"{target} exists already; move it away, or edit it") from None
     except OSError as error:
         raise InputError(f"{error.filename}: {error.strerror}") from None
-    if facts.scores_only_test:
+    if facts and facts.scores_only_test:
         write_line(f"{script} shows a test score and no validation score, so choose objectives.")
-    write_line(f"Wrote {target}. It guesses from the script's source, so read it. Then:")
+    origin = "guesses from the script's source" if facts else "translates the sweep"
+    write_line(f"Wrote {target}. It {origin}, so read it. Then:")
     write_line(f"  dasktrain run {shlex.quote(str(target))} --smoke")

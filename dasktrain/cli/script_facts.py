@@ -6,6 +6,7 @@ import ast
 import contextlib
 import re
 import warnings
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -28,6 +29,13 @@ _GLOBAL_PACKAGE = re.compile(rb"#\s*@package\s+_global_")
 _OPTIONAL_RANK = re.compile(rb"""(?:environ\.get|getenv)\(["'](?:LOCAL_)?RANK["'], *-1""")
 _SAVED_FILE = re.compile(r"\w[\w./-]*\.(?:pt|pth|ckpt|safetensors)")
 _OPTION_CALLS = ("add_argument", "option")  # argparse's and click's
+_LOG_CALLS = ("add_scalar", "log", "log_dict", "log_metric", "log_metrics")
+_VALIDATION = {"val", "valid", "validation", "dev", "eval"}
+_HIGHER_IS_BETTER = {
+    *("acc", "accuracy", "top1", "f1", "auc", "auroc", "iou", "miou", "dice", "map", "bleu"),
+    *("precision", "recall", "psnr", "ssim", "r2", "score", "reward", "return"),
+}
+_LOWER_IS_BETTER = {"loss", "error", "err", "mse", "rmse", "mae", "ppl", "perplexity", "wer", "fid"}
 
 
 @dataclass
@@ -37,6 +45,8 @@ class ScriptFacts:
     switches: list[str] = field(default_factory=list)
     required: list[str] = field(default_factory=list)
     uses_hydra: bool = False
+    reads_wandb_config: bool = False
+    wandb_defaults: dict[str, Any] = field(default_factory=dict)
     needs_ranks: bool = False
     saved_files: list[str] = field(default_factory=list)
     score: str | None = None
@@ -47,6 +57,17 @@ class ScriptFacts:
     """The name under which that score is read."""
     scores_only_test: bool = False
     """Whether it shows a test score and no validation score."""
+    is_logged: bool = False
+    """Whether the score goes to a logger, and not to the output."""
+
+    @property
+    def direction(self) -> str:
+        words = _words_in(self.objective)
+        return "max" if words & _HIGHER_IS_BETTER and not words & _LOWER_IS_BETTER else "min"
+
+    @property
+    def takes_only_wandb_config(self) -> bool:
+        return self.reads_wandb_config and not (self.options or self.switches or self.uses_hydra)
 
 
 def facts_of(script: Path) -> ScriptFacts:
@@ -70,8 +91,93 @@ def facts_of(script: Path) -> ScriptFacts:
     facts.needs_ranks = "init_process_group" in called and not runs_alone
     texts = [n.value for n in nodes if isinstance(n, ast.Constant) and isinstance(n.value, str)]
     facts.saved_files = list(dict.fromkeys(filter(_SAVED_FILE.fullmatch, texts)))
+    _find_wandb_config(nodes, facts)
     _find_score(nodes, facts)
+    _find_logged_score(nodes, facts)
     return facts
+
+
+def _find_wandb_config(nodes: list[ast.AST], facts: ScriptFacts) -> None:
+    """`wandb.config` is also the `config` of what `wandb.init` returns."""
+    inits = [n for n in nodes if isinstance(n, ast.Call) and ast.unparse(n.func) == "wandb.init"]
+    runs = {"wandb", "wandb.run", *map(ast.unparse, inits)}
+    for node in nodes:
+        if isinstance(node, ast.Assign) and node.value in inits:
+            runs.update(map(ast.unparse, node.targets))
+        elif isinstance(node, ast.withitem) and node.context_expr in inits and node.optional_vars:
+            runs.add(ast.unparse(node.optional_vars))
+    attributes = [n for n in nodes if isinstance(n, ast.Attribute)]
+    written = {n.value for n in attributes if n.attr == "update" or isinstance(n.ctx, ast.Store)}
+    facts.reads_wandb_config = any(
+        n.attr == "config" and ast.unparse(n.value) in runs
+        for n in attributes
+        if n not in written and isinstance(n.ctx, ast.Load)
+    )
+    given = [each.value for call in inits for each in call.keywords if each.arg == "config"]
+    for node in given if facts.reads_wandb_config else ():
+        facts.wandb_defaults |= {key: _constant(value) for key, value in _items(node, nodes)}
+
+
+def _items(node: ast.expr, nodes: list[ast.AST]) -> Iterator[tuple[str, ast.expr]]:
+    """The entries of a dict that is written out, here or where its variable is assigned."""
+    written = [node]
+    if isinstance(node, ast.Name):
+        assigned = (n for n in nodes if isinstance(n, ast.Assign))
+        written = [n.value for n in assigned if ast.unparse(n.targets[0]) == node.id]
+    for each in written:
+        if isinstance(each, ast.Dict):
+            pairs = (
+                (key and _constant(key), v) for key, v in zip(each.keys, each.values, strict=True)
+            )
+            yield from ((key, value) for key, value in pairs if isinstance(key, str))
+        elif isinstance(each, ast.Call) and ast.unparse(each.func) == "dict":
+            yield from ((pair.arg, pair.value) for pair in each.keywords if pair.arg)
+
+
+def _words_in(name: str) -> set[str]:
+    """With and without their digits, as in `f1` and `acc5`."""
+    words = re.findall(r"[a-z]+\d*", name.lower())
+    return {*words, *(word.rstrip("0123456789") for word in words)}
+
+
+def _logged_names(nodes: list[ast.AST]) -> Iterator[str]:
+    for call in (n for n in nodes if isinstance(n, ast.Call)):
+        if isinstance(call.func, ast.Attribute) and call.func.attr in _LOG_CALLS:
+            named = (
+                k.value for k in call.keywords if k.arg in ("tag", "key", "name", "data", "metrics")
+            )
+            for first in [*call.args, *named][:1]:
+                has_a_value = len(call.args) + len(call.keywords) > 1
+                if isinstance(name := _constant(first), str) and has_a_value:
+                    yield name
+                yield from (key for key, _ in _items(first, nodes))
+
+
+def _find_logged_score(nodes: list[ast.AST], facts: ScriptFacts) -> None:
+    """A logged score is taken unless the script prints one that is as fit."""
+
+    def split(name: str) -> int:
+        words = _words_in(name)
+        return 0 if words & _VALIDATION else 1 if words & {"test", "testing"} else 2
+
+    def rank(name: str) -> tuple[int, bool, bool]:
+        words = _words_in(name)
+        is_a_return = bool(words & {"return", "reward"})  # an agent's losses are no scores
+        return split(name), not is_a_return, "loss" not in words
+
+    names = [
+        name
+        for name in _logged_names(nodes)
+        if _words_in(name) & (_HIGHER_IS_BETTER | _LOWER_IS_BETTER)
+        and "best" not in _words_in(name)
+    ]
+    if (best := min(names, key=rank, default=None)) is None:
+        return
+    is_printed = facts.score is not None and facts.score not in names
+    if not is_printed or rank(best)[:2] < rank(facts.objective)[:2]:
+        facts.score = facts.objective = best
+        facts.is_logged = facts.score_has_sign = True
+        facts.scores_only_test = split(best) == 1 or (facts.scores_only_test and split(best) > 0)
 
 
 def _keywords(call: ast.Call) -> dict[str | None, Any]:

@@ -25,7 +25,7 @@ def pipeline_text(script: Path, facts: ScriptFacts) -> str:
         *(f"    {line}" for line in _objectives(facts)),
         "    trials: 8",
         "    sampler: auto",
-        "    pruner: auto  # stops poor trials early, if the script prints its score now and then",
+        "    pruner: auto  # stops poor trials early, if the script reports its score now and then",
     ]
     return "\n".join(lines) + "\n"
 
@@ -48,6 +48,8 @@ def _command(script: Path, facts: ScriptFacts, objective: str) -> Iterator[str]:
     yield f"run: {json.dumps(line, ensure_ascii=False)}{note}"
     if facts.uses_hydra:
         yield "args: hydra"
+    elif facts.takes_only_wandb_config:
+        yield "args: wandb"
     if not facts.score_has_sign:
         yield f"patterns: {{{objective}: '{facts.score} +(\\S+)'}}"
     resume = '"--resume={checkpoint}"  # the script shows no such option; look for its own'
@@ -65,14 +67,15 @@ def _command(script: Path, facts: ScriptFacts, objective: str) -> Iterator[str]:
 
 
 def _space(facts: ScriptFacts) -> Iterator[str]:
-    rate = _named(facts.options, "lr|learning[_-]rate")
-    default = facts.options.get(rate or "")
+    options = facts.wandb_defaults if facts.takes_only_wandb_config else facts.options
+    rate = _named(options, "lr|learning[_-]rate")
+    default = options.get(rate or "")
     middle = default if isinstance(default, int | float) and default > 0 else 1e-3
     yield "space:"
     note = "" if rate else "  # the script shows no such option, so name one that it has"
     yield f"  params.{rate or 'lr'}: {{loguniform: [{middle / 10:.3g}, {middle * 10:.3g}]}}{note}"
     used = (rate, _named(facts.options, "seed"))
-    others = {name: value for name, value in facts.options.items() if name not in used}
+    others = {name: value for name, value in options.items() if name not in used}
     others |= dict.fromkeys(facts.switches, False)
     if others:
         yield "# params:  # its other options, to fix here or to search above"
@@ -81,8 +84,9 @@ def _space(facts: ScriptFacts) -> Iterator[str]:
 
 
 def _objectives(facts: ScriptFacts) -> Iterator[str]:
-    direction = "max" if "acc" in facts.objective.lower() else "min"
-    line = f"objectives: {{{facts.objective}: {direction}}}"
+    is_plain = re.fullmatch(r"\w[\w./-]*", facts.objective)
+    name = facts.objective if is_plain else json.dumps(facts.objective, ensure_ascii=False)
+    line = f"objectives: {{{name}: {facts.direction}}}"
     if facts.scores_only_test:
         yield "# The script shows a test score and no validation score. A search on test rows makes"
         yield "# the winner's score too good. Print a validation score and name it, or choose:"
@@ -90,4 +94,5 @@ def _objectives(facts: ScriptFacts) -> Iterator[str]:
     elif facts.score is None:
         yield f'{line}  # name the score that the script prints, as in "{facts.objective}: 0.41"'
     else:
-        yield f'{line}  # the script seems to print "{facts.score}"'
+        verb = "log" if facts.is_logged else "print"
+        yield f"{line}  # the script seems to {verb} {json.dumps(facts.score, ensure_ascii=False)}"

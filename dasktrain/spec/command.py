@@ -59,7 +59,9 @@ def _config_file(path: str) -> str:
     if path.startswith(("/", "~")) or ".." in path.split("/"):
         raise ValueError(f'"{path}" is not inside the project; give its path from there')
     if not path.lower().endswith(SUFFIXES):
-        raise ValueError(f'"{path}" has no known format; its name must end in {", ".join(SUFFIXES)}')
+        raise ValueError(
+            f'"{path}" has no known format; its name must end in {", ".join(SUFFIXES)}'
+        )
     return path
 
 

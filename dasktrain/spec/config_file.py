@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import codecs
+import copy
 import io
 import json
 import re
@@ -108,15 +109,14 @@ class _Yaml(_Json):
         return merged | own
 
     def with_part(self, node: Any, key: str, part: Any) -> Any:
+        import yaml
+
         if node.id == "sequence":
             items = [part if str(i) == key else item for i, item in enumerate(node.value)]
-        elif any(name.value == key for name, _ in node.value):
-            items = [(name, part if name.value == key else old) for name, old in node.value]
-        else:  # the key came through `<<`
-            import yaml
-
-            name = yaml.ScalarNode(_PLAIN, key) if key.isalnum() else self.node_for(key, None)
-            items = [*node.value, (name, part)]
+        else:  # a key that two mappings shared would be written as an alias
+            items = [(copy.copy(name), part if name.value == key else v) for name, v in node.value]
+            if all(name.value != key for name, _ in items):  # it came through `<<`
+                items.append((yaml.ScalarNode(_PLAIN, key), part))
         return type(node)(node.tag, items, flow_style=node.flow_style)
 
     def node_for(self, value: Any, old: Any) -> Any:

@@ -57,7 +57,9 @@ def add_sampled(desc: Mapping[str, Any], hps: Mapping[str, Any]) -> dict[str, An
         subscript, weak = _key_and_value(container, last, key)
         if hps[key] is None and not plain and isinstance(container, dict):
             container.pop(subscript, None)
-        elif is_argument and leading and _uses_hydra(merged) and _is_group(weak, hps[key], container):
+        elif (
+            is_argument and leading and _uses_hydra(merged) and _is_group(weak, hps[key], container)
+        ):
             container.update(merge_overrides(container, {last: hps[key]}))
         else:
             container[subscript] = merge(weak, hps[key], plain=plain, sampled=True)

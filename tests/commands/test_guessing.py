@@ -75,3 +75,37 @@ def test_the_user_has_to_choose_a_test_score(script, source):
     (step,) = read_text(text, "pipeline").data["steps"]
     assert "objectives" not in step
     assert "# objectives: {" in text
+
+
+@pytest.mark.parametrize(
+    ("source", "objectives"),
+    [
+        ('w.add_scalar("Loss/train", a, n); w.add_scalar("Loss/val", b, n)', {"Loss/val": "min"}),
+        ('print(f"loss: {a}"); wandb.log({"loss": a, "val/f1": b})', {"val/f1": "max"}),
+        ("scores = dict(val_mae=a); run.log(scores)", {"val_mae": "min"}),
+        ('mlflow.log_metric(key="val auc", value=a)', {"val auc": "max"}),
+        ('self.log("train_loss", a); self.log("val_acc", b)', {"val_acc": "max"}),
+        ('w.add_scalar("losses/value_loss", a); w.add_scalar("charts/episodic_return", b)', {"charts/episodic_return": "max"}),
+        ('w.add_scalar("Loss/train", a); w.add_scalar("Accuracy/test", b)', None),
+    ],
+)  # fmt: skip
+def test_a_score_that_is_only_logged_is_found(script, source, objectives):
+    script.write_text(source)
+    (step,) = read_text(pipeline_text(script, facts_of(script)), "pipeline").data["steps"]
+    assert step.get("objectives") == objectives
+    assert "patterns" not in step["command"]
+
+
+@pytest.mark.parametrize(
+    ("source", "args"),
+    [
+        ("defaults = {'lr': 2}\nwith wandb.init(config=defaults) as run: fit(run.config)", "wandb"),
+        ("wandb.init(config=dict(lr=2)); fit(wandb.config.lr)", "wandb"),
+        ("p.add_argument('--lr', default=2); wandb.init(config=args); fit(wandb.config)", None),
+    ],
+)
+def test_a_script_that_reads_only_wandb_config_gets_its_params_there(script, source, args):
+    script.write_text(source)
+    (step,) = read_text(pipeline_text(script, facts_of(script)), "pipeline").data["steps"]
+    assert step["command"].get("args") == args
+    assert step["space"] == {"params.lr": {"loguniform": [0.2, 20]}}

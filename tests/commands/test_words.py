@@ -124,3 +124,30 @@ def test_only_a_pipeline_with_a_command_stores_scripts_and_configuration(project
     assert sorted(planned(project, TRAIN | {"command": command}).snapshot.sources) == kept
     function = {"name": "fit", "type": "train", "function": "t:f"}
     assert list(planned(project, function).snapshot.sources) == ["t.py"]
+
+
+def test_values_spells_booleans_and_a_config_or_wandb_takes_the_words_away():
+    params = {"on": True, "off": False, "lr": 1}
+    assert words({"run": "x", "args": "values"}, **params)[1:] == ["--on=true", "--off=false", "--lr=1"]  # fmt: skip
+    for keys in ({"args": "wandb"}, {"config": "c.yaml"}):
+        assert words({"run": "x {params.lr}", **keys}, **params) == ["x", "1"]
+
+
+@pytest.mark.parametrize(
+    ("run", "params", "space", "passed"),
+    [
+        ("t", {}, {"model.lr": 0.1, "model": "big"}, ["model=big", "model.lr=0.1"]),
+        ("t", {"model": "big"}, {"model.lr": 0.1}, ["model=big", "model.lr=0.1"]),
+        ("t", {"model": {"lr": 0.1}}, {"model": "big"}, ["model=big", "model.lr=0.1"]),
+        ("t", {"model.lr": 9, "model": "big"}, {"model.lr": 0.1}, ["model.lr=0.1", "model=big"]),
+        ("t model={params.model}", {}, {"model": "big", "model.lr": 0.1}, ["model=big", "model.lr=0.1"]),
+    ],
+)  # fmt: skip
+def test_a_hydra_group_goes_with_one_of_its_keys(project, run, params, space, passed):
+    domains = {f"params.{key}": {"choice": [value]} for key, value in space.items()}
+    search = {"name": "s", "type": "search", "trials": 1, "objectives": {"a": "min"}}
+    search |= {"command": {"run": run, "args": "hydra"}, "params": params, "space": domains}
+    child = {"name": "later", "type": "train", "params": {"model": {"lr": 0.2}}}
+    first, later = (plan.examples[0] for plan in planned(project, search, child).plans.values())
+    assert first.work.example_line[1:] == passed
+    assert sorted(later.work.example_line[1:]) == ["model.lr=0.2", "model=big"]

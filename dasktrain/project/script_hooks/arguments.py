@@ -184,7 +184,9 @@ class _Parsers:
                     convert = _checked_by(each, word)
                     yield Option(word, each.dest, default, convert=convert)
                 elif each.dest:
-                    const = each.const if each.action == "store_const" else "false" not in each.action
+                    const = (
+                        each.const if each.action == "store_const" else "false" not in each.action
+                    )
                     yield Option(word, each.dest, const=const)
 
         def parse(original: Any, parser: Any, args: Any = None, values: Any = None) -> Any:
@@ -261,7 +263,9 @@ class _Parsers:
         self._wrap(tyro, "cli", cli)
 
     def patch_fire(self, fire: Any) -> None:
-        def run(original: Any, component: Any = None, command: Any = None, *a: Any, **k: Any) -> Any:
+        def run(
+            original: Any, component: Any = None, command: Any = None, *a: Any, **k: Any
+        ) -> Any:
             if component is None:  # Fire would look in its caller's frame, which is now this one
                 caller = sys._getframe(2)
                 component = {**caller.f_globals, **caller.f_locals}
