@@ -29,6 +29,7 @@ _GLOBAL_PACKAGE = re.compile(rb"#\s*@package\s+_global_")
 _OPTIONAL_RANK = re.compile(rb"""(?:environ\.get|getenv)\(["'](?:LOCAL_)?RANK["'], *-1""")
 _SAVED_FILE = re.compile(r"\w[\w./-]*\.(?:pt|pth|ckpt|safetensors)")
 _OPTION_CALLS = ("add_argument", "option")  # argparse's and click's
+_OTHER_PARSERS = {"absl", "draccus", "fire", "hydra", "jsonargparse", "pyrallis", "typer", "tyro"}
 _LOG_CALLS = ("add_scalar", "log", "log_dict", "log_metric", "log_metrics")
 _VALIDATION = {"val", "valid", "validation", "dev", "eval"}
 _HIGHER_IS_BETTER = {
@@ -45,6 +46,8 @@ class ScriptFacts:
     switches: list[str] = field(default_factory=list)
     required: list[str] = field(default_factory=list)
     uses_hydra: bool = False
+    has_unread_options: bool = False
+    """Whether it imports a parser whose options are not read from the source."""
     reads_wandb_config: bool = False
     wandb_defaults: dict[str, Any] = field(default_factory=dict)
     needs_ranks: bool = False
@@ -67,7 +70,9 @@ class ScriptFacts:
 
     @property
     def takes_only_wandb_config(self) -> bool:
-        return self.reads_wandb_config and not (self.options or self.switches or self.uses_hydra)
+        return self.reads_wandb_config and not (
+            self.options or self.switches or self.has_unread_options
+        )
 
 
 def facts_of(script: Path) -> ScriptFacts:
@@ -91,6 +96,9 @@ def facts_of(script: Path) -> ScriptFacts:
     facts.needs_ranks = "init_process_group" in called and not runs_alone
     texts = [n.value for n in nodes if isinstance(n, ast.Constant) and isinstance(n.value, str)]
     facts.saved_files = list(dict.fromkeys(filter(_SAVED_FILE.fullmatch, texts)))
+    imported = [alias.name for n in nodes if isinstance(n, ast.Import) for alias in n.names]
+    imported += [n.module or "" for n in nodes if isinstance(n, ast.ImportFrom)]
+    facts.has_unread_options = any(name.partition(".")[0] in _OTHER_PARSERS for name in imported)
     _find_wandb_config(nodes, facts)
     _find_score(nodes, facts)
     _find_logged_score(nodes, facts)

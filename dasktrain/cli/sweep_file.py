@@ -166,7 +166,7 @@ class _Sweep:
         scripts = (self._project / word for word in words if word.endswith(".py"))
         facts = next((facts_of(each) for each in scripts if each.is_file()), ScriptFacts())
         names = {name.partition(".")[0] for name in self._domains}
-        is_parsed = facts.uses_hydra or names <= {*facts.options, *facts.switches}
+        is_parsed = facts.has_unread_options or names <= {*facts.options, *facts.switches}
         return facts.reads_wandb_config and not is_parsed
 
     def _arguments(self, macro: str, following: list[str]) -> list[str]:

@@ -35,8 +35,7 @@ class _Json:
         return node if isinstance(node, Mapping) else {}
 
     def with_part(self, node: Any, key: str, part: Any) -> Any:
-        if self.parts(node)[key] is not part:
-            node[int(key) if isinstance(node, list) else key] = part
+        node[int(key) if isinstance(node, list) else key] = part
         return node
 
     def node_for(self, value: Any, old: Any) -> Any:
@@ -150,7 +149,11 @@ SUFFIXES = tuple(_FORMATS)
 def with_params(
     name: str, content: bytes, params: Mapping[str, Any], optional: Collection[str] = ()
 ) -> bytes:
-    """The file `name` with each param at its dotted key. The file may lack the `optional` ones."""
+    """The file `name` with each param at its dotted key.
+
+    The script gets the `optional` ones another way too. So the file may lack them, or have a
+    section of their name, which then stays.
+    """
     form = _FORMATS[f".{name.rpartition('.')[2].lower()}"]
     is_utf_16 = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     encoding = "utf-16" if is_utf_16 else "utf-8-sig"
@@ -159,7 +162,7 @@ def with_params(
         root = form.load(text)
         for key, value in params.items():
             try:
-                root = _with_value(form, root, key.split("."), value)
+                root = _with_value(form, root, key.split("."), value, key in optional)
             except KeyError as error:
                 if key not in optional:
                     raise SettingError(f"params.{key}", _lack(name, key, *error.args)) from None
@@ -174,14 +177,16 @@ def with_params(
         raise SettingError("command.config", f"{name} cannot be read: {error}") from None
 
 
-def _with_value(form: _Json, node: Any, path: list[str], value: Any) -> Any:
+def _with_value(form: _Json, node: Any, path: list[str], value: Any, is_optional: bool) -> Any:
     """Raises `KeyError` with the rest of the path, and the keys that are there in its place."""
-    if not path:
-        return form.node_for(value, node)
     parts = form.parts(node)
+    if not path:
+        stays = is_optional and parts and not isinstance(value, list)
+        return node if stays else form.node_for(value, node)
     for length in range(len(path), 0, -1):  # a key of the file may itself have dots
         if (key := ".".join(path[:length])) in parts:
-            return form.with_part(node, key, _with_value(form, parts[key], path[length:], value))
+            part = _with_value(form, parts[key], path[length:], value, is_optional)
+            return form.with_part(node, key, part)
     below = [f"{key}.{inner}" for key, part in parts.items() for inner in form.parts(part)]
     raise KeyError(path, list(parts), below)
 

@@ -84,8 +84,6 @@ def _next_key(
         return ".".join(parts[:end]), parts[end:] if end else []
     for length in range(len(parts), 0, -1):
         if (name := ".".join(parts[:length])) in keys:
-            if "params" in path and isinstance(data, dict) and isinstance(data[name], str):
-                return ".".join(parts), []  # a key of the Hydra group that `name` chooses
             return keys[name], parts[length:]
     if isinstance(data, dict):
         return parts[0], parts[1:]

@@ -60,6 +60,12 @@ def test_yaml_1_1_and_1_2_read_the_params_and_every_other_value_as_before(load, 
     assert edited(text, params) == text
 
 
+def test_a_param_that_a_placeholder_passes_needs_no_key_and_replaces_no_section():
+    params = {"model": "big", "lr": 2, "n": 3}
+    text = with_params("c.yaml", b"model: {width: 8}\nlr: 1", params, optional=params)
+    assert yaml.safe_load(text) == {"model": {"width": 8}, "lr": 2}
+
+
 def test_a_scripts_own_tags_stay():
     text = edited("a: !include b.yaml\nm: !new:Net\n  n: 1\nt: !!python/tuple [1]", {"m.n": 2, "t": [3]})  # fmt: skip
     tags = [node.tag for _, node in yaml.compose(text).value]

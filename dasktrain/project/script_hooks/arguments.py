@@ -281,7 +281,7 @@ class _Parsers:
         """Lightning's CLI is built on it. It parses nested settings by calls with other words."""
 
         def parse(original: Any, parser: Any, args: Any = None, *more: Any, **keywords: Any) -> Any:
-            if args is None or args == sys.argv[1:]:
+            if args is None or (args and args == sys.argv[1:]):
                 flags = {w for w, a in parser._option_string_actions.items() if a.nargs == 0}
 
                 def spell(name: str, wanted: bool) -> str:

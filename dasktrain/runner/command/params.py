@@ -87,6 +87,8 @@ def _write_config(work: CommandWork, name: str, view: View) -> None:
         content, mode = _configured(work, name, file), stat.S_IMODE(file.stat().st_mode)
     except SettingError as error:
         raise TrialError(f"{error.key}: {error.problem}") from None
+    except OSError as error:
+        raise TrialError(f"command.config: {name} cannot be read: {error.strerror}") from None
     file.unlink()  # it may be a link to the project's
     file.touch(mode | stat.S_IWUSR)
     file.write_bytes(content)
