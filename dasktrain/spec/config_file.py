@@ -160,21 +160,21 @@ def with_params(
     try:
         text = io.TextIOWrapper(io.BytesIO(content), encoding).read()
         root = form.load(text)
-        for key, value in params.items():
-            try:
-                root = _with_value(form, root, key.split("."), value, key in optional)
-            except KeyError as error:
-                if key not in optional:
-                    raise SettingError(f"params.{key}", _lack(name, key, *error.args)) from None
-            except ValueError as error:
-                raise SettingError(f"params.{key}", f"cannot be put in {name}: {error}") from None
-        if root is None:
-            return content
-        return form.dump(root, text).encode("utf-16" if is_utf_16 else "utf-8")
     except UnicodeError:
         raise SettingError("command.config", f"{name} is not UTF-8 text; save it so") from None
     except (ValueError, RecursionError) as error:
         raise SettingError("command.config", f"{name} cannot be read: {error}") from None
+    for key, value in params.items():
+        try:
+            root = _with_value(form, root, key.split("."), value, key in optional)
+        except KeyError as error:
+            if key not in optional:
+                raise SettingError(f"params.{key}", _lack(name, key, *error.args)) from None
+        except ValueError as error:
+            raise SettingError(f"params.{key}", f"cannot be put in {name}: {error}") from None
+    if root is None:
+        return content
+    return form.dump(root, text).encode("utf-16" if is_utf_16 else "utf-8")
 
 
 def _with_value(form: _Json, node: Any, path: list[str], value: Any, is_optional: bool) -> Any:

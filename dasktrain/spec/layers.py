@@ -31,7 +31,7 @@ def add_layer(desc: Mapping[str, Any], layer: Mapping[str, Any]) -> dict[str, An
 
 
 def _uses_hydra(desc: Mapping[str, Any]) -> bool:
-    return look_up(desc, "command.args") == "hydra"
+    return bool(look_up(desc, "command.args") == "hydra")
 
 
 def add_sampled(desc: Mapping[str, Any], hps: Mapping[str, Any]) -> dict[str, Any]:

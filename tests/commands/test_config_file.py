@@ -93,7 +93,7 @@ def test_each_format_gets_its_params(name, text, load, saved):
     [
         ("c.yaml", "optim: {lr: 1, wd: 2}", {"optim.rate": 1}, r'no key "optim.rate" \("optim" has lr, wd\)'),
         ("c.yaml", "optim: {lr: 1}\nn: 1", {"lr": 1}, r'top level has optim, n\); did you mean "optim.lr"'),
-        ("c.yaml", "", {"lr": 1}, "has no keys"),
+        ("c.yaml", "", {"lr": 1}, "^params.lr: c.yaml .* has no keys"),
         ("c.yaml", "lr: abc", {"lr.0": 1}, '"lr" has no keys'),
         ("c.yaml", "a: 1\nb: [", {}, "cannot be read.*line 2"),
         ("c.yaml", "a: 1\n---\na: 2", {}, "single document"),
