@@ -100,8 +100,7 @@ class _Attempt:
             if monitor.stored.outcome is None:
                 resume = monitor.stored.checkpoint
                 self._run_script(["--x=0", *([f"--resume={resume}"] if resume else [])])
-                monitor.is_about_to_score()
-                monitor.check_resumes()
+                monitor.note_success()
                 monitor.close()
                 scored = monitor.keep_the_model()
                 outcome = {"epoch": scored.epoch, "metrics": scored.metrics}

@@ -84,7 +84,7 @@ class _Attempt:
         self._resumed_at = len(self._monitor.scores)
         self._is_checked = trial.smoke and trial.id == 0 and trial.nodes == 1
         self._next_poll, self._lost_lines = 0.0, 0
-        self._said_source: str | None = None
+        self._has_reported = False
 
     def run(self) -> Outcome:
         trial, monitor = self._trial, self._monitor
@@ -168,8 +168,7 @@ class _Attempt:
         self._take_the_rest()
         assert process.status is not None
         if not process.status and self._is_heard:
-            monitor.is_about_to_score()
-            monitor.check_resumes()
+            monitor.note_success()
         return process.status
 
     def _follow(self, process: Process, *, is_heeded: bool = True) -> None:
@@ -189,7 +188,7 @@ class _Attempt:
             took = min(time.monotonic() - start, _POLL_SECONDS)  # a copy takes longer, and is rare
             self._next_poll = start + max(_POLL_SECONDS / 2, _PAUSE_FOR_EACH_SECOND * took)
         self._judge_smoke()
-        self._say_source()
+        self._note_first_report()
 
     def _take(self, message: dict[str, Any], process: Process) -> None:
         monitor = self._monitor
@@ -235,10 +234,12 @@ class _Attempt:
         processes = self._process.descendants() if self._process else ()
         return [name for each in processes for name in self._workspace.open_files(each.pid, paths)]
 
-    def _say_source(self) -> None:
-        if (source := self._monitor.reports.habits.source) != self._said_source:
-            self._said_source = source
-            print(f"dasktrain: scores come from {SOURCES[source or '']}", file=sys.stderr)
+    def _note_first_report(self) -> None:
+        source = self._monitor.reports.habits.source
+        if source and len(self._monitor.scores) > self._resumed_at and not self._has_reported:
+            self._has_reported = True
+            params.confirm(self._work, self._trial)
+            print(f"dasktrain: scores come from {SOURCES[source]}", file=sys.stderr)
 
     def _judge_smoke(self) -> None:
         """The first trial also shows that the script resumes, and that it saves its model."""
@@ -286,7 +287,7 @@ class _Attempt:
         self._monitor.read()
         self._monitor.reports.finish()
         self._monitor.take(())
-        self._say_source()
+        self._note_first_report()
 
     def _signal_behind(self, status: int) -> int | None:
         """The signal that killed the command, or the process for which it is only a launcher."""

@@ -228,8 +228,7 @@ class Monitor:
         place = Saved(after, self.reports.phase, len(self.scores) - after, self._loop)
         for saves, changes in changed:
             saves.record(changes, place)
-            if place.during:  # only a file that is open now may go on to be the same save
-                saves.is_at_rest(self._open_files)
+            saves.is_at_rest(self._open_files)  # a file that is open now goes on as this save
             if self.models and saves is self.models.saves:
                 self.models.note_change()
                 saves.all[-1].follows_a_load = self.reports.has_loaded
@@ -440,6 +439,17 @@ class Monitor:
             )
         elif is_its_answer or has_succeeded or (len(saves.all) == checkpoints and self._is_at_rest):
             self._take_checkpoint(is_boundary=False, may_wait=True)
+
+    def note_success(self) -> None:
+        """The script has ended with status 0."""
+        self.is_about_to_score()
+        self.check_resumes()
+        if self.is_resumed and self.stored.is_whole and len(self.scores) == self._resumed_at:
+            saves = self.stored.checkpoints
+            is_seen = self.reports.phase or (saves and saves[-1].loop is not None)
+            if self.scores and not (is_seen or self.scores[-1].last):
+                cause = "it ended as it resumed, so nothing shows the epoch of its checkpoint"
+                raise Restart(cause, is_the_scripts=False)
 
     def keep_the_model(self) -> pairing.Scored | None:
         """Of a script that has finished. Returns the report that scored the model, if one did."""
