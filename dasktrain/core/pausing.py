@@ -88,9 +88,17 @@ class PausingSearcher(Searcher):
                 for trial in list(self._step.paused.values()) if over else ():
                     yield self._pruning(trial, now)
                 return
-            if needless := [n for n in choice.promoter.needless() if n != choice.turn.trial]:
-                for index in needless:
-                    yield self._pruning(self._by_index[index], now)
+            indexes = choice.promoter.needless()
+            needless = [self._by_index[n] for n in indexes if n != choice.turn.trial]
+            if choice.promoter.ladder.is_provisional:
+                # They lose only their checkpoints, and restart if they prove to be judged too soon.
+                yield from (
+                    events.WeightsDropped(number=t.number) for t in needless if t.holds_files
+                )
+                needless = []
+            if needless:
+                for trial in needless:
+                    yield self._pruning(trial, now)
             elif choice.turn.trial is None:
                 return
             else:

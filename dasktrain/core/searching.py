@@ -15,7 +15,7 @@ from dasktrain.core.run_state import RunState
 from dasktrain.core.trial_state import TrialState
 from dasktrain.errors import RunFailed
 from dasktrain.search.algorithms import Resolve, make_pruner, make_sampler
-from dasktrain.search.promotion import rung_after
+from dasktrain.search.ladder import rung_after
 from dasktrain.search.ranking import costs
 from dasktrain.search.samplers import draw
 from dasktrain.search.standings import Measure, Ranking, Standings
@@ -29,7 +29,7 @@ _SAMPLER_TRIES = 20
 """After this many forbidden or repeated proposals, a built-in sampler gives way to random draws."""
 _MAX_TRIES = 2000
 
-TurnEvent = events.TurnGiven | events.TrialEnded
+TurnEvent = events.TurnGiven | events.TrialEnded | events.WeightsDropped
 
 
 class Searcher:

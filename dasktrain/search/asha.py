@@ -5,9 +5,13 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
+from dasktrain.search.ladder import Ladder, MeanAtRung, ladder_of, mean_and_error
 from dasktrain.search.standings import Score
 from dasktrain.search.view import Search, SearchTrial
 from dasktrain.spec.algorithms import AshaSettings
+
+_FEWEST_REPORTS = 3
+"""Fewer reports show nothing of their noise."""
 
 
 class AshaPruner:
@@ -20,20 +24,44 @@ class AshaPruner:
         self._settings = settings
 
     def prune(self, trial: SearchTrial, search: Search) -> bool:
+        ladder = ladder_of(self._settings, search._ranking, trial.curve)
+        if ladder.is_provisional and len(trial.curve) < _FEWEST_REPORTS:
+            return False
         epochs = reversed(list(trial.curve))
         epoch, previous_epoch = next(epochs), next(epochs, 0)
-        sign = 1 if next(iter(search.objectives.values())) == "min" else -1
-        value, factor = sign * trial.curve[epoch], self._settings.reduction_factor
-        rung = self._settings.first_rung
+        rung = ladder.settings.first_rung
         while rung <= epoch:
-            if rung > previous_epoch:
-                if not math.isfinite(value):
-                    return True
-                rivals = search._ranking(_CostAtRung(rung, sign))
-                if rivals.count_better((value,)) >= max(1, (len(rivals) + 1) // factor):
-                    return True
-            rung *= factor
+            if rung > previous_epoch and self._loses(trial, search, ladder, rung):
+                return True
+            rung *= self._settings.reduction_factor
         return False
+
+    def _loses(self, trial: SearchTrial, search: Search, ladder: Ladder, rung: int) -> bool:
+        sign = 1 if next(iter(search.objectives.values())) == "min" else -1
+        measure = (MeanAtRung if ladder.is_long else _CostAtRung)(rung, sign)
+        if not math.isfinite(cost := sign * trial.curve[max(trial.curve)]):
+            return True
+        if isinstance(measure, MeanAtRung):
+            cost = measure.lower_bound(trial)
+        rivals = search._ranking(measure)
+        places = max(1, (len(rivals) + 1) // self._settings.reduction_factor)
+        if rivals.count_better((cost,)) < places:
+            return False
+        if not ladder.is_provisional:
+            return True
+        ahead = (other for other in search.trials if (measure(other) or (math.inf,)) < (cost,))
+        return sum(_leads_beyond_noise(other, trial, sign) for other in ahead) >= places
+
+
+def _leads_beyond_noise(leader: SearchTrial, trial: SearchTrial, sign: int) -> bool:
+    """A paired t-test of two curves, report by report, which noise passes about 1 time in 200."""
+    pairs = zip(trial.curve.values(), leader.curve.values(), strict=False)
+    gaps = [gap for own, other in pairs if math.isfinite(gap := sign * (own - other))]
+    if len(gaps) < _FEWEST_REPORTS:
+        return False
+    critical_value = 3 + 28 / (len(gaps) - 1) ** 2  # close to Student's quantile
+    mean, error = mean_and_error(gaps)
+    return mean > critical_value * error
 
 
 @dataclass(frozen=True)

@@ -2,18 +2,23 @@
 
 from __future__ import annotations
 
+import dataclasses
+import itertools
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from dasktrain.search.rungs import Rung, epoch_of, rank_rungs
+from dasktrain.search.ladder import by_epoch, epoch_of, ladder_of, rung_after
+from dasktrain.search.rungs import Rung, rank_rungs
 from dasktrain.search.standings import Score, Standings
 from dasktrain.search.view import SearchTrial
 from dasktrain.spec.algorithms import AshaSettings
 
 _FINAL_SHARE = 0.35
 """About so much of a budget is set aside for the final."""
+_MOST_TRIALS_BEFORE_A_SCOUT = 128
+"""A large budget is not spent on first reports that may prove to be noise."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,26 +50,28 @@ class Turn(NamedTuple):
     """The epoch at which it pauses again, or `None` if it runs to its end."""
 
 
-def rung_after(epoch: int, settings: AshaSettings) -> int:
-    rung = settings.first_rung
-    while rung <= epoch:
-        rung *= settings.reduction_factor
-    return rung
-
-
 class Promoter:
     """Its answers depend on the standing alone, and stay the same once `needless` are pruned.
 
     A search has two parts. In the heats, new trials begin, and the best at each rung go on as in
     ASHA. In the final, no trial begins: the rungs are settled from the lowest up, each when all its
     trials have arrived, so that the longest turns go to the best of all that were tried.
+
+    When an adaptive ladder loses its lowest rungs, the trials paused there go on to its first.
     """
 
     def __init__(self, settings: AshaSettings, standing: Standing) -> None:
-        self._settings, self._standing = settings, standing
+        self.ladder = ladder = ladder_of(settings, standing.trials.ranking)
+        if standing.length and standing.length < ladder.furthest:
+            standing = dataclasses.replace(standing, length=ladder.furthest)
+        self._settings, self._standing = ladder.settings, standing
         self._most_waiting = max(settings.max_paused, standing.keep)
         self._rungs = rank_rungs(
-            standing.trials, self._rung_epochs(), standing.direction, self._most_waiting
+            standing.trials,
+            self._rung_epochs(),
+            standing.direction,
+            self._most_waiting,
+            are_long=ladder.is_long,
         )
         earliest = next(iter(standing.trials.ranking(_first_report)), None)
         self._report_interval = 1 if earliest is None else min(standing.trials[earliest].curve)
@@ -80,8 +87,15 @@ class Promoter:
     def needless(self) -> list[int]:
         """The paused trials that are given up, so that few checkpoints wait on the disk."""
         waiting = {trial.number for rung in self._rungs for trial in rung.waiting}
+        waiting.update(trial.number for trial in self._unjudged())
         paused = self._standing.trials.ranking(_paused)
         return [number for number in paused if number not in waiting]
+
+    def _unjudged(self) -> Iterator[SearchTrial]:
+        """The trials that are paused below the first rung of long trials, the furthest first."""
+        trials = self._standing.trials
+        below = _PausedBelow(self._settings.first_rung)
+        return (trials[n] for n in (trials.ranking(below) if self.ladder.is_long else ()))
 
     # The kinds of turn
 
@@ -94,6 +108,8 @@ class Promoter:
         standing = self._standing
         if standing.budget is None or standing.length is not None:
             return False
+        if self.ladder.is_provisional and len(standing.trials) >= _MOST_TRIALS_BEFORE_A_SCOUT:
+            return True
         return standing.spent >= standing.budget / (standing.keep + 2)
 
     def _heat(self) -> Turn | None:
@@ -107,6 +123,8 @@ class Promoter:
             places = rung.arrived // factor
             if rung.passed < places and (trial := rung.first_waiting(places)):
                 yield self._promotion(trial)
+        if unjudged := next(self._unjudged(), None):
+            yield self._promotion(unjudged)
         if self._standing.may_begin:
             yield Turn(None, self._until(0))
 
@@ -133,7 +151,8 @@ class Promoter:
         return self._finish_leader()
 
     def _finish_leader(self) -> Turn | None:
-        leaders = (rung.waiting[0] for rung in reversed(self._rungs) if rung.waiting)
+        judged = (rung.waiting[0] for rung in reversed(self._rungs) if rung.waiting)
+        leaders = itertools.chain(judged, self._unjudged())
         return next((Turn(leader.number, None) for leader in leaders), None)
 
     def _places_in_final(self, rung: Rung) -> int:
@@ -147,7 +166,7 @@ class Promoter:
     def _rung_epochs(self) -> list[int]:
         """The first rung, and all others before a trial's end or, if that is unknown, in use."""
         standing = self._standing
-        leaders = (standing.trials[number] for number in standing.trials.ranking(_furthest))
+        leaders = (standing.trials[number] for number in standing.trials.ranking(by_epoch))
         end = standing.length or next(map(epoch_of, leaders), 0) + 1
         epochs = [self._settings.first_rung]
         while (above := rung_after(epochs[-1], self._settings)) < end:
@@ -205,8 +224,12 @@ def _first_report(trial: SearchTrial) -> Score | None:
     return (min(trial.curve),) if trial.curve else None
 
 
-def _furthest(trial: SearchTrial) -> Score:
-    return (-epoch_of(trial),)
+@dataclass(frozen=True)
+class _PausedBelow:
+    rung: int
+
+    def __call__(self, trial: SearchTrial) -> Score | None:
+        return by_epoch(trial) if trial.status == "paused" and epoch_of(trial) < self.rung else None
 
 
 def _paused(trial: SearchTrial) -> Score | None:

@@ -7,6 +7,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from dasktrain.search.ladder import MeanAtRung, epoch_of
 from dasktrain.search.standings import Score, Standings
 from dasktrain.search.view import SearchTrial
 
@@ -33,14 +34,20 @@ class Rung:
 
 
 def rank_rungs(
-    trials: Standings[SearchTrial], epochs: Sequence[int], direction: str, most_waiting: int
+    trials: Standings[SearchTrial],
+    epochs: Sequence[int],
+    direction: str,
+    most_waiting: int,
+    *,
+    are_long: bool,
 ) -> list[Rung]:
     """A rung for each of `epochs`. A trial rests at the highest one that it has reached."""
     sign = 1 if direction == "min" else -1
     rungs: list[Rung] = []
     for epoch, above in zip(epochs, [*epochs[1:], math.inf], strict=True):
-        # A trial that stopped short of the first rung counts as being there.
-        place = _Place(epoch, sign, start=epoch if rungs else -math.inf, end=above)
+        # A trial that stopped short of the first rung counts as being there, unless it is long.
+        start = epoch if rungs or are_long else -math.inf
+        place = _Place(epoch, sign, start, end=above, by_mean=are_long)
         ranked = trials.ranking(_Arrived(place))
         best = itertools.islice(trials.ranking(_Waiting(place)), most_waiting)
         waiting = [trials[number] for number in best]
@@ -50,7 +57,7 @@ def rank_rungs(
                 arrived=len(ranked),
                 waiting=waiting,
                 passed=len(ranked) - len(trials.ranking(_Resting(place))),
-                ahead=ranked.count_better(place.score(waiting[0])) if waiting else 0,
+                ahead=ranked.count_better(place.claim(waiting[0])) if waiting else 0,
             )
         )
     return rungs
@@ -64,9 +71,18 @@ class _Place:
     sign: int
     start: float
     end: float
+    by_mean: bool
 
     def score(self, trial: SearchTrial) -> Score:
+        if self.by_mean:
+            return *(MeanAtRung(self.epoch, self.sign)(trial) or ()), trial.number
         return _cost_at(trial, self.epoch, self.sign), trial.number
+
+    def claim(self, trial: SearchTrial) -> Score:
+        """The score that a waiting trial is judged by, which allows for a long trial's noise."""
+        if self.by_mean:
+            return MeanAtRung(self.epoch, self.sign).lower_bound(trial), trial.number
+        return self.score(trial)
 
     def holds(self, trial: SearchTrial) -> bool:
         return bool(trial.curve) and self.start <= epoch_of(trial) < self.end
@@ -77,7 +93,8 @@ class _Arrived:
     place: _Place
 
     def __call__(self, trial: SearchTrial) -> Score | None:
-        has_arrived = trial.curve and epoch_of(trial) >= self.place.start
+        is_done = self.place.by_mean and trial.status == "finished"
+        has_arrived = trial.curve and (is_done or epoch_of(trial) >= self.place.start)
         return self.place.score(trial) if has_arrived else None
 
 
@@ -97,10 +114,6 @@ class _Waiting:
         if trial.status != "paused" or not self.place.holds(trial):
             return None
         return self.place.score(trial) if math.isfinite(trial.curve[epoch_of(trial)]) else None
-
-
-def epoch_of(trial: SearchTrial) -> int:
-    return max(trial.curve) if trial.curve else 0
 
 
 def _cost_at(trial: SearchTrial, rung: int, sign: int) -> float:

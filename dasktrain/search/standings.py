@@ -92,6 +92,10 @@ class Ranking:
     def __iter__(self) -> Iterator[int]:
         return (number for _, number in self._best_first if number not in self._hidden)
 
+    @property
+    def best_score(self) -> Score | None:
+        return next((score for score, n in self._best_first if n not in self._hidden), None)
+
     def count_better(self, score: Score) -> int:
         better = bisect.bisect_left(self._best_first, score, key=lambda scored: scored[0])
         return better - sum(hidden < score for hidden in self._hidden.values())

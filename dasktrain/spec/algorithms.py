@@ -8,6 +8,9 @@ from pydantic import Field
 
 from dasktrain.spec.settings import Settings
 
+MOST_EPOCHS_OF_A_SHORT_TRIAL = 64
+"""`pruner: auto` judges a trial of up to so many epochs, or reports, from its first on."""
+
 
 class NoArguments(Settings):
     pass
@@ -32,6 +35,8 @@ class AshaSettings(Settings):
     pause: bool = False
     max_paused: Annotated[int, Field(ge=1)] = 8
     """How many trials may wait at each rung. It bounds the checkpoints on the disk."""
+    adaptive: bool = False
+    """Whether long trials skip the lowest rungs, and are compared by means of their reports."""
 
 
 SAMPLERS: dict[str, type[Settings]] = {

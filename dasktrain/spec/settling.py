@@ -6,7 +6,7 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import Any, TypedDict
 
-from dasktrain.spec.auto import AUTO, best_pruner, best_sampler
+from dasktrain.spec.auto import AUTO, best_pruner, best_sampler, first_rung_for
 from dasktrain.spec.plan import StepPlan
 
 
@@ -30,7 +30,8 @@ def settled(
     found: list[Settled] = []
 
     def settle(plan: StepPlan, key: str, best: Any, **given: Any) -> dict[str, Any]:
-        same = (e for e in earlier if (e["step"], e["key"], e["given"]) == (plan.name, key, given))
+        of_key = (e for e in earlier if (e["step"], e["key"]) == (plan.name, key))
+        same = (e for e in of_key if e["given"].items() <= given.items())
         new = Settled(step=plan.name, key=key, given=given, value=best(**given))
         found.append(next(same, new))
         return dict(found[-1]["value"])
@@ -39,8 +40,11 @@ def settled(
     for written, plan in zip(data["steps"], plans.values(), strict=True):
         step, pauses = dict(written), plan.rungs.pause
         if plan.step.pruner and plan.step.pruner.type == AUTO:
-            can_pause = all(example.work.can_checkpoint for example in plan.examples)
-            step["pruner"] = settle(plan, "pruner", best_pruner, can_pause=can_pause)
+            works = [example.work for example in plan.examples]
+            can_pause, rung = all(work.can_checkpoint for work in works), first_rung_for(works)
+            step["pruner"] = settle(
+                plan, "pruner", best_pruner, can_pause=can_pause, first_rung=rung
+            )
             pauses = step["pruner"].get("pause", False)
         if plan.sampler.type == AUTO:
             count = len(plan.objectives)
