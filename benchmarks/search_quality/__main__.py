@@ -5,6 +5,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from benchmarks.search_quality.curves import UnusableCurves, read_tables
+from benchmarks.search_quality.episodes import compare_on_episodes
 from benchmarks.search_quality.landscapes import compare_samplers
 from benchmarks.search_quality.proposal_time import time_proposals
 from benchmarks.search_quality.replays import compare_on_curves
@@ -16,6 +17,10 @@ def _curves(arguments: argparse.Namespace) -> Findings:
     tables, scores = read_tables(arguments.curves), Scores(arguments.scores)
     budgets = (60, 80, 100) if arguments.quick else (250, 500, 1000)
     return compare_on_curves(tables, arguments.seeds or 8, budgets, scores)
+
+
+def _episodes(arguments: argparse.Namespace) -> Findings:
+    return compare_on_episodes(arguments.seeds or 40)
 
 
 def _landscapes(arguments: argparse.Namespace) -> Findings:
@@ -35,6 +40,7 @@ def _digits(arguments: argparse.Namespace) -> Findings:
 
 _PARTS: dict[str, Callable[[argparse.Namespace], Findings]] = {
     "curves": _curves,
+    "episodes": _episodes,
     "tpe": _landscapes,
     "proposals": _proposals,
     "asha": _digits,
@@ -47,7 +53,7 @@ def main() -> None:
     add("--curves", type=Path, metavar="FOLDER", help="holds taskset/, lcbench/ or both")
     add("--scores", type=Path, metavar="FILE", help="keeps the replays' scores, to go on later")
     add("--only", choices=list(_PARTS), help="tpe: test functions; asha: real training")
-    add("--seeds", type=int, help="how many (8 for curves, 20 for tpe, 10 for asha)")
+    add("--seeds", type=int, help="how many (curves: 8, episodes: 40, tpe: 20, asha: 10)")
     add("--quick", action="store_true", help="tiny sizes, to try the benchmark")
     arguments = parser.parse_args()
     if arguments.seeds is not None and arguments.seeds < 3:

@@ -44,7 +44,7 @@ class DasktrainTuner:
         self._decisions = open_search(seed, space=space, **work, **keys)
         self._lookup = Lookup(table)
         self._trainings: dict[int, Training] = {}
-        self._slot = _any_slot()
+        self._slot = any_slot()
 
     def start(self) -> Training | None:
         trial = self._decisions.next_trial(None, _NOW)
@@ -106,7 +106,7 @@ def run_at_once(search: StepDecisions, loss_of: Callable[[Mapping[str, float]], 
     """Run the next trial of a function that reports no curve, and return its loss."""
     trial = search.next_trial(None, _NOW)
     assert trial is not None
-    search.start(trial, _any_slot(), _NOW)
+    search.start(trial, any_slot(), _NOW)
     loss = loss_of(trial.plan.desc["params"])
     search.end(trial, search.ending_of(trial, Outcome(performance={"val_loss": loss}), _NOW))
     return loss
@@ -116,7 +116,7 @@ def _refuse_import(name: str) -> Any:
     raise LookupError(f"a replay has no project to import {name} from")
 
 
-def _any_slot() -> Slot:
+def any_slot() -> Slot:
     """The decisions only note a slot's name and host, so one stands for all."""
     gang = Gang(_STEP, Shape(1, 0), late_at=math.inf, queued_at=math.inf, fresh_process=False)
     return Slot("slot", gang, NodeState("node", Offer("host", 1, ())), cards=())

@@ -11,7 +11,6 @@ from typing import NamedTuple
 from dasktrain.core import events
 from dasktrain.core.epochs import budget_of, whole_length
 from dasktrain.core.horizon import Horizon
-from dasktrain.core.run_state import keep_rule
 from dasktrain.core.searching import Searcher, TurnEvent
 from dasktrain.core.trial_state import TrialState
 from dasktrain.search.promotion import Promoter, Standing, Turn
@@ -126,13 +125,13 @@ class PausingSearcher(Searcher):
         """Turns from `position` on are taken to be under way, even if they are over."""
         plan, seen = self._plan, self._horizon
         seen.move_to(position, lowest=self._step.turns_given - (plan.step.reproducible or 0))
-        length, keep = whole_length(plan, seen.longest), keep_rule(plan)
+        length = whole_length(plan, seen.longest)
         spent = seen.spent(length)
         standing = Standing(
             trials=seen.trials,
             heading_for=seen.heading_for,
             direction=next(iter(plan.objectives.values())),
-            keep=keep if isinstance(keep, int) else 1,
+            keep=self._keep,
             may_begin=not (is_late or self._exhausted or self._trials_left() == 0),
             length=length,
             budget=spent if is_late else budget_of(plan),

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import sys
 import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -11,7 +10,7 @@ from functools import cached_property
 
 from dasktrain.core import events, planning
 from dasktrain.core.epochs import EpochCounter, budget_of, epochs_spent, whole_length
-from dasktrain.core.run_state import RunState
+from dasktrain.core.run_state import RunState, keep_rule
 from dasktrain.core.trial_state import TrialState
 from dasktrain.errors import RunFailed
 from dasktrain.search.algorithms import Resolve, make_pruner, make_sampler
@@ -76,7 +75,12 @@ class Searcher:
     @cached_property
     def _pruner(self) -> Pruner:
         assert self._plan.step.pruner is not None
-        return make_pruner(self._plan.step.pruner, self._resolve)
+        return make_pruner(self._plan.step.pruner, self._resolve, self._keep)
+
+    @property
+    def _keep(self) -> int:
+        """How many trials a search that pauses has to finish."""
+        return keep if isinstance(keep := keep_rule(self._plan), int) else 1
 
     def note_end(self, trial: TrialState) -> None:
         trial = trial.earlier_result or trial
@@ -155,6 +159,9 @@ class Searcher:
         spent, longest, unended = self._epochs.totals(newest)
         length = whole_length(self._plan, longest)
         left = budget - spent - unended * (length or 1)
+        if length is None and self._plan.rungs.adaptive:
+            # Little is pruned until a trial has shown its length, so the first one runs alone.
+            return int(left > 0 and not unended)
         if length is None:
             return None if left > 0 else 0
         return max(int(left // length), 0 if self._by_index else 1)
@@ -244,7 +251,7 @@ class Searcher:
         has_rungs = bool(self._plan.parts and self._plan.step.pruner) and not self._smoke
         for trial in sorted(self._step.paused.values(), key=_index):
             judged = len(trial.turns[-1].before) if trial.turns else len(trial.curve)
-            if self.prunes_along(trial, trial.curve, judged):
+            if trial.pruned_by or self.prunes_along(trial, trial.curve, judged):
                 yield self._pruning(trial, now)
             else:
                 until = self._next_rung(trial) if has_rungs else None
@@ -296,8 +303,23 @@ class Searcher:
 
     def prunes_at(self, trial: TrialState, epoch: int, value: float) -> bool:
         """Whether the pruner stops `trial` at this new point of its curve."""
-        is_judged = self._is_judged(trial.reached, epoch)
-        return is_judged and self._prunes(trial, {**trial.curve, epoch: value})
+        passed = next(reversed(self._passed(trial)), 0)
+        if passed and epoch <= passed:
+            return False
+        is_judged = self._is_judged(max(trial.reached, passed), epoch)
+        return is_judged and self._prunes(trial, self._curve(trial) | {epoch: value})
+
+    def _passed(self, trial: TrialState) -> dict[int, float]:
+        """The curve that a trial was promoted on, if the end of pausing has made it restart."""
+        turns = trial.turns if self._step.pausing_has_ended else ()
+        return max((turn.before for turn in turns), key=len, default={})
+
+    def _curve(self, trial: TrialState) -> dict[int, float]:
+        """A restart takes back neither a verdict, nor the values that rivals are compared with."""
+        if not (passed := self._passed(trial)):
+            return trial.curve
+        end = next(reversed(passed))
+        return passed | {epoch: value for epoch, value in trial.curve.items() if epoch > end}
 
     def _is_judged(self, before: int, epoch: int) -> bool:
         """ASHA is asked only at its rungs, since each question costs a copy of the curve."""
@@ -309,7 +331,7 @@ class Searcher:
         epoch, index = next(reversed(curve)), _index(trial)
         if self._may_be_last(trial, epoch):
             return False
-        judged = dataclasses.replace(as_search_trial(trial), curve=curve)
+        judged = as_search_trial(trial, curve)
         view = self._view(index, f"epoch {epoch}", self._rivals)
         with self._blaming("pruner"):
             return bool(self._pruner.prune(judged, view))
@@ -332,8 +354,7 @@ class Searcher:
 
     def _shown(self, trial: TrialState) -> SearchTrial:
         """A trial of older code shows no curve, so it is at no rung, and prunes no other."""
-        shown = as_search_trial(trial)
-        return dataclasses.replace(shown, curve={}) if self._is_outdated(trial) else shown
+        return as_search_trial(trial, {} if self._is_outdated(trial) else self._curve(trial))
 
     def _rivals(self, index: int) -> Sequence[SearchTrial]:
         others = self._others(index)
@@ -375,13 +396,13 @@ def _index(trial: TrialState) -> int:
     return trial.plan.index
 
 
-def as_search_trial(trial: TrialState) -> SearchTrial:
+def as_search_trial(trial: TrialState, curve: Mapping[int, float] | None = None) -> SearchTrial:
     return SearchTrial(
         number=_index(trial),
         hps=trial.plan.hps,
         status="running" if trial.status == "unstarted" else trial.status,
         performance=trial.performance,
-        curve=dict(trial.curve),
+        curve=dict(trial.curve if curve is None else curve),
     )
 
 

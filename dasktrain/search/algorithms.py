@@ -35,8 +35,8 @@ def make_sampler(
     return sampler
 
 
-def make_pruner(component: Component, resolve: Resolve) -> Pruner:
+def make_pruner(component: Component, resolve: Resolve, keep: int = 1) -> Pruner:
     if component.type == "asha":
-        return AshaPruner(AshaSettings(**component.arguments))
+        return AshaPruner(AshaSettings(**component.arguments), keep)
     pruner: Pruner = resolve(component.type)(**component.arguments)
     return pruner

@@ -20,8 +20,10 @@ class AshaPruner:
     Rungs are epochs: `first_rung`, then each `reduction_factor` times the one before.
     """
 
-    def __init__(self, settings: AshaSettings) -> None:
+    def __init__(self, settings: AshaSettings, keep: int = 1) -> None:
         self._settings = settings
+        self._fewest_places = keep if settings.pause else 1
+        """A search that has had to give up pausing still lets `keep` trials finish."""
 
     def prune(self, trial: SearchTrial, search: Search) -> bool:
         ladder = ladder_of(self._settings, search._ranking, trial.curve)
@@ -44,7 +46,7 @@ class AshaPruner:
         if isinstance(measure, MeanAtRung):
             cost = measure.lower_bound(trial)
         rivals = search._ranking(measure)
-        places = max(1, (len(rivals) + 1) // self._settings.reduction_factor)
+        places = max(self._fewest_places, (len(rivals) + 1) // self._settings.reduction_factor)
         if rivals.count_better((cost,)) < places:
             return False
         if not ladder.is_provisional:

@@ -220,7 +220,7 @@ def test_ten_times_the_folds_and_seeds_take_ten_times_the_work(pruner):
 
 
 @pytest.mark.parametrize("keys", [{}, {"folds": 2}], ids=str)
-@pytest.mark.parametrize("pruner", ["asha", PAUSING], ids=str)
+@pytest.mark.parametrize("pruner", ["asha", PAUSING, "auto"], ids=str)
 def test_ten_times_the_reports_copy_ten_times_the_points_of_curves(monkeypatch, pruner, keys):
     points, make = Counter(), SearchTrial.__init__
 

@@ -115,6 +115,7 @@ def test_a_kept_score_is_not_replayed_again(curves, tmp_path):
     ("part", "row"),
     [
         ("curves", "| TaskSet, 60 epochs, 8 slots | at most "),
+        ("episodes", "| episodes, auto, 4 slots | at most "),
         ("tpe", "| Branin | dasktrain auto | "),
         ("proposals", "| a proposal after 50 trials | under 0.200 s | "),
     ],
