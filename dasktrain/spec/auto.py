@@ -14,22 +14,19 @@ from dasktrain.spec.work import Work
 AUTO = "auto"
 
 
-def first_rung_for(works: Sequence[Work]) -> int | None:
-    """The first rung for trials that state their epochs, or `None` if only running shows those."""
+def best_rungs(works: Sequence[Work]) -> dict[str, Any]:
+    """ASHA's arguments for trials that state their epochs, or else show them only by running."""
     if any(work.epochs is None for work in works):
-        return None
+        return {"adaptive": True}
     epochs = min(1 if work.may_end_early else work.epochs or 1 for work in works)
     rung = 1
     while rung * MOST_EPOCHS_OF_A_SHORT_TRIAL < epochs:
         rung *= AshaSettings().reduction_factor
-    return rung
+    return {"first_rung": rung} if rung > 1 else {}
 
 
-def best_pruner(*, can_pause: bool, first_rung: int | None) -> dict[str, Any]:
-    pruner: dict[str, Any] = {"type": "asha", "pause": True} if can_pause else {"type": "asha"}
-    if first_rung is None:
-        return pruner | {"adaptive": True}
-    return pruner if first_rung == 1 else pruner | {"first_rung": first_rung}
+def best_pruner(*, can_pause: bool) -> dict[str, Any]:
+    return {"type": "asha", "pause": True} if can_pause else {"type": "asha"}
 
 
 def best_sampler(*, pauses: bool, objectives: int) -> dict[str, Any]:

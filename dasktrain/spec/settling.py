@@ -6,7 +6,7 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import Any, TypedDict
 
-from dasktrain.spec.auto import AUTO, best_pruner, best_sampler, first_rung_for
+from dasktrain.spec.auto import AUTO, best_pruner, best_rungs, best_sampler
 from dasktrain.spec.plan import StepPlan
 
 
@@ -16,7 +16,10 @@ class Settled(TypedDict):
     step: str
     key: str
     given: dict[str, Any]
-    """What the value was chosen for. If an update changes that, it is settled anew."""
+    """What the value was chosen for. If an update changes that, it is settled anew.
+
+    An older release went by fewer keys, and only those count for a value that it settled.
+    """
     value: dict[str, Any]
 
 
@@ -41,16 +44,18 @@ def settled(
         step, pauses = dict(written), plan.rungs.pause
         if plan.step.pruner and plan.step.pruner.type == AUTO:
             works = [example.work for example in plan.examples]
-            can_pause, rung = all(work.can_checkpoint for work in works), first_rung_for(works)
-            step["pruner"] = settle(
-                plan, "pruner", best_pruner, can_pause=can_pause, first_rung=rung
-            )
+            can_pause, rungs = all(work.can_checkpoint for work in works), best_rungs(works)
+            step["pruner"] = settle(plan, "pruner", _pruner, can_pause=can_pause, rungs=rungs)
             pauses = step["pruner"].get("pause", False)
         if plan.sampler.type == AUTO:
             count = len(plan.objectives)
             step["sampler"] = settle(plan, "sampler", best_sampler, pauses=pauses, objectives=count)
         steps.append(step)
     return data | {"steps": steps}, found
+
+
+def _pruner(*, can_pause: bool, rungs: dict[str, Any]) -> dict[str, Any]:
+    return best_pruner(can_pause=can_pause) | rungs
 
 
 def describe_settled(choice: Settled) -> str:
