@@ -331,7 +331,7 @@ class TrialReused(TrialEvent):
 
 @dataclass(frozen=True, kw_only=True)
 class WeightsDropped(TrialEvent):
-    """An ended trial's weights and checkpoint are deleted. Its result stays."""
+    """An ended or paused trial's weights and checkpoint are deleted. Its result stays."""
 
 
 @dataclass(frozen=True, kw_only=True)

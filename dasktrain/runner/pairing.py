@@ -80,22 +80,26 @@ def pairings(
         return []
     is_seen = not any(save.during for save in saves)
     regular, irregular = _by_order(scores, saves, is_over=is_over)
-    others = [
-        (name, direction)
-        for name in (scores[-1].metrics if scores else ())
-        for direction in ("min", "max")
-    ]
+    others = _other_criteria(scores, objective)
     # The first report may be of untrained weights, which are not saved.
     tiers = ((regular, False), (regular + irregular, True))
     readings = itertools.product(tiers, ([objective], others))
     for (candidates, skips_first), criteria in itertools.islice(readings, None if is_seen else 1):
-        policies = _Policies(scores, criteria, is_over=is_over, skips_first=skips_first)
+        policies = _Policies(
+            scores, criteria, is_over=is_over, skips_first=skips_first, is_seen=is_seen
+        )
         if found := list(dict.fromkeys(filter(policies.explain, candidates))):
             return [each for each in found if _shares_loops(scores, saves, each)] or found
     if is_over and len(saves) == 1 and saves[0].after + max(saves[0].during, 1) == len(scores):
         return [(len(scores) - 1,)]  # saved, and then scored for the last time
     # A first save after the first report is one that follows, and one before it leads.
     return [each for each in regular if is_seen and each[0] == 0]
+
+
+def _other_criteria(scores: Sequence[Scored], objective: Objective) -> list[Objective]:
+    """Work may choose its best model by another metric than the objective."""
+    names = (name for score in scores[-1:] for name in score.metrics if name != objective[0])
+    return list(itertools.product(names, ("min", "max")))
 
 
 def _shares_loops(scores: Sequence[Scored], saves: Sequence[Saved], pairing: Pairing) -> bool:
@@ -152,8 +156,9 @@ class _Policies:
         *,
         is_over: bool,
         skips_first: bool,
+        is_seen: bool,
     ) -> None:
-        self._scores, self._criteria = scores, criteria
+        self._scores, self._criteria, self._is_seen = scores, criteria, is_seen
         self._optional = {index for index, score in enumerate(scores) if score.is_cut}
         self._optional |= {0} if skips_first else set()
         self._optional |= set() if is_over else {len(scores) - 1}
@@ -171,6 +176,8 @@ class _Policies:
         yield everything, everything
         for criterion, forgets in itertools.product(self._criteria, (False, True)):
             yield improvements(scores, criterion, forgets=forgets)
+        if not self._is_seen:  # too many periods would fit by chance
+            return
         epochs = [score.counters.get("epoch", score.counters.get("loop")) for score in scores]
         if 1 < len(set(epochs)) < len(epochs) and None not in epochs:
             ends = {i for i in everything if epochs[i : i + 1] != epochs[i + 1 : i + 2]}
@@ -251,7 +258,7 @@ def _last(scores: Sequence[Scored], saved: list[int], objective: Objective) -> l
         return has_all and set(saved) <= improvements(scores, criterion, forgets=True)[1]
 
     is_selective = len({*saved, *cut}) < len(scores)
-    others = itertools.product(scores[-1].metrics if is_selective else (), ("min", "max"))
+    others = _other_criteria(scores, objective) if is_selective else []
     for criterion in filter(saves_improvements, (objective, *others)):
         lowest = _best(scores, saved, criterion)
         if _cost(scores[lowest], criterion) < _cost(scores[saved[-1]], criterion):

@@ -7,28 +7,37 @@ import random
 
 import pytest
 
+from dasktrain.errors import TrialError
 from dasktrain.runner.command.metrics_file import MetricsFile
 from dasktrain.runner.command.output import Output
 from dasktrain.runner.command.reports import MAX_METRICS, Reports
-from dasktrain.runner.command.values import LineReader
+from dasktrain.runner.command.values import LineReader, Values
+
+TRAINS = object()
 
 
 @pytest.fixture
 def read(tmp_path):
     def read(*pieces, objectives=("val_loss",), patterns=None, **state):
         """The reports as (epoch, metrics), and the values that came after the last."""
-        sent = []
-        reports = Reports(objectives, sent.append, **state)
-        output = Output(tmp_path, LineReader(objectives, patterns or {}), reports)
+        reports = Reports(objectives, **state)
+        output = Output(tmp_path, LineReader(objectives, patterns or {}))
         with contextlib.closing(output):
             for piece in pieces:
-                os.write(
-                    output.main.descriptor, piece.encode() if isinstance(piece, str) else piece
-                )
-                output.read()
-            output.read(is_over=True)
-        read.last = [report.last for report in sent]
-        return [(report.epoch, report.metrics) for report in sent], reports.later
+                if isinstance(piece, Values):
+                    reports.take(piece)
+                elif piece is TRAINS:
+                    reports.note_training()
+                data = piece.encode() if isinstance(piece, str) else piece
+                for start in range(0, len(data), 50_000) if isinstance(data, bytes) else ():
+                    os.write(output.main.descriptor, data[start : start + 50_000])
+                    for values in output.read():
+                        reports.take(values)
+            for values in output.read(is_over=True):
+                reports.take(values)
+        reports.finish()
+        read.last = [report.last for report in reports.scores]
+        return [(report.epoch, report.metrics) for report in reports.scores], reports.later
 
     return read
 
@@ -41,7 +50,7 @@ LOSS = {"val_loss": 0.41}
     [
         ("epoch 3 val_loss: 0.41", 3, LOSS),
         ("Epoch [3/10], val_loss=4.1e-1.", 3, LOSS),
-        ("Epoch: 0 | train loss: .5 | Val loss: 0.41 | acc: 97.5%", 0, {"train_loss": 0.5, "acc": 97.5} | LOSS),
+        ("Epoch: 0 | train loss: .5 | Val loss: 0.41 | acc: 97.5%", 1, {"train_loss": 0.5, "acc": 97.5} | LOSS),
         ("\x1b[1;32mval_loss\x1b[0m: \x1b[33m0.41\x1b[0m\x1b[K", 1, LOSS),
         ("[2026-01-02 03:04:05,678][__main__][INFO] - epoch=2 val_loss=0.41", 2, LOSS),
         ("INFO:root:val_loss:0.41 on cuda:0 at train.py:12, date=2026-01-02 v=1.2.3 t=12:30", 1, LOSS),
@@ -84,34 +93,99 @@ def test_a_report_has_the_latest_of_each_other_metric_and_the_rest_comes_later(r
 
 
 @pytest.mark.parametrize(
-    ("stated", "state", "epochs"),
+    ("stated", "epochs"),
     [
-        ([5, 10, None], {}, [5, 10, 11]),
-        ([0.25, 0.5, 0.75, 1.0, 2.0], {}, [1, 2, 3, 4, 5]),
-        ([1, 2, 1, 2, 3], {}, [1, 2, 3, 4, 5]),
-        ([None, None], {"epoch": 3}, [4, 5]),
-        ([3, 4], {"epoch": 3}, [3, 4]),
-        ([2.0], {"epoch": 7, "is_counting": True}, [8]),
-        ([10**30], {}, [1]),
+        ([5, 10, None], [5, 10, 11]),
+        ([0, 1, 2], [1, 2, 3]),
+        ([1, 1, 2, 2], [1, 2, 3, 4]),
+        ([0.25, 0.5, 0.75, 1.0, 2.0], [1, 2, 3, 4, 5]),
+        ([1, 2, 1, 2, 3], [1, 2, 3, 4, 5]),
+        ([10**30], [1]),
     ],
 )
-def test_epochs_are_the_scripts_own_for_as_long_as_those_make_sense(read, stated, state, epochs):
+def test_epochs_are_the_scripts_own_for_as_long_as_those_make_sense(read, stated, epochs):
     lines = [("" if e is None else f"epoch={e} ") + f"val_loss={n}\n" for n, e in enumerate(stated)]
-    assert [epoch for epoch, _ in read(*lines, **state)[0]] == epochs
+    assert [epoch for epoch, _ in read(*lines)[0]] == epochs
 
 
 @pytest.mark.parametrize(
-    ("steps", "state", "epochs"),
-    [
-        ([0, 50, 100], {}, [0, 1, 2]),
-        ([50, 50, 50], {}, [1, 2, 3]),
-        ([100, 150], {"epoch": 2, "step": 100}, [2, 3]),
-        ([150], {"epoch": 2, "step": 100}, [3]),
-    ],
+    ("steps", "epochs"), [([0, 50, 100], [0, 1, 2]), ([50, 50, 50], [1, 2, 3])]
 )
-def test_a_score_from_before_any_training_is_no_further_epoch(read, steps, state, epochs):
+def test_a_score_from_before_any_training_is_no_further_epoch(read, steps, epochs):
     lines = [f"step {step}: val_loss={n}\n" for n, step in enumerate(steps)]
-    assert [epoch for epoch, _ in read(*lines, **state)[0]] == epochs
+    assert [epoch for epoch, _ in read(*lines)[0]] == epochs
+
+
+def test_progress_numbers_the_reports(read):
+    lines = "global_step=20, val_loss=1\n", "global_step=55, val_loss=2\n"
+    assert [epoch for epoch, _ in read(*lines, progress="global_step")[0]] == [20, 55]
+    with pytest.raises(TrialError, match=r'"frames" was not given.*global_step'):
+        read(*lines, progress="frames")
+    with pytest.raises(TrialError, match="is 20 after 55"):
+        read(*reversed(lines), progress="global_step")
+
+
+def logged(step, **metrics):
+    return Values(metrics, step=step, source="tensorboard")
+
+
+@pytest.mark.parametrize(
+    "pieces",
+    [
+        ["epoch 1/2 val_loss: 0.712\n  kept a new model (val_loss: 0.712)\nepoch 2/2 val_loss: 0.712\n"],
+        ["improved to val_loss: 0.712\nepoch 1 val_loss: 0.712\nepoch 2 val_loss: 0.712\n"],
+        ["val_loss: 0.712\nsaving with val_loss=0.71\nval_loss: 0.712\nstill at val_loss: 0.7\n"],
+        [logged(9, val_loss=0.712), "val_loss: 0.71\n", TRAINS, logged(18, val_loss=0.712), "val_loss: 71.2%\n"],
+        ["Mon 11:59 PM val_loss: 0.712\nTue 12:01 AM val_loss: 0.712\n"],
+    ],
+    ids=["after", "before", "rounded", "logged and printed", "with a clock"],
+)  # fmt: skip
+def test_a_repeated_score_is_one_report(read, pieces):
+    assert read(*pieces)[0] == [(1, {"val_loss": 0.712}), (2, {"val_loss": 0.712})]
+
+
+@pytest.mark.parametrize(
+    ("pieces", "shown"),
+    [
+        (["train loss: 0.3 accuracy: 0.99\nval loss: 0.5 accuracy: 0.6\n"], "train loss.*val loss"),
+        (["Epoch 1 fit: accuracy=0.9\nEpoch 1 held out: accuracy=0.6\nEpoch 2 fit: accuracy=0.95\n"], "fit.*held out"),
+        ([logged(1, accuracy=0.9), "accuracy: 0.6\n", logged(2, accuracy=0.95)], "to TensorBoard.*accuracy: 0.6"),
+    ],
+)  # fmt: skip
+def test_a_name_with_two_meanings_is_refused_with_both_lines(read, pieces, shown):
+    with pytest.raises(TrialError, match=f"(?s){shown}.*command.patterns"):
+        read(*pieces, objectives=["accuracy"])
+
+
+def test_a_test_score_under_the_objectives_name_is_no_report(read):
+    text = "Epoch 1: accuracy=0.6\nTest set: accuracy=0.7\n"
+    assert read(text, objectives=["accuracy"]) == ([(1, {"accuracy": 0.6})], {"test_accuracy": 0.7})
+
+
+@pytest.mark.parametrize("between", [[], [TRAINS]])
+def test_a_metric_after_the_objective_belongs_to_its_own_epoch(read, between):
+    epochs = [[*between, f"loss: {n}\nval_loss: {n}\nval_acc: {10 * n}\n"] for n in (1, 2, 3)]
+    reports, later = read(*(piece for epoch in epochs for piece in epoch), "test_acc: 5\n")
+    assert reports == [(n, {"val_loss": n, "loss": n, "val_acc": 10 * n}) for n in (1, 2, 3)]
+    assert later == {"test_acc": 5}
+
+
+def test_a_score_at_either_end_of_a_very_long_line_is_read(read):
+    many = str([0.123] * 40_000)
+    reports, _ = read(f"val_loss: 0.25 predictions: {many}\n{many} val_loss: 0.125\n")
+    assert reports == [(1, {"val_loss": 0.25}), (2, {"val_loss": 0.125})]
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "[W1231 10:00:00.5 socket.cpp:209] [c10d] The hostname of the client socket cannot be retrieved. err=-3",
+        "TPU available: False, using: 0 TPU cores",
+        "loader.py:4: UserWarning: consider num_workers=15 for this loader",
+    ],
+)  # fmt: skip
+def test_a_warning_or_a_banner_has_no_metrics(read, line):
+    assert read(f"{line}\n") == ([], {})
 
 
 @pytest.mark.parametrize(
@@ -120,7 +194,8 @@ def test_a_score_from_before_any_training_is_no_further_epoch(read, steps, state
 def test_hugging_faces_closing_table_counts_only_if_its_score_is_new(read, closing, scores):
     table = f"***** eval metrics *****\n  epoch = 1.0\n  val_loss = {closing}\n  rows = 9\n"
     reports, later = read(f"{{'val_loss': '{scores[0]}', 'epoch': '1'}}\n", table)
-    assert ([metrics["val_loss"] for _, metrics in reports], later) == (scores, {"rows": 9})
+    assert [metrics["val_loss"] for _, metrics in reports] == scores
+    assert (reports[-1][1] | later)["rows"] == 9
 
 
 def test_the_metrics_of_a_reports_own_line_come_first(read):
@@ -143,7 +218,7 @@ def test_a_progress_bar_counts_as_it_last_stood(read):
     validation = "\n\rValidation: 100%|██| 4/4 [00:00<00:00, 99it/s]\x1b[A\n"
     first = bar("Epoch 0: ", 100, 5)
     second = bar("Epoch 1: ", 0, 5), validation, bar("Epoch 1: ", 100, 4)
-    assert read(first, *second)[0] == [(0, {"val_loss": 5}), (1, {"val_loss": 4})]
+    assert read(first, *second)[0] == [(1, {"val_loss": 5}), (2, {"val_loss": 4})]
 
 
 def test_patterns_replace_the_usual_forms_once_they_cover_the_objectives(read):
@@ -179,8 +254,10 @@ def test_it_makes_no_difference_where_the_output_is_cut(read, seed):
         (["\ufeffepoch,loss,note\r\n1,2,a\r\n", "\ufeffepoch,loss,note\r\n1,2,a\r\nepoch,loss,note\r\n2,,7\r\n"], [(1, {"loss": 2}), (2, {"note": 7})]),
         (["loss\n2\n", "", "loss\n2\n", "acc,loss\n,2\n0.5,1\n"], [(None, {"loss": 2}), (None, {"acc": 0.5, "loss": 1})]),
         (["epoch,loss\n1,3\n2,2\n", "epoch,loss\n3,1\n"], [(1, {"loss": 3}), (2, {"loss": 2}), (3, {"loss": 1})]),
+        (["iter\tloss\n0\t9.5\n"], [(None, {"iter": 0, "loss": 9.5})]),
+        (["epoch;loss;rows\n1;0,125;1,024\n"], [(1, {"loss": 0.125, "rows": 1.024})]),
     ],
-    ids=["a half-written line", "a second header", "written anew with another column", "begun again"],
+    ids=["a half-written line", "a second header", "written anew with another column", "begun again", "tabs", "semicolons"],
 )  # fmt: skip
 def test_each_row_of_a_metrics_file_is_read_once(tmp_path, versions, rows):
     file, path, found = MetricsFile(["loss"]), tmp_path / "metrics", []

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import csv
 import json
-import re
 from collections import deque
 from collections.abc import Collection, Iterator
 from pathlib import Path
@@ -13,7 +12,6 @@ from dasktrain.runner.command.values import Values, values_of_row
 
 _COMPARED_BYTES = 256
 _SHOWN_LINES = 8
-_DECIMAL_COMMA = re.compile(r"^(?![1-9]\d{0,2}(?:,\d{3})+$)(-?\d+),(?=\d+(?:[eE][-+]?\d+)?$)")
 
 
 class MetricsFile:
@@ -72,7 +70,9 @@ class MetricsFile:
         if self._columns is None:
             self._delimiter = max(",\t;", key=line.count)
         row = next(csv.reader([line[: csv.field_size_limit()]], delimiter=self._delimiter))
-        cells = [_DECIMAL_COMMA.sub(r"\1.", cell.strip()) for cell in row]
+        cells = [cell.strip() for cell in row]
+        if self._columns and self._delimiter != ",":  # as written where a comma marks decimals
+            cells = [cell if "." in cell else cell.replace(",", ".") for cell in cells]
         self._columns = self._columns or cells
         if cells == self._columns:
             return None

@@ -177,7 +177,7 @@ class LineReader:
 
     def _wording(self, line: str) -> str:
         if self._first in self._patterns or "{" in line:  # a dict's keys may come and go
-            return ""
+            return "fields"
         places = (found for found in self._usual.finditer(line) if self._name(found) == self._first)
         before = line[: next((found.start() for found in places), 0)]
         words = re.findall(r"(?<![\w.])[^\W\d]{2,}", before.lower())
