@@ -1,0 +1,300 @@
+"""Which report a saved model belongs to, and which model a trial keeps. All of it is pure.
+
+Work may save before it reports or after, so the order of the two does not pair them. The evidence
+is, from the strongest down:
+
+1. optimizer steps: a save belongs to a report if no step lies between them;
+2. the saving policy: only one pairing may make the saves those of every report, of each
+   improvement, or of a fixed period;
+3. the first cycle: work that saves before its first report goes on doing so.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+Objective = tuple[str, str]
+"""A metric, and `min` or `max`."""
+Pairing = tuple[int | None, ...]
+"""For each save, the index of the report that scored its weights, if any did."""
+
+
+@dataclass
+class Scored:
+    """A report."""
+
+    epoch: int
+    metrics: dict[str, float]
+    phase: int = 0
+    """Optimizer steps separate two phases. Work whose steps are not seen stays in phase 0."""
+    attempt: int = 0
+    counters: dict[str, float] = field(default_factory=dict)
+    """The work's own counts, such as its epoch and its step."""
+    last: bool = False
+    is_cut: bool = False
+    """The work was resumed from here, and may have been ended before it saved this model."""
+
+
+@dataclass
+class Saved:
+    """A finished save."""
+
+    after: int
+    """How many reports came before it."""
+    phase: int = 0
+    during: int = 0
+    """How many further reports may have come before it, where the order was not seen."""
+
+
+class Kept(NamedTuple):
+    save: int
+    report: int
+
+
+class Doubt(NamedTuple):
+    """No model can be kept. Training without a resume may help, if the work was resumed."""
+
+    cause: str
+
+
+def pairings(
+    scores: Sequence[Scored], saves: Sequence[Saved], objective: Objective, *, is_over: bool
+) -> list[Pairing]:
+    """The pairings that the evidence leaves. There is none if nothing explains the saves."""
+    ties = [_ties(scores, save) for save in saves]
+    has_steps = any(each.phase for each in (*scores[-1:], *saves[-1:]))
+    if has_steps and not any(save.during for save in saves):
+        # Reports on both sides of a save have scored the same weights.
+        return [tuple(tied[0] if tied else None for tied in ties)]
+    if all(save.after == len(scores) for save in saves):
+        return [(len(scores) - 1 if scores else None,) * len(saves)]
+    regular, irregular = _by_order(scores, saves, is_over=is_over)
+    others = [
+        (name, direction)
+        for name in (scores[-1].metrics if scores else ())
+        for direction in ("min", "max")
+    ]
+    # The first report may be of untrained weights, which are not saved.
+    tiers = ((regular, False), (regular + irregular, True))
+    for (candidates, skips_first), criteria in itertools.product(tiers, ([objective], others)):
+        policies = _Policies(scores, criteria, is_over=is_over, skips_first=skips_first)
+        if found := list(dict.fromkeys(filter(policies.explain, candidates))):
+            return found
+    if is_over and len(saves) == 1 and saves[0].after + max(saves[0].during, 1) == len(scores):
+        return [(len(scores) - 1,)]  # saved, and then scored for the last time
+    is_seen = not any(save.during for save in saves)
+    # A first save after the first report is one that follows, and one before it leads.
+    return [each for each in regular if is_seen and each[0] == 0]
+
+
+def _ties(scores: Sequence[Scored], save: Saved) -> list[int]:
+    beside = range(max(save.after - 1, 0), min(save.after + 1, len(scores)))
+    return [index for index in beside if scores[index].phase == save.phase]
+
+
+def _by_order(
+    scores: Sequence[Scored], saves: Sequence[Saved], *, is_over: bool
+) -> tuple[list[Pairing], list[Pairing]]:
+    """The pairings with one save for a report, and those with a save or a report to spare."""
+    count = len(scores)
+    sides = [
+        [save.after + save.during - 1 for save in saves],  # each follows its report
+        [save.after for save in saves],  # each leads it
+    ]
+    if any(save.during for save in saves):
+        sides += [[save.after - 1 for save in saves], [save.after + save.during for save in saves]]
+        sides.append(list(range(len(saves))))
+
+    def fits(indexes: list[int], first: int = 0) -> bool:
+        is_beside = (
+            s.after - 1 <= i <= s.after + s.during
+            for s, i in zip(saves[first:], indexes, strict=False)
+        )
+        ends = [-1, *indexes, count + (not is_over)]
+        return bool(indexes) and all(is_beside) and all(a < b for a, b in itertools.pairwise(ends))
+
+    def known(indexes: Sequence[int | None]) -> Pairing:
+        return tuple(None if index == count else index for index in indexes)
+
+    regular = [known(side) for side in sides if fits(side)]
+    irregular = []
+    for side in sides:
+        if saves[0].after + saves[0].during == 0 and fits(side[1:], 1):  # of untrained weights
+            irregular.append(known([None, *side[1:]]))
+        if is_over and saves[-1].after == count and fits(side[:-1]):  # saved again at the end
+            irregular.append((*side[:-1], count - 1 if side[-2] == count - 1 else None))
+    return regular, irregular
+
+
+class _Policies:
+    """The rules by which work chooses the reports at which it saves."""
+
+    def __init__(
+        self,
+        scores: Sequence[Scored],
+        criteria: Sequence[Objective],
+        *,
+        is_over: bool,
+        skips_first: bool,
+    ) -> None:
+        self._scores, self._criteria = scores, criteria
+        self._optional = {index for index, score in enumerate(scores) if score.is_cut}
+        self._optional |= {0} if skips_first else set()
+        self._optional |= set() if is_over else {len(scores) - 1}
+
+    def explain(self, pairing: Pairing) -> bool:
+        saved = {index for index in pairing if index is not None}
+        return bool(saved) and any(
+            due - self._optional <= saved <= allowed for due, allowed in self._all(sorted(saved))
+        )
+
+    def _all(self, saved: list[int]) -> Iterator[tuple[set[int], set[int]]]:
+        """For each policy, the reports at which it has to save, and those at which it may."""
+        scores = self._scores
+        everything = set(range(len(scores)))
+        yield everything, everything
+        for criterion, forgets in itertools.product(self._criteria, (False, True)):
+            yield improvements(scores, criterion, forgets=forgets)
+        epochs = [score.counters.get("epoch") for score in scores]
+        if len(set(epochs)) < len(epochs) and None not in epochs:
+            ends = {i for i in everything if epochs[i : i + 1] != epochs[i + 1 : i + 2]}
+            yield ends, ends
+        elif len(saved) > 1 and saved[0] in (0, (period := saved[1] - saved[0]) - 1):
+            due = set(range(saved[0], len(scores), period))
+            yield due, due | {len(scores) - 1}
+
+
+def improvements(
+    scores: Sequence[Scored], criterion: Objective, *, forgets: bool
+) -> tuple[set[int], set[int]]:
+    """The reports that beat all before them, and those that beat or equal them.
+
+    With `forgets`, each attempt compares only its own.
+    """
+    better, as_good, best = set(), set(), math.inf
+    for index, score in enumerate(scores):
+        if forgets and index and score.attempt != scores[index - 1].attempt:
+            best = math.inf
+        if (cost := _cost(score, criterion)) <= best:
+            as_good.add(index)
+        if cost < best:
+            better.add(index)
+            best = cost
+    return better, as_good
+
+
+def _cost(score: Scored, criterion: Objective) -> float:
+    value = score.metrics.get(criterion[0], math.nan)
+    return (value if criterion[1] == "min" else -value) if math.isfinite(value) else math.inf
+
+
+def _best(scores: Sequence[Scored], among: Sequence[int], criterion: Objective) -> int:
+    return min(among, key=lambda index: (_cost(scores[index], criterion), index))
+
+
+def choices(
+    scores: Sequence[Scored],
+    saves: Sequence[Saved],
+    objective: Objective,
+    *,
+    best: bool,
+    is_over: bool,
+) -> list[Kept]:
+    """Each model that an undisturbed run might have to keep, given the evidence.
+
+    With `best` that is the best scored one, and else the last that was saved.
+    """
+    found: dict[tuple[int, int | None], Kept] = {}
+    for pairing in pairings(scores, saves, objective, is_over=is_over):
+        save_of = {report: save for save, report in enumerate(pairing) if report is not None}
+        reports = sorted(save_of)
+        if not reports:
+            continue
+        for report in (
+            [_best(scores, reports, objective)] if best else _last(scores, reports, objective)
+        ):
+            kept = Kept(save_of[report], report)
+            # Only the last report can have two saves of its weights.
+            key = (report, None if report == len(scores) - 1 else kept.save)
+            found[key] = max(found.get(key, kept), kept)
+    return list(found.values())
+
+
+def _last(scores: Sequence[Scored], saved: list[int], objective: Objective) -> list[int]:
+    """The last of the `saved` reports, unless a resume has made the work forget its best."""
+    pairs = enumerate(itertools.pairwise(scores), 1)
+    resumes = {index for index, (one, other) in pairs if one.attempt != other.attempt}
+    if not resumes or not resumes <= set(saved):
+        return saved[-1:]
+    if set(saved) <= improvements(scores, objective, forgets=True)[1]:
+        lowest = _best(scores, saved, objective)
+        if _cost(scores[lowest], objective) == _cost(scores[saved[-1]], objective):
+            return saved[-1:]
+        # If it has saved at every report, it may do so whatever the score.
+        return [lowest, saved[-1]] if len(saved) == len(scores) else [lowest]
+    if len(saved) < len(scores):
+        for criterion in itertools.product(scores[-1].metrics, ("min", "max")):
+            due, allowed = improvements(scores, criterion, forgets=True)
+            if due <= set(saved) <= allowed:
+                return [_best(scores, saved, criterion)]
+    return saved[-1:]
+
+
+def worth_keeping(
+    scores: Sequence[Scored], saves: Sequence[Saved], objective: Objective, *, best: bool
+) -> set[int]:
+    """The saves that later reports and saves may yet leave as the one to keep."""
+    found = choices(scores, saves, objective, best=best, is_over=False)
+    return {kept.save for kept in found} | set(range(len(saves))[-2:])
+
+
+def choose(
+    scores: Sequence[Scored],
+    saves: Sequence[Saved],
+    objective: Objective,
+    *,
+    best: bool,
+    has_reloaded: bool = False,
+) -> Kept | Doubt:
+    """The model to keep, of work that has ended with at least one report and one save.
+
+    `has_reloaded` says that it loaded other weights after its last report, as it had not before.
+    """
+    everything, last = range(len(scores)), len(scores) - 1
+    top = _best(scores, everything, objective)
+    is_last_the_best = _cost(scores[top], objective) == _cost(scores[last], objective)
+    if all(save.after == len(scores) for save in saves) and not scores[max(last - 1, 0)].is_cut:
+        if is_last_the_best or best == has_reloaded:
+            return Kept(len(saves) - 1, top if best and has_reloaded else last)
+        if best:
+            return Doubt("it saves its model only at the end, so the best report has none")
+        return Doubt("it loads other weights after its last report, and saves those unscored")
+    found = choices(scores, saves, objective, best=best, is_over=True)
+    if not found and is_last_the_best and saves[-1].after + saves[-1].during >= last:
+        is_unseen = any(save.during for save in saves)  # every policy ends with this model
+        found = [Kept(len(saves) - 1, last)] if is_unseen else []
+    if len(found) != 1:
+        return Doubt("the order of its saves and reports does not show which model was scored")
+    (kept,) = found
+    if best and len(saves) == 1 and kept.report == last and not is_last_the_best:
+        return Doubt("it saves its model only at the end, so the best report has none")
+    return _lost_save(scores, saves, objective, kept) or kept
+
+
+def _lost_save(
+    scores: Sequence[Scored], saves: Sequence[Saved], objective: Objective, kept: Kept
+) -> Doubt | None:
+    """A kill between the save of a checkpoint and that of a model may have cost the right one."""
+    for index, score in enumerate(scores):
+        if not score.is_cut:
+            continue
+        is_better = _cost(score, objective) < _cost(scores[kept.report], objective)
+        is_unsaved = not any(save.after + save.during == index + 1 for save in saves)
+        may_be_untrained = index == kept.report and not score.phase
+        if is_unsaved and (is_better or may_be_untrained or index == len(scores) - 1 > kept.report):
+            return Doubt(f"it was ended at epoch {score.epoch}, perhaps before it saved its model")
+    return None
