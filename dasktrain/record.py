@@ -37,6 +37,8 @@ class Record:
     performance: dict[str, Any]
     objectives: dict[str, str] = field(default_factory=dict, repr=False)
     current_epoch: int = field(default=0, repr=False)
+    scored_epoch: int | None = field(default=None, repr=False)
+    """The report that the saved model belongs to, for a function or a command."""
     start_time: str | None = field(default=None, repr=False)
     end_time: str | None = field(default=None, repr=False)
     message: str | None = field(default=None, repr=False)

@@ -48,6 +48,7 @@ class TrialCallback(TrainerCallback):
     """
 
     _attributes: Attributes
+    _trainer: Trainer
 
     def __init__(self, trial: Trial) -> None:
         self._trial = cast(RunningTrial, trial)
@@ -63,7 +64,7 @@ class TrialCallback(TrainerCallback):
 
     def _train(self, trainer: Trainer, train: Callable[..., Any], start: Any) -> Any:
         """`start` is the user's `resume_from_checkpoint`, for as long as the trial has none."""
-        arguments, trial = trainer.args, self._trial
+        arguments, trial, self._trainer = trainer.args, self._trial, trainer
         if trial.world_size > 1 and any(getattr(trainer, each, False) for each in _SHARDED):
             raise TrialError(_SHARDS_MESSAGE)
         if arguments.world_size != trial.world_size:
@@ -97,12 +98,14 @@ class TrialCallback(TrainerCallback):
         if arguments.load_best_model_at_end and trial.world_size > 1:
             for tensor in cast(torch.nn.Module, trainer.model).state_dict().values():
                 torch.distributed.broadcast(tensor, 0)  # only rank 0's folder has the best weights
-        with tempfile.TemporaryDirectory(dir=trial.folder.parent) as model:
-            _in_training_mode(trainer, trainer.save_model)(model)
-            trial.save_model(model)
-        if arguments.load_best_model_at_end and trainer.state.best_model_checkpoint:
-            trial.model_metrics = self._report_at_best(trainer.state)
+        is_best = arguments.load_best_model_at_end and trainer.state.best_model_checkpoint
+        self._save_model(self._report_at_best(trainer.state) if is_best else None)
         return result
+
+    def _save_model(self, metrics: dict[str, Any] | None) -> None:
+        with tempfile.TemporaryDirectory(dir=self._trial.folder.parent) as model:
+            _in_training_mode(self._trainer, self._trainer.save_model)(model)
+            self._trial.save_scored_model(model, metrics)
 
     @contextlib.contextmanager
     def _adapted(self, trainer: Trainer, folder: Path, saved: dict[str, Any]) -> Iterator[None]:
@@ -201,6 +204,10 @@ class TrialCallback(TrainerCallback):
 
     def _report(self, state: TrainerState) -> None:
         metrics = self._logged | {"step": state.global_step}
+        if self._trial.counter == "global_step":
+            metrics["global_step"] = state.global_step
+        if self._trial.wants_model_of(metrics):
+            self._save_model(metrics)
         self._trial.report(metrics, last=state.global_step >= state.max_steps)
 
     def on_save(

@@ -114,7 +114,7 @@ class _PlainDisplay:
 def _one_line(step: StepProgress) -> str:
     parts = [f"{count_done(step)} trials", f"{len(step.running)} running"]
     if len(step.running) == 1:
-        parts[1] += f" ({how_far(step.running[0][0], None)})"
+        parts[1] += f" ({how_far(step.running[0][0], None, step.counter)})"
     parts += [f"{step.paused} paused" if step.paused else ""]
     parts += [f"{step.failed} failed" if step.failed else "", time_left(step)]
     if step.best:

@@ -21,6 +21,8 @@ class StepProgress:
     name: str
     status: str
     objectives: Mapping[str, str]
+    counter: str | None = None
+    """The step's `progress`."""
     ended: int = 0
     paused: int = 0
     failed: int = 0
@@ -83,6 +85,7 @@ class ProgressMeter:
         if step.status == "finished":
             fraction, best = 1.0, step.kept[0] if step.kept and plan.objectives else None
         return StepProgress(
+            counter=plan.step.progress,
             name=self._name,
             status=step.status,
             objectives=plan.objectives,

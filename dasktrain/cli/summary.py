@@ -56,9 +56,9 @@ def _left(seconds: float | None) -> str:
     return f"{duration(max(1, round(seconds))).replace('.0 s', ' s')} left"
 
 
-def how_far(trial: TrialState, epochs: int | None) -> str:
+def how_far(trial: TrialState, epochs: int | None, counter: str | None = None) -> str:
     """A running trial's epoch, and for a long one of the trainer its step and the time left."""
-    epoch = f"epoch {trial.epoch}" + (f"/{epochs}" if epochs else "")
+    epoch = f"{counter or 'epoch'} {trial.epoch}" + (f"/{epochs}" if epochs else "")
     told = trial.attempts[-1].progress
     if told is None:
         return f"step {trial.place}" if trial.work.reports_steps else epoch
@@ -97,7 +97,7 @@ def running_trials(progress: StepProgress, room: int) -> Iterator[str]:
                 f"{trial.label} {trial.plan.unit or ''}".rstrip(),
                 attempt.host.partition(".")[0],
                 f"GPU {cards}" if cards else "CPU",
-                how_far(trial, epochs),
+                how_far(trial, epochs, progress.counter),
                 scores_of(trial.last_metrics, progress.objectives),
             )
         )
@@ -222,6 +222,12 @@ def _descent(run: RunState, plan: StepPlan, trial: TrialState) -> str:
     return f" from #{link['worker_id']}{branch}"
 
 
+def _scored_at(plan: StepPlan, trial: TrialState) -> str:
+    if trial.scored_epoch in (None, trial.epoch):
+        return ""
+    return f"  (model of {plan.step.progress or 'epoch'} {trial.scored_epoch} of {trial.epoch})"
+
+
 def _kept_trial_lines(describer: Describer, plan: StepPlan, trial: TrialState) -> Iterator[str]:
     objectives = plan.objectives
     # Only a few metrics are shown: the objectives and their spread, then the test metrics that an
@@ -238,6 +244,6 @@ def _kept_trial_lines(describer: Describer, plan: StepPlan, trial: TrialState) -
     scores = {metric: trial.performance[metric] for metric in ranked[: max(4, len(objectives))]}
     unit = f" {trial.plan.unit}" if trial.plan.unit else ""
     title = f"{describer.label(trial)}{unit}{_descent(describer.run, plan, trial)}"
-    yield f"  {title}  {pairs(scores)}".rstrip()
+    yield f"  {title}  {pairs(scores)}{_scored_at(plan, trial)}".rstrip()
     if trial.plan.hps and trial.plan.index is not None:
         yield f"      {pairs(trial.plan.hps)}"

@@ -196,6 +196,8 @@ class TrialPlanned(Event):
     """The `until` of its first turn, in a search under `pause`."""
     candidates: list[dict[str, Any]] | None = None
     """An ensemble's parents, each named as `parent` would be."""
+    scores_saved: bool = False
+    """Whether `score` is `saved`. It is not in `origin`, since `last` often has the same result."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -327,6 +329,7 @@ class TrialReused(TrialEvent):
     snapshot: str
     fingerprint: str
     delivery: str | None
+    scored_epoch: int | None = None
 
 
 @dataclass(frozen=True, kw_only=True)

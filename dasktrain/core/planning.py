@@ -17,6 +17,7 @@ from dasktrain.errors import RunFailed
 from dasktrain.protocol.wire import TRAINER_RULES
 from dasktrain.spec.limits import too_many_trials
 from dasktrain.spec.parts import Parts
+from dasktrain.spec.pipeline import MeanOfLast
 from dasktrain.spec.plain import digest, same
 from dasktrain.spec.plan import FolderModel, StepPlan
 from dasktrain.spec.work import Work, hashed_desc, work_of
@@ -88,11 +89,19 @@ def _conditions(plan: StepPlan, work: Work) -> list[Any]:
         later["env"] = plan.pipeline.env
     if scores_best_report(plan, work):
         later["best_by"] = next(iter(plan.objectives.items()))
+    if isinstance(plan.step.score, MeanOfLast):
+        later["mean_of_last"] = [plan.step.score.mean_of_last, sorted(plan.objectives)]
+    if plan.step.progress:
+        later["progress"] = plan.step.progress
     return [evaluates, plan.needs_parent_weights, objective, *sorted(later.items())]
 
 
 def scores_best_report(plan: StepPlan, work: Work) -> bool:
     return plan.step.score == "best" and not work.picks_best_epoch
+
+
+def _scores_saved(plan: StepPlan, work: Work) -> bool:
+    return plan.step.score == "saved" and not work.picks_best_epoch
 
 
 def gets_parent_files(plan: StepPlan, work: Work) -> bool:
@@ -146,6 +155,7 @@ def search_trial(plan: StepPlan, number: int, index: int, hps: Any) -> events.Tr
         origin=digest(_conditions(plan, work_of(desc))),
         folds=plan.parts.folds,
         seeds=plan.parts.seeds,
+        scores_saved=_scores_saved(plan, work_of(desc)),
     )
 
 
@@ -201,6 +211,7 @@ def _children(plan: StepPlan, parents: Sequence[Parent]) -> Iterator[events.Tria
                     repeat=evaluated.repeat if evaluated else repeat,
                     folds=parts.folds,
                     seeds=parts.seeds,
+                    scores_saved=_scores_saved(plan, work),
                 )
 
 

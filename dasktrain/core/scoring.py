@@ -5,11 +5,28 @@ from __future__ import annotations
 from dasktrain.core import planning
 from dasktrain.core.events import Metrics
 from dasktrain.core.trial_state import TrialState
-from dasktrain.protocol.wire import Outcome
+from dasktrain.protocol.trial_files import MODEL
+from dasktrain.protocol.wire import Outcome, ScoreRule
+from dasktrain.spec.pipeline import MeanOfLast
 from dasktrain.spec.plan import StepPlan
+from dasktrain.spec.work import FunctionWork
+
+
+def rule_of(plan: StepPlan) -> ScoreRule:
+    """The rule by which the runner chooses the model."""
+    return "saved" if isinstance(plan.step.score, MeanOfLast) else plan.step.score
 
 
 def performance_of(plan: StepPlan, trial: TrialState, outcome: Outcome) -> Metrics:
+    metrics = _of_one_report(plan, trial, outcome)
+    if isinstance(plan.step.score, MeanOfLast):
+        for name in plan.objectives:
+            if values := list(trial.curve_of(name).values())[-plan.step.score.mean_of_last :]:
+                metrics = metrics | {name: sum(values) / len(values)}
+    return metrics
+
+
+def _of_one_report(plan: StepPlan, trial: TrialState, outcome: Outcome) -> Metrics:
     if outcome.scored_epoch is not None and outcome.performance is not None:
         return outcome.performance
     best = None
@@ -20,3 +37,30 @@ def performance_of(plan: StepPlan, trial: TrialState, outcome: Outcome) -> Metri
     if outcome.performance is not None:
         return outcome.performance
     return trial.last_metrics | outcome.later_metrics
+
+
+def is_scored_alike(plan: StepPlan, trial: TrialState, twin: TrialState) -> bool:
+    """Whether a finished `twin` has the score and the model that `trial` would end with.
+
+    `saved` and `last` share fingerprints, and so does a `best` that was paired with no model.
+    """
+    has_model = bool(twin.weights or twin.weights_dropped)
+    is_best = planning.scores_best_report(plan, trial.work)
+    if is_best and twin.scored_epoch is not None:
+        return True
+    if not (has_model and (is_best or twin.plan.scores_saved != trial.plan.scores_saved)):
+        return True
+    if not isinstance(twin.work, FunctionWork) or twin.scored_epoch not in (None, twin.epoch):
+        return False
+    has_returned_metrics = not is_best and twin.performance != twin.last_metrics
+    return has_returned_metrics or len(twin.history) < 2 or _was_saved_at_its_end(plan, twin)
+
+
+def _was_saved_at_its_end(plan: StepPlan, twin: TrialState) -> bool:
+    """The last report has to be the best too, since the weights may have been kept from earlier."""
+    saved, objective = twin.checkpoint, next(iter(plan.objectives.items()), None)
+    if saved is None or saved.position.epoch < twin.epoch - 1:
+        return False
+    if any(name.startswith(MODEL) for name in saved.checksums or ()):
+        return False
+    return objective is None or twin.best_metrics(*objective) == twin.last_metrics

@@ -86,6 +86,8 @@ class TrialState:
     purpose: Purpose = Purpose.FIRST_RUN
     message: str | None = None
     performance: Metrics = field(default_factory=dict)
+    scored_epoch: int | None = None
+    """As in `TrialEnded`."""
     history: list[Metrics] = field(default_factory=list)
     """A row for each epoch. It rewinds to the checkpoint when an attempt starts."""
     curve: dict[int, float] = field(default_factory=dict)
@@ -337,6 +339,7 @@ class TrialState:
             self.purpose = Purpose.RETRY
         self.status, self.message, self.performance, self.end_time = "unstarted", why, {}, None
         self.deaths = self.lost_nodes = 0
+        self.scored_epoch = None
         self.was_stopped_by_request = self.is_as_paused = self.lacks_objective = False
         self.weights_fate, self.reused_from, self.pruned_by = WeightsFate.INTACT, None, None
         if self.checkpoint is None:
@@ -373,6 +376,7 @@ class TrialState:
         self._end_attempt(event.time)
         self.status, self.performance, self.end_time = event.status, event.performance, event.time
         self.weights, self.purpose = event.weights, Purpose.FIRST_RUN
+        self.scored_epoch = event.scored_epoch if event.status != "pruned" else None
         if event.delivery:
             beside = isinstance(event, events.TrialEnded) and event.beside_checkpoint
             self.delivery, self.delivery_is_beside = event.delivery, beside
@@ -401,7 +405,7 @@ class TrialState:
         self.weights = self.checkpoint = None
         self.performance, self.history = earlier.performance, earlier.history
         self.end_time, self.trained = earlier.end_time, earlier.trained
-        self.environments = earlier.environments
+        self.environments, self.scored_epoch = earlier.environments, earlier.scored_epoch
         self.snapshot, self.fingerprint = earlier.snapshot, earlier.fingerprint
         self.curve, self.revision, self.lacks_objective = earlier.curve, earlier.revision, False
         for part, as_it_was in zip(self.parts, earlier.parts, strict=True):

@@ -44,14 +44,19 @@ class Candidate:
     settled: list[Settled]
 
     def as_settled_in(self, run: RunState | None) -> Candidate:
-        """With each `auto`, and each of the trainer's defaults, as it was when `run` was made."""
-        if run is None or not (self.settled or _uses_trainer(self.plans)):
+        """With each `auto`, and each corrected default, as it was when `run` was made."""
+        if run is None:
             return self
         folders = {name: plan.folder for name, plan in self.plans.items()}
         is_bound = run.holds_results and _uses_trainer(run.inputs.plans)
         defaults = run.inputs.pipeline.trainer_defaults if is_bound else FOR_NEW_RUNS
+        scored_by_last = [
+            name
+            for name, plan in run.inputs.plans.items()
+            if run.holds_results and _lacks_score(plan)
+        ]
         data, plans, choices = _settled(
-            self.unsettled, folders, run.inputs.stored.settled, defaults
+            self.unsettled, folders, run.inputs.stored.settled, defaults, scored_by_last
         )
         return dataclasses.replace(self, data=data, plans=plans, settled=choices)
 
@@ -144,7 +149,7 @@ def prepare(source: PipelineSource, out: Path | None) -> Candidate:
             raise document.error(("writable", position), problem)
     snapshot = Snapshot.take(project, source.objects, script, commands, pipeline.writable)
     _refuse_secrets_in(snapshot, pipeline.secrets)
-    final, plans, choices = _settled(data, folders, (), FOR_NEW_RUNS, plans)
+    final, plans, choices = _settled(data, folders, (), FOR_NEW_RUNS, (), plans)
     return Candidate(source, final, folder, plans, snapshot, data, choices)
 
 
@@ -164,6 +169,7 @@ def _settled(
     folders: Mapping[str, Sequence[FolderModel]],
     earlier: Sequence[Settled],
     defaults: TrainerDefaults,
+    scored_by_last: Sequence[str],
     plans: dict[str, StepPlan] | None = None,
 ) -> tuple[dict[str, Any], dict[str, StepPlan], list[Settled]]:
     """`plans` are those of `data`, if they have been made already."""
@@ -171,9 +177,17 @@ def _settled(
     data, choices = settled(data, plans, earlier)
     if uses_trainer := _uses_trainer(plans):
         data["trainer_defaults"] = defaults.model_dump() | data.get("trainer_defaults", {})
-    if choices or uses_trainer:
+    unscored = [n for n, plan in plans.items() if _lacks_score(plan) and n not in scored_by_last]
+    data["steps"] = [s | {"score": "saved"} if s["name"] in unscored else s for s in data["steps"]]
+    if choices or uses_trainer or unscored:
         plans = plan_steps(PipelineSpec.model_validate(data), folders)
     return data, plans, choices
+
+
+def _lacks_score(plan: StepPlan) -> bool:
+    """Whether a step of functions or commands has no `score`. The trainer's need none."""
+    is_trainers = all(isinstance(example.work, TrainerWork) for example in plan.examples)
+    return "score" not in plan.step.model_fields_set and not is_trainers
 
 
 def _uses_trainer(plans: Mapping[str, StepPlan]) -> bool:

@@ -7,7 +7,7 @@ import math
 import os
 import signal
 import time
-from typing import Any
+from typing import Any, cast
 
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
@@ -16,8 +16,10 @@ from lightning.pytorch.utilities import rank_zero_only
 from torch.nn.parameter import is_lazy
 
 from dasktrain.errors import Stopped, TrialError
+from dasktrain.lightning.best import BestWeights
 from dasktrain.lightning.finders import Finders
 from dasktrain.lightning.progress import Progress
+from dasktrain.runner.running_trial import RunningTrial
 from dasktrain.runner.trial import Trial
 
 __all__ = ["TrialCallback"]
@@ -32,7 +34,8 @@ _LONG_VALIDATION_SECONDS = 1
 
 class TrialCallback(Callback):
     """Reports what the module logs at each epoch, stops when pruned, continues `fit` from the
-    trial's checkpoint, and saves the weights of the last validation as the trial's model.
+    trial's checkpoint, and saves the weights of the last validation as the trial's model, or
+    the best under `score: best` or a `ModelCheckpoint` with a `monitor`.
 
     It takes a checkpoint after each epoch, every `checkpoint_seconds` within one, and when the
     trial is asked to stop.
@@ -45,13 +48,14 @@ class TrialCallback(Callback):
 
     _progress: Progress
     _trainer: Trainer
+    _best: BestWeights
 
     def __init__(self, trial: Trial, checkpoint_seconds: float = 30) -> None:
         if not isinstance(checkpoint_seconds, int | float) or not checkpoint_seconds >= 0:
             raise TrialError(
                 f"checkpoint_seconds is a number from 0 up, not {checkpoint_seconds!r}"
             )
-        self._trial, self._checkpoint_seconds = trial, checkpoint_seconds
+        self._trial, self._checkpoint_seconds = cast(RunningTrial, trial), checkpoint_seconds
         self._unreported_epoch: int | None = None
         self._metrics: dict[str, float] = {}
         self._saved_at = self._validating_since = time.monotonic()
@@ -88,6 +92,7 @@ class TrialCallback(Callback):
         if saved is not None:
             self._metrics, self._validated = saved["metrics"], saved.get("validated")
             self._finders.restore(trainer, saved.get("found", {}))
+        self._best = BestWeights(self._trial, trainer, (saved or {}).get("best"))
         hooks = (functools.partial(each, trainer) for each in (self._after_step, self._finish))
         self._progress = Progress(trainer, self, saved, *hooks)
 
@@ -114,7 +119,7 @@ class TrialCallback(Callback):
     def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._unreported_epoch is not None:
             # The report may end a smoke trial before `_finish`, and later steps need weights.
-            if self._trial.smoke:
+            if self._trial.smoke and not self._best.has_saved:
                 self._trial.save_model(pl_module)
             self._report(trainer, with_checkpoint=True)
         if _on_any_rank(trainer, self._trial.stopping)[0]:
@@ -128,25 +133,31 @@ class TrialCallback(Callback):
         """
         module = trainer.lightning_module
         is_scored = not trainer.enable_validation or self._validated == _checksum(module)
-        self._trial.save_model(module)
+        if not self._best.is_wanted:
+            self._trial.save_model(module)
         if self._unreported_epoch is not None and _on_any_rank(trainer, not is_scored)[0]:
-            self._saves_what_is_validated = trainer.validating = True
+            self._saves_what_is_validated, trainer.validating = not self._best.is_wanted, True
             trainer.fit_loop.epoch_loop.val_loop.run()
             self._saves_what_is_validated, trainer.training = False, True
         if self._unreported_epoch is not None:
             self._report(trainer, with_checkpoint=False)
+        self._best.finish(module)
 
     def _report(self, trainer: Trainer, *, with_checkpoint: bool) -> None:
         epoch, self._unreported_epoch = self._unreported_epoch, None
         # Lightning keeps a metric's value until it is logged again, but forgets it on a restart. So
         # the values are kept here too, and saved with the checkpoint.
         self._metrics |= {name: float(value) for name, value in trainer.callback_metrics.items()}
+        counter = self._trial.counter
+        if counter in ("global_step", "step") and counter not in trainer.callback_metrics:
+            self._metrics[counter] = trainer.global_step
+        self._best.before_report(trainer.lightning_module, self._metrics)
         saved = self._state(within_epoch=False) if with_checkpoint else None
         self._trial.report(self._metrics, checkpoint=saved, epoch=epoch, last=not with_checkpoint)
         self._saved_at = time.monotonic()
 
     def _state(self, *, within_epoch: bool) -> dict[str, Any]:
-        own = {"metrics": self._metrics, "validated": self._validated}
+        own = {"metrics": self._metrics, "validated": self._validated, "best": self._best.cost}
         found = {"found": self._finders.state(self._trainer)}
         return self._progress.state(within_epoch=within_epoch) | own | found
 
@@ -170,6 +181,7 @@ class TrialCallback(Callback):
     def on_validation_batch_end(self, trainer: Trainer, *_: Any, **__: Any) -> None:
         if self._is_first_batch and trainer.state.fn == "fit" and not trainer.sanity_checking:
             self._validated, self._is_first_batch = _checksum(trainer.lightning_module), False
+            self._best.note_validated(trainer.lightning_module)
             if self._saves_what_is_validated:
                 self._trial.save_model(trainer.lightning_module)
         # Ranks may have different numbers of batches, so they have no place here to agree.

@@ -10,7 +10,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from dasktrain.core import planning
+from dasktrain.core import planning, scoring
 from dasktrain.core.checkpoint import Checkpoint
 from dasktrain.core.decisions import StepDecisions
 from dasktrain.core.slots import Slot
@@ -83,7 +83,8 @@ class Assigner:
             node_rank=slot.gang.slots.index(slot),
             pause_at=trial.until,
             has_paused=any(attempt.paused for attempt in trial.attempts),
-            score="best" if plan.step.score == "best" else "saved",
+            score=scoring.rule_of(plan),
+            progress=plan.step.progress,
             is_searched=plan.step.type == "search",
             is_repeated=plan.step.repeats > 1,
             layer=plan.step.layer if plan.evaluates else {},

@@ -9,7 +9,7 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
-from dasktrain.core import events, planning
+from dasktrain.core import events, planning, scoring
 from dasktrain.core.decisions import StepDecisions
 from dasktrain.core.run_state import RunState
 from dasktrain.core.trial_state import TrialState
@@ -120,6 +120,7 @@ class Reuse:
             snapshot=self._ledger.run.inputs.stored.snapshot,
             fingerprint=decisions.fingerprint(trial),
             delivery=delivery,
+            scored_epoch=twin.scored_epoch,
         )
 
     def _refresh(self) -> list[str]:
@@ -177,7 +178,8 @@ def _rows_of_turn(
 def _has_the_result(donor: _Donor, trial: TrialState, decisions: StepDecisions) -> bool:
     twin, plan = donor.trial, decisions.plan
     if twin.status != "pruned":
-        return twin.status == "finished" and plan.objectives.keys() <= twin.performance.keys()
+        is_ranked = twin.status == "finished" and plan.objectives.keys() <= twin.performance.keys()
+        return is_ranked and scoring.is_scored_alike(plan, trial, twin)
     if twin.pruned_by != planning.pruning_rule(plan) or not decisions.judges_reports:
         return False
     # Pruning depends on the other trials. It holds if the search is the same, or our pruner agrees.

@@ -94,9 +94,10 @@ def _plots(comparison: Comparison, step: str) -> Iterator[dict[str, Any]]:
     for run, trial in enumerate(comparison.best_of(step)):
         if trial is None:
             continue
-        objectives = comparison.runs[run].run.inputs.plans[step].objectives
-        names = dict.fromkeys([*objectives, *(name for row in trial.history for name in row)])
-        for metric in (name for name in names if name not in ("epoch", trial.axis)):
+        plan = comparison.runs[run].run.inputs.plans[step]
+        axis = plan.step.progress or trial.axis
+        names = dict.fromkeys([*plan.objectives, *(name for row in trial.history for name in row)])
+        for metric in (name for name in names if name not in ("epoch", axis)):
             if rows := [row for row in trial.history if metric in row]:
                 trace = {
                     # Plotly reads tags in text, and entities too.
@@ -107,6 +108,10 @@ def _plots(comparison: Comparison, step: str) -> Iterator[dict[str, Any]]:
                     "line": {"color": _COLOURS[run % len(_COLOURS)]},
                     "marker": {"size": 4},
                 }
-                plots.setdefault((metric, trial.axis), []).append(trace)
+                plots.setdefault((metric, axis), []).append(trace)
     for (metric, axis), traces in plots.items():
-        yield {"metric": escape(metric, quote=False), "axis": axis, "traces": traces}
+        yield {
+            "metric": escape(metric, quote=False),
+            "axis": escape(axis, quote=False),
+            "traces": traces,
+        }

@@ -20,7 +20,6 @@ from dasktrain.protocol.trial_files import OWN_FOLDER
 from dasktrain.protocol.wire import Outcome, Progress, Report
 from dasktrain.ranks import Group, Rank, run_ranks
 from dasktrain.runner import forking, tracebacks
-from dasktrain.runner.metrics import final_metrics
 from dasktrain.runner.random_state import Digests
 from dasktrain.runner.running_trial import RunningTrial
 from dasktrain.runner.seeding import Seeder
@@ -75,14 +74,12 @@ def _call(
         function = resolve(reference)
         trial.seed_generators(seeder)
         trial.resume_random_numbers(channel.from_rank_0)
-        result = trial.call(function)
+        outcome = trial.call(function)
         if trial.was_cut_short:  # the function has caught the exception
             raise Pruned
         if trial.has_seen_stop:
             raise Stopped
-        if rank.number:
-            return None
-        return Outcome(final_metrics(result, trial.objectives), seeds_itself=trial.seeds_itself)
+        return None if rank.number else outcome
     except Pruned:
         # The first rank to leave starts the grace, which rank 0's upload might outlast.
         while rank.number and trial.pause_at and not rank.store.check([_NO_MORE_VERDICTS]):

@@ -15,6 +15,7 @@ from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
 from dasktrain.runner import generators
+from dasktrain.runner.call_sites import is_a_librarys
 from dasktrain.runner.tracebacks import PACKAGE
 from dasktrain.spec.plain import seed_from
 
@@ -38,7 +39,7 @@ def capture() -> tuple[Any, ...] | None:
     frame: FrameType | None = sys._getframe()
     while frame and frame.f_code.co_filename.startswith(PACKAGE):
         frame = frame.f_back
-    while frame and not _is_a_librarys(frame.f_code):
+    while frame and not is_a_librarys(frame.f_code):
         if lines := _innermost_loop(frame.f_code, frame.f_lasti):
             states = {name: generators.get_state(name) for name in generators.in_use()}
             return _name_of(frame.f_code), lines, states
@@ -85,11 +86,6 @@ def _restore(states: dict[str, Any], own: Digests, first: Digests) -> None:
 
 def _name_of(code: CodeType) -> tuple[str, str]:
     return os.path.basename(code.co_filename), code.co_qualname
-
-
-def _is_a_librarys(code: CodeType) -> bool:
-    file = code.co_filename
-    return file.startswith(PACKAGE) or "/site-packages/" in file or "/dist-packages/" in file
 
 
 @functools.cache

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import dataclasses
 import functools
 import operator
 import os
-import shutil
 import socket
 import threading
 from collections.abc import Callable, Iterator, Mapping
@@ -27,10 +27,10 @@ from dasktrain.protocol.runner_messages import (
     encode,
     receive,
 )
-from dasktrain.protocol.trial_files import MODEL, OWN_FOLDER, PROJECT_FILES
-from dasktrain.protocol.wire import Position, Progress, Report
+from dasktrain.protocol.trial_files import OWN_FOLDER
+from dasktrain.protocol.wire import Outcome, Position, Progress, Report
 from dasktrain.record import Record
-from dasktrain.runner import linux, random_state
+from dasktrain.runner import call_sites, linux, random_state
 from dasktrain.runner.function_checkpoint import (
     read_epoch,
     read_random_state,
@@ -38,9 +38,9 @@ from dasktrain.runner.function_checkpoint import (
     write_checkpoint,
     write_random_state,
 )
-from dasktrain.runner.metrics import plain_metrics
+from dasktrain.runner.metrics import final_metrics, plain_metrics
+from dasktrain.runner.saved_models import SavedModels
 from dasktrain.runner.seeding import Seeder, SeedWatch
-from dasktrain.runner.state_dicts import save_state_dict
 from dasktrain.runner.trial import Trial
 
 SMOKE_REPORTS = 3
@@ -139,8 +139,11 @@ class RunningTrial(Trial):
         if setup.devices and self.is_distributed:
             self.device = f"cuda:{local_rank % self.gpus}"
         self.was_cut_short = False
-        self.model_metrics: dict[str, Any] | None = None
-        """The saved model's, where a callback knows that they are not the last report's."""
+        self.score, self.counter = assignment.score, assignment.progress
+        self._models = SavedModels(job.folder, assignment, view)
+        self._unsent: Position | None = None
+        """A checkpoint that is written, and waits for the `save_model` that may follow it."""
+        self._stop_waiting: Callable[[], None] | None = None
         self.has_seen_stop = False
         """Whether `stopping` was true when it was read. What is returned then is no result."""
         self.cache, self.code = cache, setup.code
@@ -248,13 +251,13 @@ class RunningTrial(Trial):
             if self._assignment.has_paused and not (self._reports or self._has_looked):
                 # It has begun anew, unless it keeps its state elsewhere and only marks its saves.
                 self._epoch = self._epoch if read_state(self._folder) is True else None
-            epoch = (self._epoch or 0) + 1 if epoch is None else operator.index(epoch)
-            if epoch < 0 or (self._reports and epoch < (self._epoch or 0)):
-                before = self._epoch or 0
-                raise TrialError(f"epoch {epoch} was reported after {before}; epochs go up")
-            if epoch > _MAX_EPOCH:
-                raise TrialError(f"an epoch beyond {_MAX_EPOCH:,} was reported; count from 1")
-            self.report_epoch(metrics, epoch, last=bool(last))
+            plain = plain_metrics(metrics)
+            epoch = self._number_of(plain, epoch)
+            if self._unsent and epoch != self._epoch:
+                self._send_checkpoint(may_pause=True)
+            self.report_epoch(plain, epoch, last=bool(last))
+            if not self.rank:
+                self._models.note_report(epoch, {k: v for k, v in plain.items() if k != "epoch"})
             self._reports += 1
             if checkpoint is not None and not _is_false(checkpoint):
                 self.save_checkpoint(checkpoint)
@@ -262,14 +265,51 @@ class RunningTrial(Trial):
         if self._assignment.cut_short and is_enough and not last:
             raise Pruned
 
+    def _number_of(self, metrics: Mapping[str, float], epoch: int | None) -> int:
+        """A report's place in the history: its `progress` counter, or else its epoch."""
+        name, before = self.counter or "epoch", self._epoch or 0
+        if self.counter and (self.counter != "epoch" or epoch is None):
+            if (count := metrics.get(name)) is None:
+                raise TrialError(
+                    f'progress is "{name}", which a report lacks; it has '
+                    f"{', '.join(metrics) or 'no metrics'}. Put the counter in every report"
+                )
+            if count % 1 != 0:
+                raise TrialError(f"progress needs whole numbers, and {name} was {count}")
+            epoch = int(count)
+        epoch = before + 1 if epoch is None else operator.index(epoch)
+        if epoch < 0 or (self._reports and epoch < before):
+            rule = "progress must not go back" if self.counter else "epochs go up"
+            raise TrialError(f"{name} {epoch} was reported after {before}; {rule}")
+        if epoch > _MAX_EPOCH:
+            what = name if self.counter else "an epoch"
+            raise TrialError(f"{what} beyond {_MAX_EPOCH:,} was reported; count from 1")
+        return epoch
+
     def save_checkpoint(self, state: Any, step: int = 0) -> None:
         with self._while_running("save_checkpoint"):
             position = Position(self._epoch or 0, operator.index(step))
             if not self.rank:
                 write_checkpoint(self.folder, position.epoch, state)
                 write_random_state(self.folder)
+            if self._stop_waiting:
+                self._stop_waiting()
+            # A function that resumes skips the rest of this iteration, so a model that it saves
+            # there has to be part of the checkpoint.
+            self._unsent = position
+            self._stop_waiting = call_sites.after_the_save(self._send_checkpoint)
+            if not self._stop_waiting:
+                self._send_checkpoint(may_pause=True)
+
+    def _send_checkpoint(self, may_pause: bool) -> None:
+        with self._in_use:
+            position, self._unsent = self._unsent, None
+            if position is None or self._has_ended:
+                return
+            if not self.rank:
+                self._models.write_account()
                 self.commit_and_wait(position)
-            if self.is_at_its_rung:
+            if self.is_at_its_rung and may_pause:
                 self._pause()
 
     def resume_random_numbers(self, from_rank_0: random_state.FromRank0 = lambda own: own) -> None:
@@ -291,7 +331,7 @@ class RunningTrial(Trial):
         if not self._pruned:
             plain = plain_metrics(metrics)
             plain.pop("epoch", None)  # the history has that column already
-            self._epoch, self.model_metrics = epoch, None
+            self._epoch = epoch
             report = Report(epoch, plain, last)
             self._pruned = self.channel.report(report, self._assignment.awaits_verdict)
             is_due = self.pause_at is not None and epoch >= self.pause_at
@@ -300,10 +340,24 @@ class RunningTrial(Trial):
         if self._pruned:
             raise Pruned
 
-    def call(self, function: Callable[[Trial], Any]) -> Any:
-        """What the user's function returns, or else its model's metrics if they are known."""
-        result = function(self)
-        return self.model_metrics if result is None else result
+    def call(self, function: Callable[[Trial], Any]) -> Outcome:
+        """Call the user's function, and leave the model that counts as the trial's."""
+        pid = os.getpid()
+        if not self.rank:
+            self._models.watch.start()
+        try:
+            result = function(self)
+        finally:
+            self._models.watch.stop()
+        if self.rank or os.getpid() != pid:  # a process that the function has forked returns too
+            return Outcome()
+        with self._in_use:
+            self._send_checkpoint(may_pause=False)
+            if self.has_seen_stop:
+                return Outcome()
+            returned = final_metrics(result, self.objectives)
+            outcome = Outcome(returned) if self._pruned else self._models.conclude(returned)
+        return dataclasses.replace(outcome, seeds_itself=self.seeds_itself)
 
     def end(self) -> None:
         """Complete the last checkpoint. After this the trial can send nothing, from any thread."""
@@ -345,41 +399,27 @@ class RunningTrial(Trial):
             self._commits.pop(0).result()
 
     def save_model(self, model: Any) -> None:
+        self.save_scored_model(model, None)
+
+    def save_scored_model(
+        self, model: Any, metrics: Mapping[str, Any] | None, *, is_spare: bool = False
+    ) -> None:
+        """For callbacks: save the model that has these `metrics`, in an earlier report or the next.
+
+        A spare model is kept only if the function returns metrics of its own.
+        """
         with self._while_running("save_model"):
             self.finish_commits()  # a commit reads the folder
-            self.model_metrics = None
             if not self.rank:
-                self._save_model(model)
+                stated = None if metrics is None else plain_metrics(metrics)
+                self._models.save(model, stated, is_spare=is_spare)
 
-    def _save_model(self, model: Any) -> None:
-        own = self.folder / OWN_FOLDER
-        own.mkdir(exist_ok=True)
-        new, suffix = own / "new_model", ".pt"
-        disk.remove(new)  # what a call that failed has left
-        if isinstance(model, str | os.PathLike):
-            source = Path(model)
-            if not source.exists():
-                raise TrialError(f"save_model was given {source}, which does not exist")
-            if source.is_dir():
-                shutil.copytree(
-                    source, new, ignore=shutil.ignore_patterns(OWN_FOLDER, PROJECT_FILES)
-                )
-                if not any(disk.walk(new)):
-                    shutil.rmtree(new)
-                    raise TrialError(f"save_model was given {source}, which holds no file")
-            else:
-                disk.copy_file(source, new)
-            suffix = "" if source.is_dir() else source.suffix
-        else:
-            save_state_dict(model, new)
-        if earlier := self.saved_model():
-            disk.remove(self._folder / earlier)
-        new.rename(self._folder / f"{MODEL}{suffix}")
+    def wants_model_of(self, metrics: Mapping[str, Any]) -> bool:
+        """Whether `score: best` needs the model that the next report gives these metrics."""
+        return self.score == "best" and not self.rank and self._models.improves(metrics)
 
     def saved_model(self) -> str | None:
-        own = self._folder / OWN_FOLDER
-        names = (f"{OWN_FOLDER}/{name}" for name in (os.listdir(own) if own.is_dir() else ()))
-        return next((name for name in names if name.startswith(MODEL)), None)
+        return self._models.last()
 
 
 def _is_false(value: Any) -> bool:

@@ -91,6 +91,10 @@ class Folds(Settings):
         return value if isinstance(value, dict) else {"k": value}
 
 
+class MeanOfLast(Settings):
+    mean_of_last: Count
+
+
 class Export(Settings):
     folder: Text
     name: Text = "{step}_{number}"
@@ -182,7 +186,9 @@ class Step(Defaults):
     after: StepNames = None
     keep: int | Literal["all"] | None = None
     resources: Resources = Field(default_factory=Resources)
-    score: Literal["last", "best"] = "last"
+    score: Literal["saved", "best", "last"] | MeanOfLast = "last"
+    """The default is that of a run stored without the key. New runs store `saved`."""
+    progress: Text | None = None
     processes: Count | None = None
     concurrency: Count | None = None
     timeout: Seconds | None = None
@@ -214,6 +220,16 @@ class Step(Defaults):
         if keep == "all" or (type(keep) is int and keep >= 1):
             return keep
         raise ValueError(f"must be a whole number from 1, or all, not {keep!r}")
+
+    @field_validator("score", mode="before")
+    @classmethod
+    def _rule_or_mean(cls, score: Any) -> Any:
+        count = score.get("mean_of_last") if isinstance(score, dict) and len(score) == 1 else None
+        if score in ("saved", "best", "last") or (type(count) is int and count >= 1):
+            return score
+        raise ValueError(
+            f"must be saved, best, last or {{mean_of_last: N}} with a whole N from 1, not {score!r}"
+        )
 
     @field_validator("pruner", mode="before")
     @classmethod

@@ -176,8 +176,10 @@ def _objectives(plan: StepPlan) -> Problems:
         )
     elif not plan.objectives and isinstance(plan.step.keep, int):
         yield ("keep",), "has nothing to rank by; add objectives"
-    elif not plan.objectives and plan.step.score == "best":
+    elif not plan.objectives and plan.step.score not in ("saved", "last"):
         yield ("score",), "has nothing to go by; add objectives"
+    if plan.step.progress in plan.objectives:
+        yield ("progress",), "is an objective; name a counter, such as global_step"
     export = plan.step.export
     if (
         export
@@ -194,8 +196,10 @@ def _step_keys(plan: StepPlan, work: Work) -> Problems:
     if isinstance(work, TrainerWork):
         if step.processes:
             yield ("processes",), "is for functions and commands; here write trainer.processes"
-        if step.score == "best" and work.settings.weights != "best":
+        if step.score not in ("saved", "last", work.settings.weights):
             yield ("score",), "the trainer scores the weights that it saves; set trainer.weights"
+        if step.progress:
+            yield ("progress",), "is for functions and commands; the trainer counts by itself"
         if plan.fuse_of(work) > 1:
             yield from step_problems(plan)
     elif isinstance(work, CommandWork):

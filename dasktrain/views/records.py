@@ -15,7 +15,16 @@ from dasktrain.core.run_state import RunState
 from dasktrain.core.trial_state import TrialState
 from dasktrain.store.layout import RunFolder
 
-_OF_A_PART = ("fold", "repeat", "status", "performance", "current_epoch", "weights_file", "message")
+_OF_A_PART = (
+    "fold",
+    "repeat",
+    "status",
+    "performance",
+    "current_epoch",
+    "scored_epoch",
+    "weights_file",
+    "message",
+)
 
 
 def iso(time: float | None) -> str | None:
@@ -122,6 +131,7 @@ class Describer:
                 "performance": finite(trial.performance if trial.has_ended else trial.last_metrics),
                 "objectives": objectives,
                 "current_epoch": trial.epoch,
+                "scored_epoch": trial.scored_epoch,
                 "start_time": iso(trial.attempts[0].start if last else trial.end_time),
                 "end_time": iso(trial.end_time),
                 "message": trial.message,

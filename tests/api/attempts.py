@@ -22,7 +22,7 @@ _STOPPED = 75
 class FileTrial(Trial):
     """It keeps all in `folder`, and hears SIGTERM as a real trial does."""
 
-    rank, world_size, smoke = 0, 1, False
+    rank, world_size, smoke, score, counter = 0, 1, False, "last", None
     folder = None  # the abstract property becomes an attribute
 
     def __init__(self, folder):
@@ -49,6 +49,12 @@ class FileTrial(Trial):
     def save_model(self, model):
         if isinstance(model, torch.nn.Module):
             self.model = {name: value.clone() for name, value in model.state_dict().items()}
+
+    def save_scored_model(self, model, metrics):
+        self.model_metrics = metrics
+
+    def wants_model_of(self, metrics):
+        return False
 
     def note(self, *words):
         with (self.folder / "notes").open("a") as file:

@@ -77,7 +77,7 @@ def _step(
         "objectives": list(plan.objectives.items()),
         "parts": str(plan.parts) if plan.parts else None,
         "metrics": metrics,
-        "axis": axis,
+        "axis": plan.step.progress or axis,
         "curveMetrics": curve_metrics,
         "hps": [_axis(plan, key) for key in keys],
         "importances": importances(plan, list(step.trials.values())),

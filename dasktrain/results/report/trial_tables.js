@@ -25,7 +25,10 @@ const statusColumn = {
   value: (trial) => statusWord(trial.status),
   show: (trial) => statusMark(trial.status),
 };
-const epochsColumn = (step) => ({ name: `${step.axis}s`, value: (trial) => trial.epoch || null });
+const epochsColumn = (step) => ({
+  name: ["epoch", "step"].includes(step.axis) ? `${step.axis}s` : step.axis,
+  value: (trial) => trial.epoch || null,
+});
 
 function spreadNote(step) {
   const over = step.parts ?? "folds or seeds";

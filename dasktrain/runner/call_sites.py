@@ -1,0 +1,169 @@
+"""Where in its loops a function reports and saves, read from its stack and its bytecode."""
+
+from __future__ import annotations
+
+import contextlib
+import dis
+import functools
+import inspect
+import itertools
+import sys
+from collections.abc import Callable, Collection, Iterator, Mapping
+from types import CodeType, FrameType, FunctionType, MethodType, ModuleType
+from typing import Any
+
+from dasktrain.runner.tracebacks import PACKAGE
+
+Site = list[tuple[CodeType, int]]
+"""The calls on the stack, outermost first and without dasktrain's: each one's code and offset."""
+
+_SAVE = "save_model"
+_saves_later: dict[tuple[CodeType, int], bool] = {}
+
+
+def is_a_librarys(code: CodeType) -> bool:
+    file = code.co_filename
+    return file.startswith(PACKAGE) or "/site-packages/" in file or "/dist-packages/" in file
+
+
+def _callers() -> Iterator[FrameType]:
+    """The frames between the trial's method and the runner, innermost first."""
+
+    def is_ours(frame: FrameType) -> bool:
+        return frame.f_code.co_filename.startswith(PACKAGE)
+
+    def stack(frame: FrameType | None) -> Iterator[FrameType]:
+        while frame:
+            yield frame
+            frame = frame.f_back
+
+    frames = itertools.dropwhile(is_ours, stack(sys._getframe()))
+    return itertools.takewhile(lambda frame: not is_ours(frame), frames)
+
+
+def here() -> Site:
+    return [(frame.f_code, frame.f_lasti) for frame in _callers()][::-1]
+
+
+@functools.cache
+def _loops(code: CodeType) -> list[range]:
+    """The offsets of each loop, from the target of its backward jumps to the last of them."""
+    steps, ends = list(dis.get_instructions(code)), {}
+    for place, step in enumerate(steps):
+        leaves_handler = any(s.opname == "POP_EXCEPT" for s in steps[max(0, place - 4) : place])
+        if "JUMP_BACKWARD" in step.opname and not leaves_handler:
+            ends[step.argval] = step.offset
+    return [range(start, end + 1) for start, end in ends.items()]
+
+
+def _loops_around(code: CodeType, offset: int) -> set[range]:
+    return {loop for loop in _loops(code) if offset in loop}
+
+
+def precedes(first: Site, second: Site) -> bool:
+    """Whether one iteration of a loop of the user's makes both calls, in this order."""
+    is_in_a_loop = False
+    for (code, one), (other_code, other) in zip(first, second, strict=False):
+        if code is not other_code:
+            return False
+        around = _loops_around(code, one), _loops_around(code, other)
+        if one != other:
+            shares_loop = bool(around[0] & around[1]) if any(around) else is_in_a_loop
+            return shares_loop and one < other and not is_a_librarys(code)
+        is_in_a_loop |= bool(around[0])
+    return False
+
+
+def after_the_save(action: Callable[[bool], None]) -> Callable[[], None] | None:
+    """If the rest of the caller's iteration may call `save_model`, call `action` at its end.
+
+    `action` is told whether the loop goes on, and may raise into it if so. Returns a function
+    that calls this off, or `None` if no save can follow.
+    """
+    saver: tuple[FrameType, range | None] | None = None
+    for frame in _callers():
+        if is_a_librarys(frame.f_code):  # the loop is the library's
+            break
+        loop = max(_loops_around(frame.f_code, frame.f_lasti), key=lambda r: r.start, default=None)
+        if _may_save_later(frame, loop):
+            saver = frame, loop
+        if loop:
+            break
+    else:
+        return None
+    return saver and _at_the_end_of(*saver, action)
+
+
+def _at_the_end_of(
+    frame: FrameType, loop: range | None, action: Callable[[bool], None]
+) -> Callable[[], None]:
+    """With no `loop`, the iteration ends when the frame returns."""
+    earlier, has_raised = (sys.gettrace(), frame.f_trace), False
+
+    def call_off() -> None:
+        if frame.f_trace is trace:
+            sys.settrace(earlier[0])
+            frame.f_trace = earlier[1]
+
+    def trace(_: FrameType, event: str, argument: object) -> Any:
+        nonlocal has_raised
+        has_raised |= event == "exception"
+        is_line = event == "line" and loop is not None
+        goes_on = is_line and frame.f_lasti <= (loop or [0])[0]
+        if goes_on or event == "return" or (is_line and frame.f_lasti not in (loop or ())):
+            call_off()
+            if goes_on or not has_raised:
+                action(goes_on or loop is None)
+        return None  # which leaves `f_trace` as it is
+
+    frame.f_trace = trace
+    sys.settrace(lambda *_: None)
+    return call_off
+
+
+def _may_save_later(frame: FrameType, loop: range | None) -> bool:
+    key = code, call = frame.f_code, frame.f_lasti
+    if key not in _saves_later:
+        names: set[str] = set()
+        for step in dis.get_instructions(code):
+            if call < step.offset and (loop is None or step.offset in loop):
+                loaded = step.argval if isinstance(step.argval, tuple) else (step.argval,)
+                names.update(n for n in loaded if "LOAD" in step.opname and isinstance(n, str))
+        _saves_later[key] = _lead_to_a_save(names, {**frame.f_globals, **frame.f_locals}, set())
+    return _saves_later[key]
+
+
+def _lead_to_a_save(names: Collection[str], scope: Mapping[str, Any], seen: set[CodeType]) -> bool:
+    """Whether `save_model` is among the names, or in a function or method that they reach."""
+    if _SAVE in names:
+        return True
+    things, met = [scope[name] for name in names if name in scope], set()
+    for thing in things:
+        if id(thing) in met:
+            continue
+        met.add(id(thing))
+        function = thing.__func__ if type(thing) is MethodType else thing
+        if type(function) is not FunctionType:
+            things += _members(thing, names)
+        elif function.__name__ == _SAVE:
+            return True
+        elif (code := function.__code__) not in seen and not is_a_librarys(code):
+            seen.add(code)
+            own = {} if thing is function else dict.fromkeys(code.co_varnames[:1], thing.__self__)
+            for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
+                with contextlib.suppress(ValueError):  # it has no value yet
+                    own[name] = cell.cell_contents
+            if _lead_to_a_save({*code.co_names, *own}, function.__globals__ | own, seen):
+                return True
+    return False
+
+
+def _members(thing: object, names: Collection[str]) -> Iterator[object]:
+    """The attributes with these names, without running any of the user's code."""
+    if type(thing) is functools.partial:
+        yield thing.func
+    for name in (*names, "__call__"):
+        member = inspect.getattr_static(thing, name, None)
+        is_method = type(member) is FunctionType and type(thing) is not ModuleType
+        if member is not None:
+            yield MethodType(member, thing) if is_method else member
