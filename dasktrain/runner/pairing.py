@@ -48,6 +48,8 @@ class Saved:
     phase: int = 0
     during: int = 0
     """How many further reports may have come before it, where the order was not seen."""
+    loop: int | None = None
+    """The counter of the work's outermost loop, which a report has among its `counters`."""
 
 
 class Kept(NamedTuple):
@@ -67,11 +69,16 @@ def pairings(
     """The pairings that the evidence leaves. There is none if nothing explains the saves."""
     ties = [_ties(scores, save) for save in saves]
     has_steps = any(each.phase for each in (*scores[-1:], *saves[-1:]))
+    # Steps can go unseen after the first few, as when a CUDA graph replays them.
+    has_steps &= len({save.after for save in saves if save.phase == saves[-1].phase}) < 3
     if has_steps and not any(save.during for save in saves):
         # Reports on both sides of a save have scored the same weights.
         return [tuple(tied[0] if tied else None for tied in ties)]
     if all(save.after == len(scores) for save in saves):
         return [(len(scores) - 1 if scores else None,) * len(saves)]
+    if any(save.during > 1 for save in saves):
+        return []
+    is_seen = not any(save.during for save in saves)
     regular, irregular = _by_order(scores, saves, is_over=is_over)
     others = [
         (name, direction)
@@ -80,15 +87,20 @@ def pairings(
     ]
     # The first report may be of untrained weights, which are not saved.
     tiers = ((regular, False), (regular + irregular, True))
-    for (candidates, skips_first), criteria in itertools.product(tiers, ([objective], others)):
+    readings = itertools.product(tiers, ([objective], others))
+    for (candidates, skips_first), criteria in itertools.islice(readings, None if is_seen else 1):
         policies = _Policies(scores, criteria, is_over=is_over, skips_first=skips_first)
         if found := list(dict.fromkeys(filter(policies.explain, candidates))):
-            return found
+            return [each for each in found if _shares_loops(scores, saves, each)] or found
     if is_over and len(saves) == 1 and saves[0].after + max(saves[0].during, 1) == len(scores):
         return [(len(scores) - 1,)]  # saved, and then scored for the last time
-    is_seen = not any(save.during for save in saves)
     # A first save after the first report is one that follows, and one before it leads.
     return [each for each in regular if is_seen and each[0] == 0]
+
+
+def _shares_loops(scores: Sequence[Scored], saves: Sequence[Saved], pairing: Pairing) -> bool:
+    pairs = zip(saves, pairing, strict=True)
+    return all(i is None or scores[i].counters.get("loop") == save.loop for save, i in pairs)
 
 
 def _ties(scores: Sequence[Scored], save: Saved) -> list[int]:
@@ -159,8 +171,8 @@ class _Policies:
         yield everything, everything
         for criterion, forgets in itertools.product(self._criteria, (False, True)):
             yield improvements(scores, criterion, forgets=forgets)
-        epochs = [score.counters.get("epoch") for score in scores]
-        if len(set(epochs)) < len(epochs) and None not in epochs:
+        epochs = [score.counters.get("epoch", score.counters.get("loop")) for score in scores]
+        if 1 < len(set(epochs)) < len(epochs) and None not in epochs:
             ends = {i for i in everything if epochs[i : i + 1] != epochs[i + 1 : i + 2]}
             yield ends, ends
         elif len(saved) > 1 and saved[0] in (0, (period := saved[1] - saved[0]) - 1):
@@ -228,19 +240,24 @@ def _last(scores: Sequence[Scored], saved: list[int], objective: Objective) -> l
     """The last of the `saved` reports, unless a resume has made the work forget its best."""
     pairs = enumerate(itertools.pairwise(scores), 1)
     resumes = {index for index, (one, other) in pairs if one.attempt != other.attempt}
-    if not resumes or not resumes <= set(saved):
+    if not resumes:
         return saved[-1:]
-    if set(saved) <= improvements(scores, objective, forgets=True)[1]:
-        lowest = _best(scores, saved, objective)
-        if _cost(scores[lowest], objective) == _cost(scores[saved[-1]], objective):
-            return saved[-1:]
-        # If it has saved at every report, it may do so whatever the score.
-        return [lowest, saved[-1]] if len(saved) == len(scores) else [lowest]
-    if len(saved) < len(scores):
-        for criterion in itertools.product(scores[-1].metrics, ("min", "max")):
-            due, allowed = improvements(scores, criterion, forgets=True)
-            if due <= set(saved) <= allowed:
-                return [_best(scores, saved, criterion)]
+
+    cut = {index for index, score in enumerate(scores) if score.is_cut}
+
+    def saves_improvements(criterion: Objective) -> bool:
+        due = improvements(scores, criterion, forgets=False)[0] - cut
+        has_all = due <= set(saved) or (criterion == objective and resumes <= set(saved))
+        return has_all and set(saved) <= improvements(scores, criterion, forgets=True)[1]
+
+    is_selective = len({*saved, *cut}) < len(scores)
+    others = itertools.product(scores[-1].metrics if is_selective else (), ("min", "max"))
+    for criterion in filter(saves_improvements, (objective, *others)):
+        lowest = _best(scores, saved, criterion)
+        if _cost(scores[lowest], criterion) < _cost(scores[saved[-1]], criterion):
+            # If it has saved at every report, it may do so whatever the score.
+            return [lowest] if is_selective else [lowest, saved[-1]]
+        break
     return saved[-1:]
 
 
@@ -262,7 +279,9 @@ def choose(
 ) -> Kept | Doubt:
     """The model to keep, of work that has ended with at least one report and one save.
 
-    `has_reloaded` says that it loaded other weights after its last report, as it had not before.
+    `has_reloaded` says that it loaded other weights after its last report, as it had not before,
+    and then made its last save.
+
     """
     everything, last = range(len(scores)), len(scores) - 1
     top = _best(scores, everything, objective)
@@ -273,7 +292,9 @@ def choose(
         if best:
             return Doubt("it saves its model only at the end, so the best report has none")
         return Doubt("it loads other weights after its last report, and saves those unscored")
-    found = choices(scores, saves, objective, best=best, is_over=True)
+    found = choices(
+        scores, saves[: -1 if has_reloaded else None], objective, best=best, is_over=True
+    )
     if not found and is_last_the_best and saves[-1].after + saves[-1].during >= last:
         is_unseen = any(save.during for save in saves)  # every policy ends with this model
         found = [Kept(len(saves) - 1, last)] if is_unseen else []
