@@ -170,8 +170,10 @@ def _step_lines(describer: Describer, name: str) -> Iterator[str]:
     tally = ", ".join(
         f"{count} {'failed' if kind == 'error' else kind}" for kind, count in counts.items()
     )
-    if budget := describer.run.inputs.plans[name].step.epoch_budget:
-        tally += f"; {describer.step(name)['num_epochs']:,} of {budget:,} epochs" * bool(tally)
+    keys = describer.run.inputs.plans[name].step
+    if budget := keys.epoch_budget:
+        unit = keys.progress or "epochs"
+        tally += f"; {describer.step(name)['num_epochs']:,} of {budget:,} {unit}" * bool(tally)
     spent = step.elapsed(time.time()) if status == "running" else step.spent
     yield f"{name}: {status}, {duration(spent)}; trials: {tally or 'none'}" + (
         f" ({', '.join(f'{count} {how}' for how, count in origins.items())})" if origins else ""

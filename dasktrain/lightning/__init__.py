@@ -134,7 +134,7 @@ class TrialCallback(Callback):
         module = trainer.lightning_module
         is_scored = not trainer.enable_validation or self._validated == _checksum(module)
         if not self._best.is_wanted:
-            self._trial.save_model(module)
+            self._trial.save_scored_model(module, {})
         if self._unreported_epoch is not None and _on_any_rank(trainer, not is_scored)[0]:
             self._saves_what_is_validated, trainer.validating = not self._best.is_wanted, True
             trainer.fit_loop.epoch_loop.val_loop.run()
@@ -183,7 +183,7 @@ class TrialCallback(Callback):
             self._validated, self._is_first_batch = _checksum(trainer.lightning_module), False
             self._best.note_validated(trainer.lightning_module)
             if self._saves_what_is_validated:
-                self._trial.save_model(trainer.lightning_module)
+                self._trial.save_scored_model(trainer.lightning_module, {})
         # Ranks may have different numbers of batches, so they have no place here to agree.
         if self._is_saved_for_validation and trainer.world_size == 1 and self._trial.stopping:
             raise Stopped

@@ -406,7 +406,8 @@ class RunningTrial(Trial):
     ) -> None:
         """For callbacks: save the model that has these `metrics`, in an earlier report or the next.
 
-        A spare model is kept only if the function returns metrics of its own.
+        Empty ones stand for the next report's. A spare model is kept only if the function returns
+        metrics of its own.
         """
         with self._while_running("save_model"):
             self.finish_commits()  # a commit reads the folder

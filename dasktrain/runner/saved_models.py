@@ -166,7 +166,7 @@ class SavedModels:
         elif last:
             disk.remove(self._folder / last)
         new.rename(self._folder / f"{MODEL}{suffix}")
-        save = Save(len(saves), len(reports), stated=stated, is_spare=is_spare)
+        save = Save(len(saves), len(reports), stated=stated, is_spare=is_spare and bool(saves))
         now = _Moment(self.watch.steps, call_sites.here())
         if stated is not None:
             agreeing = (n for n, each in enumerate(reports) if _agree(each.metrics, stated))
@@ -211,10 +211,10 @@ class SavedModels:
     def _choose(self, returned: dict[str, float] | None) -> tuple[Save, Outcome]:
         account, reports = self._account, self._account.reports
         final, last, end = account.saves[-1], account.last_save, len(reports)
-        if final.stated is not None and final.report == end and returned is None:
+        if final.stated and final.report == end and returned is None:
             # The report is older than the account, which began with a later checkpoint.
             return final, Outcome(final.stated, scored_epoch=reports[-1].epoch)
-        if self._rule == "last" and (returned is not None or last.stated is None):
+        if self._rule == "last" and (returned is not None or not last.stated):
             return final, Outcome(returned)
         said = (returned or {}).get(self._objective)
         is_echo = any(said == each.metrics.get(self._objective, math.nan) for each in reports)
@@ -267,7 +267,7 @@ class SavedModels:
                 return [Choice(final, min(final.report or 0, end - 1))]
             return account.choices(self._criterion, best=best)
         # A callback has kept the best through each restart, and the function may not have.
-        best |= any(save.stated is not None for save in account.saves)
+        best |= any(save.stated for save in account.saves)
         found = {}
         for position in positions:
             final.report, final.is_older, final.is_unscored = position, True, position < 0
@@ -315,7 +315,8 @@ class SavedModels:
 
 
 def _agree(one: Mapping[str, float], other: Mapping[str, float]) -> bool:
-    return all(one[name] == other[name] for name in one.keys() & other.keys())
+    shared = one.keys() & other.keys()
+    return bool(shared) and all(one[name] == other[name] for name in shared)
 
 
 def _last_written(path: Path) -> int:

@@ -51,7 +51,8 @@ class FileTrial(Trial):
             self.model = {name: value.clone() for name, value in model.state_dict().items()}
 
     def save_scored_model(self, model, metrics):
-        self.model_metrics = metrics
+        self.save_model(model)
+        self.stated = metrics
 
     def wants_model_of(self, metrics):
         return False

@@ -108,7 +108,7 @@ def adapted(trial, signals=(), others=list, **settings):
         Adapted(), arguments, train_dataset=rows, eval_dataset=rows, callbacks=callbacks
     )
     trainer.train()
-    recorded = getattr(trial, "model_metrics", None) or trial.history[-1]
+    recorded = trial.stated or trial.history[-1]
     return trainer.predict(rows).metrics["test_loss"], recorded["eval_loss"], recorded["step"]
 
 
