@@ -14,7 +14,7 @@ import shutil
 import time
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple
 
 from dasktrain import disk
 from dasktrain.errors import TrialError
@@ -232,7 +232,7 @@ class SavedModels:
             return final, Outcome(returned, scored_epoch=epoch)
         if self._objective not in reports[-1].metrics:  # nothing is ranked by the score
             return final, Outcome(returned)
-        self._refuse(choices)
+        raise self._refusal(choices)
 
     def _outcome_of(
         self, choice: Choice, returned: dict[str, float] | None
@@ -294,7 +294,7 @@ class SavedModels:
         positions = account.reports_of_file(name, source.written_at) or [-1]
         return [] if positions == [final.report] else positions
 
-    def _refuse(self, choices: list[Choice]) -> NoReturn:
+    def _refusal(self, choices: list[Choice]) -> TrialError:
         reports = self._account.reports
         at = [f"{self._unit} {reports[each.report].epoch}" for each in choices]
         problem = "the order of its saves and reports does not show which report scored the model"
@@ -308,7 +308,7 @@ class SavedModels:
             )
         elif self._account.saves[-1].is_unscored:
             problem = "no report scored the saved model, since the function trained on after it"
-        raise TrialError(
+        return TrialError(
             f"{problem}. Call save_model in the loop beside the report that scores the model, or "
             "return the model's metrics; with score: last, the last report counts"
         )
