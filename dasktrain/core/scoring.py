@@ -9,7 +9,7 @@ from dasktrain.protocol.trial_files import MODEL
 from dasktrain.protocol.wire import Outcome, ScoreRule
 from dasktrain.spec.pipeline import MeanOfLast
 from dasktrain.spec.plan import StepPlan
-from dasktrain.spec.work import FunctionWork
+from dasktrain.spec.work import CommandWork, FunctionWork
 
 
 def rule_of(plan: StepPlan) -> ScoreRule:
@@ -28,7 +28,11 @@ def performance_of(plan: StepPlan, trial: TrialState, outcome: Outcome) -> Metri
 
 def _of_one_report(plan: StepPlan, trial: TrialState, outcome: Outcome) -> Metrics:
     if outcome.scored_epoch is not None and outcome.performance is not None:
-        return outcome.performance
+        # A script may print a report's other metrics after the checkpoint that it resumes from.
+        rows = trial.history if isinstance(trial.work, CommandWork) else ()
+        row = next((row for row in rows if row["epoch"] == outcome.scored_epoch), {})
+        later = row.keys() - outcome.performance.keys() - {"epoch"}
+        return outcome.performance | {name: row[name] for name in row if name in later}
     best = None
     if planning.scores_best_report(plan, trial.work):
         best = trial.best_metrics(*next(iter(plan.objectives.items())))
