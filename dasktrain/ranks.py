@@ -11,6 +11,7 @@ import dataclasses
 import datetime
 import os
 import pickle
+import re
 import signal
 import socket
 import subprocess
@@ -19,7 +20,7 @@ import tempfile
 import threading
 import time
 import traceback
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Mapping
 from dataclasses import dataclass
 from multiprocessing.connection import Connection, Pipe, wait
 from typing import Any, NoReturn, TypeVar
@@ -37,6 +38,19 @@ _RANK_SCRIPT = "from dasktrain.ranks import serve_rank; serve_rank()"
 _HAS_SAVED = "dasktrain/stop/saved"
 _NO_TIMEOUT = datetime.timedelta(days=1)
 """The runner notices a dead rank, and the step's `timeout` ends a stuck one."""
+_TASK_VARIABLES = re.compile(
+    r"""
+    SLURM_(NTASKS.*|NPROCS|PROCID|LOCALID|NODEID|GTIDS|TASKS_PER_NODE|TASK_PID|STEP.*|MPI_TYPE)
+    | OMPI_(COMM_WORLD_.*|UNIVERSE_SIZE|MCA_(ess|orte_ess|orte_hnp|orte_local_daemon).*)
+    | PMI_.* | PMIX_(?!MCA_|INSTALL_PREFIX).* | MV2_COMM_WORLD_.* | MPIRUN_(RANK|NPROCS)
+    | MPI_LOCAL(RANKID|NRANKS) | JSM_NAMESPACE_.* | ALPS_APP_PE | PALS_(.*RANKID|LOCAL_SIZE|NODEID)
+    | FLUX_(TASK_.*|JOB_SIZE|PMI_.*) | HOROVOD_(LOCAL_|CROSS_)?(RANK|SIZE)
+    | (LOCAL_|GROUP_|ROLE_|NODE_|CROSS_)?RANK | (LOCAL_|GROUP_|ROLE_)?WORLD_SIZE
+    | (LOCAL|CROSS)_SIZE | MASTER_(ADDR|PORT) | TORCHELASTIC_.* | PET_(RDZV_.*|STANDALONE)
+    """,
+    re.VERBOSE,
+)
+"""What Slurm, MPI, LSF, Cray's launchers, Flux, Horovod, DeepSpeed and torchrun tell a task."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -85,6 +99,13 @@ class Rank:
         """Listen for the stop signal, and have the runner do so and pass it on to this rank."""
         if stop_signal.listen():
             self.call("listen")
+
+
+def hide_task_variables(but: Container[str]) -> None:
+    """A worker may be a task of a job. Libraries would take its rank and size for the trial's."""
+    for name in list(filter(_TASK_VARIABLES.fullmatch, os.environ)):
+        if name not in but:
+            del os.environ[name]
 
 
 def with_a_port(team: Team) -> Team:

@@ -2,13 +2,14 @@
 
 It holds the snapshot and copies of the project's small files, and links stand in for the rest.
 `project/own_folder.py` replaces a link before Python writes through it, and Landlock refuses the
-write of any other program.
+write of any other program. The folder is renamed for each trial, to a path that is the trial's own.
 """
 
 from __future__ import annotations
 
 import contextlib
 import os
+import secrets
 import stat
 import tempfile
 from collections import deque
@@ -16,7 +17,7 @@ from os.path import realpath
 from pathlib import Path
 
 from dasktrain import disk
-from dasktrain.isolation import kernel
+from dasktrain.isolation import kernel, roots
 from dasktrain.isolation.view import (
     Stamp,
     View,
@@ -44,19 +45,23 @@ class LinkView(View):
     def __init__(self, code: ProjectCode, top: Path, workspace: Path) -> None:
         super().__init__(code, top, workspace / "view", workspace.parent.parent)
         self._own = own_folder.OwnFolder(str(self.root), str(top))
-        self._given: dict[str, Stamp] = {}
+        self._given: dict[Path, Stamp] = {}
         self._linked: dict[Path, dict[str, Stamp]] = {}
         workspace.mkdir(exist_ok=True)
         self._is_enforced = self._forbid_writes(workspace)
         self._own.install()
-        own_folder.announce_view(str(self.root), str(top), "")
+        self._announce()
         own_folder.protect(str(self.project), list(map(str, self._writable)))
         self.reset()
 
     def _forbid_writes(self, workspace: Path) -> bool:
         with contextlib.suppress(OSError):  # later, the home folder may get no new entry
             (Path.home() / ".cache").mkdir(exist_ok=True)
-        allowed = (Path(realpath(each)) for each in (*self._writable, workspace.parent))
+        allowed = [Path(realpath(each)) for each in (*self._writable, workspace.parent)]
+        for home in roots.homes(self._scratch):
+            with contextlib.suppress(OSError):
+                roots.make_home(home)
+                allowed.append(home)
         try:
             kernel.forbid_writes([self.project, "/" / self.project.relative_to(self.top)], allowed)
         except OSError:
@@ -65,6 +70,32 @@ class LinkView(View):
             (workspace / "tmp").mkdir()
             os.environ["TMPDIR"] = tempfile.tempdir = str(workspace / "tmp")
         return True
+
+    def _announce(self) -> None:
+        self._own.move_to(str(self.root))
+        own_folder.announce_view(str(self.root), str(self.top), "", str(self._first_root))
+
+    def _roots_for(self, name: str) -> list[Path]:
+        """Two runs may give their trials the same name."""
+        names = (name, f"{name}_{secrets.token_hex(4)}")
+        return [home / each for home in roots.homes(self._scratch) for each in names]
+
+    def _move(self, root: Path) -> None:
+        with contextlib.ExitStack() as unless_moved:
+            self._claim = roots.Claim(root, is_mount_point=False)
+            unless_moved.callback(self._claim.release)
+            os.rename(os.fsencode(self.root), os.fsencode(root))
+            unless_moved.callback(os.rename, os.fsencode(root), os.fsencode(self.root))
+            self.root.symlink_to(root)  # for the paths of the modules that have been imported
+            unless_moved.pop_all()
+
+    def leave(self) -> None:
+        """The process that has forked this one expects the view at its first root."""
+        if self.root != self._first_root:
+            os.unlink(os.fsencode(self._first_root))
+            os.rename(os.fsencode(self.root), os.fsencode(self._first_root))
+            self._stand_at(self._first_root)
+            self._claim.release()
 
     def reset(self) -> None:
         os.chdir("/")
@@ -78,7 +109,7 @@ class LinkView(View):
             self.make_room(place := self.place_of(folder))
             disk.remove(place)
             os.symlink(f"{folder}/.", place)  # spelled so that it is not taken for a stand-in
-        self._given = {path: stamp_of(status) for _, path, status in self._entries(self.root)}
+        self._given = {name: stamp_of(status) for name, _, status in self._entries(self.root)}
         os.chdir(self.folder)
 
     def _add_the_rest(self) -> None:
@@ -132,7 +163,7 @@ class LinkView(View):
         return {
             os.path.relpath(original, self.project): (path, status)
             for original, path, status in self._entries(self.root)
-            if self._given.get(path) != stamp_of(status)
+            if self._given.get(original) != stamp_of(status)
             and not self._own.stands_in(os.path.relpath(path, self.root))
             and not is_unchanged(status, original)
         }

@@ -16,7 +16,7 @@ from pathlib import Path
 import psutil
 
 from dasktrain import disk
-from dasktrain.isolation import kernel
+from dasktrain.isolation import kernel, roots
 from dasktrain.isolation.view import (
     SNAPSHOT_MTIME_NS,
     View,
@@ -37,7 +37,17 @@ class OverlayView(View):
         """Raises `OSError` where the kernel or a file system allows no overlay."""
         scratch = workspace.parent.parent
         # All runners use one path, each in its own namespace, so a resumed trial finds it again.
-        super().__init__(code, top, scratch / "view", scratch)
+        root = roots.homes(scratch)[0] / "view"
+        with contextlib.ExitStack() as unless_mounted:
+            try:
+                unless_mounted.callback(roots.Claim(root, is_mount_point=True).release)
+            except OSError:
+                root = scratch / "view"
+            super().__init__(code, top, root, scratch)
+            self._set_up(workspace)
+            unless_mounted.pop_all()
+
+    def _set_up(self, workspace: Path) -> None:
         self._code, self._layers = workspace / "code", workspace / "layers"
         self._mounts = {Path(each.mountpoint) for each in psutil.disk_partitions(all=True)}
         if (source := self._source_of(self.project)) is None:
@@ -55,10 +65,28 @@ class OverlayView(View):
             with contextlib.suppress(OSError):
                 kernel.unmount(self.root)
             raise
-        real = "/" / self.project.relative_to(top)
-        if real != self.project and real.is_dir() and not scratch.is_relative_to(real):
+        real = "/" / self.project.relative_to(self.top)
+        holds_ours = any(each.is_relative_to(real) for each in (self._scratch, self.root))
+        if real != self.project and real.is_dir() and not holds_ours:
             kernel.bind(real, real, read_only=True)  # a mirror links to the files that are here
-        own_folder.announce_view(str(self.root), str(top), str(self._layers / "upper"))
+        self._announce()
+
+    def _announce(self) -> None:
+        upper = self._layers / "upper"
+        own_folder.announce_view(str(self.root), str(self.top), str(upper), str(self._first_root))
+
+    def _roots_for(self, name: str) -> list[Path]:
+        return []
+
+    def _move(self, root: Path) -> None:
+        self._claim = roots.Claim(root, is_mount_point=True)
+        kernel.bind(self._first_root, root)
+
+    def leave(self) -> None:
+        if self.root != self._first_root:
+            kernel.unmount(self.root)
+            self._stand_at(self._first_root)
+            self._claim.release()
 
     def _source_of(self, folder: Path) -> Path | None:
         """The highest folder that holds `folder` and no mount, since an overlay shows none."""
@@ -116,20 +144,23 @@ class OverlayView(View):
 
     def reset(self) -> None:
         os.chdir("/")
-        if os.path.ismount(self.root):
-            kernel.unmount(self.project)
-            kernel.unmount(self.root)
+        root = self._first_root
+        if os.path.ismount(root):
+            for target in dict.fromkeys((self.project, self.root, root)):
+                kernel.unmount(target)
         disk.remove(self._layers)
-        self.root.mkdir(exist_ok=True)
-        os.utime(self.root)  # or systemd removes it after ten days
+        root.mkdir(exist_ok=True)
+        os.utime(root)  # or systemd removes it after ten days
         if self.top not in self._sources:
-            self._mount(self.root, [self._code], "above")
+            self._mount(root, [self._code], "above")
         for source in self._sources:
             name = source.relative_to(self.top)
-            self._mount(self.root / name, [self._code / name, source], f"upper/{name}")
+            self._mount(root / name, [self._code / name, source], f"upper/{name}")
         for folder in self._writable:
-            if (place := Path(realpath(self.place_of(folder)))).is_relative_to(self.root):
+            if (place := Path(realpath(root / folder.relative_to(self.top)))).is_relative_to(root):
                 kernel.bind(folder, place)
+        if self.root != root:
+            kernel.bind(root, self.root)
         kernel.bind(self.folder, self.project)
         os.chdir(self.folder)
 

@@ -81,7 +81,7 @@ class OwnFiles:
         """A link's target without the view's path: relative within the project, else absolute."""
         view = self._view
         origin = (view.project / _renamed(name, PARENT, "..")).parent
-        reached = Path(os.path.normpath(origin / target))
+        reached = view.under_root(Path(os.path.normpath(origin / target)))
         if reached.is_relative_to(view.root):
             reached = view.top / reached.relative_to(view.root)
         stays = reached.is_relative_to(view.project) and not is_part_of(name, PARENT)

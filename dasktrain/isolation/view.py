@@ -12,6 +12,7 @@ from os.path import realpath  # before own_folder.py keeps it from leaving a vie
 from pathlib import Path
 
 from dasktrain import disk
+from dasktrain.isolation import roots
 from dasktrain.project.code import OBJECTS, ProjectCode
 from dasktrain.project.markers import FOREIGN_FOLDER_MARKERS
 
@@ -30,15 +31,21 @@ class View(ABC):
 
     `top` is `/`, or the mirror on a node that cannot see the head node's files. A trial works in
     `folder`, which looks like the project, so `../data` leads where it does from there.
+
+    `settle` may give the view another `root` for one trial. The first still leads to the view.
     """
 
     def __init__(self, code: ProjectCode, top: Path, root: Path, scratch: Path) -> None:
         self.project, self.top, self.root = Path(realpath(code.project)), top, root
         self.folder = self.place_of(self.project)
+        self._first_root, self._scratch = root, scratch
         self._snapshot = code.snapshot
         self._writable = [self.project / name for name in code.writable]
         # A project may be the home folder, or hold the scratch space.
-        self._writable += filter(self._is_inside, (scratch, Path.home() / ".cache"))
+        own = (scratch, Path.home() / ".cache", roots.homes(scratch)[0])
+        with contextlib.suppress(OSError):  # its roots then cannot be claimed
+            roots.make_home(own[-1])
+        self._writable += filter(self._is_inside, own)
         for folder in self._writable:
             with contextlib.suppress(OSError):  # a trial that needs it then says why
                 folder.mkdir(parents=True, exist_ok=True)
@@ -52,6 +59,46 @@ class View(ABC):
     def written(self) -> Written:
         """What has been made or changed since the last `reset`."""
 
+    def settle(self, earlier: Path | None, name: str) -> None:
+        """Take the root of a trial's earlier attempts, so that `folder` has the path that it had.
+
+        `earlier` is the root that its checkpoint was saved under. `name` is the trial's own.
+        """
+        known = [earlier] if earlier and roots.is_root(earlier, self._scratch) else []
+        for root in (*known, *self._roots_for(name)):
+            with contextlib.suppress(OSError):  # it is in use, or on another file system
+                if root != self.root:
+                    self._move(root)
+                    self._stand_at(root)
+                break
+
+    def leave(self) -> None:  # noqa: B027
+        """Undo what `settle` has done beyond this process, once the trial is over."""
+
+    @abstractmethod
+    def _roots_for(self, name: str) -> Iterable[Path]:
+        """The roots for a trial that has none yet, best first."""
+
+    @abstractmethod
+    def _move(self, root: Path) -> None:
+        """Have the view show at `root`, or raise `OSError`."""
+
+    @abstractmethod
+    def _announce(self) -> None:
+        """Tell this process, and those that it starts, where the view is."""
+
+    def _stand_at(self, root: Path) -> None:
+        self.root = root
+        self.folder = self.place_of(self.project)
+        self._announce()
+        os.chdir(self.folder)
+        os.environ["PWD"] = str(self.folder)
+
+    def under_root(self, path: Path) -> Path:
+        """`path`, spelled from `root` if it starts at the view's first root."""
+        is_old = path.is_relative_to(self._first_root)
+        return self.root / path.relative_to(self._first_root) if is_old else path
+
     def make_room(self, path: Path) -> None:  # noqa: B027
         """Get ready for `path` to be made or removed by any program."""
 
@@ -64,14 +111,14 @@ class View(ABC):
 
     def real_place(self, path: Path) -> Path:
         """One spelling for a file of the view, which links and the project's own path reach too."""
-        real = Path(realpath(path))
+        real = self._real(path)
         is_by_project = self._is_inside(real) and not real.is_relative_to(self.root)
         return self.place_of(real) if is_by_project else real
 
     def is_own(self, path: Path) -> bool:
         """Whether a write to `path` stays in the view."""
-        real = Path(realpath(path))
-        shared = (realpath(self.place_of(folder)) for folder in self._writable)
+        real = self._real(path)
+        shared = (self._real(self.place_of(folder)) for folder in self._writable)
         return real.is_relative_to(self.root) and not any(map(real.is_relative_to, shared))
 
     def hide(self, patterns: Iterable[str]) -> None:
@@ -85,6 +132,9 @@ class View(ABC):
                     disk.remove(path)
                     if stays:
                         path.mkdir()
+
+    def _real(self, path: Path) -> Path:
+        return self.under_root(Path(realpath(path)))
 
     def _is_inside(self, path: Path) -> bool:
         return path.is_relative_to(self.project)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import math
-import os
 import signal
 import time
 from typing import Any
@@ -63,11 +62,6 @@ class TrialCallback(Callback):
         self._is_first_batch = self._saves_what_is_validated = False
         _ = trial.stopping  # the first read installs the trial's SIGTERM handler
         self._original_sigterm_handler = signal.getsignal(signal.SIGTERM)
-        # The Slurm job belongs to the worker, not to this trial, but Lightning would take its rank
-        # from the job and requeue it. The job name "interactive" is the documented way to turn that
-        # off. Setting it here is early enough: the `Trainer` is made after its callbacks.
-        if "SLURM_NTASKS" in os.environ:
-            os.environ["SLURM_JOB_NAME"] = "interactive"
         rank_zero_only.rank = trial.rank  # type: ignore[attr-defined]
 
     def __getstate__(self) -> Any:

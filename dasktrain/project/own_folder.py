@@ -27,9 +27,12 @@ _CHANGED_ARGUMENTS = {
 }
 
 
-def announce_view(root: str, top: str, upper: str) -> None:
-    """`root` looks like `top`. `upper` is an overlay's folder of written files, or else empty."""
-    os.environ[_VIEW] = "\n".join((root, top.rstrip("/"), upper))
+def announce_view(root: str, top: str, upper: str, first_root: str) -> None:
+    """`root` looks like `top`. `upper` is an overlay's folder of written files, or else empty.
+
+    `first_root` leads to the view too.
+    """
+    os.environ[_VIEW] = "\n".join((root, top.rstrip("/"), upper, first_root))
 
 
 def protect(project: str, writable: list[str]) -> None:
@@ -46,18 +49,18 @@ def _refuse_if_protected(path: str) -> None:
 
 
 def _view() -> list[str]:
-    return os.environ.get(_VIEW, "\0\n\n").split("\n")
+    return os.environ.get(_VIEW, "\0\n\n\n\0").split("\n")
 
 
 def without_view(text: str) -> str:
     """`text`, with each path in the view spelled as that of its original."""
-    root, top, _ = _view()
-    return text.replace(f"{root}/", f"{top}/")
+    root, top, _, first_root = _view()
+    return text.replace(f"{first_root}/", f"{root}/").replace(f"{root}/", f"{top}/")
 
 
 def original_of(path: str) -> str | None:
     """The real file that `path` shows, or `None` if the trial has a file of its own there."""
-    root, top, upper = _view()
+    root, top, upper, _ = _view()
     real = realpath(path)
     original = without_view(real)
     if upper:
@@ -70,6 +73,11 @@ class OwnFolder:
 
     def __init__(self, folder: str, original: str) -> None:
         self._folder, self._original = folder, original.rstrip("/")
+        self._first = folder
+
+    def move_to(self, folder: str) -> None:
+        """The folder has been renamed, and a link has taken its place."""
+        self._folder = folder
 
     def stands_in(self, name: str) -> bool:
         """Whether `name`, a path within the folder, is a link to the same name in the original."""
@@ -109,7 +117,8 @@ class OwnFolder:
 
     def _name_of(self, path: str) -> str | None:
         full = os.path.abspath(path)
-        return full[len(self._folder) + 1 :] if full.startswith(f"{self._folder}/") else None
+        folders = (each for each in (self._folder, self._first) if full.startswith(f"{each}/"))
+        return next((full[len(folder) + 1 :] for folder in folders), None)
 
     def _split(self, name: str) -> None:
         place, original = f"{self._folder}/{name}", f"{self._original}/{name}"
@@ -192,12 +201,14 @@ def _as_path(value: object) -> str | None:
 
 def set_up_a_trials_python() -> None:
     """For each Python process that a trial starts."""
-    root, top, upper = _view()
+    root, top, upper, first_root = _view()
     if _VIEW in os.environ and not upper:
-        OwnFolder(root, top).install()
+        own = OwnFolder(first_root, top)
+        own.move_to(root)
+        own.install()
     if OTHER_RANKS not in os.environ:
         return
-    if os.environ.get("RANK", "0") != "0":
+    if any(os.environ.get(name, "0") not in ("0", "-1") for name in ("RANK", "LOCAL_RANK")):
         _print_to(os.environ[OTHER_RANKS])
     for stream in (sys.stdout, sys.stderr):
         # Whole lines, as on a terminal. Unbuffered, those of two processes would run together.

@@ -30,6 +30,7 @@ from dasktrain.protocol.runner_messages import (
     SaveModule,
     receive,
 )
+from dasktrain.ranks import hide_task_variables
 from dasktrain.runner import checks, forking, tracebacks
 from dasktrain.runner.card_probe import probe_cards, set_mask
 from dasktrain.runner.read_watch import ReadWatch
@@ -78,6 +79,7 @@ class _Runner:
     def __init__(self, setup: RunnerSetup, channel: Channel, inotify: list[int]) -> None:
         """`inotify` is empty if the worker could get no instance."""
         set_mask(setup.devices)
+        hide_task_variables(but=setup.variables.env)
         view = _view_for(setup)
         self._setup = dataclasses.replace(
             setup, code=dataclasses.replace(setup.code, view=view.folder)

@@ -25,7 +25,7 @@ from dasktrain.isolation.view import View
 from dasktrain.project.notes import EDITED, add_note
 from dasktrain.protocol.runner_messages import Ended, Probe, RunGroup, RunnerSetup, RunTrial
 from dasktrain.protocol.wire import Outcome
-from dasktrain.runner import checks, forking, tracebacks
+from dasktrain.runner import checks, forking, tracebacks, trial_root
 from dasktrain.runner.failures import failure
 from dasktrain.runner.kinds import kind_of
 from dasktrain.runner.metrics import final_metrics
@@ -141,10 +141,18 @@ class TrialProcesses:
         return RunningTrial(job, self._setup, self._channel, self._cache, view=self._view)
 
     def _trial(self, job: RunTrial) -> Ended:
-        attempt, work = self._attempt(job), work_of(job.assignment.desc)
+        work = work_of(job.assignment.desc)
+        trial_root.settle(self._view, job)
+        attempt = self._attempt(job)
         if not isinstance(work, CommandWork):  # which chooses the moments for its copies itself
             self._files = FunctionFiles(self._view, job.folder)
-            self._channel.before_commit = self._files.keep
+
+        def before_commit() -> None:
+            trial_root.record(self._view, job)
+            if self._files:
+                self._files.keep()
+
+        self._channel.before_commit = before_commit
         function = kind_of(work).entry(work, evaluates=job.assignment.evaluates)
         attempt.seed_generators(self._seeder)
         try:
@@ -194,6 +202,10 @@ class TrialProcesses:
                     self._files.keep_for_good()
             except (OSError, TrialError) as error:
                 last = failure(error, self._setup)
+            try:
+                self._view.leave()
+            except OSError:  # the trial has wrecked its view, so the runner is replaced
+                last = dataclasses.replace(last, spent=True)
             for path in self._view.changed_in_project():
                 add_note(str(self._setup.notes), EDITED, str(path))
             parent.send((last, True))

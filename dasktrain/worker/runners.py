@@ -20,6 +20,7 @@ from typing import Any
 import dasktrain
 from dasktrain import disk
 from dasktrain.errors import InputError
+from dasktrain.isolation import roots
 from dasktrain.project.notes import read_notes, workspace_beside
 from dasktrain.protocol.masking import Mask
 from dasktrain.protocol.runner_messages import LENGTH, Ended, RunnerSetup, encode
@@ -169,6 +170,7 @@ class Runner:
             self._notes.unlink(missing_ok=True)
             if self.workspace.exists():  # anything left over goes with the worker's scratch folder
                 await asyncio.to_thread(disk.remove, self.workspace, ignore_errors=True)
+                await asyncio.to_thread(roots.sweep, self.workspace.parent.parent)
 
 
 class _Spawner:

@@ -15,6 +15,7 @@ from pathlib import Path
 
 from dasktrain import disk
 from dasktrain.errors import InputError
+from dasktrain.isolation import roots
 
 DEFAULT_CACHE_BYTES = 20 * 1000**3
 _PREFIX = f"worker@{os.uname().nodename}@"
@@ -52,6 +53,7 @@ class Scratch:
                 _try_lock(self._lock)
         except OSError as error:
             raise InputError(f"cannot use {base} as scratch space: {error.strerror}") from None
+        roots.sweep(self.root.parent)
 
     @staticmethod
     def _sweep(base: Path) -> None:
@@ -128,6 +130,7 @@ class Scratch:
 
     def close(self) -> None:
         disk.remove(self.root, ignore_errors=True)  # what stays is swept by the next worker
+        roots.sweep(self.root.parent)
         os.close(self._lock)
         os.close(self._cache_lock)
 

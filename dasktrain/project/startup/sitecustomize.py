@@ -17,6 +17,7 @@ def _guard():  # type: () -> None
     importlib.import_module("_dasktrain_project.guard").guard_as_the_parent_does()
     importlib.import_module("_dasktrain_project.loopback").install()
     importlib.import_module("_dasktrain_project.own_folder").set_up_a_trials_python()
+    importlib.import_module("_dasktrain_project.script_hooks.launchers").install()
 
 
 def _import_the_hidden_one():  # type: () -> None

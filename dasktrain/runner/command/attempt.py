@@ -19,6 +19,7 @@ from dasktrain.errors import ProcessKilled, Pruned, Stopped, TrialError
 from dasktrain.protocol.trial_files import MODEL, OWN_FOLDER
 from dasktrain.protocol.wire import Outcome, Position, Report
 from dasktrain.runner.command import explaining, params
+from dasktrain.runner.command.launchers import killing_signal
 from dasktrain.runner.command.metrics_file import MetricsFile
 from dasktrain.runner.command.output import Output
 from dasktrain.runner.command.pause import Pause
@@ -75,7 +76,8 @@ class CommandAttempt:
                 self._save_its_end(self._outcome(status))
             if self._is_paused or self._pause.held:
                 raise Pruned
-            if not self._is_cut_short and (number := self._signal_behind(status)):
+            number = killing_signal(status, self._work, self._output.rank_status)
+            if number and not self._is_cut_short:
                 raise ProcessKilled(number)
             return self._outcome(status) if self._is_heard or status else Outcome()
         finally:
@@ -209,14 +211,6 @@ class CommandAttempt:
         disk.write(self._trial.folder / _READING_STATE, state)
         self._trial.commit_and_wait(Position(epoch))
         self._pause.saved_epoch = epoch
-
-    def _signal_behind(self, status: int) -> int | None:
-        """The signal that killed the command, or the process for which it is only a launcher."""
-        if status > 0 and self._output.rank_status is not None:
-            status = self._output.rank_status
-        if self._work.uses_a_shell and status - 128 in list(signal.Signals):
-            return status - 128
-        return -status if status < 0 else None
 
     def _remark(self) -> None:
         remarks = [

@@ -10,6 +10,7 @@ import sys
 from collections import deque
 from pathlib import Path
 
+from dasktrain.runner.command.launchers import rank_status_in
 from dasktrain.runner.command.reports import Reports
 from dasktrain.runner.command.values import LineReader, is_progress_bar, plain
 
@@ -17,7 +18,6 @@ _MAX_LINE = 100_000
 _SHOWN_LINES, _SHOWN_WIDTH = 30, 300
 _READS_AT_A_TIME = 4
 """More than empties a pipe, so that a script which prints without a pause holds up nothing else."""
-_TORCHRUN_FAILURE = re.compile(r"api\.py:\d+\] failed \(exitcode: (-?\d+)\)")
 
 
 class _Pipe:
@@ -70,8 +70,8 @@ class Output:
             self._reports.finish()
 
     def _keep(self, line: str, is_redrawn: bool) -> None:
-        if failure := _TORCHRUN_FAILURE.search(line):
-            self.rank_status = int(failure[1])  # torchrun's own traceback would hide the rank's
+        if (status := rank_status_in(line)) is not None:
+            self.rank_status = status  # torchrun's own traceback would hide the rank's
         elif line.strip() and not is_redrawn and self.rank_status is None:
             self._last_lines.append(line[:_SHOWN_WIDTH].rstrip())
 

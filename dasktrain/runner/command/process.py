@@ -9,13 +9,15 @@ import shutil
 import signal
 import subprocess
 import sys
-from collections.abc import Iterable, Mapping, Sequence
+import threading
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 import psutil
 
 from dasktrain.errors import TrialError
 from dasktrain.runner import linux
+from dasktrain.runner.command.launchers import Ranks
 
 _BESIDE_DASKTRAIN = {
     "python": [sys.executable],
@@ -49,12 +51,15 @@ class Process:
     def __init__(
         self, words: Sequence[str], folder: Path, variables: Mapping[str, str], output: Path
     ) -> None:
+        self._ranks = Ranks(output.with_name("rank-notes"))
+        self._status: int | None = None
+        self._polling = threading.Lock()
         with output.open("wb") as pipe:
             try:
                 self._process = subprocess.Popen(
                     [*_BESIDE_DASKTRAIN.get(words[0], words[:1]), *words[1:]],
                     cwd=folder,
-                    env=variables,
+                    env={**variables, **self._ranks.variables},
                     stdin=subprocess.DEVNULL,
                     stdout=pipe,
                     stderr=pipe,
@@ -69,7 +74,11 @@ class Process:
 
     @property
     def status(self) -> int | None:
-        return self._process.poll()
+        """Negative for a signal, also for one that has killed a rank and so failed the command."""
+        with self._polling:
+            if self._status is None and (status := self._process.poll()) is not None:
+                self._status = self._ranks.status_behind(status, list(_ended_orphans()))
+            return self._status
 
     def wait_for(self, descriptors: Iterable[int], seconds: float) -> None:
         """Wait until there is something to read, or the process has just ended."""
@@ -90,19 +99,8 @@ class Process:
                 process.send_signal(number)
 
     def ask_to_end(self) -> None:
-        """Send SIGTERM to each of its programs, but not to the processes that those have forked.
-
-        A script whose loader workers are ended fails before it can save.
-        """
-        programs = []
-        for process in self.descendants():
-            with contextlib.suppress(psutil.NoSuchProcess):
-                parent = process.parent()
-                if parent is None or parent.cmdline() != process.cmdline():
-                    programs.append(process)
-        for process in programs:
-            with contextlib.suppress(psutil.NoSuchProcess):
-                process.terminate()
+        """Send SIGTERM to the script, or to its ranks if it has a launcher."""
+        self._ranks.stop()
 
     def close(self) -> None:
         while self.descendants():
@@ -110,3 +108,10 @@ class Process:
             self.wait_for((), 0.01)
         for descriptor in self._exit:
             os.close(descriptor)
+
+
+def _ended_orphans() -> Iterator[tuple[int, int]]:
+    """Collect the adopted processes that have ended, and yield the id and status of each."""
+    with contextlib.suppress(ChildProcessError):
+        while (ended := os.waitpid(-1, os.WNOHANG))[0]:
+            yield ended[0], os.waitstatus_to_exitcode(ended[1])

@@ -6,6 +6,7 @@ import os
 from pathlib import Path
 
 from dasktrain.project import own_folder
+from dasktrain.project.script_hooks import launchers
 from dasktrain.ranks import interface_variables, rank_variables, with_a_port
 from dasktrain.runner.command.process import search_path
 from dasktrain.runner.running_trial import RunningTrial
@@ -17,14 +18,14 @@ def variables_for(
 ) -> dict[str, str]:
     team = with_a_port(trial.team)
     processes = trial.job.assignment.processes or max(1, trial.gpus)
-    ranks = rank_variables(team, 1, 0)
-    # A rank that the worker has, as from the job that it runs in, is not the script's.
-    variables = {name: value for name, value in os.environ.items() if name not in ranks}
     imports = [str(folder / name) for name in trial.code.import_folders]
-    variables |= {
+    variables = {
+        **os.environ,
         "PATH": search_path(),
+        "PWD": str(folder),
         "PYTHONPATH": os.pathsep.join(_startup_first(imports)),
         own_folder.OTHER_RANKS: str(other_ranks),
+        launchers.GPUS: os.environ.get("CUDA_VISIBLE_DEVICES", ""),
         # torchrun's defaults, in the static form, since its rendezvous goes by host names.
         "PET_NNODES": str(team.nodes),
         "PET_NODE_RANK": str(team.node_rank),
@@ -39,7 +40,7 @@ def variables_for(
     if work.uses_torchrun and variables.get("OMP_NUM_THREADS") == str(trial.cpus):
         variables["OMP_NUM_THREADS"] = str(max(1, trial.cpus // processes))
     elif team.nodes > 1 and not work.uses_torchrun:
-        variables |= ranks
+        variables |= rank_variables(team, 1, 0) | {launchers.RANK_IS_THE_NODES: "1"}
     return variables
 
 

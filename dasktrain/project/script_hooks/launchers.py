@@ -1,0 +1,357 @@
+"""Keeping a command's launchers to the trial's GPUs and ports, and noting what its ranks do.
+
+A launcher is a process that starts ranks and waits for them: torchrun, `accelerate launch`,
+`deepspeed`, or the caller of `torch.multiprocessing.spawn`. Each note is a line with a kind, a
+process id and a number. `runner/command/launchers.py` reads them.
+"""
+
+from __future__ import annotations
+
+import os
+import sys
+import time
+
+from .imports import when_imported
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+    from typing import Any, NoReturn
+
+NOTES = "DASKTRAIN_RANK_NOTES"
+"""The variable that names the file of notes."""
+GPUS = "DASKTRAIN_GPUS"
+"""The variable that lists the trial's GPUs, whatever becomes of `CUDA_VISIBLE_DEVICES`."""
+RANK_IS_THE_NODES = "DASKTRAIN_RANK_IS_THE_NODES"
+"""Set while `RANK` and `LOCAL_RANK` only number the trial's nodes, since no launcher has run."""
+
+LAUNCHER = "launcher"
+"""The number is 1 while the process waits for its ranks, and 0 afterwards."""
+RANK = "rank"
+FAILED = "failed"
+"""The number is the process's exit status, which is negative for a signal."""
+SENT = "sent"
+"""The number is a signal that the process got from its launcher."""
+STOPPED = "stopped"
+"""The runner is stopping the command, and sends this process SIGTERM."""
+
+_MASK = "CUDA_VISIBLE_DEVICES"
+_SIGTERM = 15
+_notes = ""
+_launcher = _parent_of_ranks = 0
+"""This process's id if it has that role, so that a fork has neither."""
+
+
+def add_note(notes: str, kind: str, pid: int, number: int = 0) -> None:
+    with open(os.fsencode(notes), "a") as file:
+        file.write(f"{kind} {pid} {number}\n")
+
+
+def read_notes(notes: str, kind: str) -> list[tuple[int, int]]:
+    """The process id and the number of each note of this kind, oldest first."""
+    with open(os.fsencode(notes)) as file:
+        rows = [line.split() for line in file if line.endswith("\n")]
+    return [(int(row[1]), int(row[2])) for row in rows if row[0] == kind]
+
+
+def install() -> None:
+    global _notes
+    _notes = os.environ.get(NOTES, "")
+    if not os.path.exists(_notes):
+        return
+    if GPUS in os.environ:
+        os.environ[_MASK] = own_mask(os.environ.get(_MASK), _gpus())
+    if os.environ.get("LOCAL_RANK", "0") != "0" and os.environ.pop(RANK_IS_THE_NODES, None):
+        os.environ.pop("RANK", None)  # Lightning has started this rank, and sets only LOCAL_RANK
+    _wrap(os, "waitpid", _waitpid)
+    _wrap(os, "kill", _kill)
+    _wrap(os, "killpg", _kill)
+    when_imported("torch.distributed.distributed_c10d", _patch_process_group)
+    when_imported("torch.distributed.elastic.multiprocessing.api", _patch_torchrun)
+    when_imported("torch.multiprocessing.spawn", _patch_spawn)
+    when_imported("accelerate.utils.launch", _patch_accelerate)
+    when_imported("deepspeed.launcher.runner", _patch_deepspeed)
+    when_imported("deepspeed.launcher", _notice_deepspeeds_second_stage)
+    for fabric in ("lightning.fabric", "lightning_fabric"):
+        when_imported(f"{fabric}.plugins.environments.lightning", _patch_lightning_environment)
+        when_imported(f"{fabric}.strategies.launchers.subprocess_script", _patch_lightning_launcher)
+
+
+def own_mask(mask: str | None, gpus: list[str]) -> str:
+    """The trial's GPUs that stand for those which a launcher or a shell script has chosen."""
+    if mask is None:
+        return ",".join(gpus)
+    chosen = [name.strip() for name in mask.split(",")]
+    if mask in ("", "-1") or set(chosen) <= set(gpus):
+        return mask
+    if all(name.isdecimal() and int(name) < len(gpus) for name in chosen):
+        return ",".join(gpus[int(name)] for name in chosen)
+    return ",".join(gpus[: len(chosen)])
+
+
+def _wrap(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
+    """Have `wrapper` called with the original and its arguments, if this version has the name."""
+    if (original := getattr(owner, name, None)) is None:
+        return
+
+    def wrapped(*arguments: Any, **options: Any) -> Any:
+        return wrapper(original, *arguments, **options)
+
+    for key in ("__module__", "__name__", "__qualname__", "__doc__"):  # pickle goes by these
+        setattr(wrapped, key, getattr(original, key))
+    if owner is os:
+        wrapped.__module__ = "os"
+    vars(wrapped)["__wrapped__"] = original
+    setattr(owner, name, wrapped)
+
+
+def _note(kind: str, pid: int, number: int = 0) -> None:
+    try:  # noqa: SIM105  (importing contextlib would slow every Python's start)
+        add_note(_notes, kind, pid, number)
+    except OSError:
+        pass  # the disk is full, or the trial is over
+
+
+def _stopped() -> list[int]:
+    return [pid for pid, _ in read_notes(_notes, STOPPED)] if os.path.exists(_notes) else []
+
+
+def _become_launcher() -> None:
+    global _launcher, _parent_of_ranks
+    _launcher = _parent_of_ranks = os.getpid()
+    os.environ.pop(RANK_IS_THE_NODES, None)
+    _note(LAUNCHER, _launcher, 1)
+
+
+# Signals and exits
+
+
+def _waitpid(waitpid: Any, pid: int, options: int) -> Any:
+    child, status = waitpid(pid, options)
+    if child and status and not os.WIFSTOPPED(status):
+        if _launcher == os.getpid():
+            _note(RANK, child)
+        is_killed = os.WIFSIGNALED(status)
+        _note(FAILED, child, -os.WTERMSIG(status) if is_killed else os.WEXITSTATUS(status))
+    return child, status
+
+
+def _kill(kill: Any, pid: int, number: int) -> None:
+    """During a stop, a rank gets one SIGTERM, and its launcher leaves it the whole `grace`."""
+    own = os.getpid()
+    if number and pid != own and (stopped := _stopped()):
+        if _launcher == own:
+            while _is_running(pid):
+                time.sleep(0.05)
+            return
+        if number == _SIGTERM and pid in stopped:
+            return
+    if number and _parent_of_ranks == own:
+        _note(SENT, pid, int(number))
+    kill(pid, number)
+
+
+def _is_running(pid: int) -> bool:
+    try:
+        with open(f"/proc/{pid}/stat", "rb") as file:
+            return file.read().rpartition(b")")[2].split()[0] != b"Z"
+    except (OSError, IndexError):
+        return False
+
+
+# torch
+
+
+def _as_a_rank(function: Any, *arguments: Any, **options: Any) -> Any:
+    _note(RANK, os.getpid())
+    return function(*arguments, **options)
+
+
+def _as_a_launcher(function: Any, *arguments: Any, **options: Any) -> Any:
+    _become_launcher()
+    return function(*arguments, **options)
+
+
+def _patch_process_group(module: Any) -> None:
+    # Not `init_process_group` itself, whose wrapper would show in the tracebacks of its errors.
+    _wrap(module, "_update_default_pg", _as_a_rank)
+
+
+def _patch_torchrun(module: Any) -> None:
+    _wrap(module.PContext, "start", _as_a_launcher)
+
+
+def _patch_spawn(module: Any) -> None:
+    def begin(init: Any, context: Any, *arguments: Any, **options: Any) -> None:
+        global _parent_of_ranks
+        import signal
+
+        init(context, *arguments, **options)
+        _parent_of_ranks = os.getpid()
+        for pid in context.pids():
+            _note(RANK, pid)
+        if not callable(signal.getsignal(signal.SIGTERM)):  # or the script handles a stop itself
+            _become_launcher()
+
+    def join(original: Any, *arguments: Any, **options: Any) -> Any:
+        is_over = True
+        try:
+            is_over = original(*arguments, **options)
+            return is_over
+        finally:
+            if is_over and _launcher == os.getpid():
+                _stop_launching()
+
+    _wrap(module.ProcessContext, "__init__", begin)
+    _wrap(module.ProcessContext, "join", join)
+
+
+def _stop_launching() -> None:
+    """A script gets the SIGTERM that it was spared, or it would take its training for finished."""
+    global _launcher
+    _launcher = 0
+    _note(LAUNCHER, os.getpid(), 0)
+    if _stopped():
+        os.kill(os.getpid(), _SIGTERM)
+
+
+# Lightning
+
+
+def _patch_lightning_environment(module: Any) -> None:
+    """Lightning takes any `LOCAL_RANK` to mean that the node's other ranks have been started."""
+    original = module.LightningEnvironment.creates_processes_externally
+    module.LightningEnvironment.creates_processes_externally = property(
+        lambda self: RANK_IS_THE_NODES not in os.environ and original.fget(self)
+    )
+
+
+def _patch_lightning_launcher(module: Any) -> None:
+    def observe(original: Any, ranks: Any) -> Any:
+        global _parent_of_ranks
+        _parent_of_ranks = os.getpid()
+        os.environ.pop(RANK_IS_THE_NODES, None)
+        for rank in ranks:
+            _note(RANK, rank.pid)
+        return original(ranks)
+
+    def end_all(original: Any, observer: Any) -> None:
+        if not _stopped():
+            original(observer)
+
+    _wrap(module, "_launch_process_observer", observe)
+    _wrap(getattr(module, "_ChildProcessObserver", None), "_terminate_all", end_all)
+
+
+# accelerate and DeepSpeed
+
+
+def _gpus() -> list[str]:
+    return [name for name in os.environ.get(GPUS, "").split(",") if name]
+
+
+def _nodes() -> int:
+    return int(os.environ["PET_NNODES"])
+
+
+def _port() -> int:
+    """The port that the trial's nodes have agreed on, or on one node a new one for each launch."""
+    if _nodes() > 1:
+        return int(os.environ["PET_MASTER_PORT"])
+    import socket
+
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return int(probe.getsockname()[1])
+
+
+def _refuse(problem: str) -> NoReturn:
+    sys.exit(f"dasktrain: {problem}")
+
+
+def _need_gpus(launcher: str, count: int, option: str) -> None:
+    if count > len(_gpus()):
+        _refuse(
+            f"{launcher} would use {count} GPU(s) on a node, and the trial has {len(_gpus())}; "
+            f"set resources.gpus to {count}, or lower {option}"
+        )
+
+
+def _patch_accelerate(module: Any) -> None:
+    def prepare_one(prepare: Any, args: Any) -> Any:
+        """`args` has the options of the command line, and those of the saved config."""
+        _become_launcher()
+        if args.num_machines not in (1, _nodes()):
+            _refuse(
+                f"accelerate has num_machines {args.num_machines}, and the trial has {_nodes()} "
+                "node(s); set resources.nodes, or pass --num_machines"
+            )
+        if args.gpu_ids not in (None, "all"):
+            args.gpu_ids = ",".join(_gpus()[: len(str(args.gpu_ids).split(","))])
+        args.main_process_ip, args.main_process_port = os.environ["PET_MASTER_ADDR"], _port()
+        return prepare(args)
+
+    def prepare_ranks(prepare: Any, args: Any) -> Any:
+        if args.num_machines in (1, _nodes()):
+            on_a_node = args.num_processes // args.num_machines
+            if not getattr(args, "use_cpu", False):
+                _need_gpus("accelerate", on_a_node, "--num_processes")
+            args.num_machines, args.num_processes = _nodes(), _nodes() * on_a_node
+        args.machine_rank = int(os.environ["PET_NODE_RANK"])
+        args.same_network, args.rdzv_backend = True, "static"
+        args.deepspeed_multinode_launcher = "standard"  # the others reach the nodes by ssh
+        return prepare_one(prepare, args)
+
+    _wrap(module, "prepare_simple_launcher_cmd_env", prepare_one)
+    _wrap(module, "prepare_multi_gpu_env", prepare_ranks)
+    _wrap(module, "prepare_deepspeed_cmd_env", prepare_ranks)
+
+
+def _patch_deepspeed(module: Any) -> None:
+    def parse(original: Any, *arguments: Any, **options: Any) -> Any:
+        args = original(*arguments, **options)
+        _become_launcher()
+        hosts = max(_nodes(), len(module.fetch_hostfile(args.hostfile) or ()))
+        if hosts > 1 and not getattr(args, "no_ssh", False):
+            _refuse(
+                "deepspeed reaches other nodes by ssh, outside the trial; "
+                "start the script with torchrun, and set resources.nodes"
+            )
+        if hosts == 1 and args.num_gpus <= 0:  # or deepspeed would take the GPUs' ids for slots
+            included, excluded = (_slots_in(each) for each in (args.include, args.exclude))
+            args.num_gpus = included or max(1, len(_gpus()) - excluded)
+            args.include = args.exclude = ""
+        _need_gpus("deepspeed", args.num_gpus, "--num_gpus")
+        args.master_port = _port()
+        return args
+
+    def encode(original: Any, slots: dict[str, list[Any]]) -> Any:
+        """The second stage sets `CUDA_VISIBLE_DEVICES` to its node's slots."""
+        for each in slots.values():
+            _need_gpus("deepspeed", len(each), "--num_gpus")
+        return original({host: _gpus()[: len(each)] for host, each in slots.items()})
+
+    def main(original: Any, *arguments: Any, **options: Any) -> None:
+        """deepspeed would exit with 0 if its second stage is killed."""
+        earlier = len(read_notes(_notes, FAILED))
+        original(*arguments, **options)
+        launchers = dict(read_notes(_notes, LAUNCHER))
+        if any(pid in launchers for pid, _ in read_notes(_notes, FAILED)[earlier:]):
+            sys.exit(1)
+
+    _wrap(module, "parse_args", parse)
+    _wrap(module, "encode_world_info", encode)
+    _wrap(module, "main", main)
+
+
+def _slots_in(choice: str) -> int:
+    """How many GPUs an option such as `--include localhost:0,2` names."""
+    slots = choice.partition(":")[2]
+    return len(slots.split(",")) if slots else 0
+
+
+def _notice_deepspeeds_second_stage(_: Any) -> None:
+    """The stage runs as `__main__`, which no import hook sees."""
+    if sys.platform == "linux":
+        with open("/proc/self/cmdline", "rb") as file:
+            if b"\0-m\0deepspeed.launcher.launch\0" in file.read():
+                _become_launcher()
