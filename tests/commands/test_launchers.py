@@ -24,7 +24,7 @@ JOB = {
 
 
 def step(name, command, **keys):
-    return {"name": name, "type": "train", "command": command, "after": [], **keys}
+    return {"name": name, "type": "train", "command": command, **keys}
 
 
 @pytest.mark.parametrize(
@@ -99,13 +99,15 @@ SAVES_ON_SIGTERM = """
 
 def test_a_stop_reaches_each_rank_once_and_nothing_that_it_needs_to_save(project, gates):
     project.write("t.py", SAVES_ON_SIGTERM)
-    steps = [
-        step("torchrun", "torchrun t.py torchrun spawn", processes=2),
-        step("accelerate", f"{ACCELERATE} t.py accelerate forkserver"),
-        step("spawn", "python t.py spawn fork"),
-        step("shell", "sh -c 'python t.py shell spawn | tee out; python t.py later fork'"),
-    ]
-    project.pipeline(*steps, grace=200)
+    commands = {
+        "torchrun": "python -m torch.distributed.run --nproc-per-node 2 t.py torchrun spawn",
+        "accelerate": f"{ACCELERATE} t.py accelerate forkserver",
+        "spawn": "python t.py spawn fork",
+        "shell": "sh -c 'python t.py shell spawn | tee out; python t.py later fork'",
+    }
+    search = {"type": "search", "sampler": "grid", "objectives": {"loss": "min"}}
+    space = {"params.x": {"choice": list(commands.values())}}
+    project.pipeline(step("s", "env -S {params.x}", space=space, **search), grace=200)
     gates.hold("saving")
     run = project.start_run(cpus=4)
     run.until(lambda: len(gates.notes) == 6, "six ranks")
@@ -114,7 +116,7 @@ def test_a_stop_reaches_each_rank_once_and_nothing_that_it_needs_to_save(project
     run.until(lambda: sum(map(psutil.pid_exists, ranks)) <= 4, "the second ranks' end")
     gates.release("saving")
     run.ends(143)
-    assert sorted(gates.notes[6:]) == sorted(f"saved {each['name']} 1 True" for each in steps)
+    assert sorted(gates.notes[6:]) == sorted(f"saved {name} 1 True" for name in commands)
 
 
 DIES_ONCE = """
@@ -145,7 +147,7 @@ def test_accelerate_keeps_to_the_trials_gpus_and_its_killed_script_is_retried(pr
     keys, (gpu,) = {"resources": {"gpus": 1}}, unique_ids(1)
     project.pipeline(
         step("one", f"{ACCELERATE} --config_file one.yaml t.py one", **keys),
-        step("two", f"{ACCELERATE} --config_file two.yaml t.py two", **keys | {"after": ["one"]}),
+        step("two", f"{ACCELERATE} --config_file two.yaml t.py two", **keys),
     )
     said = project.run("--gpu-ids", gpu, status=1)
     assert project.open()["one"].best.attempts == 2
@@ -159,7 +161,7 @@ FABRIC = """
     import os, torch, gates
     from lightning.fabric import Fabric
 
-    fabric = Fabric("cpu", "ddp", devices=2, num_nodes=2)
+    fabric = Fabric(accelerator="cpu", strategy="ddp", devices=2, num_nodes=2)
     fabric.launch()
     total = fabric.all_reduce(torch.tensor(2.0**fabric.global_rank), reduce_op="sum")
     gates.note(fabric.global_rank, fabric.world_size)
