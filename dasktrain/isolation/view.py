@@ -106,6 +106,11 @@ class View(ABC):
         """The project's files that a trial may have changed, where the kernel cannot prevent it."""
         return []
 
+    @property
+    def shared(self) -> list[str]:
+        """The project's folders that are written in place, such as a scratch space within it."""
+        return [os.path.relpath(folder, self.project) for folder in self._writable]
+
     def place_of(self, original: Path) -> Path:
         return self.root / original.relative_to(self.top)
 

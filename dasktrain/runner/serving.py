@@ -87,7 +87,7 @@ class _Runner:
         self._setup.code.activate(setup.notes)
         watch = None
         if inotify and setup.notes:
-            watch = ReadWatch(inotify[0], view.folder, setup.code.writable, setup.notes)
+            watch = ReadWatch(inotify[0], view.folder, view.shared, setup.notes)
         self._processes = TrialProcesses(self._setup, channel, view, watch)
 
     def do(self, order: object) -> object:
