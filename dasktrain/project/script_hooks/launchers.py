@@ -61,7 +61,7 @@ def install() -> None:
         return
     if GPUS in os.environ:
         os.environ[_MASK] = own_mask(os.environ.get(_MASK), _gpus())
-    if os.environ.get("LOCAL_RANK", "0") != "0" and os.environ.pop(RANK_IS_THE_NODES, None):
+    if os.environ.get("LOCAL_RANK", "0") != "0" and os.environ.pop(RANK_IS_THE_NODES, ""):
         os.environ.pop("RANK", None)  # Lightning has started this rank, and sets only LOCAL_RANK
     _wrap(os, "waitpid", _waitpid)
     _wrap(os, "kill", _kill)
