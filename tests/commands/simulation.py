@@ -25,11 +25,10 @@ class Killed(BaseException):
 
 class PlainView(View):
     def __init__(self, folder):
-        self.root = self.top = self.project = self.folder = folder
+        self.root = self._first_root = self.top = self.project = self.folder = folder
         self._writable = []
 
-    def reset(self):
-        raise AssertionError("each attempt has a new folder")
+    reset = _announce = _move = _roots_for = None  # each attempt has a new folder
 
     def written(self):
         return {str(p.relative_to(self.folder)): (str(p), p.stat()) for p in self.folder.rglob("*") if p.is_file()}  # fmt: skip

@@ -20,6 +20,7 @@ from dasktrain.project.script_hooks import channel
 from dasktrain.protocol.trial_files import EARLIER_MODELS
 from dasktrain.protocol.wire import Outcome
 from dasktrain.runner.command import explaining, params, resuming
+from dasktrain.runner.command.launchers import killing_signal
 from dasktrain.runner.command.listener import Listener
 from dasktrain.runner.command.metrics_file import MetricsFile
 from dasktrain.runner.command.monitor import Monitor, Restart
@@ -105,7 +106,7 @@ class _Attempt:
             finally:
                 self._remark()
             monitor.close()
-            if number := self._signal_behind(status):
+            if number := killing_signal(status, self._work, self._output.rank_status):
                 raise ProcessKilled(number)
             if status and monitor.holds_reports:  # it may never be asked to go that far
                 raise Pruned
@@ -288,14 +289,6 @@ class _Attempt:
         self._monitor.reports.finish()
         self._monitor.take(())
         self._note_first_report()
-
-    def _signal_behind(self, status: int) -> int | None:
-        """The signal that killed the command, or the process for which it is only a launcher."""
-        if status > 0 and self._output.rank_status is not None:
-            status = self._output.rank_status
-        if self._work.uses_a_shell and status - 128 in list(signal.Signals):
-            return status - 128
-        return -status if status < 0 else None
 
     def _remark(self) -> None:
         for name in sorted(self._reader.ambiguous - self._work.keys.get("patterns", {}).keys()):
