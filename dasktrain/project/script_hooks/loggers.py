@@ -62,6 +62,7 @@ _METHODS: list[tuple[str, str, str, Callable[..., Logged]]] = [
     ("tensorboard", "tensorboardX.writer", "SummaryWriter.add_scalar", _scalar),
     ("tensorboard", "tensorboardX.writer", "SummaryWriter.add_scalars", _scalars),
     ("wandb", "wandb.sdk.wandb_run", "Run.log", _wandb_row),
+    ("wandb", "wandb.sdk.lib.noop_run", "NoopRun.log", _wandb_row),
     ("mlflow", "mlflow.tracking.client", "MlflowClient.log_metric", _mlflow_metric),
     ("mlflow", "mlflow.tracking.client", "MlflowClient.log_batch", _mlflow_batch),
     # For `self.log` with any other logger, or with none.
@@ -105,24 +106,9 @@ def watch_loggers(channel: Channel, only: str | None, objective: str | None) -> 
         if log := getattr(getattr(module, owner, None), name, None):
             setattr(getattr(module, owner), name, heard(source, log, read))
 
-    def patch_disabled_runs(wandb: Any) -> None:
-        """A disabled run has a `log` of its own, which does nothing."""
-        start = wandb.init
-
-        @functools.wraps(start)
-        def init(*arguments: Any, **keywords: Any) -> Any:
-            run = start(*arguments, **keywords)
-            if "log" in vars(run):
-                run.log = wandb.log = heard("wandb", run.log, functools.partial(_wandb_row, run))
-            return run
-
-        wandb.init = init
-
     for source, module, path, read in _METHODS:
         if only in (None, source):
             when_imported(module, functools.partial(patch, source, path, read))
-    if only in (None, "wandb"):
-        when_imported("wandb", lambda m: patch_disabled_runs(m) if hasattr(m, "init") else None)
 
 
 def _numbers(values: Mapping[Any, Any], above: str = "") -> Iterator[tuple[str, float]]:

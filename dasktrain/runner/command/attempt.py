@@ -248,7 +248,9 @@ class _Attempt:
         if not (self._trial.smoke and scores) or scores[-1].last:
             return
         if self._is_checked and monitor.checkpoints and not monitor.is_resumed:
-            if monitor.saved_reports > 0 and monitor.is_between_saves:
+            # Without optimizer steps, a second start at epoch 1 looks like a score given again.
+            is_far_enough = monitor.saved_reports >= (1 if monitor.reports.phase else 2)
+            if is_far_enough and monitor.is_between_saves:
                 raise _StoppedForSmoke
             return
         if self._is_checked and monitor.models and not monitor.models.saves.all:

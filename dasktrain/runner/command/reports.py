@@ -74,6 +74,8 @@ class Reports:
         self.has_optimizer = self.has_loaded = False
         """`has_loaded` is about weights, since the last report."""
         self.loads_between_reports = False
+        self._first_phase, self._banner = phase, dict[str, float]()
+        """What the script printed before its first optimizer step, such as a model's summary."""
         self._heading: float | None = None
         """The last epoch that a line without the objective has named."""
         self._held: Values | None = None
@@ -103,6 +105,7 @@ class Reports:
 
     def note_training(self) -> None:
         self._settle_undecided()
+        self._banner = self._banner if self.phase > self._first_phase else dict(self.later)
         self.phase += 1
 
     @property
@@ -227,6 +230,10 @@ class Reports:
 
     def _add_report(self, values: Values) -> None:
         self._settle_undecided()
+        if values.source not in ("output", "file"):
+            for name, value in self._banner.items():
+                if self.habits.latest.get(name) is value and self.habits.sources[name] == "output":
+                    del self.habits.latest[name]
         own = {name: value for name, value in values.metrics.items() if self._admits(name, values)}
         # Summaries show the first few metrics, and the others may be mere settings.
         metrics = own | self.habits.latest | own
