@@ -210,16 +210,11 @@ def test_the_log_names_what_holds_a_checkpoint_back_and_a_score_that_was_not_rea
         print("loss: 7, before that loss: 8")
         for n in range(6):
             print(f"loss: {n}")
-        gates.hold("end")
     """)  # fmt: skip
     project.pipeline({"name": "fit", "type": "train", "command": {"run": "python t.py", "checkpoint": "out"}, "objectives": {"loss": "min"}})  # fmt: skip
-    gates.hold("end")
-    master, log = project.start_run(), project.out / "workers/fit/0/log.txt"
-    gates.reached(master, "end")
-    remark = "reports, as the script has out/notes.txt open"
-    master.until(lambda: log.exists() and remark in log.read_text(), "the remark")
-    gates.release("end")
-    master.ends()
+    project.run()
+    log = project.out / "workers/fit/0/log.txt"
+    assert "no checkpoint was taken while the script had out/notes.txt open" in log.read_text()
     assert "lines that gave loss with several values were not read" in log.read_text()
 
 

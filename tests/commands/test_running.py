@@ -187,7 +187,7 @@ def test_later_steps_smoke_update_reuse_and_export(scripts, gates):
     scripts.pipeline(search(ARGPARSE, [0.5, 0.25]), longer, test, reuse=True)
     assert "for example: python train.py --x=0.5\n" in scripts.cli("check", scripts.file)
     said = scripts.run("--smoke")
-    assert "s #0 reported epochs 1, 2, 3; the last values read are val_loss=" in said
+    assert "s #1 reported epochs 1, 2, 3; the last values read are val_loss=" in said
 
     def runs_after(*arguments):
         before = len(gates.notes)

@@ -105,9 +105,9 @@ def _announce_writes(
     def write(data: Any) -> int:
         if not may_score(bytes(data)):
             return os.write(descriptor, data)
-        channel.tell("scores")
+        channel.tell("scores", loop=loop_position())
         written = os.write(descriptor, data)
-        channel.tell("scored", is_direct=is_direct, loop=loop_position())
+        channel.tell("scored", is_direct=is_direct)
         return written
 
     getattr(stream.buffer, "raw", stream.buffer).write = write

@@ -80,6 +80,8 @@ class _Attempt:
         self._listener = Listener(trial.workspace)
         self._process: Process | None = None
         self._is_over = False
+        self._loop: int | None = None
+        """That of the line which the script has announced, and may have printed by now."""
         self._read()  # an earlier attempt has reported the rows that came with the checkpoint
         self._monitor = Monitor(work, trial, self._workspace, self._read, self._open_files)
         self._resumed_at = len(self._monitor.scores)
@@ -196,9 +198,10 @@ class _Attempt:
         match message["kind"]:
             case "scores":
                 monitor.is_about_to_score()
+                self._loop = message["loop"]
             case "scored":
-                rows = self._read() or self._relayed(process, message["is_direct"])
-                monitor.has_scored(dataclasses.replace(row, loop=message["loop"]) for row in rows)
+                monitor.has_scored(self._read() or self._relayed(process, message["is_direct"]))
+                self._loop = None
             case "logs" if message["wait"]:
                 monitor.is_about_to_score()
                 monitor.has_scored([values_of_log(message)])
@@ -229,6 +232,8 @@ class _Attempt:
         if self._file and self._is_heard:
             path = self._workspace.newest(self._work.paths["metrics_file"])
             rows += self._file.new_rows(path, is_over=self._is_over) if path else ()
+        for row in rows:
+            row.loop = self._loop
         return rows
 
     def _open_files(self, paths: Collection[Path]) -> list[str]:
