@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 from dasktrain.core import planning
 from dasktrain.core.events import Metrics
 from dasktrain.core.trial_state import TrialState
@@ -14,14 +16,16 @@ from dasktrain.spec.work import CommandWork, FunctionWork
 
 def rule_of(plan: StepPlan) -> ScoreRule:
     """The rule by which the runner chooses the model."""
-    return "saved" if isinstance(plan.step.score, MeanOfLast) else plan.step.score
+    return "mean" if isinstance(plan.step.score, MeanOfLast) else plan.step.score
 
 
 def performance_of(plan: StepPlan, trial: TrialState, outcome: Outcome) -> Metrics:
     metrics = _of_one_report(plan, trial, outcome)
     if isinstance(plan.step.score, MeanOfLast):
         for name in plan.objectives:
-            if values := list(trial.curve_of(name).values())[-plan.step.score.mean_of_last :]:
+            end = math.inf if outcome.scored_epoch is None else outcome.scored_epoch
+            curve = [value for epoch, value in trial.curve_of(name).items() if epoch <= end]
+            if values := curve[-plan.step.score.mean_of_last :]:
                 metrics = metrics | {name: sum(values) / len(values)}
     return metrics
 

@@ -6,6 +6,7 @@ import math
 from collections.abc import Mapping
 
 from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch.callbacks import ModelCheckpoint
 
 from dasktrain.protocol.trial_files import OWN_FOLDER
 from dasktrain.runner.running_trial import RunningTrial
@@ -22,7 +23,7 @@ class BestWeights:
         monitoring = (
             (each.monitor, 1 if each.mode == "min" else -1)
             for each in trainer.checkpoint_callbacks
-            if getattr(each, "monitor", None) and getattr(each, "save_top_k", 0)
+            if isinstance(each, ModelCheckpoint) and each.monitor and each.save_top_k
         )
         self._monitor = next(monitoring, None) if trial.score == "saved" else None
         self.is_wanted = trial.score == "best" or self._monitor is not None

@@ -31,9 +31,10 @@ other rules are not ranked with its own. Under 1, each loss was averaged by rows
 CardFault = Literal["locked", "busy", "broken"]
 """Another worker has the card; another program has it, or has filled it; or it does not work."""
 
-ScoreRule = Literal["saved", "best", "last"]
+ScoreRule = Literal["saved", "best", "last", "mean"]
 """Which report counts: the one that the model was saved at; the best, with the model as it stood
-then; or the last, with the model as the work has left it."""
+then; or the last, with the model as the work has left it. `mean` is like `saved`, and the master
+then averages the reports up to that one."""
 
 TrialKey = tuple[int, int]
 """A trial's number in its step, and that of its part, or 0."""

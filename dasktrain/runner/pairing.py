@@ -50,6 +50,8 @@ class Saved:
     """How many further reports may have come before it, where the order was not seen."""
     loop: int | None = None
     """The counter of the work's outermost loop, which a report has among its `counters`."""
+    follows_a_load: bool = False
+    """The work had loaded other weights since its last report."""
 
 
 class Kept(NamedTuple):
@@ -68,12 +70,15 @@ def pairings(
 ) -> list[Pairing]:
     """The pairings that the evidence leaves. There is none if nothing explains the saves."""
     ties = [_ties(scores, save) for save in saves]
-    has_steps = any(each.phase for each in (*scores[-1:], *saves[-1:]))
+    has_steps = any(each.phase for each in scores[-1:]) or any(each.phase for each in saves[-1:])
     # Steps can go unseen after the first few, as when a CUDA graph replays them.
     has_steps &= len({save.after for save in saves if save.phase == saves[-1].phase}) < 3
     if has_steps and not any(save.during for save in saves):
-        # Reports on both sides of a save have scored the same weights.
-        return [tuple(tied[0] if tied else None for tied in ties)]
+        # Reports on both sides of a save have scored the same weights, unless a load came between.
+        pairs = zip(saves, ties, strict=True)
+        return [
+            tuple(tied[-1 if save.follows_a_load else 0] if tied else None for save, tied in pairs)
+        ]
     if all(save.after == len(scores) for save in saves):
         return [(len(scores) - 1 if scores else None,) * len(saves)]
     if any(save.during > 1 for save in saves):
@@ -90,8 +95,11 @@ def pairings(
         )
         if found := list(dict.fromkeys(filter(policies.explain, candidates))):
             return [each for each in found if _shares_loops(scores, saves, each)] or found
-    if is_over and len(saves) == 1 and saves[0].after + max(saves[0].during, 1) == len(scores):
-        return [(len(scores) - 1,)]  # saved, and then scored for the last time
+    is_scored_once = len(saves) == 1 or len(scores) == 1
+    if is_over and is_scored_once and saves[-1].after + max(saves[-1].during, 1) == len(scores):
+        return [(*[None] * (len(saves) - 1), len(scores) - 1)]  # saved, and then scored at the end
+    if not regular and (by_loop := _by_loop(scores, saves)):
+        return [by_loop]
     # A first save after the first report is one that follows, and one before it leads.
     return [each for each in regular if is_seen and each[0] == 0]
 
@@ -105,6 +113,15 @@ def _other_criteria(scores: Sequence[Scored], objective: Objective) -> list[Obje
 def _shares_loops(scores: Sequence[Scored], saves: Sequence[Saved], pairing: Pairing) -> bool:
     pairs = zip(saves, pairing, strict=True)
     return all(i is None or scores[i].counters.get("loop") == save.loop for save, i in pairs)
+
+
+def _by_loop(scores: Sequence[Scored], saves: Sequence[Saved]) -> Pairing | None:
+    """For work that saves in more passes of its loop than it reports in."""
+    reports = {score.counters.get("loop"): index for index, score in enumerate(scores)}
+    passes = {save.loop for save in saves}
+    if None in {*reports, *passes} or (len(reports), len(passes)) != (len(scores), len(saves)):
+        return None
+    return tuple(reports.get(save.loop) for save in saves)
 
 
 def _ties(scores: Sequence[Scored], save: Saved) -> list[int]:
@@ -231,8 +248,8 @@ def choices(
     for pairing in pairings(scores, saves, objective, is_over=is_over):
         save_of = {report: save for save, report in enumerate(pairing) if report is not None}
         reports = sorted(save_of)
-        if not reports:
-            continue
+        if not reports or (is_over and 2 * len(reports) < min(len(scores), len(saves))):
+            continue  # on two schedules, a save meets a report only by chance
         for report in (
             [_best(scores, reports, objective)] if best else _last(scores, reports, objective)
         ):
@@ -288,7 +305,6 @@ def choose(
 
     `has_reloaded` says that it loaded other weights after its last report, as it had not before,
     and then made its last save.
-
     """
     everything, last = range(len(scores)), len(scores) - 1
     top = _best(scores, everything, objective)

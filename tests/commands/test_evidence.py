@@ -123,6 +123,30 @@ def test_a_script_that_resumes_without_its_optimizers_state_is_no_longer_paused(
     assert project.open()["s"].best.performance == {"val_loss": 99 - 1 - 1.5 - 1.75}
 
 
+def test_a_copy_of_the_best_weights_that_is_saved_at_the_end_is_not_the_last_reports(
+    project, gates
+):
+    loop = """
+        import copy, io, torch
+
+        model = torch.nn.Linear(1, 1, bias=False)
+        model.weight.data.fill_(2)
+        optimizer = torch.optim.SGD(model.parameters(), lr=1)
+        for epoch in range(3):
+            model.weight.grad = torch.ones(1, 1)
+            optimizer.step()
+            print(f"val_loss: {model.weight.item() ** 2}")
+            best = copy.deepcopy(model.state_dict()) if epoch < 2 else best
+            torch.save(best, io.BytesIO())
+        torch.save(best, "best.pt")
+    """
+    write(project, loop, {"model": "best.pt"}, kind="train")
+    assert "saves those unscored" in project.run(status=1)
+    project.run("--set", "steps.s.score=best", "--update")
+    best = project.open()["s"].best
+    assert (best.performance["val_loss"], best.load_model()["weight"].item()) == (0, 0)
+
+
 def test_a_model_among_many_is_chosen_by_the_account_and_not_by_file_times(project, gates):
     loop = """
         for epoch in range(state["epoch"] + 1, 15):

@@ -6,15 +6,15 @@ from dasktrain.runner.pairing import Doubt, Saved, Scored, choose
 
 
 def kept(account, *, best=False, **options):
-    """In `account`, a number is a report, S a save, T optimizer steps, and | a resume.
+    """In `account`, a number is a report, S a save, L one after a load, T optimizer steps, and | a resume.
 
     Returns the number of the save and the score of its report.
     """
     scores, saves, phase, attempt = [], [], 0, 0
     for word in account.split():
         phase, attempt = phase + (word == "T"), attempt + (word == "|")
-        if word == "S":
-            saves.append(Saved(len(scores), phase))
+        if word in "SL":
+            saves.append(Saved(len(scores), phase, follows_a_load=word == "L"))
         elif word not in "T|":
             scores.append(Scored(len(scores) + 1, {"loss": float(word)}, phase, attempt))
     found = choose(scores, saves, ("loss", "min"), best=best, **options)
@@ -39,6 +39,9 @@ def kept(account, *, best=False, **options):
         ("S 5 S 1 S 6 S", (4, 6), "does not show"),
         ("S T 5 S T 1 S T 6 S", (4, 6), (3, 1)),
         ("9 T S 5 T S 1 T S 6", (3, 6), (2, 1)),
+        ("T 5 T 1 T 6 L 1", (1, 1), (1, 1)),
+        ("S S S 4", (3, 4), (3, 4)),
+        ("T 1 S T 2 T S T 3 T S T 4 T S", "does not show", "does not show"),
         # Saves at every epoch, and a score at every second.
         ("T S T 1 S T S T 2 S T S", (4, 2), (2, 1)),
         ("S 1 S S 2 S S", "does not show", "does not show"),

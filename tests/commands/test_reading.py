@@ -157,6 +157,12 @@ def test_a_name_with_two_meanings_is_refused_with_both_lines(read, pieces, shown
         read(*pieces, objectives=["accuracy"])
 
 
+@pytest.mark.parametrize("closing", ["Best result at epoch 1 with val_loss: 0.2", "Final val_loss: 0.200"])  # fmt: skip
+def test_a_closing_line_that_recalls_the_best_score_is_no_report(read, closing):
+    lines = (f"Epoch {n} train_loss: 1 val_acc: 2 val_loss: {v}\n" for n, v in ((1, 0.2), (2, 0.6)))
+    assert [metrics["val_loss"] for _, metrics in read(*lines, closing)[0]] == [0.2, 0.6]
+
+
 def test_a_test_score_under_the_objectives_name_is_no_report(read):
     text = "Epoch 1: accuracy=0.6\nTest set: accuracy=0.7\n"
     assert read(text, objectives=["accuracy"]) == ([(1, {"accuracy": 0.6})], {"test_accuracy": 0.7})

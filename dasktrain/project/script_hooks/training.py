@@ -68,6 +68,32 @@ def _watch_loading(channel: Channel, module: Any) -> None:
     module.Module.load_state_dict = announced
 
 
+def holds_other_weights(saved: Any) -> bool:
+    """Whether a state dict within `saved` has a last matrix that no live parameter equals."""
+    import gc
+
+    torch = sys.modules["torch"]
+    inner = (
+        [each for each in saved.values() if isinstance(each, dict)]
+        if isinstance(saved, dict)
+        else []
+    )
+    matrices = [
+        value
+        for state in ([saved, *inner] if isinstance(saved, dict) else ())
+        for key, value in state.items()
+        if str(key).endswith("weight") and type(value) is torch.Tensor and value.ndim > 1
+    ]
+    if not matrices:
+        return False
+    last = matrices[-1]
+    live = [p for p in gc.get_objects() if type(p) is torch.nn.Parameter and p.shape == last.shape]
+    try:
+        return bool(live) and not any(torch.equal(p.detach().to(last), last) for p in live)
+    except RuntimeError:  # as for sparse or meta tensors
+        return False
+
+
 def loop_position() -> int | None:
     """The counter of the outermost `for` loop that the user's code is in, if it has one."""
     frame, position = sys._getframe().f_back, None

@@ -10,7 +10,7 @@ import re
 import sys
 
 from .imports import when_imported
-from .training import loop_position
+from .training import holds_other_weights, loop_position
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -20,6 +20,8 @@ if TYPE_CHECKING:
     from .channel import Channel
 
 _WRITES = os.O_WRONLY | os.O_RDWR
+_COMPARED_FILES = 4
+"""Each takes a walk over all objects, and only a model that is saved once needs it."""
 
 
 def watch_saves(channel: Channel, pattern: str) -> None:
@@ -55,7 +57,22 @@ def watch_saves(channel: Channel, pattern: str) -> None:
 
         return patch
 
+    def cover_kept_copies(serialization: Any) -> None:
+        """Saving a copy of earlier weights is like loading them first."""
+        save, tried = serialization.save, set()
+
+        @functools.wraps(save)
+        def compared(obj: Any, f: Any, *arguments: Any, **keywords: Any) -> Any:
+            if len(tried) < _COMPARED_FILES and matches(f) and os.fspath(f) not in tried:
+                tried.add(os.fspath(f))
+                if holds_other_weights(obj):
+                    channel.tell("loads")
+            return save(obj, f, *arguments, **keywords)
+
+        serialization.save = compared
+
     sys.addaudithook(audit)
+    when_imported("torch.serialization", cover_kept_copies)
     when_imported("torch.serialization", cover("_open_zipfile_writer", 0))
     when_imported("safetensors.torch", cover("serialize_file", 1))
 
@@ -115,6 +132,11 @@ def _announce_writes(
 
 def _matcher(pattern: str) -> Callable[[Any], bool]:
     matches = re.compile(pattern).match
-    return lambda path: (
-        not isinstance(path, int) and bool(matches(os.path.abspath(os.fsdecode(path))))
-    )
+
+    def is_match(path: Any) -> bool:
+        try:
+            return bool(matches(os.path.abspath(os.fsdecode(path))))
+        except (TypeError, OSError):  # a file object or a descriptor, or the folder is gone
+            return False
+
+    return is_match

@@ -237,8 +237,11 @@ class _Attempt:
         return rows
 
     def _open_files(self, paths: Collection[Path]) -> list[str]:
-        processes = self._process.descendants() if self._process else ()
-        return [name for each in processes for name in self._workspace.open_files(each.pid, paths)]
+        if self._listener.is_writer_alive:  # which spares a search of all the machine's processes
+            pids = self._listener.pids
+        else:
+            pids = {each.pid for each in self._process.descendants()} if self._process else set()
+        return [name for pid in pids for name in self._workspace.open_files(pid, paths)]
 
     def _note_first_report(self) -> None:
         source = self._monitor.reports.habits.source

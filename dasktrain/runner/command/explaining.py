@@ -47,7 +47,7 @@ def _made(folder: Path) -> str:
 
 def doubt(cause: str, *, is_best: bool) -> str:
     advice = (
-        "remove score: best" if is_best else "set score: last if its last report is the model's"
+        "remove score: best" if is_best else "set score: best, last or {mean_of_last: N}, as fits"
     )
     return (
         f"no model can be kept, as {cause}. Have the script print and flush the score of each "

@@ -6,6 +6,7 @@ import contextlib
 import json
 import os
 import socket
+import struct
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -33,6 +34,14 @@ class Listener:
     @property
     def descriptors(self) -> list[int]:
         return [each.fileno() for each in (self._server, *self._unread)]
+
+    @property
+    def pids(self) -> set[int]:
+        """Of the processes that have sent a message, and are alive."""
+        peers = (
+            each.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12) for each in self._unread
+        )
+        return {struct.unpack("3i", peer)[0] for peer in peers}
 
     @property
     def is_writer_alive(self) -> bool | None:

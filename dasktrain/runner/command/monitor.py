@@ -32,6 +32,8 @@ if TYPE_CHECKING:
 
 _LEAST_PATIENCE = 3
 """A script that has not saved at its rung runs on for so many reports, or as many again."""
+_LATE_SHARE = 0.9
+"""A program's only save is its final one, if it comes after this share of its time."""
 _FREE_WAIT_SECONDS, _SHARE_OF_WAITING = 2.0, 0.05
 """How long in all a script may be held for an earlier checkpoint's upload."""
 
@@ -89,6 +91,8 @@ class Monitor:
         """How many reports are known to precede any change that the next look finds."""
         self.saved_reports = len(self.scores) if self.is_resumed else -1
         """How many reports the last checkpoint holds."""
+        self._unsaved_at = 0.0
+        """When the script was last seen to have saved no model yet."""
         self._loop: int | None = None
         self._committed: object = None
         self._upload: Future[None] | None = None
@@ -221,6 +225,7 @@ class Monitor:
 
     def look(self) -> None:
         self.take(self._read())
+        looked_at = time.monotonic()
         after, self._before_the_look = self._before_the_look, len(self.scores)
         changed = [(saves, changes) for saves in self._all_saves() if (changes := saves.changes())]
         if changed:
@@ -233,6 +238,9 @@ class Monitor:
                 self.models.note_change()
                 saves.all[-1].follows_a_load = self.reports.has_loaded
                 self._counts_at_the_save = self.reports.counts.copy()
+
+        if self.models and not self.models.saves.all:
+            self._unsaved_at = looked_at
 
     def _is_past(self, saves: Saves) -> bool:
         """Whether the script has reported or trained since its last save."""
@@ -374,7 +382,8 @@ class Monitor:
         account.is_whole = self.stored.is_whole
         account.checkpoints = self.checkpoints.all if self.checkpoints else []
         if self.models and self.pairs:
-            weighty = [save for save in self.models.saves.weighty if save in models]
+            numbers = {save.number for save in models}
+            weighty = [save for save in self.models.saves.weighty if save.number in numbers]
             is_on_disk = bool(weighty) and weighty[-1].number == self.models.on_disk
             account.models = models
             account.model_on_disk = self.models.on_disk if is_on_disk else None
@@ -464,14 +473,7 @@ class Monitor:
             elif was_cut:
                 raise Restart("it was ended before it saved its model", is_the_scripts=False)
             return None
-        has_reloaded = saves[-1].follows_a_load and not self.reports.loads_between_reports
-        kept = pairing.choose(
-            scores,
-            saves,
-            self._objective,
-            best=self._assignment.score == "best",
-            has_reloaded=has_reloaded and saves[-1].after == len(scores),
-        )
+        kept = self._choose(saves)
         if isinstance(kept, pairing.Kept) and models.keep(saves[kept.save]):
             if (
                 saves[kept.save].number != models.on_disk
@@ -483,6 +485,25 @@ class Monitor:
         if self.is_resumed:
             raise Restart(kept.cause, is_the_scripts=False)
         raise TrialError(explaining.doubt(kept.cause, is_best=self._assignment.score == "best"))
+
+    def _choose(self, saves: list[Save]) -> pairing.Kept | pairing.Doubt:
+        scores, reports, last, rule = self.scores, self.reports, saves[-1], self._assignment.score
+        if len(scores) == 1 and reports.has_scored_a_load and last.after == 0:
+            return pairing.Kept(len(saves) - 1, 0)  # it has loaded its model to score it
+        is_late = self._unsaved_at - self._began > _LATE_SHARE * (time.monotonic() - self._began)
+        if len(saves) == 1 and last.during and is_late:  # its output came at its exit
+            saves = [dataclasses.replace(last, after=len(scores), during=0)]
+        has_reloaded = last.follows_a_load and not reports.loads_between_reports
+        kept = pairing.choose(
+            scores,
+            saves,
+            self._objective,
+            best=rule == "best",
+            has_reloaded=has_reloaded and last.after == len(scores),
+        )
+        if rule == "mean" and last.after and isinstance(kept, pairing.Doubt):
+            return pairing.Kept(len(saves) - 1, last.after - 1)  # a mean is of no one model
+        return kept
 
     def has_saved_its_last_values(self) -> bool:
         """For a script that made no report: whether its model goes with its last metrics."""

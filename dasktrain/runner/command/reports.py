@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from collections import Counter
 from collections.abc import Collection
 from dataclasses import dataclass, field, replace
@@ -72,8 +73,8 @@ class Reports:
         self.repeats = 0
         """How often the script has scored the checkpoint that it resumed from."""
         self.has_optimizer = self.has_loaded = False
-        """`has_loaded` is about weights, since the last report."""
-        self.loads_between_reports = False
+        """`has_loaded` is about weights, since the last report or optimizer step."""
+        self.loads_between_reports = self.has_scored_a_load = False
         self._first_phase, self._banner = phase, dict[str, float]()
         """What the script printed before its first optimizer step, such as a model's summary."""
         self._heading: float | None = None
@@ -105,6 +106,8 @@ class Reports:
 
     def note_training(self) -> None:
         self._settle_undecided()
+        self.loads_between_reports |= self.has_loaded and self._has_reported
+        self.has_loaded = False
         self._banner = self._banner if self.phase > self._first_phase else dict(self.later)
         self.phase += 1
 
@@ -129,7 +132,9 @@ class Reports:
             self._take_echo(values, kind)
         elif self._is_another_metric(values, kind):
             renamed = {f"test_{name}": value for name, value in values.metrics.items()}
-            self._take_others(replace(values, metrics=renamed if "test" in kind else {}))
+            self._take_others(
+                replace(values, metrics=renamed if "test" in _splits_in(kind) else {})
+            )
         else:
             self._add_report(values)
             habits.kinds = {kind: self._text_of(values)}
@@ -164,7 +169,7 @@ class Reports:
         if kind in self.habits.kinds and is_own_source:
             is_same_place = movement == "none" or (not movement and 0 < last.phase == self.phase)
             return is_same_place and values.metrics.items() <= last.metrics.items()
-        if is_own_source and movement in ("on", "back"):
+        if is_own_source and movement == "on":
             return False
         # After loading its best weights, a script scores them anew.
         earlier = [last] if self.has_loaded and is_own_source else reversed(self.scores)
@@ -194,11 +199,12 @@ class Reports:
             raise TrialError(self._two_meanings(*habits.clash[1:]))
         if kind in habits.kinds or {kind, usual} <= set(habits.echoes):
             return is_other_source
-        if "test" in kind and "test" not in usual:
+        splits = (_splits_in(kind), _splits_in(usual))
+        if "test" in splits[0] - splits[1]:
             return True
         has_counters = values.epoch is not None or values.step is not None
         is_new = self._movement(values) == "on" or (has_counters and not self._movement(values))
-        if ("train" in kind) != ("train" in usual) and "val" in kind + usual:
+        if sorted(map(tuple, splits)) == [("train",), ("val",)] and not _splits_in(self._objective):
             raise TrialError(self._two_meanings(text, self._text_of(values)))
         if is_other_source or not is_new:
             habits.clash = [usual, text, self._text_of(values)]
@@ -242,6 +248,7 @@ class Reports:
         counters = self._counters(values)
         epoch = self._number(values, counters)
         self.loads_between_reports |= self.has_loaded and self._has_reported
+        self.has_scored_a_load = self.has_loaded
         self.scores.append(Scored(epoch, metrics, phase, self.attempt, counters, values.is_last))
         self.later, self.has_loaded = {}, False
 
@@ -307,6 +314,10 @@ class Reports:
         sources[name] = values.source
         self.counts[name] += 1
         return True
+
+
+def _splits_in(words: str | None) -> set[str]:
+    return set(re.findall(r"(?<![a-z])(train|val|test)", words or ""))
 
 
 def _is_same_score(one: float, other: float) -> bool:

@@ -47,7 +47,8 @@ def _fault_at(scores: Sequence[Scored], index: int) -> Fault | None:
     rhythms = {name: _rhythm(scores, name) for name in names}
     lead = next((name for name in names if before[name] != after[name]), names[0])
     if after[lead] < before[lead] or (after[lead] == before[lead] and rhythms[lead].length == 1):
-        return Fault(moved(lead), miscounts=True)
+        # One epoch done twice is counted twice, which is not worth a long trial's restart.
+        return Fault(moved(lead), miscounts=after[lead] < before[lead] or index == 1)
     if "loop" in names:
         counts_epochs = rhythms["loop"].strides and rhythms["loop"].length == 1
         if after["loop"] < before["loop"] or (after["loop"] == before["loop"] and counts_epochs):

@@ -34,8 +34,6 @@ class Save(Saved):
     """The file or folder, from the trial's folder."""
     sizes: dict[str, int] = field(default_factory=dict)
     """The bytes of each kind of file that it wrote."""
-    follows_a_load: bool = False
-    """The script had loaded weights since its last report."""
 
 
 class Saves:
