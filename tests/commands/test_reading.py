@@ -176,6 +176,20 @@ def test_a_metric_after_the_objective_belongs_to_its_own_epoch(read, between):
     assert later == {"test_acc": 5}
 
 
+def test_a_score_of_reloaded_weights_is_no_part_of_the_last_report():
+    reports = Reports(["val_loss"])
+    for step in (5, 10):
+        reports.note_training()
+        reports.take(logged(step, val_loss=step))
+    reports.has_loaded = True
+    reports.take(logged(10, test_loss=3))
+    assert (reports.scores[-1].metrics, reports.later) == ({"val_loss": 10}, {"test_loss": 3})
+
+
+def test_a_file_name_template_names_no_epoch():
+    assert LineReader([], {}).read("filename: epoch_{epoch:03d}").epoch is None
+
+
 def test_a_score_at_either_end_of_a_very_long_line_is_read(read):
     many = str([0.123] * 40_000)
     reports, _ = read(f"val_loss: 0.25 predictions: {many}\n{many} val_loss: 0.125\n")

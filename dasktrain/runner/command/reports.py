@@ -281,7 +281,9 @@ class Reports:
         habits, last = self.habits, self.scores[-1] if self.scores else None
         self._heading = self._heading if values.epoch is None else values.epoch
         is_beside = last and last.epoch and last.phase == self.phase and self._has_reported
-        movement = self._movement(values) if is_beside else "on"
+        # A script that loads its best weights to test them has left its last epoch.
+        has_left = self.has_loaded and not self.loads_between_reports and len(self.scores) > 1
+        movement = self._movement(values) if is_beside and not has_left else "on"
         for name, value in values.metrics.items():
             if name == self._objective or not self._admits(name, values):
                 continue

@@ -35,6 +35,7 @@ def resume_fault(scores: Sequence[Scored]) -> Fault | None:
 def _fault_at(scores: Sequence[Scored], index: int) -> Fault | None:
     before, after = scores[index - 1].counters, scores[index].counters
     names = [name for name in _COUNTERS if name in before and name in after]
+    names = [name for name in names if name != "heading"] or names  # any line may name an epoch
     if not names:
         return NO_COUNTER if before else None  # without any, the resume was checked as it began
 

@@ -29,7 +29,7 @@ _SUMMARY = "best|min|max|lowest|highest|prev|previous|ema"
 _QUALIFIERS = rf"(?:(?P<summary>{_SUMMARY}):? )?(?:(?P<split>{_SPLIT}) )?"
 _EPOCH = re.compile(
     rf"(?<![\w/.-])(?<!\bper )(?<!\bbest )(?:(?:{_SPLIT}|trainer)/)?epoch"
-    r"""["']?\s*+[:=#]?\s*+["'\[(]?\s*+(?P<epoch>\d+(?:\.\d+)?)"""
+    r"""["']?\s*+[:=#]?\s*+["'\[(]?\s*+(?P<epoch>\d+(?:\.\d+)?)(?!\w)"""
     r"(?:\s*(?:/|of)\s*(?P<total>\d+))?",
     re.IGNORECASE,
 )
