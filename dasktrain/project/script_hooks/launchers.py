@@ -293,7 +293,7 @@ def _patch_accelerate(module: Any) -> None:
     def prepare_ranks(prepare: Any, args: Any) -> Any:
         if args.num_machines in (1, _nodes()):
             on_a_node = args.num_processes // args.num_machines
-            if not getattr(args, "use_cpu", False):
+            if _gpus() and not getattr(args, "use_cpu", False):  # or its ranks are on CPUs
                 _need_gpus("accelerate", on_a_node, "--num_processes")
             args.num_machines, args.num_processes = _nodes(), _nodes() * on_a_node
         args.machine_rank = int(os.environ["PET_NODE_RANK"])
