@@ -36,7 +36,10 @@ def get_state(name: str) -> Any:
 
 
 def set_state(name: str, state: Any) -> None:
-    getattr(importlib.import_module(name), FUNCTIONS[name].set_state)(state)
+    module = importlib.import_module(name)
+    if name == CUDA:  # as it starts, CUDA applies an earlier seed after any state that was set
+        module.init()
+    getattr(module, FUNCTIONS[name].set_state)(state)
 
 
 def seed(name: str, value: int) -> None:

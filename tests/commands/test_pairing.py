@@ -35,7 +35,7 @@ def kept(account, *, best=False, **options):
         ("1 S | 5 S 4 S", "does not show", (1, 1)),
         ("5 S 1 S nan", (2, 1), (2, 1)),
         # A save of untrained weights, and a score of them.
-        ("S 5 S 6 1 S 7", (3, 1), (3, 1)),
+        ("S 5 S 6 7 1 S 8", (3, 1), (3, 1)),
         ("S 5 S 1 S 6 S", (4, 6), "does not show"),
         ("S T 5 S T 1 S T 6 S", (4, 6), (3, 1)),
         ("9 T S 5 T S 1 T S 6", (3, 6), (2, 1)),

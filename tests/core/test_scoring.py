@@ -29,12 +29,14 @@ def prepared(folder, data):
     return prepare(load(str(file), []), None)
 
 
-@pytest.mark.parametrize(("count", "mean"), [(1, 6), (3, 3), (99, 3.25)])
-def test_mean_of_last_averages_the_objectives_only(count, mean):
+@pytest.mark.parametrize(
+    ("count", "mean", "at_its_model"), [(1, 6, 1), (3, 3, 2.5), (99, 3.25, 2.5)]
+)
+def test_mean_of_last_averages_the_objectives_only(count, mean, at_its_model):
     _, plan, trial = trained(score={"mean_of_last": count})
     assert trial.performance == {"loss": mean, "at": 4}
     paired = Outcome({"loss": 1, "at": 2}, scored_epoch=2)
-    assert scoring.performance_of(plan, trial, paired) == {"loss": mean, "at": 2}
+    assert scoring.performance_of(plan, trial, paired) == {"loss": at_its_model, "at": 2}
 
 
 @pytest.mark.parametrize(

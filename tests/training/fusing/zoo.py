@@ -147,7 +147,7 @@ class Odd(nn.Module):
 
     def forward(self, x):
         features = torch.zeros(len(x), 9, device=x.device)
-        features[:, :4] = self.frozen(torch.sin(x @ self.projection))
+        features[:, :4] = self.frozen(torch.sin(x @ self.projection.to(x.device)))
         features[:, 4:] = x[:, [0, 2, 3, 5, 6]]
         self.looked_at = hidden = _Reversed.apply(self.middle(features))
         return self.head(torch.where(hidden > 0, hidden, hidden.exp() - 1))
@@ -229,7 +229,7 @@ class Reading(nn.Linear):
         self.register_buffer("gain", torch.rand(()))
         self.register_buffer("mean", torch.zeros(7))
         mask = torch.rand(3, 7) > 0.5
-        self.weight.register_hook(lambda gradient: gradient * mask)
+        self.weight.register_hook(lambda gradient: gradient * mask.to(gradient.device))
         self.bias.register_post_accumulate_grad_hook(_halve_gradient)
 
     def forward(self, x):
