@@ -19,7 +19,7 @@ from typing import Any, NamedTuple
 from dasktrain import disk
 from dasktrain.errors import TrialError
 from dasktrain.isolation.view import View
-from dasktrain.protocol.trial_files import MODEL, OWN_FOLDER, PROJECT_FILES
+from dasktrain.protocol.trial_files import EARLIER_MODELS, MODEL, OWN_FOLDER, PROJECT_FILES
 from dasktrain.protocol.wire import Assignment, Outcome
 from dasktrain.runner import call_sites
 from dasktrain.runner.model_account import Account, Choice, Save, Scored
@@ -27,7 +27,6 @@ from dasktrain.runner.optimizer_watch import OptimizerWatch, checksums_in
 from dasktrain.runner.state_dicts import save_state_dict
 
 _ACCOUNT = f"{OWN_FOLDER}/account.json"
-_EARLIER = f"{OWN_FOLDER}/earlier"
 _CLOCK_OF_FILES = 5
 """Linux's CLOCK_REALTIME_COARSE."""
 _EXACT_REPORTS = 32
@@ -49,7 +48,8 @@ class _Source(NamedTuple):
 
 class SavedModels:
     def __init__(self, folder: Path, assignment: Assignment, view: View | None) -> None:
-        self._folder, self._view, self._rule = folder, view, assignment.score
+        self._folder, self._view = folder, view
+        self._rule = "saved" if assignment.score == "mean" else assignment.score
         self._criterion = next(iter(assignment.objectives.items()), ("", "min"))
         self._objective, self._direction = self._criterion
         self._unit = assignment.progress or "epoch"
@@ -160,8 +160,8 @@ class SavedModels:
             new.unlink()
             return
         if last and saves:
-            (self._folder / _EARLIER).mkdir(exist_ok=True)
-            kept = f"{_EARLIER}/{saves[-1].number}{last.removeprefix(MODEL)}"
+            (self._folder / EARLIER_MODELS).mkdir(exist_ok=True)
+            kept = f"{EARLIER_MODELS}/{saves[-1].number}{last.removeprefix(MODEL)}"
             (self._folder / last).rename(self._folder / kept)
         elif last:
             disk.remove(self._folder / last)
@@ -181,7 +181,7 @@ class SavedModels:
         self._drop_earlier()
 
     def _earlier(self) -> dict[int, Path]:
-        folder = self._folder / _EARLIER
+        folder = self._folder / EARLIER_MODELS
         paths = folder.iterdir() if folder.is_dir() else ()
         return {int(path.name.partition(".")[0]): path for path in paths}
 
@@ -205,7 +205,7 @@ class SavedModels:
                 path = self._earlier()[save.number]
                 disk.remove(self._folder / str(self.last()))
                 path.rename(self._folder / f"{MODEL}{path.name.removeprefix(str(save.number))}")
-        disk.remove(self._folder / _EARLIER)
+        disk.remove(self._folder / EARLIER_MODELS)
         return outcome
 
     def _choose(self, returned: dict[str, float] | None) -> tuple[Save, Outcome]:

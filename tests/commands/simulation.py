@@ -11,7 +11,8 @@ from types import SimpleNamespace
 
 from dasktrain.errors import Pruned
 from dasktrain.isolation.view import View
-from dasktrain.runner.command.monitor import Monitor, Restart
+from dasktrain.runner.command.monitor import Monitor
+from dasktrain.runner.command.resuming import Restart
 from dasktrain.runner.command.values import LineReader, Values
 from dasktrain.runner.command.workspace import Workspace
 from dasktrain.spec.work import CommandWork

@@ -23,10 +23,11 @@ from dasktrain.runner.command import explaining, params, resuming
 from dasktrain.runner.command.launchers import killing_signal
 from dasktrain.runner.command.listener import Listener
 from dasktrain.runner.command.metrics_file import MetricsFile
-from dasktrain.runner.command.monitor import Monitor, Restart
+from dasktrain.runner.command.monitor import Monitor
 from dasktrain.runner.command.output import Output
 from dasktrain.runner.command.process import Process
 from dasktrain.runner.command.reports import SOURCES
+from dasktrain.runner.command.resuming import Restart
 from dasktrain.runner.command.values import LineReader, Values, values_of_log
 from dasktrain.runner.command.variables import variables_for
 from dasktrain.runner.command.workspace import Workspace
@@ -336,7 +337,8 @@ class _Attempt:
         if self._is_checked and monitor.checkpoints and not monitor.checkpoints.all:
             raise TrialError(explaining.missing_checkpoint(work, trial.folder))
         looked, later = self._where_it_looked(), monitor.reports.later
-        if looked and not (monitor.scores or monitor.has_saved_its_last_values()):
+        unscored = monitor.models if monitor.pairs and not monitor.scores else None
+        if looked and unscored and not unscored.goes_with_the_last_values():
             raise TrialError(looked)  # so that no update ranks this model by another's score
         return Outcome(
             performance=scored.metrics | later | scored.metrics if scored else None,

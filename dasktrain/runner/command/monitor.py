@@ -6,9 +6,7 @@ It is told what the script does, in the script's order, and knows nothing of pro
 from __future__ import annotations
 
 import dataclasses
-import itertools
 import time
-from collections import Counter
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from pathlib import Path
@@ -21,6 +19,7 @@ from dasktrain.runner.command import explaining, resuming
 from dasktrain.runner.command.account import Account, read_account
 from dasktrain.runner.command.models import Models, is_owed
 from dasktrain.runner.command.reports import Reports
+from dasktrain.runner.command.resuming import Restart
 from dasktrain.runner.command.saves import OpenFiles, Save, Saves
 from dasktrain.runner.command.values import Values
 from dasktrain.runner.command.workspace import Workspace
@@ -32,18 +31,8 @@ if TYPE_CHECKING:
 
 _LEAST_PATIENCE = 3
 """A script that has not saved at its rung runs on for so many reports, or as many again."""
-_LATE_SHARE = 0.9
-"""A program's only save is its final one, if it comes after this share of its time."""
 _FREE_WAIT_SECONDS, _SHARE_OF_WAITING = 2.0, 0.05
 """How long in all a script may be held for an earlier checkpoint's upload."""
-
-
-class Restart(Exception):
-    """The trial has to run again from its beginning."""
-
-    def __init__(self, cause: str, *, is_the_scripts: bool) -> None:
-        super().__init__(cause)
-        self.is_the_scripts = is_the_scripts
 
 
 class Monitor:
@@ -69,17 +58,17 @@ class Monitor:
             habits=stored.habits,
             phase=stored.phase,
         )
-        self.scores, self._objective = (
-            self.reports.scores,
-            next(iter(trial.objectives.items()), ("", "min")),
-        )
+        self.scores = self.reports.scores
+        self._objective = next(iter(trial.objectives.items()), ("", "min"))
         self.checkpoints = self.models = None
         if pattern := work.paths.get("checkpoint"):
             self.checkpoints = Saves(workspace, pattern, stored.checkpoints)
         if "model" in work.paths:
             saves = Saves(workspace, work.paths["model"], stored.models, without=pattern)
             store = trial.workspace / "models"
-            self.models = Models(saves, workspace, trial.folder, store, stored.model_on_disk)
+            self.models = Models(
+                saves, self.reports, workspace, trial.folder, store, stored.model_on_disk
+            )
         self._earlier_models = len(stored.models)
         self.pairs = bool(self.models and trial.objectives and stored.is_whole)
         self.pairs &= self._assignment.score != "last"
@@ -91,8 +80,6 @@ class Monitor:
         """How many reports are known to precede any change that the next look finds."""
         self.saved_reports = len(self.scores) if self.is_resumed else -1
         """How many reports the last checkpoint holds."""
-        self._unsaved_at = 0.0
-        """When the script was last seen to have saved no model yet."""
         self._loop: int | None = None
         self._committed: object = None
         self._upload: Future[None] | None = None
@@ -100,7 +87,6 @@ class Monitor:
         self._stop: tuple[int, int, int] | None = None
         """The counts of reports, checkpoints and models when the script was asked to stop."""
         self._is_at_rest, self.is_between_saves = True, False
-        self._counts_at_the_save: Counter[str] = Counter()
 
     def close(self) -> None:
         """Wait until the last checkpoint is with the master."""
@@ -225,7 +211,6 @@ class Monitor:
 
     def look(self) -> None:
         self.take(self._read())
-        looked_at = time.monotonic()
         after, self._before_the_look = self._before_the_look, len(self.scores)
         changed = [(saves, changes) for saves in self._all_saves() if (changes := saves.changes())]
         if changed:
@@ -234,13 +219,8 @@ class Monitor:
         for saves, changes in changed:
             saves.record(changes, place)
             saves.is_at_rest(self._open_files)  # a file that is open now goes on as this save
-            if self.models and saves is self.models.saves:
-                self.models.note_change()
-                saves.all[-1].follows_a_load = self.reports.has_loaded
-                self._counts_at_the_save = self.reports.counts.copy()
-
-        if self.models and not self.models.saves.all:
-            self._unsaved_at = looked_at
+        if self.models:
+            self.models.note_look(has_changed=any(each is self.models.saves for each, _ in changed))
 
     def _is_past(self, saves: Saves) -> bool:
         """Whether the script has reported or trained since its last save."""
@@ -262,33 +242,8 @@ class Monitor:
     # Checkpoints and pauses
 
     def _reports_in(self, save: Save) -> int | None:
-        """How many reports a checkpoint holds, once that is known. A resume checks the answer."""
         assert self.checkpoints is not None
-        scores, after = self.scores, save.after
-        if save.during:
-            return after + 1 if save.during == 1 else None
-        if not self.reports.phase:
-            leads = self._leads(save)
-            is_known = leads is not None and after + leads <= len(scores)
-            return after + bool(leads) if is_known else None
-        if after and scores[after - 1].phase == save.phase:
-            return after
-        if after < len(scores):
-            return after + (scores[after].phase == save.phase)
-        return after if 0 < save.phase < self.reports.phase else None
-
-    def _leads(self, save: Save) -> bool | None:
-        """Whether the script saves such files before their report, by its first epoch."""
-        assert self.checkpoints is not None
-        alike = (each for each in self.checkpoints.all if each.sizes.keys() & save.sizes.keys())
-        places = [each.after + each.during for each in itertools.islice(alike, 2)]
-        epochs = (
-            s.counters.get("epoch", s.counters.get("loop", i)) for i, s in enumerate(self.scores)
-        )
-        length = next((len(list(run)) for _, run in itertools.groupby(epochs)), 1)
-        if length > 1 and length == len(self.scores) and len(places) == 1:
-            return None  # the epoch has several validations, and more may come
-        return places[0] == 0 or (places[0] == length - 1 and length not in places)
+        return resuming.reports_in(save, self.checkpoints.all, self.scores, self.reports.phase)
 
     def _go_on(
         self, *, is_boundary: bool = False, is_quiet: bool = False, may_wait: bool = False
@@ -462,56 +417,18 @@ class Monitor:
 
     def keep_the_model(self) -> pairing.Scored | None:
         """Of a script that has finished. Returns the report that scored the model, if one did."""
-        models, scores = self.models, self.scores
-        if models is None:
+        if self.models is None:
             return None
-        saves, was_cut = models.saves.weighty, any(score.is_cut for score in scores)
-        if not (self.pairs and saves and scores):
-            name = models.saves.all[-1].match if models.saves.all else None
-            if match := self._workspace.newest(name or models.saves.pattern):
-                models.keep_as_it_is(match)
-            elif was_cut:
+        if not (self.pairs and self.models.saves.all and self.scores):
+            if not self.models.keep_the_last() and any(score.is_cut for score in self.scores):
                 raise Restart("it was ended before it saved its model", is_the_scripts=False)
             return None
-        kept = self._choose(saves)
-        if isinstance(kept, pairing.Kept) and models.keep(saves[kept.save]):
-            if (
-                saves[kept.save].number != models.on_disk
-            ):  # what it printed last is of other weights
-                self.reports.later = {}
-            return scores[kept.report]
-        if isinstance(kept, pairing.Kept):
-            kept = pairing.Doubt("it replaced the scored model before that could be copied")
+        kept = self.models.keep_the_scored(self._objective, self._assignment.score)
+        if not isinstance(kept, pairing.Doubt):
+            return kept
         if self.is_resumed:
             raise Restart(kept.cause, is_the_scripts=False)
         raise TrialError(explaining.doubt(kept.cause, is_best=self._assignment.score == "best"))
-
-    def _choose(self, saves: list[Save]) -> pairing.Kept | pairing.Doubt:
-        scores, reports, last, rule = self.scores, self.reports, saves[-1], self._assignment.score
-        if len(scores) == 1 and reports.has_scored_a_load and last.after == 0:
-            return pairing.Kept(len(saves) - 1, 0)  # it has loaded its model to score it
-        is_late = self._unsaved_at - self._began > _LATE_SHARE * (time.monotonic() - self._began)
-        if len(saves) == 1 and last.during and is_late:  # its output came at its exit
-            saves = [dataclasses.replace(last, after=len(scores), during=0)]
-        has_reloaded = last.follows_a_load and not reports.loads_between_reports
-        kept = pairing.choose(
-            scores,
-            saves,
-            self._objective,
-            best=rule == "best",
-            has_reloaded=has_reloaded and last.after == len(scores),
-        )
-        if rule == "mean" and last.after and isinstance(kept, pairing.Doubt):
-            return pairing.Kept(len(saves) - 1, last.after - 1)  # a mean is of no one model
-        return kept
-
-    def has_saved_its_last_values(self) -> bool:
-        """For a script that made no report: whether its model goes with its last metrics."""
-        saves = self.models.saves.weighty if self.models and self.pairs else []
-        counts = self.reports.counts
-        if len(saves) > 1:
-            return len(saves) in counts.values()
-        return not saves or all(counts[name] < 2 for name in counts - self._counts_at_the_save)
 
     def keep_its_end(self, outcome: dict[str, object]) -> None:
         account = self._account(self.scores, [])

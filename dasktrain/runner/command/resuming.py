@@ -1,4 +1,4 @@
-"""Whether a script has resumed where its checkpoint left off, by the script's own counters."""
+"""Where a script's checkpoint leaves off, and whether the script has resumed from there."""
 
 from __future__ import annotations
 
@@ -6,12 +6,21 @@ import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from dasktrain.runner.command.saves import Save
 from dasktrain.runner.pairing import Scored
 
 _COUNTERS = ("progress", "epoch", "step", "loop", "heading")
 """In the order in which they are believed."""
 _STEPS = ("progress", "step")
 _WORDS = {"loop": "loop counter", "heading": "epoch"}
+
+
+class Restart(Exception):
+    """The trial has to run again from its beginning."""
+
+    def __init__(self, cause: str, *, is_the_scripts: bool) -> None:
+        super().__init__(cause)
+        self.is_the_scripts = is_the_scripts
 
 
 class Fault(NamedTuple):
@@ -25,6 +34,35 @@ NO_COUNTER = Fault(
     miscounts=False,
 )
 FRESH_OPTIMIZER = Fault("the script resumes without its optimizer's state", miscounts=False)
+
+
+def reports_in(
+    save: Save, saves: Sequence[Save], scores: Sequence[Scored], phase: int
+) -> int | None:
+    """How many reports a checkpoint holds, once that is known. `resume_fault` checks the answer."""
+    after = save.after
+    if save.during:
+        return after + 1 if save.during == 1 else None
+    if not phase:
+        leads = _leads(save, saves, scores)
+        is_known = leads is not None and after + leads <= len(scores)
+        return after + bool(leads) if is_known else None
+    if after and scores[after - 1].phase == save.phase:
+        return after
+    if after < len(scores):
+        return after + (scores[after].phase == save.phase)
+    return after if 0 < save.phase < phase else None
+
+
+def _leads(save: Save, saves: Sequence[Save], scores: Sequence[Scored]) -> bool | None:
+    """Whether the script saves such files before their report, by its first epoch."""
+    alike = (each for each in saves if each.sizes.keys() & save.sizes.keys())
+    places = [each.after + each.during for each in itertools.islice(alike, 2)]
+    epochs = (s.counters.get("epoch", s.counters.get("loop", i)) for i, s in enumerate(scores))
+    length = next((len(list(run)) for _, run in itertools.groupby(epochs)), 1)
+    if length > 1 and length == len(scores) and len(places) == 1:
+        return None  # the epoch has several validations, and more may come
+    return places[0] == 0 or (places[0] == length - 1 and length not in places)
 
 
 def resume_fault(scores: Sequence[Scored]) -> Fault | None:

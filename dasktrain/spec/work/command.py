@@ -148,9 +148,7 @@ class CommandWork(Work):
     def is_checkpoint_file(self, name: str) -> bool:
         saved = (self.paths[key] for key in ("checkpoint", "model") if key in self.paths)
         is_dasktrains = name.startswith(".dasktrain/")  # where the kept model is
-        if is_dasktrains:
-            return name.startswith(".dasktrain/earlier/")
-        return any(match_of(name, pattern) for pattern in saved)
+        return not is_dasktrains and any(match_of(name, pattern) for pattern in saved)
 
     def command_line(
         self, *, folder: str, parent_model: str | None, checkpoint: str | None
