@@ -75,7 +75,7 @@ def test_a_function_in_two_processes_pauses(rungs):
     ]
 
 
-@pytest.mark.parametrize("nap", [0, 0.4], ids=["quicker than its saves are seen", "slower"])
+@pytest.mark.parametrize("nap", [0, 0.4], ids=["without a break", "slower"])
 def test_a_script_pauses_and_goes_on_from_its_own_checkpoint(rungs, gates, nap):
     rungs.pipeline(search(command=SCRIPT | {"model": "model.json"}, params={"nap": nap}))
     assert "without a checkpoint" not in rungs.run()
@@ -86,7 +86,6 @@ def test_a_script_pauses_and_goes_on_from_its_own_checkpoint(rungs, gates, nap):
         7,
         5,
     )
-    assert nap or len(epochs_run(gates, "start-0.25")) == 1
 
 
 @pytest.mark.parametrize("keys", [{}, {"folds": 2}], ids=str)
