@@ -94,7 +94,8 @@ class Attempts:
 
     def start(self, trial: TrialState, gang: Gang) -> None:
         self._dispatcher.start(gang, trial, self._ledger.now())
-        self._ledger.append_log(gang.step, trial, _heading(trial, gang).encode())
+        heading = _heading(trial, gang, self._steps[gang.step].decisions.plan.step.progress)
+        self._ledger.append_log(gang.step, trial, heading.encode())
 
     async def _only_assignment(
         self, slot: Slot, lease: Lease, step: StepRun
@@ -304,7 +305,7 @@ def _lacked_memory(end: wire.Outcome | wire.Death | None, gang: Gang) -> bool:
     return is_shared and error is not None and OUT_OF_MEMORY.search(error) is not None
 
 
-def _heading(trial: TrialState, gang: Gang) -> str:
+def _heading(trial: TrialState, gang: Gang, counter: str | None) -> str:
     """The line in the trial's log that separates an attempt from the one before."""
     if len(trial.attempts) == len(gang.slots) == 1:
         return ""
@@ -312,7 +313,7 @@ def _heading(trial: TrialState, gang: Gang) -> str:
     origin = "the start"
     if trial.checkpoint:
         epoch, step = trial.checkpoint.position
-        origin = f"step {step}" if step else f"epoch {epoch}"
+        origin = f"step {step}" if step else f"{counter or 'epoch'} {epoch}"
     why = ", after a pause" if any(each.paused for each in trial.attempts[-2:-1]) else ""
     line = f"--- attempt {len(trial.attempts)}{why}, on {hosts}, from {origin} ---\n"
     if trial.checkpoint or len(trial.attempts) == 1:

@@ -22,7 +22,7 @@ class OptimizerWatch:
 
     def start(self) -> None:
         """Call it again and again, since the function may import torch at any time."""
-        if self._hook is None and "torch" in sys.modules:
+        if self._hook is None and "torch.optim" in sys.modules:
             import torch
             from torch.optim.optimizer import register_optimizer_step_post_hook
 
