@@ -420,7 +420,8 @@ class Monitor:
         if self.models is None:
             return None
         if not (self.pairs and self.models.saves.all and self.scores):
-            if not self.models.keep_the_last() and any(score.is_cut for score in self.scores):
+            was_cut = any(score.is_cut for score in self.scores) and not self._assignment.smoke
+            if not self.models.keep_the_last() and was_cut:
                 raise Restart("it was ended before it saved its model", is_the_scripts=False)
             return None
         kept = self.models.keep_the_scored(self._objective, self._assignment.score)

@@ -93,6 +93,8 @@ def _fault_at(scores: Sequence[Scored], index: int) -> Fault | None:
         if after["loop"] < before["loop"] or (after["loop"] == before["loop"] and counts_epochs):
             return Fault("the script's loop starts again when it resumes", miscounts=False)
     for name, (strides, length) in rhythms.items():
+        if name in _STEPS and scores[index].phase:  # optimizer steps have placed the checkpoint
+            continue
         # Two episodes may well be of one length, so steps need more to show a rhythm.
         is_regular = len(set(strides)) == 1 and len(strides) >= (2 if name in _STEPS else 1)
         has_skipped = is_regular and after[name] - before[name] > 1.5 * strides[0]
