@@ -201,6 +201,7 @@ def test_a_score_at_either_end_of_a_very_long_line_is_read(read):
     [
         "[W1231 10:00:00.5 socket.cpp:209] [c10d] The hostname of the client socket cannot be retrieved. err=-3",
         "TPU available: False, using: 0 TPU cores",
+        "`Trainer.fit` stopped: `max_epochs=4` reached.",
         "loader.py:4: UserWarning: consider num_workers=15 for this loader",
     ],
 )  # fmt: skip

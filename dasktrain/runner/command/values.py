@@ -39,8 +39,8 @@ _STEP = re.compile(
 )
 _WARNING = re.compile(r"^(?:\[\w+\]:)?\[?[WE]\d{4} |Warning: |\bWARN(?:ING)?\b")
 """Python's warnings, those of loggers, and those of torch's compiled code."""
-_NOUNS = re.compile(r"(?: [A-Za-z]+)+\.?\s*\Z")
-"""What follows a count in a sentence, as in "using: 0 TPU cores"."""
+_NOUNS = re.compile(r"`|(?: [A-Za-z]+)+\.?\s*\Z")
+"""What follows a count in a sentence, as in "using: 0 TPU cores" or "`epochs=4` reached"."""
 _CLOCK_WORDS = {"am", "pm", "mon", "tue", "wed", "thu", "fri", "sat", "sun"}
 _ANOTHER_RANK = re.compile(
     r"\[(?:rank|default)[ :=]*0*[1-9]\d*(?:/\d+)?\]|(?<![\w-])(?:global_)?rank[ :=]+0*[1-9]\d*\]?:",
