@@ -214,7 +214,7 @@ def test_the_log_names_what_holds_a_checkpoint_back_and_a_score_that_was_not_rea
     project.pipeline({"name": "fit", "type": "train", "command": {"run": "python t.py", "checkpoint": "out"}, "objectives": {"loss": "min"}})  # fmt: skip
     project.run()
     log = project.out / "workers/fit/0/log.txt"
-    assert "no checkpoint was taken while the script had out/notes.txt open" in log.read_text()
+    assert "no checkpoint is taken while the script has out/notes.txt open" in log.read_text()
     assert "lines that gave loss with several values were not read" in log.read_text()
 
 

@@ -40,6 +40,7 @@ _PAUSE_FOR_EACH_SECOND = 20
 _QUIET_SECONDS = {True: 0.05, None: 0.25, False: math.inf}
 """By whether the process that announced a save is alive. A kill closes a file too, and where no
 process has announced the save, that takes a moment to show."""
+_REPORTS_BEFORE_A_REMARK = 4
 _RELAY_SECONDS = 0.1
 """How long a line may take through a `tee`."""
 _STRAGGLER_SECONDS = 1.0
@@ -88,7 +89,7 @@ class _Attempt:
         self._resumed_at = len(self._monitor.scores)
         self._is_checked = trial.smoke and trial.id == 0 and trial.nodes == 1
         self._next_poll, self._lost_lines = 0.0, 0
-        self._has_reported = False
+        self._has_reported = self._has_remarked = False
 
     def run(self) -> Outcome:
         trial, monitor = self._trial, self._monitor
@@ -193,6 +194,7 @@ class _Attempt:
             self._next_poll = start + max(_POLL_SECONDS / 2, _PAUSE_FOR_EACH_SECOND * took)
         self._judge_smoke()
         self._note_first_report()
+        self._remark_if_held_up()
 
     def _take(self, message: dict[str, Any], process: Process) -> None:
         monitor = self._monitor
@@ -305,9 +307,13 @@ class _Attempt:
         for name in sorted(self._reader.ambiguous - self._work.keys.get("patterns", {}).keys()):
             remark = f"lines that gave {name} with several values were not read"
             print(f"dasktrain: {remark}; give command.patterns", file=sys.stderr)
+
+    def _remark_if_held_up(self) -> None:
         saves, monitor = self._monitor.checkpoints, self._monitor
-        if saves and saves.held_open and len(monitor.scores) > monitor.saved_reports + 2:
-            remark = f"no checkpoint was taken while the script had {saves.held_open[0]} open"
+        is_behind = len(monitor.scores) > monitor.saved_reports + _REPORTS_BEFORE_A_REMARK
+        if saves and saves.held_open and is_behind and not self._has_remarked:
+            self._has_remarked = True
+            remark = f"no checkpoint is taken while the script has {saves.held_open[0]} open"
             print(f"dasktrain: {remark}", file=sys.stderr)
 
     def _keep_files(self) -> None:
