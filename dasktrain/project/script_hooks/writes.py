@@ -59,7 +59,8 @@ def watch_saves(channel: Channel, pattern: str) -> None:
 
     def cover_kept_copies(serialization: Any) -> None:
         """Saving a copy of earlier weights is like loading them first."""
-        save, tried = serialization.save, set()
+        save = serialization.save
+        tried: set[Any] = set()
 
         @functools.wraps(save)
         def compared(obj: Any, f: Any, *arguments: Any, **keywords: Any) -> Any:
