@@ -134,7 +134,7 @@ def logged(step, **metrics):
     [
         ["epoch 1/2 val_loss: 0.712\n  kept a new model (val_loss: 0.712)\nepoch 2/2 val_loss: 0.712\n"],
         ["improved to val_loss: 0.712\nepoch 1 val_loss: 0.712\nepoch 2 val_loss: 0.712\n"],
-        ["val_loss: 0.712\nsaving with val_loss=0.71\nval_loss: 0.712\nstill at val_loss: 0.7\n"],
+        ["val_loss: 0.712\nsaving with val_loss=0.71\nval_loss: 0.712\nstill at val_loss: 0.71\n"],
         [logged(9, val_loss=0.712), "val_loss: 0.71\n", TRAINS, logged(18, val_loss=0.712), "val_loss: 71.2%\n"],
         ["Mon 11:59 PM val_loss: 0.712\nTue 12:01 AM val_loss: 0.712\n"],
     ],
@@ -148,6 +148,8 @@ def test_a_repeated_score_is_one_report(read, pieces):
     ("pieces", "shown"),
     [
         (["train loss: 0.3 accuracy: 0.99\nval loss: 0.5 accuracy: 0.6\n"], "train loss.*val loss"),
+        (["train loss: 0.3 accuracy: 0.8\nval loss: 0.5 accuracy: 0.8\n"], "train loss.*val loss"),
+        (["fit accuracy: 0.8\nheld out accuracy: 0.78\nfit accuracy: 0.8\n"], "fit.*held out"),
         (["Epoch 1 fit: accuracy=0.9\nEpoch 1 held out: accuracy=0.6\nEpoch 2 fit: accuracy=0.95\n"], "fit.*held out"),
         ([logged(1, accuracy=0.9), "accuracy: 0.6\n", logged(2, accuracy=0.95)], "to TensorBoard.*accuracy: 0.6"),
     ],

@@ -126,6 +126,10 @@ class Reports:
     def _take_score(self, values: Values) -> None:
         habits, kind = self.habits, f"{values.source} {values.wording}"
         habits.source = habits.source or values.source
+        for usual, text in () if _splits_in(self._objective) else habits.kinds.items():
+            # Even if the two values happen to agree.
+            if {"".join(_splits_in(kind)), "".join(_splits_in(usual))} == {"train", "val"}:
+                raise TrialError(self._two_meanings(text, self._text_of(values)))
         if self._repeats_the_checkpoints(values):
             self.repeats += 1
         elif self._is_echo(values, kind):
@@ -199,13 +203,10 @@ class Reports:
             raise TrialError(self._two_meanings(*habits.clash[1:]))
         if kind in habits.kinds or {kind, usual} <= set(habits.echoes):
             return is_other_source
-        splits = (_splits_in(kind), _splits_in(usual))
-        if "test" in splits[0] - splits[1]:
+        if "test" in _splits_in(kind) - _splits_in(usual):
             return True
         has_counters = values.epoch is not None or values.step is not None
         is_new = self._movement(values) == "on" or (has_counters and not self._movement(values))
-        if sorted(map(tuple, splits)) == [("train",), ("val",)] and not _splits_in(self._objective):
-            raise TrialError(self._two_meanings(text, self._text_of(values)))
         if is_other_source or not is_new:
             habits.clash = [usual, text, self._text_of(values)]
         return is_other_source
@@ -216,7 +217,7 @@ class Reports:
 
     def _two_meanings(self, one: str, other: str) -> str:
         return (
-            f'the script gives "{self._objective}" in two ways, with different values:\n'
+            f'the script gives "{self._objective}" in two ways:\n'
             f"  | {one}\n  | {other}\n"
             f'"{self._objective}" has two meanings, in "{one:.60}" and "{other:.60}"; choose a '
             "line with command.patterns, or a source with command.logger"
@@ -327,7 +328,7 @@ def _is_same_score(one: float, other: float) -> bool:
     if not (math.isfinite(one) and math.isfinite(other)):
         return str(one) == str(other)
     return any(
-        math.isclose(a, b, rel_tol=6e-4) or any(round(a, digits) == b for digits in range(1, 7))
+        math.isclose(a, b, rel_tol=6e-4) or any(round(a, digits) == b for digits in range(2, 7))
         for x, y in ((one, other), (other, one))
         for a, b in ((x, y), (100 * x, y))
     )
