@@ -175,8 +175,10 @@ class Reports:
             return is_same_place and values.metrics.items() <= last.metrics.items()
         if is_own_source and movement == "on":
             return False
-        # After loading its best weights, a script scores them anew.
-        earlier = [last] if self.has_loaded and is_own_source else reversed(self.scores)
+        # After loading its best weights, a script scores them anew. And a line that takes turns
+        # with another is no remark.
+        is_new = (self.has_loaded and is_own_source) or self.habits.clash[:1] == [kind]
+        earlier = [last] if is_new else reversed(self.scores)
         return any(self._agrees(values, score) for score in earlier)
 
     def _take_echo(self, values: Values, kind: str) -> None:
