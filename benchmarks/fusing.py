@@ -10,7 +10,7 @@ from benchmarks.contestants import Work, write_digits
 from benchmarks.project.work import DIGITS_BATCH, DIGITS_EPOCHS, SLOTS
 from benchmarks.races import Race, Setup
 from benchmarks.tables import Findings, Target, progress, spread, table
-from dasktrain.core import events
+from dasktrain.core.state import events
 from tests.harness import Project
 
 PLACES = 16

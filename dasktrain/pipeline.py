@@ -20,8 +20,8 @@ class Pipeline:
     """
 
     def __init__(self, **keys: Any) -> None:
-        from dasktrain.spec.objects import Freezer
-        from dasktrain.spec.resolving import resolve_pipeline
+        from dasktrain.spec.load.objects import Freezer
+        from dasktrain.spec.load.resolving import resolve_pipeline
 
         resolve_pipeline(Freezer(Path.cwd(), names_only=True).freeze(keys, "Pipeline"), "pipeline")
         self.keys = keys

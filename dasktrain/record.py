@@ -16,7 +16,7 @@ from dasktrain.protocol.trial_files import OWN_FOLDER
 from dasktrain.spec.work import work_of
 
 if TYPE_CHECKING:
-    from dasktrain.training.predicting import Predictor
+    from dasktrain.training.inference.predicting import Predictor
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -131,7 +131,7 @@ class Record:
             raise InputError("only the trainer's models can predict; use load_model")
         members = members_of(self.desc, self._weights(), self.folder)
 
-        from dasktrain.training.predicting import Predictor
+        from dasktrain.training.inference.predicting import Predictor
 
         with self._stored_code():
             yield Predictor(members, probabilities=probabilities)

@@ -19,8 +19,8 @@ from transformers.trainer_utils import SaveStrategy
 
 from dasktrain.errors import Stopped, TrialError
 from dasktrain.protocol.trial_files import OWN_FOLDER
-from dasktrain.runner.attributes import Attributes
 from dasktrain.runner.running_trial import RunningTrial
+from dasktrain.runner.saving.attributes import Attributes
 from dasktrain.runner.trial import Trial
 from dasktrain.training.modes import modes_of, set_modes
 

@@ -2,7 +2,7 @@
 
 import shutil
 
-from dasktrain.core.events import CheckpointSaved
+from dasktrain.core.state.events import CheckpointSaved
 from tests.harness import ROOT
 
 

@@ -15,7 +15,7 @@ from pathlib import Path
 import psutil
 
 import dasktrain
-from dasktrain.spec.yaml_file import to_yaml
+from dasktrain.spec.load.yaml_file import to_yaml
 from dasktrain.store.journal import JournalReader
 
 ROOT = Path(__file__).parent.parent

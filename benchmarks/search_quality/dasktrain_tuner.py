@@ -7,15 +7,15 @@ from typing import Any
 
 from benchmarks.search_quality.clock import Training
 from benchmarks.search_quality.curves import CurveTable, Lookup
-from dasktrain.core import events
-from dasktrain.core.decisions import StepDecisions
-from dasktrain.core.run_state import Inputs, RunState
 from dasktrain.core.slots import Gang, NodeState, Shape, Slot
+from dasktrain.core.state import events
+from dasktrain.core.state.run_state import Inputs, RunState
+from dasktrain.core.steps.decisions import StepDecisions
 from dasktrain.protocol.wire import Offer, Outcome
+from dasktrain.spec.checks.validation import validate_plans
 from dasktrain.spec.document import Document
-from dasktrain.spec.resolving import resolve_pipeline
-from dasktrain.spec.settling import settled
-from dasktrain.spec.validation import validate_plans
+from dasktrain.spec.load.resolving import resolve_pipeline
+from dasktrain.spec.planning.settling import settled
 
 _STEP = "search"
 _NOW = 0.0

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 from benchmarks.search_quality.dasktrain_tuner import any_slot, open_search
 from benchmarks.tables import Findings, Target, progress, table
-from dasktrain.core.decisions import StepDecisions
-from dasktrain.core.trial_state import TrialState
+from dasktrain.core.state.trial_state import TrialState
+from dasktrain.core.steps.decisions import StepDecisions
 from dasktrain.protocol.wire import Outcome
 
 _STEPS = 20_000

@@ -9,9 +9,9 @@ from benchmarks.tables import Findings, Target, table
 from dasktrain.search.algorithms import make_sampler
 from dasktrain.search.samplers import draw
 from dasktrain.search.view import Search, SearchTrial
-from dasktrain.spec.auto import best_sampler
-from dasktrain.spec.settings import Component
-from dasktrain.spec.space import Domain, Space
+from dasktrain.spec.planning.auto import best_sampler
+from dasktrain.spec.schema.settings import Component
+from dasktrain.spec.schema.space import Domain, Space
 
 _SPACE = {
     **{f"x{index}": Domain(loguniform=[1e-5, 1]) for index in range(8)},

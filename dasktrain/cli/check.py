@@ -15,8 +15,8 @@ if TYPE_CHECKING:
 def check_pipeline(pipeline: str, overrides: list[str]) -> None:
     from dasktrain.launch.launch import check
     from dasktrain.launch.loading import load
-    from dasktrain.spec.plan import commands_of
-    from dasktrain.spec.settling import describe_settled
+    from dasktrain.spec.planning.plan import commands_of
+    from dasktrain.spec.planning.settling import describe_settled
     from dasktrain.views.plans import describe_plans
 
     candidate, findings = check(load(pipeline, overrides))

@@ -450,6 +450,6 @@ def schema() -> None:
     """Print the JSON Schema of the pipeline file, for editors."""
     import json
 
-    from dasktrain.spec.schema import pipeline_schema
+    from dasktrain.spec.json_schema import pipeline_schema
 
     write_line(json.dumps(pipeline_schema(), indent=2), is_result=True)

@@ -31,9 +31,9 @@ def write_pipeline_for(script: Path) -> None:
 
     The project is the current folder if that file lies within it, and else the file's folder.
     """
-    from dasktrain.cli.script_facts import facts_of
-    from dasktrain.cli.script_pipeline import pipeline_text
-    from dasktrain.cli.sweep_file import pipeline_text_of
+    from dasktrain.scripts.init.facts import facts_of
+    from dasktrain.scripts.init.pipeline import pipeline_text
+    from dasktrain.scripts.init.sweep_file import pipeline_text_of
 
     is_below = not script.is_absolute() and ".." not in script.parts
     project = Path() if is_below else script.parent

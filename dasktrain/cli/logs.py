@@ -9,11 +9,11 @@ from pathlib import Path
 
 from dasktrain.cli.status import poll_run
 from dasktrain.cli.terminal import write_line
-from dasktrain.core.trial_state import TrialState
+from dasktrain.core.state.trial_state import TrialState
 from dasktrain.errors import InputError
 from dasktrain.protocol.trial_files import LOG
 from dasktrain.results.run import describe
-from dasktrain.spec.settings import suggest
+from dasktrain.spec.schema.settings import suggest
 from dasktrain.store.layout import RunFolder
 from dasktrain.store.reading import RunReader
 from dasktrain.views.records import Describer

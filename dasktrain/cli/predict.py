@@ -16,10 +16,10 @@ from dasktrain.cli.terminal import write_line
 from dasktrain.errors import InputError, TrialError
 from dasktrain.record import Record
 from dasktrain.results.run import Run, open_run
-from dasktrain.spec.data import READING_KEYS
-from dasktrain.spec.settings import suggest
+from dasktrain.spec.load.yaml_file import read_text
+from dasktrain.spec.schema.data import READING_KEYS
+from dasktrain.spec.schema.settings import suggest
 from dasktrain.spec.work import work_of
-from dasktrain.spec.yaml_file import read_text
 from dasktrain.store.layout import refuse_as_output
 from dasktrain.views.cells import as_cell, as_copied_cell
 from dasktrain.views.plans import count

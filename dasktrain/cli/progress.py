@@ -9,7 +9,7 @@ from typing import Protocol
 from dasktrain.cli.step_progress import ProgressMeter, StepProgress
 from dasktrain.cli.summary import count_done, failure, how_far, print_summary, scores_of, time_left
 from dasktrain.cli.terminal import can_redraw, write_line
-from dasktrain.core.run_state import RunState
+from dasktrain.core.state.run_state import RunState
 from dasktrain.store.layout import RunFolder
 from dasktrain.views.records import Describer
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from dasktrain.cli.terminal import write_line
 from dasktrain.errors import InputError, RunFailed
-from dasktrain.spec.credentials import refuse_credential_in
+from dasktrain.spec.checks.credentials import refuse_credential_in
 from dasktrain.store.layout import RunFolder
 from dasktrain.store.lock import Holder, live_master
 from dasktrain.store.requests import Answer, Letter, Request

@@ -8,12 +8,12 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from dasktrain.core.epochs import epochs_spent
 from dasktrain.core.planning import SMOKE_TRIALS
-from dasktrain.core.run_state import RunState, entry_of
-from dasktrain.core.step_state import StepState
-from dasktrain.core.trial_state import TrialState
-from dasktrain.spec.plan import StepPlan
+from dasktrain.core.search.epochs import epochs_spent
+from dasktrain.core.state.run_state import RunState, entry_of
+from dasktrain.core.state.step_state import StepState
+from dasktrain.core.state.trial_state import TrialState
+from dasktrain.spec.planning.plan import StepPlan
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from dasktrain.cli.terminal import write_line
 from dasktrain.errors import DasktrainError, InputError
-from dasktrain.spec.track import require_mlflow, server_address
+from dasktrain.spec.schema.track import require_mlflow, server_address
 from dasktrain.store.layout import RunFolder
 from dasktrain.store.reading import RunReader
 

@@ -9,17 +9,17 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, S
 from dataclasses import dataclass, field
 from typing import Any
 
-from dasktrain.core import events
-from dasktrain.core.run_state import RunState
-from dasktrain.core.step_state import StepState
-from dasktrain.core.trial_state import TrialState
+from dasktrain.core.state import events
+from dasktrain.core.state.run_state import RunState
+from dasktrain.core.state.step_state import StepState
+from dasktrain.core.state.trial_state import TrialState
 from dasktrain.errors import RunFailed
 from dasktrain.protocol.wire import TRAINER_RULES
-from dasktrain.spec.limits import too_many_trials
-from dasktrain.spec.parts import Parts
 from dasktrain.spec.pipeline import MeanOfLast
 from dasktrain.spec.plain import digest, same
-from dasktrain.spec.plan import FolderModel, StepPlan
+from dasktrain.spec.planning.limits import too_many_trials
+from dasktrain.spec.planning.plan import FolderModel, StepPlan
+from dasktrain.spec.planning.subtrials import Parts
 from dasktrain.spec.work import Work, hashed_desc, work_of
 
 SMOKE_TRIALS = 2

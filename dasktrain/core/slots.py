@@ -6,7 +6,7 @@ import math
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
-from dasktrain.core.trial_state import TrialState
+from dasktrain.core.state.trial_state import TrialState
 from dasktrain.protocol.wire import Offer, card_share
 
 

@@ -18,7 +18,8 @@ from pathlib import Path
 
 from dasktrain import disk
 from dasktrain.isolation import kernel, roots
-from dasktrain.isolation.view import (
+from dasktrain.isolation.patches import own_folder
+from dasktrain.isolation.sandbox import (
     Stamp,
     View,
     Written,
@@ -27,7 +28,6 @@ from dasktrain.isolation.view import (
     names_in,
     stamp_of,
 )
-from dasktrain.project import own_folder
 from dasktrain.project.code import ProjectCode
 from dasktrain.project.markers import LOGS_AND_SCRIPTS
 

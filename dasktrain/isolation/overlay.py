@@ -17,7 +17,8 @@ import psutil
 
 from dasktrain import disk
 from dasktrain.isolation import kernel, roots
-from dasktrain.isolation.view import (
+from dasktrain.isolation.patches import own_folder
+from dasktrain.isolation.sandbox import (
     SNAPSHOT_MTIME_NS,
     View,
     Written,
@@ -25,7 +26,6 @@ from dasktrain.isolation.view import (
     is_unchanged,
     names_in,
 )
-from dasktrain.project import own_folder
 from dasktrain.project.code import ProjectCode
 
 _SEARCHED_ENTRIES, _SEARCHED_IN_A_FOLDER = 5000, 500

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from dasktrain import disk
 from dasktrain.errors import TrialError
-from dasktrain.isolation.view import Stamp, View, names_in, stamp_of
+from dasktrain.isolation.sandbox import Stamp, View, names_in, stamp_of
 from dasktrain.protocol import folder_shape
 from dasktrain.protocol.trial_files import OWN_FOLDER, PROJECT_FILES, is_part_of
 

@@ -8,8 +8,8 @@ from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 
 from dasktrain import disk
-from dasktrain.core.events import PipelineStored
-from dasktrain.core.run_state import Inputs, RunState
+from dasktrain.core.state.events import PipelineStored
+from dasktrain.core.state.run_state import Inputs, RunState
 from dasktrain.errors import InputError
 from dasktrain.launch.drift import Drift
 from dasktrain.launch.preparing import named_paths
@@ -17,12 +17,12 @@ from dasktrain.launch.request import UpdateFlags
 from dasktrain.project import data_files
 from dasktrain.project.command_files import SUFFIXES
 from dasktrain.protocol.wire import TRAINER_RULES
-from dasktrain.spec.changes import changes
 from dasktrain.spec.document import Document
-from dasktrain.spec.plan import StepPlan
-from dasktrain.spec.resolving import resolve_pipeline
-from dasktrain.spec.settings import suggest
-from dasktrain.spec.steering import carried_over, checked_plans, what_was_set
+from dasktrain.spec.load.resolving import resolve_pipeline
+from dasktrain.spec.load.steering import carried_over, checked_plans, what_was_set
+from dasktrain.spec.planning.changes import changes
+from dasktrain.spec.planning.plan import StepPlan
+from dasktrain.spec.schema.settings import suggest
 from dasktrain.store.layout import RunFolder
 
 _SHOWN = 20

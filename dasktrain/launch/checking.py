@@ -15,10 +15,10 @@ from dasktrain.protocol.runner_messages import (
     RunnerSetup,
 )
 from dasktrain.protocol.variables import Variables
-from dasktrain.spec.plan import StepPlan
-from dasktrain.spec.settings import KeyPath
-from dasktrain.spec.several_models import advice_on
-from dasktrain.spec.validation import blame
+from dasktrain.spec.checks.several_models import advice_on
+from dasktrain.spec.checks.validation import blame
+from dasktrain.spec.planning.plan import StepPlan
+from dasktrain.spec.schema.settings import KeyPath
 from dasktrain.worker.preloading import preload_for
 from dasktrain.worker.runners import Runner, RunnerDied, Runners
 from dasktrain.worker.scratch import Scratch

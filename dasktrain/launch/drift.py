@@ -6,8 +6,8 @@ import os
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from dasktrain.core.events import InputsSeen
-from dasktrain.core.run_state import Inputs, RunState
+from dasktrain.core.state.events import InputsSeen
+from dasktrain.core.state.run_state import Inputs, RunState
 from dasktrain.launch.request import UpdateFlags
 from dasktrain.project import data_files
 from dasktrain.project.libraries import is_same_version, may_differ, version_here

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from dasktrain.core import planning
-from dasktrain.core.run_state import RunState, best_of
-from dasktrain.core.trial_state import TrialState
+from dasktrain.core.state.run_state import RunState, best_of
+from dasktrain.core.state.trial_state import TrialState
 from dasktrain.views.plans import count
 
 

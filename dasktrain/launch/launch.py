@@ -16,8 +16,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from dasktrain import disk
-from dasktrain.core.events import PipelineStored
-from dasktrain.core.run_state import Inputs, RunState
+from dasktrain.core.state.events import PipelineStored
+from dasktrain.core.state.run_state import Inputs, RunState
 from dasktrain.errors import InputError, Interrupted, RunFailed
 from dasktrain.launch import admission, forecast
 from dasktrain.launch.checking import CodeCheck, Findings
@@ -32,12 +32,12 @@ from dasktrain.nodes.options import Options
 from dasktrain.project.snapshot import source_reader
 from dasktrain.protocol.variables import Variables
 from dasktrain.protocol.wire import Preload
-from dasktrain.spec.credentials import credential_variables
-from dasktrain.spec.plan import StepPlan
-from dasktrain.spec.settling import describe_settled
-from dasktrain.spec.steering import what_was_set
-from dasktrain.spec.track import require_mlflow
-from dasktrain.store import deliveries
+from dasktrain.spec.checks.credentials import credential_variables
+from dasktrain.spec.load.steering import what_was_set
+from dasktrain.spec.planning.plan import StepPlan
+from dasktrain.spec.planning.settling import describe_settled
+from dasktrain.spec.schema.track import require_mlflow
+from dasktrain.store import uploads as deliveries
 from dasktrain.store.journal import JournalWriter
 from dasktrain.store.layout import RunFolder
 from dasktrain.store.lock import RunLock

@@ -16,8 +16,8 @@ from dasktrain.launch.request import PipelineSource
 from dasktrain.pipeline import Pipeline
 from dasktrain.project.code import importing
 from dasktrain.project.markers import REPORTS
-from dasktrain.spec.overrides import apply_overrides
-from dasktrain.spec.yaml_file import read_file
+from dasktrain.spec.load.overrides import apply_overrides
+from dasktrain.spec.load.yaml_file import read_file
 
 
 def load(pipeline: str | os.PathLike[str], overrides: Iterable[str] = ()) -> PipelineSource:
@@ -44,7 +44,7 @@ def with_overrides(source: PipelineSource, overrides: Iterable[str]) -> Pipeline
 
 
 def from_python(pipeline: object, project: Path, label: str, name: str) -> PipelineSource:
-    from dasktrain.spec.objects import Freezer
+    from dasktrain.spec.load.objects import Freezer
 
     keys = pipeline.keys if isinstance(pipeline, Pipeline) else pipeline
     if not isinstance(keys, Mapping):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import importlib.util
 
-from dasktrain.core.run_state import RunState
+from dasktrain.core.state.run_state import RunState
 from dasktrain.errors import InputError
 from dasktrain.launch.request import Request
 from dasktrain.nodes import credentials

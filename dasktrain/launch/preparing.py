@@ -10,21 +10,21 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from dasktrain.core.events import PipelineStored
-from dasktrain.core.run_state import Inputs, RunState
+from dasktrain.core.state.events import PipelineStored
+from dasktrain.core.state.run_state import Inputs, RunState
 from dasktrain.errors import InputError
 from dasktrain.launch.request import PipelineSource
 from dasktrain.project import data_files
 from dasktrain.project.snapshot import Snapshot
 from dasktrain.protocol.masking import Mask
-from dasktrain.spec.dependencies import RUN_FOLDER, parent_names
+from dasktrain.spec.checks.validation import blame, validate_plans
+from dasktrain.spec.load.resolving import resolve_pipeline
 from dasktrain.spec.pipeline import PipelineSpec
-from dasktrain.spec.plan import FolderModel, StepPlan, commands_of, plan_steps
-from dasktrain.spec.resolving import resolve_pipeline
-from dasktrain.spec.settings import KeyPath, suggest
-from dasktrain.spec.settling import Settled, settled
-from dasktrain.spec.trainer_defaults import FOR_NEW_RUNS, TrainerDefaults
-from dasktrain.spec.validation import blame, validate_plans
+from dasktrain.spec.planning.dependencies import RUN_FOLDER, parent_names
+from dasktrain.spec.planning.plan import FolderModel, StepPlan, commands_of, plan_steps
+from dasktrain.spec.planning.settling import Settled, settled
+from dasktrain.spec.schema.settings import KeyPath, suggest
+from dasktrain.spec.schema.trainer_defaults import FOR_NEW_RUNS, TrainerDefaults
 from dasktrain.spec.work import TrainerWork
 from dasktrain.store.layout import RunFolder
 from dasktrain.store.models_folder import read_models

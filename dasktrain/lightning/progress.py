@@ -20,7 +20,7 @@ from lightning.pytorch.callbacks import Checkpoint, ProgressBar
 
 from dasktrain.lightning import logged
 from dasktrain.lightning.loaders import Loaders
-from dasktrain.runner.attributes import Attributes
+from dasktrain.runner.saving.attributes import Attributes
 
 
 class Progress:

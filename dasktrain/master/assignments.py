@@ -10,18 +10,19 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from dasktrain.core import planning, scoring
-from dasktrain.core.checkpoint import Checkpoint
-from dasktrain.core.decisions import StepDecisions
+from dasktrain.core import planning
 from dasktrain.core.slots import Slot
-from dasktrain.core.trial_state import TrialState
+from dasktrain.core.state.checkpoint import Checkpoint
+from dasktrain.core.state.trial_state import TrialState
+from dasktrain.core.steps import scoring
+from dasktrain.core.steps.decisions import StepDecisions
 from dasktrain.disk import sha256_within, walk
 from dasktrain.errors import RunFailed
 from dasktrain.master.file_server import FileServer
 from dasktrain.master.ledger import Ledger
 from dasktrain.protocol import wire
 from dasktrain.protocol.trial_files import CHECKPOINT, FAILED_ATTEMPT, LOG, MODEL_FILE, is_part_of
-from dasktrain.spec.plan import FolderModel, StepPlan
+from dasktrain.spec.planning.plan import FolderModel, StepPlan
 from dasktrain.spec.work import CommandWork
 from dasktrain.store.models import files_for_children, recorded_hashes
 from dasktrain.views.records import Describer

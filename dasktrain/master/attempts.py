@@ -9,9 +9,9 @@ import importlib.util
 import re
 from collections.abc import Mapping
 
-from dasktrain.core.checkpoint import Checkpoint
 from dasktrain.core.slots import Gang, Lease, Slot, SlotState
-from dasktrain.core.trial_state import TrialState
+from dasktrain.core.state.checkpoint import Checkpoint
+from dasktrain.core.state.trial_state import TrialState
 from dasktrain.disk import sha256_within
 from dasktrain.errors import RunFailed
 from dasktrain.master.assignments import DamagedCheckpoint

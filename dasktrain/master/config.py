@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Protocol
 
-from dasktrain.core.run_state import RunState
+from dasktrain.core.state.run_state import RunState
 from dasktrain.nodes.options import Options
 from dasktrain.protocol import wire
 from dasktrain.protocol.join_file import JoinFile

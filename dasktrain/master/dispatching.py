@@ -10,13 +10,13 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
-from dasktrain.core import orders
-from dasktrain.core.decisions import StepDecisions
-from dasktrain.core.dispatcher import Dispatcher
+from dasktrain.core.schedule import instructions as orders
+from dasktrain.core.schedule.dispatcher import Dispatcher
 from dasktrain.core.slots import NodeState, Slot
+from dasktrain.core.steps.decisions import StepDecisions
 from dasktrain.master.inbox import Inbox
 from dasktrain.master.ledger import Ledger
-from dasktrain.master.meetings import Meetings
+from dasktrain.master.rendezvous import Meetings
 from dasktrain.nodes.cluster import Cluster
 from dasktrain.nodes.membership import Membership
 from dasktrain.nodes.provider import Provider

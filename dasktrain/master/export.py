@@ -13,8 +13,8 @@ from typing import Any
 
 from dasktrain import disk
 from dasktrain.core import planning
-from dasktrain.core.run_state import RunState, keep_rule
-from dasktrain.core.trial_state import TrialState
+from dasktrain.core.state.run_state import RunState, keep_rule
+from dasktrain.core.state.trial_state import TrialState
 from dasktrain.errors import RunFailed
 from dasktrain.master.assignments import changed_weights
 from dasktrain.master.config import MasterConfig
@@ -24,7 +24,7 @@ from dasktrain.protocol.runner_messages import RunnerSetup, SaveModule
 from dasktrain.protocol.trial_files import MODEL
 from dasktrain.protocol.wire import Preload
 from dasktrain.spec.pipeline import Export
-from dasktrain.spec.plan import StepPlan
+from dasktrain.spec.planning.plan import StepPlan
 from dasktrain.store.models import recorded_hashes
 from dasktrain.views.records import Describer, to_json
 from dasktrain.worker.runners import Runner, RunnerDied

@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from functools import cached_property
 from pathlib import Path
 
-from dasktrain.core.run_state import Inputs
+from dasktrain.core.state.run_state import Inputs
 from dasktrain.disk import audience, sha256_of, stamp_of, walk
 from dasktrain.errors import RunFailed
 from dasktrain.project.code import OBJECTS

@@ -9,7 +9,7 @@ from pathlib import Path
 from dasktrain.master.ledger import Ledger
 from dasktrain.protocol import wire
 from dasktrain.protocol.trial_files import inside
-from dasktrain.store.deliveries import Delivery
+from dasktrain.store.uploads import Delivery
 
 
 class Inbox:

@@ -12,12 +12,12 @@ from datetime import datetime
 from typing import Any, TypeVar, cast
 
 from dasktrain import disk
-from dasktrain.core import events
-from dasktrain.core.run_state import RunState
-from dasktrain.core.trial_state import TrialState
+from dasktrain.core.state import events
+from dasktrain.core.state.run_state import RunState
+from dasktrain.core.state.trial_state import TrialState
 from dasktrain.protocol.masking import Mask
 from dasktrain.protocol.trial_files import LOG
-from dasktrain.store import deliveries
+from dasktrain.store import uploads as deliveries
 from dasktrain.store.journal import JournalWriter
 from dasktrain.store.layout import RunFolder
 from dasktrain.store.lock import LockLost, RunLock

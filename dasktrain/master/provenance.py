@@ -8,9 +8,9 @@ import functools
 from collections.abc import Mapping
 from pathlib import Path
 
-from dasktrain.core import events
-from dasktrain.core.run_state import RunState
-from dasktrain.core.trial_state import TrialState
+from dasktrain.core.state import events
+from dasktrain.core.state.run_state import RunState
+from dasktrain.core.state.trial_state import TrialState
 from dasktrain.master.ledger import Ledger
 from dasktrain.project.data_files import Stamp, stamp_if_there
 from dasktrain.project.libraries import Library, is_same_version, may_differ, version_here

@@ -9,19 +9,21 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
-from dasktrain.core import events, planning, scoring
-from dasktrain.core.decisions import StepDecisions
-from dasktrain.core.run_state import RunState
-from dasktrain.core.trial_state import TrialState
+from dasktrain.core import planning
+from dasktrain.core.state import events
+from dasktrain.core.state.run_state import RunState
+from dasktrain.core.state.trial_state import TrialState
+from dasktrain.core.steps import scoring
+from dasktrain.core.steps.decisions import StepDecisions
 from dasktrain.errors import InputError
 from dasktrain.master.ledger import Ledger
 from dasktrain.master.provenance import SharedInputs
 from dasktrain.protocol.trial_files import is_part_of
 from dasktrain.protocol.wire import TRAINER_RULES
-from dasktrain.spec.plan import StepPlan
-from dasktrain.store.deliveries import Delivery
+from dasktrain.spec.planning.plan import StepPlan
 from dasktrain.store.layout import RunFolder
 from dasktrain.store.reading import RunReader, runs_in
+from dasktrain.store.uploads import Delivery
 
 _REFRESH_SECONDS = 5
 

@@ -5,10 +5,10 @@ from __future__ import annotations
 import asyncio
 from collections.abc import Mapping, Sequence
 
-from dasktrain.core.dispatcher import Dispatcher
-from dasktrain.core.fusing import seated
+from dasktrain.core.schedule.dispatcher import Dispatcher
 from dasktrain.core.slots import Lease
-from dasktrain.core.trial_state import TrialState
+from dasktrain.core.state.trial_state import TrialState
+from dasktrain.core.steps.fusing import seated
 from dasktrain.errors import RunFailed
 from dasktrain.master.attempts import Attempts
 from dasktrain.master.ledger import Ledger

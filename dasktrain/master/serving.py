@@ -12,9 +12,9 @@ from collections.abc import Coroutine
 from pathlib import Path
 from typing import Any
 
-from dasktrain.core import events
-from dasktrain.core.dispatcher import Dispatcher
-from dasktrain.core.run_state import Inputs
+from dasktrain.core.schedule.dispatcher import Dispatcher
+from dasktrain.core.state import events
+from dasktrain.core.state.run_state import Inputs
 from dasktrain.errors import InputError, Interrupted
 from dasktrain.master import provenance
 from dasktrain.master.attempts import Attempts
@@ -23,9 +23,9 @@ from dasktrain.master.config import MasterConfig
 from dasktrain.master.dispatching import Dispatching
 from dasktrain.master.file_server import FileServer
 from dasktrain.master.ledger import Ledger
-from dasktrain.master.meetings import Meetings
+from dasktrain.master.node_list import roster_of
+from dasktrain.master.rendezvous import Meetings
 from dasktrain.master.reuse import Reuse
-from dasktrain.master.roster import roster_of
 from dasktrain.master.rounds import Rounds
 from dasktrain.master.site import Site, open_site
 from dasktrain.master.steering import Steering
@@ -41,8 +41,8 @@ from dasktrain.project.code import ProjectCode, resolve
 from dasktrain.protocol import link, wire
 from dasktrain.protocol.variables import KeyPair
 from dasktrain.store.lock import LockLost
+from dasktrain.store.node_list import Roster
 from dasktrain.store.requests import Answer, Request, take_requests
-from dasktrain.store.roster import Roster
 from dasktrain.worker.node import Node
 from dasktrain.worker.session import Equipment
 

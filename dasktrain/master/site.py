@@ -12,8 +12,8 @@ from dasktrain.master.config import MasterConfig
 from dasktrain.master.ledger import Ledger
 from dasktrain.nodes import credentials
 from dasktrain.nodes.cluster import Cluster
+from dasktrain.nodes.external_cluster import GuestCluster, visiting
 from dasktrain.nodes.foreign_scheduler import ForeignScheduler
-from dasktrain.nodes.guest import GuestCluster, visiting
 from dasktrain.nodes.membership import Membership
 from dasktrain.nodes.network import Answer, Network
 from dasktrain.nodes.options import Options

@@ -7,13 +7,13 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Protocol
 
-from dasktrain.core.decisions import StepDecisions, stop_by_request
-from dasktrain.core.run_state import Inputs
+from dasktrain.core.state.run_state import Inputs
+from dasktrain.core.steps.decisions import StepDecisions, stop_by_request
 from dasktrain.errors import InputError
 from dasktrain.master.ledger import Ledger
-from dasktrain.spec.settings import suggest
-from dasktrain.spec.steering import what_was_set, with_keys_set
-from dasktrain.spec.track import require_mlflow
+from dasktrain.spec.load.steering import what_was_set, with_keys_set
+from dasktrain.spec.schema.settings import suggest
+from dasktrain.spec.schema.track import require_mlflow
 from dasktrain.store.backup import check_target
 from dasktrain.store.requests import Request
 

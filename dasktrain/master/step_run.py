@@ -7,10 +7,11 @@ import contextlib
 import math
 from dataclasses import dataclass
 
-from dasktrain.core import events, fusing
-from dasktrain.core.decisions import StepDecisions
 from dasktrain.core.slots import Slot
-from dasktrain.core.trial_state import TrialState
+from dasktrain.core.state import events
+from dasktrain.core.state.trial_state import TrialState
+from dasktrain.core.steps import fusing
+from dasktrain.core.steps.decisions import StepDecisions
 from dasktrain.errors import RunFailed
 from dasktrain.master.assignments import Assigner
 from dasktrain.master.dispatching import Dispatching

@@ -5,15 +5,16 @@ from __future__ import annotations
 import asyncio
 
 from dasktrain import disk
-from dasktrain.core import events, planning
-from dasktrain.core.step_order import StepOrder
+from dasktrain.core import planning
+from dasktrain.core.state import events
+from dasktrain.core.steps.step_order import StepOrder
 from dasktrain.errors import RunFailed
 from dasktrain.master.backups import Backups
 from dasktrain.master.config import MasterConfig
 from dasktrain.master.export import export_step
 from dasktrain.master.step_run import StepRun, StepServices
 from dasktrain.master.viewer import Viewer
-from dasktrain.spec.plan import StepPlan
+from dasktrain.spec.planning.plan import StepPlan
 from dasktrain.views.cause import cause
 from dasktrain.views.plans import describe_step
 from dasktrain.views.result_files import publish_models

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from dasktrain.errors import InputError
-from dasktrain.spec.credentials import refuse_credential_in
+from dasktrain.spec.checks.credentials import refuse_credential_in
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -8,9 +8,9 @@ from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Protocol, TypeVar
 
-from dasktrain.core.events import Event
-from dasktrain.core.run_state import RunState
 from dasktrain.core.slots import NodeState, Shape
+from dasktrain.core.state.events import Event
+from dasktrain.core.state.run_state import RunState
 from dasktrain.errors import RunFailed
 from dasktrain.nodes.membership import Membership
 from dasktrain.protocol import wire

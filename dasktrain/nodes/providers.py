@@ -6,15 +6,15 @@ import shutil
 from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
-from dasktrain.core.decisions import gpus_for
 from dasktrain.core.slots import Shape
+from dasktrain.core.steps.decisions import gpus_for
 from dasktrain.errors import InputError
 from dasktrain.nodes.membership import Membership
 from dasktrain.nodes.options import Options
 from dasktrain.nodes.provider import OwnNodeOnly, Provider, RunAccess
 from dasktrain.protocol import wire
 from dasktrain.protocol.join_file import JoinFile
-from dasktrain.spec.plan import StepPlan
+from dasktrain.spec.planning.plan import StepPlan
 
 if TYPE_CHECKING:
     from dasktrain.nodes.queues.jobs import Jobs

@@ -17,8 +17,6 @@ from types import ModuleType
 from typing import Any
 
 from dasktrain.errors import InputError
-from dasktrain.project import loopback
-from dasktrain.project.guard import Guard
 from dasktrain.project.stored_imports import StoredImports
 
 IMPORTING = "DASKTRAIN_IMPORTING"
@@ -44,21 +42,13 @@ class ProjectCode:
     view: Path | None = None
     """In a runner: the folder that looks like the project, and in which its trials work."""
 
-    def activate(self, notes: Path | None = None) -> None:
-        """Change to the project or its view, and import its modules from the snapshot for good.
-
-        With `notes`, a `Guard` that writes there holds for this process and those that it starts.
-        """
+    def activate(self) -> StoredImports:
+        """Change to the project or its sandbox, and import its modules from the snapshot."""
         folder = self.view or self.project
         os.chdir(folder)
         os.environ["PWD"] = str(folder)
         sys.path[:0] = [str(folder / name) for name in ("", *self.import_folders)]
-        imports = self._install()
-        if notes:
-            guard = Guard(imports, str(notes))
-            guard.install()
-            guard.pass_on()
-            loopback.install()
+        return self._install()
 
     @contextlib.contextmanager
     def borrowed(self) -> Iterator[None]:
@@ -156,7 +146,7 @@ def resolve(reference: str) -> Any:
     found = importlib.import_module(module_name)
     for part in attribute.split("."):
         if not hasattr(found, part):
-            from dasktrain.spec.settings import suggest
+            from dasktrain.spec.schema.settings import suggest
 
             known = [name for name in dir(found) if not name.startswith("_")]
             raise InputError(f'"{module_name}" has no "{attribute}"; {suggest(part, known)}')

@@ -74,7 +74,7 @@ def _is_pipeline(path: Path) -> bool:
     text = path.read_bytes().replace(b"\0", b"")  # which is what sets UTF-16 apart
     if not re.search(rb"""\bsteps["']?\s*:\s*(?:#.*\s*)*[-\[]""", text):  # parsing is slow
         return False
-    from dasktrain.spec.yaml_file import read_file
+    from dasktrain.spec.load.yaml_file import read_file
 
     try:
         data = read_file(path).data

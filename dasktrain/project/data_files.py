@@ -10,7 +10,7 @@ from dasktrain.disk import sha256_of
 from dasktrain.errors import InputError
 from dasktrain.project.markers import REPORTS, VIRTUAL_ENVIRONMENT
 from dasktrain.spec.plain import digest
-from dasktrain.spec.settings import suggest
+from dasktrain.spec.schema.settings import suggest
 
 Stamp = tuple[int, int, str] | tuple[int, int, str, int]
 """A file's size, modification time, SHA-256 and change time. Times are in nanoseconds.

@@ -18,7 +18,7 @@ from dasktrain.errors import InputError
 from dasktrain.project.code import OBJECTS
 from dasktrain.project.command_files import CommandFiles
 from dasktrain.project.markers import FOREIGN_FOLDER_MARKERS
-from dasktrain.spec.credentials import is_credential_file
+from dasktrain.spec.checks.credentials import is_credential_file
 from dasktrain.spec.plain import digest
 from dasktrain.spec.work import CommandWork
 

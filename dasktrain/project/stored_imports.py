@@ -10,8 +10,6 @@ import sys
 from importlib import machinery
 from os.path import realpath  # before own_folder.py keeps it from leaving a trial's folder
 
-from .notes import read_bytes
-
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Iterator
@@ -130,3 +128,8 @@ def compile_stored(stored: str, live: str) -> CodeType:
     lines = [f"{line}\n" for line in source.rstrip("\n").split("\n")]
     linecache.cache[live] = (len(source), None, lines, live)
     return compile(source, live, "exec", dont_inherit=True)
+
+
+def read_bytes(path: str) -> bytes:
+    with open(path, "rb") as file:
+        return file.read()

@@ -16,7 +16,7 @@ import urllib.parse
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
-from dasktrain.spec.credentials import LONG_SECRET, credential_variables
+from dasktrain.spec.checks.credentials import LONG_SECRET, credential_variables
 
 _TELLING_START = 16
 """So much of a secret's start is masked in a text without the rest, as in a line that was cut."""

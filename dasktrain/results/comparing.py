@@ -10,11 +10,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from dasktrain.core.trial_state import TrialState
+from dasktrain.core.state.trial_state import TrialState
 from dasktrain.errors import InputError
 from dasktrain.results.run import describe
-from dasktrain.spec.changes import result_settings
 from dasktrain.spec.plain import digest
+from dasktrain.spec.planning.changes import result_settings
 from dasktrain.store.layout import RunFolder
 from dasktrain.store.reading import RunReader
 from dasktrain.views.records import Describer

@@ -9,13 +9,13 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, get_args
 
-from dasktrain.core.events import Status
+from dasktrain.core.state.events import Status
 from dasktrain.errors import InputError
 from dasktrain.project.markers import REPORTS
 from dasktrain.record import Record
 from dasktrain.results.run import open_run
 from dasktrain.spec.plain import MISSING, look_up, same
-from dasktrain.spec.settings import is_reference, suggest
+from dasktrain.spec.schema.settings import is_reference, suggest
 from dasktrain.spec.work import work_of
 from dasktrain.store.layout import RunFolder
 from dasktrain.store.reading import runs_in

@@ -13,11 +13,11 @@ from typing import TYPE_CHECKING, Any
 
 from pydantic import ValidationError
 
-from dasktrain.core.trial_state import TrialState
+from dasktrain.core.state.trial_state import TrialState
 from dasktrain.errors import InputError
 from dasktrain.project.code import ProjectCode
 from dasktrain.record import Record
-from dasktrain.spec.settings import suggest
+from dasktrain.spec.schema.settings import suggest
 from dasktrain.store.layout import RunFolder
 from dasktrain.store.lock import live_master
 from dasktrain.store.reading import RunReader

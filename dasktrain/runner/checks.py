@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from dasktrain.errors import InputError, SettingError
+from dasktrain.isolation.patches.own_folder import without_view
 from dasktrain.project.code import ProjectCode, importing, resolve
-from dasktrain.project.own_folder import without_view
 from dasktrain.protocol.gpu_errors import ABOUT_A_GPU, line_with
 from dasktrain.protocol.runner_messages import (
     CheckAlgorithm,

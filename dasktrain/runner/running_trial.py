@@ -17,7 +17,7 @@ from typing import Any, NoReturn, Protocol
 
 from dasktrain import disk, stop_signal
 from dasktrain.errors import Pruned, TrialError
-from dasktrain.isolation.view import View
+from dasktrain.isolation.sandbox import View
 from dasktrain.protocol.members import Member, members_of
 from dasktrain.protocol.runner_messages import (
     Commit,
@@ -30,17 +30,18 @@ from dasktrain.protocol.runner_messages import (
 from dasktrain.protocol.trial_files import OWN_FOLDER
 from dasktrain.protocol.wire import Outcome, Position, Progress, Report
 from dasktrain.record import Record
-from dasktrain.runner import call_sites, linux, random_state
-from dasktrain.runner.function_checkpoint import (
+from dasktrain.runner import call_sites, linux
+from dasktrain.runner.metrics import final_metrics, plain_metrics
+from dasktrain.runner.randomness import random_state
+from dasktrain.runner.randomness.seeding import Seeder, SeedWatch
+from dasktrain.runner.saving.function_checkpoint import (
     read_epoch,
     read_random_state,
     read_state,
     write_checkpoint,
     write_random_state,
 )
-from dasktrain.runner.metrics import final_metrics, plain_metrics
-from dasktrain.runner.saved_models import SavedModels
-from dasktrain.runner.seeding import Seeder, SeedWatch
+from dasktrain.runner.saving.saved_models import SavedModels
 from dasktrain.runner.trial import Trial
 
 SMOKE_REPORTS = 3

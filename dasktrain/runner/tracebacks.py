@@ -7,7 +7,7 @@ import os
 import traceback
 
 from dasktrain.errors import DasktrainError
-from dasktrain.project.own_folder import without_view
+from dasktrain.isolation.patches.own_folder import without_view
 
 PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _MAX_LENGTH = 20_000

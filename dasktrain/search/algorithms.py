@@ -8,9 +8,9 @@ from typing import Any
 from dasktrain.search.asha import AshaPruner
 from dasktrain.search.samplers import GridSampler, RandomSampler
 from dasktrain.search.view import Pruner, Sampler
-from dasktrain.spec.algorithms import AshaSettings, GpSettings, TpeSettings
-from dasktrain.spec.settings import Component
-from dasktrain.spec.space import Space
+from dasktrain.spec.schema.algorithms import AshaSettings, GpSettings, TpeSettings
+from dasktrain.spec.schema.settings import Component
+from dasktrain.spec.schema.space import Space
 
 Resolve = Callable[[str], Any]
 """Gives the user's object for an import name."""

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from dasktrain.search.ladder import Ladder, MeanAtRung, ladder_of, mean_and_error
 from dasktrain.search.standings import Score
 from dasktrain.search.view import Search, SearchTrial
-from dasktrain.spec.algorithms import AshaSettings
+from dasktrain.spec.schema.algorithms import AshaSettings
 
 _FEWEST_REPORTS = 3
 """Fewer reports show nothing of their noise."""

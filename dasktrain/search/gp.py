@@ -11,8 +11,8 @@ from dasktrain.search.gaussian_process import Array, Kernel, fit_kernel, predict
 from dasktrain.search.samplers import draw
 from dasktrain.search.unit_cube import UnitCube
 from dasktrain.search.view import Search, SearchTrial
-from dasktrain.spec.algorithms import GpSettings
-from dasktrain.spec.space import Point
+from dasktrain.spec.schema.algorithms import GpSettings
+from dasktrain.spec.schema.space import Point
 
 _MOST_MODELLED = 96
 """The model takes at most so many trials, since its cost grows with the cube of their number."""

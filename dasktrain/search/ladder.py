@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from dasktrain.search.standings import Measure, Ranking, Score
 from dasktrain.search.view import SearchTrial
-from dasktrain.spec.algorithms import MOST_EPOCHS_OF_A_SHORT_TRIAL, AshaSettings
+from dasktrain.spec.schema.algorithms import MOST_EPOCHS_OF_A_SHORT_TRIAL, AshaSettings
 
 _LEAST_SHARE = 1 / 10
 """A long trial is not judged before so much of it is done."""

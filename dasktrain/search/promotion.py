@@ -13,7 +13,7 @@ from dasktrain.search.ladder import by_epoch, epoch_of, ladder_of, rung_after
 from dasktrain.search.rungs import Rung, rank_rungs
 from dasktrain.search.standings import Score, Standings
 from dasktrain.search.view import SearchTrial
-from dasktrain.spec.algorithms import AshaSettings
+from dasktrain.spec.schema.algorithms import AshaSettings
 
 _FINAL_SHARE = 0.35
 """About so much of a budget is set aside for the final."""

@@ -8,9 +8,9 @@ from collections.abc import Container, Mapping
 from typing import Any
 
 from dasktrain.search.view import Search
-from dasktrain.spec import grid
 from dasktrain.spec.plain import same, value_key
-from dasktrain.spec.space import Domain, Point, Space
+from dasktrain.spec.planning import grid
+from dasktrain.spec.schema.space import Domain, Point, Space
 
 
 def draw(domains: Mapping[str, Domain], seed: int, fixed: Mapping[str, Any]) -> Point:

@@ -21,9 +21,9 @@ from optuna.trial import FrozenTrial, TrialState
 
 from dasktrain.search.subset import representative_trials
 from dasktrain.search.view import Search, SearchTrial
-from dasktrain.spec.algorithms import TpeSettings
 from dasktrain.spec.plain import same
-from dasktrain.spec.space import Domain, Point
+from dasktrain.spec.schema.algorithms import TpeSettings
+from dasktrain.spec.schema.space import Domain, Point
 
 _DIRECTIONS = {"min": StudyDirection.MINIMIZE, "max": StudyDirection.MAXIMIZE}
 

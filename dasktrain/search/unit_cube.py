@@ -10,7 +10,7 @@ import numpy as np
 
 from dasktrain.search.gaussian_process import Array
 from dasktrain.search.samplers import fraction_of, value_at
-from dasktrain.spec.space import Domain, Point
+from dasktrain.spec.schema.space import Domain, Point
 
 _UNDER_ONE = math.nextafter(1, 0)
 _CHOICE_FEATURE = 0.25

@@ -8,7 +8,7 @@ from functools import cached_property
 from typing import Any, Protocol
 
 from dasktrain.search.standings import Measure, Ranking, Standings
-from dasktrain.spec.space import Domain
+from dasktrain.spec.schema.space import Domain
 
 
 @dataclass(frozen=True, kw_only=True)

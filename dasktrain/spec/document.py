@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from dasktrain.errors import InputError
-from dasktrain.spec.settings import KeyPath
+from dasktrain.spec.schema.settings import KeyPath
 
 
 @dataclass(frozen=True)

@@ -10,12 +10,12 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, field_validator, model_validator
 
-from dasktrain.spec.queues import Queues
-from dasktrain.spec.settings import Component, Settings, refuse, suggest
-from dasktrain.spec.space import Domain
-from dasktrain.spec.track import Track
-from dasktrain.spec.trainer_defaults import TrainerDefaults
-from dasktrain.spec.variables import Env, SecretNames
+from dasktrain.spec.schema.queues import Queues
+from dasktrain.spec.schema.settings import Component, Settings, refuse, suggest
+from dasktrain.spec.schema.space import Domain
+from dasktrain.spec.schema.track import Track
+from dasktrain.spec.schema.trainer_defaults import TrainerDefaults
+from dasktrain.spec.schema.variables import Env, SecretNames
 from dasktrain.spec.work import DESC_KEYS, KINDS, WORK_KEYS
 from dasktrain.spec.work.command import long_form
 

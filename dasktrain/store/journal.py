@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, Literal, NoReturn
 
 from dasktrain import disk
-from dasktrain.core.events import EVENTS, Event
+from dasktrain.core.state.events import EVENTS, Event
 from dasktrain.errors import InputError
 
 FORMAT_VERSION = 4

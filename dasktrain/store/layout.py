@@ -6,11 +6,11 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
-from dasktrain.core.trial_state import TrialState
+from dasktrain.core.state.trial_state import TrialState
 from dasktrain.errors import InputError
 from dasktrain.project.markers import REPORTS
 from dasktrain.protocol.trial_files import MODEL
-from dasktrain.spec.dependencies import RUN_FOLDER
+from dasktrain.spec.planning.dependencies import RUN_FOLDER
 
 _WORKERS = "workers"
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from pathlib import Path
 
-from dasktrain.core.trial_state import TrialState
+from dasktrain.core.state.trial_state import TrialState
 from dasktrain.disk import sha256_of, walk
 from dasktrain.protocol.members import MEMBERS, Member, save_members
 from dasktrain.protocol.trial_files import MODEL, OWN_FOLDER, is_part_of

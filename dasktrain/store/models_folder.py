@@ -12,10 +12,10 @@ from dasktrain.disk import sha256_of
 from dasktrain.errors import InputError
 from dasktrain.project.markers import REPORTS
 from dasktrain.protocol.members import has_members
+from dasktrain.spec.load.yaml_file import read_file
 from dasktrain.spec.pipeline import Layer
-from dasktrain.spec.plan import FolderModel
-from dasktrain.spec.settings import explain
-from dasktrain.spec.yaml_file import read_file
+from dasktrain.spec.planning.plan import FolderModel
+from dasktrain.spec.schema.settings import explain
 from dasktrain.store.layout import RunFolder
 from dasktrain.store.models import files_for_children
 from dasktrain.store.reading import RunReader

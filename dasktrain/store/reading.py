@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from dasktrain.core.events import Event, PipelineStored
-from dasktrain.core.run_state import RunState
-from dasktrain.core.step_state import StepState
+from dasktrain.core.state.events import Event, PipelineStored
+from dasktrain.core.state.run_state import RunState
+from dasktrain.core.state.step_state import StepState
 from dasktrain.errors import InputError
 from dasktrain.project.markers import REPORTS
 from dasktrain.store.journal import DamagedReports, JournalReader

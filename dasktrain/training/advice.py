@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
-from dasktrain.spec.settings import Component
-from dasktrain.spec.trainer import Trainer
+from dasktrain.spec.schema.settings import Component
+from dasktrain.spec.schema.trainer import Trainer
 from dasktrain.training.scoring.metrics import binary_f1s
 
 LARGE_SPREAD = 10

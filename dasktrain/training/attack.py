@@ -7,12 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from dasktrain.data.batch import Batch
+from dasktrain.data.nested import map_tensors, tensors_in
 from dasktrain.errors import TrialError
-from dasktrain.spec.trainer import Adversarial
-from dasktrain.training.batch import Batch
+from dasktrain.spec.schema.trainer import Adversarial
 from dasktrain.training.forward import Forward
 from dasktrain.training.modes import modes_of, set_modes
-from dasktrain.training.nested import map_tensors, tensors_in
 from dasktrain.training.scoring.task import Task
 
 

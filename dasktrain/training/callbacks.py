@@ -15,8 +15,8 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from dasktrain.errors import SettingError, TrialError
-from dasktrain.spec.settings import Component, suggest
-from dasktrain.spec.trainer import EarlyStopping
+from dasktrain.spec.schema.settings import Component, suggest
+from dasktrain.spec.schema.trainer import EarlyStopping
 from dasktrain.training.components import check_arguments, find_reference
 from dasktrain.training.job import TrialInfo
 from dasktrain.training.scoring.goals import Goal

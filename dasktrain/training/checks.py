@@ -7,10 +7,13 @@ from typing import Any
 
 import torch
 
+from dasktrain.data.dividing import Rows, divide
+from dasktrain.data.folds import UNUSED_VAL, Fold
+from dasktrain.data.roles import roles_in
 from dasktrain.errors import InputError, SettingError
-from dasktrain.spec.data import BuiltinData, CsvData, builtin_data, check_builtin
-from dasktrain.spec.settings import Component, is_reference, suggest
-from dasktrain.spec.trainer import EVERY_SPLIT, Trainer
+from dasktrain.spec.schema.data import BuiltinData, CsvData, builtin_data, check_builtin
+from dasktrain.spec.schema.settings import Component, is_reference, suggest
+from dasktrain.spec.schema.trainer import EVERY_SPLIT, Trainer
 from dasktrain.training import advice
 from dasktrain.training.callbacks import check_callback
 from dasktrain.training.components import (
@@ -20,12 +23,9 @@ from dasktrain.training.components import (
     find_reference,
     parameters_of,
 )
-from dasktrain.training.data.builtin.dividing import Rows, divide
-from dasktrain.training.data.builtin.roles import roles_in
-from dasktrain.training.data.facts import facts_asked_by
-from dasktrain.training.data.loading import default_val_split
-from dasktrain.training.folds import UNUSED_VAL, Fold
 from dasktrain.training.job import DEFAULT_OBJECTIVES
+from dasktrain.training.loading.facts import facts_asked_by
+from dasktrain.training.loading.loading import default_val_split
 from dasktrain.training.models import model_factory
 from dasktrain.training.optimizers import OPTIMIZERS, check_optimizer
 from dasktrain.training.scoring.goals import (
@@ -108,7 +108,7 @@ def _check_builtin_data(
     objectives: Mapping[str, str],
     evaluate: bool,
 ) -> Iterator[str]:
-    from dasktrain.training.data.builtin.loading import check_files
+    from dasktrain.training.loading.builtin import check_files
 
     has_folds = "fold" in desc
     task = implied_task(trainer, objectives)
@@ -179,7 +179,7 @@ def check_together(parents: Sequence[tuple[str, Mapping[str, Any], Mapping[str, 
     Each is given by its step's name, a desc and its objectives. Only a trial can compare the
     classes of the user's own data.
     """
-    from dasktrain.training.data.builtin.loading import check_files
+    from dasktrain.training.loading.builtin import check_files
 
     firsts: dict[str, tuple[str, Any]] = {}
     for step, desc, objectives in parents:

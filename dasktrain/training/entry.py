@@ -11,19 +11,19 @@ from typing import Any
 from dasktrain import disk
 from dasktrain.errors import InputError, TrialError
 from dasktrain.protocol.members import Member, has_members, members_of, save_members
-from dasktrain.spec.data import builtin_data
-from dasktrain.spec.layers import add_layer
-from dasktrain.spec.parts import PART_KEYS
+from dasktrain.spec.planning.layers import add_layer
+from dasktrain.spec.planning.subtrials import PART_KEYS
+from dasktrain.spec.schema.data import builtin_data
 from dasktrain.spec.work import TrainerWork
-from dasktrain.training.averaging import Averager
-from dasktrain.training.copies import weights_of
-from dasktrain.training.data.loading import load_data
+from dasktrain.training.checkpoint.copies import weights_of
 from dasktrain.training.devices import count_processes, set_up_replica
-from dasktrain.training.ensemble import choose
 from dasktrain.training.evaluation import score
+from dasktrain.training.inference.averaging import Averager
+from dasktrain.training.inference.ensemble import choose
 from dasktrain.training.job import Job
-from dasktrain.training.loop import Loop
-from dasktrain.training.parallel import train_in_processes
+from dasktrain.training.loading.loading import load_data
+from dasktrain.training.loop.loop import Loop
+from dasktrain.training.loop.parallel import train_in_processes
 from dasktrain.training.saved import read_model_file
 from dasktrain.training.scoring.goals import is_validated
 from dasktrain.training.scoring.metrics import as_number

@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from dasktrain.data.batch import TARGET_KEYS
+from dasktrain.data.nested import map_tensors, tensors_in
 from dasktrain.errors import TrialError
-from dasktrain.training.batch import TARGET_KEYS
 from dasktrain.training.components import is_required, parameters_of
-from dasktrain.training.nested import map_tensors, tensors_in
 
 _AUTOCAST = {"bf16": torch.bfloat16, "fp16": torch.float16}
 _HALF = tuple(_AUTOCAST.values())

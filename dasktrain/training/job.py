@@ -9,12 +9,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from dasktrain.data.folds import Fold
 from dasktrain.protocol.members import Member
-from dasktrain.spec.data import data_paths
-from dasktrain.spec.trainer import Trainer
+from dasktrain.seeds import derive_seed
+from dasktrain.spec.schema.data import data_paths
+from dasktrain.spec.schema.trainer import Trainer
 from dasktrain.spec.work import TrainerWork
-from dasktrain.training.folds import Fold
-from dasktrain.training.seeds import derive_seed
 from dasktrain.training.trial import TrainerTrial
 
 DEFAULT_OBJECTIVES = TrainerWork.default_objectives

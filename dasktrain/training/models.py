@@ -11,8 +11,8 @@ import torch
 from torch import Tensor, nn
 
 from dasktrain.errors import TrialError
-from dasktrain.spec.data import CnnModel, LstmModel, MlpModel, builtin_model
-from dasktrain.spec.settings import Component
+from dasktrain.spec.schema.data import CnnModel, LstmModel, MlpModel, builtin_model
+from dasktrain.spec.schema.settings import Component
 from dasktrain.training.components import find_reference
 
 

@@ -14,8 +14,8 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from dasktrain.errors import TrialError
-from dasktrain.training.copies import weights_of
-from dasktrain.training.seeds import generators_kept
+from dasktrain.seeds import generators_kept
+from dasktrain.training.checkpoint.copies import weights_of
 
 Modes = Mapping[str, bool]
 """By name, whether each part is in training mode. A part that is not named is."""

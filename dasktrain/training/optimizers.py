@@ -15,8 +15,8 @@ from torch import nn, optim
 from torch.optim import lr_scheduler
 
 from dasktrain.errors import SettingError
-from dasktrain.spec.settings import Component
-from dasktrain.spec.trainer import Trainer
+from dasktrain.spec.schema.settings import Component
+from dasktrain.spec.schema.trainer import Trainer
 from dasktrain.training.components import (
     Catalogue,
     check_arguments,

@@ -13,7 +13,7 @@ from torch import nn
 
 from dasktrain.errors import InputError, TrialError
 from dasktrain.protocol.trial_files import MODEL_FILE
-from dasktrain.training.data.facts import facts_asked_by
+from dasktrain.training.loading.facts import facts_asked_by
 from dasktrain.training.models import build_model, model_factory
 
 

@@ -9,26 +9,26 @@ from typing import Any
 
 import torch
 
+from dasktrain.data.splits import Split
 from dasktrain.errors import TrialError
 from dasktrain.protocol.trial_files import MODEL_FILE
-from dasktrain.spec.trainer import Trainer
+from dasktrain.seeds import seed_all
+from dasktrain.spec.schema.trainer import Trainer
 from dasktrain.training import advice
-from dasktrain.training.checkpoint import CHECKPOINT, read_measured
-from dasktrain.training.data.batches import Batches
-from dasktrain.training.data.facts import facts_asked_by, find_facts, rarer_class
-from dasktrain.training.data.loading import inherited_from_desc, is_same_data, load_data
-from dasktrain.training.data.splits import Split
-from dasktrain.training.data.trained_rows import evidence_of, refuse_trained_rows
+from dasktrain.training.checkpoint.files import CHECKPOINT, read_measured
 from dasktrain.training.devices import Replica
 from dasktrain.training.forward import BatchAxis, Forward, weight_dtype
 from dasktrain.training.job import Job
+from dasktrain.training.loading.batches import Batches
+from dasktrain.training.loading.facts import facts_asked_by, find_facts, rarer_class
+from dasktrain.training.loading.loading import inherited_from_desc, is_same_data, load_data
+from dasktrain.training.loading.trained_rows import evidence_of, refuse_trained_rows
 from dasktrain.training.models import build_model, copy_vectors, model_factory
 from dasktrain.training.saved import load_weights, read_model_file
 from dasktrain.training.scoring.goals import implied_task
 from dasktrain.training.scoring.losses import kind_of_loss
 from dasktrain.training.scoring.metrics import Metrics, Totals, binary_f1s
 from dasktrain.training.scoring.task import Task
-from dasktrain.training.seeds import seed_all
 
 STATS_FILE = "stats.json"
 _SMOKE_BATCHES = 3

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from dasktrain.spec.trainer import Trainer
+from dasktrain.spec.schema.trainer import Trainer
 
 _CUBLAS_VARIABLE = "CUBLAS_WORKSPACE_CONFIG"
 

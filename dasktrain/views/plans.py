@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping
 
-from dasktrain.spec.dependencies import uses_after
-from dasktrain.spec.plan import StepPlan
+from dasktrain.spec.planning.dependencies import uses_after
+from dasktrain.spec.planning.plan import StepPlan
 
 
 def count(number: int, noun: str) -> str:

@@ -9,10 +9,10 @@ from dataclasses import dataclass
 from datetime import datetime
 from typing import Any
 
-from dasktrain.core.epochs import epochs_spent
-from dasktrain.core.events import Status
-from dasktrain.core.run_state import RunState
-from dasktrain.core.trial_state import TrialState
+from dasktrain.core.search.epochs import epochs_spent
+from dasktrain.core.state.events import Status
+from dasktrain.core.state.run_state import RunState
+from dasktrain.core.state.trial_state import TrialState
 from dasktrain.store.layout import RunFolder
 
 _OF_A_PART = (

@@ -11,9 +11,9 @@ from pathlib import Path
 from typing import Any
 
 from dasktrain import disk
-from dasktrain.core.run_state import Inputs, RunState
-from dasktrain.core.trial_state import TrialState
-from dasktrain.spec.yaml_file import to_yaml
+from dasktrain.core.state.run_state import Inputs, RunState
+from dasktrain.core.state.trial_state import TrialState
+from dasktrain.spec.load.yaml_file import to_yaml
 from dasktrain.store.layout import RunFolder
 from dasktrain.views.cause import cause
 from dasktrain.views.cells import as_cell

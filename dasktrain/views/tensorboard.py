@@ -15,9 +15,9 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from dasktrain.core.events import Metrics
-from dasktrain.core.run_state import RunState
-from dasktrain.core.trial_state import TrialState
+from dasktrain.core.state.events import Metrics
+from dasktrain.core.state.run_state import RunState
+from dasktrain.core.state.trial_state import TrialState
 from dasktrain.store.layout import RunFolder
 from dasktrain.views import tensorboard_events as encode
 

@@ -8,7 +8,7 @@ import warnings
 from collections.abc import Callable
 
 from dasktrain.protocol.wire import Preload
-from dasktrain.spec.plan import StepPlan
+from dasktrain.spec.planning.plan import StepPlan
 from dasktrain.spec.work import FunctionWork, TrainerWork, Work
 
 ReadSource = Callable[[str], bytes | None]

@@ -21,7 +21,7 @@ from dasktrain.project.data_files import Stamp, is_within, listing_name, stamp
 from dasktrain.project.markers import FOREIGN_FOLDER_MARKERS, LOGS_AND_SCRIPTS
 from dasktrain.protocol import wire
 from dasktrain.protocol.link import Link
-from dasktrain.spec.credentials import holds_only_credentials
+from dasktrain.spec.checks.credentials import holds_only_credentials
 from dasktrain.threads import in_daemon_thread
 from dasktrain.worker.file_watch import Edited
 

@@ -12,8 +12,8 @@ from dasktrain import disk
 from dasktrain.protocol import wire
 from dasktrain.protocol.link import Link
 from dasktrain.protocol.runner_messages import Commit, Ended, Listening, RunTrial, Team
-from dasktrain.worker.card_health import CardTrouble
 from dasktrain.worker.downloads import Downloads, NodeProject, Unfit
+from dasktrain.worker.gpu_health import CardTrouble
 from dasktrain.worker.relaying import EXIT_SECONDS, ExamineCards, Relay
 from dasktrain.worker.runners import Runner, RunnerDied
 from dasktrain.worker.scratch import Scratch, ScratchFull

@@ -12,7 +12,7 @@ from collections.abc import Awaitable, Callable
 from pathlib import Path
 from typing import TypeVar
 
-from dasktrain.project.notes import EDITED
+from dasktrain.isolation.patches.notes import EDITED
 from dasktrain.protocol import wire
 from dasktrain.protocol.link import Link
 from dasktrain.worker.downloads import Downloads, NodeProject

@@ -21,7 +21,7 @@ import dasktrain
 from dasktrain import disk
 from dasktrain.errors import InputError
 from dasktrain.isolation import roots
-from dasktrain.project.notes import read_notes, workspace_beside
+from dasktrain.isolation.patches.notes import read_notes, workspace_beside
 from dasktrain.protocol.masking import Mask
 from dasktrain.protocol.runner_messages import LENGTH, Ended, RunnerSetup, encode
 from dasktrain.protocol.variables import Variables
@@ -186,7 +186,9 @@ class _Spawner:
         self.control, theirs = socket.socketpair()
         with theirs:
             self.process = subprocess.Popen(
-                python_command("dasktrain.runner.spawner", f"main({theirs.fileno()}, {preload})"),
+                python_command(
+                    "dasktrain.runner.process.fork_server", f"main({theirs.fileno()}, {preload})"
+                ),
                 env=environment,
                 pass_fds=[theirs.fileno()],
                 stdin=subprocess.DEVNULL,

@@ -11,10 +11,10 @@ from dasktrain import disk
 from dasktrain.protocol import wire
 from dasktrain.protocol.link import Link, MasterError
 from dasktrain.protocol.runner_messages import Probe, RunnerSetup
-from dasktrain.worker.card_health import CardTrouble, check_cards, examine
 from dasktrain.worker.devices import CardLocks
 from dasktrain.worker.downloads import Downloads, NodeProject, Unfit
 from dasktrain.worker.file_watch import Edited
+from dasktrain.worker.gpu_health import CardTrouble, check_cards, examine
 from dasktrain.worker.group_relay import GroupRelay
 from dasktrain.worker.relay import AttemptRelay
 from dasktrain.worker.relaying import Relay

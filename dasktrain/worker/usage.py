@@ -20,10 +20,10 @@ from types import CodeType
 from typing import BinaryIO
 
 import dasktrain
-from dasktrain.project import observer
+from dasktrain.isolation.patches import observer
+from dasktrain.isolation.patches.notes import UNSTORED, read_notes
 from dasktrain.project.code import OBJECTS
 from dasktrain.project.libraries import Library, libraries_of
-from dasktrain.project.notes import UNSTORED, read_notes
 from dasktrain.protocol import wire
 from dasktrain.protocol.link import Link
 from dasktrain.spec.work import CommandWork, TrainerWork, work_of

@@ -66,7 +66,7 @@ STATEFUL = """
 def test_a_module_is_searched_and_pruned_and_survives_kills_within_a_slurm_job(project, gates):
     import torch
 
-    from dasktrain.spec.yaml_file import read_file
+    from dasktrain.spec.load.yaml_file import read_file
 
     write_files("existing-code.md", project)
     project.write("stateful.py", STATEFUL)

@@ -4,7 +4,7 @@ import sys
 import pytest
 
 import dasktrain
-from dasktrain.core.events import AttemptStarted
+from dasktrain.core.state.events import AttemptStarted
 from dasktrain.store.journal import JournalReader
 from tests.documents import blocks, write_files
 

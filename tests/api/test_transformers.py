@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from dasktrain.spec.yaml_file import read_file
+from dasktrain.spec.load.yaml_file import read_file
 from tests.documents import write_files
 from tests.harness import ROOT
 

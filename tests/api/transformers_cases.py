@@ -18,7 +18,7 @@ from transformers import (
 from dasktrain.errors import TrialError
 from dasktrain.transformers import TrialCallback
 from tests.api.attempts import FileTrial, run_to_the_end
-from tests.training.fusing.zoo import Merging
+from tests.fusion.zoo import Merging
 
 
 class Signals(TrainerCallback):

@@ -15,7 +15,7 @@ import dasktrain
 from dasktrain.cli.compare import print_comparison
 from dasktrain.cli.predict import write_predictions
 from dasktrain.errors import InputError
-from dasktrain.training import predicting
+from dasktrain.training.inference import predicting
 from tests.harness import Project
 from tests.training.samples import HEADER, animals, reviews, stripes, write_table
 

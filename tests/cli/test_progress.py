@@ -13,8 +13,8 @@ import pytest
 from dasktrain.cli import step_progress, summary
 from dasktrain.cli.progress import Progress
 from dasktrain.cli.step_progress import ProgressMeter
-from dasktrain.core import events
-from dasktrain.core.run_state import RunState
+from dasktrain.core.state import events
+from dasktrain.core.state.run_state import RunState
 from dasktrain.results.run import describe
 from dasktrain.store.layout import RunFolder
 from dasktrain.store.reading import RunReader

@@ -6,7 +6,7 @@ import operator
 from collections import Counter, defaultdict
 from fractions import Fraction
 
-from dasktrain.core import events
+from dasktrain.core.state import events
 
 ROUNDS = 7
 """How often another step may fill every slot that there is, ahead of a step that should go first:

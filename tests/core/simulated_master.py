@@ -4,12 +4,13 @@ import dataclasses
 import itertools
 from types import SimpleNamespace
 
-from dasktrain.core import orders, planning
-from dasktrain.core.checkpoint import Checkpoint
-from dasktrain.core.decisions import StepDecisions
-from dasktrain.core.dispatcher import Dispatcher
+from dasktrain.core import planning
+from dasktrain.core.schedule import instructions as orders
+from dasktrain.core.schedule.dispatcher import Dispatcher
 from dasktrain.core.slots import NodeState, SlotState
-from dasktrain.core.step_order import StepOrder
+from dasktrain.core.state.checkpoint import Checkpoint
+from dasktrain.core.steps.decisions import StepDecisions
+from dasktrain.core.steps.step_order import StepOrder
 from dasktrain.master.steering import Steering
 from dasktrain.protocol.wire import Outcome, Position
 from tests.core.invariants import Invariants

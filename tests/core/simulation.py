@@ -5,15 +5,15 @@ import random
 from collections import Counter
 from pathlib import Path
 
-from dasktrain.core import events
-from dasktrain.core.run_state import Inputs, RunState
+from dasktrain.core.state import events
+from dasktrain.core.state.run_state import Inputs, RunState
 from dasktrain.launch.admission import admit
 from dasktrain.launch.request import UpdateFlags
 from dasktrain.protocol.wire import Offer
+from dasktrain.spec.checks.validation import validate_plans
 from dasktrain.spec.document import Document
-from dasktrain.spec.resolving import resolve_pipeline
-from dasktrain.spec.settling import settled
-from dasktrain.spec.validation import validate_plans
+from dasktrain.spec.load.resolving import resolve_pipeline
+from dasktrain.spec.planning.settling import settled
 from dasktrain.store.layout import RunFolder
 from tests.core.simulated_master import Crash, SimulatedMaster
 

@@ -3,10 +3,10 @@ import math
 
 import pytest
 
-from dasktrain.core import events
-from dasktrain.core.checkpoint import Checkpoint, checkpoint_after, event_for
-from dasktrain.core.decisions import StepDecisions
 from dasktrain.core.slots import Gang, NodeState, Shape, Slot
+from dasktrain.core.state import events
+from dasktrain.core.state.checkpoint import Checkpoint, checkpoint_after, event_for
+from dasktrain.core.steps.decisions import StepDecisions
 from dasktrain.errors import RunFailed
 from dasktrain.protocol.wire import Offer, Position
 from tests.core.simulation import Simulation, bowl, pipeline, search

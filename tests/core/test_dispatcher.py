@@ -7,7 +7,9 @@ import random
 
 import pytest
 
-from dasktrain.core import decisions, dispatcher, events
+from dasktrain.core.schedule import dispatcher
+from dasktrain.core.state import events
+from dasktrain.core.steps import decisions
 from dasktrain.protocol.wire import Offer
 from tests.core.simulated_master import FAULTS
 from tests.core.simulation import Crash, Simulation, bowl, outcome, pipeline, search

@@ -6,7 +6,8 @@ from collections import Counter
 
 import pytest
 
-from dasktrain.core import decisions, events, fusing
+from dasktrain.core.state import events
+from dasktrain.core.steps import decisions, fusing
 from dasktrain.errors import InputError
 from dasktrain.protocol.wire import Offer
 from tests.core.simulation import Crash, Simulation, inputs_of, outcome

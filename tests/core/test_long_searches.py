@@ -11,10 +11,11 @@ import optuna
 import pytest
 
 import dasktrain
-from dasktrain.core import epochs, events, searching
+from dasktrain.core.search import epochs, searching
+from dasktrain.core.state import events
 from dasktrain.search import asha, contest, rungs, subset, tpe
 from dasktrain.search.view import Search, SearchTrial
-from dasktrain.spec.algorithms import TpeSettings
+from dasktrain.spec.schema.algorithms import TpeSettings
 from tests.core.simulation import Crash, Simulation, bowl, outcome, pipeline, search
 
 SPACE = {

@@ -6,11 +6,11 @@ import random
 
 import pytest
 
-from dasktrain.core import events
-from dasktrain.core.run_state import Inputs
-from dasktrain.spec.settling import Settled, settled
+from dasktrain.core.state import events
+from dasktrain.core.state.run_state import Inputs
+from dasktrain.spec.planning.settling import Settled, settled
 from tests.core.simulation import Crash, Simulation, inputs_of, outcome, pipeline, search
-from tests.core.test_turns import each_moment, epochs_taken, trials_of
+from tests.core.test_promotions import each_moment, epochs_taken, trials_of
 
 PLAIN = {"type": "asha", "adaptive": True}
 BOTH = pytest.mark.parametrize("pruner", [PLAIN, "auto"], ids=["plain", "pausing"])

@@ -5,11 +5,11 @@ import dataclasses
 import pytest
 import yaml
 
-from dasktrain.core import events
+from dasktrain.core.state import events
 from dasktrain.errors import InputError
 from dasktrain.launch.loading import load
 from dasktrain.launch.preparing import prepare
-from dasktrain.spec.changes import changes
+from dasktrain.spec.planning.changes import changes
 from tests.core.simulation import Simulation
 
 

@@ -5,7 +5,7 @@ import random
 
 import pytest
 
-from dasktrain.core import events
+from dasktrain.core.state import events
 from dasktrain.protocol.wire import Offer
 from tests.core.simulated_master import SimulatedMaster
 from tests.core.simulation import Crash, Simulation, bowl, outcome, pipeline, search

@@ -3,8 +3,8 @@ import random
 
 import pytest
 
-from dasktrain.core import events
-from dasktrain.core.run_state import RunState
+from dasktrain.core.state import events
+from dasktrain.core.state.run_state import RunState
 from dasktrain.store.journal import JournalReader, JournalWriter
 from tests.core.simulation import Crash, Simulation, outcome, pipeline, search
 

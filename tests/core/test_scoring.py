@@ -3,13 +3,13 @@
 import pytest
 import yaml
 
-from dasktrain.core import scoring
-from dasktrain.core.checkpoint import Checkpoint
+from dasktrain.core.state.checkpoint import Checkpoint
+from dasktrain.core.steps import scoring
 from dasktrain.errors import InputError
 from dasktrain.launch.loading import load
 from dasktrain.launch.preparing import prepare
 from dasktrain.protocol.wire import Outcome, Position
-from dasktrain.spec.changes import changes
+from dasktrain.spec.planning.changes import changes
 from tests.core.simulation import Simulation
 
 

@@ -1,6 +1,6 @@
 import pytest
 
-from dasktrain.core.events import Reported
+from dasktrain.core.state.events import Reported
 from dasktrain.errors import InputError
 from dasktrain.launch.forecast import describe_update
 from tests.core.simulation import Crash, Simulation, bowl, outcome, pipeline, search

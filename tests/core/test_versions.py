@@ -6,7 +6,8 @@ from collections import Counter
 
 import pytest
 
-from dasktrain.core import events, pausing
+from dasktrain.core.search import pausing
+from dasktrain.core.state import events
 from dasktrain.errors import InputError
 from dasktrain.search import asha
 from dasktrain.store.requests import Request

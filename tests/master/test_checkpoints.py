@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from dasktrain.core import events
+from dasktrain.core.state import events
 from tests.harness import files_of
 from tests.steps import open_gates, train
 

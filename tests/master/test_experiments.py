@@ -5,7 +5,7 @@ import sys
 import torch
 
 import dasktrain
-from dasktrain.core import events
+from dasktrain.core.state import events
 from tests.harness import files_of, result_of
 from tests.steps import grid, search, train
 

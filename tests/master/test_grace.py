@@ -5,7 +5,7 @@ import signal
 
 import pytest
 
-from dasktrain.core.events import AttemptLost
+from dasktrain.core.state.events import AttemptLost
 
 STEPS = """
     import os, time

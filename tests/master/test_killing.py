@@ -3,7 +3,7 @@ import signal
 
 import pytest
 
-from dasktrain.core import events
+from dasktrain.core.state import events
 from tests.harness import result_of
 from tests.steps import open_gates, search, train
 

@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from dasktrain.core.run_state import RunState
+from dasktrain.core.state.run_state import RunState
 from dasktrain.launch.drift import Drift
 from dasktrain.launch.request import UpdateFlags
 from dasktrain.master.provenance import take_libraries

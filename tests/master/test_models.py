@@ -1,6 +1,6 @@
 """What a step publishes is what its trials trained, and nothing that they trained is lost."""
 
-from dasktrain.core import events
+from dasktrain.core.state import events
 
 WORK = """
     import os, pathlib, time

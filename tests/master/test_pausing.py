@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 import dasktrain
-from dasktrain.core.events import TrialPaused
+from dasktrain.core.state.events import TrialPaused
 from tests.harness import result_of
 
 POINTS = [0.5, 0.75, 0.25, 1.0]

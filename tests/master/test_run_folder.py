@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import dasktrain
-from dasktrain.core import events
+from dasktrain.core.state import events
 from tests.harness import files_of, result_of
 from tests.steps import open_gates, search, train
 

@@ -8,7 +8,7 @@ import shutil
 import signal
 import time
 
-from dasktrain.core import events
+from dasktrain.core.state import events
 from tests.harness import wait_until
 from tests.nodes.tunnel import Tunnel
 

@@ -7,10 +7,10 @@ import sys
 import pytest
 import torch
 
-from dasktrain.core import events
+from dasktrain.core.state import events
+from tests.fusion.test_runs import CODE
 from tests.harness import result_of
 from tests.steps import train
-from tests.training.fusing.test_runs import CODE
 
 pytestmark = [
     pytest.mark.gpu,
@@ -52,7 +52,7 @@ def test_a_trial_sees_only_its_device_and_its_memory_is_freed(card):
 
 
 def test_the_probe_passes_a_card_and_fails_one_that_is_not_there():
-    code = "from dasktrain.runner.card_probe import *; print(*probe_cards(sys.argv[1:]))"
+    code = "from dasktrain.runner.process.gpu_probe import *; print(*probe_cards(sys.argv[1:]))"
     failed = subprocess.check_output([sys.executable, "-c", f"import sys; {code}", CARD, "99"])
     assert failed.split() == [b"99"]
 

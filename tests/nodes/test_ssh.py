@@ -10,7 +10,7 @@ import sys
 import psutil
 import pytest
 
-from dasktrain.core.events import AttemptStarted
+from dasktrain.core.state.events import AttemptStarted
 from dasktrain.errors import InputError
 from dasktrain.nodes.options import parse_hosts
 from tests.harness import require, result_of, wait_until

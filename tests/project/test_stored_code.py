@@ -5,7 +5,7 @@ import sys
 PRELUDE = """
 import pathlib, pickle, sys
 from dasktrain.project.code import ProjectCode, resolve
-from dasktrain.spec.objects import Freezer
+from dasktrain.spec.load.objects import Freezer
 
 sys.dont_write_bytecode = False
 here = pathlib.Path.cwd()

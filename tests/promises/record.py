@@ -20,7 +20,7 @@ import sys
 from pathlib import Path
 
 import dasktrain
-from dasktrain.core.events import CheckpointSaved
+from dasktrain.core.state.events import CheckpointSaved
 from dasktrain.store.journal import FORMAT_VERSION
 from tests.harness import ROOT, Project
 from tests.promises.surface import protocol, surface

@@ -13,8 +13,8 @@ import dasktrain
 import dasktrain.lightning
 import dasktrain.transformers
 from dasktrain.cli.commands import app
-from dasktrain.core.events import EVENTS
-from dasktrain.spec.schema import pipeline_schema
+from dasktrain.core.state.events import EVENTS
+from dasktrain.spec.json_schema import pipeline_schema
 
 # Job scripts, exported models and pickled code name these by their module paths.
 STORED_PATHS = (

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import dasktrain
-from dasktrain.core import events
+from dasktrain.core.state import events
 from dasktrain.store.journal import FORMAT_VERSION
 from tests.promises.record import FIXTURES
 

@@ -6,8 +6,8 @@ import sys
 from pydantic import create_model
 
 import dasktrain
-from dasktrain.spec.hashed_settings import hashed_form
-from dasktrain.spec.trainer import EarlyStopping, Loader, Trainer
+from dasktrain.spec.schema.hashed_settings import hashed_form
+from dasktrain.spec.schema.trainer import EarlyStopping, Loader, Trainer
 from tests.promises.hashes import EVERY_TRAINER_KEY, hashes
 from tests.promises.record import FIXTURES
 from tests.promises.surface import inherited_hooks, protocol, surface

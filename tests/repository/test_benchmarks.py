@@ -15,7 +15,7 @@ from benchmarks.search_quality.curves import Lookup, UnusableCurves, read_tables
 from benchmarks.search_quality.methods import AUTO, OPTUNA, VARIANTS
 from benchmarks.search_quality.scores import Method, Scores
 from benchmarks.tables import Target
-from dasktrain.core import events
+from dasktrain.core.state import events
 from tests.harness import ROOT
 
 

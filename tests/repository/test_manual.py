@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from dasktrain.spec.yaml_file import read_file, read_text, to_yaml
+from dasktrain.spec.load.yaml_file import read_file, read_text, to_yaml
 from tests.harness import ROOT
 
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]

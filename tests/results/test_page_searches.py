@@ -3,7 +3,7 @@
 import json
 import statistics
 
-from dasktrain.core import events
+from dasktrain.core.state import events
 from dasktrain.results.report import write_report
 from dasktrain.results.report.ensembles import candidates_of
 from dasktrain.store.layout import RunFolder

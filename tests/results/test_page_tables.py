@@ -2,7 +2,7 @@
 
 import math
 
-from dasktrain.core import events
+from dasktrain.core.state import events
 from dasktrain.results.report import curves, write_report
 from tests.results.browsing import column, open_trial, sort_by, traces
 from tests.story import SEARCH, Story

@@ -5,7 +5,7 @@ import shutil
 import pytest
 
 import dasktrain
-from dasktrain.core import events
+from dasktrain.core.state import events
 from dasktrain.store.journal import JournalReader, JournalWriter
 from tests.harness import Project
 

@@ -1,7 +1,7 @@
 import torch
 
 from dasktrain.protocol.trial_files import CHECKPOINT
-from dasktrain.runner.function_checkpoint import read_epoch, read_state, write_checkpoint
+from dasktrain.runner.saving.function_checkpoint import read_epoch, read_state, write_checkpoint
 
 
 def test_memory_that_tensors_share_is_written_once_and_shared_again(tmp_path):

@@ -7,9 +7,9 @@ import torch
 
 from dasktrain.errors import SettingError
 from dasktrain.runner.kinds import function
-from dasktrain.runner.state_dicts import save_state_dict
+from dasktrain.runner.saving.state_dicts import save_state_dict
 from dasktrain.spec.work import FunctionWork
-from tests.training.fusing.zoo import Merging
+from tests.fusion.zoo import Merging
 
 
 def with_a_default(trial, lr=0.5): ...

@@ -9,8 +9,8 @@ from dasktrain.search.asha import AshaPruner
 from dasktrain.search.contest import Contest
 from dasktrain.search.samplers import draw
 from dasktrain.search.view import Search, SearchTrial
-from dasktrain.spec.algorithms import AshaSettings
-from dasktrain.spec.space import Domain
+from dasktrain.spec.schema.algorithms import AshaSettings
+from dasktrain.spec.schema.space import Domain
 
 
 def draws(**domain):

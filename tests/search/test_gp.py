@@ -12,8 +12,8 @@ from dasktrain.search.gp import GpSampler
 from dasktrain.search.samplers import RandomSampler, draw, fraction_of, value_at
 from dasktrain.search.tpe import TpeSampler
 from dasktrain.search.view import Search, SearchTrial
-from dasktrain.spec.algorithms import GpSettings, TpeSettings
-from dasktrain.spec.space import Domain, Space
+from dasktrain.spec.schema.algorithms import GpSettings, TpeSettings
+from dasktrain.spec.schema.space import Domain, Space
 
 SQUARE = {"x": Domain(uniform=[0, 1]), "y": Domain(uniform=[0, 1])}
 MIXED = {

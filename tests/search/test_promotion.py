@@ -9,7 +9,7 @@ import pytest
 from dasktrain.search.promotion import Promoter, Standing, Turn
 from dasktrain.search.standings import Standings
 from dasktrain.search.view import SearchTrial
-from dasktrain.spec.algorithms import AshaSettings
+from dasktrain.spec.schema.algorithms import AshaSettings
 
 
 def falling(number, epoch):

@@ -5,11 +5,11 @@ from pydantic import ValidationError
 
 from dasktrain.search.samplers import RandomSampler
 from dasktrain.search.tpe import TpeSampler
-from dasktrain.spec import grid
-from dasktrain.spec.algorithms import TpeSettings
-from dasktrain.spec.overrides import apply_overrides
-from dasktrain.spec.space import Domain, Space, space_problems
-from dasktrain.spec.yaml_file import read_text
+from dasktrain.spec.load.overrides import apply_overrides
+from dasktrain.spec.load.yaml_file import read_text
+from dasktrain.spec.planning import grid
+from dasktrain.spec.schema.algorithms import TpeSettings
+from dasktrain.spec.schema.space import Domain, Space, space_problems
 from tests.search.test_gp import gp, searched
 
 DOMAINS = {"x": Domain(uniform=[0.1, 0.75], step=0.1), "n": Domain(int=[32, 100], step=32)}

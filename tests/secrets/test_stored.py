@@ -12,8 +12,8 @@ from dasktrain.launch.loading import load
 from dasktrain.launch.preparing import prepare
 from dasktrain.nodes.options import Options
 from dasktrain.nodes.queues import sge
-from dasktrain.spec.queues import Queues
-from dasktrain.spec.yaml_file import to_yaml
+from dasktrain.spec.load.yaml_file import to_yaml
+from dasktrain.spec.schema.queues import Queues
 from tests.harness import ROOT, files_of, write_files_in
 
 VALUE = "MadeUp123"

@@ -1,6 +1,6 @@
 import pytest
 
-from dasktrain.spec.layers import add_layer, add_sampled
+from dasktrain.spec.planning.layers import add_layer, add_sampled
 from tests.core.simulation import Simulation, inputs_of, pipeline, search
 
 ADAM = {"trainer": {"epochs": 3, "metrics": ["mae"], "optimizer": {"type": "adam", "lr": 0.1}}}

@@ -6,8 +6,9 @@ import random
 
 import pytest
 
-from dasktrain.spec import grid, limits, pipeline, plain
-from dasktrain.spec.space import Domain, Space
+from dasktrain.spec import pipeline, plain
+from dasktrain.spec.planning import grid, limits
+from dasktrain.spec.schema.space import Domain, Space
 from tests.documents import page
 
 FUNCTION = {"function": "t:fit", "objectives": {"loss": "min"}}

@@ -10,13 +10,13 @@ import pytest
 
 import dasktrain
 from dasktrain.project.code import OBJECTS, ProjectCode, resolve
-from dasktrain.spec.objects import Freezer
+from dasktrain.spec.load.objects import Freezer
 
 SCRIPT = """
     import abc, collections, dataclasses, enum, functools, json, logging, pathlib, pickle, re, sys
     from random import random, seed
     import numpy, pydantic, typing
-    from dasktrain.spec.objects import Freezer
+    from dasktrain.spec.load.objects import Freezer
 
     sys.path.append("elsewhere")
     import outer

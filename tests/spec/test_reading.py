@@ -5,8 +5,8 @@ import pytest
 from dasktrain.errors import InputError
 from dasktrain.launch.loading import load
 from dasktrain.launch.preparing import prepare
+from dasktrain.spec.load.yaml_file import read_file, read_text, to_yaml
 from dasktrain.spec.plain import MAX_BYTES
-from dasktrain.spec.yaml_file import read_file, read_text, to_yaml
 
 GOOD = """\
 name: demo

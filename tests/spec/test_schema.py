@@ -4,12 +4,12 @@ import pytest
 from jsonschema import Draft7Validator
 
 from dasktrain.errors import InputError
+from dasktrain.spec.checks.validation import validate_plans
+from dasktrain.spec.json_schema import pipeline_schema
+from dasktrain.spec.load.resolving import resolve_pipeline
+from dasktrain.spec.load.yaml_file import read_file, read_text
 from dasktrain.spec.pipeline import PipelineSpec
-from dasktrain.spec.plan import plan_steps
-from dasktrain.spec.resolving import resolve_pipeline
-from dasktrain.spec.schema import pipeline_schema
-from dasktrain.spec.validation import validate_plans
-from dasktrain.spec.yaml_file import read_file, read_text
+from dasktrain.spec.planning.plan import plan_steps
 from tests.harness import ROOT
 
 VALIDATOR = Draft7Validator(pipeline_schema())

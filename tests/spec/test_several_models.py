@@ -2,10 +2,10 @@ import dataclasses
 
 import pytest
 
-from dasktrain.core.run_state import Inputs
+from dasktrain.core.state.run_state import Inputs
 from dasktrain.errors import InputError
-from dasktrain.spec import settling
-from dasktrain.spec.several_models import advice_on
+from dasktrain.spec.checks.several_models import advice_on
+from dasktrain.spec.planning import settling
 from tests.core.simulation import inputs_of
 
 TRAINER = {"model": "m:net", "data": "m:rows"}

@@ -44,6 +44,6 @@ def test_a_search_can_choose_the_function_itself():
 
 
 def test_the_runner_of_a_function_loads_neither_pydantic_nor_torch():
-    imports = "import sys, dasktrain.runner.spawner, dasktrain.runner.kinds.function"
+    imports = "import sys, dasktrain.runner.process.fork_server, dasktrain.runner.kinds.function"
     code = f"{imports}; print([name for name in ('pydantic', 'torch') if name in sys.modules])"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "[]\n"

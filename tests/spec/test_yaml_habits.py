@@ -1,9 +1,9 @@
 import pytest
 
 from dasktrain.errors import InputError
-from dasktrain.spec.overrides import apply_overrides
-from dasktrain.spec.resolving import resolve_pipeline
-from dasktrain.spec.yaml_file import read_text, to_yaml
+from dasktrain.spec.load.overrides import apply_overrides
+from dasktrain.spec.load.resolving import resolve_pipeline
+from dasktrain.spec.load.yaml_file import read_text, to_yaml
 
 STEP = 'steps: [{name: fit, type: train, function: "t:fit", params: %s}]\n'
 

@@ -11,7 +11,7 @@ from moto.server import DomainDispatcherApplication, create_backend_app
 from werkzeug.serving import make_server
 
 from dasktrain import disk
-from dasktrain.core.events import CheckpointSaved
+from dasktrain.core.state.events import CheckpointSaved
 from dasktrain.store.backup import Backup
 from dasktrain.store.journal import JournalReader
 from dasktrain.store.layout import RunFolder

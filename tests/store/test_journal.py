@@ -3,7 +3,7 @@ import pickle
 
 import pytest
 
-from dasktrain.core import events
+from dasktrain.core.state import events
 from dasktrain.store import journal
 from dasktrain.store.journal import DamagedReports, JournalReader, JournalWriter, frame
 

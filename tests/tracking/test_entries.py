@@ -2,8 +2,8 @@
 
 import pytest
 
-from dasktrain.core import events
-from dasktrain.core.run_state import RunState
+from dasktrain.core.state import events
+from dasktrain.core.state.run_state import RunState
 from dasktrain.views.tracking.entries import standings, trial_entry
 from tests.core.simulation import Crash, Simulation, pipeline, search
 from tests.story import Story

@@ -3,9 +3,9 @@
 import pytest
 
 from dasktrain.errors import InputError
-from dasktrain.spec.changes import changes
 from dasktrain.spec.document import Document
-from dasktrain.spec.overrides import apply_overrides
+from dasktrain.spec.load.overrides import apply_overrides
+from dasktrain.spec.planning.changes import changes
 from tests.core.simulation import inputs_of, pipeline, search
 
 

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from dasktrain.core import events
+from dasktrain.core.state import events
 from dasktrain.store.journal import JournalReader, JournalWriter
 from dasktrain.store.layout import RunFolder
 from dasktrain.views.tracking.sender import NotSent, Sender

@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch.nn.utils.rnn import pack_sequence
 
-from dasktrain.training.data.batches import to_device
+from dasktrain.training.loading.batches import to_device
 from tests.training import project
 from tests.training.project import own
 

@@ -8,9 +8,9 @@ import torch
 from pydantic import ValidationError
 
 from dasktrain.errors import SettingError
-from dasktrain.spec.data import check_builtin, data_paths
-from dasktrain.spec.settings import explain
-from dasktrain.spec.trainer import Trainer
+from dasktrain.spec.schema.data import check_builtin, data_paths
+from dasktrain.spec.schema.settings import explain
+from dasktrain.spec.schema.trainer import Trainer
 from dasktrain.training.checks import check_desc, references
 from dasktrain.training.optimizers import OPTIMIZERS, SCHEDULERS
 from dasktrain.training.scoring.losses import LOSSES

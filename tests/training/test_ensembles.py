@@ -7,10 +7,10 @@ import statistics
 import pytest
 import torch
 
-from dasktrain.core.events import TrialPaused
-from dasktrain.training.averaging import Scope
-from dasktrain.training.ensemble import greedy
-from dasktrain.training.folds import Fold
+from dasktrain.core.state.events import TrialPaused
+from dasktrain.data.folds import Fold
+from dasktrain.training.inference.averaging import Scope
+from dasktrain.training.inference.ensemble import greedy
 from tests.harness import result_of
 from tests.training.samples import write_table
 

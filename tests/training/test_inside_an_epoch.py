@@ -13,8 +13,8 @@ import torch
 
 from dasktrain import disk, stop_signal
 from dasktrain.errors import Pruned, Stopped
-from dasktrain.training import saver
-from dasktrain.training.checkpoint import BEST, CHECKPOINT, SavedState
+from dasktrain.training.checkpoint import saver
+from dasktrain.training.checkpoint.files import BEST, CHECKPOINT, SavedState
 from tests.training import long_project
 from tests.training.local_trial import Killed
 from tests.training.long_project import long

@@ -5,7 +5,7 @@ import signal
 
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from dasktrain.core.events import AttemptLost, CheckpointSaved
+from dasktrain.core.state.events import AttemptLost, CheckpointSaved
 from tests.harness import result_of
 
 CODE = """

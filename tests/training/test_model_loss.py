@@ -8,9 +8,9 @@ import transformers
 from torch import nn
 
 from dasktrain.errors import SettingError, TrialError
+from dasktrain.seeds import seed_all
 from dasktrain.training.scoring import metrics
 from dasktrain.training.scoring.task import Task
-from dasktrain.training.seeds import seed_all
 from tests.training.project import own, rows
 from tests.training.test_resume import assert_identical
 

@@ -9,13 +9,13 @@ from torch import nn
 from dasktrain import stop_signal
 from dasktrain.errors import Stopped
 from dasktrain.training.saved import load_model
-from tests.training.fusing.local_group import run_group
-from tests.training.fusing.zoo import Merging, points
+from tests.fusion.local_group import run_group
+from tests.fusion.zoo import Merging, points
 from tests.training.local_trial import Killed
 from tests.training.test_resume import assert_identical
 
 BASE = {"epochs": 3, "batch_size": 25, "optimizer": {"type": "sgd", "lr": 0.3}}
-DATA = "tests.training.fusing.zoo:points"
+DATA = "tests.fusion.zoo:points"
 
 
 def pretrained():

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from dasktrain.errors import Pruned, TrialError
-from dasktrain.training.checkpoint import CHECKPOINT, SavedState
+from dasktrain.training.checkpoint.files import CHECKPOINT, SavedState
 from tests.training.project import own
 
 

@@ -12,8 +12,8 @@ import pytest
 import torch
 
 from dasktrain.errors import TrialError
-from dasktrain.training import checkpoint
-from dasktrain.training.copies import thaw
+from dasktrain.training.checkpoint import files as checkpoint
+from dasktrain.training.checkpoint.copies import thaw
 from tests.training.local_trial import Killed
 from tests.training.project import own
 

@@ -9,12 +9,12 @@ import torch
 from pydantic import ValidationError
 from torch import nn
 
+from dasktrain.data.splits import Arrays
 from dasktrain.errors import InputError, TrialError
 from dasktrain.protocol.wire import Progress
-from dasktrain.spec.hashed_settings import hashed_form
-from dasktrain.spec.trainer import Trainer
-from dasktrain.training import pace
-from dasktrain.training.data.splits import Arrays
+from dasktrain.spec.schema.hashed_settings import hashed_form
+from dasktrain.spec.schema.trainer import Trainer
+from dasktrain.training.loop import pace
 from dasktrain.training.models import AveragePool
 from dasktrain.training.optimizers import build_optimizer
 from tests.training.long_project import long

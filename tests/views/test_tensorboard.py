@@ -14,7 +14,7 @@ from tensorboard.backend.event_processing.event_file_loader import LegacyEventFi
 from tensorboard.plugins.hparams import metadata
 
 import dasktrain
-from dasktrain.core import events
+from dasktrain.core.state import events
 from dasktrain.views.tensorboard import TensorBoard
 from tests.harness import files_of
 from tests.story import SEARCH, Story

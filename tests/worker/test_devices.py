@@ -5,7 +5,7 @@ import sys
 import pynvml
 import pytest
 
-from dasktrain.core.dispatcher import Dispatcher
+from dasktrain.core.schedule.dispatcher import Dispatcher
 from dasktrain.core.slots import NodeState
 from dasktrain.errors import InputError
 from dasktrain.protocol.wire import Offer

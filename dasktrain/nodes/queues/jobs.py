@@ -14,11 +14,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TypeVar
 
-from dasktrain.core import events
+from dasktrain.core.state import events
 from dasktrain.nodes.provider import RunAccess
 from dasktrain.nodes.queues.script import JobFiles
 from dasktrain.nodes.queues.system import ListedJob, QueueError, State, system_named
-from dasktrain.spec.queues import Partition
+from dasktrain.spec.schema.queues import Partition
 from dasktrain.store.lock import LockLost
 
 Result = TypeVar("Result")

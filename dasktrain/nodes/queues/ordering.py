@@ -8,7 +8,7 @@ from collections.abc import Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Generic, TypeVar
 
-from dasktrain.core.placement import Room
+from dasktrain.core.schedule.placement import Room
 from dasktrain.nodes.provider import Need
 from dasktrain.protocol.wire import Offer
 

@@ -20,7 +20,7 @@ from dasktrain.nodes.queues.ordering import Host
 from dasktrain.nodes.queues.script import JobFiles, job_script
 from dasktrain.nodes.queues.system import State, system_named
 from dasktrain.protocol import wire
-from dasktrain.spec.queues import Partition, Queues
+from dasktrain.spec.schema.queues import Partition, Queues
 
 _TICK_SECONDS = 0.2
 IDLE_SECONDS = 15.0

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from dasktrain.nodes.queues.system import System
-from dasktrain.spec.queues import Partition
+from dasktrain.spec.schema.queues import Partition
 from dasktrain.store.layout import RunFolder
 
 # Each set-up line is checked by itself, because the scripts behind `module` and `conda activate`

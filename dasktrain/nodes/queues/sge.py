@@ -14,8 +14,8 @@ from dask.utils import parse_bytes
 from dask_jobqueue.sge import SGEJob
 
 from dasktrain.nodes.queues.system import ListedJob, QueueError, State, System
-from dasktrain.spec.credentials import credential_variables
-from dasktrain.spec.queues import Partition
+from dasktrain.spec.checks.credentials import credential_variables
+from dasktrain.spec.schema.queues import Partition
 
 _REASON_LINES = 5
 

@@ -11,7 +11,7 @@ from dask_jobqueue.slurm import SLURMJob
 
 from dasktrain.errors import InputError
 from dasktrain.nodes.queues.system import ListedJob, State, System
-from dasktrain.spec.queues import Partition
+from dasktrain.spec.schema.queues import Partition
 
 _LONGEST_WARNING = 65535
 _ENDED = (

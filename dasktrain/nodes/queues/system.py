@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Literal
 
 from dasktrain.errors import InputError
-from dasktrain.spec.queues import Partition, Queues
+from dasktrain.spec.schema.queues import Partition, Queues
 
 State = Literal["waiting", "running", "stuck", "ending", "ended"]
 """A job that is `stuck` is in the queue, and will never start."""

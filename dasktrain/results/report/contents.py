@@ -11,9 +11,9 @@ import time
 from collections.abc import Iterable
 from typing import Any
 
-from dasktrain.core.events import Metrics
-from dasktrain.core.run_state import RunState
-from dasktrain.core.trial_state import TrialState
+from dasktrain.core.state.events import Metrics
+from dasktrain.core.state.run_state import RunState
+from dasktrain.core.state.trial_state import TrialState
 from dasktrain.results.report.curves import curves_of
 from dasktrain.results.report.ensembles import candidates_of
 from dasktrain.results.report.importance import LEAST_TRIALS, importances
@@ -21,7 +21,7 @@ from dasktrain.results.report.messages import MessageTable
 from dasktrain.results.report.timeline import timeline
 from dasktrain.results.report.values import plain_hp, plain_score
 from dasktrain.search import ranking
-from dasktrain.spec.plan import StepPlan
+from dasktrain.spec.planning.plan import StepPlan
 from dasktrain.views.records import Describer
 
 _MAX_DESCS_PER_STEP = 20

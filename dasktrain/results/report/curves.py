@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from dasktrain.core.trial_state import TrialState
+from dasktrain.core.state.trial_state import TrialState
 from dasktrain.results.report.values import plain_score
 
 POINTS_OF_A_CURVE = 250

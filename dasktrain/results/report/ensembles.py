@@ -6,7 +6,7 @@ import json
 from pathlib import Path
 from typing import NamedTuple
 
-from dasktrain.core.trial_state import TrialState
+from dasktrain.core.state.trial_state import TrialState
 
 
 class Candidate(NamedTuple):

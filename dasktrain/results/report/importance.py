@@ -14,10 +14,10 @@ from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Sequence
 from typing import Any, NamedTuple
 
-from dasktrain.core.trial_state import TrialState
+from dasktrain.core.state.trial_state import TrialState
 from dasktrain.spec.plain import value_key
-from dasktrain.spec.plan import StepPlan
-from dasktrain.spec.space import Domain
+from dasktrain.spec.planning.plan import StepPlan
+from dasktrain.spec.schema.space import Domain
 
 LEAST_TRIALS = 12
 _MOST_TRIALS = 2000

@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from dasktrain.core.trial_state import Attempt, TrialState
+from dasktrain.core.state.trial_state import Attempt, TrialState
 from dasktrain.results.report.messages import MessageTable
 from dasktrain.views.records import Describer
 

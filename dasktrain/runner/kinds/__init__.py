@@ -37,4 +37,4 @@ class Kind(Protocol):
 
 
 def kind_of(work: Work) -> Kind:
-    return cast(Kind, importlib.import_module(f"{__name__}.{work.kind}"))
+    return cast(Kind, importlib.import_module(work.runner_module))

@@ -67,7 +67,7 @@ def entry(work: FunctionWork, *, evaluates: bool) -> Callable[[RunningTrial], An
             if not trial.is_distributed:
                 trial.resume_random_numbers()
                 return trial.call(function)
-            from dasktrain.runner.function_ranks import call_in_ranks
+            from dasktrain.runner.kinds.function_ranks import call_in_ranks
 
             return call_in_ranks(work.reference, trial)
 

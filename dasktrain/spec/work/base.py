@@ -18,7 +18,8 @@ class Work(ABC):
     desc: Mapping[str, Any]
 
     kind: ClassVar[str]
-    """The kind's name, which is also that of its module in `dasktrain.runner.kinds`."""
+    runner_module: ClassVar[str]
+    """The module that runs this kind of work, with the functions of `runner.kinds.Kind`."""
     naming_keys: ClassVar[tuple[str, ...]]
     """A layer with any of these keys selects this kind, and drops the keys of other kinds."""
     settings_key: ClassVar[str]

@@ -8,10 +8,10 @@ from collections.abc import Iterator, Mapping
 from functools import cached_property
 from typing import Any
 
-from dasktrain.spec import command_line
-from dasktrain.spec.command_line import ARGS, PLACEHOLDERS, placeholders_in, words_of
 from dasktrain.spec.globs import match_of
 from dasktrain.spec.plain import MISSING, look_up
+from dasktrain.spec.schema import command_line
+from dasktrain.spec.schema.command_line import ARGS, PLACEHOLDERS, placeholders_in, words_of
 from dasktrain.spec.work.base import Problem, Work
 
 _PATH_KEYS = ("checkpoint", "model", "metrics_file")
@@ -36,6 +36,7 @@ class CommandWork(Work):
     """It reads the desc as plain data, so that a runner need not import pydantic."""
 
     kind = "command"
+    runner_module = "dasktrain.scripts.kind"
     naming_keys = ("command",)
     settings_key = "params"
     searchable = "params.<name>"
@@ -209,8 +210,8 @@ class CommandWork(Work):
     def problems(self, step: Mapping[str, Any], *, evaluates: bool) -> Iterator[Problem]:
         from pydantic import ValidationError
 
-        from dasktrain.spec.command import Command
-        from dasktrain.spec.settings import explain
+        from dasktrain.spec.schema.command import Command
+        from dasktrain.spec.schema.settings import explain
 
         written, params = long_form(self.desc["command"]), self.desc.get("params", {})
         try:
@@ -243,7 +244,7 @@ class CommandWork(Work):
                     yield f"command.{key}", f"{{{name}}} {problem}"
 
     def _problem_with(self, placeholder: str, key: str) -> str | None:
-        from dasktrain.spec.settings import suggest
+        from dasktrain.spec.schema.settings import suggest
 
         if placeholder.startswith("params."):
             if look_up(self._values, placeholder) is not MISSING:

@@ -10,6 +10,7 @@ from dasktrain.spec.work.base import Problem, Work
 
 class FunctionWork(Work):
     kind = "function"
+    runner_module = "dasktrain.runner.kinds.function"
     naming_keys = ("function",)
     settings_key = "params"
     searchable = "params.<name>"
@@ -20,7 +21,7 @@ class FunctionWork(Work):
         return str(self.desc["function"])
 
     def problems(self, step: Mapping[str, Any], *, evaluates: bool) -> Iterator[Problem]:
-        from dasktrain.spec.settings import is_reference
+        from dasktrain.spec.schema.settings import is_reference
 
         function, params = self.desc["function"], self.desc.get("params", {})
         if not isinstance(function, str) or not is_reference(function):

@@ -10,11 +10,12 @@ from dasktrain.errors import SettingError
 from dasktrain.spec.work.base import Problem, Work
 
 if TYPE_CHECKING:
-    from dasktrain.spec.trainer import Trainer
+    from dasktrain.spec.schema.trainer import Trainer
 
 
 class TrainerWork(Work):
     kind = "trainer"
+    runner_module = "dasktrain.runner.kinds.trainer"
     naming_keys = ("model", "data", "trainer")
     settings_key = "trainer"
     has_components = True
@@ -28,7 +29,7 @@ class TrainerWork(Work):
 
     @cached_property
     def settings(self) -> Trainer:
-        from dasktrain.spec.trainer import Trainer
+        from dasktrain.spec.schema.trainer import Trainer
 
         return Trainer.model_validate(self.desc.get("trainer", {}))
 
@@ -62,7 +63,7 @@ class TrainerWork(Work):
 
     @cached_property
     def fuse_group(self) -> str:
-        from dasktrain.spec.fusing import group_of
+        from dasktrain.spec.schema.fusing import group_of
 
         return group_of(self.desc, self.settings)
 
@@ -83,7 +84,7 @@ class TrainerWork(Work):
         )
 
     def data_paths(self) -> list[tuple[str, str]]:
-        from dasktrain.spec.data import data_paths
+        from dasktrain.spec.schema.data import data_paths
 
         return data_paths(self.desc["data"])
 
@@ -93,7 +94,7 @@ class TrainerWork(Work):
     def hashed(self) -> Mapping[str, Any]:
         if "trainer" not in self.desc:
             return self.desc
-        from dasktrain.spec.hashed_settings import hashed_form
+        from dasktrain.spec.schema.hashed_settings import hashed_form
 
         bare = [key for key in ("model", "data") if isinstance(self.desc.get(key), str)]
         components = {key: {"type": self.desc[key]} for key in bare}
@@ -102,10 +103,10 @@ class TrainerWork(Work):
     def problems(self, step: Mapping[str, Any], *, evaluates: bool) -> Iterator[Problem]:
         from pydantic import ValidationError
 
-        from dasktrain.spec.data import check_builtin
-        from dasktrain.spec.fusing import setting_problems
-        from dasktrain.spec.settings import Component, explain
-        from dasktrain.spec.trainer import Trainer
+        from dasktrain.spec.schema.data import check_builtin
+        from dasktrain.spec.schema.fusing import setting_problems
+        from dasktrain.spec.schema.settings import Component, explain
+        from dasktrain.spec.schema.trainer import Trainer
 
         if "params" in self.desc:
             yield "params", "only a function or a command gets params; name one, or remove them"

@@ -7,8 +7,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from dasktrain.errors import SettingError, TrialError
-from dasktrain.spec.settings import suggest
-from dasktrain.spec.trainer import Trainer
+from dasktrain.spec.schema.settings import suggest
+from dasktrain.spec.schema.trainer import Trainer
 from dasktrain.training.optimizers import scheduler_interval
 from dasktrain.training.scoring.losses import kind_of_loss
 from dasktrain.training.scoring.metrics import CLASS_METRICS, DIRECTIONS, ERROR_METRICS

@@ -12,8 +12,8 @@ import torch
 from torch import Tensor, nn
 
 from dasktrain.errors import SettingError
-from dasktrain.spec.settings import Component
-from dasktrain.spec.trainer import MODEL_LOSS
+from dasktrain.spec.schema.settings import Component
+from dasktrain.spec.schema.trainer import MODEL_LOSS
 from dasktrain.training.components import (
     Catalogue,
     build_function,

@@ -13,8 +13,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from dasktrain.data.nested import map_tensors, tensors_in
 from dasktrain.errors import SettingError, TrialError
-from dasktrain.spec.settings import Component, suggest
+from dasktrain.spec.schema.settings import Component, suggest
 from dasktrain.training.components import (
     build_function,
     check_function,
@@ -22,7 +23,6 @@ from dasktrain.training.components import (
     unknown_name,
 )
 from dasktrain.training.devices import Replica
-from dasktrain.training.nested import map_tensors, tensors_in
 from dasktrain.training.scoring.task import Task, are_probabilities
 
 CLASS_METRICS = ("accuracy", "balanced_accuracy", "f1", "adversarial_accuracy")

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 
+from dasktrain.data.nested import tensors_in
 from dasktrain.errors import TrialError
-from dasktrain.training.nested import tensors_in
 
 IGNORED_LABEL = -100
 

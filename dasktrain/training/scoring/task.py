@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from dasktrain.data.batch import Batch
 from dasktrain.errors import TrialError
-from dasktrain.spec.trainer import Trainer
-from dasktrain.training.batch import Batch
+from dasktrain.spec.schema.trainer import Trainer
 from dasktrain.training.components import build_function
 from dasktrain.training.forward import Forward
 from dasktrain.training.scoring.losses import (

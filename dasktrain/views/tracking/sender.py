@@ -7,7 +7,7 @@ import os
 from typing import NamedTuple
 
 from dasktrain import disk
-from dasktrain.core import events
+from dasktrain.core.state import events
 from dasktrain.errors import DasktrainError
 from dasktrain.spec.plain import digest
 from dasktrain.store.journal import JournalReader
@@ -17,7 +17,7 @@ from dasktrain.store.reading import RunReader
 from dasktrain.views.tracking.entries import Standing, run_entry, standings, trial_entry
 from dasktrain.views.tracking.mlflow_client import MlflowException, explain
 from dasktrain.views.tracking.mlflow_runs import Added, Bookmark, MlflowRuns
-from dasktrain.views.tracking.turns import Turns
+from dasktrain.views.tracking.sender_lock import Turns
 
 
 class NotSent(DasktrainError):

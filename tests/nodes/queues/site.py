@@ -8,7 +8,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from dasktrain.core import events
+from dasktrain.core.state import events
 from dasktrain.store.journal import JournalReader
 from tests.harness import DASKTRAIN, wait_until
 

@@ -8,15 +8,15 @@ from types import SimpleNamespace
 
 import pytest
 
-from dasktrain.core import events
 from dasktrain.core.slots import Shape
+from dasktrain.core.state import events
 from dasktrain.errors import RunFailed
 from dasktrain.nodes.membership import Membership
 from dasktrain.nodes.provider import Need
 from dasktrain.nodes.queues import jobs, provider, slurm
 from dasktrain.nodes.queues.system import ListedJob, QueueError
 from dasktrain.protocol import wire
-from dasktrain.spec.queues import Queues
+from dasktrain.spec.schema.queues import Queues
 from dasktrain.store.layout import RunFolder
 
 

@@ -13,8 +13,8 @@ from dasktrain.nodes.queues import sge, slurm
 from dasktrain.nodes.queues.script import JobFiles, job_script
 from dasktrain.nodes.queues.system import checked_system
 from dasktrain.spec.document import Document
-from dasktrain.spec.queues import Queues
-from dasktrain.spec.resolving import resolve_pipeline
+from dasktrain.spec.load.resolving import resolve_pipeline
+from dasktrain.spec.schema.queues import Queues
 from dasktrain.store.layout import RunFolder
 from tests.harness import PATIENCE, ROOT
 

@@ -9,7 +9,7 @@ from collections import Counter
 import pytest
 
 from tests.harness import DASKTRAIN, ROOT, result_of, wait_until
-from tests.nodes.test_teams import WORK, assert_same, step
+from tests.nodes.test_gangs import WORK, assert_same, step
 
 # The first test on a machine also installs the queue system, or waits for another that does.
 pytestmark = pytest.mark.timeout(900)

@@ -1,0 +1,1 @@
+"""The dispatcher, which gives cores and GPUs to steps."""

@@ -1,0 +1,1 @@
+"""Proposing, pruning and promoting the trials of a search."""

@@ -1,0 +1,411 @@
+"""A search's own decisions: the next point, which trials to prune, and when to stop."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+import traceback
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import cached_property
+
+from dasktrain.core import planning
+from dasktrain.core.search.epochs import EpochCounter, budget_of, epochs_spent, whole_length
+from dasktrain.core.state import events
+from dasktrain.core.state.run_state import RunState, keep_rule
+from dasktrain.core.state.trial_state import TrialState
+from dasktrain.errors import RunFailed
+from dasktrain.search.algorithms import Resolve, make_pruner, make_sampler
+from dasktrain.search.ladder import rung_after
+from dasktrain.search.ranking import costs
+from dasktrain.search.samplers import draw
+from dasktrain.search.standings import Measure, Ranking, Standings
+from dasktrain.search.view import Pruner, Sampler, Search, SearchTrial
+from dasktrain.spec.plain import same, seed_from, value_key
+from dasktrain.spec.planning.plan import StepPlan
+from dasktrain.spec.planning.subtrials import means_and_deviations
+from dasktrain.spec.schema.space import Point
+
+_SAMPLER_TRIES = 20
+"""After this many forbidden or repeated proposals, a built-in sampler gives way to random draws."""
+_MAX_TRIES = 2000
+
+TurnEvent = events.TurnGiven | events.TrialEnded | events.WeightsDropped
+
+
+class Searcher:
+    """Asks the sampler and the pruner. All that it holds can be rebuilt from the step's state.
+
+    With `reproducible: N`, called `lag` here, the trial at index i sees exactly the trials up to
+    i - N, and so has to wait until those have ended. That makes results independent of timing.
+    """
+
+    def __init__(self, run: RunState, plan: StepPlan, resolve: Resolve) -> None:
+        self._run = run
+        self._step = run.steps[plan.name]
+        self._resolve = resolve
+        self._smoke = run.inputs.stored.smoke
+        self._by_index = {_index(trial): trial for trial in self._step.trials.values()}
+        self._taken = {trial.point for trial in self._by_index.values()}
+        self._untried = [
+            point
+            for point in plan.step.try_first
+            if not any(_agrees(point, trial.plan.hps) for trial in self._by_index.values())
+        ]
+        self._next_index = 0
+        """No index below this one is free."""
+        self._exhausted = False
+        self._first_at_target: int | None = None
+        """The lowest index of a trial that has reached the `target`."""
+        self._first_to_finish_at: dict[int, int] = {}
+        """For each epoch at which a trial has finished, the lowest index of such a trial."""
+        self._standings: Standings[SearchTrial] = Standings()
+        self._standings_version = 0
+        """The step's `version` when `_standings` last caught up with it."""
+        self._epochs = EpochCounter(self._step)
+        for trial in self._by_index.values():
+            self.note_end(trial)
+
+    @property
+    def _plan(self) -> StepPlan:
+        return self._run.inputs.plans[self._step.name]
+
+    @cached_property
+    def _sampler(self) -> Sampler:
+        return make_sampler(self._plan.sampler, self._plan.space, self._taken, self._resolve)
+
+    @cached_property
+    def _pruner(self) -> Pruner:
+        assert self._plan.step.pruner is not None
+        return make_pruner(self._plan.step.pruner, self._resolve, self._keep)
+
+    @property
+    def _keep(self) -> int:
+        """How many trials a search that pauses has to finish."""
+        return keep if isinstance(keep := keep_rule(self._plan), int) else 1
+
+    def note_end(self, trial: TrialState) -> None:
+        trial = trial.earlier_result or trial
+        shows_length = trial.status == "finished" and not trial.work.marks_last_report
+        if shows_length and not self._is_outdated(trial):
+            earlier = self._first_to_finish_at.get(trial.epoch, _index(trial))
+            self._first_to_finish_at[trial.epoch] = min(earlier, _index(trial))
+        if self._is_at_target(trial):
+            hits = (_index(trial), self._first_at_target)
+            self._first_at_target = min(hit for hit in hits if hit is not None)
+
+    def _is_at_target(self, trial: TrialState) -> bool:
+        target, objectives = self._plan.step.target, self._plan.objectives
+        if target is None or trial.status != "finished":
+            return False
+        sign = 1 if next(iter(objectives.values())) == "min" else -1
+        found = costs(trial.performance, objectives)
+        return found is not None and found[0] <= sign * target
+
+    def is_out_of_time(self, now: float) -> bool:
+        budget = self._plan.step.time_budget
+        return budget is not None and self._step.elapsed(now) >= budget
+
+    def reason_to_stop(self, now: float) -> str | None:
+        """Why unfinished trials must stop now, if they must."""
+        if self.is_out_of_time(now):
+            return self.why_it_ended(now)
+        return None if self._plan.step.reproducible else self.target_message
+
+    def why_it_ended(self, now: float) -> str | None:
+        """The budget or the target that ended the search, if one did."""
+        if self.is_out_of_time(now):
+            return f"the time budget of {self._plan.step.time_budget:g} s is spent"
+        budget = self._plan.step.epoch_budget
+        if self.target_message or not budget or self._exhausted or self._trials_left() == 0:
+            return self.target_message
+        spent = sum(map(epochs_spent, self._by_index.values()))
+        why = ", as trials that have begun run to their end" if spent > budget else ""
+        return f"it has taken {round(spent):,} epochs of its budget of {budget:,}{why}"
+
+    @property
+    def target_message(self) -> str | None:
+        if self._first_at_target is None:
+            return None
+        number = self._by_index[self._first_at_target].number
+        return f"trial {number} reached the target of {self._plan.step.target:g}"
+
+    def remaining(self, now: float) -> int | None:
+        """How many trials are still to be proposed; `None` if that has no bound yet."""
+        if self._exhausted or self.reason_to_stop(now):
+            return 0
+        limits = [left for left in (self._trials_left(), self._affordable()) if left is not None]
+        if self._first_at_target is not None and (lag := self._plan.step.reproducible):
+            # Trials that cannot see the one at the target always run, whatever the timing.
+            start, end = self._next_index, self._first_at_target + lag
+            limits.append(end - start - sum(start <= index < end for index in self._by_index))
+        return max(0, min(limits)) if limits else None
+
+    def _trials_left(self) -> int | None:
+        size = planning.search_size(self._run, self._plan)
+        return None if size is None else max(0, size - len(self._by_index))
+
+    def _affordable(self) -> int | None:
+        """How many more trials the `epoch_budget` has room for, if each runs to its end."""
+        if (budget := budget_of(self._plan)) is None:
+            return None
+        lag, newest = self._plan.step.reproducible, self._first_free_index()
+        found = self._affordable_by(budget, newest - lag if lag else None)
+        # Failing that, all trials may be seen once all have ended: no timing changes that state.
+        return (
+            self._affordable_by(budget, None) if found == 0 and not self._step.under_way else found
+        )
+
+    def _affordable_by(self, budget: float, newest: int | None) -> int | None:
+        """Trials beyond the index `newest` count in full, however they have ended."""
+        spent, longest, unended = self._epochs.totals(newest)
+        length = whole_length(self._plan, longest)
+        left = budget - spent - unended * (length or 1)
+        if length is None and self._plan.rungs.adaptive:
+            # Little is pruned until a trial has shown its length, so the first one runs alone.
+            return int(left > 0 and not unended)
+        if length is None:
+            return None if left > 0 else 0
+        return max(int(left // length), 0 if self._by_index else 1)
+
+    def may_start(self, trial: TrialState, now: float) -> bool:
+        lag, index = self._plan.step.reproducible, _index(trial)
+        # An update can leave a gap among the indexes that this trial has to see. Fill it first.
+        if lag and self._first_free_index() <= index - lag and self.remaining(now) != 0:
+            return False
+        return self._visible_trials_have_ended(index)
+
+    def _first_free_index(self) -> int:
+        while self._next_index in self._by_index:
+            self._next_index += 1
+        return self._next_index
+
+    def _visible_trials_have_ended(self, index: int) -> bool:
+        lag = self._plan.step.reproducible
+        if not lag:
+            return True
+        unfinished = self._step.under_way.values()
+        return all(_index(trial) > index - lag for trial in unfinished)
+
+    def propose(self, now: float) -> events.TrialPlanned | None:
+        if self.remaining(now) == 0 or not self._visible_trials_have_ended(
+            self._first_free_index()
+        ):
+            return None
+        return self._proposal()
+
+    def _proposal(self) -> events.TrialPlanned | None:
+        with self._blaming("sampler"):
+            point = self._point(self._first_free_index())
+        if point is None:
+            self._exhausted = True
+            return None
+        return planning.search_trial(self._plan, self._step.next_number, self._next_index, point)
+
+    def note_planned(self, trial: TrialState) -> None:
+        self._by_index[_index(trial)] = trial
+        self._taken.add(trial.point)
+        self._untried = [point for point in self._untried if not _agrees(point, trial.plan.hps)]
+
+    def _point(self, index: int) -> Point | None:
+        space = self._plan.space
+        fixed = space.with_conditions(self._untried[0]) if self._untried else None
+        # Built-in samplers repeat no point while others are untried. A user's may do so on purpose.
+        size = self._plan.size
+        fresh_only = self._plan.sampler.is_builtin and (size is None or len(self._taken) < size)
+        fallback = None
+        for attempt in range(_MAX_TRIES):
+            search = self._view(index, attempt, self._others)
+            if fixed is not None or (attempt >= _SAMPLER_TRIES and self._plan.sampler.is_builtin):
+                point = draw(space.domains, search.seed, fixed or {})
+            elif (proposed := self._sampler.propose(search)) is None:
+                return None
+            else:
+                point = self._checked(proposed)
+            if not space.forbids(point):
+                if not fresh_only or value_key(point) not in self._taken:
+                    return point
+                fallback = fallback or point
+        if fallback is None:
+            raise RunFailed(f"{_MAX_TRIES} proposals in a row were forbidden; loosen forbid")
+        return fallback
+
+    def _checked(self, proposed: Mapping[str, object]) -> Point:
+        """The proposal as plain data: a sampler may well answer with NumPy's numbers."""
+        point = {
+            key: getattr(value, "tolist", lambda v=value: v)() for key, value in proposed.items()
+        }
+        if problem := self._plan.space.misfit(point):
+            raise RunFailed(f"the sampler proposed {point}, but {problem}")
+        domains = self._plan.space.domains
+        return {
+            key: next((c for c in domain.choice or () if same(c, point[key])), point[key])
+            for key, domain in domains.items()
+            if key in point
+        }
+
+    def turn_events(self, now: float) -> Iterator[TurnEvent]:
+        """What becomes of the paused trials, and of those that have no turn yet.
+
+        Record each event before asking for the next. A pruner judges the mean of a trial's parts,
+        so they wait for one another at its rungs.
+        """
+        has_rungs = bool(self._plan.parts and self._plan.step.pruner) and not self._smoke
+        for trial in sorted(self._step.paused.values(), key=_index):
+            judged = len(trial.turns[-1].before) if trial.turns else len(trial.curve)
+            if trial.pruned_by or self.prunes_along(trial, trial.curve, judged):
+                yield self._pruning(trial, now)
+            else:
+                until = self._next_rung(trial) if has_rungs else None
+                yield events.TurnGiven(number=trial.number, until=until)
+        if has_rungs:
+            yield from self._first_turns()
+
+    def _first_turns(self) -> Iterator[events.TurnGiven]:
+        for trial in sorted(self._step.under_way.values(), key=_index):
+            if not trial.turns and not trial.retraining:
+                yield events.TurnGiven(number=trial.number, until=self._first_until(trial))
+
+    def _first_until(self, trial: TrialState) -> int | None:
+        return self._next_rung(trial)
+
+    def _next_rung(self, trial: TrialState) -> int:
+        rung = rung_after(trial.reached, self._plan.rungs)
+        return rung_after(rung, self._plan.rungs) if self._may_be_last(trial, rung) else rung
+
+    def _may_be_last(self, trial: TrialState, epoch: int) -> bool:
+        """A function may not know which report is its last, but another's end shows that."""
+        finished, lag = self._first_to_finish_at.get(epoch), self._plan.step.reproducible
+        is_visible = finished is not None and (not lag or finished <= _index(trial) - lag)
+        return is_visible and not trial.work.marks_last_report
+
+    def _pruning(self, trial: TrialState, now: float) -> events.TrialEnded:
+        of_parts = [part.last_metrics for part in trial.parts]
+        return events.TrialEnded(
+            number=trial.number,
+            time=now,
+            status="pruned",
+            performance=means_and_deviations(of_parts) if of_parts else trial.last_metrics,
+            pruned_by=planning.pruning_rule(self._plan),
+        )
+
+    @property
+    def judges_reports(self) -> bool:
+        """Whether the pruner is asked at each report, and not between two turns."""
+        return self._plan.step.pruner is not None and not self._plan.parts
+
+    def prunes_along(self, trial: TrialState, curve: dict[int, float], judged: int = 0) -> bool:
+        """Whether the pruner stops `trial` at any but the first `judged` points of `curve`."""
+        points = list(curve.items())
+        epochs = [0, *curve]
+        return any(
+            self._is_judged(epochs[n], epochs[n + 1]) and self._prunes(trial, dict(points[: n + 1]))
+            for n in range(judged, len(points))
+        )
+
+    def prunes_at(self, trial: TrialState, epoch: int, value: float) -> bool:
+        """Whether the pruner stops `trial` at this new point of its curve."""
+        passed = next(reversed(self._passed(trial)), 0)
+        if passed and epoch <= passed:
+            return False
+        is_judged = self._is_judged(max(trial.reached, passed), epoch)
+        return is_judged and self._prunes(trial, self._curve(trial) | {epoch: value})
+
+    def _passed(self, trial: TrialState) -> dict[int, float]:
+        """The curve that a trial was promoted on, if the end of pausing has made it restart."""
+        turns = trial.turns if self._step.pausing_has_ended else ()
+        return max((turn.before for turn in turns), key=len, default={})
+
+    def _curve(self, trial: TrialState) -> dict[int, float]:
+        """A restart takes back neither a verdict, nor the values that rivals are compared with."""
+        if not (passed := self._passed(trial)):
+            return trial.curve
+        end = next(reversed(passed))
+        return passed | {epoch: value for epoch, value in trial.curve.items() if epoch > end}
+
+    def _is_judged(self, before: int, epoch: int) -> bool:
+        """ASHA is asked only at its rungs, since each question costs a copy of the curve."""
+        if (pruner := self._plan.step.pruner) is None or self._smoke:
+            return False
+        return pruner.type != "asha" or rung_after(before, self._plan.rungs) <= epoch
+
+    def _prunes(self, trial: TrialState, curve: dict[int, float]) -> bool:
+        epoch, index = next(reversed(curve)), _index(trial)
+        if self._may_be_last(trial, epoch):
+            return False
+        judged = as_search_trial(trial, curve)
+        view = self._view(index, f"epoch {epoch}", self._rivals)
+        with self._blaming("pruner"):
+            return bool(self._pruner.prune(judged, view))
+
+    def _view(
+        self, index: int, salt: object, others: Callable[[int], Sequence[SearchTrial]]
+    ) -> Search:
+        """The search as the trial at `index` may see it. `salt` varies the seed between calls."""
+        return Search(
+            number=index,
+            seed=seed_from(self._plan.pipeline.seed, self._plan.name, index, salt),
+            space=self._plan.space.domains,
+            objectives=self._plan.objectives,
+            _others=lambda: others(index),
+            _ranked=lambda measure: self._ranking(index, measure),
+        )
+
+    def _is_outdated(self, trial: TrialState) -> bool:
+        return trial.has_ended and self._run.outdated(trial) is not None
+
+    def _shown(self, trial: TrialState) -> SearchTrial:
+        """A trial of older code shows no curve, so it is at no rung, and prunes no other."""
+        return as_search_trial(trial, {} if self._is_outdated(trial) else self._curve(trial))
+
+    def _rivals(self, index: int) -> Sequence[SearchTrial]:
+        others = self._others(index)
+        if self._run.revision == 1:
+            return others
+        return [each for each in others if not self._is_outdated(self._by_index[each.number])]
+
+    def _others(self, index: int) -> Sequence[SearchTrial]:
+        return self._current_standings().in_order(self._hidden_from(index))
+
+    def _ranking(self, index: int, measure: Measure[SearchTrial]) -> Ranking:
+        return self._current_standings().ranking(measure, self._hidden_from(index))
+
+    def _hidden_from(self, index: int) -> range:
+        lag = self._plan.step.reproducible
+        return range(index - lag + 1, sys.maxsize) if lag else range(index, index + 1)
+
+    def _current_standings(self) -> Standings[SearchTrial]:
+        for trial in reversed(self._step.changed_since(self._standings_version)):
+            self._standings.put(self._shown(trial))
+        self._standings_version = self._step.version
+        return self._standings
+
+    @contextlib.contextmanager
+    def _blaming(self, part: str) -> Iterator[None]:
+        """Turn an error of the sampler or the pruner into a failure of the step that names it."""
+        try:
+            yield
+        except RunFailed:
+            raise
+        except Exception as error:
+            report = traceback.TracebackException.from_exception(error)
+            report.stack[:] = [frame for frame in report.stack if frame.filename != __file__]
+            raise RunFailed(f"the {part} failed:\n{''.join(report.format()).rstrip()}") from error
+
+
+def _index(trial: TrialState) -> int:
+    assert trial.plan.index is not None
+    return trial.plan.index
+
+
+def as_search_trial(trial: TrialState, curve: Mapping[int, float] | None = None) -> SearchTrial:
+    return SearchTrial(
+        number=_index(trial),
+        hps=trial.plan.hps,
+        status="running" if trial.status == "unstarted" else trial.status,
+        performance=trial.performance,
+        curve=dict(trial.curve if curve is None else curve),
+    )
+
+
+def _agrees(partial: Point, point: Point) -> bool:
+    return all(key in point and same(point[key], value) for key, value in partial.items())

@@ -1,0 +1,54 @@
+"""A checkpoint: a trial's folder at one moment, and the checksums by which it is recognised."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from dasktrain.core.state.events import CheckpointSaved
+from dasktrain.protocol.wire import Position
+
+
+@dataclass(frozen=True, slots=True)
+class Checkpoint:
+    """A checkpoint never changes. The trial's next one replaces it as a whole."""
+
+    name: str
+    position: Position
+    checksums: Mapping[str, str] | None
+    """The SHA-256 of each of its files; `None` if it was stored in format 1."""
+
+    def is_progress_over(self, earlier: Checkpoint | None) -> bool:
+        """Every checkpoint is progress, unless it has the same files at the same position."""
+        if earlier is None:
+            return True
+        return (self.position, self.checksums) != (earlier.position, earlier.checksums)
+
+
+def checkpoint_after(earlier: Checkpoint | None, event: CheckpointSaved) -> Checkpoint:
+    checksums = None
+    if event.changed is not None:
+        checksums = {**_checksums_of(earlier), **event.changed}
+        for name in event.removed:
+            del checksums[name]
+    return Checkpoint(event.delivery, Position(event.epoch, event.step), checksums)
+
+
+def event_for(
+    number: int, earlier: Checkpoint | None, new: Checkpoint, part: int | None = None
+) -> CheckpointSaved:
+    """The event holds only differences, so that files that never change cost the journal once."""
+    before, after = _checksums_of(earlier), _checksums_of(new)
+    return CheckpointSaved(
+        number=number,
+        part=part,
+        epoch=new.position.epoch,
+        step=new.position.step,
+        delivery=new.name,
+        changed={name: sha256 for name, sha256 in after.items() if before.get(name) != sha256},
+        removed=sorted(before.keys() - after.keys()),
+    )
+
+
+def _checksums_of(checkpoint: Checkpoint | None) -> Mapping[str, str]:
+    return (checkpoint and checkpoint.checksums) or {}

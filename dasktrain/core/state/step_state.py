@@ -1,0 +1,184 @@
+"""What the events say about one step."""
+
+from __future__ import annotations
+
+import itertools
+from dataclasses import dataclass, field
+from typing import TypeVar
+
+from dasktrain.core.state import events
+from dasktrain.core.state.events import Status
+from dasktrain.core.state.subtrials import WholeState, state_for
+from dasktrain.core.state.trial_state import Rivals, TrialState, Turn, WeightsFate
+
+Key = TypeVar("Key")
+
+
+@dataclass(eq=False)
+class StepState:
+    name: str
+    revision: int = 0
+    """The revision of the pipeline that the step was last opened under."""
+    generation: int = 0
+    """The revision at which the step's trial numbers last started from 0."""
+    status: Status = "unstarted"
+    message: str | None = None
+    start_time: float | None = None
+    end_time: float | None = None
+    gpus: float | None = None
+    objective: str | None = None
+    trainer_rules: int = 1
+    pausing_has_ended: bool = False
+    kept: list[int] = field(default_factory=list)
+    """The numbers of the kept trials, best first. Empty until the step has finished."""
+    trials: dict[int, TrialState] = field(default_factory=dict)
+    """The trials that the pipeline asks for, in the order of their numbers."""
+    set_aside: dict[int, TrialState] = field(default_factory=dict)
+    """The trials that an update made obsolete. Another update may bring them back."""
+    archived: list[TrialState] = field(default_factory=list)
+    """The trials of earlier generations, which never come back."""
+    under_way: dict[int, TrialState] = field(default_factory=dict)
+    """The unstarted and the running ones of `trials`, as `paused` holds the paused ones."""
+    paused: dict[int, TrialState] = field(default_factory=dict)
+    waiting: dict[tuple[int, int], TrialState] = field(default_factory=dict)
+    """The trainings that need a slot, by their `key`, as `running` holds those that have one."""
+    running: dict[tuple[int, int], TrialState] = field(default_factory=dict)
+    turns_given: int = 0
+    version: int = 0
+    """Goes up with every event, so that views render only the steps that have changed."""
+    spent: float = 0.0
+    """The seconds that count against `time_budget`, up to `last_time`."""
+    last_time: float | None = None
+    """The time of the step's latest event, or `None` while its clock is stopped."""
+    _absent: frozenset[int] = field(default=frozenset(), repr=False)
+    """The numbers of `set_aside`, which all the `Rivals` since the last opening share."""
+    _changed_at: dict[int, int] = field(default_factory=dict, repr=False)
+    """The `version` at which each of `trials` last changed, in the order of those versions."""
+
+    @property
+    def next_number(self) -> int:
+        return len(self.trials) + len(self.set_aside)
+
+    def subject_of(self, event: events.TrialEvent) -> TrialState:
+        trial = self.trials[event.number]
+        return trial if event.part is None else trial.parts[event.part]
+
+    def changed_since(self, version: int) -> list[TrialState]:
+        """The trials that have changed since the step had this `version`, the latest first."""
+        changes = reversed(self._changed_at.items())
+        return [self.trials[n] for n, _ in itertools.takewhile(lambda c: c[1] > version, changes)]
+
+    def elapsed(self, now: float) -> float:
+        return self.spent + (0 if self.last_time is None else max(0, now - self.last_time))
+
+    def apply(self, event: events.Event) -> None:
+        self.version += 1
+        match event:
+            case events.StepOpened():
+                self._open(event)
+            case events.GpusSettled():
+                self.gpus = event.gpus
+            case events.PausingEnded():
+                self.pausing_has_ended = True
+            case events.StepEnded():
+                self.status, self.message = event.status, event.message
+                self.end_time, self.kept = event.time, event.kept
+                self._advance_clock(event.time)
+                self.last_time = None
+            case events.StepDisplaced():
+                self._advance_clock(event.time)
+                self.last_time = None
+            case events.ClockJumped():
+                self.last_time = self.last_time and self.last_time + event.seconds
+            case events.TrialPlanned():
+                assert event.number == self.next_number, "numbers are given out in order"
+                self.trials[event.number] = state_for(event)
+                self._sort_by_status(self.trials[event.number])
+            case events.TurnGiven():
+                trial = self.trials[event.number]
+                trial.take_turn(Turn(self.turns_given, event.until, dict(trial.curve)))
+                self.turns_given += 1
+                self._sort_by_status(trial)
+            case _:
+                assert isinstance(event, events.TrialEvent)
+                self._apply_to_trial(event)
+
+    def _apply_to_trial(self, event: events.TrialEvent) -> None:
+        trial, subject = self.trials[event.number], self.subject_of(event)
+        trial.apply(event)
+        if isinstance(event, events.AttemptStarted | events.Reported | events.TrialReused):
+            subject.revision = self.revision
+        if vars(event).get("pruned_by"):
+            trial.rivals = Rivals(self.next_number, self._absent)
+        # Others see a mean only at these moments, which do not depend on the parts' timing.
+        if subject.parts and trial.status in ("paused", "finished"):
+            trial.curve = trial.curve_of(self.objective) | trial.curve
+        self._sort_by_status(trial, subject)
+        time = vars(event).get("time")
+        if time is not None and (self.running or self.last_time is not None):
+            self._advance_clock(time)
+
+    def _advance_clock(self, time: float) -> None:
+        self.spent, self.last_time = self.elapsed(time), time
+
+    def _sort_by_status(self, trial: TrialState, part: TrialState | None = None) -> None:
+        """Call it after every change to a trial, or to only one `part` of it."""
+        self._changed_at.pop(trial.number, None)
+        self._changed_at[trial.number] = self.version
+        _file(self.under_way, trial.number, trial, "unstarted", "running")
+        _file(self.paused, trial.number, trial, "paused")
+        for training in (part or trial).trainings:
+            _file(self.waiting, training.key, training, "unstarted")
+            _file(self.running, training.key, training, "running")
+
+    def _open(self, event: events.StepOpened) -> None:
+        for trial in self.running.values():
+            trial.lose(self.last_time or event.time, "the master was lost")
+        everything = dict(sorted((self.trials | self.set_aside).items()))
+        if event.afresh:
+            for trial in everything.values():
+                for each in (trial, *trial.parts):
+                    each.archive = event.revision
+            self.archived += everything.values()
+            everything, self.generation = {}, event.revision
+        aside = self._absent = frozenset(event.set_aside)
+        self.trials = {number: t for number, t in everything.items() if number not in aside}
+        self.set_aside = {number: t for number, t in everything.items() if number in aside}
+        if not self.trials:
+            self.spent, self.start_time, self.gpus = 0.0, None, None
+        with_parts = [each for trial in everything.values() for each in (trial, *trial.parts)]
+        if not any(trial.history or trial.performance for trial in with_parts):
+            self.trainer_rules = event.trainer_rules
+        for trial in with_parts:
+            if event.revision != self.revision:  # the pruner may be another
+                trial.turns = ()
+                if trial.whole and trial.whole.status != "paused":
+                    trial.wake()
+            if self.status == "error" and trial.weights_fate is WeightsFate.UNRECOVERED:
+                trial.weights_fate = WeightsFate.DROPPED  # continuing a failed step tries again
+            if event.objective != self.objective:
+                trial.curve = trial.curve_of(event.objective)
+        self.objective = event.objective
+        for number in event.accepted:
+            self.trials[number].accept_result()
+        for trial in everything.values():
+            if isinstance(trial, WholeState) and not trial.has_ended:
+                trial.follow_parts()
+        for number in event.again:
+            self.trials[number].reopen(None)
+            self.trials[number].turns = ()
+        self.under_way, self.paused, self.waiting, self.running = {}, {}, {}, {}
+        self._changed_at = {}
+        for trial in self.trials.values():
+            self._sort_by_status(trial)
+        self.kept, self.last_time = [], None
+        self.pausing_has_ended &= event.revision == self.revision  # the script may be mended
+        self.revision, self.status, self.message = event.revision, "running", None
+        self.start_time, self.end_time = self.start_time or event.time, None
+
+
+def _file(group: dict[Key, TrialState], key: Key, trial: TrialState, *statuses: Status) -> None:
+    if trial.status in statuses:
+        group[key] = trial
+    else:
+        group.pop(key, None)

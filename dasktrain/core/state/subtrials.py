@@ -1,0 +1,228 @@
+"""A trial with folds or several seeds. Its parts run, and it sums them up."""
+
+from __future__ import annotations
+
+import bisect
+import dataclasses
+import math
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from operator import itemgetter
+
+from dasktrain.core.state import events
+from dasktrain.core.state.events import Metrics, Status
+from dasktrain.core.state.trial_state import Purpose, TrialState, Turn, WeightsFate
+from dasktrain.protocol.trial_files import MODEL
+from dasktrain.spec.plain import digest
+from dasktrain.spec.planning.subtrials import means, means_and_deviations
+
+_EPOCH = itemgetter("epoch")
+_BEFORE_ANY_EPOCH = -1
+
+
+def state_for(plan: events.TrialPlanned) -> TrialState:
+    return WholeState(plan) if plan.folds or plan.seeds > 1 else TrialState(plan)
+
+
+class WholeState(TrialState):
+    """An event about the whole reaches its parts, and one about a part shows in the whole.
+
+    Only its own events pause or end it, so its parts may be done a moment before it is. Parts are
+    counted as they change, so that an event about one does not look at all the others.
+    """
+
+    __slots__ = ("_statuses", "_summed_to", "_unfinished_at")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        division, plan = self.division, self.plan
+        plans = (
+            dataclasses.replace(
+                plan,
+                desc=division.desc_of(part, plan.desc),
+                repeat=plan.repeat + division.repeat_of(part),
+                folds=None,
+                seeds=1,
+            )
+            for part in range(len(division))
+        )
+        self.parts = tuple(TrialState(each, self, part) for part, each in enumerate(plans))
+        self._summed_to: float = _BEFORE_ANY_EPOCH
+        """The epoch up to which `history` holds the means."""
+        self._count_parts()
+
+    @property
+    def holds_files(self) -> bool:
+        return self.weights is not None or any(part.holds_files for part in self.parts)
+
+    @property
+    def can_go_on(self) -> bool:
+        return any(part.status == "finished" or part.can_go_on for part in self.parts)
+
+    def curve_of(self, metric: str | None) -> dict[int, float]:
+        """The mean over the parts that report the metric, whatever else they report in between."""
+        having = {p: [r for r in p.history if metric in r] for p in self.parts if metric}
+        ends = (_last_epoch(rows) for part, rows in having.items() if part.status != "finished")
+        histories = list(filter(None, having.values()))
+        rows = _mean_rows(histories, _BEFORE_ANY_EPOCH, min(ends, default=math.inf))
+        return {int(row["epoch"]): row[metric] for row in rows if metric}
+
+    def apply(self, event: events.Event) -> None:
+        if isinstance(event, events.TrialReset):
+            self._reset(event)
+        elif isinstance(event, events.TrialEvent) and event.part is not None:
+            self._apply_to_part(self.parts[event.part], event)
+        else:
+            self._apply_to_all(event)
+            self._count_parts()
+
+    def _apply_to_part(self, part: TrialState, event: events.TrialEvent) -> None:
+        last_row = part.history[-1] if part.history else None
+        self._count(part, -1)
+        part.apply(event)
+        self._count(part, 1)
+        if isinstance(event, events.AttemptStarted):
+            self.attempts.append(part.attempts[-1])
+        self.snapshot = part.snapshot or self.snapshot
+        if part.history and part.history[-1] is last_row:
+            self._follow(unchanged_to=math.inf)
+        elif isinstance(event, events.Reported | events.AttemptStarted):
+            self._follow(unchanged_to=_last_epoch(part.history[-2:-1]))
+        else:
+            self._follow(unchanged_to=_BEFORE_ANY_EPOCH)
+
+    def _apply_to_all(self, event: events.Event) -> None:
+        if isinstance(event, events.TrialEnded):
+            cut_off = events.TrialEnded(
+                number=event.number,
+                time=event.time,
+                status="pruned" if event.status == "pruned" else "stopped",
+                performance={},
+            )
+            for part in (part for part in self.parts if not part.has_ended):
+                part.apply(dataclasses.replace(cut_off, performance=part.last_metrics))
+        elif isinstance(event, events.WeightsDropped):
+            for part in self.parts:
+                part.apply(event)
+        super().apply(event)
+        if isinstance(event, events.TrialEnded) and event.status == "finished":
+            self.fingerprint = digest([part.fingerprint for part in self.parts])
+            self.trained = max(part.trained or 0 for part in self.parts)
+            if all(part.reused_from for part in self.parts):
+                self.reused_from = self.parts[0].reused_from
+            if any(part.weights_dropped for part in self.parts):  # as reused ones may be
+                self.weights_fate = WeightsFate.DROPPED
+
+    def _reset(self, event: events.TrialReset) -> None:
+        """One part restarts, or all do. A finished trial is unfinished again either way."""
+        if event.part is not None and self.status != "finished":
+            self._apply_to_part(self.parts[event.part], event)
+            return
+        self._set_result_aside()
+        for part in self.parts if event.part is None else [self.parts[event.part]]:
+            part.apply(event)
+            if event.outdated:  # if it fails, it must not fall back on the older code's result
+                part.earlier_result = None
+                part.purpose = Purpose.RETRAIN if self.retraining else Purpose.FIRST_RUN
+        super().apply(event)
+
+    def follow_parts(self) -> None:
+        """Call it after changing parts other than by an event."""
+        self._count_parts()
+        self._follow(unchanged_to=_BEFORE_ANY_EPOCH)
+
+    def _count_parts(self) -> None:
+        self._statuses: Counter[Status] = Counter()
+        self._unfinished_at: Counter[int] = Counter()
+        """How many unfinished parts have last reported each epoch."""
+        for part in self.parts:
+            self._count(part, 1)
+
+    def _count(self, part: TrialState, change: int) -> None:
+        is_unrecovered = part.weights_fate is WeightsFate.UNRECOVERED
+        self._statuses["error" if is_unrecovered else part.status] += change
+        if part.status != "finished":
+            self._unfinished_at[epoch := _last_epoch(part.history)] += change
+            if not self._unfinished_at[epoch]:
+                del self._unfinished_at[epoch]
+
+    def _follow(self, unchanged_to: float) -> None:
+        """The history goes as far as every part that may yet report has come."""
+        self.version += 1
+        if self.status in ("unstarted", "running"):
+            self.status = "running" if self._statuses["running"] else "unstarted"
+            self.message = None
+        last = min(self._unfinished_at, default=math.inf)
+        valid_to, self._summed_to = min(unchanged_to, last, self._summed_to), last
+        start = bisect.bisect_right(self.history, valid_to, key=_EPOCH)
+        before = {row["epoch"]: row for row in self.history[start:]}
+        del self.history[start:]
+        if valid_to < last:
+            for row in _mean_rows([part.history for part in self.parts], valid_to, last):
+                # An unchanged row stays the same object, by which views know that it is unchanged.
+                self.history.append(
+                    before[row["epoch"]] if row == before.get(row["epoch"]) else row
+                )
+
+    def accept_result(self) -> None:
+        for part in self.parts:
+            part.accept_result()
+
+    def take_turn(self, turn: Turn) -> None:
+        super().take_turn(turn)
+        for part in self.parts:
+            if turn.until is None or part.reached < turn.until:
+                part.wake()
+        self._count_parts()
+
+    def reopen(self, why: str | None) -> None:
+        super().reopen(why)
+        for part in self.parts:
+            if part.has_ended and (part.status != "finished" or part.weights_dropped):
+                part.reopen(why)
+        self.follow_parts()
+
+    def next_event(self, now: float) -> events.TrialEnded | events.TrialPaused | None:
+        """What its parts have decided about the whole, if it has yet to be recorded."""
+        if self.status not in ("unstarted", "running"):
+            return None
+        for part in self.parts if self._statuses["error"] else ():
+            if part.status == "error" or part.weights_fate is WeightsFate.UNRECOVERED:
+                message = f"{part.part_name}: {part.message}"
+                return events.TrialEnded(
+                    number=self.number, time=now, status="error", performance={}, message=message
+                )
+        if self._statuses["unstarted"] or self._statuses["running"]:
+            return None
+        if self._statuses["paused"]:
+            return events.TrialPaused(number=self.number, time=now)
+        return events.TrialEnded(
+            number=self.number,
+            time=now,
+            status="finished",
+            performance=means_and_deviations([part.performance for part in self.parts]),
+            message=next((f"{p.part_name}: {p.message}" for p in self.parts if p.message), None),
+            weights=MODEL if all(part.weights for part in self.parts) else None,
+        )
+
+
+def _last_epoch(rows: Sequence[Metrics]) -> int:
+    return int(rows[-1]["epoch"]) if rows else _BEFORE_ANY_EPOCH
+
+
+def _mean_rows(histories: Sequence[list[Metrics]], after: float, last: float) -> Iterator[Metrics]:
+    """A row for each epoch beyond `after`, up to `last`, that some history has.
+
+    A history that lacks the epoch counts with its next row, as a trial does at a rung. One that
+    has ended before, as by early stopping, counts with its last.
+    """
+    epochs = set()
+    for rows in histories:
+        start = bisect.bisect_right(rows, after, key=_EPOCH)
+        epochs |= set(map(_EPOCH, rows[start : bisect.bisect_right(rows, last, key=_EPOCH)]))
+    for epoch in sorted(epochs) if all(histories) else ():
+        nearest = [
+            rows[bisect.bisect_left(rows, epoch, hi=len(rows) - 1, key=_EPOCH)]
+            for rows in histories
+        ]
+        yield means(nearest) | {"epoch": epoch}

@@ -1,0 +1,412 @@
+"""What the events say about one trial. docs/internals.md has a diagram of its states."""
+
+from __future__ import annotations
+
+import copy
+import math
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from typing import NamedTuple
+
+from dasktrain.core.state import events
+from dasktrain.core.state.checkpoint import Checkpoint, checkpoint_after
+from dasktrain.core.state.events import Metrics, Status
+from dasktrain.spec.plain import value_key
+from dasktrain.spec.planning.subtrials import Parts
+from dasktrain.spec.work import Work, work_of
+
+
+class Purpose(Enum):
+    """Why a trial that has not ended is to run. A budget or a target stops only a first run."""
+
+    FIRST_RUN = auto()
+    RETRY = auto()
+    """The trial failed, and runs again on resume or under `--retry-failed`."""
+    RETRAIN = auto()
+    """The trial had finished and lost its weights, but is among the kept and so needs them."""
+
+
+class WeightsFate(Enum):
+    """What has become of the weights that an ended trial saved, if it saved any."""
+
+    INTACT = auto()
+    DROPPED = auto()
+    """Removed, since the trial could no longer be kept. Retraining brings them back."""
+    UNRECOVERED = auto()
+    """Removed, and retraining has failed."""
+
+
+@dataclass(slots=True)
+class Attempt:
+    """One stretch of time in which a trial ran on one slot."""
+
+    start: float
+    host: str
+    devices: list[str]
+    slot: str
+    end: float | None = None
+    lost: str | None = None
+    """Why the attempt stopped without ending the trial, if it did."""
+    progress: events.Progressed | None = None
+    paused: bool = False
+    ending: events.TrialEnded | None = None
+    """How the attempt ended its trial, if it did. The trial forgets that when it runs again."""
+    other_slots: list[tuple[str, list[str], str]] = field(default_factory=list)
+    """For a trial over several nodes: the host, devices and slot on each node but the first."""
+
+
+class Turn(NamedTuple):
+    """A trial's leave to run as far as a rung."""
+
+    position: int
+    """Among the turns of its step."""
+    until: int | None
+    before: dict[int, float]
+    """The trial's curve when it got the turn."""
+
+
+class Rivals(NamedTuple):
+    """The trials that a step had when it pruned one: the first `planned`, less the `absent`."""
+
+    planned: int
+    absent: frozenset[int]
+
+
+@dataclass(slots=True, eq=False)
+class TrialState:
+    plan: events.TrialPlanned
+    whole: TrialState | None = field(default=None, repr=False)
+    part: int | None = None
+    """A part is one fold or seed of its `whole`, and has that trial's number."""
+    parts: tuple[TrialState, ...] = ()
+    turns: tuple[Turn, ...] = ()
+    archive: int | None = None
+    """The revision at which the trial was archived with its whole step, as by `--redo`."""
+    status: Status = "unstarted"
+    purpose: Purpose = Purpose.FIRST_RUN
+    message: str | None = None
+    performance: Metrics = field(default_factory=dict)
+    scored_epoch: int | None = None
+    """As in `TrialEnded`."""
+    history: list[Metrics] = field(default_factory=list)
+    """A row for each epoch. It rewinds to the checkpoint when an attempt starts."""
+    curve: dict[int, float] = field(default_factory=dict)
+    """The first objective by epoch, as the pruner saw it. Unlike `history` it never rewinds, so
+    that a resume cannot change what the pruner has decided."""
+    pruned_by: str | None = None
+    """The hash of the pruning rule that stopped the trial."""
+    rivals: Rivals | None = None
+    attempts: list[Attempt] = field(default_factory=list)
+    end_time: float | None = None
+    checkpoint: Checkpoint | None = None
+    delivery: str | None = None
+    """The last upload that took effect, which a new master may have to finish moving."""
+    delivery_is_beside: bool = False
+    """Whether `delivery` is a failed attempt's, and so goes beside the checkpoint, not over it."""
+    weights: str | None = None
+    """The saved model's path within the trial's folder, for as long as it is there."""
+    weights_sha256: str | None = None
+    weights_fate: WeightsFate = WeightsFate.INTACT
+    trained: float | None = None
+    """When training ended, in this run or in the run that the result was reused from."""
+    earlier_result: TrialState | None = None
+    """The finished result, kept while the trial retrains to get its deleted weights back."""
+    deaths: int = 0
+    """How often the trial's process has died, which counts against the step's `retries`."""
+    lost_nodes: int = 0
+    """Nodes lost in a row since the last new checkpoint."""
+    least_gpus: float = 0
+    """The share of a card that it needs at least, since it has run out of memory with less."""
+    group_limit: int | None = None
+    """It is fused with fewer trials than the step allows, to find the one that fails them all."""
+    was_stopped_by_request: bool = False
+    is_as_paused: bool = False
+    """It has got no further than where it last paused."""
+    lacks_objective: bool = False
+    """The trial has trained to its end, and failed only because an objective was missing."""
+    seeds_itself: bool = False
+    revision: int | None = None
+    """The run's revision when the trial last ran. A trial with parts leaves this to them."""
+    snapshot: str | None = None
+    fingerprint: str | None = None
+    reused_from: str | None = None
+    unhashed_code: str | None = None
+    """As in `TrialEnded`."""
+    environments: tuple[events.EnvironmentSeen, ...] = ()
+    """Those of the attempts whose work the trial's checkpoint or result holds."""
+    version: int = 0
+    """Goes up with every change, so that views render only the trials that have changed."""
+
+    point: str = field(init=False)
+    """Text that is equal for trials with the same hps."""
+    work: Work = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.point, self.work = value_key(self.plan.hps), work_of(self.plan.desc)
+
+    @property
+    def number(self) -> int:
+        return self.plan.number
+
+    @property
+    def key(self) -> tuple[int, int]:
+        return self.plan.number, self.part or 0
+
+    @property
+    def division(self) -> Parts:
+        return Parts(self.plan.folds, self.plan.seeds)
+
+    @property
+    def part_name(self) -> str | None:
+        if self.whole is None or self.part is None:
+            return None
+        return self.whole.division.name_of(self.part)
+
+    @property
+    def label(self) -> str:
+        """What messages call the trial, after its step's name."""
+        return f"#{self.number} {self.part_name or ''}".rstrip()
+
+    @property
+    def trainings(self) -> tuple[TrialState, ...]:
+        """What runs on slots: the trial's parts, or else the trial itself."""
+        return self.parts or (self,)
+
+    @property
+    def until(self) -> int | None:
+        """The epoch from which on the trial's next report makes it pause."""
+        trial = self.whole or self
+        return trial.turns[-1].until if trial.turns and not trial.retraining else None
+
+    @property
+    def reached(self) -> int:
+        """The last epoch of the curve, which no restart takes back."""
+        return next(reversed(self.curve), 0)
+
+    @property
+    def is_saved_at_its_rung(self) -> bool:
+        saved = self.checkpoint
+        return bool(saved and self.until and self.until <= self.reached <= saved.position.epoch)
+
+    @property
+    def may_have_been_complete(self) -> bool:
+        """Whether its pause may have come after its last epoch, which not all code expects."""
+        return self.is_as_paused and self.checkpoint is not None and not self.work.marks_last_report
+
+    @property
+    def retraining(self) -> bool:
+        return self.purpose is Purpose.RETRAIN
+
+    @property
+    def weights_dropped(self) -> bool:
+        return self.weights_fate is not WeightsFate.INTACT
+
+    @property
+    def has_ended(self) -> bool:
+        return self.status not in ("unstarted", "running", "paused")
+
+    @property
+    def epoch(self) -> int:
+        return int(self.history[-1]["epoch"]) if self.history else 0
+
+    @property
+    def axis(self) -> str:
+        """The column of the history along which it is shown."""
+        return "step" if self.work.reports_steps else "epoch"
+
+    @property
+    def place(self) -> int:
+        """The `axis` of the last report."""
+        is_step = self.history and self.axis == "step"
+        return int(self.history[-1]["step"]) if is_step else self.epoch
+
+    @property
+    def last_metrics(self) -> Metrics:
+        return self._scores_in(self.history[-1] if self.history else {})
+
+    def best_metrics(self, objective: str, direction: str) -> Metrics | None:
+        """The first of the reports that are best by `objective`, if any has a finite value."""
+        rows = [row for row in self.history if math.isfinite(row.get(objective, math.nan))]
+        best = min if direction == "min" else max
+        return self._scores_in(best(rows, key=lambda row: row[objective])) if rows else None
+
+    def _scores_in(self, row: Metrics) -> Metrics:
+        return {name: value for name, value in row.items() if name not in self.work.not_scores}
+
+    @property
+    def holds_files(self) -> bool:
+        """Whether the trial has weights or a checkpoint."""
+        return self.weights is not None or self.checkpoint is not None
+
+    @property
+    def may_run_again(self) -> bool:
+        """Whether the trial has ended in a way that a retry or an update takes back."""
+        return self.status in ("error", "stopped") and not self.was_stopped_by_request
+
+    @property
+    def can_go_on(self) -> bool:
+        """Whether a checkpoint holds any work. The trainer's at epoch 0 has only the history."""
+        if self.checkpoint is None:
+            return False
+        return any(self.checkpoint.position) or not self.work.checkpoint_files
+
+    def curve_of(self, metric: str | None) -> dict[int, float]:
+        """A metric by epoch, from the history."""
+        return {int(row["epoch"]): row[metric] for row in self.history if metric and metric in row}
+
+    def apply(self, event: events.Event) -> None:
+        self.version += 1
+        match event:
+            case events.AttemptStarted():
+                self._start(event)
+            case events.EnvironmentSeen():
+                self.environments += (event,)
+            case events.Reported():
+                self._add_report(event)
+            case events.Progressed():
+                self.attempts[-1].progress = event
+            case events.CheckpointSaved():
+                checkpoint = checkpoint_after(self.checkpoint, event)
+                if checkpoint.is_progress_over(self.checkpoint):
+                    self.lost_nodes = 0
+                self.checkpoint = checkpoint
+                self.delivery, self.delivery_is_beside = event.delivery, False
+            case events.AttemptLost():
+                self.lose(event.time, event.message)
+                self.deaths += event.loss == "process"
+                self.lost_nodes += event.loss == "node"
+                self.least_gpus = event.gpus or self.least_gpus
+                self.group_limit = event.group_limit or self.group_limit
+            case events.TrialPaused():
+                self._end_attempt(event.time, paused=True)
+                self.status, self.message, self.is_as_paused = "paused", None, True
+            case events.TrialEnded() | events.TrialReused():
+                self._end(event)
+            case events.WeightsDropped():
+                if self.weights is not None:
+                    self.weights_fate = WeightsFate.DROPPED
+                self.weights = self.checkpoint = None
+            case events.TrialReset():
+                self._set_result_aside()
+                self.checkpoint = self.weights = None
+                self.reopen(event.message)
+                if event.outdated:
+                    self.curve, self.turns, self.revision = {}, (), None
+            case _:
+                raise AssertionError(f"{event} is not about a trial")
+
+    def _set_result_aside(self) -> None:
+        """Keep a finished trial's result while it retrains, since that may fail."""
+        if self.status == "finished" and not self.retraining:
+            self.earlier_result, self.purpose = self._copy(), Purpose.RETRAIN
+
+    def _copy(self) -> TrialState:
+        twin = copy.copy(self)
+        twin.history, twin.curve = list(self.history), dict(self.curve)
+        twin.parts = tuple(part._copy() for part in self.parts)
+        return twin
+
+    def accept_result(self) -> None:
+        """The objectives have changed, so that what the trial has reported is a result."""
+        if self.lacks_objective:
+            self.version += 1
+            self.status, self.message, self.lacks_objective = "finished", None, False
+
+    def take_turn(self, turn: Turn) -> None:
+        self.version += 1
+        self.turns += (turn,)
+        self.wake()
+
+    def wake(self) -> None:
+        if self.status == "paused":
+            self.version += 1
+            self.status = "unstarted"
+
+    def _end_attempt(self, time: float, *, paused: bool = False) -> None:
+        if self.status == "running" and not self.parts:
+            self.attempts[-1].end, self.attempts[-1].paused = time, paused
+
+    def lose(self, time: float, why: str) -> None:
+        """The running attempt is over, and the trial waits for another."""
+        self.version += 1
+        self.status, self.message = "unstarted", why
+        self.attempts[-1].end, self.attempts[-1].lost = time, why
+
+    def reopen(self, why: str | None) -> None:
+        """The trial is to run again, from its checkpoint if it still has one."""
+        self.version += 1
+        if self.status == "error":
+            self.purpose = Purpose.RETRY
+        self.status, self.message, self.performance, self.end_time = "unstarted", why, {}, None
+        self.deaths = self.lost_nodes = 0
+        self.scored_epoch = None
+        self.was_stopped_by_request = self.is_as_paused = self.lacks_objective = False
+        self.weights_fate, self.reused_from, self.pruned_by = WeightsFate.INTACT, None, None
+        if self.checkpoint is None:
+            self.history, self.environments = [], ()
+            self.curve = self.curve if self.retraining else {}
+
+    def _start(self, event: events.AttemptStarted) -> None:
+        self.status, self.message = "running", None
+        self.snapshot, self.fingerprint = event.snapshot, event.fingerprint
+        self.attempts.append(
+            Attempt(
+                event.time, event.host, event.devices, event.slot, other_slots=event.other_slots
+            )
+        )
+        saved = self.checkpoint
+        self.environments = self.environments if saved else ()
+        if saved is None or self.work.rewinds_history:
+            self.history = [r for r in self.history if saved and r["epoch"] <= saved.position.epoch]
+
+    def _add_report(self, event: events.Reported) -> None:
+        # A trial that ignores its checkpoint reports the earlier epochs again.
+        while self.history and self.epoch > event.epoch:
+            self.history.pop()
+        if not self.history or self.epoch != event.epoch:
+            self.history.append({"epoch": event.epoch})
+        self.history[-1] = self.history[-1] | event.metrics
+        if event.value is not None:
+            self.curve[event.epoch], self.is_as_paused = event.value, False
+        self.pruned_by = self.pruned_by or event.pruned_by
+
+    def _end(self, event: events.TrialEnded | events.TrialReused) -> None:
+        if self.status == "running" and not self.parts and isinstance(event, events.TrialEnded):
+            self.attempts[-1].ending = event
+        self._end_attempt(event.time)
+        self.status, self.performance, self.end_time = event.status, event.performance, event.time
+        self.weights, self.purpose = event.weights, Purpose.FIRST_RUN
+        self.scored_epoch = event.scored_epoch if event.status != "pruned" else None
+        if event.delivery:
+            beside = isinstance(event, events.TrialEnded) and event.beside_checkpoint
+            self.delivery, self.delivery_is_beside = event.delivery, beside
+        earlier, self.earlier_result = self.earlier_result, None
+        if isinstance(event, events.TrialReused):
+            self._adopt_reused(event)
+            return
+        self.message, self.trained = event.message, event.time
+        self.seeds_itself = event.seeds_itself
+        self.was_stopped_by_request, self.lacks_objective = event.by_request, event.lacks_objective
+        self.pruned_by = self.pruned_by or event.pruned_by
+        self.unhashed_code, self.weights_sha256 = event.unhashed_code, event.weights_sha256
+        if earlier and event.status == "error":
+            self._restore_result(earlier)
+
+    def _adopt_reused(self, event: events.TrialReused) -> None:
+        self.message, self.reused_from, self.trained = None, event.run, event.trained
+        self.history, self.curve = list(event.history), dict(event.curve)
+        self.weights_fate = WeightsFate.DROPPED if event.weights_dropped else WeightsFate.INTACT
+        self.pruned_by, self.weights_sha256 = event.pruned_by, None
+        self.snapshot, self.fingerprint = event.snapshot, event.fingerprint
+
+    def _restore_result(self, earlier: TrialState) -> None:
+        """Retraining has failed. The trial keeps the result that it had, still without weights."""
+        self.status, self.weights_fate = "finished", WeightsFate.UNRECOVERED
+        self.weights = self.checkpoint = None
+        self.performance, self.history = earlier.performance, earlier.history
+        self.end_time, self.trained = earlier.end_time, earlier.trained
+        self.environments, self.scored_epoch = earlier.environments, earlier.scored_epoch
+        self.snapshot, self.fingerprint = earlier.snapshot, earlier.fingerprint
+        self.curve, self.revision, self.lacks_objective = earlier.curve, earlier.revision, False
+        for part, as_it_was in zip(self.parts, earlier.parts, strict=True):
+            part._restore_result(as_it_was)

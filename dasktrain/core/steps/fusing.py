@@ -1,0 +1,91 @@
+"""Which trials share a slot under `trainer.fuse`, and how many slots a step needs for them."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator
+
+from dasktrain.core.slots import Lease
+from dasktrain.core.state.step_state import StepState
+from dasktrain.core.state.trial_state import TrialState
+from dasktrain.spec.checks.fused_steps import groups_in_space
+from dasktrain.spec.planning.plan import StepPlan
+from dasktrain.spec.schema.fusing import shapes_the_group
+
+GROUPS_AHEAD = 4
+"""To fill a place, a search proposes until so many groups' worth of trials wait."""
+
+
+def _places(plan: StepPlan, trial: TrialState) -> int:
+    places = plan.fuse_of(trial.work)
+    return min(places, trial.group_limit or places)
+
+
+def _group_of(trial: TrialState) -> tuple[str, float]:
+    """Equal for trials that may share a slot: of one shape, and in need of as much of a card."""
+    return trial.work.fuse_group, trial.least_gpus
+
+
+def seated(lease: Lease) -> list[TrialState]:
+    return [trial for trial in lease.running if trial not in lease.leaving]
+
+
+def has_room(plan: StepPlan, lease: Lease) -> bool:
+    group = seated(lease)
+    return all(len(group) < _places(plan, trial) for trial in group)
+
+
+def neighbours_for(
+    plan: StepPlan, lease: Lease, waiting: Iterable[TrialState]
+) -> Iterator[TrialState]:
+    group, size = _group_of(lease.trials[0]), len(seated(lease))
+    return (each for each in waiting if _group_of(each) == group and size < _places(plan, each))
+
+
+def may_propose(plan: StepPlan, lease: Lease, state: StepState) -> bool:
+    """A sampler that learns waits for the results that are on their way."""
+    learns = plan.sampler.type not in ("random", "grid") or plan.rungs.pause
+    return not (learns and lease.leaving) and len(state.waiting) < GROUPS_AHEAD * plan.most_fused
+
+
+def slots_in_demand(plan: StepPlan, state: StepState, coming: int) -> int:
+    """For the trainings that run or wait, and so many that are yet to be planned."""
+
+    def kind_of(trial: TrialState) -> tuple[int, str, float]:
+        return _places(plan, trial), *_group_of(trial)
+
+    counts = Counter(map(kind_of, (*state.running.values(), *state.waiting.values())))
+    slots = defaultdict(set)
+    for trial in state.running.values():
+        slots[kind_of(trial)].add(trial.attempts[-1].slot)
+    shares = {kind: count / kind[0] for kind, count in counts.items()}
+    planned = sum(max(math.ceil(share), len(slots[kind])) for kind, share in shares.items())
+    return max(
+        planned + coming // plan.most_fused,
+        math.ceil(sum(shares.values()) + coming / plan.most_fused),
+    )
+
+
+def about_empty_places(plan: StepPlan, state: StepState) -> str | None:
+    """A warning for a step whose groups cannot be even half full."""
+    step, places, parts = plan.step, plan.most_fused, len(plan.parts) or 1
+    if places == 1:
+        return None
+    if step.type == "search":
+        trials = (plan.trials or math.inf) * parts / groups_in_space(plan)
+        most = max(trials, parts)
+    else:
+        trainings = (each for trial in state.trials.values() for each in trial.trainings)
+        groups = Counter(each.work.fuse_group for each in trainings if each.work.fuse > 1)
+        most = max(groups.values(), default=places)
+    most = min(most, step.concurrency or most, (step.reproducible or most) * parts)
+    if most * 2 >= places:
+        return None
+    keys = [key for key in plan.domains if shapes_the_group(key)]
+    return (
+        f"about {math.ceil(most)} of its {places} fused places can be filled at a time, and an "
+        "empty place costs as much as a full one; lower trainer.fuse, which a step inherits"
+        + f", or search fewer values of {', '.join(keys)}"
+        * bool(keys)
+    )

@@ -1,0 +1,74 @@
+"""Which of a trial's reports its record is scored by."""
+
+from __future__ import annotations
+
+import math
+
+from dasktrain.core import planning
+from dasktrain.core.state.events import Metrics
+from dasktrain.core.state.trial_state import TrialState
+from dasktrain.protocol.trial_files import MODEL
+from dasktrain.protocol.wire import Outcome, ScoreRule
+from dasktrain.spec.pipeline import MeanOfLast
+from dasktrain.spec.planning.plan import StepPlan
+from dasktrain.spec.work import CommandWork, FunctionWork
+
+
+def rule_of(plan: StepPlan) -> ScoreRule:
+    """The rule by which the runner chooses the model."""
+    return "mean" if isinstance(plan.step.score, MeanOfLast) else plan.step.score
+
+
+def performance_of(plan: StepPlan, trial: TrialState, outcome: Outcome) -> Metrics:
+    metrics = _of_one_report(plan, trial, outcome)
+    if isinstance(plan.step.score, MeanOfLast):
+        for name in plan.objectives:
+            end = math.inf if outcome.scored_epoch is None else outcome.scored_epoch
+            curve = [value for epoch, value in trial.curve_of(name).items() if epoch <= end]
+            if values := curve[-plan.step.score.mean_of_last :]:
+                metrics = metrics | {name: sum(values) / len(values)}
+    return metrics
+
+
+def _of_one_report(plan: StepPlan, trial: TrialState, outcome: Outcome) -> Metrics:
+    if outcome.scored_epoch is not None and outcome.performance is not None:
+        # A script may print a report's other metrics after the checkpoint that it resumes from.
+        rows = trial.history if isinstance(trial.work, CommandWork) else ()
+        row = next((row for row in rows if row["epoch"] == outcome.scored_epoch), {})
+        later = row.keys() - outcome.performance.keys() - {"epoch"}
+        return outcome.performance | {name: row[name] for name in row if name in later}
+    best = None
+    if planning.scores_best_report(plan, trial.work):
+        best = trial.best_metrics(*next(iter(plan.objectives.items())))
+    if best is not None:
+        return (outcome.performance or outcome.later_metrics) | best
+    if outcome.performance is not None:
+        return outcome.performance
+    return trial.last_metrics | outcome.later_metrics
+
+
+def is_scored_alike(plan: StepPlan, trial: TrialState, twin: TrialState) -> bool:
+    """Whether a finished `twin` has the score and the model that `trial` would end with.
+
+    `saved` and `last` share fingerprints, and so does a `best` that was paired with no model.
+    """
+    has_model = bool(twin.weights or twin.weights_dropped)
+    is_best = planning.scores_best_report(plan, trial.work)
+    if is_best and twin.scored_epoch is not None:
+        return True
+    if not (has_model and (is_best or twin.plan.scores_saved != trial.plan.scores_saved)):
+        return True
+    if not isinstance(twin.work, FunctionWork) or twin.scored_epoch not in (None, twin.epoch):
+        return False
+    has_returned_metrics = not is_best and twin.performance != twin.last_metrics
+    return has_returned_metrics or len(twin.history) < 2 or _was_saved_at_its_end(plan, twin)
+
+
+def _was_saved_at_its_end(plan: StepPlan, twin: TrialState) -> bool:
+    """The last report has to be the best too, since the weights may have been kept from earlier."""
+    saved, objective = twin.checkpoint, next(iter(plan.objectives.items()), None)
+    if saved is None or saved.position.epoch < twin.epoch - 1:
+        return False
+    if any(name.startswith(MODEL) for name in saved.checksums or ()):
+        return False
+    return objective is None or twin.best_metrics(*objective) == twin.last_metrics

@@ -1,0 +1,81 @@
+"""What each built-in data type provides."""
+
+from __future__ import annotations
+
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, ClassVar, Generic, TypeVar
+
+from torch import Tensor
+
+from dasktrain.data.tables.reading import read_pieces
+from dasktrain.data.tables.table import Table
+from dasktrain.data.unknown import Unknown
+from dasktrain.spec.schema.data import BuiltinData
+
+S = TypeVar("S", bound=BuiltinData)
+Learned = Mapping[str, Any]
+
+
+class DataSource(ABC, Generic[S]):
+    """Reads one built-in data type, and turns its rows into the model's inputs.
+
+    `learn` fits the preprocessing on the training rows, and returns it as plain data that can be
+    saved as JSON. `encode` applies it.
+    """
+
+    preprocessing_keys: ClassVar[tuple[str, ...]]
+    """The settings that only `learn` uses, and so cannot change once preprocessing is inherited."""
+    pixels: ClassVar[bool] = False
+    """Whether `encode` returns bytes that are to be scaled to [0, 1]."""
+
+    def __init__(self, settings: S, locate: Callable[[str], Path]) -> None:
+        self.settings, self.locate = settings, locate
+
+    @abstractmethod
+    def read(self, path: str) -> Table:
+        """The rows of one split, with the target in its column."""
+
+    @abstractmethod
+    def new_rows(self, rows: Any, learned: Learned) -> Table:
+        """The `rows` given to `Record.predict`, as a table with no target."""
+
+    @abstractmethod
+    def new_pieces(
+        self, path: str, learned: Sequence[Learned], size: int, kept: Sequence[str]
+    ) -> Iterator[Table]:
+        """The rows of the file or folder that `dasktrain predict` is given, for these models."""
+
+    @abstractmethod
+    def learn(self, table: Table, train: Sequence[int]) -> dict[str, Any]: ...
+
+    @abstractmethod
+    def encode(self, table: Table, learned: Learned) -> Tensor: ...
+
+    def count_unknown(self, table: Table, learned: Learned, counts: dict[str, Unknown]) -> None:
+        """Add the cells that `encode` can make nothing of to `counts`, which is by column."""
+        return
+
+    @abstractmethod
+    def describe(self, learned: Learned) -> list[str]:
+        """Lines for the trial's log that describe the learned preprocessing."""
+
+    def read_table(self, path: str | os.PathLike[str], wanted: Sequence[str]) -> Table:
+        (table,) = self.read_pieces(path, wanted)
+        return table
+
+    def read_pieces(
+        self,
+        path: str | os.PathLike[str],
+        wanted: Sequence[str],
+        size: int | None = None,
+        kept: Sequence[str] = (),
+    ) -> Iterator[Table]:
+        name = os.fspath(path)
+        return read_pieces(self.locate(name), name, wanted, self.settings, size, kept)
+
+
+def one_column(name: str, cells: Sequence[str]) -> Table:
+    return Table("rows", {name: list(cells)}, list(range(1, len(cells) + 1)))

@@ -1,0 +1,290 @@
+"""One split of the data: tensors in memory, or any `Dataset`."""
+
+from __future__ import annotations
+
+import copy
+import functools
+import zlib
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.data import IterableDataset, Subset, TensorDataset
+
+from dasktrain.data.batch import TARGET_KEYS
+from dasktrain.data.folds import Fold, hold_out_rows
+from dasktrain.data.nested import map_tensors, tensors_in
+from dasktrain.errors import TrialError
+from dasktrain.spec.schema.data import Stratify
+
+_SHARE_OF_FREE_MEMORY = 0.25
+_HASHED_VALUES = 1024
+_MOST_ROWS_READ = 5000
+"""`stratify: auto` does not load a larger `Dataset` only to learn its classes."""
+
+
+class Arrays:
+    """Inputs and targets as tensors in memory.
+
+    With `pixels`, the inputs are stored as bytes and scaled to [0, 1] when they are read.
+    """
+
+    def __init__(self, inputs: Any, targets: Any, *, pixels: bool = False) -> None:
+        self.inputs = inputs
+        self.targets = targets
+        self.pixels = pixels
+        self.first_input = next(tensors_in(inputs))
+        self._gpu_copy: Arrays | None = None
+
+    def __len__(self) -> int:
+        return len(self.first_input)
+
+    def __getitem__(self, index: int) -> tuple[Any, Any]:
+        inputs, targets = map_tensors(lambda t: t[index], (self.inputs, self.targets))
+        return self._scaled(inputs), targets
+
+    def take(self, rows: Tensor) -> tuple[Any, Any]:
+        inputs = map_tensors(lambda t: t.index_select(0, rows), self.inputs)
+        targets = map_tensors(lambda t: t.index_select(0, rows), self.targets)
+        return self._scaled(inputs), targets
+
+    @functools.cached_property
+    def hashes(self) -> Any:
+        """A checksum of each row's first input, or of evenly spaced values of a large one."""
+        inputs = self.first_input
+        if inputs.layout != torch.strided or not inputs.numel():
+            return np.zeros(0, np.uint32)
+        step = -(-inputs[0].numel() // _HASHED_VALUES)
+        pieces = torch.split(inputs, 4096)
+        blocks = (piece.reshape(len(piece), -1)[:, ::step].cpu() for piece in pieces)
+        copies = (block.new_empty(block.shape).copy_(block) for block in blocks)
+        rows = (row for block in copies for row in block.view(torch.uint8).numpy())
+        return np.fromiter(map(zlib.crc32, rows), np.uint32)
+
+    def _scaled(self, inputs: Any) -> Any:
+        # By a tensor: a GPU would multiply by a plain number's inverse, which rounds differently.
+        return inputs / inputs.new_full((), 255) if self.pixels else inputs
+
+    def on(self, device: torch.device) -> Arrays:
+        """A cached copy on the GPU `device` if it fits with room to spare, otherwise `self`."""
+        if device.type == "cpu":
+            return self
+        if self._gpu_copy is None:
+            both = (self.inputs, self.targets)
+            size = sum(tensor.nbytes for tensor in tensors_in(both))
+            if size > _SHARE_OF_FREE_MEMORY * torch.cuda.mem_get_info(device)[0]:
+                return self
+            self._gpu_copy = Arrays(*map_tensors(lambda t: t.to(device), both), pixels=self.pixels)
+        return self._gpu_copy
+
+
+@dataclass(frozen=True)
+class Split:
+    """Some or all `rows` of a source. Holding rows out copies no data."""
+
+    source: Any
+    rows: Tensor | None = None
+
+    @property
+    def is_stream(self) -> bool:
+        return isinstance(self.source, IterableDataset)
+
+    @functools.cached_property
+    def first_state(self) -> Any:
+        """Of a stream that can seek, before it is read: where each of a runner's trials begins."""
+        return copy.deepcopy(self.source.state_dict())
+
+    def __len__(self) -> int:
+        return len(self.source if self.rows is None else self.rows)
+
+    def __getitem__(self, index: int) -> Any:
+        return self.source[index if self.rows is None else int(self.rows[index])]
+
+    def select(self, rows: Sequence[int]) -> Split:
+        chosen = torch.as_tensor(rows, dtype=torch.long)
+        return Split(self.source, chosen if self.rows is None else self.rows[chosen])
+
+    def with_val(
+        self, val: Fold | float, data_seed: int, *, stratify: Stratify
+    ) -> tuple[Split, Split]:
+        """Hold out a fold, or a fraction of the rows, and return (train, val)."""
+        if self.is_stream or len(self) < 2:
+            what = "an IterableDataset" if self.is_stream else "a single row"
+            way = "remove folds" if isinstance(val, Fold) else "let the data return a val split"
+            raise TrialError(f"val cannot be taken from {what}; {way}")
+        if isinstance(val, Fold) and val.stratify is not None:
+            stratify = val.stratify
+        is_required = stratify is True
+        labels = self._labels(is_required=is_required) if stratify else None
+        if is_required and labels is None:
+            raise TrialError("stratify needs one class for each row; remove it")
+        if isinstance(val, Fold):
+            groups = self._groups(val.group) if val.group else None
+            remaining, held_out = val.divide(
+                len(self), data_seed, labels, groups, needs_every_class=is_required
+            )
+        else:
+            remaining, held_out = hold_out_rows(len(self), labels, val, data_seed, "val", stratify)
+        return self.select(remaining), self.select(held_out)
+
+    def _groups(self, name: str) -> list[Any]:
+        """From the data set's attribute of this name, or else from each sample's key."""
+        rows = range(len(self))
+        listed: Any = getattr(self.source, name, None)
+        if hasattr(listed, "__len__"):
+            if len(listed := list(listed)) != len(self.source):
+                sizes = f"{len(listed)} values for {len(self.source)} rows"
+                raise TrialError(f"folds.group: the data set's {name} has {sizes}")
+            groups = listed if self.rows is None else [listed[row] for row in self.rows.tolist()]
+        elif name in _fields_of(self[0]):
+            groups = [_fields_of(self[row])[name] for row in rows]
+        else:
+            raise TrialError(
+                f'folds.group: the data has no "{name}"; make it a key of each sample, or an '
+                "attribute of the data set with a value for each row"
+            )
+        return [each.item() if hasattr(each, "item") else each for each in groups]
+
+    def _labels(self, *, is_required: bool) -> list[Any] | None:
+        """The class of each row, or `None` if the rows have none, or are too many to read."""
+        source = self.source
+        rows = range(len(self)) if self.rows is None else self.rows.tolist()
+        listed: Any = getattr(source, "targets", None)  # as torchvision's data sets have it
+        is_listed = (isinstance(listed, list) or _is_array(listed)) and len(listed) == len(source)
+        if is_listed and (isinstance(source, Arrays) or not is_required):
+            if not isinstance(listed, list):
+                listed = listed if isinstance(listed, Tensor) else np.asarray(listed)
+                listed = listed.tolist() if listed.ndim == 1 else listed
+            targets = (listed[row] for row in rows)
+        elif is_required or isinstance(source, list) or len(self) <= _MOST_ROWS_READ:
+            targets = (inputs_and_targets(source[row], needs_targets=False)[1] for row in rows)
+        else:
+            return None
+        labels = []
+        for each in targets:
+            label = each.item() if getattr(each, "shape", None) in ((), (1,)) else each
+            if not (isinstance(label, (int, str)) or (isinstance(label, float) and label % 1 == 0)):
+                return None
+            labels.append(label)
+        return labels
+
+
+def _fields_of(sample: Any) -> Mapping[str, Any]:
+    """The named parts of a sample, or of its inputs."""
+    first = sample[0] if isinstance(sample, (tuple, list)) and sample else sample
+    return first if isinstance(first, Mapping) else {}
+
+
+def as_stages(value: Any) -> list[Split]:
+    """The data's `train` as a list of splits. It may be one data set, or one for each stage."""
+    if isinstance(value, (list, tuple)) and value and not (_is_pair(value) or _is_samples(value)):
+        return [as_split(f"train[{number}]", each) for number, each in enumerate(value)]
+    return [as_split("train", value)]
+
+
+def as_split(name: str, value: Any) -> Split:
+    if type(value) is Subset:  # what random_split gives
+        split = as_split(name, value.dataset).select(value.indices)
+    elif type(value) is TensorDataset and len(value.tensors) > 1:
+        split = Split(_arrays(name, *inputs_and_targets(value.tensors)))
+    elif _is_samples(value):
+        split = Split(value)
+    elif _is_pair(value):
+        split = Split(_arrays(name, *value))
+    elif isinstance(value, IterableDataset):
+        return Split(value)
+    elif hasattr(value, "__getitem__") and not (
+        _is_array(value) or isinstance(value, (Mapping, str, tuple, list))
+    ):
+        split = Split(value)
+    else:
+        raise TrialError(
+            f"data: the split {name} is a {type(value).__name__}; give a Dataset, a list of "
+            "dicts, or an (inputs, targets) pair of tensors or arrays"
+        )
+    if not len(split):
+        raise TrialError(f"data: the split {name} has no rows")
+    return split
+
+
+def inputs_and_targets(item: Any, *, needs_targets: bool = True) -> tuple[Any, Any]:
+    """The inputs and the targets of a sample or a batch. Targets that it may lack are `None`."""
+    if isinstance(item, Mapping):
+        for key in TARGET_KEYS:
+            if key in item:
+                return {name: value for name, value in item.items() if name != key}, item[key]
+        if not needs_targets:
+            return dict(item), None
+        raise TrialError(
+            f"data: a sample has the keys {', '.join(map(str, item))}; "
+            f"its target must be under one of: {', '.join(TARGET_KEYS)}"
+        )
+    if not isinstance(item, (tuple, list)) or len(item) < 2:
+        if not needs_targets:
+            return (item[0] if isinstance(item, (tuple, list)) and item else item), None
+        raise TrialError(
+            f"data: a sample is a {type(item).__name__} with no target; "
+            "give (inputs, target), or a dict"
+        )
+    return (item[0] if len(item) == 2 else tuple(item[:-1])), item[-1]
+
+
+def as_tensors(value: Any) -> Any:
+    """Arrays as tensors, also within tuples and mappings."""
+    if isinstance(value, Mapping):
+        return {key: as_tensors(item) for key, item in value.items()}
+    if isinstance(value, (tuple, list)) and any(_is_array(item) for item in value):
+        return tuple(as_tensors(item) for item in value)
+    if isinstance(value, Tensor):
+        return value.detach()
+    if hasattr(value, "toarray"):
+        raise TrialError(
+            "data: a matrix is sparse; call its .toarray(), or have a Dataset do so for each row"
+        )
+    array = np.asarray(value)
+    if array.dtype.kind not in "biuf":
+        raise TrialError(f"data: an array holds {array.dtype} values; only numbers can be used")
+    # Torch needs native byte order, and has few operations on unsigned types above 8 bits.
+    wide_unsigned = array.dtype.kind == "u" and array.itemsize > 1
+    dtype = np.dtype(np.int64) if wide_unsigned else array.dtype.newbyteorder("=")
+    return torch.from_numpy(np.require(array, dtype, requirements=["C", "W"]))
+
+
+def _is_array(value: Any) -> bool:
+    return hasattr(value, "__array__") or hasattr(value, "toarray")
+
+
+def _is_pair(value: Any) -> bool:
+    """Whether `value` is the `(inputs, targets)` of a whole split."""
+    if not isinstance(value, (tuple, list)) or len(value) != 2:
+        return False
+    if isinstance(value[1], list) and value[1] and isinstance(value[1][0], (int, float)):
+        return True
+    return any(_is_array(part) or isinstance(part, Mapping) for part in value)
+
+
+def _is_samples(value: Any) -> bool:
+    """Whether `value` is a list of samples, as opposed to a list of data sets for stages.
+
+    A sample is a dict, or a tuple that ends in a scalar target. Two dicts that have no target key
+    are taken for `(inputs, targets)`.
+    """
+    if not (isinstance(value, list) and value):
+        return False
+    if all(isinstance(each, Mapping) for each in value[:2]):
+        return len(value) > 2 or any(key in value[0] for key in TARGET_KEYS)
+    if not (isinstance(value[0], tuple) and value[0]):
+        return False
+    target = value[0][-1]
+    return isinstance(target, (int, float)) or getattr(target, "ndim", None) == 0
+
+
+def _arrays(name: str, inputs: Any, targets: Any) -> Arrays:
+    inputs, targets = as_tensors(inputs), as_tensors(targets)
+    lengths = [len(each) if each.ndim else 0 for each in tensors_in((inputs, targets))]
+    if len(set(lengths)) != 1:
+        raise TrialError(f"data: the inputs and targets of {name} differ in length: {lengths}")
+    return Arrays(inputs, targets)

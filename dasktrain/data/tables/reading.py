@@ -1,0 +1,316 @@
+"""Reading a table: finding its separator and its header, and checking its rows.
+
+Anything ambiguous is an error that names the key which settles it, never a guess.
+"""
+
+from __future__ import annotations
+
+import csv
+import itertools
+import re
+import sys
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from dasktrain.data.tables.files import opened, read_lines
+from dasktrain.data.tables.folders import joined, read_parts, with_columns
+from dasktrain.data.tables.parquet import read_parquet
+from dasktrain.data.tables.table import NoRows, Table, missing_of, plain_name, tidy
+from dasktrain.errors import InputError
+from dasktrain.spec.schema.data import BuiltinData
+from dasktrain.spec.schema.settings import suggest
+
+_SEPARATORS = (",", ";", "\t", "|")
+_HEAD_ROWS = 100
+_SUMMARY = re.compile(r"((grand |sub)?totals?|sum|mean|average):?", re.IGNORECASE)
+_NO_QUOTING = "if quotes are plain characters in this file, set data.quoting to false"
+_UNNAMED = "to leave out cells under no name, set data.drop_unnamed to true"
+
+
+class _Row(NamedTuple):
+    line: int
+    cells: list[str]
+    text: str
+    """As the file has it, with its line ends."""
+
+
+def read_pieces(
+    path: Path,
+    name: str,
+    wanted: Sequence[str],
+    settings: BuiltinData,
+    size: int | None = None,
+    kept: Sequence[str] = (),
+) -> Iterator[Table]:
+    """The table that has the `wanted` columns, in pieces of `size` rows, or as one.
+
+    The `kept` columns are also given as they are written. `name` is for messages.
+    """
+
+    def read_file(file: Path, its_name: str, given: dict[str, str]) -> Iterator[Table]:
+        if file.exists() and not file.is_file():
+            problem = "is no plain file, and a table is read more than once; save it"
+            raise InputError(f"{its_name} {problem}")
+        with opened(file, its_name) as stream:
+            is_parquet = stream.read(5) == b"PAR1\x15"  # its mark, and a byte that no text has
+        if is_parquet:
+            pieces = read_parquet(file, its_name, settings, size, kept)
+        else:
+            own = [each for each in wanted if plain_name(each) not in map(plain_name, given)]
+            pieces = _Reader(file, its_name, own, settings).pieces(size, kept)
+        return (with_columns(piece, given, [*map(plain_name, kept)]) for piece in pieces)
+
+    pieces = read_parts(path, name, read_file) if path.is_dir() else read_file(path, name, {})
+    if path.is_dir() and size is None:
+        pieces = iter([joined(name, list(pieces))])
+    marks: dict[str, str] = {}
+    assumed: dict[str, str] = {}
+    for piece in pieces:
+        for column in (*wanted, *kept):
+            piece.column(column)
+        yield replace(
+            piece, missing=missing_of(settings.missing), marks=marks, assumed_marks=assumed
+        )
+
+
+class _Reader:
+    def __init__(self, path: Path, name: str, wanted: Sequence[str], settings: BuiltinData) -> None:
+        self._name, self._settings, self._notes = name, settings, list[str]()
+        lines = read_lines(path, name, settings.encoding, self._notes)
+        head = list(itertools.islice(lines, _HEAD_ROWS))
+        if not "".join(head).strip():
+            raise NoRows(f"{name} is empty")
+        if head[0].count("\0") > 1:
+            raise InputError(f"{name} has NUL bytes; if it is UTF-16, set data.encoding: utf-16-le")
+        hint = re.fullmatch(r'"?sep=(.)"?\n', head[0])  # a first line that Excel understands
+        sep = settings.sep or (hint[1] if hint else None)
+        csv.field_size_limit(2**31 - 1)
+        if settings.header is True:
+            self._sep, self._header_line = self._find_header(head, wanted, sep)
+        else:
+            self._sep, self._header_line = sep or self._only_separator(head), 2 if hint else 1
+        self._first_merged: int | None = None
+        self._shortest, self._earlier_sums = sys.maxsize, set[str]()
+        self._is_a_table_without_quotes = True
+        rows = self._rows(itertools.chain(head, lines))
+        self._body: Iterator[_Row] = itertools.dropwhile(lambda r: r.line < self._header_line, rows)
+        if (first := next(self._body, None)) is None:
+            raise InputError(f"{name} is empty")
+        if settings.header is True:
+            self._header = first.cells
+        else:
+            self._header = self._given_header(first, wanted, head)
+            is_there = list(map(plain_name, first.cells)) == list(map(plain_name, self._header))
+            if is_there and self._header[0] != "1":  # numbered columns are not in the file
+                self._header = first.cells
+            else:
+                self._body = itertools.chain([first], self._body)
+        self._names = list(map(plain_name, _trimmed(self._header)))
+        for each in filter(None, self._names):
+            if self._names.count(each) > 1:
+                raise self._error(self._header_line, f'two columns are named "{each}"; rename one')
+
+    def pieces(self, size: int | None, kept: Sequence[str]) -> Iterator[Table]:
+        width = len(self._names)
+        # Files that were concatenated repeat their header, so drop those rows.
+        is_numbered = self._settings.header is not True and self._names[0] == "1"
+        header = None if is_numbered else self._header[:width]
+        body = (row for row in self._body if row.cells[:width] != header)
+        if not (rows := list(itertools.islice(body, size))):
+            raise NoRows(f"{self._name} has a header on line {self._header_line}, but no rows")
+        while rows:
+            following = list(itertools.islice(body, 1))
+            table = self._table(rows, kept)
+            if following:  # such words are ordinary values if they come before the last row
+                cells = (cell for column in table.columns.values() for cell in column[-100:])
+                self._earlier_sums |= set(filter(_SUMMARY.fullmatch, cells))
+            else:
+                self._check_the_end(rows)
+            del rows
+            yield table
+            rows = following + list(itertools.islice(body, size - 1 if size else 0))
+
+    def _table(self, rows: list[_Row], kept: Sequence[str]) -> Table:
+        self._check_widths(rows)
+        columns, written = {}, {}
+        for number, each in enumerate(self._names):
+            cells = [row.cells[number] for row in rows]
+            if each:
+                columns[each] = cells
+            elif any(cells) and not self._settings.drop_unnamed:
+                if number or not all(cell.isdecimal() for cell in cells):
+                    problem = f"column {number + 1} has no name; add one, or, {_UNNAMED}"
+                    raise self._error(self._header_line, problem)
+                note = (
+                    f"the first column of {self._name} has no name, and is left out as row numbers"
+                )
+                self._notes += [note] * (note not in self._notes)
+            if each in map(plain_name, kept):
+                written[self._header[number]] = [self._as_written(row)[number] for row in rows]
+        lines = [row.line for row in rows]
+        return Table(self._name, columns, lines, self._sep, tuple(self._notes), written=written)
+
+    def _check_widths(self, rows: list[_Row]) -> None:
+        width = len(self._names)
+        named = len(self._header) if self._settings.drop_unnamed else width
+        # An unquoted separator in a cell shifts the rest of the row, and the cell pushed past the
+        # last column may be empty. So a row longer than the header and the shortest row is refused.
+        self._shortest = min(self._shortest, *(len(row.cells) for row in rows))
+        most = max(len(self._header), self._shortest)
+        for line, cells, text in rows:
+            if width <= len(cells) <= most and not any(cells[named:]):
+                continue
+            count = len(_trimmed(cells)) if any(cells[width:]) else len(cells)
+            ways = f', or put quotes around cells with a "{self._sep}"' * (count > width)
+            ways += f"; {_UNNAMED}" * (width < count <= len(self._header))
+            if '"' in text and text.count(self._sep) == width - 1:
+                ways = f"; {_NO_QUOTING}"
+            has = (
+                f"the header on line {self._header_line}"
+                if self._settings.header is True
+                else "the table"
+            )
+            problem = f"the row has {count} cell(s), but {has} has {width}; mend or remove the row"
+            raise self._error(line, problem + ways)
+
+    def _check_the_end(self, rows: list[_Row]) -> None:
+        if (
+            self._first_merged
+            and self._is_a_table_without_quotes
+            and self._settings.quoting is None
+        ):
+            problem = "a quote joins this line to the next ones, which each look like a row"
+            raise self._error(self._first_merged, f"{problem}; {_NO_QUOTING}, and else to true")
+        first = next(filter(None, rows[-1].cells))
+        is_ordinary = first in self._earlier_sums or any(first in row.cells for row in rows[:-1])
+        if _SUMMARY.fullmatch(first) and not is_ordinary:
+            raise self._error(rows[-1].line, f'"{first}" looks like a summary row; remove it')
+
+    def _parsed(
+        self, lines: Iterable[str], sep: str, *, strict: bool = False, skips_spaces: bool = True
+    ) -> Any:
+        quoting: Any = csv.QUOTE_NONE if self._settings.quoting is False else csv.QUOTE_MINIMAL
+        return csv.reader(
+            lines, delimiter=sep, quoting=quoting, strict=strict, skipinitialspace=skips_spaces
+        )
+
+    def _rows(self, lines: Iterable[str]) -> Iterator[_Row]:
+        """Each row that is not empty, with the line on which it starts."""
+        taken: list[str] = []
+
+        def take() -> Iterator[str]:
+            for line in lines:
+                taken.append(line)
+                yield line
+            taken.append("")  # seen only by a row that the end of the file cuts off
+
+        line, widths = 1, set()
+        for cells in self._parsed(take(), self._sep):
+            text = "".join(taken)
+            if len(taken) > 1:  # an open quote swallows the rows after it, and csv raises no error
+                self._check_quotes(text, line)
+                self._first_merged = self._first_merged or (
+                    line if line >= self._header_line else None
+                )
+            if self._is_a_table_without_quotes and line >= self._header_line:
+                widths |= {each.count(self._sep) for each in taken if each.strip()}
+                self._is_a_table_without_quotes = len(widths) < 2 and (
+                    0 not in widths or self._sep == "\t"
+                )
+            if any(cells := list(map(str.strip if text.isascii() else tidy, cells))):
+                yield _Row(line, cells, text)
+            line += len(taken)
+            taken.clear()
+
+    def _check_quotes(self, text: str, line: int) -> None:
+        tidied = re.sub(rf'" +(?={re.escape(self._sep)}|$)', '"', text, flags=re.MULTILINE)
+        try:
+            list(self._parsed(re.split(r"(?<=\n)", tidied), self._sep, strict=True))
+        except csv.Error:
+            problem = 'a quote in this row is not closed where its cell ends; write a quote as ""'
+            raise self._error(line, f"{problem}, or, {_NO_QUOTING}") from None
+
+    def _as_written(self, row: _Row) -> list[str]:
+        """With the spaces around each cell, unless the row cannot be read with them."""
+        cells = next(self._parsed(re.split(r"(?<=\n)", row.text), self._sep, skips_spaces=False))
+        return cells if list(map(tidy, cells)) == row.cells else row.cells
+
+    def _find_header(
+        self, head: list[str], wanted: Sequence[str], sep: str | None
+    ) -> tuple[str, int]:
+        """The separator, and the header's line."""
+        keys = {plain_name(each) for each in wanted}
+        found: dict[str, tuple[int, int]] = {}
+        nearest: tuple[tuple[int, int], list[str]] = ((0, 0), [])
+        for candidate in [sep] if sep else _SEPARATORS:
+            reader, line = self._parsed(head, candidate), 1
+            for cells in reader:
+                names = [each for cell in cells if (each := plain_name(cell))]
+                # A title line or a class label may equal a wanted column's name. So the header is
+                # the widest row that has the wanted names, or the first of several as wide.
+                width = len(_trimmed([cell.strip() for cell in cells])) if len(names) > 1 else 1
+                if keys <= set(names) and width > found.get(candidate, (0, 0))[0]:
+                    found[candidate] = (width, line)
+                if (closeness := (len(keys & set(names)), len(names))) > nearest[0]:
+                    nearest = (closeness, names)
+                line = reader.line_num + 1
+        if not found:
+            missing = next(each for each in wanted if plain_name(each) not in nearest[1])
+            advice = suggest(plain_name(missing), set(nearest[1][:30]))
+            if len(nearest[1]) == 1:
+                advice += "; if that is several columns, set data.sep"
+            if not nearest[0][0]:
+                advice += (
+                    "; if it has no header row, set data.header to a list of names, or to false"
+                )
+            raise InputError(f'{self._name} has no column "{missing}"; {advice}')
+        sep = self._one_of([each for each in found if found[each][0] > 1]) or next(iter(found))
+        if found[sep][0] == 1 and ".tsv" in self._name.lower() and "\t" in found:
+            sep = "\t"  # a single column shows no separator
+        return sep, found[sep][1]
+
+    def _only_separator(self, head: list[str]) -> str:
+        """Of a file with no header: the one that gives the most of its rows equally many cells."""
+        scores = {}
+        for sep in _SEPARATORS:
+            widths = [len(cells) for cells in self._parsed(head, sep) if len(cells) > 1]
+            scores[sep] = max(map(widths.count, widths), default=0)
+        return self._one_of([s for s in scores if scores[s] == max(scores.values()) > 0]) or ","
+
+    def _one_of(self, separators: list[str]) -> str | None:
+        if len(separators) > 1:
+            options = " or ".join(map(repr, separators))
+            raise InputError(f"{self._name}: the cells may be separated by {options}; set data.sep")
+        return next(iter(separators), None)
+
+    def _given_header(self, first: _Row, wanted: Sequence[str], head: list[str]) -> list[str]:
+        listed, target = self._settings.header, plain_name(self._settings.target)
+        lacks_target = target not in map(plain_name, wanted)
+        if not isinstance(listed, list):
+            listed = [str(number + 1) for number in range(len(first.cells))]
+        if lacks_target and len(listed) == len(first.cells) + 1:  # as new rows may
+            return [each for each in listed if plain_name(each) != target]
+        ends_empty = all(line.rstrip().endswith(self._sep) for line in head if line.strip())
+        if (
+            lacks_target
+            and ends_empty
+            and len(listed) == len(first.cells)
+            and plain_name(listed[-1]) in map(plain_name, wanted)
+        ):
+            problem = "every row ends in an empty cell, so the target may be there or not"
+            raise self._error(first.line, f"{problem}; list the names in data.header")
+        has_more = any(first.cells[len(listed) :])
+        if has_more or len(first.cells) < len(listed):
+            counts = f"{len(first.cells)} cell(s), but data.header has {len(listed)} names"
+            raise self._error(first.line, f"the row has {counts}")
+        return list(listed)
+
+    def _error(self, line: int, problem: str) -> InputError:
+        return InputError(f"{self._name}:{line}: {problem}")
+
+
+def _trimmed(cells: list[str]) -> list[str]:
+    """`cells` without the empty ones at the end."""
+    return cells[: max(index for index, cell in enumerate(cells) if cell) + 1]

@@ -1,0 +1,256 @@
+"""`type: csv`: numeric columns are standardised, and categorical ones are one-hot encoded."""
+
+from __future__ import annotations
+
+import os
+import re
+import unicodedata
+import warnings
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from decimal import Decimal
+from typing import Any
+
+import numpy as np
+import torch
+
+from dasktrain.data.source import DataSource, Learned
+from dasktrain.data.tables.dates import cycles_in, on_circles, read_days
+from dasktrain.data.tables.ids import is_id
+from dasktrain.data.tables.numbers import BOOLEANS, Numbers, read_lists
+from dasktrain.data.tables.table import Table, missing_of, plain_name
+from dasktrain.data.unknown import Unknown
+from dasktrain.errors import InputError
+from dasktrain.spec.schema.data import CsvData
+
+_MAX_CATEGORIES = 200
+_EMPTY_TO_PANDAS = {"none", "-nan", "#na", "#n/a n/a", "1.#ind", "-1.#ind", "1.#qnan", "-1.#qnan"}
+_BAD_NUMBER_ADVICE = "list the column under data.categorical or data.ignore"
+_NEW_NUMBER_ADVICE = "list it under data.missing to have it count as empty"
+_YES_OR_NO = BOOLEANS | {"yes": 1.0, "no": 0.0}
+
+
+class Tabular(DataSource[CsvData]):
+    preprocessing_keys = ("ignore", "categorical", "dates", "drop_ids", "expand_lists")
+
+    def read(self, path: str) -> Table:
+        return self.read_table(path, [self.settings.target])
+
+    def new_rows(self, rows: Any, learned: Learned) -> Table:
+        if isinstance(rows, (str, os.PathLike)):
+            return self.read_table(rows, [column["name"] for column in learned["columns"]])
+        is_frame = hasattr(rows, "to_dict")
+        if is_frame:
+            rows = rows.to_dict("records")
+        if isinstance(rows, Mapping) or not all(isinstance(row, Mapping) for row in rows):
+            raise InputError("rows must be the path of a table, a DataFrame or a list of dicts")
+        named = [{plain_name(str(key)): cell for key, cell in row.items()} for row in rows]
+        names = {name for row in named for name in row}
+        mark = self.settings.decimal or "."
+        of_lists = names & {each["name"] for each in learned["columns"] if "width" in each}
+        columns = {
+            name: ["" if name in of_lists else _as_cell(row.get(name), mark) for row in named]
+            for name in names
+        }
+        lines, missing = list(range(1, len(named) + 1)), missing_of(self.settings.missing)
+        lists = {
+            name: [row[name] if np.ndim(row.get(name, 0)) else None for row in named]
+            for name in of_lists
+        }
+        table = Table("rows", columns, lines, missing=missing, lists=lists)
+        for column in learned["columns"] if is_frame else ():
+            _warn_if_altered(column, table)
+        return table
+
+    def new_pieces(
+        self, path: str, learned: Sequence[Learned], size: int, kept: Sequence[str]
+    ) -> Iterator[Table]:
+        wanted = dict.fromkeys(column["name"] for each in learned for column in each["columns"])
+        return self.read_pieces(path, list(wanted), size, kept)
+
+    def learn(self, table: Table, train: Sequence[int]) -> dict[str, Any]:
+        settings, numbers = self.settings, Numbers(table, self.settings.decimal)
+        for name in (*settings.ignore, *settings.categorical, *settings.date_formats):
+            table.column(name)
+        left_out = {plain_name(name) for name in (settings.target, *settings.ignore)}
+        categorical = {plain_name(name) for name in settings.categorical}
+        if both := left_out & categorical:
+            raise InputError(f'data.categorical: "{min(both)}" is the target, or is ignored')
+        left_out |= {plain_name(settings.group)} - categorical if settings.group else set()
+        dates = {plain_name(name): form for name, form in settings.date_formats.items()}
+        if both := (left_out | categorical) & dates.keys():
+            raise InputError(f'data.dates: "{min(both)}" has another role already')
+        columns: list[dict[str, Any]] = []
+        unused, ids = [], []
+        is_only_input = len(table.columns.keys() - left_out) == 1
+        for name, cells in table.columns.items():
+            if name in left_out:
+                continue
+            column: dict[str, Any] | None
+            if name in dates:
+                days = read_days(table, name, dates[name])[train]
+                if column := _numeric_stats(days := days[~np.isnan(days)], len(train)):
+                    column |= {"format": dates[name], "cycles": cycles_in(days)}
+            elif name in table.lists:
+                column = _list_stats(read_lists(table, name, None)[train])
+            elif name in categorical or not numbers.is_numeric(name):
+                counts = Counter(_category(table, cells[row]) for row in train)
+                # Drop values that occur once, such as names: the model could only memorise them.
+                common = [each for each, n in counts.most_common(_MAX_CATEGORIES) if n > 1]
+                column = {"categories": common} if any(common) else None
+                rare = counts.keys() - {"", *common}
+                if column and rare:
+                    column["rare"] = sum(counts[each] for each in rare) / (len(train) - counts[""])
+            else:
+                values = numbers.read(name, _BAD_NUMBER_ADVICE)
+                if settings.drop_ids and is_id(name, values, is_only_input=is_only_input):
+                    ids.append(name)
+                    continue
+                values = values[train]
+                column = _numeric_stats(values[~np.isnan(values)], len(values))
+            if column:
+                columns.append({"name": name, **column})
+            else:
+                unused.append(name)
+        if not columns:
+            way = (
+                f' and the id "{ids[0]}"; if that is none, set data.drop_ids to false'
+                if ids
+                else ""
+            )
+            raise InputError(f"{table.name} has no column to learn from beside the target{way}")
+        return {"columns": columns, "unused": unused, **({"ids": ids} if ids else {})}
+
+    def encode(self, table: Table, learned: Learned) -> torch.Tensor:
+        needed = [column["name"] for column in learned["columns"]]
+        if missing := [name for name in needed if name not in table.columns]:
+            raise InputError(
+                f'{table.name} has no column "{missing[0]}"; the model needs: {", ".join(needed)}'
+            )
+        parts, numbers = [], Numbers(table, self.settings.decimal)
+        for column in learned["columns"]:
+            if "categories" in column:
+                cells = table.column(column["name"])
+                places = _places(table, set(cells), column["categories"])
+                found = [places[cell] for cell in cells]
+                parts.append(np.equal.outer(found, np.arange(len(column["categories"]))))
+                continue
+            values = self._values(table, column, numbers)
+            if "cycles" in column:
+                parts.append(on_circles(values[:, 0], column["cycles"]))
+            parts.append(np.nan_to_num((values - column["mean"]) / column["std"]))
+            if column["has_gaps"]:
+                parts.append(np.isnan(values).any(axis=1, keepdims=True))
+        return torch.from_numpy(np.concatenate(parts, axis=1, dtype=np.float32))
+
+    def count_unknown(self, table: Table, learned: Learned, counts: dict[str, Unknown]) -> None:
+        numbers = Numbers(table, self.settings.decimal)
+        for column in learned["columns"]:
+            name, categories = column["name"], column.get("categories", [])
+            own = counts.setdefault(name, Unknown(name, categories, column.get("rare", 0)))
+            own.rows += len(table)
+            if not categories:
+                gaps = np.isnan(self._values(table, column, numbers)).any(axis=1)
+                own.empty += 0 if column["has_gaps"] else int(gaps.sum())
+                continue
+            cells = Counter(table.column(name))
+            for cell, place in _places(table, cells, categories).items():
+                if table.is_missing(cell):
+                    own.empty += cells[cell] if place < 0 else 0
+                    continue
+                own.filled += cells[cell]
+                if place < 0:
+                    own.unknown, own.example = own.unknown + cells[cell], own.example or cell
+
+    def _values(self, table: Table, column: Mapping[str, Any], numbers: Numbers) -> Any:
+        """The values of a column that is not categorical, with a row for each of the table's."""
+        name = column["name"]
+        if "width" in column:
+            return read_lists(table, name, column["width"])
+        if "cycles" in column:
+            forms = {plain_name(key): form for key, form in self.settings.date_formats.items()}
+            return read_days(table, name, forms.get(name, column["format"]))[:, None]
+        return numbers.read(name, _NEW_NUMBER_ADVICE)[:, None]
+
+    def describe(self, learned: Learned) -> list[str]:
+        columns = learned["columns"]
+        kinds = {
+            "numeric columns": [c["name"] for c in columns if "mean" in c and "cycles" not in c],
+            "dates": [each["name"] for each in columns if "cycles" in each],
+            "categorical columns": [each["name"] for each in columns if "mean" not in each],
+            "left out as ids": learned.get("ids"),
+            "left out, as they are empty or no value repeats": learned["unused"],
+        }
+        return [f"{kind}: {', '.join(names):.500}" for kind, names in kinds.items() if names]
+
+
+def _warn_if_altered(column: Mapping[str, Any], table: Table) -> None:
+    """pandas reads the word `None` as an empty cell."""
+    found = {_category(table, cell) for cell in table.columns.get(column["name"], ())}
+    for category in column.get("categories", ()):
+        if category not in found and "" in found and category in _EMPTY_TO_PANDAS:
+            warnings.warn(
+                f'the column "{column["name"]}" has a category "{category}", which pandas may have '
+                "read as something else; give predict the file's path, or read the file with "
+                "dtype=str and keep_default_na=False",
+                stacklevel=8,
+            )
+            return
+
+
+def _places(table: Table, cells: Iterable[str], categories: Sequence[str]) -> dict[str, int]:
+    """Each cell's place among `categories`, or -1.
+
+    A program that saves a table again may write 3 for 03, or 1 for True. So a cell that is no
+    category takes the only one that means the same.
+    """
+    exact = {each: place for place, each in enumerate(categories)}
+    alike: dict[Decimal | None, int] = {None: -1}
+    for place, meaning in enumerate(map(_meaning, categories)):
+        alike[meaning] = -1 if meaning in alike else place
+    words = {cell: _category(table, cell) for cell in cells}
+    return {
+        cell: exact[word] if word in exact else alike.get(_meaning(word), -1)
+        for cell, word in words.items()
+    }
+
+
+def _meaning(word: str) -> Decimal | None:
+    if re.fullmatch(r"[-+]?\d+([.,]\d+)?", word):
+        return Decimal(word.replace(",", "."))
+    return Decimal(_YES_OR_NO[word]) if word in _YES_OR_NO else None
+
+
+def _list_stats(values: Any) -> dict[str, Any] | None:
+    each = [_numeric_stats(place[~np.isnan(place)], len(place)) for place in values.T]
+    if not any(each):
+        return None
+    stats = [one or {"mean": 0.0, "std": 1.0, "has_gaps": True} for one in each]
+    found = {key: [one[key] for one in stats] for key in ("mean", "std")}
+    return found | {"width": len(stats), "has_gaps": any(one["has_gaps"] for one in stats)}
+
+
+def _numeric_stats(values: Any, rows: int) -> dict[str, Any] | None:
+    if not len(values):
+        return None
+    varies = values.min() < values.max()  # not std > 0: rounding can make that 1e-17
+    std = float(values.std()) if varies else 1.0
+    return {"mean": float(values.mean()), "std": std, "has_gaps": len(values) < rows}
+
+
+def _category(table: Table, cell: str) -> str:
+    if table.is_missing(cell):
+        return ""
+    whole, _, fraction = cell.replace(",", ".").partition(".")
+    if whole.isdecimal() and fraction in ("0", "00"):  # pandas writes 3.0 in a column with gaps
+        return whole
+    return " ".join(cell.casefold().split()) if len(cell) > 1 else cell
+
+
+def _as_cell(value: Any, mark: str) -> str:
+    if isinstance(value, (float, np.floating)):
+        # Add a zero after exactly three decimals, or the mark in 1.234 could be read as a thousands
+        # separator.
+        text = str(value) + "0" * (len(str(value).partition(".")[2]) == 3 and "e" not in str(value))
+        return text.replace(".", mark)
+    return "" if value is None else unicodedata.normalize("NFC", str(value).strip())

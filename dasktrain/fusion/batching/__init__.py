@@ -1,0 +1,1 @@
+"""Running a trace for all models of a stack at once."""

@@ -1,0 +1,127 @@
+"""Better forms than `vmap`'s of some operators, most of which profiles have shown up.
+
+Each takes the operator's arguments, in which every tensor has a first axis for the place. It
+returns the results in the same form, or `None` where it would not help.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from dasktrain.fusion.tracing.trace import Operation, aten
+
+Results = list[Tensor] | None
+
+_VECTOR = 16
+"""A CPU's kernels are slow along an axis that has fewer numbers than one of its vectors."""
+_CONVOLUTIONS = (aten.convolution.default, aten.convolution_backward.default)
+_MANY_PIXELS = 1 << 16
+_NONE, _MEAN = 0, 1
+"""torch's numbers for the reductions of a loss."""
+
+
+def is_quicker_place_by_place(operation: Operation, device: torch.device) -> bool:
+    """A CPU convolves large images more quickly while those of one model stay in its cache."""
+    if device.type != "cpu" or operation.operator not in _CONVOLUTIONS:
+        return False
+    values = (*operation.values, *filter(None, operation.results))
+    return max(math.prod(value.shape) for value in values) > _MANY_PIXELS
+
+
+def _is_short_and_last(tensor: Tensor, axis: int = -1) -> bool:
+    is_last = tensor.ndim > 2 and axis in (-1, tensor.ndim - 2)
+    return tensor.is_cpu and is_last and tensor.shape[-1] < _VECTOR
+
+
+def _softmax(operator: Any, scores: Tensor, axis: int, to_float: bool) -> Results:
+    if not _is_short_and_last(scores, axis):
+        return None
+    across = scores.flatten(1, -2).mT.contiguous()
+    return [operator(across, 1, to_float).mT.contiguous().view(scores.shape)]
+
+
+def _attention_softmax(scores: Tensor, axis: int, dtype: Any = None) -> Results:
+    """As torch's, it gives zeros where every score is masked out."""
+    if dtype is not None or not _is_short_and_last(scores, axis):
+        return None
+    across = scores.flatten(1, -2).mT.contiguous()
+    shares = across.softmax(1).masked_fill_(across.amax(1, keepdim=True) == -math.inf, 0)
+    return [shares.mT.contiguous().view(scores.shape)]
+
+
+def _max_pool(images: Tensor, *settings: Any) -> Results:
+    """With the channels last, the kernel takes a vector of them at a time."""
+    if not images.is_cpu or images.ndim != 5:
+        return None
+    planes = images.flatten(1, 2).contiguous(memory_format=torch.channels_last)
+    pooled = aten.max_pool2d_with_indices(planes, *settings)
+    return [each.contiguous().unflatten(1, images.shape[1:3]) for each in pooled]
+
+
+def _softmax_backward(gradient: Tensor, output: Tensor, axis: int, dtype: Any) -> Results:
+    if not _is_short_and_last(output, axis):
+        return None
+    product = gradient * output
+    return [product.addcmul_(output, product.sum(-1, keepdim=True), value=-1)]
+
+
+def _log_softmax_backward(gradient: Tensor, output: Tensor, axis: int, dtype: Any) -> Results:
+    if not _is_short_and_last(output, axis):
+        return None
+    return [gradient.addcmul(output.exp(), gradient.sum(-1, keepdim=True), value=-1)]
+
+
+def _linear(bias: Tensor, inputs: Tensor, weights: Tensor, **factors: Any) -> Results:
+    if factors or bias.ndim != 2 or not _is_short_and_last(weights):
+        return None
+    return [weights.mT.bmm(inputs.mT).add_(bias[..., None]).mT]
+
+
+def _embedding(table: Tensor, words: Tensor, *options: Any) -> Results:
+    """`vmap` would join the tables, and look a word that is out of range up in a neighbour's."""
+    rows = words.reshape(len(words), -1, 1).long().expand(-1, -1, table.shape[-1])
+    return [table.gather(1, rows).view(*words.shape, -1)]
+
+
+def _nll(scores: Tensor, labels: Tensor, weight: Any, reduction: int, ignored: int) -> Results:
+    if weight is not None or reduction != _MEAN or scores.ndim != 3:
+        return None
+    each, _ = aten.nll_loss_forward(scores.flatten(0, 1), labels.flatten(), None, _NONE, ignored)
+    count = (labels != ignored).sum(1, dtype=scores.dtype)
+    return [each.view(labels.shape).sum(1).div_(count), count]
+
+
+def _nll_backward(
+    gradient: Tensor,
+    scores: Tensor,
+    labels: Tensor,
+    weight: Any,
+    reduction: int,
+    ignored: int,
+    count: Tensor,
+) -> Results:
+    if weight is not None or reduction != _MEAN or scores.ndim != 3:
+        return None
+    each = (gradient / count)[:, None].expand(labels.shape).flatten()
+    flat = (scores.flatten(0, 1), labels.flatten())
+    return [aten.nll_loss_backward(each, *flat, None, _NONE, ignored, count[0]).view(scores.shape)]
+
+
+SHORTCUTS: dict[Any, Callable[..., Results]] = {
+    aten._softmax.default: partial(_softmax, aten._softmax.default),
+    aten._log_softmax.default: partial(_softmax, aten._log_softmax.default),
+    aten._safe_softmax.default: _attention_softmax,
+    aten.max_pool2d_with_indices.default: _max_pool,
+    aten._softmax_backward_data.default: _softmax_backward,
+    aten._log_softmax_backward_data.default: _log_softmax_backward,
+    aten.embedding.default: _embedding,
+    aten.addmm.default: _linear,
+    aten.nll_loss_forward.default: _nll,
+    aten.nll_loss_backward.default: _nll_backward,
+}

@@ -1,0 +1,65 @@
+"""What a runner calls to train a group of trials."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+
+from dasktrain import disk
+from dasktrain.fusion.loop import FusedLoop, Written
+from dasktrain.fusion.stack import Chore, run_together
+from dasktrain.spec.schema.trainer import Trainer
+from dasktrain.training.devices import set_up_replica
+from dasktrain.training.entry import input_errors_as_trial_errors
+from dasktrain.training.job import Job
+from dasktrain.training.loop.loop import Turns
+from dasktrain.training.setup import Setup
+from dasktrain.training.switches import switched
+from dasktrain.training.trial import TrainerTrial
+
+
+@contextlib.contextmanager
+def switched_for_a_group(trainer: Trainer) -> Iterator[None]:
+    """With one thread: several would divide a tensor at bounds that differ from place to place."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        with switched(trainer):
+            yield
+    finally:
+        torch.set_num_threads(threads)
+
+
+def turns_of(trial: TrainerTrial, written: Written) -> Turns[dict[str, float]]:
+    """Train as `FusedLoop` describes, and return the metrics of the weights that were saved."""
+    with input_errors_as_trial_errors():
+        job = Job.of(trial)
+        try:
+            setup = Setup(job, set_up_replica(job), _data_cache(trial, job), evaluate=False)
+            stacks = trial.cache.setdefault("stacks", {})
+            loop = FusedLoop(setup, trial, trial.listen, stacks, trial.code, written)
+            return (yield from loop.turns())
+        finally:
+            disk.remove(trial.workspace)
+
+
+def _data_cache(trial: TrainerTrial, job: Job) -> dict[str, Any]:
+    """A cache holds one division of the data, and a group may have all folds at once."""
+    if job.fold is None:
+        return trial.cache
+    caches: dict[int, dict[str, Any]] = trial.cache.setdefault("folds", {})
+    return caches.setdefault(job.fold.number, dict(next(iter(caches.values()), {})))
+
+
+def do_next(wanted: Sequence[list[Chore]]) -> list[int]:
+    """Do some of the trials' chores, and return the positions of those trials.
+
+    Training comes first, so that a trial with fewer batches waits to be scored with the others.
+    """
+    training = [position for position, chores in enumerate(wanted) if chores[0].step.trains]
+    chosen = training or list(range(len(wanted)))
+    run_together([wanted[position] for position in chosen])
+    return chosen

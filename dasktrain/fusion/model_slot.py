@@ -1,0 +1,220 @@
+"""One trial's place in a stack. The stack trains, and the trial's own model gets the results."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
+
+from dasktrain.data.batch import Batch
+from dasktrain.data.nested import map_tensors, tensors_in
+from dasktrain.fusion.batching.program import Draws
+from dasktrain.fusion.blocks import Block
+from dasktrain.fusion.comparing import agree, is_beyond_rounding
+from dasktrain.fusion.refusal import unfusable
+from dasktrain.fusion.stack import Chore, Recorded, Stack, Step
+from dasktrain.fusion.tracing.recording import in_simple_operators, record
+from dasktrain.fusion.tracing.signature import likeness_of, plain_state
+from dasktrain.fusion.tracing.trace import whole_memory
+from dasktrain.fusion.updating import Updater
+from dasktrain.seeds import generators_kept
+from dasktrain.spec.work import TrainerWork
+from dasktrain.training.loop.stage import Stage
+from dasktrain.training.models import Head
+from dasktrain.training.modes import has_own_modes
+from dasktrain.training.setup import Setup
+
+Stacks = dict[bytes, Stack]
+"""A runner's stacks, by the likeness of their models."""
+
+_APART = (
+    "its model has a number in Python that differs from its neighbours', so it trains apart from "
+    "them, and slowly; keep that number in a buffer, and use it as a tensor"
+)
+
+
+class Seat:
+    def __init__(self, setup: Setup, stage: Stage, stacks: Stacks, block: Block) -> None:
+        """The model must be in training mode, and have seen `block` through `first_batch`."""
+        self._setup, self._stage = setup, stage
+        _scale_by_tensors(setup, stage)
+        _separate_recurrent_weights(setup.model)
+        groups = [group["params"] for group in stage.optimizer.param_groups]
+        decided = (TrainerWork(setup.job.desc).fuse_group, repr(stage.task.state_dict()))
+        likeness = likeness_of((setup.model, stage.task.criterion, stage.scale, groups, decided))
+        self._at_first = self._plain_state() if has_own_modes(setup.model) else None
+        self._tensors = likeness.tensors
+        self._memories = [whole_memory(each) for each in self._tensors]
+        self._numbers = {each.untyped_storage(): n for n, each in enumerate(self._tensors)}
+        self._trained = [each for group in groups for each in group if each.requires_grad]
+        if likeness.digest not in stacks:
+            for digest in [digest for digest, stack in stacks.items() if not stack.taken]:
+                del stacks[digest]
+            if stacks:
+                setup.log(_APART)
+            stacks[likeness.digest] = self._new_stack(groups, block)
+        self._stack = stack = stacks[likeness.digest]
+        by_number = {self._number_of(each): each for each in self._trained}
+        self._trained = [by_number[number] for number in stack.trained]
+        self.place = min(set(range(stack.width)) - stack.taken)
+        self._rows = [rows[self.place] for rows in stack.rows]
+        stack.updater.seat(self.place, self._trained, stage.optimizer, stage.settings)
+        stack.taken.add(self.place)
+
+    def leave(self) -> None:
+        self._stack.vacate(self.place)
+
+    def put(self, *, trains: bool) -> None:
+        """Call it after each change of mode, since a model's own `train` may change its tensors."""
+        torch._foreach_copy_(self._rows, self._memories)
+        if trains and self._at_first:
+            for name, value in self._plain_state().items():
+                if self._at_first.get(name, value) != value:
+                    raise unfusable(f"each epoch changes {name}")
+
+    def step_for(self, block: Block, *, trains: bool) -> Step:
+        shapes = ((each.shape[1:], each.dtype) for each in block.tensors)
+        steps = self._stack.steps[trains, block.rows, *shapes]
+        for step in steps:
+            if all(torch.equal(self._memories[n], value) for n, value in step.read.items()):
+                return step
+        if steps:
+            self._setup.log(_APART)
+        recorded = self._record(block, trains=trains)
+        if None in recorded.tape.results:
+            raise unfusable("which parameters get a gradient differs between batches or trials")
+        steps.append(Step(self._stack, recorded, block, self.place))
+        return steps[-1]
+
+    def compare(self, chore: Chore, draws: Draws) -> None:
+        """Refuse the trial if its own model does something else with the chore's first batch.
+
+        Call it before `fetch`, with the generators' states that the chore began with.
+        """
+        block, trains = chore.block, chore.step.trains
+        with self._undone(), in_simple_operators():
+            for generator, state in draws.items():
+                generator.set_state(state)
+            found, gradients = self._plain_step(block.batch_of(_first_inputs(block)), trains=trains)
+            plain = [each.detach().clone() for each in tensors_in(found)]
+        fused = [each[0] for each in tensors_in(chore.found)]
+        dtype = torch.bfloat16 if self._stage.settings.precision == "bf16" else torch.float32
+        tolerance = torch.finfo(dtype).eps ** 0.5
+        parts: list[tuple[Any, Any]] = [(fused[:1], plain[:1]), (fused, plain)]
+        parts += [(chore.gradients, [x for x in gradients if x is not None])] if trains else []
+        if all(agree(*each, tolerance) for each in parts):
+            return
+        # Near a minimum all of a gradient is rounding, so a small difference is only a suspicion.
+        is_far = is_beyond_rounding(fused, plain, tolerance)
+        if is_far or not self._record(block, trains=trains).tape.does_the_same_as(chore.step.tape):
+            raise unfusable(
+                "a fused step differs from a plain one, so the model or the loss depends on "
+                "something besides its tensors and the batch, such as a global that has changed"
+            )
+
+    def fetch(self, steps: Sequence[Step]) -> None:
+        """Bring the trial's model up to date with what these steps have done."""
+        changed = {number for step in steps for number in step.written}
+        changed.update(self._stack.trained if steps[0].trains else ())
+        for number in changed:
+            self._memories[number].copy_(self._rows[number])
+
+    def _plain_state(self) -> dict[str, object]:
+        return plain_state(self._setup.model, self._stage.task.criterion)
+
+    def _number_of(self, tensor: Tensor) -> int:
+        return self._numbers[tensor.untyped_storage()]
+
+    def _new_stack(self, groups: Sequence[Sequence[Tensor]], block: Block) -> Stack:
+        recorded = self._record(block, trains=True)
+        gradients = zip(self._trained, recorded.tape.results[recorded.size :], strict=True)
+        used = {each for each, gradient in gradients if gradient is not None}
+        groups = [[each for each in group if each in used] for group in groups]
+        width = self._stage.settings.fuse
+        updater = Updater(width, groups, self._stage.optimizer)
+        trained = [self._number_of(each) for group in groups for each in group]
+        return Stack(width, self._tensors, trained, updater)
+
+    def _record(self, block: Block, *, trains: bool) -> Recorded:
+        inputs = _first_inputs(block)
+        found: Any = None
+
+        def run() -> list[Tensor | None]:
+            nonlocal found
+            found, gradients = self._plain_step(block.batch_of(inputs), trains=trains)
+            return [*tensors_in(found), *gradients]
+
+        with self._undone():
+            tape = record(run, self._plain_state, self._tensors, self._trained, inputs)
+        return Recorded(tape, map_tensors(Tensor.detach, found), len(list(tensors_in(found))))
+
+    def _plain_step(self, batch: Batch, *, trains: bool) -> tuple[Any, list[Tensor | None]]:
+        """The loss, the outputs and the targets, and the gradients."""
+        with torch.set_grad_enabled(trains):
+            if not trains:
+                return self._stage.task.run(self._setup.forward, batch), []
+            minimised, found = self._stage.losses(batch)
+            minimised.backward()  # type: ignore[no-untyped-call]
+        gradients = [each.grad for each in self._trained]
+        for each in self._trained:
+            each.grad = None
+        return found, gradients
+
+    @contextlib.contextmanager
+    def _undone(self) -> Iterator[None]:
+        before = [each.clone() for each in self._memories]
+        with generators_kept(self._setup.replica.device):
+            try:
+                yield
+            finally:
+                torch._foreach_copy_(self._memories, before)
+
+
+def _first_inputs(block: Block) -> list[Tensor]:
+    return [each[0].clone(memory_format=torch.contiguous_format) for each in block.tensors]
+
+
+def _separate_recurrent_weights(model: nn.Module) -> None:
+    """cuDNN makes a layer's weights views of one buffer, and a stack moves each on its own."""
+    for layer in model.modules():
+        for weight in layer.parameters() if isinstance(layer, nn.RNNBase) else ():
+            weight.data = weight.data.clone()
+
+
+def first_batch(setup: Setup, stage: Stage, block: Block) -> Any:
+    """Run the plain model once, for the task to learn its kind and lazy layers their sizes.
+
+    Returns the loss, the outputs and the targets. The model's tensors keep their values.
+    """
+    model = setup.model
+    known = [each for each in (*model.parameters(), *model.buffers()) if not is_lazy(each)]
+    with torch.no_grad():
+        before = [each.clone() for each in known]
+        flags = [dict(vars(each)) for each in model.modules()]
+        _, found = stage.losses(block.batch_of([each[0].clone() for each in block.tensors]))
+        pairs = zip(known, before, strict=True)
+        is_set = any(isinstance(now, nn.Parameter) and not now.equal(old) for now, old in pairs)
+        for now, old in zip(known, before, strict=True):
+            now.copy_(old)
+    for flag, module in zip(flags, model.modules(), strict=False) if is_set else ():
+        if any(
+            isinstance(value, int) and flag.get(k) != value for k, value in vars(module).items()
+        ):
+            raise unfusable(f"{type(module).__name__} sets parameters from the first batch")
+    return found
+
+
+def _scale_by_tensors(setup: Setup, stage: Stage) -> None:
+    """Each fold has its own mean and spread of the targets, and only tensors may differ."""
+
+    def tensors(*numbers: Any) -> Any:
+        return tuple(torch.tensor(each, device=setup.replica.device) for each in numbers)
+
+    stage.scale = stage.scale and tensors(*stage.scale)
+    for head in setup.model.modules():
+        if isinstance(head, Head) and head.mean is not None:
+            head.mean, head.std = tensors(head.mean, head.std or 1.0)

@@ -1,0 +1,1 @@
+"""Recording one model's forward and backward pass as a trace of operators."""

@@ -1,0 +1,113 @@
+"""One trial of a fused group. It runs a turn at a time, and keeps its news for the next meeting."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+import io
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from dasktrain import stop_signal
+from dasktrain.errors import Pruned, Stopped
+from dasktrain.fusion.entry import turns_of
+from dasktrain.fusion.stack import Chore
+from dasktrain.isolation.sandbox import Stamp, View, stamp_of
+from dasktrain.protocol.gpu_errors import ABOUT_A_GPU
+from dasktrain.protocol.runner_messages import Commit, News, RunnerSetup, RunTrial
+from dasktrain.protocol.wire import Outcome, Position, Progress, Report
+from dasktrain.runner.failures import failure
+from dasktrain.runner.metrics import final_metrics
+from dasktrain.runner.running_trial import Channel, RunningTrial
+
+
+class _Outbox:
+    """A `Messenger` that never waits."""
+
+    def __init__(self, channel: Channel) -> None:
+        self.news = News()
+        self.listen, self.is_asked_to_stop = channel.listen, channel.is_asked_to_stop
+
+    def report(self, report: Report, awaits_verdict: bool) -> bool:
+        self.news.reports.append(report)
+        return False
+
+    def commit(self, commit: Commit) -> None:
+        self.news.checkpoint = commit.position
+
+    def progress(self, progress: Progress) -> None:
+        raise AssertionError("a fused trial reports only at the ends of epochs")
+
+
+class FusedTrial(RunningTrial):
+    def __init__(
+        self, job: RunTrial, setup: RunnerSetup, channel: Channel, cache: dict[str, Any], view: View
+    ) -> None:
+        self._outbox = _Outbox(channel)
+        super().__init__(job, setup, self._outbox, cache)
+        self.chores: list[Chore] | None = None
+        """What it waits for. `None` at the end of an epoch, and once it is over."""
+        self.is_over = False
+        self._turns = turns_of(self, functools.partial(_written, view))
+        self._log = io.TextIOWrapper(io.BytesIO(), "utf-8", "backslashreplace", write_through=True)
+
+    @property
+    def workspace(self) -> Path:
+        return super().workspace / self._folder.name
+
+    @property
+    def has_urgent_news(self) -> bool:
+        news = self._outbox.news
+        awaits_verdict = bool(news.reports) and self.job.assignment.awaits_verdict
+        return awaits_verdict or self.is_over or news.checkpoint is not None
+
+    def take_news(self) -> News:
+        news, self._outbox.news = self._outbox.news, News()
+        self._log.buffer.seek(0)
+        news.log = self._log.buffer.read()
+        self._log.buffer.seek(0)
+        self._log.buffer.truncate()
+        return news
+
+    def commit(self, fill: Callable[[Path], Position | None]) -> None:
+        """No upload is under way during a turn, so the folder can be filled at once."""
+        if (position := fill(self.folder)) is not None:
+            self._outbox.commit(Commit(position, ()))
+
+    def take_a_turn(self, *, is_pruned: bool = False) -> None:
+        """Raises what may be the fault of the node, or of another trial on the same card."""
+        try:
+            with contextlib.redirect_stdout(self._log), contextlib.redirect_stderr(self._log):
+                self.chores = self._turns.throw(Pruned()) if is_pruned else next(self._turns)
+            return
+        except StopIteration as end:
+            outcome: Outcome | None = Outcome(final_metrics(end.value, self.objectives))
+        except Pruned:
+            outcome = Outcome(paused=not is_pruned)
+        except Stopped:
+            outcome = None
+        except (Exception, SystemExit) as error:
+            ended = failure(error, self.setup)
+            is_from_a_card = self.gpus and ABOUT_A_GPU.search(ended.outcome.error or "")
+            if ended.node_fault or is_from_a_card or stop_signal.has_come():
+                raise
+            outcome = ended.outcome
+        self.chores, self.is_over, news = None, True, self._outbox.news
+        news.end = outcome and dataclasses.replace(outcome, weights=self.saved_model())
+        if outcome and not (outcome.paused or outcome.error):
+            news.checkpoint = None  # the folder is sent with the end
+
+    def drop(self) -> None:
+        """Give up its place, however far it has come."""
+        self._turns.close()
+
+
+def _written(view: View) -> dict[str, Stamp]:
+    """Less the hidden files: a project that is the home folder holds libraries' caches."""
+    return {
+        name: stamp_of(status)
+        for name, (_, status) in view.written().items()
+        if not any(part.startswith(".") and part != ".." for part in name.split("/"))
+    }

@@ -1,0 +1,123 @@
+"""Keeping a trial, and the Python processes that it starts, to the run's snapshot.
+
+`startup/sitecustomize.py` loads this file into any Python from 3.8, which may lack dasktrain. So it
+imports only quick parts of the standard library, and its neighbours by relative names.
+"""
+
+from __future__ import annotations
+
+import os
+import sys
+import time
+from importlib import machinery
+
+from ...project.stored_imports import StoredImports, compile_stored, read_bytes
+from .notes import EDITED, UNSTORED, add_note
+from .observer import Observer
+from .own_folder import original_of
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from types import CodeType
+    from typing import Any
+
+_VARIABLE = "DASKTRAIN_STORED_CODE"
+_PACKAGE = os.path.abspath(os.path.join(__file__, "../../.."))
+_STARTUP = os.path.join(_PACKAGE, "isolation", "patches", "startup")
+_LIBRARY_FOLDERS = {"site-packages", "dist-packages", ".cache"}
+_SCRIPTS = (".py", ".sh")
+_COMMAND_POSITIONS = {"os.system": 0, "subprocess.Popen": 1, "os.posix_spawn": 1, "os.exec": 1}
+
+
+class Guard:
+    """Appends to the file `notes` when a trial's processes run code that the snapshot lacks.
+
+    A trial's view holds the snapshot's code. These hooks also serve it to an import that goes by
+    the project's own path, as after `pip install -e .`.
+    """
+
+    def __init__(self, imports: StoredImports, notes: str) -> None:
+        self._imports, self._notes = imports, notes
+        self._started = time.time()
+        self._noted: set[tuple[str, str]] = set()
+
+    def install(self) -> None:
+        original = machinery.SourceFileLoader.get_code
+
+        def get_code(loader: machinery.SourceFileLoader, fullname: str) -> CodeType | None:
+            if (path := original_of(loader.path)) and self._is_users_code(path):
+                if stored := self._imports.copy_of(path):
+                    return compile_stored(stored, loader.path)
+                self._note(UNSTORED, path)
+            return original(loader, fullname)
+
+        machinery.SourceFileLoader.get_code = get_code  # type: ignore[method-assign,assignment]
+
+        def audit(event: str, arguments: tuple[object, ...]) -> None:
+            if event in _COMMAND_POSITIONS:  # a plain function, as even each `id(x)` calls it
+                self._check_command(arguments[_COMMAND_POSITIONS[event]])
+
+        sys.addaudithook(audit)
+        Observer(self._imports.project, self._notes).install()
+        self._check_command(getattr(sys, "argv", [])[:1])
+
+    def pass_on(self) -> None:
+        """Have the Python processes that this one starts install the same guard."""
+        imports = self._imports
+        os.environ[_VARIABLE] = "\n".join((imports.snapshot, imports.project, self._notes))
+        paths = filter(None, (_STARTUP, os.environ.get("PYTHONPATH")))
+        os.environ["PYTHONPATH"] = os.pathsep.join(paths)
+
+    def _check_command(self, command: Any) -> None:
+        parts = command if isinstance(command, (list, tuple)) else [command]
+        for word in (word.strip("'\"") for part in parts for word in os.fsdecode(part).split()):
+            path = original_of(word) if word.endswith(_SCRIPTS) else None
+            if not path or not self._is_users_code(path):
+                continue
+            if stored := self._imports.copy_of(path):
+                if os.path.isfile(word) and read_bytes(word) != read_bytes(stored):
+                    self._note(EDITED, path)  # by an absolute path, on a node with no overlay
+            elif os.access(path, os.R_OK):
+                self._note(UNSTORED, path)
+
+    def _is_users_code(self, path: str) -> bool:
+        """False for Python's own files, an installed library's, and those that a library made."""
+        path = os.path.abspath(path)
+        own_folders = (os.path.dirname(os.__file__) + os.sep, _PACKAGE + os.sep)
+        if path.startswith(own_folders):
+            return False
+        if not _LIBRARY_FOLDERS.isdisjoint(path.split(os.sep)):
+            return path.startswith(self._imports.project) and bool(self._imports.copy_of(path))
+        if self._imports.copy_of(path):
+            return True
+        if not os.path.isfile(path) or self._is_generated(path):
+            return False
+        roots = (entry for entry in sys.path if entry and path.startswith(f"{entry}{os.sep}"))
+        return not any(map(_holds_installed_packages, roots))
+
+    def _is_generated(self, path: str) -> bool:
+        """Whether the file is a trial's own, or a temporary one that a library has just made."""
+        temporary = os.path.abspath(os.environ.get("TMPDIR") or "/tmp") + os.sep
+        if path.startswith(self._imports.project + os.sep):
+            return False
+        if path.startswith(os.path.dirname(self._notes) + os.sep):  # the node's scratch space
+            return True
+        return path.startswith(temporary) and os.path.getmtime(path) >= self._started - 0.1
+
+    def _note(self, kind: str, path: str) -> None:
+        if (kind, path) not in self._noted:
+            self._noted.add((kind, path))
+            add_note(self._notes, kind, path)
+
+
+def guard_as_the_parent_does() -> None:
+    """Install the guard that `Guard.pass_on` describes, unless its run is over."""
+    parts = os.environ.get(_VARIABLE, "").split("\n")
+    if len(parts) == 3 and os.path.isdir(parts[0]):
+        imports = StoredImports(parts[0], parts[1])
+        imports.install()
+        Guard(imports, parts[2]).install()
+
+
+def _holds_installed_packages(folder: str) -> bool:
+    return os.path.isdir(folder) and any(name.endswith(".dist-info") for name in os.listdir(folder))

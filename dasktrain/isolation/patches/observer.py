@@ -1,0 +1,216 @@
+"""Noting which packages a trial's processes import, and which files of the project they read.
+
+A note is a kind, a process id, a detail and a path, with tabs between them and a NUL at the end.
+`worker/usage.py` reads them. The limits that `guard.py` states hold for this file too.
+"""
+
+from __future__ import annotations
+
+import os
+import sys
+
+from .own_folder import without_view
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from types import FrameType
+    from typing import Any
+
+PYTHON = "v"
+"""A Python has started. The detail is its version."""
+FORKED = "f"
+"""A process was forked. The detail is its parent's id."""
+PACKAGE = "p"
+"""A top-level package or module was imported. The detail is `DIRECT` if the user's code did it."""
+CODE = "c"
+"""A file of the user's code has run."""
+READ = "r"
+"""A file was read. The detail is its size, modification time and change time, as the trial saw."""
+LISTED = "l"
+"""A folder was listed."""
+WATCHED = "w"
+"""In place of a path, JSON has the name for each watch that `runner/read_watch.py` has added."""
+GIT = "g"
+"""git was started, as loggers do. It reads the files that it tracks."""
+DIRECT = "direct"
+
+_DASKTRAIN = os.path.abspath(os.path.join(__file__, "../../..")) + "/"
+_TRAINER = tuple(f"{_DASKTRAIN}{package}/" for package in ("training", "data", "fusion"))
+_STANDARD = os.path.dirname(os.__file__) + "/"
+_IMPORTERS = tuple(
+    place + name for place in ("<frozen ", _STANDARD) for name in ("importlib", "runpy", "pkgutil")
+)
+_SHOWS_SOURCE = f"{_STANDARD}linecache.py"
+_SITES = {"site-packages", "dist-packages"}
+NO_INPUTS = {*_SITES, ".cache", ".git", "__pycache__"}
+
+
+def usage_beside(notes: str) -> str:
+    """The file to which the observers of one runner append."""
+    return f"{notes}-usage"
+
+
+def add_usage_note(file: str, kind: str, detail: str, path: str) -> None:
+    """The file is opened each time, since the worker has a new one begun once it is large."""
+    descriptor = os.open(file, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600)
+    try:
+        os.write(descriptor, os.fsencode(f"{kind}\t{os.getpid()}\t{detail}\t{path}\0"))
+    finally:
+        os.close(descriptor)
+
+
+class Observer:
+    """An audit hook. Files of the project go by relative names, however a trial reaches them."""
+
+    def __init__(self, project: str, notes: str) -> None:
+        self._project, self._file = project, usage_beside(notes)
+        self._scratch = os.path.dirname(notes) + "/"
+        self._roots = {project.rstrip("/") + "/": ""}
+        self._passed: tuple[str, ...] = ("<", _DASKTRAIN)
+        """How the files begin that need no note, such as those of a noted library."""
+        self._users_code: set[str] = set()
+        self._written: set[str] = set()
+        self._noted: set[int] = set()
+        """Hashes, as each loader process may read a million files."""
+
+    def install(self) -> None:
+        with os.scandir(self._project) as entries:
+            for link in (entry for entry in entries if entry.is_symlink()):
+                target = without_view(os.path.realpath(link.path) + "/")
+                if not f"{self._project}/".startswith(target):
+                    self._roots[target] = f"{link.name}/"
+        self._note(PYTHON, sys.version.split()[0], "")
+        os.register_at_fork(after_in_child=self._forked)
+        for module in list(sys.modules.values()):
+            # Not `getattr`, which would load a lazy module.
+            if type(module) is type(os) and isinstance(file := vars(module).get("__file__"), str):
+                self._imported(file, None, is_new=False)
+        handlers: dict[str, Any] = {
+            "open": lambda path, _, flags: self._opened(path, flags),
+            "exec": lambda code: self._imported(code.co_filename, sys._getframe(1).f_back),
+            "import": lambda _, file, *rest: self._loaded(file, sys._getframe(2)),
+            "ctypes.dlopen": self._opened,
+            "sqlite3.connect": self._connected,
+            "os.listdir": self._listed,
+            "os.scandir": self._listed,
+            "os.system": self._started,
+            "subprocess.Popen": lambda _, words, cwd, env: self._started(words),
+        }
+
+        def audit(event: str, arguments: tuple[object, ...]) -> None:
+            if event in handlers:
+                try:  # noqa: SIM105  (importing contextlib would slow every Python's start)
+                    handlers[event](*arguments)
+                except (OSError, TypeError, ValueError, AttributeError):
+                    pass  # the call has no file to read, and Python is about to say so itself
+
+        sys.addaudithook(audit)
+
+    def _forked(self) -> None:
+        if os.path.isdir(self._scratch):  # or the worker has gone
+            self._note(FORKED, str(os.getppid()), "")
+
+    # Imports
+
+    def _loaded(self, extension: str | None, frame: FrameType) -> None:
+        if extension:
+            self._imported(extension, frame)
+            self._opened(extension)
+
+    def _imported(self, file: str, frame: FrameType | None, is_new: bool = True) -> None:
+        """`frame` runs the file, unless Python itself does."""
+        if file.startswith(self._passed):
+            return
+        if _is_standard(file) or file in self._users_code:
+            return
+        name, package = self._name_of(file), os.path.abspath(file)
+        while name is None and os.path.isfile(f"{os.path.dirname(package)}/__init__.py"):
+            package = os.path.dirname(package)
+        if name is None:
+            is_direct = is_new and self._is_asked_for_by_the_user(frame)
+            self._note(PACKAGE, DIRECT if is_direct else "", without_view(package))
+        if name is None and _is_installed(package):
+            self._passed += (package if package.endswith(".py") else f"{package}/",)
+        elif is_new:
+            self._users_code.add(file)
+            self._note(CODE, "", name or without_view(os.path.abspath(file)))
+
+    def _is_asked_for_by_the_user(self, frame: FrameType | None) -> bool:
+        while frame and frame.f_code.co_filename.startswith(_IMPORTERS):
+            frame = frame.f_back
+        if frame is None:  # python -m
+            return True
+        file = frame.f_code.co_filename
+        return file in self._users_code or (file == "<string>" and frame.f_back is None)
+
+    # Files
+
+    def _opened(self, path: Any, flags: int = os.O_RDONLY) -> None:
+        if isinstance(path, int) or not (name := self._name_of(path)) or name in self._written:
+            return
+        if _caller((_SHOWS_SOURCE,)).startswith((_DASKTRAIN, _SHOWS_SOURCE)):
+            return
+        if flags & (os.O_TRUNC | os.O_EXCL):
+            self._written.add(name)
+        elif not flags & os.O_WRONLY:
+            status = os.stat(path)
+            self._note(READ, f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}", name)
+
+    def _connected(self, database: Any) -> None:
+        path = os.fsdecode(database)
+        self._opened(path[len("file:") :].partition("?")[0] if path.startswith("file:") else path)
+
+    def _listed(self, path: Any) -> None:
+        if (name := self._name_of(path or ".")) is None:
+            return
+        caller = _caller(_IMPORTERS)
+        # Libraries list the project itself for reasons of their own, as it is on `sys.path`.
+        is_of_interest = name or _SITES.isdisjoint(caller.split("/"))
+        if is_of_interest and not caller.startswith((_DASKTRAIN, *_IMPORTERS)):
+            self._note(LISTED, "", name)
+
+    def _started(self, command: Any) -> None:
+        parts = command if isinstance(command, (list, tuple)) else [command]
+        if any(os.path.basename(w) == "git" for p in parts for w in os.fsdecode(p).split()):
+            add_usage_note(self._file, GIT, "", "")
+
+    def _name_of(self, path: Any) -> str | None:
+        """The path from the project, which is empty for the project itself. `None` for no input."""
+        full = without_view(os.path.abspath(os.fsdecode(path)) + "/")
+        if full.startswith(self._scratch) and not self._project.startswith(self._scratch):
+            return None
+        found = next((root for root in self._roots if full.startswith(root)), "")
+        name = self._roots.get(found, "") + full[len(found) :]
+        return name[:-1] if found and NO_INPUTS.isdisjoint(name.split("/")) else None
+
+    def _note(self, kind: str, detail: str, path: str) -> None:
+        if (key := hash((kind, detail, path))) not in self._noted:
+            add_usage_note(self._file, kind, detail, path)
+            self._noted.add(key)
+
+
+def _is_standard(file: str) -> bool:
+    return file.startswith(_STANDARD) and _SITES.isdisjoint(file.split("/"))
+
+
+def _is_installed(package: str) -> bool:
+    if not _SITES.isdisjoint(package.split("/")):
+        return True
+    return any(name.endswith(".dist-info") for name in os.listdir(os.path.dirname(package)))
+
+
+def _caller(also: tuple[str, ...]) -> str:
+    """The file that caused the event, past the hooks and the standard library except for `also`.
+
+    It is empty for the trainer, which reads files for the user.
+    """
+    frame: FrameType | None = sys._getframe(1)
+    while frame and frame.f_code.co_filename == __file__:
+        frame = frame.f_back
+    while frame:
+        file = frame.f_code.co_filename
+        is_passed = file.startswith("<frozen ") or _is_standard(file)
+        if not is_passed or file.startswith(also):
+            return "" if file.startswith(_TRAINER) else file
+        frame = frame.f_back
+    return ""

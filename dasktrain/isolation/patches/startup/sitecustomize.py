@@ -1,0 +1,43 @@
+"""Makes a Python process that a trial starts run the snapshot's code, as the trial itself does.
+
+A runner puts this folder on `PYTHONPATH`, so Python imports this file as it starts. That may be a
+Python of any version, and one without dasktrain.
+"""
+
+import os
+import sys
+
+
+def _guard():  # type: () -> None
+    import importlib
+
+    # dasktrain's folder under another name, so that its `__init__.py` need not run.
+    package = sys.modules["_dasktrain"] = type(sys)("_dasktrain")
+    package.__path__ = [os.path.abspath(os.path.join(_HERE, "../../.."))]
+    importlib.import_module("_dasktrain.isolation.patches.guard").guard_as_the_parent_does()
+    importlib.import_module("_dasktrain.isolation.patches.loopback").install()
+    importlib.import_module("_dasktrain.isolation.patches.own_folder").set_up_a_trials_python()
+    importlib.import_module("_dasktrain.scripts.hooks.arguments").install()
+    importlib.import_module("_dasktrain.scripts.hooks.launchers").install()
+    if "DASKTRAIN_SCRIPT" in os.environ:
+        importlib.import_module("_dasktrain.scripts.hooks.installing").install()
+
+
+def _import_the_hidden_one():  # type: () -> None
+    """Import the `sitecustomize` that Python would have found without this one."""
+    this = sys.modules.pop(__name__)
+    try:
+        __import__(__name__)
+    except ImportError as error:
+        if __name__ not in str(error):
+            raise
+    finally:
+        sys.modules.setdefault(__name__, this)
+
+
+if __name__ == "sitecustomize":
+    _HERE = os.path.dirname(os.path.abspath(__file__))
+    sys.path[:] = [entry for entry in sys.path if entry != _HERE]
+    if sys.version_info >= (3, 8):  # noqa: UP036
+        _guard()
+    _import_the_hidden_one()

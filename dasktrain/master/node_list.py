@@ -1,0 +1,64 @@
+"""Describing the nodes for `status`: what runs on each, and why one is unused."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Iterator, Mapping
+
+from dasktrain.core.schedule.dispatcher import Dispatcher
+from dasktrain.core.slots import NodeState, Shape, SlotState
+from dasktrain.nodes.membership import Membership
+from dasktrain.store.node_list import NodeEntry, Roster
+
+
+def roster_of(nodes: Membership, dispatcher: Dispatcher) -> Roster:
+    shapes = dispatcher.shapes()
+    joined = [
+        NodeEntry(
+            node.offer.label, str(node.offer), list(_trials(node)), list(_notes(node, shapes))
+        )
+        for node in sorted(nodes, key=lambda node: node.offer.label)
+    ]
+    others = [NodeEntry(who, notes=[why]) for who, why in nodes.unusable.values()]
+    return Roster(joined + others, dispatcher.cards.describe_broken())
+
+
+def _trials(node: NodeState) -> Iterator[str]:
+    for slot in node.slots:
+        cards = f" (GPU {','.join(slot.cards)})" if slot.cards else ""
+        for trial in slot.gang.lease.trials if slot.gang.lease else ():
+            yield f"{slot.gang.step} {trial.label}{cards}"
+
+
+def _notes(node: NodeState, shapes: Mapping[str, Shape]) -> Iterator[str]:
+    for card, cause in node.broken_cards.items():
+        yield f"GPU {card} is ruled out: {cause}"
+    held = {card for slot in node.slots if slot.gang.lease for card in slot.cards}
+    for card, (until, cause) in node.busy_cards.items():
+        # Between two waits a card is being tried again, which takes some seconds.
+        if card not in held and time.monotonic() < until + 5:
+            yield f"GPU {card} is {cause}"
+    for step in shapes.keys() & node.unfit.keys():
+        yield f"it takes no trials of {step}: {node.unfit[step]}"
+    for step in shapes.keys() & node.suspended - node.unfit.keys():
+        yield f"it takes no trials of {step} until one that failed here has run elsewhere"
+    if not any(slot.gang.lease for slot in node.slots):
+        yield from _why_idle(node, shapes)
+
+
+def _why_idle(node: NodeState, shapes: Mapping[str, Shape]) -> Iterator[str]:
+    starting = [slot for slot in node.slots if slot.state is SlotState.STARTING]
+    possible = {step: shape for step, shape in shapes.items() if node.serves(step)}
+    if node.is_draining:
+        yield "idle: it is about to leave"
+    elif any(slot.has_begun for slot in starting):
+        yield "starting: it fetches files or imports code"
+    elif starting:
+        yield "waiting for a thread, as other work has them" if node.offer.is_shared else "starting"
+    elif possible and not any(shape.slots_on(node.offer) for shape in possible.values()):
+        yield from (f"idle: {step} needs {shape}" for step, shape in possible.items())
+    elif possible and all(shape.nodes > 1 for shape in possible.values()):
+        yield from (f"idle: {step} needs {s.nodes} nodes at once" for step, s in possible.items())
+    elif possible or not shapes:
+        taken = any(shape.cards for shape in possible.values())
+        yield "idle: no trial " + ("can have its GPUs" if taken else "is ready") + " at the moment"

@@ -1,0 +1,167 @@
+"""A user's function in several processes. Each gets a trial, and only rank 0's is heard."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import json
+import math
+import os
+import shutil
+import time
+from pathlib import Path
+from typing import Any
+
+from dasktrain import disk, stop_signal
+from dasktrain.errors import Pruned, Stopped, TrialError
+from dasktrain.project.code import resolve
+from dasktrain.protocol.runner_messages import Commit, RunnerSetup, RunTrial
+from dasktrain.protocol.trial_files import OWN_FOLDER
+from dasktrain.protocol.wire import Outcome, Progress, Report
+from dasktrain.ranks import Group, Rank, run_ranks
+from dasktrain.runner import forking, tracebacks
+from dasktrain.runner.randomness.random_state import Digests
+from dasktrain.runner.randomness.seeding import Seeder
+from dasktrain.runner.running_trial import RunningTrial
+
+_NO_MORE_VERDICTS = "dasktrain/verdict/end"
+_STOP_ASKED, _STOP_SEEN = "dasktrain/stop/asked", "dasktrain/stop/seen"
+_GENERATORS = "dasktrain/generators"
+_MEETING_SECONDS = 60
+_POLL_SECONDS = 0.002
+
+
+def call_in_ranks(reference: str, trial: RunningTrial) -> Outcome | None:
+    job, setup = trial.job, trial.setup
+    assert setup.workspace is not None
+    group = Group(
+        team=job.team,
+        processes=trial.processes,
+        cpus=setup.cpus,
+        cards=len(setup.devices),
+        code=setup.code,
+        exit_seconds=job.assignment.grace,
+    )
+    others = [setup.workspace / f"rank-{local}" for local in range(1, group.processes)]
+    try:
+        for folder in others:
+            _copy_checkpoint(trial.folder, folder)
+        main = functools.partial(_call, reference, job, setup, [trial.folder, *others])
+        return run_ranks(group, main, trial.channel)
+    finally:
+        for folder in others:
+            disk.remove(folder)
+
+
+def _copy_checkpoint(folder: Path, target: Path) -> None:
+    def copy(source: str, new: str) -> object:
+        is_only_ever_replaced = Path(source).is_relative_to(folder / OWN_FOLDER)
+        return (os.link if is_only_ever_replaced else shutil.copy2)(source, new)
+
+    shutil.copytree(folder, target, symlinks=True, copy_function=copy)
+
+
+def _call(
+    reference: str, job: RunTrial, setup: RunnerSetup, folders: list[Path], rank: Rank
+) -> Outcome | None:
+    job = dataclasses.replace(job, folder=folders[rank.local])
+    channel = _RankChannel(rank)
+    trial = RunningTrial(job, setup, channel, {}, local_rank=rank.local)
+    _let_the_user_join_again()
+    seeder = Seeder()
+    try:
+        seeder.seed(0)
+        function = resolve(reference)
+        trial.seed_generators(seeder)
+        trial.resume_random_numbers(channel.from_rank_0)
+        outcome = trial.call(function)
+        if trial.was_cut_short:  # the function has caught the exception
+            raise Pruned
+        if trial.has_seen_stop:
+            raise Stopped
+        return None if rank.number else outcome
+    except Pruned:
+        # The first rank to leave starts the grace, which rank 0's upload might outlast.
+        while rank.number and trial.pause_at and not rank.store.check([_NO_MORE_VERDICTS]):
+            time.sleep(_POLL_SECONDS)
+        raise
+    except Stopped:
+        raise
+    except BaseException as error:
+        where = f"in process {rank.number} of {trial.world_size}"
+        raise TrialError(f"{where}:\n{tracebacks.describe(error)}") from None
+    finally:
+        trial.end()
+        if not rank.number:
+            rank.store.set(_NO_MORE_VERDICTS, "")
+
+
+def _let_the_user_join_again() -> None:
+    """A loop that was written for torchrun calls `init_process_group`, which torch would refuse."""
+    import torch.distributed
+
+    join = torch.distributed.init_process_group
+
+    @functools.wraps(join)
+    def unless_joined(*arguments: Any, **keywords: Any) -> None:
+        if not torch.distributed.is_initialized():
+            join(*arguments, **keywords)
+
+    torch.distributed.init_process_group = unless_joined
+
+
+class _RankChannel:
+    """Rank 0 talks through the runner, and leaves each verdict in the store for the others.
+
+    That is no collective, so a function may also report on rank 0 alone.
+    """
+
+    def __init__(self, rank: Rank) -> None:
+        self._rank, self._reports = rank, 0
+
+    def report(self, report: Report, awaits_verdict: bool) -> bool:
+        self._reports += 1
+        store, key = self._rank.store, f"dasktrain/verdict/{self._reports}"
+        if not self._rank.number:
+            is_pruned: bool = self._rank.call("report", report, awaits_verdict)
+            if awaits_verdict:
+                store.set(key, "pruned" if is_pruned else "")
+            return is_pruned
+        return awaits_verdict and bool(self._wait_for(key))
+
+    def from_rank_0(self, own: Digests | None) -> Digests | None:
+        """Rank 0 may be waiting for this rank. After `_MEETING_SECONDS` all agree on `None`."""
+        if self._rank.number:
+            self._wait_for(_GENERATORS, _MEETING_SECONDS)
+        offer = json.dumps(None if self._rank.number else own)
+        first: Digests | None = json.loads(self._rank.store.compare_set(_GENERATORS, "", offer))
+        if own and not first and not self._rank.number:
+            forking.log("its ranks did not reach their loop together, so they draw as at the start")
+        return first
+
+    def _wait_for(self, key: str, seconds: float = math.inf) -> bytes:
+        """Empty if rank 0 ends without setting it."""
+        store, deadline = self._rank.store, time.monotonic() + seconds
+        while time.monotonic() < deadline and not any(
+            store.check([each]) for each in (key, _NO_MORE_VERDICTS)
+        ):
+            time.sleep(_POLL_SECONDS)
+        return store.get(key) if store.check([key]) else b""
+
+    def commit(self, commit: Commit) -> None:
+        self._rank.call("commit", commit)
+
+    def progress(self, progress: Progress) -> None:
+        self._rank.call("progress", progress)
+
+    def listen(self) -> None:
+        self._rank.listen()
+
+    def is_asked_to_stop(self) -> bool:
+        """Rank 0 learns it first. Otherwise it might wait for a rank that has left, unsaved."""
+        store = self._rank.store
+        if stop_signal.has_come():
+            store.set(_STOP_ASKED, "")
+        if not self._rank.number and store.check([_STOP_ASKED]):
+            store.set(_STOP_SEEN, "")
+        return bool(store.check([_STOP_SEEN]))

@@ -1,0 +1,1 @@
+"""The process tree of a runner, from the fork server down to one process for each trial."""

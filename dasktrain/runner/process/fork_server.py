@@ -1,0 +1,130 @@
+"""The spawner, which forks runners, and the keeper, which is each runner's parent process.
+
+A keeper runs no user code, so nothing can keep it from cleaning up. When its runner ends, or the
+worker hangs up or dies, the keeper kills everything that the runner started, and only then reports
+the runner's exit status.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import gc
+import os
+import select
+import signal
+import socket
+import sys
+import traceback
+from collections.abc import Callable
+from typing import NoReturn
+
+from dasktrain.protocol.wire import Preload
+from dasktrain.runner import linux
+from dasktrain.runner.process.serving import serve
+
+
+def main(control_descriptor: int, preload: int) -> NoReturn:
+    linux.die_with_parent()
+    # A queue signals all of a job's processes at once; the worker decides what then happens.
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    _preload(Preload(preload))
+    gc.freeze()  # or each runner's first garbage collection would copy the shared memory pages
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+    control = socket.socket(fileno=control_descriptor)
+    while True:
+        request, descriptors, _, _ = socket.recv_fds(control, 1, 4)
+        if not request:
+            os._exit(0)
+        if os.fork() == 0:
+            control.close()
+            _exit_after(_run_keeper, *descriptors)
+        for descriptor in descriptors:
+            os.close(descriptor)
+
+
+def _preload(what: Preload) -> None:
+    gc.disable()
+    # An import error is ignored here: the runner gets it again, and can report it.
+    with contextlib.suppress(Exception):
+        if what >= Preload.TORCH:
+            import torch
+        if what >= Preload.TRAINER:
+            import torch._dynamo  # noqa: F401  (the first optimizer would)
+
+            import dasktrain.runner.kinds.trainer  # noqa: F401
+    gc.enable()
+
+
+def _exit_after(function: Callable[..., None], *descriptors: int) -> NoReturn:
+    """Call `function` and exit, since a forked process must never return into its parent's code."""
+    try:
+        function(*descriptors)
+    except BaseException:
+        traceback.print_exc()
+        os._exit(1)
+    os._exit(0)
+
+
+def _run_keeper(lifeline: int, channel: int, answers: int, log: int) -> None:
+    """The keeper's main function.
+
+    `lifeline` is a socket to the worker. The worker shuts it down to have the runner killed, and
+    reads the runner's exit code from it.
+    """
+    for standard in (1, 2):
+        os.dup2(log, standard)
+    os.close(log)
+    linux.adopt_orphans()
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    tether, keeper_end = os.pipe()
+    runner = os.fork()
+    if runner == 0:
+        os.close(lifeline)
+        os.close(keeper_end)
+        _exit_after(_become_runner, tether, channel, answers)
+    for descriptor in (tether, channel, answers):
+        os.close(descriptor)
+    _await_end(runner, lifeline)
+    status = _kill_all(runner)
+    with contextlib.suppress(BrokenPipeError, ConnectionResetError):  # the worker may be dead
+        os.write(lifeline, str(os.waitstatus_to_exitcode(status)).encode())
+
+
+def _await_end(runner: int, lifeline: int) -> None:
+    wakeup_read, wakeup_write = os.pipe()
+    os.set_blocking(wakeup_write, False)
+    signal.signal(signal.SIGCHLD, lambda *_: None)
+    signal.set_wakeup_fd(wakeup_write)
+    # The runner is left unreaped, so that its pid cannot go to another process yet.
+    while os.waitid(os.P_PID, runner, os.WEXITED | os.WNOHANG | os.WNOWAIT) is None:
+        if lifeline in select.select([lifeline, wakeup_read], [], [])[0]:
+            return
+        os.read(wakeup_read, 4096)
+
+
+def _kill_all(runner: int) -> int:
+    os.kill(runner, signal.SIGKILL)
+    # The runner may not have made its process group yet, or may have left it.
+    with contextlib.suppress(ProcessLookupError, PermissionError):
+        os.killpg(runner, signal.SIGKILL)
+    status = os.waitpid(runner, 0)[1]
+    linux.kill_children()  # descendants that left the group are adopted by the keeper
+    return status
+
+
+def _become_runner(tether: int, channel: int, answers: int) -> None:
+    # A process group, not a session: with a session each, many runners could starve the worker of
+    # CPU.
+    os.setpgid(0, 0)
+    linux.adopt_orphans()
+    if sys.platform == "linux":
+        # If the keeper itself is killed, its end of the `tether` pipe closes, and the kernel then
+        # sends SIGKILL to this whole process group.
+        fcntl.fcntl(tether, fcntl.F_SETOWN, -os.getpid())
+        fcntl.fcntl(tether, fcntl.F_SETSIG, signal.SIGKILL)
+        fcntl.fcntl(tether, fcntl.F_SETFL, os.O_ASYNC)
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    for descriptor in (channel, answers):
+        os.set_inheritable(descriptor, False)
+    serve(socket.socket(fileno=channel), socket.socket(fileno=answers))

@@ -1,0 +1,246 @@
+"""The processes below a runner, by which nothing of one trial reaches another.
+
+    runner ──> imports the user's modules ──> loads the data ──> one process for each trial
+
+Each forks the next, and is replaced once a trial needs other modules or other data. One whose state
+a fork cannot copy runs a single trial itself.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import enum
+import functools
+import importlib
+import json
+import os
+import signal
+from multiprocessing.connection import Connection
+from typing import Any, NoReturn
+
+from dasktrain import stop_signal
+from dasktrain.errors import ProcessKilled, Pruned, Stopped, TrialError
+from dasktrain.isolation import trial_root
+from dasktrain.isolation.own_files import FunctionFiles
+from dasktrain.isolation.patches.notes import EDITED, add_note
+from dasktrain.isolation.read_watch import ReadWatch
+from dasktrain.isolation.sandbox import View
+from dasktrain.protocol.runner_messages import Ended, Probe, RunGroup, RunnerSetup, RunTrial
+from dasktrain.protocol.wire import Outcome
+from dasktrain.runner import checks, forking, tracebacks
+from dasktrain.runner.failures import failure
+from dasktrain.runner.kinds import kind_of
+from dasktrain.runner.metrics import final_metrics
+from dasktrain.runner.randomness.seeding import Seeder
+from dasktrain.runner.running_trial import Channel, RunningTrial
+from dasktrain.spec.work import CommandWork, work_of
+
+Order = Probe | RunTrial | RunGroup
+"""A `Probe` has one desc here."""
+
+_STOPPED = Ended(Outcome(), spent=True, killed_by=int(signal.SIGTERM))
+
+
+class _Level(enum.IntEnum):
+    RUNNER = 0
+    IMPORTS = 1
+    DATA = 2
+    TRIAL = 3
+
+
+class TrialProcesses:
+    """Each of the processes has a copy of this object, with its own level and its own child."""
+
+    def __init__(
+        self, setup: RunnerSetup, channel: Channel, view: View, watch: ReadWatch | None
+    ) -> None:
+        self._setup, self._channel, self._view = setup, channel, view
+        self._watch = watch
+        self._seeder = Seeder()
+        self._cache: dict[str, Any] = {}
+        self._level, self._pid = _Level.RUNNER, os.getpid()
+        self._child: forking.Child | None = None
+        self._child_key: object = None
+        self._obstacle: str | None = None
+        self._files: FunctionFiles | None = None
+
+    def do(self, order: Order) -> Any:
+        """Have a child that suits the order do it, and return its answer."""
+        level = _Level(self._level + 1)
+        key = _key_of(order, level)
+        if key != self._child_key:
+            self.close()
+        if self._child is None:
+            self._child, self._child_key = forking.Child(functools.partial(self._serve, level)), key
+        answer, is_spent = self._child.ask(order)
+        if is_spent:
+            self.close()
+        return answer
+
+    def close(self) -> None:
+        if self._child:
+            self._child.close()
+        self._child = None
+
+    def _serve(self, level: _Level, parent: Connection) -> NoReturn:
+        self._level, self._pid, self._child = level, os.getpid(), None
+        self._view.reset()
+        if self._watch:
+            self._watch.renew()
+        shared, is_new = forking.shared_things() if level < _Level.TRIAL else set(), True
+        while order := _receive(parent):
+            answer = self._prepare(order, level, is_new=is_new)
+            has_worked = is_new or (level is _Level.DATA and _has_data(order))
+            if level < _Level.TRIAL and has_worked and not answer:
+                written = min(self._view.written(), default=None) if is_new else None
+                self._obstacle = f"wrote {written}" if written else forking.obstacle(shared)
+            is_new = False
+            if isinstance(order, Probe):
+                parent.send((answer, False))
+            elif answer or self._obstacle or level is _Level.TRIAL:
+                self._end(parent, answer or self._run_here(order))
+            else:
+                parent.send((self.do(order), False))
+        self.close()
+        forking.exit_as_a_script(lambda: None)
+
+    def _prepare(self, order: Order, level: _Level, *, is_new: bool) -> Ended | str | None:
+        """Do a level's share of the order. Returns the order's answer if that fails."""
+        if level is _Level.IMPORTS and is_new:
+            self._seeder.seed(0)  # so that import-time random numbers are the same for all trials
+        if isinstance(order, Probe):
+            return checks.probe(order.descs[0], self._setup)
+        job = _job_of(order)
+        try:
+            if level is _Level.IMPORTS:
+                checks.import_code(job.assignment.desc)
+            elif level is _Level.DATA and job is order and (is_new or _has_data(job)):
+                os.chdir(self._view.folder)
+                self._seeder.seed(0)
+                kind_of(work_of(job.assignment.desc)).prepare(self._attempt(job))
+        except BaseException as error:
+            return self._failure(error)
+        return None
+
+    def _run_here(self, order: RunTrial | RunGroup) -> Ended:
+        job = _job_of(order)
+        if self._obstacle:
+            what = "importing its code" if self._level is _Level.IMPORTS else "loading its data"
+            hint = (
+                "; list a shared folder in writable" if self._obstacle.startswith("wrote") else ""
+            )
+            forking.log(f"{what} {self._obstacle}, so that is done anew for each trial{hint}")
+        os.chdir(self._view.folder)
+        try:
+            ended = self._trial(job) if job is order else self._group(job)
+        except BaseException as error:
+            return self._failure(error)
+        self._exit_if_forked(0)
+        return ended
+
+    def _attempt(self, job: RunTrial) -> RunningTrial:
+        return RunningTrial(job, self._setup, self._channel, self._cache, view=self._view)
+
+    def _trial(self, job: RunTrial) -> Ended:
+        work = work_of(job.assignment.desc)
+        trial_root.settle(self._view, job)
+        attempt = self._attempt(job)
+        if not isinstance(work, CommandWork):  # which chooses the moments for its copies itself
+            self._files = FunctionFiles(self._view, job.folder)
+
+        def before_commit() -> None:
+            trial_root.record(self._view, job)
+            if self._files:
+                self._files.keep()
+
+        self._channel.before_commit = before_commit
+        function = kind_of(work).entry(work, evaluates=job.assignment.evaluates)
+        attempt.seed_generators(self._seeder)
+        try:
+            result = function(attempt)
+            if attempt.has_seen_stop:
+                raise Stopped
+        except Pruned:
+            result, attempt.was_cut_short = None, True
+        finally:
+            if os.getpid() == self._pid:
+                attempt.end()
+        if not isinstance(result, Outcome):
+            metrics = final_metrics(result, attempt.objectives)
+            result = Outcome(metrics, seeds_itself=attempt.seeds_itself)
+        outcome = dataclasses.replace(result, weights=attempt.saved_model())
+        return Ended(outcome, spent=False, was_cut_short=attempt.was_cut_short)
+
+    def _group(self, first: RunTrial) -> Ended:
+        group = importlib.import_module("dasktrain.fusion.group")  # which imports torch
+        group.FusedGroup(self._setup, self._channel, self._cache, self._view).run(first)
+        return Ended(Outcome(), spent=False)
+
+    def _failure(self, error: BaseException) -> Ended:
+        code = error.code if isinstance(error, SystemExit) else 1
+        self._exit_if_forked(code if isinstance(code, int) else int(code is not None))
+        if isinstance(error, ProcessKilled):
+            return Ended(Outcome(), spent=True, killed_by=error.signal_number)
+        if isinstance(error, Stopped):
+            return _STOPPED
+        if stop_signal.has_come():  # the same signal may have ended a process that it needs
+            said = tracebacks.describe(error)
+            forking.log(f"while it was being stopped, the trial raised: {said}")
+            return _STOPPED
+        return failure(error, self._setup)
+
+    def _exit_if_forked(self, status: int) -> None:
+        """A process that the trial has forked must not answer in its place."""
+        if os.getpid() != self._pid:
+            os._exit(status)
+
+    def _end(self, parent: Connection, ended: Any) -> NoReturn:
+        def answer() -> None:
+            last = dataclasses.replace(ended, spent=ended.spent or stop_signal.has_come())
+            try:
+                if self._files and not ended.killed_by:
+                    self._files.keep_for_good()
+            except (OSError, TrialError) as error:
+                last = failure(error, self._setup)
+            try:
+                self._view.leave()
+            except OSError:  # the trial has wrecked its view, so the runner is replaced
+                last = dataclasses.replace(last, spent=True)
+            for path in self._view.changed_in_project():
+                add_note(str(self._setup.notes), EDITED, str(path))
+            parent.send((last, True))
+
+        self.close()
+        if ended.killed_by:  # nothing of it is kept, so nothing is worth a wait
+            answer()
+            os._exit(0)
+        forking.exit_as_a_script(answer)
+
+
+def _receive(parent: Connection) -> Order | None:
+    with contextlib.suppress(EOFError, ConnectionError):
+        order: Order = parent.recv()
+        return order
+    return None
+
+
+def _job_of(order: RunTrial | RunGroup) -> RunTrial:
+    return order.first if isinstance(order, RunGroup) else order
+
+
+def _key_of(order: Order, level: _Level) -> object:
+    """What has to be equal for two orders to share the process of a level."""
+    desc = order.descs[0] if isinstance(order, Probe) else _job_of(order).assignment.desc
+    if level is _Level.IMPORTS:
+        modules = (reference.partition(":")[0] for reference in checks.references_of(desc))
+        return work_of(desc).kind, list(dict.fromkeys(modules))
+    if level is _Level.DATA:
+        shared = [desc.get(key) for key in ("function", "data", "data_seed")]
+        return json.dumps(shared, sort_keys=True)
+    return None
+
+
+def _has_data(order: Order) -> bool:
+    """Whether it is the trainer's, which divides its data anew for each fold."""
+    return isinstance(order, RunTrial) and "data" in order.assignment.desc

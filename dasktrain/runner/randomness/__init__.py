@@ -1,0 +1,1 @@
+"""Seeding and restoring the global random number generators of a trial."""

@@ -1,0 +1,1 @@
+"""Saving a function's checkpoints and models, and pairing models with reports."""

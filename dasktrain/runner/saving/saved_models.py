@@ -1,0 +1,342 @@
+"""The models that a trial saves: their files, and the evidence of which report scored each.
+
+The last one is the trial's model. An earlier one stays beside it for as long as it may yet count,
+and checkpoints carry it with the account, so a restart on any node loses neither.
+"""
+
+from __future__ import annotations
+
+import filecmp
+import json
+import math
+import os
+import shutil
+import time
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from dasktrain import disk
+from dasktrain.errors import TrialError
+from dasktrain.isolation.sandbox import View
+from dasktrain.protocol.trial_files import EARLIER_MODELS, MODEL, OWN_FOLDER, PROJECT_FILES
+from dasktrain.protocol.wire import Assignment, Outcome
+from dasktrain.runner import call_sites
+from dasktrain.runner.saving.model_history import Account, Choice, Save, Scored
+from dasktrain.runner.saving.optimizer_watch import OptimizerWatch, checksums_in
+from dasktrain.runner.saving.state_dicts import save_state_dict
+
+_ACCOUNT = f"{OWN_FOLDER}/account.json"
+_CLOCK_OF_FILES = 5
+"""Linux's CLOCK_REALTIME_COARSE."""
+_EXACT_REPORTS = 32
+"""So many reports of an attempt wait for that clock to tick, so that a file's time tells exactly
+whether it was written before them. Later ones may be a few milliseconds off."""
+
+
+class _Moment(NamedTuple):
+    steps: int
+    site: call_sites.Site
+
+
+class _Source(NamedTuple):
+    """A path that was given to `save_model`."""
+
+    path: Path
+    written_at: int
+
+
+class SavedModels:
+    def __init__(self, folder: Path, assignment: Assignment, view: View | None) -> None:
+        self._folder, self._view = folder, view
+        self._rule = "saved" if assignment.score == "mean" else assignment.score
+        self._criterion = next(iter(assignment.objectives.items()), ("", "min"))
+        self._objective, self._direction = self._criterion
+        self._unit = assignment.progress or "epoch"
+        self.watch = OptimizerWatch()
+        self._account = Account()
+        if assignment.files and (folder / _ACCOUNT).exists():
+            self._account = Account.from_plain(*json.loads((folder / _ACCOUNT).read_text()))
+        reports = self._account.reports
+        self._attempt = reports[-1].attempt + 1 if reports else 0
+        self._began_at = 0 if reports else time.clock_gettime_ns(_CLOCK_OF_FILES)
+        self._row: tuple[int | None, dict[str, float]] = None, {}
+        self._reported: _Moment | None = None
+        self._reports = 0
+        self._open = [(s, _Moment(0, [])) for s in self._account.saves if s.report == len(reports)]
+        """The saves since the last report."""
+        self._source: _Source | None = None
+
+    def last(self) -> str | None:
+        own = self._folder / OWN_FOLDER
+        names = (f"{OWN_FOLDER}/{name}" for name in (os.listdir(own) if own.is_dir() else ()))
+        return next((name for name in names if name.startswith(MODEL)), None)
+
+    def write_account(self) -> None:
+        disk.write(self._folder / _ACCOUNT, json.dumps(self._account.plain()))
+
+    def improves(self, metrics: Mapping[str, Any]) -> bool:
+        """Whether a report of these metrics would be the best so far."""
+        cost = self._cost(metrics)
+        return cost < math.inf and all(cost < each.cost for each in self._account.reports)
+
+    def _cost(self, metrics: Mapping[str, Any]) -> float:
+        value = float(metrics.get(self._objective, math.nan))
+        return (value if self._direction == "min" else -value) if math.isfinite(value) else math.inf
+
+    def note_report(self, epoch: int, metrics: dict[str, float]) -> None:
+        """Reports without the objective count only until one has it."""
+        self.watch.start()
+        account, reports = self._account, self._account.reports
+        if self._row[0] is None and reports and epoch <= reports[-1].epoch:
+            self._rewind(sum(report.epoch < epoch for report in reports))
+        self._row = epoch, (self._row[1] if self._row[0] == epoch else {}) | metrics
+        has_scores = bool(reports) and self._objective in reports[-1].metrics
+        if self._objective not in metrics and reports and reports[-1].epoch == epoch:
+            reports[-1].metrics = self._row[1]
+        if self._objective not in metrics and (has_scores or len(self._row[1]) > len(metrics)):
+            return
+        if reports and not has_scores and self._objective in metrics:
+            self._rewind(0)
+        now = _Moment(self.watch.steps, call_sites.here())
+        for save, moment in self._open:
+            self._place(save, moment, now)
+        if not reports:
+            written = [name for name, _ in disk.walk(self._folder)] if self._folder.exists() else []
+            written += map(str, self._view.written()) if self._view else ()
+            account.first_files = sorted({part for name in written for part in Path(name).parts})
+        seen = self._file_time(), self.watch.stepped_at, self.watch.sample()
+        reports.append(Scored(epoch, self._row[1], self._cost(metrics), self._attempt, *seen))
+        self._reported, self._reports = now, self._reports + 1
+        if self._open:
+            self._open = []
+            self._drop_earlier()
+
+    def _rewind(self, count: int) -> None:
+        """Forget all but the first `count` reports, as the history does."""
+        del self._account.reports[count:]
+        self._reported = None
+        for save in self._account.saves:
+            if any(save is each for each, _ in self._open):
+                save.gap, save.report = count, None if save.stated is None else count
+            elif (save.gap if save.report is None else save.report) >= count:
+                save.is_unscored = True
+
+    def _file_time(self) -> int:
+        now = time.time_ns()
+        while self._reports < _EXACT_REPORTS and time.clock_gettime_ns(_CLOCK_OF_FILES) <= now:
+            time.sleep(0.0005)
+            now = min(now, time.time_ns())  # the clock may be set back
+        return time.clock_gettime_ns(_CLOCK_OF_FILES)
+
+    def _place(self, save: Save, saved: _Moment, report: _Moment) -> None:
+        """Decide between the reports before and after a save: by optimizer steps, or the loop."""
+        if save.stated is not None:
+            return
+        before = self._reported
+        trained_before = before is None or saved.steps > before.steps
+        if report.steps > saved.steps:
+            save.is_unscored, save.report = trained_before, save.gap - 1
+        elif saved.steps > (before.steps if before else 0):
+            save.report = save.gap
+        else:
+            follows = before is not None and call_sites.precedes(before.site, saved.site)
+            if follows != call_sites.precedes(saved.site, report.site):
+                save.report = save.gap - follows
+
+    def save(
+        self, model: Any, stated: dict[str, float] | None = None, *, is_spare: bool = False
+    ) -> None:
+        self.watch.start()
+        new = self._folder / OWN_FOLDER / "new_model"
+        new.parent.mkdir(parents=True, exist_ok=True)
+        disk.remove(new)  # what a call that failed has left
+        suffix, source = _write(model, new), None
+        if isinstance(model, str | os.PathLike) and stated is None:
+            source = _Source(Path(model).resolve(), _last_written(Path(model)))
+        last, saves, reports = self.last(), self._account.saves, self._account.reports
+        is_as_before = last and source and source == self._source and new.is_file()
+        if is_as_before and filecmp.cmp(new, self._folder / str(last), shallow=False):
+            new.unlink()
+            return
+        if last and saves:
+            (self._folder / EARLIER_MODELS).mkdir(exist_ok=True)
+            kept = f"{EARLIER_MODELS}/{saves[-1].number}{last.removeprefix(MODEL)}"
+            (self._folder / last).rename(self._folder / kept)
+        elif last:
+            disk.remove(self._folder / last)
+        new.rename(self._folder / f"{MODEL}{suffix}")
+        save = Save(len(saves), len(reports), stated=stated, is_spare=is_spare and bool(saves))
+        now = _Moment(self.watch.steps, call_sites.here())
+        if stated is not None:
+            agreeing = (n for n, each in enumerate(reports) if _agree(each.metrics, stated))
+            save.report = max(agreeing, default=len(reports))
+        elif self._reported and now.steps > self._reported.steps:
+            save.report = len(reports)
+        elif self._reported and (now.steps or call_sites.precedes(self._reported.site, now.site)):
+            save.report = len(reports) - 1  # until the next report gives more evidence
+        saves.append(save)
+        self._source = source
+        self._open.append((save, now))
+        self._drop_earlier()
+
+    def _earlier(self) -> dict[int, Path]:
+        folder = self._folder / EARLIER_MODELS
+        paths = folder.iterdir() if folder.is_dir() else ()
+        return {int(path.name.partition(".")[0]): path for path in paths}
+
+    def _held(self) -> set[int]:
+        return {*self._earlier(), self._account.saves[-1].number}
+
+    def _drop_earlier(self) -> None:
+        account, earlier = self._account, self._earlier()
+        wanted = {account.last_save.number}
+        if earlier and account.reports and self._rule != "last":
+            wanted = account.worth_keeping(self._criterion, best=self._rule == "best")
+        for number in earlier.keys() - wanted:
+            disk.remove(earlier[number])
+
+    def conclude(self, returned: dict[str, float] | None) -> Outcome:
+        """Leave only the model that counts, once the function has returned, and give its score."""
+        account, outcome = self._account, Outcome(returned)
+        if account.saves and account.reports:
+            save, outcome = self._choose(returned)
+            if save is not account.saves[-1]:
+                path = self._earlier()[save.number]
+                disk.remove(self._folder / str(self.last()))
+                path.rename(self._folder / f"{MODEL}{path.name.removeprefix(str(save.number))}")
+        disk.remove(self._folder / EARLIER_MODELS)
+        return outcome
+
+    def _choose(self, returned: dict[str, float] | None) -> tuple[Save, Outcome]:
+        account, reports = self._account, self._account.reports
+        final, last, end = account.saves[-1], account.last_save, len(reports)
+        if final.stated and final.report == end and returned is None:
+            # The report is older than the account, which began with a later checkpoint.
+            return final, Outcome(final.stated, scored_epoch=reports[-1].epoch)
+        if self._rule == "last" and (returned is not None or not last.stated):
+            return final, Outcome(returned)
+        said = (returned or {}).get(self._objective)
+        is_echo = any(said == each.metrics.get(self._objective, math.nan) for each in reports)
+        if self._rule == "saved" and returned is not None and not is_echo:
+            return final, Outcome(returned)  # the function has scored its last model itself
+        choices = self._choices()
+        held = [each for each in choices if each.save.number in self._held()]
+        if len(choices) == len(held) == 1 and not self._lacks_the_best(choices[0]):
+            return self._outcome_of(choices[0], returned)
+        is_open = len({each.save.number for each in choices}) > 1 or len(held) < len(choices)
+        if is_open and self._attempt:
+            return final, Outcome(restart="its restart leaves open which model it would have kept")
+        if said is not None:  # without an epoch, `best` would go by the history
+            epoch = reports[-1].epoch if self._rule == "best" else None
+            return final, Outcome(returned, scored_epoch=epoch)
+        if self._objective not in reports[-1].metrics:  # nothing is ranked by the score
+            return final, Outcome(returned)
+        raise self._refusal(choices)
+
+    def _outcome_of(
+        self, choice: Choice, returned: dict[str, float] | None
+    ) -> tuple[Save, Outcome]:
+        """Returned metrics describe the last model, so they join no other model's."""
+        final, report = self._account.saves[-1], self._account.reports[choice.report]
+        if self._rule == "saved" and returned is not None:
+            is_chosens = returned[self._objective] == report.metrics[self._objective]
+            if choice.save is final or (final.is_spare and not is_chosens):
+                return final, Outcome(returned)
+        is_last = choice.save is final or report is self._account.reports[-1]
+        added = returned if returned and is_last else {}
+        return choice.save, Outcome(added | report.metrics, scored_epoch=report.epoch)
+
+    def _lacks_the_best(self, choice: Choice) -> bool:
+        account = self._account
+        is_end_only = all(save.gap == len(account.reports) for save in account.saves)
+        is_best = account.reports[choice.report].cost == account.lowest_cost
+        is_told = choice.save.is_older or choice.save.stated is not None
+        return self._rule == "best" and is_end_only and not (is_best or is_told)
+
+    def _choices(self) -> list[Choice]:
+        account, end = self._account, len(self._account.reports)
+        final, best = account.saves[-1], self._rule == "best"
+        is_last_saved = any(s.report == end - 1 and not s.is_unscored for s in account.saves)
+        for save in account.saves:
+            if save.gap == end and save.stated is None:
+                save.is_unscored |= best and save.report == end and is_last_saved
+                save.report = end - 1
+        if not (positions := self._reports_of_last_model()):
+            if final.stated is not None and not best:
+                return [Choice(final, min(final.report or 0, end - 1))]
+            return account.choices(self._criterion, best=best)
+        # A callback has kept the best through each restart, and the function may not have.
+        best |= any(save.stated for save in account.saves)
+        found = {}
+        for position in positions:
+            final.report, final.is_older, final.is_unscored = position, True, position < 0
+            own = [Choice(final, position)] if position >= 0 else []
+            for choice in account.choices(self._criterion, best=True) if best else own:
+                found[choice.save.number, choice.report] = choice
+        return list(found.values())
+
+    def _reports_of_last_model(self) -> list[int]:
+        """Where the last model was scored, if it is older than its save. -1 is for nowhere."""
+        account, final, source = self._account, self._account.saves[-1], self._source
+        if final.stated is not None or final.is_spare or len(account.reports) < 2:
+            return []
+        samples = {n: set(each.sample) for n, each in enumerate(account.reports) if each.sample}
+        checksums = checksums_in(self._folder / str(self.last())) if samples else set()
+        if matching := [n for n, sample in samples.items() if sample <= checksums]:
+            return [] if final.report in matching else matching[-1:]
+        if source is None or source.written_at < self._began_at or not self._open:
+            return []
+        if self._reported and call_sites.precedes(self._reported.site, self._open[-1][1].site):
+            return []
+        places = [self._folder.resolve(), *([self._view.folder.resolve()] if self._view else [])]
+        name = source.path.name if any(map(source.path.is_relative_to, places)) else None
+        positions = account.reports_of_file(name, source.written_at) or [-1]
+        return [] if positions == [final.report] else positions
+
+    def _refusal(self, choices: list[Choice]) -> TrialError:
+        reports = self._account.reports
+        at = [f"{self._unit} {reports[each.report].epoch}" for each in choices]
+        problem = "the order of its saves and reports does not show which report scored the model"
+        if len(choices) > 1:
+            problem += f": {' or '.join(at)}"
+        elif choices and self._lacks_the_best(choices[0]):
+            best = min(reports, key=lambda report: report.cost)
+            problem = (
+                f"score: best needs the model of {self._unit} {best.epoch}, and the function "
+                f"saved one only after {at[0]}"
+            )
+        elif self._account.saves[-1].is_unscored:
+            problem = "no report scored the saved model, since the function trained on after it"
+        return TrialError(
+            f"{problem}. Call save_model in the loop beside the report that scores the model, or "
+            "return the model's metrics; with score: last, the last report counts"
+        )
+
+
+def _agree(one: Mapping[str, float], other: Mapping[str, float]) -> bool:
+    shared = one.keys() & other.keys()
+    return bool(shared) and all(one[name] == other[name] for name in shared)
+
+
+def _last_written(path: Path) -> int:
+    files = [path / name for name, _ in disk.walk(path)] if path.is_dir() else [path]
+    return max((file.stat().st_mtime_ns for file in files), default=0)
+
+
+def _write(model: Any, new: Path) -> str:
+    """Returns the suffix that the model is to have."""
+    if not isinstance(model, str | os.PathLike):
+        save_state_dict(model, new)
+        return ".pt"
+    source = Path(model)
+    if not source.exists():
+        raise TrialError(f"save_model was given {source}, which does not exist")
+    if not source.is_dir():
+        disk.copy_file(source, new)
+        return source.suffix
+    shutil.copytree(source, new, ignore=shutil.ignore_patterns(OWN_FOLDER, PROJECT_FILES))
+    if not any(disk.walk(new)):
+        shutil.rmtree(new)
+        raise TrialError(f"save_model was given {source}, which holds no file")
+    return ""

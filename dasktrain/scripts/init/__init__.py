@@ -1,0 +1,1 @@
+"""Writing a pipeline for an existing script or W&B sweep file."""

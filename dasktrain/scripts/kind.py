@@ -1,0 +1,67 @@
+"""Running a command."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from pathlib import Path
+
+from dasktrain.errors import SettingError
+from dasktrain.project.code import ProjectCode
+from dasktrain.project.data_files import is_within
+from dasktrain.protocol.wire import Outcome
+from dasktrain.runner.running_trial import RunningTrial
+from dasktrain.scripts import params
+from dasktrain.scripts.attempt import run_command
+from dasktrain.scripts.process import missing_program
+from dasktrain.spec.schema.command_line import placeholders_in
+from dasktrain.spec.work import CommandWork
+
+
+def references(work: CommandWork) -> list[str]:
+    return []
+
+
+def check(work: CommandWork, *, evaluates: bool, objectives: Mapping[str, str]) -> list[str]:
+    if evaluates and not work.gets_parent_files:
+        return ["the command does not get the model to score; give it {parent_model}"]
+    return []
+
+
+def describe(work: CommandWork) -> list[str]:
+    return []
+
+
+def check_node(work: CommandWork, code: ProjectCode, cards: int) -> None:
+    """Cards are not checked, since a command may use them with any library."""
+    for key, path in work.paths.items():
+        if is_within(f"{path}/", code.writable):
+            why = "lies in a writable folder, so trials would take each other's; move it"
+            raise SettingError(f"command.{key}", why)
+    params.check_config(work, code)
+    program, *arguments = work.words("run")
+    if placeholders_in(program):
+        return
+    if problem := missing_program(program, code.snapshot, code.project):
+        raise SettingError("command.run", problem)
+    script = next(iter(arguments), "")
+    places = (folder / script for folder in (code.snapshot, code.project))
+    is_script = script.endswith((".py", ".sh")) and not placeholders_in(script)
+    if is_script and not script.startswith("-") and not any(map(Path.is_file, places)):
+        from dasktrain.spec.schema.settings import suggest
+
+        stored = code.snapshot.rglob(f"*{Path(script).suffix}")
+        known = [str(path.relative_to(code.snapshot)) for path in stored][:50]
+        problem = f'there is no "{script}" in {code.project}; {suggest(script, known)}'
+        raise SettingError("command.run", problem)
+
+
+def prepare(trial: RunningTrial) -> None:
+    pass
+
+
+def entry(work: CommandWork, *, evaluates: bool) -> Callable[[RunningTrial], Outcome]:
+    def run(trial: RunningTrial) -> Outcome:
+        with params.confirmed(work, trial):
+            return run_command(work, trial)
+
+    return run

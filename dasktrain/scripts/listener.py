@@ -1,0 +1,90 @@
+"""The runner's end of the connections that `project/script_hooks/channel.py` makes."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import socket
+import struct
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from dasktrain.scripts.hooks.channel import SOCKET, socket_path
+
+
+class Listener:
+    def __init__(self, folder: Path) -> None:
+        (folder / SOCKET).unlink(missing_ok=True)
+        self._server = socket.socket(socket.AF_UNIX)
+        descriptor = os.open(folder, os.O_PATH)
+        try:
+            self._server.bind(socket_path(descriptor))
+        finally:
+            os.close(descriptor)
+        (folder / SOCKET).chmod(0o600)
+        self._server.listen(socket.SOMAXCONN)
+        self._server.setblocking(False)
+        self._unread: dict[socket.socket, bytes] = {}
+        self._waiting: socket.socket | None = None
+        self._writer: socket.socket | None = None
+        """That of the process which has sent the last message, if that announced a save."""
+
+    @property
+    def descriptors(self) -> list[int]:
+        return [each.fileno() for each in (self._server, *self._unread)]
+
+    @property
+    def pids(self) -> set[int]:
+        """Of the processes that have sent a message, and are alive."""
+        peers = (
+            each.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12) for each in self._unread
+        )
+        return {struct.unpack("3i", peer)[0] for peer in peers}
+
+    @property
+    def is_writer_alive(self) -> bool | None:
+        """`None` if no save has been announced."""
+        return None if self._writer is None else self._writer in self._unread
+
+    def messages(self) -> Iterator[dict[str, Any]]:
+        """A sender waits until the next message is asked for, or until `release`."""
+        self.release()
+        with contextlib.suppress(BlockingIOError):
+            while True:
+                self._unread[self._server.accept()[0]] = b""
+        for connection in list(self._unread):
+            is_open = self._receive(connection)
+            *lines, self._unread[connection] = self._unread[connection].split(b"\n")
+            if not is_open:
+                del self._unread[connection]
+                connection.close()
+            for message in map(json.loads, lines):
+                self._waiting = connection if message["wait"] else None
+                if message["kind"] == "writes":
+                    self._writer = connection
+                elif not self.is_writer_alive:
+                    self._writer = None
+                yield message
+                self.release()
+
+    def _receive(self, connection: socket.socket) -> bool:
+        try:
+            data = connection.recv(1 << 20, socket.MSG_DONTWAIT)
+        except BlockingIOError:
+            return True
+        except ConnectionError:
+            return False
+        self._unread[connection] += data
+        return bool(data)
+
+    def release(self) -> None:
+        connection, self._waiting = self._waiting, None
+        if connection:
+            with contextlib.suppress(OSError):  # the process has ended
+                connection.send(b".")
+
+    def close(self) -> None:
+        for each in (self._server, *self._unread):
+            each.close()

@@ -1,0 +1,182 @@
+"""Handing a command its params by other means than words, and confirming that they arrived."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import re
+import stat
+from collections.abc import Iterator
+from pathlib import Path
+
+from dasktrain.errors import Pruned, SettingError, TrialError
+from dasktrain.isolation.patches.notes import read_notes
+from dasktrain.isolation.sandbox import View
+from dasktrain.project.code import ProjectCode
+from dasktrain.project.command_files import MAX_FILE_BYTES
+from dasktrain.project.data_files import is_within
+from dasktrain.runner.running_trial import RunningTrial
+from dasktrain.scripts.hooks import handover
+from dasktrain.spec.schema.config_file import with_params
+from dasktrain.spec.work import CommandWork
+
+_NOTES = "params.notes"
+
+
+def check_config(work: CommandWork, code: ProjectCode) -> None:
+    """Raise `SettingError` unless the snapshot has the config file, with a key for each param."""
+    if (name := work.config) is None:
+        return
+    if (code.snapshot / name).is_file():
+        _configured(work, name, code.snapshot / name)
+        return
+    if is_within(name, code.writable):
+        problem = f"{name} lies in a writable folder, so trials would share it; move it"
+    elif (code.project / name).is_file():
+        problem = (
+            f"{name} cannot be stored with the code: it is over {MAX_FILE_BYTES >> 20} MB, holds "
+            "credentials, or is the pipeline or a file that the trial saves; name another"
+        )
+    else:
+        from dasktrain.spec.schema.settings import suggest
+
+        stored = code.snapshot.rglob(f"*{Path(name).suffix}")
+        known = [str(path.relative_to(code.snapshot)) for path in stored][:50]
+        problem = f'there is no "{name}" in {code.project}; {suggest(name, known)}'
+    raise SettingError("command.config", problem)
+
+
+def _configured(work: CommandWork, name: str, file: Path) -> bytes:
+    optional = work.params.keys() - work.unnamed_params.keys()
+    return with_params(name, file.read_bytes(), work.params, optional)
+
+
+def hand_over(work: CommandWork, view: View, scratch: Path) -> dict[str, str]:
+    """Write the files from which the command reads its params. Returns variables to set for it."""
+    variables = {}
+    if work.config:
+        _write_config(work, work.config, view)
+    uses_wandb = work.keys.get("args") == "wandb"
+    if uses_wandb:
+        variables["WANDB_SWEEP_PARAM_PATH"] = str(_write_wandb_config(work, scratch))
+    if work.options or work.config or uses_wandb:
+        order = {
+            "notes": str(scratch / _NOTES),
+            "runner": os.getpid(),
+            "options": list(work.options),
+            "switches": work.switches,
+            "omitted": work.omitted_switches,
+            "unmentioned": _unmentioned(work, view),
+            "config": work.config and str(view.folder / work.config),
+            "wandb": work.desc.get("params", {}) if uses_wandb else None,
+        }
+        (scratch / _NOTES).write_bytes(b"")
+        (file := scratch / "params.json").write_text(json.dumps(order))
+        variables[handover.VARIABLE] = str(file)
+    return variables
+
+
+def _write_config(work: CommandWork, name: str, view: View) -> None:
+    """After a resume the file is the checkpoint's, in which the same values are set again."""
+    file = view.folder / name
+    view.make_room(file)
+    if not view.is_own(file.parent):
+        raise TrialError(f"command.config: {name} is in a folder that trials share; move it")
+    try:
+        content, mode = _configured(work, name, file), stat.S_IMODE(file.stat().st_mode)
+    except SettingError as error:
+        raise TrialError(f"{error.key}: {error.problem}") from None
+    except OSError as error:
+        raise TrialError(f"command.config: {name} cannot be read: {error.strerror}") from None
+    file.unlink()  # it may be a link to the project's
+    file.touch(mode | stat.S_IWUSR)
+    file.write_bytes(content)
+
+
+def _write_wandb_config(work: CommandWork, scratch: Path) -> Path:
+    import yaml
+
+    values = {name: {"value": value} for name, value in work.desc.get("params", {}).items()}
+    file = scratch / "wandb-params.yaml"
+    file.write_text(yaml.safe_dump({"wandb_version": 1, **values}, sort_keys=False))
+    return file
+
+
+def _source(work: CommandWork, view: View) -> str:
+    """The text of the scripts that the command's words name."""
+    files = (view.folder / word for word in work.words("run"))
+    small = (f for f in files if os.path.isfile(f) and f.stat().st_size <= MAX_FILE_BYTES)
+    return "\n".join(f.read_text(errors="replace") for f in small if os.access(f, os.R_OK))
+
+
+def _unmentioned(work: CommandWork, view: View) -> list[str]:
+    """The omitted switches that a parser has to know, as the script cannot seek them in `argv`.
+
+    A step that reads its parent's model inherits params which its own script may well lack.
+    """
+    if work.gets_parent_files or not work.omitted_switches:
+        return []
+    quoted = set(re.findall(r"""["']--([\w.-]+)["']""", _source(work, view)))
+    return [name for name in work.omitted_switches if name not in quoted]
+
+
+@contextlib.contextmanager
+def confirmed(work: CommandWork, trial: RunningTrial) -> Iterator[None]:
+    """Fail an attempt that ends well or pauses, if its script has not taken its params."""
+    (trial.workspace / _NOTES).unlink(missing_ok=True)
+    try:
+        yield
+    except Pruned:
+        confirm(work, trial)
+        raise
+    confirm(work, trial)
+
+
+def confirm(work: CommandWork, trial: RunningTrial) -> None:
+    assert trial.view is not None
+    if trial.team.node_rank == 0 and (problem := doubt(work, trial.view, trial.workspace)):
+        raise TrialError(problem)
+
+
+def doubt(work: CommandWork, view: View, scratch: Path) -> str | None:
+    """Why a script that has begun to train may not have the params that its record will name."""
+    if not (notes := scratch / _NOTES).exists():
+        return None
+
+    def noted(kind: str) -> list[str]:
+        return read_notes(str(notes), kind)
+
+    taken, facts = noted(handover.TAKEN), noted(handover.FACT)
+    for refusal in noted(handover.REFUSED):  # a shell script may have ignored the exit status
+        return refusal
+    for name, _, option in (note.partition(" ") for note in noted(handover.ABBREVIATED)):
+        if name not in taken:
+            return handover.abbreviation(name, option)
+    for name in (name for name in _unmentioned(work, view) if name not in taken):
+        if handover.PARSED in facts:
+            return handover.unknown_switch(name)
+    for name in (name for name in work.omitted_switches if name not in taken):
+        word = re.escape(name)
+        turns_off = rf"--(no[-_]?{word}|{word}[= ](false|0))(?![\w.-])"
+        if found := re.search(turns_off, _source(work, view), re.IGNORECASE):
+            way = found[0].removeprefix("--").replace(" ", "=").partition("=")
+            return (
+                f"params.{name} is false, for which args: flags passes nothing, but the script "
+                f"seems to need {found[0]}; write {way[0]}: {json.dumps(way[2] or True)}"
+            )
+    if work.gets_parent_files:  # its script need not read what it inherits
+        return None
+    if work.config and handover.BEGAN in facts and handover.READ_CONFIG not in facts:
+        return (
+            f"the script never opened its copy of {work.config}, so it did not get the params; "
+            "name the file that it reads in command.config, and have it read by a relative path"
+        )
+    if work.keys.get("args") == "wandb" and not work.config and handover.READ_WANDB not in facts:
+        missed = [name for name in work.unnamed_params if name not in taken]
+        if missed:
+            return (
+                f"the script never read wandb.config, so it did not get {', '.join(missed)}; "
+                "if it takes them as options, write args: values"
+            )
+    return None

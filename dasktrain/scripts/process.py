@@ -1,0 +1,117 @@
+"""A command's process, with all that it starts."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import select
+import shutil
+import signal
+import subprocess
+import sys
+import threading
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+
+import psutil
+
+from dasktrain.errors import TrialError
+from dasktrain.runner import linux
+from dasktrain.scripts.launchers import Ranks
+
+_BESIDE_DASKTRAIN = {
+    "python": [sys.executable],
+    "python3": [sys.executable],
+    "torchrun": [sys.executable, "-P", "-m", "torch.distributed.run"],
+}
+
+
+def search_path() -> str:
+    """This Python's folder comes first, so that a shell script finds the same `python`."""
+    return os.pathsep.join([os.path.dirname(sys.executable), *os.get_exec_path()])
+
+
+def missing_program(program: str, *folders: Path) -> str | None:
+    """Why `program` cannot be started, if it cannot. A relative path starts at any of `folders`."""
+    if "/" in program:
+        if any((folder / program).is_file() for folder in folders):
+            return None
+        return f'there is no program "{program}"; a relative path starts at {folders[-1]}'
+    if program in _BESIDE_DASKTRAIN or shutil.which(program, path=search_path()):
+        return None
+    advice = "install it, or correct its name"
+    if (folders[-1] / program).is_file():
+        advice = f'write "python {program}"' if program.endswith(".py") else f'write "./{program}"'
+    return f'there is no program "{program}" in any of {search_path()}; {advice}'
+
+
+class Process:
+    """It stays in the runner's process group, which the kernel kills if even the keeper dies."""
+
+    def __init__(
+        self, words: Sequence[str], folder: Path, variables: Mapping[str, str], output: Path
+    ) -> None:
+        self._ranks = Ranks(output.with_name("rank-notes"))
+        self._status: int | None = None
+        self._polling = threading.Lock()
+        with output.open("wb") as pipe:
+            try:
+                self._process = subprocess.Popen(
+                    [*_BESIDE_DASKTRAIN.get(words[0], words[:1]), *words[1:]],
+                    cwd=folder,
+                    env={**variables, **self._ranks.variables},
+                    stdin=subprocess.DEVNULL,
+                    stdout=pipe,
+                    stderr=pipe,
+                )
+            except OSError as error:
+                problem = missing_program(words[0], folder) or (
+                    f'"{words[0]}" cannot be started: {error.strerror}. A script needs a first '
+                    "line such as #!/bin/sh, or its interpreter as the first word"
+                )
+                raise TrialError(problem) from None
+        self._exit = linux.exit_descriptors(self._process.pid)
+
+    @property
+    def status(self) -> int | None:
+        """Negative for a signal, also for one that has killed a rank and so failed the command."""
+        with self._polling:
+            if self._status is None and (status := self._process.poll()) is not None:
+                self._status = self._ranks.status_behind(status, list(_ended_orphans()))
+            return self._status
+
+    def wait_for(self, descriptors: Iterable[int], seconds: float) -> None:
+        """Wait until there is something to read, or the process has just ended."""
+        waiter = select.poll()
+        for descriptor in (*descriptors, *(self._exit if self.status is None else ())):
+            waiter.register(descriptor, select.POLLIN)
+        waiter.poll(1000 * seconds)
+
+    def descendants(self) -> list[psutil.Process]:
+        """The runner adopts orphans, so these are all that the command has started."""
+        if self.status is not None and not linux.reap_children():
+            return []
+        return psutil.Process().children(recursive=True)
+
+    def signal_all(self, number: signal.Signals) -> None:
+        for process in self.descendants():
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.send_signal(number)
+
+    def ask_to_end(self) -> None:
+        """Send SIGTERM to the script, or to its ranks if it has a launcher."""
+        self._ranks.stop()
+
+    def close(self) -> None:
+        while self.descendants():
+            self.signal_all(signal.SIGKILL)
+            self.wait_for((), 0.01)
+        for descriptor in self._exit:
+            os.close(descriptor)
+
+
+def _ended_orphans() -> Iterator[tuple[int, int]]:
+    """Collect the adopted processes that have ended, and yield the id and status of each."""
+    with contextlib.suppress(ChildProcessError):
+        while (ended := os.waitpid(-1, os.WNOHANG))[0]:
+            yield ended[0], os.waitstatus_to_exitcode(ended[1])

@@ -1,0 +1,1 @@
+"""Following the checkpoints and models that a script saves."""

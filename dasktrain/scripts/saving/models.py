@@ -1,0 +1,156 @@
+"""A script's models: copies of those that it replaces, and the one that its trial keeps."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import os
+import shutil
+import time
+from collections import Counter
+from collections.abc import Collection, Sequence
+from pathlib import Path
+
+from dasktrain import disk
+from dasktrain.isolation.sandbox import names_in
+from dasktrain.protocol.trial_files import EARLIER_MODELS, MODEL
+from dasktrain.protocol.wire import ScoreRule
+from dasktrain.runner.saving import pairing
+from dasktrain.runner.saving.pairing import Doubt, Kept, Objective, Scored
+from dasktrain.scripts.saving.saves import Save, Saves
+from dasktrain.scripts.scores.reports import Reports
+from dasktrain.scripts.workspace import Workspace
+
+_LATE_SHARE = 0.9
+"""A program's only save is its final one, if it comes after this share of its time."""
+
+
+class Models:
+    def __init__(
+        self,
+        saves: Saves,
+        reports: Reports,
+        workspace: Workspace,
+        trial_folder: Path,
+        store: Path,
+        on_disk: int | None,
+    ) -> None:
+        """`on_disk` is the number of the save that the script's own files are those of."""
+        self.saves, self._workspace, self._store = saves, workspace, store
+        self._trial_folder, self._earlier = trial_folder, trial_folder / EARLIER_MODELS
+        self.on_disk, self._reports = on_disk, reports
+        self._began = self._unsaved_at = time.monotonic()
+        """`_unsaved_at` is when the script was last seen to have saved no model yet."""
+        self._counts_at_the_save: Counter[str] = Counter()
+        disk.remove(store)
+        store.mkdir()
+        for name in names_in(self._earlier):
+            shutil.copytree(self._earlier / name, store / name, copy_function=os.link)
+
+    def note_look(self, *, has_changed: bool) -> None:
+        if not self.saves.all:
+            self._unsaved_at = time.monotonic()
+        if has_changed:
+            last, self.on_disk = self.saves.all[-1], self.saves.weighty[-1].number
+            last.follows_a_load = self._reports.has_loaded
+            self._counts_at_the_save = self._reports.counts.copy()
+            if self.on_disk == last.number:  # any copy lacks a part of it
+                disk.remove(self._store / str(self.on_disk))
+
+    def copy_the_last(self) -> None:
+        """Call it while the script's files are at rest. Nothing is kept if they change."""
+        for save in (each for each in self.saves.all if each.number == self.on_disk):
+            place = self._store / str(save.number)
+            with contextlib.suppress(FileNotFoundError, shutil.Error):  # the script has removed it
+                self.saves.copy(save.match, place / Path(save.match).name)
+                if self.saves.is_unchanged():
+                    return
+            disk.remove(place)
+
+    def forget_saves_from(self, index: int) -> None:
+        """The later ones are of weights that no report will score."""
+        if self.saves.all[index:]:
+            self.saves.forget_from(index)
+            self.on_disk = None
+
+    def forget_all_but(self, wanted: Collection[Save]) -> None:
+        for name in set(names_in(self._store)) - {str(save.number) for save in wanted}:
+            disk.remove(self._store / name)
+
+    def add_to_checkpoint(self, wanted: Collection[Save]) -> None:
+        """The script's own files are in the checkpoint already."""
+        names = {str(save.number) for save in wanted if save.number != self.on_disk}
+        for name in set(names_in(self._earlier)) - names:
+            disk.remove(self._earlier / name)
+        for name in names & set(names_in(self._store)) - set(names_in(self._earlier)):
+            shutil.copytree(self._store / name, self._earlier / name, copy_function=os.link)
+
+    # Once the script has finished
+
+    def keep_the_scored(self, objective: Objective, rule: ScoreRule) -> Scored | Doubt:
+        """Make a save the trial's model, and return the report that scored it."""
+        kept = self._choose(objective, rule)
+        if isinstance(kept, Doubt):
+            return kept
+        save = self.saves.weighty[kept.save]
+        own, copy = self._workspace.folder / save.match, self._store / str(save.number)
+        if save.number == self.on_disk and own.exists():
+            self.saves.copy(save.match, self._target_for(own))
+        elif (copy := copy / own.name).exists():
+            copy.rename(self._target_for(copy))
+            self._reports.later = {}  # what it printed last is of other weights
+        else:
+            return Doubt("it replaced the scored model before that could be copied")
+        return self._reports.scores[kept.report]
+
+    def _choose(self, objective: Objective, rule: ScoreRule) -> Kept | Doubt:
+        reports, scores, saves = self._reports, self._reports.scores, self.saves.weighty
+        last = saves[-1]
+        if len(scores) == 1 and reports.has_scored_a_load and last.after == 0:
+            return Kept(len(saves) - 1, 0)  # it has loaded its model to score it
+        is_late = self._unsaved_at - self._began > _LATE_SHARE * (time.monotonic() - self._began)
+        if len(saves) == 1 and last.during and is_late:  # its output came at its exit
+            saves = [dataclasses.replace(last, after=len(scores), during=0)]
+        has_reloaded = last.follows_a_load and not reports.loads_between_reports
+        has_reloaded &= last.after == len(scores)
+        kept = pairing.choose(
+            scores, saves, objective, best=rule == "best", has_reloaded=has_reloaded
+        )
+        if rule == "mean" and last.after and isinstance(kept, Doubt):
+            return Kept(len(saves) - 1, last.after - 1)  # a mean is of no one model
+        return kept
+
+    def keep_the_last(self) -> bool:
+        """Make what the script has left the trial's model. Returns whether it has left any."""
+        saves = self.saves
+        if match := self._workspace.newest(saves.all[-1].match if saves.all else saves.pattern):
+            saves.copy(str(match.relative_to(self._workspace.folder)), self._target_for(match))
+        return match is not None
+
+    def goes_with_the_last_values(self) -> bool:
+        """For a script that made no report: whether its last metrics are its last model's."""
+        saves, counts = self.saves.weighty, self._reports.counts
+        if len(saves) > 1:
+            return len(saves) in counts.values()
+        return not saves or all(counts[name] < 2 for name in counts - self._counts_at_the_save)
+
+    def _target_for(self, model: Path) -> Path:
+        target = self._trial_folder / f"{MODEL}{'' if model.is_dir() else model.suffix}"
+        target.parent.mkdir(exist_ok=True)
+        return target
+
+
+def is_owed(scores: Sequence[Scored], saves: Sequence[Save], objective: Objective) -> bool | None:
+    """Whether the script will yet save a model for its last report. `None` if nothing shows it."""
+    count = len(scores)
+    if not saves:
+        return None
+    if saves[0].after + saves[0].during == 0 and saves[0].phase == scores[0].phase:
+        # It saves first, unless that was of untrained weights, which only optimizer steps show.
+        return False if count > 1 or scores[0].phase else None
+    if saves[-1].after + saves[-1].during >= count:
+        return False
+    improved = pairing.improvements(scores, objective, forgets=True)[1]
+    if count - 1 in improved or not {s.after + s.during - 1 for s in saves} <= improved:
+        return True
+    return False if len(saves) < count - 1 else None

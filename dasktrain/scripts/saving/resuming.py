@@ -1,0 +1,135 @@
+"""Where a script's checkpoint leaves off, and whether the script has resumed from there."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from dasktrain.runner.saving.pairing import Scored
+from dasktrain.scripts.saving.saves import Save
+
+_COUNTERS = ("progress", "epoch", "step", "loop", "heading")
+"""In the order in which they are believed."""
+_STEPS = ("progress", "step")
+_WORDS = {"loop": "loop counter", "heading": "epoch"}
+
+
+class Restart(Exception):
+    """The trial has to run again from its beginning."""
+
+    def __init__(self, cause: str, *, is_the_scripts: bool) -> None:
+        super().__init__(cause)
+        self.is_the_scripts = is_the_scripts
+
+
+class Fault(NamedTuple):
+    cause: str
+    miscounts: bool
+    """The record's epochs would be wrong. Otherwise the trial has only trained differently."""
+
+
+NO_COUNTER = Fault(
+    "the script gives no epoch or step with its score, so its resumes cannot be checked",
+    miscounts=False,
+)
+FRESH_OPTIMIZER = Fault("the script resumes without its optimizer's state", miscounts=False)
+
+
+def reports_in(
+    save: Save, saves: Sequence[Save], scores: Sequence[Scored], phase: int
+) -> int | None:
+    """How many reports a checkpoint holds, once that is known. `resume_fault` checks the answer."""
+    after = save.after
+    if save.during:
+        return after + 1 if save.during == 1 else None
+    if not phase:
+        leads = _leads(save, saves, scores)
+        is_known = leads is not None and after + leads <= len(scores)
+        return after + bool(leads) if is_known else None
+    if after and scores[after - 1].phase == save.phase:
+        return after
+    if after < len(scores):
+        return after + (scores[after].phase == save.phase)
+    return after if 0 < save.phase < phase else None
+
+
+def _leads(save: Save, saves: Sequence[Save], scores: Sequence[Scored]) -> bool | None:
+    """Whether the script saves such files before their report, by its first epoch."""
+    alike = (each for each in saves if each.sizes.keys() & save.sizes.keys())
+    places = [each.after + each.during for each in itertools.islice(alike, 2)]
+    epochs = (s.counters.get("epoch", s.counters.get("loop", i)) for i, s in enumerate(scores))
+    length = next((len(list(run)) for _, run in itertools.groupby(epochs)), 1)
+    if length > 1 and length == len(scores) and len(places) == 1:
+        return None  # the epoch has several validations, and more may come
+    return places[0] == 0 or (places[0] == length - 1 and length not in places)
+
+
+def resume_fault(scores: Sequence[Scored]) -> Fault | None:
+    resumes = [i for i in range(1, len(scores)) if scores[i].attempt != scores[i - 1].attempt]
+    return next(filter(None, (_fault_at(scores, index) for index in resumes)), None)
+
+
+def _fault_at(scores: Sequence[Scored], index: int) -> Fault | None:
+    before, after = scores[index - 1].counters, scores[index].counters
+    names = [name for name in _COUNTERS if name in before and name in after]
+    names = [name for name in names if name != "heading"] or names  # any line may name an epoch
+    if not names:
+        return NO_COUNTER if before else None  # without any, the resume was checked as it began
+
+    def moved(name: str) -> str:
+        return (
+            f"the script resumed at {_WORDS.get(name, name)} {after[name]:g}, "
+            f"from a checkpoint of {before[name]:g}"
+        )
+
+    rhythms = {name: _rhythm(scores, name) for name in names}
+    lead = next((name for name in names if before[name] != after[name]), names[0])
+    if after[lead] < before[lead] or (after[lead] == before[lead] and rhythms[lead].length == 1):
+        # One epoch done twice is counted twice, which is not worth a long trial's restart.
+        return Fault(moved(lead), miscounts=after[lead] < before[lead] or index == 1)
+    if "loop" in names:
+        counts_epochs = rhythms["loop"].strides and rhythms["loop"].length == 1
+        if after["loop"] < before["loop"] or (after["loop"] == before["loop"] and counts_epochs):
+            return Fault("the script's loop starts again when it resumes", miscounts=False)
+    for name, (strides, length) in rhythms.items():
+        if name in _STEPS and scores[index].phase:  # optimizer steps have placed the checkpoint
+            continue
+        # Two episodes may well be of one length, so steps need more to show a rhythm.
+        is_regular = len(set(strides)) == 1 and len(strides) >= (2 if name in _STEPS else 1)
+        has_skipped = is_regular and after[name] - before[name] > 1.5 * strides[0]
+        if has_skipped or (
+            name not in _STEPS and _run_before(scores, index, name, length) != length
+        ):
+            return Fault(f"{moved(name)}, which skips or repeats a score", miscounts=False)
+    return None
+
+
+class _Rhythm(NamedTuple):
+    strides: list[float]
+    """By how much a counter has moved, within attempts."""
+    length: int
+    """For how many reports it stays the same."""
+
+
+def _rhythm(scores: Sequence[Scored], name: str) -> _Rhythm:
+    strides, lengths = [], []
+    trained = (score for score in scores if score.epoch and name in score.counters)
+    for _, attempt in itertools.groupby(trained, lambda score: score.attempt):
+        counts = (score.counters[name] for score in attempt)
+        runs = [(count, len(list(run))) for count, run in itertools.groupby(counts)]
+        strides += [other - one for (one, _), (other, _) in itertools.pairwise(runs)]
+        lengths += [length for _, length in runs]
+    if name == "epoch" and not strides and scores[0].epoch == 1:
+        strides = [1]
+    if len(lengths) > 2 and scores[-1].counters.get(name) == scores[-2].counters.get(name):
+        lengths.pop()  # a script may score its last weights again
+    return _Rhythm(strides, max(lengths, default=1))
+
+
+def _run_before(scores: Sequence[Scored], index: int, name: str, usual: int) -> int:
+    """How many reports share the counter of the one before `index`. `usual` if more may come."""
+    count = scores[index - 1].counters[name]
+    if scores[-1].counters.get(name) == count or not scores[index - 1].epoch:
+        return usual
+    return sum(score.counters.get(name) == count and score.epoch > 0 for score in scores)

@@ -1,0 +1,336 @@
+"""Making a trial's reports from the values that its script prints or logs, in their order."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections import Counter
+from collections.abc import Collection
+from dataclasses import dataclass, field, replace
+
+from dasktrain.errors import TrialError
+from dasktrain.runner.saving.pairing import Scored
+from dasktrain.scripts.scores.values import Values
+
+MAX_METRICS = 200
+"""Scripts print all sorts of numbers. Further names are passed over, unless they are objectives."""
+_MAX_EPOCH = 2**53
+_STEP_NAMES = ("step", "global_step", "iter", "iteration", "_step", "trainer/global_step")
+SOURCES = {
+    "output": "the output",
+    "file": "the metrics file",
+    "tensorboard": "TensorBoard",
+    "wandb": "W&B",
+    "mlflow": "MLflow",
+    "lightning": "Lightning's self.log",
+}
+
+
+@dataclass
+class Habits:
+    """What the script has shown of how it gives its values. A checkpoint stores it."""
+
+    source: str | None = None
+    """The first that has given the first objective."""
+    sources: dict[str, str] = field(default_factory=dict)
+    """For each metric."""
+    latest: dict[str, float] = field(default_factory=dict)
+    """The metrics that come before their report."""
+    trailing: list[str] = field(default_factory=list)
+    """The names of those that come after it."""
+    undecided: dict[str, float] = field(default_factory=dict)
+    """New metrics since the last report. They trail it, unless the script ends first."""
+    kinds: dict[str, str] = field(default_factory=dict)
+    """The kinds of line or call that have given the last report's score, each with its text."""
+    echoes: list[str] = field(default_factory=list)
+    """The kinds that have repeated another's score."""
+    clash: list[str] = field(default_factory=list)
+    """A kind of line, its text, and that of another which then gave the name another value."""
+    offset: int = 0
+    """1 if the script counts its epochs from 0."""
+    is_counting: bool = False
+    """The script's own epochs are of no use, since they have been fractions."""
+
+
+class Reports:
+    def __init__(
+        self,
+        objectives: Collection[str],
+        *,
+        progress: str | None = None,
+        scores: list[Scored] | None = None,
+        habits: Habits | None = None,
+        phase: int = 0,
+    ) -> None:
+        self._objectives, self._progress = objectives, progress
+        self._objective = next(iter(objectives), None)
+        self.scores, self.habits, self.phase = scores or [], habits or Habits(), phase
+        self.attempt = self.scores[-1].attempt + 1 if self.scores else 0
+        self.later: dict[str, float] = {}
+        """The values since the last report that are no part of it."""
+        self.counts: Counter[str] = Counter()
+        """How often each metric has come."""
+        self.repeats = 0
+        """How often the script has scored the checkpoint that it resumed from."""
+        self.has_optimizer = self.has_loaded = False
+        """`has_loaded` is about weights, since the last report or optimizer step."""
+        self.loads_between_reports = self.has_scored_a_load = False
+        self._first_phase, self._banner = phase, dict[str, float]()
+        """What the script printed before its first optimizer step, such as a model's summary."""
+        self._heading: float | None = None
+        """The last epoch that a line without the objective has named."""
+        self._held: Values | None = None
+        """A progress bar's values, which may change until its epoch is over."""
+
+    def take(self, values: Values) -> None:
+        held = self._held
+        if held and values.epoch is not None and held.epoch not in (None, values.epoch):
+            self.finish()
+        is_other_source = self.habits.source not in (None, values.source)
+        if not self._makes_a_report(values) or (values.is_bar and is_other_source):
+            self._take_others(values)
+        elif values.may_change:
+            name = self._objective or ""
+            is_same = held and held.metrics.get(name) == values.metrics.get(name)
+            self._take_others(values)
+            self._held = replace(values, phase=held.phase if held and is_same else self.phase)
+        else:
+            self._held = None
+            self._take_score(values)
+
+    def finish(self) -> None:
+        """Report what has been held back."""
+        if (values := self._held) is not None:
+            self._held = None
+            self._take_score(values)
+
+    def note_training(self) -> None:
+        self._settle_undecided()
+        self.loads_between_reports |= self.has_loaded and self._has_reported
+        self.has_loaded = False
+        self._banner = self._banner if self.phase > self._first_phase else dict(self.later)
+        self.phase += 1
+
+    @property
+    def _has_reported(self) -> bool:
+        """In this attempt."""
+        return bool(self.scores) and self.scores[-1].attempt == self.attempt
+
+    def _makes_a_report(self, values: Values) -> bool:
+        if self._objective:
+            return self._objective in values.metrics
+        return values.epoch is not None and bool(values.metrics)
+
+    # The first objective
+
+    def _take_score(self, values: Values) -> None:
+        habits, kind = self.habits, f"{values.source} {values.wording}"
+        habits.source = habits.source or values.source
+        for usual, text in () if _splits_in(self._objective) else habits.kinds.items():
+            # Even if the two values happen to agree.
+            if {"".join(_splits_in(kind)), "".join(_splits_in(usual))} == {"train", "val"}:
+                raise TrialError(self._two_meanings(text, self._text_of(values)))
+        if self._repeats_the_checkpoints(values):
+            self.repeats += 1
+        elif self._is_echo(values, kind):
+            self._take_echo(values, kind)
+        elif self._is_another_metric(values, kind):
+            renamed = {f"test_{name}": value for name, value in values.metrics.items()}
+            self._take_others(
+                replace(values, metrics=renamed if "test" in _splits_in(kind) else {})
+            )
+        else:
+            self._add_report(values)
+            habits.kinds = {kind: self._text_of(values)}
+
+    def _repeats_the_checkpoints(self, values: Values) -> bool:
+        if not self.scores or self._has_reported:
+            return False
+        last = self.scores[-1]
+        if self.phase:
+            return self.phase == last.phase and self._movement(values) != "on"
+        return self._movement(values) == "none" and self._agrees(values, last)
+
+    def _movement(self, values: Values) -> str | None:
+        """How the line's counters have moved since the last report: `on`, `back` or `none`."""
+        before, now = self.scores[-1].counters, self._counters(values)
+        common = [name for name in ("epoch", "step") if name in before and name in now]
+        for name in common:
+            if now[name] != before[name]:
+                return "on" if now[name] > before[name] else "back"
+        return "none" if common else None
+
+    def _agrees(self, values: Values, score: Scored) -> bool:
+        name = self._objective or next(iter(values.metrics))
+        return _is_same_score(values.metrics[name], score.metrics.get(name, math.inf))
+
+    def _is_echo(self, values: Values, kind: str) -> bool:
+        """Whether the line only repeats a score: from another rank, a logger, or a remark."""
+        if not self.scores:
+            return False
+        last, movement = self.scores[-1], self._movement(values)
+        is_own_source = values.source == self.habits.source
+        if kind in self.habits.kinds and is_own_source:
+            is_same_place = movement == "none" or (not movement and 0 < last.phase == self.phase)
+            return is_same_place and values.metrics.items() <= last.metrics.items()
+        if is_own_source and movement == "on":
+            return False
+        # After loading its best weights, a script scores them anew. And a line that takes turns
+        # with another is no remark.
+        is_new = (self.has_loaded and is_own_source) or self.habits.clash[:1] == [kind]
+        earlier = [last] if is_new else reversed(self.scores)
+        return any(self._agrees(values, score) for score in earlier)
+
+    def _take_echo(self, values: Values, kind: str) -> None:
+        habits, last = self.habits, self.scores[-1]
+        if self._agrees(values, last) and kind not in habits.kinds:
+            habits.echoes = sorted({*habits.echoes, *habits.kinds, kind})
+            habits.kinds[kind], habits.clash = self._text_of(values), []
+            last.last |= values.is_last
+            if values.source == habits.source:
+                last.counters = self._counters(values) | last.counters
+            others = {n: v for n, v in values.metrics.items() if n not in self._objectives}
+            self._take_others(replace(values, metrics=others), is_of_last=True)
+
+    def _is_another_metric(self, values: Values, kind: str) -> bool:
+        """Whether the line has the objective's name, and means something else.
+
+        Raises if two kinds of line take turns, since either may be the one that is meant.
+        """
+        habits, is_other_source = self.habits, values.source != self.habits.source
+        if not habits.kinds:
+            return False
+        usual, text = next(iter(habits.kinds.items()))
+        if habits.clash[:1] == [kind]:
+            raise TrialError(self._two_meanings(*habits.clash[1:]))
+        if kind in habits.kinds or {kind, usual} <= set(habits.echoes):
+            return is_other_source
+        if "test" in _splits_in(kind) - _splits_in(usual):
+            return True
+        has_counters = values.epoch is not None or values.step is not None
+        is_new = self._movement(values) == "on" or (has_counters and not self._movement(values))
+        if is_other_source or not is_new:
+            habits.clash = [usual, text, self._text_of(values)]
+        return is_other_source
+
+    def _text_of(self, values: Values) -> str:
+        score = values.metrics.get(self._objective or "")
+        return values.text or f"{self._objective}={score}, to {SOURCES[values.source]}"
+
+    def _two_meanings(self, one: str, other: str) -> str:
+        return (
+            f'the script gives "{self._objective}" in two ways:\n'
+            f"  | {one}\n  | {other}\n"
+            f'"{self._objective}" has two meanings, in "{one:.60}" and "{other:.60}"; choose a '
+            "line with command.patterns, or a source with command.logger"
+        )
+
+    def _counters(self, values: Values) -> dict[str, float]:
+        progress = self._progress and self._progress_in(values)
+        found = {"progress": progress, "epoch": values.epoch, "step": values.step}
+        found |= {"loop": values.loop, "heading": self._heading}
+        return {name: count for name, count in found.items() if isinstance(count, int | float)}
+
+    def _progress_in(self, values: Values) -> float | None:
+        name = self._progress or ""
+        stated = values.epoch if name == "epoch" else values.step if name in _STEP_NAMES else None
+        count = values.metrics.get(name, stated)
+        return (self.habits.latest | self.later).get(name) if count is None else count
+
+    def _add_report(self, values: Values) -> None:
+        self._settle_undecided()
+        if values.source not in ("output", "file"):
+            for name, value in self._banner.items():
+                if self.habits.latest.get(name) is value and self.habits.sources[name] == "output":
+                    del self.habits.latest[name]
+        own = {name: value for name, value in values.metrics.items() if self._admits(name, values)}
+        # Summaries show the first few metrics, and the others may be mere settings.
+        metrics = own | self.habits.latest | own
+        self.habits.latest |= own
+        phase = self.phase if values.phase is None else values.phase
+        counters = self._counters(values)
+        epoch = self._number(values, counters)
+        self.loads_between_reports |= self.has_loaded and self._has_reported
+        self.has_scored_a_load = self.has_loaded
+        self.scores.append(Scored(epoch, metrics, phase, self.attempt, counters, values.is_last))
+        self.later, self.has_loaded = {}, False
+
+    def _number(self, values: Values, counters: dict[str, float]) -> int:
+        habits, previous = self.habits, self.scores[-1].epoch if self.scores else 0
+        if self._progress:
+            count = counters.get("progress", math.nan)
+            if not (previous if self._has_reported else 0) <= count <= _MAX_EPOCH:
+                found = f"is {count:g} after {previous}" if count == count else "was not given"
+                seen = ", ".join(dict.fromkeys([*values.metrics, *habits.latest, "step"]))
+                raise TrialError(
+                    f'progress: "{self._progress}" {found}; name a counter among {seen}'
+                )
+            return int(count)
+        is_at_step_0 = values.step == 0 and values.source in ("output", "file")
+        is_untrained = self.has_optimizer and not self.phase
+        if not self.scores and not values.epoch and (is_untrained or is_at_step_0):
+            return 0
+        stated = values.epoch
+        if stated is not None:
+            habits.is_counting |= not (0 <= stated <= _MAX_EPOCH and stated == int(stated))
+            habits.offset |= not previous and stated == 0
+        if stated is None or habits.is_counting:
+            return previous + 1
+        return max(previous + 1, int(stated) + habits.offset)
+
+    # The other metrics
+
+    def _take_others(self, values: Values, *, is_of_last: bool = False) -> None:
+        habits, last = self.habits, self.scores[-1] if self.scores else None
+        self._heading = self._heading if values.epoch is None else values.epoch
+        is_beside = last and last.epoch and last.phase == self.phase and self._has_reported
+        # A script that loads its best weights to test them has left its last epoch.
+        has_left = self.has_loaded and not self.loads_between_reports and len(self.scores) > 1
+        movement = self._movement(values) if is_beside and not has_left else "on"
+        for name, value in values.metrics.items():
+            if name == self._objective or not self._admits(name, values):
+                continue
+            if last and (is_of_last or (name not in habits.latest and movement == "none")):
+                habits.trailing += [] if name in habits.trailing else [name]
+            if last and name in habits.trailing and (is_of_last or movement in (None, "none")):
+                last.metrics[name] = value
+                continue
+            self.later[name] = value
+            if movement is None and name not in habits.latest:
+                habits.undecided[name] = value
+            elif name not in habits.trailing:
+                habits.latest[name] = value
+
+    def _settle_undecided(self) -> None:
+        habits = self.habits
+        if self.scores:
+            self.scores[-1].metrics |= habits.undecided
+        habits.trailing += habits.undecided
+        self.later = {name: v for name, v in self.later.items() if name not in habits.undecided}
+        habits.undecided = {}
+
+    def _admits(self, name: str, values: Values) -> bool:
+        """Where two sources give a name, that of the objective counts."""
+        sources = self.habits.sources
+        if name not in sources and len(sources) >= MAX_METRICS and name not in self._objectives:
+            return False
+        if sources.get(name) == self.habits.source != values.source and name in sources:
+            return False
+        sources[name] = values.source
+        self.counts[name] += 1
+        return True
+
+
+def _splits_in(words: str | None) -> set[str]:
+    return set(re.findall(r"(?<![a-z])(train|val|test)", words or ""))
+
+
+def _is_same_score(one: float, other: float) -> bool:
+    """Either may be rounded, or be in percent."""
+    if not (math.isfinite(one) and math.isfinite(other)):
+        return str(one) == str(other)
+    return any(
+        math.isclose(a, b, rel_tol=6e-4) or any(round(a, digits) == b for digits in range(2, 7))
+        for x, y in ((one, other), (other, one))
+        for a, b in ((x, y), (100 * x, y))
+    )

@@ -1,0 +1,75 @@
+"""Finding a command's checkpoint, model and metrics file in its view of the project."""
+
+from __future__ import annotations
+
+import os
+import re
+import stat
+from collections.abc import Collection
+from pathlib import Path
+
+from dasktrain import disk
+from dasktrain.isolation.own_files import OwnFiles
+from dasktrain.isolation.sandbox import Stamp, View, stamp_of
+from dasktrain.runner import linux
+
+
+class Workspace:
+    def __init__(self, view: View, own_paths: Collection[str], kept: Path) -> None:
+        """What the globs `own_paths` match is never taken from the project, only from `kept`."""
+        self._view, self.folder, self.files = view, view.folder, OwnFiles(view, kept)
+        view.hide(own_paths)
+        self.files.restore()
+
+    def matches(self, pattern: str) -> list[Path]:
+        """The trial's own files and folders that a path or a glob names."""
+        try:
+            exact = self.folder / pattern
+            found = [exact] if exact.exists() else list(self.folder.glob(pattern))
+        except FileNotFoundError:  # the script is removing an old checkpoint
+            return []
+        return list(filter(self._view.is_own, found))
+
+    def name_of(self, path: Path) -> str:
+        """The path from the trial's folder, of a file that the script has reached by any path."""
+        return os.path.relpath(self._view.real_place(path.parent) / path.name, self.folder)
+
+    def regex_for(self, patterns: Collection[str]) -> str | None:
+        """Matches the absolute paths at or within these globs, and perhaps a few more."""
+        roots = "|".join(re.escape(str(root)) for root in (self.folder, self._view.project))
+        globs = (each.replace("**/", "*") + within for each in patterns for within in ("", "/*"))
+        return f"(?:{roots})/(?:{'|'.join(map(_portable, globs))})\\Z" if patterns else None
+
+    def newest(self, pattern: str) -> Path | None:
+        """The match that was written last, where the account of the script's saves has none."""
+        times = {}
+        for path in self.matches(pattern):
+            if files := files_at(path):
+                numbered = [len(path.name), path.name]  # for two within one tick of the clock
+                times[path] = (max(mtime for _, mtime, _ in files.values()), numbered)
+        return max(times, key=times.__getitem__, default=None)
+
+    def open_files(self, pid: int, among: Collection[Path]) -> list[str]:
+        """Those of these files that a process has open for writing, by whichever path."""
+        places = {self._view.real_place(path): path for path in among}
+        opened = (
+            self._view.real_place(Path("/", name)) for name in linux.open_files_in(Path("/"), pid)
+        )
+        return [str(places[each].relative_to(self.folder)) for each in opened if each in places]
+
+
+def _portable(glob: str) -> str:
+    """`fnmatch.translate` uses syntax that a script's older Python would refuse."""
+    parts = re.split(r"(\*+|\?|\[[^]]*\])", glob)
+    return "".join(".*" if index % 2 else re.escape(part) for index, part in enumerate(parts))
+
+
+def files_at(path: Path) -> dict[Path, Stamp]:
+    """The file at `path`, or those within the folder there."""
+    try:
+        status = path.stat()
+    except FileNotFoundError:
+        return {}
+    if stat.S_ISDIR(status.st_mode):
+        return {path / name: stamp_of(inner) for name, inner in disk.walk(path)}
+    return {path: stamp_of(status)}

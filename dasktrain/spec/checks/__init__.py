@@ -1,0 +1,1 @@
+"""Rules between keys, which need neither files nor the user's code."""

@@ -1,0 +1,230 @@
+"""Checks of a whole plan that need neither files nor the user's code."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+
+from pydantic import ValidationError
+
+from dasktrain.errors import SettingError
+from dasktrain.spec.checks.fused_steps import step_problems
+from dasktrain.spec.checks.several_models import ensemble_problems, example_problems
+from dasktrain.spec.document import Document
+from dasktrain.spec.plain import MISSING, look_up
+from dasktrain.spec.planning.auto import AUTO
+from dasktrain.spec.planning.dependencies import dependency_problems
+from dasktrain.spec.planning.limits import Problems, grid_problems, size_problems
+from dasktrain.spec.planning.plan import DESC_CHOICE, Example, StepPlan
+from dasktrain.spec.schema.algorithms import PRUNERS, SAMPLERS
+from dasktrain.spec.schema.settings import Component, KeyPath, Settings, explain, suggest
+from dasktrain.spec.schema.space import space_problems
+from dasktrain.spec.schema.trainer import Trainer
+from dasktrain.spec.work import DESC_KEYS, WORK_KEYS, CommandWork, TrainerWork, Work, work_of
+
+
+def validate_plans(plans: Mapping[str, StepPlan], document: Document) -> None:
+    """Raise `InputError` with the problems of the first step that has any."""
+    for position, plan in enumerate(plans.values()):
+        # Each check assumes that the checks before it have passed.
+        for check in (
+            *(_dependencies, _parents, _space, size_problems),
+            *(_search, _joined_objectives, _objectives, ensemble_problems),
+        ):
+            try:
+                problems = [(("steps", position, *path), text) for path, text in check(plan)]
+            except SettingError as error:
+                problems = [(("steps", position, "space", error.key), error.problem)]
+            if problems:
+                raise document.errors(problems)
+        for example in plan.examples:
+            found = list(_desc(plan, example))
+            if found:
+                is_join = len(plan.parent_steps) > 1
+                whose = f' (for the trials from "{example.parent_step}")' if is_join else ""
+                raise document.errors((blame(plan, example, k), text + whose) for k, text in found)
+            if misfits := [*_step_keys(plan, example.work), *example_problems(plan, example)]:
+                raise document.errors((("steps", position, *path), text) for path, text in misfits)
+
+
+def blame(plan: StepPlan, example: Example, key: str) -> KeyPath:
+    """Where in the pipeline a desc's dotted key got its value: the strongest layer that has it."""
+    here: KeyPath = ("steps", plan.position)
+    if plan.step.folds and plan.step.folds.group and key == "data.group":
+        return (*here, "folds", "group")
+    parts: KeyPath = tuple(int(part) if part.isdigit() else part for part in key.split("."))
+    for searched in (example.space_key, *plan.step.space):
+        if searched in plan.step.space and f"{key}.".startswith(f"{searched}."):
+            return (*here, "space", searched)
+    layers = [(here, plan.step.layer)]
+    if plan.step.units and example.unit is not None:
+        layers.insert(0, ((*here, "units", example.unit), plan.step.units[example.unit].layer))
+    layers.append((("defaults",), plan.pipeline.defaults.layer))
+    for length in range(len(parts), 0, -1):
+        for path, layer in layers:
+            if look_up(layer, ".".join(map(str, parts[:length]))) is not MISSING:
+                return (*path, *parts)
+    return (*here, *parts)
+
+
+def _dependencies(plan: StepPlan) -> Problems:
+    return dependency_problems(plan.pipeline, plan.position)
+
+
+def _parents(plan: StepPlan) -> Problems:
+    step = plan.step
+    if plan.needs_parent_weights and not plan.parent_steps and not plan.folder:
+        if "from_" in step.model_fields_set and plan.position:
+            yield ("from",), "this step needs trained weights; name a step, or give models_folder"
+        else:
+            key = "type" if plan.evaluates else "init"
+            folder = "" if step.type == "ensemble" else ", or give models_folder"
+            yield (key,), f"needs trained weights; put a step before this one{folder}"
+    elif plan.needs_parent_weights:
+        for model in plan.folder:
+            if model.weights is None and work_of(model.desc).rebuilds_model:
+                yield ("models_folder",), f"{model.name} has no weights; name a step's folder"
+    if step.export and isinstance(step.export.ids, dict) and step.units:
+        units = [unit.name for unit in step.units]
+        for name in step.export.ids.keys() - units:
+            yield ("export", "ids", name), f"is not a unit of this step; {suggest(name, units)}"
+        for name in units:
+            if len(step.export.ids.get(name, ())) < step.repeats:
+                yield ("export", "ids"), f'needs {step.repeats} for "{name}", one for each repeat'
+
+
+def _space(plan: StepPlan) -> Problems:
+    for key in plan.step.space:
+        root, *rest = key.split(".")
+        if root not in DESC_KEYS or not all(rest):
+            trainer = "trainer" if root in Trainer.model_fields else "trainer.optimizer"
+            known = [f"{top}.{key}" for top in ("params", "model", trainer)]
+            hint = f"start it with its section, as in {' or '.join(known)}"
+            yield ("space", key), f"is not a dotted key of a desc; {hint}"
+    yield from space_problems(plan.domains, plan.step.forbid, plan.step.try_first)
+
+
+def _search(plan: StepPlan) -> Problems:
+    step = plan.step
+    if step.type != "search":
+        return
+    yield from _algorithm("sampler", plan.sampler, SAMPLERS)
+    if step.pruner:
+        yield from _algorithm("pruner", step.pruner, PRUNERS)
+    if plan.sampler.type == "grid":
+        for key, domain in step.space.items():
+            if domain.is_continuous:
+                yield ("space", key), "a grid cannot cover a continuous range; use choice or a step"
+        yield from grid_problems(plan)
+    elif not (step.trials or step.time_budget or step.epoch_budget) and step.target is None:
+        ends = "a grid, a time_budget, an epoch_budget or a target"
+        yield ("trials",), f"is required, unless {ends} ends the search"
+    if plan.size == 0:
+        yield ("forbid",), "forbids every point of the space; allow at least one"
+    for position, partial in enumerate(step.try_first):
+        point = plan.space.with_conditions(partial)
+        if plan.space.forbids(point) or not all(plan.domains[k].applies(point) for k in point):
+            yield ("try_first", position), "is ruled out by forbid or by a when; change one"
+    if plan.trials and len(step.try_first) > plan.trials:
+        yield ("try_first",), f"has more points than the {plan.trials} trials; raise trials"
+    for example in plan.examples:
+        foreign = set(WORK_KEYS) - set(example.work.own_keys())
+        for key in step.space:
+            if key != DESC_CHOICE and key.split(".")[0] in foreign:
+                use = example.work.searchable
+                yield ("space", key), f"would have no effect on this kind of trial; search {use}"
+
+
+def _algorithm(key: str, component: Component, builtin: Mapping[str, type[Settings]]) -> Problems:
+    if not component.is_builtin:
+        return
+    if component.type == AUTO:
+        if component.arguments:
+            way = "`dasktrain check` says what it stands for; write that out to change it"
+            yield (key,), f"auto takes no arguments; {way}"
+        return
+    if component.type not in builtin:
+        advice = suggest(component.type, [*builtin, AUTO])
+        yield (key,), f'unknown {key} "{component.type}"; {advice}'
+        return
+    try:
+        builtin[component.type].model_validate(component.arguments)
+    except ValidationError as error:
+        yield from (((key, *path), text) for path, text in explain(error, component.arguments))
+
+
+def _joined_objectives(plan: StepPlan) -> Problems:
+    """Parent steps that share no objective leave open what "best" means for their children."""
+    if len(plan.parent_steps) < 2 or plan.has_given_objectives:
+        return
+    picks_best_epoch = plan.step.type in ("train", "ensemble") and bool(plan.objectives)
+    all_use_the_default = plan.objectives and all(
+        plan.objectives.items() <= parent.objectives.items() for parent in plan.parent_steps
+    )
+    if (picks_best_epoch or isinstance(plan.step.keep, int)) and not all_use_the_default:
+        theirs = "; ".join(
+            f"{parent.name} has {', '.join(parent.objectives) or 'none'}"
+            for parent in plan.parent_steps
+        )
+        yield ("objectives",), f"is required, since the steps in from share none ({theirs})"
+
+
+def _objectives(plan: StepPlan) -> Problems:
+    if not plan.objectives and plan.step.type == "search":
+        yield (
+            ("objectives",),
+            "a function or command search needs them; add, say, objectives: {loss: min}",
+        )
+    elif not plan.objectives and isinstance(plan.step.keep, int):
+        yield ("keep",), "has nothing to rank by; add objectives"
+    elif not plan.objectives and plan.step.score not in ("saved", "last"):
+        yield ("score",), "has nothing to go by; add objectives"
+    if plan.step.progress in plan.objectives:
+        yield ("progress",), "is an objective; name a counter, such as global_step"
+    export = plan.step.export
+    if (
+        export
+        and export.format == "module"
+        and not all(e.work.rebuilds_model for e in plan.examples)
+    ):
+        problem = "only the trainer can rebuild a module; any other model is exported as saved"
+        yield ("export", "format"), problem
+
+
+def _step_keys(plan: StepPlan, work: Work) -> Problems:
+    """The keys of a step that this work would ignore, or that it needs."""
+    step = plan.step
+    if isinstance(work, TrainerWork):
+        if step.processes:
+            yield ("processes",), "is for functions and commands; here write trainer.processes"
+        if step.score not in ("saved", "last", work.settings.weights):
+            yield ("score",), "the trainer scores the weights that it saves; set trainer.weights"
+        if step.progress:
+            yield ("progress",), "is for functions and commands; the trainer counts by itself"
+        if plan.fuse_of(work) > 1:
+            yield from step_problems(plan)
+    elif isinstance(work, CommandWork):
+        if step.processes and not work.uses_torchrun:
+            yield ("processes",), "reaches a command only through torchrun; use it, or remove this"
+        if plan.rungs.pause and not work.can_checkpoint:
+            problem = "a paused trial needs a checkpoint; name its files in command.checkpoint"
+            yield ("pruner", "pause"), problem
+        for key in step.space:
+            if key.startswith("params.") and work.ignores(key):
+                yield (
+                    ("space", key),
+                    f"is not passed, with args: none; put {{{key}}} in the command",
+                )
+        if work.gets_parent_files and not plan.parent_steps and not plan.folder:
+            yield ("command",), "{parent_model} has no value, since the step has no parent"
+        if step.init == "parent" and not work.gets_parent_files:
+            yield ("init",), "the command would not get the weights; give it {parent_model}"
+        if step.export and step.type != "evaluate" and "model" not in work.keys:
+            yield ("export",), "needs a model; name the file that the script saves in command.model"
+
+
+def _desc(plan: StepPlan, example: Example) -> Iterator[tuple[str, str]]:
+    desc = example.desc
+    for key in ("seed", "data_seed"):
+        if type(desc[key]) is not int or desc[key] < 0:
+            yield key, f"must be a whole number from 0, not {desc[key]!r}"
+    yield from example.work.problems(plan.step.layer, evaluates=plan.evaluates)

@@ -1,0 +1,1 @@
+"""Reading a pipeline from YAML or Python objects, and applying overrides."""

@@ -1,0 +1,91 @@
+"""`--set dotted.key=value`."""
+
+from __future__ import annotations
+
+import copy
+import re
+from collections.abc import Iterable
+from typing import Any
+
+from dasktrain.errors import InputError
+from dasktrain.spec.checks.credentials import refuse_credential_in
+from dasktrain.spec.document import Document
+from dasktrain.spec.load.yaml_file import read_text
+from dasktrain.spec.schema.settings import KeyPath, suggest
+from dasktrain.spec.schema.space import KINDS
+
+_SECRET_KEY = re.compile(r"\s*track\b(\.\w+)*")
+"""Errors name such a key without its value, which may hold a credential."""
+
+
+def apply_overrides(document: Document, overrides: Iterable[str], label: str = "--set") -> Document:
+    data, places = copy.deepcopy(document.data), dict(document.places)
+    bare = dict(document.bare_switches)
+    for override in overrides:
+        secret = _SECRET_KEY.match(override)
+        flag = f"{label} {secret[0] if secret else override}"
+        key, equals, text = override.partition("=")
+        if not secret:
+            refuse_credential_in(f"{label} {key}" if equals else label, override)
+        if not equals or not all(key.split(".")):
+            raise InputError(f"{flag}: write it as dotted.key=value")
+        try:
+            # YAML would read a value that starts with "#" as a comment.
+            read = Document(flag, text) if text.startswith("#") else read_text(text, flag)
+        except InputError:
+            if secret:  # the reader's message may quote the value
+                raise InputError(f"{flag}: is not valid YAML; write track.mlflow=URI") from None
+            raise
+        if not secret:
+            refuse_credential_in(f"{label} {key}", read.data, key)
+        path = _assign(data, key.strip().split("."), read.data, flag)
+        bare = {old: word for old, word in bare.items() if old[: len(path)] != path}
+        bare |= {(*path, *below): word for below, word in read.bare_switches.items()}
+        places = {old: place for old, place in places.items() if old[: len(path)] != path}
+        for length in range(1, len(path) + 1):
+            places.setdefault(path[:length], flag)
+    return Document(document.label, data, places, bare)
+
+
+def _assign(data: Any, parts: list[str], value: Any, flag: str) -> KeyPath:
+    """Set the key that `parts` name in `data`, creating mappings as needed, and return its path."""
+    path: KeyPath = ()
+    while True:
+        if not isinstance(data, list | dict):
+            raise InputError(f"{flag}: {'.'.join(map(str, path))} is {data!r}, which has no keys")
+        key, parts = _next_key(data, parts, path, flag)
+        path = (*path, key)
+        if not parts:
+            data[key] = value  # type: ignore[index]
+            return path
+        child = data.get(key) if isinstance(data, dict) else data[int(key)]
+        # A component written as `NAME` becomes `{type: NAME}`, so that it can take an argument.
+        bare_name = isinstance(child, str) and "params" not in path
+        if child is None or bare_name:
+            child = data[key] = {} if child is None else {"type": child}  # type: ignore[index]
+        data = child
+
+
+def _next_key(
+    data: list[Any] | dict[str, Any], parts: list[str], path: KeyPath, flag: str
+) -> tuple[str | int, list[str]]:
+    """The key that `parts` begin with, which may itself have dots, and the parts after it."""
+    keys: dict[str, str | int] = {}
+    if isinstance(data, dict):
+        keys = {key: key for key in data}
+    else:
+        named = (item.get("name") if isinstance(item, dict) else None for item in data)
+        keys = {str(name or position): position for position, name in enumerate(named)}
+    if path[-1:] == ("space",):
+        # `step` is also a common name of a setting, so it is a domain's only after a known key.
+        if parts[-1] == "step" and ".".join(parts[:-1]) in keys and ".".join(parts) not in keys:
+            return ".".join(parts[:-1]), parts[-1:]
+        end = next((i for i, p in enumerate(parts) if i > 1 and p in (*KINDS, "when")), None)
+        return ".".join(parts[:end]), parts[end:] if end else []
+    for length in range(len(parts), 0, -1):
+        if (name := ".".join(parts[:length])) in keys:
+            return keys[name], parts[length:]
+    if isinstance(data, dict):
+        return parts[0], parts[1:]
+    where = ".".join(map(str, path))
+    raise InputError(f'{flag}: {where} has no "{parts[0]}"; {suggest(parts[0], keys)}')

@@ -1,0 +1,1 @@
+"""From a validated pipeline to the trials of each step."""

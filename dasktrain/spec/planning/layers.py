@@ -1,0 +1,82 @@
+"""How the layers of a desc combine: defaults, the parent, the step, the unit, sampled values."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Mapping
+from typing import Any
+
+from dasktrain.errors import SettingError
+from dasktrain.spec.plain import look_up
+from dasktrain.spec.schema.merging import merge, merge_overrides
+from dasktrain.spec.work import KINDS, WORK_KEYS, kind_named_by
+
+_PLAIN_KEYS = {key for kind in KINDS if not kind.has_components for key in kind.own_keys()}
+
+
+def add_layer(desc: Mapping[str, Any], layer: Mapping[str, Any]) -> dict[str, Any]:
+    """`desc` with `layer` merged over it. A layer that names a kind drops other kinds' keys."""
+    kind = kind_named_by(layer)
+    dropped = set(WORK_KEYS) - set(kind.own_keys()) if kind else set()
+    merged = {key: value for key, value in desc.items() if key not in dropped}
+    for key, value in layer.items():
+        if value is None:
+            merged.pop(key, None)
+        else:
+            merged[key] = merge(merged.get(key), value, plain=key in _PLAIN_KEYS)
+    weak, strong = desc.get("params"), layer.get("params")
+    if _uses_hydra(merged) and isinstance(weak, Mapping) and isinstance(strong, Mapping):
+        merged["params"] = merge_overrides(weak, strong)
+    return merged
+
+
+def _uses_hydra(desc: Mapping[str, Any]) -> bool:
+    return bool(look_up(desc, "command.args") == "hydra")
+
+
+def add_sampled(desc: Mapping[str, Any], hps: Mapping[str, Any]) -> dict[str, Any]:
+    """`desc` with the values that a search chose.
+
+    A sampled `None` unsets its key, except in `params`, where `None` is passed on as a value.
+    """
+    merged = copy.deepcopy(dict(desc))
+    for key in sorted(hps, key=lambda key: key.count(".")):  # `model` before `model.width`
+        *leading, last = parts = key.split(".")
+        plain = parts[0] in _PLAIN_KEYS
+        container: Any = merged
+        is_argument = parts[0] == "params" and "command" in merged
+        for depth, part in enumerate(leading):
+            subscript, child = _key_and_value(container, part, key)
+            dotted = ".".join(parts[depth:])
+            if is_argument and depth and (isinstance(child, str) or dotted in container):
+                last = dotted  # as in `model=small model.lr=0.1`
+                break
+            if child is None or (isinstance(child, str) and not plain):
+                child = container[subscript] = {} if child is None else {"type": child}
+            container = child
+        subscript, weak = _key_and_value(container, last, key)
+        if hps[key] is None and not plain and isinstance(container, dict):
+            container.pop(subscript, None)
+        elif (
+            is_argument and leading and _uses_hydra(merged) and _is_group(weak, hps[key], container)
+        ):
+            container.update(merge_overrides(container, {last: hps[key]}))
+        else:
+            container[subscript] = merge(weak, hps[key], plain=plain, sampled=True)
+    return merged
+
+
+def _is_group(weak: Any, sampled: Any, container: Any) -> bool:
+    """Whether one of the two values chooses a Hydra group, and the other holds keys of it."""
+    return isinstance(container, dict) and {type(weak), type(sampled)} == {str, dict}
+
+
+def _key_and_value(container: Any, part: str, key: str) -> tuple[Any, Any]:
+    """The dict key or list index that one `part` of the dotted `key` means, and the value there."""
+    if isinstance(container, dict):
+        return part, container.get(part)
+    if isinstance(container, list) and part.isdigit() and int(part) < len(container):
+        return int(part), container[int(part)]
+    raise SettingError(
+        key, f'{container!r:.40} has no part "{part}"; search the whole value instead'
+    )

@@ -1,0 +1,337 @@
+"""What a pipeline asks for: each step's parents, objectives, and the descs of its trials."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+from dasktrain.spec.pipeline import PipelineSpec, Step, Unit
+from dasktrain.spec.plain import MISSING, digest, look_up, seed_from
+from dasktrain.spec.planning import grid
+from dasktrain.spec.planning.dependencies import awaited_names, parent_names
+from dasktrain.spec.planning.layers import add_layer, add_sampled
+from dasktrain.spec.planning.subtrials import PART_KEYS, Parts
+from dasktrain.spec.schema.algorithms import AshaSettings
+from dasktrain.spec.schema.data import with_group
+from dasktrain.spec.schema.settings import Component, is_reference
+from dasktrain.spec.schema.space import Domain, Space
+from dasktrain.spec.schema.trainer_defaults import type_of
+from dasktrain.spec.work import CommandWork, TrainerWork, Work, work_of
+
+DESC_CHOICE = "desc"
+"""The hp that says which desc of a `models_folder` a search's trial uses."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class FolderModel:
+    """A desc from a `models_folder`, with its weights and its results if the folder has them."""
+
+    name: str
+    desc: dict[str, Any]
+    hps: dict[str, Any] = field(default_factory=dict)
+    performance: dict[str, Any] = field(default_factory=dict)
+    objectives: dict[str, str] = field(default_factory=dict)
+    step_name: str
+    worker_id: int
+    folder: str
+    """The path from the project to the folder that `weights` and `files` are in."""
+    weights: str | None = None
+    files: list[str] = field(default_factory=list)
+    content: str = ""
+    """A hash of the weights."""
+    has_members: bool = False
+    """Whether the weights are those of several models, as of folds or an ensemble."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Example:
+    """A desc that stands for some of a step's trials, so that they can be checked in advance."""
+
+    desc: dict[str, Any]
+    unit: int | None = None
+    """The position of the unit that the desc was made for."""
+    space_key: str | None = None
+    """The key of the search space whose value the desc was made to try."""
+    parent_step: str | None = None
+    """The step whose desc this one inherits."""
+    parent: Example | None = None
+    """What it inherits from, if anything."""
+    parts: Parts = field(default_factory=Parts)
+    """Those that such a trial runs in. If there are any, `desc` is the first's."""
+    division: Parts = field(default_factory=Parts)
+    """Those that its models were trained in."""
+    is_ensemble: bool = False
+
+    @property
+    def has_members(self) -> bool:
+        return bool(self.division) or self.is_ensemble
+
+    @cached_property
+    def work(self) -> Work:
+        return work_of(self.desc)
+
+
+@dataclass(frozen=True, eq=False)
+class StepPlan:
+    pipeline: PipelineSpec
+    step: Step
+    parent_steps: tuple[StepPlan, ...]
+    """The earlier steps whose kept records are this step's parents."""
+    folder: Sequence[FolderModel]
+    """The models in the step's `models_folder`."""
+    position: int
+    """The step's place in the pipeline, from 0."""
+    waits_for: tuple[str, ...]
+    """The steps that must finish before this one begins."""
+
+    @property
+    def name(self) -> str:
+        return self.step.name
+
+    @property
+    def needs_parent_weights(self) -> bool:
+        return self.evaluates or self.step.init == "parent"
+
+    @property
+    def evaluates(self) -> bool:
+        """Whether the step scores its parents' weights, and trains nothing."""
+        return self.step.type in ("evaluate", "ensemble")
+
+    def fuse_of(self, work: Work) -> int:
+        """How many trials with such work one slot runs at once. Only training is fused."""
+        return 1 if self.evaluates else work.fuse
+
+    @cached_property
+    def most_fused(self) -> int:
+        return max((self.fuse_of(example.work) for example in self.examples), default=1)
+
+    @cached_property
+    def parts(self) -> Parts:
+        """Those of each trial that the step trains. A train step's `repeats` are whole trials."""
+        folds = self.step.folds.model_dump(exclude_none=True) if self.step.folds else None
+        return Parts(folds, self.step.repeats if self.step.type == "search" else 1)
+
+    def parts_of_child(self, work: Work, of_parent: Parts) -> Parts:
+        """Work that cannot average its parent's models evaluates each of them on its own."""
+        is_one_by_one = self.step.type == "evaluate" and not work.averages_outputs
+        return of_parent if is_one_by_one else self.parts
+
+    @cached_property
+    def rungs(self) -> AshaSettings:
+        """Where trials pause. Folds wait for any other pruner at ASHA's default rungs."""
+        pruner = self.step.pruner
+        return AshaSettings(**(pruner.arguments if pruner and pruner.type == "asha" else {}))
+
+    @cached_property
+    def objectives(self) -> dict[str, str]:
+        if self._given_objectives:
+            return self._given_objectives
+        defaults = (example.work.default_objectives for example in self.examples)
+        return dict(next(filter(None, defaults), {}))
+
+    @cached_property
+    def _given_objectives(self) -> dict[str, str]:
+        if "objectives" in self.step.model_fields_set:
+            return dict(self.step.objectives or {})
+        if self.parent_steps:  # inherit only the objectives that all parent steps share
+            first, *others = (plan._given_objectives for plan in self.parent_steps)
+            shared = {m: goal for m, goal in first.items() if all(o.get(m) == goal for o in others)}
+            if shared or not others:
+                return shared
+        inherited = self.folder[0].objectives if self.folder else None
+        return dict(inherited or self.pipeline.defaults.objectives or {})
+
+    @property
+    def has_given_objectives(self) -> bool:
+        """Whether the pipeline names the step's objectives, or else the trainer's default holds."""
+        return bool(self._given_objectives)
+
+    @cached_property
+    def domains(self) -> dict[str, Domain]:
+        names = [model.name for model in self.folder if self.step.type == "search"]
+        return ({DESC_CHOICE: Domain(choice=list(names))} if names else {}) | self.step.space
+
+    @cached_property
+    def space(self) -> Space:
+        return Space.ordered(self.domains, self.step.forbid)
+
+    @cached_property
+    def sampler(self) -> Component:
+        each_once = self.folder and not self.step.space and not self.step.trials
+        return self.step.sampler or Component(type="grid" if each_once else "random")
+
+    @cached_property
+    def size(self) -> int | None:
+        """How many points the space has; `None` if it is not finite, or cannot be counted.
+
+        Counting stops at one more than `trials` or `MAX_GRID`, whichever is less.
+        """
+        if not self.space.is_finite:
+            return None
+        return grid.count(self.space, min(self.step.trials or grid.MAX_GRID, grid.MAX_GRID) + 1)
+
+    @cached_property
+    def trials(self) -> int | None:
+        """How many trials a search has, or `None` if only a time budget or a target ends it."""
+        if self.sampler.type == "grid" and self.size is not None and self.size <= grid.MAX_GRID:
+            return min(self.size, self.step.trials or self.size)
+        return self.step.trials
+
+    @cached_property
+    def _data_seed(self) -> int:
+        return seed_from(self.pipeline.seed, "data")
+
+    def search_identity(self, index: int) -> str:
+        return digest(self.name, index)
+
+    def search_desc(self, index: int, hps: Mapping[str, Any]) -> dict[str, Any]:
+        chosen = (model.desc for model in self.folder if model.name == hps[DESC_CHOICE])
+        desc = self._layered(next(chosen, None), None, self.search_identity(index), 0)
+        sampled = {key: hps[key] for key in hps if key != DESC_CHOICE}
+        return self._with_trainer_defaults(self._with_group(add_sampled(desc, sampled)), None)
+
+    def _with_trainer_defaults(
+        self, desc: dict[str, Any], parent: Mapping[str, Any] | None
+    ) -> dict[str, Any]:
+        if not isinstance(work_of(desc), TrainerWork):
+            return desc
+        has_same_type = type_of((parent or {}).get("data")) == type_of(desc.get("data"))
+        keeps_rows = self.needs_parent_weights and has_same_type
+        return self.pipeline.trainer_defaults.filled_in(
+            desc, keeps_rows=keeps_rows, has_folds=bool(self.step.folds)
+        )
+
+    def _with_group(self, desc: dict[str, Any]) -> dict[str, Any]:
+        """The folds' group becomes the data's, so that children hold out the same `test` rows."""
+        group = self.step.folds and self.step.folds.group
+        return (
+            desc | {"data": with_group(desc["data"], group)} if group and "data" in desc else desc
+        )
+
+    def child_identity(self, parent: str | None, unit: Unit | None, repeat: int) -> str:
+        return digest(self.name, parent, unit.name if unit else None, repeat)
+
+    def child_hps(
+        self,
+        hps: Mapping[str, Any],
+        parent: Mapping[str, Any],
+        child: Mapping[str, Any],
+        unit: Unit | None,
+    ) -> dict[str, Any]:
+        """The parent's hps that the child neither changes nor sets in its step or unit."""
+        layers = (self.step.layer, unit.layer if unit else {})
+        return {
+            key: value
+            for key, value in hps.items()
+            if look_up(parent, key) == look_up(child, key)
+            and all(look_up(layer, key) is MISSING for layer in layers)
+        }
+
+    def child_desc(
+        self, parent: Mapping[str, Any] | None, unit: Unit | None, identity: str, repeat: int
+    ) -> dict[str, Any]:
+        return self._with_trainer_defaults(self._layered(parent, unit, identity, repeat), parent)
+
+    def _layered(
+        self, parent: Mapping[str, Any] | None, unit: Unit | None, identity: str, repeat: int
+    ) -> dict[str, Any]:
+        # A trial that loads its parent's weights must keep the data split that they were trained
+        # on, so it inherits `data_seed` even from another run.
+        own_split = not self.parent_steps and not self.needs_parent_weights
+        parent_is_record = parent is not None and "seed" in parent
+        withheld = ("seed", "data_seed") if own_split else ("seed",)
+        inherited = {k: v for k, v in (parent or {}).items() if k not in (*withheld, *PART_KEYS)}
+        defaults = self.pipeline.defaults.layer
+        if parent_is_record:
+            # A record's desc already has the defaults in it. A key that it lacks was unset on
+            # purpose, so the defaults must not bring that key back.
+            desc = add_layer(inherited, {key: defaults[key] for key in withheld if key in defaults})
+        else:
+            desc = add_layer(add_layer({}, defaults), inherited)
+        if self.step.type == "evaluate":
+            desc = dict(work_of(desc).inherited_by_evaluation())
+        desc = add_layer(desc, self.step.layer)
+        desc = self._with_group(add_layer(desc, unit.layer if unit else {}))
+        seed = desc["seed"] + repeat if "seed" in desc else seed_from(self.pipeline.seed, identity)
+        data_seed = desc.get("data_seed", self._data_seed)
+        settings = work_of(desc).settings_key
+        return {**desc, settings: desc.get(settings, {}), "seed": seed, "data_seed": data_seed}
+
+    @cached_property
+    def examples(self) -> list[Example]:
+        """Distinct descs that together have every setting that a trial of this step can get."""
+        distinct: dict[str, Example] = {}
+        for example in self._all_examples():
+            records = [example, *filter(None, [example.parent])]
+            holdings = [
+                (vars(each.division), len(each.parts), each.is_ensemble) for each in records
+            ]
+            distinct.setdefault(digest({**example.desc, "seed": 0}, holdings), example)
+        return list(distinct.values())
+
+    @cached_property
+    def distinct_code(self) -> list[Work]:
+        """One example's work for each distinct set of user code that the step's trials can run."""
+        works = (example.work for example in self.examples)
+        return list({(work.kind, *_code_of(work)): work for work in works}.values())
+
+    def _all_examples(self) -> Iterator[Example]:
+        if self.step.type == "search":
+            for key, point in self.space.examples():
+                desc = self.parts.desc_of(0, self.search_desc(0, point))
+                yield Example(desc=desc, space_key=key, parts=self.parts, division=self.parts)
+            return
+        parents: list[tuple[str | None, Example | None]] = [
+            (plan.name, example) for plan in self.parent_steps for example in plan.examples
+        ]
+        parents += [(None, Example(desc=m.desc, is_ensemble=m.has_members)) for m in self.folder]
+        for name, parent in parents or [(None, None)]:
+            for position, unit in enumerate(self.step.units) if self.step.units else [(None, None)]:
+                desc = self.child_desc(parent.desc if parent else {}, unit, "", 0)
+                runs_in = self.parts_of_child(work_of(desc), parent.parts if parent else Parts())
+                scored = parent if self.evaluates else None
+                yield Example(
+                    desc=runs_in.desc_of(0, desc),
+                    unit=position,
+                    parent_step=name,
+                    parent=parent,
+                    parts=runs_in,
+                    division=scored.division if scored else self.parts,
+                    is_ensemble=self.step.type == "ensemble" or bool(scored and scored.is_ensemble),
+                )
+
+
+def plan_steps(
+    pipeline: PipelineSpec, folders: Mapping[str, Sequence[FolderModel]]
+) -> dict[str, StepPlan]:
+    plans: dict[str, StepPlan] = {}
+    for position, step in enumerate(pipeline.steps):
+        plans[step.name] = StepPlan(
+            pipeline=pipeline,
+            step=step,
+            # Validation refuses a name that is not an earlier step's.
+            parent_steps=tuple(plans[n] for n in parent_names(pipeline, position) if n in plans),
+            folder=folders.get(step.name, ()),
+            position=position,
+            waits_for=tuple(awaited_names(pipeline, position)),
+        )
+    return plans
+
+
+def commands_of(plans: Mapping[str, StepPlan]) -> list[CommandWork]:
+    works = (example.work for plan in plans.values() for example in plan.examples)
+    return [work for work in works if isinstance(work, CommandWork)]
+
+
+def _code_of(work: Work) -> list[str]:
+    return work.words("run") if isinstance(work, CommandWork) else _references_in(work.desc)
+
+
+def _references_in(value: object) -> list[str]:
+    """Every string within `value` that looks like `module:attribute` or `name@hash`."""
+    if isinstance(value, dict | list):
+        items = value.values() if isinstance(value, dict) else value
+        return [name for item in items for name in _references_in(item)]
+    return [value] if isinstance(value, str) and is_reference(value) else []

@@ -1,0 +1,60 @@
+"""Which trials `trainer.fuse` can train as one model, as far as their settings show."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from dasktrain.spec.plain import digest
+from dasktrain.spec.schema.trainer import Trainer
+
+_OWN_KEYS = {
+    *("epochs", "scheduler", "scheduler_interval", "warmup", "early_stopping", "weights"),
+    *("validate_every", "log_every", "checkpoint_seconds", "keep_checkpoints"),
+}
+"""The trainer's keys that each trial of a group may set as it likes."""
+_CLIPS = ("clip_norm", "clip_value")
+_OPTIMIZER_NUMBERS = ("lr", "betas", "eps", "weight_decay", "momentum", "dampening")
+WAY = "remove it, or set trainer.fuse to 1"
+
+_UNFUSABLE = {
+    "stages": "each stage would need a batched model of its own",
+    "max_steps": "fused trials meet at the ends of epochs",
+    "validate_steps": "fused trials meet at the ends of epochs",
+    "callbacks": "they could change one trial's model in the midst of a step for all",
+    "adversarial": "an attack calls the model in ways of its own",
+    "compile": "the batched model is not made by torch.compile",
+}
+
+
+def group_of(desc: Mapping[str, Any], trainer: Trainer) -> str:
+    shared = trainer.model_dump(mode="json", exclude=_OWN_KEYS)
+    shared |= {key: bool(shared[key]) for key in _CLIPS}
+    for name in _OPTIMIZER_NUMBERS:
+        shared["optimizer"].pop(name, None)
+    return digest({**desc, "seed": None, "fold": None, "trainer": shared})
+
+
+def shapes_the_group(key: str) -> bool:
+    """Whether trials that differ in this dotted key of their descs cannot be fused."""
+    own = [*_OWN_KEYS, *_CLIPS, *(f"optimizer.{name}" for name in _OPTIMIZER_NUMBERS)]
+    return key != "seed" and not f"{key}.".startswith(tuple(f"trainer.{each}." for each in own))
+
+
+def setting_problems(trainer: Trainer) -> Iterator[tuple[str, str]]:
+    if trainer.fuse == 1:
+        return
+    causes = {key: cause for key, cause in _UNFUSABLE.items() if getattr(trainer, key)}
+    if trainer.accumulate > 1:
+        causes["accumulate"] = "a fused step takes one batch, which can be larger instead"
+    if (trainer.processes or 1) > 1:
+        causes["processes"] = "fused trials share one process"
+    if trainer.precision == "fp16":
+        causes["precision"] = "fp16 needs a scaler for each trial, unlike bf16"
+    if any(loader.num_workers for loader in trainer.loader.values()):
+        causes["loader"] = "with num_workers, each trial would start processes of its own"
+    weights = trainer.loss.arguments.get("weight") if trainer.loss else None
+    if isinstance(weights, list) and 0 in weights:
+        causes["loss.weight"] = "with a weight of 0, the loss has to look at each batch's classes"
+    for key, cause in causes.items():
+        yield f"trainer.{key}", f"cannot be fused: {cause}; {WAY}"

@@ -1,0 +1,1 @@
+"""Writing and reading the trainer's checkpoints."""

@@ -1,1 +1,0 @@
-"""The built-in data types: tables, images and text."""

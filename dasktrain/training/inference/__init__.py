@@ -1,0 +1,1 @@
+"""Predicting with saved models, alone or as an ensemble."""

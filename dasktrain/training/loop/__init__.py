@@ -1,0 +1,1 @@
+"""The training loop, from stages down to optimizer steps."""

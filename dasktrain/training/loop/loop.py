@@ -1,0 +1,312 @@
+"""The outer loop: stages and their stretches, validation, the best weights, and checkpoints."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import time
+from collections.abc import Callable, Generator
+from typing import Any, NoReturn, TypeVar
+
+from dasktrain.errors import Pruned, Stopped, TrialError
+from dasktrain.protocol.wire import Position, Progress
+from dasktrain.seeds import derive_seed, generators_kept, seed_all
+from dasktrain.training.checkpoint.files import (
+    BEST,
+    CHECKPOINT,
+    HISTORY,
+    Row,
+    SavedState,
+    count_rows,
+    history_csv,
+)
+from dasktrain.training.checkpoint.saver import Files, Saver
+from dasktrain.training.evaluation import Scores, score
+from dasktrain.training.loop.pace import Pace
+from dasktrain.training.loop.schedule import steps_of_stages
+from dasktrain.training.loop.state import State
+from dasktrain.training.loop.wrapping import share_buffers
+from dasktrain.training.modes import modes_of, set_modes
+from dasktrain.training.scoring.goals import objective_goals
+from dasktrain.training.scoring.metrics import as_number
+from dasktrain.training.setup import Setup
+from dasktrain.training.trial import Sink
+
+_T = TypeVar("_T")
+Turns = Generator[Any, None, _T]
+"""Work that may yield to other trials, as a fused one does. That of any other trial never does."""
+
+
+class _ValidationLeft(Exception):
+    """The trial was asked to stop while it validated."""
+
+
+class _Paused(Exception):
+    """The trial has saved at its rung. To its runner, that ends the attempt as pruning does."""
+
+
+class Loop:
+    """Trains one model. In a parallel trial each rank runs a loop; only rank 0 has a `sink`.
+
+    `listen` makes the process note the stop signal, which until then ends it.
+    """
+
+    def __init__(self, setup: Setup, sink: Sink | None, listen: Callable[[], None]) -> None:
+        self._setup, self._sink, self._job = setup, sink, setup.job
+        self._goal = objective_goals(setup.job.objectives)[0]
+        self._saver = Saver(sink, setup.job.scratch, setup.job.folder)
+        self._state = state = State(setup, SavedState.read(setup.job.folder / CHECKPOINT))
+        self._training = state.training
+        self._has_step_column = any(stage.validate_steps for stage in state.stages)
+        self._saved_at = self._position
+        self._has_met_obstacle = False
+        with state.ending.told_of_exceptions():
+            if state.best_epoch and count_rows(setup.job.folder / BEST) != state.best_epoch:
+                raise TrialError(f"{BEST} is not from the same moment as {CHECKPOINT}")
+        if state.is_in_stretch or state.history:
+            setup.log(f"continuing after {self._moment}")
+        self._pace = Pace(setup.replica, setup.job.trainer.checkpoint_seconds)
+        listen()
+
+    def run(self) -> dict[str, float]:
+        """Train, or go on from the checkpoint, and return the metrics of the saved weights."""
+        try:
+            next(self.turns())
+        except StopIteration as end:
+            performance: dict[str, float] = end.value
+            return performance
+        raise AssertionError("only a fused loop yields")
+
+    def turns(self) -> Turns[dict[str, float]]:
+        with self._state.ending.told_of_exceptions():
+            performance = yield from self._run_stages()
+            if self._state.callbacks.hooks("on_exit"):
+                self._setup.replica.gather(None)  # another rank may yet fail in `on_end`
+        self._training.metrics = dict(performance)
+        self._state.ending.tell("finished")
+        return performance
+
+    def _run_stages(self) -> Turns[dict[str, float]]:
+        state = self._state
+        with contextlib.closing(self._saver), contextlib.closing(state):
+            try:
+                while True:
+                    while state.is_in_stretch or not self._training.stopping:
+                        yield from self._run_stretch()
+                    if state.is_last_stage:
+                        return self._finish()
+                    if self._keeps_earlier_weights:
+                        state.load_weights(self._best())
+                    self._saver.forget_best()
+                    state.open_next_stage()
+            except (Pruned, TrialError):
+                if self._sink and state.history:
+                    self._saver.commit_history(self._saved_at, history_csv(state.history))
+                raise
+            except _Paused:
+                raise Pruned from None
+
+    @property
+    def _position(self) -> Position:
+        return Position(len(self._state.history), self._training.step)
+
+    @property
+    def _moment(self) -> str:
+        is_by_steps = self._state.is_in_stretch or self._has_step_column
+        return f"step {self._training.step}" if is_by_steps else f"epoch {self._training.epoch}"
+
+    def _run_stretch(self) -> Turns[None]:
+        setup, state, training = self._setup, self._state, self._training
+        if not state.is_in_stretch:
+            state.begin_stretch()
+        yield from self._train()
+        metrics, rate = state.stepper.train_metrics(), state.stepper.counts.rate
+        is_planned_end = state.stepper.is_stage_over
+        training.stopping = any(setup.replica.gather(training.stopping or is_planned_end))
+        is_turn = not state.so_far.stage_epochs % state.stage.settings.validate_every
+        if is_validated := training.stopping or is_turn:
+            metrics = yield from self._validate(metrics)
+        step = {"step": training.step} if self._has_step_column else {}
+        row = {"epoch": training.epoch, **step, "lr": rate, **metrics}
+        state.end_stretch(row, metrics if is_validated else None)
+        last = training.stopping and state.is_last_stage
+        if is_validated:
+            self._keep_if_best(metrics)
+            scores = ", ".join(f"{name} {value:.5g}" for name, value in metrics.items())
+            setup.log(f"{self._moment}: {scores}, lr {rate:.3g}")
+            if training.stopping and not is_planned_end:
+                setup.log(f"stopped early after {self._moment}")
+            if self._sink:
+                self._sink.report_epoch({**metrics, "lr": rate, **step}, training.epoch, last=last)
+        if not last:
+            yield from self._await_verdict()
+        if not last and is_validated and training.epoch >= (self._job.pause_at or math.inf):
+            self._pause()
+        if not last:
+            self._save_or_stop(is_due=self._pace.is_checkpoint_due())
+
+    def _await_verdict(self) -> Turns[None]:
+        """Here `report_epoch` has waited for it."""
+        yield from ()
+
+    def _train(self) -> Turns[None]:
+        yield from ()
+        state, pace = self._state, self._pace
+        is_timed = bool(self._job.trainer.checkpoint_seconds)
+        before = time.monotonic()
+        for _ in state.stepper.steps(state.callbacks.hooks("on_batch_end")):
+            now = time.monotonic()
+            state.so_far.train_seconds, before = state.so_far.train_seconds + now - before, now
+            if self._sink and pace.is_progress_due():
+                self._sink.report_progress(self._progress())
+            is_due = is_timed and pace.is_checkpoint_due() and not self._has_met_obstacle
+            # The last step is followed by a checkpoint anyway, and a busy disk is not waited for.
+            self._save_or_stop(
+                is_due=is_due and not (state.stepper.is_stretch_over or self._saver.is_writing)
+            )
+        state.so_far.kind = state.stage.task.kind
+
+    def _progress(self) -> Progress:
+        state, step = self._state, self._training.step
+        counts = steps_of_stages(state.stages, self._setup.data.train)[self._training.stage :]
+        counts[0] = state.stepper.most_steps or counts[0]
+        if None in counts:
+            return Progress(step, None, None)
+        left = max(0, sum(filter(None, counts)) - state.stepper.counts.steps)
+        step_seconds = (state.so_far.train_seconds + state.so_far.val_seconds) / step
+        return Progress(step, step + left, round(left * step_seconds, 1))
+
+    def _validate(self, train_metrics: dict[str, float]) -> Turns[dict[str, float]]:
+        setup, state, training = self._setup, self._state, self._training
+        modes, started = modes_of(setup.model), time.monotonic()
+        # Batch norm statistics differ between ranks. Score with rank 0's, which are saved.
+        if setup.replica.processes > 1:
+            share_buffers(setup.model)
+        try:
+            with self._generators_kept():
+                scores, state.so_far.classes = yield from self._score()
+                state.so_far.val_seconds += time.monotonic() - started
+                training.metrics = train_metrics | scores
+                state.callbacks.call("on_epoch_end", training)
+        except _ValidationLeft:
+            set_modes(setup.model, modes)
+            self._stop()
+        numbers = {name: as_number(name, value) for name, value in training.metrics.items()}
+        training.metrics = setup.replica.gather(numbers)[0]
+        state.stage.callbacks.call("on_epoch_end", training)
+        training.stopping = any(setup.replica.gather(training.stopping))
+        return training.metrics
+
+    def _generators_kept(self) -> contextlib.AbstractContextManager[None]:
+        """A validation may come in the midst of an epoch."""
+        return generators_kept(self._setup.replica.device)
+
+    def _score(self) -> Turns[Scores]:
+        yield from ()
+        setup, stage = self._setup, self._state.stage
+        names = setup.metrics.adversarial_names
+        return score(setup, stage.task, stage.val_batches, names, self._leave_if_asked)
+
+    def _leave_if_asked(self) -> None:
+        if self._pace.agree(wants_checkpoint=False)[0]:
+            raise _ValidationLeft
+
+    def _keep_if_best(self, metrics: Row) -> None:
+        state = self._state
+        best = state.history[state.best_epoch - 1][self._goal.metric] if state.best_epoch else None
+        if self._goal.improves(self._goal.value_in(metrics), best):
+            state.best_epoch = len(state.history)
+            self._saver.keep_best(state.copy_weights)
+
+    @property
+    def _keeps_earlier_weights(self) -> bool:
+        is_earlier = 0 < self._state.best_epoch < len(self._state.history)
+        return is_earlier and self._job.trainer.weights == "best"
+
+    def _best(self) -> SavedState:
+        best = self._saver.best()
+        assert best is not None
+        return best
+
+    def _save_or_stop(self, *, is_due: bool) -> None:
+        """All processes must call it. Whether a checkpoint is due is for rank 0 to say."""
+        is_asked_to_stop, is_due = self._pace.agree(is_due and self._sink is not None)
+        if is_asked_to_stop:
+            self._stop()
+        if is_due:
+            self._save()
+
+    def _stop(self) -> NoReturn:
+        is_saved = self._save()
+        if self._sink:
+            self._saver.wait()
+            self._sink.finish_commits()
+            if is_saved:
+                self._setup.log(f"asked to stop; saved after {self._moment}")
+        raise Stopped
+
+    def _pause(self) -> NoReturn:
+        self._save()
+        if self._sink:
+            self._saver.wait()
+            self._sink.finish_commits()
+            self._setup.log(f"paused after {self._moment}")
+        self._state.ending.tell("paused")
+        self._setup.replica.gather(None)  # no rank leaves before that, and the checkpoint is safe
+        raise _Paused
+
+    def _save(self) -> bool:
+        state = self._state
+        if obstacle := next(filter(None, self._setup.replica.gather(state.obstacle())), None):
+            if not self._has_met_obstacle:
+                self._setup.log(f"no checkpoint is taken inside an epoch, as {obstacle}")
+            self._has_met_obstacle = True
+            return False
+        own_states = state.gather_own_states()
+        if self._sink:
+            self._saved_at = self._position
+            self._saver.commit(
+                self._saved_at, lambda: {**self._small_files(), CHECKPOINT: state.copy(own_states)}
+            )
+        self._pace.note_checkpoint()
+        return True
+
+    def _small_files(self) -> Files:
+        return {**self._training.files, HISTORY: history_csv(self._state.history)}
+
+    def _finish(self) -> dict[str, float]:
+        setup, state, training = self._setup, self._state, self._training
+        keeps_checkpoints = self._job.trainer.keep_checkpoints
+        own_states = state.gather_own_states()
+        self._saver.wait()
+        if self._sink and keeps_checkpoints:
+            self._saver.write_last({CHECKPOINT: state.copy(own_states, is_finished=True)})
+        kept = self._best() if self._keeps_earlier_weights else state.copy_weights()
+        setup.replica.gather(None)  # all have read best.zip, which rank 0 may now remove
+        not_metrics = ("epoch", "lr", *["step"] * self._has_step_column)
+        performance = {k: value for k, value in kept.history[-1].items() if k not in not_metrics}
+        if hooks := state.callbacks.hooks("on_end"):
+            state.load_weights(kept)
+            setup.model.eval()
+            training.metrics = dict(performance)
+            seed_all(derive_seed(self._job.seed, "end"), setup.replica.device)
+            for hook in hooks:
+                hook(training)
+        if self._sink:
+            stats = {
+                "performance": performance,
+                "epochs": training.epoch,
+                "saved_epoch": len(kept.history),
+                "steps": training.step,
+                "processes": setup.replica.processes,
+                "train_seconds": round(state.so_far.train_seconds, 3),
+                "val_seconds": round(state.so_far.val_seconds, 3),
+                "classes": kept.state["classes"],
+            }
+            unit = "step" if self._has_step_column else "epoch"
+            setup.log(f"saving the weights of {unit} {kept.history[-1][unit]}")
+            about = setup.model_files(state.so_far.kind, state.stage.task.class_axis, stats)
+            self._saver.write_last({**self._small_files(), **about})
+            self._sink.save_model(kept.weights)
+            self._saver.finish(keep_checkpoints=keeps_checkpoints)
+        return performance

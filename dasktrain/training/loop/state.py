@@ -1,0 +1,258 @@
+"""All that changes while a trial trains, and so all that a checkpoint must bring back."""
+
+from __future__ import annotations
+
+from copy import deepcopy
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+import torch
+
+from dasktrain.errors import TrialError
+from dasktrain.seeds import (
+    derive_seed,
+    generator_states,
+    generators_kept,
+    seed_all,
+    set_generator_states,
+)
+from dasktrain.training.callbacks import Callbacks, Training
+from dasktrain.training.checkpoint.copies import Frozen, freeze, thaw
+from dasktrain.training.checkpoint.files import Row, SavedState
+from dasktrain.training.loop.ending import Ending
+from dasktrain.training.loop.stage import Stage
+from dasktrain.training.loop.stepper import Counts, Stepper
+from dasktrain.training.loop.wrapping import wrap_model
+from dasktrain.training.modes import FrozenParts, Modes, modes_of, set_modes, weights_in
+from dasktrain.training.setup import Setup
+
+
+@dataclass
+class SoFar:
+    """Checkpoints store these fields by name."""
+
+    stage_epochs: int = 0
+    """The stretches that the current stage has begun."""
+    train_seconds: float = 0.0
+    val_seconds: float = 0.0
+    classes: dict[str, Any] = field(default_factory=dict)
+    """For each split, the counts by class of the last validation."""
+    kind: str = "other"
+    """The kind of task, which is known once a batch has been seen."""
+
+
+class State:
+    stage: Stage
+    stepper: Stepper
+
+    def __init__(self, setup: Setup, saved: SavedState | None) -> None:
+        """Open a stage, call the `on_start` hooks, and go to where `saved` was taken."""
+        self._setup, trainer = setup, setup.job.trainer
+        self.stages = trainer.by_stage() if trainer.stages else [trainer] * len(setup.data.train)
+        self.training = Training(model=setup.model, rank=setup.replica.rank, trial=setup.job.info)
+        self.callbacks = Callbacks.build(trainer.callbacks)
+        self._modes_as_built = modes_of(setup.model)
+        self.history: list[Row] = []
+        self.so_far = SoFar()
+        self.best_epoch = 0
+        """Which row of the history is the stage's best, counted from 1."""
+        self._stretch_start: Frozen | None = None
+        """Inside a stretch: what its `on_epoch_start` hooks found, to call them again from."""
+        self.ending = Ending(
+            self.callbacks.hooks("on_exit"), self.training, setup.replica.processes
+        )
+        with self.ending.told_of_exceptions():
+            self._start(saved)
+
+    def _start(self, saved: SavedState | None) -> None:
+        setup = self._setup
+        if saved:
+            self.load_weights(saved)
+            set_modes(setup.model, self._modes_as_built)
+        self._forward, self._ddp = wrap_model(setup)
+        self._open_stage(saved.state["stage"] if saved else 0, trial_epochs=0)
+        self.callbacks.call("on_start", self.training)
+        self._frozen_parts = FrozenParts(setup.model)
+        if saved:
+            self._restore(saved)
+
+    @property
+    def is_in_stretch(self) -> bool:
+        return self._stretch_start is not None
+
+    @property
+    def is_last_stage(self) -> bool:
+        return self.training.stage == len(self.stages) - 1
+
+    def begin_stretch(self) -> None:
+        self.training.epoch += 1
+        self.so_far.stage_epochs += 1
+        # Before the first epoch, a callback is as a new one would be, and may have no state yet.
+        callbacks = self.callbacks.state_dict(having="on_epoch_start") if self.history else {}
+        self._stretch_start = freeze((self.training.step, self.training.metrics, callbacks))
+        self._call_start_hooks()
+
+    def end_stretch(self, row: Row, metrics: Row | None) -> None:
+        """`metrics` is `None` for an epoch that was not validated."""
+        self.history.append(row)
+        self._stretch_start = None
+        self.stepper.end_stretch(metrics)
+
+    def open_next_stage(self) -> None:
+        self.close()
+        self._open_stage(self.training.stage + 1, self.stepper.counts.trial_epochs)
+
+    def close(self) -> None:
+        self.stepper.close()
+        self.stage.close()
+
+    def obstacle(self) -> str | None:
+        """Why a checkpoint that is taken now would not go on exactly, if there is a reason."""
+        if not self.is_in_stretch:
+            return None
+        if any(map(_has_cudnn_dropout, self._setup.model.modules())):
+            return "cuDNN keeps the random state of a recurrent layer's dropout to itself"
+        return self.callbacks.why_unsaved()
+
+    def copy_weights(self) -> SavedState:
+        """The weights as a newly built model takes them."""
+        return self._copy_in(self._modes_as_built)
+
+    def _copy_in(self, modes: Modes, **state: Any) -> SavedState:
+        state |= {"classes": self.so_far.classes, "training": dict(modes)}
+        setup = self._setup
+        return SavedState(
+            weights_in(setup.model, modes), list(self.history), state, dict(setup.data.measured)
+        )
+
+    def load_weights(self, saved: SavedState) -> None:
+        """Put the model in the modes that the weights were taken in, and load them."""
+        modes = saved.state.get("training")
+        if modes is None and "shared" in saved.state:  # a checkpoint of format 2
+            modes = thaw(saved.state["shared"]).get("modes", {}).get("training")
+        if modes is None:  # its best weights, which are as validation left them
+            modes = dict.fromkeys(self._modes_as_built, False)
+        set_modes(self._setup.model, modes)
+        try:
+            self._setup.model.load_state_dict(saved.weights)
+        except RuntimeError as error:
+            raise TrialError(
+                "the checkpoint does not fit the model as it is built now, as after an upgrade; "
+                f"run it again with --redo {self._setup.job.info.step_name}: {error}"
+            ) from None
+
+    def gather_own_states(self) -> list[Frozen]:
+        """What differs between the processes. All of them must call it."""
+        training, replica = self.training, self._setup.replica
+        own = {
+            "stepper": self.stepper.state_dict(),
+            "generators": generator_states(replica.device),
+            "stopping": training.stopping,
+            "loss": training.loss,
+        }
+        return replica.gather(freeze(own))
+
+    def copy(self, own_states: list[Frozen], *, is_finished: bool = False) -> SavedState:
+        training, model = self.training, self._setup.model
+        shared = {
+            "step": training.step,
+            "metrics": training.metrics,
+            "progress": asdict(self.so_far),
+            "stage_state": self.stage.state_dict(with_optimizer=not is_finished),
+            "callbacks": self.callbacks.state_dict(),
+            "modes": {"requires_grad": {n: x.requires_grad for n, x in model.named_parameters()}},
+            "output_ndims": self._forward.batch_axis.ndims,
+        }
+        # With no further step, on_epoch_end would not see the last gradients.
+        if self.is_in_stretch and self.stepper.may_be_over and self.callbacks.hooks("on_epoch_end"):
+            shared["gradients"] = [each.grad for each in model.parameters()]
+        return self._copy_in(
+            modes_of(model) if self.is_in_stretch else {},  # the modes of the next step
+            stage=training.stage,
+            best_epoch=self.best_epoch,
+            stretch_start=self._stretch_start,
+            shared=freeze(shared),
+            own=own_states,
+        )
+
+    def _open_stage(self, number: int, trial_epochs: int) -> None:
+        setup, training = self._setup, self.training
+        self.stage = Stage(number, self.stages[number], setup, self._forward, self._ddp)
+        self.stepper = Stepper(self.stage, setup, training, Counts(trial_epochs))
+        training.stage, training.optimizer, training.stopping = number, self.stage.optimizer, False
+        self.so_far.stage_epochs = self.best_epoch = 0
+
+    def _call_start_hooks(self) -> None:
+        training, device = self.training, self._setup.replica.device
+
+        def call() -> None:
+            if hooks := self.callbacks.hooks("on_epoch_start"):
+                with generators_kept(device):
+                    seed_all(derive_seed(self._setup.job.seed, "hooks", training.epoch), device)
+                    for hook in hooks:
+                        hook(training)
+
+        self._frozen_parts.begin_epoch(call)
+        self.callbacks.note_epoch_start()
+
+    def _restore(self, saved: SavedState) -> None:
+        training, model, device = self.training, self._setup.model, self._setup.replica.device
+        self.history, self.best_epoch = saved.history, saved.state["best_epoch"]
+        self._stretch_start = saved.state.get("stretch_start")
+        training.epoch = len(saved.history) + self.is_in_stretch
+        self.load_weights(saved)  # again: on_start may have changed the weights
+        if self._stretch_start:
+            # The hooks may set what no checkpoint holds, such as a dropout rate. Whatever else
+            # they change is overwritten below.
+            training.step, training.metrics, callbacks = thaw(deepcopy(self._stretch_start), device)
+            self.callbacks.load_state_dict(callbacks)
+            self._call_start_hooks()
+            self.load_weights(saved)
+        if "shared" in saved.state:
+            shared, own = thaw(saved.state["shared"], device), self._own_state(saved.state["own"])
+        else:
+            shared, own = saved.state, _own_state_of_format_1(saved)
+        training.step, training.metrics = shared["step"], shared.get("metrics", {})
+        training.stopping, training.loss = own["stopping"], own["loss"]
+        self.so_far = SoFar(**shared["progress"])
+        self.stage.load_state_dict(shared["stage_state"])
+        self.callbacks.load_state_dict(shared["callbacks"])
+        self._forward.batch_axis.ndims = shared.get("output_ndims")
+        learns = shared.get("modes", {}).get("requires_grad", {})
+        for name, parameter in model.named_parameters():
+            parameter.requires_grad_(learns.get(name, parameter.requires_grad))
+        for parameter, gradient in zip(
+            model.parameters(), shared.get("gradients", ()), strict=False
+        ):
+            parameter.grad = gradient
+        self.stepper.load_state_dict(own["stepper"])
+        if own["generators"]:
+            set_generator_states(own["generators"], device)
+
+    def _own_state(self, own_states: list[Frozen]) -> dict[str, Any]:
+        replica = self._setup.replica
+        if len(own_states) != replica.processes and self.is_in_stretch:
+            self._setup.log(
+                f"the checkpoint is of {len(own_states)} process(es), not {replica.processes}, so "
+                "this epoch's random numbers and train metrics differ from an unbroken run's"
+            )
+        is_new = replica.rank >= len(own_states)
+        own: dict[str, Any] = thaw(own_states[0 if is_new else replica.rank], replica.device)
+        if is_new:
+            own["generators"] = own["stepper"]["tally"] = None
+        return own
+
+
+def _has_cudnn_dropout(part: torch.nn.Module) -> bool:
+    if isinstance(part, torch.nn.RNNBase) and part.training and part.dropout:
+        is_acceptable: Any = torch.backends.cudnn.is_acceptable
+        return part.num_layers > 1 and is_acceptable(next(part.parameters()))
+    return False
+
+
+def _own_state_of_format_1(saved: SavedState) -> dict[str, Any]:
+    """Such a checkpoint was taken between two epochs, each of which is seeded afresh."""
+    state = saved.state
+    counts = Counts(len(saved.history), state["progress"]["stage_epochs"], state["step"])
+    stepper = {"counts": asdict(counts), "place": None, "tally": None}
+    return {"stepper": stepper, "generators": None, "stopping": state["stopping"], "loss": None}
