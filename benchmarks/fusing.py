@@ -14,7 +14,7 @@ from dasktrain.core.state import events
 from tests.harness import Project
 
 PLACES = 16
-_SLOTS_ON_A_CARD = 8
+_SLOTS_ON_A_GPU = 8
 
 
 def fused(setup: Setup) -> Findings:
@@ -80,24 +80,24 @@ def pruned(setup: Setup) -> Findings:
     ]
 
 
-def on_a_card(setup: Setup) -> Findings:
+def on_a_gpu(setup: Setup) -> Findings:
     import torch
 
     if not torch.cuda.is_available():
-        return "The case `fused-gpu` is skipped: there is no CUDA card.", []
+        return "The case `fused-gpu` is skipped: there is no CUDA GPU.", []
     trials = 16 if setup.quick else 256
     ways = {
-        "`gpus: 0.125`": (1, 1 / _SLOTS_ON_A_CARD),
-        f"`fuse: {trials // 2}` on a whole card": (trials // 2, 1),
+        "`gpus: 0.125`": (1, 1 / _SLOTS_ON_A_GPU),
+        f"`fuse: {trials // 2}` on a whole GPU": (trials // 2, 1),
     }
-    card = os.environ.get("CUDA_VISIBLE_DEVICES", "0").partition(",")[0]
+    gpu = os.environ.get("CUDA_VISIBLE_DEVICES", "0").partition(",")[0]
     seconds: dict[str, list[float]] = {way: [] for way in ways}
     scores = {}
     for _, (way, (places, gpus)) in itertools.product(range(setup.runs), ways.items()):
         with fresh_project() as project:
-            project.env["CUDA_VISIBLE_DEVICES"] = card
+            project.env["CUDA_VISIBLE_DEVICES"] = gpu
             _write_search(project, trials, places, resources={"gpus": gpus})
-            seconds[way].append(measure(lambda: project.start_run(cpus=_SLOTS_ON_A_CARD)).seconds)
+            seconds[way].append(measure(lambda: project.start_run(cpus=_SLOTS_ON_A_GPU)).seconds)
             records = finished_records(project, trials)
         scores[way] = statistics.fmean(each.history[-1]["val_accuracy"] for each in records)
         progress(f"{way}: {seconds[way][-1]:.2f} s")

@@ -23,7 +23,7 @@ CASES = {
     "fused": fusing.fused,
     "fused-models": fusing.larger_models,
     "fused-asha": fusing.pruned,
-    "fused-gpu": fusing.on_a_card,
+    "fused-gpu": fusing.on_a_gpu,
     "commands": commands.commands,
     "checkpoints": checkpoints.checkpoints,
     "long": scale.long_run,

@@ -28,7 +28,7 @@ from typing import Any, NoReturn, TypeVar
 from dasktrain import stop_signal
 from dasktrain.errors import DasktrainError, ProcessKilled, Pruned, Stopped, TrialError
 from dasktrain.project.code import ProjectCode
-from dasktrain.protocol.runner_messages import Team
+from dasktrain.protocol.runner_messages import GangInfo
 
 Result = TypeVar("Result")
 _Processes = Mapping[Connection, "subprocess.Popen[bytes]"]
@@ -57,18 +57,18 @@ _TASK_VARIABLES = re.compile(
 class Group:
     """The ranks of one trial."""
 
-    team: Team
+    gang: GangInfo
     processes: int
-    """On each node, like `cpus` and `cards`."""
+    """On each node, like `cpus` and `GPUs`."""
     cpus: int
-    cards: int
+    gpu_count: int
     code: ProjectCode
     exit_seconds: float = 0
     """How long the ranks may take to exit by themselves, once the trial is done or pruned."""
 
     @property
     def world_size(self) -> int:
-        return self.processes * self.team.nodes
+        return self.processes * self.gang.nodes
 
 
 @dataclass(frozen=True)
@@ -84,7 +84,7 @@ class Rank:
 
     @property
     def number(self) -> int:
-        return self.group.team.node_rank * self.group.processes + self.local
+        return self.group.gang.node_rank * self.group.processes + self.local
 
     def call(self, method: str, *arguments: object, **keywords: object) -> Any:
         """Call a method of the object that `run_ranks` serves. It may raise `Pruned`."""
@@ -108,33 +108,33 @@ def hide_task_variables(but: Container[str]) -> None:
             del os.environ[name]
 
 
-def with_a_port(team: Team) -> Team:
+def with_a_port(gang: GangInfo) -> GangInfo:
     """A trial on one node needs a port too, since two of them must not share torch's default."""
-    if team.port:
-        return team
-    with socket.create_server((team.address, 0)) as probe:
-        return dataclasses.replace(team, port=probe.getsockname()[1])
+    if gang.port:
+        return gang
+    with socket.create_server((gang.address, 0)) as probe:
+        return dataclasses.replace(gang, port=probe.getsockname()[1])
 
 
-def interface_variables(team: Team) -> dict[str, str]:
+def interface_variables(gang: GangInfo) -> dict[str, str]:
     """gloo would take the address of the host's name, which other nodes often cannot reach."""
     names = ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME")
-    if team.interface is None:
+    if gang.interface is None:
         return dict.fromkeys(names, _LOOPBACK)
-    return {name: os.environ.get(name, team.interface) for name in names}
+    return {name: os.environ.get(name, gang.interface) for name in names}
 
 
-def rank_variables(team: Team, processes: int, local: int) -> dict[str, str]:
+def rank_variables(gang: GangInfo, processes: int, local: int) -> dict[str, str]:
     """What torchrun would tell this process."""
     values = {
-        "MASTER_ADDR": team.address,
-        "MASTER_PORT": team.port,
-        "RANK": team.node_rank * processes + local,
-        "WORLD_SIZE": team.nodes * processes,
+        "MASTER_ADDR": gang.address,
+        "MASTER_PORT": gang.port,
+        "RANK": gang.node_rank * processes + local,
+        "WORLD_SIZE": gang.nodes * processes,
         "LOCAL_RANK": local,
         "LOCAL_WORLD_SIZE": processes,
-        "GROUP_RANK": team.node_rank,
-        "NODE_RANK": team.node_rank,
+        "GROUP_RANK": gang.node_rank,
+        "NODE_RANK": gang.node_rank,
     }
     return {name: str(value) for name, value in values.items()}
 
@@ -144,8 +144,8 @@ def run_ranks(group: Group, main: Callable[[Rank], Result], served: object) -> R
 
     Raises `Pruned`, `Stopped`, `ProcessKilled` or `TrialError` if a rank ends in such a way.
     """
-    team = with_a_port(group.team)
-    shared = {"TORCH_CPP_LOG_LEVEL": "ERROR", **os.environ, **interface_variables(team)}
+    gang = with_a_port(group.gang)
+    shared = {"TORCH_CPP_LOG_LEVEL": "ERROR", **os.environ, **interface_variables(gang)}
     shared["TORCHELASTIC_RUN_ID"] = "dasktrain"  # so that Lightning starts no processes of its own
     ranks: dict[Connection, subprocess.Popen[bytes]] = {}
     sys.stdout.flush()
@@ -158,7 +158,7 @@ def run_ranks(group: Group, main: Callable[[Rank], Result], served: object) -> R
                     # could shadow one that torch imports.
                     ranks[runner_end] = subprocess.Popen(
                         [sys.executable, "-P", "-u", "-c", _RANK_SCRIPT, str(rank_end.fileno())],
-                        env=shared | rank_variables(team, group.processes, local),
+                        env=shared | rank_variables(gang, group.processes, local),
                         pass_fds=[rank_end.fileno()],
                     )
             for local, connection in enumerate(ranks):
@@ -275,13 +275,13 @@ def _join(group: Group, number: int, local: int, store_file: str) -> Any:
 
     distributed: Any = torch.distributed
     torch.set_num_threads(max(1, group.cpus // group.processes))
-    backend, team = "gloo", group.team
-    if group.cards and torch.cuda.is_available():
-        torch.cuda.set_device(local % group.cards)
-        backend = "nccl" if group.processes <= group.cards else "gloo"  # NCCL shares no card
+    backend, gang = "gloo", group.gang
+    if group.gpu_count and torch.cuda.is_available():
+        torch.cuda.set_device(local % group.gpu_count)
+        backend = "nccl" if group.processes <= group.gpu_count else "gloo"  # NCCL shares no GPU
     store = (
-        distributed.TCPStore(team.address, team.port, group.world_size, not number, _NO_TIMEOUT)
-        if team.nodes > 1
+        distributed.TCPStore(gang.address, gang.port, group.world_size, not number, _NO_TIMEOUT)
+        if gang.nodes > 1
         else distributed.FileStore(store_file, group.world_size)  # which opens no port
     )
     distributed.init_process_group(
@@ -300,7 +300,7 @@ def _wait_until_saved(store: Any, number: int) -> None:
 
 def _wait_for_the_other_nodes(group: Group, store: Any, number: int) -> None:
     """Rank 0 holds the store, so it leaves last."""
-    if group.team.nodes == 1:
+    if group.gang.nodes == 1:
         return
     if number:
         with contextlib.suppress(RuntimeError):  # rank 0 has failed, which its own node reports

@@ -85,9 +85,9 @@ class Command:
         """Its runners: children of keepers, which are children of its spawners."""
         found = []
         with contextlib.suppress(psutil.NoSuchProcess):
-            for spawner in psutil.Process(self.pid).children():
-                for keeper in spawner.children():
-                    found += keeper.children()
+            for fork_server in psutil.Process(self.pid).children():
+                for supervisor in fork_server.children():
+                    found += supervisor.children()
         return found
 
 

@@ -231,7 +231,7 @@ def _launch(
     from dasktrain.nodes.options import Options, parse_hosts, parse_scheduler
     from dasktrain.worker.devices import parse_ids
 
-    cards = None if gpu_ids is None else parse_ids(gpu_ids)
+    parsed_gpu_ids = None if gpu_ids is None else parse_ids(gpu_ids)
     request = Request(
         source=None if pipeline is None else load(pipeline, overrides or []),
         out=out,
@@ -239,7 +239,7 @@ def _launch(
         options=Options(
             mode=mode,
             cpus=cpus,
-            gpu_ids=cards,
+            gpu_ids=parsed_gpu_ids,
             listen=listen,
             dashboard=dashboard,
             scheduler=None if scheduler is None else parse_scheduler(scheduler),

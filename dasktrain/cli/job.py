@@ -1,4 +1,4 @@
-"""What a queue job's script starts: a worker with the cores and cards that the job was given."""
+"""What a queue job's script starts: a worker with the cores and GPUs that the job was given."""
 
 from __future__ import annotations
 
@@ -13,10 +13,10 @@ from dasktrain.cli.terminal import write_line
 from dasktrain.errors import DasktrainError, InputError, Interrupted
 
 
-def card_ids(listed: str, most: int, names: Mapping[str, str] | None = None) -> list[str]:
-    """CUDA's ids for a queue's list of cards, such as "0,1", "gpu2 gpu3" or "GPU-8f2e...".
+def gpu_ids(listed: str, most: int, names: Mapping[str, str] | None = None) -> list[str]:
+    """CUDA's ids for a queue's list of GPUs, such as "0,1", "gpu2 gpu3" or "GPU-8f2e...".
 
-    A site may call its cards what it likes, and count from 1. So any other name needs `names`.
+    A site may call its GPUs what it likes, and count from 1. So any other name needs `names`.
     """
     ids = []
     for entry in filter(None, re.split(r"[\s,]+", listed)):
@@ -28,7 +28,7 @@ def card_ids(listed: str, most: int, names: Mapping[str, str] | None = None) -> 
             ids.append(str(int(numbered[1])))
         elif entry not in ("-1", "NoDevFiles"):  # a queue's ways to say "none"
             raise InputError(
-                f'the queue gave this job the GPU "{entry}", and which card that is cannot be '
+                f'the queue gave this job the GPU "{entry}", and which GPU that is cannot be '
                 f"told; say it in the pipeline, as in queues.gpu_names: {{{entry}: 0}}"
             )
     return list(dict.fromkeys(ids))[:most]
@@ -51,7 +51,7 @@ def main() -> None:
         serve_node(
             given.join_file,
             cpus=given.cpus,
-            gpu_ids=",".join(card_ids(given.cards, given.gpus, given.names)),
+            gpu_ids=",".join(gpu_ids(given.cards, given.gpus, given.names)),
             scratch=None,
             cache_size="20GB",
             wait=given.wait,

@@ -92,7 +92,7 @@ def _trial_logs(
         trials, is_over = _selected_trials(describer, name, number, may_wait=may_grow)
         for trial in (each for whole in trials for each in whole.trainings):
             if trial not in tails:
-                label = trial.label if number is None else trial.part_name
+                label = trial.label if number is None else trial.subtrial_name
                 prefix = f"{label} " if label else ""
                 tails[trial] = _Tail(describer.folder.trial(name, trial) / LOG, prefix)
             # A trial's log is complete by the time that the end of its attempt is recorded.

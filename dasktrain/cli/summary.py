@@ -17,7 +17,7 @@ from dasktrain.core.state.run_state import RunState
 from dasktrain.core.state.trial_state import TrialState
 from dasktrain.spec.planning.dependencies import uses_after
 from dasktrain.spec.planning.plan import StepPlan
-from dasktrain.store.node_list import Roster
+from dasktrain.store.node_list import NodeList
 from dasktrain.views.cause import cause
 from dasktrain.views.plans import in_words
 from dasktrain.views.records import Describer
@@ -90,13 +90,13 @@ def running_trials(progress: StepProgress, room: int) -> Iterator[str]:
     rows = []
     for trial, epochs in shown:
         attempt = trial.attempts[-1]
-        # Twelve characters are "GPU-" and eight digits of a UUID, enough to tell cards apart.
-        cards = ",".join(device[:12] for device in attempt.devices)
+        # Twelve characters are "GPU-" and eight digits of a UUID, enough to tell GPUs apart.
+        gpu_ids = ",".join(device[:12] for device in attempt.devices)
         rows.append(
             (
                 f"{trial.label} {trial.plan.unit or ''}".rstrip(),
                 attempt.host.partition(".")[0],
-                f"GPU {cards}" if cards else "CPU",
+                f"GPU {gpu_ids}" if gpu_ids else "CPU",
                 how_far(trial, epochs, progress.counter),
                 scores_of(trial.last_metrics, progress.objectives),
             )
@@ -142,12 +142,12 @@ def summary(describer: Describer) -> Iterator[str]:
 
 
 def _node_lines(describer: Describer) -> Iterator[str]:
-    roster = Roster.read(describer.folder)
+    node_list = NodeList.read(describer.folder)
     if describer.status != "running":
-        yield from roster.broken_cards
+        yield from node_list.broken_gpus
         return
-    yield "Nodes:" if roster.nodes else "Nodes: none at the moment"
-    for node in roster.nodes:
+    yield "Nodes:" if node_list.nodes else "Nodes: none at the moment"
+    for node in node_list.nodes:
         yield f"  {node.name}: {node.offer}" if node.offer else f"  {node.name}"
         shown = node.trials[:_SHOWN_RUNNING]
         more = [f"{len(node.trials) - len(shown)} more"] * (shown != node.trials)

@@ -19,7 +19,7 @@ from dasktrain.spec.pipeline import MeanOfLast
 from dasktrain.spec.plain import digest, same
 from dasktrain.spec.planning.limits import too_many_trials
 from dasktrain.spec.planning.plan import FolderModel, StepPlan
-from dasktrain.spec.planning.subtrials import Parts
+from dasktrain.spec.planning.subtrials import Subtrials
 from dasktrain.spec.work import Work, hashed_desc, work_of
 
 SMOKE_TRIALS = 2
@@ -39,7 +39,7 @@ class Parent:
     model: str | None = None
     unit: str | None = None
     repeat: int = 0
-    parts: Parts = field(default_factory=Parts)
+    parts: Subtrials = field(default_factory=Subtrials)
 
 
 def parents_of(
@@ -198,7 +198,7 @@ def _children(plan: StepPlan, parents: Sequence[Parent]) -> Iterator[events.Tria
                 work = work_of(desc)
                 evaluated = parent if plan.step.type == "evaluate" else None
                 version = parent.version if parent and gets_parent_files(plan, work) else None
-                parts = plan.parts_of_child(work, parent.parts if parent else Parts())
+                parts = plan.subtrials_of_child(work, parent.parts if parent else Subtrials())
                 yield events.TrialPlanned(
                     number=-1,
                     identity=identity,

@@ -7,11 +7,11 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 
 from dasktrain.core.state.trial_state import TrialState
-from dasktrain.protocol.wire import Offer, card_share
+from dasktrain.protocol.wire import Offer, gpu_share
 
 
 @dataclass(frozen=True)
-class Shape:
+class ResourceRequest:
     """What a step's trials each need: `cpus` and `gpus` on each of so many `nodes`."""
 
     cpus: int
@@ -19,19 +19,19 @@ class Shape:
     nodes: int = 1
 
     @property
-    def cards(self) -> int:
-        """How many cards a slot sees. A fraction of a card counts as one."""
+    def gpu_ids(self) -> int:
+        """How many GPUs a slot sees. A fraction of a GPU counts as one."""
         return math.ceil(self.gpus)
 
     @property
     def share(self) -> int:
-        """How much a slot takes of each of its cards."""
-        return card_share(self.gpus)
+        """How much a slot takes of each of its GPUs."""
+        return gpu_share(self.gpus)
 
     def slots_on(self, offer: Offer) -> int:
         return offer.slots(self.cpus, self.gpus)
 
-    def needs_more_than(self, other: Shape) -> bool:
+    def needs_more_than(self, other: ResourceRequest) -> bool:
         return self.cpus > other.cpus or self.gpus > other.gpus or self.nodes > other.nodes
 
     def __str__(self) -> str:
@@ -43,15 +43,15 @@ class NodeState:
     name: str
     offer: Offer
     slots: list[Slot] = field(default_factory=list)
-    """Every slot that holds some of the node's cores and cards, the closing ones too."""
+    """Every slot that holds some of the node's cores and GPUs, the closing ones too."""
     unfit: dict[str, str] = field(default_factory=dict)
     """The steps that the node is ruled out for, each with the cause."""
     suspended: set[str] = field(default_factory=set)
     """The steps that it gets no trials of until one that failed here has run elsewhere."""
-    busy_cards: dict[str, tuple[float, str]] = field(default_factory=dict)
-    """Cards that others were found to use: the dispatcher's time to try each again, and why."""
-    broken_cards: dict[str, str] = field(default_factory=dict)
-    """The cards that are ruled out, each with the cause."""
+    busy_gpus: dict[str, tuple[float, str]] = field(default_factory=dict)
+    """GPUs that others were found to use: the dispatcher's time to try each again, and why."""
+    broken_gpus: dict[str, str] = field(default_factory=dict)
+    """The GPUs that are ruled out, each with the cause."""
     is_draining: bool = False
     """The node is to leave, so its trials may finish and no more begin."""
     has_begun_a_trial: bool = False
@@ -64,13 +64,13 @@ class NodeState:
 
     @property
     def working_offer(self) -> Offer:
-        cards = tuple(card for card in self.offer.gpu_ids if card not in self.broken_cards)
-        return Offer(self.offer.host, self.offer.cpus, cards)
+        gpu_ids = tuple(gpu for gpu in self.offer.gpu_ids if gpu not in self.broken_gpus)
+        return Offer(self.offer.host, self.offer.cpus, gpu_ids)
 
-    def name_of(self, card: str) -> str:
-        """A name that is the same for all the nodes that offer this card."""
-        names = self.offer.card_names
-        return names[self.offer.gpu_ids.index(card)] if names else f"{self.name}/{card}"
+    def name_of(self, gpu: str) -> str:
+        """A name that is the same for all the nodes that offer this GPU."""
+        names = self.offer.gpu_names
+        return names[self.offer.gpu_ids.index(gpu)] if names else f"{self.name}/{gpu}"
 
     def serves(self, step: str) -> bool:
         return not self.is_draining and step not in self.unfit and step not in self.suspended
@@ -82,17 +82,17 @@ class SlotState(Enum):
     IDLE = auto()
     LEASED = auto()
     CLOSING = auto()
-    """The slot gets no more trials, but holds its cores and cards until its runner has ended."""
+    """The slot gets no more trials, but holds its cores and GPUs until its runner has ended."""
 
 
 @dataclass(eq=False)
 class Slot:
-    """Cores and cards of one node, on which one runner does one step's trials in turn."""
+    """Cores and GPUs of one node, on which one runner does one step's trials in turn."""
 
     name: str
     gang: Gang = field(repr=False)
     node: NodeState = field(repr=False)
-    cards: tuple[str, ...]
+    gpu_ids: tuple[str, ...]
     state: SlotState = SlotState.STARTING
     has_begun: bool = False
     """Whether its future has got a thread of the node's Dask worker."""
@@ -109,7 +109,7 @@ class Gang:
     """The slots that a trial needs, one on each of its nodes. They open and close together."""
 
     step: str
-    shape: Shape
+    shape: ResourceRequest
     late_at: float
     """If the gang is still starting at this time of `clock`, the step may open another instead."""
     queued_at: float
@@ -138,10 +138,10 @@ class Gang:
         """
         return self.lease is not None or self.is_new
 
-    def is_in_the_way_of(self, shape: Shape) -> bool:
-        """Whether the gang holds cards, or scarce cores, of a node that `shape` would fit on."""
+    def is_in_the_way_of(self, shape: ResourceRequest) -> bool:
+        """Whether the gang holds GPUs, or scarce cores, of a node that `shape` would fit on."""
         return any(
-            (slot.cards and shape.cards) or slot.node.free_cores < shape.cpus
+            (slot.gpu_ids and shape.gpu_ids) or slot.node.free_cores < shape.cpus
             for slot in self.slots
             if shape.slots_on(slot.node.offer)
         )

@@ -105,7 +105,7 @@ def _deal(
     # NumPy promises that RandomState never changes, so every node draws the same rows.
     dice = np.random.RandomState(seed % 2**32)
     classes = np.zeros(count, int) if labels is None else _numbered(labels)
-    if groups is None:  # class after class, like cards around a table
+    if groups is None:  # class after class, like GPUs around a table
         order = dice.permutation(count)
         places = np.empty(count, int)
         places[order[np.argsort(classes[order], kind="stable")]] = np.arange(count) % len(shares)

@@ -9,8 +9,8 @@ from dasktrain import stop_signal
 from dasktrain.errors import Stopped
 from dasktrain.fusion.entry import do_next, switched_for_a_group
 from dasktrain.fusion.trial import FusedTrial
-from dasktrain.isolation.sandbox import View
-from dasktrain.protocol.runner_messages import Meeting, Regroup, RunnerSetup, RunTrial, receive
+from dasktrain.isolation.sandbox import Sandbox
+from dasktrain.protocol.runner_messages import Regroup, RunnerSetup, RunTrial, SyncPoint, receive
 from dasktrain.protocol.wire import TrialKey
 from dasktrain.runner.running_trial import Channel
 from dasktrain.spec.work import TrainerWork
@@ -21,9 +21,9 @@ _MEETING_SECONDS = 1.0
 
 class FusedGroup:
     def __init__(
-        self, setup: RunnerSetup, channel: Channel, cache: dict[str, Any], view: View
+        self, setup: RunnerSetup, channel: Channel, cache: dict[str, Any], sandbox: Sandbox
     ) -> None:
-        self._setup, self._channel, self._cache, self._view = setup, channel, cache, view
+        self._setup, self._channel, self._cache, self._sandbox = setup, channel, cache, sandbox
         self._trials: dict[TrialKey, FusedTrial] = {}
         self._met = -_MEETING_SECONDS
 
@@ -42,7 +42,7 @@ class FusedGroup:
             raise Stopped
 
     def _add(self, job: RunTrial) -> None:
-        trial = FusedTrial(job, self._setup, self._channel, self._cache, self._view)
+        trial = FusedTrial(job, self._setup, self._channel, self._cache, self._sandbox)
         self._trials[job.assignment.key] = trial
 
     def _between_epochs(self) -> None:
@@ -61,7 +61,7 @@ class FusedGroup:
     def _meet(self) -> tuple[TrialKey, ...]:
         """Returns the trials that are pruned."""
         news = {key: trial.take_news() for key, trial in self._trials.items()}
-        self._channel.send(Meeting(news, takes_more=not stop_signal.has_come()))
+        self._channel.send(SyncPoint(news, takes_more=not stop_signal.has_come()))
         regroup: Regroup = receive(self._channel.orders)
         self._met = time.monotonic()
         for key, trial in list(self._trials.items()):

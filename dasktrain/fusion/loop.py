@@ -14,7 +14,7 @@ from dasktrain.data.nested import tensors_in
 from dasktrain.fusion.batching.program import current_draws
 from dasktrain.fusion.blocks import Block, read_blocks
 from dasktrain.fusion.comparing import is_due
-from dasktrain.fusion.model_slot import Seat, Stacks, first_batch
+from dasktrain.fusion.model_slot import ModelSlot, Stacks, first_batch
 from dasktrain.fusion.refusal import unfusable
 from dasktrain.fusion.stack import Chore
 from dasktrain.fusion.tracing.outside_state import global_counts
@@ -50,7 +50,7 @@ class FusedLoop(Loop):
         self._stacks, self._code, self._written = stacks, code, written
         self._files: Mapping[str, object] = {}
         self._globals: dict[str, str] = {}
-        self._seat: Seat | None = None
+        self._seat: ModelSlot | None = None
         self._values_in_a_row = 1
 
     def turns(self) -> Turns[dict[str, float]]:
@@ -164,13 +164,13 @@ class FusedLoop(Loop):
         steps = _MOST_VALUES // (self._values_in_a_row * batches.batch_size)
         return read_blocks(batches, seed, min(max(steps, 1), _MOST_STEPS), self._setup.max_batches)
 
-    def _sit_down(self) -> Seat:
+    def _sit_down(self) -> ModelSlot:
         setup, stage = self._setup, self._state.stage
         seed = self._job.seed_for_epoch(1)
         ((block,),) = read_blocks(stage.batches, seed, most_steps=1, limit=1)
         found = first_batch(setup, stage, block)
         values = sum(each.numel() for each in tensors_in((block.tensors, found)))
         self._values_in_a_row = -(-values // block.rows)
-        seat = Seat(setup, stage, self._stacks, block)
+        seat = ModelSlot(setup, stage, self._stacks, block)
         self._globals, self._files = global_counts(self._code), self._written()
         return seat

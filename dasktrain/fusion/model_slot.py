@@ -37,7 +37,7 @@ _APART = (
 )
 
 
-class Seat:
+class ModelSlot:
     def __init__(self, setup: Setup, stage: Stage, stacks: Stacks, block: Block) -> None:
         """The model must be in training mode, and have seen `block` through `first_batch`."""
         self._setup, self._stage = setup, stage
@@ -85,7 +85,7 @@ class Seat:
         if steps:
             self._setup.log(_APART)
         recorded = self._record(block, trains=trains)
-        if None in recorded.tape.results:
+        if None in recorded.trace.results:
             raise unfusable("which parameters get a gradient differs between batches or trials")
         steps.append(Step(self._stack, recorded, block, self.place))
         return steps[-1]
@@ -110,7 +110,9 @@ class Seat:
             return
         # Near a minimum all of a gradient is rounding, so a small difference is only a suspicion.
         is_far = is_beyond_rounding(fused, plain, tolerance)
-        if is_far or not self._record(block, trains=trains).tape.does_the_same_as(chore.step.tape):
+        if is_far or not self._record(block, trains=trains).trace.does_the_same_as(
+            chore.step.trace
+        ):
             raise unfusable(
                 "a fused step differs from a plain one, so the model or the loss depends on "
                 "something besides its tensors and the batch, such as a global that has changed"
@@ -131,7 +133,7 @@ class Seat:
 
     def _new_stack(self, groups: Sequence[Sequence[Tensor]], block: Block) -> Stack:
         recorded = self._record(block, trains=True)
-        gradients = zip(self._trained, recorded.tape.results[recorded.size :], strict=True)
+        gradients = zip(self._trained, recorded.trace.results[recorded.size :], strict=True)
         used = {each for each, gradient in gradients if gradient is not None}
         groups = [[each for each in group if each in used] for group in groups]
         width = self._stage.settings.fuse
@@ -149,8 +151,8 @@ class Seat:
             return [*tensors_in(found), *gradients]
 
         with self._undone():
-            tape = record(run, self._plain_state, self._tensors, self._trained, inputs)
-        return Recorded(tape, map_tensors(Tensor.detach, found), len(list(tensors_in(found))))
+            trace = record(run, self._plain_state, self._tensors, self._trained, inputs)
+        return Recorded(trace, map_tensors(Tensor.detach, found), len(list(tensors_in(found))))
 
     def _plain_step(self, batch: Batch, *, trains: bool) -> tuple[Any, list[Tensor | None]]:
         """The loss, the outputs and the targets, and the gradients."""

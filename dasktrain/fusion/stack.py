@@ -13,14 +13,14 @@ from torch import Tensor
 from dasktrain.fusion.batching.memory import new_rows
 from dasktrain.fusion.batching.program import Draws, Program
 from dasktrain.fusion.blocks import Block, with_tensors
-from dasktrain.fusion.tracing.trace import Tape, Value, whole_memory
+from dasktrain.fusion.tracing.trace import Trace, Value, whole_memory
 from dasktrain.fusion.updating import Numbers, Updater
 
 
 class Recorded(NamedTuple):
     """A step of one trial."""
 
-    tape: Tape
+    trace: Trace
     """It is given the model's tensors and then the batch's. It results in the tensors of `found`,
     and then in a gradient for each trained parameter."""
     found: tuple[Tensor, Any, Any]
@@ -80,12 +80,12 @@ class Step:
 
     def __init__(self, stack: Stack, recorded: Recorded, block: Block, place: int) -> None:
         """`recorded` is of the trial in `place`."""
-        self.read = {number: stack.rows[number][place].clone() for number in recorded.tape.read}
-        self.tape = recorded.tape
+        self.read = {number: stack.rows[number][place].clone() for number in recorded.trace.read}
+        self.trace = recorded.trace
         self._stack, self._found, self.rows = stack, recorded.found, block.rows
-        tape, before = recorded.tape, [rows.clone() for rows in stack.rows]
+        trace, before = recorded.trace, [rows.clone() for rows in stack.rows]
         try:
-            self._program = program = Program(tape, stack.width, stack.rows)
+            self._program = program = Program(trace, stack.width, stack.rows)
         finally:
             for rows, saved in zip(stack.rows, before, strict=True):
                 rows.copy_(saved)
@@ -95,7 +95,7 @@ class Step:
         ]
         results = [each for each in program.results if each is not None]
         self._outputs, self._gradients = results[: recorded.size], results[recorded.size :]
-        self.written = sorted(number for number in tape.written if number < len(stack.rows))
+        self.written = sorted(number for number in trace.written if number < len(stack.rows))
         """Which of the model's tensors the forward pass changes."""
         self._queued: list[Tensor] = []
         self._collected: list[Tensor] = []

@@ -14,7 +14,7 @@ from dasktrain import stop_signal
 from dasktrain.errors import Pruned, Stopped
 from dasktrain.fusion.entry import turns_of
 from dasktrain.fusion.stack import Chore
-from dasktrain.isolation.sandbox import Stamp, View, stamp_of
+from dasktrain.isolation.sandbox import Sandbox, Stamp, stamp_of
 from dasktrain.protocol.gpu_errors import ABOUT_A_GPU
 from dasktrain.protocol.runner_messages import Commit, News, RunnerSetup, RunTrial
 from dasktrain.protocol.wire import Outcome, Position, Progress, Report
@@ -30,7 +30,7 @@ class _Outbox:
         self.news = News()
         self.listen, self.is_asked_to_stop = channel.listen, channel.is_asked_to_stop
 
-    def report(self, report: Report, awaits_verdict: bool) -> bool:
+    def report(self, report: Report, awaits_decision: bool) -> bool:
         self.news.reports.append(report)
         return False
 
@@ -43,14 +43,19 @@ class _Outbox:
 
 class FusedTrial(RunningTrial):
     def __init__(
-        self, job: RunTrial, setup: RunnerSetup, channel: Channel, cache: dict[str, Any], view: View
+        self,
+        job: RunTrial,
+        setup: RunnerSetup,
+        channel: Channel,
+        cache: dict[str, Any],
+        sandbox: Sandbox,
     ) -> None:
         self._outbox = _Outbox(channel)
         super().__init__(job, setup, self._outbox, cache)
         self.chores: list[Chore] | None = None
         """What it waits for. `None` at the end of an epoch, and once it is over."""
         self.is_over = False
-        self._turns = turns_of(self, functools.partial(_written, view))
+        self._turns = turns_of(self, functools.partial(_written, sandbox))
         self._log = io.TextIOWrapper(io.BytesIO(), "utf-8", "backslashreplace", write_through=True)
 
     @property
@@ -60,8 +65,8 @@ class FusedTrial(RunningTrial):
     @property
     def has_urgent_news(self) -> bool:
         news = self._outbox.news
-        awaits_verdict = bool(news.reports) and self.job.assignment.awaits_verdict
-        return awaits_verdict or self.is_over or news.checkpoint is not None
+        awaits_decision = bool(news.reports) and self.job.assignment.awaits_decision
+        return awaits_decision or self.is_over or news.checkpoint is not None
 
     def take_news(self) -> News:
         news, self._outbox.news = self._outbox.news, News()
@@ -77,7 +82,7 @@ class FusedTrial(RunningTrial):
             self._outbox.commit(Commit(position, ()))
 
     def take_a_turn(self, *, is_pruned: bool = False) -> None:
-        """Raises what may be the fault of the node, or of another trial on the same card."""
+        """Raises what may be the fault of the node, or of another trial on the same GPU."""
         try:
             with contextlib.redirect_stdout(self._log), contextlib.redirect_stderr(self._log):
                 self.chores = self._turns.throw(Pruned()) if is_pruned else next(self._turns)
@@ -90,8 +95,8 @@ class FusedTrial(RunningTrial):
             outcome = None
         except (Exception, SystemExit) as error:
             ended = failure(error, self.setup)
-            is_from_a_card = self.gpus and ABOUT_A_GPU.search(ended.outcome.error or "")
-            if ended.node_fault or is_from_a_card or stop_signal.has_come():
+            is_from_a_gpu = self.gpus and ABOUT_A_GPU.search(ended.outcome.error or "")
+            if ended.node_fault or is_from_a_gpu or stop_signal.has_come():
                 raise
             outcome = ended.outcome
         self.chores, self.is_over, news = None, True, self._outbox.news
@@ -104,10 +109,10 @@ class FusedTrial(RunningTrial):
         self._turns.close()
 
 
-def _written(view: View) -> dict[str, Stamp]:
+def _written(sandbox: Sandbox) -> dict[str, Stamp]:
     """Less the hidden files: a project that is the home folder holds libraries' caches."""
     return {
         name: stamp_of(status)
-        for name, (_, status) in view.written().items()
+        for name, (_, status) in sandbox.written().items()
         if not any(part.startswith(".") and part != ".." for part in name.split("/"))
     }

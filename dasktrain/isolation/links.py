@@ -20,8 +20,8 @@ from dasktrain import disk
 from dasktrain.isolation import kernel, roots
 from dasktrain.isolation.patches import own_folder
 from dasktrain.isolation.sandbox import (
+    Sandbox,
     Stamp,
-    View,
     Written,
     is_foreign,
     is_unchanged,
@@ -41,7 +41,7 @@ _CODE = (".py", ".sh")
 """Code that the snapshot lacks is always linked, which is how the guard recognises it."""
 
 
-class LinkView(View):
+class LinkSandbox(Sandbox):
     def __init__(self, code: ProjectCode, top: Path, workspace: Path) -> None:
         super().__init__(code, top, workspace / "view", workspace.parent.parent)
         self._own = own_folder.OwnFolder(str(self.root), str(top))
@@ -73,7 +73,7 @@ class LinkView(View):
 
     def _announce(self) -> None:
         self._own.move_to(str(self.root))
-        own_folder.announce_view(str(self.root), str(self.top), "", str(self._first_root))
+        own_folder.announce_sandbox(str(self.root), str(self.top), "", str(self._first_root))
 
     def _roots_for(self, name: str) -> list[Path]:
         """Two runs may give their trials the same name."""

@@ -20,7 +20,7 @@ from dasktrain.isolation import kernel, roots
 from dasktrain.isolation.patches import own_folder
 from dasktrain.isolation.sandbox import (
     SNAPSHOT_MTIME_NS,
-    View,
+    Sandbox,
     Written,
     is_foreign,
     is_unchanged,
@@ -32,7 +32,7 @@ _SEARCHED_ENTRIES, _SEARCHED_IN_A_FOLDER = 5000, 500
 """How much of the project is searched for links that lead out of it, from the top down."""
 
 
-class OverlayView(View):
+class OverlaySandbox(Sandbox):
     def __init__(self, code: ProjectCode, top: Path, workspace: Path) -> None:
         """Raises `OSError` where the kernel or a file system allows no overlay."""
         scratch = workspace.parent.parent
@@ -73,7 +73,9 @@ class OverlayView(View):
 
     def _announce(self) -> None:
         upper = self._layers / "upper"
-        own_folder.announce_view(str(self.root), str(self.top), str(upper), str(self._first_root))
+        own_folder.announce_sandbox(
+            str(self.root), str(self.top), str(upper), str(self._first_root)
+        )
 
     def _roots_for(self, name: str) -> list[Path]:
         return []

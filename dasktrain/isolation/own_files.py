@@ -10,7 +10,7 @@ from pathlib import Path
 
 from dasktrain import disk
 from dasktrain.errors import TrialError
-from dasktrain.isolation.sandbox import Stamp, View, names_in, stamp_of
+from dasktrain.isolation.sandbox import Sandbox, Stamp, names_in, stamp_of
 from dasktrain.protocol import folder_shape
 from dasktrain.protocol.trial_files import OWN_FOLDER, PROJECT_FILES, is_part_of
 
@@ -19,8 +19,8 @@ PARENT = "dasktrain-parent"
 
 
 class OwnFiles:
-    def __init__(self, view: View, kept: Path) -> None:
-        self._view, self._kept = view, kept
+    def __init__(self, sandbox: Sandbox, kept: Path) -> None:
+        self._sandbox, self._kept = sandbox, kept
         self._copied: dict[str, Stamp] = {}
 
     def restore(self) -> None:
@@ -28,12 +28,12 @@ class OwnFiles:
         contents = folder_shape.contents_of(self._kept, leave_out=OWN_FOLDER.__eq__)
         names = (*contents.empty_folders, *contents.links, *contents.files)
         for name in dict.fromkeys(names):
-            target = Path(os.path.normpath(self._view.folder / _renamed(name, PARENT, "..")))
-            self._view.make_room(target)
+            target = Path(os.path.normpath(self._sandbox.folder / _renamed(name, PARENT, "..")))
+            self._sandbox.make_room(target)
             target.parent.mkdir(parents=True, exist_ok=True)
             if name in contents.empty_folders:
                 target.mkdir(exist_ok=True)
-            elif self._view.is_own(target.parent):
+            elif self._sandbox.is_own(target.parent):
                 disk.remove(target)
                 shutil.copy2(self._kept / name, target, follow_symlinks=False)
         if names:
@@ -63,7 +63,7 @@ class OwnFiles:
 
     def _written(self) -> dict[str, tuple[str, os.stat_result]]:
         try:
-            written = self._view.written()
+            written = self._sandbox.written()
         except OSError as error:
             raise TrialError(
                 f"its folders are too deep, or cannot be listed: {error.strerror}"
@@ -79,12 +79,12 @@ class OwnFiles:
 
     def _destination(self, name: str, target: str) -> str:
         """A link's target without the view's path: relative within the project, else absolute."""
-        view = self._view
-        origin = (view.project / _renamed(name, PARENT, "..")).parent
-        reached = view.under_root(Path(os.path.normpath(origin / target)))
-        if reached.is_relative_to(view.root):
-            reached = view.top / reached.relative_to(view.root)
-        stays = reached.is_relative_to(view.project) and not is_part_of(name, PARENT)
+        sandbox = self._sandbox
+        origin = (sandbox.project / _renamed(name, PARENT, "..")).parent
+        reached = sandbox.under_root(Path(os.path.normpath(origin / target)))
+        if reached.is_relative_to(sandbox.root):
+            reached = sandbox.top / reached.relative_to(sandbox.root)
+        stays = reached.is_relative_to(sandbox.project) and not is_part_of(name, PARENT)
         return os.path.relpath(reached, origin) if stays else str(reached)
 
 
@@ -95,8 +95,8 @@ def _renamed(name: str, old: str, new: str) -> str:
 class FunctionFiles(OwnFiles):
     """A function also has `trial.folder`. What it writes in its view joins that only at the end."""
 
-    def __init__(self, view: View, trial_folder: Path) -> None:
-        super().__init__(view, trial_folder / PROJECT_FILES)
+    def __init__(self, sandbox: Sandbox, trial_folder: Path) -> None:
+        super().__init__(sandbox, trial_folder / PROJECT_FILES)
         self._trial_folder = trial_folder
         self.restore()
 

@@ -26,7 +26,7 @@ Written = dict[str, tuple[str, os.stat_result]]
 """Files, links and empty folders by their paths from the project, with where each is stored."""
 
 
-class View(ABC):
+class Sandbox(ABC):
     """A tree at `root` that looks like the one at `top`, and holds the snapshot's code.
 
     `top` is `/`, or the mirror on a node that cannot see the head node's files. A trial works in

@@ -8,27 +8,34 @@ import os
 from pathlib import Path
 
 from dasktrain import disk
-from dasktrain.isolation.sandbox import View
+from dasktrain.isolation.sandbox import Sandbox
 from dasktrain.protocol.runner_messages import RunTrial
 from dasktrain.protocol.trial_files import OWN_FOLDER
 
 _ROOT = f"{OWN_FOLDER}/root"
 
 
-def settle(view: View, job: RunTrial) -> None:
+def settle(sandbox: Sandbox, job: RunTrial) -> None:
     """Only a trial's first node takes the checkpoint's root, since two may be on one machine."""
     task, earlier = job.assignment, None
     with contextlib.suppress(OSError):
-        if not job.team.node_rank:
+        if not job.gang.node_rank:
             earlier = Path(os.fsdecode((job.folder / _ROOT).read_bytes()))
-    project = str(view.project.relative_to(view.top))
-    trial = (project, task.run_name, task.step_name, task.number, task.part_name, task.node_rank)
-    view.settle(earlier, hashlib.sha256(ascii(trial).encode()).hexdigest()[:12])
+    project = str(sandbox.project.relative_to(sandbox.top))
+    trial = (
+        project,
+        task.run_name,
+        task.step_name,
+        task.number,
+        task.subtrial_name,
+        task.node_rank,
+    )
+    sandbox.settle(earlier, hashlib.sha256(ascii(trial).encode()).hexdigest()[:12])
 
 
-def record(view: View, job: RunTrial) -> None:
+def record(sandbox: Sandbox, job: RunTrial) -> None:
     """Call it before each commit."""
-    file, root = job.folder / _ROOT, os.fsencode(view.root)
+    file, root = job.folder / _ROOT, os.fsencode(sandbox.root)
     if not file.is_file() or file.read_bytes() != root:
         file.parent.mkdir(exist_ok=True)
         disk.write(file, root)

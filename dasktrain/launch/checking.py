@@ -43,18 +43,18 @@ class CodeCheck:
         self._runner: Runner | None = None
         self._leaves_gpu_imports = False
 
-    async def begin(self, cards: tuple[str, ...], *, others_come: bool) -> None:
-        """Start the runner. It gets a card if a trial might, as an import may need a GPU.
+    async def begin(self, gpu_ids: tuple[str, ...], *, others_come: bool) -> None:
+        """Start the runner. It gets a GPU if a trial might, as an import may need a GPU.
 
-        With no card here, such an import is left to the other nodes, if any are to come.
+        With no GPU here, such an import is left to the other nodes, if any are to come.
         """
-        self._leaves_gpu_imports = others_come and not cards
+        self._leaves_gpu_imports = others_come and not gpu_ids
         snapshot = self._scratch.new_path("checked")
         self._candidate.snapshot.write(snapshot, sync=False)
         plans = list(self._candidate.plans.values())
         preload = min(preload_for(plan, self._candidate.snapshot.sources.get) for plan in plans)
         cpus = plans[0].step.resources.cpus  # so that the first step can use the same spawner
-        devices = cards[:1] if any(plan.step.resources.gpus != 0 for plan in plans) else ()
+        devices = gpu_ids[:1] if any(plan.step.resources.gpus != 0 for plan in plans) else ()
         setup = RunnerSetup(
             ProjectCode(
                 snapshot, self._candidate.source.project, (), tuple(plans[0].pipeline.writable)

@@ -26,7 +26,7 @@ from dasktrain.launch.options import settled_options
 from dasktrain.launch.preparing import Candidate, prepare
 from dasktrain.launch.request import PipelineSource, Request
 from dasktrain.master.config import MasterConfig, Observer
-from dasktrain.master.ledger import Ledger
+from dasktrain.master.recorder import Recorder
 from dasktrain.nodes import credentials
 from dasktrain.nodes.options import Options
 from dasktrain.project.snapshot import source_reader
@@ -37,7 +37,7 @@ from dasktrain.spec.load.steering import what_was_set
 from dasktrain.spec.planning.plan import StepPlan
 from dasktrain.spec.planning.settling import describe_settled
 from dasktrain.spec.schema.track import require_mlflow
-from dasktrain.store import uploads as deliveries
+from dasktrain.store import uploads
 from dasktrain.store.journal import JournalWriter
 from dasktrain.store.layout import RunFolder
 from dasktrain.store.lock import RunLock
@@ -89,7 +89,7 @@ class _Launch:
     ) -> None:
         self._request, self._observer = request, observer
         self._scratch, self._runners = scratch, runners
-        self._ledger: Ledger | None = None
+        self._recorder: Recorder | None = None
         self._master: Master | None = None
         self._interrupted: Interrupted | None = None
 
@@ -109,7 +109,7 @@ class _Launch:
         except OSError as error:
             problem = f"{error.filename or folder.root}: {error.strerror or error}"
             problem += " (see `ulimit -n`)" if error.errno == errno.EMFILE else ""
-            if self._ledger is None and not folder.reports.exists():
+            if self._recorder is None and not folder.reports.exists():
                 raise InputError(problem) from None
             again = f"dasktrain resume {shlex.quote(str(folder.root))}"
             raise RunFailed(f"{problem}. Nothing is lost: mend that, then run `{again}`") from None
@@ -127,8 +127,13 @@ class _Launch:
     def _on_signal(self, number: signal.Signals, task: asyncio.Task[RunFolder]) -> None:
         signal.alarm(0)
         self._interrupted = _interruption(number)
-        ledger = self._ledger
-        if self._master and ledger and ledger.run.status == "running" and not ledger.failure.done():
+        recorder = self._recorder
+        if (
+            self._master
+            and recorder
+            and recorder.run.status == "running"
+            and not recorder.failure.done()
+        ):
             # A queue may well send its SIGTERM twice.
             self._master.stop(self._interrupted, hurry_if_stopping=number == signal.SIGINT)
         else:
@@ -159,7 +164,7 @@ class _Launch:
         change = admission.admit(run, inputs, self._request.flags, folder, time.time(), drift)
         is_copy = not (run and run.master) or run.master.home != folder.root.stat().st_ino
         options = settled_options(self._request, run, is_copy=is_copy)
-        cards = offered_gpus(options.gpu_ids) if options.runs_trials else ()
+        gpu_ids = offered_gpus(options.gpu_ids) if options.runs_trials else ()
         unfinished = _unfinished_steps(run, inputs, change)
 
         # Check: try new code in a runner, and see that the steps can get their nodes.
@@ -167,10 +172,10 @@ class _Launch:
         code_check = None
         if candidate and change:
             code_check = CodeCheck(candidate, self._scratch, self._runners)
-            await code_check.begin(cards, others_come=options.mode == "master")
+            await code_check.begin(gpu_ids, others_come=options.mode == "master")
         elif options.runs_trials and unfinished:
-            self._start_spawner(
-                next(iter(unfinished)), folder.snapshot(inputs.stored.snapshot), cards
+            self._start_fork_server(
+                next(iter(unfinished)), folder.snapshot(inputs.stored.snapshot), gpu_ids
             )
         # Dask takes a while to import, and meanwhile the runner imports the user's code.
         from dasktrain.master.serving import Master
@@ -195,20 +200,20 @@ class _Launch:
         before = run.inputs if run else None
         lock.beat()  # raises if another master has taken over since the journals were read
         journal = _store(reader, run, candidate, change)
-        ledger = self._ledger = stack.enter_context(
-            contextlib.closing(Ledger(reader, journal, lock, self._observer.say))
+        recorder = self._recorder = stack.enter_context(
+            contextlib.closing(Recorder(reader, journal, lock, self._observer.say))
         )
-        if (accepted := drift.event_for(ledger.run)) is not None:
-            ledger.record(accepted)
-        self._introduce(ledger, before, drift)
-        for choice in ledger.run.inputs.stored.settled:
-            ledger.say(describe_settled(choice))
-        if written := ledger.run.inputs.stored.written:
-            lines = what_was_set(written, ledger.run.inputs.stored.pipeline)
-            ledger.say(f"As changed by `dasktrain set`: {'; '.join(lines)}")
+        if (accepted := drift.event_for(recorder.run)) is not None:
+            recorder.record(accepted)
+        self._introduce(recorder, before, drift)
+        for choice in recorder.run.inputs.stored.settled:
+            recorder.say(describe_settled(choice))
+        if written := recorder.run.inputs.stored.written:
+            lines = what_was_set(written, recorder.run.inputs.stored.pipeline)
+            recorder.say(f"As changed by `dasktrain set`: {'; '.join(lines)}")
         for warning in findings.warnings:
-            ledger.say_once(warning)
-        _name_credentials_that_stay(ledger, options)
+            recorder.say_once(warning)
+        _name_credentials_that_stay(recorder, options)
         config = MasterConfig(
             options=options,
             offer=offer,
@@ -220,10 +225,10 @@ class _Launch:
             observer=self._observer,
         )
         try:
-            self._master = Master(ledger, config)
+            self._master = Master(recorder, config)
             await self._master.serve()
         finally:
-            self._observer.close(folder, ledger.run)
+            self._observer.close(folder, recorder.run)
 
     async def _check_scheduler(self, where: str) -> None:
         from dasktrain.nodes.foreign_scheduler import ForeignScheduler
@@ -238,39 +243,43 @@ class _Launch:
             ways = "give another with --scheduler, or go on without one with --cpus or --listen"
             raise InputError(f"{error}. The run last used it; {ways}") from None
 
-    def _start_spawner(self, plan: StepPlan, snapshot: Path, cards: tuple[str, ...]) -> None:
+    def _start_fork_server(self, plan: StepPlan, snapshot: Path, gpu_ids: tuple[str, ...]) -> None:
         """Have the step's libraries imported while the master starts."""
-        on_gpus = cards and plan.step.resources.gpus != 0
+        on_gpus = gpu_ids and plan.step.resources.gpus != 0
         preload = Preload.NOTHING if on_gpus else preload_for(plan, source_reader(snapshot))
-        self._runners.start_spawner(plan.step.resources.cpus, preload, Variables.of(plan.pipeline))
+        self._runners.start_fork_server(
+            plan.step.resources.cpus, preload, Variables.of(plan.pipeline)
+        )
 
-    def _introduce(self, ledger: Ledger, before: Inputs | None, drift: Drift) -> None:
-        run = ledger.run
-        name, where = run.inputs.pipeline.name, ledger.folder.root
+    def _introduce(self, recorder: Recorder, before: Inputs | None, drift: Drift) -> None:
+        run = recorder.run
+        name, where = run.inputs.pipeline.name, recorder.folder.root
         if self._request.smoke:
-            ledger.say(f"Smoke test of {name}: a trial or two of each step, in a temporary folder")
+            recorder.say(
+                f"Smoke test of {name}: a trial or two of each step, in a temporary folder"
+            )
         elif before is None or run.restarted > before.stored.revision:
-            ledger.say(f"Starting {name} in {where}")
+            recorder.say(f"Starting {name} in {where}")
         elif before.stored.revision == run.revision:
             redo = ", with the redo that it had begun" if self._request.flags.redo else ""
-            ledger.say(f"Continuing {name} in {where}{redo}")
+            recorder.say(f"Continuing {name} in {where}{redo}")
         else:
-            ledger.say("\n".join([f"Updating {name} in {where}", *forecast.describe_update(run)]))
+            recorder.say("\n".join([f"Updating {name} in {where}", *forecast.describe_update(run)]))
             changed = admission.content_changes(before, run.inputs, drift)
             kept = [step for step in run.inputs.plans if run.redone.get(step) != run.revision]
             if changed and kept:
-                ledger.say(
+                recorder.say(
                     f"Note: {', '.join(changed[:3])}. What is kept of {', '.join(kept)} was made "
                     "before that, and later steps load its weights with the code as it is now"
                 )
 
 
-def _name_credentials_that_stay(ledger: Ledger, options: Options) -> None:
-    pipeline = ledger.run.inputs.pipeline
+def _name_credentials_that_stay(recorder: Recorder, options: Options) -> None:
+    pipeline = recorder.run.inputs.pipeline
     inherit = options.submits_jobs and pipeline.queues and pipeline.queues.system == "slurm"
     names = sorted(credential_variables(os.environ).keys() - pipeline.secrets)
     if names and options.mode == "master" and not inherit:
-        ledger.say(
+        recorder.say(
             f"Note: other nodes do not get {', '.join(names)} from here; if trials need one, list "
             "it in the pipeline's secrets"
         )
@@ -316,7 +325,7 @@ def _store(
     if not folder.gitignore.exists():
         disk.write(folder.gitignore, "*\n", durable=True)
     if run:
-        deliveries.recover(folder, run)
+        uploads.recover(folder, run)
     if candidate and not folder.snapshot(candidate.snapshot.name).exists():
         candidate.snapshot.write(folder.snapshot(candidate.snapshot.name), sync=True)
     elif candidate:

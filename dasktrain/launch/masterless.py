@@ -6,7 +6,7 @@ import asyncio
 import contextlib
 
 from dasktrain.errors import RunFailed
-from dasktrain.master.ledger import Ledger
+from dasktrain.master.recorder import Recorder
 from dasktrain.master.steering import Steering
 from dasktrain.store.journal import JournalWriter
 from dasktrain.store.layout import RunFolder
@@ -32,9 +32,9 @@ async def _steer(reader: RunReader, request: Request) -> str:
         stack.callback(lock.release)
         run = reader.read()
         journal = JournalWriter(reader.folder.reports, "run", reader.run_journal.offset)
-        ledger = stack.enter_context(contextlib.closing(Ledger(reader, journal, lock, print)))
-        told = Steering(ledger).do(request)
-        ledger.log(told)
-        await ledger.synced()
+        recorder = stack.enter_context(contextlib.closing(Recorder(reader, journal, lock, print)))
+        told = Steering(recorder).do(request)
+        recorder.log(told)
+        await recorder.synced()
         Views(reader.folder, run).render().write()
         return told

@@ -19,7 +19,7 @@ from dasktrain.core.steps.decisions import StepDecisions
 from dasktrain.disk import sha256_within, walk
 from dasktrain.errors import RunFailed
 from dasktrain.master.file_server import FileServer
-from dasktrain.master.ledger import Ledger
+from dasktrain.master.recorder import Recorder
 from dasktrain.protocol import wire
 from dasktrain.protocol.trial_files import CHECKPOINT, FAILED_ATTEMPT, LOG, MODEL_FILE, is_part_of
 from dasktrain.spec.planning.plan import FolderModel, StepPlan
@@ -45,16 +45,18 @@ def _loads_parent_weights(plan: StepPlan) -> bool:
 
 
 class Assigner:
-    def __init__(self, ledger: Ledger, decisions: StepDecisions, file_server: FileServer) -> None:
-        self._folder, self._run = ledger.folder, ledger.run
+    def __init__(
+        self, recorder: Recorder, decisions: StepDecisions, file_server: FileServer
+    ) -> None:
+        self._folder, self._run = recorder.folder, recorder.run
         self._decisions, plan = decisions, decisions.plan
         self._file_server = file_server
-        self._smoke = ledger.run.inputs.stored.smoke
+        self._smoke = recorder.run.inputs.stored.smoke
         self._weights_are_used = any(
             plan in later.parent_steps and _loads_parent_weights(later)
-            for later in ledger.run.inputs.plans.values()
+            for later in recorder.run.inputs.plans.values()
         )
-        describer = Describer(ledger.folder, ledger.run, alive=True)
+        describer = Describer(recorder.folder, recorder.run, alive=True)
         self._recorders = {step.name: describer.recorder(step.name) for step in plan.parent_steps}
 
     @property
@@ -62,7 +64,7 @@ class Assigner:
         return self._decisions.plan
 
     async def assign(self, trial: TrialState, token: str, slot: Slot) -> wire.Assignment:
-        """Await `Ledger.synced` first, so that the trial's last delivery is in its folder.
+        """Await `Recorder.synced` first, so that the trial's last delivery is in its folder.
 
         Raises `DamagedCheckpoint`, or `RunFailed` if the parent's files are gone or changed.
         """
@@ -75,7 +77,7 @@ class Assigner:
             evaluates=plan.evaluates,
             start_from_parent=plan.needs_parent_weights,
             timeout=plan.step.timeout,
-            awaits_verdict=self._decisions.judges_reports,
+            awaits_decision=self._decisions.judges_reports,
             smoke=self._smoke,
             cut_short=self._smoke and not self._weights_are_used and plan.step.export is None,
             grace=plan.pipeline.grace,
@@ -92,7 +94,7 @@ class Assigner:
             run_name=self._folder.root.name,
             step_name=plan.name,
             hps=trial.plan.hps,
-            part_name=trial.part_name,
+            subtrial_name=trial.subtrial_name,
             key=trial.key,
             fuse=plan.fuse_of(trial.work),
         )

@@ -16,8 +16,8 @@ from dasktrain.disk import sha256_within
 from dasktrain.errors import RunFailed
 from dasktrain.master.assignments import DamagedCheckpoint
 from dasktrain.master.dispatching import Dispatching
-from dasktrain.master.ledger import Ledger
 from dasktrain.master.provenance import take_environment
+from dasktrain.master.recorder import Recorder
 from dasktrain.master.step_run import StepRun
 from dasktrain.protocol import wire
 from dasktrain.protocol.gpu_errors import OUT_OF_MEMORY
@@ -25,7 +25,7 @@ from dasktrain.spec.work import CommandWork, FunctionWork
 from dasktrain.views.cause import cause
 from dasktrain.views.plans import in_words
 
-_STALE = wire.Verdict(stale=True)
+_STALE = wire.Decision(stale=True)
 _NO_MODULE = re.compile(r"^ModuleNotFoundError: No module named '(\w+)'$")
 
 
@@ -37,13 +37,13 @@ class Attempts:
 
     def __init__(
         self,
-        ledger: Ledger,
+        recorder: Recorder,
         dispatching: Dispatching,
         steps: Mapping[str, StepRun],
         *,
         other_nodes_may_come: bool,
     ) -> None:
-        self._ledger, self._dispatching, self._steps = ledger, dispatching, steps
+        self._recorder, self._dispatching, self._steps = recorder, dispatching, steps
         self._dispatcher, self._inbox = dispatching.dispatcher, dispatching.inbox
         self._other_nodes_may_come = other_nodes_may_come
 
@@ -55,13 +55,13 @@ class Attempts:
         slot = self._dispatcher.slots.get(call.slot)
         if slot and slot.state is not SlotState.CLOSING:
             step = self._steps[slot.gang.step]
-            self._dispatcher.claim(slot, self._ledger.now())
+            self._dispatcher.claim(slot, self._recorder.now())
             try:
                 if assignment := await self._next_assignment(slot, step):
                     return assignment
             except RunFailed as error:  # from a user's sampler, say
                 step.fail(error)
-        await self._ledger.synced()  # the slot's last update may have come with this claim
+        await self._recorder.synced()  # the slot's last update may have come with this claim
         return None
 
     async def _next_assignment(self, slot: Slot, step: StepRun) -> wire.Assignment | None:
@@ -86,16 +86,16 @@ class Attempts:
                 continue
             if not has_waited:  # the step may be over. Only once, or the two would wake each other
                 step.wake()
-            self._dispatcher.found_nothing(gang, self._ledger.now())
+            self._dispatcher.found_nothing(gang, self._recorder.now())
             if gang.is_idle:
                 has_waited = True
                 await self._dispatching.wait_for_a_turn(slot)
         return None
 
     def start(self, trial: TrialState, gang: Gang) -> None:
-        self._dispatcher.start(gang, trial, self._ledger.now())
+        self._dispatcher.start(gang, trial, self._recorder.now())
         heading = _heading(trial, gang, self._steps[gang.step].decisions.plan.step.progress)
-        self._ledger.append_log(gang.step, trial, heading.encode())
+        self._recorder.append_log(gang.step, trial, heading.encode())
 
     async def _only_assignment(
         self, slot: Slot, lease: Lease, step: StepRun
@@ -103,18 +103,18 @@ class Attempts:
         if not lease.trials:  # its search has stopped it
             return None
         (trial,) = lease.trials
-        await self._ledger.synced()
+        await self._recorder.synced()
         return await self.assignment(trial, slot, lease)
 
     async def assignment(
         self, trial: TrialState, slot: Slot, lease: Lease
     ) -> wire.Assignment | None:
-        """`None` if the attempt ends before this is ready. Await `Ledger.synced` first."""
+        """`None` if the attempt ends before this is ready. Await `Recorder.synced` first."""
         try:
             return await self._steps[slot.gang.step].assigner.assign(trial, lease.token, slot)
         except DamagedCheckpoint as damage:
             if self._goes_on(lease, trial):
-                self._dispatcher.checkpoint_damaged(lease, trial, str(damage), self._ledger.now())
+                self._dispatcher.checkpoint_damaged(lease, trial, str(damage), self._recorder.now())
             return None
         except FileNotFoundError:
             if self._goes_on(lease, trial):
@@ -125,7 +125,7 @@ class Attempts:
         is_leased = self._dispatcher.lease(lease.token) is not None and trial in lease.trials
         return is_leased and trial.status == "running"
 
-    async def update(self, call: wire.Update, *, sync: bool = True) -> wire.Verdict:
+    async def update(self, call: wire.Update, *, sync: bool = True) -> wire.Decision:
         """Record an attempt's log, reports, checkpoint or end.
 
         With `sync`, a checkpoint or a pruning is on disk before the node hears of it.
@@ -136,23 +136,23 @@ class Attempts:
         step = self._steps[lease.gang.step]
         trials = [trial for trial in lease.running if call.trial in (None, trial.key)]
         for trial in trials if call.log else ():
-            self._ledger.append_log(step.name, trial, call.log)
+            self._recorder.append_log(step.name, trial, call.log)
         if len(trials) != 1 or call.is_shared:
             if trials and call.end:
                 self._take_failure_of_all(call.end, lease, step)
-            return wire.Verdict(stale=not trials)
+            return wire.Decision(stale=not trials)
         (trial,) = trials
         if call.environment:
-            take_environment(self._ledger, step.name, trial, call.environment)
+            take_environment(self._recorder, step.name, trial, call.environment)
         if call.reports or call.progress:
             self._dispatcher.note_report(lease)
         try:
             for each in call.reports:
                 step.decisions.report(
-                    trial, each.epoch, each.metrics, each.last, self._ledger.now()
+                    trial, each.epoch, each.metrics, each.last, self._recorder.now()
                 )
             if call.progress:
-                step.decisions.progress(trial, call.progress, self._ledger.now())
+                step.decisions.progress(trial, call.progress, self._recorder.now())
             await self._take_files_and_end(call, lease, trial, step)
         except RunFailed as error:  # from a user's pruner
             step.fail(error)
@@ -160,80 +160,80 @@ class Attempts:
         if call.end is None and not self._dispatcher.lease(call.token):
             return _STALE
         if sync and (call.checkpoint is not None or trial.pruned_by):
-            await self._ledger.synced()
-        return wire.Verdict(pruned=trial.pruned_by is not None)
+            await self._recorder.synced()
+        return wire.Decision(pruned=trial.pruned_by is not None)
 
     def _take_failure_of_all(
         self, end: wire.Outcome | wire.Death, lease: Lease, step: StepRun
     ) -> None:
         if _lacked_memory(end, lease.gang):
-            self._dispatcher.out_of_memory(lease, self._ledger.now())
+            self._dispatcher.out_of_memory(lease, self._recorder.now())
         else:
             why = end.how if isinstance(end, wire.Death) else cause(end.error or "")
-            self._dispatcher.split(lease, why, self._ledger.now())
+            self._dispatcher.split(lease, why, self._recorder.now())
         step.wake()
 
     async def _take_files_and_end(
         self, call: wire.Update, lease: Lease, trial: TrialState, step: StepRun
     ) -> None:
-        folder = self._ledger.folder.trial(step.name, trial)
+        folder = self._recorder.folder.trial(step.name, trial)
         # An empty listing needs a delivery only if there are earlier files for it to remove.
-        ends_delivery = call.listing is not None and bool(
-            call.listing or call.checkpoint or trial.delivery
+        ends_upload = call.manifest is not None and bool(
+            call.manifest or call.checkpoint or trial.delivery
         )
         ending = None
         if _lacked_memory(call.end, lease.gang):
-            self._dispatcher.out_of_memory(lease, self._ledger.now())
+            self._dispatcher.out_of_memory(lease, self._recorder.now())
             return
         if isinstance(call.end, wire.Outcome) and self._take_pause(call.end, lease, trial):
             return
         if isinstance(call.end, wire.Outcome) and (
-            synced := self._ledger.sync_log(step.name, trial)
+            synced := self._recorder.sync_log(step.name, trial)
         ):
             await asyncio.wrap_future(synced)
         if not self._goes_on(lease, trial):
             return
         try:
-            if ends_delivery or call.pieces:
-                await self._inbox.take(call, folder, is_last=ends_delivery)
+            if ends_upload or call.chunks:
+                await self._inbox.take(call, folder, is_last=ends_upload)
             if isinstance(call.end, wire.Outcome) and self._goes_on(lease, trial):
-                ending = step.decisions.ending_of(trial, call.end, self._ledger.now())
-                if ends_delivery and ending.weights:
+                ending = step.decisions.ending_of(trial, call.end, self._recorder.now())
+                if ends_upload and ending.weights:
                     await self._inbox.place_weights(call, ending.weights, folder)
         except ValueError as error:
             if self._goes_on(lease, trial):
-                self._dispatcher.files_refused(lease, str(error), self._ledger.now())
+                self._dispatcher.files_refused(lease, str(error), self._recorder.now())
                 step.wake()
         if not self._goes_on(lease, trial):
             return
         if call.checkpoint is not None or call.end is not None:
             self._dispatcher.note_progress(lease)
-        checksums = {name: file.sha256 for name, file in (call.listing or {}).items()}
+        checksums = {name: file.sha256 for name, file in (call.manifest or {}).items()}
         if call.checkpoint is not None:
             name = self._inbox.hand_over(call)
             step.decisions.checkpoint(trial, Checkpoint(name, call.checkpoint, checksums))
         elif isinstance(call.end, wire.Death):
             is_last_try = step.decisions.is_out_of_retries(trial)
             if not (is_last_try and self._retry_elsewhere(call.end.how, lease, trial)):
-                self._dispatcher.process_died(lease, call.end.how, self._ledger.now())
+                self._dispatcher.process_died(lease, call.end.how, self._recorder.now())
         elif call.end and (module := self._module_the_node_lacks(call.end)):
             lack = f'it lacks the module "{module}"'
-            self._dispatcher.node_unfit(lease.gang.slots[0], lack, self._ledger.now())
+            self._dispatcher.node_unfit(lease.gang.slots[0], lack, self._recorder.now())
         elif ending and not self._retry_elsewhere(
             call.end.error if call.end else None, lease, trial
         ):
-            delivery = self._inbox.hand_over(call) if ends_delivery else None
+            delivery = self._inbox.hand_over(call) if ends_upload else None
             sha256 = sha256_within(checksums, ending.weights) if ending.weights else None
             ending = dataclasses.replace(ending, delivery=delivery, weights_sha256=sha256)
             self._dispatcher.finish(lease, trial, ending)
             if isinstance(call.end, wire.Outcome) and call.end.what_it_read:
-                self._ledger.say(f"{step.name} {trial.label} {call.end.what_it_read}")
+                self._recorder.say(f"{step.name} {trial.label} {call.end.what_it_read}")
         if call.end and trial.status != "finished":
             step.wake()
 
     def _take_pause(self, outcome: wire.Outcome, lease: Lease, trial: TrialState) -> bool:
         """Whether the attempt has paused, or its trial restarts because of how it has resumed."""
-        step, now = self._steps[lease.gang.step], self._ledger.now()
+        step, now = self._steps[lease.gang.step], self._recorder.now()
         if outcome.paused:
             self._dispatcher.note_progress(lease)
             self._dispatcher.pause(lease, trial, now)
@@ -245,7 +245,9 @@ class Attempts:
             and not outcome.missing_module
             and step.decisions.may_have_failed_by_resuming(trial, now)
         ):
-            self._ledger.append_log(step.name, trial, f"{outcome.error}\n".encode(errors="replace"))
+            self._recorder.append_log(
+                step.name, trial, f"{outcome.error}\n".encode(errors="replace")
+            )
             why = f"it failed as it went on from its pause: {cause(outcome.error)}"
             self._restart(lease, trial, why, ends_pausing=isinstance(trial.work, CommandWork))
         else:
@@ -253,8 +255,8 @@ class Attempts:
         return True
 
     def _restart(self, lease: Lease, trial: TrialState, why: str, *, ends_pausing: bool) -> None:
-        step, now = self._steps[lease.gang.step], self._ledger.now()
-        self._ledger.append_log(step.name, trial, f"dasktrain: {why}\n".encode(errors="replace"))
+        step, now = self._steps[lease.gang.step], self._recorder.now()
+        self._recorder.append_log(step.name, trial, f"dasktrain: {why}\n".encode(errors="replace"))
         if ends_pausing and step.decisions.plan.rungs.pause:
             step.decisions.end_pausing(why, now)
         self._dispatcher.start_over(lease, trial, why, now)
@@ -268,15 +270,15 @@ class Attempts:
     def _retry_elsewhere(self, error: str | None, lease: Lease, trial: TrialState) -> bool:
         if not error or trial.pruned_by:
             return False
-        if not self._dispatcher.retry_elsewhere(lease, trial, cause(error), self._ledger.now()):
+        if not self._dispatcher.retry_elsewhere(lease, trial, cause(error), self._recorder.now()):
             return False
-        self._ledger.append_log(lease.gang.step, trial, f"{error}\n".encode(errors="replace"))
+        self._recorder.append_log(lease.gang.step, trial, f"{error}\n".encode(errors="replace"))
         return True
 
     def file_edited(self, call: wire.FileEdited) -> None:
         """Stop the run. Its running trials go on from their checkpoints, which predate the edit."""
         if call.slot in self._dispatcher.slots:
-            stored = self._ledger.run.inputs.stored
+            stored = self._recorder.run.inputs.stored
             name = call.name.removeprefix(f"{stored.project}/")
             why = ", and a trial reads it in the project itself" if name in stored.sources else ""
             if name.startswith("../") and name not in stored.files:
@@ -286,22 +288,22 @@ class Attempts:
                 "recorded nothing made with the change. Put the file back to continue, or see "
                 "what `dasktrain run` offers for the file as it is"
             )
-            self._ledger.fail(RunFailed(problem))
+            self._recorder.fail(RunFailed(problem))
 
-    def give_up(self, call: wire.GiveUp | wire.CardsFailed) -> None:
+    def give_up(self, call: wire.GiveUp | wire.GpusFailed) -> None:
         if slot := self._dispatcher.slots.get(call.slot):
-            if isinstance(call, wire.CardsFailed):
-                self._dispatcher.cards_failed(slot, call.causes, call.kind, self._ledger.now())
+            if isinstance(call, wire.GpusFailed):
+                self._dispatcher.gpus_failed(slot, call.causes, call.kind, self._recorder.now())
             elif call.may_pass:
-                self._dispatcher.slot_failed(slot, call.cause, self._ledger.now())
+                self._dispatcher.slot_failed(slot, call.cause, self._recorder.now())
             else:
-                self._dispatcher.node_unfit(slot, call.cause, self._ledger.now())
+                self._dispatcher.node_unfit(slot, call.cause, self._recorder.now())
 
 
 def _lacked_memory(end: wire.Outcome | wire.Death | None, gang: Gang) -> bool:
-    """Whether a trial has run out of memory on a card that it did not have to itself."""
+    """Whether a trial has run out of memory on a GPU that it did not have to itself."""
     error = end.error if isinstance(end, wire.Outcome) else None
-    is_shared = wire.per_card(gang.shape.gpus) > 1
+    is_shared = wire.per_gpu(gang.shape.gpus) > 1
     return is_shared and error is not None and OUT_OF_MEMORY.search(error) is not None
 
 

@@ -7,7 +7,7 @@ import time
 from pathlib import Path
 
 from dasktrain import disk
-from dasktrain.master.ledger import Ledger
+from dasktrain.master.recorder import Recorder
 from dasktrain.store.backup import Backup, Frozen
 from dasktrain.threads import in_daemon_thread
 
@@ -15,8 +15,8 @@ _POLL_SECONDS = 0.25
 
 
 class Backups:
-    def __init__(self, ledger: Ledger) -> None:
-        self._ledger = ledger
+    def __init__(self, recorder: Recorder) -> None:
+        self._recorder = recorder
         self._copying: asyncio.Future[None] | None = None
         self._is_due = False
         self._began = time.monotonic()
@@ -29,7 +29,7 @@ class Backups:
             self._copying = asyncio.ensure_future(self._copy_while_due())
 
     async def keep_fresh(self) -> None:
-        run = self._ledger.run
+        run = self._recorder.run
         while run.status == "running":
             if time.monotonic() - self._began >= run.inputs.pipeline.backup_seconds:
                 self.start()
@@ -40,32 +40,34 @@ class Backups:
             await self._copying
 
     async def _copy_while_due(self) -> None:
-        ledger = self._ledger
+        recorder = self._recorder
         while self._is_due:
             self._is_due, self._began = False, time.monotonic()
-            url, problem = ledger.run.inputs.pipeline.backup, None
-            if not url or ledger.run.inputs.stored.smoke:
+            url, problem = recorder.run.inputs.pipeline.backup, None
+            if not url or recorder.run.inputs.stored.smoke:
                 return
             try:
                 for name in await self._copy(url):
-                    ledger.say_once(f"{url} cannot hold the name of {name}, so it lacks that file")
-                ledger.log(f"backed up to {url}")
+                    recorder.say_once(
+                        f"{url} cannot hold the name of {name}, so it lacks that file"
+                    )
+                recorder.log(f"backed up to {url}")
             except Exception as error:  # each of fsspec's file systems has exceptions of its own
                 problem = f"the backup to {url} failed, and the run is unharmed: {error}"
-                is_repeated = problem == self._problem and ledger.run.status == "running"
-                (ledger.log if is_repeated else ledger.say)(problem)
+                is_repeated = problem == self._problem and recorder.run.status == "running"
+                (recorder.log if is_repeated else recorder.say)(problem)
             self._problem = problem
 
     async def _copy(self, url: str) -> list[str]:
-        ledger, run = self._ledger, self._ledger.run
-        backup = Backup(ledger.folder, url, Path(run.inputs.stored.project), repr(run.start_time))
+        recorder, run = self._recorder, self._recorder.run
+        backup = Backup(recorder.folder, url, Path(run.inputs.stored.project), repr(run.start_time))
         steps = list(run.steps)
         # A store that hangs must not keep an interrupted master from exiting.
         if run.status != "running":
             return await in_daemon_thread(lambda: backup.copy(steps))
-        frozen = Frozen(ledger.folder, {name for name in steps if not run.is_finished(name)})
+        frozen = Frozen(recorder.folder, {name for name in steps if not run.is_finished(name)})
         try:
-            if error := await asyncio.wrap_future(ledger.after_sync(frozen.fill)):
+            if error := await asyncio.wrap_future(recorder.after_sync(frozen.fill)):
                 raise error
             return await in_daemon_thread(lambda: backup.copy(steps, frozen))
         finally:

@@ -15,8 +15,8 @@ from dasktrain.core.schedule.dispatcher import Dispatcher
 from dasktrain.core.slots import NodeState, Slot
 from dasktrain.core.steps.decisions import StepDecisions
 from dasktrain.master.inbox import Inbox
-from dasktrain.master.ledger import Ledger
-from dasktrain.master.rendezvous import Meetings
+from dasktrain.master.recorder import Recorder
+from dasktrain.master.rendezvous import Rendezvous
 from dasktrain.nodes.cluster import Cluster
 from dasktrain.nodes.membership import Membership
 from dasktrain.nodes.provider import Provider
@@ -36,12 +36,17 @@ class Dispatching:
     """Each slot is a Dask future, which claims one trial after another."""
 
     def __init__(
-        self, ledger: Ledger, cluster: Cluster, nodes: Membership, provider: Provider
+        self, recorder: Recorder, cluster: Cluster, nodes: Membership, provider: Provider
     ) -> None:
         self.dispatcher = Dispatcher(self._carry_out, time.monotonic, secrets.token_hex(4))
-        self.inbox = Inbox(ledger)
-        self.meetings = Meetings(self.dispatcher.lease)
-        self._ledger, self._cluster, self._nodes, self._provider = ledger, cluster, nodes, provider
+        self.inbox = Inbox(recorder)
+        self.rendezvous = Rendezvous(self.dispatcher.lease)
+        self._recorder, self._cluster, self._nodes, self._provider = (
+            recorder,
+            cluster,
+            nodes,
+            provider,
+        )
         self._steps: dict[str, _OpenStep] = {}
         self._futures: dict[Slot, asyncio.Task[str | None]] = {}
         self._waiting: dict[str, dict[Slot, asyncio.Event]] = defaultdict(dict)
@@ -80,10 +85,10 @@ class Dispatching:
         self._is_arranging = False
         with self._failing_the_master():
             self.dispatcher.arrange(
-                self._ledger.now(), self._provider.expected(), joining=self._nodes.are_joining
+                self._recorder.now(), self._provider.expected(), joining=self._nodes.are_joining
             )
 
-    def _carry_out(self, order: orders.Order) -> None:
+    def _carry_out(self, order: orders.Instruction) -> None:
         match order:
             case orders.OpenSlot(slot):
                 self._open(slot)
@@ -95,22 +100,22 @@ class Dispatching:
                 self.give_turn(slot)
             case orders.LeaseEnded(lease):
                 self.inbox.discard(lease.token)
-                self.meetings.close(lease.token)
+                self.rendezvous.close(lease.token)
             case orders.Notice(text, only_for_the_log):
-                (self._ledger.log if only_for_the_log else self._ledger.say_once)(text)
+                (self._recorder.log if only_for_the_log else self._recorder.say_once)(text)
 
     def _open(self, slot: Slot) -> None:
         step, shape = self._steps[slot.gang.step], slot.gang.shape
         plan, node = step.decisions.plan, self._nodes[slot.node.name]
-        order = wire.SlotOrder(
+        order = wire.SlotRequest(
             slot=slot.name,
             cpus=shape.cpus,
             gpus=shape.gpus,
-            cards=slot.cards,
+            gpu_ids=slot.gpu_ids,
             fresh_process=plan.step.resources.fresh_process,
             preload=step.preload,
             descs=tuple(dict(work.desc) for work in plan.distinct_code),
-            probes_cards=any(isinstance(work, TrainerWork) for work in plan.distinct_code),
+            probes_gpus=any(isinstance(work, TrainerWork) for work in plan.distinct_code),
         )
         running = self._cluster.run_slot(plan.name, node.worker, node.offer, order)
         future = self._futures[slot] = asyncio.create_task(running)
@@ -120,7 +125,9 @@ class Dispatching:
         future = self._futures.pop(slot)
         problem = None if future.cancelled() else future.exception() or future.result()
         with self._failing_the_master():
-            self.dispatcher.slot_ended(slot, str(problem) if problem else None, self._ledger.now())
+            self.dispatcher.slot_ended(
+                slot, str(problem) if problem else None, self._recorder.now()
+            )
         self._steps[slot.gang.step].wake()
         self.arrange_soon()
 
@@ -132,7 +139,7 @@ class Dispatching:
         for slot in node.slots:
             self._futures[slot].cancel()
         if node in self.dispatcher.nodes:
-            self.dispatcher.remove_node(node, why, self._ledger.now())
+            self.dispatcher.remove_node(node, why, self._recorder.now())
 
     @contextlib.contextmanager
     def _failing_the_master(self) -> Iterator[None]:
@@ -140,4 +147,4 @@ class Dispatching:
         try:
             yield
         except Exception as error:
-            self._ledger.fail(error)
+            self._recorder.fail(error)

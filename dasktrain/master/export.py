@@ -18,7 +18,7 @@ from dasktrain.core.state.trial_state import TrialState
 from dasktrain.errors import RunFailed
 from dasktrain.master.assignments import changed_weights
 from dasktrain.master.config import MasterConfig
-from dasktrain.master.ledger import Ledger
+from dasktrain.master.recorder import Recorder
 from dasktrain.project.code import ProjectCode
 from dasktrain.protocol.runner_messages import RunnerSetup, SaveModule
 from dasktrain.protocol.trial_files import MODEL
@@ -30,22 +30,27 @@ from dasktrain.views.records import Describer, to_json
 from dasktrain.worker.runners import Runner, RunnerDied
 
 
-async def export_step(ledger: Ledger, plan: StepPlan, export: Export, config: MasterConfig) -> None:
+async def export_step(
+    recorder: Recorder, plan: StepPlan, export: Export, config: MasterConfig
+) -> None:
     """Export the step's kept models. Those that are already exported whole are left alone."""
-    run, stored = ledger.run, ledger.run.inputs.stored
+    run, stored = recorder.run, recorder.run.inputs.stored
     project = Path(stored.project)
     target = (
-        ledger.folder.root / "export"
+        recorder.folder.root / "export"
         if stored.smoke
-        else ledger.folder.locate(export.folder, project)
+        else recorder.folder.locate(export.folder, project)
     )
-    describe = Describer(ledger.folder, run, alive=True).recorder(plan.name)
+    describe = Describer(recorder.folder, run, alive=True).recorder(plan.name)
     runner: Runner | None = None
     written = 0
     try:
         for position, trial in _in_order(run, plan):
             step, holder = _holder_of_weights(run, plan, trial)
-            weights, home = ledger.folder.weights(step, holder), ledger.folder.trial(step, holder)
+            weights, home = (
+                recorder.folder.weights(step, holder),
+                recorder.folder.trial(step, holder),
+            )
             if weights is None or holder.weights is None:
                 raise RunFailed(f"trial {trial.number} saved no model; call trial.save_model")
             content = await asyncio.to_thread(disk.sha256_of, weights)
@@ -66,7 +71,7 @@ async def export_step(ledger: Ledger, plan: StepPlan, export: Export, config: Ma
                 if not copied:
                     writable = tuple(plan.pipeline.writable)
                     code = ProjectCode(
-                        ledger.folder.snapshot(stored.snapshot), project, (), writable
+                        recorder.folder.snapshot(stored.snapshot), project, (), writable
                     )
                     setup = RunnerSetup(code, variables=config.variables)
                     runner = runner or await config.runners.start(setup, preload=Preload.TRAINER)
@@ -84,7 +89,7 @@ async def export_step(ledger: Ledger, plan: StepPlan, export: Export, config: Ma
         if runner:
             await runner.close()
     if written:
-        ledger.say(f"{plan.name}: exported {written} to {target}")
+        recorder.say(f"{plan.name}: exported {written} to {target}")
 
 
 def _in_order(run: RunState, plan: StepPlan) -> list[tuple[int, TrialState]]:

@@ -6,18 +6,18 @@ import asyncio
 import secrets
 from pathlib import Path
 
-from dasktrain.master.ledger import Ledger
+from dasktrain.master.recorder import Recorder
 from dasktrain.protocol import wire
 from dasktrain.protocol.trial_files import inside
-from dasktrain.store.uploads import Delivery
+from dasktrain.store.uploads import Upload
 
 
 class Inbox:
     """The deliveries that are under way, by their lease's token and their trial."""
 
-    def __init__(self, ledger: Ledger) -> None:
-        self._ledger = ledger
-        self._deliveries: dict[tuple[str, wire.TrialKey | None], Delivery] = {}
+    def __init__(self, recorder: Recorder) -> None:
+        self._recorder = recorder
+        self._uploads: dict[tuple[str, wire.TrialKey | None], Upload] = {}
         self._being_written: set[str] = set()
 
     async def take(self, update: wire.Update, target: Path, *, is_last: bool) -> None:
@@ -26,15 +26,15 @@ class Inbox:
         Raises `ValueError` if the files are not as they were announced.
         """
         sender = update.token, update.trial
-        if sender not in self._deliveries:
-            self._deliveries[sender] = Delivery(self._ledger.folder, secrets.token_hex(8))
-        delivery = self._deliveries[sender]
+        if sender not in self._uploads:
+            self._uploads[sender] = Upload(self._recorder.folder, secrets.token_hex(8))
+        delivery = self._uploads[sender]
 
         def store() -> None:
-            delivery.add(update.pieces)
+            delivery.add(update.chunks)
             if is_last:
-                sizes = {name: file.size for name, file in (update.listing or {}).items()}
-                delivery.set_times_and_modes(update.listing or {})
+                sizes = {name: file.size for name, file in (update.manifest or {}).items()}
+                delivery.set_times_and_modes(update.manifest or {})
                 delivery.seal(sizes, target)
 
         self._being_written.add(delivery.name)
@@ -42,22 +42,22 @@ class Inbox:
             await asyncio.to_thread(store)
         finally:
             self._being_written.discard(delivery.name)
-            if sender not in self._deliveries:  # `discard` was called during the write
-                self._ledger.after_sync(delivery.discard)
+            if sender not in self._uploads:  # `discard` was called during the write
+                self._recorder.after_sync(delivery.discard)
 
     async def place_weights(self, update: wire.Update, weights: str, target: Path) -> None:
         """Move the weights ahead of the trial's end, so that no record names a missing model."""
         inside(target, weights)  # raises `ValueError` for a path that leaves the folder
-        work = self._deliveries[update.token, update.trial].place_early
-        await asyncio.wrap_future(self._ledger.after_sync(work, weights, target))
+        work = self._uploads[update.token, update.trial].place_early
+        await asyncio.wrap_future(self._recorder.after_sync(work, weights, target))
 
     def hand_over(self, update: wire.Update) -> str:
         """The name of a complete delivery, for the event that the caller is about to record."""
-        return self._deliveries.pop((update.token, update.trial)).name
+        return self._uploads.pop((update.token, update.trial)).name
 
     def discard(self, token: str) -> None:
         """The lease is over, so what it has sent since its last checkpoints will never count."""
-        for sender in [sender for sender in self._deliveries if sender[0] == token]:
-            delivery = self._deliveries.pop(sender)
+        for sender in [sender for sender in self._uploads if sender[0] == token]:
+            delivery = self._uploads.pop(sender)
             if delivery.name not in self._being_written:
-                self._ledger.after_sync(delivery.discard)
+                self._recorder.after_sync(delivery.discard)

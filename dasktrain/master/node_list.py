@@ -6,12 +6,12 @@ import time
 from collections.abc import Iterator, Mapping
 
 from dasktrain.core.schedule.dispatcher import Dispatcher
-from dasktrain.core.slots import NodeState, Shape, SlotState
+from dasktrain.core.slots import NodeState, ResourceRequest, SlotState
 from dasktrain.nodes.membership import Membership
-from dasktrain.store.node_list import NodeEntry, Roster
+from dasktrain.store.node_list import NodeEntry, NodeList
 
 
-def roster_of(nodes: Membership, dispatcher: Dispatcher) -> Roster:
+def roster_of(nodes: Membership, dispatcher: Dispatcher) -> NodeList:
     shapes = dispatcher.shapes()
     joined = [
         NodeEntry(
@@ -20,24 +20,24 @@ def roster_of(nodes: Membership, dispatcher: Dispatcher) -> Roster:
         for node in sorted(nodes, key=lambda node: node.offer.label)
     ]
     others = [NodeEntry(who, notes=[why]) for who, why in nodes.unusable.values()]
-    return Roster(joined + others, dispatcher.cards.describe_broken())
+    return NodeList(joined + others, dispatcher.gpu_ids.describe_broken())
 
 
 def _trials(node: NodeState) -> Iterator[str]:
     for slot in node.slots:
-        cards = f" (GPU {','.join(slot.cards)})" if slot.cards else ""
+        gpu_ids = f" (GPU {','.join(slot.gpu_ids)})" if slot.gpu_ids else ""
         for trial in slot.gang.lease.trials if slot.gang.lease else ():
-            yield f"{slot.gang.step} {trial.label}{cards}"
+            yield f"{slot.gang.step} {trial.label}{gpu_ids}"
 
 
-def _notes(node: NodeState, shapes: Mapping[str, Shape]) -> Iterator[str]:
-    for card, cause in node.broken_cards.items():
-        yield f"GPU {card} is ruled out: {cause}"
-    held = {card for slot in node.slots if slot.gang.lease for card in slot.cards}
-    for card, (until, cause) in node.busy_cards.items():
-        # Between two waits a card is being tried again, which takes some seconds.
-        if card not in held and time.monotonic() < until + 5:
-            yield f"GPU {card} is {cause}"
+def _notes(node: NodeState, shapes: Mapping[str, ResourceRequest]) -> Iterator[str]:
+    for gpu, cause in node.broken_gpus.items():
+        yield f"GPU {gpu} is ruled out: {cause}"
+    held = {gpu for slot in node.slots if slot.gang.lease for gpu in slot.gpu_ids}
+    for gpu, (until, cause) in node.busy_gpus.items():
+        # Between two waits a GPU is being tried again, which takes some seconds.
+        if gpu not in held and time.monotonic() < until + 5:
+            yield f"GPU {gpu} is {cause}"
     for step in shapes.keys() & node.unfit.keys():
         yield f"it takes no trials of {step}: {node.unfit[step]}"
     for step in shapes.keys() & node.suspended - node.unfit.keys():
@@ -46,7 +46,7 @@ def _notes(node: NodeState, shapes: Mapping[str, Shape]) -> Iterator[str]:
         yield from _why_idle(node, shapes)
 
 
-def _why_idle(node: NodeState, shapes: Mapping[str, Shape]) -> Iterator[str]:
+def _why_idle(node: NodeState, shapes: Mapping[str, ResourceRequest]) -> Iterator[str]:
     starting = [slot for slot in node.slots if slot.state is SlotState.STARTING]
     possible = {step: shape for step, shape in shapes.items() if node.serves(step)}
     if node.is_draining:
@@ -60,5 +60,5 @@ def _why_idle(node: NodeState, shapes: Mapping[str, Shape]) -> Iterator[str]:
     elif possible and all(shape.nodes > 1 for shape in possible.values()):
         yield from (f"idle: {step} needs {s.nodes} nodes at once" for step, s in possible.items())
     elif possible or not shapes:
-        taken = any(shape.cards for shape in possible.values())
+        taken = any(shape.gpu_ids for shape in possible.values())
         yield "idle: no trial " + ("can have its GPUs" if taken else "is ready") + " at the moment"

@@ -11,34 +11,34 @@ from pathlib import Path
 from dasktrain.core.state import events
 from dasktrain.core.state.run_state import RunState
 from dasktrain.core.state.trial_state import TrialState
-from dasktrain.master.ledger import Ledger
+from dasktrain.master.recorder import Recorder
 from dasktrain.project.data_files import Stamp, stamp_if_there
 from dasktrain.project.libraries import Library, is_same_version, may_differ, version_here
 from dasktrain.protocol import wire
 
 
-def take_files(ledger: Ledger, files: Mapping[str, Stamp]) -> str | None:
+def take_files(recorder: Recorder, files: Mapping[str, Stamp]) -> str | None:
     """Record these files as read, or return one that the run knows with other content."""
-    known = ledger.run.files_read
+    known = recorder.run.files_read
     for name in files.keys() & known.keys():
         if files[name][2] != known[name][2]:
             return name
     if new := {name: stamp for name, stamp in files.items() if name not in known}:
-        ledger.record(events.InputsSeen(files=dict(new)))
+        recorder.record(events.InputsSeen(files=dict(new)))
     return None
 
 
-def take_libraries(ledger: Ledger, step: str, libraries: tuple[Library, ...]) -> str | None:
+def take_libraries(recorder: Recorder, step: str, libraries: tuple[Library, ...]) -> str | None:
     """Pin the libraries that are new to the step. Returns why a node with them is unfit, if it is.
 
     The head node's version is pinned, or else the first node's.
     """
     for name, version, place in libraries:
-        if name not in ledger.run.libraries.get(step, {}):
+        if name not in recorder.run.libraries.get(step, {}):
             pin = (version_here(name, place) or version, place)
-            ledger.record(events.InputsSeen(libraries={step: {name: pin}}))
-        pinned, folder = ledger.run.libraries[step][name]
-        is_free = may_differ(name, ledger.run.inputs.pipeline.may_differ)
+            recorder.record(events.InputsSeen(libraries={step: {name: pin}}))
+        pinned, folder = recorder.run.libraries[step][name]
+        is_free = may_differ(name, recorder.run.inputs.pipeline.may_differ)
         if not is_free and not is_same_version(version, pinned):
             ways = f"install that, or list {name} in the top-level key may_differ"
             if version_here(name, folder) != pinned:
@@ -48,18 +48,18 @@ def take_libraries(ledger: Ledger, step: str, libraries: tuple[Library, ...]) ->
 
 
 def take_environment(
-    ledger: Ledger, step: str, trial: TrialState, environment: wire.Environment
+    recorder: Recorder, step: str, trial: TrialState, environment: wire.Environment
 ) -> None:
     event = events.EnvironmentSeen(number=trial.number, part=trial.part, **vars(environment))
     if trial.environments[-1:] != (event,):
-        ledger.record_in(step, event)
+        recorder.record_in(step, event)
 
 
 class SharedInputs:
     """For `reuse`: whether a twin was made with the files and libraries that this run would use."""
 
-    def __init__(self, ledger: Ledger) -> None:
-        self._ledger = ledger
+    def __init__(self, recorder: Recorder) -> None:
+        self._recorder = recorder
         self._here: dict[str, Stamp | None] = {}
         """This project's own file for each that another run has read."""
         self._verdicts: dict[tuple[RunState, int, int], bool] = {}
@@ -67,7 +67,7 @@ class SharedInputs:
         self._version_here = functools.cache(version_here)
 
     async def are_ours(self, run: RunState, its_step: str, twin: TrialState, step: str) -> bool:
-        ours, allowed = self._ledger.run, self._ledger.run.inputs.pipeline.may_differ
+        ours, allowed = self._recorder.run, self._recorder.run.inputs.pipeline.may_differ
         for seen in twin.environments:
             for name in (name for name in seen.direct if not may_differ(name, allowed)):
                 pin = ours.libraries.get(step, {}).get(name)
@@ -86,22 +86,22 @@ class SharedInputs:
         files, key = self._files_of(run)
         if key not in self._adopted:
             self._adopted.add(key)
-            take_files(self._ledger, {name: now for name in files if (now := self._here[name])})
+            take_files(self._recorder, {name: now for name in files if (now := self._here[name])})
         for seen in twin.environments:
             direct = (Library(n, seen.packages[n], _folder(run, its_step, n)) for n in seen.direct)
-            take_libraries(self._ledger, step, tuple(direct))
+            take_libraries(self._recorder, step, tuple(direct))
             own = dataclasses.replace(seen, number=trial.number, part=trial.part)
-            self._ledger.record_in(step, own)
+            self._recorder.record_in(step, own)
 
     def _files_of(self, run: RunState) -> tuple[Mapping[str, Stamp], tuple[RunState, int, int]]:
         """What `run` read while it had this run's `content`, and a key that changes with that."""
-        content = self._ledger.run.inputs.content
+        content = self._recorder.run.inputs.content
         is_current = content == run.inputs.content
         files = run.files_read if is_current else run.read_earlier.get(content, {})
         return files, (run, run.revision, len(files))
 
     def _has_the_same(self, files: Mapping[str, Stamp]) -> bool:
-        ours = self._ledger.run
+        ours = self._recorder.run
         project = Path(ours.inputs.stored.project)
         for name, theirs in files.items():
             if name not in self._here:

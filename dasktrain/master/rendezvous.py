@@ -20,15 +20,15 @@ class _Meeting:
     halted: asyncio.Event = field(default_factory=asyncio.Event)
 
 
-class Meetings:
+class Rendezvous:
     def __init__(self, lease_of: Callable[[str], Lease | None]) -> None:
         self._lease_of = lease_of
-        self._meetings: dict[str, _Meeting] = defaultdict(_Meeting)
+        self._rendezvous: dict[str, _Meeting] = defaultdict(_Meeting)
 
     async def answer(self, call: wire.Gather | wire.Halt | wire.AwaitHalt) -> Any:
         if (lease := self._lease_of(call.token)) is None:
             return None
-        meeting, nodes = self._meetings[call.token], len(lease.gang.slots)
+        meeting, nodes = self._rendezvous[call.token], len(lease.gang.slots)
         if isinstance(call, wire.Halt):
             meeting.halted.set()
         elif isinstance(call, wire.AwaitHalt):
@@ -45,6 +45,6 @@ class Meetings:
 
     def close(self, token: str) -> None:
         """The lease has ended, so nobody is to wait any longer."""
-        if meeting := self._meetings.pop(token, None):
+        if meeting := self._rendezvous.pop(token, None):
             for event in (meeting.halted, *meeting.complete.values()):
                 event.set()

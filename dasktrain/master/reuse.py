@@ -16,14 +16,14 @@ from dasktrain.core.state.trial_state import TrialState
 from dasktrain.core.steps import scoring
 from dasktrain.core.steps.decisions import StepDecisions
 from dasktrain.errors import InputError
-from dasktrain.master.ledger import Ledger
 from dasktrain.master.provenance import SharedInputs
+from dasktrain.master.recorder import Recorder
 from dasktrain.protocol.trial_files import is_part_of
 from dasktrain.protocol.wire import TRAINER_RULES
 from dasktrain.spec.planning.plan import StepPlan
 from dasktrain.store.layout import RunFolder
 from dasktrain.store.reading import RunReader, runs_in
-from dasktrain.store.uploads import Delivery
+from dasktrain.store.uploads import Upload
 
 _REFRESH_SECONDS = 5
 
@@ -44,9 +44,9 @@ class _Donor:
 class Reuse:
     """Donors are found in the other runs' own `.reports`, so that no index can go stale."""
 
-    def __init__(self, ledger: Ledger) -> None:
-        self._ledger = ledger
-        self._inputs = SharedInputs(ledger)
+    def __init__(self, recorder: Recorder) -> None:
+        self._recorder = recorder
+        self._inputs = SharedInputs(recorder)
         self._readers: dict[RunFolder, RunReader | None] = {}
         self._donors: dict[str | None, list[_Donor]] = {}
         self._refreshed = -float("inf")
@@ -64,7 +64,7 @@ class Reuse:
     async def _take_over(self, decisions: StepDecisions, trial: TrialState) -> bool:
         if time.monotonic() - self._refreshed > _REFRESH_SECONDS:
             for problem in await asyncio.to_thread(self._refresh):
-                self._ledger.say(f"reuse skips a run: {problem}")
+                self._recorder.say(f"reuse skips a run: {problem}")
             self._refreshed = time.monotonic()
         fingerprint = decisions.fingerprint(trial)
         twins = [d for d in self._donors.get(fingerprint, ()) if _is_twin(d, trial, decisions)]
@@ -80,8 +80,8 @@ class Reuse:
         for donor in sorted(
             twins, key=lambda d: (d.trial.status != "finished", not d.trial.weights)
         ):
-            delivery = Delivery(self._ledger.folder, secrets.token_hex(8))
-            target = self._ledger.folder.trial(decisions.plan.name, trial)
+            delivery = Upload(self._recorder.folder, secrets.token_hex(8))
+            target = self._recorder.folder.trial(decisions.plan.name, trial)
             try:
                 await asyncio.to_thread(_copy, donor, delivery, target)
             except FileNotFoundError:  # a live run has just removed those weights
@@ -99,8 +99,8 @@ class Reuse:
         """The trial pauses with no checkpoint, so it trains if it gets further than any twin."""
         for row in rows:
             metrics = {name: value for name, value in row.items() if name != "epoch"}
-            decisions.report(trial, int(row["epoch"]), metrics, False, self._ledger.now())
-        decisions.pause(trial, self._ledger.now())
+            decisions.report(trial, int(row["epoch"]), metrics, False, self._recorder.now())
+        decisions.pause(trial, self._recorder.now())
 
     def _event(
         self, donor: _Donor, trial: TrialState, decisions: StepDecisions, delivery: str
@@ -109,8 +109,8 @@ class Reuse:
         return events.TrialReused(
             number=trial.number,
             part=trial.part,
-            time=self._ledger.now(),
-            run=os.path.relpath(donor.folder.root, self._ledger.folder.root),
+            time=self._recorder.now(),
+            run=os.path.relpath(donor.folder.root, self._recorder.folder.root),
             trained=twin.trained or 0.0,
             status=twin.status,
             performance=twin.performance,
@@ -119,7 +119,7 @@ class Reuse:
             pruned_by=twin.pruned_by,
             weights=twin.weights,
             weights_dropped=twin.weights_dropped,
-            snapshot=self._ledger.run.inputs.stored.snapshot,
+            snapshot=self._recorder.run.inputs.stored.snapshot,
             fingerprint=decisions.fingerprint(trial),
             delivery=delivery,
             scored_epoch=twin.scored_epoch,
@@ -127,9 +127,9 @@ class Reuse:
 
     def _refresh(self) -> list[str]:
         problems, self._donors = [], {}
-        for folder in runs_in(self._ledger.folder.root.parent):
+        for folder in runs_in(self._recorder.folder.root.parent):
             reader = self._readers.setdefault(folder, RunReader(folder))
-            if folder == self._ledger.folder or reader is None:
+            if folder == self._recorder.folder or reader is None:
                 continue
             try:
                 run = reader.refresh()
@@ -193,7 +193,7 @@ def _search_of(plan: StepPlan) -> object:
     return plan.domains, plan.step.forbid, plan.step.try_first, plan.sampler, plan.trials
 
 
-def _copy(donor: _Donor, delivery: Delivery, target: Path) -> None:
+def _copy(donor: _Donor, delivery: Upload, target: Path) -> None:
     sizes = delivery.copy_from(donor.folder.trial(donor.step, donor.trial))
     weights = donor.trial.weights
     if weights and not any(is_part_of(name, weights) for name in sizes):

@@ -11,7 +11,7 @@ from dasktrain.core.state.trial_state import TrialState
 from dasktrain.core.steps.fusing import seated
 from dasktrain.errors import RunFailed
 from dasktrain.master.attempts import Attempts
-from dasktrain.master.ledger import Ledger
+from dasktrain.master.recorder import Recorder
 from dasktrain.master.step_run import StepRun
 from dasktrain.protocol import wire
 
@@ -19,12 +19,12 @@ from dasktrain.protocol import wire
 class Rounds:
     def __init__(
         self,
-        ledger: Ledger,
+        recorder: Recorder,
         dispatcher: Dispatcher,
         steps: Mapping[str, StepRun],
         attempts: Attempts,
     ) -> None:
-        self._ledger, self._dispatcher = ledger, dispatcher
+        self._recorder, self._dispatcher = recorder, dispatcher
         self._steps, self._attempts = steps, attempts
 
     async def answer(self, call: wire.Round) -> wire.Lineup:
@@ -38,7 +38,7 @@ class Rounds:
             joining = await self._refill(lease, step) if call.takes_more else []
             has_saved = any(each.checkpoint is not None for each in call.updates)
             if joining or has_saved or any(trial.pruned_by for trial in seated(lease)):
-                await self._ledger.synced()
+                await self._recorder.synced()
             slot = lease.gang.slots[0]
             assigned = [await self._attempts.assignment(each, slot, lease) for each in joining]
         except RunFailed as error:  # from a user's sampler, say
@@ -60,7 +60,7 @@ class Rounds:
         """Those with files are taken side by side, so that they share their waits for the disk."""
         with_files = []
         for update in updates:
-            if update.listing is None and update.end is None:
+            if update.manifest is None and update.end is None:
                 await self._attempts.update(update, sync=False)
             else:
                 with_files.append(update)

@@ -22,9 +22,9 @@ from dasktrain.master.backups import Backups
 from dasktrain.master.config import MasterConfig
 from dasktrain.master.dispatching import Dispatching
 from dasktrain.master.file_server import FileServer
-from dasktrain.master.ledger import Ledger
 from dasktrain.master.node_list import roster_of
-from dasktrain.master.rendezvous import Meetings
+from dasktrain.master.recorder import Recorder
+from dasktrain.master.rendezvous import Rendezvous
 from dasktrain.master.reuse import Reuse
 from dasktrain.master.rounds import Rounds
 from dasktrain.master.site import Site, open_site
@@ -36,12 +36,12 @@ from dasktrain.master.viewer import Viewer
 from dasktrain.nodes.membership import Membership
 from dasktrain.nodes.network import start_network
 from dasktrain.nodes.provider import Provider
-from dasktrain.nodes.providers import canceller_of_leftover_jobs, make_provider, refuse_unservable
+from dasktrain.nodes.providers import canceller_of_orphaned_jobs, make_provider, refuse_unservable
 from dasktrain.project.code import ProjectCode, resolve
 from dasktrain.protocol import link, wire
 from dasktrain.protocol.variables import KeyPair
 from dasktrain.store.lock import LockLost
-from dasktrain.store.node_list import Roster
+from dasktrain.store.node_list import NodeList
 from dasktrain.store.requests import Answer, Request, take_requests
 from dasktrain.worker.node import Node
 from dasktrain.worker.session import Equipment
@@ -53,24 +53,24 @@ _SILENT_STOP_SECONDS = 0.5
 
 
 class Master:
-    def __init__(self, ledger: Ledger, config: MasterConfig) -> None:
-        self._ledger, self._config = ledger, config
-        self._run = ledger.run
+    def __init__(self, recorder: Recorder, config: MasterConfig) -> None:
+        self._recorder, self._config = recorder, config
+        self._run = recorder.run
         is_alone = config.options.mode == "run"
         self._nodes = Membership(
-            self._run.inputs.pipeline.node_timeout, ledger.log if is_alone else ledger.say
+            self._run.inputs.pipeline.node_timeout, recorder.log if is_alone else recorder.say
         )
         self._provider = Provider(self._nodes, config.offer)
-        self._leftover_jobs = canceller_of_leftover_jobs(ledger, config.options)
-        self._file_server = FileServer(ledger.folder, self._run.inputs)
-        self._viewer, self._backups = Viewer(ledger), Backups(ledger)
-        self._tracking = Tracking(ledger)
+        self._leftover_jobs = canceller_of_orphaned_jobs(recorder, config.options)
+        self._file_server = FileServer(recorder.folder, self._run.inputs)
+        self._viewer, self._backups = Viewer(recorder), Backups(recorder)
+        self._tracking = Tracking(recorder)
         self._steps: Steps | None = None
         self._attempts: Attempts | None = None
         self._rounds: Rounds | None = None
         self._dispatcher: Dispatcher | None = None
         self._is_stopping = False
-        self._meetings = Meetings(lambda token: None)
+        self._rendezvous = Rendezvous(lambda token: None)
         self._tasks: list[asyncio.Task[None]] = []
         self._own_node: asyncio.Task[None] | None = None
         self._asked_to_stop = False
@@ -78,28 +78,28 @@ class Master:
 
     async def serve(self) -> None:
         """Raises `RunFailed` or `Interrupted` unless every step finishes."""
-        config, ledger = self._config, self._ledger
-        link.route_dask_logs(_LedgerHandler(ledger))
+        config, recorder = self._config, self._recorder
+        link.route_dask_logs(_LedgerHandler(recorder))
         async with (
-            start_network(ledger.fail) as network,
-            open_site(network, ledger, config, self._nodes, self._answer) as site,
+            start_network(recorder.fail) as network,
+            open_site(network, recorder, config, self._nodes, self._answer) as site,
         ):
             self._provider = make_provider(
-                ledger, self._nodes, config.offer, config.options, site.local_join
+                recorder, self._nodes, config.offer, config.options, site.local_join
             )
             started = events.MasterStarted(
-                time=ledger.now(),
+                time=recorder.now(),
                 host=socket.gethostname(),
-                home=ledger.folder.root.stat().st_ino,
+                home=recorder.folder.root.stat().st_ino,
                 options=dataclasses.asdict(site.options),
             )
-            ledger.record(started)
+            recorder.record(started)
             site.announce()
             try:
                 steps = self._begin(site)
-                ledger.failure.add_done_callback(lambda _: steps.cancel())
+                recorder.failure.add_done_callback(lambda _: steps.cancel())
                 await asyncio.wait([steps])
-                problem = ledger.failure.result() if ledger.failure.done() else None
+                problem = recorder.failure.result() if recorder.failure.done() else None
                 if not isinstance(problem, LockLost):
                     await self._end(problem, site)
             finally:
@@ -114,7 +114,7 @@ class Master:
         if self._is_stopping and not hurry_if_stopping:
             return
         if self._is_stopping or not (grace and dispatcher and dispatcher.running_trials):
-            self._ledger.fail(why)
+            self._recorder.fail(why)
             return
         self._is_stopping = True
         dispatcher.wind_down()
@@ -127,16 +127,16 @@ class Master:
         began = time.monotonic()
         while dispatcher.running_trials and (waited := time.monotonic() - began) < grace:
             if waited > _SILENT_STOP_SECONDS:
-                self._ledger.say_once(
+                self._recorder.say_once(
                     f"stopping: trials have up to {grace:g} s to save; a second Ctrl-C ends them"
                 )
             await asyncio.sleep(_STOP_POLL_SECONDS)
         if late := dispatcher.running_trials:
-            self._ledger.say(
+            self._recorder.say(
                 f"{late} trial(s) had not saved after {grace:g} s, and will go on from an earlier "
                 "checkpoint; to give them longer, raise the pipeline's grace"
             )
-        self._ledger.fail(why)
+        self._recorder.fail(why)
 
     def _begin(self, site: Site) -> asyncio.Task[None]:
         cluster, config = site.cluster, self._config
@@ -154,7 +154,7 @@ class Master:
                 config.offer,
                 config.scratch,
                 config.runners,
-                say=lambda text: self._ledger.log(f"own node: {text}"),
+                say=lambda text: self._recorder.log(f"own node: {text}"),
                 is_in_the_master=True,
             )
             node = Node(equipment=equipment, read_join=lambda: site.local_join, patience=None)
@@ -162,22 +162,22 @@ class Master:
         return self._start(steps.run())
 
     def _prepare_steps(self, site: Site) -> Steps:
-        ledger, provider = self._ledger, self._provider
-        dispatching = Dispatching(ledger, site.cluster, self._nodes, provider)
-        self._meetings, self._dispatcher = dispatching.meetings, dispatching.dispatcher
+        recorder, provider = self._recorder, self._provider
+        dispatching = Dispatching(recorder, site.cluster, self._nodes, provider)
+        self._rendezvous, self._dispatcher = dispatching.rendezvous, dispatching.dispatcher
         services = StepServices(
-            ledger=ledger,
+            recorder=recorder,
             dispatching=dispatching,
             provider=provider,
             file_server=self._file_server,
-            reuse=Reuse(ledger) if self._run.inputs.pipeline.reuse else None,
+            reuse=Reuse(recorder) if self._run.inputs.pipeline.reuse else None,
             resolve=self._resolve,
         )
         steps = self._steps = Steps(services, self._viewer, self._backups, self._config)
         self._attempts = Attempts(
-            ledger, dispatching, steps.open, other_nodes_may_come=not provider.is_fixed
+            recorder, dispatching, steps.open, other_nodes_may_come=not provider.is_fixed
         )
-        self._rounds = Rounds(ledger, dispatching.dispatcher, steps.open, self._attempts)
+        self._rounds = Rounds(recorder, dispatching.dispatcher, steps.open, self._attempts)
         return steps
 
     def _start(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
@@ -187,7 +187,7 @@ class Master:
             try:
                 await work
             except Exception as error:
-                self._ledger.fail(error)
+                self._recorder.fail(error)
 
         self._tasks.append(asyncio.create_task(guarded()))
         self._tasks[-1].add_done_callback(
@@ -206,13 +206,15 @@ class Master:
             await self._leftover_jobs.close()
 
     async def _take_requests(self, steps: Steps) -> None:
-        ledger = self._ledger
-        steering = Steering(ledger, steps.open, self._refuse_unservable)
-        ledger.folder.requests.mkdir(exist_ok=True)  # or it might come to be another user's
+        recorder = self._recorder
+        steering = Steering(recorder, steps.open, self._refuse_unservable)
+        recorder.folder.requests.mkdir(exist_ok=True)  # or it might come to be another user's
         while True:
             # Once the run has ended, a change waits for this master's exit and is made without it.
-            is_over = ledger.failure.done() or self._run.status != "running"
-            for request, letter in take_requests(ledger.folder, ledger.say_once, only_stop=is_over):
+            is_over = recorder.failure.done() or self._run.status != "running"
+            for request, letter in take_requests(
+                recorder.folder, recorder.say_once, only_stop=is_over
+            ):
                 letter.reply(await self._do(request, steering))
             await asyncio.sleep(_REQUEST_POLL_SECONDS)
 
@@ -225,8 +227,8 @@ class Master:
             told = steering.do(request)
         except InputError as error:
             return Answer(str(error), is_refusal=True)
-        self._ledger.say(told)
-        await self._ledger.synced()
+        self._recorder.say(told)
+        await self._recorder.synced()
         return Answer(told)
 
     def _refuse_unservable(self, inputs: Inputs) -> None:
@@ -238,22 +240,24 @@ class Master:
     async def _show(self) -> None:
         shown = None
         while True:
-            self._ledger.confirm_lock()  # a master with nothing to write has to notice too
-            self._config.observer.show(self._ledger.folder, self._run)
+            self._recorder.confirm_lock()  # a master with nothing to write has to notice too
+            self._config.observer.show(self._recorder.folder, self._run)
             if self._dispatcher and self._run.status == "running":
-                roster = roster_of(self._nodes, self._dispatcher)
-                if roster != shown:
-                    (shown := roster).write(self._ledger.folder)
+                node_list = roster_of(self._nodes, self._dispatcher)
+                if node_list != shown:
+                    (shown := node_list).write(self._recorder.folder)
             await asyncio.sleep(_SHOW_SECONDS)
 
     def _resolve(self, reference: str) -> Any:
         """A user's sampler or pruner is the only code of theirs that the master runs."""
         stored = self._run.inputs.stored
-        ProjectCode(self._ledger.folder.snapshot(stored.snapshot), Path(stored.project)).activate()
+        ProjectCode(
+            self._recorder.folder.snapshot(stored.snapshot), Path(stored.project)
+        ).activate()
         return resolve(reference)
 
     async def _end(self, problem: BaseException | None, site: Site) -> None:
-        ledger = self._ledger
+        recorder = self._recorder
         interrupted = isinstance(problem, Interrupted)
         status: events.Status = "stopped" if interrupted else "error" if problem else "finished"
         message = str(problem) if problem else None
@@ -261,10 +265,14 @@ class Master:
         with contextlib.suppress(OSError) if problem else contextlib.nullcontext():
             if self._steps:
                 self._steps.abandon(str(message))
-            ledger.record(events.RunEnded(time=self._ledger.now(), status=status, message=message))
+            recorder.record(
+                events.RunEnded(time=self._recorder.now(), status=status, message=message)
+            )
             if self._dispatcher:
-                Roster(broken_cards=self._dispatcher.cards.describe_broken()).write(ledger.folder)
-            await ledger.synced()
+                NodeList(broken_gpus=self._dispatcher.gpu_ids.describe_broken()).write(
+                    recorder.folder
+                )
+            await recorder.synced()
             await self._viewer.finish()
         # After a signal the nodes stay, as a queue may be about to start this master again.
         if not interrupted or self._asked_to_stop:
@@ -282,7 +290,7 @@ class Master:
         try:
             return await self._route(call)
         except Exception as error:
-            self._ledger.fail(error)
+            self._recorder.fail(error)
             # Never answer: the node would take an error for a fault of its own.
             await asyncio.Event().wait()
 
@@ -293,14 +301,14 @@ class Master:
                 await attempts.update(call.update, sync=False)
                 return await attempts.claim(call.claim)
             case wire.Update():
-                return await attempts.update(call) if attempts else wire.Verdict(stale=True)
+                return await attempts.update(call) if attempts else wire.Decision(stale=True)
             case wire.Round():
                 return await self._rounds.answer(call) if self._rounds else wire.Lineup()
             case wire.Begin() if attempts:
                 return attempts.begin(call)
             case wire.Claim() if attempts:
                 return await attempts.claim(call)
-            case wire.GiveUp() | wire.CardsFailed() if attempts:
+            case wire.GiveUp() | wire.GpusFailed() if attempts:
                 return attempts.give_up(call)
             case wire.FileEdited() if attempts:
                 return attempts.file_edited(call)
@@ -309,12 +317,12 @@ class Master:
                 | wire.Begin()
                 | wire.Claim()
                 | wire.GiveUp()
-                | wire.CardsFailed()
+                | wire.GpusFailed()
                 | wire.FileEdited()
             ):
                 return None  # from a slot of the master before this one
             case wire.Gather() | wire.Halt() | wire.AwaitHalt():
-                return await self._meetings.answer(call)
+                return await self._rendezvous.answer(call)
             case wire.Beat():
                 return await self._nodes.beat(call)
             case wire.Hello():
@@ -324,10 +332,10 @@ class Master:
             case wire.Imported():
                 slot = self._dispatcher.slots.get(call.slot) if self._dispatcher else None
                 return slot and provenance.take_libraries(
-                    self._ledger, slot.gang.step, call.libraries
+                    self._recorder, slot.gang.step, call.libraries
                 )
             case wire.FilesRead():
-                return provenance.take_files(self._ledger, call.files)
+                return provenance.take_files(self._recorder, call.files)
             case wire.GetFilesRead():
                 return dict(self._run.files_read)
             case wire.GetBundle():
@@ -340,9 +348,9 @@ class Master:
 
 
 class _LedgerHandler(logging.Handler):
-    def __init__(self, ledger: Ledger) -> None:
+    def __init__(self, recorder: Recorder) -> None:
         super().__init__()
-        self._ledger = ledger
+        self._recorder = recorder
 
     def emit(self, record: logging.LogRecord) -> None:
-        self._ledger.log(f"{record.name}: {self.format(record)}")
+        self._recorder.log(f"{record.name}: {self.format(record)}")

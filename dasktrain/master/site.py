@@ -9,10 +9,10 @@ from collections.abc import AsyncIterator
 from dataclasses import dataclass
 
 from dasktrain.master.config import MasterConfig
-from dasktrain.master.ledger import Ledger
+from dasktrain.master.recorder import Recorder
 from dasktrain.nodes import credentials
 from dasktrain.nodes.cluster import Cluster
-from dasktrain.nodes.external_cluster import GuestCluster, visiting
+from dasktrain.nodes.external_cluster import ExternalCluster, visiting
 from dasktrain.nodes.foreign_scheduler import ForeignScheduler
 from dasktrain.nodes.membership import Membership
 from dasktrain.nodes.network import Answer, Network
@@ -41,35 +41,39 @@ class Site:
 @dataclass(frozen=True)
 class _OwnSite(Site):
     cluster: OwnCluster
-    ledger: Ledger
+    recorder: Recorder
     join: JoinFile
 
     def announce(self) -> None:
-        ledger, options = self.ledger, self.options
+        recorder, options = self.recorder, self.options
         if options.mode == "master" and options.listen:
-            has_others = options.hosts or ledger.run.inputs.pipeline.queues
+            has_others = options.hosts or recorder.run.inputs.pipeline.queues
             lead = "To add a node by hand" if has_others else "On each node"
-            ledger.say(
+            recorder.say(
                 f"listening at {self.join.address}. {lead}, run this (with the path of a copy, "
                 "where the node cannot see the join file):\n"
-                f"  dasktrain worker {shlex.quote(str(ledger.folder.join))}"
+                f"  dasktrain worker {shlex.quote(str(recorder.folder.join))}"
             )
         if options.dashboard is not None:
             port = self.cluster.scheduler.service_ports["dashboard"]
-            ledger.say(f"the Dask dashboard is at http://127.0.0.1:{port}/status")
+            recorder.say(f"the Dask dashboard is at http://127.0.0.1:{port}/status")
 
     def announce_the_end(self) -> None:
-        credentials.write_join_file(self.ledger.folder, dataclasses.replace(self.join, ended=True))
+        credentials.write_join_file(
+            self.recorder.folder, dataclasses.replace(self.join, ended=True)
+        )
 
 
 @contextlib.asynccontextmanager
 async def open_site(
-    network: Network, ledger: Ledger, config: MasterConfig, nodes: Membership, answer: Answer
+    network: Network, recorder: Recorder, config: MasterConfig, nodes: Membership, answer: Answer
 ) -> AsyncIterator[Site]:
     options, forward = config.options, network.forwarding(answer, nodes.timeout)
     if options.scheduler:
         scheduler = ForeignScheduler(options.scheduler, config.security)
-        async with visiting(GuestCluster(network, scheduler, nodes, forward, ledger.say)) as guest:
+        async with visiting(
+            ExternalCluster(network, scheduler, nodes, forward, recorder.say)
+        ) as guest:
             yield Site(guest, options, config.join)
         return
     # Workers on `hosts` come through their tunnels.
@@ -80,8 +84,8 @@ async def open_site(
         network, host, port, config.join, forward, scratch=scratch, dashboard=dashboard
     ) as cluster:
         join = credentials.advertise(config.join, host, cluster.port)
-        credentials.write_join_file(ledger.folder, join)
+        credentials.write_join_file(recorder.folder, join)
         if not is_private:
             options = dataclasses.replace(options, listen=join_address(host, cluster.port))
         local_join = dataclasses.replace(join, address=cluster.address, other_addresses=[])
-        yield _OwnSite(cluster, options, local_join, ledger, join)
+        yield _OwnSite(cluster, options, local_join, recorder, join)

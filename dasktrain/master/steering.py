@@ -10,7 +10,7 @@ from typing import Protocol
 from dasktrain.core.state.run_state import Inputs
 from dasktrain.core.steps.decisions import StepDecisions, stop_by_request
 from dasktrain.errors import InputError
-from dasktrain.master.ledger import Ledger
+from dasktrain.master.recorder import Recorder
 from dasktrain.spec.load.steering import what_was_set, with_keys_set
 from dasktrain.spec.schema.settings import suggest
 from dasktrain.spec.schema.track import require_mlflow
@@ -31,12 +31,12 @@ class OpenStep(Protocol):
 class Steering:
     def __init__(
         self,
-        ledger: Ledger,
+        recorder: Recorder,
         open_steps: Mapping[str, OpenStep] | None = None,
         check: Callable[[Inputs], None] = lambda inputs: None,
     ) -> None:
         """A live master gives its steps, and a `check` that refuses what its nodes cannot do."""
-        self._ledger, self._run, self._check = ledger, ledger.run, check
+        self._recorder, self._run, self._check = recorder, recorder.run, check
         self._is_live = open_steps is not None
         self._open = {} if open_steps is None else open_steps
 
@@ -63,10 +63,10 @@ class Steering:
             how = "finished, and trains again for its weights" if trial.retraining else trial.status
             raise InputError(f"{name} #{number} has already ended, as {how}")
         if live := self._open.get(name):
-            live.decisions.end(trial, stop_by_request(trial, self._ledger.now()))
+            live.decisions.end(trial, stop_by_request(trial, self._recorder.now()))
         else:  # at the step's last moment, or the time since would count against its budget
-            moment = step.last_time or self._ledger.now()
-            self._ledger.record_in(name, stop_by_request(trial, moment))
+            moment = step.last_time or self._recorder.now()
+            self._recorder.record_in(name, stop_by_request(trial, moment))
         is_search = self._run.inputs.plans[name].step.type == "search"
         if not is_search and all(each.status == "stopped" for each in step.trials.values()):
             return f"{name} #{number} is stopped, so {name} has nothing to keep, and fails"
@@ -93,7 +93,7 @@ class Steering:
         written = old.stored.written or old.stored.pipeline
         event = dataclasses.replace(
             old.stored,
-            time=self._ledger.now(),
+            time=self._recorder.now(),
             pipeline=data,
             written=written if what_was_set(written, data) else None,
             reopens=reopens,
@@ -104,13 +104,13 @@ class Steering:
         new = Inputs(event)
         if new.pipeline.backup not in (None, old.pipeline.backup):
             try:
-                check_target(str(new.pipeline.backup), Path(event.project), self._ledger.folder)
+                check_target(str(new.pipeline.backup), Path(event.project), self._recorder.folder)
             except InputError as error:
                 raise InputError(f"backup: {error}") from None
         if new.pipeline.track not in (None, old.pipeline.track):
             require_mlflow()
         self._check(new)
-        self._ledger.record(event)
+        self._recorder.record(event)
         return "\n".join([*(f"set {line}{self._when(line)}" for line in lines), *notes])
 
     def _has_concluded(self, name: str) -> bool:

@@ -16,7 +16,7 @@ from dasktrain.errors import RunFailed
 from dasktrain.master.assignments import Assigner
 from dasktrain.master.dispatching import Dispatching
 from dasktrain.master.file_server import FileServer
-from dasktrain.master.ledger import Ledger
+from dasktrain.master.recorder import Recorder
 from dasktrain.master.reuse import Reuse
 from dasktrain.nodes.provider import Need, Provider
 from dasktrain.project.snapshot import source_reader
@@ -34,7 +34,7 @@ _SHOWN_FAILURES = 20
 class StepServices:
     """The parts of the master that all steps share."""
 
-    ledger: Ledger
+    recorder: Recorder
     dispatching: Dispatching
     provider: Provider
     file_server: FileServer
@@ -47,15 +47,17 @@ class StepRun:
 
     def __init__(self, name: str, services: StepServices) -> None:
         self.name = name
-        self._ledger, self._provider = services.ledger, services.provider
+        self._recorder, self._provider = services.recorder, services.provider
         self._dispatching, self._dispatcher = services.dispatching, services.dispatching.dispatcher
         self._failed_trials = 0
-        run = self._ledger.run
+        run = self._recorder.run
         self._intact = {run.steps[name].trials[number] for number in run.steps[name].kept}
         """The checked trials. One that was published before is the user's, and is left alone."""
         self._retrained: set[TrialState] = set()
-        self.decisions = StepDecisions(run, name, self._emit, services.resolve, self._ledger.now())
-        self.assigner = Assigner(self._ledger, self.decisions, services.file_server)
+        self.decisions = StepDecisions(
+            run, name, self._emit, services.resolve, self._recorder.now()
+        )
+        self.assigner = Assigner(self._recorder, self.decisions, services.file_server)
         self.choosing = asyncio.Lock()
         """Held from choosing a trial until it has started, so that no two slots get the same."""
         self.error: RunFailed | None = None
@@ -87,14 +89,14 @@ class StepRun:
 
     def abandon(self, message: str) -> events.StepEnded:
         """Ends as "stopped", since resuming a step with the status "error" retries its failures."""
-        return self.decisions.abandon("stopped", message, self._ledger.now())
+        return self.decisions.abandon("stopped", message, self._recorder.now())
 
     async def next_trial(self, slot: Slot | None) -> TrialState | None:
         """The next trial that needs a slot; trials that `reuse` can supply are ended on the way.
 
         The caller must hold `choosing`.
         """
-        while not self.is_over and (trial := self.decisions.next_trial(slot, self._ledger.now())):
+        while not self.is_over and (trial := self.decisions.next_trial(slot, self._recorder.now())):
             if not self._reuse or not await self._reuse.take_over(self.decisions, trial):
                 return trial if trial.status == "unstarted" else None
         return None
@@ -102,11 +104,11 @@ class StepRun:
     async def _until_the_end(self) -> events.StepEnded:
         if ending := await self._conclude():
             return ending
-        stored = self._ledger.run.inputs.stored
-        sources = source_reader(self._ledger.folder.snapshot(stored.snapshot))
+        stored = self._recorder.run.inputs.stored
+        sources = source_reader(self._recorder.folder.snapshot(stored.snapshot))
         preload = preload_for(self.decisions.plan, sources)
         if warning := fusing.about_empty_places(self.decisions.plan, self.decisions.state):
-            self._ledger.say(f"{self.name}: {warning}")
+            self._recorder.say(f"{self.name}: {warning}")
         self._dispatching.add_step(self.decisions, preload, self.wake)
         while ending is None:
             self._dispatching.arrange_soon()
@@ -123,7 +125,7 @@ class StepRun:
                 await self.next_trial(None)
         if self.error:
             raise self.error
-        while (ending := self.decisions.conclude(self._ledger.now())) is not None:
+        while (ending := self.decisions.conclude(self._recorder.now())) is not None:
             kept = (self.decisions.state.trials[number] for number in ending.kept)
             if not (unchecked := [trial for trial in kept if trial not in self._intact]):
                 break
@@ -132,8 +134,8 @@ class StepRun:
 
     async def _retrain_lost_models(self, kept: list[TrialState]) -> None:
         """A step publishes only the models that were recorded."""
-        folder = self._ledger.folder
-        await self._ledger.synced()
+        folder = self._recorder.folder
+        await self._recorder.synced()
         found = await asyncio.to_thread(lambda: [repair(folder, self.name, each) for each in kept])
         self._intact.update(trial for trial, lost in zip(kept, found, strict=True) if not lost)
         for training in (each for lost in found for each in lost if each.status == "finished"):
@@ -146,7 +148,7 @@ class StepRun:
     def _ask_for_nodes(self) -> None:
         shortage: str | None = "waiting for a node to join"
         if shape := self.decisions.shape:
-            demand = self.decisions.demand(self._ledger.now())
+            demand = self.decisions.demand(self._recorder.now())
             slots = math.inf if demand is None else demand
             shortage = self._provider.want(
                 Need(self.name, self.decisions.plan.position, shape, slots)
@@ -154,7 +156,7 @@ class StepRun:
         else:
             self._provider.want_any()
         if shortage:
-            self._ledger.say_once(f"{self.name}: {shortage}")
+            self._recorder.say_once(f"{self.name}: {shortage}")
 
     def _stop(self) -> None:
         self.is_over = True
@@ -170,36 +172,36 @@ class StepRun:
 
     def _emit(self, event: events.Event) -> None:
         """Record an event of the step, and tell the user if it is a failure or the like."""
-        ledger, name = self._ledger, self.name
-        state = ledger.run.steps[name]
+        recorder, name = self._recorder, self.name
+        state = recorder.run.steps[name]
         if isinstance(event, events.TrialEnded) and not (trial := state.subject_of(event)).parts:
             if event.status == "error":
-                ledger.append_log(name, trial, f"{event.message}\n".encode(errors="replace"))
+                recorder.append_log(name, trial, f"{event.message}\n".encode(errors="replace"))
             if event.status != "finished":
-                ledger.sync_log(name, trial)
-        ledger.record_in(name, event)
+                recorder.sync_log(name, trial)
+        recorder.record_in(name, event)
         match event:
             case events.TrialEnded(status="error", message=str(message), part=None):
                 self._failed_trials += 1
-                tell = ledger.say if self._failed_trials <= _SHOWN_FAILURES else ledger.log
+                tell = recorder.say if self._failed_trials <= _SHOWN_FAILURES else recorder.log
                 tell(f"{name} #{event.number} failed: {cause(message)}")
             case events.AttemptLost(loss="process" | "node") | events.AttemptLost(gpus=float()):
-                ledger.say(f"{name} {state.subject_of(event).label} will go on: {event.message}")
+                recorder.say(f"{name} {state.subject_of(event).label} will go on: {event.message}")
             case events.TrialReset():
-                ledger.say(f"{name} {state.subject_of(event).label} starts over: {event.message}")
+                recorder.say(f"{name} {state.subject_of(event).label} starts over: {event.message}")
             case events.Reported(value=None) if _has_begun_again(state.subject_of(event)):
                 way = "call trial.restore() in a function, and give a command its resume"
-                ledger.say_once(
+                recorder.say_once(
                     f"{name}: a paused trial began again, not from its checkpoint; {way}"
                 )
             case events.TrialPaused() if _has_paused_unsaved(trial := state.subject_of(event)):
-                ledger.say_once(f"{name}: {_unsaved_warning(trial.work)}")
+                recorder.say_once(f"{name}: {_unsaved_warning(trial.work)}")
             case events.PausingEnded():
-                ledger.say(f"{name}: goes on without pausing, as {event.message}")
+                recorder.say(f"{name}: goes on without pausing, as {event.message}")
             case events.GpusSettled(gpus=gpus):
                 auto = " (gpus: auto)" if self.decisions.plan.step.resources.gpus == "auto" else ""
                 share = "no GPU" if gpus == 0 else "1 GPU" if gpus == 1 else f"{gpus:g} GPUs"
-                ledger.say(f"{name}: each trial gets {share}{auto}")
+                recorder.say(f"{name}: each trial gets {share}{auto}")
 
 
 def _has_paused_unsaved(trial: TrialState) -> bool:

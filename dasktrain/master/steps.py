@@ -26,7 +26,11 @@ class Steps:
     ) -> None:
         self.open: dict[str, StepRun] = {}
         """The steps that have been opened, and whose end has yet to be recorded."""
-        self._services, self._ledger, self._run = services, services.ledger, services.ledger.run
+        self._services, self._recorder, self._run = (
+            services,
+            services.recorder,
+            services.recorder.run,
+        )
         self._viewer, self._backups, self._config = viewer, backups, config
 
     async def run(self) -> None:
@@ -45,7 +49,7 @@ class Steps:
                     order.note_end(name, failure)
                     if failure and under_way:
                         going_on = "the steps that do not wait for it go on"
-                        self._ledger.say(f"{name}: failed, and {going_on}: {cause(failure)}")
+                        self._recorder.say(f"{name}: failed, and {going_on}: {cause(failure)}")
         finally:
             for task in under_way:
                 task.cancel()
@@ -56,56 +60,56 @@ class Steps:
     def abandon(self, message: str) -> None:
         """Record the end of the open steps, because the master is ending."""
         for name, step in self.open.items():
-            self._ledger.record_in(name, step.abandon(message))
+            self._recorder.record_in(name, step.abandon(message))
 
     async def _run_and_export(self, name: str) -> str | None:
         """Bring a step to its end, and export it. Returns why it failed, if it did."""
-        ledger, plan = self._ledger, self._run.inputs.plans[name]
+        recorder, plan = self._recorder, self._run.inputs.plans[name]
         try:
             self._notice_missing_weights(name)
             if planning.is_settled(self._run, plan):
                 self._viewer.include(name)
-                await asyncio.to_thread(publish_models, ledger.folder, name, self._run.kept(name))
+                await asyncio.to_thread(publish_models, recorder.folder, name, self._run.kept(name))
             else:
                 await self._run_step(plan)
             plan = self._run.inputs.plans[name]  # `dasktrain set` may have changed it meanwhile
             if plan.step.export:
-                await export_step(ledger, plan, plan.step.export, self._config)
+                await export_step(recorder, plan, plan.step.export, self._config)
         except RunFailed as error:
             return str(error)
         return None
 
     async def _run_step(self, plan: StepPlan) -> None:
-        ledger, name = self._ledger, plan.name
-        if not self._run.steps[name].revision and ledger.folder.workers(name).exists():
-            gone, archive = ledger.folder.step_reports(name), ledger.folder.archive(name)
-            ledger.say(f"{gone} is gone, so that step runs anew; its trials move to {archive}")
+        recorder, name = self._recorder, plan.name
+        if not self._run.steps[name].revision and recorder.folder.workers(name).exists():
+            gone, archive = recorder.folder.step_reports(name), recorder.folder.archive(name)
+            recorder.say(f"{gone} is gone, so that step runs anew; its trials move to {archive}")
         planned = None
         if plan.parent_steps:
             planned = len(planning.children(self._run, plan, planning.parents_of(self._run, plan)))
         is_smoke = self._run.inputs.stored.smoke
-        ledger.say(f"{name}: trying it" if is_smoke else describe_step(plan, planned))
+        recorder.say(f"{name}: trying it" if is_smoke else describe_step(plan, planned))
         step = self.open[name] = StepRun(name, self._services)
         self._viewer.include(name)
-        ledger.after_sync(publish_models, ledger.folder, name, [])  # removes outdated models
+        recorder.after_sync(publish_models, recorder.folder, name, [])  # removes outdated models
         ending = await step.run()
         kept = [self._run.steps[name].trials[number] for number in ending.kept]
-        await asyncio.wrap_future(ledger.after_sync(publish_models, ledger.folder, name, kept))
-        ledger.record_in(name, ending)
+        await asyncio.wrap_future(recorder.after_sync(publish_models, recorder.folder, name, kept))
+        recorder.record_in(name, ending)
         del self.open[name]
         if ending.status != "finished":
             raise RunFailed(f'step "{name}" failed: {ending.message}')
-        ledger.say(f"{name}: finished" + (f"; {ending.message}" if ending.message else ""))
+        recorder.say(f"{name}: finished" + (f"; {ending.message}" if ending.message else ""))
         await self._viewer.refresh()
         self._backups.start()
 
     def _notice_missing_weights(self, name: str) -> None:
         """Restore deleted weights from their copy in `output/`, or record that they are gone."""
         for trial in self._run.steps[name].trials.values():
-            weights = self._ledger.folder.weights(name, trial)
+            weights = self._recorder.folder.weights(name, trial)
             if weights and not weights.exists():
-                published = self._ledger.folder.kept_model(name, trial)
+                published = self._recorder.folder.kept_model(name, trial)
                 if published and published.exists() and self._run.is_finished(name):
                     disk.link_or_copy(published, weights)
                 else:
-                    self._ledger.record_in(name, events.WeightsDropped(number=trial.number))
+                    self._recorder.record_in(name, events.WeightsDropped(number=trial.number))

@@ -12,7 +12,7 @@ import shlex
 import sys
 from asyncio.subprocess import PIPE, Process
 
-from dasktrain.master.ledger import Ledger
+from dasktrain.master.recorder import Recorder
 
 _SENDER = (sys.executable, "-P", "-u", "-m", "dasktrain.views.tracking.following")
 _EXPERIMENT = "MLFLOW_EXPERIMENT_NAME"
@@ -22,15 +22,15 @@ _SECONDS_WHEN_STOPPED = 1.0
 
 
 class Tracking:
-    def __init__(self, ledger: Ledger) -> None:
-        self._ledger = ledger
+    def __init__(self, recorder: Recorder) -> None:
+        self._recorder = recorder
         self._sending: asyncio.Task[None] | None = None
         self._has_run_ended = asyncio.Event()
         self._has_sent_all = False
 
     @property
     def _uri(self) -> str | None:
-        inputs = self._ledger.run.inputs
+        inputs = self._recorder.run.inputs
         track = inputs.pipeline.track
         return track.mlflow if track and not inputs.stored.smoke else None
 
@@ -52,44 +52,46 @@ class Tracking:
         if self._sending is None:
             return
         self._has_run_ended.set()
-        is_stopped = self._ledger.run.status == "stopped"
+        is_stopped = self._recorder.run.status == "stopped"
         seconds = _SECONDS_WHEN_STOPPED if is_stopped else _SECONDS_AT_THE_END
         try:
             await asyncio.wait([self._sending], timeout=seconds)
         finally:  # also after Ctrl-C
             if not self._has_sent_all:
-                self._ledger.say(f"MLflow may lack the end of this run; `{self._command}` sends it")
+                self._recorder.say(
+                    f"MLflow may lack the end of this run; `{self._command}` sends it"
+                )
 
     @property
     def _command(self) -> str:
         name = os.environ.get(_EXPERIMENT)
         setting = f"{_EXPERIMENT}={shlex.quote(name)} " if name else ""
-        return f"{setting}dasktrain track {shlex.quote(str(self._ledger.folder.root))}"
+        return f"{setting}dasktrain track {shlex.quote(str(self._recorder.folder.root))}"
 
     async def _send(self, uri: str) -> None:
-        ledger = self._ledger
+        recorder = self._recorder
         try:
             # In a session of its own, so that Ctrl-C leaves it to send the run's end.
             process = await asyncio.create_subprocess_exec(
-                *(*_SENDER, str(ledger.folder.root), uri),
+                *(*_SENDER, str(recorder.folder.root), uri),
                 stdin=PIPE,
                 stdout=PIPE,
                 stderr=PIPE,
                 start_new_session=True,
             )
         except OSError as error:
-            ledger.say(f"nothing is sent to MLflow, and the run is unharmed: {error}")
+            recorder.say(f"nothing is sent to MLflow, and the run is unharmed: {error}")
             return
         helpers = [asyncio.create_task(work(process)) for work in (self._tell_end, self._log)]
         try:
             assert process.stdout is not None
             async for line in process.stdout:
-                ledger.say(line.decode(errors="replace").rstrip())
+                recorder.say(line.decode(errors="replace").rstrip())
             self._has_sent_all = await process.wait() == 0
             if not self._has_run_ended.is_set():
-                log = ledger.folder.master_log
-                ledger.say(f"the sender to MLflow has died, and the run is unharmed; see {log}")
-                ledger.say(f"`{self._command}` sends what MLflow lacks")
+                log = recorder.folder.master_log
+                recorder.say(f"the sender to MLflow has died, and the run is unharmed; see {log}")
+                recorder.say(f"`{self._command}` sends what MLflow lacks")
         finally:
             with contextlib.suppress(ProcessLookupError):  # it has exited by itself
                 process.kill()
@@ -105,4 +107,4 @@ class Tracking:
     async def _log(self, process: Process) -> None:
         assert process.stderr is not None
         while text := await process.stderr.read(1 << 16):
-            self._ledger.log(f"track: {text.decode(errors='replace').rstrip()}")
+            self._recorder.log(f"track: {text.decode(errors='replace').rstrip()}")

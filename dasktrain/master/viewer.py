@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from dasktrain import disk
-from dasktrain.master.ledger import Ledger
+from dasktrain.master.recorder import Recorder
 from dasktrain.results.report import write_report
 from dasktrain.views.records import Describer
 from dasktrain.views.result_files import Views
@@ -26,11 +26,11 @@ _GRACE_SECONDS = 1.0
 
 
 class Viewer:
-    def __init__(self, ledger: Ledger) -> None:
-        self._ledger = ledger
-        self._views = Views(ledger.folder, ledger.run)
+    def __init__(self, recorder: Recorder) -> None:
+        self._recorder = recorder
+        self._views = Views(recorder.folder, recorder.run)
         self._writing = asyncio.Lock()
-        self._board = TensorBoard(ledger.folder, ledger.run)
+        self._board = TensorBoard(recorder.folder, recorder.run)
         self._writing_events = asyncio.Lock()
         self._included: set[str] = set()
         self._unsynced: set[Path] = set()
@@ -59,7 +59,7 @@ class Viewer:
             try:
                 return await work()
             except Exception as error:  # after a cancellation, nobody awaits this task
-                self._ledger.fail(error)
+                self._recorder.fail(error)
                 return 0
 
         while True:
@@ -68,12 +68,12 @@ class Viewer:
 
     async def finish(self) -> None:
         """Write all views a last time, however the run has ended."""
-        run = self._ledger.run
+        run = self._recorder.run
         await self.refresh()
         if run.inputs.stored.smoke:
             return
         # On the event loop, where the state holds still.
-        self._unsynced.add(write_report(Describer(self._ledger.folder, run, alive=True)))
+        self._unsynced.add(write_report(Describer(self._recorder.folder, run, alive=True)))
         if run.status == "stopped":
             self._board.deadline = time.monotonic() + _GRACE_SECONDS
             await self._write_events()
@@ -92,23 +92,23 @@ class Viewer:
             if not changes.files:
                 return rendering
             self._unsynced.update(changes.files)
-            await self._ledger.synced()
+            await self._recorder.synced()
             _, writing = await asyncio.to_thread(_timed, changes.write)
             return rendering + writing
 
     async def _write_events(self) -> float:
-        if self._ledger.run.inputs.stored.smoke:
+        if self._recorder.run.inputs.stored.smoke:
             return 0
         async with self._writing_events:
             additions, rendering = _timed(lambda: self._board.render(self._steps_reached()))
             if not additions:
                 return rendering
-            await self._ledger.synced()
+            await self._recorder.synced()
             _, writing = await asyncio.to_thread(_timed, lambda: self._board.write(additions))
             return rendering + writing
 
     def _steps_reached(self) -> list[str]:
-        run = self._ledger.run
+        run = self._recorder.run
         return [n for n in run.inputs.plans if n in self._included or run.status != "running"]
 
 

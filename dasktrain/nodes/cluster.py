@@ -27,10 +27,10 @@ class Cluster(ABC):
     plugin_name: str
 
     async def run_slot(
-        self, step: str, worker: str, offer: wire.Offer, order: wire.SlotOrder
+        self, step: str, worker: str, offer: wire.Offer, order: wire.SlotRequest
     ) -> str | None:
         """Submit a slot's future and wait for it to end. Returns its error as text, if any."""
-        units = len(order.cards) * wire.GPU_UNITS // wire.per_card(order.gpus)
+        units = len(order.gpu_ids) * wire.GPU_UNITS // wire.per_gpu(order.gpus)
         # A worker of someone else's declares no resources, so it would never get such a task.
         resources = None if offer.is_shared else {"CPU": order.cpus, "GPU": units}
 

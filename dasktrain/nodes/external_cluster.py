@@ -17,7 +17,7 @@ from dasktrain.nodes.foreign_scheduler import ForeignScheduler
 from dasktrain.nodes.membership import Membership
 from dasktrain.nodes.network import Answer, Network
 from dasktrain.nodes.shipped import Shipped
-from dasktrain.nodes.shipped.proxy import LINES, TICK_SECONDS, Switchboard, line_for
+from dasktrain.nodes.shipped.proxy import LINES, TICK_SECONDS, Proxy, line_for
 from dasktrain.protocol import wire
 
 _RETURN_SECONDS = 600
@@ -26,7 +26,7 @@ _LEAVE_SECONDS = 15
 _CLOSE_SECONDS = 2
 
 
-class GuestCluster(Cluster):
+class ExternalCluster(Cluster):
     """Each time that it connects is a visit, whose plugins and handlers have a new name."""
 
     def __init__(
@@ -116,12 +116,12 @@ class GuestCluster(Cluster):
     async def _install(self, name: str) -> None:
         for _ in range(LINES):
             self._lines.append(await connect(self._address, **self.client.connection_args))
-        switchboard = Shipped(Switchboard, name, pickled_plugin(name), self._nodes.timeout)
+        proxy = Shipped(Proxy, name, pickled_plugin(name), self._nodes.timeout)
         try:
             await send_recv(
                 self._lines[0],
                 op="register_scheduler_plugin",
-                plugin=pickle.dumps(switchboard),
+                plugin=pickle.dumps(proxy),
                 name=name,
                 idempotent=False,
             )
@@ -170,7 +170,7 @@ class GuestCluster(Cluster):
 
 
 @contextlib.asynccontextmanager
-async def visiting(cluster: GuestCluster) -> AsyncIterator[GuestCluster]:
+async def visiting(cluster: ExternalCluster) -> AsyncIterator[ExternalCluster]:
     try:
         yield cluster
     finally:

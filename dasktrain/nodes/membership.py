@@ -78,17 +78,17 @@ class Membership:
         self.on_join(node)
         return self.timeout
 
-    async def beat(self, call: wire.Beat) -> wire.Orders:
+    async def beat(self, call: wire.Beat) -> wire.Instructions:
         node = self._nodes.get(call.node)
         if node is not None and node.leave is None:
             node.last_heard, node.others_wait = time.monotonic(), call.others_wait
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(node.has_orders.wait(), min(self.timeout / 5, 2))
         if node is None or call.node not in self._nodes:
-            return wire.Orders(unknown=True)
+            return wire.Instructions(unknown=True)
         node.has_orders.clear()
         revoked, node.revoked = tuple(node.revoked), []
-        return wire.Orders(revoked, node.leave, save=node.save)
+        return wire.Instructions(revoked, node.leave, save=node.save)
 
     def revoke(self, name: str, slot: str) -> None:
         """Have a node kill what one of its slots runs."""

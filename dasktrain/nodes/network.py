@@ -65,7 +65,7 @@ class Network:
             if orders.done():
                 return orders.result()
             unanswered[call.node] = orders
-            return wire.Orders()
+            return wire.Instructions()
 
         return forward
 

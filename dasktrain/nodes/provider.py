@@ -8,7 +8,7 @@ from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Protocol, TypeVar
 
-from dasktrain.core.slots import NodeState, Shape
+from dasktrain.core.slots import NodeState, ResourceRequest
 from dasktrain.core.state.events import Event
 from dasktrain.core.state.run_state import RunState
 from dasktrain.errors import RunFailed
@@ -48,7 +48,7 @@ class Need:
     step: str
     position: int
     """The step's place in the pipeline. An earlier step is served first."""
-    shape: Shape
+    shape: ResourceRequest
     slots: float
     """How many trials at once. Infinite for a search that only a budget or a target ends."""
 

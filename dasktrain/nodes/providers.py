@@ -6,7 +6,7 @@ import shutil
 from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
-from dasktrain.core.slots import Shape
+from dasktrain.core.slots import ResourceRequest
 from dasktrain.core.steps.decisions import gpus_for
 from dasktrain.errors import InputError
 from dasktrain.nodes.membership import Membership
@@ -41,7 +41,7 @@ def make_provider(
     return (OwnNodeOnly if alone else Provider)(nodes, own)
 
 
-def canceller_of_leftover_jobs(master: RunAccess, options: Options) -> Jobs | None:
+def canceller_of_orphaned_jobs(master: RunAccess, options: Options) -> Jobs | None:
     """If this master uses no queue: an earlier master's jobs, which `close` cancels."""
     if not master.run.jobs or (master.run.inputs.pipeline.queues and options.submits_jobs):
         return None
@@ -75,7 +75,7 @@ def _refuse_too_large(plan: StepPlan, settled: float | None, offer: wire.Offer) 
             f"steps.{plan.name}.resources.nodes: a trial needs {nodes} nodes, and `run` has only "
             "this machine; use `dasktrain master`, with a worker on each"
         )
-    shape = Shape(plan.step.resources.cpus, gpus_for(plan, settled, [offer]) or 0)
+    shape = ResourceRequest(plan.step.resources.cpus, gpus_for(plan, settled, [offer]) or 0)
     if not shape.slots_on(offer):
         raise InputError(
             f"steps.{plan.name}.resources: a trial needs {shape}, and this machine "

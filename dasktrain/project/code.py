@@ -39,12 +39,12 @@ class ProjectCode:
     """The pipeline's `env`, for `borrowed`. A runner is started with it."""
     writable: tuple[str, ...] = ()
     """The project's folders that trials share and write in place."""
-    view: Path | None = None
+    sandbox: Path | None = None
     """In a runner: the folder that looks like the project, and in which its trials work."""
 
     def activate(self) -> StoredImports:
         """Change to the project or its sandbox, and import its modules from the snapshot."""
-        folder = self.view or self.project
+        folder = self.sandbox or self.project
         os.chdir(folder)
         os.environ["PWD"] = str(folder)
         sys.path[:0] = [str(folder / name) for name in ("", *self.import_folders)]

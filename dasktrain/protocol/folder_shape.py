@@ -121,8 +121,8 @@ def flatten(folder: Path) -> None:
     """Remove the links and empty folders in `folder`, which leaves only its files."""
     folders, waiting = [], [os.fspath(folder)] if folder.is_dir() else []
     while waiting:
-        with os.scandir(waiting.pop()) as listing:
-            entries = list(listing)  # they know their kinds without a `stat`
+        with os.scandir(waiting.pop()) as manifest:
+            entries = list(manifest)  # they know their kinds without a `stat`
         for entry in entries:
             if entry.is_symlink():
                 os.unlink(entry.path)

@@ -12,18 +12,18 @@ OUT_OF_MEMORY = re.compile(
     r"|NVML_SUCCESS == r INTERNAL ASSERT FAILED"  # on MIG, torch fails to word its own message
 )
 BUSY = re.compile(r"busy or unavailable")
-"""Another process holds a card that is in exclusive-process mode."""
+"""Another process holds a GPU that is in exclusive-process mode."""
 HARDWARE = re.compile(
     r"uncorrectable (ECC|NVLink) error|CUDA_ERROR_(ECC|NVLINK)_UNCORRECTABLE"
     r"|fallen off the bus|GPU is lost"
 )
-"""No program causes these, and a card that gives one may still pass a probe."""
-FROM_A_CARD = re.compile(f"CUDA error|{OUT_OF_MEMORY.pattern}|{HARDWARE.pattern}")
+"""No program causes these, and a GPU that gives one may still pass a probe."""
+FROM_A_GPU = re.compile(f"CUDA error|{OUT_OF_MEMORY.pattern}|{HARDWARE.pattern}")
 SOFTWARE = re.compile(
     r"not compiled with CUDA|no NVIDIA driver|driver .*(too old|is insufficient)"
     r"|unsupported display driver"
 )
-"""The node's torch or driver is at fault, and not one of its cards."""
+"""The node's torch or driver is at fault, and not one of its GPUs."""
 
 
 def line_with(pattern: re.Pattern[str], text: str) -> str | None:

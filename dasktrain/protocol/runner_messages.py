@@ -59,8 +59,8 @@ class Probe:
 
 
 @dataclass(frozen=True)
-class ProbeCards:
-    """Only for a runner that has run nothing yet. Answered with the error of each failing card."""
+class ProbeGpus:
+    """Only for a runner that has run nothing yet. Answered with the error of each failing GPU."""
 
 
 @dataclass(frozen=True)
@@ -116,7 +116,7 @@ class SaveModule:
 
 
 @dataclass(frozen=True)
-class Team:
+class GangInfo:
     """The nodes of one trial, as one of them sees them, and where their processes meet."""
 
     nodes: int = 1
@@ -135,12 +135,12 @@ class RunTrial:
     assignment: Assignment
     folder: Path
     parent_folder: Path
-    team: Team = Team()
+    gang: GangInfo = GangInfo()
 
 
 @dataclass(frozen=True)
 class RunGroup:
-    """Begins a fused group. Answered with `Meeting` and `Listening`, and at last with `Ended`."""
+    """Begins a fused group. Answered with `SyncPoint` and `Listening`, and at last with `Ended`."""
 
     first: RunTrial
 
@@ -156,7 +156,7 @@ class News:
 
 
 @dataclass(frozen=True)
-class Meeting:
+class SyncPoint:
     """A fused group is between two epochs, and leaves its folders alone until `Regroup` comes."""
 
     news: dict[TrialKey, News]

@@ -19,17 +19,17 @@ Its answer is a plain dict whose shape never changes, so that any version can re
 OWN_PLUGIN = "dasktrain"
 """The worker plugin's name on a master's own scheduler. Elsewhere, it is how the name begins."""
 CHUNK_BYTES = 4 * 1024 * 1024
-WHOLE_CARD = math.lcm(*range(1, 101))
-"""The units in one card, chosen so that each share from 1/2 to 1/100 is a whole number."""
+WHOLE_GPU = math.lcm(*range(1, 101))
+"""The units in one GPU, chosen so that each share from 1/2 to 1/100 is a whole number."""
 GPU_UNITS = 1000
-"""The units in one card in Dask's resources, which are floats. Shares are rounded down."""
+"""The units in one GPU in Dask's resources, which are floats. Shares are rounded down."""
 
 TRAINER_RULES = 2
 """Counts the corrections to how the trainer scores. A step records the count, so that scores by
 other rules are not ranked with its own. Under 1, each loss was averaged by rows."""
 
-CardFault = Literal["locked", "busy", "broken"]
-"""Another worker has the card; another program has it, or has filled it; or it does not work."""
+GpuFault = Literal["locked", "busy", "broken"]
+"""Another worker has the GPU; another program has it, or has filled it; or it does not work."""
 
 ScoreRule = Literal["saved", "best", "last", "mean"]
 """Which report counts: the one that the model was saved at; the best, with the model as it stood
@@ -48,7 +48,7 @@ class Call(Generic[Reply]):
 
 @dataclass(frozen=True)
 class Offer:
-    """The cores and cards that a node makes available to the run."""
+    """The cores and GPUs that a node makes available to the run."""
 
     host: str
     cpus: int
@@ -57,8 +57,8 @@ class Offer:
     """The name of the queue job that the node runs in, if the master submitted the job."""
     worker: str | None = None
     """The name of the node's Dask worker, if that belongs to someone else's cluster."""
-    card_names: tuple[str, ...] = ()
-    """For each of `gpu_ids`, a name that is the same in all workers that offer that card."""
+    gpu_names: tuple[str, ...] = ()
+    """For each of `gpu_ids`, a name that is the same in all workers that offer that GPU."""
     skipped_gpus: tuple[str, ...] = ()
     """The GPUs that the driver counts and refuses, each with the cause."""
 
@@ -76,21 +76,21 @@ class Offer:
         """How many trials of this size the node can run at once."""
         if gpus == 0:
             return self.cpus // cpus
-        return min(self.cpus // cpus, len(self.gpu_ids) * per_card(gpus) // math.ceil(gpus))
+        return min(self.cpus // cpus, len(self.gpu_ids) * per_gpu(gpus) // math.ceil(gpus))
 
     def __str__(self) -> str:
         cores = "1 core" if self.cpus == 1 else f"{self.cpus} cores"
         return f"{cores}, " + (f"GPUs {','.join(self.gpu_ids)}" if self.gpu_ids else "no GPU")
 
 
-def per_card(gpus: float) -> int:
-    """How many slots share a card."""
+def per_gpu(gpus: float) -> int:
+    """How many slots share a GPU."""
     return int(1 / gpus + 1e-6) if 0 < gpus < 1 else 1
 
 
-def card_share(gpus: float) -> int:
-    """How many of the `WHOLE_CARD` units a slot takes on each of its cards."""
-    return WHOLE_CARD // per_card(gpus)
+def gpu_share(gpus: float) -> int:
+    """How many of the `WHOLE_GPU` units a slot takes on each of its GPUs."""
+    return WHOLE_GPU // per_gpu(gpus)
 
 
 @dataclass(frozen=True)
@@ -135,19 +135,19 @@ class Preload(IntEnum):
 
 
 @dataclass(frozen=True)
-class SlotOrder:
+class SlotRequest:
     """The order to open a slot on a node. It is the argument of the slot's Dask future."""
 
     slot: str
     cpus: int
     gpus: float
-    cards: tuple[str, ...]
+    gpu_ids: tuple[str, ...]
     fresh_process: bool
     preload: Preload
     descs: tuple[dict[str, Any], ...]
     """Enough of the step's descs to name all the code that it uses."""
-    probes_cards: bool = False
-    """Whether the work is known to use torch, with which its cards can be tried first."""
+    probes_gpus: bool = False
+    """Whether the work is known to use torch, with which its GPUs can be tried first."""
 
 
 class Candidate(NamedTuple):
@@ -172,8 +172,8 @@ class Assignment:
     evaluates: bool
     start_from_parent: bool
     timeout: float | None
-    awaits_verdict: bool
-    """Whether the step has a pruner, so that each report has to wait for the master's `Verdict`."""
+    awaits_decision: bool
+    """Whether the step has a pruner, so that each report waits for the master's `Decision`."""
     smoke: bool
     files: tuple[FileRef, ...] = ()
     """The files of the trial's folder at its last checkpoint."""
@@ -206,7 +206,7 @@ class Assignment:
     run_name: str = ""
     step_name: str = ""
     hps: dict[str, Any] = field(default_factory=dict)
-    part_name: str | None = None
+    subtrial_name: str | None = None
     """These four only tell the trainer's callbacks which trial they are in."""
     key: TrialKey = (0, 0)
     fuse: int = 1
@@ -247,7 +247,7 @@ class FileSum(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Piece:
+class Chunk:
     """A part of a file of the trial's folder."""
 
     name: str
@@ -299,7 +299,7 @@ class Death:
 
 
 @dataclass(frozen=True)
-class Verdict:
+class Decision:
     """The master's answer to an `Update`."""
 
     stale: bool = False
@@ -308,7 +308,7 @@ class Verdict:
 
 
 @dataclass(frozen=True)
-class Orders:
+class Instructions:
     """The master's answer to a `Beat`."""
 
     revoked: tuple[str, ...] = ()
@@ -332,7 +332,7 @@ class Hello(Call[float]):
 
 
 @dataclass(frozen=True)
-class Beat(Call[Orders]):
+class Beat(Call[Instructions]):
     """A heartbeat. The master delays its answer until it has orders, or the next beat is due."""
 
     node: str
@@ -378,7 +378,7 @@ class Claim(Call[Assignment | None]):
 
 
 @dataclass(frozen=True)
-class Update(Call[Verdict]):
+class Update(Call[Decision]):
     """An attempt's new log, reports, files or end. They take effect in the order of the fields."""
 
     token: str
@@ -387,8 +387,8 @@ class Update(Call[Verdict]):
     progress: Progress | None = None
     environment: Environment | None = None
     """With a checkpoint or an end."""
-    pieces: tuple[Piece, ...] = ()
-    listing: dict[str, FileSum] | None = None
+    chunks: tuple[Chunk, ...] = ()
+    manifest: dict[str, FileSum] | None = None
     """With a checkpoint or an outcome: every file that the trial's folder now holds."""
     checkpoint: Position | None = None
     end: Outcome | Death | None = None
@@ -494,9 +494,9 @@ class FileEdited(Call[None]):
 
 
 @dataclass(frozen=True)
-class CardsFailed(Call[None]):
-    """The slot cannot go on, because of these cards of its. Each comes with its cause."""
+class GpusFailed(Call[None]):
+    """The slot cannot go on, because of these GPUs of its. Each comes with its cause."""
 
     slot: str
     causes: dict[str, str]
-    kind: CardFault
+    kind: GpuFault

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from dasktrain.errors import InputError, SettingError
-from dasktrain.isolation.patches.own_folder import without_view
+from dasktrain.isolation.patches.own_folder import without_sandbox
 from dasktrain.project.code import ProjectCode, importing, resolve
 from dasktrain.protocol.gpu_errors import ABOUT_A_GPU, line_with
 from dasktrain.protocol.runner_messages import (
@@ -111,7 +111,7 @@ def _load(key: str, reference: str, code: ProjectCode) -> Any:
             raise SettingError(key, f'"{module}" exits as it is imported; {guard}') from None
         problem = f'importing "{module}" failed; mend it:\n{tracebacks.describe(error)}'
         raise _ImportFailed(key, problem, error) from None
-    file = Path(without_view(getattr(sys.modules.get(module), "__file__", None) or "/"))
+    file = Path(without_sandbox(getattr(sys.modules.get(module), "__file__", None) or "/"))
     own = code.project.joinpath(*module.split("."))
     in_project = file in (own.with_suffix(".py"), own / "__init__.py")
     if in_project and not (code.snapshot / file.relative_to(code.project)).exists():

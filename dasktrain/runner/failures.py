@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 import sys
 
-from dasktrain.protocol.gpu_errors import FROM_A_CARD
+from dasktrain.protocol.gpu_errors import FROM_A_GPU
 from dasktrain.protocol.runner_messages import Ended, RunnerSetup
 from dasktrain.protocol.wire import Outcome
 from dasktrain.runner import tracebacks
@@ -22,9 +22,9 @@ def _node_fault(error: BaseException, setup: RunnerSetup) -> str | None:
     torch = sys.modules.get("torch")
     if isinstance(error, ImportError | OSError) and "cannot open shared object file" in str(error):
         return f"it lacks a library: {error}"
-    # The worker looks into errors that come from a card.
+    # The worker looks into errors that come from a GPU.
     wants_cuda = re.search("cuda|nvidia", text := str(error), re.IGNORECASE)
     lacks_cuda = torch is not None and not torch.backends.cuda.is_built()
-    if setup.devices and wants_cuda and lacks_cuda and not FROM_A_CARD.search(text):
+    if setup.devices and wants_cuda and lacks_cuda and not FROM_A_GPU.search(text):
         return f"torch cannot use its GPU: {error}"
     return None

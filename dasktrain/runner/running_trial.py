@@ -17,7 +17,7 @@ from typing import Any, NoReturn, Protocol
 
 from dasktrain import disk, stop_signal
 from dasktrain.errors import Pruned, TrialError
-from dasktrain.isolation.sandbox import View
+from dasktrain.isolation.sandbox import Sandbox
 from dasktrain.protocol.members import Member, members_of
 from dasktrain.protocol.runner_messages import (
     Commit,
@@ -54,7 +54,7 @@ _MAX_EPOCH = 2**53
 class Messenger(Protocol):
     """A trial's way to its worker."""
 
-    def report(self, report: Report, awaits_verdict: bool) -> bool:
+    def report(self, report: Report, awaits_decision: bool) -> bool:
         """Returns whether the trial has been pruned."""
 
     def commit(self, commit: Commit) -> None:
@@ -85,9 +85,9 @@ class Channel:
         with self._lock:
             self._socket.sendall(encode(message))
 
-    def report(self, report: Report, awaits_verdict: bool) -> bool:
+    def report(self, report: Report, awaits_decision: bool) -> bool:
         self.send(report)
-        return awaits_verdict and receive(self.orders)
+        return awaits_decision and receive(self.orders)
 
     def commit(self, commit: Commit) -> None:
         self.before_commit()
@@ -113,10 +113,10 @@ class RunningTrial(Trial):
         channel: Messenger,
         cache: dict[str, Any],
         local_rank: int = 0,
-        view: View | None = None,
+        sandbox: Sandbox | None = None,
     ) -> None:
-        self.view = view
-        self.job, self.setup, self.channel, self.team = job, setup, channel, job.team
+        self.sandbox = sandbox
+        self.job, self.setup, self.channel, self.gang = job, setup, channel, job.gang
         assignment = self._assignment = job.assignment
         self.id, self.smoke = assignment.number, assignment.smoke
         self.desc, self.objectives = assignment.desc, assignment.objectives
@@ -126,22 +126,22 @@ class RunningTrial(Trial):
         self.folds = assignment.desc.get("folds", {}).get("k")
         self.pause_at, self.layer = assignment.pause_at, assignment.layer
         self.run_name, self.step_name = assignment.run_name, assignment.step_name
-        self.hps, self.part_name = assignment.hps, assignment.part_name
+        self.hps, self.subtrial_name = assignment.hps, assignment.subtrial_name
         self.is_at_its_rung = False
         """It has made the report at which it is to pause, and will once it has a checkpoint."""
         self.params = copy.deepcopy(assignment.desc.get("params", {}))
         self.start_from_parent = assignment.start_from_parent
         self.cpus, self.gpus = setup.cpus, len(setup.devices)
-        self.processes, self.nodes = assignment.processes or 1, job.team.nodes
+        self.processes, self.nodes = assignment.processes or 1, job.gang.nodes
         self.is_distributed = assignment.processes is not None or self.nodes > 1
         self.local_rank, self.world_size = local_rank, self.processes * self.nodes
-        self.rank = job.team.node_rank * self.processes + local_rank
+        self.rank = job.gang.node_rank * self.processes + local_rank
         self.device = "cuda" if setup.devices else "cpu"
         if setup.devices and self.is_distributed:
             self.device = f"cuda:{local_rank % self.gpus}"
         self.was_cut_short = False
         self.score, self.counter = assignment.score, assignment.progress
-        self._models = SavedModels(job.folder, assignment, view)
+        self._models = SavedModels(job.folder, assignment, sandbox)
         self._unsent: Position | None = None
         """A checkpoint that is written, and waits for the `save_model` that may follow it."""
         self._stop_waiting: Callable[[], None] | None = None
@@ -334,7 +334,7 @@ class RunningTrial(Trial):
             plain.pop("epoch", None)  # the history has that column already
             self._epoch = epoch
             report = Report(epoch, plain, last)
-            self._pruned = self.channel.report(report, self._assignment.awaits_verdict)
+            self._pruned = self.channel.report(report, self._assignment.awaits_decision)
             is_due = self.pause_at is not None and epoch >= self.pause_at
             self.is_at_its_rung |= is_due and next(iter(self.objectives)) in plain
             self.is_at_its_rung &= not last

@@ -7,7 +7,7 @@ import os
 import traceback
 
 from dasktrain.errors import DasktrainError
-from dasktrain.isolation.patches.own_folder import without_view
+from dasktrain.isolation.patches.own_folder import without_sandbox
 
 PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _MAX_LENGTH = 20_000
@@ -15,10 +15,10 @@ _MAX_LENGTH = 20_000
 
 def describe(error: BaseException) -> str:
     if isinstance(error, DasktrainError) and not _user_frames(error):
-        return without_view(str(error))
+        return without_sandbox(str(error))
     report = traceback.TracebackException.from_exception(error)
     report.stack[:] = _user_frames(error) or report.stack
-    text = without_view("".join(report.format()).rstrip())
+    text = without_sandbox("".join(report.format()).rstrip())
     half = _MAX_LENGTH // 2
     return text if len(text) <= _MAX_LENGTH else f"{text[:half]}\n[...]\n{text[-half:]}"
 

@@ -54,13 +54,13 @@ class _StoppedForSmoke(Exception):
 
 
 def run_command(work: CommandWork, trial: RunningTrial) -> Outcome:
-    assert trial.view is not None
+    assert trial.sandbox is not None
     try:
         try:
             return _Attempt(work, trial).run()
         except _StoppedForSmoke:
             print("dasktrain: --smoke has stopped the script, to try its resume", file=sys.stderr)
-            trial.view.reset()
+            trial.sandbox.reset()
             return _Attempt(work, trial).run()
     except Restart as restart:
         if trial.smoke:
@@ -72,9 +72,9 @@ def run_command(work: CommandWork, trial: RunningTrial) -> Outcome:
 class _Attempt:
     def __init__(self, work: CommandWork, trial: RunningTrial) -> None:
         self._work, self._trial = work, trial
-        self._is_heard = trial.team.node_rank == 0
-        assert trial.view is not None
-        self._workspace = Workspace(trial.view, work.paths.values(), trial.folder)
+        self._is_heard = trial.gang.node_rank == 0
+        assert trial.sandbox is not None
+        self._workspace = Workspace(trial.sandbox, work.paths.values(), trial.folder)
         self._file = MetricsFile(trial.objectives) if "metrics_file" in work.paths else None
         self._reader = LineReader(trial.objectives, work.keys.get("patterns", {}))
         has_patterns = next(iter(trial.objectives), None) in work.keys.get("patterns", {})
@@ -137,9 +137,9 @@ class _Attempt:
 
     def _variables(self) -> dict[str, str]:
         work, trial, workspace = self._work, self._trial, self._workspace
-        assert trial.view is not None
+        assert trial.sandbox is not None
         variables = variables_for(work, trial, workspace.folder, self._output.other_ranks.path)
-        variables |= params.hand_over(work, trial.view, trial.workspace)
+        variables |= params.hand_over(work, trial.sandbox, trial.workspace)
         saves = [work.paths[key] for key in ("checkpoint", "model") if key in work.paths]
         settings = {
             "folder": str(trial.workspace),

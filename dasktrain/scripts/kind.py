@@ -31,8 +31,8 @@ def describe(work: CommandWork) -> list[str]:
     return []
 
 
-def check_node(work: CommandWork, code: ProjectCode, cards: int) -> None:
-    """Cards are not checked, since a command may use them with any library."""
+def check_node(work: CommandWork, code: ProjectCode, gpu_count: int) -> None:
+    """GPUs are not checked, since a command may use them with any library."""
     for key, path in work.paths.items():
         if is_within(f"{path}/", code.writable):
             why = "lies in a writable folder, so trials would take each other's; move it"

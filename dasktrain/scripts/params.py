@@ -12,7 +12,7 @@ from pathlib import Path
 
 from dasktrain.errors import Pruned, SettingError, TrialError
 from dasktrain.isolation.patches.notes import read_notes
-from dasktrain.isolation.sandbox import View
+from dasktrain.isolation.sandbox import Sandbox
 from dasktrain.project.code import ProjectCode
 from dasktrain.project.command_files import MAX_FILE_BYTES
 from dasktrain.project.data_files import is_within
@@ -52,11 +52,11 @@ def _configured(work: CommandWork, name: str, file: Path) -> bytes:
     return with_params(name, file.read_bytes(), work.params, optional)
 
 
-def hand_over(work: CommandWork, view: View, scratch: Path) -> dict[str, str]:
+def hand_over(work: CommandWork, sandbox: Sandbox, scratch: Path) -> dict[str, str]:
     """Write the files from which the command reads its params. Returns variables to set for it."""
     variables = {}
     if work.config:
-        _write_config(work, work.config, view)
+        _write_config(work, work.config, sandbox)
     uses_wandb = work.keys.get("args") == "wandb"
     if uses_wandb:
         variables["WANDB_SWEEP_PARAM_PATH"] = str(_write_wandb_config(work, scratch))
@@ -67,8 +67,8 @@ def hand_over(work: CommandWork, view: View, scratch: Path) -> dict[str, str]:
             "options": list(work.options),
             "switches": work.switches,
             "omitted": work.omitted_switches,
-            "unmentioned": _unmentioned(work, view),
-            "config": work.config and str(view.folder / work.config),
+            "unmentioned": _unmentioned(work, sandbox),
+            "config": work.config and str(sandbox.folder / work.config),
             "wandb": work.desc.get("params", {}) if uses_wandb else None,
         }
         (scratch / _NOTES).write_bytes(b"")
@@ -77,11 +77,11 @@ def hand_over(work: CommandWork, view: View, scratch: Path) -> dict[str, str]:
     return variables
 
 
-def _write_config(work: CommandWork, name: str, view: View) -> None:
+def _write_config(work: CommandWork, name: str, sandbox: Sandbox) -> None:
     """After a resume the file is the checkpoint's, in which the same values are set again."""
-    file = view.folder / name
-    view.make_room(file)
-    if not view.is_own(file.parent):
+    file = sandbox.folder / name
+    sandbox.make_room(file)
+    if not sandbox.is_own(file.parent):
         raise TrialError(f"command.config: {name} is in a folder that trials share; move it")
     try:
         content, mode = _configured(work, name, file), stat.S_IMODE(file.stat().st_mode)
@@ -103,21 +103,21 @@ def _write_wandb_config(work: CommandWork, scratch: Path) -> Path:
     return file
 
 
-def _source(work: CommandWork, view: View) -> str:
+def _source(work: CommandWork, sandbox: Sandbox) -> str:
     """The text of the scripts that the command's words name."""
-    files = (view.folder / word for word in work.words("run"))
+    files = (sandbox.folder / word for word in work.words("run"))
     small = (f for f in files if os.path.isfile(f) and f.stat().st_size <= MAX_FILE_BYTES)
     return "\n".join(f.read_text(errors="replace") for f in small if os.access(f, os.R_OK))
 
 
-def _unmentioned(work: CommandWork, view: View) -> list[str]:
+def _unmentioned(work: CommandWork, sandbox: Sandbox) -> list[str]:
     """The omitted switches that a parser has to know, as the script cannot seek them in `argv`.
 
     A step that reads its parent's model inherits params which its own script may well lack.
     """
     if work.gets_parent_files or not work.omitted_switches:
         return []
-    quoted = set(re.findall(r"""["']--([\w.-]+)["']""", _source(work, view)))
+    quoted = set(re.findall(r"""["']--([\w.-]+)["']""", _source(work, sandbox)))
     return [name for name in work.omitted_switches if name not in quoted]
 
 
@@ -134,12 +134,12 @@ def confirmed(work: CommandWork, trial: RunningTrial) -> Iterator[None]:
 
 
 def confirm(work: CommandWork, trial: RunningTrial) -> None:
-    assert trial.view is not None
-    if trial.team.node_rank == 0 and (problem := doubt(work, trial.view, trial.workspace)):
+    assert trial.sandbox is not None
+    if trial.gang.node_rank == 0 and (problem := doubt(work, trial.sandbox, trial.workspace)):
         raise TrialError(problem)
 
 
-def doubt(work: CommandWork, view: View, scratch: Path) -> str | None:
+def doubt(work: CommandWork, sandbox: Sandbox, scratch: Path) -> str | None:
     """Why a script that has begun to train may not have the params that its record will name."""
     if not (notes := scratch / _NOTES).exists():
         return None
@@ -153,13 +153,13 @@ def doubt(work: CommandWork, view: View, scratch: Path) -> str | None:
     for name, _, option in (note.partition(" ") for note in noted(handover.ABBREVIATED)):
         if name not in taken:
             return handover.abbreviation(name, option)
-    for name in (name for name in _unmentioned(work, view) if name not in taken):
+    for name in (name for name in _unmentioned(work, sandbox) if name not in taken):
         if handover.PARSED in facts:
             return handover.unknown_switch(name)
     for name in (name for name in work.omitted_switches if name not in taken):
         word = re.escape(name)
         turns_off = rf"--(no[-_]?{word}|{word}[= ](false|0))(?![\w.-])"
-        if found := re.search(turns_off, _source(work, view), re.IGNORECASE):
+        if found := re.search(turns_off, _source(work, sandbox), re.IGNORECASE):
             way = found[0].removeprefix("--").replace(" ", "=").partition("=")
             return (
                 f"params.{name} is false, for which args: flags passes nothing, but the script "

@@ -16,7 +16,7 @@ from dasktrain.spec.work import CommandWork
 def variables_for(
     work: CommandWork, trial: RunningTrial, folder: Path, other_ranks: Path
 ) -> dict[str, str]:
-    team = with_a_port(trial.team)
+    gang = with_a_port(trial.gang)
     processes = trial.job.assignment.processes or max(1, trial.gpus)
     imports = [str(folder / name) for name in trial.code.import_folders]
     variables = {
@@ -27,20 +27,20 @@ def variables_for(
         own_folder.OTHER_RANKS: str(other_ranks),
         launchers.GPUS: os.environ.get("CUDA_VISIBLE_DEVICES", ""),
         # torchrun's defaults, in the static form, since its rendezvous goes by host names.
-        "PET_NNODES": str(team.nodes),
-        "PET_NODE_RANK": str(team.node_rank),
+        "PET_NNODES": str(gang.nodes),
+        "PET_NODE_RANK": str(gang.node_rank),
         "PET_NPROC_PER_NODE": str(processes),
-        "PET_MASTER_ADDR": team.address,
-        "PET_MASTER_PORT": str(team.port),
+        "PET_MASTER_ADDR": gang.address,
+        "PET_MASTER_PORT": str(gang.port),
         "PET_MAX_RESTARTS": "0",
-        **interface_variables(team),
+        **interface_variables(gang),
     }
-    if team.nodes == 1:  # or `torchrun --standalone` would listen at the host's name
-        variables["PET_LOCAL_ADDR"] = team.address
+    if gang.nodes == 1:  # or `torchrun --standalone` would listen at the host's name
+        variables["PET_LOCAL_ADDR"] = gang.address
     if work.uses_torchrun and variables.get("OMP_NUM_THREADS") == str(trial.cpus):
         variables["OMP_NUM_THREADS"] = str(max(1, trial.cpus // processes))
-    elif team.nodes > 1 and not work.uses_torchrun:
-        variables |= rank_variables(team, 1, 0) | {launchers.RANK_IS_THE_NODES: "1"}
+    elif gang.nodes > 1 and not work.uses_torchrun:
+        variables |= rank_variables(gang, 1, 0) | {launchers.RANK_IS_THE_NODES: "1"}
     return variables
 
 

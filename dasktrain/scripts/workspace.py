@@ -10,15 +10,15 @@ from pathlib import Path
 
 from dasktrain import disk
 from dasktrain.isolation.own_files import OwnFiles
-from dasktrain.isolation.sandbox import Stamp, View, stamp_of
+from dasktrain.isolation.sandbox import Sandbox, Stamp, stamp_of
 from dasktrain.runner import linux
 
 
 class Workspace:
-    def __init__(self, view: View, own_paths: Collection[str], kept: Path) -> None:
+    def __init__(self, sandbox: Sandbox, own_paths: Collection[str], kept: Path) -> None:
         """What the globs `own_paths` match is never taken from the project, only from `kept`."""
-        self._view, self.folder, self.files = view, view.folder, OwnFiles(view, kept)
-        view.hide(own_paths)
+        self._sandbox, self.folder, self.files = sandbox, sandbox.folder, OwnFiles(sandbox, kept)
+        sandbox.hide(own_paths)
         self.files.restore()
 
     def matches(self, pattern: str) -> list[Path]:
@@ -28,15 +28,15 @@ class Workspace:
             found = [exact] if exact.exists() else list(self.folder.glob(pattern))
         except FileNotFoundError:  # the script is removing an old checkpoint
             return []
-        return list(filter(self._view.is_own, found))
+        return list(filter(self._sandbox.is_own, found))
 
     def name_of(self, path: Path) -> str:
         """The path from the trial's folder, of a file that the script has reached by any path."""
-        return os.path.relpath(self._view.real_place(path.parent) / path.name, self.folder)
+        return os.path.relpath(self._sandbox.real_place(path.parent) / path.name, self.folder)
 
     def regex_for(self, patterns: Collection[str]) -> str | None:
         """Matches the absolute paths at or within these globs, and perhaps a few more."""
-        roots = "|".join(re.escape(str(root)) for root in (self.folder, self._view.project))
+        roots = "|".join(re.escape(str(root)) for root in (self.folder, self._sandbox.project))
         globs = (each.replace("**/", "*") + within for each in patterns for within in ("", "/*"))
         return f"(?:{roots})/(?:{'|'.join(map(_portable, globs))})\\Z" if patterns else None
 
@@ -51,9 +51,10 @@ class Workspace:
 
     def open_files(self, pid: int, among: Collection[Path]) -> list[str]:
         """Those of these files that a process has open for writing, by whichever path."""
-        places = {self._view.real_place(path): path for path in among}
+        places = {self._sandbox.real_place(path): path for path in among}
         opened = (
-            self._view.real_place(Path("/", name)) for name in linux.open_files_in(Path("/"), pid)
+            self._sandbox.real_place(Path("/", name))
+            for name in linux.open_files_in(Path("/"), pid)
         )
         return [str(places[each].relative_to(self.folder)) for each in opened if each in places]
 

@@ -43,7 +43,7 @@ class Standing:
     """How many of them are taken, or promised to running trials."""
 
 
-class Turn(NamedTuple):
+class Promotion(NamedTuple):
     trial: int | None
     """The `number` of a paused trial, or `None` for a new trial."""
     until: int | None
@@ -77,7 +77,7 @@ class Promoter:
         self._report_interval = 1 if earliest is None else min(standing.trials[earliest].curve)
         self._finishing = sum(until is None for until in standing.heading_for.values())
 
-    def next_turn(self) -> Turn | None:
+    def next_promotion(self) -> Promotion | None:
         """`None` means to wait for the running trials. With none running, the search is over."""
         if self._needs_a_scout and self._standing.heading_for:
             return None
@@ -112,11 +112,11 @@ class Promoter:
             return True
         return standing.spent >= standing.budget / (standing.keep + 2)
 
-    def _heat(self) -> Turn | None:
+    def _heat(self) -> Promotion | None:
         reserve = sum(self._final_costs())
         return next((turn for turn in self._heats() if self._affords(turn, reserve)), None)
 
-    def _heats(self) -> Iterator[Turn]:
+    def _heats(self) -> Iterator[Promotion]:
         # An epoch given to an early leader is lost to the final, so a budget halves the places.
         factor = self._settings.reduction_factor * (1 if self._standing.budget is None else 2)
         for rung in reversed(self._rungs):
@@ -126,9 +126,9 @@ class Promoter:
         if unjudged := next(self._unjudged(), None):
             yield self._promotion(unjudged)
         if self._standing.may_begin:
-            yield Turn(None, self._until(0))
+            yield Promotion(None, self._until(0))
 
-    def _final(self) -> Turn | None:
+    def _final(self) -> Promotion | None:
         standing, costs = self._standing, self._final_costs()
         for index, rung in enumerate(self._rungs):
             if any(until and until <= rung.epoch for until in standing.heading_for.values()):
@@ -139,21 +139,21 @@ class Promoter:
                     return turn
         return None
 
-    def _owed(self) -> Turn | None:
+    def _owed(self) -> Promotion | None:
         """A turn that `keep` calls for, whether the budget has room for it or not."""
         standing = self._standing
         if standing.may_begin and len(standing.trials) < standing.keep:
-            return Turn(None, self._until(0))
+            return Promotion(None, self._until(0))
         finished = len(standing.trials.ranking(_with_result))
         will_pause = len(standing.heading_for) > self._finishing
         if will_pause or finished + self._finishing >= standing.keep:
             return None
         return self._finish_leader()
 
-    def _finish_leader(self) -> Turn | None:
+    def _finish_leader(self) -> Promotion | None:
         judged = (rung.waiting[0] for rung in reversed(self._rungs) if rung.waiting)
         leaders = itertools.chain(judged, self._unjudged())
-        return next((Turn(leader.number, None) for leader in leaders), None)
+        return next((Promotion(leader.number, None) for leader in leaders), None)
 
     def _places_in_final(self, rung: Rung) -> int:
         if self._standing.may_begin:  # the budget has ended the heats, and it limits the final too
@@ -173,8 +173,8 @@ class Promoter:
             epochs.append(above)
         return epochs
 
-    def _promotion(self, trial: SearchTrial) -> Turn:
-        return Turn(trial.number, self._until(epoch_of(trial)))
+    def _promotion(self, trial: SearchTrial) -> Promotion:
+        return Promotion(trial.number, self._until(epoch_of(trial)))
 
     def _until(self, epoch: int) -> int | None:
         rung, length = rung_after(epoch, self._settings), self._standing.length
@@ -191,7 +191,7 @@ class Promoter:
 
     # The budget
 
-    def _affords(self, turn: Turn, reserve: float) -> bool:
+    def _affords(self, turn: Promotion, reserve: float) -> bool:
         standing = self._standing
         if standing.budget is None:
             return True

@@ -98,7 +98,7 @@ class Backup:
         target = _Target(*open_target(self._url, self._project), self._folder)
         if target.is_local and Path(target.root).resolve() == self._folder.root:
             raise InputError("this run folder is that backup itself; copy it, and resume the copy")
-        there = target.listing()
+        there = target.manifest()
         sent = self._claim(target, there)
         sources, trees = self._sources(steps, frozen)
         gone = [name for name in sent if name.startswith(trees) and name not in sources]
@@ -124,7 +124,7 @@ class Backup:
         # file that is not there yet.
         for name in sorted(replaced, key=lambda name: (name.endswith(REPORTS), name == REPORTS)):
             target.commit(name, sources[name])
-        there = target.listing()
+        there = target.manifest()
         for name in gone:
             if name in there:
                 target.remove(name)
@@ -197,7 +197,7 @@ class _Target:
         """There an upload is atomic, and a rename is not."""
         self._guards = disk.folders_only_above(run.reports, Path(root, REPORTS))
 
-    def listing(self) -> dict[str, list[Any]]:
+    def manifest(self) -> dict[str, list[Any]]:
         """Each file that is there, with its size and whatever else shows that it has changed."""
         self._filesystem.invalidate_cache()
         try:

@@ -72,7 +72,7 @@ class RunFolder:
         return self.root / ".requests"
 
     @property
-    def roster(self) -> Path:
+    def node_list(self) -> Path:
         return self.root / ".nodes.json"
 
     @property
@@ -128,7 +128,7 @@ class RunFolder:
 
     def trial(self, step: str, trial: TrialState) -> Path:
         if trial.whole:
-            return self.trial(step, trial.whole) / str(trial.part_name)
+            return self.trial(step, trial.whole) / str(trial.subtrial_name)
         if trial.archive is None:
             return self.root.joinpath(_WORKERS, step, str(trial.number))
         return self.archive(step, trial.archive) / str(trial.number)

@@ -12,10 +12,10 @@ from dasktrain.protocol.trial_files import MODEL, OWN_FOLDER, is_part_of
 from dasktrain.store.layout import RunFolder
 
 
-def members_from_parts(folder: RunFolder, step: str, trial: TrialState) -> list[Member]:
+def members_from_subtrials(folder: RunFolder, step: str, trial: TrialState) -> list[Member]:
     return [
         Member(
-            name=str(part.part_name),
+            name=str(part.subtrial_name),
             share=1 / len(trial.parts),
             desc=part.plan.desc,
             weights=weights,
@@ -41,7 +41,7 @@ def repair(folder: RunFolder, step: str, trial: TrialState) -> list[TrialState]:
         return []
     lost = [each for each in trial.trainings if not _is_intact(folder, step, each)]
     if not lost and (target := folder.weights(step, trial)):
-        join(members_from_parts(folder, step, trial), target)
+        join(members_from_subtrials(folder, step, trial), target)
     return lost
 
 
@@ -59,7 +59,7 @@ def files_for_children(folder: RunFolder, step: str, trial: TrialState) -> list[
     if not trial.parts:
         return [name for name in names if not trial.work.is_checkpoint_file(name)]
     return [name for name in names if is_part_of(name, MODEL)] + [
-        f"{part.part_name}/{name}"
+        f"{part.subtrial_name}/{name}"
         for part in trial.parts
         for name in files_for_children(folder, step, part)
         if not is_part_of(name, OWN_FOLDER)
@@ -72,4 +72,4 @@ def recorded_hashes(trial: TrialState) -> Iterator[tuple[str, str]]:
         yield trial.weights, trial.weights_sha256
     for part in trial.parts if trial.weights else ():
         for weights, sha256 in recorded_hashes(part):
-            yield f"{MODEL}/{part.part_name}/{weights.rpartition('/')[2]}", sha256
+            yield f"{MODEL}/{part.subtrial_name}/{weights.rpartition('/')[2]}", sha256

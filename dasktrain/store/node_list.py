@@ -13,27 +13,27 @@ from dasktrain.store.layout import RunFolder
 class NodeEntry:
     name: str
     offer: str = ""
-    """Its cores and cards; empty for a host or worker that has not become a node."""
+    """Its cores and GPUs; empty for a host or worker that has not become a node."""
     trials: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     """Why it is unused, wholly or in part."""
 
 
 @dataclass(frozen=True)
-class Roster:
+class NodeList:
     nodes: list[NodeEntry] = field(default_factory=list)
-    broken_cards: list[str] = field(default_factory=list)
+    broken_gpus: list[str] = field(default_factory=list)
 
     def write(self, folder: RunFolder) -> None:
-        if self == Roster():
-            folder.roster.unlink(missing_ok=True)
+        if self == NodeList():
+            folder.node_list.unlink(missing_ok=True)
         else:
-            disk.write(folder.roster, json.dumps(asdict(self)))
+            disk.write(folder.node_list, json.dumps(asdict(self)))
 
     @classmethod
-    def read(cls, folder: RunFolder) -> Roster:
+    def read(cls, folder: RunFolder) -> NodeList:
         try:
-            data = json.loads(folder.roster.read_text())
+            data = json.loads(folder.node_list.read_text())
         except (FileNotFoundError, ValueError):  # a power cut may have emptied it
             return cls()
-        return cls([NodeEntry(**entry) for entry in data["nodes"]], data["broken_cards"])
+        return cls([NodeEntry(**entry) for entry in data["nodes"]], data["broken_gpus"])

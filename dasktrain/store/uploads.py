@@ -19,12 +19,12 @@ from dasktrain.core.state.trial_state import TrialState
 from dasktrain.disk import walk
 from dasktrain.protocol import folder_shape
 from dasktrain.protocol.trial_files import FAILED_ATTEMPT, LOG, OWN_FOLDER, inside, is_part_of
-from dasktrain.protocol.wire import FileSum, Piece
+from dasktrain.protocol.wire import Chunk, FileSum
 from dasktrain.store.layout import RunFolder
-from dasktrain.store.models import join, members_from_parts
+from dasktrain.store.models import join, members_from_subtrials
 
 
-class Delivery:
+class Upload:
     def __init__(self, folder: RunFolder, name: str) -> None:
         self.name = name
         self._root = inside(folder.incoming, name)
@@ -34,24 +34,24 @@ class Delivery:
         """Holds the files that `place_early` replaced, by their paths within the run folder."""
         self._run_root = folder.root
 
-    def add(self, pieces: Iterable[Piece]) -> None:
+    def add(self, chunks: Iterable[Chunk]) -> None:
         disk.make_folder(self._root.parent, durable=True)
         self._root.mkdir(0o700, exist_ok=True)  # the files get their modes only at the end
-        for piece in pieces:
-            path = inside(self._files, piece.name)
-            if piece.name.partition("/")[0] == LOG:
+        for chunk in chunks:
+            path = inside(self._files, chunk.name)
+            if chunk.name.partition("/")[0] == LOG:
                 raise ValueError(f"{LOG} is written by the master")
-            if zlib.crc32(piece.data) != piece.crc32:
-                raise ValueError(f"a chunk of {piece.name} was damaged on its way")
+            if zlib.crc32(chunk.data) != chunk.crc32:
+                raise ValueError(f"a chunk of {chunk.name} was damaged on its way")
             path.parent.mkdir(parents=True, exist_ok=True)
             with path.open("ab") as file:
-                if file.tell() != piece.offset:
-                    raise ValueError(f"a chunk of {piece.name} is missing at byte {file.tell()}")
-                file.write(piece.data)
+                if file.tell() != chunk.offset:
+                    raise ValueError(f"a chunk of {chunk.name} is missing at byte {file.tell()}")
+                file.write(chunk.data)
 
-    def set_times_and_modes(self, listing: Mapping[str, FileSum]) -> None:
+    def set_times_and_modes(self, manifest: Mapping[str, FileSum]) -> None:
         for name, _ in walk(self._files):
-            if file := listing.get(name):
+            if file := manifest.get(name):
                 path = self._files / name
                 disk.set_time_and_mode(path, file.mtime_ns, executable=file.executable)
                 disk.restrict(path, file.audience)
@@ -140,7 +140,7 @@ def drop_weights(folder: Path, trial: TrialState) -> None:
     """Remove a trial's weights and checkpoints. Other files that the user's code wrote stay."""
     disk.remove(folder / OWN_FOLDER)
     for part in trial.parts:
-        drop_weights(folder / str(part.part_name), part)
+        drop_weights(folder / str(part.subtrial_name), part)
     for name, _ in [] if trial.parts else list(walk(folder)):
         if name != LOG and trial.work.is_checkpoint_file(name):
             disk.remove(folder / name)
@@ -157,12 +157,12 @@ def recover(folder: RunFolder, run: RunState) -> None:
             for each in trial.trainings:
                 if each.delivery in pending:
                     target = folder.trial(step.name, each)
-                    Delivery(folder, each.delivery).apply(target, each.delivery_is_beside)
+                    Upload(folder, each.delivery).apply(target, each.upload_is_beside)
             has_sent_files = any(each.delivery for each in trial.trainings)
             if has_sent_files and trial.has_ended and not trial.holds_files:
                 drop_weights(folder.trial(step.name, trial), trial)
             elif trial.parts and (model := folder.weights(step.name, trial)) and not model.exists():
-                join(members_from_parts(folder, step.name, trial), model)
+                join(members_from_subtrials(folder, step.name, trial), model)
     for unrecorded in folder.incoming.glob("*/"):
-        Delivery(folder, unrecorded.name).discard()
+        Upload(folder, unrecorded.name).discard()
     disk.remove(folder.incoming)

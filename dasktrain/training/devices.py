@@ -40,7 +40,7 @@ def check_device(gpus: int) -> None:
         )
 
 
-def _check_card(gpus: int, index: int) -> None:
+def _check_gpu(gpus: int, index: int) -> None:
     check_device(gpus)
     try:
         torch.ones(1, device=f"cuda:{index}").add_(1).item()
@@ -70,10 +70,10 @@ def count_processes(job: Job) -> int:
     return job.trainer.processes or job.gpus
 
 
-def set_up_replica(job: Job, rank: int = 0, processes: int = 1, card: int = 0) -> Replica:
+def set_up_replica(job: Job, rank: int = 0, processes: int = 1, gpu: int = 0) -> Replica:
     """Select this process's device. A broken GPU is an error; there is no fallback to the CPU."""
     if not uses_cuda(job):
         return Replica(torch.device("cpu"), rank, processes)
-    _check_card(job.gpus, card)
-    torch.cuda.set_device(card)
-    return Replica(torch.device("cuda", card), rank, processes)
+    _check_gpu(job.gpus, gpu)
+    torch.cuda.set_device(gpu)
+    return Replica(torch.device("cuda", gpu), rank, processes)

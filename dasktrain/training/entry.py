@@ -12,7 +12,7 @@ from dasktrain import disk
 from dasktrain.errors import InputError, TrialError
 from dasktrain.protocol.members import Member, has_members, members_of, save_members
 from dasktrain.spec.planning.layers import add_layer
-from dasktrain.spec.planning.subtrials import PART_KEYS
+from dasktrain.spec.planning.subtrials import SUBTRIAL_KEYS
 from dasktrain.spec.schema.data import builtin_data
 from dasktrain.spec.work import TrainerWork
 from dasktrain.training.checkpoint.copies import weights_of
@@ -39,7 +39,7 @@ def load_ahead(trial: TrainerTrial, *, evaluates: bool) -> None:
     with input_errors_as_trial_errors():
         job = Job.of(trial)
         has_several = trial.candidates or (job.parent_weights and has_members(job.parent_weights))
-        if has_several or trial.team.nodes > 1 or (not evaluates and count_processes(job) > 1):
+        if has_several or trial.gang.nodes > 1 or (not evaluates and count_processes(job) > 1):
             return
         inherited = read_model_file(job.parent_folder) if job.parent_folder else {}
         if inherited or not (job.parent_folder or evaluates):
@@ -52,7 +52,7 @@ def train(trial: TrainerTrial) -> dict[str, float]:
     with input_errors_as_trial_errors():
         job = Job.of(trial)
         try:
-            if (processes := count_processes(job)) * trial.team.nodes > 1:
+            if (processes := count_processes(job)) * trial.gang.nodes > 1:
                 return train_in_processes(job, processes, trial)
             with switched(job.trainer):
                 setup = Setup(job, set_up_replica(job), trial.cache, evaluate=False)
@@ -64,7 +64,7 @@ def train(trial: TrainerTrial) -> dict[str, float]:
 
 def evaluate(trial: TrainerTrial) -> dict[str, float]:
     """Score the parent's weights on every split but `train`, or make an ensemble, on one node."""
-    if trial.team.node_rank:
+    if trial.gang.node_rank:
         return {}
     with input_errors_as_trial_errors():
         job = Job.of(trial)
@@ -84,7 +84,7 @@ def _with_layer(member: Member, layer: dict[str, Any]) -> Member:
     """The member, with the step's own keys. On other data than its own, its fold means nothing."""
     desc = add_layer(member.desc, layer)
     sources = [getattr(builtin_data(d["data"]), "path", d["data"]) for d in (desc, member.desc)]
-    dropped = () if sources[0] == sources[1] else PART_KEYS
+    dropped = () if sources[0] == sources[1] else SUBTRIAL_KEYS
     return dataclasses.replace(member, desc={k: v for k, v in desc.items() if k not in dropped})
 
 

@@ -44,7 +44,7 @@ class TrialInfo:
             hps=copy.deepcopy(trial.hps),
             desc=copy.deepcopy(trial.desc),
             fold=trial.desc.get("fold"),
-            part=trial.part_name,
+            part=trial.subtrial_name,
         )
 
 

@@ -8,7 +8,7 @@ from typing import Any, Protocol
 
 from dasktrain.project.code import ProjectCode
 from dasktrain.protocol.members import Member
-from dasktrain.protocol.runner_messages import Team
+from dasktrain.protocol.runner_messages import GangInfo
 from dasktrain.protocol.wire import Position, Progress
 
 
@@ -55,7 +55,7 @@ class TrainerTrial(Sink, Protocol):
     id: int
     run_name: str
     step_name: str
-    part_name: str | None
+    subtrial_name: str | None
     parent_group: str | None
     hps: dict[str, Any]
     data_seed: int
@@ -70,10 +70,10 @@ class TrainerTrial(Sink, Protocol):
     """The desc keys that an evaluating step sets itself."""
     cpus: int
     gpus: int
-    """How many cards are visible. A fraction of a card counts as one."""
+    """How many GPUs are visible. A fraction of a GPU counts as one."""
     cache: dict[str, Any]
     """Holds the data that was loaded before the trial's fork. A fused group shares one."""
-    team: Team
+    gang: GangInfo
     code: ProjectCode
     """The project's code. A spawned process unpickles it and calls `activate()` to import it."""
 

@@ -17,10 +17,10 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from dasktrain.errors import InputError
-from dasktrain.protocol.wire import WHOLE_CARD, Offer, card_share
+from dasktrain.protocol.wire import WHOLE_GPU, Offer, gpu_share
 
 LOCKS = Path("/tmp")
-"""The folder of the cards' lock files, which all workers of a machine have to share.
+"""The folder of the GPUs' lock files, which all workers of a machine have to share.
 
 It is not `TMPDIR`, because queues give each job its own.
 """
@@ -55,7 +55,7 @@ def offered_gpus(
         return tuple(map(str, range(len(_amd_gpus(environment)))))
     if given is None:
         given = _nvidia_gpus()
-    # These ids follow NVML's order. By default CUDA would number the fastest card first.
+    # These ids follow NVML's order. By default CUDA would number the fastest GPU first.
     environment.setdefault("CUDA_DEVICE_ORDER", "PCI_BUS_ID")
     return tuple(given)
 
@@ -78,17 +78,17 @@ def make_offer(cpus: int | None, gpu_ids: Sequence[str] | None, job: str | None 
         # Not every queue binds a job to the cores that it was given.
         given = (os.environ.get(name, "") for name in _JOB_CORE_VARIABLES)
         cpus = min(cpu_count(), next((int(n) for n in given if n.isdecimal()), cpu_count()))
-    cards = offered_gpus(gpu_ids)
+    offered = offered_gpus(gpu_ids)
     skipped = skipped_gpus() if gpu_ids is None else ()
     return Offer(
-        socket.gethostname(), cpus, cards, job, card_names=card_names(cards), skipped_gpus=skipped
+        socket.gethostname(), cpus, offered, job, gpu_names=gpu_names(offered), skipped_gpus=skipped
     )
 
 
-def card_names(cards: Sequence[str]) -> tuple[str, ...]:
-    """Names that mean the same card on every node. Containers may share a host name."""
+def gpu_names(gpu_ids: Sequence[str]) -> tuple[str, ...]:
+    """Names that mean the same GPU on every node. Containers may share a host name."""
     boot = _BOOT_ID.read_text().strip() if _BOOT_ID.exists() else ""
-    return tuple(f"{socket.gethostname()}/{boot}/{_lock_name(card)}" for card in cards)
+    return tuple(f"{socket.gethostname()}/{boot}/{_lock_name(gpu)}" for gpu in gpu_ids)
 
 
 class _Nvml(NamedTuple):
@@ -167,55 +167,55 @@ def _amd_gpus(environment: Mapping[str, str]) -> list[str]:
     return list(map(str, range(usable)))
 
 
-def _lock_path(card: str) -> Path:
-    return LOCKS / f"dasktrain-gpu-{_lock_name(card)}.lock"
+def _lock_path(gpu: str) -> Path:
+    return LOCKS / f"dasktrain-gpu-{_lock_name(gpu)}.lock"
 
 
-def _lock_name(card: str) -> str:
-    """A name that means the same card to every process of the machine."""
+def _lock_name(gpu: str) -> str:
+    """A name that means the same GPU to every process of the machine."""
     for index, uuid in enumerate(_nvml().handles):
-        if card == str(index) or (card.startswith("GPU-") and uuid.startswith(card)):
+        if gpu == str(index) or (gpu.startswith("GPU-") and uuid.startswith(gpu)):
             return uuid
     if has_rocm_torch():
-        card = {str(n): name for n, name in enumerate(_amd_gpus(os.environ))}.get(card, card)
-    # Slurm can number each job's cards from 0, so a number is unique only within its job.
-    job = os.environ.get("SLURM_JOB_ID", "") if card.isdecimal() else ""
-    return f"{job}-{card}".strip("-").replace("/", "_")
+        gpu = {str(n): name for n, name in enumerate(_amd_gpus(os.environ))}.get(gpu, gpu)
+    # Slurm can number each job's GPUs from 0, so a number is unique only within its job.
+    job = os.environ.get("SLURM_JOB_ID", "") if gpu.isdecimal() else ""
+    return f"{job}-{gpu}".strip("-").replace("/", "_")
 
 
-class CardLocks:
-    """Keeps the machine's other workers off the cards that this worker's slots have been given."""
+class GpuLocks:
+    """Keeps the machine's other workers off the GPUs that this worker's slots have been given."""
 
     def __init__(self) -> None:
         self._taken: Counter[str] = Counter()
         self._locks: dict[str, int] = {}
 
-    def take(self, cards: Sequence[str], gpus: float) -> tuple[str, ...]:
-        """Take a slot's share of all its cards, or of none. Returns the cards that were in use.
+    def take(self, gpu_ids: Sequence[str], gpus: float) -> tuple[str, ...]:
+        """Take a slot's share of all its GPUs, or of none. Returns the GPUs that were in use.
 
-        A card is usually in use by another worker. It can also be held by a slot of this worker
+        A GPU is usually in use by another worker. It can also be held by a slot of this worker
         that the master counted as closed too early.
         """
-        share = card_share(gpus)
-        in_use = [c for c in cards if self._taken[c] + share > WHOLE_CARD or not self._lock(c)]
+        share = gpu_share(gpus)
+        in_use = [c for c in gpu_ids if self._taken[c] + share > WHOLE_GPU or not self._lock(c)]
         if not in_use:
-            self._taken.update(dict.fromkeys(cards, share))
+            self._taken.update(dict.fromkeys(gpu_ids, share))
         self._unlock_unused()
         return tuple(in_use)
 
-    def give_back(self, cards: Sequence[str], gpus: float) -> None:
-        self._taken.subtract(dict.fromkeys(cards, card_share(gpus)))
+    def give_back(self, gpu_ids: Sequence[str], gpus: float) -> None:
+        self._taken.subtract(dict.fromkeys(gpu_ids, gpu_share(gpus)))
         self._unlock_unused()
 
     def _unlock_unused(self) -> None:
-        for card in [card for card in self._locks if not self._taken[card]]:
+        for gpu in [gpu for gpu in self._locks if not self._taken[gpu]]:
             with contextlib.suppress(PermissionError, FileNotFoundError):  # another user's file
-                _lock_path(card).unlink()
-            os.close(self._locks.pop(card))
+                _lock_path(gpu).unlink()
+            os.close(self._locks.pop(gpu))
 
-    def _lock(self, card: str) -> bool:
-        path = _lock_path(card)
-        while card not in self._locks:
+    def _lock(self, gpu: str) -> bool:
+        path = _lock_path(gpu)
+        while gpu not in self._locks:
             # In a shared folder, O_CREAT is refused on another user's file.
             create = 0 if os.path.lexists(path) else os.O_CREAT | os.O_EXCL
             try:
@@ -235,7 +235,7 @@ class CardLocks:
                 os.close(descriptor)
                 return False
             if os.fstat(descriptor).st_nlink:
-                self._locks[card] = descriptor
+                self._locks[gpu] = descriptor
             else:  # its last holder has removed it meanwhile
                 os.close(descriptor)
         return True

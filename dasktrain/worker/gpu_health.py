@@ -1,4 +1,4 @@
-"""Deciding whether a card is to blame for a failure, and whether it is broken or only busy."""
+"""Deciding whether a GPU is to blame for a failure, and whether it is broken or only busy."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from dasktrain.protocol.gpu_errors import (
     SOFTWARE,
     line_with,
 )
-from dasktrain.protocol.runner_messages import ProbeCards, RunnerSetup
+from dasktrain.protocol.runner_messages import ProbeGpus, RunnerSetup
 from dasktrain.worker.downloads import Unfit
 from dasktrain.worker.runners import Runner, RunnerDied, Runners
 
@@ -23,42 +23,42 @@ _CRASH = re.compile(r"SIG(ABRT|BUS|SEGV)")
 """An error of CUDA that meets a destructor or NCCL's watchdog ends the process by a signal."""
 
 
-class CardTrouble(Exception):
-    """Some of a slot's cards cannot be used. Each comes with its cause."""
+class GpuTrouble(Exception):
+    """Some of a slot's GPUs cannot be used. Each comes with its cause."""
 
-    def __init__(self, causes: Mapping[str, str], kind: wire.CardFault) -> None:
+    def __init__(self, causes: Mapping[str, str], kind: wire.GpuFault) -> None:
         super().__init__(causes)
         self.causes, self.kind = dict(causes), kind
 
 
-async def check_cards(runner: Runner) -> None:
-    """Raise `CardTrouble` or `Unfit` unless a new runner's cards all run a kernel."""
-    broken, busy = _sorted_out(await runner.ask(ProbeCards()))
+async def check_gpus(runner: Runner) -> None:
+    """Raise `GpuTrouble` or `Unfit` unless a new runner's GPUs all run a kernel."""
+    broken, busy = _sorted_out(await runner.ask(ProbeGpus()))
     if broken or busy:
-        raise CardTrouble(broken or busy, "broken" if broken else "busy")
+        raise GpuTrouble(broken or busy, "broken" if broken else "busy")
 
 
 async def examine(
     gpus: float, runners: Runners, setup: RunnerSetup, end: wire.Outcome | wire.Death
 ) -> None:
-    """Raise `CardTrouble` or `Unfit` if a trial has failed through no fault of its own."""
+    """Raise `GpuTrouble` or `Unfit` if a trial has failed through no fault of its own."""
     text = end.how if isinstance(end, wire.Death) else end.error or ""
     is_suspect = (_CRASH if isinstance(end, wire.Death) else ABOUT_A_GPU).search(text)
     if not setup.devices or not is_suspect or (gpus < 1 and OUT_OF_MEMORY.search(text)):
         return  # the master gives a trial that lacks memory a larger share
     runner, errors = await runners.start(setup, preload=wire.Preload.NOTHING), {}
     try:
-        with contextlib.suppress(RunnerDied):  # which shows nothing about the cards
-            errors = await runner.ask(ProbeCards())
+        with contextlib.suppress(RunnerDied):  # which shows nothing about the GPUs
+            errors = await runner.ask(ProbeGpus())
     finally:
         await runner.close()
     broken, busy = _sorted_out(errors)
     if not broken and (line := line_with(HARDWARE, text)):
         broken = dict.fromkeys(setup.devices, line)
     if broken:
-        raise CardTrouble(broken, "broken")
+        raise GpuTrouble(broken, "broken")
     if busy and _wants_room(text):
-        raise CardTrouble(busy, "busy")
+        raise GpuTrouble(busy, "busy")
 
 
 def _wants_room(text: str) -> bool:
@@ -66,11 +66,11 @@ def _wants_room(text: str) -> bool:
 
 
 def _sorted_out(errors: Mapping[str, str]) -> tuple[dict[str, str], dict[str, str]]:
-    """The broken cards and the busy ones, among those that have failed their probe."""
+    """The broken GPUs and the busy ones, among those that have failed their probe."""
     broken: dict[str, str] = {}
     busy: dict[str, str] = {}
-    for card, error in errors.items():
+    for gpu, error in errors.items():
         if line := line_with(SOFTWARE, error):
             raise Unfit(f"torch cannot use its GPUs: {line}")
-        (busy if _wants_room(error) else broken)[card] = error.strip().partition("\n")[0]
+        (busy if _wants_room(error) else broken)[gpu] = error.strip().partition("\n")[0]
     return broken, busy

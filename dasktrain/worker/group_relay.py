@@ -11,16 +11,16 @@ from dasktrain.protocol import wire
 from dasktrain.protocol.runner_messages import (
     Ended,
     Listening,
-    Meeting,
     News,
     Regroup,
     RunGroup,
     RunTrial,
+    SyncPoint,
 )
 from dasktrain.worker.downloads import Downloads, Unfit
-from dasktrain.worker.relaying import EXIT_SECONDS, ExamineCards, Relay
+from dasktrain.worker.gang_member import End, Stale
+from dasktrain.worker.relaying import EXIT_SECONDS, ExamineGpus, Relay
 from dasktrain.worker.runners import RunnerDied
-from dasktrain.worker.teamwork import End, Stale
 from dasktrain.worker.trial_folders import TrialFolders
 
 
@@ -37,7 +37,7 @@ class GroupRelay(Relay):
         """Sends the ends of trials whose places others have taken."""
 
     async def run(
-        self, downloads: Downloads, examine_cards: ExamineCards, *, fresh_process: bool
+        self, downloads: Downloads, examine_gpus: ExamineGpus, *, fresh_process: bool
     ) -> wire.Update:
         try:
             self._runner.send(RunGroup(await self._take_in(self._assignment, downloads)))
@@ -49,7 +49,7 @@ class GroupRelay(Relay):
             if failure:
                 own = (folders.own for folders in self._folders.values())
                 failure = await self._examine_scratch(failure, *own)
-                await examine_cards(failure)
+                await examine_gpus(failure)
                 await self._check_files(before_saving=True)
             return wire.Update(self._token, end=failure, is_shared=len(self._folders) > 1)
         except BaseException:
@@ -90,7 +90,7 @@ class GroupRelay(Relay):
             await self._runner.retire(EXIT_SECONDS)
         return message.outcome if message.outcome.error else None
 
-    async def _hold(self, meeting: Meeting, downloads: Downloads) -> Regroup:
+    async def _hold(self, meeting: SyncPoint, downloads: Downloads) -> Regroup:
         """If new trials take all the places at once, the group need not wait for the disk."""
         await self._send_the_log()
         ends = {
@@ -142,7 +142,7 @@ class GroupRelay(Relay):
     async def _with_files(self, update: wire.Update, folders: TrialFolders) -> wire.Update:
         blank = wire.Update(self._token, trial=update.trial)
         files = await folders.upload(
-            lambda pieces: self._link.call(dataclasses.replace(blank, pieces=pieces))
+            lambda chunks: self._link.call(dataclasses.replace(blank, chunks=chunks))
         )
         return dataclasses.replace(update, **files)
 
@@ -155,14 +155,14 @@ class GroupRelay(Relay):
         """In as many rounds as keep each to about a chunk."""
 
         async def call(takes_more: bool, leaving: tuple[wire.TrialKey, ...]) -> wire.Lineup:
-            await self._check_files(before_saving=any(each.listing is not None for each in held))
+            await self._check_files(before_saving=any(each.manifest is not None for each in held))
             sent = tuple(map(self._with_environment, held))
             return await self._link.call(wire.Round(self._token, sent, takes_more, leaving))
 
         held: list[wire.Update] = []
         room = wire.CHUNK_BYTES
         async for update in updates:
-            size = len(update.log) + sum(len(piece.data) for piece in update.pieces)
+            size = len(update.log) + sum(len(chunk.data) for chunk in update.chunks)
             if held and size > room:
                 await call(False, ())
                 held, room = [], wire.CHUNK_BYTES

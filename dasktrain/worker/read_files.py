@@ -153,8 +153,8 @@ class ReadFiles:
             return False
         way = name
         while way and not way.startswith("../"):
-            if listing := listing_name(way):
-                self._listings.setdefault(os.path.dirname(way), set()).add(listing)
+            if manifest := listing_name(way):
+                self._listings.setdefault(os.path.dirname(way), set()).add(manifest)
             way = os.path.dirname(way)
         return os.path.normpath(self._project / name) not in self._named
 

@@ -11,13 +11,13 @@ from typing import Any
 from dasktrain import disk
 from dasktrain.protocol import wire
 from dasktrain.protocol.link import Link
-from dasktrain.protocol.runner_messages import Commit, Ended, Listening, RunTrial, Team
+from dasktrain.protocol.runner_messages import Commit, Ended, GangInfo, Listening, RunTrial
 from dasktrain.worker.downloads import Downloads, NodeProject, Unfit
-from dasktrain.worker.gpu_health import CardTrouble
-from dasktrain.worker.relaying import EXIT_SECONDS, ExamineCards, Relay
+from dasktrain.worker.gang_member import End, GangMember, Stale
+from dasktrain.worker.gpu_health import GpuTrouble
+from dasktrain.worker.relaying import EXIT_SECONDS, ExamineGpus, Relay
 from dasktrain.worker.runners import Runner, RunnerDied
 from dasktrain.worker.scratch import Scratch, ScratchFull
-from dasktrain.worker.teamwork import End, Stale, Teamwork
 from dasktrain.worker.trial_folders import TrialFolders
 from dasktrain.worker.uploads import UnsavableFolder
 
@@ -39,14 +39,14 @@ class AttemptRelay(Relay):
         self._reports: list[wire.Report] = []
         self._progress: wire.Progress | None = None
         self._send_lock = asyncio.Lock()
-        self._teamwork = Teamwork(assignment, link) if assignment.nodes > 1 else None
+        self._gang_member = GangMember(assignment, link) if assignment.nodes > 1 else None
         self._pruned = self._was_cut_short = self._was_halted = False
         self._is_over = False
         self._limit: asyncio.Timeout | None = None
         self._credited_until = 0.0
 
     async def run(
-        self, downloads: Downloads, examine_cards: ExamineCards, *, fresh_process: bool
+        self, downloads: Downloads, examine_gpus: ExamineGpus, *, fresh_process: bool
     ) -> wire.Update:
         try:
             await self._folders.fetch(downloads)
@@ -57,12 +57,12 @@ class AttemptRelay(Relay):
                     raise Stale  # no end is sent, so the loss is not counted against the trial
                 try:
                     end = await self._examine_scratch(end, self._folders.own)
-                    await examine_cards(end)
-                except (CardTrouble, ScratchFull, Unfit):
+                    await examine_gpus(end)
+                except (GpuTrouble, ScratchFull, Unfit):
                     await self._send_the_log()
                     raise
-                if self._teamwork:
-                    end = await self._end_together(self._teamwork, end)
+                if self._gang_member:
+                    end = await self._end_together(self._gang_member, end)
                     should_upload &= isinstance(end, wire.Outcome)
                 if isinstance(end, wire.Outcome) and end.restart:
                     should_upload = False
@@ -92,32 +92,32 @@ class AttemptRelay(Relay):
         while log := self._runner.log.read():
             await self._send(log=log)
 
-    async def _end_together(self, teamwork: Teamwork, own: End) -> End:
+    async def _end_together(self, gang_member: GangMember, own: End) -> End:
         """How the whole trial ended. Only on its first node does this return."""
         await self._send_the_log()
         await self._check_files(before_saving=True)
-        end = await teamwork.conclude(
+        end = await gang_member.conclude(
             None if self._was_halted else own, was_cut_short=self._was_cut_short
         )
         if self._assignment.node_rank:
-            await teamwork.wait_until_closed()
+            await gang_member.wait_until_closed()
         return end or own
 
-    async def _halt_with_the_others(self, teamwork: Teamwork) -> None:
-        await teamwork.wait_for_halt()
+    async def _halt_with_the_others(self, gang_member: GangMember) -> None:
+        await gang_member.wait_for_halt()
         self._was_halted = True
         await self._runner.kill()
 
     async def _supervise(self, fresh_process: bool) -> tuple[End, bool]:
         """How the trial ended here, and whether its folder is in a state worth sending."""
-        team = await self._teamwork.meet() if self._teamwork else Team()
-        self._runner.send(RunTrial(self._assignment, self._folders.own, self._folders.parent, team))
+        gang = await self._gang_member.meet() if self._gang_member else GangInfo()
+        self._runner.send(RunTrial(self._assignment, self._folders.own, self._folders.parent, gang))
         wake = self._runner.log.has_a_chunk = asyncio.Event()
         try:
             async with asyncio.TaskGroup() as tasks:
                 tasks.create_task(self._relay(wake))
-                halting = self._teamwork and tasks.create_task(
-                    self._halt_with_the_others(self._teamwork)
+                halting = self._gang_member and tasks.create_task(
+                    self._halt_with_the_others(self._gang_member)
                 )
                 result = await self._until_end(tasks, fresh_process)
                 if halting:
@@ -165,11 +165,14 @@ class AttemptRelay(Relay):
             match await self._runner.receive():
                 case wire.Report() as report:
                     self._reports.append(report)
-                    if self._assignment.awaits_verdict or len(self._reports) >= _MAX_UNSENT_REPORTS:
+                    if (
+                        self._assignment.awaits_decision
+                        or len(self._reports) >= _MAX_UNSENT_REPORTS
+                    ):
                         # Shielded from the trial's timeout: the master may already have taken the
                         # reports of a call that is cut off.
                         await asyncio.shield(tasks.create_task(self._send()))
-                    if self._assignment.awaits_verdict:
+                    if self._assignment.awaits_decision:
                         self._runner.send(self._pruned)
                 case Commit(position, open_files):
                     tasks.create_task(self._checkpoint(position, open_files))
@@ -204,7 +207,7 @@ class AttemptRelay(Relay):
         # Not under the lock: reports must not have to wait for a large file.
         token = self._assignment.token
         return await self._folders.upload(
-            lambda pieces: self._call(wire.Update(token, pieces=pieces)), open_files
+            lambda chunks: self._call(wire.Update(token, chunks=chunks)), open_files
         )
 
     async def _send(self, **parts: Any) -> None:
@@ -215,7 +218,7 @@ class AttemptRelay(Relay):
             update = wire.Update(self._assignment.token, reports=reports, **parts)
             await self._call(self._with_environment(update))
 
-    async def _without_spending_time(self, call: Awaitable[wire.Verdict]) -> wire.Verdict:
+    async def _without_spending_time(self, call: Awaitable[wire.Decision]) -> wire.Decision:
         """Put the trial's timeout off for as long as a busy master is slow to answer."""
         answer, since = asyncio.ensure_future(call), time.monotonic()
         try:

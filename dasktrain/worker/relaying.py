@@ -17,16 +17,16 @@ from dasktrain.protocol import wire
 from dasktrain.protocol.link import Link
 from dasktrain.worker.downloads import Downloads, NodeProject
 from dasktrain.worker.file_watch import Edited
+from dasktrain.worker.gang_member import End
 from dasktrain.worker.runners import Runner, RunnerDied
 from dasktrain.worker.scratch import Scratch
-from dasktrain.worker.teamwork import End
 
 EXIT_SECONDS = 10
 """How long a runner's threads and exit handlers may go on after its last trial has ended."""
 _SHUTDOWN_GRACE_SECONDS = 0.5
 
 Ending = TypeVar("Ending", bound=End)
-ExamineCards = Callable[[End], Awaitable[None]]
+ExamineGpus = Callable[[End], Awaitable[None]]
 
 
 class Relay(ABC):
@@ -48,7 +48,7 @@ class Relay(ABC):
 
     @abstractmethod
     async def run(
-        self, downloads: Downloads, examine_cards: ExamineCards, *, fresh_process: bool
+        self, downloads: Downloads, examine_gpus: ExamineGpus, *, fresh_process: bool
     ) -> wire.Update:
         """Run the assignment, and return its lease's last update for the caller to send.
 

@@ -132,7 +132,7 @@ class Runner:
         """
         if self._exit is not None:
             return True
-        self._exit = asyncio.create_task(self._await_keeper())
+        self._exit = asyncio.create_task(self._await_supervisor())
         with contextlib.suppress(OSError):  # it has died already
             self._writer.write_eof()
         exited, _ = await asyncio.wait([self._exit], timeout=seconds)
@@ -141,12 +141,12 @@ class Runner:
 
     async def kill(self) -> int | None:
         """Kill the runner. Returns its exit code, once it and all that it started are gone."""
-        self._exit = self._exit or asyncio.create_task(self._await_keeper())
+        self._exit = self._exit or asyncio.create_task(self._await_supervisor())
         with contextlib.suppress(OSError):  # the keeper has gone already
             self._lifeline.shutdown(socket.SHUT_WR)
         return await asyncio.shield(self._exit)
 
-    async def _await_keeper(self) -> int | None:
+    async def _await_supervisor(self) -> int | None:
         self._lifeline.setblocking(False)
         try:
             async with asyncio.timeout(_KILL_TIMEOUT_SECONDS):
@@ -173,7 +173,7 @@ class Runner:
                 await asyncio.to_thread(roots.sweep, self.workspace.parent.parent)
 
 
-class _Spawner:
+class _ForkServer:
     def __init__(self, cpus: int, preload: Preload, inherited: Mapping[str, str]) -> None:
         environment = {"PYTHONHASHSEED": "0", **inherited}
         # Libraries fall back on this variable, so a user who sets it has chosen for all of them.
@@ -214,22 +214,24 @@ class Runners:
 
     def __init__(self, scratch: Scratch, environment: Mapping[str, str] = os.environ) -> None:
         self._scratch, self._environment = scratch, environment
-        self._spawners: dict[tuple[int, Preload], _Spawner] = {}
+        self._fork_servers: dict[tuple[int, Preload], _ForkServer] = {}
         self._variables = Variables()
         self._starting = threading.Lock()  # a master and its own node have a thread each
 
-    def start_spawner(self, cpus: int, preload: Preload, variables: Variables) -> _Spawner:
+    def start_fork_server(self, cpus: int, preload: Preload, variables: Variables) -> _ForkServer:
         with self._starting:
             if variables != self._variables:  # as under a new master
                 self.close()
                 self._variables = variables
-            spawner = self._spawners.get((cpus, preload))
-            if spawner is None or not spawner.is_alive:
-                if spawner:
-                    spawner.close()
+            fork_server = self._fork_servers.get((cpus, preload))
+            if fork_server is None or not fork_server.is_alive:
+                if fork_server:
+                    fork_server.close()
                 environment = {**self._environment, **variables.env, **variables.secrets}
-                spawner = self._spawners[cpus, preload] = _Spawner(cpus, preload, environment)
-            return spawner
+                fork_server = self._fork_servers[cpus, preload] = _ForkServer(
+                    cpus, preload, environment
+                )
+            return fork_server
 
     async def start(self, setup: RunnerSetup, *, preload: Preload) -> Runner:
         # A runner with GPUs imports torch itself, so that nothing can have looked at CUDA
@@ -242,12 +244,12 @@ class Runners:
         )
         descriptors = [*(end.fileno() for end in theirs), log.writing_end]
         for _ in range(2):  # if the second has died too, the runner's first `receive` says so
-            spawner = self.start_spawner(setup.cpus, preload, setup.variables)
+            fork_server = self.start_fork_server(setup.cpus, preload, setup.variables)
             try:
-                socket.send_fds(spawner.control, [b"r"], descriptors)
+                socket.send_fds(fork_server.control, [b"r"], descriptors)
                 break
             except ConnectionError:  # it is dying, though `poll` may not show that yet
-                spawner.close()
+                fork_server.close()
         os.close(log.writing_end)
         for end in theirs:
             end.close()
@@ -263,5 +265,5 @@ class Runners:
         return runner
 
     def close(self) -> None:
-        while self._spawners:
-            self._spawners.popitem()[1].close()
+        while self._fork_servers:
+            self._fork_servers.popitem()[1].close()

@@ -20,7 +20,7 @@ from distributed.core import Status
 from dasktrain import disk
 from dasktrain.protocol import wire
 from dasktrain.protocol.link import Link, MasterError, MasterGone
-from dasktrain.worker.devices import card_names, offered_gpus, skipped_gpus
+from dasktrain.worker.devices import gpu_names, offered_gpus, skipped_gpus
 from dasktrain.worker.runners import Runners
 from dasktrain.worker.scratch import Scratch
 from dasktrain.worker.session import Equipment, Session
@@ -92,13 +92,13 @@ class NodeService:
         for name, value in _NANNY_SETTINGS.items() if worker.nanny else ():
             if environment.get(name) == value:
                 del environment[name]
-        cards = offered_gpus(None, environment)
+        gpu_ids = offered_gpus(None, environment)
         offer = wire.Offer(
             socket.gethostname(),
             worker.state.nthreads,
-            cards,
+            gpu_ids,
             worker=str(worker.name),
-            card_names=card_names(cards),
+            gpu_names=gpu_names(gpu_ids),
             skipped_gpus=skipped_gpus(environment),
         )
         folder = tempfile.mkdtemp(prefix="dasktrain-", dir=worker.local_directory)

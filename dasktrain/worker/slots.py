@@ -1,4 +1,4 @@
-"""A node's slots: each starts a runner on its cards, and claims one trial after another for it."""
+"""A node's slots: each starts a runner on its GPUs, and claims one trial after another for it."""
 
 from __future__ import annotations
 
@@ -11,16 +11,16 @@ from dasktrain import disk
 from dasktrain.protocol import wire
 from dasktrain.protocol.link import Link, MasterError
 from dasktrain.protocol.runner_messages import Probe, RunnerSetup
-from dasktrain.worker.devices import CardLocks
+from dasktrain.worker.devices import GpuLocks
 from dasktrain.worker.downloads import Downloads, NodeProject, Unfit
 from dasktrain.worker.file_watch import Edited
-from dasktrain.worker.gpu_health import CardTrouble, check_cards, examine
+from dasktrain.worker.gang_member import Stale
+from dasktrain.worker.gpu_health import GpuTrouble, check_gpus, examine
 from dasktrain.worker.group_relay import GroupRelay
 from dasktrain.worker.relay import AttemptRelay
 from dasktrain.worker.relaying import Relay
 from dasktrain.worker.runners import Runner, RunnerDied, Runners
 from dasktrain.worker.scratch import Scratch, ScratchFull
-from dasktrain.worker.teamwork import Stale
 
 _START_TRIES = 4
 _IDLE_EXIT_SECONDS = 5
@@ -45,7 +45,7 @@ class Slots:
         self._scratch = scratch
         self._runners = runners
         self._say = say
-        self._cards = CardLocks()
+        self._gpu_ids = GpuLocks()
         self._downloads = Downloads(link, scratch)
         self._project: asyncio.Task[NodeProject] | None = None
         self._slots: dict[str, asyncio.Task[None]] = {}
@@ -93,7 +93,7 @@ class Slots:
             if (task := self._slots.get(slot)) and not task.cancelling():
                 task.cancel()
 
-    async def serve(self, order: wire.SlotOrder) -> None:
+    async def serve(self, order: wire.SlotRequest) -> None:
         if self._closed or order.slot in self._slots:
             return
         # The slot runs in a separate task, so that Dask does not see a revoked slot's cancellation.
@@ -103,20 +103,20 @@ class Slots:
         if not task.cancelled():
             task.result()
 
-    async def _run_slot(self, order: wire.SlotOrder) -> None:
+    async def _run_slot(self, order: wire.SlotRequest) -> None:
         if not await self._link.call(wire.Begin(order.slot)):
             return
         try:
-            if in_use := self._cards.take(order.cards, order.gpus):
-                raise CardTrouble(dict.fromkeys(in_use, "another dasktrain worker"), "locked")
+            if in_use := self._gpu_ids.take(order.gpu_ids, order.gpus):
+                raise GpuTrouble(dict.fromkeys(in_use, "another dasktrain worker"), "locked")
             try:
                 await self._run_trials(order)
             finally:
-                self._cards.give_back(order.cards, order.gpus)
+                self._gpu_ids.give_back(order.gpu_ids, order.gpus)
         except Stale:
             return
-        except CardTrouble as trouble:
-            await self._link.call(wire.CardsFailed(order.slot, trouble.causes, trouble.kind))
+        except GpuTrouble as trouble:
+            await self._link.call(wire.GpusFailed(order.slot, trouble.causes, trouble.kind))
         except Edited as edited:
             await self._link.call(wire.FileEdited(order.slot, str(edited)))
         except (Unfit, ScratchFull, MasterError, OSError) as error:
@@ -133,18 +133,18 @@ class Slots:
                 self._say(f"this node cannot do the step: {cause}")
             await self._link.call(wire.GiveUp(order.slot, cause, may_pass))
 
-    async def _run_trials(self, order: wire.SlotOrder) -> None:
+    async def _run_trials(self, order: wire.SlotRequest) -> None:
         if self._project is None or (self._project.done() and self._project.exception()):
             self._project = asyncio.create_task(self._downloads.project())
         project = await asyncio.shield(self._project)
         setup = RunnerSetup(
-            project.code, order.cpus, order.cards, project.mirror, variables=project.variables
+            project.code, order.cpus, order.gpu_ids, project.mirror, variables=project.variables
         )
         settings = (setup, order.preload, order.fresh_process)
         claim = wire.Claim(order.slot)
         await self._retire_warm(keep=settings)
         runner = self._take_warm(settings)
-        examine_cards = functools.partial(examine, order.gpus, self._runners, setup)
+        examine_gpus = functools.partial(examine, order.gpus, self._runners, setup)
         is_idle = False
         try:
             runner = await self._ready_runner(runner, setup, order, project)
@@ -165,7 +165,7 @@ class Slots:
                 )
                 try:
                     update = await attempt.run(
-                        self._downloads, examine_cards, fresh_process=order.fresh_process
+                        self._downloads, examine_gpus, fresh_process=order.fresh_process
                     )
                 finally:
                     del self._attempts[order.slot]
@@ -180,13 +180,17 @@ class Slots:
                 assignment = await self._link.call(wire.UpdateAndClaim(update, claim))
             is_idle = runner.is_alive
         finally:
-            if runner and is_idle and not order.cards:  # with cards it would hold on to GPU memory
+            if runner and is_idle and not order.gpu_ids:  # with GPUs it would hold on to GPU memory
                 self._warm.append((settings, runner))
             elif runner:
                 await runner.close(_IDLE_EXIT_SECONDS if is_idle else 0)
 
     async def _ready_runner(
-        self, runner: Runner | None, setup: RunnerSetup, order: wire.SlotOrder, project: NodeProject
+        self,
+        runner: Runner | None,
+        setup: RunnerSetup,
+        order: wire.SlotRequest,
+        project: NodeProject,
     ) -> Runner:
         """A runner that has shown that it can import the step's code, and use its GPUs."""
         for _ in range(_START_TRIES):  # a runner can be killed from outside at any moment
@@ -195,8 +199,8 @@ class Slots:
                     await runner.close()
                 runner = await self._runners.start(setup, preload=order.preload)
             try:
-                if order.probes_cards and order.cards:
-                    await check_cards(runner)
+                if order.probes_gpus and order.gpu_ids:
+                    await check_gpus(runner)
                 if (problem := await runner.ask(Probe(order.descs))) is None:
                     await runner.usage.probed(order, project, self._link)
             except RunnerDied as died:

@@ -41,7 +41,7 @@ class TrialFolders:
 
     async def upload(
         self,
-        send: Callable[[tuple[wire.Piece, ...]], Awaitable[object]],
+        send: Callable[[tuple[wire.Chunk, ...]], Awaitable[object]],
         open_files: Collection[str] = (),
     ) -> dict[str, Any]:
         """Send the changed files, except for the last batch.
@@ -53,16 +53,16 @@ class TrialFolders:
             return {"listing": {}}
         batches = self._uploads.batches(open_files)
         while True:
-            pieces, is_last = await asyncio.to_thread(next, batches)
+            chunks, is_last = await asyncio.to_thread(next, batches)
             if is_last:
                 break
-            await send(pieces)
+            await send(chunks)
         for name, target in self._uploads.leaving_links.items():
             line = f"the link {name} leaves trial.folder, so {target} is not saved with it"
             self.remarks[line] = None
         for name in sorted(self._uploads.masked):
             self.remarks[f"{name} held a secret, and is stored with stars in its place"] = None
-        return {"pieces": pieces, "listing": self._uploads.listing}
+        return {"chunks": chunks, "manifest": self._uploads.manifest}
 
     async def remove(self) -> None:
         """Anything left over is removed with the worker's scratch folder."""

@@ -33,31 +33,31 @@ class Uploads:
         """The files that held a secret."""
         self._stamps: dict[str, tuple[int, ...]] = {}
         """The stamps that vouch for `listing`. Without one, a file's hash has to."""
-        self.listing: dict[str, wire.FileSum] = {}
+        self.manifest: dict[str, wire.FileSum] = {}
         """Every file of the folder, once `batches` has been read to its end."""
         self.leaving_links: dict[str, str] = {}
 
     def assume_sent(self, files: Sequence[wire.FileRef]) -> None:
         """Note that the master has these files already."""
-        self.listing = {
+        self.manifest = {
             file.name: wire.FileSum(
                 file.size, file.sha256, file.mtime_ns, file.executable, file.audience
             )
             for file in files
         }
 
-    def batches(self, open_files: Collection[str]) -> Iterator[tuple[tuple[wire.Piece, ...], bool]]:
+    def batches(self, open_files: Collection[str]) -> Iterator[tuple[tuple[wire.Chunk, ...], bool]]:
         """What has changed, in batches of at most a chunk's size, and whether each is the last."""
-        batch: list[wire.Piece] = []
+        batch: list[wire.Chunk] = []
         room = wire.CHUNK_BYTES
         try:
-            for piece in self._changed_pieces(open_files):
+            for chunk in self._changed_pieces(open_files):
                 # An extra 1 KiB per piece limits the files in a batch, and so the master's work.
-                if batch and len(piece.data) + 1024 > room:
+                if batch and len(chunk.data) + 1024 > room:
                     yield tuple(batch), False
                     batch, room = [], wire.CHUNK_BYTES
-                batch.append(piece)
-                room -= len(piece.data) + 1024
+                batch.append(chunk)
+                room -= len(chunk.data) + 1024
         except OSError as error:
             if error.errno not in _FAULTS_OF_THE_TRIAL:
                 raise
@@ -65,12 +65,12 @@ class Uploads:
             raise UnsavableFolder(f"{name:.200} cannot be read: {error.strerror}") from None
         yield tuple(batch), True
 
-    def _changed_pieces(self, open_files: Collection[str]) -> Iterator[wire.Piece]:
+    def _changed_pieces(self, open_files: Collection[str]) -> Iterator[wire.Chunk]:
         now = _file_system_time(self._folder.parent)
         contents = folder_shape.describe(self._folder)
         _check_names(contents)
         self.leaving_links = contents.leaving
-        sent, self.listing = self.listing, {}
+        sent, self.manifest = self.manifest, {}
         stamps, self._stamps = self._stamps, {}
         for name, status in contents.files.items():
             stored = (
@@ -81,7 +81,7 @@ class Uploads:
                 if (known and stamps.get(stored) == stamp) or (
                     known and stored not in stamps and _still_is(known, self._folder / name, status)
                 ):
-                    self.listing[stored] = known
+                    self.manifest[stored] = known
                 else:
                     yield from self._pieces_of(self._folder / name, stored, status)
             except FileNotFoundError:  # a thread of the trial has just moved it
@@ -90,14 +90,14 @@ class Uploads:
             if status.st_ctime_ns < now and name not in open_files:
                 self._stamps[stored] = stamp
 
-    def _pieces_of(self, path: Path, stored: str, status: os.stat_result) -> Iterator[wire.Piece]:
+    def _pieces_of(self, path: Path, stored: str, status: os.stat_result) -> Iterator[wire.Chunk]:
         digest, offset = hashlib.sha256(), 0
         file = MaskedFile(path, self._mask, self._folder.parent)
         for data in file.chunks(status.st_size):
             digest.update(data)
-            yield wire.Piece(stored, offset, data, zlib.crc32(data))
+            yield wire.Chunk(stored, offset, data, zlib.crc32(data))
             offset += len(data)
-        self.listing[stored] = _sum(status, offset, digest.hexdigest())
+        self.manifest[stored] = _sum(status, offset, digest.hexdigest())
         if file.held_a_secret:
             self.masked.add(stored)
 

@@ -68,7 +68,7 @@ class Usage:
         self.environment: wire.Environment | None = None
         """The current trial's, as of the last `check`."""
 
-    async def probed(self, order: wire.SlotOrder, project: NodeProject, link: Link) -> None:
+    async def probed(self, order: wire.SlotRequest, project: NodeProject, link: Link) -> None:
         """The runner has imported a step's code. Raises `Unfit` or `Edited`, as `check` does."""
         self._project, self._link = project, link
         works = list(map(work_of, order.descs))

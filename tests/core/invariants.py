@@ -21,7 +21,7 @@ class Invariants:
 
     def after_opening(self):
         self._assert_nothing_is_double_booked(
-            (slot.gang.step, slot.node.offer.host, slot.cards, slot.gang.shape.gpus)
+            (slot.gang.step, slot.node.offer.host, slot.gpu_ids, slot.gang.shape.gpus)
             for slot in self._runners
         )
 
@@ -50,30 +50,30 @@ class Invariants:
         return cpus, self._run.steps[step].gpus, self._spans.get(step, 1)
 
     def _assert_nothing_is_double_booked(self, users):
-        cores, cards = Counter(), Counter()
-        for step, host, its_cards, least_gpus in users:
+        cores, gpu_ids = Counter(), Counter()
+        for step, host, its_gpus, least_gpus in users:
             cpus, gpus, _ = self._needs(step)
             gpus = max(gpus, least_gpus)
-            assert len(set(its_cards)) == math.ceil(gpus)
-            assert set(its_cards) <= set(self._offers[host].gpu_ids)
+            assert len(set(its_gpus)) == math.ceil(gpus)
+            assert set(its_gpus) <= set(self._offers[host].gpu_ids)
             cores[host] += cpus
-            for card in its_cards:
-                cards[host, card] += Fraction(str(min(gpus, 1)))
+            for gpu in its_gpus:
+                gpu_ids[host, gpu] += Fraction(str(min(gpus, 1)))
         assert all(used <= self._offers[host].cpus for host, used in cores.items()), cores
-        assert all(used <= 1 for used in cards.values()), cards
+        assert all(used <= 1 for used in gpu_ids.values()), gpu_ids
 
     def _fits_beside(self, step, others):
         """Whether a trial of `step` would have room if only the slots of `others` were open."""
         (cpus, gpus, span), nodes = self._needs(step), 0
         for host, offer in self._offers.items():
-            cores, cards = offer.cpus, dict.fromkeys(offer.gpu_ids, 1)
+            cores, gpu_ids = offer.cpus, dict.fromkeys(offer.gpu_ids, 1)
             for slot in self._runners:
                 if slot.node.offer.host == host and slot.gang.step in others:
                     their_cpus, their_gpus, _ = self._needs(slot.gang.step)
                     cores -= their_cpus
-                    for card in slot.cards:
-                        cards[card] -= Fraction(str(min(their_gpus, 1)))
-            usable = sum(left >= Fraction(str(min(gpus, 1))) for left in cards.values())
+                    for gpu in slot.gpu_ids:
+                        gpu_ids[gpu] -= Fraction(str(min(their_gpus, 1)))
+            usable = sum(left >= Fraction(str(min(gpus, 1))) for left in gpu_ids.values())
             nodes += cores >= cpus and usable >= math.ceil(gpus)
         return nodes >= span
 

@@ -18,7 +18,7 @@ from tests.core.invariants import Invariants
 EPOCHS = 4
 FAULTS = (
     *("kill_runner", "lose_node", "break_future", "start_twice"),
-    *("find_cards_in_use", "damage_checkpoint", "refuse_files", "lack_memory"),
+    *("find_gpus_in_use", "damage_checkpoint", "refuse_files", "lack_memory"),
 )
 _TICK_SECONDS = 0.125
 _MOST_TICKS = 200_000
@@ -90,13 +90,13 @@ class SimulatedMaster:
     # The master
 
     def steering(self):
-        ledger = SimpleNamespace(run=self.run, now=lambda: self._world.now)
-        ledger.record, ledger.record_in = self._record, self._emit
+        recorder = SimpleNamespace(run=self.run, now=lambda: self._world.now)
+        recorder.record, recorder.record_in = self._record, self._emit
         steps = {
             name: SimpleNamespace(decisions=each, is_over=name in self._endings, wake=lambda: None)
             for name, each in self._open.items()
         }
-        return Steering(ledger, steps)
+        return Steering(recorder, steps)
 
     def _record(self, event):
         self._world.log.append((None, event))
@@ -244,9 +244,9 @@ class SimulatedMaster:
             self._dispatcher.claim(slot, self._world.now)
         return lease
 
-    def _find_cards_in_use(self, slot):
-        if strikes := slot.state is SlotState.STARTING and slot.cards:
-            self._dispatcher.cards_failed(slot, {slot.cards[0]: "x"}, "locked", self._world.now)
+    def _find_gpus_in_use(self, slot):
+        if strikes := slot.state is SlotState.STARTING and slot.gpu_ids:
+            self._dispatcher.gpus_failed(slot, {slot.gpu_ids[0]: "x"}, "locked", self._world.now)
         return strikes
 
     def _lack_memory(self, slot):

@@ -3,7 +3,7 @@ import math
 
 import pytest
 
-from dasktrain.core.slots import Gang, NodeState, Shape, Slot
+from dasktrain.core.slots import Gang, NodeState, ResourceRequest, Slot
 from dasktrain.core.state import events
 from dasktrain.core.state.checkpoint import Checkpoint, checkpoint_after, event_for
 from dasktrain.core.steps.decisions import StepDecisions
@@ -38,7 +38,7 @@ def saved(epoch, step=0, **checksums):
 def started(decisions):
     trial = decisions.next_trial(None, 0.0)
     node = NodeState("node", Offer("host", 1, ()))
-    gang = Gang("step", Shape(1, 0, 1), late_at=0, queued_at=0, fresh_process=False)
+    gang = Gang("step", ResourceRequest(1, 0, 1), late_at=0, queued_at=0, fresh_process=False)
     gang.slots = [Slot("slot", gang, node, ())]
     decisions.start(trial, gang.slots[0], 0.0)
     return trial

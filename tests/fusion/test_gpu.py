@@ -7,7 +7,7 @@ from tests.training.local_trial import Killed
 
 pytestmark = [
     pytest.mark.gpu,
-    pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA card"),
+    pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU"),
 ]
 NOT_DETERMINISTIC = ("residual",)
 """torch has no deterministic gradient for every pooling layer."""
@@ -24,7 +24,7 @@ def make(trial):
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_on_a_card_it_matches_the_plain_trainer_and_has_the_same_bits_in_any_place(make, name):
+def test_on_a_gpu_it_matches_the_plain_trainer_and_has_the_same_bits_in_any_place(make, name):
     (first,) = run_group([make(name, 7, fuse=3)])
     *_, last = run_group([make(name, seed, fuse=3) for seed in (1, 2, 7)], joins_at=[0, 0, 1])
 
@@ -37,7 +37,7 @@ def test_on_a_card_it_matches_the_plain_trainer_and_has_the_same_bits_in_any_pla
 
 
 @pytest.mark.parametrize("name", ["norms", "dropout", "recurrent", "one cycle"])
-def test_on_a_card_it_resumes_in_another_group_with_the_same_bits(make, name):
+def test_on_a_gpu_it_resumes_in_another_group_with_the_same_bits(make, name):
     whole, broken, neighbour = (
         make(name, seed, fuse=3, epochs=4, checkpoint_seconds=0) for seed in (7, 7, 1)
     )

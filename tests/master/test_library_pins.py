@@ -16,8 +16,8 @@ from tests.steps import train
 
 def run_with(**keys):
     run = RunState.beginning(inputs_of({"steps": [train("quick")], **keys}, "code").stored)
-    ledger = SimpleNamespace(run=run, record=run.apply)
-    return run, lambda *library: take_libraries(ledger, "fit", (Library(*library),))
+    recorder = SimpleNamespace(run=run, record=run.apply)
+    return run, lambda *library: take_libraries(recorder, "fit", (Library(*library),))
 
 
 def test_the_first_node_decides_if_the_head_node_has_none_until_keep_results():

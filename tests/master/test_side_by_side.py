@@ -46,7 +46,7 @@ def two_searches_and_a_third_step(project):
     )
 
 
-def test_two_steps_share_four_cards_through_a_kill_and_a_third_takes_the_best_of_both(functions):
+def test_two_steps_share_four_gpus_through_a_kill_and_a_third_takes_the_best_of_both(functions):
     def begun(epoch):
         notes = map(json.loads, (functions.gates / "epochs").read_text().splitlines())
         return [(step, number, mask) for step, number, at, mask in notes if at == epoch]
@@ -55,12 +55,12 @@ def test_two_steps_share_four_cards_through_a_kill_and_a_third_takes_the_best_of
         assert sorted(step for step, _, _ in held) == ["halves"] * 4 + ["pair"]
         pair = next(mask for step, _, mask in held if step == "pair").split(",")
         halves = sorted(mask for step, _, mask in held if step == "halves")
-        assert halves == sorted(2 * list(set(cards) - set(pair)))
+        assert halves == sorted(2 * list(set(gpu_ids) - set(pair)))
 
     two_searches_and_a_third_step(functions)
     (functions.gates / "epochs").touch()
-    cards = unique_ids(4)
-    flags = ("--gpu-ids", ",".join(cards))
+    gpu_ids = unique_ids(4)
+    flags = ("--gpu-ids", ",".join(gpu_ids))
     run = functions.start_run(*flags, cpus=8)
     run.until(lambda: len(begun(2)) == 5, "five trials in their second epoch")
     assert_they_overlap(begun(2))
@@ -87,15 +87,15 @@ def test_two_steps_share_four_cards_through_a_kill_and_a_third_takes_the_best_of
     assert [path.read_text() for path in exported] == [f"{r.step_name} {r.worker_id}" for r in kept]
 
     killed, functions.out = functions.out, functions.base / "undisturbed"
-    functions.run("--gpu-ids", ",".join(cards[:2]), cpus=1)
+    functions.run("--gpu-ids", ",".join(gpu_ids[:2]), cpus=1)
     assert result_of(functions.out) == result_of(killed)
 
 
 def test_a_smoke_test_tries_a_child_of_each_parent_step(functions):
     two_searches_and_a_third_step(functions)
     open_gates(functions, "go")
-    cards = ",".join(unique_ids(2))
-    said = functions.run("--smoke", "--set", "steps.pair.keep=2", "--gpu-ids", cards)
+    gpu_ids = ",".join(unique_ids(2))
+    said = functions.run("--smoke", "--set", "steps.pair.keep=2", "--gpu-ids", gpu_ids)
     assert "from pair #" in said and "from halves #" in said
 
 

@@ -162,15 +162,15 @@ def test_a_request_that_was_left_for_an_earlier_master_does_nothing(functions):
 
 
 def test_status_lists_each_node_with_its_trials_or_why_it_has_none(functions):
-    cards = unique_ids(2)
+    gpu_ids = unique_ids(2)
     functions.pipeline(train("counting", params=GATED, resources={"gpus": 1}))
     master = functions.start_master()
     functions.start_worker(cpus=2)
-    functions.start_worker("--gpu-ids", ",".join(cards))
+    functions.start_worker("--gpu-ids", ",".join(gpu_ids))
     started(functions, master, 0)
     host = socket.gethostname()
     expected = (
-        f"  {host}: 1 core, GPUs {','.join(cards)}\n    runs fit #0 (GPU {cards[0]})\n",
+        f"  {host}: 1 core, GPUs {','.join(gpu_ids)}\n    runs fit #0 (GPU {gpu_ids[0]})\n",
         f"  {host}: 2 cores, no GPU\n    idle: fit needs cpus: 1 and gpus: 1\n",
     )
     wait_until(lambda: all(map(functions.cli("status", functions.out).__contains__, expected)))

@@ -18,7 +18,7 @@ from dasktrain.nodes.options import parse_scheduler
 from dasktrain.worker.devices import LOCKS
 from tests.harness import result_of, wait_until
 from tests.machines import Lan, hiding
-from tests.nodes.test_gpus import most_on_one_card, step, unique_ids
+from tests.nodes.test_gpus import most_on_one_gpu, step, unique_ids
 from tests.steps import open_gates, search, train
 from tests.stock_dask import WITHOUT_DASKTRAIN, StockCluster, starting_with
 
@@ -83,10 +83,10 @@ def test_hosts_that_reach_only_the_scheduler_give_the_local_result_through_kills
 
 
 def test_however_a_master_ends_its_trials_do_and_the_cluster_is_left_as_it_was(functions):
-    (card,) = unique_ids(1)
+    (gpu,) = unique_ids(1)
     functions.pipeline(train("counting", params={"gated": True}), node_timeout=5, grace=60)
     cluster = StockCluster(functions)
-    (worker,) = cluster.start_workers({"CUDA_VISIBLE_DEVICES": card}, threads=2)
+    (worker,) = cluster.start_workers({"CUDA_VISIBLE_DEVICES": gpu}, threads=2)
     before = cluster.look()
     assert before["sum"] == 3
     for epoch, number in enumerate((signal.SIGKILL, signal.SIGSTOP, signal.SIGINT), 1):
@@ -112,15 +112,15 @@ def test_however_a_master_ends_its_trials_do_and_the_cluster_is_left_as_it_was(f
     functions.cli("resume", functions.out)
     assert cluster.look() == before
     assert functions.open()["fit"].best.load_model().read_text().split() == list("1234")
-    assert not list(LOCKS.glob(f"*{card}*"))
+    assert not list(LOCKS.glob(f"*{gpu}*"))
     assert "Traceback" not in worker.output + cluster.scheduler.output
 
 
-def test_two_runs_on_workers_with_rotated_masks_share_the_cluster_and_no_card(functions):
-    cards = unique_ids(3)
+def test_two_runs_on_workers_with_rotated_masks_share_the_cluster_and_no_gpu(functions):
+    gpu_ids = unique_ids(3)
     functions.pipeline(step("fit", 3, 9, gpus=1), step("pair", 1, 2, gpus=2))
     cluster = StockCluster(functions)
-    masks = [{"CUDA_VISIBLE_DEVICES": ",".join(cards[n:] + cards[:n])} for n in range(3)]
+    masks = [{"CUDA_VISIBLE_DEVICES": ",".join(gpu_ids[n:] + gpu_ids[:n])} for n in range(3)]
     cluster.start_workers(*masks, threads=2)
     outs = [functions.out, functions.out.with_name("other")]
     # Trials of both runs count towards `together`, and their numbers alone would not differ.
@@ -132,8 +132,8 @@ def test_two_runs_on_workers_with_rotated_masks_share_the_cluster_and_no_card(fu
     runs = [dasktrain.open_run(out) for out in outs]
     records = [record for run in runs for name in ("fit", "pair") for record in run[name].records]
     seen = [json.loads((record.folder / "seen.json").read_text()) for record in records]
-    assert (len(seen), most_on_one_card(seen)) == (22, 1)
-    assert {trial["mask"] for trial in seen[:9] + seen[11:20]} == set(cards)
+    assert (len(seen), most_on_one_gpu(seen)) == (22, 1)
+    assert {trial["mask"] for trial in seen[:9] + seen[11:20]} == set(gpu_ids)
 
 
 def test_other_work_gets_a_thread_between_trials_and_a_step_does_not_wait_for_it(functions):

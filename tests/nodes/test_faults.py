@@ -118,13 +118,13 @@ def test_an_update_with_a_token_that_does_not_hold_changes_nothing(functions):
     run = functions.start_run()
     run.until((functions.gates / "at-0-1").exists)
     before = functions.events("fit"), files_of(functions.out / "workers")
-    piece = wire.Piece("late.txt", 0, b"", 0)
+    chunk = wire.Chunk("late.txt", 0, b"", 0)
     report, end = wire.Report(1, {"loss": 0}), wire.Outcome({"loss": 0})
     late = wire.Update(
         "an old token",
         b"late",
         (report,),
-        (piece,),
+        (chunk,),
         {"late.txt": wire.FileSum(0, "", 0, False)},
         wire.Position(1),
         end,

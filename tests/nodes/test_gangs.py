@@ -142,7 +142,7 @@ def test_a_node_that_cannot_reach_the_first_is_named(project, gates):
     master.until_it_says("cannot reach the trial's first node at 10.9.0.")
 
 
-def test_a_functions_ranks_each_get_a_card_the_checkpoint_and_the_verdict(line, gates):
+def test_a_functions_ranks_each_get_a_gpu_the_checkpoint_and_the_verdict(line, gates):
     search = {"type": "search", "sampler": "grid", "pruner": "asha", "concurrency": 1}
     keys = {"function": "line:function", "space": {"params.penalty": {"choice": [0, 100]}}}
     line.pipeline(

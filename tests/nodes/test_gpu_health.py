@@ -1,4 +1,4 @@
-"""Cards that are broken, busy or too small. Their errors are injected: no test has such a card."""
+"""GPUs that are broken, busy or too small. Their errors are injected: no test has such a GPU."""
 
 import json
 
@@ -15,13 +15,13 @@ WORK = """
     import os, time, torch, trials
 
     def fails_on(trial):
-        if trial.params["card"] in ("any", os.environ["CUDA_VISIBLE_DEVICES"]):
+        if trial.params["GPU"] in ("any", os.environ["CUDA_VISIBLE_DEVICES"]):
             trials.note("failed")
             raise RuntimeError(trial.params["error"])
         trials.wait_for("failed")
         return {"loss": trial.params.get("x", 0)}
 """
-# A card's first kernel raises what the file of its name says. One that is only full has room next.
+# A GPU's first kernel raises what the file of its name says. One that is only full has room next.
 PRETEND_CUDA = """
 import os, pathlib, sys
 if "dasktrain.runner.process.fork_server" in " ".join(sys.orig_argv):
@@ -43,9 +43,9 @@ if "dasktrain.runner.process.fork_server" in " ".join(sys.orig_argv):
 """
 
 
-def failing(project, card, error, **keys):
+def failing(project, gpu, error, **keys):
     project.write("work.py", WORK)
-    step = search("", trials=10, retries=0, params={"card": card, "error": error})
+    step = search("", trials=10, retries=0, params={"card": gpu, "error": error})
     project.pipeline(step | {"function": "work:fails_on"} | keys)
 
 
@@ -53,7 +53,7 @@ def outcomes(project, step="search"):
     return [(record.status, *record.devices) for record in project.open()[step].records]
 
 
-def test_with_one_broken_card_of_two_every_trial_finishes_on_the_other(functions):
+def test_with_one_broken_gpu_of_two_every_trial_finishes_on_the_other(functions):
     bad, good = unique_ids(2)
     failing(functions, bad, ECC)
     said = functions.run("--gpu-ids", f"{bad},{good}")
@@ -62,7 +62,7 @@ def test_with_one_broken_card_of_two_every_trial_finishes_on_the_other(functions
     assert f"GPU {bad} of " in functions.cli("status", functions.out)
 
 
-def test_with_no_working_card_the_run_fails_and_no_trial_does(functions):
+def test_with_no_working_gpu_the_run_fails_and_no_trial_does(functions):
     failing(functions, "any", ECC)
     said = functions.run("--gpu-ids", ",".join(unique_ids(2)), status=1)
     assert "this machine cannot run it: too few of its GPUs work" in said
@@ -70,7 +70,7 @@ def test_with_no_working_card_the_run_fails_and_no_trial_does(functions):
 
 
 @pytest.mark.parametrize("is_broken", [True, False])
-def test_an_error_that_a_bug_could_cause_counts_against_a_card_only_if_it_fails_a_probe(
+def test_an_error_that_a_bug_could_cause_counts_against_a_gpu_only_if_it_fails_a_probe(
     functions, is_broken
 ):
     suspect, good = unique_ids(2)
@@ -84,7 +84,7 @@ def test_an_error_that_a_bug_could_cause_counts_against_a_card_only_if_it_fails_
     assert ("ruled out for this run: CUDA error: unknown error" in said) == is_broken
 
 
-def test_the_trainers_probe_is_a_child_waits_for_a_full_card_and_rules_out_a_broken_one(fixed):
+def test_the_trainers_probe_is_a_child_waits_for_a_full_gpu_and_rules_out_a_broken_one(fixed):
     gates = fixed.base / "gates"
     gates.mkdir()
     broken, full = unique_ids(2)
@@ -121,7 +121,7 @@ def test_a_trial_that_lacks_memory_beside_others_gets_a_larger_share_and_fails_o
     said = functions.run("--gpu-ids", unique_ids(1)[0], cpus=4)
     found = {r.hps["params.x"]: (r.status, r.attempts) for r in functions.open()["search"].records}
     assert found == {x: ("finished", max(x, 1)) for x in range(-3, 4)} | {9: ("error", 3)}
-    assert "will go on: it ran out of memory with 0.5 of a GPU, and now gets a whole card" in said
+    assert "will go on: it ran out of memory with 0.5 of a GPU, and now gets a whole GPU" in said
     spans = [json.loads(path.read_text()) for path in functions.gates.glob("span-*")]
     assert max(sum(s for a, b, s in spans if a <= moment < b) for moment, _, _ in spans) == 1
 

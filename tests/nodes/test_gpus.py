@@ -20,19 +20,19 @@ def seen_in(project, name):
     return [json.loads((r.folder / "seen.json").read_text()) for r in project.open()[name].records]
 
 
-def most_on_one_card(seen):
+def most_on_one_gpu(seen):
     moments = (trial["start"] for trial in seen)
     return max(
         count
         for moment in moments
         for count in Counter(
-            card for t in seen if t["start"] <= moment < t["end"] for card in t["mask"].split(",")
+            gpu for t in seen if t["start"] <= moment < t["end"] for gpu in t["mask"].split(",")
         ).values()
     )
 
 
 def unique_ids(count):
-    """Cards are locked for the whole machine, so tests that run side by side need their own."""
+    """GPUs are locked for the whole machine, so tests that run side by side need their own."""
     return [
         f"{kind}-{secrets.token_hex(4)}"
         for kind in itertools.islice(itertools.cycle(["GPU", "MIG"]), count)
@@ -49,11 +49,16 @@ def test_whole_fractional_and_multiple_gpus_are_never_double_booked(functions):
     )
     said = functions.run("--gpu-ids", "0,1,2,3", cpus=16, env={"OMP_NUM_THREADS": None})
     assert "auto: each trial gets 1 GPU (gpus: auto)" in said
-    for name, cards, sharing in (("auto", 1, 1), ("quarter", 1, 4), ("pair", 2, 1), ("four", 4, 1)):
+    for name, gpu_ids, sharing in (
+        ("auto", 1, 1),
+        ("quarter", 1, 4),
+        ("pair", 2, 1),
+        ("four", 4, 1),
+    ):
         seen = seen_in(functions, name)
-        assert {len(trial["mask"].split(",")) for trial in seen} == {cards}
-        assert {card for trial in seen for card in trial["mask"].split(",")} == set("0123")
-        assert most_on_one_card(seen) == sharing
+        assert {len(trial["mask"].split(",")) for trial in seen} == {gpu_ids}
+        assert {gpu for trial in seen for gpu in trial["mask"].split(",")} == set("0123")
+        assert most_on_one_gpu(seen) == sharing
         for trial, record in zip(seen, functions.open()[name].records, strict=True):
             assert trial["mask"] == trial["mask_at_import"] == ",".join(record.devices)
             assert (trial["device"], trial["torch"]) == ("cuda", False)
@@ -64,27 +69,29 @@ def test_whole_fractional_and_multiple_gpus_are_never_double_booked(functions):
     assert without[0]["pid"] != without[1]["pid"]
 
 
-@pytest.mark.parametrize("cards", [["4", "5", "6", "7"], None], ids=["numbers", "GPU and MIG ids"])
-def test_the_masks_ids_reach_trials_unchanged_and_so_do_the_users_threads(functions, cards):
-    cards = cards or unique_ids(4)
+@pytest.mark.parametrize(
+    "gpu_ids", [["4", "5", "6", "7"], None], ids=["numbers", "GPU and MIG ids"]
+)
+def test_the_masks_ids_reach_trials_unchanged_and_so_do_the_users_threads(functions, gpu_ids):
+    gpu_ids = gpu_ids or unique_ids(4)
     functions.pipeline(step("fit", 4, 4))
-    functions.run(cpus=4, env={"CUDA_VISIBLE_DEVICES": ",".join(cards), "OMP_NUM_THREADS": "5"})
+    functions.run(cpus=4, env={"CUDA_VISIBLE_DEVICES": ",".join(gpu_ids), "OMP_NUM_THREADS": "5"})
     seen = seen_in(functions, "fit")
-    assert sorted(trial["mask"] for trial in seen) == sorted(cards)
+    assert sorted(trial["mask"] for trial in seen) == sorted(gpu_ids)
     assert {trial["threads"] for trial in seen} == {"5"}
 
 
 def test_late_larger_and_overlapping_nodes_have_all_their_gpus_used_and_none_twice(functions):
-    cards = unique_ids(4)
+    gpu_ids = unique_ids(4)
     functions.pipeline(step("fit", 4, 12, gpus=1), step("big", 1, 1, gpus=5))
     master = functions.start_master()
-    small = functions.start_worker("--gpu-ids", cards[0], cpus=4)
+    small = functions.start_worker("--gpu-ids", gpu_ids[0], cpus=4)
     small.until((functions.gates / "fit-0").exists)
-    functions.start_worker("--gpu-ids", ",".join(cards), cpus=4)
+    functions.start_worker("--gpu-ids", ",".join(gpu_ids), cpus=4)
     master.until_it_says("big: waiting for a node with cpus: 1 and gpus: 5")
     seen = seen_in(functions, "fit")
-    assert {trial["mask"] for trial in seen} == set(cards)
-    assert most_on_one_card(seen) == 1
+    assert {trial["mask"] for trial in seen} == set(gpu_ids)
+    assert most_on_one_gpu(seen) == 1
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="the pretend GPU must be unusable")

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from dasktrain.core.slots import Shape
+from dasktrain.core.slots import ResourceRequest
 from dasktrain.errors import RunFailed
 from dasktrain.nodes import ssh
 from dasktrain.nodes.membership import Membership
@@ -14,7 +14,7 @@ from dasktrain.nodes.provider import Need
 from dasktrain.protocol.wire import Hello, Offer
 from tests.harness import require
 
-ONE_GPU = Need("fit", 0, Shape(1, 1), 4)
+ONE_GPU = Need("fit", 0, ResourceRequest(1, 1), 4)
 
 
 class Hosts:
@@ -49,13 +49,13 @@ def test_too_few_hosts_for_a_trial_fail_it():
     hosts.join("a", "0")
     hosts.join("b")
     with pytest.raises(RunFailed, match="2 nodes"):
-        hosts.provider.want(Need("fit", 0, Shape(1, 1, nodes=2), 1))
+        hosts.provider.want(Need("fit", 0, ResourceRequest(1, 1, nodes=2), 1))
 
 
 def test_the_masters_own_node_is_waited_for_only_if_it_can_do_the_step():
     hosts = Hosts("a", own=Offer("head", 1, ()))
     hosts.join("a").unfit["fit"] = "it lacks a library"
-    hosts.provider.want(Need("fit", 0, Shape(1, 0), 1))
+    hosts.provider.want(Need("fit", 0, ResourceRequest(1, 0), 1))
     with pytest.raises(RunFailed):
         hosts.provider.want(ONE_GPU)
 

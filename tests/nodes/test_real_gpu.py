@@ -1,4 +1,4 @@
-"""Whole runs on a real card."""
+"""Whole runs on a real GPU."""
 
 import os
 import subprocess
@@ -14,23 +14,23 @@ from tests.steps import train
 
 pytestmark = [
     pytest.mark.gpu,
-    pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA card"),
+    pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU"),
 ]
-CARD = os.environ.get("CUDA_VISIBLE_DEVICES", "0").partition(",")[0]
+GPU = os.environ.get("CUDA_VISIBLE_DEVICES", "0").partition(",")[0]
 
 
 @pytest.fixture
-def card(project):
-    project.env["CUDA_VISIBLE_DEVICES"] = CARD
+def gpu(project):
+    project.env["CUDA_VISIBLE_DEVICES"] = GPU
     return project
 
 
 def step(function, name="fit", **keys):
-    return train("", name, **{"from": None}, **keys) | {"function": f"card:{function}"}
+    return train("", name, **{"from": None}, **keys) | {"function": f"GPU:{function}"}
 
 
-def test_a_trial_sees_only_its_device_and_its_memory_is_freed(card):
-    card.write("card.py", """
+def test_a_trial_sees_only_its_device_and_its_memory_is_freed(gpu):
+    gpu.write("GPU.py", """
         import torch
 
         def fill(trial):
@@ -42,23 +42,23 @@ def test_a_trial_sees_only_its_device_and_its_memory_is_freed(card):
             return {"count": torch.cuda.device_count()}
     """)  # fmt: skip
     fills = [step("fill", name, repeats=3, concurrency=1) for name in ("one", "two")]
-    card.pipeline(*fills, step("count", "none", resources={"gpus": 0}))
-    card.run(env={"CUDA_VISIBLE_DEVICES": None})
-    run = card.open()
+    gpu.pipeline(*fills, step("count", "none", resources={"gpus": 0}))
+    gpu.run(env={"CUDA_VISIBLE_DEVICES": None})
+    run = gpu.open()
     seen = [record.performance for name in ("one", "two") for record in run[name].records]
     assert {trial["count"] for trial in seen} == {1}
     assert min(trial["free"] for trial in seen) > 0.8 * seen[0]["free"]
     assert run["none"].best.performance == {"count": 0}
 
 
-def test_the_probe_passes_a_card_and_fails_one_that_is_not_there():
+def test_the_probe_passes_a_gpu_and_fails_one_that_is_not_there():
     code = "from dasktrain.runner.process.gpu_probe import *; print(*probe_cards(sys.argv[1:]))"
-    failed = subprocess.check_output([sys.executable, "-c", f"import sys; {code}", CARD, "99"])
+    failed = subprocess.check_output([sys.executable, "-c", f"import sys; {code}", GPU, "99"])
     assert failed.split() == [b"99"]
 
 
-def test_a_trial_that_outgrows_its_share_gets_a_larger_one(card):
-    card.write("card.py", """
+def test_a_trial_that_outgrows_its_share_gets_a_larger_one(gpu):
+    gpu.write("GPU.py", """
         import time
 
         import torch
@@ -69,17 +69,17 @@ def test_a_trial_that_outgrows_its_share_gets_a_larger_one(card):
             time.sleep(3)
             return {"held": len(held), "seed": trial.seed}
     """)  # fmt: skip
-    card.pipeline(step("fill", repeats=3, resources={"gpus": 0.25}))
-    card.run(cpus=4)
-    assert [record.status for record in card.open()["fit"].records] == ["finished"] * 3
-    assert len(card.events("fit", events.AttemptStarted)) > 3
+    gpu.pipeline(step("fill", repeats=3, resources={"gpus": 0.25}))
+    gpu.run(cpus=4)
+    assert [record.status for record in gpu.open()["fit"].records] == ["finished"] * 3
+    assert len(gpu.events("fit", events.AttemptStarted)) > 3
 
 
 @pytest.mark.parametrize(
     "at_import", ["", "torch.ones(1).cuda()"], ids=["forked", "CUDA at import"]
 )
-def test_a_paused_function_draws_what_an_unpaused_one_does(card, at_import):
-    card.write("card.py", f"""
+def test_a_paused_function_draws_what_an_unpaused_one_does(gpu, at_import):
+    gpu.write("GPU.py", f"""
         import torch
         {at_import}
 
@@ -92,38 +92,38 @@ def test_a_paused_function_draws_what_an_unpaused_one_does(card, at_import):
     search = {"type": "search", "sampler": "grid", "space": space, "objectives": {"loss": "min"}}
     drawn = []
     for pruner in ({"pruner": "auto"}, {}):
-        card.out = card.base / "runs" / str(len(drawn))
-        card.pipeline(step("draw", resources={"gpus": 0.5}, **search, **pruner))
-        card.run()
-        drawn.append([row["drawn"] for row in card.open()["fit"].best.history])
-        assert bool(card.events("fit", events.TrialPaused)) == bool(pruner)
+        gpu.out = gpu.base / "runs" / str(len(drawn))
+        gpu.pipeline(step("draw", resources={"gpus": 0.5}, **search, **pruner))
+        gpu.run()
+        drawn.append([row["drawn"] for row in gpu.open()["fit"].best.history])
+        assert bool(gpu.events("fit", events.TrialPaused)) == bool(pruner)
     assert drawn[0] == drawn[1] and len(set(drawn[0])) == 6
 
 
 @pytest.mark.parametrize(("fuse", "gpus"), [(1, 0.25), (4, 1)], ids=["shared", "fused"])
-def test_a_killed_search_ends_with_the_same_bits(card, fuse, gpus):
-    card.write("net.py", CODE)
+def test_a_killed_search_ends_with_the_same_bits(gpu, fuse, gpus):
+    gpu.write("net.py", CODE)
     trainer = {"fuse": fuse, "epochs": 40, "checkpoint_seconds": 0, "deterministic": True}
-    card.pipeline(
+    gpu.pipeline(
         {"name": "search", "type": "search", "model": "net:net", "data": "net:data", "trials": 8}
         | {"space": {"trainer.optimizer.lr": {"loguniform": [0.001, 0.1]}}, "sampler": "random"}
         | {"trainer": trainer, "resources": {"gpus": gpus}}
     )
-    card.run(cpus=4)
-    whole, card.out = result_of(card.out), card.base / "runs" / "killed"
-    running = card.start_run(cpus=4)
-    journal = card.out / "output" / "search" / ".reports"
-    running.until(lambda: journal.exists() and card.events("search", events.CheckpointSaved))
+    gpu.run(cpus=4)
+    whole, gpu.out = result_of(gpu.out), gpu.base / "runs" / "killed"
+    running = gpu.start_run(cpus=4)
+    journal = gpu.out / "output" / "search" / ".reports"
+    running.until(lambda: journal.exists() and gpu.events("search", events.CheckpointSaved))
     running.kill()
-    card.assert_no_process_is_left()
-    card.run(cpus=4)
-    assert result_of(card.out) == whole
+    gpu.assert_no_process_is_left()
+    gpu.run(cpus=4)
+    assert result_of(gpu.out) == whole
 
 
-def test_the_example_script_is_searched_on_a_shared_card(card):
-    card.copy("examples/script")
-    card.run("--set", "steps.sweep.resources.gpus=0.25", cpus=4)
-    run = card.open()
-    assert run["sweep"].best.devices == [CARD]
+def test_the_example_script_is_searched_on_a_shared_gpu(gpu):
+    gpu.copy("examples/script")
+    gpu.run("--set", "steps.sweep.resources.gpus=0.25", cpus=4)
+    run = gpu.open()
+    assert run["sweep"].best.devices == [GPU]
     assert all(each.is_cuda for each in torch.load(run["sweep"].best.weights_path).values())
     assert run["test"].best.performance["test_accuracy"] > 0.8

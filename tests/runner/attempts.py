@@ -18,7 +18,7 @@ class Master:
     def __init__(self, store):
         self.store, self.folder, self.history, self.commits = store, None, {}, []
 
-    def report(self, report, awaits_verdict):
+    def report(self, report, awaits_decision):
         self.history[report.epoch] = report.metrics
         return False
 
@@ -40,7 +40,7 @@ def run(function, base, rungs=(), objective="loss", **keys):
     master, rungs, restarts = Master(base / "committed"), list(rungs), 0
     first = Assignment(
         token="", number=0, desc={"seed": 1, "data_seed": 1}, objectives={objective: "min"},
-        evaluates=False, start_from_parent=False, timeout=None, awaits_verdict=False, smoke=False,
+        evaluates=False, start_from_parent=False, timeout=None, awaits_decision=False, smoke=False,
         **keys,
     )  # fmt: skip
     for attempt in range(30):

@@ -10,7 +10,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 from dasktrain.errors import Pruned
-from dasktrain.isolation.sandbox import View
+from dasktrain.isolation.sandbox import Sandbox
 from dasktrain.scripts.monitor import Monitor
 from dasktrain.scripts.saving.resuming import Restart
 from dasktrain.scripts.scores.values import LineReader, Values
@@ -24,7 +24,7 @@ class Killed(BaseException):
     pass
 
 
-class PlainView(View):
+class PlainView(Sandbox):
     def __init__(self, folder):
         self.root = self._first_root = self.top = self.project = self.folder = folder
         self._writable = []
@@ -69,8 +69,8 @@ class _Attempt:
 
     def __init__(self, master, root, dice, kill_at):
         self.master, self.dice, self.kill_at = master, dice, kill_at
-        self.folder, self.workspace, self.view = root / "kept", root, root / "view"
-        self.view.mkdir(parents=True)
+        self.folder, self.workspace, self.sandbox = root / "kept", root, root / "view"
+        self.sandbox.mkdir(parents=True)
         self.folder.mkdir()
         if master.checkpoint:
             shutil.copytree(master.checkpoint, self.folder, dirs_exist_ok=True)
@@ -93,9 +93,9 @@ class _Attempt:
 
     def run(self):
         work = self.master.work
-        workspace = Workspace(PlainView(self.view), work.paths.values(), self.folder)
+        workspace = Workspace(PlainView(self.sandbox), work.paths.values(), self.folder)
         monitor = self.monitor = Monitor(work, self, workspace, self._read, self._open_files)
-        with contextlib.closing(monitor), contextlib.chdir(self.view):
+        with contextlib.closing(monitor), contextlib.chdir(self.sandbox):
             monitor.begin()
             if monitor.stored.outcome is None:
                 resume = monitor.stored.checkpoint
@@ -171,7 +171,7 @@ class _Attempt:
 
     def _announce(self, name):
         if self.master.is_python and not name.endswith(".tmp"):
-            self.monitor.is_about_to_write(self.view / name, self.variables.get("epoch"))
+            self.monitor.is_about_to_write(self.sandbox / name, self.variables.get("epoch"))
 
     def _replace(self, old, new):
         self._announce(new)
@@ -185,7 +185,7 @@ class _Attempt:
     @contextlib.contextmanager
     def _writing(self, name):
         self._announce(name)
-        self.opened.add(self.view / name)
+        self.opened.add(self.sandbox / name)
         with open(name, "w") as file:
             yield file
         self.opened.clear()

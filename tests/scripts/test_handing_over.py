@@ -22,7 +22,7 @@ SPELLED = "type=lambda text: {'true': True, 'false': False}[text]"
 @pytest.fixture
 def run(tmp_path):
     """Returns the first line that the script prints, as JSON, or else why the trial would fail."""
-    view = SimpleNamespace(folder=tmp_path, make_room=id, is_own=bool)
+    sandbox = SimpleNamespace(folder=tmp_path, make_room=id, is_own=bool)
 
     def run(source, params, env=(), **keys):
         (tmp_path / "t.py").write_text("import json, sys\n" + textwrap.dedent(source))
@@ -33,12 +33,12 @@ def run(tmp_path):
             os.environ.get("PYTHONPATH", ""),
         ]
         variables = os.environ | dict(env) | {"PYTHONPATH": os.pathsep.join(paths)}
-        variables |= handing.hand_over(work, view, tmp_path)
+        variables |= handing.hand_over(work, sandbox, tmp_path)
         line = [sys.executable if program == "python" else program, *words]
         done = subprocess.run(line, cwd=tmp_path, env=variables, capture_output=True, text=True)
         if done.returncode:
             return f"at once: {done.stderr}"
-        return handing.doubt(work, view, tmp_path) or json.loads(done.stdout.splitlines()[0])
+        return handing.doubt(work, sandbox, tmp_path) or json.loads(done.stdout.splitlines()[0])
 
     return run
 

@@ -6,7 +6,7 @@ import random
 
 import pytest
 
-from dasktrain.search.promotion import Promoter, Standing, Turn
+from dasktrain.search.promotion import Promoter, Promotion, Standing
 from dasktrain.search.standings import Standings
 from dasktrain.search.view import SearchTrial
 from dasktrain.spec.schema.algorithms import AshaSettings
@@ -89,11 +89,11 @@ class Race:
         return Promoter(self.settings, standing)
 
     def _give_turns(self):
-        while turn := (promoter := self.promoter()).next_turn():
+        while turn := (promoter := self.promoter()).next_promotion():
             if needless := promoter.needless():
                 for number in needless:
                     self._set(number, status="pruned")
-                assert (self.promoter().next_turn(), self.promoter().needless()) == (turn, [])
+                assert (self.promoter().next_promotion(), self.promoter().needless()) == (turn, [])
             self.most_paused = max(self.most_paused, len(self.numbers("paused")))
             number = len(self.seen) if turn.trial is None else turn.trial
             if turn.trial is None:
@@ -216,4 +216,4 @@ def test_a_spent_budget_lets_only_the_kept_trials_finish():
 
 
 def test_a_budget_below_one_trial_still_gives_a_result():
-    assert Race(budget=5).run().turns == [Turn(None, 1), Turn(0, None)]
+    assert Race(budget=5).run().turns == [Promotion(None, 1), Promotion(0, None)]

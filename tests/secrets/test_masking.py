@@ -30,7 +30,7 @@ def uploaded(folder, mask=MASK):
         assert piece.offset == len(files.setdefault(piece.name, b""))
         files[piece.name] += piece.data
     sums = {name: (len(data), hashlib.sha256(data).hexdigest()) for name, data in files.items()}
-    assert {name: tuple(file[:2]) for name, file in sender.listing.items()} == sums
+    assert {name: tuple(file[:2]) for name, file in sender.manifest.items()} == sums
     return files
 
 

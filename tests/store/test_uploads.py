@@ -3,33 +3,33 @@ import zlib
 
 import pytest
 
-from dasktrain.protocol.wire import Piece
+from dasktrain.protocol.wire import Chunk
 from dasktrain.store.layout import RunFolder
-from dasktrain.store.uploads import Delivery, recover
+from dasktrain.store.uploads import Upload, recover
 from tests.core.simulation import Crash, Simulation, pipeline, search
 from tests.harness import files_of, write_files_in
 
 
-def piece(name, data=b"new", offset=0):
-    return Piece(name, offset, data, zlib.crc32(data))
+def chunk(name, data=b"new", offset=0):
+    return Chunk(name, offset, data, zlib.crc32(data))
 
 
 @pytest.mark.parametrize("name", ["../x", "a/../../../x", "/x", "", ".", "a//b", "a\0", "log.txt"])
 def test_a_name_from_a_node_cannot_leave_its_trials_folder(tmp_path, name):
-    delivery = Delivery(RunFolder(tmp_path / "run"), "d")
+    delivery = Upload(RunFolder(tmp_path / "run"), "d")
     with pytest.raises(ValueError, match=r"not a name within|written by the master"):
-        delivery.add([piece(name)])
+        delivery.add([chunk(name)])
     with pytest.raises(ValueError, match=r"not a name within|did not arrive"):
         delivery.seal({name: 3}, tmp_path / "run" / "trial")
     assert not files_of(tmp_path)
 
 
 def test_damaged_missing_and_short_chunks_are_noticed(tmp_path):
-    delivery = Delivery(RunFolder(tmp_path), "d")
+    delivery = Upload(RunFolder(tmp_path), "d")
     with pytest.raises(ValueError, match="damaged"):
-        delivery.add([Piece("a", 0, b"new", 1)])
+        delivery.add([Chunk("a", 0, b"new", 1)])
     with pytest.raises(ValueError, match="missing at byte 3"):
-        delivery.add([piece("a"), piece("a", offset=6)])
+        delivery.add([chunk("a"), chunk("a", offset=6)])
     with pytest.raises(ValueError, match="did not arrive whole"):
         delivery.seal({"a": 9}, tmp_path / "trial")
 
@@ -47,8 +47,8 @@ def test_after_a_crash_a_delivery_counts_exactly_if_its_event_was_recorded(
     folder, run = RunFolder(tmp_path), simulation.state()
     target = folder.trial("search", run.steps["search"].trials[0])
     write_files_in(target, dict.fromkeys("abc", "old"))
-    delivery = Delivery(folder, name)
-    delivery.add([piece("a")])
+    delivery = Upload(folder, name)
+    delivery.add([chunk("a")])
     delivery.seal({"a": 3, "b": 3}, target)
     recover(folder, run)
     assert {path.name: data for path, data in files_of(tmp_path).items()} == expected
@@ -64,8 +64,8 @@ def test_weights_that_went_ahead_of_a_crash_leave_the_checkpoints_own_model_whol
     folder, run = RunFolder(tmp_path), simulation.state()
     target, weights = folder.trial("search", run.steps["search"].trials[0]), ".dasktrain/model.pt"
     write_files_in(target, {weights: "old"})
-    delivery = Delivery(folder, name)
-    delivery.add([piece(weights)])
+    delivery = Upload(folder, name)
+    delivery.add([chunk(weights)])
     delivery.seal({weights: 3}, target)
     delivery.place_early(weights, target)
     assert (target / weights).read_text() == "new"
@@ -77,8 +77,8 @@ def test_an_unchanged_file_is_looked_at_once_and_only_unlisted_ones_go(tmp_path,
     target, unchanged = tmp_path / "trial", [f"data/{n % 2}/{n}.bin" for n in range(6)]
     write_files_in(target, dict.fromkeys([*unchanged, "log.txt", "gone/deep/a"], "old"))
     (target / "link").symlink_to("data")
-    delivery, looks = Delivery(RunFolder(tmp_path), "d"), []
-    delivery.add([piece("a")])
+    delivery, looks = Upload(RunFolder(tmp_path), "d"), []
+    delivery.add([chunk("a")])
     with monkeypatch.context() as patch:
         for look in (os.stat, os.lstat):
             patch.setattr(

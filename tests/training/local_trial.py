@@ -8,7 +8,7 @@ import torch
 
 from dasktrain.errors import Pruned
 from dasktrain.project.code import ProjectCode
-from dasktrain.protocol.runner_messages import Team
+from dasktrain.protocol.runner_messages import GangInfo
 from dasktrain.record import Record
 from dasktrain.runner.trial import Trial
 from dasktrain.training import entry
@@ -28,13 +28,13 @@ class LocalTrial(Trial):
         self.root = Path(root)
         self.root.mkdir(parents=True, exist_ok=True)
         self.id, self.seed, self.data_seed = 0, seed, 11
-        self.run_name, self.step_name, self.part_name, self.hps = "run", "step", None, {}
+        self.run_name, self.step_name, self.subtrial_name, self.hps = "run", "step", None, {}
         self.desc, self.objectives = desc, objectives or {"val_loss": "min"}
         self.parent, self.start_from_parent = parent, parent is not None
         self.params, self.device, self.smoke, self.cpus, self.gpus = {}, "cpu", False, 1, 0
         self.cache = {} if cache is None else cache
         self.code = ProjectCode(REPOSITORY, REPOSITORY)
-        self.team, self.parent_group = Team(), None
+        self.gang, self.parent_group = GangInfo(), None
         self.pause_at, self.layer, self.candidates = None, {}, {}
         self.kill_at = self.kill_at_step = self.prune_at = None
         self.reports, self.committed, self.waiting = [], 0, None

@@ -6,7 +6,7 @@ import sys
 from tests.training.local_trial import REPOSITORY
 
 
-def test_on_a_mock_card(tmp_path):
+def test_on_a_mock_gpu(tmp_path):
     tests = ["tests/training/on_mock_gpu.py", "-q", "--tb=short", f"--basetemp={tmp_path / 'own'}"]
     command = [sys.executable, "-m", "pytest", "-p", "no:cacheprovider", *tests]
     done = subprocess.run(command, cwd=REPOSITORY, capture_output=True, text=True, check=False)

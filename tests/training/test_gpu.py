@@ -11,7 +11,7 @@ from tests.training.test_resume import JITTER, NOISY, assert_identical
 
 pytestmark = [
     pytest.mark.gpu,
-    pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA card"),
+    pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU"),
 ]
 
 # The rows' order is drawn on the CPU, so without dropout both devices see the same batches.
@@ -99,7 +99,7 @@ def test_more_batches_need_no_more_waits_for_the_device(trial):
     assert 0 < waits(2) <= waits(35) + 2
 
 
-@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two CUDA cards")
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two CUDA GPUs")
 def test_two_gpus_with_nccl_match_one(trial):
     data = own("blobs", count=65)
     two, one = trial(SETTINGS, data=data, gpus=2).run(), trial(SETTINGS, data=data, gpus=1).run()

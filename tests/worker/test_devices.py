@@ -10,7 +10,7 @@ from dasktrain.core.slots import NodeState
 from dasktrain.errors import InputError
 from dasktrain.protocol.wire import Offer
 from dasktrain.worker import devices
-from dasktrain.worker.devices import CardLocks, make_offer, parse_ids
+from dasktrain.worker.devices import GpuLocks, make_offer, parse_ids
 from dasktrain.worker.scratch import Scratch
 from tests.harness import require, write_files_in
 
@@ -56,11 +56,11 @@ def test_slots_follow_the_scarcer_resource(cpus, gpus, slots):
     assert Offer("host", 32, ("0", "1", "2", "3")).slots(cpus, gpus) == slots
 
 
-def test_a_card_is_shared_within_a_worker_up_to_the_whole_and_never_with_another_worker():
-    one, other = CardLocks(), CardLocks()
+def test_a_gpu_is_shared_within_a_worker_up_to_the_whole_and_never_with_another_worker():
+    one, other = GpuLocks(), GpuLocks()
     assert [one.take(["1"], gpus) for gpus in (0.5, 0.25, 0.5, 0.25)] == [(), (), ("1",), ()]
     assert other.take(["2", "1"], 2) == ("1",)
-    assert one.take(["2"], 1) == (), "a slot that is refused holds on to none of its cards"
+    assert one.take(["2"], 1) == (), "a slot that is refused holds on to none of its GPUs"
     for gpus in (0.5, 0.25, 0.25):
         assert other.take(["1"], 1) == ("1",)
         one.give_back(["1"], gpus)
@@ -138,14 +138,14 @@ def test_a_gpu_that_nvml_refuses_is_skipped_and_named(nvml):
     assert make_offer(1, None).gpu_ids == ()
 
 
-def test_a_card_that_nvml_has_lost_is_not_taken_for_no_gpus(nvml):
+def test_a_gpu_that_nvml_has_lost_is_not_taken_for_no_gpus(nvml):
     nvml(pynvml.NVML_ERROR_GPU_IS_LOST)
     with pytest.raises(InputError, match=r"GPU is lost.*--gpu-ids"):
         make_offer(1, None)
     assert make_offer(1, ["0"]).gpu_ids == ("0",)
 
 
-def test_a_card_that_mig_has_split_is_offered_as_its_instances(nvml):
+def test_a_gpu_that_mig_has_split_is_offered_as_its_instances(nvml):
     nvml("GPU-a", "GPU-b", split=["GPU-b"])
     assert devices.offered_gpus(None, {}) == ("GPU-a", "MIG-0", "MIG-2")
 
@@ -175,7 +175,7 @@ def test_amd_gpus_are_offered_if_torch_is_built_for_them(tmp_path, monkeypatch, 
 
 def test_systemds_cleaning_of_tmp_spares_the_cache_and_the_gpu_locks(tmp_path):
     require("systemd-tmpfiles", "--version")
-    scratch, locks = Scratch(tmp_path), CardLocks()
+    scratch, locks = Scratch(tmp_path), GpuLocks()
     (scratch.root / "a").touch()
     scratch.add_to_cache("a", scratch.root / "a")
     assert locks.take(["1"], 1) == ()
@@ -183,7 +183,7 @@ def test_systemds_cleaning_of_tmp_spares_the_cache_and_the_gpu_locks(tmp_path):
     rule = f"e {tmp_path} - - - 0"  # whatever its age
     subprocess.run(["systemd-tmpfiles", "--clean", "-"], input=rule, text=True, check=True)
     assert not (tmp_path / "unused").exists()
-    assert (scratch.take_cached("a", scratch.new_path("use")), CardLocks().take(["1"], 1)) == (
+    assert (scratch.take_cached("a", scratch.new_path("use")), GpuLocks().take(["1"], 1)) == (
         True,
         ("1",),
     )

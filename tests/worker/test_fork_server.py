@@ -21,7 +21,7 @@ def test_a_killed_fork_server_is_replaced_before_it_can_be_reaped(tmp_path, monk
             await runner.close()
 
     with contextlib.closing(Runners(Scratch(tmp_path))) as runners:
-        process = runners.start_spawner(1, Preload.NOTHING, setup.variables).process
+        process = runners.start_fork_server(1, Preload.NOTHING, setup.variables).process
         process.kill()
         os.waitid(os.P_PID, process.pid, os.WEXITED | os.WNOWAIT)
         # A large process closes its sockets a while before it can be reaped.

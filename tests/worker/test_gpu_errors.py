@@ -1,6 +1,6 @@
 import pytest
 
-from dasktrain.protocol.gpu_errors import ABOUT_A_GPU, FROM_A_CARD, OUT_OF_MEMORY
+from dasktrain.protocol.gpu_errors import ABOUT_A_GPU, FROM_A_GPU, OUT_OF_MEMORY
 
 
 @pytest.mark.parametrize(
@@ -18,7 +18,7 @@ from dasktrain.protocol.gpu_errors import ABOUT_A_GPU, FROM_A_CARD, OUT_OF_MEMOR
     ],
 )
 def test_each_library_has_its_own_words_for_a_full_gpu(line):
-    assert all(each.search(line) for each in (OUT_OF_MEMORY, FROM_A_CARD, ABOUT_A_GPU))
+    assert all(each.search(line) for each in (OUT_OF_MEMORY, FROM_A_GPU, ABOUT_A_GPU))
 
 
 @pytest.mark.parametrize(

@@ -19,7 +19,7 @@ class SlowToClose:
         pass
 
     async def ask(self, probe):
-        self._stage.cards_of[probe.descs[0]["slot"]] = self._setup.devices
+        self._stage.gpus_of[probe.descs[0]["slot"]] = self._setup.devices
 
     async def close(self, grace=0):
         self._stage.is_closing.set()
@@ -30,7 +30,7 @@ class Stage:
     """The node's runners and its link. No claim gets a trial, and slot `late` waits to hear so."""
 
     def __init__(self):
-        self.cards_of = {}
+        self.gpus_of = {}
         self.has_claimed, self.is_closing, self.may_close = (asyncio.Event() for _ in range(3))
 
     async def start(self, setup, *, preload):
@@ -45,13 +45,13 @@ class Stage:
         return None
 
 
-def order(slot, cards=()):
-    return wire.SlotOrder(
-        slot, 1, len(cards), cards, False, wire.Preload.NOTHING, ({"slot": slot},)
+def order(slot, gpu_ids=()):
+    return wire.SlotRequest(
+        slot, 1, len(gpu_ids), gpu_ids, False, wire.Preload.NOTHING, ({"slot": slot},)
     )
 
 
-def test_a_slot_with_a_card_never_gets_the_idle_runner_of_a_slot_without(tmp_path, monkeypatch):
+def test_a_slot_with_a_gpu_never_gets_the_idle_runner_of_a_slot_without(tmp_path, monkeypatch):
     monkeypatch.setattr(devices, "LOCKS", tmp_path)
     monkeypatch.setattr(
         Downloads, "project", lambda _: asyncio.sleep(0, NodeProject("code", None, None, None))
@@ -62,10 +62,10 @@ def test_a_slot_with_a_card_never_gets_the_idle_runner_of_a_slot_without(tmp_pat
         late = asyncio.create_task(plugin.serve(order("late")))
         await stage.has_claimed.wait()
         await plugin.serve(order("early"))
-        card = asyncio.create_task(plugin.serve(order("card", ("0",))))
-        await late  # its runner goes idle while `card` waits for that of `early` to close
+        gpu = asyncio.create_task(plugin.serve(order("card", ("0",))))
+        await late  # its runner goes idle while `GPU` waits for that of `early` to close
         stage.may_close.set()
-        await card
+        await gpu
 
     asyncio.run(race(stage := Stage()))
-    assert stage.cards_of == {"late": (), "early": (), "card": ("0",)}
+    assert stage.gpus_of == {"late": (), "early": (), "card": ("0",)}

@@ -6,7 +6,7 @@ from dasktrain.worker.uploads import Uploads
 
 
 def sent_by(sender, open_files=()):
-    return {p.name: p.data for pieces, _ in sender.batches(open_files) for p in pieces}
+    return {p.name: p.data for chunks, _ in sender.batches(open_files) for p in chunks}
 
 
 def test_a_rewrite_within_one_tick_of_the_clock_is_sent(tmp_path, monkeypatch):

@@ -70,7 +70,9 @@ class Node:
         stored = (wire.FileRef("t.py", 0, ""),)
         bundle = wire.Bundle(str(self.folder), 0, stored, (), None, writable=code.writable)
         project = NodeProject(code, None, None, ReadFiles(self, self.folder, bundle))
-        order = wire.SlotOrder("s", 1, 0, (), False, wire.Preload.NOTHING, ({"function": "t:fit"},))
+        order = wire.SlotRequest(
+            "s", 1, 0, (), False, wire.Preload.NOTHING, ({"function": "t:fit"},)
+        )
         self._runner = await self._runners.start(RunnerSetup(code), preload=order.preload)
         try:
             assert await self._runner.ask(Probe(order.descs)) is None
@@ -82,7 +84,7 @@ class Node:
     async def trial(self, code):
         """Returns the packages of its environment."""
         desc = {"function": "t:fit", "params": {"code": code}, "seed": 0, "data_seed": 0}
-        keys = dict.fromkeys(("evaluates", "start_from_parent", "awaits_verdict", "smoke"), False)
+        keys = dict.fromkeys(("evaluates", "start_from_parent", "awaits_decision", "smoke"), False)
         job = wire.Assignment("t", 0, desc, {}, timeout=None, **keys)
         (folder := self._base / f"trial-{os.urandom(4).hex()}").mkdir()
         self._runner.usage.begin_trial()

@@ -1,4 +1,4 @@
-"""The run's one dispatcher: which trials get which cores and cards, and whose fault a loss is.
+"""The run's one dispatcher: which trials get which cores and GPUs, and whose fault a loss is.
 
 It is told what happens to nodes and slots. It answers with orders, and through each step's
 `StepDecisions` with events. Nothing of its own state is stored: a new master has no slots.
@@ -13,22 +13,28 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from dasktrain.core.schedule.blame import Blame
-from dasktrain.core.schedule.gpu_health import BrokenCards
-from dasktrain.core.schedule.instructions import CloseSlot, LeaseEnded, Notice, OpenSlot, Order
+from dasktrain.core.schedule.gpu_health import BrokenGpus
+from dasktrain.core.schedule.instructions import (
+    CloseSlot,
+    Instruction,
+    LeaseEnded,
+    Notice,
+    OpenSlot,
+)
 from dasktrain.core.schedule.placement import Bid, Place, place
-from dasktrain.core.slots import Gang, Lease, NodeState, Shape, Slot, SlotState
+from dasktrain.core.slots import Gang, Lease, NodeState, ResourceRequest, Slot, SlotState
 from dasktrain.core.state import events
 from dasktrain.core.state.trial_state import TrialState
 from dasktrain.core.steps.decisions import StepDecisions
-from dasktrain.protocol.wire import CardFault, Offer
+from dasktrain.protocol.wire import GpuFault, Offer
 
 ROUNDS_OF_PATIENCE = 4
 """A round is one trial on each slot of a step. A step with no slot is overdue once it has waited
 through this many rounds of earlier steps with smaller trials. It then gets one slot first."""
 PAUSE_SECONDS = 1.0
-"""The wait before a node whose slot has failed, or a card that was in use, is tried again."""
-BUSY_CARD_SECONDS = 10.0
-"""The wait for a card that another program uses. Each try costs a process that imports torch."""
+"""The wait before a node whose slot has failed, or a GPU that was in use, is tried again."""
+BUSY_GPU_SECONDS = 10.0
+"""The wait for a GPU that another program uses. Each try costs a process that imports torch."""
 THREAD_SECONDS = 2.0
 """A slot that has waited this long behind other work on its worker is not counted on."""
 MAX_BREAKDOWNS = 5
@@ -42,7 +48,7 @@ class _StepShare:
     decisions: StepDecisions
     gangs: list[Gang] = field(default_factory=list)
     """The step's gangs, less the closing ones."""
-    shape: Shape | None = None
+    shape: ResourceRequest | None = None
     """What its trials needed when the nodes were last shared out."""
     is_over: bool = False
     rounds_passed_over: float = 0.0
@@ -57,7 +63,7 @@ class Dispatcher:
     """`now` is the wall time, which events record. `clock` measures delays, and never jumps."""
 
     def __init__(
-        self, order: Callable[[Order], None], clock: Callable[[], float], master_id: str
+        self, order: Callable[[Instruction], None], clock: Callable[[], float], master_id: str
     ) -> None:
         """`order` carries out an order, and must not call the dispatcher.
 
@@ -65,7 +71,7 @@ class Dispatcher:
         """
         self.nodes: list[NodeState] = []
         self.slots: dict[str, Slot] = {}
-        self.cards = BrokenCards()
+        self.gpu_ids = BrokenGpus()
         self._order, self._clock = order, clock
         self._names = (f"{master_id}-{number}" for number in itertools.count())
         self._steps: dict[str, _StepShare] = {}
@@ -98,7 +104,7 @@ class Dispatcher:
     def running_trials(self) -> int:
         return sum(len(lease.trials) for lease in self._leases.values())
 
-    def shapes(self) -> dict[str, Shape]:
+    def shapes(self) -> dict[str, ResourceRequest]:
         """What a trial of each running step needs, where that is settled."""
         return {name: s.shape for name, s in self._steps.items() if s.shape and not s.is_over}
 
@@ -107,7 +113,7 @@ class Dispatcher:
 
     def add_node(self, node: NodeState) -> None:
         self.nodes.append(node)
-        self.cards.mark_on([node])
+        self.gpu_ids.mark_on([node])
         for gpu in node.offer.skipped_gpus:
             self._order(Notice(f"{node.offer.host} does not offer {gpu}"))
 
@@ -139,16 +145,16 @@ class Dispatcher:
         return (step for step in self._steps.values() if not step.is_over)
 
     def _review_nodes(self, step: _StepShare) -> None:
-        """Rule out the nodes that have too few working cards left for the step."""
+        """Rule out the nodes that have too few working GPUs left for the step."""
         name, shape = step.decisions.plan.name, step.decisions.shape
         if shape is None:
             return
         for node in self.nodes:
             if step.shape not in (None, shape):  # `dasktrain set` has changed its resources
                 node.unfit.pop(name, None)
-            is_too_broken = node.broken_cards and not shape.slots_on(node.working_offer)
+            is_too_broken = node.broken_gpus and not shape.slots_on(node.working_offer)
             if is_too_broken and shape.slots_on(node.offer):
-                causes = (f"GPU {card}: {cause}" for card, cause in node.broken_cards.items())
+                causes = (f"GPU {gpu}: {cause}" for gpu, cause in node.broken_gpus.items())
                 self._rule_out(node, name, f"too few of its GPUs work ({'; '.join(causes)})")
         step.shape = shape
         self._suspend_suspects(step)
@@ -187,14 +193,14 @@ class Dispatcher:
                 self._close(gang)
 
     def _is_barred(self, gang: Gang) -> bool:
-        """Whether the gang may begin no trial, because of the run, its nodes, cards or shape."""
+        """Whether the gang may begin no trial, because of the run, its nodes, GPUs or shape."""
         decisions = self._steps[gang.step].decisions
         return (
             self._is_winding_down
             or gang.shape not in (decisions.shape, *decisions.larger_shapes().values())
             or gang.fresh_process != decisions.plan.step.resources.fresh_process
             or not all(slot.node.serves(gang.step) for slot in gang.slots)
-            or any(card in slot.node.broken_cards for slot in gang.slots for card in slot.cards)
+            or any(gpu in slot.node.broken_gpus for slot in gang.slots for gpu in slot.gpu_ids)
         )
 
     def _place(self, now: float) -> None:
@@ -225,7 +231,9 @@ class Dispatcher:
         yield from (bid for _, bid in sorted(overdue, key=lambda each: -each[0]))
         yield from usual
 
-    def _wants(self, step: _StepShare, now: float) -> Iterator[tuple[Shape, list[Gang], float]]:
+    def _wants(
+        self, step: _StepShare, now: float
+    ) -> Iterator[tuple[ResourceRequest, list[Gang], float]]:
         """For each shape that the step needs, largest first: its gangs, and how many more it could
         use. That is below 0 if it has too many."""
         if (usual := step.decisions.shape) is None:
@@ -235,7 +243,9 @@ class Dispatcher:
         larger = Counter({shape: math.ceil(count / places) for shape, count in trials.items()})
         clock = self._clock()
         demand = step.decisions.demand(now)
-        demands: dict[Shape, float] = dict(sorted(larger.items(), key=lambda each: -each[0].gpus))
+        demands: dict[ResourceRequest, float] = dict(
+            sorted(larger.items(), key=lambda each: -each[0].gpus)
+        )
         demands[usual] = math.inf if demand is None else demand - larger.total()
         for shape, wanted in demands.items():
             # A gang of a shape that is needed no more counts as a usual one until it closes.
@@ -257,7 +267,7 @@ class Dispatcher:
             fresh_process=plan.step.resources.fresh_process,
         )
         step.gangs.append(gang)
-        gang.slots = [Slot(next(self._names), gang, node, cards) for node, cards in places]
+        gang.slots = [Slot(next(self._names), gang, node, gpu_ids) for node, gpu_ids in places]
         for slot in gang.slots:
             self.slots[slot.name] = slot
             slot.node.slots.append(slot)
@@ -403,7 +413,7 @@ class Dispatcher:
             self._order(Notice(f"{lease.gang.step}: {text}"))
 
     def out_of_memory(self, lease: Lease, now: float) -> None:
-        """The lease's trials shared their card, so it is not their fault."""
+        """The lease's trials shared their GPU, so it is not their fault."""
         gang = lease.gang
         self._close(gang)
         for trial in lease.running:
@@ -447,21 +457,21 @@ class Dispatcher:
 
     # A slot fails or ends
 
-    def cards_failed(
-        self, slot: Slot, causes: Mapping[str, str], kind: CardFault, now: float
+    def gpus_failed(
+        self, slot: Slot, causes: Mapping[str, str], kind: GpuFault, now: float
     ) -> None:
-        """The slot's cards are at fault, and no trial is. A broken one is ruled out for the run."""
+        """The slot's GPUs are at fault, and no trial is. A broken one is ruled out for the run."""
         node, host = slot.node, slot.node.offer.host
-        for card, cause in causes.items():
+        for gpu, cause in causes.items():
             if kind == "broken":
-                if self.cards.add(node, card, cause):
-                    self._order(Notice(f"GPU {card} of {host} is ruled out for this run: {cause}"))
+                if self.gpu_ids.add(node, gpu, cause):
+                    self._order(Notice(f"GPU {gpu} of {host} is ruled out for this run: {cause}"))
                 continue
-            pause = PAUSE_SECONDS if kind == "locked" else BUSY_CARD_SECONDS
+            pause = PAUSE_SECONDS if kind == "locked" else BUSY_GPU_SECONDS
             state = f"in use by {cause}" if kind == "locked" else f"busy or full ({cause})"
-            node.busy_cards[card] = (self._clock() + pause, state)
-            self._order(Notice(f"{slot.gang.step}: {host} waits for GPU {card}, which is {state}"))
-        self.cards.mark_on(self.nodes)
+            node.busy_gpus[gpu] = (self._clock() + pause, state)
+            self._order(Notice(f"{slot.gang.step}: {host} waits for GPU {gpu}, which is {state}"))
+        self.gpu_ids.mark_on(self.nodes)
         what = "failed" if kind == "broken" else "was busy"
         self._drop(slot, "blameless", f"GPU {','.join(causes)} of {host} {what}", now)
 

@@ -38,4 +38,4 @@ class Notice:
     only_for_the_log: bool = False
 
 
-Order = OpenSlot | CloseSlot | LeaseEnded | Notice
+Instruction = OpenSlot | CloseSlot | LeaseEnded | Notice

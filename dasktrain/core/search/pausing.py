@@ -13,13 +13,13 @@ from dasktrain.core.search.horizon import Horizon
 from dasktrain.core.search.searching import Searcher, TurnEvent
 from dasktrain.core.state import events
 from dasktrain.core.state.trial_state import TrialState
-from dasktrain.search.promotion import Promoter, Standing, Turn
+from dasktrain.search.promotion import Promoter, Promotion, Standing
 from dasktrain.search.standings import Measure, Ranking
 from dasktrain.search.view import SearchTrial
 
 
 class _Choice(NamedTuple):
-    turn: Turn | None
+    turn: Promotion | None
     promoter: Promoter
     """It reads the horizon, and so is valid only until the next choice is made."""
 
@@ -138,4 +138,4 @@ class PausingSearcher(Searcher):
             spent=spent,
         )
         promoter = Promoter(plan.rungs, standing)
-        return _Choice(None if seen.at_target else promoter.next_turn(), promoter)
+        return _Choice(None if seen.at_target else promoter.next_promotion(), promoter)

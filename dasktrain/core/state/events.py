@@ -278,7 +278,7 @@ class AttemptLost(TrialEvent):
     loss: Loss
     message: str
     gpus: float | None = None
-    """The share of a card that the trial needs from now on, as it has run out of memory."""
+    """The share of a GPU that the trial needs from now on, as it has run out of memory."""
     group_limit: int | None = None
     """How many trials its fused group may have from now on, as a larger one has failed."""
 

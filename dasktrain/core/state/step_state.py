@@ -8,8 +8,8 @@ from typing import TypeVar
 
 from dasktrain.core.state import events
 from dasktrain.core.state.events import Status
-from dasktrain.core.state.subtrials import WholeState, state_for
-from dasktrain.core.state.trial_state import Rivals, TrialState, Turn, WeightsFate
+from dasktrain.core.state.subtrials import CompositeTrialState, state_for
+from dasktrain.core.state.trial_state import Promotion, Rivals, TrialState, WeightsFate
 
 Key = TypeVar("Key")
 
@@ -96,7 +96,7 @@ class StepState:
                 self._sort_by_status(self.trials[event.number])
             case events.TurnGiven():
                 trial = self.trials[event.number]
-                trial.take_turn(Turn(self.turns_given, event.until, dict(trial.curve)))
+                trial.take_turn(Promotion(self.turns_given, event.until, dict(trial.curve)))
                 self.turns_given += 1
                 self._sort_by_status(trial)
             case _:
@@ -162,7 +162,7 @@ class StepState:
         for number in event.accepted:
             self.trials[number].accept_result()
         for trial in everything.values():
-            if isinstance(trial, WholeState) and not trial.has_ended:
+            if isinstance(trial, CompositeTrialState) and not trial.has_ended:
                 trial.follow_parts()
         for number in event.again:
             self.trials[number].reopen(None)

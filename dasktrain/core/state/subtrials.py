@@ -11,7 +11,7 @@ from operator import itemgetter
 
 from dasktrain.core.state import events
 from dasktrain.core.state.events import Metrics, Status
-from dasktrain.core.state.trial_state import Purpose, TrialState, Turn, WeightsFate
+from dasktrain.core.state.trial_state import Promotion, Purpose, TrialState, WeightsFate
 from dasktrain.protocol.trial_files import MODEL
 from dasktrain.spec.plain import digest
 from dasktrain.spec.planning.subtrials import means, means_and_deviations
@@ -21,10 +21,10 @@ _BEFORE_ANY_EPOCH = -1
 
 
 def state_for(plan: events.TrialPlanned) -> TrialState:
-    return WholeState(plan) if plan.folds or plan.seeds > 1 else TrialState(plan)
+    return CompositeTrialState(plan) if plan.folds or plan.seeds > 1 else TrialState(plan)
 
 
-class WholeState(TrialState):
+class CompositeTrialState(TrialState):
     """An event about the whole reaches its parts, and one about a part shows in the whole.
 
     Only its own events pause or end it, so its parts may be done a moment before it is. Parts are
@@ -168,7 +168,7 @@ class WholeState(TrialState):
         for part in self.parts:
             part.accept_result()
 
-    def take_turn(self, turn: Turn) -> None:
+    def take_turn(self, turn: Promotion) -> None:
         super().take_turn(turn)
         for part in self.parts:
             if turn.until is None or part.reached < turn.until:
@@ -188,7 +188,7 @@ class WholeState(TrialState):
             return None
         for part in self.parts if self._statuses["error"] else ():
             if part.status == "error" or part.weights_fate is WeightsFate.UNRECOVERED:
-                message = f"{part.part_name}: {part.message}"
+                message = f"{part.subtrial_name}: {part.message}"
                 return events.TrialEnded(
                     number=self.number, time=now, status="error", performance={}, message=message
                 )
@@ -201,7 +201,9 @@ class WholeState(TrialState):
             time=now,
             status="finished",
             performance=means_and_deviations([part.performance for part in self.parts]),
-            message=next((f"{p.part_name}: {p.message}" for p in self.parts if p.message), None),
+            message=next(
+                (f"{p.subtrial_name}: {p.message}" for p in self.parts if p.message), None
+            ),
             weights=MODEL if all(part.weights for part in self.parts) else None,
         )
 

@@ -12,7 +12,7 @@ from dasktrain.core.state import events
 from dasktrain.core.state.checkpoint import Checkpoint, checkpoint_after
 from dasktrain.core.state.events import Metrics, Status
 from dasktrain.spec.plain import value_key
-from dasktrain.spec.planning.subtrials import Parts
+from dasktrain.spec.planning.subtrials import Subtrials
 from dasktrain.spec.work import Work, work_of
 
 
@@ -55,7 +55,7 @@ class Attempt:
     """For a trial over several nodes: the host, devices and slot on each node but the first."""
 
 
-class Turn(NamedTuple):
+class Promotion(NamedTuple):
     """A trial's leave to run as far as a rung."""
 
     position: int
@@ -79,7 +79,7 @@ class TrialState:
     part: int | None = None
     """A part is one fold or seed of its `whole`, and has that trial's number."""
     parts: tuple[TrialState, ...] = ()
-    turns: tuple[Turn, ...] = ()
+    turns: tuple[Promotion, ...] = ()
     archive: int | None = None
     """The revision at which the trial was archived with its whole step, as by `--redo`."""
     status: Status = "unstarted"
@@ -101,7 +101,7 @@ class TrialState:
     checkpoint: Checkpoint | None = None
     delivery: str | None = None
     """The last upload that took effect, which a new master may have to finish moving."""
-    delivery_is_beside: bool = False
+    upload_is_beside: bool = False
     """Whether `delivery` is a failed attempt's, and so goes beside the checkpoint, not over it."""
     weights: str | None = None
     """The saved model's path within the trial's folder, for as long as it is there."""
@@ -116,7 +116,7 @@ class TrialState:
     lost_nodes: int = 0
     """Nodes lost in a row since the last new checkpoint."""
     least_gpus: float = 0
-    """The share of a card that it needs at least, since it has run out of memory with less."""
+    """The share of a GPU that it needs at least, since it has run out of memory with less."""
     group_limit: int | None = None
     """It is fused with fewer trials than the step allows, to find the one that fails them all."""
     was_stopped_by_request: bool = False
@@ -153,11 +153,11 @@ class TrialState:
         return self.plan.number, self.part or 0
 
     @property
-    def division(self) -> Parts:
-        return Parts(self.plan.folds, self.plan.seeds)
+    def division(self) -> Subtrials:
+        return Subtrials(self.plan.folds, self.plan.seeds)
 
     @property
-    def part_name(self) -> str | None:
+    def subtrial_name(self) -> str | None:
         if self.whole is None or self.part is None:
             return None
         return self.whole.division.name_of(self.part)
@@ -165,7 +165,7 @@ class TrialState:
     @property
     def label(self) -> str:
         """What messages call the trial, after its step's name."""
-        return f"#{self.number} {self.part_name or ''}".rstrip()
+        return f"#{self.number} {self.subtrial_name or ''}".rstrip()
 
     @property
     def trainings(self) -> tuple[TrialState, ...]:
@@ -270,7 +270,7 @@ class TrialState:
                 if checkpoint.is_progress_over(self.checkpoint):
                     self.lost_nodes = 0
                 self.checkpoint = checkpoint
-                self.delivery, self.delivery_is_beside = event.delivery, False
+                self.delivery, self.upload_is_beside = event.delivery, False
             case events.AttemptLost():
                 self.lose(event.time, event.message)
                 self.deaths += event.loss == "process"
@@ -312,7 +312,7 @@ class TrialState:
             self.version += 1
             self.status, self.message, self.lacks_objective = "finished", None, False
 
-    def take_turn(self, turn: Turn) -> None:
+    def take_turn(self, turn: Promotion) -> None:
         self.version += 1
         self.turns += (turn,)
         self.wake()
@@ -379,7 +379,7 @@ class TrialState:
         self.scored_epoch = event.scored_epoch if event.status != "pruned" else None
         if event.delivery:
             beside = isinstance(event, events.TrialEnded) and event.beside_checkpoint
-            self.delivery, self.delivery_is_beside = event.delivery, beside
+            self.delivery, self.upload_is_beside = event.delivery, beside
         earlier, self.earlier_result = self.earlier_result, None
         if isinstance(event, events.TrialReused):
             self._adopt_reused(event)

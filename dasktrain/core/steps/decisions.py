@@ -10,19 +10,19 @@ from collections.abc import Container, Sequence
 from dasktrain.core import planning
 from dasktrain.core.search.pausing import PausingSearcher
 from dasktrain.core.search.searching import Searcher
-from dasktrain.core.slots import Lease, Shape, Slot
+from dasktrain.core.slots import Lease, ResourceRequest, Slot
 from dasktrain.core.state import events
 from dasktrain.core.state.checkpoint import Checkpoint, event_for
 from dasktrain.core.state.events import Metrics, Status
 from dasktrain.core.state.run_state import RunState, best_of, entry_of
-from dasktrain.core.state.subtrials import WholeState
+from dasktrain.core.state.subtrials import CompositeTrialState
 from dasktrain.core.state.trial_state import Purpose, TrialState, WeightsFate
 from dasktrain.core.steps import fusing
 from dasktrain.core.steps.lanes import Lanes
 from dasktrain.core.steps.repeats import unused_seeds
 from dasktrain.core.steps.retention import Retention
 from dasktrain.core.steps.scoring import performance_of
-from dasktrain.protocol.wire import Offer, Outcome, Progress, per_card
+from dasktrain.protocol.wire import Offer, Outcome, Progress, per_gpu
 from dasktrain.search.algorithms import Resolve
 from dasktrain.spec.planning.plan import StepPlan
 
@@ -97,13 +97,13 @@ class StepDecisions:
     # Giving out trials
 
     @property
-    def shape(self) -> Shape | None:
+    def shape(self) -> ResourceRequest | None:
         """What each trial needs; `None` until `settle_gpus` has had a node to go by."""
         gpus, resources = self.state.gpus, self.plan.step.resources
-        return None if gpus is None else Shape(resources.cpus, gpus, resources.nodes)
+        return None if gpus is None else ResourceRequest(resources.cpus, gpus, resources.nodes)
 
-    def larger_shapes(self) -> dict[TrialState, Shape]:
-        """The unfinished trials that need more of a card than `shape` has, with what they need."""
+    def larger_shapes(self) -> dict[TrialState, ResourceRequest]:
+        """The unfinished trials that need more of a GPU than `shape` has, with what they need."""
         if not (self._short_of_memory and (shape := self.shape) and shape.gpus):
             return {}
         self._short_of_memory = [trial for trial in self._short_of_memory if not trial.has_ended]
@@ -211,10 +211,10 @@ class StepDecisions:
                 part=trial.part,
                 time=now,
                 host=slot.node.offer.host,
-                devices=list(slot.cards),
+                devices=list(slot.gpu_ids),
                 slot=slot.name,
                 other_slots=[
-                    (s.node.offer.host, list(s.cards), s.name) for s in slot.gang.slots[1:]
+                    (s.node.offer.host, list(s.gpu_ids), s.name) for s in slot.gang.slots[1:]
                 ],
                 snapshot=self._run.inputs.stored.snapshot,
                 fingerprint=fingerprint,
@@ -367,9 +367,9 @@ class StepDecisions:
             )
 
     def enlarge(self, trial: TrialState, had: float, now: float) -> None:
-        """The trial has run out of memory on a card that it shared, and goes on with more of it."""
-        gpus = 1 / (per_card(had) // 2 or 1)
-        more = "a whole card" if gpus == 1 else f"{gpus:.2g}"
+        """The trial has run out of memory on a GPU that it shared, and goes on with more of it."""
+        gpus = 1 / (per_gpu(had) // 2 or 1)
+        more = "a whole GPU" if gpus == 1 else f"{gpus:.2g}"
         message = f"it ran out of memory with {had:.2g} of a GPU, and now gets {more}"
         self.lose(trial, "blameless", message, now, gpus)
         if trial not in self._short_of_memory:
@@ -389,7 +389,7 @@ class StepDecisions:
 
     def _sum_up(self, trial: TrialState | None, now: float) -> None:
         """Pause or end a trial whose parts have all done so, or one of which has failed."""
-        if isinstance(trial, WholeState) and (event := trial.next_event(now)):
+        if isinstance(trial, CompositeTrialState) and (event := trial.next_event(now)):
             if not isinstance(event, events.TrialEnded):
                 self._emit(event)
             elif event.status == "finished" and (problem := unused_seeds(self.plan, trial.parts)):

@@ -23,7 +23,7 @@ def _places(plan: StepPlan, trial: TrialState) -> int:
 
 
 def _group_of(trial: TrialState) -> tuple[str, float]:
-    """Equal for trials that may share a slot: of one shape, and in need of as much of a card."""
+    """Equal for trials that may share a slot: of one shape, and in need of as much of a GPU."""
     return trial.work.fuse_group, trial.least_gpus
 
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from dasktrain.fusion.batching.calls import Call
 from dasktrain.fusion.batching.memory import Memory
 from dasktrain.fusion.batching.operators import place_by_place, widen
-from dasktrain.fusion.tracing.trace import Operation, Tape
+from dasktrain.fusion.tracing.trace import Operation, Trace
 
 Draws = dict[torch.Generator, Tensor]
 """One trial's states of torch's default generators."""
@@ -26,21 +26,21 @@ def current_draws(device: torch.device) -> Draws:
 class Program:
     """Making one overwrites the `given` memories, which are the tape's first."""
 
-    def __init__(self, tape: Tape, width: int, given: Sequence[Tensor]) -> None:
-        self.memory = memory = Memory(width, tape.memories, given)
+    def __init__(self, trace: Trace, width: int, given: Sequence[Tensor]) -> None:
+        self.memory = memory = Memory(width, trace.memories, given)
         # The batch is filled in before the first operation, so it cannot have a spent memory.
-        for number in sorted(set(range(len(tape.memories))) - tape.made):
+        for number in sorted(set(range(len(trace.memories))) - trace.made):
             memory.rows(number)
         self._active: dict[int, Draws] = {}
         self._calls: list[Call] = []
-        for operation, spent in zip(tape.operations, tape.spent_memories(), strict=True):
+        for operation, spent in zip(trace.operations, trace.spent_memories(), strict=True):
             if operation.is_random:
                 self._calls.append(_Drawing(operation, memory, self._active))
             else:
                 self._calls += widen(operation, memory)
             for number in spent:
                 memory.release(number)
-        self.results = [None if each is None else memory.wide(each) for each in tape.results]
+        self.results = [None if each is None else memory.wide(each) for each in trace.results]
 
     def run(self, active: dict[int, Draws]) -> None:
         """Every place is computed, but only the `active` ones draw random numbers."""

@@ -41,7 +41,7 @@ def outside_state(run: Callable[[], object]) -> dict[tuple[CodeType, str], objec
 
 def global_counts(code: ProjectCode) -> dict[str, str]:
     """The numbers, and the lengths of the lists, among the globals of the project's modules."""
-    folders = tuple(f"{each}/" for each in (code.project, code.snapshot, code.view) if each)
+    folders = tuple(f"{each}/" for each in (code.project, code.snapshot, code.sandbox) if each)
     return {
         f"{name} of {module.__name__}": repr(len(value) if type(value) is list else value)
         for module in _modules_in(folders, len(sys.modules))

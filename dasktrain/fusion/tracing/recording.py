@@ -1,4 +1,4 @@
-"""Running the user's model to write its `Tape`, and refusing what a tape cannot repeat."""
+"""Running the user's model to write its `Trace`, and refusing what a tape cannot repeat."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from dasktrain.fusion.refusal import unfusable, users_line
 from dasktrain.fusion.tracing.outside_state import outside_state
 from dasktrain.fusion.tracing.trace import (
     Operation,
-    Tape,
+    Trace,
     Value,
     aten,
     tensors_among,
@@ -46,7 +46,7 @@ def record(
     held: Sequence[Tensor],
     trained: Sequence[Tensor],
     batch: Sequence[Tensor],
-) -> Tape:
+) -> Trace:
     """The tape of `run()`. Its first memories are those `held` by the model, and then the batch's.
 
     `run` is called again with other numbers in the batch. It must do the same, and leave the
@@ -57,16 +57,16 @@ def record(
     first.recorded(run)
     if _generators(batch[0].device, "python", "numpy") != generators:
         raise unfusable("the model or the loss draws from random or NumPy, and not from torch")
-    for number in first.tape.read.keys() & first.tape.written:
-        raise unfusable(f"{first.tape.read[number]} reads a buffer that the model changes")
+    for number in first.trace.read.keys() & first.trace.written:
+        raise unfusable(f"{first.trace.read[number]} reads a buffer that the model changes")
     for tensor in (each for each in batch if each.ndim):
         tensor[:] = tensor[-1] * (0.5 if tensor.is_floating_point() else 1)
     before, second = plain_state(), _Recorder(given, varying, leftovers=first.made)
-    tape = second.recorded(run)
+    trace = second.recorded(run)
     for name, value in plain_state().items():
         if before.get(name) != value:
             raise unfusable(f"each batch changes {name}")
-    if not tape.does_the_same_as(first.tape):
+    if not trace.does_the_same_as(first.trace):
         raise unfusable("the model or the loss does other operations from one batch to the next")
     states = []
     for _ in range(2):  # by now, all that is set up at first use is there
@@ -75,7 +75,7 @@ def record(
     for (code, name), value in states[1].items():
         if states[0].get((code, name), value) != value:
             raise unfusable(f"each batch changes {name}, which {code.co_qualname} uses")
-    return tape
+    return trace
 
 
 def _generators(device: torch.device, *names: str) -> bytes:
@@ -91,7 +91,7 @@ class _Recorder(TorchDispatchMode):
         self, given: Sequence[Tensor], varying: Collection[Tensor], leftovers: Collection[Any] = ()
     ) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self.tape = Tape()
+        self.trace = Trace()
         self._numbers = {each.untyped_storage(): number for number, each in enumerate(given)}
         self._given = len(given)
         self._varying = {each.untyped_storage() for each in varying}
@@ -104,13 +104,13 @@ class _Recorder(TorchDispatchMode):
     def made(self) -> set[Any]:
         return set(list(self._numbers)[self._given :])
 
-    def recorded(self, run: Callable[[], Sequence[Tensor | None]]) -> Tape:
+    def recorded(self, run: Callable[[], Sequence[Tensor | None]]) -> Trace:
         with in_simple_operators(is_traced=True), _ReadsInPython(self), self:
             results = run()
         self._check_draws()
-        self.tape.results = [None if each is None else self._described(each) for each in results]
-        self.tape.memories = [(each.nbytes(), each.device) for each in self._numbers]
-        return self.tape
+        self.trace.results = [None if each is None else self._described(each) for each in results]
+        self.trace.memories = [(each.nbytes(), each.device) for each in self._numbers]
+        return self.trace
 
     def note_read(self, tensors: Sequence[Tensor]) -> None:
         """Python has got the numbers of these tensors, and may do anything with them."""
@@ -120,7 +120,7 @@ class _Recorder(TorchDispatchMode):
                     f"{users_line()} reads a tensor's value in Python, as .item() or an `if` does"
                 )
             sources = self._sources.get(tensor.untyped_storage(), ())
-            self.tape.read |= dict.fromkeys(sources, users_line())
+            self.trace.read |= dict.fromkeys(sources, users_line())
 
     def _torchs_generators(self) -> bytes:
         with torch._C.DisableTorchFunction():
@@ -166,7 +166,7 @@ class _Recorder(TorchDispatchMode):
                 start = whole_memory(tensor)
                 value = Value.of(start, self._number(tensor))
                 copying = Operation(aten.copy_.default, (value, start.clone()), {}, (), [value])
-                self.tape.operations.append(copying)
+                self.trace.operations.append(copying)
         arguments, keywords = tree_map_only(Tensor, self._described, (args, kwargs))
         if is_random := Tag.nondeterministic_seeded in operator.tags:
             self._check_draws()
@@ -181,7 +181,7 @@ class _Recorder(TorchDispatchMode):
             for each in tree_leaves(result)
         ]
         changed = [Value.of(each, self._number(each)) for each in written]
-        self.tape.operations.append(Operation(operator, arguments, keywords, results, changed))
+        self.trace.operations.append(Operation(operator, arguments, keywords, results, changed))
         outputs = [each.untyped_storage() for each in (*new, *written)]
         if is_random or inputs & self._varying:
             self._varying.update(outputs)

@@ -68,7 +68,7 @@ class Operation:
 
 
 @dataclass
-class Tape:
+class Trace:
     operations: list[Operation] = field(default_factory=list)
     memories: list[tuple[int, torch.device]] = field(default_factory=list)
     """The bytes and the device of each. Those that the recording was given come first."""
@@ -95,7 +95,7 @@ class Tape:
             made -= used
         return spent[::-1]
 
-    def does_the_same_as(self, other: Tape) -> bool:
+    def does_the_same_as(self, other: Trace) -> bool:
         ours, theirs = list(self._leaves()), list(other._leaves())
         return len(ours) == len(theirs) and all(map(_is_same, ours, theirs))
 

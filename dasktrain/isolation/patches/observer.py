@@ -9,7 +9,7 @@ from __future__ import annotations
 import os
 import sys
 
-from .own_folder import without_view
+from .own_folder import without_sandbox
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -76,7 +76,7 @@ class Observer:
     def install(self) -> None:
         with os.scandir(self._project) as entries:
             for link in (entry for entry in entries if entry.is_symlink()):
-                target = without_view(os.path.realpath(link.path) + "/")
+                target = without_sandbox(os.path.realpath(link.path) + "/")
                 if not f"{self._project}/".startswith(target):
                     self._roots[target] = f"{link.name}/"
         self._note(PYTHON, sys.version.split()[0], "")
@@ -128,12 +128,12 @@ class Observer:
             package = os.path.dirname(package)
         if name is None:
             is_direct = is_new and self._is_asked_for_by_the_user(frame)
-            self._note(PACKAGE, DIRECT if is_direct else "", without_view(package))
+            self._note(PACKAGE, DIRECT if is_direct else "", without_sandbox(package))
         if name is None and _is_installed(package):
             self._passed += (package if package.endswith(".py") else f"{package}/",)
         elif is_new:
             self._users_code.add(file)
-            self._note(CODE, "", name or without_view(os.path.abspath(file)))
+            self._note(CODE, "", name or without_sandbox(os.path.abspath(file)))
 
     def _is_asked_for_by_the_user(self, frame: FrameType | None) -> bool:
         while frame and frame.f_code.co_filename.startswith(_IMPORTERS):
@@ -176,7 +176,7 @@ class Observer:
 
     def _name_of(self, path: Any) -> str | None:
         """The path from the project, which is empty for the project itself. `None` for no input."""
-        full = without_view(os.path.abspath(os.fsdecode(path)) + "/")
+        full = without_sandbox(os.path.abspath(os.fsdecode(path)) + "/")
         if full.startswith(self._scratch) and not self._project.startswith(self._scratch):
             return None
         found = next((root for root in self._roots if full.startswith(root)), "")

@@ -27,7 +27,7 @@ _CHANGED_ARGUMENTS = {
 }
 
 
-def announce_view(root: str, top: str, upper: str, first_root: str) -> None:
+def announce_sandbox(root: str, top: str, upper: str, first_root: str) -> None:
     """`root` looks like `top`. `upper` is an overlay's folder of written files, or else empty.
 
     `first_root` leads to the view too.
@@ -48,21 +48,21 @@ def _refuse_if_protected(path: str) -> None:
         raise PermissionError(13, why, path)
 
 
-def _view() -> list[str]:
+def _sandbox() -> list[str]:
     return os.environ.get(_VIEW, "\0\n\n\n\0").split("\n")
 
 
-def without_view(text: str) -> str:
+def without_sandbox(text: str) -> str:
     """`text`, with each path in the view spelled as that of its original."""
-    root, top, _, first_root = _view()
+    root, top, _, first_root = _sandbox()
     return text.replace(f"{first_root}/", f"{root}/").replace(f"{root}/", f"{top}/")
 
 
 def original_of(path: str) -> str | None:
     """The real file that `path` shows, or `None` if the trial has a file of its own there."""
-    root, top, upper, _ = _view()
+    root, top, upper, _ = _sandbox()
     real = realpath(path)
-    original = without_view(real)
+    original = without_sandbox(real)
     if upper:
         return None if os.path.lexists(upper + original[len(top) :]) else original
     return None if real.startswith(f"{root}/") else real
@@ -201,7 +201,7 @@ def _as_path(value: object) -> str | None:
 
 def set_up_a_trials_python() -> None:
     """For each Python process that a trial starts."""
-    root, top, upper, first_root = _view()
+    root, top, upper, first_root = _sandbox()
     if _VIEW in os.environ and not upper:
         own = OwnFolder(first_root, top)
         own.move_to(root)

@@ -8,7 +8,7 @@ from collections.abc import Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Generic, TypeVar
 
-from dasktrain.core.schedule.placement import Room
+from dasktrain.core.schedule.placement import Resources
 from dasktrain.nodes.provider import Need
 from dasktrain.protocol.wire import Offer
 
@@ -78,8 +78,8 @@ class Allocation(Generic[Job]):
 def allocate(
     needs: Iterable[Need], hosts: Sequence[Host[Job]], most_jobs: float = math.inf
 ) -> Allocation[Job]:
-    """Divide the hosts' cores and cards among the needs, first come first served in both lists."""
-    allocation, rooms = Allocation[Job](), [Room(host.offer) for host in hosts]
+    """Divide the hosts' cores and GPUs among the needs, first come first served in both lists."""
+    allocation, rooms = Allocation[Job](), [Resources(host.offer) for host in hosts]
     for need in needs:
         if need.shape.nodes > 1:
             fitting = {h: room for h, room in zip(hosts, rooms, strict=True) if h.fits(need)}
@@ -96,7 +96,7 @@ def allocate(
 
 
 def _allocate_gangs(
-    need: Need, rooms: Mapping[Host[Job], Room], most_jobs: float, allocation: Allocation[Job]
+    need: Need, rooms: Mapping[Host[Job], Resources], most_jobs: float, allocation: Allocation[Job]
 ) -> None:
     """Book a slot on several hosts for each trial. No job is asked for that could never be used."""
     shape, trials, lacking = need.shape, 0, 0

@@ -175,7 +175,7 @@ class QueueProvider(Provider):
             return None
         return (
             f"asked for gpus: {asked} and was told of {told}; set queues.gpu_variable to the "
-            "variable in which this site lists a job's cards"
+            "variable in which this site lists a job's GPUs"
         )
 
     # Submitting and cancelling

@@ -55,8 +55,8 @@ def job_script(
     options = f'--job {files.name} --wait {wait:g} --cpus "${{{system.cores_variable}:-1}}"'
     if partition.gpus:
         variable = partition.gpu_variable
-        cards = f"${{{variable}-}}" if variable else system.cards(partition)
-        options += f' --gpus {partition.gpus} --cards="{cards}"'
-        if names := {name: str(card) for name, card in partition.gpu_names.items()}:
+        gpu_ids = f"${{{variable}-}}" if variable else system.gpu_ids(partition)
+        options += f' --gpus {partition.gpus} --cards="{gpu_ids}"'
+        if names := {name: str(gpu) for name, gpu in partition.gpu_names.items()}:
             options += f" --names={shlex.quote(json.dumps(names))}"
     return "\n".join([*lines, f"exec {shlex.join(worker)} \\", f"    {options}", ""])

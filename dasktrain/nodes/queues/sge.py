@@ -67,7 +67,7 @@ class GridEngine(System):
     def log_options(self, log: Path) -> tuple[str, ...]:
         return "-o", log.name  # Grid Engine would misread a colon or comma in a full path
 
-    def cards(self, partition: Partition) -> str:
+    def gpu_ids(self, partition: Partition) -> str:
         granted = "SGE_HGR_" + re.sub(r"\W", "_", partition.gpu_resource)
         return f"${{CUDA_VISIBLE_DEVICES:-${{{granted}-}}}}"
 

@@ -20,7 +20,7 @@ State = Literal["waiting", "running", "stuck", "ending", "ended"]
 """A job that is `stuck` is in the queue, and will never start."""
 
 _COMMAND_SECONDS = 60
-_CARD_MASKS = ("CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "GPU_DEVICE_ORDINAL")
+_GPU_MASKS = ("CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "GPU_DEVICE_ORDINAL")
 
 
 class QueueError(Exception):
@@ -77,7 +77,7 @@ class System(abc.ABC):
         """The queue's explanation of why a job waits, beyond what `poll` returns."""
         return ""
 
-    def cards(self, partition: Partition) -> str:
+    def gpu_ids(self, partition: Partition) -> str:
         """A shell expansion that lists a job's GPUs, where `gpu_variable` is not set."""
         return "${CUDA_VISIBLE_DEVICES-}"
 
@@ -123,7 +123,7 @@ class System(abc.ABC):
 
         It is the master's environment, without the variables that apply to the master alone.
         """
-        own = {*_CARD_MASKS, *(("TMPDIR", "TMP") if self.job_variable in os.environ else ())}
+        own = {*_GPU_MASKS, *(("TMPDIR", "TMP") if self.job_variable in os.environ else ())}
         return {
             name: value
             for name, value in os.environ.items()

@@ -29,7 +29,7 @@ def line_for(message: bytes) -> int:
     return int(len(message) > _SMALL_BYTES)
 
 
-class Switchboard(SchedulerPlugin):
+class Proxy(SchedulerPlugin):
     def __init__(self, name: str, worker_plugin: bytes, patience: float) -> None:
         self.name, self._worker_plugin, self._patience = name, worker_plugin, patience
         self._outboxes: list[asyncio.Queue[tuple[Any, ...]]] = []

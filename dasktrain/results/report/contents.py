@@ -102,7 +102,7 @@ def _step(
                 and candidates_of(trial, describer.folder.trial(plan.name, trial)),
                 [
                     (
-                        part.part_name,
+                        part.subtrial_name,
                         describer.trial_status(plan.name, part),
                         _in_order(_scores(part), metrics),
                         part.place if axis == "step" else part.epoch,

@@ -96,7 +96,7 @@ def _bars(
                     end=max(start, round((attempt.end or last_heard) - run_start, 4)),
                     step=position,
                     number=trial.number,
-                    part=training.part_name,
+                    part=training.subtrial_name,
                     outcome=_outcome(attempt, training, status) if is_current else "set aside",
                     message=messages.index_of(attempt.lost or _failure(attempt)),
                     nodes=[slot[:2] for slot in _slots(attempt)] if attempt.other_slots else [],

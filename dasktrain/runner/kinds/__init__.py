@@ -26,7 +26,7 @@ class Kind(Protocol):
     def describe(self, work: Work) -> list[str]:
         """What `dasktrain check` should say of valid work that trains, beyond its plan."""
 
-    def check_node(self, work: Work, code: ProjectCode, cards: int) -> None:
+    def check_node(self, work: Work, code: ProjectCode, gpu_count: int) -> None:
         """Raise an exception if this node lacks what the work needs, or its GPUs are of no use."""
 
     def prepare(self, trial: RunningTrial) -> None:

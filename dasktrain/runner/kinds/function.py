@@ -40,8 +40,8 @@ def describe(work: FunctionWork) -> list[str]:
     return []
 
 
-def check_node(work: FunctionWork, code: ProjectCode, cards: int) -> None:
-    """Nothing is checked, since a function may use its cards with any library."""
+def check_node(work: FunctionWork, code: ProjectCode, gpu_count: int) -> None:
+    """Nothing is checked, since a function may use its GPUs with any library."""
 
 
 def prepare(trial: RunningTrial) -> None:

@@ -35,10 +35,10 @@ def call_in_ranks(reference: str, trial: RunningTrial) -> Outcome | None:
     job, setup = trial.job, trial.setup
     assert setup.workspace is not None
     group = Group(
-        team=job.team,
+        gang=job.gang,
         processes=trial.processes,
         cpus=setup.cpus,
-        cards=len(setup.devices),
+        gpu_count=len(setup.devices),
         code=setup.code,
         exit_seconds=job.assignment.grace,
     )
@@ -119,15 +119,15 @@ class _RankChannel:
     def __init__(self, rank: Rank) -> None:
         self._rank, self._reports = rank, 0
 
-    def report(self, report: Report, awaits_verdict: bool) -> bool:
+    def report(self, report: Report, awaits_decision: bool) -> bool:
         self._reports += 1
         store, key = self._rank.store, f"dasktrain/verdict/{self._reports}"
         if not self._rank.number:
-            is_pruned: bool = self._rank.call("report", report, awaits_verdict)
-            if awaits_verdict:
+            is_pruned: bool = self._rank.call("report", report, awaits_decision)
+            if awaits_decision:
                 store.set(key, "pruned" if is_pruned else "")
             return is_pruned
-        return awaits_verdict and bool(self._wait_for(key))
+        return awaits_decision and bool(self._wait_for(key))
 
     def from_rank_0(self, own: Digests | None) -> Digests | None:
         """Rank 0 may be waiting for this rank. After `_MEETING_SECONDS` all agree on `None`."""

@@ -24,8 +24,8 @@ def describe(work: TrainerWork) -> list[str]:
     return checks.describe_data(work.desc)
 
 
-def check_node(work: TrainerWork, code: ProjectCode, cards: int) -> None:
-    check_device(cards)
+def check_node(work: TrainerWork, code: ProjectCode, gpu_count: int) -> None:
+    check_device(gpu_count)
 
 
 def prepare(trial: RunningTrial) -> None:

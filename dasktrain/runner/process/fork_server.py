@@ -38,7 +38,7 @@ def main(control_descriptor: int, preload: int) -> NoReturn:
             os._exit(0)
         if os.fork() == 0:
             control.close()
-            _exit_after(_run_keeper, *descriptors)
+            _exit_after(_run_supervisor, *descriptors)
         for descriptor in descriptors:
             os.close(descriptor)
 
@@ -66,7 +66,7 @@ def _exit_after(function: Callable[..., None], *descriptors: int) -> NoReturn:
     os._exit(0)
 
 
-def _run_keeper(lifeline: int, channel: int, answers: int, log: int) -> None:
+def _run_supervisor(lifeline: int, channel: int, answers: int, log: int) -> None:
     """The keeper's main function.
 
     `lifeline` is a socket to the worker. The worker shuts it down to have the runner killed, and
@@ -77,11 +77,11 @@ def _run_keeper(lifeline: int, channel: int, answers: int, log: int) -> None:
     os.close(log)
     linux.adopt_orphans()
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-    tether, keeper_end = os.pipe()
+    tether, supervisor_end = os.pipe()
     runner = os.fork()
     if runner == 0:
         os.close(lifeline)
-        os.close(keeper_end)
+        os.close(supervisor_end)
         _exit_after(_become_runner, tether, channel, answers)
     for descriptor in (tether, channel, answers):
         os.close(descriptor)

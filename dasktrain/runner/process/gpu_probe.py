@@ -1,4 +1,4 @@
-"""Trying a kernel on each of a runner's cards, before the runner itself has started CUDA."""
+"""Trying a kernel on each of a runner's GPUs, before the runner itself has started CUDA."""
 
 from __future__ import annotations
 
@@ -17,35 +17,35 @@ def set_mask(gpus: Sequence[str]) -> None:
         os.environ["HIP_VISIBLE_DEVICES"] = ",".join(gpus) or "-1"
 
 
-def probe_cards(cards: Sequence[str]) -> dict[str, str]:
-    """The error of each card that fails. A torch without CUDA cannot tell, and finds none.
+def probe_gpus(gpu_ids: Sequence[str]) -> dict[str, str]:
+    """The error of each GPU that fails. A torch without CUDA cannot tell, and finds none.
 
-    Each card is tried by a child that exits. A context that stayed open would keep the trial's
-    own processes off a card in exclusive-process mode, and one broken card would spoil it for all.
+    Each GPU is tried by a child that exits. A context that stayed open would keep the trial's
+    own processes off a GPU in exclusive-process mode, and one broken GPU would spoil it for all.
     """
     import torch
 
     if not torch.backends.cuda.is_built():  # type: ignore[no-untyped-call]
         return {}
     children = {}
-    for card in cards:
+    for gpu in gpu_ids:
         reading, writing = os.pipe()
         if (child := os.fork()) == 0:
-            _try_in_child(card, writing)
+            _try_in_child(gpu, writing)
         os.close(writing)
-        children[card] = (child, reading)
-    errors = {card: _error_of(child, reading) for card, (child, reading) in children.items()}
-    return {card: error for card, error in errors.items() if error}
+        children[gpu] = (child, reading)
+    errors = {gpu: _error_of(child, reading) for gpu, (child, reading) in children.items()}
+    return {gpu: error for gpu, error in errors.items() if error}
 
 
-def _try_in_child(card: str, answer: int) -> NoReturn:
+def _try_in_child(gpu: str, answer: int) -> NoReturn:
     import torch
 
     try:
         signal.signal(signal.SIGALRM, signal.SIG_DFL)
         signal.alarm(_HANG_SECONDS)
-        set_mask([card])
-        # torch calls a card available even if this build has no kernels for it.
+        set_mask([gpu])
+        # torch calls a GPU available even if this build has no kernels for it.
         torch.ones(1, device="cuda:0").add_(1).item()
     except Exception as error:
         os.write(answer, (str(error) or repr(error)).encode(errors="replace"))

@@ -15,18 +15,18 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NoReturn
 
-from dasktrain.isolation.links import LinkView
-from dasktrain.isolation.overlay import OverlayView
+from dasktrain.isolation.links import LinkSandbox
+from dasktrain.isolation.overlay import OverlaySandbox
 from dasktrain.isolation.patches import loopback
 from dasktrain.isolation.patches.guard import Guard
 from dasktrain.isolation.read_watch import ReadWatch
-from dasktrain.isolation.sandbox import View
+from dasktrain.isolation.sandbox import Sandbox
 from dasktrain.protocol.runner_messages import (
     CheckAlgorithm,
     CheckDesc,
     CheckEnsemble,
     Probe,
-    ProbeCards,
+    ProbeGpus,
     RunGroup,
     RunnerSetup,
     RunTrial,
@@ -35,7 +35,7 @@ from dasktrain.protocol.runner_messages import (
 )
 from dasktrain.ranks import hide_task_variables
 from dasktrain.runner import checks, forking, tracebacks
-from dasktrain.runner.process.gpu_probe import probe_cards, set_mask
+from dasktrain.runner.process.gpu_probe import probe_gpus, set_mask
 from dasktrain.runner.process.trial_processes import TrialProcesses
 from dasktrain.runner.running_trial import Channel
 
@@ -82,9 +82,9 @@ class _Runner:
         """`inotify` is empty if the worker could get no instance."""
         set_mask(setup.devices)
         hide_task_variables(but=setup.variables.env)
-        view = _view_for(setup)
+        sandbox = _view_for(setup)
         self._setup = dataclasses.replace(
-            setup, code=dataclasses.replace(setup.code, view=view.folder)
+            setup, code=dataclasses.replace(setup.code, sandbox=sandbox.folder)
         )
         imports = self._setup.code.activate()
         if setup.notes:
@@ -94,8 +94,8 @@ class _Runner:
             loopback.install()
         watch = None
         if inotify and setup.notes:
-            watch = ReadWatch(inotify[0], view.folder, view.shared, setup.notes)
-        self._processes = TrialProcesses(self._setup, channel, view, watch)
+            watch = ReadWatch(inotify[0], sandbox.folder, sandbox.shared, setup.notes)
+        self._processes = TrialProcesses(self._setup, channel, sandbox, watch)
 
     def do(self, order: object) -> object:
         match order:
@@ -104,8 +104,8 @@ class _Runner:
             case Probe():
                 problems = (self._processes.do(Probe((desc,))) for desc in order.descs)
                 return next(filter(None, problems), None)
-            case ProbeCards():
-                return probe_cards(self._setup.devices)
+            case ProbeGpus():
+                return probe_gpus(self._setup.devices)
             case CheckDesc() | CheckAlgorithm() | CheckEnsemble():
                 return checks.check(order, self._setup.code)
             case SaveModule():
@@ -116,13 +116,13 @@ class _Runner:
         self._processes.close()
 
 
-def _view_for(setup: RunnerSetup) -> View:
+def _view_for(setup: RunnerSetup) -> Sandbox:
     assert setup.workspace is not None
     top = setup.mirror or Path("/")
     try:
-        return OverlayView(setup.code, top, setup.workspace)
+        return OverlaySandbox(setup.code, top, setup.workspace)
     except OSError:
-        return LinkView(setup.code, top, setup.workspace)
+        return LinkSandbox(setup.code, top, setup.workspace)
 
 
 def _save_module(order: SaveModule) -> str | None:

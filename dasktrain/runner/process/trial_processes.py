@@ -25,7 +25,7 @@ from dasktrain.isolation import trial_root
 from dasktrain.isolation.own_files import FunctionFiles
 from dasktrain.isolation.patches.notes import EDITED, add_note
 from dasktrain.isolation.read_watch import ReadWatch
-from dasktrain.isolation.sandbox import View
+from dasktrain.isolation.sandbox import Sandbox
 from dasktrain.protocol.runner_messages import Ended, Probe, RunGroup, RunnerSetup, RunTrial
 from dasktrain.protocol.wire import Outcome
 from dasktrain.runner import checks, forking, tracebacks
@@ -53,9 +53,9 @@ class TrialProcesses:
     """Each of the processes has a copy of this object, with its own level and its own child."""
 
     def __init__(
-        self, setup: RunnerSetup, channel: Channel, view: View, watch: ReadWatch | None
+        self, setup: RunnerSetup, channel: Channel, sandbox: Sandbox, watch: ReadWatch | None
     ) -> None:
-        self._setup, self._channel, self._view = setup, channel, view
+        self._setup, self._channel, self._sandbox = setup, channel, sandbox
         self._watch = watch
         self._seeder = Seeder()
         self._cache: dict[str, Any] = {}
@@ -85,7 +85,7 @@ class TrialProcesses:
 
     def _serve(self, level: _Level, parent: Connection) -> NoReturn:
         self._level, self._pid, self._child = level, os.getpid(), None
-        self._view.reset()
+        self._sandbox.reset()
         if self._watch:
             self._watch.renew()
         shared, is_new = forking.shared_things() if level < _Level.TRIAL else set(), True
@@ -93,7 +93,7 @@ class TrialProcesses:
             answer = self._prepare(order, level, is_new=is_new)
             has_worked = is_new or (level is _Level.DATA and _has_data(order))
             if level < _Level.TRIAL and has_worked and not answer:
-                written = min(self._view.written(), default=None) if is_new else None
+                written = min(self._sandbox.written(), default=None) if is_new else None
                 self._obstacle = f"wrote {written}" if written else forking.obstacle(shared)
             is_new = False
             if isinstance(order, Probe):
@@ -116,7 +116,7 @@ class TrialProcesses:
             if level is _Level.IMPORTS:
                 checks.import_code(job.assignment.desc)
             elif level is _Level.DATA and job is order and (is_new or _has_data(job)):
-                os.chdir(self._view.folder)
+                os.chdir(self._sandbox.folder)
                 self._seeder.seed(0)
                 kind_of(work_of(job.assignment.desc)).prepare(self._attempt(job))
         except BaseException as error:
@@ -131,7 +131,7 @@ class TrialProcesses:
                 "; list a shared folder in writable" if self._obstacle.startswith("wrote") else ""
             )
             forking.log(f"{what} {self._obstacle}, so that is done anew for each trial{hint}")
-        os.chdir(self._view.folder)
+        os.chdir(self._sandbox.folder)
         try:
             ended = self._trial(job) if job is order else self._group(job)
         except BaseException as error:
@@ -140,17 +140,17 @@ class TrialProcesses:
         return ended
 
     def _attempt(self, job: RunTrial) -> RunningTrial:
-        return RunningTrial(job, self._setup, self._channel, self._cache, view=self._view)
+        return RunningTrial(job, self._setup, self._channel, self._cache, sandbox=self._sandbox)
 
     def _trial(self, job: RunTrial) -> Ended:
         work = work_of(job.assignment.desc)
-        trial_root.settle(self._view, job)
+        trial_root.settle(self._sandbox, job)
         attempt = self._attempt(job)
         if not isinstance(work, CommandWork):  # which chooses the moments for its copies itself
-            self._files = FunctionFiles(self._view, job.folder)
+            self._files = FunctionFiles(self._sandbox, job.folder)
 
         def before_commit() -> None:
-            trial_root.record(self._view, job)
+            trial_root.record(self._sandbox, job)
             if self._files:
                 self._files.keep()
 
@@ -174,7 +174,7 @@ class TrialProcesses:
 
     def _group(self, first: RunTrial) -> Ended:
         group = importlib.import_module("dasktrain.fusion.group")  # which imports torch
-        group.FusedGroup(self._setup, self._channel, self._cache, self._view).run(first)
+        group.FusedGroup(self._setup, self._channel, self._cache, self._sandbox).run(first)
         return Ended(Outcome(), spent=False)
 
     def _failure(self, error: BaseException) -> Ended:
@@ -204,10 +204,10 @@ class TrialProcesses:
             except (OSError, TrialError) as error:
                 last = failure(error, self._setup)
             try:
-                self._view.leave()
+                self._sandbox.leave()
             except OSError:  # the trial has wrecked its view, so the runner is replaced
                 last = dataclasses.replace(last, spent=True)
-            for path in self._view.changed_in_project():
+            for path in self._sandbox.changed_in_project():
                 add_note(str(self._setup.notes), EDITED, str(path))
             parent.send((last, True))
 

@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 
 from dasktrain import disk
 from dasktrain.errors import TrialError
-from dasktrain.isolation.sandbox import View
+from dasktrain.isolation.sandbox import Sandbox
 from dasktrain.protocol.trial_files import EARLIER_MODELS, MODEL, OWN_FOLDER, PROJECT_FILES
 from dasktrain.protocol.wire import Assignment, Outcome
 from dasktrain.runner import call_sites
@@ -47,8 +47,8 @@ class _Source(NamedTuple):
 
 
 class SavedModels:
-    def __init__(self, folder: Path, assignment: Assignment, view: View | None) -> None:
-        self._folder, self._view = folder, view
+    def __init__(self, folder: Path, assignment: Assignment, sandbox: Sandbox | None) -> None:
+        self._folder, self._sandbox = folder, sandbox
         self._rule = "saved" if assignment.score == "mean" else assignment.score
         self._criterion = next(iter(assignment.objectives.items()), ("", "min"))
         self._objective, self._direction = self._criterion
@@ -103,7 +103,7 @@ class SavedModels:
             self._place(save, moment, now)
         if not reports:
             written = [name for name, _ in disk.walk(self._folder)] if self._folder.exists() else []
-            written += map(str, self._view.written()) if self._view else ()
+            written += map(str, self._sandbox.written()) if self._sandbox else ()
             account.first_files = sorted({part for name in written for part in Path(name).parts})
         seen = self._file_time(), self.watch.stepped_at, self.watch.sample()
         reports.append(Scored(epoch, self._row[1], self._cost(metrics), self._attempt, *seen))
@@ -289,7 +289,10 @@ class SavedModels:
             return []
         if self._reported and call_sites.precedes(self._reported.site, self._open[-1][1].site):
             return []
-        places = [self._folder.resolve(), *([self._view.folder.resolve()] if self._view else [])]
+        places = [
+            self._folder.resolve(),
+            *([self._sandbox.folder.resolve()] if self._sandbox else []),
+        ]
         name = source.path.name if any(map(source.path.is_relative_to, places)) else None
         positions = account.reports_of_file(name, source.written_at) or [-1]
         return [] if positions == [final.report] else positions

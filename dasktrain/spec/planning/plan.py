@@ -12,7 +12,7 @@ from dasktrain.spec.plain import MISSING, digest, look_up, seed_from
 from dasktrain.spec.planning import grid
 from dasktrain.spec.planning.dependencies import awaited_names, parent_names
 from dasktrain.spec.planning.layers import add_layer, add_sampled
-from dasktrain.spec.planning.subtrials import PART_KEYS, Parts
+from dasktrain.spec.planning.subtrials import SUBTRIAL_KEYS, Subtrials
 from dasktrain.spec.schema.algorithms import AshaSettings
 from dasktrain.spec.schema.data import with_group
 from dasktrain.spec.schema.settings import Component, is_reference
@@ -58,9 +58,9 @@ class Example:
     """The step whose desc this one inherits."""
     parent: Example | None = None
     """What it inherits from, if anything."""
-    parts: Parts = field(default_factory=Parts)
+    parts: Subtrials = field(default_factory=Subtrials)
     """Those that such a trial runs in. If there are any, `desc` is the first's."""
-    division: Parts = field(default_factory=Parts)
+    division: Subtrials = field(default_factory=Subtrials)
     """Those that its models were trained in."""
     is_ensemble: bool = False
 
@@ -108,12 +108,12 @@ class StepPlan:
         return max((self.fuse_of(example.work) for example in self.examples), default=1)
 
     @cached_property
-    def parts(self) -> Parts:
+    def parts(self) -> Subtrials:
         """Those of each trial that the step trains. A train step's `repeats` are whole trials."""
         folds = self.step.folds.model_dump(exclude_none=True) if self.step.folds else None
-        return Parts(folds, self.step.repeats if self.step.type == "search" else 1)
+        return Subtrials(folds, self.step.repeats if self.step.type == "search" else 1)
 
-    def parts_of_child(self, work: Work, of_parent: Parts) -> Parts:
+    def subtrials_of_child(self, work: Work, of_parent: Subtrials) -> Subtrials:
         """Work that cannot average its parent's models evaluates each of them on its own."""
         is_one_by_one = self.step.type == "evaluate" and not work.averages_outputs
         return of_parent if is_one_by_one else self.parts
@@ -242,7 +242,9 @@ class StepPlan:
         own_split = not self.parent_steps and not self.needs_parent_weights
         parent_is_record = parent is not None and "seed" in parent
         withheld = ("seed", "data_seed") if own_split else ("seed",)
-        inherited = {k: v for k, v in (parent or {}).items() if k not in (*withheld, *PART_KEYS)}
+        inherited = {
+            k: v for k, v in (parent or {}).items() if k not in (*withheld, *SUBTRIAL_KEYS)
+        }
         defaults = self.pipeline.defaults.layer
         if parent_is_record:
             # A record's desc already has the defaults in it. A key that it lacks was unset on
@@ -290,7 +292,9 @@ class StepPlan:
         for name, parent in parents or [(None, None)]:
             for position, unit in enumerate(self.step.units) if self.step.units else [(None, None)]:
                 desc = self.child_desc(parent.desc if parent else {}, unit, "", 0)
-                runs_in = self.parts_of_child(work_of(desc), parent.parts if parent else Parts())
+                runs_in = self.subtrials_of_child(
+                    work_of(desc), parent.parts if parent else Subtrials()
+                )
                 scored = parent if self.evaluates else None
                 yield Example(
                     desc=runs_in.desc_of(0, desc),

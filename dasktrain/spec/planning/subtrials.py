@@ -7,12 +7,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-PART_KEYS = ("fold", "folds")
+SUBTRIAL_KEYS = ("fold", "folds")
 """The keys that a part's desc has beyond its trial's: its fold, and the step's `folds`."""
 
 
 @dataclass(frozen=True)
-class Parts:
+class Subtrials:
     """One part for each fold and seed. Parts are numbered through the folds first."""
 
     folds: dict[str, Any] | None = None

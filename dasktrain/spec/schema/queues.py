@@ -24,7 +24,7 @@ def _matching(pattern: str, wanted: str) -> BeforeValidator:
 
 Name = Annotated[str, _matching(r"[\w*][\w.,:@*+-]*", "a name, with no spaces or quotes")]
 Variable = Annotated[str, _matching(r"[A-Za-z_]\w*", "the name of an environment variable")]
-CardUuid = Annotated[str, Field(pattern=r"^(GPU|MIG)-[\w/-]+$")]
+GpuUuid = Annotated[str, Field(pattern=r"^(GPU|MIG)-[\w/-]+$")]
 Memory = Annotated[
     str, _matching(r"(?=[0.]*[1-9])\d+(\.\d+)? ?[MGT](i?B)?", "a size such as 500MB or 32GB")
 ]
@@ -45,7 +45,7 @@ class JobSettings(Settings):
     setup: list[Annotated[str, Field(min_length=1)]] = []
     gpu_resource: Name = "gpu"
     gpu_variable: Variable | None = None
-    gpu_names: dict[Name, Annotated[int, Field(ge=0)] | CardUuid] = {}
+    gpu_names: dict[Name, Annotated[int, Field(ge=0)] | GpuUuid] = {}
     parallel_environment: Name | None = None
 
 

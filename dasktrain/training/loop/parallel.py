@@ -21,14 +21,16 @@ from dasktrain.training.trial import TrainerTrial
 
 def train_in_processes(job: Job, processes: int, trial: TrainerTrial) -> dict[str, float]:
     """`processes` is their number on each of the trial's nodes."""
-    cards = job.gpus if uses_cuda(job) else 0
-    group = Group(team=trial.team, processes=processes, cpus=job.cpus, cards=cards, code=trial.code)
+    gpu_count = job.gpus if uses_cuda(job) else 0
+    group = Group(
+        gang=trial.gang, processes=processes, cpus=job.cpus, gpu_count=gpu_count, code=trial.code
+    )
     return run_ranks(group, functools.partial(_train, job), trial)
 
 
 def _train(job: Job, rank: Rank) -> dict[str, float]:
     with switched(job.trainer):
-        replica = set_up_replica(job, rank.number, rank.group.world_size, card=rank.local)
+        replica = set_up_replica(job, rank.number, rank.group.world_size, gpu=rank.local)
         sink = None if rank.number else _RunnerSink(rank, job.scratch)
         return Loop(Setup(job, replica, {}, evaluate=False), sink, rank.listen).run()
 

@@ -6,7 +6,7 @@ from collections import Counter
 
 import pytest
 
-from dasktrain.core.slots import Shape
+from dasktrain.core.slots import ResourceRequest
 from dasktrain.nodes.provider import Need
 from dasktrain.nodes.queues.ordering import (
     FailureStreak,
@@ -22,11 +22,11 @@ THREE_TO_ONE = {"gpu": PartitionOption(0.75, 2), "cpu": PartitionOption(0.25, 16
 
 
 def need(step, slots, cpus=1, gpus=0):
-    return Need(step, ord(step), Shape(cpus, gpus), slots)
+    return Need(step, ord(step), ResourceRequest(cpus, gpus), slots)
 
 
-def waiting(job, cpus, cards=0):
-    return Host(Offer("host", cpus, tuple(map(str, range(cards)))), job, False)
+def waiting(job, cpus, gpu_ids=0):
+    return Host(Offer("host", cpus, tuple(map(str, range(gpu_ids)))), job, False)
 
 
 @pytest.mark.parametrize(("room", "gpu", "cpu"), [(1, 1, 0), (4, 3, 1), (8, 6, 2), (100, 75, 25)])
@@ -74,7 +74,7 @@ def test_the_oldest_useful_jobs_keep_their_place_in_the_queue():
 
 def test_steps_side_by_side_do_not_count_on_the_same_room():
     needs = [need("a", 1, gpus=1), need("b", 5, gpus=0.5), need("c", math.inf), need("d", 1)]
-    shares = allocate(needs, [waiting("job", 4, cards=2)])
+    shares = allocate(needs, [waiting("job", 4, gpu_ids=2)])
     assert shares.missing == {"a": 0, "b": 3, "c": math.inf, "d": 1}
 
 
@@ -83,7 +83,7 @@ def test_steps_side_by_side_do_not_count_on_the_same_room():
     [(0, 9, 2, 0), (1, 9, 1, 1), (2, 9, 2, 2), (3, 3, 0, 2), (5, 9, 0, 4), (0, 1, 0, 0)],
 )
 def test_jobs_for_two_node_trials_are_wanted_only_in_pairs(jobs, most_jobs, missing, awaited):
-    pairs = Need("a", 0, Shape(1, 0, nodes=2), 2)
+    pairs = Need("a", 0, ResourceRequest(1, 0, nodes=2), 2)
     shares = allocate([pairs], [waiting(job, 1) for job in range(jobs)], most_jobs)
     assert (shares.missing["a"], shares.awaited) == (missing, set(range(awaited)))
 

@@ -8,7 +8,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from dasktrain.core.slots import Shape
+from dasktrain.core.slots import ResourceRequest
 from dasktrain.core.state import events
 from dasktrain.errors import RunFailed
 from dasktrain.nodes.membership import Membership
@@ -90,7 +90,7 @@ class World:
 
     async def _tick(self, _):
         self.now += 1
-        for need in (Need("search", 0, Shape(1, 0), self.demand), *self.more_needs):
+        for need in (Need("search", 0, ResourceRequest(1, 0), self.demand), *self.more_needs):
             self.provider.want(need)
         next(self._story)
 
@@ -205,7 +205,7 @@ def test_a_step_that_needs_other_jobs_gets_the_place_of_one_once_its_trial_has_e
     def story():
         yield from range(3)
         first, second = (world.join(name) for name in list(world.queue))
-        world.more_needs = [Need("large", 1, Shape(4, 0), 3)]
+        world.more_needs = [Need("large", 1, ResourceRequest(4, 0), 3)]
         yield from range(30)
         assert (queues(), first.is_draining, second.is_draining) == (["small"] * 2, False, True)
         second.slots.clear()

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from dasktrain.cli.job import card_ids
+from dasktrain.cli.job import gpu_ids
 from dasktrain.errors import InputError
 from dasktrain.nodes.queues import sge, slurm
 from dasktrain.nodes.queues.script import JobFiles, job_script
@@ -140,15 +140,15 @@ def test_jobs_inherit_nothing_of_the_masters_own_job(monkeypatch):
         ("NoDevFiles", []),
     ],
 )
-def test_a_job_of_two_gpus_takes_the_cards_that_it_is_told(listed, ids):
-    assert card_ids(listed, 2) == ids
+def test_a_job_of_two_gpus_takes_the_gpus_that_it_is_told(listed, ids):
+    assert gpu_ids(listed, 2) == ids
 
 
-def test_cards_with_a_sites_own_names_need_a_mapping():
-    assert card_ids("GPU1 GPU2", 2, {"GPU1": "0", "GPU2": "GPU-8f2e"}) == ["0", "GPU-8f2e"]
+def test_gpus_with_a_sites_own_names_need_a_mapping():
+    assert gpu_ids("GPU1 GPU2", 2, {"GPU1": "0", "GPU2": "GPU-8f2e"}) == ["0", "GPU-8f2e"]
     for listed, names in (("GPU1 GPU2", None), ("left", None), ("gpu1 gpu2", {"gpu1": "0"})):
         with pytest.raises(InputError, match=r"say it in the pipeline, as in queues\.gpu_names"):
-            card_ids(listed, 2, names)
+            gpu_ids(listed, 2, names)
 
 
 def test_a_job_is_stuck_only_if_waiting_cannot_help():

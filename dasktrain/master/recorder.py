@@ -17,11 +17,11 @@ from dasktrain.core.state.run_state import RunState
 from dasktrain.core.state.trial_state import TrialState
 from dasktrain.protocol.masking import Mask
 from dasktrain.protocol.trial_files import LOG
-from dasktrain.store import uploads as deliveries
+from dasktrain.store import uploads
 from dasktrain.store.journal import JournalWriter
 from dasktrain.store.layout import RunFolder
 from dasktrain.store.lock import LockLost, RunLock
-from dasktrain.store.models import join, members_from_parts
+from dasktrain.store.models import join, members_from_subtrials
 from dasktrain.store.reading import RunReader
 
 Result = TypeVar("Result")
@@ -29,7 +29,7 @@ Result = TypeVar("Result")
 _LEAST_CLOCK_JUMP_SECONDS = 0.5
 
 
-class Ledger:
+class Recorder:
     """Events are applied as soon as they are written, so that many can share one sync. Nothing
     that follows from one leaves the master, or touches a file, before that sync.
 
@@ -127,17 +127,17 @@ class Ledger:
             case events.CheckpointSaved() | events.TrialEnded() | events.TrialReused():
                 trial = state.subject_of(event)
                 if trial.parts and trial.weights:
-                    members = members_from_parts(self.folder, step, trial)
+                    members = members_from_subtrials(self.folder, step, trial)
                     self.after_sync(join, members, self.folder.weights(step, trial))
                 if event.delivery:
-                    apply = deliveries.Delivery(self.folder, event.delivery).apply
-                    self.after_sync(apply, self.folder.trial(step, trial), trial.delivery_is_beside)
+                    apply = uploads.Upload(self.folder, event.delivery).apply
+                    self.after_sync(apply, self.folder.trial(step, trial), trial.upload_is_beside)
             case events.StepOpened():
                 for number in event.set_aside:
                     self.after_sync(disk.remove, self.folder.visual(step) / str(number))
             case events.WeightsDropped():
                 trial = state.trials[event.number]
-                self.after_sync(deliveries.drop_weights, self.folder.trial(step, trial), trial)
+                self.after_sync(uploads.drop_weights, self.folder.trial(step, trial), trial)
 
     def _masked(self, event: Any) -> events.Event:
         if message := getattr(event, "message", None):

@@ -14,7 +14,7 @@ from dasktrain.errors import InputError
 from dasktrain.protocol import wire
 from dasktrain.protocol.join_file import split_address
 from dasktrain.protocol.link import Link
-from dasktrain.protocol.runner_messages import Team
+from dasktrain.protocol.runner_messages import GangInfo
 from dasktrain.worker.downloads import Unfit
 
 End = wire.Outcome | wire.Death
@@ -30,12 +30,12 @@ class Stale(Exception):
     """The master has given the trial to another attempt, or has stopped it."""
 
 
-class Teamwork:
+class GangMember:
     def __init__(self, assignment: wire.Assignment, link: Link) -> None:
         self._assignment, self._link = assignment, link
         self._rank = assignment.node_rank
 
-    async def meet(self) -> Team:
+    async def meet(self) -> GangInfo:
         """Agree on a port of the first node, and on an address of it that all the others reach.
 
         The first node answers on that port with the lease's token for a moment, so that a private
@@ -61,7 +61,7 @@ class Teamwork:
         for place, address in enumerate(addresses):
             if all(theirs[place] for theirs in everyones):
                 interface = None if address == _LOOPBACK else interfaces.get(sources[place])
-                return Team(self._assignment.nodes, self._rank, address, port, interface)
+                return GangInfo(self._assignment.nodes, self._rank, address, port, interface)
         if self._rank:
             await self.wait_until_closed()
         raise Unfit("the trial's other nodes reach it, but no one address serves them all")
