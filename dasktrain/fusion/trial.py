@@ -90,7 +90,7 @@ class FusedTrial(RunningTrial):
         except StopIteration as end:
             outcome: Outcome | None = Outcome(final_metrics(end.value, self.objectives))
         except Pruned:
-            outcome = Outcome(paused=not is_pruned)
+            outcome = Outcome(reason="pruned" if is_pruned else "paused")
         except Stopped:
             outcome = None
         except (Exception, SystemExit) as error:
@@ -101,7 +101,7 @@ class FusedTrial(RunningTrial):
             outcome = ended.outcome
         self.chores, self.is_over, news = None, True, self._outbox.news
         news.end = outcome and dataclasses.replace(outcome, weights=self.saved_model())
-        if outcome and not (outcome.paused or outcome.error):
+        if outcome and outcome.reason not in ("paused", "failed"):
             news.checkpoint = None  # the folder is sent with the end
 
     def drop(self) -> None:

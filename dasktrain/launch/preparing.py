@@ -25,7 +25,6 @@ from dasktrain.spec.planning.plan import FolderModel, StepPlan, commands_of, pla
 from dasktrain.spec.planning.settling import Settled, settled
 from dasktrain.spec.schema.settings import KeyPath, suggest
 from dasktrain.spec.schema.trainer_defaults import FOR_NEW_RUNS, TrainerDefaults
-from dasktrain.spec.work import TrainerWork
 from dasktrain.store.layout import RunFolder
 from dasktrain.store.models_folder import read_models
 
@@ -186,13 +185,13 @@ def _settled(
 
 def _lacks_score(plan: StepPlan) -> bool:
     """Whether a step of functions or commands has no `score`. The trainer's need none."""
-    is_trainers = all(isinstance(example.work, TrainerWork) for example in plan.examples)
+    is_trainers = all(example.work.picks_best_epoch for example in plan.examples)
     return "score" not in plan.step.model_fields_set and not is_trainers
 
 
 def _uses_trainer(plans: Mapping[str, StepPlan]) -> bool:
     works = (example.work for plan in plans.values() for example in plan.examples)
-    return any(isinstance(work, TrainerWork) for work in works)
+    return any(work.kind == "trainer" for work in works)
 
 
 def _own_output(pipeline: PipelineSpec, position: int) -> str:

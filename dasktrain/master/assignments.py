@@ -23,7 +23,6 @@ from dasktrain.master.recorder import Recorder
 from dasktrain.protocol import wire
 from dasktrain.protocol.trial_files import CHECKPOINT, FAILED_ATTEMPT, LOG, MODEL_FILE, is_part_of
 from dasktrain.spec.planning.plan import FolderModel, StepPlan
-from dasktrain.spec.work import CommandWork
 from dasktrain.store.models import files_for_children, recorded_hashes
 from dasktrain.views.records import Describer
 
@@ -40,8 +39,8 @@ def changed_weights(path: Path) -> str:
 
 
 def _loads_parent_weights(plan: StepPlan) -> bool:
-    commands = (work for work in plan.distinct_code if isinstance(work, CommandWork))
-    return plan.needs_parent_weights or any(work.gets_parent_files for work in commands)
+    works = plan.distinct_code
+    return plan.needs_parent_weights or any(work.needs_parent_weights for work in works)
 
 
 class Assigner:
@@ -96,7 +95,7 @@ class Assigner:
             hps=trial.plan.hps,
             subtrial_name=trial.subtrial_name,
             key=trial.key,
-            fuse=plan.fuse_of(trial.work),
+            group_size=plan.fuse_of(trial.work),
         )
         if not (trial.checkpoint or trial.plan.parent or trial.plan.candidates):
             return assignment

@@ -21,7 +21,6 @@ from dasktrain.master.recorder import Recorder
 from dasktrain.master.step_run import StepRun
 from dasktrain.protocol import wire
 from dasktrain.protocol.gpu_errors import OUT_OF_MEMORY
-from dasktrain.spec.work import CommandWork, FunctionWork
 from dasktrain.views.cause import cause
 from dasktrain.views.plans import in_words
 
@@ -234,7 +233,7 @@ class Attempts:
     def _take_pause(self, outcome: wire.Outcome, lease: Lease, trial: TrialState) -> bool:
         """Whether the attempt has paused, or its trial restarts because of how it has resumed."""
         step, now = self._steps[lease.gang.step], self._recorder.now()
-        if outcome.paused:
+        if outcome.reason == "paused":
             self._dispatcher.note_progress(lease)
             self._dispatcher.pause(lease, trial, now)
             self._dispatching.give_turns(step.name)
@@ -249,7 +248,7 @@ class Attempts:
                 step.name, trial, f"{outcome.error}\n".encode(errors="replace")
             )
             why = f"it failed as it went on from its pause: {cause(outcome.error)}"
-            self._restart(lease, trial, why, ends_pausing=isinstance(trial.work, CommandWork))
+            self._restart(lease, trial, why, ends_pausing=trial.work.is_subprocess)
         else:
             return False
         return True
@@ -320,14 +319,8 @@ def _heading(trial: TrialState, gang: Gang, counter: str | None) -> str:
     line = f"--- attempt {len(trial.attempts)}{why}, on {hosts}, from {origin} ---\n"
     if trial.checkpoint or len(trial.attempts) == 1:
         return line
-    if isinstance(trial.work, CommandWork) and "checkpoint" not in trial.work.paths:
-        line += "dasktrain: to go on where the script was, give its command a checkpoint\n"
-    elif isinstance(trial.work, FunctionWork):
-        line += (
-            "dasktrain: there is no checkpoint, so trial.folder is empty again. Its files are "
-            "saved by trial.report(metrics, checkpoint=True)\n"
-        )
-    return line
+    advice = trial.work.restart_advice
+    return f"{line}dasktrain: {advice}\n" if advice else line
 
 
 @functools.cache

@@ -21,7 +21,6 @@ from dasktrain.nodes.cluster import Cluster
 from dasktrain.nodes.membership import Membership
 from dasktrain.nodes.provider import Provider
 from dasktrain.protocol import wire
-from dasktrain.spec.work import TrainerWork
 
 
 @dataclass(frozen=True)
@@ -115,7 +114,7 @@ class Dispatching:
             fresh_process=plan.step.resources.fresh_process,
             preload=step.preload,
             descs=tuple(dict(work.desc) for work in plan.distinct_code),
-            probes_gpus=any(isinstance(work, TrainerWork) for work in plan.distinct_code),
+            probes_gpus=any(work.uses_torch for work in plan.distinct_code),
         )
         running = self._cluster.run_slot(plan.name, node.worker, node.offer, order)
         future = self._futures[slot] = asyncio.create_task(running)

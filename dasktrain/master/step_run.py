@@ -21,7 +21,7 @@ from dasktrain.master.reuse import Reuse
 from dasktrain.nodes.provider import Need, Provider
 from dasktrain.project.snapshot import source_reader
 from dasktrain.search.algorithms import Resolve
-from dasktrain.spec.work import CommandWork, FunctionWork, Work
+from dasktrain.spec.work import Work
 from dasktrain.store.models import repair
 from dasktrain.views.cause import cause
 from dasktrain.worker.preloading import preload_for
@@ -218,11 +218,5 @@ def _has_begun_again(trial: TrialState) -> bool:
 
 
 def _unsaved_warning(work: Work) -> str:
-    way = ""
-    if isinstance(work, FunctionWork):
-        way = (
-            ". To save that work, call trial.report(metrics, checkpoint=state) and trial.restore()"
-        )
-    elif isinstance(work, CommandWork):
-        way = ". To save that work, save after each epoch, and name the files in command.checkpoint"
+    way = f". To save that work, {work.how_to_checkpoint}" if work.how_to_checkpoint else ""
     return f"a trial paused at a rung without a checkpoint, so it repeats epochs if it goes on{way}"

@@ -130,19 +130,16 @@ class GangInfo:
 
 @dataclass(frozen=True)
 class RunTrial:
-    """Answered with `Report`, `Progress`, `Commit` and `Listening`, and at last with `Ended`."""
+    """Starts a trial, or the first of a group. The runner's last answer is `Ended`.
+
+    Before that it sends `Listening`, and either `Report`, `Progress` and `Commit`, or a group's
+    `SyncPoint`.
+    """
 
     assignment: Assignment
     folder: Path
     parent_folder: Path
     gang: GangInfo = GangInfo()
-
-
-@dataclass(frozen=True)
-class RunGroup:
-    """Begins a fused group. Answered with `SyncPoint` and `Listening`, and at last with `Ended`."""
-
-    first: RunTrial
 
 
 @dataclass
@@ -202,5 +199,3 @@ class Ended:
     """What is wrong with this node, if the node caused the trial's failure."""
     killed_by: int | None = None
     """The signal that ended one of the trial's processes. The outcome then does not count."""
-    was_cut_short: bool = False
-    """The work was pruned, or had done enough for a smoke test."""

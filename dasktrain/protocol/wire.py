@@ -36,6 +36,9 @@ ScoreRule = Literal["saved", "best", "last", "mean"]
 then; or the last, with the model as the work has left it. `mean` is like `saved`, and the master
 then averages the reports up to that one."""
 
+EndReason = Literal["finished", "pruned", "paused", "stopped", "failed"]
+"""Why an attempt ended. A paused or stopped trial resumes later, from its last checkpoint."""
+
 TrialKey = tuple[int, int]
 """A trial's number in its step, and that of its part, or 0."""
 
@@ -209,8 +212,8 @@ class Assignment:
     subtrial_name: str | None = None
     """These four only tell the trainer's callbacks which trial they are in."""
     key: TrialKey = (0, 0)
-    fuse: int = 1
-    """Above 1, the trial is one of a group with so many places, which `Round` fills."""
+    group_size: int = 1
+    """How many trials the lease may run at once. Above 1, `Round` brings the others."""
 
 
 @dataclass(frozen=True)
@@ -269,8 +272,7 @@ class Outcome:
     """For a command under --smoke."""
     error: str | None = None
     weights: str | None = None
-    paused: bool = False
-    """It has stopped at its `pause_at`. Its folder stays as of its last checkpoint."""
+    reason: EndReason = "finished"
     missing_module: str | None = None
     seeds_itself: bool = False
     """A repeated function has replaced its seed, and made no use of the given one."""
@@ -280,6 +282,10 @@ class Outcome:
     """Why the trial has to run again from its beginning, without its checkpoint."""
     ends_pausing: bool = False
     """The cause of the `restart` would hold for the step's other trials too."""
+
+    def __post_init__(self) -> None:
+        if self.error is not None:
+            object.__setattr__(self, "reason", "failed")
 
 
 @dataclass(frozen=True)

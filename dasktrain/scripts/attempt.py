@@ -102,7 +102,9 @@ class _Attempt:
                 if self._is_heard:
                     monitor.begin()
                 if monitor.stored.outcome is not None:
-                    return Outcome(**monitor.stored.outcome)
+                    return Outcome(
+                        **{k: v for k, v in monitor.stored.outcome.items() if k != "paused"}
+                    )
                 status = self._run(self._words())
             except Pruned:
                 if trial.is_at_its_rung:
@@ -118,7 +120,9 @@ class _Attempt:
                 raise Pruned
             outcome = self._outcome(status) if self._is_heard or status else Outcome()
             if monitor.holds_reports:
-                monitor.keep_its_end(dataclasses.asdict(outcome))
+                stored = dataclasses.asdict(outcome)
+                del stored["reason"]  # which follows from `error`, and is not in the stored format
+                monitor.keep_its_end(stored)
                 raise Pruned
             return outcome
 

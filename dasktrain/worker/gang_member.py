@@ -98,13 +98,14 @@ class GangMember:
         await self._link.call(wire.AwaitHalt(self._assignment.token))
         await asyncio.sleep(self._assignment.grace)
 
-    async def conclude(self, own: End | None, *, was_cut_short: bool) -> End | None:
+    async def conclude(self, own: End | None) -> End | None:
         """How the whole trial ended. `own` is `None` if this node was halted.
 
         A node that has vanished never answers. So the errors that its loss causes on the others
         are never recorded: the master ends the lease first, and the trial goes on later.
         """
-        was_cut_short &= not self._rank  # the first node's verdict is the one that counts
+        reason = own.reason if isinstance(own, wire.Outcome) else None
+        was_cut_short = not self._rank and reason in ("pruned", "paused")  # the first node decides
         if was_cut_short or _complaint(own):
             await self._link.call(wire.Halt(self._assignment.token))
         ends: tuple[End | None, ...] = await self._gather("end", own)

@@ -13,7 +13,6 @@ from dasktrain.protocol.runner_messages import (
     Listening,
     News,
     Regroup,
-    RunGroup,
     RunTrial,
     SyncPoint,
 )
@@ -40,7 +39,7 @@ class GroupRelay(Relay):
         self, downloads: Downloads, examine_gpus: ExamineGpus, *, fresh_process: bool
     ) -> wire.Update:
         try:
-            self._runner.send(RunGroup(await self._take_in(self._assignment, downloads)))
+            self._runner.send(await self._take_in(self._assignment, downloads))
             failure = await self._until_end(downloads)
             await self._finish_ending()
             await self._send_the_log()
@@ -127,7 +126,7 @@ class GroupRelay(Relay):
         async def updates() -> AsyncIterator[wire.Update]:
             for (key, end), folders in zip(ends.items(), self._leaving, strict=True):
                 update = wire.Update(self._token, end=end, trial=key)
-                yield update if end.paused else await self._with_files(update, folders)
+                yield update if end.reason == "paused" else await self._with_files(update, folders)
 
         lineup = await self._send(updates(), takes_more)
         while self._leaving:

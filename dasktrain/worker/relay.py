@@ -40,7 +40,7 @@ class AttemptRelay(Relay):
         self._progress: wire.Progress | None = None
         self._send_lock = asyncio.Lock()
         self._gang_member = GangMember(assignment, link) if assignment.nodes > 1 else None
-        self._pruned = self._was_cut_short = self._was_halted = False
+        self._pruned = self._was_halted = False
         self._is_over = False
         self._limit: asyncio.Timeout | None = None
         self._credited_until = 0.0
@@ -64,10 +64,8 @@ class AttemptRelay(Relay):
                 if self._gang_member:
                     end = await self._end_together(self._gang_member, end)
                     should_upload &= isinstance(end, wire.Outcome)
-                if isinstance(end, wire.Outcome) and end.restart:
+                if isinstance(end, wire.Outcome) and (end.restart or end.reason == "paused"):
                     should_upload = False
-                elif self._was_cut_short and self._assignment.pause_at and should_upload:
-                    end, should_upload = wire.Outcome(paused=True), False
                 last = await self._upload() if should_upload else {}
             except (UnsavableFolder, OSError) as error:
                 if isinstance(error, OSError) and error.errno not in disk.FULL:
@@ -96,9 +94,7 @@ class AttemptRelay(Relay):
         """How the whole trial ended. Only on its first node does this return."""
         await self._send_the_log()
         await self._check_files(before_saving=True)
-        end = await gang_member.conclude(
-            None if self._was_halted else own, was_cut_short=self._was_cut_short
-        )
+        end = await gang_member.conclude(None if self._was_halted else own)
         if self._assignment.node_rank:
             await gang_member.wait_until_closed()
         return end or own
@@ -152,7 +148,6 @@ class AttemptRelay(Relay):
             ), False
         except RunnerDied as died:
             return await self._death(died), False
-        self._was_cut_short = ended.was_cut_short
         if ended.node_fault:
             raise Unfit(ended.node_fault)
         if (ended.spent or fresh_process) and not await self._runner.retire(EXIT_SECONDS):

@@ -160,7 +160,7 @@ class Slots:
                 parts = (assignment, runner, self._link, self._scratch, project)
                 attempt = self._attempts[order.slot] = (
                     GroupRelay(*parts, must_make_way=must_make_way)
-                    if assignment.fuse > 1
+                    if assignment.group_size > 1
                     else AttemptRelay(*parts)
                 )
                 try:

@@ -26,7 +26,7 @@ from dasktrain.project.code import OBJECTS
 from dasktrain.project.libraries import Library, libraries_of
 from dasktrain.protocol import wire
 from dasktrain.protocol.link import Link
-from dasktrain.spec.work import CommandWork, TrainerWork, work_of
+from dasktrain.spec.work import work_of
 from dasktrain.worker.downloads import NodeProject, Unfit
 from dasktrain.worker.read_files import KernelReads, Read
 
@@ -73,9 +73,9 @@ class Usage:
         self._project, self._link = project, link
         works = list(map(work_of, order.descs))
         self._slot, self._declared = order.slot, set()
-        self._runs_commands = all(isinstance(work, CommandWork) for work in works)
+        self._runs_commands = all(work.is_subprocess for work in works)
         references = re.findall(r"'([\w.]+):[\w.]+'", str(order.descs))
-        references += ["torch" for work in works if isinstance(work, TrainerWork)]
+        references += ["torch" for work in works if work.uses_torch]
         stored = await asyncio.to_thread(_named_in_objects, self._project.code.snapshot)
         self._in_descs = _with_parents(references) | stored
         await self.check(before_saving=False)

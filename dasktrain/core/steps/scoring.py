@@ -11,7 +11,6 @@ from dasktrain.protocol.trial_files import MODEL
 from dasktrain.protocol.wire import Outcome, ScoreRule
 from dasktrain.spec.pipeline import MeanOfLast
 from dasktrain.spec.planning.plan import StepPlan
-from dasktrain.spec.work import CommandWork, FunctionWork
 
 
 def rule_of(plan: StepPlan) -> ScoreRule:
@@ -33,7 +32,7 @@ def performance_of(plan: StepPlan, trial: TrialState, outcome: Outcome) -> Metri
 def _of_one_report(plan: StepPlan, trial: TrialState, outcome: Outcome) -> Metrics:
     if outcome.scored_epoch is not None and outcome.performance is not None:
         # A script may print a report's other metrics after the checkpoint that it resumes from.
-        rows = trial.history if isinstance(trial.work, CommandWork) else ()
+        rows = trial.history if trial.work.is_subprocess else ()
         row = next((row for row in rows if row["epoch"] == outcome.scored_epoch), {})
         later = row.keys() - outcome.performance.keys() - {"epoch"}
         return outcome.performance | {name: row[name] for name in row if name in later}
@@ -58,7 +57,7 @@ def is_scored_alike(plan: StepPlan, trial: TrialState, twin: TrialState) -> bool
         return True
     if not (has_model and (is_best or twin.plan.scores_saved != trial.plan.scores_saved)):
         return True
-    if not isinstance(twin.work, FunctionWork) or twin.scored_epoch not in (None, twin.epoch):
+    if not twin.work.returns_metrics or twin.scored_epoch not in (None, twin.epoch):
         return False
     has_returned_metrics = not is_best and twin.performance != twin.last_metrics
     return has_returned_metrics or len(twin.history) < 2 or _was_saved_at_its_end(plan, twin)

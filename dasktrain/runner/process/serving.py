@@ -27,7 +27,6 @@ from dasktrain.protocol.runner_messages import (
     CheckEnsemble,
     Probe,
     ProbeGpus,
-    RunGroup,
     RunnerSetup,
     RunTrial,
     SaveModule,
@@ -99,7 +98,7 @@ class _Runner:
 
     def do(self, order: object) -> object:
         match order:
-            case RunTrial() | RunGroup():
+            case RunTrial():
                 return self._processes.do(order)
             case Probe():
                 problems = (self._processes.do(Probe((desc,))) for desc in order.descs)

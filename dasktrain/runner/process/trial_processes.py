@@ -26,7 +26,7 @@ from dasktrain.isolation.own_files import FunctionFiles
 from dasktrain.isolation.patches.notes import EDITED, add_note
 from dasktrain.isolation.read_watch import ReadWatch
 from dasktrain.isolation.sandbox import Sandbox
-from dasktrain.protocol.runner_messages import Ended, Probe, RunGroup, RunnerSetup, RunTrial
+from dasktrain.protocol.runner_messages import Ended, Probe, RunnerSetup, RunTrial
 from dasktrain.protocol.wire import Outcome
 from dasktrain.runner import checks, forking, tracebacks
 from dasktrain.runner.failures import failure
@@ -34,9 +34,9 @@ from dasktrain.runner.kinds import kind_of
 from dasktrain.runner.metrics import final_metrics
 from dasktrain.runner.randomness.seeding import Seeder
 from dasktrain.runner.running_trial import Channel, RunningTrial
-from dasktrain.spec.work import CommandWork, work_of
+from dasktrain.spec.work import work_of
 
-Order = Probe | RunTrial | RunGroup
+Order = Probe | RunTrial
 """A `Probe` has one desc here."""
 
 _STOPPED = Ended(Outcome(), spent=True, killed_by=int(signal.SIGTERM))
@@ -111,11 +111,15 @@ class TrialProcesses:
             self._seeder.seed(0)  # so that import-time random numbers are the same for all trials
         if isinstance(order, Probe):
             return checks.probe(order.descs[0], self._setup)
-        job = _job_of(order)
+        job = order
         try:
             if level is _Level.IMPORTS:
                 checks.import_code(job.assignment.desc)
-            elif level is _Level.DATA and job is order and (is_new or _has_data(job)):
+            elif (
+                level is _Level.DATA
+                and job.assignment.group_size == 1
+                and (is_new or _has_data(job))
+            ):
                 os.chdir(self._sandbox.folder)
                 self._seeder.seed(0)
                 kind_of(work_of(job.assignment.desc)).prepare(self._attempt(job))
@@ -123,8 +127,7 @@ class TrialProcesses:
             return self._failure(error)
         return None
 
-    def _run_here(self, order: RunTrial | RunGroup) -> Ended:
-        job = _job_of(order)
+    def _run_here(self, job: RunTrial) -> Ended:
         if self._obstacle:
             what = "importing its code" if self._level is _Level.IMPORTS else "loading its data"
             hint = (
@@ -133,7 +136,7 @@ class TrialProcesses:
             forking.log(f"{what} {self._obstacle}, so that is done anew for each trial{hint}")
         os.chdir(self._sandbox.folder)
         try:
-            ended = self._trial(job) if job is order else self._group(job)
+            ended = self._trial(job) if job.assignment.group_size == 1 else self._group(job)
         except BaseException as error:
             return self._failure(error)
         self._exit_if_forked(0)
@@ -146,7 +149,7 @@ class TrialProcesses:
         work = work_of(job.assignment.desc)
         trial_root.settle(self._sandbox, job)
         attempt = self._attempt(job)
-        if not isinstance(work, CommandWork):  # which chooses the moments for its copies itself
+        if not work.is_subprocess:  # which chooses the moments for its copies itself
             self._files = FunctionFiles(self._sandbox, job.folder)
 
         def before_commit() -> None:
@@ -170,7 +173,10 @@ class TrialProcesses:
             metrics = final_metrics(result, attempt.objectives)
             result = Outcome(metrics, seeds_itself=attempt.seeds_itself)
         outcome = dataclasses.replace(result, weights=attempt.saved_model())
-        return Ended(outcome, spent=False, was_cut_short=attempt.was_cut_short)
+        if attempt.was_cut_short and not outcome.restart:
+            pruned = dataclasses.replace(outcome, reason="pruned")
+            outcome = Outcome(reason="paused") if job.assignment.pause_at else pruned
+        return Ended(outcome, spent=False)
 
     def _group(self, first: RunTrial) -> Ended:
         group = importlib.import_module("dasktrain.fusion.group")  # which imports torch
@@ -225,13 +231,9 @@ def _receive(parent: Connection) -> Order | None:
     return None
 
 
-def _job_of(order: RunTrial | RunGroup) -> RunTrial:
-    return order.first if isinstance(order, RunGroup) else order
-
-
 def _key_of(order: Order, level: _Level) -> object:
     """What has to be equal for two orders to share the process of a level."""
-    desc = order.descs[0] if isinstance(order, Probe) else _job_of(order).assignment.desc
+    desc = order.descs[0] if isinstance(order, Probe) else order.assignment.desc
     if level is _Level.IMPORTS:
         modules = (reference.partition(":")[0] for reference in checks.references_of(desc))
         return work_of(desc).kind, list(dict.fromkeys(modules))
@@ -243,4 +245,6 @@ def _key_of(order: Order, level: _Level) -> object:
 
 def _has_data(order: Order) -> bool:
     """Whether it is the trainer's, which divides its data anew for each fold."""
-    return isinstance(order, RunTrial) and "data" in order.assignment.desc
+    if isinstance(order, Probe) or order.assignment.group_size > 1:
+        return False
+    return "data" in order.assignment.desc

@@ -39,6 +39,16 @@ class Work(ABC):
     Otherwise they stand until the trial reports their epochs again."""
     rebuilds_model: ClassVar[bool] = False
     """Whether dasktrain can make the whole model again from the desc and the saved weights."""
+    uses_torch: ClassVar[bool] = False
+    """Whether the work is known to import torch, so that torch can test its GPUs beforehand."""
+    is_subprocess: ClassVar[bool] = False
+    """Whether the work runs in a process of its own, which the runner can only observe."""
+    reports_atomically: ClassVar[bool] = False
+    """Whether each epoch's metrics come in one report, which a resume repeats unchanged."""
+    returns_metrics: ClassVar[bool] = False
+    """Whether the work may return metrics that replace those of its reports."""
+    how_to_checkpoint: ClassVar[str] = ""
+    """For messages: what the user does so that the work can resume."""
     checkpoint_files: ClassVar[tuple[str, ...]] = ()
     """The files that dasktrain itself writes to the trial's folder, for the trial to go on from."""
 
@@ -82,6 +92,16 @@ class Work(ABC):
     def can_checkpoint(self) -> bool:
         """False if the desc shows that a trial can only ever start from its beginning."""
         return True
+
+    @property
+    def restart_advice(self) -> str:
+        """A line for the log of a trial that restarts because it has no checkpoint."""
+        return ""
+
+    @property
+    def needs_parent_weights(self) -> bool:
+        """Whether a trial cannot run if its parent's weights have been deleted."""
+        return False
 
     @property
     def gets_its_seed(self) -> bool:

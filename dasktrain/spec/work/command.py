@@ -37,6 +37,8 @@ class CommandWork(Work):
 
     kind = "command"
     runner_module = "dasktrain.scripts.kind"
+    is_subprocess = True
+    how_to_checkpoint = "save after each epoch, and name the files in command.checkpoint"
     naming_keys = ("command",)
     settings_key = "params"
     searchable = "params.<name>"
@@ -66,6 +68,16 @@ class CommandWork(Work):
     @property
     def gets_parent_files(self) -> bool:
         return self.names_parent_model
+
+    @property
+    def needs_parent_weights(self) -> bool:
+        return self.gets_parent_files
+
+    @property
+    def restart_advice(self) -> str:
+        if "checkpoint" in self.paths:
+            return ""
+        return "to resume where the script was, give its command a checkpoint"
 
     @property
     def names_parent_model(self) -> bool:

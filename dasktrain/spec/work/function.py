@@ -14,6 +14,15 @@ class FunctionWork(Work):
     naming_keys = ("function",)
     settings_key = "params"
     searchable = "params.<name>"
+    returns_metrics = True
+    how_to_checkpoint = "call trial.report(metrics, checkpoint=state) and trial.restore()"
+
+    @property
+    def restart_advice(self) -> str:
+        return (
+            "there is no checkpoint, so trial.folder is empty again. Its files are saved by "
+            "trial.report(metrics, checkpoint=True)"
+        )
 
     @property
     def reference(self) -> str:

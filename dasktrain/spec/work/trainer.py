@@ -25,6 +25,8 @@ class TrainerWork(Work):
     picks_best_epoch = True
     marks_last_report = True
     rebuilds_model = True
+    uses_torch = True
+    reports_atomically = True
     checkpoint_files = ("checkpoint.zip", "best.zip", "graph.txt")
 
     @cached_property

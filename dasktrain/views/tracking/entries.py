@@ -11,7 +11,6 @@ from typing import Any, NamedTuple
 from dasktrain.core.state.events import Status
 from dasktrain.core.state.run_state import RunState
 from dasktrain.core.state.trial_state import TrialState
-from dasktrain.spec.work import TrainerWork
 
 RUN_KEY = "run"
 
@@ -137,5 +136,4 @@ def _last_safe_epoch(training: TrialState) -> float:
     if training.checkpoint is None:
         return -1
     # A function or a command may report the epoch of its checkpoint again, with other values.
-    is_row_complete = isinstance(training.work, TrainerWork)
-    return training.checkpoint.position.epoch - (0 if is_row_complete else 1)
+    return training.checkpoint.position.epoch - (0 if training.work.reports_atomically else 1)
