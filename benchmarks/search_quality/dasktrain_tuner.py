@@ -7,7 +7,7 @@ from typing import Any
 
 from benchmarks.search_quality.clock import Training
 from benchmarks.search_quality.curves import CurveTable, Lookup
-from dasktrain.core.slots import Gang, NodeState, Shape, Slot
+from dasktrain.core.slots import Gang, NodeState, ResourceRequest, Slot
 from dasktrain.core.state import events
 from dasktrain.core.state.run_state import Inputs, RunState
 from dasktrain.core.steps.decisions import StepDecisions
@@ -118,5 +118,7 @@ def _refuse_import(name: str) -> Any:
 
 def any_slot() -> Slot:
     """The decisions only note a slot's name and host, so one stands for all."""
-    gang = Gang(_STEP, Shape(1, 0), late_at=math.inf, queued_at=math.inf, fresh_process=False)
+    gang = Gang(
+        _STEP, ResourceRequest(1, 0), late_at=math.inf, queued_at=math.inf, fresh_process=False
+    )
     return Slot("slot", gang, NodeState("node", Offer("host", 1, ())), gpu_ids=())
