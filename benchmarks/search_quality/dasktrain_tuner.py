@@ -118,7 +118,6 @@ def _refuse_import(name: str) -> Any:
 
 def any_slot() -> Slot:
     """The decisions only note a slot's name and host, so one stands for all."""
-    gang = Gang(
-        _STEP, ResourceRequest(1, 0), late_at=math.inf, queued_at=math.inf, fresh_process=False
-    )
+    request = ResourceRequest(1, 0)
+    gang = Gang(_STEP, request, late_at=math.inf, queued_at=math.inf, fresh_process=False)
     return Slot("slot", gang, NodeState("node", Offer("host", 1, ())), gpu_ids=())

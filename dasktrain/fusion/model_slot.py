@@ -44,7 +44,7 @@ class ModelSlot:
         _scale_by_tensors(setup, stage)
         _separate_recurrent_weights(setup.model)
         groups = [group["params"] for group in stage.optimizer.param_groups]
-        decided = (TrainerWork(setup.job.desc).fuse_group, repr(stage.task.state_dict()))
+        decided = (TrainerWork(setup.job.desc).group_key, repr(stage.task.state_dict()))
         likeness = likeness_of((setup.model, stage.task.criterion, stage.scale, groups, decided))
         self._at_first = self._plain_state() if has_own_modes(setup.model) else None
         self._tensors = likeness.tensors

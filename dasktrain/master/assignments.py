@@ -95,7 +95,7 @@ class Assigner:
             hps=trial.plan.hps,
             subtrial_name=trial.subtrial_name,
             key=trial.key,
-            group_size=plan.fuse_of(trial.work),
+            group_size=plan.group_size_of(trial.work),
         )
         if not (trial.checkpoint or trial.plan.parent or trial.plan.candidates):
             return assignment

@@ -69,7 +69,7 @@ def describe_step(plan: StepPlan, planned: int | None = None) -> str:
         parents = in_words(parent.name for parent in plan.parent_steps)
         parts[0] += f" from {parents or step.models_folder}"
     parts += [f"each in {plan.parts}"] if plan.parts else []
-    parts += [f"up to {plan.most_fused} fused in a slot"] if plan.most_fused > 1 else []
+    parts += [f"up to {plan.max_group_size} fused in a slot"] if plan.max_group_size > 1 else []
     if plan.objectives and (step.type == "search" or isinstance(step.keep, int)):
         goals = ", ".join(f"{direction} {metric}" for metric, direction in plan.objectives.items())
         most = min(filter(None, (_kept(plan), planned)), default="the Pareto front")

@@ -179,12 +179,14 @@ class SimulatedMaster:
 
     def _refill(self, lease):
         decisions, gang, now = self._open[lease.gang.step], lease.gang, self._world.now
-        while decisions.plan.most_fused > 1 and self._dispatcher.may_refill(lease):
+        while decisions.plan.max_group_size > 1 and self._dispatcher.may_refill(lease):
             if not (trial := decisions.next_trial(gang.slots[0], now)):
                 return
             self._dispatcher.start(gang, trial, now)
-            assert len({each.work.fuse_group for each in lease.running}) == 1
-            assert len(lease.running) <= min(t.group_limit or t.work.fuse for t in lease.running)
+            assert len({each.work.group_key for each in lease.running}) == 1
+            assert len(lease.running) <= min(
+                t.group_limit or t.work.group_size for t in lease.running
+            )
 
     def _train(self, lease, trial):
         decisions, now = self._open[lease.gang.step], self._world.now
@@ -216,7 +218,7 @@ class SimulatedMaster:
 
     def _kill_runner(self, slot):
         if lease := slot.gang.lease:
-            is_fused = len(lease.running) > 1 and lease.running[0].work.fuse > 1
+            is_fused = len(lease.running) > 1 and lease.running[0].work.group_size > 1
             tell = self._dispatcher.split if is_fused else self._dispatcher.process_died
             tell(lease, "killed", self._world.now)
             assert self._dispatcher.lease(lease.token) is None

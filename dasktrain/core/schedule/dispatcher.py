@@ -239,7 +239,7 @@ class Dispatcher:
         if (usual := step.decisions.shape) is None:
             return
         trials = Counter(step.decisions.larger_shapes().values())
-        places = step.decisions.plan.most_fused
+        places = step.decisions.plan.max_group_size
         larger = Counter({shape: math.ceil(count / places) for shape, count in trials.items()})
         clock = self._clock()
         demand = step.decisions.demand(now)
@@ -319,13 +319,13 @@ class Dispatcher:
                 slot.state, slot.node.has_begun_a_trial = SlotState.LEASED, True
         gang.lease.trials.append(trial)
         gang.lease.starts += 1
-        self._note_passing_over(step, gang, 1 / step.decisions.plan.fuse_of(trial.work))
+        self._note_passing_over(step, gang, 1 / step.decisions.plan.group_size_of(trial.work))
         return gang.lease
 
     def may_refill(self, lease: Lease) -> bool:
         """Whether more trials may join it. If not, it runs out, and its slot can make way."""
         gang = lease.gang
-        is_first_filling = lease.starts < self._steps[gang.step].decisions.plan.most_fused
+        is_first_filling = lease.starts < self._steps[gang.step].decisions.plan.max_group_size
         must_go = self._is_barred(gang) or (gang in self._displaced and not is_first_filling)
         return self.lease(lease.token) is not None and not must_go
 

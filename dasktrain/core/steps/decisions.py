@@ -125,7 +125,7 @@ class StepDecisions:
 
     def demand(self, now: float) -> int | None:
         """How many slots the step could use at once, from now on; `None` for any number."""
-        plan, places = self.plan, self.plan.most_fused
+        plan, places = self.plan, self.plan.max_group_size
         step, parts = plan.step, len(plan.parts) or 1
         more = self._searcher.remaining(now) if self._searcher else 0
         limits = [
@@ -143,7 +143,7 @@ class StepDecisions:
         room = (self.plan.step.concurrency or math.inf) - len(self.state.running)
         if room <= 0 or self._first_trials_failed():
             return None
-        if slot and slot.gang.lease and self.plan.most_fused > 1:
+        if slot and slot.gang.lease and self.plan.max_group_size > 1:
             return self._next_neighbour(slot.gang.lease, now)
         larger = {t: shape for t, shape in self.larger_shapes().items() if t.status == "unstarted"}
         if slot and slot.gang.shape != self.shape:

@@ -18,13 +18,13 @@ GROUPS_AHEAD = 4
 
 
 def _places(plan: StepPlan, trial: TrialState) -> int:
-    places = plan.fuse_of(trial.work)
+    places = plan.group_size_of(trial.work)
     return min(places, trial.group_limit or places)
 
 
 def _group_of(trial: TrialState) -> tuple[str, float]:
     """Equal for trials that may share a slot: of one shape, and in need of as much of a GPU."""
-    return trial.work.fuse_group, trial.least_gpus
+    return trial.work.group_key, trial.least_gpus
 
 
 def seated(lease: Lease) -> list[TrialState]:
@@ -46,7 +46,9 @@ def neighbours_for(
 def may_propose(plan: StepPlan, lease: Lease, state: StepState) -> bool:
     """A sampler that learns waits for the results that are on their way."""
     learns = plan.sampler.type not in ("random", "grid") or plan.rungs.pause
-    return not (learns and lease.leaving) and len(state.waiting) < GROUPS_AHEAD * plan.most_fused
+    return (
+        not (learns and lease.leaving) and len(state.waiting) < GROUPS_AHEAD * plan.max_group_size
+    )
 
 
 def slots_in_demand(plan: StepPlan, state: StepState, coming: int) -> int:
@@ -62,14 +64,14 @@ def slots_in_demand(plan: StepPlan, state: StepState, coming: int) -> int:
     shares = {kind: count / kind[0] for kind, count in counts.items()}
     planned = sum(max(math.ceil(share), len(slots[kind])) for kind, share in shares.items())
     return max(
-        planned + coming // plan.most_fused,
-        math.ceil(sum(shares.values()) + coming / plan.most_fused),
+        planned + coming // plan.max_group_size,
+        math.ceil(sum(shares.values()) + coming / plan.max_group_size),
     )
 
 
 def about_empty_places(plan: StepPlan, state: StepState) -> str | None:
     """A warning for a step whose groups cannot be even half full."""
-    step, places, parts = plan.step, plan.most_fused, len(plan.parts) or 1
+    step, places, parts = plan.step, plan.max_group_size, len(plan.parts) or 1
     if places == 1:
         return None
     if step.type == "search":
@@ -77,7 +79,7 @@ def about_empty_places(plan: StepPlan, state: StepState) -> str | None:
         most = max(trials, parts)
     else:
         trainings = (each for trial in state.trials.values() for each in trial.trainings)
-        groups = Counter(each.work.fuse_group for each in trainings if each.work.fuse > 1)
+        groups = Counter(each.work.group_key for each in trainings if each.work.group_size > 1)
         most = max(groups.values(), default=places)
     most = min(most, step.concurrency or most, (step.reproducible or most) * parts)
     if most * 2 >= places:

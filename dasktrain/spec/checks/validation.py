@@ -200,7 +200,7 @@ def _step_keys(plan: StepPlan, work: Work) -> Problems:
             yield ("score",), "the trainer scores the weights that it saves; set trainer.weights"
         if step.progress:
             yield ("progress",), "is for functions and commands; the trainer counts by itself"
-        if plan.fuse_of(work) > 1:
+        if plan.group_size_of(work) > 1:
             yield from step_problems(plan)
     elif isinstance(work, CommandWork):
         if step.processes and not work.uses_torchrun:

@@ -99,13 +99,13 @@ class StepPlan:
         """Whether the step scores its parents' weights, and trains nothing."""
         return self.step.type in ("evaluate", "ensemble")
 
-    def fuse_of(self, work: Work) -> int:
+    def group_size_of(self, work: Work) -> int:
         """How many trials with such work one slot runs at once. Only training is fused."""
-        return 1 if self.evaluates else work.fuse
+        return 1 if self.evaluates else work.group_size
 
     @cached_property
-    def most_fused(self) -> int:
-        return max((self.fuse_of(example.work) for example in self.examples), default=1)
+    def max_group_size(self) -> int:
+        return max((self.group_size_of(example.work) for example in self.examples), default=1)
 
     @cached_property
     def parts(self) -> Subtrials:

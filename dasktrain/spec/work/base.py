@@ -113,12 +113,12 @@ class Work(ABC):
         return False
 
     @property
-    def fuse(self) -> int:
+    def group_size(self) -> int:
         """How many trials may train in one slot, as one batched model."""
         return 1
 
     @property
-    def fuse_group(self) -> str:
+    def group_key(self) -> str:
         """Equal for the trials that may be fused with one another."""
         return ""
 

@@ -60,11 +60,11 @@ class TrainerWork(Work):
         return not (stages[-1].has_model_loss or self.settings.attack())
 
     @property
-    def fuse(self) -> int:
+    def group_size(self) -> int:
         return self.settings.fuse
 
     @cached_property
-    def fuse_group(self) -> str:
+    def group_key(self) -> str:
         from dasktrain.spec.schema.fusing import group_of
 
         return group_of(self.desc, self.settings)
