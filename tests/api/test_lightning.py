@@ -68,7 +68,7 @@ def test_a_module_is_searched_and_pruned_and_survives_kills_within_a_slurm_job(p
 
     from dasktrain.spec.load.yaml_file import read_file
 
-    write_files("existing-code.md", project)
+    write_files("frameworks.md", project)
     project.write("stateful.py", STATEFUL)
     killed = {
         "name": "killed",

@@ -42,7 +42,7 @@ def test_a_trainer_is_searched_pruned_killed_within_an_epoch_and_resumed(project
     import torch
     from safetensors.torch import load_file
 
-    write_files("existing-code.md", project)
+    write_files("frameworks.md", project)
     project.write("held.py", HELD)
     killed = {
         "name": "killed",
@@ -109,7 +109,7 @@ RANKS = """
 
 
 def test_two_ranks_resume_exactly_both_get_the_best_model_and_neither_trains_twice(project, gates):
-    write_files("existing-code.md", project)
+    write_files("frameworks.md", project)
     project.write("held.py", HELD)
     project.write("ranks.py", RANKS)
     units = [{"name": name, "params": {"name": name}} for name in ("calm", "hit")]

@@ -60,7 +60,7 @@ def test_models_of_two_moved_runs_with_one_module_name_load_side_by_side(project
 
 
 def test_the_guides_function_trial_is_searched_and_evaluated(project):
-    write_files("existing-code.md", project)
+    write_files("functions.md", project)
     run = dasktrain.run(project.folder / "fit.yaml", cpus=1, gpu_ids=[], quiet=True)
     assert run["search"].best.hps == {"params.lr": 0.5}
     assert "pruned" in {record.status for record in run["search"].records}

@@ -54,7 +54,7 @@ def test_the_public_names_are_frozen():
 
 
 def test_the_reference_lists_each_command_with_its_flags():
-    text = page("commands.md")
+    text = page("reference/cli.md")
     documented = {name: set() for name in re.findall(r"^\| `([a-z]+)", text, re.MULTILINE)}
     for written, commands in re.findall(r"^\| (`--.*?) \| (.*?) \|", text, re.MULTILINE):
         for name in commands.split(", "):

@@ -11,11 +11,7 @@ def test_the_script_example_learns_and_is_the_one_that_the_manual_shows(project)
     project.copy("examples/script")
     project.run("--set", "steps.sweep.trials=2")
     assert project.open()["test"].best.performance["test_accuracy"] > 0.9
-    sweep = read_file(project.file).data["steps"][0]
-    assert read_text(blocks("scripts.md", "yaml")[0], "page").data["steps"] == [sweep]
-    (short,) = read_text(blocks("../README.md", "yaml")[0], "README").data["steps"]
-    assert short["space"] == sweep["space"]
-    assert short["command"]["resume"] == sweep["command"]["resume"]
+    assert read_text(blocks("tutorial.md", "yaml")[0], "page").data == read_file(project.file).data
 
 
 def test_the_hydra_example_keeps_a_model(project):

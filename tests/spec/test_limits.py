@@ -73,7 +73,7 @@ def test_a_huge_space_or_budget_that_is_never_spelt_out_is_no_problem(project):
 
 
 def test_the_manual_has_every_limit():
-    section = page("pipeline.md").partition("## Limits")[2]
+    section = page("reference/pipeline.md").partition("## Limits")[2]
     counts = [value for module in (grid, limits, pipeline, plain) for name, value in vars(module).items() if name.startswith("MAX_")]  # fmt: skip
     assert len(counts) >= 11
     for value in counts:

@@ -48,7 +48,7 @@ def test_every_example_passes():
 
 
 def test_every_whole_pipeline_in_the_docs_passes():
-    pages = "".join(path.read_text() for path in (ROOT / "docs").glob("*.md"))
+    pages = "".join(path.read_text() for path in (ROOT / "docs").rglob("*.md"))
     blocks = re.findall(r"^```yaml\n(.*?)^```", pages, re.DOTALL | re.MULTILINE)
     whole = [block for block in blocks if re.search(r"^steps:", block, re.MULTILINE)]
     assert len(whole) >= 2
