@@ -23,7 +23,7 @@ from dasktrain.worker.devices import make_offer, parse_ids
 from dasktrain.worker.node import Node
 from dasktrain.worker.runners import Runners, claim_file_descriptors
 from dasktrain.worker.scratch import Scratch
-from dasktrain.worker.session import Equipment
+from dasktrain.worker.service import Equipment
 
 _TUNNEL_SECONDS = 10
 

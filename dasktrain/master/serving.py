@@ -44,7 +44,7 @@ from dasktrain.store.lock import LockLost
 from dasktrain.store.node_list import NodeList
 from dasktrain.store.requests import Answer, Request, take_requests
 from dasktrain.worker.node import Node
-from dasktrain.worker.session import Equipment
+from dasktrain.worker.service import Equipment
 
 _SHOW_SECONDS = 0.25
 _REQUEST_POLL_SECONDS = 0.1

@@ -203,7 +203,7 @@ class GpuLocks:
         self._unlock_unused()
         return tuple(in_use)
 
-    def give_back(self, gpu_ids: Sequence[str], gpus: float) -> None:
+    def release(self, gpu_ids: Sequence[str], gpus: float) -> None:
         self._taken.subtract(dict.fromkeys(gpu_ids, gpu_share(gpus)))
         self._unlock_unused()
 

@@ -16,6 +16,7 @@ from dasktrain.protocol.join_file import split_address
 from dasktrain.protocol.link import Link
 from dasktrain.protocol.runner_messages import GangInfo
 from dasktrain.worker.downloads import Unfit
+from dasktrain.worker.runners import Runner
 
 End = wire.Outcome | wire.Death
 
@@ -34,6 +35,7 @@ class GangMember:
     def __init__(self, assignment: wire.Assignment, link: Link) -> None:
         self._assignment, self._link = assignment, link
         self._rank = assignment.node_rank
+        self._was_halted = False
 
     async def meet(self) -> GangInfo:
         """Agree on a port of the first node, and on an address of it that all the others reach.
@@ -63,7 +65,7 @@ class GangMember:
                 interface = None if address == _LOOPBACK else interfaces.get(sources[place])
                 return GangInfo(self._assignment.nodes, self._rank, address, port, interface)
         if self._rank:
-            await self.wait_until_closed()
+            await self._wait_until_closed()
         raise Unfit("the trial's other nodes reach it, but no one address serves them all")
 
     def _in_order(self, interfaces: dict[str, str]) -> list[str]:
@@ -93,28 +95,33 @@ class GangMember:
                         return str(writer.get_extra_info("sockname")[0])
         return None
 
-    async def wait_for_halt(self) -> None:
-        """Returns once another node has ended the trial, and this one has had time to follow."""
+    async def kill_on_halt(self, runner: Runner) -> None:
+        """Kill the runner if it still runs `grace` seconds after another node ended the trial."""
         await self._link.call(wire.AwaitHalt(self._assignment.token))
         await asyncio.sleep(self._assignment.grace)
+        self._was_halted = True
+        await runner.kill()
 
-    async def conclude(self, own: End | None) -> End | None:
-        """How the whole trial ended. `own` is `None` if this node was halted.
+    async def conclude(self, end: End) -> End:
+        """Combine this node's `end` with the other nodes'. Returns only on node 0.
 
-        A node that has vanished never answers. So the errors that its loss causes on the others
-        are never recorded: the master ends the lease first, and the trial goes on later.
+        A node that has vanished never answers, so the errors that its loss causes on the others
+        are never recorded: the master ends the lease first, and the trial resumes later.
         """
+        own = None if self._was_halted else end
         reason = own.reason if isinstance(own, wire.Outcome) else None
         was_cut_short = not self._rank and reason in ("pruned", "paused")  # the first node decides
-        if was_cut_short or _complaint(own):
+        if was_cut_short or _error_of(own):
             await self._link.call(wire.Halt(self._assignment.token))
         ends: tuple[End | None, ...] = await self._gather("end", own)
-        failures = [end for end in ends if _complaint(end)]
+        if self._rank:
+            await self._wait_until_closed()
+        failures = [each for each in ends if each and _error_of(each)]
         if was_cut_short or not failures:
-            return own
+            return end
         return min(failures, key=_distance_from_the_cause)
 
-    async def wait_until_closed(self) -> NoReturn:
+    async def _wait_until_closed(self) -> NoReturn:
         """The first node speaks for the trial. The others keep their slots until it has."""
         await self._gather("closed", None)
         raise Stale
@@ -128,12 +135,12 @@ class GangMember:
         return values
 
 
-def _complaint(end: End | None) -> str | None:
+def _error_of(end: End | None) -> str | None:
     return end.how if isinstance(end, wire.Death) else end.error if end else None
 
 
 def _distance_from_the_cause(end: End | None) -> tuple[bool, bool]:
-    return bool(_LOSS_OF_A_PEER.search(_complaint(end) or "")), not isinstance(end, wire.Death)
+    return bool(_LOSS_OF_A_PEER.search(_error_of(end) or "")), not isinstance(end, wire.Death)
 
 
 def _interfaces() -> dict[str, str]:

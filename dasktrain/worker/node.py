@@ -15,8 +15,7 @@ from dasktrain.errors import InputError, RunFailed
 from dasktrain.protocol import wire
 from dasktrain.protocol.join_file import JoinFile
 from dasktrain.protocol.link import Link, MasterError, security, versions
-from dasktrain.worker.service import NodeService, OwnWorker
-from dasktrain.worker.session import FAREWELL_SECONDS, Equipment
+from dasktrain.worker.service import FAREWELL_SECONDS, Equipment, NodeService, OwnWorker
 
 _RETRY_SECONDS = 0.5
 _MAX_REFUSALS = 6

@@ -1,124 +1,139 @@
-"""The worker's part in one attempt at a trial: relaying between the runner and the master."""
+"""The relay between a runner and the master, for the length of one lease.
+
+A lease covers a group of trials that share the runner's process, and most groups are of one.
+A lone trial streams its reports and checkpoints. A larger group hands them over at sync points,
+where the master also replaces the trials that have ended.
+"""
 
 from __future__ import annotations
 
 import asyncio
 import contextlib
+import os
+import signal
 import time
-from collections.abc import Awaitable, Collection
-from typing import Any
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from dataclasses import replace
 
 from dasktrain import disk
+from dasktrain.isolation.patches.notes import EDITED
 from dasktrain.protocol import wire
 from dasktrain.protocol.link import Link
-from dasktrain.protocol.runner_messages import Commit, Ended, GangInfo, Listening, RunTrial
+from dasktrain.protocol.runner_messages import (
+    Commit,
+    Ended,
+    Listening,
+    News,
+    Regroup,
+    RunTrial,
+    SyncPoint,
+)
 from dasktrain.worker.downloads import Downloads, NodeProject, Unfit
+from dasktrain.worker.file_watch import Edited
 from dasktrain.worker.gang_member import End, GangMember, Stale
 from dasktrain.worker.gpu_health import GpuTrouble
-from dasktrain.worker.relaying import EXIT_SECONDS, ExamineGpus, Relay
 from dasktrain.worker.runners import Runner, RunnerDied
 from dasktrain.worker.scratch import Scratch, ScratchFull
 from dasktrain.worker.trial_folders import TrialFolders
 from dasktrain.worker.uploads import UnsavableFolder
 
-_RELAY_SECONDS = 0.25
+_EXIT_SECONDS = 10
+"""How long a runner's threads and exit handlers may run after its last trial has ended."""
+_SHUTDOWN_GRACE_SECONDS = 0.5
+_STREAM_SECONDS = 0.25
 _MAX_UNSENT_REPORTS = 500
 
 
-class AttemptRelay(Relay):
+class Relay:
     def __init__(
         self,
         assignment: wire.Assignment,
         runner: Runner,
         link: Link,
         scratch: Scratch,
+        downloads: Downloads,
         project: NodeProject,
+        *,
+        fresh_process: bool,
+        examine_gpus: Callable[[End], Awaitable[None]],
+        must_yield: Callable[[], bool],
     ) -> None:
-        super().__init__(assignment, runner, link, scratch, project)
-        self._folders = TrialFolders(assignment, scratch, runner.log.mask)
+        """`must_yield` tells whether other Dask tasks need this slot's thread."""
+        self.assignment, self._token = assignment, assignment.token
+        self._runner, self._link, self._scratch = runner, link, scratch
+        self._downloads, self._project = downloads, project
+        self._fresh_process, self._examine_gpus = fresh_process, examine_gpus
+        self._must_yield = must_yield
+        self._is_alone = assignment.group_size == 1
+        self._gang = GangMember(assignment, link) if assignment.nodes > 1 else None
+        self._trials: dict[wire.TrialKey, TrialFolders] = {}
+        self._leaving: list[TrialFolders] = []
+        """The folders of trials that have ended at a sync point, until they are uploaded."""
+        self._sending_ends: asyncio.Task[wire.Lineup] | None = None
         self._reports: list[wire.Report] = []
         self._progress: wire.Progress | None = None
         self._send_lock = asyncio.Lock()
-        self._gang_member = GangMember(assignment, link) if assignment.nodes > 1 else None
-        self._pruned = self._was_halted = False
-        self._is_over = False
-        self._limit: asyncio.Timeout | None = None
-        self._credited_until = 0.0
+        self._listener: int | None = None
+        """The pid of the process that takes SIGTERM as a request to save, while the trial runs."""
+        self._is_asked_to_save = self._has_ended = self._is_pruned = False
+        self._deadline: asyncio.Timeout | None = None
+        self._extended_until = 0.0
+        self._overflows_before = scratch.overflows
+        runner.usage.begin_trial()
 
-    async def run(
-        self, downloads: Downloads, examine_gpus: ExamineGpus, *, fresh_process: bool
-    ) -> wire.Update:
+    async def run(self) -> wire.Update:
+        """Run the lease's trials, and return the last update unsent, to go with the next claim.
+
+        A runner that must not be reused has exited by the time this returns.
+        """
         try:
-            await self._folders.fetch(downloads)
+            first = await self._admit(self.assignment)
             try:
-                end, should_upload = await self._supervise(fresh_process)
-                if self._is_asked_to_save and isinstance(end, wire.Death):
-                    await self._send_the_log()
-                    raise Stale  # no end is sent, so the loss is not counted against the trial
-                try:
-                    end = await self._examine_scratch(end, self._folders.own)
-                    await examine_gpus(end)
-                except (GpuTrouble, ScratchFull, Unfit):
-                    await self._send_the_log()
-                    raise
-                if self._gang_member:
-                    end = await self._end_together(self._gang_member, end)
-                    should_upload &= isinstance(end, wire.Outcome)
-                if isinstance(end, wire.Outcome) and (end.restart or end.reason == "paused"):
-                    should_upload = False
-                last = await self._upload() if should_upload else {}
+                update = await self._conclude(*await self._supervise(first))
             except (UnsavableFolder, OSError) as error:
                 if isinstance(error, OSError) and error.errno not in disk.FULL:
                     raise
                 await self._runner.kill()
                 problem = self._runner.log.mask.text(f"trial.folder cannot be saved: {error}")
-                end, last = wire.Outcome(error=problem), {}
-                end = await self._examine_scratch(end, self._folders.own)
-            while len(log := self._runner.log.read()) == wire.CHUNK_BYTES:
-                await self._send(log=log)
-            await self._check_files(before_saving=True)
-            log += self._folders.closing_lines
-            update = wire.Update(self._assignment.token, log, tuple(self._reports), end=end, **last)
-            return self._with_environment(update)
+                end = await self._examine_scratch(wire.Outcome(error=problem))
+                update = wire.Update(self._token, end=end)
+            return await self._last_update(update)
         except BaseException:
             await self._runner.kill()
             raise
         finally:
-            await self._folders.remove()
+            for folders in (*self._trials.values(), *self._leaving):
+                await folders.remove()
 
-    async def _send_the_log(self) -> None:
-        while log := self._runner.log.read():
-            await self._send(log=log)
+    def ask_to_save(self) -> bool:
+        """Ask the trials to save and stop. Returns whether the relay has anything left to send."""
+        if self._listener and self.assignment.grace and not self._is_asked_to_save:
+            self._is_asked_to_save = True
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(self._listener, signal.SIGTERM)
+        return self._is_asked_to_save or self._has_ended
 
-    async def _end_together(self, gang_member: GangMember, own: End) -> End:
-        """How the whole trial ended. Only on its first node does this return."""
-        await self._send_the_log()
-        await self._check_files(before_saving=True)
-        end = await gang_member.conclude(None if self._was_halted else own)
-        if self._assignment.node_rank:
-            await gang_member.wait_until_closed()
-        return end or own
+    async def _admit(self, assignment: wire.Assignment) -> RunTrial:
+        """Add a trial to the group, and download its checkpoint and its parent's files."""
+        folders = TrialFolders(assignment, self._scratch, self._runner.log.mask)
+        self._trials[assignment.key] = folders
+        await folders.fetch(self._downloads)
+        return RunTrial(assignment, folders.own, folders.parent)
 
-    async def _halt_with_the_others(self, gang_member: GangMember) -> None:
-        await gang_member.wait_for_halt()
-        self._was_halted = True
-        await self._runner.kill()
-
-    async def _supervise(self, fresh_process: bool) -> tuple[End, bool]:
-        """How the trial ended here, and whether its folder is in a state worth sending."""
-        gang = await self._gang_member.meet() if self._gang_member else GangInfo()
-        self._runner.send(RunTrial(self._assignment, self._folders.own, self._folders.parent, gang))
-        wake = self._runner.log.has_a_chunk = asyncio.Event()
+    async def _supervise(self, first: RunTrial) -> tuple[End | None, bool]:
+        """Returns how the runner's work ended, and whether the trial's folder is fit to upload."""
+        self._runner.send(replace(first, gang=await self._gang.meet()) if self._gang else first)
+        wake, is_over = asyncio.Event(), asyncio.Event()
         try:
             async with asyncio.TaskGroup() as tasks:
-                tasks.create_task(self._relay(wake))
-                halting = self._gang_member and tasks.create_task(
-                    self._halt_with_the_others(self._gang_member)
-                )
-                result = await self._until_end(tasks, fresh_process)
+                if self._is_alone:
+                    self._runner.log.has_a_chunk = wake
+                    tasks.create_task(self._stream(wake, is_over))
+                halting = self._gang and tasks.create_task(self._gang.kill_on_halt(self._runner))
+                result = await self._wait_for_end(tasks)
                 if halting:
                     halting.cancel()
-                self._is_over = True
+                is_over.set()
                 wake.set()
         except BaseExceptionGroup as group:
             raise group.exceptions[0] from None
@@ -126,109 +141,262 @@ class AttemptRelay(Relay):
             self._runner.log.has_a_chunk = None
         return result
 
-    async def _until_end(self, tasks: asyncio.TaskGroup, fresh_process: bool) -> tuple[End, bool]:
-        limit = asyncio.timeout(self._assignment.timeout)
+    async def _wait_for_end(self, tasks: asyncio.TaskGroup) -> tuple[End | None, bool]:
+        seconds = self.assignment.timeout if self._is_alone else None
+        deadline = asyncio.timeout(seconds)
         try:
-            async with limit:
-                self._limit = limit if self._assignment.timeout else None
+            async with deadline:
+                self._deadline = deadline if seconds else None
                 try:
                     ended = await self._listen(tasks)
-                    self._has_ended_here = not ended.killed_by
                 finally:
-                    self._limit = self._listener = None
+                    self._deadline = self._listener = None
             if ended.killed_by:
                 await self._runner.kill()
                 raise RunnerDied(-ended.killed_by)
         except TimeoutError:
-            if not limit.expired():
+            if not deadline.expired():
                 raise
             await self._runner.kill()
-            return wire.Outcome(
-                error=f"it passed its timeout of {self._assignment.timeout:g} s"
-            ), False
+            return wire.Outcome(error=f"it passed its timeout of {seconds:g} s"), False
         except RunnerDied as died:
-            return await self._death(died), False
+            is_by_signal = died.exit_code in (None, -signal.SIGTERM, -signal.SIGKILL)
+            if is_by_signal and not self._is_asked_to_save:
+                # If the whole node is being shut down, this worker is signalled next. Wait for
+                # that signal, so that the death is not counted against the trial.
+                await asyncio.sleep(_SHUTDOWN_GRACE_SECONDS)
+            return wire.Death(str(died)), False
+        self._has_ended = True
         if ended.node_fault:
             raise Unfit(ended.node_fault)
-        if (ended.spent or fresh_process) and not await self._runner.retire(EXIT_SECONDS):
-            line = f"its process was killed, as it had not exited {EXIT_SECONDS} s after the trial"
-            self._folders.remarks[line] = None
-        return ended.outcome, True
+        if (ended.spent or self._fresh_process) and not await self._runner.retire(_EXIT_SECONDS):
+            line = f"its process was killed, as it had not exited {_EXIT_SECONDS} s after the trial"
+            for folders in self._trials.values():
+                folders.remarks[line] = None
+        if self._is_alone:
+            return ended.outcome, True
+        # A group's trials have ended at sync points, so only a failure of the process is news.
+        return ended.outcome if ended.outcome.error else None, False
 
     async def _listen(self, tasks: asyncio.TaskGroup) -> Ended:
         while True:
             match await self._runner.receive():
                 case wire.Report() as report:
                     self._reports.append(report)
-                    if (
-                        self._assignment.awaits_decision
-                        or len(self._reports) >= _MAX_UNSENT_REPORTS
-                    ):
-                        # Shielded from the trial's timeout: the master may already have taken the
-                        # reports of a call that is cut off.
-                        await asyncio.shield(tasks.create_task(self._send()))
-                    if self._assignment.awaits_decision:
-                        self._runner.send(self._pruned)
-                case Commit(position, open_files):
-                    tasks.create_task(self._checkpoint(position, open_files))
+                    awaits_decision = self.assignment.awaits_decision
+                    if awaits_decision or len(self._reports) >= _MAX_UNSENT_REPORTS:
+                        # Shield the call from the trial's timeout: the master may already have
+                        # recorded the reports of a call that is cancelled.
+                        sending = tasks.create_task(self._send(wire.Update(self._token)))
+                        await asyncio.shield(sending)
+                    if awaits_decision:
+                        self._runner.send(self._is_pruned)
                 case wire.Progress() as progress:
                     self._progress = progress
+                case Commit() as commit:
+                    tasks.create_task(self._commit(commit))
+                case SyncPoint() as point:
+                    self._runner.send(await self._regroup(point, tasks))
                 case Listening(pid):
                     self._listener = pid
                 case ended:
                     assert isinstance(ended, Ended)
                     return ended
 
-    async def _relay(self, wake: asyncio.Event) -> None:
-        """Send the log, and the reports that need no verdict, a few times a second."""
+    async def _conclude(self, end: End | None, may_upload: bool) -> wire.Update:
+        """The update that ends the trials still running. Raises if the node is to blame."""
+        if end is None:
+            return wire.Update(self._token)
+        if self._is_asked_to_save and isinstance(end, wire.Death):
+            await self._flush_log()
+            raise Stale  # no end is sent, so the death is not counted against the trials
+        try:
+            if isinstance(end, wire.Outcome):
+                end = await self._examine_scratch(end)
+            await self._examine_gpus(end)
+        except (GpuTrouble, ScratchFull, Unfit):
+            await self._flush_log()
+            raise
+        if self._gang:
+            await self._flush_log()
+            await self._check_files(before_saving=True)
+            end = await self._gang.conclude(end)
+        update = wire.Update(self._token, end=end)
+        if may_upload and _keeps_files(end):
+            return await self._trials[self.assignment.key].upload(update, self._call)
+        return update
+
+    async def _last_update(self, update: wire.Update) -> wire.Update:
+        """Add the rest of the log and the unsent reports, which saves them a round trip."""
+        while len(log := self._runner.log.read()) == wire.CHUNK_BYTES:
+            await self._send(wire.Update(self._token, log))
+        if update.end:
+            await self._check_files(before_saving=True)
+        remaining = [*self._trials.values(), *self._leaving]
+        if len(remaining) == 1:
+            log += remaining[0].closing_lines
+        update = replace(update, log=log, reports=(*self._reports,), is_shared=len(remaining) > 1)
+        return self._with_environment(update)
+
+    # Streaming, for a lone trial
+
+    async def _stream(self, wake: asyncio.Event, is_over: asyncio.Event) -> None:
+        """Send the log, and the reports that await no pruning decision, a few times a second."""
         while True:
             with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(_RELAY_SECONDS):
+                async with asyncio.timeout(_STREAM_SECONDS):
                     await wake.wait()
-            if self._is_over:
+            if is_over.is_set():
                 return
             wake.clear()
             await self._check_files(before_saving=False)
             while (log := self._runner.log.read()) or self._reports or self._progress:
-                await self._send(log=log)
-                if len(log) < wire.CHUNK_BYTES or self._is_over:
+                await self._send(wire.Update(self._token, log))
+                if len(log) < wire.CHUNK_BYTES or is_over.is_set():
                     break
 
-    async def _checkpoint(self, position: wire.Position, open_files: Collection[str]) -> None:
-        await self._send(checkpoint=position, **await self._upload(open_files))
+    async def _commit(self, commit: Commit) -> None:
+        # The upload does not take `_send_lock`, so that reports need not wait for a large file.
+        update = wire.Update(self._token, checkpoint=commit.position)
+        folders = self._trials[self.assignment.key]
+        await self._send(await folders.upload(update, self._call, commit.open_files))
         self._runner.answer_commit()
 
-    async def _upload(self, open_files: Collection[str] = ()) -> dict[str, Any]:
-        # Not under the lock: reports must not have to wait for a large file.
-        token = self._assignment.token
-        return await self._folders.upload(
-            lambda chunks: self._call(wire.Update(token, chunks=chunks)), open_files
-        )
+    # Sync points, for a larger group
 
-    async def _send(self, **parts: Any) -> None:
+    async def _regroup(self, point: SyncPoint, tasks: asyncio.TaskGroup) -> Regroup:
+        """Send a group's news to the master, and fetch the trials that replace ended ones."""
+        await self._flush_log()
+        ends = {
+            key: await self._examine_scratch(news.end, key)
+            for key, news in point.news.items()
+            if news.end
+        }
+        takes_more = point.takes_more and not (self._is_asked_to_save or self._must_yield())
+        if ends and self._sending_ends:
+            await self._sending_ends
+        lineup = await self._send_rounds(self._updates(point.news), takes_more, tuple(ends))
+        self._leaving += [self._trials.pop(key) for key in ends]
+        joining = lineup.joining
+        if ends and len(joining) >= len(ends):  # the group is full, and trains during the upload
+            self._sending_ends = tasks.create_task(self._send_ends(ends, takes_more=False))
+        elif ends:
+            joining += (await self._send_ends(ends, takes_more)).joining
+        for key in self._trials.keys() - lineup.staying:
+            # The runner does not touch the folder of a trial that it is told to drop.
+            await self._trials.pop(key).remove()
+        admitted = [await self._admit(assignment) for assignment in joining]
+        return Regroup(lineup.staying, lineup.pruned, tuple(admitted))
+
+    async def _updates(self, news: Mapping[wire.TrialKey, News]) -> AsyncIterator[wire.Update]:
+        for key, each in news.items():
+            update = wire.Update(
+                self._token, each.log, tuple(each.reports), checkpoint=each.checkpoint, trial=key
+            )
+            if each.checkpoint is not None:
+                update = await self._trials[key].upload(update, self._call)
+            yield update
+
+    async def _send_ends(
+        self, ends: Mapping[wire.TrialKey, wire.Outcome], takes_more: bool
+    ) -> wire.Lineup:
+        async def updates() -> AsyncIterator[wire.Update]:
+            for (key, end), folders in zip(ends.items(), self._leaving, strict=True):
+                update = wire.Update(self._token, end=end, trial=key)
+                yield await folders.upload(update, self._call) if _keeps_files(end) else update
+
+        lineup = await self._send_rounds(updates(), takes_more)
+        while self._leaving:
+            await self._leaving.pop().remove()
+        return lineup
+
+    async def _send_rounds(
+        self,
+        updates: AsyncIterator[wire.Update],
+        takes_more: bool,
+        leaving: tuple[wire.TrialKey, ...] = (),
+    ) -> wire.Lineup:
+        """Send the updates in `Round`s of about `CHUNK_BYTES`. Only the last asks for trials."""
+
+        async def call(takes_more: bool, leaving: tuple[wire.TrialKey, ...]) -> wire.Lineup:
+            await self._check_files(before_saving=any(each.manifest is not None for each in batch))
+            sent = tuple(map(self._with_environment, batch))
+            return await self._link.call(wire.Round(self._token, sent, takes_more, leaving))
+
+        batch: list[wire.Update] = []
+        bytes_left = wire.CHUNK_BYTES
+        async for update in updates:
+            size = len(update.log) + sum(len(chunk.data) for chunk in update.chunks)
+            if batch and size > bytes_left:
+                await call(False, ())
+                batch, bytes_left = [], wire.CHUNK_BYTES
+            batch.append(update)
+            bytes_left -= size
+        return await call(takes_more, leaving)
+
+    # Calling the master
+
+    async def _flush_log(self) -> None:
+        """Send the process's output. The master appends it to the log of every running trial."""
+        while log := self._runner.log.read():
+            await self._send(wire.Update(self._token, log))
+
+    async def _send(self, update: wire.Update) -> None:
+        """Send an update, together with the reports and progress that have come since the last."""
         async with self._send_lock:
-            reports, self._reports = tuple(self._reports), []
-            parts["progress"], self._progress = self._progress, None
-            await self._check_files(before_saving="checkpoint" in parts)
-            update = wire.Update(self._assignment.token, reports=reports, **parts)
+            update = replace(update, reports=tuple(self._reports), progress=self._progress)
+            self._reports, self._progress = [], None
+            await self._check_files(before_saving=update.checkpoint is not None)
             await self._call(self._with_environment(update))
 
-    async def _without_spending_time(self, call: Awaitable[wire.Decision]) -> wire.Decision:
-        """Put the trial's timeout off for as long as a busy master is slow to answer."""
+    async def _call(self, update: wire.Update) -> None:
+        call = self._link.call(update)
+        decision = await (self._extending_deadline(call) if self._deadline else call)
+        if decision.stale and self._is_alone:  # a group learns of stopped trials from its `Lineup`
+            raise Stale
+        self._is_pruned |= decision.pruned
+
+    async def _extending_deadline(self, call: Awaitable[wire.Decision]) -> wire.Decision:
+        """Await the master, without counting a slow answer towards the trial's timeout."""
         answer, since = asyncio.ensure_future(call), time.monotonic()
         try:
-            while not (await asyncio.wait([answer], timeout=_RELAY_SECONDS))[0]:
-                now, deadline = time.monotonic(), self._limit and self._limit.when()
-                if self._limit and deadline and not self._limit.expired():
-                    self._limit.reschedule(deadline + now - max(since, self._credited_until))
-                    self._credited_until = now  # two calls may wait at once
+            while not (await asyncio.wait([answer], timeout=_STREAM_SECONDS))[0]:
+                now, when = time.monotonic(), self._deadline and self._deadline.when()
+                if self._deadline and when and not self._deadline.expired():
+                    self._deadline.reschedule(when + now - max(since, self._extended_until))
+                    self._extended_until = now  # two calls may wait at once
             return answer.result()
         finally:
             answer.cancel()
 
-    async def _call(self, update: wire.Update) -> None:
-        call = self._link.call(update)
-        verdict = await (self._without_spending_time(call) if self._limit else call)
-        if verdict.stale:
-            raise Stale
-        self._pruned = self._pruned or verdict.pruned
+    async def _check_files(self, *, before_saving: bool) -> None:
+        """Raise `Edited` if a trial may have read a file that differs from the run's hash of it.
+
+        Raise `Unfit` if a trial has imported another version of a library than its step uses.
+        """
+        await self._project.watch.check(before_saving=before_saving)
+        for path in self._runner.noted(EDITED):
+            raise Edited(self._project.on_head_node(path))
+        await self._runner.usage.check(before_saving=before_saving)
+
+    def _with_environment(self, update: wire.Update) -> wire.Update:
+        """Add the library versions, as of the last `_check_files`, to a checkpoint or an end."""
+        if update.checkpoint is None and update.end is None:
+            return update
+        return replace(update, environment=self._runner.usage.environment)
+
+    async def _examine_scratch(self, end: wire.Outcome, *keys: wire.TrialKey) -> wire.Outcome:
+        """Raise `ScratchFull` if others filled the disk for the given trials (by default, all).
+
+        If these trials filled the disk themselves, the returned outcome's error says so.
+        """
+        if end.error is None:
+            return end
+        own = (*(self._trials[key].own for key in keys or self._trials), self._runner.workspace)
+        why = await asyncio.to_thread(self._scratch.examine, end.error, own, self._overflows_before)
+        return replace(end, error=f"{end.error.rstrip()}\n{why}") if why else end
+
+
+def _keeps_files(end: End) -> bool:
+    """A paused trial has uploaded its checkpoint already, and a restarting one needs no files."""
+    return isinstance(end, wire.Outcome) and end.reason != "paused" and not end.restart

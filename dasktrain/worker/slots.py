@@ -16,16 +16,14 @@ from dasktrain.worker.downloads import Downloads, NodeProject, Unfit
 from dasktrain.worker.file_watch import Edited
 from dasktrain.worker.gang_member import Stale
 from dasktrain.worker.gpu_health import GpuTrouble, check_gpus, examine
-from dasktrain.worker.group_relay import GroupRelay
-from dasktrain.worker.relay import AttemptRelay
-from dasktrain.worker.relaying import Relay
+from dasktrain.worker.relay import Relay
 from dasktrain.worker.runners import Runner, RunnerDied, Runners
 from dasktrain.worker.scratch import Scratch, ScratchFull
 
 _START_TRIES = 4
 _IDLE_EXIT_SECONDS = 5
 """How long an idle runner may take to exit. A run that is stopped must be gone within 10 s."""
-_LEAST_TURN_SECONDS = 5
+_MIN_HOLD_SECONDS = 5
 """How long a slot keeps its thread while other work waits. The next one needs a new runner."""
 
 
@@ -45,11 +43,11 @@ class Slots:
         self._scratch = scratch
         self._runners = runners
         self._say = say
-        self._gpu_ids = GpuLocks()
+        self._gpu_locks = GpuLocks()
         self._downloads = Downloads(link, scratch)
         self._project: asyncio.Task[NodeProject] | None = None
         self._slots: dict[str, asyncio.Task[None]] = {}
-        self._attempts: dict[str, Relay] = {}
+        self._relays: dict[str, Relay] = {}
         self._warm: list[tuple[object, Runner]] = []
         """Idle runners kept for reuse, each with the settings that a slot must match to get it."""
         self._reported_causes: set[str] = set()
@@ -58,16 +56,16 @@ class Slots:
     def ask_to_save(self) -> None:
         """Take no more trials, ask those that listen to save and stop, and end the others."""
         self._closed = True
-        saving = {slot for slot, attempt in self._attempts.items() if attempt.ask_to_save()}
+        saving = {slot for slot, relay in self._relays.items() if relay.ask_to_save()}
         self.revoke(self._slots.keys() - saving)
 
     async def let_trials_save(self) -> None:
         """Returns when the trials have saved, or their `grace` is over."""
         self.ask_to_save()
-        grace = max((attempt.grace for attempt in self._attempts.values()), default=0)
+        grace = max((relay.assignment.grace for relay in self._relays.values()), default=0)
         if grace:
             await asyncio.wait(list(self._slots.values()), timeout=grace)
-        if late := sum(not self._slots[slot].cancelling() for slot in self._attempts):
+        if late := sum(not self._slots[slot].cancelling() for slot in self._relays):
             self._say(
                 f"{late} trial(s) had not saved after {grace:g} s; raise the pipeline's grace"
             )
@@ -107,12 +105,12 @@ class Slots:
         if not await self._link.call(wire.Begin(order.slot)):
             return
         try:
-            if in_use := self._gpu_ids.take(order.gpu_ids, order.gpus):
+            if in_use := self._gpu_locks.take(order.gpu_ids, order.gpus):
                 raise GpuTrouble(dict.fromkeys(in_use, "another dasktrain worker"), "locked")
             try:
                 await self._run_trials(order)
             finally:
-                self._gpu_ids.give_back(order.gpu_ids, order.gpus)
+                self._gpu_locks.release(order.gpu_ids, order.gpus)
         except Stale:
             return
         except GpuTrouble as trouble:
@@ -149,32 +147,35 @@ class Slots:
         try:
             runner = await self._ready_runner(runner, setup, order, project)
             assignment = await self._link.call(claim)
-            turn_ends = time.monotonic() + _LEAST_TURN_SECONDS
+            may_yield_from = time.monotonic() + _MIN_HOLD_SECONDS
 
-            def must_make_way() -> bool:
-                return time.monotonic() > turn_ends and self._others_wait()
+            def must_yield() -> bool:
+                return time.monotonic() > may_yield_from and self._others_wait()
 
             while assignment is not None:
                 if not runner.is_alive:
                     runner = await self._ready_runner(runner, setup, order, project)
-                parts = (assignment, runner, self._link, self._scratch, project)
-                attempt = self._attempts[order.slot] = (
-                    GroupRelay(*parts, must_make_way=must_make_way)
-                    if assignment.group_size > 1
-                    else AttemptRelay(*parts)
+                relay = self._relays[order.slot] = Relay(
+                    assignment,
+                    runner,
+                    self._link,
+                    self._scratch,
+                    self._downloads,
+                    project,
+                    fresh_process=order.fresh_process,
+                    examine_gpus=examine_gpus,
+                    must_yield=must_yield,
                 )
                 try:
-                    update = await attempt.run(
-                        self._downloads, examine_gpus, fresh_process=order.fresh_process
-                    )
+                    update = await relay.run()
                 finally:
-                    del self._attempts[order.slot]
+                    del self._relays[order.slot]
                 if self._closed:
                     await self._link.call(update)
                     return
                 if runner.is_stuck:
                     raise Unfit("a trial's process cannot be killed; is its GPU driver hanging?")
-                if must_make_way():
+                if must_yield():
                     await self._link.call(update)
                     break
                 assignment = await self._link.call(wire.UpdateAndClaim(update, claim))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import Awaitable, Callable, Collection
-from typing import Any
+from dataclasses import replace
 
 from dasktrain import disk
 from dasktrain.protocol import folder_shape, wire
@@ -17,7 +17,7 @@ from dasktrain.worker.uploads import Uploads
 
 class TrialFolders:
     def __init__(self, assignment: wire.Assignment, scratch: Scratch, mask: Mask) -> None:
-        self.assignment, self._mask = assignment, mask
+        self._assignment, self._mask = assignment, mask
         self.own, self.parent = scratch.new_path("trial"), scratch.new_path("parent")
         self.remarks: dict[str, None] = {}
         """The worker's own lines for the end of the trial's log, each once."""
@@ -29,7 +29,7 @@ class TrialFolders:
         return self._mask.log(lines.encode(errors="backslashreplace"))
 
     async def fetch(self, downloads: Downloads) -> None:
-        assignment = self.assignment
+        assignment = self._assignment
         if assignment.files:
             await downloads.trial_folder(assignment.files, self.own)
             self._uploads.assume_sent(assignment.files)
@@ -41,28 +41,25 @@ class TrialFolders:
 
     async def upload(
         self,
-        send: Callable[[tuple[wire.Chunk, ...]], Awaitable[object]],
+        update: wire.Update,
+        send: Callable[[wire.Update], Awaitable[object]],
         open_files: Collection[str] = (),
-    ) -> dict[str, Any]:
-        """Send the changed files, except for the last batch.
-
-        Returns that batch and the listing as fields for the `Update` with the checkpoint or
-        outcome.
-        """
+    ) -> wire.Update:
+        """Send the changed files. Returns `update`, with their last batch and the manifest."""
         if not self.own.exists():
-            return {"listing": {}}
+            return replace(update, manifest={})
         batches = self._uploads.batches(open_files)
         while True:
             chunks, is_last = await asyncio.to_thread(next, batches)
             if is_last:
                 break
-            await send(chunks)
+            await send(wire.Update(update.token, chunks=chunks, trial=update.trial))
         for name, target in self._uploads.leaving_links.items():
             line = f"the link {name} leaves trial.folder, so {target} is not saved with it"
             self.remarks[line] = None
         for name in sorted(self._uploads.masked):
             self.remarks[f"{name} held a secret, and is stored with stars in its place"] = None
-        return {"chunks": chunks, "manifest": self._uploads.manifest}
+        return replace(update, chunks=chunks, manifest=self._uploads.manifest)
 
     async def remove(self) -> None:
         """Anything left over is removed with the worker's scratch folder."""

@@ -16,7 +16,6 @@ from dasktrain.protocol import wire
 from dasktrain.protocol.masking import Mask, MaskedStream
 from dasktrain.protocol.runner_messages import Ended
 from dasktrain.protocol.variables import KeyPair
-from dasktrain.worker import masked_files
 from dasktrain.worker.uploads import Uploads
 
 VALUE = "made-up/Value+0123456789=made"
@@ -56,7 +55,7 @@ def test_a_log_holds_back_only_what_may_begin_a_secret():
 
 def test_a_file_is_masked_wherever_its_chunks_end(tmp_path, monkeypatch):
     for draw in map(random.Random, range(300)):
-        monkeypatch.setattr(masked_files, "CHUNK_BYTES", draw.randint(len(VALUE) + 12, 70))
+        monkeypatch.setattr(wire, "CHUNK_BYTES", draw.randint(len(VALUE) + 12, 70))
         text, expected = a_text(draw)
         (tmp_path / "dump").write_bytes(text)
         assert uploaded(tmp_path) == {"dump": expected}

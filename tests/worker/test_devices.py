@@ -63,7 +63,7 @@ def test_a_gpu_is_shared_within_a_worker_up_to_the_whole_and_never_with_another_
     assert one.take(["2"], 1) == (), "a slot that is refused holds on to none of its GPUs"
     for gpus in (0.5, 0.25, 0.25):
         assert other.take(["1"], 1) == ("1",)
-        one.give_back(["1"], gpus)
+        one.release(["1"], gpus)
     assert other.take(["1"], 1) == ()
 
 
