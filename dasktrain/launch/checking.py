@@ -77,7 +77,7 @@ class CodeCheck:
                 try:
                     found: Checked = await self._runner.receive()
                 except RunnerDied as died:
-                    said = f"{died}\n{self._runner.log.ending(3000)}".rstrip()
+                    said = f"{died}\n{self._runner.log.tail(3000)}".rstrip()
                     found = Checked(("type", f"while this step's code was imported, {said}"))
                 if found.gpu_error and self._leaves_gpu_imports and plan.step.resources.gpus != 0:
                     why = f"its code needs a GPU to be imported ({found.gpu_error})"

@@ -1,4 +1,4 @@
-"""Answering a fused group between two epochs: verdicts, and new trials for its free places."""
+"""Answering a group of trials at a sync point: pruning decisions, and new trials to refill it."""
 
 from __future__ import annotations
 
@@ -57,7 +57,7 @@ class Rounds:
         )
 
     async def _take(self, updates: Sequence[wire.Update]) -> None:
-        """Those with files are taken side by side, so that they share their waits for the disk."""
+        """Record the updates. Those with files run concurrently, to share their disk syncs."""
         with_files = []
         for update in updates:
             if update.manifest is None and update.end is None:
@@ -75,7 +75,7 @@ class Rounds:
                     break
                 self._attempts.start(trial, gang)
                 joining.append(trial)
-                await asyncio.sleep(0)  # a sampler may take long over so many
+                await asyncio.sleep(0)  # let other calls in, as sampling many trials can be slow
         if joining:
-            step.wake()  # trials of other groups may have come to wait
+            step.wake()  # the sampler may also have proposed trials that fit other groups
         return joining

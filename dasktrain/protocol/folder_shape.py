@@ -1,4 +1,4 @@
-"""The links and empty folders of a trial's folder. They travel as one more file, which lists them.
+"""The symlinks and empty folders in a trial's folder, which are uploaded as a list in one file.
 
 No link is followed out of the trial's folder, and the run folder holds none that leaves it.
 """
@@ -16,26 +16,26 @@ from pathlib import Path
 from dasktrain import disk
 from dasktrain.protocol.trial_files import OWN_FOLDER, inside
 
-SHAPE = f"{OWN_FOLDER}/shape.json"
+_LAYOUT_FILE = f"{OWN_FOLDER}/shape.json"
 MAX_DEPTH = 200
-"""`shutil`, `pathlib` and users' tools recurse, so a deeper folder is never stored."""
+"""The deepest nesting that is stored, since `shutil`, `pathlib` and users' tools recurse."""
 
 
 @dataclass
 class Contents:
     files: dict[str, os.stat_result] = field(default_factory=dict)
-    """A link to a file within the folder counts as a file too, so that any copy has its content."""
+    """The files by relative path, including links to files in the folder, which copies resolve."""
     links: dict[str, str] = field(default_factory=dict)
-    """The target of each link. It is absolute only if the link leaves the folder."""
+    """The target of each link: absolute if the link leaves the folder, otherwise relative."""
     empty_folders: list[str] = field(default_factory=list)
 
     @property
-    def leaving(self) -> dict[str, str]:
+    def external_links(self) -> dict[str, str]:
         return {name: target for name, target in self.links.items() if os.path.isabs(target)}
 
 
 def contents_of(folder: Path, leave_out: Callable[[str], bool] = lambda name: False) -> Contents:
-    """Raises `OSError` for what cannot be listed, such as a link to itself."""
+    """Walk a folder. Raises `OSError` for what cannot be listed, such as a symlink loop."""
     found, root, waiting = Contents(), os.path.realpath(folder), [""]
     while waiting:
         below = waiting.pop()
@@ -44,7 +44,7 @@ def contents_of(folder: Path, leave_out: Callable[[str], bool] = lambda name: Fa
             raise OSError(errno.ENAMETOOLONG, problem, os.path.join(root, below.split("/")[0]))
         try:
             entries = sorted(os.listdir(os.path.join(root, below)))
-        except FileNotFoundError:  # a thread of the trial has just moved it
+        except FileNotFoundError:  # a thread of the trial has just moved the folder
             continue
         if not entries and below not in ("", OWN_FOLDER):
             found.empty_folders.append(below)
@@ -54,7 +54,7 @@ def contents_of(folder: Path, leave_out: Callable[[str], bool] = lambda name: Fa
                 continue
             try:
                 status = _status_of(root, name, found)
-            except FileNotFoundError:  # the same, or a link to nothing
+            except FileNotFoundError:  # the entry has just been moved, or is a dangling link
                 continue
             if stat.S_ISREG(status.st_mode):
                 found.files[name] = status
@@ -82,33 +82,33 @@ def _status_of(root: str, name: str, found: Contents) -> os.stat_result:
 
 
 def describe(folder: Path) -> Contents:
-    """The folder's contents, among which is a current `SHAPE` if it has links or empty folders."""
-    found, path = contents_of(folder), folder / SHAPE
+    """Walk a folder, and bring its layout file, of links and empty folders, up to date."""
+    found, path = contents_of(folder), folder / _LAYOUT_FILE
     if path.is_dir():
         raise OSError(errno.EEXIST, "dasktrain needs that name", str(path))
     if not found.links and not found.empty_folders:
-        if found.files.pop(SHAPE, None):
+        if found.files.pop(_LAYOUT_FILE, None):
             path.unlink()
         return found
     text = json.dumps({"links": found.links, "folders": found.empty_folders})
-    if SHAPE not in found.files or path.read_text() != text:
+    if _LAYOUT_FILE not in found.files or path.read_text() != text:
         disk.write(path, text)
-        found.files[SHAPE] = path.stat()
+        found.files[_LAYOUT_FILE] = path.stat()
     return found
 
 
 def restore(folder: Path, *, for_a_trial: bool) -> None:
-    """Make the links and empty folders that the folder's `SHAPE` lists.
+    """Make the links and empty folders that the folder's layout file lists.
 
-    Unless a trial is to go on in the folder, only the links to its own folders are made.
+    Unless a trial is to resume in the folder, only the links to its own subfolders are made.
     """
-    if not (folder / SHAPE).is_file():
+    if not (folder / _LAYOUT_FILE).is_file():
         return
-    shape, root = json.loads((folder / SHAPE).read_bytes()), os.path.realpath(folder)
-    for name in (*shape["folders"], *map(os.path.dirname, shape["links"])):
+    layout, root = json.loads((folder / _LAYOUT_FILE).read_bytes()), os.path.realpath(folder)
+    for name in (*layout["folders"], *map(os.path.dirname, layout["links"])):
         if name:
             inside(folder, name).mkdir(parents=True, exist_ok=True)
-    for name, target in shape["links"].items():
+    for name, target in layout["links"].items():
         link = inside(folder, name)
         reached = os.path.realpath(link.parent / target)
         stays_inside = not os.path.isabs(target) and os.path.commonpath([root, reached]) == root
@@ -121,8 +121,8 @@ def flatten(folder: Path) -> None:
     """Remove the links and empty folders in `folder`, which leaves only its files."""
     folders, waiting = [], [os.fspath(folder)] if folder.is_dir() else []
     while waiting:
-        with os.scandir(waiting.pop()) as manifest:
-            entries = list(manifest)  # they know their kinds without a `stat`
+        with os.scandir(waiting.pop()) as scan:
+            entries = list(scan)  # unlike paths, entries know their type without a `stat`
         for entry in entries:
             if entry.is_symlink():
                 os.unlink(entry.path)

@@ -17,11 +17,11 @@ class JoinFile:
     other_addresses: list[str] = field(default_factory=list)
     """The master's numeric addresses, for nodes that do not know its name."""
     ended: bool = False
-    """Set by the master when the run has ended, so that workers stop waiting for a master."""
+    """Whether the run has ended, in which case workers stop waiting for a master."""
 
     @classmethod
     def read(cls, path: Path) -> JoinFile:
-        """Raises `FileNotFoundError` if the file is missing; a master may have yet to write it."""
+        """Read a join file. Raises `FileNotFoundError` if the master has yet to write it."""
         try:
             return cls.parse(path.read_bytes(), str(path))
         except FileNotFoundError:

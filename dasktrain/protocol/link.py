@@ -48,7 +48,7 @@ class MasterGone(ConnectionError):
 
 
 def use_own_settings() -> None:
-    """For a process of dasktrain's that starts a scheduler or a worker, and for no other."""
+    """Configure Dask globally. Only for dasktrain's own scheduler and worker processes."""
     dask.config.set(_OWN_SETTINGS)
 
 
@@ -71,7 +71,7 @@ def security(join: JoinFile) -> Security:
 
 
 def route_dask_logs(handler: logging.Handler) -> None:
-    """Dask's own warnings go to `handler`, and not to the user's terminal."""
+    """Send Dask's own warnings to `handler`, instead of the user's terminal."""
     for name in ("distributed", "distributed.client", "tornado", "bokeh"):
         logger = logging.getLogger(name)
         logger.handlers, logger.propagate = [handler], False
@@ -98,7 +98,7 @@ class Link:
     async def check_reachable(self) -> None:
         """Test that a TLS connection can be opened.
 
-        This fails at once and with the cause, whereas Dask would keep retrying until its timeout.
+        The test fails at once and with the cause, whereas Dask would retry until its timeout.
         """
         context = self._arguments["ssl_context"]
         _, writer = await asyncio.open_connection(*split_address(self.address), ssl=context)

@@ -18,13 +18,13 @@ from typing import Any
 
 from dasktrain.spec.checks.credentials import LONG_SECRET, credential_variables
 
-_TELLING_START = 16
-"""So much of a secret's start is masked in a text without the rest, as in a line that was cut."""
+_PREFIX_BYTES = 16
+"""In logs, a prefix of a secret is masked from this length on, in case the line was truncated."""
 _AFTER_A_NAME = ("=", ": ", '": "', "': '", '="')
 
 
 def _spellings(value: str) -> set[bytes]:
-    """A value as it is, and as JSON, `repr` and a URL write it."""
+    """A secret's encodings: verbatim, and as escaped by JSON, `repr` and URL quoting."""
     texts = (value, value.strip(), json.dumps(value)[1:-1], repr(value)[1:-1])
     quoted = urllib.parse.quote(os.fsencode(value), safe="")
     return {os.fsencode(text) for text in (*texts, quoted) if text}
@@ -32,36 +32,36 @@ def _spellings(value: str) -> set[bytes]:
 
 class Mask:
     def __init__(self, secrets: Mapping[str, str], environment: Mapping[str, str]) -> None:
-        """Texts also lose the credentials of `environment`, which trials inherit undeclared."""
+        """In logs and messages, credentials inherited from `environment` are masked too."""
         values = [*secrets.values(), *credential_variables(environment).values()]
         lines = (line.strip() for value in values for line in value.splitlines())
         values += [line for line in lines if len(line) >= LONG_SECRET]
         self._in_texts = {form for value in values for form in _spellings(value)}
-        # Weights and names have a short value by chance, so there it counts only after its name.
+        # A short secret can occur in weights by chance, so data is masked only after its name.
         self._in_data = {
             form if len(form) >= LONG_SECRET else f"{name}{separator}".encode() + form
             for name, value in secrets.items()
             for form in _spellings(value)
             for separator in _AFTER_A_NAME
         }
-        self.reach = max(map(len, self._in_data), default=0)
-        """How many bytes `data` needs on both sides of a chunk; 0 if it changes nothing."""
+        self.overlap = max(map(len, self._in_data), default=0)
+        """The bytes of context that `data` needs on each side of a chunk; 0 without secrets."""
 
     def data(self, content: bytes) -> bytes:
-        return _starred(content, _spans(content, self._in_data, whole=True))
+        return _starred(content, _spans(content, self._in_data, exact=True))
 
     def log(self, content: bytes, onto: bytes | None = None) -> bytes:
-        """`onto` is `content` with the stars that it has got already."""
-        return _starred(onto or content, _spans(content, self._in_texts, whole=False))
+        """Mask a log. `onto` is a partly masked copy of `content`, whose stars are kept."""
+        return _starred(onto or content, _spans(content, self._in_texts, exact=False))
 
     def text(self, text: str) -> str:
-        """A text without spaces may be the name of a file or a metric, and so counts as data."""
+        """Mask a string. One without spaces may name a file or a metric, and is masked as data."""
         raw = text.encode(errors="surrogatepass")
         masked = self.log(raw) if " " in text else self.data(raw)
         return text if masked == raw else masked.decode(errors="replace")
 
     def message(self, value: Any) -> Any:
-        """A runner's message, with each of its texts masked."""
+        """A copy of a runner's message, with every string in it masked."""
         if not self._in_texts:
             return value
         if isinstance(value, str):
@@ -69,7 +69,7 @@ class Mask:
         if isinstance(value, bytes):
             return self.log(value)
         if isinstance(value, float) and f"{value:.0f}".encode() in self._in_data:
-            return math.nan  # a script has printed a secret of digits, which reads as a metric
+            return math.nan  # a trial has printed a numeric secret, which was parsed as a metric
         if type(value) is dict:
             return {self.message(key): self.message(item) for key, item in value.items()}
         if type(value) in (list, tuple):
@@ -80,8 +80,8 @@ class Mask:
                 object.__setattr__(value, name, self.message(getattr(value, name)))
         return value
 
-    def undecided(self, content: bytes) -> int:
-        """Where the end of `content` starts that more output could turn into a secret."""
+    def partial_secret_at(self, content: bytes) -> int:
+        """The offset of the longest suffix of `content` that could be the start of a secret."""
         first = len(content)
         for form in self._in_texts:
             at = content.find(form[:1], max(0, len(content) - len(form) + 1))
@@ -92,7 +92,7 @@ class Mask:
 
 
 class MaskedStream:
-    """Masks output that comes in parts, by holding back an end that may begin a secret."""
+    """Masks output that arrives in parts, by holding back a suffix that may begin a secret."""
 
     def __init__(self, mask: Mask) -> None:
         self._mask = mask
@@ -100,7 +100,7 @@ class MaskedStream:
 
     def feed(self, part: bytes) -> bytes:
         raw = self._raw + part
-        masked, cut = self._mask.log(raw, self._masked + part), self._mask.undecided(raw)
+        masked, cut = self._mask.log(raw, self._masked + part), self._mask.partial_secret_at(raw)
         self._raw, self._masked = raw[cut:], masked[cut:]
         return masked[:cut]
 
@@ -109,9 +109,9 @@ class MaskedStream:
         return rest
 
 
-def _spans(content: bytes, forms: Collection[bytes], *, whole: bool) -> Iterator[tuple[int, int]]:
+def _spans(content: bytes, forms: Collection[bytes], *, exact: bool) -> Iterator[tuple[int, int]]:
     for form in forms:
-        start, at = form if whole else form[:_TELLING_START], -1
+        start, at = form if exact else form[:_PREFIX_BYTES], -1
         while (at := content.find(start, at + 1)) >= 0:
             same = map(operator.eq, form, content[at : at + len(form)])
             yield at, sum(itertools.takewhile(bool, same))

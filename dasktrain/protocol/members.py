@@ -1,6 +1,6 @@
 """Several models saved as one: those of a trial's folds and seeds, or of an ensemble.
 
-They make a folder. It has a folder for each member, and `members.json`, which lists them.
+The saved model is a folder, with a subfolder for each member and `members.json` to list them.
 """
 
 from __future__ import annotations
@@ -22,11 +22,11 @@ MEMBERS = "members.json"
 class Member:
     name: str
     share: float
-    """Its weight in the mean of the members' outputs. The shares add up to 1."""
+    """The member's weight in the mean of all members' outputs. The shares add up to 1."""
     desc: Mapping[str, Any]
     weights: Path
     folder: Path
-    """Where its `model.json` is, if it has one."""
+    """The folder of the member's `model.json`, if the member has one."""
 
     @property
     def fold(self) -> int | None:
@@ -54,7 +54,7 @@ def members_of(desc: Mapping[str, Any], weights: Path, folder: Path) -> list[Mem
 
 
 def save_members(members: Sequence[Member], target: Path) -> None:
-    """Make the folder, whole or not at all. Its files are hard links where that is possible."""
+    """Write the members to the folder `target` atomically, using hard links where possible."""
     with disk.replacing(target, durable=True) as partial:
         entries = []
         for member in members:

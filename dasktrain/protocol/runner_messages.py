@@ -30,7 +30,7 @@ def receive(stream: BinaryIO) -> Any:
 
 @dataclass(frozen=True)
 class RunnerSetup:
-    """The first message to a runner, sent before any user code is imported. It has no answer."""
+    """The first message to a runner, sent before any user code is imported, and not answered."""
 
     code: ProjectCode
     cpus: int = 1
@@ -41,9 +41,9 @@ class RunnerSetup:
     The head node's `/data/a.csv` is at `mirror/data/a.csv`.
     """
     variables: Variables = field(default_factory=Variables, kw_only=True)
-    """The runner's fork server is started with these, since libraries read some at import."""
+    """The pipeline's `env` and `secrets`. The fork server sets them before any library loads."""
     notes: Path | None = None
-    """Where the runner's `Guard` writes. `Runners.start` fills it in, and `workspace` too."""
+    """The file where the runner's `Guard` logs. `Runners.start` sets this and `workspace`."""
     workspace: Path | None = None
     """A path for the runner's own files, which are removed when it has ended."""
 
@@ -60,15 +60,12 @@ class Probe:
 
 @dataclass(frozen=True)
 class ProbeGpus:
-    """Only for a runner that has run nothing yet. Answered with the error of each failing GPU."""
+    """Asks a new runner to test its GPUs. Answered with the error of each GPU that fails."""
 
 
 @dataclass(frozen=True)
 class CheckDesc:
-    """Asks the runner to check a desc against the user's code.
-
-    Answered with `Checked`.
-    """
+    """Asks the runner to check a desc against the user's code. Answered with `Checked`."""
 
     desc: dict[str, Any]
     evaluates: bool
@@ -99,7 +96,7 @@ class Checked:
     problem: tuple[str, str] | None = None
     """The dotted key of a bad setting, and what is wrong with it."""
     warnings: tuple[str, ...] = ()
-    """What is valid, but may not be what the user means."""
+    """Warnings about settings that are valid, but may not be what the user means."""
     notes: tuple[str, ...] = ()
     gpu_error: str | None = None
     """The error's text, if the problem is an import that seems to fail for lack of a GPU."""
@@ -107,7 +104,7 @@ class Checked:
 
 @dataclass(frozen=True)
 class SaveModule:
-    """Rebuild a model and pickle it whole. Answered with an error, or `None`."""
+    """Asks the runner to rebuild a model and pickle the module. Answered with any error."""
 
     desc: dict[str, Any]
     weights: Path
@@ -117,12 +114,12 @@ class SaveModule:
 
 @dataclass(frozen=True)
 class GangInfo:
-    """The nodes of one trial, as one of them sees them, and where their processes meet."""
+    """A node's rank in a multi-node trial, and the trial's rendezvous address."""
 
     nodes: int = 1
     node_rank: int = 0
     address: str = "127.0.0.1"
-    """The first node's numeric address."""
+    """The IP address of node 0."""
     port: int = 0
     interface: str | None = None
     """This node's network interface towards the others; `None` for loopback."""
@@ -132,8 +129,8 @@ class GangInfo:
 class RunTrial:
     """Starts a trial, or the first of a group. The runner's last answer is `Ended`.
 
-    Before that it sends `Listening`, and either `Report`, `Progress` and `Commit`, or a group's
-    `SyncPoint`.
+    Until then the runner sends `Listening`, and either `Report`, `Progress` and `Commit` for a
+    lone trial, or `SyncPoint` for a group of trials that share its process.
     """
 
     assignment: Assignment
@@ -144,7 +141,7 @@ class RunTrial:
 
 @dataclass
 class News:
-    """What a fused trial has done since its group's last meeting."""
+    """What one trial of a group has produced since the group's last sync point."""
 
     log: bytes = b""
     reports: list[Report] = field(default_factory=list)
@@ -154,7 +151,7 @@ class News:
 
 @dataclass(frozen=True)
 class SyncPoint:
-    """A fused group is between two epochs, and leaves its folders alone until `Regroup` comes."""
+    """A group of trials waits between two epochs, with its folders untouched, for `Regroup`."""
 
     news: dict[TrialKey, News]
     takes_more: bool
@@ -162,7 +159,7 @@ class SyncPoint:
 
 @dataclass(frozen=True)
 class Regroup:
-    """A `Lineup`, once the files of its new trials are on the node."""
+    """The answer to `SyncPoint`: the master's `Lineup`, with the new trials' files downloaded."""
 
     staying: tuple[TrialKey, ...]
     pruned: tuple[TrialKey, ...]
@@ -178,7 +175,7 @@ class Commit:
 
     position: Position
     open_files: tuple[str, ...]
-    """The folder's open files. One that is mapped to memory can change and keep its times."""
+    """The folder's open files, which are hashed since a memory-mapped one can change unnoticed."""
 
 
 @dataclass(frozen=True)
@@ -194,7 +191,7 @@ class Ended:
 
     outcome: Outcome
     spent: bool
-    """The runner must not be used again."""
+    """Whether the runner is unfit for another trial, and has to be replaced."""
     node_fault: str | None = None
     """What is wrong with this node, if the node caused the trial's failure."""
     killed_by: int | None = None

@@ -1,7 +1,7 @@
 """The values of `env` and `secrets`, and how secrets are encrypted on their way to a node.
 
-Someone else's scheduler sees every message, and may use no TLS. So a node sends a public key that
-it has made for the one request, and the secrets come back encrypted to it.
+An external cluster's scheduler sees every message, and may not use TLS. A node therefore sends a
+single-use public key, and the secrets come back encrypted to that key.
 """
 
 from __future__ import annotations
@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING
 
 from dasktrain.errors import InputError
 
-if TYPE_CHECKING:  # a function's runner does without pydantic
+if TYPE_CHECKING:  # keeps pydantic out of a function's runner
     from dasktrain.spec.pipeline import PipelineSpec
 
 
@@ -28,10 +28,10 @@ class Variables:
 
     @classmethod
     def of(cls, pipeline: PipelineSpec) -> Variables:
-        """With the secrets of this process's environment. Raises `InputError` if one is missing."""
+        """Read a pipeline's secrets from `os.environ`. Raises `InputError` if one is missing."""
         for position, name in enumerate(pipeline.secrets):
             if not os.environ.get(name):
-                # `secrets: [$HF_TOKEN]` in a shell puts a value here.
+                # A shell expands `secrets: [$HF_TOKEN]` to the value, which must not be shown.
                 shown = f"item {position + 1}" if name in os.environ.values() else name
                 raise InputError(
                     f"secrets: {shown} is not set, or is empty, in the environment of this "

@@ -14,10 +14,10 @@ if TYPE_CHECKING:
 GREETING = "dasktrain_greeting"
 """The scheduler handler that returns the master's package versions.
 
-Its answer is a plain dict whose shape never changes, so that any version can read it.
+The answer is a plain dict whose format never changes, so that any version can read it.
 """
 OWN_PLUGIN = "dasktrain"
-"""The worker plugin's name on a master's own scheduler. Elsewhere, it is how the name begins."""
+"""The worker plugin's name on the master's own scheduler, and its prefix on an external one."""
 CHUNK_BYTES = 4 * 1024 * 1024
 WHOLE_GPU = math.lcm(*range(1, 101))
 """The units in one GPU, chosen so that each share from 1/2 to 1/100 is a whole number."""
@@ -25,22 +25,22 @@ GPU_UNITS = 1000
 """The units in one GPU in Dask's resources, which are floats. Shares are rounded down."""
 
 TRAINER_RULES = 2
-"""Counts the corrections to how the trainer scores. A step records the count, so that scores by
-other rules are not ranked with its own. Under 1, each loss was averaged by rows."""
+"""The version of the trainer's scoring rules. A step records it, so that scores of different
+versions are never ranked together. In version 1, each loss was averaged by rows."""
 
 GpuFault = Literal["locked", "busy", "broken"]
-"""Another worker has the GPU; another program has it, or has filled it; or it does not work."""
+"""Why a GPU is unusable: another worker holds it, another program occupies it, or it fails."""
 
 ScoreRule = Literal["saved", "best", "last", "mean"]
-"""Which report counts: the one that the model was saved at; the best, with the model as it stood
-then; or the last, with the model as the work has left it. `mean` is like `saved`, and the master
-then averages the reports up to that one."""
+"""Which report is a trial's score: the one at which the model was saved; the best, with the model
+of that moment; or the last, with the final model. `mean` is like `saved`, except that the master
+averages the reports up to that one."""
 
 EndReason = Literal["finished", "pruned", "paused", "stopped", "failed"]
 """Why an attempt ended. A paused or stopped trial resumes later, from its last checkpoint."""
 
 TrialKey = tuple[int, int]
-"""A trial's number in its step, and that of its part, or 0."""
+"""A trial's number in its step, and the number of its subtrial, or 0 if it has none."""
 
 Reply = TypeVar("Reply")
 
@@ -59,7 +59,7 @@ class Offer:
     job: str | None = None
     """The name of the queue job that the node runs in, if the master submitted the job."""
     worker: str | None = None
-    """The name of the node's Dask worker, if that belongs to someone else's cluster."""
+    """The name of the node's Dask worker, if the worker belongs to an external cluster."""
     gpu_names: tuple[str, ...] = ()
     """For each of `gpu_ids`, a name that is the same in all workers that offer that GPU."""
     skipped_gpus: tuple[str, ...] = ()
@@ -67,12 +67,12 @@ class Offer:
 
     @property
     def is_shared(self) -> bool:
-        """Whether other work than the run's may take the node's threads."""
+        """Whether the node is part of an external cluster, whose other tasks share its threads."""
         return self.worker is not None
 
     @property
     def label(self) -> str:
-        """What to call the node. A cluster often has several workers on a host."""
+        """The node's name in messages. An external cluster often has several workers on a host."""
         return f"{self.host} (worker {self.worker})" if self.is_shared else self.host
 
     def slots(self, cpus: int, gpus: float) -> int:
@@ -87,7 +87,7 @@ class Offer:
 
 
 def per_gpu(gpus: float) -> int:
-    """How many slots share a GPU."""
+    """How many slots fit on one GPU, if each requests `gpus` of them."""
     return int(1 / gpus + 1e-6) if 0 < gpus < 1 else 1
 
 
@@ -111,11 +111,11 @@ class FileRef:
 
 @dataclass(frozen=True)
 class Bundle:
-    """The code and the named data files of a run."""
+    """The code of a run, and the data files that its pipeline names."""
 
     project: str
     project_inode: int
-    """Lets a node tell the master's project folder from another folder at the same path."""
+    """The project folder's inode, which tells a shared folder from another at the same path."""
     code: tuple[FileRef, ...]
     data: tuple[FileRef, ...]
     python: str | None
@@ -123,7 +123,7 @@ class Bundle:
     import_folders: tuple[str, ...] = ()
     """The project's folders that are on the head node's `sys.path`."""
     folders: tuple[str, ...] = ()
-    """The project's upper folders, which a script may expect to find even if they are empty."""
+    """The project's upper-level folders, which a trial may expect to exist even if empty."""
     env: dict[str, str] = field(default_factory=dict, kw_only=True)
     has_secrets: bool = field(default=False, kw_only=True)
     writable: tuple[str, ...] = ()
@@ -139,7 +139,7 @@ class Preload(IntEnum):
 
 @dataclass(frozen=True)
 class SlotRequest:
-    """The order to open a slot on a node. It is the argument of the slot's Dask future."""
+    """The request to open a slot on a node, passed as the argument of the slot's Dask task."""
 
     slot: str
     cpus: int
@@ -150,11 +150,11 @@ class SlotRequest:
     descs: tuple[dict[str, Any], ...]
     """Enough of the step's descs to name all the code that it uses."""
     probes_gpus: bool = False
-    """Whether the work is known to use torch, with which its GPUs can be tried first."""
+    """Whether to test the GPUs first, which is possible if the work is known to use torch."""
 
 
 class Candidate(NamedTuple):
-    """A record that an ensemble may take. Its files are among `parent_files`, in `folder`."""
+    """A model that an ensemble may include, with its files in `folder` of `parent_files`."""
 
     step_name: str
     worker_id: int
@@ -229,7 +229,7 @@ class Progress:
 
     step: int
     steps: int | None
-    """How many optimizer steps it will make at most, if that is known."""
+    """The most optimizer steps that the trial will make, if that is known."""
     seconds_left: float | None
 
 
@@ -242,6 +242,8 @@ class Position(NamedTuple):
 
 
 class FileSum(NamedTuple):
+    """A file's entry in the manifest of an upload. The fields mean the same as in `FileRef`."""
+
     size: int
     sha256: str
     mtime_ns: int
@@ -251,7 +253,7 @@ class FileSum(NamedTuple):
 
 @dataclass(frozen=True)
 class Chunk:
-    """A part of a file of the trial's folder."""
+    """A byte range of a file in a trial's folder, on its way to the master."""
 
     name: str
     offset: int
@@ -309,7 +311,7 @@ class Decision:
     """The master's answer to an `Update`."""
 
     stale: bool = False
-    """The attempt's lease has ended, so the master ignored the whole update."""
+    """Whether the attempt's lease has ended, in which case the master ignored the update."""
     pruned: bool = False
 
 
@@ -318,13 +320,13 @@ class Instructions:
     """The master's answer to a `Beat`."""
 
     revoked: tuple[str, ...] = ()
-    """Slots to close at once."""
+    """The slots that the node has to close at once."""
     leave: str | None = None
     """If set, the node is to leave the run for good, and this is the reason."""
     unknown: bool = False
-    """The master no longer counts this node as joined, so the node has to join again."""
+    """Whether the master has forgotten this node, which then has to join again."""
     save: bool = False
-    """The run is stopping, so the node's trials are to save and stop."""
+    """Whether the run is stopping, so that the node's trials have to save and stop."""
 
 
 @dataclass(frozen=True)
@@ -339,7 +341,7 @@ class Hello(Call[float]):
 
 @dataclass(frozen=True)
 class Beat(Call[Instructions]):
-    """A heartbeat. The master delays its answer until it has orders, or the next beat is due."""
+    """A heartbeat, which the master answers when it has instructions or the next one is due."""
 
     node: str
     others_wait: bool = False
@@ -358,7 +360,7 @@ class GetBundle(Call[Bundle]):
 
 @dataclass(frozen=True)
 class GetSecrets(Call[bytes]):
-    """Answered with the values of `secrets`, encrypted to this key of a `KeyPair`."""
+    """Requests the values of the pipeline's `secrets`, encrypted to a `KeyPair`'s public key."""
 
     public_key: bytes
 
@@ -371,7 +373,7 @@ class GetChunk(Call[bytes]):
 
 @dataclass(frozen=True)
 class Begin(Call[bool]):
-    """The slot's future has got a thread. Answered with whether the slot is still wanted."""
+    """The slot's Dask task has started. Answered with whether the slot is still wanted."""
 
     slot: str
 
@@ -385,23 +387,23 @@ class Claim(Call[Assignment | None]):
 
 @dataclass(frozen=True)
 class Update(Call[Decision]):
-    """An attempt's new log, reports, files or end. They take effect in the order of the fields."""
+    """An attempt's new log, reports, files or end, which the master applies in field order."""
 
     token: str
     log: bytes = b""
     reports: tuple[Report, ...] = ()
     progress: Progress | None = None
     environment: Environment | None = None
-    """With a checkpoint or an end."""
+    """The versions that the trial has imported. Sent only with a checkpoint or an end."""
     chunks: tuple[Chunk, ...] = ()
     manifest: dict[str, FileSum] | None = None
     """With a checkpoint or an outcome: every file that the trial's folder now holds."""
     checkpoint: Position | None = None
     end: Outcome | Death | None = None
     trial: TrialKey | None = None
-    """Which trial of a fused group it is about. Without it, it is about all of the lease's."""
+    """The trial of a group that the update concerns. `None` means all of the lease's trials."""
     is_shared: bool = False
-    """Its `end` has come while the runner had several trials, of which some may be stopped."""
+    """Whether `end` hit a process with several trials, even if some have been stopped since."""
 
 
 @dataclass(frozen=True)
@@ -409,21 +411,21 @@ class Lineup:
     """The master's answer to a `Round`."""
 
     staying: tuple[TrialKey, ...] = ()
-    """The group's trials that go on. Any other has ended, or is to be dropped."""
+    """The group's trials that continue. Any other has ended, or has to be dropped."""
     pruned: tuple[TrialKey, ...] = ()
-    """Those of them that are to end."""
+    """The trials among `staying` that the pruner has stopped, and that now have to end."""
     joining: tuple[Assignment, ...] = ()
 
 
 @dataclass(frozen=True)
 class Round(Call[Lineup]):
-    """The updates of a fused group, between two epochs. It has at most one for each trial."""
+    """The updates of a group of trials at a sync point, with at most one for each trial."""
 
     token: str
     updates: tuple[Update, ...]
     takes_more: bool
     leaving: tuple[TrialKey, ...] = ()
-    """Trials whose places are free. Their ends follow in other rounds."""
+    """Trials that have ended and can be replaced. Their outcomes follow in later rounds."""
 
 
 @dataclass(frozen=True)
@@ -449,14 +451,14 @@ class Gather(Call[tuple[Any, ...] | None]):
 
 @dataclass(frozen=True)
 class Halt(Call[None]):
-    """Tells a trial's other nodes that it is over, so that they need not wait for this one."""
+    """Tells the other nodes of a multi-node trial that it is over, so that they stop waiting."""
 
     token: str
 
 
 @dataclass(frozen=True)
 class AwaitHalt(Call[None]):
-    """Answered once a node of the trial has sent `Halt`, or the lease has ended."""
+    """Waits until a node of the trial has sent `Halt`, or the lease has ended."""
 
     token: str
 
@@ -481,7 +483,7 @@ class Imported(Call[str | None]):
 
 @dataclass(frozen=True)
 class FilesRead(Call[str | None]):
-    """Trials have read these files. Answered with one that the run knows otherwise, if any."""
+    """Trials have read these files. Answered with any whose hash differs from the run's."""
 
     files: dict[str, Stamp]
 
@@ -501,7 +503,7 @@ class FileEdited(Call[None]):
 
 @dataclass(frozen=True)
 class GpusFailed(Call[None]):
-    """The slot cannot go on, because of these GPUs of its. Each comes with its cause."""
+    """Some of the slot's GPUs are unusable. `causes` maps each one's id to the reason."""
 
     slot: str
     causes: dict[str, str]

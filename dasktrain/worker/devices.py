@@ -22,7 +22,7 @@ from dasktrain.protocol.wire import WHOLE_GPU, Offer, gpu_share
 LOCKS = Path("/tmp")
 """The folder of the GPUs' lock files, which all workers of a machine have to share.
 
-It is not `TMPDIR`, because queues give each job its own.
+`TMPDIR` would not do, because batch queues give each job its own.
 """
 _AMD_NODES, _AMD_DEVICES = Path("/sys/class/kfd/kfd/topology/nodes"), Path("/dev/dri")
 _BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
@@ -39,9 +39,9 @@ def parse_ids(text: str) -> tuple[str, ...]:
 def offered_gpus(
     given: Sequence[str] | None, environment: MutableMapping[str, str] = os.environ
 ) -> tuple[str, ...]:
-    """The ids of the GPUs to offer: `given`, else those of the mask, else all that are usable.
+    """The ids of the GPUs to offer: `given`, else `CUDA_VISIBLE_DEVICES`, else all usable ones.
 
-    Call this before any runner starts, since runners inherit the `CUDA_DEVICE_ORDER` it may set.
+    May set `CUDA_DEVICE_ORDER`, which runners inherit, so call this before any runner starts.
     """
     mask = _mask(environment)
     if given is None and mask is not None:
@@ -65,28 +65,28 @@ def _mask(environment: Mapping[str, str]) -> str | None:
     return environment.get("CUDA_VISIBLE_DEVICES") if preferred is None else preferred
 
 
-def skipped_gpus(environment: Mapping[str, str] = os.environ) -> tuple[str, ...]:
-    """The GPUs that `offered_gpus` leaves out, unless it is given some."""
-    return () if _mask(environment) is not None else _nvml().refused
-
-
-def make_offer(cpus: int | None, gpu_ids: Sequence[str] | None, job: str | None = None) -> Offer:
-    """This node's offer. Given values are not checked; `None` means all this process may use."""
+def make_offer(
+    cpus: int | None,
+    gpu_ids: Sequence[str] | None,
+    job: str | None = None,
+    environment: MutableMapping[str, str] = os.environ,
+) -> Offer:
+    """The resources that this node offers. `None` means all that this process may use."""
     if cpus is None:
         from dask.system import cpu_count
 
-        # Not every queue binds a job to the cores that it was given.
-        given = (os.environ.get(name, "") for name in _JOB_CORE_VARIABLES)
+        # Not every batch queue pins a job to the cores that the job was given.
+        given = (environment.get(name, "") for name in _JOB_CORE_VARIABLES)
         cpus = min(cpu_count(), next((int(n) for n in given if n.isdecimal()), cpu_count()))
-    offered = offered_gpus(gpu_ids)
-    skipped = skipped_gpus() if gpu_ids is None else ()
+    offered = offered_gpus(gpu_ids, environment)
+    skipped = _nvml().refused if gpu_ids is None and _mask(environment) is None else ()
     return Offer(
         socket.gethostname(), cpus, offered, job, gpu_names=gpu_names(offered), skipped_gpus=skipped
     )
 
 
 def gpu_names(gpu_ids: Sequence[str]) -> tuple[str, ...]:
-    """Names that mean the same GPU on every node. Containers may share a host name."""
+    """Cluster-wide names of GPUs. They include the boot id, as machines may share a host name."""
     boot = _BOOT_ID.read_text().strip() if _BOOT_ID.exists() else ""
     return tuple(f"{socket.gethostname()}/{boot}/{_lock_name(gpu)}" for gpu in gpu_ids)
 
@@ -96,7 +96,7 @@ class _Nvml(NamedTuple):
     """The usable GPUs by UUID. CUDA numbers only these, in this order."""
     refused: tuple[str, ...] = ()
     problem: str | None = None
-    """NVML's error, unless it only means that this process has no GPU."""
+    """NVML's error, unless the error only means that this process has no GPU."""
 
 
 @functools.cache
@@ -128,12 +128,12 @@ def _nvidia_gpus() -> list[str]:
             "name them with --gpu-ids or CUDA_VISIBLE_DEVICES"
         )
     ids = [each for uuid, handle in handles.items() for each in _mig_instances(uuid, handle)]
-    # CUDA's numbers are not NVML's where a GPU is split or refused.
+    # Use UUIDs if a GPU is split by MIG or refused, since CUDA's indices then differ from NVML's.
     return ids if refused or ids != list(handles) else list(map(str, range(len(ids))))
 
 
 def _mig_instances(uuid: str, handle: Any) -> list[str]:
-    """The ids of a GPU's instances, or its own if MIG has not split it."""
+    """The UUIDs of a GPU's MIG instances, or the GPU's own UUID if MIG is off."""
     import pynvml
 
     try:
@@ -142,15 +142,15 @@ def _mig_instances(uuid: str, handle: Any) -> list[str]:
     except pynvml.NVMLError:  # most GPUs and older drivers have no MIG
         return [uuid]
     found = []
-    for place in range(pynvml.nvmlDeviceGetMaxMigDeviceCount(handle)):
-        with contextlib.suppress(pynvml.NVMLError):  # no instance has this place
-            instance = pynvml.nvmlDeviceGetMigDeviceHandleByIndex(handle, place)
+    for index in range(pynvml.nvmlDeviceGetMaxMigDeviceCount(handle)):
+        with contextlib.suppress(pynvml.NVMLError):  # no instance has this index
+            instance = pynvml.nvmlDeviceGetMigDeviceHandleByIndex(handle, index)
             found.append(pynvml.nvmlDeviceGetUUID(instance))
     return found
 
 
 def has_rocm_torch() -> bool:
-    """Whether torch is built for AMD's GPUs. It is not imported."""
+    """Whether the installed torch is a ROCm build. Does not import torch."""
     torch = importlib.util.find_spec("torch")
     return bool(torch and Path(torch.origin or ".").parent.joinpath("lib/libtorch_hip.so").exists())
 
@@ -193,11 +193,11 @@ class GpuLocks:
     def take(self, gpu_ids: Sequence[str], gpus: float) -> tuple[str, ...]:
         """Take a slot's share of all its GPUs, or of none. Returns the GPUs that were in use.
 
-        A GPU is usually in use by another worker. It can also be held by a slot of this worker
-        that the master counted as closed too early.
+        A GPU in use is usually another worker's, but may belong to a slot of this worker that the
+        master counted as closed too early.
         """
         share = gpu_share(gpus)
-        in_use = [c for c in gpu_ids if self._taken[c] + share > WHOLE_GPU or not self._lock(c)]
+        in_use = [g for g in gpu_ids if self._taken[g] + share > WHOLE_GPU or not self._lock(g)]
         if not in_use:
             self._taken.update(dict.fromkeys(gpu_ids, share))
         self._unlock_unused()
@@ -223,10 +223,10 @@ class GpuLocks:
             except (FileExistsError, FileNotFoundError):
                 if not LOCKS.is_dir():
                     raise
-                continue  # another worker has just made or removed it
+                continue  # another worker has just made or removed the lock file
             if os.fstat(descriptor).st_uid == os.getuid():
                 # systemd removes old files from /tmp, except those with the sticky bit.
-                with contextlib.suppress(OSError):  # only Linux lets a user set it on a file
+                with contextlib.suppress(OSError):  # only Linux lets users set that bit on a file
                     os.fchmod(descriptor, 0o444)
                     os.fchmod(descriptor, 0o444 | stat.S_ISVTX)
             try:
@@ -236,6 +236,6 @@ class GpuLocks:
                 return False
             if os.fstat(descriptor).st_nlink:
                 self._locks[gpu] = descriptor
-            else:  # its last holder has removed it meanwhile
+            else:  # the previous holder has just removed the lock file
                 os.close(descriptor)
         return True

@@ -23,7 +23,7 @@ _PARALLEL_DOWNLOADS = 4
 
 
 class Unfit(Exception):
-    """This node cannot do the step's work. The text says why."""
+    """This node cannot run the step's trials. The message says why."""
 
 
 class _WrongHash(MasterError):
@@ -34,7 +34,7 @@ class _WrongHash(MasterError):
 
 @dataclass(frozen=True)
 class NodeProject:
-    """The run's code and named files, as this node has them."""
+    """This node's copy of the run's code and of the data files that the pipeline names."""
 
     code: ProjectCode
     mirror: Path | None
@@ -47,7 +47,7 @@ class NodeProject:
         return path.removeprefix(str(self.mirror)) if self.mirror else path
 
     def name_of(self, path: str) -> str:
-        """The way to a file from the head node's project."""
+        """A file's path relative to the project folder, as the head node would write it."""
         return os.path.relpath(self.on_head_node(path), self.on_head_node(str(self.code.project)))
 
 
@@ -55,13 +55,13 @@ class Downloads:
     def __init__(self, link: Link, scratch: Scratch) -> None:
         self._link = link
         self._scratch = scratch
-        self._cached_fetches = asyncio.Lock()  # or two slots would fetch the same file twice
+        self._cached_fetches = asyncio.Lock()  # keeps two slots from fetching the same file
 
     async def trial_folder(self, files: Sequence[wire.FileRef], folder: Path) -> None:
-        """Download a checkpoint's files. The trial will change them, so they are not cached."""
+        """Download a checkpoint's files, bypassing the cache because the trial will change them."""
         names = [LOG if file.name == TRIALS_OWN_LOG else file.name for file in files]
         places = [(file, inside(folder, name)) for file, name in zip(files, names, strict=True)]
-        await self._fetch(places, False)
+        await self._fetch(places, cache=False)
 
         def finish() -> None:
             for file, path in places:
@@ -78,15 +78,11 @@ class Downloads:
             await asyncio.to_thread(
                 self._scratch.trim_cache, incoming, {f.sha256 for f, _ in files}
             )
-            await self._fetch(files, True)
+            await self._fetch(files, cache=True)
             await asyncio.to_thread(self._scratch.trim_cache)
 
     async def project(self) -> NodeProject:
-        """Fetch the run's code and data.
-
-        A node that does not see the head node's project and data at their paths gets them in a
-        mirror.
-        """
+        """Fetch the run's code, and a local mirror of the project if no file system is shared."""
         bundle = await self._link.call(wire.GetBundle())
         if bundle.python not in (None, python_version()):
             raise Unfit(
@@ -110,7 +106,7 @@ class Downloads:
                 raise Edited(error.file.name) from None
 
         def watch() -> FileWatch:
-            places = {_place(project, file, mirror): file for file in bundle.data}
+            places = {_local_path(project, file, mirror): file for file in bundle.data}
             return FileWatch(places, unseen)
 
         here = mirror / project.relative_to("/") if mirror else project
@@ -123,7 +119,7 @@ class Downloads:
         keys = KeyPair()
         return keys.decrypt(await self._link.call(wire.GetSecrets(keys.public)))
 
-    async def _fetch(self, files: Sequence[tuple[wire.FileRef, Path]], cache: bool) -> None:
+    async def _fetch(self, files: Sequence[tuple[wire.FileRef, Path]], *, cache: bool) -> None:
         queue = iter(files)
 
         async def work() -> None:
@@ -165,14 +161,14 @@ def _is_visible(file: wire.FileRef, project: Path, *, is_shared: bool) -> bool:
         status = os.stat(path)
         if (status.st_size, status.st_mtime_ns) != (file.size, file.mtime_ns):
             return False
-        # Archives and images give different files the same time, in whole seconds.
+        # Archives and container images give different files the same mtime, in whole seconds.
         return is_shared or file.mtime_ns % 10**9 > 0 or sha256_of(Path(path)) == file.sha256
     except OSError:
         return False
 
 
-def _place(project: Path, file: wire.FileRef, mirror: Path | None) -> str:
-    """Where a trial finds a file that the head node names from its project."""
+def _local_path(project: Path, file: wire.FileRef, mirror: Path | None) -> str:
+    """The local path of a file whose name is relative to the head node's project."""
     return f"{mirror or ''}{os.path.normpath(os.path.join(project, file.name))}"
 
 
@@ -185,7 +181,7 @@ def _build_mirror(
     for name in bundle.folders:
         (mirror / project.relative_to("/") / name).mkdir(parents=True, exist_ok=True)
     files = (*bundle.code, *bundle.data)
-    places = {Path(_place(project, file, mirror)): file for file in files}
+    places = {Path(_local_path(project, file, mirror)): file for file in files}
     seen = set(bundle.data) - unseen
     for place, file in places.items():
         if file in seen:

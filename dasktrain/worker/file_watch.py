@@ -1,4 +1,4 @@
-"""Noticing that a named file has been edited while the run goes on."""
+"""Detecting edits, during a run, to the data files that the pipeline names."""
 
 from __future__ import annotations
 
@@ -11,12 +11,16 @@ import time
 from collections.abc import Callable, Container, Iterable, Mapping
 from pathlib import Path
 
+import psutil
+from inotify_simple import INotify, flags
+
 from dasktrain.disk import Result, retried, sha256_of, stamp_of
 from dasktrain.protocol.wire import FileRef
 
 _FEW_FILES = 100
-"""Looking at so many files each time costs less than asking the kernel to watch them."""
-_PAUSE_FOR_EACH_SECOND = 50
+"""Up to this many files, calling `stat` on each costs less than watching them with inotify."""
+SWEEP_INTERVAL_FACTOR = 50
+"""The next sweep waits this many times as long as the last one took."""
 _LOCAL_FILE_SYSTEMS = {
     *("ext2", "ext3", "ext4", "xfs", "btrfs", "zfs", "f2fs", "bcachefs", "tmpfs", "overlay"),
     *("squashfs", "erofs", "vfat", "exfat", "ntfs3"),
@@ -24,18 +28,18 @@ _LOCAL_FILE_SYSTEMS = {
 
 
 class Edited(Exception):
-    """A trial may have read a file that is not as the run has hashed it. The text is its name."""
+    """A trial may have read a file that has changed since the run hashed it. Holds its name."""
 
 
 class FileWatch:
-    """The named files, at the paths where this node's trials find them.
+    """Watches the pipeline's data files, at the paths where this node's trials find them.
 
-    A *sweep* looks at every file. On a local disk it is skipped for as long as the kernel reports
-    no change to any of them.
+    A sweep calls `stat` on every file. On a local disk, sweeps are skipped for as long as inotify
+    reports no change.
     """
 
     def __init__(self, files: Mapping[str, FileRef], fetched: Container[FileRef]) -> None:
-        """Call it in a thread. `fetched` are the files that have just been checked by hash."""
+        """Blocks, so construct it in a thread. The hashes of `fetched` have just been verified."""
         self._files = files
         self._events = _Events.start(files) if len(files) > _FEW_FILES else None
         self._stamps: dict[str, tuple[int, ...]] = {}
@@ -51,23 +55,22 @@ class FileWatch:
     async def check(self, *, before_saving: bool) -> None:
         """Raise `Edited` if a file has changed.
 
-        Unless a checkpoint or a result is about to be saved, slow sweeps take only a small share of
-        the time.
+        Sweeps are rate-limited, except before a checkpoint or a result is saved.
         """
         if not self._files:
             return
         asked = time.monotonic()
         async with self._sweeping:
-            self._must_sweep |= self._events is not None and self._events.have_come()
+            self._must_sweep |= self._events is not None and self._events.has_changes()
             if before_saving:
                 is_due = self._events is None and self._last_start < asked
             else:
                 is_due = asked >= self._next_due
             if self._edited is None and (self._must_sweep or is_due):
-                self._must_sweep, start = True, time.monotonic()  # in case this is cancelled
+                self._must_sweep, start = True, time.monotonic()  # in case of a cancellation
                 self._edited = await asyncio.to_thread(self._sweep)
                 self._must_sweep, self._last_start, end = False, start, time.monotonic()
-                self._next_due = end + _PAUSE_FOR_EACH_SECOND * (end - start)
+                self._next_due = end + SWEEP_INTERVAL_FACTOR * (end - start)
         if self._edited:
             raise Edited(self._edited)
 
@@ -82,48 +85,42 @@ class FileWatch:
             if stamp != self._stamps.get(path, ()):
                 if stamp is None or stamp[0] != file.size or _hash(path) != file.sha256:
                     return file.name
-                self._stamps[path] = stamp  # it was only touched
+                self._stamps[path] = stamp  # the file was touched, but its content is the same
         return None
 
 
 class _Events:
-    """The kernel's reports on some files, and on the folders and links that lead to them."""
+    """Inotify events for some files, and for the folders and symlinks that lead to them."""
 
     @classmethod
     def start(cls, files: Iterable[str]) -> _Events | None:
-        """`None` where the kernel cannot vouch for the files, as on a network's file system."""
-        paths = _with_all_that_leads_to(files)
+        """Returns `None` where inotify could miss changes, as on a network file system."""
+        paths = _with_parents_and_link_targets(files)
         folders = {os.path.dirname(path) for path in paths}
         if sys.platform != "linux" or not _are_local(folders):
             return None
-        events = None
         try:
-            events = cls(paths)
-            events._watch(folders)
+            return cls(paths, folders)
         except OSError:  # the user's limit on watches has been reached
-            if events:
-                events.close()
             return None
-        return events
 
-    def __init__(self, paths: set[str]) -> None:
-        from inotify_simple import INotify
+    def __init__(self, paths: set[str], folders: Iterable[str]) -> None:
 
         self._paths = paths
         self._inotify = INotify()
         self._folders: dict[int, list[str]] = {}
-
-    def _watch(self, folders: Iterable[str]) -> None:
-        from inotify_simple import flags
-
         mask = flags.MODIFY | flags.CLOSE_WRITE | flags.DELETE | flags.MOVED_FROM | flags.MOVED_TO
-        for folder in folders:
-            self._folders.setdefault(self._inotify.add_watch(folder, mask), []).append(folder)
+        try:
+            for folder in folders:
+                self._folders.setdefault(self._inotify.add_watch(folder, mask), []).append(folder)
+        except OSError:
+            self.close()
+            raise
 
-    def have_come(self) -> bool:
+    def has_changes(self) -> bool:
         """Whether any of the files may have changed since the last call."""
         return any(
-            event.wd not in self._folders  # the kernel has dropped some reports
+            event.wd not in self._folders  # the kernel's event queue has overflowed
             or any(os.path.join(at, event.name) in self._paths for at in self._folders[event.wd])
             for event in self._inotify.read(timeout=0)
         )
@@ -132,7 +129,7 @@ class _Events:
         self._inotify.close()
 
 
-def _with_all_that_leads_to(files: Iterable[str]) -> set[str]:
+def _with_parents_and_link_targets(files: Iterable[str]) -> set[str]:
     found: set[str] = set()
     waiting = list(files)
     while waiting:
@@ -145,8 +142,6 @@ def _with_all_that_leads_to(files: Iterable[str]) -> set[str]:
 
 
 def _are_local(folders: Iterable[str]) -> bool:
-    import psutil
-
     try:
         mounts = [m for m in psutil.disk_partitions(all=True) if m.fstype in _LOCAL_FILE_SYSTEMS]
         local = {os.stat(m.mountpoint).st_dev for m in mounts if os.path.exists(m.mountpoint)}
@@ -165,7 +160,7 @@ def _hash(path: str) -> str | None:
 
 
 def _unless_gone(read: Callable[[str], Result], path: str) -> Result | None:
-    """Any other error is raised, since it shows a fault of the node and no edit."""
+    """Returns `None` if the file is gone. Other errors are the node's fault, and are raised."""
     try:
         return retried(lambda: read(path))
     except OSError as error:

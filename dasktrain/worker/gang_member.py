@@ -1,4 +1,4 @@
-"""A worker's part in a trial over several nodes: finding the others, and ending together."""
+"""One node's side of a multi-node trial: the rendezvous, and agreeing on how the trial ended."""
 
 from __future__ import annotations
 
@@ -37,21 +37,21 @@ class GangMember:
         self._rank = assignment.node_rank
         self._was_halted = False
 
-    async def meet(self) -> GangInfo:
-        """Agree on a port of the first node, and on an address of it that all the others reach.
+    async def rendezvous(self) -> GangInfo:
+        """Agree on a port of node 0, and on an address of node 0 that all other nodes can reach.
 
-        The first node answers on that port with the lease's token for a moment, so that a private
-        address which leads to another machine is not mistaken for it.
+        Node 0 briefly answers on that port with the lease's token, so that a private address which
+        leads to another machine is not mistaken for node 0.
         """
         interfaces = _interfaces()
         async with contextlib.AsyncExitStack() as stack:
-            invitation = None
+            endpoints = None
             if not self._rank:
                 server = await asyncio.start_server(self._show_token, family=socket.AF_INET, port=0)
                 stack.callback(server.close)
-                invitation = (self._in_order(interfaces), server.sockets[0].getsockname()[1])
-            addresses, port = (await self._gather("invitation", invitation))[0]
-            sources = addresses  # this node's own address, towards each of the first node's
+                endpoints = (self._by_preference(interfaces), server.sockets[0].getsockname()[1])
+            addresses, port = (await self._gather("endpoints", endpoints))[0]
+            sources = addresses  # this node's own address, on the route to each of node 0's
             if self._rank:
                 sources = await asyncio.gather(*(self._probe(each, port) for each in addresses))
                 if not any(sources):
@@ -59,23 +59,23 @@ class GangMember:
                         f"it cannot reach the trial's first node at {', '.join(addresses[1:])}, "
                         f"port {port}; a trial over several nodes needs open ports between them"
                     )
-            everyones = await self._gather("sources", list(sources))
-        for place, address in enumerate(addresses):
-            if all(theirs[place] for theirs in everyones):
-                interface = None if address == _LOOPBACK else interfaces.get(sources[place])
+            all_sources = await self._gather("sources", list(sources))
+        for index, address in enumerate(addresses):
+            if all(theirs[index] for theirs in all_sources):
+                interface = None if address == _LOOPBACK else interfaces.get(sources[index])
                 return GangInfo(self._assignment.nodes, self._rank, address, port, interface)
         if self._rank:
             await self._wait_until_closed()
         raise Unfit("the trial's other nodes reach it, but no one address serves them all")
 
-    def _in_order(self, interfaces: dict[str, str]) -> list[str]:
-        """Loopback, which serves if all nodes are on one machine, then the way to the master."""
+    def _by_preference(self, interfaces: dict[str, str]) -> list[str]:
+        """This node's addresses: loopback, then the one that routes to the master, then others."""
         towards_master = None
         with (
             socket.socket(type=socket.SOCK_DGRAM) as probe,
             contextlib.suppress(OSError, InputError),
         ):
-            probe.connect(split_address(self._link.address))  # which sends nothing
+            probe.connect(split_address(self._link.address))  # UDP, so no packet is sent
             towards_master = probe.getsockname()[0]
         others = (address for address in interfaces if not address.startswith("127."))
         return [_LOOPBACK, *sorted(others, key=lambda address: address != towards_master)]
@@ -85,7 +85,7 @@ class GangMember:
         writer.close()
 
     async def _probe(self, address: str, port: int) -> str | None:
-        """This node's address on the way to the first node, if that answers at `address`."""
+        """This node's source address for reaching node 0, if node 0 answers at `address`."""
         token = self._assignment.token.encode()
         with contextlib.suppress(OSError, EOFError):
             async with asyncio.timeout(_PROBE_SECONDS):
@@ -110,7 +110,7 @@ class GangMember:
         """
         own = None if self._was_halted else end
         reason = own.reason if isinstance(own, wire.Outcome) else None
-        was_cut_short = not self._rank and reason in ("pruned", "paused")  # the first node decides
+        was_cut_short = not self._rank and reason in ("pruned", "paused")  # node 0 decides these
         if was_cut_short or _error_of(own):
             await self._link.call(wire.Halt(self._assignment.token))
         ends: tuple[End | None, ...] = await self._gather("end", own)
@@ -122,7 +122,7 @@ class GangMember:
         return min(failures, key=_distance_from_the_cause)
 
     async def _wait_until_closed(self) -> NoReturn:
-        """The first node speaks for the trial. The others keep their slots until it has."""
+        """Hold this node's slot until node 0 has reported the trial's end to the master."""
         await self._gather("closed", None)
         raise Stale
 
@@ -139,7 +139,8 @@ def _error_of(end: End | None) -> str | None:
     return end.how if isinstance(end, wire.Death) else end.error if end else None
 
 
-def _distance_from_the_cause(end: End | None) -> tuple[bool, bool]:
+def _distance_from_the_cause(end: End) -> tuple[bool, bool]:
+    """A sort key that puts the root cause before errors that only follow from losing a peer."""
     return bool(_LOSS_OF_A_PEER.search(_error_of(end) or "")), not isinstance(end, wire.Death)
 
 

@@ -20,11 +20,11 @@ from dasktrain.worker.downloads import Unfit
 from dasktrain.worker.runners import Runner, RunnerDied, Runners
 
 _CRASH = re.compile(r"SIG(ABRT|BUS|SEGV)")
-"""An error of CUDA that meets a destructor or NCCL's watchdog ends the process by a signal."""
+"""A CUDA error in a destructor or in NCCL's watchdog kills the process with such a signal."""
 
 
 class GpuTrouble(Exception):
-    """Some of a slot's GPUs cannot be used. Each comes with its cause."""
+    """Some of a slot's GPUs cannot be used. `causes` maps each one's id to the reason."""
 
     def __init__(self, causes: Mapping[str, str], kind: wire.GpuFault) -> None:
         super().__init__(causes)
@@ -32,8 +32,8 @@ class GpuTrouble(Exception):
 
 
 async def check_gpus(runner: Runner) -> None:
-    """Raise `GpuTrouble` or `Unfit` unless a new runner's GPUs all run a kernel."""
-    broken, busy = _sorted_out(await runner.ask(ProbeGpus()))
+    """Raise `GpuTrouble` or `Unfit` unless a test kernel runs on each GPU of a new runner."""
+    broken, busy = _broken_and_busy(await runner.ask(ProbeGpus()))
     if broken or busy:
         raise GpuTrouble(broken or busy, "broken" if broken else "busy")
 
@@ -41,36 +41,36 @@ async def check_gpus(runner: Runner) -> None:
 async def examine(
     gpus: float, runners: Runners, setup: RunnerSetup, end: wire.Outcome | wire.Death
 ) -> None:
-    """Raise `GpuTrouble` or `Unfit` if a trial has failed through no fault of its own."""
+    """Raise `GpuTrouble` or `Unfit` if a GPU or the driver caused a trial's failure."""
     text = end.how if isinstance(end, wire.Death) else end.error or ""
     is_suspect = (_CRASH if isinstance(end, wire.Death) else ABOUT_A_GPU).search(text)
     if not setup.devices or not is_suspect or (gpus < 1 and OUT_OF_MEMORY.search(text)):
-        return  # the master gives a trial that lacks memory a larger share
+        return  # after an out-of-memory error on a shared GPU, the master enlarges the share
     runner, errors = await runners.start(setup, preload=wire.Preload.NOTHING), {}
     try:
-        with contextlib.suppress(RunnerDied):  # which shows nothing about the GPUs
+        with contextlib.suppress(RunnerDied):  # a dead probe proves nothing about the GPUs
             errors = await runner.ask(ProbeGpus())
     finally:
         await runner.close()
-    broken, busy = _sorted_out(errors)
+    broken, busy = _broken_and_busy(errors)
     if not broken and (line := line_with(HARDWARE, text)):
         broken = dict.fromkeys(setup.devices, line)
     if broken:
         raise GpuTrouble(broken, "broken")
-    if busy and _wants_room(text):
+    if busy and _is_contention(text):
         raise GpuTrouble(busy, "busy")
 
 
-def _wants_room(text: str) -> bool:
+def _is_contention(text: str) -> bool:
     return bool(OUT_OF_MEMORY.search(text) or BUSY.search(text))
 
 
-def _sorted_out(errors: Mapping[str, str]) -> tuple[dict[str, str], dict[str, str]]:
+def _broken_and_busy(errors: Mapping[str, str]) -> tuple[dict[str, str], dict[str, str]]:
     """The broken GPUs and the busy ones, among those that have failed their probe."""
     broken: dict[str, str] = {}
     busy: dict[str, str] = {}
     for gpu, error in errors.items():
         if line := line_with(SOFTWARE, error):
             raise Unfit(f"torch cannot use its GPUs: {line}")
-        (busy if _wants_room(error) else broken)[gpu] = error.strip().partition("\n")[0]
+        (busy if _is_contention(error) else broken)[gpu] = error.strip().partition("\n")[0]
     return broken, busy

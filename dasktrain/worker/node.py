@@ -39,20 +39,20 @@ class Node:
     equipment: Equipment
     read_join: Callable[[], JoinFile]
     patience: float | None
-    """Seconds to wait for an absent master. `None`, for no limit, in the master's own process."""
+    """Seconds to wait for an absent master. `None`, for the master's own node, is no limit."""
     address: str | None = None
     """The master's address, to use instead of those in the join file."""
     rejoins: bool = True
-    """Whether to wait for a master that is lost. A worker whose tunnel has gone with it cannot."""
+    """Whether to wait for a lost master to return. False behind a tunnel that the master opened."""
     _service: NodeService | None = field(default=None, init=False)
 
     async def let_trials_save(self) -> None:
-        """Call it before `serve` is cancelled, while the master still hears from this node."""
+        """Let running trials save a checkpoint. Call this before cancelling `serve`."""
         if self._service:
             await self._service.session.slots.let_trials_save()
 
     async def serve(self) -> None:
-        """Returns when the run has ended, or has no more use for this node."""
+        """Run trials for the master, until the run ends or no longer needs this node."""
         served, say = False, self.equipment.say
         while found := await self._find_master(served):
             served = True
@@ -75,7 +75,7 @@ class Node:
             try:
                 join = self.read_join()
                 # A worker that was started by hand and has not served yet keeps waiting, since the
-                # ended run may be about to be continued.
+                # ended run may be about to be resumed.
                 if join.ended and (served or self.equipment.offer.job):
                     return None
                 known = [join.address, *join.other_addresses]
@@ -97,15 +97,15 @@ class Node:
             await asyncio.sleep(_RETRY_SECONDS)
 
     async def _session(self, address: str, join: JoinFile) -> str:
-        """Start a Dask worker, which the master's plugin makes a node. Returns why it has left."""
+        """Run a Dask worker, which the master's plugin turns into a node. Returns why it left."""
         offer = self.equipment.offer
         worker = _QuietWorker(
             address,
             name=f"{offer.host}-{secrets.token_hex(4)}",
             security=security(join),
             host="127.0.0.1",
-            # Nothing connects to this address. It is random because the scheduler tells workers
-            # apart by their address.
+            # Nothing connects to the contact address, but the scheduler identifies workers by it,
+            # so each worker draws a random one.
             contact_address="tls://127.{}.{}.{}:1".format(*secrets.token_bytes(3)),
             nthreads=offer.cpus,
             resources={"CPU": offer.cpus, "GPU": len(offer.gpu_ids) * wire.GPU_UNITS},
@@ -132,8 +132,8 @@ class Node:
                 raise
             raise error.__cause__ from None  # Dask wraps what stops a worker from starting
         finally:
-            # A signal must not cut this short. If the event loop ends while a Dask worker is half
-            # closed, that worker's other tasks wait for its end for ever, and so does the process.
+            # Shield the closing from signals: if the event loop ends while a Dask worker is half
+            # closed, that worker's other tasks wait for ever, and the process hangs.
             closing = asyncio.create_task(_close(worker, _service_of(worker) or self._service))
             try:
                 await asyncio.shield(closing)

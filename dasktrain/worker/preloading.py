@@ -1,4 +1,4 @@
-"""What the spawner may import before forking a step's runners, without affecting user code."""
+"""What the fork server may import before forking a step's runners, unnoticed by user code."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from dasktrain.spec.planning.plan import StepPlan
 from dasktrain.spec.work import FunctionWork, TrainerWork, Work
 
 ReadSource = Callable[[str], bytes | None]
-"""Returns the content of a file of the snapshot, or `None` if there is no such file."""
+"""A function that reads a file of the run's code snapshot, or returns `None` if it is missing."""
 
 _ORDER_INDEPENDENT = {*sys.stdlib_module_names, "dasktrain", "numpy"}
 """Modules that may as well be imported after torch, although the user imports them before it.

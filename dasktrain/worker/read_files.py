@@ -23,24 +23,23 @@ from dasktrain.protocol import wire
 from dasktrain.protocol.link import Link
 from dasktrain.spec.checks.credentials import holds_only_credentials
 from dasktrain.threads import in_daemon_thread
-from dasktrain.worker.file_watch import Edited
+from dasktrain.worker.file_watch import SWEEP_INTERVAL_FACTOR, Edited
 
 _FEW_FILES = 1000
-_PAUSE_FOR_EACH_SECOND = 50
 _READS, _REMOVED = (int(flags.ACCESS), int(flags.CLOSE_NOWRITE)), int(flags.IGNORED)
 _READ_BY_GIT = re.compile(r"(^|/)\.|\.(md|rst|tex|ipynb|ya?ml|toml|lock)$")
-"""Loggers run `git diff`, which reads whatever is being edited. Python's reads of these count."""
+"""Files whose inotify reads are ignored, as loggers run `git diff`. Reads from Python count."""
 
 
 class Read(NamedTuple):
     name: str
-    """The path from the project."""
+    """The file's path, relative to the project folder."""
     seen: tuple[int, ...] | None
     """The file's size, modification time and change time as the trial opened it, if known."""
 
 
 class KernelReads:
-    """The inotify instance of one runner, whose watches `runner/read_watch.py` adds."""
+    """The inotify instance of one runner, whose watches `isolation/read_watch.py` adds."""
 
     def __init__(self) -> None:
         self._inotify = None
@@ -74,14 +73,14 @@ class KernelReads:
     def close(self) -> None:
         if inotify := self._inotify:
             self._inotify = None
-            threading.Thread(target=inotify.close, daemon=True).start()  # it takes milliseconds
+            threading.Thread(target=inotify.close, daemon=True).start()  # closing takes ms
 
 
 class ReadFiles:
     """Hashes each file once, declares it to the master, and raises `Edited` once it has changed.
 
-    Every read is compared with the hashed file. A *sweep* also finds an edit to a file that a
-    trial holds open.
+    Every read is compared with the hashed file. Periodic sweeps over all the files also find an
+    edit to one that a trial holds open.
     """
 
     def __init__(self, link: Link, project: Path, bundle: wire.Bundle) -> None:
@@ -90,12 +89,12 @@ class ReadFiles:
         self._named = {os.path.normpath(project / file.name) for file in bundle.data}
         self._writable = bundle.writable
         self._stamps: dict[str, Stamp] = {}
-        """What this node has declared."""
+        """The size, times and hash of each file that this node has declared to the master."""
         self._recorded: Mapping[str, Stamp] | None = None
-        """What the run knew before, which spares this node the hashing."""
+        """The stamps that the run has already recorded, which spare this node the hashing."""
         self._listed: set[str] = set()
-        self._listings: dict[str, set[str]] = {}
-        """By folder, the listings that would lead to a file that was read."""
+        self._patterns: dict[str, set[str]] = {}
+        """By folder, patterns such as `data/*.csv` that match a file that a trial has read."""
         self._is_foreign = functools.cache(self._is_foreign_folder)
         self._lock = asyncio.Lock()
         self._next_sweep = 0.0
@@ -103,12 +102,12 @@ class ReadFiles:
     async def check(
         self, reads: Collection[Read], listed: Collection[str], since: int, *, before_saving: bool
     ) -> None:
-        """Take in what a trial has done. It began at `since`, in nanoseconds."""
+        """Check the files read and folders listed by a trial that began at `since` (in ns)."""
         reads = [read for read in reads if read.name not in self._code]
         self._listed.update(listed)
         is_few = len(self._stamps) <= _FEW_FILES
         is_due = (before_saving and is_few) or time.monotonic() > self._next_sweep
-        if not (reads or (listed and self._listings) or (is_due and self._stamps)):
+        if not (reads or (listed and self._patterns) or (is_due and self._stamps)):
             return
         async with self._lock:
             if self._recorded is None:
@@ -122,24 +121,24 @@ class ReadFiles:
 
     def _look(self, reads: Collection[Read], since: int, *, sweep: bool) -> dict[str, Stamp]:
         names = [read.name for read in set(reads) if self._is_new_input(read, since)]
-        if self._project == self._head_project:  # a mirror's folders are not whole
-            listings = (self._listings.get(folder, ()) for folder in list(self._listed))
-            names += [name for each in listings for name in each if name not in self._stamps]
+        if self._project == self._head_project:  # a mirror's folders are incomplete
+            patterns = (self._patterns.get(folder, ()) for folder in list(self._listed))
+            names += [name for each in patterns for name in each if name not in self._stamps]
         found = dict(self._restamped(names))
         if sweep:
             start = time.monotonic()
             found |= self._restamped(list(self._stamps))
-            self._next_sweep = start + _PAUSE_FOR_EACH_SECOND * (time.monotonic() - start)
+            self._next_sweep = start + SWEEP_INTERVAL_FACTOR * (time.monotonic() - start)
         return found
 
     def _is_new_input(self, read: Read, since: int) -> bool:
-        """Whether the file may need hashing. One that the trial wrote itself is no input."""
+        """Whether a file that was read may need hashing. A trial's own output never does."""
         name, seen = read
         if known := self._stamps.get(name):
             return seen != (*known[:2], *known[3:])
         if is_within(name, self._writable) or self._is_foreign(os.path.dirname(name)):
             return False
-        if holds_only_credentials(name):  # they get rotated, and a hash could give them away
+        if holds_only_credentials(name):  # credentials get rotated, and a hash could leak them
             return False
         try:
             status = (self._root_of(name) / name).stat()
@@ -148,14 +147,14 @@ class ReadFiles:
         if not stat.S_ISREG(status.st_mode):
             return False
         if seen and seen[:2] != (status.st_size, status.st_mtime_ns):
-            if seen[1] < since < status.st_ctime_ns:  # it was replaced just after it was read
+            if seen[1] < since < status.st_ctime_ns:  # the file was replaced just after the read
                 raise Edited(name)
             return False
-        way = name
-        while way and not way.startswith("../"):
-            if manifest := listing_name(way):
-                self._listings.setdefault(os.path.dirname(way), set()).add(manifest)
-            way = os.path.dirname(way)
+        path = name
+        while path and not path.startswith("../"):
+            if pattern := listing_name(path):
+                self._patterns.setdefault(os.path.dirname(path), set()).add(pattern)
+            path = os.path.dirname(path)
         return os.path.normpath(self._project / name) not in self._named
 
     def _restamped(self, names: Collection[str]) -> Iterator[tuple[str, Stamp]]:
@@ -169,7 +168,7 @@ class ReadFiles:
             except InputError:
                 if known:
                     raise Edited(name) from None
-                continue  # the trial could not read it either
+                continue  # the trial could not read the file either
             if known and known[2] != now[2]:
                 raise Edited(name)
             if known != now:
@@ -182,7 +181,7 @@ class ReadFiles:
     def _is_foreign_folder(self, name: str) -> bool:
         if not name or name.startswith(".."):
             return False
-        if name.endswith(".egg-info"):  # each search for entry points reads it
+        if name.endswith(".egg-info"):  # every search for entry points reads such folders
             return True
         markers = (self._project / name / marker for marker in FOREIGN_FOLDER_MARKERS)
         return self._is_foreign(os.path.dirname(name)) or any(map(os.path.exists, markers))

@@ -122,12 +122,14 @@ class Relay:
 
     async def _supervise(self, first: RunTrial) -> tuple[End | None, bool]:
         """Returns how the runner's work ended, and whether the trial's folder is fit to upload."""
-        self._runner.send(replace(first, gang=await self._gang.meet()) if self._gang else first)
+        if self._gang:
+            first = replace(first, gang=await self._gang.rendezvous())
+        self._runner.send(first)
         wake, is_over = asyncio.Event(), asyncio.Event()
         try:
             async with asyncio.TaskGroup() as tasks:
                 if self._is_alone:
-                    self._runner.log.has_a_chunk = wake
+                    self._runner.log.chunk_ready = wake
                     tasks.create_task(self._stream(wake, is_over))
                 halting = self._gang and tasks.create_task(self._gang.kill_on_halt(self._runner))
                 result = await self._wait_for_end(tasks)
@@ -138,11 +140,11 @@ class Relay:
         except BaseExceptionGroup as group:
             raise group.exceptions[0] from None
         finally:
-            self._runner.log.has_a_chunk = None
+            self._runner.log.chunk_ready = None
         return result
 
     async def _wait_for_end(self, tasks: asyncio.TaskGroup) -> tuple[End | None, bool]:
-        seconds = self.assignment.timeout if self._is_alone else None
+        seconds = self.assignment.timeout
         deadline = asyncio.timeout(seconds)
         try:
             async with deadline:
@@ -175,7 +177,7 @@ class Relay:
                 folders.remarks[line] = None
         if self._is_alone:
             return ended.outcome, True
-        # A group's trials have ended at sync points, so only a failure of the process is news.
+        # A group's trials have ended at sync points, so only a failure of the process is left.
         return ended.outcome if ended.outcome.error else None, False
 
     async def _listen(self, tasks: asyncio.TaskGroup) -> Ended:

@@ -1,4 +1,4 @@
-"""What a runner and its children print, on its way to the master."""
+"""Buffering and masking the output of a runner and its children, on its way to the master."""
 
 from __future__ import annotations
 
@@ -8,42 +8,42 @@ import os
 from dasktrain.protocol.masking import Mask, MaskedStream
 from dasktrain.protocol.wire import CHUNK_BYTES
 
-_MAX_HELD_BYTES = 2 * CHUNK_BYTES
+_MAX_BUFFER_BYTES = 2 * CHUNK_BYTES
 
 
 class RunnerLog:
     """The reading end of a pipe, so that a log of any size needs no scratch space.
 
-    While a trial's log is being sent, a runner that prints faster than that has to wait. At other
-    times only the end of the output is kept.
+    While the log is streamed, a runner that prints faster than the master receives is blocked. At
+    other times only the tail of the output is kept.
     """
 
     def __init__(self, mask: Mask) -> None:
         self.mask, self._masking = mask, MaskedStream(mask)
         self.is_between_trials = False
-        """Then no output is held back in case it goes on as a secret."""
+        """Between trials, `read` also returns a tail that looks like the start of a secret."""
         self._descriptor, self.writing_end = os.pipe()
         os.set_blocking(self._descriptor, False)
-        self._held = bytearray()
+        self._buffer = bytearray()
         self._loop = asyncio.get_running_loop()
         self._is_listening = self._has_ended = False
-        self.has_a_chunk: asyncio.Event | None = None
-        """Whoever sends the log puts an event here, which is set when there is much to send."""
+        self.chunk_ready: asyncio.Event | None = None
+        """While the relay streams the log: an event that is set once a full chunk is buffered."""
         self._listen(True)
 
     def read(self) -> bytes:
-        """The next part of the output, of at most a chunk."""
-        while len(self._held) < CHUNK_BYTES and self._take():
+        """Remove and return up to `CHUNK_BYTES` of the buffered output, without blocking."""
+        while len(self._buffer) < CHUNK_BYTES and self._take():
             pass
-        if len(self._held) < CHUNK_BYTES and (self._has_ended or self.is_between_trials):
-            self._held += self._masking.flush()
-        part = bytes(self._held[:CHUNK_BYTES])
-        del self._held[:CHUNK_BYTES]
+        if len(self._buffer) < CHUNK_BYTES and (self._has_ended or self.is_between_trials):
+            self._buffer += self._masking.flush()
+        part = bytes(self._buffer[:CHUNK_BYTES])
+        del self._buffer[:CHUNK_BYTES]
         self._listen(not self._has_ended)
         return part
 
-    def ending(self, size: int) -> str:
-        """The last bytes of the output, for a message."""
+    def tail(self, size: int) -> str:
+        """Drain the output, and return its last `size` bytes for an error message."""
         text = b""
         while part := self.read():
             text = (text + part)[-size:]
@@ -61,17 +61,17 @@ class RunnerLog:
             data = b"" if self._has_ended else os.read(self._descriptor, 1 << 16)
         except BlockingIOError:
             return False
-        self._held += self._masking.feed(data)
+        self._buffer += self._masking.feed(data)
         self._has_ended = not data
         return bool(data)
 
     def _on_output(self) -> None:
         self._take()
-        if self.has_a_chunk is None:
-            del self._held[:-_MAX_HELD_BYTES]
-        elif len(self._held) >= CHUNK_BYTES:
-            self.has_a_chunk.set()
-        self._listen(not self._has_ended and len(self._held) <= _MAX_HELD_BYTES)
+        if self.chunk_ready is None:
+            del self._buffer[:-_MAX_BUFFER_BYTES]
+        elif len(self._buffer) >= CHUNK_BYTES:
+            self.chunk_ready.set()
+        self._listen(not self._has_ended and len(self._buffer) <= _MAX_BUFFER_BYTES)
 
     def _listen(self, wanted: bool) -> None:
         if wanted and not self._is_listening:

@@ -40,7 +40,7 @@ THREAD_VARIABLES = (
 
 
 def python_command(module: str, call: str) -> list[str]:
-    """The command that runs `module.call` in this same Python, with no user folder on its path."""
+    """The argv that runs `module.call` in this same Python, with no user folder on its path."""
     home = str(Path(dasktrain.__file__).parent.parent)
     code = (
         f"import sys; sys.path.append({home!r}); import {module}; sys.path.pop(); {module}.{call}"
@@ -66,7 +66,7 @@ class RunnerDied(Exception):
     def __init__(self, exit_code: int | None) -> None:
         self.exit_code = exit_code
         if exit_code is None:
-            how = "was killed along with its keeper"
+            how = "was killed along with its supervisor"
         elif exit_code >= 0:
             how = f"ended with exit code {exit_code}"
         else:
@@ -101,7 +101,7 @@ class Runner:
         self._writer.write(encode(message))
 
     def answer_commit(self) -> None:
-        with contextlib.suppress(OSError):  # if the runner has died, `receive` reports it
+        with contextlib.suppress(OSError):  # `receive` reports a runner that has died
             self._answers.send(encode(None))
 
     async def receive(self) -> Any:
@@ -122,18 +122,18 @@ class Runner:
         return self._exit is None and not self._reader.at_eof()
 
     def noted(self, kind: str) -> list[str]:
-        """The files that the guards of the runner and its children have noted with this kind."""
+        """The paths that the file guards in the runner's processes have logged under `kind`."""
         return read_notes(str(self._notes), kind)
 
     async def retire(self, seconds: float) -> bool:
-        """Let the runner exit as a script does, and kill it if that takes longer than `seconds`.
+        """Let the runner exit normally, with its exit handlers, and kill it after `seconds`.
 
-        Returns whether it exited in time.
+        Returns whether the runner exited in time.
         """
         if self._exit is not None:
             return True
         self._exit = asyncio.create_task(self._await_supervisor())
-        with contextlib.suppress(OSError):  # it has died already
+        with contextlib.suppress(OSError):  # the runner has died already
             self._writer.write_eof()
         exited, _ = await asyncio.wait([self._exit], timeout=seconds)
         await self.kill()
@@ -142,7 +142,7 @@ class Runner:
     async def kill(self) -> int | None:
         """Kill the runner. Returns its exit code, once it and all that it started are gone."""
         self._exit = self._exit or asyncio.create_task(self._await_supervisor())
-        with contextlib.suppress(OSError):  # the keeper has gone already
+        with contextlib.suppress(OSError):  # the supervisor has gone already
             self._lifeline.shutdown(socket.SHUT_WR)
         return await asyncio.shield(self._exit)
 
@@ -168,7 +168,7 @@ class Runner:
             self.log.close()
             self.usage.close()
             self._notes.unlink(missing_ok=True)
-            if self.workspace.exists():  # anything left over goes with the worker's scratch folder
+            if self.workspace.exists():  # `Scratch.close` removes whatever resists here
                 await asyncio.to_thread(disk.remove, self.workspace, ignore_errors=True)
                 await asyncio.to_thread(roots.sweep, self.workspace.parent.parent)
 
@@ -176,13 +176,13 @@ class Runner:
 class _ForkServer:
     def __init__(self, cpus: int, preload: Preload, inherited: Mapping[str, str]) -> None:
         environment = {"PYTHONHASHSEED": "0", **inherited}
-        # Libraries fall back on this variable, so a user who sets it has chosen for all of them.
+        # Libraries fall back on OMP_NUM_THREADS, so a user who sets it has chosen for all of them.
         if "OMP_NUM_THREADS" not in environment:
             environment = dict.fromkeys(THREAD_VARIABLES, str(cpus)) | environment
         environment.setdefault("TORCHINDUCTOR_COMPILE_THREADS", str(cpus))
         environment |= {"CUDA_VISIBLE_DEVICES": "", "PYTHONUNBUFFERED": "1"}
         if "HIP_VISIBLE_DEVICES" in environment or has_rocm_torch():
-            environment["HIP_VISIBLE_DEVICES"] = "-1"  # `set_mask` keeps it in step from here on
+            environment["HIP_VISIBLE_DEVICES"] = "-1"  # the runner's `set_mask` updates it later
         self.control, theirs = socket.socketpair()
         with theirs:
             self.process = subprocess.Popen(
@@ -207,9 +207,9 @@ class _ForkServer:
 
 
 class Runners:
-    """Starts runners by having a spawner fork them.
+    """Starts runners by having a fork server fork them.
 
-    Libraries read their thread count as they are loaded, so each core count has its own spawner.
+    Libraries read their thread count on import, so each core count has its own fork server.
     """
 
     def __init__(self, scratch: Scratch, environment: Mapping[str, str] = os.environ) -> None:
@@ -220,7 +220,7 @@ class Runners:
 
     def start_fork_server(self, cpus: int, preload: Preload, variables: Variables) -> _ForkServer:
         with self._starting:
-            if variables != self._variables:  # as under a new master
+            if variables != self._variables:  # a new master may bring other variables
                 self.close()
                 self._variables = variables
             fork_server = self._fork_servers.get((cpus, preload))
@@ -243,12 +243,12 @@ class Runners:
             *(socket.socketpair() for _ in range(3)), strict=True
         )
         descriptors = [*(end.fileno() for end in theirs), log.writing_end]
-        for _ in range(2):  # if the second has died too, the runner's first `receive` says so
+        for _ in range(2):  # if the second fork server dies too, the first `receive` raises
             fork_server = self.start_fork_server(setup.cpus, preload, setup.variables)
             try:
                 socket.send_fds(fork_server.control, [b"r"], descriptors)
                 break
-            except ConnectionError:  # it is dying, though `poll` may not show that yet
+            except ConnectionError:  # the fork server is dying, though `poll` may not show that yet
                 fork_server.close()
         os.close(log.writing_end)
         for end in theirs:
@@ -257,7 +257,8 @@ class Runners:
         with contextlib.suppress(ConnectionError):
             socket.send_fds(answers, [b"i"], runner.usage.kernel.descriptors)
         await runner.connect(channel)
-        # The spawner took a relative folder from the worker's own, and not from the project.
+        # The fork server resolved relative PYTHONPATH entries against the worker's directory.
+        # Add them again, relative to the project.
         paths = setup.variables.env.get("PYTHONPATH", "").split(os.pathsep)
         folders = (*(p for p in paths if p and not os.path.isabs(p)), *setup.code.import_folders)
         code = dataclasses.replace(setup.code, import_folders=folders)

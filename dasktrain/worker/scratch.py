@@ -23,11 +23,11 @@ _CACHED_MTIME_NS = 10**18
 """The mtime that cached files are given. Any other mtime shows that a trial wrote to the file."""
 _FULL_BELOW_BYTES = 1024**2
 _LEAST_HOG_BYTES = 4 * 1024**2
-"""A scratch that a smaller trial can fill is of no use to any."""
+"""A trial with fewer bytes than this is never blamed for filling the scratch disk."""
 
 
 class ScratchFull(Exception):
-    """A trial has failed for lack of space that others had taken."""
+    """A trial has failed because other trials or programs filled the scratch disk."""
 
 
 class Scratch:
@@ -46,7 +46,7 @@ class Scratch:
             # systemd removes what is old from /tmp, except in a folder that is locked.
             self._cache_lock = os.open(self._cache, os.O_RDONLY)
             _try_lock(self._cache_lock, fcntl.LOCK_SH)
-            with disk.locked(base):  # or a sweep could remove this folder before it is locked
+            with disk.locked(base):  # keeps other workers from sweeping the new, unlocked folder
                 self._sweep(base)
                 self.root = Path(tempfile.mkdtemp(prefix=_PREFIX, dir=base)).resolve()
                 self._lock = os.open(self.root, os.O_RDONLY)
@@ -59,7 +59,7 @@ class Scratch:
     def _sweep(base: Path) -> None:
         """Remove the folders of this host's killed workers. Workers of other hosts may be alive."""
         for folder in base.glob(_PREFIX + "*"):
-            with contextlib.suppress(FileNotFoundError):  # its worker has just ended
+            with contextlib.suppress(FileNotFoundError):  # the folder's worker has just ended
                 descriptor = os.open(folder, os.O_RDONLY)
                 if _try_lock(descriptor):
                     disk.remove(folder, ignore_errors=True)
@@ -69,12 +69,12 @@ class Scratch:
         return self.root / f"{kind}-{next(self._names)}"
 
     def examine(self, error: str, folders: Iterable[Path], overflows_before: int) -> str | None:
-        """Raise `ScratchFull` if a trial with these folders may owe its error to others' files.
+        """Raise `ScratchFull` if others' files may have caused a trial's error by filling the disk.
 
-        Returns a remark for the error if the trial has filled the disk itself.
+        If the trial's own `folders` filled the disk, returns an explanation to add to the error.
         """
         base, free = self.root.parent, shutil.disk_usage(self.root).free
-        # torch.save reports a full disk in words of its own, and a quota leaves the disk free.
+        # Check both: torch.save's error does not name ENOSPC, and a quota leaves free space.
         is_full = free < _FULL_BELOW_BYTES or os.strerror(errno.EDQUOT) in error
         own = sum(map(disk.bytes_in, folders)) if is_full else 0
         if own >= _LEAST_HOG_BYTES and 2 * own > disk.bytes_in(base) - disk.bytes_in(self._cache):
@@ -85,7 +85,7 @@ class Scratch:
             )
         if is_full or self.overflows > overflows_before:
             raise ScratchFull(f"its scratch space {base} is full")
-        self.overflows += os.strerror(errno.ENOSPC) in error  # its files are gone already
+        self.overflows += os.strerror(errno.ENOSPC) in error  # the trial's files are gone already
         return None
 
     def take_cached(self, sha256: str, target: Path) -> bool:
@@ -102,17 +102,17 @@ class Scratch:
         return True
 
     def add_to_cache(self, sha256: str, file: Path) -> None:
-        file.chmod(0o555)  # a named file may be a script
+        file.chmod(0o555)  # a data file may be an executable
         os.utime(file, ns=(time.time_ns(), _CACHED_MTIME_NS))
         staged = file.with_name(f".{sha256}")
         _link(file, staged)
         staged.replace(self._cache / sha256)
 
     def trim_cache(self, incoming: int = 0, spared: Container[str] = ()) -> None:
-        """Evict the least recently used files, to make room for `incoming` bytes.
+        """Evict the least recently used files, to free space for `incoming` bytes.
 
         A file in use survives through its other hard link. The cache takes at most half of the disk
-        space that it could, and leaves the rest to the trials.
+        space available to it, and leaves the rest to the trials.
         """
         self._cache.mkdir(exist_ok=True)  # other cleaners of /tmp heed no lock
         found = []
@@ -121,15 +121,15 @@ class Scratch:
                 if entry.name not in spared:
                     found.append((entry.stat().st_atime_ns, entry.stat().st_size, entry.path))
         held = sum(size for _, size, _ in found)
-        room = min(self._cache_bytes, (held + shutil.disk_usage(self._cache).free) // 2)
-        excess = held + incoming - room
+        limit = min(self._cache_bytes, (held + shutil.disk_usage(self._cache).free) // 2)
+        excess = held + incoming - limit
         for _, size, path in sorted(found):
             if excess > 0:
                 Path(path).unlink(missing_ok=True)
                 excess -= size
 
     def close(self) -> None:
-        disk.remove(self.root, ignore_errors=True)  # what stays is swept by the next worker
+        disk.remove(self.root, ignore_errors=True)  # the next worker sweeps whatever remains
         roots.sweep(self.root.parent)
         os.close(self._lock)
         os.close(self._cache_lock)

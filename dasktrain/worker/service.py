@@ -1,6 +1,6 @@
-"""What the master's plugin starts in a Dask worker: the worker's service as a node of the run.
+"""The service that the master's plugin starts in a Dask worker, to make it a node of the run.
 
-It may run in someone else's process, so it changes nothing there that would outlast it.
+The worker may belong to an external cluster, so the service leaves no lasting change in it.
 """
 
 from __future__ import annotations
@@ -11,10 +11,9 @@ import logging
 import os
 import pickle
 import secrets
-import socket
 import tempfile
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from distributed import Worker
@@ -23,7 +22,7 @@ from distributed.core import Status
 from dasktrain import disk
 from dasktrain.protocol import wire
 from dasktrain.protocol.link import Link, MasterError, MasterGone
-from dasktrain.worker.devices import gpu_names, offered_gpus, skipped_gpus
+from dasktrain.worker.devices import make_offer
 from dasktrain.worker.runners import Runners
 from dasktrain.worker.scratch import Scratch
 from dasktrain.worker.slots import Slots
@@ -37,13 +36,13 @@ _NANNY_SETTINGS = {
     "MALLOC_TRIM_THRESHOLD_": "65536",
     "PYTHONHASHSEED": "6640",
 }
-"""What a Nanny sets for Dask's own tasks. With them, a trial's result could differ from a local
-one, and it would compute on one thread whatever its `cpus`."""
+"""The variables that a Dask Nanny sets, and that trials must not inherit: a trial's result could
+differ from a local one, and the trial would compute on one thread whatever its `cpus`."""
 
 
 @dataclass(frozen=True)
 class Equipment:
-    """What a node has, whichever master it serves."""
+    """A node's resources, scratch space and fork servers, which outlive the loss of a master."""
 
     offer: wire.Offer
     scratch: Scratch
@@ -53,12 +52,14 @@ class Equipment:
 
 
 class Session:
+    """A node's membership in a run, from its `Hello` until it leaves or loses the master."""
+
     def __init__(
         self, link: Link, equipment: Equipment, address: str, others_wait: Callable[[], bool]
     ) -> None:
-        """`address` is the Dask worker's."""
+        """`address` is the address by which the scheduler knows the Dask worker."""
         self.slots = Slots(link, equipment.scratch, equipment.runners, equipment.say, others_wait)
-        self._link, self._equipment, self._address = link, equipment, address
+        self._link, self._context, self._address = link, equipment, address
         self._others_wait = others_wait
         self._name = f"{equipment.offer.host}-{secrets.token_hex(4)}"
         self._closing: asyncio.Task[None] | None = None
@@ -68,7 +69,7 @@ class Session:
 
         Raises `OSError` or `MasterError` if the master is lost.
         """
-        link, equipment = self._link, self._equipment
+        link, equipment = self._link, self._context
         try:
             async with asyncio.timeout(_HELLO_SECONDS):
                 timeout = await link.call(wire.Hello(self._name, equipment.offer, self._address))
@@ -77,14 +78,14 @@ class Session:
                 # The master's own node has no timeout. If their shared process was suspended, as by
                 # Ctrl-Z, the master has not been lost.
                 async with asyncio.timeout(None if equipment.is_in_the_master else timeout):
-                    orders = await link.call(wire.Beat(self._name, self._others_wait()))
-                self.slots.revoke(orders.revoked)
-                if orders.save:
+                    instructions = await link.call(wire.Beat(self._name, self._others_wait()))
+                self.slots.revoke(instructions.revoked)
+                if instructions.save:
                     self.slots.ask_to_save()
-                if orders.leave:
-                    return orders.leave
-                if orders.unknown:
-                    raise ConnectionError("it had given this node up")
+                if instructions.leave:
+                    return instructions.leave
+                if instructions.unknown:
+                    raise ConnectionError("it had declared this node lost")
         except asyncio.CancelledError:
             await self.slots.end_trials()
             with contextlib.suppress(OSError, MasterError):  # the master notices the loss anyway
@@ -92,14 +93,14 @@ class Session:
             raise
 
     async def close(self) -> None:
-        """End all that the session has started. Cancelling this does not cut that short."""
+        """End the session's slots and runners. The cleanup completes even if this is cancelled."""
         self._closing = self._closing or asyncio.create_task(self.slots.close())
         await asyncio.shield(self._closing)
         self._link.close()
 
 
 class OwnWorker(Worker):
-    """A worker that dasktrain has started, and equipped, for one session."""
+    """A Dask worker that dasktrain itself has started, for one session."""
 
     equipment: Equipment
 
@@ -107,39 +108,41 @@ class OwnWorker(Worker):
 class NodeService:
     def __init__(self, worker: Worker, plugin_name: str) -> None:
         self._worker, self._name = worker, plugin_name
-        self._borrowed = contextlib.ExitStack()
+        self._cleanup = contextlib.ExitStack()
         self._closing: asyncio.Task[None] | None = None
         is_own = isinstance(worker, OwnWorker)
         try:
-            self._equipment = worker.equipment if isinstance(worker, OwnWorker) else self._borrow()
+            self._context = worker.equipment if isinstance(worker, OwnWorker) else self._set_up()
         except BaseException:
-            self._borrowed.close()
+            self._cleanup.close()
             raise
         self.session = self._new_session()
-        self.serving = asyncio.create_task(self.session.run() if is_own else self._stay())
-        """For an own worker it ends as its one session does."""
+        self.serving = asyncio.create_task(
+            self.session.run() if is_own else self._serve_and_rejoin()
+        )
+        """The task that serves the master: for one session in an `OwnWorker`, else for many."""
 
-    async def serve(self, order: bytes) -> None:
-        with contextlib.suppress(MasterGone):  # which is no failure of Dask's task
-            await self.session.slots.serve(pickle.loads(order))
+    async def serve(self, request: bytes) -> None:
+        with contextlib.suppress(MasterGone):  # Dask must not count the task as failed
+            await self.session.slots.serve(pickle.loads(request))
 
     async def close(self) -> None:
         self._closing = self._closing or asyncio.create_task(self._close())
         await asyncio.shield(self._closing)
 
     async def _close(self) -> None:
-        if self._equipment.offer.is_shared and self._worker.status is Status.closing:
+        if self._context.offer.is_shared and self._worker.status is Status.closing:
             await self.session.slots.let_trials_save()
         self.serving.cancel()
         await asyncio.wait([self.serving])
         await self.session.close()
-        await asyncio.to_thread(self._borrowed.close)
+        await asyncio.to_thread(self._cleanup.close)
 
     def _new_session(self) -> Session:
         worker = self._worker
         link = Link(worker.scheduler.address, worker.connection_args, self._name)
         address = worker.contact_address or worker.address
-        return Session(link, self._equipment, address, self._others_wait)
+        return Session(link, self._context, address, self._others_wait)
 
     def _others_wait(self) -> bool:
         """Whether tasks that are not this run's wait for a thread of the worker."""
@@ -147,29 +150,22 @@ class NodeService:
         waiting = (task for tasks in (state.ready, state.constrained) for task in tasks)
         return any(self._name not in str(task.key) for task in waiting)
 
-    def _borrow(self) -> Equipment:
-        """Equip a worker of someone else's cluster, in a folder that Dask removes if it dies."""
+    def _set_up(self) -> Equipment:
+        """Set up an external cluster's worker, in a folder that Dask removes if the worker dies."""
         worker = self._worker
         environment = dict(os.environ)
         for name, value in _NANNY_SETTINGS.items() if worker.nanny else ():
             if environment.get(name) == value:
                 del environment[name]
-        gpu_ids = offered_gpus(None, environment)
-        offer = wire.Offer(
-            socket.gethostname(),
-            worker.state.nthreads,
-            gpu_ids,
-            worker=str(worker.name),
-            gpu_names=gpu_names(gpu_ids),
-            skipped_gpus=skipped_gpus(environment),
-        )
+        offer = make_offer(worker.state.nthreads, None, environment=environment)
+        offer = replace(offer, worker=str(worker.name))
         folder = tempfile.mkdtemp(prefix="dasktrain-", dir=worker.local_directory)
-        self._borrowed.callback(disk.remove, Path(folder), ignore_errors=True)
-        scratch = self._borrowed.enter_context(contextlib.closing(Scratch(Path(folder))))
-        runners = self._borrowed.enter_context(contextlib.closing(Runners(scratch, environment)))
+        self._cleanup.callback(disk.remove, Path(folder), ignore_errors=True)
+        scratch = self._cleanup.enter_context(contextlib.closing(Scratch(Path(folder))))
+        runners = self._cleanup.enter_context(contextlib.closing(Runners(scratch, environment)))
         return Equipment(offer, scratch, runners, lambda text: _logger.info("dasktrain: %s", text))
 
-    async def _stay(self) -> str:
+    async def _serve_and_rejoin(self) -> str:
         """Join again after each loss, for as long as the master is on the scheduler."""
         while True:
             try:
@@ -179,16 +175,16 @@ class NodeService:
                 why = str(gone)
                 break
             except (OSError, MasterError) as error:
-                self._equipment.say(f"lost the master ({error!r}); its trials here were ended")
+                self._context.say(f"lost the master ({error!r}); its trials here were ended")
             await self.session.close()
             await asyncio.sleep(_REJOIN_SECONDS)
             self.session = self._new_session()
-        self._equipment.say(why)
+        self._context.say(why)
         self._leaving = asyncio.create_task(self._leave())
         return why
 
     async def _leave(self) -> None:
-        """Clean up, and go unless the scheduler's own order to remove the plugin comes first."""
+        """Clean up, then unregister the plugin unless the scheduler has done so meanwhile."""
         await self.close()
         await asyncio.sleep(_REJOIN_SECONDS * 3)
         self._worker.plugins.pop(self._name, None)

@@ -24,7 +24,7 @@ _START_TRIES = 4
 _IDLE_EXIT_SECONDS = 5
 """How long an idle runner may take to exit. A run that is stopped must be gone within 10 s."""
 _MIN_HOLD_SECONDS = 5
-"""How long a slot keeps its thread while other work waits. The next one needs a new runner."""
+"""How long a slot keeps its Dask thread while other tasks wait. Yielding costs a new runner."""
 
 
 class Slots:
@@ -54,13 +54,13 @@ class Slots:
         self._closed = False
 
     def ask_to_save(self) -> None:
-        """Take no more trials, ask those that listen to save and stop, and end the others."""
+        """Take no more trials, ask those that handle SIGTERM to save, and kill the rest."""
         self._closed = True
         saving = {slot for slot, relay in self._relays.items() if relay.ask_to_save()}
         self.revoke(self._slots.keys() - saving)
 
     async def let_trials_save(self) -> None:
-        """Returns when the trials have saved, or their `grace` is over."""
+        """Ask the trials to save, and wait until they have or their `grace` is over."""
         self.ask_to_save()
         grace = max((relay.assignment.grace for relay in self._relays.values()), default=0)
         if grace:
@@ -91,32 +91,32 @@ class Slots:
             if (task := self._slots.get(slot)) and not task.cancelling():
                 task.cancel()
 
-    async def serve(self, order: wire.SlotRequest) -> None:
-        if self._closed or order.slot in self._slots:
+    async def serve(self, request: wire.SlotRequest) -> None:
+        if self._closed or request.slot in self._slots:
             return
         # The slot runs in a separate task, so that Dask does not see a revoked slot's cancellation.
-        task = self._slots[order.slot] = asyncio.create_task(self._run_slot(order))
-        task.add_done_callback(lambda _: self._slots.pop(order.slot))
+        task = self._slots[request.slot] = asyncio.create_task(self._run_slot(request))
+        task.add_done_callback(lambda _: self._slots.pop(request.slot))
         await asyncio.wait([task])
         if not task.cancelled():
             task.result()
 
-    async def _run_slot(self, order: wire.SlotRequest) -> None:
-        if not await self._link.call(wire.Begin(order.slot)):
+    async def _run_slot(self, request: wire.SlotRequest) -> None:
+        if not await self._link.call(wire.Begin(request.slot)):
             return
         try:
-            if in_use := self._gpu_locks.take(order.gpu_ids, order.gpus):
+            if in_use := self._gpu_locks.take(request.gpu_ids, request.gpus):
                 raise GpuTrouble(dict.fromkeys(in_use, "another dasktrain worker"), "locked")
             try:
-                await self._run_trials(order)
+                await self._run_trials(request)
             finally:
-                self._gpu_locks.release(order.gpu_ids, order.gpus)
+                self._gpu_locks.release(request.gpu_ids, request.gpus)
         except Stale:
             return
         except GpuTrouble as trouble:
-            await self._link.call(wire.GpusFailed(order.slot, trouble.causes, trouble.kind))
+            await self._link.call(wire.GpusFailed(request.slot, trouble.causes, trouble.kind))
         except Edited as edited:
-            await self._link.call(wire.FileEdited(order.slot, str(edited)))
+            await self._link.call(wire.FileEdited(request.slot, str(edited)))
         except (Unfit, ScratchFull, MasterError, OSError) as error:
             if isinstance(error, OSError) and (
                 isinstance(error, ConnectionError) or not error.errno
@@ -129,23 +129,23 @@ class Slots:
             if cause not in self._reported_causes:
                 self._reported_causes.add(cause)
                 self._say(f"this node cannot do the step: {cause}")
-            await self._link.call(wire.GiveUp(order.slot, cause, may_pass))
+            await self._link.call(wire.GiveUp(request.slot, cause, may_pass))
 
-    async def _run_trials(self, order: wire.SlotRequest) -> None:
+    async def _run_trials(self, request: wire.SlotRequest) -> None:
         if self._project is None or (self._project.done() and self._project.exception()):
             self._project = asyncio.create_task(self._downloads.project())
         project = await asyncio.shield(self._project)
         setup = RunnerSetup(
-            project.code, order.cpus, order.gpu_ids, project.mirror, variables=project.variables
+            project.code, request.cpus, request.gpu_ids, project.mirror, variables=project.variables
         )
-        settings = (setup, order.preload, order.fresh_process)
-        claim = wire.Claim(order.slot)
+        settings = (setup, request.preload, request.fresh_process)
+        claim = wire.Claim(request.slot)
         await self._retire_warm(keep=settings)
         runner = self._take_warm(settings)
-        examine_gpus = functools.partial(examine, order.gpus, self._runners, setup)
+        examine_gpus = functools.partial(examine, request.gpus, self._runners, setup)
         is_idle = False
         try:
-            runner = await self._ready_runner(runner, setup, order, project)
+            runner = await self._ready_runner(runner, setup, request, project)
             assignment = await self._link.call(claim)
             may_yield_from = time.monotonic() + _MIN_HOLD_SECONDS
 
@@ -154,22 +154,22 @@ class Slots:
 
             while assignment is not None:
                 if not runner.is_alive:
-                    runner = await self._ready_runner(runner, setup, order, project)
-                relay = self._relays[order.slot] = Relay(
+                    runner = await self._ready_runner(runner, setup, request, project)
+                relay = self._relays[request.slot] = Relay(
                     assignment,
                     runner,
                     self._link,
                     self._scratch,
                     self._downloads,
                     project,
-                    fresh_process=order.fresh_process,
+                    fresh_process=request.fresh_process,
                     examine_gpus=examine_gpus,
                     must_yield=must_yield,
                 )
                 try:
                     update = await relay.run()
                 finally:
-                    del self._relays[order.slot]
+                    del self._relays[request.slot]
                 if self._closed:
                     await self._link.call(update)
                     return
@@ -181,7 +181,7 @@ class Slots:
                 assignment = await self._link.call(wire.UpdateAndClaim(update, claim))
             is_idle = runner.is_alive
         finally:
-            if runner and is_idle and not order.gpu_ids:  # with GPUs it would hold on to GPU memory
+            if runner and is_idle and not request.gpu_ids:  # an idle runner would hold GPU memory
                 self._warm.append((settings, runner))
             elif runner:
                 await runner.close(_IDLE_EXIT_SECONDS if is_idle else 0)
@@ -190,7 +190,7 @@ class Slots:
         self,
         runner: Runner | None,
         setup: RunnerSetup,
-        order: wire.SlotRequest,
+        request: wire.SlotRequest,
         project: NodeProject,
     ) -> Runner:
         """A runner that has shown that it can import the step's code, and use its GPUs."""
@@ -198,14 +198,14 @@ class Slots:
             if runner is None or not runner.is_alive:
                 if runner:
                     await runner.close()
-                runner = await self._runners.start(setup, preload=order.preload)
+                runner = await self._runners.start(setup, preload=request.preload)
             try:
-                if order.probes_gpus and order.gpu_ids:
+                if request.probes_gpus and request.gpu_ids:
                     await check_gpus(runner)
-                if (problem := await runner.ask(Probe(order.descs))) is None:
-                    await runner.usage.probed(order, project, self._link)
+                if (problem := await runner.ask(Probe(request.descs))) is None:
+                    await runner.usage.probed(request, project, self._link)
             except RunnerDied as died:
-                log = runner.log.ending(2000)
+                log = runner.log.tail(2000)
                 problem = f"{died} while it imported the step's code\n{log}".rstrip()
                 continue
             except BaseException:
@@ -219,7 +219,7 @@ class Slots:
         raise Unfit(problem)
 
     def _take_warm(self, settings: object) -> Runner | None:
-        """An idle runner with these settings. Another step's slot can add its own at any await."""
+        """Remove and return an idle runner with these settings. `_warm` may hold others too."""
         for position, (its_settings, _) in enumerate(self._warm):
             if its_settings == settings:
                 return self._warm.pop(position)[1]

@@ -1,4 +1,4 @@
-"""An attempt's folders on its node: filled from the master, sent back, and removed."""
+"""A trial's own folder and its parent's on a node: downloading, uploading and removing them."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ class TrialFolders:
         self._assignment, self._mask = assignment, mask
         self.own, self.parent = scratch.new_path("trial"), scratch.new_path("parent")
         self.remarks: dict[str, None] = {}
-        """The worker's own lines for the end of the trial's log, each once."""
+        """The worker's messages for the end of the trial's log, as an ordered set."""
         self._uploads = Uploads(self.own, mask)
 
     @property
@@ -54,7 +54,7 @@ class TrialFolders:
             if is_last:
                 break
             await send(wire.Update(update.token, chunks=chunks, trial=update.trial))
-        for name, target in self._uploads.leaving_links.items():
+        for name, target in self._uploads.external_links.items():
             line = f"the link {name} leaves trial.folder, so {target} is not saved with it"
             self.remarks[line] = None
         for name in sorted(self._uploads.masked):
@@ -62,7 +62,7 @@ class TrialFolders:
         return replace(update, chunks=chunks, manifest=self._uploads.manifest)
 
     async def remove(self) -> None:
-        """Anything left over is removed with the worker's scratch folder."""
+        """Delete both folders. `Scratch.close` removes whatever cannot be deleted now."""
         for folder in (self.own, self.parent):
             if folder.exists():
                 await asyncio.to_thread(disk.remove, folder, ignore_errors=True)

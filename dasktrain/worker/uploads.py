@@ -16,51 +16,52 @@ from pathlib import Path
 from typing import IO
 
 from dasktrain.disk import audience, sha256_of, stamp_of
-from dasktrain.protocol import folder_shape, wire
+from dasktrain.protocol import folder_shape
 from dasktrain.protocol.masking import Mask
 from dasktrain.protocol.trial_files import LOG, TRIALS_OWN_LOG, is_part_of
+from dasktrain.protocol.wire import CHUNK_BYTES, Chunk, FileRef, FileSum
 
 _FAULTS_OF_THE_TRIAL = (errno.ELOOP, errno.EACCES, errno.ENAMETOOLONG, errno.ENOTDIR, errno.EEXIST)
 _MAX_NAME_BYTES = 2048
-"""Leaves room for the run folder's own path, within the 4,096 bytes that Linux allows."""
+"""The longest path in a trial's folder. The run folder's path must fit too, in Linux's 4,096."""
 
 
 class UnsavableFolder(Exception):
-    """The trial has put something in its folder that cannot be saved. The text says what."""
+    """The trial has put something in its folder that cannot be saved. The message says what."""
 
 
 class Uploads:
     def __init__(self, folder: Path, mask: Mask) -> None:
         self._folder, self._mask = folder, mask
         self.masked: set[str] = set()
-        """The files that held a secret."""
+        """The names of the files in which a secret was masked."""
         self._stamps: dict[str, tuple[int, ...]] = {}
-        """The stamps that vouch for `listing`. Without one, a file's hash has to."""
-        self.manifest: dict[str, wire.FileSum] = {}
+        """The size and times of each uploaded file. A file without a stamp is compared by hash."""
+        self.manifest: dict[str, FileSum] = {}
         """Every file of the folder, once `batches` has been read to its end."""
-        self.leaving_links: dict[str, str] = {}
+        self.external_links: dict[str, str] = {}
 
-    def assume_sent(self, files: Sequence[wire.FileRef]) -> None:
-        """Note that the master has these files already."""
+    def assume_sent(self, files: Sequence[FileRef]) -> None:
+        """Record that the master already has these files, so that they are sent only if changed."""
         self.manifest = {
-            file.name: wire.FileSum(
+            file.name: FileSum(
                 file.size, file.sha256, file.mtime_ns, file.executable, file.audience
             )
             for file in files
         }
 
-    def batches(self, open_files: Collection[str]) -> Iterator[tuple[tuple[wire.Chunk, ...], bool]]:
-        """What has changed, in batches of at most a chunk's size, and whether each is the last."""
-        batch: list[wire.Chunk] = []
-        room = wire.CHUNK_BYTES
+    def batches(self, open_files: Collection[str]) -> Iterator[tuple[tuple[Chunk, ...], bool]]:
+        """Yield the changed files in batches of about `CHUNK_BYTES`, each with an is-last flag."""
+        batch: list[Chunk] = []
+        bytes_left = CHUNK_BYTES
         try:
-            for chunk in self._changed_pieces(open_files):
-                # An extra 1 KiB per piece limits the files in a batch, and so the master's work.
-                if batch and len(chunk.data) + 1024 > room:
+            for chunk in self._changed_chunks(open_files):
+                # Counting 1 KiB extra per chunk caps the files in a batch, and the master's work.
+                if batch and len(chunk.data) + 1024 > bytes_left:
                     yield tuple(batch), False
-                    batch, room = [], wire.CHUNK_BYTES
+                    batch, bytes_left = [], CHUNK_BYTES
                 batch.append(chunk)
-                room -= len(chunk.data) + 1024
+                bytes_left -= len(chunk.data) + 1024
         except OSError as error:
             if error.errno not in _FAULTS_OF_THE_TRIAL:
                 raise
@@ -68,11 +69,11 @@ class Uploads:
             raise UnsavableFolder(f"{name:.200} cannot be read: {error.strerror}") from None
         yield tuple(batch), True
 
-    def _changed_pieces(self, open_files: Collection[str]) -> Iterator[wire.Chunk]:
+    def _changed_chunks(self, open_files: Collection[str]) -> Iterator[Chunk]:
         now = _file_system_time(self._folder.parent)
         contents = folder_shape.describe(self._folder)
         _check_names(contents)
-        self.leaving_links = contents.leaving
+        self.external_links = contents.external_links
         sent, self.manifest = self.manifest, {}
         stamps, self._stamps = self._stamps, {}
         for name, status in contents.files.items():
@@ -86,35 +87,37 @@ class Uploads:
                 ):
                     self.manifest[stored] = known
                 else:
-                    yield from self._pieces_of(self._folder / name, stored, status)
-            except FileNotFoundError:  # a thread of the trial has just moved it
+                    yield from self._chunks_of(self._folder / name, stored, status)
+            except FileNotFoundError:  # a thread of the trial has just moved the file
                 continue
             # Another write in the same tick of the clock would leave the stamp as it is.
             if status.st_ctime_ns < now and name not in open_files:
                 self._stamps[stored] = stamp
 
-    def _pieces_of(self, path: Path, stored: str, status: os.stat_result) -> Iterator[wire.Chunk]:
+    def _chunks_of(self, path: Path, stored: str, status: os.stat_result) -> Iterator[Chunk]:
         digest, offset = hashlib.sha256(), 0
-        file = MaskedFile(path, self._mask, self._folder.parent)
+        file = _MaskedFile(path, self._mask, self._folder.parent)
         for data in file.chunks(status.st_size):
             digest.update(data)
-            yield wire.Chunk(stored, offset, data, zlib.crc32(data))
+            yield Chunk(stored, offset, data, zlib.crc32(data))
             offset += len(data)
         self.manifest[stored] = _sum(status, offset, digest.hexdigest())
         if file.held_a_secret:
             self.masked.add(stored)
 
 
-class MaskedFile:
+class _MaskedFile:
+    """Reads a trial's file with its secrets masked. The file on disk stays unchanged."""
+
     def __init__(self, path: Path, mask: Mask, scratch: Path) -> None:
         self._path, self._mask, self._scratch = path, mask, scratch
         self.held_a_secret = False
 
     def chunks(self, size: int) -> Iterator[bytes]:
-        """The file's first `size` bytes, or else a whole archive. There is at least one chunk."""
+        """Yield the first `size` bytes, or a whole repacked zip file, as at least one chunk."""
         with contextlib.ExitStack() as stack:
             file: IO[bytes] = stack.enter_context(self._path.open("rb"))
-            if self._mask.reach and file.read(4) == b"PK\x03\x04":
+            if self._mask.overlap and file.read(4) == b"PK\x03\x04":
                 repacked = stack.enter_context(tempfile.TemporaryFile(dir=self._scratch))
                 # An archive that is half written or encrypted is masked like any other file.
                 with contextlib.suppress(zipfile.BadZipFile, zlib.error, EOFError, RuntimeError):
@@ -124,7 +127,10 @@ class MaskedFile:
             yield from self._masked(file, size)
 
     def _repack(self, file: IO[bytes], target: IO[bytes]) -> bool:
-        """A zip file, as from `torch.save`, has checksums that masking in place would break."""
+        """Write a masked copy of a zip file, if it holds a secret. Returns whether it does.
+
+        Masking in place would break the archive's checksums, and `torch.save` writes zip files.
+        """
         with zipfile.ZipFile(file) as archive:
 
             def masked(member: zipfile.ZipInfo) -> Iterator[bytes]:
@@ -140,26 +146,26 @@ class MaskedFile:
         return True
 
     def _masked(self, file: IO[bytes], size: int) -> Iterator[bytes]:
-        reach, before, ahead = self._mask.reach, b"", b""
+        overlap, before, ahead = self._mask.overlap, b"", b""
         while True:
-            wanted = min(wire.CHUNK_BYTES + reach, size) - len(ahead)
+            wanted = min(CHUNK_BYTES + overlap, size) - len(ahead)
             ahead += file.read(wanted)
-            chunk = ahead[: wire.CHUNK_BYTES]
+            chunk = ahead[:CHUNK_BYTES]
             masked = self._mask.data(before + ahead)[len(before) : len(before) + len(chunk)]
             self.held_a_secret |= masked != chunk
             yield masked
-            before, ahead = chunk[max(0, len(chunk) - reach) :], ahead[wire.CHUNK_BYTES :]
+            before, ahead = chunk[max(0, len(chunk) - overlap) :], ahead[CHUNK_BYTES:]
             size -= len(chunk)
             if not chunk or not size:
                 return
 
 
-def _sum(status: os.stat_result, size: int, sha256: str) -> wire.FileSum:
+def _sum(status: os.stat_result, size: int, sha256: str) -> FileSum:
     executable = bool(status.st_mode & stat.S_IXUSR)
-    return wire.FileSum(size, sha256, status.st_mtime_ns, executable, audience(status.st_mode))
+    return FileSum(size, sha256, status.st_mtime_ns, executable, audience(status.st_mode))
 
 
-def _still_is(known: wire.FileSum, path: Path, status: os.stat_result) -> bool:
+def _still_is(known: FileSum, path: Path, status: os.stat_result) -> bool:
     return known == _sum(status, status.st_size, known.sha256) and sha256_of(path) == known.sha256
 
 

@@ -1,4 +1,4 @@
-"""What a runner's trials import and read, from the notes of `project/observer.py`."""
+"""The libraries and files that a runner's trials use, from `isolation/patches/observer.py`."""
 
 from __future__ import annotations
 
@@ -35,21 +35,21 @@ _MAX_NOTES_BYTES = 1024 * 1024
 
 @dataclass
 class _Process:
-    """What one process has imported itself."""
+    """The libraries that one process has imported, apart from those inherited by a fork."""
 
     python: str
     parents: tuple[int, ...] = ()
-    """The processes that it was forked from, beginning with the one that Python started as."""
+    """The pids that this process descends from by forking, the oldest first."""
     is_inherited: bool = False
-    """It was there before the current trial."""
+    """Whether the process existed before the current trial began."""
     libraries: dict[str, list[Library]] = field(default_factory=dict)
-    """By import name."""
+    """The imported distributions, by the name of the module that was imported."""
     asked_for: set[str] = field(default_factory=set)
-    """The import names in the user's code. It need not have imported them all."""
+    """The modules that the user's code names in import statements, whether or not those ran."""
 
 
 class Usage:
-    """Follows one runner. A trial uses what its processes do, and those that it was forked from."""
+    """Tracks the imports and reads of one runner's processes, and declares them to the master."""
 
     _project: NodeProject
     _link: Link
@@ -63,18 +63,18 @@ class Usage:
         self._declared: set[Library] = set()
         self._slot, self._since = "", time.time_ns()
         self._in_descs: set[str] = set()
-        self._runs_commands = self._has_run_git = False
+        self._runs_subprocess = self._has_run_git = False
         self._lock = asyncio.Lock()
         self.environment: wire.Environment | None = None
-        """The current trial's, as of the last `check`."""
+        """The current trial's Python and package versions, as of the last `check`."""
 
-    async def probed(self, order: wire.SlotRequest, project: NodeProject, link: Link) -> None:
-        """The runner has imported a step's code. Raises `Unfit` or `Edited`, as `check` does."""
+    async def probed(self, request: wire.SlotRequest, project: NodeProject, link: Link) -> None:
+        """Start tracking a runner that has just imported a step's code, and run a first `check`."""
         self._project, self._link = project, link
-        works = list(map(work_of, order.descs))
-        self._slot, self._declared = order.slot, set()
-        self._runs_commands = all(work.is_subprocess for work in works)
-        references = re.findall(r"'([\w.]+):[\w.]+'", str(order.descs))
+        works = list(map(work_of, request.descs))
+        self._slot, self._declared = request.slot, set()
+        self._runs_subprocess = all(work.is_subprocess for work in works)
+        references = re.findall(r"'([\w.]+):[\w.]+'", str(request.descs))
         references += ["torch" for work in works if work.uses_torch]
         stored = await asyncio.to_thread(_named_in_objects, self._project.code.snapshot)
         self._in_descs = _with_parents(references) | stored
@@ -88,7 +88,7 @@ class Usage:
             process.is_inherited = True
 
     async def check(self, *, before_saving: bool) -> None:
-        """Declare what is new to the master, before anything that rests on it is sent.
+        """Declare new imports and reads to the master, before results that depend on them.
 
         Raises `Unfit` for a library of another version, and `Edited` for a file that has changed.
         """
@@ -96,13 +96,16 @@ class Usage:
             unstored = read_notes(self._guard_notes, UNSTORED)
             reads = [Read(self._project.name_of(path), None) for path in unstored]
             listed: list[str] = []
-            events, notes = self.kernel.take(), self._notes.read()  # a watch is noted before use
+            events, notes = (
+                self.kernel.take(),
+                self._notes.read(),
+            )  # events first, or a watch is missed
             if all(note[0] in (observer.FORKED, observer.WATCHED) for note in notes):
-                self._take(notes, reads, listed)  # an empty trial is spared the thread
+                self._take(notes, reads, listed)  # cheap notes need no thread
             else:
                 await asyncio.to_thread(self._take, notes, reads, listed)
             by_others = list(self.kernel.reads_among(events))
-            if self._has_run_git:  # then a note that is being edited would pass for an input
+            if self._has_run_git:  # git reads edited text files, which are no inputs of the trial
                 by_others = await asyncio.to_thread(self._without_text_files, by_others)
             reads += by_others
             direct = self._direct()
@@ -124,28 +127,28 @@ class Usage:
                 contextlib.suppress(OSError),
                 (self._project.code.project / read.name).open("rb") as file,
             ):
-                if b"\0" in file.read(8000):  # git's own test
+                if b"\0" in file.read(8000):  # git's test for a binary file
                     binary.append(read)
         return binary
 
     def _environment(self, direct: set[Library]) -> wire.Environment:
         processes = self._of_the_trial()
-        packages = {} if self._runs_commands else {"dasktrain": dasktrain.__version__}
+        packages = {} if self._runs_subprocess else {"dasktrain": dasktrain.__version__}
         for each in processes:
             packages |= {n: v for found in each.libraries.values() for n, v, _ in found}
         python = processes[-1].python if processes else platform.python_version()
         return wire.Environment(python, packages, sorted({library.name for library in direct}))
 
     def _of_the_trial(self) -> list[_Process]:
-        """A command starts from nothing that its runner has imported."""
+        """The processes whose imports count. A subprocess inherits no imports from its runner."""
         processes = self._processes.items()
-        return [p for pid, p in processes if not (self._runs_commands and self._is_runners(pid))]
+        return [p for pid, p in processes if not (self._runs_subprocess and self._is_runners(pid))]
 
     def _is_runners(self, pid: int) -> bool:
         return self._runner in (pid, *self._processes[pid].parents)
 
     def _forked(self, pid: int, parent: int) -> None:
-        """The new process takes the place of those that its parent forked for earlier trials."""
+        """Record a fork, and forget the processes that `parent` forked for earlier trials."""
         known = self._processes.get(parent) or _Process(platform.python_version())
         for earlier, process in list(self._processes.items()):
             if process.is_inherited and parent in process.parents:
@@ -175,7 +178,7 @@ class Usage:
             elif kind == observer.FORKED:
                 self._forked(int(pid), int(detail))
             elif (process := self._processes.get(int(pid))) is None:
-                continue  # an earlier trial's
+                continue  # a process of an earlier trial
             elif kind == observer.CODE:
                 code = self._project.code
                 files = (code.snapshot / path, code.project / path)
@@ -188,12 +191,12 @@ class Usage:
 
 
 class _Notes:
-    """Reads the notes as they come. A large file is removed, and the observers begin a new one."""
+    """Follows the file that the observers append to, and rotates it when it grows large."""
 
     def __init__(self, path: Path) -> None:
         self._path = path
         self._files: dict[BinaryIO, bytes] = {}
-        """Each with its unfinished note. The removed one stays open for a writer that was late."""
+        """Each open file, with its incomplete last note. A rotated one stays for late writers."""
         self._current: BinaryIO | None = None
 
     def read(self) -> list[str]:
@@ -205,8 +208,8 @@ class _Notes:
             self._files[self._current] = b""
         notes: list[str] = []
         for file, rest in self._files.items():
-            *whole, self._files[file] = (rest + file.read()).split(b"\0")
-            notes += map(os.fsdecode, whole)
+            *complete, self._files[file] = (rest + file.read()).split(b"\0")
+            notes += map(os.fsdecode, complete)
         for file in list(self._files)[:-2]:
             file.close()
             del self._files[file]
@@ -224,9 +227,9 @@ def _with_parents(modules: Iterable[str]) -> set[str]:
 
 @functools.cache
 def _imports_in(file: Path | None) -> set[str]:
-    """An import of a module that is loaded already raises no audit event, so the source is read.
+    """The modules that a source file imports. Audit events miss modules that are already loaded.
 
-    It is compiled, since Python 3.11's `ast.parse` can fail when two threads call it at once.
+    The file is compiled, since Python 3.11's `ast.parse` can fail in two threads at once.
     """
     try:
         with warnings.catch_warnings(action="ignore"):
@@ -251,7 +254,7 @@ def _imported_by(code: CodeType) -> Iterator[str]:
 
 @functools.cache
 def _named_in_objects(snapshot: Path) -> set[str]:
-    """The words in a snapshot's pickled functions and classes, which have no source to read."""
+    """Possible module names in the run's pickled functions and classes, which have no source."""
     words: set[str] = set()
     for path in (snapshot / OBJECTS).glob("*"):
         with path.open("rb") as file:

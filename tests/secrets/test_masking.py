@@ -16,6 +16,7 @@ from dasktrain.protocol import wire
 from dasktrain.protocol.masking import Mask, MaskedStream
 from dasktrain.protocol.runner_messages import Ended
 from dasktrain.protocol.variables import KeyPair
+from dasktrain.worker import uploads
 from dasktrain.worker.uploads import Uploads
 
 VALUE = "made-up/Value+0123456789=made"
@@ -25,9 +26,9 @@ MASK = Mask({"KEY": VALUE}, {})
 
 def uploaded(folder, mask=MASK):
     sender, files = Uploads(folder, mask), {}
-    for piece in (piece for pieces, _ in sender.batches(()) for piece in pieces):
-        assert piece.offset == len(files.setdefault(piece.name, b""))
-        files[piece.name] += piece.data
+    for chunk in (chunk for chunks, _ in sender.batches(()) for chunk in chunks):
+        assert chunk.offset == len(files.setdefault(chunk.name, b""))
+        files[chunk.name] += chunk.data
     sums = {name: (len(data), hashlib.sha256(data).hexdigest()) for name, data in files.items()}
     assert {name: tuple(file[:2]) for name, file in sender.manifest.items()} == sums
     return files
@@ -55,7 +56,7 @@ def test_a_log_holds_back_only_what_may_begin_a_secret():
 
 def test_a_file_is_masked_wherever_its_chunks_end(tmp_path, monkeypatch):
     for draw in map(random.Random, range(300)):
-        monkeypatch.setattr(wire, "CHUNK_BYTES", draw.randint(len(VALUE) + 12, 70))
+        monkeypatch.setattr(uploads, "CHUNK_BYTES", draw.randint(len(VALUE) + 12, 70))
         text, expected = a_text(draw)
         (tmp_path / "dump").write_bytes(text)
         assert uploaded(tmp_path) == {"dump": expected}

@@ -15,7 +15,7 @@ class SlowToClose:
     def __init__(self, stage, setup):
         self._stage, self._setup, self.usage = stage, setup, self
 
-    async def probed(self, order, project, link):
+    async def probed(self, request, project, link):
         pass
 
     async def ask(self, probe):
@@ -45,7 +45,7 @@ class Stage:
         return None
 
 
-def order(slot, gpu_ids=()):
+def request(slot, gpu_ids=()):
     return wire.SlotRequest(
         slot, 1, len(gpu_ids), gpu_ids, False, wire.Preload.NOTHING, ({"slot": slot},)
     )
@@ -59,13 +59,13 @@ def test_a_slot_with_a_gpu_never_gets_the_idle_runner_of_a_slot_without(tmp_path
 
     async def race(stage):
         plugin = Slots(stage, Scratch(tmp_path), stage, print, lambda: False)
-        late = asyncio.create_task(plugin.serve(order("late")))
+        late = asyncio.create_task(plugin.serve(request("late")))
         await stage.has_claimed.wait()
-        await plugin.serve(order("early"))
-        gpu = asyncio.create_task(plugin.serve(order("card", ("0",))))
-        await late  # its runner goes idle while `GPU` waits for that of `early` to close
+        await plugin.serve(request("early"))
+        gpu = asyncio.create_task(plugin.serve(request("gpu", ("0",))))
+        await late  # its runner goes idle while `gpu` waits for that of `early` to close
         stage.may_close.set()
         await gpu
 
     asyncio.run(race(stage := Stage()))
-    assert stage.gpus_of == {"late": (), "early": (), "card": ("0",)}
+    assert stage.gpus_of == {"late": (), "early": (), "gpu": ("0",)}
