@@ -16,17 +16,15 @@ from dasktrain.worker.downloads import Downloads, NodeProject, Unfit
 from dasktrain.worker.file_watch import Edited
 from dasktrain.worker.gang_member import Stale
 from dasktrain.worker.gpu_health import GpuTrouble, check_gpus, examine
-from dasktrain.worker.group_relay import GroupRelay
-from dasktrain.worker.relay import AttemptRelay
-from dasktrain.worker.relaying import Relay
+from dasktrain.worker.relay import Relay
 from dasktrain.worker.runners import Runner, RunnerDied, Runners
 from dasktrain.worker.scratch import Scratch, ScratchFull
 
 _START_TRIES = 4
 _IDLE_EXIT_SECONDS = 5
 """How long an idle runner may take to exit. A run that is stopped must be gone within 10 s."""
-_LEAST_TURN_SECONDS = 5
-"""How long a slot keeps its thread while other work waits. The next one needs a new runner."""
+_MIN_HOLD_SECONDS = 5
+"""How long a slot keeps its Dask thread while other tasks wait. Yielding costs a new runner."""
 
 
 class Slots:
@@ -45,29 +43,29 @@ class Slots:
         self._scratch = scratch
         self._runners = runners
         self._say = say
-        self._gpu_ids = GpuLocks()
+        self._gpu_locks = GpuLocks()
         self._downloads = Downloads(link, scratch)
         self._project: asyncio.Task[NodeProject] | None = None
         self._slots: dict[str, asyncio.Task[None]] = {}
-        self._attempts: dict[str, Relay] = {}
+        self._relays: dict[str, Relay] = {}
         self._warm: list[tuple[object, Runner]] = []
         """Idle runners kept for reuse, each with the settings that a slot must match to get it."""
         self._reported_causes: set[str] = set()
         self._closed = False
 
     def ask_to_save(self) -> None:
-        """Take no more trials, ask those that listen to save and stop, and end the others."""
+        """Take no more trials, ask those that handle SIGTERM to save, and kill the rest."""
         self._closed = True
-        saving = {slot for slot, attempt in self._attempts.items() if attempt.ask_to_save()}
+        saving = {slot for slot, relay in self._relays.items() if relay.ask_to_save()}
         self.revoke(self._slots.keys() - saving)
 
     async def let_trials_save(self) -> None:
-        """Returns when the trials have saved, or their `grace` is over."""
+        """Ask the trials to save, and wait until they have or their `grace` is over."""
         self.ask_to_save()
-        grace = max((attempt.grace for attempt in self._attempts.values()), default=0)
+        grace = max((relay.assignment.grace for relay in self._relays.values()), default=0)
         if grace:
             await asyncio.wait(list(self._slots.values()), timeout=grace)
-        if late := sum(not self._slots[slot].cancelling() for slot in self._attempts):
+        if late := sum(not self._slots[slot].cancelling() for slot in self._relays):
             self._say(
                 f"{late} trial(s) had not saved after {grace:g} s; raise the pipeline's grace"
             )
@@ -93,32 +91,32 @@ class Slots:
             if (task := self._slots.get(slot)) and not task.cancelling():
                 task.cancel()
 
-    async def serve(self, order: wire.SlotRequest) -> None:
-        if self._closed or order.slot in self._slots:
+    async def serve(self, request: wire.SlotRequest) -> None:
+        if self._closed or request.slot in self._slots:
             return
         # The slot runs in a separate task, so that Dask does not see a revoked slot's cancellation.
-        task = self._slots[order.slot] = asyncio.create_task(self._run_slot(order))
-        task.add_done_callback(lambda _: self._slots.pop(order.slot))
+        task = self._slots[request.slot] = asyncio.create_task(self._run_slot(request))
+        task.add_done_callback(lambda _: self._slots.pop(request.slot))
         await asyncio.wait([task])
         if not task.cancelled():
             task.result()
 
-    async def _run_slot(self, order: wire.SlotRequest) -> None:
-        if not await self._link.call(wire.Begin(order.slot)):
+    async def _run_slot(self, request: wire.SlotRequest) -> None:
+        if not await self._link.call(wire.Begin(request.slot)):
             return
         try:
-            if in_use := self._gpu_ids.take(order.gpu_ids, order.gpus):
+            if in_use := self._gpu_locks.take(request.gpu_ids, request.gpus):
                 raise GpuTrouble(dict.fromkeys(in_use, "another dasktrain worker"), "locked")
             try:
-                await self._run_trials(order)
+                await self._run_trials(request)
             finally:
-                self._gpu_ids.give_back(order.gpu_ids, order.gpus)
+                self._gpu_locks.release(request.gpu_ids, request.gpus)
         except Stale:
             return
         except GpuTrouble as trouble:
-            await self._link.call(wire.GpusFailed(order.slot, trouble.causes, trouble.kind))
+            await self._link.call(wire.GpusFailed(request.slot, trouble.causes, trouble.kind))
         except Edited as edited:
-            await self._link.call(wire.FileEdited(order.slot, str(edited)))
+            await self._link.call(wire.FileEdited(request.slot, str(edited)))
         except (Unfit, ScratchFull, MasterError, OSError) as error:
             if isinstance(error, OSError) and (
                 isinstance(error, ConnectionError) or not error.errno
@@ -131,56 +129,59 @@ class Slots:
             if cause not in self._reported_causes:
                 self._reported_causes.add(cause)
                 self._say(f"this node cannot do the step: {cause}")
-            await self._link.call(wire.GiveUp(order.slot, cause, may_pass))
+            await self._link.call(wire.GiveUp(request.slot, cause, may_pass))
 
-    async def _run_trials(self, order: wire.SlotRequest) -> None:
+    async def _run_trials(self, request: wire.SlotRequest) -> None:
         if self._project is None or (self._project.done() and self._project.exception()):
             self._project = asyncio.create_task(self._downloads.project())
         project = await asyncio.shield(self._project)
         setup = RunnerSetup(
-            project.code, order.cpus, order.gpu_ids, project.mirror, variables=project.variables
+            project.code, request.cpus, request.gpu_ids, project.mirror, variables=project.variables
         )
-        settings = (setup, order.preload, order.fresh_process)
-        claim = wire.Claim(order.slot)
+        settings = (setup, request.preload, request.fresh_process)
+        claim = wire.Claim(request.slot)
         await self._retire_warm(keep=settings)
         runner = self._take_warm(settings)
-        examine_gpus = functools.partial(examine, order.gpus, self._runners, setup)
+        examine_gpus = functools.partial(examine, request.gpus, self._runners, setup)
         is_idle = False
         try:
-            runner = await self._ready_runner(runner, setup, order, project)
+            runner = await self._ready_runner(runner, setup, request, project)
             assignment = await self._link.call(claim)
-            turn_ends = time.monotonic() + _LEAST_TURN_SECONDS
+            may_yield_from = time.monotonic() + _MIN_HOLD_SECONDS
 
-            def must_make_way() -> bool:
-                return time.monotonic() > turn_ends and self._others_wait()
+            def must_yield() -> bool:
+                return time.monotonic() > may_yield_from and self._others_wait()
 
             while assignment is not None:
                 if not runner.is_alive:
-                    runner = await self._ready_runner(runner, setup, order, project)
-                parts = (assignment, runner, self._link, self._scratch, project)
-                attempt = self._attempts[order.slot] = (
-                    GroupRelay(*parts, must_make_way=must_make_way)
-                    if assignment.group_size > 1
-                    else AttemptRelay(*parts)
+                    runner = await self._ready_runner(runner, setup, request, project)
+                relay = self._relays[request.slot] = Relay(
+                    assignment,
+                    runner,
+                    self._link,
+                    self._scratch,
+                    self._downloads,
+                    project,
+                    fresh_process=request.fresh_process,
+                    examine_gpus=examine_gpus,
+                    must_yield=must_yield,
                 )
                 try:
-                    update = await attempt.run(
-                        self._downloads, examine_gpus, fresh_process=order.fresh_process
-                    )
+                    update = await relay.run()
                 finally:
-                    del self._attempts[order.slot]
+                    del self._relays[request.slot]
                 if self._closed:
                     await self._link.call(update)
                     return
                 if runner.is_stuck:
                     raise Unfit("a trial's process cannot be killed; is its GPU driver hanging?")
-                if must_make_way():
+                if must_yield():
                     await self._link.call(update)
                     break
                 assignment = await self._link.call(wire.UpdateAndClaim(update, claim))
             is_idle = runner.is_alive
         finally:
-            if runner and is_idle and not order.gpu_ids:  # with GPUs it would hold on to GPU memory
+            if runner and is_idle and not request.gpu_ids:  # an idle runner would hold GPU memory
                 self._warm.append((settings, runner))
             elif runner:
                 await runner.close(_IDLE_EXIT_SECONDS if is_idle else 0)
@@ -189,7 +190,7 @@ class Slots:
         self,
         runner: Runner | None,
         setup: RunnerSetup,
-        order: wire.SlotRequest,
+        request: wire.SlotRequest,
         project: NodeProject,
     ) -> Runner:
         """A runner that has shown that it can import the step's code, and use its GPUs."""
@@ -197,14 +198,14 @@ class Slots:
             if runner is None or not runner.is_alive:
                 if runner:
                     await runner.close()
-                runner = await self._runners.start(setup, preload=order.preload)
+                runner = await self._runners.start(setup, preload=request.preload)
             try:
-                if order.probes_gpus and order.gpu_ids:
+                if request.probes_gpus and request.gpu_ids:
                     await check_gpus(runner)
-                if (problem := await runner.ask(Probe(order.descs))) is None:
-                    await runner.usage.probed(order, project, self._link)
+                if (problem := await runner.ask(Probe(request.descs))) is None:
+                    await runner.usage.probed(request, project, self._link)
             except RunnerDied as died:
-                log = runner.log.ending(2000)
+                log = runner.log.tail(2000)
                 problem = f"{died} while it imported the step's code\n{log}".rstrip()
                 continue
             except BaseException:
@@ -218,7 +219,7 @@ class Slots:
         raise Unfit(problem)
 
     def _take_warm(self, settings: object) -> Runner | None:
-        """An idle runner with these settings. Another step's slot can add its own at any await."""
+        """Remove and return an idle runner with these settings. `_warm` may hold others too."""
         for position, (its_settings, _) in enumerate(self._warm):
             if its_settings == settings:
                 return self._warm.pop(position)[1]
