@@ -11,6 +11,7 @@ import fcntl
 import hashlib
 import itertools
 import os
+import re
 import shutil
 import stat
 import time
@@ -22,14 +23,14 @@ Result = TypeVar("Result")
 
 FULL = (errno.ENOSPC, errno.EDQUOT)
 TRANSIENT = (errno.ESTALE, errno.EIO)
-"""Network mounts give these now and then."""
+"""The errors that network file systems give now and then, and that a retry may cure."""
 RETRY_SECONDS = (0.01, 0.1, 0.5, 1, 2, 4, 8, 16)
 _LONGEST_NAME = 255
 _FOLDER = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
 
 
 def retried(action: Callable[[], Result]) -> Result:
-    """Call `action`, and again after a pause for as long as its error may be transient."""
+    """Call `action`, and retry it with growing delays while its error is transient."""
     for seconds in RETRY_SECONDS:
         try:
             return action()
@@ -102,7 +103,7 @@ def sync(*paths: Path) -> None:
 
 
 def sync_tree(path: Path) -> None:
-    """Flush a file, or a folder with all that is in it. Its own name is part of its parent."""
+    """Flush a file, or a folder and its contents. To flush its name too, `sync` its parent."""
     if not path.is_dir():
         sync(path)
     for parent, names in _folders(os.fspath(path)):
@@ -111,7 +112,7 @@ def sync_tree(path: Path) -> None:
 
 @contextlib.contextmanager
 def locked(folder: Path) -> Iterator[None]:
-    """Wait for the other processes that lock `folder`, if its file system has locks."""
+    """Hold an exclusive lock on `folder`, if its file system has locks."""
     descriptor = os.open(folder, os.O_RDONLY)
     try:
         with contextlib.suppress(OSError):
@@ -124,7 +125,7 @@ def locked(folder: Path) -> Iterator[None]:
 
 
 def stamp_of(status: os.stat_result) -> tuple[int, ...]:
-    """What differs after any write to a file, unless both fall within one tick of the clock."""
+    """A stamp that changes with each write to a file, except within one tick of the clock."""
     return status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino
 
 
@@ -149,7 +150,7 @@ def restrict(path: Path, allowed: int) -> None:
 
 
 def restrict_like(copy: Path, source: Path, folders: Iterable[Path] = ()) -> None:
-    """Close `copy` to whoever cannot read `source`, or cannot enter one of `folders`."""
+    """Make `copy` unreadable to whoever cannot read `source` or enter one of `folders`."""
     allowed, group = 0o777, copy.stat().st_gid
     for path, needed in ((source, stat.S_IROTH), *((each, stat.S_IXOTH) for each in folders)):
         status = path.stat()
@@ -159,12 +160,12 @@ def restrict_like(copy: Path, source: Path, folders: Iterable[Path] = ()) -> Non
 
 
 def folders_only_above(source: Path, copy: Path) -> list[Path]:
-    """The folders that guard `source`, and not `copy`."""
+    """The ancestors of `source` whose permissions do not protect `copy` too."""
     return list(set(source.resolve().parents) - set(copy.resolve().parents))
 
 
 def copy_file(source: str | Path, target: str | Path, folders: Iterable[Path] = ()) -> None:
-    """Copy a file, for no more readers than it has in `folders`."""
+    """Copy a file, so that only those who can read it and enter `folders` can read the copy."""
     Path(target).touch()
     restrict_like(Path(target), Path(source), folders)
     shutil.copyfile(source, target)
@@ -176,24 +177,24 @@ def is_remnant(copy: Path, source: Path) -> bool:
     Such a file is cut short or has blocks of zeros, and such a folder may lack files too.
     """
     if source.is_dir():
-        found, whole = ({name for name, _ in walk(folder)} for folder in (copy, source))
-        states = [_compare(copy / name, source / name) for name in found & whole]
-        if found != whole:
-            states.append("remnant" if found < whole else "other")
+        found, expected = ({name for name, _ in walk(folder)} for folder in (copy, source))
+        states = [_compare(copy / name, source / name) for name in found & expected]
+        if found != expected:
+            states.append("remnant" if found < expected else "other")
     else:
         states = [_compare(copy, source) if copy.is_file() else "other"]
     return "remnant" in states and "other" not in states
 
 
 def _compare(copy: Path, source: Path) -> Literal["same", "remnant", "other"]:
-    is_whole = copy.stat().st_size == source.stat().st_size
+    is_complete = copy.stat().st_size == source.stat().st_size
     with copy.open("rb") as copied, source.open("rb") as original:
         while block := copied.read(4096):
             if block != original.read(len(block)):
-                is_whole = False
+                is_complete = False
                 if block.strip(b"\0"):
                     return "other"
-    return "same" if is_whole else "remnant"
+    return "same" if is_complete else "remnant"
 
 
 def remove(path: Path, *, ignore_errors: bool = False) -> None:
@@ -214,7 +215,7 @@ def remove(path: Path, *, ignore_errors: bool = False) -> None:
 
 
 def _remove_entry(name: str, folder: int | None) -> bool:
-    """Returns False for a folder that has to be emptied first, and makes that possible."""
+    """Remove a file or an empty folder. Any other folder is made writable, and gives `False`."""
     mode = os.lstat(name, dir_fd=folder).st_mode
     try:
         (os.rmdir if stat.S_ISDIR(mode) else os.unlink)(name, dir_fd=folder)
@@ -228,7 +229,7 @@ def _remove_entry(name: str, folder: int | None) -> bool:
 
 
 def _empty(folder: Path, errors: list[OSError]) -> None:
-    """One descriptor moves down and up the tree, so no stack or path grows with its depth."""
+    """Empty a folder with one descriptor and no recursion, so that any depth works."""
     here = os.open(folder, _FOLDER)
 
     def move(name: str) -> None:
@@ -295,6 +296,11 @@ def sha256_within(hashes: Mapping[str, str], name: str) -> str:
     return hashlib.sha256(os.fsencode("\n".join(parts))).hexdigest()
 
 
+def natural_order(name: str) -> str:
+    """A sort key that puts `node2` before `node10`."""
+    return re.sub(r"\d+", lambda digits: digits[0].zfill(20), name)
+
+
 def _folders(top: str) -> Iterator[tuple[str, list[str]]]:
     """Each folder under `top`, with the names of its files. `os.walk` recurses before 3.12."""
     waiting = [top]
@@ -310,7 +316,7 @@ def bytes_in(folder: Path) -> int:
     total = 0
     for parent, names in _folders(os.fspath(folder)):
         for name in names:
-            with contextlib.suppress(OSError):  # it has just been removed
+            with contextlib.suppress(OSError):  # the file has just been removed
                 status = os.lstat(os.path.join(parent, name))
                 total += status.st_blocks * 512 if status.st_nlink == 1 else 0
     return total
@@ -321,7 +327,7 @@ def walk(folder: Path, but: Container[str] = ()) -> Iterator[tuple[str, os.stat_
 
     The paths in `but` are left out, and cost no `stat`.
     """
-    # With strings, since making a `Path` takes longer than a `stat`.
+    # Paths are strings here, since making a `Path` takes longer than a `stat`.
     top = os.path.join(folder, "")
     for parent, names in _folders(top):
         below = os.path.join(parent, "").removeprefix(top)

@@ -38,7 +38,7 @@ class Record:
     objectives: dict[str, str] = field(default_factory=dict, repr=False)
     current_epoch: int = field(default=0, repr=False)
     scored_epoch: int | None = field(default=None, repr=False)
-    """The report that the saved model belongs to, for a function or a command."""
+    """The epoch of the report that the saved model belongs to, for a function or a command."""
     start_time: str | None = field(default=None, repr=False)
     end_time: str | None = field(default=None, repr=False)
     message: str | None = field(default=None, repr=False)
@@ -55,28 +55,32 @@ class Record:
     fingerprint: str | None = field(default=None, repr=False)
     reused_from: str | None = field(default=None, repr=False)
     outdated: str | None = field(default=None, repr=False)
-    """Such as `"older code"`, if the run has gone on with other code or data since."""
+    """A mark such as `"older code"`, if the run has since resumed with other code or data."""
     environment: dict[str, Any] | None = field(default=None, repr=False)
-    """`python`, and `packages`: the version of each distribution that the trial imported."""
+    """The versions of `python` and of the `packages` that the trial imported."""
     parts: list[Record] = field(default_factory=list, repr=False)
-    """With `folds`, or `repeats` in a search: a record for each fold and seed."""
+    """The subtrials' records, one for each fold and seed, with `folds` or a search's `repeats`."""
     fold: int | None = field(default=None, repr=False)
-    """Of such a part."""
+    """The validation fold of a subtrial, counted from 0."""
 
     history: list[dict[str, Any]] = field(default_factory=list, repr=False)
-    """One mapping for each report: `epoch` and the metrics."""
+    """The learning curve: for each report, a dict of `epoch` and the metrics."""
     run_name: str | None = field(default=None, repr=False)
     run_folder: Path | None = field(default=None, repr=False)
-    """The run that it was read from. `trial.parent` has neither."""
+    """The folder of the record's run. Like `run_name`, it is `None` for `trial.parent`."""
     folder: Path = field(repr=False)
-    """Where the trial's log and files are."""
+    """The folder with the trial's log and files."""
     weights_path: Path | None = field(default=None, repr=False)
-    """Where the saved model is on this machine."""
+    """The path of the saved model on this machine."""
     _code: ProjectCode | None = field(default=None, repr=False, compare=False)
 
     @property
     def files(self) -> list[Path]:
-        """The files in `folder`, except dasktrain's own hidden ones."""
+        """The files in `folder`, except dasktrain's own hidden ones.
+
+        Example:
+            plots = [path for path in record.files if path.suffix == ".png"]
+        """
         hidden = {each.folder / OWN_FOLDER for each in (self, *self.parts)}
         found = self.folder.rglob("*")
         return sorted(path for path in found if path.is_file() and hidden.isdisjoint(path.parents))
@@ -88,6 +92,9 @@ class Record:
         a module on the CPU, in evaluation mode. For a trial function, the result is the state dict
         that it saved, or else the path of the saved file or folder. Folds, repeats and an
         ensemble give a list, with one of these for each model.
+
+        Example:
+            model = run["search"].best.load_model()
         """
         weights = self._weights()
         models = [self._load(each) for each in members_of(self.desc, weights, self.folder)]
@@ -112,11 +119,11 @@ class Record:
             return load_model(member.desc, weights, member.folder)
 
     def predict(self, rows: Any, *, probabilities: bool = False) -> list[Any]:
-        """A class or a number for each of `rows`, from the trainer's model.
+        """Predict a class or a number for each of `rows`, with the built-in trainer's model.
 
         The rows are prepared as the validation rows were. With `probabilities` each answer
-        is a mapping from class to probability. Several models answer by the mean of their
-        outputs. The run's snapshot of the code is executed.
+        is a mapping from class to probability. The outputs of several models are
+        averaged. The run's snapshot of the code is executed.
 
         Example:
             run["search"].best.predict("new_rows.csv")

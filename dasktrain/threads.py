@@ -12,7 +12,7 @@ Result = TypeVar("Result")
 
 
 def in_daemon_thread(work: Callable[[], Result]) -> asyncio.Future[Result]:
-    """Like `asyncio.to_thread`, whose threads Python waits for as it exits."""
+    """Run `work` as `asyncio.to_thread` would, but in a thread that Python's exit never joins."""
     future: Future[Result] = Future()
     future.set_running_or_notify_cancel()
 

@@ -35,13 +35,12 @@ def _job_scripts(candidate: Candidate) -> Iterator[str]:
     pipeline = next(iter(candidate.plans.values())).pipeline
     if (queues := pipeline.queues) is None:
         return
-    from dasktrain.nodes.queues.script import JobFiles, job_script
-    from dasktrain.nodes.queues.system import checked_system
+    from dasktrain.nodes.queues.system import checked_system, job_script
 
-    system, files = checked_system(queues), JobFiles(candidate.folder, "dasktrain-JOB")
+    system, job = checked_system(queues), (candidate.folder, "dasktrain-JOB")
     project = candidate.source.project
     for name, partition in queues.resolved().items():
         yield f"\nThe script that `dasktrain master` submits to {name}:\n"
         yield job_script(
-            system, partition, files, project=project, wait=queues.wait, grace=pipeline.grace
+            system, partition, *job, project=project, wait=queues.wait, grace=pipeline.grace
         ).rstrip()

@@ -21,8 +21,8 @@ from dasktrain.spec.schema.data import READING_KEYS
 from dasktrain.spec.schema.settings import suggest
 from dasktrain.spec.work import work_of
 from dasktrain.store.layout import refuse_as_output
-from dasktrain.views.cells import as_cell, as_copied_cell
 from dasktrain.views.plans import count
+from dasktrain.views.result_files import as_cell, as_copied_cell
 
 PREDICTION = "prediction"
 _INPUT_KEYS = (*READING_KEYS, "dates")

@@ -10,7 +10,7 @@ from dasktrain.errors import InputError, RunFailed
 from dasktrain.spec.checks.credentials import refuse_credential_in
 from dasktrain.store.layout import RunFolder
 from dasktrain.store.lock import Holder, live_master
-from dasktrain.store.requests import Answer, Letter, Request
+from dasktrain.store.requests import Answer, Request, RequestFile
 
 _TIMEOUT_SECONDS = 30
 _POLL_SECONDS = 0.05
@@ -58,7 +58,7 @@ def _is_alive(folder: RunFolder, holder: Holder) -> bool:
 def _ask(folder: RunFolder, holder: Holder, request: Request, *, advice: str) -> Answer | None:
     """The master's answer, or `None` if it has ended without one."""
     try:
-        letter = Letter.send(folder, holder, request)
+        letter = RequestFile.send(folder, holder, request)
     except OSError as error:
         problem = f"{folder.requests} cannot be written: {error.strerror}"
         raise RunFailed(f"{problem}, so the master ({holder}) was not asked; {advice}") from None

@@ -231,12 +231,12 @@ class _Launch:
             self._observer.close(folder, recorder.run)
 
     async def _check_scheduler(self, where: str) -> None:
-        from dasktrain.nodes.foreign_scheduler import ForeignScheduler
+        from dasktrain.nodes.external_cluster import ExternalScheduler
         from dasktrain.protocol.link import route_dask_logs
 
         route_dask_logs(logging.NullHandler())
         try:
-            await ForeignScheduler(where, self._request.security).check(self._observer.say)
+            await ExternalScheduler(where, self._request.security).check(self._observer.say)
         except InputError as error:
             if self._request.options.scheduler:
                 raise

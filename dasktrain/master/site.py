@@ -12,8 +12,7 @@ from dasktrain.master.config import MasterConfig
 from dasktrain.master.recorder import Recorder
 from dasktrain.nodes import credentials
 from dasktrain.nodes.cluster import Cluster
-from dasktrain.nodes.external_cluster import ExternalCluster, visiting
-from dasktrain.nodes.foreign_scheduler import ForeignScheduler
+from dasktrain.nodes.external_cluster import ExternalCluster, ExternalScheduler
 from dasktrain.nodes.membership import Membership
 from dasktrain.nodes.network import Answer, Network
 from dasktrain.nodes.options import Options
@@ -70,8 +69,8 @@ async def open_site(
 ) -> AsyncIterator[Site]:
     options, forward = config.options, network.forwarding(answer, nodes.timeout)
     if options.scheduler:
-        scheduler = ForeignScheduler(options.scheduler, config.security)
-        async with visiting(
+        scheduler = ExternalScheduler(options.scheduler, config.security)
+        async with contextlib.aclosing(
             ExternalCluster(network, scheduler, nodes, forward, recorder.say)
         ) as guest:
             yield Site(guest, options, config.join)

@@ -1,4 +1,4 @@
-"""The Dask cluster that a master works on, whether it has started it or is a guest there."""
+"""The Dask cluster that a master uses, whether it is the master's own or an external one."""
 
 from __future__ import annotations
 
@@ -15,32 +15,34 @@ from dasktrain.protocol import wire
 
 
 def pickled_plugin(name: str) -> bytes:
-    """The worker plugin, as a scheduler holds it for its workers."""
+    """The pickled worker plugin, which a scheduler sends to each of its workers."""
     return pickle.dumps(Shipped(NodePlugin, name, __version__))
 
 
 class Cluster(ABC):
-    """Its methods are for the master's main thread. Dask's objects run in that of `network`."""
+    """A Dask cluster, as the master's main thread uses it.
+
+    The Dask client and any scheduler run in the thread of `network`."""
 
     network: Network
     client: Client
     plugin_name: str
 
     async def run_slot(
-        self, step: str, worker: str, offer: wire.Offer, order: wire.SlotRequest
+        self, step: str, worker: str, offer: wire.Offer, request: wire.SlotRequest
     ) -> str | None:
         """Submit a slot's future and wait for it to end. Returns its error as text, if any."""
-        units = len(order.gpu_ids) * wire.GPU_UNITS // wire.per_gpu(order.gpus)
-        # A worker of someone else's declares no resources, so it would never get such a task.
-        resources = None if offer.is_shared else {"CPU": order.cpus, "GPU": units}
+        units = len(request.gpu_ids) * wire.GPU_UNITS // wire.per_gpu(request.gpus)
+        # An external worker declares no Dask resources, so it would never get a task with any.
+        resources = None if offer.is_shared else {"CPU": request.cpus, "GPU": units}
 
         async def submit_and_wait() -> str | None:
             future = self.client.submit(
                 Shipped(serve_slot),
                 self.plugin_name,
-                pickle.dumps(order),
-                # Dask estimates durations by the first word, which other work must not share.
-                key=f"dasktrain_{step}-{order.slot}-{self.plugin_name}",
+                pickle.dumps(request),
+                # Dask estimates durations by key prefix, so other tasks must not share ours.
+                key=f"dasktrain_{step}-{request.slot}-{self.plugin_name}",
                 workers=[worker],
                 resources=resources,
             )
@@ -55,7 +57,7 @@ class Cluster(ABC):
 
     @abstractmethod
     async def watch(self) -> None:
-        """Runs for as long as the master does. Raises `RunFailed` once the cluster is lost."""
+        """Watch the cluster while the master runs, and raise `RunFailed` if it is lost."""
 
     @abstractmethod
     def is_connected(self, worker: str) -> bool:
@@ -63,4 +65,4 @@ class Cluster(ABC):
 
     @abstractmethod
     async def drop(self, worker: str) -> None:
-        """The master has given this worker's node up."""
+        """Disconnect a worker whose node the master has removed from the run."""

@@ -1,4 +1,4 @@
-"""The run's credentials and the master's address, as the join file has them."""
+"""The run's TLS credentials and the master's address, which the join file gives to nodes."""
 
 from __future__ import annotations
 

@@ -17,20 +17,20 @@ _WATCH_SECONDS = 0.2
 
 @dataclass(eq=False)
 class JoinedNode(NodeState):
-    """A node, with the time of its last heartbeat and the orders that await its next one."""
+    """A node, with the time of its last heartbeat and the instructions for its next one."""
 
     worker: str = ""
-    """The address of its Dask worker."""
+    """The address of the node's Dask worker."""
     last_heard: float = field(default_factory=time.monotonic)
     leave: str | None = None
     save: bool = False
     revoked: list[str] = field(default_factory=list)
-    has_orders: asyncio.Event = field(default_factory=asyncio.Event)
+    has_instructions: asyncio.Event = field(default_factory=asyncio.Event)
 
     def dismiss(self, why: str) -> None:
         """Tell the node to leave the run. Its worker exits with status 0."""
         self.leave, self.is_draining = why, True
-        self.has_orders.set()
+        self.has_instructions.set()
 
 
 class Membership:
@@ -39,9 +39,9 @@ class Membership:
         self.on_loss: Callable[[JoinedNode, str], None] = lambda node, why: None
         self.timeout = timeout
         self.unusable: dict[str, tuple[str, str]] = {}
-        """Workers, hosts or a scheduler that give no node: by a key, a name and the cause."""
+        """The name and problem of each worker, host or scheduler that gives no node, by address."""
         self.joining: dict[str, float] = {}
-        """Workers or hosts that are about to join, by the same keys: until when they may take."""
+        """The deadline of each worker or host that is about to join, by address."""
         self._nodes: dict[str, JoinedNode] = {}
         self._to_disconnect: list[str] = []
         self._say = say
@@ -60,6 +60,11 @@ class Membership:
 
     def expect(self, key: str, seconds: float) -> None:
         self.joining[key] = time.monotonic() + seconds
+
+    def forget(self, key: str) -> None:
+        """Stop listing a worker or host as unusable or as about to join."""
+        self.unusable.pop(key, None)
+        self.joining.pop(key, None)
 
     def note_unusable(self, key: str, who: str, why: str) -> None:
         self.joining.pop(key, None)
@@ -83,10 +88,10 @@ class Membership:
         if node is not None and node.leave is None:
             node.last_heard, node.others_wait = time.monotonic(), call.others_wait
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(node.has_orders.wait(), min(self.timeout / 5, 2))
+                await asyncio.wait_for(node.has_instructions.wait(), min(self.timeout / 5, 2))
         if node is None or call.node not in self._nodes:
             return wire.Instructions(unknown=True)
-        node.has_orders.clear()
+        node.has_instructions.clear()
         revoked, node.revoked = tuple(node.revoked), []
         return wire.Instructions(revoked, node.leave, save=node.save)
 
@@ -94,17 +99,17 @@ class Membership:
         """Have a node kill what one of its slots runs."""
         if node := self._nodes.get(name):
             node.revoked.append(slot)
-            node.has_orders.set()
+            node.has_instructions.set()
 
     def ask_to_save(self) -> None:
         for node in self._nodes.values():
             node.save = True
-            node.has_orders.set()
+            node.has_instructions.set()
 
     def remove(self, name: str, why: str) -> None:
         if node := self._nodes.pop(name, None):
             self._to_disconnect.append(node.worker)
-            node.has_orders.set()
+            node.has_instructions.set()
             if node.leave is None:
                 self._say(f"{node.offer.label} {why}")
             self.on_loss(node, f"{node.offer.host} {why}")
@@ -127,7 +132,7 @@ class Membership:
     async def dismiss_all(self, why: str, cluster: Cluster) -> None:
         """Tell every node to leave, and wait briefly for them to disconnect.
 
-        A node that missed the order would keep waiting for a new master.
+        A node that missed this instruction would keep waiting for a new master.
         """
         self._dismissal_reason = why
         for node in self._nodes.values():

@@ -1,6 +1,6 @@
 """The thread in which a master's Dask scheduler, client and own node run.
 
-The master's main thread decides and renders, and runs users' samplers, any of which can take long.
+The main thread schedules trials, renders views and runs users' samplers, all of which can be slow.
 Meanwhile this thread keeps the nodes' heartbeats answered.
 """
 
@@ -23,13 +23,13 @@ _CLOSE_SECONDS = 3
 
 
 class Network:
-    """Make and use it in the main thread, whose event loop is to answer the nodes' calls."""
+    """The main thread's handle on the network thread. Create and use it in the main thread."""
 
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
         self._loop, self._main_loop = loop, asyncio.get_running_loop()
 
     async def run(self, work: Coroutine[Any, Any, Result]) -> Result:
-        """Run `work` in the network's thread. Cancelling this cancels it, and waits for its end."""
+        """Run `work` in the network thread. If cancelled, cancel `work` and wait until it ends."""
         ended: Future[asyncio.Task[Result]] = Future()
         started: list[asyncio.Task[Result]] = []
 
@@ -47,9 +47,10 @@ class Network:
             raise
 
     def forwarding(self, answer: Answer, node_timeout: float) -> Answer:
-        """A handler for the network's thread, which has `answer` called in the main thread.
+        """A handler for the network thread, which calls `answer` in the main thread.
 
-        A heartbeat that the main thread is late for gets no orders. They come with the next one.
+        If the main thread is late, a heartbeat gets an empty reply, and the next one gets the
+        instructions.
         """
         unanswered: dict[str, asyncio.Future[Any]] = {}
 
@@ -60,11 +61,11 @@ class Network:
         async def forward(call: wire.Call[Any]) -> Any:
             if not isinstance(call, wire.Beat):
                 return await ask(call)
-            orders = unanswered.pop(call.node, None) or ask(call)
-            await asyncio.wait([orders], timeout=node_timeout / 3)
-            if orders.done():
-                return orders.result()
-            unanswered[call.node] = orders
+            instructions = unanswered.pop(call.node, None) or ask(call)
+            await asyncio.wait([instructions], timeout=node_timeout / 3)
+            if instructions.done():
+                return instructions.result()
+            unanswered[call.node] = instructions
             return wire.Instructions()
 
         return forward
@@ -72,7 +73,7 @@ class Network:
 
 @contextlib.asynccontextmanager
 async def start_network(fail: Callable[[OSError], None]) -> AsyncIterator[Network]:
-    """`fail` is called in the main thread if a connection is refused for lack of descriptors."""
+    """Start the network thread. If file descriptors run out, the main thread calls `fail`."""
     main_loop, loop = asyncio.get_running_loop(), asyncio.new_event_loop()
     stop, stopped = asyncio.Event(), Future[None]()
 

@@ -13,7 +13,7 @@ from dasktrain.spec.checks.credentials import refuse_credential_in
 
 @dataclass(frozen=True, kw_only=True)
 class Options:
-    """The run remembers them for `resume`, so none may hold a secret."""
+    """The flags that choose a master's nodes. They are stored for `resume`, so hold no secret."""
 
     mode: Literal["run", "master"] = "run"
     cpus: int | None = None
@@ -21,7 +21,7 @@ class Options:
     listen: str | None = None
     dashboard: int | None = None
     scheduler: str | None = None
-    """Someone else's: its address, or the absolute path of its file."""
+    """An external Dask scheduler: its address, or the absolute path of its scheduler file."""
     hosts: tuple[str, ...] | None = None
     remote_command: str | None = None
 
@@ -31,12 +31,12 @@ class Options:
 
     @property
     def submits_jobs(self) -> bool:
-        """Whether the pipeline's `queues` count."""
+        """Whether the master submits jobs to the pipeline's `queues`."""
         return self.mode == "master" and not (self.scheduler or self.hosts)
 
     @property
     def flags_for_an_own_cluster(self) -> list[str]:
-        """Those that are given, of the flags that mean nothing on someone else's cluster."""
+        """The given flags that do not apply to an external cluster."""
         names = ("cpus", "gpu_ids", "listen", "dashboard", "hosts", "remote_command")
         return [f"--{name.replace('_', '-')}" for name in names if getattr(self, name) is not None]
 
@@ -63,7 +63,7 @@ def parse_hosts(text: str) -> tuple[str, ...]:
 
 
 def parse_scheduler(text: str) -> str:
-    """An address as it is, and a file by its absolute path."""
+    """The value of `--scheduler`: an address unchanged, or a file as an absolute path."""
     if text.startswith("inproc://"):
         raise InputError(
             f"the scheduler {text} is reached only from inside its own process, and the master "

@@ -26,10 +26,10 @@ class RunAccess(Protocol):
     run: RunState
     """The run's state. A provider must not change it, except through `record`."""
     failure: asyncio.Future[BaseException]
-    """Gets the exception as its result, once the master cannot go on."""
+    """A future whose result is the exception that ends the master, once there is one."""
 
     def say(self, text: str) -> None:
-        """Tell the user, and write it to the master's log."""
+        """Show `text` to the user, and write it to the master's log."""
 
     def log(self, text: str) -> None:
         """Write to the master's log alone."""
@@ -47,62 +47,56 @@ class Need:
 
     step: str
     position: int
-    """The step's place in the pipeline. An earlier step is served first."""
-    shape: ResourceRequest
+    """The step's position in the pipeline. An earlier step is served first."""
+    request: ResourceRequest
     slots: float
-    """How many trials at once. Infinite for a search that only a budget or a target ends."""
+    """How many trials could run at once. Infinite if only a budget or a target ends the search."""
 
     def slots_on(self, node: NodeState) -> int:
-        return self.shape.slots_on(node.offer) if node.serves(self.step) else 0
+        return self.request.slots_on(node.offer) if node.serves(self.step) else 0
 
 
 class Provider:
     """The provider for nodes that the user starts, and the base of those that start their own."""
 
-    is_fixed = False
-    """Whether the master's own node is the only one that there will ever be."""
-
-    def __init__(self, nodes: Membership, own: wire.Offer | None) -> None:
-        self._nodes = nodes
-        self._own = own
+    def __init__(
+        self, nodes: Membership, own: wire.Offer | None, *, is_fixed: bool = False
+    ) -> None:
+        self._nodes, self._own = nodes, own
+        self.is_fixed = is_fixed
+        """Whether the master's own node is the only one that there will ever be, as under `run`."""
 
     def expected(self) -> list[wire.Offer]:
         """The kinds of node that are known to come, whether or not one has joined yet."""
         return [self._own] if self._own else []
 
     def want(self, need: Need) -> str | None:
-        """Called a few times a second for each running step, until `release`.
+        """Ask for nodes. Each running step calls this a few times a second, until `release`.
 
         Returns what the step waits for, if no node can serve it. Raises `RunFailed` if waiting
         cannot help.
         """
-        fitting = [node for node in self._nodes if need.shape.slots_on(node.offer)]
+        fitting = [node for node in self._nodes if need.request.slots_on(node.offer)]
         if fitting and all(need.step in node.unfit for node in fitting):
             if self.is_fixed:
                 raise RunFailed(f"this machine cannot run it: {fitting[0].unfit[need.step]}")
             return "no node that has joined can do this step; waiting for one that can"
-        if (nodes := need.shape.nodes) > 1:
+        if (nodes := need.request.nodes) > 1:
             able = sum(need.step not in node.unfit for node in fitting)
-            shortage = f"waiting for {nodes} nodes with {need.shape}; {able} can take part so far"
+            shortage = f"waiting for {nodes} nodes with {need.request}; {able} can take part so far"
             return shortage if able < nodes else None
-        if fitting or (self._own and need.shape.slots_on(self._own)):
+        if fitting or (self._own and need.request.slots_on(self._own)):
             return None
-        return f"waiting for a node with {need.shape}"
+        return f"waiting for a node with {need.request}"
 
     def want_any(self) -> None:
-        """Called in place of `want` while a step needs a first node to settle `gpus: auto`."""
+        """Ask for any node, for a step that needs to see one before it can resolve `gpus: auto`."""
 
     def release(self, step: str) -> None:
-        """The step has no more use for nodes."""
+        """Withdraw a step's request for nodes."""
 
     async def run(self) -> None:
-        """Background work for as long as the master runs."""
+        """Do the provider's background work, for as long as the master runs."""
 
     async def close(self) -> None:
-        """The run is over, or has been interrupted."""
-
-
-class OwnNodeOnly(Provider):
-    """The provider for `dasktrain run`, which uses only the master's own node."""
-
-    is_fixed = True
+        """Release the provider's nodes, once the run has ended or been interrupted."""

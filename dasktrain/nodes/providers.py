@@ -11,7 +11,7 @@ from dasktrain.core.steps.decisions import gpus_for
 from dasktrain.errors import InputError
 from dasktrain.nodes.membership import Membership
 from dasktrain.nodes.options import Options
-from dasktrain.nodes.provider import OwnNodeOnly, Provider, RunAccess
+from dasktrain.nodes.provider import Provider, RunAccess
 from dasktrain.protocol import wire
 from dasktrain.protocol.join_file import JoinFile
 from dasktrain.spec.planning.plan import StepPlan
@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 def make_provider(
     master: RunAccess, nodes: Membership, own: wire.Offer | None, options: Options, join: JoinFile
 ) -> Provider:
-    """The address in `join` is the one by which this machine reaches the master."""
+    """The provider that the flags and `queues` ask for. `join` has the master's local address."""
     queues, alone = master.run.inputs.pipeline.queues, options.mode == "run"
     if queues and options.submits_jobs:
         from dasktrain.nodes.queues.provider import QueueProvider
@@ -38,11 +38,11 @@ def make_provider(
         from dasktrain.nodes.ssh import SshProvider
 
         return SshProvider(nodes, own, master, options.hosts, options.remote_command, join)
-    return (OwnNodeOnly if alone else Provider)(nodes, own)
+    return Provider(nodes, own, is_fixed=alone)
 
 
 def canceller_of_orphaned_jobs(master: RunAccess, options: Options) -> Jobs | None:
-    """If this master uses no queue: an earlier master's jobs, which `close` cancels."""
+    """The queue jobs of an earlier master, if this master uses no queue and must cancel them."""
     if not master.run.jobs or (master.run.inputs.pipeline.queues and options.submits_jobs):
         return None
     from dasktrain.nodes.queues.jobs import Jobs
@@ -55,7 +55,8 @@ def refuse_unservable(
 ) -> None:
     """Raise `InputError` if the run could never get its nodes. Call it before writing anything.
 
-    `plans` maps each step still to do to its GPUs per trial, or to `None` if that is not settled.
+    `plans` maps each step still to do to its GPUs per trial, or to `None` while `auto` is
+    unresolved.
     """
     if own and options.mode == "run":
         for plan, settled in plans.items():
@@ -75,9 +76,9 @@ def _refuse_too_large(plan: StepPlan, settled: float | None, offer: wire.Offer) 
             f"steps.{plan.name}.resources.nodes: a trial needs {nodes} nodes, and `run` has only "
             "this machine; use `dasktrain master`, with a worker on each"
         )
-    shape = ResourceRequest(plan.step.resources.cpus, gpus_for(plan, settled, [offer]) or 0)
-    if not shape.slots_on(offer):
+    request = ResourceRequest(plan.step.resources.cpus, gpus_for(plan, settled, [offer]) or 0)
+    if not request.slots_on(offer):
         raise InputError(
-            f"steps.{plan.name}.resources: a trial needs {shape}, and this machine "
+            f"steps.{plan.name}.resources: a trial needs {request}, and this machine "
             f"offers {offer}; lower them, give --cpus or --gpu-ids, or use `dasktrain master`"
         )

@@ -36,7 +36,7 @@ class OwnCluster(Cluster):
     scheduler: Scheduler
     client: Client
     address: str
-    """How this machine reaches the scheduler."""
+    """The address at which this machine reaches the scheduler."""
     plugin_name: str = wire.OWN_PLUGIN
 
     @property
@@ -93,8 +93,8 @@ async def start_cluster(
             local_directory=str(scratch),
         )
         scheduler.handlers |= {wire.GREETING: link.versions, f"{name}_call": call}
-        scheduler.handlers[f"{name}_refuse"] = lambda **_: None  # such a worker exits, and says why
-        # Before any worker can join: later the scheduler would have to connect to it.
+        scheduler.handlers[f"{name}_refuse"] = lambda **_: None  # a refusing worker says why itself
+        # Register the plugin before workers join, or the scheduler would have to connect to them.
         await scheduler.register_worker_plugin(None, pickled_plugin(name), name, idempotent=False)
         stack.push_async_callback(_close, scheduler)
         await scheduler

@@ -1,4 +1,4 @@
-"""Nodes from `--hosts`: a worker on each, which lives as long as its ssh connection does."""
+"""Nodes from `--hosts`: one worker on each host, which lives as long as its ssh connection."""
 
 from __future__ import annotations
 
@@ -23,13 +23,13 @@ from dasktrain.nodes.provider import Need, Provider, RunAccess
 from dasktrain.protocol import wire
 from dasktrain.protocol.join_file import JoinFile, split_address
 
-_FAR_PORTS = range(20_000, 32_000)
-"""Below the ports that the kernel hands out. One that is taken costs another try."""
+_REMOTE_PORTS = range(20_000, 32_000)
+"""The ports for a tunnel's remote end, below the ephemeral range. A taken port causes a retry."""
 _CONNECT_SECONDS = 15
 _JOIN_SECONDS = 300
-"""A host that neither joins nor fails in this time holds up no decision."""
+"""The master stops waiting for a host that has neither joined nor failed in this time."""
 _EXIT_SECONDS = 5
-_LONGEST_PAUSE_SECONDS = 60
+_MAX_RETRY_SECONDS = 60
 _FAILED_TUNNELS = 3
 _NO_TUNNEL = "port forwarding failed for listen port"
 _REFUSED_LOGIN = re.compile(r"Permission denied \(|Host key verification|authentication failures")
@@ -37,7 +37,7 @@ _SSH_FAILED, _INPUT_REFUSED, _CANNOT_EXECUTE, _NOT_FOUND = 255, 2, 126, 127
 
 
 def worker_command(remote_command: str | None) -> str:
-    """The start of the line for the host's shell. Only the user's own text is left unquoted."""
+    """The shell command that starts a worker on a host. `remote_command` is left unquoted."""
     if remote_command is None:
         # A command over ssh gets no virtual environment, but hosts often share the master's.
         script = f'PATH={shlex.quote(sysconfig.get_path("scripts"))}:"$PATH" exec dasktrain "$@"'
@@ -50,7 +50,7 @@ def worker_command(remote_command: str | None) -> str:
 class _Host:
     name: str
     problem: str | None = None
-    """Why its last connection brought no node."""
+    """Why the host's last connection brought no node."""
     has_joined: bool = False
     is_connected: bool = False
     is_given_up: bool = False
@@ -67,7 +67,7 @@ class SshProvider(Provider):
         remote_command: str | None,
         join: JoinFile,
     ) -> None:
-        """The address in `join` is the one by which this machine reaches the master."""
+        """`join` has the master's local address, to which each host's tunnel leads."""
         super().__init__(nodes, own)
         self._master, self._command = master, worker_command(remote_command)
         self._hosts = [_Host(name) for name in hosts]
@@ -85,8 +85,8 @@ class SshProvider(Provider):
         self.want_any()
         shortage = super().want(need)
         if shortage and need.slots and not self._may_get_a_node(need):
-            nodes = f" on each of {need.shape.nodes} nodes" if need.shape.nodes > 1 else ""
-            lines = [f"the hosts cannot do this step, whose trials need {need.shape}{nodes}:"]
+            nodes = f" on each of {need.request.nodes} nodes" if need.request.nodes > 1 else ""
+            lines = [f"the hosts cannot do this step, whose trials need {need.request}{nodes}:"]
             for node in self._nodes:
                 why = node.unfit.get(need.step, f"it offers {node.offer}")
                 lines.append(f"  {node.offer.host}: {why}")
@@ -99,8 +99,9 @@ class SshProvider(Provider):
         return (
             self._nodes.are_joining
             or any(h.has_joined and not (h.is_connected or h.is_given_up) for h in self._hosts)
-            or connected > sum(node.offer != self._own for node in self._nodes)  # one was just lost
-            or bool(own and need.shape.slots_on(own))
+            or connected
+            > sum(node.offer != self._own for node in self._nodes)  # a node was just lost
+            or bool(own and need.request.slots_on(own))
         )
 
     def _problems(self) -> list[str]:
@@ -109,13 +110,13 @@ class SshProvider(Provider):
 
     def want_any(self) -> None:
         self._is_wanted.set()
-        # A host that has served may be restarting, and is waited for.
+        # Keep waiting for a host that has joined before, since it may be rebooting.
         hopeless = all(h.is_given_up or (h.problem and not h.has_joined) for h in self._hosts)
         if hopeless and not self._own and not any(self._nodes):
             raise RunFailed("\n".join(["none of the hosts gives a worker:", *self._problems()]))
 
     async def _keep_a_worker_on(self, host: _Host) -> None:
-        pause = 1.0
+        delay = 1.0
         self._nodes.expect(host.name, _JOIN_SECONDS)
         while not host.is_given_up:
             began = time.monotonic()
@@ -129,22 +130,22 @@ class SshProvider(Provider):
                 return
             if connection.has_joined:
                 self._nodes.expect(host.name, _JOIN_SECONDS)
-                self._master.say(f"{host.name}: connecting again, after: {connection.last_words}")
+                self._master.say(f"{host.name}: connecting again, after: {connection.last_output}")
             else:
                 self._note_failure(host, connection)
             lasted = time.monotonic() - began if connection.has_joined else 0
-            pause = 1.0 if lasted > pause else min(2 * pause, _LONGEST_PAUSE_SECONDS)
-            await asyncio.sleep(pause / 2)
+            delay = 1.0 if lasted > delay else min(2 * delay, _MAX_RETRY_SECONDS)
+            await asyncio.sleep(delay / 2)
 
     def _note_failure(self, host: _Host, connection: _Connection) -> None:
-        problem = connection.last_words
+        problem = connection.last_output
         if connection.lacks_tunnel:
             host.failed_tunnels += 1
             if host.failed_tunnels < _FAILED_TUNNELS:
                 return
             problem = "its sshd refuses the tunnel; it needs AllowTcpForwarding yes, or remote"
         elif connection.status == _SSH_FAILED and _REFUSED_LOGIN.search(problem):
-            # Hosts ban whoever keeps trying. One that has served may only be starting up.
+            # Repeated failed logins get banned. A host that has joined before may be rebooting.
             host.is_given_up = not host.has_joined
             problem += f" (`ssh {host.name}` must log in without asking)"
         elif connection.status in (_CANNOT_EXECUTE, _NOT_FOUND):
@@ -163,24 +164,24 @@ class _Connection:
         self.has_joined = self.lacks_tunnel = False
         self.status: int | None = None
         self._host, self._nodes, self._master = host, nodes, master
-        self._said: deque[str] = deque(maxlen=3)
+        self._output: deque[str] = deque(maxlen=3)
         self._process: asyncio.subprocess.Process | None = None
         self._tunnel = ""
 
     @property
-    def last_words(self) -> str:
-        return " ".join(self._said) or f"ssh ended with status {self.status}"
+    def last_output(self) -> str:
+        return " ".join(self._output) or f"ssh ended with status {self.status}"
 
     async def serve(self, command: str, join: JoinFile) -> None:
-        """Returns when the connection has ended, or has turned out to be useless."""
-        port, (near_host, near_port) = secrets.choice(_FAR_PORTS), split_address(join.address)
-        self._tunnel = f"127.0.0.1:{port}:[{near_host}]:{near_port}"
+        """Run ssh and the worker, until the connection ends or its tunnel fails."""
+        port, (local_host, local_port) = secrets.choice(_REMOTE_PORTS), split_address(join.address)
+        self._tunnel = f"127.0.0.1:{port}:[{local_host}]:{local_port}"
         options = {
             "BatchMode": "yes",
             "ConnectTimeout": _CONNECT_SECONDS,
             "ServerAliveInterval": math.ceil(self._nodes.timeout / 3),
             "ServerAliveCountMax": 3,
-            # These undo settings that suit a person's own logins.
+            # The next options override ssh_config settings that are meant for interactive logins.
             "RemoteCommand": "none",
             "ClearAllForwardings": "no",
             "LogLevel": "INFO",
@@ -189,7 +190,7 @@ class _Connection:
             "StdinNull": "no",
             "SessionType": "default",
             "ForkAfterAuthentication": "no",
-            "ControlMaster": "no",  # it uses a shared connection that is there, and leaves none
+            "ControlMaster": "no",  # use a shared connection, but never create one
         }
         process = self._process = await asyncio.create_subprocess_exec(
             "ssh",
@@ -205,7 +206,7 @@ class _Connection:
         process.stdin.write(join.text(indent=None).encode())
         reading = asyncio.create_task(self._read(process.stdout, port))
         try:
-            # Not the end of the output: a ProxyCommand may keep the pipe open.
+            # Wait for the exit and not for EOF, since a ProxyCommand may keep the pipe open.
             while process.returncode is None and not self.lacks_tunnel:
                 await asyncio.sleep(0.1)
             await asyncio.wait([reading], timeout=1)
@@ -223,18 +224,20 @@ class _Connection:
                 if f"joined tls://127.0.0.1:{port} " in line:
                     self._note_joining()
                 elif not line.startswith("Warning: Permanently added"):
-                    self._said.append(line[:500])
+                    self._output.append(line[:500])
 
     def _note_joining(self) -> None:
         host = self._host
         self.has_joined, host.has_joined, host.problem, host.failed_tunnels = True, True, None, 0
         host.is_connected = True
-        self._nodes.unusable.pop(host.name, None)
-        self._nodes.joining.pop(host.name, None)
-        self._said.clear()
+        self._nodes.forget(host.name)
+        self._output.clear()
 
     async def close(self) -> None:
-        """The worker exits once its input ends, as it does if this process is killed."""
+        """End ssh and the worker.
+
+        The worker exits when its stdin closes, even if the master dies.
+        """
         if (process := self._process) is None:
             return
         assert process.stdin
@@ -247,16 +250,16 @@ class _Connection:
             await self._close_a_shared_tunnel()
 
     async def _close_a_shared_tunnel(self) -> None:
-        """A connection that the user shares outlives this process, and would keep the tunnel."""
+        """Cancel the tunnel on a shared (ControlMaster) connection, which outlives our ssh."""
         host = self._host.name
         if shared := re.search(r"(?m)^controlpath (.+)$", await _output_of_ssh("-G", "--", host)):
-            # With the user's configuration, this would close their own tunnels too.
+            # `-F none` keeps ssh from also cancelling the tunnels in the user's configuration.
             cancel = ("-F", "none", "-S", shared[1], "-O", "cancel", "-R", self._tunnel)
             await _output_of_ssh(*cancel, "--", host)
 
 
 async def _output_of_ssh(*arguments: str) -> str:
-    """It is empty if ssh fails or hangs, as when no connection is shared at the moment."""
+    """The output of ssh, or "" if it fails or hangs, as it does with no shared connection."""
     run = functools.partial(subprocess.run, stdin=subprocess.DEVNULL, capture_output=True)
     with contextlib.suppress(subprocess.TimeoutExpired):
         ended = await asyncio.to_thread(run, ["ssh", *arguments], timeout=_EXIT_SECONDS)

@@ -17,7 +17,7 @@ from dasktrain.spec.plain import digest
 from dasktrain.spec.planning.changes import result_settings
 from dasktrain.store.layout import RunFolder
 from dasktrain.store.reading import RunReader
-from dasktrain.views.records import Describer
+from dasktrain.views.records import Describer, names_in
 
 ABSENT = "-"
 _MOST_FILES = 20
@@ -26,7 +26,7 @@ _MOST_FILES = 20
 class Row(NamedTuple):
     name: str
     cells: list[str]
-    """One for each run."""
+    """The row's text for each run."""
     best: frozenset[int] = frozenset()
     """The runs that have the best value, if the row is an objective of theirs."""
 
@@ -53,8 +53,8 @@ class Comparison:
 
     @property
     def steps(self) -> list[str]:
-        """Steps are matched by their names."""
-        return _names([each.run.inputs.plans for each in self.runs])
+        """The names of the steps of all runs. Steps of different runs are matched by name."""
+        return names_in([each.run.inputs.plans for each in self.runs])
 
     def best_of(self, step: str) -> list[TrialState | None]:
         kept = (e.run.kept(step) if step in e.run.inputs.plans else [] for e in self.runs)
@@ -85,7 +85,7 @@ class Comparison:
             yield Section("libraries that differ", rows)
 
     def _rows_of(self, run: int, trial: TrialState) -> str:
-        """What decides the rows that a trial is scored on, as far as the run knows."""
+        """A hash of the data, split and folds that a trial is scored on."""
         desc, files = trial.plan.desc, self.runs[run].run.inputs.stored.files
         named = [path for _, path in trial.work.data_paths()]
         hashes = [stamp[2] for name, stamp in files.items() if name.startswith(tuple(named))]
@@ -105,7 +105,7 @@ class Comparison:
         yield Row("best", list(map(_title, self.runs, bests, are_ranked)))
         goals = [plan.objectives for plan in plans if plan]
         scores = [trial.performance if trial else {} for trial in bests]
-        metrics = _names([*goals, *scores])
+        metrics = names_in([*goals, *scores])
         spreads = {f"{metric}_std" for metric in metrics}.difference(*goals)
         for metric in (metric for metric in metrics if metric not in spreads):
             directions = {each[metric] for each in goals if metric in each}
@@ -115,7 +115,7 @@ class Comparison:
         if len({self._rows_of(run, t) for run, t in enumerate(bests) if t}) > 1:
             yield Row("data or split", ["differs" if trial else ABSENT for trial in bests])
         hps = [trial.plan.hps if trial else {} for trial in bests]
-        for key in _names(hps):
+        for key in names_in(hps):
             yield Row(key, [_shown(each[key], "null") if key in each else ABSENT for each in hps])
 
 
@@ -134,10 +134,6 @@ def _best_among(values: Sequence[float | None], directions: set[str]) -> frozens
         return frozenset()
     best = (min if directions == {"min"} else max)(finite.values())
     return frozenset(run for run, value in finite.items() if value == best)
-
-
-def _names(mappings: Sequence[Mapping[str, Any]]) -> list[str]:
-    return list(dict.fromkeys(name for mapping in mappings for name in mapping))
 
 
 def _shown(value: Any, none: str = ABSENT) -> str:
@@ -161,12 +157,12 @@ def _leaves(value: Any, key: str) -> Iterator[tuple[str, str]]:
 
 
 def _differing(of_runs: Sequence[Mapping[str, str]]) -> list[Row]:
-    rows = (Row(key, [each.get(key, ABSENT) for each in of_runs]) for key in _names(of_runs))
+    rows = (Row(key, [each.get(key, ABSENT) for each in of_runs]) for key in names_in(of_runs))
     return [row for row in rows if len(set(row.cells)) > 1]
 
 
 def _without_absent_steps(rows: list[Row], comparison: Comparison) -> list[Row]:
-    """That a run lacks a step is one difference, and not one for each of the step's keys."""
+    """Drop the settings that differ only because a run lacks their whole step."""
 
     def differs_where_it_exists(row: Row) -> bool:
         steps = (s for s in comparison.steps if f"{row.name}.".startswith(f"steps.{s}."))

@@ -61,7 +61,13 @@ def open_run(path: str | os.PathLike[str]) -> Run:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class StepResult:
-    """One step of a run."""
+    """One step of a run, with the records of its trials.
+
+    Example:
+        step = dasktrain.open_run("runs/digits")["search"]
+        print(step.status, len(step.records), step.best.hps)
+        top_three = step.kept[:3]
+    """
 
     name: str
     _describer: Describer
@@ -69,37 +75,44 @@ class StepResult:
 
     @property
     def status(self) -> str:
+        """The step's status, such as `running` or `finished`, or else `unreadable`."""
         return "unreadable" if self._problem else self._describer.step_status(self.name)
 
     @property
     def message(self) -> str | None:
+        """Why the step has failed, stopped or cannot be read, if there is a reason to give."""
         message: str | None = self._problem or self._describer.step(self.name)["message"]
         return message
 
     @cached_property
     def records(self) -> list[Record]:
-        """Every trial, by number."""
+        """The records of all trials, in the order of their numbers."""
         return self._records(self._describer.run.steps[self.name].trials.values())
 
     @cached_property
     def kept(self) -> list[Record]:
-        """The kept records, best first."""
+        """The records that the step keeps, with their models, best first."""
         by_number = {record.worker_id: record for record in self.records}
         kept = self._describer.run.kept(self.name)
         return [by_number[trial.number] for trial in kept if trial.number in by_number]
 
     @property
     def best(self) -> Record | None:
+        """The best kept record, or `None` if the step has kept none."""
         return self.kept[0] if self.kept else None
 
     @cached_property
     def set_aside(self) -> list[Record]:
-        """Trials that an update no longer asks for. They are never ranked."""
+        """The records of trials that an updated pipeline excludes. They are never ranked."""
         step = self._describer.run.steps[self.name]
         return self._records([*step.archived, *step.set_aside.values()])
 
     def unit(self, name: str) -> list[Record]:
-        """The records of the unit with this name."""
+        """The records of the unit with this name, one for each repeat.
+
+        Example:
+            losses = [each.performance["val_loss"] for each in step.unit("small")]
+        """
         found = [record for record in self.records if record.unit == name]
         if not found:
             known = {record.unit for record in self.records if record.unit}
@@ -107,7 +120,12 @@ class StepResult:
         return found
 
     def units(self, containing: str = "") -> dict[str, list[Record]]:
-        """The records of each unit whose name has `containing` in it."""
+        """The records of each unit whose name has `containing` in it, by unit name.
+
+        Example:
+            for name, records in step.units("noisy").items():
+                print(name, records[0].performance)
+        """
         found: dict[str, list[Record]] = {}
         for record in self.records:
             if record.unit is not None and containing in record.unit:
@@ -115,11 +133,19 @@ class StepResult:
         return found
 
     def dataframe(self) -> pandas.DataFrame:
-        """A row for each trial, with a column for each metric and hp."""
+        """A table with a row for each trial, and a column for each metric and hyperparameter.
+
+        Example:
+            step.dataframe().sort_values("val_loss").head()
+        """
         return _records_frame([self])
 
     def history(self) -> pandas.DataFrame:
-        """A row for each epoch of each trial."""
+        """A table with a row for each epoch of each trial, and a column for each metric.
+
+        Example:
+            step.history().pivot(index="epoch", columns="worker_id", values="val_loss").plot()
+        """
         return _history_frame([self])
 
     def __repr__(self) -> str:
@@ -175,7 +201,13 @@ class StepResult:
 
 
 class Run(Mapping[str, StepResult]):
-    """A run as it was when it was opened: a mapping from step name to `StepResult`."""
+    """A run as it was when it was opened: a mapping from step name to `StepResult`.
+
+    Example:
+        run = dasktrain.open_run("runs/digits")
+        for name, step in run.items():
+            print(name, step.status)
+    """
 
     def __init__(self, describer: Describer, problems: Mapping[str, str]) -> None:
         self.name: str = describer.run.inputs.pipeline.name
@@ -205,11 +237,19 @@ class Run(Mapping[str, StepResult]):
         return f"<Run {self.name} in {self.folder}: {steps}>"
 
     def dataframe(self) -> pandas.DataFrame:
-        """A row for each trial of each step, with a column for each metric and hp."""
+        """The `StepResult.dataframe` of all steps, as one table.
+
+        Example:
+            run.dataframe().groupby("step_name")["val_loss"].min()
+        """
         return _records_frame(self.values())
 
     def history(self) -> pandas.DataFrame:
-        """A row for each epoch of each trial."""
+        """The `StepResult.history` of all steps, as one table.
+
+        Example:
+            run.history().query("step_name == 'search' and worker_id == 3")
+        """
         return _history_frame(self.values())
 
     def _repr_html_(self) -> str:
@@ -217,51 +257,39 @@ class Run(Mapping[str, StepResult]):
         return heading + "".join(step._table(rows=10) for step in self.values())
 
 
-def _run_of(record: Record) -> tuple[str, str]:
-    return str(record.run_name), str(record.run_folder)
-
-
-def _mark(record: Record) -> dict[str, str]:
-    return {"outdated": record.outdated} if record.outdated else {}
-
-
-def _frame(
-    rows: list[dict[str, Any]], runs: list[tuple[str, str]], if_empty: Sequence[str]
-) -> pandas.DataFrame:
-    """`runs` has the name and the folder for each row. They become the last columns."""
+def _frame(rows: list[tuple[Record, dict[str, Any]]], if_empty: Sequence[str]) -> pandas.DataFrame:
+    """A table of `rows`, each followed by its record's `outdated` mark, run name and run folder."""
     import pandas
 
-    frame = pandas.DataFrame(rows, columns=None if rows else list(if_empty))
+    marked = [row | {"outdated": each.outdated} if each.outdated else row for each, row in rows]
+    runs = [(str(record.run_name), str(record.run_folder)) for record, _ in rows]
+    frame = pandas.DataFrame(marked, columns=None if rows else list(if_empty))
     frame = frame.rename(columns={name: f"performance.{name}" for name in _RUN_COLUMNS})
     return frame.join(pandas.DataFrame(runs, columns=list(_RUN_COLUMNS)))
 
 
+def _beside(fixed: dict[str, Any], metrics: dict[str, Any]) -> dict[str, Any]:
+    """The fixed columns and then the metrics, with a prefix on any metric whose name is taken."""
+    return fixed | {f"performance.{k}" if k in fixed else k: v for k, v in metrics.items()}
+
+
 def _records_frame(steps: Iterable[StepResult]) -> pandas.DataFrame:
     fixed_columns = ("step_name", "worker_id", "status", "kept", "unit", "repeat", "current_epoch")
-    rows: list[dict[str, Any]] = []
-    runs = []
+    rows = []
     for step in steps:
         kept = {record.worker_id for record in step.kept}
         for record in step.records:
             fields = vars(record) | {"kept": record.worker_id in kept}
-            metrics = {
-                f"performance.{k}" if k in fixed_columns else k: v
-                for k, v in record.performance.items()
-            }
             fixed = {name: fields[name] for name in fixed_columns}
-            rows.append(fixed | metrics | record.hps | _mark(record))
-            runs.append(_run_of(record))
-    return _frame(rows, runs, fixed_columns)
+            rows.append((record, _beside(fixed, record.performance) | record.hps))
+    return _frame(rows, fixed_columns)
 
 
 def _history_frame(steps: Iterable[StepResult]) -> pandas.DataFrame:
-    records = [record for step in steps for record in step.records]
     rows = [
-        {"step_name": record.step_name, "worker_id": record.worker_id}
-        | {f"performance.{k}" if k in ("step_name", "worker_id") else k: v for k, v in row.items()}
-        | _mark(record)
-        for record in records
+        (record, _beside({"step_name": record.step_name, "worker_id": record.worker_id}, row))
+        for step in steps
+        for record in step.records
         for row in record.history
     ]
-    runs = [_run_of(record) for record in records for _ in record.history]
-    return _frame(rows, runs, ("step_name", "worker_id", "epoch"))
+    return _frame(rows, ("step_name", "worker_id", "epoch"))

@@ -1,1 +1,1 @@
-"""The run folder: its paths, `.reports` journals and lock, and deliveries and backups."""
+"""The run folder: its paths, `.reports` journals and lock, and uploads and backups."""

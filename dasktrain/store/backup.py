@@ -21,9 +21,9 @@ from dasktrain.store.journal import HEADER_BYTES
 from dasktrain.store.layout import RunFolder
 
 MANIFEST = ".backup.json"
-"""In a backup: the run that it belongs to, and the stamps of both copies of each file."""
+"""The file that names a backup's run, and has the stamps of each file and of its copy."""
 _LONGEST_KEY = 1024
-"""In bytes, in S3 and the other object stores."""
+"""The most bytes in a key of S3 or another object store."""
 
 
 def open_target(url: str, project: Path) -> tuple[Any, str]:
@@ -50,9 +50,10 @@ def _trees(folder: RunFolder, step: str) -> list[Path]:
 
 
 class Frozen:
-    """The steps that are still changing, as of one moment: hard links, and the journals so far.
+    """A consistent copy of the unfinished steps, made of hard links and the journals so far.
 
-    Make it between two events, and call `fill` once their file work is done, and before any other.
+    Create it between two events. Call `fill` after the file work of the earlier events, and before
+    that of the later ones.
     """
 
     def __init__(self, folder: RunFolder, steps: Collection[str]) -> None:
@@ -62,7 +63,7 @@ class Frozen:
         self._sizes = {path: path.stat().st_size for path in journals if path.exists()}
 
     def fill(self) -> OSError | None:
-        """Returns its error, which must not end the run."""
+        """Link the files and copy the journals. An error is returned, so as not to end the run."""
         try:
             for tree in (tree for step in self.steps for tree in _trees(self._live, step)):
                 for path in (tree / name for name, _ in disk.walk(tree) if name != REPORTS):
@@ -98,7 +99,7 @@ class Backup:
         target = _Target(*open_target(self._url, self._project), self._folder)
         if target.is_local and Path(target.root).resolve() == self._folder.root:
             raise InputError("this run folder is that backup itself; copy it, and resume the copy")
-        there = target.manifest()
+        there = target.list_files()
         sent = self._claim(target, there)
         sources, trees = self._sources(steps, frozen)
         gone = [name for name in sent if name.startswith(trees) and name not in sources]
@@ -110,7 +111,7 @@ class Backup:
         for name, path in sources.items():
             if not path.exists():
                 continue
-            status = path.stat()  # not its change time, which a hard link moves
+            status = path.stat()  # ctime is left out, since a new hard link changes it
             current[name] = [status.st_size, status.st_mtime_ns, status.st_mode, status.st_ino]
             if name in there and sent.get(name) == [current[name], there[name]]:
                 continue
@@ -120,11 +121,11 @@ class Backup:
                 replaced.append(name)
             else:
                 target.commit(name, path)
-        # Until here the earlier backup is whole. The journals go last, so that no event names a
+        # Up to here the earlier backup is intact. The journals go last, so that no event names a
         # file that is not there yet.
         for name in sorted(replaced, key=lambda name: (name.endswith(REPORTS), name == REPORTS)):
             target.commit(name, sources[name])
-        there = target.manifest()
+        there = target.list_files()
         for name in gone:
             if name in there:
                 target.remove(name)
@@ -164,7 +165,7 @@ class Backup:
             if Path(earlier["home"], REPORTS).exists():
                 raise InputError(f"it belongs to {earlier['home']}, of which this run is a copy")
             return {name: [] for name in earlier["files"]}
-        if MANIFEST in there:  # a power cut has emptied it, so the journal has to say whose it is
+        if MANIFEST in there:  # a power cut has emptied the manifest, so compare the journals
             journal = target.read(REPORTS).rstrip(b"\0") if REPORTS in there else b""
             if not self._folder.reports.read_bytes()[HEADER_BYTES:].startswith(
                 journal[HEADER_BYTES:]
@@ -184,7 +185,7 @@ class Backup:
 
 
 class _Target:
-    """A backup's folder. It uses none of fsspec's calls that take `*`, `?` and `[` as patterns."""
+    """A backup's folder, accessed without the fsspec calls that treat `*`, `?` and `[` as globs."""
 
     def __init__(self, filesystem: Any, root: str, run: RunFolder) -> None:
         from fsspec import AbstractFileSystem
@@ -194,10 +195,10 @@ class _Target:
         self._is_object_store = (
             filesystem.async_impl or type(filesystem).mv is AbstractFileSystem.mv
         )
-        """There an upload is atomic, and a rename is not."""
+        """Whether the target is an object store, where an upload is atomic and a rename is not."""
         self._guards = disk.folders_only_above(run.reports, Path(root, REPORTS))
 
-    def manifest(self) -> dict[str, list[Any]]:
+    def list_files(self) -> dict[str, list[Any]]:
         """Each file that is there, with its size and whatever else shows that it has changed."""
         self._filesystem.invalidate_cache()
         try:
@@ -222,7 +223,7 @@ class _Target:
             self._filesystem.rm_file(f"{self.root}/{name}")
 
     def prepare(self, name: str, source: Path) -> bool:
-        """Do all that can be done while the earlier file stays. False if the name does not fit."""
+        """Stage a file without replacing the old one. Returns `False` if its name is unusable."""
         path, partial = self._paths(name)
         try:
             if self.is_local:
@@ -245,7 +246,7 @@ class _Target:
         return True
 
     def commit(self, name: str, source: Path) -> None:
-        """Put a prepared file in place, whole or not at all."""
+        """Put a prepared file in place atomically."""
         path, partial = self._paths(name)
         if self.is_local:
             if os.path.isdir(path):

@@ -16,7 +16,7 @@ from dasktrain.core.state.events import EVENTS, Event
 from dasktrain.errors import InputError
 
 FORMAT_VERSION = 4
-"""Each version only adds events and fields to those before it, so one reader serves them all."""
+"""The format's version. Versions only add events and fields, so one reader serves them all."""
 Kind = Literal["run", "step"]
 
 _MAGIC = b"dasktrain reports\n"
@@ -28,7 +28,7 @@ _PICKLE_START = bytes([0x80, _PROTOCOL])
 
 
 class DamagedReports(InputError):
-    sound: Sequence[Event] = ()
+    intact: Sequence[Event] = ()
     """The intact events before the damage, except those that an earlier read has returned."""
 
 
@@ -78,12 +78,12 @@ def _event_follows(data: bytes, start: int) -> bool:
 
 
 class JournalReader:
-    """Reads a file that may still be growing. It imports and runs nothing that the file names."""
+    """Reads a journal that may still be growing, and never imports or runs code that it names."""
 
     def __init__(self, path: Path, kind: Kind) -> None:
         self.path = path
         self.offset = 0
-        """Where the last whole event ends."""
+        """The byte offset at which the last complete event ends."""
         self._kind = kind
 
     def read(self) -> list[Event]:
@@ -108,9 +108,9 @@ class JournalReader:
                 found.append(self._decode(content, position))
                 position += _FRAME.size + len(content)
             if _event_follows(data, position):
-                raise self._damage(position, "a checksum is wrong, and sound events follow")
+                raise self._damage(position, "a checksum is wrong, and intact events follow")
         except DamagedReports as damage:
-            damage.sound = found
+            damage.intact = found
             raise
         finally:
             self.offset += position
@@ -159,15 +159,17 @@ def _upgrade_header(path: Path, kind: Kind) -> None:
 
 
 class JournalWriter:
-    """Appends after the last whole event, which is where a reader's `offset` ends."""
+    """Appends events to a journal, starting at the `offset` that a `JournalReader` has reached."""
 
     def __init__(self, path: Path, kind: Kind, offset: int) -> None:
         if offset == 0:
             disk.write(path, _header(kind), durable=True)
-            disk.sync(path.parent.parent)  # the views may have made its folder, unsynced
+            disk.sync(
+                path.parent.parent
+            )  # a view may have made the journal's folder without a sync
         self.path = path
         self._kind: Kind | None = kind if offset else None
-        """Until the first event: the kind of a file that may have an older header."""
+        """The journal's kind while its header may still need an upgrade, and `None` afterwards."""
         self._end = self._synced = offset or _HEADER.size
         self._descriptor = os.open(path, os.O_WRONLY | os.O_APPEND)
         self.dropped = os.fstat(self._descriptor).st_size - self._end
@@ -191,7 +193,7 @@ class JournalWriter:
         self._end += len(data)
 
     def sync(self) -> None:
-        """Flush the appended events to disk. It may run in another thread than `append`."""
+        """Flush the appended events to disk. Safe to call from another thread than `append`."""
         end = self._end
         if end != self._synced:
             os.fsync(self._descriptor)

@@ -16,7 +16,7 @@ _WORKERS = "workers"
 
 
 def refuse_as_output(path: Path, flag: str) -> None:
-    """Raise `InputError` if `path` is one that any run uses, or may come to use."""
+    """Raise `InputError` if `path` is among the files that a run folder has or may get."""
     real = Path(os.path.realpath(path))
     for root in (folder for folder in reversed(real.parents) if os.path.isfile(folder / REPORTS)):
         run, top = RunFolder(root), root / real.relative_to(root).parts[0]
@@ -29,8 +29,34 @@ def refuse_as_output(path: Path, flag: str) -> None:
 
 
 @dataclass(frozen=True)
+class _Under:
+    """An attribute of `RunFolder` that gives a fixed path under its root."""
+
+    name: str
+
+    def __get__(self, folder: RunFolder, owner: type) -> Path:
+        return folder.root / self.name
+
+
+@dataclass(frozen=True)
 class RunFolder:
     root: Path
+
+    reports = _Under(REPORTS)
+    gitignore = _Under(".gitignore")
+    lock = _Under(".lock")
+    track_lock = _Under(".track.lock")
+    master_note = _Under(".master.json")
+    requests = _Under(".requests")
+    node_list = _Under(".nodes.json")
+    incoming = _Under(".incoming")
+    pipeline = _Under("pipeline.yaml")
+    join = _Under("join.json")
+    output = _Under("output")
+    html_report = _Under("report.html")
+    logs = _Under("logs")
+    master_log = _Under("logs/master.log")
+    code = _Under("code")
 
     @classmethod
     def find(cls, path: str | os.PathLike[str]) -> RunFolder:
@@ -47,65 +73,8 @@ class RunFolder:
             raise InputError(f"{path} is not a run folder: {why}. `dasktrain ls` lists runs")
         return cls(found)
 
-    @property
-    def reports(self) -> Path:
-        return self.root / REPORTS
-
-    @property
-    def gitignore(self) -> Path:
-        return self.root / ".gitignore"
-
-    @property
-    def lock(self) -> Path:
-        return self.root / ".lock"
-
-    @property
-    def track_lock(self) -> Path:
-        return self.root / ".track.lock"
-
-    @property
-    def master_note(self) -> Path:
-        return self.root / ".master.json"
-
-    @property
-    def requests(self) -> Path:
-        return self.root / ".requests"
-
-    @property
-    def node_list(self) -> Path:
-        return self.root / ".nodes.json"
-
-    @property
-    def incoming(self) -> Path:
-        return self.root / ".incoming"
-
-    @property
-    def pipeline(self) -> Path:
-        return self.root / "pipeline.yaml"
-
-    @property
-    def join(self) -> Path:
-        return self.root / "join.json"
-
-    @property
-    def output(self) -> Path:
-        return self.root / "output"
-
-    @property
-    def html_report(self) -> Path:
-        return self.root / "report.html"
-
-    @property
-    def logs(self) -> Path:
-        return self.root / "logs"
-
-    @property
-    def master_log(self) -> Path:
-        return self.logs / "master.log"
-
-    @property
-    def code(self) -> Path:
-        return self.root / "code"
+    def job_script(self, name: str) -> Path:
+        return self.logs / "jobs" / f"{name}.sh"
 
     def snapshot(self, name: str) -> Path:
         return self.code / name

@@ -1,7 +1,7 @@
 """The lock that allows one master for each run.
 
-It is a POSIX file lock, plus a *note*: a file with the master's host, pid and heartbeat. The note
-covers file systems whose locks do not reach other hosts, or that have no locks.
+The lock is a POSIX file lock, plus a note (`.master.json`) with the master's host, pid and
+heartbeat. The note covers file systems whose locks do not reach other hosts, or that have no locks.
 """
 
 from __future__ import annotations
@@ -26,7 +26,7 @@ _NO_LOCKS = (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP)
 
 @dataclass(frozen=True)
 class Holder:
-    """The master that holds a run, as its note describes it."""
+    """The master that holds a run, as `.master.json` describes it."""
 
     host: str
     pid: int
@@ -138,7 +138,7 @@ class RunLock:
 
     def beat(self) -> None:
         """Renew the heartbeat in the note. Raises `LockLost` if another master has replaced it."""
-        disk.retried(self._beat)  # as a whole, since another master may take over in a pause
+        disk.retried(self._beat)  # check again on each retry, as another master may take over
 
     def _beat(self) -> None:
         with self._beating:
@@ -146,7 +146,9 @@ class RunLock:
             if holder is not None and not holder.is_this_process:
                 self._error = LockLost(f"another master ({holder}) has taken the run over")
             elif holder is None and self._has_lapsed():
-                self._error = LockLost("another master has had the run while this one stood still")
+                self._error = LockLost(
+                    "another master has had the run while this one was suspended"
+                )
             if isinstance(self._error, LockLost):
                 raise self._error
             if not self._released.is_set():
@@ -165,7 +167,7 @@ class RunLock:
                 self._beat()
             except (LockLost, OSError) as error:
                 if isinstance(error, OSError) and error.errno in disk.TRANSIENT:
-                    continue  # if it lasts, the heartbeat lapses and `confirm` raises it
+                    continue  # if the error lasts, the heartbeat lapses and `confirm` raises it
                 self._error = error
                 return
 

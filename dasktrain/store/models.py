@@ -15,27 +15,27 @@ from dasktrain.store.layout import RunFolder
 def members_from_subtrials(folder: RunFolder, step: str, trial: TrialState) -> list[Member]:
     return [
         Member(
-            name=str(part.subtrial_name),
+            name=str(subtrial.subtrial_name),
             share=1 / len(trial.parts),
-            desc=part.plan.desc,
+            desc=subtrial.plan.desc,
             weights=weights,
-            folder=folder.trial(step, part),
+            folder=folder.trial(step, subtrial),
         )
-        for part in trial.parts
-        if (weights := folder.weights(step, part))
+        for subtrial in trial.parts
+        if (weights := folder.weights(step, subtrial))
     ]
 
 
 def join(members: list[Member], target: Path) -> None:
-    """Save the models of a trial's parts as its own. If one is gone, `repair` finds that."""
+    """Save the subtrials' models as their trial's model. `repair` deals with a missing one."""
     if all(member.weights.exists() for member in members):
         save_members(members, target)
 
 
 def repair(folder: RunFolder, step: str, trial: TrialState) -> list[TrialState]:
-    """Check a finished trial's model, and join it again from its parts if they are intact.
+    """Check a finished trial's model, and rebuild it from its subtrials if they are intact.
 
-    Returns the trainings whose model is gone or has changed since it was recorded.
+    Returns the subtrials, or the trial itself, whose model is missing or has changed.
     """
     if _is_intact(folder, step, trial):
         return []
@@ -54,14 +54,14 @@ def _is_intact(folder: RunFolder, step: str, trial: TrialState) -> bool:
 
 
 def files_for_children(folder: RunFolder, step: str, trial: TrialState) -> list[str]:
-    """The names within a finished trial's folder, less checkpoints, and with each model once."""
+    """The files that a finished trial passes to later steps: no checkpoints, each model once."""
     names = [name for name, _ in walk(folder.trial(step, trial))]
     if not trial.parts:
         return [name for name in names if not trial.work.is_checkpoint_file(name)]
     return [name for name in names if is_part_of(name, MODEL)] + [
-        f"{part.subtrial_name}/{name}"
-        for part in trial.parts
-        for name in files_for_children(folder, step, part)
+        f"{subtrial.subtrial_name}/{name}"
+        for subtrial in trial.parts
+        for name in files_for_children(folder, step, subtrial)
         if not is_part_of(name, OWN_FOLDER)
     ]
 
@@ -70,6 +70,6 @@ def recorded_hashes(trial: TrialState) -> Iterator[tuple[str, str]]:
     """Each saved model whose hash is known, by its path within the trial's folder."""
     if trial.weights and trial.weights_sha256:
         yield trial.weights, trial.weights_sha256
-    for part in trial.parts if trial.weights else ():
-        for weights, sha256 in recorded_hashes(part):
-            yield f"{MODEL}/{part.subtrial_name}/{weights.rpartition('/')[2]}", sha256
+    for subtrial in trial.parts if trial.weights else ():
+        for weights, sha256 in recorded_hashes(subtrial):
+            yield f"{MODEL}/{subtrial.subtrial_name}/{weights.rpartition('/')[2]}", sha256

@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import os
-import re
 from pathlib import Path
 
 from pydantic import ValidationError
 
-from dasktrain.disk import sha256_of
+from dasktrain.disk import natural_order, sha256_of
 from dasktrain.errors import InputError
 from dasktrain.project.markers import REPORTS
 from dasktrain.protocol.members import has_members
@@ -62,15 +61,10 @@ def _read_step_folder(path: Path, project: Path) -> list[FolderModel]:
     return models
 
 
-def _natural_order(file: Path) -> str:
-    """A sort key that puts desc_2 before desc_10."""
-    return re.sub(r"\d+", lambda digits: digits[0].zfill(20), file.name)
-
-
 def _read_desc_files(path: Path, project: Path) -> list[FolderModel]:
     files = [
         file
-        for file in sorted(path.glob("*.json"), key=_natural_order)
+        for file in sorted(path.glob("*.json"), key=lambda file: natural_order(file.name))
         if not file.name.startswith((".", *_NON_DESC_PREFIXES))
         and file.name not in ("reports.json", "set_aside.json")
     ]

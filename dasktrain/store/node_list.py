@@ -1,4 +1,4 @@
-"""The master's list of its nodes, for `status`. It is of the moment, so it is no event."""
+"""The master's list of nodes, for `status`. The list is transient, so it is not journaled."""
 
 from __future__ import annotations
 
@@ -13,10 +13,10 @@ from dasktrain.store.layout import RunFolder
 class NodeEntry:
     name: str
     offer: str = ""
-    """Its cores and GPUs; empty for a host or worker that has not become a node."""
+    """The node's cores and GPUs; empty for a host or worker that has not become a node."""
     trials: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
-    """Why it is unused, wholly or in part."""
+    """Why the node, or some of its resources, are unused."""
 
 
 @dataclass(frozen=True)
@@ -34,6 +34,6 @@ class NodeList:
     def read(cls, folder: RunFolder) -> NodeList:
         try:
             data = json.loads(folder.node_list.read_text())
-        except (FileNotFoundError, ValueError):  # a power cut may have emptied it
+        except (FileNotFoundError, ValueError):  # a power cut may have emptied the file
             return cls()
         return cls([NodeEntry(**entry) for entry in data["nodes"]], data["broken_gpus"])

@@ -23,7 +23,7 @@ class RunReader:
         self.run_journal = JournalReader(folder.reports, "run")
         self.step_journals: dict[str, JournalReader] = {}
         self.problems: dict[str, str] = {}
-        """If `tolerant`: the steps that could not be read, and why."""
+        """The error of each step that could not be read, if the reader is `tolerant`."""
         self._tolerant = tolerant
 
     def refresh(self) -> RunState | None:
@@ -49,7 +49,7 @@ class RunReader:
         try:
             found = self.step_journals.setdefault(step.name, JournalReader(path, "step")).read()
         except DamagedReports as error:
-            found, damage = error.sound, error
+            found, damage = error.intact, error
         for event in found:
             _apply(step, event, path)
         if damage:

@@ -1,5 +1,8 @@
-"""What `stop` and `set` ask of a live master. Requests are files in the run folder, so they reach
-a master that opens no port, and whoever may change the folder may make one."""
+"""The requests that `dasktrain stop` and `dasktrain set` send to a live master.
+
+Requests are files in the run folder, so they reach a master that opens no port, and whoever may
+change the folder may make one.
+"""
 
 from __future__ import annotations
 
@@ -29,18 +32,18 @@ class Answer:
     text: str = ""
     is_refusal: bool = False
     seconds: float = 0
-    """For `stop`: how long the run's trials may take to save."""
+    """How long the run's trials may take to save, in the answer to `stop`."""
 
 
-class Letter:
-    """One request, and the place for its answer."""
+class RequestFile:
+    """The file of one request, and the file for its answer."""
 
     def __init__(self, path: Path) -> None:
         self._request, self._answer = path, path.with_suffix(".answer")
 
     @classmethod
-    def send(cls, folder: RunFolder, master: Holder, request: Request) -> Letter:
-        """It is for this master alone, so that one left behind cannot stop the next."""
+    def send(cls, folder: RunFolder, master: Holder, request: Request) -> RequestFile:
+        """Write a request addressed to `master`, so that a stale one cannot stop a later master."""
         path = folder.requests / f"{secrets.token_hex(8)}.request"
         disk.write(path, json.dumps({"master": [master.host, master.pid], **asdict(request)}))
         return cls(path)
@@ -60,19 +63,19 @@ class Letter:
 
 def take_requests(
     folder: RunFolder, say: Callable[[str], None], *, only_stop: bool
-) -> Iterator[tuple[Request, Letter]]:
+) -> Iterator[tuple[Request, RequestFile]]:
     """The requests for this process. Each request is removed, whoever it was for."""
     for path in sorted(folder.requests.glob("*.request")):
         try:
-            # A power cut may have emptied one, which was then for an earlier master.
+            # A power cut may have emptied a request, which was then for an earlier master.
             fields = json.loads(path.read_text().strip("\0") or "{}")
             if only_stop and fields.get("action") != "stop":
                 continue
             path.unlink()
-        except FileNotFoundError:  # its sender has given up
+        except FileNotFoundError:  # the sender has withdrawn the request
             continue
-        except (OSError, ValueError) as error:  # as with another user's; the run must go on
+        except (OSError, ValueError) as error:  # such as another user's file; the run continues
             say(f"the request {path} cannot be taken: {error}")
             continue
         if fields.get("master") == [socket.gethostname(), os.getpid()]:
-            yield Request(fields["action"], tuple(fields["arguments"])), Letter(path)
+            yield Request(fields["action"], tuple(fields["arguments"])), RequestFile(path)

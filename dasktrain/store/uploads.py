@@ -1,7 +1,7 @@
-"""Files from a node reach a trial's folder all at once, together with the event that names them.
+"""Uploads from nodes, which reach a trial's folder atomically with the event that names them.
 
-They gather in `.incoming/<delivery>`. Once the event is synced they are moved into place, and
-a master that finds the move half done completes it.
+An upload's files collect in `.incoming/<name>`. Once the event is synced they are moved into place,
+and a master that finds the move half done completes it.
 """
 
 from __future__ import annotations
@@ -29,9 +29,9 @@ class Upload:
         self.name = name
         self._root = inside(folder.incoming, name)
         self._files = self._root / "files"
-        self._listing = self._root / "listing.json"
+        self._manifest = self._root / "listing.json"
         self._displaced = self._root / "displaced"
-        """Holds the files that `place_early` replaced, by their paths within the run folder."""
+        """The files that `place_early` has replaced, by their paths within the run folder."""
         self._run_root = folder.root
 
     def add(self, chunks: Iterable[Chunk]) -> None:
@@ -64,7 +64,7 @@ class Upload:
         return {name: status.st_size for name, status in walk(self._files)}
 
     def seal(self, sizes: Mapping[str, int], target: Path) -> None:
-        """Check the sizes of the files, and sync the delivery to disk.
+        """Check the sizes of the files, and sync the upload to disk.
 
         `sizes` lists every file that `target` is to hold, including unchanged files that were not
         sent again.
@@ -73,9 +73,9 @@ class Upload:
         for name, size in sizes.items():
             if found.get(name) != size:
                 inside(target, name)  # a name that could escape gets an error that says so
-                raise ValueError(f"{name} did not arrive whole")
+                raise ValueError(f"{name} did not arrive complete")
         self._root.mkdir(parents=True, exist_ok=True)
-        self._listing.write_text(json.dumps(list(sizes)))
+        self._manifest.write_text(json.dumps(list(sizes)))
         disk.sync_tree(self._root)
         disk.sync(self._root.parent)
 
@@ -95,15 +95,15 @@ class Upload:
     def apply(self, target: Path, beside: bool = False) -> None:
         """Make `target` hold exactly the files listed by `seal`, and its log.
 
-        With `beside`, leave the files of `target` alone, and put the delivery in its folder for a
+        With `beside`, leave the files of `target` alone, and put the upload in its folder for a
         failed attempt. The call can be repeated after a crash.
         """
         if beside and self._files.exists():
             disk.remove(target / FAILED_ATTEMPT)
             self._files.rename(target / FAILED_ATTEMPT)
             disk.sync(target, target.parent)
-        elif not beside and self._listing.exists():
-            listed = set(json.loads(self._listing.read_text()))
+        elif not beside and self._manifest.exists():
+            listed = set(json.loads(self._manifest.read_text()))
             failed = target / FAILED_ATTEMPT
             if os.path.lexists(failed) and not any(is_part_of(n, FAILED_ATTEMPT) for n in listed):
                 disk.remove(failed)
@@ -112,11 +112,11 @@ class Upload:
             folder_shape.flatten(target)
             _move([name for name, _ in walk(self._files) if name in listed], self._files, target)
             folder_shape.restore(target, for_a_trial=False)
-            self._listing.unlink()
+            self._manifest.unlink()
         disk.remove(self._root)
 
     def discard(self) -> None:
-        """Delete a delivery that no event names, and put back what `place_early` moved aside."""
+        """Delete an upload that no event names, and put back what `place_early` moved aside."""
         _move([name for name, _ in walk(self._displaced)], self._displaced, self._run_root)
         disk.remove(self._root)
 
@@ -139,18 +139,18 @@ def _move(names: Iterable[str], source: Path, target: Path) -> None:
 def drop_weights(folder: Path, trial: TrialState) -> None:
     """Remove a trial's weights and checkpoints. Other files that the user's code wrote stay."""
     disk.remove(folder / OWN_FOLDER)
-    for part in trial.parts:
-        drop_weights(folder / str(part.subtrial_name), part)
+    for subtrial in trial.parts:
+        drop_weights(folder / str(subtrial.subtrial_name), subtrial)
     for name, _ in [] if trial.parts else list(walk(folder)):
         if name != LOG and trial.work.is_checkpoint_file(name):
             disk.remove(folder / name)
-            with contextlib.suppress(OSError):  # the first folder that holds more
+            with contextlib.suppress(OSError):  # stop at the first folder that is not empty
                 for above in Path(name).parents[:-1]:
                     (folder / above).rmdir()
 
 
 def recover(folder: RunFolder, run: RunState) -> None:
-    """Finish the moves and removals that recorded events call for, and discard other deliveries."""
+    """Finish the moves and removals that recorded events call for, and discard other uploads."""
     pending = {path.name for path in folder.incoming.glob("*")}
     for step in run.steps.values():
         for trial in step.trials.values():

@@ -5,9 +5,6 @@ from __future__ import annotations
 import re
 
 _EXCEPTION = re.compile(r"^([\w.<>]+:\s*\S.*(?:(?<=:)\s+.+)?|[\w.<>]+:?$)", re.MULTILINE)
-_NUMBER = re.compile(
-    r"0x[0-9a-f]{4,}|[-+]?\d+(?:[.,]\d+)*(?:e[-+]?\d+)?(?: ?(?:[kmgt]i?b|bytes)\b)?", re.IGNORECASE
-)
 
 
 def cause(message: str | None) -> str:
@@ -20,8 +17,3 @@ def cause(message: str | None) -> str:
     if frame and (found := _EXCEPTION.search(rest)):
         return re.sub(r"\s*\n\s*", " ", found[0])
     return "".join((message or "").rstrip().splitlines()[-1:])
-
-
-def without_numbers(line: str) -> str:
-    """Text that is equal for causes that differ only in numbers, sizes or memory addresses."""
-    return _NUMBER.sub("0", line)

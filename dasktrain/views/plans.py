@@ -1,4 +1,4 @@
-"""What a pipeline is going to do, in words."""
+"""One-line descriptions of what each step of a pipeline will do."""
 
 from __future__ import annotations
 
@@ -48,7 +48,7 @@ def _may_lack_parents(plan: StepPlan) -> bool:
 
 
 def describe_step(plan: StepPlan, planned: int | None = None) -> str:
-    """`planned` is the number of the step's trials, once its parents are known."""
+    """One line on what a step will do. `planned` is its number of trials, if already known."""
     step, trials = plan.step, planned or _trials(plan)
     parts = [count(trials, "trial") if trials else "trials"]
     if step.type == "ensemble":
@@ -69,7 +69,7 @@ def describe_step(plan: StepPlan, planned: int | None = None) -> str:
         parents = in_words(parent.name for parent in plan.parent_steps)
         parts[0] += f" from {parents or step.models_folder}"
     parts += [f"each in {plan.parts}"] if plan.parts else []
-    parts += [f"up to {plan.max_group_size} fused in a slot"] if plan.max_group_size > 1 else []
+    parts += [f"up to {plan.max_group_size} together in a slot"] if plan.max_group_size > 1 else []
     if plan.objectives and (step.type == "search" or isinstance(step.keep, int)):
         goals = ", ".join(f"{direction} {metric}" for metric, direction in plan.objectives.items())
         most = min(filter(None, (_kept(plan), planned)), default="the Pareto front")
@@ -81,7 +81,7 @@ def describe_step(plan: StepPlan, planned: int | None = None) -> str:
 
 
 def _waits(plan: StepPlan) -> list[str]:
-    """What a step waits for. That it waits for its parents goes without saying."""
+    """Phrases on the steps that a step waits for, other than its parents."""
     parents = {parent.name for parent in plan.parent_steps}
     others = [name for name in plan.waits_for if name not in parents]
     if not others:

@@ -1,21 +1,21 @@
-"""Steps and trials in the shape that `reports.json` gives them."""
+"""Steps and trials as the plain data of `reports.json`, and helpers that the views share."""
 
 from __future__ import annotations
 
 import json
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from datetime import datetime
 from typing import Any
 
 from dasktrain.core.search.epochs import epochs_spent
-from dasktrain.core.state.events import Status
+from dasktrain.core.state.events import Metrics, Status
 from dasktrain.core.state.run_state import RunState
 from dasktrain.core.state.trial_state import TrialState
 from dasktrain.store.layout import RunFolder
 
-_OF_A_PART = (
+_SUBTRIAL_FIELDS = (
     "fold",
     "repeat",
     "status",
@@ -38,12 +38,28 @@ def finite(metrics: dict[str, float]) -> dict[str, float | None]:
     return {name: value if math.isfinite(value) else None for name, value in metrics.items()}
 
 
+def scores_of(trial: TrialState) -> Metrics:
+    """A trial's final metrics, or its latest ones while it has not ended."""
+    return trial.performance if trial.has_ended else trial.last_metrics
+
+
+def hps_with_unit(trial: TrialState) -> dict[str, Any]:
+    return trial.plan.hps | ({"unit": trial.plan.unit} if trial.plan.unit else {})
+
+
+def names_in(mappings: Iterable[Iterable[str]]) -> list[str]:
+    """The keys of all `mappings`, each once, in the order of their first appearance."""
+    return list(dict.fromkeys(name for mapping in mappings for name in mapping))
+
+
 def to_json(value: Any, *, indent: int | None = None, sort_keys: bool = False) -> str:
     return json.dumps(value, allow_nan=False, indent=indent, sort_keys=sort_keys)
 
 
 def environment_of(trial: TrialState) -> dict[str, Any] | None:
-    """`earlier_packages` has any other versions that a checkpoint or a part was made with."""
+    """A trial's Python and package versions.
+
+    `earlier_packages` has any other versions that a checkpoint or a subtrial was made with."""
     seen = [each for training in trial.trainings for each in training.environments]
     if not seen:
         return None
@@ -83,7 +99,7 @@ class Describer:
         return "stopped" if trial.attempts and not active else trial.status
 
     def label(self, trial: TrialState) -> str:
-        """The trial's number, and its mark if it is outdated."""
+        """The trial's number, with a mark such as "older code" if it is outdated."""
         mark = self.run.outdated(trial)
         return f"#{trial.number} ({mark})" if mark else f"#{trial.number}"
 
@@ -121,14 +137,14 @@ class Describer:
             weights = place(name, trial)
             inputs = self.run.inputs_at.get(trial.trainings[0].revision or 0)
             last = trial.attempts[-1] if trial.attempts else None
-            parts = [{key: each[key] for key in _OF_A_PART} for each in map(record, trial.parts)]
+            parts = [{k: each[k] for k in _SUBTRIAL_FIELDS} for each in map(record, trial.parts)]
             return {
                 "step_name": name,
                 "worker_id": trial.number,
                 "status": self.trial_status(name, trial),
                 "desc": trial.plan.desc,
                 "hps": trial.plan.hps,
-                "performance": finite(trial.performance if trial.has_ended else trial.last_metrics),
+                "performance": finite(scores_of(trial)),
                 "objectives": objectives,
                 "current_epoch": trial.epoch,
                 "scored_epoch": trial.scored_epoch,
@@ -156,7 +172,7 @@ class Describer:
         return record
 
     def everything(self) -> dict[str, Any]:
-        """All of `reports.json`."""
+        """The whole content of `reports.json`."""
         names = list(self.run.inputs.plans)
         records = {n: list(map(self.recorder(n), self.run.steps[n].trials.values())) for n in names}
         return {"_steps_": [self.step(name) for name in names], **records}

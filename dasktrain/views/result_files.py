@@ -16,12 +16,12 @@ from dasktrain.core.state.trial_state import TrialState
 from dasktrain.spec.load.yaml_file import to_yaml
 from dasktrain.store.layout import RunFolder
 from dasktrain.views.cause import cause
-from dasktrain.views.cells import as_cell
 from dasktrain.views.records import Describer, finite, to_json
 
 _KEPT_RECORD_FILE = re.compile(r"(desc|hps|performance)_\d+\.json")
 _LEADING_COLUMNS = ("worker_id", "status", "unit", "repeat", "current_epoch")
 _TRAILING_COLUMNS = ("parent", "attempts", "host", "start_time", "end_time", "message")
+_SIGNED_NUMBER = re.compile(r" *[-+][\d.,]+([eE][-+]?\d+)? *")
 
 
 @dataclass
@@ -29,10 +29,10 @@ class _Rendered:
     """A trial's cached JSON and CSV row. Of thousands of trials, few change between two writes."""
 
     key: object
-    """What the trial was rendered from. It is rendered again when this changes."""
+    """The state that the trial was rendered from. A change makes the cache entry stale."""
     json: str
     cells: dict[tuple[int, str], str]
-    """By the column's group and name. The groups are 0 leading, 1 metrics, 2 hps, 3 trailing."""
+    """The CSV cells, by column group (0 leading, 1 metrics, 2 hps, 3 trailing) and name."""
     columns: object = None
     """The metric and hp columns that `row` was made for."""
     row: str = ""
@@ -198,7 +198,21 @@ def _trials_csv(trials: list[_Rendered]) -> list[str]:
 
 def _csv_row(cells: Iterable[str]) -> str:
     text = io.StringIO()
-    # The writer quotes a cell for a CR or LF only if its line terminator has that character. So the
-    # row is written with the default CRLF, which is then replaced.
+    # The writer quotes a cell for a CR or LF only if its line terminator has that character. The
+    # row is therefore written with the default CRLF, which is then replaced.
     csv.writer(text).writerow(cells)
     return text.getvalue()[:-2] + "\n"
+
+
+def as_cell(value: Any) -> str:
+    if type(value) in (int, float):
+        return repr(value)
+    if not isinstance(value, str):
+        return "" if value is None else to_json(value)
+    # A spreadsheet would run such text as a formula.
+    return f"'{value}" if value.lstrip(" ").startswith(("=", "+", "-", "@", "\t", "\r")) else value
+
+
+def as_copied_cell(text: str) -> str:
+    """A cell copied from another table as text, with formulas escaped but signed numbers intact."""
+    return text if _SIGNED_NUMBER.fullmatch(text) else as_cell(text)

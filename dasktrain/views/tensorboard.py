@@ -1,4 +1,4 @@
-"""Each trial's TensorBoard events. They are a view: made from the state, and safe to delete.
+"""Each trial's TensorBoard events. The files are made from the run's state, and safe to delete.
 
 A trial's file is only appended to, since a live TensorBoard cannot follow other changes. When
 points in the file become outdated, as after a restart, the file is emptied and the whole history is
@@ -7,19 +7,26 @@ written to a new file.
 
 from __future__ import annotations
 
+import io
+import json
 import math
 import os
 import re
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
+
+from tensorboard.compat.proto.event_pb2 import Event, SessionLog
+from tensorboard.plugins.hparams import api_pb2, metadata
+from tensorboard.plugins.hparams.plugin_data_pb2 import HParamsPluginData
+from tensorboard.summary.writer.record_writer import RecordWriter
 
 from dasktrain.core.state.events import Metrics
 from dasktrain.core.state.run_state import RunState
 from dasktrain.core.state.trial_state import TrialState
 from dasktrain.store.layout import RunFolder
-from dasktrain.views import tensorboard_events as encode
+from dasktrain.views.records import hps_with_unit
 
 _PREFIX = "events.out.tfevents."
 _OWN_FILE = re.compile(re.escape(_PREFIX) + r"(\d{16})\.dasktrain")
@@ -32,7 +39,7 @@ class _File:
     attempts: int
     time: float
     holds_back_last_row: bool = False
-    """The trial reports an epoch more than once, so a row is written only once the next exists."""
+    """Whether a row is written only once the next exists, for a trial that re-reports an epoch."""
     version: int = -1
     rows: int = 0
     last_row: Metrics | None = None
@@ -41,8 +48,8 @@ class _File:
     """The file's name. Only `TensorBoard.write`, which may run in a thread, reads or sets it."""
 
     def still_matches(self, trial: TrialState) -> bool:
-        # The state replaces a row that changes, and all rows after it, with new objects. So it is
-        # enough to check the identity of the last row that was written.
+        # The state replaces a row that changes, and all rows after it, with new objects. It is
+        # therefore enough to check the identity of the last row that was written.
         last = trial.history[self.rows - 1] if 0 < self.rows <= len(trial.history) else None
         return last is self.last_row and self.end_time in (None, trial.end_time)
 
@@ -71,11 +78,11 @@ class Addition:
             metrics = {
                 name: value for name, value in row.items() if name not in ("epoch", self.axis)
             }
-            yield encode.scalars(self.since + count * seconds_per_row, int(row[self.axis]), metrics)
+            yield _scalars(self.since + count * seconds_per_row, int(row[self.axis]), metrics)
         if self.final is not None:
             final = {f"final/{name}": value for name, value in self.final.items()}
-            yield encode.scalars(self.until, self.place, final)
-            yield encode.ending(self.until, failed=self.failed)
+            yield _scalars(self.until, self.place, final)
+            yield _ending(self.until, failed=self.failed)
 
 
 class TensorBoard:
@@ -118,11 +125,10 @@ class TensorBoard:
         ]
         if file.end_time is not None or not (rows or trial.has_ended or file.rows == 0):
             return
-        unit = {"unit": trial.plan.unit} if trial.plan.unit else {}
         yield Addition(
             folder=folder,
             file=file,
-            hps=trial.plan.hps | unit,
+            hps=hps_with_unit(trial),
             rows=rows,
             since=file.time,
             until=until,
@@ -136,7 +142,7 @@ class TensorBoard:
         file.end_time = trial.end_time
 
     def write(self, additions: Iterable[Addition]) -> None:
-        """Append to the files. This touches no state of the run, so it can run in a thread."""
+        """Append to the event files. Safe in a thread, since it does not touch the run's state."""
         for addition in additions:
             if time.monotonic() >= self.deadline:
                 return
@@ -147,7 +153,7 @@ class TensorBoard:
                     continue
                 file.name = _start_new_file(addition.folder, earlier)
                 since = addition.since
-                beginning = encode.opening(since) + encode.hparams(since, addition.hps)
+                beginning = _opening(since) + _hparams(since, addition.hps)
             try:
                 self._append(f"{addition.folder}/{file.name}", beginning, addition.records())
             except FileNotFoundError:
@@ -180,7 +186,7 @@ def _is_complete(path: str, addition: Addition) -> bool:
     """Whether an earlier master finished the file: its last record is this trial's end record."""
     if addition.final is None:
         return False
-    ending = encode.ending(addition.until, failed=addition.failed)
+    ending = _ending(addition.until, failed=addition.failed)
     with open(path, "rb") as file:
         file.seek(max(0, file.seek(0, os.SEEK_END) - len(ending)))
         return file.read() == ending
@@ -195,3 +201,61 @@ def _start_new_file(folder: str, earlier: list[str]) -> str:
         os.truncate(f"{folder}/{name}", 0)
         stamp = max(stamp, int(_OWN_FILE.sub(r"\1", name)) + 1)
     return f"{_PREFIX}{stamp:016}.dasktrain"
+
+
+def _opening(wall_time: float) -> bytes:
+    """A file's first records, which tell a reader to forget the trial's earlier files."""
+    version = Event(wall_time=wall_time, file_version="brain.Event:2")
+    start = Event(wall_time=wall_time, session_log=SessionLog(status=SessionLog.START))
+    return _record(version) + _record(start)
+
+
+def _scalars(wall_time: float, step: int, values: Mapping[str, float]) -> bytes:
+    event = Event(wall_time=wall_time, step=step)
+    for tag, value in values.items():
+        event.summary.value.add(tag=_utf_8(tag), simple_value=value)
+    return _record(event)
+
+
+def _hparams(wall_time: float, values: Mapping[str, Any]) -> bytes:
+    data = HParamsPluginData()
+    data.session_start_info.start_time_secs = wall_time
+    for key, value in values.items():
+        entry = data.session_start_info.hparams[_utf_8(key)]
+        if isinstance(value, bool):
+            entry.bool_value = value
+        elif isinstance(value, float) or (isinstance(value, int) and abs(value) <= 2**53):
+            entry.number_value = value
+        else:
+            text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+            entry.string_value = _utf_8(text)
+    return _hparams_record(wall_time, metadata.SESSION_START_INFO_TAG, data)
+
+
+def _ending(wall_time: float, *, failed: bool) -> bytes:
+    data = HParamsPluginData()
+    data.session_end_info.status = api_pb2.STATUS_FAILURE if failed else api_pb2.STATUS_SUCCESS
+    data.session_end_info.end_time_secs = wall_time
+    return _hparams_record(wall_time, metadata.SESSION_END_INFO_TAG, data)
+
+
+def _hparams_record(wall_time: float, tag: str, data: Any) -> bytes:
+    event = Event(wall_time=wall_time)
+    about = metadata.create_summary_metadata(data)
+    event.summary.value.add(tag=tag, metadata=about, tensor=metadata.NULL_TENSOR)
+    return _record(event)
+
+
+def _utf_8(text: str) -> str:
+    """`text` with its lone surrogates escaped.
+
+    An undecodable file name has lone surrogates, and protocol buffers refuse them.
+    """
+    return text.encode(errors="backslashreplace").decode()
+
+
+def _record(event: Any) -> bytes:
+    # TensorBoard's `EventFileWriter` would start a thread for each trial, and name the file itself.
+    record = io.BytesIO()
+    RecordWriter(record).write(event.SerializeToString())
+    return record.getvalue()

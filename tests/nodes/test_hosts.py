@@ -30,7 +30,7 @@ class Hosts:
         return self.nodes[name]
 
     def fail(self, name, why):
-        connection = SimpleNamespace(last_words=why, lacks_tunnel=False, status=255)
+        connection = SimpleNamespace(last_output=why, lacks_tunnel=False, status=255)
         self.provider._note_failure(self._hosts[name], connection)
 
 

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from dasktrain.results.report.contents import contents
 from dasktrain.results.report.curves import POINTS_OF_A_CURVE
-from dasktrain.results.report.messages import WHOLE_MESSAGES
+from dasktrain.results.report.values import WHOLE_MESSAGES
 from tests.harness import ROOT
 from tests.story import SEARCH, Story
 

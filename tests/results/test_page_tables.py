@@ -140,7 +140,7 @@ def test_the_dialog_explains_missing_curves_and_closes_only_from_outside(
     page = show(story.write_report())
     assert "The best 2 of 3 trials" in page.locator("#step-0").text_content()
     dialog = open_trial(page, "#2")
-    assert "curves are left out, as the report has room only" in dialog.text_content()
+    assert "curves are left out, as the report holds only" in dialog.text_content()
 
     box = dialog.bounding_box()
     padding, outside = (box["x"] + 6, box["y"] + 30), (box["x"] - 20, box["y"] + 30)

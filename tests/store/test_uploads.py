@@ -30,7 +30,7 @@ def test_damaged_missing_and_short_chunks_are_noticed(tmp_path):
         delivery.add([Chunk("a", 0, b"new", 1)])
     with pytest.raises(ValueError, match="missing at byte 3"):
         delivery.add([chunk("a"), chunk("a", offset=6)])
-    with pytest.raises(ValueError, match="did not arrive whole"):
+    with pytest.raises(ValueError, match="did not arrive complete"):
         delivery.seal({"a": 9}, tmp_path / "trial")
 
 

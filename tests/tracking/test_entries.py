@@ -4,13 +4,13 @@ import pytest
 
 from dasktrain.core.state import events
 from dasktrain.core.state.run_state import RunState
-from dasktrain.views.tracking.entries import standings, trial_entry
+from dasktrain.views.tracking.entries import entry_inputs, trial_entry
 from tests.core.simulation import Crash, Simulation, pipeline, search
 from tests.story import Story
 
 
 def entries(run, is_alive=True):
-    return {each.key: trial_entry(each) for each in standings(run, is_alive=is_alive)}
+    return {each.key: trial_entry(each) for each in entry_inputs(run, is_alive=is_alive)}
 
 
 @pytest.mark.parametrize(

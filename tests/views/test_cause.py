@@ -1,6 +1,7 @@
 import pytest
 
-from dasktrain.views.cause import cause, without_numbers
+from dasktrain.results.report.values import without_numbers
+from dasktrain.views.cause import cause
 
 FRAMES = 'Traceback (most recent call last):\n  File "work.py", line 2, in train\n    step()\n'
 

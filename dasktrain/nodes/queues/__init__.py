@@ -1,1 +1,1 @@
-"""Worker jobs in a batch queue. A queue system is one module here, named in `spec.queues`."""
+"""Worker jobs in a batch queue, with one module for each value of `queues.system`."""

@@ -16,7 +16,6 @@ from typing import TypeVar
 
 from dasktrain.core.state import events
 from dasktrain.nodes.provider import RunAccess
-from dasktrain.nodes.queues.script import JobFiles
 from dasktrain.nodes.queues.system import ListedJob, QueueError, State, system_named
 from dasktrain.spec.schema.queues import Partition
 from dasktrain.store.lock import LockLost
@@ -24,11 +23,11 @@ from dasktrain.store.lock import LockLost
 Result = TypeVar("Result")
 
 _POLL_SECONDS = (1.0, 30.0)
-"""The shortest and the longest pause between two polls of the queue."""
+"""The shortest and the longest interval between two polls of the queue."""
 _ENDING_SECONDS = 60.0
 """A job counts as ended after this long in the state `ending`.
 
-On a dead node it stays in that state for ever, and would keep its place among `queues.jobs`.
+A job on a dead node stays in that state for ever, and would count towards `queues.jobs`.
 """
 _CLOSE_SECONDS = 6.0
 _QUIET_CANCEL_FAILURES = 2
@@ -40,7 +39,7 @@ _LOG_BYTES = 4000
 @dataclass(eq=False)
 class QueueJob:
     record: events.JobSubmitted
-    files: JobFiles
+    script: Path
     submitted: float = field(default_factory=time.monotonic)
     state: State = "waiting"
     state_since: float = field(default_factory=time.monotonic)
@@ -55,6 +54,10 @@ class QueueJob:
         return self.record.queue
 
     @property
+    def log(self) -> Path:
+        return self.script.with_suffix(".log")
+
+    @property
     def is_leaving(self) -> bool:
         return self.unwanted is not None or self.state in ("ending", "ended")
 
@@ -65,9 +68,9 @@ class QueueJob:
 class Jobs:
     """The run's jobs in the queue.
 
-    A job is identified by its name, which is random and is recorded before the job is submitted. So
-    a job is found even if its master died while submitting it, and an id that the queue has since
-    given to another job is never cancelled.
+    A job is identified by its name, which is random and is recorded before the job is submitted. A
+    job is therefore found even if its master died while submitting it, and an id that the queue has
+    since given to another job is never cancelled.
     """
 
     def __init__(self, master: RunAccess) -> None:
@@ -92,26 +95,25 @@ class Jobs:
                 self._add(record)
 
     def _add(self, record: events.JobSubmitted) -> QueueJob:
-        job = self._jobs[record.name] = QueueJob(record, JobFiles(self._master.folder, record.name))
+        job = QueueJob(record, self._master.folder.job_script(record.name))
+        self._jobs[record.name] = job
         self.expect_change()
         return job
 
-    async def submit(
-        self, files: JobFiles, script: str, system: str, partition: Partition
-    ) -> QueueJob:
+    async def submit(self, name: str, script: str, system: str, partition: Partition) -> QueueJob:
         """Record and submit a job. If the queue refuses it, `unwanted` holds the queue's error."""
         record = events.JobSubmitted(
-            time=time.time(), name=files.name, system=system, queue=partition.name
+            time=time.time(), name=name, system=system, queue=partition.name
         )
         self._master.record(record)
         job = self._add(record)
-        await asyncio.wrap_future(self._master.after_sync(_write, files.script, script))
+        await asyncio.wrap_future(self._master.after_sync(_write, job.script, script))
         if self._closing:
             return job
         try:
             submit = system_named(system).submit
             secrets = self._master.run.inputs.pipeline.secrets
-            job_id = await self._call(submit, files.script, files.log, partition, secrets)
+            job_id = await self._call(submit, job.script, job.log, partition, secrets)
         except QueueError as error:
             # The job stays tracked until a poll shows that it is gone, because a submit command
             # that timed out may still have worked.
@@ -138,8 +140,8 @@ class Jobs:
     def poll_is_due(self) -> bool:
         """Polls get rarer while nothing changes, to spare the queue's server."""
         now, (least, most) = time.monotonic(), _POLL_SECONDS
-        pause = min(max((now - self._last_change) / 5, least), most)
-        return bool(self._jobs) and now - self._last_poll >= pause
+        interval = min(max((now - self._last_change) / 5, least), most)
+        return bool(self._jobs) and now - self._last_poll >= interval
 
     async def poll(self) -> None:
         """Bring the jobs' states up to date, and cancel the unwanted jobs."""
@@ -172,11 +174,8 @@ class Jobs:
         The usual cause is that one of the jobs has just ended, which the next poll shows.
         """
         for job in jobs:
-            tell = (
-                self._master.say
-                if job.failed_cancels == _QUIET_CANCEL_FAILURES
-                else self._master.log
-            )
+            is_repeated = job.failed_cancels == _QUIET_CANCEL_FAILURES
+            tell = self._master.say if is_repeated else self._master.log
             tell(f"cancelling {job} failed, and is tried again: {error}")
             job.failed_cancels += 1
 
@@ -200,7 +199,7 @@ class Jobs:
 
     async def describe_with_log(self, job: QueueJob, what: str) -> str:
         """A message that says `what` happened to the job, and quotes the end of the job's log."""
-        return f"{job} {what}\n{await asyncio.to_thread(_log_tail, job.files.log)}"
+        return f"{job} {what}\n{await asyncio.to_thread(_log_tail, job.log)}"
 
     async def why_waiting(self, job: QueueJob) -> str:
         ask = system_named(job.record.system).why_waiting

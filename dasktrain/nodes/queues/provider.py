@@ -17,8 +17,7 @@ from dasktrain.nodes.provider import Need, Provider, RunAccess
 from dasktrain.nodes.queues import ordering
 from dasktrain.nodes.queues.jobs import Jobs, QueueJob
 from dasktrain.nodes.queues.ordering import Host
-from dasktrain.nodes.queues.script import JobFiles, job_script
-from dasktrain.nodes.queues.system import State, system_named
+from dasktrain.nodes.queues.system import State, job_script, system_named
 from dasktrain.protocol import wire
 from dasktrain.spec.schema.queues import Partition, Queues
 
@@ -51,7 +50,7 @@ class QueueProvider(Provider):
         self, nodes: Membership, own: wire.Offer | None, master: RunAccess, queues: Queues
     ) -> None:
         super().__init__(nodes, own)
-        self._master, self._at_the_start = master, queues
+        self._master, self._initial_queues = master, queues
         self._system = system_named(queues.system)
         self._partitions = queues.resolved()
         self._offers = {name: _offer_of(partition) for name, partition in self._partitions.items()}
@@ -68,8 +67,8 @@ class QueueProvider(Provider):
 
     @property
     def _queues(self) -> Queues:
-        """For `jobs` and `wait`, which `dasktrain set` changes while the master runs."""
-        return self._master.run.inputs.pipeline.queues or self._at_the_start
+        """The current settings: `dasktrain set` can change `jobs` and `wait` in a live run."""
+        return self._master.run.inputs.pipeline.queues or self._initial_queues
 
     def expected(self) -> list[wire.Offer]:
         return super().expected() + list(self._offers.values())
@@ -81,14 +80,14 @@ class QueueProvider(Provider):
         if need.slots == 0 or ordering.is_served(need, (h for h in hosts if h.is_present)):
             return None
         by_hand = sum(host.job is None and host.fits(need) for host in hosts)
-        if need.shape.nodes > self._queues.jobs + by_hand:
+        if need.request.nodes > self._queues.jobs + by_hand:
             return (
-                f"a trial needs {need.shape.nodes} nodes, and queues.jobs allows "
+                f"a trial needs {need.request.nodes} nodes, and queues.jobs allows "
                 f"{self._queues.jobs}; raise it, or start more nodes by hand"
             )
         if not (fitting := self._fitting_partitions(need)):
             return (
-                f"no partition of queues has jobs with {need.shape}; "
+                f"no partition of queues has jobs with {need.request}; "
                 "waiting for such a node to be started by hand"
             )
         causes = [self._why_given_up(name, need) for name in fitting]
@@ -109,7 +108,7 @@ class QueueProvider(Provider):
             for job in self._jobs:
                 await self._check_job(job)
             self._give_back_idle_jobs()
-            self._make_room_for_unserved_step()
+            self._displace_job_for_unserved_step()
             if not await self._submit_one_if_needed():
                 await asyncio.sleep(_TICK_SECONDS)
 
@@ -128,7 +127,7 @@ class QueueProvider(Provider):
     # Nodes and jobs
 
     def _fitting_partitions(self, need: Need) -> list[str]:
-        return [name for name, offer in self._offers.items() if need.shape.slots_on(offer)]
+        return [name for name, offer in self._offers.items() if need.request.slots_on(offer)]
 
     def _hosts(self) -> list[Host[QueueJob]]:
         """The nodes that are present, and then the jobs that have yet to join, oldest first."""
@@ -166,7 +165,7 @@ class QueueProvider(Provider):
 
     def _notice_missing_gpus(self, job: QueueJob, node: JoinedNode) -> None:
         lack = self._missing_gpus(job, node)
-        if lack and not self._unmet_needs(job, node):  # else `_check_node` reports it
+        if lack and not self._unmet_needs(job, node):  # otherwise `_check_node` says so
             self._master.say(f"{job} {lack}")
 
     def _missing_gpus(self, job: QueueJob, node: JoinedNode) -> str | None:
@@ -184,29 +183,31 @@ class QueueProvider(Provider):
         """Keep the jobs of an earlier master that match the settings, and cancel the others."""
         self._jobs.track_earlier_jobs()
         await self._jobs.poll()
-        room = self._queues.jobs
+        vacancies = self._queues.jobs
         for job in sorted(self._jobs, key=lambda job: job.state != "running"):
             self._usage[job] = _JobUsage()
             partition = self._partitions.get(job.queue)
             if job.is_leaving:
                 self._jobs.cancel(job, "there was no master")
-            elif not room:
+            elif not vacancies:
                 self._jobs.cancel(job, "queues.jobs allows no more")
-            elif partition and _file_equals(job.files.script, self._script(job.files, partition)):
-                room -= 1
+            elif partition and _file_equals(job.script, self._script(job.record.name, partition)):
+                vacancies -= 1
                 self._master.log(f"taking over {job}")
             else:
                 self._jobs.cancel(job, "it was submitted with other settings")
 
-    def _script(self, files: JobFiles, partition: Partition) -> str:
-        inputs = self._master.run.inputs
+    def _script(self, name: str, partition: Partition) -> str:
+        inputs, folder = self._master.run.inputs, self._master.folder
         project, wait, grace = Path(inputs.stored.project), self._queues.wait, inputs.pipeline.grace
-        return job_script(self._system, partition, files, project=project, wait=wait, grace=grace)
+        return job_script(
+            self._system, partition, folder, name, project=project, wait=wait, grace=grace
+        )
 
     async def _submit_one_if_needed(self) -> bool:
         """Submit one job if a step needs it, and return whether one was submitted.
 
-        Only one, because the steps' needs change while the submit command runs.
+        Jobs are submitted singly, because the steps' needs change while the submit command runs.
         """
         hosts, needs = self._hosts(), self._needs
         shortfall = ordering.allocate(needs, hosts, self._queues.jobs).missing
@@ -214,8 +215,8 @@ class QueueProvider(Provider):
         # A step that no host can serve goes first. Otherwise the earliest step would take all of
         # `queues.jobs`.
         for need in sorted(needs, key=lambda need: ordering.is_served(need, hosts)):
-            room, options = self._queues.jobs - len(self._jobs), self._options(need)
-            for name in ordering.jobs_to_submit(options, queues, shortfall[need.step], room):
+            vacancies, options = self._queues.jobs - len(self._jobs), self._options(need)
+            for name in ordering.jobs_to_submit(options, queues, shortfall[need.step], vacancies):
                 if not any(
                     each.is_backing_off(time.monotonic()) for each in self._streaks(name, need)
                 ):
@@ -226,21 +227,21 @@ class QueueProvider(Provider):
     def _options(self, need: Need) -> dict[str, ordering.PartitionOption]:
         return {
             name: ordering.PartitionOption(
-                self._partitions[name].share or 1, need.shape.slots_on(self._offers[name])
+                self._partitions[name].share or 1, need.request.slots_on(self._offers[name])
             )
             for name in self._fitting_partitions(need)
             if not self._why_given_up(name, need)
         }
 
     async def _submit(self, partition: Partition) -> None:
-        files = JobFiles(self._master.folder, f"dasktrain-{secrets.token_hex(5)}")
-        script = self._script(files, partition)
-        job = await self._jobs.submit(files, script, self._at_the_start.system, partition)
+        name = f"dasktrain-{secrets.token_hex(5)}"
+        script = self._script(name, partition)
+        job = await self._jobs.submit(name, script, self._initial_queues.system, partition)
         self._usage[job] = _JobUsage()
         if job.unwanted is None:
             self._master.say(f"submitted {job}")
         elif not self._is_over:
-            cause = f"{partition.name} refused the job {files.script}: {job.unwanted}"
+            cause = f"{partition.name} refused the job {job.script}: {job.unwanted}"
             self._fail_job(job, None, cause)
 
     def _give_back_idle_jobs(self) -> None:
@@ -252,7 +253,7 @@ class QueueProvider(Provider):
             elif not job.is_leaving and now - usage.last_needed > IDLE_SECONDS:
                 self._give_back_one(job, "no trial needs it")
 
-    def _make_room_for_unserved_step(self) -> None:
+    def _displace_job_for_unserved_step(self) -> None:
         """If `queues.jobs` is reached, drain and cancel a job for a step that no job can serve."""
         leaving = [job for job, use in self._usage.items() if use.node and use.node.is_draining]
         if len(self._jobs) >= self._queues.jobs and not leaving:
@@ -290,9 +291,7 @@ class QueueProvider(Provider):
         elif job.is_leaving:
             return
         elif job.state == "stuck":
-            self._fail_job(
-                job, None, f"{job} cannot start: {job.state_text}; see {job.files.script}"
-            )
+            self._fail_job(job, None, f"{job} cannot start: {job.state_text}; see {job.script}")
         elif usage.node:
             self._check_node(job, usage, usage.node)
         elif job.state == "running" and absent > _LOST_SECONDS:

@@ -33,7 +33,7 @@ class GridEngine(System):
     reserved_options = ("-N", "-q", "-o", "-e", "-j", "-wd", "-t", "-sync", "-clear")
 
     def environment(self) -> dict[str, str]:
-        """Without credentials, since `qstat -j` shows a job's environment to every user."""
+        """The environment for jobs, less credentials, since `qstat -j` shows it to every user."""
         inherited = super().environment()
         return dict(inherited.items() - credential_variables(inherited).items())
 
@@ -76,13 +76,13 @@ class GridEngine(System):
         # Without -s, the user's .sge_qstat could hide the jobs that wait.
         output = self.call((self.list_command, "-xml", "-s", "prs", "-u", user))
         try:
-            listing = ElementTree.fromstring(output)
+            root = ElementTree.fromstring(output)
         except ElementTree.ParseError:
-            listing = None
-        if listing is None or listing.tag != "job_info":
+            root = None
+        if root is None or root.tag != "job_info":
             raise QueueError(f"{self.list_command} gave no list of jobs: {output.strip():.500}")
         found = {}
-        for job in listing.iter("job_list"):
+        for job in root.iter("job_list"):
             name, job_id, letters = (
                 job.findtext(tag, "").strip() for tag in ("JB_name", "JB_job_number", "state")
             )

@@ -1,4 +1,4 @@
-"""Slurm."""
+"""The Slurm queue system."""
 
 from __future__ import annotations
 

@@ -1,13 +1,17 @@
-"""What the master needs from a queue system, and how its commands are run."""
+"""The interface to a queue system, the running of its commands, and the script of a worker job."""
 
 from __future__ import annotations
 
 import abc
 import importlib
+import json
+import math
 import os
 import re
+import shlex
 import shutil
 import subprocess
+import sys
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,12 +19,19 @@ from typing import Literal
 
 from dasktrain.errors import InputError
 from dasktrain.spec.schema.queues import Partition, Queues
+from dasktrain.store.layout import RunFolder
 
 State = Literal["waiting", "running", "stuck", "ending", "ended"]
-"""A job that is `stuck` is in the queue, and will never start."""
+"""A job's state in the queue. A `stuck` job is queued, but will never start."""
 
 _COMMAND_SECONDS = 60
 _GPU_MASKS = ("CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "GPU_DEVICE_ORDINAL")
+# Each set-up line is checked by itself, because the scripts behind `module` and `conda activate`
+# are not written to run under `set -e`.
+_CHECK = (
+    'dasktrain_check() { [ "$1" = 0 ] || '
+    '{ echo "this set-up line failed with status $1: $2" >&2; exit "$1"; }; }'
+)
 
 
 class QueueError(Exception):
@@ -41,7 +52,7 @@ class System(abc.ABC):
     """A queue system. The methods that run its commands block, and raise `QueueError`."""
 
     submit_command: tuple[str, ...]
-    """Given a script, it prints the job's id at the start of a line."""
+    """The command that submits a script, and prints the job's id at the start of a line."""
     list_command: str
     cancel_command: str
     job_variable: str
@@ -50,7 +61,8 @@ class System(abc.ABC):
     foreign_variables: str
     """A pattern for the environment variables that a submitted job must not inherit.
 
-    They describe the master's own job, or would override the directives of the job's script.
+    Such variables describe the master's own job, or would override the directives of the job's
+    script.
     """
     reserved_options: Collection[str]
     """Options that would hide a job or its log from the master, or turn one job into several."""
@@ -105,7 +117,9 @@ class System(abc.ABC):
     def submit(
         self, script: Path, log: Path, partition: Partition, secrets: Collection[str]
     ) -> str:
-        """Returns the job's id. The queue stores a job's environment, so that lacks `secrets`."""
+        """Submit `script`, and return the job's id.
+
+        The variables in `secrets` are withheld, since the queue stores a job's environment."""
         command = (*self.submit_command, *self.log_options(log), script.name)
         output = self.call(
             command, folder=script.parent, without={partition.gpu_variable, *secrets}
@@ -119,10 +133,7 @@ class System(abc.ABC):
         self.call((self.cancel_command, *job_ids))
 
     def environment(self) -> dict[str, str]:
-        """The environment for queue commands, which jobs inherit.
-
-        It is the master's environment, without the variables that apply to the master alone.
-        """
+        """The master's environment less its job and GPU variables, for queue commands and jobs."""
         own = {*_GPU_MASKS, *(("TMPDIR", "TMP") if self.job_variable in os.environ else ())}
         return {
             name: value
@@ -168,8 +179,37 @@ def system_named(name: str) -> System:
 
 
 def checked_system(queues: Queues) -> System:
-    """Raises `InputError` if the settings do not suit their system."""
+    """The system that `queues` names. Raises `InputError` if a setting does not suit it."""
     system = system_named(queues.system)
     for partition in queues.resolved().values():
         system.refuse_settings(partition)
     return system
+
+
+def job_script(
+    system: System,
+    partition: Partition,
+    folder: RunFolder,
+    name: str,
+    *,
+    project: Path,
+    wait: float,
+    grace: float,
+) -> str:
+    """The script of the worker job `name`, which names the join file and holds no credential."""
+    warning = math.ceil(grace) if math.ceil(grace) < partition.seconds else 0
+    lines = ["#!/bin/bash", system.header(name, partition, warning), ""]
+    if partition.setup:
+        lines.append(_CHECK)
+        for line in (f"cd {shlex.quote(str(project))}", *partition.setup):
+            lines += [line.rstrip(), f"dasktrain_check $? {shlex.quote(line.strip())}"]
+        lines.append("")
+    worker = [sys.executable, "-P", "-m", "dasktrain.cli.job", str(folder.join)]
+    options = f'--job {name} --wait {wait:g} --cpus "${{{system.cores_variable}:-1}}"'
+    if partition.gpus:
+        variable = partition.gpu_variable
+        gpu_ids = f"${{{variable}-}}" if variable else system.gpu_ids(partition)
+        options += f' --gpus {partition.gpus} --cards="{gpu_ids}"'
+        if names := {key: str(gpu) for key, gpu in partition.gpu_names.items()}:
+            options += f" --names={shlex.quote(json.dumps(names))}"
+    return "\n".join([*lines, f"exec {shlex.join(worker)} \\", f"    {options}", ""])

@@ -1,6 +1,6 @@
 """Code that runs inside a Dask scheduler or worker, which may not have dasktrain.
 
-These modules travel as source, since bytecode would need the same Python at both ends. At their
+These modules are sent as source, since bytecode would need the same Python at both ends. At their
 top they import only the standard library and `distributed`.
 """
 
@@ -16,13 +16,13 @@ _LOAD = "exec(compile(source, file, 'exec'), names) or eval(expression, names)"
 
 
 class Shipped:
-    """Is unpickled as a function of one of these modules, or as an instance of a class of one."""
+    """A wrapper that pickles a function, or an instance of a class, with its module's source."""
 
     def __init__(self, what: Callable[..., Any], *arguments: object) -> None:
         self._what, self._arguments = what, arguments
 
     def __call__(self, *arguments: Any) -> Any:
-        """Dask submits only what it can call."""
+        """Call the wrapped function. Dask refuses to submit an object that is not callable."""
         return self._what(*arguments)
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -1,8 +1,9 @@
-"""The plugin that connects nodes with their master, inside someone else's scheduler.
+"""The plugin that relays calls from nodes to their master, inside an external Dask scheduler.
 
-Both only connect out. A node's call waits here while it is passed down one of two connections
-that the master keeps open, its *lines*. Files take a line of their own, so that they never hold up
-a heartbeat. When a line closes or falls silent, all that the run has put into the cluster goes.
+Nodes and master only connect outwards. A node's call waits here while it is passed down one of two
+connections (channels) that the master keeps open. Large messages have their own channel, so that
+files never delay a heartbeat. When a channel closes or falls silent, the proxy removes the run's
+plugins and handlers from the cluster.
 """
 
 from __future__ import annotations
@@ -17,23 +18,24 @@ from distributed import Scheduler, SchedulerPlugin
 from distributed.comm import Comm
 from distributed.core import Status
 
-LINES = 2
+CHANNELS = 2
 TICK_SECONDS = 0.5
-"""How often each end shows that it is there. Silence is counted in ticks, and not by the clock,
-so that a stall of one's own is not taken for the other's."""
+"""The interval between the keep-alive ticks of the master and the proxy.
+
+Timeouts count ticks and not seconds, so that a stalled process does not blame the other end."""
 _SMALL_BYTES = 64 * 1024
 _REMOVAL_SECONDS = 10
 
 
-def line_for(message: bytes) -> int:
+def channel_for(message: bytes) -> int:
     return int(len(message) > _SMALL_BYTES)
 
 
 class Proxy(SchedulerPlugin):
-    def __init__(self, name: str, worker_plugin: bytes, patience: float) -> None:
-        self.name, self._worker_plugin, self._patience = name, worker_plugin, patience
+    def __init__(self, name: str, worker_plugin: bytes, timeout: float) -> None:
+        self.name, self._worker_plugin, self._timeout = name, worker_plugin, timeout
         self._outboxes: list[asyncio.Queue[tuple[Any, ...]]] = []
-        self._lines: list[Comm] = []
+        self._comms: list[Comm] = []
         self._calls: dict[int, asyncio.Future[bytes | None]] = {}
         self._numbers = itertools.count()
         self._tasks: set[asyncio.Task[None]] = set()
@@ -42,15 +44,15 @@ class Proxy(SchedulerPlugin):
         self._handlers: dict[str, Callable[..., Any]] = {
             f"{name}_call": self._call,
             f"{name}_refuse": self._refuse,
-            f"{name}_line": self._serve_line,
+            f"{name}_channel": self._serve_channel,
             f"{name}_leave": self._leave,
         }
 
     async def start(self, scheduler: Scheduler) -> None:
         self._scheduler = scheduler
-        self._outboxes = [asyncio.Queue() for _ in range(LINES)]
+        self._outboxes = [asyncio.Queue() for _ in range(CHANNELS)]
         scheduler.handlers.update(self._handlers)
-        # This is `register_worker_plugin`, except that no worker has to wait for another.
+        # Like `register_worker_plugin`, except that no worker has to wait for another.
         scheduler.worker_plugins[self.name] = self._worker_plugin
         for address in scheduler.workers:
             self._outboxes[0].put_nowait(("joining", address))
@@ -58,7 +60,7 @@ class Proxy(SchedulerPlugin):
         self._start(self._watch_the_master())
 
     def remove_worker(self, scheduler: Scheduler, worker: str, **details: Any) -> None:
-        # The second is a worker that retires itself, as at the end of its --lifetime.
+        # A worker closes gracefully when it retires itself, as at the end of its --lifetime.
         is_retired = str(details.get("stimulus_id")).startswith(
             ("retire", "worker-close-gracefully")
         )
@@ -84,16 +86,16 @@ class Proxy(SchedulerPlugin):
         self._outboxes[0].put_nowait(("refusal", worker, host, why))
 
     async def _call(self, message: bytes) -> bytes | None:
-        """The master's answer, or `None` if it has gone."""
+        """Relay a node's call, and return the master's answer, or `None` if the master is gone."""
         number = next(self._numbers)
         self._calls[number] = asyncio.get_running_loop().create_future()
-        self._outboxes[line_for(message)].put_nowait(("call", number, message))
+        self._outboxes[channel_for(message)].put_nowait(("call", number, message))
         del message
         return await self._calls[number]
 
-    async def _serve_line(self, comm: Comm, line: int) -> Status:
-        self._lines.append(comm)
-        self._start(self._write(comm, self._outboxes[line]))
+    async def _serve_channel(self, comm: Comm, channel: int) -> Status:
+        self._comms.append(comm)
+        self._start(self._write(comm, self._outboxes[channel]))
         try:
             with contextlib.suppress(OSError):
                 while True:
@@ -106,19 +108,19 @@ class Proxy(SchedulerPlugin):
         return Status.dont_reply
 
     async def _write(self, comm: Comm, outbox: asyncio.Queue[tuple[Any, ...]]) -> None:
-        with contextlib.suppress(OSError):  # the line's reader notices too
+        with contextlib.suppress(OSError):  # the channel's reader notices too
             while True:
                 await comm.write(await outbox.get())
 
     async def _watch_the_master(self) -> None:
-        while self._silent_ticks * TICK_SECONDS < self._patience:
+        while self._silent_ticks * TICK_SECONDS < self._timeout:
             self._silent_ticks += 1
             self._outboxes[0].put_nowait(("tick",))
             await asyncio.sleep(TICK_SECONDS)
         self._begin_to_close()
 
     async def _leave(self) -> None:
-        """Returns once the run is gone from the cluster."""
+        """Remove the run's plugins and handlers from the cluster, and wait until they are gone."""
         await self._begin_to_close()
 
     def _begin_to_close(self) -> asyncio.Task[None]:
@@ -131,7 +133,7 @@ class Proxy(SchedulerPlugin):
         scheduler.plugins.pop(self.name, None)
         for task in self._tasks:
             task.cancel()
-        for comm in self._lines:
+        for comm in self._comms:
             comm.abort()
         while self._calls:
             self._calls.popitem()[1].set_result(None)

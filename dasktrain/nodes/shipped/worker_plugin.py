@@ -1,4 +1,4 @@
-"""The plugin that makes a Dask worker a node of a run, and the task that a slot is."""
+"""The plugin that makes a Dask worker a node of a run, and the Dask task that serves a slot."""
 
 from __future__ import annotations
 
@@ -12,15 +12,15 @@ from typing import Any
 from distributed import Worker, WorkerPlugin, get_worker
 
 
-async def serve_slot(plugin_name: str, order: bytes) -> None:
-    """One slot of a step: claim a trial, run it, claim the next."""
+async def serve_slot(plugin_name: str, request: bytes) -> None:
+    """Serve one slot of a step, by claiming and running one trial after another."""
     # Dask runs a task again on a worker that comes back at the same address, perhaps after the run.
     if service := getattr(get_worker().plugins.get(plugin_name), "service", None):
-        await service.serve(order)
+        await service.serve(request)
 
 
 class NodePlugin(WorkerPlugin):
-    """It never raises, since an error here could cost a cluster its worker."""
+    """Starts a node in a Dask worker. The plugin never raises, as that could kill the worker."""
 
     def __init__(self, name: str, version: str) -> None:
         self.name, self._version = name, version
@@ -43,11 +43,11 @@ class NodePlugin(WorkerPlugin):
             self._telling = asyncio.ensure_future(self._tell_the_master(worker))
 
     def _other_version(self) -> str | None:
-        importlib.invalidate_caches()  # it may have been installed since the worker started
+        importlib.invalidate_caches()  # dasktrain may have been installed since the worker started
         found = getattr(importlib.import_module("dasktrain"), "__version__", None)
         if found == self._version:
             return None
-        if found is None:  # a folder of that name, such as a clone
+        if found is None:  # only a folder named dasktrain was found, such as a clone
             raise ModuleNotFoundError(name="dasktrain")
         return (
             f"it has dasktrain {found}, and the master has {self._version}; "

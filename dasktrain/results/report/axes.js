@@ -62,7 +62,7 @@ function linearTicks(low, high, whole) {
   return Array.from({ length: last - first + 1 }, (_, i) => tidy((first + i) * size));
 }
 
-// The densest round numbers that have room: 1, 2, 5, or 1, 3, or some of the powers of ten.
+// The densest round numbers that fit: 1, 2, 5, or 1, 3, or some of the powers of ten.
 function logTicks(low, high, whole) {
   if (high < 6 * low) return linearTicks(low, high, whole);
   const [first, last] = [Math.floor(Math.log10(low)), Math.ceil(Math.log10(high))];

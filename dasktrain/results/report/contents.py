@@ -8,21 +8,19 @@ from __future__ import annotations
 
 import json
 import time
-from collections.abc import Iterable
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple
 
 from dasktrain.core.state.events import Metrics
 from dasktrain.core.state.run_state import RunState
 from dasktrain.core.state.trial_state import TrialState
 from dasktrain.results.report.curves import curves_of
-from dasktrain.results.report.ensembles import candidates_of
 from dasktrain.results.report.importance import LEAST_TRIALS, importances
-from dasktrain.results.report.messages import MessageTable
 from dasktrain.results.report.timeline import timeline
-from dasktrain.results.report.values import plain_hp, plain_score
+from dasktrain.results.report.values import MessageTable, plain_hp, plain_score
 from dasktrain.search import ranking
 from dasktrain.spec.planning.plan import StepPlan
-from dasktrain.views.records import Describer
+from dasktrain.views.records import Describer, names_in, scores_of
 
 _MAX_DESCS_PER_STEP = 20
 
@@ -60,10 +58,10 @@ def _step(
 ) -> dict[str, Any]:
     step, summary = describer.run.steps[plan.name], describer.step(plan.name)
     kept = [step.trials[number] for number in summary["best_models"]]
-    costs = {t: ranking.costs(_scores(t), plan.objectives) for t in step.trials.values()}
+    costs = {t: ranking.costs(scores_of(t), plan.objectives) for t in step.trials.values()}
     trials = _best_first(kept, costs)
     metrics, has_spreads = _metrics(plan, list(step.trials.values()))
-    keys = _names([plan.step.space, *(trial.plan.hps for trial in trials)])
+    keys = names_in([plan.step.space, *(trial.plan.hps for trial in trials)])
     axis = "step" if trials and all(trial.axis == "step" for trial in trials) else "epoch"
     curve_metrics, curves = curves_of(trials, axis)
     record, is_current = describer.recorder(plan.name), describer.run.is_current(plan.name)
@@ -89,25 +87,25 @@ def _step(
             (
                 trial.number,
                 describer.trial_status(plan.name, trial),
-                _in_order(_scores(trial), metrics),
-                _in_order(_scores(trial), metrics, "_std") if has_spreads else None,
+                _in_order(scores_of(trial), metrics),
+                _in_order(scores_of(trial), metrics, "_std") if has_spreads else None,
                 [plain_hp(trial.plan.hps[key]) if key in trial.plan.hps else None for key in keys],
                 trial.place if axis == "step" else trial.epoch,
                 trial.plan.unit,
                 trial.plan.repeat,
                 groups.get(trial),
-                (parent := trial.plan.parent) and (parent["step_name"], parent["worker_id"]),
+                _parent_key(trial),
                 trial.plan.model,
                 trial.plan.candidates
                 and candidates_of(trial, describer.folder.trial(plan.name, trial)),
                 [
                     (
-                        part.subtrial_name,
-                        describer.trial_status(plan.name, part),
-                        _in_order(_scores(part), metrics),
-                        part.place if axis == "step" else part.epoch,
+                        subtrial.subtrial_name,
+                        describer.trial_status(plan.name, subtrial),
+                        _in_order(scores_of(subtrial), metrics),
+                        subtrial.place if axis == "step" else subtrial.epoch,
                     )
-                    for part in trial.parts
+                    for subtrial in trial.parts
                 ],
                 messages.index_of(trial.message),
                 curves.get(trial),
@@ -141,20 +139,17 @@ def _front(costs: Costs) -> list[int]:
     return ranking.kept(entries, "front")
 
 
-def _names(mappings: Iterable[Iterable[str]]) -> list[str]:
-    return list(dict.fromkeys(name for mapping in mappings for name in mapping))
-
-
-def _scores(trial: TrialState) -> Metrics:
-    return trial.performance if trial.has_ended else trial.last_metrics
+def _parent_key(trial: TrialState) -> tuple[str, int] | None:
+    parent = trial.plan.parent
+    return (parent["step_name"], parent["worker_id"]) if parent else None
 
 
 def _metrics(plan: StepPlan, trials: list[TrialState]) -> tuple[list[str], bool]:
-    """The metrics in the order to show them, and whether they have deviations over parts."""
-    names = _names([plan.objectives, *map(_scores, trials)])
+    """The metrics in the order to show them, and whether they have deviations over subtrials."""
+    names = names_in([plan.objectives, *map(scores_of, trials)])
     # A model that is made of folds has deviations wherever it is scored, also in a later step.
     deviations = ({f"{name}_std" for name in names} & set(names)) - set(plan.objectives)
-    if not _follows_parts(plan):
+    if not _has_subtrial_scores(plan):
         deviations = set()
     # A test score is what people look for after the objectives.
     metrics = sorted(
@@ -164,9 +159,11 @@ def _metrics(plan: StepPlan, trials: list[TrialState]) -> tuple[list[str], bool]
     return metrics, bool(deviations)
 
 
-def _follows_parts(plan: StepPlan) -> bool:
+def _has_subtrial_scores(plan: StepPlan) -> bool:
     scores_parents = plan.step.type in ("evaluate", "ensemble")
-    return bool(plan.parts) or (scores_parents and any(map(_follows_parts, plan.parent_steps)))
+    return bool(plan.parts) or (
+        scores_parents and any(map(_has_subtrial_scores, plan.parent_steps))
+    )
 
 
 def _in_order(scores: Metrics, metrics: list[str], suffix: str = "") -> list[float | str | None]:
@@ -197,10 +194,7 @@ def _groups_of_repeats(run: RunState) -> dict[TrialState, int]:
             for number, trial in run.steps[step.name].trials.items()
         }
         for trial in run.steps[name].trials.values() if run.is_current(name) else ():
-            parent_key = trial.plan.parent and (
-                trial.plan.parent["step_name"],
-                trial.plan.parent["worker_id"],
-            )
+            parent_key = _parent_key(trial)
             shared_source: object
             if plan.step.type == "train" and plan.step.repeats > 1:
                 shared_source = parent_key
@@ -210,3 +204,34 @@ def _groups_of_repeats(run: RunState) -> dict[TrialState, int]:
                 continue
             groups[trial] = numbers.setdefault((name, shared_source, trial.plan.unit), len(numbers))
     return groups
+
+
+class Candidate(NamedTuple):
+    step: str
+    number: int
+    share: float | None
+    """The weight of all the candidate's folds and seeds together, or `None` if it is unknown."""
+
+
+def candidates_of(trial: TrialState, folder: Path) -> list[Candidate]:
+    """An ensemble's candidates, the largest share first. `folder` is the trial's folder."""
+    links = [(link["step_name"], link["worker_id"]) for link in trial.plan.candidates or ()]
+    members = _member_shares(folder) if trial.status == "finished" else {}
+    # A member's name is `<step>-<number>`, followed by `-<subtrial>` if it has subtrials.
+    prefixes = {f"{step}-{number}-": (step, number) for step, number in links}
+    shares = dict.fromkeys(links, 0.0)
+    for name, share in members.items():
+        if matching := [prefix for prefix in prefixes if f"{name}-".startswith(prefix)]:
+            shares[prefixes[max(matching, key=len)]] += share
+    ordered = sorted(links, key=lambda link: -shares[link])
+    return [Candidate(*link, round(shares[link], 6) if members else None) for link in ordered]
+
+
+def _member_shares(folder: Path) -> dict[str, float]:
+    """The weight of each ensemble member, or nothing if `stats.json` is missing or damaged."""
+    try:
+        members = json.loads((folder / "stats.json").read_bytes())["members"]
+        shares = {name: float(share) for name, share in members.items()}
+    except (OSError, ValueError, LookupError, TypeError, AttributeError):
+        return {}
+    return shares if all(0 <= share < 2 for share in shares.values()) else {}

@@ -65,7 +65,7 @@ function curveNotes(step, trials, shown) {
     : "This trial's curves are left out";
   return [
     shown.length < reporting &&
-      `${which}, as the report has room only for a step's best. TensorBoard has them all.`,
+      `${which}, as the report holds only a step's best curves. TensorBoard has them all.`,
     shown.some((trial) => trial.curves.some(isThinned)) &&
       "Long curves are thinned to the lowest and highest value of each stretch.",
     step.parts && shown.length > 0 && `A curve is the mean over ${step.parts}.`,

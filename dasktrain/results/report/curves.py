@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from dasktrain.core.state.trial_state import TrialState
 from dasktrain.results.report.values import plain_score
+from dasktrain.views.records import names_in
 
 POINTS_OF_A_CURVE = 250
 """A curve with more points is thinned to about this many."""
@@ -16,7 +17,7 @@ POINTS_OF_A_STEP = 150_000
 
 
 class Curve(NamedTuple):
-    """One metric of one trial. Every point is a report, at the epoch or step that it was made."""
+    """One metric of one trial. Each point is a report, and `places` has its epoch or step."""
 
     places: list[float]
     values: list[float | str | None]
@@ -36,7 +37,7 @@ def curves_of(
         if trial.history:
             found[trial] = _curves_by_metric(trial, axis)
             points += sum(len(curve.places) for curve in found[trial].values())
-    names = list(dict.fromkeys(name for curves in found.values() for name in curves))
+    names = names_in(found.values())
     return names, {trial: [curves.get(name) for name in names] for trial, curves in found.items()}
 
 
@@ -58,17 +59,17 @@ def _thinned(places: list[float], values: list[float]) -> Curve:
 
 
 def _extremes(values: list[float]) -> list[int]:
-    """The indexes of both ends, and of each stretch's lowest, highest and first non-finite value.
+    """The indexes of both ends, and of each interval's min, max and first non-finite value.
 
     Taking every nth value instead would hide a spike, or the epochs in which a trial diverged.
     """
     kept = {0, len(values) - 1}
     length = math.ceil(2 * len(values) / POINTS_OF_A_CURVE)
     for start in range(0, len(values), length):
-        stretch = range(start, min(start + length, len(values)))
-        finite = [i for i in stretch if math.isfinite(values[i])]
+        interval = range(start, min(start + length, len(values)))
+        finite = [i for i in interval if math.isfinite(values[i])]
         if finite:
             kept |= {min(finite, key=values.__getitem__), max(finite, key=values.__getitem__)}
-        if len(finite) < len(stretch):
-            kept.add(next(i for i in stretch if not math.isfinite(values[i])))
+        if len(finite) < len(interval):
+            kept.add(next(i for i in interval if not math.isfinite(values[i])))
     return sorted(kept)

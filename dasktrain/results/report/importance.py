@@ -1,6 +1,6 @@
 """Which parameters of a search mattered.
 
-Trials are put in order of merit, and a parameter's importance is the share of the variance of
+Trials are sorted from best to worst, and a parameter's importance is the share of the variance of
 their ranks that it explains. Ranks let pruned and failed trials count, and keep one huge loss
 from deciding everything. Optuna's estimators are not used, because importing them takes over a
 second where scikit-learn is installed, and the master would pay that at the end of every search.
@@ -24,17 +24,17 @@ _MOST_TRIALS = 2000
 """A larger search is judged by an even sample of its trials."""
 _MOST_BINS = 10
 _STANDARD_ERRORS = 3
-"""A parameter that explains less than so many standard errors above chance is not clear."""
+"""An effect is significant (`is_clear`) if it lies this many standard errors above chance."""
 
 Merit = tuple[int, int, float]
-"""Lower is better: how the trial ended, its last epoch negated if it was cut short, its cost."""
+"""A trial's sort key, lower being better: how it ended, minus its epochs if pruned, its cost."""
 _FINISHED, _CUT_SHORT, _FAILED = range(3)
 
 
 class Effect(NamedTuple):
     key: str
     share: float
-    """Of the ranks' variance, beyond what chance and the more important parameters explain."""
+    """The share of rank variance explained, beyond chance and the more important parameters."""
     is_clear: bool
 
 
@@ -42,14 +42,14 @@ class Importance(NamedTuple):
     """The parameters' effects on one objective, and the trials that the estimate is based on."""
 
     effects: list[Effect]
-    """The largest first. Empty if the trials are too few, or all did equally well."""
+    """The effects, largest first. Empty if the trials are too few, or all did equally well."""
     finished: int
     cut_short: int
     failed: int
 
 
 def importances(plan: StepPlan, trials: Sequence[TrialState]) -> list[Importance]:
-    """One for each objective of a search over several parameters."""
+    """The importances for each objective, if the step is a search over several parameters."""
     if plan.step.type != "search" or len(plan.domains) < 2:
         return []
     if len(trials) > _MOST_TRIALS:
@@ -68,10 +68,12 @@ def _importance(plan: StepPlan, trials: Sequence[TrialState], metric: str) -> Im
 
 
 def _merit(plan: StepPlan, trial: TrialState, metric: str) -> Merit | None:
-    """`None` if the trial says nothing about the metric. Scores of unequal epochs never meet."""
+    """A trial's sort key, or `None` if it says nothing about the metric.
+
+    The scores of pruned trials are compared only if they come from the same epoch."""
     if trial.status == "error":
         return _FAILED, 0, 0.0
-    # How far a pruned trial got is a verdict on the first objective only.
+    # How far a pruned trial got reflects only the first objective.
     is_cut_short = trial.status in ("pruned", "paused") and metric == next(iter(plan.objectives))
     score = (trial.performance or trial.last_metrics).get(metric)
     if score is None or not (trial.status == "finished" or is_cut_short):
@@ -110,8 +112,8 @@ def _bins(key: str, domain: Domain, trials: Iterable[TrialState]) -> list[Hashab
 def _effects(bins: dict[str, list[Hashable]], ranks: list[float]) -> list[Effect]:
     """Take out the strongest parameter's effect, then the strongest on what is left, and so on.
 
-    A sampler narrows all parameters at once, so one that does not matter goes along with one that
-    does. Judged alone, it would get credit for the other's effect.
+    A sampler narrows all parameters at once, so an irrelevant one correlates with a relevant one.
+    Judged alone, it would get credit for the other's effect.
     """
     residuals = [rank - 0.5 for rank in ranks]
     total, remaining, effects = _squares(residuals), dict(bins), []
@@ -139,7 +141,7 @@ class _Fit(NamedTuple):
 def _fit(bins: list[Hashable], residuals: list[float]) -> _Fit:
     """A one-way analysis of variance, over the trials that have the key.
 
-    Whether a trial has it is decided by the key in its `when`, which gets the credit for that.
+    The effect of having a conditional key at all is credited to the key in its `when`.
     """
     having = [(b, residual) for b, residual in zip(bins, residuals, strict=True) if b is not None]
     centre = sum(residual for _, residual in having) / (len(having) or 1)

@@ -36,7 +36,7 @@ function lineageCard() {
 
   const drawn = plot("lineage", { height: 70 + 34 * rows, points: shown.size }, () => {
     const pairs = [...shown].flatMap((trial) => usedSources(trial).map((from) => [from, trial]));
-    // A link bends only in its last stretch, so it passes no trial of a step in between.
+    // A link bends only in its last segment, so it passes no trial of a step in between.
     const links = {
       mode: "lines",
       x: pairs.flatMap(([from, to]) => [x(from), x(to) - 0.75, x(to) - 0.35, x(to), null]),

@@ -1,4 +1,4 @@
-"""Putting the report's parts together in one file."""
+"""Assembling an HTML page, with its data, styles and scripts, in one file."""
 
 from __future__ import annotations
 
@@ -25,31 +25,33 @@ _SCRIPTS = (
 def write_report(describer: Describer) -> Path:
     """Write `RUN/report.html`, and return its path. The run may be live."""
     data = json.dumps(contents(describer), allow_nan=False, separators=(",", ":"))
-    name = describer.run.inputs.pipeline.name
-    parts = {
-        b"title": html.escape(name).encode(errors="backslashreplace"),
-        b"style": (_HERE / "style.css").read_bytes(),
-        # With no "<" in it, no text of the user's can end the element that holds the data.
-        b"data": data.replace("<", "\\u003c").encode(),
-        b"plotly": plotly_js(),
-        b"script": b"\n".join((_HERE / script).read_bytes() for script in _SCRIPTS),
-    }
-    pieces = re.split(rb"\{\{ (\w+) \}\}", (_HERE / "template.html").read_bytes())
-    pieces[1::2] = [parts[placeholder] for placeholder in pieces[1::2]]
-
+    page = fill_template(
+        "template.html",
+        title=html.escape(describer.run.inputs.pipeline.name),
+        # Escaping "<" keeps the user's text from ending the element that holds the data.
+        data=data.replace("<", "\\u003c"),
+        script="\n".join((_HERE / script).read_text("utf-8") for script in _SCRIPTS),
+    )
     path = describer.folder.html_report
     # The master and any number of `dasktrain report` commands may be writing at once.
     partial = disk.partial_name(path.with_name(f"{path.name}.{secrets.token_hex(4)}"))
     try:
         with partial.open("xb") as file:
-            file.writelines(pieces)
+            file.write(page)
         partial.replace(path)
     finally:
         disk.remove(partial)
     return path
 
 
-def plotly_js() -> bytes:
+def fill_template(template: str, **texts: str) -> bytes:
+    """A page in which each `{{ name }}` is replaced by its text, the style sheet or plotly.js."""
+    values = {name.encode(): text.encode(errors="backslashreplace") for name, text in texts.items()}
+    values |= {b"style": (_HERE / "style.css").read_bytes(), b"plotly": _plotly_js()}
+    return re.sub(rb"\{\{ (\w+) \}\}", lambda m: values[m[1]], (_HERE / template).read_bytes())
+
+
+def _plotly_js() -> bytes:
     """The plotly.js that the plotly package ships. Importing plotly to find it would be slow."""
     package = importlib.util.find_spec("plotly")
     if package is None or package.origin is None:

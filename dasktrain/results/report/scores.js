@@ -52,7 +52,7 @@ function progressCard(step) {
   return card("Progress of the search", scale, drawn);
 }
 
-// A number from -0.5 to 0.5 that is spread evenly over the trials, so that equal values part.
+// A number from -0.5 to 0.5 that is spread evenly over the trials, to jitter equal values.
 const jitter = (trial) => ((trial.number * 0.618034 + 0.5) % 1) - 0.5;
 
 // The choices of the step's `i`th parameter, with any value that an update has since taken away.

@@ -2,19 +2,19 @@
 
 from __future__ import annotations
 
-import re
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 from dasktrain.core.state.trial_state import Attempt, TrialState
-from dasktrain.results.report.messages import MessageTable
+from dasktrain.disk import natural_order
+from dasktrain.results.report.values import MessageTable
 from dasktrain.views.records import Describer
 
 
 class Bar(NamedTuple):
     start: float
-    """In seconds since the run began, as `end` is."""
+    """When the attempt started. `start` and `end` are in seconds since the run began."""
     end: float
     step: int
     number: int
@@ -24,16 +24,15 @@ class Bar(NamedTuple):
     message: int | None
     """The index of the message that says why the attempt failed or was lost."""
     nodes: list[tuple[str, str]]
-    """The host and devices of each node, if the attempt has several. It has a bar on each."""
+    """The host and devices of each node of a multi-node attempt, which has a bar on each."""
     node: int = 0
 
 
 def timeline(describer: Describer, messages: MessageTable, now: float) -> list[dict[str, Any]]:
     """The rows of the timeline, each with attempts that do not overlap.
 
-    A slot lasts no longer than its step, and the next slot has another name. So that each slot does
-    not take a row of its own, slots that followed one another on the same host and devices share a
-    row.
+    A slot lasts no longer than its step, and the next slot has another name. To save rows, slots
+    that followed one another on the same host and devices share one.
     """
     places: dict[tuple[str, str], dict[str, list[Bar]]] = defaultdict(lambda: defaultdict(list))
     for attempt, bar in _bars(describer, messages, now):
@@ -41,16 +40,9 @@ def timeline(describer: Describer, messages: MessageTable, now: float) -> list[d
             places[host, devices][slot].append(bar._replace(node=node) if node else bar)
     return [
         {"host": host, "devices": devices, "slot": position, "bars": bars}
-        for host, devices in sorted(places, key=lambda place: list(map(_natural_order, place)))
-        for position, bars in enumerate(
-            _packed(sorted(map(_by_time, places[host, devices].values()), key=_began))
-        )
+        for host, devices in sorted(places, key=lambda place: list(map(natural_order, place)))
+        for position, bars in enumerate(_packed(places[host, devices].values()))
     ]
-
-
-def _natural_order(name: str) -> str:
-    """A key by which `node2` comes before `node10`."""
-    return re.sub(r"\d+", lambda digits: digits[0].zfill(12), name)
 
 
 def _slots(attempt: Attempt) -> list[tuple[str, str, str]]:
@@ -58,18 +50,11 @@ def _slots(attempt: Attempt) -> list[tuple[str, str, str]]:
     return [(host, ",".join(devices), slot) for host, devices, slot in slots]
 
 
-def _by_time(bars: list[Bar]) -> list[Bar]:
-    return sorted(bars, key=lambda bar: (bar.start, bar.end))
-
-
-def _began(slot: list[Bar]) -> float:
-    return slot[0].start
-
-
-def _packed(slots: list[list[Bar]]) -> list[list[Bar]]:
+def _packed(slots: Iterable[list[Bar]]) -> list[list[Bar]]:
     """Put each slot's bars in the first row that is free by the time the slot starts."""
     rows: list[list[Bar]] = []
-    for slot in slots:
+    by_time = (sorted(bars, key=lambda bar: (bar.start, bar.end)) for bars in slots)
+    for slot in sorted(by_time, key=lambda bars: bars[0].start):
         free = next((row for row in rows if row[-1].end <= slot[0].start), None)
         if free is None:
             rows.append(slot)
@@ -109,7 +94,7 @@ def _failure(attempt: Attempt) -> str | None:
 
 
 def _outcome(attempt: Attempt, training: TrialState, status: str) -> str:
-    """`status` is the training's status now, which may be the work of a later attempt."""
+    """How an attempt ended. `status` is the trial's current one, perhaps from a later attempt."""
     is_last = attempt is training.attempts[-1]
     if attempt.lost:
         return "lost"

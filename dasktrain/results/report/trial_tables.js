@@ -1,4 +1,4 @@
-// The tables of a step's trials, of its repeats, and of one trial's parts or candidates.
+// The tables of a step's trials, of its repeats, and of one trial's subtrials or candidates.
 
 function metricColumns(step) {
   return step.metrics.map((name, i) => ({

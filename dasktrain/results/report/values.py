@@ -1,10 +1,21 @@
-"""Scores and hps in a form that JSON and JavaScript can hold."""
+"""Scores, hps and messages in a compact form that JSON and JavaScript can hold."""
 
 from __future__ import annotations
 
 import json
 import math
-from typing import Any
+import re
+from typing import Any, NamedTuple
+
+from dasktrain.views.cause import cause
+
+WHOLE_MESSAGES = 200
+"""This many distinct messages get `_MESSAGE_LENGTH` characters; later ones `_SHORT_LENGTH`."""
+_MESSAGE_LENGTH = 20_000
+_SHORT_LENGTH = 300
+_NUMBER = re.compile(
+    r"0x[0-9a-f]{4,}|[-+]?\d+(?:[.,]\d+)*(?:e[-+]?\d+)?(?: ?(?:[kmgt]i?b|bytes)\b)?", re.IGNORECASE
+)
 
 
 def plain_score(value: float | None) -> float | str | None:
@@ -17,3 +28,36 @@ def plain_hp(value: Any) -> float | str:
     is_float = type(value) is float and math.isfinite(value)
     is_exact = is_float or (type(value) is int and abs(value) <= 2**53)
     return value if is_exact or isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+
+
+def without_numbers(line: str) -> str:
+    """Text that is equal for causes that differ only in numbers, sizes or memory addresses."""
+    return _NUMBER.sub("0", line)
+
+
+class Message(NamedTuple):
+    text: str
+    cause: str
+    group: int
+    """Messages share a group if their causes differ only in numbers."""
+
+
+class MessageTable:
+    """Each distinct message, stored once: thousands of trials may fail with the same traceback."""
+
+    def __init__(self) -> None:
+        self.messages: list[Message] = []
+        self._indexes: dict[str, int] = {}
+        self._groups: dict[str, int] = {}
+
+    def index_of(self, text: str | None) -> int | None:
+        if not text:
+            return None
+        if text not in self._indexes:
+            self._indexes[text] = len(self.messages)
+            length = _MESSAGE_LENGTH if len(self.messages) < WHOLE_MESSAGES else _SHORT_LENGTH
+            cut = "[cut short; reports.json has all of it]\n…" if len(text) > length else ""
+            line = cause(text)
+            group = self._groups.setdefault(without_numbers(line), len(self._groups))
+            self.messages.append(Message(cut + text[-length:], line[:_SHORT_LENGTH], group))
+        return self._indexes[text]

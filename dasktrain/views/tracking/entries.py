@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from dasktrain.core.state.events import Status
 from dasktrain.core.state.run_state import RunState
 from dasktrain.core.state.trial_state import TrialState
+from dasktrain.views.records import hps_with_unit
 
 RUN_KEY = "run"
 
@@ -24,7 +25,7 @@ class Point(NamedTuple):
 @dataclass(frozen=True, kw_only=True)
 class Entry:
     key: str
-    """Names the entry within its run, for good."""
+    """The entry's permanent identifier within its run."""
     name: str
     status: Status
     start_time: float
@@ -32,13 +33,13 @@ class Entry:
     tags: dict[str, str]
     hps: dict[str, Any] = field(default_factory=dict)
     points: list[Point] = field(default_factory=list)
-    """Those that no restart takes back. Later ones are added at the end."""
+    """The metric values that no resume can change. Later ones are appended."""
     has_all_points: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
-class Standing:
-    """All that a trial's entry depends on. While it stays equal, so does the entry."""
+class EntryInputs:
+    """All that a trial's entry depends on, so that an unchanged entry need not be sent again."""
 
     key: str
     trial: TrialState
@@ -64,8 +65,8 @@ def run_entry(run: RunState, name: str, folder: str, *, is_alive: bool) -> Entry
     )
 
 
-def standings(run: RunState, *, is_alive: bool) -> Iterator[Standing]:
-    """One for each trial that has begun, be it set aside or archived by now."""
+def entry_inputs(run: RunState, *, is_alive: bool) -> Iterator[EntryInputs]:
+    """The inputs of the entry of each trial that has started, even if set aside or archived."""
     for name, step in run.steps.items():
         is_planned, kept = name in run.inputs.plans, set(step.kept)
         # A step that is redone numbers its trials from 0 again.
@@ -74,7 +75,7 @@ def standings(run: RunState, *, is_alive: bool) -> Iterator[Standing]:
             uses[trial.number] += 1
             is_current = is_planned and step.trials.get(trial.number) is trial
             if trial.attempts or trial.has_ended:
-                yield Standing(
+                yield EntryInputs(
                     key=f"{name}/{trial.number}/{uses[trial.number]}",
                     trial=trial,
                     version=trial.version,
@@ -87,32 +88,32 @@ def standings(run: RunState, *, is_alive: bool) -> Iterator[Standing]:
                 )
 
 
-def trial_entry(standing: Standing) -> Entry:
+def trial_entry(inputs: EntryInputs) -> Entry:
     # A trial that retrains for its weights still has its result.
-    trial = standing.trial.earlier_result or standing.trial
+    trial = inputs.trial.earlier_result or inputs.trial
     status = trial.status
-    if not trial.has_ended and status != "paused" and not standing.can_run:
+    if not trial.has_ended and status != "paused" and not inputs.can_run:
         status = "stopped"
-    # Resuming a step that has not finished may take a failed or stopped trial up again.
-    is_settled = status in ("finished", "pruned") or (trial.has_ended and standing.is_step_finished)
+    # Resuming a step that has not finished may retry a failed or stopped trial.
+    is_settled = status in ("finished", "pruned") or (trial.has_ended and inputs.is_step_finished)
     tags = {
-        "step": standing.step,
+        "step": inputs.step,
         "number": str(trial.number),
         "status": status,
         "message": (trial.message or "").strip().rpartition("\n")[2],
-        "kept": str(standing.is_kept).lower(),
-        "set_aside": str(standing.is_set_aside).lower(),
+        "kept": str(inputs.is_kept).lower(),
+        "set_aside": str(inputs.is_set_aside).lower(),
         "reused_from": trial.reused_from or "",
-        "outdated": standing.outdated or "",
+        "outdated": inputs.outdated or "",
     }
     return Entry(
-        key=standing.key,
-        name=f"{standing.step} #{trial.number}{' (set aside)' * standing.is_set_aside}",
+        key=inputs.key,
+        name=f"{inputs.step} #{trial.number}{' (set aside)' if inputs.is_set_aside else ''}",
         status=status,
         start_time=trial.attempts[0].start if trial.attempts else trial.end_time or 0,
         end_time=trial.end_time,
         tags=tags,
-        hps=trial.plan.hps | ({"unit": trial.plan.unit} if trial.plan.unit else {}),
+        hps=hps_with_unit(trial),
         points=list(_points(trial, is_settled=is_settled)),
         has_all_points=is_settled,
     )
@@ -130,7 +131,7 @@ def _points(trial: TrialState, *, is_settled: bool) -> Iterator[Point]:
 
 
 def _last_safe_epoch(training: TrialState) -> float:
-    """The last epoch whose row stays as it is, if the training goes on from its checkpoint."""
+    """The last epoch whose metrics cannot change if the trial resumes from its checkpoint."""
     if training.status == "finished":
         return math.inf
     if training.checkpoint is None:

@@ -1,7 +1,7 @@
-"""The process that sends a live run. Its master starts it, with the run folder and the URI.
+"""The process that sends a live run to MLflow. The master starts it with the run folder and URI.
 
-Each line that it prints is for the user. A line on its input says that the run has ended, and the
-end of its input that the master is gone. It exits with 0 only if everything has been sent.
+Each line that the process prints is shown to the user. A line on its stdin means that the run has
+ended, and EOF that the master is gone. The exit status is 0 only if everything has been sent.
 """
 
 from __future__ import annotations
@@ -15,10 +15,10 @@ from pathlib import Path
 from dasktrain.store.layout import RunFolder
 from dasktrain.views.tracking.sender import NotSent, Sender
 
-_LEAST_PAUSE_SECONDS = 2.0
+_LEAST_WAIT_SECONDS = 2.0
 _LONGEST_RETRY_SECONDS = 30.0
-_PAUSE_FOR_EACH_SECOND = 5
-"""The pause after each second of processor time, which the trials could have used."""
+_WAIT_PER_CPU_SECOND = 5
+"""The seconds to wait for each second of CPU time used, which leaves the CPU to the trials."""
 
 
 def _watch_master(has_ended: threading.Event) -> None:
@@ -36,15 +36,15 @@ def follow(sender: Sender, uri: str, has_ended: threading.Event) -> int:
         except NotSent as error:
             if not retry_seconds:
                 print(f"MLflow at {uri} cannot be updated, and the run is unharmed: {error}")
-            retry_seconds = min(2 * retry_seconds or _LEAST_PAUSE_SECONDS, _LONGEST_RETRY_SECONDS)
+            retry_seconds = min(2 * retry_seconds or _LEAST_WAIT_SECONDS, _LONGEST_RETRY_SECONDS)
         else:
             if retry_seconds:
                 print(f"MLflow at {uri} has caught up")
             retry_seconds = 0.0
         if is_last:
             return 1 if retry_seconds else 0
-        rest = _PAUSE_FOR_EACH_SECOND * (time.process_time() - began)
-        has_ended.wait(max(_LEAST_PAUSE_SECONDS, retry_seconds, rest))
+        rest = _WAIT_PER_CPU_SECOND * (time.process_time() - began)
+        has_ended.wait(max(_LEAST_WAIT_SECONDS, retry_seconds, rest))
 
 
 def main(folder: str, uri: str) -> int:

@@ -1,4 +1,4 @@
-"""The only module that imports MLflow. It sets up the whole process, so no master imports it."""
+"""The only module that imports MLflow. No master imports it, as it sets environment variables."""
 
 from __future__ import annotations
 

@@ -1,7 +1,8 @@
 """Makes MLflow's runs match a run's entries.
 
 The server alone knows what has been sent: each MLflow run has tags that say which entry it shows,
-and how many of its points. So a sender can be killed at any moment, and the next one goes on.
+and how many of its points. A sender can therefore be killed at any moment, and the next one
+resumes.
 """
 
 from __future__ import annotations
@@ -27,9 +28,9 @@ _IDENTITY = "dasktrain.sync.run"
 _KEY = "dasktrain.sync.key"
 _CREATED = "dasktrain.sync.created"
 _POINTS = "dasktrain.sync.points"
-"""How many points the MLflow run holds, and their hash."""
+"""The tag with the number of points that an MLflow run holds, and their hash."""
 _READ = "dasktrain.sync.read"
-"""On the parent: the last sender's `Bookmark`."""
+"""The tag of the parent MLflow run that holds the last sender's `Bookmark`."""
 _STATUSES = {
     "unstarted": "SCHEDULED",
     "paused": "SCHEDULED",
@@ -52,7 +53,7 @@ class _Remote:
     tags: dict[str, str]
     params: dict[str, str]
     unsure_metrics: set[str]
-    """These may have more points than `_POINTS` says, since a batch is not stored atomically."""
+    """Metrics that may have more points than `_POINTS` says, since batches are not atomic."""
 
     @classmethod
     def of(cls, run: Run) -> _Remote:
@@ -65,7 +66,7 @@ class _Remote:
         return int(self.tags.get(_POINTS, "0").split()[0])
 
     def contradicts(self, entry: Entry) -> bool:
-        """Whether it holds points or hps that the trial no longer has, as after training anew."""
+        """Whether the server has points or hps that the trial no longer has, as after a restart."""
         if any(self.params.get(key, text) != text for key, text in _as_params(entry.hps)):
             return True
         if len(entry.points) < self.point_count:
@@ -97,7 +98,7 @@ class Bookmark(NamedTuple):
     """How far a sender has read `.reports`."""
 
     master_time: int
-    """When the last master started. It tells a folder that was restored and continued."""
+    """When the last master started, which reveals a folder that was restored and resumed."""
     journal_bytes: int
 
 
@@ -108,7 +109,9 @@ class Added:
 
 
 class MlflowRuns:
-    """After any exception it is unknown what the server holds, so make a new one."""
+    """The MLflow runs that mirror one dasktrain run.
+
+    After any exception the server's state is unknown, so the caller must make a new instance."""
 
     def __init__(self, uri: str, experiment: str, identity: str, added: Added) -> None:
         self._client, self._identity, self._added = MlflowClient(uri), identity, added
@@ -120,11 +123,11 @@ class MlflowRuns:
             found.experiment_id if found else self._client.create_experiment(experiment)
         )
         self._remotes: dict[str, _Remote] = {}
-        # A request that was given up may be served late, and so make a second run for an entry.
+        # A request that has timed out may be served late, and so make a second run for an entry.
         # Every sender keeps the same one of the two.
         for remote in sorted(self._search(), key=lambda each: (each.tags[_CREATED], each.id)):
-            if twin := self._remotes.get(remote.tags[_KEY]):
-                self._discard(twin)
+            if duplicate := self._remotes.get(remote.tags[_KEY]):
+                self._discard(duplicate)
             self._remotes[remote.tags[_KEY]] = remote
 
     def _discard(self, remote: _Remote) -> None:
@@ -142,9 +145,7 @@ class MlflowRuns:
                 "dasktrain.kept": "false",
                 _IDENTITY: "superseded",  # so no sender finds it again
             }
-            self._client.log_batch(
-                remote.id, tags=[RunTag(*tag) for tag in tags.items()], synchronous=True
-            )
+            self._send_tags(remote, tags)
 
     def _search(self) -> Iterator[_Remote]:
         wanted, token = f"tags.`{_IDENTITY}` = '{self._identity}'", None
@@ -178,10 +179,7 @@ class MlflowRuns:
         self._send_hps(remote, entry.hps)
         self._send_points(remote, entry.points)
         if changed := {key: text for key, text in tags.items() if remote.tags.get(key, "") != text}:
-            self._client.log_batch(
-                remote.id, tags=[RunTag(*tag) for tag in changed.items()], synchronous=True
-            )
-            remote.tags |= changed
+            self._send_tags(remote, changed)
         self._send_status(remote, entry)
 
     def _create(self, entry: Entry, tags: dict[str, str]) -> _Remote:
@@ -190,6 +188,13 @@ class MlflowRuns:
         run = self._client.create_run(self._experiment, round(entry.start_time * 1000), tags)
         self._added.runs += 1
         return _Remote.of(run)
+
+    def _send_tags(
+        self, remote: _Remote, tags: dict[str, str], metrics: Sequence[Metric] = ()
+    ) -> None:
+        batch = [RunTag(*tag) for tag in tags.items()]
+        self._client.log_batch(remote.id, metrics=metrics, tags=batch, synchronous=True)
+        remote.tags |= tags
 
     def _send_hps(self, remote: _Remote, hps: dict[str, Any]) -> None:
         missing = [(key, text) for key, text in _as_params(hps) if key not in remote.params]
@@ -218,9 +223,7 @@ class MlflowRuns:
                 if (key, point.step) not in there
             ]
             mark.add([point for _, point in batch])
-            tag = RunTag(_POINTS, str(mark))
-            self._client.log_batch(remote.id, metrics=metrics, tags=[tag], synchronous=True)
-            remote.tags[_POINTS] = str(mark)
+            self._send_tags(remote, {_POINTS: str(mark)}, metrics)
             self._added.points += len(metrics)
         remote.unsure_metrics = set()
 

@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
+import errno
+import fcntl
 import itertools
 import os
-from typing import NamedTuple
+import secrets
+from collections.abc import Iterator
 
 from dasktrain import disk
 from dasktrain.core.state import events
@@ -14,63 +18,73 @@ from dasktrain.store.journal import JournalReader
 from dasktrain.store.layout import RunFolder
 from dasktrain.store.lock import live_master
 from dasktrain.store.reading import RunReader
-from dasktrain.views.tracking.entries import Standing, run_entry, standings, trial_entry
+from dasktrain.views.tracking.entries import EntryInputs, entry_inputs, run_entry, trial_entry
 from dasktrain.views.tracking.mlflow_client import MlflowException, explain
 from dasktrain.views.tracking.mlflow_runs import Added, Bookmark, MlflowRuns
-from dasktrain.views.tracking.sender_lock import Turns
+
+_CANNOT_LOCK = (errno.EACCES, errno.EROFS, errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP)
 
 
 class NotSent(DasktrainError):
     """The server is out of reach, or has refused something. A later try loses nothing."""
 
 
-class _Origin(NamedTuple):
-    first_name: str
-    """The pipeline's name may change, and the run stays in its experiment."""
-    identity: str
-    """The same for a copy of the folder, until a master continues that copy."""
-
-
-def _origin_of(folder: RunFolder) -> _Origin:
-    first, *later = JournalReader(folder.reports, "run").read()
-    assert isinstance(first, events.PipelineStored)
-    masters = [event for event in later if isinstance(event, events.MasterStarted)]
-    moves = [new.time for old, new in itertools.pairwise(masters) if new.home != old.home]
-    return _Origin(first.pipeline["name"], digest(first.time, first.project, moves))
-
-
 class Sender:
     def __init__(self, folder: RunFolder, uri: str) -> None:
         self._folder, self._uri = folder, uri
-        self._reader, self._turns = RunReader(folder), Turns(folder)
+        self._reader, self._token = RunReader(folder), secrets.token_hex(8).encode()
         self._reader.read()
-        origin = _origin_of(folder)
-        self._identity = origin.identity
-        self.experiment = os.environ.get("MLFLOW_EXPERIMENT_NAME") or origin.first_name
+        first, *later = JournalReader(folder.reports, "run").read()
+        assert isinstance(first, events.PipelineStored)
+        masters = [event for event in later if isinstance(event, events.MasterStarted)]
+        moves = [new.time for old, new in itertools.pairwise(masters) if new.home != old.home]
+        self._identity = digest(first.time, first.project, moves)
+        """The run's id in MLflow. A copy of the folder shares it until the copy is resumed."""
+        self.experiment = os.environ.get("MLFLOW_EXPERIMENT_NAME") or first.pipeline["name"]
+        """The MLflow experiment: by default the pipeline's first name, which survives a rename."""
         self.added = Added()
         self.is_outdated = False
-        """MLflow has a later state of the run than this folder, which is an older copy."""
+        """Whether MLflow has a later state of the run, because this folder is an older copy."""
         self._runs: MlflowRuns | None = None
-        self._shown: dict[str, Standing] = {}
+        self._shown: dict[str, EntryInputs] = {}
         self._synced: dict[str, int] = {}
 
     def send(self) -> None:
         """Send what is new. Raises `NotSent`."""
-        with self._turns.take() as has_another_sent:
+        with self._locked() as has_another_sent:
             runs, self._runs = self._runs, None
             try:
                 if runs is None or has_another_sent:
                     self._shown = {}
                     runs = MlflowRuns(self._uri, self.experiment, self._identity, self.added)
                 self._send(runs)
-            except (MlflowException, ValueError) as error:  # the latter, if the answer is no JSON
+            except (MlflowException, ValueError) as error:  # ValueError: the answer is not JSON
                 if isinstance(error, DasktrainError):
                     raise
                 raise NotSent(explain(error)) from None
             self._runs = runs
 
+    @contextlib.contextmanager
+    def _locked(self) -> Iterator[bool]:
+        """Lock out the run's other senders. Yields whether one of them held the lock last."""
+        with contextlib.ExitStack() as stack:
+            try:
+                descriptor = os.open(self._folder.track_lock, os.O_RDWR | os.O_CREAT, 0o666)
+                stack.callback(os.close, descriptor)
+                fcntl.flock(descriptor, fcntl.LOCK_EX)
+            except OSError as error:
+                # A read-only run is sent without the lock. Any duplicates are deleted later.
+                if error.errno not in _CANNOT_LOCK:
+                    raise
+                last = self._token
+            else:
+                last = os.read(descriptor, len(self._token))
+                if last != self._token:
+                    os.pwrite(descriptor, self._token, 0)
+            yield last != self._token
+
     def finish(self) -> None:
-        """Send what is new, and then see that no other request has doubled a run meanwhile."""
+        """Send what is new, and then delete any MLflow run that a late request has duplicated."""
         self.send()
         if self.added.runs:
             self._runs = None
@@ -86,20 +100,20 @@ class Sender:
         root = self._folder.root
         runs.show_run(run_entry(run, root.name, str(root), is_alive=is_alive), bookmark)
         refusal = None
-        for standing in standings(run, is_alive=is_alive):
-            if self._shown.get(standing.key) != standing:
+        for inputs in entry_inputs(run, is_alive=is_alive):
+            if self._shown.get(inputs.key) != inputs:
                 try:
-                    runs.show_trial(trial_entry(standing))
+                    runs.show_trial(trial_entry(inputs))
                 except MlflowException as error:
                     if error.error_code != "INVALID_PARAMETER_VALUE":
                         raise
                     refusal = error  # one trial must not keep the others back
-                self._shown[standing.key] = standing
+                self._shown[inputs.key] = inputs
         if refusal:
             raise refusal
 
     def _sync_journals(self) -> int:
-        """Make what has been read safe against a power cut, and return its size."""
+        """Sync the journals as far as they have been read, and return that size in bytes."""
         for journal in (self._reader.run_journal, *self._reader.step_journals.values()):
             if journal.offset != self._synced.get(str(journal.path), 0):
                 disk.sync(journal.path)

@@ -10,8 +10,7 @@ import pytest
 from dasktrain.cli.job import gpu_ids
 from dasktrain.errors import InputError
 from dasktrain.nodes.queues import sge, slurm
-from dasktrain.nodes.queues.script import JobFiles, job_script
-from dasktrain.nodes.queues.system import checked_system
+from dasktrain.nodes.queues.system import checked_system, job_script
 from dasktrain.spec.document import Document
 from dasktrain.spec.load.resolving import resolve_pipeline
 from dasktrain.spec.schema.queues import Queues
@@ -37,9 +36,9 @@ def test_job_scripts_are_the_golden_ones(name, kind, monkeypatch):
     keys = {"partitions": [FULL], **common} if kind == "full" else {"partitions": [{"name": "cpu"}]}
     queues = Queues.model_validate({"system": name, **keys})
     (partition,) = queues.resolved().values()
-    files = JobFiles(RunFolder(Path("/it's a $run")), "dasktrain-JOB")
+    job = RunFolder(Path("/it's a $run")), "dasktrain-JOB"
     script = job_script(
-        checked_system(queues), partition, files, project=Path("/a b"), wait=600, grace=5
+        checked_system(queues), partition, *job, project=Path("/a b"), wait=600, grace=5
     )
     assert script == (Path(__file__).parent / "golden" / f"{name}-{kind}.sh").read_text()
 
