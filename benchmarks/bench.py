@@ -22,12 +22,12 @@ _ONE_THREAD = {f"{library}_NUM_THREADS": "1" for library in ("OMP", "MKL", "OPEN
 
 
 class Unmeasurable(Exception):
-    """What ran is not what was to be measured, so there is no figure."""
+    """A benchmark did not run as intended, so it has no figure."""
 
 
 @contextlib.contextmanager
 def fresh_project(source: str = "benchmarks/project") -> Iterator[Project]:
-    """A copy of `source`. Its processes and files are gone afterwards."""
+    """A temporary copy of `source`, whose processes and files are removed afterwards."""
     with (
         tempfile.TemporaryDirectory(prefix="dasktrain-bench-") as base,
         contextlib.closing(Project(Path(base))) as project,
@@ -39,7 +39,7 @@ def fresh_project(source: str = "benchmarks/project") -> Iterator[Project]:
 
 @contextlib.contextmanager
 def on_cores(count: int) -> Iterator[None]:
-    """Processes started meanwhile get only that many, so that no helper process runs for free."""
+    """Pin new processes to a few cores, so that helper processes compete with the trials."""
     allowed = os.sched_getaffinity(0)
     os.sched_setaffinity(0, sorted(allowed)[:count])
     try:
@@ -50,7 +50,7 @@ def on_cores(count: int) -> Iterator[None]:
 
 @dataclass(frozen=True, kw_only=True)
 class Cost:
-    """Memory and CPU time are those of the process itself, without its children."""
+    """A process's wall time, peak memory and CPU time, not counting its children."""
 
     seconds: float
     peak_megabytes: float
@@ -64,8 +64,8 @@ class Cost:
 
 
 def measure(start: Callable[[], Command], patience: float = 600) -> Cost:
-    """From the call of `start` to the exit of its process, which must succeed in time."""
-    os.sync()  # or it would pay for what the process before it wrote
+    """Measure a process from the call of `start` to its exit, which must be timely and clean."""
+    os.sync()  # so that this process does not pay for the last one's writes
     began = time.perf_counter()
     command = start()
     process = psutil.Process(command.pid)
@@ -94,7 +94,7 @@ def measure(start: Callable[[], Command], patience: float = 600) -> Cost:
 
 
 def finished_records(project: Project, trials: int) -> list[Record]:
-    """The records of the project's step `search`, all of which must have finished at once."""
+    """The records of the step `search`, all of which must have finished without a retry."""
     records = project.open()["search"].records
     sound = sum(record.status == "finished" and record.attempts == 1 for record in records)
     if sound != trials:

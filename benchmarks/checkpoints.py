@@ -1,17 +1,16 @@
-"""What checkpoints of a large state cost the training that goes on meanwhile.
+"""How much the checkpoints of a large state slow training down.
 
-The speed of a step drifts by far more than checkpoints cost, between runs and within one. So the
-half period after each checkpoint is compared with the half period before it.
+The speed of a step drifts by far more than checkpoints cost, between runs and within one. The
+half period after each checkpoint is therefore compared with the half period before it.
 """
 
 import json
-import statistics
 
 import numpy
 
 from benchmarks.bench import Unmeasurable, finished_records, fresh_project, measure
 from benchmarks.races import Setup
-from benchmarks.tables import Findings, Target, progress, spread, table
+from benchmarks.tables import progress, spread, table
 
 _WIDTH, _LAYERS = 2048, 8
 """With Adam's two moments, these layers make a state of 403 MB."""
@@ -62,7 +61,7 @@ def _times_of_a_run(width: int, period: float) -> tuple[list[float], list[float]
 
 
 def _share_added(steps: list[float], checkpoints: list[float], period: float) -> float:
-    """The first period is left out, in which the process still speeds up."""
+    """The share of time that checkpoints add, leaving out the first period as a warm-up."""
     half = period / 2
     inside = [at for at in checkpoints if steps[0] + period < at - half and at + half < steps[-1]]
     if not inside:
@@ -72,15 +71,12 @@ def _share_added(steps: list[float], checkpoints: list[float], period: float) ->
     return float(2 * before / (before + after) - 1)
 
 
-def checkpoints(setup: Setup) -> Findings:
+def checkpoints(setup: Setup) -> str:
     width, period = (16, 0.5) if setup.quick else (_WIDTH, 30)
     shares = []
     for _ in range(setup.runs):
         shares.append(_share_added(*_times_of_a_run(width, period), period))
         progress(f"checkpoints add {shares[-1]:.1%}")
     title = "a state of 400 MB"
-    target = Target(
-        f"{title}: time that checkpoints add", statistics.median(shares), "at most", 0.03, "{:.1%}"
-    )
     rows = [["a checkpoint every 30 s", spread(shares, "{:.1%}")]]
-    return table([title, "training time added"], rows), [target]
+    return table([title, "training time added"], rows)

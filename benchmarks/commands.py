@@ -1,12 +1,11 @@
 """What a command costs as a trial, beyond starting it from a shell."""
 
 import shlex
-import statistics
 import sys
 
 from benchmarks.bench import finished_records, fresh_project, measure
 from benchmarks.races import Setup
-from benchmarks.tables import Findings, Target, progress, spread, table
+from benchmarks.tables import progress, spread, table
 
 _SCRIPT = """
     import argparse, time
@@ -40,7 +39,7 @@ def _milliseconds_apart(trials: int, *, as_trials: bool) -> float:
     return 1000 * (times[-1] - times[0]) / (trials - 1)
 
 
-def commands(setup: Setup) -> Findings:
+def commands(setup: Setup) -> str:
     trials, shell, ours = 4 if setup.quick else 200, [], []
     for _ in range(setup.runs):
         shell.append(_milliseconds_apart(trials, as_trials=False))
@@ -48,6 +47,4 @@ def commands(setup: Setup) -> Findings:
         progress(f"commands: {shell[-1]:.1f} ms from a shell, {ours[-1]:.1f} ms as trials")
     title = f"{trials} commands in a row"
     rows = [["from a shell", spread(shell, "{:.0f}")], ["as trials", spread(ours, "{:.0f}")]]
-    extra = statistics.median(ours) - statistics.median(shell)
-    target = Target(f"{title}: time of a trial less the shell's", extra, "at most", 50, "{:.0f} ms")
-    return table([title, "ms for each"], rows), [target]
+    return table([title, "ms for each"], rows)

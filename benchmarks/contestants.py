@@ -1,4 +1,4 @@
-"""The work of a race, and how each contestant is made to do it."""
+"""The workload of a speed comparison, and how each contestant is made to run it."""
 
 import contextlib
 import dataclasses
@@ -51,9 +51,9 @@ class Work:
     is_digits: bool
     trials: int
     model: str = "network"
-    """Its name in the project's `digits.py`."""
+    """The model's name in the project's `digits.py`."""
     fuse: int = 1
-    """For the contestant that fuses."""
+    """The value of `fuse`, for the contestant that fuses trials."""
 
     @property
     def title(self) -> str:
@@ -89,7 +89,7 @@ def why_ray_cannot_run() -> str | None:
 
 
 def run_lap(contestant: str, work: Work) -> Lap:
-    """After a short lap that does not count, as the page cache may have lost its libraries."""
+    """Time one contestant, after a short warm-up run that fills the page cache."""
     _lap(contestant, dataclasses.replace(work, trials=SLOTS, model="network", fuse=2))
     return _lap(contestant, work)
 
@@ -109,7 +109,7 @@ Results = tuple[Cost, Sequence[Sequence[float]]]
 
 
 def write_pipeline(contestant: str, work: Work, project: Project) -> str:
-    """Returns the dotted key of the hyper-parameter."""
+    """Write the contestant's pipeline, and return the dotted key of its hyper-parameter."""
     key = "params.x"
     desc: dict[str, object] = {"function": f"{'digits' if work.is_digits else 'work'}:as_trial"}
     if contestant in TRAINERS:

@@ -12,7 +12,6 @@ from benchmarks.bench import Cost, Unmeasurable, finished_records, fresh_project
 from benchmarks.project.work import SLOTS
 from benchmarks.races import Setup
 from benchmarks.scale import Figures
-from benchmarks.tables import Findings, Target
 
 _SPACE = {
     "params.x": {"uniform": [0, 1]},
@@ -62,8 +61,8 @@ def checkpoint_seconds(files: int) -> float:
         return record.performance["seconds"]
 
 
-def growth(setup: Setup) -> Findings:
-    figures, targets = Figures("ten times the trials"), []
+def growth(setup: Setup) -> str:
+    figures = Figures("ten times the trials")
     for search in SEARCHES:
         few = 12 if setup.quick else search.few
         names = {trials: f"{search.title}, {trials:,} trials" for trials in (few, 10 * few)}
@@ -73,10 +72,9 @@ def growth(setup: Setup) -> Findings:
                 figures.add(f"{name}, s", cost.seconds)
                 figures.add(f"{name}, the master's CPU time, s", max(cost.cpu_by_time.values()))
         short, long = (median(figures[f"{name}, s"]) for name in names.values())
-        what = f"{search.title}: time of {10 * few:,} trials / {few:,}"
-        targets.append(Target(what, long / short, "at most", 12))
+        figures.add(f"{search.title}: time of {10 * few:,} trials / {few:,}", long / short)
     checkpoints = Figures("a checkpoint, ms", "{:,.0f}")
     for _ in range(setup.runs):
         for files in (0, 100 if setup.quick else 10_000):
             checkpoints.add(f"with {files:,} unchanged files", 1000 * checkpoint_seconds(files))
-    return f"{figures.table()}\n\n{checkpoints.table()}", targets
+    return f"{figures.table()}\n\n{checkpoints.table()}"

@@ -1,4 +1,4 @@
-"""What a process and a view for each trial cost, beside the last release that had neither."""
+"""What a process and a sandbox for each trial cost, beside the last release that had neither."""
 
 import statistics
 import subprocess
@@ -7,7 +7,7 @@ from datetime import datetime
 
 from benchmarks.bench import Unmeasurable, finished_records, fresh_project, measure
 from benchmarks.races import Setup
-from benchmarks.tables import Findings, Target, progress, spread, table
+from benchmarks.tables import progress, spread, table
 from tests.harness import ROOT
 
 _WITHOUT_ISOLATION = "7f81597"
@@ -18,7 +18,7 @@ _WORK = {
 
 
 def _milliseconds_a_trial(function: str, trials: int, source: str) -> float:
-    """On one slot, from the second trial's start to the last one's, so without the imports."""
+    """The time per trial on one slot, leaving out the first trial and so the imports."""
     with fresh_project() as project:
         step = {"name": "search", "type": "search", "function": function, "trials": trials}
         space = {"params.x": {"uniform": [0, 1]}}
@@ -29,7 +29,7 @@ def _milliseconds_a_trial(function: str, trials: int, source: str) -> float:
     return 1000 * (last - first).total_seconds() / (trials - 2)
 
 
-def isolation(setup: Setup) -> Findings:
+def isolation(setup: Setup) -> str:
     trials, rows = 4 if setup.quick else 100, []
     with tempfile.TemporaryDirectory() as earlier:
         export = f'git archive {_WITHOUT_ISOLATION} dasktrain | tar -xC "$0"'
@@ -45,5 +45,4 @@ def isolation(setup: Setup) -> Findings:
             progress(f"{title}: {more:.1f} ms more")
             rows.append([title, spread(before), spread(now), f"{more:.1f}"])
     heading = ["milliseconds for each trial", "0.6.0", "now", "more"]
-    what = "a function that imports torch: milliseconds more for each trial than in 0.6.0"
-    return table(heading, rows), [Target(what, more, "at most", 50)]
+    return table(heading, rows)

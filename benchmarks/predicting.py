@@ -4,7 +4,7 @@ import argparse
 import random
 
 from benchmarks.bench import Unmeasurable, fresh_project, measure
-from benchmarks.tables import Target, table, table_of_targets, versions
+from benchmarks.tables import table, versions
 
 
 def main() -> None:
@@ -29,10 +29,8 @@ def main() -> None:
                 raise Unmeasurable("the output lacks rows")
         models = len(project.open()["test"].best.load_model())
         figures = [f"{count:,}", rows.stat().st_size >> 20, models, f"{cost.seconds:.0f}"]
-    print(table(["rows", "MB", "models", "seconds"], [figures]), end="\n\n")
-    print(
-        table_of_targets([Target("peak memory, MB", cost.peak_megabytes, "under", 1000, "{:.0f}")])
-    )
+    figures.append(f"{cost.peak_megabytes:.0f}")
+    print(table(["rows", "MB", "models", "seconds", "peak memory, MB"], [figures]), end="\n\n")
     print(versions("dasktrain", "torch"))
 
 

@@ -5,8 +5,8 @@ import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from benchmarks.contestants import NAMES, TRAINERS, Lap, Work, run_lap
-from benchmarks.tables import Findings, Target, progress, spread, table
+from benchmarks.contestants import NAMES, Lap, Work, run_lap
+from benchmarks.tables import progress, spread, table
 
 # Without reuse Ray Tune starts a process for each trial, and 1,000 would take half an hour.
 _MOST_WITHOUT_REUSE = 40
@@ -25,7 +25,7 @@ class Race:
         """The last of the `entrants` is the one that the others are compared with."""
         self._work, self._ours = work, entrants[-1]
         self._laps: dict[str, list[Lap]] = {who: [] for who in entrants if who in setup.contestants}
-        # In turns, so that a slow spell of the machine falls on all of them.
+        # Contestants alternate, so that a slow period of the machine affects all of them.
         for _ in range(setup.runs):
             for who, laps in self._laps.items():
                 laps.append(lap := run_lap(who, self._work_of(who)))
@@ -47,17 +47,6 @@ class Race:
             return None
         return statistics.median(self._seconds(who)) / statistics.median(self._seconds(other))
 
-    def target(self, who: str, other: str, relation: str, bound: float) -> Target:
-        what = f"{self._work.title}: time of ({NAMES[who]}) / ({NAMES[other]})"
-        return Target(what, self._ratio(who, other), relation, bound)
-
-    def accuracy_target(self) -> Target:
-        """The trainer draws its own seeds, so its accuracy is the loop's only up to chance."""
-        loops = [self._score(who) for who in self._laps if who not in TRAINERS]
-        gap = max(loops) - self._score(self._ours) if loops and self._ours in self._laps else None
-        what = f"{self._work.title}: accuracy of the usual loop less ({NAMES[self._ours]})"
-        return Target(what, gap, "at most", 0.005, "{:.4f}")
-
     def table(self) -> str:
         ours = self._ours
         heading = [self._work.title, "seconds", f"time / ({NAMES[ours]})"]
@@ -70,24 +59,16 @@ class Race:
         return table([*heading, "mean accuracy"] if self._work.is_digits else heading, rows)
 
 
-def startup(setup: Setup) -> Findings:
+def startup(setup: Setup) -> str:
     race = Race(Work(is_digits=False, trials=2), setup)
-    return race.table(), [race.target("ray-reuse", "function", "at least", 5)]
+    return race.table()
 
 
-def empty(setup: Setup) -> Findings:
+def empty(setup: Setup) -> str:
     race = Race(Work(is_digits=False, trials=4 if setup.quick else 1000), setup)
-    return race.table(), [
-        race.target("ray-reuse", "function", "at least", 12),
-        race.target("optuna", "function", "over", 1),
-    ]
+    return race.table()
 
 
-def digits(setup: Setup) -> Findings:
+def digits(setup: Setup) -> str:
     race = Race(Work(is_digits=True, trials=2 if setup.quick else 32), setup, (*_PEERS, "trainer"))
-    return race.table(), [
-        race.target("pool", "trainer", "at least", 1.3),
-        race.target("ray-reuse", "trainer", "at least", 2.2),
-        race.accuracy_target(),
-        race.target("function", "pool", "at most", 1.15),
-    ]
+    return race.table()

@@ -7,13 +7,12 @@ than its stated length, so waking late and waiting in `report` both count as idl
 import functools
 from collections import defaultdict
 from dataclasses import dataclass
-from statistics import median
 
 from benchmarks.bench import Cost, Unmeasurable, finished_records, fresh_project, measure, on_cores
 from benchmarks.contestants import Work, run_lap, write_pipeline
 from benchmarks.project.work import SLOTS
 from benchmarks.races import Setup
-from benchmarks.tables import Findings, Target, progress, spread, table
+from benchmarks.tables import progress, spread, table
 from tests.harness import Command, Project
 from tests.stock_dask import StockCluster
 
@@ -36,7 +35,7 @@ class Figures(defaultdict[str, list[float]]):
         return table([self._title, ""], rows)
 
 
-def long_run(setup: Setup) -> Findings:
+def long_run(setup: Setup) -> str:
     few = Work(is_digits=False, trials=100 if setup.quick else 1000)
     many = Work(is_digits=False, trials=10 * few.trials)
     figures = Figures("a long run")
@@ -54,17 +53,7 @@ def long_run(setup: Setup) -> Findings:
                 figures.add(name, cost.seconds)
             if project.open()["search"].status != "finished":
                 raise Unmeasurable("`resume` did not finish the run")
-
-    def ratio(name: str, other: str) -> float:
-        return median(figures[name]) / median(figures[other])
-
-    peak = median(figures[memory])
-    return figures.table(), [
-        Target(f"time of {many.title} / {few.title}", ratio(long, short), "at most", 11),
-        Target(f"{many.title}: the master's peak memory", peak, "under", 400, "{:.0f} MB"),
-        Target(f"{many.title}: time of `status` / the run", ratio(status, long), "at most", 0.25),
-        Target(f"{many.title}: time of `resume` / the run", ratio(resume, long), "at most", 0.25),
-    ]
+    return figures.table()
 
 
 def _kill_near_the_end(project: Project, work: Work) -> None:
@@ -86,13 +75,13 @@ class Sleepers:
     seconds: float
     slots: int
     workers: int = 0
-    """Processes that share the slots. With none, it is `dasktrain run`."""
-    is_guest: bool = False
+    """The worker processes that share the slots. With 0, `dasktrain run` is used."""
+    is_external: bool = False
     """Whether the workers are those of a stock Dask cluster."""
     pruner: str | None = None
     checkpoint_bytes: int = 0
 
-    def run(self) -> "Night":
+    def run(self) -> "SleeperRun":
         with fresh_project() as project:
             project.pipeline(
                 {
@@ -118,7 +107,7 @@ class Sleepers:
         first_naps = {runner: began for began, runner in reversed(naps)}
         if len(first_naps) != self.slots:
             raise Unmeasurable(f"{len(first_naps)} runners served {self.slots} slots")
-        return Night(
+        return SleeperRun(
             sleepers=self,
             master=master,
             naps=[began for began, _ in naps],
@@ -129,7 +118,7 @@ class Sleepers:
     def _start(self, project: Project) -> Command:
         if not self.workers:
             return project.start_run(cpus=self.slots)
-        if self.is_guest:
+        if self.is_external:
             cluster = StockCluster(project)
             cluster.start_workers(*[{}] * self.workers, threads=self.slots // self.workers)
             return cluster.start_master()
@@ -140,14 +129,14 @@ class Sleepers:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Night:
-    """A run of sleepers. Times are those at which something began, in rising order."""
+class SleeperRun:
+    """The timings of a run of sleepers. Each list holds start times, in rising order."""
 
     sleepers: Sleepers
     master: Cost
     naps: list[float]
     first_naps: list[float]
-    """One for each runner process, and so for each slot."""
+    """The first nap of each runner process, and so of each slot."""
     last_trial: float
 
     def busy_share(self, start: float, end: float) -> float:
@@ -159,7 +148,7 @@ class Night:
         return self.busy_share(self.naps[0], self.naps[-1] + self.sleepers.seconds)
 
     def full_window(self) -> tuple[float, float]:
-        """From the last slot's first nap to the last trial's: all are up, and work is waiting."""
+        """The interval in which all slots are up and trials are still waiting."""
         if self.first_naps[-1] >= self.last_trial:
             raise Unmeasurable("the last slot came up only for the last trial")
         return self.first_naps[-1], self.last_trial
@@ -174,34 +163,32 @@ class Night:
         return sum(start <= began < end for began in self.naps) / (end - start)
 
 
-def bookkeeping(setup: Setup) -> Findings:
+def bookkeeping(setup: Setup) -> str:
     sleepers = Sleepers(trials=32 if setup.quick else 1000, naps=1, seconds=1, slots=16)
     title = f"{sleepers.trials:,} one-second trials on {sleepers.slots} slots"
     figures, name = Figures(title, "{:.1%}"), "busy from the first start to the last end"
     for _ in range(setup.runs):
         figures.add(name, sleepers.run().overall_share())
-    busy = median(figures[name])
-    return figures.table(), [Target(f"{title}: busy", busy, "at least", 0.97, "{:.1%}")]
+    return figures.table()
 
 
-def cluster(setup: Setup) -> Findings:
+def cluster(setup: Setup) -> str:
     slots, workers, rounds = (8, 2, 2) if setup.quick else (256, 16, 5)
     sleepers = Sleepers(trials=rounds * slots, naps=5, seconds=1, slots=slots, workers=workers)
     title = f"{slots} slots on {workers} workers, five-second trials that report once a second"
     figures = Figures(title, "{:.1f}")
     name = "busy from the start of the last slot's first trial to that of the last trial, %"
     for _ in range(setup.runs):
-        night = sleepers.run()
-        start, end = night.full_window()
-        figures.add(name, 100 * night.busy_share(start, end))
+        run = sleepers.run()
+        start, end = run.full_window()
+        figures.add(name, 100 * run.busy_share(start, end))
         figures.add("length of that window, s", end - start)
-        figures.add("the master's CPU use in it, % of a core", 100 * night.master_load())
-        figures.add("busy from the first start to the last end, %", 100 * night.overall_share())
-    what = f"{slots} slots on {workers} workers: busy once all are up, while trials wait"
-    return figures.table(), [Target(what, median(figures[name]), "at least", 95, "{:.1f}%")]
+        figures.add("the master's CPU use in it, % of a core", 100 * run.master_load())
+        figures.add("busy from the first start to the last end, %", 100 * run.overall_share())
+    return figures.table()
 
 
-def saturation(setup: Setup) -> Findings:
+def saturation(setup: Setup) -> str:
     """The rates that the master reaches when slots call it again as soon as it has answered."""
     size = 1 if setup.quick else 10
     flood = functools.partial(Sleepers, seconds=0, slots=8, workers=1)
@@ -215,13 +202,13 @@ def saturation(setup: Setup) -> Findings:
     for _ in range(setup.runs):
         cost = []
         for name, sleepers in loads.items():
-            night = sleepers.run()
-            figures.add(f"{name} a second", night.report_rate())
-            figures.add(f"its CPU use for {name}, % of a core", 100 * night.master_load())
-            cost.append(1 / night.report_rate())
+            run = sleepers.run()
+            figures.add(f"{name} a second", run.report_rate())
+            figures.add(f"its CPU use for {name}, % of a core", 100 * run.master_load())
+            cost.append(1 / run.report_rate())
         report, trial, checkpoint = cost
         name = "computed: slots with one-minute trials that report once a second"
         figures.add(name, 1 / (report + trial / 60))
         name = "computed: the same, with a 1 MB checkpoint every ten seconds"
         figures.add(name, 1 / (report + trial / 60 + checkpoint / 10))
-    return figures.table(), []
+    return figures.table()

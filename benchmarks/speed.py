@@ -10,10 +10,19 @@ import sys
 import time
 from collections.abc import Collection
 
-from benchmarks import checkpoints, commands, fusing, growth, guest, isolation, races, scale
+from benchmarks import (
+    checkpoints,
+    commands,
+    external_cluster,
+    fusing,
+    growth,
+    isolation,
+    races,
+    scale,
+)
 from benchmarks.bench import Unmeasurable
 from benchmarks.contestants import NAMES, RAYS, why_ray_cannot_run
-from benchmarks.tables import hardware, stolen_seconds, table_of_targets, versions
+from benchmarks.tables import hardware, stolen_seconds, versions
 
 CASES = {
     "startup": races.startup,
@@ -30,7 +39,7 @@ CASES = {
     "growth": growth.growth,
     "bookkeeping": scale.bookkeeping,
     "cluster": scale.cluster,
-    "guest": guest.guest,
+    "external-cluster": external_cluster.external_cluster,
     "saturation": scale.saturation,
 }
 
@@ -67,9 +76,11 @@ def _arguments() -> argparse.Namespace:
 
 
 def main() -> int:
-    """A missed target is a result. Only a case that could not be measured is a failure."""
+    """Run the chosen cases. The exit status is 1 if one of them could not be measured."""
     arguments = _arguments()
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that it cleans up
+    signal.signal(
+        signal.SIGTERM, signal.default_int_handler
+    )  # so that SIGTERM cleans up as Ctrl-C does
     say = functools.partial(print, end="\n\n", flush=True)
     contestants = [who for who in NAMES if who not in arguments.without]
     if set(RAYS) & set(contestants) and (reason := why_ray_cannot_run()):
@@ -79,14 +90,14 @@ def main() -> int:
     say(f"{hardware()}. {versions('dasktrain', 'distributed', 'torch', 'optuna', *ray)}.")
     say(f"Medians of {arguments.runs} runs, with the lowest and the highest in brackets.")
     if arguments.quick:
-        say("The sizes are tiny, and the targets are not meant for them.")
+        say("The sizes are tiny, so the figures mean little.")
 
     setup = races.Setup(runs=arguments.runs, quick=arguments.quick, contestants=contestants)
-    targets, status = [], 0
+    status = 0
     for case in arguments.only:
         began, stolen = time.monotonic(), stolen_seconds()
         try:
-            table, its_targets = CASES[case](setup)
+            table = CASES[case](setup)
         except Unmeasurable as error:
             say(f"**The case `{case}` has no result:** {error}")
             status = 1
@@ -94,9 +105,6 @@ def main() -> int:
             say(table)
             share = (stolen_seconds() - stolen) / (time.monotonic() - began)
             say(f"Meanwhile the hypervisor took {share:.1%} of the CPU time.")
-            targets += its_targets
-    if targets:
-        print(table_of_targets(targets))
     return status
 
 

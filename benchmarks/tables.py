@@ -1,7 +1,6 @@
-"""Results as Markdown: tables, targets, and the machine that they come from."""
+"""Results as Markdown: tables, and the machine that they come from."""
 
 import importlib.metadata
-import operator
 import os
 import platform
 import re
@@ -9,38 +8,9 @@ import statistics
 import sys
 import tempfile
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
-
-_RELATIONS = {
-    "at least": operator.ge,
-    "at most": operator.le,
-    "over": operator.gt,
-    "under": operator.lt,
-}
-
-
-@dataclass(frozen=True)
-class Target:
-    what: str
-    value: float | None
-    """`None` if a contestant that it needs did not run."""
-    relation: str
-    bound: float
-    form: str = "{:.2f}"
-
-    def row(self) -> list[str]:
-        wanted = f"{self.relation} {self.form.format(self.bound)}"
-        if self.value is None:
-            return [self.what, wanted, "", "not measured"]
-        met = _RELATIONS[self.relation](self.value, self.bound)
-        return [self.what, wanted, self.form.format(self.value), "met" if met else "**missed**"]
-
-
-Findings = tuple[str, list[Target]]
-"""A table, and the targets that its figures bear on."""
 
 
 def spread(values: Sequence[float], form: str = "{:.2f}") -> str:
@@ -53,12 +23,8 @@ def table(heading: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
     return "\n".join(f"| {' | '.join(map(str, cells))} |" for cells in lines)
 
 
-def table_of_targets(targets: Iterable[Target]) -> str:
-    return table(["target", "wanted", "measured", "verdict"], map(Target.row, targets))
-
-
 def progress(text: str) -> None:
-    """Goes to stderr, so that stdout holds only the Markdown."""
+    """Print to stderr, so that stdout holds only the Markdown."""
     print(text, file=sys.stderr, flush=True)
 
 

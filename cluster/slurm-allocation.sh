@@ -20,14 +20,14 @@ shift 2
 dasktrain master "$pipeline" --out "$run" "$@" &
 master=$!
 
-# Cores and cards are spelt out, as not every site hides the rest of a node from a job.
+# Cores and GPUs are given explicitly, as not every site hides the rest of a node from a job.
 cores=${SLURM_CPUS_PER_TASK:-1}
 srun --cpus-per-task="$cores" --kill-on-bad-exit=0 --wait=0 bash -c \
     'exec dasktrain worker "$1" --cpus "$2" --gpu-ids "${CUDA_VISIBLE_DEVICES-}"' \
     worker "$run/join.json" "$cores" &
 workers=$!
 
-# Neither is of any use without the other. Workers leave just before a master that ends well.
+# Stop the master if no worker is left, unless the run has ended: then the workers leave first.
 (
     while kill -0 "$workers" 2>/dev/null; do sleep 1; done
     # The join file may still be that of an earlier master, so it is read until this one has gone.

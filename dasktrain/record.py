@@ -122,8 +122,8 @@ class Record:
         """Predict a class or a number for each of `rows`, with the built-in trainer's model.
 
         The rows are prepared as the validation rows were. With `probabilities` each answer
-        is a mapping from class to probability. The outputs of several models are
-        averaged. The run's snapshot of the code is executed.
+        is a mapping from class to probability. The outputs of several models are averaged. The
+        run's snapshot of the code is executed.
 
         Example:
             run["search"].best.predict("new_rows.csv")

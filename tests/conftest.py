@@ -14,7 +14,7 @@ _STARTING_PROCESSES = {"project", "undisturbed", "browser", "server", "ended_run
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """A test that needs one of those fixtures is a system test, unless it is marked `quick`."""
+    """Mark each test whose fixtures start processes as a system test, unless it is `quick`."""
     for item in items:
         if _STARTING_PROCESSES & set(item.fixturenames) and not item.get_closest_marker("quick"):
             item.add_marker(pytest.mark.system)
@@ -22,7 +22,7 @@ def pytest_collection_modifyitems(items):
 
 @pytest.fixture
 def tmp_path(tmp_path_factory):
-    """pytest's own has the test's name in it, which leaves too little room for a socket's path."""
+    """A short temporary folder. The path of pytest's own is too long for a Unix socket in it."""
     return tmp_path_factory.mktemp("t")
 
 

@@ -14,7 +14,7 @@ def blocks(name, language):
 
 
 def write_files(name, project):
-    """Each example that begins with a file's name as a comment."""
+    """Write out each example that begins with a file's name as a comment."""
     for block in blocks(name, "(?:python|yaml)"):
         if named := re.match(r"# (\w+\.\w+)\n", block):
             project.write(named[1], block)

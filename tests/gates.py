@@ -22,7 +22,10 @@ class Gates:
             (self.folder / f"hold-{place}").unlink()
 
     def reached(self, command, place):
-        """The process that has come to `place`. The next call waits for another."""
+        """Wait until a process reaches the gate `place`, and return its pid.
+
+        Each is reported once.
+        """
         mark = self.folder / f"at-{place}"
         command.until(mark.exists, f"coming to {place}")
         pid = int(mark.read_text())

@@ -21,12 +21,12 @@ from dasktrain.store.journal import JournalReader
 ROOT = Path(__file__).parent.parent
 DASKTRAIN = [sys.executable, "-P", "-m", "dasktrain"]
 PATIENCE = 240
-"""Only there to end a test that hangs. On a busy machine a few imports can take minutes."""
+"""The seconds after which a test counts as hung. On a busy machine imports can take minutes."""
 _MARK = "DASKTRAIN_TEST_MARK"
 
 
 def wait_until(condition, what="a condition", seconds=PATIENCE):
-    """Returns the condition's first true value."""
+    """Poll `condition` until it is true, and return its value."""
     deadline = time.monotonic() + seconds
     while not (value := condition()):
         assert time.monotonic() < deadline, f"gave up waiting for {what}"
@@ -82,7 +82,7 @@ class Command:
         return self.output
 
     def runners(self):
-        """Its runners: children of keepers, which are children of its spawners."""
+        """The command's runners: children of supervisors, which are children of its fork servers."""
         found = []
         with contextlib.suppress(psutil.NoSuchProcess):
             for fork_server in psutil.Process(self.pid).children():
@@ -92,7 +92,7 @@ class Command:
 
 
 class Project:
-    """A project folder, whose pipeline runs in `out`. It ends every process that it started."""
+    """A project folder whose pipeline runs in `out`, and which ends each process that it started."""
 
     def __init__(self, base):
         self.base = base
@@ -182,7 +182,7 @@ class Project:
 
 
 def result_of(run):
-    """What must not depend on how a run went: each `output.csv`, and each model's bytes."""
+    """Each `output.csv` and each model's bytes, which no interruption of a run may change."""
     output = Path(run) / "output"
     tables = {str(p.relative_to(output)): p.read_text() for p in output.glob("*/output.csv")}
     models = {

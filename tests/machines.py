@@ -95,14 +95,14 @@ class Lan:
         return self._project.start_master(*arguments, listen=None, prefix=self.inside(0))
 
     def start_worker(self, host, **options):
-        """It is named node1, node2 and so on, and sees neither the project nor the run."""
+        """Start a worker on a host (node1, node2, ...) that sees neither project nor run."""
         project = self._project
         join = shutil.copy(project.out / "join.json", project.base / f"join{host}.json")
         prefix = self.inside(host) + hiding(project, f"node{host}")
         return project.start_worker("--scratch", f"scratch{host}", join=join, prefix=prefix, **options)  # fmt: skip
 
     def processes_on(self, host):
-        """All of the project's processes there, but the one that holds the namespace."""
+        """The project's processes on a host, except the one that holds its namespace."""
         holder = self._holders[host].pid
         space, found = os.readlink(f"/proc/{holder}/ns/net"), []
         for process in self._project.processes():

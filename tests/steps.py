@@ -1,4 +1,4 @@
-"""Short ways to write steps that run the functions of `projects/functions/trials.py`."""
+"""Short ways to write steps that run the functions of `sample_projects/functions/trials.py`."""
 
 
 def train(function, name="fit", **keys):

@@ -39,7 +39,7 @@ def starting_with(project, name, code):
 
 
 class StockCluster:
-    """Its scheduler cannot import dasktrain. `prefix` puts it on another host."""
+    """A Dask cluster whose scheduler cannot import dasktrain. `prefix` puts it on another host."""
 
     def __init__(self, project, host="127.0.0.1", prefix=(), flags=()):
         self._project, self._host, self._prefix, self._flags = project, host, prefix, flags
@@ -56,7 +56,7 @@ class StockCluster:
         self.address = json.loads(self.file.read_text())["address"]
 
     def start_worker(self, *arguments, threads=1, prefix=(), env=None):
-        """It is under a Nanny, unless `arguments` say otherwise."""
+        """Start a worker, under a Nanny unless `arguments` say otherwise."""
         sizes = ("--nthreads", threads, "--memory-limit", 0)
         argv = [*prefix, *DASK, "worker", self.address, *sizes, *NO_WEB, *self._flags, *arguments]
         return self._project.spawn(argv, env=env)
@@ -73,7 +73,7 @@ class StockCluster:
         return project.start("master", project.file, *where, *arguments, **options)
 
     def look(self):
-        """All that a run could leave behind, and the result of some other work."""
+        """The cluster state that a run could leak into, and the result of an unrelated task."""
         said = self._project.spawn([*self._prefix, sys.executable, "-c", LOOK, self.file]).ends()
         return json.loads(said.splitlines()[-1])
 

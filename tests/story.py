@@ -37,7 +37,7 @@ class Story:
         self.run.apply(events.MasterStarted(time=self.time, host="head", home=0, options={}))
 
     def open(self, name="search"):
-        """Returns the trials that the step asks for at once, as any but a search does."""
+        """Open a step, and return its planned trials. A search plans none in advance."""
         self.step, self.plan = self.run.steps[name], self.run.inputs.plans[name]
         self.step.apply(events.StepOpened(time=self.time, revision=1))
         if self.plan.step.type != "search":
@@ -87,7 +87,7 @@ class Story:
 
 
 def large_search(root, trials=5000):
-    """Two objectives, and a parameter of each kind. Most trials are pruned and a few fail."""
+    """A search with two objectives and each kind of parameter, whose trials are mostly pruned."""
     space = {
         "params.lr": {"loguniform": [1e-5, 1]},
         "params.depth": {"int": [1, 12]},

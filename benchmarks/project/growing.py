@@ -28,7 +28,7 @@ def many_files(trial) -> dict[str, float]:
         path.parent.mkdir(exist_ok=True)
         path.write_text(str(number))
     count = trial.params["checkpoints"]
-    # The first sends the files. The second hashes those that were too new to trust their times.
+    # The first checkpoint sends the files. The second hashes those with too recent an mtime.
     for epoch in range(2):
         trial.report({"loss": 0}, checkpoint={"epoch": epoch})
     began = time.perf_counter()

@@ -39,7 +39,7 @@ def objective(trial: optuna.Trial) -> float:
 
 
 def serve(slot: int) -> list[tuple[float, float]]:
-    """It hands its results back, so that Optuna is not timed reading its journal once more."""
+    """Run trials and return their results, so that Optuna is not timed rereading its journal."""
     results.clear()
     open_study().optimize(objective, n_trials=len(points[slot::SLOTS]))
     return results

@@ -1,4 +1,4 @@
-"""Ray Tune on one node. After the two files come its temporary folder, and `reuse` or `default`."""
+"""Ray Tune on one node. Arguments: the two files, a temporary folder, and `reuse` or `default`."""
 
 import sys
 from pathlib import Path
@@ -16,7 +16,7 @@ def trial(config: dict[str, float]) -> None:
 
 
 if __name__ == "__main__":
-    if [name for name, card in psutil.net_if_stats().items() if card.isup] != ["lo"]:
+    if [name for name, interface in psutil.net_if_stats().items() if interface.isup] != ["lo"]:
         sys.exit("Ray looks for an outside address: run this through benchmarks.speed")
     temporary, actors = sys.argv[3:]
     ray.init(

@@ -27,7 +27,7 @@ def as_trial(trial) -> None:
 
 
 def read_order() -> tuple[Work, list[float], str]:
-    """For a peer's script: the work, the value of `x` for each trial, and the metric's name."""
+    """Read what a peer's script is to run: the work, each trial's `x`, and the metric's name."""
     order = json.loads(Path(sys.argv[1]).read_text())
     module, name = order["work"].split(":")
     names = vars(importlib.import_module(module))
@@ -36,5 +36,5 @@ def read_order() -> tuple[Work, list[float], str]:
 
 
 def hand_in(results: Iterable[tuple[float, float]]) -> None:
-    """For a peer's script: each trial's `x` and the last value of its metric."""
+    """Write a peer's results: each trial's `x` and the last value of its metric."""
     Path(sys.argv[2]).write_text(json.dumps(list(results)))

@@ -10,35 +10,35 @@ from benchmarks.search_quality.landscapes import compare_samplers
 from benchmarks.search_quality.proposal_time import time_proposals
 from benchmarks.search_quality.replays import compare_on_curves
 from benchmarks.search_quality.scores import Scores
-from benchmarks.tables import Findings, progress, table_of_targets, versions
+from benchmarks.tables import progress, versions
 
 
-def _curves(arguments: argparse.Namespace) -> Findings:
+def _curves(arguments: argparse.Namespace) -> str:
     tables, scores = read_tables(arguments.curves), Scores(arguments.scores)
     budgets = (60, 80, 100) if arguments.quick else (250, 500, 1000)
     return compare_on_curves(tables, arguments.seeds or 8, budgets, scores)
 
 
-def _episodes(arguments: argparse.Namespace) -> Findings:
+def _episodes(arguments: argparse.Namespace) -> str:
     return compare_on_episodes(arguments.seeds or 40)
 
 
-def _landscapes(arguments: argparse.Namespace) -> Findings:
+def _landscapes(arguments: argparse.Namespace) -> str:
     return compare_samplers(arguments.seeds or 20, trials=15 if arguments.quick else 100)
 
 
-def _proposals(arguments: argparse.Namespace) -> Findings:
+def _proposals(arguments: argparse.Namespace) -> str:
     return time_proposals(50 if arguments.quick else 1000)
 
 
-def _digits(arguments: argparse.Namespace) -> Findings:
+def _digits(arguments: argparse.Namespace) -> str:
     # Only this part starts real runs, for which it needs the tests' harness.
     from benchmarks.search_quality.digits import compare_pruning
 
     return compare_pruning(arguments.seeds or 10, *((6, 4) if arguments.quick else (32, 20)))
 
 
-_PARTS: dict[str, Callable[[argparse.Namespace], Findings]] = {
+_PARTS: dict[str, Callable[[argparse.Namespace], str]] = {
     "curves": _curves,
     "episodes": _episodes,
     "tpe": _landscapes,
@@ -51,7 +51,7 @@ def main() -> None:
     parser = argparse.ArgumentParser("python -m benchmarks.search_quality", description=__doc__)
     add = parser.add_argument
     add("--curves", type=Path, metavar="FOLDER", help="holds taskset/, lcbench/ or both")
-    add("--scores", type=Path, metavar="FILE", help="keeps the replays' scores, to go on later")
+    add("--scores", type=Path, metavar="FILE", help="keeps the replays' scores, to resume later")
     add("--only", choices=list(_PARTS), help="tpe: test functions; asha: real training")
     add("--seeds", type=int, help="how many (curves: 8, episodes: 40, tpe: 20, asha: 10)")
     add("--quick", action="store_true", help="tiny sizes, to try the benchmark")
@@ -67,10 +67,10 @@ def main() -> None:
             progress("No learning curves are replayed, as --curves is not given.")
             continue
         try:
-            figures, targets = _PARTS[part](arguments)
+            figures = _PARTS[part](arguments)
         except UnusableCurves as error:
             parser.error(str(error))
-        print(figures, table_of_targets(targets), sep="\n\n", end="\n\n", flush=True)
+        print(figures, end="\n\n", flush=True)
     print(versions("dasktrain", "numpy", "optuna", "torch"))
 
 

@@ -27,7 +27,7 @@ class Tuner(Protocol):
         """What a free slot should train, if anything."""
 
     def report(self, training: Training) -> bool:
-        """Take note of an epoch, and say whether the trial keeps its slot."""
+        """Record an epoch, and say whether the trial keeps its slot."""
 
 
 @dataclass(frozen=True)

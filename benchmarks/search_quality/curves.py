@@ -31,7 +31,7 @@ class CurveTable:
     """One task: a row for each setting that was trained."""
 
     family: str
-    """The tables of a family are averaged."""
+    """The group of tables over which results are averaged."""
     name: str
     points: Array
     """Each row's settings, scaled to 0..1."""
@@ -47,7 +47,7 @@ class CurveTable:
         return int(self.losses.shape[1])
 
     def regret(self, loss: float) -> float:
-        """0 at the table's best loss, and 1 at the best loss of its median row."""
+        """A loss, scaled to 0 at the table's best loss and 1 at the best loss of its median row."""
         best, median = self._best_of_rows.min(), np.median(self._best_of_rows)
         return float((loss - best) / (median - best))
 

@@ -19,7 +19,7 @@ from dasktrain.spec.planning.settling import settled
 
 _STEP = "search"
 _NOW = 0.0
-"""No decision of a search without a `time_budget` depends on the time."""
+"""A fixed time, since no decision of a search without a `time_budget` depends on it."""
 
 
 class DasktrainTuner:
@@ -117,7 +117,7 @@ def _refuse_import(name: str) -> Any:
 
 
 def any_slot() -> Slot:
-    """The decisions only note a slot's name and host, so one stands for all."""
+    """A stand-in for every slot, since the decisions only record a slot's name and host."""
     request = ResourceRequest(1, 0)
     gang = Gang(_STEP, request, late_at=math.inf, queued_at=math.inf, fresh_process=False)
     return Slot("slot", gang, NodeState("node", Offer("host", 1, ())), gpu_ids=())

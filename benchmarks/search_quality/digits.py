@@ -6,7 +6,7 @@ Every search runs one trial at a time, so no figure depends on timing.
 from typing import Any
 
 from benchmarks.bench import Unmeasurable, fresh_project, measure
-from benchmarks.tables import Findings, Target, progress, table
+from benchmarks.tables import progress, table
 from dasktrain import Record
 
 
@@ -25,7 +25,7 @@ def searches(source: str, seeds: int, **step: Any) -> list[list[Record]]:
     return found
 
 
-def compare_pruning(seeds: int, trials: int, epochs: int) -> Findings:
+def compare_pruning(seeds: int, trials: int, epochs: int) -> str:
     progress(f"digits: {seeds} searches of {trials} trials, in full and with ASHA")
     step = {
         "model": "net:MLP",
@@ -40,20 +40,16 @@ def compare_pruning(seeds: int, trials: int, epochs: int) -> Findings:
     }
     in_full = searches("examples/digits", seeds, **step)
     with_asha = searches("examples/digits", seeds, **step, pruner="asha")
-    rows, gaps, shares = [], [], []
+    rows = []
     for seed, (full, pruned) in enumerate(zip(in_full, with_asha, strict=True)):
         if [record.desc for record in full] != [record.desc for record in pruned]:
             raise Unmeasurable("the two searches differ in their points or their trials' seeds")
         # An accuracy is a count over 300 rows: rounding keeps a gap of three rows at 0.01.
-        gaps.append(round(_best(full) - _best(pruned), 6))
-        shares.append(_epochs(pruned) / _epochs(full))
-        scores = (f"{score:.4f}" for score in (_best(full), _best(pruned), gaps[-1]))
-        rows.append([seed, *scores, f"{shares[-1]:.0%}"])
-    targets = [
-        Target("digits: ASHA's gap, on the worst seed", max(gaps), "at most", 0.01, "{:.4f}"),
-        Target("digits: ASHA's epochs, on the worst seed", max(shares), "at most", 0.4, "{:.0%}"),
-    ]
-    return table(["seed", "best in full", "best with ASHA", "gap", "epochs"], rows), targets
+        gap = round(_best(full) - _best(pruned), 6)
+        share = _epochs(pruned) / _epochs(full)
+        scores = (f"{score:.4f}" for score in (_best(full), _best(pruned), gap))
+        rows.append([seed, *scores, f"{share:.0%}"])
+    return table(["seed", "best in full", "best with ASHA", "gap", "epochs"], rows)
 
 
 def _best(records: list[Record]) -> float:

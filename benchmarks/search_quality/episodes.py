@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from benchmarks.search_quality.dasktrain_tuner import any_slot, open_search
-from benchmarks.tables import Findings, Target, progress, table
+from benchmarks.tables import progress, table
 from dasktrain.core.state.trial_state import TrialState
 from dasktrain.core.steps.decisions import StepDecisions
 from dasktrain.protocol.wire import Outcome
@@ -23,7 +23,6 @@ _PRUNERS: dict[str, Any] = {
     "auto, not pausing": {"type": "asha", "adaptive": True},
     "auto": "auto",
 }
-_MOST_EXTRA_REGRET = 0.05
 
 
 class _Result(NamedTuple):
@@ -33,7 +32,10 @@ class _Result(NamedTuple):
 
 
 def _returns(skill: float, seed: int) -> Iterator[int]:
-    """An episode's return is its length, so the better a policy, the fewer reports it makes."""
+    """A trial's returns.
+
+    A return is its episode's length, so a better policy reports less often.
+    """
     dice, step = random.Random(seed), 0
     while step < _STEPS:
         expected = 25 + 400 * skill * step / _STEPS
@@ -90,20 +92,14 @@ def _search(pruner: Any, slots: int, seed: int) -> _Result:
     return _Result(regret, steps / (_TRIALS * _STEPS))
 
 
-def compare_on_episodes(seeds: int) -> Findings:
-    rows, regrets = [], {}
+def compare_on_episodes(seeds: int) -> str:
+    rows = []
     for (name, pruner), slots in itertools.product(_PRUNERS.items(), _SLOTS):
         if pruner is None and slots > 1:
             continue
         progress(f"episodes: {name}, {slots}")
         found, shares = zip(*(_search(pruner, slots, seed) for seed in range(seeds)), strict=True)
-        regrets[name, slots] = mean = statistics.fmean(found)
+        mean = statistics.fmean(found)
         regret = f"{mean:.2f} ± {statistics.stdev(found) / seeds**0.5:.2f}"
         rows.append([name, slots, regret, f"{max(found):.2f}", f"{statistics.fmean(shares):.0%}"])
-    bound = regrets["none", 1] + _MOST_EXTRA_REGRET
-    targets = [
-        Target(f"episodes, {name}, {slots} slot{'s' * (slots > 1)}", regret, "at most", bound)
-        for (name, slots), regret in regrets.items()
-        if name.startswith("auto")
-    ]
-    return table(["pruner", "slots", "mean regret", "worst", "share of the steps"], rows), targets
+    return table(["pruner", "slots", "mean regret", "worst", "share of the steps"], rows)

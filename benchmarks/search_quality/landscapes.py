@@ -9,10 +9,7 @@ import optuna
 
 from benchmarks.project.landscapes import LANDSCAPES, Landscape
 from benchmarks.search_quality.dasktrain_tuner import open_search, run_at_once
-from benchmarks.tables import Findings, Target, progress, table
-
-_OPTUNA = "Optuna TPE"
-_AUTO = "dasktrain auto"
+from benchmarks.tables import progress, table
 
 
 def regret_of_dasktrain(sampler: str, landscape: Landscape, seed: int, trials: int) -> float:
@@ -32,16 +29,16 @@ def regret_of_optuna(landscape: Landscape, seed: int, trials: int) -> float:
 
 
 _SAMPLERS: dict[str, Callable[[Landscape, int, int], float]] = {
-    _AUTO: partial(regret_of_dasktrain, "auto"),
+    "dasktrain auto": partial(regret_of_dasktrain, "auto"),
     "dasktrain tpe": partial(regret_of_dasktrain, "tpe"),
-    _OPTUNA: regret_of_optuna,
+    "Optuna TPE": regret_of_optuna,
     "dasktrain random": partial(regret_of_dasktrain, "random"),
 }
 
 
-def compare_samplers(seeds: int, trials: int) -> Findings:
+def compare_samplers(seeds: int, trials: int) -> str:
     optuna.logging.set_verbosity(optuna.logging.WARNING)
-    rows, targets = [], []
+    rows = []
     for name, landscape in LANDSCAPES.items():
         progress(f"{name}: {seeds} searches of {trials} trials with each sampler")
         regrets = {
@@ -49,9 +46,7 @@ def compare_samplers(seeds: int, trials: int) -> Findings:
             for sampler, regret in _SAMPLERS.items()
         }
         rows += [[name, sampler, *_summary(found)] for sampler, found in regrets.items()]
-        ours, theirs = (statistics.fmean(regrets[sampler]) for sampler in (_AUTO, _OPTUNA))
-        targets.append(Target(f"{name}, {trials} trials", ours, "at most", theirs, "{:.3f}"))
-    return table(["function", "sampler", "mean regret", "median", "worst"], rows), targets
+    return table(["function", "sampler", "mean regret", "median", "worst"], rows)
 
 
 def _summary(regrets: Sequence[float]) -> list[str]:

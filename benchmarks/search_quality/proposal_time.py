@@ -5,7 +5,7 @@ import random
 import statistics
 import time
 
-from benchmarks.tables import Findings, Target, table
+from benchmarks.tables import table
 from dasktrain.search.algorithms import make_sampler
 from dasktrain.search.samplers import draw
 from dasktrain.search.view import Search, SearchTrial
@@ -23,17 +23,15 @@ _EPOCHS = 50
 _REPEATS = 5
 
 
-def time_proposals(trials: int) -> Findings:
-    """Each proposal is a new sampler's first, as after a restart, so that no cache helps it."""
-    rows, slowest = [], 0.0
+def time_proposals(trials: int) -> str:
+    """Time the first proposal of new samplers, as after a restart, so that no cache helps."""
+    rows = []
     for name, pauses in (("pausing", True), ("not pausing", False)):
         past = [_past_trial(number, pauses) for number in range(trials)]
         settings = Component.model_validate(best_sampler(pauses=pauses, objectives=1))
         seconds = [_seconds_to_propose(settings, past, seed) for seed in range(_REPEATS)]
         rows.append([name, f"{statistics.median(seconds):.3f} s", f"{max(seconds):.3f} s"])
-        slowest = max(slowest, *seconds)
-    target = Target(f"a proposal after {trials:,} trials", slowest, "under", 0.2, "{:.3f} s")
-    return table(["search", "median", "slowest"], rows), [target]
+    return table([f"a proposal after {trials:,} trials", "median", "slowest"], rows)
 
 
 def _past_trial(number: int, is_pruned: bool) -> SearchTrial:

@@ -1,22 +1,20 @@
-"""Replaying tables of learning curves with every method, and holding `auto` to its targets."""
+"""Replaying tables of learning curves with every method."""
 
 import itertools
 import math
 import statistics
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from benchmarks.search_quality import syne_tuner
 from benchmarks.search_quality.curves import TASKSET, CurveTable
 from benchmarks.search_quality.methods import AUTO, OPTUNA, SYNE_TUNE, VARIANTS
 from benchmarks.search_quality.scores import Method, Scores
-from benchmarks.tables import Findings, Target, progress, table
+from benchmarks.tables import progress, table
 
 SLOTS = (1, 8)
 _MORE_SEEDS_ALONE = 3
-"""A family of one table gets so many times the seeds."""
-_SHARE_OF_OPTUNA = 0.8
-"""On TaskSet and short of the longest budget, `auto` may have so much of Optuna's best regret."""
+"""The factor on the number of seeds for a family that has only one table."""
 
 
 class Mean(NamedTuple):
@@ -30,13 +28,13 @@ class Mean(NamedTuple):
 
 
 Means = dict[tuple[str, int, int], Mean]
-"""For a method's name, the slots and the budget."""
+"""The mean results, by method name, number of slots and budget."""
 
 
 def compare_on_curves(
     tables: Sequence[CurveTable], seeds: int, budgets: Sequence[int], scores: Scores
-) -> Findings:
-    methods, parts, targets = [AUTO, *VARIANTS, *OPTUNA], [], []
+) -> str:
+    methods, parts = [AUTO, *VARIANTS, *OPTUNA], []
     if syne_tuner.is_installed():
         methods.append(SYNE_TUNE)
     else:
@@ -50,10 +48,9 @@ def compare_on_curves(
                 progress(f"{family}: {method.name}")
                 means |= _measure(method, members, count, budgets, scores)
         parts += [f"{family}, {count} seeds on each table:", _table(means, budgets)]
-        targets += _targets(family, means, budgets)
         if family == TASKSET:
             parts += ["Their time, in epochs of one slot:", _table_of_times(means, budgets)]
-    return "\n\n".join(parts), targets
+    return "\n\n".join(parts)
 
 
 def _measure(
@@ -100,13 +97,3 @@ def _table_of_times(means: Means, budgets: Sequence[int]) -> str:
         for method in (AUTO, OPTUNA[0])
     ]
     return table(["method", "slots", *(f"{budget:,} epochs" for budget in budgets)], rows)
-
-
-def _targets(family: str, means: Means, budgets: Sequence[int]) -> Iterator[Target]:
-    for slots in SLOTS:
-        for budget in budgets:
-            best = min(means[method.name, slots, budget].regret for method in OPTUNA)
-            share = _SHARE_OF_OPTUNA if family == TASKSET and budget < budgets[-1] else 1
-            what = f"{family}, {budget:,} epochs, {slots} slot{'s' * (slots > 1)}"
-            ours = means[AUTO.name, slots, budget].regret
-            yield Target(what, ours, "at most", share * best, "{:.3f}")

@@ -21,13 +21,13 @@ class Score(NamedTuple):
 class Method:
     name: str
     tuner: Callable[[CurveTable, int, int], Tuner]
-    """Takes the table, a seed and the budget of epochs."""
+    """The tuner's factory, which takes the table, a seed and the budget of epochs."""
     keeps_budget: bool = False
-    """Whether it plans by its budget and ends by itself. Any other method is cut off."""
+    """Whether the method plans for its budget and ends by itself. Any other is cut off."""
     is_aside: bool = False
-    """No target depends on it, so to save time it runs on one slot, and not the longest budget."""
+    """Whether the method is secondary, and so runs on one slot and skips the longest budget."""
     is_slow: bool = False
-    """It gets half of the seeds, and only the shortest budget."""
+    """Whether the method gets only half of the seeds, and only the shortest budget."""
 
 
 class Scores:
@@ -49,7 +49,7 @@ class Scores:
             tuner = method.tuner(table, own_seed, longest)
             if method.keeps_budget:
                 replayed, missing = replay(tuner, slots), [longest]
-            else:  # it knows no budget, so a shorter search is the beginning of a longer one
+            else:  # without a budget, a shorter search is the beginning of a longer one
                 replayed = replay(tuner, slots, longest)
             for budget in missing:
                 last = min(budget, len(replayed.ticks)) - 1

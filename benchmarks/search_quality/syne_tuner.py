@@ -27,7 +27,7 @@ class SyneTuner:
         self._scheduler = ASHACQR(self._space, "loss", "epoch", table.epochs, random_seed=seed)
         self._lookup = Lookup(table)
         self._trials: list[Any] = []
-        # Its regression refuses a value that is not finite, so a diverged trial reports a poor one.
+        # CQR refuses a value that is not finite, so a diverged trial reports a poor one.
         finite = table.losses[np.isfinite(table.losses)]
         self._poor_loss = float(np.quantile(finite, 0.9))
 

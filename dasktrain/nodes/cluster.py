@@ -22,7 +22,8 @@ def pickled_plugin(name: str) -> bytes:
 class Cluster(ABC):
     """A Dask cluster, as the master's main thread uses it.
 
-    The Dask client and any scheduler run in the thread of `network`."""
+    The Dask client and any scheduler run in the thread of `network`.
+    """
 
     network: Network
     client: Client

@@ -44,7 +44,8 @@ _TLS_HINT = "Dask's settings under distributed.comm.tls must name a CA file and 
 class ExternalCluster(Cluster):
     """A Dask cluster that the user has started, whose nodes are reached through a `Proxy`.
 
-    Each connection to the scheduler installs the plugins and handlers under a new name."""
+    Each connection to the scheduler installs the plugins and handlers under a new name.
+    """
 
     def __init__(
         self,
@@ -263,7 +264,8 @@ class ExternalScheduler:
 async def _probe(address: str, seconds: float, arguments: dict[str, Any]) -> None:
     """Open and close a connection, and raise the real cause of a failure.
 
-    Dask's `connect` retries until its timeout, and may then report only the timeout."""
+    Dask's `connect` retries until its timeout, and may then report only the timeout.
+    """
     try:
         (await connect(address, timeout=seconds, **arguments)).abort()
     except OSError:

@@ -59,7 +59,8 @@ def to_json(value: Any, *, indent: int | None = None, sort_keys: bool = False) -
 def environment_of(trial: TrialState) -> dict[str, Any] | None:
     """A trial's Python and package versions.
 
-    `earlier_packages` has any other versions that a checkpoint or a subtrial was made with."""
+    `earlier_packages` has any other versions that a checkpoint or a subtrial was made with.
+    """
     seen = [each for training in trial.trainings for each in training.environments]
     if not seen:
         return None

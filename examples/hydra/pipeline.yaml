@@ -1,4 +1,4 @@
-# It needs `pip install hydra-core`.
+# This example needs `pip install hydra-core`.
 steps:
   - name: sweep
     type: search

@@ -3,8 +3,8 @@ steps:
     type: search
     command:
       run: python train.py --seed {seed}
-      checkpoint: last.pt              # what the script saves to go on from
-      resume: --resume {checkpoint}    # and how it is told to
+      checkpoint: last.pt              # what the script saves to resume from
+      resume: --resume {checkpoint}    # the arguments that make it resume
       model: model.pt
     params: {epochs: 12}
     space:                             # the script gets --epochs=12 --lr=0.0013

@@ -10,7 +10,7 @@ parser.add_argument("--lr", type=float, default=0.01)
 parser.add_argument("--width", type=int, default=32)
 parser.add_argument("--epochs", type=int, default=10)
 parser.add_argument("--seed", type=int, default=0)
-parser.add_argument("--resume", help="a checkpoint to go on from")
+parser.add_argument("--resume", help="a checkpoint to resume from")
 parser.add_argument("--test", help="weights to score on the test points, without training")
 args = parser.parse_args()
 device = "cuda" if torch.cuda.is_available() else "cpu"

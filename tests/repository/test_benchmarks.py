@@ -1,4 +1,4 @@
-"""That the benchmark runs, and counts rightly. No figure of speed is judged here."""
+"""The benchmarks run and count correctly. No figure of speed is judged here."""
 
 import json
 import math
@@ -9,19 +9,18 @@ import pytest
 
 from benchmarks.bench import Cost, Unmeasurable
 from benchmarks.fusing import share_in_use
-from benchmarks.scale import Night, Sleepers
+from benchmarks.scale import SleeperRun, Sleepers
 from benchmarks.search_quality.clock import replay
 from benchmarks.search_quality.curves import Lookup, UnusableCurves, read_tables
 from benchmarks.search_quality.methods import AUTO, OPTUNA, VARIANTS
 from benchmarks.search_quality.scores import Method, Scores
-from benchmarks.tables import Target
 from dasktrain.core.state import events
 from tests.harness import ROOT
 
 
-def night(first_naps=(0, 2), last_trial=6):
+def sleeper_run(first_naps=(0, 2), last_trial=6):
     """One slot naps at 0, 2, 4 and 6, and the other at 2, 3 and 5."""
-    return Night(
+    return SleeperRun(
         sleepers=Sleepers(trials=7, naps=1, seconds=1, slots=2),
         master=Cost(seconds=8, peak_megabytes=1, cpu_by_time={0: 0, 2: 1, 6: 2, 8: 4}),
         naps=[0, 2, 2, 3, 4, 5, 6],
@@ -31,19 +30,14 @@ def night(first_naps=(0, 2), last_trial=6):
 
 
 def test_a_nap_counts_only_as_far_as_it_lies_in_the_window():
-    assert night().overall_share() == 7 / 14
-    assert night().busy_share(2.5, 3.5) == 1.5 / 2
+    assert sleeper_run().overall_share() == 7 / 14
+    assert sleeper_run().busy_share(2.5, 3.5) == 1.5 / 2
 
 
 def test_rates_leave_out_the_time_in_which_slots_come_up_or_run_dry():
-    assert (night().report_rate(), night().master_load()) == (5 / 4, 1 / 4)
+    assert (sleeper_run().report_rate(), sleeper_run().master_load()) == (5 / 4, 1 / 4)
     with pytest.raises(Unmeasurable, match="last slot"):
-        night(first_naps=(0, 6)).report_rate()
-
-
-@pytest.mark.parametrize(("value", "verdict"), [(5, "met"), (4.9, "**missed**"), (None, "not measured")])  # fmt: skip
-def test_a_target_is_met_only_by_a_figure_that_reaches_it(value, verdict):
-    assert Target("speed", value, "at least", 5).row()[-1] == verdict
+        sleeper_run(first_naps=(0, 6)).report_rate()
 
 
 def test_a_tiny_race_has_a_row_for_each_contestant(project):
@@ -51,10 +45,10 @@ def test_a_tiny_race_has_a_row_for_each_contestant(project):
     said = project.spawn([*argv, "--without", "ray-reuse,ray-default"], cwd=ROOT).ends()
     for contestant in ("process pool", "Optuna", "dasktrain, function"):
         assert f"\n| {contestant} | " in said
-    assert "| at least 12.00 |  | not measured |" in said
+    assert "| Ray Tune" not in said
 
 
-def test_places_count_as_in_use_only_until_the_last_trial_starts():
+def test_model_slots_count_as_in_use_only_until_the_last_trial_starts():
     def start(time):
         where = {"host": "", "devices": [], "slot": "", "snapshot": "", "fingerprint": ""}
         return events.AttemptStarted(number=0, time=time, **where)
@@ -114,10 +108,10 @@ def test_a_kept_score_is_not_replayed_again(curves, tmp_path):
 @pytest.mark.parametrize(
     ("part", "row"),
     [
-        ("curves", "| TaskSet, 60 epochs, 8 slots | at most "),
-        ("episodes", "| episodes, auto, 4 slots | at most "),
+        ("curves", f"| {AUTO.name} | 8 | "),
+        ("episodes", "| auto | 4 | "),
         ("tpe", "| Branin | dasktrain auto | "),
-        ("proposals", "| a proposal after 50 trials | under 0.200 s | "),
+        ("proposals", "| a proposal after 50 trials | median | slowest |"),
     ],
 )
 def test_each_replayed_part_of_search_quality_prints_its_table(project, curves, part, row):

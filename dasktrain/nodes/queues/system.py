@@ -119,7 +119,8 @@ class System(abc.ABC):
     ) -> str:
         """Submit `script`, and return the job's id.
 
-        The variables in `secrets` are withheld, since the queue stores a job's environment."""
+        The variables in `secrets` are withheld, since the queue stores a job's environment.
+        """
         command = (*self.submit_command, *self.log_options(log), script.name)
         output = self.call(
             command, folder=script.parent, without={partition.gpu_variable, *secrets}

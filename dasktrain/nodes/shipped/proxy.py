@@ -22,7 +22,8 @@ CHANNELS = 2
 TICK_SECONDS = 0.5
 """The interval between the keep-alive ticks of the master and the proxy.
 
-Timeouts count ticks and not seconds, so that a stalled process does not blame the other end."""
+Timeouts count ticks and not seconds, so that a stalled process does not blame the other end.
+"""
 _SMALL_BYTES = 64 * 1024
 _REMOVAL_SECONDS = 10
 

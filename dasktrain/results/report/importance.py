@@ -70,7 +70,8 @@ def _importance(plan: StepPlan, trials: Sequence[TrialState], metric: str) -> Im
 def _merit(plan: StepPlan, trial: TrialState, metric: str) -> Merit | None:
     """A trial's sort key, or `None` if it says nothing about the metric.
 
-    The scores of pruned trials are compared only if they come from the same epoch."""
+    The scores of pruned trials are compared only if they come from the same epoch.
+    """
     if trial.status == "error":
         return _FAILED, 0, 0.0
     # How far a pruned trial got reflects only the first objective.

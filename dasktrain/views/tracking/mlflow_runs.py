@@ -111,7 +111,8 @@ class Added:
 class MlflowRuns:
     """The MLflow runs that mirror one dasktrain run.
 
-    After any exception the server's state is unknown, so the caller must make a new instance."""
+    After any exception the server's state is unknown, so the caller must make a new instance.
+    """
 
     def __init__(self, uri: str, experiment: str, identity: str, added: Added) -> None:
         self._client, self._identity, self._added = MlflowClient(uri), identity, added

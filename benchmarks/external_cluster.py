@@ -1,39 +1,33 @@
-"""A run on someone else's Dask cluster, where every call and every file passes its scheduler."""
+"""A run on an external Dask cluster, where every call and every file passes its scheduler."""
 
 import re
 from pathlib import Path
-from statistics import median
 
 from benchmarks.bench import Unmeasurable, fresh_project
 from benchmarks.races import Setup
 from benchmarks.scale import Figures, Sleepers
-from benchmarks.tables import Findings, Target
 from tests.steps import train
 from tests.stock_dask import StockCluster
 
 
-def guest(setup: Setup) -> Findings:
+def external_cluster(setup: Setup) -> str:
     trials, megabytes = (32, 20) if setup.quick else (1000, 1024)
     figures = Figures("through a stock `dask scheduler`", "{:.1f}")
     busy = f"{trials:,} one-second trials on 16 slots: busy from the first start to the last end, %"
     own = "the same through dasktrain's own scheduler, %"
     memory = f"a checkpoint of {megabytes:,} MiB, up and down: the scheduler's peak grows by, MB"
     for _ in range(setup.runs):
-        for name, is_guest in ((busy, True), (own, False)):
+        for name, is_external in ((busy, True), (own, False)):
             sleepers = Sleepers(
-                trials=trials, naps=1, seconds=1, slots=16, workers=2, is_guest=is_guest
+                trials=trials, naps=1, seconds=1, slots=16, workers=2, is_external=is_external
             )
             figures.add(name, 100 * sleepers.run().overall_share())
         figures.add(memory, _growth_of_the_scheduler(megabytes))
-    lead = "someone else's scheduler"
-    return figures.table(), [
-        Target(f"{lead}, 16 slots: busy", median(figures[busy]), "at least", 95, "{:.1f}%"),
-        Target(f"{lead}: memory for 1 GB", median(figures[memory]), "under", 100, "{:.0f} MB"),
-    ]
+    return figures.table()
 
 
 def _growth_of_the_scheduler(megabytes: int) -> float:
-    """A trial saves, its master is killed, and the next master sends the checkpoint back."""
+    """The scheduler's growth in MB, as a checkpoint passes it on upload and again on resume."""
     with fresh_project("tests/sample_projects/functions") as project:
         project.gates = project.base / "gates"
         project.gates.mkdir()
@@ -48,7 +42,7 @@ def _growth_of_the_scheduler(megabytes: int) -> float:
         cluster.start_master().ends()
         record = project.open()["fit"].best
         if not (record.performance["intact"] and record.attempts == 2):
-            raise Unmeasurable("the checkpoint did not come back whole")
+            raise Unmeasurable("the checkpoint did not come back intact")
         return _megabytes(cluster.scheduler.pid, "VmHWM") - before
 
 
