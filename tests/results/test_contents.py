@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from dasktrain.results.report.contents import contents
 from dasktrain.results.report.curves import POINTS_OF_A_CURVE
+from dasktrain.results.report.page import fill_template
 from dasktrain.results.report.values import WHOLE_MESSAGES
 from tests.harness import ROOT
 from tests.story import SEARCH, Story
@@ -102,3 +103,11 @@ def test_the_report_and_the_events_import_nothing_heavy(tmp_path):
     assert not {"torch", "pandas", "plotly", "distributed", "optuna", "sklearn"} & set(
         modules.split()
     )
+
+
+def test_a_placeholder_in_the_users_text_is_not_filled():
+    page = fill_template("comparison.html", title="{{ sections }}", sections="the tables")
+    assert b"<h1>{{ sections }}</h1>" in page
+    assert page.count(b"the tables") == 1
+    assert b"{{ style }}" not in page
+    assert b"{{ plotly }}" not in page

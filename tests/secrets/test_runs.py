@@ -12,7 +12,7 @@ import sys
 from tests.harness import Project, files_of
 from tests.nodes.test_ssh import SshHosts
 from tests.stock_dask import StockCluster
-from tests.tracking.server import Server
+from tests.views.tracking.server import Server
 
 CARELESS = """
     import hashlib, json, os, subprocess, sys, time

@@ -111,7 +111,7 @@ def test_a_policy_that_is_limited_to_a_prefix_is_enough(run, limited_s3, prefix)
     assert stored() == ["b"]
 
 
-def test_a_running_trial_goes_on_from_the_backup_after_the_head_node_is_lost(project):
+def test_a_running_trial_resumes_from_the_backup_after_the_head_node_is_lost(project):
     project.write("work.py", """
         import os
 

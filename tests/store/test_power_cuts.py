@@ -48,7 +48,7 @@ def test_after_exit_0_a_power_cut_loses_nothing(functions, disk):
     assert contents(last) == contents(disk)
 
 
-def test_a_power_cut_at_any_moment_leaves_true_records_and_a_run_that_goes_on(functions, disk):
+def test_a_power_cut_at_any_moment_leaves_true_records_and_a_run_that_resumes(functions, disk):
     images = images_of_a_run(functions, disk)
     expected, finished = result_of(functions.out), 0
     for image in images:

@@ -21,7 +21,7 @@ from dasktrain.store.layout import RunFolder
 
 
 class World:
-    """A queue, a clock and a ledger in memory. Each tick of the provider takes a second."""
+    """A queue, a clock and a recorder in memory. Each tick of the provider takes a second."""
 
     def __init__(self, folder, monkeypatch):
         self.now, self.demand, self.room = 0.0, 1, 100

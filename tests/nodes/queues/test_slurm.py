@@ -229,7 +229,7 @@ def test_steps_side_by_side_each_get_jobs_that_suit_them(slurm, project):
     slurm.until_it_holds_only()
 
 
-def test_torchrun_spans_two_jobs_and_goes_on_after_one_is_cancelled(slurm, project, gates):
+def test_torchrun_spans_two_jobs_and_resumes_after_one_is_cancelled(slurm, project, gates):
     project.copy("tests/sample_projects/ranks")
     two = step("two", **WORK["script"], resources={"nodes": 2}, retries=0)
     project.pipeline(two, step("one", **WORK["function"]), queues=queues({"name": "both"}, jobs=2))

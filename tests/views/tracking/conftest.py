@@ -5,7 +5,7 @@ import secrets
 import pytest
 
 from tests.harness import Project
-from tests.tracking.server import Door, Server
+from tests.views.tracking.server import Door, Server
 
 
 @pytest.fixture(autouse=True)
