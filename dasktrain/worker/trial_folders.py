@@ -50,7 +50,7 @@ class TrialFolders:
         outcome.
         """
         if not self.own.exists():
-            return {"listing": {}}
+            return {"manifest": {}}
         batches = self._uploads.batches(open_files)
         while True:
             chunks, is_last = await asyncio.to_thread(next, batches)
