@@ -1,17 +1,15 @@
-"""Randomness: seeds, the state of the global generators, and rows that are held out."""
+"""Deriving seeds, and saving and restoring the state of the global random generators."""
 
 from __future__ import annotations
 
 import contextlib
 import hashlib
 import random
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 import torch
-
-from dasktrain.errors import InputError
 
 
 def derive_seed(*parts: object) -> int:
@@ -58,31 +56,3 @@ def generators_kept(device: torch.device | None = None) -> Iterator[None]:
         yield
     finally:
         set_generator_states(states, device)
-
-
-def hold_out(count: int, share: float, data_seed: int, name: str) -> tuple[list[int], list[int]]:
-    """Split the indices of `count` rows at random into (remaining, held out).
-
-    The fraction `share` is held out for the split `name`, and each side gets at least one row.
-    """
-    # NumPy promises that RandomState never changes, so every node draws the same rows.
-    order = np.random.RandomState(derive_seed(data_seed, name) % 2**32).permutation(count)
-    taken = min(max(1, round(count * share)), count - 1)
-    return np.sort(order[taken:]).tolist(), np.sort(order[:taken]).tolist()
-
-
-def hold_out_by_class(
-    labels: Sequence[Hashable], share: float, data_seed: int, name: str
-) -> tuple[list[int], list[int]]:
-    """As `hold_out`, for each class on its own. A class with a single row is never held out."""
-    classes: dict[Hashable, list[int]] = {}
-    for row, label in enumerate(labels):
-        classes.setdefault(label, []).append(row)
-    held_out: set[int] = set()
-    for number, rows in enumerate(classes.values()):
-        held_out.update(
-            rows[i] for i in hold_out(len(rows), share, data_seed, f"{name} {number}")[1]
-        )
-    if not held_out:
-        raise InputError(f"stratify: no class has two rows, so {name} would be empty")
-    return [row for row in range(len(labels)) if row not in held_out], sorted(held_out)

@@ -1,1 +1,1 @@
-"""Built-in data (tables, images and texts), splits and folds. Nothing here knows about trials."""
+"""Built-in data types (tables, images and texts), and splits. No module here knows of trials."""

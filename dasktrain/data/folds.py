@@ -1,4 +1,4 @@
-"""Dividing rows into folds, and holding out whole groups."""
+"""Holding rows out for validation and testing: by fraction or by fold, stratified or by group."""
 
 from __future__ import annotations
 
@@ -7,12 +7,16 @@ from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+from torch import Tensor
 
-from dasktrain.errors import SettingError
-from dasktrain.seeds import derive_seed, hold_out, hold_out_by_class
-from dasktrain.spec.schema.data import Stratify
+from dasktrain.data.splits import Arrays, Split, inputs_and_targets, is_array
+from dasktrain.errors import InputError, SettingError, TrialError
+from dasktrain.seeds import derive_seed
+from dasktrain.spec.schema.data import BuiltinData, Stratify
 
 UNUSED_VAL = "the folds are taken from train, so the data's own val split is not used"
+_MOST_ROWS_READ = 5000
+"""`stratify: auto` does not load a larger `Dataset` only to learn its classes."""
 
 
 class Fold(NamedTuple):
@@ -38,8 +42,8 @@ class Fold(NamedTuple):
     ) -> tuple[list[int], list[int]]:
         """The indices of `count` rows, as (train, val). With `labels`, the folds are stratified."""
         self._check(count, labels if needs_every_class else None, groups)
-        places = _deal(count, [1.0] * self.k, derive_seed(data_seed, "folds"), labels, groups)
-        return _sides(places, self.number)
+        buckets = _assign(count, [1.0] * self.k, derive_seed(data_seed, "folds"), labels, groups)
+        return _sides(buckets, self.number)
 
     def _check(
         self, count: int, labels: Sequence[Hashable] | None, groups: Sequence[Hashable] | None
@@ -61,7 +65,131 @@ class Fold(NamedTuple):
                 )
 
 
-def hold_out_rows(
+class Rows(NamedTuple):
+    """What dividing goes by: each row's class and group, where the rows have those."""
+
+    size: int
+    labels: Sequence[Hashable] | None
+    groups: Sequence[Hashable] | None
+
+    def select(self, rows: Sequence[int]) -> Rows:
+        labels, groups = (each and [each[row] for row in rows] for each in self[1:])
+        return Rows(len(rows), labels, groups)
+
+
+def divide(
+    every: Rows,
+    settings: BuiltinData,
+    val: Fold | float | None,
+    data_seed: int,
+    *,
+    stratify_val: Stratify,
+) -> dict[str, list[int]]:
+    """The rows of `settings.path` by split. `val` is a fold, or a share of what `test` leaves."""
+    rows = {"train": list(range(every.size))}
+    for name, how in (("test", settings.test_split), ("val", val)):
+        if not how:
+            continue
+        if len(train := rows["train"]) < 2:
+            raise InputError(f"{settings.path} has too few rows to take {name} from")
+        size, labels, groups = every.select(train)
+        asked = (settings.stratify, name == "val" and stratify_val)
+        stratify: Stratify = True in asked or ("auto" if "auto" in asked else False)
+        if isinstance(how, Fold) and how.stratify is not None:
+            stratify = how.stratify
+        elif isinstance(how, Fold):
+            how, stratify = how._replace(stratify=bool(stratify)), stratify or "auto"
+        if stratify is True and labels is None:
+            raise InputError(
+                f"stratify needs classes, and the target of {settings.path} is a number"
+            )
+        labels = labels if stratify else None
+        if isinstance(how, Fold):
+            remaining, held_out = how.divide(size, data_seed, labels, groups)
+        elif groups:
+            remaining, held_out = _hold_out_groups(
+                groups, labels, how, derive_seed(data_seed, name)
+            )
+        else:
+            remaining, held_out = _hold_out_rows(size, labels, how, data_seed, name, stratify)
+        rows |= {"train": [train[i] for i in remaining], name: [train[i] for i in held_out]}
+    return rows
+
+
+def hold_out_val(
+    split: Split, val: Fold | float, data_seed: int, *, stratify: Stratify
+) -> tuple[Split, Split]:
+    """Hold out a fold, or a fraction of the rows, and return (train, val)."""
+    if split.is_stream or len(split) < 2:
+        what = "an IterableDataset" if split.is_stream else "a single row"
+        way = "remove folds" if isinstance(val, Fold) else "let the data return a val split"
+        raise TrialError(f"val cannot be taken from {what}; {way}")
+    if isinstance(val, Fold) and val.stratify is not None:
+        stratify = val.stratify
+    is_required = stratify is True
+    labels = _labels(split, is_required=is_required) if stratify else None
+    if is_required and labels is None:
+        raise TrialError("stratify needs one class for each row; remove it")
+    if isinstance(val, Fold):
+        groups = _groups(split, val.group) if val.group else None
+        remaining, held_out = val.divide(
+            len(split), data_seed, labels, groups, needs_every_class=is_required
+        )
+    else:
+        remaining, held_out = _hold_out_rows(len(split), labels, val, data_seed, "val", stratify)
+    return split.select(remaining), split.select(held_out)
+
+
+def _groups(split: Split, name: str) -> list[Any]:
+    """From the data set's attribute of this name, or else from each sample's key."""
+    rows = range(len(split))
+    listed: Any = getattr(split.source, name, None)
+    if hasattr(listed, "__len__"):
+        if len(listed := list(listed)) != len(split.source):
+            sizes = f"{len(listed)} values for {len(split.source)} rows"
+            raise TrialError(f"folds.group: the data set's {name} has {sizes}")
+        groups = listed if split.rows is None else [listed[row] for row in split.rows.tolist()]
+    elif name in _fields_of(split[0]):
+        groups = [_fields_of(split[row])[name] for row in rows]
+    else:
+        raise TrialError(
+            f'folds.group: the data has no "{name}"; make it a key of each sample, or an '
+            "attribute of the data set with a value for each row"
+        )
+    return [each.item() if hasattr(each, "item") else each for each in groups]
+
+
+def _labels(split: Split, *, is_required: bool) -> list[Any] | None:
+    """The class of each row, or `None` if the rows have none, or are too many to read."""
+    source = split.source
+    rows = range(len(split)) if split.rows is None else split.rows.tolist()
+    listed: Any = getattr(source, "targets", None)  # as torchvision's data sets have it
+    is_listed = (isinstance(listed, list) or is_array(listed)) and len(listed) == len(source)
+    if is_listed and (isinstance(source, Arrays) or not is_required):
+        if not isinstance(listed, list):
+            listed = listed if isinstance(listed, Tensor) else np.asarray(listed)
+            listed = listed.tolist() if listed.ndim == 1 else listed
+        targets = (listed[row] for row in rows)
+    elif is_required or isinstance(source, list) or len(split) <= _MOST_ROWS_READ:
+        targets = (inputs_and_targets(source[row], needs_targets=False)[1] for row in rows)
+    else:
+        return None
+    labels = []
+    for each in targets:
+        label = each.item() if getattr(each, "shape", None) in ((), (1,)) else each
+        if not (isinstance(label, (int, str)) or (isinstance(label, float) and label % 1 == 0)):
+            return None
+        labels.append(label)
+    return labels
+
+
+def _fields_of(sample: Any) -> Mapping[str, Any]:
+    """The named parts of a sample, or of its inputs."""
+    first = sample[0] if isinstance(sample, (tuple, list)) and sample else sample
+    return first if isinstance(first, Mapping) else {}
+
+
+def _hold_out_rows(
     count: int,
     labels: Sequence[Hashable] | None,
     share: float,
@@ -77,24 +205,54 @@ def hold_out_rows(
         taken = sum(min(max(1, round(n * share)), n - 1) for n in Counter(labels).values())
         labels = labels if taken and abs(taken - count * share) <= count * share / 2 + 2 else None
     if labels:
-        return hold_out_by_class(labels, share, data_seed, name)
-    return hold_out(count, share, data_seed, name)
+        return _hold_out_by_class(labels, share, data_seed, name)
+    return _hold_out(count, share, data_seed, name)
 
 
-def hold_out_groups(
+def _hold_out(count: int, share: float, data_seed: int, name: str) -> tuple[list[int], list[int]]:
+    """Split the indices of `count` rows at random into (remaining, held out).
+
+    The fraction `share` is held out for the split `name`, and each side gets at least one row.
+    """
+    # NumPy promises that RandomState never changes, so every node draws the same rows.
+    order = np.random.RandomState(derive_seed(data_seed, name) % 2**32).permutation(count)
+    taken = min(max(1, round(count * share)), count - 1)
+    return np.sort(order[taken:]).tolist(), np.sort(order[:taken]).tolist()
+
+
+def _hold_out_by_class(
+    labels: Sequence[Hashable], share: float, data_seed: int, name: str
+) -> tuple[list[int], list[int]]:
+    """As `_hold_out`, for each class on its own. A class with a single row is never held out."""
+    classes: dict[Hashable, list[int]] = {}
+    for row, label in enumerate(labels):
+        classes.setdefault(label, []).append(row)
+    held_out: set[int] = set()
+    for number, rows in enumerate(classes.values()):
+        held_out.update(
+            rows[i] for i in _hold_out(len(rows), share, data_seed, f"{name} {number}")[1]
+        )
+    if not held_out:
+        raise InputError(f"stratify: no class has two rows, so {name} would be empty")
+    return [row for row in range(len(labels)) if row not in held_out], sorted(held_out)
+
+
+def _hold_out_groups(
     groups: Sequence[Hashable], labels: Sequence[Hashable] | None, share: float, seed: int
 ) -> tuple[list[int], list[int]]:
     """The indices of the rows as (remaining, held out), with about `share` of them held out."""
     if len(set(groups)) < 2:
         raise SettingError("data.group", "all rows are of one group, so none can be held out")
-    return _sides(_deal(len(groups), [1 - share, share], seed, labels, groups), 1)
+    return _sides(_assign(len(groups), [1 - share, share], seed, labels, groups), 1)
 
 
-def _sides(places: Any, held_out: int) -> tuple[list[int], list[int]]:
-    return np.flatnonzero(places != held_out).tolist(), np.flatnonzero(places == held_out).tolist()
+def _sides(buckets: Any, held_out: int) -> tuple[list[int], list[int]]:
+    return np.flatnonzero(buckets != held_out).tolist(), np.flatnonzero(
+        buckets == held_out
+    ).tolist()
 
 
-def _deal(
+def _assign(
     count: int,
     shares: Sequence[float],
     seed: int,
@@ -103,37 +261,37 @@ def _deal(
 ) -> Any:
     """For each row, which of the `shares` it goes to. Without `groups`, they must be equal."""
     # NumPy promises that RandomState never changes, so every node draws the same rows.
-    dice = np.random.RandomState(seed % 2**32)
+    rng = np.random.RandomState(seed % 2**32)
     classes = np.zeros(count, int) if labels is None else _numbered(labels)
     if groups is None:  # class after class, like GPUs around a table
-        order = dice.permutation(count)
-        places = np.empty(count, int)
-        places[order[np.argsort(classes[order], kind="stable")]] = np.arange(count) % len(shares)
-        return places
+        order = rng.permutation(count)
+        buckets = np.empty(count, int)
+        buckets[order[np.argsort(classes[order], kind="stable")]] = np.arange(count) % len(shares)
+        return buckets
     members = _numbered(groups)
     counts = np.zeros((members.max() + 1, classes.max() + 1))
     np.add.at(counts, (members, classes), 1)
-    return _deal_groups(counts, np.array(shares) / sum(shares), dice)[members]
+    return _assign_groups(counts, np.array(shares) / sum(shares), rng)[members]
 
 
-def _deal_groups(counts: Any, shares: Any, dice: np.random.RandomState) -> Any:
+def _assign_groups(counts: Any, shares: Any, rng: np.random.RandomState) -> Any:
     """`counts` has each group's rows by class. Each goes where its classes are least filled."""
-    order = dice.permutation(len(counts))
+    order = rng.permutation(len(counts))
     # Only groups that are too large to be evened out later go first. Dealing all by size would
     # always hold out the same ones.
     is_large = counts.sum(1)[order] > counts.sum() * shares.min() / 2
     order = order[np.argsort(~is_large, kind="stable")]
     fractions = counts / counts.sum(0)
-    filled, places = np.zeros((len(shares), counts.shape[1])), np.empty(len(counts), int)
+    filled, buckets = np.zeros((len(shares), counts.shape[1])), np.empty(len(counts), int)
     for done, group in enumerate(order):
         fullness = ((filled + fractions[group] / 2) * fractions[group]).sum(1) / shares
         is_empty = ~filled.any(1)
         if is_empty.sum() >= len(order) - done:
             fullness[~is_empty] = np.inf
-        place = np.lexsort((filled.sum(1) / shares, fullness))[0]
-        places[group] = place
-        filled[place] += fractions[group]
-    return places
+        bucket = np.lexsort((filled.sum(1) / shares, fullness))[0]
+        buckets[group] = bucket
+        filled[bucket] += fractions[group]
+    return buckets
 
 
 def _numbered(values: Sequence[Hashable]) -> Any:

@@ -8,8 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from dasktrain.data.tables.ids import is_id
-from dasktrain.data.tables.numbers import Numbers
+from dasktrain.data.tables.numbers import Numbers, is_id
 from dasktrain.data.tables.table import Table, plain_name
 from dasktrain.data.tabular import Tabular
 from dasktrain.errors import InputError

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar, Generic, TypeVar
 
@@ -12,11 +13,12 @@ from torch import Tensor
 
 from dasktrain.data.tables.reading import read_pieces
 from dasktrain.data.tables.table import Table
-from dasktrain.data.unknown import Unknown
+from dasktrain.errors import InputError
 from dasktrain.spec.schema.data import BuiltinData
 
 S = TypeVar("S", bound=BuiltinData)
 Learned = Mapping[str, Any]
+_LEAST_CHANCE = 0.01
 
 
 class DataSource(ABC, Generic[S]):
@@ -79,3 +81,37 @@ class DataSource(ABC, Generic[S]):
 
 def one_column(name: str, cells: Sequence[str]) -> Table:
     return Table("rows", {name: list(cells)}, list(range(1, len(cells) + 1)))
+
+
+@dataclass
+class Unknown:
+    """The counts of one column."""
+
+    name: str
+    known: list[str]
+    usual_share: float
+    """The share of the training rows whose value was too rare to get a category."""
+    rows: int = 0
+    filled: int = 0
+    unknown: int = 0
+    example: str = ""
+    empty: int = 0
+    """Empty cells count only if the training rows had none."""
+
+    def refuse_if_all(self) -> None:
+        if 0 < self.filled == self.unknown and self.usual_share**self.filled < _LEAST_CHANCE:
+            known = ", ".join(f'"{each:.40}"' for each in self.known[:5])
+            raise InputError(
+                f'the model knows no value of the column "{self.name}", such as '
+                f'"{self.example:.40}"; write them as in training ({known}), or leave them empty'
+            )
+
+    def lines(self) -> list[str]:
+        kinds = (
+            (
+                self.unknown,
+                f'hold a value that the model does not know, such as "{self.example:.40}"',
+            ),
+            (self.empty, "are empty, which none was in training"),
+        )
+        return [f'"{self.name}": {n:,} of {self.rows:,} cells {what}' for n, what in kinds if n]

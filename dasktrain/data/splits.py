@@ -1,4 +1,4 @@
-"""One split of the data: tensors in memory, or any `Dataset`."""
+"""A trial's data and its splits, each of which is tensors in memory or any `Dataset`."""
 
 from __future__ import annotations
 
@@ -6,24 +6,39 @@ import copy
 import functools
 import zlib
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.utils.data import IterableDataset, Subset, TensorDataset
 
-from dasktrain.data.batch import TARGET_KEYS
-from dasktrain.data.folds import Fold, hold_out_rows
 from dasktrain.data.nested import map_tensors, tensors_in
 from dasktrain.errors import TrialError
 from dasktrain.spec.schema.data import Stratify
 
+TARGET_KEYS = ("target", "targets", "label", "labels", "y")
+"""The names under which a sample has its target, and a model's `forward` takes its labels."""
 _SHARE_OF_FREE_MEMORY = 0.25
 _HASHED_VALUES = 1024
-_MOST_ROWS_READ = 5000
-"""`stratify: auto` does not load a larger `Dataset` only to learn its classes."""
+
+
+class Batch(NamedTuple):
+    inputs: Any
+    targets: Any
+    rows: int
+    """How many rows of the batch belong to this process.
+
+    0 marks a filler batch, which the process runs only to stay in step with the other ranks.
+    """
+    total: int
+    """How many rows the batch has across all processes."""
+
+    @property
+    def size(self) -> int:
+        """How many rows `inputs` holds."""
+        return self.rows or self.total
 
 
 class Arrays:
@@ -107,75 +122,36 @@ class Split:
         chosen = torch.as_tensor(rows, dtype=torch.long)
         return Split(self.source, chosen if self.rows is None else self.rows[chosen])
 
-    def with_val(
-        self, val: Fold | float, data_seed: int, *, stratify: Stratify
-    ) -> tuple[Split, Split]:
-        """Hold out a fold, or a fraction of the rows, and return (train, val)."""
-        if self.is_stream or len(self) < 2:
-            what = "an IterableDataset" if self.is_stream else "a single row"
-            way = "remove folds" if isinstance(val, Fold) else "let the data return a val split"
-            raise TrialError(f"val cannot be taken from {what}; {way}")
-        if isinstance(val, Fold) and val.stratify is not None:
-            stratify = val.stratify
-        is_required = stratify is True
-        labels = self._labels(is_required=is_required) if stratify else None
-        if is_required and labels is None:
-            raise TrialError("stratify needs one class for each row; remove it")
-        if isinstance(val, Fold):
-            groups = self._groups(val.group) if val.group else None
-            remaining, held_out = val.divide(
-                len(self), data_seed, labels, groups, needs_every_class=is_required
-            )
-        else:
-            remaining, held_out = hold_out_rows(len(self), labels, val, data_seed, "val", stratify)
-        return self.select(remaining), self.select(held_out)
 
-    def _groups(self, name: str) -> list[Any]:
-        """From the data set's attribute of this name, or else from each sample's key."""
-        rows = range(len(self))
-        listed: Any = getattr(self.source, name, None)
-        if hasattr(listed, "__len__"):
-            if len(listed := list(listed)) != len(self.source):
-                sizes = f"{len(listed)} values for {len(self.source)} rows"
-                raise TrialError(f"folds.group: the data set's {name} has {sizes}")
-            groups = listed if self.rows is None else [listed[row] for row in self.rows.tolist()]
-        elif name in _fields_of(self[0]):
-            groups = [_fields_of(self[row])[name] for row in rows]
-        else:
-            raise TrialError(
-                f'folds.group: the data has no "{name}"; make it a key of each sample, or an '
-                "attribute of the data set with a value for each row"
-            )
-        return [each.item() if hasattr(each, "item") else each for each in groups]
+@dataclass(frozen=True, kw_only=True)
+class Data:
+    train: list[Split]
+    """The training split of each stage, or a single one that all stages share."""
+    others: dict[str, Split]
+    """The loaded splits besides `train`, by name."""
+    held_out: list[Split] = field(default_factory=list)
+    """Each stage's `val`, when that was taken from its training rows."""
+    val_split: float | None = None
+    stratified: Stratify = False
+    """Whether `trainer.stratify` had `val` taken from each class on its own."""
+    declared_splits: tuple[str, ...] = ()
+    """The names of all splits of built-in data, including those that this step does not load."""
+    preprocessing: dict[str, Any] | None = None
+    """What a built-in data type learned from the training rows, as plain data."""
+    facts: dict[str, Any] = field(default_factory=dict)
+    """The facts for a model factory that built-in data knows from loading."""
+    vectors: tuple[Tensor, Tensor] | None = None
+    """Positions in the vocabulary, and the pretrained vectors of those words."""
+    notes: tuple[str, ...] = ()
+    """How the data was read, for the log."""
+    measured: dict[str, Any] = field(default_factory=dict)
+    """Facts that took a pass over the rows, kept for the runner's next trials."""
 
-    def _labels(self, *, is_required: bool) -> list[Any] | None:
-        """The class of each row, or `None` if the rows have none, or are too many to read."""
-        source = self.source
-        rows = range(len(self)) if self.rows is None else self.rows.tolist()
-        listed: Any = getattr(source, "targets", None)  # as torchvision's data sets have it
-        is_listed = (isinstance(listed, list) or _is_array(listed)) and len(listed) == len(source)
-        if is_listed and (isinstance(source, Arrays) or not is_required):
-            if not isinstance(listed, list):
-                listed = listed if isinstance(listed, Tensor) else np.asarray(listed)
-                listed = listed.tolist() if listed.ndim == 1 else listed
-            targets = (listed[row] for row in rows)
-        elif is_required or isinstance(source, list) or len(self) <= _MOST_ROWS_READ:
-            targets = (inputs_and_targets(source[row], needs_targets=False)[1] for row in rows)
-        else:
-            return None
-        labels = []
-        for each in targets:
-            label = each.item() if getattr(each, "shape", None) in ((), (1,)) else each
-            if not (isinstance(label, (int, str)) or (isinstance(label, float) and label % 1 == 0)):
-                return None
-            labels.append(label)
-        return labels
-
-
-def _fields_of(sample: Any) -> Mapping[str, Any]:
-    """The named parts of a sample, or of its inputs."""
-    first = sample[0] if isinstance(sample, (tuple, list)) and sample else sample
-    return first if isinstance(first, Mapping) else {}
+    def scored(self, stage: int) -> dict[str, Split]:
+        """Every split but `train`."""
+        if not self.held_out:
+            return self.others
+        return {"val": self.held_out[min(stage, len(self.held_out) - 1)], **self.others}
 
 
 def as_stages(value: Any) -> list[Split]:
@@ -197,7 +173,7 @@ def as_split(name: str, value: Any) -> Split:
     elif isinstance(value, IterableDataset):
         return Split(value)
     elif hasattr(value, "__getitem__") and not (
-        _is_array(value) or isinstance(value, (Mapping, str, tuple, list))
+        is_array(value) or isinstance(value, (Mapping, str, tuple, list))
     ):
         split = Split(value)
     else:
@@ -236,7 +212,7 @@ def as_tensors(value: Any) -> Any:
     """Arrays as tensors, also within tuples and mappings."""
     if isinstance(value, Mapping):
         return {key: as_tensors(item) for key, item in value.items()}
-    if isinstance(value, (tuple, list)) and any(_is_array(item) for item in value):
+    if isinstance(value, (tuple, list)) and any(is_array(item) for item in value):
         return tuple(as_tensors(item) for item in value)
     if isinstance(value, Tensor):
         return value.detach()
@@ -253,7 +229,7 @@ def as_tensors(value: Any) -> Any:
     return torch.from_numpy(np.require(array, dtype, requirements=["C", "W"]))
 
 
-def _is_array(value: Any) -> bool:
+def is_array(value: Any) -> bool:
     return hasattr(value, "__array__") or hasattr(value, "toarray")
 
 
@@ -263,7 +239,7 @@ def _is_pair(value: Any) -> bool:
         return False
     if isinstance(value[1], list) and value[1] and isinstance(value[1][0], (int, float)):
         return True
-    return any(_is_array(part) or isinstance(part, Mapping) for part in value)
+    return any(is_array(part) or isinstance(part, Mapping) for part in value)
 
 
 def _is_samples(value: Any) -> bool:

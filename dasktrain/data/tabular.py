@@ -14,12 +14,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from dasktrain.data.source import DataSource, Learned
+from dasktrain.data.source import DataSource, Learned, Unknown
 from dasktrain.data.tables.dates import cycles_in, on_circles, read_days
-from dasktrain.data.tables.ids import is_id
-from dasktrain.data.tables.numbers import BOOLEANS, Numbers, read_lists
+from dasktrain.data.tables.numbers import BOOLEANS, Numbers, is_id, read_lists
 from dasktrain.data.tables.table import Table, missing_of, plain_name
-from dasktrain.data.unknown import Unknown
 from dasktrain.errors import InputError
 from dasktrain.spec.schema.data import CsvData
 

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from dasktrain.data.batch import Batch
 from dasktrain.data.nested import map_parts, map_tensors, tensors_in
+from dasktrain.data.splits import Batch
 from dasktrain.fusion.refusal import unfusable
 from dasktrain.seeds import seed_all
 from dasktrain.training.loading.batches import Batches

@@ -12,12 +12,11 @@ from dasktrain import disk
 from dasktrain.fusion.loop import FusedLoop, Written
 from dasktrain.fusion.stack import Chore, run_together
 from dasktrain.spec.schema.trainer import Trainer
-from dasktrain.training.devices import set_up_replica
+from dasktrain.training.devices import set_up_replica, switched
 from dasktrain.training.entry import input_errors_as_trial_errors
 from dasktrain.training.job import Job
 from dasktrain.training.loop.loop import Turns
 from dasktrain.training.setup import Setup
-from dasktrain.training.switches import switched
 from dasktrain.training.trial import TrainerTrial
 
 

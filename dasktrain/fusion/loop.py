@@ -13,8 +13,7 @@ from collections.abc import Callable, Generator, Iterator, Mapping
 from dasktrain.data.nested import tensors_in
 from dasktrain.fusion.batching.program import current_draws
 from dasktrain.fusion.blocks import Block, read_blocks
-from dasktrain.fusion.comparing import is_due
-from dasktrain.fusion.model_slot import ModelSlot, Stacks, first_batch
+from dasktrain.fusion.model_slot import ModelSlot, Stacks, first_batch, is_due
 from dasktrain.fusion.refusal import unfusable
 from dasktrain.fusion.stack import Chore
 from dasktrain.fusion.tracing.outside_state import global_counts

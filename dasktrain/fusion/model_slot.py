@@ -10,11 +10,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
-from dasktrain.data.batch import Batch
 from dasktrain.data.nested import map_tensors, tensors_in
+from dasktrain.data.splits import Batch
+from dasktrain.fusion import torch_internals
 from dasktrain.fusion.batching.program import Draws
 from dasktrain.fusion.blocks import Block
-from dasktrain.fusion.comparing import agree, is_beyond_rounding
 from dasktrain.fusion.refusal import unfusable
 from dasktrain.fusion.stack import Chore, Recorded, Stack, Step
 from dasktrain.fusion.tracing.recording import in_simple_operators, record
@@ -70,7 +70,7 @@ class ModelSlot:
 
     def put(self, *, trains: bool) -> None:
         """Call it after each change of mode, since a model's own `train` may change its tensors."""
-        torch._foreach_copy_(self._rows, self._memories)
+        torch_internals.copy_all(self._rows, self._memories)
         if trains and self._at_first:
             for name, value in self._plain_state().items():
                 if self._at_first.get(name, value) != value:
@@ -106,10 +106,10 @@ class ModelSlot:
         tolerance = torch.finfo(dtype).eps ** 0.5
         parts: list[tuple[Any, Any]] = [(fused[:1], plain[:1]), (fused, plain)]
         parts += [(chore.gradients, [x for x in gradients if x is not None])] if trains else []
-        if all(agree(*each, tolerance) for each in parts):
+        if all(_agree(*each, tolerance) for each in parts):
             return
         # Near a minimum all of a gradient is rounding, so a small difference is only a suspicion.
-        is_far = is_beyond_rounding(fused, plain, tolerance)
+        is_far = _is_beyond_rounding(fused, plain, tolerance)
         if is_far or not self._record(block, trains=trains).trace.does_the_same_as(
             chore.step.trace
         ):
@@ -173,7 +173,7 @@ class ModelSlot:
             try:
                 yield
             finally:
-                torch._foreach_copy_(self._memories, before)
+                torch_internals.copy_all(self._memories, before)
 
 
 def _first_inputs(block: Block) -> list[Tensor]:
@@ -220,3 +220,34 @@ def _scale_by_tensors(setup: Setup, stage: Stage) -> None:
     for head in setup.model.modules():
         if isinstance(head, Head) and head.mean is not None:
             head.mean, head.std = tensors(head.mean, head.std or 1.0)
+
+
+def is_due(epoch: int) -> bool:
+    return epoch.bit_count() == 1 or not epoch % 16
+
+
+def _agree(fused: Sequence[Tensor], plain: Sequence[Tensor], tolerance: float) -> bool:
+    """Whether the tensors are the same up to rounding, taken as one vector. NaN agrees with all."""
+    if [each.shape for each in fused] != [each.shape for each in plain]:
+        return False
+    ours, theirs = _vector(fused), _vector(plain)
+    return not ours.dist(theirs) > tolerance * theirs.norm()
+
+
+def _is_beyond_rounding(fused: Sequence[Tensor], plain: Sequence[Tensor], tolerance: float) -> bool:
+    """Whether the loss, which comes first, and most numbers of some output are far apart.
+
+    Rounding alone can flip a `max` or a `topk`, and so change a few rows by any amount.
+    """
+    if [each.shape for each in fused] != [each.shape for each in plain]:
+        return True
+    loss, *outputs = (
+        ((ours - theirs).abs() > tolerance * (1 + theirs.abs().max())).float().mean() > 0.5
+        for ours, theirs in zip(fused, plain, strict=True)
+        if theirs.is_floating_point() and theirs.numel()
+    )
+    return bool(loss) and (any(outputs) or not outputs)
+
+
+def _vector(tensors: Sequence[Tensor]) -> Tensor:
+    return torch.cat([each.detach().flatten().float() for each in tensors])

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from dasktrain.fusion import torch_internals
 from dasktrain.fusion.batching.memory import new_rows
 from dasktrain.fusion.batching.program import Draws, Program
 from dasktrain.fusion.blocks import Block, with_tensors
@@ -72,7 +73,7 @@ class Stack:
     def vacate(self, place: int) -> None:
         """An empty place is computed too, so it needs a model that has not diverged."""
         self.taken.discard(place)
-        torch._foreach_copy_([rows[place] for rows in self.rows], self._first_model)
+        torch_internals.copy_all([rows[place] for rows in self.rows], self._first_model)
 
 
 class Step:
@@ -124,7 +125,7 @@ class Step:
             for chore in () if index else (each for each in chores if each.is_compared):
                 chore.gradients = [wide[chore.place].clone() for wide in self._gradients]
             if self._gradients:
-                torch._foreach_copy_(stack.updater.gradients, self._gradients)
+                torch_internals.copy_all(stack.updater.gradients, self._gradients)
                 stack.updater.step({chore.place: chore.numbers[index] for chore in active})
         for chore in chores:
             own = [each[: chore.block.steps, chore.place].clone() for each in self._collected]

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, optim
 
+from dasktrain.fusion import torch_internals
 from dasktrain.fusion.batching.memory import aligned, in_rows, new_rows
 from dasktrain.fusion.refusal import unfusable
 from dasktrain.fusion.tracing.trace import Value
@@ -52,7 +53,7 @@ class Updater:
         settings = optimizer.param_groups[0]
         self._is_sgd = isinstance(optimizer, optim.SGD)
         is_decoupled = isinstance(optimizer, optim.AdamW) or settings.get("decoupled_weight_decay")
-        self._adam = torch._fused_adamw_ if is_decoupled else torch._fused_adam_
+        self._adam = torch_internals.adamw_kernel if is_decoupled else torch_internals.adam_kernel
         names = ["exp_avg", "exp_avg_sq", *["max_exp_avg_sq"] * settings.get("amsgrad", False)]
         weights, gradients = (new_rows(width, end, device) for _ in range(2))
         self._states = {
@@ -110,7 +111,7 @@ class Updater:
         self._clips = {key for key in self._limits if getattr(trainer, key)}
         for key in self._clips:
             self._limits[key][place] = getattr(trainer, key)
-        vars(optimizer)["_opt_called"] = True  # or a scheduler warns that it has made no step
+        vars(optimizer)[torch_internals.HAS_STEPPED] = True
 
     def step(self, numbers: Mapping[int, Numbers]) -> None:
         """Update the places that `numbers` has, from `gradients`."""
@@ -131,7 +132,7 @@ class Updater:
         for tensors, group in zip(self._arguments[place], groups, strict=True):
             if self._is_sgd:
                 lists = (*tensors[:2], tensors[2] if group["momentum"] else [])
-                call = partial(torch._fused_sgd_, *lists, **group, is_first_step=is_first)
+                call = partial(torch_internals.sgd_kernel, *lists, **group, is_first_step=is_first)
             else:
                 call = partial(self._adam, *tensors, **group)
             self._calls[place].append(call)

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dasktrain.data.batch import Batch
 from dasktrain.data.nested import map_tensors, tensors_in
+from dasktrain.data.splits import Batch
 from dasktrain.errors import TrialError
 from dasktrain.spec.schema.trainer import Adversarial
 from dasktrain.training.forward import Forward

@@ -20,6 +20,7 @@ from dasktrain.spec.schema.trainer import EarlyStopping
 from dasktrain.training.components import check_arguments, find_reference
 from dasktrain.training.job import TrialInfo
 from dasktrain.training.scoring.goals import Goal
+from dasktrain.training.torch_internals import version_of
 
 HOOKS = ("on_start", "on_epoch_start", "on_batch_end", "on_epoch_end", "on_end", "on_exit")
 Outcome = Literal["finished", "pruned", "paused", "stopped", "failed"]
@@ -135,7 +136,7 @@ def _trace(value: Any, depth: int = 3) -> Any:
     if isinstance(value, Tensor):
         # A new tensor may get a freed one's id, but not that of its weak reference, which is held.
         reference = weakref.ref(value)
-        return id(reference), value._version, reference
+        return id(reference), version_of(value), reference
     if isinstance(value, (nn.Module, Optimizer)) or not depth:
         return id(value)
     is_container = isinstance(value, (dict, list, tuple, set, deque))

@@ -7,8 +7,7 @@ from typing import Any
 
 import torch
 
-from dasktrain.data.dividing import Rows, divide
-from dasktrain.data.folds import UNUSED_VAL, Fold
+from dasktrain.data.folds import UNUSED_VAL, Fold, Rows, divide
 from dasktrain.data.roles import roles_in
 from dasktrain.errors import InputError, SettingError
 from dasktrain.spec.schema.data import BuiltinData, CsvData, builtin_data, check_builtin
@@ -24,10 +23,9 @@ from dasktrain.training.components import (
     parameters_of,
 )
 from dasktrain.training.job import DEFAULT_OBJECTIVES
-from dasktrain.training.loading.facts import facts_asked_by
 from dasktrain.training.loading.loading import default_val_split
-from dasktrain.training.models import model_factory
-from dasktrain.training.optimizers import OPTIMIZERS, check_optimizer
+from dasktrain.training.models import facts_asked_by, model_factory
+from dasktrain.training.optim.optimizers import check_optimizer
 from dasktrain.training.scoring.goals import (
     all_goals,
     check_goal,
@@ -38,6 +36,7 @@ from dasktrain.training.scoring.goals import (
 )
 from dasktrain.training.scoring.losses import check_loss, kind_of_loss
 from dasktrain.training.scoring.metrics import CLASS_METRICS, check_metric, positive_label
+from dasktrain.training.torch_internals import check_torch
 
 
 def check_desc(
@@ -47,6 +46,7 @@ def check_desc(
 
     Returns warnings. It imports the user's code, but calls neither their data nor their model.
     """
+    check_torch()
     check_builtin(desc)
     _check_factories(desc)
     trainer = Trainer.model_validate(desc.get("trainer", {}))
@@ -67,8 +67,6 @@ def check_desc(
             raise
     for goal in objective_goals(objectives) if evaluate else all_goals(trainer, objectives):
         check_goal(goal, trainer, splits, evaluate)
-    if trainer.fuse > 1 and not evaluate:
-        _check_optimizer_can_be_fused(trainer)
     if trainer.scale_targets and not evaluate:
         _check_targets_can_be_scaled(desc, trainer)
     if data is None:
@@ -82,13 +80,6 @@ def check_desc(
 
 def _about_f1(trainer: Trainer, classes: Sequence[Any] | None) -> list[str]:
     return [] if trainer.f1_class == "rarer" else [*advice.about_f1(trainer.metrics, classes, 1)]
-
-
-def _check_optimizer_can_be_fused(trainer: Trainer) -> None:
-    fusable = (torch.optim.Adam, torch.optim.AdamW, torch.optim.SGD)
-    if OPTIMIZERS.find("trainer.optimizer", trainer.optimizer.type) not in fusable:
-        problem = "cannot be fused; use adam, adamw or sgd, or set trainer.fuse to 1"
-        raise SettingError("trainer.optimizer", f'"{trainer.optimizer.type}" {problem}')
 
 
 def _check_targets_can_be_scaled(desc: Mapping[str, Any], trainer: Trainer) -> None:

@@ -1,18 +1,22 @@
-"""Choosing and checking a trial's device, and counting the processes that train it."""
+"""A trial's device, the number of processes that train it, and torch's backend flags."""
 
 from __future__ import annotations
 
+import contextlib
 import os
+from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed
 
 from dasktrain.errors import TrialError
+from dasktrain.spec.schema.trainer import Trainer
 from dasktrain.training.job import Job
 
 _T = TypeVar("_T")
+_CUBLAS_VARIABLE = "CUBLAS_WORKSPACE_CONFIG"
 
 
 @dataclass(frozen=True)
@@ -77,3 +81,31 @@ def set_up_replica(job: Job, rank: int = 0, processes: int = 1, gpu: int = 0) ->
     _check_gpu(job.gpus, gpu)
     torch.cuda.set_device(gpu)
     return Replica(torch.device("cuda", gpu), rank, processes)
+
+
+@contextlib.contextmanager
+def switched(trainer: Trainer) -> Iterator[None]:
+    """Set torch's process-wide flags for one trial. Enter before the trial first uses CUDA."""
+    backends = torch.backends
+    with contextlib.ExitStack() as undo:
+
+        def switch(owner: Any, name: str, value: object) -> None:
+            undo.callback(setattr, owner, name, getattr(owner, name))
+            setattr(owner, name, value)
+
+        if trainer.deterministic:
+            if _CUBLAS_VARIABLE not in os.environ:
+                os.environ[_CUBLAS_VARIABLE] = ":4096:8"
+                undo.callback(os.environ.pop, _CUBLAS_VARIABLE, None)
+            undo.callback(torch.set_deterministic_debug_mode, torch.get_deterministic_debug_mode())
+            torch.set_deterministic_debug_mode("error")
+            switch(backends.cudnn, "deterministic", True)
+            switch(backends.cudnn, "benchmark", False)
+        matmul = backends.cuda.matmul
+        if trainer.tf32 and matmul.fp32_precision != "tf32":
+            # torch has an older and a newer name for this. The older one sets both, and code that
+            # reads it fails if they disagree.
+            undo.callback(setattr, matmul, "fp32_precision", matmul.fp32_precision)
+            undo.callback(setattr, matmul, "allow_tf32", False)
+            matmul.allow_tf32 = True
+        yield

@@ -16,7 +16,7 @@ from dasktrain.spec.planning.subtrials import SUBTRIAL_KEYS
 from dasktrain.spec.schema.data import builtin_data
 from dasktrain.spec.work import TrainerWork
 from dasktrain.training.checkpoint.copies import weights_of
-from dasktrain.training.devices import count_processes, set_up_replica
+from dasktrain.training.devices import count_processes, set_up_replica, switched
 from dasktrain.training.evaluation import score
 from dasktrain.training.inference.averaging import Averager
 from dasktrain.training.inference.ensemble import choose
@@ -24,11 +24,10 @@ from dasktrain.training.job import Job
 from dasktrain.training.loading.loading import load_data
 from dasktrain.training.loop.loop import Loop
 from dasktrain.training.loop.parallel import train_in_processes
-from dasktrain.training.saved import read_model_file
+from dasktrain.training.models import read_model_file
 from dasktrain.training.scoring.goals import is_validated
 from dasktrain.training.scoring.metrics import as_number
 from dasktrain.training.setup import STATS_FILE, Setup, stats_json
-from dasktrain.training.switches import switched
 from dasktrain.training.trial import TrainerTrial
 
 _NO_SPLIT = "data: there is no split but train, so nothing can be evaluated"

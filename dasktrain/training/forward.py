@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from dasktrain.data.batch import TARGET_KEYS
 from dasktrain.data.nested import map_tensors, tensors_in
+from dasktrain.data.splits import TARGET_KEYS
 from dasktrain.errors import TrialError
 from dasktrain.training.components import is_required, parameters_of
 

@@ -1,19 +1,29 @@
-"""The built-in models, and making a desc's model."""
+"""The built-in models, building a desc's model, and loading a saved one without its data."""
 
 from __future__ import annotations
 
 import functools
+import json
 import math
+import pickle
 from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from dasktrain.errors import TrialError
+from dasktrain.errors import InputError, TrialError
+from dasktrain.protocol.trial_files import MODEL_FILE
 from dasktrain.spec.schema.data import CnnModel, LstmModel, MlpModel, builtin_model
 from dasktrain.spec.schema.settings import Component
-from dasktrain.training.components import find_reference
+from dasktrain.training.components import find_reference, parameters_of
+
+FACTS = (
+    *("input_shape", "num_outputs", "num_classes", "classes"),
+    *("vocabulary", "embedding_dim", "target_mean", "target_std"),
+)
+"""A model factory gets these facts about the data by having a parameter of the same name."""
 
 
 def model_factory(model: str | Mapping[str, Any]) -> tuple[Callable[..., Any], dict[str, Any]]:
@@ -22,6 +32,21 @@ def model_factory(model: str | Mapping[str, Any]) -> tuple[Callable[..., Any], d
     if settings := builtin_model(model):
         return functools.partial(_BUILTIN[component.type], settings), {}
     return find_reference("model", component.type), component.arguments
+
+
+def facts_asked_by(factory: Callable[..., Any], arguments: Mapping[str, Any]) -> dict[str, bool]:
+    """The facts that `factory` asks for, each mapped to whether it is required.
+
+    A parameter asks for a fact if `arguments` does not set it, and it has either no default
+    (required) or the default `None` (optional).
+    """
+    return {
+        name: parameter.default is not None
+        for name, parameter in (parameters_of(factory) or {}).items()
+        if name in FACTS
+        and name not in arguments
+        and (parameter.default is None or parameter.default is parameter.empty)
+    }
 
 
 def build_model(model: str | Mapping[str, Any], facts: Mapping[str, Any]) -> nn.Module:
@@ -33,6 +58,35 @@ def build_model(model: str | Mapping[str, Any], facts: Mapping[str, Any]) -> nn.
     if not isinstance(built, nn.Module):
         raise TrialError(f"model: it returned a {type(built).__name__}, not a torch.nn.Module")
     return built
+
+
+def read_model_file(folder: Path) -> dict[str, Any]:
+    """The contents of `model.json`. Empty if it is missing, as for weights from other code."""
+    path = folder / MODEL_FILE
+    about: dict[str, Any] = json.loads(path.read_bytes()) if path.is_file() else {}
+    return about
+
+
+def load_weights(model: nn.Module, path: Path) -> None:
+    try:
+        weights = torch.load(path, map_location="cpu", weights_only=True)
+    except (RuntimeError, EOFError, pickle.UnpicklingError) as error:
+        raise TrialError(f"{path} is damaged, or is no plain state dict: {error}") from None
+    try:
+        model.load_state_dict(weights)
+    except RuntimeError as error:
+        raise TrialError(f"the weights in {path.name} do not fit the model: {error}") from None
+
+
+def load_model(desc: Mapping[str, Any], weights: Path, folder: Path) -> nn.Module:
+    """The model of a record, on the CPU and in evaluation mode."""
+    about = read_model_file(folder)
+    if not about and any(facts_asked_by(*model_factory(desc["model"])).values()):
+        raise InputError(f"{folder / MODEL_FILE} is missing; the model cannot be made without it")
+    with torch.random.fork_rng(devices=[]):  # the caller's random numbers stay as they were
+        model = build_model(desc["model"], about.get("facts", {}))
+    load_weights(model, weights)
+    return model.cpu().eval()
 
 
 def copy_vectors(model: nn.Module, words: int, positions: Tensor, vectors: Tensor) -> None:
@@ -63,7 +117,7 @@ class Head(nn.Linear):
         outputs = super().forward(input)
         if self.mean is None:
             return outputs
-        std: Any = self.std  # a fused trial makes it a tensor
+        std: Any = self.std  # a caller may have replaced the number by a tensor
         scaled: Tensor = outputs.float() * (std if isinstance(std, Tensor) else std or 1.0)
         return scaled + self.mean
 

@@ -11,11 +11,11 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _BatchNorm
 
 from dasktrain.errors import TrialError
 from dasktrain.seeds import generators_kept
 from dasktrain.training.checkpoint.copies import weights_of
+from dasktrain.training.torch_internals import is_batch_norm
 
 Modes = Mapping[str, bool]
 """By name, whether each part is in training mode. A part that is not named is."""
@@ -111,9 +111,9 @@ def _distance(one: Any, other: Any) -> float:
 @contextlib.contextmanager
 def single_row(model: nn.Module, *, is_every_batch: bool) -> Iterator[None]:
     """For a batch of one row, which has no spread: batch norm uses its running statistics."""
-    paused: list[nn.Module] = []
+    switched: list[nn.Module] = []
 
-    def pause(norm: Any, inputs: tuple[Any, ...]) -> None:
+    def use_running_statistics(norm: Any, inputs: tuple[Any, ...]) -> None:
         if not inputs or inputs[0].numel() != inputs[0].shape[1]:
             return  # the pixels of one image do have a spread
         if is_every_batch:
@@ -126,17 +126,17 @@ def single_row(model: nn.Module, *, is_every_batch: bool) -> Iterator[None]:
                 "statistics; set trainer.loader.train.drop_last to true"
             )
         norm.training = False
-        paused.append(norm)
+        switched.append(norm)
 
     hooks = [
-        each.register_forward_pre_hook(pause)
+        each.register_forward_pre_hook(use_running_statistics)
         for each in model.modules()
-        if isinstance(each, _BatchNorm) and each.training and not isinstance(each, nn.SyncBatchNorm)
+        if is_batch_norm(each) and each.training and not isinstance(each, nn.SyncBatchNorm)
     ]
     try:
         yield
     finally:
         for hook in hooks:
             hook.remove()
-        for norm in paused:
+        for norm in switched:
             norm.training = True

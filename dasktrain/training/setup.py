@@ -20,11 +20,17 @@ from dasktrain.training.devices import Replica
 from dasktrain.training.forward import BatchAxis, Forward, weight_dtype
 from dasktrain.training.job import Job
 from dasktrain.training.loading.batches import Batches
-from dasktrain.training.loading.facts import facts_asked_by, find_facts, rarer_class
+from dasktrain.training.loading.facts import find_facts, rarer_class
 from dasktrain.training.loading.loading import inherited_from_desc, is_same_data, load_data
 from dasktrain.training.loading.trained_rows import evidence_of, refuse_trained_rows
-from dasktrain.training.models import build_model, copy_vectors, model_factory
-from dasktrain.training.saved import load_weights, read_model_file
+from dasktrain.training.models import (
+    build_model,
+    copy_vectors,
+    facts_asked_by,
+    load_weights,
+    model_factory,
+    read_model_file,
+)
 from dasktrain.training.scoring.goals import implied_task
 from dasktrain.training.scoring.losses import kind_of_loss
 from dasktrain.training.scoring.metrics import Metrics, Totals, binary_f1s

@@ -5,7 +5,7 @@ import json
 import pytest
 import torch
 
-from dasktrain.fusion.batching import operators as widening
+from dasktrain.fusion.batching import operators
 from tests.fusion.local_group import run_group
 from tests.training.local_trial import Killed
 
@@ -189,9 +189,9 @@ def test_bf16_is_near_the_plain_trainer(make):
 
 @pytest.mark.parametrize("name", ["mlp", "norms"])
 def test_no_operation_of_a_common_model_is_done_place_by_place(make, monkeypatch, name):
-    slow, original = [], widening.place_by_place
+    slow, original = [], operators.place_by_place
     monkeypatch.setattr(
-        widening,
+        operators,
         "place_by_place",
         lambda *given: slow.append(given[0].operator) or original(*given),
     )

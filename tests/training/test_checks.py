@@ -12,7 +12,7 @@ from dasktrain.spec.schema.data import check_builtin, data_paths
 from dasktrain.spec.schema.settings import explain
 from dasktrain.spec.schema.trainer import Trainer
 from dasktrain.training.checks import check_desc, references
-from dasktrain.training.optimizers import OPTIMIZERS, SCHEDULERS
+from dasktrain.training.optim.optimizers import OPTIMIZERS, SCHEDULERS
 from dasktrain.training.scoring.losses import LOSSES
 from tests.training.project import own
 from tests.training.test_resume import OPTIONS

@@ -8,7 +8,7 @@ from torch import nn, optim
 from torch.optim import lr_scheduler as schedule
 
 from dasktrain.seeds import derive_seed
-from dasktrain.training import quick_adam
+from dasktrain.training.optim import quick_adam
 from tests.training import project
 from tests.training.project import own
 

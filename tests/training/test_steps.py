@@ -16,7 +16,7 @@ from dasktrain.spec.schema.hashed_settings import hashed_form
 from dasktrain.spec.schema.trainer import Trainer
 from dasktrain.training.loop import pace
 from dasktrain.training.models import AveragePool
-from dasktrain.training.optimizers import build_optimizer
+from dasktrain.training.optim.optimizers import build_optimizer
 from tests.training.long_project import long
 from tests.training.project import own
 from tests.training.test_resume import JITTER, NOISY

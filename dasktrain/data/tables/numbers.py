@@ -22,6 +22,14 @@ _DECORATED = re.compile(rf"[-+\u2212(<>~'$€£¥\s]*\d[\d.,{_SPACES}]*[-)%$€�
 _WITH_UNIT = re.compile(r"[-+\u2212]?\d[\d.,]*\s?([^\d\s.,]{1,8})")
 _MAX_UNIT_CATEGORIES = 20
 """Up to this many distinct values with one unit, like "36 months", count as categories."""
+_FEWEST_IDS = 20
+"""A column with fewer different values is a code for categories, whatever its name."""
+_LARGEST_ID_STEP = 10
+_ID = re.compile(r"(.*[_.])?id|id[_.].*")
+_ID_IF_UNIQUE = re.compile(
+    r"(.*[_.])?(idx|index|key|no|nr|num|number|row|serial)\.?|.*#|unnamed:_0|.{4,}(?<!pa|ac|_b|ro)id"
+)
+_TIME = re.compile(r"year|day|date|week|month|hour|time|(^|_)age($|_)")
 
 
 def _pattern(decimal: str, grouping: str) -> re.Pattern[str]:
@@ -160,3 +168,23 @@ def _unambiguous_mark(cells: Iterable[str]) -> str | None:
         if ("." in cell or "," in cell) and len(marks := _marks_of(cell)) == 1:
             return marks[0]
     return None
+
+
+def is_id(name: str, values: Any, *, is_only_input: bool) -> bool:
+    """Whether a numeric column only identifies rows, and so leaks the target of a sorted file.
+
+    An id column is named as one, or counts the rows. `values` are NaN where the cell is empty.
+    """
+    values = values[~np.isnan(values)]
+    distinct = np.unique(values)
+    if len(distinct) < _FEWEST_IDS or (distinct % 1).any():
+        return False
+    is_unique = len(distinct) == len(values)
+    if _ID.fullmatch(name) or (is_unique and _ID_IF_UNIQUE.fullmatch(name)):
+        return True
+    if not is_unique or is_only_input or _TIME.search(name):
+        return False
+    steps = np.diff(values)
+    is_in_order = (steps > 0).all() or (steps < 0).all()
+    has_no_gap = np.ptp(values) == len(values) - 1
+    return bool(has_no_gap or (is_in_order and np.median(abs(steps)) <= _LARGEST_ID_STEP))

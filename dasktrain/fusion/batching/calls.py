@@ -8,11 +8,15 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
-import torch
 from torch import Tag, Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map_only
 
+from dasktrain.fusion import torch_internals
+from dasktrain.fusion.torch_internals import (
+    TorchDispatchMode,
+    schema_of,
+    tree_leaves,
+    tree_map_only,
+)
 from dasktrain.fusion.tracing.trace import aten, tensors_among, written_by
 
 Call = Callable[[], object]
@@ -68,7 +72,7 @@ def call_into(
     variant, names = _out_variant(operator)
     if results and not (variant and len(names) == len(results) == len(targets)):
         return copying_into(targets, operator, args, kwargs)
-    owner, out = torch._C._VariableFunctions if results else Tensor, dict[str, Any]()
+    owner, out = torch_internals.functions if results else Tensor, dict[str, Any]()
     if results:
         out["out"] = results[0] if len(results) == 1 else tuple(results)
     with contextlib.suppress(AttributeError, TypeError):
@@ -99,12 +103,12 @@ def _out_variant(operator: Any) -> tuple[Any, list[str]]:
     """The form of the operator that is given tensors for its results, and its names for them."""
 
     def inputs(each: Any) -> list[tuple[str, str]]:
-        return [(p.name, str(p.type)) for p in each._schema.arguments if not p.is_out]
+        return [(p.name, str(p.type)) for p in schema_of(each).arguments if not p.is_out]
 
-    returns_tensors = all(str(each.type) == "Tensor" for each in operator._schema.returns)
+    returns_tensors = all(str(each.type) == "Tensor" for each in schema_of(operator).returns)
     for name in operator.overloadpacket.overloads() if returns_tensors else ():
         variant = getattr(operator.overloadpacket, name)
-        names = [each.name for each in variant._schema.arguments if each.is_out]
+        names = [each.name for each in schema_of(variant).arguments if each.is_out]
         if names and inputs(variant) == inputs(operator):
             return variant, names
     return None, []

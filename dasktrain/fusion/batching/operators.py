@@ -14,11 +14,12 @@ from typing import Any
 
 import torch
 from torch import Tag, Tensor
-from torch.utils._pytree import tree_leaves, tree_map_only
 
+from dasktrain.fusion import torch_internals
 from dasktrain.fusion.batching.calls import Call, NoSuchWay, Repeater, call_into, copying_into
 from dasktrain.fusion.batching.memory import Memory
 from dasktrain.fusion.batching.shortcuts import SHORTCUTS, is_quicker_place_by_place
+from dasktrain.fusion.torch_internals import tree_leaves, tree_map_only
 from dasktrain.fusion.tracing.trace import Operation, Value, aten
 
 _TESTS_OF_PLACES = 8
@@ -76,7 +77,7 @@ def _directly(operation: Operation, memory: Memory) -> list[Call]:
         wide = memory.wide(value)
         return wide[(slice(None), *[None] * (rank + 1 - wide.ndim))]
 
-    if operator in (aten.clone.default, aten._to_copy.default, aten.copy_.default):
+    if operator in (aten.clone.default, torch_internals.to_copy, aten.copy_.default):
         source = operation.arguments[operator is aten.copy_.default]
         return [partial(target.copy_, lined_up(source))]
     if operator in (aten.mm.default, aten.addmm.default):
@@ -112,13 +113,12 @@ def _through_vmap(operation: Operation, memory: Memory) -> list[Call]:
 @contextlib.contextmanager
 def _without_a_fallback() -> Iterator[None]:
     """Have `vmap` raise for an operator that it could only loop over, with a warning in the log."""
-    functorch: Any = torch._C._functorch
-    was_enabled = functorch._is_vmap_fallback_enabled()
-    functorch._set_vmap_fallback_enabled(False)
+    was_enabled = torch_internals.has_vmap_fallback()
+    torch_internals.set_vmap_fallback(False)
     try:
         yield
     finally:
-        functorch._set_vmap_fallback_enabled(was_enabled)
+        torch_internals.set_vmap_fallback(was_enabled)
 
 
 def _storing(

@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from dasktrain.fusion import torch_internals
 from dasktrain.fusion.tracing.trace import Operation, aten
 
 Results = list[Tensor] | None
@@ -114,12 +115,12 @@ def _nll_backward(
 
 
 SHORTCUTS: dict[Any, Callable[..., Results]] = {
-    aten._softmax.default: partial(_softmax, aten._softmax.default),
-    aten._log_softmax.default: partial(_softmax, aten._log_softmax.default),
-    aten._safe_softmax.default: _attention_softmax,
+    torch_internals.softmax: partial(_softmax, torch_internals.softmax),
+    torch_internals.log_softmax: partial(_softmax, torch_internals.log_softmax),
+    torch_internals.safe_softmax: _attention_softmax,
     aten.max_pool2d_with_indices.default: _max_pool,
-    aten._softmax_backward_data.default: _softmax_backward,
-    aten._log_softmax_backward_data.default: _log_softmax_backward,
+    torch_internals.softmax_backward: _softmax_backward,
+    torch_internals.log_softmax_backward: _log_softmax_backward,
     aten.embedding.default: _embedding,
     aten.addmm.default: _linear,
     aten.nll_loss_forward.default: _nll,

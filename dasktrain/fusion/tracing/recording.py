@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import pickle
+import traceback
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -11,10 +13,15 @@ import torch
 from torch import Tag, Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map_only
 
-from dasktrain.fusion.refusal import unfusable, users_line
+from dasktrain import errors
+from dasktrain.fusion import torch_internals
+from dasktrain.fusion.refusal import unfusable
+from dasktrain.fusion.torch_internals import (
+    TorchDispatchMode,
+    tree_leaves,
+    tree_map_only,
+)
 from dasktrain.fusion.tracing.outside_state import outside_state
 from dasktrain.fusion.tracing.trace import (
     Operation,
@@ -27,6 +34,7 @@ from dasktrain.fusion.tracing.trace import (
 )
 from dasktrain.seeds import generator_states, generators_kept
 
+_LIBRARIES = tuple(os.path.dirname(str(each.__file__)) + os.sep for each in (torch, errors))
 _BLANK = (
     *(aten.empty, aten.empty_like, aten.empty_strided),
     *(aten.new_empty, aten.new_empty_strided),
@@ -117,13 +125,13 @@ class _Recorder(TorchDispatchMode):
         for tensor in tensors:
             if tensor.untyped_storage() in self._varying:
                 raise unfusable(
-                    f"{users_line()} reads a tensor's value in Python, as .item() or an `if` does"
+                    f"{_users_line()} reads a tensor's value in Python, as .item() or an `if` does"
                 )
             sources = self._sources.get(tensor.untyped_storage(), ())
-            self.trace.read |= dict.fromkeys(sources, users_line())
+            self.trace.read |= dict.fromkeys(sources, _users_line())
 
     def _torchs_generators(self) -> bytes:
-        with torch._C.DisableTorchFunction():
+        with torch_internals.without_torch_function():
             return _generators(self._device, "torch", "cuda")
 
     def _check_draws(self) -> None:
@@ -154,12 +162,12 @@ class _Recorder(TorchDispatchMode):
         if Tag.dynamic_output_shape in operator.tags:
             masks = [each for each in tensors[1:] if each.dtype == torch.bool]
             if any(map(self._is_known, masks if operator is aten.index.Tensor else tensors)):
-                raise unfusable(f"{users_line()} makes a tensor whose shape depends on the data")
+                raise unfusable(f"{_users_line()} makes a tensor whose shape depends on the data")
         return self._record(operator, args, kwargs, tensors)
 
     def _record(self, operator: Any, args: Any, kwargs: Any, tensors: Sequence[Tensor]) -> Any:
         if any(isinstance(each, torch.Generator) for each in tree_leaves((args, kwargs))):
-            raise unfusable(f"{users_line()} draws from a generator of its own")
+            raise unfusable(f"{_users_line()} draws from a generator of its own")
         written = written_by(operator, args, kwargs)
         for tensor in written:
             if not self._is_known(tensor):  # a constant until now, as the zeros that are added to
@@ -193,7 +201,7 @@ class _Recorder(TorchDispatchMode):
     def _is_known(self, tensor: Tensor) -> bool:
         if (storage := _storage_of(tensor)) in self._leftovers:
             raise unfusable(
-                f"{users_line()} uses a tensor from the batch before; to keep one, "
+                f"{_users_line()} uses a tensor from the batch before; to keep one, "
                 "update a buffer in place, as with copy_"
             )
         return storage in self._numbers
@@ -247,8 +255,8 @@ def in_simple_operators(*, is_traced: bool = False) -> Iterator[None]:
     switches = (
         (torch.backends.mkldnn, "enabled", False),
         (torch.backends.cudnn, "enabled", False),
-        (torch.compiler, "_is_compiling_flag", is_traced),
-        (torch.distributions.Distribution, "_validate_args", False),
+        (*torch_internals.IS_COMPILING, is_traced),
+        (*torch_internals.VALIDATES_DISTRIBUTIONS, False),
     )
     with contextlib.ExitStack() as undo, sdpa_kernel(SDPBackend.MATH):
         undo.enter_context(torch.autograd.set_multithreading_enabled(False))
@@ -256,3 +264,13 @@ def in_simple_operators(*, is_traced: bool = False) -> Iterator[None]:
             undo.callback(setattr, owner, name, getattr(owner, name))
             setattr(owner, name, value)
         yield
+
+
+def _users_line() -> str:
+    """Where the user's code has called torch, since dasktrain last called that code."""
+    frames = traceback.extract_stack()
+    begin = max(n for n, frame in enumerate(frames) if frame.name == "recorded")
+    own = [f for f in frames[begin:] if not f.filename.startswith((*_LIBRARIES, "<"))]
+    if not own:
+        return "the model or the loss"
+    return f"`{own[-1].line}` ({os.path.basename(own[-1].filename)}, line {own[-1].lineno})"

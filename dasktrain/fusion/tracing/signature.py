@@ -12,6 +12,7 @@ import cloudpickle
 import torch
 from torch import Tensor, nn
 
+from dasktrain.fusion import torch_internals
 from dasktrain.fusion.refusal import unfusable
 
 
@@ -38,7 +39,7 @@ def plain_state(model: nn.Module, loss: object) -> dict[str, object]:
         f"{path}.{name}".lstrip("."): value
         for path, module in model.named_modules()
         for name, value in vars(module).items()
-        if name not in ("_modules", "_parameters", "_buffers")
+        if name not in torch_internals.MODULE_REGISTRIES
     }
     named = {f"the model's attribute {name}": value for name, value in values.items()}
     state: dict[str, object] = {
@@ -88,7 +89,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             self.tensors.append(tensor)
         layout = (tensor.shape, tensor.stride(), tensor.storage_offset(), storage.nbytes())
         kind = (tensor.dtype, tensor.device, tensor.requires_grad)
-        hooks = (tensor._backward_hooks, tensor._post_accumulate_grad_hooks)
+        hooks = torch_internals.gradient_hooks_of(tensor)
         return str, (repr((number, layout, kind)),), list(map(_without_numbers, hooks))
 
 

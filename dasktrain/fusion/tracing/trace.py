@@ -13,7 +13,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map
+
+from dasktrain.fusion.torch_internals import schema_of, tree_leaves, tree_map
 
 aten = torch.ops.aten
 
@@ -122,7 +123,7 @@ def written_by(
     return tensors_among(
         [
             arguments[position] if position < len(arguments) else keywords.get(parameter.name)
-            for position, parameter in enumerate(operator._schema.arguments)
+            for position, parameter in enumerate(schema_of(operator).arguments)
             if parameter.alias_info and parameter.alias_info.is_write
         ]
     )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 from collections.abc import Callable, Mapping
 
 from dasktrain.project.code import ProjectCode
@@ -17,7 +18,10 @@ def references(work: TrainerWork) -> list[str]:
 
 
 def check(work: TrainerWork, *, evaluates: bool, objectives: Mapping[str, str]) -> list[str]:
-    return checks.check_desc(work.desc, evaluate=evaluates, objectives=objectives)
+    warnings = checks.check_desc(work.desc, evaluate=evaluates, objectives=objectives)
+    if work.group_size > 1 and not evaluates:
+        importlib.import_module(work.group_checks_module).check_group(work.settings)
+    return warnings
 
 
 def describe(work: TrainerWork) -> list[str]:

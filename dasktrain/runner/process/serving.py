@@ -128,7 +128,7 @@ def _save_module(order: SaveModule) -> str | None:
     import cloudpickle
     import torch
 
-    from dasktrain.training.saved import load_model
+    from dasktrain.training.models import load_model
 
     try:
         model = load_model(order.desc, order.weights, order.folder)

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 class TrainerWork(Work):
     kind = "trainer"
     runner_module = "dasktrain.runner.kinds.trainer"
+    group_checks_module = "dasktrain.fusion.refusal"
     naming_keys = ("model", "data", "trainer")
     settings_key = "trainer"
     has_components = True

@@ -18,7 +18,7 @@ from dasktrain.spec.planning.subtrials import means_and_deviations
 from dasktrain.spec.work import TrainerWork
 from dasktrain.training.devices import set_up_replica
 from dasktrain.training.job import Job
-from dasktrain.training.saved import read_model_file
+from dasktrain.training.models import read_model_file
 from dasktrain.training.scoring.losses import LOSSES, kind_of_loss
 from dasktrain.training.scoring.metrics import Metrics, Tally, Totals, as_number
 from dasktrain.training.scoring.task import Task

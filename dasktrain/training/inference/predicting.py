@@ -11,9 +11,9 @@ from typing import Any
 import torch
 
 from dasktrain.data.nested import tensors_in, weighted_sum
+from dasktrain.data.source import Unknown
 from dasktrain.data.splits import Arrays, Split, as_tensors
 from dasktrain.data.tables.table import Table
-from dasktrain.data.unknown import Unknown
 from dasktrain.errors import InputError
 from dasktrain.protocol.members import Member
 from dasktrain.protocol.trial_files import MODEL_FILE
@@ -25,7 +25,7 @@ from dasktrain.training.components import build_function
 from dasktrain.training.devices import Replica
 from dasktrain.training.forward import BatchAxis, Forward, weight_dtype
 from dasktrain.training.loading.batches import Batches
-from dasktrain.training.saved import load_model, read_model_file
+from dasktrain.training.models import load_model, read_model_file
 from dasktrain.training.scoring.losses import takes_whole_outputs
 from dasktrain.training.scoring.model_outputs import logits_of
 from dasktrain.training.scoring.task import default_predictions
@@ -88,7 +88,7 @@ class Predictor:
         self, path: str, kept: Sequence[str], reading: Mapping[str, Any]
     ) -> Iterator[Table]:
         """The rows of a file or folder. `reading` has keys of `data` that hold for it alone."""
-        from dasktrain.training.loading.builtin import new_pieces
+        from dasktrain.training.loading.builtin import source_of_new_rows
 
         for model in self._models:
             model.desc = add_layer(model.member.desc, {"data": dict(reading)})
@@ -100,7 +100,8 @@ class Predictor:
         # Whole batches, since a row's last digits depend on the batch that it is in.
         size = max(1, rows // self._batch_size) * self._batch_size
         learned = [model.about["preprocessing"] for model in self._models]
-        return new_pieces(data[0], learned, path, size, kept)
+        inputs = [each["inputs"] for each in learned]
+        return source_of_new_rows(data[0], learned[0]).new_pieces(path, inputs, size, kept)
 
     def _answers(self, outputs: Any) -> Any:
         if self._own_predict:
@@ -151,9 +152,8 @@ class _Model:
         cpu, has_logits = torch.device("cpu"), not takes_whole_outputs(self.trainer.loss)
         axis = BatchAxis(self.about.get("output_ndims"), has_own_loss=self.about["task"] == "other")
         forward = Forward(self._model, "fp32", cpu, axis)
-        for batch in Batches("val", split, trainer, Replica(cpu), weight_dtype(self._model)).read(
-            None
-        ):
+        batches = Batches("val", split, trainer, Replica(cpu), weight_dtype(self._model))
+        for batch in batches.read(None):
             outputs = forward(batch.inputs, batch.size)
             yield logits_of(outputs) if has_logits else outputs
 

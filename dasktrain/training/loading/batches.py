@@ -15,17 +15,15 @@ from torch.nn.utils.rnn import PackedSequence
 from torch.utils.data import DataLoader, Dataset, default_collate, get_worker_info
 
 from dasktrain import stop_signal
-from dasktrain.data.batch import Batch
 from dasktrain.data.nested import map_parts, map_tensors
-from dasktrain.data.splits import Arrays, Split, inputs_and_targets
+from dasktrain.data.splits import Arrays, Batch, Split, inputs_and_targets
 from dasktrain.errors import TrialError
 from dasktrain.seeds import derive_seed, seed_all
 from dasktrain.spec.schema.settings import Component
 from dasktrain.spec.schema.trainer import EVERY_SPLIT, Trainer
 from dasktrain.training.components import build_function, find_reference
 from dasktrain.training.devices import Replica
-from dasktrain.training.loading.passes import Pass, Place
-from dasktrain.training.loading.streams import BatchStream, at_place, can_seek
+from dasktrain.training.loading.passes import BatchStream, Pass, Place, at_place, can_seek
 
 Function = Callable[..., Any]
 
@@ -54,8 +52,8 @@ class Batches:
         self._dtypes = (dtype, torch.promote_types(dtype, torch.float32))
         self._collate = _Collate(
             _function("loader.collate_fn", options.collate_fn),
-            transform_of("transform", trainer.transform, name),
-            transform_of("target_transform", trainer.target_transform, name),
+            _transform_of("transform", trainer.transform, name),
+            _transform_of("target_transform", trainer.target_transform, name),
             needs_targets=not trainer.has_model_loss,
         )
         self._batch_keys: list[tuple[int, list[int]]] = []
@@ -263,7 +261,7 @@ def to_device(value: Any, device: torch.device, dtype: torch.dtype) -> Any:
     return value if value.device == device else value.to(device, non_blocking=device.type != "cpu")
 
 
-def transform_of(key: str, transforms: Mapping[str, Component], split: str) -> Function | None:
+def _transform_of(key: str, transforms: Mapping[str, Component], split: str) -> Function | None:
     return _function(key, transforms.get(split) or transforms.get(EVERY_SPLIT))
 
 

@@ -2,26 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence, Sized
+from collections.abc import Callable, Mapping, Sized
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from dasktrain.data.dividing import Rows, divide
-from dasktrain.data.folds import UNUSED_VAL
-from dasktrain.data.source import DataSource
-from dasktrain.data.splits import Arrays, Split
+from dasktrain.data.folds import UNUSED_VAL, Rows, divide
+from dasktrain.data.source import DataSource, Unknown
+from dasktrain.data.splits import Arrays, Data, Split
 from dasktrain.data.tables.table import Table, plain_name
 from dasktrain.data.tabular import Tabular
 from dasktrain.data.targets import encode_target, labelled, learn_target
 from dasktrain.data.text import Text, read_vectors
-from dasktrain.data.unknown import Unknown
 from dasktrain.errors import InputError, SettingError
 from dasktrain.spec.schema.data import BuiltinData, CsvData, ImagesData, Stratify, TextData
 from dasktrain.training.job import Job
-from dasktrain.training.loading.loaded import Data
 from dasktrain.training.scoring.goals import is_validated
 
 _MAX_BYTES_CHECKED = 8 << 20
@@ -122,26 +119,16 @@ def load_builtin(
 def encode_new_rows(
     settings: BuiltinData, learned: Mapping[str, Any], rows: Any, unknown: dict[str, Unknown]
 ) -> Arrays:
-    source = _source_of_new_rows(settings, learned)
+    source = source_of_new_rows(settings, learned)
     table = rows if isinstance(rows, Table) else source.new_rows(rows, learned["inputs"])
-    inputs = source.encode(table, learned["inputs"]) if len(table) else torch.zeros(0)
+    inputs = torch.zeros(0)
     if len(table):
+        inputs = source.encode(table, learned["inputs"])
         source.count_unknown(table, learned["inputs"], unknown)
     return Arrays(inputs, torch.zeros(len(table)), pixels=source.pixels)
 
 
-def new_pieces(
-    settings: BuiltinData,
-    learned: Sequence[Mapping[str, Any]],
-    path: str,
-    size: int,
-    kept: Sequence[str],
-) -> Iterator[Table]:
-    inputs = [each["inputs"] for each in learned]
-    return _source_of_new_rows(settings, learned[0]).new_pieces(path, inputs, size, kept)
-
-
-def _source_of_new_rows(settings: BuiltinData, learned: Mapping[str, Any]) -> DataSource[Any]:
+def source_of_new_rows(settings: BuiltinData, learned: Mapping[str, Any]) -> DataSource[Any]:
     """Numbered columns keep the numbers that they had in training, also if the target is gone."""
     if settings.header is False and "header" in learned:
         settings = settings.model_copy(update={"header": learned["header"]})

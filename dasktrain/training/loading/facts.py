@@ -1,51 +1,28 @@
-"""Facts about the data, such as `num_classes`, that are passed to a model factory.
-
-A factory asks for a fact by having a parameter of that name.
-"""
+"""Measuring the facts about the data, such as `num_classes`, that a model factory asks for."""
 
 from __future__ import annotations
 
 import itertools
 import json
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from dasktrain.data.nested import tensors_in
+from dasktrain.data.splits import Data
 from dasktrain.errors import TrialError
-from dasktrain.spec.schema.trainer import MODEL_LOSS
-from dasktrain.training.components import parameters_of
+from dasktrain.spec.schema.trainer import MODEL_LOSS, Trainer
 from dasktrain.training.devices import Replica
 from dasktrain.training.job import Job
 from dasktrain.training.loading.batches import Batches
-from dasktrain.training.loading.loaded import Data
 from dasktrain.training.loading.loading import validated_splits
 from dasktrain.training.scoring.goals import implied_task
 from dasktrain.training.scoring.losses import Reduction, build_loss, kind_of_loss
 
-FACTS = (
-    *("input_shape", "num_outputs", "num_classes", "classes"),
-    *("vocabulary", "embedding_dim", "target_mean", "target_std"),
-)
 _STREAM_BATCHES = 1000
 """How much is measured of a stream that may have no end."""
-
-
-def facts_asked_by(factory: Callable[..., Any], arguments: Mapping[str, Any]) -> dict[str, bool]:
-    """The facts that `factory` asks for, each mapped to whether it is required.
-
-    A parameter asks for a fact if `arguments` does not set it, and it has either no default
-    (required) or the default `None` (optional).
-    """
-    return {
-        name: parameter.default is not None
-        for name, parameter in (parameters_of(factory) or {}).items()
-        if name in FACTS
-        and name not in arguments
-        and (parameter.default is None or parameter.default is parameter.empty)
-    }
 
 
 def find_facts(names: Iterable[str], job: Job, data: Data) -> dict[str, Any]:
@@ -123,8 +100,12 @@ def _measure(part: str, job: Job, data: Data) -> Any:
     trainer = trainer.model_copy(update={"loader": loader})
     relevant_settings = trainer.model_dump(include={"transform", "target_transform", "loader"})
     key = json.dumps([part, relevant_settings], sort_keys=True)
-    if key in data.measured:
-        return data.measured[key]
+    if key not in data.measured:
+        data.measured[key] = _read_and_measure(part, job, data, trainer)
+    return data.measured[key]
+
+
+def _read_and_measure(part: str, job: Job, data: Data, trainer: Trainer) -> Any:
     splits = [("train", split) for split in data.train]
     if part != "spread":
         splits += validated_splits(data, 0).items()
@@ -142,19 +123,16 @@ def _measure(part: str, job: Job, data: Data) -> Any:
     first = next(batches)
     if part == "inputs":
         shapes = [list(tensor.shape[1:]) for tensor in tensors_in(first.inputs)]
-        data.measured[key] = shapes[0] if len(shapes) == 1 else shapes
-        return data.measured[key]
+        return shapes[0] if len(shapes) == 1 else shapes
     if not isinstance(first.targets, Tensor):
         raise TrialError("model: classes and outputs can only be counted when targets are tensors")
     if part == "spread":
         values = torch.cat([batch.targets for batch in (first, *batches)]).double()
         mean, std = float(values.mean()), float(values.std(correction=0)) or 1.0
-        data.measured[key] = {"target_mean": mean, "target_std": std}
-        return data.measured[key]
+        return {"target_mean": mean, "target_std": std}
     targets = (batch.targets for batch in itertools.chain([first], batches))
     if part == "rarer":
-        data.measured[key] = _rarer(targets, job)
-        return data.measured[key]
+        return _rarer(targets, job)
     highest: list[float] = []
     for each in targets if not data.preprocessing or trainer.target_transform else [first.targets]:
         values = each.double()
@@ -163,13 +141,12 @@ def _measure(part: str, job: Job, data: Data) -> Any:
             {*highest, float(top), float(values.where(values < top, values.min()).max())}
         )
         del highest[:-2]
-    data.measured[key] = {
+    return {
         "whole": not first.targets.is_floating_point(),
         "width": first.targets.shape[1] if first.targets.ndim == 2 else 1,
         "highest": highest[-1],
         "second": highest[0],
     }
-    return data.measured[key]
 
 
 def _rarer(batches: Iterable[Tensor], job: Job) -> int:

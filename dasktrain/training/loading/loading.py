@@ -7,8 +7,8 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from dasktrain.data.folds import UNUSED_VAL, Fold
-from dasktrain.data.splits import Split, as_split, as_stages
+from dasktrain.data.folds import UNUSED_VAL, Fold, hold_out_val
+from dasktrain.data.splits import Data, Split, as_split, as_stages
 from dasktrain.errors import TrialError
 from dasktrain.seeds import seed_all
 from dasktrain.spec.schema.data import Stratify, builtin_data
@@ -16,7 +16,6 @@ from dasktrain.spec.schema.settings import Component, suggest
 from dasktrain.spec.schema.trainer import EVERY_SPLIT, Trainer
 from dasktrain.training.components import find_reference, parameters_of
 from dasktrain.training.job import DEFAULT_OBJECTIVES, Job
-from dasktrain.training.loading.loaded import Data
 from dasktrain.training.scoring.goals import all_goals, implied_task, is_validated
 
 DEFAULT_VAL_SPLIT = 0.2
@@ -76,7 +75,7 @@ def load_data(
 
 
 def _with_val(data: Data, val: Fold | float, data_seed: int, *, stratify: Stratify) -> Data:
-    sides = [split.with_val(val, data_seed, stratify=stratify) for split in data.train]
+    sides = [hold_out_val(split, val, data_seed, stratify=stratify) for split in data.train]
     if isinstance(val, Fold):
         notes = [f"val is fold {val.number} of the training rows"]
         notes += [UNUSED_VAL] * ("val" in data.others)

@@ -9,9 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from dasktrain.data.splits import Arrays, Split
+from dasktrain.data.splits import Arrays, Data, Split
 from dasktrain.errors import TrialError
-from dasktrain.training.loading.loaded import Data
 
 _SAMPLE = 128
 _TOLERATED_SHARE = 0.1

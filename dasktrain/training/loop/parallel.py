@@ -11,11 +11,10 @@ import torch
 
 from dasktrain.protocol.wire import Position, Progress
 from dasktrain.ranks import Group, Rank, run_ranks
-from dasktrain.training.devices import set_up_replica, uses_cuda
+from dasktrain.training.devices import set_up_replica, switched, uses_cuda
 from dasktrain.training.job import Job
 from dasktrain.training.loop.loop import Loop
 from dasktrain.training.setup import Setup
-from dasktrain.training.switches import switched
 from dasktrain.training.trial import TrainerTrial
 
 

@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 from dasktrain.data.splits import Split
 from dasktrain.errors import SettingError, TrialError
 from dasktrain.spec.schema.trainer import Trainer
-from dasktrain.training.optimizers import build_scheduler, check_warm_up, scheduler_interval
+from dasktrain.training.optim.optimizers import build_scheduler, check_warm_up, scheduler_interval
 from dasktrain.training.scoring.goals import Goal
 
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from dasktrain.data.batch import Batch
+from dasktrain.data.splits import Batch
 from dasktrain.errors import TrialError
 from dasktrain.seeds import derive_seed, seed_all
 from dasktrain.spec.schema.trainer import Trainer
@@ -21,8 +21,8 @@ from dasktrain.training.forward import Forward, weight_dtype
 from dasktrain.training.loading.loading import validated_splits
 from dasktrain.training.loop.schedule import Schedule
 from dasktrain.training.modes import single_row
-from dasktrain.training.optimizers import build_optimizer, load_optimizer, needs_closure
-from dasktrain.training.quick_adam import quick_step
+from dasktrain.training.optim.optimizers import build_optimizer, load_optimizer, needs_closure
+from dasktrain.training.optim.quick_adam import quick_step
 from dasktrain.training.scoring.goals import scheduler_goal, stopping_goal
 from dasktrain.training.scoring.metrics import Tally
 from dasktrain.training.setup import Setup

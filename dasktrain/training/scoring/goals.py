@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from dasktrain.errors import SettingError, TrialError
 from dasktrain.spec.schema.settings import suggest
 from dasktrain.spec.schema.trainer import Trainer
-from dasktrain.training.optimizers import scheduler_interval
+from dasktrain.training.optim.optimizers import scheduler_interval
 from dasktrain.training.scoring.losses import kind_of_loss
 from dasktrain.training.scoring.metrics import CLASS_METRICS, DIRECTIONS, ERROR_METRICS
 

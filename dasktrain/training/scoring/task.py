@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from dasktrain.data.batch import Batch
+from dasktrain.data.splits import Batch
 from dasktrain.errors import TrialError
 from dasktrain.spec.schema.trainer import Trainer
 from dasktrain.training.components import build_function

@@ -1,4 +1,4 @@
-"""A faster step for torch's fused Adam and AdamW, which calls their kernel directly.
+"""torch's fused optimizer kernels: when to use them, and a direct call of Adam's and AdamW's.
 
 For a small model, the Python code of `optimizer.step` takes longer than the kernel.
 """
@@ -6,12 +6,41 @@ For a small model, the Python code of `optimizer.step` takes longer than the ker
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from typing import Any
 
 import torch
-from torch import Tensor, optim
+from torch import Tensor, nn, optim
 
+WITH_KERNELS = (optim.Adam, optim.AdamW, optim.SGD, optim.Adagrad)
 _KERNELS = {optim.Adam: "_fused_adam_", optim.AdamW: "_fused_adamw_"}
+
+
+def kernel_options(
+    make: type, arguments: Mapping[str, Any], model: nn.Module, parameters: list[nn.Parameter]
+) -> dict[str, bool]:
+    """`{"fused": True}` if the optimizer class `make` can safely use its kernel, else empty."""
+    if make not in WITH_KERNELS or {"fused", "foreach", "differentiable"} & set(arguments):
+        return {}
+    # Fused SGD fails on a parameter whose first gradient comes late, and its momentum stays
+    # uninitialised memory when a gradient scaler skips the first step.
+    if make is optim.SGD and arguments.get("momentum"):
+        return {}
+    on_gpu = any(each.is_cuda for each in parameters)
+    sparse = any(getattr(module, "sparse", False) is True for module in model.modules())
+    if sparse or (on_gpu and make is optim.Adagrad):
+        return {}
+    # On a CPU, the fused kernels are used only for float32 and float64.
+    dtypes = {torch.float32, torch.float64, *([torch.float16, torch.bfloat16] * on_gpu)}
+    is_supported = all(each.dtype in dtypes and _is_dense(each) for each in parameters)
+    return {"fused": True} if is_supported else {}
+
+
+def _is_dense(parameter: nn.Parameter) -> bool:
+    """Whether `parameter` is dense in memory. A fused kernel assumes so, but a slice may not be."""
+    if nn.parameter.is_lazy(parameter):
+        return True
+    return torch.empty_like(parameter, device="meta").stride() == parameter.stride()
 
 
 def quick_step(optimizer: optim.Optimizer) -> Callable[[], None] | None:

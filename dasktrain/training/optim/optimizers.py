@@ -24,6 +24,7 @@ from dasktrain.training.components import (
     parameters_of,
     with_functions,
 )
+from dasktrain.training.optim.quick_adam import WITH_KERNELS, kernel_options
 
 
 def _subclasses(module: Any, base: type) -> dict[str, type]:
@@ -42,7 +43,6 @@ SCHEDULERS = Catalogue(
     plateau="ReduceLROnPlateau",
     chained="ChainedScheduler",
 )
-_FUSABLE = (optim.Adam, optim.AdamW, optim.SGD, optim.Adagrad)
 _LENGTH_ARGUMENTS: dict[type, str] = {
     lr_scheduler.CosineAnnealingLR: "T_max",
     lr_scheduler.OneCycleLR: "total_steps",
@@ -72,8 +72,7 @@ def build_optimizer(
     arguments = settings.arguments
     if isinstance(arguments.get("betas"), list):
         arguments["betas"] = tuple(float(beta) for beta in arguments["betas"])
-    if make in _FUSABLE and _can_fuse(make, arguments, model, parameters):
-        arguments["fused"] = True
+    arguments |= kernel_options(make, arguments, model, parameters)
     if not no_decay:
         optimizer: optim.Optimizer = make(model if _takes_model(make) else parameters, **arguments)
         return optimizer
@@ -90,7 +89,7 @@ def build_optimizer(
 
 
 def _takes_model(make: Any) -> bool:
-    return make not in _FUSABLE and next(iter(parameters_of(make) or ()), None) == "model"
+    return make not in WITH_KERNELS and next(iter(parameters_of(make) or ()), None) == "model"
 
 
 def _spared_from_decay(model: nn.Module, no_decay: bool | list[str]) -> set[nn.Parameter]:
@@ -118,31 +117,6 @@ def _check_decays(optimizer: optim.Optimizer) -> None:
     if not optimizer.param_groups[0].get("weight_decay"):
         problem = "has no effect without weight decay; set trainer.optimizer.weight_decay"
         raise SettingError(_NO_DECAY_KEY, problem)
-
-
-def _can_fuse(
-    make: type, arguments: Mapping[str, Any], model: nn.Module, parameters: list[nn.Parameter]
-) -> bool:
-    if {"fused", "foreach", "differentiable"} & set(arguments):
-        return False
-    # Fused SGD fails on a parameter whose first gradient comes late, and its momentum stays
-    # uninitialised memory when a gradient scaler skips the first step.
-    if make is optim.SGD and arguments.get("momentum"):
-        return False
-    on_gpu = any(each.is_cuda for each in parameters)
-    sparse = any(getattr(module, "sparse", False) is True for module in model.modules())
-    if sparse or (on_gpu and make is optim.Adagrad):
-        return False
-    # On a CPU, the fused kernels are used only for float32 and float64.
-    dtypes = {torch.float32, torch.float64, *([torch.float16, torch.bfloat16] * on_gpu)}
-    return all(each.dtype in dtypes and _is_dense(each) for each in parameters)
-
-
-def _is_dense(parameter: nn.Parameter) -> bool:
-    """Whether `parameter` is dense in memory. A fused kernel assumes so, but a slice may not be."""
-    if nn.parameter.is_lazy(parameter):
-        return True
-    return torch.empty_like(parameter, device="meta").stride() == parameter.stride()
 
 
 def needs_closure(optimizer: optim.Optimizer) -> bool:

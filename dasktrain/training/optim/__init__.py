@@ -1,0 +1,1 @@
+"""Optimizers and learning rate schedulers, built from the trainer's settings."""

@@ -1,0 +1,29 @@
+"""The private names of torch that the trainer uses, and a check that this torch has them.
+
+The optimizer kernels are the exception: `optim.quick_adam` tests them, and can do without them.
+"""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor, nn
+
+from dasktrain.errors import SettingError
+
+
+def is_batch_norm(module: nn.Module) -> bool:
+    return isinstance(module, nn.modules.batchnorm._BatchNorm)
+
+
+def version_of(tensor: Tensor) -> int:
+    """A counter that each in-place change of `tensor` increments."""
+    return tensor._version
+
+
+def check_torch() -> None:
+    try:
+        is_batch_norm(nn.Identity())
+        version_of(torch.empty(0))
+    except AttributeError as error:
+        problem = f"needs a private name that torch {torch.__version__} lacks ({error})"
+        raise SettingError("trainer", f"{problem}; install another version of torch") from None
