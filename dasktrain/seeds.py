@@ -50,7 +50,7 @@ def set_generator_states(states: dict[str, Any], device: torch.device | None = N
 
 @contextlib.contextmanager
 def generators_kept(device: torch.device | None = None) -> Iterator[None]:
-    """Whatever is seeded or drawn inside, the generators go on afterwards where they stood."""
+    """Restore the global random generators on exit, whatever was seeded or drawn inside."""
     states = generator_states(device)
     try:
         yield

@@ -127,7 +127,7 @@ def _lines(
 ) -> Iterator[list[str]]:
     """The header, and then a line for each row. `notes` is told of unknown cells."""
     with record._predictor(probabilities=probabilities) as predictor:
-        for number, piece in enumerate(predictor.pieces_of(path, kept, reading)):
+        for number, piece in enumerate(predictor.chunks_of(path, kept, reading)):
             answers, chances = predictor.predict(piece)
             if chances and not isinstance(chances[0], dict):
                 raise InputError(

@@ -16,11 +16,11 @@ from dasktrain.spec.schema.data import BuiltinData, Stratify
 
 UNUSED_VAL = "the folds are taken from train, so the data's own val split is not used"
 _MOST_ROWS_READ = 5000
-"""`stratify: auto` does not load a larger `Dataset` only to learn its classes."""
+"""`stratify: auto` does not read a `Dataset` with more rows than this just to find its classes."""
 
 
 class Fold(NamedTuple):
-    """The fold that a part of a trial validates on."""
+    """The cross-validation fold, `number` out of `k`, that a subtrial validates on."""
 
     number: int
     k: int
@@ -40,7 +40,7 @@ class Fold(NamedTuple):
         *,
         needs_every_class: bool = True,
     ) -> tuple[list[int], list[int]]:
-        """The indices of `count` rows, as (train, val). With `labels`, the folds are stratified."""
+        """Split the indices of `count` rows into (train, val), stratified by any `labels`."""
         self._check(count, labels if needs_every_class else None, groups)
         buckets = _assign(count, [1.0] * self.k, derive_seed(data_seed, "folds"), labels, groups)
         return _sides(buckets, self.number)
@@ -66,7 +66,7 @@ class Fold(NamedTuple):
 
 
 class Rows(NamedTuple):
-    """What dividing goes by: each row's class and group, where the rows have those."""
+    """The input of a split: the row count, and each row's class and group if they exist."""
 
     size: int
     labels: Sequence[Hashable] | None
@@ -85,7 +85,7 @@ def divide(
     *,
     stratify_val: Stratify,
 ) -> dict[str, list[int]]:
-    """The rows of `settings.path` by split. `val` is a fold, or a share of what `test` leaves."""
+    """Assign built-in data's rows to splits. `val` is a fold or a fraction of non-test rows."""
     rows = {"train": list(range(every.size))}
     for name, how in (("test", settings.test_split), ("val", val)):
         if not how:
@@ -122,8 +122,8 @@ def hold_out_val(
     """Hold out a fold, or a fraction of the rows, and return (train, val)."""
     if split.is_stream or len(split) < 2:
         what = "an IterableDataset" if split.is_stream else "a single row"
-        way = "remove folds" if isinstance(val, Fold) else "let the data return a val split"
-        raise TrialError(f"val cannot be taken from {what}; {way}")
+        fix = "remove folds" if isinstance(val, Fold) else "let the data return a val split"
+        raise TrialError(f"val cannot be taken from {what}; {fix}")
     if isinstance(val, Fold) and val.stratify is not None:
         stratify = val.stratify
     is_required = stratify is True
@@ -141,7 +141,7 @@ def hold_out_val(
 
 
 def _groups(split: Split, name: str) -> list[Any]:
-    """From the data set's attribute of this name, or else from each sample's key."""
+    """Each row's group: the data set's attribute `name`, or else that key of each sample."""
     rows = range(len(split))
     listed: Any = getattr(split.source, name, None)
     if hasattr(listed, "__len__"):
@@ -160,10 +160,10 @@ def _groups(split: Split, name: str) -> list[Any]:
 
 
 def _labels(split: Split, *, is_required: bool) -> list[Any] | None:
-    """The class of each row, or `None` if the rows have none, or are too many to read."""
+    """Each row's class, or `None` if the targets are not classes or are too many to read."""
     source = split.source
     rows = range(len(split)) if split.rows is None else split.rows.tolist()
-    listed: Any = getattr(source, "targets", None)  # as torchvision's data sets have it
+    listed: Any = getattr(source, "targets", None)  # torchvision's convention
     is_listed = (isinstance(listed, list) or is_array(listed)) and len(listed) == len(source)
     if is_listed and (isinstance(source, Arrays) or not is_required):
         if not isinstance(listed, list):
@@ -184,7 +184,7 @@ def _labels(split: Split, *, is_required: bool) -> list[Any] | None:
 
 
 def _fields_of(sample: Any) -> Mapping[str, Any]:
-    """The named parts of a sample, or of its inputs."""
+    """The sample itself if it is a mapping, else its first item if that is one, else `{}`."""
     first = sample[0] if isinstance(sample, (tuple, list)) and sample else sample
     return first if isinstance(first, Mapping) else {}
 
@@ -197,9 +197,10 @@ def _hold_out_rows(
     name: str,
     stratify: Stratify,
 ) -> tuple[list[int], list[int]]:
-    """The indices of the rows as (remaining, held out), by class if they have `labels`.
+    """Split row indices into (remaining, held out), stratified if there are `labels`.
 
-    `auto` ignores classes that are so small that a row of each would be far from the `share`.
+    With `auto`, `labels` are ignored if the classes are so small that holding out a row of each
+    would miss the fraction `share` by far.
     """
     if labels and stratify == "auto":
         taken = sum(min(max(1, round(n * share)), n - 1) for n in Counter(labels).values())
@@ -223,7 +224,7 @@ def _hold_out(count: int, share: float, data_seed: int, name: str) -> tuple[list
 def _hold_out_by_class(
     labels: Sequence[Hashable], share: float, data_seed: int, name: str
 ) -> tuple[list[int], list[int]]:
-    """As `_hold_out`, for each class on its own. A class with a single row is never held out."""
+    """Hold out the fraction `share` of each class. A class of a single row is never held out."""
     classes: dict[Hashable, list[int]] = {}
     for row, label in enumerate(labels):
         classes.setdefault(label, []).append(row)
@@ -240,7 +241,7 @@ def _hold_out_by_class(
 def _hold_out_groups(
     groups: Sequence[Hashable], labels: Sequence[Hashable] | None, share: float, seed: int
 ) -> tuple[list[int], list[int]]:
-    """The indices of the rows as (remaining, held out), with about `share` of them held out."""
+    """Split row indices into (remaining, held out), keeping the rows of each group together."""
     if len(set(groups)) < 2:
         raise SettingError("data.group", "all rows are of one group, so none can be held out")
     return _sides(_assign(len(groups), [1 - share, share], seed, labels, groups), 1)
@@ -259,11 +260,11 @@ def _assign(
     labels: Sequence[Hashable] | None,
     groups: Sequence[Hashable] | None,
 ) -> Any:
-    """For each row, which of the `shares` it goes to. Without `groups`, they must be equal."""
+    """Assign each row to a bucket, sized by `shares`. Without `groups`, shares must be equal."""
     # NumPy promises that RandomState never changes, so every node draws the same rows.
     rng = np.random.RandomState(seed % 2**32)
     classes = np.zeros(count, int) if labels is None else _numbered(labels)
-    if groups is None:  # class after class, like GPUs around a table
+    if groups is None:  # shuffle, sort by class, and assign round-robin
         order = rng.permutation(count)
         buckets = np.empty(count, int)
         buckets[order[np.argsort(classes[order], kind="stable")]] = np.arange(count) % len(shares)
@@ -275,10 +276,10 @@ def _assign(
 
 
 def _assign_groups(counts: Any, shares: Any, rng: np.random.RandomState) -> Any:
-    """`counts` has each group's rows by class. Each goes where its classes are least filled."""
+    """Assign each group (a row of class `counts`) to the bucket least full of its classes."""
     order = rng.permutation(len(counts))
-    # Only groups that are too large to be evened out later go first. Dealing all by size would
-    # always hold out the same ones.
+    # Only groups that are too large to be balanced later are assigned first. Sorting all groups by
+    # size would hold out the same ones for every seed.
     is_large = counts.sum(1)[order] > counts.sum() * shares.min() / 2
     order = order[np.argsort(~is_large, kind="stable")]
     fractions = counts / counts.sum(0)
@@ -295,6 +296,6 @@ def _assign_groups(counts: Any, shares: Any, rng: np.random.RandomState) -> Any:
 
 
 def _numbered(values: Sequence[Hashable]) -> Any:
-    """Numbers by first appearance, so that the values' names have no say in the folds."""
+    """Number `values` by first appearance, so that renaming a class or group changes no split."""
     numbers: dict[Hashable, int] = {}
     return np.array([numbers.setdefault(value, len(numbers)) for value in values])

@@ -1,4 +1,4 @@
-"""`type: images`: pictures of one size, with values from 0 to 1."""
+"""The data type `images`: image files resized to one size, with values from 0 to 1."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ class Images(DataSource[ImagesData]):
             raise InputError("rows must be a list of the paths of images")
         return one_column(FILE, [os.fspath(path) for path in paths])
 
-    def new_pieces(
+    def new_chunks(
         self, path: str, learned: Sequence[Learned], size: int, kept: Sequence[str]
     ) -> Iterator[Table]:
         return new_files(self, path, _SUFFIXES, size, kept)

@@ -17,7 +17,7 @@ FILE = "file"
 
 
 def list_files(source: DataSource[Any], path: str, suffixes: Collection[str]) -> Table:
-    """A table whose column `FILE` has the files' paths on this node."""
+    """List the files of the manifest or class folders at `path`, in a table's `FILE` column."""
     if source.settings.is_table(path):
         table = source.read_table(path, [FILE, source.settings.target])
         return _with_paths(source, table, path, source.settings.root_of(path))
@@ -48,14 +48,16 @@ def list_files(source: DataSource[Any], path: str, suffixes: Collection[str]) ->
 def new_files(
     source: DataSource[Any], path: str, suffixes: Collection[str], size: int, kept: Sequence[str]
 ) -> Iterator[Table]:
-    """The files to predict on: those that a table lists, all within a folder, or a single one."""
-    place = source.locate(path)
-    if place.is_file() and place.suffix.lower() not in suffixes:
-        for table in source.read_pieces(path, [FILE], size, [FILE, *kept]):
+    """List the files to predict on, in chunks. `path` is a manifest, a folder or one file."""
+    location = source.locate(path)
+    if location.is_file() and location.suffix.lower() not in suffixes:
+        for table in source.read_chunks(path, [FILE], size, [FILE, *kept]):
             yield _with_paths(source, table, path, posixpath.dirname(path) or ".")
         return
     folder, found = (
-        (place, _visible_in(place)) if place.is_dir() else (place.parent, [Path(place.name)])
+        (location, _visible_in(location))
+        if location.is_dir()
+        else (location.parent, [Path(location.name)])
     )
     if not (files := [str(file) for file in found if file.suffix.lower() in suffixes]):
         raise InputError(f"{path} has no file that ends in {', '.join(suffixes)}")
@@ -78,7 +80,7 @@ def _visible_in(folder: Path) -> list[Path]:
 
 
 def _with_paths(source: DataSource[Any], table: Table, path: str, root: str) -> Table:
-    """The manifest at `path`, with each file's path on this node."""
+    """The manifest `table`, with each listed file resolved to its path on this node."""
     folder, manifest_folder = source.locate(root), posixpath.dirname(path)
     files = []
     for row, cell in enumerate(table.column(FILE)):

@@ -1,4 +1,4 @@
-"""Tensors inside tuples, lists, mappings and dataclasses."""
+"""Helpers for tensors that are nested in tuples, lists, mappings and dataclasses."""
 
 from __future__ import annotations
 
@@ -42,7 +42,7 @@ def map_parts(change: Callable[[Any], Any], value: Any) -> Any:
 
 
 def weighted_sum(values: Sequence[Any], weights: Sequence[float]) -> Any:
-    """The sum of values of one structure, tensor by tensor. Whole numbers are the first value's."""
+    """The weighted sum of equally structured `values`. Integer tensors come from the first."""
     columns = zip(*map(tensors_in, values), strict=True)
 
     def add(first: Tensor) -> Any:

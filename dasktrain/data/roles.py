@@ -1,4 +1,4 @@
-"""What becomes of each column of a table, and which are unlikely to be meant so."""
+"""The role of each column of a table, and warnings about likely mistakes, for `check`."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from dasktrain.data.tables.numbers import Numbers, is_id
+from dasktrain.data.tables.numbers import NumberParser, is_id
 from dasktrain.data.tables.table import Table, plain_name
 from dasktrain.data.tabular import Tabular
 from dasktrain.errors import InputError
@@ -17,7 +17,7 @@ from dasktrain.spec.schema.data import CsvData
 _ROWS = 20_000
 _NOT_PLAIN = {"categories", "cycles", "width"}
 _DATE = re.compile(
-    r"(?!\d\d?\.\d\d?\.\d\d?$)"  # a version
+    r"(?!\d\d?\.\d\d?\.\d\d?$)"  # not a version number
     r"\d{1,4}([-/.])(\d\d?|[a-z]{3})\1\d{1,4}([ t].*)?|\d\d?:\d\d(:.*| ?[ap]m)?"
 )
 
@@ -28,7 +28,7 @@ class Roles(NamedTuple):
 
 
 def roles_in(settings: CsvData) -> Roles:
-    """By the first rows of `settings.path`, which is quick for a table of any size."""
+    """Find the columns' roles from the first rows only, so that a large table is quick too."""
     path = Path(settings.path).expanduser().resolve()
     return _roles(settings.model_dump_json(), path, path.exists() and path.stat().st_mtime_ns)
 
@@ -38,10 +38,10 @@ def _roles(as_json: str, path: Path, changed_at: int) -> Roles:
     settings = CsvData.model_validate_json(as_json)
     source = Tabular(settings, lambda _: path)
     try:
-        table = next(source.read_pieces(settings.path, [settings.target], _ROWS))
+        table = next(source.read_chunks(settings.path, [settings.target], _ROWS))
         learned = source.learn(table, range(len(table)))
-    except InputError as error:  # later rows may settle a doubt, so it is for a trial to refuse
-        return Roles([], [f"going by its first {_ROWS:,} rows, {error}"])
+    except InputError as error:  # only warn: later rows may resolve an ambiguous cell
+        return Roles([], [f"judging by its first {_ROWS:,} rows, {error}"])
     given = {
         "target": settings.target,
         "group": settings.group,
@@ -56,7 +56,7 @@ def _roles(as_json: str, path: Path, changed_at: int) -> Roles:
         for name in learned.get("ids", ())
     ]
     numeric = [c["name"] for c in learned["columns"] if not c.keys() & _NOT_PLAIN]
-    numbers = Numbers(table, settings.decimal)
+    numbers = NumberParser(table, settings.decimal)
     warnings += [
         f'the column "{name}" of {settings.path} looks like an id, and is an input, as '
         "data.drop_ids is false"

@@ -1,4 +1,4 @@
-"""What each built-in data type provides."""
+"""The interface that each built-in data type implements."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from typing import Any, ClassVar, Generic, TypeVar
 
 from torch import Tensor
 
-from dasktrain.data.tables.reading import read_pieces
+from dasktrain.data.tables.reading import read_chunks
 from dasktrain.data.tables.table import Table
 from dasktrain.errors import InputError
 from dasktrain.spec.schema.data import BuiltinData
@@ -38,17 +38,17 @@ class DataSource(ABC, Generic[S]):
 
     @abstractmethod
     def read(self, path: str) -> Table:
-        """The rows of one split, with the target in its column."""
+        """Read the rows of one split as a table that includes the target column."""
 
     @abstractmethod
     def new_rows(self, rows: Any, learned: Learned) -> Table:
         """The `rows` given to `Record.predict`, as a table with no target."""
 
     @abstractmethod
-    def new_pieces(
+    def new_chunks(
         self, path: str, learned: Sequence[Learned], size: int, kept: Sequence[str]
     ) -> Iterator[Table]:
-        """The rows of the file or folder that `dasktrain predict` is given, for these models."""
+        """Read the input of `dasktrain predict` in chunks. `learned` has an entry per model."""
 
     @abstractmethod
     def learn(self, table: Table, train: Sequence[int]) -> dict[str, Any]: ...
@@ -56,8 +56,10 @@ class DataSource(ABC, Generic[S]):
     @abstractmethod
     def encode(self, table: Table, learned: Learned) -> Tensor: ...
 
-    def count_unknown(self, table: Table, learned: Learned, counts: dict[str, Unknown]) -> None:
-        """Add the cells that `encode` can make nothing of to `counts`, which is by column."""
+    def count_unknown(
+        self, table: Table, learned: Learned, counts: dict[str, UnknownCells]
+    ) -> None:
+        """Count the unseen categories and unexpected empty cells of each column in `counts`."""
         return
 
     @abstractmethod
@@ -65,10 +67,10 @@ class DataSource(ABC, Generic[S]):
         """Lines for the trial's log that describe the learned preprocessing."""
 
     def read_table(self, path: str | os.PathLike[str], wanted: Sequence[str]) -> Table:
-        (table,) = self.read_pieces(path, wanted)
+        (table,) = self.read_chunks(path, wanted)
         return table
 
-    def read_pieces(
+    def read_chunks(
         self,
         path: str | os.PathLike[str],
         wanted: Sequence[str],
@@ -76,7 +78,7 @@ class DataSource(ABC, Generic[S]):
         kept: Sequence[str] = (),
     ) -> Iterator[Table]:
         name = os.fspath(path)
-        return read_pieces(self.locate(name), name, wanted, self.settings, size, kept)
+        return read_chunks(self.locate(name), name, wanted, self.settings, size, kept)
 
 
 def one_column(name: str, cells: Sequence[str]) -> Table:
@@ -84,8 +86,8 @@ def one_column(name: str, cells: Sequence[str]) -> Table:
 
 
 @dataclass
-class Unknown:
-    """The counts of one column."""
+class UnknownCells:
+    """Counts of the cells in one column of new rows that were not seen in training."""
 
     name: str
     known: list[str]
@@ -96,7 +98,7 @@ class Unknown:
     unknown: int = 0
     example: str = ""
     empty: int = 0
-    """Empty cells count only if the training rows had none."""
+    """The number of empty cells, if the column had none in the training rows."""
 
     def refuse_if_all(self) -> None:
         if 0 < self.filled == self.unknown and self.usual_share**self.filled < _LEAST_CHANCE:

@@ -19,7 +19,7 @@ from dasktrain.errors import TrialError
 from dasktrain.spec.schema.data import Stratify
 
 TARGET_KEYS = ("target", "targets", "label", "labels", "y")
-"""The names under which a sample has its target, and a model's `forward` takes its labels."""
+"""The keys under which a dict sample may hold its target, and `forward` may take its labels."""
 _SHARE_OF_FREE_MEMORY = 0.25
 _HASHED_VALUES = 1024
 
@@ -73,18 +73,18 @@ class Arrays:
         if inputs.layout != torch.strided or not inputs.numel():
             return np.zeros(0, np.uint32)
         step = -(-inputs[0].numel() // _HASHED_VALUES)
-        pieces = torch.split(inputs, 4096)
-        blocks = (piece.reshape(len(piece), -1)[:, ::step].cpu() for piece in pieces)
+        chunks = torch.split(inputs, 4096)
+        blocks = (chunk.reshape(len(chunk), -1)[:, ::step].cpu() for chunk in chunks)
         copies = (block.new_empty(block.shape).copy_(block) for block in blocks)
         rows = (row for block in copies for row in block.view(torch.uint8).numpy())
         return np.fromiter(map(zlib.crc32, rows), np.uint32)
 
     def _scaled(self, inputs: Any) -> Any:
-        # By a tensor: a GPU would multiply by a plain number's inverse, which rounds differently.
+        # Divide by a tensor: with a scalar, CUDA multiplies by the inverse and rounds differently.
         return inputs / inputs.new_full((), 255) if self.pixels else inputs
 
     def on(self, device: torch.device) -> Arrays:
-        """A cached copy on the GPU `device` if it fits with room to spare, otherwise `self`."""
+        """A cached copy on the GPU `device`, or `self` if it would take too much GPU memory."""
         if device.type == "cpu":
             return self
         if self._gpu_copy is None:
@@ -109,7 +109,7 @@ class Split:
 
     @functools.cached_property
     def first_state(self) -> Any:
-        """Of a stream that can seek, before it is read: where each of a runner's trials begins."""
+        """The initial `state_dict` of a seekable stream, from which every trial starts."""
         return copy.deepcopy(self.source.state_dict())
 
     def __len__(self) -> int:
@@ -130,32 +130,32 @@ class Data:
     others: dict[str, Split]
     """The loaded splits besides `train`, by name."""
     held_out: list[Split] = field(default_factory=list)
-    """Each stage's `val`, when that was taken from its training rows."""
+    """Each stage's `val` split, if it was held out from the stage's training rows."""
     val_split: float | None = None
     stratified: Stratify = False
-    """Whether `trainer.stratify` had `val` taken from each class on its own."""
+    """The value of `trainer.stratify` with which `val` was held out."""
     declared_splits: tuple[str, ...] = ()
     """The names of all splits of built-in data, including those that this step does not load."""
     preprocessing: dict[str, Any] | None = None
     """What a built-in data type learned from the training rows, as plain data."""
     facts: dict[str, Any] = field(default_factory=dict)
-    """The facts for a model factory that built-in data knows from loading."""
+    """The model factory's arguments, such as `classes`, that are known from loading."""
     vectors: tuple[Tensor, Tensor] | None = None
     """Positions in the vocabulary, and the pretrained vectors of those words."""
     notes: tuple[str, ...] = ()
     """How the data was read, for the log."""
     measured: dict[str, Any] = field(default_factory=dict)
-    """Facts that took a pass over the rows, kept for the runner's next trials."""
+    """A cache of the facts that took a pass over the data, for the runner's next trials."""
 
     def scored(self, stage: int) -> dict[str, Split]:
-        """Every split but `train`."""
+        """All splits of the stage with this index except `train`, by name."""
         if not self.held_out:
             return self.others
         return {"val": self.held_out[min(stage, len(self.held_out) - 1)], **self.others}
 
 
 def as_stages(value: Any) -> list[Split]:
-    """The data's `train` as a list of splits. It may be one data set, or one for each stage."""
+    """The data's `train` entry, which is one data set or one per stage, as a list of splits."""
     if isinstance(value, (list, tuple)) and value and not (_is_pair(value) or _is_samples(value)):
         return [as_split(f"train[{number}]", each) for number, each in enumerate(value)]
     return [as_split("train", value)]
@@ -187,7 +187,7 @@ def as_split(name: str, value: Any) -> Split:
 
 
 def inputs_and_targets(item: Any, *, needs_targets: bool = True) -> tuple[Any, Any]:
-    """The inputs and the targets of a sample or a batch. Targets that it may lack are `None`."""
+    """Split a sample or batch into (inputs, targets). Optional targets are `None` if missing."""
     if isinstance(item, Mapping):
         for key in TARGET_KEYS:
             if key in item:
@@ -209,7 +209,7 @@ def inputs_and_targets(item: Any, *, needs_targets: bool = True) -> tuple[Any, A
 
 
 def as_tensors(value: Any) -> Any:
-    """Arrays as tensors, also within tuples and mappings."""
+    """Convert arrays to tensors, also inside tuples and mappings."""
     if isinstance(value, Mapping):
         return {key: as_tensors(item) for key, item in value.items()}
     if isinstance(value, (tuple, list)) and any(is_array(item) for item in value):

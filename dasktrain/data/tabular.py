@@ -1,4 +1,4 @@
-"""`type: csv`: numeric columns are standardised, and categorical ones are one-hot encoded."""
+"""The data type `csv`: numeric columns are standardised, categorical ones one-hot encoded."""
 
 from __future__ import annotations
 
@@ -14,9 +14,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from dasktrain.data.source import DataSource, Learned, Unknown
+from dasktrain.data.source import DataSource, Learned, UnknownCells
 from dasktrain.data.tables.dates import cycles_in, on_circles, read_days
-from dasktrain.data.tables.numbers import BOOLEANS, Numbers, is_id, read_lists
+from dasktrain.data.tables.numbers import BOOLEANS, NumberParser, is_id, read_lists
 from dasktrain.data.tables.table import Table, missing_of, plain_name
 from dasktrain.errors import InputError
 from dasktrain.spec.schema.data import CsvData
@@ -60,14 +60,14 @@ class Tabular(DataSource[CsvData]):
             _warn_if_altered(column, table)
         return table
 
-    def new_pieces(
+    def new_chunks(
         self, path: str, learned: Sequence[Learned], size: int, kept: Sequence[str]
     ) -> Iterator[Table]:
         wanted = dict.fromkeys(column["name"] for each in learned for column in each["columns"])
-        return self.read_pieces(path, list(wanted), size, kept)
+        return self.read_chunks(path, list(wanted), size, kept)
 
     def learn(self, table: Table, train: Sequence[int]) -> dict[str, Any]:
-        settings, numbers = self.settings, Numbers(table, self.settings.decimal)
+        settings, numbers = self.settings, NumberParser(table, self.settings.decimal)
         for name in (*settings.ignore, *settings.categorical, *settings.date_formats):
             table.column(name)
         left_out = {plain_name(name) for name in (settings.target, *settings.ignore)}
@@ -111,12 +111,12 @@ class Tabular(DataSource[CsvData]):
             else:
                 unused.append(name)
         if not columns:
-            way = (
+            fix = (
                 f' and the id "{ids[0]}"; if that is none, set data.drop_ids to false'
                 if ids
                 else ""
             )
-            raise InputError(f"{table.name} has no column to learn from beside the target{way}")
+            raise InputError(f"{table.name} has no column to learn from beside the target{fix}")
         return {"columns": columns, "unused": unused, **({"ids": ids} if ids else {})}
 
     def encode(self, table: Table, learned: Learned) -> torch.Tensor:
@@ -125,12 +125,12 @@ class Tabular(DataSource[CsvData]):
             raise InputError(
                 f'{table.name} has no column "{missing[0]}"; the model needs: {", ".join(needed)}'
             )
-        parts, numbers = [], Numbers(table, self.settings.decimal)
+        parts, numbers = [], NumberParser(table, self.settings.decimal)
         for column in learned["columns"]:
             if "categories" in column:
                 cells = table.column(column["name"])
-                places = _places(table, set(cells), column["categories"])
-                found = [places[cell] for cell in cells]
+                indices = _category_indices(table, set(cells), column["categories"])
+                found = [indices[cell] for cell in cells]
                 parts.append(np.equal.outer(found, np.arange(len(column["categories"]))))
                 continue
             values = self._values(table, column, numbers)
@@ -141,27 +141,29 @@ class Tabular(DataSource[CsvData]):
                 parts.append(np.isnan(values).any(axis=1, keepdims=True))
         return torch.from_numpy(np.concatenate(parts, axis=1, dtype=np.float32))
 
-    def count_unknown(self, table: Table, learned: Learned, counts: dict[str, Unknown]) -> None:
-        numbers = Numbers(table, self.settings.decimal)
+    def count_unknown(
+        self, table: Table, learned: Learned, counts: dict[str, UnknownCells]
+    ) -> None:
+        numbers = NumberParser(table, self.settings.decimal)
         for column in learned["columns"]:
             name, categories = column["name"], column.get("categories", [])
-            own = counts.setdefault(name, Unknown(name, categories, column.get("rare", 0)))
+            own = counts.setdefault(name, UnknownCells(name, categories, column.get("rare", 0)))
             own.rows += len(table)
             if not categories:
                 gaps = np.isnan(self._values(table, column, numbers)).any(axis=1)
                 own.empty += 0 if column["has_gaps"] else int(gaps.sum())
                 continue
             cells = Counter(table.column(name))
-            for cell, place in _places(table, cells, categories).items():
+            for cell, index in _category_indices(table, cells, categories).items():
                 if table.is_missing(cell):
-                    own.empty += cells[cell] if place < 0 else 0
+                    own.empty += cells[cell] if index < 0 else 0
                     continue
                 own.filled += cells[cell]
-                if place < 0:
+                if index < 0:
                     own.unknown, own.example = own.unknown + cells[cell], own.example or cell
 
-    def _values(self, table: Table, column: Mapping[str, Any], numbers: Numbers) -> Any:
-        """The values of a column that is not categorical, with a row for each of the table's."""
+    def _values(self, table: Table, column: Mapping[str, Any], numbers: NumberParser) -> Any:
+        """A numeric, date or list column as a matrix with one row per table row."""
         name = column["name"]
         if "width" in column:
             return read_lists(table, name, column["width"])
@@ -183,7 +185,7 @@ class Tabular(DataSource[CsvData]):
 
 
 def _warn_if_altered(column: Mapping[str, Any], table: Table) -> None:
-    """pandas reads the word `None` as an empty cell."""
+    """Warn if pandas may have read one of the column's categories, such as `None`, as NaN."""
     found = {_category(table, cell) for cell in table.columns.get(column["name"], ())}
     for category in column.get("categories", ()):
         if category not in found and "" in found and category in _EMPTY_TO_PANDAS:
@@ -196,16 +198,18 @@ def _warn_if_altered(column: Mapping[str, Any], table: Table) -> None:
             return
 
 
-def _places(table: Table, cells: Iterable[str], categories: Sequence[str]) -> dict[str, int]:
-    """Each cell's place among `categories`, or -1.
+def _category_indices(
+    table: Table, cells: Iterable[str], categories: Sequence[str]
+) -> dict[str, int]:
+    """Map each cell to its index in `categories`, or to -1.
 
-    A program that saves a table again may write 3 for 03, or 1 for True. So a cell that is no
-    category takes the only one that means the same.
+    A program that re-saves a table may write 3 for 03, or 1 for True. A cell that matches no
+    category exactly therefore gets the category of equal value, if there is only one.
     """
-    exact = {each: place for place, each in enumerate(categories)}
+    exact = {each: index for index, each in enumerate(categories)}
     alike: dict[Decimal | None, int] = {None: -1}
-    for place, meaning in enumerate(map(_meaning, categories)):
-        alike[meaning] = -1 if meaning in alike else place
+    for index, meaning in enumerate(map(_meaning, categories)):
+        alike[meaning] = -1 if meaning in alike else index
     words = {cell: _category(table, cell) for cell in cells}
     return {
         cell: exact[word] if word in exact else alike.get(_meaning(word), -1)
@@ -220,7 +224,7 @@ def _meaning(word: str) -> Decimal | None:
 
 
 def _list_stats(values: Any) -> dict[str, Any] | None:
-    each = [_numeric_stats(place[~np.isnan(place)], len(place)) for place in values.T]
+    each = [_numeric_stats(index[~np.isnan(index)], len(index)) for index in values.T]
     if not any(each):
         return None
     stats = [one or {"mean": 0.0, "std": 1.0, "has_gaps": True} for one in each]

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from dasktrain.data.tables.numbers import Numbers
+from dasktrain.data.tables.numbers import NumberParser
 from dasktrain.data.tables.table import Table
 from dasktrain.errors import InputError
 from dasktrain.spec.schema.data import BuiltinData
@@ -22,7 +22,7 @@ _BAD_NUMBER_ADVICE = "set data.task to classification"
 
 
 def labelled(table: Table, settings: BuiltinData) -> Table:
-    """The rows that have a target."""
+    """The table without its unlabelled rows, which are an error unless `drop_unlabelled`."""
     cells = table.column(settings.target)
     rows = [row for row, cell in enumerate(cells) if not table.is_missing(cell)]
     if len(rows) == len(table):
@@ -47,7 +47,7 @@ def learn_target(
 
     The result has the `classes` of the whole table, or the `mean` and `std` of the `train` rows.
     """
-    numbers, column = Numbers(table, settings.decimal), settings.target
+    numbers, column = NumberParser(table, settings.decimal), settings.target
     task = settings.task or task
     cells = table.column(column)
     if task == "classification":
@@ -105,7 +105,7 @@ def _spelling(name: str) -> str:
 
 
 def _numbers(table: Table, settings: BuiltinData) -> Any:
-    values = Numbers(table, settings.decimal).read(settings.target, _BAD_NUMBER_ADVICE)
+    values = NumberParser(table, settings.decimal).read(settings.target, _BAD_NUMBER_ADVICE)
     for row, value in enumerate(values):
         if math.isnan(value):
             raise table.error(row, f'the target "{settings.target}" has no number; fill it in')

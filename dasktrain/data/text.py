@@ -1,4 +1,4 @@
-"""`type: text`: each word is encoded as its index in a vocabulary of the training rows."""
+"""The data type `text`: each word becomes its index in the training rows' vocabulary."""
 
 from __future__ import annotations
 
@@ -34,12 +34,12 @@ class Text(DataSource[TextData]):
             return self.read_table(path, [settings.text, settings.target])
         return self._with_texts(list_files(self, path, (".txt",)))
 
-    def new_pieces(
+    def new_chunks(
         self, path: str, learned: Sequence[Learned], size: int, kept: Sequence[str]
     ) -> Iterator[Table]:
         is_table = self.locate(path).is_file() or self.settings.is_table(path)
         if is_table and not self.settings.root:
-            return self.read_pieces(path, [self.settings.text], size, kept)
+            return self.read_chunks(path, [self.settings.text], size, kept)
         return map(self._with_texts, new_files(self, path, (".txt",), size, kept))
 
     def _with_texts(self, table: Table) -> Table:
@@ -88,7 +88,7 @@ class Text(DataSource[TextData]):
 def read_vectors(
     path: Path, name: str, vocabulary: Sequence[str]
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """The positions of the words of `vocabulary` that a GloVe file has, and their vectors."""
+    """Read a GloVe file. Returns the indices of the `vocabulary` words in it, and their vectors."""
     positions = {word: position for position, word in enumerate(vocabulary) if position}
     found: dict[int, list[float]] = {}
     size = 0

@@ -1,1 +1,1 @@
-"""Training several trials as one batched model. docs/internals.md explains how."""
+"""Training several trials as one batched model, under `trainer.fuse`."""

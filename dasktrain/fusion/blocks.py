@@ -1,4 +1,4 @@
-"""A split in blocks: runs of batches of one shape, which are handled as one tensor."""
+"""Reading a split in blocks. A block is consecutive batches of one shape, stacked together."""
 
 from __future__ import annotations
 
@@ -19,9 +19,9 @@ from dasktrain.training.loading.batches import Batches
 
 class Block(NamedTuple):
     tensors: list[Tensor]
-    """Those of the batches, each with a first axis for the batch."""
+    """The input and target tensors of the batches, stacked along a new first axis."""
     example: Batch
-    """Has the structure of the batches, though not their tensors."""
+    """A batch that shows how `tensors` are nested. Its own tensors are not used."""
     rows: int
 
     @property
@@ -41,7 +41,7 @@ def with_tensors(structure: Any, tensors: Sequence[Tensor]) -> Any:
 def read_blocks(
     batches: Batches, seed: int, most_steps: int, limit: int | None
 ) -> Iterator[list[Block]]:
-    """The first `limit` batches of a pass, as blocks of together `most_steps` batches at a time."""
+    """Yield the first `limit` batches of a pass, as blocks, `most_steps` batches at a time."""
     if batches.is_stream:
         raise unfusable("the data is an IterableDataset, whose trials would not keep in step")
     if not batches.is_in_memory:
@@ -52,9 +52,9 @@ def read_blocks(
     for rows in torch.split(order[: limit and limit * size], most_steps * size):
         batch, (steps, rest) = batches.take(rows), divmod(len(rows), size)
         tensors, end = list(tensors_in(batch[:2])), steps * size
-        whole = [Block([torch.unflatten(t[:end], 0, (steps, size)) for t in tensors], batch, size)]
+        full = [Block([torch.unflatten(t[:end], 0, (steps, size)) for t in tensors], batch, size)]
         last = [Block([t[None, end:] for t in tensors], batch, rest)] if rest else []
-        yield whole + last if steps else last
+        yield full + last if steps else last
 
 
 def _loaded(batches: Batches, seed: int, most: int, limit: int | None) -> Iterator[list[Block]]:

@@ -141,7 +141,7 @@ class FusedLoop(Loop):
             chores = [
                 Chore(
                     seat.step_for(block, trains=numbers is not None),
-                    seat.place,
+                    seat.index,
                     block,
                     numbers(block.steps) if numbers else (),
                     draws,

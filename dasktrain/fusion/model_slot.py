@@ -1,4 +1,4 @@
-"""One trial's place in a stack. The stack trains, and the trial's own model gets the results."""
+"""One trial's slot in a stack: copying its model in and out, and checking the fused step."""
 
 from __future__ import annotations
 
@@ -18,8 +18,8 @@ from dasktrain.fusion.blocks import Block
 from dasktrain.fusion.refusal import unfusable
 from dasktrain.fusion.stack import Chore, Recorded, Stack, Step
 from dasktrain.fusion.tracing.recording import in_simple_operators, record
-from dasktrain.fusion.tracing.signature import likeness_of, plain_state
-from dasktrain.fusion.tracing.trace import whole_memory
+from dasktrain.fusion.tracing.signature import plain_state, signature_of
+from dasktrain.fusion.tracing.trace import storage_bytes
 from dasktrain.fusion.updating import Updater
 from dasktrain.seeds import generators_kept
 from dasktrain.spec.work import TrainerWork
@@ -29,9 +29,9 @@ from dasktrain.training.modes import has_own_modes
 from dasktrain.training.setup import Setup
 
 Stacks = dict[bytes, Stack]
-"""A runner's stacks, by the likeness of their models."""
+"""A runner's stacks, by the digest of their models' signature."""
 
-_APART = (
+_NOT_BATCHED = (
     "its model has a number in Python that differs from its neighbours', so it trains apart from "
     "them, and slowly; keep that number in a buffer, and use it as a tensor"
 )
@@ -39,38 +39,38 @@ _APART = (
 
 class ModelSlot:
     def __init__(self, setup: Setup, stage: Stage, stacks: Stacks, block: Block) -> None:
-        """The model must be in training mode, and have seen `block` through `first_batch`."""
+        """Join a stack. The model must be in training mode, and `first_batch` must have run."""
         self._setup, self._stage = setup, stage
         _scale_by_tensors(setup, stage)
         _separate_recurrent_weights(setup.model)
         groups = [group["params"] for group in stage.optimizer.param_groups]
         decided = (TrainerWork(setup.job.desc).group_key, repr(stage.task.state_dict()))
-        likeness = likeness_of((setup.model, stage.task.criterion, stage.scale, groups, decided))
+        signature = signature_of((setup.model, stage.task.criterion, stage.scale, groups, decided))
         self._at_first = self._plain_state() if has_own_modes(setup.model) else None
-        self._tensors = likeness.tensors
-        self._memories = [whole_memory(each) for each in self._tensors]
+        self._tensors = signature.tensors
+        self._storages = [storage_bytes(each) for each in self._tensors]
         self._numbers = {each.untyped_storage(): n for n, each in enumerate(self._tensors)}
         self._trained = [each for group in groups for each in group if each.requires_grad]
-        if likeness.digest not in stacks:
+        if signature.digest not in stacks:
             for digest in [digest for digest, stack in stacks.items() if not stack.taken]:
                 del stacks[digest]
             if stacks:
-                setup.log(_APART)
-            stacks[likeness.digest] = self._new_stack(groups, block)
-        self._stack = stack = stacks[likeness.digest]
+                setup.log(_NOT_BATCHED)
+            stacks[signature.digest] = self._new_stack(groups, block)
+        self._stack = stack = stacks[signature.digest]
         by_number = {self._number_of(each): each for each in self._trained}
         self._trained = [by_number[number] for number in stack.trained]
-        self.place = min(set(range(stack.width)) - stack.taken)
-        self._rows = [rows[self.place] for rows in stack.rows]
-        stack.updater.seat(self.place, self._trained, stage.optimizer, stage.settings)
-        stack.taken.add(self.place)
+        self.index = min(set(range(stack.width)) - stack.taken)
+        self._rows = [rows[self.index] for rows in stack.rows]
+        stack.updater.adopt(self.index, self._trained, stage.optimizer, stage.settings)
+        stack.taken.add(self.index)
 
     def leave(self) -> None:
-        self._stack.vacate(self.place)
+        self._stack.vacate(self.index)
 
     def put(self, *, trains: bool) -> None:
-        """Call it after each change of mode, since a model's own `train` may change its tensors."""
-        torch_internals.copy_all(self._rows, self._memories)
+        """Copy the model into the stack. Repeat after `train()` or `eval()`, which may edit it."""
+        torch_internals.copy_all(self._rows, self._storages)
         if trains and self._at_first:
             for name, value in self._plain_state().items():
                 if self._at_first.get(name, value) != value:
@@ -80,23 +80,23 @@ class ModelSlot:
         shapes = ((each.shape[1:], each.dtype) for each in block.tensors)
         steps = self._stack.steps[trains, block.rows, *shapes]
         for step in steps:
-            if all(torch.equal(self._memories[n], value) for n, value in step.read.items()):
+            if all(torch.equal(self._storages[n], value) for n, value in step.read.items()):
                 return step
         if steps:
-            self._setup.log(_APART)
+            self._setup.log(_NOT_BATCHED)
         recorded = self._record(block, trains=trains)
         if None in recorded.trace.results:
             raise unfusable("which parameters get a gradient differs between batches or trials")
-        steps.append(Step(self._stack, recorded, block, self.place))
+        steps.append(Step(self._stack, recorded, block, self.index))
         return steps[-1]
 
     def compare(self, chore: Chore, draws: Draws) -> None:
-        """Refuse the trial if its own model does something else with the chore's first batch.
+        """Refuse the trial if the fused step on the first batch differs from an unfused one.
 
-        Call it before `fetch`, with the generators' states that the chore began with.
+        This must be called before `fetch`. `draws` are the RNG states from before the fused step.
         """
         block, trains = chore.block, chore.step.trains
-        with self._undone(), in_simple_operators():
+        with self._rolled_back(), in_simple_operators():
             for generator, state in draws.items():
                 generator.set_state(state)
             found, gradients = self._plain_step(block.batch_of(_first_inputs(block)), trains=trains)
@@ -108,7 +108,7 @@ class ModelSlot:
         parts += [(chore.gradients, [x for x in gradients if x is not None])] if trains else []
         if all(_agree(*each, tolerance) for each in parts):
             return
-        # Near a minimum all of a gradient is rounding, so a small difference is only a suspicion.
+        # Near a minimum the gradient is mostly rounding error, so only a large gap is proof.
         is_far = _is_beyond_rounding(fused, plain, tolerance)
         if is_far or not self._record(block, trains=trains).trace.does_the_same_as(
             chore.step.trace
@@ -119,11 +119,11 @@ class ModelSlot:
             )
 
     def fetch(self, steps: Sequence[Step]) -> None:
-        """Bring the trial's model up to date with what these steps have done."""
+        """Copy the tensors that `steps` have changed from the stack back to the trial's model."""
         changed = {number for step in steps for number in step.written}
         changed.update(self._stack.trained if steps[0].trains else ())
         for number in changed:
-            self._memories[number].copy_(self._rows[number])
+            self._storages[number].copy_(self._rows[number])
 
     def _plain_state(self) -> dict[str, object]:
         return plain_state(self._setup.model, self._stage.task.criterion)
@@ -150,12 +150,12 @@ class ModelSlot:
             found, gradients = self._plain_step(block.batch_of(inputs), trains=trains)
             return [*tensors_in(found), *gradients]
 
-        with self._undone():
+        with self._rolled_back():
             trace = record(run, self._plain_state, self._tensors, self._trained, inputs)
         return Recorded(trace, map_tensors(Tensor.detach, found), len(list(tensors_in(found))))
 
     def _plain_step(self, batch: Batch, *, trains: bool) -> tuple[Any, list[Tensor | None]]:
-        """The loss, the outputs and the targets, and the gradients."""
+        """Run the trial's own model. Returns (loss, outputs, targets), and the gradients."""
         with torch.set_grad_enabled(trains):
             if not trains:
                 return self._stage.task.run(self._setup.forward, batch), []
@@ -167,13 +167,13 @@ class ModelSlot:
         return found, gradients
 
     @contextlib.contextmanager
-    def _undone(self) -> Iterator[None]:
-        before = [each.clone() for each in self._memories]
+    def _rolled_back(self) -> Iterator[None]:
+        before = [each.clone() for each in self._storages]
         with generators_kept(self._setup.replica.device):
             try:
                 yield
             finally:
-                torch_internals.copy_all(self._memories, before)
+                torch_internals.copy_all(self._storages, before)
 
 
 def _first_inputs(block: Block) -> list[Tensor]:
@@ -181,14 +181,14 @@ def _first_inputs(block: Block) -> list[Tensor]:
 
 
 def _separate_recurrent_weights(model: nn.Module) -> None:
-    """cuDNN makes a layer's weights views of one buffer, and a stack moves each on its own."""
+    """Give each RNN weight its own storage, as a stack needs. cuDNN packs them into one."""
     for layer in model.modules():
         for weight in layer.parameters() if isinstance(layer, nn.RNNBase) else ():
             weight.data = weight.data.clone()
 
 
 def first_batch(setup: Setup, stage: Stage, block: Block) -> Any:
-    """Run the plain model once, for the task to learn its kind and lazy layers their sizes.
+    """Run the unfused model once, so that the task detects its kind and lazy layers initialise.
 
     Returns the loss, the outputs and the targets. The model's tensors keep their values.
     """
@@ -211,7 +211,7 @@ def first_batch(setup: Setup, stage: Stage, block: Block) -> Any:
 
 
 def _scale_by_tensors(setup: Setup, stage: Stage) -> None:
-    """Each fold has its own mean and spread of the targets, and only tensors may differ."""
+    """Store the targets' mean and std as tensors, so that they may differ between slots."""
 
     def tensors(*numbers: Any) -> Any:
         return tuple(torch.tensor(each, device=setup.replica.device) for each in numbers)
@@ -227,7 +227,7 @@ def is_due(epoch: int) -> bool:
 
 
 def _agree(fused: Sequence[Tensor], plain: Sequence[Tensor], tolerance: float) -> bool:
-    """Whether the tensors are the same up to rounding, taken as one vector. NaN agrees with all."""
+    """Whether two lists of tensors, each flattened, differ only by rounding. NaN matches all."""
     if [each.shape for each in fused] != [each.shape for each in plain]:
         return False
     ours, theirs = _vector(fused), _vector(plain)
@@ -235,9 +235,9 @@ def _agree(fused: Sequence[Tensor], plain: Sequence[Tensor], tolerance: float) -
 
 
 def _is_beyond_rounding(fused: Sequence[Tensor], plain: Sequence[Tensor], tolerance: float) -> bool:
-    """Whether the loss, which comes first, and most numbers of some output are far apart.
+    """Whether the loss (the first tensor) and most values of some output both differ widely.
 
-    Rounding alone can flip a `max` or a `topk`, and so change a few rows by any amount.
+    A few rows prove nothing: rounding can flip a `max` or `topk`, and change them by any amount.
     """
     if [each.shape for each in fused] != [each.shape for each in plain]:
         return True

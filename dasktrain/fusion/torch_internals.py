@@ -32,7 +32,7 @@ IS_COMPILING = (torch.compiler, "_is_compiling_flag")
 VALIDATES_DISTRIBUTIONS = (torch.distributions.Distribution, "_validate_args")
 MODULE_REGISTRIES = ("_modules", "_parameters", "_buffers")
 HAS_STEPPED = "_opt_called"
-"""The flag of an optimizer without which a scheduler warns that it has made no step."""
+"""The optimizer flag that LR schedulers check before they warn of a missing step."""
 
 schema_of(to_copy)
 gradient_hooks_of(torch.empty(0))

@@ -1,4 +1,4 @@
-"""The trained parameters of a stack, with their gradients and each place's optimizer."""
+"""The optimizer step of a stack: each slot's parameters, gradients and optimizer state."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from dasktrain.fusion.tracing.trace import Value
 from dasktrain.spec.schema.trainer import Trainer
 
 Numbers = list[dict[str, Any]]
-"""For each group of an optimizer's parameters, the arguments of torch's kernel in one step."""
+"""One step's hyperparameters for each parameter group, as arguments of the optimizer kernel."""
 
 
 def numbers_of(optimizer: optim.Optimizer) -> Numbers:
@@ -32,7 +32,7 @@ def numbers_of(optimizer: optim.Optimizer) -> Numbers:
 
 
 class Updater:
-    """A place has its parameters side by side, so that its step is one call for each group."""
+    """Steps each slot's optimizer. Parameters are contiguous, so a group takes one kernel call."""
 
     def __init__(
         self, width: int, groups: Sequence[Sequence[Tensor]], optimizer: optim.Optimizer
@@ -61,7 +61,7 @@ class Updater:
             for name in (["momentum_buffer"] if self._is_sgd else names)
         }
         self.rows = [weights[:, span] for span in self._spans]
-        """The memory of each parameter."""
+        """For each parameter, its storage, with one row per slot."""
         self.gradients = self._by_parameter(gradients)
         self._all_gradients = gradients.view(dtype)
         self._counts = torch.zeros(width, dtype=torch.float32, device=device)
@@ -70,7 +70,7 @@ class Updater:
         self._is_new = [True] * width
         self._numbers: list[Numbers | None] = [None] * width
         self._calls: list[list[Callable[[], object]]] = [[] for _ in range(width)]
-        """Each place's step, for as long as its `_numbers` stay."""
+        """Each slot's kernel calls, cached until its hyperparameters in `_numbers` change."""
         self._limits = {
             key: torch.ones((width, 1), dtype=dtype, device=device)
             for key in ("clip_value", "clip_norm")
@@ -80,62 +80,62 @@ class Updater:
         self._arguments = [
             [
                 self._kernel_arguments(
-                    [[rows[place, span].view(dtype)] for rows in everything], place
+                    [[rows[slot, span].view(dtype)] for rows in everything], slot
                 )
                 for span in group_spans
             ]
-            for place in range(width)
+            for slot in range(width)
         ]
 
     def _by_parameter(self, rows: Tensor) -> list[Tensor]:
         return [in_rows(rows[:, s], v) for s, v in zip(self._spans, self._values, strict=True)]
 
-    def _kernel_arguments(self, lists: list[list[Tensor]], place: int) -> list[list[Tensor]]:
-        return lists if self._is_sgd else [*[*lists, []][:5], [self._counts[place]]]
+    def _kernel_arguments(self, lists: list[list[Tensor]], slot: int) -> list[list[Tensor]]:
+        return lists if self._is_sgd else [*[*lists, []][:5], [self._counts[slot]]]
 
-    def seat(
-        self, place: int, parameters: Sequence[Tensor], optimizer: optim.Optimizer, trainer: Trainer
+    def adopt(
+        self, slot: int, parameters: Sequence[Tensor], optimizer: optim.Optimizer, trainer: Trainer
     ) -> None:
-        """Take over the optimizer's state. It keeps views, so that it can be saved as ever."""
+        """Move the optimizer's state into `slot`. The optimizer keeps views, for checkpoints."""
         states = [optimizer.state[each] for each in parameters]
-        self._is_new[place] = not states[0]
-        self._counts[place] = states[0].get("step", 0)
+        self._is_new[slot] = not states[0]
+        self._counts[slot] = states[0].get("step", 0)
         for name, rows in self._states.items():
-            rows[place] = 0
-            for state, wide in zip(states, self._by_parameter(rows), strict=True):
-                saved, state[name] = state.get(name), wide[place]
+            rows[slot] = 0
+            for state, batched in zip(states, self._by_parameter(rows), strict=True):
+                saved, state[name] = state.get(name), batched[slot]
                 if saved is not None:
                     state[name].copy_(saved)
         for state in () if self._is_sgd else states:
-            state["step"] = self._counts[place]
+            state["step"] = self._counts[slot]
         self._clips = {key for key in self._limits if getattr(trainer, key)}
         for key in self._clips:
-            self._limits[key][place] = getattr(trainer, key)
+            self._limits[key][slot] = getattr(trainer, key)
         vars(optimizer)[torch_internals.HAS_STEPPED] = True
 
     def step(self, numbers: Mapping[int, Numbers]) -> None:
-        """Update the places that `numbers` has, from `gradients`."""
+        """Clip `gradients`, and step each slot in `numbers` with its hyperparameters."""
         self._clip()
         if (active := list(numbers)) != self._active:
             self._active = active
             self._is_active.zero_()[active] = 1
         self._counts += self._is_active
-        for place, groups in numbers.items():
-            if groups is not self._numbers[place]:
-                self._prepare(place, groups)
-            for call in self._calls[place]:
+        for slot, groups in numbers.items():
+            if groups is not self._numbers[slot]:
+                self._prepare(slot, groups)
+            for call in self._calls[slot]:
                 call()
 
-    def _prepare(self, place: int, groups: Numbers) -> None:
-        is_first, self._is_new[place] = self._is_new[place], False
-        self._numbers[place], self._calls[place] = None if is_first else groups, []
-        for tensors, group in zip(self._arguments[place], groups, strict=True):
+    def _prepare(self, slot: int, groups: Numbers) -> None:
+        is_first, self._is_new[slot] = self._is_new[slot], False
+        self._numbers[slot], self._calls[slot] = None if is_first else groups, []
+        for tensors, group in zip(self._arguments[slot], groups, strict=True):
             if self._is_sgd:
                 lists = (*tensors[:2], tensors[2] if group["momentum"] else [])
                 call = partial(torch_internals.sgd_kernel, *lists, **group, is_first_step=is_first)
             else:
                 call = partial(self._adam, *tensors, **group)
-            self._calls[place].append(call)
+            self._calls[slot].append(call)
 
     def _clip(self) -> None:
         gradients = self._all_gradients
@@ -144,7 +144,7 @@ class Updater:
         if "clip_norm" in self._clips:
             norms = torch.linalg.vector_norm(gradients, dim=1, keepdim=True)
             factors = (self._limits["clip_norm"] / (norms + 1e-6)).clamp_(max=1)
-            gradients *= factors.nan_to_num_(1)  # or the gaps between parameters would stay NaN
+            gradients *= factors.nan_to_num_(1)  # else the padding between parameters stays NaN
 
 
 def _check_parameters(parameters: Sequence[Tensor]) -> None:

@@ -10,7 +10,7 @@ from dasktrain.spec.schema.trainer import Trainer
 from dasktrain.training.scoring.metrics import binary_f1s
 
 LARGE_SPREAD = 10
-"""Targets with a larger standard deviation make gradients that plain SGD cannot take."""
+"""Targets whose standard deviation exceeds this give gradients too large for plain SGD."""
 _SHOWN_CLASSES = 5
 
 
@@ -34,7 +34,7 @@ def about_missing_classes(
     missing = [classes[label] if classes else label for label in expected if label not in present]
     if missing:
         names = ", ".join(f'"{name}"' for name in missing[:_SHOWN_CLASSES])
-        more = f" and {len(missing) - _SHOWN_CLASSES} more" * (len(missing) > _SHOWN_CLASSES)
+        more = f" and {len(missing) - _SHOWN_CLASSES} more" if missing[_SHOWN_CLASSES:] else ""
         yield f"{split} has no row of the class {names}{more}, so its scores say nothing of that"
 
 
@@ -48,7 +48,7 @@ def about_large_targets(trainer: Trainer, spread: float | None) -> Iterator[str]
 
 
 def about_streams(stage: Trainer, without_length: Collection[str]) -> Iterator[str]:
-    """What would happen if a split that has no length also had no end."""
+    """Warn about each split without a length of what happens if the stream is endless."""
     for split in without_length:
         start = f"data: {split} has no length; if it has no end,"
         if split != "train":

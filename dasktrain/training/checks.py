@@ -17,6 +17,7 @@ from dasktrain.training import advice
 from dasktrain.training.callbacks import check_callback
 from dasktrain.training.components import (
     FUNCTION_ARGUMENTS,
+    blaming,
     check_arguments,
     check_function,
     find_reference,
@@ -112,7 +113,7 @@ def _check_builtin_data(
         return
     yield from preview.warnings
     yield from advice.about_large_targets(trainer, preview.spread)
-    yield from [UNUSED_VAL] * (has_folds and "val" in data.splits)
+    yield from [UNUSED_VAL] if has_folds and "val" in data.splits else []
     for name, metric in (trainer.metrics or {}).items() if classes else ():
         positive_label(name, metric, classes)
     ignored = trainer.loss and trainer.loss.arguments.get("ignore_index")
@@ -127,21 +128,21 @@ def _check_builtin_data(
     splits = _divided(desc, data, trainer, objectives, preview.rows)
     if classes and (labels := preview.rows.labels):
         is_stratified = data.stratify or trainer.stratify or has_folds
-        way = "a class needs a row, or a group, for each split"
-        way = way if is_stratified else "set data.stratify to true"
+        fix = "a class needs a row, or a group, for each split"
+        fix = fix if is_stratified else "set data.stratify to true"
         by_class = {"f1", "balanced_accuracy"} & {m.type for m in (trainer.metrics or {}).values()}
         for split, rows in splits.items():
             names = {labels[row] for row in rows}
             if len(names) == 1 and by_class and data.stratify == "auto" and split != "train":
                 problem = f'{split} would hold only the class "{names.pop()}"'
-                raise SettingError("data", f"{problem}, so {min(by_class)} means nothing; {way}")
+                raise SettingError("data", f"{problem}, so {min(by_class)} means nothing; {fix}")
             present = {label for label, name in enumerate(classes) if name in names}
             lines = advice.about_missing_classes(split, present, range(len(classes)), classes)
-            yield from (f"{line}; {way}" for line in lines)
+            yield from (f"{line}; {fix}" for line in lines)
 
 
 def describe_data(desc: Mapping[str, Any]) -> list[str]:
-    """For `dasktrain check`: the role of each column of a table."""
+    """Describe the role of each column of a table, for `dasktrain check`."""
     data = builtin_data(desc["data"])
     lines = roles_in(data).lines if isinstance(data, CsvData) else []
     return ["\n  ".join([f"columns of {data.path}", *lines])] if data and lines else []
@@ -156,19 +157,15 @@ def _divided(
 ) -> dict[str, list[int]]:
     share = trainer.val_split or default_val_split(trainer, objectives)
     val = Fold.of(desc) or (None if "val" in data.splits else share)
-    try:
+    with blaming("data", InputError):
         return divide(rows, data, val, desc["data_seed"], stratify_val=trainer.stratify)
-    except SettingError:
-        raise
-    except InputError as error:
-        raise SettingError("data", str(error)) from None
 
 
 def check_together(parents: Sequence[tuple[str, Mapping[str, Any], Mapping[str, str]]]) -> None:
     """Refuse parents of an ensemble that differ in their classes or their held-out rows.
 
-    Each is given by its step's name, a desc and its objectives. Only a trial can compare the
-    classes of the user's own data.
+    Each parent is (step name, desc, objectives). The classes of the user's own data can only be
+    compared later, by the trial.
     """
     from dasktrain.training.loading.builtin import check_files
 

@@ -1,11 +1,12 @@
-"""From a component's name and arguments to the class or function that it stands for."""
+"""Resolving a component's name and arguments to the class or function that they stand for."""
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import inspect
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from dasktrain.errors import InputError, SettingError
@@ -15,11 +16,12 @@ from dasktrain.spec.schema.settings import Component, is_reference, suggest
 
 FUNCTION_ARGUMENTS = ("lr_lambda", "scale_fn", "distance_function")
 """Arguments of torch's classes that take a function, which a pipeline gives by import name."""
+TORCH_REFUSES = "torch refuses these arguments: "
 
 _VARIADIC = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
 
 
-class Catalogue:
+class Registry:
     """Looks up torch's optimizers, schedulers or losses by the name that a pipeline uses.
 
     Case, underscores and `suffix` are optional: `StepLR` is `step`, `step_lr` or `steplr`.
@@ -42,6 +44,17 @@ class Catalogue:
         if found is None:
             raise unknown_name(key, name, self._suggested_names)
         return found
+
+
+@contextlib.contextmanager
+def blaming(key: str, *errors: type[Exception], prefix: str = "") -> Iterator[None]:
+    """Re-raise any of `errors` as a `SettingError` of `key`, unless it is one already."""
+    try:
+        yield
+    except SettingError:
+        raise
+    except errors as error:
+        raise SettingError(key, f"{prefix}{error}") from None
 
 
 def unknown_name(key: str, name: str, known: list[str]) -> SettingError:

@@ -36,7 +36,7 @@ class Replica:
 
 
 def check_device(gpus: int) -> None:
-    """Raise `TrialError` if this torch can use no GPU at all. It starts no CUDA."""
+    """Raise `TrialError` if GPUs are needed but torch has no CUDA. CUDA is not initialised."""
     if gpus and not torch.backends.cuda.is_built():  # type: ignore[no-untyped-call]
         raise TrialError(
             f"{_given(gpus)}, but torch {torch.__version__} was built without CUDA; "
@@ -103,8 +103,8 @@ def switched(trainer: Trainer) -> Iterator[None]:
             switch(backends.cudnn, "benchmark", False)
         matmul = backends.cuda.matmul
         if trainer.tf32 and matmul.fp32_precision != "tf32":
-            # torch has an older and a newer name for this. The older one sets both, and code that
-            # reads it fails if they disagree.
+            # Set `allow_tf32`, which also sets the newer `fp32_precision`: code that reads the
+            # older flag fails if the two disagree.
             undo.callback(setattr, matmul, "fp32_precision", matmul.fp32_precision)
             undo.callback(setattr, matmul, "allow_tf32", False)
             matmul.allow_tf32 = True

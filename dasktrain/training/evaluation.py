@@ -19,9 +19,9 @@ from dasktrain.training.setup import Setup
 
 class Scores(NamedTuple):
     metrics: dict[str, float]
-    """Named `<split>_<metric>`."""
+    """The scores, each named `<split>_<metric>`."""
     classes: dict[str, Any]
-    """For each split, its counts by class."""
+    """For each split, the actual, predicted and correct rows of each class."""
 
     def add(self, split: str, tally: Tally, setup: Setup, task: Task) -> None:
         scores = tally.scores(setup.replica)

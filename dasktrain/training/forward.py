@@ -24,7 +24,7 @@ def weight_dtype(model: nn.Module) -> torch.dtype:
 
 
 class BatchAxis:
-    """Puts back the batch axis that a model's `.squeeze()` takes from a batch of one row."""
+    """Restores the batch axis that a model's `.squeeze()` drops from a batch of one row."""
 
     def __init__(self, ndims: list[int] | None, *, has_own_loss: bool) -> None:
         self.ndims = ndims
@@ -78,8 +78,8 @@ class Forward:
         name = next((key for key in TARGET_KEYS if key in names), None)
 
         def call(*arguments: Any, **keywords: Any) -> Any:
-            has_room = not keywords and len(names) - takes_kwargs > len(arguments)
-            if has_room and not name:
+            takes_another = not keywords and len(names) - takes_kwargs > len(arguments)
+            if takes_another and not name:
                 return self._call(*arguments, labels)
             if name or takes_kwargs:
                 return self._call(*arguments, **keywords, **{name or "labels": labels})

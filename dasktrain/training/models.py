@@ -83,7 +83,7 @@ def load_model(desc: Mapping[str, Any], weights: Path, folder: Path) -> nn.Modul
     about = read_model_file(folder)
     if not about and any(facts_asked_by(*model_factory(desc["model"])).values()):
         raise InputError(f"{folder / MODEL_FILE} is missing; the model cannot be made without it")
-    with torch.random.fork_rng(devices=[]):  # the caller's random numbers stay as they were
+    with torch.random.fork_rng(devices=[]):  # preserve the caller's RNG state
         model = build_model(desc["model"], about.get("facts", {}))
     load_weights(model, weights)
     return model.cpu().eval()

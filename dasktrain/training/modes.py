@@ -1,7 +1,7 @@
-"""Which parts of a model are in training mode.
+"""Tracking which submodules of a model are in training mode.
 
-A module's own `train` and `eval` may change its weights, as a LoRA layer merges its adapter. So a
-state dict is only true together with the modes that it was taken in.
+A module's own `train` and `eval` may change its weights, as when a LoRA layer merges its adapter. A
+state dict is therefore valid only together with the modes that it was taken in.
 """
 
 from __future__ import annotations
@@ -18,13 +18,13 @@ from dasktrain.training.checkpoint.copies import weights_of
 from dasktrain.training.torch_internals import is_batch_norm
 
 Modes = Mapping[str, bool]
-"""By name, whether each part is in training mode. A part that is not named is."""
+"""Whether each submodule, by name, is in training mode. A missing name means that it is."""
 
 
 class FrozenParts:
-    """The parts that the user has put in evaluation mode. Each stays so while nothing in it trains.
+    """Keeps the submodules that the user put in eval mode there, while their weights are frozen.
 
-    A pretrained model often comes wholly in evaluation mode, so that alone freezes nothing.
+    A pretrained model often arrives wholly in eval mode, so eval mode alone freezes nothing.
     """
 
     def __init__(self, model: nn.Module) -> None:
@@ -35,7 +35,7 @@ class FrozenParts:
         }
 
     def begin_epoch(self, call_hooks: Callable[[], None]) -> None:
-        """Put the rest in training mode. A hook may then set modes, or freeze and thaw parts."""
+        """Put unfrozen modules in training mode, and follow any freezing by `call_hooks`."""
         self._model.train()
         frozen = self._frozen()
         self._switch(dict.fromkeys(frozen, False))
@@ -66,7 +66,7 @@ def set_modes(model: nn.Module, modes: Modes) -> None:
     for name, part in model.named_modules():
         if part.training != (trains := modes.get(name, True)):
             (part.train if trains else part.eval)()
-            part.training = trains  # an override may refuse, as to keep dropout on
+            part.training = trains  # an override may ignore the call, as for MC dropout
 
 
 def has_own_modes(model: nn.Module) -> bool:
@@ -75,7 +75,7 @@ def has_own_modes(model: nn.Module) -> bool:
 
 
 def weights_in(model: nn.Module, modes: Modes) -> dict[str, Any]:
-    """A copy of the state dict that the model would have in `modes`. The model keeps its bits."""
+    """A copy of the state dict that the model would have in `modes`. The model is unchanged."""
     weights, before = weights_of(model), modes_of(model)
     if not has_own_modes(model) or all(modes.get(name, True) == x for name, x in before.items()):
         return weights
@@ -91,7 +91,7 @@ def weights_in(model: nn.Module, modes: Modes) -> dict[str, Any]:
     if differs:
         for name, back in model.state_dict().items():
             old, new = weights.get(name), switched.get(name)
-            # A change that switching back does not undo, such as a count of epochs, is of no mode.
+            # Discard a change that switching back does not undo, such as an epoch counter's.
             if _distance(back, old) >= _distance(new, old):
                 switched[name] = old
         model.load_state_dict(weights)
@@ -101,7 +101,7 @@ def weights_in(model: nn.Module, modes: Modes) -> dict[str, Any]:
 
 
 def _distance(one: Any, other: Any) -> float:
-    """NaN, which is neither near nor far, unless both are plain tensors of one shape."""
+    """The L2 distance of two plain tensors of one shape, else NaN, which fails any comparison."""
     if not (type(one) is type(other) is Tensor and one.shape == other.shape) or one.is_quantized:
         return float("nan")
     one, other = one.cpu().to_dense(), other.to_dense()
@@ -110,12 +110,12 @@ def _distance(one: Any, other: Any) -> float:
 
 @contextlib.contextmanager
 def single_row(model: nn.Module, *, is_every_batch: bool) -> Iterator[None]:
-    """For a batch of one row, which has no spread: batch norm uses its running statistics."""
+    """Make batch norm use its running statistics for a batch of one row, which has no variance."""
     switched: list[nn.Module] = []
 
     def use_running_statistics(norm: Any, inputs: tuple[Any, ...]) -> None:
         if not inputs or inputs[0].numel() != inputs[0].shape[1]:
-            return  # the pixels of one image do have a spread
+            return  # one image still has a variance over its pixels
         if is_every_batch:
             raise TrialError(
                 "batch norm cannot learn from batches of one; raise trainer.batch_size"

@@ -1,4 +1,4 @@
-"""What training and evaluating both begin with: the data, and the model on its device."""
+"""The common start of training and evaluation: loading the data and building the model."""
 
 from __future__ import annotations
 
@@ -108,7 +108,7 @@ class Setup:
         return classes
 
     def _classes_for_metrics(self) -> list[Any] | None:
-        """A metric that names a class needs the names, even if the model has not asked for them."""
+        """The class names, looked up in the data if a metric needs them and the model did not."""
         named = (
             each.arguments.get("positive") for each in (self.job.trainer.metrics or {}).values()
         )
@@ -117,7 +117,7 @@ class Setup:
         return self.classes
 
     def note_classes(self, split: str, totals: Totals, task: Task) -> None:
-        """Warn once if a split, whose rows have one class each, lacks a class."""
+        """Warn once if a single-label split has no row of some class."""
         is_whole = not self.job.smoke and totals.actual.total() == totals.sums["rows"] > 0
         if is_whole and split not in self._splits_noted:
             self._splits_noted.add(split)
@@ -184,7 +184,7 @@ class Setup:
         """The data facts that the model factory asks for. `inherited` are the parent's facts."""
         asked = facts_asked_by(*model_factory(self.job.desc["model"]))
         facts = {name: inherited[name] for name in asked if name in inherited}
-        if not facts:  # the parent's facts come first: its weights only fit a model built from them
+        if not facts:  # inherited facts win: the parent's weights only fit a model built from them
             facts = find_facts(asked, self.job, self.data)
         for name, required in asked.items():
             if required and name not in facts:

@@ -87,7 +87,7 @@ def test_the_command_gives_the_values_of_record_predict_and_keeps_columns_as_wri
 
 
 def test_a_file_of_many_pieces_gives_the_same_numbers(done, tmp_path, monkeypatch):
-    monkeypatch.setattr(predicting, "_PIECE_ROWS", 1)
+    monkeypatch.setattr(predicting, "_CHUNK_ROWS", 1)
     new = write_table(tmp_path / "new.csv", [HEADER, *animals(2500, seed=1)])
     lines = predict(done, new, tmp_path / "out.csv", "mass")
     assert [float(line[0]) for line in lines[1:]] == done.open()["mass"].best.predict(new)
@@ -123,7 +123,7 @@ def test_the_advice_on_dates_and_decimals_can_be_followed(done, tmp_path):
 
 
 def test_unknown_cells_are_counted_over_all_pieces(done, tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr(predicting, "_PIECE_ROWS", 1)
+    monkeypatch.setattr(predicting, "_CHUNK_ROWS", 1)
     rows = [["day", "shop"], *[["2024-03-24", "z"]] * 1500]
     with pytest.raises(InputError, match='knows no value of the column "shop"'):
         predict(done, write_table(tmp_path / "a.csv", rows), tmp_path / "out.csv", "days")
@@ -173,7 +173,7 @@ def test_images_and_texts_in_folders_and_tables(done, tmp_path):
 def test_a_refusal_names_its_cause_and_leaves_the_output_alone(
     done, tmp_path, monkeypatch, rows, keys, said
 ):
-    monkeypatch.setattr(predicting, "_PIECE_ROWS", 1)
+    monkeypatch.setattr(predicting, "_CHUNK_ROWS", 1)
     new, out = write_table(tmp_path / "new.csv", rows), tmp_path / "out.csv"
     out.write_text("earlier")
     with pytest.raises(InputError, match=said):

@@ -10,8 +10,8 @@ import pandas as pd
 import pytest
 
 from dasktrain.data.roles import roles_in
-from dasktrain.data.tables.numbers import Numbers
-from dasktrain.data.tables.reading import read_pieces
+from dasktrain.data.tables.numbers import NumberParser
+from dasktrain.data.tables.reading import read_chunks
 from dasktrain.errors import InputError
 from dasktrain.spec.schema.data import CsvData
 from dasktrain.training.checks import check_desc
@@ -26,7 +26,7 @@ LINES = [f"{'ab'[n % 2]}\tline {n}" for n in range(40)]
 def read(tmp_path, text, size=None, kept=(), **keys):
     (path := tmp_path / "t.csv").write_text(text)
     settings = CsvData(**{"path": "t.csv", "target": "y", **keys})
-    return list(read_pieces(path, "t.csv", [settings.target], settings, size, kept))
+    return list(read_chunks(path, "t.csv", [settings.target], settings, size, kept))
 
 
 def tsv(changes):
@@ -75,7 +75,7 @@ def test_a_tsv_of_one_column_keeps_its_commas_and_its_rows(tmp_path):
     def texts(text, **keys):
         (path := tmp_path / "t.tsv").write_text(text)
         return next(
-            read_pieces(path, "t.tsv", ["y"], CsvData(path="t", target="y", **keys))
+            read_chunks(path, "t.tsv", ["y"], CsvData(path="t", target="y", **keys))
         ).column("y")
 
     assert texts("y\ngood, one\nbad\n") == ["good, one", "bad"]
@@ -89,7 +89,7 @@ def test_a_shifted_row_is_refused_whatever_the_keys(tmp_path):
     (path := tmp_path / "t.csv").write_text("10,20,\n")
     with pytest.raises(InputError, match="the target may be there or not"):
         next(
-            read_pieces(
+            read_chunks(
                 path, "t", ["a", "b"], CsvData(path="t", target="y", header=["y", "a", "b"])
             )
         )
@@ -97,9 +97,9 @@ def test_a_shifted_row_is_refused_whatever_the_keys(tmp_path):
 
 def test_a_later_piece_cannot_change_what_a_comma_has_meant(tmp_path):
     first, second = read(tmp_path, "x;z;y\n1,234;0,5;a\n1,234.5;0,5;a\n", 1)
-    assert Numbers(first, None).read("x", "") == [1.234]
+    assert NumberParser(first, None).read("x", "") == [1.234]
     with pytest.raises(InputError, match='with the decimal mark ","'):
-        Numbers(second, None).read("x", "")
+        NumberParser(second, None).read("x", "")
 
 
 def test_a_list_of_names_must_fit_the_rows(tmp_path):
@@ -187,7 +187,12 @@ def test_roles_are_listed_and_ids_and_times_are_warned_of(tmp_path):
 @pytest.mark.parametrize("size", [1, 2, 3, 7])
 def test_pieces_are_the_whole_table(tmp_path, size):
     text = "x;y\n0,5;a\n\n1,234; b \n" + '2;"c\nd"\nx;y\n3;e\n'
-    pieces = read(tmp_path, text, size, kept=["Y"])
-    assert [x for each in pieces for x in Numbers(each, None).read("x", "")] == [0.5, 1.234, 2, 3]
-    assert [y for each in pieces for y in each.written["y"]] == ["a", " b ", "c\nd", "e"]
-    assert [line for each in pieces for line in each.lines] == [2, 4, 5, 8]
+    chunks = read(tmp_path, text, size, kept=["Y"])
+    assert [x for each in chunks for x in NumberParser(each, None).read("x", "")] == [
+        0.5,
+        1.234,
+        2,
+        3,
+    ]
+    assert [y for each in chunks for y in each.written["y"]] == ["a", " b ", "c\nd", "e"]
+    assert [line for each in chunks for line in each.lines] == [2, 4, 5, 8]

@@ -11,8 +11,8 @@ import pytest
 import torch
 
 from dasktrain.data.tables.files import read_lines
-from dasktrain.data.tables.numbers import Numbers
-from dasktrain.data.tables.reading import read_pieces
+from dasktrain.data.tables.numbers import NumberParser
+from dasktrain.data.tables.reading import read_chunks
 from dasktrain.errors import InputError, SettingError, TrialError
 from dasktrain.spec.schema.data import CsvData
 from dasktrain.training import entry
@@ -171,11 +171,11 @@ def test_a_file_that_is_not_unicode_is_noted_and_a_wrong_encoding_is_refused_wit
     tmp_path,
 ):
     (path := tmp_path / "t.csv").write_bytes("a,kind\n1,é\n".encode() + b"2,\xe9\n")
-    notes = next(read_pieces(path, "t.csv", ["kind"], CsvData(path="t", target="kind"))).notes
+    notes = next(read_chunks(path, "t.csv", ["kind"], CsvData(path="t", target="kind"))).notes
     assert notes == ("t.csv is not UTF-8, and is read as cp1252",)
     with pytest.raises(InputError, match=r"t\.csv:3: this is not utf-8 text"):
         next(
-            read_pieces(path, "t.csv", ["kind"], CsvData(path="t", target="kind", encoding="utf-8"))
+            read_chunks(path, "t.csv", ["kind"], CsvData(path="t", target="kind", encoding="utf-8"))
         )
 
 
@@ -291,7 +291,7 @@ def test_new_rows_are_searched_for_a_decimal_mark_once_for_all_columns(on_table,
     names = [f"x{column}" for column in range(30)]
     rows = [[*(f"{1 + row / 1000:.3f}" for _ in names), "ab"[row % 2]] for row in range(20)]
     trial = on_table([[*names, "kind"], *rows]).run()
-    asked, is_numeric = [], Numbers.is_numeric
-    monkeypatch.setattr(Numbers, "is_numeric", lambda *it: asked.append(it) or is_numeric(*it))
+    asked, is_numeric = [], NumberParser.is_numeric
+    monkeypatch.setattr(NumberParser, "is_numeric", lambda *it: asked.append(it) or is_numeric(*it))
     assert len(predictions(trial, trial.desc["data"]["path"])) == len(rows)
     assert 0 < len(asked) <= len(names) + 1

@@ -188,11 +188,11 @@ def test_bf16_is_near_the_plain_trainer(make):
 
 
 @pytest.mark.parametrize("name", ["mlp", "norms"])
-def test_no_operation_of_a_common_model_is_done_place_by_place(make, monkeypatch, name):
-    slow, original = [], operators.place_by_place
+def test_no_operation_of_a_common_model_is_done_slot_by_slot(make, monkeypatch, name):
+    slow, original = [], operators.slot_by_slot
     monkeypatch.setattr(
         operators,
-        "place_by_place",
+        "slot_by_slot",
         lambda *given: slow.append(given[0].operator) or original(*given),
     )
     run_group([make(CASES[name], fuse=4)])

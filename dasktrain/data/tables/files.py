@@ -1,4 +1,4 @@
-"""From a file's bytes to its text."""
+"""Opening data files: decompression, and detection of the text encoding."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ _HEAD_BYTES = 1 << 20
 
 @contextlib.contextmanager
 def opened(path: Path, name: str) -> Iterator[IO[bytes]]:
-    """The file's bytes, unpacked if its suffix says so. `name` is for messages."""
+    """Open a file as bytes, decompressing by suffix. `name` is the file's name in errors."""
     try:
         with _OPENERS.get(path.suffix.lower(), open)(path, "rb") as file:
             yield file
@@ -39,7 +39,7 @@ def opened(path: Path, name: str) -> Iterator[IO[bytes]]:
 
 
 def read_lines(path: Path, name: str, encoding: str | None, notes: list[str]) -> Iterator[str]:
-    """The file's lines, each with a plain newline. `notes` is told of a doubtful encoding."""
+    """Yield a text file's lines. A guessed encoding other than UTF is reported in `notes`."""
     with opened(path, name) as file:
         head = file.read(_HEAD_BYTES)
         for start, what in _NOT_TEXT.items():
@@ -55,16 +55,16 @@ def read_lines(path: Path, name: str, encoding: str | None, notes: list[str]) ->
                 yield line.lstrip("\ufeff").rstrip("\x1a")
         except UnicodeError as error:
             before = getattr(error, "object", b"")[: getattr(error, "start", 0)]
-            place = done + before.count(b"\n") + 1
+            number = done + before.count(b"\n") + 1
             raise InputError(
-                f"{name}:{place}: this is not {used} text; set data.encoding"
+                f"{name}:{number}: this is not {used} text; set data.encoding"
             ) from None
 
 
 def _encoding_of(head: bytes) -> str:
-    if len(head) == _HEAD_BYTES:  # which may end inside a character
+    if len(head) == _HEAD_BYTES:  # the head may end inside a multi-byte character
         head = head.rstrip(bytes(range(128, 256))).ljust(_HEAD_BYTES)
-    # Data need not look like prose, so none of it is sampled: the first encoding that fits wins.
+    # Disable the language heuristics, as data is not prose: the first encoding that decodes wins.
     best = from_bytes(
         head,
         steps=1,

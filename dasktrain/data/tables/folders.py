@@ -1,4 +1,4 @@
-"""A table that is a folder of parts, as Dask, Spark and pandas write it."""
+"""Reading a table that is stored as a folder of part files, as Dask, Spark and pandas write it."""
 
 from __future__ import annotations
 
@@ -17,9 +17,9 @@ _COUNTER = re.compile(r"[0-9a-f-]{32,}|\d+")
 def read_parts(
     folder: Path, name: str, read: Callable[[Path, str, dict[str, str]], Iterator[Table]]
 ) -> Iterator[Table]:
-    """The pieces of each part, in the order of their numbers.
+    """Yield the chunks of each part file in `folder`, in numeric order.
 
-    `read` takes a part, its name, and the columns that its folders give it, as in `year=2024/`.
+    `read` gets a file, its name, and the partition columns of its path, as in `year=2024/`.
     """
     first: Table | None = None
     for part in _parts_in(folder, name):
@@ -29,45 +29,45 @@ def read_parts(
             for key, _, value in pairs
         }
         try:
-            for piece in read(folder / part, f"{name.rstrip('/')}/{part}", given):
-                first = first or replace(piece, columns={key: [] for key in piece.columns})
-                for column in sorted(piece.columns.keys() ^ first.columns.keys()):
-                    raise InputError(f'only one of {first.name} and {piece.name} has "{column}"')
-                yield piece
+            for chunk in read(folder / part, f"{name.rstrip('/')}/{part}", given):
+                first = first or replace(chunk, columns={key: [] for key in chunk.columns})
+                for column in sorted(chunk.columns.keys() ^ first.columns.keys()):
+                    raise InputError(f'only one of {first.name} and {chunk.name} has "{column}"')
+                yield chunk
         except NoRows:
             continue
     if first is None:
         raise InputError(f"{name} has no rows")
 
 
-def with_columns(piece: Table, given: dict[str, str], kept: list[str]) -> Table:
-    """`piece` with a constant column for each of `given` that it lacks."""
+def with_columns(chunk: Table, given: dict[str, str], kept: list[str]) -> Table:
+    """`chunk` with a constant column for each of `given` that it lacks."""
     new = {
-        k: [cell] * len(piece) for k, cell in given.items() if plain_name(k) not in piece.columns
+        k: [cell] * len(chunk) for k, cell in given.items() if plain_name(k) not in chunk.columns
     }
     return replace(
-        piece,
-        columns=piece.columns | {plain_name(key): cells for key, cells in new.items()},
-        written=piece.written | {k: cells for k, cells in new.items() if plain_name(k) in kept},
+        chunk,
+        columns=chunk.columns | {plain_name(key): cells for key, cells in new.items()},
+        written=chunk.written | {k: cells for k, cells in new.items() if plain_name(k) in kept},
     )
 
 
-def joined(name: str, pieces: list[Table]) -> Table:
+def joined(name: str, chunks: list[Table]) -> Table:
     def chained(field: str) -> dict[str, list[str]]:
-        keys = dict.fromkeys(key for piece in pieces for key in getattr(piece, field))
+        keys = dict.fromkeys(key for chunk in chunks for key in getattr(chunk, field))
         return {
-            key: [x for p in pieces for x in getattr(p, field).get(key) or [None] * len(p)]
+            key: [x for p in chunks for x in getattr(p, field).get(key) or [None] * len(p)]
             for key in keys
         }
 
     return replace(
-        pieces[0],
+        chunks[0],
         name=name,
         columns=chained("columns"),
         written=chained("written"),
         lists=chained("lists"),
-        lines=[line for piece in pieces for line in piece.lines],
-        files=[piece.name for piece in pieces for _ in piece.lines],
+        lines=[line for chunk in chunks for line in chunk.lines],
+        files=[chunk.name for chunk in chunks for _ in chunk.lines],
     )
 
 

@@ -1,4 +1,4 @@
-"""Parsing a table's numbers, which may have a decimal point or a decimal comma."""
+"""Parsing a table's numbers, with a decimal point or comma, and recognising id columns."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ _WITH_UNIT = re.compile(r"[-+\u2212]?\d[\d.,]*\s?([^\d\s.,]{1,8})")
 _MAX_UNIT_CATEGORIES = 20
 """Up to this many distinct values with one unit, like "36 months", count as categories."""
 _FEWEST_IDS = 20
-"""A column with fewer different values is a code for categories, whatever its name."""
+"""A column with fewer distinct values is a category code and not an id, whatever its name."""
 _LARGEST_ID_STEP = 10
 _ID = re.compile(r"(.*[_.])?id|id[_.].*")
 _ID_IF_UNIQUE = re.compile(
@@ -46,7 +46,7 @@ _TO_PYTHON = {
 }
 
 
-class Numbers:
+class NumberParser:
     """Reads columns as numbers. `decimal` is `data.decimal`, or `None` to detect the mark."""
 
     def __init__(self, table: Table, decimal: str | None) -> None:
@@ -54,7 +54,7 @@ class Numbers:
         self._no_number = _NO_NUMBER | table.missing
 
     def is_numeric(self, column: str) -> bool:
-        """Whether most filled cells look like numbers. `read` then refuses those that are not."""
+        """Whether most non-empty cells look like numbers. `read` then refuses the others."""
         cells = Counter(self._table.column(column))
         filled = {
             cell: count for cell, count in cells.items() if cell.lower() not in self._no_number
@@ -98,7 +98,7 @@ class Numbers:
                 raise self._table.error(cells.index(cell), f"{problem}; mend it, or {advice}")
         numbers = np.array([values[cell] for cell in cells], dtype=np.float64)
         gaps = [float(each) for each in self._table.missing if _PLAIN.fullmatch(each)]
-        numbers[np.isin(numbers, gaps)] = math.nan  # as -999.0 where data.missing has -999
+        numbers[np.isin(numbers, gaps)] = math.nan  # -999 in data.missing also matches -999.0
         return numbers
 
     def _mark_of(self, column: str, cells: Iterable[str]) -> str:
@@ -133,7 +133,7 @@ class Numbers:
 
 
 def read_lists(table: Table, column: str, width: int | None) -> NDArray[np.float64]:
-    """A column of lists as a matrix, NaN where a cell is empty. Most cells show the `width`."""
+    """A list column as a matrix, NaN for empty cells. `width` defaults to the usual length."""
     if column not in table.lists:
         raise table.error(0, f'the column "{column}" must hold lists of numbers, as Parquet can')
     cells = [None if cell is None else _flat(cell) for cell in table.lists[column]]

@@ -1,4 +1,4 @@
-"""Reading Parquet files. It needs `pip install 'dasktrain[parquet]'`."""
+"""Reading Parquet files, which needs `pip install 'dasktrain[parquet]'`."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from dasktrain.spec.schema.data import BuiltinData, CsvData
 def read_parquet(
     path: Path, name: str, settings: BuiltinData, size: int | None, kept: Sequence[str]
 ) -> Iterator[Table]:
-    """In pieces of `size` rows, or whole. A row's number stands for its line."""
+    """Read a Parquet file whole, or in chunks of `size` rows. Errors cite rows as lines."""
     try:
         import pyarrow
         import pyarrow.parquet
@@ -27,15 +27,15 @@ def read_parquet(
             if not file.metadata.num_rows:
                 raise NoRows(f"{name} has no rows")
             done = 0
-            for piece in file.iter_batches(size) if size else [file.read()]:
-                yield _as_table(piece, name, done, kept, settings)
-                done += piece.num_rows
+            for chunk in file.iter_batches(size) if size else [file.read()]:
+                yield _as_table(chunk, name, done, kept, settings)
+                done += chunk.num_rows
     except (pyarrow.ArrowException, OSError, OverflowError) as error:
         raise InputError(f"{name} cannot be read as Parquet: {error}") from None
 
 
 def _as_table(
-    piece: Any, name: str, done: int, kept: Sequence[str], settings: BuiltinData
+    chunk: Any, name: str, done: int, kept: Sequence[str], settings: BuiltinData
 ) -> Table:
     from pyarrow import types
 
@@ -43,17 +43,17 @@ def _as_table(
     written: dict[str, list[str]] = {}
     typed: set[str] = set()
     lists: dict[str, list[Any]] = {}
-    for title, column in zip(piece.column_names, piece.columns, strict=True):
-        if title.startswith(("__index_level_", "__null_dask_index__")):  # row numbers
+    for title, column in zip(chunk.column_names, chunk.columns, strict=True):
+        if title.startswith(("__index_level_", "__null_dask_index__")):  # a saved index
             continue
         if (key := plain_name(title)) in columns:
             raise InputError(f'{name}: two columns are named "{key}"; rename one')
         if _holds_lists_of_numbers(column.type) and _is_expanded(key, settings):
             lists[key] = list(column.to_numpy(zero_copy_only=False))
             if key not in map(plain_name, kept):
-                columns[key] = [""] * piece.num_rows
+                columns[key] = [""] * chunk.num_rows
                 continue
-        # Arrow writes a float32 with its own digits, where Python would add a float64's.
+        # Let Arrow format the numbers: Python would print a float32 with a float64's digits.
         is_number = types.is_floating(column.type) or types.is_decimal(column.type)
         is_cast = is_number or types.is_date(column.type)
         values = (column.cast("string") if is_cast else column).to_pylist()
@@ -61,7 +61,7 @@ def _as_table(
         columns[key] = list(map(tidy, cells))
         typed |= {key} if is_number else set()
         written |= {title: cells} if key in map(plain_name, kept) else {}
-    lines = list(range(done + 1, done + piece.num_rows + 1))
+    lines = list(range(done + 1, done + chunk.num_rows + 1))
     return Table(name, columns, lines, written=written, typed=frozenset(typed), lists=lists)
 
 

@@ -33,10 +33,10 @@ class _Row(NamedTuple):
     line: int
     cells: list[str]
     text: str
-    """As the file has it, with its line ends."""
+    """The row's raw text, including line ends."""
 
 
-def read_pieces(
+def read_chunks(
     path: Path,
     name: str,
     wanted: Sequence[str],
@@ -44,9 +44,9 @@ def read_pieces(
     size: int | None = None,
     kept: Sequence[str] = (),
 ) -> Iterator[Table]:
-    """The table that has the `wanted` columns, in pieces of `size` rows, or as one.
+    """Read a table, whole or in chunks of `size` rows. It must have the `wanted` columns.
 
-    The `kept` columns are also given as they are written. `name` is for messages.
+    The `kept` columns are also returned verbatim. `name` is the table's name in errors.
     """
 
     def read_file(file: Path, its_name: str, given: dict[str, str]) -> Iterator[Table]:
@@ -54,24 +54,24 @@ def read_pieces(
             problem = "is no plain file, and a table is read more than once; save it"
             raise InputError(f"{its_name} {problem}")
         with opened(file, its_name) as stream:
-            is_parquet = stream.read(5) == b"PAR1\x15"  # its mark, and a byte that no text has
+            is_parquet = stream.read(5) == b"PAR1\x15"  # Parquet's magic, then a non-text byte
         if is_parquet:
-            pieces = read_parquet(file, its_name, settings, size, kept)
+            chunks = read_parquet(file, its_name, settings, size, kept)
         else:
             own = [each for each in wanted if plain_name(each) not in map(plain_name, given)]
-            pieces = _Reader(file, its_name, own, settings).pieces(size, kept)
-        return (with_columns(piece, given, [*map(plain_name, kept)]) for piece in pieces)
+            chunks = _Reader(file, its_name, own, settings).chunks(size, kept)
+        return (with_columns(chunk, given, [*map(plain_name, kept)]) for chunk in chunks)
 
-    pieces = read_parts(path, name, read_file) if path.is_dir() else read_file(path, name, {})
+    chunks = read_parts(path, name, read_file) if path.is_dir() else read_file(path, name, {})
     if path.is_dir() and size is None:
-        pieces = iter([joined(name, list(pieces))])
+        chunks = iter([joined(name, list(chunks))])
     marks: dict[str, str] = {}
     assumed: dict[str, str] = {}
-    for piece in pieces:
+    for chunk in chunks:
         for column in (*wanted, *kept):
-            piece.column(column)
+            chunk.column(column)
         yield replace(
-            piece, missing=missing_of(settings.missing), marks=marks, assumed_marks=assumed
+            chunk, missing=missing_of(settings.missing), marks=marks, assumed_marks=assumed
         )
 
 
@@ -84,7 +84,7 @@ class _Reader:
             raise NoRows(f"{name} is empty")
         if head[0].count("\0") > 1:
             raise InputError(f"{name} has NUL bytes; if it is UTF-16, set data.encoding: utf-16-le")
-        hint = re.fullmatch(r'"?sep=(.)"?\n', head[0])  # a first line that Excel understands
+        hint = re.fullmatch(r'"?sep=(.)"?\n', head[0])  # Excel's separator hint
         sep = settings.sep or (hint[1] if hint else None)
         csv.field_size_limit(2**31 - 1)
         if settings.header is True:
@@ -103,7 +103,7 @@ class _Reader:
         else:
             self._header = self._given_header(first, wanted, head)
             is_there = list(map(plain_name, first.cells)) == list(map(plain_name, self._header))
-            if is_there and self._header[0] != "1":  # numbered columns are not in the file
+            if is_there and self._header[0] != "1":  # numbered names are made up
                 self._header = first.cells
             else:
                 self._body = itertools.chain([first], self._body)
@@ -112,7 +112,7 @@ class _Reader:
             if self._names.count(each) > 1:
                 raise self._error(self._header_line, f'two columns are named "{each}"; rename one')
 
-    def pieces(self, size: int | None, kept: Sequence[str]) -> Iterator[Table]:
+    def chunks(self, size: int | None, kept: Sequence[str]) -> Iterator[Table]:
         width = len(self._names)
         # Files that were concatenated repeat their header, so drop those rows.
         is_numbered = self._settings.header is not True and self._names[0] == "1"
@@ -123,7 +123,7 @@ class _Reader:
         while rows:
             following = list(itertools.islice(body, 1))
             table = self._table(rows, kept)
-            if following:  # such words are ordinary values if they come before the last row
+            if following:  # a word such as "total" is an ordinary value before the last row
                 cells = (cell for column in table.columns.values() for cell in column[-100:])
                 self._earlier_sums |= set(filter(_SUMMARY.fullmatch, cells))
             else:
@@ -146,7 +146,7 @@ class _Reader:
                 note = (
                     f"the first column of {self._name} has no name, and is left out as row numbers"
                 )
-                self._notes += [note] * (note not in self._notes)
+                self._notes += [] if note in self._notes else [note]
             if each in map(plain_name, kept):
                 written[self._header[number]] = [self._as_written(row)[number] for row in rows]
         lines = [row.line for row in rows]
@@ -163,17 +163,17 @@ class _Reader:
             if width <= len(cells) <= most and not any(cells[named:]):
                 continue
             count = len(_trimmed(cells)) if any(cells[width:]) else len(cells)
-            ways = f', or put quotes around cells with a "{self._sep}"' * (count > width)
-            ways += f"; {_UNNAMED}" * (width < count <= len(self._header))
+            fixes = f', or put quotes around cells with a "{self._sep}"' if count > width else ""
+            fixes += f"; {_UNNAMED}" if width < count <= len(self._header) else ""
             if '"' in text and text.count(self._sep) == width - 1:
-                ways = f"; {_NO_QUOTING}"
+                fixes = f"; {_NO_QUOTING}"
             has = (
                 f"the header on line {self._header_line}"
                 if self._settings.header is True
                 else "the table"
             )
             problem = f"the row has {count} cell(s), but {has} has {width}; mend or remove the row"
-            raise self._error(line, problem + ways)
+            raise self._error(line, problem + fixes)
 
     def _check_the_end(self, rows: list[_Row]) -> None:
         if (
@@ -197,14 +197,14 @@ class _Reader:
         )
 
     def _rows(self, lines: Iterable[str]) -> Iterator[_Row]:
-        """Each row that is not empty, with the line on which it starts."""
+        """Parse `lines`, and yield each non-empty row with the number of its first line."""
         taken: list[str] = []
 
         def take() -> Iterator[str]:
             for line in lines:
                 taken.append(line)
                 yield line
-            taken.append("")  # seen only by a row that the end of the file cuts off
+            taken.append("")  # makes a row that the end of the file cuts off look multi-line
 
         line, widths = 1, set()
         for cells in self._parsed(take(), self._sep):
@@ -233,14 +233,14 @@ class _Reader:
             raise self._error(line, f"{problem}, or, {_NO_QUOTING}") from None
 
     def _as_written(self, row: _Row) -> list[str]:
-        """With the spaces around each cell, unless the row cannot be read with them."""
+        """The row's cells with their surrounding spaces, unless those change how it parses."""
         cells = next(self._parsed(re.split(r"(?<=\n)", row.text), self._sep, skips_spaces=False))
         return cells if list(map(tidy, cells)) == row.cells else row.cells
 
     def _find_header(
         self, head: list[str], wanted: Sequence[str], sep: str | None
     ) -> tuple[str, int]:
-        """The separator, and the header's line."""
+        """Find the separator and the line number of the header that has the `wanted` names."""
         keys = {plain_name(each) for each in wanted}
         found: dict[str, tuple[int, int]] = {}
         nearest: tuple[tuple[int, int], list[str]] = ((0, 0), [])
@@ -272,7 +272,7 @@ class _Reader:
         return sep, found[sep][1]
 
     def _only_separator(self, head: list[str]) -> str:
-        """Of a file with no header: the one that gives the most of its rows equally many cells."""
+        """Detect a headerless file's separator: the one that gives most rows equal widths."""
         scores = {}
         for sep in _SEPARATORS:
             widths = [len(cells) for cells in self._parsed(head, sep) if len(cells) > 1]
@@ -290,7 +290,7 @@ class _Reader:
         lacks_target = target not in map(plain_name, wanted)
         if not isinstance(listed, list):
             listed = [str(number + 1) for number in range(len(first.cells))]
-        if lacks_target and len(listed) == len(first.cells) + 1:  # as new rows may
+        if lacks_target and len(listed) == len(first.cells) + 1:  # new rows may omit the target
             return [each for each in listed if plain_name(each) != target]
         ends_empty = all(line.rstrip().endswith(self._sep) for line in head if line.strip())
         if (

@@ -15,7 +15,7 @@ MISSING = frozenset({"", "na", "n/a", "nan", "null", "#n/a", "<na>", "?"})
 
 
 class NoRows(InputError):
-    """A file has no rows, as a part of a table may."""
+    """A file has no rows. This is tolerated for a part file of a folder."""
 
 
 def plain_name(name: str) -> str:
@@ -36,19 +36,19 @@ class Table:
     missing: frozenset[str] = MISSING
     """The cells that count as empty, in lower case."""
     written: dict[str, list[str]] = field(default_factory=dict)
-    """The columns that were asked for as they stand in the file, by their names there."""
+    """The verbatim cells of the columns that `predict` keeps, by their original names."""
     marks: dict[str, str] = field(default_factory=dict)
-    """The decimal mark of each column that has shown it. The pieces of one file share this."""
+    """The decimal mark of each column whose cells prove it, shared by a file's chunks."""
     assumed_marks: dict[str, str] = field(default_factory=dict)
-    """Likewise for those that have not, so that all pieces are read with one mark, or refused."""
+    """The decimal mark assumed for each other column, so that all chunks are parsed alike."""
     typed: frozenset[str] = frozenset()
     """The columns that the file stores as numbers, whatever `data.decimal` says."""
     lists: dict[str, list[Any]] = field(default_factory=dict)
     """The columns whose cells are lists of numbers. `columns` has only placeholders for them."""
     files: Sequence[str] = ()
-    """The file of each row, if the table was joined from parts."""
+    """The file of each row, if the table was joined from part files."""
     parsed: dict[Any, Any] = field(default_factory=dict, init=False, repr=False)
-    """What has been made of its columns, for the next model that reads them."""
+    """A cache of parsed columns, for the next model that reads this table."""
 
     def __len__(self) -> int:
         return len(self.lines)
@@ -80,5 +80,5 @@ def tidy(cell: str) -> str:
 
 
 def missing_of(listed: Sequence[str] | None) -> frozenset[str]:
-    """From `data.missing`."""
+    """The cell values that count as empty, given the setting `data.missing`."""
     return MISSING if listed is None else frozenset({"", *(tidy(x).lower() for x in listed)})

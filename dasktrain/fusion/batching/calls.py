@@ -1,4 +1,4 @@
-"""Calls of torch's operators that can be repeated quickly, with the same tensors each time."""
+"""Turning torch operators into calls that can be replayed quickly on preallocated tensors."""
 
 from __future__ import annotations
 
@@ -22,30 +22,26 @@ from dasktrain.fusion.tracing.trace import aten, tensors_among, written_by
 Call = Callable[[], object]
 
 
-class NoSuchWay(Exception):
-    """An operation cannot be batched in the way that is being tried."""
+class CannotBatch(Exception):
+    """The batching strategy that is being tried does not apply to the operation."""
 
 
-class Repeater(TorchDispatchMode):
-    """Notes each operator as a call that does the same again, with the same tensors."""
+class CallRecorder(TorchDispatchMode):
+    """A dispatch mode that records each operator as a call to replay on the same tensors."""
 
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.calls: list[Call] = []
         self.new_storages: set[Any] = set()
 
-    def __enter__(self) -> Repeater:
-        super().__enter__()  # type: ignore[no-untyped-call]
-        return self
-
     def __torch_dispatch__(
         self, operator: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         if Tag.data_dependent_output in operator.tags:
-            raise NoSuchWay
+            raise CannotBatch
         kwargs = kwargs or {}
         result = operator(*args, **kwargs)
-        # As they are now: a later operator may change a tensor's shape in place.
+        # Keep aliases, because a later operator may change a tensor's shape in place.
         args, kwargs, frozen = tree_map_only(Tensor, aten.alias.default, (args, kwargs, result))
         inputs = {each.untyped_storage() for each in tensors_among(args, kwargs)}
         new = [
@@ -62,9 +58,9 @@ class Repeater(TorchDispatchMode):
 def call_into(
     targets: Sequence[Tensor | None], operator: Any, args: Sequence[Any], kwargs: Mapping[str, Any]
 ) -> Call:
-    """A call of the operator that leaves its results in `targets`, with no copy if it can.
+    """A call of `operator` that writes its results to `targets`, without a copy if possible.
 
-    It may be run once, to see whether torch's function of that name, which is quicker, takes it.
+    The call may be run once here, to test whether torch's faster function of the same name works.
     """
     name, results = operator.overloadpacket.__name__, tensors_among(targets)
     if operator is aten.clone.default:
@@ -100,7 +96,7 @@ def copying_into(
 
 @functools.cache
 def _out_variant(operator: Any) -> tuple[Any, list[str]]:
-    """The form of the operator that is given tensors for its results, and its names for them."""
+    """The operator's `out=` overload and the names of its output arguments, or `(None, [])`."""
 
     def inputs(each: Any) -> list[tuple[str, str]]:
         return [(p.name, str(p.type)) for p in schema_of(each).arguments if not p.is_out]

@@ -1,4 +1,4 @@
-"""The memories of a tape, each with a row for every place of a stack."""
+"""Preallocated storage for a trace's tensors, with one row of bytes per slot of a stack."""
 
 from __future__ import annotations
 
@@ -11,8 +11,8 @@ from torch import Tensor
 from dasktrain.fusion.tracing.trace import Value
 
 ROW_ALIGNMENT = 256
-"""Rows begin at multiples of this many bytes. A kernel then divides each into the same vectors and
-the same remainder, which it may round differently."""
+"""Every slot's row starts at a multiple of this many bytes. A kernel then splits all rows alike
+into SIMD vectors and a remainder, which it may round differently."""
 
 
 def aligned(size: int) -> int:
@@ -20,12 +20,12 @@ def aligned(size: int) -> int:
 
 
 def new_rows(width: int, size: int, device: torch.device) -> Tensor:
-    """`size` bytes of zeros for each of `width` places."""
+    """Allocate an aligned row of `size` zero bytes for each of `width` slots."""
     return torch.zeros((width, aligned(size)), dtype=torch.uint8, device=device)[:, :size]
 
 
 def in_rows(rows: Tensor, value: Value) -> Tensor:
-    """The value in each row, as one tensor whose first axis is the place."""
+    """View `value` in all `rows` as one tensor, whose first axis is the slot."""
     item = value.dtype.itemsize
     return rows.new_empty(0, dtype=value.dtype).set_(
         rows.untyped_storage(),
@@ -36,50 +36,48 @@ def in_rows(rows: Tensor, value: Value) -> Tensor:
 
 
 class Memory:
-    """Holds every tensor of a step for good, so that a step allocates next to nothing."""
+    """A pool that keeps all tensors of a step, so that a step allocates almost nothing."""
 
     def __init__(
         self, width: int, sizes: Sequence[tuple[int, torch.device]], given: Sequence[Tensor]
     ) -> None:
         self.width, self._sizes = width, sizes
         self._rows, self.device = dict(enumerate(given)), given[0].device
-        self._spare: dict[tuple[int, torch.device], list[Tensor]] = defaultdict(list)
+        self._free: dict[tuple[int, torch.device], list[Tensor]] = defaultdict(list)
 
     def rows(self, number: int) -> Tensor:
         if number not in self._rows:
-            spare = self._spare[self._sizes[number]]
-            self._rows[number] = (
-                spare.pop() if spare else new_rows(self.width, *self._sizes[number])
-            )
+            free = self._free[self._sizes[number]]
+            self._rows[number] = free.pop() if free else new_rows(self.width, *self._sizes[number])
         return self._rows[number]
 
     def release(self, number: int) -> None:
-        """No later operation needs this memory, so another can use it while it is cached."""
-        self._spare[self._sizes[number]].append(self.rows(number))
+        """Free the storage `number` for a later operation, which reuses it while cached."""
+        self._free[self._sizes[number]].append(self.rows(number))
 
-    def wide(self, value: Value | Tensor) -> Tensor:
-        """A value or a constant, with a first axis for the place."""
+    def batched(self, value: Value | Tensor) -> Tensor:
+        """A traced value or a constant as a tensor whose first axis is the slot."""
         if isinstance(value, Tensor):
             return value.expand(self.width, *value.shape)
-        return in_rows(self.rows(value.memory), value)
+        return in_rows(self.rows(value.storage), value)
 
-    def whole(self, value: Value) -> Tensor:
-        """All of the value's memory, as numbers of its type."""
-        count = self._sizes[value.memory][0] // value.dtype.itemsize
-        return self.wide(Value(value.memory, value.dtype, (count,), (1,), 0))
+    def flat(self, value: Value) -> Tensor:
+        """The whole storage of `value` as a matrix of its dtype, with one row per slot."""
+        count = self._sizes[value.storage][0] // value.dtype.itemsize
+        return self.batched(Value(value.storage, value.dtype, (count,), (1,), 0))
 
-    def adopt(self, value: Value, wide: Tensor) -> bool:
-        """Make this new tensor the value's memory, if it is laid out as that would be."""
-        size = self._sizes[value.memory][0]
-        sides = zip(value.shape, value.strides, wide.stride()[1:], strict=True)
+    def adopt(self, value: Value, batched: Tensor) -> bool:
+        """Use the new tensor `batched` as the storage of `value`, if their layouts match."""
+        size = self._sizes[value.storage][0]
+        sides = zip(value.shape, value.strides, batched.stride()[1:], strict=True)
         fits = (
-            value.memory not in self._rows
-            and (wide.dtype, value.offset, wide.storage_offset()) == (value.dtype, 0, 0)
-            and wide.stride(0) * wide.itemsize == size == aligned(size)
-            and wide.untyped_storage().nbytes() == size * self.width
+            value.storage not in self._rows
+            and (batched.dtype, value.offset, batched.storage_offset()) == (value.dtype, 0, 0)
+            and batched.stride(0) * batched.itemsize == size == aligned(size)
+            and batched.untyped_storage().nbytes() == size * self.width
             and all(length == 1 or ours == theirs for length, ours, theirs in sides)
         )
         if fits:
-            flat = wide.new_empty(0, dtype=torch.uint8).set_(wide.untyped_storage())
-            self._rows[value.memory] = flat.view(self.width, size)
+            flat = batched.new_empty(0, dtype=torch.uint8).set_(batched.untyped_storage())
+            self._rows[value.storage] = flat.view(self.width, size)
         return fits

@@ -1,4 +1,4 @@
-"""A tape, made ready to run for all places of a stack at once."""
+"""A trace compiled into calls that run all slots of a stack at once."""
 
 from __future__ import annotations
 
@@ -9,11 +9,11 @@ from torch import Tensor
 
 from dasktrain.fusion.batching.calls import Call
 from dasktrain.fusion.batching.memory import Memory
-from dasktrain.fusion.batching.operators import place_by_place, widen
+from dasktrain.fusion.batching.operators import batched_calls, slot_by_slot
 from dasktrain.fusion.tracing.trace import Operation, Trace
 
 Draws = dict[torch.Generator, Tensor]
-"""One trial's states of torch's default generators."""
+"""One trial's RNG state for each of torch's default generators."""
 
 
 def current_draws(device: torch.device) -> Draws:
@@ -24,47 +24,47 @@ def current_draws(device: torch.device) -> Draws:
 
 
 class Program:
-    """Making one overwrites the `given` memories, which are the tape's first."""
+    """The batched calls of a trace. Building them overwrites the `given` model storages."""
 
     def __init__(self, trace: Trace, width: int, given: Sequence[Tensor]) -> None:
-        self.memory = memory = Memory(width, trace.memories, given)
-        # The batch is filled in before the first operation, so it cannot have a spent memory.
-        for number in sorted(set(range(len(trace.memories))) - trace.made):
+        self.memory = memory = Memory(width, trace.storages, given)
+        # Allocate the inputs first: they are filled before the step, so cannot reuse a storage.
+        for number in sorted(set(range(len(trace.storages))) - trace.made):
             memory.rows(number)
         self._active: dict[int, Draws] = {}
         self._calls: list[Call] = []
-        for operation, spent in zip(trace.operations, trace.spent_memories(), strict=True):
+        for operation, dead in zip(trace.operations, trace.dead_storages(), strict=True):
             if operation.is_random:
-                self._calls.append(_Drawing(operation, memory, self._active))
+                self._calls.append(_RandomCall(operation, memory, self._active))
             else:
-                self._calls += widen(operation, memory)
-            for number in spent:
+                self._calls += batched_calls(operation, memory)
+            for number in dead:
                 memory.release(number)
-        self.results = [None if each is None else memory.wide(each) for each in trace.results]
+        self.results = [None if each is None else memory.batched(each) for each in trace.results]
 
     def run(self, active: dict[int, Draws]) -> None:
-        """Every place is computed, but only the `active` ones draw random numbers."""
+        """Run one step in all slots. Only the `active` slots draw random numbers."""
         self._active.clear()
         self._active.update(active)
         for call in self._calls:
             call()
 
 
-class _Drawing:
-    """A random operation, for which each active place has its own state of the generators."""
+class _RandomCall:
+    """Runs a random operation once per active slot, each with its own trial's RNG state."""
 
     def __init__(self, operation: Operation, memory: Memory, active: dict[int, Draws]) -> None:
-        self._calls, self._active = place_by_place(operation, memory), active
-        self._outputs = [memory.wide(value) for value in operation.outputs]
+        self._calls, self._active = slot_by_slot(operation, memory), active
+        self._outputs = [memory.batched(value) for value in operation.outputs]
 
     def __call__(self) -> None:
-        for place, draws in self._active.items():
+        for slot, draws in self._active.items():
             for generator, state in draws.items():
                 generator.set_state(state)
-            self._calls[place]()
+            self._calls[slot]()
             for generator in draws:
                 draws[generator] = generator.get_state()
-        # The others need sound numbers too: dropout would scale an old mask again and again.
+        # Refill the inactive slots too, or dropout would rescale a stale mask at every step.
         if others := [each for each in range(len(self._calls)) if each not in self._active]:
-            for wide in self._outputs:
-                wide[others] = wide[next(iter(self._active))].clone()
+            for batched in self._outputs:
+                batched[others] = batched[next(iter(self._active))].clone()

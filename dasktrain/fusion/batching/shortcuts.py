@@ -1,7 +1,7 @@
-"""Better forms than `vmap`'s of some operators, most of which profiles have shown up.
+"""Hand-written batching rules for operators where `vmap`'s rule is slow or unsafe.
 
-Each takes the operator's arguments, in which every tensor has a first axis for the place. It
-returns the results in the same form, or `None` where it would not help.
+Each rule takes the operator's arguments, with the slot as the first axis of every tensor. It
+returns the results in the same form, or `None` if it does not apply.
 """
 
 from __future__ import annotations
@@ -20,15 +20,15 @@ from dasktrain.fusion.tracing.trace import Operation, aten
 Results = list[Tensor] | None
 
 _VECTOR = 16
-"""A CPU's kernels are slow along an axis that has fewer numbers than one of its vectors."""
+"""CPU kernels are slow along an axis that is shorter than a SIMD vector of this length."""
 _CONVOLUTIONS = (aten.convolution.default, aten.convolution_backward.default)
 _MANY_PIXELS = 1 << 16
 _NONE, _MEAN = 0, 1
-"""torch's numbers for the reductions of a loss."""
+"""ATen's codes for a loss's `reduction`."""
 
 
-def is_quicker_place_by_place(operation: Operation, device: torch.device) -> bool:
-    """A CPU convolves large images more quickly while those of one model stay in its cache."""
+def is_quicker_slot_by_slot(operation: Operation, device: torch.device) -> bool:
+    """Whether this is a large CPU convolution, which is faster while one model stays in cache."""
     if device.type != "cpu" or operation.operator not in _CONVOLUTIONS:
         return False
     values = (*operation.values, *filter(None, operation.results))
@@ -48,7 +48,7 @@ def _softmax(operator: Any, scores: Tensor, axis: int, to_float: bool) -> Result
 
 
 def _attention_softmax(scores: Tensor, axis: int, dtype: Any = None) -> Results:
-    """As torch's, it gives zeros where every score is masked out."""
+    """A softmax that, like torch's attention softmax, gives zeros for a fully masked row."""
     if dtype is not None or not _is_short_and_last(scores, axis):
         return None
     across = scores.flatten(1, -2).mT.contiguous()
@@ -57,7 +57,7 @@ def _attention_softmax(scores: Tensor, axis: int, dtype: Any = None) -> Results:
 
 
 def _max_pool(images: Tensor, *settings: Any) -> Results:
-    """With the channels last, the kernel takes a vector of them at a time."""
+    """Max-pool in channels-last layout, in which the CPU kernel vectorises over channels."""
     if not images.is_cpu or images.ndim != 5:
         return None
     planes = images.flatten(1, 2).contiguous(memory_format=torch.channels_last)
@@ -85,7 +85,7 @@ def _linear(bias: Tensor, inputs: Tensor, weights: Tensor, **factors: Any) -> Re
 
 
 def _embedding(table: Tensor, words: Tensor, *options: Any) -> Results:
-    """`vmap` would join the tables, and look a word that is out of range up in a neighbour's."""
+    """Embed by `gather`. With `vmap`, an out-of-range index would read another slot's table."""
     rows = words.reshape(len(words), -1, 1).long().expand(-1, -1, table.shape[-1])
     return [table.gather(1, rows).view(*words.shape, -1)]
 

@@ -1,4 +1,4 @@
-"""The state outside a model that its code can reach: globals, closures, defaults and classes."""
+"""Detecting changes to Python state outside a model: globals, closures, defaults and classes."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ _TRUSTED = sys.stdlib_module_names | {"torch", "numpy", "dasktrain"}
 
 
 def outside_state(run: Callable[[], object]) -> dict[tuple[CodeType, str], object]:
-    """For each function that `run` calls, a digest of each variable as its first call finds it."""
+    """Digest every variable that the user's functions can reach when `run` first calls them."""
     state: dict[tuple[CodeType, str], object] = {}
     seen: set[CodeType] = set()
 
@@ -40,7 +40,7 @@ def outside_state(run: Callable[[], object]) -> dict[tuple[CodeType, str], objec
 
 
 def global_counts(code: ProjectCode) -> dict[str, str]:
-    """The numbers, and the lengths of the lists, among the globals of the project's modules."""
+    """The numeric globals of the project's modules, and the lengths of their global lists."""
     folders = tuple(f"{each}/" for each in (code.project, code.snapshot, code.sandbox) if each)
     return {
         f"{name} of {module.__name__}": repr(len(value) if type(value) is list else value)
@@ -52,7 +52,7 @@ def global_counts(code: ProjectCode) -> dict[str, str]:
 
 @functools.lru_cache(maxsize=1)
 def _modules_in(folders: tuple[str, ...], imported: int) -> list[ModuleType]:
-    """`imported` only makes the cache expire."""
+    """The imported modules under `folders`. The module count `imported` is only a cache key."""
     return [
         module
         for name, module in list(sys.modules.items())
@@ -73,7 +73,7 @@ def _reached(frame: FrameType) -> Iterator[tuple[str, object]]:
         if name in code.co_freevars or not isinstance(value, Tensor):
             found.append((name, value))
     owners: set[int] = set()
-    for name, value in found:  # the list grows by the attributes that the code names
+    for name, value in found:  # `found` grows with the attributes that the code names
         parents = type(value).__mro__ if isinstance(value, nn.Module) else [value]
         for owner in value.__mro__ if isinstance(value, type) else parents:
             if not isinstance(owner, type | ModuleType | FunctionType):
@@ -87,9 +87,9 @@ def _reached(frame: FrameType) -> Iterator[tuple[str, object]]:
 
 def _digest(value: Any) -> object:
     if isinstance(value, Tensor):
-        return repr(value.item()) if value.numel() == 1 else None  # a larger one is no counter
+        return repr(value.item()) if value.numel() == 1 else None  # only scalars may be counters
     if isinstance(value, itertools.count):
         return repr(value)
-    with contextlib.suppress(Exception):  # whatever a lock, a file or the like raises when pickled
+    with contextlib.suppress(Exception):  # locks, files and the like cannot be pickled
         return plain_digest(value)
     return None

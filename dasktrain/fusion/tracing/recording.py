@@ -1,4 +1,4 @@
-"""Running the user's model to write its `Trace`, and refusing what a tape cannot repeat."""
+"""Running the user's model to record its `Trace`, and refusing what a trace cannot replay."""
 
 from __future__ import annotations
 
@@ -28,14 +28,14 @@ from dasktrain.fusion.tracing.trace import (
     Trace,
     Value,
     aten,
+    storage_bytes,
     tensors_among,
-    whole_memory,
     written_by,
 )
 from dasktrain.seeds import generator_states, generators_kept
 
 _LIBRARIES = tuple(os.path.dirname(str(each.__file__)) + os.sep for each in (torch, errors))
-_BLANK = (
+_UNINITIALISED = (
     *(aten.empty, aten.empty_like, aten.empty_strided),
     *(aten.new_empty, aten.new_empty_strided),
 )
@@ -44,8 +44,8 @@ _FILLED_BY_SHAPE = (
     *(aten.new_zeros, aten.new_ones, aten.new_full),
 )
 _READERS = (Tensor.tolist, Tensor.numpy, Tensor.__array__, Tensor.__dlpack__)
-_MAKERS = (torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor)
-"""Given a list of tensors, these read the numbers in it."""
+_CONSTRUCTORS = (torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor)
+"""Constructors that read tensor values into Python when they are given a list of tensors."""
 
 
 def record(
@@ -55,10 +55,10 @@ def record(
     trained: Sequence[Tensor],
     batch: Sequence[Tensor],
 ) -> Trace:
-    """The tape of `run()`. Its first memories are those `held` by the model, and then the batch's.
+    """Trace `run()`. The first storages are those `held` by the model, then the batch's.
 
-    `run` is called again with other numbers in the batch. It must do the same, and leave the
-    `plain_state` as it is.
+    `run` is called again with other values in the batch. The trial is refused unless that call runs
+    the same operators and leaves `plain_state()` unchanged.
     """
     given, varying = [*held, *batch], [*trained, *batch]
     first, generators = _Recorder(given, varying), _generators(batch[0].device, "python", "numpy")
@@ -69,7 +69,7 @@ def record(
         raise unfusable(f"{first.trace.read[number]} reads a buffer that the model changes")
     for tensor in (each for each in batch if each.ndim):
         tensor[:] = tensor[-1] * (0.5 if tensor.is_floating_point() else 1)
-    before, second = plain_state(), _Recorder(given, varying, leftovers=first.made)
+    before, second = plain_state(), _Recorder(given, varying, stale=first.made)
     trace = second.recorded(run)
     for name, value in plain_state().items():
         if before.get(name) != value:
@@ -77,7 +77,7 @@ def record(
     if not trace.does_the_same_as(first.trace):
         raise unfusable("the model or the loss does other operations from one batch to the next")
     states = []
-    for _ in range(2):  # by now, all that is set up at first use is there
+    for _ in range(2):  # lazy initialisation is over, so these two runs must agree
         with generators_kept(batch[0].device), in_simple_operators():
             states.append(outside_state(run))
     for (code, name), value in states[1].items():
@@ -93,10 +93,10 @@ def _generators(device: torch.device, *names: str) -> bytes:
 
 
 class _Recorder(TorchDispatchMode):
-    """Sees each of torch's operators, those of the backward pass too."""
+    """A dispatch mode that adds each operator, forward and backward, to a `Trace`."""
 
     def __init__(
-        self, given: Sequence[Tensor], varying: Collection[Tensor], leftovers: Collection[Any] = ()
+        self, given: Sequence[Tensor], varying: Collection[Tensor], stale: Collection[Any] = ()
     ) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.trace = Trace()
@@ -104,8 +104,8 @@ class _Recorder(TorchDispatchMode):
         self._given = len(given)
         self._varying = {each.untyped_storage() for each in varying}
         self._sources = {storage: {number} for storage, number in self._numbers.items()}
-        """For each memory that is not varying, the given ones that it is computed from."""
-        self._leftovers, self._device = leftovers, given[-1].device
+        """For each storage that is the same in every batch, the given storages it depends on."""
+        self._stale, self._device = stale, given[-1].device
         self._draws = self._torchs_generators()
 
     @property
@@ -117,11 +117,11 @@ class _Recorder(TorchDispatchMode):
             results = run()
         self._check_draws()
         self.trace.results = [None if each is None else self._described(each) for each in results]
-        self.trace.memories = [(each.nbytes(), each.device) for each in self._numbers]
+        self.trace.storages = [(each.nbytes(), each.device) for each in self._numbers]
         return self.trace
 
     def note_read(self, tensors: Sequence[Tensor]) -> None:
-        """Python has got the numbers of these tensors, and may do anything with them."""
+        """Note that Python code has read the values of `tensors`, and may branch on them."""
         for tensor in tensors:
             if tensor.untyped_storage() in self._varying:
                 raise unfusable(
@@ -146,7 +146,7 @@ class _Recorder(TorchDispatchMode):
     ) -> Any:
         kwargs = kwargs or {}
         tensors = tensors_among(args, kwargs)
-        if operator.overloadpacket in _BLANK:
+        if operator.overloadpacket in _UNINITIALISED:
             blank = operator(*args, **kwargs)
             self._number(blank)
             return blank
@@ -170,8 +170,8 @@ class _Recorder(TorchDispatchMode):
             raise unfusable(f"{_users_line()} draws from a generator of its own")
         written = written_by(operator, args, kwargs)
         for tensor in written:
-            if not self._is_known(tensor):  # a constant until now, as the zeros that are added to
-                start = whole_memory(tensor)
+            if not self._is_known(tensor):  # a constant so far, such as an accumulator
+                start = storage_bytes(tensor)
                 value = Value.of(start, self._number(tensor))
                 copying = Operation(aten.copy_.default, (value, start.clone()), {}, (), [value])
                 self.trace.operations.append(copying)
@@ -183,7 +183,7 @@ class _Recorder(TorchDispatchMode):
         inputs = {each.untyped_storage() for each in tensors}
         new = [each for each in tensors_among(result) if _storage_of(each) not in inputs]
         if not (new or written):
-            return result  # a view
+            return result  # a view needs no operation
         results = [
             Value.of(each, self._number(each)) if any(each is one for one in new) else None
             for each in tree_leaves(result)
@@ -199,7 +199,7 @@ class _Recorder(TorchDispatchMode):
         return result
 
     def _is_known(self, tensor: Tensor) -> bool:
-        if (storage := _storage_of(tensor)) in self._leftovers:
+        if (storage := _storage_of(tensor)) in self._stale:
             raise unfusable(
                 f"{_users_line()} uses a tensor from the batch before; to keep one, "
                 "update a buffer in place, as with copy_"
@@ -222,7 +222,7 @@ def _storage_of(tensor: Tensor) -> Any:
 
 
 class _ReadsInPython(TorchFunctionMode):
-    """Sees the ways to a tensor's numbers that pass no operator."""
+    """Catches reads of tensor values that bypass the dispatcher, such as `tolist()`."""
 
     def __init__(self, recorder: _Recorder) -> None:
         self._recorder = recorder
@@ -230,7 +230,7 @@ class _ReadsInPython(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func in _READERS:
             self._recorder.note_read(args[:1])
-        elif func in _MAKERS:
+        elif func in _CONSTRUCTORS:
             lists = [each for each in args if isinstance(each, (list, tuple))]
             self._recorder.note_read(tensors_among(lists))
         elif func is nn.functional.one_hot:
@@ -239,7 +239,7 @@ class _ReadsInPython(TorchFunctionMode):
 
 
 def _one_hot(tensor: Tensor, num_classes: int = -1) -> Tensor:
-    """torch's own reads the labels, to check their range."""
+    """A traceable `one_hot`. torch's version reads the labels in Python to check their range."""
     count = int(tensor.max()) + 1 if num_classes < 0 else num_classes
     blank = tensor.new_zeros((*tensor.shape, count))
     return blank.scatter_(-1, tensor[..., None], 1)
@@ -247,10 +247,10 @@ def _one_hot(tensor: Tensor, num_classes: int = -1) -> Tensor:
 
 @contextlib.contextmanager
 def in_simple_operators(*, is_traced: bool = False) -> Iterator[None]:
-    """Have attention and recurrent layers run as the products and sums that can be batched.
+    """Make attention and recurrent layers run as elementary operators, which can be batched.
 
-    Libraries such as transformers do not look at their data if they are told that they are traced.
-    The backward pass stays in this thread, also on a GPU, so that a refusal can name its line.
+    `is_traced` makes libraries such as transformers skip their data-dependent checks. The backward
+    pass stays in this thread, also on a GPU, so that a refusal can name the user's line.
     """
     switches = (
         (torch.backends.mkldnn, "enabled", False),
@@ -267,7 +267,7 @@ def in_simple_operators(*, is_traced: bool = False) -> Iterator[None]:
 
 
 def _users_line() -> str:
-    """Where the user's code has called torch, since dasktrain last called that code."""
+    """The innermost line of the user's code in the call being traced, for an error message."""
     frames = traceback.extract_stack()
     begin = max(n for n, frame in enumerate(frames) if frame.name == "recorded")
     own = [f for f in frames[begin:] if not f.filename.startswith((*_LIBRARIES, "<"))]

@@ -1,4 +1,4 @@
-"""Which tensors a model holds, and whether two models differ in nothing but their values."""
+"""A model's signature, which is equal for models that differ only in their tensors' values."""
 
 from __future__ import annotations
 
@@ -16,16 +16,16 @@ from dasktrain.fusion import torch_internals
 from dasktrain.fusion.refusal import unfusable
 
 
-class Likeness(NamedTuple):
+class Signature(NamedTuple):
     digest: bytes
-    """Equal for two models that one tape can stand for."""
+    """A hash that is equal for two models that can share one trace."""
     tensors: list[Tensor]
-    """One for each storage: parameters, buffers, and any other that can be reached."""
+    """One tensor per storage that the model holds: parameters, buffers and any others."""
 
 
-def likeness_of(value: object) -> Likeness:
+def signature_of(value: object) -> Signature:
     pickler = _Pickler(describes_tensors=True)
-    return Likeness(pickler.digest_of(value), pickler.tensors)
+    return Signature(pickler.digest_of(value), pickler.tensors)
 
 
 def plain_digest(value: object) -> bytes:
@@ -34,7 +34,7 @@ def plain_digest(value: object) -> bytes:
 
 
 def plain_state(model: nn.Module, loss: object) -> dict[str, object]:
-    """By name, what a forward pass must leave as it is. It may keep a tensor, to be looked at."""
+    """Digests, by description, of the Python state that a forward pass must not change."""
     values = {
         f"{path}.{name}".lstrip("."): value
         for path, module in model.named_modules()
@@ -51,7 +51,7 @@ def plain_state(model: nn.Module, loss: object) -> dict[str, object]:
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
-    """Its pickles are only compared, never loaded."""
+    """Pickles a model without its tensors' values, to hash it. The result is never loaded."""
 
     def __init__(self, *, describes_tensors: bool) -> None:
         self._file, self._describes_tensors = io.BytesIO(), describes_tensors
@@ -94,5 +94,5 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
 
 def _without_numbers(hooks: Any) -> Any:
-    """Hooks are filed under numbers that differ from one model to the next."""
+    """A hook registry without its handle ids, which differ between equal models."""
     return list(hooks.values()) if isinstance(hooks, dict) else hooks

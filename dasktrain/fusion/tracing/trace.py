@@ -1,8 +1,8 @@
-"""What one model does with one batch, as a list of torch's operators on numbered memories.
+"""A trace: one model's step on one batch, as a list of ATen operators on numbered storages.
 
-A *memory* is the storage behind some tensors. Views need no operator, since a `Value` says where in
-its memory a tensor lies. A tensor that is the same for every trial and batch is a constant: it is
-computed while recording, and appears on the tape as itself.
+Views need no operator, since a `Value` says where in its storage a tensor lies. A tensor that is
+the same for every trial and batch is a constant: it is computed while recording, and the trace
+holds the tensor itself.
 """
 
 from __future__ import annotations
@@ -21,18 +21,18 @@ aten = torch.ops.aten
 
 @dataclass(frozen=True)
 class Value:
-    """A tensor that may differ between trials."""
+    """The storage number and layout of a traced tensor that may differ between trials."""
 
-    memory: int
+    storage: int
     dtype: torch.dtype
     shape: tuple[int, ...]
     strides: tuple[int, ...]
     offset: int
 
     @classmethod
-    def of(cls, tensor: Tensor, memory: int) -> Value:
+    def of(cls, tensor: Tensor, storage: int) -> Value:
         offset = int(tensor.storage_offset())
-        return cls(memory, tensor.dtype, tuple(tensor.shape), tensor.stride(), offset)
+        return cls(storage, tensor.dtype, tuple(tensor.shape), tensor.stride(), offset)
 
 
 @dataclass(frozen=True)
@@ -41,9 +41,9 @@ class Operation:
     arguments: tuple[Any, ...]
     keywords: Mapping[str, Any]
     results: Sequence[Value | None] = ()
-    """`None` for a result that has no new memory."""
+    """The operator's results, with `None` for each that has no new storage."""
     written: Sequence[Value] = ()
-    """The arguments that it changes."""
+    """The arguments that the operator changes in place."""
 
     @property
     def is_random(self) -> bool:
@@ -51,7 +51,7 @@ class Operation:
 
     @property
     def values(self) -> list[Value]:
-        """Those among the arguments."""
+        """The traced values among the operation's arguments and keywords."""
         leaves = tree_leaves((self.arguments, self.keywords))
         return [each for each in leaves if isinstance(each, Value)]
 
@@ -71,30 +71,30 @@ class Operation:
 @dataclass
 class Trace:
     operations: list[Operation] = field(default_factory=list)
-    memories: list[tuple[int, torch.device]] = field(default_factory=list)
-    """The bytes and the device of each. Those that the recording was given come first."""
+    storages: list[tuple[int, torch.device]] = field(default_factory=list)
+    """The size in bytes and the device of each storage. The trace's inputs come first."""
     results: list[Value | Tensor | None] = field(default_factory=list)
     read: dict[int, str] = field(default_factory=dict)
-    """Given memories that Python has read, and where. The tape holds only for their values."""
+    """The line at which Python code read each input storage. The trace depends on its value."""
 
     @property
     def written(self) -> set[int]:
-        return {value.memory for each in self.operations for value in each.written}
+        return {value.storage for each in self.operations for value in each.written}
 
     @property
     def made(self) -> set[int]:
-        """The memories of the operations' results."""
-        return {value.memory for each in self.operations for value in each.results if value}
+        """The storages of the operations' results."""
+        return {value.storage for each in self.operations for value in each.results if value}
 
-    def spent_memories(self) -> list[list[int]]:
-        """For each operation, the memories that operations have made and that it is last to use."""
-        made = self.made - {each.memory for each in self.results if isinstance(each, Value)}
-        spent = []
+    def dead_storages(self) -> list[list[int]]:
+        """For each operation, the intermediate storages that no later operation uses."""
+        made = self.made - {each.storage for each in self.results if isinstance(each, Value)}
+        dead = []
         for operation in reversed(self.operations):
-            used = {value.memory for value in (*operation.values, *operation.outputs)}
-            spent.append(sorted(made & used))
+            used = {value.storage for value in (*operation.values, *operation.outputs)}
+            dead.append(sorted(made & used))
             made -= used
-        return spent[::-1]
+        return dead[::-1]
 
     def does_the_same_as(self, other: Trace) -> bool:
         ours, theirs = list(self._leaves()), list(other._leaves())
@@ -129,6 +129,6 @@ def written_by(
     )
 
 
-def whole_memory(tensor: Tensor) -> Tensor:
+def storage_bytes(tensor: Tensor) -> Tensor:
     """The bytes of the storage behind `tensor`."""
     return tensor.new_empty(0, dtype=torch.uint8).set_(tensor.untyped_storage())

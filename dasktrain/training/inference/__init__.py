@@ -1,1 +1,1 @@
-"""Predicting with saved models, alone or as an ensemble."""
+"""Scoring and predicting with fixed weights, of one model or of an ensemble."""

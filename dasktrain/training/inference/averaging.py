@@ -34,19 +34,19 @@ class Scope(NamedTuple):
 
 
 Outputs = dict[Scope, list[Any]]
-"""Batch by batch, on the CPU."""
+"""A model's outputs for each scope, as a list of batches on the CPU."""
 
 
 class _Truth(NamedTuple):
-    """A batch's targets, and what every model's outputs for it have to look like."""
+    """A batch's targets and row count, and the output shapes that every model must match."""
 
     targets: Any
     rows: int
     shapes: list[torch.Size]
 
 
-class _Judge(NamedTuple):
-    """How outputs are scored. The first model that runs settles it."""
+class _Scorer(NamedTuple):
+    """The task, metrics and classes for scoring outputs, taken from the first model that runs."""
 
     task: Task
     metrics: Metrics
@@ -57,25 +57,25 @@ class Averager:
     """Runs models, and scores any mean of their outputs by the loss and the metrics of `job`."""
 
     def __init__(
-        self, job: Job, trial: TrainerTrial, lead: Member, wanted: Callable[[str], bool]
+        self, job: Job, trial: TrainerTrial, reference: Member, wanted: Callable[[str], bool]
     ) -> None:
-        """All models read the `wanted` splits in the batches of `lead`, and must agree with it."""
-        self._job, self._trial, self._lead, self._wanted = job, trial, lead, wanted
+        """Every model is run on the `wanted` splits, with the batch size of `reference`."""
+        self._job, self._trial, self._reference, self._wanted = job, trial, reference, wanted
         self._replica = set_up_replica(job)
-        self._batching = TrainerWork(lead.desc).settings.by_stage()[-1]
+        self._batching = TrainerWork(reference.desc).settings.by_stage()[-1]
         self._truths: dict[Scope, list[_Truth]] = {}
-        self._judge: _Judge | None = None
+        self._scorer: _Scorer | None = None
         self.classes: dict[str, Any] = {}
-        """For each split, the counts by class of the last `scores`."""
+        """For each split, the per-class counts from the latest call of `scores`."""
 
     def outputs_of(self, groups: Sequence[Sequence[Member]]) -> list[Outputs]:
-        """For each group of models, the mean of their outputs by their shares."""
+        """For each group of models, the mean of their outputs, weighted by their shares."""
         found: list[Outputs] = [{} for _ in groups]
-        work = [(member, place) for place, group in enumerate(groups) for member in group]
-        for member, place in sorted(work, key=lambda each: _data_of(each[0])):
-            sums = found[place]
+        work = [(member, index) for index, group in enumerate(groups) for member in group]
+        for member, index in sorted(work, key=lambda each: _data_of(each[0])):
+            sums = found[index]
             for scope, batches in self._run(member):
-                peers = (each for each in groups[place] if scope.fold in (None, each.fold))
+                peers = (each for each in groups[index] if scope.fold in (None, each.fold))
                 weight = member.share / sum(each.share for each in peers)
                 if scope in sums:
                     sums[scope] = _mixed([sums[scope], batches], [1, weight])
@@ -84,9 +84,9 @@ class Averager:
         return found
 
     def scores(self, outputs: Outputs) -> dict[str, float]:
-        """Named `<split>_<metric>`. Those of folds are means, each with its deviation."""
-        assert self._judge is not None
-        (task, metrics, classes), device = self._judge, self._replica.device
+        """Score `outputs` as `<split>_<metric>`. Folds give a mean and a standard deviation."""
+        assert self._scorer is not None
+        (task, metrics, classes), device = self._scorer, self._replica.device
         by_split: dict[str, list[dict[str, float]]] = {}
         totals: dict[str, Totals] = {}
         for scope, batches in outputs.items():
@@ -106,7 +106,7 @@ class Averager:
         return scores
 
     def join_batches(self, several: list[Outputs]) -> None:
-        """Make one batch of each split's where they fit together, which is far quicker to score."""
+        """Concatenate each split's batches where shapes allow, which makes scoring far faster."""
         for scope, truths in self._truths.items():
             targets = [truth.targets for truth in truths]
             if _fit_together(targets) and _fit_together(several[0][scope]):
@@ -122,7 +122,7 @@ class Averager:
         scoring, stage = self._job.trainer.by_stage()[-1], job.trainer.by_stage()[-1]
         stage = stage.model_copy(update={"loss": scoring.loss, "predict": scoring.predict})
         task, splits = setup.task(stage), setup.data.scored(len(setup.data.train))
-        self._judge = self._judge or _Judge(task, setup.metrics, setup.classes)
+        self._scorer = self._scorer or _Scorer(task, setup.metrics, setup.classes)
         for name in filter(self._wanted, splits):
             sized = stage.with_batch_size(self._batching.batch_size_of(name))
             (batches,) = setup.batches(sized, {name: splits[name]}).values()
@@ -138,20 +138,20 @@ class Averager:
             yield scope, outputs
 
     def _check_meaning(self, member: Member) -> None:
-        own, leads = _meaning(member), _meaning(self._lead)
+        own, expected = _meaning(member), _meaning(self._reference)
         for what in own:
-            # Only a model that asks for the classes is sure to have them on record.
-            if None not in (own[what], leads[what]) and own[what] != leads[what]:
-                both = f"{own[what]!s:.200}, and {leads[what]!s:.200}"
-                raise _misfit(member, f"{what} differ ({both})")
+            # A model whose factory does not ask for the classes may have none saved: skip `None`.
+            if None not in (own[what], expected[what]) and own[what] != expected[what]:
+                both = f"{own[what]!s:.200}, and {expected[what]!s:.200}"
+                raise _incompatible(member, f"{what} differ ({both})")
 
     def _check_rows(self, member: Member, scope: Scope, truths: list[_Truth]) -> None:
         first = self._truths.setdefault(scope, truths)
         own, others = ([*tensors_in([t.targets for t in each])] for each in (truths, first))
         if len(own) != len(others) or not all(map(_are_equal, own, others)):
-            raise _misfit(member, f"{scope.split} rows or their classes differ")
+            raise _incompatible(member, f"{scope.split} rows or their classes differ")
         if [truth.shapes for truth in truths] != [truth.shapes for truth in first]:
-            raise _misfit(member, "outputs differ in shape, as with other classes")
+            raise _incompatible(member, "outputs differ in shape, as with other classes")
 
 
 def mix(several: Sequence[Outputs], weights: Sequence[float]) -> Outputs:
@@ -163,12 +163,12 @@ def _mixed(several: Sequence[list[Any]], weights: Sequence[float]) -> list[Any]:
 
 
 def _data_of(member: Member) -> tuple[int, str]:
-    """In this order, models that need the same rows follow one another, which are loaded once."""
+    """A sort key that puts models with the same data together, so that it is loaded once."""
     return member.fold or 0, json.dumps(member.desc["data"], sort_keys=True)
 
 
 def _meaning(member: Member) -> dict[str, Any]:
-    """What a model's outputs stand for."""
+    """The classes and the kind of a model's outputs, which must match for averaging."""
     about = read_model_file(member.folder)
     loss = TrainerWork(member.desc).settings.by_stage()[-1].loss
     is_log = loss and kind_of_loss(loss) and LOSSES.find("trainer.loss", loss.type) is nn.NLLLoss
@@ -176,7 +176,7 @@ def _meaning(member: Member) -> dict[str, Any]:
     return {"classes": about.get("classes"), "kinds of output": kind}
 
 
-def _misfit(member: Member, what: str) -> TrialError:
+def _incompatible(member: Member, what: str) -> TrialError:
     return TrialError(f"{member.name} cannot be combined with the other models: their {what}")
 
 

@@ -1,4 +1,4 @@
-"""Choosing an ensemble: greedily and with replacement, by predictions on held-out rows."""
+"""Greedy ensemble selection with replacement, on predictions for held-out rows."""
 
 from __future__ import annotations
 
@@ -16,14 +16,14 @@ from dasktrain.training.trial import TrainerTrial
 
 PICKS = 25
 _ROUNDING = 1e-6
-"""A relative gain below this may owe everything to the order of a sum."""
+"""A relative gain below this may be rounding error, and does not count as an improvement."""
 
 Cost = tuple[float, float]
-"""The objective, negated if it is to be high, and the loss, which decides between equals."""
+"""The objective, negated if it is maximised, and the loss, which breaks ties."""
 
 
 def choose(job: Job, trial: TrainerTrial) -> list[Member]:
-    """The chosen models, those of the best single candidate first."""
+    """Select the members of the ensemble. Those of the best single candidate come first."""
     candidates = _candidates(trial.candidates)
     groups, goal = list(candidates.values()), objective_goals(job.objectives)[0]
     averager = Averager(job, trial, groups[0][0], is_validated)
@@ -47,16 +47,16 @@ def choose(job: Job, trial: TrainerTrial) -> list[Member]:
 
 
 def greedy(outputs: Sequence[Outputs], cost_of: Callable[[Outputs], Cost]) -> list[int]:
-    """Add whichever candidate makes the best mean, `PICKS` times, and keep the best beginning.
+    """Add the candidate that most improves the mean, `PICKS` times, and keep the best prefix.
 
-    The first pick is the best candidate, so the result is never worse than that.
+    The first pick is the best single candidate, so the ensemble is never worse than that.
     """
     picks: list[int] = []
     mean, best, length = outputs[0], (math.inf, math.inf), 1
     for count in range(1, PICKS + 1):
         weights = [1 - 1 / count, 1 / count]
         means = (mix([mean, each], weights) if picks else each for each in outputs)
-        cost, pick, mean = min((cost_of(each), place, each) for place, each in enumerate(means))
+        cost, pick, mean = min((cost_of(each), index, each) for index, each in enumerate(means))
         picks.append(pick)
         if count == 1 or _is_better(cost, best):
             best, length = cost, count
@@ -69,7 +69,7 @@ def _is_better(cost: Cost, best: Cost) -> bool:
 
 
 def _candidates(parents: Mapping[tuple[str, int], list[Member]]) -> dict[str, list[Member]]:
-    """Each seed of each parent is a candidate, with its model of every fold."""
+    """Group the parents' models into candidates, one for each seed of each parent."""
     found: dict[str, list[Member]] = {}
     for (step, number), members in parents.items():
         seeds = list(dict.fromkeys(member.desc["seed"] for member in members))

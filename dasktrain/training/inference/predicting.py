@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from dasktrain.data.nested import tensors_in, weighted_sum
-from dasktrain.data.source import Unknown
+from dasktrain.data.source import UnknownCells
 from dasktrain.data.splits import Arrays, Split, as_tensors
 from dasktrain.data.tables.table import Table
 from dasktrain.errors import InputError
@@ -31,12 +31,12 @@ from dasktrain.training.scoring.model_outputs import logits_of
 from dasktrain.training.scoring.task import default_predictions
 
 _PLAIN_BATCH_ROWS = 1024
-_PIECE_ROWS = 16_384
-_PIECE_IMAGES = 256
+_CHUNK_ROWS = 16_384
+_CHUNK_IMAGES = 256
 
 
 class Predictor:
-    """Holds the models, so that the pieces of a large file need not each load them."""
+    """Predicts with saved models, which stay loaded across the chunks of a large file."""
 
     def __init__(self, members: Sequence[Member], *, probabilities: bool) -> None:
         self._models, self._probabilities = list(map(_Model, members)), probabilities
@@ -52,9 +52,9 @@ class Predictor:
         self._batch_size = _PLAIN_BATCH_ROWS if is_plain else first.trainer.batch_size_of("val")
 
     def predict(self, rows: Any) -> tuple[list[Any], list[Any]]:
-        """A class or a number for each of `rows`, which are prepared as the `val` rows were.
+        """Predict on `rows`, which are preprocessed like the `val` split.
 
-        And, if they were asked for, each row's probabilities by class.
+        Returns a class or number for each row, and its class probabilities if they were requested.
         """
         streams = list(map(methodcaller("outputs", rows, self._batch_size), self._models))
         shares, classes = [model.member.share for model in self._models], self.classes
@@ -66,8 +66,8 @@ class Predictor:
                 answers += self._answers(outputs)
                 if self._probabilities:
                     chances += _probabilities(self._kind, outputs, self._class_axis).tolist()
-        if not isinstance(rows, Table):  # which is one piece of several
-            # A single row that a program passes may well have a new category.
+        if not isinstance(rows, Table):  # a Table is one chunk, and its caller warns at the end
+            # A single in-memory row may well have a new category, so it only gets a warning.
             is_table = len(answers) > 1 or isinstance(rows, (str, os.PathLike))
             for line in self.about_unknown_cells(may_refuse=is_table):
                 warnings.warn(line, stacklevel=3)
@@ -75,8 +75,8 @@ class Predictor:
         return named, [_by_class(row, classes) for row in chances]
 
     def about_unknown_cells(self, *, may_refuse: bool = True) -> list[str]:
-        """A line for each column with cells that no model knew. One with no others is refused."""
-        columns: dict[str, Unknown] = {}
+        """Warnings about cells unseen in training. A column with only such cells is refused."""
+        columns: dict[str, UnknownCells] = {}
         for counts in (each for model in self._models for each in model.unknown.values()):
             rival = columns.get(counts.name, counts)
             columns[counts.name] = min(rival, counts, key=lambda each: each.unknown + each.empty)
@@ -84,10 +84,10 @@ class Predictor:
             counts.refuse_if_all()
         return [line for counts in columns.values() for line in counts.lines()]
 
-    def pieces_of(
+    def chunks_of(
         self, path: str, kept: Sequence[str], reading: Mapping[str, Any]
     ) -> Iterator[Table]:
-        """The rows of a file or folder. `reading` has keys of `data` that hold for it alone."""
+        """Read a file or folder in chunks. `reading` overrides keys of `data` for this input."""
         from dasktrain.training.loading.builtin import source_of_new_rows
 
         for model in self._models:
@@ -96,12 +96,12 @@ class Predictor:
         if data[0] is None or len(set(map(type, data))) > 1:
             problem = "its data is your own, so dasktrain cannot prepare rows from a file"
             raise InputError(f"{problem}; give tensors to Record.predict")
-        rows = _PIECE_IMAGES if isinstance(data[0], ImagesData) else _PIECE_ROWS
-        # Whole batches, since a row's last digits depend on the batch that it is in.
+        rows = _CHUNK_IMAGES if isinstance(data[0], ImagesData) else _CHUNK_ROWS
+        # Use whole batches: a row's output depends, in its last digits, on its batch.
         size = max(1, rows // self._batch_size) * self._batch_size
         learned = [model.about["preprocessing"] for model in self._models]
         inputs = [each["inputs"] for each in learned]
-        return source_of_new_rows(data[0], learned[0]).new_pieces(path, inputs, size, kept)
+        return source_of_new_rows(data[0], learned[0]).new_chunks(path, inputs, size, kept)
 
     def _answers(self, outputs: Any) -> Any:
         if self._own_predict:
@@ -117,7 +117,7 @@ class _Model:
     def __init__(self, member: Member) -> None:
         self.member, self.about = member, read_model_file(member.folder)
         self.desc: Mapping[str, Any] = member.desc
-        self.unknown: dict[str, Unknown] = {}
+        self.unknown: dict[str, UnknownCells] = {}
         if not self.about:
             raise InputError(
                 f"{member.folder / MODEL_FILE} is missing; it says how to prepare the rows"
@@ -131,7 +131,7 @@ class _Model:
         self.is_plain = isinstance(builtin_data(member.desc["data"]), CsvData) and not has_own_code
 
     def outputs(self, rows: Any, batch_size: int) -> Iterator[Any]:
-        """Batch by batch. The rows are read at once."""
+        """Preprocess `rows` now, and return an iterator over the outputs for each batch."""
         trainer = self.trainer.with_batch_size(batch_size)
         if (samples := _as_samples(self.member.desc, trainer, rows)) is None:
             split = Split(self._as_arrays(rows))
@@ -159,7 +159,7 @@ class _Model:
 
 
 def _as_samples(desc: Mapping[str, Any], trainer: Trainer, rows: Any) -> list[Any] | None:
-    """`rows` as a dict for each, if that is what the user's data gave to the `collate_fn`."""
+    """`rows` as a list of dict samples, if the user's data had that form; otherwise `None`."""
     if builtin_data(desc["data"]):
         return None
     if isinstance(rows, list) and all(isinstance(each, Mapping) for each in rows):
@@ -170,7 +170,7 @@ def _as_samples(desc: Mapping[str, Any], trainer: Trainer, rows: Any) -> list[An
 
 
 def _by_class(row: list[Any], classes: list[Any] | None) -> Any:
-    """A row's probabilities by class; for a sequence, a list of those."""
+    """A row's probabilities as a dict by class, or a list of such dicts for a sequence."""
     if isinstance(row[0], list):
         return [_by_class(each, classes) for each in row]
     return dict(zip(classes or range(len(row)), row, strict=True))

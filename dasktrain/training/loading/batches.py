@@ -1,4 +1,4 @@
-"""A split as batches on the device: sliced from memory where it can be, else by `DataLoader`."""
+"""Reading a split in batches: by slicing tensors in memory if possible, else by `DataLoader`."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ from dasktrain.spec.schema.settings import Component
 from dasktrain.spec.schema.trainer import EVERY_SPLIT, Trainer
 from dasktrain.training.components import build_function, find_reference
 from dasktrain.training.devices import Replica
-from dasktrain.training.loading.passes import BatchStream, Pass, Place, at_place, can_seek
+from dasktrain.training.loading.passes import BatchStream, Pass, Position, can_seek, copy_at
 
 Function = Callable[..., Any]
 
@@ -32,7 +32,7 @@ class Batches:
     """Reads one split in batches, on this process's device.
 
     Floating-point inputs are cast to `dtype`, which is the dtype of the model's weights. With
-    `has_grace`, loader workers outlive a stop signal.
+    `has_grace`, loader workers survive a stop signal, so that the trial can still checkpoint.
     """
 
     def __init__(
@@ -82,7 +82,7 @@ class Batches:
         return self._arrays is not None
 
     def take(self, rows: Tensor) -> Batch:
-        """These rows of a split that is in memory, as one batch."""
+        """The given `rows` of an in-memory split, as one batch."""
         assert self._arrays is not None
         return self._on_device(*self._arrays.take(rows), len(rows), len(rows))
 
@@ -93,13 +93,13 @@ class Batches:
         rows = len(self._sampler() if self._options.sampler else self._split)
         return rows // self.batch_size if self._options.drop_last else -(-rows // self.batch_size)
 
-    def read(self, seed: int | None, place: Place | None = None) -> Pass:
-        """One pass over the split, from its beginning or from a `place` of an earlier one.
+    def read(self, seed: int | None, position: Position | None = None) -> Pass:
+        """Start a pass over the split, or resume an earlier one at `position`.
 
         A `seed` reseeds the global random generators, so that the pass does not depend on what ran
         before. `None` leaves them as they are.
         """
-        replica, place = self._replica, place or Place()
+        replica, position = self._replica, position or Position()
         if seed is None:
             seed = 0
         else:
@@ -109,8 +109,8 @@ class Batches:
         if replica.processes > 1:
             seed_all(derive_seed(seed, replica.rank), replica.device)
         if plan is None:
-            return self._read_stream(seed, place)
-        return Pass(self._read_rows(plan, seed, place.batches), place, len(plan))
+            return self._read_stream(seed, position)
+        return Pass(self._read_rows(plan, seed, position.batches), position, len(plan))
 
     def _read_rows(
         self, plan: list[tuple[Tensor, int, int]], seed: int, first: int
@@ -129,14 +129,14 @@ class Batches:
         for (inputs, targets), (_, count, total) in zip(self._loader, plan, strict=True):
             yield self._on_device(inputs, targets, count, total)
 
-    def _read_stream(self, seed: int, place: Place) -> Pass:
+    def _read_stream(self, seed: int, position: Position) -> Pass:
         source, is_read_here = self._split.source, not self._options.num_workers
         seeks = is_read_here and can_seek(source)
         restart = None
         if seeks:
-            restart = functools.partial(at_place, source, self._split.first_state)
-            is_new = place.stream_state is None
-            source = restart() if is_new else at_place(source, place.stream_state)
+            restart = functools.partial(copy_at, source, self._split.first_state)
+            is_new = position.stream_state is None
+            source = restart() if is_new else copy_at(source, position.stream_state)
         stream = BatchStream(
             source=source,
             restart=restart,
@@ -145,17 +145,17 @@ class Batches:
             drop_last=bool(self._options.drop_last),
             replica=self._replica,
             seed=seed,
-            first=place.batches if seeks else 0,
+            first=position.batches if seeks else 0,
         )
-        loaded = iter(() if place.is_over else self._new_loader(stream, seed))
-        done = 0 if place.is_over else place.batches - stream.first
+        loaded = iter(() if position.is_over else self._new_loader(stream, seed))
+        done = 0 if position.is_over else position.batches - stream.first
         if sum(1 for _ in itertools.islice(loaded, done)) < done:
             raise TrialError(
-                f"{self._name} ends before batch {place.batches}, where the checkpoint was taken; "
+                f"{self._name} ends before batch {position.batches}, where the checkpoint was taken; "
                 "a stream must give the same samples each time that a trial reads it"
             )
         batches = (self._on_device(*each) for each in loaded)
-        return Pass(batches, place, stream=stream if is_read_here else None)
+        return Pass(batches, position, stream=stream if is_read_here else None)
 
     def close(self) -> None:
         """End persistent workers, which live as long as their loader."""
@@ -213,7 +213,7 @@ class Batches:
                 "persistent_workers": bool(options.persistent_workers),
                 "timeout": options.timeout or 0,
                 "worker_init_fn": functools.partial(
-                    _begin_worker,
+                    _init_worker,
                     _function("loader.worker_init_fn", options.worker_init_fn),
                     self._has_grace,
                 ),
@@ -269,8 +269,8 @@ def _function(key: str, component: Component | None) -> Function | None:
     return build_function(f"trainer.{key}", component) if component else None
 
 
-def _begin_worker(users_function: Function | None, has_grace: bool, number: int) -> None:
-    if has_grace:  # a queue may signal every process, and the last step still needs its batches
+def _init_worker(users_function: Function | None, has_grace: bool, number: int) -> None:
+    if has_grace:  # a job queue may signal all processes, but the last step needs its batches
         stop_signal.listen()
     if users_function:
         users_function(number)
@@ -296,7 +296,7 @@ def _copy_arrays(value: Any) -> Any:
 
 @dataclass(frozen=True)
 class _Collate:
-    """From samples to the inputs and targets of a batch."""
+    """Applies the transforms to samples, and collates them into a batch's inputs and targets."""
 
     collate: Function | None
     transform: Function | None

@@ -10,14 +10,15 @@ from typing import Any
 import torch
 
 from dasktrain.data.folds import UNUSED_VAL, Rows, divide
-from dasktrain.data.source import DataSource, Unknown
+from dasktrain.data.source import DataSource, UnknownCells
 from dasktrain.data.splits import Arrays, Data, Split
 from dasktrain.data.tables.table import Table, plain_name
 from dasktrain.data.tabular import Tabular
 from dasktrain.data.targets import encode_target, labelled, learn_target
 from dasktrain.data.text import Text, read_vectors
-from dasktrain.errors import InputError, SettingError
+from dasktrain.errors import InputError
 from dasktrain.spec.schema.data import BuiltinData, CsvData, ImagesData, Stratify, TextData
+from dasktrain.training.components import blaming
 from dasktrain.training.job import Job
 from dasktrain.training.scoring.goals import is_validated
 
@@ -60,21 +61,21 @@ def load_builtin(
     else:
         learned = _learn(source, table, rows["train"], task)
 
-    def encoded(part: Table) -> Split:
-        inputs = source.encode(part, learned["inputs"])
-        targets = encode_target(part, settings, learned["target"])
+    def encoded(subset: Table) -> Split:
+        inputs = source.encode(subset, learned["inputs"])
+        targets = encode_target(subset, settings, learned["target"])
         return Split(Arrays(inputs, targets, pixels=source.pixels))
 
     def encoded_file(path: str) -> Split:
-        split, counts = encoded(part := _read(source, path, notes)), dict[str, Unknown]()
-        source.count_unknown(part, learned["inputs"], counts)
+        split, counts = encoded(subset := _read(source, path, notes)), dict[str, UnknownCells]()
+        source.count_unknown(subset, learned["inputs"], counts)
         notes.extend(f"{path}: {line}" for each in counts.values() for line in each.lines())
         return split
 
-    whole = encoded(table)
+    all_rows = encoded(table)
     needed = [name for name in {**rows, **settings.splits} if evaluate or is_validated(name)]
     others = {
-        name: whole.select(rows[name]) if name in rows else encoded_file(settings.splits[name])
+        name: all_rows.select(rows[name]) if name in rows else encoded_file(settings.splits[name])
         for name in needed
         if name != "train"
     }
@@ -93,7 +94,7 @@ def load_builtin(
         *source.describe(learned["inputs"]),
     ]
     if facts["classes"]:
-        counts = torch.bincount(whole.source.targets).tolist()
+        counts = torch.bincount(all_rows.source.targets).tolist()
         if singletons := [
             name for name, n in zip(facts["classes"], counts, strict=False) if n == 1
         ]:
@@ -104,7 +105,7 @@ def load_builtin(
         facts["embedding_dim"] = vectors[1].shape[1]
         notes.append(f"{settings.vectors} has vectors for {len(vectors[0])} of the words")
     return Data(
-        train=[whole.select(rows["train"])],
+        train=[all_rows.select(rows["train"])],
         others=others,
         val_split=val_split,
         stratified=stratify,
@@ -117,7 +118,7 @@ def load_builtin(
 
 
 def encode_new_rows(
-    settings: BuiltinData, learned: Mapping[str, Any], rows: Any, unknown: dict[str, Unknown]
+    settings: BuiltinData, learned: Mapping[str, Any], rows: Any, unknown: dict[str, UnknownCells]
 ) -> Arrays:
     source = source_of_new_rows(settings, learned)
     table = rows if isinstance(rows, Table) else source.new_rows(rows, learned["inputs"])
@@ -129,7 +130,7 @@ def encode_new_rows(
 
 
 def source_of_new_rows(settings: BuiltinData, learned: Mapping[str, Any]) -> DataSource[Any]:
-    """Numbered columns keep the numbers that they had in training, also if the target is gone."""
+    """A source for predicting. Columns without names keep their numbers from training."""
     if settings.header is False and "header" in learned:
         settings = settings.model_copy(update={"header": learned["header"]})
     return _source(settings, Path)
@@ -144,18 +145,16 @@ def _labels(table: Table, settings: BuiltinData, target: Mapping[str, Any]) -> l
 def _groups(table: Table, settings: BuiltinData) -> list[str] | None:
     if settings.group is None:
         return None
-    try:
+    with blaming("data.group", InputError):
         cells = table.column(settings.group)
         for row in (row for row, cell in enumerate(cells) if not cell):
             raise table.error(row, f'the group "{settings.group}" is empty; fill it in')
-    except InputError as error:
-        raise SettingError("data.group", str(error)) from None
     return cells
 
 
 @dataclass(frozen=True)
 class Preview:
-    """What reading `data.path` before any trial has shown of its target."""
+    """The target's classes or spread, and the rows, from reading `data.path` before the run."""
 
     rows: Rows
     classes: list[Any] | None
@@ -182,7 +181,7 @@ def check_files(settings: BuiltinData, task: str | None, *, any_size: bool) -> P
     if stamp in _checked:
         return _checked[stamp]
     for key, path in paths.items():
-        try:
+        with blaming(f"data.{key}", InputError):
             notes: list[str] = []
             table = _read(source, path, notes)
             if key == "path":
@@ -195,10 +194,6 @@ def check_files(settings: BuiltinData, task: str | None, *, any_size: bool) -> P
             elif inputs:
                 source.encode(table, inputs)
             encode_target(table, settings, target)
-        except SettingError:
-            raise
-        except InputError as error:
-            raise SettingError(f"data.{key}", str(error)) from None
     _checked[stamp] = preview
     return preview
 
@@ -208,7 +203,7 @@ def _source(settings: BuiltinData, locate: Callable[[str], Path]) -> DataSource[
         return Tabular(settings, locate)
     if isinstance(settings, TextData):
         return Text(settings, locate)
-    from dasktrain.data.images import Images  # which imports Pillow
+    from dasktrain.data.images import Images  # lazily, as it imports Pillow
 
     assert isinstance(settings, ImagesData)
     return Images(settings, locate)

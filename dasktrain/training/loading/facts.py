@@ -22,7 +22,7 @@ from dasktrain.training.scoring.goals import implied_task
 from dasktrain.training.scoring.losses import Reduction, build_loss, kind_of_loss
 
 _STREAM_BATCHES = 1000
-"""How much is measured of a stream that may have no end."""
+"""The most batches that are read to measure a stream that may be endless."""
 
 
 def find_facts(names: Iterable[str], job: Job, data: Data) -> dict[str, Any]:
@@ -63,7 +63,7 @@ def _fact(name: str, job: Job, data: Data) -> Any:
 
 
 def rarer_class(job: Job, data: Data) -> int:
-    """Of two classes, the one with fewer rows outside `test`. 1 for a tie, or for more classes."""
+    """The binary class with fewer rows outside `test`, or 1 for a tie or for more classes."""
     return int(_measure("rarer", job, data))
 
 
@@ -74,7 +74,7 @@ def _ignored_label(job: Job) -> int | None:
 
 
 def _width(job: Job, data: Data) -> int:
-    """How many targets a row has that each need an output. A sequence of classes counts as one."""
+    """The number of outputs that a row's targets need. A sequence of classes counts as one."""
     targets, loss = _measure("targets", job, data), job.trainer.by_stage()[0].loss
     is_named = loss and loss.type != MODEL_LOSS
     has_classes = kind_of_loss(loss) == "classes" if is_named else targets["highest"] > 1

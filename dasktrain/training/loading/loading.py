@@ -78,7 +78,7 @@ def _with_val(data: Data, val: Fold | float, data_seed: int, *, stratify: Strati
     sides = [hold_out_val(split, val, data_seed, stratify=stratify) for split in data.train]
     if isinstance(val, Fold):
         notes = [f"val is fold {val.number} of the training rows"]
-        notes += [UNUSED_VAL] * ("val" in data.others)
+        notes += [UNUSED_VAL] if "val" in data.others else []
     else:
         notes = [f"val is {val:.0%} of the training rows"]
     return replace(
@@ -89,7 +89,7 @@ def _with_val(data: Data, val: Fold | float, data_seed: int, *, stratify: Strati
         val_split=None if isinstance(val, Fold) else val,
         stratified=stratify,
         notes=tuple(notes),
-        # What was measured on one fold's rows must not reach another fold.
+        # Facts measured on one fold's training rows must not leak into another fold.
         measured={} if isinstance(val, Fold) else data.measured,
     )
 
@@ -155,7 +155,7 @@ def _load_custom(job: Job) -> Data:
 
 
 def is_same_data(job: Job, inherited: Mapping[str, Any]) -> bool:
-    """Whether the trial names the rows that its parent did. They may have changed since."""
+    """Whether the trial names the same data source as its parent, whatever it holds now."""
     own_data, parent_data = builtin_data(job.desc["data"]), builtin_data(inherited["data"])
     if own_data and parent_data:
         return own_data.path == parent_data.path

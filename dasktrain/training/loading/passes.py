@@ -1,4 +1,4 @@
-"""One pass over a split, and the place in it that a checkpoint holds."""
+"""One resumable pass over a split, including passes over an `IterableDataset`."""
 
 from __future__ import annotations
 
@@ -15,38 +15,38 @@ from dasktrain.seeds import derive_seed, generators_kept, seed_all
 from dasktrain.training.devices import Replica
 
 
-class Place(NamedTuple):
+class Position(NamedTuple):
     batches: int = 0
-    """How many have been taken."""
+    """The number of batches that the pass has yielded so far."""
     is_over: bool = False
     stream_state: Any = None
     """The `state_dict` of a stream that can seek."""
 
 
 class Pass:
-    """The batches of one pass, from `place` on.
+    """Iterates over the batches of one pass, starting at `position`.
 
-    `stream` is the one that they come from, if this process reads it itself.
+    `stream` is the source of the batches if this process reads it, and not a loader worker.
     """
 
     def __init__(
         self,
         batches: Generator[Batch],
-        place: Place,
+        position: Position,
         length: int | None = None,
         stream: BatchStream | None = None,
     ) -> None:
         self.length = length
         """How many batches the whole pass has. `None` for a stream."""
         self._most = length
-        self.taken, self.is_over = place.batches, place.is_over
-        self._batches, self._stream, self._first = batches, stream, place
-        self._ahead: tuple[Batch, Place] | None = None
-        """A batch that `look_ahead` has read, and the place before it."""
+        self.taken, self.is_over = position.batches, position.is_over
+        self._batches, self._stream, self._first = batches, stream, position
+        self._ahead: tuple[Batch, Position] | None = None
+        """A batch that `look_ahead` has read, and the position before it."""
 
     @classmethod
     def that_is_over(cls, batches: int) -> Pass:
-        return cls((each for each in list[Batch]()), Place(batches, is_over=True), batches)
+        return cls((each for each in list[Batch]()), Position(batches, is_over=True), batches)
 
     def __iter__(self) -> Iterator[Batch]:
         while batches := self.take(1):
@@ -71,20 +71,20 @@ class Pass:
         return batches
 
     def look_ahead(self) -> None:
-        """Make `is_over` true if no batch is left. A stream shows that only when it is read."""
+        """Set `is_over` if no batch is left. For a stream, this has to read one batch ahead."""
         if self.length is None and not (self.is_over or self._ahead):
-            place = copy.deepcopy(self.place())
+            position = copy.deepcopy(self.position())
             batch = next(self._batches, None)
-            self._ahead, self.is_over = batch and (batch, place), batch is None
+            self._ahead, self.is_over = batch and (batch, position), batch is None
 
-    def place(self) -> Place:
+    def position(self) -> Position:
         if self._ahead:
             return self._ahead[1]
         if (self.taken, self.is_over) == self._first[:2]:
             return self._first
         if self._stream and can_seek(self._stream.source):
-            return Place(self.taken, self.is_over, self._stream.source.state_dict())
-        return Place(self.taken, self.is_over)
+            return Position(self.taken, self.is_over, self._stream.source.state_dict())
+        return Position(self.taken, self.is_over)
 
     def close(self) -> None:
         """End the loader's workers, unless they are persistent."""
@@ -95,8 +95,8 @@ def can_seek(source: Any) -> bool:
     return hasattr(source, "state_dict") and hasattr(source, "load_state_dict")
 
 
-def at_place(source: Any, state: Any) -> Any:
-    """A copy of a stream that can seek, at `state`.
+def copy_at(source: Any, state: Any) -> Any:
+    """A copy of the seekable stream `source`, with `state` loaded.
 
     Each pass takes a new copy, since some streams return to a loaded state whenever they are read.
     """
@@ -107,22 +107,22 @@ def at_place(source: Any, state: Any) -> Any:
 
 @dataclass(kw_only=True)
 class BatchStream(IterableDataset[Any]):
-    """Yields the inputs, the targets, `Batch.rows` and `Batch.total` of each batch.
+    """Batches a stream as (inputs, targets, `Batch.rows`, `Batch.total`).
 
-    Each process reads all samples, and collates its own part of them.
+    Every rank reads all samples, and collates only its own share of each batch.
     """
 
     source: Any
     restart: Callable[[], Any] | None
-    """Gives the stream at its beginning, for when the state after its last pass is its end."""
+    """Returns the stream at its start, for when the previous pass left it exhausted."""
     collate: Callable[[Sequence[Any]], tuple[Any, Any]]
     size: int
     drop_last: bool
     replica: Replica
     seed: int
-    """Each batch is seeded apart from the training, so that it can be read again without it."""
+    """The seed of the batches. It is independent of training, so that a resume can replay them."""
     first: int = 0
-    """The number of the batch at which `source` stands."""
+    """The number of the first batch that `source` will yield."""
     has_ended: bool = field(default=False, init=False)
 
     def __iter__(self) -> Iterator[tuple[Any, Any, int, int]]:
@@ -151,7 +151,7 @@ class BatchStream(IterableDataset[Any]):
         seed_all(derive_seed(self.seed, "stream", worker.id if worker else 0, *parts))
 
     def _own_part(self, samples: list[Any]) -> list[Any]:
-        """As `Tensor.tensor_split` divides the rows of other data."""
+        """This rank's share of `samples`, divided as `Tensor.tensor_split` would divide them."""
         rank, (each, rest) = self.replica.rank, divmod(len(samples), self.replica.processes)
         start = rank * each + min(rank, rest)
         return samples[start : start + each + (rank < rest)]

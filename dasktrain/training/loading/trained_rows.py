@@ -1,4 +1,4 @@
-"""Evidence of the rows that a model was trained on, so that they are never scored as held out."""
+"""A fingerprint of a model's training rows, which stops them from being scored as held out."""
 
 from __future__ import annotations
 
@@ -14,11 +14,11 @@ from dasktrain.errors import TrialError
 
 _SAMPLE = 128
 _TOLERATED_SHARE = 0.1
-"""Two honest data sets may have this share of their rows in common."""
+"""The fraction of their rows that two independent data sets may have in common."""
 
 
 def evidence_of(data: Data) -> dict[str, Any]:
-    """The trained rows' positions, and the hashes of a sample of those that have no duplicate."""
+    """Fingerprint the training rows: their indices, and hashes of a sample of the unique ones."""
     train = data.train[-1]
     splits = [*data.train, *data.held_out, *data.others.values()]
     every = [Split(train.source)] if data.preprocessing else splits
@@ -35,9 +35,10 @@ def evidence_of(data: Data) -> dict[str, Any]:
 
 
 def refuse_trained_rows(data: Data, evidence: Mapping[str, Any], *, is_same_data: bool) -> None:
-    """Raise `TrialError` if a held-out split has rows that `evidence` shows to be trained on.
+    """Raise `TrialError` if a held-out split has rows that `evidence` shows were trained on.
 
-    A file under `data.splits` is the user's choice of rows, and so is a split of other own data.
+    Splits that the user chose are not checked: files under `data.splits`, and the splits of custom
+    data that differs from the parent's.
     """
     packed = np.frombuffer(zlib.decompress(base64.b64decode(evidence["positions"])), np.uint8)
     positions = np.flatnonzero(np.unpackbits(packed))
@@ -52,21 +53,21 @@ def refuse_trained_rows(data: Data, evidence: Mapping[str, Any], *, is_same_data
             and not _is_replaced(split, evidence)
         )
         if has_trained_rows:
-            way = "name new rows under data.splits" if data.preprocessing else "give it new rows"
+            fix = "name new rows under data.splits" if data.preprocessing else "give it new rows"
             raise TrialError(
                 f"{name} would have rows that the weights were trained on, as the data or its "
-                f"division differs from the parent's; train the parent again on this data, or {way}"
+                f"division differs from the parent's; train the parent again on this data, or {fix}"
             )
 
 
 def _is_replaced(split: Split, evidence: Mapping[str, Any]) -> bool:
-    """Whether the split's source has none of the sampled rows, so that positions mean nothing."""
+    """Whether the data has none of the fingerprinted rows, so that indices are meaningless."""
     sample = evidence["sample"]
     return bool(sample) and not np.isin(sample, _hashes(Split(split.source))).any()
 
 
 def _has_sampled_rows(split: Split, evidence: Mapping[str, Any], is_same_data: bool) -> bool:
-    """Whether the split has clearly more of the sample than chance would give it."""
+    """Whether the split has clearly more fingerprinted rows than chance would explain."""
     if not (sample := evidence["sample"]):
         return False
     hashes = _hashes(split)
@@ -77,6 +78,6 @@ def _has_sampled_rows(split: Split, evidence: Mapping[str, Any], is_same_data: b
 
 
 def _hashes(split: Split) -> Any:
-    """One for each row, or none if the rows are not tensors in memory."""
+    """A hash of each row of the split. Empty unless the rows are tensors in memory."""
     hashes = split.source.hashes if isinstance(split.source, Arrays) else np.zeros(0, np.uint32)
     return hashes if split.rows is None or not len(hashes) else hashes[split.rows.numpy()]

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from dasktrain.errors import TrialError
 from dasktrain.training.callbacks import Training
-from dasktrain.training.loading.passes import Pass, Place
+from dasktrain.training.loading.passes import Pass, Position
 from dasktrain.training.loop.schedule import most_steps
 from dasktrain.training.loop.stage import Stage
 from dasktrain.training.scoring.metrics import Tally
@@ -148,7 +148,7 @@ class Stepper:
 
     def state_dict(self) -> dict[str, Any]:
         """This process's own state."""
-        place = self._pass and self._pass.place()._asdict()
+        place = self._pass and self._pass.position()._asdict()
         state = {"counts": asdict(self.counts), "tally": self._tally.state_dict()}
         return state | {"place": place, "stream_state": self._stream_state}
 
@@ -159,7 +159,7 @@ class Stepper:
         if state["tally"]:
             self._tally.load_state_dict(state["tally"])
         if state["place"]:
-            self._read(Place(**state["place"]))
+            self._read(Position(**state["place"]))
 
     def close(self) -> None:
         if self._pass:
@@ -171,9 +171,9 @@ class Stepper:
             self._end_epoch()
         self.counts.epochs += 1
         self.counts.trial_epochs += 1
-        self._read(Place(stream_state=self._stream_state))
+        self._read(Position(stream_state=self._stream_state))
 
-    def _read(self, place: Place) -> None:
+    def _read(self, place: Position) -> None:
         self._pass = self._stage.batches.read(self._seed, place).limit(self._setup.max_batches)
 
     @property
@@ -186,7 +186,7 @@ class Stepper:
 
     def _end_epoch(self) -> None:
         assert self._pass is not None
-        self._stream_state = copy.deepcopy(self._pass.place().stream_state)
+        self._stream_state = copy.deepcopy(self._pass.position().stream_state)
         self.close()
         self._stage.schedule.after_epoch(self.counts.steps)
 

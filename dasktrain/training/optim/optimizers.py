@@ -1,4 +1,4 @@
-"""Optimizers and learning rate schedulers, from their settings."""
+"""Building optimizers and learning rate schedulers, and checking their settings."""
 
 from __future__ import annotations
 
@@ -18,7 +18,9 @@ from dasktrain.errors import SettingError
 from dasktrain.spec.schema.settings import Component
 from dasktrain.spec.schema.trainer import Trainer
 from dasktrain.training.components import (
-    Catalogue,
+    TORCH_REFUSES,
+    Registry,
+    blaming,
     check_arguments,
     is_required,
     parameters_of,
@@ -35,8 +37,8 @@ def _subclasses(module: Any, base: type) -> dict[str, type]:
     }
 
 
-OPTIMIZERS = Catalogue(_subclasses(optim, optim.Optimizer))
-SCHEDULERS = Catalogue(
+OPTIMIZERS = Registry(_subclasses(optim, optim.Optimizer))
+SCHEDULERS = Registry(
     _subclasses(lr_scheduler, lr_scheduler.LRScheduler),
     "LR",
     cosine="CosineAnnealingLR",
@@ -59,6 +61,7 @@ These schedulers step after each batch by default.
 """
 _SCHEDULER_KEY = "trainer.scheduler"
 _NO_DECAY_KEY = "trainer.no_decay"
+_BAD_ARGUMENTS = (TypeError, ValueError, RuntimeError, IndexError, KeyError)
 _NORM = re.compile("Norm(?!al)")
 
 
@@ -76,10 +79,10 @@ def build_optimizer(
     if not no_decay:
         optimizer: optim.Optimizer = make(model if _takes_model(make) else parameters, **arguments)
         return optimizer
-    spared = _spared_from_decay(model, no_decay)
+    exempt = _exempt_from_decay(model, no_decay)
     groups: list[dict[str, Any]] = [
-        {"params": [each for each in parameters if each not in spared]},
-        {"params": [each for each in parameters if each in spared], "weight_decay": 0.0},
+        {"params": [each for each in parameters if each not in exempt]},
+        {"params": [each for each in parameters if each in exempt], "weight_decay": 0.0},
     ]
     if not groups[0]["params"]:
         raise SettingError(_NO_DECAY_KEY, "covers every parameter; set weight_decay to 0 instead")
@@ -92,25 +95,25 @@ def _takes_model(make: Any) -> bool:
     return make not in WITH_KERNELS and next(iter(parameters_of(make) or ()), None) == "model"
 
 
-def _spared_from_decay(model: nn.Module, no_decay: bool | list[str]) -> set[nn.Parameter]:
+def _exempt_from_decay(model: nn.Module, no_decay: bool | list[str]) -> set[nn.Parameter]:
     named = dict(model.named_parameters(remove_duplicate=False))
     if isinstance(no_decay, bool):
-        # By the class's name, since libraries write norms of their own, such as LlamaRMSNorm.
+        # Match norm layers by class name, since libraries define their own, such as LlamaRMSNorm.
         norms = (each for each in model.modules() if _NORM.search(type(each).__name__))
-        spared = {each for norm in norms for each in norm.parameters(recurse=False)}
-        spared |= {each for name, each in named.items() if "bias" in name.rpartition(".")[2]}
-        if not spared:
+        exempt = {each for norm in norms for each in norm.parameters(recurse=False)}
+        exempt |= {each for name, each in named.items() if "bias" in name.rpartition(".")[2]}
+        if not exempt:
             raise SettingError(_NO_DECAY_KEY, "has no effect: the model has no bias and no norm")
-        return spared
-    spared = set()
+        return exempt
+    exempt = set()
     for pattern in no_decay:
         matches = [name for name in named if pattern in name or fnmatchcase(name, pattern)]
         if not matches:
             examples = ", ".join(list(named)[:4])
             problem = f'"{pattern}" matches no parameter; they have names such as {examples}'
             raise SettingError(_NO_DECAY_KEY, problem)
-        spared.update(named[name] for name in matches)
-    return spared
+        exempt.update(named[name] for name in matches)
+    return exempt
 
 
 def _check_decays(optimizer: optim.Optimizer) -> None:
@@ -216,7 +219,7 @@ def check_warm_up(trainer: Trainer, *, starts_at_zero: bool) -> None:
     raise SettingError(
         _SCHEDULER_KEY,
         f"it is stepped once an epoch, and {problem}; set trainer.scheduler_interval to batch"
-        + ", or to epoch if that is meant" * (not trainer.scheduler_interval),
+        + ("" if trainer.scheduler_interval else ", or to epoch if that is meant"),
     )
 
 
@@ -230,9 +233,8 @@ def check_optimizer(trainer: Trainer) -> None:
         raise SettingError(_NO_DECAY_KEY, "has no effect on an optimizer that takes the model")
     if trainer.optimizer.is_builtin:
         _check_numbers(key, make, trainer.optimizer.arguments)
-        optimizer = _build_or_refuse(
-            key, build_optimizer, trainer.optimizer, layer, [*layer.parameters()]
-        )
+        with blaming(key, *_BAD_ARGUMENTS, prefix=TORCH_REFUSES):
+            optimizer = build_optimizer(trainer.optimizer, layer, [*layer.parameters()])
         if trainer.no_decay:
             _check_decays(optimizer)
         if needs_closure(optimizer) and trainer.precision == "fp16":
@@ -264,7 +266,8 @@ def check_optimizer(trainer: Trainer) -> None:
             f"{_SCHEDULER_KEY}.{rate}",
             "overwrites trainer.optimizer.lr, which would have no effect; set only one of them",
         )
-    _build_or_refuse(_SCHEDULER_KEY, build_scheduler, scheduler, optimizer, lambda: 10**6, "min")
+    with blaming(_SCHEDULER_KEY, *_BAD_ARGUMENTS, prefix=TORCH_REFUSES):
+        build_scheduler(scheduler, optimizer, lambda: 10**6, "min")
 
 
 def _is_plateau(make: Any) -> bool:
@@ -284,12 +287,3 @@ def _check_numbers(key: str, make: Any, arguments: Mapping[str, Any]) -> None:
         numeric = str(parameter.annotation).removeprefix("<class '").startswith(("int", "float"))
         if numeric and isinstance(arguments.get(name), (str, bool)):
             raise SettingError(f"{key}.{name}", f"must be a number, not {arguments[name]!r}")
-
-
-def _build_or_refuse(key: str, build: Callable[..., Any], *arguments: Any) -> Any:
-    try:
-        return build(*arguments)
-    except SettingError:
-        raise
-    except (TypeError, ValueError, RuntimeError, IndexError, KeyError) as error:
-        raise SettingError(key, f"torch refuses these arguments: {error}") from None

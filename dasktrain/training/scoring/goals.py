@@ -105,9 +105,9 @@ def _possible_metrics(trainer: Trainer, evaluate: bool) -> list[str]:
     kind = kind_of_loss(trainer.by_stage()[-1].loss)
     names = ["loss", *(trainer.metrics or ())]
     if trainer.metrics is None:
-        names += ["accuracy"] * (kind != "regression")
-        names += ERROR_METRICS * (kind in (None, "regression"))
-    return names + ["adversarial_accuracy"] * (evaluate and trainer.attack() is not None)
+        names += ["accuracy"] if kind != "regression" else []
+        names += ERROR_METRICS if kind in (None, "regression") else []
+    return names + (["adversarial_accuracy"] if evaluate and trainer.attack() else [])
 
 
 def _split_and_metric(name: str, trainer: Trainer) -> tuple[str, str]:

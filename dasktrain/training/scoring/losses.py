@@ -15,7 +15,9 @@ from dasktrain.errors import SettingError
 from dasktrain.spec.schema.settings import Component
 from dasktrain.spec.schema.trainer import MODEL_LOSS
 from dasktrain.training.components import (
-    Catalogue,
+    TORCH_REFUSES,
+    Registry,
+    blaming,
     build_function,
     check_arguments,
     check_function,
@@ -23,13 +25,13 @@ from dasktrain.training.components import (
 )
 
 Kind = Literal["classes", "binary", "probability", "regression", "other"]
-"""What the outputs are.
+"""The kind of task, which says what the model's outputs mean.
 
 `classes` has a score for each class. `binary` has yes-or-no logits, and `probability` the same
 after a sigmoid.
 """
 
-LOSSES = Catalogue(
+LOSSES = Registry(
     {name: cls for name, cls in vars(nn).items() if inspect.isclass(cls) and "Loss" in name},
     "Loss",
     mae="L1Loss",
@@ -59,7 +61,7 @@ def kind_of_loss(loss: Component | None) -> Kind | None:
 
 
 def takes_whole_outputs(loss: Component | None) -> bool:
-    """Whether the loss is the user's, which gets the outputs as they are, not their `logits`."""
+    """Whether the loss is the user's own, and so gets the raw outputs and not their `logits`."""
     return loss is not None and loss.type != MODEL_LOSS and not kind_of_loss(loss)
 
 
@@ -72,12 +74,8 @@ def check_loss(loss: Component) -> None:
     check_arguments(_KEY, LOSSES.find(_KEY, loss.type), loss.arguments)
     if loss.arguments.get("reduction", "mean") not in ("mean", "sum", "batchmean"):
         raise SettingError(f"{_KEY}.reduction", "must be mean or sum: a loss is one number")
-    try:
+    with blaming(_KEY, TypeError, ValueError, prefix=TORCH_REFUSES):
         build_loss(loss)
-    except SettingError:
-        raise
-    except (TypeError, ValueError) as error:
-        raise SettingError(_KEY, f"torch refuses these arguments: {error}") from None
 
 
 def build_loss(loss: Component) -> Callable[..., Any]:
@@ -104,7 +102,7 @@ class Reduction:
     """
 
     def __init__(self, criterion: Any) -> None:
-        options = getattr(criterion, "keywords", {})  # of a function with its arguments bound
+        options = getattr(criterion, "keywords", {})  # the keywords of a functools.partial
 
         def option(name: str, default: Any) -> Any:
             return options.get(name, getattr(criterion, name, default))
@@ -119,7 +117,7 @@ class Reduction:
         self._is_over_rows = is_by_batch or not is_torchs
 
     def add_up(self, losses: Sequence[float], divisors: Sequence[float]) -> tuple[float, float]:
-        """The sum and the divisor of these batches together."""
+        """Combine the batches' losses into (sum, divisor), whose ratio is the overall mean."""
         if self.is_sum:
             return sum(losses), 0
         # A batch in which no target counts has a divisor of 0. torch makes its loss NaN, and
@@ -133,7 +131,7 @@ class Reduction:
     def divisors(
         self, targets: Sequence[Any] | Tensor, rows: Sequence[int], soft: bool
     ) -> Sequence[float]:
-        """What each batch's loss is a mean over. `soft` targets are classes' probabilities.
+        """The count that each batch's loss is a mean over. `soft` targets are probabilities.
 
         The batches' targets may be stacked into one tensor.
         """

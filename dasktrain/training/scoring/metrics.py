@@ -1,4 +1,4 @@
-"""Scores over a split, gathered without waiting for the device after each batch."""
+"""Metrics over a split, accumulated without synchronising the device after each batch."""
 
 from __future__ import annotations
 
@@ -69,7 +69,7 @@ def positive_label(name: str, metric: Component, classes: Sequence[Any] | None) 
 
 
 def binary_f1s(metrics: Mapping[str, Component] | None) -> list[str]:
-    """The names of the metrics that leave it to `trainer.f1_class` which of two classes counts."""
+    """The names of the F1 metrics whose positive class is chosen by `trainer.f1_class`."""
     return [
         name
         for name, each in (metrics or {}).items()
@@ -84,7 +84,7 @@ class Builtin(NamedTuple):
     average: str | None = None
     positive: int | None = None
     of_two: int = 1
-    """The class that `f1` scores if there are two, and none is `positive`."""
+    """The positive class of a binary `f1` that does not set `positive`."""
 
 
 @dataclass
@@ -151,7 +151,7 @@ class Metrics:
         are_listed: bool = False,
         f1_class: int = 1,
     ) -> None:
-        """`are_listed` says that the data lists its `classes`, so that none stands for padding."""
+        """With `are_listed`, `classes` come from the data, so none of them is padding."""
         self._settings = settings
         self.custom: dict[str, Callable[..., Any]] = {
             name: build_function(f"trainer.metrics.{name}", metric)
@@ -180,7 +180,7 @@ class Metrics:
         }
 
     def builtin(self, task: Task) -> dict[str, Builtin]:
-        """The built-in metrics by name, except those under attack."""
+        """The built-in metrics by name, except adversarial accuracy."""
         if self._settings is None:
             defaults = {"regression": ERROR_METRICS, "other": ()}.get(task.kind, ("accuracy",))
             return {name: Builtin(name) for name in defaults}
@@ -202,7 +202,7 @@ class Tally:
         self._losses: list[Tensor] = []
         self._divisors: list[float] = []
         self._fill = 0
-        """The losses are summed when this reaches `_MAX_HELD_VALUES`."""
+        """The number of output values held. At `_MAX_HELD_VALUES`, the batches are summed."""
         self._held: list[tuple[Any, Any, int]] = []
         """The outputs, targets and row count of each batch that has no divisor yet."""
         self._nested_values = 0
@@ -223,7 +223,7 @@ class Tally:
             self._count_held()
 
     def add_blocks(self, blocks: Sequence[tuple[Tensor, Any, Any, int]]) -> None:
-        """Add and sum up batches. A block is as for `add`, with a first axis for its batches."""
+        """Add blocks of batches, and sum up. A block is `add`'s arguments, stacked by batch."""
         parts = [part for block in blocks for part in block[1:3]]
         if self._task.has_custom_predict or not all(
             isinstance(part, Tensor) and part.ndim > 1 for part in parts
@@ -255,7 +255,7 @@ class Tally:
 
     def state_dict(self) -> dict[str, Any]:
         if not all(isinstance(part, Tensor) for held in self._held for part in held[:2]):
-            self._count_held()  # these are counted batch by batch, so the moment does not matter
+            self._count_held()  # nested batches are counted singly, so this changes no bits
         unsummed = (self._losses, self._divisors, self._fill, self._held)
         return {"totals": vars(self.totals), "unsummed": unsummed}
 
@@ -359,7 +359,7 @@ class Tally:
 
 
 def _occurrences(labels: np.ndarray) -> dict[int, int]:
-    if labels.size and labels.view(np.uint64).max() < _MOST_BINS:  # none is negative or huge
+    if labels.size and labels.view(np.uint64).max() < _MOST_BINS:  # small, non-negative labels
         return {label: n for label, n in enumerate(np.bincount(labels).tolist()) if n}
     distinct, counts = np.unique(labels, return_counts=True)
     return dict(zip(distinct.tolist(), counts.tolist(), strict=True))

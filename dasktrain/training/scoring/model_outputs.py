@@ -1,4 +1,4 @@
-"""Outputs that bring their own `loss` and `logits`, as those of Hugging Face models do."""
+"""Model outputs that carry their own `loss` and `logits`, as those of Hugging Face models do."""
 
 from __future__ import annotations
 
@@ -48,7 +48,7 @@ def labels_repeat_an_input(logits: Any, labels: Any, inputs: Any) -> bool:
         return False
     is_ignored = labels == IGNORED_LABEL
     alike = (each for each in tensors_in(inputs) if each.shape == labels.shape)
-    # A mask of ones is no such input, though every label that counts may happen to be 1.
+    # Require a label above 1, or an attention mask of ones could be mistaken for the labels.
     return bool(((labels > 1) & ~is_ignored).any()) and any(
         bool(((each == labels) | is_ignored).all()) for each in alike
     )

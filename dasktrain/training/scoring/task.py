@@ -90,7 +90,7 @@ class Task:
 
     @property
     def lists_classes(self) -> bool:
-        """Whether counts by class are worth keeping. For a model's vocabulary they are not."""
+        """Whether to save per-class counts. A language model's vocabulary is too large."""
         return not (self._has_model_loss and (self.class_count or 0) > _MOST_LISTED_CLASSES)
 
     def run(self, forward: Forward, batch: Batch) -> tuple[Tensor, Any, Any]:
@@ -114,7 +114,7 @@ class Task:
         return loss, logits, batch.targets
 
     def state_dict(self) -> dict[str, Any]:
-        """What the first batch has decided."""
+        """The kind, class axis, class count and label shift that the first batch determined."""
         found = {"kind": self.kind, "class_axis": self.class_axis, "class_count": self.class_count}
         return found | {"is_shifted": self._is_shifted}
 
@@ -143,7 +143,7 @@ class Task:
             self.class_count = outputs.shape[self.class_axis] if has_scores else 2
 
     def _set_reduction(self) -> None:
-        """A model's own loss is taken to be a mean over what the default for its kind counts."""
+        """Set `reduction`. A model's own loss is assumed to reduce like its kind's default."""
         criterion = self.criterion
         if criterion is None and self.kind in _DEFAULT_LOSSES:
             criterion = _DEFAULT_LOSSES[self.kind]()
@@ -184,7 +184,7 @@ class Task:
             return "regression" if one_output_per_target else "other"
         if one_output_per_target:
             return "binary"
-        # With a loss of the user's, a last axis that fits may mean anything, unless a class is due.
+        # With a custom loss, a matching last axis is read as classes only if classes are required.
         needs_classes = self._wants_classes and not self.has_custom_predict
         may_be_last = self.criterion is None or needs_classes or self.class_axis
         axes = (1, -1) if may_be_last else (1,)
@@ -206,7 +206,7 @@ class Task:
 
 
 def are_probabilities(targets: Any, outputs: Any) -> bool:
-    """For a task with classes: whether the targets have a probability for each class."""
+    """Whether the targets of a classification task are soft: a probability for each class."""
     tensors = _are_tensors(outputs, targets)
     return tensors and targets.is_floating_point() and targets.shape == outputs.shape
 
@@ -300,7 +300,7 @@ def _for_classes(
 def _safe_from_zero_weights(
     criterion: nn.Module, weight: Tensor, ignored_label: int
 ) -> Callable[..., Tensor]:
-    """The loss, but as a sum for a batch whose targets all weigh 0, where a mean would be 0 / 0."""
+    """Wrap the loss to sum a batch whose class weights are all 0, where a mean would be 0 / 0."""
     summed: Any = copy.copy(criterion)
     summed.reduction = "sum"
 
