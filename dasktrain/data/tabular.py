@@ -112,9 +112,7 @@ class Tabular(DataSource[CsvData]):
                 unused.append(name)
         if not columns:
             fix = (
-                f' and the id "{ids[0]}"; if that is none, set data.drop_ids to false'
-                if ids
-                else ""
+                f' and the id "{ids[0]}"; if it is no id, set data.drop_ids to false' if ids else ""
             )
             raise InputError(f"{table.name} has no column to learn from beside the target{fix}")
         return {"columns": columns, "unused": unused, **({"ids": ids} if ids else {})}

@@ -43,7 +43,7 @@ def read_blocks(
 ) -> Iterator[list[Block]]:
     """Yield the first `limit` batches of a pass, as blocks, `most_steps` batches at a time."""
     if batches.is_stream:
-        raise unfusable("the data is an IterableDataset, whose trials would not keep in step")
+        raise unfusable("the data is an IterableDataset, whose trials would not stay in sync")
     if not batches.is_in_memory:
         yield from _loaded(batches, seed, most_steps, limit)
         return

@@ -32,7 +32,7 @@ Stacks = dict[bytes, Stack]
 """A runner's stacks, by the digest of their models' signature."""
 
 _NOT_BATCHED = (
-    "its model has a number in Python that differs from its neighbours', so it trains apart from "
+    "its model has a Python number that differs from the other trials', so it trains apart from "
     "them, and slowly; keep that number in a buffer, and use it as a tensor"
 )
 

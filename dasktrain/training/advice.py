@@ -35,7 +35,7 @@ def about_missing_classes(
     if missing:
         names = ", ".join(f'"{name}"' for name in missing[:_SHOWN_CLASSES])
         more = f" and {len(missing) - _SHOWN_CLASSES} more" if missing[_SHOWN_CLASSES:] else ""
-        yield f"{split} has no row of the class {names}{more}, so its scores say nothing of that"
+        yield f"{split} has no row of the class {names}{more}, so its scores do not cover that"
 
 
 def about_large_targets(trainer: Trainer, spread: float | None) -> Iterator[str]:
@@ -52,7 +52,7 @@ def about_streams(stage: Trainer, without_length: Collection[str]) -> Iterator[s
     for split in without_length:
         start = f"data: {split} has no length; if it has no end,"
         if split != "train":
-            yield f"{start} nor has a validation"
+            yield f"{start} validation never ends"
         elif not stage.max_steps and not (stage.validate_steps and stage.early_stopping):
             yield f"{start} set trainer.max_steps"
         elif not stage.validate_steps:

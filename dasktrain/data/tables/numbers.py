@@ -95,7 +95,7 @@ class NumberParser:
                 problem = f'"{cell:.40}" in column "{column}" is not a number'
                 if not fits and _marks_of(cell):
                     problem += f' with the decimal mark "{mark}"'
-                raise self._table.error(cells.index(cell), f"{problem}; mend it, or {advice}")
+                raise self._table.error(cells.index(cell), f"{problem}; fix it, or {advice}")
         numbers = np.array([values[cell] for cell in cells], dtype=np.float64)
         gaps = [float(each) for each in self._table.missing if _PLAIN.fullmatch(each)]
         numbers[np.isin(numbers, gaps)] = math.nan  # -999 in data.missing also matches -999.0
@@ -146,7 +146,7 @@ def read_lists(table: Table, column: str, width: int | None) -> NDArray[np.float
         if len(cell) != width or np.isinf(cell).any():
             has = f"{len(cell)} numbers, not {width}" if len(cell) != width else "an infinity"
             problem = f'the list in column "{column}" has {has}'
-            raise table.error(row, f"{problem}; mend it, or train with the column in data.ignore")
+            raise table.error(row, f"{problem}; fix it, or train with the column in data.ignore")
         values[row] = cell
     return values
 

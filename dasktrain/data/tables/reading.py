@@ -172,7 +172,7 @@ class _Reader:
                 if self._settings.header is True
                 else "the table"
             )
-            problem = f"the row has {count} cell(s), but {has} has {width}; mend or remove the row"
+            problem = f"the row has {count} cell(s), but {has} has {width}; fix or remove the row"
             raise self._error(line, problem + fixes)
 
     def _check_the_end(self, rows: list[_Row]) -> None:

@@ -151,8 +151,8 @@ class Batches:
         done = 0 if position.is_over else position.batches - stream.first
         if sum(1 for _ in itertools.islice(loaded, done)) < done:
             raise TrialError(
-                f"{self._name} ends before batch {position.batches}, where the checkpoint was taken; "
-                "a stream must give the same samples each time that a trial reads it"
+                f"{self._name} ends before batch {position.batches}, where the checkpoint was "
+                "taken; a stream must give the same samples each time that a trial reads it"
             )
         batches = (self._on_device(*each) for each in loaded)
         return Pass(batches, position, stream=stream if is_read_here else None)
