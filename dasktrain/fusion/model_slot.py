@@ -223,6 +223,7 @@ def _scale_by_tensors(setup: Setup, stage: Stage) -> None:
 
 
 def is_due(epoch: int) -> bool:
+    """Whether to compare a fused with an unfused step: at powers of 2 and multiples of 16."""
     return epoch.bit_count() == 1 or not epoch % 16
 
 

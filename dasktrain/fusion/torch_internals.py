@@ -34,6 +34,7 @@ MODULE_REGISTRIES = ("_modules", "_parameters", "_buffers")
 HAS_STEPPED = "_opt_called"
 """The optimizer flag that LR schedulers check before they warn of a missing step."""
 
+# Raise `AttributeError` now if torch lacks one of the attributes that are named above.
 schema_of(to_copy)
 gradient_hooks_of(torch.empty(0))
 getattr(*IS_COMPILING)

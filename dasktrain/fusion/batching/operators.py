@@ -63,7 +63,7 @@ def _by_shortcut(operation: Operation, memory: Memory) -> list[Call]:
         results = SHORTCUTS[operation.operator](*arguments, **operation.keywords)
     if results is None:
         raise CannotBatch
-    return recorder.calls + _copies_to_storage(results, recorder.new_storages, operation, memory)
+    return recorder.calls + _store_results(results, recorder.new_storages, operation, memory)
 
 
 def _directly(operation: Operation, memory: Memory) -> list[Call]:
@@ -109,11 +109,7 @@ def _through_vmap(operation: Operation, memory: Memory) -> list[Call]:
     back: list[Call] = [
         partial(batched[v].copy_, given[v]) for v in batched if given[v] is not batched[v]
     ]
-    return (
-        recorder.calls
-        + back
-        + _copies_to_storage(results, recorder.new_storages, operation, memory)
-    )
+    return recorder.calls + back + _store_results(results, recorder.new_storages, operation, memory)
 
 
 @contextlib.contextmanager
@@ -127,7 +123,7 @@ def _without_a_fallback() -> Iterator[None]:
         torch_internals.set_vmap_fallback(was_enabled)
 
 
-def _copies_to_storage(
+def _store_results(
     results: Sequence[Tensor], new: set[Any], operation: Operation, memory: Memory
 ) -> list[Call]:
     """Calls that copy `results` to their storages. A `new` storage is adopted if it fits."""
@@ -154,9 +150,7 @@ def _passes(calls: Sequence[Call], operation: Operation, memory: Memory) -> bool
         _fill(operation, memory, generator, slots=1)
         for call in calls:
             call()
-        if not all(
-            torch.equal(w := batched.nan_to_num(), w[0].expand_as(w)) for batched in outputs
-        ):
+        if not all(torch.equal(w := each.nan_to_num(), w[0].expand_as(w)) for each in outputs):
             return False
     return True
 
