@@ -1,4 +1,4 @@
-"""One split of the data: tensors in memory, or any `Dataset`."""
+"""A trial's data and its splits, each of which is tensors in memory or any `Dataset`."""
 
 from __future__ import annotations
 
@@ -6,24 +6,39 @@ import copy
 import functools
 import zlib
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.utils.data import IterableDataset, Subset, TensorDataset
 
-from dasktrain.data.batch import TARGET_KEYS
-from dasktrain.data.folds import Fold, hold_out_rows
 from dasktrain.data.nested import map_tensors, tensors_in
 from dasktrain.errors import TrialError
 from dasktrain.spec.schema.data import Stratify
 
+TARGET_KEYS = ("target", "targets", "label", "labels", "y")
+"""The keys under which a dict sample may hold its target, and `forward` may take its labels."""
 _SHARE_OF_FREE_MEMORY = 0.25
 _HASHED_VALUES = 1024
-_MOST_ROWS_READ = 5000
-"""`stratify: auto` does not load a larger `Dataset` only to learn its classes."""
+
+
+class Batch(NamedTuple):
+    inputs: Any
+    targets: Any
+    rows: int
+    """How many rows of the batch belong to this process.
+
+    0 marks a filler batch, which the process runs only to stay in step with the other ranks.
+    """
+    total: int
+    """How many rows the batch has across all processes."""
+
+    @property
+    def size(self) -> int:
+        """How many rows `inputs` holds."""
+        return self.rows or self.total
 
 
 class Arrays:
@@ -58,18 +73,18 @@ class Arrays:
         if inputs.layout != torch.strided or not inputs.numel():
             return np.zeros(0, np.uint32)
         step = -(-inputs[0].numel() // _HASHED_VALUES)
-        pieces = torch.split(inputs, 4096)
-        blocks = (piece.reshape(len(piece), -1)[:, ::step].cpu() for piece in pieces)
+        chunks = torch.split(inputs, 4096)
+        blocks = (chunk.reshape(len(chunk), -1)[:, ::step].cpu() for chunk in chunks)
         copies = (block.new_empty(block.shape).copy_(block) for block in blocks)
         rows = (row for block in copies for row in block.view(torch.uint8).numpy())
         return np.fromiter(map(zlib.crc32, rows), np.uint32)
 
     def _scaled(self, inputs: Any) -> Any:
-        # By a tensor: a GPU would multiply by a plain number's inverse, which rounds differently.
+        # Divide by a tensor: with a scalar, CUDA multiplies by the inverse and rounds differently.
         return inputs / inputs.new_full((), 255) if self.pixels else inputs
 
     def on(self, device: torch.device) -> Arrays:
-        """A cached copy on the GPU `device` if it fits with room to spare, otherwise `self`."""
+        """A cached copy on the GPU `device`, or `self` if it would take too much GPU memory."""
         if device.type == "cpu":
             return self
         if self._gpu_copy is None:
@@ -94,7 +109,7 @@ class Split:
 
     @functools.cached_property
     def first_state(self) -> Any:
-        """Of a stream that can seek, before it is read: where each of a runner's trials begins."""
+        """The initial `state_dict` of a seekable stream, from which every trial starts."""
         return copy.deepcopy(self.source.state_dict())
 
     def __len__(self) -> int:
@@ -107,79 +122,40 @@ class Split:
         chosen = torch.as_tensor(rows, dtype=torch.long)
         return Split(self.source, chosen if self.rows is None else self.rows[chosen])
 
-    def with_val(
-        self, val: Fold | float, data_seed: int, *, stratify: Stratify
-    ) -> tuple[Split, Split]:
-        """Hold out a fold, or a fraction of the rows, and return (train, val)."""
-        if self.is_stream or len(self) < 2:
-            what = "an IterableDataset" if self.is_stream else "a single row"
-            way = "remove folds" if isinstance(val, Fold) else "let the data return a val split"
-            raise TrialError(f"val cannot be taken from {what}; {way}")
-        if isinstance(val, Fold) and val.stratify is not None:
-            stratify = val.stratify
-        is_required = stratify is True
-        labels = self._labels(is_required=is_required) if stratify else None
-        if is_required and labels is None:
-            raise TrialError("stratify needs one class for each row; remove it")
-        if isinstance(val, Fold):
-            groups = self._groups(val.group) if val.group else None
-            remaining, held_out = val.divide(
-                len(self), data_seed, labels, groups, needs_every_class=is_required
-            )
-        else:
-            remaining, held_out = hold_out_rows(len(self), labels, val, data_seed, "val", stratify)
-        return self.select(remaining), self.select(held_out)
 
-    def _groups(self, name: str) -> list[Any]:
-        """From the data set's attribute of this name, or else from each sample's key."""
-        rows = range(len(self))
-        listed: Any = getattr(self.source, name, None)
-        if hasattr(listed, "__len__"):
-            if len(listed := list(listed)) != len(self.source):
-                sizes = f"{len(listed)} values for {len(self.source)} rows"
-                raise TrialError(f"folds.group: the data set's {name} has {sizes}")
-            groups = listed if self.rows is None else [listed[row] for row in self.rows.tolist()]
-        elif name in _fields_of(self[0]):
-            groups = [_fields_of(self[row])[name] for row in rows]
-        else:
-            raise TrialError(
-                f'folds.group: the data has no "{name}"; make it a key of each sample, or an '
-                "attribute of the data set with a value for each row"
-            )
-        return [each.item() if hasattr(each, "item") else each for each in groups]
+@dataclass(frozen=True, kw_only=True)
+class Data:
+    train: list[Split]
+    """The training split of each stage, or a single one that all stages share."""
+    others: dict[str, Split]
+    """The loaded splits besides `train`, by name."""
+    held_out: list[Split] = field(default_factory=list)
+    """Each stage's `val` split, if it was held out from the stage's training rows."""
+    val_split: float | None = None
+    stratified: Stratify = False
+    """The value of `trainer.stratify` with which `val` was held out."""
+    declared_splits: tuple[str, ...] = ()
+    """The names of all splits of built-in data, including those that this step does not load."""
+    preprocessing: dict[str, Any] | None = None
+    """What a built-in data type learned from the training rows, as plain data."""
+    facts: dict[str, Any] = field(default_factory=dict)
+    """The model factory's arguments, such as `classes`, that are known from loading."""
+    vectors: tuple[Tensor, Tensor] | None = None
+    """Positions in the vocabulary, and the pretrained vectors of those words."""
+    notes: tuple[str, ...] = ()
+    """How the data was read, for the log."""
+    measured: dict[str, Any] = field(default_factory=dict)
+    """A cache of the facts that took a pass over the data, for the runner's next trials."""
 
-    def _labels(self, *, is_required: bool) -> list[Any] | None:
-        """The class of each row, or `None` if the rows have none, or are too many to read."""
-        source = self.source
-        rows = range(len(self)) if self.rows is None else self.rows.tolist()
-        listed: Any = getattr(source, "targets", None)  # as torchvision's data sets have it
-        is_listed = (isinstance(listed, list) or _is_array(listed)) and len(listed) == len(source)
-        if is_listed and (isinstance(source, Arrays) or not is_required):
-            if not isinstance(listed, list):
-                listed = listed if isinstance(listed, Tensor) else np.asarray(listed)
-                listed = listed.tolist() if listed.ndim == 1 else listed
-            targets = (listed[row] for row in rows)
-        elif is_required or isinstance(source, list) or len(self) <= _MOST_ROWS_READ:
-            targets = (inputs_and_targets(source[row], needs_targets=False)[1] for row in rows)
-        else:
-            return None
-        labels = []
-        for each in targets:
-            label = each.item() if getattr(each, "shape", None) in ((), (1,)) else each
-            if not (isinstance(label, (int, str)) or (isinstance(label, float) and label % 1 == 0)):
-                return None
-            labels.append(label)
-        return labels
-
-
-def _fields_of(sample: Any) -> Mapping[str, Any]:
-    """The named parts of a sample, or of its inputs."""
-    first = sample[0] if isinstance(sample, (tuple, list)) and sample else sample
-    return first if isinstance(first, Mapping) else {}
+    def scored(self, stage: int) -> dict[str, Split]:
+        """All splits of the stage with this index except `train`, by name."""
+        if not self.held_out:
+            return self.others
+        return {"val": self.held_out[min(stage, len(self.held_out) - 1)], **self.others}
 
 
 def as_stages(value: Any) -> list[Split]:
-    """The data's `train` as a list of splits. It may be one data set, or one for each stage."""
+    """The data's `train` entry, which is one data set or one per stage, as a list of splits."""
     if isinstance(value, (list, tuple)) and value and not (_is_pair(value) or _is_samples(value)):
         return [as_split(f"train[{number}]", each) for number, each in enumerate(value)]
     return [as_split("train", value)]
@@ -197,7 +173,7 @@ def as_split(name: str, value: Any) -> Split:
     elif isinstance(value, IterableDataset):
         return Split(value)
     elif hasattr(value, "__getitem__") and not (
-        _is_array(value) or isinstance(value, (Mapping, str, tuple, list))
+        is_array(value) or isinstance(value, (Mapping, str, tuple, list))
     ):
         split = Split(value)
     else:
@@ -211,7 +187,7 @@ def as_split(name: str, value: Any) -> Split:
 
 
 def inputs_and_targets(item: Any, *, needs_targets: bool = True) -> tuple[Any, Any]:
-    """The inputs and the targets of a sample or a batch. Targets that it may lack are `None`."""
+    """Split a sample or batch into (inputs, targets). Optional targets are `None` if missing."""
     if isinstance(item, Mapping):
         for key in TARGET_KEYS:
             if key in item:
@@ -233,10 +209,10 @@ def inputs_and_targets(item: Any, *, needs_targets: bool = True) -> tuple[Any, A
 
 
 def as_tensors(value: Any) -> Any:
-    """Arrays as tensors, also within tuples and mappings."""
+    """Convert arrays to tensors, also inside tuples and mappings."""
     if isinstance(value, Mapping):
         return {key: as_tensors(item) for key, item in value.items()}
-    if isinstance(value, (tuple, list)) and any(_is_array(item) for item in value):
+    if isinstance(value, (tuple, list)) and any(is_array(item) for item in value):
         return tuple(as_tensors(item) for item in value)
     if isinstance(value, Tensor):
         return value.detach()
@@ -253,7 +229,7 @@ def as_tensors(value: Any) -> Any:
     return torch.from_numpy(np.require(array, dtype, requirements=["C", "W"]))
 
 
-def _is_array(value: Any) -> bool:
+def is_array(value: Any) -> bool:
     return hasattr(value, "__array__") or hasattr(value, "toarray")
 
 
@@ -263,7 +239,7 @@ def _is_pair(value: Any) -> bool:
         return False
     if isinstance(value[1], list) and value[1] and isinstance(value[1][0], (int, float)):
         return True
-    return any(_is_array(part) or isinstance(part, Mapping) for part in value)
+    return any(is_array(part) or isinstance(part, Mapping) for part in value)
 
 
 def _is_samples(value: Any) -> bool:

@@ -7,8 +7,7 @@ from typing import Any
 
 import torch
 
-from dasktrain.data.dividing import Rows, divide
-from dasktrain.data.folds import UNUSED_VAL, Fold
+from dasktrain.data.folds import UNUSED_VAL, Fold, Rows, divide
 from dasktrain.data.roles import roles_in
 from dasktrain.errors import InputError, SettingError
 from dasktrain.spec.schema.data import BuiltinData, CsvData, builtin_data, check_builtin
@@ -18,16 +17,16 @@ from dasktrain.training import advice
 from dasktrain.training.callbacks import check_callback
 from dasktrain.training.components import (
     FUNCTION_ARGUMENTS,
+    blaming,
     check_arguments,
     check_function,
     find_reference,
     parameters_of,
 )
 from dasktrain.training.job import DEFAULT_OBJECTIVES
-from dasktrain.training.loading.facts import facts_asked_by
 from dasktrain.training.loading.loading import default_val_split
-from dasktrain.training.models import model_factory
-from dasktrain.training.optimizers import OPTIMIZERS, check_optimizer
+from dasktrain.training.models import facts_asked_by, model_factory
+from dasktrain.training.optim.optimizers import check_optimizer
 from dasktrain.training.scoring.goals import (
     all_goals,
     check_goal,
@@ -38,6 +37,7 @@ from dasktrain.training.scoring.goals import (
 )
 from dasktrain.training.scoring.losses import check_loss, kind_of_loss
 from dasktrain.training.scoring.metrics import CLASS_METRICS, check_metric, positive_label
+from dasktrain.training.torch_internals import check_torch
 
 
 def check_desc(
@@ -47,6 +47,7 @@ def check_desc(
 
     Returns warnings. It imports the user's code, but calls neither their data nor their model.
     """
+    check_torch()
     check_builtin(desc)
     _check_factories(desc)
     trainer = Trainer.model_validate(desc.get("trainer", {}))
@@ -67,8 +68,6 @@ def check_desc(
             raise
     for goal in objective_goals(objectives) if evaluate else all_goals(trainer, objectives):
         check_goal(goal, trainer, splits, evaluate)
-    if trainer.fuse > 1 and not evaluate:
-        _check_optimizer_can_be_fused(trainer)
     if trainer.scale_targets and not evaluate:
         _check_targets_can_be_scaled(desc, trainer)
     if data is None:
@@ -82,13 +81,6 @@ def check_desc(
 
 def _about_f1(trainer: Trainer, classes: Sequence[Any] | None) -> list[str]:
     return [] if trainer.f1_class == "rarer" else [*advice.about_f1(trainer.metrics, classes, 1)]
-
-
-def _check_optimizer_can_be_fused(trainer: Trainer) -> None:
-    fusable = (torch.optim.Adam, torch.optim.AdamW, torch.optim.SGD)
-    if OPTIMIZERS.find("trainer.optimizer", trainer.optimizer.type) not in fusable:
-        problem = "cannot be fused; use adam, adamw or sgd, or set trainer.fuse to 1"
-        raise SettingError("trainer.optimizer", f'"{trainer.optimizer.type}" {problem}')
 
 
 def _check_targets_can_be_scaled(desc: Mapping[str, Any], trainer: Trainer) -> None:
@@ -121,7 +113,7 @@ def _check_builtin_data(
         return
     yield from preview.warnings
     yield from advice.about_large_targets(trainer, preview.spread)
-    yield from [UNUSED_VAL] * (has_folds and "val" in data.splits)
+    yield from [UNUSED_VAL] if has_folds and "val" in data.splits else []
     for name, metric in (trainer.metrics or {}).items() if classes else ():
         positive_label(name, metric, classes)
     ignored = trainer.loss and trainer.loss.arguments.get("ignore_index")
@@ -136,21 +128,21 @@ def _check_builtin_data(
     splits = _divided(desc, data, trainer, objectives, preview.rows)
     if classes and (labels := preview.rows.labels):
         is_stratified = data.stratify or trainer.stratify or has_folds
-        way = "a class needs a row, or a group, for each split"
-        way = way if is_stratified else "set data.stratify to true"
+        fix = "a class needs a row, or a group, for each split"
+        fix = fix if is_stratified else "set data.stratify to true"
         by_class = {"f1", "balanced_accuracy"} & {m.type for m in (trainer.metrics or {}).values()}
         for split, rows in splits.items():
             names = {labels[row] for row in rows}
             if len(names) == 1 and by_class and data.stratify == "auto" and split != "train":
                 problem = f'{split} would hold only the class "{names.pop()}"'
-                raise SettingError("data", f"{problem}, so {min(by_class)} means nothing; {way}")
+                raise SettingError("data", f"{problem}, so {min(by_class)} means nothing; {fix}")
             present = {label for label, name in enumerate(classes) if name in names}
             lines = advice.about_missing_classes(split, present, range(len(classes)), classes)
-            yield from (f"{line}; {way}" for line in lines)
+            yield from (f"{line}; {fix}" for line in lines)
 
 
 def describe_data(desc: Mapping[str, Any]) -> list[str]:
-    """For `dasktrain check`: the role of each column of a table."""
+    """Describe the role of each column of a table, for `dasktrain check`."""
     data = builtin_data(desc["data"])
     lines = roles_in(data).lines if isinstance(data, CsvData) else []
     return ["\n  ".join([f"columns of {data.path}", *lines])] if data and lines else []
@@ -165,19 +157,15 @@ def _divided(
 ) -> dict[str, list[int]]:
     share = trainer.val_split or default_val_split(trainer, objectives)
     val = Fold.of(desc) or (None if "val" in data.splits else share)
-    try:
+    with blaming("data", InputError):
         return divide(rows, data, val, desc["data_seed"], stratify_val=trainer.stratify)
-    except SettingError:
-        raise
-    except InputError as error:
-        raise SettingError("data", str(error)) from None
 
 
 def check_together(parents: Sequence[tuple[str, Mapping[str, Any], Mapping[str, str]]]) -> None:
     """Refuse parents of an ensemble that differ in their classes or their held-out rows.
 
-    Each is given by its step's name, a desc and its objectives. Only a trial can compare the
-    classes of the user's own data.
+    Each parent is (step name, desc, objectives). The classes of the user's own data can only be
+    compared later, by the trial.
     """
     from dasktrain.training.loading.builtin import check_files
 

@@ -1,4 +1,4 @@
-"""What training and evaluating both begin with: the data, and the model on its device."""
+"""The common start of training and evaluation: loading the data and building the model."""
 
 from __future__ import annotations
 
@@ -20,11 +20,17 @@ from dasktrain.training.devices import Replica
 from dasktrain.training.forward import BatchAxis, Forward, weight_dtype
 from dasktrain.training.job import Job
 from dasktrain.training.loading.batches import Batches
-from dasktrain.training.loading.facts import facts_asked_by, find_facts, rarer_class
+from dasktrain.training.loading.facts import find_facts, rarer_class
 from dasktrain.training.loading.loading import inherited_from_desc, is_same_data, load_data
 from dasktrain.training.loading.trained_rows import evidence_of, refuse_trained_rows
-from dasktrain.training.models import build_model, copy_vectors, model_factory
-from dasktrain.training.saved import load_weights, read_model_file
+from dasktrain.training.models import (
+    build_model,
+    copy_vectors,
+    facts_asked_by,
+    load_weights,
+    model_factory,
+    read_model_file,
+)
 from dasktrain.training.scoring.goals import implied_task
 from dasktrain.training.scoring.losses import kind_of_loss
 from dasktrain.training.scoring.metrics import Metrics, Totals, binary_f1s
@@ -102,7 +108,7 @@ class Setup:
         return classes
 
     def _classes_for_metrics(self) -> list[Any] | None:
-        """A metric that names a class needs the names, even if the model has not asked for them."""
+        """The class names, looked up in the data if a metric needs them and the model did not."""
         named = (
             each.arguments.get("positive") for each in (self.job.trainer.metrics or {}).values()
         )
@@ -111,7 +117,7 @@ class Setup:
         return self.classes
 
     def note_classes(self, split: str, totals: Totals, task: Task) -> None:
-        """Warn once if a split, whose rows have one class each, lacks a class."""
+        """Warn once if a single-label split has no row of some class."""
         is_whole = not self.job.smoke and totals.actual.total() == totals.sums["rows"] > 0
         if is_whole and split not in self._splits_noted:
             self._splits_noted.add(split)
@@ -178,7 +184,7 @@ class Setup:
         """The data facts that the model factory asks for. `inherited` are the parent's facts."""
         asked = facts_asked_by(*model_factory(self.job.desc["model"]))
         facts = {name: inherited[name] for name in asked if name in inherited}
-        if not facts:  # the parent's facts come first: its weights only fit a model built from them
+        if not facts:  # inherited facts win: the parent's weights only fit a model built from them
             facts = find_facts(asked, self.job, self.data)
         for name, required in asked.items():
             if required and name not in facts:

@@ -1,4 +1,4 @@
-"""Parsing a table's numbers, which may have a decimal point or a decimal comma."""
+"""Parsing a table's numbers, with a decimal point or comma, and recognising id columns."""
 
 from __future__ import annotations
 
@@ -22,6 +22,14 @@ _DECORATED = re.compile(rf"[-+\u2212(<>~'$€£¥\s]*\d[\d.,{_SPACES}]*[-)%$€�
 _WITH_UNIT = re.compile(r"[-+\u2212]?\d[\d.,]*\s?([^\d\s.,]{1,8})")
 _MAX_UNIT_CATEGORIES = 20
 """Up to this many distinct values with one unit, like "36 months", count as categories."""
+_FEWEST_IDS = 20
+"""A column with fewer distinct values is a category code and not an id, whatever its name."""
+_LARGEST_ID_STEP = 10
+_ID = re.compile(r"(.*[_.])?id|id[_.].*")
+_ID_IF_UNIQUE = re.compile(
+    r"(.*[_.])?(idx|index|key|no|nr|num|number|row|serial)\.?|.*#|unnamed:_0|.{4,}(?<!pa|ac|_b|ro)id"
+)
+_TIME = re.compile(r"year|day|date|week|month|hour|time|(^|_)age($|_)")
 
 
 def _pattern(decimal: str, grouping: str) -> re.Pattern[str]:
@@ -38,7 +46,7 @@ _TO_PYTHON = {
 }
 
 
-class Numbers:
+class NumberParser:
     """Reads columns as numbers. `decimal` is `data.decimal`, or `None` to detect the mark."""
 
     def __init__(self, table: Table, decimal: str | None) -> None:
@@ -46,7 +54,7 @@ class Numbers:
         self._no_number = _NO_NUMBER | table.missing
 
     def is_numeric(self, column: str) -> bool:
-        """Whether most filled cells look like numbers. `read` then refuses those that are not."""
+        """Whether most non-empty cells look like numbers. `read` then refuses the others."""
         cells = Counter(self._table.column(column))
         filled = {
             cell: count for cell, count in cells.items() if cell.lower() not in self._no_number
@@ -87,10 +95,10 @@ class Numbers:
                 problem = f'"{cell:.40}" in column "{column}" is not a number'
                 if not fits and _marks_of(cell):
                     problem += f' with the decimal mark "{mark}"'
-                raise self._table.error(cells.index(cell), f"{problem}; mend it, or {advice}")
+                raise self._table.error(cells.index(cell), f"{problem}; fix it, or {advice}")
         numbers = np.array([values[cell] for cell in cells], dtype=np.float64)
         gaps = [float(each) for each in self._table.missing if _PLAIN.fullmatch(each)]
-        numbers[np.isin(numbers, gaps)] = math.nan  # as -999.0 where data.missing has -999
+        numbers[np.isin(numbers, gaps)] = math.nan  # -999 in data.missing also matches -999.0
         return numbers
 
     def _mark_of(self, column: str, cells: Iterable[str]) -> str:
@@ -125,7 +133,7 @@ class Numbers:
 
 
 def read_lists(table: Table, column: str, width: int | None) -> NDArray[np.float64]:
-    """A column of lists as a matrix, NaN where a cell is empty. Most cells show the `width`."""
+    """A list column as a matrix, NaN for empty cells. `width` defaults to the usual length."""
     if column not in table.lists:
         raise table.error(0, f'the column "{column}" must hold lists of numbers, as Parquet can')
     cells = [None if cell is None else _flat(cell) for cell in table.lists[column]]
@@ -138,7 +146,7 @@ def read_lists(table: Table, column: str, width: int | None) -> NDArray[np.float
         if len(cell) != width or np.isinf(cell).any():
             has = f"{len(cell)} numbers, not {width}" if len(cell) != width else "an infinity"
             problem = f'the list in column "{column}" has {has}'
-            raise table.error(row, f"{problem}; mend it, or train with the column in data.ignore")
+            raise table.error(row, f"{problem}; fix it, or train with the column in data.ignore")
         values[row] = cell
     return values
 
@@ -160,3 +168,23 @@ def _unambiguous_mark(cells: Iterable[str]) -> str | None:
         if ("." in cell or "," in cell) and len(marks := _marks_of(cell)) == 1:
             return marks[0]
     return None
+
+
+def is_id(name: str, values: Any, *, is_only_input: bool) -> bool:
+    """Whether a numeric column only identifies rows, and so leaks the target of a sorted file.
+
+    An id column is named as one, or counts the rows. `values` are NaN where the cell is empty.
+    """
+    values = values[~np.isnan(values)]
+    distinct = np.unique(values)
+    if len(distinct) < _FEWEST_IDS or (distinct % 1).any():
+        return False
+    is_unique = len(distinct) == len(values)
+    if _ID.fullmatch(name) or (is_unique and _ID_IF_UNIQUE.fullmatch(name)):
+        return True
+    if not is_unique or is_only_input or _TIME.search(name):
+        return False
+    steps = np.diff(values)
+    is_in_order = (steps > 0).all() or (steps < 0).all()
+    has_no_gap = np.ptp(values) == len(values) - 1
+    return bool(has_no_gap or (is_in_order and np.median(abs(steps)) <= _LARGEST_ID_STEP))

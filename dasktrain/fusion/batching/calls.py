@@ -1,4 +1,4 @@
-"""Calls of torch's operators that can be repeated quickly, with the same tensors each time."""
+"""Turning torch operators into calls that can be replayed quickly on preallocated tensors."""
 
 from __future__ import annotations
 
@@ -8,40 +8,40 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
-import torch
 from torch import Tag, Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map_only
 
+from dasktrain.fusion import torch_internals
+from dasktrain.fusion.torch_internals import (
+    TorchDispatchMode,
+    schema_of,
+    tree_leaves,
+    tree_map_only,
+)
 from dasktrain.fusion.tracing.trace import aten, tensors_among, written_by
 
 Call = Callable[[], object]
 
 
-class NoSuchWay(Exception):
-    """An operation cannot be batched in the way that is being tried."""
+class CannotBatch(Exception):
+    """The batching strategy that is being tried does not apply to the operation."""
 
 
-class Repeater(TorchDispatchMode):
-    """Notes each operator as a call that does the same again, with the same tensors."""
+class CallRecorder(TorchDispatchMode):
+    """A dispatch mode that records each operator as a call to replay on the same tensors."""
 
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.calls: list[Call] = []
         self.new_storages: set[Any] = set()
 
-    def __enter__(self) -> Repeater:
-        super().__enter__()  # type: ignore[no-untyped-call]
-        return self
-
     def __torch_dispatch__(
         self, operator: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         if Tag.data_dependent_output in operator.tags:
-            raise NoSuchWay
+            raise CannotBatch
         kwargs = kwargs or {}
         result = operator(*args, **kwargs)
-        # As they are now: a later operator may change a tensor's shape in place.
+        # Keep aliases, because a later operator may change a tensor's shape in place.
         args, kwargs, frozen = tree_map_only(Tensor, aten.alias.default, (args, kwargs, result))
         inputs = {each.untyped_storage() for each in tensors_among(args, kwargs)}
         new = [
@@ -58,9 +58,9 @@ class Repeater(TorchDispatchMode):
 def call_into(
     targets: Sequence[Tensor | None], operator: Any, args: Sequence[Any], kwargs: Mapping[str, Any]
 ) -> Call:
-    """A call of the operator that leaves its results in `targets`, with no copy if it can.
+    """A call of `operator` that writes its results to `targets`, without a copy if possible.
 
-    It may be run once, to see whether torch's function of that name, which is quicker, takes it.
+    The call may be run once here, to test whether torch's faster function of the same name works.
     """
     name, results = operator.overloadpacket.__name__, tensors_among(targets)
     if operator is aten.clone.default:
@@ -68,7 +68,7 @@ def call_into(
     variant, names = _out_variant(operator)
     if results and not (variant and len(names) == len(results) == len(targets)):
         return copying_into(targets, operator, args, kwargs)
-    owner, out = torch._C._VariableFunctions if results else Tensor, dict[str, Any]()
+    owner, out = torch_internals.functions if results else Tensor, dict[str, Any]()
     if results:
         out["out"] = results[0] if len(results) == 1 else tuple(results)
     with contextlib.suppress(AttributeError, TypeError):
@@ -96,15 +96,15 @@ def copying_into(
 
 @functools.cache
 def _out_variant(operator: Any) -> tuple[Any, list[str]]:
-    """The form of the operator that is given tensors for its results, and its names for them."""
+    """The operator's `out=` overload and the names of its output arguments, or `(None, [])`."""
 
     def inputs(each: Any) -> list[tuple[str, str]]:
-        return [(p.name, str(p.type)) for p in each._schema.arguments if not p.is_out]
+        return [(p.name, str(p.type)) for p in schema_of(each).arguments if not p.is_out]
 
-    returns_tensors = all(str(each.type) == "Tensor" for each in operator._schema.returns)
+    returns_tensors = all(str(each.type) == "Tensor" for each in schema_of(operator).returns)
     for name in operator.overloadpacket.overloads() if returns_tensors else ():
         variant = getattr(operator.overloadpacket, name)
-        names = [each.name for each in variant._schema.arguments if each.is_out]
+        names = [each.name for each in schema_of(variant).arguments if each.is_out]
         if names and inputs(variant) == inputs(operator):
             return variant, names
     return None, []

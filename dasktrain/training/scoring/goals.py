@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from dasktrain.errors import SettingError, TrialError
 from dasktrain.spec.schema.settings import suggest
 from dasktrain.spec.schema.trainer import Trainer
-from dasktrain.training.optimizers import scheduler_interval
+from dasktrain.training.optim.optimizers import scheduler_interval
 from dasktrain.training.scoring.losses import kind_of_loss
 from dasktrain.training.scoring.metrics import CLASS_METRICS, DIRECTIONS, ERROR_METRICS
 
@@ -105,9 +105,9 @@ def _possible_metrics(trainer: Trainer, evaluate: bool) -> list[str]:
     kind = kind_of_loss(trainer.by_stage()[-1].loss)
     names = ["loss", *(trainer.metrics or ())]
     if trainer.metrics is None:
-        names += ["accuracy"] * (kind != "regression")
-        names += ERROR_METRICS * (kind in (None, "regression"))
-    return names + ["adversarial_accuracy"] * (evaluate and trainer.attack() is not None)
+        names += ["accuracy"] if kind != "regression" else []
+        names += ERROR_METRICS if kind in (None, "regression") else []
+    return names + (["adversarial_accuracy"] if evaluate and trainer.attack() else [])
 
 
 def _split_and_metric(name: str, trainer: Trainer) -> tuple[str, str]:
