@@ -15,7 +15,7 @@ from dasktrain.protocol.wire import Offer, Outcome
 from dasktrain.spec.checks.validation import validate_plans
 from dasktrain.spec.document import Document
 from dasktrain.spec.load.resolving import resolve_pipeline
-from dasktrain.spec.planning.settling import settled
+from dasktrain.spec.planning.auto import settled
 
 _STEP = "search"
 _NOW = 0.0

@@ -15,8 +15,7 @@ if TYPE_CHECKING:
 def check_pipeline(pipeline: str, overrides: list[str]) -> None:
     from dasktrain.launch.launch import check
     from dasktrain.launch.loading import load
-    from dasktrain.spec.planning.plan import commands_of
-    from dasktrain.spec.planning.settling import describe_settled
+    from dasktrain.spec.planning.auto import describe_settled
     from dasktrain.views.plans import describe_plans
 
     candidate, findings = check(load(pipeline, overrides))
@@ -24,8 +23,8 @@ def check_pipeline(pipeline: str, overrides: list[str]) -> None:
     write_line(f"{pipeline} is valid. It would run in {candidate.folder.root}:")
     for line, plan in zip(describe_plans(candidate.plans), candidate.plans.values(), strict=True):
         write_line(line)
-        for work in commands_of({plan.name: plan})[:1]:
-            write_line(f"    for example: {shlex.join(work.example_line)}")
+        if argv := next(filter(None, (work.example_line for work in plan.works)), None):
+            write_line(f"    for example: {shlex.join(argv)}")
     settled = map(describe_settled, candidate.settled)
     for text in (*settled, *findings.notes, *findings.warnings, *scripts):
         write_line(text)

@@ -34,8 +34,8 @@ from dasktrain.protocol.variables import Variables
 from dasktrain.protocol.wire import Preload
 from dasktrain.spec.checks.credentials import credential_variables
 from dasktrain.spec.load.steering import what_was_set
+from dasktrain.spec.planning.auto import describe_settled
 from dasktrain.spec.planning.plan import StepPlan
-from dasktrain.spec.planning.settling import describe_settled
 from dasktrain.spec.schema.track import require_mlflow
 from dasktrain.store import uploads
 from dasktrain.store.journal import JournalWriter

@@ -20,9 +20,9 @@ from dasktrain.protocol.masking import Mask
 from dasktrain.spec.checks.validation import blame, validate_plans
 from dasktrain.spec.load.resolving import resolve_pipeline
 from dasktrain.spec.pipeline import PipelineSpec
+from dasktrain.spec.planning.auto import Settled, settled
 from dasktrain.spec.planning.dependencies import RUN_FOLDER, parent_names
-from dasktrain.spec.planning.plan import FolderModel, StepPlan, commands_of, plan_steps
-from dasktrain.spec.planning.settling import Settled, settled
+from dasktrain.spec.planning.plan import FolderModel, StepPlan, plan_steps
 from dasktrain.spec.schema.settings import KeyPath, suggest
 from dasktrain.spec.schema.trainer_defaults import FOR_NEW_RUNS, TrainerDefaults
 from dasktrain.store.layout import RunFolder
@@ -139,14 +139,14 @@ def prepare(source: PipelineSource, out: Path | None) -> Candidate:
     script = source.script
     if script and f'"{script.stem}:' in str(data).replace("'", '"'):
         script = None  # it is imported by name, like any other module
-    commands = commands_of(plans)
-    if script and any(script.name in work.words("run") for work in commands):
+    programs = [work for plan in plans.values() for work in plan.works if work.is_subprocess]
+    if script and any(script.name in work.code for work in programs):
         script = None
     for position, name in enumerate(pipeline.writable):
         if (project / name).is_file():
             problem = f"{name} is a file; move it to a folder of its own, and name that"
             raise document.error(("writable", position), problem)
-    snapshot = Snapshot.take(project, source.objects, script, commands, pipeline.writable)
+    snapshot = Snapshot.take(project, source.objects, script, programs, pipeline.writable)
     _refuse_secrets_in(snapshot, pipeline.secrets)
     final, plans, choices = _settled(data, folders, (), FOR_NEW_RUNS, (), plans)
     return Candidate(source, final, folder, plans, snapshot, data, choices)
@@ -185,13 +185,12 @@ def _settled(
 
 def _lacks_score(plan: StepPlan) -> bool:
     """Whether a step of functions or commands has no `score`. The trainer's need none."""
-    is_trainers = all(example.work.picks_best_epoch for example in plan.examples)
+    is_trainers = all(work.picks_best_epoch for work in plan.works)
     return "score" not in plan.step.model_fields_set and not is_trainers
 
 
 def _uses_trainer(plans: Mapping[str, StepPlan]) -> bool:
-    works = (example.work for plan in plans.values() for example in plan.examples)
-    return any(work.kind == "trainer" for work in works)
+    return any(work.uses_trainer_defaults for plan in plans.values() for work in plan.works)
 
 
 def _own_output(pipeline: PipelineSpec, position: int) -> str:

@@ -40,7 +40,7 @@ def changed_weights(path: Path) -> str:
 
 def _loads_parent_weights(plan: StepPlan) -> bool:
     works = plan.distinct_code
-    return plan.needs_parent_weights or any(work.needs_parent_weights for work in works)
+    return plan.needs_parent_weights or any(work.names_parent_model for work in works)
 
 
 class Assigner:

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from dasktrain.errors import InputError
 from dasktrain.spec.globs import match_of
-from dasktrain.spec.work import CommandWork
+from dasktrain.spec.work import Work
 
 SUFFIXES = (
     *(".sh", ".bash", ".r", ".jl", ".lua"),
@@ -26,7 +26,7 @@ _STEP_TYPES = ("search", "train", "evaluate")
 
 
 class CommandFiles:
-    def __init__(self, project: Path, commands: Sequence[CommandWork]) -> None:
+    def __init__(self, project: Path, commands: Sequence[Work]) -> None:
         self._project = project
         self._words = {word for work in commands for word in work.example_line}
         self._configs = {work.config for work in commands if work.config}

@@ -20,7 +20,7 @@ from dasktrain.project.command_files import CommandFiles
 from dasktrain.project.markers import FOREIGN_FOLDER_MARKERS
 from dasktrain.spec.checks.credentials import is_credential_file
 from dasktrain.spec.plain import digest
-from dasktrain.spec.work import CommandWork
+from dasktrain.spec.work import Work
 
 MAX_FILES = 10_000
 MAX_BYTES = 100 * 1024 * 1024
@@ -39,7 +39,7 @@ class Snapshot:
         project: Path,
         objects: Mapping[str, bytes],
         skip: Path | None,
-        commands: Sequence[CommandWork] = (),
+        commands: Sequence[Work] = (),
         writable: Sequence[str] = (),
     ) -> Snapshot:
         """The Python files. If there are `commands`, their scripts and configuration too."""

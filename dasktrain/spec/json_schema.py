@@ -16,18 +16,18 @@ from dasktrain.spec.pipeline import KEYS_OF_TYPE, TYPED_KEYS, PipelineSpec
 from dasktrain.spec.planning.auto import AUTO
 from dasktrain.spec.schema import queues
 from dasktrain.spec.schema.algorithms import PRUNERS, SAMPLERS
-from dasktrain.spec.schema.command import Command
 from dasktrain.spec.schema.data import DATA_TYPES, MODELS
 from dasktrain.spec.schema.settings import Component, Settings
-from dasktrain.spec.schema.space import KINDS
-from dasktrain.spec.schema.trainer import WHOLE_TRIAL_KEYS, Trainer
-from dasktrain.spec.work import DESC_KEYS
+from dasktrain.spec.schema.space import DOMAIN_KINDS
+from dasktrain.spec.schema.trainer import WHOLE_TRIAL_KEYS
+from dasktrain.spec.work import DESC_KEYS, KINDS
 
 Schema = dict[str, Any]
 
 _TEXT: Schema = {"type": "string"}
 _NULL: Schema = {"type": "null"}
 _REFERENCE: Schema = {"type": "string", "pattern": "[:@]", "description": "module:attribute"}
+_LIST_KEYS_OF_DATA = {"header", "missing", "ignore", "categorical", "dates"}
 _CATALOGUES: dict[str, Mapping[str, type[Settings]]] = {
     "model": MODELS,
     "data": DATA_TYPES,
@@ -54,7 +54,8 @@ class _SchemaGenerator(GenerateJsonSchema):
 
 def pipeline_schema() -> Schema:
     built_in = [model for models in _CATALOGUES.values() for model in models.values()]
-    roots: list[type[Settings]] = [PipelineSpec, Trainer, Command, *dict.fromkeys(built_in)]
+    of_work = [model for kind in KINDS for model in kind.schemas().values()]
+    roots: list[type[Settings]] = [PipelineSpec, *of_work, *dict.fromkeys(built_in)]
     _, made = models_json_schema(
         [(model, "validation") for model in roots],
         ref_template="#/definitions/{model}",
@@ -69,13 +70,7 @@ def pipeline_schema() -> Schema:
         _allow_short_forms(definitions[data.__name__], "sep", {"enum": ["tab", "\\t"]})
         for key in {"target", "group", "text"} & data.model_fields.keys():
             _allow_short_forms(definitions[data.__name__], key, {"type": "integer"})
-        for key in {
-            "header",
-            "missing",
-            "ignore",
-            "categorical",
-            "dates",
-        } & data.model_fields.keys():
+        for key in _LIST_KEYS_OF_DATA & data.model_fields.keys():
             listed = {"type": "array", "items": {"type": ["string", "number"]}}
             _allow_short_forms(definitions[data.__name__], key, listed)
     for model in built_in:
@@ -149,8 +144,8 @@ def _adapt_trainer(definitions: dict[str, Schema]) -> None:
 
 
 def _adapt_domain(domain: Schema) -> None:
-    domain["oneOf"] = [{"required": [kind]} for kind in KINDS]
-    for kind in KINDS:
+    domain["oneOf"] = [{"required": [kind]} for kind in DOMAIN_KINDS]
+    for kind in DOMAIN_KINDS:
         if kind != "choice":
             domain["properties"][kind]["anyOf"][0] |= {"minItems": 2, "maxItems": 2}
 

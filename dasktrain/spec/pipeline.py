@@ -3,25 +3,36 @@
 from __future__ import annotations
 
 import posixpath
+import re
 import string
 import sys
 from functools import cached_property
-from typing import Annotated, Any, Literal, Self
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BeforeValidator, Field, field_validator, model_validator
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    create_model,
+    field_validator,
+    model_validator,
+)
 
 from dasktrain.spec.schema.queues import Queues
-from dasktrain.spec.schema.settings import Component, Settings, refuse, suggest
+from dasktrain.spec.schema.settings import (
+    Component,
+    Count,
+    Positive,
+    Settings,
+    Text,
+    refuse,
+    suggest,
+)
 from dasktrain.spec.schema.space import Domain
 from dasktrain.spec.schema.track import Track
 from dasktrain.spec.schema.trainer_defaults import TrainerDefaults
-from dasktrain.spec.schema.variables import Env, SecretNames
 from dasktrain.spec.work import DESC_KEYS, KINDS, WORK_KEYS
-from dasktrain.spec.work.command import long_form
 
-Count = Annotated[int, Field(ge=1)]
-Seconds = Annotated[float, Field(gt=0)]
-Text = Annotated[str, Field(min_length=1)]
 Objectives = dict[str, Literal["min", "max"]]
 
 _SEARCH = ("space", "trials", "sampler", "pruner", "forbid", "try_first", "time_budget")
@@ -37,6 +48,10 @@ MAX_STEPS = 1000
 _DEFAULT_GRACE = 5.0
 MAX_SPACE_KEYS = 500
 EXPORT_FIELDS = ("step", "number", "unit", "repeat", "id", "hash")
+_SET_FOR_EACH_TRIAL = re.compile(
+    r"(CUDA|HIP|ROCR)_VISIBLE_DEVICES|(LOCAL_|NODE_|GROUP_)?RANK|(LOCAL_)?WORLD_SIZE"
+    r"|MASTER_(ADDR|PORT)"
+)
 
 
 def _folder_name(name: str) -> str:
@@ -118,15 +133,19 @@ class Export(Settings):
         return self
 
 
-class Layer(Settings):
+if TYPE_CHECKING:
+    _WorkKeys = Settings
+else:  # a field for each key that a kind of work owns, such as `model` or `params`
+    _WorkKeys = create_model(
+        "_WorkKeys",
+        __base__=Settings,
+        **{key: (kind.key_type(key), None) for kind in KINDS for key in kind.own_keys()},
+    )
+
+
+class Layer(_WorkKeys):
     """The keys of a desc. Their values are validated once the layers are merged."""
 
-    model: Any = None
-    data: Any = None
-    trainer: dict[str, Any] | None = None
-    function: Text | None = None
-    command: Annotated[dict[str, Any] | None, BeforeValidator(long_form)] = None
-    params: dict[str, Any] | None = None
     seed: Annotated[int, Field(ge=0, lt=2**31)] | None = None
     data_seed: Annotated[int, Field(ge=0, lt=2**31)] | None = None
 
@@ -191,7 +210,7 @@ class Step(Defaults):
     progress: Text | None = None
     processes: Count | None = None
     concurrency: Count | None = None
-    timeout: Seconds | None = None
+    timeout: Positive | None = None
     retries: Annotated[int, Field(ge=0)] = 1
     allow_failures: bool = False
     export: Annotated[Export | None, BeforeValidator(_bare_folder)] = None
@@ -202,7 +221,7 @@ class Step(Defaults):
     pruner: Component | None = None
     forbid: list[dict[str, Any]] = []
     try_first: list[dict[str, Any]] = []
-    time_budget: Seconds | None = None
+    time_budget: Positive | None = None
     epoch_budget: Count | None = None
     target: float | None = None
     reproducible: Count | None = None
@@ -257,6 +276,34 @@ class Step(Defaults):
         return self
 
 
+def _check_variable(name: Any, *below: str | int) -> None:
+    """The errors do not repeat the name, which may be a secret's value, given by mistake."""
+    if not isinstance(name, str) or not re.fullmatch(r"[A-Za-z_]\w*", name, re.ASCII):
+        raise refuse("must be only the name of an environment variable, as in HF_TOKEN", *below)
+    if _SET_FOR_EACH_TRIAL.fullmatch(name):
+        raise refuse("is set for each trial; use a step's resources, or --gpu-ids", *below)
+
+
+def _env_as_text(env: Any) -> Any:
+    if not isinstance(env, dict):
+        raise refuse("must be a mapping, as in {NAME: text}")
+    for name, value in env.items():
+        _check_variable(name, name)
+        if type(value) not in (str, int):
+            raise refuse("must be text; put it in quotes", name)
+        if "\0" in str(value) or len(str(value).encode(errors="replace")) > 100_000:
+            raise refuse("must have no NUL and at most 100,000 bytes, as a variable", name)
+    return {name: str(value) for name, value in env.items()}
+
+
+def _secret_names(secrets: Any) -> Any:
+    if not isinstance(secrets, list):
+        raise refuse("must be a list of names, as in [HF_TOKEN]; export their values")
+    for position, name in enumerate(secrets):
+        _check_variable(name, position)
+    return secrets
+
+
 class PipelineSpec(Settings):
     name: FolderName
     project: Text | None = None
@@ -268,10 +315,10 @@ class PipelineSpec(Settings):
     writable: list[Annotated[Text, AfterValidator(_project_folder)]] = []
     may_differ: list[Text] | Literal["all"] = []
     tags: Any = None
-    env: Env = {}
-    secrets: SecretNames = []
+    env: Annotated[dict[str, str], BeforeValidator(_env_as_text)] = {}
+    secrets: Annotated[list[str], BeforeValidator(_secret_names)] = []
     backup: Text | None = None
-    backup_seconds: Seconds = 600
+    backup_seconds: Positive = 600
     track: Track | None = None
     reuse: bool = False
     node_timeout: Annotated[float, Field(ge=1)] = 30.0

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import hashlib
 import json
 from collections.abc import Mapping
@@ -63,3 +64,27 @@ def same(one: Any, other: Any) -> bool:
     if isinstance(one, dict | list):
         return bool(one == other) and value_key(one) == value_key(other)
     return bool(one == other) and isinstance(one, bool) == isinstance(other, bool)
+
+
+def merge(weak: Any, strong: Any, *, plain: bool = False, sampled: bool = False) -> Any:
+    """Mappings merge, anything else replaces, and `None` unsets. The result is a deep copy.
+
+    Unless the data is `plain`, a mapping with a `type` is a component. If `strong` changes the
+    type, the arguments in `weak` are dropped, except when a search has `sampled` the new type.
+    """
+    if not plain and isinstance(strong, str) and isinstance(weak, Mapping) and "type" in weak:
+        strong = {"type": strong}
+    if not isinstance(strong, Mapping):
+        return copy.deepcopy(strong)
+    if not plain and isinstance(weak, str):
+        weak = {"type": weak}
+    if not isinstance(weak, Mapping):
+        weak = {}
+    retyped = "type" in weak and strong.get("type", weak["type"]) != weak["type"]
+    merged = {} if retyped and not (plain or sampled) else copy.deepcopy(dict(weak))
+    for key, value in strong.items():
+        if value is None:
+            merged.pop(key, None)
+        else:
+            merged[key] = merge(merged.get(key), value, plain=plain, sampled=sampled)
+    return merged

@@ -13,7 +13,7 @@ from dasktrain.protocol.wire import Offer
 from dasktrain.spec.checks.validation import validate_plans
 from dasktrain.spec.document import Document
 from dasktrain.spec.load.resolving import resolve_pipeline
-from dasktrain.spec.planning.settling import settled
+from dasktrain.spec.planning.auto import settled
 from dasktrain.store.layout import RunFolder
 from tests.core.simulated_master import Crash, SimulatedMaster
 

@@ -8,7 +8,7 @@ import pytest
 
 from dasktrain.core.state import events
 from dasktrain.core.state.run_state import Inputs
-from dasktrain.spec.planning.settling import Settled, settled
+from dasktrain.spec.planning.auto import Settled, settled
 from tests.core.simulation import Crash, Simulation, inputs_of, outcome, pipeline, search
 from tests.core.test_promotions import each_moment, epochs_taken, trials_of
 

@@ -5,7 +5,7 @@ import pytest
 from dasktrain.core.state.run_state import Inputs
 from dasktrain.errors import InputError
 from dasktrain.spec.checks.several_models import advice_on
-from dasktrain.spec.planning import settling
+from dasktrain.spec.planning import auto
 from tests.core.simulation import inputs_of
 
 TRAINER = {"model": "m:net", "data": "m:rows"}
@@ -28,7 +28,7 @@ TABLE = {"type": "csv", "path": "a.csv", "target": "y", "group": "site"}
         ([FIT | {"folds": 1001}], "the limit is 1,000"),
         ([FIT | {"folds": {"group": "x"}, "data": TABLE}], "differs from data.group"),
         ([FIT, {"name": "b", "type": "evaluate", "folds": 3}], "is a key of search and train"),
-        ([FUNCTION | {"folds": {"stratify": True}}], "a function divides its rows itself"),
+        ([FUNCTION | {"folds": {"stratify": True}}], "a function splits its data itself"),
         ([COMMAND | {"folds": 3}], "would not know its fold"),
         ([COMMAND | {"folds": 3, "command": "a {fold}"}, NEXT], "the step has no folds"),
         ([FIT | {"folds": 3}, NEXT | {"init": "parent"}], "give this step the same folds"),
@@ -99,9 +99,9 @@ def test_a_run_keeps_what_auto_was_when_it_was_made(monkeypatch):
     written = {"steps": [SEARCH | TRAINER | {"sampler": "auto", "pruner": "auto"}]}
     first = inputs_of(written).stored
     monkeypatch.setattr(
-        settling, "best_pruner", lambda can_pause: {"type": "asha", "first_rung": 7}
+        auto, "best_pruner", lambda can_pause, rungs: {"type": "asha", "first_rung": 7}
     )
     assert inputs_of(written).stored.pipeline != first.pipeline
     unsettled = {**first.pipeline, **written}
     plans = Inputs(dataclasses.replace(first, pipeline=unsettled)).plans
-    assert settling.settled(unsettled, plans, first.settled)[0] == first.pipeline
+    assert auto.settled(unsettled, plans, first.settled)[0] == first.pipeline

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from dasktrain.spec.planning.settling import Settled
+from dasktrain.spec.planning.auto import Settled
 
 Status = Literal["unstarted", "running", "paused", "finished", "pruned", "error", "stopped"]
 Loss = Literal["process", "node", "blameless"]

@@ -9,9 +9,8 @@ from collections.abc import Iterable, Iterator
 from dasktrain.core.slots import Lease
 from dasktrain.core.state.step_state import StepState
 from dasktrain.core.state.trial_state import TrialState
-from dasktrain.spec.checks.fused_steps import groups_in_space
 from dasktrain.spec.planning.plan import StepPlan
-from dasktrain.spec.schema.fusing import shapes_the_group
+from dasktrain.spec.schema.fusing import groups_in_space, shapes_the_group
 
 GROUPS_AHEAD = 4
 """To fill a place, a search proposes until so many groups' worth of trials wait."""
@@ -75,7 +74,7 @@ def about_empty_places(plan: StepPlan, state: StepState) -> str | None:
     if places == 1:
         return None
     if step.type == "search":
-        trials = (plan.trials or math.inf) * parts / groups_in_space(plan)
+        trials = (plan.trials or math.inf) * parts / groups_in_space(plan.domains)
         most = max(trials, parts)
     else:
         trainings = (each for trial in state.trials.values() for each in trial.trainings)

@@ -5,24 +5,24 @@ from __future__ import annotations
 import json
 from collections.abc import Iterator
 
-from dasktrain.spec.planning.limits import Problems
 from dasktrain.spec.planning.plan import Example, StepPlan
-from dasktrain.spec.schema.data import builtin_data
-from dasktrain.spec.work import CommandWork, TrainerWork
+from dasktrain.spec.schema.settings import Problems
 
-MAX_PARTS = 1000
+MAX_SUBTRIALS = 1000
 
 
 def example_problems(plan: StepPlan, example: Example) -> Problems:
     """Call it for an example whose desc is valid."""
-    yield from _folds(plan, example)
+    if len(plan.parts) > MAX_SUBTRIALS:
+        key = "folds" if plan.step.folds else "repeats"
+        yield (key,), f"makes {len(plan.parts):,} models of a trial; the limit is {MAX_SUBTRIALS:,}"
     export, parent = plan.step.export, example.parent
     if export and export.format == "module" and example.has_members:
         yield ("export", "format"), "a record of several models is no one module; use state_dict"
     if parent is None:
         return
     if plan.evaluates:
-        is_one_by_one = isinstance(example.work, TrainerWork) and not example.work.averages_outputs
+        is_one_by_one = example.work.rebuilds_model and not example.work.averages_outputs
         if is_one_by_one and parent.has_members and not parent.parts:
             why = "loss: model and attacks score one model at a time"
             yield ("from",), f"{why}; name the step of this run that trained them"
@@ -38,57 +38,34 @@ def _start_problem(plan: StepPlan, example: Example, parent: Example) -> str | N
         way = "give this step the same folds, and the step that trained them as its parent, or "
         is_possible = example.parent_step and parent.division.seeds == 1
         return f"the parent has several models; {way if is_possible else ''}train afresh"
-    own, parents = _rows_of(example), _rows_of(parent)
-    if plan.step.folds and own and parents and own[0] == parents[0] and own != parents:
+    own, parents = example.work.data_split, parent.work.data_split
+    is_split_alike = own == parents and example.division == parent.division
+    if plan.step.folds and own and parents and own[0] == parents[0] and not is_split_alike:
         way = "give both steps the same folds, data_seed and held-out rows, or train afresh"
         return f"the parent was trained on rows that these folds validate on; {way}"
     return None
 
 
-def _rows_of(example: Example) -> tuple[object, ...] | None:
-    """Where a trainer's rows come from, followed by all that divides them."""
-    desc = example.desc
-    if not isinstance(example.work, TrainerWork) or "data" not in desc:
-        return None
-    data, stratify = builtin_data(desc["data"]), desc.get("trainer", {}).get("stratify", False)
-    source = (data.path, data.test_split, data.group, data.stratify) if data else (desc["data"],)
-    return (*source, example.division, desc.get("data_seed"), stratify)
-
-
-def _folds(plan: StepPlan, example: Example) -> Problems:
-    folds, work = plan.step.folds, example.work
-    if len(plan.parts) > MAX_PARTS:
-        key = "folds" if folds else "repeats"
-        yield (key,), f"makes {len(plan.parts):,} models of a trial; the limit is {MAX_PARTS:,}"
-    if folds is None:
-        return
-    if isinstance(work, CommandWork) and not work.gets_its_fold:
-        yield ("folds",), "the command would not know its fold; give it {fold} and {folds}"
-    if not isinstance(work, TrainerWork):
-        for key in folds.model_dump(exclude={"k"}, exclude_none=True):
-            yield ("folds", key), f"is for the trainer; a {work.kind} divides its rows itself"
-    elif folds.group and (data := builtin_data(work.desc["data"])) and data.group != folds.group:
-        yield ("folds", "group"), f'differs from data.group, which is "{data.group}"'
-
-
 def advice_on(plan: StepPlan) -> Iterator[str]:
     """What is valid, but is unlikely to do what the user means."""
-    step, examples = plan.step, plan.examples
-    epochs = [each.work.epochs for each in examples if not each.work.may_end_early]
+    step = plan.step
+    epochs = [work.epochs for work in plan.works if not work.may_end_early]
     least = min((each or 1 for each in epochs), default=1) * (len(plan.parts) or 1)
     if step.epoch_budget and step.epoch_budget < 2 * least and least > 1:
         yield f"one trial takes {least:,} epochs, so the epoch_budget leaves little to search"
-    if plan.parts and step.pruner and not all(each.work.can_checkpoint for each in examples):
-        yield "its parts pause at each rung, and with no command.checkpoint they then begin again"
+    restarting = next((work for work in plan.works if not work.can_checkpoint), None)
+    if plan.parts and step.pruner and restarting:
+        problem = "its subtrials pause at each rung, and restart if they have no checkpoint"
+        yield f"{problem}; {restarting.how_to_checkpoint}"
     parents = plan.parent_steps
     if step.type == "ensemble" and len(parents) == 1 and parents[0].step.type == "search":
         keep = parents[0].step.keep or len(parents[0].objectives)
         if keep == parents[0].parts.seeds == 1:
             yield f"it has only one candidate; raise the keep of {parents[0].name}"
     if step.type == "train" and not (step.folds and step.folds.group):
-        for each in examples:
+        for each in plan.examples:
             group = each.parent and (each.parent.division.folds or {}).get("group")
-            if group and isinstance(each.work, TrainerWork) and not builtin_data(each.desc["data"]):
+            if group and each.work.splits_without_groups:
                 yield f'it fails if it holds out val, as that would split the groups of "{group}"'
 
 
@@ -98,7 +75,7 @@ def ensemble_problems(plan: StepPlan) -> Problems:
         return
     for key in plan.step.layer.keys() - {"trainer"}:
         yield (key,), "an ensemble takes its models as they were trained; remove it"
-    for key in (plan.step.trainer or {}).keys() - {"metrics", "batch_size", "device"}:
+    for key in (plan.step.layer.get("trainer") or {}).keys() - {"metrics", "batch_size", "device"}:
         yield ("trainer", key), "an ensemble can set only metrics, batch_size and device"
     for metric in plan.objectives:
         if not metric.startswith("val_"):
@@ -110,8 +87,7 @@ def ensemble_problems(plan: StepPlan) -> Problems:
                 yield ("from",), f'"{step.name}" holds an ensemble; name the steps of its models'
                 return
             if not parent.work.averages_outputs:
-                what = f"a {parent.work.kind}"
-                what = "loss: model or an attack" if isinstance(parent.work, TrainerWork) else what
+                what = parent.work.why_not_averaged
                 yield ("from",), f'"{step.name}" has {what}, whose outputs cannot be combined'
                 return
             divisions.setdefault(_division(parent), step.name)

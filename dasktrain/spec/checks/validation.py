@@ -7,19 +7,18 @@ from collections.abc import Iterator, Mapping
 from pydantic import ValidationError
 
 from dasktrain.errors import SettingError
-from dasktrain.spec.checks.fused_steps import step_problems
 from dasktrain.spec.checks.several_models import ensemble_problems, example_problems
 from dasktrain.spec.document import Document
 from dasktrain.spec.plain import MISSING, look_up
 from dasktrain.spec.planning.auto import AUTO
 from dasktrain.spec.planning.dependencies import dependency_problems
-from dasktrain.spec.planning.limits import Problems, grid_problems, size_problems
+from dasktrain.spec.planning.limits import grid_problems, size_problems
 from dasktrain.spec.planning.plan import DESC_CHOICE, Example, StepPlan
 from dasktrain.spec.schema.algorithms import PRUNERS, SAMPLERS
-from dasktrain.spec.schema.settings import Component, KeyPath, Settings, explain, suggest
+from dasktrain.spec.schema.settings import Component, KeyPath, Problems, Settings, explain, suggest
 from dasktrain.spec.schema.space import space_problems
 from dasktrain.spec.schema.trainer import Trainer
-from dasktrain.spec.work import DESC_KEYS, WORK_KEYS, CommandWork, TrainerWork, Work, work_of
+from dasktrain.spec.work import DESC_KEYS, WORK_KEYS, work_of
 
 
 def validate_plans(plans: Mapping[str, StepPlan], document: Document) -> None:
@@ -42,7 +41,7 @@ def validate_plans(plans: Mapping[str, StepPlan], document: Document) -> None:
                 is_join = len(plan.parent_steps) > 1
                 whose = f' (for the trials from "{example.parent_step}")' if is_join else ""
                 raise document.errors((blame(plan, example, k), text + whose) for k, text in found)
-            if misfits := [*_step_keys(plan, example.work), *example_problems(plan, example)]:
+            if misfits := [*example.work.step_problems(plan), *example_problems(plan, example)]:
                 raise document.errors((("steps", position, *path), text) for path, text in misfits)
 
 
@@ -126,11 +125,11 @@ def _search(plan: StepPlan) -> Problems:
             yield ("try_first", position), "is ruled out by forbid or by a when; change one"
     if plan.trials and len(step.try_first) > plan.trials:
         yield ("try_first",), f"has more points than the {plan.trials} trials; raise trials"
-    for example in plan.examples:
-        foreign = set(WORK_KEYS) - set(example.work.own_keys())
+    for work in plan.works:
+        foreign = set(WORK_KEYS) - set(work.own_keys())
         for key in step.space:
             if key != DESC_CHOICE and key.split(".")[0] in foreign:
-                use = example.work.searchable
+                use = work.searchable
                 yield ("space", key), f"would have no effect on this kind of trial; search {use}"
 
 
@@ -170,56 +169,18 @@ def _joined_objectives(plan: StepPlan) -> Problems:
 
 def _objectives(plan: StepPlan) -> Problems:
     if not plan.objectives and plan.step.type == "search":
-        yield (
-            ("objectives",),
-            "a function or command search needs them; add, say, objectives: {loss: min}",
-        )
+        advice = "add, say, objectives: {loss: min}"
+        yield ("objectives",), f"a function or command search needs them; {advice}"
     elif not plan.objectives and isinstance(plan.step.keep, int):
         yield ("keep",), "has nothing to rank by; add objectives"
     elif not plan.objectives and plan.step.score not in ("saved", "last"):
         yield ("score",), "has nothing to go by; add objectives"
     if plan.step.progress in plan.objectives:
         yield ("progress",), "is an objective; name a counter, such as global_step"
-    export = plan.step.export
-    if (
-        export
-        and export.format == "module"
-        and not all(e.work.rebuilds_model for e in plan.examples)
-    ):
+    is_module = plan.step.export and plan.step.export.format == "module"
+    if is_module and not all(work.rebuilds_model for work in plan.works):
         problem = "only the trainer can rebuild a module; any other model is exported as saved"
         yield ("export", "format"), problem
-
-
-def _step_keys(plan: StepPlan, work: Work) -> Problems:
-    """The keys of a step that this work would ignore, or that it needs."""
-    step = plan.step
-    if isinstance(work, TrainerWork):
-        if step.processes:
-            yield ("processes",), "is for functions and commands; here write trainer.processes"
-        if step.score not in ("saved", "last", work.settings.weights):
-            yield ("score",), "the trainer scores the weights that it saves; set trainer.weights"
-        if step.progress:
-            yield ("progress",), "is for functions and commands; the trainer counts by itself"
-        if plan.group_size_of(work) > 1:
-            yield from step_problems(plan)
-    elif isinstance(work, CommandWork):
-        if step.processes and not work.uses_torchrun:
-            yield ("processes",), "reaches a command only through torchrun; use it, or remove this"
-        if plan.rungs.pause and not work.can_checkpoint:
-            problem = "a paused trial needs a checkpoint; name its files in command.checkpoint"
-            yield ("pruner", "pause"), problem
-        for key in step.space:
-            if key.startswith("params.") and work.ignores(key):
-                yield (
-                    ("space", key),
-                    f"is not passed, with args: none; put {{{key}}} in the command",
-                )
-        if work.gets_parent_files and not plan.parent_steps and not plan.folder:
-            yield ("command",), "{parent_model} has no value, since the step has no parent"
-        if step.init == "parent" and not work.gets_parent_files:
-            yield ("init",), "the command would not get the weights; give it {parent_model}"
-        if step.export and step.type != "evaluate" and "model" not in work.keys:
-            yield ("export",), "needs a model; name the file that the script saves in command.model"
 
 
 def _desc(plan: StepPlan, example: Example) -> Iterator[tuple[str, str]]:

@@ -12,7 +12,7 @@ from dasktrain.spec.checks.credentials import refuse_credential_in
 from dasktrain.spec.document import Document
 from dasktrain.spec.load.yaml_file import read_text
 from dasktrain.spec.schema.settings import KeyPath, suggest
-from dasktrain.spec.schema.space import KINDS
+from dasktrain.spec.schema.space import DOMAIN_KINDS
 
 _SECRET_KEY = re.compile(r"\s*track\b(\.\w+)*")
 """Errors name such a key without its value, which may hold a credential."""
@@ -80,7 +80,7 @@ def _next_key(
         # `step` is also a common name of a setting, so it is a domain's only after a known key.
         if parts[-1] == "step" and ".".join(parts[:-1]) in keys and ".".join(parts) not in keys:
             return ".".join(parts[:-1]), parts[-1:]
-        end = next((i for i, p in enumerate(parts) if i > 1 and p in (*KINDS, "when")), None)
+        end = next((i for i, p in enumerate(parts) if i > 1 and p in (*DOMAIN_KINDS, "when")), None)
         return ".".join(parts[:end]), parts[end:] if end else []
     for length in range(len(parts), 0, -1):
         if (name := ".".join(parts[:length])) in keys:

@@ -18,16 +18,15 @@ from dasktrain.spec.pipeline import (
     Resources,
     Step,
 )
-from dasktrain.spec.plain import MAX_EXPANDED_BYTES, canonical
-from dasktrain.spec.schema.command import Command
-from dasktrain.spec.schema.merging import merge
+from dasktrain.spec.plain import MAX_EXPANDED_BYTES, canonical, merge
 from dasktrain.spec.schema.settings import KeyPath, explain, suggest
-from dasktrain.spec.schema.trainer import Trainer
+from dasktrain.spec.work import KINDS
 
 # These keys stay in `defaults` instead of being copied into the steps, because a parent's desc and
 # objectives have to override the defaults but not the step.
 _LAYERED = set(Defaults.model_fields)
 _STEP_KEYS = {field.alias or name for name, field in Step.model_fields.items()}
+_SECTIONS = {"resources": Resources} | {k: v for kind in KINDS for k, v in kind.schemas().items()}
 
 
 def resolve_pipeline(document: Document, default_name: str) -> dict[str, Any]:
@@ -45,18 +44,13 @@ def resolve_pipeline(document: Document, default_name: str) -> dict[str, Any]:
     defaults, steps = data.get("defaults", {}), data.get("steps")
     if isinstance(defaults, dict) and isinstance(steps, list):
         if len(steps) > MAX_STEPS:
-            raise document.error(
-                ("steps",), f"there are {len(steps):,}; the limit is {MAX_STEPS:,}"
-            )
+            problem = f"there are {len(steps):,}; the limit is {MAX_STEPS:,}"
+            raise document.error(("steps",), problem)
         _check_defaults(document, defaults, steps)
-        if (
-            len(steps) * len(canonical({k: v for k, v in defaults.items() if k not in _LAYERED}))
-            > MAX_EXPANDED_BYTES
-        ):
-            problem = (
-                f"copied into every step, they pass the limit of {MAX_EXPANDED_BYTES >> 20} MB"
-            )
-            raise document.error(("defaults",), problem)
+        copied = {key: value for key, value in defaults.items() if key not in _LAYERED}
+        if len(steps) * len(canonical(copied)) > MAX_EXPANDED_BYTES:
+            limit = f"the limit of {MAX_EXPANDED_BYTES >> 20} MB"
+            raise document.error(("defaults",), f"copied into every step, they pass {limit}")
         _check_unset(document, ("defaults",), defaults)
         for position, step in enumerate(steps):
             _check_unset(document, ("steps", position), step)
@@ -88,7 +82,7 @@ def _check_defaults(document: Document, defaults: dict[str, Any], steps: list[An
 
 def _check_unset(document: Document, path: KeyPath, keys: Any) -> None:
     """Refuse an unknown key set to null, which merging would drop before validation sees it."""
-    for section, settings in (("resources", Resources), ("trainer", Trainer), ("command", Command)):
+    for section, settings in _SECTIONS.items():
         written = keys.get(section) if isinstance(keys, dict) else None
         for key, value in written.items() if isinstance(written, dict) else ():
             if value is None and key not in settings.model_fields:

@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import posixpath
-from collections.abc import Iterator
 
 from dasktrain.spec.pipeline import PipelineSpec
-from dasktrain.spec.schema.settings import KeyPath, suggest
+from dasktrain.spec.schema.settings import Problems, suggest
 
 RUN_FOLDER = "{local_base_path}"
 """The placeholder for the run folder in a path that a pipeline names."""
@@ -39,7 +38,7 @@ def uses_after(pipeline: PipelineSpec) -> bool:
     return any(step.after is not None for step in pipeline.steps)
 
 
-def dependency_problems(pipeline: PipelineSpec, position: int) -> Iterator[tuple[KeyPath, str]]:
+def dependency_problems(pipeline: PipelineSpec, position: int) -> Problems:
     """A problem for each name in `after` or among the parents that is not an earlier step.
 
     Allowing only earlier steps also rules out cycles.

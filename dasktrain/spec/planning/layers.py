@@ -7,9 +7,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from dasktrain.errors import SettingError
-from dasktrain.spec.plain import look_up
-from dasktrain.spec.schema.merging import merge, merge_overrides
-from dasktrain.spec.work import KINDS, WORK_KEYS, kind_named_by
+from dasktrain.spec.plain import merge
+from dasktrain.spec.work import KINDS, WORK_KEYS, kind_named_by, work_of
 
 _PLAIN_KEYS = {key for kind in KINDS if not kind.has_components for key in kind.own_keys()}
 
@@ -24,14 +23,10 @@ def add_layer(desc: Mapping[str, Any], layer: Mapping[str, Any]) -> dict[str, An
             merged.pop(key, None)
         else:
             merged[key] = merge(merged.get(key), value, plain=key in _PLAIN_KEYS)
-    weak, strong = desc.get("params"), layer.get("params")
-    if _uses_hydra(merged) and isinstance(weak, Mapping) and isinstance(strong, Mapping):
-        merged["params"] = merge_overrides(weak, strong)
+    weak, strong, work = desc.get("params"), layer.get("params"), work_of(merged)
+    if work.has_dotted_params and isinstance(weak, Mapping) and isinstance(strong, Mapping):
+        merged["params"] = work.merge_params(weak, strong)
     return merged
-
-
-def _uses_hydra(desc: Mapping[str, Any]) -> bool:
-    return bool(look_up(desc, "command.args") == "hydra")
 
 
 def add_sampled(desc: Mapping[str, Any], hps: Mapping[str, Any]) -> dict[str, Any]:
@@ -44,7 +39,7 @@ def add_sampled(desc: Mapping[str, Any], hps: Mapping[str, Any]) -> dict[str, An
         *leading, last = parts = key.split(".")
         plain = parts[0] in _PLAIN_KEYS
         container: Any = merged
-        is_argument = parts[0] == "params" and "command" in merged
+        is_argument = parts[0] == "params" and work_of(merged).has_dotted_params
         for depth, part in enumerate(leading):
             subscript, child = _key_and_value(container, part, key)
             dotted = ".".join(parts[depth:])
@@ -57,17 +52,15 @@ def add_sampled(desc: Mapping[str, Any], hps: Mapping[str, Any]) -> dict[str, An
         subscript, weak = _key_and_value(container, last, key)
         if hps[key] is None and not plain and isinstance(container, dict):
             container.pop(subscript, None)
-        elif (
-            is_argument and leading and _uses_hydra(merged) and _is_group(weak, hps[key], container)
-        ):
-            container.update(merge_overrides(container, {last: hps[key]}))
+        elif is_argument and leading and _is_text_and_mapping(weak, hps[key], container):
+            container.update(work_of(merged).merge_params(container, {last: hps[key]}))
         else:
             container[subscript] = merge(weak, hps[key], plain=plain, sampled=True)
     return merged
 
 
-def _is_group(weak: Any, sampled: Any, container: Any) -> bool:
-    """Whether one of the two values chooses a Hydra group, and the other holds keys of it."""
+def _is_text_and_mapping(weak: Any, sampled: Any, container: Any) -> bool:
+    """Whether one value is text and the other a mapping, as in `model=small model.lr=0.1`."""
     return isinstance(container, dict) and {type(weak), type(sampled)} == {str, dict}
 
 

@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-
 from dasktrain.spec.plain import canonical
 from dasktrain.spec.planning.grid import MAX_FORBIDDEN, MAX_GRID
 from dasktrain.spec.planning.plan import StepPlan
-from dasktrain.spec.schema.settings import KeyPath
+from dasktrain.spec.schema.settings import Problems
 
 MAX_PLANNED_TRIALS = 1_000_000
 """For a train or evaluate step, which plans all its trials at once."""
@@ -15,8 +13,6 @@ MAX_VARIANTS = 100_000
 """How many descs of a step may have to be checked in advance."""
 MAX_SETTINGS_BYTES = 500 * 10**6
 """For a step's planned trials together, and for its variants together."""
-
-Problems = Iterator[tuple[KeyPath, str]]
 
 
 def too_many_trials(parents: int, plan: StepPlan) -> str | None:

@@ -15,10 +15,10 @@ from dasktrain.spec.planning.layers import add_layer, add_sampled
 from dasktrain.spec.planning.subtrials import SUBTRIAL_KEYS, Subtrials
 from dasktrain.spec.schema.algorithms import AshaSettings
 from dasktrain.spec.schema.data import with_group
-from dasktrain.spec.schema.settings import Component, is_reference
+from dasktrain.spec.schema.settings import Component
 from dasktrain.spec.schema.space import Domain, Space
 from dasktrain.spec.schema.trainer_defaults import type_of
-from dasktrain.spec.work import CommandWork, TrainerWork, Work, work_of
+from dasktrain.spec.work import Work, work_of
 
 DESC_CHOICE = "desc"
 """The hp that says which desc of a `models_folder` a search's trial uses."""
@@ -105,7 +105,7 @@ class StepPlan:
 
     @cached_property
     def max_group_size(self) -> int:
-        return max((self.group_size_of(example.work) for example in self.examples), default=1)
+        return max((self.group_size_of(work) for work in self.works), default=1)
 
     @cached_property
     def parts(self) -> Subtrials:
@@ -128,7 +128,7 @@ class StepPlan:
     def objectives(self) -> dict[str, str]:
         if self._given_objectives:
             return self._given_objectives
-        defaults = (example.work.default_objectives for example in self.examples)
+        defaults = (work.default_objectives for work in self.works)
         return dict(next(filter(None, defaults), {}))
 
     @cached_property
@@ -195,7 +195,7 @@ class StepPlan:
     def _with_trainer_defaults(
         self, desc: dict[str, Any], parent: Mapping[str, Any] | None
     ) -> dict[str, Any]:
-        if not isinstance(work_of(desc), TrainerWork):
+        if not work_of(desc).uses_trainer_defaults:
             return desc
         has_same_type = type_of((parent or {}).get("data")) == type_of(desc.get("data"))
         keeps_rows = self.needs_parent_weights and has_same_type
@@ -273,11 +273,14 @@ class StepPlan:
             distinct.setdefault(digest({**example.desc, "seed": 0}, holdings), example)
         return list(distinct.values())
 
+    @property
+    def works(self) -> list[Work]:
+        return [example.work for example in self.examples]
+
     @cached_property
     def distinct_code(self) -> list[Work]:
         """One example's work for each distinct set of user code that the step's trials can run."""
-        works = (example.work for example in self.examples)
-        return list({(work.kind, *_code_of(work)): work for work in works}.values())
+        return list({(work.kind, *work.code): work for work in self.works}.values())
 
     def _all_examples(self) -> Iterator[Example]:
         if self.step.type == "search":
@@ -322,20 +325,3 @@ def plan_steps(
             waits_for=tuple(awaited_names(pipeline, position)),
         )
     return plans
-
-
-def commands_of(plans: Mapping[str, StepPlan]) -> list[CommandWork]:
-    works = (example.work for plan in plans.values() for example in plan.examples)
-    return [work for work in works if isinstance(work, CommandWork)]
-
-
-def _code_of(work: Work) -> list[str]:
-    return work.words("run") if isinstance(work, CommandWork) else _references_in(work.desc)
-
-
-def _references_in(value: object) -> list[str]:
-    """Every string within `value` that looks like `module:attribute` or `name@hash`."""
-    if isinstance(value, dict | list):
-        items = value.values() if isinstance(value, dict) else value
-        return [name for item in items for name in _references_in(item)]
-    return [value] if isinstance(value, str) and is_reference(value) else []

@@ -6,7 +6,7 @@ from typing import Annotated
 
 from pydantic import Field
 
-from dasktrain.spec.schema.settings import Settings
+from dasktrain.spec.schema.settings import Count, Settings
 
 MOST_EPOCHS_OF_A_SHORT_TRIAL = 64
 """`pruner: auto` judges a trial of up to so many epochs, or reports, from its first on."""
@@ -30,10 +30,10 @@ class GpSettings(Settings):
 
 
 class AshaSettings(Settings):
-    first_rung: Annotated[int, Field(ge=1)] = 1
+    first_rung: Count = 1
     reduction_factor: Annotated[int, Field(ge=2)] = 3
     pause: bool = False
-    max_paused: Annotated[int, Field(ge=1)] = 8
+    max_paused: Count = 8
     """How many trials may wait at each rung. It bounds the checkpoints on the disk."""
     adaptive: bool = False
     """Whether long trials skip the lowest rungs, and are compared by means of their reports."""

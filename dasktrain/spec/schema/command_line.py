@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import json
 import re
 import shlex
@@ -9,7 +10,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from dasktrain.errors import TrialError
-from dasktrain.spec.plain import MISSING, look_up
+from dasktrain.spec.plain import MISSING, look_up, merge
 
 ARGS = "{args}"
 PLACEHOLDERS = (
@@ -112,3 +113,22 @@ def _for_hydra(value: Any) -> str:
 
 def _escape_quote(found: re.Match[str]) -> str:
     return found[1] * 2 + ("\\'" if found[2] else "")
+
+
+def merge_overrides(weak: Mapping[str, Any], strong: Mapping[str, Any]) -> dict[str, Any]:
+    """Merge params for Hydra, where `model=small` chooses a group and `model.lr=0.1` sets its key.
+
+    Text and a mapping under one name are therefore both kept, the mapping as dotted keys.
+    """
+    merged = copy.deepcopy(dict(weak))
+    for key, value in strong.items():
+        old = merged.get(key)
+        if isinstance(old, Mapping) and isinstance(value, Mapping):
+            merged[key] = merge_overrides(old, value)
+        elif isinstance(old, str) and isinstance(value, Mapping) and value:
+            merged = merge(merged, dict(flattened(value, f"{key}.")), plain=True)
+        elif isinstance(old, Mapping) and isinstance(value, str):
+            merged |= {key: value, **dict(flattened(old, f"{key}."))}
+        else:
+            merged = merge(merged, {key: value}, plain=True)
+    return merged

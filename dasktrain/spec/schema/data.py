@@ -13,19 +13,19 @@ from pydantic import BeforeValidator, Field, ValidationError, field_validator, m
 from dasktrain.errors import SettingError
 from dasktrain.spec.schema.settings import (
     Component,
+    Count,
     Settings,
+    Text,
     explain,
     is_reference,
     refuse,
     suggest,
 )
 
-Count = Annotated[int, Field(ge=1)]
-Name = Annotated[str, Field(min_length=1)]
 Stratify = Annotated[bool | Literal["auto"], BeforeValidator(lambda value: _stratify(value))]
 """`auto` stratifies where the target is a class, and never refuses data."""
 
-Column = Annotated[Name, BeforeValidator(lambda x: str(x) if type(x) is int else x)]
+Column = Annotated[Text, BeforeValidator(lambda x: str(x) if type(x) is int else x)]
 """Without a header, columns are named by their numbers."""
 Cell = Annotated[str, BeforeValidator(lambda x: str(x) if type(x) in (int, float) else x)]
 
@@ -43,8 +43,8 @@ def _stratify(value: Any) -> Any:
 class BuiltinData(Settings):
     """The arguments of every built-in data type: paths, the target, and how a table is read."""
 
-    path: Name
-    splits: dict[str, Name] = Field(default_factory=dict)
+    path: Text
+    splits: dict[str, Text] = Field(default_factory=dict)
     test_split: Annotated[float, Field(gt=0, lt=1)] | None = None
     stratify: Stratify = False
     group: Column | None = None
@@ -93,7 +93,7 @@ class CsvData(BuiltinData):
     target: Column
     ignore: list[Column] = Field(default_factory=list)
     categorical: list[Column] = Field(default_factory=list)
-    dates: list[Column] | dict[Column, Name] = Field(default_factory=list)
+    dates: list[Column] | dict[Column, Text] = Field(default_factory=list)
     drop_ids: bool = False
     expand_lists: bool = False
 
@@ -107,7 +107,7 @@ class CsvData(BuiltinData):
 class FileData(BuiltinData):
     """A data type whose rows may be files: in a folder for each class, or listed in a table."""
 
-    root: Name | None = None
+    root: Text | None = None
 
     def is_table(self, path: str) -> bool:
         return re.sub(r"\.(gz|bz2|xz)$", "", path.lower()).endswith(_TABLE_SUFFIXES)
@@ -158,7 +158,7 @@ class TextData(FileData):
     max_length: Count = 256
     max_words: Count = 30_000
     min_count: Count = 1
-    vectors: Name | None = None
+    vectors: Text | None = None
 
     def paths(self) -> list[tuple[str, str]]:
         return super().paths() + ([("vectors", self.vectors)] if self.vectors else [])

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 from dasktrain.spec.plain import digest
+from dasktrain.spec.schema.settings import Problems
+from dasktrain.spec.schema.space import Domain
 from dasktrain.spec.schema.trainer import Trainer
 
 _OWN_KEYS = {
@@ -15,7 +18,7 @@ _OWN_KEYS = {
 """The trainer's keys that each trial of a group may set as it likes."""
 _CLIPS = ("clip_norm", "clip_value")
 _OPTIMIZER_NUMBERS = ("lr", "betas", "eps", "weight_decay", "momentum", "dampening")
-WAY = "remove it, or set trainer.fuse to 1"
+_ADVICE = "remove it, or set trainer.fuse to 1"
 
 _UNFUSABLE = {
     "stages": "each stage would need a batched model of its own",
@@ -57,4 +60,32 @@ def setting_problems(trainer: Trainer) -> Iterator[tuple[str, str]]:
     if isinstance(weights, list) and 0 in weights:
         causes["loss.weight"] = "with a weight of 0, the loss has to look at each batch's classes"
     for key, cause in causes.items():
-        yield f"trainer.{key}", f"cannot be fused: {cause}; {WAY}"
+        yield f"trainer.{key}", f"cannot be fused: {cause}; {_ADVICE}"
+
+
+def groups_in_space(domains: Mapping[str, Domain]) -> int:
+    """How many groups the trials of a search can fall into, at most."""
+    shaping = (domain for key, domain in domains.items() if shapes_the_group(key))
+    return math.prod(1 if each.is_continuous else len(each.values) for each in shaping)
+
+
+def step_problems(step: Any) -> Problems:
+    """The keys of a step with fused trials that need a trial to have its slot to itself."""
+    resources = step.resources
+    alone = f"cannot be fused, since fused trials share one process on one device; {_ADVICE}"
+    if step.timeout:
+        yield ("timeout",), alone
+    if resources.fresh_process:
+        yield ("resources", "fresh_process"), alone
+    if resources.nodes > 1:
+        yield ("resources", "nodes"), alone
+    if resources.gpus != "auto" and resources.gpus > 1:
+        yield ("resources", "gpus"), alone
+    for position, unit in enumerate(step.units or ()):
+        if unit.lane is not None:
+            yield ("units", position, "lane"), f"cannot be fused: a lane runs in turn; {_ADVICE}"
+    for key, domain in step.space.items():
+        if domain.is_continuous and shapes_the_group(key):
+            problem = "must be equal in trials that are fused, and no two would be"
+            advice = "give a choice of few values, or set trainer.fuse to 1"
+            yield ("space", key), f"{problem}; {advice}"

@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from dasktrain.spec.schema.settings import Settings, refuse
+from dasktrain.spec.schema.settings import Count, Settings, Text, refuse
 
 _SHARE_TOLERANCE = 0.011  # so that thirds can be written as 0.33
 
@@ -42,7 +42,7 @@ class JobSettings(Settings):
 
     walltime: Walltime | None = None
     directives: list[Directive] = []
-    setup: list[Annotated[str, Field(min_length=1)]] = []
+    setup: list[Text] = []
     gpu_resource: Name = "gpu"
     gpu_variable: Variable | None = None
     gpu_names: dict[Name, Annotated[int, Field(ge=0)] | GpuUuid] = {}
@@ -51,7 +51,7 @@ class JobSettings(Settings):
 
 class Partition(JobSettings):
     name: Name
-    cpus: Annotated[int, Field(ge=1)] | None = None
+    cpus: Count | None = None
     gpus: Annotated[int, Field(ge=0)] = 0
     memory: Memory | None = None
     share: Annotated[float, Field(gt=0, le=1)] | None = None
@@ -72,7 +72,7 @@ class Partition(JobSettings):
 class Queues(JobSettings):
     system: Literal["slurm", "sge"]
     """The name of a module in `dasktrain.nodes.queues`."""
-    jobs: Annotated[int, Field(ge=1)] = 1
+    jobs: Count = 1
     wait: Annotated[float, Field(ge=1)] = 600.0
     partitions: Annotated[list[Partition], Field(min_length=1)]
 

@@ -4,12 +4,17 @@ from __future__ import annotations
 
 import difflib
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
+from typing import Annotated, Any
 
-from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 from pydantic_core import ErrorDetails, PydanticCustomError
 
 KeyPath = tuple[str | int, ...]
+Problems = Iterator[tuple[KeyPath, str]]
+"""Validation failures, each as the path of the key at fault and a message."""
+Count = Annotated[int, Field(ge=1)]
+Positive = Annotated[float, Field(gt=0)]
+Text = Annotated[str, Field(min_length=1)]
 
 
 def suggest(word: object, known: Iterable[str]) -> str:
@@ -73,7 +78,24 @@ def is_reference(name: str) -> bool:
     return ":" in name or "@" in name
 
 
-def explain(error: ValidationError, data: Any) -> Iterator[tuple[KeyPath, str]]:
+def references_in(value: object) -> list[str]:
+    """Every string within `value` that looks like `module:attribute` or `name@hash`."""
+    if isinstance(value, dict | list):
+        items = value.values() if isinstance(value, dict) else value
+        return [name for item in items for name in references_in(item)]
+    return [value] if isinstance(value, str) and is_reference(value) else []
+
+
+def problems_in(value: Any, settings: type[Settings], key: str) -> list[tuple[str, str]]:
+    """Validate the `value` of `key` against `settings`. Returns (dotted key, message) pairs."""
+    try:
+        settings.model_validate(value)
+    except ValidationError as error:
+        return [(".".join(map(str, (key, *path))), text) for path, text in explain(error, value)]
+    return []
+
+
+def explain(error: ValidationError, data: Any) -> Problems:
     """Each problem in `error`, as the path of a key in `data` and a sentence."""
     seen: set[KeyPath] = set()
     for details in error.errors():

@@ -14,11 +14,11 @@ from typing import Annotated, Any, Self
 from pydantic import Field, model_validator
 
 from dasktrain.spec.plain import same, value_key
-from dasktrain.spec.schema.settings import KeyPath, Settings, refuse, suggest
+from dasktrain.spec.schema.settings import KeyPath, Problems, Settings, refuse, suggest
 
 Point = dict[str, Any]
 Values = Annotated[list[Any], Field(min_length=1)]
-KINDS = ("uniform", "loguniform", "int", "logint", "choice")
+DOMAIN_KINDS = ("uniform", "loguniform", "int", "logint", "choice")
 _MAX_STEPS = 10**12
 
 
@@ -57,8 +57,8 @@ class Domain(Settings):
 
     @model_validator(mode="after")
     def _one_valid_kind(self) -> Self:
-        if sum(getattr(self, kind) is not None for kind in KINDS) != 1:
-            raise refuse(f"needs exactly one of: {', '.join(KINDS)}")
+        if sum(getattr(self, kind) is not None for kind in DOMAIN_KINDS) != 1:
+            raise refuse(f"needs exactly one of: {', '.join(DOMAIN_KINDS)}")
         values = getattr(self, self.kind)
         if self.choice is not None:
             if len({value_key(value) for value in values}) < len(values):
@@ -92,7 +92,7 @@ class Domain(Settings):
 
     @cached_property
     def kind(self) -> str:
-        return next(kind for kind in KINDS if getattr(self, kind) is not None)
+        return next(kind for kind in DOMAIN_KINDS if getattr(self, kind) is not None)
 
     @property
     def low(self) -> Any:
@@ -211,7 +211,7 @@ class Space:
 
 def space_problems(
     domains: Mapping[str, Domain], forbid: Sequence[Point], try_first: Sequence[Point]
-) -> Iterator[tuple[KeyPath, str]]:
+) -> Problems:
     """What is wrong with the keys and values that `when`, `forbid` and `try_first` name."""
     patterns: list[tuple[KeyPath, Mapping[str, Any]]] = [
         *((("space", key, "when"), domain.when) for key, domain in domains.items()),

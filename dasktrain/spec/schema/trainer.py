@@ -7,12 +7,18 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, ValidationError, field_validator, model_validator
 
+from dasktrain.spec.plain import merge
 from dasktrain.spec.schema.data import Stratify
-from dasktrain.spec.schema.merging import merge
-from dasktrain.spec.schema.settings import Component, Settings, explain, refuse, suggest
+from dasktrain.spec.schema.settings import (
+    Component,
+    Count,
+    Positive,
+    Settings,
+    explain,
+    refuse,
+    suggest,
+)
 
-Count = Annotated[int, Field(ge=1)]
-Positive = Annotated[float, Field(gt=0)]
 NonNegative = Annotated[float, Field(ge=0)]
 
 EVERY_SPLIT = "all"

@@ -5,10 +5,17 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from dasktrain.spec.plain import merge
+
+if TYPE_CHECKING:
+    from dasktrain.spec.schema.settings import Problems, Settings
 
 Problem = tuple[str, str]
 """A dotted key of a desc, and what is wrong with its value."""
+Plan = Any
+"""A `StepPlan`. The class cannot be imported here, because planning imports this package."""
 
 
 @dataclass(frozen=True)
@@ -26,6 +33,8 @@ class Work(ABC):
     """The key of this kind's settings. Every desc of the kind has it, if only as `{}`."""
     has_components: ClassVar[bool] = False
     """Whether, within this kind's keys, a mapping with a `type` is a component or just data."""
+    has_dotted_params: ClassVar[bool] = False
+    """Whether a param's name may contain dots, so that `model` and `model.lr` can both be set."""
     searchable: ClassVar[str]
     """For error messages: the keys that a search of this kind can vary."""
     default_objectives: ClassVar[Mapping[str, str]] = {}
@@ -39,6 +48,8 @@ class Work(ABC):
     Otherwise they stand until the trial reports their epochs again."""
     rebuilds_model: ClassVar[bool] = False
     """Whether dasktrain can make the whole model again from the desc and the saved weights."""
+    uses_trainer_defaults: ClassVar[bool] = False
+    """Whether the pipeline's `trainer_defaults` are filled into the desc."""
     uses_torch: ClassVar[bool] = False
     """Whether the work is known to import torch, so that torch can test its GPUs beforehand."""
     is_subprocess: ClassVar[bool] = False
@@ -56,9 +67,51 @@ class Work(ABC):
     def own_keys(cls) -> tuple[str, ...]:
         return tuple(dict.fromkeys((*cls.naming_keys, cls.settings_key)))
 
+    @classmethod
+    def key_type(cls, key: str) -> Any:
+        """The type of one of `own_keys` as a step or unit writes it, before layers are merged."""
+        return dict[str, Any] | None
+
+    @classmethod
+    def schemas(cls) -> dict[str, type[Settings]]:
+        """The pydantic model of each of this kind's keys that holds a group of settings."""
+        return {}
+
     @abstractmethod
     def problems(self, step: Mapping[str, Any], *, evaluates: bool) -> Iterator[Problem]:
         """What is wrong with the desc. `step` has the desc keys written on the step itself."""
+
+    def step_problems(self, plan: Plan) -> Problems:
+        """The step's keys that conflict with this work. The desc itself must be valid."""
+        folds = plan.step.folds
+        for key in folds.model_dump(exclude={"k"}, exclude_none=True) if folds else ():
+            yield ("folds", key), f"is for the trainer; a {self.kind} splits its data itself"
+
+    def merge_params(self, weak: Mapping[str, Any], strong: Mapping[str, Any]) -> Any:
+        """The `params` of two layers combined, with `strong` taking precedence."""
+        return merge(weak, strong, plain=True)
+
+    @property
+    def code(self) -> list[str]:
+        """Strings that identify the user's code that the work runs, such as import names."""
+        from dasktrain.spec.schema.settings import references_in
+
+        return references_in(self.desc)
+
+    @property
+    def example_line(self) -> list[str]:
+        """The argv of the work's subprocess, if it has one, with placeholders for local paths."""
+        return []
+
+    @property
+    def config(self) -> str | None:
+        """The project-relative path of the config file that receives the params, if any."""
+        return None
+
+    @property
+    def paths(self) -> dict[str, str]:
+        """The globs of the output files that the desc names, by key, within the trial's folder."""
+        return {}
 
     @property
     def gets_parent_files(self) -> bool:
@@ -99,17 +152,27 @@ class Work(ABC):
         return ""
 
     @property
-    def needs_parent_weights(self) -> bool:
-        """Whether a trial cannot run if its parent's weights have been deleted."""
-        return False
-
-    @property
     def gets_its_seed(self) -> bool:
         return True
 
     @property
     def averages_outputs(self) -> bool:
         """Whether the work can score the mean of several models' outputs."""
+        return False
+
+    @property
+    def why_not_averaged(self) -> str:
+        """For error messages: what about the work makes `averages_outputs` false."""
+        return f"a {self.kind}"
+
+    @property
+    def data_split(self) -> tuple[object, ...] | None:
+        """The data's source, then each setting that splits it. `None` if user code splits it."""
+        return None
+
+    @property
+    def splits_without_groups(self) -> bool:
+        """Whether dasktrain would hold out validation rows without knowing the rows' groups."""
         return False
 
     @property

@@ -6,20 +6,23 @@ import os
 import re
 from collections.abc import Iterator, Mapping
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 from dasktrain.spec.globs import match_of
 from dasktrain.spec.plain import MISSING, look_up
 from dasktrain.spec.schema import command_line
 from dasktrain.spec.schema.command_line import ARGS, PLACEHOLDERS, placeholders_in, words_of
-from dasktrain.spec.work.base import Problem, Work
+from dasktrain.spec.work.base import Plan, Problem, Work
+
+if TYPE_CHECKING:
+    from dasktrain.spec.schema.settings import Problems, Settings
 
 _PATH_KEYS = ("checkpoint", "model", "metrics_file")
 _BOOLEANS = {"true": True, "false": False}
 _KNOWN_BEFOREHAND = ("params", "seed", "data_seed", "fold", "folds")
 
 
-def long_form(command: Any) -> Any:
+def _long_form(command: Any) -> Any:
     """A line or a list of words is short for `{run: ...}`."""
     return {"run": command} if isinstance(command, str | list) else command
 
@@ -43,11 +46,34 @@ class CommandWork(Work):
     settings_key = "params"
     searchable = "params.<name>"
 
+    has_dotted_params = True
     rewinds_history = False
+
+    @classmethod
+    def key_type(cls, key: str) -> Any:
+        from pydantic import BeforeValidator
+
+        mapping = super().key_type(key)
+        return Annotated[mapping, BeforeValidator(_long_form)] if key == "command" else mapping
+
+    @classmethod
+    def schemas(cls) -> dict[str, type[Settings]]:
+        from dasktrain.spec.schema.command import Command
+
+        return {"command": Command}
+
+    def merge_params(self, weak: Mapping[str, Any], strong: Mapping[str, Any]) -> Any:
+        if look_up(self.desc, "command.args") == "hydra":
+            return command_line.merge_overrides(weak, strong)
+        return super().merge_params(weak, strong)
+
+    @property
+    def code(self) -> list[str]:
+        return self.words("run")
 
     @cached_property
     def keys(self) -> Mapping[str, Any]:
-        written: Mapping[str, Any] = long_form(self.desc["command"])
+        written: Mapping[str, Any] = _long_form(self.desc["command"])
         return {key: value for key, value in written.items() if value is not None}
 
     def words(self, key: str) -> list[str]:
@@ -70,10 +96,6 @@ class CommandWork(Work):
         return self.names_parent_model
 
     @property
-    def needs_parent_weights(self) -> bool:
-        return self.gets_parent_files
-
-    @property
     def restart_advice(self) -> str:
         if "checkpoint" in self.paths:
             return ""
@@ -88,16 +110,11 @@ class CommandWork(Work):
         return "checkpoint" in self.keys
 
     @property
-    def gets_its_fold(self) -> bool:
-        return "fold" in self._placeholders("run")
-
-    @property
     def gets_its_seed(self) -> bool:
         return "seed" in self._placeholders("run")
 
     @cached_property
     def paths(self) -> dict[str, str]:
-        """The globs of `checkpoint`, `model` and `metrics_file`, from the trial's folder."""
         return {
             key: command_line.fill(command_line.relative_to_folder(self.keys[key]), self._values)
             for key in _PATH_KEYS
@@ -106,7 +123,6 @@ class CommandWork(Work):
 
     @property
     def config(self) -> str | None:
-        """The path, from the project, of the file that gets the params."""
         if "config" not in self.keys:
             return None
         return command_line.fill(command_line.relative_to_folder(self.keys["config"]), self._values)
@@ -182,7 +198,6 @@ class CommandWork(Work):
 
     @property
     def example_line(self) -> list[str]:
-        """The words of a first attempt, with placeholders for what only its node knows."""
         return self.command_line(folder="{folder}", parent_model="{parent_model}", checkpoint=None)
 
     @property
@@ -195,7 +210,7 @@ class CommandWork(Work):
         for name, value in self.unnamed_params.items() if self.style != "none" else ():
             yield from command_line.as_arguments(name, value, self.style)
 
-    def ignores(self, key: str) -> bool:
+    def _ignores(self, key: str) -> bool:
         """Whether nothing of the param `key`, such as `params.lr`, reaches the command."""
         if self.keys.get("args") != "none" or "config" in self.keys:
             return False
@@ -214,23 +229,18 @@ class CommandWork(Work):
         return {**self.desc, "command": kept}
 
     def hashed(self) -> Mapping[str, Any]:
-        if not isinstance(long_form(self.desc.get("command")), Mapping):
+        if not isinstance(_long_form(self.desc.get("command")), Mapping):
             return self.desc
         words = {key: self.words(key) for key in ("run", "resume")}
         return {**self.desc, "command": {"args": "flags", "patterns": {}, **self.keys, **words}}
 
     def problems(self, step: Mapping[str, Any], *, evaluates: bool) -> Iterator[Problem]:
-        from pydantic import ValidationError
-
         from dasktrain.spec.schema.command import Command
-        from dasktrain.spec.schema.settings import explain
+        from dasktrain.spec.schema.settings import problems_in
 
-        written, params = long_form(self.desc["command"]), self.desc.get("params", {})
-        try:
-            Command.model_validate(written)
-        except ValidationError as error:
-            for path, text in explain(error, written):
-                yield ".".join(map(str, ("command", *path))), text
+        params = self.desc.get("params", {})
+        if found := problems_in(_long_form(self.desc["command"]), Command, "command"):
+            yield from found
             return
         if not isinstance(params, dict):
             yield "params", f"must be a mapping, not {params!r}"
@@ -244,6 +254,27 @@ class CommandWork(Work):
         for name, value in command_line.flattened(params):
             if "\\u0000" in command_line.as_text([name, value]).replace("\\\\", ""):
                 yield f"params.{name}", "holds a NUL character, which no argument can"
+
+    def step_problems(self, plan: Plan) -> Problems:
+        step = plan.step
+        if step.processes and not self.uses_torchrun:
+            yield ("processes",), "reaches a command only through torchrun; use it, or remove this"
+        if plan.rungs.pause and not self.can_checkpoint:
+            problem = "a paused trial needs a checkpoint; name its files in command.checkpoint"
+            yield ("pruner", "pause"), problem
+        for key in step.space:
+            if key.startswith("params.") and self._ignores(key):
+                problem = f"is not passed, with args: none; put {{{key}}} in the command"
+                yield ("space", key), problem
+        if self.gets_parent_files and not plan.parent_steps and not plan.folder:
+            yield ("command",), "{parent_model} has no value, since the step has no parent"
+        if step.init == "parent" and not self.gets_parent_files:
+            yield ("init",), "the command would not get the weights; give it {parent_model}"
+        if step.export and step.type != "evaluate" and "model" not in self.keys:
+            yield ("export",), "needs a model; name the file that the script saves in command.model"
+        if step.folds and "fold" not in self._placeholders("run"):
+            yield ("folds",), "the command would not know its fold; give it {fold} and {folds}"
+        yield from super().step_problems(plan)
 
     def _placeholder_problems(self) -> Iterator[Problem]:
         for key in ("run", "resume", "config", *_PATH_KEYS):

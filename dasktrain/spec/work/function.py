@@ -17,6 +17,12 @@ class FunctionWork(Work):
     returns_metrics = True
     how_to_checkpoint = "call trial.report(metrics, checkpoint=state) and trial.restore()"
 
+    @classmethod
+    def key_type(cls, key: str) -> Any:
+        from dasktrain.spec.schema.settings import Text
+
+        return Text | None if key == "function" else super().key_type(key)
+
     @property
     def restart_advice(self) -> str:
         return (

@@ -7,9 +7,11 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from dasktrain.errors import SettingError
-from dasktrain.spec.work.base import Problem, Work
+from dasktrain.spec.work.base import Plan, Problem, Work
 
 if TYPE_CHECKING:
+    from dasktrain.spec.schema.data import BuiltinData
+    from dasktrain.spec.schema.settings import Problems, Settings
     from dasktrain.spec.schema.trainer import Trainer
 
 
@@ -21,23 +23,32 @@ class TrainerWork(Work):
     has_components = True
     searchable = "model, data or trainer"
     default_objectives = {"val_loss": "min"}
+    why_not_averaged = "loss: model or an attack"
+    gets_parent_files = False
 
     picks_best_epoch = True
     marks_last_report = True
     rebuilds_model = True
+    uses_trainer_defaults = True
     uses_torch = True
     reports_atomically = True
     checkpoint_files = ("checkpoint.zip", "best.zip", "graph.txt")
+
+    @classmethod
+    def key_type(cls, key: str) -> Any:
+        return super().key_type(key) if key == "trainer" else Any
+
+    @classmethod
+    def schemas(cls) -> dict[str, type[Settings]]:
+        from dasktrain.spec.schema.trainer import Trainer
+
+        return {"trainer": Trainer}
 
     @cached_property
     def settings(self) -> Trainer:
         from dasktrain.spec.schema.trainer import Trainer
 
         return Trainer.model_validate(self.desc.get("trainer", {}))
-
-    @property
-    def gets_parent_files(self) -> bool:
-        return False
 
     @property
     def epochs(self) -> int | None:
@@ -58,6 +69,25 @@ class TrainerWork(Work):
         except ValueError:
             return True
         return not (stages[-1].has_model_loss or self.settings.attack())
+
+    @property
+    def data_split(self) -> tuple[object, ...] | None:
+        if "data" not in self.desc:
+            return None
+        data, stratify = self._builtin_data, self.desc.get("trainer", {}).get("stratify", False)
+        held_out = (data.test_split, data.group, data.stratify) if data else ()
+        source = data.path if data else self.desc["data"]
+        return (source, *held_out, self.desc.get("data_seed"), stratify)
+
+    @property
+    def splits_without_groups(self) -> bool:
+        return not self._builtin_data
+
+    @property
+    def _builtin_data(self) -> BuiltinData | None:
+        from dasktrain.spec.schema.data import builtin_data
+
+        return builtin_data(self.desc["data"])
 
     @property
     def group_size(self) -> int:
@@ -103,29 +133,20 @@ class TrainerWork(Work):
         return {**self.desc, **components, "trainer": hashed_form(self.settings)}
 
     def problems(self, step: Mapping[str, Any], *, evaluates: bool) -> Iterator[Problem]:
-        from pydantic import ValidationError
-
         from dasktrain.spec.schema.data import check_builtin
         from dasktrain.spec.schema.fusing import setting_problems
-        from dasktrain.spec.schema.settings import Component, explain
+        from dasktrain.spec.schema.settings import Component, problems_in
         from dasktrain.spec.schema.trainer import Trainer
 
         if "params" in self.desc:
             yield "params", "only a function or a command gets params; name one, or remove them"
             return
         missing = [key for key in ("model", "data") if key not in self.desc]
-        for key in missing:
-            yield (
-                key,
-                "is required; give the trainer a model and data, or name a function or a command",
-            )
+        advice = "give the trainer a model and data, or name a function or a command"
+        yield from ((key, f"is required; {advice}") for key in missing)
         for key, settings in (("model", Component), ("data", Component), ("trainer", Trainer)):
-            try:
-                if key not in missing:
-                    settings.model_validate(self.desc[key])
-            except ValidationError as error:
-                for path, text in explain(error, self.desc[key]):
-                    yield ".".join(map(str, (key, *path))), text
+            if key not in missing and (found := problems_in(self.desc[key], settings, key)):
+                yield from found
                 return
         try:
             if not missing:
@@ -134,3 +155,19 @@ class TrainerWork(Work):
             yield error.key, error.problem
         if not evaluates:
             yield from setting_problems(self.settings)
+
+    def step_problems(self, plan: Plan) -> Problems:
+        from dasktrain.spec.schema import fusing
+
+        step = plan.step
+        if step.processes:
+            yield ("processes",), "is for functions and commands; here write trainer.processes"
+        if step.score not in ("saved", "last", self.settings.weights):
+            yield ("score",), "the trainer scores the weights that it saves; set trainer.weights"
+        if step.progress:
+            yield ("progress",), "is for functions and commands; the trainer counts by itself"
+        if plan.group_size_of(self) > 1:
+            yield from fusing.step_problems(step)
+        group = step.folds and step.folds.group
+        if group and (data := self._builtin_data) and data.group != group:
+            yield ("folds", "group"), f'differs from data.group, which is "{data.group}"'
