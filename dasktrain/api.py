@@ -22,12 +22,10 @@ from typing import TYPE_CHECKING, Any
 
 from dasktrain.errors import InputError, RunFailed
 from dasktrain.launch import loading
-from dasktrain.launch.request import PipelineSource, Request, UpdateFlags
-from dasktrain.nodes.options import Options, parse_hosts, parse_scheduler
+from dasktrain.launch.request import PipelineSource, Request
 from dasktrain.pipeline import Pipeline
 from dasktrain.project.code import IMPORTING
 from dasktrain.results.run import Run, open_run
-from dasktrain.worker.devices import parse_ids
 from dasktrain.worker.runners import python_command
 
 if TYPE_CHECKING:
@@ -86,25 +84,21 @@ def run(
     if hosts is not None and not isinstance(hosts, str):
         hosts = ",".join(map(str, hosts))
     scheduler, security = (None, None) if client is None else _cluster_of(client)
-    request = Request(
-        security=security,
-        source=loading.with_overrides(_source(pipeline, project), overrides),
+    request = Request.from_flags(
+        loading.with_overrides(_source(pipeline, project), overrides),
+        mode="master" if listen or hosts or scheduler else "run",
         out=None if out is None else Path(out),
-        options=Options(
-            mode="master" if listen or hosts or scheduler else "run",
-            cpus=cpus,
-            gpu_ids=None if gpu_ids is None else parse_ids(gpu_ids),
-            listen=listen,
-            scheduler=scheduler,
-            hosts=None if hosts is None else parse_hosts(hosts),
-            remote_command=remote_command,
-        ),
-        flags=UpdateFlags(
-            update=update,
-            keep_results=keep_results,
-            redo=(redo,) if isinstance(redo, str) else tuple(redo or ()),
-            retry_failed=retry_failed,
-        ),
+        cpus=cpus,
+        gpu_ids=gpu_ids,
+        listen=listen,
+        scheduler=scheduler,
+        security=security,
+        hosts=hosts,
+        remote_command=remote_command,
+        update=update,
+        keep_results=keep_results,
+        redo=[redo] if isinstance(redo, str) else redo,
+        retry_failed=retry_failed,
     )
     return open_run(_run_in_child(request, quiet))
 
@@ -122,7 +116,7 @@ def _cluster_of(client: Client) -> tuple[str, bytes]:
             "dasktrain.run would block the event loop that this client's cluster needs; "
             "call it through asyncio.to_thread"
         )
-    return parse_scheduler(str(client.scheduler.address)), pickle.dumps(client.security)
+    return str(client.scheduler.address), pickle.dumps(client.security)
 
 
 def _source(pipeline: object, project: str | os.PathLike[str] | None) -> PipelineSource:
@@ -159,7 +153,7 @@ def _run_in_child(request: Request, quiet: bool) -> Path:
     relayed = not quiet and not (sys.stdout is sys.__stdout__ and os.isatty(1))
     with tempfile.TemporaryFile() as result_file:
         child = subprocess.Popen(
-            python_command("dasktrain.cli.child", f"main({result_file.fileno()})"),
+            python_command("dasktrain.cli.main", f"child_main({result_file.fileno()})"),
             stdin=subprocess.PIPE,
             stdout=subprocess.DEVNULL if quiet else subprocess.PIPE if relayed else None,
             pass_fds=[result_file.fileno()],

@@ -14,7 +14,7 @@ from collections.abc import Callable
 
 def main() -> None:
     gc.set_threshold(50_000)  # at the usual 700, it keeps scanning imports and the run's state
-    interruptible(_command)
+    _interruptible(_command)
 
 
 def _command() -> None:
@@ -32,7 +32,36 @@ def _command() -> None:
         sys.exit(error.exit_status)
 
 
-def interruptible(work: Callable[[], None]) -> None:
+def child_main(descriptor: int) -> None:
+    """Entry point for `dasktrain.run`: read a `Request` from stdin, and run a master for it.
+
+    The run folder's path, or the error, is pickled to the file `descriptor`.
+    """
+    _interruptible(lambda: _serve(descriptor))
+
+
+def _serve(descriptor: int) -> None:
+    import pickle
+
+    from dasktrain.runner import linux
+
+    linux.die_with_parent()
+    os.set_inheritable(descriptor, False)
+
+    from dasktrain.cli.progress import Progress
+    from dasktrain.errors import DasktrainError
+    from dasktrain.launch.launch import launch
+
+    answer: object
+    try:
+        answer = launch(pickle.load(sys.stdin.buffer), Progress()).root
+    except DasktrainError as error:
+        answer = error
+    with open(descriptor, "wb") as file:
+        pickle.dump(answer, file)
+
+
+def _interruptible(work: Callable[[], None]) -> None:
     """Run `work` as the process's main function.
 
     SIGINT or SIGTERM unwinds `work`, and the process then exits with no traceback.

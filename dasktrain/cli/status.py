@@ -1,4 +1,4 @@
-"""The `status`, `report` and `ls` commands."""
+"""The `status` and `ls` commands."""
 
 from __future__ import annotations
 
@@ -50,18 +50,6 @@ def watch_status(path: Path) -> None:
     finally:
         progress.clear()
     print_summary(describer)
-
-
-def write_html_report(path: Path) -> None:
-    from dasktrain.results.report import write_report
-
-    folder = RunFolder.find(path)
-    try:
-        written = write_report(describe(RunReader(folder)))
-    except OSError as error:
-        problem = f"{folder.html_report} cannot be written: {error.strerror}"
-        raise InputError(f"{problem}; mend that, or copy the run to a folder of yours") from None
-    write_line(f"Wrote {written}")
 
 
 def list_runs(folder: Path) -> None:

@@ -88,12 +88,10 @@ async def _until_signal(node: Node, is_tied: bool) -> None:
         elif number == signal.SIGINT:  # a queue may well send its SIGTERM twice
             os._exit(128 + number)  # the keepers kill the trials, and the master notices the loss
 
-    # SIGUSR1 is Grid Engine's warning that a job's time is nearly up.
-    for number in (
-        signal.SIGINT,
-        signal.SIGTERM,
-        *[signal.SIGUSR1] * bool(node.equipment.offer.job),
-    ):
+    numbers = [signal.SIGINT, signal.SIGTERM]
+    if node.equipment.offer.job:  # Grid Engine warns with SIGUSR1 that the wall time is nearly up
+        numbers.append(signal.SIGUSR1)
+    for number in numbers:
         asyncio.get_running_loop().add_signal_handler(number, on_signal, number)
     ends: list[asyncio.Future[Any]] = [serving, received]
     if is_tied:

@@ -109,11 +109,7 @@ class CodeCheck:
                 yield CheckEnsemble(parents), plan, None
             for key, component in (("sampler", plan.step.sampler), ("pruner", plan.step.pruner)):
                 if component and not component.is_builtin:
-                    yield (
-                        CheckAlgorithm(key, component.type, component.arguments),
-                        plan,
-                        None,
-                    )
+                    yield CheckAlgorithm(key, component.type, component.arguments), plan, None
 
 
 def _trained_by(plan: StepPlan) -> dict[str, str]:

@@ -22,7 +22,6 @@ from dasktrain.errors import InputError, Interrupted, RunFailed
 from dasktrain.launch import admission, forecast
 from dasktrain.launch.checking import CodeCheck, Findings
 from dasktrain.launch.drift import Drift
-from dasktrain.launch.options import settled_options
 from dasktrain.launch.preparing import Candidate, prepare
 from dasktrain.launch.request import PipelineSource, Request
 from dasktrain.master.config import MasterConfig, Observer
@@ -69,8 +68,7 @@ def check(source: PipelineSource) -> tuple[Candidate, Findings]:
             return await code_check.finish()
 
     candidate = prepare(source, None)
-    inputs = candidate.inputs({})
-    if inputs.pipeline.track:
+    if candidate.inputs({}).pipeline.track:
         require_mlflow()
     return candidate, asyncio.run(in_runner())
 
@@ -163,7 +161,7 @@ class _Launch:
         drift = Drift.of(run, inputs, self._request.flags)
         change = admission.admit(run, inputs, self._request.flags, folder, time.time(), drift)
         is_copy = not (run and run.master) or run.master.home != folder.root.stat().st_ino
-        options = settled_options(self._request, run, is_copy=is_copy)
+        options = admission.resolved_options(self._request, run, is_copy=is_copy)
         gpu_ids = offered_gpus(options.gpu_ids) if options.runs_trials else ()
         unfinished = _unfinished_steps(run, inputs, change)
 

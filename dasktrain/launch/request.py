@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
-from dasktrain.nodes.options import Options
+from dasktrain.nodes.options import Options, parse_hosts, parse_scheduler
 from dasktrain.spec.document import Document
+from dasktrain.worker.devices import parse_ids
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,3 +49,39 @@ class Request:
     smoke: bool = False
     security: bytes | None = field(default=None, repr=False)
     """The pickled TLS settings of the user's Dask client. The run does not store them."""
+
+    @classmethod
+    def from_flags(
+        cls,
+        source: PipelineSource | None,
+        *,
+        out: Path | None,
+        project: Path | None = None,
+        smoke: bool = False,
+        security: bytes | None = None,
+        update: bool = False,
+        keep_results: bool,
+        redo: Iterable[str] | None,
+        retry_failed: bool,
+        **options: Any,
+    ) -> Request:
+        """Parse the command line's flags. `options` are the fields of `Options`, as written."""
+        parsers = {"gpu_ids": parse_ids, "scheduler": parse_scheduler, "hosts": parse_hosts}
+        for name, parse in parsers.items():
+            if options.get(name) is not None:
+                options[name] = parse(options[name])
+        flags = UpdateFlags(
+            update=update,
+            keep_results=keep_results,
+            redo=tuple(redo or ()),
+            retry_failed=retry_failed,
+        )
+        return cls(
+            source=source,
+            out=out,
+            project=project,
+            options=Options(**options),
+            flags=flags,
+            smoke=smoke,
+            security=security,
+        )

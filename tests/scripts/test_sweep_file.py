@@ -2,7 +2,7 @@
 
 import pytest
 
-from dasktrain.cli.init import write_pipeline_for
+from dasktrain.cli.commands.authoring import write_pipeline_for
 from dasktrain.errors import InputError
 from dasktrain.launch.loading import load
 from dasktrain.launch.preparing import prepare

@@ -1,0 +1,211 @@
+"""The commands that start a run, serve it, change it and stop it."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from dasktrain.cli.commands.arguments import (
+    Overrides,
+    PipelineArgument,
+    RunArgument,
+    StepArgument,
+    TrialArgument,
+)
+from dasktrain.errors import InputError
+
+Out = Annotated[
+    Path | None,
+    typer.Option(
+        "--out", metavar="RUN", help="The run folder; by default runs/<name> in the project."
+    ),
+]
+Cpus = Annotated[
+    int | None, typer.Option("--cpus", min=1, metavar="N", help="Cores to offer; by default all.")
+]
+GpuIds = Annotated[
+    str | None, typer.Option("--gpu-ids", metavar="ID,ID", help="GPUs to offer; by default all.")
+]
+Listen = Annotated[
+    str | None,
+    typer.Option(
+        "--listen",
+        metavar="HOST:PORT",
+        help="Where nodes connect; by default as before, or else a free port on every interface.",
+    ),
+]
+Scheduler = Annotated[
+    str | None,
+    typer.Option(
+        "--scheduler", metavar="ADDRESS_OR_FILE", help="Use the workers of this Dask cluster."
+    ),
+]
+Hosts = Annotated[
+    str | None,
+    typer.Option("--hosts", metavar="HOST,USER@HOST", help="Start a worker on each, with ssh."),
+]
+RemoteCommand = Annotated[
+    str | None,
+    typer.Option(
+        "--remote-command",
+        metavar="CMD",
+        help="What runs dasktrain on those hosts, such as ~/venv/bin/dasktrain.",
+    ),
+]
+Dashboard = Annotated[
+    int | None,
+    typer.Option(
+        "--dashboard", min=0, max=65535, metavar="PORT", help="Serve Dask's dashboard on loopback."
+    ),
+]
+Update = Annotated[
+    bool,
+    typer.Option("--update", help="Accept a changed pipeline; keep the trials that still apply."),
+]
+KeepResults = Annotated[
+    bool, typer.Option("--keep-results", help="Accept changed code or data; keep finished trials.")
+]
+Redo = Annotated[
+    list[str] | None,
+    typer.Option("--redo", metavar="STEP", help="Do this step again, and those that wait for it."),
+]
+RetryFailed = Annotated[bool, typer.Option("--retry-failed", help="Try the failed trials again.")]
+
+
+def run(
+    pipeline: PipelineArgument,
+    out: Out = None,
+    overrides: Overrides = None,
+    cpus: Cpus = None,
+    gpu_ids: GpuIds = None,
+    update: Update = False,
+    keep_results: KeepResults = False,
+    redo: Redo = None,
+    retry_failed: RetryFailed = False,
+    dashboard: Dashboard = None,
+    smoke: Annotated[
+        bool, typer.Option("--smoke", help="Try each step briefly, in a temporary folder.")
+    ] = False,
+) -> None:
+    """Run a pipeline on this machine, or continue it."""
+    _launch(**locals())
+
+
+def master(
+    pipeline: PipelineArgument,
+    out: Out = None,
+    overrides: Overrides = None,
+    listen: Listen = None,
+    scheduler: Scheduler = None,
+    hosts: Hosts = None,
+    remote_command: RemoteCommand = None,
+    cpus: Cpus = None,
+    gpu_ids: GpuIds = None,
+    update: Update = False,
+    keep_results: KeepResults = False,
+    redo: Redo = None,
+    retry_failed: RetryFailed = False,
+    dashboard: Dashboard = None,
+) -> None:
+    """Run a pipeline on other nodes, or continue it.
+
+    They join by hand, or come from --hosts, a --scheduler or the pipeline's queues.
+    The master runs trials itself only if given --cpus or --gpu-ids.
+    """
+    _launch(mode="master", **locals())
+
+
+def resume(
+    out: RunArgument,
+    project: Annotated[
+        Path | None, typer.Option("--project", metavar="DIR", help="Where the project is now.")
+    ] = None,
+    listen: Listen = None,
+    scheduler: Scheduler = None,
+    hosts: Hosts = None,
+    remote_command: RemoteCommand = None,
+    cpus: Cpus = None,
+    gpu_ids: GpuIds = None,
+    keep_results: KeepResults = False,
+    redo: Redo = None,
+    retry_failed: RetryFailed = False,
+    dashboard: Dashboard = None,
+) -> None:
+    """Continue a run with its stored pipeline, code and options."""
+    _launch(**locals())
+
+
+def _launch(pipeline: str | None = None, overrides: list[str] | None = None, **flags: Any) -> None:
+    from dasktrain.cli.progress import Progress
+    from dasktrain.launch.launch import launch
+    from dasktrain.launch.loading import load
+    from dasktrain.launch.request import Request
+
+    source = None if pipeline is None else load(pipeline, overrides or [])
+    launch(Request.from_flags(source, **flags), Progress())
+
+
+def worker(
+    join_file: Annotated[Path, typer.Argument(metavar="JOIN_FILE", help="The run's join.json.")],
+    cpus: Cpus = None,
+    gpu_ids: GpuIds = None,
+    scratch: Annotated[
+        Path | None,
+        typer.Option(
+            "--scratch", metavar="DIR", help="For trials' files and the cache; by default TMPDIR."
+        ),
+    ] = None,
+    cache_size: Annotated[
+        str, typer.Option("--cache-size", metavar="SIZE", help="How much the cache may hold.")
+    ] = "20GB",
+    wait: Annotated[
+        float,
+        typer.Option("--wait", min=0, metavar="SECONDS", help="How long to wait for a master."),
+    ] = 600,
+    address: Annotated[
+        str | None,
+        typer.Option(
+            "--address", metavar="HOST:PORT", help="Connect here instead, as for a tunnel."
+        ),
+    ] = None,
+) -> None:
+    """Serve a run on this node until the run ends."""
+    from dasktrain.cli.worker import serve_node
+
+    serve_node(
+        join_file,
+        cpus=cpus,
+        gpu_ids=gpu_ids,
+        scratch=scratch,
+        cache_size=cache_size,
+        wait=wait,
+        address=address,
+    )
+
+
+def stop(run_folder: RunArgument, step: StepArgument = None, number: TrialArgument = None) -> None:
+    """Stop a run, which can be resumed; or only one of its trials."""
+    from dasktrain.cli.steer import steer, stop_run
+    from dasktrain.store.requests import Request
+
+    if step is None:
+        stop_run(run_folder)
+    elif number is None:
+        raise InputError(f"give the number of the trial too, as in `stop {run_folder} {step} 3`")
+    else:
+        steer(run_folder, Request("stop_trial", (step, str(number))))
+
+
+def set_keys(
+    run_folder: RunArgument,
+    assignments: Annotated[
+        list[str], typer.Argument(metavar="KEY=VALUE...", help="As in steps.search.trials=50.")
+    ],
+) -> None:
+    """Change a free key, or a search's trials, of a live or stopped run."""
+    from dasktrain.cli.steer import steer
+    from dasktrain.store.requests import Request
+
+    steer(run_folder, Request("set", tuple(assignments)))
