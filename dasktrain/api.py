@@ -1,4 +1,4 @@
-"""`dasktrain.run`.
+"""`dasktrain.run`, the Python entry point for running a pipeline.
 
 The master runs in a child process, so that it leaves a notebook's event loop, signal handlers and
 imports alone, and so that torch is never loaded in the master.
@@ -50,7 +50,7 @@ def run(
     retry_failed: bool = False,
     quiet: bool = False,
 ) -> Run:
-    """Run a pipeline, or continue it, and return the run.
+    """Run or resume a pipeline, and return the finished `Run`.
 
     The arguments are the flags of `dasktrain run`; `overrides` is `--set`. With `listen` or
     `hosts` it is `dasktrain master` instead. With a Dask `client`, trials run on the workers of
@@ -157,7 +157,7 @@ def _run_in_child(request: Request, quiet: bool) -> Path:
             stdin=subprocess.PIPE,
             stdout=subprocess.DEVNULL if quiet else subprocess.PIPE if relayed else None,
             pass_fds=[result_file.fileno()],
-            start_new_session=True,  # or the child gets Ctrl-C from the terminal and from here
+            start_new_session=True,  # otherwise the child would get Ctrl-C twice
         )
         with child:
             try:

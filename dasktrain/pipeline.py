@@ -7,10 +7,10 @@ from typing import Any
 
 
 class Pipeline:
-    """The keys of a pipeline file, as keyword arguments.
+    """A pipeline built in Python, which takes the keys of a pipeline file as keyword arguments.
 
-    Real functions and classes may stand wherever an import name can. Keys and types are
-    checked at once; imports and data paths when it runs.
+    Functions and classes can be passed wherever a file takes an import name. Keys and types are
+    validated immediately; imports and data paths are checked when the pipeline runs.
 
     Example:
         pipeline = dasktrain.Pipeline(

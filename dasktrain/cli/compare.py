@@ -1,4 +1,4 @@
-"""The `compare` command."""
+"""The implementation of `dasktrain compare`, which prints several runs side by side."""
 
 from __future__ import annotations
 
@@ -21,9 +21,9 @@ def print_comparison(run_folders: Sequence[Path], html: Path | None) -> None:
     if html:
         refuse_as_output(html, "--html")
         if html.exists() and not html.is_file():
-            raise InputError(f"{html} is no plain file; give --html a file's name")
+            raise InputError(f"{html} is not a regular file; give --html a file's name")
         if html.exists() and html.suffix.lower() not in ("", ".html", ".htm"):
-            raise InputError(f"{html} exists, and is no page; give --html another name")
+            raise InputError(f"{html} exists, and is not HTML; give --html another name")
         try:
             disk.write(html.resolve(), page_of(comparison))
         except OSError as error:
@@ -33,7 +33,9 @@ def print_comparison(run_folders: Sequence[Path], html: Path | None) -> None:
     for section in comparison.sections():
         table.append([section.title, "" if section.rows else section.if_empty, *blank[1:]])
         for row in section.rows:
-            cells = (_cut(cell) + " *" * (run in row.best) for run, cell in enumerate(row.cells))
+            cells = (
+                _cut(cell) + (" *" if run in row.best else "") for run, cell in enumerate(row.cells)
+            )
             table.append([f"  {_cut(row.name)}", *cells])
     notes = ["* the best value of an objective", *([f"Wrote {html}"] if html else [])]
     write_line("\n".join([*aligned(table), *notes]), is_result=True)

@@ -1,4 +1,4 @@
-"""What a queue job's script starts: a worker with the cores and GPUs that the job was given."""
+"""The entry point of a Slurm or Grid Engine job: a worker on the job's cores and GPUs."""
 
 from __future__ import annotations
 
@@ -14,9 +14,9 @@ from dasktrain.errors import DasktrainError, InputError, Interrupted
 
 
 def gpu_ids(listed: str, most: int, names: Mapping[str, str] | None = None) -> list[str]:
-    """CUDA's ids for a queue's list of GPUs, such as "0,1", "gpu2 gpu3" or "GPU-8f2e...".
+    """Convert a batch system's GPU list, such as "0,1" or "gpu2 gpu3", to CUDA device ids.
 
-    A site may call its GPUs what it likes, and count from 1. So any other name needs `names`.
+    A site may name its GPUs freely, and count from 1, so other names must be mapped in `names`.
     """
     ids = []
     for entry in filter(None, re.split(r"[\s,]+", listed)):
@@ -26,7 +26,7 @@ def gpu_ids(listed: str, most: int, names: Mapping[str, str] | None = None) -> l
             ids.append(entry)
         elif numbered := re.fullmatch(r"(\d+)" if names else r"(?:gpu|/dev/nvidia)?(\d+)", entry):
             ids.append(str(int(numbered[1])))
-        elif entry not in ("-1", "NoDevFiles"):  # a queue's ways to say "none"
+        elif entry not in ("-1", "NoDevFiles"):  # how batch systems spell "no GPU"
             raise InputError(
                 f'the queue gave this job the GPU "{entry}", and which GPU that is cannot be '
                 f"told; say it in the pipeline, as in queues.gpu_names: {{{entry}: 0}}"
@@ -58,7 +58,7 @@ def main() -> None:
             address=None,
             job=given.job,
         )
-    except Interrupted as stopped:  # as before its wall time: the queue need not report a failure
+    except Interrupted as stopped:  # as at the wall time, which the queue should not log as failed
         write_line(str(stopped))
     except DasktrainError as error:
         write_line(str(error), sys.stderr)

@@ -1,4 +1,4 @@
-"""The display on a terminal: a bar for each step, with its best and its running trials."""
+"""The live terminal display: a progress bar per step, with its best and its running trials."""
 
 from __future__ import annotations
 

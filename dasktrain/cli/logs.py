@@ -1,4 +1,4 @@
-"""The `logs` command."""
+"""The implementation of `dasktrain logs`, which prints or follows master and trial logs."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ class _Tail:
         self._partial_line = b""
 
     def lines(self, *, last: bool) -> Iterator[str]:
-        """The new lines, several to a string. A partial line is held back unless `last` is set."""
+        """Yield newly appended lines in batches. An incomplete line is held back unless `last`."""
         while chunk := self._read():
             data = self._partial_line + chunk
             end = max(data.rfind(b"\n"), data.rfind(b"\r", 0, -1)) + 1
@@ -90,7 +90,7 @@ def _trial_logs(
     for describer in describers:
         may_grow = follow and describer.alive
         trials, is_over = _selected_trials(describer, name, number, may_wait=may_grow)
-        for trial in (each for whole in trials for each in whole.trainings):
+        for trial in (each for selected in trials for each in selected.trainings):
             if trial not in tails:
                 label = trial.label if number is None else trial.subtrial_name
                 prefix = f"{label} " if label else ""
@@ -132,7 +132,7 @@ def _warn_if_master_died(describer: Describer) -> None:
 
 
 def step_names(path: str | Path | None) -> list[str]:
-    """The run's step names, for shell completion. That cannot show errors, so they give `[]`."""
+    """The run's step names for shell completion, or `[]` if the run cannot be read."""
     try:
         return list(RunReader(RunFolder.find(path or "")).read().inputs.plans)
     except InputError:

@@ -1,4 +1,4 @@
-"""The `predict` command."""
+"""The implementation of `dasktrain predict`, which writes a model's predictions as CSV."""
 
 from __future__ import annotations
 
@@ -42,7 +42,7 @@ def write_predictions(
     if not rows.exists():
         raise InputError(f"{rows} does not exist")
     if output.exists() and (not output.is_file() or output.samefile(rows)):
-        raise InputError(f"{output} is the input, or is no plain file; give -o another path")
+        raise InputError(f"{output} is the input, or is not a regular file; give -o another path")
     if output.suffix.lower() in (".parquet", ".xlsx", ".json", ".gz", ".bz2", ".xz", ".zip"):
         raise InputError(f"{output}: the output is plain CSV; give -o a name that ends in .csv")
     run = open_run(run_folder)
@@ -75,7 +75,7 @@ def write_predictions(
 
 
 def _with_flag(message: str) -> str:
-    """`message`, saying how to give `predict` the key that it advises."""
+    """Add to an error message the `--set` flag that applies the data key which it recommends."""
     if found := re.search(r"data\.dates: \{.*\}$", message):
         return message.replace(found[0], f"--set {shlex.quote(found[0].replace(': ', '=', 1))}")
     found = re.search(rf"\bdata\.({'|'.join(READING_KEYS)})\b", message)
@@ -125,16 +125,16 @@ def _lines(
     reading: dict[str, Any],
     notes: list[str],
 ) -> Iterator[list[str]]:
-    """The header, and then a line for each row. `notes` is told of unknown cells."""
+    """Yield the CSV header, then one row per input row. Notes on unknown cells go to `notes`."""
     with record._predictor(probabilities=probabilities) as predictor:
         for number, piece in enumerate(predictor.pieces_of(path, kept, reading)):
-            answers, chances = predictor.predict(piece)
-            if chances and not isinstance(chances[0], dict):
+            answers, class_probs = predictor.predict(piece)
+            if class_probs and not isinstance(class_probs[0], dict):
                 raise InputError(
                     "the model gives a sequence for each row; leave --probabilities out"
                 )
             if not number:
-                own = [PREDICTION, *(f"probability_{name}" for name in next(iter(chances), ()))]
+                own = [PREDICTION, *(f"probability_{name}" for name in next(iter(class_probs), ()))]
                 for name in piece.written.keys() & own:
                     raise InputError(f'--keep: the output has a column "{name}" of its own')
                 yield list(map(as_cell, [*piece.written, *own]))
@@ -142,6 +142,6 @@ def _lines(
                 yield [
                     *(as_copied_cell(cells[row]) for cells in piece.written.values()),
                     json.dumps(answer) if isinstance(answer, list) else as_cell(answer),
-                    *map(repr, chances[row].values() if chances else ()),
+                    *map(repr, class_probs[row].values() if class_probs else ()),
                 ]
         notes += predictor.about_unknown_cells()

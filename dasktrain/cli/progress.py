@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable, Sequence
-from typing import Protocol
+from typing import TYPE_CHECKING
 
 from dasktrain.cli.step_progress import ProgressMeter, StepProgress
 from dasktrain.cli.summary import count_done, failure, how_far, print_summary, scores_of, time_left
@@ -13,23 +13,18 @@ from dasktrain.core.state.run_state import RunState
 from dasktrain.store.layout import RunFolder
 from dasktrain.views.records import Describer
 
-_FIRST_PAUSE_SECONDS = 10.0
-_LONGEST_PAUSE_SECONDS = 600.0
+if TYPE_CHECKING:
+    from dasktrain.cli.live import LiveDisplay
+
+_FIRST_INTERVAL_SECONDS = 10.0
+_MAX_INTERVAL_SECONDS = 600.0
 _MAX_ANNOUNCED_FAILURES = 20
-
-
-class Display(Protocol):
-    def say(self, text: str) -> None: ...
-
-    def draw(self, steps: Sequence[StepProgress], now: float) -> None: ...
-
-    def clear(self) -> None: ...
 
 
 class Progress:
     """The master's `Observer`, which shows the run's progress.
 
-    With `announces_events` it also prints failed trials and changes of a step's status. That is for
+    `announces_events` also prints failed trials and changes of a step's status, for
     `status --watch`, which does not get the master's own messages.
     """
 
@@ -38,7 +33,7 @@ class Progress:
     ) -> None:
         self._announces_events = announces_events
         self._clock = clock
-        self._display: Display | None = None
+        self._display: LiveDisplay | _PlainDisplay | None = None
         self._meters: dict[str, ProgressMeter] = {}
         self._statuses: dict[str, str] = {}
 
@@ -64,8 +59,8 @@ class Progress:
         self._display.draw(steps, now)
 
     def _announce(self, step: StepProgress) -> None:
-        room = _MAX_ANNOUNCED_FAILURES - (step.failed - len(step.new_failures))
-        for trial in step.new_failures[: max(room, 0)]:
+        remaining = _MAX_ANNOUNCED_FAILURES - (step.failed - len(step.new_failures))
+        for trial in step.new_failures[: max(remaining, 0)]:
             self.say(f"{step.name} {failure(trial)}")
         if step.status != self._statuses.get(step.name, "unstarted"):
             self._statuses[step.name] = step.status
@@ -83,11 +78,11 @@ class Progress:
 
 
 class _PlainDisplay:
-    """Prints progress as lines, for a file or a queue's log. They get rarer as a step goes on."""
+    """A display for files and job logs, which prints progress lines at growing intervals."""
 
     def __init__(self) -> None:
         self._last: dict[str, tuple[float, float, object]] = {}
-        """For each step: when its last line was printed, the next pause, and the progress then."""
+        """For each step: its last line's time, the next interval, and the progress shown."""
 
     def say(self, text: str) -> None:
         write_line(text)
@@ -96,15 +91,15 @@ class _PlainDisplay:
         for step in steps:
             if step.status != "running":
                 continue
-            printed_at, pause, printed_progress = self._last.setdefault(
-                step.name, (now, _FIRST_PAUSE_SECONDS, None)
+            printed_at, interval, printed_progress = self._last.setdefault(
+                step.name, (now, _FIRST_INTERVAL_SECONDS, None)
             )
             progress = (
                 step.ended,
                 [(trial.key, how_far(trial, None)) for trial, _ in step.running],
             )
-            if now - printed_at >= pause and progress != printed_progress:
-                self._last[step.name] = (now, min(1.5 * pause, _LONGEST_PAUSE_SECONDS), progress)
+            if now - printed_at >= interval and progress != printed_progress:
+                self._last[step.name] = (now, min(1.5 * interval, _MAX_INTERVAL_SECONDS), progress)
                 write_line(_one_line(step))
 
     def clear(self) -> None:

@@ -1,4 +1,4 @@
-"""The `status` and `ls` commands."""
+"""The implementation of `dasktrain status` and `ls`, which read runs without changing them."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ def print_status(path: Path, *, as_json: bool) -> None:
 
 
 def poll_run(folder: RunFolder) -> Iterator[Describer]:
-    """Yield the run's state a few times a second, ending with the first that has no master."""
+    """Yield the run's state a few times a second, and one last time once its master has exited."""
     reader = RunReader(folder)
     while live_master(folder) and reader.refresh() is None:  # the run is being created
         time.sleep(_POLL_SECONDS)

@@ -1,4 +1,4 @@
-"""The `stop` and `set` commands."""
+"""The implementation of `dasktrain stop` and `set`, which send requests to a run's master."""
 
 from __future__ import annotations
 
@@ -33,9 +33,9 @@ def stop_run(path: Path) -> None:
 
 
 def steer(path: Path, request: Request) -> None:
-    """Have the run's master do the request, or do it here if there is none."""
+    """Send a request to the run's master, or apply it directly if no master is running."""
     folder = RunFolder.find(path)
-    for argument in request.arguments:  # a request is a file in the run folder
+    for argument in request.arguments:  # requests are stored in the run folder
         if not argument.startswith("track"):
             refuse_credential_in(request.action, argument)
     while holder := live_master(folder):
@@ -47,7 +47,9 @@ def steer(path: Path, request: Request) -> None:
     from dasktrain.launch.masterless import steer_stopped_run
 
     write_line(steer_stopped_run(folder, request))
-    write_line(f"The run has no master; this holds for the next, as of `dasktrain resume {path}`")
+    write_line(
+        f"The run has no master; this applies to the next, as after `dasktrain resume {path}`"
+    )
 
 
 def _is_alive(folder: RunFolder, holder: Holder) -> bool:
@@ -56,7 +58,7 @@ def _is_alive(folder: RunFolder, holder: Holder) -> bool:
 
 
 def _ask(folder: RunFolder, holder: Holder, request: Request, *, advice: str) -> Answer | None:
-    """The master's answer, or `None` if it has ended without one."""
+    """Send a request and wait for the answer. Returns `None` if the master exits first."""
     try:
         letter = Letter.send(folder, holder, request)
     except OSError as error:

@@ -1,6 +1,6 @@
-"""How far a step has come.
+"""Measuring a step's progress and estimating its remaining time.
 
-This is computed on the master's event loop, so each ended trial is examined only once.
+The meter runs on the master's event loop, so it examines each ended trial only once.
 """
 
 from __future__ import annotations
@@ -22,7 +22,7 @@ class StepProgress:
     status: str
     objectives: Mapping[str, str]
     counter: str | None = None
-    """The step's `progress`."""
+    """The name of the counter shown instead of epochs, from the step's `progress` key."""
     ended: int = 0
     paused: int = 0
     failed: int = 0
@@ -32,7 +32,7 @@ class StepProgress:
     spent: float = 0.0
     seconds_left: float | None = None
     is_waiting: bool = False
-    """None of the step's trials runs, while those of another step do."""
+    """Whether the step is waiting for resources that another step's trials occupy."""
     best: TrialState | None = None
     running: tuple[tuple[TrialState, int | None], ...] = ()
     """The running trials, each with the number of epochs that its desc asks for, if it has one."""
@@ -65,19 +65,21 @@ class ProgressMeter:
         }
         total = _total(run, plan, step)
         spent = step.elapsed(now) if step.status == "running" else step.spent
-        done = len(self._ended) + len(step.paused) + self._under_way_done(step)
+        done = len(self._ended) + len(step.paused) + self._partial_trials_done(step)
         fraction, left = (done / total if total else 0.0), None
-        if total and done > self._reused and not plan.rungs.pause:  # whose last trials are long
+        if (
+            total and done > self._reused and not plan.rungs.pause
+        ):  # no estimate: late trials run longer
             left = spent / (done - self._reused) * (total - done)
         if epochs := plan.step.epoch_budget:
             unended = (*step.under_way.values(), *step.paused.values())
             taken = self._epochs_ended + sum(map(epochs_spent, unended))
             fraction = max(fraction, taken / epochs)
             left = spent / fraction - spent if fraction else None
-        told = [trial.attempts[-1].progress for trial in self._epochs]
-        own_estimates = [each.seconds_left for each in told if each and each.seconds_left]
+        reported = [trial.attempts[-1].progress for trial in self._epochs]
+        own_estimates = [each.seconds_left for each in reported if each and each.seconds_left]
         if own_estimates and len(self._ended) + len(own_estimates) == total:
-            left = max(own_estimates)  # no other trial is left, and these know best
+            left = max(own_estimates)  # only these trials remain, so use their own estimates
         if budget := plan.step.time_budget:
             fraction = max(fraction, spent / budget)
             left = min(budget - spent, budget if left is None else left)
@@ -107,10 +109,10 @@ class ProgressMeter:
         if (step.version, run.master) == (self._version, self._master):
             return ()
         ended = step.trials.keys() - step.under_way.keys() - step.paused.keys()
-        # The totals start over if an ended trial may run again: a new master retries failed trials,
+        # The totals are reset if an ended trial may run again: a new master retries failed trials,
         # and any trial may be retrained to get its deleted weights back.
-        starts_over = run.master != self._master or not self._ended <= ended
-        if starts_over:
+        resets = run.master != self._master or not self._ended <= ended
+        if resets:
             self._reset_totals()
         newly_ended = [step.trials[number] for number in sorted(ended - self._ended)]
         self._ended, self._version, self._master = ended, step.version, run.master
@@ -124,17 +126,15 @@ class ProgressMeter:
             if plan.objectives and (entry := entry_of(plan, trial)):
                 rank = (entry.costs[0], trial.number)
                 self._best = min(self._best or rank, rank)
-        return (
-            () if starts_over else tuple(trial for trial in newly_ended if trial.status == "error")
-        )
+        return () if resets else tuple(trial for trial in newly_ended if trial.status == "error")
 
-    def _under_way_done(self, step: StepState) -> float:
-        """How many whole trials the running ones amount to, with their parts that are done."""
-        wholes = {trial.whole or trial for trial in step.running.values()}
+    def _partial_trials_done(self, step: StepState) -> float:
+        """The sum of the running trials' completed fractions, including finished subtrials."""
+        trials = {trial.whole or trial for trial in step.running.values()}
         return sum(
             (self._fraction_done(each) if each in self._epochs else each.status != "unstarted")
             / len(trial.trainings)
-            for trial in wholes
+            for trial in trials
             for each in trial.trainings
         )
 
@@ -144,9 +144,11 @@ class ProgressMeter:
         If its desc gives no number of epochs, as for a function, the trial is assumed to need as
         many as the longest finished trial.
         """
-        epochs, told = self._epochs[trial] or self._most_epochs, trial.attempts[-1].progress
+        epochs, reported = self._epochs[trial] or self._most_epochs, trial.attempts[-1].progress
         by_epochs = trial.epoch / epochs if epochs else 0.0
-        return min(told.step / told.steps if told and told.steps else by_epochs, 0.99)
+        return min(
+            reported.step / reported.steps if reported and reported.steps else by_epochs, 0.99
+        )
 
 
 def _any_trial_is_running(run: RunState) -> bool:

@@ -57,16 +57,16 @@ def _left(seconds: float | None) -> str:
 
 
 def how_far(trial: TrialState, epochs: int | None, counter: str | None = None) -> str:
-    """A running trial's epoch, and for a long one of the trainer its step and the time left."""
+    """Describe a running trial's progress: its epoch and, if known, its step and time left."""
     epoch = f"{counter or 'epoch'} {trial.epoch}" + (f"/{epochs}" if epochs else "")
-    told = trial.attempts[-1].progress
-    if told is None:
+    reported = trial.attempts[-1].progress
+    if reported is None:
         return f"step {trial.place}" if trial.work.reports_steps else epoch
-    step = f"step {max(told.step, trial.place) if trial.work.reports_steps else told.step}"
+    step = f"step {max(reported.step, trial.place) if trial.work.reports_steps else reported.step}"
     parts = [
         "" if trial.work.epochs is None else epoch,
-        step + (f"/{told.steps}" if told.steps else ""),
-        _left(told.seconds_left),
+        step + (f"/{reported.steps}" if reported.steps else ""),
+        _left(reported.seconds_left),
     ]
     return ", ".join(filter(None, parts))
 
@@ -84,13 +84,17 @@ def failure(trial: TrialState) -> str:
     return f"#{trial.number} failed: {cause(trial.message)}"
 
 
-def running_trials(progress: StepProgress, room: int) -> Iterator[str]:
-    """A line for each running trial, in at most `room` lines."""
-    shown = progress.running if len(progress.running) <= room else progress.running[: room - 1]
+def running_trials(progress: StepProgress, max_lines: int) -> Iterator[str]:
+    """A line for each running trial, in at most `max_lines` lines."""
+    shown = (
+        progress.running
+        if len(progress.running) <= max_lines
+        else progress.running[: max_lines - 1]
+    )
     rows = []
     for trial, epochs in shown:
         attempt = trial.attempts[-1]
-        # Twelve characters are "GPU-" and eight digits of a UUID, enough to tell GPUs apart.
+        # "GPU-" and the first eight digits of the UUID are enough to tell GPUs apart.
         gpu_ids = ",".join(device[:12] for device in attempt.devices)
         rows.append(
             (
@@ -112,7 +116,7 @@ def aligned(rows: Sequence[Sequence[str]]) -> Iterator[str]:
 
 
 def print_summary(describer: Describer) -> None:
-    """Print the summary. On a terminal, a line that is too long is wrapped between two scores."""
+    """Print a run's summary. On a terminal, long lines are wrapped between two scores."""
     width = shutil.get_terminal_size().columns if can_redraw() else None
     lines: list[str] = []
     for line in summary(describer):
@@ -150,7 +154,7 @@ def _node_lines(describer: Describer) -> Iterator[str]:
     for node in node_list.nodes:
         yield f"  {node.name}: {node.offer}" if node.offer else f"  {node.name}"
         shown = node.trials[:_SHOWN_RUNNING]
-        more = [f"{len(node.trials) - len(shown)} more"] * (shown != node.trials)
+        more = [f"{len(node.trials) - len(shown)} more"] if shown != node.trials else []
         for line in filter(None, [shown and f"runs {in_words(shown + more)}", *node.notes]):
             yield f"    {line}"
 
@@ -171,9 +175,9 @@ def _step_lines(describer: Describer, name: str) -> Iterator[str]:
         f"{count} {'failed' if kind == 'error' else kind}" for kind, count in counts.items()
     )
     keys = describer.run.inputs.plans[name].step
-    if budget := keys.epoch_budget:
+    if tally and (budget := keys.epoch_budget):
         unit = keys.progress or "epochs"
-        tally += f"; {describer.step(name)['num_epochs']:,} of {budget:,} {unit}" * bool(tally)
+        tally += f"; {describer.step(name)['num_epochs']:,} of {budget:,} {unit}"
     spent = step.elapsed(time.time()) if status == "running" else step.spent
     yield f"{name}: {status}, {duration(spent)}; trials: {tally or 'none'}" + (
         f" ({', '.join(f'{count} {how}' for how, count in origins.items())})" if origins else ""
@@ -208,8 +212,8 @@ def _what_it_waits_for(describer: Describer, name: str) -> str:
     return f"; waits for {in_words(awaited)}" if awaited and uses_after(run.inputs.pipeline) else ""
 
 
-def _descent(run: RunState, plan: StepPlan, trial: TrialState) -> str:
-    """The trial's parent, and which way it descends through an earlier step with several."""
+def _ancestry(run: RunState, plan: StepPlan, trial: TrialState) -> str:
+    """Describe a trial's parent, and its branch if an earlier step merged several steps."""
     if (link := trial.plan.parent) is None:
         return ""
     if len(plan.parent_steps) > 1:
@@ -233,7 +237,7 @@ def _scored_at(plan: StepPlan, trial: TrialState) -> str:
 def _kept_trial_lines(describer: Describer, plan: StepPlan, trial: TrialState) -> Iterator[str]:
     objectives = plan.objectives
     # Only a few metrics are shown: the objectives and their spread, then the test metrics that an
-    # evaluate step adds, then others if there is room.
+    # evaluate step adds, then others, up to a limit.
     spreads = {f"{metric}_std" for metric in trial.performance.keys() - objectives.keys()}
     ranked = sorted(
         (metric for metric in trial.performance if metric not in spreads),
@@ -245,7 +249,7 @@ def _kept_trial_lines(describer: Describer, plan: StepPlan, trial: TrialState) -
     )
     scores = {metric: trial.performance[metric] for metric in ranked[: max(4, len(objectives))]}
     unit = f" {trial.plan.unit}" if trial.plan.unit else ""
-    title = f"{describer.label(trial)}{unit}{_descent(describer.run, plan, trial)}"
+    title = f"{describer.label(trial)}{unit}{_ancestry(describer.run, plan, trial)}"
     yield f"  {title}  {pairs(scores)}{_scored_at(plan, trial)}".rstrip()
     if trial.plan.hps and trial.plan.index is not None:
         yield f"      {pairs(trial.plan.hps)}"

@@ -13,7 +13,7 @@ _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 def printable(text: str) -> str:
-    """`text` with its control characters spelt out, so that it cannot drive a terminal."""
+    """Escape the control characters in `text`, so that it cannot send commands to a terminal."""
     return _CONTROL.sub(lambda found: f"\\x{ord(found[0]):02x}", text)
 
 
@@ -42,19 +42,19 @@ def write_line(text: str, stream: TextIO | None = None, *, is_result: bool = Fal
 
 
 def silence(stream: TextIO) -> None:
-    """Redirect a stream that can no longer be written to /dev/null.
+    """Point a stream that can no longer be written at /dev/null.
 
-    The run carries on without its output, since master.log has all the messages.
+    The run continues without its output, since master.log has all the messages.
     """
     os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
 
 
 def can_redraw() -> bool:
-    """Whether stdout is a terminal that can move its cursor, and we are in its foreground."""
+    """Whether stdout is a terminal with cursor control, and this process is in its foreground."""
     if sys.stdout is None or not sys.stdout.isatty():
         return False
     try:
         in_front = os.tcgetpgrp(sys.stdout.fileno()) == os.getpgrp()
-    except OSError:  # `dasktrain.run` lends its terminal to a master in another session
+    except OSError:  # under `dasktrain.run`, the master runs in another process session
         in_front = True
     return in_front and os.environ.get("TERM") not in ("dumb", "unknown")

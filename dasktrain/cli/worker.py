@@ -1,4 +1,4 @@
-"""The `worker` command."""
+"""The implementation of `dasktrain worker`, which runs a node until its run ends."""
 
 from __future__ import annotations
 
@@ -39,10 +39,16 @@ def serve_node(
     address: str | None,
     job: str | None = None,
 ) -> None:
-    """With `-` for the join file, the worker is tied to its input, as under the master's ssh."""
-    is_tied = str(join_file) == "-"
+    """Run a worker node for the run that `join_file` describes.
+
+    If `join_file` is `-`, as when the master starts the worker over ssh, the join information is
+    read from stdin, and the worker exits when stdin closes.
+    """
+    follows_stdin = str(join_file) == "-"
     given = (
-        JoinFile.parse(sys.stdin.buffer.readline(), "the first line of input") if is_tied else None
+        JoinFile.parse(sys.stdin.buffer.readline(), "the first line of input")
+        if follows_stdin
+        else None
     )
     use_own_settings()
     claim_file_descriptors()
@@ -61,11 +67,11 @@ def serve_node(
         node = Node(
             equipment=Equipment(offer, space, runners, _say),
             read_join=lambda: given or JoinFile.read(join_file),
-            patience=min(wait, _TUNNEL_SECONDS) if is_tied else wait,
+            patience=min(wait, _TUNNEL_SECONDS) if follows_stdin else wait,
             address=address,
-            rejoins=not is_tied,
+            rejoins=not follows_stdin,
         )
-        asyncio.run(_until_signal(node, is_tied))
+        asyncio.run(_until_signal(node, follows_stdin))
 
 
 def _say(text: str) -> None:
@@ -73,20 +79,20 @@ def _say(text: str) -> None:
 
 
 def _read_all_input() -> None:
-    with contextlib.suppress(OSError):  # which ends the input too
+    with contextlib.suppress(OSError):  # a read error counts as the end of input
         while os.read(0, 4096):
             pass
 
 
-async def _until_signal(node: Node, is_tied: bool) -> None:
+async def _until_signal(node: Node, follows_stdin: bool) -> None:
     serving = asyncio.create_task(node.serve())
     received: asyncio.Future[signal.Signals] = asyncio.get_running_loop().create_future()
 
     def on_signal(number: signal.Signals) -> None:
         if not received.done():
             received.set_result(number)
-        elif number == signal.SIGINT:  # a queue may well send its SIGTERM twice
-            os._exit(128 + number)  # the keepers kill the trials, and the master notices the loss
+        elif number == signal.SIGINT:  # not SIGTERM, which batch systems often send twice
+            os._exit(128 + number)  # the supervisors kill the trials, and the master notices
 
     numbers = [signal.SIGINT, signal.SIGTERM]
     if node.equipment.offer.job:  # Grid Engine warns with SIGUSR1 that the wall time is nearly up
@@ -94,7 +100,7 @@ async def _until_signal(node: Node, is_tied: bool) -> None:
     for number in numbers:
         asyncio.get_running_loop().add_signal_handler(number, on_signal, number)
     ends: list[asyncio.Future[Any]] = [serving, received]
-    if is_tied:
+    if follows_stdin:
         ends.append(in_daemon_thread(_read_all_input))
     await asyncio.wait(ends, return_when=asyncio.FIRST_COMPLETED)
     if received.done():

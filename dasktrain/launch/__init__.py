@@ -1,1 +1,1 @@
-"""From a request to a running master: load the pipeline, check it, and admit it to a folder."""
+"""Starting a run: load the pipeline, validate it, compare it with the stored run, and serve it."""

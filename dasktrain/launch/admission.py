@@ -1,4 +1,4 @@
-"""Whether a pipeline may go on in a folder, and what that does to the results there."""
+"""Comparing a request with the run stored in its folder, to decide which results stay valid."""
 
 from __future__ import annotations
 
@@ -34,17 +34,17 @@ _NEW_CODE = tuple(f"{suffix} is new" for suffix in (".py", *SUFFIXES))
 
 
 def refuse_foreign(folder: RunFolder) -> None:
-    """Raises `InputError` unless the folder is new, empty or a run."""
+    """Raise `InputError` unless the output folder is new, is empty, or holds a run."""
     root = folder.root
     if root.exists() and not root.is_dir():
         raise InputError(f"{root} is a file; give --out a new or an empty folder")
-    # A master that was killed in its first moment leaves only these.
+    # A master that was killed during start-up may have left these files behind.
     first = (folder.lock, folder.master_note, folder.reports)
     ours = {*first, *map(disk.partial_name, first), root / "lost+found"}
     if root.is_dir() and not folder.reports.exists():
         for other in sorted(set(root.iterdir()) - ours):
             raise InputError(
-                f"{root} holds something else than a run (such as {other.name}); "
+                f"{root} holds something other than a run (such as {other.name}); "
                 "give --out a new or an empty folder"
             )
 
@@ -67,7 +67,7 @@ def as_stored(run: RunState, project: Path | None, folder: RunFolder) -> Inputs:
 
 
 def with_set_keys(new: Inputs, run: RunState | None, document: Document) -> Inputs:
-    """`new` with what `dasktrain set` has changed, so that the same command goes on with it."""
+    """Reapply earlier `dasktrain set` changes to `new`, so that a restart keeps them."""
     if run is None or run.inputs.stored.written is None:
         return new
     written = new.stored.pipeline
@@ -104,10 +104,10 @@ def resolved_options(request: Request, run: RunState | None, *, is_copy: bool) -
 
 
 def _for_resuming(given: Options, remembered: Options) -> Options:
-    """What is given replaces what is remembered, and also whatever would contradict it."""
+    """Merge `resume`'s options over the stored ones, dropping any stored ones that conflict."""
     if given.scheduler or (remembered.scheduler and given.flags_for_an_own_cluster):
         remembered = Options()
-    if given.hosts:  # which needs no open port
+    if given.hosts:  # ssh hosts need no open port
         remembered = dataclasses.replace(remembered, listen=None)
     stated = {key: value for key, value in vars(given).items() if value is not None}
     stated["mode"] = "master" if given.listen or given.hosts or given.scheduler else remembered.mode
@@ -122,9 +122,10 @@ def admit(
     now: float,
     drift: Drift = Drift(),  # noqa: B008
 ) -> PipelineStored | None:
-    """The event that makes `new` the run's inputs, or `None` if it has them already.
+    """The journal event that stores `new` as the run's inputs, or `None` if nothing has changed.
 
-    Raises `InputError` if they differ in a way that `flags` do not allow.
+    Raises `InputError` if the inputs differ from the stored ones in a way that `flags` do not
+    allow.
     """
     names = list(new.plans)
     for unknown in (name for name in flags.redo if name not in names):
@@ -145,7 +146,7 @@ def admit(
         return dataclasses.replace(
             plain, revision=run.revision + 1, restart=not is_of_use, retry_failed=is_of_use
         )
-    if not (settings or content) and _is_under_way(flags, run):
+    if not (settings or content) and _is_interrupted_redo(flags, run):
         flags = UpdateFlags()
     redoes = bool(flags.redo)
     if (settings and not (flags.update or redoes)) or (
@@ -173,21 +174,21 @@ def admit(
 def _refuse_mixed_scores(
     run: RunState, new: Inputs, flags: UpdateFlags, settings: list[str]
 ) -> None:
-    """Refuse to add scores to a step whose own were computed by rules since corrected."""
+    """Refuse to add trials to a step whose scores an older release computed by different rules."""
     redone = _with_dependents(flags.redo, new.plans)
     for name in new.plans:
         step = run.steps.get(name)
         if not step or step.trainer_rules == TRAINER_RULES or name in redone:
             continue
         if max(run.redone.get(name, 0), run.restarted) > step.revision:
-            continue  # an earlier command has asked for it to be done again
+            continue  # an earlier command has already asked to redo this step
         trials = step.trials.values()
         gets_more = (
             step.status != "finished"
             or any(line.startswith(f"steps.{name}.") for line in settings)
             or (flags.retry_failed and any(trial.status == "error" for trial in trials))
         )
-        scored = (t for whole in trials for t in whole.trainings if t.history or t.performance)
+        scored = (t for each in trials for t in each.trainings if t.history or t.performance)
         if gets_more and any(trial.work.depends_on_trainer_rules for trial in scored):
             raise InputError(
                 f'an older dasktrain began the step "{name}", and averaged its loss in another '
@@ -196,21 +197,21 @@ def _refuse_mixed_scores(
             )
 
 
-def _is_under_way(flags: UpdateFlags, run: RunState) -> bool:
-    """Whether the run's last update was this same `--redo`, and was cut short."""
+def _is_interrupted_redo(flags: UpdateFlags, run: RunState) -> bool:
+    """Whether the run's last update was this same `--redo`, and was interrupted."""
     steps = _with_dependents(flags.redo, run.inputs.plans)
     begun = {name for name, revision in run.redone.items() if revision == run.revision}
     if not steps or set(steps) != begun or (flags.retry_failed and run.retried != run.revision):
         return False
     if run.status != "error":
         return run.status != "finished"
-    # The run failed. If these steps had no part in that, as with a full disk, they are not over.
+    # The run failed. The redo continues if the cause was outside these steps, such as a full disk.
     has_failed = any(run.is_current(n) and run.steps[n].status == "error" for n in steps)
     return not has_failed and not all(map(run.is_finished, steps))
 
 
 def _with_dependents(names: Collection[str], plans: Mapping[str, StepPlan]) -> list[str]:
-    """These steps, and those that wait for one of them, directly or not."""
+    """The steps in `names`, and all steps that depend on them directly or indirectly."""
     found: list[str] = []
     for name, plan in plans.items():
         if name in names or any(awaited in found for awaited in plan.waits_for):
@@ -228,7 +229,7 @@ def _folder_changes(old: Inputs, new: Inputs) -> Iterator[str]:
 
 
 def content_changes(old: Inputs, new: Inputs, drift: Drift) -> list[str]:
-    """How the code, the data files and the libraries differ."""
+    """A message for each change in the code, the data files or the library versions."""
     stored = _differences(*(i.stored.sources | _hashes(i.stored) for i in (old, new)))
     return list(dict.fromkeys([*stored, *drift.lines]))
 
@@ -254,31 +255,33 @@ def _refusal(
 ) -> str:
     found = settings + content
     more = [f"and {len(found) - _SHOWN} more"] if len(found) > _SHOWN else []
-    ways = {f"dasktrain resume {shlex.quote(str(folder.root))}": "go on as the run was started"}
+    remedies = {
+        f"dasktrain resume {shlex.quote(str(folder.root))}": "resume the run as it was started"
+    }
     if not same_data:  # a run keeps its code, but not its data or libraries
         what = "libraries and data" if drift.libraries else "data files"
-        ways = {f"put the {what} back as they were": "and give the same command again"}
+        remedies = {f"put the {what} back as they were": "and give the same command again"}
     if content:
-        ways["--update --keep-results" if settings else "--keep-results"] = (
+        remedies["--update --keep-results" if settings else "--keep-results"] = (
             "keep finished trials, though other code or data made them"
         )
-        ways[" ".join(f"--redo {shlex.quote(name)}" for name in firsts)] = "do every step again"
+        remedies[" ".join(f"--redo {shlex.quote(name)}" for name in firsts)] = "do every step again"
     else:
-        ways["--update"] = "keep the trials that still apply, and run the rest"
+        remedies["--update"] = "keep the trials that still apply, and run the rest"
     if any(line.endswith(_NEW_CODE) for line in content):
-        ways["list the new file in .gitignore"] = (
+        remedies["list the new file in .gitignore"] = (
             "if trials do not use it, as with a script that plots"
         )
     if drift.libraries:
-        ways["list the library in may_differ"] = "if its version cannot change a result"
+        remedies["list the library in may_differ"] = "if its version cannot change a result"
     if drift.files:
-        ways["list the file's folder in writable"] = "if it is a cache, and no input"
-    ways["--out FOLDER"] = "start a new run"
+        remedies["list the file's folder in writable"] = "if it is a cache, and no input"
+    remedies["--out FOLDER"] = "start a new run"
     return "\n".join(
         [
             f"{folder.root} holds results of a run that differs from this one:",
             *(f"  {line}" for line in (*found[:_SHOWN], *more)),
-            "Nothing was changed. The ways on:",
-            *(f"  {way}\n      {what}" for way, what in ways.items()),
+            "Nothing was changed. Your options:",
+            *(f"  {way}\n      {what}" for way, what in remedies.items()),
         ]
     )

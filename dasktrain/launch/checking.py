@@ -1,4 +1,4 @@
-"""Trying a pipeline's imports and arguments in a runner, before the run folder is made."""
+"""Checking a pipeline's imports and arguments in a runner process, before the run is created."""
 
 from __future__ import annotations
 
@@ -26,34 +26,34 @@ from dasktrain.worker.scratch import Scratch
 
 @dataclass(frozen=True)
 class Findings:
-    """What the check of a valid pipeline has to say."""
+    """The messages from checking a valid pipeline's code."""
 
     warnings: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()
-    """What only `dasktrain check` prints."""
+    """Informational messages, which `dasktrain check` prints but a run does not."""
 
 
 class CodeCheck:
-    """`begin` returns at once, so that the caller can do other work while the runner imports."""
+    """A check of the user's code, which runs in the background between `begin` and `finish`."""
 
     def __init__(self, candidate: Candidate, scratch: Scratch, runners: Runners) -> None:
         self._candidate = candidate
         self._scratch = scratch
         self._runners = runners
         self._runner: Runner | None = None
-        self._leaves_gpu_imports = False
+        self._defers_gpu_imports = False
 
-    async def begin(self, gpu_ids: tuple[str, ...], *, others_come: bool) -> None:
-        """Start the runner. It gets a GPU if a trial might, as an import may need a GPU.
+    async def begin(self, gpu_ids: tuple[str, ...], *, expects_other_nodes: bool) -> None:
+        """Start the checking process, with a GPU if a trial might get one, as imports may need it.
 
-        With no GPU here, such an import is left to the other nodes, if any are to come.
+        If this machine has no GPU and other nodes are expected, such imports are checked there.
         """
-        self._leaves_gpu_imports = others_come and not gpu_ids
+        self._defers_gpu_imports = expects_other_nodes and not gpu_ids
         snapshot = self._scratch.new_path("checked")
         self._candidate.snapshot.write(snapshot, sync=False)
         plans = list(self._candidate.plans.values())
         preload = min(preload_for(plan, self._candidate.snapshot.sources.get) for plan in plans)
-        cpus = plans[0].step.resources.cpus  # so that the first step can use the same spawner
+        cpus = plans[0].step.resources.cpus  # so that the first step reuses the fork server
         devices = gpu_ids[:1] if any(plan.step.resources.gpus != 0 for plan in plans) else ()
         setup = RunnerSetup(
             ProjectCode(
@@ -64,11 +64,11 @@ class CodeCheck:
             variables=Variables.of(plans[0].pipeline),
         )
         self._runner = await self._runners.start(setup, preload=preload)
-        for order, _, _ in self._checks():
-            self._runner.send(order)
+        for message, _, _ in self._checks():
+            self._runner.send(message)
 
     async def finish(self) -> Findings:
-        """Raises `InputError` for the first problem."""
+        """Wait for the check, and return its warnings. The first problem raises `InputError`."""
         assert self._runner is not None
         steps_by_warning: dict[str, dict[str, None]] = {}
         notes: dict[str, None] = {}
@@ -79,7 +79,7 @@ class CodeCheck:
                 except RunnerDied as died:
                     said = f"{died}\n{self._runner.log.ending(3000)}".rstrip()
                     found = Checked(("type", f"while this step's code was imported, {said}"))
-                if found.gpu_error and self._leaves_gpu_imports and plan.step.resources.gpus != 0:
+                if found.gpu_error and self._defers_gpu_imports and plan.step.resources.gpus != 0:
                     why = f"its code needs a GPU to be imported ({found.gpu_error})"
                     found = Checked(warnings=(f"{why}, so each node checks it instead",))
                 if found.problem:
@@ -102,7 +102,7 @@ class CodeCheck:
                 yield CheckDesc(example.desc, plan.evaluates, plan.objectives), plan, position
             if plan.step.type == "ensemble":
                 parents = tuple(
-                    (step.name, example.division.desc_of(0, example.desc), _trained_by(step))
+                    (step.name, example.trained_as.desc_of(0, example.desc), _trained_by(step))
                     for step in plan.parent_steps
                     for example in step.examples
                 )
@@ -114,8 +114,8 @@ class CodeCheck:
 
 def _trained_by(plan: StepPlan) -> dict[str, str]:
     """The objectives under which the step's models were trained."""
-    is_heir = plan.evaluates and plan.parent_steps
-    return _trained_by(plan.parent_steps[0]) if is_heir else plan.objectives
+    inherits_models = plan.evaluates and plan.parent_steps
+    return _trained_by(plan.parent_steps[0]) if inherits_models else plan.objectives
 
 
 def _path(plan: StepPlan, example: int | None, key: str) -> KeyPath:

@@ -1,4 +1,4 @@
-"""What has become of the files that a run's trials have read, and of their libraries."""
+"""Detecting changes in the files that a run's trials have read, and in their library versions."""
 
 from __future__ import annotations
 
@@ -16,10 +16,12 @@ from dasktrain.spec.plain import digest
 
 @dataclass(frozen=True)
 class Drift:
+    """The changes, since a run's last start, in the files and libraries that its trials used."""
+
     files: dict[str, str] = field(default_factory=dict)
-    """For each file with other content, a line that says so."""
+    """A message for each file whose content has changed, keyed by its path."""
     libraries: list[str] = field(default_factory=list)
-    """A line for each library of another version."""
+    """A message for each library whose version has changed."""
     accepted: InputsSeen = field(default_factory=InputsSeen)
 
     @classmethod
@@ -35,13 +37,13 @@ class Drift:
         return [*dict.fromkeys(self.libraries), *sorted(self.files.values())]
 
     def edits_after(self, earlier: str | None) -> str | None:
-        """`PipelineStored.edits`, once these changes are accepted."""
+        """The new value of `PipelineStored.edits`, a hash of all accepted file changes."""
         stamps = {name: self.accepted.files[name] for name in self.files}
         hashes = {name: stamp and stamp[2] for name, stamp in stamps.items()}
         return digest(earlier, hashes) if hashes else earlier
 
     def event_for(self, run: RunState) -> InputsSeen | None:
-        """The event that accepts the changes, less what the update has made `run` forget."""
+        """The event that accepts the changes to files and libraries that `run` still tracks."""
         files = {name: now for name, now in self.accepted.files.items() if name in run.files_read}
         pins = {step: now for step, now in self.accepted.libraries.items() if step in run.libraries}
         return InputsSeen(files=files, libraries=pins) if files or pins else None
@@ -60,7 +62,7 @@ class Drift:
             if now is None or now[2] != before[2]:
                 how = "has changed" if now else "is gone"
                 if os.path.basename(name).startswith("*"):
-                    how += ": a trial has listed that folder, and such a file has come or gone"
+                    how += ": a trial has listed that folder, and such a file was added or removed"
                 self.files[name] = f"{name} {how}"
 
     def _compare_libraries(self, run: RunState, new: Inputs, flags: UpdateFlags) -> None:

@@ -1,4 +1,4 @@
-"""What an update is going to keep, set aside and run, in words."""
+"""Describing which trials `--update` will keep, set aside and run."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from dasktrain.views.plans import count
 
 
 def describe_update(run: RunState) -> Iterator[str]:
-    """A line for each step. Call it once the new pipeline is stored, before any step is opened."""
+    """Yield a summary line per step, after the new pipeline is stored but before any step opens."""
     foreseen: dict[str, list[TrialState]] = {}
     for name, plan in run.inputs.plans.items():
         step = run.steps[name]
@@ -38,7 +38,7 @@ def describe_update(run: RunState) -> Iterator[str]:
         more = "more" if total is None else count(total - len(done), "trial")
         budget = plan.step.time_budget or plan.step.epoch_budget
         if total != len(done) and (budget or plan.step.target is not None):
-            more += " if its budget and target leave room"
+            more += " if its budget and target allow"
         leaving = len(gone & step.trials.keys())
         line = f"  {name}: keeps {count(len(done), 'trial')}, sets aside {leaving}, runs {more}"
         if total == len(done):

@@ -1,4 +1,4 @@
-"""From a request to a master at work. Until the run folder is opened, nothing is changed."""
+"""Starting a master for a request. The run folder is not changed until all checks have passed."""
 
 from __future__ import annotations
 
@@ -59,12 +59,12 @@ def _scratch_and_runners() -> Iterator[tuple[Scratch, Runners]]:
 
 
 def check(source: PipelineSource) -> tuple[Candidate, Findings]:
-    """Make every check that a run begins with, and run nothing. Raises `InputError`."""
+    """Perform all of a run's start-up checks without running a trial. Raises `InputError`."""
 
     async def in_runner() -> Findings:
         with _scratch_and_runners() as (scratch, runners):
             code_check = CodeCheck(candidate, scratch, runners)
-            await code_check.begin(offered_gpus(None), others_come=True)
+            await code_check.begin(offered_gpus(None), expects_other_nodes=True)
             return await code_check.finish()
 
     candidate = prepare(source, None)
@@ -78,7 +78,7 @@ def launch(request: Request, observer: Observer) -> RunFolder:
     claim_file_descriptors()
     gc.disable()  # start-up makes little garbage; `_Launch._run` enables it again
     with _scratch_and_runners() as (scratch, runners):
-        return asyncio.run(_Launch(request, observer, scratch, runners).go())
+        return asyncio.run(_Launch(request, observer, scratch, runners).run())
 
 
 class _Launch:
@@ -91,7 +91,7 @@ class _Launch:
         self._master: Master | None = None
         self._interrupted: Interrupted | None = None
 
-    async def go(self) -> RunFolder:
+    async def run(self) -> RunFolder:
         out = self._request.out
         if self._request.smoke:
             out = self._scratch.new_path("smoke") / "run"
@@ -110,17 +110,17 @@ class _Launch:
             if self._recorder is None and not folder.reports.exists():
                 raise InputError(problem) from None
             again = f"dasktrain resume {shlex.quote(str(folder.root))}"
-            raise RunFailed(f"{problem}. Nothing is lost: mend that, then run `{again}`") from None
+            raise RunFailed(f"{problem}. Nothing is lost: fix that, then run `{again}`") from None
         return folder
 
     def _catch_signals(self) -> None:
-        """Call it after files are hashed, since the event loop cannot answer signals meanwhile."""
+        """Install the signal handlers, but only after file hashing, which blocks the loop."""
         task = asyncio.current_task()
         assert task is not None
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
             if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup
                 asyncio.get_running_loop().add_signal_handler(number, self._on_signal, number, task)
-                signal.signal(number, _exit_if_busy)  # the event loop hears of it all the same
+                signal.signal(number, _exit_if_busy)  # the loop's handler still runs too
 
     def _on_signal(self, number: signal.Signals, task: asyncio.Task[RunFolder]) -> None:
         signal.alarm(0)
@@ -132,7 +132,7 @@ class _Launch:
             and recorder.run.status == "running"
             and not recorder.failure.done()
         ):
-            # A queue may well send its SIGTERM twice.
+            # Only a second SIGINT hurries the stop: batch systems often send SIGTERM twice.
             self._master.stop(self._interrupted, hurry_if_stopping=number == signal.SIGINT)
         else:
             task.cancel()
@@ -140,7 +140,7 @@ class _Launch:
     async def _run(
         self, candidate: Candidate | None, folder: RunFolder, stack: contextlib.ExitStack
     ) -> None:
-        """`candidate` is `None` for `resume`."""
+        """Validate, store and serve the run. `candidate` is `None` for `dasktrain resume`."""
         # Admit: compare the request with the run that the folder holds, if it holds one.
         admission.refuse_foreign(folder)
         reader, lock = RunReader(folder), None
@@ -170,7 +170,7 @@ class _Launch:
         code_check = None
         if candidate and change:
             code_check = CodeCheck(candidate, self._scratch, self._runners)
-            await code_check.begin(gpu_ids, others_come=options.mode == "master")
+            await code_check.begin(gpu_ids, expects_other_nodes=options.mode == "master")
         elif options.runs_trials and unfinished:
             self._start_fork_server(
                 next(iter(unfinished)), folder.snapshot(inputs.stored.snapshot), gpu_ids
@@ -181,7 +181,7 @@ class _Launch:
 
         offer = make_offer(options.cpus, options.gpu_ids) if options.runs_trials else None
         join = credentials.credentials(folder, is_copy=is_copy)
-        # What is loaded by now lives until exit, so the garbage collector need never scan it.
+        # Objects loaded so far live until exit, so the garbage collector can skip them.
         gc.freeze()
         gc.enable()
         findings = await code_check.finish() if code_check else Findings()
@@ -203,7 +203,7 @@ class _Launch:
         )
         if (accepted := drift.event_for(recorder.run)) is not None:
             recorder.record(accepted)
-        self._introduce(recorder, before, drift)
+        self._announce(recorder, before, drift)
         for choice in recorder.run.inputs.stored.settled:
             recorder.say(describe_settled(choice))
         if written := recorder.run.inputs.stored.written:
@@ -211,7 +211,7 @@ class _Launch:
             recorder.say(f"As changed by `dasktrain set`: {'; '.join(lines)}")
         for warning in findings.warnings:
             recorder.say_once(warning)
-        _name_credentials_that_stay(recorder, options)
+        _warn_of_unshared_credentials(recorder, options)
         config = MasterConfig(
             options=options,
             offer=offer,
@@ -238,18 +238,18 @@ class _Launch:
         except InputError as error:
             if self._request.options.scheduler:
                 raise
-            ways = "give another with --scheduler, or go on without one with --cpus or --listen"
+            ways = "give another with --scheduler, or continue without one with --cpus or --listen"
             raise InputError(f"{error}. The run last used it; {ways}") from None
 
     def _start_fork_server(self, plan: StepPlan, snapshot: Path, gpu_ids: tuple[str, ...]) -> None:
-        """Have the step's libraries imported while the master starts."""
+        """Start the fork server early, so that it imports libraries while the master starts."""
         on_gpus = gpu_ids and plan.step.resources.gpus != 0
         preload = Preload.NOTHING if on_gpus else preload_for(plan, source_reader(snapshot))
         self._runners.start_fork_server(
             plan.step.resources.cpus, preload, Variables.of(plan.pipeline)
         )
 
-    def _introduce(self, recorder: Recorder, before: Inputs | None, drift: Drift) -> None:
+    def _announce(self, recorder: Recorder, before: Inputs | None, drift: Drift) -> None:
         run = recorder.run
         name, where = run.inputs.pipeline.name, recorder.folder.root
         if self._request.smoke:
@@ -272,7 +272,7 @@ class _Launch:
                 )
 
 
-def _name_credentials_that_stay(recorder: Recorder, options: Options) -> None:
+def _warn_of_unshared_credentials(recorder: Recorder, options: Options) -> None:
     pipeline = recorder.run.inputs.pipeline
     inherit = options.submits_jobs and pipeline.queues and pipeline.queues.system == "slurm"
     names = sorted(credential_variables(os.environ).keys() - pipeline.secrets)
@@ -288,7 +288,7 @@ def _interruption(number: int) -> Interrupted:
 
 
 def _exit_if_busy(number: int, _: object) -> None:
-    """Exit unless the event loop takes the signal soon. A user's sampler may never return."""
+    """Force an exit unless the event loop handles the signal soon, as user code may block it."""
 
     def leave(*_: object) -> None:
         stopped = _interruption(number)
@@ -302,7 +302,7 @@ def _exit_if_busy(number: int, _: object) -> None:
 def _unfinished_steps(
     run: RunState | None, inputs: Inputs, change: PipelineStored | None
 ) -> dict[StepPlan, float | None]:
-    """The steps that may have trials to run, each with its GPUs for a trial, if that is settled."""
+    """The steps that may still have trials to run, each with its GPUs per trial, if known."""
     if run is None or (change and change.revision != run.revision):
         return dict.fromkeys(inputs.plans.values())
     plans = inputs.plans.items()
@@ -315,7 +315,7 @@ def _store(
     candidate: Candidate | None,
     change: PipelineStored | None,
 ) -> JournalWriter:
-    """Finish what a killed master left half done, then write the snapshot and the new inputs."""
+    """Recover a killed master's uploads, then store the code snapshot and the new pipeline."""
     folder = reader.folder
     if candidate and (written := candidate.source.file or candidate.source.script):
         disk.restrict_like(folder.root, written)  # most of a run's files repeat the pipeline

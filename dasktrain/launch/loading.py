@@ -1,4 +1,4 @@
-"""From the `PIPELINE` argument to the pipeline as written."""
+"""Loading the pipeline that the `PIPELINE` argument names: a file, or a Python `module:name`."""
 
 from __future__ import annotations
 
@@ -39,7 +39,7 @@ def load(pipeline: str | os.PathLike[str], overrides: Iterable[str] = ()) -> Pip
 
 def with_overrides(source: PipelineSource, overrides: Iterable[str]) -> PipelineSource:
     if not isinstance(source.document.data, dict):
-        return source  # validation says what is wrong with it
+        return source  # validation reports that the pipeline is not a mapping
     return dataclasses.replace(source, document=apply_overrides(source.document, overrides))
 
 
@@ -57,7 +57,7 @@ def from_python(pipeline: object, project: Path, label: str, name: str) -> Pipel
 
 
 def _from_module(reference: str) -> PipelineSource:
-    """The module is imported in another process, as the master must stay clear of torch."""
+    """Import a pipeline object in a child process, so that the master never imports torch."""
     from dasktrain.worker.runners import python_command
 
     read_end, write_end = os.pipe()

@@ -1,4 +1,4 @@
-"""Changing a run that has no master, under the lock that a master would hold."""
+"""Applying `dasktrain set` or `stop` to a run with no live master, while holding its lock."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from dasktrain.views.result_files import Views
 
 
 def steer_stopped_run(folder: RunFolder, request: Request) -> str:
-    """Returns what to tell the user."""
+    """Apply a request to a stopped run, and return the message for the user."""
     reader = RunReader(folder)
     reader.read()  # a damaged folder is refused before it is locked
     try:
@@ -33,8 +33,8 @@ async def _steer(reader: RunReader, request: Request) -> str:
         run = reader.read()
         journal = JournalWriter(reader.folder.reports, "run", reader.run_journal.offset)
         recorder = stack.enter_context(contextlib.closing(Recorder(reader, journal, lock, print)))
-        told = Steering(recorder).do(request)
-        recorder.log(told)
+        message = Steering(recorder).do(request)
+        recorder.log(message)
         await recorder.synced()
         Views(reader.folder, run).render().write()
-        return told
+        return message

@@ -31,7 +31,7 @@ from dasktrain.store.models_folder import read_models
 
 @dataclass(frozen=True)
 class Candidate:
-    """A valid pipeline with its code, and the folder that it is to run in."""
+    """A validated pipeline with its code snapshot and run folder, before anything is stored."""
 
     source: PipelineSource
     data: dict[str, Any]
@@ -39,11 +39,11 @@ class Candidate:
     plans: dict[str, StepPlan]
     snapshot: Snapshot
     unsettled: dict[str, Any]
-    """`data`, with `auto` where that was written."""
+    """The pipeline's data before any `sampler: auto` or `pruner: auto` was resolved."""
     settled: list[Settled]
 
     def as_settled_in(self, run: RunState | None) -> Candidate:
-        """With each `auto`, and each corrected default, as it was when `run` was made."""
+        """A copy that resolves `auto` and the stored defaults as the existing `run` did."""
         if run is None:
             return self
         folders = {name: plan.folder for name, plan in self.plans.items()}
@@ -60,7 +60,7 @@ class Candidate:
         return dataclasses.replace(self, data=data, plans=plans, settled=choices)
 
     def inputs(self, known: Mapping[str, data_files.Stamp], *, smoke: bool = False) -> Inputs:
-        """What a run would store. Data files are hashed, unless `known` has them unchanged."""
+        """The inputs that the run would store. Files are hashed unless unchanged since `known`."""
         files = {}
         for path, named in named_paths(self.plans):
             try:
@@ -98,7 +98,7 @@ def _git_commit(project: Path) -> str | None:
 
 
 def named_paths(plans: Mapping[str, StepPlan]) -> Iterator[tuple[KeyPath, str]]:
-    """Each data path that a pipeline names, in `files` or a built-in data type, with its key."""
+    """The key and path of each input file or folder named in `files` or by built-in data."""
     for position, named in enumerate(next(iter(plans.values())).pipeline.files):
         yield ("files", position), named
     seen = set()
@@ -138,7 +138,7 @@ def prepare(source: PipelineSource, out: Path | None) -> Candidate:
         _check_backup(source, pipeline.backup, folder)
     script = source.script
     if script and f'"{script.stem}:' in str(data).replace("'", '"'):
-        script = None  # it is imported by name, like any other module
+        script = None  # the script is imported by name, so the snapshot must include it
     programs = [work for plan in plans.values() for work in plan.works if work.is_subprocess]
     if script and any(script.name in work.code for work in programs):
         script = None
@@ -171,7 +171,11 @@ def _settled(
     scored_by_last: Sequence[str],
     plans: dict[str, StepPlan] | None = None,
 ) -> tuple[dict[str, Any], dict[str, StepPlan], list[Settled]]:
-    """`plans` are those of `data`, if they have been made already."""
+    """Resolve `auto` and write the current defaults into `data`, for the run to store.
+
+    Returns the new data, its plans and the choices made for `auto`. Passing the `plans` of `data`
+    avoids computing them again.
+    """
     plans = plans or plan_steps(PipelineSpec.model_validate(data), folders)
     data, choices = settled(data, plans, earlier)
     if uses_trainer := _uses_trainer(plans):
@@ -184,7 +188,7 @@ def _settled(
 
 
 def _lacks_score(plan: StepPlan) -> bool:
-    """Whether a step of functions or commands has no `score`. The trainer's need none."""
+    """Whether a step needs a default for `score`, which steps of the trainer never do."""
     is_trainers = all(work.picks_best_epoch for work in plan.works)
     return "score" not in plan.step.model_fields_set and not is_trainers
 

@@ -24,12 +24,12 @@ class PipelineSource:
     file: Path | None = None
     """The pipeline's file, unless it was built in Python."""
     script: Path | None = None
-    """The script that built the pipeline. What it defines travels in `objects`."""
+    """The script that built the pipeline. Its functions and classes are pickled in `objects`."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class UpdateFlags:
-    """What the user allows, or asks, to be done to the results that a run already has."""
+    """The flags that say how to treat a run's existing results, such as `--update`."""
 
     update: bool = False
     keep_results: bool = False
@@ -40,10 +40,10 @@ class UpdateFlags:
 @dataclass(frozen=True, kw_only=True)
 class Request:
     source: PipelineSource | None
-    """`None` resumes the run in `out`."""
+    """The pipeline to run, or `None` to resume the stored run in `out`."""
     out: Path | None = None
     project: Path | None = None
-    """For resuming: where the project has moved to."""
+    """The project's new location, when resuming a run whose project has moved."""
     options: Options = field(default_factory=Options)
     flags: UpdateFlags = field(default_factory=UpdateFlags)
     smoke: bool = False

@@ -1,1 +1,1 @@
-"""The pipeline as validated, immutable data."""
+"""The pipeline specification: reading, validating and planning it as immutable data."""

@@ -1,4 +1,4 @@
-"""A pipeline before validation, and where each of its keys was written."""
+"""A pipeline before validation, with the source location of each key for error messages."""
 
 from __future__ import annotations
 
@@ -13,12 +13,12 @@ from dasktrain.spec.schema.settings import KeyPath
 @dataclass(frozen=True)
 class Document:
     label: str
-    """Names the source, such as the file, in errors about a key that is not in `places`."""
+    """The source's name, such as a file path, used in errors about keys that `places` lacks."""
     data: Any
     places: Mapping[KeyPath, str] = field(default_factory=dict)
-    """For each key, `file:line` or the flag that set it."""
+    """The source location of each key: `file:line`, or the `--set` flag that set it."""
     bare_switches: Mapping[KeyPath, str] = field(default_factory=dict)
-    """Each `yes`, `no`, `on` and `off` without quotes: text to YAML 1.2, and a boolean to 1.1."""
+    """The unquoted `yes`, `no`, `on` and `off` values: strings in YAML 1.2, but booleans in 1.1."""
 
     def error(self, path: KeyPath, problem: str) -> InputError:
         return self.errors([(path, problem)])
@@ -28,7 +28,7 @@ class Document:
         return InputError("\n".join(dict.fromkeys(lines)))
 
     def depth(self, path: KeyPath) -> int:
-        """How many leading parts of `path` exist in the data."""
+        """The number of leading components of `path` that exist in the pipeline's data."""
         data = self.data
         for depth, part in enumerate(path):
             in_list = isinstance(data, list) and isinstance(part, int) and part < len(data)
@@ -38,7 +38,7 @@ class Document:
         return len(path)
 
     def _blamed_path(self, path: KeyPath) -> KeyPath:
-        """The path to name in an error: the one in `defaults` if a step got the key from there."""
+        """The key path to report in an error: the one in `defaults` if a step inherited the key."""
         if path[:1] == ("steps",) and len(path) > 2:
             shared = ("defaults", *path[2:])
             if self.depth(shared) - 1 > max(0, self.depth(path) - 2):

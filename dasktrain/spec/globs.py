@@ -7,7 +7,7 @@ from fnmatch import fnmatchcase
 
 
 def match_of(name: str, pattern: str) -> str | None:
-    """`name`, or the folder above it, that `pattern` matches."""
+    """The shortest prefix of the path `name` that the glob `pattern` matches, or `None`."""
     parts = name.split("/")
     length = _matched_length(parts, pattern.split("/"))
     return "/".join(parts[:length]) if length else None

@@ -1,4 +1,4 @@
-"""Pickling a function or class that has no import name, and hashing it alike in every process."""
+"""Pickling functions and classes that cannot be imported, with a hash that is reproducible."""
 
 from __future__ import annotations
 
@@ -76,7 +76,7 @@ class Pickled:
         self.reference = f"{short_name(value)}@{self._hash(value, {}, ())[:12]}"
 
     def content(self) -> bytes:
-        """The stored file: a line with this Python's bytecode version, and then the pickle."""
+        """The bytes to store: a line with this Python's bytecode version, and then the pickle."""
         import cloudpickle
 
         project, file = self._project, io.BytesIO()
@@ -107,11 +107,11 @@ class Pickled:
     def _describe(
         self, value: Any, seen: dict[int, Any], enclosing: tuple[int, ...]
     ) -> Iterator[str | bytes | memoryview]:
-        """The pieces of text and bytes that go into the hash of `value`.
+        """Yield the strings and bytes that make up the hash of `value`.
 
         `seen` numbers the functions, classes and modules described so far, by id. `enclosing` has
-        the ids of the objects that contain `value`. Meeting either again yields only a back
-        reference, which ends cycles.
+        the ids of the objects that contain `value`. An object in either yields only a back
+        reference, which breaks cycles.
         """
         if value is None or type(value) in (bool, int, float, complex, str):
             yield repr(value)
@@ -148,7 +148,7 @@ class Pickled:
                 yield from self._describe(part, seen, (*enclosing, id(value)))
 
     def _note_if_by_value(self, module: types.ModuleType | None) -> bool:
-        """Whether `module` has to be pickled by value. If so, it is added to `_modules`."""
+        """Whether `module` has to be pickled by value, in which case it is added to `_modules`."""
         if module is None or module.__name__ in _MAIN or _runner_can_import(module, self._project):
             return False
         self._modules[module.__name__] = module

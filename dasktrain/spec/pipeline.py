@@ -95,7 +95,7 @@ class Resources(Settings):
 class Folds(Settings):
     k: Annotated[int, Field(ge=2)] = 5
     stratify: bool | None = None
-    """`None` stratifies built-in data whose target is a class."""
+    """Whether folds keep class proportions. `None` does so for built-in classification data."""
     group: Text | None = None
 
     @model_validator(mode="before")
@@ -144,7 +144,10 @@ else:  # a field for each key that a kind of work owns, such as `model` or `para
 
 
 class Layer(_WorkKeys):
-    """The keys of a desc. Their values are validated once the layers are merged."""
+    """The trial settings that `defaults`, a step or a unit contributes to a desc.
+
+    Their values are fully validated only after all layers are merged.
+    """
 
     seed: Annotated[int, Field(ge=0, lt=2**31)] | None = None
     data_seed: Annotated[int, Field(ge=0, lt=2**31)] | None = None
@@ -155,17 +158,17 @@ class Layer(_WorkKeys):
         for kind in (kind for kind in KINDS if set(kind.naming_keys) & set(written)):
             for key in (key for key in written if key not in kind.own_keys()):
                 others = " or ".join(", ".join(kind.naming_keys).rsplit(", ", 1))
-                raise refuse(f"cannot stand beside {others}; keep one kind", key)
+                raise refuse(f"cannot be combined with {others}; keep one kind", key)
         return self
 
     @cached_property
     def layer(self) -> dict[str, Any]:
-        """The desc keys that were written. A `None` is included, since it unsets a weaker value."""
+        """The trial settings that were written here, including any `None` that unsets a key."""
         return {key: getattr(self, key) for key in DESC_KEYS if key in self.model_fields_set}
 
 
 class Defaults(Layer):
-    """What is left of `defaults` once its other keys have been moved into the steps."""
+    """The keys of `defaults` that stay there, because a parent trial's values override them."""
 
     objectives: Objectives | None = None
 
@@ -206,7 +209,7 @@ class Step(Defaults):
     keep: int | Literal["all"] | None = None
     resources: Resources = Field(default_factory=Resources)
     score: Literal["saved", "best", "last"] | MeanOfLast = "last"
-    """The default is that of a run stored without the key. New runs store `saved`."""
+    """Which report scores a trial. `last` applies to old stored runs; new runs store `saved`."""
     progress: Text | None = None
     processes: Count | None = None
     concurrency: Count | None = None
@@ -265,7 +268,7 @@ class Step(Defaults):
                 types = " and ".join(kinds.rsplit(", ", 1))
                 raise refuse(f"is a key of {types} steps, not of {self.type}; remove it", key)
         if self.from_ and self.models_folder:
-            raise refuse("cannot stand beside from; keep one of them", "models_folder")
+            raise refuse("cannot be combined with from; keep one of them", "models_folder")
         if self.reproducible and self.time_budget:
             raise refuse("depends on timing, so reproducible refuses it; use trials", "time_budget")
         if self.type == "search" and not self.space and not self.models_folder:
@@ -277,7 +280,7 @@ class Step(Defaults):
 
 
 def _check_variable(name: Any, *below: str | int) -> None:
-    """The errors do not repeat the name, which may be a secret's value, given by mistake."""
+    """Validate an environment variable's name. Errors never quote it, as it may be a secret."""
     if not isinstance(name, str) or not re.fullmatch(r"[A-Za-z_]\w*", name, re.ASCII):
         raise refuse("must be only the name of an environment variable, as in HF_TOKEN", *below)
     if _SET_FOR_EACH_TRIAL.fullmatch(name):

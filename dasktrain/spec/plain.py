@@ -1,4 +1,4 @@
-"""Plain data: what JSON can hold, how deep and large it may be, and its stable hash."""
+"""Helpers for JSON-like data: size limits, stable hashing, lookup, comparison and merging."""
 
 from __future__ import annotations
 
@@ -11,9 +11,9 @@ from typing import Any
 MAX_BYTES = 4 * 1024 * 1024
 MAX_DEPTH = 32
 MAX_VALUES = 200_000
-"""How many values a pipeline may hold once its aliases are expanded."""
+"""The maximum number of values in a pipeline after its YAML aliases are expanded."""
 MAX_EXPANDED_BYTES = 32 * 1024 * 1024
-"""How long the pipeline may be by then, and once its `defaults` are copied into its steps."""
+"""The maximum size of a pipeline after aliases are expanded and `defaults` are copied to steps."""
 
 MISSING: Any = object()
 
@@ -22,17 +22,20 @@ canonical = json.JSONEncoder(sort_keys=True).encode
 
 
 def digest(*values: Any) -> str:
-    """A hash that is the same in every process and release."""
+    """A hash of JSON-serializable `values` that is the same in every process and release."""
     return hashlib.sha256(canonical(values).encode()).hexdigest()[:16]
 
 
 def seed_from(*values: Any) -> int:
-    """A seed that every library accepts: NumPy and scikit-learn want 32 bits or fewer."""
+    """A seed derived from `values`, small enough for NumPy and scikit-learn (under 32 bits)."""
     return int(digest(*values), 16) % 2**31
 
 
 def look_up(data: Any, dotted: str) -> Any:
-    """The value at a dotted key, or `MISSING`. The last key on the way may itself have dots."""
+    """The value in nested `data` at a key such as `model.width`, or `MISSING` if there is none.
+
+    The innermost dict key may itself contain dots.
+    """
     parts = dotted.split(".")
     for depth, part in enumerate(parts):
         if isinstance(data, Mapping) and (rest := ".".join(parts[depth:])) in data:
@@ -47,7 +50,7 @@ def look_up(data: Any, dotted: str) -> Any:
 
 
 def value_key(value: Any) -> str:
-    """Text that is the same for equal settings: 1 equals 1.0, but neither equals `True`."""
+    """A dict key for a setting's value, under which 1 equals 1.0 but neither equals `True`."""
     return canonical(_whole_floats_as_ints(value))
 
 
@@ -67,10 +70,11 @@ def same(one: Any, other: Any) -> bool:
 
 
 def merge(weak: Any, strong: Any, *, plain: bool = False, sampled: bool = False) -> Any:
-    """Mappings merge, anything else replaces, and `None` unsets. The result is a deep copy.
+    """A deep copy of the setting `weak`, overridden by `strong`.
 
-    Unless the data is `plain`, a mapping with a `type` is a component. If `strong` changes the
-    type, the arguments in `weak` are dropped, except when a search has `sampled` the new type.
+    Mappings merge recursively, other values replace, and `None` unsets a key. Unless the data is
+    `plain`, a mapping with a `type` is a component. If `strong` changes that type, the arguments in
+    `weak` are dropped, except when a search has `sampled` the new type.
     """
     if not plain and isinstance(strong, str) and isinstance(weak, Mapping) and "type" in weak:
         strong = {"type": strong}

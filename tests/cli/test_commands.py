@@ -2,6 +2,7 @@ import json
 import os
 import re
 import signal
+import subprocess
 import sys
 
 import pytest
@@ -9,6 +10,8 @@ import typer
 
 import dasktrain
 from dasktrain.cli.commands import app
+from dasktrain.launch.request import Request, UpdateFlags
+from dasktrain.nodes.options import Options
 from tests.documents import page
 from tests.harness import DASKTRAIN
 
@@ -145,3 +148,17 @@ def test_bash_completes_commands_flags_and_steps(project, ended_run):
 
 def test_schema_prints_json(project):
     assert json.loads(project.cli("schema"))["required"] == ["steps"]
+
+
+def test_loading_the_commands_imports_nothing_heavy():
+    heavy = ("pydantic", "dask", "torch", "dasktrain.spec", "dasktrain.core")
+    code = f"import sys, dasktrain.cli.commands; print([n for n in {heavy} if n in sys.modules])"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "[]\n"
+
+
+def test_flags_are_parsed_into_a_request():
+    request = Request.from_flags(
+        None, out=None, gpu_ids="0,1", hosts=None, keep_results=True, redo=["a"], retry_failed=False
+    )
+    assert request.options == Options(gpu_ids=("0", "1"))
+    assert request.flags == UpdateFlags(keep_results=True, redo=("a",))

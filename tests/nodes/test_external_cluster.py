@@ -272,7 +272,7 @@ def test_a_scheduler_that_cannot_be_used_is_named_with_the_cause(functions):
     cluster = StockCluster(functions)
     assert "refuses dasktrain's plugin: The 'register_sch" in cluster.start_master().ends(1)
     cluster.scheduler.kill()
-    assert "go on without one" in functions.cli("resume", functions.out, status=2, env=QUICK)
+    assert "continue without one" in functions.cli("resume", functions.out, status=2, env=QUICK)
     functions.cli("resume", functions.out, "--cpus", 1)
 
 

@@ -117,10 +117,10 @@ def test_the_plan_names_what_a_step_waits_for_besides_its_parents(plans, keys, e
     [
         ({"c": "after:\n- a\n- bb"}, ':18: steps.c.after.1: "bb" is not an earlier step; did you mean "b"?'),
         ({"c": "after: nope"}, ':16: steps.c.after: "nope" is not an earlier step; use one of: a, b'),
-        ({"a": "after: [c]"}, ':6: steps.a.after: "c" is not an earlier step; the steps would wait in a circle: a -> c -> b -> a'),
-        ({"b": "after: [b]"}, ':13: steps.b.after: "b" is not an earlier step; the steps would wait in a circle: b -> b'),
+        ({"a": "after: [c]"}, ':6: steps.a.after: "c" is not an earlier step; the steps would wait in a cycle: a -> c -> b -> a'),
+        ({"b": "after: [b]"}, ':13: steps.b.after: "b" is not an earlier step; the steps would wait in a cycle: b -> b'),
         ({"a": "after: b", "b": "after: []"}, ':6: steps.a.after: "b" is not an earlier step; move it above "a"'),
-        ({"c": "from: [a, c]"}, ':16: steps.c.from.1: "c" is not an earlier step; the steps would wait in a circle'),
+        ({"c": "from: [a, c]"}, ':16: steps.c.from.1: "c" is not an earlier step; the steps would wait in a cycle'),
         ({"c": "from: [a, a]"}, ':16: steps.c.from.1: "a" is listed twice'),
         ({"c": "after: a, b"}, ':16: steps.c.after: "a, b" is not an earlier step; write several steps as a list: [a, b]'),
         ({"c": "from: []\ninit: parent"}, ":16: steps.c.from: this step needs trained weights; name a step"),

@@ -33,7 +33,7 @@ TABLE = {"type": "csv", "path": "a.csv", "target": "y", "group": "site"}
         ([COMMAND | {"folds": 3, "command": "a {fold}"}, NEXT], "the step has no folds"),
         ([FIT | {"folds": 3}, NEXT | {"init": "parent"}], "give this step the same folds"),
         ([FIT, NEXT | {"init": "parent", "folds": 3}], "rows that these folds validate on"),
-        ([FIT | {"folds": 3, "export": {"folder": "x", "format": "module"}}], "no one module"),
+        ([FIT | {"folds": 3, "export": {"folder": "x", "format": "module"}}], "as one module"),
         (
             [
                 FIT | {"data": TABLE | {"group": None}},

@@ -42,10 +42,10 @@ def check(trainer=None, *, evaluate=False, objectives=None, **desc):
         ({"loader": {"workers": 2}}, "loader.workers", '"num_workers"'),
         ({"loader": {"batch_size": 2}}, "loader.batch_size", "use trainer.batch_size"),
         ({"loader": {"prefetch_factor": 2}}, "loader.prefetch_factor", "without num_workers"),
-        ({"loader": {"val": {"drop_last": True}}}, "loader.val.drop_last", "for train alone"),
+        ({"loader": {"val": {"drop_last": True}}}, "loader.val.drop_last", "only for train"),
         ({"loader": {"sampler": "a:b", "shuffle": True}}, "loader.shuffle", "with a sampler"),
         ({"stages": [{}, {"epoch": 1}]}, "stages.1.epoch", 'did you mean "epochs"'),
-        ({"stages": [{"precision": "bf16"}]}, "stages.0.precision", "holds for all stages"),
+        ({"stages": [{"precision": "bf16"}]}, "stages.0.precision", "applies to all stages"),
         ({"stages": {"1": {}}}, "stages", "count from 0"),
     ],
 )

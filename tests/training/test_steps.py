@@ -165,7 +165,7 @@ def test_no_decay_spares_these_parameters(no_decay, spared):
         ({"tf32": True, "device": "cpu"}, "no effect with device: cpu"),
         ({"loss": {"type": "model", "reduction": "sum"}}, "takes no arguments"),
         ({"loss": "model", "scale_targets": True}, "no effect with loss: model"),
-        ({"stages": [{"deterministic": True}]}, "holds for all stages"),
+        ({"stages": [{"deterministic": True}]}, "applies to all stages"),
     ],
 )
 def test_keys_that_contradict_each_other_or_have_no_effect_are_refused(trial, settings, message):

@@ -50,9 +50,10 @@ def _write_starter(folder: Path) -> None:
 
 
 def write_pipeline_for(script: Path) -> None:
-    """For a script or a W&B sweep file.
+    """Generate a pipeline.yaml for a training script or a W&B sweep file.
 
-    The project is the current folder if that file lies within it, and else the file's folder.
+    The pipeline goes in the current folder if `script` lies within it, and otherwise beside
+    `script`.
     """
     from dasktrain.scripts.init.facts import facts_of
     from dasktrain.scripts.init.pipeline import pipeline_text

@@ -17,12 +17,12 @@ from dasktrain.errors import InputError
 
 def status(
     run_folder: RunArgument,
-    as_json: Annotated[bool, typer.Option("--json", help="In the shape of reports.json.")] = False,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON, like reports.json.")] = False,
     watch: Annotated[
-        bool, typer.Option("--watch", help="Keep showing it until its master ends.")
+        bool, typer.Option("--watch", help="Keep refreshing until the master exits.")
     ] = False,
 ) -> None:
-    """Show how far a run has come."""
+    """Show a run's progress and best trials."""
     from dasktrain.cli.status import print_status, watch_status
 
     if watch and as_json:
@@ -38,10 +38,10 @@ def logs(
     step: StepArgument = None,
     number: TrialArgument = None,
     follow: Annotated[
-        bool, typer.Option("--follow", "-f", help="Keep printing until it has ended.")
+        bool, typer.Option("--follow", "-f", help="Keep printing as the log grows.")
     ] = False,
 ) -> None:
-    """Print the log of the master, of a step's trials, or of one."""
+    """Print the log of the master, of a step's trials, or of one trial."""
     from dasktrain.cli.logs import print_logs
 
     print_logs(run_folder, step, number, follow=follow)

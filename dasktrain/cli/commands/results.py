@@ -26,7 +26,7 @@ def report(run_folder: RunArgument) -> None:
         written = write_report(describe(RunReader(folder)))
     except OSError as error:
         problem = f"{folder.html_report} cannot be written: {error.strerror}"
-        raise InputError(f"{problem}; mend that, or copy the run to a folder of yours") from None
+        raise InputError(f"{problem}; fix that, or copy the run to a folder of yours") from None
     write_line(f"Wrote {written}")
 
 
@@ -54,7 +54,7 @@ def predict(
     ] = False,
     overrides: Annotated[
         list[str] | None,
-        typer.Option("--set", metavar="KEY=VALUE", help="How INPUT is written, as in data.sep=;."),
+        typer.Option("--set", metavar="KEY=VALUE", help="INPUT's file format, as in data.sep=;."),
     ] = None,
 ) -> None:
     """Write a model's predictions for new rows."""
@@ -92,7 +92,7 @@ def track(
         typer.Option("--mlflow", metavar="URI", help="The server; by default the pipeline's."),
     ] = None,
 ) -> None:
-    """Send a run's trials to MLflow, but for what is there already."""
+    """Send a run's trials to MLflow, skipping those already there."""
     from dasktrain.spec.schema.track import require_mlflow, server_address
     from dasktrain.store.layout import RunFolder
     from dasktrain.store.reading import RunReader
@@ -114,7 +114,7 @@ def track(
     try:
         sender.finish()
     except (NotSent, OSError) as error:
-        again = "The same command goes on where this one stopped"
+        again = "The same command resumes where this one stopped"
         raise DasktrainError(f"MLflow at {uri} cannot be updated: {error}\n{again}") from None
     where, added = f'the experiment "{sender.experiment}" at {uri}', sender.added
     if sender.is_outdated:

@@ -23,10 +23,10 @@ Out = Annotated[
     ),
 ]
 Cpus = Annotated[
-    int | None, typer.Option("--cpus", min=1, metavar="N", help="Cores to offer; by default all.")
+    int | None, typer.Option("--cpus", min=1, metavar="N", help="CPU cores to use; by default all.")
 ]
 GpuIds = Annotated[
-    str | None, typer.Option("--gpu-ids", metavar="ID,ID", help="GPUs to offer; by default all.")
+    str | None, typer.Option("--gpu-ids", metavar="ID,ID", help="GPUs to use; by default all.")
 ]
 Listen = Annotated[
     str | None,
@@ -51,7 +51,7 @@ RemoteCommand = Annotated[
     typer.Option(
         "--remote-command",
         metavar="CMD",
-        help="What runs dasktrain on those hosts, such as ~/venv/bin/dasktrain.",
+        help="The dasktrain command on those hosts, such as ~/venv/bin/dasktrain.",
     ),
 ]
 Dashboard = Annotated[
@@ -69,9 +69,9 @@ KeepResults = Annotated[
 ]
 Redo = Annotated[
     list[str] | None,
-    typer.Option("--redo", metavar="STEP", help="Do this step again, and those that wait for it."),
+    typer.Option("--redo", metavar="STEP", help="Rerun this step and the steps that depend on it."),
 ]
-RetryFailed = Annotated[bool, typer.Option("--retry-failed", help="Try the failed trials again.")]
+RetryFailed = Annotated[bool, typer.Option("--retry-failed", help="Retry the failed trials.")]
 
 
 def run(
@@ -89,7 +89,7 @@ def run(
         bool, typer.Option("--smoke", help="Try each step briefly, in a temporary folder.")
     ] = False,
 ) -> None:
-    """Run a pipeline on this machine, or continue it."""
+    """Run a pipeline on this machine, or resume it."""
     _launch(**locals())
 
 
@@ -109,9 +109,9 @@ def master(
     retry_failed: RetryFailed = False,
     dashboard: Dashboard = None,
 ) -> None:
-    """Run a pipeline on other nodes, or continue it.
+    """Run a pipeline on other nodes, or resume it.
 
-    They join by hand, or come from --hosts, a --scheduler or the pipeline's queues.
+    Nodes join through `dasktrain worker`, --hosts, --scheduler or the pipeline's queues.
     The master runs trials itself only if given --cpus or --gpu-ids.
     """
     _launch(mode="master", **locals())
@@ -133,7 +133,7 @@ def resume(
     retry_failed: RetryFailed = False,
     dashboard: Dashboard = None,
 ) -> None:
-    """Continue a run with its stored pipeline, code and options."""
+    """Resume a run with its stored pipeline, code and options."""
     _launch(**locals())
 
 
@@ -158,7 +158,7 @@ def worker(
         ),
     ] = None,
     cache_size: Annotated[
-        str, typer.Option("--cache-size", metavar="SIZE", help="How much the cache may hold.")
+        str, typer.Option("--cache-size", metavar="SIZE", help="The size limit of the file cache.")
     ] = "20GB",
     wait: Annotated[
         float,
@@ -167,7 +167,7 @@ def worker(
     address: Annotated[
         str | None,
         typer.Option(
-            "--address", metavar="HOST:PORT", help="Connect here instead, as for a tunnel."
+            "--address", metavar="HOST:PORT", help="Connect here instead, such as to a tunnel."
         ),
     ] = None,
 ) -> None:
@@ -204,7 +204,7 @@ def set_keys(
         list[str], typer.Argument(metavar="KEY=VALUE...", help="As in steps.search.trials=50.")
     ],
 ) -> None:
-    """Change a free key, or a search's trials, of a live or stopped run."""
+    """Change a search's trials, or a key that cannot affect results, in a run."""
     from dasktrain.cli.steer import steer
     from dasktrain.store.requests import Request
 

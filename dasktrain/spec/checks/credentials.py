@@ -1,4 +1,4 @@
-"""Recognising credentials by their names and shapes, so that a run stores none."""
+"""Recognising credentials by name and by format, so that a run never stores one."""
 
 from __future__ import annotations
 
@@ -11,12 +11,12 @@ from dasktrain.errors import InputError
 from dasktrain.spec.document import Document
 from dasktrain.spec.schema.settings import KeyPath
 
-_WAY_ON = (
+_ADVICE = (
     "which the run would store for all its readers. Export it as an environment variable instead; "
     "the top-level key secrets, as in `secrets: [HF_TOKEN]`, passes it on to trials"
 )
 LONG_SECRET = 8
-"""From this length on, a value is not expected to occur by chance."""
+"""The minimum length at which a secret's value is unlikely to occur in other text by chance."""
 
 _CREDENTIAL_NAME = re.compile(
     r"(.*_)?(\w*password|passwd|passphrase|secret"
@@ -28,9 +28,9 @@ _OTHER_TOKEN_NAME = re.compile(
     r"(?!(.*_)?(pad|padding|eos|bos|unk|sep|cls|mask|start|end|stop|special|image)_)(.*_)?token"
 )
 _NO_LITERAL = re.compile(r"[${<`~/]|\.\.?/|.{0,4}$|false$", re.IGNORECASE)
-"""A reference such as `$TOKEN` or `${oc.env:TOKEN}`, a path, or a switch."""
+"""Matches values that are not secrets: references such as `$TOKEN`, paths, and short words."""
 _UNLIKE_A_WORD = re.compile(r"(?=.*\d|(?=.*[A-Z]).{12})(?![\d.]+$)[\w.:+/=-]{8,}")
-_SHAPES = re.compile(
+_KNOWN_FORMATS = re.compile(
     r"\b(hf_[A-Za-z0-9]{30}|gh[pousr]_[A-Za-z0-9]{30}|github_pat_\w{30}|glpat-[\w-]{20}"
     r"|sk-(?=[\w-]{0,40}[A-Z])[\w-]{32}|xox[abps]-[\w-]{20}|A[KS]IA[A-Z0-9]{16}\b|wandb_v1_\w{30})"
     r"|BEGIN [A-Z ]{0,20}PRIVATE KEY-"
@@ -56,7 +56,7 @@ _CREDENTIAL_FILE = re.compile(
 
 
 def is_credential(name: str, value: object) -> bool:
-    """Whether a key or a variable of this name and value is one. `pad_token: "<pad>"` is not."""
+    """Whether a setting or variable looks like a credential. `pad_token: "<pad>"` does not."""
     if type(value) not in (str, int) or _NO_LITERAL.match(text := str(value)):
         return False
     words = re.sub(r"(?<=[a-z])(?=[A-Z])|[.-]", "_", name[-100:]).lower()
@@ -68,7 +68,7 @@ def is_credential(name: str, value: object) -> bool:
 def _holds_credential(text: str) -> bool:
     """Whether a URL, a command line or any other text has a credential in it."""
     pairs = (filter(None, found.groups()) for found in _ASSIGNMENT.finditer(text))
-    return bool(_SHAPES.search(text)) or any(is_credential(*pair) for pair in pairs)
+    return bool(_KNOWN_FORMATS.search(text)) or any(is_credential(*pair) for pair in pairs)
 
 
 def credential_variables(environment: Mapping[str, str]) -> dict[str, str]:
@@ -80,23 +80,23 @@ def credential_variables(environment: Mapping[str, str]) -> dict[str, str]:
 
 
 def refuse_credentials(document: Document, keys: Mapping[str, Any]) -> None:
-    """Raise `InputError` if `keys`, of a pipeline, hold a credential or the value of a secret."""
+    """Raise `InputError` if a pipeline's `keys` contain a credential or a secret's value."""
     names = keys.get("secrets")
-    values = _telling_values(names if isinstance(names, list) else ())
-    # `track` has advice of its own.
+    values = _secret_values(names if isinstance(names, list) else ())
+    # The `track` key is skipped, since its validator gives more specific advice.
     for path, what in _found({k: v for k, v in keys.items() if k != "track"}, (), "", values):
-        # A key that `--set` gave is named with its value.
+        # The location of a `--set` key includes its value, which the error must not show.
         places = {key: place.partition("=")[0] for key, place in document.places.items()}
-        raise Document(document.label, document.data, places).error(path, f"{what}, {_WAY_ON}")
+        raise Document(document.label, document.data, places).error(path, f"{what}, {_ADVICE}")
 
 
 def refuse_credential_in(flag: str, value: Any, name: str = "") -> None:
-    for _, what in _found(value, (), name, _telling_values(())):
-        raise InputError(f"{flag}: {what}, {_WAY_ON}")
+    for _, what in _found(value, (), name, _secret_values(())):
+        raise InputError(f"{flag}: {what}, {_ADVICE}")
 
 
-def _telling_values(secrets: Collection[Any]) -> dict[str, str]:
-    """Variables whose value no setting has by chance, as one might a password like `postgres`."""
+def _secret_values(secrets: Collection[Any]) -> dict[str, str]:
+    """The secret environment variables whose values are too long to occur by chance."""
     undeclared = credential_variables(os.environ).items()
     values = {name: value for name, value in undeclared if len(value) >= 2 * LONG_SECRET}
     values |= {name: value for name, value in os.environ.items() if name in secrets}
@@ -122,12 +122,15 @@ def _found(
 
 
 def is_credential_file(name: str, content: bytes) -> bool:
-    """`name` is a path from the project. A program is none, since trials run the stored copy."""
+    """Whether the project file `name` seems to hold credentials, and must not be stored.
+
+    Scripts never count, since trials run from the stored copy.
+    """
     if name.endswith((".py", ".sh")) or content.startswith(b"#!"):
         return False
     return bool(_CREDENTIAL_FILE.fullmatch(name)) or b"PRIVATE KEY-----" in content
 
 
 def holds_only_credentials(name: str) -> bool:
-    """Whether the file's name leaves no doubt. `passwords.txt` may as well be a data set."""
+    """Whether a file's name proves that it holds credentials. `passwords.txt` may be data."""
     return bool(_ONLY_CREDENTIALS.fullmatch(name))

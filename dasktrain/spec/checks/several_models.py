@@ -1,4 +1,4 @@
-"""Checks of steps whose records hold several models: folds, repeated seeds and ensembles."""
+"""Validation of steps whose trials yield several models: folds, repeated seeds and ensembles."""
 
 from __future__ import annotations
 
@@ -12,18 +12,21 @@ MAX_SUBTRIALS = 1000
 
 
 def example_problems(plan: StepPlan, example: Example) -> Problems:
-    """Call it for an example whose desc is valid."""
+    """Conflicts between a step's keys and a valid trial that has or inherits several models."""
     if len(plan.parts) > MAX_SUBTRIALS:
         key = "folds" if plan.step.folds else "repeats"
         yield (key,), f"makes {len(plan.parts):,} models of a trial; the limit is {MAX_SUBTRIALS:,}"
     export, parent = plan.step.export, example.parent
     if export and export.format == "module" and example.has_members:
-        yield ("export", "format"), "a record of several models is no one module; use state_dict"
+        yield (
+            ("export", "format"),
+            "several models cannot be exported as one module; use state_dict",
+        )
     if parent is None:
         return
     if plan.evaluates:
         is_one_by_one = example.work.rebuilds_model and not example.work.averages_outputs
-        if is_one_by_one and parent.has_members and not parent.parts:
+        if is_one_by_one and parent.has_members and not parent.subtrials:
             why = "loss: model and attacks score one model at a time"
             yield ("from",), f"{why}; name the step of this run that trained them"
     elif parent.is_ensemble and example.parent_step:
@@ -33,21 +36,21 @@ def example_problems(plan: StepPlan, example: Example) -> Problems:
 
 
 def _start_problem(plan: StepPlan, example: Example, parent: Example) -> str | None:
-    """Why a trial cannot start from its parent's weights, if it cannot."""
-    if parent.has_members and not (parent.parts and parent.parts == plan.parts):
+    """The reason why a trial cannot be initialized from its parent's weights, or `None`."""
+    if parent.has_members and not (parent.subtrials and parent.subtrials == plan.parts):
         way = "give this step the same folds, and the step that trained them as its parent, or "
-        is_possible = example.parent_step and parent.division.seeds == 1
-        return f"the parent has several models; {way if is_possible else ''}train afresh"
+        is_possible = example.parent_step and parent.trained_as.seeds == 1
+        return f"the parent has several models; {way if is_possible else ''}train from scratch"
     own, parents = example.work.data_split, parent.work.data_split
-    is_split_alike = own == parents and example.division == parent.division
+    is_split_alike = own == parents and example.trained_as == parent.trained_as
     if plan.step.folds and own and parents and own[0] == parents[0] and not is_split_alike:
-        way = "give both steps the same folds, data_seed and held-out rows, or train afresh"
+        way = "give both steps the same folds, data_seed and held-out rows, or train from scratch"
         return f"the parent was trained on rows that these folds validate on; {way}"
     return None
 
 
 def advice_on(plan: StepPlan) -> Iterator[str]:
-    """What is valid, but is unlikely to do what the user means."""
+    """Warnings about a step's settings that are valid but probably unintended."""
     step = plan.step
     epochs = [work.epochs for work in plan.works if not work.may_end_early]
     least = min((each or 1 for each in epochs), default=1) * (len(plan.parts) or 1)
@@ -64,13 +67,13 @@ def advice_on(plan: StepPlan) -> Iterator[str]:
             yield f"it has only one candidate; raise the keep of {parents[0].name}"
     if step.type == "train" and not (step.folds and step.folds.group):
         for each in plan.examples:
-            group = each.parent and (each.parent.division.folds or {}).get("group")
+            group = each.parent and (each.parent.trained_as.folds or {}).get("group")
             if group and each.work.splits_without_groups:
                 yield f'it fails if it holds out val, as that would split the groups of "{group}"'
 
 
 def ensemble_problems(plan: StepPlan) -> Problems:
-    """What the pipeline alone shows. The trainer's check compares classes and rows."""
+    """The problems of an ensemble step that can be found without loading its data or models."""
     if plan.step.type != "ensemble":
         return
     for key in plan.step.layer.keys() - {"trainer"}:
@@ -80,7 +83,7 @@ def ensemble_problems(plan: StepPlan) -> Problems:
     for metric in plan.objectives:
         if not metric.startswith("val_"):
             yield ("objectives",), f'an ensemble is chosen on val rows, so not by "{metric}"'
-    divisions: dict[str, str] = {}
+    splits: dict[str, str] = {}
     for step in plan.parent_steps:
         for parent in step.examples:
             if parent.is_ensemble:
@@ -90,15 +93,15 @@ def ensemble_problems(plan: StepPlan) -> Problems:
                 what = parent.work.why_not_averaged
                 yield ("from",), f'"{step.name}" has {what}, whose outputs cannot be combined'
                 return
-            divisions.setdefault(_division(parent), step.name)
-    if len(divisions) > 1:
-        theirs = "; ".join(f"{name} has {division}" for division, name in divisions.items())
+            splits.setdefault(_validation_split(parent), step.name)
+    if len(splits) > 1:
+        theirs = "; ".join(f"{name} has {split}" for split, name in splits.items())
         yield ("from",), f"its parents' folds or validation rows differ ({theirs})"
 
 
-def _division(example: Example) -> str:
-    """In words, the settings that choose a model's validation rows."""
-    folds, seed = example.division.folds, f"data_seed {example.desc['data_seed']}"
+def _validation_split(example: Example) -> str:
+    """A description of the settings that determine a model's validation rows."""
+    folds, seed = example.trained_as.folds, f"data_seed {example.desc['data_seed']}"
     if folds is None:
         return f"no folds, with {seed}"
     group = f" grouped by {json.dumps(folds['group'])}" if "group" in folds else ""

@@ -1,4 +1,4 @@
-"""Refusing text where code expects true or false. To YAML 1.2, `no` is text, and so true."""
+"""Rejecting strings where code expects a boolean. In YAML 1.2, `no` is a string, and so truthy."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ _WORDS = {"yes", "no", "y", "n", "on", "off", "true", "false"}
 
 
 def refuse_bare_switches(document: Document) -> None:
-    """Nothing says what type a param has, so one that could be meant either way is refused."""
+    """Reject an unquoted `yes`, `no`, `on` or `off` in `params`, which have no declared types."""
     problems = []
     for path, word in document.bare_switches.items():
         is_param = any(str(part).partition(".")[0] == "params" for part in path)
@@ -28,7 +28,11 @@ def refuse_bare_switches(document: Document) -> None:
 def refuse_text_for_switches(
     key: str, parameters: Mapping[str, inspect.Parameter], arguments: Mapping[str, Any]
 ) -> None:
-    """Other words than `no` and the like pass, unless the annotation allows nothing but a bool."""
+    """Raise `SettingError` for a string in `arguments` where the callee expects a boolean.
+
+    A parameter annotated as `bool` takes no string. One that only has a boolean default rejects
+    just words such as `no`.
+    """
     for name, value in arguments.items():
         if not isinstance(value, str) or name not in parameters:
             continue

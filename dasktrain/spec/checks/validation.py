@@ -1,4 +1,4 @@
-"""Checks of a whole plan that need neither files nor the user's code."""
+"""Validation of a planned pipeline, as far as it needs neither files nor the user's code."""
 
 from __future__ import annotations
 
@@ -26,7 +26,8 @@ def validate_plans(plans: Mapping[str, StepPlan], document: Document) -> None:
     for position, plan in enumerate(plans.values()):
         # Each check assumes that the checks before it have passed.
         for check in (
-            *(_dependencies, _parents, _space, size_problems),
+            lambda plan: dependency_problems(plan.pipeline, plan.position),
+            *(_parents, _space, size_problems),
             *(_search, _joined_objectives, _objectives, ensemble_problems),
         ):
             try:
@@ -41,12 +42,14 @@ def validate_plans(plans: Mapping[str, StepPlan], document: Document) -> None:
                 is_join = len(plan.parent_steps) > 1
                 whose = f' (for the trials from "{example.parent_step}")' if is_join else ""
                 raise document.errors((blame(plan, example, k), text + whose) for k, text in found)
-            if misfits := [*example.work.step_problems(plan), *example_problems(plan, example)]:
-                raise document.errors((("steps", position, *path), text) for path, text in misfits)
+            if conflicts := [*example.work.step_problems(plan), *example_problems(plan, example)]:
+                raise document.errors(
+                    (("steps", position, *path), text) for path, text in conflicts
+                )
 
 
 def blame(plan: StepPlan, example: Example, key: str) -> KeyPath:
-    """Where in the pipeline a desc's dotted key got its value: the strongest layer that has it."""
+    """The pipeline key to report for a bad setting of a trial: the one that supplied its value."""
     here: KeyPath = ("steps", plan.position)
     if plan.step.folds and plan.step.folds.group and key == "data.group":
         return (*here, "folds", "group")
@@ -63,10 +66,6 @@ def blame(plan: StepPlan, example: Example, key: str) -> KeyPath:
             if look_up(layer, ".".join(map(str, parts[:length]))) is not MISSING:
                 return (*path, *parts)
     return (*here, *parts)
-
-
-def _dependencies(plan: StepPlan) -> Problems:
-    return dependency_problems(plan.pipeline, plan.position)
 
 
 def _parents(plan: StepPlan) -> Problems:
@@ -152,8 +151,8 @@ def _algorithm(key: str, component: Component, builtin: Mapping[str, type[Settin
 
 
 def _joined_objectives(plan: StepPlan) -> Problems:
-    """Parent steps that share no objective leave open what "best" means for their children."""
-    if len(plan.parent_steps) < 2 or plan.has_given_objectives:
+    """Require `objectives` on a step that ranks trials, if its parent steps share none."""
+    if len(plan.parent_steps) < 2 or plan.given_objectives:
         return
     picks_best_epoch = plan.step.type in ("train", "ensemble") and bool(plan.objectives)
     all_use_the_default = plan.objectives and all(
@@ -174,7 +173,7 @@ def _objectives(plan: StepPlan) -> Problems:
     elif not plan.objectives and isinstance(plan.step.keep, int):
         yield ("keep",), "has nothing to rank by; add objectives"
     elif not plan.objectives and plan.step.score not in ("saved", "last"):
-        yield ("score",), "has nothing to go by; add objectives"
+        yield ("score",), "has no metric to select by; add objectives"
     if plan.step.progress in plan.objectives:
         yield ("progress",), "is an objective; name a counter, such as global_step"
     is_module = plan.step.export and plan.step.export.format == "module"

@@ -77,7 +77,7 @@ class Freezer:
 
 
 class _UnusableValue(Exception):
-    """Holds the path of a value, and what is wrong with it."""
+    """A value that a pipeline cannot hold. The arguments are its key path and a message."""
 
 
 def _is_argument(path: KeyPath) -> bool:

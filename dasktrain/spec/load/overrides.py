@@ -1,4 +1,4 @@
-"""`--set dotted.key=value`."""
+"""Applying the command line's `--set dotted.key=value` overrides to a pipeline."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from dasktrain.spec.schema.settings import KeyPath, suggest
 from dasktrain.spec.schema.space import DOMAIN_KINDS
 
 _SECRET_KEY = re.compile(r"\s*track\b(\.\w+)*")
-"""Errors name such a key without its value, which may hold a credential."""
+"""Matches the keys whose values are never quoted in errors, since they may hold a credential."""
 
 
 def apply_overrides(document: Document, overrides: Iterable[str], label: str = "--set") -> Document:
@@ -69,7 +69,7 @@ def _assign(data: Any, parts: list[str], value: Any, flag: str) -> KeyPath:
 def _next_key(
     data: list[Any] | dict[str, Any], parts: list[str], path: KeyPath, flag: str
 ) -> tuple[str | int, list[str]]:
-    """The key that `parts` begin with, which may itself have dots, and the parts after it."""
+    """Split `parts` into the next key of `data`, which may contain dots, and the remainder."""
     keys: dict[str, str | int] = {}
     if isinstance(data, dict):
         keys = {key: key for key in data}
@@ -77,7 +77,7 @@ def _next_key(
         named = (item.get("name") if isinstance(item, dict) else None for item in data)
         keys = {str(name or position): position for position, name in enumerate(named)}
     if path[-1:] == ("space",):
-        # `step` is also a common name of a setting, so it is a domain's only after a known key.
+        # `step` is also a common name of a setting, so it means a domain's only after a known key.
         if parts[-1] == "step" and ".".join(parts[:-1]) in keys and ".".join(parts) not in keys:
             return ".".join(parts[:-1]), parts[-1:]
         end = next((i for i, p in enumerate(parts) if i > 1 and p in (*DOMAIN_KINDS, "when")), None)

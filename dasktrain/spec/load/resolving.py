@@ -1,4 +1,4 @@
-"""From the pipeline as written to the pipeline as stored: `defaults` go into the steps."""
+"""Converting a pipeline as written to its stored form, with `defaults` copied into the steps."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ _SECTIONS = {"resources": Resources} | {k: v for kind in KINDS for k, v in kind.
 
 
 def resolve_pipeline(document: Document, default_name: str) -> dict[str, Any]:
-    """The plain data that `PipelineSpec` accepts. Raises `InputError` with every problem."""
+    """Validate a pipeline's keys and return its stored form. Problems raise `InputError`."""
     if not isinstance(document.data, dict):
         found = "is empty" if document.data is None else "must be a mapping"
         raise document.error((), f"{found}; a pipeline needs at least `steps`")
@@ -64,8 +64,8 @@ def resolve_pipeline(document: Document, default_name: str) -> dict[str, Any]:
 
 
 def _applies(key: str, kind: Any) -> bool:
-    """Whether this key of `defaults` reaches a step of this type."""
-    if (key, kind) == ("repeats", "search"):  # released pipelines mean their train steps by it
+    """Whether `key` in `defaults` applies to a step whose type is `kind`."""
+    if (key, kind) == ("repeats", "search"):  # `defaults.repeats` is for train steps only
         return False
     return key not in TYPED_KEYS or key in KEYS_OF_TYPE.get(str(kind), TYPED_KEYS)
 
@@ -81,7 +81,7 @@ def _check_defaults(document: Document, defaults: dict[str, Any], steps: list[An
 
 
 def _check_unset(document: Document, path: KeyPath, keys: Any) -> None:
-    """Refuse an unknown key set to null, which merging would drop before validation sees it."""
+    """Reject an unknown key set to null, which merging would drop before validation sees it."""
     for section, settings in _SECTIONS.items():
         written = keys.get(section) if isinstance(keys, dict) else None
         for key, value in written.items() if isinstance(written, dict) else ():
@@ -98,7 +98,7 @@ def _with_defaults(step: Any, defaults: dict[str, Any]) -> Any:
     merged = {}
     for key in step | shared:
         weak, value = shared.get(key), step.get(key, shared.get(key))
-        if key == "space" and isinstance(value, dict):  # a domain is replaced whole
+        if key == "space" and isinstance(value, dict):  # domains replace, and never merge
             domains = (weak if isinstance(weak, dict) else {}) | value
             value = {name: domain for name, domain in domains.items() if domain is not None}
         elif key not in _LAYERED:

@@ -1,4 +1,4 @@
-"""`dasktrain set`: which keys of a stored pipeline may be set, and keeping them set."""
+"""Applying `dasktrain set` to a stored pipeline, and preserving those changes on a restart."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ _KEYS_FOR_STEPS = {"defaults", *(Step.model_fields.keys() - PipelineSpec.model_f
 
 
 def with_keys_set(stored: Data, plans: Mapping[str, StepPlan], assignments: Sequence[str]) -> Data:
-    """The stored pipeline with each `KEY=VALUE`. Raises `InputError` unless all may be set."""
+    """Apply `KEY=VALUE` assignments to a stored pipeline. Forbidden ones raise `InputError`."""
     for assignment in assignments:
         key = assignment.partition("=")[0].strip()
         if key.partition(".")[0] in ("project", "files"):
@@ -49,12 +49,16 @@ def checked_plans(
 
 
 def what_was_set(written: Data, steered: Data) -> list[str]:
-    """A line for each key that differs, with the old and the new value."""
-    return differences(_by_name(written), _by_name(steered))
+    """Describe each key that `dasktrain set` has changed, with its old and new values."""
+    return list(differences(_by_name(written), _by_name(steered)))
 
 
 def carried_over(written: Data, steered: Data, rewritten: Data) -> Data:
-    """`rewritten`, with each key that was set and that its author has not edited since."""
+    """Reapply the changes that `dasktrain set` made to a pipeline file that may have been edited.
+
+    This is a three-way merge: `written` is the original, `steered` has the changes, and `rewritten`
+    is the file as it is now, which wins any conflict.
+    """
     merged: Data = _merged(*map(_by_name, (written, steered, rewritten)))
     return merged | {"steps": list(merged["steps"].values())}
 

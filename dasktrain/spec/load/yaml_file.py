@@ -22,7 +22,7 @@ from dasktrain.spec.schema.settings import KeyPath
 _TAG = "tag:yaml.org,2002:"
 _VERSION = re.compile(r"^%YAML[ \t]+(\S+)", re.MULTILINE)
 _TEXT = {"str", "timestamp", "value"}
-_SWITCHES = {"yes", "no", "on", "off"}
+_YAML_1_1_BOOLEANS = {"yes", "no", "on", "off"}
 _KNOWN = _TEXT | {"int", "float", "bool", "null", "map", "seq"}
 
 
@@ -41,7 +41,7 @@ def read_file(path: Path) -> Document:
         line = raw.count(b"\n", 0, error.start) + 1
         raise InputError(f"{path}:{line}: is not UTF-8 text; save the file as UTF-8") from None
     if path.suffix.lower() == ".json":
-        text = text.replace("\t", " ")  # in JSON a raw tab is only ever spacing
+        text = text.replace("\t", " ")  # in JSON a raw tab can only be whitespace
     return read_text(text, str(path))
 
 
@@ -62,7 +62,7 @@ def read_text(text: str, label: str) -> Document:
 
 
 def _compose(yaml: YAML, text: str, label: str) -> Node | None:
-    """The one document that holds anything. A `---` at the end begins another, empty one."""
+    """Parse the file's only non-empty YAML document. A trailing `---` is tolerated."""
     if (version := _VERSION.search(text)) and version[1] not in ("1.1", "1.2"):
         line = text.count("\n", 0, version.start(1)) + 1
         raise InputError(f"{label}:{line}: YAML {version[1]} is unknown; write 1.2, or remove it")
@@ -75,14 +75,14 @@ def _compose(yaml: YAML, text: str, label: str) -> Node | None:
 
 
 def _spacing_tabs_as_spaces(text: str) -> str:
-    """YAML allows a tab between the parts of a line, and before a comment, but ruamel does not."""
+    """Replace separating tabs with spaces, because YAML allows them but ruamel rejects them."""
     if "\t" not in text:
         return text
     indents = (re.match(r"[ \t]*(?=[^\s#])|", line) for line in text.splitlines(True))
     spaced = "".join(m[0] + m.string[m.end() :].replace("\t", " ") for m in indents if m)
     parts, done = [], 0
     for token in YAML(typ="safe", pure=True).scan(spaced):
-        if isinstance(token, ScalarToken) and token.style:  # within quotes or a block, it is text
+        if isinstance(token, ScalarToken) and token.style:  # keep tabs in quotes and blocks
             start, end = token.start_mark.index, token.end_mark.index
             if token.style in "|>":
                 start = spaced.find("\n", start, end) + 1 or end
@@ -99,7 +99,7 @@ def to_yaml(data: Any) -> str:
     represent = yaml.representer.represent_scalar
 
     def quoting_switches(tag: Any, value: Any, style: Any = None, **more: Any) -> Any:
-        return represent(tag, value, "'" if value.lower() in _SWITCHES else style, **more)
+        return represent(tag, value, "'" if value.lower() in _YAML_1_1_BOOLEANS else style, **more)
 
     yaml.representer.represent_scalar = quoting_switches
     text = io.StringIO()
@@ -147,7 +147,11 @@ class _Reader:
         if kind not in _KNOWN:
             raise self._error(node, path, f"the tag {kind} is not supported; write plain data")
         self.places.setdefault(path, self._place(node))
-        if isinstance(node, ScalarNode) and node.value.lower() in _SWITCHES and not node.style:
+        if (
+            isinstance(node, ScalarNode)
+            and node.value.lower() in _YAML_1_1_BOOLEANS
+            and not node.style
+        ):
             self.bare_switches[path] = node.value
         if isinstance(node, MappingNode) and path and isinstance(path[-1], int):
             self._names.update((path, v.value) for k, v in node.value if k.value == "name")

@@ -1,6 +1,7 @@
-"""What `sampler: auto` and `pruner: auto` stand for. docs/search-quality.md has the evidence.
+"""Resolving `sampler: auto` and `pruner: auto` to concrete algorithms.
 
-A run stores the settled value, so a change here reaches only new runs.
+A run stores the resolved values, so that it never changes its method, and a change here affects
+only new runs. benchmarks/search_quality measures the choices.
 """
 
 from __future__ import annotations
@@ -17,14 +18,14 @@ AUTO = "auto"
 
 
 class Settled(TypedDict):
-    """What one `auto` has become. A run stores it."""
+    """The algorithm that one `auto` was resolved to, as a run stores it."""
 
     step: str
     key: str
     given: dict[str, Any]
-    """What the value was chosen for. If an update changes that, it is settled anew.
+    """The facts about the step that decided `value`. An update that changes them resolves it anew.
 
-    An older release went by fewer keys, and only those count for a value that it settled.
+    Older releases stored fewer facts, and only the stored ones are compared.
     """
     value: dict[str, Any]
 
@@ -32,9 +33,9 @@ class Settled(TypedDict):
 def settled(
     data: dict[str, Any], plans: Mapping[str, StepPlan], earlier: Sequence[Settled] = ()
 ) -> tuple[dict[str, Any], list[Settled]]:
-    """The valid pipeline `data` with a value for each `auto`, and a list of those.
+    """Replace each `auto` in the valid pipeline `data`. Returns the new data and the choices made.
 
-    `earlier` are the values that the run has already, which hold whatever this release prefers.
+    `earlier` holds the run's stored choices, which take precedence over this release's.
     """
     found: list[Settled] = []
 
@@ -66,7 +67,7 @@ def describe_settled(choice: Settled) -> str:
 
 
 def best_rungs(works: Sequence[Work]) -> dict[str, Any]:
-    """ASHA's arguments for trials that state their epochs, or else show them only by running."""
+    """ASHA's rung arguments: from the trials' epochs if known in advance, or else adaptive."""
     if any(work.epochs is None for work in works):
         return {"adaptive": True}
     epochs = min(1 if work.may_end_early else work.epochs or 1 for work in works)
@@ -83,5 +84,5 @@ def best_pruner(*, can_pause: bool, rungs: dict[str, Any]) -> dict[str, Any]:
 def best_sampler(*, pauses: bool, objectives: int) -> dict[str, Any]:
     if objectives > 1:
         return {"type": "tpe"}
-    # Most values of a search that pauses are from one epoch, and too rough to refine a point by.
+    # With pausing, most scores come from one epoch, and are too noisy for a local refinement.
     return {"type": "gp", "refine": False} if pauses else {"type": "gp"}

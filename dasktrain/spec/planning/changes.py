@@ -12,7 +12,7 @@ from dasktrain.spec.planning.plan import StepPlan
 _NO_EFFECT_ON_RESULTS = {
     *("secrets", "backup_seconds"),
     *("name", "tags", "backup", "track", "reuse", "node_timeout", "grace", "queues"),
-    *("project", "files"),  # what counts is the content of the files
+    *("project", "files"),  # the files' contents are compared instead
     *("writable", "may_differ"),
 }
 _STEP_KEYS_WITHOUT_EFFECT = {
@@ -27,12 +27,8 @@ _STEP_KEYS_WITHOUT_EFFECT = {
 
 
 def changes(old: Mapping[str, StepPlan], new: Mapping[str, StepPlan]) -> list[str]:
-    """A line for each difference that can change a result, with the old and new values."""
-    return differences(result_settings(old), result_settings(new))
-
-
-def differences(old: dict[str, Any], new: dict[str, Any]) -> list[str]:
-    return list(_compare(old, new, ""))
+    """Describe each pipeline change that can affect results, with the old and new values."""
+    return list(differences(result_settings(old), result_settings(new)))
 
 
 def result_settings(plans: Mapping[str, StepPlan]) -> dict[str, Any]:
@@ -61,11 +57,12 @@ def result_settings(plans: Mapping[str, StepPlan]) -> dict[str, Any]:
     return top | {"defaults": pipeline.defaults.layer, "steps": steps}
 
 
-def _compare(old: Any, new: Any, key: str) -> Iterator[str]:
+def differences(old: Any, new: Any, key: str = "") -> Iterator[str]:
+    """Yield a `key: old -> new` line for each value that differs between two nested dicts."""
     if isinstance(old, dict) and isinstance(new, dict):
         for name in old | new:
             child_key = f"{key}.{name}" if key else name
-            yield from _compare(old.get(name, MISSING), new.get(name, MISSING), child_key)
+            yield from differences(old.get(name, MISSING), new.get(name, MISSING), child_key)
     elif not same(old, new):
         whole_step = key.startswith("steps.") and key.count(".") == 1
         if whole_step and MISSING in (old, new):

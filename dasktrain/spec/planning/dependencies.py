@@ -12,7 +12,7 @@ RUN_FOLDER = "{local_base_path}"
 
 
 def parent_names(pipeline: PipelineSpec, position: int) -> list[str]:
-    """The steps whose kept records are the parents of the step at `position`."""
+    """The names of the steps whose kept trials are the parents of the step at `position`."""
     step = pipeline.steps[position]
     if step.type == "search":
         return []
@@ -34,7 +34,7 @@ def awaited_names(pipeline: PipelineSpec, position: int) -> list[str]:
 
 
 def uses_after(pipeline: PipelineSpec) -> bool:
-    """False for a pipeline whose steps simply run one after another."""
+    """Whether any step sets `after`. If none does, the steps run one after another."""
     return any(step.after is not None for step in pipeline.steps)
 
 
@@ -53,8 +53,8 @@ def dependency_problems(pipeline: PipelineSpec, position: int) -> Problems:
                 advice = f"write several steps as a list: [{name}]"
             elif name not in names:
                 advice = suggest(name, names[:position])
-            elif circle := _waiting_chain(pipeline, name, step.name):
-                advice = f"the steps would wait in a circle: {' -> '.join([step.name, *circle])}"
+            elif cycle := _waiting_chain(pipeline, name, step.name):
+                advice = f"the steps would wait in a cycle: {' -> '.join([step.name, *cycle])}"
             else:
                 advice = f'move it above "{step.name}"'
             path = (key, place) if len(named or ()) > 1 else (key,)

@@ -1,4 +1,4 @@
-"""Walking and counting the points of a finite space, in bounded time."""
+"""Enumerating and counting the points of a finite search space, in bounded time."""
 
 from __future__ import annotations
 
@@ -10,27 +10,27 @@ from dasktrain.spec.plain import value_key
 from dasktrain.spec.schema.space import Point, Space, listed
 
 MAX_GRID = 1_000_000
-"""How many points a grid without `trials` may have. No space is counted further."""
+"""The maximum size of a grid search that sets no `trials`. Counting also stops here."""
 MAX_FORBIDDEN = 1_000_000
-"""How many forbidden points a walk may pass over."""
+"""The maximum number of forbidden points that enumerating a grid may skip."""
 
 _END = object()
 _ABSENT = object()
-"""Stands for the value of a key that its `when` rules out."""
+"""The placeholder value of a conditional key whose `when` does not hold."""
 
 
 class TooManyForbidden(Exception):
     def __str__(self) -> str:
-        return f"the grid has passed over {MAX_FORBIDDEN:,} forbidden points, which is the limit"
+        return f"the grid has skipped {MAX_FORBIDDEN:,} forbidden points, which is the limit"
 
 
 def points(space: Space) -> Iterator[Point]:
-    """Every allowed point. The last key changes fastest."""
+    """Iterate over the grid's allowed points, with the last key changing fastest."""
     return map(dict, _walk(space))
 
 
 def count(space: Space, most: int) -> int | None:
-    """How many points are allowed, up to `most`; `None` if too many forbidden ones come first."""
+    """Count the allowed points up to `most`. Returns `None` after too many forbidden points."""
     try:
         return sum(1 for _ in itertools.islice(_walk(space), most))
     except TooManyForbidden:
@@ -38,10 +38,10 @@ def count(space: Space, most: int) -> int | None:
 
 
 def _walk(space: Space) -> Iterator[Point]:
-    """Yields one mapping again and again, with other values each time.
+    """Yield each allowed point of the grid, reusing one dict for all of them.
 
-    A bit for each pattern of `forbid` says whether it still matches the values chosen so far. So a
-    point costs the same however many patterns there are.
+    A bitmask tracks which `forbid` patterns still match the values chosen so far, so the cost per
+    point does not depend on the number of patterns.
     """
     keys, point, passed = list(space.domains), Point(), 0
     masks = [_masks(space, key) for key in keys]
@@ -69,7 +69,7 @@ def _walk(space: Space) -> Iterator[Point]:
 
 
 def _masks(space: Space, key: str) -> tuple[int, dict[object, int]]:
-    """The patterns that do not name `key`, and for each of its values those that name that."""
+    """Bitmasks of the `forbid` patterns that ignore `key`, and of those matching each value."""
     unnamed, by_value = 0, dict[object, int]()
     for bit, pattern in enumerate(space.forbid):
         if key not in pattern:

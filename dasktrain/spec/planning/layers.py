@@ -1,4 +1,4 @@
-"""How the layers of a desc combine: defaults, the parent, the step, the unit, sampled values."""
+"""Merging a trial's settings (its desc) from defaults, parent, step, unit and sampled values."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ _PLAIN_KEYS = {key for kind in KINDS if not kind.has_components for key in kind.
 
 
 def add_layer(desc: Mapping[str, Any], layer: Mapping[str, Any]) -> dict[str, Any]:
-    """`desc` with `layer` merged over it. A layer that names a kind drops other kinds' keys."""
+    """Override the settings in `desc` with `layer`, dropping the keys of other kinds of work."""
     kind = kind_named_by(layer)
     dropped = set(WORK_KEYS) - set(kind.own_keys()) if kind else set()
     merged = {key: value for key, value in desc.items() if key not in dropped}
@@ -30,7 +30,7 @@ def add_layer(desc: Mapping[str, Any], layer: Mapping[str, Any]) -> dict[str, An
 
 
 def add_sampled(desc: Mapping[str, Any], hps: Mapping[str, Any]) -> dict[str, Any]:
-    """`desc` with the values that a search chose.
+    """A copy of a trial's `desc` with the sampled hyperparameters `hps` set at their dotted keys.
 
     A sampled `None` unsets its key, except in `params`, where `None` is passed on as a value.
     """
@@ -65,7 +65,7 @@ def _is_text_and_mapping(weak: Any, sampled: Any, container: Any) -> bool:
 
 
 def _key_and_value(container: Any, part: str, key: str) -> tuple[Any, Any]:
-    """The dict key or list index that one `part` of the dotted `key` means, and the value there."""
+    """The dict key or list index for one component of a dotted `key`, and the value there."""
     if isinstance(container, dict):
         return part, container.get(part)
     if isinstance(container, list) and part.isdigit() and int(part) < len(container):

@@ -1,4 +1,4 @@
-"""The limits on a plan's size. They are checked by arithmetic, before anything is made."""
+"""Limits on a plan's size, checked arithmetically before any trial is created."""
 
 from __future__ import annotations
 
@@ -8,11 +8,11 @@ from dasktrain.spec.planning.plan import StepPlan
 from dasktrain.spec.schema.settings import Problems
 
 MAX_PLANNED_TRIALS = 1_000_000
-"""For a train or evaluate step, which plans all its trials at once."""
+"""The maximum number of trials in a train or evaluate step, which plans them all at once."""
 MAX_VARIANTS = 100_000
-"""How many descs of a step may have to be checked in advance."""
+"""The maximum number of distinct trial configurations that validation checks for one step."""
 MAX_SETTINGS_BYTES = 500 * 10**6
-"""For a step's planned trials together, and for its variants together."""
+"""The maximum total size of the settings of a step's planned trials, or of its variants."""
 
 
 def too_many_trials(parents: int, plan: StepPlan) -> str | None:
@@ -21,12 +21,12 @@ def too_many_trials(parents: int, plan: StepPlan) -> str | None:
         return None
     return (
         f"{parents:,} parent(s) x {units:,} unit(s) x {repeats:,} repeat(s) is over the limit of "
-        f"{MAX_PLANNED_TRIALS:,} trials in a step; lower one, or divide the step"
+        f"{MAX_PLANNED_TRIALS:,} trials in a step; lower one, or split the step"
     )
 
 
 def size_problems(plan: StepPlan) -> Problems:
-    """Call it for each step in turn, since it counts the variants of the step's parents."""
+    """The size limits that a step exceeds. Earlier steps must have passed this check already."""
     step, trials = plan.step, 0
     if step.type == "search":
         variants = 1 + sum(
@@ -54,11 +54,11 @@ def size_problems(plan: StepPlan) -> Problems:
 
 
 def grid_problems(plan: StepPlan) -> Problems:
-    """Call it for a search whose space is valid."""
+    """The size limits that a grid search exceeds. The search space must already be valid."""
     if plan.sampler.type != "grid" or not plan.space.is_finite:
         return
     if plan.size is None:
-        passed = f"the grid would pass over more than {MAX_FORBIDDEN:,} forbidden points"
+        passed = f"the grid would skip more than {MAX_FORBIDDEN:,} forbidden points"
         yield ("forbid",), f"{passed}, which is the limit; narrow the space instead"
     elif plan.size > MAX_GRID and not plan.step.trials:
         yield ("space",), f"the grid has over {MAX_GRID:,} points; shrink it, or set trials"
@@ -69,13 +69,13 @@ def _trials_for_a_parent(plan: StepPlan) -> int:
 
 
 def _parents(plan: StepPlan) -> int:
-    """How many parents the step has if no trial fails, as far as that is known in advance."""
+    """The number of parent trials that the step will have if none fails, as far as is known."""
     kept: dict[str, int] = {}
     for each in _with_ancestors(plan):
         parents = sum(kept[parent.name] for parent in each.parent_steps) or len(each.folder) or 1
         if each.step.type == "search":
             trials, keep = each.trials or 1, each.step.keep or 1
-            # A budget, a target or a pruner may leave it with few, however many it may try.
+            # With a budget, a target or a pruner, a search may finish as few as one trial.
             budget = each.step.time_budget or each.step.epoch_budget
             if budget or each.step.target is not None or each.step.pruner:
                 trials = 1
@@ -96,7 +96,7 @@ def _with_ancestors(plan: StepPlan) -> list[StepPlan]:
 
 
 def _desc_bytes(plan: StepPlan) -> int:
-    """About how long one of the step's descs is, as JSON."""
+    """The approximate size of one trial's desc in this step, as JSON."""
     inherited = [len(canonical(p.examples[0].desc)) for p in plan.parent_steps if p.examples]
     units = [len(canonical(unit.layer)) for unit in plan.step.units or ()]
     return (

@@ -21,12 +21,12 @@ from dasktrain.spec.schema.trainer_defaults import type_of
 from dasktrain.spec.work import Work, work_of
 
 DESC_CHOICE = "desc"
-"""The hp that says which desc of a `models_folder` a search's trial uses."""
+"""The hyperparameter that selects which model of a `models_folder` a search trial uses."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class FolderModel:
-    """A desc from a `models_folder`, with its weights and its results if the folder has them."""
+    """A model definition read from a `models_folder`, with its weights and results, if any."""
 
     name: str
     desc: dict[str, Any]
@@ -36,37 +36,37 @@ class FolderModel:
     step_name: str
     worker_id: int
     folder: str
-    """The path from the project to the folder that `weights` and `files` are in."""
+    """The project-relative path of the folder that holds `weights` and `files`."""
     weights: str | None = None
     files: list[str] = field(default_factory=list)
     content: str = ""
-    """A hash of the weights."""
+    """A hash of the weights file's content."""
     has_members: bool = False
-    """Whether the weights are those of several models, as of folds or an ensemble."""
+    """Whether the weights file holds several models, from cross-validation or an ensemble."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Example:
-    """A desc that stands for some of a step's trials, so that they can be checked in advance."""
+    """A representative trial configuration of a step, validated before any trial runs."""
 
     desc: dict[str, Any]
     unit: int | None = None
-    """The position of the unit that the desc was made for."""
+    """The index of the step's unit that the desc was made for."""
     space_key: str | None = None
     """The key of the search space whose value the desc was made to try."""
     parent_step: str | None = None
-    """The step whose desc this one inherits."""
+    """The name of the step from which the example inherits its settings."""
     parent: Example | None = None
-    """What it inherits from, if anything."""
-    parts: Subtrials = field(default_factory=Subtrials)
-    """Those that such a trial runs in. If there are any, `desc` is the first's."""
-    division: Subtrials = field(default_factory=Subtrials)
-    """Those that its models were trained in."""
+    """The parent step's example from which this example inherits, if any."""
+    subtrials: Subtrials = field(default_factory=Subtrials)
+    """The subtrials that such a trial runs as. If there are any, `desc` is that of the first."""
+    trained_as: Subtrials = field(default_factory=Subtrials)
+    """The subtrials in which the trial's models were trained: the parent's, for an evaluation."""
     is_ensemble: bool = False
 
     @property
     def has_members(self) -> bool:
-        return bool(self.division) or self.is_ensemble
+        return bool(self.trained_as) or self.is_ensemble
 
     @cached_property
     def work(self) -> Work:
@@ -75,6 +75,8 @@ class Example:
 
 @dataclass(frozen=True, eq=False)
 class StepPlan:
+    """A pipeline step, with what follows from it: parents, objectives and trial settings."""
+
     pipeline: PipelineSpec
     step: Step
     parent_steps: tuple[StepPlan, ...]
@@ -82,7 +84,7 @@ class StepPlan:
     folder: Sequence[FolderModel]
     """The models in the step's `models_folder`."""
     position: int
-    """The step's place in the pipeline, from 0."""
+    """The step's index in the pipeline."""
     waits_for: tuple[str, ...]
     """The steps that must finish before this one begins."""
 
@@ -100,7 +102,7 @@ class StepPlan:
         return self.step.type in ("evaluate", "ensemble")
 
     def group_size_of(self, work: Work) -> int:
-        """How many trials with such work one slot runs at once. Only training is fused."""
+        """The number of this step's trials of `work` that run together in one slot."""
         return 1 if self.evaluates else work.group_size
 
     @cached_property
@@ -109,44 +111,44 @@ class StepPlan:
 
     @cached_property
     def parts(self) -> Subtrials:
-        """Those of each trial that the step trains. A train step's `repeats` are whole trials."""
+        """The folds and seeds of each trial. A train step's `repeats` are separate trials."""
         folds = self.step.folds.model_dump(exclude_none=True) if self.step.folds else None
         return Subtrials(folds, self.step.repeats if self.step.type == "search" else 1)
 
     def subtrials_of_child(self, work: Work, of_parent: Subtrials) -> Subtrials:
-        """Work that cannot average its parent's models evaluates each of them on its own."""
+        """The subtrials of a child trial, given those of its parent.
+
+        An evaluation that cannot average the outputs of its parent's models scores each one in a
+        separate subtrial.
+        """
         is_one_by_one = self.step.type == "evaluate" and not work.averages_outputs
         return of_parent if is_one_by_one else self.parts
 
     @cached_property
     def rungs(self) -> AshaSettings:
-        """Where trials pause. Folds wait for any other pruner at ASHA's default rungs."""
+        """The ASHA settings that say where trials pause, or the defaults with another pruner."""
         pruner = self.step.pruner
         return AshaSettings(**(pruner.arguments if pruner and pruner.type == "asha" else {}))
 
     @cached_property
     def objectives(self) -> dict[str, str]:
-        if self._given_objectives:
-            return self._given_objectives
+        if self.given_objectives:
+            return self.given_objectives
         defaults = (work.default_objectives for work in self.works)
         return dict(next(filter(None, defaults), {}))
 
     @cached_property
-    def _given_objectives(self) -> dict[str, str]:
+    def given_objectives(self) -> dict[str, str]:
+        """The objectives that the pipeline sets for this step, directly or by inheritance."""
         if "objectives" in self.step.model_fields_set:
             return dict(self.step.objectives or {})
         if self.parent_steps:  # inherit only the objectives that all parent steps share
-            first, *others = (plan._given_objectives for plan in self.parent_steps)
+            first, *others = (plan.given_objectives for plan in self.parent_steps)
             shared = {m: goal for m, goal in first.items() if all(o.get(m) == goal for o in others)}
             if shared or not others:
                 return shared
         inherited = self.folder[0].objectives if self.folder else None
         return dict(inherited or self.pipeline.defaults.objectives or {})
-
-    @property
-    def has_given_objectives(self) -> bool:
-        """Whether the pipeline names the step's objectives, or else the trainer's default holds."""
-        return bool(self._given_objectives)
 
     @cached_property
     def domains(self) -> dict[str, Domain]:
@@ -164,7 +166,7 @@ class StepPlan:
 
     @cached_property
     def size(self) -> int | None:
-        """How many points the space has; `None` if it is not finite, or cannot be counted.
+        """The number of points in the search space, or `None` if it is infinite or uncountable.
 
         Counting stops at one more than `trials` or `MAX_GRID`, whichever is less.
         """
@@ -174,7 +176,7 @@ class StepPlan:
 
     @cached_property
     def trials(self) -> int | None:
-        """How many trials a search has, or `None` if only a time budget or a target ends it."""
+        """The number of trials in a search, or `None` if only a budget or a target ends it."""
         if self.sampler.type == "grid" and self.size is not None and self.size <= grid.MAX_GRID:
             return min(self.size, self.step.trials or self.size)
         return self.step.trials
@@ -204,7 +206,7 @@ class StepPlan:
         )
 
     def _with_group(self, desc: dict[str, Any]) -> dict[str, Any]:
-        """The folds' group becomes the data's, so that children hold out the same `test` rows."""
+        """Copy `folds.group` to `data.group`, so that later steps hold out the same test rows."""
         group = self.step.folds and self.step.folds.group
         return (
             desc | {"data": with_group(desc["data"], group)} if group and "data" in desc else desc
@@ -220,7 +222,7 @@ class StepPlan:
         child: Mapping[str, Any],
         unit: Unit | None,
     ) -> dict[str, Any]:
-        """The parent's hps that the child neither changes nor sets in its step or unit."""
+        """The parent's hyperparameters that the child trial inherits without overriding them."""
         layers = (self.step.layer, unit.layer if unit else {})
         return {
             key: value
@@ -247,8 +249,8 @@ class StepPlan:
         }
         defaults = self.pipeline.defaults.layer
         if parent_is_record:
-            # A record's desc already has the defaults in it. A key that it lacks was unset on
-            # purpose, so the defaults must not bring that key back.
+            # A finished trial's desc already includes the defaults. A key that it lacks was unset
+            # on purpose, so the defaults must not bring that key back.
             desc = add_layer(inherited, {key: defaults[key] for key in withheld if key in defaults})
         else:
             desc = add_layer(add_layer({}, defaults), inherited)
@@ -263,14 +265,14 @@ class StepPlan:
 
     @cached_property
     def examples(self) -> list[Example]:
-        """Distinct descs that together have every setting that a trial of this step can get."""
+        """Sample trials that together cover every setting that the step's trials can get."""
         distinct: dict[str, Example] = {}
         for example in self._all_examples():
             records = [example, *filter(None, [example.parent])]
-            holdings = [
-                (vars(each.division), len(each.parts), each.is_ensemble) for each in records
+            layouts = [
+                (vars(each.trained_as), len(each.subtrials), each.is_ensemble) for each in records
             ]
-            distinct.setdefault(digest({**example.desc, "seed": 0}, holdings), example)
+            distinct.setdefault(digest({**example.desc, "seed": 0}, layouts), example)
         return list(distinct.values())
 
     @property
@@ -286,7 +288,7 @@ class StepPlan:
         if self.step.type == "search":
             for key, point in self.space.examples():
                 desc = self.parts.desc_of(0, self.search_desc(0, point))
-                yield Example(desc=desc, space_key=key, parts=self.parts, division=self.parts)
+                yield Example(desc=desc, space_key=key, subtrials=self.parts, trained_as=self.parts)
             return
         parents: list[tuple[str | None, Example | None]] = [
             (plan.name, example) for plan in self.parent_steps for example in plan.examples
@@ -296,7 +298,7 @@ class StepPlan:
             for position, unit in enumerate(self.step.units) if self.step.units else [(None, None)]:
                 desc = self.child_desc(parent.desc if parent else {}, unit, "", 0)
                 runs_in = self.subtrials_of_child(
-                    work_of(desc), parent.parts if parent else Subtrials()
+                    work_of(desc), parent.subtrials if parent else Subtrials()
                 )
                 scored = parent if self.evaluates else None
                 yield Example(
@@ -304,8 +306,8 @@ class StepPlan:
                     unit=position,
                     parent_step=name,
                     parent=parent,
-                    parts=runs_in,
-                    division=scored.division if scored else self.parts,
+                    subtrials=runs_in,
+                    trained_as=scored.trained_as if scored else self.parts,
                     is_ensemble=self.step.type == "ensemble" or bool(scored and scored.is_ensemble),
                 )
 

@@ -1,4 +1,4 @@
-"""A trial with `folds`, or with `repeats` in a search, is trained as several parts."""
+"""Subtrials: the separate trainings of a trial with `folds`, or with `repeats` in a search."""
 
 from __future__ import annotations
 
@@ -8,12 +8,12 @@ from dataclasses import dataclass
 from typing import Any
 
 SUBTRIAL_KEYS = ("fold", "folds")
-"""The keys that a part's desc has beyond its trial's: its fold, and the step's `folds`."""
+"""The keys that a subtrial's desc adds to its trial's: its fold index, and the step's `folds`."""
 
 
 @dataclass(frozen=True)
 class Subtrials:
-    """One part for each fold and seed. Parts are numbered through the folds first."""
+    """The subtrials of a trial, one per fold and seed. The fold index changes fastest."""
 
     folds: dict[str, Any] | None = None
     seeds: int = 1
@@ -23,20 +23,20 @@ class Subtrials:
         return int(self.folds["k"]) if self.folds else 1
 
     def __len__(self) -> int:
-        """0 for a trial that is trained in one piece."""
+        """The number of subtrials, which is 0 for a trial with no folds and a single seed."""
         return self.k * self.seeds if self.folds or self.seeds > 1 else 0
 
-    def repeat_of(self, part: int) -> int:
-        return part // self.k
+    def repeat_of(self, index: int) -> int:
+        return index // self.k
 
-    def name_of(self, part: int) -> str:
-        """It also names the part's folder."""
-        repeat = [f"repeat_{self.repeat_of(part)}"] if self.seeds > 1 else []
-        return "_".join(repeat + ([f"fold_{part % self.k}"] if self.folds else []))
+    def name_of(self, index: int) -> str:
+        """A subtrial's name, such as `repeat_1_fold_3`, which is also the name of its folder."""
+        repeat = [f"repeat_{self.repeat_of(index)}"] if self.seeds > 1 else []
+        return "_".join(repeat + ([f"fold_{index % self.k}"] if self.folds else []))
 
-    def desc_of(self, part: int, desc: Mapping[str, Any]) -> dict[str, Any]:
-        fold = {"fold": part % self.k, "folds": dict(self.folds)} if self.folds else {}
-        repeat = self.repeat_of(part)
+    def desc_of(self, index: int, desc: Mapping[str, Any]) -> dict[str, Any]:
+        fold = {"fold": index % self.k, "folds": dict(self.folds)} if self.folds else {}
+        repeat = self.repeat_of(index)
         return {**desc, **fold, **({"seed": desc["seed"] + repeat} if repeat else {})}
 
     def __str__(self) -> str:
@@ -51,7 +51,7 @@ def means(rows: Sequence[Mapping[str, float]]) -> dict[str, float]:
 
 
 def means_and_deviations(rows: Sequence[Mapping[str, float]]) -> dict[str, float]:
-    """Each mean, followed by its sample deviation as `<metric>_std`."""
+    """Each metric's mean over `rows`, and its sample standard deviation as `<metric>_std`."""
     found: dict[str, float] = {}
     for name, mean in means(rows).items():
         found.setdefault(name, mean)

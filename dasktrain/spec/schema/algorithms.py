@@ -9,7 +9,7 @@ from pydantic import Field
 from dasktrain.spec.schema.settings import Count, Settings
 
 MOST_EPOCHS_OF_A_SHORT_TRIAL = 64
-"""`pruner: auto` judges a trial of up to so many epochs, or reports, from its first on."""
+"""With `pruner: auto`, trials of up to this many epochs (or reports) are judged from the first."""
 
 
 class NoArguments(Settings):
@@ -19,14 +19,14 @@ class NoArguments(Settings):
 class TpeSettings(Settings):
     startup_trials: Annotated[int, Field(ge=0)] = 10
     multivariate: bool | None = None
-    """`None` means Optuna's own default."""
+    """Whether TPE models the keys jointly. `None` uses Optuna's default."""
 
 
 class GpSettings(Settings):
     startup_trials: Annotated[int, Field(ge=2)] = 10
-    """Points are drawn at random until so many trials have a value."""
+    """The sampler draws random points until this many trials have a score."""
     refine: bool = True
-    """Whether it also looks close to the best trials, which pays when their values are final."""
+    """Whether the sampler also searches near the best trials, which helps with final scores."""
 
 
 class AshaSettings(Settings):
@@ -34,7 +34,7 @@ class AshaSettings(Settings):
     reduction_factor: Annotated[int, Field(ge=2)] = 3
     pause: bool = False
     max_paused: Count = 8
-    """How many trials may wait at each rung. It bounds the checkpoints on the disk."""
+    """The maximum number of paused trials per rung, which bounds the checkpoints on disk."""
     adaptive: bool = False
     """Whether long trials skip the lowest rungs, and are compared by means of their reports."""
 

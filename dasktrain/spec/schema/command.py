@@ -1,4 +1,4 @@
-"""The keys of `command`."""
+"""The schema of the `command` key, which describes a training script and its files."""
 
 from __future__ import annotations
 

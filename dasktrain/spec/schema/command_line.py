@@ -1,4 +1,4 @@
-"""A command's words: their placeholders, and how params are written as arguments."""
+"""Building a script's argv: filling in placeholders, and formatting params as arguments."""
 
 from __future__ import annotations
 
@@ -25,13 +25,13 @@ PLACEHOLDERS = (
 )
 
 _NAME = r"[A-Za-z_][\w./+-]*"
-# `${...}` is Hydra's or a shell's, `{{name}}` is the text `{name}`, and other braces are text too.
+# Only `{name}` is a placeholder. `{{name}}` escapes it, and `${...}` is left to Hydra or a shell.
 _PLACEHOLDER = re.compile(rf"\{{(\{{{_NAME}\}})\}}|(?<!\$)\{{({_NAME})\}}")
 _PLAIN_FOR_HYDRA = re.compile(r"(?!(?:true|false|null|inf|nan)\Z)[a-z_/][\w./@-]*", re.I | re.ASCII)
 
 
 def words_of(written: str | Sequence[Any]) -> list[str]:
-    """Raises `ValueError` for a line whose quotes do not match."""
+    """Split a command, written as a string or a list, into argv. Bad quotes raise `ValueError`."""
     if isinstance(written, str):
         return shlex.split(written.replace("\\\n", ""))
     return list(map(as_text, written))
@@ -42,12 +42,12 @@ def placeholders_in(word: str) -> list[str]:
 
 
 def as_literal(word: str) -> str:
-    """The word that `fill` turns into `word`."""
+    """Escape the placeholders in `word`, so that `fill` passes them through as literal text."""
     return _PLACEHOLDER.sub(lambda found: f"{{{found[0]}}}", word)
 
 
 def fill(word: str, values: Mapping[str, Any]) -> str:
-    """The word with its placeholders replaced. Braces within a value are left as they are."""
+    """Replace the placeholders in one argument with `values`. Braces inside a value are kept."""
 
     def replacement(found: re.Match[str]) -> str:
         value = found[1] or look_up(values, found[2])
@@ -59,7 +59,7 @@ def fill(word: str, values: Mapping[str, Any]) -> str:
 
 
 def fill_override(word: str, values: Mapping[str, Any]) -> str:
-    """As `fill`, but in `key={placeholder}` the value is written in Hydra's way."""
+    """Like `fill`, but the value in `key={placeholder}` is formatted in Hydra's override syntax."""
     found = re.fullmatch(rf"(\+{{0,2}}\w[\w./@-]*)=\{{({_NAME})\}}", word)
     if found is None or (value := look_up(values, found[2])) is MISSING:
         return fill(word, values)
@@ -78,7 +78,7 @@ def relative_to_folder(path: str) -> str:
 
 
 def flattened(params: Mapping[str, Any], above: str = "") -> Iterator[tuple[str, Any]]:
-    """Each value by its dotted name."""
+    """Flatten nested params into (dotted name, value) pairs, with `above` as the names' prefix."""
     for key, value in params.items():
         if isinstance(value, Mapping) and value:
             yield from flattened(value, f"{above}{key}.")
@@ -95,18 +95,18 @@ def as_arguments(name: str, value: Any, style: str) -> list[str]:
         return [f"--{name}"] if value else []
     if isinstance(value, list):
         return [f"--{name}", *map(as_text, value)]
-    return [f"--{name}={as_text(value)}"]  # joined, so that the value may begin with a dash
+    return [f"--{name}={as_text(value)}"]  # one argument, as the value may start with "-"
 
 
 def _for_hydra(value: Any) -> str:
-    """Unquoted, a comma would be a sweep, and the text "1" a number."""
+    """Format a Hydra override value, with quotes where a string would parse as something else."""
     if isinstance(value, list):
         return f"[{','.join(map(_for_hydra, value))}]"
     if isinstance(value, Mapping):
         return f"{{{','.join(f'{key}:{_for_hydra(item)}' for key, item in value.items())}}}"
     if not isinstance(value, str) or _PLAIN_FOR_HYDRA.fullmatch(value):
         return as_text(value)
-    # Both grammars take backslashes as they are, except before what those could escape.
+    # Hydra and OmegaConf read backslashes literally, except before a quote or `${`.
     text = re.sub(r"(\\*)\$\{", r"\1\1\\${", value)
     return "'{}'".format(re.sub(r"(\\*)('|\Z)", _escape_quote, text))
 

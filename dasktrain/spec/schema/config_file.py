@@ -1,4 +1,4 @@
-"""Setting params in a script's own YAML, JSON or TOML file, whose other values stay as they are."""
+"""Writing a trial's params into a script's YAML, JSON or TOML config, preserving other values."""
 
 from __future__ import annotations
 
@@ -14,14 +14,14 @@ from dasktrain.errors import SettingError
 
 _SHOWN_KEYS = 40
 _PLAIN, _QUOTED = "?plain", "?quoted"
-"""Stand for the tags of YAML nodes that have none written, so that none is resolved."""
+"""Placeholder tags for untagged YAML nodes, which keep PyYAML from resolving their types."""
 
 
 class _Json:
-    """A format: how to read and write it, and how to get and replace the parts of a value."""
+    """The JSON config format, and the base of the others: parsing, dumping and editing nodes."""
 
     def load(self, text: str) -> Any:
-        """Raises `ValueError` for bad syntax."""
+        """Parse a config file into its root node. Raises `ValueError` for bad syntax."""
         return json.loads(text)
 
     def dump(self, root: Any, original: str) -> str:
@@ -29,17 +29,17 @@ class _Json:
         tokens = r'"(?:\\.|[^"\\])*"|([\d.]+e[+-]\d+)'  # some scripts read JSON with PyYAML
         return re.sub(tokens, lambda m: _with_a_point(m[1]) if m[1] else m[0], text) + "\n"
 
-    def parts(self, node: Any) -> Mapping[str, Any]:
+    def children(self, node: Any) -> Mapping[str, Any]:
         if isinstance(node, list):
             return {str(index): item for index, item in enumerate(node)}
         return node if isinstance(node, Mapping) else {}
 
-    def with_part(self, node: Any, key: str, part: Any) -> Any:
-        node[int(key) if isinstance(node, list) else key] = part
+    def with_child(self, node: Any, key: str, child: Any) -> Any:
+        node[int(key) if isinstance(node, list) else key] = child
         return node
 
     def node_for(self, value: Any, old: Any) -> Any:
-        """Raises `ValueError` for a value that the format cannot hold."""
+        """The node that replaces `old`. Raises `ValueError` if the format cannot hold `value`."""
         return value
 
 
@@ -57,16 +57,16 @@ class _Toml(_Json):
     def node_for(self, value: Any, old: Any) -> Any:
         if value is None:
             raise ValueError("TOML has no null")
-        for part in self.parts(value).values():
-            self.node_for(part, None)
+        for child in self.children(value).values():
+            self.node_for(child, None)
         return value
 
 
 class _Yaml(_Json):
-    """Edits the graph of nodes, in which each scalar keeps its text, its quotes and its tag.
+    """The YAML config format, edited as a node graph so that scalars keep their quotes and tags.
 
-    So `no`, `1e-3` and `!include` mean to the script's loader what they meant before. A node on
-    the way to a param is copied, so that keys which share it through an anchor keep their values.
+    Values such as `no`, `1e-3` and `!include` therefore keep their meaning for the script's loader.
+    Nodes on the path to a param are copied, so other keys that alias them are unaffected.
     """
 
     def load(self, text: str) -> Any:
@@ -95,27 +95,27 @@ class _Yaml(_Json):
         dumper.close()
         return text.getvalue()
 
-    def parts(self, node: Any) -> Mapping[str, Any]:
+    def children(self, node: Any) -> Mapping[str, Any]:
         if node is None or node.id != "mapping":
-            return super().parts(node and node.value)
+            return super().children(node and node.value)
         own, merged = {}, dict[str, Any]()
-        for key, part in node.value:
+        for key, child in node.value:
             if (key.tag, key.value) == (_PLAIN, "<<"):
-                for base in reversed(part.value if part.id == "sequence" else [part]):
-                    merged |= self.parts(base)
+                for base in reversed(child.value if child.id == "sequence" else [child]):
+                    merged |= self.children(base)
             elif key.id == "scalar":
-                own[key.value] = part
+                own[key.value] = child
         return merged | own
 
-    def with_part(self, node: Any, key: str, part: Any) -> Any:
+    def with_child(self, node: Any, key: str, child: Any) -> Any:
         import yaml
 
         if node.id == "sequence":
-            items = [part if str(i) == key else item for i, item in enumerate(node.value)]
+            items = [child if str(i) == key else item for i, item in enumerate(node.value)]
         else:  # a key that two mappings shared would be written as an alias
-            items = [(copy.copy(name), part if name.value == key else v) for name, v in node.value]
-            if all(name.value != key for name, _ in items):  # it came through `<<`
-                items.append((yaml.ScalarNode(_PLAIN, key), part))
+            items = [(copy.copy(name), child if name.value == key else v) for name, v in node.value]
+            if all(name.value != key for name, _ in items):  # the key was inherited through `<<`
+                items.append((yaml.ScalarNode(_PLAIN, key), child))
         return type(node)(node.tag, items, flow_style=node.flow_style)
 
     def node_for(self, value: Any, old: Any) -> Any:
@@ -123,7 +123,7 @@ class _Yaml(_Json):
 
         if isinstance(value, str):
             return yaml.ScalarNode(_QUOTED, value, style='"')
-        if isinstance(value, list):  # it keeps a tag such as !!python/tuple
+        if isinstance(value, list):  # the new list keeps a tag such as !!python/tuple
             tag = old.tag if isinstance(old, yaml.SequenceNode) else _PLAIN
             return yaml.SequenceNode(tag, [self.node_for(v, None) for v in value], flow_style=True)
         if isinstance(value, Mapping):
@@ -138,7 +138,7 @@ def _unresolved(kind: type, value: Any, implicit: Any) -> str:
 
 
 def _with_a_point(number: str) -> str:
-    """To YAML 1.1, and so to PyYAML, `1e-05` is text and `1.0e-05` a number."""
+    """Add a decimal point to a float, since PyYAML reads `1e-05` as a string but not `1.0e-05`."""
     return number if "." in number else number.replace("e", ".0e")
 
 
@@ -149,10 +149,10 @@ SUFFIXES = tuple(_FORMATS)
 def with_params(
     name: str, content: bytes, params: Mapping[str, Any], optional: Collection[str] = ()
 ) -> bytes:
-    """The file `name` with each param at its dotted key.
+    """The `content` of the config file `name`, with each param set at its dotted key.
 
-    The script gets the `optional` ones another way too. So the file may lack them, or have a
-    section of their name, which then stays.
+    `optional` params also reach the script as arguments. The file may therefore lack their keys,
+    and a section with such a name is left unchanged.
     """
     form = _FORMATS[f".{name.rpartition('.')[2].lower()}"]
     is_utf_16 = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
@@ -161,7 +161,7 @@ def with_params(
         text = io.TextIOWrapper(io.BytesIO(content), encoding).read()
         root = form.load(text)
     except UnicodeError:
-        raise SettingError("command.config", f"{name} is not UTF-8 text; save it so") from None
+        raise SettingError("command.config", f"{name} is not UTF-8; save it as UTF-8") from None
     except (ValueError, RecursionError) as error:
         raise SettingError("command.config", f"{name} cannot be read: {error}") from None
     for key, value in params.items():
@@ -169,7 +169,7 @@ def with_params(
             root = _with_value(form, root, key.split("."), value, key in optional)
         except KeyError as error:
             if key not in optional:
-                raise SettingError(f"params.{key}", _lack(name, key, *error.args)) from None
+                raise SettingError(f"params.{key}", _no_such_key(name, key, *error.args)) from None
         except ValueError as error:
             raise SettingError(f"params.{key}", f"cannot be put in {name}: {error}") from None
     if root is None:
@@ -178,20 +178,23 @@ def with_params(
 
 
 def _with_value(form: _Json, node: Any, path: list[str], value: Any, is_optional: bool) -> Any:
-    """Raises `KeyError` with the rest of the path, and the keys that are there in its place."""
-    parts = form.parts(node)
+    """Set `value` at `path` below `node`, and return the new node.
+
+    A missing key raises `KeyError(remaining path, keys at that level, keys one level down)`.
+    """
+    children = form.children(node)
     if not path:
-        stays = is_optional and parts and not isinstance(value, list)
+        stays = is_optional and children and not isinstance(value, list)
         return node if stays else form.node_for(value, node)
     for length in range(len(path), 0, -1):  # a key of the file may itself have dots
-        if (key := ".".join(path[:length])) in parts:
-            part = _with_value(form, parts[key], path[length:], value, is_optional)
-            return form.with_part(node, key, part)
-    below = [f"{key}.{inner}" for key, part in parts.items() for inner in form.parts(part)]
-    raise KeyError(path, list(parts), below)
+        if (key := ".".join(path[:length])) in children:
+            child = _with_value(form, children[key], path[length:], value, is_optional)
+            return form.with_child(node, key, child)
+    below = [f"{key}.{inner}" for key, child in children.items() for inner in form.children(child)]
+    raise KeyError(path, list(children), below)
 
 
-def _lack(name: str, key: str, rest: list[str], there: list[str], below: list[str]) -> str:
+def _no_such_key(name: str, key: str, rest: list[str], there: list[str], below: list[str]) -> str:
     import difflib
 
     above = key.removesuffix(sought := ".".join(rest))

@@ -23,14 +23,14 @@ from dasktrain.spec.schema.settings import (
 )
 
 Stratify = Annotated[bool | Literal["auto"], BeforeValidator(lambda value: _stratify(value))]
-"""`auto` stratifies where the target is a class, and never refuses data."""
+"""The type of `stratify`. `auto` stratifies classification data when it can, and never fails."""
 
 Column = Annotated[Text, BeforeValidator(lambda x: str(x) if type(x) is int else x)]
-"""Without a header, columns are named by their numbers."""
+"""A column's name. In a table without a header, columns are named by their index."""
 Cell = Annotated[str, BeforeValidator(lambda x: str(x) if type(x) in (int, float) else x)]
 
 READING_KEYS = ("sep", "decimal", "encoding", "header", "quoting", "missing", "drop_unnamed")
-"""They say how a table is written, and not what is learned from it."""
+"""The data keys that describe a table's file format, as opposed to what is learned from it."""
 _TABLE_SUFFIXES = (".csv", ".tsv", ".txt", ".parquet")
 
 
@@ -56,7 +56,7 @@ class BuiltinData(Settings):
     encoding: str | None = None
     header: bool | Annotated[list[Column], Field(min_length=1)] = True
     quoting: bool | None = None
-    """`None` is true, but refuses a file whose quotes seem to join rows."""
+    """Whether cells may be quoted. `None` allows it, but rejects quotes that seem to merge rows."""
     missing: list[Cell] | None = None
     drop_unnamed: bool = False
 
@@ -99,13 +99,13 @@ class CsvData(BuiltinData):
 
     @property
     def date_formats(self) -> Mapping[str, str | None]:
-        """By column. `None` is ISO 8601."""
+        """The `strptime` format of each date column, where `None` stands for ISO 8601."""
         listed = self.dates if isinstance(self.dates, dict) else dict.fromkeys(self.dates, "iso")
         return {name: None if form == "iso" else form for name, form in listed.items()}
 
 
 class FileData(BuiltinData):
-    """A data type whose rows may be files: in a folder for each class, or listed in a table."""
+    """Data whose samples may be files, either in one folder per class or listed in a table."""
 
     root: Text | None = None
 
@@ -216,7 +216,10 @@ def data_paths(data: str | Mapping[str, Any]) -> list[tuple[str, str]]:
 
 
 def check_builtin(desc: Mapping[str, Any]) -> None:
-    """Refuse unknown built-in names, their wrong arguments, and a model unfit for the data."""
+    """Raise `SettingError` for an unknown built-in model or data type, or for a wrong argument.
+
+    A built-in model that cannot read the built-in data type is rejected too.
+    """
     data = builtin_data(desc["data"]) if "data" in desc else None
     model = builtin_model(desc["model"]) if "model" in desc else None
     if data and model:
@@ -249,6 +252,6 @@ def _validated(key: str, settings: type[_S], value: Any) -> _S:
 
 
 def with_group(data: Any, group: str) -> Any:
-    """Built-in data with this `group`, unless it names one. Other data stays as it is."""
+    """Add a default `group` column to built-in data settings. User-defined data is unchanged."""
     is_builtin = isinstance(data, dict) and not is_reference(str(data.get("type")))
     return {"group": group, **data} if is_builtin else data

@@ -1,4 +1,4 @@
-"""Which trials `trainer.fuse` can train as one model, as far as their settings show."""
+"""Which settings allow `trainer.fuse` to train several trials as one batched model."""
 
 from __future__ import annotations
 
@@ -11,27 +11,28 @@ from dasktrain.spec.schema.settings import Problems
 from dasktrain.spec.schema.space import Domain
 from dasktrain.spec.schema.trainer import Trainer
 
-_OWN_KEYS = {
+_PER_TRIAL_KEYS = {
     *("epochs", "scheduler", "scheduler_interval", "warmup", "early_stopping", "weights"),
     *("validate_every", "log_every", "checkpoint_seconds", "keep_checkpoints"),
 }
-"""The trainer's keys that each trial of a group may set as it likes."""
+"""The trainer keys that may differ between the trials of one fused group."""
 _CLIPS = ("clip_norm", "clip_value")
 _OPTIMIZER_NUMBERS = ("lr", "betas", "eps", "weight_decay", "momentum", "dampening")
 _ADVICE = "remove it, or set trainer.fuse to 1"
 
 _UNFUSABLE = {
     "stages": "each stage would need a batched model of its own",
-    "max_steps": "fused trials meet at the ends of epochs",
-    "validate_steps": "fused trials meet at the ends of epochs",
-    "callbacks": "they could change one trial's model in the midst of a step for all",
-    "adversarial": "an attack calls the model in ways of its own",
+    "max_steps": "fused trials synchronize only between epochs",
+    "validate_steps": "fused trials synchronize only between epochs",
+    "callbacks": "they could change one trial's model during the shared training step",
+    "adversarial": "an attack runs its own forward and backward passes",
     "compile": "the batched model is not made by torch.compile",
 }
 
 
 def group_of(desc: Mapping[str, Any], trainer: Trainer) -> str:
-    shared = trainer.model_dump(mode="json", exclude=_OWN_KEYS)
+    """A hash of the settings that trials must share in order to be fused together."""
+    shared = trainer.model_dump(mode="json", exclude=_PER_TRIAL_KEYS)
     shared |= {key: bool(shared[key]) for key in _CLIPS}
     for name in _OPTIMIZER_NUMBERS:
         shared["optimizer"].pop(name, None)
@@ -39,12 +40,13 @@ def group_of(desc: Mapping[str, Any], trainer: Trainer) -> str:
 
 
 def shapes_the_group(key: str) -> bool:
-    """Whether trials that differ in this dotted key of their descs cannot be fused."""
-    own = [*_OWN_KEYS, *_CLIPS, *(f"optimizer.{name}" for name in _OPTIMIZER_NUMBERS)]
+    """Whether two trials that differ in the dotted setting `key` must be in different groups."""
+    own = [*_PER_TRIAL_KEYS, *_CLIPS, *(f"optimizer.{name}" for name in _OPTIMIZER_NUMBERS)]
     return key != "seed" and not f"{key}.".startswith(tuple(f"trainer.{each}." for each in own))
 
 
 def setting_problems(trainer: Trainer) -> Iterator[tuple[str, str]]:
+    """The (dotted key, message) of each trainer setting that conflicts with `trainer.fuse`."""
     if trainer.fuse == 1:
         return
     causes = {key: cause for key, cause in _UNFUSABLE.items() if getattr(trainer, key)}
@@ -64,13 +66,13 @@ def setting_problems(trainer: Trainer) -> Iterator[tuple[str, str]]:
 
 
 def groups_in_space(domains: Mapping[str, Domain]) -> int:
-    """How many groups the trials of a search can fall into, at most."""
+    """An upper bound on the number of fused groups that a search over `domains` can need."""
     shaping = (domain for key, domain in domains.items() if shapes_the_group(key))
     return math.prod(1 if each.is_continuous else len(each.values) for each in shaping)
 
 
 def step_problems(step: Any) -> Problems:
-    """The keys of a step with fused trials that need a trial to have its slot to itself."""
+    """The keys of a pipeline `Step` that need a process per trial, and so rule out fusing."""
     resources = step.resources
     alone = f"cannot be fused, since fused trials share one process on one device; {_ADVICE}"
     if step.timeout:
@@ -83,7 +85,7 @@ def step_problems(step: Any) -> Problems:
         yield ("resources", "gpus"), alone
     for position, unit in enumerate(step.units or ()):
         if unit.lane is not None:
-            yield ("units", position, "lane"), f"cannot be fused: a lane runs in turn; {_ADVICE}"
+            yield ("units", position, "lane"), f"cannot be fused: a lane runs serially; {_ADVICE}"
     for key, domain in step.space.items():
         if domain.is_continuous and shapes_the_group(key):
             problem = "must be equal in trials that are fused, and no two would be"

@@ -27,12 +27,15 @@ _ALWAYS_HASHED = {
         "prefetch_factor persistent_workers timeout pin_memory"
     ),
 }
-"""The keys of release 0.1, by class. Never add to these: a later key is hashed only where it
-differs from its default, so its default has to mean what the trainer did before it existed."""
+"""The keys that release 0.1 had, by class, which are hashed even at their default values.
+
+Never add to them. A newer key is hashed only if it differs from its default, so its default must
+mean what the trainer did before the key existed.
+"""
 
 
 def hashed_form(settings: Settings) -> dict[str, Any]:
-    """`settings` as plain data. Writing out a default gives the same form as leaving it out."""
+    """The data to hash for `settings`, which is the same whether or not defaults are written."""
     plain = settings.model_dump(mode="json")
     always = _ALWAYS_HASHED.get(type(settings).__name__, "").split()
     for key, field in type(settings).model_fields.items():
@@ -45,7 +48,7 @@ def hashed_form(settings: Settings) -> dict[str, Any]:
 
 
 def _with_nested_forms(value: Any, plain: Any) -> Any:
-    """`plain`, the dump of `value`, with each group of settings inside it in its hashed form."""
+    """Convert each `Settings` nested in `value` to its hashed form, within the dump `plain`."""
     if isinstance(value, Settings):
         return hashed_form(value)
     if isinstance(value, dict):

@@ -1,4 +1,4 @@
-"""The `queues` of a pipeline: which worker jobs the master may submit."""
+"""The `queues` key: the Slurm or Grid Engine jobs that the master may submit for workers."""
 
 from __future__ import annotations
 
@@ -62,7 +62,7 @@ class Partition(JobSettings):
 
     @property
     def seconds(self) -> float:
-        """The wall time, which is endless if none is given."""
+        """The partition's wall time in seconds, or infinity if none is given."""
         if self.walltime is None:
             return math.inf
         hours, minutes, seconds = map(int, self.walltime.split(":"))
@@ -71,7 +71,7 @@ class Partition(JobSettings):
 
 class Queues(JobSettings):
     system: Literal["slurm", "sge"]
-    """The name of a module in `dasktrain.nodes.queues`."""
+    """The batch system, which is also the name of its module in `dasktrain.nodes.queues`."""
     jobs: Count = 1
     wait: Annotated[float, Field(ge=1)] = 600.0
     partitions: Annotated[list[Partition], Field(min_length=1)]

@@ -1,4 +1,4 @@
-"""The base of every group of settings, and how its errors are worded."""
+"""The pydantic base class of all settings, and readable messages for its validation errors."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ Text = Annotated[str, Field(min_length=1)]
 
 
 def suggest(word: object, known: Iterable[str]) -> str:
-    """The end of a message about an unknown word: the closest `known` word, or a list of all."""
+    """A "did you mean" hint for an unknown word: the closest `known` one, or else all of them."""
     names = sorted(known)
     if close := difflib.get_close_matches(str(word).lower(), names, n=1):
         return f'did you mean "{close[0]}"?'
@@ -26,7 +26,7 @@ def suggest(word: object, known: Iterable[str]) -> str:
 
 
 def refuse(problem: str, *below: str | int) -> PydanticCustomError:
-    """An error for a validator to raise. `below` is the path from its value to the key at fault."""
+    """A validation error for the key at path `below`, relative to the value being validated."""
     return PydanticCustomError("refused", "{problem}", {"problem": problem, "below": below})
 
 
@@ -53,7 +53,11 @@ class Settings(BaseModel):
 
 
 class Component(Settings):
-    """`{type: NAME, ...arguments}`, or just `NAME`: a built-in name or `module:attribute`."""
+    """A configurable object such as an optimizer, written as `{type: NAME, ...arguments}`.
+
+    `NAME` is a built-in name or `module:attribute`, and may be written alone if there are no
+    arguments.
+    """
 
     model_config = ConfigDict(extra="allow")
 
@@ -74,7 +78,7 @@ class Component(Settings):
 
 
 def is_reference(name: str) -> bool:
-    """Whether `name` is the user's code: `module:attribute`, or a pickled `name@hash`."""
+    """Whether `name` refers to user code: `module:attribute`, or `name@hash` for a pickle."""
     return ":" in name or "@" in name
 
 
@@ -96,11 +100,11 @@ def problems_in(value: Any, settings: type[Settings], key: str) -> list[tuple[st
 
 
 def explain(error: ValidationError, data: Any) -> Problems:
-    """Each problem in `error`, as the path of a key in `data` and a sentence."""
+    """Translate pydantic's `error` into (key path in `data`, message) pairs."""
     seen: set[KeyPath] = set()
     for details in error.errors():
         path = _path_in(data, details) + tuple(details.get("ctx", {}).get("below", ()))
-        if path not in seen:  # a union complains once for each of its members
+        if path not in seen:  # a union reports an error for each of its members
             seen.add(path)
             yield path, _sentence(details)
 

@@ -23,7 +23,7 @@ _MAX_STEPS = 10**12
 
 
 class Steps(Sequence[Any]):
-    """Evenly spaced numbers. They are computed as decimals, so three steps of 0.1 make 0.3."""
+    """Evenly spaced numbers, computed exactly so that three steps of 0.1 give 0.3."""
 
     def __init__(self, low: float, high: float, step: float) -> None:
         self._type = type(low)
@@ -45,7 +45,7 @@ class Steps(Sequence[Any]):
 
 
 class Domain(Settings):
-    """The values that one key may take. Exactly one of the first five fields is set."""
+    """The values that one hyperparameter may take. Exactly one of `DOMAIN_KINDS` is set."""
 
     uniform: list[float] | None = None
     loguniform: list[float] | None = None
@@ -127,7 +127,7 @@ class Domain(Settings):
         return is_within and (self.steps is None or value in self.steps)
 
     def applies(self, point: Mapping[str, Any]) -> bool:
-        """Whether `when` holds for the values chosen so far."""
+        """Whether this hyperparameter is active, given its `when` and the values chosen so far."""
         return _matches(self.when, point)
 
 
@@ -144,7 +144,7 @@ def listed(values: Any) -> list[Any]:
 
 @dataclass(frozen=True)
 class Space:
-    """Domains in an order in which each comes after the keys that its `when` names."""
+    """A search space, ordered so that each domain follows the keys that its `when` depends on."""
 
     domains: Mapping[str, Domain]
     forbid: Sequence[Point] = ()
@@ -171,7 +171,7 @@ class Space:
         return any(_matches(pattern, point) for pattern in self.forbid)
 
     def misfit(self, point: Mapping[str, Any]) -> str | None:
-        """Why `point` does not belong to these domains, or `None` if it does."""
+        """The reason why the hyperparameters in `point` lie outside the space, or `None`."""
         for key in point.keys() - self.domains.keys():
             return f'"{key}" is not in the space'
         for key, domain in self.domains.items():
@@ -182,7 +182,7 @@ class Space:
         return None
 
     def with_conditions(self, point: Mapping[str, Any]) -> Point:
-        """A partial `point`, plus a value for each missing key that a `when` of its keys needs."""
+        """Complete a partial `point` with values that satisfy the `when` of each key in it."""
         full = dict(point)
         for key in reversed(list(self.domains)):
             if key in full:
@@ -212,7 +212,7 @@ class Space:
 def space_problems(
     domains: Mapping[str, Domain], forbid: Sequence[Point], try_first: Sequence[Point]
 ) -> Problems:
-    """What is wrong with the keys and values that `when`, `forbid` and `try_first` name."""
+    """The unknown keys, out-of-domain values and cycles in `when`, `forbid` and `try_first`."""
     patterns: list[tuple[KeyPath, Mapping[str, Any]]] = [
         *((("space", key, "when"), domain.when) for key, domain in domains.items()),
         *((("forbid", i), pattern) for i, pattern in enumerate(forbid)),
@@ -236,4 +236,4 @@ def space_problems(
         graphlib.TopologicalSorter({key: list(d.when) for key, d in domains.items()}).prepare()
     except graphlib.CycleError as error:
         cycle = error.args[1]
-        yield ("space", cycle[0], "when"), f"goes in a circle ({' > '.join(cycle)}); remove one"
+        yield ("space", cycle[0], "when"), f"forms a cycle ({' > '.join(cycle)}); remove one"

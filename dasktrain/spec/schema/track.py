@@ -13,7 +13,7 @@ from dasktrain.spec.schema.settings import Settings
 
 
 def server_address(uri: str) -> str:
-    """`uri`, or a `ValueError` that does not repeat it, since it may hold a credential."""
+    """Validate an MLflow server's URI. Errors never quote it, since it may hold a credential."""
     if any(mark in uri for mark in "@?#;"):
         raise ValueError(
             "must hold no user, password or query, since a run stores no credential; set "
@@ -36,12 +36,12 @@ class Track(Settings):
     @model_validator(mode="before")
     @classmethod
     def _mapping(cls, value: Any) -> Any:
-        if not isinstance(value, dict):  # the usual message would repeat the value
+        if not isinstance(value, dict):  # pydantic's message would quote a possible credential
             raise ValueError("must be a mapping, as in {mlflow: URI}")
         return value
 
 
 def require_mlflow() -> None:
-    """Raise `InputError` unless MLflow's client is installed. It is not imported."""
+    """Raise `InputError` unless MLflow's client is installed, without importing it."""
     if importlib.util.find_spec("mlflow") is None:
         raise InputError("track needs MLflow's client; run `pip install 'dasktrain[mlflow]'`")

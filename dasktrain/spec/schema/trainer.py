@@ -22,10 +22,10 @@ from dasktrain.spec.schema.settings import (
 NonNegative = Annotated[float, Field(ge=0)]
 
 EVERY_SPLIT = "all"
-"""Used in place of a split's name, for a setting that applies to splits without their own."""
+"""The pseudo split name for a setting that applies to every split without its own value."""
 
 MODEL_LOSS = "model"
-"""The `loss` of a model that computes its own."""
+"""The value of `trainer.loss` for a model whose `forward` returns its own loss."""
 
 DEFAULT_EPOCHS = 10
 MOST_FUSED = 1024
@@ -36,7 +36,7 @@ WHOLE_TRIAL_KEYS = (
     *("class_axis", "stratify", "scale_targets", "deterministic", "tf32", "keep_checkpoints"),
     "f1_class",
 )
-"""The keys that a stage cannot change."""
+"""The trainer keys that apply to the entire trial, and that a training stage cannot override."""
 
 _KEYS_ELSEWHERE = {
     **dict.fromkeys(("warmup_steps", "warmup_ratio"), "trainer.warmup"),
@@ -50,7 +50,7 @@ _KEYS_ELSEWHERE = {
     "collate_fn": "trainer.loader.collate_fn",
     "grace": "grace at the top of the file",
 }
-"""Names that people bring along, for which the most similar key would be the wrong one."""
+"""Key names from other trainers, mapped to ours, where fuzzy matching would suggest a wrong key."""
 
 
 class Optimizer(Component):
@@ -93,7 +93,7 @@ class Compile(Settings):
 
 
 class Loader(Settings):
-    """Arguments of `DataLoader`. Where one is `None`, the shared or default value applies."""
+    """Arguments for a split's `DataLoader`. `None` means the shared or default value."""
 
     batch_size: Count | None = None
     shuffle: bool | None = None
@@ -113,10 +113,10 @@ _WORKER_KEYS = ("worker_init_fn", "prefetch_factor", "persistent_workers", "time
 
 
 class Trainer(Settings):
-    """Every key is optional. docs/trainer.md says what each one does."""
+    """The built-in trainer's settings, all optional. docs/reference/trainer.md describes each."""
 
     epochs: Count | None = DEFAULT_EPOCHS
-    """`None` where `max_steps` alone ends the training."""
+    """The number of epochs, or `None` if only `max_steps` ends the training."""
     max_steps: Count | None = None
     batch_size: Count = 32
     optimizer: Optimizer = Field(default_factory=Optimizer)
@@ -169,7 +169,7 @@ class Trainer(Settings):
         return [self._stage_settings(changes) for changes in self.stages] if self.stages else [self]
 
     def with_batch_size(self, size: int) -> Trainer:
-        """These settings, with every split read in batches of this size."""
+        """A copy of the trainer settings in which every split uses the batch size `size`."""
         loader = {
             k: each.model_copy(update={"batch_size": None}) for k, each in self.loader.items()
         }
@@ -190,7 +190,7 @@ class Trainer(Settings):
         return Loader.model_construct(**{**shared, **own})
 
     def attack(self) -> Adversarial | None:
-        """The attack used for scoring: `trainer.adversarial`, else the last one a stage sets."""
+        """The adversarial attack for evaluation: `trainer.adversarial`, or the last stage's."""
         attacks = [stage.adversarial for stage in (*self.by_stage(), self) if stage.adversarial]
         return attacks[-1] if attacks else None
 
@@ -334,7 +334,7 @@ class Trainer(Settings):
         for number, changes in enumerate(stages):
             for key in changes:
                 if key in WHOLE_TRIAL_KEYS:
-                    raise refuse("holds for all stages; set it on trainer", "stages", number, key)
+                    raise refuse("applies to all stages; set it on trainer", "stages", number, key)
             try:
                 self._stage_settings(changes)
             except ValidationError as error:
@@ -353,7 +353,7 @@ class Trainer(Settings):
         else:
             for key in _ORDER_KEYS:
                 if getattr(own, key):
-                    raise refuse("is for train alone: scores count every row once", *place, key)
+                    raise refuse("is only for train: evaluation counts every row once", *place, key)
         affected_loaders = self.loader.values() if split == EVERY_SPLIT else [merged]
         for key in _WORKER_KEYS:
             if getattr(own, key) and not any(each.num_workers for each in affected_loaders):

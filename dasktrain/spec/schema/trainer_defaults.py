@@ -1,4 +1,4 @@
-"""The trainer's defaults that a run stores, so that correcting one never changes a run midway."""
+"""Trainer defaults that are stored with a run, so that a new release never changes them midway."""
 
 from __future__ import annotations
 
@@ -13,8 +13,11 @@ _TEXT_FILE = re.compile(r".*\.(csv|tsv|txt|gz|bz2|xz)", re.IGNORECASE)
 
 
 class TrainerDefaults(Settings):
-    """The top-level key `trainer_defaults`. Each field's own default is what a desc means without
-    the key, and so what a run has that was stored without it."""
+    """The top-level key `trainer_defaults`.
+
+    Each field's default here is the old behaviour, which applies to runs that were stored without
+    the key. New runs store `FOR_NEW_RUNS`.
+    """
 
     stratify: Stratify = False
     f1_class: Literal["rarer", "second"] = "second"
@@ -24,9 +27,9 @@ class TrainerDefaults(Settings):
     def filled_in(
         self, desc: dict[str, Any], *, keeps_rows: bool, has_folds: bool
     ) -> dict[str, Any]:
-        """A trainer's `desc`, which may be invalid, with each key that it lacks and could use.
+        """A copy of a trainer trial's unvalidated `desc`, with the relevant defaults added.
 
-        With `keeps_rows`, the data stays as the parent read and divided it.
+        `keeps_rows` leaves the data settings alone, for a trial that must use its parent's split.
         """
         data, trainer = desc.get("data"), desc.get("trainer")
         if not isinstance(trainer, Mapping):

@@ -21,7 +21,7 @@ DESC_KEYS = (*WORK_KEYS, "seed", "data_seed")
 
 
 def kind_named_by(keys: Mapping[str, Any]) -> type[Work] | None:
-    """The kind that a desc, or a layer of one, names. Any other kind wins over the trainer."""
+    """The kind of work that a mapping's keys select, if any. The trainer has lowest priority."""
     for kind in reversed(KINDS):
         if any(keys.get(key) is not None for key in kind.naming_keys):
             return kind
@@ -29,9 +29,9 @@ def kind_named_by(keys: Mapping[str, Any]) -> type[Work] | None:
 
 
 def work_of(desc: Mapping[str, Any]) -> Work:
-    """The desc as its kind of work.
+    """Wrap a trial's settings in the `Work` subclass that they select.
 
-    A desc that names no kind is taken for the trainer's, and validation then reports its missing
+    Settings that select no kind count as the trainer's, and validation then reports the missing
     model and data.
     """
     return (kind_named_by(desc) or TrainerWork)(desc)

@@ -1,4 +1,4 @@
-"""All that dasktrain has to know about a kind of work, outside the runner that does it."""
+"""The interface through which dasktrain learns how to validate, plan and run a trial."""
 
 from __future__ import annotations
 
@@ -13,14 +13,17 @@ if TYPE_CHECKING:
     from dasktrain.spec.schema.settings import Problems, Settings
 
 Problem = tuple[str, str]
-"""A dotted key of a desc, and what is wrong with its value."""
+"""A validation failure in a trial's settings: the dotted key, and a message."""
 Plan = Any
 """A `StepPlan`. The class cannot be imported here, because planning imports this package."""
 
 
 @dataclass(frozen=True)
 class Work(ABC):
-    """A desc, read as one kind of work."""
+    """A trial's settings (its desc), interpreted as one kind of work.
+
+    To add a kind, subclass this, override what differs, and list the subclass in `KINDS`.
+    """
 
     desc: Mapping[str, Any]
 
@@ -28,26 +31,28 @@ class Work(ABC):
     runner_module: ClassVar[str]
     """The module that runs this kind of work, with the functions of `runner.kinds.Kind`."""
     naming_keys: ClassVar[tuple[str, ...]]
-    """A layer with any of these keys selects this kind, and drops the keys of other kinds."""
+    """The keys that select this kind when a step or unit sets them, dropping other kinds' keys."""
     settings_key: ClassVar[str]
-    """The key of this kind's settings. Every desc of the kind has it, if only as `{}`."""
+    """The key that holds this kind's settings. Every desc of the kind has it, if only as `{}`."""
     has_components: ClassVar[bool] = False
-    """Whether, within this kind's keys, a mapping with a `type` is a component or just data."""
+    """Whether a mapping with a `type` under this kind's keys is a `Component`, or ordinary data."""
     has_dotted_params: ClassVar[bool] = False
     """Whether a param's name may contain dots, so that `model` and `model.lr` can both be set."""
     searchable: ClassVar[str]
-    """For error messages: the keys that a search of this kind can vary."""
+    """The keys that a search over this kind of work can vary, as text for error messages."""
     default_objectives: ClassVar[Mapping[str, str]] = {}
 
     picks_best_epoch: ClassVar[bool] = False
-    """Whether the first objective decides which weights are saved, and so shapes the result."""
+    """Whether the first objective selects the epoch whose weights are saved."""
     marks_last_report: ClassVar[bool] = False
-    """Whether the work always says which report is its last, so that it is not pruned there."""
+    """Whether the work flags its final report, so that the pruner never stops a complete trial."""
     rewinds_history: ClassVar[bool] = True
-    """Whether a checkpoint's epoch is exact, so that later reports can be dropped on resuming.
-    Otherwise they stand until the trial reports their epochs again."""
+    """Whether a checkpoint's epoch is known exactly, so that a resume drops the later reports.
+
+    Otherwise those reports are kept until the trial reports the same epochs again.
+    """
     rebuilds_model: ClassVar[bool] = False
-    """Whether dasktrain can make the whole model again from the desc and the saved weights."""
+    """Whether dasktrain can rebuild the `nn.Module` from the desc and the saved weights."""
     uses_trainer_defaults: ClassVar[bool] = False
     """Whether the pipeline's `trainer_defaults` are filled into the desc."""
     uses_torch: ClassVar[bool] = False
@@ -59,9 +64,9 @@ class Work(ABC):
     returns_metrics: ClassVar[bool] = False
     """Whether the work may return metrics that replace those of its reports."""
     how_to_checkpoint: ClassVar[str] = ""
-    """For messages: what the user does so that the work can resume."""
+    """Advice for the user on how to make this kind of work resumable."""
     checkpoint_files: ClassVar[tuple[str, ...]] = ()
-    """The files that dasktrain itself writes to the trial's folder, for the trial to go on from."""
+    """The checkpoint files that dasktrain itself writes to the trial's folder."""
 
     @classmethod
     def own_keys(cls) -> tuple[str, ...]:
@@ -79,7 +84,7 @@ class Work(ABC):
 
     @abstractmethod
     def problems(self, step: Mapping[str, Any], *, evaluates: bool) -> Iterator[Problem]:
-        """What is wrong with the desc. `step` has the desc keys written on the step itself."""
+        """Validate the desc. `step` holds the desc keys that were written on the step itself."""
 
     def step_problems(self, plan: Plan) -> Problems:
         """The step's keys that conflict with this work. The desc itself must be valid."""
@@ -115,25 +120,25 @@ class Work(ABC):
 
     @property
     def gets_parent_files(self) -> bool:
-        """Whether a trial gets its parent's files even without `init: parent`."""
+        """Whether a trial is given its parent trial's files even without `init: parent`."""
         return True
 
     @property
     def names_parent_model(self) -> bool:
-        """Whether the desc itself shows that the trial loads its parent's weights."""
+        """Whether the trial's settings name its parent's weights, which it then requires."""
         return False
 
     def is_checkpoint_file(self, name: str) -> bool:
-        """Whether this file of the trial's folder is removed with its weights. No child gets it."""
+        """Whether a trial's file is deleted with its weights, and hidden from child trials."""
         return name in self.checkpoint_files
 
     def inherited_by_evaluation(self) -> Mapping[str, Any]:
-        """The part of the desc that an `evaluate` step starts from."""
+        """The settings of this trial that an `evaluate` step inherits."""
         return self.desc
 
     @property
     def epochs(self) -> int | None:
-        """The most epochs that the trial trains for, or `None` if the desc does not say."""
+        """The maximum number of epochs that the trial trains for, or `None` if it is unknown."""
         return None
 
     @property
@@ -143,7 +148,7 @@ class Work(ABC):
 
     @property
     def can_checkpoint(self) -> bool:
-        """False if the desc shows that a trial can only ever start from its beginning."""
+        """Whether the trial may be able to resume. False if its settings rule that out."""
         return True
 
     @property
@@ -153,6 +158,7 @@ class Work(ABC):
 
     @property
     def gets_its_seed(self) -> bool:
+        """Whether dasktrain's seed reaches the work, so that repeats of a trial can differ."""
         return True
 
     @property
@@ -162,7 +168,7 @@ class Work(ABC):
 
     @property
     def why_not_averaged(self) -> str:
-        """For error messages: what about the work makes `averages_outputs` false."""
+        """The reason why `averages_outputs` is false, as a noun phrase for error messages."""
         return f"a {self.kind}"
 
     @property
@@ -177,37 +183,37 @@ class Work(ABC):
 
     @property
     def group_size(self) -> int:
-        """How many trials may train in one slot, as one batched model."""
+        """The maximum number of trials that train together in one slot, as one batched model."""
         return 1
 
     @property
     def group_key(self) -> str:
-        """Equal for the trials that may be fused with one another."""
+        """A key that is equal for the trials that may be fused into one batched model."""
         return ""
 
     @property
     def reports_steps(self) -> bool:
-        """Whether the history has a `step`, which displays show in place of the epoch."""
+        """Whether the trial reports a `step` column, which is displayed instead of the epoch."""
         return False
 
     @property
     def not_scores(self) -> tuple[str, ...]:
-        """Columns of the history that are left out of a record's `performance`."""
+        """The reported columns that are not metrics, and are left out of `performance`."""
         return ("epoch",)
 
     @property
     def depends_on_trainer_rules(self) -> bool:
-        """Whether the desc alone shows that other `TRAINER_RULES` would give other scores."""
+        """Whether the trial's scores would differ under another version of `TRAINER_RULES`."""
         return False
 
     def data_paths(self) -> list[tuple[str, str]]:
-        """Each file or folder that the desc names as data: its dotted key, and its path."""
+        """The dotted key and the path of each data file or folder that the desc names."""
         return []
 
     def with_defaults(self) -> Mapping[str, Any]:
-        """The desc, with the settings that it leaves to their defaults written out."""
+        """The desc, with every omitted setting filled in with its default."""
         return self.desc
 
     def hashed(self) -> Mapping[str, Any]:
-        """The desc, with this kind's keys in a canonical form that no release may change."""
+        """The desc in the canonical form that is hashed, which no release may change."""
         return self.desc

@@ -1,4 +1,4 @@
-"""Work that is a program of the user's, which gets its params as arguments or in a file."""
+"""Work that runs a user's script, which gets its params as arguments or in a config file."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ _KNOWN_BEFOREHAND = ("params", "seed", "data_seed", "fold", "folds")
 
 
 def _long_form(command: Any) -> Any:
-    """A line or a list of words is short for `{run: ...}`."""
+    """Expand `command: python train.py`, as a string or a list, to `{run: ...}`."""
     return {"run": command} if isinstance(command, str | list) else command
 
 
@@ -36,7 +36,7 @@ def _as_boolean(value: Any) -> bool | None:
 
 
 class CommandWork(Work):
-    """It reads the desc as plain data, so that a runner need not import pydantic."""
+    """A trial that runs a script. The desc is read as plain data, so runners need no pydantic."""
 
     kind = "command"
     runner_module = "dasktrain.scripts.kind"
@@ -77,7 +77,7 @@ class CommandWork(Work):
         return {key: value for key, value in written.items() if value is not None}
 
     def words(self, key: str) -> list[str]:
-        """The words of `run` or `resume`, with their placeholders."""
+        """The argv of the command's `run` or `resume` key, with placeholders not yet filled in."""
         return words_of(self.keys.get(key, ()))
 
     @property
@@ -87,7 +87,7 @@ class CommandWork(Work):
 
     @property
     def uses_a_shell(self) -> bool:
-        """It need not be the first word, as after `env` or `nice`."""
+        """Whether a shell or a shell script appears anywhere in argv, as after `env` or `nice`."""
         shells = ("sh", "bash", "zsh", "dash")
         return any(os.path.basename(w) in shells or w.endswith(".sh") for w in self.words("run"))
 
@@ -129,13 +129,13 @@ class CommandWork(Work):
 
     @property
     def style(self) -> str:
-        """How the params that no placeholder names are written as words."""
+        """The format in which params without a placeholder are appended as arguments."""
         style: str = self.keys.get("args", "flags")
         return "none" if style == "wandb" or "config" in self.keys else style
 
     @property
     def params(self) -> dict[str, Any]:
-        """Each param by its dotted name."""
+        """The trial's params, flattened to dotted names."""
         return dict(command_line.flattened(self._values["params"]))
 
     @property
@@ -151,7 +151,7 @@ class CommandWork(Work):
 
     @property
     def options(self) -> dict[str, Any]:
-        """The value that each option of the form `--name` is meant to have, by that name."""
+        """The intended value of each `--name` option that passes a param, keyed by name."""
         options = self.unnamed_params if self.style in ("flags", "values") else {}
         line = "\0".join(self.words("run"))
         for name, param in re.findall(r"(?<![^\0])--([\w.-]+)[=\0]\{([^{}]+)\}(?![^\0])", line):
@@ -164,19 +164,19 @@ class CommandWork(Work):
 
     @property
     def switches(self) -> dict[str, bool]:
-        """Those of the `options` that are true or false, also as text."""
+        """The boolean `options`, including those whose value is the string "true" or "false"."""
         meant = {name: _as_boolean(value) for name, value in self.options.items()}
         return {name: value for name, value in meant.items() if value is not None}
 
     @property
     def omitted_switches(self) -> list[str]:
-        """The false params for which the command gets no word."""
+        """The params that are `False`, and are therefore passed by omitting their flag."""
         params = self.unnamed_params if self.style == "flags" else {}
         return [name for name, value in params.items() if value is False]
 
     def is_checkpoint_file(self, name: str) -> bool:
         saved = (self.paths[key] for key in ("checkpoint", "model") if key in self.paths)
-        is_dasktrains = name.startswith(".dasktrain/")  # where the kept model is
+        is_dasktrains = name.startswith(".dasktrain/")  # the folder that holds the kept model
         return not is_dasktrains and any(match_of(name, pattern) for pattern in saved)
 
     def command_line(
@@ -211,7 +211,7 @@ class CommandWork(Work):
             yield from command_line.as_arguments(name, value, self.style)
 
     def _ignores(self, key: str) -> bool:
-        """Whether nothing of the param `key`, such as `params.lr`, reaches the command."""
+        """Whether the param `key`, such as `params.lr`, never reaches the script."""
         if self.keys.get("args") != "none" or "config" in self.keys:
             return False
         named = self._placeholders("run")
@@ -224,7 +224,7 @@ class CommandWork(Work):
         return [name for key in keys for word in self.words(key) for name in placeholders_in(word)]
 
     def inherited_by_evaluation(self) -> Mapping[str, Any]:
-        """What training saves and resumes from says nothing about the command that scores it."""
+        """The desc without the training script's output paths and resume arguments."""
         kept = {k: v for k, v in self.keys.items() if k not in (*_PATH_KEYS, "resume")}
         return {**self.desc, "command": kept}
 

@@ -63,10 +63,10 @@ class TrainerWork(Work):
 
     @property
     def averages_outputs(self) -> bool:
-        """A model's own loss and an attack both need one model. Settings may be invalid yet."""
+        """Outputs can be averaged unless `loss: model` or an attack needs a single model."""
         try:
             stages = self.settings.by_stage()
-        except ValueError:
+        except ValueError:  # planning asks before the settings have been validated
             return True
         return not (stages[-1].has_model_loss or self.settings.attack())
 
