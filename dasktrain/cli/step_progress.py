@@ -67,9 +67,8 @@ class ProgressMeter:
         spent = step.elapsed(now) if step.status == "running" else step.spent
         done = len(self._ended) + len(step.paused) + self._partial_trials_done(step)
         fraction, left = (done / total if total else 0.0), None
-        if (
-            total and done > self._reused and not plan.rungs.pause
-        ):  # no estimate: late trials run longer
+        # With pausing, the last trials run far longer than the first, so there is no estimate.
+        if total and done > self._reused and not plan.rungs.pause:
             left = spent / (done - self._reused) * (total - done)
         if epochs := plan.step.epoch_budget:
             unended = (*step.under_way.values(), *step.paused.values())
@@ -144,11 +143,11 @@ class ProgressMeter:
         If its desc gives no number of epochs, as for a function, the trial is assumed to need as
         many as the longest finished trial.
         """
-        epochs, reported = self._epochs[trial] or self._most_epochs, trial.attempts[-1].progress
-        by_epochs = trial.epoch / epochs if epochs else 0.0
-        return min(
-            reported.step / reported.steps if reported and reported.steps else by_epochs, 0.99
-        )
+        reported = trial.attempts[-1].progress
+        if reported and reported.steps:
+            return min(reported.step / reported.steps, 0.99)
+        epochs = self._epochs[trial] or self._most_epochs
+        return min(trial.epoch / epochs, 0.99) if epochs else 0.0
 
 
 def _any_trial_is_running(run: RunState) -> bool:

@@ -86,11 +86,8 @@ def failure(trial: TrialState) -> str:
 
 def running_trials(progress: StepProgress, max_lines: int) -> Iterator[str]:
     """A line for each running trial, in at most `max_lines` lines."""
-    shown = (
-        progress.running
-        if len(progress.running) <= max_lines
-        else progress.running[: max_lines - 1]
-    )
+    running = progress.running
+    shown = running if len(running) <= max_lines else running[: max_lines - 1]
     rows = []
     for trial, epochs in shown:
         attempt = trial.attempts[-1]
@@ -106,7 +103,7 @@ def running_trials(progress: StepProgress, max_lines: int) -> Iterator[str]:
             )
         )
     yield from aligned(rows)
-    if more := len(progress.running) - len(shown):
+    if more := len(running) - len(shown):
         yield f"and {more} more running"
 
 

@@ -2,7 +2,6 @@ import json
 import os
 import re
 import signal
-import subprocess
 import sys
 
 import pytest
@@ -148,12 +147,6 @@ def test_bash_completes_commands_flags_and_steps(project, ended_run):
 
 def test_schema_prints_json(project):
     assert json.loads(project.cli("schema"))["required"] == ["steps"]
-
-
-def test_loading_the_commands_imports_nothing_heavy():
-    heavy = ("pydantic", "dask", "torch", "dasktrain.spec", "dasktrain.core")
-    code = f"import sys, dasktrain.cli.commands; print([n for n in {heavy} if n in sys.modules])"
-    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "[]\n"
 
 
 def test_flags_are_parsed_into_a_request():

@@ -6,22 +6,19 @@ import json
 from collections.abc import Iterator
 
 from dasktrain.spec.planning.plan import Example, StepPlan
+from dasktrain.spec.schema.data import builtin_data
 from dasktrain.spec.schema.settings import Problems
+from dasktrain.spec.work import Work
 
 MAX_SUBTRIALS = 1000
 
 
 def example_problems(plan: StepPlan, example: Example) -> Problems:
     """Conflicts between a step's keys and a valid trial that has or inherits several models."""
-    if len(plan.parts) > MAX_SUBTRIALS:
-        key = "folds" if plan.step.folds else "repeats"
-        yield (key,), f"makes {len(plan.parts):,} models of a trial; the limit is {MAX_SUBTRIALS:,}"
+    yield from _subtrial_problems(plan, example.work)
     export, parent = plan.step.export, example.parent
     if export and export.format == "module" and example.has_members:
-        yield (
-            ("export", "format"),
-            "several models cannot be exported as one module; use state_dict",
-        )
+        yield ("export", "format"), "cannot export several models as one module; use state_dict"
     if parent is None:
         return
     if plan.evaluates:
@@ -49,6 +46,20 @@ def _start_problem(plan: StepPlan, example: Example, parent: Example) -> str | N
     return None
 
 
+def _subtrial_problems(plan: StepPlan, work: Work) -> Problems:
+    folds, count = plan.step.folds, len(plan.parts)
+    if count > MAX_SUBTRIALS:
+        key = "folds" if folds else "repeats"
+        yield (key,), f"makes {count:,} models of a trial; the limit is {MAX_SUBTRIALS:,}"
+    if folds is None:
+        return
+    if work.data_split is None:
+        for key in folds.model_dump(exclude={"k"}, exclude_none=True):
+            yield ("folds", key), f"is for the trainer; a {work.kind} splits its data itself"
+    elif folds.group and (data := builtin_data(work.desc["data"])) and data.group != folds.group:
+        yield ("folds", "group"), f'differs from data.group, which is "{data.group}"'
+
+
 def advice_on(plan: StepPlan) -> Iterator[str]:
     """Warnings about a step's settings that are valid but probably unintended."""
     step = plan.step
@@ -68,7 +79,7 @@ def advice_on(plan: StepPlan) -> Iterator[str]:
     if step.type == "train" and not (step.folds and step.folds.group):
         for each in plan.examples:
             group = each.parent and (each.parent.trained_as.folds or {}).get("group")
-            if group and each.work.splits_without_groups:
+            if group and each.work.data_split and not builtin_data(each.desc["data"]):
                 yield f'it fails if it holds out val, as that would split the groups of "{group}"'
 
 

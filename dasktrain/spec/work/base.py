@@ -88,9 +88,7 @@ class Work(ABC):
 
     def step_problems(self, plan: Plan) -> Problems:
         """The step's keys that conflict with this work. The desc itself must be valid."""
-        folds = plan.step.folds
-        for key in folds.model_dump(exclude={"k"}, exclude_none=True) if folds else ():
-            yield ("folds", key), f"is for the trainer; a {self.kind} splits its data itself"
+        yield from ()
 
     def merge_params(self, weak: Mapping[str, Any], strong: Mapping[str, Any]) -> Any:
         """The `params` of two layers combined, with `strong` taking precedence."""
@@ -175,11 +173,6 @@ class Work(ABC):
     def data_split(self) -> tuple[object, ...] | None:
         """The data's source, then each setting that splits it. `None` if user code splits it."""
         return None
-
-    @property
-    def splits_without_groups(self) -> bool:
-        """Whether dasktrain would hold out validation rows without knowing the rows' groups."""
-        return False
 
     @property
     def group_size(self) -> int:

@@ -274,7 +274,6 @@ class CommandWork(Work):
             yield ("export",), "needs a model; name the file that the script saves in command.model"
         if step.folds and "fold" not in self._placeholders("run"):
             yield ("folds",), "the command would not know its fold; give it {fold} and {folds}"
-        yield from super().step_problems(plan)
 
     def _placeholder_problems(self) -> Iterator[Problem]:
         for key in ("run", "resume", "config", *_PATH_KEYS):

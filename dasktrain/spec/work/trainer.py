@@ -10,7 +10,6 @@ from dasktrain.errors import SettingError
 from dasktrain.spec.work.base import Plan, Problem, Work
 
 if TYPE_CHECKING:
-    from dasktrain.spec.schema.data import BuiltinData
     from dasktrain.spec.schema.settings import Problems, Settings
     from dasktrain.spec.schema.trainer import Trainer
 
@@ -72,22 +71,15 @@ class TrainerWork(Work):
 
     @property
     def data_split(self) -> tuple[object, ...] | None:
+        from dasktrain.spec.schema.data import builtin_data
+
         if "data" not in self.desc:
             return None
-        data, stratify = self._builtin_data, self.desc.get("trainer", {}).get("stratify", False)
+        data = builtin_data(self.desc["data"])
+        stratify = self.desc.get("trainer", {}).get("stratify", False)
         held_out = (data.test_split, data.group, data.stratify) if data else ()
         source = data.path if data else self.desc["data"]
         return (source, *held_out, self.desc.get("data_seed"), stratify)
-
-    @property
-    def splits_without_groups(self) -> bool:
-        return not self._builtin_data
-
-    @property
-    def _builtin_data(self) -> BuiltinData | None:
-        from dasktrain.spec.schema.data import builtin_data
-
-        return builtin_data(self.desc["data"])
 
     @property
     def group_size(self) -> int:
@@ -168,6 +160,3 @@ class TrainerWork(Work):
             yield ("progress",), "is for functions and commands; the trainer counts by itself"
         if plan.group_size_of(self) > 1:
             yield from fusing.step_problems(step)
-        group = step.folds and step.folds.group
-        if group and (data := self._builtin_data) and data.group != group:
-            yield ("folds", "group"), f'differs from data.group, which is "{data.group}"'
