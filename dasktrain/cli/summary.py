@@ -85,7 +85,7 @@ def failure(trial: TrialState) -> str:
 
 
 def running_trials(progress: StepProgress, max_lines: int) -> Iterator[str]:
-    """A line for each running trial, in at most `max_lines` lines."""
+    """Describe each running trial of a step on one line, using at most `max_lines` lines."""
     running = progress.running
     shown = running if len(running) <= max_lines else running[: max_lines - 1]
     rows = []

@@ -1,4 +1,4 @@
-"""What a master is asked to do, whether from the command line or from Python."""
+"""The request to start a run, as built from the command line or from `dasktrain.run`."""
 
 from __future__ import annotations
 

@@ -209,7 +209,7 @@ class Step(Defaults):
     keep: int | Literal["all"] | None = None
     resources: Resources = Field(default_factory=Resources)
     score: Literal["saved", "best", "last"] | MeanOfLast = "last"
-    """Which report scores a trial. `last` applies to old stored runs; new runs store `saved`."""
+    """The report that scores a trial. `last` is for old stored runs; new runs store `saved`."""
     progress: Text | None = None
     processes: Count | None = None
     concurrency: Count | None = None
@@ -250,7 +250,7 @@ class Step(Defaults):
         if score in ("saved", "best", "last") or (type(count) is int and count >= 1):
             return score
         raise ValueError(
-            f"must be saved, best, last or {{mean_of_last: N}} with a whole N from 1, not {score!r}"
+            f"must be saved, best, last or {{mean_of_last: N}} with an integer N from 1, not {score!r}"
         )
 
     @field_validator("pruner", mode="before")

@@ -23,7 +23,7 @@ class Settled(TypedDict):
     step: str
     key: str
     given: dict[str, Any]
-    """The facts about the step that decided `value`. An update that changes them resolves it anew.
+    """The facts about the step that decided `value`. An update that changes one resolves it again.
 
     Older releases stored fewer facts, and only the stored ones are compared.
     """

@@ -1,4 +1,4 @@
-"""How two pipelines differ, and which of the differences can change a result."""
+"""Comparing two pipelines, ignoring the keys that cannot change a result."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Which steps a step takes its parents from, and which it waits for."""
+"""The dependencies between pipeline steps: each step's parents, and the steps it waits for."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""What a pipeline asks for: each step's parents, objectives, and the descs of its trials."""
+"""Planning a pipeline: each step's parents and objectives, and its trials' settings (descs)."""
 
 from __future__ import annotations
 

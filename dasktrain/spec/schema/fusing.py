@@ -1,4 +1,4 @@
-"""Which settings allow `trainer.fuse` to train several trials as one batched model."""
+"""The conditions under which `trainer.fuse` can train several trials as one batched model."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""What a trial does: the built-in trainer, a user's function, or a command.
+"""The kinds of work that a trial can do: the built-in trainer, a function, or a command.
 
 A desc stays plain data, because it is stored and hashed. `work_of` reads it as one of the `KINDS`,
 and the rest of dasktrain asks that object, never the desc's keys, how to treat the trial.
