@@ -250,7 +250,7 @@ class Step(Defaults):
         if score in ("saved", "best", "last") or (type(count) is int and count >= 1):
             return score
         raise ValueError(
-            f"must be saved, best, last or {{mean_of_last: N}} with an integer N from 1, not {score!r}"
+            f"must be saved, best, last or {{mean_of_last: N}} with a whole N from 1, not {score!r}"
         )
 
     @field_validator("pruner", mode="before")
