@@ -1,4 +1,4 @@
-"""The `status`, `report` and `ls` commands."""
+"""The implementation of `dasktrain status` and `ls`, which read runs without changing them."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ def print_status(path: Path, *, as_json: bool) -> None:
 
 
 def poll_run(folder: RunFolder) -> Iterator[Describer]:
-    """Yield the run's state a few times a second, ending with the first that has no master."""
+    """Yield the run's state a few times a second, and one last time once its master has exited."""
     reader = RunReader(folder)
     while live_master(folder) and reader.refresh() is None:  # the run is being created
         time.sleep(_POLL_SECONDS)
@@ -50,18 +50,6 @@ def watch_status(path: Path) -> None:
     finally:
         progress.clear()
     print_summary(describer)
-
-
-def write_html_report(path: Path) -> None:
-    from dasktrain.results.report import write_report
-
-    folder = RunFolder.find(path)
-    try:
-        written = write_report(describe(RunReader(folder)))
-    except OSError as error:
-        problem = f"{folder.html_report} cannot be written: {error.strerror}"
-        raise InputError(f"{problem}; mend that, or copy the run to a folder of yours") from None
-    write_line(f"Wrote {written}")
 
 
 def list_runs(folder: Path) -> None:

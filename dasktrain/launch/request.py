@@ -1,13 +1,15 @@
-"""What a master is asked to do, whether from the command line or from Python."""
+"""The request to start a run, as built from the command line or from `dasktrain.run`."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
-from dasktrain.nodes.options import Options
+from dasktrain.nodes.options import Options, parse_hosts, parse_scheduler
 from dasktrain.spec.document import Document
+from dasktrain.worker.devices import parse_ids
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -22,12 +24,12 @@ class PipelineSource:
     file: Path | None = None
     """The pipeline's file, unless it was built in Python."""
     script: Path | None = None
-    """The script that built the pipeline. What it defines travels in `objects`."""
+    """The script that built the pipeline. Its functions and classes are pickled in `objects`."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class UpdateFlags:
-    """What the user allows, or asks, to be done to the results that a run already has."""
+    """The flags that say how to treat a run's existing results, such as `--update`."""
 
     update: bool = False
     keep_results: bool = False
@@ -38,12 +40,48 @@ class UpdateFlags:
 @dataclass(frozen=True, kw_only=True)
 class Request:
     source: PipelineSource | None
-    """`None` resumes the run in `out`."""
+    """The pipeline to run, or `None` to resume the stored run in `out`."""
     out: Path | None = None
     project: Path | None = None
-    """For resuming: where the project has moved to."""
+    """The project's new location, when resuming a run whose project has moved."""
     options: Options = field(default_factory=Options)
     flags: UpdateFlags = field(default_factory=UpdateFlags)
     smoke: bool = False
     security: bytes | None = field(default=None, repr=False)
     """The pickled TLS settings of the user's Dask client. The run does not store them."""
+
+    @classmethod
+    def from_flags(
+        cls,
+        source: PipelineSource | None,
+        *,
+        out: Path | None,
+        project: Path | None = None,
+        smoke: bool = False,
+        security: bytes | None = None,
+        update: bool = False,
+        keep_results: bool,
+        redo: Iterable[str] | None,
+        retry_failed: bool,
+        **options: Any,
+    ) -> Request:
+        """Parse the command line's flags. `options` are the fields of `Options`, as written."""
+        parsers = {"gpu_ids": parse_ids, "scheduler": parse_scheduler, "hosts": parse_hosts}
+        for name, parse in parsers.items():
+            if options.get(name) is not None:
+                options[name] = parse(options[name])
+        flags = UpdateFlags(
+            update=update,
+            keep_results=keep_results,
+            redo=tuple(redo or ()),
+            retry_failed=retry_failed,
+        )
+        return cls(
+            source=source,
+            out=out,
+            project=project,
+            options=Options(**options),
+            flags=flags,
+            smoke=smoke,
+            security=security,
+        )

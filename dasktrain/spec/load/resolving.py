@@ -1,4 +1,4 @@
-"""From the pipeline as written to the pipeline as stored: `defaults` go into the steps."""
+"""Converting a pipeline as written to its stored form, with `defaults` copied into the steps."""
 
 from __future__ import annotations
 
@@ -18,20 +18,19 @@ from dasktrain.spec.pipeline import (
     Resources,
     Step,
 )
-from dasktrain.spec.plain import MAX_EXPANDED_BYTES, canonical
-from dasktrain.spec.schema.command import Command
-from dasktrain.spec.schema.merging import merge
+from dasktrain.spec.plain import MAX_EXPANDED_BYTES, canonical, merge
 from dasktrain.spec.schema.settings import KeyPath, explain, suggest
-from dasktrain.spec.schema.trainer import Trainer
+from dasktrain.spec.work import KINDS
 
 # These keys stay in `defaults` instead of being copied into the steps, because a parent's desc and
 # objectives have to override the defaults but not the step.
 _LAYERED = set(Defaults.model_fields)
 _STEP_KEYS = {field.alias or name for name, field in Step.model_fields.items()}
+_SECTIONS = {"resources": Resources} | {k: v for kind in KINDS for k, v in kind.schemas().items()}
 
 
 def resolve_pipeline(document: Document, default_name: str) -> dict[str, Any]:
-    """The plain data that `PipelineSpec` accepts. Raises `InputError` with every problem."""
+    """Validate a pipeline's keys and return its stored form. Problems raise `InputError`."""
     if not isinstance(document.data, dict):
         found = "is empty" if document.data is None else "must be a mapping"
         raise document.error((), f"{found}; a pipeline needs at least `steps`")
@@ -45,18 +44,13 @@ def resolve_pipeline(document: Document, default_name: str) -> dict[str, Any]:
     defaults, steps = data.get("defaults", {}), data.get("steps")
     if isinstance(defaults, dict) and isinstance(steps, list):
         if len(steps) > MAX_STEPS:
-            raise document.error(
-                ("steps",), f"there are {len(steps):,}; the limit is {MAX_STEPS:,}"
-            )
+            problem = f"there are {len(steps):,}; the limit is {MAX_STEPS:,}"
+            raise document.error(("steps",), problem)
         _check_defaults(document, defaults, steps)
-        if (
-            len(steps) * len(canonical({k: v for k, v in defaults.items() if k not in _LAYERED}))
-            > MAX_EXPANDED_BYTES
-        ):
-            problem = (
-                f"copied into every step, they pass the limit of {MAX_EXPANDED_BYTES >> 20} MB"
-            )
-            raise document.error(("defaults",), problem)
+        copied = {key: value for key, value in defaults.items() if key not in _LAYERED}
+        if len(steps) * len(canonical(copied)) > MAX_EXPANDED_BYTES:
+            limit = f"the limit of {MAX_EXPANDED_BYTES >> 20} MB"
+            raise document.error(("defaults",), f"copied into every step, they pass {limit}")
         _check_unset(document, ("defaults",), defaults)
         for position, step in enumerate(steps):
             _check_unset(document, ("steps", position), step)
@@ -70,8 +64,8 @@ def resolve_pipeline(document: Document, default_name: str) -> dict[str, Any]:
 
 
 def _applies(key: str, kind: Any) -> bool:
-    """Whether this key of `defaults` reaches a step of this type."""
-    if (key, kind) == ("repeats", "search"):  # released pipelines mean their train steps by it
+    """Whether `key` in `defaults` applies to a step whose type is `kind`."""
+    if (key, kind) == ("repeats", "search"):  # `defaults.repeats` is for train steps only
         return False
     return key not in TYPED_KEYS or key in KEYS_OF_TYPE.get(str(kind), TYPED_KEYS)
 
@@ -87,8 +81,8 @@ def _check_defaults(document: Document, defaults: dict[str, Any], steps: list[An
 
 
 def _check_unset(document: Document, path: KeyPath, keys: Any) -> None:
-    """Refuse an unknown key set to null, which merging would drop before validation sees it."""
-    for section, settings in (("resources", Resources), ("trainer", Trainer), ("command", Command)):
+    """Reject an unknown key set to null, which merging would drop before validation sees it."""
+    for section, settings in _SECTIONS.items():
         written = keys.get(section) if isinstance(keys, dict) else None
         for key, value in written.items() if isinstance(written, dict) else ():
             if value is None and key not in settings.model_fields:
@@ -104,7 +98,7 @@ def _with_defaults(step: Any, defaults: dict[str, Any]) -> Any:
     merged = {}
     for key in step | shared:
         weak, value = shared.get(key), step.get(key, shared.get(key))
-        if key == "space" and isinstance(value, dict):  # a domain is replaced whole
+        if key == "space" and isinstance(value, dict):  # domains replace, and never merge
             domains = (weak if isinstance(weak, dict) else {}) | value
             value = {name: domain for name, domain in domains.items() if domain is not None}
         elif key not in _LAYERED:

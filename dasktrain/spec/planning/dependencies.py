@@ -1,19 +1,18 @@
-"""Which steps a step takes its parents from, and which it waits for."""
+"""The dependencies between pipeline steps: each step's parents, and the steps it waits for."""
 
 from __future__ import annotations
 
 import posixpath
-from collections.abc import Iterator
 
 from dasktrain.spec.pipeline import PipelineSpec
-from dasktrain.spec.schema.settings import KeyPath, suggest
+from dasktrain.spec.schema.settings import Problems, suggest
 
 RUN_FOLDER = "{local_base_path}"
 """The placeholder for the run folder in a path that a pipeline names."""
 
 
 def parent_names(pipeline: PipelineSpec, position: int) -> list[str]:
-    """The steps whose kept records are the parents of the step at `position`."""
+    """The names of the steps whose kept trials are the parents of the step at `position`."""
     step = pipeline.steps[position]
     if step.type == "search":
         return []
@@ -35,11 +34,11 @@ def awaited_names(pipeline: PipelineSpec, position: int) -> list[str]:
 
 
 def uses_after(pipeline: PipelineSpec) -> bool:
-    """False for a pipeline whose steps simply run one after another."""
+    """Whether any step sets `after`. If none does, the steps run one after another."""
     return any(step.after is not None for step in pipeline.steps)
 
 
-def dependency_problems(pipeline: PipelineSpec, position: int) -> Iterator[tuple[KeyPath, str]]:
+def dependency_problems(pipeline: PipelineSpec, position: int) -> Problems:
     """A problem for each name in `after` or among the parents that is not an earlier step.
 
     Allowing only earlier steps also rules out cycles.
@@ -54,8 +53,8 @@ def dependency_problems(pipeline: PipelineSpec, position: int) -> Iterator[tuple
                 advice = f"write several steps as a list: [{name}]"
             elif name not in names:
                 advice = suggest(name, names[:position])
-            elif circle := _waiting_chain(pipeline, name, step.name):
-                advice = f"the steps would wait in a circle: {' -> '.join([step.name, *circle])}"
+            elif cycle := _waiting_chain(pipeline, name, step.name):
+                advice = f"the steps would wait in a cycle: {' -> '.join([step.name, *cycle])}"
             else:
                 advice = f'move it above "{step.name}"'
             path = (key, place) if len(named or ()) > 1 else (key,)

@@ -1,4 +1,4 @@
-"""The `queues` of a pipeline: which worker jobs the master may submit."""
+"""The `queues` key: the Slurm or Grid Engine jobs that the master may submit for workers."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from dasktrain.spec.schema.settings import Settings, refuse
+from dasktrain.spec.schema.settings import Count, Settings, Text, refuse
 
 _SHARE_TOLERANCE = 0.011  # so that thirds can be written as 0.33
 
@@ -42,7 +42,7 @@ class JobSettings(Settings):
 
     walltime: Walltime | None = None
     directives: list[Directive] = []
-    setup: list[Annotated[str, Field(min_length=1)]] = []
+    setup: list[Text] = []
     gpu_resource: Name = "gpu"
     gpu_variable: Variable | None = None
     gpu_names: dict[Name, Annotated[int, Field(ge=0)] | GpuUuid] = {}
@@ -51,7 +51,7 @@ class JobSettings(Settings):
 
 class Partition(JobSettings):
     name: Name
-    cpus: Annotated[int, Field(ge=1)] | None = None
+    cpus: Count | None = None
     gpus: Annotated[int, Field(ge=0)] = 0
     memory: Memory | None = None
     share: Annotated[float, Field(gt=0, le=1)] | None = None
@@ -62,7 +62,7 @@ class Partition(JobSettings):
 
     @property
     def seconds(self) -> float:
-        """The wall time, which is endless if none is given."""
+        """The partition's wall time in seconds, or infinity if none is given."""
         if self.walltime is None:
             return math.inf
         hours, minutes, seconds = map(int, self.walltime.split(":"))
@@ -71,8 +71,8 @@ class Partition(JobSettings):
 
 class Queues(JobSettings):
     system: Literal["slurm", "sge"]
-    """The name of a module in `dasktrain.nodes.queues`."""
-    jobs: Annotated[int, Field(ge=1)] = 1
+    """The batch system, which is also the name of its module in `dasktrain.nodes.queues`."""
+    jobs: Count = 1
     wait: Annotated[float, Field(ge=1)] = 600.0
     partitions: Annotated[list[Partition], Field(min_length=1)]
 
