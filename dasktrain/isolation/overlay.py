@@ -77,9 +77,6 @@ class OverlaySandbox(Sandbox):
             str(self.root), str(self.top), str(upper), str(self._first_root)
         )
 
-    def _roots_for(self, name: str) -> list[Path]:
-        return []
-
     def _move(self, root: Path) -> None:
         self._claim = roots.Claim(root, is_mount_point=True)
         kernel.bind(self._first_root, root)

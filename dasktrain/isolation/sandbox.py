@@ -75,9 +75,9 @@ class Sandbox(ABC):
     def leave(self) -> None:  # noqa: B027
         """Undo what `settle` has done beyond this process, once the trial is over."""
 
-    @abstractmethod
-    def _roots_for(self, name: str) -> Iterable[Path]:
+    def _roots_for(self, name: str) -> list[Path]:
         """The roots for a trial that has none yet, best first."""
+        return []
 
     @abstractmethod
     def _move(self, root: Path) -> None:
@@ -175,11 +175,8 @@ class Sandbox(ABC):
                 status = os.lstat(path)
                 names = os.listdir(path) if stat.S_ISDIR(status.st_mode) else []
                 # `git status` rewrites the index of the project's repository.
-                passed = (
-                    ("__pycache__", ".git")
-                    if self.project.is_relative_to(original)
-                    else ("__pycache__",)
-                )
+                is_above_project = self.project.is_relative_to(original)
+                passed = ("__pycache__", ".git") if is_above_project else ("__pycache__",)
                 waiting += [(original / n, f"{path}/{n}") for n in names if n not in passed]
                 if not names and stat.S_IFMT(status.st_mode) in _KINDS:
                     yield original, path, status

@@ -15,6 +15,7 @@ from dasktrain.core.state.run_state import Inputs, RunState
 from dasktrain.errors import InputError
 from dasktrain.launch.request import PipelineSource
 from dasktrain.project import data_files
+from dasktrain.project.command_files import ExtraFiles
 from dasktrain.project.snapshot import Snapshot
 from dasktrain.protocol.masking import Mask
 from dasktrain.spec.checks.validation import blame, validate_plans
@@ -146,7 +147,8 @@ def prepare(source: PipelineSource, out: Path | None) -> Candidate:
         if (project / name).is_file():
             problem = f"{name} is a file; move it to a folder of its own, and name that"
             raise document.error(("writable", position), problem)
-    snapshot = Snapshot.take(project, source.objects, script, commands, pipeline.writable)
+    others = ExtraFiles(project, commands) if commands else None
+    snapshot = Snapshot.take(project, source.objects, script, others, pipeline.writable)
     _refuse_secrets_in(snapshot, pipeline.secrets)
     final, plans, choices = _settled(data, folders, (), FOR_NEW_RUNS, (), plans)
     return Candidate(source, final, folder, plans, snapshot, data, choices)

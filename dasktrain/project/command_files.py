@@ -25,7 +25,7 @@ _DASKTRAINS_OWN = re.compile(r"join\.json|.*\.stats\.json")
 _STEP_TYPES = ("search", "train", "evaluate")
 
 
-class CommandFiles:
+class ExtraFiles:
     def __init__(self, project: Path, commands: Sequence[CommandWork]) -> None:
         self._project = project
         self._words = {word for work in commands for word in work.example_line}

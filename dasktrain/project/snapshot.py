@@ -16,11 +16,10 @@ from pathspec import GitIgnoreSpec
 from dasktrain import disk
 from dasktrain.errors import InputError
 from dasktrain.project.code import OBJECTS
-from dasktrain.project.command_files import CommandFiles
+from dasktrain.project.command_files import ExtraFiles
 from dasktrain.project.markers import FOREIGN_FOLDER_MARKERS
 from dasktrain.spec.checks.credentials import is_credential_file
 from dasktrain.spec.plain import digest
-from dasktrain.spec.work import CommandWork
 
 MAX_FILES = 10_000
 MAX_BYTES = 100 * 1024 * 1024
@@ -39,13 +38,12 @@ class Snapshot:
         project: Path,
         objects: Mapping[str, bytes],
         skip: Path | None,
-        commands: Sequence[CommandWork] = (),
+        others: ExtraFiles | None = None,
         writable: Sequence[str] = (),
     ) -> Snapshot:
-        """The Python files. If there are `commands`, their scripts and configuration too."""
+        """Read the project's Python files, and the further files that `others` selects."""
         sources: dict[str, bytes] = {}
         size = 0
-        others = CommandFiles(project, commands) if commands else None
         found = _code_files(project, [], (), others)
         for path in dict.fromkeys([*found, *(others.named() if others else ())]):
             if path == skip or any(path.is_relative_to(project / name) for name in writable):
@@ -109,7 +107,7 @@ def _code_files(
     folder: Path,
     rules: list[tuple[Path, GitIgnoreSpec]],
     ancestors: tuple[Path, ...],
-    others: CommandFiles | None,
+    others: ExtraFiles | None,
 ) -> Iterator[Path]:
     real = folder.resolve()
     if real in ancestors or not os.access(folder, os.R_OK | os.X_OK):

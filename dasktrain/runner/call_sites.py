@@ -21,12 +21,12 @@ _SAVE = "save_model"
 _saves_later: dict[tuple[CodeType, int], bool] = {}
 
 
-def is_a_librarys(code: CodeType) -> bool:
+def is_library_code(code: CodeType) -> bool:
     file = code.co_filename
     return file.startswith(PACKAGE) or "/site-packages/" in file or "/dist-packages/" in file
 
 
-def _callers() -> Iterator[FrameType]:
+def callers() -> Iterator[FrameType]:
     """The frames between the trial's method and the runner, innermost first."""
 
     def is_ours(frame: FrameType) -> bool:
@@ -42,7 +42,7 @@ def _callers() -> Iterator[FrameType]:
 
 
 def here() -> Site:
-    return [(frame.f_code, frame.f_lasti) for frame in _callers()][::-1]
+    return [(frame.f_code, frame.f_lasti) for frame in callers()][::-1]
 
 
 @functools.cache
@@ -69,7 +69,7 @@ def precedes(first: Site, second: Site) -> bool:
         around = _loops_around(code, one), _loops_around(code, other)
         if one != other:
             shares_loop = bool(around[0] & around[1]) if any(around) else is_in_a_loop
-            return shares_loop and one < other and not is_a_librarys(code)
+            return shares_loop and one < other and not is_library_code(code)
         is_in_a_loop |= bool(around[0])
     return False
 
@@ -81,8 +81,8 @@ def after_the_save(action: Callable[[bool], None]) -> Callable[[], None] | None:
     that calls this off, or `None` if no save can follow.
     """
     saver: tuple[FrameType, range | None] | None = None
-    for frame in _callers():
-        if is_a_librarys(frame.f_code):  # the loop is the library's
+    for frame in callers():
+        if is_library_code(frame.f_code):  # the loop is the library's
             break
         loop = max(_loops_around(frame.f_code, frame.f_lasti), key=lambda r: r.start, default=None)
         if _may_save_later(frame, loop):
@@ -147,7 +147,7 @@ def _lead_to_a_save(names: Collection[str], scope: Mapping[str, Any], seen: set[
             things += _members(thing, names)
         elif function.__name__ == _SAVE:
             return True
-        elif (code := function.__code__) not in seen and not is_a_librarys(code):
+        elif (code := function.__code__) not in seen and not is_library_code(code):
             seen.add(code)
             own = {} if thing is function else dict.fromkeys(code.co_varnames[:1], thing.__self__)
             for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):

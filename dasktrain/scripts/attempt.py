@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import json
 import math
 import shlex
@@ -18,39 +17,36 @@ from dasktrain import disk, stop_signal
 from dasktrain.errors import ProcessKilled, Pruned, Stopped, TrialError
 from dasktrain.protocol.trial_files import EARLIER_MODELS
 from dasktrain.protocol.wire import Outcome
-from dasktrain.runner.running_trial import SMOKE_REPORTS, RunningTrial
+from dasktrain.runner.running_trial import RunningTrial
 from dasktrain.scripts import params
-from dasktrain.scripts.hooks import channel
+from dasktrain.scripts.hooks import installing
 from dasktrain.scripts.launchers import killing_signal
 from dasktrain.scripts.listener import Listener
 from dasktrain.scripts.monitor import Monitor
-from dasktrain.scripts.process import Process
+from dasktrain.scripts.process import Process, variables_for
 from dasktrain.scripts.saving import resuming
+from dasktrain.scripts.saving.history import dump_outcome, load_outcome
 from dasktrain.scripts.saving.resuming import Restart
 from dasktrain.scripts.scores import explaining
 from dasktrain.scripts.scores.metrics_file import MetricsFile
 from dasktrain.scripts.scores.output import Output
 from dasktrain.scripts.scores.reports import SOURCES
 from dasktrain.scripts.scores.values import LineReader, Values, values_of_log
-from dasktrain.scripts.variables import variables_for
+from dasktrain.scripts.smoke import SmokeTest, StoppedForSmoke
 from dasktrain.scripts.workspace import Workspace
 from dasktrain.spec.work import CommandWork
 
 _POLL_SECONDS = 0.05
-_PAUSE_FOR_EACH_SECOND = 20
+_IDLE_PER_SCAN_SECOND = 20
 """So that looking at a large folder takes a small share of a core."""
 _QUIET_SECONDS = {True: 0.05, None: 0.25, False: math.inf}
 """By whether the process that announced a save is alive. A kill closes a file too, and where no
 process has announced the save, that takes a moment to show."""
-_REPORTS_BEFORE_A_REMARK = 4
+_REPORTS_BEFORE_WARNING = 4
 _RELAY_SECONDS = 0.1
 """How long a line may take through a `tee`."""
 _STRAGGLER_SECONDS = 1.0
 """How long what a command leaves running, such as a `tee`, may go on after the command's end."""
-
-
-class _StoppedForSmoke(Exception):
-    pass
 
 
 def run_command(work: CommandWork, trial: RunningTrial) -> Outcome:
@@ -58,28 +54,28 @@ def run_command(work: CommandWork, trial: RunningTrial) -> Outcome:
     try:
         try:
             return _Attempt(work, trial).run()
-        except _StoppedForSmoke:
+        except StoppedForSmoke:
             print("dasktrain: --smoke has stopped the script, to try its resume", file=sys.stderr)
             trial.sandbox.reset()
             return _Attempt(work, trial).run()
     except Restart as restart:
         if trial.smoke:
             raise TrialError(f"{restart}; correct command.checkpoint or command.resume") from None
-        ends_pausing = restart.is_the_scripts or trial.job.assignment.has_paused
+        ends_pausing = restart.blames_script or trial.job.assignment.has_paused
         return Outcome(restart=str(restart), ends_pausing=ends_pausing)
 
 
 class _Attempt:
     def __init__(self, work: CommandWork, trial: RunningTrial) -> None:
         self._work, self._trial = work, trial
-        self._is_heard = trial.gang.node_rank == 0
+        self._is_first_node = trial.gang.node_rank == 0
         assert trial.sandbox is not None
         self._workspace = Workspace(trial.sandbox, work.paths.values(), trial.folder)
         self._file = MetricsFile(trial.objectives) if "metrics_file" in work.paths else None
         self._reader = LineReader(trial.objectives, work.keys.get("patterns", {}))
         has_patterns = next(iter(trial.objectives), None) in work.keys.get("patterns", {})
         self._logger = "output" if has_patterns else work.keys.get("logger")
-        is_read = self._is_heard and not self._file and self._logger in (None, "output")
+        is_read = self._is_first_node and not self._file and self._logger in (None, "output")
         self._output = Output(trial.workspace, self._reader if is_read else None)
         self._listener = Listener(trial.workspace)
         self._process: Process | None = None
@@ -88,10 +84,9 @@ class _Attempt:
         """That of the line which the script has announced, and may have printed by now."""
         self._read()  # an earlier attempt has reported the rows that came with the checkpoint
         self._monitor = Monitor(work, trial, self._workspace, self._read, self._open_files)
-        self._resumed_at = len(self._monitor.scores)
-        self._is_checked = trial.smoke and trial.id == 0 and trial.nodes == 1
+        self._smoke = SmokeTest(work, trial, self._monitor) if trial.smoke else None
         self._next_poll, self._lost_lines = 0.0, 0
-        self._has_reported = self._has_remarked = False
+        self._has_reported = self._has_warned = False
 
     def run(self) -> Outcome:
         trial, monitor = self._trial, self._monitor
@@ -99,12 +94,10 @@ class _Attempt:
             for each in (self._output, self._listener, monitor):
                 stack.callback(each.close)
             try:
-                if self._is_heard:
+                if self._is_first_node:
                     monitor.begin()
                 if monitor.stored.outcome is not None:
-                    return Outcome(
-                        **{k: v for k, v in monitor.stored.outcome.items() if k != "paused"}
-                    )
+                    return load_outcome(monitor.stored.outcome)
                 status = self._run(self._words())
             except Pruned:
                 if trial.is_at_its_rung:
@@ -112,17 +105,15 @@ class _Attempt:
                 monitor.close()
                 return self._cut_short()
             finally:
-                self._remark()
+                self._warn_of_ambiguous_lines()
             monitor.close()
             if number := killing_signal(status, self._work, self._output.rank_status):
                 raise ProcessKilled(number)
             if status and monitor.holds_reports:  # it may never be asked to go that far
                 raise Pruned
-            outcome = self._outcome(status) if self._is_heard or status else Outcome()
+            outcome = self._outcome(status) if self._is_first_node or status else Outcome()
             if monitor.holds_reports:
-                stored = dataclasses.asdict(outcome)
-                del stored["reason"]  # which follows from `error`, and is not in the stored format
-                monitor.keep_its_end(stored)
+                monitor.checkpointer.store_outcome(dump_outcome(outcome))
                 raise Pruned
             return outcome
 
@@ -154,7 +145,9 @@ class _Attempt:
             "objective": next(iter(trial.objectives), None),
             "hint": self._reader.hint,
         }
-        return variables | ({channel.VARIABLE: json.dumps(settings)} if self._is_heard else {})
+        return variables | (
+            {installing.SETTINGS: json.dumps(settings)} if self._is_first_node else {}
+        )
 
     # While the script runs
 
@@ -168,39 +161,41 @@ class _Attempt:
             try:
                 while process.status is None and not stop_signal.has_come():
                     self._follow(process)
-            except (Pruned, Restart, _StoppedForSmoke):
+            except (Pruned, Restart, StoppedForSmoke):
                 process.signal_all(signal.SIGTERM)
-                self._wait_for_its_end(process, self._trial.job.assignment.grace, is_heeded=False)
+                self._wait_for_exit(process, self._trial.job.assignment.grace, is_monitored=False)
                 raise
             if stop_signal.has_come():
-                self._let_it_save(process)
+                self._stop_gracefully(process)
                 raise Stopped
-            self._wait_for_its_end(process, _STRAGGLER_SECONDS)
-        self._take_the_rest()
+            self._wait_for_exit(process, _STRAGGLER_SECONDS)
+        self._read_remaining_output()
         assert process.status is not None
-        if not process.status and self._is_heard:
+        if not process.status and self._is_first_node:
             monitor.note_success()
         return process.status
 
-    def _follow(self, process: Process, *, is_heeded: bool = True) -> None:
+    def _follow(self, process: Process, *, is_monitored: bool = True) -> None:
         pipes = [self._output.main.descriptor, self._output.other_ranks.descriptor]
         process.wait_for([*pipes, *self._listener.descriptors], _POLL_SECONDS)
-        is_heeded &= self._is_heard
+        is_monitored &= self._is_first_node
         for message in self._listener.messages():
-            if is_heeded:
+            if is_monitored:
                 self._take(message, process)
-                self._judge_smoke()
-        if not is_heeded:
+                if self._smoke:
+                    self._smoke.end_if_enough()
+        if not is_monitored:
             self._output.read()
             return
         self._monitor.read()
         if (start := time.monotonic()) >= self._next_poll and process.status is None:
             self._monitor.poll(quiet_seconds=_QUIET_SECONDS[self._listener.is_writer_alive])
             took = min(time.monotonic() - start, _POLL_SECONDS)  # a copy takes longer, and is rare
-            self._next_poll = start + max(_POLL_SECONDS / 2, _PAUSE_FOR_EACH_SECOND * took)
-        self._judge_smoke()
+            self._next_poll = start + max(_POLL_SECONDS / 2, _IDLE_PER_SCAN_SECOND * took)
+        if self._smoke:
+            self._smoke.end_if_enough()
         self._note_first_report()
-        self._remark_if_held_up()
+        self._warn_of_open_checkpoint()
 
     def _take(self, message: dict[str, Any], process: Process) -> None:
         monitor = self._monitor
@@ -238,7 +233,7 @@ class _Attempt:
 
     def _read(self) -> list[Values]:
         rows = self._output.read(is_over=self._is_over)
-        if self._file and self._is_heard:
+        if self._file and self._is_first_node:
             path = self._workspace.newest(self._work.paths["metrics_file"])
             rows += self._file.new_rows(path, is_over=self._is_over) if path else ()
         for row in rows:
@@ -254,51 +249,37 @@ class _Attempt:
 
     def _note_first_report(self) -> None:
         source = self._monitor.reports.habits.source
-        if source and len(self._monitor.scores) > self._resumed_at and not self._has_reported:
+        if (
+            source
+            and len(self._monitor.scores) > self._monitor.resumed_at
+            and not self._has_reported
+        ):
             self._has_reported = True
             params.confirm(self._work, self._trial)
             print(f"dasktrain: scores come from {SOURCES[source]}", file=sys.stderr)
 
-    def _judge_smoke(self) -> None:
-        """The first trial also shows that the script resumes, and that it saves its model."""
-        monitor, scores = self._monitor, self._monitor.scores
-        if not (self._trial.smoke and scores) or scores[-1].last:
-            return
-        if self._is_checked and monitor.checkpoints and not monitor.is_resumed:
-            # Without optimizer steps, a second start at epoch 1 looks like a score given again.
-            is_far_enough = monitor.saved_reports >= (1 if monitor.reports.phase else 2)
-            if is_far_enough and monitor.is_between_saves:
-                raise _StoppedForSmoke
-            return
-        if self._is_checked and monitor.models and not monitor.models.saves.all:
-            return
-        is_enough = len(scores) >= max(SMOKE_REPORTS, self._resumed_at + 1)
-        has_all = self._trial.objectives.keys() <= scores[-1].metrics.keys()
-        if self._trial.job.assignment.cut_short and is_enough and has_all:
-            raise Pruned
-
     # Its end
 
-    def _let_it_save(self, process: Process) -> None:
+    def _stop_gracefully(self, process: Process) -> None:
         """Send the script SIGTERM, and take what it saves before it ends as the checkpoint."""
-        with contextlib.suppress(Pruned, Restart, _StoppedForSmoke):
+        with contextlib.suppress(Pruned, Restart, StoppedForSmoke):
             self._monitor.note_stop()
             process.ask_to_end()
-            self._wait_for_its_end(process, self._trial.job.assignment.grace)
-            if self._is_heard and not process.descendants():
-                self._take_the_rest()
+            self._wait_for_exit(process, self._trial.job.assignment.grace)
+            if self._is_first_node and not process.descendants():
+                self._read_remaining_output()
                 self._monitor.take_the_last_checkpoint(has_succeeded=process.status == 0)
 
-    def _wait_for_its_end(
-        self, process: Process, seconds: float, *, is_heeded: bool = True
+    def _wait_for_exit(
+        self, process: Process, seconds: float, *, is_monitored: bool = True
     ) -> None:
         deadline = time.monotonic() + seconds
         while process.descendants() and time.monotonic() < deadline:
-            self._follow(process, is_heeded=is_heeded)
-        if not is_heeded:
+            self._follow(process, is_monitored=is_monitored)
+        if not is_monitored:
             self._output.read(is_over=True)
 
-    def _take_the_rest(self) -> None:
+    def _read_remaining_output(self) -> None:
         assert self._process is not None
         for message in self._listener.messages():
             if message["kind"] == "logs":
@@ -309,21 +290,22 @@ class _Attempt:
         self._monitor.take(())
         self._note_first_report()
 
-    def _remark(self) -> None:
+    def _warn_of_ambiguous_lines(self) -> None:
         for name in sorted(self._reader.ambiguous - self._work.keys.get("patterns", {}).keys()):
             remark = f"lines that gave {name} with several values were not read"
             print(f"dasktrain: {remark}; give command.patterns", file=sys.stderr)
 
-    def _remark_if_held_up(self) -> None:
+    def _warn_of_open_checkpoint(self) -> None:
         saves, monitor = self._monitor.checkpoints, self._monitor
-        is_behind = len(monitor.scores) > monitor.saved_reports + _REPORTS_BEFORE_A_REMARK
-        if saves and saves.held_open and is_behind and not self._has_remarked:
-            self._has_remarked = True
+        unsaved = len(monitor.scores) - monitor.checkpointer.saved_reports
+        is_behind = unsaved > _REPORTS_BEFORE_WARNING
+        if saves and saves.held_open and is_behind and not self._has_warned:
+            self._has_warned = True
             remark = f"no checkpoint is taken while the script has {saves.held_open[0]} open"
             print(f"dasktrain: {remark}", file=sys.stderr)
 
     def _keep_files(self) -> None:
-        if self._is_heard:
+        if self._is_first_node:
             self._workspace.files.keep(move=True)
         disk.remove(self._trial.folder / EARLIER_MODELS)
 
@@ -333,7 +315,7 @@ class _Attempt:
             if self._work.is_checkpoint_file(name):  # it will never be kept, and may be large
                 (self._trial.folder / name).unlink()
         self._trial.was_cut_short = True
-        return Outcome(where_it_looked=self._where_it_looked(), what_it_read=self._readings())
+        return Outcome(where_it_looked=self._where_it_looked(), what_it_read=self._smoke_summary())
 
     def _outcome(self, status: int) -> Outcome:
         work, trial, monitor = self._work, self._trial, self._monitor
@@ -345,11 +327,11 @@ class _Attempt:
             has_resumed = trial.smoke and monitor.is_resumed
             raise TrialError(explaining.failure(status, self._output, has_resumed=has_resumed))
         if monitor.models and not trial.saved_model():
-            raise TrialError(explaining.missing_model(work, trial.folder))
-        if self._is_checked and monitor.checkpoints and not monitor.checkpoints.all:
-            raise TrialError(explaining.missing_checkpoint(work, trial.folder))
+            raise TrialError(explaining.missing_save(work, "model", trial.folder))
+        if self._smoke:
+            self._smoke.check_checkpoint()
         looked, later = self._where_it_looked(), monitor.reports.later
-        unscored = monitor.models if monitor.pairs and not monitor.scores else None
+        unscored = None if monitor.scores else monitor.files.paired_models
         if looked and unscored and not unscored.goes_with_the_last_values():
             raise TrialError(looked)  # so that no update ranks this model by another's score
         return Outcome(
@@ -357,23 +339,12 @@ class _Attempt:
             scored_epoch=scored.epoch if scored else None,
             later_metrics=later,
             where_it_looked=looked,
-            what_it_read=self._readings(),
+            what_it_read=self._smoke_summary(),
         )
 
     def _where_it_looked(self) -> str | None:
         source, reports = self._file or self._reader, self._monitor.reports
         return explaining.search(self._work, self._trial.objectives, reports, source, self._output)
 
-    def _readings(self) -> str | None:
-        if not self._trial.smoke:
-            return None
-        monitor = self._monitor
-        watched = {
-            "checkpoint": monitor.checkpoints,
-            "model": monitor.models and monitor.models.saves,
-        }
-        matches = {
-            key: saves.all[-1].match for key, saves in watched.items() if saves and saves.all
-        }
-        resumed = monitor.scores[: self._resumed_at]
-        return explaining.readings(monitor.reports, matches, resumed[-1].epoch if resumed else None)
+    def _smoke_summary(self) -> str | None:
+        return self._smoke.summary() if self._smoke else None

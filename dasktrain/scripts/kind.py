@@ -47,12 +47,7 @@ def check_node(work: CommandWork, code: ProjectCode, gpu_count: int) -> None:
     places = (folder / script for folder in (code.snapshot, code.project))
     is_script = script.endswith((".py", ".sh")) and not placeholders_in(script)
     if is_script and not script.startswith("-") and not any(map(Path.is_file, places)):
-        from dasktrain.spec.schema.settings import suggest
-
-        stored = code.snapshot.rglob(f"*{Path(script).suffix}")
-        known = [str(path.relative_to(code.snapshot)) for path in stored][:50]
-        problem = f'there is no "{script}" in {code.project}; {suggest(script, known)}'
-        raise SettingError("command.run", problem)
+        raise SettingError("command.run", params.missing_file(script, code))
 
 
 def prepare(trial: RunningTrial) -> None:

@@ -39,12 +39,17 @@ def check_config(work: CommandWork, code: ProjectCode) -> None:
             "credentials, or is the pipeline or a file that the trial saves; name another"
         )
     else:
-        from dasktrain.spec.schema.settings import suggest
-
-        stored = code.snapshot.rglob(f"*{Path(name).suffix}")
-        known = [str(path.relative_to(code.snapshot)) for path in stored][:50]
-        problem = f'there is no "{name}" in {code.project}; {suggest(name, known)}'
+        problem = missing_file(name, code)
     raise SettingError("command.config", problem)
+
+
+def missing_file(name: str, code: ProjectCode) -> str:
+    """The error message for a file that the project lacks, with a suggestion from the snapshot."""
+    from dasktrain.spec.schema.settings import suggest
+
+    stored = code.snapshot.rglob(f"*{Path(name).suffix}")
+    known = [str(path.relative_to(code.snapshot)) for path in stored][:50]
+    return f'there is no "{name}" in {code.project}; {suggest(name, known)}'
 
 
 def _configured(work: CommandWork, name: str, file: Path) -> bytes:

@@ -16,9 +16,15 @@ from pathlib import Path
 import psutil
 
 from dasktrain.errors import TrialError
+from dasktrain.ranks import interface_variables, rank_variables, with_a_port
 from dasktrain.runner import linux
+from dasktrain.runner.running_trial import RunningTrial
+from dasktrain.scripts.hooks import installing, launchers
 from dasktrain.scripts.launchers import Ranks
+from dasktrain.spec.work import CommandWork
 
+HOOKS = "scripts.hooks.installing"
+"""The module that `sitecustomize.py` installs in each Python process of a command."""
 _BESIDE_DASKTRAIN = {
     "python": [sys.executable],
     "python3": [sys.executable],
@@ -26,9 +32,47 @@ _BESIDE_DASKTRAIN = {
 }
 
 
-def search_path() -> str:
+def _search_path() -> str:
     """This Python's folder comes first, so that a shell script finds the same `python`."""
     return os.pathsep.join([os.path.dirname(sys.executable), *os.get_exec_path()])
+
+
+def variables_for(
+    work: CommandWork, trial: RunningTrial, folder: Path, other_ranks: Path
+) -> dict[str, str]:
+    gang = with_a_port(trial.gang)
+    processes = trial.job.assignment.processes or max(1, trial.gpus)
+    imports = [str(folder / name) for name in trial.code.import_folders]
+    variables = {
+        **os.environ,
+        "PATH": _search_path(),
+        "PWD": str(folder),
+        "PYTHONPATH": os.pathsep.join(_startup_first(imports)),
+        "DASKTRAIN_HOOKS": HOOKS,
+        installing.OTHER_RANKS: str(other_ranks),
+        launchers.GPUS: os.environ.get("CUDA_VISIBLE_DEVICES", ""),
+        # torchrun's defaults, in the static form, since its rendezvous goes by host names.
+        "PET_NNODES": str(gang.nodes),
+        "PET_NODE_RANK": str(gang.node_rank),
+        "PET_NPROC_PER_NODE": str(processes),
+        "PET_MASTER_ADDR": gang.address,
+        "PET_MASTER_PORT": str(gang.port),
+        "PET_MAX_RESTARTS": "0",
+        **interface_variables(gang),
+    }
+    if gang.nodes == 1:  # or `torchrun --standalone` would listen at the host's name
+        variables["PET_LOCAL_ADDR"] = gang.address
+    if work.uses_torchrun and variables.get("OMP_NUM_THREADS") == str(trial.cpus):
+        variables["OMP_NUM_THREADS"] = str(max(1, trial.cpus // processes))
+    elif gang.nodes > 1 and not work.uses_torchrun:
+        variables |= rank_variables(gang, 1, 0) | {launchers.RANK_IS_THE_NODES: "1"}
+    return variables
+
+
+def _startup_first(imports: list[str]) -> list[str]:
+    """The guard's folder has to stay ahead of any `sitecustomize` of the project's."""
+    first, *rest = os.environ["PYTHONPATH"].split(os.pathsep)
+    return [first, *imports, *rest]
 
 
 def missing_program(program: str, *folders: Path) -> str | None:
@@ -37,12 +81,12 @@ def missing_program(program: str, *folders: Path) -> str | None:
         if any((folder / program).is_file() for folder in folders):
             return None
         return f'there is no program "{program}"; a relative path starts at {folders[-1]}'
-    if program in _BESIDE_DASKTRAIN or shutil.which(program, path=search_path()):
+    if program in _BESIDE_DASKTRAIN or shutil.which(program, path=_search_path()):
         return None
     advice = "install it, or correct its name"
     if (folders[-1] / program).is_file():
         advice = f'write "python {program}"' if program.endswith(".py") else f'write "./{program}"'
-    return f'there is no program "{program}" in any of {search_path()}; {advice}'
+    return f'there is no program "{program}" in any of {_search_path()}; {advice}'
 
 
 class Process:

@@ -24,7 +24,7 @@ class Killed(BaseException):
     pass
 
 
-class PlainView(Sandbox):
+class PlainSandbox(Sandbox):
     def __init__(self, folder):
         self.root = self._first_root = self.top = self.project = self.folder = folder
         self._writable = []
@@ -60,7 +60,7 @@ class Master:
             except Restart as restart:
                 self.ends.append(str(restart))
                 self.history, self.checkpoint = {}, None
-                self.rungs = [] if restart.is_the_scripts or "paused" in self.ends else self.rungs
+                self.rungs = [] if restart.blames_script or "paused" in self.ends else self.rungs
         raise AssertionError(f"it never ends: {self.ends}")
 
 
@@ -93,7 +93,7 @@ class _Attempt:
 
     def run(self):
         work = self.master.work
-        workspace = Workspace(PlainView(self.sandbox), work.paths.values(), self.folder)
+        workspace = Workspace(PlainSandbox(self.sandbox), work.paths.values(), self.folder)
         monitor = self.monitor = Monitor(work, self, workspace, self._read, self._open_files)
         with contextlib.closing(monitor), contextlib.chdir(self.sandbox):
             monitor.begin()
@@ -105,7 +105,7 @@ class _Attempt:
                 scored = monitor.keep_the_model()
                 outcome = {"epoch": scored.epoch, "metrics": scored.metrics}
                 if monitor.holds_reports:
-                    monitor.keep_its_end(outcome)
+                    monitor.checkpointer.store_outcome(outcome)
                     raise Pruned
             outcome = monitor.stored.outcome or outcome
         (model,) = self.folder.glob(".dasktrain/model*")

@@ -11,6 +11,7 @@ from types import SimpleNamespace
 import pytest
 
 from dasktrain.scripts import params as handing
+from dasktrain.scripts.process import HOOKS
 from dasktrain.spec.work import work_of
 from tests.harness import ROOT
 from tests.scripts.test_running import search
@@ -33,7 +34,7 @@ def run(tmp_path):
             os.environ.get("PYTHONPATH", ""),
         ]
         variables = os.environ | dict(env) | {"PYTHONPATH": os.pathsep.join(paths)}
-        variables |= handing.hand_over(work, sandbox, tmp_path)
+        variables |= handing.hand_over(work, sandbox, tmp_path) | {"DASKTRAIN_HOOKS": HOOKS}
         line = [sys.executable if program == "python" else program, *words]
         done = subprocess.run(line, cwd=tmp_path, env=variables, capture_output=True, text=True)
         if done.returncode:

@@ -1,8 +1,4 @@
-"""Keeping a trial, and the Python processes that it starts, to the run's snapshot.
-
-`startup/sitecustomize.py` loads this file into any Python from 3.8, which may lack dasktrain. So it
-imports only quick parts of the standard library, and its neighbours by relative names.
-"""
+"""Making a trial, and the Python processes that it starts, run the snapshot's code."""
 
 from __future__ import annotations
 
@@ -13,18 +9,17 @@ from importlib import machinery
 
 from ...project.stored_imports import StoredImports, compile_stored, read_bytes
 from .notes import EDITED, UNSTORED, add_note
-from .observer import Observer
+from .observer import DASKTRAIN, SITES, STDLIB, Observer, holds_packages, words_of
 from .own_folder import original_of
+from .patching import wrap
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from types import CodeType
     from typing import Any
 
 _VARIABLE = "DASKTRAIN_STORED_CODE"
-_PACKAGE = os.path.abspath(os.path.join(__file__, "../../.."))
-_STARTUP = os.path.join(_PACKAGE, "isolation", "patches", "startup")
-_LIBRARY_FOLDERS = {"site-packages", "dist-packages", ".cache"}
+_STARTUP = f"{DASKTRAIN}isolation/patches/startup"
+_LIBRARY_FOLDERS = {*SITES, ".cache"}
 _SCRIPTS = (".py", ".sh")
 _COMMAND_POSITIONS = {"os.system": 0, "subprocess.Popen": 1, "os.posix_spawn": 1, "os.exec": 1}
 
@@ -42,21 +37,19 @@ class Guard:
         self._noted: set[tuple[str, str]] = set()
 
     def install(self) -> None:
-        original = machinery.SourceFileLoader.get_code
-
-        def get_code(loader: machinery.SourceFileLoader, fullname: str) -> CodeType | None:
+        def get_code(original: Any, loader: Any, fullname: str) -> Any:
+            """Load the snapshot's copy of a module that Python found outside the sandbox."""
             if (path := original_of(loader.path)) and self._is_users_code(path):
                 if stored := self._imports.copy_of(path):
                     return compile_stored(stored, loader.path)
                 self._note(UNSTORED, path)
             return original(loader, fullname)
 
-        machinery.SourceFileLoader.get_code = get_code  # type: ignore[method-assign,assignment]
-
         def audit(event: str, arguments: tuple[object, ...]) -> None:
             if event in _COMMAND_POSITIONS:  # a plain function, as even each `id(x)` calls it
                 self._check_command(arguments[_COMMAND_POSITIONS[event]])
 
+        wrap(machinery.SourceFileLoader, "get_code", get_code)
         sys.addaudithook(audit)
         Observer(self._imports.project, self._notes).install()
         self._check_command(getattr(sys, "argv", [])[:1])
@@ -69,8 +62,7 @@ class Guard:
         os.environ["PYTHONPATH"] = os.pathsep.join(paths)
 
     def _check_command(self, command: Any) -> None:
-        parts = command if isinstance(command, (list, tuple)) else [command]
-        for word in (word.strip("'\"") for part in parts for word in os.fsdecode(part).split()):
+        for word in (word.strip("'\"") for word in words_of(command)):
             path = original_of(word) if word.endswith(_SCRIPTS) else None
             if not path or not self._is_users_code(path):
                 continue
@@ -83,8 +75,7 @@ class Guard:
     def _is_users_code(self, path: str) -> bool:
         """False for Python's own files, an installed library's, and those that a library made."""
         path = os.path.abspath(path)
-        own_folders = (os.path.dirname(os.__file__) + os.sep, _PACKAGE + os.sep)
-        if path.startswith(own_folders):
+        if path.startswith((STDLIB, DASKTRAIN)):
             return False
         if not _LIBRARY_FOLDERS.isdisjoint(path.split(os.sep)):
             return path.startswith(self._imports.project) and bool(self._imports.copy_of(path))
@@ -93,7 +84,7 @@ class Guard:
         if not os.path.isfile(path) or self._is_generated(path):
             return False
         roots = (entry for entry in sys.path if entry and path.startswith(f"{entry}{os.sep}"))
-        return not any(map(_holds_installed_packages, roots))
+        return not any(os.path.isdir(root) and holds_packages(root) for root in roots)
 
     def _is_generated(self, path: str) -> bool:
         """Whether the file is a trial's own, or a temporary one that a library has just made."""
@@ -110,14 +101,10 @@ class Guard:
             add_note(self._notes, kind, path)
 
 
-def guard_as_the_parent_does() -> None:
+def install_as_the_parent_does() -> None:
     """Install the guard that `Guard.pass_on` describes, unless its run is over."""
     parts = os.environ.get(_VARIABLE, "").split("\n")
     if len(parts) == 3 and os.path.isdir(parts[0]):
         imports = StoredImports(parts[0], parts[1])
         imports.install()
         Guard(imports, parts[2]).install()
-
-
-def _holds_installed_packages(folder: str) -> bool:
-    return os.path.isdir(folder) and any(name.endswith(".dist-info") for name in os.listdir(folder))

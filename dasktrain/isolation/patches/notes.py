@@ -1,6 +1,6 @@
-"""The file in which a runner's guards tell each other and the worker what its trials have run.
+"""Append-only files through which the patches in a trial's processes inform a runner or worker.
 
-A note is a letter, a path and a NUL. The limits that `guard.py` states hold for this file too.
+A note is one letter for its kind, a text and a NUL.
 """
 
 from __future__ import annotations
@@ -10,22 +10,31 @@ import os
 from ...project.stored_imports import read_bytes
 
 EDITED = "e"
-"""A note that an edited file was read in the project."""
+"""The kind of note for a project file that a trial used although it differs from the snapshot."""
 UNSTORED = "u"
-"""A note that code ran which the snapshot lacks."""
+"""The kind of note for a file of code that a trial ran although the snapshot lacks it."""
 
 
-def read_notes(path: str, kind: str) -> list[str]:
-    """The files that guards have noted with this kind."""
-    notes = os.fsdecode(read_bytes(path)).split("\0")[:-1] if os.path.exists(path) else []
-    return sorted({note[1:] for note in notes if note[0] == kind})
+def add_note(file: str, kind: str, text: str) -> None:
+    """Append a note. The file is opened each time, since the worker rotates it when it is large."""
+    descriptor = os.open(os.fsencode(file), os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600)
+    try:
+        os.write(descriptor, os.fsencode(f"{kind}{text}\0"))
+    finally:
+        os.close(descriptor)
 
 
-def add_note(notes: str, kind: str, path: str) -> None:
-    with open(notes, "ab") as file:
-        file.write(os.fsencode(f"{kind}{path}\0"))
+def notes_in_order(file: str, kind: str) -> list[str]:
+    """The text of each note of this kind, oldest first."""
+    notes = os.fsdecode(read_bytes(file)).split("\0")[:-1] if os.path.exists(file) else []
+    return [note[1:] for note in notes if note[0] == kind]
+
+
+def read_notes(file: str, kind: str) -> list[str]:
+    """The distinct texts of the notes of this kind, sorted."""
+    return sorted(set(notes_in_order(file, kind)))
 
 
 def workspace_beside(notes: str) -> str:
-    """The folder for the runner's own files, among which are those of its trials' view."""
+    """The folder beside a runner's notes file, which holds the runner's sandbox and other files."""
     return f"{notes}-workspace"

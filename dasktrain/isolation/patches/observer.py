@@ -9,6 +9,7 @@ from __future__ import annotations
 import os
 import sys
 
+from .notes import add_note
 from .own_folder import without_sandbox
 
 TYPE_CHECKING = False
@@ -34,15 +35,15 @@ GIT = "g"
 """git was started, as loggers do. It reads the files that it tracks."""
 DIRECT = "direct"
 
-_DASKTRAIN = os.path.abspath(os.path.join(__file__, "../../..")) + "/"
-_TRAINER = tuple(f"{_DASKTRAIN}{package}/" for package in ("training", "data", "fusion"))
-_STANDARD = os.path.dirname(os.__file__) + "/"
+DASKTRAIN = os.path.abspath(os.path.join(__file__, "../../..")) + "/"
+_TRAINER = (f"{DASKTRAIN}training/", f"{DASKTRAIN}data/")
+STDLIB = os.path.dirname(os.__file__) + "/"
 _IMPORTERS = tuple(
-    place + name for place in ("<frozen ", _STANDARD) for name in ("importlib", "runpy", "pkgutil")
+    place + name for place in ("<frozen ", STDLIB) for name in ("importlib", "runpy", "pkgutil")
 )
-_SHOWS_SOURCE = f"{_STANDARD}linecache.py"
-_SITES = {"site-packages", "dist-packages"}
-NO_INPUTS = {*_SITES, ".cache", ".git", "__pycache__"}
+_SHOWS_SOURCE = f"{STDLIB}linecache.py"
+SITES = {"site-packages", "dist-packages"}
+NO_INPUTS = {*SITES, ".cache", ".git", "__pycache__"}
 
 
 def usage_beside(notes: str) -> str:
@@ -51,12 +52,7 @@ def usage_beside(notes: str) -> str:
 
 
 def add_usage_note(file: str, kind: str, detail: str, path: str) -> None:
-    """The file is opened each time, since the worker has a new one begun once it is large."""
-    descriptor = os.open(file, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600)
-    try:
-        os.write(descriptor, os.fsencode(f"{kind}\t{os.getpid()}\t{detail}\t{path}\0"))
-    finally:
-        os.close(descriptor)
+    add_note(file, kind, f"\t{os.getpid()}\t{detail}\t{path}")
 
 
 class Observer:
@@ -66,7 +62,7 @@ class Observer:
         self._project, self._file = project, usage_beside(notes)
         self._scratch = os.path.dirname(notes) + "/"
         self._roots = {project.rstrip("/") + "/": ""}
-        self._passed: tuple[str, ...] = ("<", _DASKTRAIN)
+        self._passed: tuple[str, ...] = ("<", DASKTRAIN)
         """How the files begin that need no note, such as those of a noted library."""
         self._users_code: set[str] = set()
         self._written: set[str] = set()
@@ -148,7 +144,7 @@ class Observer:
     def _opened(self, path: Any, flags: int = os.O_RDONLY) -> None:
         if isinstance(path, int) or not (name := self._name_of(path)) or name in self._written:
             return
-        if _caller((_SHOWS_SOURCE,)).startswith((_DASKTRAIN, _SHOWS_SOURCE)):
+        if _caller((_SHOWS_SOURCE,)).startswith((DASKTRAIN, _SHOWS_SOURCE)):
             return
         if flags & (os.O_TRUNC | os.O_EXCL):
             self._written.add(name)
@@ -165,13 +161,12 @@ class Observer:
             return
         caller = _caller(_IMPORTERS)
         # Libraries list the project itself for reasons of their own, as it is on `sys.path`.
-        is_of_interest = name or _SITES.isdisjoint(caller.split("/"))
-        if is_of_interest and not caller.startswith((_DASKTRAIN, *_IMPORTERS)):
+        is_of_interest = name or SITES.isdisjoint(caller.split("/"))
+        if is_of_interest and not caller.startswith((DASKTRAIN, *_IMPORTERS)):
             self._note(LISTED, "", name)
 
     def _started(self, command: Any) -> None:
-        parts = command if isinstance(command, (list, tuple)) else [command]
-        if any(os.path.basename(w) == "git" for p in parts for w in os.fsdecode(p).split()):
+        if any(os.path.basename(word) == "git" for word in words_of(command)):
             add_usage_note(self._file, GIT, "", "")
 
     def _name_of(self, path: Any) -> str | None:
@@ -190,13 +185,21 @@ class Observer:
 
 
 def _is_standard(file: str) -> bool:
-    return file.startswith(_STANDARD) and _SITES.isdisjoint(file.split("/"))
+    return file.startswith(STDLIB) and SITES.isdisjoint(file.split("/"))
 
 
 def _is_installed(package: str) -> bool:
-    if not _SITES.isdisjoint(package.split("/")):
-        return True
-    return any(name.endswith(".dist-info") for name in os.listdir(os.path.dirname(package)))
+    return not SITES.isdisjoint(package.split("/")) or holds_packages(os.path.dirname(package))
+
+
+def holds_packages(folder: str) -> bool:
+    return any(name.endswith(".dist-info") for name in os.listdir(folder))
+
+
+def words_of(command: Any) -> list[str]:
+    """The words of a subprocess's arguments, which may be one string or a list."""
+    parts = command if isinstance(command, (list, tuple)) else [command]
+    return [word for part in parts for word in os.fsdecode(part).split()]
 
 
 def _caller(also: tuple[str, ...]) -> str:

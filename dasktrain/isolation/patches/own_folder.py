@@ -10,16 +10,16 @@ import os
 import sys
 from os.path import realpath  # before `OwnFolder` keeps it from leaving a view
 
+from .patching import when_imported, wrap
+
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
-OTHER_RANKS = "DASKTRAIN_COMMAND"
-"""The variable that names a command's pipe for the output of ranks other than 0."""
-_VIEW = "DASKTRAIN_VIEW"
+_SANDBOX = "DASKTRAIN_VIEW"
 _PROTECTED = "DASKTRAIN_PROTECTED"
 
-_WRITES = os.O_WRONLY | os.O_RDWR
+WRITE_FLAGS = os.O_WRONLY | os.O_RDWR
 _CHANGED_ARGUMENTS = {
     **dict.fromkeys(("os.mkdir", "os.remove", "os.rmdir", "shutil.rmtree"), (0,)),
     **dict.fromkeys(("os.link", "os.symlink"), (1,)),
@@ -32,7 +32,7 @@ def announce_sandbox(root: str, top: str, upper: str, first_root: str) -> None:
 
     `first_root` leads to the view too.
     """
-    os.environ[_VIEW] = "\n".join((root, top.rstrip("/"), upper, first_root))
+    os.environ[_SANDBOX] = "\n".join((root, top.rstrip("/"), upper, first_root))
 
 
 def protect(project: str, writable: list[str]) -> None:
@@ -49,7 +49,7 @@ def _refuse_if_protected(path: str) -> None:
 
 
 def _sandbox() -> list[str]:
-    return os.environ.get(_VIEW, "\0\n\n\n\0").split("\n")
+    return os.environ.get(_SANDBOX, "\0\n\n\n\0").split("\n")
 
 
 def without_sandbox(text: str) -> str:
@@ -144,7 +144,7 @@ class OwnFolder:
 
         def audit(event: str, arguments: tuple[Any, ...]) -> None:
             if event == "open":
-                if arguments[2] & _WRITES and (path := _as_path(arguments[0])):
+                if arguments[2] & WRITE_FLAGS and (path := _as_path(arguments[0])):
                     if arguments[2] & os.O_TRUNC:
                         self.clear(path)
                     self.take_over(path, content=True)
@@ -159,39 +159,25 @@ class OwnFolder:
                 for place in _CHANGED_ARGUMENTS[event]:
                     if path := _as_path(arguments[place]):
                         self.take_over(f"{path}/-" if event == "shutil.rmtree" else path)
-            elif event == "import" and "torch.serialization" in sys.modules:
-                self._cover_torch_save(sys.modules["torch.serialization"])
 
         sys.addaudithook(audit)
-        self._cover_realpath()
-        audit("import", ())
+        wrap(os.path, "realpath", self._realpath_in_folder)
+        when_imported("torch.serialization", lambda m: wrap(m, "_open_zipfile_writer", self._open))
 
-    def _cover_realpath(self) -> None:
-        """`Path("outputs").resolve()` would follow a link, and later writes would be shared."""
+    def _realpath_in_folder(self, original: Any, path: Any, *more: Any, **options: Any) -> Any:
+        """Keep `Path("outputs").resolve()` from following a link out of the sandbox."""
+        real = original(path, *more, **options)
+        if isinstance(real, str) and self._name_of(os.fspath(path)):
+            is_inside = f"{real}/".startswith(f"{self._folder}/")
+            if not is_inside and real.startswith(f"{self._original}/"):
+                return self._folder + real[len(self._original) :]
+        return real
 
-        def within(path: Any, *more: Any, **options: Any) -> Any:
-            real = realpath(path, *more, **options)
-            if isinstance(real, str) and self._name_of(os.fspath(path)):
-                is_inside = f"{real}/".startswith(f"{self._folder}/")
-                if not is_inside and real.startswith(f"{self._original}/"):
-                    return self._folder + real[len(self._original) :]
-            return real
-
-        vars(os.path)["realpath"] = within
-
-    def _cover_torch_save(self, serialization: Any) -> None:
-        """`torch.save` opens its file in compiled code, of which an audit hook hears nothing."""
-        opener = vars(serialization).get("_open_zipfile_writer")
-        if opener is None or hasattr(opener, "is_covered"):
-            return
-
-        def open_own(file: Any, *more: Any, **options: Any) -> Any:
-            if path := _as_path(file):
-                self.clear(path)
-            return opener(file, *more, **options)
-
-        vars(open_own)["is_covered"] = True
-        serialization._open_zipfile_writer = open_own
+    def _open(self, opener: Any, file: Any, *more: Any, **options: Any) -> Any:
+        """`torch.save` opens its file in compiled code, which raises no audit event."""
+        if path := _as_path(file):
+            self.clear(path)
+        return opener(file, *more, **options)
 
 
 def _as_path(value: object) -> str | None:
@@ -199,31 +185,10 @@ def _as_path(value: object) -> str | None:
     return path if isinstance(path, str) else None
 
 
-def set_up_a_trials_python() -> None:
+def install_as_the_parent_does() -> None:
     """For each Python process that a trial starts."""
     root, top, upper, first_root = _sandbox()
-    if _VIEW in os.environ and not upper:
+    if _SANDBOX in os.environ and not upper:
         own = OwnFolder(first_root, top)
         own.move_to(root)
         own.install()
-    if OTHER_RANKS not in os.environ:
-        return
-    if any(os.environ.get(name, "0") not in ("0", "-1") for name in ("RANK", "LOCAL_RANK")):
-        _print_to(os.environ[OTHER_RANKS])
-    for stream in (sys.stdout, sys.stderr):
-        # Whole lines, as on a terminal. Unbuffered, those of two processes would run together.
-        if hasattr(stream, "reconfigure"):
-            stream.reconfigure(line_buffering=True, write_through=False)
-
-
-def _print_to(other_ranks: str) -> None:
-    """Have what would go to the trial's main pipe go to the one beside it, which is only logged."""
-    import contextlib
-
-    with contextlib.suppress(OSError):  # the trial is over, or a descriptor is closed
-        main = os.stat(os.path.join(os.path.dirname(other_ranks), "output"))
-        pipe = os.open(os.fsencode(other_ranks), os.O_WRONLY)
-        for descriptor in (1, 2):
-            if os.path.samestat(os.fstat(descriptor), main):
-                os.dup2(pipe, descriptor)
-        os.close(pipe)

@@ -14,6 +14,7 @@ from typing import Any
 
 from dasktrain import disk, stop_signal
 from dasktrain.errors import Pruned, Stopped, TrialError
+from dasktrain.isolation.patches.patching import wrap
 from dasktrain.project.code import resolve
 from dasktrain.protocol.runner_messages import Commit, RunnerSetup, RunTrial
 from dasktrain.protocol.trial_files import OWN_FOLDER
@@ -100,14 +101,11 @@ def _let_the_user_join_again() -> None:
     """A loop that was written for torchrun calls `init_process_group`, which torch would refuse."""
     import torch.distributed
 
-    join = torch.distributed.init_process_group
-
-    @functools.wraps(join)
-    def unless_joined(*arguments: Any, **keywords: Any) -> None:
+    def unless_joined(join: Any, *arguments: Any, **keywords: Any) -> None:
         if not torch.distributed.is_initialized():
             join(*arguments, **keywords)
 
-    torch.distributed.init_process_group = unless_joined
+    wrap(torch.distributed, "init_process_group", unless_joined)
 
 
 class _RankChannel:

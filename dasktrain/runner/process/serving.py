@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import faulthandler
-import functools
 import io
 import os
 import socket
@@ -19,6 +18,7 @@ from dasktrain.isolation.links import LinkSandbox
 from dasktrain.isolation.overlay import OverlaySandbox
 from dasktrain.isolation.patches import loopback
 from dasktrain.isolation.patches.guard import Guard
+from dasktrain.isolation.patches.patching import wrap
 from dasktrain.isolation.read_watch import ReadWatch
 from dasktrain.isolation.sandbox import Sandbox
 from dasktrain.protocol.runner_messages import (
@@ -43,8 +43,8 @@ def serve(connection: socket.socket, answers: socket.socket) -> NoReturn:
     """Exits when the worker has no more orders, or has gone."""
     sys.stdout = sys.__stdout__ = _log_stream(1, "<stdout>")  # type: ignore[misc]
     sys.stderr = sys.__stderr__ = _log_stream(2, "<stderr>")  # type: ignore[misc]
-    for name in {"fsync", "fdatasync"} & vars(os).keys():
-        setattr(os, name, _unless_piped(getattr(os, name)))
+    for name in ("fsync", "fdatasync"):
+        wrap(os, name, _unless_piped)
     faulthandler.enable()
     channel = Channel(connection, answers)
     _, inotify, _, _ = socket.recv_fds(answers, 1, 1)
@@ -65,15 +65,10 @@ def _log_stream(descriptor: int, name: str) -> io.TextIOWrapper:
     return stream
 
 
-def _unless_piped(sync: Callable[[Any], None]) -> Callable[[Any], None]:
+def _unless_piped(sync: Callable[[Any], None], file: Any) -> None:
     """Loggers sync their stream, as they may when it goes to a file. The log is a pipe."""
-
-    @functools.wraps(sync)
-    def sync_file(file: Any) -> None:
-        if not stat.S_ISFIFO(os.fstat(file if isinstance(file, int) else file.fileno()).st_mode):
-            sync(file)
-
-    return sync_file
+    if not stat.S_ISFIFO(os.fstat(file if isinstance(file, int) else file.fileno()).st_mode):
+        sync(file)
 
 
 class _Runner:

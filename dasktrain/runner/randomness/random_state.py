@@ -14,9 +14,8 @@ from collections.abc import Callable
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
-from dasktrain.runner.call_sites import is_a_librarys
+from dasktrain.runner.call_sites import callers, is_library_code
 from dasktrain.runner.randomness import generators
-from dasktrain.runner.tracebacks import PACKAGE
 from dasktrain.spec.plain import seed_from
 
 Digests = dict[str, str]
@@ -36,14 +35,12 @@ def capture() -> tuple[Any, ...] | None:
 
     Lightning's and Hugging Face's loops are a library's, and their callbacks restore more.
     """
-    frame: FrameType | None = sys._getframe()
-    while frame and frame.f_code.co_filename.startswith(PACKAGE):
-        frame = frame.f_back
-    while frame and not is_a_librarys(frame.f_code):
+    for frame in callers():
+        if is_library_code(frame.f_code):
+            break
         if lines := _innermost_loop(frame.f_code, frame.f_lasti):
             states = {name: generators.get_state(name) for name in generators.in_use()}
             return _name_of(frame.f_code), lines, states
-        frame = frame.f_back
     return None
 
 

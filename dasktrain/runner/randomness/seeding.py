@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-import functools
 import random
 import sys
-from collections.abc import Sequence
-from importlib import machinery
 from types import ModuleType
 from typing import Any
 
+from dasktrain.isolation.patches.patching import wrap, wrap_import
 from dasktrain.runner.randomness import generators
 
-_SEEDED = ("random", "numpy.random", "torch")
+_SEEDED = [name for name in generators.FUNCTIONS if name != generators.CUDA]
 
 
 class Seeder:
@@ -25,9 +23,11 @@ class Seeder:
     def __init__(self) -> None:
         self._seed: int | None = None
         self._watch: SeedWatch | None = None
-        sys.meta_path.insert(0, self)
 
     def seed(self, seed: int, watch: SeedWatch | None = None) -> None:
+        if self._seed is None:
+            for name in _SEEDED:
+                wrap_import(name, self._import_and_seed)
         self._seed, self._watch = seed, watch
         for name in filter(sys.modules.__contains__, _SEEDED):
             self._seed_one(name)
@@ -38,24 +38,11 @@ class Seeder:
         if self._watch:
             self._watch.add(name, self._seed)
 
-    def find_spec(
-        self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
-    ) -> machinery.ModuleSpec | None:
-        if name not in _SEEDED or self._seed is None:
-            return None
-        spec = machinery.PathFinder.find_spec(name, path)
-        loader: Any = spec.loader if spec else None
-        if loader is not None:
-            execute = loader.exec_module
-
-            def execute_and_seed(module: ModuleType) -> None:
-                state = random.getstate()  # the import may draw from `random`
-                execute(module)
-                random.setstate(state)
-                self._seed_one(name)
-
-            loader.exec_module = execute_and_seed
-        return spec
+    def _import_and_seed(self, execute: Any, module: ModuleType) -> None:
+        state = random.getstate()  # the import may draw from `random`
+        execute(module)
+        random.setstate(state)
+        self._seed_one(module.__name__)
 
 
 class SeedWatch:
@@ -68,11 +55,9 @@ class SeedWatch:
 
     def add(self, name: str, given: int) -> None:
         """Watch a generator that has just been seeded."""
-        module, function = sys.modules[name], generators.FUNCTIONS[name].seed
-        seed, imported = getattr(module, function), len(sys.modules)
+        imported = len(sys.modules)
 
-        @functools.wraps(seed)
-        def reseed(*arguments: Any, **keywords: Any) -> Any:
+        def reseed(seed: Any, /, *arguments: Any, **keywords: Any) -> Any:
             # Importing a library, such as Lightning, may draw from `random`.
             may_be_an_imports = name == "random" and len(sys.modules) > imported
             self._has_used_it |= self._has_moved(name) and not may_be_an_imports
@@ -82,8 +67,7 @@ class SeedWatch:
             return seed(*arguments, **keywords)
 
         self._as_seeded[name] = generators.current_digest(name)
-        reseed.__module__, reseed.__qualname__ = name, function  # where pickle looks for it
-        setattr(module, function, reseed)
+        wrap(sys.modules[name], generators.FUNCTIONS[name].seed, reseed)
 
     @property
     def is_replaced(self) -> bool:

@@ -51,7 +51,7 @@ class Choice(NamedTuple):
 
 
 @dataclass
-class Account:
+class ModelHistory:
     reports: list[Scored] = field(default_factory=list)
     saves: list[Save] = field(default_factory=list)
     first_files: list[str] = field(default_factory=list)
@@ -61,7 +61,9 @@ class Account:
         return [[vars(r) for r in self.reports], [vars(s) for s in self.saves], self.first_files]
 
     @classmethod
-    def from_plain(cls, reports: list[Any], saves: list[Any], first_files: list[str]) -> Account:
+    def from_plain(
+        cls, reports: list[Any], saves: list[Any], first_files: list[str]
+    ) -> ModelHistory:
         return cls([Scored(**r) for r in reports], [Save(**s) for s in saves], first_files)
 
     @property
@@ -101,7 +103,7 @@ class Account:
     def _paired_or_in_order(
         self, saves: list[Save]
     ) -> tuple[list[pairing.Scored], list[pairing.Saved], list[Save]]:
-        """The account as `pairing` takes it: a save shares a phase with its report, if known."""
+        """The history as `pairing` takes it: a save shares a phase with its report, if known."""
         end, last = len(self.reports), self.last_save
         saves = [save for save in saves if not (save.is_spare or save.is_unscored)]
         within = [save for save in saves if save.gap < end]

@@ -13,7 +13,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -215,7 +215,7 @@ def improvements(
     for index, score in enumerate(scores):
         if forgets and index and score.attempt != scores[index - 1].attempt:
             best = math.inf
-        if (cost := _cost(score, criterion)) <= best:
+        if (cost := cost_of(score.metrics, criterion)) <= best:
             as_good.add(index)
         if cost < best:
             better.add(index)
@@ -223,13 +223,14 @@ def improvements(
     return better, as_good
 
 
-def _cost(score: Scored, criterion: Objective) -> float:
-    value = score.metrics.get(criterion[0], math.nan)
+def cost_of(metrics: Mapping[str, float], criterion: Objective) -> float:
+    """The metric with its sign set so that lower is better. Infinite if missing or not finite."""
+    value = float(metrics.get(criterion[0], math.nan))
     return (value if criterion[1] == "min" else -value) if math.isfinite(value) else math.inf
 
 
 def _best(scores: Sequence[Scored], among: Sequence[int], criterion: Objective) -> int:
-    return min(among, key=lambda index: (_cost(scores[index], criterion), index))
+    return min(among, key=lambda index: (cost_of(scores[index].metrics, criterion), index))
 
 
 def choices(
@@ -278,7 +279,9 @@ def _last(scores: Sequence[Scored], saved: list[int], objective: Objective) -> l
     others = _other_criteria(scores, objective) if is_selective else []
     for criterion in filter(saves_improvements, (objective, *others)):
         lowest = _best(scores, saved, criterion)
-        if _cost(scores[lowest], criterion) < _cost(scores[saved[-1]], criterion):
+        if cost_of(scores[lowest].metrics, criterion) < cost_of(
+            scores[saved[-1]].metrics, criterion
+        ):
             # If it has saved at every report, it may do so whatever the score.
             return [lowest] if is_selective else [lowest, saved[-1]]
         break
@@ -308,7 +311,9 @@ def choose(
     """
     everything, last = range(len(scores)), len(scores) - 1
     top = _best(scores, everything, objective)
-    is_last_the_best = _cost(scores[top], objective) == _cost(scores[last], objective)
+    is_last_the_best = cost_of(scores[top].metrics, objective) == cost_of(
+        scores[last].metrics, objective
+    )
     if all(save.after == len(scores) for save in saves) and not scores[max(last - 1, 0)].is_cut:
         if is_last_the_best or best == has_reloaded:
             return Kept(len(saves) - 1, top if best and has_reloaded else last)
@@ -336,7 +341,9 @@ def _lost_save(
     for index, score in enumerate(scores):
         if not score.is_cut:
             continue
-        is_better = _cost(score, objective) < _cost(scores[kept.report], objective)
+        is_better = cost_of(score.metrics, objective) < cost_of(
+            scores[kept.report].metrics, objective
+        )
         is_unsaved = not any(save.after + save.during == index + 1 for save in saves)
         may_be_untrained = index == kept.report and not score.phase
         if is_unsaved and (is_better or may_be_untrained or index == len(scores) - 1 > kept.report):

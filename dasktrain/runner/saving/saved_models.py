@@ -1,7 +1,7 @@
 """The models that a trial saves: their files, and the evidence of which report scored each.
 
 The last one is the trial's model. An earlier one stays beside it for as long as it may yet count,
-and checkpoints carry it with the account, so a restart on any node loses neither.
+and checkpoints carry it with the history, so a restart on any node loses neither.
 """
 
 from __future__ import annotations
@@ -22,11 +22,12 @@ from dasktrain.isolation.sandbox import Sandbox
 from dasktrain.protocol.trial_files import EARLIER_MODELS, MODEL, OWN_FOLDER, PROJECT_FILES
 from dasktrain.protocol.wire import Assignment, Outcome
 from dasktrain.runner import call_sites
-from dasktrain.runner.saving.model_history import Account, Choice, Save, Scored
+from dasktrain.runner.saving.model_history import Choice, ModelHistory, Save, Scored
 from dasktrain.runner.saving.optimizer_watch import OptimizerWatch, checksums_in
+from dasktrain.runner.saving.pairing import cost_of
 from dasktrain.runner.saving.state_dicts import save_state_dict
 
-_ACCOUNT = f"{OWN_FOLDER}/account.json"
+_HISTORY = f"{OWN_FOLDER}/account.json"
 _CLOCK_OF_FILES = 5
 """Linux's CLOCK_REALTIME_COARSE."""
 _EXACT_REPORTS = 32
@@ -51,19 +52,19 @@ class SavedModels:
         self._folder, self._sandbox = folder, sandbox
         self._rule = "saved" if assignment.score == "mean" else assignment.score
         self._criterion = next(iter(assignment.objectives.items()), ("", "min"))
-        self._objective, self._direction = self._criterion
+        self._objective = self._criterion[0]
         self._unit = assignment.progress or "epoch"
         self.watch = OptimizerWatch()
-        self._account = Account()
-        if assignment.files and (folder / _ACCOUNT).exists():
-            self._account = Account.from_plain(*json.loads((folder / _ACCOUNT).read_text()))
-        reports = self._account.reports
+        self._history = ModelHistory()
+        if assignment.files and (folder / _HISTORY).exists():
+            self._history = ModelHistory.from_plain(*json.loads((folder / _HISTORY).read_text()))
+        reports = self._history.reports
         self._attempt = reports[-1].attempt + 1 if reports else 0
         self._began_at = 0 if reports else time.clock_gettime_ns(_CLOCK_OF_FILES)
         self._row: tuple[int | None, dict[str, float]] = None, {}
         self._reported: _Moment | None = None
         self._reports = 0
-        self._open = [(s, _Moment(0, [])) for s in self._account.saves if s.report == len(reports)]
+        self._open = [(s, _Moment(0, [])) for s in self._history.saves if s.report == len(reports)]
         """The saves since the last report."""
         self._source: _Source | None = None
 
@@ -73,21 +74,17 @@ class SavedModels:
         return next((name for name in names if name.startswith(MODEL)), None)
 
     def write_account(self) -> None:
-        disk.write(self._folder / _ACCOUNT, json.dumps(self._account.plain()))
+        disk.write(self._folder / _HISTORY, json.dumps(self._history.plain()))
 
     def improves(self, metrics: Mapping[str, Any]) -> bool:
         """Whether a report of these metrics would be the best so far."""
-        cost = self._cost(metrics)
-        return cost < math.inf and all(cost < each.cost for each in self._account.reports)
-
-    def _cost(self, metrics: Mapping[str, Any]) -> float:
-        value = float(metrics.get(self._objective, math.nan))
-        return (value if self._direction == "min" else -value) if math.isfinite(value) else math.inf
+        cost = cost_of(metrics, self._criterion)
+        return cost < math.inf and all(cost < each.cost for each in self._history.reports)
 
     def note_report(self, epoch: int, metrics: dict[str, float]) -> None:
         """Reports without the objective count only until one has it."""
         self.watch.start()
-        account, reports = self._account, self._account.reports
+        history, reports = self._history, self._history.reports
         if self._row[0] is None and reports and epoch <= reports[-1].epoch:
             self._rewind(sum(report.epoch < epoch for report in reports))
         self._row = epoch, (self._row[1] if self._row[0] == epoch else {}) | metrics
@@ -104,9 +101,10 @@ class SavedModels:
         if not reports:
             written = [name for name, _ in disk.walk(self._folder)] if self._folder.exists() else []
             written += map(str, self._sandbox.written()) if self._sandbox else ()
-            account.first_files = sorted({part for name in written for part in Path(name).parts})
+            history.first_files = sorted({part for name in written for part in Path(name).parts})
         seen = self._file_time(), self.watch.stepped_at, self.watch.sample()
-        reports.append(Scored(epoch, self._row[1], self._cost(metrics), self._attempt, *seen))
+        cost = cost_of(metrics, self._criterion)
+        reports.append(Scored(epoch, self._row[1], cost, self._attempt, *seen))
         self._reported, self._reports = now, self._reports + 1
         if self._open:
             self._open = []
@@ -114,9 +112,9 @@ class SavedModels:
 
     def _rewind(self, count: int) -> None:
         """Forget all but the first `count` reports, as the history does."""
-        del self._account.reports[count:]
+        del self._history.reports[count:]
         self._reported = None
-        for save in self._account.saves:
+        for save in self._history.saves:
             if any(save is each for each, _ in self._open):
                 save.gap, save.report = count, None if save.stated is None else count
             elif (save.gap if save.report is None else save.report) >= count:
@@ -154,7 +152,7 @@ class SavedModels:
         suffix, source = _write(model, new), None
         if isinstance(model, str | os.PathLike) and stated is None:
             source = _Source(Path(model).resolve(), _last_written(Path(model)))
-        last, saves, reports = self.last(), self._account.saves, self._account.reports
+        last, saves, reports = self.last(), self._history.saves, self._history.reports
         is_as_before = last and source and source == self._source and new.is_file()
         if is_as_before and filecmp.cmp(new, self._folder / str(last), shallow=False):
             new.unlink()
@@ -185,23 +183,20 @@ class SavedModels:
         paths = folder.iterdir() if folder.is_dir() else ()
         return {int(path.name.partition(".")[0]): path for path in paths}
 
-    def _held(self) -> set[int]:
-        return {*self._earlier(), self._account.saves[-1].number}
-
     def _drop_earlier(self) -> None:
-        account, earlier = self._account, self._earlier()
-        wanted = {account.last_save.number}
-        if earlier and account.reports and self._rule != "last":
-            wanted = account.worth_keeping(self._criterion, best=self._rule == "best")
+        history, earlier = self._history, self._earlier()
+        wanted = {history.last_save.number}
+        if earlier and history.reports and self._rule != "last":
+            wanted = history.worth_keeping(self._criterion, best=self._rule == "best")
         for number in earlier.keys() - wanted:
             disk.remove(earlier[number])
 
     def conclude(self, returned: dict[str, float] | None) -> Outcome:
         """Leave only the model that counts, once the function has returned, and give its score."""
-        account, outcome = self._account, Outcome(returned)
-        if account.saves and account.reports:
+        history, outcome = self._history, Outcome(returned)
+        if history.saves and history.reports:
             save, outcome = self._choose(returned)
-            if save is not account.saves[-1]:
+            if save is not history.saves[-1]:
                 path = self._earlier()[save.number]
                 disk.remove(self._folder / str(self.last()))
                 path.rename(self._folder / f"{MODEL}{path.name.removeprefix(str(save.number))}")
@@ -209,10 +204,10 @@ class SavedModels:
         return outcome
 
     def _choose(self, returned: dict[str, float] | None) -> tuple[Save, Outcome]:
-        account, reports = self._account, self._account.reports
-        final, last, end = account.saves[-1], account.last_save, len(reports)
+        history, reports = self._history, self._history.reports
+        final, last, end = history.saves[-1], history.last_save, len(reports)
         if final.stated and final.report == end and returned is None:
-            # The report is older than the account, which began with a later checkpoint.
+            # The report is older than the history, which began with a later checkpoint.
             return final, Outcome(final.stated, scored_epoch=reports[-1].epoch)
         if self._rule == "last" and (returned is not None or not last.stated):
             return final, Outcome(returned)
@@ -221,7 +216,8 @@ class SavedModels:
         if self._rule == "saved" and returned is not None and not is_echo:
             return final, Outcome(returned)  # the function has scored its last model itself
         choices = self._choices()
-        held = [each for each in choices if each.save.number in self._held()]
+        on_disk = {*self._earlier(), final.number}
+        held = [each for each in choices if each.save.number in on_disk]
         if len(choices) == len(held) == 1 and not self._lacks_the_best(choices[0]):
             return self._outcome_of(choices[0], returned)
         is_open = len({each.save.number for each in choices}) > 1 or len(held) < len(choices)
@@ -238,50 +234,50 @@ class SavedModels:
         self, choice: Choice, returned: dict[str, float] | None
     ) -> tuple[Save, Outcome]:
         """Returned metrics describe the last model, so they join no other model's."""
-        final, report = self._account.saves[-1], self._account.reports[choice.report]
+        final, report = self._history.saves[-1], self._history.reports[choice.report]
         if self._rule == "saved" and returned is not None:
             is_chosens = returned[self._objective] == report.metrics[self._objective]
             if choice.save is final or (final.is_spare and not is_chosens):
                 return final, Outcome(returned)
-        is_last = choice.save is final or report is self._account.reports[-1]
+        is_last = choice.save is final or report is self._history.reports[-1]
         added = returned if returned and is_last else {}
         return choice.save, Outcome(added | report.metrics, scored_epoch=report.epoch)
 
     def _lacks_the_best(self, choice: Choice) -> bool:
-        account = self._account
-        is_end_only = all(save.gap == len(account.reports) for save in account.saves)
-        is_best = account.reports[choice.report].cost == account.lowest_cost
+        history = self._history
+        is_end_only = all(save.gap == len(history.reports) for save in history.saves)
+        is_best = history.reports[choice.report].cost == history.lowest_cost
         is_told = choice.save.is_older or choice.save.stated is not None
         return self._rule == "best" and is_end_only and not (is_best or is_told)
 
     def _choices(self) -> list[Choice]:
-        account, end = self._account, len(self._account.reports)
-        final, best = account.saves[-1], self._rule == "best"
-        is_last_saved = any(s.report == end - 1 and not s.is_unscored for s in account.saves)
-        for save in account.saves:
+        history, end = self._history, len(self._history.reports)
+        final, best = history.saves[-1], self._rule == "best"
+        is_last_saved = any(s.report == end - 1 and not s.is_unscored for s in history.saves)
+        for save in history.saves:
             if save.gap == end and save.stated is None:
                 save.is_unscored |= best and save.report == end and is_last_saved
                 save.report = end - 1
         if not (positions := self._reports_of_last_model()):
             if final.stated is not None and not best:
                 return [Choice(final, min(final.report or 0, end - 1))]
-            return account.choices(self._criterion, best=best)
+            return history.choices(self._criterion, best=best)
         # A callback has kept the best through each restart, and the function may not have.
-        best |= any(save.stated for save in account.saves)
+        best |= any(save.stated for save in history.saves)
         found = {}
         for position in positions:
             final.report, final.is_older, final.is_unscored = position, True, position < 0
             own = [Choice(final, position)] if position >= 0 else []
-            for choice in account.choices(self._criterion, best=True) if best else own:
+            for choice in history.choices(self._criterion, best=True) if best else own:
                 found[choice.save.number, choice.report] = choice
         return list(found.values())
 
     def _reports_of_last_model(self) -> list[int]:
         """Where the last model was scored, if it is older than its save. -1 is for nowhere."""
-        account, final, source = self._account, self._account.saves[-1], self._source
-        if final.stated is not None or final.is_spare or len(account.reports) < 2:
+        history, final, source = self._history, self._history.saves[-1], self._source
+        if final.stated is not None or final.is_spare or len(history.reports) < 2:
             return []
-        samples = {n: set(each.sample) for n, each in enumerate(account.reports) if each.sample}
+        samples = {n: set(each.sample) for n, each in enumerate(history.reports) if each.sample}
         checksums = checksums_in(self._folder / str(self.last())) if samples else set()
         if matching := [n for n, sample in samples.items() if sample <= checksums]:
             return [] if final.report in matching else matching[-1:]
@@ -294,11 +290,11 @@ class SavedModels:
             *([self._sandbox.folder.resolve()] if self._sandbox else []),
         ]
         name = source.path.name if any(map(source.path.is_relative_to, places)) else None
-        positions = account.reports_of_file(name, source.written_at) or [-1]
+        positions = history.reports_of_file(name, source.written_at) or [-1]
         return [] if positions == [final.report] else positions
 
     def _refusal(self, choices: list[Choice]) -> TrialError:
-        reports = self._account.reports
+        reports = self._history.reports
         at = [f"{self._unit} {reports[each.report].epoch}" for each in choices]
         problem = "the order of its saves and reports does not show which report scored the model"
         if len(choices) > 1:
@@ -309,7 +305,7 @@ class SavedModels:
                 f"score: best needs the model of {self._unit} {best.epoch}, and the function "
                 f"saved one only after {at[0]}"
             )
-        elif self._account.saves[-1].is_unscored:
+        elif self._history.saves[-1].is_unscored:
             problem = "no report scored the saved model, since the function trained on after it"
         return TrialError(
             f"{problem}. Call save_model in the loop beside the report that scores the model, or "

@@ -9,9 +9,9 @@ from __future__ import annotations
 import os
 import sys
 
+from ...isolation.patches.patching import when_imported, wrap
 from . import handover as notes
 from .handover import Handover
-from .imports import when_imported
 from .switches import UNSET, Option, place_of, setting_for, snake_case
 
 TYPE_CHECKING = False
@@ -71,18 +71,14 @@ class _Parsers:
         self._handover = handover
 
     def _wrap(self, owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
-        """`wrapper` gets the original function first. A launcher keeps the original."""
-        import functools
+        """Wrap a parser's function, except in a launcher, whose options are not the script's."""
 
-        original = getattr(owner, name)
-
-        @functools.wraps(original)
-        def wrapped(*args: Any, **keywords: Any) -> Any:
+        def in_the_script(original: Any, *args: Any, **keywords: Any) -> Any:
             if not self._handover.is_the_script():
                 return original(*args, **keywords)
             return wrapper(original, *args, **keywords)
 
-        setattr(owner, name, wrapped)
+        wrap(owner, name, in_the_script)
 
     def _parse(
         self,
@@ -267,7 +263,7 @@ class _Parsers:
             original: Any, component: Any = None, command: Any = None, *a: Any, **k: Any
         ) -> Any:
             if component is None:  # Fire would look in its caller's frame, which is now this one
-                caller = sys._getframe(2)
+                caller = sys._getframe(3)
                 component = {**caller.f_globals, **caller.f_locals}
             if not isinstance(command, str):
                 words = sys.argv[1:] if command is None else command

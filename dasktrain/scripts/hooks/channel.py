@@ -11,12 +11,12 @@ import _thread
 import os
 import sys
 
+from .launchers import is_rank_0_by_environment
+
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
-VARIABLE = "DASKTRAIN_SCRIPT"
-"""Holds the hooks' settings as JSON."""
 SOCKET = "account"
 
 
@@ -69,4 +69,4 @@ def _is_rank_0() -> bool:
     distributed: Any = sys.modules.get("torch.distributed")
     if hasattr(distributed, "is_initialized") and distributed.is_initialized():
         return bool(distributed.get_rank() == 0)
-    return all(os.environ.get(name, "0") in ("0", "-1") for name in ("RANK", "LOCAL_RANK"))
+    return is_rank_0_by_environment()

@@ -11,11 +11,11 @@ import os
 import sys
 import time
 
-from .imports import when_imported
+from ...isolation.patches import notes
+from ...isolation.patches.patching import when_imported, wrap
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Callable
     from typing import Any, NoReturn
 
 NOTES = "DASKTRAIN_RANK_NOTES"
@@ -25,14 +25,14 @@ GPUS = "DASKTRAIN_GPUS"
 RANK_IS_THE_NODES = "DASKTRAIN_RANK_IS_THE_NODES"
 """Set while `RANK` and `LOCAL_RANK` only number the trial's nodes, since no launcher has run."""
 
-LAUNCHER = "launcher"
+LAUNCHER = "l"
 """The number is 1 while the process waits for its ranks, and 0 afterwards."""
-RANK = "rank"
-FAILED = "failed"
+RANK = "r"
+FAILED = "f"
 """The number is the process's exit status, which is negative for a signal."""
-SENT = "sent"
+SENT = "s"
 """The number is a signal that the process got from its launcher."""
-STOPPED = "stopped"
+STOPPED = "t"
 """The runner is stopping the command, and sends this process SIGTERM."""
 
 _MASK = "CUDA_VISIBLE_DEVICES"
@@ -42,16 +42,17 @@ _launcher = _parent_of_ranks = 0
 """This process's id if it has that role, so that a fork has neither."""
 
 
-def add_note(notes: str, kind: str, pid: int, number: int = 0) -> None:
-    with open(os.fsencode(notes), "a") as file:
-        file.write(f"{kind} {pid} {number}\n")
+def add_note(file: str, kind: str, pid: int, number: int = 0) -> None:
+    notes.add_note(file, kind, f"{pid} {number}")
 
 
-def read_notes(notes: str, kind: str) -> list[tuple[int, int]]:
+def read_notes(file: str, kind: str) -> list[tuple[int, int]]:
     """The process id and the number of each note of this kind, oldest first."""
-    with open(os.fsencode(notes)) as file:
-        rows = [line.split() for line in file if line.endswith("\n")]
-    return [(int(row[1]), int(row[2])) for row in rows if row[0] == kind]
+    return [(int(pid), int(n)) for pid, n in map(str.split, notes.notes_in_order(file, kind))]
+
+
+def is_rank_0_by_environment() -> bool:
+    return all(os.environ.get(name, "0") in ("0", "-1") for name in ("RANK", "LOCAL_RANK"))
 
 
 def install() -> None:
@@ -63,9 +64,9 @@ def install() -> None:
         os.environ[_MASK] = own_mask(os.environ.get(_MASK), _gpus())
     if os.environ.get("LOCAL_RANK", "0") != "0" and os.environ.pop(RANK_IS_THE_NODES, ""):
         os.environ.pop("RANK", None)  # Lightning has started this rank, and sets only LOCAL_RANK
-    _wrap(os, "waitpid", _waitpid)
-    _wrap(os, "kill", _kill)
-    _wrap(os, "killpg", _kill)
+    wrap(os, "waitpid", _waitpid)
+    wrap(os, "kill", _kill)
+    wrap(os, "killpg", _kill)
     when_imported("torch.distributed.distributed_c10d", _patch_process_group)
     when_imported("torch.distributed.elastic.multiprocessing.api", _patch_torchrun)
     when_imported("torch.multiprocessing.spawn", _patch_spawn)
@@ -89,22 +90,6 @@ def own_mask(mask: str | None, gpus: list[str]) -> str:
     return ",".join(gpus[: len(chosen)])
 
 
-def _wrap(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
-    """Have `wrapper` called with the original and its arguments, if this version has the name."""
-    if (original := getattr(owner, name, None)) is None:
-        return
-
-    def wrapped(*arguments: Any, **options: Any) -> Any:
-        return wrapper(original, *arguments, **options)
-
-    for key in ("__module__", "__name__", "__qualname__", "__doc__"):  # pickle goes by these
-        setattr(wrapped, key, getattr(original, key))
-    if owner is os:
-        wrapped.__module__ = "os"
-    vars(wrapped)["__wrapped__"] = original
-    setattr(owner, name, wrapped)
-
-
 def _note(kind: str, pid: int, number: int = 0) -> None:
     try:  # noqa: SIM105  (importing contextlib would slow every Python's start)
         add_note(_notes, kind, pid, number)
@@ -113,7 +98,7 @@ def _note(kind: str, pid: int, number: int = 0) -> None:
 
 
 def _stopped() -> list[int]:
-    return [pid for pid, _ in read_notes(_notes, STOPPED)] if os.path.exists(_notes) else []
+    return [pid for pid, _ in read_notes(_notes, STOPPED)]
 
 
 def _become_launcher() -> None:
@@ -127,6 +112,7 @@ def _become_launcher() -> None:
 
 
 def _waitpid(waitpid: Any, pid: int, options: int) -> Any:
+    """Note how a child process failed, which a launcher's own exit status does not show."""
     child, status = waitpid(pid, options)
     if child and status and not os.WIFSTOPPED(status):
         if _launcher == os.getpid():
@@ -174,14 +160,17 @@ def _as_a_launcher(function: Any, *arguments: Any, **options: Any) -> Any:
 
 def _patch_process_group(module: Any) -> None:
     # Not `init_process_group` itself, whose wrapper would show in the tracebacks of its errors.
-    _wrap(module, "_update_default_pg", _as_a_rank)
+    wrap(module, "_update_default_pg", _as_a_rank)
 
 
 def _patch_torchrun(module: Any) -> None:
-    _wrap(module.PContext, "start", _as_a_launcher)
+    """Mark torchrun as a launcher, so that a stop signals its ranks and not torchrun itself."""
+    wrap(module.PContext, "start", _as_a_launcher)
 
 
 def _patch_spawn(module: Any) -> None:
+    """Note the ranks of `torch.multiprocessing.spawn`, which look like any worker process."""
+
     def begin(init: Any, context: Any, *arguments: Any, **options: Any) -> None:
         global _parent_of_ranks
         import signal
@@ -202,8 +191,8 @@ def _patch_spawn(module: Any) -> None:
             if is_over and _launcher == os.getpid():
                 _stop_launching()
 
-    _wrap(module.ProcessContext, "__init__", begin)
-    _wrap(module.ProcessContext, "join", join)
+    wrap(module.ProcessContext, "__init__", begin)
+    wrap(module.ProcessContext, "join", join)
 
 
 def _stop_launching() -> None:
@@ -227,6 +216,8 @@ def _patch_lightning_environment(module: Any) -> None:
 
 
 def _patch_lightning_launcher(module: Any) -> None:
+    """Note the ranks that Lightning starts, and keep it from killing them while they save."""
+
     def observe(original: Any, ranks: Any) -> Any:
         global _parent_of_ranks
         _parent_of_ranks = os.getpid()
@@ -239,8 +230,8 @@ def _patch_lightning_launcher(module: Any) -> None:
         if not _stopped():
             original(observer)
 
-    _wrap(module, "_launch_process_observer", observe)
-    _wrap(getattr(module, "_ChildProcessObserver", None), "_terminate_all", end_all)
+    wrap(module, "_launch_process_observer", observe)
+    wrap(getattr(module, "_ChildProcessObserver", None), "_terminate_all", end_all)
 
 
 # accelerate and DeepSpeed
@@ -277,6 +268,8 @@ def _need_gpus(launcher: str, count: int, option: str) -> None:
 
 
 def _patch_accelerate(module: Any) -> None:
+    """Make accelerate use the trial's GPUs, nodes and port, whatever its saved config says."""
+
     def prepare_one(prepare: Any, args: Any) -> Any:
         """`args` has the options of the command line, and those of the saved config."""
         _become_launcher()
@@ -301,12 +294,14 @@ def _patch_accelerate(module: Any) -> None:
         args.deepspeed_multinode_launcher = "standard"  # the others reach the nodes by ssh
         return prepare_one(prepare, args)
 
-    _wrap(module, "prepare_simple_launcher_cmd_env", prepare_one)
-    _wrap(module, "prepare_multi_gpu_env", prepare_ranks)
-    _wrap(module, "prepare_deepspeed_cmd_env", prepare_ranks)
+    wrap(module, "prepare_simple_launcher_cmd_env", prepare_one)
+    wrap(module, "prepare_multi_gpu_env", prepare_ranks)
+    wrap(module, "prepare_deepspeed_cmd_env", prepare_ranks)
 
 
 def _patch_deepspeed(module: Any) -> None:
+    """Make deepspeed use the trial's GPUs and a free port, which other trials do not share."""
+
     def parse(original: Any, *arguments: Any, **options: Any) -> Any:
         args = original(*arguments, **options)
         _become_launcher()
@@ -338,9 +333,9 @@ def _patch_deepspeed(module: Any) -> None:
         if any(pid in launchers for pid, _ in read_notes(_notes, FAILED)[earlier:]):
             sys.exit(1)
 
-    _wrap(module, "parse_args", parse)
-    _wrap(module, "encode_world_info", encode)
-    _wrap(module, "main", main)
+    wrap(module, "parse_args", parse)
+    wrap(module, "encode_world_info", encode)
+    wrap(module, "main", main)
 
 
 def _slots_in(choice: str) -> int:

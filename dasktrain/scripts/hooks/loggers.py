@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 
-from .imports import when_imported
+from ...isolation.patches.patching import when_imported, wrap
 from .training import loop_position
 
 TYPE_CHECKING = False
@@ -55,60 +55,48 @@ def _lightning_row(connector: Any, metrics: Any, step: Any = None, *_: Any, **__
     return metrics, connector.trainer.global_step
 
 
-_LIGHTNING = "trainer.connectors.logger_connector.logger_connector"
-_METHODS: list[tuple[str, str, str, Callable[..., Logged]]] = [
-    ("tensorboard", "torch.utils.tensorboard.writer", "SummaryWriter.add_scalar", _scalar),
-    ("tensorboard", "torch.utils.tensorboard.writer", "SummaryWriter.add_scalars", _scalars),
-    ("tensorboard", "tensorboardX.writer", "SummaryWriter.add_scalar", _scalar),
-    ("tensorboard", "tensorboardX.writer", "SummaryWriter.add_scalars", _scalars),
-    ("wandb", "wandb.sdk.wandb_run", "Run.log", _wandb_row),
-    ("wandb", "wandb.sdk.lib.noop_run", "NoopRun.log", _wandb_row),
-    ("mlflow", "mlflow.tracking.client", "MlflowClient.log_metric", _mlflow_metric),
-    ("mlflow", "mlflow.tracking.client", "MlflowClient.log_batch", _mlflow_batch),
-    # For `self.log` with any other logger, or with none.
-    (
-        "lightning",
-        f"lightning.pytorch.{_LIGHTNING}",
-        "_LoggerConnector.log_metrics",
-        _lightning_row,
-    ),
-    (
-        "lightning",
-        f"pytorch_lightning.{_LIGHTNING}",
-        "_LoggerConnector.log_metrics",
-        _lightning_row,
-    ),
+_CONNECTOR = "trainer.connectors.logger_connector.logger_connector"
+_SUMMARY_WRITER = {"add_scalar": _scalar, "add_scalars": _scalars}
+_MLFLOW_CLIENT = {"log_metric": _mlflow_metric, "log_batch": _mlflow_batch}
+_LIGHTNING_CONNECTOR = {"log_metrics": _lightning_row}
+_LOGGERS: list[tuple[str, str, str, Mapping[str, Callable[..., Logged]]]] = [
+    ("tensorboard", "torch.utils.tensorboard.writer", "SummaryWriter", _SUMMARY_WRITER),
+    ("tensorboard", "tensorboardX.writer", "SummaryWriter", _SUMMARY_WRITER),
+    ("wandb", "wandb.sdk.wandb_run", "Run", {"log": _wandb_row}),
+    ("wandb", "wandb.sdk.lib.noop_run", "NoopRun", {"log": _wandb_row}),
+    ("mlflow", "mlflow.tracking.client", "MlflowClient", _MLFLOW_CLIENT),
+    # These two catch `self.log` with any other logger, or with none.
+    ("lightning", f"lightning.pytorch.{_CONNECTOR}", "_LoggerConnector", _LIGHTNING_CONNECTOR),
+    ("lightning", f"pytorch_lightning.{_CONNECTOR}", "_LoggerConnector", _LIGHTNING_CONNECTOR),
 ]
+"""Each logger's name, module and class, and a reader of the arguments of each logging method."""
 
 
 def watch_loggers(channel: Channel, only: str | None, objective: str | None) -> None:
-    def heard(source: str, log: Any, read: Callable[..., Logged]) -> Any:
-        @functools.wraps(log)
-        def log_and_tell(*arguments: Any, **keywords: Any) -> Any:
-            result = log(*arguments, **keywords)
-            values, step = read(*arguments, **keywords)
-            if metrics := dict(_numbers(values)):
-                is_score = objective in metrics
-                channel.tell(
-                    "logs",
-                    wait=is_score,
-                    source=source,
-                    metrics=metrics,
-                    step=dict(_numbers({"": step})).get(""),
-                    loop=loop_position() if is_score else None,
-                )
-            return result
+    """Wrap the loggers' methods, since their files do not show when a scalar was logged."""
 
-        return log_and_tell
+    def log_and_tell(source: str, read: Any, log: Any, /, *args: Any, **kwargs: Any) -> Any:
+        result = log(*args, **kwargs)
+        values, step = read(*args, **kwargs)
+        if metrics := dict(_numbers(values)):
+            is_score = objective in metrics
+            channel.tell(
+                "logs",
+                wait=is_score,
+                source=source,
+                metrics=metrics,
+                step=dict(_numbers({"": step})).get(""),
+                loop=loop_position() if is_score else None,
+            )
+        return result
 
-    def patch(source: str, path: str, read: Callable[..., Logged], module: Any) -> None:
-        owner, name = path.split(".")
-        if log := getattr(getattr(module, owner, None), name, None):
-            setattr(getattr(module, owner), name, heard(source, log, read))
+    def patch(source: str, owner: str, readers: Mapping[str, Any], module: Any) -> None:
+        for name, read in readers.items():
+            wrap(getattr(module, owner, None), name, functools.partial(log_and_tell, source, read))
 
-    for source, module, path, read in _METHODS:
+    for source, module, owner, readers in _LOGGERS:
         if only in (None, source):
-            when_imported(module, functools.partial(patch, source, path, read))
+            when_imported(module, functools.partial(patch, source, owner, readers))
 
 
 def _numbers(values: Mapping[Any, Any], above: str = "") -> Iterator[tuple[str, float]]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Callable, Iterable
+    from collections.abc import Callable
     from typing import Any
 
 _SPELLINGS = (
@@ -64,7 +64,7 @@ def setting_for(options: list[Option], name: str, wanted: bool, given: list[str]
     """`given` are the switch's words on the command line. `None` if no option is meant by it."""
     name = snake_case(name)
     flags = [option for option in options if isinstance(option.const, bool)]
-    if own := _first(option for option in options if option.name == name):
+    if own := next((option for option in options if option.name == name), None):
         if own.convert:
             return _by_value(own, wanted, given)
         if not isinstance(own.const, bool):
@@ -76,17 +76,13 @@ def setting_for(options: list[Option], name: str, wanted: bool, given: list[str]
     if any(flag.dest == name for flag in flags):
         return _by_flag(flags, name, wanted)
     negated = {prefix + name for prefix in (*_NEGATIONS, "no")}
-    if opposite := _first(flag for flag in flags if flag.name in negated):
+    if opposite := next((flag for flag in flags if flag.name in negated), None):
         return _by_flag(flags, opposite.dest, opposite.const != wanted)
     return None
 
 
-def _first(options: Iterable[Option]) -> Option | None:
-    return next(iter(options), None)
-
-
 def _by_flag(flags: list[Option], dest: str, goal: bool) -> Setting:
-    flag = _first(flag for flag in flags if flag.dest == dest and flag.const is goal)
+    flag = next((flag for flag in flags if flag.dest == dest and flag.const is goal), None)
     words = [flag.word] if flag else []
     return Setting(words, dest, lambda parsed: parsed is None or bool(parsed) == goal)
 

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import functools
-import os
 import sys
 
-from .imports import when_imported
+from ...isolation.patches.observer import STDLIB
+from ...isolation.patches.patching import when_imported, wrap
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -16,24 +16,27 @@ if TYPE_CHECKING:
     from .channel import Channel
 
 _HAS_OWN_LOCALS = 1  # inspect.CO_OPTIMIZED
-_STANDARD = os.path.dirname(os.__file__) + "/"
 
 
 def watch_training(channel: Channel) -> None:
+    """Report optimizer steps and loaded weights, which show which score a saved model has."""
+
+    def load(original: Any, *arguments: Any, **keywords: Any) -> Any:
+        channel.tell("loads")
+        return original(*arguments, **keywords)
+
     when_imported("torch.optim.optimizer", functools.partial(_watch_optimizers, channel))
-    when_imported("torch.nn.modules.module", functools.partial(_watch_loading, channel))
+    when_imported("torch.nn.modules.module", lambda m: wrap(m.Module, "load_state_dict", load))
 
 
 def _watch_optimizers(channel: Channel, module: Any) -> None:
     if not hasattr(module, "register_optimizer_step_pre_hook"):  # before torch 2.0
         return
-    make = module.Optimizer.__init__
     was_empty: list[bool] = []
     """Whether the optimizer had no state at the process's first step."""
 
-    @functools.wraps(make)
-    def announced(*arguments: Any, **keywords: Any) -> None:
-        make(*arguments, **keywords)
+    def make(init: Any, *arguments: Any, **keywords: Any) -> None:
+        init(*arguments, **keywords)
         channel.tell("optimizer", wait=False)
 
     def is_traced() -> bool:
@@ -52,35 +55,22 @@ def _watch_optimizers(channel: Channel, module: Any) -> None:
             if any(optimizer.state.values()):
                 channel.tell("fresh_optimizer", wait=False)
 
-    module.Optimizer.__init__ = announced
+    wrap(module.Optimizer, "__init__", make)
     module.register_optimizer_step_pre_hook(before_step)
     module.register_optimizer_step_post_hook(after_step)
-
-
-def _watch_loading(channel: Channel, module: Any) -> None:
-    load = module.Module.load_state_dict
-
-    @functools.wraps(load)
-    def announced(*arguments: Any, **keywords: Any) -> Any:
-        channel.tell("loads")
-        return load(*arguments, **keywords)
-
-    module.Module.load_state_dict = announced
 
 
 def holds_other_weights(saved: Any) -> bool:
     """Whether a state dict within `saved` has a last matrix that no live parameter equals."""
     import gc
 
+    if not isinstance(saved, dict):
+        return False
     torch = sys.modules["torch"]
-    inner = (
-        [each for each in saved.values() if isinstance(each, dict)]
-        if isinstance(saved, dict)
-        else []
-    )
     matrices = [
         value
-        for state in ([saved, *inner] if isinstance(saved, dict) else ())
+        for state in (saved, *saved.values())
+        if isinstance(state, dict)
         for key, value in state.items()
         if str(key).endswith("weight") and type(value) is torch.Tensor and value.ndim > 1
     ]
@@ -99,7 +89,7 @@ def loop_position() -> int | None:
     frame, position = sys._getframe().f_back, None
     while frame:
         code = frame.f_code
-        is_library = code.co_filename.startswith((_STANDARD, "<frozen"))
+        is_library = code.co_filename.startswith((STDLIB, "<frozen"))
         is_library |= "-packages/" in code.co_filename
         # Reading a frame's variables would change the dict that `locals()` has returned.
         is_function = bool(code.co_flags & _HAS_OWN_LOCALS)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 
+from ...isolation.patches.patching import wrap
 from . import handover as notes
 
 TYPE_CHECKING = False
@@ -19,19 +20,14 @@ class WandbConfig:
         self._handover, self._params = handover, handover.wandb or {}
 
     def patch(self, wandb: Any) -> None:
-        import functools
-
-        original = wandb.init
-
-        @functools.wraps(original)
-        def init(*args: Any, **keywords: Any) -> Any:
+        def init(original: Any, *args: Any, **keywords: Any) -> Any:
             run = original(*args, **keywords)
             given = keywords.get("config")
             self._lock(run.config, wandb.helper.parse_config(given) if given else {})
             self._watch(type(run.config))
             return run
 
-        wandb.init = init
+        wrap(wandb, "init", init)
 
     def _lock(self, config: Any, defaults: dict[str, Any]) -> None:
         """A disabled run lets the script overwrite the params, and drops nested defaults."""

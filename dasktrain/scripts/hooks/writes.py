@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import builtins
-import functools
 import io
 import os
 import re
 import sys
 
-from .imports import when_imported
+from ...isolation.patches.own_folder import WRITE_FLAGS
+from ...isolation.patches.patching import when_imported, wrap
 from .training import holds_other_weights, loop_position
 
 TYPE_CHECKING = False
@@ -19,7 +19,6 @@ if TYPE_CHECKING:
 
     from .channel import Channel
 
-_WRITES = os.O_WRONLY | os.O_RDWR
 _COMPARED_FILES = 4
 """Each takes a walk over all objects, and only a model that is saved once needs it."""
 
@@ -27,55 +26,42 @@ _COMPARED_FILES = 4
 def watch_saves(channel: Channel, pattern: str) -> None:
     """`pattern` matches the absolute paths of the checkpoint's and the model's files."""
     matches = _matcher(pattern)
+    compared: set[Any] = set()
 
     def is_about_to_write(path: Any) -> None:
         if matches(path):
             channel.tell("writes", path=os.path.abspath(os.fsdecode(path)), loop=loop_position())
 
     def audit(event: str, arguments: tuple[Any, ...]) -> None:
-        if event == "open" and arguments[2] & _WRITES:
+        if event == "open" and arguments[2] & WRITE_FLAGS:
             is_about_to_write(arguments[0])
         elif event in ("os.rename", "os.link", "os.symlink"):
             is_about_to_write(arguments[1])
         elif event in ("os.remove", "shutil.rmtree"):
             is_about_to_write(arguments[0])
 
-    def cover(name: str, place: int) -> Callable[[Any], None]:
-        """For a function that opens its file in compiled code, unheard by an audit hook."""
+    def announce_calls(module: str, name: str, position: int) -> None:
+        """Wrap a function that opens its file in compiled code, which raises no audit event."""
 
-        def patch(module: Any) -> None:
-            if (original := getattr(module, name, None)) is None:
-                return
+        def announced(original: Any, *arguments: Any, **keywords: Any) -> Any:
+            for path in arguments[position : position + 1]:
+                is_about_to_write(path)
+            return original(*arguments, **keywords)
 
-            @functools.wraps(original)
-            def announced(*arguments: Any, **keywords: Any) -> Any:
-                for path in arguments[place : place + 1]:
-                    is_about_to_write(path)
-                return original(*arguments, **keywords)
+        when_imported(module, lambda imported: wrap(imported, name, announced))
 
-            setattr(module, name, announced)
-
-        return patch
-
-    def cover_kept_copies(serialization: Any) -> None:
-        """Saving a copy of earlier weights is like loading them first."""
-        save = serialization.save
-        tried: set[Any] = set()
-
-        @functools.wraps(save)
-        def compared(obj: Any, f: Any, *arguments: Any, **keywords: Any) -> Any:
-            if len(tried) < _COMPARED_FILES and matches(f) and os.fspath(f) not in tried:
-                tried.add(os.fspath(f))
-                if holds_other_weights(obj):
-                    channel.tell("loads")
-            return save(obj, f, *arguments, **keywords)
-
-        serialization.save = compared
+    def save(original: Any, obj: Any, f: Any, *arguments: Any, **keywords: Any) -> Any:
+        """Report `torch.save` of a copy of earlier weights as if the script had loaded them."""
+        if len(compared) < _COMPARED_FILES and matches(f) and os.fspath(f) not in compared:
+            compared.add(os.fspath(f))
+            if holds_other_weights(obj):
+                channel.tell("loads")
+        return original(obj, f, *arguments, **keywords)
 
     sys.addaudithook(audit)
-    when_imported("torch.serialization", cover_kept_copies)
-    when_imported("torch.serialization", cover("_open_zipfile_writer", 0))
-    when_imported("safetensors.torch", cover("serialize_file", 1))
+    when_imported("torch.serialization", lambda module: wrap(module, "save", save))
+    announce_calls("torch.serialization", "_open_zipfile_writer", 0)
+    announce_calls("safetensors.torch", "serialize_file", 1)
 
 
 def watch_output(channel: Channel, hint: str, pipe: str) -> None:
@@ -94,10 +80,9 @@ def watch_output(channel: Channel, hint: str, pipe: str) -> None:
 
 def watch_metrics_file(channel: Channel, pattern: str) -> None:
     """Have each row reach the file as it is written, however long the script keeps that open."""
-    matches, original, longest = _matcher(pattern), builtins.open, {"": 0}
+    matches, longest = _matcher(pattern), {"": 0}
 
-    @functools.wraps(original)
-    def open_announced(file: Any, *arguments: Any, **keywords: Any) -> Any:
+    def open_announced(original: Any, file: Any, *arguments: Any, **keywords: Any) -> Any:
         opened = original(file, *arguments, **keywords)
         if isinstance(opened, io.TextIOWrapper) and opened.writable() and matches(file):
             descriptor, name = opened.fileno(), os.fsdecode(file)
@@ -111,7 +96,8 @@ def watch_metrics_file(channel: Channel, pattern: str) -> None:
             _announce_writes(opened, channel, is_new, is_direct=True)
         return opened
 
-    vars(builtins)["open"] = vars(io)["open"] = open_announced
+    wrap(builtins, "open", open_announced)
+    vars(io)["open"] = builtins.open
 
 
 def _announce_writes(

@@ -10,6 +10,7 @@ from typing import Any
 
 from dasktrain import disk
 from dasktrain.protocol.trial_files import OWN_FOLDER
+from dasktrain.protocol.wire import Outcome
 from dasktrain.runner.saving.pairing import Scored
 from dasktrain.scripts.saving.saves import Save
 from dasktrain.scripts.scores.reports import Habits
@@ -18,7 +19,7 @@ _FILE = f"{OWN_FOLDER}/reading.json"
 
 
 @dataclass
-class Account:
+class History:
     scores: list[Scored] = field(default_factory=list)
     sent: int = 0
     """How many of them the master has. Those beyond a rung wait until the trial is promoted."""
@@ -34,18 +35,22 @@ class Account:
     is_whole: bool = True
     """False if it began in run format 2 or 3, which kept no saves and no earlier reports."""
 
+    @property
+    def is_resumed(self) -> bool:
+        return bool(self.checkpoint) or not self.is_whole
+
     def write(self, folder: Path) -> None:
         disk.write(folder / _FILE, json.dumps(self, default=vars))
 
 
-def read_account(folder: Path) -> Account:
+def read_history(folder: Path) -> History:
     if not (folder / _FILE).exists():
-        return Account()
+        return History()
     stored = json.loads((folder / _FILE).read_text())
     if "scores" not in stored:
         return _migrated(stored)
     return dataclasses.replace(
-        Account(**stored),
+        History(**stored),
         scores=[Scored(**each) for each in stored["scores"]],
         habits=Habits(**stored["habits"]),
         checkpoints=[Save(**each) for each in stored["checkpoints"]],
@@ -53,10 +58,22 @@ def read_account(folder: Path) -> Account:
     )
 
 
-def _migrated(stored: dict[str, Any]) -> Account:
+def dump_outcome(outcome: Outcome) -> dict[str, Any]:
+    """An outcome in its stored form, which has `paused` where `Outcome` has `reason`."""
+    fields = dataclasses.asdict(outcome)
+    fields["paused"] = fields.pop("reason") == "paused"
+    return fields
+
+
+def load_outcome(stored: dict[str, Any]) -> Outcome:
+    """The outcome of a script that ran to its end, and so was never stored as paused."""
+    return Outcome(**{name: value for name, value in stored.items() if name != "paused"})
+
+
+def _migrated(stored: dict[str, Any]) -> History:
     unsent = [Scored(**each) for each in stored.get("unsent", ())]
     counters = {} if stored["step"] is None else {"step": stored["step"]}
-    return Account(
+    return History(
         scores=unsent or [Scored(stored["epoch"], stored["latest"], counters=counters)],
         sent=0 if unsent else 1,
         habits=Habits(latest=dict(stored["latest"]), is_counting=stored["is_counting"]),

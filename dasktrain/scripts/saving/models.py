@@ -47,11 +47,11 @@ class Models:
         for name in names_in(self._earlier):
             shutil.copytree(self._earlier / name, store / name, copy_function=os.link)
 
-    def note_look(self, *, has_changed: bool) -> None:
+    def note_scan(self, *, has_changed: bool) -> None:
         if not self.saves.all:
             self._unsaved_at = time.monotonic()
         if has_changed:
-            last, self.on_disk = self.saves.all[-1], self.saves.weighty[-1].number
+            last, self.on_disk = self.saves.all[-1], self.saves.with_weights[-1].number
             last.follows_a_load = self._reports.has_loaded
             self._counts_at_the_save = self._reports.counts.copy()
             if self.on_disk == last.number:  # any copy lacks a part of it
@@ -92,7 +92,7 @@ class Models:
         kept = self._choose(objective, rule)
         if isinstance(kept, Doubt):
             return kept
-        save = self.saves.weighty[kept.save]
+        save = self.saves.with_weights[kept.save]
         own, copy = self._workspace.folder / save.match, self._store / str(save.number)
         if save.number == self.on_disk and own.exists():
             self.saves.copy(save.match, self._target_for(own))
@@ -104,7 +104,7 @@ class Models:
         return self._reports.scores[kept.report]
 
     def _choose(self, objective: Objective, rule: ScoreRule) -> Kept | Doubt:
-        reports, scores, saves = self._reports, self._reports.scores, self.saves.weighty
+        reports, scores, saves = self._reports, self._reports.scores, self.saves.with_weights
         last = saves[-1]
         if len(scores) == 1 and reports.has_scored_a_load and last.after == 0:
             return Kept(len(saves) - 1, 0)  # it has loaded its model to score it
@@ -129,7 +129,7 @@ class Models:
 
     def goes_with_the_last_values(self) -> bool:
         """For a script that made no report: whether its last metrics are its last model's."""
-        saves, counts = self.saves.weighty, self._reports.counts
+        saves, counts = self.saves.with_weights, self._reports.counts
         if len(saves) > 1:
             return len(saves) in counts.values()
         return not saves or all(counts[name] < 2 for name in counts - self._counts_at_the_save)

@@ -18,9 +18,9 @@ _WORDS = {"loop": "loop counter", "heading": "epoch"}
 class Restart(Exception):
     """The trial has to run again from its beginning."""
 
-    def __init__(self, cause: str, *, is_the_scripts: bool) -> None:
+    def __init__(self, cause: str, *, blames_script: bool) -> None:
         super().__init__(cause)
-        self.is_the_scripts = is_the_scripts
+        self.blames_script = blames_script
 
 
 class Fault(NamedTuple):

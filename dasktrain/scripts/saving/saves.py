@@ -53,7 +53,7 @@ class Saves:
         self.changed_at = 0.0
 
     @property
-    def weighty(self) -> list[Save]:
+    def with_weights(self) -> list[Save]:
         """Without those that wrote only lesser files into a folder, such as settings or samples."""
         sizes = ((size, kind) for save in self.all for kind, size in save.sizes.items())
         main = max(sizes, default=(0, ""))[1]
@@ -135,9 +135,9 @@ class Saves:
     def is_unchanged(self) -> bool:
         return self._look().items() <= self._stamps.items()
 
-    def looks_whole(self) -> bool:
+    def looks_complete(self) -> bool:
         """Whether the last save is like the one before. A first one has to be a named file."""
-        last, usual = self.all[-1], [each for each in self.weighty if each is not self.all[-1]]
+        last, usual = self.all[-1], [each for each in self.with_weights if each is not self.all[-1]]
         if not usual:
             return not self._is_folder(last) and Path(last.match).name == Path(self.pattern).name
         wanted = usual[-1].sizes.items()

@@ -20,11 +20,8 @@ _SHOWN_LINES = 10
 def failure(status: int, output: Output, *, has_resumed: bool) -> str:
     what = f"the command ended with exit status {status}"
     lines = output.ending()
-    text = (
-        "\n".join([f"{what}. Its output ends:", *lines])
-        if lines
-        else f"{what}, and printed nothing"
-    )
+    heading = f"{what}. Its output ends:" if lines else f"{what}, and printed nothing"
+    text = "\n".join([heading, *lines])
     if has_resumed:  # on the last line, since summaries show only that
         text += (
             f"\nthe script failed as it resumed; correct command.resume: {(lines or [what])[-1]}"
@@ -32,17 +29,11 @@ def failure(status: int, output: Output, *, has_resumed: bool) -> str:
     return text
 
 
-def missing_model(work: CommandWork, folder: Path) -> str:
-    return f'the command saved no model at "{work.paths["model"]}"; {_made(folder)}'
-
-
-def missing_checkpoint(work: CommandWork, folder: Path) -> str:
-    return f'the command saved no checkpoint at "{work.paths["checkpoint"]}"; {_made(folder)}'
-
-
-def _made(folder: Path) -> str:
+def missing_save(work: CommandWork, key: str, folder: Path) -> str:
+    """The error message for a command that saved nothing at its `model` or `checkpoint` path."""
     names = (name for name, _ in disk.walk(folder) if not name.startswith(".dasktrain/"))
-    return "it made " + (", ".join(sorted(itertools.islice(names, _SHOWN_NAMES))) or "no file")
+    made = ", ".join(sorted(itertools.islice(names, _SHOWN_NAMES))) or "no file"
+    return f'the command saved no {key} at "{work.paths[key]}"; it made {made}'
 
 
 def doubt(cause: str, *, is_best: bool) -> str:
@@ -99,23 +90,3 @@ def _by_source(sources: Mapping[str, str]) -> str:
         names = [name for name in sources if sources[name] == source][:_SHOWN_NAMES]
         groups.append(f"{', '.join(names)} (from {SOURCES[source]})")
     return "; ".join(groups) or "none"
-
-
-def readings(reports: Reports, matches: Mapping[str, str], resumed_at: int | None) -> str:
-    """What `--smoke` says of a trial."""
-    epochs = [score.epoch for score in reports.scores]
-    shown = ", ".join(map(str, epochs if len(epochs) < 6 else [*epochs[:3], "...", epochs[-1]]))
-    last = (reports.scores[-1].metrics if epochs else {}) | reports.later
-    source = reports.habits.source
-    parts = [
-        f"reported epochs {shown}" if epochs else "made no report",
-        f"the last values read are {_pairs(last)}",
-        source and f"its scores come from {SOURCES[source]}",
-        *(f"{key} matched {name}" for key, name in matches.items()),
-        resumed_at is not None and f"it was stopped and resumed at epoch {resumed_at}",
-    ]
-    return "; ".join(part for part in parts if part)
-
-
-def _pairs(values: Mapping[str, float]) -> str:
-    return "  ".join(f"{name}={value:.6g}" for name, value in values.items()) or "none"

@@ -22,9 +22,9 @@ class MetricsFile:
         self._given: list[int] = []
         """A hash of each row that has been handed out."""
         self.last_lines: deque[str] = deque(maxlen=_SHOWN_LINES)
-        self._start_over()
+        self._rewind()
 
-    def _start_over(self) -> None:
+    def _rewind(self) -> None:
         self._offset, self._row = 0, 0
         self._head = self._tail = b""
         """The first and the last bytes that were read, by which an appended file is recognised."""
@@ -51,7 +51,7 @@ class MetricsFile:
             head = file.read(len(self._head))
             file.seek(self._offset - len(self._tail))
             if (head, file.read(len(self._tail))) != (self._head, self._tail):
-                self._start_over()
+                self._rewind()
             file.seek(self._offset)
             data = file.read()
         data = data if is_over else data[: data.rfind(b"\n") + 1]

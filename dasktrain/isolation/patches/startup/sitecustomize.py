@@ -8,22 +8,20 @@ import os
 import sys
 
 
-def _guard():  # type: () -> None
+def _install_patches():  # type: () -> None
     import importlib
 
     # dasktrain's folder under another name, so that its `__init__.py` need not run.
     package = sys.modules["_dasktrain"] = type(sys)("_dasktrain")
     package.__path__ = [os.path.abspath(os.path.join(_HERE, "../../.."))]
-    importlib.import_module("_dasktrain.isolation.patches.guard").guard_as_the_parent_does()
+    importlib.import_module("_dasktrain.isolation.patches.guard").install_as_the_parent_does()
     importlib.import_module("_dasktrain.isolation.patches.loopback").install()
-    importlib.import_module("_dasktrain.isolation.patches.own_folder").set_up_a_trials_python()
-    importlib.import_module("_dasktrain.scripts.hooks.arguments").install()
-    importlib.import_module("_dasktrain.scripts.hooks.launchers").install()
-    if "DASKTRAIN_SCRIPT" in os.environ:
-        importlib.import_module("_dasktrain.scripts.hooks.installing").install()
+    importlib.import_module("_dasktrain.isolation.patches.own_folder").install_as_the_parent_does()
+    if "DASKTRAIN_HOOKS" in os.environ:  # the module with further hooks for this kind of trial
+        importlib.import_module("_dasktrain." + os.environ["DASKTRAIN_HOOKS"]).install()
 
 
-def _import_the_hidden_one():  # type: () -> None
+def _import_shadowed_sitecustomize():  # type: () -> None
     """Import the `sitecustomize` that Python would have found without this one."""
     this = sys.modules.pop(__name__)
     try:
@@ -39,5 +37,5 @@ if __name__ == "sitecustomize":
     _HERE = os.path.dirname(os.path.abspath(__file__))
     sys.path[:] = [entry for entry in sys.path if entry != _HERE]
     if sys.version_info >= (3, 8):  # noqa: UP036
-        _guard()
-    _import_the_hidden_one()
+        _install_patches()
+    _import_shadowed_sitecustomize()

@@ -1,0 +1,204 @@
+"""Deciding when a script's saved files make a complete checkpoint, and uploading it."""
+
+from __future__ import annotations
+
+import dataclasses
+import time
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from typing import TYPE_CHECKING, Any
+
+from dasktrain.protocol.wire import Position
+from dasktrain.runner.saving import pairing
+from dasktrain.scripts.saving import resuming
+from dasktrain.scripts.saving.history import History
+from dasktrain.scripts.saving.models import is_owed
+from dasktrain.scripts.saving.saved_files import SavedFiles
+from dasktrain.scripts.saving.saves import Save
+
+if TYPE_CHECKING:
+    from dasktrain.runner.running_trial import RunningTrial
+
+_FREE_WAIT_SECONDS, _SHARE_OF_WAITING = 2.0, 0.05
+"""How long in all a script may be held for an earlier checkpoint's upload."""
+
+
+class Checkpointer:
+    def __init__(self, trial: RunningTrial, files: SavedFiles, stored: History) -> None:
+        self._trial, self._files, self._stored = trial, files, stored
+        self._checkpoints, self._models = files.checkpoints, files.models
+        self._reports, self._scores = files.reports, files.reports.scores
+        self.saved_reports = len(self._scores) if stored.is_resumed else -1
+        """How many reports the last checkpoint holds."""
+        self._committed: object = None
+        self._upload: Future[None] | None = None
+        self._began, self._waited = time.monotonic(), 0.0
+        self._stop: tuple[int, int, int] | None = None
+        """The counts of reports, checkpoints and models when the script was asked to stop."""
+        self._is_at_rest = True
+
+    @property
+    def is_stopping(self) -> bool:
+        return self._stop is not None
+
+    def reports_in(self, save: Save) -> int | None:
+        assert self._checkpoints is not None
+        return resuming.reports_in(save, self._checkpoints.all, self._scores, self._reports.phase)
+
+    def take(self, is_boundary: bool, *, may_wait: bool) -> bool:
+        """Returns whether the last checkpoint holds all that the script saves for its report."""
+        saves = self._checkpoints
+        if not (saves and saves.changed_at and saves.is_sealed):
+            return False
+        save = saves.all[-1]
+        count = self.reports_in(save)
+        if count is None or not (
+            is_boundary or self._files.is_past(saves) or saves.looks_complete()
+        ):
+            return False
+        is_closed = is_boundary or count < len(self._scores) or not count
+        is_closed = is_closed or self._scores[count - 1].phase < self._reports.phase
+        owed = False if is_closed else self._is_owed(save)
+        if owed or (self._models and not self._models.saves.is_sealed):
+            return False
+        if not self._commit(count, save, is_cut=owed is None, may_wait=may_wait):
+            return False
+        has_no_habit = self._models is not None and not self._models.saves.all
+        is_usual = count > 1 or saves.looks_complete()
+        return is_closed or (is_usual and (owed is False or (has_no_habit and count > 1)))
+
+    def _is_owed(self, save: Save) -> bool | None:
+        """Whether the script has yet to save or print something that belongs to its last report."""
+        assert self._checkpoints is not None
+        last, previous = self._scores[-1], self._scores[-2:][0]
+        before = (s for s in self._checkpoints.all[-3:] if s.after == save.after and s is not save)
+        follows = any(each.after and not each.sizes.keys() & save.sizes.keys() for each in before)
+        if follows and save.after < len(self._scores):  # a part of it comes after the report
+            return True
+        if (previous.metrics.keys() & self._trial.objectives.keys()) - last.metrics.keys():
+            return True
+        if not (self._models and self._files.paired_models):
+            return False
+        return is_owed(self._scores, self._models.saves.with_weights, self._files.objective)
+
+    def _commit(self, count: int, save: Save, *, is_cut: bool, may_wait: bool) -> bool:
+        assert self._checkpoints is not None
+        models = self._models_up_to(count, save)
+        key = (
+            save.number,
+            self._checkpoints.changed_at,
+            count,
+            is_cut,
+            repr(models and models[-1]),
+        )
+        if key == self._committed:
+            return True
+        if models is None or not self._is_uploaded(may_wait):
+            return False
+        self._files.workspace.files.keep()
+        if not all(saves.is_unchanged() for saves in self._files.all):
+            return False
+        scores = self._scores[:count]
+        scores[-1:] = [dataclasses.replace(s, is_cut=s.is_cut or is_cut) for s in scores[-1:]]
+        history = self._history(scores, models)
+        history.checkpoint, history.phase = save.match, save.phase
+        self._store(history)
+        self._committed = key
+        return True
+
+    def _models_up_to(self, count: int, checkpoint: Save) -> list[Save] | None:
+        """The model's saves that a checkpoint holds, or `None` if that is not known."""
+        if not (self._models and self._files.paired_models):
+            return []
+        saves = self._models.saves.all
+        if self._reports.phase:
+            return [save for save in saves if save.phase <= checkpoint.phase]
+        held = [save for save in saves if save.after + save.during <= count]
+        with_weights = self._models.saves.with_weights
+        leads = bool(with_weights) and with_weights[0].after + with_weights[0].during == 0
+        return None if leads and held and held[-1].after == count else held
+
+    def _history(self, scores: list[pairing.Scored], models: list[Save]) -> History:
+        history = History(
+            scores, min(self._stored.sent, len(scores)), self._reports.phase, self._reports.habits
+        )
+        history.is_whole = self._stored.is_whole
+        history.checkpoints = self._checkpoints.all if self._checkpoints else []
+        if self._models and self._files.paired_models:
+            numbers = {save.number for save in models}
+            with_weights = [
+                save for save in self._models.saves.with_weights if save.number in numbers
+            ]
+            is_on_disk = bool(with_weights) and with_weights[-1].number == self._models.on_disk
+            history.models = models
+            history.model_on_disk = self._models.on_disk if is_on_disk else None
+            self._models.add_to_checkpoint(self._files.worth_keeping(scores, with_weights))
+        return history
+
+    def _store(self, history: History) -> None:
+        history.write(self._trial.folder)
+        position = Position(history.scores[-1].epoch if history.scores else 0)
+        uploader = ThreadPoolExecutor(1)
+        self._upload = uploader.submit(self._trial.commit_and_wait, position)
+        uploader.shutdown(wait=False)
+        self.saved_reports = len(history.scores)
+
+    def _is_uploaded(self, may_wait: bool) -> bool:
+        """The trial's folder must not change while it is sent."""
+        if self._upload is None:
+            return True
+        start = time.monotonic()
+        allowed = _FREE_WAIT_SECONDS + _SHARE_OF_WAITING * (start - self._began) - self._waited
+        is_needed = self._trial.is_at_its_rung or self._stop
+        wait([self._upload], None if is_needed else max(allowed, 0) if may_wait else 0)
+        self._waited += time.monotonic() - start
+        return self._upload.done()
+
+    def wait_for_upload(self) -> None:
+        if self._upload:
+            self._upload.result()
+
+    def raise_if_upload_failed(self) -> None:
+        if self._upload and self._upload.done():
+            self._upload.result()
+
+    def note_stop(self) -> None:
+        """Record what the script had saved and reported before it is sent SIGTERM."""
+        self._is_at_rest = all(
+            saves.is_sealed or (saves.looks_complete() and saves.is_at_rest(self._files.open_files))
+            for saves in self._files.all
+        )
+        if self._is_at_rest:
+            self._files.seal_all()
+        checkpoints, models = self._checkpoints, self._models
+        self._stop = (
+            len(self._scores),
+            len(checkpoints.all) if checkpoints else 0,
+            len(models.saves.all) if models else 0,
+        )
+
+    def take_the_last(self, *, has_succeeded: bool) -> None:
+        """Commit what the script has saved in answer to SIGTERM, once it has exited."""
+        assert self._stop is not None
+        reports, checkpoints, models = self._stop
+        saves = self._checkpoints
+        if not (saves and saves.is_sealed):
+            return
+        is_answer = self._is_at_rest and len(saves.all) > checkpoints
+        if is_answer and reports == len(self._scores):
+            # Its weights are between two reports, which says nothing of the script's habits.
+            save = saves.all[-1]
+            saves.forget_from(checkpoints)
+            if self._models:
+                self._models.forget_saves_from(models)
+            is_cut = bool(self._scores) and self._scores[-1].phase == self._reports.phase
+            self._commit(
+                reports, save, is_cut=is_cut and self._is_owed(save) is not False, may_wait=True
+            )
+        elif is_answer or has_succeeded or (len(saves.all) == checkpoints and self._is_at_rest):
+            self.take(is_boundary=False, may_wait=True)
+
+    def store_outcome(self, outcome: dict[str, Any]) -> None:
+        """Commit a finished script's outcome, so that a promotion need not run the script again."""
+        history = self._history(self._scores, [])
+        history.outcome = outcome
+        self._store(history)
