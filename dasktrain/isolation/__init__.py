@@ -1,1 +1,1 @@
-"""A trial's view of the project: it reads the project's files, and writes only its own copy."""
+"""A trial's sandbox, in which it reads the project's files but writes only its own copies."""

@@ -1,4 +1,4 @@
-"""Linux's mount namespaces and Landlock. Each function raises `OSError` if it is not allowed."""
+"""Calls for Linux's mount namespaces and Landlock. Each raises `OSError` if it is not allowed."""
 
 from __future__ import annotations
 
@@ -35,7 +35,7 @@ def _call(function: str, *arguments: int | str | bytes | Path | None) -> int:
 
 
 def unshare_mounts() -> None:
-    """Give this process and its children mounts of their own. It must have only one thread."""
+    """Move this process, which must have only one thread, into a new mount namespace."""
     try:
         _call("unshare", _CLONE_NEWNS)
     except PermissionError:
@@ -44,7 +44,7 @@ def unshare_mounts() -> None:
         Path("/proc/self/setgroups").write_text("deny")
         Path("/proc/self/uid_map").write_text(f"{user} {user} 1")
         Path("/proc/self/gid_map").write_text(f"{group} {group} 1")
-    _call("mount", None, "/", None, _MS_REC | _MS_SLAVE, None)  # an automount still arrives
+    _call("mount", None, "/", None, _MS_REC | _MS_SLAVE, None)  # automounts still propagate in
 
 
 def mount_tmpfs(target: Path) -> None:
@@ -52,7 +52,7 @@ def mount_tmpfs(target: Path) -> None:
 
 
 def mount_overlay(target: Path, lower: Sequence[Path], upper: Path, work: Path) -> None:
-    """The folders are named by descriptors, since a path may hold a comma or a colon."""
+    """Mount an overlay. Its folders are passed by descriptor, as a path may hold `,` or `:`."""
     with contextlib.ExitStack() as stack:
 
         def name(folder: Path) -> str:
@@ -79,8 +79,8 @@ def unmount(target: Path) -> None:
 def forbid_writes(folders: Sequence[Path], but: Iterable[Path]) -> None:
     """Have Landlock refuse this process and its children any change within `folders`.
 
-    Landlock only grants rights, so they go to all that lies beside those folders. The folders above
-    them can therefore get no new entries.
+    Landlock can only grant rights, so they are granted to every sibling of those folders and of
+    their ancestors. As a side effect, the ancestors can get no new entries.
     """
     version = _call("syscall", _LANDLOCK_CREATE_RULESET, None, 0, 1)
     if version < 2:

@@ -1,8 +1,8 @@
-"""A view for nodes that allow no mount namespace: a folder of copies and links.
+"""The fallback sandbox, for nodes that allow no mount namespace: a folder of copies and links.
 
-It holds the snapshot and copies of the project's small files, and links stand in for the rest.
-`project/own_folder.py` replaces a link before Python writes through it, and Landlock refuses the
-write of any other program. The folder is renamed for each trial, to a path that is the trial's own.
+The folder holds the snapshot and copies of the project's small files, with symlinks for the rest.
+`patches/own_folder.py` replaces a link before Python writes through it, and Landlock refuses such a
+write by any other program. The folder is renamed to a path of its own for each trial.
 """
 
 from __future__ import annotations
@@ -34,11 +34,11 @@ from dasktrain.project.markers import LOGS_AND_SCRIPTS
 _MAX_COPIED_FILE_BYTES = 1024 * 1024
 _MAX_COPIED_BYTES = 16 * 1024 * 1024
 _MAX_FOLDER_ENTRIES = 100
-"""A folder with more is linked as a whole, and so is any beyond `_MAX_ENTRIES` in all."""
+"""A folder with more entries gets a single link, as does any folder beyond `_MAX_ENTRIES`."""
 _MAX_ENTRIES = 500
 _MAX_WATCHED_IN_A_FOLDER = 1000
 _CODE = (".py", ".sh")
-"""Code that the snapshot lacks is always linked, which is how the guard recognises it."""
+"""Suffixes of code. Code outside the snapshot is always linked, so that the guard notices it."""
 
 
 class LinkSandbox(Sandbox):
@@ -55,7 +55,8 @@ class LinkSandbox(Sandbox):
         self.reset()
 
     def _forbid_writes(self, workspace: Path) -> bool:
-        with contextlib.suppress(OSError):  # later, the home folder may get no new entry
+        # Landlock may later forbid new entries in the home folder
+        with contextlib.suppress(OSError):
             (Path.home() / ".cache").mkdir(exist_ok=True)
         allowed = [Path(realpath(each)) for each in (*self._writable, workspace.parent)]
         for home in roots.homes(self._scratch):
@@ -76,7 +77,7 @@ class LinkSandbox(Sandbox):
         own_folder.announce_sandbox(str(self.root), str(self.top), "", str(self._first_root))
 
     def _roots_for(self, name: str) -> list[Path]:
-        """Two runs may give their trials the same name."""
+        """Roots named after the trial, with a random fallback since two runs may use one name."""
         names = (name, f"{name}_{secrets.token_hex(4)}")
         return [home / each for home in roots.homes(self._scratch) for each in names]
 
@@ -86,11 +87,11 @@ class LinkSandbox(Sandbox):
             unless_moved.callback(self._claim.release)
             os.rename(os.fsencode(self.root), os.fsencode(root))
             unless_moved.callback(os.rename, os.fsencode(root), os.fsencode(self.root))
-            self.root.symlink_to(root)  # for the paths of the modules that have been imported
+            self.root.symlink_to(root)  # keeps the paths of imported modules valid
             unless_moved.pop_all()
 
     def leave(self) -> None:
-        """The process that has forked this one expects the view at its first root."""
+        """Move the sandbox back to its first root, where the parent process expects it."""
         if self.root != self._first_root:
             os.unlink(os.fsencode(self._first_root))
             os.rename(os.fsencode(self.root), os.fsencode(self._first_root))
@@ -106,14 +107,15 @@ class LinkSandbox(Sandbox):
             self._copy_from_snapshot(name, self.folder / name)
         self._add_the_rest()
         for folder in self._writable:
-            self.make_room(place := self.place_of(folder))
+            self.detach(place := self.place_of(folder))
             disk.remove(place)
-            os.symlink(f"{folder}/.", place)  # spelled so that it is not taken for a stand-in
+            # the `/.` tells this link from those that are replaced on write
+            os.symlink(f"{folder}/.", place)
         self._given = {name: stamp_of(status) for name, _, status in self._entries(self.root)}
         os.chdir(self.folder)
 
     def _add_the_rest(self) -> None:
-        entries, room = _MAX_ENTRIES, _MAX_COPIED_BYTES
+        entries, bytes_left = _MAX_ENTRIES, _MAX_COPIED_BYTES
         waiting = deque([(self.project, names_in(self.project))])
         while waiting:
             folder, names = waiting.popleft()
@@ -132,8 +134,8 @@ class LinkSandbox(Sandbox):
                     waiting.append((original, inner))
                 elif place.exists():
                     continue
-                elif _is_small_data(original, status, room):
-                    room -= status.st_size
+                elif _is_small_data(original, status, bytes_left):
+                    bytes_left -= status.st_size
                     disk.copy_file(original, place)
                     is_program = bool(status.st_mode & stat.S_IXUSR)
                     disk.set_time_and_mode(place, status.st_mtime_ns, executable=is_program)
@@ -143,20 +145,20 @@ class LinkSandbox(Sandbox):
                         self._linked[original] = self._stamps_at(original)
 
     def _names_to_copy(self, folder: Path, most: int) -> list[str] | None:
-        """The names in a folder of the project, or `None` if a link is to stand in for it."""
+        """The names in a folder of the project, or `None` if the folder is to be linked."""
         if self.place_of(folder).is_dir():
             return names_in(folder)
         names = names_in(folder, _MAX_FOLDER_ENTRIES + 1)
         return None if is_foreign(folder) or len(names) > min(most, _MAX_FOLDER_ENTRIES) else names
 
     def _stamps_at(self, original: Path) -> dict[str, Stamp]:
-        """Those of a linked file, or of the files at the top of a linked folder."""
+        """The stamps of a linked file, or of the files directly in a linked folder."""
         names = names_in(original, _MAX_WATCHED_IN_A_FOLDER) if original.is_dir() else [""]
         files = filter(Path.is_file, (original / name for name in names))
         watched = (file for file in files if file.suffix not in LOGS_AND_SCRIPTS)
         return {str(file): stamp_of(file.stat()) for file in watched}
 
-    def make_room(self, path: Path) -> None:
+    def detach(self, path: Path) -> None:
         self._own.take_over(str(path))
 
     def written(self) -> Written:
@@ -175,8 +177,10 @@ class LinkSandbox(Sandbox):
         return sorted({Path(name) for each in changed for name, _ in each})
 
 
-def _is_small_data(path: Path, status: os.stat_result, room: int) -> bool:
-    is_small = stat.S_ISREG(status.st_mode) and status.st_size <= min(room, _MAX_COPIED_FILE_BYTES)
+def _is_small_data(path: Path, status: os.stat_result, bytes_left: int) -> bool:
+    is_small = stat.S_ISREG(status.st_mode) and status.st_size <= min(
+        bytes_left, _MAX_COPIED_FILE_BYTES
+    )
     return is_small and path.suffix not in _CODE and os.access(path, os.R_OK)
 
 

@@ -1,7 +1,7 @@
-"""A view that is an overlay file system, so that the kernel sends every write to the trial's copy.
+"""The preferred sandbox: an overlay file system, so the kernel redirects every write of a trial.
 
-Under the trial's layer lies one with the snapshot's code, and under that the real folders. The view
-is also mounted on the project's own path, for programs that use an absolute one.
+Under the trial's writable layer lies a layer with the snapshot's code, and under that the real
+folders. The sandbox is also mounted over the project, for programs that use absolute paths.
 """
 
 from __future__ import annotations
@@ -29,12 +29,12 @@ from dasktrain.isolation.sandbox import (
 from dasktrain.project.code import ProjectCode
 
 _SEARCHED_ENTRIES, _SEARCHED_IN_A_FOLDER = 5000, 500
-"""How much of the project is searched for links that lead out of it, from the top down."""
+"""Limits of the top-down search for symlinks that lead out of the project."""
 
 
 class OverlaySandbox(Sandbox):
     def __init__(self, code: ProjectCode, top: Path, workspace: Path) -> None:
-        """Raises `OSError` where the kernel or a file system allows no overlay."""
+        """Mount the sandbox. Raises `OSError` if the kernel or a file system allows no overlay."""
         scratch = workspace.parent.parent
         # All runners use one path, each in its own namespace, so a resumed trial finds it again.
         root = roots.homes(scratch)[0] / "view"
@@ -56,7 +56,7 @@ class OverlaySandbox(Sandbox):
         self._link_names: dict[Path, Path] = {}
         kernel.unshare_mounts()
         self._code.mkdir(parents=True)
-        kernel.mount_tmpfs(self._code)  # on the scratch disk, it might lie within a lower layer
+        kernel.mount_tmpfs(self._code)  # on the scratch disk, this layer might overlap a lower one
         self._fill_code_layer()
         self._real_project = os.open(self.project, os.O_PATH)
         try:
@@ -68,7 +68,7 @@ class OverlaySandbox(Sandbox):
         real = "/" / self.project.relative_to(self.top)
         holds_ours = any(each.is_relative_to(real) for each in (self._scratch, self.root))
         if real != self.project and real.is_dir() and not holds_ours:
-            kernel.bind(real, real, read_only=True)  # a mirror links to the files that are here
+            kernel.bind(real, real, read_only=True)  # a node's mirror links to these files
         self._announce()
 
     def _announce(self) -> None:
@@ -88,7 +88,7 @@ class OverlaySandbox(Sandbox):
             self._claim.release()
 
     def _source_of(self, folder: Path) -> Path | None:
-        """The highest folder that holds `folder` and no mount, since an overlay shows none."""
+        """The highest ancestor of `folder` with no mount below it, since an overlay hides mounts."""
         candidates = (each for each in (folder, *folder.parents) if each.is_relative_to(self.top))
         crossed = {above for mount in self._mounts for above in mount.parents}
         return min((each for each in candidates if each not in crossed), default=None)
@@ -130,7 +130,7 @@ class OverlaySandbox(Sandbox):
                         waiting.append(path)
 
     def _bring_inside(self, link: Path, place: Path) -> None:
-        """Have a link of the project lead to a place in the view, so that it shares no write."""
+        """Redirect a symlink of the project into the sandbox, so that writes through it stay there."""
         target = Path(realpath(link))
         if os.path.isdir(target) or os.path.isfile(target):
             source = self._source_of(target if target.is_dir() else target.parent)
@@ -149,7 +149,7 @@ class OverlaySandbox(Sandbox):
                 kernel.unmount(target)
         disk.remove(self._layers)
         root.mkdir(exist_ok=True)
-        os.utime(root)  # or systemd removes it after ten days
+        os.utime(root)  # systemd removes an untouched folder from /tmp after ten days
         if self.top not in self._sources:
             self._mount(root, [self._code], "above")
         for source in self._sources:
@@ -178,7 +178,7 @@ class OverlaySandbox(Sandbox):
         }
 
     def _as_named(self, original: Path) -> Path:
-        """The path by which the trial has reached `original`, through a link of the project."""
+        """The path through a symlink of the project by which the trial has reached `original`."""
         for each in (original, *original.parents) if self._link_names else ():
             if each in self._link_names:
                 return self._link_names[each] / original.relative_to(each)

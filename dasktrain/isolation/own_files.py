@@ -1,4 +1,4 @@
-"""Carrying what a trial writes in its view to the folder that the run keeps, and back."""
+"""Copying the files that a trial writes from its sandbox to its trial folder, and back."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from dasktrain.protocol import folder_shape
 from dasktrain.protocol.trial_files import OWN_FOLDER, PROJECT_FILES, is_part_of
 
 PARENT = "dasktrain-parent"
-"""Stands for `..` in a kept name, so `../models/a.pt` is kept as `dasktrain-parent/models/a.pt`."""
+"""The stored name of `..`: `../models/a.pt` is kept as `dasktrain-parent/models/a.pt`."""
 
 
 class OwnFiles:
@@ -24,12 +24,12 @@ class OwnFiles:
         self._copied: dict[str, Stamp] = {}
 
     def restore(self) -> None:
-        """Bring the files of the trial's checkpoint into its view."""
+        """Copy the files of the trial's checkpoint into its sandbox."""
         contents = folder_shape.contents_of(self._kept, leave_out=OWN_FOLDER.__eq__)
         names = (*contents.empty_folders, *contents.links, *contents.files)
         for name in dict.fromkeys(names):
             target = Path(os.path.normpath(self._sandbox.folder / _renamed(name, PARENT, "..")))
-            self._sandbox.make_room(target)
+            self._sandbox.detach(target)
             target.parent.mkdir(parents=True, exist_ok=True)
             if name in contents.empty_folders:
                 target.mkdir(exist_ok=True)
@@ -78,7 +78,7 @@ class OwnFiles:
         }
 
     def _destination(self, name: str, target: str) -> str:
-        """A link's target without the view's path: relative within the project, else absolute."""
+        """A symlink's target as stored: relative within the project, and otherwise absolute."""
         sandbox = self._sandbox
         origin = (sandbox.project / _renamed(name, PARENT, "..")).parent
         reached = sandbox.under_root(Path(os.path.normpath(origin / target)))
@@ -93,7 +93,7 @@ def _renamed(name: str, old: str, new: str) -> str:
 
 
 class FunctionFiles(OwnFiles):
-    """A function also has `trial.folder`. What it writes in its view joins that only at the end."""
+    """A function's sandbox files, which are merged into `trial.folder` only when it finishes."""
 
     def __init__(self, sandbox: Sandbox, trial_folder: Path) -> None:
         super().__init__(sandbox, trial_folder / PROJECT_FILES)
@@ -101,7 +101,10 @@ class FunctionFiles(OwnFiles):
         self.restore()
 
     def keep_for_good(self) -> None:
-        """A name that `trial.folder` has too stays in `PROJECT_FILES`."""
+        """Move the files into `trial.folder`.
+
+        A name that is taken there stays in `PROJECT_FILES`.
+        """
         self.keep(move=True)
         for name in names_in(self._kept):
             if not os.path.lexists(self._trial_folder / name):

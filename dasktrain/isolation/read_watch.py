@@ -1,4 +1,4 @@
-"""Having the kernel report what a trial reads in its view, as no audit hook hears compiled code."""
+"""Watching a trial's reads with inotify, since compiled code raises no audit events."""
 
 from __future__ import annotations
 
@@ -22,9 +22,9 @@ _EVENTS = flags.ACCESS | flags.CLOSE_NOWRITE | flags.CREATE | flags.MODIFY | fla
 
 
 class ReadWatch:
-    """Adds watches to the worker's inotify instance, since only a runner's processes see the view.
+    """Adds watches to the worker's inotify instance, since only a runner can see its sandbox.
 
-    The project's upper folders are watched, and the files that are links in them.
+    The project's top folders are watched, and the symlinked files in them.
     """
 
     def __init__(self, inotify: int, folder: Path, writable: Sequence[str], notes: Path) -> None:
@@ -34,7 +34,7 @@ class ReadWatch:
         self._names = list(itertools.islice(self._places(writable), _MAX_WATCHES))
 
     def renew(self) -> None:
-        """Call it after each reset of the view."""
+        """Add the watches again, which is needed after each reset of the sandbox."""
         watches = {
             self._add_watch(
                 self._inotify, os.fsencode(f"{self._folder}/{name}"), int(_EVENTS)

@@ -1,8 +1,8 @@
-"""The paths at which views stand, so that a trial has one working directory in all its attempts.
+"""The roots of sandboxes, chosen so that all attempts of a trial have one working directory.
 
 Scripts store absolute paths in their checkpoints. Lightning, for one, forgets its best model if its
-folder has moved. So roots lie in a *home* in `/tmp`, which is spelled alike on all nodes, whatever
-their scratch space. A home in the scratch space serves a view that cannot be moved to `/tmp`.
+folder has moved. Roots therefore lie in a *home* folder in `/tmp`, which has the same path on all
+nodes. A second home in the scratch space serves a sandbox that cannot be moved to `/tmp`.
 
 Beside each root is a file `<name>.lock`, which names the host and is locked while the root is used.
 """
@@ -29,13 +29,13 @@ def homes(scratch: Path) -> tuple[Path, Path]:
 
 
 def is_root(path: Path, scratch: Path) -> bool:
-    """Whether a view may stand at `path`, which may come from a node with another user id."""
+    """Whether `path`, perhaps from a node with another user id, is a valid sandbox root."""
     is_common = re.fullmatch(rf"{_COMMON_HOME}\d+", str(path.parent))
     return bool((is_common or path.parent in homes(scratch)) and _NAME.fullmatch(path.name))
 
 
 def make_home(home: Path) -> None:
-    """Raises `OSError` unless `home` is a folder that only this user can enter."""
+    """Create `home`. Raises `OSError` unless it is a folder that only this user can enter."""
     home.mkdir(mode=0o700, exist_ok=True)
     status = home.lstat()
     if not stat.S_ISDIR(status.st_mode) or status.st_uid != os.getuid() or status.st_mode & 0o077:
@@ -43,10 +43,10 @@ def make_home(home: Path) -> None:
 
 
 class Claim:
-    """The use of a root, until `release` or the end of this process and its forks."""
+    """A lock on a sandbox root, held until `release` or the end of this process and its forks."""
 
     def __init__(self, root: Path, *, is_mount_point: bool) -> None:
-        """Raises `OSError` if the root is in use. Only mount points are shared."""
+        """Lock the root. Raises `OSError` if it is in use, unless it is only a mount point."""
         make_home(root.parent)
         with _mutex(root.parent), contextlib.ExitStack() as opened:
             opened.callback(os.close, lock := _open_lock(root))
@@ -55,7 +55,7 @@ class Claim:
                 os.ftruncate(lock, 0)
                 os.write(lock, _host())
             elif not is_mount_point:
-                raise OSError(errno.EBUSY, "another view stands there", str(root))
+                raise OSError(errno.EBUSY, "another sandbox is using it", str(root))
             if is_mount_point:
                 fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
                 root.mkdir(exist_ok=True)
@@ -67,7 +67,7 @@ class Claim:
 
 
 def sweep(scratch: Path) -> None:
-    """Remove the unused roots of this host. Where hosts share a home, its locks may not be."""
+    """Remove this host's unused roots. Other hosts' stay, as their locks may not show here."""
     for home in filter(Path.is_dir, homes(scratch)):
         with contextlib.suppress(OSError):
             make_home(home)

@@ -1,4 +1,4 @@
-"""What all views have in common, whatever keeps their writes from the project."""
+"""The base class of sandboxes, and helpers that both implementations use."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ import os
 import stat
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
-from os.path import realpath  # before own_folder.py keeps it from leaving a view
+from os.path import realpath  # the original, which own_folder.py has not yet patched
 from pathlib import Path
 
 from dasktrain import disk
@@ -17,22 +17,22 @@ from dasktrain.project.code import OBJECTS, ProjectCode
 from dasktrain.project.markers import FOREIGN_FOLDER_MARKERS
 
 SNAPSHOT_MTIME_NS = 10**18
-"""An old time, so that any write changes it. zipfile refuses one from before 1980."""
+"""The mtime of snapshot files: old, so that any write changes it, yet after zip's 1980."""
 _PROGRAMS = (b"#!", b"\x7fELF")
-"""How the files begin that can be run. A snapshot does not keep their modes."""
+"""The first bytes of executable files, since a snapshot does not keep file modes."""
 
 Stamp = tuple[int, int, int]
 Written = dict[str, tuple[str, os.stat_result]]
-"""Files, links and empty folders by their paths from the project, with where each is stored."""
+"""Files, links and empty folders by path from the project, each with its real path and stat."""
 
 
 class Sandbox(ABC):
-    """A tree at `root` that looks like the one at `top`, and holds the snapshot's code.
+    """A tree at `root` that mirrors the one at `top`, with the snapshot's code in the project.
 
-    `top` is `/`, or the mirror on a node that cannot see the head node's files. A trial works in
-    `folder`, which looks like the project, so `../data` leads where it does from there.
+    `top` is `/`, or the local copy on a node that cannot see the head node's files. A trial works
+    in `folder`, which mirrors the project, so `../data` resolves as it does from the project.
 
-    `settle` may give the view another `root` for one trial. The first still leads to the view.
+    `settle` may move the sandbox to another `root` for one trial. The first root still leads to it.
     """
 
     def __init__(self, code: ProjectCode, top: Path, root: Path, scratch: Path) -> None:
@@ -43,30 +43,31 @@ class Sandbox(ABC):
         self._writable = [self.project / name for name in code.writable]
         # A project may be the home folder, or hold the scratch space.
         own = (scratch, Path.home() / ".cache", roots.homes(scratch)[0])
-        with contextlib.suppress(OSError):  # its roots then cannot be claimed
+        with contextlib.suppress(OSError):  # without a home, no root can be claimed
             roots.make_home(own[-1])
         self._writable += filter(self._is_inside, own)
         for folder in self._writable:
-            with contextlib.suppress(OSError):  # a trial that needs it then says why
+            # a trial that needs the folder will report the error
+            with contextlib.suppress(OSError):
                 folder.mkdir(parents=True, exist_ok=True)
         self._writable = list(filter(Path.is_dir, self._writable))
 
     @abstractmethod
     def reset(self) -> None:
-        """Forget all that has been written, and make `folder` the working directory."""
+        """Discard all that has been written, and make `folder` the working directory."""
 
     @abstractmethod
     def written(self) -> Written:
-        """What has been made or changed since the last `reset`."""
+        """The files that have been created or changed since the last `reset`."""
 
     def settle(self, earlier: Path | None, name: str) -> None:
-        """Take the root of a trial's earlier attempts, so that `folder` has the path that it had.
+        """Move to the root of a trial's earlier attempts, so that `folder` keeps its path.
 
-        `earlier` is the root that its checkpoint was saved under. `name` is the trial's own.
+        `earlier` is the root that the checkpoint was saved under, and `name` identifies the trial.
         """
         known = [earlier] if earlier and roots.is_root(earlier, self._scratch) else []
         for root in (*known, *self._roots_for(name)):
-            with contextlib.suppress(OSError):  # it is in use, or on another file system
+            with contextlib.suppress(OSError):  # the root is in use, or on another file system
                 if root != self.root:
                     self._move(root)
                     self._stand_at(root)
@@ -81,11 +82,11 @@ class Sandbox(ABC):
 
     @abstractmethod
     def _move(self, root: Path) -> None:
-        """Have the view show at `root`, or raise `OSError`."""
+        """Make the sandbox appear at `root`, or raise `OSError`."""
 
     @abstractmethod
     def _announce(self) -> None:
-        """Tell this process, and those that it starts, where the view is."""
+        """Tell this process, and those that it starts, where the sandbox is."""
 
     def _stand_at(self, root: Path) -> None:
         self.root = root
@@ -95,12 +96,12 @@ class Sandbox(ABC):
         os.environ["PWD"] = str(self.folder)
 
     def under_root(self, path: Path) -> Path:
-        """`path`, spelled from `root` if it starts at the view's first root."""
+        """`path`, with the sandbox's first root replaced by its present `root`."""
         is_old = path.is_relative_to(self._first_root)
         return self.root / path.relative_to(self._first_root) if is_old else path
 
-    def make_room(self, path: Path) -> None:  # noqa: B027
-        """Get ready for `path` to be made or removed by any program."""
+    def detach(self, path: Path) -> None:  # noqa: B027
+        """Prepare for `path` to be created or removed by any program, without touching the project."""
 
     def changed_in_project(self) -> list[Path]:
         """The project's files that a trial may have changed, where the kernel cannot prevent it."""
@@ -115,23 +116,26 @@ class Sandbox(ABC):
         return self.root / original.relative_to(self.top)
 
     def real_place(self, path: Path) -> Path:
-        """One spelling for a file of the view, which links and the project's own path reach too."""
+        """The canonical path of a sandbox file that is reached by a link or the project's path."""
         real = self._real(path)
         is_by_project = self._is_inside(real) and not real.is_relative_to(self.root)
         return self.place_of(real) if is_by_project else real
 
     def is_own(self, path: Path) -> bool:
-        """Whether a write to `path` stays in the view."""
+        """Whether a write to `path` stays in the sandbox."""
         real = self._real(path)
         shared = (self._real(self.place_of(folder)) for folder in self._writable)
         return real.is_relative_to(self.root) and not any(map(real.is_relative_to, shared))
 
     def hide(self, patterns: Iterable[str]) -> None:
-        """Take out what these paths or globs match. A folder that is named outright is emptied."""
+        """Remove what these paths or globs match.
+
+        A folder that is named exactly is only emptied.
+        """
         for pattern in patterns:
-            self.make_room(self.folder / pattern)
+            self.detach(self.folder / pattern)
             for path in {self.folder / pattern, *self.folder.glob(pattern)}:
-                self.make_room(path)
+                self.detach(path)
                 if os.path.lexists(path) and self.is_own(path.parent):
                     stays = path == self.folder / pattern and path.is_dir()
                     disk.remove(path)
@@ -166,7 +170,7 @@ class Sandbox(ABC):
     def _entries(self, tree: Path) -> Iterator[tuple[Path, str, os.stat_result]]:
         """The files, links and empty folders of a tree that is laid out as `top` is.
 
-        Each comes with the path of its original, and its own.
+        Each entry comes as the path of its original, its own path and its stat.
         """
         waiting = [(self.top, os.fspath(tree))]
         while waiting:
@@ -190,9 +194,9 @@ def stamp_of(status: os.stat_result) -> Stamp:
 
 
 def is_unchanged(status: os.stat_result, original: Path, start: int | None = None) -> bool:
-    """A view also copies a file that is only opened for writing, as a database is.
+    """Whether a file equals its original, as after a database was only opened for writing.
 
-    `start` is the descriptor of the folder at which a relative `original` starts.
+    `start` is the descriptor of the folder that a relative `original` is resolved in.
     """
     try:
         real = os.stat(original, dir_fd=start)

@@ -1,4 +1,4 @@
-"""Giving each attempt of a trial the same working directory. Its checkpoint carries the path."""
+"""Giving all attempts of a trial one working directory, whose path its checkpoint stores."""
 
 from __future__ import annotations
 
@@ -16,7 +16,10 @@ _ROOT = f"{OWN_FOLDER}/root"
 
 
 def settle(sandbox: Sandbox, job: RunTrial) -> None:
-    """Only a trial's first node takes the checkpoint's root, since two may be on one machine."""
+    """Move the sandbox to the trial's root.
+
+    Only a trial's first node takes the checkpoint's root, since two nodes may share a machine.
+    """
     task, earlier = job.assignment, None
     with contextlib.suppress(OSError):
         if not job.gang.node_rank:
@@ -34,7 +37,7 @@ def settle(sandbox: Sandbox, job: RunTrial) -> None:
 
 
 def record(sandbox: Sandbox, job: RunTrial) -> None:
-    """Call it before each commit."""
+    """Write the sandbox's root into the trial's folder, before each checkpoint is committed."""
     file, root = job.folder / _ROOT, os.fsencode(sandbox.root)
     if not file.is_file() or file.read_bytes() != root:
         file.parent.mkdir(exist_ok=True)

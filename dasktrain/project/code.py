@@ -20,7 +20,7 @@ from dasktrain.errors import InputError
 from dasktrain.project.stored_imports import StoredImports
 
 IMPORTING = "DASKTRAIN_IMPORTING"
-"""Set while a runner imports the user's modules, which must not start a run of their own."""
+"""The variable that is set while the user's modules are imported, so that they start no run."""
 OBJECTS = ".objects"
 """The folder of a snapshot that holds pickled functions and classes, one file for each."""
 _borrowed_stack: list[ProjectCode] = []
@@ -36,11 +36,11 @@ class ProjectCode:
     import_folders: tuple[str, ...] = ()
     """The project's folders that the head node has on `sys.path`, such as `src`."""
     env: Mapping[str, str] = field(default_factory=dict, kw_only=True, compare=False)
-    """The pipeline's `env`, for `borrowed`. A runner is started with it."""
+    """The pipeline's `env`, which `borrowed` sets. A runner already has it from its start."""
     writable: tuple[str, ...] = ()
     """The project's folders that trials share and write in place."""
     sandbox: Path | None = None
-    """In a runner: the folder that looks like the project, and in which its trials work."""
+    """The runner's sandbox folder, which mirrors the project and in which trials work."""
 
     def activate(self) -> StoredImports:
         """Change to the project or its sandbox, and import its modules from the snapshot."""
@@ -53,7 +53,7 @@ class ProjectCode:
     @contextlib.contextmanager
     def borrowed(self) -> Iterator[None]:
         """Import from the snapshot within a `with` block only, as the user's own process needs."""
-        # The project's modules refer to each other. So if any loaded module differs from the
+        # The project's modules refer to each other, so if any loaded module differs from the
         # snapshot, all of them are hidden until the block ends.
         loaded = self._loaded()
         outdated = any(_differs(sys.modules[name], stored) for name, stored in loaded.items())
@@ -133,7 +133,7 @@ def importing() -> Iterator[None]:
 
 
 def resolve(reference: str) -> Any:
-    """The object that `module:attribute` or a pickled `name@hash` stands for."""
+    """The object that `module:attribute` or a pickled `name@hash` refers to."""
     if ":" not in reference:
         path = _stored_object(reference)
         if not _borrowed_stack:

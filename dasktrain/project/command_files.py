@@ -17,7 +17,7 @@ SUFFIXES = (
 )
 MAX_FILE_BYTES = 1024 * 1024
 MAX_JSON_FILES = 100
-"""A larger file is data, and so is a folder with more JSON files."""
+"""A larger file counts as data and not as configuration, as does a folder with more JSON files."""
 
 _LOG_FOLDERS = {"wandb", "mlruns", "lightning_logs", "multirun", "node_modules"}
 _OUTPUT_MARKERS = (".hydra", "trainer_state.json")
@@ -33,7 +33,7 @@ class ExtraFiles:
         self._own_paths = {path for work in commands for path in work.paths.values()}
 
     def among(self, folder: Path, names: Collection[str]) -> set[str]:
-        """Those of a folder's entries that are wanted."""
+        """The scripts and configuration files among a folder's entries."""
         above = folder.relative_to(self._project).parts
         if not _LOG_FOLDERS.isdisjoint(above) or (
             above and any(m in names for m in _OUTPUT_MARKERS)
@@ -50,7 +50,7 @@ class ExtraFiles:
         }
 
     def named(self) -> Iterator[Path]:
-        """The small files named by `config`, or by a word such as `--config=base.txt`."""
+        """The small files named by `config`, or by an argument such as `--config=base.txt`."""
         in_words = {word.rpartition("=")[2].removeprefix("@") for word in self._words}
         for name in map(os.path.normpath, sorted(in_words | self._configs)):
             if not name.startswith(("/", "..")) and self._is_wanted(self._project / name):
@@ -68,17 +68,17 @@ class ExtraFiles:
 
 
 def _is_pipeline(path: Path) -> bool:
-    """One is left out, or every edit of it would count as one of the code."""
+    """Whether a file is a pipeline, which is left out so that editing it is no code change."""
     if path.suffix not in (".yaml", ".yml", ".json"):
         return False
-    text = path.read_bytes().replace(b"\0", b"")  # which is what sets UTF-16 apart
+    text = path.read_bytes().replace(b"\0", b"")  # so that UTF-16 matches too
     if not re.search(rb"""\bsteps["']?\s*:\s*(?:#.*\s*)*[-\[]""", text):  # parsing is slow
         return False
     from dasktrain.spec.load.yaml_file import read_file
 
     try:
         data = read_file(path).data
-    except InputError:  # not what dasktrain can read, such as YAML with a script's own tags
+    except InputError:  # no pipeline, but perhaps YAML with a script's own tags
         return False
     steps = data.get("steps") if isinstance(data, dict) else None
     return isinstance(steps, list) and any(

@@ -15,12 +15,12 @@ from dasktrain.spec.schema.settings import suggest
 Stamp = tuple[int, int, str] | tuple[int, int, str, int]
 """A file's size, modification time, SHA-256 and change time. Times are in nanoseconds.
 
-The change time shows an edit that keeps the other time, as `cp -p` can. Format 1 lacks it.
+The change time reveals an edit that keeps the mtime, as `cp -p` can. Run format 1 lacks it.
 """
 
 
 def expand(project: Path, named: str) -> list[str]:
-    """The files that the file, folder or glob pattern `named` stands for.
+    """The files that `named`, which is a file, a folder or a glob pattern, refers to.
 
     The paths are absolute if `named` is, and otherwise relative to the project.
     """
@@ -92,10 +92,10 @@ def stamp_if_there(project: Path, name: str, known: Mapping[str, Stamp]) -> Stam
 
 
 def listing_name(name: str) -> str | None:
-    """The name that stands for a file's siblings of the same suffix, such as `data/*.csv`.
+    """The pattern, such as `data/*.csv`, for the files beside `name` that share its suffix.
 
-    It is stamped like a file, by their names. The project's own folders have none, as runs and
-    exports come to be among them.
+    The pattern is stamped like a file, by a hash of the matching names. Folders at the top of the
+    project have no pattern, since runs and exports appear among them.
     """
     folder, suffix = os.path.dirname(name), os.path.splitext(name)[1]
     return os.path.join(folder, f"*{suffix}") if folder or suffix else None

@@ -21,9 +21,9 @@ class Library(NamedTuple):
     name: str
     version: str
     folder: str | None
-    """Where it is installed, if dasktrain's own Python would not find it there.
+    """The folder that the library is installed in, if dasktrain's Python uses another.
 
-    A command may run in another environment.
+    A trial's subprocess may run in another environment.
     """
 
 
@@ -33,7 +33,7 @@ def canonical(name: str) -> str:
 
 
 def is_same_version(one: str, other: str) -> bool:
-    """A local suffix such as `+cu128` does not count."""
+    """Whether two versions are equal, apart from a local suffix such as `+cu128`."""
     return one.partition("+")[0] == other.partition("+")[0]
 
 

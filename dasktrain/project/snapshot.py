@@ -85,7 +85,7 @@ class Snapshot:
                 partial.chmod(usual)
 
     def restrict(self, stored: Path) -> None:
-        """Close each stored file to whoever cannot read the project's."""
+        """Make each stored file unreadable to whoever cannot read its original."""
         for name in self.sources:
             source, copy = self.project / name, stored / name
             with contextlib.suppress(FileNotFoundError):  # the master names a copy that is gone
@@ -134,8 +134,8 @@ def _code_files(
 
 
 def _ignored(path: Path, ending: str, rules: list[tuple[Path, GitIgnoreSpec]]) -> bool:
-    """As in git, the nearest `.gitignore` that says anything about a path decides."""
-    verdicts = (
+    """Whether a path is ignored. As in git, the nearest `.gitignore` that matches it decides."""
+    decisions = (
         spec.check_file(f"{path.relative_to(base)}{ending}").include for base, spec in rules[::-1]
     )
-    return next((verdict for verdict in verdicts if verdict is not None), False)
+    return next((decision for decision in decisions if decision is not None), False)

@@ -1,6 +1,6 @@
 """Import hooks that run a snapshot's Python files, under the paths that they have in the project.
 
-The limits that `guard.py` states hold for this file too.
+Like `isolation/patches`, this module runs in the user's Python and uses only the standard library.
 """
 
 from __future__ import annotations
@@ -8,7 +8,7 @@ from __future__ import annotations
 import os
 import sys
 from importlib import machinery
-from os.path import realpath  # before own_folder.py keeps it from leaving a trial's folder
+from os.path import realpath  # the original, which own_folder.py has not yet patched
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -21,8 +21,8 @@ class StoredImports:
         self.snapshot, self.project = snapshot, project
 
     def install(self) -> None:
-        # These imports take longer than Python's own start. A trial, which has a real copy of
-        # the snapshot, is spared them.
+        # Importing linecache and pkgutil takes longer than Python's own start, so it is skipped in
+        # a sandbox, which has a real copy of the snapshot.
         places = (os.path.abspath(entry) + os.sep for entry in (*sys.path, ""))
         if any(place.startswith(self.project + os.sep) for place in places):
             import linecache  # noqa: F401  (later, the project's modules could shadow what it needs)
@@ -37,7 +37,7 @@ class StoredImports:
         sys.path_importer_cache.clear()
 
     def __call__(self, entry: str) -> _FolderFinder:
-        """The path hook."""
+        """The `sys.path_hooks` entry: a finder for a folder that the snapshot has."""
         live = os.path.abspath(entry)
         stored = self.copy_of(live)
         if stored and os.path.isdir(stored):

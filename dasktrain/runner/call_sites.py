@@ -1,4 +1,4 @@
-"""Where in its loops a function reports and saves, read from its stack and its bytecode."""
+"""Where in its loops a trial's function reports and saves, read from its stack and bytecode."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from typing import Any
 from dasktrain.runner.tracebacks import PACKAGE
 
 Site = list[tuple[CodeType, int]]
-"""The calls on the stack, outermost first and without dasktrain's: each one's code and offset."""
+"""The code and offset of each call on the stack, outermost first and without dasktrain's."""
 
 _SAVE = "save_model"
 _saves_later: dict[tuple[CodeType, int], bool] = {}
@@ -27,7 +27,7 @@ def is_library_code(code: CodeType) -> bool:
 
 
 def callers() -> Iterator[FrameType]:
-    """The frames between the trial's method and the runner, innermost first."""
+    """The frames between the called method of `trial` and the runner, innermost first."""
 
     def is_ours(frame: FrameType) -> bool:
         return frame.f_code.co_filename.startswith(PACKAGE)
@@ -77,8 +77,8 @@ def precedes(first: Site, second: Site) -> bool:
 def after_the_save(action: Callable[[bool], None]) -> Callable[[], None] | None:
     """If the rest of the caller's iteration may call `save_model`, call `action` at its end.
 
-    `action` is told whether the loop goes on, and may raise into it if so. Returns a function
-    that calls this off, or `None` if no save can follow.
+    `action` is told whether the loop continues, and may then raise an exception into it. Returns a
+    function that cancels the call, or `None` if no save can follow.
     """
     saver: tuple[FrameType, range | None] | None = None
     for frame in callers():
@@ -97,10 +97,10 @@ def after_the_save(action: Callable[[bool], None]) -> Callable[[], None] | None:
 def _at_the_end_of(
     frame: FrameType, loop: range | None, action: Callable[[bool], None]
 ) -> Callable[[], None]:
-    """With no `loop`, the iteration ends when the frame returns."""
+    """Trace `frame`, to call `action` when an iteration of `loop` ends or the frame returns."""
     earlier, has_raised = (sys.gettrace(), frame.f_trace), False
 
-    def call_off() -> None:
+    def cancel() -> None:
         if frame.f_trace is trace:
             sys.settrace(earlier[0])
             frame.f_trace = earlier[1]
@@ -109,16 +109,16 @@ def _at_the_end_of(
         nonlocal has_raised
         has_raised |= event == "exception"
         is_line = event == "line" and loop is not None
-        goes_on = is_line and frame.f_lasti <= (loop or [0])[0]
-        if goes_on or event == "return" or (is_line and frame.f_lasti not in (loop or ())):
-            call_off()
-            if goes_on or not has_raised:
-                action(goes_on or loop is None)
+        continues = is_line and frame.f_lasti <= (loop or [0])[0]
+        if continues or event == "return" or (is_line and frame.f_lasti not in (loop or ())):
+            cancel()
+            if continues or not has_raised:
+                action(continues or loop is None)
         return None  # which leaves `f_trace` as it is
 
     frame.f_trace = trace
     sys.settrace(lambda *_: None)
-    return call_off
+    return cancel
 
 
 def _may_save_later(frame: FrameType, loop: range | None) -> bool:
@@ -151,7 +151,7 @@ def _lead_to_a_save(names: Collection[str], scope: Mapping[str, Any], seen: set[
             seen.add(code)
             own = {} if thing is function else dict.fromkeys(code.co_varnames[:1], thing.__self__)
             for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
-                with contextlib.suppress(ValueError):  # it has no value yet
+                with contextlib.suppress(ValueError):  # the variable has no value yet
                     own[name] = cell.cell_contents
             if _lead_to_a_save({*code.co_names, *own}, function.__globals__ | own, seen):
                 return True
@@ -159,7 +159,7 @@ def _lead_to_a_save(names: Collection[str], scope: Mapping[str, Any], seen: set[
 
 
 def _members(thing: object, names: Collection[str]) -> Iterator[object]:
-    """The attributes with these names, without running any of the user's code."""
+    """An object's attributes with these names, found without running any of the user's code."""
     if type(thing) is functools.partial:
         yield thing.func
     for name in (*names, "__call__"):

@@ -38,15 +38,17 @@ from dasktrain.spec.work import CommandWork
 
 _POLL_SECONDS = 0.05
 _IDLE_PER_SCAN_SECOND = 20
-"""So that looking at a large folder takes a small share of a core."""
+"""Idle time between scans of the saved files, per second of scanning, which bounds the CPU use."""
 _QUIET_SECONDS = {True: 0.05, None: 0.25, False: math.inf}
-"""By whether the process that announced a save is alive. A kill closes a file too, and where no
-process has announced the save, that takes a moment to show."""
+"""How long a save must stay unchanged to count as finished, by whether its writer is alive.
+
+A kill closes a file too, and takes a moment to show if no process has announced the save.
+"""
 _REPORTS_BEFORE_WARNING = 4
 _RELAY_SECONDS = 0.1
-"""How long a line may take through a `tee`."""
+"""How long a printed line may take to arrive through a `tee`."""
 _STRAGGLER_SECONDS = 1.0
-"""How long what a command leaves running, such as a `tee`, may go on after the command's end."""
+"""How long a command's remaining processes, such as a `tee`, may run on after it exits."""
 
 
 def run_command(work: CommandWork, trial: RunningTrial) -> Outcome:
@@ -81,7 +83,7 @@ class _Attempt:
         self._process: Process | None = None
         self._is_over = False
         self._loop: int | None = None
-        """That of the line which the script has announced, and may have printed by now."""
+        """The loop index of the line that the script has announced, and may have printed by now."""
         self._read()  # an earlier attempt has reported the rows that came with the checkpoint
         self._monitor = Monitor(work, trial, self._workspace, self._read, self._open_files)
         self._smoke = SmokeTest(work, trial, self._monitor) if trial.smoke else None
@@ -109,7 +111,8 @@ class _Attempt:
             monitor.close()
             if number := killing_signal(status, self._work, self._output.rank_status):
                 raise ProcessKilled(number)
-            if status and monitor.holds_reports:  # it may never be asked to go that far
+            # the trial may never be promoted as far as the failure
+            if status and monitor.holds_reports:
                 raise Pruned
             outcome = self._outcome(status) if self._is_first_node or status else Outcome()
             if monitor.holds_reports:
@@ -152,7 +155,7 @@ class _Attempt:
     # While the script runs
 
     def _run(self, words: list[str]) -> int:
-        """Returns the command's exit status, once nothing of it is left."""
+        """Run the command, and return its exit status once all its processes have ended."""
         variables, monitor = self._variables(), self._monitor
         self._trial.listen()
         process = Process(words, self._workspace.folder, variables, self._output.main.path)
@@ -223,7 +226,7 @@ class _Attempt:
                 monitor.note_fault(resuming.FRESH_OPTIMIZER)
 
     def _relayed(self, process: Process, is_direct: bool) -> list[Values]:
-        """The line that a script has printed into a pipe, unless such lines never arrive."""
+        """Wait for a line that the script printed into a pipe, unless such lines never arrive."""
         if is_direct or self._lost_lines > 2:
             return []
         process.wait_for([self._output.main.descriptor], _RELAY_SECONDS)
@@ -241,7 +244,7 @@ class _Attempt:
         return rows
 
     def _open_files(self, paths: Collection[Path]) -> list[str]:
-        if self._listener.is_writer_alive:  # which spares a search of all the machine's processes
+        if self._listener.is_writer_alive:  # avoids a search of all the machine's processes
             pids = self._listener.pids
         else:
             pids = {each.pid for each in self._process.descendants()} if self._process else set()
@@ -258,7 +261,7 @@ class _Attempt:
             params.confirm(self._work, self._trial)
             print(f"dasktrain: scores come from {SOURCES[source]}", file=sys.stderr)
 
-    # Its end
+    # When the script ends
 
     def _stop_gracefully(self, process: Process) -> None:
         """Send the script SIGTERM, and take what it saves before it ends as the checkpoint."""
@@ -312,7 +315,8 @@ class _Attempt:
     def _cut_short(self) -> Outcome:
         self._keep_files()
         for name, _ in list(disk.walk(self._trial.folder)):
-            if self._work.is_checkpoint_file(name):  # it will never be kept, and may be large
+            # the checkpoint is never used, and may be large
+            if self._work.is_checkpoint_file(name):
                 (self._trial.folder / name).unlink()
         self._trial.was_cut_short = True
         return Outcome(where_it_looked=self._where_it_looked(), what_it_read=self._smoke_summary())
@@ -333,7 +337,8 @@ class _Attempt:
         looked, later = self._where_it_looked(), monitor.reports.later
         unscored = None if monitor.scores else monitor.files.paired_models
         if looked and unscored and not unscored.goes_with_the_last_values():
-            raise TrialError(looked)  # so that no update ranks this model by another's score
+            # otherwise `--update` could rank this model by another's score
+            raise TrialError(looked)
         return Outcome(
             performance=scored.metrics | later | scored.metrics if scored else None,
             scored_epoch=scored.epoch if scored else None,

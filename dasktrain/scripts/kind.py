@@ -1,4 +1,4 @@
-"""Running a command."""
+"""The functions by which a runner checks and runs a command, as `runner.kinds.Kind` lists them."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ def describe(work: CommandWork) -> list[str]:
 
 
 def check_node(work: CommandWork, code: ProjectCode, gpu_count: int) -> None:
-    """GPUs are not checked, since a command may use them with any library."""
+    """Check the command's paths and program. GPUs are not checked, as it may use any library."""
     for key, path in work.paths.items():
         if is_within(f"{path}/", code.writable):
             why = "lies in a writable folder, so trials would take each other's; move it"

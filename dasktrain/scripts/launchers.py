@@ -16,7 +16,7 @@ from dasktrain.spec.work import CommandWork
 
 _TORCHRUN_FAILURE = re.compile(r"api\.py:\d+\] failed \(exitcode: (-?\d+)\)")
 _MULTIPROCESSING = re.compile(r"from multiprocessing\.\w+ import ")
-"""How the code begins that `multiprocessing` starts its processes with."""
+"""The start of the `python -c` code with which `multiprocessing` spawns a process."""
 
 
 def rank_status_in(line: str) -> int | None:
@@ -26,7 +26,7 @@ def rank_status_in(line: str) -> int | None:
 
 
 def killing_signal(status: int, work: CommandWork, rank_status: int | None) -> int | None:
-    """The signal that killed the command, or the process for which it is only a launcher.
+    """The signal that killed the command, or killed a rank that the command launched.
 
     `status` is `Process.status`, and `rank_status` is from `rank_status_in`.
     """
@@ -49,7 +49,7 @@ class Ranks:
         self.variables = {hooks.NOTES: self._notes}
 
     def status_behind(self, status: int, orphans: Iterable[tuple[int, int]]) -> int:
-        """The status of the rank that made the command fail, where that differs in kind.
+        """The command's exit status, or that of its failed rank if a signal hides the cause.
 
         `orphans` has the ids and statuses of processes that their parents never waited for.
         """
@@ -86,7 +86,7 @@ class Ranks:
 def _to_stop(
     parent: psutil.Process, ranks: set[int], launchers: set[int], *, is_handled: bool
 ) -> Iterator[psutil.Process]:
-    """Parents come first. With `is_handled`, a script above has a SIGTERM handler."""
+    """The processes to send SIGTERM, parents first. `is_handled`: an ancestor has a handler."""
     for process in parent.children():
         with contextlib.suppress(psutil.NoSuchProcess, psutil.AccessDenied, FileNotFoundError):
             if process.pid in launchers and process.children():
@@ -113,7 +113,7 @@ def _is_a_worker(process: psutil.Process, parent: psutil.Process) -> bool:
 
 
 def _catches_sigterm(process: psutil.Process) -> bool:
-    with contextlib.suppress(OSError):  # it has ended, or this is not Linux
+    with contextlib.suppress(OSError):  # the process has ended, or this is not Linux
         status = Path(f"/proc/{process.pid}/status").read_bytes()
         if caught := re.search(rb"^SigCgt:\s*(\w+)", status, re.MULTILINE):
             return bool(int(caught[1], 16) >> (signal.SIGTERM - 1) & 1)
@@ -121,7 +121,7 @@ def _catches_sigterm(process: psutil.Process) -> bool:
 
 
 def _reads_a_pipe(process: psutil.Process) -> bool:
-    """A later stage of a shell's pipeline ends by itself, after the script."""
+    """Whether a process is a later stage of a shell pipeline, which ends after the script."""
     with contextlib.suppress(OSError):
         return os.readlink(f"/proc/{process.pid}/fd/0").startswith("pipe:")
     return False

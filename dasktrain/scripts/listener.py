@@ -1,4 +1,4 @@
-"""The runner's end of the connections that `project/script_hooks/channel.py` makes."""
+"""The runner's end of the socket that `hooks/channel.py` connects to in a script's processes."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ class Listener:
         self._unread: dict[socket.socket, bytes] = {}
         self._waiting: socket.socket | None = None
         self._writer: socket.socket | None = None
-        """That of the process which has sent the last message, if that announced a save."""
+        """The connection that sent the last message, if that message announced a save."""
 
     @property
     def descriptors(self) -> list[int]:
@@ -37,7 +37,7 @@ class Listener:
 
     @property
     def pids(self) -> set[int]:
-        """Of the processes that have sent a message, and are alive."""
+        """The ids of the live processes that have sent a message."""
         peers = (
             each.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12) for each in self._unread
         )
@@ -45,11 +45,14 @@ class Listener:
 
     @property
     def is_writer_alive(self) -> bool | None:
-        """`None` if no save has been announced."""
+        """Whether the process that announced the current save is alive. `None` if none has."""
         return None if self._writer is None else self._writer in self._unread
 
     def messages(self) -> Iterator[dict[str, Any]]:
-        """A sender waits until the next message is asked for, or until `release`."""
+        """The new messages.
+
+        Each sender waits until the next one is asked for, or until `release`.
+        """
         self.release()
         with contextlib.suppress(BlockingIOError):
             while True:

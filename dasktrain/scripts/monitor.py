@@ -1,6 +1,6 @@
-"""Following one attempt of a script: what to report, when to take a checkpoint, where to end it.
+"""Monitoring one attempt of a script: what to report, when to checkpoint, and when to pause.
 
-It is told what the script does, in the script's order, and knows nothing of processes.
+The monitor is told what the script does, in the script's order, and knows nothing of processes.
 """
 
 from __future__ import annotations
@@ -29,11 +29,11 @@ if TYPE_CHECKING:
     from dasktrain.runner.running_trial import RunningTrial
 
 _LEAST_PATIENCE = 3
-"""A script that has not saved at its rung runs on for so many reports, or as many again."""
+"""The least number of reports past its rung that a script gets to save a checkpoint and pause."""
 
 
 class Monitor:
-    """Its methods raise `Restart`, and `Pruned` where the script is to be ended or paused."""
+    """Handles a script's events. Methods raise `Restart`, or `Pruned` to end or pause it."""
 
     def __init__(
         self,
@@ -87,10 +87,10 @@ class Monitor:
     def holds_reports(self) -> bool:
         return self.stored.sent < len(self.scores)
 
-    # What the script does. Except in `poll`, it waits meanwhile.
+    # The script's events. The script is blocked during each of them, except `poll`.
 
     def poll(self, *, quiet_seconds: float) -> None:
-        """A save counts as finished once it has looked whole for `quiet_seconds`."""
+        """Scan the files. A save is finished once it has looked complete for `quiet_seconds`."""
         self.scan()
         for saves in self.files.all:
             is_quiet = time.monotonic() - saves.changed_at >= quiet_seconds
@@ -119,14 +119,14 @@ class Monitor:
             saves.wait_for_a_tick(name)
         if self.checkpoints and self.checkpoints.is_at(name) and self.checkpoints.all:
             last = self.checkpoints.all[-1]
-            # If the last one came before its report, this one is of the next epoch.
+            # If the last checkpoint preceded its report, this write belongs to the next epoch.
             is_boundary = last.after < (self.checkpointer.reports_in(last) or 0)
             if is_boundary:
                 self.files.seal_all()
             self._checkpoint_or_pause(is_boundary=is_boundary, may_wait=True)
 
     def is_about_to_train(self, release: Callable[[], None]) -> None:
-        """`release` lets the script go on, so that it trains while its files are copied."""
+        """Handle an optimizer step. `release` unblocks the script while its files are copied."""
         self.scan()
         self.reports.note_training()
         release()
@@ -150,13 +150,14 @@ class Monitor:
         for values in rows:
             reports.take(values)
         count = len(self.scores)
-        if self.models and count - before > 1:  # a buffer may have held them back
+        # a buffer may have delayed these reports past a save
+        if self.models and count - before > 1:
             for save in self.models.saves.all:
                 save.during += count - before if save.after + save.during == before else 0
-        if self.models and reports.repeats > repeats:  # so it has saved that model again too
+        if self.models and reports.repeats > repeats:  # a repeated score comes with a repeated save
             self.models.forget_saves_from(self._earlier_models)
-        # A fault may show only once the script has given enough counters to show their rhythm.
-        # So it is sought ever less often, which keeps the cost linear.
+        # A faulty resume may show only after enough reports to reveal the counters' strides.
+        # Checking at each power of two keeps the cost linear.
         if (count - self.resumed_at).bit_length() > (before - self.resumed_at).bit_length():
             self.check_resumes()
         self._send()
@@ -167,7 +168,7 @@ class Monitor:
 
     def _send(self) -> None:
         if self.stored.sent and self.scores[self.stored.sent - 1].metrics != self._as_sent:
-            self.stored.sent -= 1  # metrics have come after its score
+            self.stored.sent -= 1  # resend the last report, which has gained metrics
         while self.holds_reports:
             score = self.scores[self.stored.sent]
             if self._trial.is_at_its_rung and score.epoch != self._sent_epoch:
@@ -179,7 +180,7 @@ class Monitor:
     # Saves
 
     def read(self) -> None:
-        """Take what the script has printed, and scan at its files if that held a report."""
+        """Read what the script has printed, and scan its files if that held a report."""
         before = len(self.scores)
         self.take(self._read())
         if len(self.scores) > before:
@@ -194,7 +195,8 @@ class Monitor:
         place = Saved(after, self.reports.phase, len(self.scores) - after, self._loop)
         for saves, changes in changed:
             saves.record(changes, place)
-            saves.is_at_rest(self.files.open_files)  # a file that is open now goes on as this save
+            # a file that is open now stays part of this save
+            saves.is_at_rest(self.files.open_files)
         if self.models:
             self.models.note_scan(has_changed=any(each is self.models.saves for each, _ in changed))
 
@@ -208,32 +210,32 @@ class Monitor:
             return
         is_complete = checkpointer.take(is_boundary, may_wait=may_wait or not is_quiet)
         is_up_to_date = is_complete and checkpointer.saved_reports == len(self.scores)
-        # Optimizer steps show where an epoch's saves and lines end. Otherwise habit does.
+        # An epoch's saves and lines end at the next optimizer step, or else at a silence.
         is_between = is_up_to_date and (is_boundary or (is_quiet and not self.reports.phase))
-        is_saved = checkpointer.saved_reports >= self.stored.sent
+        sent = self.stored.sent
+        is_saved = checkpointer.saved_reports >= sent
         self.is_between_saves = is_between or (is_complete and not is_up_to_date)
         if not self._trial.is_at_its_rung:
             return
-        patience = (
-            1 if is_saved else max(_LEAST_PATIENCE, self.stored.sent) if self.checkpoints else 0
-        )
-        if (is_saved and is_between) or len(self.scores) - self.stored.sent > patience:
+        patience = max(_LEAST_PATIENCE, sent) if self.checkpoints else 0
+        patience = 1 if is_saved else patience
+        if (is_saved and is_between) or len(self.scores) - sent > patience:
             raise Pruned
 
     # The end
 
     def note_stop(self) -> None:
-        """The script is about to be asked to save and end."""
+        """Record the state of the script's files before it is asked to save and exit."""
         self.scan()
         self.checkpointer.note_stop()
 
     def take_the_last_checkpoint(self, *, has_succeeded: bool) -> None:
-        """After a script has ended on SIGTERM."""
+        """Commit the last checkpoint of a script that has exited on SIGTERM."""
         self.is_about_to_score()
         self.checkpointer.take_the_last(has_succeeded=has_succeeded)
 
     def note_success(self) -> None:
-        """The script has ended with status 0."""
+        """Check the resume of a script that has exited with status 0."""
         self.is_about_to_score()
         self.check_resumes()
         if self.is_resumed and self.stored.is_whole and len(self.scores) == self.resumed_at:
@@ -244,7 +246,7 @@ class Monitor:
                 raise Restart(cause, blames_script=False)
 
     def keep_the_model(self) -> pairing.Scored | None:
-        """Of a script that has finished. Returns the report that scored the model, if one did."""
+        """Keep a finished script's model, and return the report that scored it, if one did."""
         if self.models is None:
             return None
         if not (self.files.paired_models and self.models.saves.all and self.scores):

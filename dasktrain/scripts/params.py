@@ -1,4 +1,4 @@
-"""Handing a command its params by other means than words, and confirming that they arrived."""
+"""Passing params to a command by config file or W&B, and confirming that all params arrived."""
 
 from __future__ import annotations
 
@@ -83,9 +83,9 @@ def hand_over(work: CommandWork, sandbox: Sandbox, scratch: Path) -> dict[str, s
 
 
 def _write_config(work: CommandWork, name: str, sandbox: Sandbox) -> None:
-    """After a resume the file is the checkpoint's, in which the same values are set again."""
+    """Set the params in the trial's copy of the config file, also in one from a checkpoint."""
     file = sandbox.folder / name
-    sandbox.make_room(file)
+    sandbox.detach(file)
     if not sandbox.is_own(file.parent):
         raise TrialError(f"command.config: {name} is in a folder that trials share; move it")
     try:
@@ -94,7 +94,7 @@ def _write_config(work: CommandWork, name: str, sandbox: Sandbox) -> None:
         raise TrialError(f"{error.key}: {error.problem}") from None
     except OSError as error:
         raise TrialError(f"command.config: {name} cannot be read: {error.strerror}") from None
-    file.unlink()  # it may be a link to the project's
+    file.unlink()  # the file may be a link to the project's
     file.touch(mode | stat.S_IWUSR)
     file.write_bytes(content)
 
@@ -109,14 +109,14 @@ def _write_wandb_config(work: CommandWork, scratch: Path) -> Path:
 
 
 def _source(work: CommandWork, sandbox: Sandbox) -> str:
-    """The text of the scripts that the command's words name."""
+    """The text of the scripts that the command line names."""
     files = (sandbox.folder / word for word in work.words("run"))
     small = (f for f in files if os.path.isfile(f) and f.stat().st_size <= MAX_FILE_BYTES)
     return "\n".join(f.read_text(errors="replace") for f in small if os.access(f, os.R_OK))
 
 
 def _unmentioned(work: CommandWork, sandbox: Sandbox) -> list[str]:
-    """The omitted switches that a parser has to know, as the script cannot seek them in `argv`.
+    """The false params that a parser must have an option for, as the script's text lacks them.
 
     A step that reads its parent's model inherits params which its own script may well lack.
     """
@@ -128,7 +128,7 @@ def _unmentioned(work: CommandWork, sandbox: Sandbox) -> list[str]:
 
 @contextlib.contextmanager
 def confirmed(work: CommandWork, trial: RunningTrial) -> Iterator[None]:
-    """Fail an attempt that ends well or pauses, if its script has not taken its params."""
+    """Fail an attempt that finishes or pauses, if its script has not taken its params."""
     (trial.workspace / _NOTES).unlink(missing_ok=True)
     try:
         yield
@@ -170,7 +170,7 @@ def doubt(work: CommandWork, sandbox: Sandbox, scratch: Path) -> str | None:
                 f"params.{name} is false, for which args: flags passes nothing, but the script "
                 f"seems to need {found[0]}; write {way[0]}: {json.dumps(way[2] or True)}"
             )
-    if work.gets_parent_files:  # its script need not read what it inherits
+    if work.gets_parent_files:  # the script need not read inherited params
         return None
     if work.config and handover.BEGAN in facts and handover.READ_CONFIG not in facts:
         return (

@@ -33,7 +33,7 @@ _BESIDE_DASKTRAIN = {
 
 
 def _search_path() -> str:
-    """This Python's folder comes first, so that a shell script finds the same `python`."""
+    """`PATH` with this Python's folder first, so that a shell script finds the same `python`."""
     return os.pathsep.join([os.path.dirname(sys.executable), *os.get_exec_path()])
 
 
@@ -51,7 +51,7 @@ def variables_for(
         "DASKTRAIN_HOOKS": HOOKS,
         installing.OTHER_RANKS: str(other_ranks),
         launchers.GPUS: os.environ.get("CUDA_VISIBLE_DEVICES", ""),
-        # torchrun's defaults, in the static form, since its rendezvous goes by host names.
+        # Defaults for torchrun, in the static form, since its dynamic rendezvous uses host names.
         "PET_NNODES": str(gang.nodes),
         "PET_NODE_RANK": str(gang.node_rank),
         "PET_NPROC_PER_NODE": str(processes),
@@ -60,7 +60,7 @@ def variables_for(
         "PET_MAX_RESTARTS": "0",
         **interface_variables(gang),
     }
-    if gang.nodes == 1:  # or `torchrun --standalone` would listen at the host's name
+    if gang.nodes == 1:  # `torchrun --standalone` would listen on the host's name
         variables["PET_LOCAL_ADDR"] = gang.address
     if work.uses_torchrun and variables.get("OMP_NUM_THREADS") == str(trial.cpus):
         variables["OMP_NUM_THREADS"] = str(max(1, trial.cpus // processes))
@@ -70,7 +70,7 @@ def variables_for(
 
 
 def _startup_first(imports: list[str]) -> list[str]:
-    """The guard's folder has to stay ahead of any `sitecustomize` of the project's."""
+    """`PYTHONPATH` with dasktrain's `sitecustomize` still ahead of any that the project has."""
     first, *rest = os.environ["PYTHONPATH"].split(os.pathsep)
     return [first, *imports, *rest]
 
@@ -90,7 +90,7 @@ def missing_program(program: str, *folders: Path) -> str | None:
 
 
 class Process:
-    """It stays in the runner's process group, which the kernel kills if even the keeper dies."""
+    """A command's process. It stays in the runner's process group, so it dies with the runner."""
 
     def __init__(
         self, words: Sequence[str], folder: Path, variables: Mapping[str, str], output: Path
@@ -118,7 +118,7 @@ class Process:
 
     @property
     def status(self) -> int | None:
-        """Negative for a signal, also for one that has killed a rank and so failed the command."""
+        """The exit status, if any. It is negative if a signal killed the command or a rank."""
         with self._polling:
             if self._status is None and (status := self._process.poll()) is not None:
                 self._status = self._ranks.status_behind(status, list(_ended_orphans()))
@@ -132,7 +132,7 @@ class Process:
         waiter.poll(1000 * seconds)
 
     def descendants(self) -> list[psutil.Process]:
-        """The runner adopts orphans, so these are all that the command has started."""
+        """All live processes of the command, including orphans, which the runner adopts."""
         if self.status is not None and not linux.reap_children():
             return []
         return psutil.Process().children(recursive=True)

@@ -1,4 +1,4 @@
-"""Finding a command's checkpoint, model and metrics file in its view of the project."""
+"""Finding a command's checkpoint, model and metrics file in its sandbox."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from dasktrain.runner import linux
 
 class Workspace:
     def __init__(self, sandbox: Sandbox, own_paths: Collection[str], kept: Path) -> None:
-        """What the globs `own_paths` match is never taken from the project, only from `kept`."""
+        """Restore the files in `kept`, and hide the project's own files that match `own_paths`."""
         self._sandbox, self.folder, self.files = sandbox, sandbox.folder, OwnFiles(sandbox, kept)
         sandbox.hide(own_paths)
         self.files.restore()
@@ -35,13 +35,13 @@ class Workspace:
         return os.path.relpath(self._sandbox.real_place(path.parent) / path.name, self.folder)
 
     def regex_for(self, patterns: Collection[str]) -> str | None:
-        """Matches the absolute paths at or within these globs, and perhaps a few more."""
+        """A regex for the absolute paths at or within these globs, which may match a few more."""
         roots = "|".join(re.escape(str(root)) for root in (self.folder, self._sandbox.project))
         globs = (each.replace("**/", "*") + within for each in patterns for within in ("", "/*"))
         return f"(?:{roots})/(?:{'|'.join(map(_portable, globs))})\\Z" if patterns else None
 
     def newest(self, pattern: str) -> Path | None:
-        """The match that was written last, where the account of the script's saves has none."""
+        """The most recently written match, for when the history of saves names none."""
         times = {}
         for path in self.matches(pattern):
             if files := files_at(path):
@@ -50,7 +50,7 @@ class Workspace:
         return max(times, key=times.__getitem__, default=None)
 
     def open_files(self, pid: int, among: Collection[Path]) -> list[str]:
-        """Those of these files that a process has open for writing, by whichever path."""
+        """The files in `among` that a process has open for writing, through any path."""
         places = {self._sandbox.real_place(path): path for path in among}
         opened = (
             self._sandbox.real_place(Path("/", name))
@@ -60,7 +60,7 @@ class Workspace:
 
 
 def _portable(glob: str) -> str:
-    """`fnmatch.translate` uses syntax that a script's older Python would refuse."""
+    """A glob as a regex, since `fnmatch.translate` uses syntax that older Pythons refuse."""
     parts = re.split(r"(\*+|\?|\[[^]]*\])", glob)
     return "".join(".*" if index % 2 else re.escape(part) for index, part in enumerate(parts))
 

@@ -23,7 +23,7 @@ SPELLED = "type=lambda text: {'true': True, 'false': False}[text]"
 @pytest.fixture
 def run(tmp_path):
     """Returns the first line that the script prints, as JSON, or else why the trial would fail."""
-    sandbox = SimpleNamespace(folder=tmp_path, make_room=id, is_own=bool)
+    sandbox = SimpleNamespace(folder=tmp_path, detach=id, is_own=bool)
 
     def run(source, params, env=(), **keys):
         (tmp_path / "t.py").write_text("import json, sys\n" + textwrap.dedent(source))

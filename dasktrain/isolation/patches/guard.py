@@ -27,8 +27,8 @@ _COMMAND_POSITIONS = {"os.system": 0, "subprocess.Popen": 1, "os.posix_spawn": 1
 class Guard:
     """Appends to the file `notes` when a trial's processes run code that the snapshot lacks.
 
-    A trial's view holds the snapshot's code. These hooks also serve it to an import that goes by
-    the project's own path, as after `pip install -e .`.
+    A trial's sandbox holds the snapshot's code. The guard also serves that code to an import that
+    uses the project's real path, as after `pip install -e .`.
     """
 
     def __init__(self, imports: StoredImports, notes: str) -> None:
@@ -46,7 +46,7 @@ class Guard:
             return original(loader, fullname)
 
         def audit(event: str, arguments: tuple[object, ...]) -> None:
-            if event in _COMMAND_POSITIONS:  # a plain function, as even each `id(x)` calls it
+            if event in _COMMAND_POSITIONS:  # kept cheap, as even `id(x)` raises an audit event
                 self._check_command(arguments[_COMMAND_POSITIONS[event]])
 
         wrap(machinery.SourceFileLoader, "get_code", get_code)
@@ -68,12 +68,12 @@ class Guard:
                 continue
             if stored := self._imports.copy_of(path):
                 if os.path.isfile(word) and read_bytes(word) != read_bytes(stored):
-                    self._note(EDITED, path)  # by an absolute path, on a node with no overlay
+                    self._note(EDITED, path)  # run by absolute path, on a node with no overlay
             elif os.access(path, os.R_OK):
                 self._note(UNSTORED, path)
 
     def _is_users_code(self, path: str) -> bool:
-        """False for Python's own files, an installed library's, and those that a library made."""
+        """Whether a file is the user's code, and not Python's, a library's or a generated one."""
         path = os.path.abspath(path)
         if path.startswith((STDLIB, DASKTRAIN)):
             return False

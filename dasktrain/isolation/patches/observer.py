@@ -1,7 +1,7 @@
-"""Noting which packages a trial's processes import, and which files of the project they read.
+"""Recording which packages a trial's processes import, and which project files they read.
 
-A note is a kind, a process id, a detail and a path, with tabs between them and a NUL at the end.
-`worker/usage.py` reads them. The limits that `guard.py` states hold for this file too.
+Each note (see `notes.py`) has a kind, a process id, a detail and a path, separated by tabs.
+`worker/usage.py` reads them.
 """
 
 from __future__ import annotations
@@ -18,21 +18,21 @@ if TYPE_CHECKING:
     from typing import Any
 
 PYTHON = "v"
-"""A Python has started. The detail is its version."""
+"""A Python process has started. The note's detail is its version."""
 FORKED = "f"
-"""A process was forked. The detail is its parent's id."""
+"""A process was forked. The note's detail is its parent's id."""
 PACKAGE = "p"
-"""A top-level package or module was imported. The detail is `DIRECT` if the user's code did it."""
+"""A top-level package was imported. The note's detail is `DIRECT` if the user's code did it."""
 CODE = "c"
 """A file of the user's code has run."""
 READ = "r"
-"""A file was read. The detail is its size, modification time and change time, as the trial saw."""
+"""A file was read. The note's detail is its size, mtime and ctime, as the trial saw them."""
 LISTED = "l"
 """A folder was listed."""
 WATCHED = "w"
-"""In place of a path, JSON has the name for each watch that `runner/read_watch.py` has added."""
+"""inotify watches were added. The note's path is JSON that maps each watch to its file name."""
 GIT = "g"
-"""git was started, as loggers do. It reads the files that it tracks."""
+"""git was started, as loggers do, so reads of tracked files need not be the trial's."""
 DIRECT = "direct"
 
 DASKTRAIN = os.path.abspath(os.path.join(__file__, "../../..")) + "/"
@@ -56,18 +56,18 @@ def add_usage_note(file: str, kind: str, detail: str, path: str) -> None:
 
 
 class Observer:
-    """An audit hook. Files of the project go by relative names, however a trial reaches them."""
+    """An audit hook that notes imports and reads, naming project files by their relative paths."""
 
     def __init__(self, project: str, notes: str) -> None:
         self._project, self._file = project, usage_beside(notes)
         self._scratch = os.path.dirname(notes) + "/"
         self._roots = {project.rstrip("/") + "/": ""}
         self._passed: tuple[str, ...] = ("<", DASKTRAIN)
-        """How the files begin that need no note, such as those of a noted library."""
+        """Path prefixes that need no further note, such as that of a noted library."""
         self._users_code: set[str] = set()
         self._written: set[str] = set()
         self._noted: set[int] = set()
-        """Hashes, as each loader process may read a million files."""
+        """Hashes of the notes written, since a DataLoader worker may read a million files."""
 
     def install(self) -> None:
         with os.scandir(self._project) as entries:
@@ -103,7 +103,7 @@ class Observer:
         sys.addaudithook(audit)
 
     def _forked(self) -> None:
-        if os.path.isdir(self._scratch):  # or the worker has gone
+        if os.path.isdir(self._scratch):  # the folder goes when the worker exits
             self._note(FORKED, str(os.getppid()), "")
 
     # Imports
@@ -114,7 +114,7 @@ class Observer:
             self._opened(extension)
 
     def _imported(self, file: str, frame: FrameType | None, is_new: bool = True) -> None:
-        """`frame` runs the file, unless Python itself does."""
+        """Note the import of a file. `frame` is the importer, or `None` for Python itself."""
         if file.startswith(self._passed):
             return
         if _is_standard(file) or file in self._users_code:
@@ -170,7 +170,7 @@ class Observer:
             add_usage_note(self._file, GIT, "", "")
 
     def _name_of(self, path: Any) -> str | None:
-        """The path from the project, which is empty for the project itself. `None` for no input."""
+        """The path relative to the project (empty for its root), or `None` if it is no input."""
         full = without_sandbox(os.path.abspath(os.fsdecode(path)) + "/")
         if full.startswith(self._scratch) and not self._project.startswith(self._scratch):
             return None
@@ -203,9 +203,9 @@ def words_of(command: Any) -> list[str]:
 
 
 def _caller(also: tuple[str, ...]) -> str:
-    """The file that caused the event, past the hooks and the standard library except for `also`.
+    """The source file that caused the audit event, skipping the standard library but for `also`.
 
-    It is empty for the trainer, which reads files for the user.
+    The result is empty for the trainer, which reads files on the user's behalf.
     """
     frame: FrameType | None = sys._getframe(1)
     while frame and frame.f_code.co_filename == __file__:

@@ -1,14 +1,13 @@
-"""What each Python process of a trial knows of its view, which `dasktrain.isolation` makes.
+"""What each Python process of a trial knows of its sandbox.
 
-Where links stand in for large data, `OwnFolder` keeps the process from writing through them. The
-limits that `guard.py` states hold for this file too.
+In a sandbox of symlinks, `OwnFolder` keeps the process from writing through them.
 """
 
 from __future__ import annotations
 
 import os
 import sys
-from os.path import realpath  # before `OwnFolder` keeps it from leaving a view
+from os.path import realpath  # the original, which `OwnFolder` has not yet patched
 
 from .patching import when_imported, wrap
 
@@ -28,15 +27,16 @@ _CHANGED_ARGUMENTS = {
 
 
 def announce_sandbox(root: str, top: str, upper: str, first_root: str) -> None:
-    """`root` looks like `top`. `upper` is an overlay's folder of written files, or else empty.
+    """Tell this process and its children that the sandbox at `root` mirrors the tree at `top`.
 
-    `first_root` leads to the view too.
+    `upper` is an overlay's folder of written files, or empty. `first_root` is where the sandbox was
+    made, and still leads to it.
     """
     os.environ[_SANDBOX] = "\n".join((root, top.rstrip("/"), upper, first_root))
 
 
 def protect(project: str, writable: list[str]) -> None:
-    """Have Python refuse to change the project by its own path, where no overlay covers that."""
+    """Make Python refuse writes to the project's real path, where no overlay covers it."""
     os.environ[_PROTECTED] = "\n".join(f"{folder}/" for folder in (project, *writable))
 
 
@@ -53,7 +53,7 @@ def _sandbox() -> list[str]:
 
 
 def without_sandbox(text: str) -> str:
-    """`text`, with each path in the view spelled as that of its original."""
+    """`text`, with each path in the sandbox replaced by the real path that it mirrors."""
     root, top, _, first_root = _sandbox()
     return text.replace(f"{first_root}/", f"{root}/").replace(f"{root}/", f"{top}/")
 
@@ -69,21 +69,21 @@ def original_of(path: str) -> str | None:
 
 
 class OwnFolder:
-    """A folder that looks like `original`, and in which links stand in for parts of that."""
+    """Copy-on-write for a folder that mirrors `original` with symlinks to parts of it."""
 
     def __init__(self, folder: str, original: str) -> None:
         self._folder, self._original = folder, original.rstrip("/")
         self._first = folder
 
     def move_to(self, folder: str) -> None:
-        """The folder has been renamed, and a link has taken its place."""
+        """Follow a rename of the folder, which has left a symlink at its first path."""
         self._folder = folder
 
     def stands_in(self, name: str) -> bool:
         """Whether `name`, a path within the folder, is a link to the same name in the original."""
         try:
             return os.readlink(os.path.join(self._folder, name)) == f"{self._original}/{name}"
-        except OSError:  # it is missing, or no link
+        except OSError:  # the path is missing, or is no link
             return False
 
     def take_over(self, path: str, *, content: bool = False) -> None:
@@ -107,7 +107,7 @@ class OwnFolder:
                 os.replace(copy, f"{self._folder}/{name}")
 
     def clear(self, path: str) -> None:
-        """Get ready for `path` to be written from its start."""
+        """Unlink a symlinked file at `path`, which is about to be overwritten."""
         self.take_over(path)
         if (name := self._name_of(path)) and self.stands_in(name) and os.path.isfile(path):
             import contextlib
@@ -140,7 +140,7 @@ class OwnFolder:
             os.close(lock)
 
     def install(self) -> None:
-        """Take over each path that this process is about to change. Paths as bytes are ours."""
+        """Replace the links to each path that this process changes. Paths as bytes are exempt."""
 
         def audit(event: str, arguments: tuple[Any, ...]) -> None:
             if event == "open":
@@ -149,7 +149,8 @@ class OwnFolder:
                         self.clear(path)
                     self.take_over(path, content=True)
             elif event in ("os.truncate", "sqlite3.connect") and (path := _as_path(arguments[0])):
-                if event == "os.truncate" or self._name_of(path):  # it may only read a database
+                # a database outside the sandbox may only be read
+                if event == "os.truncate" or self._name_of(path):
                     self.take_over(path, content=True)
             elif event == "os.mkdir" and os.path.exists(arguments[0]):
                 return  # as in makedirs(..., exist_ok=True), which changes nothing
@@ -186,7 +187,7 @@ def _as_path(value: object) -> str | None:
 
 
 def install_as_the_parent_does() -> None:
-    """For each Python process that a trial starts."""
+    """Install copy-on-write in a Python process that a trial starts, if its sandbox needs it."""
     root, top, upper, first_root = _sandbox()
     if _SANDBOX in os.environ and not upper:
         own = OwnFolder(first_root, top)

@@ -22,11 +22,11 @@ FUNCTIONS = {
     "torch": Functions("get_rng_state", "set_rng_state", "manual_seed"),
     CUDA: Functions("get_rng_state", "set_rng_state", "manual_seed"),
 }
-"""Seeding torch seeds CUDA too, so CUDA comes after it."""
+"""Each generator's functions. CUDA comes last, since seeding torch also seeds CUDA."""
 
 
 def in_use() -> list[str]:
-    """Those that are imported. Asking for CUDA's state would start CUDA."""
+    """The generators that are imported. CUDA counts once initialised, so as not to start it."""
     imported = (name for name in FUNCTIONS if name in sys.modules)
     return [name for name in imported if name != CUDA or sys.modules[name].is_initialized()]
 
@@ -37,7 +37,7 @@ def get_state(name: str) -> Any:
 
 def set_state(name: str, state: Any) -> None:
     module = importlib.import_module(name)
-    if name == CUDA:  # as it starts, CUDA applies an earlier seed after any state that was set
+    if name == CUDA:  # CUDA's lazy init would apply a queued seed over the restored state
         module.init()
     getattr(module, FUNCTIONS[name].set_state)(state)
 
@@ -47,7 +47,7 @@ def seed(name: str, value: int) -> None:
 
 
 def digest(state: Any) -> str:
-    """Equal for equal states, which the pickles of tensors are not."""
+    """A hash of a generator's state. Tensors become lists, as equal ones may pickle differently."""
     plain = state.tolist() if hasattr(state, "tolist") else state
     return hashlib.sha256(pickle.dumps(plain)).hexdigest()
 

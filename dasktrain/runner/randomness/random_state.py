@@ -1,7 +1,7 @@
 """Giving a resumed function the random numbers that it would have drawn without the restart.
 
-A function first repeats its set-up, such as a random split, which needs the draws of its first
-start. So the generators get their saved states only in the loop that took the checkpoint.
+A resumed function first repeats its set-up, such as a random split, which needs the draws of its
+first start. The generators therefore get their saved states only in the loop that checkpointed.
 """
 
 from __future__ import annotations
@@ -20,13 +20,13 @@ from dasktrain.spec.plain import seed_from
 
 Digests = dict[str, str]
 FromRank0 = Callable[[Digests | None], Digests | None]
-"""Takes this process's value, and returns rank 0's."""
+"""A broadcast: takes this process's digests, and returns rank 0's."""
 
 
 class RandomState(NamedTuple):
     function: tuple[str, str]
     lines: range
-    """The loop's, within that function."""
+    """The source lines of the training loop in `function`."""
     states: dict[str, Any]
 
 
@@ -67,13 +67,14 @@ def restore_at_its_loop(
 
 
 def _restore(states: dict[str, Any], own: Digests, first: Digests) -> None:
-    """Only rank 0's `states` are saved. A rank that has drawn as rank 0 has goes on from them.
+    """Restore the generators from the saved `states`, which are rank 0's.
 
-    Any other has a seed of its own. It gets a new one, so that it repeats no earlier epoch's draws.
+    A rank that has drawn the same numbers as rank 0 resumes from them. Any other rank has a seed of
+    its own, and gets a new one so that it repeats no earlier epoch's draws.
     """
     for name, state in states.items():
         saved = generators.digest(state)
-        if first.get(name) == saved:  # it is unused, or the function has restored it
+        if first.get(name) == saved:  # the generator is unused, or the function restored it
             continue
         if own.get(name) == first.get(name):
             generators.set_state(name, state)
@@ -87,7 +88,7 @@ def _name_of(code: CodeType) -> tuple[str, str]:
 
 @functools.cache
 def _innermost_loop(code: CodeType, call: int) -> range | None:
-    """The lines from a backward jump's target to the jump, for the nearest around the call."""
+    """The source lines of the innermost loop around the bytecode offset `call`."""
     steps = list(dis.get_instructions(code))
     jumps = (step for step in steps if "JUMP_BACKWARD" in step.opname)
     spans = [(j.argval, j.offset) for j in jumps if j.argval <= call <= j.offset]

@@ -16,8 +16,8 @@ _SEEDED = [name for name in generators.FUNCTIONS if name != generators.CUDA]
 class Seeder:
     """Seeds `random`, NumPy and torch.
 
-    It is also an import hook, which seeds a library that is first imported during a trial.
-    Otherwise a runner's first trial would differ from its later ones.
+    A library that is first imported during a trial is seeded right after its import. Otherwise a
+    runner's first trial would differ from its later ones.
     """
 
     def __init__(self) -> None:
@@ -54,7 +54,7 @@ class SeedWatch:
         self._has_used_it = self._has_reseeded = False
 
     def add(self, name: str, given: int) -> None:
-        """Watch a generator that has just been seeded."""
+        """Wrap the seed function of a generator that has just been seeded, to notice a reseed."""
         imported = len(sys.modules)
 
         def reseed(seed: Any, /, *arguments: Any, **keywords: Any) -> Any:

@@ -22,7 +22,7 @@ _IN_PLACE = "in place"
 
 
 class Attributes:
-    """Made as training begins, before anything is restored. `owners` are the objects, by name."""
+    """Tracks the attributes of `owners`. Create it as training begins, before any restore."""
 
     def __init__(self, owners: Mapping[str, object], left_out: Collection[str] = ()) -> None:
         self._owners, self._left_out = owners, left_out
@@ -30,7 +30,7 @@ class Attributes:
         self._marks = {key: _mark(value) for key, value in self._at_first.items()}
 
     def note_changes(self) -> dict[Any, Any]:
-        """Returns the attributes that have ever been seen to change, even if they are back."""
+        """Return the attributes that were ever seen to change, even if they have changed back."""
         data = self._data()
         self._marks = {k: x for k, x in self._marks.items() if k in data and _mark(data[k]) == x}
         return {key: value for key, value in data.items() if key not in self._marks}
@@ -42,7 +42,7 @@ class Attributes:
         return file.getvalue()
 
     def restore(self, state: bytes, device: torch.device) -> None:
-        """What was changed in place is restored in place, since other code may hold it too."""
+        """Restore the attributes, in place if they were changed in place, as others may hold them."""
 
         def place(storage: Any, location: str) -> Any:
             return storage if location == "cpu" else storage.to(device=device)
@@ -79,10 +79,10 @@ def _filled(target: Any, value: Any) -> Any:
 
 
 def _mark(value: Any) -> object:
-    """Something that is equal for as long as `value` is unchanged."""
+    """A fingerprint that stays equal for as long as `value` is unchanged."""
     if type(value) in _SEQUENCES + _MAPPINGS:
         return [_mark(each) for each in (value.items() if isinstance(value, dict) else value)]
-    if isinstance(value, torch.Tensor):  # which may be a whole data set on a GPU
+    if isinstance(value, torch.Tensor):  # not hashed, since it may be a whole data set on a GPU
         return WeakIdRef(value), value.is_inference() or value._version
     if isinstance(value, np.ndarray):
         return hashlib.sha256(value.tobytes()).digest()
@@ -90,7 +90,7 @@ def _mark(value: Any) -> object:
 
 
 def _is_data(value: Any) -> bool:
-    """Whether a copy is as good as `value`, which that of a parameter or a module is not."""
+    """Whether `value` is plain data, which a copy can replace, unlike a parameter or a module."""
     if type(value) in _MAPPINGS:
         is_picklable = getattr(value, "default_factory", None) in (None, int, float, list, dict)
         return is_picklable and all(map(_is_data, value.items()))

@@ -1,4 +1,4 @@
-"""A function's reports and saves in their order, with the evidence that pairs them. No I/O."""
+"""The history of a function's reports and saves, with the evidence that pairs them. No I/O."""
 
 from __future__ import annotations
 
@@ -19,11 +19,11 @@ class Scored:
     epoch: int
     metrics: dict[str, float]
     cost: float
-    """The objective, turned so that lower is better. Infinite if it is not finite."""
+    """The objective with its sign set so that lower is better. Infinite if it is not finite."""
     attempt: int
     reported_at: int = 0
     stepped_at: int = 0
-    """When the report was made, and the last optimizer step before it, in nanoseconds."""
+    """The times of the report and of the last optimizer step before it, in nanoseconds."""
     sample: list[int] = field(default_factory=list)
     """Checksums of the weights that were being trained."""
 
@@ -36,13 +36,13 @@ class Save:
     report: int | None = None
     """The position of the report that scored the model, once there is evidence of it."""
     is_unscored: bool = False
-    """Optimizer steps lie between the save and each report beside it."""
+    """True if optimizer steps separate the save from the reports before and after it."""
     is_older: bool = False
-    """The weights or the file are those of an earlier report than the save's place suggests."""
+    """True if the weights belong to an earlier report than the save's position suggests."""
     stated: dict[str, float] | None = None
     """The model's metrics, if a callback has stated them."""
     is_spare: bool = False
-    """A callback's final weights, which count only for metrics that the function returns."""
+    """True for a callback's final weights, which count only if the function returns metrics."""
 
 
 class Choice(NamedTuple):
@@ -75,7 +75,7 @@ class ModelHistory:
         return min(report.cost for report in self.reports)
 
     def choices(self, objective: Objective, *, best: bool) -> list[Choice]:
-        """Each model that the evidence leaves as the one to keep, once the function is over."""
+        """The saves that could be the model to keep, once the function has returned."""
         scores, saves, ours = self._paired_or_in_order(self.saves)
         if not saves:
             return []
@@ -85,7 +85,7 @@ class ModelHistory:
     def worth_keeping(self, objective: Objective, *, best: bool) -> set[int]:
         """The numbers of the saves that may yet be chosen."""
         numbers, end = {self.last_save.number}, len(self.reports)
-        # A save since the last report is that report's, or the next one's.
+        # A save since the last report belongs either to that report or to the next.
         for position in (end - 1, end):
             placed = [
                 replace(save, report=position) if save.gap == end and save.report is None else save
@@ -103,7 +103,7 @@ class ModelHistory:
     def _paired_or_in_order(
         self, saves: list[Save]
     ) -> tuple[list[pairing.Scored], list[pairing.Saved], list[Save]]:
-        """The history as `pairing` takes it: a save shares a phase with its report, if known."""
+        """The history in `pairing`'s types, where a save shares a phase with its known report."""
         end, last = len(self.reports), self.last_save
         saves = [save for save in saves if not (save.is_spare or save.is_unscored)]
         within = [save for save in saves if save.gap < end]
@@ -132,7 +132,7 @@ class ModelHistory:
         has_trained = gap and self.reports[gap - 1].reported_at <= self.reports[gap].stepped_at
         if not gap or (has_trained and self.reports[gap].stepped_at < written_at):
             return [gap]
-        # It was written at each report, or at each improvement.
+        # Assume that the file was written at each report, or at each improvement.
         lowest = self.lowest_cost
         fitting = [n for n in (gap - 1, gap) if n == last or self.reports[n].cost == lowest]
         if len(fitting) == 1 or name is None:

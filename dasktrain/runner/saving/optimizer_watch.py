@@ -1,4 +1,4 @@
-"""What torch's optimizers show of a function's training: when it stepped, and to which weights."""
+"""Observing a function's optimizer steps and weights, to pair its saved models with reports."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 _TENSORS, _VALUES = 4, 64
-"""How much of the weights a sample takes."""
+"""How many tensors a sample of the weights takes, and how many values of each."""
 
 
 class OptimizerWatch:
@@ -21,7 +21,10 @@ class OptimizerWatch:
         self._hook: Any = None
 
     def start(self) -> None:
-        """Call it again and again, since the function may import torch at any time."""
+        """Hook all optimizers if torch is imported.
+
+        Call this often, as the import may come late.
+        """
         if self._hook is None and "torch.optim" in sys.modules:
             import torch
             from torch.optim.optimizer import register_optimizer_step_post_hook
@@ -66,7 +69,7 @@ def _tensors_in(value: Any) -> Iterator[Any]:
 
 
 def _is_plain(value: Any) -> bool:
-    """False for a sharded tensor too, which only all ranks together can read."""
+    """Whether `value` is a dense float tensor. A sharded one would take all ranks to read."""
     import torch
 
     if type(value) not in (torch.Tensor, torch.nn.Parameter) or value.is_meta:

@@ -1,7 +1,7 @@
-"""Which report a saved model belongs to, and which model a trial keeps. All of it is pure.
+"""Pure functions that find which report scored a saved model, and which model a trial keeps.
 
-Work may save before it reports or after, so the order of the two does not pair them. The evidence
-is, from the strongest down:
+Training code may save before or after it reports, so the order alone does not pair the two. The
+evidence is, from the strongest down:
 
 1. optimizer steps: a save belongs to a report if no step lies between them;
 2. the saving policy: only one pairing may make the saves those of every report, of each
@@ -25,33 +25,33 @@ Pairing = tuple[int | None, ...]
 
 @dataclass
 class Scored:
-    """A report."""
+    """One report of the objective, with its position in the training."""
 
     epoch: int
     metrics: dict[str, float]
     phase: int = 0
-    """Optimizer steps separate two phases. Work whose steps are not seen stays in phase 0."""
+    """A counter that rises when optimizer steps are seen. It stays 0 if none ever are."""
     attempt: int = 0
     counters: dict[str, float] = field(default_factory=dict)
-    """The work's own counts, such as its epoch and its step."""
+    """The training code's own counters, such as its epoch and its step."""
     last: bool = False
     is_cut: bool = False
-    """The work was resumed from here, and may have been ended before it saved this model."""
+    """True if training resumed from this report, perhaps killed before its model was saved."""
 
 
 @dataclass
 class Saved:
-    """A finished save."""
+    """One finished save of a model or checkpoint, with its position among the reports."""
 
     after: int
-    """How many reports came before it."""
+    """How many reports came before the save."""
     phase: int = 0
     during: int = 0
-    """How many further reports may have come before it, where the order was not seen."""
+    """How many further reports may have preceded the save, where their order was not observed."""
     loop: int | None = None
-    """The counter of the work's outermost loop, which a report has among its `counters`."""
+    """The index of the outermost training loop at the save, as in a report's `counters`."""
     follows_a_load: bool = False
-    """The work had loaded other weights since its last report."""
+    """True if other weights were loaded between the last report and the save."""
 
 
 class Kept(NamedTuple):
@@ -60,7 +60,7 @@ class Kept(NamedTuple):
 
 
 class Doubt(NamedTuple):
-    """No model can be kept. Training without a resume may help, if the work was resumed."""
+    """The reason why no model can be kept. A resumed trial may avoid it by restarting."""
 
     cause: str
 
@@ -68,7 +68,7 @@ class Doubt(NamedTuple):
 def pairings(
     scores: Sequence[Scored], saves: Sequence[Saved], objective: Objective, *, is_over: bool
 ) -> list[Pairing]:
-    """The pairings that the evidence leaves. There is none if nothing explains the saves."""
+    """The pairings of saves with reports that fit the evidence, which may be none."""
     ties = [_ties(scores, save) for save in saves]
     has_steps = any(each.phase for each in scores[-1:]) or any(each.phase for each in saves[-1:])
     # Steps can go unseen after the first few, as when a CUDA graph replays them.
@@ -100,12 +100,12 @@ def pairings(
         return [(*[None] * (len(saves) - 1), len(scores) - 1)]  # saved, and then scored at the end
     if not regular and (by_loop := _by_loop(scores, saves)):
         return [by_loop]
-    # A first save after the first report is one that follows, and one before it leads.
+    # Trust the first cycle: all saves follow their reports if the first does, or else lead.
     return [each for each in regular if is_seen and each[0] == 0]
 
 
 def _other_criteria(scores: Sequence[Scored], objective: Objective) -> list[Objective]:
-    """Work may choose its best model by another metric than the objective."""
+    """The other metrics by which the training code may choose its best model."""
     names = (name for score in scores[-1:] for name in score.metrics if name != objective[0])
     return list(itertools.product(names, ("min", "max")))
 
@@ -116,7 +116,7 @@ def _shares_loops(scores: Sequence[Scored], saves: Sequence[Saved], pairing: Pai
 
 
 def _by_loop(scores: Sequence[Scored], saves: Sequence[Saved]) -> Pairing | None:
-    """For work that saves in more passes of its loop than it reports in."""
+    """Pair by loop index, for code that saves in more iterations than it reports in."""
     reports = {score.counters.get("loop"): index for index, score in enumerate(scores)}
     passes = {save.loop for save in saves}
     if None in {*reports, *passes} or (len(reports), len(passes)) != (len(scores), len(saves)):
@@ -132,11 +132,11 @@ def _ties(scores: Sequence[Scored], save: Saved) -> list[int]:
 def _by_order(
     scores: Sequence[Scored], saves: Sequence[Saved], *, is_over: bool
 ) -> tuple[list[Pairing], list[Pairing]]:
-    """The pairings with one save for a report, and those with a save or a report to spare."""
+    """The pairings by order alone: regular ones, and those with an extra first or last save."""
     count = len(scores)
     sides = [
-        [save.after + save.during - 1 for save in saves],  # each follows its report
-        [save.after for save in saves],  # each leads it
+        [save.after + save.during - 1 for save in saves],  # each save follows its report
+        [save.after for save in saves],  # each save precedes its report
     ]
     if any(save.during for save in saves):
         sides += [[save.after - 1 for save in saves], [save.after + save.during for save in saves]]
@@ -156,7 +156,8 @@ def _by_order(
     regular = [known(side) for side in sides if fits(side)]
     irregular = []
     for side in sides:
-        if saves[0].after + saves[0].during == 0 and fits(side[1:], 1):  # of untrained weights
+        # an extra save of untrained weights
+        if saves[0].after + saves[0].during == 0 and fits(side[1:], 1):
             irregular.append(known([None, *side[1:]]))
         if is_over and saves[-1].after == count and fits(side[:-1]):  # saved again at the end
             irregular.append((*side[:-1], count - 1 if side[-2] == count - 1 else None))
@@ -164,7 +165,7 @@ def _by_order(
 
 
 class _Policies:
-    """The rules by which work chooses the reports at which it saves."""
+    """The usual saving policies: at every report, at each improvement, or periodically."""
 
     def __init__(
         self,
@@ -187,7 +188,7 @@ class _Policies:
         )
 
     def _all(self, saved: list[int]) -> Iterator[tuple[set[int], set[int]]]:
-        """For each policy, the reports at which it has to save, and those at which it may."""
+        """For each policy, the reports at which a save is required, and those where it is allowed."""
         scores = self._scores
         everything = set(range(len(scores)))
         yield everything, everything
@@ -207,9 +208,9 @@ class _Policies:
 def improvements(
     scores: Sequence[Scored], criterion: Objective, *, forgets: bool
 ) -> tuple[set[int], set[int]]:
-    """The reports that beat all before them, and those that beat or equal them.
+    """The reports that beat all earlier ones, and those that beat or equal them.
 
-    With `forgets`, each attempt compares only its own.
+    With `forgets`, the best value is reset at each resume.
     """
     better, as_good, best = set(), set(), math.inf
     for index, score in enumerate(scores):
@@ -241,9 +242,9 @@ def choices(
     best: bool,
     is_over: bool,
 ) -> list[Kept]:
-    """Each model that an undisturbed run might have to keep, given the evidence.
+    """The models that an uninterrupted trial might keep, given the evidence.
 
-    With `best` that is the best scored one, and else the last that was saved.
+    With `best`, a trial keeps its best scored model, and otherwise the last that it saved.
     """
     found: dict[tuple[int, int | None], Kept] = {}
     for pairing in pairings(scores, saves, objective, is_over=is_over):
@@ -262,7 +263,7 @@ def choices(
 
 
 def _last(scores: Sequence[Scored], saved: list[int], objective: Objective) -> list[int]:
-    """The last of the `saved` reports, unless a resume has made the work forget its best."""
+    """The last of the `saved` reports, unless a resume made the code forget an earlier best."""
     pairs = enumerate(itertools.pairwise(scores), 1)
     resumes = {index for index, (one, other) in pairs if one.attempt != other.attempt}
     if not resumes:
@@ -282,7 +283,7 @@ def _last(scores: Sequence[Scored], saved: list[int], objective: Objective) -> l
         if cost_of(scores[lowest].metrics, criterion) < cost_of(
             scores[saved[-1]].metrics, criterion
         ):
-            # If it has saved at every report, it may do so whatever the score.
+            # Code that has saved at every report may do so whatever the score.
             return [lowest] if is_selective else [lowest, saved[-1]]
         break
     return saved[-1:]
@@ -291,7 +292,7 @@ def _last(scores: Sequence[Scored], saved: list[int], objective: Objective) -> l
 def worth_keeping(
     scores: Sequence[Scored], saves: Sequence[Saved], objective: Objective, *, best: bool
 ) -> set[int]:
-    """The saves that later reports and saves may yet leave as the one to keep."""
+    """The saves that may still become the model to keep, after further reports and saves."""
     found = choices(scores, saves, objective, best=best, is_over=False)
     return {kept.save for kept in found} | set(range(len(saves))[-2:])
 
@@ -304,10 +305,10 @@ def choose(
     best: bool,
     has_reloaded: bool = False,
 ) -> Kept | Doubt:
-    """The model to keep, of work that has ended with at least one report and one save.
+    """The model to keep for a finished trial with at least one report and one save.
 
-    `has_reloaded` says that it loaded other weights after its last report, as it had not before,
-    and then made its last save.
+    `has_reloaded` says that the trial loaded other weights after its last report, which it did not
+    do between reports, and then made its last save.
     """
     everything, last = range(len(scores)), len(scores) - 1
     top = _best(scores, everything, objective)
@@ -337,7 +338,7 @@ def choose(
 def _lost_save(
     scores: Sequence[Scored], saves: Sequence[Saved], objective: Objective, kept: Kept
 ) -> Doubt | None:
-    """A kill between the save of a checkpoint and that of a model may have cost the right one."""
+    """A `Doubt` if a kill between saving a checkpoint and a model may have lost the right model."""
     for index, score in enumerate(scores):
         if not score.is_cut:
             continue

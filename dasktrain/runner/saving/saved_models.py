@@ -1,7 +1,7 @@
-"""The models that a trial saves: their files, and the evidence of which report scored each.
+"""The models that a function saves: their files, and which report scored each.
 
-The last one is the trial's model. An earlier one stays beside it for as long as it may yet count,
-and checkpoints carry it with the history, so a restart on any node loses neither.
+The last save is the trial's model. An earlier one stays beside it while it may still be chosen.
+Checkpoints hold these files and their history, so a resume on any node loses neither.
 """
 
 from __future__ import annotations
@@ -31,8 +31,10 @@ _HISTORY = f"{OWN_FOLDER}/account.json"
 _CLOCK_OF_FILES = 5
 """Linux's CLOCK_REALTIME_COARSE."""
 _EXACT_REPORTS = 32
-"""So many reports of an attempt wait for that clock to tick, so that a file's time tells exactly
-whether it was written before them. Later ones may be a few milliseconds off."""
+"""How many of an attempt's reports wait for the file clock to tick.
+
+A file's mtime then shows exactly whether it precedes them. Later ones may be milliseconds off.
+"""
 
 
 class _Moment(NamedTuple):
@@ -65,7 +67,7 @@ class SavedModels:
         self._reported: _Moment | None = None
         self._reports = 0
         self._open = [(s, _Moment(0, [])) for s in self._history.saves if s.report == len(reports)]
-        """The saves since the last report."""
+        """The saves since the last report, which the next report may yet claim."""
         self._source: _Source | None = None
 
     def last(self) -> str | None:
@@ -82,7 +84,10 @@ class SavedModels:
         return cost < math.inf and all(cost < each.cost for each in self._history.reports)
 
     def note_report(self, epoch: int, metrics: dict[str, float]) -> None:
-        """Reports without the objective count only until one has it."""
+        """Add a report to the history.
+
+        Reports without the objective count only until one has it.
+        """
         self.watch.start()
         history, reports = self._history, self._history.reports
         if self._row[0] is None and reports and epoch <= reports[-1].epoch:
@@ -111,7 +116,7 @@ class SavedModels:
             self._drop_earlier()
 
     def _rewind(self, count: int) -> None:
-        """Forget all but the first `count` reports, as the history does."""
+        """Drop all but the first `count` reports, as when the function repeats an epoch."""
         del self._history.reports[count:]
         self._reported = None
         for save in self._history.saves:
@@ -128,7 +133,7 @@ class SavedModels:
         return time.clock_gettime_ns(_CLOCK_OF_FILES)
 
     def _place(self, save: Save, saved: _Moment, report: _Moment) -> None:
-        """Decide between the reports before and after a save: by optimizer steps, or the loop."""
+        """Assign a save to the report before or after it, by optimizer steps or by call sites."""
         if save.stated is not None:
             return
         before = self._reported
@@ -148,7 +153,7 @@ class SavedModels:
         self.watch.start()
         new = self._folder / OWN_FOLDER / "new_model"
         new.parent.mkdir(parents=True, exist_ok=True)
-        disk.remove(new)  # what a call that failed has left
+        disk.remove(new)  # left by a call that failed
         suffix, source = _write(model, new), None
         if isinstance(model, str | os.PathLike) and stated is None:
             source = _Source(Path(model).resolve(), _last_written(Path(model)))
@@ -192,7 +197,7 @@ class SavedModels:
             disk.remove(earlier[number])
 
     def conclude(self, returned: dict[str, float] | None) -> Outcome:
-        """Leave only the model that counts, once the function has returned, and give its score."""
+        """Delete all but the chosen model once the function has returned, and give its score."""
         history, outcome = self._history, Outcome(returned)
         if history.saves and history.reports:
             save, outcome = self._choose(returned)
@@ -223,7 +228,7 @@ class SavedModels:
         is_open = len({each.save.number for each in choices}) > 1 or len(held) < len(choices)
         if is_open and self._attempt:
             return final, Outcome(restart="its restart leaves open which model it would have kept")
-        if said is not None:  # without an epoch, `best` would go by the history
+        if said is not None:  # without an epoch, `best` would pick one from the trial's curve
             epoch = reports[-1].epoch if self._rule == "best" else None
             return final, Outcome(returned, scored_epoch=epoch)
         if self._objective not in reports[-1].metrics:  # nothing is ranked by the score
@@ -233,7 +238,7 @@ class SavedModels:
     def _outcome_of(
         self, choice: Choice, returned: dict[str, float] | None
     ) -> tuple[Save, Outcome]:
-        """Returned metrics describe the last model, so they join no other model's."""
+        """The outcome for a chosen model. Returned metrics are added only if it is the last one."""
         final, report = self._history.saves[-1], self._history.reports[choice.report]
         if self._rule == "saved" and returned is not None:
             is_chosens = returned[self._objective] == report.metrics[self._objective]
@@ -273,7 +278,10 @@ class SavedModels:
         return list(found.values())
 
     def _reports_of_last_model(self) -> list[int]:
-        """Where the last model was scored, if it is older than its save. -1 is for nowhere."""
+        """The reports that may have scored the last model, if it is older than its save.
+
+        -1 is none.
+        """
         history, final, source = self._history, self._history.saves[-1], self._source
         if final.stated is not None or final.is_spare or len(history.reports) < 2:
             return []
@@ -324,7 +332,7 @@ def _last_written(path: Path) -> int:
 
 
 def _write(model: Any, new: Path) -> str:
-    """Returns the suffix that the model is to have."""
+    """Write or copy a model to `new`, and return the suffix that its name is to have."""
     if not isinstance(model, str | os.PathLike):
         save_state_dict(model, new)
         return ".pt"

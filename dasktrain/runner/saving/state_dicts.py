@@ -34,7 +34,7 @@ def save_state_dict(model: Any, path: Path) -> None:
 
     state = model = getattr(model, "_orig_mod", model)
     if isinstance(model, torch.nn.Module) and has_own_modes(model):
-        state = weights_in(model, {})  # as a newly made model, which is in training mode
+        state = weights_in(model, {})  # as in a new model, which is in training mode
     elif not isinstance(model, Mapping):
         state = model.state_dict()
     with path.open("wb") as file:  # given a path, torch would store the file's name inside it

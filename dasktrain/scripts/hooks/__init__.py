@@ -1,4 +1,4 @@
-"""Hooks by which a command's Python tells its runner what it does, in the order that it does it.
+"""Hooks through which a command's Python processes tell the runner what they do, in order.
 
-The limits that `guard.py` states hold for these files too.
+Like `isolation/patches`, they run in the user's Python (3.8 on) and use only the standard library.
 """

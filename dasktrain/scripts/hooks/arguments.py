@@ -1,7 +1,8 @@
-"""Seeing to it that the script parses what its record will say.
+"""Patching argument parsers, so that a script gets the boolean params that its record names.
 
-No words turn an option off in every parser. So each parser that the script runs gets the switches
-in its own words, and what it has parsed is checked. The script ends at once if that fails.
+No one spelling turns an option off in every parser. Each parser that the script runs therefore gets
+these params (the *switches*) in its own spelling, and the parsed values are checked. The script
+exits at once if they are wrong.
 """
 
 from __future__ import annotations
@@ -48,7 +49,7 @@ def install() -> None:
 
 
 def _watch_config(handover: Handover, config: str) -> None:
-    """Note that the file was opened, or that another program was started which may open it."""
+    """Note when the config file is opened, or a program is started that may open it."""
     name = os.path.basename(config)
 
     def audit(event: str, arguments: tuple[Any, ...]) -> None:
@@ -87,13 +88,13 @@ class _Parsers:
         parse: Callable[[list[str]], Any],
         read: Callable[[Any, str], Any],
     ) -> Any:
-        """Parse with each switch in the parser's words. `read` gets a value from the result."""
+        """Parse with each switch respelled for this parser. `read` gets a value from the result."""
         handover, settings, words = self._handover, {}, list(words)
         handover.note(notes.FACT, notes.PARSED)
         for name, wanted in handover.switches.items():
             place = place_of(words, name, wanted)
             if place is None and name not in handover.omitted:
-                continue  # an earlier parser has taken it
+                continue  # an earlier parser has consumed the switch
             place = place or slice(0, 0)
             if setting := setting_for(options, name, wanted, words[place]):
                 words[place] = setting.words
@@ -130,7 +131,8 @@ class _Parsers:
             for name, option in self._abbreviations(parser, words).values():
                 handover.refuse(notes.abbreviation(name, option))
             parsed = original(parser, None if args is None else words, namespace)
-            if args is None and handover.is_the_command:  # so no other parser can know more
+            # no later parser can take the remaining switches
+            if args is None and handover.is_the_command:
                 for name in handover.unmentioned:
                     if not handover.has_noted(notes.TAKEN, name):
                         handover.refuse(notes.unknown_switch(name))
@@ -141,7 +143,7 @@ class _Parsers:
         self._wrap(argparse.ArgumentParser, "parse_args", parse_all)
 
     def _abbreviations(self, parser: Any, words: list[str]) -> dict[int, tuple[str, str]]:
-        """The places of words that the parser would give to a longer option than their param's."""
+        """The positions of arguments that argparse would take as abbreviations of other options."""
         handover, known, found = self._handover, set(_option_words(parser)), {}
         last = None
         for at, word in enumerate(words):
@@ -165,7 +167,7 @@ class _Parsers:
         return found
 
     def _set_wandb_defaults(self, parser: Any) -> None:
-        """A script that gives its namespace to `wandb.init` often goes on reading the namespace."""
+        """Make the W&B params the parser's defaults, as scripts often read them from the namespace."""
         for name, value in (self._handover.wandb or {}).items():
             for action in parser._actions:
                 if action.option_strings and action.dest == snake_case(name):
@@ -223,8 +225,8 @@ class _Parsers:
 
         self._wrap(absl.FlagValues, "__call__", parse)
 
-    # These libraries show no options beforehand. But each has one way to say false, and fails on
-    # a word that it does not know.
+    # The libraries below do not expose their options before parsing. But each has one way to say
+    # false, and fails on an unknown argument.
 
     def _spelled(self, words: Iterable[str], spell: Callable[[str, bool], str]) -> list[str]:
         handover, spelled = self._handover, list(words)
@@ -246,7 +248,8 @@ class _Parsers:
                 above, dot, last = name.rpartition(".")
                 added[f"--{above}{dot}no-{last}"] = name
             keywords["args"] = [*words, *added]
-            if not keywords.get("return_unknown_args"):  # it may call the function that trains
+            # `tyro.cli` may itself call the function that trains
+            if not keywords.get("return_unknown_args"):
                 for name in added.values():
                     self._handover.note(notes.TAKEN, name)
                 return original(*args, **keywords)
@@ -274,7 +277,7 @@ class _Parsers:
         self._wrap(fire, "Fire", run)
 
     def patch_jsonargparse(self, library: Any) -> None:
-        """Lightning's CLI is built on it. It parses nested settings by calls with other words."""
+        """Patch the parser of Lightning's CLI, but not its inner calls for nested settings."""
 
         def parse(original: Any, parser: Any, args: Any = None, *more: Any, **keywords: Any) -> Any:
             if args is None or (args and args == sys.argv[1:]):
@@ -296,7 +299,7 @@ def _checked_by(option: Any, word: str) -> Callable[[str], Any]:
 
 
 def _option_words(parser: Any) -> Iterator[str]:
-    """Those of an argparse parser, and of its subparsers."""
+    """The option strings of an argparse parser and of its subparsers."""
     for action in parser._actions:
         yield from action.option_strings
         for subparser in getattr(action, "_name_parser_map", {}).values():

@@ -1,7 +1,7 @@
-"""The script's end of its connection to the runner, which `runner/command/listener.py` answers.
+"""The script's end of its socket to the runner. `scripts/listener.py` is the other end.
 
-A message is a line of JSON. After most, the script waits for a byte, so the runner sees the files
-and the output exactly as they are at that place in the script.
+A message is a line of JSON. After most messages the script waits for a one-byte reply, so the
+runner sees the files and the output exactly as they are at that point in the script.
 """
 
 from __future__ import annotations
@@ -24,7 +24,7 @@ class Channel:
     def __init__(self, folder: str) -> None:
         self._folder = folder
         self.has_spoken = True
-        """Whether it has waited for the runner since the last optimizer step."""
+        """Whether the script has waited for the runner since the last optimizer step."""
         self._forget()
         os.register_at_fork(after_in_child=self._forget)
 
@@ -33,7 +33,7 @@ class Channel:
         self._lock = _thread.RLock()  # a signal handler may save
 
     def tell(self, kind: str, *, wait: bool = True, **fields: Any) -> None:
-        """It does nothing in other ranks than 0, or if the runner cannot be reached."""
+        """Send a message if the runner is reachable. Ranks other than 0 only announce writes."""
         if kind != "writes" and not _is_rank_0():
             return
         import json
@@ -61,7 +61,7 @@ class Channel:
 
 
 def socket_path(folder: int) -> str:
-    """By the folder's descriptor, since the path of a socket has at most 107 bytes."""
+    """The socket's path through a folder's descriptor, since such a path is at most 107 bytes."""
     return f"/proc/self/fd/{folder}/{SOCKET}"
 
 

@@ -1,4 +1,4 @@
-"""What a runner has asked of the script's params, and the notes by which the hooks answer."""
+"""The params that the hooks are to check in a script, and the notes in which they answer."""
 
 from __future__ import annotations
 
@@ -12,15 +12,15 @@ if TYPE_CHECKING:
     from typing import Any, NoReturn
 
 VARIABLE = "DASKTRAIN_PARAMS"
-"""Names the JSON file that holds a `Handover`'s fields."""
+"""The environment variable that names the JSON file with a `Handover`'s fields."""
 
 TAKEN = "t"
-"""A note with the name of a param that a parser has an option for."""
+"""The kind of note that names a param for which a parser has an option."""
 ABBREVIATED = "a"
-"""A note with the name of a param, and the longer option that argparse would take it for."""
+"""The kind of note that names a param, and the longer option that argparse would take it for."""
 REFUSED = "r"
 FACT = "f"
-"""A note with one of the four words below."""
+"""The kind of note whose text is `BEGAN`, `PARSED`, `READ_CONFIG` or `READ_WANDB`."""
 BEGAN, PARSED, READ_CONFIG, READ_WANDB = "began", "parsed", "config", "wandb"
 
 _LAUNCHING_WORDS = ("-m", "--module", "--no-python", "--no_python")
@@ -51,7 +51,7 @@ class Handover:
         raise SystemExit(f"dasktrain: {problem}")
 
     def is_the_script(self) -> bool:
-        """False in a launcher such as torchrun, whose parser has options of its own."""
+        """Whether this process is the user's script, and not a launcher such as torchrun."""
         program, *words = sys.argv or [""]
         folders = os.path.abspath(program).split(os.sep)
         is_installed = (

@@ -1,8 +1,8 @@
 """Keeping a command's launchers to the trial's GPUs and ports, and noting what its ranks do.
 
 A launcher is a process that starts ranks and waits for them: torchrun, `accelerate launch`,
-`deepspeed`, or the caller of `torch.multiprocessing.spawn`. Each note is a line with a kind, a
-process id and a number. `runner/command/launchers.py` reads them.
+`deepspeed`, or the caller of `torch.multiprocessing.spawn`. Each note has a kind, a process id and
+a number. `scripts/launchers.py` reads them.
 """
 
 from __future__ import annotations
@@ -19,27 +19,27 @@ if TYPE_CHECKING:
     from typing import Any, NoReturn
 
 NOTES = "DASKTRAIN_RANK_NOTES"
-"""The variable that names the file of notes."""
+"""The environment variable that names the file of notes about ranks."""
 GPUS = "DASKTRAIN_GPUS"
-"""The variable that lists the trial's GPUs, whatever becomes of `CUDA_VISIBLE_DEVICES`."""
+"""The environment variable that lists the trial's GPUs, even if `CUDA_VISIBLE_DEVICES` changes."""
 RANK_IS_THE_NODES = "DASKTRAIN_RANK_IS_THE_NODES"
-"""Set while `RANK` and `LOCAL_RANK` only number the trial's nodes, since no launcher has run."""
+"""The variable that is set while `RANK` only numbers the trial's nodes, as no launcher has run."""
 
 LAUNCHER = "l"
-"""The number is 1 while the process waits for its ranks, and 0 afterwards."""
+"""The note of a launcher. Its number is 1 while it waits for its ranks, and 0 afterwards."""
 RANK = "r"
 FAILED = "f"
-"""The number is the process's exit status, which is negative for a signal."""
+"""The note of a failed process. Its number is the exit status, which is negative for a signal."""
 SENT = "s"
-"""The number is a signal that the process got from its launcher."""
+"""The note of a process that its launcher has signalled. Its number is the signal."""
 STOPPED = "t"
-"""The runner is stopping the command, and sends this process SIGTERM."""
+"""The note of a process that the runner sends SIGTERM, to stop the command."""
 
 _MASK = "CUDA_VISIBLE_DEVICES"
 _SIGTERM = 15
 _notes = ""
 _launcher = _parent_of_ranks = 0
-"""This process's id if it has that role, so that a fork has neither."""
+"""This process's id if it is a launcher or a parent of ranks, so a fork inherits neither role."""
 
 
 def add_note(file: str, kind: str, pid: int, number: int = 0) -> None:
@@ -79,7 +79,7 @@ def install() -> None:
 
 
 def own_mask(mask: str | None, gpus: list[str]) -> str:
-    """The trial's GPUs that stand for those which a launcher or a shell script has chosen."""
+    """Map a `CUDA_VISIBLE_DEVICES` that a launcher or shell script has set onto the trial's GPUs."""
     if mask is None:
         return ",".join(gpus)
     chosen = [name.strip() for name in mask.split(",")]
@@ -123,7 +123,7 @@ def _waitpid(waitpid: Any, pid: int, options: int) -> Any:
 
 
 def _kill(kill: Any, pid: int, number: int) -> None:
-    """During a stop, a rank gets one SIGTERM, and its launcher leaves it the whole `grace`."""
+    """Wrap `os.kill`, so that in a stop a rank gets one SIGTERM and its full `grace` to save."""
     own = os.getpid()
     if number and pid != own and (stopped := _stopped()):
         if _launcher == own:
@@ -159,7 +159,8 @@ def _as_a_launcher(function: Any, *arguments: Any, **options: Any) -> Any:
 
 
 def _patch_process_group(module: Any) -> None:
-    # Not `init_process_group` itself, whose wrapper would show in the tracebacks of its errors.
+    # Each process that joins a group is a rank. `init_process_group` itself is not wrapped, since
+    # the wrapper would show in the tracebacks of its errors.
     wrap(module, "_update_default_pg", _as_a_rank)
 
 
@@ -179,7 +180,8 @@ def _patch_spawn(module: Any) -> None:
         _parent_of_ranks = os.getpid()
         for pid in context.pids():
             _note(RANK, pid)
-        if not callable(signal.getsignal(signal.SIGTERM)):  # or the script handles a stop itself
+        # a script with a handler stops its own ranks
+        if not callable(signal.getsignal(signal.SIGTERM)):
             _become_launcher()
 
     def join(original: Any, *arguments: Any, **options: Any) -> Any:
@@ -196,7 +198,7 @@ def _patch_spawn(module: Any) -> None:
 
 
 def _stop_launching() -> None:
-    """A script gets the SIGTERM that it was spared, or it would take its training for finished."""
+    """End the launcher role, and deliver a withheld SIGTERM so a stop is not taken for success."""
     global _launcher
     _launcher = 0
     _note(LAUNCHER, os.getpid(), 0)
@@ -271,7 +273,7 @@ def _patch_accelerate(module: Any) -> None:
     """Make accelerate use the trial's GPUs, nodes and port, whatever its saved config says."""
 
     def prepare_one(prepare: Any, args: Any) -> Any:
-        """`args` has the options of the command line, and those of the saved config."""
+        """Override `args`, which has the options of the command line and of the saved config."""
         _become_launcher()
         if args.num_machines not in (1, _nodes()):
             _refuse(
@@ -286,12 +288,12 @@ def _patch_accelerate(module: Any) -> None:
     def prepare_ranks(prepare: Any, args: Any) -> Any:
         if args.num_machines in (1, _nodes()):
             on_a_node = args.num_processes // args.num_machines
-            if _gpus() and not getattr(args, "use_cpu", False):  # or its ranks are on CPUs
+            if _gpus() and not getattr(args, "use_cpu", False):  # ranks on CPUs need no GPU
                 _need_gpus("accelerate", on_a_node, "--num_processes")
             args.num_machines, args.num_processes = _nodes(), _nodes() * on_a_node
         args.machine_rank = int(os.environ["PET_NODE_RANK"])
         args.same_network, args.rdzv_backend = True, "static"
-        args.deepspeed_multinode_launcher = "standard"  # the others reach the nodes by ssh
+        args.deepspeed_multinode_launcher = "standard"  # the other launchers use ssh
         return prepare_one(prepare, args)
 
     wrap(module, "prepare_simple_launcher_cmd_env", prepare_one)
@@ -311,7 +313,7 @@ def _patch_deepspeed(module: Any) -> None:
                 "deepspeed reaches other nodes by ssh, outside the trial; "
                 "start the script with torchrun, and set resources.nodes"
             )
-        if hosts == 1 and args.num_gpus <= 0:  # or deepspeed would take the GPUs' ids for slots
+        if hosts == 1 and args.num_gpus <= 0:  # deepspeed would take the GPUs' ids for slot numbers
             included, excluded = (_slots_in(each) for each in (args.include, args.exclude))
             args.num_gpus = included or max(1, len(_gpus()) - excluded)
             args.include = args.exclude = ""
@@ -320,13 +322,13 @@ def _patch_deepspeed(module: Any) -> None:
         return args
 
     def encode(original: Any, slots: dict[str, list[Any]]) -> Any:
-        """The second stage sets `CUDA_VISIBLE_DEVICES` to its node's slots."""
+        """Pass the trial's GPU ids as the slots, which become `CUDA_VISIBLE_DEVICES`."""
         for each in slots.values():
             _need_gpus("deepspeed", len(each), "--num_gpus")
         return original({host: _gpus()[: len(each)] for host, each in slots.items()})
 
     def main(original: Any, *arguments: Any, **options: Any) -> None:
-        """deepspeed would exit with 0 if its second stage is killed."""
+        """Exit with 1 if deepspeed's second stage is killed, where deepspeed would exit with 0."""
         earlier = len(read_notes(_notes, FAILED))
         original(*arguments, **options)
         launchers = dict(read_notes(_notes, LAUNCHER))
@@ -345,7 +347,7 @@ def _slots_in(choice: str) -> int:
 
 
 def _notice_deepspeeds_second_stage(_: Any) -> None:
-    """The stage runs as `__main__`, which no import hook sees."""
+    """Mark `deepspeed.launcher.launch` as a launcher. It runs as `__main__`, unseen by hooks."""
     if sys.platform == "linux":
         with open("/proc/self/cmdline", "rb") as file:
             if b"\0-m\0deepspeed.launcher.launch\0" in file.read():

@@ -1,4 +1,4 @@
-"""Passing on the scalars that the script logs. Its own logging goes on as before."""
+"""Copying the scalars that a script logs to the runner. The script's own logging is unchanged."""
 
 from __future__ import annotations
 
@@ -57,7 +57,7 @@ def _lightning_row(connector: Any, metrics: Any, step: Any = None, *_: Any, **__
 
 _CONNECTOR = "trainer.connectors.logger_connector.logger_connector"
 _SUMMARY_WRITER = {"add_scalar": _scalar, "add_scalars": _scalars}
-_MLFLOW_CLIENT = {"log_metric": _mlflow_metric, "log_batch": _mlflow_batch}
+_MLFLOW_CLIENT: dict[str, Any] = {"log_metric": _mlflow_metric, "log_batch": _mlflow_batch}
 _LIGHTNING_CONNECTOR = {"log_metrics": _lightning_row}
 _LOGGERS: list[tuple[str, str, str, Mapping[str, Callable[..., Logged]]]] = [
     ("tensorboard", "torch.utils.tensorboard.writer", "SummaryWriter", _SUMMARY_WRITER),
@@ -100,7 +100,7 @@ def watch_loggers(channel: Channel, only: str | None, objective: str | None) -> 
 
 
 def _numbers(values: Mapping[Any, Any], above: str = "") -> Iterator[tuple[str, float]]:
-    """The scalars of any library, by dotted name. Images, tables and texts are passed over."""
+    """The scalars among logged values, by dotted name. Images, tables and texts are skipped."""
     for key, value in values.items():
         if isinstance(value, dict):
             yield from _numbers(value, f"{above}{key}.")

@@ -1,4 +1,4 @@
-"""Finding the words that make a parser's option true or false, whichever library it is from."""
+"""Finding the arguments that set a boolean option, for a parser of any library."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ _MEANINGS = {text: bool(on) for pair in _SPELLINGS for on, text in enumerate(pai
 _MEANINGS.update({"none": False, "None": False})
 _NEGATIONS = ("no_", "disable_", "without_")
 UNSET: Any = object()
-"""The default of an option that is required, or that is left out of the result unless given."""
+"""The default of an option that is required, or is missing from the result unless given."""
 
 
 class Option:
@@ -37,7 +37,7 @@ class Option:
 
 
 class Setting:
-    """The words to pass for a switch, and a test of the value that is then parsed into `dest`."""
+    """The arguments to pass for a boolean param, and a test of the value parsed into `dest`."""
 
     def __init__(self, words: list[str], dest: str, holds: Callable[[Any], bool]) -> None:
         self.words, self.dest, self.holds = words, dest, holds
@@ -48,7 +48,7 @@ def snake_case(word: str) -> str:
 
 
 def place_of(words: list[str], name: str, wanted: bool) -> slice | None:
-    """Where the command line has the switch, as `--name`, `--name=true` or `--name true`."""
+    """The position of a boolean param's arguments: `--name`, `--name=true` or `--name true`."""
     text = str(wanted).lower()
     for at, word in enumerate(words):
         option, equals, value = word.partition("=")
@@ -61,7 +61,10 @@ def place_of(words: list[str], name: str, wanted: bool) -> slice | None:
 
 
 def setting_for(options: list[Option], name: str, wanted: bool, given: list[str]) -> Setting | None:
-    """`given` are the switch's words on the command line. `None` if no option is meant by it."""
+    """How to set a boolean param, now passed as `given`.
+
+    `None` if the parser has no such option.
+    """
     name = snake_case(name)
     flags = [option for option in options if isinstance(option.const, bool)]
     if own := next((option for option in options if option.name == name), None):
@@ -91,7 +94,7 @@ def _by_value(option: Option, wanted: bool, given: list[str]) -> Setting:
     default = option.default
 
     def meaning(value: Any) -> bool:
-        """Where the default is a bool, the script tests for truth, and "false" would pass."""
+        """A value's truth. With a bool default, the script would take the text "false" as true."""
         is_spelled = isinstance(value, str) and not isinstance(default, bool)
         return _MEANINGS.get(value, bool(value)) if is_spelled else bool(value)
 

@@ -1,4 +1,4 @@
-"""Telling the runner when the script's weights change, and how far its loop has come."""
+"""Telling the runner when a script's weights change, and which loop iteration it is in."""
 
 from __future__ import annotations
 
@@ -61,7 +61,7 @@ def _watch_optimizers(channel: Channel, module: Any) -> None:
 
 
 def holds_other_weights(saved: Any) -> bool:
-    """Whether a state dict within `saved` has a last matrix that no live parameter equals."""
+    """Whether the last weight matrix of the state dicts in `saved` equals no live parameter."""
     import gc
 
     if not isinstance(saved, dict):

@@ -1,4 +1,4 @@
-"""Making sure that `wandb.config` has the params in every mode, and seeing that it is read."""
+"""Putting the params into `wandb.config` in every mode, and noting whether the script reads it."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ class WandbConfig:
         wrap(wandb, "init", init)
 
     def _lock(self, config: Any, defaults: dict[str, Any]) -> None:
-        """A disabled run lets the script overwrite the params, and drops nested defaults."""
+        """Lock the params, since a disabled run lets a script overwrite them or lose defaults."""
         import copy
 
         if not hasattr(config, "merge_locked"):
@@ -42,7 +42,7 @@ class WandbConfig:
             config.merge_locked(values, user="sweep", _allow_val_change=True)
 
     def _watch(self, kind: Any) -> None:
-        """Every way to read a config goes through its `_items`."""
+        """Note reads of the config by watching `_items`, which every accessor uses."""
         handover = self._handover
 
         def get(config: Any, name: str) -> Any:
@@ -51,9 +51,9 @@ class WandbConfig:
                 while frame.f_back and frame.f_globals.get("__name__") == kind.__module__:
                     frame, method = frame.f_back, frame.f_code.co_name
                 caller = frame.f_globals.get("__name__", "")
-                is_the_scripts = not caller.startswith("wandb.") and caller != __name__
+                is_from_script = not caller.startswith("wandb.") and caller != __name__
                 is_a_copy = frame.f_code.co_name == "config_static"
-                if (is_the_scripts and method not in _WRITERS) or is_a_copy:
+                if (is_from_script and method not in _WRITERS) or is_a_copy:
                     handover.note(notes.FACT, notes.READ_WANDB)
             return object.__getattribute__(config, name)
 
@@ -61,7 +61,7 @@ class WandbConfig:
 
 
 def _leaves(params: dict[str, Any], above: str = "") -> Iterator[tuple[str, Any]]:
-    """By dotted name, for a script whose defaults have such keys."""
+    """Nested params by dotted name, for a script whose defaults have dotted keys."""
     for key, value in params.items():
         if isinstance(value, dict):
             yield from _leaves(value, f"{above}{key}.")

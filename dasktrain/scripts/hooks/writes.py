@@ -20,11 +20,11 @@ if TYPE_CHECKING:
     from .channel import Channel
 
 _COMPARED_FILES = 4
-"""Each takes a walk over all objects, and only a model that is saved once needs it."""
+"""How many saved files are compared with the live weights, which walks all Python objects."""
 
 
 def watch_saves(channel: Channel, pattern: str) -> None:
-    """`pattern` matches the absolute paths of the checkpoint's and the model's files."""
+    """Announce writes to the absolute paths that match the regular expression `pattern`."""
     matches = _matcher(pattern)
     compared: set[Any] = set()
 
@@ -65,7 +65,7 @@ def watch_saves(channel: Channel, pattern: str) -> None:
 
 
 def watch_output(channel: Channel, hint: str, pipe: str) -> None:
-    """`hint` is found in each printed line that may give the objective."""
+    """Announce printed lines that match the regex `hint`, since they may hold the objective."""
 
     def may_score(data: bytes) -> bool:
         return b"\n" in data and bool(re.search(hint, data.decode(errors="replace"), re.MULTILINE))
@@ -73,13 +73,13 @@ def watch_output(channel: Channel, hint: str, pipe: str) -> None:
     for stream in (sys.stdout, sys.stderr):
         try:
             is_direct = os.path.samestat(os.fstat(stream.fileno()), os.stat(pipe))
-        except (AttributeError, OSError, ValueError):  # it is closed, or the trial is over
+        except (AttributeError, OSError, ValueError):  # the stream is closed, or the trial is over
             continue
         _announce_writes(stream, channel, may_score, is_direct=is_direct)
 
 
 def watch_metrics_file(channel: Channel, pattern: str) -> None:
-    """Have each row reach the file as it is written, however long the script keeps that open."""
+    """Wrap `open`, so that each row of the metrics file is flushed and announced as written."""
     matches, longest = _matcher(pattern), {"": 0}
 
     def open_announced(original: Any, file: Any, *arguments: Any, **keywords: Any) -> Any:

@@ -47,19 +47,19 @@ class ScriptFacts:
     required: list[str] = field(default_factory=list)
     uses_hydra: bool = False
     has_unread_options: bool = False
-    """Whether it imports a parser whose options are not read from the source."""
+    """Whether the script imports a parser whose options cannot be read from its source."""
     reads_wandb_config: bool = False
     wandb_defaults: dict[str, Any] = field(default_factory=dict)
     needs_ranks: bool = False
     saved_files: list[str] = field(default_factory=list)
     score: str | None = None
-    """The words before the number that looks most like a validation score."""
+    """The label of the number that looks most like a validation score."""
     score_has_sign: bool = True
-    """Whether a colon or an equals sign follows those words."""
+    """Whether a colon or an equals sign follows the score's label."""
     objective: str = "val_loss"
-    """The name under which that score is read."""
+    """The metric name under which the score will be read."""
     scores_only_test: bool = False
-    """Whether it shows a test score and no validation score."""
+    """Whether the script shows a test score and no validation score."""
     is_logged: bool = False
     """Whether the score goes to a logger, and not to the output."""
 
@@ -106,7 +106,7 @@ def facts_of(script: Path) -> ScriptFacts:
 
 
 def _find_wandb_config(nodes: list[ast.AST], facts: ScriptFacts) -> None:
-    """`wandb.config` is also the `config` of what `wandb.init` returns."""
+    """Find reads of `wandb.config`, or of the `config` of the run that `wandb.init` returns."""
     inits = [n for n in nodes if isinstance(n, ast.Call) and ast.unparse(n.func) == "wandb.init"]
     runs = {"wandb", "wandb.run", *map(ast.unparse, inits)}
     for node in nodes:
@@ -127,7 +127,7 @@ def _find_wandb_config(nodes: list[ast.AST], facts: ScriptFacts) -> None:
 
 
 def _items(node: ast.expr, nodes: list[ast.AST]) -> Iterator[tuple[str, ast.expr]]:
-    """The entries of a dict that is written out, here or where its variable is assigned."""
+    """The entries of a dict literal, given directly or assigned to the variable `node`."""
     written = [node]
     if isinstance(node, ast.Name):
         assigned = (n for n in nodes if isinstance(n, ast.Assign))
@@ -143,7 +143,7 @@ def _items(node: ast.expr, nodes: list[ast.AST]) -> Iterator[tuple[str, ast.expr
 
 
 def _words_in(name: str) -> set[str]:
-    """With and without their digits, as in `f1` and `acc5`."""
+    """The words of a metric's name, with and without trailing digits, as in `f1` and `acc5`."""
     words = re.findall(r"[a-z]+\d*", name.lower())
     return {*words, *(word.rstrip("0123456789") for word in words)}
 
@@ -162,7 +162,7 @@ def _logged_names(nodes: list[ast.AST]) -> Iterator[str]:
 
 
 def _find_logged_score(nodes: list[ast.AST], facts: ScriptFacts) -> None:
-    """A logged score is taken unless the script prints one that is as fit."""
+    """Choose a logged metric as the objective, unless the script prints an equally suitable one."""
 
     def split(name: str) -> int:
         words = _words_in(name)
@@ -170,7 +170,8 @@ def _find_logged_score(nodes: list[ast.AST], facts: ScriptFacts) -> None:
 
     def rank(name: str) -> tuple[int, bool, bool]:
         words = _words_in(name)
-        is_a_return = bool(words & {"return", "reward"})  # an agent's losses are no scores
+        # in reinforcement learning, losses are no scores
+        is_a_return = bool(words & {"return", "reward"})
         return split(name), not is_a_return, "loss" not in words
 
     names = [
@@ -225,7 +226,7 @@ def _hydra_options(call: ast.Call, folder: Path) -> dict[str, Any]:
 
 
 def _keys_in(stem: Path, package: str | None = None) -> dict[str, Any]:
-    """By their dotted paths. Hydra allows values that a pipeline file does not, such as `.inf`."""
+    """A Hydra config's values by dotted path. Unlike a pipeline, it may hold values like `.inf`."""
     file = stem if stem.suffix == ".yaml" else stem.with_name(f"{stem.name}.yaml")
     text = file.read_bytes() if file.is_file() else b""
     try:
@@ -238,7 +239,7 @@ def _keys_in(stem: Path, package: str | None = None) -> dict[str, Any]:
 
 
 def _find_score(nodes: list[ast.AST], facts: ScriptFacts) -> None:
-    """It prefers a validation score to a test score, and that to any other loss."""
+    """Choose a printed score: a validation score, or else a test score, or else any loss."""
     prose = [n.value for n in nodes if isinstance(n, ast.Expr)]
     prose += [n.value for n in nodes if isinstance(n, ast.keyword) and n.arg == "help"]
     prints = [n for n in nodes if isinstance(n, ast.Call) and ast.unparse(n.func) == "print"]

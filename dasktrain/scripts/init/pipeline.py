@@ -57,7 +57,7 @@ def _command(script: Path, facts: ScriptFacts, objective: str) -> Iterator[str]:
         resume = json.dumps(_argument(option, "{checkpoint}", facts))
     elif switch := _named(facts.switches, "resume"):
         resume = f"--{switch}"
-    yield "# To go on after a kill and to keep the model, name the files that the script saves:"
+    yield "# To resume after a kill and to keep the model, name the files that the script saves:"
     if facts.saved_files:
         yield f"# (its source names {', '.join(facts.saved_files)}, perhaps within a folder)"
     checkpoint = _named(facts.saved_files, r".*(last|ckpt|checkpoint).*")

@@ -35,7 +35,7 @@ _STYLES = {
     "${args_append_hydra}": ("hydra", "+{}="),
     "${args_override_hydra}": ("hydra", "++{}="),
 }
-"""For each macro: `command.args`, and what the agent writes before a value."""
+"""For each W&B macro: the value of `command.args`, and what an agent writes before a value."""
 _RANGES = (
     *("uniform", "int_uniform", "q_uniform", "log_uniform", "log_uniform_values"),
     *("inv_log_uniform", "inv_log_uniform_values", "q_log_uniform", "q_log_uniform_values"),
@@ -49,7 +49,7 @@ class _Untranslatable(Exception):
 
 
 def pipeline_text_of(file: Path, project: Path) -> str:
-    """Raises `InputError` with a line for each part of the sweep that cannot be translated."""
+    """The pipeline for a sweep file. Raises `InputError` that lists what cannot be translated."""
     document = read_file(file)
     if not isinstance(document.data, dict) or "parameters" not in document.data:
         keys = ", ".join(document.data) if isinstance(document.data, dict) else ""
@@ -162,7 +162,7 @@ class _Sweep:
         yield from ("command:", f"  run: {_flow(line)}", f"  args: {style}")
 
     def _needs_wandb(self, words: list[str]) -> bool:
-        """An agent sets `wandb.config` besides passing words, and the script may rely on that."""
+        """Whether the script relies on `wandb.config`, which an agent sets besides the arguments."""
         scripts = (self._project / word for word in words if word.endswith(".py"))
         facts = next((facts_of(each) for each in scripts if each.is_file()), ScriptFacts())
         names = {name.partition(".")[0] for name in self._domains}
@@ -196,7 +196,10 @@ class _Sweep:
         return any(isinstance(v, list | dict) for v in self._domains[name].get("choice", ()))
 
     def _space(self) -> Iterator[str]:
-        """A null stays in the space, since in `params` it would unset its key."""
+        """The `params` and `space` lines.
+
+        A null stays in `space`, as in `params` it unsets a key.
+        """
         fixed = {
             name: domain["choice"][0]
             for name, domain in self._domains.items()
@@ -234,7 +237,8 @@ class _Sweep:
         band = self._section(key, ("type", "min_iter", "max_iter", "s", "eta", "strict"))
         kind = _one_of({"hyperband": "asha"}, band.get("type"), key, "type")
         eta = _count({"eta": 3, **band}, "eta", 2, key)
-        if "max_iter" in band and "min_iter" not in band:  # the lowest of `s` brackets below it
+        # the lowest of the `s` brackets below `max_iter`
+        if "max_iter" in band and "min_iter" not in band:
             first = max(
                 1, _count(band, "max_iter", 1, key) // eta ** min(_count(band, "s", 1, key), 64)
             )
@@ -327,7 +331,7 @@ def _tidy(number: float) -> float:
 
 
 def _flow(value: Any) -> str:
-    """YAML on one line."""
+    """A value as one line of YAML."""
     if isinstance(value, dict):
         return f"{{{', '.join(f'{_flow(k)}: {_flow(v)}' for k, v in value.items())}}}"
     if isinstance(value, list):

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from dasktrain.runner.running_trial import RunningTrial
 
 _FREE_WAIT_SECONDS, _SHARE_OF_WAITING = 2.0, 0.05
-"""How long in all a script may be held for an earlier checkpoint's upload."""
+"""The total wait that uploads may cost a script: these seconds, plus this share of its runtime."""
 
 
 class Checkpointer:
@@ -45,7 +45,10 @@ class Checkpointer:
         return resuming.reports_in(save, self._checkpoints.all, self._scores, self._reports.phase)
 
     def take(self, is_boundary: bool, *, may_wait: bool) -> bool:
-        """Returns whether the last checkpoint holds all that the script saves for its report."""
+        """Commit the last save if it is ready.
+
+        Returns whether it holds all of its report's files.
+        """
         saves = self._checkpoints
         if not (saves and saves.changed_at and saves.is_sealed):
             return False
@@ -67,12 +70,13 @@ class Checkpointer:
         return is_closed or (is_usual and (owed is False or (has_no_habit and count > 1)))
 
     def _is_owed(self, save: Save) -> bool | None:
-        """Whether the script has yet to save or print something that belongs to its last report."""
+        """Whether a save or a metric of the last report is still to come. `None` if unknown."""
         assert self._checkpoints is not None
         last, previous = self._scores[-1], self._scores[-2:][0]
         before = (s for s in self._checkpoints.all[-3:] if s.after == save.after and s is not save)
         follows = any(each.after and not each.sizes.keys() & save.sizes.keys() for each in before)
-        if follows and save.after < len(self._scores):  # a part of it comes after the report
+        # part of each checkpoint is written after the report
+        if follows and save.after < len(self._scores):
             return True
         if (previous.metrics.keys() & self._trial.objectives.keys()) - last.metrics.keys():
             return True
@@ -143,7 +147,7 @@ class Checkpointer:
         self.saved_reports = len(history.scores)
 
     def _is_uploaded(self, may_wait: bool) -> bool:
-        """The trial's folder must not change while it is sent."""
+        """Whether the last upload is over, after any wait. The folder must not change before."""
         if self._upload is None:
             return True
         start = time.monotonic()
@@ -185,7 +189,7 @@ class Checkpointer:
             return
         is_answer = self._is_at_rest and len(saves.all) > checkpoints
         if is_answer and reports == len(self._scores):
-            # Its weights are between two reports, which says nothing of the script's habits.
+            # A save on SIGTERM lies between two reports, so it is no evidence of a saving policy.
             save = saves.all[-1]
             saves.forget_from(checkpoints)
             if self._models:

@@ -1,4 +1,4 @@
-"""The account of a script's trial: its reports and saves so far, as a checkpoint stores them."""
+"""The history of a script's reports and saves, as its checkpoint stores it."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ _FILE = f"{OWN_FOLDER}/reading.json"
 class History:
     scores: list[Scored] = field(default_factory=list)
     sent: int = 0
-    """How many of them the master has. Those beyond a rung wait until the trial is promoted."""
+    """How many reports the master has. Those beyond a rung wait until the trial is promoted."""
     phase: int = 0
     habits: Habits = field(default_factory=Habits)
     checkpoints: list[Save] = field(default_factory=list)
@@ -31,9 +31,9 @@ class History:
     checkpoint: str | None = None
     """The file or folder to resume from."""
     outcome: dict[str, Any] | None = None
-    """Set if the script ended before it could be paused, so that it need never run again."""
+    """The outcome, if the script finished before it could be paused, so it need not run again."""
     is_whole: bool = True
-    """False if it began in run format 2 or 3, which kept no saves and no earlier reports."""
+    """False for a trial begun in run format 2 or 3, which stored no saves or earlier reports."""
 
     @property
     def is_resumed(self) -> bool:

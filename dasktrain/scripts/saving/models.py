@@ -22,7 +22,7 @@ from dasktrain.scripts.scores.reports import Reports
 from dasktrain.scripts.workspace import Workspace
 
 _LATE_SHARE = 0.9
-"""A program's only save is its final one, if it comes after this share of its time."""
+"""A script's only save counts as its final one if it comes after this share of its runtime."""
 
 
 class Models:
@@ -35,7 +35,7 @@ class Models:
         store: Path,
         on_disk: int | None,
     ) -> None:
-        """`on_disk` is the number of the save that the script's own files are those of."""
+        """`on_disk` is the number of the save that the script's own files currently hold."""
         self.saves, self._workspace, self._store = saves, workspace, store
         self._trial_folder, self._earlier = trial_folder, trial_folder / EARLIER_MODELS
         self.on_disk, self._reports = on_disk, reports
@@ -54,11 +54,11 @@ class Models:
             last, self.on_disk = self.saves.all[-1], self.saves.with_weights[-1].number
             last.follows_a_load = self._reports.has_loaded
             self._counts_at_the_save = self._reports.counts.copy()
-            if self.on_disk == last.number:  # any copy lacks a part of it
+            if self.on_disk == last.number:  # the save has grown, so an earlier copy is incomplete
                 disk.remove(self._store / str(self.on_disk))
 
     def copy_the_last(self) -> None:
-        """Call it while the script's files are at rest. Nothing is kept if they change."""
+        """Copy the last model before the script replaces it. The copy is dropped if it changes."""
         for save in (each for each in self.saves.all if each.number == self.on_disk):
             place = self._store / str(save.number)
             with contextlib.suppress(FileNotFoundError, shutil.Error):  # the script has removed it
@@ -68,7 +68,7 @@ class Models:
             disk.remove(place)
 
     def forget_saves_from(self, index: int) -> None:
-        """The later ones are of weights that no report will score."""
+        """Drop the saves from `index` on, whose weights no report will score."""
         if self.saves.all[index:]:
             self.saves.forget_from(index)
             self.on_disk = None
@@ -78,7 +78,7 @@ class Models:
             disk.remove(self._store / name)
 
     def add_to_checkpoint(self, wanted: Collection[Save]) -> None:
-        """The script's own files are in the checkpoint already."""
+        """Link earlier models into the checkpoint, which has the script's own files already."""
         names = {str(save.number) for save in wanted if save.number != self.on_disk}
         for name in set(names_in(self._earlier)) - names:
             disk.remove(self._earlier / name)
@@ -98,7 +98,7 @@ class Models:
             self.saves.copy(save.match, self._target_for(own))
         elif (copy := copy / own.name).exists():
             copy.rename(self._target_for(copy))
-            self._reports.later = {}  # what it printed last is of other weights
+            self._reports.later = {}  # the last printed values describe other weights
         else:
             return Doubt("it replaced the scored model before that could be copied")
         return self._reports.scores[kept.report]
@@ -107,9 +107,10 @@ class Models:
         reports, scores, saves = self._reports, self._reports.scores, self.saves.with_weights
         last = saves[-1]
         if len(scores) == 1 and reports.has_scored_a_load and last.after == 0:
-            return Kept(len(saves) - 1, 0)  # it has loaded its model to score it
+            return Kept(len(saves) - 1, 0)  # the script has loaded its model to score it
         is_late = self._unsaved_at - self._began > _LATE_SHARE * (time.monotonic() - self._began)
-        if len(saves) == 1 and last.during and is_late:  # its output came at its exit
+        # the script's buffered output came at its exit
+        if len(saves) == 1 and last.during and is_late:
             saves = [dataclasses.replace(last, after=len(scores), during=0)]
         has_reloaded = last.follows_a_load and not reports.loads_between_reports
         has_reloaded &= last.after == len(scores)
@@ -117,18 +118,18 @@ class Models:
             scores, saves, objective, best=rule == "best", has_reloaded=has_reloaded
         )
         if rule == "mean" and last.after and isinstance(kept, Doubt):
-            return Kept(len(saves) - 1, last.after - 1)  # a mean is of no one model
+            return Kept(len(saves) - 1, last.after - 1)  # a mean belongs to no single model
         return kept
 
     def keep_the_last(self) -> bool:
-        """Make what the script has left the trial's model. Returns whether it has left any."""
+        """Keep the script's last model file as the trial's model. Returns whether there is one."""
         saves = self.saves
         if match := self._workspace.newest(saves.all[-1].match if saves.all else saves.pattern):
             saves.copy(str(match.relative_to(self._workspace.folder)), self._target_for(match))
         return match is not None
 
     def goes_with_the_last_values(self) -> bool:
-        """For a script that made no report: whether its last metrics are its last model's."""
+        """Whether the last metrics of a script that made no report describe its last model."""
         saves, counts = self.saves.with_weights, self._reports.counts
         if len(saves) > 1:
             return len(saves) in counts.values()
@@ -146,7 +147,8 @@ def is_owed(scores: Sequence[Scored], saves: Sequence[Save], objective: Objectiv
     if not saves:
         return None
     if saves[0].after + saves[0].during == 0 and saves[0].phase == scores[0].phase:
-        # It saves first, unless that was of untrained weights, which only optimizer steps show.
+        # The script saves before it reports, unless that save was of untrained weights, which only
+        # optimizer steps show.
         return False if count > 1 or scores[0].phase else None
     if saves[-1].after + saves[-1].during >= count:
         return False

@@ -10,7 +10,7 @@ from dasktrain.runner.saving.pairing import Scored
 from dasktrain.scripts.saving.saves import Save
 
 _COUNTERS = ("progress", "epoch", "step", "loop", "heading")
-"""In the order in which they are believed."""
+"""The counters that show where a script has resumed, the most trusted first."""
 _STEPS = ("progress", "step")
 _WORDS = {"loop": "loop counter", "heading": "epoch"}
 
@@ -26,7 +26,8 @@ class Restart(Exception):
 class Fault(NamedTuple):
     cause: str
     miscounts: bool
-    """The record's epochs would be wrong. Otherwise the trial has only trained differently."""
+    """True if the record's epochs would be wrong, and False if the trial only trains differently.
+    """
 
 
 NO_COUNTER = Fault(
@@ -55,7 +56,7 @@ def reports_in(
 
 
 def _leads(save: Save, saves: Sequence[Save], scores: Sequence[Scored]) -> bool | None:
-    """Whether the script saves such files before their report, by its first epoch."""
+    """Whether the script saves such files before their report, judged by its first epoch."""
     alike = (each for each in saves if each.sizes.keys() & save.sizes.keys())
     places = [each.after + each.during for each in itertools.islice(alike, 2)]
     epochs = (s.counters.get("epoch", s.counters.get("loop", i)) for i, s in enumerate(scores))
@@ -75,7 +76,8 @@ def _fault_at(scores: Sequence[Scored], index: int) -> Fault | None:
     names = [name for name in _COUNTERS if name in before and name in after]
     names = [name for name in names if name != "heading"] or names  # any line may name an epoch
     if not names:
-        return NO_COUNTER if before else None  # without any, the resume was checked as it began
+        # a script without any counter was checked as it resumed
+        return NO_COUNTER if before else None
 
     def moved(name: str) -> str:
         return (
@@ -95,7 +97,7 @@ def _fault_at(scores: Sequence[Scored], index: int) -> Fault | None:
     for name, (strides, length) in rhythms.items():
         if name in _STEPS and scores[index].phase:  # optimizer steps have placed the checkpoint
             continue
-        # Two episodes may well be of one length, so steps need more to show a rhythm.
+        # Two episodes may well be equally long, so steps need two equal strides to be regular.
         is_regular = len(set(strides)) == 1 and len(strides) >= (2 if name in _STEPS else 1)
         has_skipped = is_regular and after[name] - before[name] > 1.5 * strides[0]
         if has_skipped or (
@@ -107,9 +109,9 @@ def _fault_at(scores: Sequence[Scored], index: int) -> Fault | None:
 
 class _Rhythm(NamedTuple):
     strides: list[float]
-    """By how much a counter has moved, within attempts."""
+    """The increments of a counter within attempts."""
     length: int
-    """For how many reports it stays the same."""
+    """For how many reports the counter keeps one value."""
 
 
 def _rhythm(scores: Sequence[Scored], name: str) -> _Rhythm:

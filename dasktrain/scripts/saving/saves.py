@@ -1,4 +1,4 @@
-"""The saves that a script makes at one path or glob, found by looking at its files."""
+"""The saves that a script makes at one path or glob, found by scanning its files."""
 
 from __future__ import annotations
 
@@ -24,37 +24,37 @@ _TICK_SECONDS = 0.011
 """File times move in steps of up to 10 ms, so an earlier rewrite might look like no change."""
 
 OpenFiles = Callable[[Collection[Path]], list[str]]
-"""Those of some files that the script has open for writing."""
+"""A function that returns those of the given files that the script has open for writing."""
 
 
 @dataclass
 class Save(Saved):
     number: int = 0
     match: str = ""
-    """The file or folder, from the trial's folder."""
+    """The saved file or folder, relative to the trial's working directory."""
     sizes: dict[str, int] = field(default_factory=dict)
-    """The bytes of each kind of file that it wrote."""
+    """The bytes written, by file name with its digits masked."""
 
 
 class Saves:
     def __init__(
         self, workspace: Workspace, pattern: str, earlier: list[Save], *, without: str | None = None
     ) -> None:
-        """What the glob `without` matches within a folder is no part of that."""
+        """Track the saves at `pattern`. Files inside that match the glob `without` are ignored."""
         self._workspace, self.pattern, self._without = workspace, pattern, without
         self.all = earlier
-        self._stamps = self._look()
+        self._stamps = self._scan()
         self._written: dict[str, int] = {}
         """The files of the last save, with their sizes."""
         self.is_sealed = True
-        """Whether the next change to those files begins another save."""
+        """Whether the last save is finished, so that the next change begins another."""
         self.held_open: list[str] = []
         self._was_open = False
         self.changed_at = 0.0
 
     @property
     def with_weights(self) -> list[Save]:
-        """Without those that wrote only lesser files into a folder, such as settings or samples."""
+        """The saves, without those that wrote only small files, such as settings, to a folder."""
         sizes = ((size, kind) for save in self.all for kind, size in save.sizes.items())
         main = max(sizes, default=(0, ""))[1]
         return [save for save in self.all if main in save.sizes or not self._is_folder(save)]
@@ -62,8 +62,8 @@ class Saves:
     def _is_folder(self, save: Save) -> bool:
         return _kind_of(save.match) not in save.sizes
 
-    def _look(self) -> dict[str, Stamp]:
-        """Logs within a folder are left out, since they are always open."""
+    def _scan(self) -> dict[str, Stamp]:
+        """The stamps of the matching files, without logs in a folder, which are always open."""
         folder, found = self._workspace.folder, {}
         for match in self._workspace.matches(self.pattern):
             for path, stamp in files_at(match).items():
@@ -78,7 +78,7 @@ class Saves:
 
     def changes(self) -> dict[str, Stamp]:
         """The files that have been written since the last call."""
-        before, self._stamps = self._stamps, self._look()
+        before, self._stamps = self._stamps, self._scan()
         return {name: stamp for name, stamp in self._stamps.items() if before.get(name) != stamp}
 
     def record(self, changes: dict[str, Stamp], place: Saved) -> None:
@@ -129,14 +129,14 @@ class Saves:
     def is_at_rest(self, open_files: OpenFiles) -> bool:
         paths = [self._workspace.folder / name for name in self._written]
         self.held_open = open_files(paths)
-        self._was_open = bool(self.held_open) or any(map(_is_cut_short, paths))
+        self._was_open = bool(self.held_open) or any(map(_is_truncated, paths))
         return not self._was_open and self.is_unchanged()
 
     def is_unchanged(self) -> bool:
-        return self._look().items() <= self._stamps.items()
+        return self._scan().items() <= self._stamps.items()
 
     def looks_complete(self) -> bool:
-        """Whether the last save is like the one before. A first one has to be a named file."""
+        """Whether the last save is about as large as the one before, or is a first, named file."""
         last, usual = self.all[-1], [each for each in self.with_weights if each is not self.all[-1]]
         if not usual:
             return not self._is_folder(last) and Path(last.match).name == Path(self.pattern).name
@@ -157,7 +157,7 @@ class Saves:
             disk.copy_file(source, target)
             return
         shutil.copytree(source, target, ignore=apart, ignore_dangling_symlinks=True)
-        if not any(disk.walk(target)):  # its checkpoints are all that it holds
+        if not any(disk.walk(target)):  # the folder holds nothing but checkpoints
             shutil.copytree(source, target, dirs_exist_ok=True, ignore_dangling_symlinks=True)
 
 
@@ -166,8 +166,8 @@ def _kind_of(name: str) -> str:
     return re.sub(r"\d+", "#", name)
 
 
-def _is_cut_short(path: Path) -> bool:
-    """`torch.save` and NumPy write zip files, whose end shows whether they are whole."""
+def _is_truncated(path: Path) -> bool:
+    """Whether a file is a truncated zip archive, the format of `torch.save` and NumPy."""
     with contextlib.suppress(FileNotFoundError), path.open("rb") as file:
         return file.read(4) == b"PK\x03\x04" and not zipfile.is_zipfile(file)
     return False

@@ -53,7 +53,7 @@ def search(
     source: MetricsFile | LineReader,
     output: Output,
 ) -> str | None:
-    """For an objective that never came. The last line says all, since summaries show only that."""
+    """The message for an objective that never came. Summaries show only its last line."""
     sources, logger = reports.habits.sources, work.keys.get("logger")
     name = next((name for name in objectives if name not in sources), None)
     if name is None:

@@ -15,12 +15,12 @@ _SHOWN_LINES = 8
 
 
 class MetricsFile:
-    """A script may also write the file anew each time, with more rows or more columns."""
+    """Reads a file's new rows, even if the script rewrites it with more rows or columns."""
 
     def __init__(self, objectives: Collection[str]) -> None:
         self._objectives = objectives
         self._given: list[int] = []
-        """A hash of each row that has been handed out."""
+        """A hash of each row that has been returned."""
         self.last_lines: deque[str] = deque(maxlen=_SHOWN_LINES)
         self._rewind()
 
@@ -45,7 +45,7 @@ class MetricsFile:
     def _new_lines(self, path: Path, is_over: bool) -> list[str]:
         try:
             file = path.open("rb")
-        except FileNotFoundError:  # the script is replacing it
+        except FileNotFoundError:  # the script is replacing the file
             return []
         with file:
             head = file.read(len(self._head))
@@ -61,7 +61,7 @@ class MetricsFile:
         return [line for line in data.decode("utf-8-sig", "replace").splitlines() if line.strip()]
 
     def _values_in(self, line: str) -> Values | None:
-        """`None` for a header, or for a line that a kill has cut short."""
+        """The values in a line, or `None` for a header or a line that a kill has truncated."""
         if line.lstrip().startswith("{"):
             try:
                 return values_of_row(json.loads(line), self._objectives, "file")

@@ -16,7 +16,7 @@ from dasktrain.scripts.scores.values import LineReader, Values, plain
 _MAX_LINE = 100_000
 _SHOWN_LINES, _SHOWN_WIDTH = 30, 300
 _READS_AT_A_TIME = 4
-"""More than empties a pipe, so that a script which prints without a pause holds up nothing else."""
+"""Enough reads to empty a pipe, yet few enough that endless output blocks nothing else."""
 
 
 class _Pipe:
@@ -49,7 +49,7 @@ class _Pipe:
 
 
 def _shortened(line: str) -> str:
-    """Both ends of a very long line, without the words at which it is cut."""
+    """Both ends of a very long line, without the two words that the cuts have split."""
     if len(line) <= _MAX_LINE:
         return line
     start, end = line[: _MAX_LINE // 4], line[-_MAX_LINE // 4 :]

@@ -13,7 +13,8 @@ from dasktrain.runner.saving.pairing import Scored
 from dasktrain.scripts.scores.values import Values
 
 MAX_METRICS = 200
-"""Scripts print all sorts of numbers. Further names are passed over, unless they are objectives."""
+"""The most metric names that are kept, besides objectives, as scripts print all sorts of numbers.
+"""
 _MAX_EPOCH = 2**53
 _STEP_NAMES = ("step", "global_step", "iter", "iteration", "_step", "trainer/global_step")
 SOURCES = {
@@ -28,28 +29,28 @@ SOURCES = {
 
 @dataclass
 class Habits:
-    """What the script has shown of how it gives its values. A checkpoint stores it."""
+    """What has been learned of how a script prints or logs its metrics. Checkpoints store it."""
 
     source: str | None = None
-    """The first that has given the first objective."""
+    """The source that first gave the first objective."""
     sources: dict[str, str] = field(default_factory=dict)
-    """For each metric."""
+    """The source of each metric."""
     latest: dict[str, float] = field(default_factory=dict)
-    """The metrics that come before their report."""
+    """The latest values of the metrics that the script gives before the objective."""
     trailing: list[str] = field(default_factory=list)
-    """The names of those that come after it."""
+    """The names of the metrics that the script gives after the objective."""
     undecided: dict[str, float] = field(default_factory=dict)
-    """New metrics since the last report. They trail it, unless the script ends first."""
+    """New metrics since the last report. They join that report, unless the script ends first."""
     kinds: dict[str, str] = field(default_factory=dict)
     """The kinds of line or call that have given the last report's score, each with its text."""
     echoes: list[str] = field(default_factory=list)
-    """The kinds that have repeated another's score."""
+    """The kinds of line or call that have only repeated a score from another kind."""
     clash: list[str] = field(default_factory=list)
-    """A kind of line, its text, and that of another which then gave the name another value."""
+    """A kind of line, its text, and the text of another line that gave a conflicting score."""
     offset: int = 0
     """1 if the script counts its epochs from 0."""
     is_counting: bool = False
-    """The script's own epochs are of no use, since they have been fractions."""
+    """True if reports are counted, since the script's epochs were fractions or out of range."""
 
 
 class Reports:
@@ -69,11 +70,11 @@ class Reports:
         self.later: dict[str, float] = {}
         """The values since the last report that are no part of it."""
         self.counts: Counter[str] = Counter()
-        """How often each metric has come."""
+        """How often each metric has been read."""
         self.repeats = 0
         """How often the script has scored the checkpoint that it resumed from."""
         self.has_optimizer = self.has_loaded = False
-        """`has_loaded` is about weights, since the last report or optimizer step."""
+        """`has_loaded` is true if weights were loaded since the last report or optimizer step."""
         self.loads_between_reports = self.has_scored_a_load = False
         self._first_phase, self._banner = phase, dict[str, float]()
         """What the script printed before its first optimizer step, such as a model's summary."""
@@ -99,7 +100,7 @@ class Reports:
             self._take_score(values)
 
     def finish(self) -> None:
-        """Report what has been held back."""
+        """Report the progress bar's values that have been held back."""
         if (values := self._held) is not None:
             self._held = None
             self._take_score(values)
@@ -113,7 +114,7 @@ class Reports:
 
     @property
     def _has_reported(self) -> bool:
-        """In this attempt."""
+        """Whether the script has made a report in this attempt."""
         return bool(self.scores) and self.scores[-1].attempt == self.attempt
 
     def _makes_a_report(self, values: Values) -> bool:
@@ -127,7 +128,7 @@ class Reports:
         habits, kind = self.habits, f"{values.source} {values.wording}"
         habits.source = habits.source or values.source
         for usual, text in () if _splits_in(self._objective) else habits.kinds.items():
-            # Even if the two values happen to agree.
+            # A name used for both training and validation is refused, even if the values agree.
             if {"".join(_splits_in(kind)), "".join(_splits_in(usual))} == {"train", "val"}:
                 raise TrialError(self._two_meanings(text, self._text_of(values)))
         if self._repeats_the_checkpoints(values):
@@ -175,8 +176,8 @@ class Reports:
             return is_same_place and values.metrics.items() <= last.metrics.items()
         if is_own_source and movement == "on":
             return False
-        # After loading its best weights, a script scores them anew. And a line that takes turns
-        # with another is no remark.
+        # A score after a load of weights is new, and so is one from a line that alternates with
+        # another. Only the last report can then be what the line repeats.
         is_new = (self.has_loaded and is_own_source) or self.habits.clash[:1] == [kind]
         earlier = [last] if is_new else reversed(self.scores)
         return any(self._agrees(values, score) for score in earlier)
@@ -195,7 +196,7 @@ class Reports:
     def _is_another_metric(self, values: Values, kind: str) -> bool:
         """Whether the line has the objective's name, and means something else.
 
-        Raises if two kinds of line take turns, since either may be the one that is meant.
+        Raises if two kinds of line alternate, since either may be the intended one.
         """
         habits, is_other_source = self.habits, values.source != self.habits.source
         if not habits.kinds:
@@ -310,7 +311,7 @@ class Reports:
         habits.undecided = {}
 
     def _admits(self, name: str, values: Values) -> bool:
-        """Where two sources give a name, that of the objective counts."""
+        """Whether to record a metric. If two sources give one name, the objective's source wins."""
         sources = self.habits.sources
         if name not in sources and len(sources) >= MAX_METRICS and name not in self._objectives:
             return False
@@ -326,7 +327,7 @@ def _splits_in(words: str | None) -> set[str]:
 
 
 def _is_same_score(one: float, other: float) -> bool:
-    """Either may be rounded, or be in percent."""
+    """Whether two scores are equal, given that either may be rounded or in percent."""
     if not (math.isfinite(one) and math.isfinite(other)):
         return str(one) == str(other)
     return any(

@@ -17,8 +17,8 @@ from dasktrain.spec.schema.command_line import flattened
 _ESCAPES = re.compile(r"\x1b(?:\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b]*(?:\x07|\x1b\\))|[\x00\x08]")
 _DIGITS = r"(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d*)?|\.\d+"
 _NUMBER = rf"[-+]?(?:(?:{_DIGITS})(?:e[-+]?\d+)?|nan|inf(?:inity)?)"
-# In quotes, or as torch and NumPy print a scalar. A date, a time, a version or a
-# progress bar's percentage is no number.
+# A value may be in quotes, or printed as a torch or NumPy scalar. A date, a time, a version or a
+# progress bar's percentage does not match.
 _VALUE = (
     rf"""["']?(?:[\w.]{{1,20}}\(\[?)?(?P<value>(?>{_NUMBER}))"""
     r"(?:m?s\b)?(?!\w|[-.:]\d|%\|)"
@@ -38,9 +38,9 @@ _STEP = re.compile(
     re.IGNORECASE,
 )
 _WARNING = re.compile(r"^(?:\[\w+\]:)?\[?[WE]\d{4} |Warning: |\bWARN(?:ING)?\b")
-"""Python's warnings, those of loggers, and those of torch's compiled code."""
+"""Matches a warning from Python, from a logger, or from torch's compiled code."""
 _NOUNS = re.compile(r"`|(?: [A-Za-z]+)+\.?\s*\Z")
-"""What follows a count in a sentence, as in "using: 0 TPU cores" or "`epochs=4` reached"."""
+"""Matches the prose after a count, as in "using: 0 TPU cores" or "`epochs=4` reached"."""
 _CLOCK_WORDS = {"am", "pm", "mon", "tue", "wed", "thu", "fri", "sat", "sun"}
 _ANOTHER_RANK = re.compile(
     r"\[(?:rank|default)[ :=]*0*[1-9]\d*(?:/\d+)?\]|(?<![\w-])(?:global_)?rank[ :=]+0*[1-9]\d*\]?:",
@@ -54,20 +54,20 @@ class Values:
     metrics: dict[str, float] = field(default_factory=dict)
     epoch: float | None = None
     is_last: bool = False
-    """The line says that its epoch is the last, as in "epoch 9/9"."""
+    """True if the line says that its epoch is the last, as in "epoch 9/9"."""
     step: float | None = None
     source: str = "output"
     text: str = ""
     """The line, if it gives the first objective."""
     wording: str = ""
-    """The words before that objective, which tell two kinds of line apart."""
+    """The words before the first objective, which tell two kinds of line apart."""
     is_bar: bool = False
-    """The line is a progress bar, which shows a score for long after that was computed."""
+    """True for a progress bar, which shows a score long after it was computed."""
     may_change: bool = False
     loop: int | None = None
     """The counter of the script's outermost loop."""
     phase: int | None = None
-    """That of a progress bar's score, as of when it first showed."""
+    """The `Scored.phase` in which a progress bar first showed this score."""
 
 
 def plain(line: str) -> str:
@@ -91,7 +91,7 @@ def _as_number(text: str) -> float:
 def values_of_row(
     row: Mapping[Any, Any], objectives: Collection[str], source: str = "output"
 ) -> Values:
-    """A nested value goes by its own key if no other has that key, and else by its dotted path."""
+    """The metrics in a row. A nested value is named by its key if unique, else by its path."""
     numbers = {path: number_in(value) for path, value in flattened(row)}
     keys = {path: _own_key(path, row) for path in numbers}
     uses = Counter(keys.values())
@@ -105,7 +105,7 @@ def values_of_row(
 
 
 def values_of_log(message: Mapping[str, Any]) -> Values:
-    """From the hook on a logger's call."""
+    """The values in a message from the hook on a logger's method."""
     metrics = dict(message["metrics"])
     epoch, step = metrics.pop("epoch", None), message["step"]
     step = metrics.get("global_step", metrics.get("step")) if step is None else step
@@ -117,7 +117,7 @@ def _own_key(path: str, row: Mapping[Any, Any]) -> str:
 
 
 def _joined(summary: str | None, split: str | None, word: str) -> str:
-    """Keeps "val loss" apart from "train loss", and "best val_loss" from a new score."""
+    """A metric's name with its qualifiers, so "val loss" differs from "train loss"."""
     if re.match(rf"(?:{_SPLIT})[_/.]", word, re.IGNORECASE):
         split = None
     return "_".join([*(each.lower() for each in (summary, split) if each), word])

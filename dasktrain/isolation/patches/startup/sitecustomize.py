@@ -1,7 +1,7 @@
 """Makes a Python process that a trial starts run the snapshot's code, as the trial itself does.
 
-A runner puts this folder on `PYTHONPATH`, so Python imports this file as it starts. That may be a
-Python of any version, and one without dasktrain.
+A runner puts this folder on `PYTHONPATH`, so Python imports this file as it starts. The file has to
+parse in any version of Python, and to work where dasktrain is not installed.
 """
 
 import os
@@ -11,7 +11,7 @@ import sys
 def _install_patches():  # type: () -> None
     import importlib
 
-    # dasktrain's folder under another name, so that its `__init__.py` need not run.
+    # Import dasktrain's folder under another name, so that its `__init__.py` does not run.
     package = sys.modules["_dasktrain"] = type(sys)("_dasktrain")
     package.__path__ = [os.path.abspath(os.path.join(_HERE, "../../.."))]
     importlib.import_module("_dasktrain.isolation.patches.guard").install_as_the_parent_does()
