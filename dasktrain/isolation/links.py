@@ -74,7 +74,7 @@ class LinkSandbox(Sandbox):
 
     def _announce(self) -> None:
         self._own.move_to(str(self.root))
-        own_folder.announce_sandbox(str(self.root), str(self.top), "", str(self._first_root))
+        super()._announce()
 
     def _roots_for(self, name: str) -> list[Path]:
         """Roots named after the trial, with a random fallback since two runs may use one name."""

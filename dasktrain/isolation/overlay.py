@@ -17,7 +17,6 @@ import psutil
 
 from dasktrain import disk
 from dasktrain.isolation import kernel, roots
-from dasktrain.isolation.patches import own_folder
 from dasktrain.isolation.sandbox import (
     SNAPSHOT_MTIME_NS,
     Sandbox,
@@ -49,6 +48,7 @@ class OverlaySandbox(Sandbox):
 
     def _set_up(self, workspace: Path) -> None:
         self._code, self._layers = workspace / "code", workspace / "layers"
+        self._upper = str(self._layers / "upper")
         self._mounts = {Path(each.mountpoint) for each in psutil.disk_partitions(all=True)}
         if (source := self._source_of(self.project)) is None:
             raise OSError("an overlay would hide the mounts within the project")
@@ -71,12 +71,6 @@ class OverlaySandbox(Sandbox):
             kernel.bind(real, real, read_only=True)  # a node's mirror links to these files
         self._announce()
 
-    def _announce(self) -> None:
-        upper = self._layers / "upper"
-        own_folder.announce_sandbox(
-            str(self.root), str(self.top), str(upper), str(self._first_root)
-        )
-
     def _move(self, root: Path) -> None:
         self._claim = roots.Claim(root, is_mount_point=True)
         kernel.bind(self._first_root, root)
@@ -88,7 +82,7 @@ class OverlaySandbox(Sandbox):
             self._claim.release()
 
     def _source_of(self, folder: Path) -> Path | None:
-        """The highest ancestor of `folder` with no mount below it, since an overlay hides mounts."""
+        """The highest ancestor of `folder` with no mount below it, as an overlay hides mounts."""
         candidates = (each for each in (folder, *folder.parents) if each.is_relative_to(self.top))
         crossed = {above for mount in self._mounts for above in mount.parents}
         return min((each for each in candidates if each not in crossed), default=None)
@@ -130,7 +124,7 @@ class OverlaySandbox(Sandbox):
                         waiting.append(path)
 
     def _bring_inside(self, link: Path, place: Path) -> None:
-        """Redirect a symlink of the project into the sandbox, so that writes through it stay there."""
+        """Redirect a symlink of the project into the sandbox, so that writes stay there."""
         target = Path(realpath(link))
         if os.path.isdir(target) or os.path.isfile(target):
             source = self._source_of(target if target.is_dir() else target.parent)

@@ -13,6 +13,7 @@ from pathlib import Path
 
 from dasktrain import disk
 from dasktrain.isolation import roots
+from dasktrain.isolation.patches.own_folder import announce_sandbox
 from dasktrain.project.code import OBJECTS, ProjectCode
 from dasktrain.project.markers import FOREIGN_FOLDER_MARKERS
 
@@ -40,6 +41,8 @@ class Sandbox(ABC):
         self.folder = self.place_of(self.project)
         self._first_root, self._scratch = root, scratch
         self._snapshot = code.snapshot
+        self._upper = ""
+        """An overlay's folder of written files."""
         self._writable = [self.project / name for name in code.writable]
         # A project may be the home folder, or hold the scratch space.
         own = (scratch, Path.home() / ".cache", roots.homes(scratch)[0])
@@ -84,9 +87,9 @@ class Sandbox(ABC):
     def _move(self, root: Path) -> None:
         """Make the sandbox appear at `root`, or raise `OSError`."""
 
-    @abstractmethod
     def _announce(self) -> None:
         """Tell this process, and those that it starts, where the sandbox is."""
+        announce_sandbox(str(self.root), str(self.top), self._upper, str(self._first_root))
 
     def _stand_at(self, root: Path) -> None:
         self.root = root
@@ -101,7 +104,7 @@ class Sandbox(ABC):
         return self.root / path.relative_to(self._first_root) if is_old else path
 
     def detach(self, path: Path) -> None:  # noqa: B027
-        """Prepare for `path` to be created or removed by any program, without touching the project."""
+        """Prepare for `path` to be created or removed by any program, sparing the project."""
 
     def changed_in_project(self) -> list[Path]:
         """The project's files that a trial may have changed, where the kernel cannot prevent it."""

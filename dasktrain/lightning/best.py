@@ -10,7 +10,7 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 
 from dasktrain.protocol.trial_files import OWN_FOLDER
 from dasktrain.runner.running_trial import RunningTrial
-from dasktrain.runner.saving.state_dicts import save_state_dict
+from dasktrain.runner.saving.saved_models import save_state_dict
 
 
 class BestWeights:

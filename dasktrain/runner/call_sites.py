@@ -114,7 +114,7 @@ def _at_the_end_of(
             cancel()
             if continues or not has_raised:
                 action(continues or loop is None)
-        return None  # which leaves `f_trace` as it is
+        return None  # returning None leaves `f_trace` as it is
 
     frame.f_trace = trace
     sys.settrace(lambda *_: None)

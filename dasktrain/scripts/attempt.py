@@ -93,7 +93,7 @@ class _Attempt:
     def run(self) -> Outcome:
         trial, monitor = self._trial, self._monitor
         with contextlib.ExitStack() as stack:
-            for each in (self._output, self._listener, monitor):
+            for each in (self._output, self._listener, monitor.checkpointer):
                 stack.callback(each.close)
             try:
                 if self._is_first_node:
@@ -104,11 +104,11 @@ class _Attempt:
             except Pruned:
                 if trial.is_at_its_rung:
                     raise
-                monitor.close()
+                monitor.checkpointer.close()
                 return self._cut_short()
             finally:
                 self._warn_of_ambiguous_lines()
-            monitor.close()
+            monitor.checkpointer.close()
             if number := killing_signal(status, self._work, self._output.rank_status):
                 raise ProcessKilled(number)
             # the trial may never be promoted as far as the failure
@@ -204,13 +204,13 @@ class _Attempt:
         monitor = self._monitor
         match message["kind"]:
             case "scores":
-                monitor.is_about_to_score()
+                monitor.seal_saves()
                 self._loop = message["loop"]
             case "scored":
                 monitor.has_scored(self._read() or self._relayed(process, message["is_direct"]))
                 self._loop = None
             case "logs" if message["wait"]:
-                monitor.is_about_to_score()
+                monitor.seal_saves()
                 monitor.has_scored([values_of_log(message)])
             case "logs":
                 monitor.take([values_of_log(message)])
@@ -271,7 +271,8 @@ class _Attempt:
             self._wait_for_exit(process, self._trial.job.assignment.grace)
             if self._is_first_node and not process.descendants():
                 self._read_remaining_output()
-                self._monitor.take_the_last_checkpoint(has_succeeded=process.status == 0)
+                self._monitor.seal_saves()
+                self._monitor.checkpointer.take_the_last(has_succeeded=process.status == 0)
 
     def _wait_for_exit(
         self, process: Process, seconds: float, *, is_monitored: bool = True
@@ -335,8 +336,8 @@ class _Attempt:
         if self._smoke:
             self._smoke.check_checkpoint()
         looked, later = self._where_it_looked(), monitor.reports.later
-        unscored = None if monitor.scores else monitor.files.paired_models
-        if looked and unscored and not unscored.goes_with_the_last_values():
+        unscored = None if monitor.scores else monitor.models
+        if looked and unscored and unscored.is_paired and not unscored.goes_with_the_last_values():
             # otherwise `--update` could rank this model by another's score
             raise TrialError(looked)
         return Outcome(

@@ -16,9 +16,9 @@ from dasktrain.runner.saving.pairing import Saved
 from dasktrain.scripts.saving import resuming
 from dasktrain.scripts.saving.checkpoints import Checkpointer
 from dasktrain.scripts.saving.history import read_history
+from dasktrain.scripts.saving.models import Models
 from dasktrain.scripts.saving.resuming import Restart
-from dasktrain.scripts.saving.saved_files import SavedFiles
-from dasktrain.scripts.saving.saves import OpenFiles
+from dasktrain.scripts.saving.saves import OpenFiles, Saves
 from dasktrain.scripts.scores import explaining
 from dasktrain.scripts.scores.reports import Reports
 from dasktrain.scripts.scores.values import Values
@@ -45,7 +45,7 @@ class Monitor:
     ) -> None:
         """`read` gives the values that the script has printed or written since its last call."""
         self._trial, self._workspace, self._read = trial, workspace, read
-        self._assignment = trial.job.assignment
+        self._assignment, self._open_files = trial.job.assignment, open_files
         self.stored = stored = read_history(trial.folder)
         self.is_resumed = stored.is_resumed
         self.reports = Reports(
@@ -56,9 +56,14 @@ class Monitor:
             phase=stored.phase,
         )
         self.scores = self.reports.scores
-        self.files = SavedFiles(work, trial, workspace, stored, self.reports, open_files)
-        self.checkpoints, self.models = self.files.checkpoints, self.files.models
-        self.checkpointer = Checkpointer(trial, self.files, stored)
+        self.checkpoints = self.models = None
+        if pattern := work.paths.get("checkpoint"):
+            self.checkpoints = Saves(workspace, pattern, stored.checkpoints)
+        if "model" in work.paths:
+            saves = Saves(workspace, work.paths["model"], stored.models, without=pattern)
+            self.models = Models(trial, saves, self.reports, stored)
+        self._all_saves = [s for s in (self.models and self.models.saves, self.checkpoints) if s]
+        self.checkpointer = Checkpointer(trial, stored, self.reports, self.checkpoints, self.models)
         self._earlier_models = len(stored.models)
         self._as_sent = dict(self.scores[self.stored.sent - 1].metrics) if self.stored.sent else {}
         self._sent_epoch: int | None = None
@@ -68,10 +73,6 @@ class Monitor:
         self._loop: int | None = None
         self.is_between_saves = False
 
-    def close(self) -> None:
-        """Wait until the last checkpoint is with the master."""
-        self.checkpointer.wait_for_upload()
-
     def begin(self) -> None:
         """Send the reports that an earlier attempt has held back."""
         self._send()
@@ -80,8 +81,8 @@ class Monitor:
         is_checked = self.stored.is_whole and not self.stored.outcome
         if is_checked and self.scores and not self.scores[-1].counters:
             self.note_fault(resuming.NO_COUNTER)
-        if self.files.paired_models:
-            self.files.paired_models.copy_the_last()
+        if self.models and self.models.is_paired:
+            self.models.copy_the_last()
 
     @property
     def holds_reports(self) -> bool:
@@ -92,17 +93,18 @@ class Monitor:
     def poll(self, *, quiet_seconds: float) -> None:
         """Scan the files. A save is finished once it has looked complete for `quiet_seconds`."""
         self.scan()
-        for saves in self.files.all:
+        for saves in self._all_saves:
             is_quiet = time.monotonic() - saves.changed_at >= quiet_seconds
-            if not saves.is_sealed and (
-                self.files.is_past(saves) or (is_quiet and saves.looks_complete())
-            ):
-                self.files.seal(saves)
+            if saves.is_sealed:
+                continue
+            if saves.all[-1].is_past(self.reports) or (is_quiet and saves.looks_complete()):
+                self._seal(saves)
         self._checkpoint_or_pause(is_quiet=True)
 
-    def is_about_to_score(self) -> None:
+    def seal_saves(self) -> None:
+        """Treat the saves so far as finished, as when the script is about to score, or exits."""
         self.scan()
-        self.files.seal_all()
+        self._seal(*self._all_saves)
 
     def has_scored(self, rows: Iterable[Values]) -> None:
         self.take(rows)
@@ -113,16 +115,16 @@ class Monitor:
         self.scan()
         self._loop = loop
         name = self._workspace.name_of(path)
-        for saves in self.files.all:
+        for saves in self._all_saves:
             if saves.holds(name):
-                self.files.seal(saves)
+                self._seal(saves)
             saves.wait_for_a_tick(name)
         if self.checkpoints and self.checkpoints.is_at(name) and self.checkpoints.all:
             last = self.checkpoints.all[-1]
             # If the last checkpoint preceded its report, this write belongs to the next epoch.
             is_boundary = last.after < (self.checkpointer.reports_in(last) or 0)
             if is_boundary:
-                self.files.seal_all()
+                self._seal(*self._all_saves)
             self._checkpoint_or_pause(is_boundary=is_boundary, may_wait=True)
 
     def is_about_to_train(self, release: Callable[[], None]) -> None:
@@ -130,12 +132,12 @@ class Monitor:
         self.scan()
         self.reports.note_training()
         release()
-        self.files.seal_all()
+        self._seal(*self._all_saves)
         self._send()
         self._checkpoint_or_pause(is_boundary=True)
 
     def is_about_to_load(self) -> None:
-        self.is_about_to_score()
+        self.seal_saves()
         self.reports.has_loaded = True
 
     def note_fault(self, fault: resuming.Fault | None) -> None:
@@ -189,16 +191,25 @@ class Monitor:
     def scan(self) -> None:
         self.take(self._read())
         after, self._before_scan = self._before_scan, len(self.scores)
-        changed = [(saves, changes) for saves in self.files.all if (changes := saves.changes())]
+        changed = [(saves, changes) for saves in self._all_saves if (changes := saves.changes())]
         if changed:
             self.take(self._read())
         place = Saved(after, self.reports.phase, len(self.scores) - after, self._loop)
         for saves, changes in changed:
             saves.record(changes, place)
             # a file that is open now stays part of this save
-            saves.is_at_rest(self.files.open_files)
+            saves.is_at_rest(self._open_files)
         if self.models:
             self.models.note_scan(has_changed=any(each is self.models.saves for each, _ in changed))
+
+    def _seal(self, *watched: Saves) -> None:
+        """Mark each last save as finished, unless it is still being written. A model is copied."""
+        for saves in watched:
+            if not saves.is_sealed and saves.is_at_rest(self._open_files):
+                saves.is_sealed = True
+                if self.models and self.models.is_paired and saves is self.models.saves:
+                    self.models.copy_the_last()
+                    self.models.drop_useless_copies()
 
     def _checkpoint_or_pause(
         self, *, is_boundary: bool = False, is_quiet: bool = False, may_wait: bool = False
@@ -227,16 +238,17 @@ class Monitor:
     def note_stop(self) -> None:
         """Record the state of the script's files before it is asked to save and exit."""
         self.scan()
-        self.checkpointer.note_stop()
-
-    def take_the_last_checkpoint(self, *, has_succeeded: bool) -> None:
-        """Commit the last checkpoint of a script that has exited on SIGTERM."""
-        self.is_about_to_score()
-        self.checkpointer.take_the_last(has_succeeded=has_succeeded)
+        is_at_rest = all(
+            saves.is_sealed or (saves.looks_complete() and saves.is_at_rest(self._open_files))
+            for saves in self._all_saves
+        )
+        if is_at_rest:
+            self._seal(*self._all_saves)
+        self.checkpointer.note_stop(is_at_rest=is_at_rest)
 
     def note_success(self) -> None:
         """Check the resume of a script that has exited with status 0."""
-        self.is_about_to_score()
+        self.seal_saves()
         self.check_resumes()
         if self.is_resumed and self.stored.is_whole and len(self.scores) == self.resumed_at:
             saves = self.stored.checkpoints
@@ -249,12 +261,12 @@ class Monitor:
         """Keep a finished script's model, and return the report that scored it, if one did."""
         if self.models is None:
             return None
-        if not (self.files.paired_models and self.models.saves.all and self.scores):
+        if not (self.models.is_paired and self.models.saves.all and self.scores):
             was_cut = any(score.is_cut for score in self.scores) and not self._assignment.smoke
             if not self.models.keep_the_last() and was_cut:
                 raise Restart("it was ended before it saved its model", blames_script=False)
             return None
-        kept = self.models.keep_the_scored(self.files.objective, self._assignment.score)
+        kept = self.models.keep_the_scored()
         if not isinstance(kept, pairing.Doubt):
             return kept
         if self.is_resumed:

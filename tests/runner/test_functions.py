@@ -7,7 +7,7 @@ import torch
 
 from dasktrain.errors import SettingError
 from dasktrain.runner.kinds import function
-from dasktrain.runner.saving.state_dicts import save_state_dict
+from dasktrain.runner.saving.saved_models import save_state_dict
 from dasktrain.spec.work import FunctionWork
 from tests.fusion.zoo import Merging
 

@@ -95,13 +95,13 @@ class _Attempt:
         work = self.master.work
         workspace = Workspace(PlainSandbox(self.sandbox), work.paths.values(), self.folder)
         monitor = self.monitor = Monitor(work, self, workspace, self._read, self._open_files)
-        with contextlib.closing(monitor), contextlib.chdir(self.sandbox):
+        with contextlib.closing(monitor.checkpointer), contextlib.chdir(self.sandbox):
             monitor.begin()
             if monitor.stored.outcome is None:
                 resume = monitor.stored.checkpoint
                 self._run_script(["--x=0", *([f"--resume={resume}"] if resume else [])])
                 monitor.note_success()
-                monitor.close()
+                monitor.checkpointer.close()
                 scored = monitor.keep_the_model()
                 outcome = {"epoch": scored.epoch, "metrics": scored.metrics}
                 if monitor.holds_reports:
@@ -147,7 +147,7 @@ class _Attempt:
         if seconds > 0.1 or self.dice.random() < 0.2 + 10 * seconds:
             self.monitor.read()
             self.monitor.poll(quiet_seconds=0 if self.master.is_python or seconds > 0.1 else 1e9)
-            self.monitor.close()
+            self.monitor.checkpointer.close()
         if self.waits - 1 == self.kill_at:
             raise Killed
 
@@ -164,7 +164,7 @@ class _Attempt:
     def _score(self, values):
         if self.master.is_python:
             values.loop = self.variables["epoch"]
-            self.monitor.is_about_to_score()
+            self.monitor.seal_saves()
             self.monitor.has_scored([values])
         else:
             self.rows.append(values)

@@ -147,7 +147,7 @@ def test_a_copy_of_the_best_weights_that_is_saved_at_the_end_is_not_the_last_rep
     assert (best.performance["val_loss"], best.load_model()["weight"].item()) == (0, 0)
 
 
-def test_a_model_among_many_is_chosen_by_the_account_and_not_by_file_times(project, gates):
+def test_a_model_among_many_is_chosen_by_the_history_and_not_by_file_times(project, gates):
     loop = """
         for epoch in range(state["epoch"] + 1, 15):
             gates.hold(epoch)

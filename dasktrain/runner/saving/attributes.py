@@ -42,7 +42,7 @@ class Attributes:
         return file.getvalue()
 
     def restore(self, state: bytes, device: torch.device) -> None:
-        """Restore the attributes, in place if they were changed in place, as others may hold them."""
+        """Restore the attributes. One changed in place is filled in place, as it may be shared."""
 
         def place(storage: Any, location: str) -> Any:
             return storage if location == "cpu" else storage.to(device=device)

@@ -6,7 +6,7 @@ evidence is, from the strongest down:
 1. optimizer steps: a save belongs to a report if no step lies between them;
 2. the saving policy: only one pairing may make the saves those of every report, of each
    improvement, or of a fixed period;
-3. the first cycle: work that saves before its first report goes on doing so.
+3. the first cycle: code that saves before its first report keeps doing so.
 """
 
 from __future__ import annotations
@@ -188,7 +188,7 @@ class _Policies:
         )
 
     def _all(self, saved: list[int]) -> Iterator[tuple[set[int], set[int]]]:
-        """For each policy, the reports at which a save is required, and those where it is allowed."""
+        """For each policy, the reports that require a save, and those that allow one."""
         scores = self._scores
         everything = set(range(len(scores)))
         yield everything, everything

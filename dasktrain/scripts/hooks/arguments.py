@@ -167,7 +167,7 @@ class _Parsers:
         return found
 
     def _set_wandb_defaults(self, parser: Any) -> None:
-        """Make the W&B params the parser's defaults, as scripts often read them from the namespace."""
+        """Make the W&B params the parser's defaults, as scripts often read the namespace."""
         for name, value in (self._handover.wandb or {}).items():
             for action in parser._actions:
                 if action.option_strings and action.dest == snake_case(name):
@@ -175,11 +175,13 @@ class _Parsers:
                     self._handover.note(notes.TAKEN, name)
 
     def patch_optparse(self, optparse: Any) -> None:
+        import functools
+
         def options_of(parser: Any) -> Iterator[Option]:
             for word, each in parser._long_opt.items():
                 default = parser.defaults.get(each.dest)
                 if each.dest and each.takes_value():
-                    convert = _checked_by(each, word)
+                    convert = functools.partial(each.check_value, word)
                     yield Option(word, each.dest, default, convert=convert)
                 elif each.dest:
                     const = (
@@ -292,10 +294,6 @@ class _Parsers:
             return original(parser, args, *more, **keywords)
 
         self._wrap(library.ArgumentParser, "parse_args", parse)
-
-
-def _checked_by(option: Any, word: str) -> Callable[[str], Any]:
-    return lambda text: option.check_value(word, text)
 
 
 def _option_words(parser: Any) -> Iterator[str]:

@@ -17,7 +17,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
-SOCKET = "account"
+SOCKET = "hooks.sock"
 
 
 class Channel:

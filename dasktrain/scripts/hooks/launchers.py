@@ -79,7 +79,7 @@ def install() -> None:
 
 
 def own_mask(mask: str | None, gpus: list[str]) -> str:
-    """Map a `CUDA_VISIBLE_DEVICES` that a launcher or shell script has set onto the trial's GPUs."""
+    """Map a `CUDA_VISIBLE_DEVICES` that a launcher or script has set onto the trial's GPUs."""
     if mask is None:
         return ",".join(gpus)
     chosen = [name.strip() for name in mask.split(",")]

@@ -65,7 +65,7 @@ _LOGGERS: list[tuple[str, str, str, Mapping[str, Callable[..., Logged]]]] = [
     ("wandb", "wandb.sdk.wandb_run", "Run", {"log": _wandb_row}),
     ("wandb", "wandb.sdk.lib.noop_run", "NoopRun", {"log": _wandb_row}),
     ("mlflow", "mlflow.tracking.client", "MlflowClient", _MLFLOW_CLIENT),
-    # These two catch `self.log` with any other logger, or with none.
+    # Lightning's connector sees `self.log` with any other logger, or with none.
     ("lightning", f"lightning.pytorch.{_CONNECTOR}", "_LoggerConnector", _LIGHTNING_CONNECTOR),
     ("lightning", f"pytorch_lightning.{_CONNECTOR}", "_LoggerConnector", _LIGHTNING_CONNECTOR),
 ]

@@ -162,7 +162,7 @@ class _Sweep:
         yield from ("command:", f"  run: {_flow(line)}", f"  args: {style}")
 
     def _needs_wandb(self, words: list[str]) -> bool:
-        """Whether the script relies on `wandb.config`, which an agent sets besides the arguments."""
+        """Whether the script relies on `wandb.config`, which an agent sets besides arguments."""
         scripts = (self._project / word for word in words if word.endswith(".py"))
         facts = next((facts_of(each) for each in scripts if each.is_file()), ScriptFacts())
         names = {name.partition(".")[0] for name in self._domains}

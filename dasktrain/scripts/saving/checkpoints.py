@@ -11,9 +11,9 @@ from dasktrain.protocol.wire import Position
 from dasktrain.runner.saving import pairing
 from dasktrain.scripts.saving import resuming
 from dasktrain.scripts.saving.history import History
-from dasktrain.scripts.saving.models import is_owed
-from dasktrain.scripts.saving.saved_files import SavedFiles
-from dasktrain.scripts.saving.saves import Save
+from dasktrain.scripts.saving.models import Models
+from dasktrain.scripts.saving.saves import Save, Saves
+from dasktrain.scripts.scores.reports import Reports
 
 if TYPE_CHECKING:
     from dasktrain.runner.running_trial import RunningTrial
@@ -23,10 +23,19 @@ _FREE_WAIT_SECONDS, _SHARE_OF_WAITING = 2.0, 0.05
 
 
 class Checkpointer:
-    def __init__(self, trial: RunningTrial, files: SavedFiles, stored: History) -> None:
-        self._trial, self._files, self._stored = trial, files, stored
-        self._checkpoints, self._models = files.checkpoints, files.models
-        self._reports, self._scores = files.reports, files.reports.scores
+    """Commits a script's saves to the master, each with the history up to its report."""
+
+    def __init__(
+        self,
+        trial: RunningTrial,
+        stored: History,
+        reports: Reports,
+        checkpoints: Saves | None,
+        models: Models | None,
+    ) -> None:
+        self._trial, self._stored = trial, stored
+        self._reports, self._scores = reports, reports.scores
+        self._checkpoints, self._models = checkpoints, models
         self.saved_reports = len(self._scores) if stored.is_resumed else -1
         """How many reports the last checkpoint holds."""
         self._committed: object = None
@@ -45,18 +54,14 @@ class Checkpointer:
         return resuming.reports_in(save, self._checkpoints.all, self._scores, self._reports.phase)
 
     def take(self, is_boundary: bool, *, may_wait: bool) -> bool:
-        """Commit the last save if it is ready.
-
-        Returns whether it holds all of its report's files.
-        """
+        """Commit the last save if it is ready. Returns whether its report has no more to save."""
         saves = self._checkpoints
         if not (saves and saves.changed_at and saves.is_sealed):
             return False
         save = saves.all[-1]
         count = self.reports_in(save)
-        if count is None or not (
-            is_boundary or self._files.is_past(saves) or saves.looks_complete()
-        ):
+        is_finished = is_boundary or save.is_past(self._reports) or saves.looks_complete()
+        if count is None or not is_finished:
             return False
         is_closed = is_boundary or count < len(self._scores) or not count
         is_closed = is_closed or self._scores[count - 1].phase < self._reports.phase
@@ -75,31 +80,24 @@ class Checkpointer:
         last, previous = self._scores[-1], self._scores[-2:][0]
         before = (s for s in self._checkpoints.all[-3:] if s.after == save.after and s is not save)
         follows = any(each.after and not each.sizes.keys() & save.sizes.keys() for each in before)
-        # part of each checkpoint is written after the report
-        if follows and save.after < len(self._scores):
+        if follows and save.after < len(self._scores):  # a part is written after the report
             return True
         if (previous.metrics.keys() & self._trial.objectives.keys()) - last.metrics.keys():
             return True
-        if not (self._models and self._files.paired_models):
-            return False
-        return is_owed(self._scores, self._models.saves.with_weights, self._files.objective)
+        return self._models.is_owed() if self._models and self._models.is_paired else False
 
     def _commit(self, count: int, save: Save, *, is_cut: bool, may_wait: bool) -> bool:
         assert self._checkpoints is not None
         models = self._models_up_to(count, save)
-        key = (
-            save.number,
-            self._checkpoints.changed_at,
-            count,
-            is_cut,
-            repr(models and models[-1]),
-        )
+        changed_at = self._checkpoints.changed_at
+        key = (save.number, changed_at, count, is_cut, repr(models and models[-1]))
         if key == self._committed:
             return True
         if models is None or not self._is_uploaded(may_wait):
             return False
-        self._files.workspace.files.keep()
-        if not all(saves.is_unchanged() for saves in self._files.all):
+        self._checkpoints.workspace.files.keep()
+        watched = (self._models and self._models.saves, self._checkpoints)
+        if not all(saves.is_unchanged() for saves in watched if saves):
             return False
         scores = self._scores[:count]
         scores[-1:] = [dataclasses.replace(s, is_cut=s.is_cut or is_cut) for s in scores[-1:]]
@@ -111,7 +109,7 @@ class Checkpointer:
 
     def _models_up_to(self, count: int, checkpoint: Save) -> list[Save] | None:
         """The model's saves that a checkpoint holds, or `None` if that is not known."""
-        if not (self._models and self._files.paired_models):
+        if not (self._models and self._models.is_paired):
             return []
         saves = self._models.saves.all
         if self._reports.phase:
@@ -122,20 +120,17 @@ class Checkpointer:
         return None if leads and held and held[-1].after == count else held
 
     def _history(self, scores: list[pairing.Scored], models: list[Save]) -> History:
-        history = History(
-            scores, min(self._stored.sent, len(scores)), self._reports.phase, self._reports.habits
-        )
+        sent, reports = min(self._stored.sent, len(scores)), self._reports
+        history = History(scores, sent, reports.phase, reports.habits)
         history.is_whole = self._stored.is_whole
         history.checkpoints = self._checkpoints.all if self._checkpoints else []
-        if self._models and self._files.paired_models:
+        if self._models and self._models.is_paired:
             numbers = {save.number for save in models}
-            with_weights = [
-                save for save in self._models.saves.with_weights if save.number in numbers
-            ]
+            with_weights = [s for s in self._models.saves.with_weights if s.number in numbers]
             is_on_disk = bool(with_weights) and with_weights[-1].number == self._models.on_disk
             history.models = models
             history.model_on_disk = self._models.on_disk if is_on_disk else None
-            self._models.add_to_checkpoint(self._files.worth_keeping(scores, with_weights))
+            self._models.add_to_checkpoint(scores, with_weights)
         return history
 
     def _store(self, history: History) -> None:
@@ -157,7 +152,8 @@ class Checkpointer:
         self._waited += time.monotonic() - start
         return self._upload.done()
 
-    def wait_for_upload(self) -> None:
+    def close(self) -> None:
+        """Wait until the master has the last checkpoint."""
         if self._upload:
             self._upload.result()
 
@@ -165,14 +161,9 @@ class Checkpointer:
         if self._upload and self._upload.done():
             self._upload.result()
 
-    def note_stop(self) -> None:
+    def note_stop(self, *, is_at_rest: bool) -> None:
         """Record what the script had saved and reported before it is sent SIGTERM."""
-        self._is_at_rest = all(
-            saves.is_sealed or (saves.looks_complete() and saves.is_at_rest(self._files.open_files))
-            for saves in self._files.all
-        )
-        if self._is_at_rest:
-            self._files.seal_all()
+        self._is_at_rest = is_at_rest
         checkpoints, models = self._checkpoints, self._models
         self._stop = (
             len(self._scores),

@@ -8,18 +8,21 @@ import os
 import shutil
 import time
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from dasktrain import disk
 from dasktrain.isolation.sandbox import names_in
 from dasktrain.protocol.trial_files import EARLIER_MODELS, MODEL
-from dasktrain.protocol.wire import ScoreRule
 from dasktrain.runner.saving import pairing
-from dasktrain.runner.saving.pairing import Doubt, Kept, Objective, Scored
+from dasktrain.runner.saving.pairing import Doubt, Kept, Scored
+from dasktrain.scripts.saving.history import History
 from dasktrain.scripts.saving.saves import Save, Saves
 from dasktrain.scripts.scores.reports import Reports
-from dasktrain.scripts.workspace import Workspace
+
+if TYPE_CHECKING:
+    from dasktrain.runner.running_trial import RunningTrial
 
 _LATE_SHARE = 0.9
 """A script's only save counts as its final one if it comes after this share of its runtime."""
@@ -27,18 +30,17 @@ _LATE_SHARE = 0.9
 
 class Models:
     def __init__(
-        self,
-        saves: Saves,
-        reports: Reports,
-        workspace: Workspace,
-        trial_folder: Path,
-        store: Path,
-        on_disk: int | None,
+        self, trial: RunningTrial, saves: Saves, reports: Reports, stored: History
     ) -> None:
-        """`on_disk` is the number of the save that the script's own files currently hold."""
-        self.saves, self._workspace, self._store = saves, workspace, store
-        self._trial_folder, self._earlier = trial_folder, trial_folder / EARLIER_MODELS
-        self.on_disk, self._reports = on_disk, reports
+        self.saves, self._reports, self._workspace = saves, reports, saves.workspace
+        self._trial_folder, self._earlier = trial.folder, trial.folder / EARLIER_MODELS
+        self._store = store = trial.workspace / "models"
+        self._objective = next(iter(trial.objectives.items()), ("", "min"))
+        self._rule = trial.job.assignment.score
+        self.is_paired = bool(trial.objectives) and stored.is_whole and self._rule != "last"
+        """Whether each model has to be paired with the report that scored it."""
+        self.on_disk = stored.model_on_disk
+        """The number of the save that the script's own files currently hold."""
         self._began = self._unsaved_at = time.monotonic()
         """`_unsaved_at` is when the script was last seen to have saved no model yet."""
         self._counts_at_the_save: Counter[str] = Counter()
@@ -73,23 +75,46 @@ class Models:
             self.saves.forget_from(index)
             self.on_disk = None
 
-    def forget_all_but(self, wanted: Collection[Save]) -> None:
-        for name in set(names_in(self._store)) - {str(save.number) for save in wanted}:
+    def drop_useless_copies(self) -> None:
+        wanted = self._worth_keeping(self._reports.scores, self.saves.with_weights)
+        for name in set(names_in(self._store)) - set(map(str, wanted)):
             disk.remove(self._store / name)
 
-    def add_to_checkpoint(self, wanted: Collection[Save]) -> None:
+    def add_to_checkpoint(self, scores: Sequence[Scored], saves: Sequence[Save]) -> None:
         """Link earlier models into the checkpoint, which has the script's own files already."""
-        names = {str(save.number) for save in wanted if save.number != self.on_disk}
+        names = set(map(str, self._worth_keeping(scores, saves) - {self.on_disk}))
         for name in set(names_in(self._earlier)) - names:
             disk.remove(self._earlier / name)
         for name in names & set(names_in(self._store)) - set(names_in(self._earlier)):
             shutil.copytree(self._store / name, self._earlier / name, copy_function=os.link)
 
+    def _worth_keeping(self, scores: Sequence[Scored], saves: Sequence[Save]) -> set[int]:
+        """The numbers of the saves that may still become the trial's model."""
+        found = pairing.worth_keeping(scores, saves, self._objective, best=self._rule == "best")
+        return {saves[index].number for index in found}
+
+    def is_owed(self) -> bool | None:
+        """Whether a model for the last report is still to come. `None` if unknown."""
+        scores, saves = self._reports.scores, self.saves.with_weights
+        count = len(scores)
+        if not saves:
+            return None
+        if saves[0].after + saves[0].during == 0 and saves[0].phase == scores[0].phase:
+            # The script saves before it reports, unless that save was of untrained weights, which
+            # only optimizer steps show.
+            return False if count > 1 or scores[0].phase else None
+        if saves[-1].after + saves[-1].during >= count:
+            return False
+        improved = pairing.improvements(scores, self._objective, forgets=True)[1]
+        if count - 1 in improved or not {s.after + s.during - 1 for s in saves} <= improved:
+            return True
+        return False if len(saves) < count - 1 else None
+
     # Once the script has finished
 
-    def keep_the_scored(self, objective: Objective, rule: ScoreRule) -> Scored | Doubt:
+    def keep_the_scored(self) -> Scored | Doubt:
         """Make a save the trial's model, and return the report that scored it."""
-        kept = self._choose(objective, rule)
+        kept = self._choose()
         if isinstance(kept, Doubt):
             return kept
         save = self.saves.with_weights[kept.save]
@@ -103,7 +128,7 @@ class Models:
             return Doubt("it replaced the scored model before that could be copied")
         return self._reports.scores[kept.report]
 
-    def _choose(self, objective: Objective, rule: ScoreRule) -> Kept | Doubt:
+    def _choose(self) -> Kept | Doubt:
         reports, scores, saves = self._reports, self._reports.scores, self.saves.with_weights
         last = saves[-1]
         if len(scores) == 1 and reports.has_scored_a_load and last.after == 0:
@@ -115,9 +140,9 @@ class Models:
         has_reloaded = last.follows_a_load and not reports.loads_between_reports
         has_reloaded &= last.after == len(scores)
         kept = pairing.choose(
-            scores, saves, objective, best=rule == "best", has_reloaded=has_reloaded
+            scores, saves, self._objective, best=self._rule == "best", has_reloaded=has_reloaded
         )
-        if rule == "mean" and last.after and isinstance(kept, Doubt):
+        if self._rule == "mean" and last.after and isinstance(kept, Doubt):
             return Kept(len(saves) - 1, last.after - 1)  # a mean belongs to no single model
         return kept
 
@@ -139,20 +164,3 @@ class Models:
         target = self._trial_folder / f"{MODEL}{'' if model.is_dir() else model.suffix}"
         target.parent.mkdir(exist_ok=True)
         return target
-
-
-def is_owed(scores: Sequence[Scored], saves: Sequence[Save], objective: Objective) -> bool | None:
-    """Whether the script will yet save a model for its last report. `None` if nothing shows it."""
-    count = len(scores)
-    if not saves:
-        return None
-    if saves[0].after + saves[0].during == 0 and saves[0].phase == scores[0].phase:
-        # The script saves before it reports, unless that save was of untrained weights, which only
-        # optimizer steps show.
-        return False if count > 1 or scores[0].phase else None
-    if saves[-1].after + saves[-1].during >= count:
-        return False
-    improved = pairing.improvements(scores, objective, forgets=True)[1]
-    if count - 1 in improved or not {s.after + s.during - 1 for s in saves} <= improved:
-        return True
-    return False if len(saves) < count - 1 else None

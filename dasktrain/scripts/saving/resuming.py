@@ -26,8 +26,7 @@ class Restart(Exception):
 class Fault(NamedTuple):
     cause: str
     miscounts: bool
-    """True if the record's epochs would be wrong, and False if the trial only trains differently.
-    """
+    """True if the record's epochs would be wrong, False if the trial only trains differently."""
 
 
 NO_COUNTER = Fault(
@@ -111,7 +110,7 @@ class _Rhythm(NamedTuple):
     strides: list[float]
     """The increments of a counter within attempts."""
     length: int
-    """For how many reports the counter keeps one value."""
+    """The number of reports for which the counter keeps one value."""
 
 
 def _rhythm(scores: Sequence[Scored], name: str) -> _Rhythm:

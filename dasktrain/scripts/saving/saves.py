@@ -15,6 +15,7 @@ from dasktrain import disk
 from dasktrain.isolation.sandbox import Stamp
 from dasktrain.protocol.trial_files import is_part_of
 from dasktrain.runner.saving.pairing import Saved
+from dasktrain.scripts.scores.reports import Reports
 from dasktrain.scripts.workspace import Workspace, files_at
 from dasktrain.spec.globs import match_of
 
@@ -35,13 +36,17 @@ class Save(Saved):
     sizes: dict[str, int] = field(default_factory=dict)
     """The bytes written, by file name with its digits masked."""
 
+    def is_past(self, reports: Reports) -> bool:
+        """Whether the script has reported or trained since this save."""
+        return self.after + self.during < len(reports.scores) or self.phase < reports.phase
+
 
 class Saves:
     def __init__(
         self, workspace: Workspace, pattern: str, earlier: list[Save], *, without: str | None = None
     ) -> None:
         """Track the saves at `pattern`. Files inside that match the glob `without` are ignored."""
-        self._workspace, self.pattern, self._without = workspace, pattern, without
+        self.workspace, self.pattern, self._without = workspace, pattern, without
         self.all = earlier
         self._stamps = self._scan()
         self._written: dict[str, int] = {}
@@ -64,8 +69,8 @@ class Saves:
 
     def _scan(self) -> dict[str, Stamp]:
         """The stamps of the matching files, without logs in a folder, which are always open."""
-        folder, found = self._workspace.folder, {}
-        for match in self._workspace.matches(self.pattern):
+        folder, found = self.workspace.folder, {}
+        for match in self.workspace.matches(self.pattern):
             for path, stamp in files_at(match).items():
                 name = str(path.relative_to(folder))
                 if path == match or not (_LOG.search(path.name) or self._is_apart(name, match)):
@@ -74,7 +79,7 @@ class Saves:
 
     def _is_apart(self, name: str, match: Path) -> bool:
         inner = self._without and match_of(name, self._without)
-        return bool(inner) and match in (self._workspace.folder / str(inner)).parents
+        return bool(inner) and match in (self.workspace.folder / str(inner)).parents
 
     def changes(self) -> dict[str, Stamp]:
         """The files that have been written since the last call."""
@@ -102,7 +107,7 @@ class Saves:
         if not self._written:
             return False
         last = self.all[-1]
-        if self._was_open:  # a thread may go on saving while the script reports
+        if self._was_open:  # a thread may keep saving while the script reports
             return True
         if (last.after + last.during, last.phase) != (place.after, place.phase):
             return False
@@ -127,7 +132,7 @@ class Saves:
             time.sleep(min(max(0.0, stamp[1] / 1e9 + _TICK_SECONDS - time.time()), _TICK_SECONDS))
 
     def is_at_rest(self, open_files: OpenFiles) -> bool:
-        paths = [self._workspace.folder / name for name in self._written]
+        paths = [self.workspace.folder / name for name in self._written]
         self.held_open = open_files(paths)
         self._was_open = bool(self.held_open) or any(map(_is_truncated, paths))
         return not self._was_open and self.is_unchanged()
@@ -144,7 +149,7 @@ class Saves:
         return all(last.sizes.get(k, -1) >= _LEAST_SHARE_OF_SIZE * size for k, size in wanted)
 
     def copy(self, match: str, target: Path) -> None:
-        source, folder = self._workspace.folder / match, self._workspace.folder
+        source, folder = self.workspace.folder / match, self.workspace.folder
 
         def apart(within: str, names: list[str]) -> list[str]:
             return [

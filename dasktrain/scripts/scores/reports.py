@@ -13,8 +13,7 @@ from dasktrain.runner.saving.pairing import Scored
 from dasktrain.scripts.scores.values import Values
 
 MAX_METRICS = 200
-"""The most metric names that are kept, besides objectives, as scripts print all sorts of numbers.
-"""
+"""The most metrics that are kept besides objectives, as scripts print all sorts of numbers."""
 _MAX_EPOCH = 2**53
 _STEP_NAMES = ("step", "global_step", "iter", "iteration", "_step", "trainer/global_step")
 SOURCES = {
