@@ -16,11 +16,10 @@ from pathspec import GitIgnoreSpec
 from dasktrain import disk
 from dasktrain.errors import InputError
 from dasktrain.project.code import OBJECTS
-from dasktrain.project.command_files import CommandFiles
+from dasktrain.project.command_files import ExtraFiles
 from dasktrain.project.markers import FOREIGN_FOLDER_MARKERS
 from dasktrain.spec.checks.credentials import is_credential_file
 from dasktrain.spec.plain import digest
-from dasktrain.spec.work import Work
 
 MAX_FILES = 10_000
 MAX_BYTES = 100 * 1024 * 1024
@@ -39,13 +38,12 @@ class Snapshot:
         project: Path,
         objects: Mapping[str, bytes],
         skip: Path | None,
-        commands: Sequence[Work] = (),
+        others: ExtraFiles | None = None,
         writable: Sequence[str] = (),
     ) -> Snapshot:
-        """The Python files. If there are `commands`, their scripts and configuration too."""
+        """Read the project's Python files, and the further files that `others` selects."""
         sources: dict[str, bytes] = {}
         size = 0
-        others = CommandFiles(project, commands) if commands else None
         found = _code_files(project, [], (), others)
         for path in dict.fromkeys([*found, *(others.named() if others else ())]):
             if path == skip or any(path.is_relative_to(project / name) for name in writable):
@@ -87,7 +85,7 @@ class Snapshot:
                 partial.chmod(usual)
 
     def restrict(self, stored: Path) -> None:
-        """Close each stored file to whoever cannot read the project's."""
+        """Make each stored file unreadable to whoever cannot read its original."""
         for name in self.sources:
             source, copy = self.project / name, stored / name
             with contextlib.suppress(FileNotFoundError):  # the master names a copy that is gone
@@ -109,7 +107,7 @@ def _code_files(
     folder: Path,
     rules: list[tuple[Path, GitIgnoreSpec]],
     ancestors: tuple[Path, ...],
-    others: CommandFiles | None,
+    others: ExtraFiles | None,
 ) -> Iterator[Path]:
     real = folder.resolve()
     if real in ancestors or not os.access(folder, os.R_OK | os.X_OK):
@@ -136,8 +134,8 @@ def _code_files(
 
 
 def _ignored(path: Path, ending: str, rules: list[tuple[Path, GitIgnoreSpec]]) -> bool:
-    """As in git, the nearest `.gitignore` that says anything about a path decides."""
-    verdicts = (
+    """Whether a path is ignored. As in git, the nearest `.gitignore` that matches it decides."""
+    decisions = (
         spec.check_file(f"{path.relative_to(base)}{ending}").include for base, spec in rules[::-1]
     )
-    return next((verdict for verdict in verdicts if verdict is not None), False)
+    return next((decision for decision in decisions if decision is not None), False)

@@ -1,4 +1,4 @@
-"""Running a command."""
+"""The functions by which a runner checks and runs a command, as `runner.kinds.Kind` lists them."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ def describe(work: CommandWork) -> list[str]:
 
 
 def check_node(work: CommandWork, code: ProjectCode, gpu_count: int) -> None:
-    """GPUs are not checked, since a command may use them with any library."""
+    """Check the command's paths and program. GPUs are not checked, as it may use any library."""
     for key, path in work.paths.items():
         if is_within(f"{path}/", code.writable):
             why = "lies in a writable folder, so trials would take each other's; move it"
@@ -47,12 +47,7 @@ def check_node(work: CommandWork, code: ProjectCode, gpu_count: int) -> None:
     places = (folder / script for folder in (code.snapshot, code.project))
     is_script = script.endswith((".py", ".sh")) and not placeholders_in(script)
     if is_script and not script.startswith("-") and not any(map(Path.is_file, places)):
-        from dasktrain.spec.schema.settings import suggest
-
-        stored = code.snapshot.rglob(f"*{Path(script).suffix}")
-        known = [str(path.relative_to(code.snapshot)) for path in stored][:50]
-        problem = f'there is no "{script}" in {code.project}; {suggest(script, known)}'
-        raise SettingError("command.run", problem)
+        raise SettingError("command.run", params.missing_file(script, code))
 
 
 def prepare(trial: RunningTrial) -> None:

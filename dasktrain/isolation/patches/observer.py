@@ -1,7 +1,7 @@
-"""Noting which packages a trial's processes import, and which files of the project they read.
+"""Recording which packages a trial's processes import, and which project files they read.
 
-A note is a kind, a process id, a detail and a path, with tabs between them and a NUL at the end.
-`worker/usage.py` reads them. The limits that `guard.py` states hold for this file too.
+Each note (see `notes.py`) has a kind, a process id, a detail and a path, separated by tabs.
+`worker/usage.py` reads them.
 """
 
 from __future__ import annotations
@@ -9,6 +9,7 @@ from __future__ import annotations
 import os
 import sys
 
+from .notes import add_note
 from .own_folder import without_sandbox
 
 TYPE_CHECKING = False
@@ -17,32 +18,32 @@ if TYPE_CHECKING:
     from typing import Any
 
 PYTHON = "v"
-"""A Python has started. The detail is its version."""
+"""A Python process has started. The note's detail is its version."""
 FORKED = "f"
-"""A process was forked. The detail is its parent's id."""
+"""A process was forked. The note's detail is its parent's id."""
 PACKAGE = "p"
-"""A top-level package or module was imported. The detail is `DIRECT` if the user's code did it."""
+"""A top-level package was imported. The note's detail is `DIRECT` if the user's code did it."""
 CODE = "c"
 """A file of the user's code has run."""
 READ = "r"
-"""A file was read. The detail is its size, modification time and change time, as the trial saw."""
+"""A file was read. The note's detail is its size, mtime and ctime, as the trial saw them."""
 LISTED = "l"
 """A folder was listed."""
 WATCHED = "w"
-"""In place of a path, JSON has the name for each watch that `runner/read_watch.py` has added."""
+"""inotify watches were added. The note's path is JSON that maps each watch to its file name."""
 GIT = "g"
-"""git was started, as loggers do. It reads the files that it tracks."""
+"""git was started, as loggers do, so reads of tracked files need not be the trial's."""
 DIRECT = "direct"
 
-_DASKTRAIN = os.path.abspath(os.path.join(__file__, "../../..")) + "/"
-_TRAINER = tuple(f"{_DASKTRAIN}{package}/" for package in ("training", "data", "fusion"))
-_STANDARD = os.path.dirname(os.__file__) + "/"
+DASKTRAIN = os.path.abspath(os.path.join(__file__, "../../..")) + "/"
+_TRAINER = (f"{DASKTRAIN}training/", f"{DASKTRAIN}data/")
+STDLIB = os.path.dirname(os.__file__) + "/"
 _IMPORTERS = tuple(
-    place + name for place in ("<frozen ", _STANDARD) for name in ("importlib", "runpy", "pkgutil")
+    place + name for place in ("<frozen ", STDLIB) for name in ("importlib", "runpy", "pkgutil")
 )
-_SHOWS_SOURCE = f"{_STANDARD}linecache.py"
-_SITES = {"site-packages", "dist-packages"}
-NO_INPUTS = {*_SITES, ".cache", ".git", "__pycache__"}
+_SHOWS_SOURCE = f"{STDLIB}linecache.py"
+SITES = {"site-packages", "dist-packages"}
+NO_INPUTS = {*SITES, ".cache", ".git", "__pycache__"}
 
 
 def usage_beside(notes: str) -> str:
@@ -51,27 +52,22 @@ def usage_beside(notes: str) -> str:
 
 
 def add_usage_note(file: str, kind: str, detail: str, path: str) -> None:
-    """The file is opened each time, since the worker has a new one begun once it is large."""
-    descriptor = os.open(file, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600)
-    try:
-        os.write(descriptor, os.fsencode(f"{kind}\t{os.getpid()}\t{detail}\t{path}\0"))
-    finally:
-        os.close(descriptor)
+    add_note(file, kind, f"\t{os.getpid()}\t{detail}\t{path}")
 
 
 class Observer:
-    """An audit hook. Files of the project go by relative names, however a trial reaches them."""
+    """An audit hook that notes imports and reads, naming project files by their relative paths."""
 
     def __init__(self, project: str, notes: str) -> None:
         self._project, self._file = project, usage_beside(notes)
         self._scratch = os.path.dirname(notes) + "/"
         self._roots = {project.rstrip("/") + "/": ""}
-        self._passed: tuple[str, ...] = ("<", _DASKTRAIN)
-        """How the files begin that need no note, such as those of a noted library."""
+        self._passed: tuple[str, ...] = ("<", DASKTRAIN)
+        """Path prefixes that need no further note, such as that of a noted library."""
         self._users_code: set[str] = set()
         self._written: set[str] = set()
         self._noted: set[int] = set()
-        """Hashes, as each loader process may read a million files."""
+        """Hashes of the notes written, since a DataLoader worker may read a million files."""
 
     def install(self) -> None:
         with os.scandir(self._project) as entries:
@@ -107,7 +103,7 @@ class Observer:
         sys.addaudithook(audit)
 
     def _forked(self) -> None:
-        if os.path.isdir(self._scratch):  # or the worker has gone
+        if os.path.isdir(self._scratch):  # the folder goes when the worker exits
             self._note(FORKED, str(os.getppid()), "")
 
     # Imports
@@ -118,7 +114,7 @@ class Observer:
             self._opened(extension)
 
     def _imported(self, file: str, frame: FrameType | None, is_new: bool = True) -> None:
-        """`frame` runs the file, unless Python itself does."""
+        """Note the import of a file. `frame` is the importer, or `None` for Python itself."""
         if file.startswith(self._passed):
             return
         if _is_standard(file) or file in self._users_code:
@@ -148,7 +144,7 @@ class Observer:
     def _opened(self, path: Any, flags: int = os.O_RDONLY) -> None:
         if isinstance(path, int) or not (name := self._name_of(path)) or name in self._written:
             return
-        if _caller((_SHOWS_SOURCE,)).startswith((_DASKTRAIN, _SHOWS_SOURCE)):
+        if _caller((_SHOWS_SOURCE,)).startswith((DASKTRAIN, _SHOWS_SOURCE)):
             return
         if flags & (os.O_TRUNC | os.O_EXCL):
             self._written.add(name)
@@ -165,17 +161,16 @@ class Observer:
             return
         caller = _caller(_IMPORTERS)
         # Libraries list the project itself for reasons of their own, as it is on `sys.path`.
-        is_of_interest = name or _SITES.isdisjoint(caller.split("/"))
-        if is_of_interest and not caller.startswith((_DASKTRAIN, *_IMPORTERS)):
+        is_of_interest = name or SITES.isdisjoint(caller.split("/"))
+        if is_of_interest and not caller.startswith((DASKTRAIN, *_IMPORTERS)):
             self._note(LISTED, "", name)
 
     def _started(self, command: Any) -> None:
-        parts = command if isinstance(command, (list, tuple)) else [command]
-        if any(os.path.basename(w) == "git" for p in parts for w in os.fsdecode(p).split()):
+        if any(os.path.basename(word) == "git" for word in words_of(command)):
             add_usage_note(self._file, GIT, "", "")
 
     def _name_of(self, path: Any) -> str | None:
-        """The path from the project, which is empty for the project itself. `None` for no input."""
+        """The path relative to the project (empty for its root), or `None` if it is no input."""
         full = without_sandbox(os.path.abspath(os.fsdecode(path)) + "/")
         if full.startswith(self._scratch) and not self._project.startswith(self._scratch):
             return None
@@ -190,19 +185,27 @@ class Observer:
 
 
 def _is_standard(file: str) -> bool:
-    return file.startswith(_STANDARD) and _SITES.isdisjoint(file.split("/"))
+    return file.startswith(STDLIB) and SITES.isdisjoint(file.split("/"))
 
 
 def _is_installed(package: str) -> bool:
-    if not _SITES.isdisjoint(package.split("/")):
-        return True
-    return any(name.endswith(".dist-info") for name in os.listdir(os.path.dirname(package)))
+    return not SITES.isdisjoint(package.split("/")) or holds_packages(os.path.dirname(package))
+
+
+def holds_packages(folder: str) -> bool:
+    return any(name.endswith(".dist-info") for name in os.listdir(folder))
+
+
+def words_of(command: Any) -> list[str]:
+    """The words of a subprocess's arguments, which may be one string or a list."""
+    parts = command if isinstance(command, (list, tuple)) else [command]
+    return [word for part in parts for word in os.fsdecode(part).split()]
 
 
 def _caller(also: tuple[str, ...]) -> str:
-    """The file that caused the event, past the hooks and the standard library except for `also`.
+    """The source file that caused the audit event, skipping the standard library but for `also`.
 
-    It is empty for the trainer, which reads files for the user.
+    The result is empty for the trainer, which reads files on the user's behalf.
     """
     frame: FrameType | None = sys._getframe(1)
     while frame and frame.f_code.co_filename == __file__:

@@ -1,25 +1,24 @@
-"""What each Python process of a trial knows of its view, which `dasktrain.isolation` makes.
+"""What each Python process of a trial knows of its sandbox.
 
-Where links stand in for large data, `OwnFolder` keeps the process from writing through them. The
-limits that `guard.py` states hold for this file too.
+In a sandbox of symlinks, `OwnFolder` keeps the process from writing through them.
 """
 
 from __future__ import annotations
 
 import os
 import sys
-from os.path import realpath  # before `OwnFolder` keeps it from leaving a view
+from os.path import realpath  # the original, which `OwnFolder` has not yet patched
+
+from .patching import when_imported, wrap
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
-OTHER_RANKS = "DASKTRAIN_COMMAND"
-"""The variable that names a command's pipe for the output of ranks other than 0."""
-_VIEW = "DASKTRAIN_VIEW"
+_SANDBOX = "DASKTRAIN_VIEW"
 _PROTECTED = "DASKTRAIN_PROTECTED"
 
-_WRITES = os.O_WRONLY | os.O_RDWR
+WRITE_FLAGS = os.O_WRONLY | os.O_RDWR
 _CHANGED_ARGUMENTS = {
     **dict.fromkeys(("os.mkdir", "os.remove", "os.rmdir", "shutil.rmtree"), (0,)),
     **dict.fromkeys(("os.link", "os.symlink"), (1,)),
@@ -28,15 +27,16 @@ _CHANGED_ARGUMENTS = {
 
 
 def announce_sandbox(root: str, top: str, upper: str, first_root: str) -> None:
-    """`root` looks like `top`. `upper` is an overlay's folder of written files, or else empty.
+    """Tell this process and its children that the sandbox at `root` mirrors the tree at `top`.
 
-    `first_root` leads to the view too.
+    `upper` is an overlay's folder of written files, or empty. `first_root` is where the sandbox was
+    made, and still leads to it.
     """
-    os.environ[_VIEW] = "\n".join((root, top.rstrip("/"), upper, first_root))
+    os.environ[_SANDBOX] = "\n".join((root, top.rstrip("/"), upper, first_root))
 
 
 def protect(project: str, writable: list[str]) -> None:
-    """Have Python refuse to change the project by its own path, where no overlay covers that."""
+    """Make Python refuse writes to the project's real path, where no overlay covers it."""
     os.environ[_PROTECTED] = "\n".join(f"{folder}/" for folder in (project, *writable))
 
 
@@ -49,11 +49,11 @@ def _refuse_if_protected(path: str) -> None:
 
 
 def _sandbox() -> list[str]:
-    return os.environ.get(_VIEW, "\0\n\n\n\0").split("\n")
+    return os.environ.get(_SANDBOX, "\0\n\n\n\0").split("\n")
 
 
 def without_sandbox(text: str) -> str:
-    """`text`, with each path in the view spelled as that of its original."""
+    """`text`, with each path in the sandbox replaced by the real path that it mirrors."""
     root, top, _, first_root = _sandbox()
     return text.replace(f"{first_root}/", f"{root}/").replace(f"{root}/", f"{top}/")
 
@@ -69,21 +69,21 @@ def original_of(path: str) -> str | None:
 
 
 class OwnFolder:
-    """A folder that looks like `original`, and in which links stand in for parts of that."""
+    """Copy-on-write for a folder that mirrors `original` with symlinks to parts of it."""
 
     def __init__(self, folder: str, original: str) -> None:
         self._folder, self._original = folder, original.rstrip("/")
         self._first = folder
 
     def move_to(self, folder: str) -> None:
-        """The folder has been renamed, and a link has taken its place."""
+        """Follow a rename of the folder, which has left a symlink at its first path."""
         self._folder = folder
 
     def stands_in(self, name: str) -> bool:
         """Whether `name`, a path within the folder, is a link to the same name in the original."""
         try:
             return os.readlink(os.path.join(self._folder, name)) == f"{self._original}/{name}"
-        except OSError:  # it is missing, or no link
+        except OSError:  # the path is missing, or is no link
             return False
 
     def take_over(self, path: str, *, content: bool = False) -> None:
@@ -107,7 +107,7 @@ class OwnFolder:
                 os.replace(copy, f"{self._folder}/{name}")
 
     def clear(self, path: str) -> None:
-        """Get ready for `path` to be written from its start."""
+        """Unlink a symlinked file at `path`, which is about to be overwritten."""
         self.take_over(path)
         if (name := self._name_of(path)) and self.stands_in(name) and os.path.isfile(path):
             import contextlib
@@ -140,16 +140,17 @@ class OwnFolder:
             os.close(lock)
 
     def install(self) -> None:
-        """Take over each path that this process is about to change. Paths as bytes are ours."""
+        """Replace the links to each path that this process changes. Paths as bytes are exempt."""
 
         def audit(event: str, arguments: tuple[Any, ...]) -> None:
             if event == "open":
-                if arguments[2] & _WRITES and (path := _as_path(arguments[0])):
+                if arguments[2] & WRITE_FLAGS and (path := _as_path(arguments[0])):
                     if arguments[2] & os.O_TRUNC:
                         self.clear(path)
                     self.take_over(path, content=True)
             elif event in ("os.truncate", "sqlite3.connect") and (path := _as_path(arguments[0])):
-                if event == "os.truncate" or self._name_of(path):  # it may only read a database
+                # a database outside the sandbox may only be read
+                if event == "os.truncate" or self._name_of(path):
                     self.take_over(path, content=True)
             elif event == "os.mkdir" and os.path.exists(arguments[0]):
                 return  # as in makedirs(..., exist_ok=True), which changes nothing
@@ -159,39 +160,25 @@ class OwnFolder:
                 for place in _CHANGED_ARGUMENTS[event]:
                     if path := _as_path(arguments[place]):
                         self.take_over(f"{path}/-" if event == "shutil.rmtree" else path)
-            elif event == "import" and "torch.serialization" in sys.modules:
-                self._cover_torch_save(sys.modules["torch.serialization"])
 
         sys.addaudithook(audit)
-        self._cover_realpath()
-        audit("import", ())
+        wrap(os.path, "realpath", self._realpath_in_folder)
+        when_imported("torch.serialization", lambda m: wrap(m, "_open_zipfile_writer", self._open))
 
-    def _cover_realpath(self) -> None:
-        """`Path("outputs").resolve()` would follow a link, and later writes would be shared."""
+    def _realpath_in_folder(self, original: Any, path: Any, *more: Any, **options: Any) -> Any:
+        """Keep `Path("outputs").resolve()` from following a link out of the sandbox."""
+        real = original(path, *more, **options)
+        if isinstance(real, str) and self._name_of(os.fspath(path)):
+            is_inside = f"{real}/".startswith(f"{self._folder}/")
+            if not is_inside and real.startswith(f"{self._original}/"):
+                return self._folder + real[len(self._original) :]
+        return real
 
-        def within(path: Any, *more: Any, **options: Any) -> Any:
-            real = realpath(path, *more, **options)
-            if isinstance(real, str) and self._name_of(os.fspath(path)):
-                is_inside = f"{real}/".startswith(f"{self._folder}/")
-                if not is_inside and real.startswith(f"{self._original}/"):
-                    return self._folder + real[len(self._original) :]
-            return real
-
-        vars(os.path)["realpath"] = within
-
-    def _cover_torch_save(self, serialization: Any) -> None:
-        """`torch.save` opens its file in compiled code, of which an audit hook hears nothing."""
-        opener = vars(serialization).get("_open_zipfile_writer")
-        if opener is None or hasattr(opener, "is_covered"):
-            return
-
-        def open_own(file: Any, *more: Any, **options: Any) -> Any:
-            if path := _as_path(file):
-                self.clear(path)
-            return opener(file, *more, **options)
-
-        vars(open_own)["is_covered"] = True
-        serialization._open_zipfile_writer = open_own
+    def _open(self, opener: Any, file: Any, *more: Any, **options: Any) -> Any:
+        """`torch.save` opens its file in compiled code, which raises no audit event."""
+        if path := _as_path(file):
+            self.clear(path)
+        return opener(file, *more, **options)
 
 
 def _as_path(value: object) -> str | None:
@@ -199,31 +186,10 @@ def _as_path(value: object) -> str | None:
     return path if isinstance(path, str) else None
 
 
-def set_up_a_trials_python() -> None:
-    """For each Python process that a trial starts."""
+def install_as_the_parent_does() -> None:
+    """Install copy-on-write in a Python process that a trial starts, if its sandbox needs it."""
     root, top, upper, first_root = _sandbox()
-    if _VIEW in os.environ and not upper:
+    if _SANDBOX in os.environ and not upper:
         own = OwnFolder(first_root, top)
         own.move_to(root)
         own.install()
-    if OTHER_RANKS not in os.environ:
-        return
-    if any(os.environ.get(name, "0") not in ("0", "-1") for name in ("RANK", "LOCAL_RANK")):
-        _print_to(os.environ[OTHER_RANKS])
-    for stream in (sys.stdout, sys.stderr):
-        # Whole lines, as on a terminal. Unbuffered, those of two processes would run together.
-        if hasattr(stream, "reconfigure"):
-            stream.reconfigure(line_buffering=True, write_through=False)
-
-
-def _print_to(other_ranks: str) -> None:
-    """Have what would go to the trial's main pipe go to the one beside it, which is only logged."""
-    import contextlib
-
-    with contextlib.suppress(OSError):  # the trial is over, or a descriptor is closed
-        main = os.stat(os.path.join(os.path.dirname(other_ranks), "output"))
-        pipe = os.open(os.fsencode(other_ranks), os.O_WRONLY)
-        for descriptor in (1, 2):
-            if os.path.samestat(os.fstat(descriptor), main):
-                os.dup2(pipe, descriptor)
-        os.close(pipe)

@@ -1,7 +1,7 @@
 """Giving a resumed function the random numbers that it would have drawn without the restart.
 
-A function first repeats its set-up, such as a random split, which needs the draws of its first
-start. So the generators get their saved states only in the loop that took the checkpoint.
+A resumed function first repeats its set-up, such as a random split, which needs the draws of its
+first start. The generators therefore get their saved states only in the loop that checkpointed.
 """
 
 from __future__ import annotations
@@ -14,20 +14,19 @@ from collections.abc import Callable
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
-from dasktrain.runner.call_sites import is_a_librarys
+from dasktrain.runner.call_sites import callers, is_library_code
 from dasktrain.runner.randomness import generators
-from dasktrain.runner.tracebacks import PACKAGE
 from dasktrain.spec.plain import seed_from
 
 Digests = dict[str, str]
 FromRank0 = Callable[[Digests | None], Digests | None]
-"""Takes this process's value, and returns rank 0's."""
+"""A broadcast: takes this process's digests, and returns rank 0's."""
 
 
 class RandomState(NamedTuple):
     function: tuple[str, str]
     lines: range
-    """The loop's, within that function."""
+    """The source lines of the training loop in `function`."""
     states: dict[str, Any]
 
 
@@ -36,14 +35,12 @@ def capture() -> tuple[Any, ...] | None:
 
     Lightning's and Hugging Face's loops are a library's, and their callbacks restore more.
     """
-    frame: FrameType | None = sys._getframe()
-    while frame and frame.f_code.co_filename.startswith(PACKAGE):
-        frame = frame.f_back
-    while frame and not is_a_librarys(frame.f_code):
+    for frame in callers():
+        if is_library_code(frame.f_code):
+            break
         if lines := _innermost_loop(frame.f_code, frame.f_lasti):
             states = {name: generators.get_state(name) for name in generators.in_use()}
             return _name_of(frame.f_code), lines, states
-        frame = frame.f_back
     return None
 
 
@@ -70,13 +67,14 @@ def restore_at_its_loop(
 
 
 def _restore(states: dict[str, Any], own: Digests, first: Digests) -> None:
-    """Only rank 0's `states` are saved. A rank that has drawn as rank 0 has goes on from them.
+    """Restore the generators from the saved `states`, which are rank 0's.
 
-    Any other has a seed of its own. It gets a new one, so that it repeats no earlier epoch's draws.
+    A rank that has drawn the same numbers as rank 0 resumes from them. Any other rank has a seed of
+    its own, and gets a new one so that it repeats no earlier epoch's draws.
     """
     for name, state in states.items():
         saved = generators.digest(state)
-        if first.get(name) == saved:  # it is unused, or the function has restored it
+        if first.get(name) == saved:  # the generator is unused, or the function restored it
             continue
         if own.get(name) == first.get(name):
             generators.set_state(name, state)
@@ -90,7 +88,7 @@ def _name_of(code: CodeType) -> tuple[str, str]:
 
 @functools.cache
 def _innermost_loop(code: CodeType, call: int) -> range | None:
-    """The lines from a backward jump's target to the jump, for the nearest around the call."""
+    """The source lines of the innermost loop around the bytecode offset `call`."""
     steps = list(dis.get_instructions(code))
     jumps = (step for step in steps if "JUMP_BACKWARD" in step.opname)
     spans = [(j.argval, j.offset) for j in jumps if j.argval <= call <= j.offset]

@@ -1,7 +1,8 @@
-"""Seeing to it that the script parses what its record will say.
+"""Patching argument parsers, so that a script gets the boolean params that its record names.
 
-No words turn an option off in every parser. So each parser that the script runs gets the switches
-in its own words, and what it has parsed is checked. The script ends at once if that fails.
+No one spelling turns an option off in every parser. Each parser that the script runs therefore gets
+these params (the *switches*) in its own spelling, and the parsed values are checked. The script
+exits at once if they are wrong.
 """
 
 from __future__ import annotations
@@ -9,9 +10,9 @@ from __future__ import annotations
 import os
 import sys
 
+from ...isolation.patches.patching import when_imported, wrap
 from . import handover as notes
 from .handover import Handover
-from .imports import when_imported
 from .switches import UNSET, Option, place_of, setting_for, snake_case
 
 TYPE_CHECKING = False
@@ -48,7 +49,7 @@ def install() -> None:
 
 
 def _watch_config(handover: Handover, config: str) -> None:
-    """Note that the file was opened, or that another program was started which may open it."""
+    """Note when the config file is opened, or a program is started that may open it."""
     name = os.path.basename(config)
 
     def audit(event: str, arguments: tuple[Any, ...]) -> None:
@@ -71,18 +72,14 @@ class _Parsers:
         self._handover = handover
 
     def _wrap(self, owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
-        """`wrapper` gets the original function first. A launcher keeps the original."""
-        import functools
+        """Wrap a parser's function, except in a launcher, whose options are not the script's."""
 
-        original = getattr(owner, name)
-
-        @functools.wraps(original)
-        def wrapped(*args: Any, **keywords: Any) -> Any:
+        def in_the_script(original: Any, *args: Any, **keywords: Any) -> Any:
             if not self._handover.is_the_script():
                 return original(*args, **keywords)
             return wrapper(original, *args, **keywords)
 
-        setattr(owner, name, wrapped)
+        wrap(owner, name, in_the_script)
 
     def _parse(
         self,
@@ -91,13 +88,13 @@ class _Parsers:
         parse: Callable[[list[str]], Any],
         read: Callable[[Any, str], Any],
     ) -> Any:
-        """Parse with each switch in the parser's words. `read` gets a value from the result."""
+        """Parse with each switch respelled for this parser. `read` gets a value from the result."""
         handover, settings, words = self._handover, {}, list(words)
         handover.note(notes.FACT, notes.PARSED)
         for name, wanted in handover.switches.items():
             place = place_of(words, name, wanted)
             if place is None and name not in handover.omitted:
-                continue  # an earlier parser has taken it
+                continue  # an earlier parser has consumed the switch
             place = place or slice(0, 0)
             if setting := setting_for(options, name, wanted, words[place]):
                 words[place] = setting.words
@@ -134,7 +131,8 @@ class _Parsers:
             for name, option in self._abbreviations(parser, words).values():
                 handover.refuse(notes.abbreviation(name, option))
             parsed = original(parser, None if args is None else words, namespace)
-            if args is None and handover.is_the_command:  # so no other parser can know more
+            # no later parser can take the remaining switches
+            if args is None and handover.is_the_command:
                 for name in handover.unmentioned:
                     if not handover.has_noted(notes.TAKEN, name):
                         handover.refuse(notes.unknown_switch(name))
@@ -145,7 +143,7 @@ class _Parsers:
         self._wrap(argparse.ArgumentParser, "parse_args", parse_all)
 
     def _abbreviations(self, parser: Any, words: list[str]) -> dict[int, tuple[str, str]]:
-        """The places of words that the parser would give to a longer option than their param's."""
+        """The positions of arguments that argparse would take as abbreviations of other options."""
         handover, known, found = self._handover, set(_option_words(parser)), {}
         last = None
         for at, word in enumerate(words):
@@ -169,7 +167,7 @@ class _Parsers:
         return found
 
     def _set_wandb_defaults(self, parser: Any) -> None:
-        """A script that gives its namespace to `wandb.init` often goes on reading the namespace."""
+        """Make the W&B params the parser's defaults, as scripts often read the namespace."""
         for name, value in (self._handover.wandb or {}).items():
             for action in parser._actions:
                 if action.option_strings and action.dest == snake_case(name):
@@ -177,11 +175,13 @@ class _Parsers:
                     self._handover.note(notes.TAKEN, name)
 
     def patch_optparse(self, optparse: Any) -> None:
+        import functools
+
         def options_of(parser: Any) -> Iterator[Option]:
             for word, each in parser._long_opt.items():
                 default = parser.defaults.get(each.dest)
                 if each.dest and each.takes_value():
-                    convert = _checked_by(each, word)
+                    convert = functools.partial(each.check_value, word)
                     yield Option(word, each.dest, default, convert=convert)
                 elif each.dest:
                     const = (
@@ -227,8 +227,8 @@ class _Parsers:
 
         self._wrap(absl.FlagValues, "__call__", parse)
 
-    # These libraries show no options beforehand. But each has one way to say false, and fails on
-    # a word that it does not know.
+    # The libraries below do not expose their options before parsing. But each has one way to say
+    # false, and fails on an unknown argument.
 
     def _spelled(self, words: Iterable[str], spell: Callable[[str, bool], str]) -> list[str]:
         handover, spelled = self._handover, list(words)
@@ -250,7 +250,8 @@ class _Parsers:
                 above, dot, last = name.rpartition(".")
                 added[f"--{above}{dot}no-{last}"] = name
             keywords["args"] = [*words, *added]
-            if not keywords.get("return_unknown_args"):  # it may call the function that trains
+            # `tyro.cli` may itself call the function that trains
+            if not keywords.get("return_unknown_args"):
                 for name in added.values():
                     self._handover.note(notes.TAKEN, name)
                 return original(*args, **keywords)
@@ -267,7 +268,7 @@ class _Parsers:
             original: Any, component: Any = None, command: Any = None, *a: Any, **k: Any
         ) -> Any:
             if component is None:  # Fire would look in its caller's frame, which is now this one
-                caller = sys._getframe(2)
+                caller = sys._getframe(3)
                 component = {**caller.f_globals, **caller.f_locals}
             if not isinstance(command, str):
                 words = sys.argv[1:] if command is None else command
@@ -278,7 +279,7 @@ class _Parsers:
         self._wrap(fire, "Fire", run)
 
     def patch_jsonargparse(self, library: Any) -> None:
-        """Lightning's CLI is built on it. It parses nested settings by calls with other words."""
+        """Patch the parser of Lightning's CLI, but not its inner calls for nested settings."""
 
         def parse(original: Any, parser: Any, args: Any = None, *more: Any, **keywords: Any) -> Any:
             if args is None or (args and args == sys.argv[1:]):
@@ -295,12 +296,8 @@ class _Parsers:
         self._wrap(library.ArgumentParser, "parse_args", parse)
 
 
-def _checked_by(option: Any, word: str) -> Callable[[str], Any]:
-    return lambda text: option.check_value(word, text)
-
-
 def _option_words(parser: Any) -> Iterator[str]:
-    """Those of an argparse parser, and of its subparsers."""
+    """The option strings of an argparse parser and of its subparsers."""
     for action in parser._actions:
         yield from action.option_strings
         for subparser in getattr(action, "_name_parser_map", {}).values():

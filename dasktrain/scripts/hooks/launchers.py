@@ -1,8 +1,8 @@
 """Keeping a command's launchers to the trial's GPUs and ports, and noting what its ranks do.
 
 A launcher is a process that starts ranks and waits for them: torchrun, `accelerate launch`,
-`deepspeed`, or the caller of `torch.multiprocessing.spawn`. Each note is a line with a kind, a
-process id and a number. `runner/command/launchers.py` reads them.
+`deepspeed`, or the caller of `torch.multiprocessing.spawn`. Each note has a kind, a process id and
+a number. `scripts/launchers.py` reads them.
 """
 
 from __future__ import annotations
@@ -11,47 +11,48 @@ import os
 import sys
 import time
 
-from .imports import when_imported
+from ...isolation.patches import notes
+from ...isolation.patches.patching import when_imported, wrap
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Callable
     from typing import Any, NoReturn
 
 NOTES = "DASKTRAIN_RANK_NOTES"
-"""The variable that names the file of notes."""
+"""The environment variable that names the file of notes about ranks."""
 GPUS = "DASKTRAIN_GPUS"
-"""The variable that lists the trial's GPUs, whatever becomes of `CUDA_VISIBLE_DEVICES`."""
+"""The environment variable that lists the trial's GPUs, even if `CUDA_VISIBLE_DEVICES` changes."""
 RANK_IS_THE_NODES = "DASKTRAIN_RANK_IS_THE_NODES"
-"""Set while `RANK` and `LOCAL_RANK` only number the trial's nodes, since no launcher has run."""
+"""The variable that is set while `RANK` only numbers the trial's nodes, as no launcher has run."""
 
-LAUNCHER = "launcher"
-"""The number is 1 while the process waits for its ranks, and 0 afterwards."""
-RANK = "rank"
-FAILED = "failed"
-"""The number is the process's exit status, which is negative for a signal."""
-SENT = "sent"
-"""The number is a signal that the process got from its launcher."""
-STOPPED = "stopped"
-"""The runner is stopping the command, and sends this process SIGTERM."""
+LAUNCHER = "l"
+"""The note of a launcher. Its number is 1 while it waits for its ranks, and 0 afterwards."""
+RANK = "r"
+FAILED = "f"
+"""The note of a failed process. Its number is the exit status, which is negative for a signal."""
+SENT = "s"
+"""The note of a process that its launcher has signalled. Its number is the signal."""
+STOPPED = "t"
+"""The note of a process that the runner sends SIGTERM, to stop the command."""
 
 _MASK = "CUDA_VISIBLE_DEVICES"
 _SIGTERM = 15
 _notes = ""
 _launcher = _parent_of_ranks = 0
-"""This process's id if it has that role, so that a fork has neither."""
+"""This process's id if it is a launcher or a parent of ranks, so a fork inherits neither role."""
 
 
-def add_note(notes: str, kind: str, pid: int, number: int = 0) -> None:
-    with open(os.fsencode(notes), "a") as file:
-        file.write(f"{kind} {pid} {number}\n")
+def add_note(file: str, kind: str, pid: int, number: int = 0) -> None:
+    notes.add_note(file, kind, f"{pid} {number}")
 
 
-def read_notes(notes: str, kind: str) -> list[tuple[int, int]]:
+def read_notes(file: str, kind: str) -> list[tuple[int, int]]:
     """The process id and the number of each note of this kind, oldest first."""
-    with open(os.fsencode(notes)) as file:
-        rows = [line.split() for line in file if line.endswith("\n")]
-    return [(int(row[1]), int(row[2])) for row in rows if row[0] == kind]
+    return [(int(pid), int(n)) for pid, n in map(str.split, notes.notes_in_order(file, kind))]
+
+
+def is_rank_0_by_environment() -> bool:
+    return all(os.environ.get(name, "0") in ("0", "-1") for name in ("RANK", "LOCAL_RANK"))
 
 
 def install() -> None:
@@ -63,9 +64,9 @@ def install() -> None:
         os.environ[_MASK] = own_mask(os.environ.get(_MASK), _gpus())
     if os.environ.get("LOCAL_RANK", "0") != "0" and os.environ.pop(RANK_IS_THE_NODES, ""):
         os.environ.pop("RANK", None)  # Lightning has started this rank, and sets only LOCAL_RANK
-    _wrap(os, "waitpid", _waitpid)
-    _wrap(os, "kill", _kill)
-    _wrap(os, "killpg", _kill)
+    wrap(os, "waitpid", _waitpid)
+    wrap(os, "kill", _kill)
+    wrap(os, "killpg", _kill)
     when_imported("torch.distributed.distributed_c10d", _patch_process_group)
     when_imported("torch.distributed.elastic.multiprocessing.api", _patch_torchrun)
     when_imported("torch.multiprocessing.spawn", _patch_spawn)
@@ -78,7 +79,7 @@ def install() -> None:
 
 
 def own_mask(mask: str | None, gpus: list[str]) -> str:
-    """The trial's GPUs that stand for those which a launcher or a shell script has chosen."""
+    """Map a `CUDA_VISIBLE_DEVICES` that a launcher or script has set onto the trial's GPUs."""
     if mask is None:
         return ",".join(gpus)
     chosen = [name.strip() for name in mask.split(",")]
@@ -89,22 +90,6 @@ def own_mask(mask: str | None, gpus: list[str]) -> str:
     return ",".join(gpus[: len(chosen)])
 
 
-def _wrap(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
-    """Have `wrapper` called with the original and its arguments, if this version has the name."""
-    if (original := getattr(owner, name, None)) is None:
-        return
-
-    def wrapped(*arguments: Any, **options: Any) -> Any:
-        return wrapper(original, *arguments, **options)
-
-    for key in ("__module__", "__name__", "__qualname__", "__doc__"):  # pickle goes by these
-        setattr(wrapped, key, getattr(original, key))
-    if owner is os:
-        wrapped.__module__ = "os"
-    vars(wrapped)["__wrapped__"] = original
-    setattr(owner, name, wrapped)
-
-
 def _note(kind: str, pid: int, number: int = 0) -> None:
     try:  # noqa: SIM105  (importing contextlib would slow every Python's start)
         add_note(_notes, kind, pid, number)
@@ -113,7 +98,7 @@ def _note(kind: str, pid: int, number: int = 0) -> None:
 
 
 def _stopped() -> list[int]:
-    return [pid for pid, _ in read_notes(_notes, STOPPED)] if os.path.exists(_notes) else []
+    return [pid for pid, _ in read_notes(_notes, STOPPED)]
 
 
 def _become_launcher() -> None:
@@ -127,6 +112,7 @@ def _become_launcher() -> None:
 
 
 def _waitpid(waitpid: Any, pid: int, options: int) -> Any:
+    """Note how a child process failed, which a launcher's own exit status does not show."""
     child, status = waitpid(pid, options)
     if child and status and not os.WIFSTOPPED(status):
         if _launcher == os.getpid():
@@ -137,7 +123,7 @@ def _waitpid(waitpid: Any, pid: int, options: int) -> Any:
 
 
 def _kill(kill: Any, pid: int, number: int) -> None:
-    """During a stop, a rank gets one SIGTERM, and its launcher leaves it the whole `grace`."""
+    """Wrap `os.kill`, so that in a stop a rank gets one SIGTERM and its full `grace` to save."""
     own = os.getpid()
     if number and pid != own and (stopped := _stopped()):
         if _launcher == own:
@@ -173,15 +159,19 @@ def _as_a_launcher(function: Any, *arguments: Any, **options: Any) -> Any:
 
 
 def _patch_process_group(module: Any) -> None:
-    # Not `init_process_group` itself, whose wrapper would show in the tracebacks of its errors.
-    _wrap(module, "_update_default_pg", _as_a_rank)
+    # Each process that joins a group is a rank. `init_process_group` itself is not wrapped, since
+    # the wrapper would show in the tracebacks of its errors.
+    wrap(module, "_update_default_pg", _as_a_rank)
 
 
 def _patch_torchrun(module: Any) -> None:
-    _wrap(module.PContext, "start", _as_a_launcher)
+    """Mark torchrun as a launcher, so that a stop signals its ranks and not torchrun itself."""
+    wrap(module.PContext, "start", _as_a_launcher)
 
 
 def _patch_spawn(module: Any) -> None:
+    """Note the ranks of `torch.multiprocessing.spawn`, which look like any worker process."""
+
     def begin(init: Any, context: Any, *arguments: Any, **options: Any) -> None:
         global _parent_of_ranks
         import signal
@@ -190,7 +180,8 @@ def _patch_spawn(module: Any) -> None:
         _parent_of_ranks = os.getpid()
         for pid in context.pids():
             _note(RANK, pid)
-        if not callable(signal.getsignal(signal.SIGTERM)):  # or the script handles a stop itself
+        # a script with a handler stops its own ranks
+        if not callable(signal.getsignal(signal.SIGTERM)):
             _become_launcher()
 
     def join(original: Any, *arguments: Any, **options: Any) -> Any:
@@ -202,12 +193,12 @@ def _patch_spawn(module: Any) -> None:
             if is_over and _launcher == os.getpid():
                 _stop_launching()
 
-    _wrap(module.ProcessContext, "__init__", begin)
-    _wrap(module.ProcessContext, "join", join)
+    wrap(module.ProcessContext, "__init__", begin)
+    wrap(module.ProcessContext, "join", join)
 
 
 def _stop_launching() -> None:
-    """A script gets the SIGTERM that it was spared, or it would take its training for finished."""
+    """End the launcher role, and deliver a withheld SIGTERM so a stop is not taken for success."""
     global _launcher
     _launcher = 0
     _note(LAUNCHER, os.getpid(), 0)
@@ -227,6 +218,8 @@ def _patch_lightning_environment(module: Any) -> None:
 
 
 def _patch_lightning_launcher(module: Any) -> None:
+    """Note the ranks that Lightning starts, and keep it from killing them while they save."""
+
     def observe(original: Any, ranks: Any) -> Any:
         global _parent_of_ranks
         _parent_of_ranks = os.getpid()
@@ -239,8 +232,8 @@ def _patch_lightning_launcher(module: Any) -> None:
         if not _stopped():
             original(observer)
 
-    _wrap(module, "_launch_process_observer", observe)
-    _wrap(getattr(module, "_ChildProcessObserver", None), "_terminate_all", end_all)
+    wrap(module, "_launch_process_observer", observe)
+    wrap(getattr(module, "_ChildProcessObserver", None), "_terminate_all", end_all)
 
 
 # accelerate and DeepSpeed
@@ -277,8 +270,10 @@ def _need_gpus(launcher: str, count: int, option: str) -> None:
 
 
 def _patch_accelerate(module: Any) -> None:
+    """Make accelerate use the trial's GPUs, nodes and port, whatever its saved config says."""
+
     def prepare_one(prepare: Any, args: Any) -> Any:
-        """`args` has the options of the command line, and those of the saved config."""
+        """Override `args`, which has the options of the command line and of the saved config."""
         _become_launcher()
         if args.num_machines not in (1, _nodes()):
             _refuse(
@@ -293,20 +288,22 @@ def _patch_accelerate(module: Any) -> None:
     def prepare_ranks(prepare: Any, args: Any) -> Any:
         if args.num_machines in (1, _nodes()):
             on_a_node = args.num_processes // args.num_machines
-            if _gpus() and not getattr(args, "use_cpu", False):  # or its ranks are on CPUs
+            if _gpus() and not getattr(args, "use_cpu", False):  # ranks on CPUs need no GPU
                 _need_gpus("accelerate", on_a_node, "--num_processes")
             args.num_machines, args.num_processes = _nodes(), _nodes() * on_a_node
         args.machine_rank = int(os.environ["PET_NODE_RANK"])
         args.same_network, args.rdzv_backend = True, "static"
-        args.deepspeed_multinode_launcher = "standard"  # the others reach the nodes by ssh
+        args.deepspeed_multinode_launcher = "standard"  # the other launchers use ssh
         return prepare_one(prepare, args)
 
-    _wrap(module, "prepare_simple_launcher_cmd_env", prepare_one)
-    _wrap(module, "prepare_multi_gpu_env", prepare_ranks)
-    _wrap(module, "prepare_deepspeed_cmd_env", prepare_ranks)
+    wrap(module, "prepare_simple_launcher_cmd_env", prepare_one)
+    wrap(module, "prepare_multi_gpu_env", prepare_ranks)
+    wrap(module, "prepare_deepspeed_cmd_env", prepare_ranks)
 
 
 def _patch_deepspeed(module: Any) -> None:
+    """Make deepspeed use the trial's GPUs and a free port, which other trials do not share."""
+
     def parse(original: Any, *arguments: Any, **options: Any) -> Any:
         args = original(*arguments, **options)
         _become_launcher()
@@ -316,7 +313,7 @@ def _patch_deepspeed(module: Any) -> None:
                 "deepspeed reaches other nodes by ssh, outside the trial; "
                 "start the script with torchrun, and set resources.nodes"
             )
-        if hosts == 1 and args.num_gpus <= 0:  # or deepspeed would take the GPUs' ids for slots
+        if hosts == 1 and args.num_gpus <= 0:  # deepspeed would take the GPUs' ids for slot numbers
             included, excluded = (_slots_in(each) for each in (args.include, args.exclude))
             args.num_gpus = included or max(1, len(_gpus()) - excluded)
             args.include = args.exclude = ""
@@ -325,22 +322,22 @@ def _patch_deepspeed(module: Any) -> None:
         return args
 
     def encode(original: Any, slots: dict[str, list[Any]]) -> Any:
-        """The second stage sets `CUDA_VISIBLE_DEVICES` to its node's slots."""
+        """Pass the trial's GPU ids as the slots, which become `CUDA_VISIBLE_DEVICES`."""
         for each in slots.values():
             _need_gpus("deepspeed", len(each), "--num_gpus")
         return original({host: _gpus()[: len(each)] for host, each in slots.items()})
 
     def main(original: Any, *arguments: Any, **options: Any) -> None:
-        """deepspeed would exit with 0 if its second stage is killed."""
+        """Exit with 1 if deepspeed's second stage is killed, where deepspeed would exit with 0."""
         earlier = len(read_notes(_notes, FAILED))
         original(*arguments, **options)
         launchers = dict(read_notes(_notes, LAUNCHER))
         if any(pid in launchers for pid, _ in read_notes(_notes, FAILED)[earlier:]):
             sys.exit(1)
 
-    _wrap(module, "parse_args", parse)
-    _wrap(module, "encode_world_info", encode)
-    _wrap(module, "main", main)
+    wrap(module, "parse_args", parse)
+    wrap(module, "encode_world_info", encode)
+    wrap(module, "main", main)
 
 
 def _slots_in(choice: str) -> int:
@@ -350,7 +347,7 @@ def _slots_in(choice: str) -> int:
 
 
 def _notice_deepspeeds_second_stage(_: Any) -> None:
-    """The stage runs as `__main__`, which no import hook sees."""
+    """Mark `deepspeed.launcher.launch` as a launcher. It runs as `__main__`, unseen by hooks."""
     if sys.platform == "linux":
         with open("/proc/self/cmdline", "rb") as file:
             if b"\0-m\0deepspeed.launcher.launch\0" in file.read():
