@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Literal
+
 
 class DasktrainError(Exception):
     """Base class of dasktrain's errors."""
@@ -54,13 +56,28 @@ class Interrupted(DasktrainError):
         return f"stopped by {self.args[0]}"
 
 
-class Pruned(BaseException):
-    """Raised by `Trial.report` to stop the trial.
+class EarlyEnd(BaseException):
+    """Unwinds a trial that is to end before its work is done. `reason` is a `wire.EndReason`.
 
-    It derives from `BaseException` so that an `except Exception` in the user's code does not
-    swallow it.
+    The base is `BaseException`, so that an `except Exception` in the user's code lets it through.
     """
 
+    reason: Literal["pruned", "paused", "stopped"]
 
-class Stopped(BaseException):
-    """Ends an attempt that was asked to stop, once it has saved. The trial goes on later."""
+
+class Pruned(EarlyEnd):
+    """The pruner has ended the trial for good, or `--smoke` has seen enough of it."""
+
+    reason = "pruned"
+
+
+class Paused(EarlyEnd):
+    """The trial has reached its rung, and resumes from its checkpoint if it is promoted."""
+
+    reason = "paused"
+
+
+class Stopped(EarlyEnd):
+    """The trial has saved because its run or node is stopping, and resumes later."""
+
+    reason = "stopped"

@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import datetime
+import math
 import os
 import pickle
 import re
@@ -26,7 +27,7 @@ from multiprocessing.connection import Connection, Pipe, wait
 from typing import Any, NoReturn, TypeVar
 
 from dasktrain import stop_signal
-from dasktrain.errors import DasktrainError, ProcessKilled, Pruned, Stopped, TrialError
+from dasktrain.errors import DasktrainError, EarlyEnd, ProcessKilled, Stopped, TrialError
 from dasktrain.project.code import ProjectCode
 from dasktrain.protocol.runner_messages import GangInfo
 
@@ -87,18 +88,32 @@ class Rank:
         return self.group.gang.node_rank * self.group.processes + self.local
 
     def call(self, method: str, *arguments: object, **keywords: object) -> Any:
-        """Call a method of the object that `run_ranks` serves. It may raise `Pruned`."""
+        """Call a method of the object that `run_ranks` serves, and raise its `EarlyEnd` here."""
         with self._calling:
             _send(self.connection, "call", method, arguments, keywords)
-            is_pruned, result = pickle.loads(self.connection.recv_bytes())
-        if is_pruned:
-            raise Pruned
+            result = pickle.loads(self.connection.recv_bytes())
+        if isinstance(result, EarlyEnd):
+            raise result
         return result
 
     def listen(self) -> None:
         """Listen for the stop signal, and have the runner do so and pass it on to this rank."""
         if stop_signal.listen():
             self.call("listen")
+
+
+def on_any_rank(*flags: bool, world_size: int, device: Any = None, group: Any = None) -> list[bool]:
+    """For each flag, whether any rank has it set. Ranks agree by this on when to save or stop.
+
+    This is an all-reduce on `device` within the process `group`, so all ranks must call it.
+    """
+    if world_size == 1:
+        return list(flags)
+    import torch
+
+    counts = torch.tensor(flags, dtype=torch.int32, device=device)
+    torch.distributed.all_reduce(counts, group=group)
+    return [count > 0 for count in counts.tolist()]
 
 
 def hide_task_variables(but: Container[str]) -> None:
@@ -142,7 +157,7 @@ def rank_variables(gang: GangInfo, processes: int, local: int) -> dict[str, str]
 def run_ranks(group: Group, main: Callable[[Rank], Result], served: object) -> Result:
     """Call `main` in each of this node's ranks, and return the result of the first.
 
-    Raises `Pruned`, `Stopped`, `ProcessKilled` or `TrialError` if a rank ends in such a way.
+    Raises an `EarlyEnd`, `ProcessKilled` or `TrialError` if a rank ends in such a way.
     """
     gang = with_a_port(group.gang)
     shared = {"TORCH_CPP_LOG_LEVEL": "ERROR", **os.environ, **interface_variables(gang)}
@@ -163,28 +178,29 @@ def run_ranks(group: Group, main: Callable[[Rank], Result], served: object) -> R
                     )
             for local, connection in enumerate(ranks):
                 _send(connection, group, local, os.path.join(folder, "store"), main)
-            is_pruned, result = _serve(ranks, served, group.exit_seconds)
+            result = _serve(ranks, served, group.exit_seconds)
             _let_exit(ranks, group.exit_seconds)
         finally:
             for connection, process in ranks.items():
                 process.kill()
                 process.wait()
                 connection.close()
-    if is_pruned:
-        raise Pruned
+    if isinstance(result, EarlyEnd):
+        raise result
     return result  # type: ignore[no-any-return]
 
 
-def _serve(ranks: _Processes, served: object, patience: float) -> tuple[bool, Any]:
-    """Answer the ranks until all are done. Returns whether they were pruned, and the result."""
+def _serve(ranks: _Processes, served: object, patience: float) -> Any:
+    """Answer the ranks until all are done. Return any `EarlyEnd`, or the first rank's result."""
     results: dict[Connection, Any] = {}
-    pruned_at: float | None = None
+    early_end: EarlyEnd | None = None
+    deadline = math.inf
     listeners: list[subprocess.Popen[bytes]] = []
     while len(results) < len(ranks):
         while listeners and stop_signal.has_come():
             listeners.pop().send_signal(signal.SIGTERM)
-        if pruned_at is not None and time.monotonic() - pruned_at >= patience:
-            break  # the others may be waiting for the pruned rank
+        if time.monotonic() >= deadline:
+            break  # the others may be waiting in a collective for the rank that has left
         # A dead rank's child processes can keep its pipe open, so poll for its exit as well.
         ready = wait(list(ranks), timeout=0.25)
         for connection, process in ranks.items():
@@ -197,11 +213,12 @@ def _serve(ranks: _Processes, served: object, patience: float) -> tuple[bool, An
             except (EOFError, OSError):
                 _raise_for_exit(process)
             if kind == "call":
-                listeners += [process] * (values[0] == "listen")
+                if values[0] == "listen":
+                    listeners.append(process)
                 _answer(connection, served, *values)
-            elif kind == "stopped":
+            elif isinstance(values[0], Stopped):
                 raise Stopped
-            elif kind == "failed" and pruned_at is None:
+            elif kind == "failed" and not early_end:
                 # A rank may fail only because another has died. If so, report that death.
                 for other in ranks.values():
                     with contextlib.suppress(subprocess.TimeoutExpired):
@@ -210,19 +227,20 @@ def _serve(ranks: _Processes, served: object, patience: float) -> tuple[bool, An
                 raise TrialError(values[0])
             else:
                 results[connection] = values[0]
-                pruned_at = pruned_at or (time.monotonic() if kind == "pruned" else None)
-    return pruned_at is not None, results.get(next(iter(ranks)))
+                if isinstance(values[0], EarlyEnd) and not early_end:
+                    early_end, deadline = values[0], time.monotonic() + patience
+    return early_end or results[next(iter(ranks))]
 
 
 def _answer(
     connection: Connection, served: object, method: str, arguments: Any, keywords: Any
 ) -> None:
     try:
-        answer = (False, getattr(served, method)(*arguments, **keywords))
-    except Pruned:
-        answer = (True, None)
+        answer = getattr(served, method)(*arguments, **keywords)
+    except EarlyEnd as end:
+        answer = end
     with contextlib.suppress(ConnectionError):  # the rank has died, which is noticed next
-        _send(connection, *answer)
+        connection.send_bytes(pickle.dumps(answer))
 
 
 def _let_exit(ranks: _Processes, seconds: float) -> None:
@@ -256,11 +274,10 @@ def serve_rank() -> None:
         result = main(Rank(group, local, store, connection))
         _wait_for_the_other_nodes(group, store, number)
         _send(connection, "done", result)
-    except Pruned:
-        _send(connection, "pruned", None)
-    except Stopped:
-        _wait_until_saved(store, number)
-        _send(connection, "stopped", None)
+    except EarlyEnd as end:
+        if isinstance(end, Stopped):
+            _wait_until_saved(store, number)
+        _send(connection, "done", end)
     except DasktrainError as error:
         _send(connection, "failed", str(error))
     except BaseException:

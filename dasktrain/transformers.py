@@ -19,6 +19,7 @@ from transformers.trainer_utils import SaveStrategy
 
 from dasktrain.errors import Stopped, TrialError
 from dasktrain.protocol.trial_files import OWN_FOLDER
+from dasktrain.ranks import on_any_rank
 from dasktrain.runner.running_trial import RunningTrial
 from dasktrain.runner.saving.attributes import Attributes
 from dasktrain.runner.trial import Trial
@@ -166,11 +167,10 @@ class TrialCallback(TrainerCallback):
             control.should_save, self._is_save_put_off = False, True
 
     def _agree_to_stop(self, args: TrainingArguments) -> bool:
-        self._is_stopping = self._trial.stopping
-        if self._trial.world_size > 1:
-            count = torch.tensor(int(self._is_stopping), device=args.device)
-            torch.distributed.all_reduce(count)
-            self._is_stopping = bool(count)
+        trial = self._trial
+        (self._is_stopping,) = on_any_rank(
+            trial.stopping, world_size=trial.world_size, device=args.device
+        )
         return self._is_stopping
 
     def on_epoch_end(
@@ -190,7 +190,7 @@ class TrialCallback(TrainerCallback):
             self._logged |= _numbers(more["logs"])
             if args.eval_strategy == "no":
                 self._report(state)
-                control.should_save |= getattr(self._trial, "is_at_its_rung", False)
+                control.should_save |= self._trial.is_at_its_rung
 
     def on_evaluate(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **more: Any
@@ -204,7 +204,7 @@ class TrialCallback(TrainerCallback):
 
     def _report(self, state: TrainerState) -> None:
         metrics = self._logged | {"step": state.global_step}
-        if self._trial.counter == "global_step":
+        if self._trial.assignment.progress == "global_step":
             metrics["global_step"] = state.global_step
         if self._trial.wants_model_of(metrics):
             self._save_model(metrics)

@@ -9,13 +9,12 @@ from typing import Any
 import torch
 
 from dasktrain import disk
-from dasktrain.fusion.loop import FusedLoop, Written
+from dasktrain.fusion.loop import Coroutine, FusedLoop, Written
 from dasktrain.fusion.stack import Chore, run_together
 from dasktrain.spec.schema.trainer import Trainer
 from dasktrain.training.devices import set_up_replica
 from dasktrain.training.entry import input_errors_as_trial_errors
 from dasktrain.training.job import Job
-from dasktrain.training.loop.loop import Turns
 from dasktrain.training.setup import Setup
 from dasktrain.training.switches import switched
 from dasktrain.training.trial import TrainerTrial
@@ -33,7 +32,7 @@ def switched_for_a_group(trainer: Trainer) -> Iterator[None]:
         torch.set_num_threads(threads)
 
 
-def turns_of(trial: TrainerTrial, written: Written) -> Turns[dict[str, float]]:
+def turns_of(trial: TrainerTrial, written: Written) -> Coroutine:
     """Train as `FusedLoop` describes, and return the metrics of the weights that were saved."""
     with input_errors_as_trial_errors():
         job = Job.of(trial)
@@ -41,7 +40,7 @@ def turns_of(trial: TrainerTrial, written: Written) -> Turns[dict[str, float]]:
             setup = Setup(job, set_up_replica(job), _data_cache(trial, job), evaluate=False)
             stacks = trial.cache.setdefault("stacks", {})
             loop = FusedLoop(setup, trial, trial.listen, stacks, trial.code, written)
-            return (yield from loop.turns())
+            return (yield from loop.coroutine())
         finally:
             disk.remove(trial.workspace)
 

@@ -10,9 +10,9 @@ from dasktrain.errors import Stopped
 from dasktrain.fusion.entry import do_next, switched_for_a_group
 from dasktrain.fusion.trial import FusedTrial
 from dasktrain.isolation.sandbox import Sandbox
-from dasktrain.protocol.runner_messages import Regroup, RunnerSetup, RunTrial, SyncPoint, receive
+from dasktrain.protocol.runner_messages import Regroup, RunnerSetup, RunTrial, SyncPoint
 from dasktrain.protocol.wire import TrialKey
-from dasktrain.runner.running_trial import Channel
+from dasktrain.runner.channel import WorkerChannel
 from dasktrain.spec.work import TrainerWork
 
 _MEETING_SECONDS = 1.0
@@ -21,7 +21,7 @@ _MEETING_SECONDS = 1.0
 
 class FusedGroup:
     def __init__(
-        self, setup: RunnerSetup, channel: Channel, cache: dict[str, Any], sandbox: Sandbox
+        self, setup: RunnerSetup, channel: WorkerChannel, cache: dict[str, Any], sandbox: Sandbox
     ) -> None:
         self._setup, self._channel, self._cache, self._sandbox = setup, channel, cache, sandbox
         self._trials: dict[TrialKey, FusedTrial] = {}
@@ -62,7 +62,7 @@ class FusedGroup:
         """Returns the trials that are pruned."""
         news = {key: trial.take_news() for key, trial in self._trials.items()}
         self._channel.send(SyncPoint(news, takes_more=not stop_signal.has_come()))
-        regroup: Regroup = receive(self._channel.orders)
+        regroup: Regroup = self._channel.receive()
         self._met = time.monotonic()
         for key, trial in list(self._trials.items()):
             if trial.is_over or key not in regroup.staying:

@@ -1,7 +1,7 @@
-"""The trainer's loop for a fused trial, which hands its batches over and waits for the results.
+"""The training loop of a fused trial, which hands its batches to the group to be computed.
 
-It is a generator. It yields a list of chores, which are done when it is resumed, or `None` at the
-end of an epoch, where `Pruned` may be thrown in.
+The loop is a generator made of the plain `Loop`'s methods. It yields a list of chores, which the
+group computes before resuming it, or `None` after an epoch, where `Pruned` may be thrown in.
 """
 
 from __future__ import annotations
@@ -23,7 +23,8 @@ from dasktrain.project.code import ProjectCode
 from dasktrain.seeds import derive_seed, seed_all
 from dasktrain.training.evaluation import Scores
 from dasktrain.training.loading.batches import Batches
-from dasktrain.training.loop.loop import Loop, Turns
+from dasktrain.training.loading.passes import Pass
+from dasktrain.training.loop.loop import Interval, Loop
 from dasktrain.training.scoring.metrics import Tally
 from dasktrain.training.setup import Setup
 from dasktrain.training.trial import Sink
@@ -31,6 +32,9 @@ from dasktrain.training.trial import Sink
 _MOST_STEPS = 256
 _MOST_VALUES = 1 << 18
 """Limits on the batches that a trial hands over at once, and on their inputs and outputs."""
+
+Coroutine = Generator[list[Chore] | None, None, dict[str, float]]
+"""A fused trial's training, as this module's docstring describes. Returns the final metrics."""
 
 Written = Callable[[], Mapping[str, object]]
 """Lists the files that the group has written in its view, each with a stamp of its last write."""
@@ -53,20 +57,33 @@ class FusedLoop(Loop):
         self._seat: ModelSlot | None = None
         self._values_in_a_row = 1
 
-    def turns(self) -> Turns[dict[str, float]]:
+    def coroutine(self) -> Coroutine:
+        """The counterpart of `Loop.run`."""
         try:
-            metrics = yield from super().turns()
+            with self._cleaning_up():
+                while self._begin_interval():
+                    yield from self._train_in_group()
+                    interval = self._end_training()
+                    if interval.is_validated:
+                        yield from self._validate_in_group(interval)
+                    self._report(interval)
+                    if not self._is_over:
+                        yield None
+                        self._checkpoint(interval)
+                performance = self._finish()
+            self._exit(performance)
             self._refuse_new_files()
-            return metrics
+            return performance
         finally:
             if self._seat:
                 self._seat.leave()
 
-    def _train(self) -> Turns[None]:
+    def _train_in_group(self) -> Iterator[list[Chore]]:
         state, started = self._state, time.monotonic()
         stage, stepper = state.stage, state.stepper
         self._seat = self._seat or self._sit_down()
-        seed, tally = stepper.begin_whole_epoch()
+        stepper.count_pass()
+        stepper.note_rate()
 
         def numbers(steps: int) -> list[Numbers]:
             """Schedules need no result of a batch, so they can run ahead."""
@@ -79,22 +96,39 @@ class FusedLoop(Loop):
                 stepper.count_steps(1)
             return found
 
-        with contextlib.closing(self._hand_over(stage.batches, seed, tally, numbers)) as turns:
-            for chores in turns:
+        handing = self._hand_over(stage.batches, stepper.seed, stepper.tally, numbers)
+        with contextlib.closing(handing):
+            for chores in handing:
                 yield chores
-                stepper.note_losses([chore.found[0] for chore in chores])
-        stepper.end_whole_epoch()
+                stepper.check_loss()
+                self._log_losses(chores)
+        stepper.reader = Pass.that_is_over(stepper.counts.stretch_steps)
         state.so_far.train_seconds += time.monotonic() - started
         state.so_far.kind = stage.task.kind
 
-    def _validate(self, train_metrics: dict[str, float]) -> Turns[dict[str, float]]:
-        metrics = yield from super()._validate(train_metrics)
+    def _log_losses(self, chores: list[Chore]) -> None:
+        """Log the steps of these finished chores that `log_every` selects."""
+        stepper = self._state.stepper
+        if every := self._state.stage.settings.log_every:
+            losses = [loss for chore in chores for loss in chore.found[0].tolist()]
+            for back, loss in enumerate(losses, 1 - len(losses)):
+                if (step := self._training.step + back) % every == 0:
+                    stepper.log_loss(loss, step, stepper.counts.stretch_steps + back)
+
+    def _validate_in_group(self, interval: Interval) -> Iterator[list[Chore]]:
+        setup, stage, scores = self._setup, self._state.stage, Scores({}, {})
+        started = time.monotonic()
+        setup.model.eval()
+        for split, batches in stage.val_batches.items():
+            tally, seed = Tally(stage.task, setup.metrics), self._job.seed_for_scoring(split)
+            yield from self._hand_over(batches, seed, tally, None)
+            scores.add(split, tally, setup, stage.task)
+        self._take_scores(interval, scores, time.monotonic() - started)
         for name, value in global_counts(self._code).items():
             if self._globals.get(name, value) != value:
                 raise unfusable(f"training changes the global {name}, which a group's trials share")
         if self._training.epoch == 1:  # so that it fails early
             self._refuse_new_files()
-        return metrics
 
     def _refuse_new_files(self) -> None:
         """No trial could keep such a file as its own, and each could read another's."""
@@ -103,22 +137,6 @@ class FusedLoop(Loop):
                 raise unfusable(
                     f"the group's trials write {name}, which they would share, outside writable"
                 )
-
-    def _generators_kept(self) -> contextlib.AbstractContextManager[None]:
-        """Here an epoch follows, which is seeded afresh."""
-        return contextlib.nullcontext()
-
-    def _score(self) -> Turns[Scores]:
-        setup, stage, scores = self._setup, self._state.stage, Scores({}, {})
-        setup.model.eval()
-        for split, batches in stage.val_batches.items():
-            tally, seed = Tally(stage.task, setup.metrics), self._job.seed_for_scoring(split)
-            yield from self._hand_over(batches, seed, tally, None)
-            scores.add(split, tally, setup, stage.task)
-        return scores
-
-    def _await_verdict(self) -> Turns[None]:
-        yield None
 
     def _save(self) -> bool:
         is_saved = super()._save()

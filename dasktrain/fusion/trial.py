@@ -11,22 +11,23 @@ from pathlib import Path
 from typing import Any
 
 from dasktrain import stop_signal
-from dasktrain.errors import Pruned, Stopped
+from dasktrain.errors import Paused, Pruned, Stopped
 from dasktrain.fusion.entry import turns_of
 from dasktrain.fusion.stack import Chore
 from dasktrain.isolation.sandbox import Sandbox, Stamp, stamp_of
 from dasktrain.protocol.gpu_errors import ABOUT_A_GPU
 from dasktrain.protocol.runner_messages import Commit, News, RunnerSetup, RunTrial
 from dasktrain.protocol.wire import Outcome, Position, Progress, Report
+from dasktrain.runner.channel import WorkerChannel
 from dasktrain.runner.failures import failure
-from dasktrain.runner.metrics import final_metrics
-from dasktrain.runner.running_trial import Channel, RunningTrial
+from dasktrain.runner.reports import final_metrics
+from dasktrain.runner.running_trial import RunningTrial
 
 
 class _Outbox:
-    """A `Messenger` that never waits."""
+    """A `Channel` that never waits."""
 
-    def __init__(self, channel: Channel) -> None:
+    def __init__(self, channel: WorkerChannel) -> None:
         self.news = News()
         self.listen, self.is_asked_to_stop = channel.listen, channel.is_asked_to_stop
 
@@ -46,7 +47,7 @@ class FusedTrial(RunningTrial):
         self,
         job: RunTrial,
         setup: RunnerSetup,
-        channel: Channel,
+        channel: WorkerChannel,
         cache: dict[str, Any],
         sandbox: Sandbox,
     ) -> None:
@@ -65,7 +66,7 @@ class FusedTrial(RunningTrial):
     @property
     def has_urgent_news(self) -> bool:
         news = self._outbox.news
-        awaits_decision = bool(news.reports) and self.job.assignment.awaits_decision
+        awaits_decision = bool(news.reports) and self.assignment.awaits_decision
         return awaits_decision or self.is_over or news.checkpoint is not None
 
     def take_news(self) -> News:
@@ -89,8 +90,8 @@ class FusedTrial(RunningTrial):
             return
         except StopIteration as end:
             outcome: Outcome | None = Outcome(final_metrics(end.value, self.objectives))
-        except Pruned:
-            outcome = Outcome(reason="pruned" if is_pruned else "paused")
+        except (Pruned, Paused) as end:
+            outcome = Outcome(reason=end.reason)
         except Stopped:
             outcome = None
         except (Exception, SystemExit) as error:

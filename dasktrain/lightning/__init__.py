@@ -18,6 +18,7 @@ from dasktrain.errors import Stopped, TrialError
 from dasktrain.lightning.best import BestWeights
 from dasktrain.lightning.finders import Finders
 from dasktrain.lightning.progress import Progress
+from dasktrain.ranks import on_any_rank
 from dasktrain.runner.running_trial import RunningTrial
 from dasktrain.runner.trial import Trial
 
@@ -142,7 +143,7 @@ class TrialCallback(Callback):
         # Lightning keeps a metric's value until it is logged again, but forgets it on a restart. So
         # the values are kept here too, and saved with the checkpoint.
         self._metrics |= {name: float(value) for name, value in trainer.callback_metrics.items()}
-        counter = self._trial.counter
+        counter = self._trial.assignment.progress
         if counter in ("global_step", "step") and counter not in trainer.callback_metrics:
             self._metrics[counter] = trainer.global_step
         self._best.before_report(trainer.lightning_module, self._metrics)
@@ -195,8 +196,4 @@ def _checksum(module: LightningModule) -> str:
 
 
 def _on_any_rank(trainer: Trainer, *flags: bool) -> list[bool]:
-    if trainer.world_size == 1:
-        return list(flags)
-    counts = torch.tensor(flags, dtype=torch.int32, device=trainer.strategy.root_device)
-    torch.distributed.all_reduce(counts)
-    return [count > 0 for count in counts.tolist()]
+    return on_any_rank(*flags, world_size=trainer.world_size, device=trainer.strategy.root_device)

@@ -25,8 +25,8 @@ class BestWeights:
             for each in trainer.checkpoint_callbacks
             if isinstance(each, ModelCheckpoint) and each.monitor and each.save_top_k
         )
-        self._monitor = next(monitoring, None) if trial.score == "saved" else None
-        self.is_wanted = trial.score == "best" or self._monitor is not None
+        self._monitor = next(monitoring, None) if trial.assignment.score == "saved" else None
+        self.is_wanted = trial.assignment.score == "best" or self._monitor is not None
         self._validated = trial.folder / OWN_FOLDER / "validated.pt"
         """The weights of the epoch's last validation. Steps may follow it, or a callback may have
         swapped in averaged weights for it."""

@@ -22,6 +22,7 @@ from dasktrain.master.file_server import FileServer
 from dasktrain.master.recorder import Recorder
 from dasktrain.protocol import wire
 from dasktrain.protocol.trial_files import CHECKPOINT, FAILED_ATTEMPT, LOG, MODEL_FILE, is_part_of
+from dasktrain.protocol.trial_info import TrialInfo
 from dasktrain.spec.planning.plan import FolderModel, StepPlan
 from dasktrain.store.models import files_for_children, recorded_hashes
 from dasktrain.views.records import Describer
@@ -90,10 +91,15 @@ class Assigner:
             is_searched=plan.step.type == "search",
             is_repeated=plan.step.repeats > 1,
             layer=plan.step.layer if plan.evaluates else {},
-            run_name=self._folder.root.name,
-            step_name=plan.name,
-            hps=trial.plan.hps,
-            subtrial_name=trial.subtrial_name,
+            info=TrialInfo(
+                run_name=self._folder.root.name,
+                step_name=plan.name,
+                number=trial.number,
+                hps=trial.plan.hps,
+                desc=trial.plan.desc,
+                fold=trial.plan.desc.get("fold"),
+                part=trial.subtrial_name,
+            ),
             key=trial.key,
             group_size=plan.group_size_of(trial.work),
         )

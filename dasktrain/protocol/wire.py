@@ -7,6 +7,8 @@ from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import TYPE_CHECKING, Any, Generic, Literal, NamedTuple, TypeVar
 
+from dasktrain.protocol.trial_info import TrialInfo
+
 if TYPE_CHECKING:
     from dasktrain.project.data_files import Stamp
     from dasktrain.project.libraries import Library
@@ -184,33 +186,29 @@ class Assignment:
     parent_files: tuple[FileRef, ...] = ()
     parent_weights: str | None = None
     parent_group: str | None = None
-    """The `group` of the parent's folds, for a training that has yet to divide its rows."""
+    """The `group` of the parent's folds, for a trial that has yet to split its rows."""
     cut_short: bool = False
     """Whether the work may be stopped after a few reports. Only ever set under --smoke."""
     grace: float = 0
     processes: int | None = None
     nodes: int = 1
     node_rank: int = 0
-    """This node's place among the trial's nodes. Only the reports and files of the first count."""
+    """This node's index among the trial's nodes. Only the reports and files of node 0 count."""
     pause_at: int | None = None
-    """The trial saves and stops at its first report of the first objective from this epoch on."""
+    """The rung: the trial pauses at its first report of the first objective from this epoch on."""
     has_paused: bool = False
     score: ScoreRule = "saved"
     progress: str | None = None
     """The reported counter that numbers the reports, in place of their epochs."""
     is_searched: bool = False
-    """Whether a search ranks the trial, so that a resume has to train as an undisturbed run."""
+    """Whether a search ranks the trial, so that resuming must not change how it trains."""
     is_repeated: bool = False
-    """Whether other trainings differ from this one only in their seeds."""
+    """Whether other subtrials differ from this one only in their seeds."""
     candidates: tuple[Candidate, ...] = ()
-    """An ensemble's parents."""
+    """The records from which an ensemble chooses its members."""
     layer: dict[str, Any] = field(default_factory=dict)
     """The desc keys that an evaluating step sets itself, which hold for each of several models."""
-    run_name: str = ""
-    step_name: str = ""
-    hps: dict[str, Any] = field(default_factory=dict)
-    subtrial_name: str | None = None
-    """These four only tell the trainer's callbacks which trial they are in."""
+    info: TrialInfo = field(default_factory=TrialInfo)
     key: TrialKey = (0, 0)
     group_size: int = 1
     """How many trials the lease may run at once. Above 1, `Round` brings the others."""
@@ -261,7 +259,7 @@ class Chunk:
 
 @dataclass(frozen=True)
 class Outcome:
-    """The trial's work returned or failed, or the trial passed its timeout."""
+    """How an attempt ended (`reason`), and its results. An `error` makes the reason `failed`."""
 
     performance: dict[str, float] | None = None
     later_metrics: dict[str, float] = field(default_factory=dict)
@@ -269,19 +267,19 @@ class Outcome:
     where_it_looked: str | None = None
     """For a command that lacks an objective: how that was looked for, and what was there."""
     what_it_read: str | None = None
-    """For a command under --smoke."""
+    """Under --smoke: the scores and files that were found in a command's output."""
     error: str | None = None
     weights: str | None = None
     reason: EndReason = "finished"
     missing_module: str | None = None
     seeds_itself: bool = False
-    """A repeated function has replaced its seed, and made no use of the given one."""
+    """Whether a function under `repeats` ignored its seed and set another, so repeats are equal."""
     scored_epoch: int | None = None
-    """The report that belongs to the model in `weights`. `performance` has its metrics."""
+    """The epoch whose report belongs to the model in `weights`. `performance` has its metrics."""
     restart: str | None = None
     """Why the trial has to run again from its beginning, without its checkpoint."""
     ends_pausing: bool = False
-    """The cause of the `restart` would hold for the step's other trials too."""
+    """Whether the cause of the `restart` holds for all of the step's trials, so none may pause."""
 
     def __post_init__(self) -> None:
         if self.error is not None:

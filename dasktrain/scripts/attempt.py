@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from dasktrain import disk, stop_signal
-from dasktrain.errors import ProcessKilled, Pruned, Stopped, TrialError
+from dasktrain.errors import Paused, ProcessKilled, Pruned, Stopped, TrialError
 from dasktrain.protocol.trial_files import EARLIER_MODELS
 from dasktrain.protocol.wire import Outcome
 from dasktrain.runner.running_trial import SMOKE_REPORTS, RunningTrial
@@ -94,7 +94,7 @@ class _Attempt:
         self._has_reported = self._has_remarked = False
 
     def run(self) -> Outcome:
-        trial, monitor = self._trial, self._monitor
+        monitor = self._monitor
         with contextlib.ExitStack() as stack:
             for each in (self._output, self._listener, monitor):
                 stack.callback(each.close)
@@ -107,8 +107,6 @@ class _Attempt:
                     )
                 status = self._run(self._words())
             except Pruned:
-                if trial.is_at_its_rung:
-                    raise
                 monitor.close()
                 return self._cut_short()
             finally:
@@ -117,13 +115,13 @@ class _Attempt:
             if number := killing_signal(status, self._work, self._output.rank_status):
                 raise ProcessKilled(number)
             if status and monitor.holds_reports:  # it may never be asked to go that far
-                raise Pruned
+                raise Paused
             outcome = self._outcome(status) if self._is_heard or status else Outcome()
             if monitor.holds_reports:
                 stored = dataclasses.asdict(outcome)
                 del stored["reason"]  # which follows from `error`, and is not in the stored format
                 monitor.keep_its_end(stored)
-                raise Pruned
+                raise Paused
             return outcome
 
     def _words(self) -> list[str]:
@@ -168,7 +166,7 @@ class _Attempt:
             try:
                 while process.status is None and not stop_signal.has_come():
                     self._follow(process)
-            except (Pruned, Restart, _StoppedForSmoke):
+            except (Pruned, Paused, Restart, _StoppedForSmoke):
                 process.signal_all(signal.SIGTERM)
                 self._wait_for_its_end(process, self._trial.job.assignment.grace, is_heeded=False)
                 raise
@@ -281,7 +279,7 @@ class _Attempt:
 
     def _let_it_save(self, process: Process) -> None:
         """Send the script SIGTERM, and take what it saves before it ends as the checkpoint."""
-        with contextlib.suppress(Pruned, Restart, _StoppedForSmoke):
+        with contextlib.suppress(Pruned, Paused, Restart, _StoppedForSmoke):
             self._monitor.note_stop()
             process.ask_to_end()
             self._wait_for_its_end(process, self._trial.job.assignment.grace)
@@ -332,8 +330,9 @@ class _Attempt:
         for name, _ in list(disk.walk(self._trial.folder)):
             if self._work.is_checkpoint_file(name):  # it will never be kept, and may be large
                 (self._trial.folder / name).unlink()
-        self._trial.was_cut_short = True
-        return Outcome(where_it_looked=self._where_it_looked(), what_it_read=self._readings())
+        return Outcome(
+            reason="pruned", where_it_looked=self._where_it_looked(), what_it_read=self._readings()
+        )
 
     def _outcome(self, status: int) -> Outcome:
         work, trial, monitor = self._work, self._trial, self._monitor

@@ -12,7 +12,7 @@ from concurrent.futures import Future, ThreadPoolExecutor, wait
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from dasktrain.errors import Pruned, TrialError
+from dasktrain.errors import Paused, TrialError
 from dasktrain.protocol.wire import Position
 from dasktrain.runner.saving import pairing
 from dasktrain.runner.saving.pairing import Saved
@@ -37,7 +37,7 @@ _FREE_WAIT_SECONDS, _SHARE_OF_WAITING = 2.0, 0.05
 
 
 class Monitor:
-    """Its methods raise `Restart`, and `Pruned` where the script is to be ended or paused."""
+    """Its methods raise `Restart`, `Pruned` or `Paused` where the script is to be ended."""
 
     def __init__(
         self,
@@ -98,7 +98,7 @@ class Monitor:
         """Send the reports that an earlier attempt has held back."""
         self._send()
         if self._trial.is_at_its_rung and (self.holds_reports or not self.stored.outcome):
-            raise Pruned
+            raise Paused
         is_checked = self.stored.is_whole and not self.stored.outcome
         if is_checked and self.scores and not self.scores[-1].counters:
             self.note_fault(resuming.NO_COUNTER)
@@ -264,7 +264,7 @@ class Monitor:
             return
         patience = 1 if is_saved else max(_LEAST_PATIENCE, self.sent) if self.checkpoints else 0
         if (is_saved and is_between) or len(self.scores) - self.sent > patience:
-            raise Pruned
+            raise Paused
 
     def _take_checkpoint(self, is_boundary: bool, *, may_wait: bool) -> bool:
         """Returns whether the last checkpoint holds all that the script saves for its report."""

@@ -10,7 +10,7 @@ import stat
 from collections.abc import Iterator
 from pathlib import Path
 
-from dasktrain.errors import Pruned, SettingError, TrialError
+from dasktrain.errors import Paused, Pruned, SettingError, TrialError
 from dasktrain.isolation.patches.notes import read_notes
 from dasktrain.isolation.sandbox import Sandbox
 from dasktrain.project.code import ProjectCode
@@ -127,7 +127,7 @@ def confirmed(work: CommandWork, trial: RunningTrial) -> Iterator[None]:
     (trial.workspace / _NOTES).unlink(missing_ok=True)
     try:
         yield
-    except Pruned:
+    except (Pruned, Paused):
         confirm(work, trial)
         raise
     confirm(work, trial)

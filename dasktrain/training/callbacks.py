@@ -8,21 +8,21 @@ from collections import deque
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import PurePath
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from dasktrain.errors import SettingError, TrialError
+from dasktrain.protocol.trial_info import TrialInfo
+from dasktrain.protocol.wire import EndReason
 from dasktrain.spec.schema.settings import Component, suggest
 from dasktrain.spec.schema.trainer import EarlyStopping
 from dasktrain.training.components import check_arguments, find_reference
-from dasktrain.training.job import TrialInfo
 from dasktrain.training.scoring.goals import Goal
 
 HOOKS = ("on_start", "on_epoch_start", "on_batch_end", "on_epoch_end", "on_end", "on_exit")
-Outcome = Literal["finished", "pruned", "paused", "stopped", "failed"]
 
 
 @dataclass(kw_only=True, slots=True)
@@ -41,7 +41,7 @@ class Training:
     metrics: dict[str, Any] = field(default_factory=dict)
     stopping: bool = False
     files: dict[str, bytes] = field(default_factory=dict)
-    outcome: Outcome | None = None
+    outcome: EndReason | None = None
     """For `on_exit`: how the attempt has ended."""
     error: str | None = None
     """For `on_exit`: the exception's type and text, if the attempt has failed."""

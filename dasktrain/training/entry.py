@@ -75,7 +75,7 @@ def evaluate(trial: TrainerTrial) -> dict[str, float]:
                 raise TrialError("there are no weights to evaluate: the trial has no parent")
             if job.parent_weights and has_members(job.parent_weights):
                 saved = members_of(job.parent_desc, job.parent_weights, job.parent_folder)
-                members = [_with_layer(member, trial.layer) for member in saved]
+                members = [_with_layer(member, trial.assignment.layer) for member in saved]
                 return _evaluate_several(job, trial, members, lambda split: True)
             return _evaluate(Setup(job, set_up_replica(job), trial.cache, evaluate=True), trial)
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import dataclasses
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -11,6 +10,7 @@ from typing import Any
 
 from dasktrain.data.folds import Fold
 from dasktrain.protocol.members import Member
+from dasktrain.protocol.wire import Assignment
 from dasktrain.seeds import derive_seed
 from dasktrain.spec.schema.data import data_paths
 from dasktrain.spec.schema.trainer import Trainer
@@ -21,56 +21,32 @@ DEFAULT_OBJECTIVES = TrainerWork.default_objectives
 
 
 @dataclass(frozen=True, kw_only=True)
-class TrialInfo:
-    """Which trial a callback is in. Users rely on its names."""
-
-    run_name: str
-    """The name of the run's folder."""
-    step_name: str
-    number: int
-    hps: dict[str, Any]
-    desc: dict[str, Any]
-    fold: int | None
-    part: str | None
-    """Under `folds` or `repeats`: the name of this training's folder, such as `fold_2`."""
-
-    @classmethod
-    def of(cls, trial: TrainerTrial) -> TrialInfo:
-        """With copies, so that a callback cannot change what is trained."""
-        return cls(
-            run_name=trial.run_name,
-            step_name=trial.step_name,
-            number=trial.id,
-            hps=copy.deepcopy(trial.hps),
-            desc=copy.deepcopy(trial.desc),
-            fold=trial.desc.get("fold"),
-            part=trial.subtrial_name,
-        )
-
-
-@dataclass(frozen=True, kw_only=True)
 class Job:
-    """A trial's inputs as picklable values, so that each rank of a parallel trial gets a copy."""
+    """An assignment, with its settings parsed and its paths found on this node.
 
-    info: TrialInfo
+    A job can be pickled, so that each rank of a parallel trial gets a copy.
+    """
+
+    assignment: Assignment
     desc: Mapping[str, Any]
     trainer: Trainer
     objectives: Mapping[str, str]
     seed: int
     data_seed: int
-    smoke: bool
-    pause_at: int | None
     cpus: int
     gpus: int
     folder: Path
     scratch: Path
-    """Where checkpoints are written before they go to `folder`. It may not exist yet."""
+    """Where checkpoints are written before they move to `folder`. May not exist yet."""
     paths: Mapping[str, Path]
     """For each path in the settings of built-in data, its location on this node."""
     parent_desc: Mapping[str, Any]
     parent_weights: Path | None
     parent_folder: Path | None
-    parent_group: str | None
+
+    @property
+    def smoke(self) -> bool:
+        return self.assignment.smoke
 
     @property
     def fold(self) -> Fold | None:
@@ -80,34 +56,32 @@ class Job:
         return derive_seed(self.seed, "epoch", epoch)
 
     def seed_for_scoring(self, split: str) -> int:
-        """The same for all trials and epochs, so that they see the same random transforms."""
+        """The seed for scoring a split: the same in all trials and epochs, for equal transforms."""
         return derive_seed(self.data_seed, "score", split)
 
     @classmethod
     def of(cls, trial: TrainerTrial) -> Job:
-        parent = trial.parent if trial.start_from_parent else None
+        assignment = trial.assignment
+        parent = trial.parent if assignment.start_from_parent else None
         return cls(
-            info=TrialInfo.of(trial),
-            desc=dict(trial.desc),
-            trainer=Trainer.model_validate(trial.desc.get("trainer", {})),
-            objectives=dict(trial.objectives or DEFAULT_OBJECTIVES),
+            assignment=assignment,
+            desc=dict(assignment.desc),
+            trainer=Trainer.model_validate(assignment.desc.get("trainer", {})),
+            objectives=dict(assignment.objectives or DEFAULT_OBJECTIVES),
             seed=trial.seed,
             data_seed=trial.data_seed,
-            smoke=trial.smoke,
-            pause_at=trial.pause_at,
             cpus=trial.cpus,
             gpus=trial.gpus,
             folder=trial.folder,
             scratch=trial.workspace / "checkpoints",
-            paths=_paths(trial, trial.desc),
+            paths=_paths(trial, assignment.desc),
             parent_desc=dict(parent.desc) if parent else {},
             parent_weights=parent.weights_path if parent else None,
             parent_folder=parent.folder if parent else None,
-            parent_group=trial.parent_group,
         )
 
     def for_member(self, member: Member, trial: TrainerTrial) -> Job:
-        """The job of scoring one of several models: as it was trained, by this job's metrics."""
+        """The job of scoring an ensemble's member with its own settings, and this job's metrics."""
         trainer = Trainer.model_validate(member.desc.get("trainer", {}))
         return dataclasses.replace(
             self,

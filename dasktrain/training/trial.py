@@ -1,4 +1,4 @@
-"""The interface of the trial that the trainer runs in. The runner implements it. Not public."""
+"""The interface of the trial that the trainer runs in. `RunningTrial` implements it."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from typing import Any, Protocol
 from dasktrain.project.code import ProjectCode
 from dasktrain.protocol.members import Member
 from dasktrain.protocol.runner_messages import GangInfo
-from dasktrain.protocol.wire import Position, Progress
+from dasktrain.protocol.wire import Assignment, Position, Progress
 
 
 class Sink(Protocol):
@@ -52,27 +52,15 @@ class ParentRecord(Protocol):
 
 
 class TrainerTrial(Sink, Protocol):
-    id: int
-    run_name: str
-    step_name: str
-    subtrial_name: str | None
-    parent_group: str | None
-    hps: dict[str, Any]
+    """What the trainer reads from its trial."""
+
+    assignment: Assignment
     data_seed: int
-    smoke: bool
-    desc: dict[str, Any]
-    objectives: dict[str, str]
-    """Metric to `min` or `max`. The first one decides which epoch is the best."""
-    start_from_parent: bool
-    """Whether to load the parent's weights: under `init: parent`, and in every `evaluate` step."""
-    pause_at: int | None
-    layer: dict[str, Any]
-    """The desc keys that an evaluating step sets itself."""
     cpus: int
     gpus: int
     """How many GPUs are visible. A fraction of a GPU counts as one."""
     cache: dict[str, Any]
-    """Holds the data that was loaded before the trial's fork. A fused group shares one."""
+    """The data that was loaded before the trial's process was forked, which trials share."""
     gang: GangInfo
     code: ProjectCode
     """The project's code. A spawned process unpickles it and calls `activate()` to import it."""
@@ -85,18 +73,18 @@ class TrainerTrial(Sink, Protocol):
 
     @property
     def candidates(self) -> dict[tuple[str, int], list[Member]]:
-        """For an ensemble: the models of each parent, by its step's name and its number."""
+        """The models that an ensemble may take, by the step name and number of their trial."""
 
     @property
     def folder(self) -> Path:
-        """The trial's folder. After a restart, all its files are as of the last `commit`."""
+        """The trial's folder. After a resume, all its files are as of the last `commit`."""
 
     @property
     def workspace(self) -> Path:
-        """For files that are not kept. It is on the same file system as `folder`."""
+        """A folder for temporary files, on the same file system as `folder`."""
 
     def listen(self) -> None:
-        """From now on, have the trial asked to stop through `stop_signal`, and not killed."""
+        """Make SIGTERM a request to stop, seen through `stop_signal`. Until then it kills."""
 
     def locate(self, path: str) -> Path:
         """The location on this node of a path from the settings of built-in data."""

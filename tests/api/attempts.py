@@ -22,7 +22,8 @@ _STOPPED = 75
 class FileTrial(Trial):
     """It keeps all in `folder`, and hears SIGTERM as a real trial does."""
 
-    rank, world_size, smoke, score, counter = 0, 1, False, "last", None
+    rank, world_size, smoke, is_at_its_rung = 0, 1, False, False
+    assignment = SimpleNamespace(score="last", progress=None)
     folder = None  # the abstract property becomes an attribute
 
     def __init__(self, folder):

@@ -9,7 +9,7 @@ import torch
 
 from dasktrain.data.dividing import Rows, divide
 from dasktrain.data.folds import Fold
-from dasktrain.errors import InputError, Pruned, TrialError
+from dasktrain.errors import InputError, Paused, TrialError
 from dasktrain.spec.schema.data import CsvData
 from tests.training.local_trial import LocalTrial
 from tests.training.samples import write_table
@@ -138,7 +138,7 @@ def test_a_paused_trainer_goes_on_to_the_same_weights(tmp_path, more):
     desc["trainer"] = {"epochs": 5, **more}
     calm, trial = LocalTrial(tmp_path / "calm", desc).run(), LocalTrial(tmp_path / "paused", desc)
     for trial.pause_at in (1, 3):
-        with pytest.raises(Pruned):
+        with pytest.raises(Paused):
             trial.run()
         assert (
             trial.committed

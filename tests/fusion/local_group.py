@@ -1,6 +1,6 @@
 """Fused `LocalTrial`s in this process, with no runner and no master."""
 
-from dasktrain.errors import Pruned, TrialError
+from dasktrain.errors import Paused, Pruned, TrialError
 from dasktrain.fusion.entry import do_next, switched_for_a_group, turns_of
 from dasktrain.spec.work import TrainerWork
 from dasktrain.training.checks import check_desc
@@ -21,7 +21,7 @@ def run_group(trials, joins_at=None):
             return
         except StopIteration as end:
             trial.performance = end.value
-        except (TrialError, Pruned, Killed) as error:
+        except (TrialError, Pruned, Paused, Killed) as error:
             trial.error = error
         del turns[trial]
         chores.pop(trial, None)

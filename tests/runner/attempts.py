@@ -4,7 +4,7 @@ import dataclasses
 import shutil
 from types import SimpleNamespace
 
-from dasktrain.errors import Pruned
+from dasktrain.errors import Paused
 from dasktrain.protocol.runner_messages import RunnerSetup, RunTrial
 from dasktrain.protocol.wire import Assignment
 from dasktrain.runner.running_trial import RunningTrial
@@ -52,7 +52,7 @@ def run(function, base, rungs=(), objective="loss", **keys):
         trial = RunningTrial(job, RunnerSetup(code=None), master, {})
         try:
             outcome = trial.call(function)
-        except Pruned:
+        except Paused:
             rungs.pop(0)
             continue
         except Killed:

@@ -9,7 +9,7 @@ import shutil
 from pathlib import Path
 from types import SimpleNamespace
 
-from dasktrain.errors import Pruned
+from dasktrain.errors import Paused
 from dasktrain.isolation.sandbox import Sandbox
 from dasktrain.scripts.monitor import Monitor
 from dasktrain.scripts.saving.resuming import Restart
@@ -54,7 +54,7 @@ class Master:
                 return attempt.run()
             except Killed:
                 self.ends.append("killed")
-            except Pruned:
+            except Paused:
                 self.ends.append("paused")
                 self.rungs = [rung for rung in self.rungs if rung > max(self.history)]
             except Restart as restart:
@@ -106,7 +106,7 @@ class _Attempt:
                 outcome = {"epoch": scored.epoch, "metrics": scored.metrics}
                 if monitor.holds_reports:
                     monitor.keep_its_end(outcome)
-                    raise Pruned
+                    raise Paused
             outcome = monitor.stored.outcome or outcome
         (model,) = self.folder.glob(".dasktrain/model*")
         parts = [

@@ -1,5 +1,6 @@
 """A `TrainerTrial` in this process, with a stand-in for the master that can be made to die."""
 
+import dataclasses
 import io
 import shutil
 from pathlib import Path
@@ -9,6 +10,8 @@ import torch
 from dasktrain.errors import Pruned
 from dasktrain.project.code import ProjectCode
 from dasktrain.protocol.runner_messages import GangInfo
+from dasktrain.protocol.trial_info import TrialInfo
+from dasktrain.protocol.wire import Assignment
 from dasktrain.record import Record
 from dasktrain.runner.trial import Trial
 from dasktrain.training import entry
@@ -28,7 +31,7 @@ class LocalTrial(Trial):
         self.root = Path(root)
         self.root.mkdir(parents=True, exist_ok=True)
         self.id, self.seed, self.data_seed = 0, seed, 11
-        self.run_name, self.step_name, self.subtrial_name, self.hps = "run", "step", None, {}
+        self.info = TrialInfo(run_name="run", step_name="step")
         self.desc, self.objectives = desc, objectives or {"val_loss": "min"}
         self.parent, self.start_from_parent = parent, parent is not None
         self.params, self.device, self.smoke, self.cpus, self.gpus = {}, "cpu", False, 1, 0
@@ -42,6 +45,24 @@ class LocalTrial(Trial):
         self.weights = self.performance = None
         vars(self).update(more)
         self.folder.mkdir()
+
+    @property
+    def assignment(self):
+        return Assignment(
+            token="",
+            number=self.id,
+            desc=self.desc,
+            objectives=self.objectives,
+            evaluates=False,
+            start_from_parent=self.start_from_parent,
+            timeout=None,
+            awaits_decision=False,
+            smoke=self.smoke,
+            parent_group=self.parent_group,
+            pause_at=self.pause_at,
+            layer=self.layer,
+            info=dataclasses.replace(self.info, desc=self.desc),
+        )
 
     @property
     def folder(self):

@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from dasktrain import stop_signal
-from dasktrain.errors import Pruned, Stopped, TrialError
+from dasktrain.errors import Paused, Pruned, Stopped, TrialError
 from tests.harness import ROOT
 
 
@@ -67,7 +67,7 @@ MISTAKE = ["failed", 0, "LookupError: the user's mistake"]
 ENDS = {
     "finished": ({}, {}, None, [["on_end"], ["finished", 0, None]]),
     "pruned": ({}, {"prune_at": 1}, Pruned, [["pruned", 0, None]]),
-    "paused": ({}, {"pause_at": 1}, Pruned, [["paused", 0, None]]),
+    "paused": ({}, {"pause_at": 1}, Paused, [["paused", 0, None]]),
     "failed": (
         {"fail_in": "on_batch_end", "rank": "all"},
         {},

@@ -8,12 +8,13 @@ import importlib
 import inspect
 import itertools
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from dasktrain.errors import SettingError
+from dasktrain import disk
+from dasktrain.errors import SettingError, TrialError
 from dasktrain.project.code import ProjectCode, resolve
-from dasktrain.runner.running_trial import RunningTrial
+from dasktrain.runner.running_trial import FOLD_UNREAD, RunningTrial
 from dasktrain.runner.signatures import check_call, refuse_shadowed_params
 from dasktrain.spec.work import FunctionWork
 
@@ -63,7 +64,7 @@ def entry(work: FunctionWork, *, evaluates: bool) -> Callable[[RunningTrial], An
     function = resolve(work.reference)
 
     def call(trial: RunningTrial) -> Any:
-        with trial.expecting_to_read_its_fold():
+        with _expecting_fold_to_be_read(trial):
             if not trial.is_distributed:
                 trial.resume_random_numbers()
                 return trial.call(function)
@@ -72,3 +73,18 @@ def entry(work: FunctionWork, *, evaluates: bool) -> Callable[[RunningTrial], An
             return call_in_ranks(work.reference, trial)
 
     return call
+
+
+@contextlib.contextmanager
+def _expecting_fold_to_be_read(trial: RunningTrial) -> Iterator[None]:
+    """Fail a function that returns without having read `trial.fold`, in any of its attempts."""
+    unread = trial.job.folder / FOLD_UNREAD
+    has_parents_fold = trial.parent is not None and trial.parent.fold is not None
+    if trial.folds and not (trial.assignment.files or trial.rank or has_parents_fold):
+        disk.write(unread, "")
+    yield
+    if unread.exists() and not (trial.rank or trial.early_end):
+        raise TrialError(
+            "the function never read trial.fold, so all folds would use the same rows; "
+            "divide them by trial.fold and trial.folds, or remove folds"
+        )

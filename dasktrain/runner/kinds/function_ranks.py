@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from dasktrain import disk, stop_signal
-from dasktrain.errors import Pruned, Stopped, TrialError
+from dasktrain.errors import EarlyEnd, Paused, Stopped, TrialError
 from dasktrain.project.code import resolve
 from dasktrain.protocol.runner_messages import Commit, RunnerSetup, RunTrial
 from dasktrain.protocol.trial_files import OWN_FOLDER
@@ -75,17 +75,15 @@ def _call(
         trial.seed_generators(seeder)
         trial.resume_random_numbers(channel.from_rank_0)
         outcome = trial.call(function)
-        if trial.was_cut_short:  # the function has caught the exception
-            raise Pruned
-        if trial.has_seen_stop:
-            raise Stopped
+        if trial.early_end in (Paused, Stopped):  # although the function has returned
+            raise trial.early_end
         return None if rank.number else outcome
-    except Pruned:
+    except Paused:
         # The first rank to leave starts the grace, which rank 0's upload might outlast.
-        while rank.number and trial.pause_at and not rank.store.check([_NO_MORE_VERDICTS]):
+        while rank.number and not rank.store.check([_NO_MORE_VERDICTS]):
             time.sleep(_POLL_SECONDS)
         raise
-    except Stopped:
+    except EarlyEnd:
         raise
     except BaseException as error:
         where = f"in process {rank.number} of {trial.world_size}"

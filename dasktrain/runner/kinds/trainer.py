@@ -29,7 +29,7 @@ def check_node(work: TrainerWork, code: ProjectCode, gpu_count: int) -> None:
 
 
 def prepare(trial: RunningTrial) -> None:
-    load_ahead(trial, evaluates=trial.job.assignment.evaluates)
+    load_ahead(trial, evaluates=trial.assignment.evaluates)
 
 
 def entry(work: TrainerWork, *, evaluates: bool) -> Callable[[RunningTrial], dict[str, float]]:

@@ -30,13 +30,12 @@ from dasktrain.protocol.runner_messages import (
     RunnerSetup,
     RunTrial,
     SaveModule,
-    receive,
 )
 from dasktrain.ranks import hide_task_variables
 from dasktrain.runner import checks, forking, tracebacks
+from dasktrain.runner.channel import WorkerChannel
 from dasktrain.runner.process.gpu_probe import probe_gpus, set_mask
 from dasktrain.runner.process.trial_processes import TrialProcesses
-from dasktrain.runner.running_trial import Channel
 
 
 def serve(connection: socket.socket, answers: socket.socket) -> NoReturn:
@@ -46,13 +45,13 @@ def serve(connection: socket.socket, answers: socket.socket) -> NoReturn:
     for name in {"fsync", "fdatasync"} & vars(os).keys():
         setattr(os, name, _unless_piped(getattr(os, name)))
     faulthandler.enable()
-    channel = Channel(connection, answers)
+    channel = WorkerChannel(connection, answers)
     _, inotify, _, _ = socket.recv_fds(answers, 1, 1)
     with contextlib.suppress(EOFError, ConnectionError):
-        runner = _Runner(receive(channel.orders), channel, inotify)
+        runner = _Runner(channel.receive(), channel, inotify)
         with contextlib.closing(runner):
             while True:
-                channel.send(runner.do(receive(channel.orders)))
+                channel.send(runner.do(channel.receive()))
     forking.exit_as_a_script(lambda: None)
 
 
@@ -77,7 +76,7 @@ def _unless_piped(sync: Callable[[Any], None]) -> Callable[[Any], None]:
 
 
 class _Runner:
-    def __init__(self, setup: RunnerSetup, channel: Channel, inotify: list[int]) -> None:
+    def __init__(self, setup: RunnerSetup, channel: WorkerChannel, inotify: list[int]) -> None:
         """`inotify` is empty if the worker could get no instance."""
         set_mask(setup.devices)
         hide_task_variables(but=setup.variables.env)

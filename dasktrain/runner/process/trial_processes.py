@@ -20,7 +20,7 @@ from multiprocessing.connection import Connection
 from typing import Any, NoReturn
 
 from dasktrain import stop_signal
-from dasktrain.errors import ProcessKilled, Pruned, Stopped, TrialError
+from dasktrain.errors import Paused, ProcessKilled, Pruned, Stopped, TrialError
 from dasktrain.isolation import trial_root
 from dasktrain.isolation.own_files import FunctionFiles
 from dasktrain.isolation.patches.notes import EDITED, add_note
@@ -29,17 +29,18 @@ from dasktrain.isolation.sandbox import Sandbox
 from dasktrain.protocol.runner_messages import Ended, Probe, RunnerSetup, RunTrial
 from dasktrain.protocol.wire import Outcome
 from dasktrain.runner import checks, forking, tracebacks
+from dasktrain.runner.channel import WorkerChannel
 from dasktrain.runner.failures import failure
 from dasktrain.runner.kinds import kind_of
-from dasktrain.runner.metrics import final_metrics
 from dasktrain.runner.randomness.seeding import Seeder
-from dasktrain.runner.running_trial import Channel, RunningTrial
+from dasktrain.runner.reports import final_metrics
+from dasktrain.runner.running_trial import RunningTrial
 from dasktrain.spec.work import work_of
 
 Order = Probe | RunTrial
 """A `Probe` has one desc here."""
 
-_STOPPED = Ended(Outcome(), spent=True, killed_by=int(signal.SIGTERM))
+_STOPPED = Ended(Outcome(reason="stopped"), spent=True, killed_by=int(signal.SIGTERM))
 
 
 class _Level(enum.IntEnum):
@@ -53,7 +54,7 @@ class TrialProcesses:
     """Each of the processes has a copy of this object, with its own level and its own child."""
 
     def __init__(
-        self, setup: RunnerSetup, channel: Channel, sandbox: Sandbox, watch: ReadWatch | None
+        self, setup: RunnerSetup, channel: WorkerChannel, sandbox: Sandbox, watch: ReadWatch | None
     ) -> None:
         self._setup, self._channel, self._sandbox = setup, channel, sandbox
         self._watch = watch
@@ -161,11 +162,11 @@ class TrialProcesses:
         function = kind_of(work).entry(work, evaluates=job.assignment.evaluates)
         attempt.seed_generators(self._seeder)
         try:
-            result = function(attempt)
-            if attempt.has_seen_stop:
+            result, early_end = function(attempt), attempt.early_end
+            if early_end is Stopped:
                 raise Stopped
-        except Pruned:
-            result, attempt.was_cut_short = None, True
+        except (Pruned, Paused) as end:
+            result, early_end = None, type(end)
         finally:
             if os.getpid() == self._pid:
                 attempt.end()
@@ -173,9 +174,10 @@ class TrialProcesses:
             metrics = final_metrics(result, attempt.objectives)
             result = Outcome(metrics, seeds_itself=attempt.seeds_itself)
         outcome = dataclasses.replace(result, weights=attempt.saved_model())
-        if attempt.was_cut_short and not outcome.restart:
-            pruned = dataclasses.replace(outcome, reason="pruned")
-            outcome = Outcome(reason="paused") if job.assignment.pause_at else pruned
+        if early_end is Paused and not outcome.restart:
+            outcome = Outcome(reason="paused")  # a paused trial has no result yet
+        elif early_end and not outcome.restart:
+            outcome = dataclasses.replace(outcome, reason=early_end.reason)
         return Ended(outcome, spent=False)
 
     def _group(self, first: RunTrial) -> Ended:

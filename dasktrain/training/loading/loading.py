@@ -63,9 +63,9 @@ def load_data(
     val = fold or (None if "val" in data.others else share)
     if settings or not val:
         return data
-    if job.parent_group and not (fold and fold.group):
+    if (group := job.assignment.parent_group) and not (fold and fold.group):
         raise TrialError(
-            f'holding out val would split the groups of "{job.parent_group}", which the parent\'s '
+            f'holding out val would split the groups of "{group}", which the parent\'s '
             "folds kept whole; give this step the same folds, or the data a val split, or train "
             "on all rows with objectives: {train_loss: min} and no val_split"
         )

@@ -11,8 +11,9 @@ from typing import Any
 
 import torch
 
-from dasktrain.errors import Pruned, Stopped
-from dasktrain.training.callbacks import Outcome, Training
+from dasktrain.errors import EarlyEnd
+from dasktrain.protocol.wire import EndReason
+from dasktrain.training.callbacks import Training
 
 _FAILURE = "dasktrain/exit/failure"
 _HEARD = "dasktrain/exit/heard"
@@ -38,17 +39,14 @@ class Ending:
     def told_of_exceptions(self) -> Iterator[None]:
         try:
             yield
-        except Pruned:
-            self.tell("pruned")
-            raise
-        except Stopped:
-            self.tell("stopped")
+        except EarlyEnd as end:
+            self.tell(end.reason)
             raise
         except BaseException as error:
             self._tell_failure("".join(traceback.format_exception_only(error)).strip())
             raise
 
-    def tell(self, outcome: Outcome, error: str | None = None) -> None:
+    def tell(self, outcome: EndReason, error: str | None = None) -> None:
         """Only the first call counts."""
         with self._telling:
             if self._training.rank or self._is_told.is_set():

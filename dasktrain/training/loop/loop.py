@@ -1,14 +1,15 @@
-"""The outer loop: stages and their stretches, validation, the best weights, and checkpoints."""
+"""The outer loop: stages and their intervals, validation, the best weights, and checkpoints."""
 
 from __future__ import annotations
 
 import contextlib
 import math
 import time
-from collections.abc import Callable, Generator
-from typing import Any, NoReturn, TypeVar
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import NoReturn
 
-from dasktrain.errors import Pruned, Stopped, TrialError
+from dasktrain.errors import Paused, Pruned, Stopped, TrialError
 from dasktrain.protocol.wire import Position, Progress
 from dasktrain.seeds import derive_seed, generators_kept, seed_all
 from dasktrain.training.checkpoint.files import (
@@ -32,17 +33,20 @@ from dasktrain.training.scoring.metrics import as_number
 from dasktrain.training.setup import Setup
 from dasktrain.training.trial import Sink
 
-_T = TypeVar("_T")
-Turns = Generator[Any, None, _T]
-"""Work that may yield to other trials, as a fused one does. That of any other trial never does."""
+
+@dataclass
+class Interval:
+    """The results of the training that makes one row of the history, which is usually an epoch."""
+
+    metrics: dict[str, float]
+    rate: float
+    is_planned_end: bool
+    """Whether the stage has reached its `epochs` or `max_steps`."""
+    is_validated: bool
 
 
 class _ValidationLeft(Exception):
     """The trial was asked to stop while it validated."""
-
-
-class _Paused(Exception):
-    """The trial has saved at its rung. To its runner, that ends the attempt as pruning does."""
 
 
 class Loop:
@@ -63,48 +67,48 @@ class Loop:
         with state.ending.told_of_exceptions():
             if state.best_epoch and count_rows(setup.job.folder / BEST) != state.best_epoch:
                 raise TrialError(f"{BEST} is not from the same moment as {CHECKPOINT}")
-        if state.is_in_stretch or state.history:
+        if state.is_in_interval or state.history:
             setup.log(f"continuing after {self._moment}")
         self._pace = Pace(setup.replica, setup.job.trainer.checkpoint_seconds)
         listen()
 
     def run(self) -> dict[str, float]:
-        """Train, or go on from the checkpoint, and return the metrics of the saved weights."""
-        try:
-            next(self.turns())
-        except StopIteration as end:
-            performance: dict[str, float] = end.value
-            return performance
-        raise AssertionError("only a fused loop yields")
+        """Train, or resume from the checkpoint, and return the metrics of the saved weights."""
+        with self._cleaning_up():
+            while self._begin_interval():
+                self._train()
+                interval = self._end_training()
+                if interval.is_validated:
+                    self._validate(interval)
+                self._report(interval)
+                if not self._is_over:
+                    self._checkpoint(interval)
+            performance = self._finish()
+        return self._exit(performance)
 
-    def turns(self) -> Turns[dict[str, float]]:
-        with self._state.ending.told_of_exceptions():
-            performance = yield from self._run_stages()
-            if self._state.callbacks.hooks("on_exit"):
+    @contextlib.contextmanager
+    def _cleaning_up(self) -> Iterator[None]:
+        """Close the loaders and the saver, and tell `on_exit` of any exception."""
+        state = self._state
+        with state.ending.told_of_exceptions():
+            with contextlib.closing(self._saver), contextlib.closing(state):
+                try:
+                    yield
+                except (Pruned, TrialError):
+                    if self._sink and state.history:
+                        self._saver.commit_history(self._saved_at, history_csv(state.history))
+                    raise
+            if state.callbacks.hooks("on_exit"):
                 self._setup.replica.gather(None)  # another rank may yet fail in `on_end`
+
+    def _exit(self, performance: dict[str, float]) -> dict[str, float]:
         self._training.metrics = dict(performance)
         self._state.ending.tell("finished")
         return performance
 
-    def _run_stages(self) -> Turns[dict[str, float]]:
-        state = self._state
-        with contextlib.closing(self._saver), contextlib.closing(state):
-            try:
-                while True:
-                    while state.is_in_stretch or not self._training.stopping:
-                        yield from self._run_stretch()
-                    if state.is_last_stage:
-                        return self._finish()
-                    if self._keeps_earlier_weights:
-                        state.load_weights(self._best())
-                    self._saver.forget_best()
-                    state.open_next_stage()
-            except (Pruned, TrialError):
-                if self._sink and state.history:
-                    self._saver.commit_history(self._saved_at, history_csv(state.history))
-                raise
-            except _Paused:
-                raise Pruned from None
+    @property
+    def _is_over(self) -> bool:
+        return self._training.stopping and self._state.is_last_stage
 
     @property
     def _position(self) -> Position:
@@ -112,45 +116,25 @@ class Loop:
 
     @property
     def _moment(self) -> str:
-        is_by_steps = self._state.is_in_stretch or self._has_step_column
-        return f"step {self._training.step}" if is_by_steps else f"epoch {self._training.epoch}"
+        is_by_steps = self._state.is_in_interval or self._has_step_column
+        return f"step {self._training.step}" if is_by_steps else f"epoch {self._state.epoch}"
 
-    def _run_stretch(self) -> Turns[None]:
-        setup, state, training = self._setup, self._state, self._training
-        if not state.is_in_stretch:
-            state.begin_stretch()
-        yield from self._train()
-        metrics, rate = state.stepper.train_metrics(), state.stepper.counts.rate
-        is_planned_end = state.stepper.is_stage_over
-        training.stopping = any(setup.replica.gather(training.stopping or is_planned_end))
-        is_turn = not state.so_far.stage_epochs % state.stage.settings.validate_every
-        if is_validated := training.stopping or is_turn:
-            metrics = yield from self._validate(metrics)
-        step = {"step": training.step} if self._has_step_column else {}
-        row = {"epoch": training.epoch, **step, "lr": rate, **metrics}
-        state.end_stretch(row, metrics if is_validated else None)
-        last = training.stopping and state.is_last_stage
-        if is_validated:
-            self._keep_if_best(metrics)
-            scores = ", ".join(f"{name} {value:.5g}" for name, value in metrics.items())
-            setup.log(f"{self._moment}: {scores}, lr {rate:.3g}")
-            if training.stopping and not is_planned_end:
-                setup.log(f"stopped early after {self._moment}")
-            if self._sink:
-                self._sink.report_epoch({**metrics, "lr": rate, **step}, training.epoch, last=last)
-        if not last:
-            yield from self._await_verdict()
-        if not last and is_validated and training.epoch >= (self._job.pause_at or math.inf):
-            self._pause()
-        if not last:
-            self._save_or_stop(is_due=self._pace.is_checkpoint_due())
+    def _begin_interval(self) -> bool:
+        """Begin the next interval, in the next stage if this one is over. `False` at the end."""
+        state = self._state
+        if state.is_in_interval:  # the checkpoint was taken inside it
+            return True
+        if self._is_over:
+            return False
+        if self._training.stopping:
+            if self._keeps_earlier_weights:
+                state.load_weights(self._best())
+            self._saver.forget_best()
+            state.open_next_stage()
+        state.begin_interval()
+        return True
 
-    def _await_verdict(self) -> Turns[None]:
-        """Here `report_epoch` has waited for it."""
-        yield from ()
-
-    def _train(self) -> Turns[None]:
-        yield from ()
+    def _train(self) -> None:
         state, pace = self._state, self._pace
         is_timed = bool(self._job.trainer.checkpoint_seconds)
         before = time.monotonic()
@@ -162,7 +146,7 @@ class Loop:
             is_due = is_timed and pace.is_checkpoint_due() and not self._has_met_obstacle
             # The last step is followed by a checkpoint anyway, and a busy disk is not waited for.
             self._save_or_stop(
-                is_due=is_due and not (state.stepper.is_stretch_over or self._saver.is_writing)
+                is_due=is_due and not (state.stepper.is_interval_over or self._saver.is_writing)
             )
         state.so_far.kind = state.stage.task.kind
 
@@ -176,36 +160,65 @@ class Loop:
         step_seconds = (state.so_far.train_seconds + state.so_far.val_seconds) / step
         return Progress(step, step + left, round(left * step_seconds, 1))
 
-    def _validate(self, train_metrics: dict[str, float]) -> Turns[dict[str, float]]:
-        setup, state, training = self._setup, self._state, self._training
+    def _end_training(self) -> Interval:
+        state, training, stepper = self._state, self._training, self._state.stepper
+        metrics, is_planned_end = stepper.train_metrics(), stepper.is_stage_over
+        training.stopping = any(self._setup.replica.gather(training.stopping or is_planned_end))
+        is_due = not state.so_far.stage_epochs % state.stage.settings.validate_every
+        return Interval(metrics, stepper.counts.rate, is_planned_end, training.stopping or is_due)
+
+    def _validate(self, interval: Interval) -> None:
+        setup, stage = self._setup, self._state.stage
         modes, started = modes_of(setup.model), time.monotonic()
         # Batch norm statistics differ between ranks. Score with rank 0's, which are saved.
         if setup.replica.processes > 1:
             share_buffers(setup.model)
         try:
-            with self._generators_kept():
-                scores, state.so_far.classes = yield from self._score()
-                state.so_far.val_seconds += time.monotonic() - started
-                training.metrics = train_metrics | scores
-                state.callbacks.call("on_epoch_end", training)
+            # Under `validate_steps` the epoch continues afterwards, with its own random numbers.
+            with generators_kept(setup.replica.device):
+                names = setup.metrics.adversarial_names
+                scores = score(setup, stage.task, stage.val_batches, names, self._leave_if_asked)
+                self._take_scores(interval, scores, time.monotonic() - started)
         except _ValidationLeft:
             set_modes(setup.model, modes)
             self._stop()
+
+    def _take_scores(self, interval: Interval, scores: Scores, seconds: float) -> None:
+        """Add validation scores to the interval's metrics, and call the `on_epoch_end` hooks."""
+        replica, state, training = self._setup.replica, self._state, self._training
+        metrics, state.so_far.classes = scores
+        state.so_far.val_seconds += seconds
+        training.metrics = interval.metrics | metrics
+        state.callbacks.call("on_epoch_end", training)
         numbers = {name: as_number(name, value) for name, value in training.metrics.items()}
-        training.metrics = setup.replica.gather(numbers)[0]
+        interval.metrics = training.metrics = replica.gather(numbers)[0]
         state.stage.callbacks.call("on_epoch_end", training)
-        training.stopping = any(setup.replica.gather(training.stopping))
-        return training.metrics
+        training.stopping = any(replica.gather(training.stopping))
 
-    def _generators_kept(self) -> contextlib.AbstractContextManager[None]:
-        """A validation may come in the midst of an epoch."""
-        return generators_kept(self._setup.replica.device)
+    def _report(self, interval: Interval) -> None:
+        """Add the interval to the history. If it was validated, log and report its metrics."""
+        setup, state, metrics, rate = self._setup, self._state, interval.metrics, interval.rate
+        step = {"step": self._training.step} if self._has_step_column else {}
+        row = {"epoch": state.epoch, **step, "lr": rate, **metrics}
+        state.end_interval(row, metrics if interval.is_validated else None)
+        if not interval.is_validated:
+            return
+        self._keep_if_best(metrics)
+        scores = ", ".join(f"{name} {value:.5g}" for name, value in metrics.items())
+        setup.log(f"{self._moment}: {scores}, lr {rate:.3g}")
+        if self._training.stopping and not interval.is_planned_end:
+            setup.log(f"stopped early after {self._moment}")
+        if self._sink:
+            self._sink.report_epoch(
+                {**metrics, "lr": rate, **step}, state.epoch, last=self._is_over
+            )
 
-    def _score(self) -> Turns[Scores]:
-        yield from ()
-        setup, stage = self._setup, self._state.stage
-        names = setup.metrics.adversarial_names
-        return score(setup, stage.task, stage.val_batches, names, self._leave_if_asked)
+    def _checkpoint(self, interval: Interval) -> None:
+        """Between two intervals: pause at the rung, stop if asked to, or save if that is due."""
+        pause_at = self._job.assignment.pause_at or math.inf
+        if interval.is_validated and self._state.epoch >= pause_at:
+            self._pause()
+        self._save_or_stop(is_due=self._pace.is_checkpoint_due())
 
     def _leave_if_asked(self) -> None:
         if self._pace.agree(wants_checkpoint=False)[0]:
@@ -253,7 +266,7 @@ class Loop:
             self._setup.log(f"paused after {self._moment}")
         self._state.ending.tell("paused")
         self._setup.replica.gather(None)  # no rank leaves before that, and the checkpoint is safe
-        raise _Paused
+        raise Paused
 
     def _save(self) -> bool:
         state = self._state
@@ -295,7 +308,7 @@ class Loop:
         if self._sink:
             stats = {
                 "performance": performance,
-                "epochs": training.epoch,
+                "epochs": state.epoch,
                 "saved_epoch": len(kept.history),
                 "steps": training.step,
                 "processes": setup.replica.processes,

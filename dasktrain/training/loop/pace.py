@@ -9,6 +9,7 @@ import torch
 import torch.distributed
 
 from dasktrain import stop_signal
+from dasktrain.ranks import on_any_rank
 from dasktrain.training.devices import Replica
 
 _PROGRESS_SECONDS = (2.0, 60.0)
@@ -19,9 +20,9 @@ class Pace:
     def __init__(self, replica: Replica, checkpoint_seconds: float) -> None:
         self._checkpoint_seconds = checkpoint_seconds
         self._began = self._saved = self._told = time.monotonic()
-        self._is_parallel = replica.processes > 1
+        self._world_size = replica.processes
         self._group: Any = None
-        if self._is_parallel and torch.distributed.get_backend() != "gloo":
+        if self._world_size > 1 and torch.distributed.get_backend() != "gloo":
             # On the CPU, so that agreeing after each step does not wait for the GPU.
             self._group = torch.distributed.new_group(backend="gloo")
 
@@ -38,13 +39,8 @@ class Pace:
         self._told = now
         return True
 
-    def agree(self, wants_checkpoint: bool) -> tuple[bool, bool]:
-        """Whether any process was asked to stop, and whether any wants a checkpoint.
-
-        All processes must call it.
-        """
-        if not self._is_parallel:
-            return stop_signal.has_come(), wants_checkpoint
-        votes = torch.tensor([stop_signal.has_come(), wants_checkpoint], dtype=torch.int32)
-        torch.distributed.all_reduce(votes, group=self._group)
-        return bool(votes[0]), bool(votes[1])
+    def agree(self, wants_checkpoint: bool) -> list[bool]:
+        """Whether any rank was asked to stop, and whether any wants a checkpoint. A collective."""
+        return on_any_rank(
+            stop_signal.has_come(), wants_checkpoint, world_size=self._world_size, group=self._group
+        )

@@ -3,13 +3,11 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from dasktrain.protocol.wire import Position, Progress
 from dasktrain.ranks import Group, Rank, run_ranks
 from dasktrain.training.devices import set_up_replica, uses_cuda
 from dasktrain.training.job import Job
@@ -41,17 +39,8 @@ class _RunnerSink:
     def __init__(self, rank: Rank, scratch: Path) -> None:
         self._call, self._scratch = rank.call, scratch
 
-    def report_epoch(self, metrics: Mapping[str, Any], epoch: int, *, last: bool) -> None:
-        self._call("report_epoch", metrics, epoch, last=last)
-
-    def report_progress(self, progress: Progress) -> None:
-        self._call("report_progress", progress)
-
-    def commit(self, fill: Callable[[Path], Position | None]) -> None:
-        self._call("commit", fill)
-
-    def finish_commits(self) -> None:
-        self._call("finish_commits")
+    def __getattr__(self, method: str) -> Any:
+        return functools.partial(self._call, method)
 
     def save_model(self, model: Any) -> None:
         """By way of a file, since a message would take several copies in memory."""

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Mapping
+import functools
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -74,13 +75,6 @@ class Stage:
             settings.optimizer, setup.model, self._parameters, settings.no_decay
         )
         self._needs_closure = needs_closure(self.optimizer)
-        # The quick step checks the optimizer only once, so it is not used where the user's
-        # callbacks or scheduler could change the optimizer later.
-        custom_scheduler = settings.scheduler and not settings.scheduler.is_builtin
-        self._quick_step = None
-        is_stepped_here = settings.fuse == 1 and settings.optimizer.is_builtin
-        if is_stepped_here and not (settings.callbacks or custom_scheduler):
-            self._quick_step = quick_step(self.optimizer)
 
         self._scaler = None
         # Under autocast, cuDNN may run a recurrent layer in fp16 whatever dtype was asked for.
@@ -99,6 +93,15 @@ class Stage:
         if settings.early_stopping and (goal := stopping_goal(settings, job.objectives)):
             builtin["early_stopping"] = StopEarly(settings.early_stopping, goal)
         self.callbacks = self._stateful_parts["callbacks"] = Callbacks(builtin)
+
+    @functools.cached_property
+    def _quick_step(self) -> Callable[[], object] | None:
+        """The quick step, unless a user's callback or scheduler might change the optimizer."""
+        settings = self.settings
+        custom_scheduler = settings.scheduler and not settings.scheduler.is_builtin
+        if settings.callbacks or custom_scheduler or not settings.optimizer.is_builtin:
+            return None
+        return quick_step(self.optimizer)
 
     def step(self, group: list[Batch], tally: Tally) -> Tensor:
         """Make one optimizer step from a group of batches, and return their mean loss."""

@@ -32,7 +32,7 @@ class SoFar:
     """Checkpoints store these fields by name."""
 
     stage_epochs: int = 0
-    """The stretches that the current stage has begun."""
+    """The intervals that the current stage has begun."""
     train_seconds: float = 0.0
     val_seconds: float = 0.0
     classes: dict[str, Any] = field(default_factory=dict)
@@ -49,15 +49,16 @@ class State:
         """Open a stage, call the `on_start` hooks, and go to where `saved` was taken."""
         self._setup, trainer = setup, setup.job.trainer
         self.stages = trainer.by_stage() if trainer.stages else [trainer] * len(setup.data.train)
-        self.training = Training(model=setup.model, rank=setup.replica.rank, trial=setup.job.info)
+        info = deepcopy(setup.job.assignment.info)  # or a callback could change what is trained
+        self.training = Training(model=setup.model, rank=setup.replica.rank, trial=info)
         self.callbacks = Callbacks.build(trainer.callbacks)
         self._modes_as_built = modes_of(setup.model)
         self.history: list[Row] = []
         self.so_far = SoFar()
         self.best_epoch = 0
         """Which row of the history is the stage's best, counted from 1."""
-        self._stretch_start: Frozen | None = None
-        """Inside a stretch: what its `on_epoch_start` hooks found, to call them again from."""
+        self._interval_start: Frozen | None = None
+        """Inside a interval: what its `on_epoch_start` hooks found, to call them again from."""
         self.ending = Ending(
             self.callbacks.hooks("on_exit"), self.training, setup.replica.processes
         )
@@ -77,26 +78,31 @@ class State:
             self._restore(saved)
 
     @property
-    def is_in_stretch(self) -> bool:
-        return self._stretch_start is not None
+    def is_in_interval(self) -> bool:
+        return self._interval_start is not None
+
+    @property
+    def epoch(self) -> int:
+        """The number of the current interval, from 1. Reports, logs and callbacks all use it."""
+        return len(self.history) + self.is_in_interval
 
     @property
     def is_last_stage(self) -> bool:
         return self.training.stage == len(self.stages) - 1
 
-    def begin_stretch(self) -> None:
-        self.training.epoch += 1
+    def begin_interval(self) -> None:
         self.so_far.stage_epochs += 1
         # Before the first epoch, a callback is as a new one would be, and may have no state yet.
         callbacks = self.callbacks.state_dict(having="on_epoch_start") if self.history else {}
-        self._stretch_start = freeze((self.training.step, self.training.metrics, callbacks))
+        self._interval_start = freeze((self.training.step, self.training.metrics, callbacks))
+        self.training.epoch = self.epoch
         self._call_start_hooks()
 
-    def end_stretch(self, row: Row, metrics: Row | None) -> None:
+    def end_interval(self, row: Row, metrics: Row | None) -> None:
         """`metrics` is `None` for an epoch that was not validated."""
         self.history.append(row)
-        self._stretch_start = None
-        self.stepper.end_stretch(metrics)
+        self._interval_start = None
+        self.stepper.end_interval(metrics)
 
     def open_next_stage(self) -> None:
         self.close()
@@ -108,7 +114,7 @@ class State:
 
     def obstacle(self) -> str | None:
         """Why a checkpoint that is taken now would not go on exactly, if there is a reason."""
-        if not self.is_in_stretch:
+        if not self.is_in_interval:
             return None
         if any(map(_has_cudnn_dropout, self._setup.model.modules())):
             return "cuDNN keeps the random state of a recurrent layer's dropout to itself"
@@ -138,7 +144,7 @@ class State:
         except RuntimeError as error:
             raise TrialError(
                 "the checkpoint does not fit the model as it is built now, as after an upgrade; "
-                f"run it again with --redo {self._setup.job.info.step_name}: {error}"
+                f"run it again with --redo {self._setup.job.assignment.info.step_name}: {error}"
             ) from None
 
     def gather_own_states(self) -> list[Frozen]:
@@ -164,13 +170,17 @@ class State:
             "output_ndims": self._forward.batch_axis.ndims,
         }
         # With no further step, on_epoch_end would not see the last gradients.
-        if self.is_in_stretch and self.stepper.may_be_over and self.callbacks.hooks("on_epoch_end"):
+        if (
+            self.is_in_interval
+            and self.stepper.may_be_over
+            and self.callbacks.hooks("on_epoch_end")
+        ):
             shared["gradients"] = [each.grad for each in model.parameters()]
         return self._copy_in(
-            modes_of(model) if self.is_in_stretch else {},  # the modes of the next step
+            modes_of(model) if self.is_in_interval else {},  # the modes of the next step
             stage=training.stage,
             best_epoch=self.best_epoch,
-            stretch_start=self._stretch_start,
+            stretch_start=self._interval_start,
             shared=freeze(shared),
             own=own_states,
         )
@@ -198,13 +208,15 @@ class State:
     def _restore(self, saved: SavedState) -> None:
         training, model, device = self.training, self._setup.model, self._setup.replica.device
         self.history, self.best_epoch = saved.history, saved.state["best_epoch"]
-        self._stretch_start = saved.state.get("stretch_start")
-        training.epoch = len(saved.history) + self.is_in_stretch
+        self._interval_start = saved.state.get("stretch_start")
+        training.epoch = self.epoch
         self.load_weights(saved)  # again: on_start may have changed the weights
-        if self._stretch_start:
+        if self._interval_start:
             # The hooks may set what no checkpoint holds, such as a dropout rate. Whatever else
             # they change is overwritten below.
-            training.step, training.metrics, callbacks = thaw(deepcopy(self._stretch_start), device)
+            training.step, training.metrics, callbacks = thaw(
+                deepcopy(self._interval_start), device
+            )
             self.callbacks.load_state_dict(callbacks)
             self._call_start_hooks()
             self.load_weights(saved)
@@ -231,7 +243,7 @@ class State:
 
     def _own_state(self, own_states: list[Frozen]) -> dict[str, Any]:
         replica = self._setup.replica
-        if len(own_states) != replica.processes and self.is_in_stretch:
+        if len(own_states) != replica.processes and self.is_in_interval:
             self._setup.log(
                 f"the checkpoint is of {len(own_states)} process(es), not {replica.processes}, so "
                 "this epoch's random numbers and train metrics differ from an unbroken run's"

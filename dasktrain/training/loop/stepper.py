@@ -1,6 +1,6 @@
 """The inner loop: a stage's optimizer steps, and its place in the data.
 
-A *stretch* is the training that makes one row of the history. It is an epoch, or `validate_steps`
+A *interval* is the training that makes one row of the history. It is an epoch, or `validate_steps`
 steps, and it is cut short where the stage ends.
 """
 
@@ -34,7 +34,7 @@ class Counts:
     """Like `epochs`, those of this stage."""
     stretch_steps: int = 0
     rate: float = math.nan
-    """The learning rate of the stretch's first step."""
+    """The learning rate of the interval's first step."""
 
 
 class Stepper:
@@ -43,64 +43,64 @@ class Stepper:
         self._stage, self._setup, self._training = stage, setup, training
         self._settings = stage.settings
         self._epochs = 1 if setup.job.smoke else stage.settings.epochs
-        self._pass: Pass | None = None
+        self.reader: Pass | None = None
         self._stream_state: Any = None
         """That of a stream that can seek, after the last epoch. It may count its epochs."""
-        self._tally = Tally(stage.task, setup.metrics)
+        self.tally = Tally(stage.task, setup.metrics)
 
     @property
     def is_stage_over(self) -> bool:
         is_last_epoch = self.counts.epochs == self._epochs
         return self.counts.steps == self._settings.max_steps or (
-            is_last_epoch and (self._pass is None or self._pass.is_over)
+            is_last_epoch and (self.reader is None or self.reader.is_over)
         )
 
     @property
-    def is_stretch_over(self) -> bool:
+    def is_interval_over(self) -> bool:
         if not self.counts.stretch_steps:
             return False
         if every := self._settings.validate_steps:
             return self.counts.stretch_steps == every or self.is_stage_over
-        return self._pass is None or self._pass.is_over or self.is_stage_over
+        return self.reader is None or self.reader.is_over or self.is_stage_over
 
     @property
     def may_be_over(self) -> bool:
-        """Whether the stretch may have no further step. A stream does not say so in advance."""
-        return self.is_stretch_over or (self._pass is not None and self._pass.length is None)
+        """Whether the interval may have no further step. A stream does not say so in advance."""
+        return self.is_interval_over or (self.reader is not None and self.reader.length is None)
 
     @property
     def most_steps(self) -> int | None:
         """How many steps the stage makes at most, if the current epoch shows it."""
-        length = self._pass.length if self._pass else None
+        length = self.reader.length if self.reader else None
         return most_steps(self._settings, length) if length else None
 
     def steps(self, after_step: Sequence[Callable[[Training], None]]) -> Iterator[None]:
-        """Train to the end of the stretch, pausing after each step."""
+        """Train to the end of the interval, pausing after each step."""
         stage, training, counts = self._stage, self._training, self.counts
-        settings, tally = self._settings, self._tally
-        while not self.is_stretch_over:
-            if self._pass is None or self._pass.is_over:
+        settings, tally = self._settings, self.tally
+        while not self.is_interval_over:
+            if self.reader is None or self.reader.is_over:
                 self._begin_epoch()
-            assert self._pass is not None
-            if not (group := self._pass.take(settings.accumulate)):
-                if not self._pass.taken:
-                    advice = "; a stream's __iter__ must begin anew each time" * (counts.epochs > 1)
+            assert self.reader is not None
+            if not (group := self.reader.take(settings.accumulate)):
+                if not self.reader.taken:
+                    advice = "; a stream's __iter__ must restart it" if counts.epochs > 1 else ""
                     raise TrialError(
                         f"data: train gave no rows in epoch {counts.trial_epochs}{advice}"
                     )
                 continue
-            self._note_rate()
+            self.note_rate()
             training.loss = stage.step(group, tally)
             self.count_steps(1)
             for hook in after_step:
                 hook(training)
             if settings.log_every and training.step % settings.log_every == 0:
-                in_epoch = math.ceil(self._pass.taken / settings.accumulate)
-                self._log_loss(training.loss, training.step, in_epoch)
-            self._check_loss(tally)
+                in_epoch = math.ceil(self.reader.taken / settings.accumulate)
+                self.log_loss(training.loss, training.step, in_epoch)
+            self.check_loss()
             yield
-        if settings.validate_steps and self._pass and counts.epochs == self._epochs:
-            self._pass.look_ahead()
+        if settings.validate_steps and self.reader and counts.epochs == self._epochs:
+            self.reader.look_ahead()
 
     def count_steps(self, count: int) -> None:
         """The schedule hears only of the last one."""
@@ -109,47 +109,32 @@ class Stepper:
         self.counts.stretch_steps += count
         self._stage.schedule.after_step(self.counts.steps)
 
-    def begin_whole_epoch(self) -> tuple[int, Tally]:
-        """For a caller who reads the rows and makes the steps: the epoch's seed and its tally."""
+    def count_pass(self) -> None:
         self.counts.epochs += 1
         self.counts.trial_epochs += 1
-        self._note_rate()
-        return self._seed, self._tally
-
-    def note_losses(self, blocks: Sequence[Tensor]) -> None:
-        """That caller's losses of the steps that it has counted last."""
-        self._check_loss(self._tally)
-        if every := self._settings.log_every:
-            losses = [loss for block in blocks for loss in block.tolist()]
-            for back, loss in enumerate(losses, 1 - len(losses)):
-                if (step := self._training.step + back) % every == 0:
-                    self._log_loss(loss, step, self.counts.stretch_steps + back)
-
-    def end_whole_epoch(self) -> None:
-        self._pass = Pass.that_is_over(self.counts.stretch_steps)
 
     def train_metrics(self) -> dict[str, float]:
-        """The `train_*` metrics of the stretch. All processes must call it."""
-        self._tally.sum_up()
-        self._check_loss(self._tally)
-        tally = copy.copy(self._tally)  # scoring replaces its totals by those of all processes
+        """The `train_*` metrics of the interval. All processes must call it."""
+        self.tally.sum_up()
+        self.check_loss()
+        tally = copy.copy(self.tally)  # scoring replaces its totals by those of all processes
         scores = tally.scores(self._setup.replica)
         if not self._settings.counts_steps:
             self._setup.note_classes("train", tally.totals, self._stage.task)
         return {f"train_{name}": value for name, value in scores.items()}
 
-    def end_stretch(self, metrics: Mapping[str, float] | None) -> None:
+    def end_interval(self, metrics: Mapping[str, float] | None) -> None:
         self.counts.stretch_steps = 0
-        self._tally = Tally(self._stage.task, self._setup.metrics)
-        if self._pass and self._pass.is_over:
+        self.tally = Tally(self._stage.task, self._setup.metrics)
+        if self.reader and self.reader.is_over:
             self._end_epoch()
         if metrics is not None:
             self._stage.schedule.after_validation(self.counts.steps, metrics)
 
     def state_dict(self) -> dict[str, Any]:
         """This process's own state."""
-        place = self._pass and self._pass.place()._asdict()
-        state = {"counts": asdict(self.counts), "tally": self._tally.state_dict()}
+        place = self.reader and self.reader.place()._asdict()
+        state = {"counts": asdict(self.counts), "tally": self.tally.state_dict()}
         return state | {"place": place, "stream_state": self._stream_state}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -157,46 +142,45 @@ class Stepper:
         self.counts = Counts(**state["counts"])
         self._stream_state = state.get("stream_state")
         if state["tally"]:
-            self._tally.load_state_dict(state["tally"])
+            self.tally.load_state_dict(state["tally"])
         if state["place"]:
             self._read(Place(**state["place"]))
 
     def close(self) -> None:
-        if self._pass:
-            self._pass.close()
-        self._pass = None
+        if self.reader:
+            self.reader.close()
+        self.reader = None
 
     def _begin_epoch(self) -> None:
-        if self._pass:
+        if self.reader:
             self._end_epoch()
-        self.counts.epochs += 1
-        self.counts.trial_epochs += 1
+        self.count_pass()
         self._read(Place(stream_state=self._stream_state))
 
     def _read(self, place: Place) -> None:
-        self._pass = self._stage.batches.read(self._seed, place).limit(self._setup.max_batches)
+        self.reader = self._stage.batches.read(self.seed, place).limit(self._setup.max_batches)
 
     @property
-    def _seed(self) -> int:
+    def seed(self) -> int:
         return self._setup.job.seed_for_epoch(self.counts.trial_epochs)
 
-    def _note_rate(self) -> None:
+    def note_rate(self) -> None:
         if not self.counts.stretch_steps:
             self.counts.rate = float(self._stage.optimizer.param_groups[0]["lr"])
 
     def _end_epoch(self) -> None:
-        assert self._pass is not None
-        self._stream_state = copy.deepcopy(self._pass.place().stream_state)
+        assert self.reader is not None
+        self._stream_state = copy.deepcopy(self.reader.place().stream_state)
         self.close()
         self._stage.schedule.after_epoch(self.counts.steps)
 
-    def _log_loss(self, loss: Tensor | float, step: int, step_in_epoch: int) -> None:
+    def log_loss(self, loss: Tensor | float, step: int, step_in_epoch: int) -> None:
         where = f"epoch {self._training.epoch}, batch {step_in_epoch}"
         where = f"step {step}" if self._settings.counts_steps else where
         self._setup.log(f"{where}: loss {float(loss):.5g}")
 
-    def _check_loss(self, tally: Tally) -> None:
-        if not math.isfinite(loss := tally.totals.sums["loss"]):
+    def check_loss(self) -> None:
+        if not math.isfinite(loss := self.tally.totals.sums["loss"]):
             training, by_steps = self._training, self._settings.counts_steps
             when = f"by step {training.step}" if by_steps else f"in epoch {training.epoch}"
             raise self._stage.diverged(loss, when)

@@ -1,0 +1,69 @@
+"""The channel on which a trial sends its reports, progress and checkpoints to the worker."""
+
+from __future__ import annotations
+
+import os
+import socket
+import threading
+from collections.abc import Callable
+from typing import Any, Protocol
+
+from dasktrain import stop_signal
+from dasktrain.protocol.runner_messages import Commit, Listening, encode, receive
+from dasktrain.protocol.wire import Progress, Report
+
+
+class Channel(Protocol):
+    """All that a trial sends. Each implementation leads to the runner's one `WorkerChannel`."""
+
+    def report(self, report: Report, awaits_decision: bool) -> bool:
+        """Send a report, and return whether the trial has been pruned."""
+
+    def commit(self, commit: Commit) -> None:
+        """Upload the trial's folder as a checkpoint, and wait until the master has stored it."""
+
+    def progress(self, progress: Progress) -> None: ...
+
+    def listen(self) -> None:
+        """Make SIGTERM a request to save and stop. Until this call, SIGTERM kills the trial."""
+
+    def is_asked_to_stop(self) -> bool: ...
+
+
+class WorkerChannel:
+    """The runner's sockets to its worker.
+
+    Answers to commits come on a socket of their own, because another thread may wait for them.
+    """
+
+    def __init__(self, channel: socket.socket, answers: socket.socket) -> None:
+        self._socket = channel
+        self._incoming, self._answers = channel.makefile("rb"), answers.makefile("rb")
+        self._lock = threading.Lock()
+        self.before_commit: Callable[[], None] = lambda: None
+
+    def send(self, message: object) -> None:
+        with self._lock:
+            self._socket.sendall(encode(message))
+
+    def receive(self) -> Any:
+        return receive(self._incoming)
+
+    def report(self, report: Report, awaits_decision: bool) -> bool:
+        self.send(report)
+        return awaits_decision and self.receive()
+
+    def commit(self, commit: Commit) -> None:
+        self.before_commit()
+        self.send(commit)
+        receive(self._answers)
+
+    def progress(self, progress: Progress) -> None:
+        self.send(progress)
+
+    def listen(self) -> None:
+        if stop_signal.listen():
+            self.send(Listening(os.getpid()))
+
+    def is_asked_to_stop(self) -> bool:
+        return stop_signal.has_come()
