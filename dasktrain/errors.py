@@ -6,27 +6,34 @@ from typing import Literal
 
 
 class DasktrainError(Exception):
-    """Base class of dasktrain's errors."""
+    """Base class of dasktrain's errors.
+
+    Example:
+        try:
+            dasktrain.run("pipeline.yaml")
+        except dasktrain.DasktrainError as error:
+            print(error)
+    """
 
     exit_status = 1
 
 
 class InputError(DasktrainError, ValueError):
-    """The input was refused, and nothing was changed."""
+    """The input, such as a misspelled key or a missing file, was refused. Nothing was changed."""
 
     exit_status = 2
 
 
 class RunFailed(DasktrainError):
-    """The run ended before its last step finished. It can be continued."""
+    """The run ended before its last step finished, and can be resumed."""
 
 
 class TrialError(DasktrainError):
-    """Ends a trial as `error` with only this message, when a traceback would not help."""
+    """An error that fails a trial with only its message, where a traceback would not help."""
 
 
 class ProcessKilled(DasktrainError):
-    """A signal ended a process of the trial, which may then go on from its checkpoint."""
+    """A signal ended a process of the trial, which may then resume from its checkpoint."""
 
     def __init__(self, signal_number: int) -> None:
         super().__init__(f"a process of the trial was killed by signal {signal_number}")
@@ -46,7 +53,7 @@ class SettingError(InputError):
 
 
 class Interrupted(DasktrainError):
-    """The run was stopped from outside. It can be continued at once."""
+    """The run was stopped from outside, and can be resumed at once."""
 
     def __init__(self, by: str, exit_status: int) -> None:
         super().__init__(by, exit_status)

@@ -1,7 +1,7 @@
 """One trial in several processes, its *ranks*, which are joined by `torch.distributed`.
 
-The runner trains nothing itself. It starts this node's ranks and does what rank 0 asks of it, so it
-never waits in a collective for a rank that has died.
+The runner trains nothing itself, and so never waits in a collective for a rank that has died. Its
+job is to start this node's ranks, and to serve the calls of rank 0.
 """
 
 from __future__ import annotations
@@ -51,7 +51,7 @@ _TASK_VARIABLES = re.compile(
     """,
     re.VERBOSE,
 )
-"""What Slurm, MPI, LSF, Cray's launchers, Flux, Horovod, DeepSpeed and torchrun tell a task."""
+"""The per-task variables of Slurm, MPI, LSF, Cray, Flux, Horovod, DeepSpeed and torchrun."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -60,12 +60,12 @@ class Group:
 
     gang: GangInfo
     processes: int
-    """On each node, like `cpus` and `GPUs`."""
+    """The number of ranks on each node. `cpus` and `gpu_count` are per node too."""
     cpus: int
     gpu_count: int
     code: ProjectCode
     exit_seconds: float = 0
-    """How long the ranks may take to exit by themselves, once the trial is done or pruned."""
+    """How long the ranks may take to exit by themselves, once the trial has ended."""
 
     @property
     def world_size(self) -> int:
@@ -74,7 +74,7 @@ class Group:
 
 @dataclass(frozen=True)
 class Rank:
-    """A process's own place in its group."""
+    """One process of a trial: its rank, its store, and its connection to the runner."""
 
     group: Group
     local: int
@@ -117,14 +117,14 @@ def on_any_rank(*flags: bool, world_size: int, device: Any = None, group: Any = 
 
 
 def hide_task_variables(but: Container[str]) -> None:
-    """A worker may be a task of a job. Libraries would take its rank and size for the trial's."""
+    """Unset a launcher's rank variables, which describe the worker and would mislead libraries."""
     for name in list(filter(_TASK_VARIABLES.fullmatch, os.environ)):
         if name not in but:
             del os.environ[name]
 
 
 def with_a_port(gang: GangInfo) -> GangInfo:
-    """A trial on one node needs a port too, since two of them must not share torch's default."""
+    """`gang` with a free port if it has none, so that two trials never share torch's default."""
     if gang.port:
         return gang
     with socket.create_server((gang.address, 0)) as probe:
@@ -132,7 +132,7 @@ def with_a_port(gang: GangInfo) -> GangInfo:
 
 
 def interface_variables(gang: GangInfo) -> dict[str, str]:
-    """gloo would take the address of the host's name, which other nodes often cannot reach."""
+    """The network interface for gloo and NCCL. The host name's address is often unreachable."""
     names = ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME")
     if gang.interface is None:
         return dict.fromkeys(names, _LOOPBACK)
@@ -140,7 +140,7 @@ def interface_variables(gang: GangInfo) -> dict[str, str]:
 
 
 def rank_variables(gang: GangInfo, processes: int, local: int) -> dict[str, str]:
-    """What torchrun would tell this process."""
+    """The environment variables that torchrun would set for this process."""
     values = {
         "MASTER_ADDR": gang.address,
         "MASTER_PORT": gang.port,
@@ -190,7 +190,7 @@ def run_ranks(group: Group, main: Callable[[Rank], Result], served: object) -> R
     return result  # type: ignore[no-any-return]
 
 
-def _serve(ranks: _Processes, served: object, patience: float) -> Any:
+def _serve(ranks: _Processes, served: object, exit_seconds: float) -> Any:
     """Answer the ranks until all are done. Return any `EarlyEnd`, or the first rank's result."""
     results: dict[Connection, Any] = {}
     early_end: EarlyEnd | None = None
@@ -228,7 +228,7 @@ def _serve(ranks: _Processes, served: object, patience: float) -> Any:
             else:
                 results[connection] = values[0]
                 if isinstance(values[0], EarlyEnd) and not early_end:
-                    early_end, deadline = values[0], time.monotonic() + patience
+                    early_end, deadline = values[0], time.monotonic() + exit_seconds
     return early_end or results[next(iter(ranks))]
 
 
@@ -299,7 +299,7 @@ def _join(group: Group, number: int, local: int, store_file: str) -> Any:
     store = (
         distributed.TCPStore(gang.address, gang.port, group.world_size, not number, _NO_TIMEOUT)
         if gang.nodes > 1
-        else distributed.FileStore(store_file, group.world_size)  # which opens no port
+        else distributed.FileStore(store_file, group.world_size)  # a file opens no port
     )
     distributed.init_process_group(
         backend, store=store, rank=number, world_size=group.world_size, timeout=_NO_TIMEOUT
@@ -308,7 +308,7 @@ def _join(group: Group, number: int, local: int, store_file: str) -> Any:
 
 
 def _wait_until_saved(store: Any, number: int) -> None:
-    """The first rank to stop ends them all, so each waits for rank 0's checkpoint."""
+    """Wait for rank 0's checkpoint, because the runner kills all ranks once one has stopped."""
     if not number:
         store.set(_HAS_SAVED, "")
     with contextlib.suppress(RuntimeError):  # rank 0 has ended, and its store with it
@@ -316,7 +316,7 @@ def _wait_until_saved(store: Any, number: int) -> None:
 
 
 def _wait_for_the_other_nodes(group: Group, store: Any, number: int) -> None:
-    """Rank 0 holds the store, so it leaves last."""
+    """Make rank 0 exit last, because it hosts the TCP store."""
     if group.gang.nodes == 1:
         return
     if number:

@@ -17,11 +17,11 @@ _has_come = False
 
 
 def listen() -> bool:
-    """Begin to listen, and return whether that is new. Only the main thread can."""
+    """Install the SIGTERM handler, and return whether it is new. Only works in the main thread."""
     global _earlier_handler, _is_listening
     if _is_listening or threading.current_thread() is not threading.main_thread():
         return False
-    _earlier_handler, _is_listening = signal.signal(signal.SIGTERM, _note), True
+    _earlier_handler, _is_listening = signal.signal(signal.SIGTERM, _handle), True
     return True
 
 
@@ -31,17 +31,17 @@ def has_come() -> bool:
 
 def stop_listening() -> None:
     global _is_listening
-    if _is_listening and signal.getsignal(signal.SIGTERM) is _note:
+    if _is_listening and signal.getsignal(signal.SIGTERM) is _handle:
         signal.signal(signal.SIGTERM, _earlier_handler or signal.SIG_DFL)
     _is_listening = False
 
 
-def _note(number: int, frame: FrameType | None) -> None:
+def _handle(number: int, frame: FrameType | None) -> None:
     global _has_come
     _has_come = True
     if callable(_earlier_handler):
         _earlier_handler(number, frame)
 
 
-# A pool ends its forked workers with SIGTERM, and would wait for ever if they only noted it.
+# A pool ends its forked workers with SIGTERM, and would wait for ever if they kept this handler.
 os.register_at_fork(after_in_child=stop_listening)

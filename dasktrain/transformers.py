@@ -1,4 +1,4 @@
-"""A `transformers.Trainer` as a trial. It needs `pip install 'dasktrain[transformers]'`."""
+"""A `transformers.Trainer` as a trial. Install with `pip install 'dasktrain[transformers]'`."""
 
 from __future__ import annotations
 
@@ -13,6 +13,7 @@ from typing import Any, cast
 from unittest import mock
 
 import torch
+import transformers
 from transformers import Trainer, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 from transformers.trainer_callback import ExportableState
 from transformers.trainer_utils import SaveStrategy
@@ -32,6 +33,9 @@ _SHARDED = (
     *("is_deepspeed_enabled", "is_fsdp_enabled", "is_fsdp_xla_enabled"),
     "is_distributed_loading_by_transformers",
 )
+_LOADERS = ("_load_from_checkpoint", "_load_best_model")
+_PRIVATE_METHODS = (*_LOADERS, "get_batch_samples")
+"""The undocumented methods of the `Trainer` that the callback replaces during `train`."""
 _SHARDS_MESSAGE = (
     "the TrialCallback cannot save or resume a model in shards, as FSDP and DeepSpeed make them; "
     "train without those, or run the script as a command with its own checkpoint"
@@ -39,8 +43,10 @@ _SHARDS_MESSAGE = (
 
 
 class TrialCallback(TrainerCallback):
-    """Reports each evaluation, stops when pruned, continues `train` from the trial's checkpoint,
-    and saves the final model as the trial's. Asked to stop, it saves after the current step.
+    """A `transformers` callback that reports each evaluation to a dasktrain trial.
+
+    The callback ends `train` when the trial is pruned, resumes it from the trial's checkpoint, and
+    saves the final model as the trial's. When asked to stop, it saves after the current step.
 
     Example:
         def train(trial):
@@ -52,19 +58,25 @@ class TrialCallback(TrainerCallback):
     _trainer: Trainer
 
     def __init__(self, trial: Trial) -> None:
+        if missing := [name for name in _PRIVATE_METHODS if not hasattr(Trainer, name)]:
+            raise TrialError(
+                f"the TrialCallback does not work with transformers {transformers.__version__}, "
+                f"whose Trainer has no {missing[0]}; install an earlier transformers 5, or run "
+                "the script as a command with its own checkpoint"
+            )
         self._trial = cast(RunningTrial, trial)
         self._logged: dict[str, Any] = {}
         self._is_training = False
         self._sets, self._evaluated = 1, 0
-        """With several sets to evaluate on, `on_evaluate` is called for each."""
+        """The number of evaluation datasets, and of calls of `on_evaluate`: one for each."""
         self._first_step = self._evaluated_at = 0
-        self._is_save_put_off = False
+        self._is_save_deferred = False
         self._is_stopping = False
         self._was_over = False
         """Whether the trial's checkpoint was saved after the last step, or an early stop."""
 
     def _train(self, trainer: Trainer, train: Callable[..., Any], start: Any) -> Any:
-        """`start` is the user's `resume_from_checkpoint`, for as long as the trial has none."""
+        """Call `train` from the trial's checkpoint, or else from the user's one, `start`."""
         arguments, trial, self._trainer = trainer.args, self._trial, trainer
         if trial.world_size > 1 and any(getattr(trainer, each, False) for each in _SHARDED):
             raise TrialError(_SHARDS_MESSAGE)
@@ -79,7 +91,7 @@ class TrialCallback(TrainerCallback):
                 "leave it out of the earlier ones, or make each stage a step"
             )
         if arguments.save_only_model:
-            raise TrialError("with save_only_model a trial cannot go on as it was; remove that")
+            raise TrialError("with save_only_model a trial cannot resume exactly; remove that")
         for callback in list(trainer.callback_handler.callbacks):
             # On SIGTERM, `enable_jit_checkpoint` would end the training as if it were complete.
             if type(callback).__name__ == "JITCheckpointCallback":
@@ -124,12 +136,12 @@ class TrialCallback(TrainerCallback):
         changes: list[tuple[object, str, object]] = [
             (self, "_is_training", True),
             (arguments, "output_dir", str(folder)),
-            (arguments, "save_total_limit", 1),  # it spares the best too
+            (arguments, "save_total_limit", 1),  # the best checkpoint is kept as well
             (arguments, "save_strategy", arguments.save_strategy),  # a stop may change it
             (arguments, "eval_on_start", arguments.eval_on_start and not saved),
             (handler, "on_train_begin", begin),
         ]
-        for name in ("save_model", "_load_from_checkpoint", "_load_best_model"):
+        for name in ("save_model", *_LOADERS):
             changes.append((trainer, name, _in_training_mode(trainer, getattr(trainer, name))))
         if self._was_over:  # the Trainer looks at its limits only after a step
             changes.append((trainer, "get_batch_samples", lambda *_, **__: ([], None)))
@@ -160,11 +172,11 @@ class TrialCallback(TrainerCallback):
             control.should_save = True
             if args.save_strategy == SaveStrategy.BEST:  # an evaluation would call the save off
                 args.save_strategy = SaveStrategy.STEPS
-        # From a save just before an epoch's evaluation or log, the Trainer would go on without it.
+        # Put off a save that precedes an epoch's evaluation or log, which a resume would skip.
         ends_epoch = control.should_training_stop or (state.epoch or 0) % 1 == 0
         has_more_to_do = self._is_stopping or "epoch" in (args.eval_strategy, args.logging_strategy)
         if control.should_save and ends_epoch and has_more_to_do:
-            control.should_save, self._is_save_put_off = False, True
+            control.should_save, self._is_save_deferred = False, True
 
     def _agree_to_stop(self, args: TrainingArguments) -> bool:
         trial = self._trial
@@ -176,8 +188,8 @@ class TrialCallback(TrainerCallback):
     def on_epoch_end(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any
     ) -> None:
-        control.should_save |= self._is_save_put_off
-        self._is_save_put_off = False
+        control.should_save |= self._is_save_deferred
+        self._is_save_deferred = False
         if control.should_training_stop and args.eval_strategy == "steps":
             control.should_evaluate |= state.global_step > self._evaluated_at  # the final weights
         if self._was_over:
@@ -227,7 +239,7 @@ class TrialCallback(TrainerCallback):
             raise Stopped
 
     def _gather_generators(self, checkpoint: Path) -> None:
-        """Each rank saves its random state in its own folder, and only rank 0's is kept."""
+        """Copy each rank's RNG state into rank 0's checkpoint folder, the only one that is kept."""
         states: list[Any] = [None] * self._trial.world_size
         own = checkpoint / f"rng_state_{self._trial.rank}.pth"
         others = {each.name for each in checkpoint.iterdir()} - {own.name}
@@ -250,7 +262,7 @@ def _stateful(callbacks: list[Any]) -> dict[str, object]:
 
 
 def _in_training_mode(trainer: Trainer, method: Callable[..., Any]) -> Callable[..., Any]:
-    """An evaluation leaves the model in `eval()`, where a LoRA layer has merged its weights."""
+    """Wrap `method` to run in `train()` mode: in `eval()`, LoRA layers merge their weights."""
 
     def call(*arguments: Any, **keywords: Any) -> Any:
         model = cast(torch.nn.Module, trainer.model)
@@ -269,9 +281,9 @@ def _numbers(logs: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _resuming(train: Callable[..., Any]) -> Callable[..., Any]:
-    """A callback is never handed its `Trainer`, and is first called when it is too late to resume.
+    """Wrap `Trainer.train` so that it resumes through a `TrialCallback`, if the trainer has one.
 
-    So `Trainer.train` itself looks for one. Without one, it does what it did.
+    A callback is never handed its `Trainer`, and is first called when it is too late to resume.
     """
 
     @functools.wraps(train)

@@ -22,7 +22,7 @@ from dasktrain.training.trial import TrainerTrial
 
 @contextlib.contextmanager
 def switched_for_a_group(trainer: Trainer) -> Iterator[None]:
-    """With one thread: several would divide a tensor at bounds that differ from place to place."""
+    """Apply the trainer's torch settings, with one thread: more would make results vary by slot."""
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
     try:
@@ -32,7 +32,7 @@ def switched_for_a_group(trainer: Trainer) -> Iterator[None]:
         torch.set_num_threads(threads)
 
 
-def turns_of(trial: TrainerTrial, written: Written) -> Coroutine:
+def training_of(trial: TrainerTrial, written: Written) -> Coroutine:
     """Train as `FusedLoop` describes, and return the metrics of the weights that were saved."""
     with input_errors_as_trial_errors():
         job = Job.of(trial)
@@ -46,7 +46,7 @@ def turns_of(trial: TrainerTrial, written: Written) -> Coroutine:
 
 
 def _data_cache(trial: TrainerTrial, job: Job) -> dict[str, Any]:
-    """A cache holds one division of the data, and a group may have all folds at once."""
+    """The cache for the job's fold. A cache holds one split, and a group may run all folds."""
     if job.fold is None:
         return trial.cache
     caches: dict[int, dict[str, Any]] = trial.cache.setdefault("folds", {})
@@ -54,7 +54,7 @@ def _data_cache(trial: TrainerTrial, job: Job) -> dict[str, Any]:
 
 
 def do_next(wanted: Sequence[list[Chore]]) -> list[int]:
-    """Do some of the trials' chores, and return the positions of those trials.
+    """Compute the pending batches of some of the trials, and return those trials' indexes.
 
     Training comes first, so that a trial with fewer batches waits to be scored with the others.
     """

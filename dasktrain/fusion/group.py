@@ -1,4 +1,4 @@
-"""A runner's fused trials. They train an epoch together, and then meet to hear from the master."""
+"""A runner's fused trials. They train an epoch together, and then sync with the master."""
 
 from __future__ import annotations
 
@@ -15,8 +15,8 @@ from dasktrain.protocol.wire import TrialKey
 from dasktrain.runner.channel import WorkerChannel
 from dasktrain.spec.work import TrainerWork
 
-_MEETING_SECONDS = 1.0
-"""Reports that need no verdict are held back for this long."""
+_SYNC_SECONDS = 1.0
+"""Reports that need no decision from the pruner are held back for this long."""
 
 
 class FusedGroup:
@@ -25,10 +25,10 @@ class FusedGroup:
     ) -> None:
         self._setup, self._channel, self._cache, self._sandbox = setup, channel, cache, sandbox
         self._trials: dict[TrialKey, FusedTrial] = {}
-        self._met = -_MEETING_SECONDS
+        self._synced_at = -_SYNC_SECONDS
 
     def run(self, first: RunTrial) -> None:
-        """Returns when no trial is left. What it raises is no one trial's fault."""
+        """Train until no trial is left. An exception from here is not one trial's fault."""
         try:
             with switched_for_a_group(TrainerWork(first.assignment.desc).settings):
                 self._add(first)
@@ -46,24 +46,24 @@ class FusedGroup:
         self._trials[job.assignment.key] = trial
 
     def _between_epochs(self) -> None:
-        """Go on until each trial has chores for its next epoch, and the master knows all ends."""
-        is_due = time.monotonic() - self._met >= _MEETING_SECONDS
+        """Advance each trial to its next epoch's batches, and tell the master of those that end."""
+        is_due = time.monotonic() - self._synced_at >= _SYNC_SECONDS
         while self._trials:
             is_due = is_due or any(trial.has_urgent_news for trial in self._trials.values())
-            pruned = self._meet() if is_due else ()
-            resting = {key: trial for key, trial in self._trials.items() if not trial.chores}
-            if not resting:
+            pruned = self._sync() if is_due else ()
+            idle = {key: trial for key, trial in self._trials.items() if not trial.chores}
+            if not idle:
                 return
-            for key, trial in resting.items():
-                trial.take_a_turn(is_pruned=key in pruned)
+            for key, trial in idle.items():
+                trial.advance(is_pruned=key in pruned)
             is_due = False
 
-    def _meet(self) -> tuple[TrialKey, ...]:
-        """Returns the trials that are pruned."""
+    def _sync(self) -> tuple[TrialKey, ...]:
+        """Send the trials' news, drop and add trials as the master says, and return the pruned."""
         news = {key: trial.take_news() for key, trial in self._trials.items()}
         self._channel.send(SyncPoint(news, takes_more=not stop_signal.has_come()))
         regroup: Regroup = self._channel.receive()
-        self._met = time.monotonic()
+        self._synced_at = time.monotonic()
         for key, trial in list(self._trials.items()):
             if trial.is_over or key not in regroup.staying:
                 self._trials.pop(key).drop()
@@ -74,4 +74,4 @@ class FusedGroup:
     def _train_an_epoch(self) -> None:
         while busy := [trial for trial in self._trials.values() if trial.chores]:
             for position in do_next([trial.chores or [] for trial in busy]):
-                busy[position].take_a_turn()
+                busy[position].advance()

@@ -37,7 +37,7 @@ Coroutine = Generator[list[Chore] | None, None, dict[str, float]]
 """A fused trial's training, as this module's docstring describes. Returns the final metrics."""
 
 Written = Callable[[], Mapping[str, object]]
-"""Lists the files that the group has written in its view, each with a stamp of its last write."""
+"""Lists the files that the group wrote in its sandbox, each with a stamp of its last write."""
 
 
 class FusedLoop(Loop):
@@ -54,7 +54,7 @@ class FusedLoop(Loop):
         self._stacks, self._code, self._written = stacks, code, written
         self._files: Mapping[str, object] = {}
         self._globals: dict[str, str] = {}
-        self._seat: ModelSlot | None = None
+        self._slot: ModelSlot | None = None
         self._values_in_a_row = 1
 
     def coroutine(self) -> Coroutine:
@@ -75,18 +75,18 @@ class FusedLoop(Loop):
             self._refuse_new_files()
             return performance
         finally:
-            if self._seat:
-                self._seat.leave()
+            if self._slot:
+                self._slot.leave()
 
     def _train_in_group(self) -> Iterator[list[Chore]]:
         state, started = self._state, time.monotonic()
         stage, stepper = state.stage, state.stepper
-        self._seat = self._seat or self._sit_down()
+        self._slot = self._slot or self._take_slot()
         stepper.count_pass()
         stepper.note_rate()
 
         def numbers(steps: int) -> list[Numbers]:
-            """Schedules need no result of a batch, so they can run ahead."""
+            """The optimizer's hyperparameters for each of the next steps, from the schedule."""
             if not stage.schedule.acts_after(stepper.counts.steps):
                 stepper.count_steps(steps)
                 return [numbers_of(stage.optimizer)] * steps
@@ -103,8 +103,8 @@ class FusedLoop(Loop):
                 stepper.check_loss()
                 self._log_losses(chores)
         stepper.reader = Pass.that_is_over(stepper.counts.stretch_steps)
-        state.so_far.train_seconds += time.monotonic() - started
-        state.so_far.kind = stage.task.kind
+        state.totals.train_seconds += time.monotonic() - started
+        state.totals.kind = stage.task.kind
 
     def _log_losses(self, chores: list[Chore]) -> None:
         """Log the steps of these finished chores that `log_every` selects."""
@@ -127,12 +127,12 @@ class FusedLoop(Loop):
         for name, value in global_counts(self._code).items():
             if self._globals.get(name, value) != value:
                 raise unfusable(f"training changes the global {name}, which a group's trials share")
-        if self._training.epoch == 1:  # so that it fails early
+        if self._state.epoch == 1:  # fail early, and not only at the end
             self._refuse_new_files()
 
     def _refuse_new_files(self) -> None:
-        """No trial could keep such a file as its own, and each could read another's."""
-        for name, stamp in self._written().items() if self._seat else ():
+        """Refuse to fuse if the trials write files, since they all share one sandbox."""
+        for name, stamp in self._written().items() if self._slot else ():
             if self._files.get(name) != stamp:
                 raise unfusable(
                     f"the group's trials write {name}, which they would share, outside writable"
@@ -140,7 +140,7 @@ class FusedLoop(Loop):
 
     def _save(self) -> bool:
         is_saved = super()._save()
-        self._saver.wait()  # the folder is sent as soon as this turn is over
+        self._saver.wait()  # the folder is sent as soon as the loop yields
         return is_saved
 
     def _hand_over(
@@ -150,45 +150,45 @@ class FusedLoop(Loop):
         tally: Tally,
         numbers: Callable[[int], list[Numbers]] | None,
     ) -> Generator[list[Chore]]:
-        seat, device = self._seat, self._setup.replica.device
-        assert seat is not None
-        seat.put(trains=numbers is not None)
+        slot, device = self._slot, self._setup.replica.device
+        assert slot is not None
+        slot.put(trains=numbers is not None)
         training = self._training
         is_last = training.stopping or training.epoch == self._state.stage.settings.epochs
-        for turn, blocks in enumerate(self._blocks(batches, seed)):
+        for number, blocks in enumerate(self._blocks(batches, seed)):
             draws = current_draws(device)
             chores = [
                 Chore(
-                    seat.step_for(block, trains=numbers is not None),
-                    seat.place,
+                    slot.step_for(block, trains=numbers is not None),
+                    slot.place,
                     block,
                     numbers(block.steps) if numbers else (),
                     draws,
                 )
                 for block in blocks
             ]
-            chores[0].is_compared = not turn and (is_last or is_due(training.epoch))
+            chores[0].is_compared = not number and (is_last or is_due(training.epoch))
             first_draws = dict(draws)
             yield chores
             if chores[0].is_compared:
-                seat.compare(chores[0], first_draws)
-            seed_all(derive_seed(seed, turn), device)  # other trials have had their turns
+                slot.compare(chores[0], first_draws)
+            seed_all(derive_seed(seed, number), device)  # other trials have used the RNGs
             for generator, state in draws.items():
                 generator.set_state(state)
-            seat.fetch([chore.step for chore in chores])
+            slot.fetch([chore.step for chore in chores])
             tally.add_blocks([(*chore.found, chore.block.rows) for chore in chores])
 
     def _blocks(self, batches: Batches, seed: int) -> Iterator[list[Block]]:
         steps = _MOST_VALUES // (self._values_in_a_row * batches.batch_size)
         return read_blocks(batches, seed, min(max(steps, 1), _MOST_STEPS), self._setup.max_batches)
 
-    def _sit_down(self) -> ModelSlot:
+    def _take_slot(self) -> ModelSlot:
         setup, stage = self._setup, self._state.stage
         seed = self._job.seed_for_epoch(1)
         ((block,),) = read_blocks(stage.batches, seed, most_steps=1, limit=1)
         found = first_batch(setup, stage, block)
         values = sum(each.numel() for each in tensors_in((block.tensors, found)))
         self._values_in_a_row = -(-values // block.rows)
-        seat = ModelSlot(setup, stage, self._stacks, block)
+        slot = ModelSlot(setup, stage, self._stacks, block)
         self._globals, self._files = global_counts(self._code), self._written()
-        return seat
+        return slot

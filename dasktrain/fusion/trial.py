@@ -1,4 +1,4 @@
-"""One trial of a fused group. It runs a turn at a time, and keeps its news for the next meeting."""
+"""One trial of a fused group. Its reports and log are buffered until the next sync point."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from typing import Any
 
 from dasktrain import stop_signal
 from dasktrain.errors import Paused, Pruned, Stopped
-from dasktrain.fusion.entry import turns_of
+from dasktrain.fusion.entry import training_of
 from dasktrain.fusion.stack import Chore
 from dasktrain.isolation.sandbox import Sandbox, Stamp, stamp_of
 from dasktrain.protocol.gpu_errors import ABOUT_A_GPU
@@ -25,7 +25,7 @@ from dasktrain.runner.running_trial import RunningTrial
 
 
 class _Outbox:
-    """A `Channel` that never waits."""
+    """A `Channel` that buffers messages for the next sync point, and so never waits."""
 
     def __init__(self, channel: WorkerChannel) -> None:
         self.news = News()
@@ -54,9 +54,9 @@ class FusedTrial(RunningTrial):
         self._outbox = _Outbox(channel)
         super().__init__(job, setup, self._outbox, cache)
         self.chores: list[Chore] | None = None
-        """What it waits for. `None` at the end of an epoch, and once it is over."""
+        """The batches that the trial waits for. `None` between epochs, and once it is over."""
         self.is_over = False
-        self._turns = turns_of(self, functools.partial(_written, sandbox))
+        self._training = training_of(self, functools.partial(_written, sandbox))
         self._log = io.TextIOWrapper(io.BytesIO(), "utf-8", "backslashreplace", write_through=True)
 
     @property
@@ -78,15 +78,18 @@ class FusedTrial(RunningTrial):
         return news
 
     def commit(self, fill: Callable[[Path], Position | None]) -> None:
-        """No upload is under way during a turn, so the folder can be filled at once."""
+        """Fill the folder at once, which is safe because uploads happen only at sync points."""
         if (position := fill(self.folder)) is not None:
             self._outbox.commit(Commit(position, ()))
 
-    def take_a_turn(self, *, is_pruned: bool = False) -> None:
-        """Raises what may be the fault of the node, or of another trial on the same GPU."""
+    def advance(self, *, is_pruned: bool = False) -> None:
+        """Run the trial's loop to its next `yield`. An exception fails only this trial.
+
+        Errors that may come from the node, or from another trial on the GPU, are raised instead.
+        """
         try:
             with contextlib.redirect_stdout(self._log), contextlib.redirect_stderr(self._log):
-                self.chores = self._turns.throw(Pruned()) if is_pruned else next(self._turns)
+                self.chores = self._training.throw(Pruned()) if is_pruned else next(self._training)
             return
         except StopIteration as end:
             outcome: Outcome | None = Outcome(final_metrics(end.value, self.objectives))
@@ -106,12 +109,12 @@ class FusedTrial(RunningTrial):
             news.checkpoint = None  # the folder is sent with the end
 
     def drop(self) -> None:
-        """Give up its place, however far it has come."""
-        self._turns.close()
+        """Close the trial's loop, which frees its model slot."""
+        self._training.close()
 
 
 def _written(sandbox: Sandbox) -> dict[str, Stamp]:
-    """Less the hidden files: a project that is the home folder holds libraries' caches."""
+    """The files written in the sandbox, except hidden ones, which may be libraries' caches."""
     return {
         name: stamp_of(status)
         for name, (_, status) in sandbox.written().items()

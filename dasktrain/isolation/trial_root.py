@@ -24,10 +24,10 @@ def settle(sandbox: Sandbox, job: RunTrial) -> None:
     project = str(sandbox.project.relative_to(sandbox.top))
     trial = (
         project,
-        task.run_name,
-        task.step_name,
+        task.info.run_name,
+        task.info.step_name,
         task.number,
-        task.subtrial_name,
+        task.info.part,
         task.node_rank,
     )
     sandbox.settle(earlier, hashlib.sha256(ascii(trial).encode()).hexdigest()[:12])

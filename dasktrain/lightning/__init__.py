@@ -1,4 +1,4 @@
-"""A Lightning `Trainer` as a trial. It needs `pip install 'dasktrain[lightning]'`."""
+"""A Lightning `Trainer` as a trial. Install with `pip install 'dasktrain[lightning]'`."""
 
 from __future__ import annotations
 
@@ -17,7 +17,8 @@ from torch.nn.parameter import is_lazy
 from dasktrain.errors import Stopped, TrialError
 from dasktrain.lightning.best import BestWeights
 from dasktrain.lightning.finders import Finders
-from dasktrain.lightning.progress import Progress
+from dasktrain.lightning.private_names import check_trainer
+from dasktrain.lightning.resuming import ResumableFit
 from dasktrain.ranks import on_any_rank
 from dasktrain.runner.running_trial import RunningTrial
 from dasktrain.runner.trial import Trial
@@ -29,16 +30,16 @@ _DEVICES_MESSAGE = (
     "devices=trial.processes and num_nodes=trial.nodes"
 )
 _LONG_VALIDATION_SECONDS = 1
-"""A validation that takes longer may outlast the grace, so a checkpoint is taken before it."""
+"""A validation that takes longer may outlast the `grace` period, so a checkpoint precedes it."""
 
 
 class TrialCallback(Callback):
-    """Reports what the module logs at each epoch, stops when pruned, continues `fit` from the
-    trial's checkpoint, and saves the weights of the last validation as the trial's model, or
-    the best under `score: best` or a `ModelCheckpoint` with a `monitor`.
+    """A Lightning callback that reports the logged metrics of each epoch to a dasktrain trial.
 
-    It takes a checkpoint after each epoch, every `checkpoint_seconds` within one, and when the
-    trial is asked to stop.
+    The callback ends `fit` when the trial is pruned, and resumes it from the trial's checkpoint.
+    Checkpoints are taken after each epoch, every `checkpoint_seconds` within one, and when the
+    trial is asked to stop. The trial's model is the weights of the last validation, or of the best
+    under `score: best` or a `ModelCheckpoint` with a `monitor`.
 
     Example:
         def train(trial):
@@ -46,7 +47,7 @@ class TrialCallback(Callback):
             trainer.fit(Classifier(**trial.params), datamodule=Digits())
     """
 
-    _progress: Progress
+    _fit: ResumableFit
     _trainer: Trainer
     _best: BestWeights
 
@@ -82,6 +83,7 @@ class TrialCallback(Callback):
                 f"the TrialCallback cannot save or resume the shards of {strategy.__name__}; give "
                 'the Trainer strategy="ddp", or run the script as a command with its own checkpoint'
             )
+        check_trainer(trainer)
         self._trainer = trainer
         saved = None if self._finders.note(trainer) else self._trial.restore()
         if saved is not None:
@@ -89,7 +91,7 @@ class TrialCallback(Callback):
             self._finders.restore(trainer, saved.get("found", {}))
         self._best = BestWeights(self._trial, trainer, (saved or {}).get("best"))
         hooks = (functools.partial(each, trainer) for each in (self._after_step, self._finish))
-        self._progress = Progress(trainer, self, saved, *hooks)
+        self._fit = ResumableFit(trainer, self, saved, *hooks)
 
     def on_sanity_check_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._undo_sigterm_handler()
@@ -119,7 +121,7 @@ class TrialCallback(Callback):
             self._report(trainer, with_checkpoint=True)
         if _on_any_rank(trainer, self._trial.stopping)[0]:
             raise Stopped  # nothing was trained since the last checkpoint
-        self._progress.begin_epoch()
+        self._fit.begin_epoch()
 
     def _finish(self, trainer: Trainer) -> None:
         """Validate once more if the weights are not those that were scored.
@@ -140,7 +142,7 @@ class TrialCallback(Callback):
 
     def _report(self, trainer: Trainer, *, with_checkpoint: bool) -> None:
         epoch, self._unreported_epoch = self._unreported_epoch, None
-        # Lightning keeps a metric's value until it is logged again, but forgets it on a restart. So
+        # Lightning keeps a metric's value until it is logged again, but forgets it on a resume, so
         # the values are kept here too, and saved with the checkpoint.
         self._metrics |= {name: float(value) for name, value in trainer.callback_metrics.items()}
         counter = self._trial.assignment.progress
@@ -154,7 +156,7 @@ class TrialCallback(Callback):
     def _state(self, *, within_epoch: bool) -> dict[str, Any]:
         own = {"metrics": self._metrics, "validated": self._validated, "best": self._best.cost}
         found = {"found": self._finders.state(self._trainer)}
-        return self._progress.state(within_epoch=within_epoch) | own | found
+        return self._fit.state(within_epoch=within_epoch) | own | found
 
     def _after_step(self, trainer: Trainer, validates_next: bool) -> None:
         is_due = time.monotonic() - self._saved_at >= self._checkpoint_seconds or (
@@ -179,7 +181,7 @@ class TrialCallback(Callback):
             self._best.note_validated(trainer.lightning_module)
             if self._saves_what_is_validated:
                 self._trial.save_scored_model(trainer.lightning_module, {})
-        # Ranks may have different numbers of batches, so they have no place here to agree.
+        # Several ranks cannot agree to stop during validation, as their batch counts may differ.
         if self._is_saved_for_validation and trainer.world_size == 1 and self._trial.stopping:
             raise Stopped
 

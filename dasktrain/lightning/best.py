@@ -14,7 +14,10 @@ from dasktrain.runner.saving.state_dicts import save_state_dict
 
 
 class BestWeights:
-    """`cost` is the monitored metric's best so far, which Lightning forgets in a new folder."""
+    """Saves the weights of each report that is the best so far.
+
+    `cost` is the monitored metric's best value, which Lightning forgets when its folder moves.
+    """
 
     def __init__(self, trial: RunningTrial, trainer: Trainer, cost: float | None) -> None:
         self._trial, self._trainer = trial, trainer
@@ -28,8 +31,8 @@ class BestWeights:
         self._monitor = next(monitoring, None) if trial.assignment.score == "saved" else None
         self.is_wanted = trial.assignment.score == "best" or self._monitor is not None
         self._validated = trial.folder / OWN_FOLDER / "validated.pt"
-        """The weights of the epoch's last validation. Steps may follow it, or a callback may have
-        swapped in averaged weights for it."""
+        """The weights of the epoch's last validation. The module's own may differ, after further
+        steps or because a callback swapped in averaged weights to validate."""
 
     def note_validated(self, module: LightningModule) -> None:
         if self.is_wanted and not self._trial.rank:
@@ -55,6 +58,6 @@ class BestWeights:
         return self.cost < earlier
 
     def finish(self, module: LightningModule) -> None:
-        """The final weights are what a function's own returned metrics describe."""
+        """Also save the final weights, which count if the function returns metrics of its own."""
         if self.is_wanted:
             self._trial.save_scored_model(module, None, is_spare=True)

@@ -14,14 +14,14 @@ from lightning.pytorch.utilities.parsing import (
 
 
 class Finders:
-    """Those of a `Tuner`, which runs a `fit` of its own for each, and those among the callbacks."""
+    """Saves what the finders chose, both a `Tuner`'s and those among the trainer's callbacks."""
 
     def __init__(self) -> None:
         self._names: set[str] = set()
-        """The attributes that they set."""
+        """The attributes of the module that the finders set."""
 
     def note(self, trainer: Trainer) -> bool:
-        """Returns whether this `fit` is a tuner's."""
+        """Record the finders' attributes, and return whether a `Tuner` runs this `fit`."""
         for each in (finders := _finders(trainer)):
             name = each._batch_arg_name if isinstance(each, BatchSizeFinder) else each._attr_name
             self._names.update([name] if name else ["lr", "learning_rate"])

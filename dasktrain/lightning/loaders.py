@@ -1,7 +1,7 @@
 """How far the training loaders are within an epoch, which Lightning neither saves nor restores.
 
-A loader is brought back by drawing its batches again. It gives the same ones if the generators
-are as they were wherever it may choose an order, so their states are noted at those moments.
+A loader is restored by drawing its batches again. The batches are the same if the RNG states are
+the same wherever the loader may shuffle, so the states are recorded at those moments.
 """
 
 from __future__ import annotations
@@ -10,27 +10,30 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from lightning.fabric.utilities.seed import _collect_rng_states, _set_rng_states
-from lightning.fabric.utilities.types import _Stateful
 from lightning.pytorch import Trainer
-from lightning.pytorch.loops.fetchers import _DataLoaderIterDataFetcher
 
 from dasktrain.errors import TrialError
+from dasktrain.lightning.private_names import (
+    _collect_rng_states,
+    _DataLoaderIterDataFetcher,
+    _set_rng_states,
+    _Stateful,
+)
 
 
 class Loaders:
-    """One rank's training loaders. `saved` is the `state()` that they are to go on from."""
+    """One rank's training loaders. `saved` is the `state()` to resume from."""
 
     def __init__(self, trainer: Trainer, saved: dict[str, Any] | None) -> None:
         self._trainer = trainer
         self._loop: Any = trainer.fit_loop
         self._saved = saved
         self._moments: dict[str, dict[str, Any]] = {}
-        """The generators as the epoch's hooks began, and as its iterator was made."""
+        """The RNG states from before the epoch's hooks, and from before its iterator was made."""
         self._first_draws: dict[int, tuple[int, dict[str, Any]]] = {}
-        """For each loader, the batch with which it last began, and the generators before it."""
+        """For each loader, the batch at which it last started, and the RNG states before that."""
         self._has_own_iterator = False
-        """Whether the epoch has made its iterator. The first takes the one from `setup_data`."""
+        """Whether the epoch has made its iterator. The first epoch reuses `setup_data`'s."""
 
     def state(self) -> dict[str, Any]:
         fetcher, iterator = self._loop._data_fetcher, self._iterator
@@ -47,7 +50,7 @@ class Loaders:
         }
 
     def note(self, moment: str) -> None:
-        """Note the generators' states, or put back those that this moment had before a restart."""
+        """Record the RNG states at `moment`. On a resume, first restore the recorded ones."""
         if self._saved and moment in self._saved["moments"]:
             self._set_generators(self._saved["moments"][moment])
         self._moments[moment] = self._generator_states()
@@ -64,7 +67,7 @@ class Loaders:
         make_iterator()
 
     def draw(self, draw_and_train: Callable[[], None]) -> None:
-        """A sampler shuffles at its first batch, and the shorter of two loaders begins again."""
+        """Train on a batch, and record the RNG states if a loader reshuffles for it."""
         iterator, is_first = self._iterator, not self._first_draws
         if not is_first and len(iterator.iterators) == 1:
             draw_and_train()
@@ -103,7 +106,7 @@ class Loaders:
         self._set_generators(saved["generators"])
 
     def load_own_states(self, states: list[dict[str, Any]]) -> None:
-        """For loaders with a `state_dict`. The iterator made next is the one that goes on."""
+        """Restore the loaders that have a `state_dict`, and give each a new iterator."""
         self._loop._combined_loader._load_state_dicts(states)
         for number, loader in enumerate(self._iterator.iterables if states else ()):
             if isinstance(loader, _Stateful):

@@ -7,13 +7,10 @@ import dataclasses
 from typing import Any
 
 from lightning.pytorch import Trainer
-from lightning.pytorch.trainer.connectors.logger_connector.result import (
-    _Metadata,
-    _ResultMetric,
-    _Sync,
-)
 from lightning.pytorch.utilities import move_data_to_device
 from torchmetrics import Metric
+
+from dasktrain.lightning.private_names import _Metadata, _ResultMetric, _Sync
 
 _SUMS = ("value", "cumulated_batch_size")
 
@@ -42,7 +39,7 @@ def restore(trainer: Trainer, state: dict[str, Any]) -> None:
     modules = dict(trainer.lightning_module.named_modules())
     for name in state["torchmetrics"].keys() & modules.keys():
         for attribute, value in {**state["torchmetrics"][name], "_computed": None}.items():
-            # A copy, as the members of a MetricCollection may have shared their state.
+            # Copied, because the members of a MetricCollection may have shared their state.
             setattr(modules[name], attribute, copy.deepcopy(value))
     for key, saved in state["results"].items():
         meta = _Metadata(**saved["meta"])
@@ -50,7 +47,7 @@ def restore(trainer: Trainer, state: dict[str, Any]) -> None:
         result = _ResultMetric(meta, is_tensor=bool(saved["sums"]))
         if not result.is_tensor:
             if meta.metric_attribute not in modules:
-                continue  # it is no part of the module, so its state was not saved
+                continue  # the metric is outside the module, so its state was not saved
             result.value = modules[meta.metric_attribute]
         result.to(trainer.strategy.root_device)
         vars(result).update(saved["sums"], _update_count=1)
@@ -59,7 +56,7 @@ def restore(trainer: Trainer, state: dict[str, Any]) -> None:
 
 def _result_state(result: _ResultMetric) -> dict[str, Any]:
     meta = {each.name: getattr(result.meta, each.name) for each in dataclasses.fields(result.meta)}
-    sync = meta.pop("_sync")  # it holds the strategy
+    sync = meta.pop("_sync")  # `_sync` holds the strategy, which cannot be saved
     names = [name for name in _SUMS if result.is_tensor and hasattr(result, name)]
     return {
         "meta": meta | {"reduce_fx": result.meta.reduce_fx.__name__},

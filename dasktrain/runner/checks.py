@@ -58,27 +58,29 @@ def probe(desc: dict[str, Any], setup: RunnerSetup) -> str | None:
     return None
 
 
-def check(order: CheckDesc | CheckAlgorithm | CheckEnsemble, code: ProjectCode) -> Checked:
+def check(request: CheckDesc | CheckAlgorithm | CheckEnsemble, code: ProjectCode) -> Checked:
     try:
-        if isinstance(order, CheckEnsemble):
+        if isinstance(request, CheckEnsemble):
             from dasktrain.training.checks import check_together
 
-            check_together(order.parents)
+            check_together(request.parents)
             return Checked()
-        if isinstance(order, CheckAlgorithm):
-            factory = _load(order.key, order.reference, code)
-            check_call(order.key, factory, "with these arguments", (), order.arguments)
-            if inspect.isclass(factory) and not hasattr(factory, _METHODS[order.key]):
-                raise SettingError(order.key, f"needs a method {_METHODS[order.key]}; add it")
+        if isinstance(request, CheckAlgorithm):
+            factory = _load(request.key, request.reference, code)
+            check_call(request.key, factory, "with these arguments", (), request.arguments)
+            if inspect.isclass(factory) and not hasattr(factory, _METHODS[request.key]):
+                raise SettingError(request.key, f"needs a method {_METHODS[request.key]}; add it")
             return Checked()
-        work = work_of(order.desc)
+        work = work_of(request.desc)
         for reference in kind_of(work).references(work):
-            _load(_key_of(reference, order.desc) or work.settings_key, reference, code)
+            _load(_key_of(reference, request.desc) or work.settings_key, reference, code)
         kind_of(work).check_node(work, code, 0)
-        warnings = kind_of(work).check(work, evaluates=order.evaluates, objectives=order.objectives)
+        warnings = kind_of(work).check(
+            work, evaluates=request.evaluates, objectives=request.objectives
+        )
     except SettingError as error:
         return Checked((error.key, error.problem), gpu_error=getattr(error, "gpu_error", None))
-    notes = [] if order.evaluates else kind_of(work).describe(work)
+    notes = [] if request.evaluates else kind_of(work).describe(work)
     return Checked(warnings=tuple(warnings), notes=tuple(notes))
 
 
@@ -109,7 +111,7 @@ def _load(key: str, reference: str, code: ProjectCode) -> Any:
                 'put what the script does, such as parse_args, under `if __name__ == "__main__":`'
             )
             raise SettingError(key, f'"{module}" exits as it is imported; {guard}') from None
-        problem = f'importing "{module}" failed; mend it:\n{tracebacks.describe(error)}'
+        problem = f'importing "{module}" failed; fix it:\n{tracebacks.describe(error)}'
         raise _ImportFailed(key, problem, error) from None
     file = Path(without_sandbox(getattr(sys.modules.get(module), "__file__", None) or "/"))
     own = code.project.joinpath(*module.split("."))

@@ -1,4 +1,4 @@
-"""From a trial's exception to its outcome, or to a fault of its node."""
+"""Turning a trial's exception into its outcome, and telling whether its node is at fault."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ def _node_fault(error: BaseException, setup: RunnerSetup) -> str | None:
     torch = sys.modules.get("torch")
     if isinstance(error, ImportError | OSError) and "cannot open shared object file" in str(error):
         return f"it lacks a library: {error}"
-    # The worker looks into errors that come from a GPU.
+    # Errors that a GPU itself raised are left to the worker, which probes the GPU.
     wants_cuda = re.search("cuda|nvidia", text := str(error), re.IGNORECASE)
     lacks_cuda = torch is not None and not torch.backends.cuda.is_built()
     if setup.devices and wants_cuda and lacks_cuda and not FROM_A_GPU.search(text):

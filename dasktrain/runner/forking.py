@@ -24,14 +24,14 @@ from typing import Any, NoReturn
 from dasktrain.runner import linux
 
 EXIT_SECONDS = 10
-"""How long a process's threads and exit handlers may go on after its trial has ended."""
+"""How long a process's threads and exit handlers may run after its trial has ended."""
 _OMP_PAUSE_HARD = 2
 _LIBRARY_EXITS = (("multiprocessing.util", "_exit_function"), ("logging", "shutdown"))
 """Exit handlers that were registered by an import, and that a trial needs as well."""
 
 
 class Child:
-    """A forked process, which answers orders through the connection that `serve` is given."""
+    """A forked process, which answers requests through the connection that `serve` is given."""
 
     def __init__(self, serve: Callable[[Connection], object]) -> None:
         self._connection, theirs = Pipe()
@@ -51,12 +51,12 @@ class Child:
                 os._exit(1)
         theirs.close()
 
-    def ask(self, order: object) -> Any:
-        """The child's answer. If the child dies, so does this process, and in the same way."""
-        # A queue signals all of a job's processes at once, and the trial may yet want to save.
+    def ask(self, request: object) -> Any:
+        """Send a request and return the answer. If the child dies, so does this process."""
+        # A batch scheduler signals all of a job's processes, and the trial may want to save.
         handler = signal.signal(signal.SIGTERM, signal.SIG_IGN)
         with contextlib.suppress(EOFError, ConnectionError):
-            self._connection.send(order)
+            self._connection.send(request)
             # A process that the child has forked may hold the connection open.
             while not (has_answered := self._connection.poll(0.25)) and not self._has_ended():
                 pass
@@ -70,7 +70,7 @@ class Child:
         return os.waitid(os.P_PID, self._pid, os.WEXITED | os.WNOHANG | os.WNOWAIT) is not None
 
     def close(self) -> None:
-        """Returns once the child has gone, with all that it started."""
+        """Wait for the child to exit, and kill the processes that it started."""
         self._connection.close()
         with contextlib.suppress(ChildProcessError):
             os.waitpid(self._pid, 0)
@@ -87,7 +87,7 @@ def _die(exit_code: int) -> NoReturn:
 
 
 def _reopen_files() -> None:
-    """A forked process would share with its parent how far each open file has been read."""
+    """Reopen read-only files, whose offsets a forked process would share with its parent."""
     for descriptor, (_, mode, is_written) in _descriptors().items():
         if stat.S_ISREG(mode) and not is_written:
             own = os.open(f"/proc/self/fd/{descriptor}", os.O_RDONLY)
@@ -100,15 +100,15 @@ def _descriptors() -> dict[int, tuple[str, int, bool]]:
     """The name and the mode of each open file, and whether it is open for writing."""
     found = {}
     for descriptor in map(int, os.listdir("/proc/self/fd")):
-        with contextlib.suppress(OSError):  # that of the listing itself
+        with contextlib.suppress(OSError):  # `listdir`'s own descriptor is closed by now
             is_written = bool(fcntl.fcntl(descriptor, fcntl.F_GETFL) & os.O_ACCMODE)
             name = os.readlink(f"/proc/self/fd/{descriptor}")
             found[descriptor] = name, os.fstat(descriptor).st_mode, is_written
     return found
 
 
-def shared_things() -> set[str]:
-    """What forked children would have in common, such as a socket or a GPU's context."""
+def shared_resources() -> set[str]:
+    """The open resources that forked children would share, such as sockets or a CUDA context."""
     names = {
         name
         for name, mode, is_written in _descriptors().values()
@@ -121,8 +121,8 @@ def shared_things() -> set[str]:
 
 
 def obstacle(shared_before: set[str]) -> str | None:
-    """What this process has gained that a fork cannot copy, if anything."""
-    if names := shared_things() - shared_before:
+    """Why this process can no longer be forked safely, as in "started a thread", or `None`."""
+    if names := shared_resources() - shared_before:
         return f"opened {min(names)}"
     if linux.has_children():
         return "started a process"
@@ -130,18 +130,18 @@ def obstacle(shared_before: set[str]) -> str | None:
 
 
 def _other_threads() -> set[str]:
-    """A child does without those of jemalloc and of tqdm's monitor."""
+    """The ids of the other threads, except jemalloc's and tqdm's, which a fork may safely lose."""
     known = (each for each in threading.enumerate() if type(each).__name__ == "TMonitor")
     found = set()
     for task in set(os.listdir("/proc/self/task")) - {str(each.native_id) for each in known}:
-        with contextlib.suppress(OSError):  # it has just ended
+        with contextlib.suppress(OSError):  # the thread has just ended
             if not Path(f"/proc/self/task/{task}/comm").read_bytes().startswith(b"jemalloc"):
                 found.add(task)
     return found - {str(os.getpid())}
 
 
 def _has_lasting_threads() -> bool:
-    """OpenMP ends its threads on request, and OpenBLAS at a fork. Both start new ones later."""
+    """Whether threads remain after ending the pools of OpenMP and OpenBLAS, which both restart."""
     with contextlib.suppress(OSError, AttributeError):
         ctypes.CDLL("libgomp.so.1", os.RTLD_NOLOAD).omp_pause_resource_all(_OMP_PAUSE_HARD)
     if (child := os.fork()) == 0:
@@ -153,8 +153,8 @@ def _has_lasting_threads() -> bool:
     return bool(_other_threads())
 
 
-def exit_as_a_script(last_words: Callable[[], object]) -> NoReturn:
-    """Wait for threads, run exit handlers, close files, kill what is left, and call `last_words`.
+def exit_as_a_script(finally_call: Callable[[], object]) -> NoReturn:
+    """Wait for threads, run exit handlers, close files, kill what is left, and call `finally_call`.
 
     Python's own shutdown would take most of a second once torch is loaded.
     """
@@ -168,7 +168,7 @@ def exit_as_a_script(last_words: Callable[[], object]) -> NoReturn:
                     f"its process was killed, as it had not exited {EXIT_SECONDS} s after the trial"
                 )
             linux.kill_children()
-            last_words()
+            finally_call()
         except BaseException:
             traceback.print_exc()
             os._exit(1)
@@ -189,7 +189,7 @@ def exit_as_a_script(last_words: Callable[[], object]) -> NoReturn:
 
 
 def _close_files() -> None:
-    """Those that this process has opened. A wrapper such as gzip's is closed before its file."""
+    """Close the files that this process opened for writing, wrappers such as gzip's first."""
     objects = gc.get_objects()
     kinds = {kind for kind in set(map(type, objects)) if io.IOBase.__base__ in kind.__mro__}
     order: dict[type, int] = {io.TextIOWrapper: 0, io.BufferedWriter: 2, io.BufferedRandom: 2}
@@ -203,12 +203,12 @@ def _close_files() -> None:
 
 def flush() -> None:
     for stream in (sys.stdout, sys.stderr):
-        # The trial may have put anything there, such as a copy to a file that it has closed.
+        # The trial may have put any object in place of the stream, such as a tee to a closed file.
         with contextlib.suppress(AttributeError, ValueError, OSError):
             stream.flush()
 
 
 def log(line: str) -> None:
     """Add a line to the trial's log, whatever the trial has done to `sys.stdout`."""
-    with contextlib.suppress(OSError):  # it has closed the descriptor too
+    with contextlib.suppress(OSError):  # the trial has closed the descriptor
         os.write(2, f"dasktrain: {line}\n".encode(errors="backslashreplace"))

@@ -24,7 +24,7 @@ def die_with_parent() -> None:
 
 
 def adopt_orphans() -> None:
-    """A descendant whose parent ends becomes a child of this process, and not of init."""
+    """Make this process a subreaper: orphaned descendants become its children, not init's."""
     _prctl(_PR_SET_CHILD_SUBREAPER, 1)
 
 
@@ -37,7 +37,7 @@ def has_children() -> bool:
 
 
 def kill_children() -> None:
-    """Kill all that this process has started. It must have called `adopt_orphans`."""
+    """Kill all descendants of this process, which must have called `adopt_orphans`."""
     while has_children():
         import psutil
 
@@ -67,11 +67,11 @@ def exit_descriptors(pid: int) -> list[int]:
 def open_files_in(folder: Path, pid: int | str = "self") -> tuple[str, ...]:
     """The files under `folder` that a process has open for writing, by their relative paths."""
     found, numbers = [], []
-    with contextlib.suppress(OSError):  # it has ended, or this is not Linux
+    with contextlib.suppress(OSError):  # the process has ended, or this is not Linux
         numbers = os.listdir(f"/proc/{pid}/fd") if folder.exists() else []
     for number in numbers:
         link = f"/proc/{pid}/fd/{number}"
-        with contextlib.suppress(OSError):  # it has been closed meanwhile
+        with contextlib.suppress(OSError):  # the file has been closed meanwhile
             path = Path(os.readlink(link))
             is_written = os.lstat(link).st_mode & stat.S_IWUSR
             if path.is_relative_to(folder) and is_written and os.path.isfile(link):

@@ -32,7 +32,7 @@ def check_call(
 
 
 def refuse_shadowed_params(function: Any, params: Collection[str]) -> None:
-    """A function gets only the trial, so a parameter with a param's name would keep its default."""
+    """Refuse a function parameter that is named like a param: it would keep its default value."""
     try:
         parameters = list(inspect.signature(function).parameters)
     except (TypeError, ValueError):  # `check_call` deals with these

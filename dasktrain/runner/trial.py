@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 
 
 class Trial(ABC):
-    """One piece of work, as a trial function sees it.
+    """The argument of a trial function: its params, and the way to report, save and resume.
 
     Example:
         def train(trial):
@@ -27,21 +27,21 @@ class Trial(ABC):
     seed: int
     """The trial's seed. `random`, and NumPy and torch if imported, are already seeded with it."""
     data_seed: int
-    """The same for every trial of the run: use it to split the data."""
+    """A seed that is the same for every trial of the run: use it to split the data."""
     fold: int | None
-    """Under `folds`: which of them to validate on, from 0."""
+    """Under `folds`: the index of the fold to validate on, from 0."""
     folds: int | None
-    """How many there are."""
+    """Under `folds`: the number of folds."""
     params: dict[str, Any]
     """The step's `params`, with the values that the search chose."""
     device: str
     """`"cuda"` if the trial was given GPUs, else `"cpu"`. Each rank has its own, as `"cuda:1"`."""
     rank: int
-    """This process's number among all of the trial's. Only rank 0's reports and files count."""
+    """This process's rank within the trial. Only rank 0's reports and files count."""
     world_size: int
     """How many processes the trial has: `processes` on each of its `nodes`."""
     local_rank: int
-    """This process's number on its node."""
+    """This process's rank on its node."""
     processes: int
     nodes: int
     parent: Record | None
@@ -49,7 +49,7 @@ class Trial(ABC):
     smoke: bool
     """True under `run --smoke`: do as little as shows that the code works."""
 
-    if not TYPE_CHECKING:  # a type checker must go on refusing unknown names
+    if not TYPE_CHECKING:  # a type checker must still refuse unknown names
 
         def __getattr__(self, name):
             hint = ""
@@ -75,7 +75,7 @@ class Trial(ABC):
     ) -> None:
         """Record the metrics of the next epoch, or of `epoch`.
 
-        A `checkpoint` is anything that can be pickled; it is safe once this returns.
+        A `checkpoint` is anything that can be pickled, and is stored once this returns.
         Raises a `BaseException` when the pruner stops or pauses the trial, which it never does at
         a report with `last=True`.
         """
@@ -84,13 +84,13 @@ class Trial(ABC):
     def stopping(self) -> bool:
         """Whether the run or the node is stopping. Take a checkpoint then, and return.
 
-        The trial has the pipeline's `grace` for that, and goes on from the checkpoint later.
+        The trial has the pipeline's `grace` for that, and resumes from the checkpoint later.
         A function that has never read this in its main thread is ended at once instead.
         """
         return False
 
     def save_checkpoint(self, state: Any, step: int = 0) -> None:
-        """Take a checkpoint between two reports. `step` says how far it is, for the log."""
+        """Take a checkpoint between two reports. `step` is the global step, for the log."""
         raise NotImplementedError
 
     @abstractmethod

@@ -27,12 +27,19 @@ HOOKS = ("on_start", "on_epoch_start", "on_batch_end", "on_epoch_end", "on_end",
 
 @dataclass(kw_only=True, slots=True)
 class Training:
-    """The training state that each hook receives. Users rely on its public names."""
+    """The training state that each hook of a callback receives. The names are public.
+
+    Example:
+        class StopWhenGood:
+            def on_epoch_end(self, training):
+                if training.metrics["val_loss"] < 0.1:
+                    training.stop()
+    """
 
     model: nn.Module
     rank: int
     trial: TrialInfo | None = None
-    """The trainer always sets it. A user's test of a callback may leave it out."""
+    """The facts about the trial. Only `None` where a user's test of a callback leaves it out."""
     optimizer: Optimizer | None = None
     stage: int = 0
     epoch: int = 0
@@ -64,7 +71,7 @@ class Callbacks:
 
     def __init__(self, callbacks: Mapping[str, Any]) -> None:
         self._callbacks = dict(callbacks)
-        self._traces: dict[str, Any] = {}
+        self._fingerprints: dict[str, Any] = {}
 
     @classmethod
     def build(cls, settings: Mapping[str, Component]) -> Callbacks:
@@ -97,8 +104,8 @@ class Callbacks:
             self._callbacks[name].load_state_dict(saved)
 
     def note_epoch_start(self) -> None:
-        self._traces = {
-            name: (_trace(each), _trace(_state_so_far(each)))
+        self._fingerprints = {
+            name: (_fingerprint(each), _fingerprint(_state_so_far(each)))
             for name, each in self._callbacks.items()
             if hasattr(each, "on_batch_end")
             and (hasattr(each, "on_epoch_start") or hasattr(each, "on_epoch_end"))
@@ -109,8 +116,8 @@ class Callbacks:
         for name, each in self._callbacks.items():
             if isinstance(state := _state_so_far(each), AttributeError):
                 return f"the callback {name} has no state yet: {state}"
-            attributes, saved = self._traces.get(name, (None, None))
-            if attributes and _trace(each) != attributes and _trace(state) == saved:
+            attributes, saved = self._fingerprints.get(name, (None, None))
+            if attributes and _fingerprint(each) != attributes and _fingerprint(state) == saved:
                 return (
                     f"the callback {name} changes with each batch; give it a state_dict and a "
                     "load_state_dict that cover what changes"
@@ -119,15 +126,15 @@ class Callbacks:
 
 
 def _state_so_far(callback: Any) -> Any:
-    """Its state, or the error of one that needs what only the end of an epoch sets."""
+    """The callback's state, or the error from a `state_dict` that only works after an epoch."""
     try:
         return callback.state_dict() if hasattr(callback, "state_dict") else None
     except AttributeError as error:
         return error
 
 
-def _trace(value: Any, depth: int = 3) -> Any:
-    """Something that differs once a callback has changed its attributes, or what they hold."""
+def _fingerprint(value: Any, depth: int = 3) -> Any:
+    """A value that changes when an object's attributes, or their contents, change."""
     if value is None or isinstance(value, (int, float, str)):
         return repr(value)
     if isinstance(value, (np.ndarray, np.generic)):
@@ -141,7 +148,7 @@ def _trace(value: Any, depth: int = 3) -> Any:
     is_container = isinstance(value, (dict, list, tuple, set, deque))
     parts = value if is_container else getattr(value, "__dict__", {})
     parts = parts.values() if isinstance(parts, Mapping) else parts
-    return None if is_container else id(value), [_trace(part, depth - 1) for part in parts]
+    return None if is_container else id(value), [_fingerprint(part, depth - 1) for part in parts]
 
 
 class StopEarly:

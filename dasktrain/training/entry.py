@@ -81,7 +81,7 @@ def evaluate(trial: TrainerTrial) -> dict[str, float]:
 
 
 def _with_layer(member: Member, layer: dict[str, Any]) -> Member:
-    """The member, with the step's own keys. On other data than its own, its fold means nothing."""
+    """The member with the step's keys added, and without its subtrial keys if its data differs."""
     desc = add_layer(member.desc, layer)
     sources = [getattr(builtin_data(d["data"]), "path", d["data"]) for d in (desc, member.desc)]
     dropped = () if sources[0] == sources[1] else SUBTRIAL_KEYS

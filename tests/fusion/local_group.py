@@ -1,7 +1,7 @@
 """Fused `LocalTrial`s in this process, with no runner and no master."""
 
 from dasktrain.errors import Paused, Pruned, TrialError
-from dasktrain.fusion.entry import do_next, switched_for_a_group, turns_of
+from dasktrain.fusion.entry import do_next, switched_for_a_group, training_of
 from dasktrain.spec.work import TrainerWork
 from dasktrain.training.checks import check_desc
 from tests.training.local_trial import Killed
@@ -12,32 +12,32 @@ def run_group(trials, joins_at=None):
 
     A trial gets `performance`, or else `error`.
     """
-    cache, turns, chores = {}, {}, {}
+    cache, loops, chores = {}, {}, {}
     coming = dict(zip(trials, joins_at or [0] * len(trials), strict=True))
 
-    def take_a_turn(trial):
+    def advance(trial):
         try:
-            chores[trial] = next(turns[trial])
+            chores[trial] = next(loops[trial])
             return
         except StopIteration as end:
             trial.performance = end.value
         except (TrialError, Pruned, Paused, Killed) as error:
             trial.error = error
-        del turns[trial]
+        del loops[trial]
         chores.pop(trial, None)
 
     with switched_for_a_group(TrainerWork(trials[0].desc).settings):
         epoch = 0
-        while coming or turns:
+        while coming or loops:
             for trial in [trial for trial, at in coming.items() if at <= epoch]:
                 check_desc(trial.desc, evaluate=False, objectives=trial.objectives)
                 trial.cache, trial.error = cache, None
-                turns[trial] = turns_of(trial, written=dict)
+                loops[trial] = training_of(trial, written=dict)
                 del coming[trial]
-            for trial in list(turns):
-                take_a_turn(trial)
-            while busy := [trial for trial in turns if chores[trial]]:
+            for trial in list(loops):
+                advance(trial)
+            while busy := [trial for trial in loops if chores[trial]]:
                 for position in do_next([chores[trial] for trial in busy]):
-                    take_a_turn(busy[position])
+                    advance(busy[position])
             epoch += 1
     return trials

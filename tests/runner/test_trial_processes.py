@@ -282,7 +282,7 @@ def test_however_trials_leak_state_each_scores_what_it_scores_alone(project, way
         script = [sys.executable, "leaks.py", record.hps["params.x"]]
         expected = json.loads(project.spawn(script, alone / "project").ends())
         assert record.performance == expected | {"loss": 0}
-        is_repeated = "done anew for each trial" in (record.folder / "log.txt").read_text()
+        is_repeated = "repeated for each trial" in (record.folder / "log.txt").read_text()
         assert is_repeated == (kind_of_import != "plain")
 
 

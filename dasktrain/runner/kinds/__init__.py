@@ -12,7 +12,7 @@ from dasktrain.spec.work import Work
 
 
 class Kind(Protocol):
-    """The functions that each module of this package defines. They get work of its kind only."""
+    """The functions that a kind's module defines. Each is only given work of that kind."""
 
     def references(self, work: Work) -> list[str]:
         """The import names of the user's code that the work runs."""
@@ -24,7 +24,7 @@ class Kind(Protocol):
         """
 
     def describe(self, work: Work) -> list[str]:
-        """What `dasktrain check` should say of valid work that trains, beyond its plan."""
+        """Extra lines for `dasktrain check` to print about valid work that trains."""
 
     def check_node(self, work: Work, code: ProjectCode, gpu_count: int) -> None:
         """Raise an exception if this node lacks what the work needs, or its GPUs are of no use."""
@@ -33,7 +33,7 @@ class Kind(Protocol):
         """Do what trials with the same `data` and `data_seed` can share, before they are forked."""
 
     def entry(self, work: Work, *, evaluates: bool) -> Callable[[RunningTrial], Any]:
-        """The function that does a trial, and returns its metrics, `None`, or a whole `Outcome`."""
+        """The function that does a trial, and returns its metrics, `None`, or an `Outcome`."""
 
 
 def kind_of(work: Work) -> Kind:

@@ -18,7 +18,7 @@ from dasktrain.runner.running_trial import FOLD_UNREAD, RunningTrial
 from dasktrain.runner.signatures import check_call, refuse_shadowed_params
 from dasktrain.spec.work import FunctionWork
 
-_STEPS_OF_AN_IMPORT = {
+_IMPORT_OPCODES = {
     *("IMPORT_NAME", "IMPORT_FROM", "LOAD_CONST", "LOAD_SMALL_INT", "STORE_FAST", "STORE_DEREF"),
     *("POP_TOP", "SWAP", "NOP", "RESUME", "MAKE_CELL", "COPY_FREE_VARS"),
 }
@@ -46,15 +46,15 @@ def check_node(work: FunctionWork, code: ProjectCode, gpu_count: int) -> None:
 
 
 def prepare(trial: RunningTrial) -> None:
-    """Import once what each trial would: the function's first lines, and its optimizer's needs."""
+    """Run the function's leading imports, and those of torch's optimizers, once for all trials."""
     if trial.is_distributed:
         return
     code = getattr(resolve(trial.desc["function"]), "__code__", None)
     steps = dis.get_instructions(code) if code else ()
-    leading = list(itertools.takewhile(lambda step: step.opname in _STEPS_OF_AN_IMPORT, steps))
+    leading = list(itertools.takewhile(lambda step: step.opname in _IMPORT_OPCODES, steps))
     with contextlib.suppress(Exception):  # the trial gets the error again
         for level, step in zip(leading, leading[2:], strict=False):
-            if step.opname == "IMPORT_NAME" and level.argval == 0:  # or it is a relative one
+            if step.opname == "IMPORT_NAME" and level.argval == 0:  # absolute imports only
                 importlib.import_module(step.argval)
         if "torch" in sys.modules:
             importlib.import_module("torch._dynamo")

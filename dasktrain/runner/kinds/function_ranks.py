@@ -1,4 +1,4 @@
-"""A user's function in several processes. Each gets a trial, and only rank 0's is heard."""
+"""A user's function in several processes. Each has a `Trial`, and only rank 0's reports count."""
 
 from __future__ import annotations
 
@@ -24,10 +24,10 @@ from dasktrain.runner.randomness.random_state import Digests
 from dasktrain.runner.randomness.seeding import Seeder
 from dasktrain.runner.running_trial import RunningTrial
 
-_NO_MORE_VERDICTS = "dasktrain/verdict/end"
+_RANK_0_ENDED = "dasktrain/decision/end"
 _STOP_ASKED, _STOP_SEEN = "dasktrain/stop/asked", "dasktrain/stop/seen"
 _GENERATORS = "dasktrain/generators"
-_MEETING_SECONDS = 60
+_RENDEZVOUS_SECONDS = 60
 _POLL_SECONDS = 0.002
 
 
@@ -67,7 +67,7 @@ def _call(
     job = dataclasses.replace(job, folder=folders[rank.local])
     channel = _RankChannel(rank)
     trial = RunningTrial(job, setup, channel, {}, local_rank=rank.local)
-    _let_the_user_join_again()
+    _allow_second_init()
     seeder = Seeder()
     try:
         seeder.seed(0)
@@ -79,8 +79,8 @@ def _call(
             raise trial.early_end
         return None if rank.number else outcome
     except Paused:
-        # The first rank to leave starts the grace, which rank 0's upload might outlast.
-        while rank.number and not rank.store.check([_NO_MORE_VERDICTS]):
+        # Wait for rank 0: the first exit starts the `grace` period, which its upload might outlast.
+        while rank.number and not rank.store.check([_RANK_0_ENDED]):
             time.sleep(_POLL_SECONDS)
         raise
     except EarlyEnd:
@@ -91,11 +91,11 @@ def _call(
     finally:
         trial.end()
         if not rank.number:
-            rank.store.set(_NO_MORE_VERDICTS, "")
+            rank.store.set(_RANK_0_ENDED, "")
 
 
-def _let_the_user_join_again() -> None:
-    """A loop that was written for torchrun calls `init_process_group`, which torch would refuse."""
+def _allow_second_init() -> None:
+    """Make a second `init_process_group` do nothing, as code written for torchrun calls it too."""
     import torch.distributed
 
     join = torch.distributed.init_process_group
@@ -109,9 +109,10 @@ def _let_the_user_join_again() -> None:
 
 
 class _RankChannel:
-    """Rank 0 talks through the runner, and leaves each verdict in the store for the others.
+    """A rank's `Channel`. Rank 0 sends through the runner, and shares the pruner's decisions.
 
-    That is no collective, so a function may also report on rank 0 alone.
+    The other ranks read those from the store and not from a collective, so
+    a function may also report on rank 0 alone.
     """
 
     def __init__(self, rank: Rank) -> None:
@@ -119,7 +120,7 @@ class _RankChannel:
 
     def report(self, report: Report, awaits_decision: bool) -> bool:
         self._reports += 1
-        store, key = self._rank.store, f"dasktrain/verdict/{self._reports}"
+        store, key = self._rank.store, f"dasktrain/decision/{self._reports}"
         if not self._rank.number:
             is_pruned: bool = self._rank.call("report", report, awaits_decision)
             if awaits_decision:
@@ -128,20 +129,22 @@ class _RankChannel:
         return awaits_decision and bool(self._wait_for(key))
 
     def from_rank_0(self, own: Digests | None) -> Digests | None:
-        """Rank 0 may be waiting for this rank. After `_MEETING_SECONDS` all agree on `None`."""
+        """Rank 0's RNG digests, or `None` on all ranks if rank 0 is late, as when it is blocked."""
         if self._rank.number:
-            self._wait_for(_GENERATORS, _MEETING_SECONDS)
+            self._wait_for(_GENERATORS, _RENDEZVOUS_SECONDS)
         offer = json.dumps(None if self._rank.number else own)
         first: Digests | None = json.loads(self._rank.store.compare_set(_GENERATORS, "", offer))
         if own and not first and not self._rank.number:
-            forking.log("its ranks did not reach their loop together, so they draw as at the start")
+            forking.log(
+                "its ranks did not reach their loop together, so their RNG states are not restored"
+            )
         return first
 
     def _wait_for(self, key: str, seconds: float = math.inf) -> bytes:
-        """Empty if rank 0 ends without setting it."""
+        """The store's value for `key`, or empty if rank 0 ends or the time runs out first."""
         store, deadline = self._rank.store, time.monotonic() + seconds
         while time.monotonic() < deadline and not any(
-            store.check([each]) for each in (key, _NO_MORE_VERDICTS)
+            store.check([each]) for each in (key, _RANK_0_ENDED)
         ):
             time.sleep(_POLL_SECONDS)
         return store.get(key) if store.check([key]) else b""
@@ -156,7 +159,7 @@ class _RankChannel:
         self._rank.listen()
 
     def is_asked_to_stop(self) -> bool:
-        """Rank 0 learns it first. Otherwise it might wait for a rank that has left, unsaved."""
+        """Whether any rank got SIGTERM. Rank 0 sees it first, so no rank leaves before it saves."""
         store = self._rank.store
         if stop_signal.has_come():
             store.set(_STOP_ASKED, "")

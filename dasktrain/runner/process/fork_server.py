@@ -1,8 +1,8 @@
-"""The spawner, which forks runners, and the keeper, which is each runner's parent process.
+"""The fork server, which forks runners, and the supervisor, which is each runner's parent.
 
-A keeper runs no user code, so nothing can keep it from cleaning up. When its runner ends, or the
-worker hangs up or dies, the keeper kills everything that the runner started, and only then reports
-the runner's exit status.
+A supervisor runs no user code, so nothing can keep it from cleaning up. When its runner ends, or
+the worker hangs up or dies, the supervisor kills everything that the runner started, and only then
+reports the runner's exit status.
 """
 
 from __future__ import annotations
@@ -26,7 +26,7 @@ from dasktrain.runner.process.serving import serve
 
 def main(control_descriptor: int, preload: int) -> NoReturn:
     linux.die_with_parent()
-    # A queue signals all of a job's processes at once; the worker decides what then happens.
+    # A batch scheduler signals all of a job's processes at once; only the worker should react.
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     _preload(Preload(preload))
     gc.freeze()  # or each runner's first garbage collection would copy the shared memory pages
@@ -50,7 +50,7 @@ def _preload(what: Preload) -> None:
         if what >= Preload.TORCH:
             import torch
         if what >= Preload.TRAINER:
-            import torch._dynamo  # noqa: F401  (the first optimizer would)
+            import torch._dynamo  # noqa: F401  (or the first optimizer would import it)
 
             import dasktrain.runner.kinds.trainer  # noqa: F401
     gc.enable()
@@ -67,7 +67,7 @@ def _exit_after(function: Callable[..., None], *descriptors: int) -> NoReturn:
 
 
 def _run_supervisor(lifeline: int, channel: int, answers: int, log: int) -> None:
-    """The keeper's main function.
+    """The supervisor's main function.
 
     `lifeline` is a socket to the worker. The worker shuts it down to have the runner killed, and
     reads the runner's exit code from it.
@@ -109,7 +109,7 @@ def _kill_all(runner: int) -> int:
     with contextlib.suppress(ProcessLookupError, PermissionError):
         os.killpg(runner, signal.SIGKILL)
     status = os.waitpid(runner, 0)[1]
-    linux.kill_children()  # descendants that left the group are adopted by the keeper
+    linux.kill_children()  # descendants that left the group are adopted by the supervisor
     return status
 
 
@@ -119,7 +119,7 @@ def _become_runner(tether: int, channel: int, answers: int) -> None:
     os.setpgid(0, 0)
     linux.adopt_orphans()
     if sys.platform == "linux":
-        # If the keeper itself is killed, its end of the `tether` pipe closes, and the kernel then
+        # If the supervisor is killed, its end of the `tether` pipe closes, and the kernel then
         # sends SIGKILL to this whole process group.
         fcntl.fcntl(tether, fcntl.F_SETOWN, -os.getpid())
         fcntl.fcntl(tether, fcntl.F_SETSIG, signal.SIGKILL)

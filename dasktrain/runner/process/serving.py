@@ -1,4 +1,4 @@
-"""A runner's main loop: it is set up once, and then does the worker's orders one at a time."""
+"""A runner's main loop: it is set up once, and then serves the worker's requests in turn."""
 
 from __future__ import annotations
 
@@ -39,7 +39,7 @@ from dasktrain.runner.process.trial_processes import TrialProcesses
 
 
 def serve(connection: socket.socket, answers: socket.socket) -> NoReturn:
-    """Exits when the worker has no more orders, or has gone."""
+    """Serve requests, and exit when the worker has no more or has gone."""
     sys.stdout = sys.__stdout__ = _log_stream(1, "<stdout>")  # type: ignore[misc]
     sys.stderr = sys.__stderr__ = _log_stream(2, "<stderr>")  # type: ignore[misc]
     for name in {"fsync", "fdatasync"} & vars(os).keys():
@@ -56,7 +56,7 @@ def serve(connection: socket.socket, answers: socket.socket) -> NoReturn:
 
 
 def _log_stream(descriptor: int, name: str) -> io.TextIOWrapper:
-    """Unbuffered, and UTF-8 whatever the node's locale."""
+    """A text stream to the log that is unbuffered, and UTF-8 whatever the node's locale."""
     file = io.FileIO(descriptor, "w", closefd=False)
     file.name = name
     stream = io.TextIOWrapper(file, "utf-8", "backslashreplace", write_through=True)
@@ -65,7 +65,7 @@ def _log_stream(descriptor: int, name: str) -> io.TextIOWrapper:
 
 
 def _unless_piped(sync: Callable[[Any], None]) -> Callable[[Any], None]:
-    """Loggers sync their stream, as they may when it goes to a file. The log is a pipe."""
+    """Wrap `fsync` to skip pipes: some loggers sync stdout, which fails on the log's pipe."""
 
     @functools.wraps(sync)
     def sync_file(file: Any) -> None:
@@ -77,10 +77,10 @@ def _unless_piped(sync: Callable[[Any], None]) -> Callable[[Any], None]:
 
 class _Runner:
     def __init__(self, setup: RunnerSetup, channel: WorkerChannel, inotify: list[int]) -> None:
-        """`inotify` is empty if the worker could get no instance."""
+        """`inotify` holds the descriptor for watching reads, if the worker could get one."""
         set_mask(setup.devices)
         hide_task_variables(but=setup.variables.env)
-        sandbox = _view_for(setup)
+        sandbox = _sandbox_for(setup)
         self._setup = dataclasses.replace(
             setup, code=dataclasses.replace(setup.code, sandbox=sandbox.folder)
         )
@@ -95,26 +95,26 @@ class _Runner:
             watch = ReadWatch(inotify[0], sandbox.folder, sandbox.shared, setup.notes)
         self._processes = TrialProcesses(self._setup, channel, sandbox, watch)
 
-    def do(self, order: object) -> object:
-        match order:
+    def do(self, request: object) -> object:
+        match request:
             case RunTrial():
-                return self._processes.do(order)
+                return self._processes.do(request)
             case Probe():
-                problems = (self._processes.do(Probe((desc,))) for desc in order.descs)
+                problems = (self._processes.do(Probe((desc,))) for desc in request.descs)
                 return next(filter(None, problems), None)
             case ProbeGpus():
                 return probe_gpus(self._setup.devices)
             case CheckDesc() | CheckAlgorithm() | CheckEnsemble():
-                return checks.check(order, self._setup.code)
+                return checks.check(request, self._setup.code)
             case SaveModule():
-                return _save_module(order)
-        raise AssertionError(f"unknown order {order!r}")
+                return _save_module(request)
+        raise AssertionError(f"unknown request {request!r}")
 
     def close(self) -> None:
         self._processes.close()
 
 
-def _view_for(setup: RunnerSetup) -> Sandbox:
+def _sandbox_for(setup: RunnerSetup) -> Sandbox:
     assert setup.workspace is not None
     top = setup.mirror or Path("/")
     try:
@@ -123,15 +123,15 @@ def _view_for(setup: RunnerSetup) -> Sandbox:
         return LinkSandbox(setup.code, top, setup.workspace)
 
 
-def _save_module(order: SaveModule) -> str | None:
+def _save_module(request: SaveModule) -> str | None:
     import cloudpickle
     import torch
 
     from dasktrain.training.saved import load_model
 
     try:
-        model = load_model(order.desc, order.weights, order.folder)
-        with order.target.open("wb") as file:
+        model = load_model(request.desc, request.weights, request.folder)
+        with request.target.open("wb") as file:
             torch.save(model, file, pickle_module=cloudpickle)
     except Exception as error:
         return tracebacks.describe(error)

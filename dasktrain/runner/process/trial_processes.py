@@ -1,9 +1,9 @@
-"""The processes below a runner, by which nothing of one trial reaches another.
+"""The forked processes below a runner, which keep one trial's state from leaking into another.
 
     runner ──> imports the user's modules ──> loads the data ──> one process for each trial
 
-Each forks the next, and is replaced once a trial needs other modules or other data. One whose state
-a fork cannot copy runs a single trial itself.
+Each process forks the next, and is replaced once a trial needs other modules or other data. A
+process whose state a fork cannot copy runs a single trial itself.
 """
 
 from __future__ import annotations
@@ -37,8 +37,8 @@ from dasktrain.runner.reports import final_metrics
 from dasktrain.runner.running_trial import RunningTrial
 from dasktrain.spec.work import work_of
 
-Order = Probe | RunTrial
-"""A `Probe` has one desc here."""
+Request = Probe | RunTrial
+"""What is passed down the chain of processes. A `Probe` in it has exactly one desc."""
 
 _STOPPED = Ended(Outcome(reason="stopped"), spent=True, killed_by=int(signal.SIGTERM))
 
@@ -51,7 +51,7 @@ class _Level(enum.IntEnum):
 
 
 class TrialProcesses:
-    """Each of the processes has a copy of this object, with its own level and its own child."""
+    """One link in the chain of processes. Each process has a copy, with its own level and child."""
 
     def __init__(
         self, setup: RunnerSetup, channel: WorkerChannel, sandbox: Sandbox, watch: ReadWatch | None
@@ -66,15 +66,15 @@ class TrialProcesses:
         self._obstacle: str | None = None
         self._files: FunctionFiles | None = None
 
-    def do(self, order: Order) -> Any:
-        """Have a child that suits the order do it, and return its answer."""
+    def do(self, request: Request) -> Any:
+        """Pass the request to a child with the right modules and data, and return its answer."""
         level = _Level(self._level + 1)
-        key = _key_of(order, level)
+        key = _key_of(request, level)
         if key != self._child_key:
             self.close()
         if self._child is None:
             self._child, self._child_key = forking.Child(functools.partial(self._serve, level)), key
-        answer, is_spent = self._child.ask(order)
+        answer, is_spent = self._child.ask(request)
         if is_spent:
             self.close()
         return answer
@@ -89,30 +89,30 @@ class TrialProcesses:
         self._sandbox.reset()
         if self._watch:
             self._watch.renew()
-        shared, is_new = forking.shared_things() if level < _Level.TRIAL else set(), True
-        while order := _receive(parent):
-            answer = self._prepare(order, level, is_new=is_new)
-            has_worked = is_new or (level is _Level.DATA and _has_data(order))
+        shared, is_new = forking.shared_resources() if level < _Level.TRIAL else set(), True
+        while request := _receive(parent):
+            answer = self._prepare(request, level, is_new=is_new)
+            has_worked = is_new or (level is _Level.DATA and _has_data(request))
             if level < _Level.TRIAL and has_worked and not answer:
                 written = min(self._sandbox.written(), default=None) if is_new else None
                 self._obstacle = f"wrote {written}" if written else forking.obstacle(shared)
             is_new = False
-            if isinstance(order, Probe):
+            if isinstance(request, Probe):
                 parent.send((answer, False))
             elif answer or self._obstacle or level is _Level.TRIAL:
-                self._end(parent, answer or self._run_here(order))
+                self._end(parent, answer or self._run_here(request))
             else:
-                parent.send((self.do(order), False))
+                parent.send((self.do(request), False))
         self.close()
         forking.exit_as_a_script(lambda: None)
 
-    def _prepare(self, order: Order, level: _Level, *, is_new: bool) -> Ended | str | None:
-        """Do a level's share of the order. Returns the order's answer if that fails."""
+    def _prepare(self, request: Request, level: _Level, *, is_new: bool) -> Ended | str | None:
+        """Import the code or load the data, by `level`. Return the answer to send if that fails."""
         if level is _Level.IMPORTS and is_new:
             self._seeder.seed(0)  # so that import-time random numbers are the same for all trials
-        if isinstance(order, Probe):
-            return checks.probe(order.descs[0], self._setup)
-        job = order
+        if isinstance(request, Probe):
+            return checks.probe(request.descs[0], self._setup)
+        job = request
         try:
             if level is _Level.IMPORTS:
                 checks.import_code(job.assignment.desc)
@@ -134,7 +134,7 @@ class TrialProcesses:
             hint = (
                 "; list a shared folder in writable" if self._obstacle.startswith("wrote") else ""
             )
-            forking.log(f"{what} {self._obstacle}, so that is done anew for each trial{hint}")
+            forking.log(f"{what} {self._obstacle}, so that is repeated for each trial{hint}")
         os.chdir(self._sandbox.folder)
         try:
             ended = self._trial(job) if job.assignment.group_size == 1 else self._group(job)
@@ -150,7 +150,7 @@ class TrialProcesses:
         work = work_of(job.assignment.desc)
         trial_root.settle(self._sandbox, job)
         attempt = self._attempt(job)
-        if not work.is_subprocess:  # which chooses the moments for its copies itself
+        if not work.is_subprocess:  # a subprocess's files are copied by its own monitor
             self._files = FunctionFiles(self._sandbox, job.folder)
 
         def before_commit() -> None:
@@ -181,7 +181,7 @@ class TrialProcesses:
         return Ended(outcome, spent=False)
 
     def _group(self, first: RunTrial) -> Ended:
-        group = importlib.import_module("dasktrain.fusion.group")  # which imports torch
+        group = importlib.import_module("dasktrain.fusion.group")  # late, as it imports torch
         group.FusedGroup(self._setup, self._channel, self._cache, self._sandbox).run(first)
         return Ended(Outcome(), spent=False)
 
@@ -192,14 +192,14 @@ class TrialProcesses:
             return Ended(Outcome(), spent=True, killed_by=error.signal_number)
         if isinstance(error, Stopped):
             return _STOPPED
-        if stop_signal.has_come():  # the same signal may have ended a process that it needs
+        if stop_signal.has_come():  # the same signal may have killed a helper process
             said = tracebacks.describe(error)
             forking.log(f"while it was being stopped, the trial raised: {said}")
             return _STOPPED
         return failure(error, self._setup)
 
     def _exit_if_forked(self, status: int) -> None:
-        """A process that the trial has forked must not answer in its place."""
+        """Exit if the trial has forked this process, which must not answer for the trial."""
         if os.getpid() != self._pid:
             os._exit(status)
 
@@ -213,29 +213,29 @@ class TrialProcesses:
                 last = failure(error, self._setup)
             try:
                 self._sandbox.leave()
-            except OSError:  # the trial has wrecked its view, so the runner is replaced
+            except OSError:  # the trial has damaged its sandbox, so the runner is replaced
                 last = dataclasses.replace(last, spent=True)
             for path in self._sandbox.changed_in_project():
                 add_note(str(self._setup.notes), EDITED, str(path))
             parent.send((last, True))
 
         self.close()
-        if ended.killed_by:  # nothing of it is kept, so nothing is worth a wait
+        if ended.killed_by:  # the attempt is discarded, so skip the exit handlers
             answer()
             os._exit(0)
         forking.exit_as_a_script(answer)
 
 
-def _receive(parent: Connection) -> Order | None:
+def _receive(parent: Connection) -> Request | None:
     with contextlib.suppress(EOFError, ConnectionError):
-        order: Order = parent.recv()
-        return order
+        request: Request = parent.recv()
+        return request
     return None
 
 
-def _key_of(order: Order, level: _Level) -> object:
-    """What has to be equal for two orders to share the process of a level."""
-    desc = order.descs[0] if isinstance(order, Probe) else order.assignment.desc
+def _key_of(request: Request, level: _Level) -> object:
+    """What has to be equal for two requests to share the process of a level."""
+    desc = request.descs[0] if isinstance(request, Probe) else request.assignment.desc
     if level is _Level.IMPORTS:
         modules = (reference.partition(":")[0] for reference in checks.references_of(desc))
         return work_of(desc).kind, list(dict.fromkeys(modules))
@@ -245,8 +245,8 @@ def _key_of(order: Order, level: _Level) -> object:
     return None
 
 
-def _has_data(order: Order) -> bool:
-    """Whether it is the trainer's, which divides its data anew for each fold."""
-    if isinstance(order, Probe) or order.assignment.group_size > 1:
+def _has_data(request: Request) -> bool:
+    """Whether the request is for one trial of the trainer, which may split its data anew."""
+    if isinstance(request, Probe) or request.assignment.group_size > 1:
         return False
-    return "data" in order.assignment.desc
+    return "data" in request.assignment.desc

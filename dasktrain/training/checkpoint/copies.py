@@ -14,7 +14,7 @@ Frozen = tuple[bytes, list[Tensor]]
 
 
 def weights_of(model: nn.Module) -> dict[str, Any]:
-    """A copy of the model's state dict. Weights that are tied stay so."""
+    """A copy of the model's state dict. Tied weights stay tied."""
     weights = model.state_dict()
     copies: dict[object, Any] = {}
     for name, value in list(weights.items()):
@@ -35,7 +35,7 @@ def freeze(value: Any) -> Frozen:
 
 
 def thaw(frozen: Frozen, device: torch.device | None = None) -> Any:
-    """The object again, with the tensors that were on a GPU on `device`."""
+    """Rebuild a frozen object, and move the tensors that were on a GPU to `device`."""
     return _Unpickler(frozen, device).load()
 
 

@@ -23,7 +23,7 @@ from dasktrain.errors import TrialError
 
 CHECKPOINT, BEST, HISTORY = "checkpoint.zip", "best.zip", "history.csv"
 _FORMAT = 2
-"""Format 1 has no place in the data: it was always taken between two epochs."""
+"""Format 1 holds no position in the data, as it was always written between two epochs."""
 _MEASURED = "measured.json"
 
 Row = dict[str, float]
@@ -34,18 +34,18 @@ Row = dict[str, float]
 class SavedState:
     """A copy of a trial's weights, history and training state, as one zip file holds them.
 
-    It shares no memory with the live model, so training can go on while it is written.
+    The copy shares no memory with the live model, so training can continue while it is written.
     """
 
     weights: dict[str, Any]
     history: list[Row]
     state: dict[str, Any]
     measured: dict[str, Any] = field(default_factory=dict)
-    """What was measured on the data, so that going on need not read all rows for it again."""
+    """Statistics of the data, saved so that a resume need not read all rows again."""
 
     @property
     def size(self) -> int:
-        """The bytes of its tensors."""
+        """The total size of the tensors, in bytes."""
         state = [value for name, value in self.state.items() if name != "classes"]  # only counts
         tensors = tensors_in((self.weights, state))
         return sum(each.numel() * each.element_size() for each in tensors)
@@ -112,12 +112,12 @@ class SavedState:
 
 
 def read_measured(path: Path) -> dict[str, Any]:
-    """The `measured` of a checkpoint alone, which is needed before the model can be built."""
+    """Read only a checkpoint's data statistics, which are needed to build the model."""
     if not path.exists():
         return {}
     with _opened(path) as archive:
-        has_it = _MEASURED in archive.namelist()
-        return json.loads(archive.read(_MEASURED)) if has_it else {}
+        is_there = _MEASURED in archive.namelist()
+        return json.loads(archive.read(_MEASURED)) if is_there else {}
 
 
 def count_rows(path: Path) -> int:

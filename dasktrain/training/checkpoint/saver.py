@@ -1,8 +1,8 @@
-"""A checkpoint's way from memory to the trial's folder. Training waits for no upload.
+"""Writing checkpoints to the trial's folder, without making training wait for an upload.
 
 The files of a checkpoint are written to `writing/`, and then moved to `ready/` together. The
-runner moves whatever is ready into the trial's folder when its last upload has ended. So a slow
-upload holds no memory, and the next one sends the newest checkpoint.
+runner moves whatever is ready into the trial's folder when its last upload has ended. A slow
+upload thus holds no memory, and the next one sends the newest checkpoint.
 """
 
 from __future__ import annotations
@@ -37,7 +37,7 @@ class _Ready:
             (self.home / "position").write_text(json.dumps(position))
 
     def __call__(self, folder: Path) -> Position | None:
-        """Move it into the trial's `folder`. `None` if an earlier call has done so."""
+        """Move the checkpoint into `folder`, and return its position. `None` if none waits."""
         with disk.locked(self.home):
             if not (note := self.home / "position").exists():
                 return None
@@ -63,7 +63,7 @@ class Saver:
         return self._writing is not None and not self._writing.done()
 
     def keep_best(self, copy: Callable[[], SavedState]) -> None:
-        """Like `commit`, this calls `copy` only once the copy before it has left the memory."""
+        """Keep `copy()` as the best weights. The previous copy is freed first, to save memory."""
         self.wait()
         self._best = None
         self._best = copy()
@@ -110,7 +110,7 @@ class Saver:
         _write(files, self._written)
 
     def finish(self, *, keep_checkpoints: bool) -> None:
-        """Call this once the last upload has ended."""
+        """Move the final files into the trial's folder. The last upload must have ended."""
         if keep_checkpoints:
             self._write_best()
         _move_files(self._written, self._folder)
@@ -118,7 +118,7 @@ class Saver:
             (self._folder / name).unlink(missing_ok=True)
 
     def wait(self) -> None:
-        """Wait for the local disk, and raise what writing has raised."""
+        """Wait for the local disk, and raise any error of the writing thread."""
         writing, self._writing = self._writing, None
         if writing:
             writing.result()

@@ -45,14 +45,14 @@ class Interval:
     is_validated: bool
 
 
-class _ValidationLeft(Exception):
+class _ValidationInterrupted(Exception):
     """The trial was asked to stop while it validated."""
 
 
 class Loop:
     """Trains one model. In a parallel trial each rank runs a loop; only rank 0 has a `sink`.
 
-    `listen` makes the process note the stop signal, which until then ends it.
+    `listen` turns SIGTERM into a request to save and stop. Until then, SIGTERM kills the process.
     """
 
     def __init__(self, setup: Setup, sink: Sink | None, listen: Callable[[], None]) -> None:
@@ -64,7 +64,7 @@ class Loop:
         self._has_step_column = any(stage.validate_steps for stage in state.stages)
         self._saved_at = self._position
         self._has_met_obstacle = False
-        with state.ending.told_of_exceptions():
+        with state.exit_hooks.on_exceptions():
             if state.best_epoch and count_rows(setup.job.folder / BEST) != state.best_epoch:
                 raise TrialError(f"{BEST} is not from the same moment as {CHECKPOINT}")
         if state.is_in_interval or state.history:
@@ -90,7 +90,7 @@ class Loop:
     def _cleaning_up(self) -> Iterator[None]:
         """Close the loaders and the saver, and tell `on_exit` of any exception."""
         state = self._state
-        with state.ending.told_of_exceptions():
+        with state.exit_hooks.on_exceptions():
             with contextlib.closing(self._saver), contextlib.closing(state):
                 try:
                     yield
@@ -103,7 +103,7 @@ class Loop:
 
     def _exit(self, performance: dict[str, float]) -> dict[str, float]:
         self._training.metrics = dict(performance)
-        self._state.ending.tell("finished")
+        self._state.exit_hooks.call("finished")
         return performance
 
     @property
@@ -122,7 +122,7 @@ class Loop:
     def _begin_interval(self) -> bool:
         """Begin the next interval, in the next stage if this one is over. `False` at the end."""
         state = self._state
-        if state.is_in_interval:  # the checkpoint was taken inside it
+        if state.is_in_interval:  # resumed in the middle of one
             return True
         if self._is_over:
             return False
@@ -140,7 +140,7 @@ class Loop:
         before = time.monotonic()
         for _ in state.stepper.steps(state.callbacks.hooks("on_batch_end")):
             now = time.monotonic()
-            state.so_far.train_seconds, before = state.so_far.train_seconds + now - before, now
+            state.totals.train_seconds, before = state.totals.train_seconds + now - before, now
             if self._sink and pace.is_progress_due():
                 self._sink.report_progress(self._progress())
             is_due = is_timed and pace.is_checkpoint_due() and not self._has_met_obstacle
@@ -148,7 +148,7 @@ class Loop:
             self._save_or_stop(
                 is_due=is_due and not (state.stepper.is_interval_over or self._saver.is_writing)
             )
-        state.so_far.kind = state.stage.task.kind
+        state.totals.kind = state.stage.task.kind
 
     def _progress(self) -> Progress:
         state, step = self._state, self._training.step
@@ -157,14 +157,14 @@ class Loop:
         if None in counts:
             return Progress(step, None, None)
         left = max(0, sum(filter(None, counts)) - state.stepper.counts.steps)
-        step_seconds = (state.so_far.train_seconds + state.so_far.val_seconds) / step
+        step_seconds = (state.totals.train_seconds + state.totals.val_seconds) / step
         return Progress(step, step + left, round(left * step_seconds, 1))
 
     def _end_training(self) -> Interval:
         state, training, stepper = self._state, self._training, self._state.stepper
         metrics, is_planned_end = stepper.train_metrics(), stepper.is_stage_over
         training.stopping = any(self._setup.replica.gather(training.stopping or is_planned_end))
-        is_due = not state.so_far.stage_epochs % state.stage.settings.validate_every
+        is_due = not state.totals.stage_epochs % state.stage.settings.validate_every
         return Interval(metrics, stepper.counts.rate, is_planned_end, training.stopping or is_due)
 
     def _validate(self, interval: Interval) -> None:
@@ -177,17 +177,19 @@ class Loop:
             # Under `validate_steps` the epoch continues afterwards, with its own random numbers.
             with generators_kept(setup.replica.device):
                 names = setup.metrics.adversarial_names
-                scores = score(setup, stage.task, stage.val_batches, names, self._leave_if_asked)
+                scores = score(
+                    setup, stage.task, stage.val_batches, names, self._interrupt_if_asked
+                )
                 self._take_scores(interval, scores, time.monotonic() - started)
-        except _ValidationLeft:
+        except _ValidationInterrupted:
             set_modes(setup.model, modes)
             self._stop()
 
     def _take_scores(self, interval: Interval, scores: Scores, seconds: float) -> None:
         """Add validation scores to the interval's metrics, and call the `on_epoch_end` hooks."""
         replica, state, training = self._setup.replica, self._state, self._training
-        metrics, state.so_far.classes = scores
-        state.so_far.val_seconds += seconds
+        metrics, state.totals.classes = scores
+        state.totals.val_seconds += seconds
         training.metrics = interval.metrics | metrics
         state.callbacks.call("on_epoch_end", training)
         numbers = {name: as_number(name, value) for name, value in training.metrics.items()}
@@ -220,9 +222,9 @@ class Loop:
             self._pause()
         self._save_or_stop(is_due=self._pace.is_checkpoint_due())
 
-    def _leave_if_asked(self) -> None:
+    def _interrupt_if_asked(self) -> None:
         if self._pace.agree(wants_checkpoint=False)[0]:
-            raise _ValidationLeft
+            raise _ValidationInterrupted
 
     def _keep_if_best(self, metrics: Row) -> None:
         state = self._state
@@ -242,7 +244,7 @@ class Loop:
         return best
 
     def _save_or_stop(self, *, is_due: bool) -> None:
-        """All processes must call it. Whether a checkpoint is due is for rank 0 to say."""
+        """Stop if any rank was asked to, or save if rank 0 finds it due. A collective."""
         is_asked_to_stop, is_due = self._pace.agree(is_due and self._sink is not None)
         if is_asked_to_stop:
             self._stop()
@@ -264,8 +266,8 @@ class Loop:
             self._saver.wait()
             self._sink.finish_commits()
             self._setup.log(f"paused after {self._moment}")
-        self._state.ending.tell("paused")
-        self._setup.replica.gather(None)  # no rank leaves before that, and the checkpoint is safe
+        self._state.exit_hooks.call("paused")
+        self._setup.replica.gather(None)  # no rank exits until the checkpoint is stored
         raise Paused
 
     def _save(self) -> bool:
@@ -295,7 +297,7 @@ class Loop:
         if self._sink and keeps_checkpoints:
             self._saver.write_last({CHECKPOINT: state.copy(own_states, is_finished=True)})
         kept = self._best() if self._keeps_earlier_weights else state.copy_weights()
-        setup.replica.gather(None)  # all have read best.zip, which rank 0 may now remove
+        setup.replica.gather(None)  # all ranks have read best.zip, which rank 0 may now remove
         not_metrics = ("epoch", "lr", *["step"] * self._has_step_column)
         performance = {k: value for k, value in kept.history[-1].items() if k not in not_metrics}
         if hooks := state.callbacks.hooks("on_end"):
@@ -312,13 +314,13 @@ class Loop:
                 "saved_epoch": len(kept.history),
                 "steps": training.step,
                 "processes": setup.replica.processes,
-                "train_seconds": round(state.so_far.train_seconds, 3),
-                "val_seconds": round(state.so_far.val_seconds, 3),
+                "train_seconds": round(state.totals.train_seconds, 3),
+                "val_seconds": round(state.totals.val_seconds, 3),
                 "classes": kept.state["classes"],
             }
             unit = "step" if self._has_step_column else "epoch"
             setup.log(f"saving the weights of {unit} {kept.history[-1][unit]}")
-            about = setup.model_files(state.so_far.kind, state.stage.task.class_axis, stats)
+            about = setup.model_files(state.totals.kind, state.stage.task.class_axis, stats)
             self._saver.write_last({**self._small_files(), **about})
             self._sink.save_model(kept.weights)
             self._saver.finish(keep_checkpoints=keeps_checkpoints)

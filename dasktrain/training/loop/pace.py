@@ -1,4 +1,4 @@
-"""The trainer's clock: when to take a checkpoint, when to tell the progress, and when to stop."""
+"""The trainer's clock: when to take a checkpoint, when to report progress, and when to stop."""
 
 from __future__ import annotations
 
@@ -13,17 +13,17 @@ from dasktrain.ranks import on_any_rank
 from dasktrain.training.devices import Replica
 
 _PROGRESS_SECONDS = (2.0, 60.0)
-"""The least and the most time between two messages, each of which the run's journal keeps."""
+"""The least and the most time between two progress messages, all of which the journal keeps."""
 
 
 class Pace:
     def __init__(self, replica: Replica, checkpoint_seconds: float) -> None:
         self._checkpoint_seconds = checkpoint_seconds
-        self._began = self._saved = self._told = time.monotonic()
+        self._began = self._saved = self._reported = time.monotonic()
         self._world_size = replica.processes
         self._group: Any = None
         if self._world_size > 1 and torch.distributed.get_backend() != "gloo":
-            # On the CPU, so that agreeing after each step does not wait for the GPU.
+            # A gloo group, so that the all-reduce after each step does not wait for the GPU.
             self._group = torch.distributed.new_group(backend="gloo")
 
     def is_checkpoint_due(self) -> bool:
@@ -34,9 +34,9 @@ class Pace:
 
     def is_progress_due(self) -> bool:
         now, (least, most) = time.monotonic(), _PROGRESS_SECONDS
-        if now - self._told < min(max((now - self._began) / 10, least), most):
+        if now - self._reported < min(max((now - self._began) / 10, least), most):
             return False
-        self._told = now
+        self._reported = now
         return True
 
     def agree(self, wants_checkpoint: bool) -> list[bool]:

@@ -18,7 +18,7 @@ from dasktrain.training.trial import TrainerTrial
 
 
 def train_in_processes(job: Job, processes: int, trial: TrainerTrial) -> dict[str, float]:
-    """`processes` is their number on each of the trial's nodes."""
+    """Train with `processes` ranks on each of the trial's nodes, and return the final metrics."""
     gpu_count = job.gpus if uses_cuda(job) else 0
     group = Group(
         gang=trial.gang, processes=processes, cpus=job.cpus, gpu_count=gpu_count, code=trial.code
@@ -43,7 +43,7 @@ class _RunnerSink:
         return functools.partial(self._call, method)
 
     def save_model(self, model: Any) -> None:
-        """By way of a file, since a message would take several copies in memory."""
+        """Pass the model through a file, since a message would take several copies in memory."""
         path = self._scratch / "model.pt"
         with path.open("wb") as file:  # given a path, torch would store the file's name inside it
             torch.save(model, file)

@@ -16,7 +16,7 @@ from dasktrain.training.scoring.goals import Goal
 
 
 def most_steps(settings: Trainer, batches: int | None) -> int | None:
-    """How many optimizer steps a stage makes, if its epochs have so many `batches`."""
+    """How many optimizer steps a stage makes, given the number of `batches` in an epoch."""
     if batches is None or settings.epochs is None:
         return settings.max_steps
     in_epochs = settings.epochs * math.ceil(batches / settings.accumulate)
@@ -37,9 +37,9 @@ def steps_of_stages(stages: Sequence[Trainer], splits: Sequence[Split]) -> list[
 
 
 class Schedule:
-    """Each method takes `steps`, the optimizer steps that the stage has made so far.
+    """Sets the learning rates. `steps` is always the stage's number of optimizer steps so far.
 
-    The scheduler stands still until the warm-up is over, and its length is what remains then.
+    The scheduler is not stepped during the warm-up, and its length is what remains afterwards.
     """
 
     def __init__(

@@ -134,7 +134,7 @@ class Stage:
             if name in state:  # whether bf16 has a scaler depends on the device
                 part.load_state_dict(state[name])
         self._batches_done = state["batches"]
-        self.task.class_axis = state.get("class_axis", self.task.class_axis)  # of format 1
+        self.task.class_axis = state.get("class_axis", self.task.class_axis)  # checkpoint format 1
         if "task" in state:
             self.task.load_state_dict(state["task"])
 

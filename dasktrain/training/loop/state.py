@@ -1,4 +1,4 @@
-"""All that changes while a trial trains, and so all that a checkpoint must bring back."""
+"""The state that changes while a trial trains, which a checkpoint saves and restores."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from dasktrain.seeds import (
 from dasktrain.training.callbacks import Callbacks, Training
 from dasktrain.training.checkpoint.copies import Frozen, freeze, thaw
 from dasktrain.training.checkpoint.files import Row, SavedState
-from dasktrain.training.loop.ending import Ending
+from dasktrain.training.loop.exit_hooks import ExitHooks
 from dasktrain.training.loop.stage import Stage
 from dasktrain.training.loop.stepper import Counts, Stepper
 from dasktrain.training.loop.wrapping import wrap_model
@@ -28,8 +28,8 @@ from dasktrain.training.setup import Setup
 
 
 @dataclass
-class SoFar:
-    """Checkpoints store these fields by name."""
+class Totals:
+    """Running totals of the training. Checkpoints store these fields by name."""
 
     stage_epochs: int = 0
     """The intervals that the current stage has begun."""
@@ -46,7 +46,7 @@ class State:
     stepper: Stepper
 
     def __init__(self, setup: Setup, saved: SavedState | None) -> None:
-        """Open a stage, call the `on_start` hooks, and go to where `saved` was taken."""
+        """Open a stage, call the `on_start` hooks, and restore `saved` if it is given."""
         self._setup, trainer = setup, setup.job.trainer
         self.stages = trainer.by_stage() if trainer.stages else [trainer] * len(setup.data.train)
         info = deepcopy(setup.job.assignment.info)  # or a callback could change what is trained
@@ -54,15 +54,15 @@ class State:
         self.callbacks = Callbacks.build(trainer.callbacks)
         self._modes_as_built = modes_of(setup.model)
         self.history: list[Row] = []
-        self.so_far = SoFar()
+        self.totals = Totals()
         self.best_epoch = 0
         """Which row of the history is the stage's best, counted from 1."""
         self._interval_start: Frozen | None = None
-        """Inside a interval: what its `on_epoch_start` hooks found, to call them again from."""
-        self.ending = Ending(
+        """The state before this interval's `on_epoch_start` hooks, which a resume calls again."""
+        self.exit_hooks = ExitHooks(
             self.callbacks.hooks("on_exit"), self.training, setup.replica.processes
         )
-        with self.ending.told_of_exceptions():
+        with self.exit_hooks.on_exceptions():
             self._start(saved)
 
     def _start(self, saved: SavedState | None) -> None:
@@ -91,7 +91,7 @@ class State:
         return self.training.stage == len(self.stages) - 1
 
     def begin_interval(self) -> None:
-        self.so_far.stage_epochs += 1
+        self.totals.stage_epochs += 1
         # Before the first epoch, a callback is as a new one would be, and may have no state yet.
         callbacks = self.callbacks.state_dict(having="on_epoch_start") if self.history else {}
         self._interval_start = freeze((self.training.step, self.training.metrics, callbacks))
@@ -99,7 +99,7 @@ class State:
         self._call_start_hooks()
 
     def end_interval(self, row: Row, metrics: Row | None) -> None:
-        """`metrics` is `None` for an epoch that was not validated."""
+        """Add `row` to the history. `metrics` is `None` for an epoch that was not validated."""
         self.history.append(row)
         self._interval_start = None
         self.stepper.end_interval(metrics)
@@ -113,7 +113,7 @@ class State:
         self.stage.close()
 
     def obstacle(self) -> str | None:
-        """Why a checkpoint that is taken now would not go on exactly, if there is a reason."""
+        """Why a checkpoint that is taken now would not resume exactly, if there is a reason."""
         if not self.is_in_interval:
             return None
         if any(map(_has_cudnn_dropout, self._setup.model.modules())):
@@ -121,11 +121,11 @@ class State:
         return self.callbacks.why_unsaved()
 
     def copy_weights(self) -> SavedState:
-        """The weights as a newly built model takes them."""
+        """A copy of the weights, in the form that a newly built model can load."""
         return self._copy_in(self._modes_as_built)
 
     def _copy_in(self, modes: Modes, **state: Any) -> SavedState:
-        state |= {"classes": self.so_far.classes, "training": dict(modes)}
+        state |= {"classes": self.totals.classes, "training": dict(modes)}
         setup = self._setup
         return SavedState(
             weights_in(setup.model, modes), list(self.history), state, dict(setup.data.measured)
@@ -136,7 +136,7 @@ class State:
         modes = saved.state.get("training")
         if modes is None and "shared" in saved.state:  # a checkpoint of format 2
             modes = thaw(saved.state["shared"]).get("modes", {}).get("training")
-        if modes is None:  # its best weights, which are as validation left them
+        if modes is None:  # best weights of format 2, saved in eval mode
             modes = dict.fromkeys(self._modes_as_built, False)
         set_modes(self._setup.model, modes)
         try:
@@ -148,7 +148,7 @@ class State:
             ) from None
 
     def gather_own_states(self) -> list[Frozen]:
-        """What differs between the processes. All of them must call it."""
+        """Each rank's own state, such as its RNGs and data position. All ranks must call this."""
         training, replica = self.training, self._setup.replica
         own = {
             "stepper": self.stepper.state_dict(),
@@ -163,7 +163,7 @@ class State:
         shared = {
             "step": training.step,
             "metrics": training.metrics,
-            "progress": asdict(self.so_far),
+            "progress": asdict(self.totals),
             "stage_state": self.stage.state_dict(with_optimizer=not is_finished),
             "callbacks": self.callbacks.state_dict(),
             "modes": {"requires_grad": {n: x.requires_grad for n, x in model.named_parameters()}},
@@ -190,7 +190,7 @@ class State:
         self.stage = Stage(number, self.stages[number], setup, self._forward, self._ddp)
         self.stepper = Stepper(self.stage, setup, training, Counts(trial_epochs))
         training.stage, training.optimizer, training.stopping = number, self.stage.optimizer, False
-        self.so_far.stage_epochs = self.best_epoch = 0
+        self.totals.stage_epochs = self.best_epoch = 0
 
     def _call_start_hooks(self) -> None:
         training, device = self.training, self._setup.replica.device
@@ -226,7 +226,7 @@ class State:
             shared, own = saved.state, _own_state_of_format_1(saved)
         training.step, training.metrics = shared["step"], shared.get("metrics", {})
         training.stopping, training.loss = own["stopping"], own["loss"]
-        self.so_far = SoFar(**shared["progress"])
+        self.totals = Totals(**shared["progress"])
         self.stage.load_state_dict(shared["stage_state"])
         self.callbacks.load_state_dict(shared["callbacks"])
         self._forward.batch_axis.ndims = shared.get("output_ndims")
@@ -263,7 +263,7 @@ def _has_cudnn_dropout(part: torch.nn.Module) -> bool:
 
 
 def _own_state_of_format_1(saved: SavedState) -> dict[str, Any]:
-    """Such a checkpoint was taken between two epochs, each of which is seeded afresh."""
+    """A rank's state from a format-1 checkpoint, taken between epochs and so without RNG states."""
     state = saved.state
     counts = Counts(len(saved.history), state["progress"]["stage_epochs"], state["step"])
     stepper = {"counts": asdict(counts), "place": None, "tally": None}

@@ -1,7 +1,7 @@
-"""The inner loop: a stage's optimizer steps, and its place in the data.
+"""The inner loop: a stage's optimizer steps, and its position in the data.
 
-A *interval* is the training that makes one row of the history. It is an epoch, or `validate_steps`
-steps, and it is cut short where the stage ends.
+An *interval* is the training that makes one row of the history: an epoch, or `validate_steps`
+steps. The end of a stage cuts an interval short.
 """
 
 from __future__ import annotations
@@ -25,14 +25,16 @@ from dasktrain.training.setup import Setup
 
 @dataclass
 class Counts:
-    """Checkpoints store these fields by name."""
+    """The position of the inner loop. Checkpoints store these fields by name."""
 
     trial_epochs: int = 0
     """The passes over the data that the trial has begun, in all its stages."""
     epochs: int = 0
+    """The passes over the data that this stage has begun."""
     steps: int = 0
-    """Like `epochs`, those of this stage."""
+    """The optimizer steps of this stage."""
     stretch_steps: int = 0
+    """The optimizer steps of this interval."""
     rate: float = math.nan
     """The learning rate of the interval's first step."""
 
@@ -45,7 +47,7 @@ class Stepper:
         self._epochs = 1 if setup.job.smoke else stage.settings.epochs
         self.reader: Pass | None = None
         self._stream_state: Any = None
-        """That of a stream that can seek, after the last epoch. It may count its epochs."""
+        """A seekable stream's `state_dict` after the last epoch, which may count its epochs."""
         self.tally = Tally(stage.task, setup.metrics)
 
     @property
@@ -75,7 +77,7 @@ class Stepper:
         return most_steps(self._settings, length) if length else None
 
     def steps(self, after_step: Sequence[Callable[[Training], None]]) -> Iterator[None]:
-        """Train to the end of the interval, pausing after each step."""
+        """Train to the end of the interval, yielding after each step."""
         stage, training, counts = self._stage, self._training, self.counts
         settings, tally = self._settings, self.tally
         while not self.is_interval_over:
@@ -103,7 +105,7 @@ class Stepper:
             self.reader.look_ahead()
 
     def count_steps(self, count: int) -> None:
-        """The schedule hears only of the last one."""
+        """Count `count` optimizer steps, and advance the learning rate schedule once."""
         self._training.step += count
         self.counts.steps += count
         self.counts.stretch_steps += count
@@ -114,7 +116,7 @@ class Stepper:
         self.counts.trial_epochs += 1
 
     def train_metrics(self) -> dict[str, float]:
-        """The `train_*` metrics of the interval. All processes must call it."""
+        """The `train_*` metrics of the interval. All ranks must call this."""
         self.tally.sum_up()
         self.check_loss()
         tally = copy.copy(self.tally)  # scoring replaces its totals by those of all processes
@@ -132,13 +134,13 @@ class Stepper:
             self._stage.schedule.after_validation(self.counts.steps, metrics)
 
     def state_dict(self) -> dict[str, Any]:
-        """This process's own state."""
+        """This rank's counters, running metrics and position in the data."""
         place = self.reader and self.reader.place()._asdict()
         state = {"counts": asdict(self.counts), "tally": self.tally.state_dict()}
         return state | {"place": place, "stream_state": self._stream_state}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """This reseeds the generators, to find the order of the rows again."""
+        """Restore the position in the data. Reseeds the RNGs, to reproduce the row order."""
         self.counts = Counts(**state["counts"])
         self._stream_state = state.get("stream_state")
         if state["tally"]:

@@ -1,8 +1,8 @@
-"""Saving a `fit` and going on with it, at the start of an epoch or right after an optimizer step.
+"""Saving and resuming a `fit`, at the start of an epoch or right after an optimizer step.
 
 Lightning's own way to restart repeats or drops batches, hooks and validations, depending on where
-the checkpoint was taken. So it is told that nothing restarts: it begins the saved epoch as any
-other, and the epoch is then moved to where it was.
+the checkpoint was taken. Lightning is therefore told that nothing restarts: it begins the saved
+epoch like any other, and the epoch is then fast-forwarded to the saved step.
 """
 
 from __future__ import annotations
@@ -23,12 +23,12 @@ from dasktrain.lightning.loaders import Loaders
 from dasktrain.runner.saving.attributes import Attributes
 
 
-class Progress:
-    """One call of `fit`, which goes on from `saved` if that is given.
+class ResumableFit:
+    """One call of `fit`, which resumes from `saved` if that is given.
 
     No hook of Lightning's lies between a batch and the validation that is due, or before a batch
-    is drawn. So some methods of the trainer's loops are wrapped, and `after_step` is called with
-    whether a validation follows. `after_training` is called after every `on_train_end`.
+    is drawn, so this class wraps some methods of the trainer's loops. `after_step` is called with
+    whether a validation follows, and `after_training` after every `on_train_end`.
     """
 
     _attributes: Attributes
@@ -46,8 +46,8 @@ class Progress:
         self._loop: Any = trainer.fit_loop
         self._saved = saved
         self._own: dict[str, Any] | None = None
-        """This rank's part of `saved`. Without one, the saved epoch begins again: the checkpoint is
-        from an earlier release, or from another number of ranks."""
+        """This rank's part of `saved`. `None` for a checkpoint from an earlier release or from
+        another number of ranks, in which case the saved epoch restarts."""
         self._max_steps = trainer.max_steps
         if saved is not None and len(saved.get("ranks", ())) == trainer.world_size:
             self._own = saved["ranks"][trainer.global_rank]
@@ -61,7 +61,7 @@ class Progress:
         self._wrap(self._loop.epoch_loop, "advance", self._train_batch)
 
     def state(self, *, within_epoch: bool) -> dict[str, Any]:
-        """All ranks must call this, and rank 0 gets the whole state."""
+        """The checkpoint of the `fit`, complete only on rank 0. All ranks must call this."""
         trainer, module = self._trainer, self._trainer.lightning_module
         with tempfile.TemporaryDirectory() as folder:
             path = Path(folder, "trial.ckpt")
@@ -104,11 +104,11 @@ class Progress:
         setattr(part, name, wrapped)
 
     def _load(self, load_ckpt_path: Callable[[], None]) -> None:
-        """The user's `ckpt_path` holds until the trial has a checkpoint."""
+        """Load the trial's checkpoint if it has one, and otherwise the user's `ckpt_path`."""
         if self._saved is None or self._trainer.state.fn != "fit":
             load_ckpt_path()
         else:
-            self._hand_over(self._saved)
+            self._inject_checkpoint(self._saved)
             connector = self._trainer._checkpoint_connector
             type(connector)._restore_modules_and_callbacks(connector)
 
@@ -125,9 +125,11 @@ class Progress:
         call_hooks()
         self._after_training()
 
-    def _hand_over(self, saved: dict[str, Any]) -> None:
-        """Lightning reads `ckpt_path` before any hook runs, so a callback cannot set it. Put the
-        checkpoint where Lightning stores the one that it loaded."""
+    def _inject_checkpoint(self, saved: dict[str, Any]) -> None:
+        """Put the checkpoint where Lightning stores the one that it has loaded.
+
+        A callback cannot set `ckpt_path`, which Lightning reads before any hook runs.
+        """
         checkpoint = torch.load(io.BytesIO(saved["file"]), "cpu", weights_only=False)
         epochs = {
             name: dict.fromkeys(counts, counts["processed"])
@@ -142,7 +144,7 @@ class Progress:
             self._forget_the_restart()
             is_at_limit = 0 <= self._max_steps <= self._trainer.global_step
             if is_at_limit and self._saved.get("within_epoch"):
-                # Otherwise `fit` would return at once, and the epoch would never be ended.
+                # Raise the limit, or `fit` would return at once without ending the epoch.
                 self._loop.epoch_loop.max_steps = self._trainer.global_step + 1
 
     def _forget_the_restart(self) -> None:
@@ -158,10 +160,10 @@ class Progress:
         self._attributes.note_changes()  # what the epoch's first hooks set, they set on resume too
         if self._saved is None or self._own is None:
             return
-        # The epoch's first hooks have run again, and have set up what no checkpoint holds. What
-        # they have done to the rest, they had done before the checkpoint.
+        # The epoch's first hooks have run again, and have set up what no checkpoint holds. Their
+        # other changes are already in the checkpoint, so load it again to avoid making them twice.
         connector, batches = self._trainer._checkpoint_connector, self._loop.epoch_loop
-        self._hand_over(self._saved)
+        self._inject_checkpoint(self._saved)
         connector.restore_model()
         connector.restore_callbacks()
         connector.restore_optimizers_and_schedulers()
@@ -173,7 +175,7 @@ class Progress:
         connector.restore_datamodule()
         connector._loaded_checkpoint = {}
         self._finish_restoring()
-        self._trainer._logger_connector._first_loop_iter = False  # or the sums would begin anew
+        self._trainer._logger_connector._first_loop_iter = False  # or logged sums would be reset
         batches.on_advance_end(self._loop._data_fetcher)
 
     def _finish_restoring(self) -> None:
