@@ -2,18 +2,24 @@
 
 from __future__ import annotations
 
+import contextlib
 import time
+from collections.abc import Iterator, Sequence
 from typing import Any
+
+import torch
 
 from dasktrain import stop_signal
 from dasktrain.errors import Stopped
-from dasktrain.fusion.entry import do_next, switched_for_a_group
+from dasktrain.fusion.stack import Chore, run_together
 from dasktrain.fusion.trial import FusedTrial
 from dasktrain.isolation.sandbox import Sandbox
 from dasktrain.protocol.runner_messages import Regroup, RunnerSetup, RunTrial, SyncPoint
 from dasktrain.protocol.wire import TrialKey
 from dasktrain.runner.channel import WorkerChannel
+from dasktrain.spec.schema.trainer import Trainer
 from dasktrain.spec.work import TrainerWork
+from dasktrain.training.switches import switched
 
 _SYNC_SECONDS = 1.0
 """Reports that need no decision from the pruner are held back for this long."""
@@ -75,3 +81,26 @@ class FusedGroup:
         while busy := [trial for trial in self._trials.values() if trial.chores]:
             for position in do_next([trial.chores or [] for trial in busy]):
                 busy[position].advance()
+
+
+@contextlib.contextmanager
+def switched_for_a_group(trainer: Trainer) -> Iterator[None]:
+    """Apply the trainer's torch settings, with one thread: more would make results vary by slot."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        with switched(trainer):
+            yield
+    finally:
+        torch.set_num_threads(threads)
+
+
+def do_next(wanted: Sequence[list[Chore]]) -> list[int]:
+    """Compute the pending batches of some of the trials, and return those trials' indexes.
+
+    Training comes first, so that a trial with fewer batches waits to be scored with the others.
+    """
+    training = [position for position, chores in enumerate(wanted) if chores[0].step.trains]
+    chosen = training or list(range(len(wanted)))
+    run_together([wanted[position] for position in chosen])
+    return chosen

@@ -10,9 +10,9 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from dasktrain import stop_signal
+from dasktrain import disk, stop_signal
 from dasktrain.errors import Paused, Pruned, Stopped
-from dasktrain.fusion.entry import training_of
+from dasktrain.fusion.loop import Coroutine, FusedLoop, Written
 from dasktrain.fusion.stack import Chore
 from dasktrain.isolation.sandbox import Sandbox, Stamp, stamp_of
 from dasktrain.protocol.gpu_errors import ABOUT_A_GPU
@@ -22,6 +22,11 @@ from dasktrain.runner.channel import WorkerChannel
 from dasktrain.runner.failures import failure
 from dasktrain.runner.reports import final_metrics
 from dasktrain.runner.running_trial import RunningTrial
+from dasktrain.training.devices import set_up_replica
+from dasktrain.training.entry import input_errors_as_trial_errors
+from dasktrain.training.job import Job
+from dasktrain.training.setup import Setup
+from dasktrain.training.trial import TrainerTrial
 
 
 class _Outbox:
@@ -111,6 +116,27 @@ class FusedTrial(RunningTrial):
     def drop(self) -> None:
         """Close the trial's loop, which frees its model slot."""
         self._training.close()
+
+
+def training_of(trial: TrainerTrial, written: Written) -> Coroutine:
+    """Train as `FusedLoop` describes, and return the metrics of the weights that were saved."""
+    with input_errors_as_trial_errors():
+        job = Job.of(trial)
+        try:
+            setup = Setup(job, set_up_replica(job), _data_cache(trial, job), evaluate=False)
+            stacks = trial.cache.setdefault("stacks", {})
+            loop = FusedLoop(setup, trial, trial.listen, stacks, trial.code, written)
+            return (yield from loop.coroutine())
+        finally:
+            disk.remove(trial.workspace)
+
+
+def _data_cache(trial: TrainerTrial, job: Job) -> dict[str, Any]:
+    """The cache for the job's fold. A cache holds one split, and a group may run all folds."""
+    if job.fold is None:
+        return trial.cache
+    caches: dict[int, dict[str, Any]] = trial.cache.setdefault("folds", {})
+    return caches.setdefault(job.fold.number, dict(next(iter(caches.values()), {})))
 
 
 def _written(sandbox: Sandbox) -> dict[str, Stamp]:

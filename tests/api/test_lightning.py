@@ -205,3 +205,15 @@ def test_checkpoint_seconds_is_a_number_from_zero_up(seconds):
 
     with pytest.raises(TrialError, match="checkpoint_seconds is a number"):
         TrialCallback(None, seconds)
+
+
+def test_a_version_that_lacks_a_private_name_is_refused():
+    import lightning
+
+    from dasktrain.lightning.private_names import check_trainer
+
+    trainer = lightning.Trainer(accelerator="cpu", logger=False)
+    check_trainer(trainer)
+    del trainer.fit_loop._combined_loader
+    with pytest.raises(TrialError, match=r"does not work with lightning .*_combined_loader"):
+        check_trainer(trainer)

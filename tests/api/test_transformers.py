@@ -4,6 +4,7 @@ import sys
 
 import pytest
 
+from dasktrain.errors import TrialError
 from dasktrain.spec.load.yaml_file import read_file
 from tests.documents import write_files
 from tests.harness import ROOT
@@ -137,3 +138,12 @@ def test_two_ranks_resume_exactly_both_get_the_best_model_and_neither_trains_twi
 def test_a_stopped_trainer_repeats_no_step_and_loses_no_evaluation(project):
     argv = [sys.executable, "-m", "tests.api.transformers_cases", project.base / "cases"]
     project.spawn(argv, cwd=ROOT).ends()
+
+
+def test_a_version_that_lacks_a_private_method_is_refused(monkeypatch):
+    from dasktrain.transformers import Trainer, TrialCallback
+
+    TrialCallback(None)
+    monkeypatch.delattr(Trainer, "_load_best_model")
+    with pytest.raises(TrialError, match="has no _load_best_model"):
+        TrialCallback(None)

@@ -12,6 +12,7 @@ import torch
 
 from dasktrain import stop_signal
 from dasktrain.errors import Paused, Pruned, Stopped, TrialError
+from dasktrain.protocol.trial_info import TrialInfo
 from tests.harness import ROOT
 
 
@@ -53,6 +54,11 @@ class Listener:
 class Introducer(Listener):
     def on_exit(self, training):
         self._note(dataclasses.asdict(training.trial), training.outcome, training.metrics)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class InfoWithHost(TrialInfo):
+    host: str
 
 
 def listener(path, kind="Listener", **arguments):
@@ -138,3 +144,10 @@ def test_a_callback_knows_its_trial_in_a_real_run(project):
         assert info == where | {"hps": {"trainer.batch_size": 8}, "part": f"fold_{fold}"}
         assert (outcome, metrics) == ("finished", parts[fold].performance)
     assert len(notes(path)) == 4
+
+
+def test_a_new_fact_reaches_a_callback_with_no_code_in_between(trial, tmp_path):
+    path = tmp_path / "notes"
+    callbacks = listener(path, "Introducer")
+    trial({"epochs": 1, "callbacks": callbacks}, info=InfoWithHost(host="gpu7")).run()
+    assert notes(path)[-1][0]["host"] == "gpu7"
