@@ -92,7 +92,7 @@ class Loaders:
             if next(source, None) is None or iterator._idx == drawn:
                 raise TrialError(
                     f"the training loader ends after {drawn} batches, but the trial's checkpoint "
-                    f"has read {saved['drawn']}; it must give the same data after a restart"
+                    f"has read {saved['drawn']}; it must give the same data after a resume"
                 )
 
     def finish_restoring(self) -> None:

@@ -44,7 +44,7 @@ _TRAINER_ATTRIBUTES = {
     ),
     "fit_loop.epoch_loop": ("_results", "_should_check_val_fx", "advance", "on_advance_end"),
 }
-"""Those of the loaders' iterators are left out, because no iterator exists before training."""
+"""The attributes that the callback reads or wraps, except those that exist only in training."""
 
 
 def check_trainer(trainer: lightning.Trainer) -> None:

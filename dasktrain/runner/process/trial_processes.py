@@ -246,7 +246,7 @@ def _key_of(request: Request, level: _Level) -> object:
 
 
 def _has_data(request: Request) -> bool:
-    """Whether the request is for one trial of the trainer, which may split its data anew."""
+    """Whether the request is for one trial of the trainer, which may need new data splits."""
     if isinstance(request, Probe) or request.assignment.group_size > 1:
         return False
     return "data" in request.assignment.desc

@@ -170,11 +170,8 @@ class State:
             "output_ndims": self._forward.batch_axis.ndims,
         }
         # With no further step, on_epoch_end would not see the last gradients.
-        if (
-            self.is_in_interval
-            and self.stepper.may_be_over
-            and self.callbacks.hooks("on_epoch_end")
-        ):
+        may_be_over = self.is_in_interval and self.stepper.may_be_over
+        if may_be_over and self.callbacks.hooks("on_epoch_end"):
             shared["gradients"] = [each.grad for each in model.parameters()]
         return self._copy_in(
             modes_of(model) if self.is_in_interval else {},  # the modes of the next step

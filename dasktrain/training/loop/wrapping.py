@@ -27,7 +27,7 @@ def wrap_model(setup: Setup) -> tuple[Forward, DistributedDataParallel | None]:
         for each in frozen:
             each.requires_grad_(True)
         # find_unused_parameters also stops DDP from rebuilding its gradient buckets after the
-        # first step, which would change the order of summation after a restart.
+        # first step, which would change the order of summation after a resume.
         wrapper = ddp = DistributedDataParallel(wrapper, find_unused_parameters=True)
         for each in frozen:
             each.requires_grad_(False)
