@@ -1,7 +1,7 @@
 """One trial in several processes, its *ranks*, which are joined by `torch.distributed`.
 
-The runner trains nothing itself. It starts this node's ranks and does what rank 0 asks of it, so it
-never waits in a collective for a rank that has died.
+The runner trains nothing itself, and so never waits in a collective for a rank that has died. Its
+job is to start this node's ranks, and to serve the calls of rank 0.
 """
 
 from __future__ import annotations
@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import datetime
+import math
 import os
 import pickle
 import re
@@ -26,7 +27,7 @@ from multiprocessing.connection import Connection, Pipe, wait
 from typing import Any, NoReturn, TypeVar
 
 from dasktrain import stop_signal
-from dasktrain.errors import DasktrainError, ProcessKilled, Pruned, Stopped, TrialError
+from dasktrain.errors import DasktrainError, EarlyEnd, ProcessKilled, Stopped, TrialError
 from dasktrain.project.code import ProjectCode
 from dasktrain.protocol.runner_messages import GangInfo
 
@@ -50,7 +51,7 @@ _TASK_VARIABLES = re.compile(
     """,
     re.VERBOSE,
 )
-"""What Slurm, MPI, LSF, Cray's launchers, Flux, Horovod, DeepSpeed and torchrun tell a task."""
+"""The per-task variables of Slurm, MPI, LSF, Cray, Flux, Horovod, DeepSpeed and torchrun."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -59,12 +60,12 @@ class Group:
 
     gang: GangInfo
     processes: int
-    """On each node, like `cpus` and `GPUs`."""
+    """The number of ranks on each node. `cpus` and `gpu_count` are per node too."""
     cpus: int
     gpu_count: int
     code: ProjectCode
     exit_seconds: float = 0
-    """How long the ranks may take to exit by themselves, once the trial is done or pruned."""
+    """How long the ranks may take to exit by themselves, once the trial has ended."""
 
     @property
     def world_size(self) -> int:
@@ -73,7 +74,7 @@ class Group:
 
 @dataclass(frozen=True)
 class Rank:
-    """A process's own place in its group."""
+    """One process of a trial: its rank, its store, and its connection to the runner."""
 
     group: Group
     local: int
@@ -87,12 +88,12 @@ class Rank:
         return self.group.gang.node_rank * self.group.processes + self.local
 
     def call(self, method: str, *arguments: object, **keywords: object) -> Any:
-        """Call a method of the object that `run_ranks` serves. It may raise `Pruned`."""
+        """Call a method of the object that `run_ranks` serves, and raise its `EarlyEnd` here."""
         with self._calling:
             _send(self.connection, "call", method, arguments, keywords)
-            is_pruned, result = pickle.loads(self.connection.recv_bytes())
-        if is_pruned:
-            raise Pruned
+            result = pickle.loads(self.connection.recv_bytes())
+        if isinstance(result, EarlyEnd):
+            raise result
         return result
 
     def listen(self) -> None:
@@ -101,15 +102,29 @@ class Rank:
             self.call("listen")
 
 
+def on_any_rank(*flags: bool, world_size: int, device: Any = None, group: Any = None) -> list[bool]:
+    """For each flag, whether any rank has it set. Ranks agree by this on when to save or stop.
+
+    This is an all-reduce on `device` within the process `group`, so all ranks must call it.
+    """
+    if world_size == 1:
+        return list(flags)
+    import torch
+
+    counts = torch.tensor(flags, dtype=torch.int32, device=device)
+    torch.distributed.all_reduce(counts, group=group)
+    return [count > 0 for count in counts.tolist()]
+
+
 def hide_task_variables(but: Container[str]) -> None:
-    """A worker may be a task of a job. Libraries would take its rank and size for the trial's."""
+    """Unset a launcher's rank variables, which describe the worker and would mislead libraries."""
     for name in list(filter(_TASK_VARIABLES.fullmatch, os.environ)):
         if name not in but:
             del os.environ[name]
 
 
 def with_a_port(gang: GangInfo) -> GangInfo:
-    """A trial on one node needs a port too, since two of them must not share torch's default."""
+    """`gang` with a free port if it has none, so that two trials never share torch's default."""
     if gang.port:
         return gang
     with socket.create_server((gang.address, 0)) as probe:
@@ -117,7 +132,7 @@ def with_a_port(gang: GangInfo) -> GangInfo:
 
 
 def interface_variables(gang: GangInfo) -> dict[str, str]:
-    """gloo would take the address of the host's name, which other nodes often cannot reach."""
+    """The network interface for gloo and NCCL. The host name's address is often unreachable."""
     names = ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME")
     if gang.interface is None:
         return dict.fromkeys(names, _LOOPBACK)
@@ -125,7 +140,7 @@ def interface_variables(gang: GangInfo) -> dict[str, str]:
 
 
 def rank_variables(gang: GangInfo, processes: int, local: int) -> dict[str, str]:
-    """What torchrun would tell this process."""
+    """The environment variables that torchrun would set for this process."""
     values = {
         "MASTER_ADDR": gang.address,
         "MASTER_PORT": gang.port,
@@ -142,7 +157,7 @@ def rank_variables(gang: GangInfo, processes: int, local: int) -> dict[str, str]
 def run_ranks(group: Group, main: Callable[[Rank], Result], served: object) -> Result:
     """Call `main` in each of this node's ranks, and return the result of the first.
 
-    Raises `Pruned`, `Stopped`, `ProcessKilled` or `TrialError` if a rank ends in such a way.
+    Raises an `EarlyEnd`, `ProcessKilled` or `TrialError` if a rank ends in such a way.
     """
     gang = with_a_port(group.gang)
     shared = {"TORCH_CPP_LOG_LEVEL": "ERROR", **os.environ, **interface_variables(gang)}
@@ -163,28 +178,29 @@ def run_ranks(group: Group, main: Callable[[Rank], Result], served: object) -> R
                     )
             for local, connection in enumerate(ranks):
                 _send(connection, group, local, os.path.join(folder, "store"), main)
-            is_pruned, result = _serve(ranks, served, group.exit_seconds)
+            result = _serve(ranks, served, group.exit_seconds)
             _let_exit(ranks, group.exit_seconds)
         finally:
             for connection, process in ranks.items():
                 process.kill()
                 process.wait()
                 connection.close()
-    if is_pruned:
-        raise Pruned
+    if isinstance(result, EarlyEnd):
+        raise result
     return result  # type: ignore[no-any-return]
 
 
-def _serve(ranks: _Processes, served: object, patience: float) -> tuple[bool, Any]:
-    """Answer the ranks until all are done. Returns whether they were pruned, and the result."""
+def _serve(ranks: _Processes, served: object, exit_seconds: float) -> Any:
+    """Answer the ranks until all are done. Return any `EarlyEnd`, or the first rank's result."""
     results: dict[Connection, Any] = {}
-    pruned_at: float | None = None
+    early_end: EarlyEnd | None = None
+    deadline = math.inf
     listeners: list[subprocess.Popen[bytes]] = []
     while len(results) < len(ranks):
         while listeners and stop_signal.has_come():
             listeners.pop().send_signal(signal.SIGTERM)
-        if pruned_at is not None and time.monotonic() - pruned_at >= patience:
-            break  # the others may be waiting for the pruned rank
+        if time.monotonic() >= deadline:
+            break  # the others may be waiting in a collective for the rank that has left
         # A dead rank's child processes can keep its pipe open, so poll for its exit as well.
         ready = wait(list(ranks), timeout=0.25)
         for connection, process in ranks.items():
@@ -197,11 +213,12 @@ def _serve(ranks: _Processes, served: object, patience: float) -> tuple[bool, An
             except (EOFError, OSError):
                 _raise_for_exit(process)
             if kind == "call":
-                listeners += [process] * (values[0] == "listen")
+                if values[0] == "listen":
+                    listeners.append(process)
                 _answer(connection, served, *values)
-            elif kind == "stopped":
+            elif isinstance(values[0], Stopped):
                 raise Stopped
-            elif kind == "failed" and pruned_at is None:
+            elif kind == "failed" and not early_end:
                 # A rank may fail only because another has died. If so, report that death.
                 for other in ranks.values():
                     with contextlib.suppress(subprocess.TimeoutExpired):
@@ -210,19 +227,20 @@ def _serve(ranks: _Processes, served: object, patience: float) -> tuple[bool, An
                 raise TrialError(values[0])
             else:
                 results[connection] = values[0]
-                pruned_at = pruned_at or (time.monotonic() if kind == "pruned" else None)
-    return pruned_at is not None, results.get(next(iter(ranks)))
+                if isinstance(values[0], EarlyEnd) and not early_end:
+                    early_end, deadline = values[0], time.monotonic() + exit_seconds
+    return early_end or results[next(iter(ranks))]
 
 
 def _answer(
     connection: Connection, served: object, method: str, arguments: Any, keywords: Any
 ) -> None:
     try:
-        answer = (False, getattr(served, method)(*arguments, **keywords))
-    except Pruned:
-        answer = (True, None)
+        answer = getattr(served, method)(*arguments, **keywords)
+    except EarlyEnd as end:
+        answer = end
     with contextlib.suppress(ConnectionError):  # the rank has died, which is noticed next
-        _send(connection, *answer)
+        connection.send_bytes(pickle.dumps(answer))
 
 
 def _let_exit(ranks: _Processes, seconds: float) -> None:
@@ -256,11 +274,10 @@ def serve_rank() -> None:
         result = main(Rank(group, local, store, connection))
         _wait_for_the_other_nodes(group, store, number)
         _send(connection, "done", result)
-    except Pruned:
-        _send(connection, "pruned", None)
-    except Stopped:
-        _wait_until_saved(store, number)
-        _send(connection, "stopped", None)
+    except EarlyEnd as end:
+        if isinstance(end, Stopped):
+            _wait_until_saved(store, number)
+        _send(connection, "done", end)
     except DasktrainError as error:
         _send(connection, "failed", str(error))
     except BaseException:
@@ -282,7 +299,7 @@ def _join(group: Group, number: int, local: int, store_file: str) -> Any:
     store = (
         distributed.TCPStore(gang.address, gang.port, group.world_size, not number, _NO_TIMEOUT)
         if gang.nodes > 1
-        else distributed.FileStore(store_file, group.world_size)  # which opens no port
+        else distributed.FileStore(store_file, group.world_size)  # a file opens no port
     )
     distributed.init_process_group(
         backend, store=store, rank=number, world_size=group.world_size, timeout=_NO_TIMEOUT
@@ -291,7 +308,7 @@ def _join(group: Group, number: int, local: int, store_file: str) -> Any:
 
 
 def _wait_until_saved(store: Any, number: int) -> None:
-    """The first rank to stop ends them all, so each waits for rank 0's checkpoint."""
+    """Wait for rank 0's checkpoint, because the runner kills all ranks once one has stopped."""
     if not number:
         store.set(_HAS_SAVED, "")
     with contextlib.suppress(RuntimeError):  # rank 0 has ended, and its store with it
@@ -299,7 +316,7 @@ def _wait_until_saved(store: Any, number: int) -> None:
 
 
 def _wait_for_the_other_nodes(group: Group, store: Any, number: int) -> None:
-    """Rank 0 holds the store, so it leaves last."""
+    """Make rank 0 exit last, because it hosts the TCP store."""
     if group.gang.nodes == 1:
         return
     if number:

@@ -1,4 +1,4 @@
-"""One trial of a fused group. It runs a turn at a time, and keeps its news for the next meeting."""
+"""One trial of a fused group. Its reports and log are buffered until the next sync point."""
 
 from __future__ import annotations
 
@@ -10,23 +10,29 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from dasktrain import stop_signal
-from dasktrain.errors import Pruned, Stopped
-from dasktrain.fusion.entry import turns_of
+from dasktrain import disk, stop_signal
+from dasktrain.errors import Paused, Pruned, Stopped
+from dasktrain.fusion.loop import Coroutine, FusedLoop, Written
 from dasktrain.fusion.stack import Chore
 from dasktrain.isolation.sandbox import Sandbox, Stamp, stamp_of
 from dasktrain.protocol.gpu_errors import ABOUT_A_GPU
 from dasktrain.protocol.runner_messages import Commit, News, RunnerSetup, RunTrial
 from dasktrain.protocol.wire import Outcome, Position, Progress, Report
+from dasktrain.runner.channel import WorkerChannel
 from dasktrain.runner.failures import failure
-from dasktrain.runner.metrics import final_metrics
-from dasktrain.runner.running_trial import Channel, RunningTrial
+from dasktrain.runner.reports import final_metrics
+from dasktrain.runner.running_trial import RunningTrial
+from dasktrain.training.devices import set_up_replica
+from dasktrain.training.entry import input_errors_as_trial_errors
+from dasktrain.training.job import Job
+from dasktrain.training.setup import Setup
+from dasktrain.training.trial import TrainerTrial
 
 
 class _Outbox:
-    """A `Messenger` that never waits."""
+    """A `Channel` that buffers messages for the next sync point, and so never waits."""
 
-    def __init__(self, channel: Channel) -> None:
+    def __init__(self, channel: WorkerChannel) -> None:
         self.news = News()
         self.listen, self.is_asked_to_stop = channel.listen, channel.is_asked_to_stop
 
@@ -46,16 +52,16 @@ class FusedTrial(RunningTrial):
         self,
         job: RunTrial,
         setup: RunnerSetup,
-        channel: Channel,
+        channel: WorkerChannel,
         cache: dict[str, Any],
         sandbox: Sandbox,
     ) -> None:
         self._outbox = _Outbox(channel)
         super().__init__(job, setup, self._outbox, cache)
         self.chores: list[Chore] | None = None
-        """What it waits for. `None` at the end of an epoch, and once it is over."""
+        """The batches that the trial waits for. `None` between epochs, and once it is over."""
         self.is_over = False
-        self._turns = turns_of(self, functools.partial(_written, sandbox))
+        self._training = training_of(self, functools.partial(_written, sandbox))
         self._log = io.TextIOWrapper(io.BytesIO(), "utf-8", "backslashreplace", write_through=True)
 
     @property
@@ -65,7 +71,7 @@ class FusedTrial(RunningTrial):
     @property
     def has_urgent_news(self) -> bool:
         news = self._outbox.news
-        awaits_decision = bool(news.reports) and self.job.assignment.awaits_decision
+        awaits_decision = bool(news.reports) and self.assignment.awaits_decision
         return awaits_decision or self.is_over or news.checkpoint is not None
 
     def take_news(self) -> News:
@@ -77,20 +83,23 @@ class FusedTrial(RunningTrial):
         return news
 
     def commit(self, fill: Callable[[Path], Position | None]) -> None:
-        """No upload is under way during a turn, so the folder can be filled at once."""
+        """Fill the folder at once, which is safe because uploads happen only at sync points."""
         if (position := fill(self.folder)) is not None:
             self._outbox.commit(Commit(position, ()))
 
-    def take_a_turn(self, *, is_pruned: bool = False) -> None:
-        """Raises what may be the fault of the node, or of another trial on the same GPU."""
+    def advance(self, *, is_pruned: bool = False) -> None:
+        """Run the trial's loop to its next `yield`. An exception fails only this trial.
+
+        Errors that may come from the node, or from another trial on the GPU, are raised instead.
+        """
         try:
             with contextlib.redirect_stdout(self._log), contextlib.redirect_stderr(self._log):
-                self.chores = self._turns.throw(Pruned()) if is_pruned else next(self._turns)
+                self.chores = self._training.throw(Pruned()) if is_pruned else next(self._training)
             return
         except StopIteration as end:
             outcome: Outcome | None = Outcome(final_metrics(end.value, self.objectives))
-        except Pruned:
-            outcome = Outcome(reason="pruned" if is_pruned else "paused")
+        except (Pruned, Paused) as end:
+            outcome = Outcome(reason=end.reason)
         except Stopped:
             outcome = None
         except (Exception, SystemExit) as error:
@@ -105,12 +114,33 @@ class FusedTrial(RunningTrial):
             news.checkpoint = None  # the folder is sent with the end
 
     def drop(self) -> None:
-        """Give up its place, however far it has come."""
-        self._turns.close()
+        """Close the trial's loop, which frees its model slot."""
+        self._training.close()
+
+
+def training_of(trial: TrainerTrial, written: Written) -> Coroutine:
+    """Train as `FusedLoop` describes, and return the metrics of the weights that were saved."""
+    with input_errors_as_trial_errors():
+        job = Job.of(trial)
+        try:
+            setup = Setup(job, set_up_replica(job), _data_cache(trial, job), evaluate=False)
+            stacks = trial.cache.setdefault("stacks", {})
+            loop = FusedLoop(setup, trial, trial.listen, stacks, trial.code, written)
+            return (yield from loop.coroutine())
+        finally:
+            disk.remove(trial.workspace)
+
+
+def _data_cache(trial: TrainerTrial, job: Job) -> dict[str, Any]:
+    """The cache for the job's fold. A cache holds one split, and a group may run all folds."""
+    if job.fold is None:
+        return trial.cache
+    caches: dict[int, dict[str, Any]] = trial.cache.setdefault("folds", {})
+    return caches.setdefault(job.fold.number, dict(next(iter(caches.values()), {})))
 
 
 def _written(sandbox: Sandbox) -> dict[str, Stamp]:
-    """Less the hidden files: a project that is the home folder holds libraries' caches."""
+    """The files written in the sandbox, except hidden ones, which may be libraries' caches."""
     return {
         name: stamp_of(status)
         for name, (_, status) in sandbox.written().items()

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from dasktrain import disk, stop_signal
-from dasktrain.errors import ProcessKilled, Pruned, Stopped, TrialError
+from dasktrain.errors import Paused, ProcessKilled, Pruned, Stopped, TrialError
 from dasktrain.protocol.trial_files import EARLIER_MODELS
 from dasktrain.protocol.wire import Outcome
 from dasktrain.runner.running_trial import RunningTrial
@@ -91,7 +91,7 @@ class _Attempt:
         self._has_reported = self._has_warned = False
 
     def run(self) -> Outcome:
-        trial, monitor = self._trial, self._monitor
+        monitor = self._monitor
         with contextlib.ExitStack() as stack:
             for each in (self._output, self._listener, monitor.checkpointer):
                 stack.callback(each.close)
@@ -102,8 +102,6 @@ class _Attempt:
                     return load_outcome(monitor.stored.outcome)
                 status = self._run(self._words())
             except Pruned:
-                if trial.is_at_its_rung:
-                    raise
                 monitor.checkpointer.close()
                 return self._cut_short()
             finally:
@@ -113,11 +111,11 @@ class _Attempt:
                 raise ProcessKilled(number)
             # the trial may never be promoted as far as the failure
             if status and monitor.holds_reports:
-                raise Pruned
+                raise Paused
             outcome = self._outcome(status) if self._is_first_node or status else Outcome()
             if monitor.holds_reports:
                 monitor.checkpointer.store_outcome(dump_outcome(outcome))
-                raise Pruned
+                raise Paused
             return outcome
 
     def _words(self) -> list[str]:
@@ -164,7 +162,7 @@ class _Attempt:
             try:
                 while process.status is None and not stop_signal.has_come():
                     self._follow(process)
-            except (Pruned, Restart, StoppedForSmoke):
+            except (Pruned, Paused, Restart, StoppedForSmoke):
                 process.signal_all(signal.SIGTERM)
                 self._wait_for_exit(process, self._trial.job.assignment.grace, is_monitored=False)
                 raise
@@ -265,7 +263,7 @@ class _Attempt:
 
     def _stop_gracefully(self, process: Process) -> None:
         """Send the script SIGTERM, and take what it saves before it ends as the checkpoint."""
-        with contextlib.suppress(Pruned, Restart, StoppedForSmoke):
+        with contextlib.suppress(Pruned, Paused, Restart, StoppedForSmoke):
             self._monitor.note_stop()
             process.ask_to_end()
             self._wait_for_exit(process, self._trial.job.assignment.grace)
@@ -319,8 +317,11 @@ class _Attempt:
             # the checkpoint is never used, and may be large
             if self._work.is_checkpoint_file(name):
                 (self._trial.folder / name).unlink()
-        self._trial.was_cut_short = True
-        return Outcome(where_it_looked=self._where_it_looked(), what_it_read=self._smoke_summary())
+        return Outcome(
+            reason="pruned",
+            where_it_looked=self._where_it_looked(),
+            what_it_read=self._smoke_summary(),
+        )
 
     def _outcome(self, status: int) -> Outcome:
         work, trial, monitor = self._work, self._trial, self._monitor

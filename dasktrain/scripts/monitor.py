@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from dasktrain.errors import Pruned, TrialError
+from dasktrain.errors import Paused, TrialError
 from dasktrain.runner.saving import pairing
 from dasktrain.runner.saving.pairing import Saved
 from dasktrain.scripts.saving import resuming
@@ -33,7 +33,7 @@ _LEAST_PATIENCE = 3
 
 
 class Monitor:
-    """Handles a script's events. Methods raise `Restart`, or `Pruned` to end or pause it."""
+    """Handles a script's events. Methods raise `Restart`, `Pruned` or `Paused` to end it."""
 
     def __init__(
         self,
@@ -77,7 +77,7 @@ class Monitor:
         """Send the reports that an earlier attempt has held back."""
         self._send()
         if self._trial.is_at_its_rung and (self.holds_reports or not self.stored.outcome):
-            raise Pruned
+            raise Paused
         is_checked = self.stored.is_whole and not self.stored.outcome
         if is_checked and self.scores and not self.scores[-1].counters:
             self.note_fault(resuming.NO_COUNTER)
@@ -231,7 +231,7 @@ class Monitor:
         patience = max(_LEAST_PATIENCE, sent) if self.checkpoints else 0
         patience = 1 if is_saved else patience
         if (is_saved and is_between) or len(self.scores) - sent > patience:
-            raise Pruned
+            raise Paused
 
     # The end
 

@@ -8,32 +8,39 @@ from collections import deque
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import PurePath
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from dasktrain.errors import SettingError, TrialError
+from dasktrain.protocol.trial_info import TrialInfo
+from dasktrain.protocol.wire import EndReason
 from dasktrain.spec.schema.settings import Component, suggest
 from dasktrain.spec.schema.trainer import EarlyStopping
 from dasktrain.training.components import check_arguments, find_reference
-from dasktrain.training.job import TrialInfo
 from dasktrain.training.scoring.goals import Goal
 from dasktrain.training.torch_internals import version_of
 
 HOOKS = ("on_start", "on_epoch_start", "on_batch_end", "on_epoch_end", "on_end", "on_exit")
-Outcome = Literal["finished", "pruned", "paused", "stopped", "failed"]
 
 
 @dataclass(kw_only=True, slots=True)
 class Training:
-    """The training state that each hook receives. Users rely on its public names."""
+    """The training state that each hook of a callback receives. The names are public.
+
+    Example:
+        class StopWhenGood:
+            def on_epoch_end(self, training):
+                if training.metrics["val_loss"] < 0.1:
+                    training.stop()
+    """
 
     model: nn.Module
     rank: int
     trial: TrialInfo | None = None
-    """The trainer always sets it. A user's test of a callback may leave it out."""
+    """The facts about the trial. Only `None` where a user's test of a callback leaves it out."""
     optimizer: Optimizer | None = None
     stage: int = 0
     epoch: int = 0
@@ -42,7 +49,7 @@ class Training:
     metrics: dict[str, Any] = field(default_factory=dict)
     stopping: bool = False
     files: dict[str, bytes] = field(default_factory=dict)
-    outcome: Outcome | None = None
+    outcome: EndReason | None = None
     """For `on_exit`: how the attempt has ended."""
     error: str | None = None
     """For `on_exit`: the exception's type and text, if the attempt has failed."""
@@ -65,7 +72,7 @@ class Callbacks:
 
     def __init__(self, callbacks: Mapping[str, Any]) -> None:
         self._callbacks = dict(callbacks)
-        self._traces: dict[str, Any] = {}
+        self._fingerprints: dict[str, Any] = {}
 
     @classmethod
     def build(cls, settings: Mapping[str, Component]) -> Callbacks:
@@ -98,8 +105,8 @@ class Callbacks:
             self._callbacks[name].load_state_dict(saved)
 
     def note_epoch_start(self) -> None:
-        self._traces = {
-            name: (_trace(each), _trace(_state_so_far(each)))
+        self._fingerprints = {
+            name: (_fingerprint(each), _fingerprint(_state_so_far(each)))
             for name, each in self._callbacks.items()
             if hasattr(each, "on_batch_end")
             and (hasattr(each, "on_epoch_start") or hasattr(each, "on_epoch_end"))
@@ -110,8 +117,8 @@ class Callbacks:
         for name, each in self._callbacks.items():
             if isinstance(state := _state_so_far(each), AttributeError):
                 return f"the callback {name} has no state yet: {state}"
-            attributes, saved = self._traces.get(name, (None, None))
-            if attributes and _trace(each) != attributes and _trace(state) == saved:
+            attributes, saved = self._fingerprints.get(name, (None, None))
+            if attributes and _fingerprint(each) != attributes and _fingerprint(state) == saved:
                 return (
                     f"the callback {name} changes with each batch; give it a state_dict and a "
                     "load_state_dict that cover what changes"
@@ -120,15 +127,15 @@ class Callbacks:
 
 
 def _state_so_far(callback: Any) -> Any:
-    """Its state, or the error of one that needs what only the end of an epoch sets."""
+    """The callback's state, or the error from a `state_dict` that only works after an epoch."""
     try:
         return callback.state_dict() if hasattr(callback, "state_dict") else None
     except AttributeError as error:
         return error
 
 
-def _trace(value: Any, depth: int = 3) -> Any:
-    """Something that differs once a callback has changed its attributes, or what they hold."""
+def _fingerprint(value: Any, depth: int = 3) -> Any:
+    """A value that changes when an object's attributes, or their contents, change."""
     if value is None or isinstance(value, (int, float, str)):
         return repr(value)
     if isinstance(value, (np.ndarray, np.generic)):
@@ -142,7 +149,7 @@ def _trace(value: Any, depth: int = 3) -> Any:
     is_container = isinstance(value, (dict, list, tuple, set, deque))
     parts = value if is_container else getattr(value, "__dict__", {})
     parts = parts.values() if isinstance(parts, Mapping) else parts
-    return None if is_container else id(value), [_trace(part, depth - 1) for part in parts]
+    return None if is_container else id(value), [_fingerprint(part, depth - 1) for part in parts]
 
 
 class StopEarly:

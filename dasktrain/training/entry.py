@@ -74,13 +74,13 @@ def evaluate(trial: TrainerTrial) -> dict[str, float]:
                 raise TrialError("there are no weights to evaluate: the trial has no parent")
             if job.parent_weights and has_members(job.parent_weights):
                 saved = members_of(job.parent_desc, job.parent_weights, job.parent_folder)
-                members = [_with_layer(member, trial.layer) for member in saved]
+                members = [_with_layer(member, trial.assignment.layer) for member in saved]
                 return _evaluate_several(job, trial, members, lambda split: True)
             return _evaluate(Setup(job, set_up_replica(job), trial.cache, evaluate=True), trial)
 
 
 def _with_layer(member: Member, layer: dict[str, Any]) -> Member:
-    """The member, with the step's own keys. On other data than its own, its fold means nothing."""
+    """The member with the step's keys added, and without its subtrial keys if its data differs."""
     desc = add_layer(member.desc, layer)
     sources = [getattr(builtin_data(d["data"]), "path", d["data"]) for d in (desc, member.desc)]
     dropped = () if sources[0] == sources[1] else SUBTRIAL_KEYS

@@ -11,7 +11,8 @@ import pytest
 import torch
 
 from dasktrain import stop_signal
-from dasktrain.errors import Pruned, Stopped, TrialError
+from dasktrain.errors import Paused, Pruned, Stopped, TrialError
+from dasktrain.protocol.trial_info import TrialInfo
 from tests.harness import ROOT
 
 
@@ -55,6 +56,11 @@ class Introducer(Listener):
         self._note(dataclasses.asdict(training.trial), training.outcome, training.metrics)
 
 
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class InfoWithHost(TrialInfo):
+    host: str
+
+
 def listener(path, kind="Listener", **arguments):
     return [{"type": f"{__name__}:{kind}", "path": str(path), **arguments}]
 
@@ -67,7 +73,7 @@ MISTAKE = ["failed", 0, "LookupError: the user's mistake"]
 ENDS = {
     "finished": ({}, {}, None, [["on_end"], ["finished", 0, None]]),
     "pruned": ({}, {"prune_at": 1}, Pruned, [["pruned", 0, None]]),
-    "paused": ({}, {"pause_at": 1}, Pruned, [["paused", 0, None]]),
+    "paused": ({}, {"pause_at": 1}, Paused, [["paused", 0, None]]),
     "failed": (
         {"fail_in": "on_batch_end", "rank": "all"},
         {},
@@ -138,3 +144,10 @@ def test_a_callback_knows_its_trial_in_a_real_run(project):
         assert info == where | {"hps": {"trainer.batch_size": 8}, "part": f"fold_{fold}"}
         assert (outcome, metrics) == ("finished", parts[fold].performance)
     assert len(notes(path)) == 4
+
+
+def test_a_new_fact_reaches_a_callback_with_no_code_in_between(trial, tmp_path):
+    path = tmp_path / "notes"
+    callbacks = listener(path, "Introducer")
+    trial({"epochs": 1, "callbacks": callbacks}, info=InfoWithHost(host="gpu7")).run()
+    assert notes(path)[-1][0]["host"] == "gpu7"

@@ -3,13 +3,11 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from dasktrain.protocol.wire import Position, Progress
 from dasktrain.ranks import Group, Rank, run_ranks
 from dasktrain.training.devices import set_up_replica, switched, uses_cuda
 from dasktrain.training.job import Job
@@ -19,7 +17,7 @@ from dasktrain.training.trial import TrainerTrial
 
 
 def train_in_processes(job: Job, processes: int, trial: TrainerTrial) -> dict[str, float]:
-    """`processes` is their number on each of the trial's nodes."""
+    """Train with `processes` ranks on each of the trial's nodes, and return the final metrics."""
     gpu_count = job.gpus if uses_cuda(job) else 0
     group = Group(
         gang=trial.gang, processes=processes, cpus=job.cpus, gpu_count=gpu_count, code=trial.code
@@ -40,20 +38,11 @@ class _RunnerSink:
     def __init__(self, rank: Rank, scratch: Path) -> None:
         self._call, self._scratch = rank.call, scratch
 
-    def report_epoch(self, metrics: Mapping[str, Any], epoch: int, *, last: bool) -> None:
-        self._call("report_epoch", metrics, epoch, last=last)
-
-    def report_progress(self, progress: Progress) -> None:
-        self._call("report_progress", progress)
-
-    def commit(self, fill: Callable[[Path], Position | None]) -> None:
-        self._call("commit", fill)
-
-    def finish_commits(self) -> None:
-        self._call("finish_commits")
+    def __getattr__(self, method: str) -> Any:
+        return functools.partial(self._call, method)
 
     def save_model(self, model: Any) -> None:
-        """By way of a file, since a message would take several copies in memory."""
+        """Pass the model through a file, since a message would take several copies in memory."""
         path = self._scratch / "model.pt"
         with path.open("wb") as file:  # given a path, torch would store the file's name inside it
             torch.save(model, file)
