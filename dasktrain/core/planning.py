@@ -1,4 +1,4 @@
-"""Which trials the pipeline asks of a step, and which of the step's trials outlast an update."""
+"""Planning a step: when it may begin, which trials it has, and which of them survive an update."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ class Parent:
 
     identity: str
     version: Any
-    """Changes when the parent is trained again, so that children of its old weights are redone."""
+    """Changes when the parent is retrained, so that children of its old weights are redone."""
     link: dict[str, Any]
     """The `step_name` and `worker_id` by which a child names this parent."""
     desc: dict[str, Any]
@@ -45,9 +45,9 @@ class Parent:
 def parents_of(
     run: RunState, plan: StepPlan, kept: Callable[[str], Sequence[TrialState]] | None = None
 ) -> list[Parent]:
-    """A step's parents: by the step that they come from, and then best first.
+    """A step's parent trials, ordered by the step that they come from, and then best first.
 
-    `kept` stands in for `run.kept`, to foresee the parents from steps that have yet to end.
+    `kept` replaces `run.kept`, to forecast the parents from steps that have not ended yet.
     """
     if not plan.parent_steps:
         return [_from_folder(model) for model in plan.folder]
@@ -79,11 +79,11 @@ def _from_folder(model: FolderModel) -> Parent:
 
 
 def _conditions(plan: StepPlan, work: Work) -> list[Any]:
-    """What shapes a trial's result besides its desc and its parent."""
+    """The settings, besides the desc and the parent, that affect a trial's result."""
     evaluates = plan.evaluates
     picks_best_epoch = work.picks_best_epoch and plan.step.type != "evaluate"
     objective = next(iter(plan.objectives.items()), None) if picks_best_epoch else None
-    # A later key counts only where it is used, so that released fingerprints stay as they are.
+    # Newer keys are included only when set, so that the fingerprints of stored runs do not change.
     later: dict[str, Any] = {"processes": plan.step.processes} if plan.step.processes else {}
     if plan.pipeline.env:
         later["env"] = plan.pipeline.env
@@ -131,7 +131,7 @@ def linked(run: RunState, link: Mapping[str, Any]) -> TrialState:
 
 
 def parent_of(run: RunState, plan: StepPlan, trial: TrialState) -> TrialState | FolderModel | None:
-    """A part that loads its parent's weights has the parent's same part for its parent."""
+    """A trial's parent. A subtrial that loads weights gets the parent's matching subtrial."""
     link = trial.plan.parent
     if link is None:
         return None
@@ -160,7 +160,7 @@ def search_trial(plan: StepPlan, number: int, index: int, hps: Any) -> events.Tr
 
 
 def children(run: RunState, plan: StepPlan, parents: Sequence[Parent]) -> list[events.TrialPlanned]:
-    """The trials of a step that is no search, by parent, unit and repeat, not yet numbered."""
+    """The unnumbered trials of a step other than a search: one per parent, unit and repeat."""
     if plan.step.type == "ensemble":
         return [_ensemble(plan, parents)]
     if problem := too_many_trials(len(parents) or 1, plan):
@@ -176,7 +176,7 @@ def children(run: RunState, plan: StepPlan, parents: Sequence[Parent]) -> list[e
 
 
 def _ensemble(plan: StepPlan, parents: Sequence[Parent]) -> events.TrialPlanned:
-    """It has the first parent's desc, whose loss and metrics it is scored by."""
+    """Plan an ensemble. The first parent's desc supplies its loss and metrics."""
     identity = plan.child_identity(None, None, 0)
     desc = plan.child_desc(parents[0].desc, None, identity, 0)
     return events.TrialPlanned(
@@ -224,7 +224,7 @@ def search_size(run: RunState, plan: StepPlan) -> int | None:
 def opening(
     run: RunState, plan: StepPlan, parents: Sequence[Parent], now: float
 ) -> events.StepOpened:
-    """The event that opens a step: which of its trials are set aside, and which run again."""
+    """The event that opens a step, which says which trials are set aside and which run again."""
     step = run.steps[plan.name]
     everything = dict(sorted((step.trials | step.set_aside).items()))
     updated = step.revision != run.revision
@@ -247,7 +247,7 @@ def opening(
     retry = step.status == "error" or run.retried > step.revision
     trials = [everything[number] for number in sorted(wanted)]
     accepted = {t.number for t in trials if any(_has_result(each, plan) for each in t.trainings)}
-    # What was stopped by the user, or pruned, stays so, unless the step has nothing else.
+    # A trial that was pruned or stopped by the user runs again only if the step has no other.
     is_stuck = step.status == "error" and not any(t.status in ("finished", "error") for t in trials)
 
     def runs_again(trial: TrialState) -> bool:
@@ -272,7 +272,7 @@ def opening(
 
 
 def is_settled(run: RunState, plan: StepPlan) -> bool:
-    """Whether a step has nothing to do: it is finished, with its weights, for today's parents."""
+    """Whether a step has no work left: finished, with its weights, and for the current parents."""
     step = run.steps[plan.name]
     if not run.is_finished(plan.name) or any(t.weights_dropped for t in run.kept(plan.name)):
         return False
@@ -288,7 +288,7 @@ def _can_rank(trial: TrialState, plan: StepPlan) -> bool:
 
 
 def _has_result(trial: TrialState, plan: StepPlan) -> bool:
-    """Whether a trial that failed for lack of an objective has the ones that count now."""
+    """Whether a trial that failed for lack of an objective has all the current objectives."""
     return trial.lacks_objective and plan.objectives.keys() <= trial.performance.keys()
 
 
@@ -343,10 +343,10 @@ def _wanted_by_search(run: RunState, plan: StepPlan, trials: Collection[TrialSta
 def _with_their_rivals(
     step: StepState, plan: StepPlan, trials: list[TrialState]
 ) -> list[TrialState]:
-    """`trials`, less those that were pruned in comparison with a trial that is not among them."""
+    """`trials`, without those that were pruned in comparison with a trial that is now gone."""
     everything = step.trials | step.set_aside
     gone = everything.keys() - {trial.number for trial in trials}
-    # A reproducible verdict saw only lower indexes, however many trials were planned by then.
+    # A reproducible pruner saw only lower indexes, however many trials were planned by then.
     by_index = plan.step.reproducible and not plan.rungs.pause
 
     @functools.cache

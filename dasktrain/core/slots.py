@@ -1,4 +1,4 @@
-"""What the dispatcher keeps track of: nodes, the slots on them, and the leases on those."""
+"""What the dispatcher keeps track of: nodes, the slots on them, and the leases on those slots."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from dasktrain.protocol.wire import Offer, gpu_share
 
 @dataclass(frozen=True)
 class ResourceRequest:
-    """What a step's trials each need: `cpus` and `gpus` on each of so many `nodes`."""
+    """The resources of one trial: `cpus` and `gpus` on each of `nodes` nodes."""
 
     cpus: int
     gpus: float
@@ -25,7 +25,7 @@ class ResourceRequest:
 
     @property
     def share(self) -> int:
-        """How much a slot takes of each of its GPUs."""
+        """How much a slot takes of each of its GPUs, in units of which a GPU has `WHOLE_GPU`."""
         return gpu_share(self.gpus)
 
     def slots_on(self, offer: Offer) -> int:
@@ -43,20 +43,20 @@ class NodeState:
     name: str
     offer: Offer
     slots: list[Slot] = field(default_factory=list)
-    """Every slot that holds some of the node's cores and GPUs, the closing ones too."""
+    """Every slot that holds some of the node's cores and GPUs, including the closing ones."""
     unfit: dict[str, str] = field(default_factory=dict)
     """The steps that the node is ruled out for, each with the cause."""
     suspended: set[str] = field(default_factory=set)
-    """The steps that it gets no trials of until one that failed here has run elsewhere."""
+    """The steps withheld from the node until a trial that failed here has run elsewhere."""
     busy_gpus: dict[str, tuple[float, str]] = field(default_factory=dict)
-    """GPUs that others were found to use: the dispatcher's time to try each again, and why."""
+    """GPUs in use by other programs, each with the time to try it again and the cause."""
     broken_gpus: dict[str, str] = field(default_factory=dict)
     """The GPUs that are ruled out, each with the cause."""
     is_draining: bool = False
-    """The node is to leave, so its trials may finish and no more begin."""
+    """The node is about to leave: its trials may finish, but no new ones begin."""
     has_begun_a_trial: bool = False
     others_wait: bool = False
-    """Other work waits for a thread of its Dask worker, so its idle slots are given back."""
+    """Other Dask tasks wait for a thread of the node's worker, so idle slots are closed."""
 
     @property
     def free_cores(self) -> int:
@@ -68,7 +68,7 @@ class NodeState:
         return Offer(self.offer.host, self.offer.cpus, gpu_ids)
 
     def name_of(self, gpu: str) -> str:
-        """A name that is the same for all the nodes that offer this GPU."""
+        """A GPU's name, which is the same on all the nodes that offer that GPU."""
         names = self.offer.gpu_names
         return names[self.offer.gpu_ids.index(gpu)] if names else f"{self.name}/{gpu}"
 
@@ -87,7 +87,7 @@ class SlotState(Enum):
 
 @dataclass(eq=False)
 class Slot:
-    """Cores and GPUs of one node, on which one runner does one step's trials in turn."""
+    """Cores and GPUs of one node, on which a runner does one step's trials one after another."""
 
     name: str
     gang: Gang = field(repr=False)
@@ -95,9 +95,9 @@ class Slot:
     gpu_ids: tuple[str, ...]
     state: SlotState = SlotState.STARTING
     has_begun: bool = False
-    """Whether its future has got a thread of the node's Dask worker."""
+    """Whether the slot's future has got a thread of the node's Dask worker."""
     problem: str | None = None
-    """Why its node has given it up for now."""
+    """The transient fault for which the node has given the slot up."""
 
     @property
     def waits_for_a_thread(self) -> bool:
@@ -111,9 +111,9 @@ class Gang:
     step: str
     shape: ResourceRequest
     late_at: float
-    """If the gang is still starting at this time of `clock`, the step may open another instead."""
+    """The time after which the step may open another gang, if this one is still starting."""
     queued_at: float
-    """The same, if it still waits for a thread that other work holds."""
+    """Like `late_at`, for a gang that still waits for a thread that other Dask tasks hold."""
     fresh_process: bool
     slots: list[Slot] = field(default_factory=list)
     lease: Lease | None = None
@@ -131,15 +131,15 @@ class Gang:
 
     @property
     def keeps_its_room(self) -> bool:
-        """Whether the gang keeps its room for now, even against a step with higher priority.
+        """Whether the gang keeps its resources for now, even against a step with higher priority.
 
         A new gang gets one trial, however long it takes to start. Otherwise two steps could take
-        the same room from each other for ever, with neither running a trial.
+        the same resources from each other for ever, with neither running a trial.
         """
         return self.lease is not None or self.is_new
 
     def is_in_the_way_of(self, shape: ResourceRequest) -> bool:
-        """Whether the gang holds GPUs, or scarce cores, of a node that `shape` would fit on."""
+        """Whether the gang holds GPUs, or scarce cores, of a node that `request` would fit on."""
         return any(
             (slot.gpu_ids and shape.gpu_ids) or slot.node.free_cores < shape.cpus
             for slot in self.slots
@@ -152,14 +152,14 @@ class Lease:
     """The right of a gang to run some trials, and to report on them."""
 
     token: str
-    """What the gang's messages carry. Once the lease has ended they are refused as stale."""
+    """Identifies the lease in a node's messages, which are refused as stale once it has ended."""
     gang: Gang = field(repr=False)
     trials: list[TrialState] = field(default_factory=list)
     starts: int = 0
     leaving: set[TrialState] = field(default_factory=set)
-    """Fused trials that have given up their places, and whose ends are on their way."""
+    """The trials that have left their group, and whose results are still being uploaded."""
 
     @property
     def running(self) -> list[TrialState]:
-        """A budget, a target or the user may have stopped some of `trials`."""
+        """`trials`, without those that a budget, a target or the user has stopped."""
         return [trial for trial in self.trials if trial.status == "running"]

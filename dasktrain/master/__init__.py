@@ -1,1 +1,1 @@
-"""Carries out what `core` decides: it records events, takes uploads, exports and backs up."""
+"""Carries out what `core` decides: records events, receives uploads, exports and backs up."""

@@ -28,7 +28,7 @@ from dasktrain.views.records import Describer
 
 
 class DamagedCheckpoint(Exception):
-    """A checkpoint's files are no longer what was saved. The text names the first such file."""
+    """A checkpoint's files differ from what was saved. The message names the first such file."""
 
 
 def changed_weights(path: Path) -> str:
@@ -63,7 +63,7 @@ class Assigner:
         return self._decisions.plan
 
     async def assign(self, trial: TrialState, token: str, slot: Slot) -> wire.Assignment:
-        """Await `Recorder.synced` first, so that the trial's last delivery is in its folder.
+        """Build the assignment. Await `Recorder.synced` first, so that the checkpoint is in place.
 
         Raises `DamagedCheckpoint`, or `RunFailed` if the parent's files are gone or changed.
         """
@@ -154,7 +154,7 @@ class Assigner:
     def _offer_model(
         self, folder: Path, names: list[str], recorded: Iterable[tuple[str, str]]
     ) -> tuple[wire.FileRef, ...]:
-        """`recorded` has the path and the hash of each saved model among the files."""
+        """Offer a parent's files to nodes, after checking its models against `recorded` hashes."""
         try:
             files = self._file_server.offer(folder, names)
         except FileNotFoundError as error:
@@ -184,11 +184,11 @@ class Assigner:
 
 
 def _is_well_formed(path: Path) -> bool:
-    """All that can be checked of a checkpoint of format 1, which has no checksums."""
+    """Whether a checkpoint file parses. Format 1 has no checksums, so no more can be checked."""
     try:
         if path.suffix == ".zip":
             with zipfile.ZipFile(path) as archive:
-                # One that is cut short would pass for the archive of weights within it.
+                # A truncated archive could be mistaken for the archive of weights inside it.
                 return "log.pkl" in archive.namelist() and archive.testzip() is None
         if path.suffix == ".pkl":
             with path.open("rb") as file:  # two pickles, which are parsed and not run

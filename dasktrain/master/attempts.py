@@ -1,4 +1,4 @@
-"""Answering the calls of slots: a claim begins an attempt, and updates bring its news."""
+"""Answering the slots' calls: a claim begins an attempt, and updates report its progress."""
 
 from __future__ import annotations
 
@@ -29,9 +29,9 @@ _NO_MODULE = re.compile(r"^ModuleNotFoundError: No module named '(\w+)'$")
 
 
 class Attempts:
-    """Each slot of a lease gets an assignment for each of its trials. Only fused ones are several.
+    """Gives each slot of a lease one assignment for each trial, and records what comes back.
 
-    Any `await` may end an attempt, as when its node is lost, so it is looked up again after that.
+    An attempt may end during any `await`, as when its node is lost, so it is looked up again after.
     """
 
     def __init__(
@@ -50,7 +50,7 @@ class Attempts:
         return self._dispatcher.begin(call.slot)
 
     async def claim(self, call: wire.Claim) -> wire.Assignment | None:
-        """Waits until the slot gets a trial, or is closed."""
+        """The slot's next assignment, once there is one, or `None` if the slot is closed."""
         slot = self._dispatcher.slots.get(call.slot)
         if slot and slot.state is not SlotState.CLOSING:
             step = self._steps[slot.gang.step]
@@ -69,7 +69,7 @@ class Attempts:
             if gang.lease:
                 return await self._only_assignment(slot, gang.lease, step)
             if gang.is_idle and slot is gang.slots[0]:
-                break  # the first slot chooses the trial, for all
+                break  # the first slot chooses the trial for the gang
             if gang.is_idle:
                 self._dispatching.give_turn(gang.slots[0])
             await self._dispatching.wait_for_a_turn(slot)
@@ -83,7 +83,7 @@ class Attempts:
                 if assignment := await self._only_assignment(slot, gang.lease, step):
                     return assignment
                 continue
-            if not has_waited:  # the step may be over. Only once, or the two would wake each other
+            if not has_waited:  # the step may be over; only once, or the two would wake each other
                 step.wake()
             self._dispatcher.found_nothing(gang, self._recorder.now())
             if gang.is_idle:
@@ -99,7 +99,7 @@ class Attempts:
     async def _only_assignment(
         self, slot: Slot, lease: Lease, step: StepRun
     ) -> wire.Assignment | None:
-        if not lease.trials:  # its search has stopped it
+        if not lease.trials:  # the search has stopped the trial
             return None
         (trial,) = lease.trials
         await self._recorder.synced()
@@ -108,7 +108,8 @@ class Attempts:
     async def assignment(
         self, trial: TrialState, slot: Slot, lease: Lease
     ) -> wire.Assignment | None:
-        """`None` if the attempt ends before this is ready. Await `Recorder.synced` first."""
+        """The trial's assignment; `None` if the attempt has ended. Await `Recorder.synced`
+        first."""
         try:
             return await self._steps[slot.gang.step].assigner.assign(trial, lease.token, slot)
         except DamagedCheckpoint as damage:
@@ -176,7 +177,7 @@ class Attempts:
         self, call: wire.Update, lease: Lease, trial: TrialState, step: StepRun
     ) -> None:
         folder = self._recorder.folder.trial(step.name, trial)
-        # An empty listing needs a delivery only if there are earlier files for it to remove.
+        # An empty manifest needs an upload only if there are earlier files to remove.
         ends_upload = call.manifest is not None and bool(
             call.manifest or call.checkpoint or trial.delivery
         )
@@ -275,7 +276,7 @@ class Attempts:
         return True
 
     def file_edited(self, call: wire.FileEdited) -> None:
-        """Stop the run. Its running trials go on from their checkpoints, which predate the edit."""
+        """Stop the run because an input file has changed. All checkpoints predate the edit."""
         if call.slot in self._dispatcher.slots:
             stored = self._recorder.run.inputs.stored
             name = call.name.removeprefix(f"{stored.project}/")
@@ -325,7 +326,7 @@ def _heading(trial: TrialState, gang: Gang, counter: str | None) -> str:
 
 @functools.cache
 def _head_node_has(module: str) -> bool:
-    """If the head node lacks a module too, the trial that imports it is at fault."""
+    """Whether the head node has a module. If not, the trial that imports it is at fault."""
     try:
         return "." not in module and importlib.util.find_spec(module) is not None
     except ValueError:

@@ -1,4 +1,4 @@
-"""`backup`: copying the run in the background, now and then, after each step and at the end."""
+"""`backup`: copying the run in the background, periodically, after each step and at the end."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ class Backups:
         self._problem: str | None = None
 
     def start(self) -> None:
-        """Copy the run, after any copy that is still under way."""
+        """Start a backup, or queue one if another is still running."""
         self._is_due = True
         if self._copying is None or self._copying.done():
             self._copying = asyncio.ensure_future(self._copy_while_due())

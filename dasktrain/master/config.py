@@ -16,21 +16,21 @@ from dasktrain.worker.scratch import Scratch
 
 
 class Observer(Protocol):
-    """Whoever shows a run to the user."""
+    """The interface of whatever displays a run to the user."""
 
     def say(self, text: str) -> None:
-        """Something happened that the user should read."""
+        """Show a message to the user."""
 
     def show(self, folder: RunFolder, run: RunState) -> None:
-        """Called a few times a second. The state must not be kept past the call."""
+        """Refresh the display, a few times a second. `run` must not be kept past the call."""
 
     def close(self, folder: RunFolder, run: RunState) -> None:
-        """The master has ended, whether it finished, failed or was stopped."""
+        """End the display, whether the run has finished, failed or been stopped."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class MasterConfig:
-    """What launching has set up for the master."""
+    """The settings and resources that `launch` sets up for the master."""
 
     options: Options
     offer: wire.Offer | None

@@ -1,4 +1,4 @@
-"""Tells the dispatcher what happens to nodes and futures, and carries out its orders."""
+"""Tells the dispatcher what happens to nodes and futures, and carries out its instructions."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ class _OpenStep:
 
 
 class Dispatching:
-    """Each slot is a Dask future, which claims one trial after another."""
+    """Runs each slot as a Dask future, which claims one trial after another."""
 
     def __init__(
         self, recorder: Recorder, cluster: Cluster, nodes: Membership, provider: Provider
@@ -62,13 +62,13 @@ class Dispatching:
         self.dispatcher.add_step(decisions)
 
     def arrange_soon(self) -> None:
-        """Schedule `Dispatcher.arrange`. Calls in the same turn of the event loop share one."""
+        """Schedule `Dispatcher.arrange`, once for all calls in this iteration of the event loop."""
         if not self._is_arranging:
             self._is_arranging = True
             asyncio.get_running_loop().call_soon(self._arrange)
 
     async def wait_for_a_turn(self, slot: Slot) -> None:
-        """Returns when the slot's step may have a trial for it, or the slot is closing."""
+        """Wait until the slot's step may have a trial for it, or the slot is closing."""
         await self._waiting[slot.gang.step].setdefault(slot, asyncio.Event()).wait()
 
     def give_turns(self, step: str) -> None:
@@ -142,7 +142,7 @@ class Dispatching:
 
     @contextlib.contextmanager
     def _failing_the_master(self) -> Iterator[None]:
-        """For callbacks of the event loop, whose errors nobody else would hear of."""
+        """Fail the master on an error in a callback, which the event loop would only log."""
         try:
             yield
         except Exception as error:

@@ -33,7 +33,7 @@ from dasktrain.worker.runners import Runner, RunnerDied
 async def export_step(
     recorder: Recorder, plan: StepPlan, export: Export, config: MasterConfig
 ) -> None:
-    """Export the step's kept models. Those that are already exported whole are left alone."""
+    """Export the step's kept models, skipping those whose export is already complete."""
     run, stored = recorder.run, recorder.run.inputs.stored
     project = Path(stored.project)
     target = (
@@ -75,7 +75,7 @@ async def export_step(
                     )
                     setup = RunnerSetup(code, variables=config.variables)
                     runner = runner or await config.runners.start(setup, preload=Preload.TRAINER)
-                    module = runner.workspace / "module"  # it cannot write to the project
+                    module = runner.workspace / "module"  # runners cannot write to the project
                     order = SaveModule(trial.plan.desc, weights, home, module)
                     if problem := await runner.ask(order):
                         raise RunFailed(problem)
@@ -132,7 +132,7 @@ def _stem(export: Export, plan: StepPlan, trial: TrialState, position: int, cont
 
 
 def _stats(home: Path, trial: TrialState) -> dict[str, Any]:
-    """The trainer's stats, and under `model` what it takes to rebuild and feed the model."""
+    """The trainer's stats, with the settings needed to rebuild and feed the model under `model`."""
     if not trial.work.rebuilds_model:
         return {}
     return {**(_read(home / "stats.json") or {}), "model": _read(home / "model.json")}
@@ -141,7 +141,7 @@ def _stats(home: Path, trial: TrialState) -> dict[str, Any]:
 def _reserve_path(
     folder: Path, stem: str, suffix: str, stats: dict[str, Any], source: Path | None
 ) -> Path:
-    """The model's path. Its stats file, which is made first and exclusively, reserves the name."""
+    """Choose the model's path, and reserve the name by creating its stats file exclusively."""
     disk.make_folder(folder, durable=True)
     with disk.locked(folder):
         for count in itertools.count(1):
@@ -151,7 +151,7 @@ def _reserve_path(
                 return model
             if beside.is_file() and not beside.read_bytes().strip(b"\0"):  # as after a power cut
                 if _is_in_place(model, source) and disk.sha256_of(model) != stats["sha256"]:
-                    continue  # but the model is another's
+                    continue  # the model file belongs to another export
                 beside.unlink()
             elif model.exists():
                 continue
@@ -161,7 +161,7 @@ def _reserve_path(
 
 
 def _create(path: Path, text: str) -> bool:
-    """Write a new file whole or not at all. False if it exists, perhaps from another run."""
+    """Write a new file completely or not at all. False if it exists, perhaps from another run."""
     try:
         file = path.open("x")
     except FileExistsError:
@@ -177,7 +177,7 @@ def _create(path: Path, text: str) -> bool:
 
 
 def _is_in_place(model: Path, source: Path | None) -> bool:
-    """Whether something is there that must not be overwritten. A module has no `source`."""
+    """Whether a complete export is at `model`. `source` is `None` for the format `module`."""
     if not model.exists():
         return False
     return not disk.is_remnant(model, source) if source else zipfile.is_zipfile(model)
@@ -191,7 +191,7 @@ def _read(path: Path) -> Any:
 
 
 def _export_key(stats: Any) -> tuple[Any, ...] | None:
-    """What is equal in two stats files that describe the same export."""
+    """A key that is equal for two stats files that describe the same export."""
     if not isinstance(stats, dict) or not isinstance(record := stats.get("record"), dict):
         return None
     names = ("step_name", "worker_id", "fingerprint")

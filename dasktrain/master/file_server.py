@@ -20,7 +20,7 @@ from dasktrain.store.layout import RunFolder
 
 
 class FileServer:
-    """Call its methods in a thread, since they read the disk."""
+    """Serves code, data and checkpoints. Call its methods in a thread: they read the disk."""
 
     def __init__(self, folder: RunFolder, inputs: Inputs) -> None:
         self._snapshot = folder.snapshot(inputs.stored.snapshot)
@@ -46,7 +46,7 @@ class FileServer:
                     f"or delete {self._snapshot} and run the pipeline file again"
                 )
         python = python_version() if (self._snapshot / OBJECTS).exists() else None
-        # As after `pip install -e .`, or with PYTHONPATH=src.
+        # Project folders are on sys.path after `pip install -e .`, or with PYTHONPATH=src.
         entries = (Path(entry).resolve() for entry in sys.path if entry)
         inside = (e.relative_to(project) for e in entries if e.is_relative_to(project))
         folders = tuple(str(folder) for folder in inside if (self._snapshot / folder).is_dir())
@@ -66,7 +66,7 @@ class FileServer:
         )
 
     def offer(self, folder: Path, names: Iterable[str]) -> tuple[wire.FileRef, ...]:
-        """Let nodes fetch these files, and return the references to do it with."""
+        """Allow nodes to fetch these files, and return the references by which they can."""
         offered = []
         for name in names:
             path = folder / name
@@ -86,7 +86,7 @@ class FileServer:
         self._paths.setdefault(sha256, set()).add(path)
 
     def chunk(self, call: wire.GetChunk) -> bytes:
-        """A piece of a file with this hash.
+        """One chunk of a file with the requested hash.
 
         If all such files were modified since, one is sent anyway: it may only have been touched,
         and the node checks the hash.

@@ -1,4 +1,4 @@
-"""Collects the files that attempts send. They reach a trial's folder once an event names them."""
+"""Receives the files that attempts upload. They reach a trial's folder once an event names them."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from dasktrain.store.uploads import Upload
 
 
 class Inbox:
-    """The deliveries that are under way, by their lease's token and their trial."""
+    """The uploads in progress, by lease token and trial."""
 
     def __init__(self, recorder: Recorder) -> None:
         self._recorder = recorder
@@ -21,7 +21,7 @@ class Inbox:
         self._being_written: set[str] = set()
 
     async def take(self, update: wire.Update, target: Path, *, is_last: bool) -> None:
-        """Store an update's pieces. With `is_last`, check the whole against its listing, and sync.
+        """Store an update's chunks. With `is_last`, also check them against the manifest and sync.
 
         Raises `ValueError` if the files are not as they were announced.
         """
@@ -46,17 +46,17 @@ class Inbox:
                 self._recorder.after_sync(delivery.discard)
 
     async def place_weights(self, update: wire.Update, weights: str, target: Path) -> None:
-        """Move the weights ahead of the trial's end, so that no record names a missing model."""
+        """Move the weights in place before the trial's end is recorded, so no record lacks them."""
         inside(target, weights)  # raises `ValueError` for a path that leaves the folder
         work = self._uploads[update.token, update.trial].place_early
         await asyncio.wrap_future(self._recorder.after_sync(work, weights, target))
 
     def hand_over(self, update: wire.Update) -> str:
-        """The name of a complete delivery, for the event that the caller is about to record."""
+        """Release a complete upload, and return its name for the event that will record it."""
         return self._uploads.pop((update.token, update.trial)).name
 
     def discard(self, token: str) -> None:
-        """The lease is over, so what it has sent since its last checkpoints will never count."""
+        """Delete what an ended lease has uploaded since its last checkpoints."""
         for sender in [sender for sender in self._uploads if sender[0] == token]:
             delivery = self._uploads.pop(sender)
             if delivery.name not in self._being_written:

@@ -35,7 +35,7 @@ def _notes(node: NodeState, shapes: Mapping[str, ResourceRequest]) -> Iterator[s
         yield f"GPU {gpu} is ruled out: {cause}"
     held = {gpu for slot in node.slots if slot.gang.lease for gpu in slot.gpu_ids}
     for gpu, (until, cause) in node.busy_gpus.items():
-        # Between two waits a GPU is being tried again, which takes some seconds.
+        # A busy GPU is probed again between two waits, which takes some seconds.
         if gpu not in held and time.monotonic() < until + 5:
             yield f"GPU {gpu} is {cause}"
     for step in shapes.keys() & node.unfit.keys():

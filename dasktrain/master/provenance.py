@@ -1,4 +1,4 @@
-"""Holding a run to one version of each file that trials read, and a step to one of each library."""
+"""Keeping a run to one version of each file that trials read, and a step to one of each library."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from dasktrain.protocol import wire
 
 
 def take_files(recorder: Recorder, files: Mapping[str, Stamp]) -> str | None:
-    """Record these files as read, or return one that the run knows with other content."""
+    """Record these files as read, or return the name of one whose content has changed."""
     known = recorder.run.files_read
     for name in files.keys() & known.keys():
         if files[name][2] != known[name][2]:
@@ -29,7 +29,7 @@ def take_files(recorder: Recorder, files: Mapping[str, Stamp]) -> str | None:
 
 
 def take_libraries(recorder: Recorder, step: str, libraries: tuple[Library, ...]) -> str | None:
-    """Pin the libraries that are new to the step. Returns why a node with them is unfit, if it is.
+    """Pin the libraries that are new to the step. Returns why the node is unfit, if it is.
 
     The head node's version is pinned, or else the first node's.
     """
@@ -56,12 +56,13 @@ def take_environment(
 
 
 class SharedInputs:
-    """For `reuse`: whether a twin was made with the files and libraries that this run would use."""
+    """For `reuse`: checks that another run's trial used the same files and libraries as this
+    run."""
 
     def __init__(self, recorder: Recorder) -> None:
         self._recorder = recorder
         self._here: dict[str, Stamp | None] = {}
-        """This project's own file for each that another run has read."""
+        """This project's stamp for each file that another run has read."""
         self._verdicts: dict[tuple[RunState, int, int], bool] = {}
         self._adopted: set[tuple[RunState, int, int]] = set()
         self._version_here = functools.cache(version_here)
@@ -82,7 +83,7 @@ class SharedInputs:
     def adopt(
         self, run: RunState, its_step: str, twin: TrialState, step: str, trial: TrialState
     ) -> None:
-        """Record the twin's inputs as this run's, so that a later change to them is noticed."""
+        """Record a reused trial's inputs as this run's, so that a later change is noticed."""
         files, key = self._files_of(run)
         if key not in self._adopted:
             self._adopted.add(key)
@@ -94,7 +95,7 @@ class SharedInputs:
             self._recorder.record_in(step, own)
 
     def _files_of(self, run: RunState) -> tuple[Mapping[str, Stamp], tuple[RunState, int, int]]:
-        """What `run` read while it had this run's `content`, and a key that changes with that."""
+        """The files that `run` read while it had this run's code and data, and a cache key."""
         content = self._recorder.run.inputs.content
         is_current = content == run.inputs.content
         files = run.files_read if is_current else run.read_earlier.get(content, {})

@@ -30,10 +30,11 @@ _LEAST_CLOCK_JUMP_SECONDS = 0.5
 
 
 class Recorder:
-    """Events are applied as soon as they are written, so that many can share one sync. Nothing
-    that follows from one leaves the master, or touches a file, before that sync.
+    """Writes events to the journals, and orders the file operations that follow from them.
 
-    One thread does the file work, in the order in which it was asked for.
+    Events are applied as soon as they are written, so that many can share one sync. No consequence
+    of an event leaves the master, or touches a file, before that sync. One thread does all file
+    operations, in the order in which they were submitted.
     """
 
     def __init__(
@@ -46,7 +47,7 @@ class Recorder:
         self.folder: RunFolder = reader.folder
         self.run: RunState = reader.read()
         self.failure: asyncio.Future[BaseException] = asyncio.get_running_loop().create_future()
-        """Done once the master cannot go on."""
+        """Resolves to the error that ends the master."""
         self._reader = reader
         self._journals: dict[str | None, JournalWriter] = {None: journal}
         self._lock = lock
@@ -54,7 +55,7 @@ class Recorder:
         self._tell = tell
         secrets = {name: os.environ.get(name, "") for name in self.run.inputs.pipeline.secrets}
         self._mask = Mask({name: value for name, value in secrets.items() if value}, os.environ)
-        """For what arises in the master, such as a sampler's error. Nodes mask their own."""
+        """Hides secrets in the master's own messages, such as a sampler's error."""
         self._said: set[str] = set()
         self._loop = asyncio.get_running_loop()
         self._disk = ThreadPoolExecutor(1, thread_name_prefix="disk")
@@ -86,7 +87,7 @@ class Recorder:
             self._loop.call_soon_threadsafe(self.fail, error)
 
     def now(self) -> float:
-        """The wall clock's time. If that clock has jumped, the running steps record it first."""
+        """The wall-clock time. A jump of that clock is first recorded in the running steps."""
         wall = time.time()
         jump = wall - time.monotonic() - self._clock_offset
         if abs(jump) >= _LEAST_CLOCK_JUMP_SECONDS:
@@ -97,7 +98,7 @@ class Recorder:
         return wall
 
     def confirm_lock(self) -> None:
-        """Raise, and fail the master, unless it may still write to the run."""
+        """Fail the master and raise `LockLost`, if it no longer holds the run's lock."""
         try:
             self._lock.confirm()
         except LockLost as error:
@@ -161,7 +162,8 @@ class Recorder:
             self.say(f"{journal.path}: dropped a torn end of {journal.dropped} bytes")
 
     def append_log(self, step: str, trial: TrialState, text: bytes) -> None:
-        """Bypasses the disk thread, so that a log is whole when its trial's end is recorded."""
+        """Append to a trial's log directly, so that it is complete when the trial's end is
+        recorded."""
         self.confirm_lock()
         folder = self.folder.trial(step, trial)
         disk.make_folder(folder.parent, durable=True)
@@ -177,7 +179,7 @@ class Recorder:
         return self.after_sync(disk.sync, log, log.parent, log.parent.parent)
 
     def after_sync(self, work: Callable[..., Result], *arguments: object) -> Future[Result]:
-        """Have the disk thread do `work` once all events so far are safe."""
+        """Have the disk thread do `work` once all events so far are synced."""
         journals = list(self._journals.values())
 
         def job() -> Result:
@@ -196,7 +198,7 @@ class Recorder:
         return self._disk.submit(job)
 
     async def synced(self) -> None:
-        """Returns once all events so far are safe, and the file work that they call for is done."""
+        """Wait until all events so far are synced, and their file operations are done."""
         await asyncio.wrap_future(self.after_sync(lambda: None))
 
     def close(self) -> None:

@@ -15,12 +15,14 @@ from dasktrain.protocol import wire
 @dataclass
 class _Meeting:
     values: dict[str, dict[int, Any]] = field(default_factory=lambda: defaultdict(dict))
-    """By topic, what each node has given."""
+    """The value that each node has contributed, by topic."""
     complete: dict[str, asyncio.Event] = field(default_factory=lambda: defaultdict(asyncio.Event))
     halted: asyncio.Event = field(default_factory=asyncio.Event)
 
 
 class Rendezvous:
+    """Passes values and halts between the nodes of one trial, which do not know each other."""
+
     def __init__(self, lease_of: Callable[[str], Lease | None]) -> None:
         self._lease_of = lease_of
         self._rendezvous: dict[str, _Meeting] = defaultdict(_Meeting)
@@ -44,7 +46,7 @@ class Rendezvous:
         return None
 
     def close(self, token: str) -> None:
-        """The lease has ended, so nobody is to wait any longer."""
+        """Release the nodes that still wait, once their lease has ended."""
         if meeting := self._rendezvous.pop(token, None):
             for event in (meeting.halted, *meeting.complete.values()):
                 event.set()

@@ -30,19 +30,19 @@ _REFRESH_SECONDS = 5
 
 @dataclass(frozen=True)
 class _Donor:
-    """A trial of another run."""
+    """A trial of another run, whose result may be reused."""
 
     folder: RunFolder
     step: str
     plan: StepPlan | None
-    """`None` if that run's pipeline may no longer describe the trial."""
+    """The plan of the trial's step; `None` if that run's pipeline may no longer describe it."""
     trial: TrialState
     trainer_rules: int
     run: RunState
 
 
 class Reuse:
-    """Donors are found in the other runs' own `.reports`, so that no index can go stale."""
+    """Finds reusable trials in the other runs' own journals, so that no index can go stale."""
 
     def __init__(self, recorder: Recorder) -> None:
         self._recorder = recorder
@@ -51,13 +51,10 @@ class Reuse:
         self._donors: dict[str | None, list[_Donor]] = {}
         self._refreshed = -float("inf")
         self._in_use = asyncio.Lock()
-        """A refresh changes the donors in a thread, so steps that run side by side take turns."""
+        """Serializes concurrent steps, since a refresh changes the donors in another thread."""
 
     async def take_over(self, decisions: StepDecisions, trial: TrialState) -> bool:
-        """End `trial` with the result of a twin, which is a donor with the same fingerprint.
-
-        Returns whether there was one.
-        """
+        """Give `trial` the result of a donor with the same fingerprint. False if there is none."""
         async with self._in_use:
             return await self._take_over(decisions, trial)
 
@@ -96,7 +93,7 @@ class Reuse:
     def _replay_turn(
         self, rows: list[events.Metrics], trial: TrialState, decisions: StepDecisions
     ) -> None:
-        """The trial pauses with no checkpoint, so it trains if it gets further than any twin."""
+        """Replay a donor's reports, and pause. Promoted beyond all donors, the trial will train."""
         for row in rows:
             metrics = {name: value for name, value in row.items() if name != "epoch"}
             decisions.report(trial, int(row["epoch"]), metrics, False, self._recorder.now())
@@ -141,7 +138,7 @@ class Reuse:
                 continue
             for step in run.steps.values():
                 if max(run.redone.get(step.name, 0), run.restarted) > step.revision:
-                    continue  # its trials are about to be archived, and what they read is forgotten
+                    continue  # these trials are about to be archived, with the files that they read
                 plan = run.inputs.plans.get(step.name) if run.is_current(step.name) else None
                 trials = (*step.trials.values(), *step.set_aside.values())
                 for trial in (each for whole in trials for each in whole.trainings):
@@ -169,7 +166,7 @@ def _is_twin(donor: _Donor, trial: TrialState, decisions: StepDecisions) -> bool
 def _rows_of_turn(
     twin: TrialState, trial: TrialState, decisions: StepDecisions
 ) -> list[events.Metrics]:
-    """The twin's history from where `trial` is to where it would pause; empty if it would not."""
+    """The source's history from `trial`'s epoch to its next rung; empty if it would not pause."""
     curve = twin.curve_of(decisions.state.objective)
     stop = next((epoch for epoch in curve if trial.until and epoch >= trial.until), None)
     if stop is None or (twin.status == "finished" and stop == twin.epoch):
@@ -184,7 +181,7 @@ def _has_the_result(donor: _Donor, trial: TrialState, decisions: StepDecisions) 
         return is_ranked and scoring.is_scored_alike(plan, trial, twin)
     if twin.pruned_by != planning.pruning_rule(plan) or not decisions.judges_reports:
         return False
-    # Pruning depends on the other trials. It holds if the search is the same, or our pruner agrees.
+    # Pruning depends on the other trials, so it holds only if the search or our pruner agrees.
     same_search = donor.plan and _search_of(donor.plan) == _search_of(plan)
     return same_search or decisions.would_prune(trial, twin.curve)
 

@@ -74,10 +74,10 @@ class Master:
         self._tasks: list[asyncio.Task[None]] = []
         self._own_node: asyncio.Task[None] | None = None
         self._asked_to_stop = False
-        """Whether `dasktrain stop` has been called, as opposed to a signal."""
+        """Whether the stop came from `dasktrain stop` rather than from a signal."""
 
     async def serve(self) -> None:
-        """Raises `RunFailed` or `Interrupted` unless every step finishes."""
+        """Run the pipeline. Raises `RunFailed` or `Interrupted` unless every step finishes."""
         config, recorder = self._config, self._recorder
         link.route_dask_logs(_LedgerHandler(recorder))
         async with (
@@ -181,7 +181,7 @@ class Master:
         return steps
 
     def _start(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
-        """Run `work` beside the rest. If it fails, so does the master."""
+        """Run `work` as a background task, whose failure fails the master."""
 
         async def guarded() -> None:
             try:
@@ -208,9 +208,10 @@ class Master:
     async def _take_requests(self, steps: Steps) -> None:
         recorder = self._recorder
         steering = Steering(recorder, steps.open, self._refuse_unservable)
-        recorder.folder.requests.mkdir(exist_ok=True)  # or it might come to be another user's
+        recorder.folder.requests.mkdir(exist_ok=True)  # created here, or another user might own it
         while True:
-            # Once the run has ended, a change waits for this master's exit and is made without it.
+            # After the run's end, `dasktrain set` waits for this master to exit, and works without
+            # it.
             is_over = recorder.failure.done() or self._run.status != "running"
             for request, letter in take_requests(
                 recorder.folder, recorder.say_once, only_stop=is_over
@@ -240,7 +241,7 @@ class Master:
     async def _show(self) -> None:
         shown = None
         while True:
-            self._recorder.confirm_lock()  # a master with nothing to write has to notice too
+            self._recorder.confirm_lock()  # an idle master must notice a lost lock too
             self._config.observer.show(self._recorder.folder, self._run)
             if self._dispatcher and self._run.status == "running":
                 node_list = roster_of(self._nodes, self._dispatcher)
@@ -249,7 +250,7 @@ class Master:
             await asyncio.sleep(_SHOW_SECONDS)
 
     def _resolve(self, reference: str) -> Any:
-        """A user's sampler or pruner is the only code of theirs that the master runs."""
+        """Import a user's sampler or pruner, which is the only user code that the master runs."""
         stored = self._run.inputs.stored
         ProjectCode(
             self._recorder.folder.snapshot(stored.snapshot), Path(stored.project)
@@ -261,7 +262,7 @@ class Master:
         interrupted = isinstance(problem, Interrupted)
         status: events.Status = "stopped" if interrupted else "error" if problem else "finished"
         message = str(problem) if problem else None
-        # With a full disk this fails too. The first error is then the one to report.
+        # On a full disk, recording the end fails too. The first error is the one to report.
         with contextlib.suppress(OSError) if problem else contextlib.nullcontext():
             if self._steps:
                 self._steps.abandon(str(message))

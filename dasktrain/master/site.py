@@ -1,4 +1,4 @@
-"""The Dask cluster that the options ask for, and how nodes learn the way to it."""
+"""Opening the Dask cluster that the options ask for, and telling nodes how to join it."""
 
 from __future__ import annotations
 
@@ -23,19 +23,19 @@ from dasktrain.protocol.join_file import JoinFile, join_address, split_address
 
 @dataclass(frozen=True)
 class Site:
-    """By itself it is someone else's cluster, whose workers need to be told nothing."""
+    """The cluster of a run. The base class is an external one, whose workers need no join file."""
 
     cluster: Cluster
     options: Options
-    """As the run is to remember them."""
+    """The options as the run records them, with the port that was really bound."""
     local_join: JoinFile
-    """The credentials, with the address by which this machine reaches an own scheduler."""
+    """The credentials, with the address at which this machine reaches the run's own scheduler."""
 
     def announce(self) -> None:
         """Tell the user how to add nodes."""
 
     def announce_the_end(self) -> None:
-        """Keep nodes from waiting for another master."""
+        """Tell the nodes that the run has ended, so that they do not wait for another master."""
 
 
 @dataclass(frozen=True)

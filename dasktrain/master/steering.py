@@ -1,4 +1,4 @@
-"""`stop RUN STEP ID` and `set`. A live master does them; without one, the command itself does."""
+"""`stop RUN STEP ID` and `set`, carried out by the live master or else by the CLI process."""
 
 from __future__ import annotations
 
@@ -35,13 +35,13 @@ class Steering:
         open_steps: Mapping[str, OpenStep] | None = None,
         check: Callable[[Inputs], None] = lambda inputs: None,
     ) -> None:
-        """A live master gives its steps, and a `check` that refuses what its nodes cannot do."""
+        """A live master passes its steps, and a `check` that refuses what its nodes cannot run."""
         self._recorder, self._run, self._check = recorder, recorder.run, check
         self._is_live = open_steps is not None
         self._open = {} if open_steps is None else open_steps
 
     def do(self, request: Request) -> str:
-        """Record what is asked, and return what to tell the user. Raises `InputError`."""
+        """Carry out a request, and return the message for the user. Raises `InputError`."""
         if request.action == "set":
             told = self._set(request.arguments)
         else:
@@ -64,7 +64,7 @@ class Steering:
             raise InputError(f"{name} #{number} has already ended, as {how}")
         if live := self._open.get(name):
             live.decisions.end(trial, stop_by_request(trial, self._recorder.now()))
-        else:  # at the step's last moment, or the time since would count against its budget
+        else:  # dated at the step's last event, so that downtime is not charged to its budget
             moment = step.last_time or self._recorder.now()
             self._recorder.record_in(name, stop_by_request(trial, moment))
         is_search = self._run.inputs.plans[name].step.type == "search"
@@ -80,7 +80,7 @@ class Steering:
             name, asked = after["name"], after.get("trials")
             if asked == before.get("trials"):
                 continue
-            # With fewer, the next update would set finished trials aside.
+            # With fewer trials than have begun, the next update would set finished ones aside.
             if asked is not None and asked < (begun := len(self._run.steps[name].trials)):
                 after["trials"] = begun
                 notes.append(f"{name} has begun {begun} trials, which all stay")
@@ -117,7 +117,7 @@ class Steering:
         return self._run.is_finished(name) or (name in self._open and self._open[name].is_over)
 
     def _when(self, line: str) -> str:
-        """A note for a change that a live master cannot follow."""
+        """A note to append to a changed setting, if it takes effect only at the next start."""
         waits = line.startswith(_READ_AT_THE_START) and not line.startswith(_READ_ALL_ALONG)
         for name in self._run.inputs.plans:
             waits |= line.startswith(f"steps.{name}.after")

@@ -1,4 +1,4 @@
-"""One step, from its opening until none of its trials' processes is left."""
+"""Driving one step, from its opening until all its trials' processes have exited."""
 
 from __future__ import annotations
 
@@ -52,7 +52,8 @@ class StepRun:
         self._failed_trials = 0
         run = self._recorder.run
         self._intact = {run.steps[name].trials[number] for number in run.steps[name].kept}
-        """The checked trials. One that was published before is the user's, and is left alone."""
+        """The trials whose models need no check. Models published earlier are the user's to
+        change."""
         self._retrained: set[TrialState] = set()
         self.decisions = StepDecisions(
             run, name, self._emit, services.resolve, self._recorder.now()
@@ -61,14 +62,14 @@ class StepRun:
         self.choosing = asyncio.Lock()
         """Held from choosing a trial until it has started, so that no two slots get the same."""
         self.error: RunFailed | None = None
-        """What stopped the step, if that was not the failure of its trials."""
+        """The error that stopped the step, other than the failure of its trials."""
         is_redone = run.redone.get(name) == self.decisions.state.generation
         self._reuse = None if is_redone else services.reuse
         self._has_news = asyncio.Event()
         self.is_over = False
 
     async def run(self) -> events.StepEnded:
-        """Returns the step's last event, which the caller is to record."""
+        """Run the step, and return its `StepEnded` for the caller to record."""
         try:
             ending = await self._until_the_end()
         except RunFailed as error:
@@ -88,7 +89,7 @@ class StepRun:
         self._stop()
 
     def abandon(self, message: str) -> events.StepEnded:
-        """Ends as "stopped", since resuming a step with the status "error" retries its failures."""
+        """End the step as "stopped". With "error", a resume would retry its failed trials."""
         return self.decisions.abandon("stopped", message, self._recorder.now())
 
     async def next_trial(self, slot: Slot | None) -> TrialState | None:
@@ -112,7 +113,7 @@ class StepRun:
         self._dispatching.add_step(self.decisions, preload, self.wake)
         while ending is None:
             self._dispatching.arrange_soon()
-            await asyncio.sleep(0)  # the dispatcher's turn, in which it settles `gpus: auto`
+            await asyncio.sleep(0)  # lets the dispatcher run, and resolve `gpus: auto`
             self._ask_for_nodes()
             self._dispatching.give_turns(self.name)
             await self._pause()
@@ -133,7 +134,7 @@ class StepRun:
         return ending
 
     async def _retrain_lost_models(self, kept: list[TrialState]) -> None:
-        """A step publishes only the models that were recorded."""
+        """Restart the kept trials whose model files are missing or differ from their records."""
         folder = self._recorder.folder
         await self._recorder.synced()
         found = await asyncio.to_thread(lambda: [repair(folder, self.name, each) for each in kept])
@@ -171,7 +172,7 @@ class StepRun:
         self._has_news.clear()
 
     def _emit(self, event: events.Event) -> None:
-        """Record an event of the step, and tell the user if it is a failure or the like."""
+        """Record an event of the step, and tell the user of failures, restarts and warnings."""
         recorder, name = self._recorder, self.name
         state = recorder.run.steps[name]
         if isinstance(event, events.TrialEnded) and not (trial := state.subject_of(event)).parts:
@@ -210,7 +211,8 @@ def _has_paused_unsaved(trial: TrialState) -> bool:
 
 
 def _has_begun_again(trial: TrialState) -> bool:
-    """Whether it has just reported its first epoch, though it paused with a later checkpoint."""
+    """Whether a trial has just reported its first epoch, despite a later checkpoint from a
+    pause."""
     is_saved = (
         trial.is_as_paused and trial.checkpoint and trial.checkpoint.position.epoch > trial.epoch
     )

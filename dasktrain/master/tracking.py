@@ -1,6 +1,7 @@
 """`track`: keeps a process running that sends the run to MLflow.
 
-That process reads `.reports` itself, so neither the server nor its client can hold the master up.
+The sender reads the journals itself, so neither MLflow's server nor its client can block the
+master.
 """
 
 from __future__ import annotations
@@ -48,7 +49,7 @@ class Tracking:
                     await asyncio.wait([self._sending])
 
     async def finish(self) -> None:
-        """Call it once the run's end is recorded. The sender gets a last, limited time."""
+        """Give the sender a limited time to send the rest, once the run's end is recorded."""
         if self._sending is None:
             return
         self._has_run_ended.set()
@@ -71,7 +72,7 @@ class Tracking:
     async def _send(self, uri: str) -> None:
         recorder = self._recorder
         try:
-            # In a session of its own, so that Ctrl-C leaves it to send the run's end.
+            # The sender gets its own session, so that it survives Ctrl-C and sends the run's end.
             process = await asyncio.create_subprocess_exec(
                 *(*_SENDER, str(recorder.folder.root), uri),
                 stdin=PIPE,
@@ -93,7 +94,7 @@ class Tracking:
                 recorder.say(f"the sender to MLflow has died, and the run is unharmed; see {log}")
                 recorder.say(f"`{self._command}` sends what MLflow lacks")
         finally:
-            with contextlib.suppress(ProcessLookupError):  # it has exited by itself
+            with contextlib.suppress(ProcessLookupError):  # the sender may have exited
                 process.kill()
             await process.wait()
             for helper in helpers:

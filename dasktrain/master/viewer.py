@@ -1,4 +1,4 @@
-"""Keeps the result files, TensorBoard's events and the report up to date, beside the trials."""
+"""Keeps the result files, TensorBoard's events and the report up to date while trials run."""
 
 from __future__ import annotations
 
@@ -19,10 +19,10 @@ Result = TypeVar("Result")
 
 _LEAST_PAUSE_SECONDS = 1.0
 _PAUSE_FOR_EACH_SECOND = 30
-"""The pause after each second of work. So the result files take at most a thirtieth of the
-master's time, however large they grow, and so do TensorBoard's events."""
+"""Seconds to sleep for each second of rendering. The result files thus take at most a thirtieth of
+the master's time, however large they grow, and so do TensorBoard's events."""
 _GRACE_SECONDS = 1.0
-"""How long an interrupted master goes on writing TensorBoard's events."""
+"""How long an interrupted master continues to write TensorBoard's events."""
 
 
 class Viewer:
@@ -72,7 +72,7 @@ class Viewer:
         await self.refresh()
         if run.inputs.stored.smoke:
             return
-        # On the event loop, where the state holds still.
+        # The report is written on the event loop, so that the state cannot change meanwhile.
         self._unsynced.add(write_report(Describer(self._recorder.folder, run, alive=True)))
         if run.status == "stopped":
             self._board.deadline = time.monotonic() + _GRACE_SECONDS
@@ -81,7 +81,7 @@ class Viewer:
             await asyncio.gather(self._write_events(), asyncio.to_thread(self._sync))
 
     def _sync(self) -> None:
-        """Until the run ends, the views need not survive a power cut: resuming makes them again."""
+        """Sync the views to disk. Before the run's end that is needless: resuming rewrites them."""
         files = [path for path in list(self._unsynced) if path.exists()]
         disk.sync(*files, *{path.parent for path in files})
 

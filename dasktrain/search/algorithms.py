@@ -13,7 +13,7 @@ from dasktrain.spec.schema.settings import Component
 from dasktrain.spec.schema.space import Space
 
 Resolve = Callable[[str], Any]
-"""Gives the user's object for an import name."""
+"""Imports the user's object with a name such as `module:Class`."""
 
 
 def make_sampler(

@@ -11,7 +11,7 @@ from dasktrain.search.view import Search, SearchTrial
 from dasktrain.spec.schema.algorithms import AshaSettings
 
 _FEWEST_REPORTS = 3
-"""Fewer reports show nothing of their noise."""
+"""The fewest reports from which a curve's noise can be estimated."""
 
 
 class AshaPruner:
@@ -23,7 +23,7 @@ class AshaPruner:
     def __init__(self, settings: AshaSettings, keep: int = 1) -> None:
         self._settings = settings
         self._fewest_places = keep if settings.pause else 1
-        """A search that has had to give up pausing still lets `keep` trials finish."""
+        """Lets `keep` trials finish in a search that was meant to pause, but had to disable it."""
 
     def prune(self, trial: SearchTrial, search: Search) -> bool:
         ladder = ladder_of(self._settings, search._ranking, trial.curve)
@@ -56,7 +56,7 @@ class AshaPruner:
 
 
 def _leads_beyond_noise(leader: SearchTrial, trial: SearchTrial, sign: int) -> bool:
-    """A paired t-test of two curves, report by report, which noise passes about 1 time in 200."""
+    """A paired t-test of two curves, with about 1 false positive in 200."""
     pairs = zip(trial.curve.values(), leader.curve.values(), strict=False)
     gaps = [gap for own, other in pairs if math.isfinite(gap := sign * (own - other))]
     if len(gaps) < _FEWEST_REPORTS:
@@ -68,7 +68,7 @@ def _leads_beyond_noise(leader: SearchTrial, trial: SearchTrial, sign: int) -> b
 
 @dataclass(frozen=True)
 class _CostAtRung:
-    """Goes by the first value at or after the epoch `rung`; a trial may not report every epoch."""
+    """Scores a trial by its first value at or after `rung`, as it may not report every epoch."""
 
     rung: int
     sign: int

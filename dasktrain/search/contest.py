@@ -1,7 +1,7 @@
-"""Which results can never be kept, whatever results are still to come.
+"""Finding the results that can never be kept, whatever results are still to come.
 
 With several objectives the current ranking is not final, since a new result can push a
-better-ranked entry to a later front. Only those that dominate an entry are sure to stay ahead.
+better-ranked entry to a later Pareto front. Only entries that dominate another stay ahead of it.
 """
 
 from __future__ import annotations
@@ -18,22 +18,23 @@ _COSTS = attrgetter("costs")
 
 
 class Contest:
-    """Holds the entries that may yet be kept. A new one is compared only with those."""
+    """The results that may yet be kept. A new result is compared only with these."""
 
     def __init__(self, keep: int | Literal["front"]) -> None:
         self._keep = keep
         self._entries: dict[int, Entry] = {}
         self._layers: list[_Layer] = []
-        """Hold the entries that have several objectives."""
+        """With several objectives, the entries in groups of which none dominates another."""
 
     def add(self, entry: Entry) -> list[int]:
-        """Returns the numbers of the entries that are hopeless now, and forgets those."""
+        """Add a result. Removes the entries that can no longer be kept, and returns their
+        numbers."""
         self.withdraw(entry.number)
         self._entries[entry.number] = entry
         if len(entry.costs) < 2:
             lost = self._entries.keys() - kept(list(self._entries.values()), self._keep)
         elif self._is_hopeless(entry):
-            lost = {entry.number}  # it dominates only what is hopeless without it too
+            lost = {entry.number}  # whatever this entry dominates has already been removed
         else:
             beaten = [other for layer in self._layers for other in layer.behind(entry)]
             self._place(entry)
@@ -69,8 +70,8 @@ class Contest:
 class _Layer:
     """Sorted entries, of which none dominates another.
 
-    With two objectives the second cost falls as the first rises. So those that dominate an entry
-    lie just before its place, and those that it dominates just after.
+    With two objectives the second cost falls as the first rises. The entries that dominate a given
+    one therefore lie just before its position, and those that it dominates just after.
     """
 
     def __init__(self, first: Entry) -> None:

@@ -13,7 +13,7 @@ Array = NDArray[np.float64]
 _LENGTH_PRIOR = (math.log(0.5), 1.0)
 _SIGNAL_PRIOR = (0.0, 1.0)
 _NOISE_PRIOR = (math.log(0.1), 2.0)
-"""Each prior is the mean and the deviation of a logarithm."""
+"""Each prior is log-normal, given as the mean and standard deviation of the logarithm."""
 _FITTING_STEPS = 10
 _FIRST_STEP = 0.4
 _LEAST_NOISE = 1e-6
@@ -21,10 +21,10 @@ _LEAST_NOISE = 1e-6
 
 @dataclass(frozen=True)
 class Kernel:
-    """Matérn 5/2, for features from 0 to 1 and targets of mean 0 and variance 1."""
+    """A Matérn 5/2 kernel, for features from 0 to 1 and targets of mean 0 and variance 1."""
 
     lengths: Array
-    """For each feature, the distance over which the target changes much."""
+    """The length scale of each feature."""
     signal: float
     noise: float
 
@@ -43,9 +43,9 @@ class Kernel:
 
 
 def fit_kernel(features: Array, targets: Array) -> Kernel:
-    """The kernel that is most probable, as far as a few steps of Rprop find it.
+    """Fit the kernel's hyperparameters (maximum a posteriori) by a few steps of Rprop.
 
-    Rprop goes by the gradient's signs alone, so rounding errors do not reach the result.
+    Rprop uses only the gradient's signs, so rounding errors do not reach the result.
     """
     priors = [_LENGTH_PRIOR] * features.shape[1] + [_SIGNAL_PRIOR, _NOISE_PRIOR]
     means, deviations = np.array(priors).T
@@ -59,7 +59,7 @@ def fit_kernel(features: Array, targets: Array) -> Kernel:
 
 
 def predict(kernel: Kernel, features: Array, targets: Array, at: Array) -> tuple[Array, Array]:
-    """The target's mean and deviation at each row of `at`."""
+    """The posterior mean and standard deviation of the target at each row of `at`."""
     cross = kernel.between(at, features)
     weights = cross @ kernel.precision(kernel.between(features, features))
     variances = kernel.signal - (weights * cross).sum(axis=1)
@@ -72,14 +72,14 @@ def _kernel_of(logarithms: Array) -> Kernel:
 
 
 def _likelihood_gradient(kernel: Kernel, features: Array, targets: Array) -> Array:
-    """By the logarithms of the lengths, the signal and the noise (Rasmussen and Williams, 5.9)."""
+    """The log likelihood's gradient in the log hyperparameters (Rasmussen and Williams, 5.9)."""
     covariance = kernel.between(features, features)
     precision = kernel.precision(covariance)
     weights = precision @ targets
     misfit = np.outer(weights, weights) - precision
     distances, scaled = kernel.distances(features, features), features / kernel.lengths
     pull = misfit * covariance * 5 * (1 + distances) / (3 + 3 * distances + distances**2)
-    # This is half the sum over all pairs of pull[i, j] * (scaled[i] - scaled[j]) ** 2.
+    # `by_lengths` is half the sum over all pairs of pull[i, j] * (scaled[i] - scaled[j]) ** 2.
     by_lengths = pull.sum(axis=1) @ scaled**2 - (pull @ scaled * scaled).sum(axis=0)
     by_signal, by_noise = (misfit * covariance).sum() / 2, kernel.noise * np.trace(misfit) / 2
     return np.append(by_lengths, [by_signal, by_noise])

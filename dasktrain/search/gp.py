@@ -15,14 +15,14 @@ from dasktrain.spec.schema.algorithms import GpSettings
 from dasktrain.spec.schema.space import Point
 
 _MOST_MODELLED = 96
-"""The model takes at most so many trials, since its cost grows with the cube of their number."""
+"""The most trials that the model is fitted on, since its cost is cubic in their number."""
 _REFIT_GROWTH = 1.2
 _RANK_OFFSET = 0.1
-"""Without it the best trial stands so far out that the search creeps along beside it."""
+"""Added to ranks before the logarithm, or the best trial would draw all proposals to itself."""
 _OPTIMISM = 2
-"""A candidate is judged as if it were so many deviations better than predicted."""
+"""The acquisition function is the predicted mean minus this many standard deviations."""
 _RANDOM_CANDIDATES = (16, 512)
-"""Their number varies, so that some proposals explore, and a forbidden favourite is got past."""
+"""The range of the candidate count, which varies to explore and to get past a forbidden optimum."""
 _REFINED_SHARE = 0.9
 _NEARBY_CANDIDATES = 100
 _NEARBY_CENTRES = 5
@@ -30,9 +30,9 @@ _NEARBY_SPREADS = (0.025, 0.5)
 
 
 class GpSampler:
-    """Draws candidates, and proposes the one that may well rank best.
+    """Draws candidates, and proposes the one with the best confidence bound on its rank.
 
-    Ranks make it blind to the objective's scale, and to how badly a trial has diverged.
+    Ranks make the sampler blind to the objective's scale, and to how badly a trial has diverged.
     """
 
     def __init__(self, settings: GpSettings) -> None:
@@ -52,7 +52,7 @@ class GpSampler:
         candidates = cube.snapped(self._candidates(rows[np.argsort(ranks, kind="stable")], dice))
         features, targets = _modelled(features, ranks)
         if pending := [t for t in search.trials if t.status == "running" and not _is_judged(t)]:
-            # A trial with no value yet counts as an average one, which keeps the next away from it.
+            # A trial with no value yet counts as average, which steers proposals away from it.
             guessed = cube.features(self._rows_of(pending[-_MOST_MODELLED:], cube))
             features, targets = np.vstack([features, guessed]), np.pad(targets, (0, len(guessed)))
         means, deviations = predict(kernel, features, targets, cube.features(candidates))
@@ -75,7 +75,8 @@ class GpSampler:
         return np.array([self._rows[trial.number] for trial in trials])
 
     def _kernel(self, features: Array, ranks: Array) -> Kernel:
-        """Fitting is the costly part, so it takes in new trials only in ever larger batches."""
+        """The fitted kernel. Fitting is costly, so it is redone only as the trials grow by a
+        fifth."""
         count = self._settings.startup_trials
         while (more := math.ceil(count * _REFIT_GROWTH)) <= len(ranks):
             count = more

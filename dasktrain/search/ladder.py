@@ -1,4 +1,4 @@
-"""Where ASHA's rungs are, and what they compare, given how long the trials have proved to be."""
+"""Where ASHA's rungs are and what they compare, adapted to how long the trials prove to be."""
 
 from __future__ import annotations
 
@@ -11,14 +11,14 @@ from dasktrain.search.view import SearchTrial
 from dasktrain.spec.schema.algorithms import MOST_EPOCHS_OF_A_SHORT_TRIAL, AshaSettings
 
 _LEAST_SHARE = 1 / 10
-"""A long trial is not judged before so much of it is done."""
+"""A long trial is not judged before this share of its epochs is done."""
 _STANDARD_ERRORS = 1.5
-"""A long trial passes a rung if its mean is within so many standard errors of passing."""
+"""A long trial passes a rung if its mean is within this many standard errors of passing."""
 
 
 @dataclass(frozen=True)
 class Ladder:
-    """The rungs of one decision. An adaptive ladder only ever loses its lowest rungs."""
+    """The rungs that apply to one decision. Adapting only ever removes the lowest rungs."""
 
     settings: AshaSettings
     """The step's settings, with the `first_rung` that applies now."""
@@ -35,7 +35,7 @@ def ladder_of(
     ranking: Callable[[Measure[SearchTrial]], Ranking],
     judged: Mapping[int, float] | None = None,
 ) -> Ladder:
-    """The ladder for the trials that `ranking` sees, and the curve of one that it does not."""
+    """The rungs for the trials in `ranking`, plus the curve of the trial being `judged`."""
     if not settings.adaptive:
         return Ladder(settings)
     judged = judged or {}
@@ -75,7 +75,7 @@ def _recent_costs(trial: SearchTrial, rung: int, sign: int) -> list[float]:
 
 @dataclass(frozen=True)
 class MeanAtRung:
-    """Ranks long trials. One that has finished in fewer reports is a rival at every later rung."""
+    """Scores a long trial by its mean before a rung. A finished trial counts at all later rungs."""
 
     rung: int
     sign: int
@@ -87,7 +87,7 @@ class MeanAtRung:
         return (mean_and_error(costs)[0] if costs else math.inf,)
 
     def lower_bound(self, trial: SearchTrial) -> float:
-        """The cost that `trial` may really have, given its noise. It is judged by this."""
+        """The lowest cost that `trial` may plausibly have, given its noise."""
         costs = _recent_costs(trial, self.rung, self.sign)
         mean, error = mean_and_error(costs) if costs else (math.inf, 0)
         return mean - _STANDARD_ERRORS * error

@@ -1,4 +1,4 @@
-"""Successive halving that pauses trials at rungs: which trial gets the next turn, and how far."""
+"""Successive halving that pauses trials at rungs: which trial is promoted next, and how far."""
 
 from __future__ import annotations
 
@@ -16,17 +16,18 @@ from dasktrain.search.view import SearchTrial
 from dasktrain.spec.schema.algorithms import AshaSettings
 
 _FINAL_SHARE = 0.35
-"""About so much of a budget is set aside for the final."""
+"""The approximate share of an epoch budget that is reserved for the final phase."""
 _MOST_TRIALS_BEFORE_A_SCOUT = 128
-"""A large budget is not spent on first reports that may prove to be noise."""
+"""After this many trials, one runs to its end, so that no large budget goes on noisy first
+reports."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Standing:
-    """A search between two turns. A trial's curve ends where its last visible turn did."""
+    """A search between two promotions. Each curve ends where its last visible promotion did."""
 
     trials: Standings[SearchTrial]
-    """One that has a turn under way is `running`."""
+    """The trials so far. Those whose promotion is not completed have the status `running`."""
     heading_for: Mapping[int, int | None]
     """For each running trial, the epoch at which it will pause; `None` if it runs to its end."""
     direction: str
@@ -36,28 +37,28 @@ class Standing:
     may_begin: bool
     """Whether `trials`, the sampler and the `time_budget` allow another trial."""
     length: int | None
-    """The epochs of a whole trial. A function's or a command's is unknown until one has ended."""
+    """The epochs of a full trial. Except for the trainer, unknown until a trial has finished."""
     budget: float | None
-    """The epochs that the search may take, counting those of one fold."""
+    """The epochs that the search may train in all, per subtrial."""
     spent: float
-    """How many of them are taken, or promised to running trials."""
+    """The epochs of the budget that are used, or promised to running trials."""
 
 
 class Promotion(NamedTuple):
     trial: int | None
     """The `number` of a paused trial, or `None` for a new trial."""
     until: int | None
-    """The epoch at which it pauses again, or `None` if it runs to its end."""
+    """The epoch at which the trial pauses next, or `None` if it runs to its end."""
 
 
 class Promoter:
-    """Its answers depend on the standing alone, and stay the same once `needless` are pruned.
+    """Chooses promotions from the search's state alone. Pruning `needless` changes no choice.
 
-    A search has two parts. In the heats, new trials begin, and the best at each rung go on as in
-    ASHA. In the final, no trial begins: the rungs are settled from the lowest up, each when all its
-    trials have arrived, so that the longest turns go to the best of all that were tried.
+    A search has two phases. While it explores, new trials begin, and the best at each rung are
+    promoted as in ASHA. In the final phase no trial begins: the rungs are decided from the lowest
+    up, each when all its trials have arrived, so that the most epochs go to the best trials.
 
-    When an adaptive ladder loses its lowest rungs, the trials paused there go on to its first.
+    When an adaptive schedule drops its lowest rungs, the trials paused there advance to its first.
     """
 
     def __init__(self, settings: AshaSettings, standing: Standing) -> None:
@@ -78,14 +79,14 @@ class Promoter:
         self._finishing = sum(until is None for until in standing.heading_for.values())
 
     def next_promotion(self) -> Promotion | None:
-        """`None` means to wait for the running trials. With none running, the search is over."""
+        """The next promotion. `None` means to wait or, with no trial running, that all is done."""
         if self._needs_a_scout and self._standing.heading_for:
             return None
         scout = self._finish_leader() if self._needs_a_scout else None
         return scout or self._heat() or self._final() or self._owed()
 
     def needless(self) -> list[int]:
-        """The paused trials that are given up, so that few checkpoints wait on the disk."""
+        """The paused trials to give up, so that only a few checkpoints wait on the disk."""
         waiting = {trial.number for rung in self._rungs for trial in rung.waiting}
         waiting.update(trial.number for trial in self._unjudged())
         paused = self._standing.trials.ranking(_paused)
@@ -97,13 +98,14 @@ class Promoter:
         below = _PausedBelow(self._settings.first_rung)
         return (trials[n] for n in (trials.ranking(below) if self.ladder.is_long else ()))
 
-    # The kinds of turn
+    # The kinds of promotion
 
     @property
     def _needs_a_scout(self) -> bool:
-        """A budget cannot be planned until a trial has shown its length, so the leader is sent.
+        """Whether to run the best trial to its end, to learn the length that a budget needs.
 
-        It is chosen when all have arrived, and runs alone: a later one might never be afforded.
+        The trial is chosen when all others have paused, and runs alone: the budget might never
+        allow for a later one.
         """
         standing = self._standing
         if standing.budget is None or standing.length is not None:
@@ -117,7 +119,7 @@ class Promoter:
         return next((turn for turn in self._heats() if self._affords(turn, reserve)), None)
 
     def _heats(self) -> Iterator[Promotion]:
-        # An epoch given to an early leader is lost to the final, so a budget halves the places.
+        # An epoch given to an early leader is lost to the final phase, so a budget promotes half.
         factor = self._settings.reduction_factor * (1 if self._standing.budget is None else 2)
         for rung in reversed(self._rungs):
             places = rung.arrived // factor
@@ -140,7 +142,7 @@ class Promoter:
         return None
 
     def _owed(self) -> Promotion | None:
-        """A turn that `keep` calls for, whether the budget has room for it or not."""
+        """A promotion that is needed for `keep` trials to finish, even if it exceeds the budget."""
         standing = self._standing
         if standing.may_begin and len(standing.trials) < standing.keep:
             return Promotion(None, self._until(0))
@@ -156,7 +158,7 @@ class Promoter:
         return next((Promotion(leader.number, None) for leader in leaders), None)
 
     def _places_in_final(self, rung: Rung) -> int:
-        if self._standing.may_begin:  # the budget has ended the heats, and it limits the final too
+        if self._standing.may_begin:  # the budget has ended exploring, and limits this phase too
             return rung.arrived
         share = math.ceil(rung.arrived / self._settings.reduction_factor)
         return max(share, self._standing.keep)
@@ -164,7 +166,7 @@ class Promoter:
     # Epochs
 
     def _rung_epochs(self) -> list[int]:
-        """The first rung, and all others before a trial's end or, if that is unknown, in use."""
+        """The rungs' epochs, up to the trial length or, if that is unknown, the furthest trial."""
         standing = self._standing
         leaders = (standing.trials[number] for number in standing.trials.ranking(by_epoch))
         end = standing.length or next(map(epoch_of, leaders), 0) + 1
@@ -181,7 +183,7 @@ class Promoter:
         return None if length and rung >= length else rung
 
     def _stop(self, until: int | None) -> int:
-        """The epoch at which a turn really ends: a function that reports rarely passes `until`."""
+        """The epoch at which a trial really pauses. One that reports rarely overshoots `until`."""
         length = self._standing.length
         if until is None:
             return length or 0
@@ -203,7 +205,7 @@ class Promoter:
         return standing.spent + sum(overruns) + cost + reserve <= standing.budget
 
     def _final_costs(self) -> list[int]:
-        """For each rung, the epochs set aside for the trials that go on from it in the final."""
+        """For each rung, the epochs reserved for promotions from it in the final phase."""
         standing = self._standing
         if standing.budget is None or standing.length is None:
             return []
@@ -217,7 +219,7 @@ class Promoter:
         return costs
 
 
-# Measures. One that gives all its trials the same score ranks them by number.
+# Measures for `Standings.ranking`. Trials with equal scores are ranked by number.
 
 
 def _first_report(trial: SearchTrial) -> Score | None:

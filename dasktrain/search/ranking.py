@@ -16,7 +16,7 @@ class Entry(NamedTuple):
     """One trial's result, as it is ranked."""
 
     costs: tuple[float, ...]
-    """One for each objective; lower is better."""
+    """One value for each objective; lower is better."""
     number: int
     point: str
     """Identifies the trial's hps in a search. Of entries with one point, only the best is kept."""

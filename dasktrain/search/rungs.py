@@ -1,4 +1,4 @@
-"""The rungs of a search that pauses its trials: who has reached each, and who waits there."""
+"""The rungs of a search that pauses: how many trials have reached each, and which wait there."""
 
 from __future__ import annotations
 
@@ -16,20 +16,20 @@ _AT_REST = ("paused", "pruned")
 
 @dataclass(frozen=True, kw_only=True)
 class Rung:
-    """Nothing here changes when a paused trial that is not `waiting` is pruned."""
+    """The trials at one rung. Pruning a paused trial that is not `waiting` changes no field."""
 
     epoch: int
     arrived: int
-    """How many trials have come this far."""
+    """How many trials have reached this rung."""
     waiting: Sequence[SearchTrial]
-    """The best of those that are paused here and have not diverged, best first."""
+    """The best trials that are paused at this rung and have not diverged, best first."""
     passed: int
-    """How many trials have gone on from here."""
+    """How many trials have been promoted from this rung."""
     ahead: int
-    """How many of all that arrived rank before the best waiting one. Of equals, the later loses."""
+    """How many arrived trials rank before the best waiting one. In a tie, the later trial loses."""
 
     def first_waiting(self, places: int) -> SearchTrial | None:
-        """The best waiting trial, if it is among the first `places` of all that came here."""
+        """The best waiting trial, if it is among the top `places` of all that reached this rung."""
         return self.waiting[0] if self.waiting and self.ahead < places else None
 
 
@@ -41,7 +41,7 @@ def rank_rungs(
     *,
     are_long: bool,
 ) -> list[Rung]:
-    """A rung for each of `epochs`. A trial rests at the highest one that it has reached."""
+    """A rung for each of `epochs`. A paused trial waits at the highest rung that it has reached."""
     sign = 1 if direction == "min" else -1
     rungs: list[Rung] = []
     for epoch, above in zip(epochs, [*epochs[1:], math.inf], strict=True):
@@ -65,7 +65,7 @@ def rank_rungs(
 
 @dataclass(frozen=True)
 class _Place:
-    """A rung, and the epochs at which a trial rests there: from `start` to just before `end`."""
+    """A rung, and the epochs at which a trial counts as being there: `start` <= epoch < `end`."""
 
     epoch: int
     sign: int

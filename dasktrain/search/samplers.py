@@ -31,7 +31,7 @@ def _draw_value(domain: Domain, seed: str) -> Any:
 
 
 def value_at(domain: Domain, fraction: float) -> Any:
-    """The value that lies so far through the domain, for a `fraction` from 0 to just under 1."""
+    """The value at `fraction` of the way through the domain, with 0 <= `fraction` < 1."""
     if listed := domain.choice or domain.steps:
         return listed[int(fraction * len(listed))]
     low, high = domain.low, domain.high + (0 if domain.is_continuous else 1)
@@ -63,7 +63,8 @@ class RandomSampler:
 
 
 class GridSampler:
-    """Proposes the first grid point not in `taken`, so widening a grid adds only its new points."""
+    """Proposes the first grid point not in `taken`, so extending a grid adds only its new
+    points."""
 
     def __init__(self, space: Space, taken: Container[str]) -> None:
         self._points = grid.points(space)

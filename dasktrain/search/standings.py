@@ -1,6 +1,6 @@
-"""The trials of a search, in order and ranked, and kept so as they change one by one.
+"""Rankings of a search's trials, updated incrementally as single trials change.
 
-So a decision that needs only a trial's rank, or only the best trials, does not look at all.
+A decision that needs only one trial's rank, or only the best trials, thus avoids a full scan.
 """
 
 from __future__ import annotations
@@ -17,7 +17,7 @@ class _Numbered(Protocol):
 
 Trial = TypeVar("Trial", bound=_Numbered)
 Score = tuple[float, ...]
-"""Lower is better. It must not hold a NaN."""
+"""A trial's sort key, without NaNs; lower is better."""
 Measure = Callable[[Trial], Score | None]
 """Scores a trial, or leaves it out with `None`. Equal measures share one ranking."""
 _NONE = range(0)
@@ -55,7 +55,7 @@ class Standings(Generic[Trial]):
         return self._trials[: places.start] + self._trials[places.stop :]
 
     def ranking(self, measure: Measure[Trial], hidden: range = _NONE) -> Ranking:
-        """It is valid until the next `put`."""
+        """The trials that `measure` scores, ranked. The result is valid until the next `put`."""
         if measure not in self._orders:
             self._orders[measure] = _Order(measure, self._trials)
         return Ranking(self._orders[measure], self._numbers[self._places(hidden)])

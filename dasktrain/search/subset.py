@@ -1,4 +1,4 @@
-"""The trials that stand for a long search, for a sampler whose cost grows with their number."""
+"""A subset of a long search's trials, for a sampler whose cost grows with their number."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from dasktrain.search.standings import Score
 from dasktrain.search.view import Search, SearchTrial
 
 ALL_UP_TO = 1000
-# These add up to over 250, from where on Optuna counts the same number of trials as good: 25.
+# The three sizes add up to over 250, beyond which Optuna always counts 25 trials as good.
 _BEST = 30
 _NEWEST = 30
 _SAMPLED = 240
@@ -27,7 +27,7 @@ def representative_trials(search: Search) -> Sequence[SearchTrial]:
         return trials
     dice = random.Random(search.seed)
     older = len(trials) - _NEWEST
-    # One from each of equal stretches. `random()` gives the same in every version of Python.
+    # Draw one trial per equal interval. `random()` is the same in every version of Python.
     places = {int((stretch + dice.random()) * older / _SAMPLED) for stretch in range(_SAMPLED)}
     places.update(range(older, len(trials)))
     for number in (*_best(search), *search._ranking(_running)):
@@ -43,7 +43,7 @@ def _best(search: Search) -> list[int]:
 
 
 def _best_fronts(search: Search) -> list[int]:
-    """A front that does not fit is thinned evenly, and keeps its ends."""
+    """The trials of the best Pareto fronts. One that does not fit is thinned, keeping its ends."""
     finished = (trial for trial in search.trials if trial.status == "finished")
     scored = ((costs(trial.performance, search.objectives), trial.number) for trial in finished)
     best: list[int] = []
@@ -61,7 +61,7 @@ def _running(trial: SearchTrial) -> Score | None:
 
 @dataclass(frozen=True)
 class _Merit:
-    """Finished trials rank first, and then the paused and pruned, by how far they have come."""
+    """Ranks finished trials first, and then paused and pruned ones by their last epoch."""
 
     metric: str
     direction: str

@@ -1,4 +1,4 @@
-"""Optuna's TPE, without a state of its own: each proposal replays the search so far."""
+"""Optuna's TPE, made stateless: each proposal replays the search so far."""
 
 from __future__ import annotations
 
@@ -75,9 +75,9 @@ class TpeSampler:
 
 
 class _Replaying(InMemoryStorage):
-    """Shows a study past trials without `add_trials`, whose deep copies cost more than TPE does.
+    """An Optuna storage that serves past trials without the deep copies of `add_trials`.
 
-    It stores only the trial that is asked for, which thus has the number 0.
+    Those copies cost more than TPE does. Only the new trial is stored, and so has the number 0.
     """
 
     def __init__(self, past: list[FrozenTrial]) -> None:

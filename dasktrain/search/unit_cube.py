@@ -14,11 +14,11 @@ from dasktrain.spec.schema.space import Domain, Point
 
 _UNDER_ONE = math.nextafter(1, 0)
 _CHOICE_FEATURE = 0.25
-"""Two values of a choice start out as far apart as two random values of a range."""
+"""Scales one-hot features, so that two choices are as far apart as two random values of a range."""
 
 
 class UnitCube:
-    """A row has a fraction from 0 to 1 for each key, and NaN where `when` rules the key out."""
+    """A search space as rows: a fraction from 0 to 1 per key, or NaN where `when` excludes it."""
 
     def __init__(self, domains: Mapping[str, Domain]) -> None:
         self._domains = domains
@@ -32,7 +32,8 @@ class UnitCube:
         return {key: value_at(d, at) for (key, d), at in fractions if not math.isnan(at)}
 
     def snapped(self, fractions: Array) -> Array:
-        """The rows of the points at which these rows of fractions lie."""
+        """Rows of valid points, from rows of any fractions: discrete keys and `when` are
+        applied."""
         rows = np.clip(fractions, 0, _UNDER_ONE)
         points: list[Point] = [{} for _ in rows]  # without continuous keys, which no `when` names
         for column, (key, domain) in zip(rows.T, self._domains.items(), strict=True):
@@ -45,7 +46,7 @@ class UnitCube:
         return rows
 
     def features(self, rows: Array) -> Array:
-        """One feature for each range, and one for each value of a choice, which has no order."""
+        """The model's inputs: one feature for each range, and a one-hot encoding of each choice."""
         features = []
         for column, domain in zip(rows.T[:, :, None], self._domains.values(), strict=True):
             if domain.choice is None:

@@ -13,7 +13,15 @@ from dasktrain.spec.schema.space import Domain
 
 @dataclass(frozen=True, kw_only=True)
 class SearchTrial:
-    """One trial of a search, so far."""
+    """One trial of a search, as a sampler or a pruner sees it.
+
+    Example::
+
+        class Pruner:
+            def prune(self, trial, search):
+                epoch = max(trial.curve)
+                return epoch >= 3 and trial.curve[epoch] > 2.0
+    """
 
     number: int
     hps: Mapping[str, Any]
@@ -27,8 +35,14 @@ class SearchTrial:
 class Search:
     """The state of a search, as given to a sampler or pruner that decides about one trial.
 
-    A sampler or pruner that uses only this, with `seed` for its randomness, gives the same answer
-    after a restart.
+    A sampler or pruner that uses only this object, with `seed` for its randomness, gives the same
+    answer after a restart.
+
+    Example::
+
+        class Sampler:
+            def propose(self, search):
+                return {"params.lr": random.Random(search.seed).uniform(0.001, 0.1)}
     """
 
     number: int
@@ -45,7 +59,7 @@ class Search:
         return self._others()
 
     def _ranking(self, measure: Measure[SearchTrial]) -> Ranking:
-        """`trials`, ranked. It is for the built-in algorithms, and no promise to users."""
+        """`trials`, ranked by `measure`. Only for the built-in algorithms; not public."""
         if self._ranked is None:
             return Standings(self.trials).ranking(measure)
         return self._ranked(measure)
@@ -53,7 +67,7 @@ class Search:
 
 class Sampler(Protocol):
     def propose(self, search: Search) -> Mapping[str, Any] | None:
-        """A value for each key of the space that applies, or `None` if there is no more to try."""
+        """A value for each applicable key of the space, or `None` to end the search."""
 
 
 class Pruner(Protocol):

@@ -1,1 +1,1 @@
-"""The dispatcher, which gives cores and GPUs to steps."""
+"""Scheduling: which steps get which cores and GPUs, and who is blamed for a failure."""

@@ -1,15 +1,14 @@
-"""Which step is to have which cores and GPUs, worked out anew each time from what is open now.
+"""Placing the steps' slots on the nodes' cores and GPUs. Each call starts from the open slots.
 
-"Room" means cores and GPUs. The layout is how the nodes would be shared if no trial had to end
-first. It starts out empty, and the steps bid for it in order of priority. A bid first books its
-open slots, where earlier bids have left them room, and then as many new ones as it still wants.
-A new slot whose room is free opens at once. Any other is a reservation: later bids cannot book
-that room, so the slots on it close as their trials end, and it is not filled again meanwhile.
+The *layout* is how the nodes would be shared if no trial had to end first. Steps book it in order
+of priority: first their open slots, where those still fit, and then the new ones that they want. A
+new slot whose resources are free opens at once. Any other is a reservation: later steps cannot book
+those resources, so the slots on them close as their trials end.
 
-Say that step B runs a one-card trial on each of four GPUs when step A, which comes first, bids
-for a two-card slot. A books GPUs 0 and 1. They are not free, so nothing opens. B then finds room
-in the layout only for its slots on GPUs 2 and 3, and its other two close when they next ask for
-a trial. Once both have ended, the same bid of A finds its room free, and opens.
+Say that step B runs a one-GPU trial on each of four GPUs when step A, which comes first, asks for a
+two-GPU slot. A books GPUs 0 and 1. They are not free, so nothing opens. Only B's slots on GPUs 2
+and 3 now fit into the layout, so its other two close when they next ask for a trial. Once both have
+ended, A finds its GPUs free, and its slot opens.
 """
 
 from __future__ import annotations
@@ -33,7 +32,7 @@ class Resources:
         return self.cores >= shape.cpus and all(self.gpu_ids[gpu] >= shape.share for gpu in gpu_ids)
 
     def gpus_with_capacity(self, shape: ResourceRequest) -> list[str]:
-        """The emptiest first, so that trials share a GPU only once all GPUs are in use."""
+        """The GPUs that fit the request, emptiest first, so that trials share only if they must."""
         fitting = (gpu for gpu, left in self.gpu_ids.items() if left >= shape.share)
         return sorted(fitting, key=lambda gpu: -self.gpu_ids[gpu])
 
@@ -56,12 +55,14 @@ class Resources:
 
 @dataclass(frozen=True)
 class Bid:
+    """One step's demand for gangs with one resource request."""
+
     step: str
     shape: ResourceRequest
     gangs: Sequence[Gang]
-    """The step's gangs, less the closing ones."""
+    """The step's open gangs for this request."""
     missing: float
-    """How many more gangs the step could use. It may be infinite."""
+    """How many more gangs the step could use, which may be infinite."""
     avoided: Container[NodeState] = ()
     """Nodes on which one of the step's slots has just failed."""
 
@@ -76,12 +77,12 @@ class Placement:
     to_open: list[tuple[Bid, list[Place]]] = field(default_factory=list)
     to_close: list[Gang] = field(default_factory=list)
     displaced: set[Gang] = field(default_factory=set)
-    """Those that are to close once their trials have ended."""
+    """The gangs that are to close once their running trials have ended."""
     has_reservations: bool = False
 
 
 def place(nodes: Iterable[NodeState], bids: Sequence[Bid], clock: float) -> Placement:
-    """What to open and close now. `bids` has the highest priority first."""
+    """Decide which gangs to open and close now. `demands` has the highest priority first."""
     owners: dict[str, NodeState] = {}
     rooms = {node: _Rooms(node, clock, owners) for node in nodes}
     _note_gpus_of_others(rooms.values())
@@ -110,20 +111,20 @@ def place(nodes: Iterable[NodeState], bids: Sequence[Bid], clock: float) -> Plac
 
 
 class _Rooms:
-    """One node's room, counted in three ways."""
+    """One node's cores and GPUs: in the layout, free now, and free soon."""
 
     def __init__(self, node: NodeState, clock: float, owners: dict[str, NodeState]) -> None:
-        """`owners` is shared by all nodes: for each GPU's name, who has it in the layout.
+        """`owners`, which all nodes share, maps each GPU's name to its node in the layout.
 
         Workers of one machine may offer the same GPUs, and only one of them can lock each.
         """
         self.node, self._owners = node, owners
         self.layout = Resources(node.offer)
-        """What the bids so far have left."""
+        """The resources that no step has booked so far."""
         self.free = Resources(node.offer)
-        """What no slot holds."""
+        """The resources that no slot holds."""
         self.soon_free = Resources(node.offer)
-        """What can be had without waiting for a trial to end."""
+        """The resources that can be had without waiting for a trial to end."""
         self._ruled_out = {gpu for gpu, (until, _) in node.busy_gpus.items() if clock < until}
         self._ruled_out.update(node.broken_gpus)
         for slot in node.slots:
@@ -136,7 +137,7 @@ class _Rooms:
     ) -> tuple[tuple[int, ...], Place] | None:
         """The place in the layout that is nearest to being free, with a key to rank nodes by.
 
-        `taken` are the names of the GPUs that the gang has on its other nodes.
+        `taken` has the names of the GPUs that the gang holds on its other nodes.
         """
         if self.layout.cores < shape.cpus:
             return None
@@ -157,7 +158,7 @@ class _Rooms:
             not free.holds(shape, chosen),
             sum(soon.gpu_ids[gpu] < share for gpu in chosen),
             max(0, shape.cpus - soon.cores),
-            -room_left,  # which spreads a step over the nodes
+            -room_left,  # spreads a step over the nodes
         )
         return distance, Place(self.node, chosen)
 
@@ -183,7 +184,7 @@ class _Rooms:
 
 
 def _note_gpus_of_others(nodes: Collection[_Rooms]) -> None:
-    """No part of a GPU is free for a node while a slot of another node is on it."""
+    """Mark a GPU as taken for a node while a slot of another node is using that GPU."""
     slots = [slot for rooms in nodes for slot in rooms.node.slots]
     holders = {slot.node.name_of(gpu): slot.node for slot in slots for gpu in slot.gpu_ids}
     kept = {s.node.name_of(gpu) for s in slots if s.gang.keeps_its_room for gpu in s.gpu_ids}
@@ -195,7 +196,7 @@ def _note_gpus_of_others(nodes: Collection[_Rooms]) -> None:
 
 
 def _best_places(nodes: Iterable[_Rooms], shape: ResourceRequest) -> list[Place]:
-    """A place on each of `shape.nodes` nodes, or none at all."""
+    """A place on each of `request.nodes` nodes, or an empty list if there are too few."""
     candidates, places = list(nodes), list[Place]()
     while len(places) < shape.nodes:
         taken = {node.name_of(gpu) for node, gpu_ids in places for gpu in gpu_ids}

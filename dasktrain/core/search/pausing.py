@@ -1,4 +1,4 @@
-"""A search under `pause: true`, which gives its trials turns from one rung to the next."""
+"""A search under `pause: true`, which promotes its trials from one rung to the next."""
 
 from __future__ import annotations
 
@@ -21,22 +21,22 @@ from dasktrain.search.view import SearchTrial
 class _Choice(NamedTuple):
     turn: Promotion | None
     promoter: Promoter
-    """It reads the horizon, and so is valid only until the next choice is made."""
+    """Reads the horizon, and so is valid only until the next choice is made."""
 
 
 class PausingSearcher(Searcher):
-    """A choice sees only turns that are over, so it does not depend on how far others have come.
+    """Chooses promotions from completed ones only, never from a running trial's progress.
 
-    With `reproducible: K`, turn n sees exactly the turns up to n - K, and waits for them. If they
-    call for nothing, it waits for all turns, and sees them all.
+    With `reproducible: K`, promotion n waits for the promotions up to n - K, and sees exactly
+    those. If they call for nothing, it waits for all promotions, and sees them all.
     """
 
     _choice: tuple[object, _Choice | None] = (None, None)
-    """The last choice, with what it was made from."""
+    """The last choice, cached with the key of the state that it was made from."""
 
     @cached_property
     def _horizon(self) -> Horizon:
-        """It stands where the last choice was made from."""
+        """The trial results that the last promotion decision saw."""
         return Horizon(self._step, self._shown, self._is_at_target)
 
     @property
@@ -44,7 +44,7 @@ class PausingSearcher(Searcher):
         return False
 
     def reason_to_stop(self, now: float) -> str | None:
-        """A spent `time_budget` stops no trial here, since the best have yet to finish."""
+        """Only a `target` stops trials. After the `time_budget`, the best still have to finish."""
         return None if self._plan.step.reproducible else self.target_message
 
     def may_start(self, trial: TrialState, now: float) -> bool:
@@ -54,7 +54,7 @@ class PausingSearcher(Searcher):
         choice = self._choose(now)
         if self.reason_to_stop(now) or (choice and choice.turn is None):
             return 0
-        # A promotion is given as soon as it is due, and counts among the waiting from then on.
+        # A promotion is recorded as soon as it is due, and then counts as a waiting trial.
         return 0 if self._exhausted else self._trials_left()
 
     def propose(self, now: float) -> events.TrialPlanned | None:
@@ -76,7 +76,7 @@ class PausingSearcher(Searcher):
         return self._horizon.trials.ranking(measure)
 
     def _first_until(self, trial: TrialState) -> int | None:
-        """One that has run before is here because of an update or a retry."""
+        """A trial's first rung. After an update or a retry, it may have passed some rungs."""
         return self._next_rung(trial) if trial.attempts else trial.plan.first_rung
 
     def turn_events(self, now: float) -> Iterator[TurnEvent]:
@@ -90,7 +90,7 @@ class PausingSearcher(Searcher):
             indexes = choice.promoter.needless()
             needless = [self._by_index[n] for n in indexes if n != choice.turn.trial]
             if choice.promoter.ladder.is_provisional:
-                # They lose only their checkpoints, and restart if they prove to be judged too soon.
+                # Drop only the checkpoints: these trials restart if the first rung moves up.
                 yield from (
                     events.WeightsDropped(number=t.number) for t in needless if t.holds_files
                 )
@@ -105,7 +105,7 @@ class PausingSearcher(Searcher):
                 yield events.TurnGiven(number=number, until=choice.turn.until)
 
     def _choose(self, now: float) -> _Choice | None:
-        """`None` while a turn that the next one has to see is not over."""
+        """The next promotion, or `None` while one that it has to see is still running."""
         step, is_late = self._step, self.is_out_of_time(now)
         counts = (step.turns_given, len(step.trials), len(step.under_way), len(step.paused))
         key = (counts, self._plan, self._exhausted, is_late)
@@ -122,7 +122,7 @@ class PausingSearcher(Searcher):
         return self._choice_from(given, is_late) if lag and not (choice.turn or busy) else choice
 
     def _choice_from(self, position: int, is_late: bool) -> _Choice:
-        """Turns from `position` on are taken to be under way, even if they are over."""
+        """Choose as if the promotions from `position` on were still running."""
         plan, seen = self._plan, self._horizon
         seen.move_to(position, lowest=self._step.turns_given - (plan.step.reproducible or 0))
         length = whole_length(plan, seen.longest)

@@ -1,4 +1,4 @@
-"""A search's own decisions: the next point, which trials to prune, and when to stop."""
+"""A search's own decisions: the next hyperparameters, which trials to prune, and when to stop."""
 
 from __future__ import annotations
 
@@ -26,17 +26,18 @@ from dasktrain.spec.planning.subtrials import means_and_deviations
 from dasktrain.spec.schema.space import Point
 
 _SAMPLER_TRIES = 20
-"""After this many forbidden or repeated proposals, a built-in sampler gives way to random draws."""
+"""After this many forbidden or repeated proposals, a built-in sampler is replaced by random
+draws."""
 _MAX_TRIES = 2000
 
 TurnEvent = events.TurnGiven | events.TrialEnded | events.WeightsDropped
 
 
 class Searcher:
-    """Asks the sampler and the pruner. All that it holds can be rebuilt from the step's state.
+    """Calls a search's sampler and pruner. Its state can be rebuilt from the step's events.
 
-    With `reproducible: N`, called `lag` here, the trial at index i sees exactly the trials up to
-    i - N, and so has to wait until those have ended. That makes results independent of timing.
+    With `reproducible: N`, called `lag` here, the trial at index i sees exactly the trials up to i
+    - N, and so has to wait until those have ended. That makes results independent of timing.
     """
 
     def __init__(self, run: RunState, plan: StepPlan, resolve: Resolve) -> None:
@@ -52,7 +53,7 @@ class Searcher:
             if not any(_agrees(point, trial.plan.hps) for trial in self._by_index.values())
         ]
         self._next_index = 0
-        """No index below this one is free."""
+        """All search indexes below this one are taken."""
         self._exhausted = False
         self._first_at_target: int | None = None
         """The lowest index of a trial that has reached the `target`."""
@@ -60,7 +61,7 @@ class Searcher:
         """For each epoch at which a trial has finished, the lowest index of such a trial."""
         self._standings: Standings[SearchTrial] = Standings()
         self._standings_version = 0
-        """The step's `version` when `_standings` last caught up with it."""
+        """The step's `version` when `_standings` was last updated."""
         self._epochs = EpochCounter(self._step)
         for trial in self._by_index.values():
             self.note_end(trial)
@@ -106,13 +107,13 @@ class Searcher:
         return budget is not None and self._step.elapsed(now) >= budget
 
     def reason_to_stop(self, now: float) -> str | None:
-        """Why unfinished trials must stop now, if they must."""
+        """Why the unfinished trials must stop now, or `None` if they may continue."""
         if self.is_out_of_time(now):
             return self.why_it_ended(now)
         return None if self._plan.step.reproducible else self.target_message
 
     def why_it_ended(self, now: float) -> str | None:
-        """The budget or the target that ended the search, if one did."""
+        """A message about the budget or the target that ended the search, if one did."""
         if self.is_out_of_time(now):
             return f"the time budget of {self._plan.step.time_budget:g} s is spent"
         budget = self._plan.step.epoch_budget
@@ -135,7 +136,8 @@ class Searcher:
             return 0
         limits = [left for left in (self._trials_left(), self._affordable()) if left is not None]
         if self._first_at_target is not None and (lag := self._plan.step.reproducible):
-            # Trials that cannot see the one at the target always run, whatever the timing.
+            # Trials that cannot see the one that reached the target always run, whatever the
+            # timing.
             start, end = self._next_index, self._first_at_target + lag
             limits.append(end - start - sum(start <= index < end for index in self._by_index))
         return max(0, min(limits)) if limits else None
@@ -145,18 +147,18 @@ class Searcher:
         return None if size is None else max(0, size - len(self._by_index))
 
     def _affordable(self) -> int | None:
-        """How many more trials the `epoch_budget` has room for, if each runs to its end."""
+        """How many more trials fit into the `epoch_budget`, if each runs to its end."""
         if (budget := budget_of(self._plan)) is None:
             return None
         lag, newest = self._plan.step.reproducible, self._first_free_index()
         found = self._affordable_by(budget, newest - lag if lag else None)
-        # Failing that, all trials may be seen once all have ended: no timing changes that state.
+        # Once all trials have ended, timing no longer matters, so all of them may be counted.
         return (
             self._affordable_by(budget, None) if found == 0 and not self._step.under_way else found
         )
 
     def _affordable_by(self, budget: float, newest: int | None) -> int | None:
-        """Trials beyond the index `newest` count in full, however they have ended."""
+        """How many more trials fit, if those beyond the index `newest` count at full length."""
         spent, longest, unended = self._epochs.totals(newest)
         length = whole_length(self._plan, longest)
         left = budget - spent - unended * (length or 1)
@@ -169,7 +171,7 @@ class Searcher:
 
     def may_start(self, trial: TrialState, now: float) -> bool:
         lag, index = self._plan.step.reproducible, _index(trial)
-        # An update can leave a gap among the indexes that this trial has to see. Fill it first.
+        # An update can leave a gap among the indexes that this trial has to see. Fill that first.
         if lag and self._first_free_index() <= index - lag and self.remaining(now) != 0:
             return False
         return self._visible_trials_have_ended(index)
@@ -230,7 +232,7 @@ class Searcher:
         return fallback
 
     def _checked(self, proposed: Mapping[str, object]) -> Point:
-        """The proposal as plain data: a sampler may well answer with NumPy's numbers."""
+        """A sampler's proposal, validated and converted from NumPy's numbers to plain data."""
         point = {
             key: getattr(value, "tolist", lambda v=value: v)() for key, value in proposed.items()
         }
@@ -244,10 +246,10 @@ class Searcher:
         }
 
     def turn_events(self, now: float) -> Iterator[TurnEvent]:
-        """What becomes of the paused trials, and of those that have no turn yet.
+        """Events that promote or prune the paused trials, and give new trials their first rung.
 
-        Record each event before asking for the next. A pruner judges the mean of a trial's parts,
-        so they wait for one another at its rungs.
+        Record each event before asking for the next. A pruner judges the mean of a trial's
+        subtrials, so they wait for one another at its rungs.
         """
         has_rungs = bool(self._plan.parts and self._plan.step.pruner) and not self._smoke
         for trial in sorted(self._step.paused.values(), key=_index):
@@ -273,7 +275,7 @@ class Searcher:
         return rung_after(rung, self._plan.rungs) if self._may_be_last(trial, rung) else rung
 
     def _may_be_last(self, trial: TrialState, epoch: int) -> bool:
-        """A function may not know which report is its last, but another's end shows that."""
+        """Whether `epoch` may be the trial's last, because another trial has finished there."""
         finished, lag = self._first_to_finish_at.get(epoch), self._plan.step.reproducible
         is_visible = finished is not None and (not lag or finished <= _index(trial) - lag)
         return is_visible and not trial.work.marks_last_report
@@ -290,7 +292,7 @@ class Searcher:
 
     @property
     def judges_reports(self) -> bool:
-        """Whether the pruner is asked at each report, and not between two turns."""
+        """Whether the pruner is asked at each report, rather than between two promotions."""
         return self._plan.step.pruner is not None and not self._plan.parts
 
     def prunes_along(self, trial: TrialState, curve: dict[int, float], judged: int = 0) -> bool:
@@ -311,19 +313,19 @@ class Searcher:
         return is_judged and self._prunes(trial, self._curve(trial) | {epoch: value})
 
     def _passed(self, trial: TrialState) -> dict[int, float]:
-        """The curve that a trial was promoted on, if the end of pausing has made it restart."""
+        """The curve that a trial was promoted on, if it restarted because pausing was disabled."""
         turns = trial.turns if self._step.pausing_has_ended else ()
         return max((turn.before for turn in turns), key=len, default={})
 
     def _curve(self, trial: TrialState) -> dict[int, float]:
-        """A restart takes back neither a verdict, nor the values that rivals are compared with."""
+        """A trial's curve for the pruner. Values that earned a promotion survive a restart."""
         if not (passed := self._passed(trial)):
             return trial.curve
         end = next(reversed(passed))
         return passed | {epoch: value for epoch, value in trial.curve.items() if epoch > end}
 
     def _is_judged(self, before: int, epoch: int) -> bool:
-        """ASHA is asked only at its rungs, since each question costs a copy of the curve."""
+        """Whether to ask the pruner. ASHA is asked only at rungs, as each call copies the curve."""
         if (pruner := self._plan.step.pruner) is None or self._smoke:
             return False
         return pruner.type != "asha" or rung_after(before, self._plan.rungs) <= epoch
@@ -354,7 +356,7 @@ class Searcher:
         return trial.has_ended and self._run.outdated(trial) is not None
 
     def _shown(self, trial: TrialState) -> SearchTrial:
-        """A trial of older code shows no curve, so it is at no rung, and prunes no other."""
+        """The trial as samplers see it. Outdated trials get no curve, so they prune no others."""
         return as_search_trial(trial, {} if self._is_outdated(trial) else self._curve(trial))
 
     def _rivals(self, index: int) -> Sequence[SearchTrial]:
@@ -381,7 +383,7 @@ class Searcher:
 
     @contextlib.contextmanager
     def _blaming(self, part: str) -> Iterator[None]:
-        """Turn an error of the sampler or the pruner into a failure of the step that names it."""
+        """Turn an exception of the sampler or the pruner into a `RunFailed` that says which."""
         try:
             yield
         except RunFailed:

@@ -11,15 +11,15 @@ from dasktrain.protocol.wire import Position
 
 @dataclass(frozen=True, slots=True)
 class Checkpoint:
-    """A checkpoint never changes. The trial's next one replaces it as a whole."""
+    """An immutable snapshot of a trial's folder. The trial's next checkpoint replaces it."""
 
     name: str
     position: Position
     checksums: Mapping[str, str] | None
-    """The SHA-256 of each of its files; `None` if it was stored in format 1."""
+    """The SHA-256 of each file; `None` if the checkpoint was stored in format 1."""
 
     def is_progress_over(self, earlier: Checkpoint | None) -> bool:
-        """Every checkpoint is progress, unless it has the same files at the same position."""
+        """Whether this checkpoint differs from `earlier` in its position or its files."""
         if earlier is None:
             return True
         return (self.position, self.checksums) != (earlier.position, earlier.checksums)
@@ -37,7 +37,7 @@ def checkpoint_after(earlier: Checkpoint | None, event: CheckpointSaved) -> Chec
 def event_for(
     number: int, earlier: Checkpoint | None, new: Checkpoint, part: int | None = None
 ) -> CheckpointSaved:
-    """The event holds only differences, so that files that never change cost the journal once."""
+    """The event that records `new`. Only changed files are listed, to keep the journal small."""
     before, after = _checksums_of(earlier), _checksums_of(new)
     return CheckpointSaved(
         number=number,

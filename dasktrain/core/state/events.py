@@ -1,7 +1,7 @@
-"""The facts that `.reports` files hold. Every field is plain data.
+"""The events that a run's journals, the `.reports` files, hold. Every field is plain data.
 
-Names and fields are the stored format: add an event, or a field with a default, but never
-rename or remove one. Times are seconds since the epoch.
+Names and fields are the stored format: add an event, or a field with a default, but never rename or
+remove one. Times are seconds since the epoch. A `delivery` is the name of an upload.
 """
 
 from __future__ import annotations
@@ -29,7 +29,7 @@ class Event:
 
 @dataclass(frozen=True, kw_only=True)
 class TrialEvent(Event):
-    """A fact about one trial of a step, or about one of its folds or seeds."""
+    """A fact about one trial of a step or, with `part`, about one subtrial (a fold or a seed)."""
 
     number: int
     part: int | None = None
@@ -62,13 +62,13 @@ class PipelineStored(Event):
     redo: list[str] = field(default_factory=list)
     """The steps that `--redo` named, and those that wait for them."""
     restart: bool = False
-    """The run held no results, so every step begins anew."""
+    """The run held no results, so every step restarts."""
     retry_failed: bool = False
     smoke: bool = False
     written: dict[str, Any] | None = None
     """The pipeline as its author wrote it, if `dasktrain set` has changed keys of `pipeline`."""
     reopens: bool = False
-    """`set` has given a finished search more trials, so the next master raises the revision."""
+    """Whether `dasktrain set` has added trials to a finished search, which needs a new revision."""
     settled: list[Settled] = field(default_factory=list)
     """The samplers and pruners of `pipeline` that were written as `auto`."""
     commit: str | None = None
@@ -79,11 +79,11 @@ class PipelineStored(Event):
 
 @dataclass(frozen=True, kw_only=True)
 class InputsSeen(Event):
-    """Files that trials have read, and libraries that their code imports. `None` forgets one."""
+    """Files that trials have read, and libraries that they import. `None` removes an entry."""
 
     files: dict[str, Stamp | None] = field(default_factory=dict)
     libraries: dict[str, dict[str, Pin | None]] = field(default_factory=dict)
-    """By step and distribution."""
+    """The library versions, by step and distribution."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -91,7 +91,7 @@ class MasterStarted(Event):
     time: float
     host: str
     home: int
-    """The run folder's inode. A later master that finds another inode is working in a copy."""
+    """The run folder's inode, by which a later master can tell that it works in a copy."""
     options: dict[str, Any]
 
 
@@ -104,7 +104,7 @@ class RunEnded(Event):
 
 @dataclass(frozen=True, kw_only=True)
 class JobSubmitted(Event):
-    """A queue job. It is recorded before it is submitted, and again with the id that it got."""
+    """A queue job, recorded once before its submission and again with the id that it got."""
 
     time: float
     name: str
@@ -130,18 +130,18 @@ class StepOpened(Event):
     time: float
     revision: int
     afresh: bool = False
-    """Every trial so far was archived, as by `--redo`, and numbers start from 0 again."""
+    """Whether all earlier trials were archived, as by `--redo`, so that numbers restart at 0."""
     set_aside: list[int] = field(default_factory=list)
     """The trials that the pipeline does not ask for. A later update may bring them back."""
     again: list[int] = field(default_factory=list)
     """The failed or stopped trials that are to run again."""
     accepted: list[int] = field(default_factory=list)
-    """The trials that failed for lack of an objective, and have all of today's objectives. They
-    are finished now, or else those of their parts are that had trained to the end."""
+    """The trials that failed for lack of an objective, but have all the current ones. They now
+    count as finished, and so do those subtrials that had trained to the end."""
     objective: str | None = None
     """The metric that each trial's `curve` follows."""
     trainer_rules: int = 1
-    """This master's `TRAINER_RULES`. They count only if the step has no scores yet."""
+    """This master's `TRAINER_RULES`, which apply only if the step has no scores yet."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -153,7 +153,7 @@ class GpusSettled(Event):
 
 @dataclass(frozen=True, kw_only=True)
 class PausingEnded(Event):
-    """The step's script does not resume faithfully, so no paused trial's checkpoint is used."""
+    """The step's trials do not resume faithfully, so their checkpoints from pauses are not used."""
 
     message: str
 
@@ -167,7 +167,7 @@ class StepDisplaced(Event):
 
 @dataclass(frozen=True, kw_only=True)
 class ClockJumped(Event):
-    """The wall clock moved while no time passed for the step: it was set, or the machine slept."""
+    """The wall clock was set, or the machine slept. The jump does not count as the step's time."""
 
     seconds: float
 
@@ -176,9 +176,10 @@ class ClockJumped(Event):
 class TrialPlanned(Event):
     number: int
     index: int | None = None
-    """The trial's place in a search. It differs from `number` once trials have been set aside."""
+    """The trial's index in its search, which differs from `number` once trials are set aside."""
     identity: str
-    """A hash of the trial's place in the pipeline. Its seed and its children's derive from this."""
+    """A hash of the trial's place in the pipeline, from which its and its children's seeds
+    derive."""
     desc: dict[str, Any]
     hps: dict[str, Any]
     parent: dict[str, Any] | None = None
@@ -186,31 +187,31 @@ class TrialPlanned(Event):
     model: str | None = None
     """The parent's name, if the parent is a model of a `models_folder`."""
     origin: str
-    """A hash of what shapes the trial besides its desc: its objective and parent's weights."""
+    """A hash of what affects the trial besides its desc: its objective and parent's weights."""
     unit: str | None = None
     repeat: int = 0
     folds: dict[str, Any] | None = None
     seeds: int = 1
-    """With `folds` or several seeds, the trial has parts, and only they have attempts."""
+    """With `folds` or several seeds, the trial has subtrials, and only they have attempts."""
     first_rung: int | None = None
-    """The `until` of its first turn, in a search under `pause`."""
+    """The epoch at which the trial first pauses, in a search under `pause`."""
     candidates: list[dict[str, Any]] | None = None
-    """An ensemble's parents, each named as `parent` would be."""
+    """An ensemble's parents, each in the form of `parent`."""
     scores_saved: bool = False
-    """Whether `score` is `saved`. It is not in `origin`, since `last` often has the same result."""
+    """Whether `score` is `saved`. `origin` omits this, since `last` often gives the same result."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class TurnGiven(TrialEvent):
-    """In a search that pauses: the trial, with all its parts, may run as far as a rung."""
+    """A promotion in a search that pauses: the trial and its subtrials may run up to a rung."""
 
     until: int | None
-    """It pauses at its first report from this epoch on. With `None` it runs to its end."""
+    """The trial pauses at its first report from this epoch on. With `None` it runs to its end."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class TrialPaused(TrialEvent):
-    """The trial has come as far as its turn allows. It keeps its checkpoint, and holds no slot."""
+    """The trial has reached its rung, and waits there with its checkpoint but without a slot."""
 
     time: float
 
@@ -229,13 +230,13 @@ class AttemptStarted(TrialEvent):
 
 @dataclass(frozen=True, kw_only=True)
 class EnvironmentSeen(TrialEvent):
-    """What an attempt has imported. It comes before the checkpoint or result that rests on it."""
+    """The packages that an attempt has imported, recorded before its checkpoint or result."""
 
     python: str
     packages: dict[str, str]
     """The version of each distribution."""
     direct: list[str]
-    """Those that the user's code imports itself."""
+    """The distributions that the user's code imports directly."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -244,14 +245,14 @@ class Reported(TrialEvent):
     epoch: int
     metrics: Metrics
     value: float | None = None
-    """The first objective's value, unless the epoch has been reported before. Pruners see this."""
+    """The first objective's value for the pruner; `None` if the epoch was reported before."""
     pruned_by: str | None = None
     """A hash of the pruner and the objective, if this report got the trial pruned."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Progressed(TrialEvent):
-    """How far a long trial of the trainer has come. It is there only to be shown."""
+    """The progress of a long trial of the trainer, recorded only for display."""
 
     time: float
     step: int
@@ -263,7 +264,7 @@ class Progressed(TrialEvent):
 class CheckpointSaved(TrialEvent):
     epoch: int
     delivery: str
-    """The folder of uploaded files that takes effect with this event. It names the checkpoint."""
+    """The name of the upload that takes effect with this event, and so of the checkpoint."""
     step: int = 0
     changed: dict[str, str] | None = None
     """The SHA-256 of each file that is new or changed since the trial's previous checkpoint.
@@ -278,7 +279,7 @@ class AttemptLost(TrialEvent):
     loss: Loss
     message: str
     gpus: float | None = None
-    """The share of a GPU that the trial needs from now on, as it has run out of memory."""
+    """The share of a GPU that the trial needs from now on, after running out of memory."""
     group_limit: int | None = None
     """How many trials its fused group may have from now on, as a larger one has failed."""
 
@@ -295,19 +296,19 @@ class TrialEnded(TrialEvent):
     """The saved model's hash, as `disk.sha256_of` gives it. Format 1 has none."""
     delivery: str | None = None
     beside_checkpoint: bool = False
-    """The trial failed and keeps its checkpoint, so the delivery goes to a folder of its own."""
+    """The trial failed and keeps its checkpoint, so the upload goes to a separate folder."""
     unhashed_code: str | None = None
-    """Up to format 2: a file of the user's code that the trial ran, and that nothing has hashed."""
+    """Only up to format 2: a source file that the trial ran, and that no hash covers."""
     by_request: bool = False
-    """The user has stopped this one trial, so no update makes it run again."""
+    """Whether the user stopped this trial, in which case no update makes it run again."""
     lacks_objective: bool = False
     """The trial has trained to its end, and failed only because an objective is missing."""
     seeds_itself: bool = False
-    """As in `Outcome`."""
+    """Whether the trial's function set a seed of its own, and ignored the one that it was given."""
     pruned_by: str | None = None
-    """As in `Reported`, for a trial that is pruned while it is paused."""
+    """A hash of the pruner and the objective, if the trial was pruned while it was paused."""
     scored_epoch: int | None = None
-    """The report that `performance` comes from, if the kept model was paired with one."""
+    """The epoch whose report `performance` comes from, if the kept model is paired with one."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -318,7 +319,7 @@ class TrialReused(TrialEvent):
     run: str
     """The other run's folder, relative to this one."""
     trained: float
-    """When the other run trained it."""
+    """When the other run trained the trial."""
     status: Status
     performance: Metrics
     history: list[dict[str, float]]
@@ -339,11 +340,12 @@ class WeightsDropped(TrialEvent):
 
 @dataclass(frozen=True, kw_only=True)
 class TrialReset(TrialEvent):
-    """The trial starts over: its weights are needed again, or its checkpoint is outdated."""
+    """The trial restarts from epoch 0: its weights are needed again, or its checkpoint is
+    invalid."""
 
     message: str
     outdated: bool = False
-    """Other code or data made what the trial has, so its curve and its finished parts go too."""
+    """The code or data has changed, so the trial's curve and finished subtrials are dropped too."""
 
 
 @dataclass(frozen=True, kw_only=True)

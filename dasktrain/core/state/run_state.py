@@ -1,4 +1,4 @@
-"""What the events say about a whole run."""
+"""The state of a run, as replaying its events gives it."""
 
 from __future__ import annotations
 
@@ -46,7 +46,7 @@ class Inputs:
 
     @cached_property
     def versions(self) -> dict[str, str]:
-        """The two halves of `content`, by what messages call them."""
+        """The hashes of the code and of the data, keyed by the word that messages use for each."""
         data = {name: file[2] for name, file in self.stored.files.items()}
         return {"code": digest(self.stored.sources), "data": digest(data, self.stored.edits)}
 
@@ -64,19 +64,19 @@ class RunState:
     jobs: dict[str, events.JobSubmitted] = field(default_factory=dict)
     """The queue jobs that have not ended, by name. A copy of a run folder inherits none."""
     redone: dict[str, int] = field(default_factory=dict)
-    """The last revision that asked for each step to be done again."""
+    """For each step, the last revision that asked to redo it."""
     restarted: int = 0
-    """The last revision at which every step began anew, since the run held no results."""
+    """The last revision at which every step restarted, since the run held no results."""
     retried: int = 0
     """The last revision that asked for failed trials to be tried again."""
     files_read: dict[str, events.Stamp] = field(default_factory=dict)
     """The files that trials have read, other than the snapshot's and the named ones."""
     read_earlier: dict[str, dict[str, events.Stamp]] = field(default_factory=dict)
-    """`files_read` as it last was under each earlier `Inputs.content`."""
+    """The final `files_read` under each earlier value of `Inputs.content`."""
     libraries: dict[str, dict[str, events.Pin]] = field(default_factory=dict)
     """By step, the version of each distribution that its code imports."""
     has_new_libraries: bool = False
-    """Whether `--keep-results` or `--redo` has ever accepted another version."""
+    """Whether `--keep-results` or `--redo` has ever accepted another version of a library."""
     inputs_at: dict[int, Inputs] = field(default_factory=dict)
     """The inputs of each revision."""
 
@@ -100,7 +100,7 @@ class RunState:
 
     @property
     def holds_failed_work(self) -> bool:
-        """Whether an update could make use of what a failed or stopped trial has left."""
+        """Whether a failed or stopped trial has left work that an update could use."""
         trainings = (each for _, trial in self._all_trials() for each in trial.trainings)
         return any(each.can_go_on or each.lacks_objective for each in trainings)
 
@@ -114,14 +114,14 @@ class RunState:
         return trial.has_ended and (is_tolerated or any(t.lacks_objective for t in trial.trainings))
 
     def changes_since(self, trial: TrialState) -> list[str]:
-        """Which of `Inputs.versions` are no longer what the trial, or a part of it, ran with."""
+        """Which of "code" and "data" have changed since the trial, or any of its subtrials, ran."""
         revisions = {each.revision for each in trial.trainings} - {self.revision}
         earlier = [self.inputs_at[each].versions for each in revisions if each in self.inputs_at]
         current = self.inputs.versions if earlier else {}
         return [what for what in current if any(each[what] != current[what] for each in earlier)]
 
     def outdated(self, trial: TrialState) -> str | None:
-        """The mark of a trial that the run would not make the same way now, as in "older code"."""
+        """A label such as "older code" if the trial's inputs have changed since it ran."""
         changes = self.changes_since(trial)
         if self.has_new_libraries and self._used_other_libraries(trial):
             changes.append("libraries")
@@ -182,11 +182,12 @@ class RunState:
             self.libraries.pop(name, None)
 
     def begins_anew_with(self, event: events.PipelineStored) -> bool:
-        """Whether no trial so far outlasts this update."""
+        """Whether this update discards all trials so far."""
         return event.restart or self.steps.keys() <= set(event.redo)
 
     def is_current(self, name: str) -> bool:
-        """Whether the step has caught up with the last update. Until then it ranks nothing."""
+        """Whether the step has been opened since the last update. Until then it has no kept
+        trials."""
         return self.steps[name].revision == self.revision
 
     def is_finished(self, name: str) -> bool:
@@ -215,7 +216,7 @@ def keep_rule(plan: StepPlan) -> ranking.Keep:
 
 
 def entry_of(plan: StepPlan, trial: TrialState) -> ranking.Entry | None:
-    """What the trial is ranked by, or `None` if it is unfinished or an objective is not finite."""
+    """The trial's entry for ranking; `None` if it is unfinished or an objective is not finite."""
     costs = ranking.costs(trial.performance, plan.objectives)
     if trial.status != "finished" or costs is None:
         return None

@@ -1,4 +1,4 @@
-"""What the events say about one step."""
+"""The state of one step, as replaying its events gives it."""
 
 from __future__ import annotations
 
@@ -36,12 +36,12 @@ class StepState:
     set_aside: dict[int, TrialState] = field(default_factory=dict)
     """The trials that an update made obsolete. Another update may bring them back."""
     archived: list[TrialState] = field(default_factory=list)
-    """The trials of earlier generations, which never come back."""
+    """The trials archived by `--redo` or a restart, which never come back."""
     under_way: dict[int, TrialState] = field(default_factory=dict)
-    """The unstarted and the running ones of `trials`, as `paused` holds the paused ones."""
+    """The unstarted and the running ones of `trials`. `paused` has the paused ones."""
     paused: dict[int, TrialState] = field(default_factory=dict)
     waiting: dict[tuple[int, int], TrialState] = field(default_factory=dict)
-    """The trainings that need a slot, by their `key`, as `running` holds those that have one."""
+    """The trials and subtrials that need a slot, by `key`. `running` has those that have one."""
     running: dict[tuple[int, int], TrialState] = field(default_factory=dict)
     turns_given: int = 0
     version: int = 0
@@ -51,7 +51,7 @@ class StepState:
     last_time: float | None = None
     """The time of the step's latest event, or `None` while its clock is stopped."""
     _absent: frozenset[int] = field(default=frozenset(), repr=False)
-    """The numbers of `set_aside`, which all the `Rivals` since the last opening share."""
+    """The numbers in `set_aside`, as one object that all `Rivals` since the last opening share."""
     _changed_at: dict[int, int] = field(default_factory=dict, repr=False)
     """The `version` at which each of `trials` last changed, in the order of those versions."""
 
@@ -110,7 +110,7 @@ class StepState:
             subject.revision = self.revision
         if vars(event).get("pruned_by"):
             trial.rivals = Rivals(self.next_number, self._absent)
-        # Others see a mean only at these moments, which do not depend on the parts' timing.
+        # Update the mean curve only now, so that it does not depend on the subtrials' timing.
         if subject.parts and trial.status in ("paused", "finished"):
             trial.curve = trial.curve_of(self.objective) | trial.curve
         self._sort_by_status(trial, subject)
@@ -122,7 +122,7 @@ class StepState:
         self.spent, self.last_time = self.elapsed(time), time
 
     def _sort_by_status(self, trial: TrialState, part: TrialState | None = None) -> None:
-        """Call it after every change to a trial, or to only one `part` of it."""
+        """Update the indexes by status. Call this after any change to a trial or its subtrial."""
         self._changed_at.pop(trial.number, None)
         self._changed_at[trial.number] = self.version
         _file(self.under_way, trial.number, trial, "unstarted", "running")
@@ -150,7 +150,7 @@ class StepState:
         if not any(trial.history or trial.performance for trial in with_parts):
             self.trainer_rules = event.trainer_rules
         for trial in with_parts:
-            if event.revision != self.revision:  # the pruner may be another
+            if event.revision != self.revision:  # the update may have changed the pruner
                 trial.turns = ()
                 if trial.whole and trial.whole.status != "paused":
                     trial.wake()
@@ -172,7 +172,7 @@ class StepState:
         for trial in self.trials.values():
             self._sort_by_status(trial)
         self.kept, self.last_time = [], None
-        self.pausing_has_ended &= event.revision == self.revision  # the script may be mended
+        self.pausing_has_ended &= event.revision == self.revision  # an update may have fixed it
         self.revision, self.status, self.message = event.revision, "running", None
         self.start_time, self.end_time = self.start_time or event.time, None
 

@@ -1,4 +1,4 @@
-"""A trial with folds or several seeds. Its parts run, and it sums them up."""
+"""The state of a trial with folds or several seeds, which aggregates those of its subtrials."""
 
 from __future__ import annotations
 
@@ -25,10 +25,10 @@ def state_for(plan: events.TrialPlanned) -> TrialState:
 
 
 class CompositeTrialState(TrialState):
-    """An event about the whole reaches its parts, and one about a part shows in the whole.
+    """Passes a trial's events on to its subtrials, and reflects their events in the trial.
 
-    Only its own events pause or end it, so its parts may be done a moment before it is. Parts are
-    counted as they change, so that an event about one does not look at all the others.
+    Only its own events pause or end the trial, so its subtrials may be done a moment before it is.
+    They are counted as they change, so that an event about one does not scan all the others.
     """
 
     __slots__ = ("_statuses", "_summed_to", "_unfinished_at")
@@ -48,7 +48,7 @@ class CompositeTrialState(TrialState):
         )
         self.parts = tuple(TrialState(each, self, part) for part, each in enumerate(plans))
         self._summed_to: float = _BEFORE_ANY_EPOCH
-        """The epoch up to which `history` holds the means."""
+        """The epoch up to which `history` holds the subtrials' means."""
         self._count_parts()
 
     @property
@@ -60,7 +60,7 @@ class CompositeTrialState(TrialState):
         return any(part.status == "finished" or part.can_go_on for part in self.parts)
 
     def curve_of(self, metric: str | None) -> dict[int, float]:
-        """The mean over the parts that report the metric, whatever else they report in between."""
+        """A metric by epoch, averaged over the subtrials that report it."""
         having = {p: [r for r in p.history if metric in r] for p in self.parts if metric}
         ends = (_last_epoch(rows) for part, rows in having.items() if part.status != "finished")
         histories = list(filter(None, having.values()))
@@ -110,31 +110,31 @@ class CompositeTrialState(TrialState):
             self.trained = max(part.trained or 0 for part in self.parts)
             if all(part.reused_from for part in self.parts):
                 self.reused_from = self.parts[0].reused_from
-            if any(part.weights_dropped for part in self.parts):  # as reused ones may be
+            if any(part.weights_dropped for part in self.parts):  # reused subtrials may lack them
                 self.weights_fate = WeightsFate.DROPPED
 
     def _reset(self, event: events.TrialReset) -> None:
-        """One part restarts, or all do. A finished trial is unfinished again either way."""
+        """Restart one subtrial, or all. Either way, a finished trial becomes unfinished."""
         if event.part is not None and self.status != "finished":
             self._apply_to_part(self.parts[event.part], event)
             return
         self._set_result_aside()
         for part in self.parts if event.part is None else [self.parts[event.part]]:
             part.apply(event)
-            if event.outdated:  # if it fails, it must not fall back on the older code's result
+            if event.outdated:  # a failure must not restore the older code's result
                 part.earlier_result = None
                 part.purpose = Purpose.RETRAIN if self.retraining else Purpose.FIRST_RUN
         super().apply(event)
 
     def follow_parts(self) -> None:
-        """Call it after changing parts other than by an event."""
+        """Recompute the status and history, after subtrials were changed without an event."""
         self._count_parts()
         self._follow(unchanged_to=_BEFORE_ANY_EPOCH)
 
     def _count_parts(self) -> None:
         self._statuses: Counter[Status] = Counter()
         self._unfinished_at: Counter[int] = Counter()
-        """How many unfinished parts have last reported each epoch."""
+        """For each epoch, how many unfinished subtrials have it as their latest."""
         for part in self.parts:
             self._count(part, 1)
 
@@ -147,7 +147,7 @@ class CompositeTrialState(TrialState):
                 del self._unfinished_at[epoch]
 
     def _follow(self, unchanged_to: float) -> None:
-        """The history goes as far as every part that may yet report has come."""
+        """Update the status, and the mean history up to the slowest unfinished subtrial's epoch."""
         self.version += 1
         if self.status in ("unstarted", "running"):
             self.status = "running" if self._statuses["running"] else "unstarted"
@@ -159,7 +159,7 @@ class CompositeTrialState(TrialState):
         del self.history[start:]
         if valid_to < last:
             for row in _mean_rows([part.history for part in self.parts], valid_to, last):
-                # An unchanged row stays the same object, by which views know that it is unchanged.
+                # Keep an unchanged row as the same object, since views compare rows by identity.
                 self.history.append(
                     before[row["epoch"]] if row == before.get(row["epoch"]) else row
                 )
@@ -183,7 +183,7 @@ class CompositeTrialState(TrialState):
         self.follow_parts()
 
     def next_event(self, now: float) -> events.TrialEnded | events.TrialPaused | None:
-        """What its parts have decided about the whole, if it has yet to be recorded."""
+        """The event that ends or pauses the trial, if its subtrials' states call for one."""
         if self.status not in ("unstarted", "running"):
             return None
         for part in self.parts if self._statuses["error"] else ():
@@ -213,10 +213,10 @@ def _last_epoch(rows: Sequence[Metrics]) -> int:
 
 
 def _mean_rows(histories: Sequence[list[Metrics]], after: float, last: float) -> Iterator[Metrics]:
-    """A row for each epoch beyond `after`, up to `last`, that some history has.
+    """The mean row for each epoch beyond `after`, up to `last`, that any history has.
 
-    A history that lacks the epoch counts with its next row, as a trial does at a rung. One that
-    has ended before, as by early stopping, counts with its last.
+    A history that lacks the epoch contributes its next row, as a trial does at a rung. A history
+    that has ended before, as by early stopping, contributes its last row.
     """
     epochs = set()
     for rows in histories:

@@ -1,4 +1,4 @@
-"""What the events say about one trial. docs/internals.md has a diagram of its states."""
+"""The state of one trial, as replaying its events gives it. docs/internals.md has a diagram."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from dasktrain.spec.work import Work, work_of
 
 
 class Purpose(Enum):
-    """Why a trial that has not ended is to run. A budget or a target stops only a first run."""
+    """Why an unfinished trial has to run. A budget or a target stops only a first run."""
 
     FIRST_RUN = auto()
     RETRY = auto()
@@ -38,7 +38,7 @@ class WeightsFate(Enum):
 
 @dataclass(slots=True)
 class Attempt:
-    """One stretch of time in which a trial ran on one slot."""
+    """One interval in which a trial ran on one slot."""
 
     start: float
     host: str
@@ -50,23 +50,23 @@ class Attempt:
     progress: events.Progressed | None = None
     paused: bool = False
     ending: events.TrialEnded | None = None
-    """How the attempt ended its trial, if it did. The trial forgets that when it runs again."""
+    """The event with which the attempt ended its trial, kept even if the trial runs again."""
     other_slots: list[tuple[str, list[str], str]] = field(default_factory=list)
     """For a trial over several nodes: the host, devices and slot on each node but the first."""
 
 
 class Promotion(NamedTuple):
-    """A trial's leave to run as far as a rung."""
+    """Permission for a trial to run up to a rung."""
 
     position: int
-    """Among the turns of its step."""
+    """The promotion's index among all those of its step."""
     until: int | None
     before: dict[int, float]
-    """The trial's curve when it got the turn."""
+    """The trial's curve at the time of the promotion."""
 
 
 class Rivals(NamedTuple):
-    """The trials that a step had when it pruned one: the first `planned`, less the `absent`."""
+    """The trials that a pruned one was compared with: the first `planned`, except the `absent`."""
 
     planned: int
     absent: frozenset[int]
@@ -77,7 +77,7 @@ class TrialState:
     plan: events.TrialPlanned
     whole: TrialState | None = field(default=None, repr=False)
     part: int | None = None
-    """A part is one fold or seed of its `whole`, and has that trial's number."""
+    """A subtrial's index in `composite.parts`. Subtrials share the number of their trial."""
     parts: tuple[TrialState, ...] = ()
     turns: tuple[Promotion, ...] = ()
     archive: int | None = None
@@ -87,12 +87,12 @@ class TrialState:
     message: str | None = None
     performance: Metrics = field(default_factory=dict)
     scored_epoch: int | None = None
-    """As in `TrialEnded`."""
+    """The epoch whose report `performance` comes from, if the kept model is paired with one."""
     history: list[Metrics] = field(default_factory=list)
-    """A row for each epoch. It rewinds to the checkpoint when an attempt starts."""
+    """A row of metrics for each epoch, rewound to the checkpoint when an attempt starts."""
     curve: dict[int, float] = field(default_factory=dict)
-    """The first objective by epoch, as the pruner saw it. Unlike `history` it never rewinds, so
-    that a resume cannot change what the pruner has decided."""
+    """The first objective by epoch, as the pruner saw it. Unlike `history`, the curve is never
+    rewound, so that a resume cannot change what the pruner has decided."""
     pruned_by: str | None = None
     """The hash of the pruning rule that stopped the trial."""
     rivals: Rivals | None = None
@@ -100,11 +100,11 @@ class TrialState:
     end_time: float | None = None
     checkpoint: Checkpoint | None = None
     delivery: str | None = None
-    """The last upload that took effect, which a new master may have to finish moving."""
+    """The name of the last recorded upload, which a new master may have to finish moving."""
     upload_is_beside: bool = False
-    """Whether `delivery` is a failed attempt's, and so goes beside the checkpoint, not over it."""
+    """Whether the last upload is a failed attempt's, and so must not replace the checkpoint."""
     weights: str | None = None
-    """The saved model's path within the trial's folder, for as long as it is there."""
+    """The saved model's path within the trial's folder; `None` once the model is deleted."""
     weights_sha256: str | None = None
     weights_fate: WeightsFate = WeightsFate.INTACT
     trained: float | None = None
@@ -114,26 +114,26 @@ class TrialState:
     deaths: int = 0
     """How often the trial's process has died, which counts against the step's `retries`."""
     lost_nodes: int = 0
-    """Nodes lost in a row since the last new checkpoint."""
+    """How many nodes the trial has lost in a row since its last new checkpoint."""
     least_gpus: float = 0
-    """The share of a GPU that it needs at least, since it has run out of memory with less."""
+    """The smallest share of a GPU that the trial may get, after running out of memory with less."""
     group_limit: int | None = None
-    """It is fused with fewer trials than the step allows, to find the one that fails them all."""
+    """The largest group that the trial may join, lowered to find the trial that fails a group."""
     was_stopped_by_request: bool = False
     is_as_paused: bool = False
-    """It has got no further than where it last paused."""
+    """Whether the trial has reported no new epoch since it last paused."""
     lacks_objective: bool = False
     """The trial has trained to its end, and failed only because an objective was missing."""
     seeds_itself: bool = False
     revision: int | None = None
-    """The run's revision when the trial last ran. A trial with parts leaves this to them."""
+    """The run's revision when the trial last ran. A trial with subtrials leaves this to them."""
     snapshot: str | None = None
     fingerprint: str | None = None
     reused_from: str | None = None
     unhashed_code: str | None = None
-    """As in `TrialEnded`."""
+    """Only up to format 2: a source file that the trial ran, and that no hash covers."""
     environments: tuple[events.EnvironmentSeen, ...] = ()
-    """Those of the attempts whose work the trial's checkpoint or result holds."""
+    """The environments of the attempts that contributed to the checkpoint or the result."""
     version: int = 0
     """Goes up with every change, so that views render only the trials that have changed."""
 
@@ -164,23 +164,23 @@ class TrialState:
 
     @property
     def label(self) -> str:
-        """What messages call the trial, after its step's name."""
+        """The trial's name in messages, such as "#3 fold_1"."""
         return f"#{self.number} {self.subtrial_name or ''}".rstrip()
 
     @property
     def trainings(self) -> tuple[TrialState, ...]:
-        """What runs on slots: the trial's parts, or else the trial itself."""
+        """The units that run on slots: the trial's subtrials, or else the trial itself."""
         return self.parts or (self,)
 
     @property
     def until(self) -> int | None:
-        """The epoch from which on the trial's next report makes it pause."""
+        """The rung at which the trial pauses next, or `None` if it runs to its end."""
         trial = self.whole or self
         return trial.turns[-1].until if trial.turns and not trial.retraining else None
 
     @property
     def reached(self) -> int:
-        """The last epoch of the curve, which no restart takes back."""
+        """The last epoch of the curve, which a resume does not lower."""
         return next(reversed(self.curve), 0)
 
     @property
@@ -190,7 +190,8 @@ class TrialState:
 
     @property
     def may_have_been_complete(self) -> bool:
-        """Whether its pause may have come after its last epoch, which not all code expects."""
+        """Whether the trial may have paused after its last epoch, which user code may not
+        expect."""
         return self.is_as_paused and self.checkpoint is not None and not self.work.marks_last_report
 
     @property
@@ -211,12 +212,12 @@ class TrialState:
 
     @property
     def axis(self) -> str:
-        """The column of the history along which it is shown."""
+        """The column of the history that displays use as the x axis."""
         return "step" if self.work.reports_steps else "epoch"
 
     @property
     def place(self) -> int:
-        """The `axis` of the last report."""
+        """The epoch or step of the last report, whichever `axis` names."""
         is_step = self.history and self.axis == "step"
         return int(self.history[-1]["step"]) if is_step else self.epoch
 
@@ -240,12 +241,12 @@ class TrialState:
 
     @property
     def may_run_again(self) -> bool:
-        """Whether the trial has ended in a way that a retry or an update takes back."""
+        """Whether the trial has failed or stopped, so that a retry or an update may reopen it."""
         return self.status in ("error", "stopped") and not self.was_stopped_by_request
 
     @property
     def can_go_on(self) -> bool:
-        """Whether a checkpoint holds any work. The trainer's at epoch 0 has only the history."""
+        """Whether there is a checkpoint with any progress. The trainer's at epoch 0 has none."""
         if self.checkpoint is None:
             return False
         return any(self.checkpoint.position) or not self.work.checkpoint_files
@@ -307,7 +308,8 @@ class TrialState:
         return twin
 
     def accept_result(self) -> None:
-        """The objectives have changed, so that what the trial has reported is a result."""
+        """Mark as finished a trial that lacked an objective, now that the objectives have
+        changed."""
         if self.lacks_objective:
             self.version += 1
             self.status, self.message, self.lacks_objective = "finished", None, False
@@ -327,13 +329,13 @@ class TrialState:
             self.attempts[-1].end, self.attempts[-1].paused = time, paused
 
     def lose(self, time: float, why: str) -> None:
-        """The running attempt is over, and the trial waits for another."""
+        """End the running attempt as lost, and leave the trial waiting for another."""
         self.version += 1
         self.status, self.message = "unstarted", why
         self.attempts[-1].end, self.attempts[-1].lost = time, why
 
     def reopen(self, why: str | None) -> None:
-        """The trial is to run again, from its checkpoint if it still has one."""
+        """Make the trial wait to run again, from its checkpoint if it still has one."""
         self.version += 1
         if self.status == "error":
             self.purpose = Purpose.RETRY
@@ -400,7 +402,8 @@ class TrialState:
         self.snapshot, self.fingerprint = event.snapshot, event.fingerprint
 
     def _restore_result(self, earlier: TrialState) -> None:
-        """Retraining has failed. The trial keeps the result that it had, still without weights."""
+        """Restore the trial's earlier result, still without weights, after retraining has
+        failed."""
         self.status, self.weights_fate = "finished", WeightsFate.UNRECOVERED
         self.weights = self.checkpoint = None
         self.performance, self.history = earlier.performance, earlier.history

@@ -1,4 +1,4 @@
-"""Every decision about a step's trials. Each takes effect as an event, and in no other way."""
+"""Every decision about a step's trials. A decision takes effect only by recording an event."""
 
 from __future__ import annotations
 
@@ -79,11 +79,12 @@ class StepDecisions:
 
     @property
     def plan(self) -> StepPlan:
-        """It is looked up each time, since `dasktrain set` changes it while the step runs."""
+        """The step's current plan, which `dasktrain set` may change while the step runs."""
         return self._run.inputs.plans[self.state.name]
 
     def _new_searcher(self) -> Searcher:
-        """A reproducible search keeps its schedule after `end_pausing`, whose moment may vary."""
+        """The searcher for the step. A reproducible search keeps its schedule after
+        `end_pausing`."""
         pauses = self.plan.rungs.pause and not self._run.inputs.stored.smoke
         if self.state.pausing_has_ended and not self.plan.step.reproducible:
             pauses = False
@@ -91,19 +92,20 @@ class StepDecisions:
 
     @property
     def judges_reports(self) -> bool:
-        """Whether a trial has to wait for the pruner's verdict on each report."""
+        """Whether a trial has to wait for the pruner's decision after each report."""
         return self._searcher is not None and self._searcher.judges_reports
 
-    # Giving out trials
+    # Handing out trials
 
     @property
     def shape(self) -> ResourceRequest | None:
-        """What each trial needs; `None` until `settle_gpus` has had a node to go by."""
+        """The resources of each trial; `None` until `settle_gpus` has resolved `gpus: auto`."""
         gpus, resources = self.state.gpus, self.plan.step.resources
         return None if gpus is None else ResourceRequest(resources.cpus, gpus, resources.nodes)
 
     def larger_shapes(self) -> dict[TrialState, ResourceRequest]:
-        """The unfinished trials that need more of a GPU than `shape` has, with what they need."""
+        """The unfinished trials that need more of a GPU than `request`, each with its own
+        request."""
         if not (self._short_of_memory and (shape := self.shape) and shape.gpus):
             return {}
         self._short_of_memory = [trial for trial in self._short_of_memory if not trial.has_ended]
@@ -119,7 +121,7 @@ class StepDecisions:
             self._emit(events.GpusSettled(gpus=gpus))
 
     def note_displaced(self, now: float) -> None:
-        """The step waits for room that others hold, which must not use up its `time_budget`."""
+        """Stop the `time_budget` clock while the step waits for resources that other steps hold."""
         if self.state.last_time is not None:
             self._emit(events.StepDisplaced(time=now))
 
@@ -139,7 +141,7 @@ class StepDecisions:
         return min((limit for limit in limits if limit is not None), default=None)
 
     def next_trial(self, slot: Slot | None, now: float) -> TrialState | None:
-        """The trial that `slot` should run next, or fuse with those it has, if one may start."""
+        """The trial that `slot` should run next, or add to its group, if one may start."""
         room = (self.plan.step.concurrency or math.inf) - len(self.state.running)
         if room <= 0 or self._first_trials_failed():
             return None
@@ -183,7 +185,7 @@ class StepDecisions:
         return next((trial for trial in waiting if searcher.may_start(trial, now)), None)
 
     def _give_turns(self, now: float) -> None:
-        """Call it whenever a trial has been planned, or has paused or ended."""
+        """Record the promotions and prunings that are due after a trial is planned or stops."""
         for event in self._searcher.turn_events(now) if self._searcher else ():
             if isinstance(event, events.TrialEnded):
                 self._end_alone(self.state.trials[event.number], event)
@@ -222,9 +224,9 @@ class StepDecisions:
         )
 
     def start_over(self, trial: TrialState, why: str) -> None:
-        """Have a trial that is not running run from its beginning, and not from a checkpoint.
+        """Make a trial that is not running discard its checkpoint, and run from epoch 0.
 
-        If other code or data made any part of a trial, all of its parts restart.
+        If the code or data has changed since any subtrial ran, all the subtrials restart.
         """
         is_outdated = bool(self._run.changes_since(trial.whole or trial))
         part = None if is_outdated else trial.part
@@ -232,7 +234,7 @@ class StepDecisions:
             events.TrialReset(number=trial.number, part=part, message=why, outdated=is_outdated)
         )
 
-    # What comes of an attempt
+    # Recording what attempts do
 
     def report(
         self, trial: TrialState, epoch: int, metrics: Metrics, last: bool, now: float
@@ -273,13 +275,13 @@ class StepDecisions:
         self._emit(event_for(trial.number, trial.checkpoint, checkpoint, trial.part))
 
     def pause(self, trial: TrialState, now: float) -> None:
-        """The trial has come as far as its `until`, and has stopped there."""
+        """Record that the trial has stopped at its rung."""
         self._emit(events.TrialPaused(number=trial.number, part=trial.part, time=now))
         self._sum_up(trial.whole, now)
         self._give_turns(now)
 
     def end_pausing(self, why: str, now: float) -> None:
-        """Go on as plain ASHA. The paused trials that pass their rungs restart from epoch 0."""
+        """Continue as plain ASHA. Paused trials that pass their rungs restart from epoch 0."""
         if self._searcher and self.plan.step.pruner and not self.state.pausing_has_ended:
             self._emit(events.PausingEnded(message=why))
             self._searcher = self._new_searcher()
@@ -367,7 +369,7 @@ class StepDecisions:
             )
 
     def enlarge(self, trial: TrialState, had: float, now: float) -> None:
-        """The trial has run out of memory on a GPU that it shared, and goes on with more of it."""
+        """Retry a trial with a larger share of a GPU, after it ran out of memory with `had`."""
         gpus = 1 / (per_gpu(had) // 2 or 1)
         more = "a whole GPU" if gpus == 1 else f"{gpus:.2g}"
         message = f"it ran out of memory with {had:.2g} of a GPU, and now gets {more}"
@@ -388,7 +390,7 @@ class StepDecisions:
             self._retention.note_end(trial)
 
     def _sum_up(self, trial: TrialState | None, now: float) -> None:
-        """Pause or end a trial whose parts have all done so, or one of which has failed."""
+        """Pause or end a trial whose subtrials have all done so, or one of which has failed."""
         if isinstance(trial, CompositeTrialState) and (event := trial.next_event(now)):
             if not isinstance(event, events.TrialEnded):
                 self._emit(event)
@@ -437,7 +439,8 @@ class StepDecisions:
         return self._step_ending(now) if self.demand(now) == 0 else None
 
     def _step_ending(self, now: float) -> events.StepEnded | None:
-        """How a step ends that has no trial left, or `None` if a kept trial must retrain first."""
+        """The end of a step with no trial left to run; `None` if a kept trial must retrain
+        first."""
         trials = list(self.state.trials.values())
         kept = best_of(self.plan, trials)
         failed = [trial for trial in trials if trial.status == "error"]
@@ -501,7 +504,7 @@ def stop_by_request(trial: TrialState, now: float) -> events.TrialEnded:
 
 
 def gpus_for(plan: StepPlan, settled: float | None, offers: Sequence[Offer]) -> float | None:
-    """The GPUs of each trial. `auto` is decided by the first nodes that the step sees, for good."""
+    """The GPUs for each trial. `auto` is resolved once, by the first nodes that the step sees."""
     asked = plan.step.resources.gpus
     if asked != "auto":
         return asked

@@ -14,7 +14,7 @@ from dasktrain.spec.planning.plan import StepPlan
 from dasktrain.spec.schema.fusing import shapes_the_group
 
 GROUPS_AHEAD = 4
-"""To fill a place, a search proposes until so many groups' worth of trials wait."""
+"""To fill a group, a search proposes trials until this many groups' worth are waiting."""
 
 
 def _places(plan: StepPlan, trial: TrialState) -> int:
@@ -23,7 +23,7 @@ def _places(plan: StepPlan, trial: TrialState) -> int:
 
 
 def _group_of(trial: TrialState) -> tuple[str, float]:
-    """Equal for trials that may share a slot: of one shape, and in need of as much of a GPU."""
+    """A key that is equal for trials that may be fused: same `group_key` and share of a GPU."""
     return trial.work.group_key, trial.least_gpus
 
 
@@ -44,7 +44,7 @@ def neighbours_for(
 
 
 def may_propose(plan: StepPlan, lease: Lease, state: StepState) -> bool:
-    """A sampler that learns waits for the results that are on their way."""
+    """Whether to propose more trials now. A model-based sampler waits for pending results."""
     learns = plan.sampler.type not in ("random", "grid") or plan.rungs.pause
     return (
         not (learns and lease.leaving) and len(state.waiting) < GROUPS_AHEAD * plan.max_group_size
@@ -52,7 +52,7 @@ def may_propose(plan: StepPlan, lease: Lease, state: StepState) -> bool:
 
 
 def slots_in_demand(plan: StepPlan, state: StepState, coming: int) -> int:
-    """For the trainings that run or wait, and so many that are yet to be planned."""
+    """How many slots the running and waiting trials need, along with `coming` unplanned ones."""
 
     def kind_of(trial: TrialState) -> tuple[int, str, float]:
         return _places(plan, trial), *_group_of(trial)

@@ -11,7 +11,7 @@ from dasktrain.spec.planning.plan import StepPlan
 
 
 class Lanes:
-    """The trials of one lane run in order, on one slot for as long as that slot is open."""
+    """Runs the trials of each lane in order, and on one slot for as long as that slot is open."""
 
     def __init__(self, plan: StepPlan, state: StepState) -> None:
         self._state = state
@@ -28,7 +28,7 @@ class Lanes:
         return len({self._by_unit.get(trial.plan.unit or "", trial) for trial in trials})
 
     def next_trial(self, slot: str | None, passed: Collection[TrialState]) -> TrialState | None:
-        """`passed` are the waiting trials that need a larger slot. They hold their lanes up."""
+        """The next trial for `slot`. `passed` trials need a larger slot, and block their lanes."""
         waiting = self._state.waiting
         if not self._by_unit:
             # A trial that has lost an attempt is the last in `waiting`, but runs before new ones.

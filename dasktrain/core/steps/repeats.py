@@ -10,9 +10,9 @@ from dasktrain.spec.planning.plan import StepPlan
 
 
 def unused_seeds(plan: StepPlan, trainings: Iterable[TrialState]) -> str | None:
-    """The problem, if the work makes no use of its seed, and all its repeats have scored the same.
+    """A message if all repeats scored the same because the work ignores its seed.
 
-    Such a script seeds itself. One that is not seeded at all differs from run to run, and passes.
+    Such code sets a seed of its own. Code that sets no seed differs from run to run, and passes.
     """
     if plan.step.repeats == 1 or plan.evaluates or not plan.objectives:
         return None
@@ -23,7 +23,7 @@ def unused_seeds(plan: StepPlan, trainings: Iterable[TrialState]) -> str | None:
         elif each.work.gets_its_seed:
             return None
         setting = (str(each.plan.parent), each.plan.unit, each.plan.desc.get("fold"))
-        # An accuracy may be the same by chance, and a time differs whatever the seed.
+        # Accuracies may be equal by chance and timings always differ, so compare the losses too.
         names = [*plan.objectives, *(name for name in each.performance if "loss" in name.lower())]
         scores[setting].append((*map(each.performance.get, names), *each.curve.values()))
     repeated = [each for each in scores.values() if len(each) > 1]

@@ -23,7 +23,7 @@ class Retention:
         keep = keep_rule(self._plan)
         self._contest = None if keep == "all" else Contest(keep)
         self._in_doubt: set[int] = set()
-        """The ended trials that hold files, and may yet lose them."""
+        """The ended trials that still hold files, and may yet drop out of the kept ones."""
         self._version = state.version
         for trial in [trial for trial in state.trials.values() if trial.has_ended]:
             self.note_end(trial)
@@ -48,7 +48,7 @@ class Retention:
         self._drop(sorted(self._in_doubt.difference(kept)))
 
     def _forget_reopened(self) -> None:
-        """A trial that trains again has no result to go by, and needs its checkpoints."""
+        """Stop ranking the trials that train again: they have no result, and need checkpoints."""
         for trial in self._state.changed_since(self._version):
             if not trial.has_ended:
                 self._forget(trial.number)

@@ -1,4 +1,4 @@
-"""Which of a trial's reports its record is scored by."""
+"""Choosing the report that a trial's record is scored by."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from dasktrain.spec.planning.plan import StepPlan
 
 
 def rule_of(plan: StepPlan) -> ScoreRule:
-    """The rule by which the runner chooses the model."""
+    """The rule by which the runner chooses the model to keep."""
     return "mean" if isinstance(plan.step.score, MeanOfLast) else plan.step.score
 
 
@@ -31,7 +31,7 @@ def performance_of(plan: StepPlan, trial: TrialState, outcome: Outcome) -> Metri
 
 def _of_one_report(plan: StepPlan, trial: TrialState, outcome: Outcome) -> Metrics:
     if outcome.scored_epoch is not None and outcome.performance is not None:
-        # A script may print a report's other metrics after the checkpoint that it resumes from.
+        # A subprocess may print a report's other metrics after the checkpoint that it resumes from.
         rows = trial.history if trial.work.is_subprocess else ()
         row = next((row for row in rows if row["epoch"] == outcome.scored_epoch), {})
         later = row.keys() - outcome.performance.keys() - {"epoch"}
@@ -47,9 +47,10 @@ def _of_one_report(plan: StepPlan, trial: TrialState, outcome: Outcome) -> Metri
 
 
 def is_scored_alike(plan: StepPlan, trial: TrialState, twin: TrialState) -> bool:
-    """Whether a finished `twin` has the score and the model that `trial` would end with.
+    """Whether the finished `source` has the score and the model that `trial` would end with.
 
-    `saved` and `last` share fingerprints, and so does a `best` that was paired with no model.
+    The fingerprint does not settle this: `saved` and `last` share one, and so does a `best` that
+    was paired with no model.
     """
     has_model = bool(twin.weights or twin.weights_dropped)
     is_best = planning.scores_best_report(plan, trial.work)
@@ -64,7 +65,8 @@ def is_scored_alike(plan: StepPlan, trial: TrialState, twin: TrialState) -> bool
 
 
 def _was_saved_at_its_end(plan: StepPlan, twin: TrialState) -> bool:
-    """The last report has to be the best too, since the weights may have been kept from earlier."""
+    """Whether the model is surely the last epoch's. Had an earlier one been best, it might not
+    be."""
     saved, objective = twin.checkpoint, next(iter(plan.objectives.items()), None)
     if saved is None or saved.position.epoch < twin.epoch - 1:
         return False

@@ -10,7 +10,7 @@ from dasktrain.spec.planning.plan import StepPlan
 class StepOrder:
     """Hands out each step once, when the steps that it waits for have finished.
 
-    Steps that an earlier master finished get their turn too: an update may have changed their
+    Steps that an earlier master finished are handed out too: an update may have changed their
     parents.
     """
 
