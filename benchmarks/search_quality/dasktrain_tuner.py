@@ -11,6 +11,7 @@ from dasktrain.core.slots import Gang, NodeState, ResourceRequest, Slot
 from dasktrain.core.state import events
 from dasktrain.core.state.run_state import Inputs, RunState
 from dasktrain.core.steps.decisions import StepDecisions
+from dasktrain.core.steps.endings import ending_of
 from dasktrain.protocol.wire import Offer, Outcome
 from dasktrain.spec.checks.validation import validate_plans
 from dasktrain.spec.document import Document
@@ -63,11 +64,11 @@ class DasktrainTuner:
         is_last = training.is_complete and trial.work.marks_last_report
         decisions.report(trial, training.epoch, {"val_loss": training.loss}, is_last, _NOW)
         if trial.pruned_by:
-            decisions.end(trial, decisions.ending_of(trial, Outcome(), _NOW))
+            decisions.end(trial, ending_of(decisions.plan, trial, Outcome(), _NOW))
         elif training.is_complete:
             best = min(filter(math.isfinite, training.curve), default=math.nan)
             outcome = Outcome(performance={"val_loss": best})
-            decisions.end(trial, decisions.ending_of(trial, outcome, _NOW))
+            decisions.end(trial, ending_of(decisions.plan, trial, outcome, _NOW))
         elif trial.until and training.epoch >= trial.until:
             decisions.pause(trial, _NOW)
         else:

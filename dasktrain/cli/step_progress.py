@@ -130,7 +130,7 @@ class ProgressMeter:
 
     def _under_way_done(self, step: StepState) -> float:
         """How many whole trials the running ones amount to, with their parts that are done."""
-        wholes = {trial.whole or trial for trial in step.running.values()}
+        wholes = {trial.composite or trial for trial in step.running.values()}
         return sum(
             (self._fraction_done(each) if each in self._epochs else each.status != "unstarted")
             / len(trial.trainings)

@@ -13,12 +13,12 @@ from typing import Any
 from dasktrain.cli.step_progress import ProgressMeter, StepProgress
 from dasktrain.cli.terminal import can_redraw, write_line
 from dasktrain.core import planning
+from dasktrain.core.cause import cause
 from dasktrain.core.state.run_state import RunState
 from dasktrain.core.state.trial_state import TrialState
 from dasktrain.spec.planning.dependencies import uses_after
 from dasktrain.spec.planning.plan import StepPlan
 from dasktrain.store.node_list import NodeList
-from dasktrain.views.cause import cause
 from dasktrain.views.plans import in_words
 from dasktrain.views.records import Describer
 

@@ -60,7 +60,7 @@ def parents_of(
             hps=trial.plan.hps,
             unit=trial.plan.unit,
             repeat=trial.plan.repeat,
-            parts=trial.division,
+            parts=trial.subtrials,
         )
         for step in plan.parent_steps
         for trial in (kept or run.kept)(step.name)
@@ -138,7 +138,7 @@ def parent_of(run: RunState, plan: StepPlan, trial: TrialState) -> TrialState | 
     if plan.parent_steps:
         parent = linked(run, link)
         loads = plan.needs_parent_weights or trial.work.names_parent_model
-        if loads and trial.whole and trial.whole.division == parent.division:
+        if loads and trial.composite and trial.composite.subtrials == parent.subtrials:
             return parent.parts[trial.part or 0]
         return parent
     return next(model for model in plan.folder if model.name == trial.plan.model)
@@ -361,3 +361,28 @@ def _with_their_rivals(
         return seen <= first_gone(trial.rivals.absent)
 
     return list(filter(stands, trials))
+
+
+class StepOrder:
+    """Hands out each step once, when the steps that it waits for have finished.
+
+    Steps that an earlier master finished are handed out too: an update may have changed their
+    parents.
+    """
+
+    def __init__(self, plans: Mapping[str, StepPlan]) -> None:
+        self.not_begun = dict(plans)
+        self.failures: dict[str, str] = {}
+        """The message of each step that has failed. The steps that wait for one never begin."""
+        self._finished: set[str] = set()
+
+    def begin_ready(self) -> list[StepPlan]:
+        """The steps that have nothing left to wait for, each once, in the pipeline's order."""
+        ready = [n for n, plan in self.not_begun.items() if self._finished >= set(plan.waits_for)]
+        return [self.not_begun.pop(name) for name in ready]
+
+    def note_end(self, name: str, failure: str | None) -> None:
+        if failure is None:
+            self._finished.add(name)
+        else:
+            self.failures[name] = failure

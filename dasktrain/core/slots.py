@@ -19,7 +19,7 @@ class ResourceRequest:
     nodes: int = 1
 
     @property
-    def gpu_ids(self) -> int:
+    def gpu_count(self) -> int:
         """How many GPUs a slot sees. A fraction of a GPU counts as one."""
         return math.ceil(self.gpus)
 
@@ -60,7 +60,7 @@ class NodeState:
 
     @property
     def free_cores(self) -> int:
-        return self.offer.cpus - sum(slot.gang.shape.cpus for slot in self.slots)
+        return self.offer.cpus - sum(slot.gang.request.cpus for slot in self.slots)
 
     @property
     def working_offer(self) -> Offer:
@@ -109,7 +109,7 @@ class Gang:
     """The slots that a trial needs, one on each of its nodes. They open and close together."""
 
     step: str
-    shape: ResourceRequest
+    request: ResourceRequest
     late_at: float
     """The time after which the step may open another gang, if this one is still starting."""
     queued_at: float
@@ -130,7 +130,7 @@ class Gang:
         return [slot for slot in self.slots if slot.state is SlotState.STARTING]
 
     @property
-    def keeps_its_room(self) -> bool:
+    def is_protected(self) -> bool:
         """Whether the gang keeps its resources for now, even against a step with higher priority.
 
         A new gang gets one trial, however long it takes to start. Otherwise two steps could take
@@ -138,12 +138,12 @@ class Gang:
         """
         return self.lease is not None or self.is_new
 
-    def is_in_the_way_of(self, shape: ResourceRequest) -> bool:
+    def is_in_the_way_of(self, request: ResourceRequest) -> bool:
         """Whether the gang holds GPUs, or scarce cores, of a node that `request` would fit on."""
         return any(
-            (slot.gpu_ids and shape.gpu_ids) or slot.node.free_cores < shape.cpus
+            (slot.gpu_ids and request.gpu_count) or slot.node.free_cores < request.cpus
             for slot in self.slots
-            if shape.slots_on(slot.node.offer)
+            if request.slots_on(slot.node.offer)
         )
 
 

@@ -125,7 +125,7 @@ class Assigner:
             record = self._recorders[parent_step](parent) | {"history": parent.history}
             record.pop("parts", None)
             if not (self._plan.evaluates or trial.checkpoint):
-                group = ((parent.whole or parent).plan.folds or {}).get("group")
+                group = ((parent.composite or parent).plan.folds or {}).get("group")
                 assignment = dataclasses.replace(assignment, parent_group=group)
         if not planning.gets_parent_files(self._plan, trial.work):
             return dataclasses.replace(assignment, parent=record)

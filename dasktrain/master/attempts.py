@@ -6,12 +6,13 @@ import asyncio
 import dataclasses
 import functools
 import importlib.util
-import re
 from collections.abc import Mapping
 
+from dasktrain.core.schedule import faults, outcomes
 from dasktrain.core.slots import Gang, Lease, Slot, SlotState
 from dasktrain.core.state.checkpoint import Checkpoint
 from dasktrain.core.state.trial_state import TrialState
+from dasktrain.core.steps.endings import ending_of
 from dasktrain.disk import sha256_within
 from dasktrain.errors import RunFailed
 from dasktrain.master.assignments import DamagedCheckpoint
@@ -20,12 +21,8 @@ from dasktrain.master.provenance import take_environment
 from dasktrain.master.recorder import Recorder
 from dasktrain.master.step_run import StepRun
 from dasktrain.protocol import wire
-from dasktrain.protocol.gpu_errors import OUT_OF_MEMORY
-from dasktrain.views.cause import cause
-from dasktrain.views.plans import in_words
 
 _STALE = wire.Decision(stale=True)
-_NO_MODULE = re.compile(r"^ModuleNotFoundError: No module named '(\w+)'$")
 
 
 class Attempts:
@@ -71,15 +68,15 @@ class Attempts:
             if gang.is_idle and slot is gang.slots[0]:
                 break  # the first slot chooses the trial for the gang
             if gang.is_idle:
-                self._dispatching.give_turn(gang.slots[0])
-            await self._dispatching.wait_for_a_turn(slot)
+                self._dispatching.wake_slot(gang.slots[0])
+            await self._dispatching.wait_until_woken(slot)
         while gang.is_idle:
             async with step.choosing:
                 trial = await step.next_trial(slot) if gang.is_idle else None
                 if trial and gang.is_idle:
                     self.start(trial, gang)
             if trial and gang.lease:
-                self._dispatching.give_turns(step.name)
+                self._dispatching.wake_slots(step.name)
                 if assignment := await self._only_assignment(slot, gang.lease, step):
                     return assignment
                 continue
@@ -88,13 +85,11 @@ class Attempts:
             self._dispatcher.found_nothing(gang, self._recorder.now())
             if gang.is_idle:
                 has_waited = True
-                await self._dispatching.wait_for_a_turn(slot)
+                await self._dispatching.wait_until_woken(slot)
         return None
 
     def start(self, trial: TrialState, gang: Gang) -> None:
         self._dispatcher.start(gang, trial, self._recorder.now())
-        heading = _heading(trial, gang, self._steps[gang.step].decisions.plan.step.progress)
-        self._recorder.append_log(gang.step, trial, heading.encode())
 
     async def _only_assignment(
         self, slot: Slot, lease: Lease, step: StepRun
@@ -113,15 +108,16 @@ class Attempts:
         try:
             return await self._steps[slot.gang.step].assigner.assign(trial, lease.token, slot)
         except DamagedCheckpoint as damage:
-            if self._goes_on(lease, trial):
-                self._dispatcher.checkpoint_damaged(lease, trial, str(damage), self._recorder.now())
+            if self._is_running(lease, trial):
+                why = f"its checkpoint is damaged: {damage}"
+                outcomes.restart(self._dispatcher, lease, trial, why, self._recorder.now())
             return None
         except FileNotFoundError:
-            if self._goes_on(lease, trial):
+            if self._is_running(lease, trial):
                 raise
             return None  # the trial was stopped meanwhile, and its checkpoint removed
 
-    def _goes_on(self, lease: Lease, trial: TrialState) -> bool:
+    def _is_running(self, lease: Lease, trial: TrialState) -> bool:
         is_leased = self._dispatcher.lease(lease.token) is not None and trial in lease.trials
         return is_leased and trial.status == "running"
 
@@ -133,26 +129,25 @@ class Attempts:
         # Dask may run a task twice, and a frozen node may wake up, so a stale token is normal.
         if (lease := self._dispatcher.lease(call.token)) is None:
             return _STALE
-        step = self._steps[lease.gang.step]
+        step, now = self._steps[lease.gang.step], self._recorder.now
         trials = [trial for trial in lease.running if call.trial in (None, trial.key)]
         for trial in trials if call.log else ():
             self._recorder.append_log(step.name, trial, call.log)
         if len(trials) != 1 or call.is_shared:
             if trials and call.end:
-                self._take_failure_of_all(call.end, lease, step)
+                outcomes.settle_group_failure(self._dispatcher, lease, call.end, now())
+                step.wake()
             return wire.Decision(stale=not trials)
         (trial,) = trials
         if call.environment:
             take_environment(self._recorder, step.name, trial, call.environment)
         if call.reports or call.progress:
-            self._dispatcher.note_report(lease)
+            outcomes.note_report(self._dispatcher, lease)
         try:
             for each in call.reports:
-                step.decisions.report(
-                    trial, each.epoch, each.metrics, each.last, self._recorder.now()
-                )
+                step.decisions.report(trial, each.epoch, each.metrics, each.last, now())
             if call.progress:
-                step.decisions.progress(trial, call.progress, self._recorder.now())
+                step.decisions.progress(trial, call.progress, now())
             await self._take_files_and_end(call, lease, trial, step)
         except RunFailed as error:  # from a user's pruner
             step.fail(error)
@@ -163,117 +158,54 @@ class Attempts:
             await self._recorder.synced()
         return wire.Decision(pruned=trial.pruned_by is not None)
 
-    def _take_failure_of_all(
-        self, end: wire.Outcome | wire.Death, lease: Lease, step: StepRun
-    ) -> None:
-        if _lacked_memory(end, lease.gang):
-            self._dispatcher.out_of_memory(lease, self._recorder.now())
-        else:
-            why = end.how if isinstance(end, wire.Death) else cause(end.error or "")
-            self._dispatcher.split(lease, why, self._recorder.now())
-        step.wake()
-
     async def _take_files_and_end(
         self, call: wire.Update, lease: Lease, trial: TrialState, step: StepRun
     ) -> None:
+        end, pool, now = call.end, self._dispatcher, self._recorder.now
         folder = self._recorder.folder.trial(step.name, trial)
         # An empty manifest needs an upload only if there are earlier files to remove.
-        ends_upload = call.manifest is not None and bool(
-            call.manifest or call.checkpoint or trial.delivery
-        )
+        has_files = bool(call.manifest or call.checkpoint or trial.delivery)
+        ends_upload = has_files and call.manifest is not None
         ending = None
-        if _lacked_memory(call.end, lease.gang):
-            self._dispatcher.out_of_memory(lease, self._recorder.now())
-            return
-        if isinstance(call.end, wire.Outcome) and self._take_pause(call.end, lease, trial):
-            return
-        if isinstance(call.end, wire.Outcome) and (
-            synced := self._recorder.sync_log(step.name, trial)
-        ):
-            await asyncio.wrap_future(synced)
-        if not self._goes_on(lease, trial):
+        if isinstance(end, wire.Outcome):
+            if outcomes.settle_unfinished(pool, lease, trial, end, now()):
+                self._dispatching.wake_slots(step.name)
+                return
+            if synced := self._recorder.sync_log(step.name, trial):
+                await asyncio.wrap_future(synced)
+        if not self._is_running(lease, trial):
             return
         try:
             if ends_upload or call.chunks:
                 await self._inbox.take(call, folder, is_last=ends_upload)
-            if isinstance(call.end, wire.Outcome) and self._goes_on(lease, trial):
-                ending = step.decisions.ending_of(trial, call.end, self._recorder.now())
+            if isinstance(end, wire.Outcome) and self._is_running(lease, trial):
+                ending = ending_of(step.decisions.plan, trial, end, now())
                 if ends_upload and ending.weights:
                     await self._inbox.place_weights(call, ending.weights, folder)
         except ValueError as error:
-            if self._goes_on(lease, trial):
-                self._dispatcher.files_refused(lease, str(error), self._recorder.now())
+            if self._is_running(lease, trial):
+                pool.take_back(lease, "node", f"its files were refused: {error}", now())
                 step.wake()
-        if not self._goes_on(lease, trial):
+        if not self._is_running(lease, trial):
             return
-        if call.checkpoint is not None or call.end is not None:
-            self._dispatcher.note_progress(lease)
         checksums = {name: file.sha256 for name, file in (call.manifest or {}).items()}
         if call.checkpoint is not None:
+            outcomes.note_progress(pool, lease)
             name = self._inbox.hand_over(call)
             step.decisions.checkpoint(trial, Checkpoint(name, call.checkpoint, checksums))
-        elif isinstance(call.end, wire.Death):
-            is_last_try = step.decisions.is_out_of_retries(trial)
-            if not (is_last_try and self._retry_elsewhere(call.end.how, lease, trial)):
-                self._dispatcher.process_died(lease, call.end.how, self._recorder.now())
-        elif call.end and (module := self._module_the_node_lacks(call.end)):
-            lack = f'it lacks the module "{module}"'
-            self._dispatcher.node_unfit(lease.gang.slots[0], lack, self._recorder.now())
-        elif ending and not self._retry_elsewhere(
-            call.end.error if call.end else None, lease, trial
-        ):
-            delivery = self._inbox.hand_over(call) if ends_upload else None
+        elif end and not outcomes.settle_failure(pool, lease, trial, end, now(), self._others_have):
+            assert ending and isinstance(end, wire.Outcome)
+            upload = self._inbox.hand_over(call) if ends_upload else None
             sha256 = sha256_within(checksums, ending.weights) if ending.weights else None
-            ending = dataclasses.replace(ending, delivery=delivery, weights_sha256=sha256)
-            self._dispatcher.finish(lease, trial, ending)
-            if isinstance(call.end, wire.Outcome) and call.end.what_it_read:
-                self._recorder.say(f"{step.name} {trial.label} {call.end.what_it_read}")
-        if call.end and trial.status != "finished":
+            ending = dataclasses.replace(ending, delivery=upload, weights_sha256=sha256)
+            outcomes.finish(pool, lease, trial, ending)
+            if end.what_it_read:
+                self._recorder.say(f"{step.name} {trial.label} {end.what_it_read}")
+        if end and trial.status != "finished":
             step.wake()
 
-    def _take_pause(self, outcome: wire.Outcome, lease: Lease, trial: TrialState) -> bool:
-        """Whether the attempt has paused, or its trial restarts because of how it has resumed."""
-        step, now = self._steps[lease.gang.step], self._recorder.now()
-        if outcome.reason == "paused":
-            self._dispatcher.note_progress(lease)
-            self._dispatcher.pause(lease, trial, now)
-            self._dispatching.give_turns(step.name)
-        elif outcome.restart:
-            self._restart(lease, trial, outcome.restart, ends_pausing=outcome.ends_pausing)
-        elif (
-            outcome.error
-            and not outcome.missing_module
-            and step.decisions.may_have_failed_by_resuming(trial, now)
-        ):
-            self._recorder.append_log(
-                step.name, trial, f"{outcome.error}\n".encode(errors="replace")
-            )
-            why = f"it failed as it went on from its pause: {cause(outcome.error)}"
-            self._restart(lease, trial, why, ends_pausing=trial.work.is_subprocess)
-        else:
-            return False
-        return True
-
-    def _restart(self, lease: Lease, trial: TrialState, why: str, *, ends_pausing: bool) -> None:
-        step, now = self._steps[lease.gang.step], self._recorder.now()
-        self._recorder.append_log(step.name, trial, f"dasktrain: {why}\n".encode(errors="replace"))
-        if ends_pausing and step.decisions.plan.rungs.pause:
-            step.decisions.end_pausing(why, now)
-        self._dispatcher.start_over(lease, trial, why, now)
-        self._dispatching.give_turns(step.name)
-
-    def _module_the_node_lacks(self, outcome: wire.Outcome) -> str | None:
-        in_a_script = _NO_MODULE.search(cause(outcome.error))
-        module = outcome.missing_module or (in_a_script[1] if in_a_script else None)
-        return module if module and self._other_nodes_may_come and _head_node_has(module) else None
-
-    def _retry_elsewhere(self, error: str | None, lease: Lease, trial: TrialState) -> bool:
-        if not error or trial.pruned_by:
-            return False
-        if not self._dispatcher.retry_elsewhere(lease, trial, cause(error), self._recorder.now()):
-            return False
-        self._recorder.append_log(lease.gang.step, trial, f"{error}\n".encode(errors="replace"))
-        return True
+    def _others_have(self, module: str) -> bool:
+        return self._other_nodes_may_come and _head_node_has(module)
 
     def file_edited(self, call: wire.FileEdited) -> None:
         """Stop the run because an input file has changed. All checkpoints predate the edit."""
@@ -292,36 +224,13 @@ class Attempts:
 
     def give_up(self, call: wire.GiveUp | wire.GpusFailed) -> None:
         if slot := self._dispatcher.slots.get(call.slot):
+            now = self._recorder.now()
             if isinstance(call, wire.GpusFailed):
-                self._dispatcher.gpus_failed(slot, call.causes, call.kind, self._recorder.now())
+                faults.gpus_failed(self._dispatcher, slot, call.causes, call.kind, now)
             elif call.may_pass:
-                self._dispatcher.slot_failed(slot, call.cause, self._recorder.now())
+                faults.slot_failed(self._dispatcher, slot, call.cause, now)
             else:
-                self._dispatcher.node_unfit(slot, call.cause, self._recorder.now())
-
-
-def _lacked_memory(end: wire.Outcome | wire.Death | None, gang: Gang) -> bool:
-    """Whether a trial has run out of memory on a GPU that it did not have to itself."""
-    error = end.error if isinstance(end, wire.Outcome) else None
-    is_shared = wire.per_gpu(gang.shape.gpus) > 1
-    return is_shared and error is not None and OUT_OF_MEMORY.search(error) is not None
-
-
-def _heading(trial: TrialState, gang: Gang, counter: str | None) -> str:
-    """The line in the trial's log that separates an attempt from the one before."""
-    if len(trial.attempts) == len(gang.slots) == 1:
-        return ""
-    hosts = in_words(slot.node.offer.host for slot in gang.slots)
-    origin = "the start"
-    if trial.checkpoint:
-        epoch, step = trial.checkpoint.position
-        origin = f"step {step}" if step else f"{counter or 'epoch'} {epoch}"
-    why = ", after a pause" if any(each.paused for each in trial.attempts[-2:-1]) else ""
-    line = f"--- attempt {len(trial.attempts)}{why}, on {hosts}, from {origin} ---\n"
-    if trial.checkpoint or len(trial.attempts) == 1:
-        return line
-    advice = trial.work.restart_advice
-    return f"{line}dasktrain: {advice}\n" if advice else line
+                faults.node_unfit(self._dispatcher, slot, call.cause, now)
 
 
 @functools.cache

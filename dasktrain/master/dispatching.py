@@ -8,15 +8,15 @@ import secrets
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
-from dasktrain.core.schedule import instructions as orders
+from dasktrain.core.schedule import faults, pool
 from dasktrain.core.schedule.dispatcher import Dispatcher
-from dasktrain.core.slots import NodeState, Slot
+from dasktrain.core.slots import Lease, NodeState, Slot
 from dasktrain.core.steps.decisions import StepDecisions
 from dasktrain.master.inbox import Inbox
 from dasktrain.master.recorder import Recorder
-from dasktrain.master.rendezvous import Rendezvous
 from dasktrain.nodes.cluster import Cluster
 from dasktrain.nodes.membership import Membership
 from dasktrain.nodes.provider import Provider
@@ -25,7 +25,6 @@ from dasktrain.protocol import wire
 
 @dataclass(frozen=True)
 class _OpenStep:
-    decisions: StepDecisions
     preload: wire.Preload
     wake: Callable[[], None]
     """Wakes the step's `StepRun` before its next poll."""
@@ -40,12 +39,8 @@ class Dispatching:
         self.dispatcher = Dispatcher(self._carry_out, time.monotonic, secrets.token_hex(4))
         self.inbox = Inbox(recorder)
         self.rendezvous = Rendezvous(self.dispatcher.lease)
-        self._recorder, self._cluster, self._nodes, self._provider = (
-            recorder,
-            cluster,
-            nodes,
-            provider,
-        )
+        self._recorder, self._cluster = recorder, cluster
+        self._nodes, self._provider = nodes, provider
         self._steps: dict[str, _OpenStep] = {}
         self._futures: dict[Slot, asyncio.Task[str | None]] = {}
         self._waiting: dict[str, dict[Slot, asyncio.Event]] = defaultdict(dict)
@@ -58,7 +53,7 @@ class Dispatching:
     def add_step(
         self, decisions: StepDecisions, preload: wire.Preload, wake: Callable[[], None]
     ) -> None:
-        self._steps[decisions.plan.name] = _OpenStep(decisions, preload, wake)
+        self._steps[decisions.plan.name] = _OpenStep(preload, wake)
         self.dispatcher.add_step(decisions)
 
     def arrange_soon(self) -> None:
@@ -67,18 +62,18 @@ class Dispatching:
             self._is_arranging = True
             asyncio.get_running_loop().call_soon(self._arrange)
 
-    async def wait_for_a_turn(self, slot: Slot) -> None:
+    async def wait_until_woken(self, slot: Slot) -> None:
         """Wait until the slot's step may have a trial for it, or the slot is closing."""
         await self._waiting[slot.gang.step].setdefault(slot, asyncio.Event()).wait()
 
-    def give_turns(self, step: str) -> None:
+    def wake_slots(self, step: str) -> None:
         """Have the step's idle slots ask for a trial again."""
-        for turn in self._waiting.pop(step, {}).values():
-            turn.set()
+        for event in self._waiting.pop(step, {}).values():
+            event.set()
 
-    def give_turn(self, slot: Slot) -> None:
-        if turn := self._waiting[slot.gang.step].pop(slot, None):
-            turn.set()
+    def wake_slot(self, slot: Slot) -> None:
+        if event := self._waiting[slot.gang.step].pop(slot, None):
+            event.set()
 
     def _arrange(self) -> None:
         self._is_arranging = False
@@ -87,32 +82,33 @@ class Dispatching:
                 self._recorder.now(), self._provider.expected(), joining=self._nodes.are_joining
             )
 
-    def _carry_out(self, order: orders.Instruction) -> None:
-        match order:
-            case orders.OpenSlot(slot):
+    def _carry_out(self, instruction: pool.Instruction) -> None:
+        match instruction:
+            case pool.OpenSlot(slot):
                 self._open(slot)
-            case orders.CloseSlot(slot, kill):
+            case pool.CloseSlot(slot, kill):
                 if slot.waits_for_a_thread and slot in self._futures:
                     self._futures[slot].cancel()  # other work may hold the thread for hours
                 elif kill:
                     self._nodes.revoke(slot.node.name, slot.name)
-                self.give_turn(slot)
-            case orders.LeaseEnded(lease):
+                self.wake_slot(slot)
+            case pool.LeaseEnded(lease):
                 self.inbox.discard(lease.token)
                 self.rendezvous.close(lease.token)
-            case orders.Notice(text, only_for_the_log):
+            case pool.Notice(text, only_for_the_log):
                 (self._recorder.log if only_for_the_log else self._recorder.say_once)(text)
+            case pool.AppendToLog(step, trial, text):
+                self._recorder.append_log(step, trial, f"{text}\n".encode(errors="replace"))
 
     def _open(self, slot: Slot) -> None:
-        step, shape = self._steps[slot.gang.step], slot.gang.shape
-        plan, node = step.decisions.plan, self._nodes[slot.node.name]
+        plan, node = self._recorder.run.inputs.plans[slot.gang.step], self._nodes[slot.node.name]
         order = wire.SlotRequest(
             slot=slot.name,
-            cpus=shape.cpus,
-            gpus=shape.gpus,
+            cpus=slot.gang.request.cpus,
+            gpus=slot.gang.request.gpus,
             gpu_ids=slot.gpu_ids,
             fresh_process=plan.step.resources.fresh_process,
-            preload=step.preload,
+            preload=self._steps[plan.name].preload,
             descs=tuple(dict(work.desc) for work in plan.distinct_code),
             probes_gpus=any(work.uses_torch for work in plan.distinct_code),
         )
@@ -124,9 +120,8 @@ class Dispatching:
         future = self._futures.pop(slot)
         problem = None if future.cancelled() else future.exception() or future.result()
         with self._failing_the_master():
-            self.dispatcher.slot_ended(
-                slot, str(problem) if problem else None, self._recorder.now()
-            )
+            why = str(problem) if problem else None
+            faults.slot_ended(self.dispatcher, slot, why, self._recorder.now())
         self._steps[slot.gang.step].wake()
         self.arrange_soon()
 
@@ -138,7 +133,7 @@ class Dispatching:
         for slot in node.slots:
             self._futures[slot].cancel()
         if node in self.dispatcher.nodes:
-            self.dispatcher.remove_node(node, why, self._recorder.now())
+            faults.node_lost(self.dispatcher, node, why, self._recorder.now())
 
     @contextlib.contextmanager
     def _failing_the_master(self) -> Iterator[None]:
@@ -147,3 +142,43 @@ class Dispatching:
             yield
         except Exception as error:
             self._recorder.fail(error)
+
+
+@dataclass
+class _Exchange:
+    values: dict[str, dict[int, Any]] = field(default_factory=lambda: defaultdict(dict))
+    """The value that each node has contributed, by topic."""
+    complete: dict[str, asyncio.Event] = field(default_factory=lambda: defaultdict(asyncio.Event))
+    halted: asyncio.Event = field(default_factory=asyncio.Event)
+
+
+class Rendezvous:
+    """Passes values and halts between the nodes of one trial, which do not know each other."""
+
+    def __init__(self, lease_of: Callable[[str], Lease | None]) -> None:
+        self._lease_of = lease_of
+        self._exchanges: dict[str, _Exchange] = defaultdict(_Exchange)
+
+    async def answer(self, call: wire.Gather | wire.Halt | wire.AwaitHalt) -> Any:
+        if (lease := self._lease_of(call.token)) is None:
+            return None
+        exchange, nodes = self._exchanges[call.token], len(lease.gang.slots)
+        if isinstance(call, wire.Halt):
+            exchange.halted.set()
+        elif isinstance(call, wire.AwaitHalt):
+            await exchange.halted.wait()
+        else:
+            values = exchange.values[call.topic]
+            values[call.node_rank] = call.value
+            if len(values) == nodes:
+                exchange.complete[call.topic].set()
+            await exchange.complete[call.topic].wait()
+            if self._lease_of(call.token):
+                return tuple(values[rank] for rank in range(nodes))
+        return None
+
+    def close(self, token: str) -> None:
+        """Release the nodes that still wait, once their lease has ended."""
+        if exchange := self._exchanges.pop(token, None):
+            for event in (exchange.halted, *exchange.complete.values()):
+                event.set()

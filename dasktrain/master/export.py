@@ -36,21 +36,15 @@ async def export_step(
     """Export the step's kept models, skipping those whose export is already complete."""
     run, stored = recorder.run, recorder.run.inputs.stored
     project = Path(stored.project)
-    target = (
-        recorder.folder.root / "export"
-        if stored.smoke
-        else recorder.folder.locate(export.folder, project)
-    )
-    describe = Describer(recorder.folder, run, alive=True).recorder(plan.name)
+    folder = recorder.folder
+    target = folder.root / "export" if stored.smoke else folder.locate(export.folder, project)
+    describe = Describer(folder, run, alive=True).recorder(plan.name)
     runner: Runner | None = None
     written = 0
     try:
         for position, trial in _in_order(run, plan):
             step, holder = _holder_of_weights(run, plan, trial)
-            weights, home = (
-                recorder.folder.weights(step, holder),
-                recorder.folder.trial(step, holder),
-            )
+            weights, home = folder.weights(step, holder), folder.trial(step, holder)
             if weights is None or holder.weights is None:
                 raise RunFailed(f"trial {trial.number} saved no model; call trial.save_model")
             content = await asyncio.to_thread(disk.sha256_of, weights)
@@ -70,9 +64,7 @@ async def export_step(
             with disk.replacing(path, durable=True) as partial:
                 if not copied:
                     writable = tuple(plan.pipeline.writable)
-                    code = ProjectCode(
-                        recorder.folder.snapshot(stored.snapshot), project, (), writable
-                    )
+                    code = ProjectCode(folder.snapshot(stored.snapshot), project, (), writable)
                     setup = RunnerSetup(code, variables=config.variables)
                     runner = runner or await config.runners.start(setup, preload=Preload.TRAINER)
                     module = runner.workspace / "module"  # runners cannot write to the project

@@ -28,22 +28,22 @@ class Inbox:
         sender = update.token, update.trial
         if sender not in self._uploads:
             self._uploads[sender] = Upload(self._recorder.folder, secrets.token_hex(8))
-        delivery = self._uploads[sender]
+        upload = self._uploads[sender]
 
         def store() -> None:
-            delivery.add(update.chunks)
+            upload.add(update.chunks)
             if is_last:
                 sizes = {name: file.size for name, file in (update.manifest or {}).items()}
-                delivery.set_times_and_modes(update.manifest or {})
-                delivery.seal(sizes, target)
+                upload.set_times_and_modes(update.manifest or {})
+                upload.seal(sizes, target)
 
-        self._being_written.add(delivery.name)
+        self._being_written.add(upload.name)
         try:
             await asyncio.to_thread(store)
         finally:
-            self._being_written.discard(delivery.name)
+            self._being_written.discard(upload.name)
             if sender not in self._uploads:  # `discard` was called during the write
-                self._recorder.after_sync(delivery.discard)
+                self._recorder.after_sync(upload.discard)
 
     async def place_weights(self, update: wire.Update, weights: str, target: Path) -> None:
         """Move the weights in place before the trial's end is recorded, so no record lacks them."""
@@ -58,6 +58,6 @@ class Inbox:
     def discard(self, token: str) -> None:
         """Delete what an ended lease has uploaded since its last checkpoints."""
         for sender in [sender for sender in self._uploads if sender[0] == token]:
-            delivery = self._uploads.pop(sender)
-            if delivery.name not in self._being_written:
-                self._recorder.after_sync(delivery.discard)
+            upload = self._uploads.pop(sender)
+            if upload.name not in self._being_written:
+                self._recorder.after_sync(upload.discard)

@@ -11,16 +11,16 @@ from dasktrain.nodes.membership import Membership
 from dasktrain.store.node_list import NodeEntry, NodeList
 
 
-def roster_of(nodes: Membership, dispatcher: Dispatcher) -> NodeList:
-    shapes = dispatcher.shapes()
+def describe_nodes(nodes: Membership, dispatcher: Dispatcher) -> NodeList:
+    requests = dispatcher.requests()
     joined = [
         NodeEntry(
-            node.offer.label, str(node.offer), list(_trials(node)), list(_notes(node, shapes))
+            node.offer.label, str(node.offer), list(_trials(node)), list(_notes(node, requests))
         )
         for node in sorted(nodes, key=lambda node: node.offer.label)
     ]
     others = [NodeEntry(who, notes=[why]) for who, why in nodes.unusable.values()]
-    return NodeList(joined + others, dispatcher.gpu_ids.describe_broken())
+    return NodeList(joined + others, dispatcher.broken_gpus.describe())
 
 
 def _trials(node: NodeState) -> Iterator[str]:
@@ -30,7 +30,7 @@ def _trials(node: NodeState) -> Iterator[str]:
             yield f"{slot.gang.step} {trial.label}{gpu_ids}"
 
 
-def _notes(node: NodeState, shapes: Mapping[str, ResourceRequest]) -> Iterator[str]:
+def _notes(node: NodeState, requests: Mapping[str, ResourceRequest]) -> Iterator[str]:
     for gpu, cause in node.broken_gpus.items():
         yield f"GPU {gpu} is ruled out: {cause}"
     held = {gpu for slot in node.slots if slot.gang.lease for gpu in slot.gpu_ids}
@@ -38,27 +38,27 @@ def _notes(node: NodeState, shapes: Mapping[str, ResourceRequest]) -> Iterator[s
         # A busy GPU is probed again between two waits, which takes some seconds.
         if gpu not in held and time.monotonic() < until + 5:
             yield f"GPU {gpu} is {cause}"
-    for step in shapes.keys() & node.unfit.keys():
+    for step in requests.keys() & node.unfit.keys():
         yield f"it takes no trials of {step}: {node.unfit[step]}"
-    for step in shapes.keys() & node.suspended - node.unfit.keys():
+    for step in requests.keys() & node.suspended - node.unfit.keys():
         yield f"it takes no trials of {step} until one that failed here has run elsewhere"
     if not any(slot.gang.lease for slot in node.slots):
-        yield from _why_idle(node, shapes)
+        yield from _why_idle(node, requests)
 
 
-def _why_idle(node: NodeState, shapes: Mapping[str, ResourceRequest]) -> Iterator[str]:
+def _why_idle(node: NodeState, requests: Mapping[str, ResourceRequest]) -> Iterator[str]:
     starting = [slot for slot in node.slots if slot.state is SlotState.STARTING]
-    possible = {step: shape for step, shape in shapes.items() if node.serves(step)}
+    possible = {step: request for step, request in requests.items() if node.serves(step)}
     if node.is_draining:
         yield "idle: it is about to leave"
     elif any(slot.has_begun for slot in starting):
         yield "starting: it fetches files or imports code"
     elif starting:
         yield "waiting for a thread, as other work has them" if node.offer.is_shared else "starting"
-    elif possible and not any(shape.slots_on(node.offer) for shape in possible.values()):
-        yield from (f"idle: {step} needs {shape}" for step, shape in possible.items())
-    elif possible and all(shape.nodes > 1 for shape in possible.values()):
+    elif possible and not any(request.slots_on(node.offer) for request in possible.values()):
+        yield from (f"idle: {step} needs {request}" for step, request in possible.items())
+    elif possible and all(request.nodes > 1 for request in possible.values()):
         yield from (f"idle: {step} needs {s.nodes} nodes at once" for step, s in possible.items())
-    elif possible or not shapes:
-        taken = any(shape.gpu_ids for shape in possible.values())
-        yield "idle: no trial " + ("can have its GPUs" if taken else "is ready") + " at the moment"
+    elif possible or not requests:
+        taken = any(request.gpu_count for request in possible.values())
+        yield f"idle: no trial {'can have its GPUs' if taken else 'is ready'} at the moment"

@@ -50,7 +50,7 @@ def take_libraries(recorder: Recorder, step: str, libraries: tuple[Library, ...]
 def take_environment(
     recorder: Recorder, step: str, trial: TrialState, environment: wire.Environment
 ) -> None:
-    event = events.EnvironmentSeen(number=trial.number, part=trial.part, **vars(environment))
+    event = events.EnvironmentSeen(**trial.ids, **vars(environment))
     if trial.environments[-1:] != (event,):
         recorder.record_in(step, event)
 
@@ -63,35 +63,35 @@ class SharedInputs:
         self._recorder = recorder
         self._here: dict[str, Stamp | None] = {}
         """This project's stamp for each file that another run has read."""
-        self._verdicts: dict[tuple[RunState, int, int], bool] = {}
+        self._has_same_files: dict[tuple[RunState, int, int], bool] = {}
         self._adopted: set[tuple[RunState, int, int]] = set()
         self._version_here = functools.cache(version_here)
 
-    async def are_ours(self, run: RunState, its_step: str, twin: TrialState, step: str) -> bool:
+    async def are_ours(self, run: RunState, its_step: str, source: TrialState, step: str) -> bool:
         ours, allowed = self._recorder.run, self._recorder.run.inputs.pipeline.may_differ
-        for seen in twin.environments:
+        for seen in source.environments:
             for name in (name for name in seen.direct if not may_differ(name, allowed)):
                 pin = ours.libraries.get(step, {}).get(name)
                 version = pin[0] if pin else self._version_here(name, _folder(run, its_step, name))
                 if not (version and is_same_version(version, seen.packages[name])):
                     return False
         files, key = self._files_of(run)
-        if key not in self._verdicts:
-            self._verdicts[key] = await asyncio.to_thread(self._has_the_same, files)
-        return self._verdicts[key]
+        if key not in self._has_same_files:
+            self._has_same_files[key] = await asyncio.to_thread(self._has_the_same, files)
+        return self._has_same_files[key]
 
     def adopt(
-        self, run: RunState, its_step: str, twin: TrialState, step: str, trial: TrialState
+        self, run: RunState, its_step: str, source: TrialState, step: str, trial: TrialState
     ) -> None:
         """Record a reused trial's inputs as this run's, so that a later change is noticed."""
         files, key = self._files_of(run)
         if key not in self._adopted:
             self._adopted.add(key)
             take_files(self._recorder, {name: now for name in files if (now := self._here[name])})
-        for seen in twin.environments:
+        for seen in source.environments:
             direct = (Library(n, seen.packages[n], _folder(run, its_step, n)) for n in seen.direct)
             take_libraries(self._recorder, step, tuple(direct))
-            own = dataclasses.replace(seen, number=trial.number, part=trial.part)
+            own = dataclasses.replace(seen, **trial.ids)
             self._recorder.record_in(step, own)
 
     def _files_of(self, run: RunState) -> tuple[Mapping[str, Stamp], tuple[RunState, int, int]]:

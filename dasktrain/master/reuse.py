@@ -53,44 +53,45 @@ class Reuse:
         self._in_use = asyncio.Lock()
         """Serializes concurrent steps, since a refresh changes the donors in another thread."""
 
-    async def take_over(self, decisions: StepDecisions, trial: TrialState) -> bool:
+    async def try_reuse(self, decisions: StepDecisions, trial: TrialState) -> bool:
         """Give `trial` the result of a donor with the same fingerprint. False if there is none."""
         async with self._in_use:
-            return await self._take_over(decisions, trial)
+            return await self._try_reuse(decisions, trial)
 
-    async def _take_over(self, decisions: StepDecisions, trial: TrialState) -> bool:
+    async def _try_reuse(self, decisions: StepDecisions, trial: TrialState) -> bool:
         if time.monotonic() - self._refreshed > _REFRESH_SECONDS:
             for problem in await asyncio.to_thread(self._refresh):
                 self._recorder.say(f"reuse skips a run: {problem}")
             self._refreshed = time.monotonic()
         fingerprint = decisions.fingerprint(trial)
-        twins = [d for d in self._donors.get(fingerprint, ()) if _is_twin(d, trial, decisions)]
+        donors = [
+            d for d in self._donors.get(fingerprint, ()) if _is_same_experiment(d, trial, decisions)
+        ]
         step = decisions.plan.name
-        twins = [d for d in twins if await self._inputs.are_ours(d.run, d.step, d.trial, step)]
-        for donor in twins:
-            if rows := _rows_of_turn(donor.trial, trial, decisions):
+        donors = [d for d in donors if await self._inputs.are_ours(d.run, d.step, d.trial, step)]
+        for donor in donors:
+            if rows := _rows_to_rung(donor.trial, trial, decisions):
                 if trial.status == "unstarted":  # it may have been stopped meanwhile
                     self._inputs.adopt(donor.run, donor.step, donor.trial, step, trial)
-                    self._replay_turn(rows, trial, decisions)
+                    self._replay_to_rung(rows, trial, decisions)
                 return True
-        twins = [donor for donor in twins if _has_the_result(donor, trial, decisions)]
-        for donor in sorted(
-            twins, key=lambda d: (d.trial.status != "finished", not d.trial.weights)
-        ):
-            delivery = Upload(self._recorder.folder, secrets.token_hex(8))
+        donors = [donor for donor in donors if _has_the_result(donor, trial, decisions)]
+        donors.sort(key=lambda donor: (donor.trial.status != "finished", not donor.trial.weights))
+        for donor in donors:
+            upload = Upload(self._recorder.folder, secrets.token_hex(8))
             target = self._recorder.folder.trial(decisions.plan.name, trial)
             try:
-                await asyncio.to_thread(_copy, donor, delivery, target)
+                await asyncio.to_thread(_copy, donor, upload, target)
             except FileNotFoundError:  # a live run has just removed those weights
-                await asyncio.to_thread(delivery.discard)
+                await asyncio.to_thread(upload.discard)
                 continue
             if trial.status == "unstarted":  # a time budget may have ended it meanwhile
                 self._inputs.adopt(donor.run, donor.step, donor.trial, step, trial)
-                decisions.end(trial, self._event(donor, trial, decisions, delivery.name))
+                decisions.end(trial, self._event(donor, trial, decisions, upload.name))
             return True
         return False
 
-    def _replay_turn(
+    def _replay_to_rung(
         self, rows: list[events.Metrics], trial: TrialState, decisions: StepDecisions
     ) -> None:
         """Replay a donor's reports, and pause. Promoted beyond all donors, the trial will train."""
@@ -100,26 +101,25 @@ class Reuse:
         decisions.pause(trial, self._recorder.now())
 
     def _event(
-        self, donor: _Donor, trial: TrialState, decisions: StepDecisions, delivery: str
+        self, donor: _Donor, trial: TrialState, decisions: StepDecisions, upload: str
     ) -> events.TrialReused:
-        twin, objective = donor.trial, next(iter(decisions.plan.objectives), "")
+        source, objective = donor.trial, next(iter(decisions.plan.objectives), "")
         return events.TrialReused(
-            number=trial.number,
-            part=trial.part,
+            **trial.ids,
             time=self._recorder.now(),
             run=os.path.relpath(donor.folder.root, self._recorder.folder.root),
-            trained=twin.trained or 0.0,
-            status=twin.status,
-            performance=twin.performance,
-            history=twin.history,
-            curve=twin.curve_of(objective),
-            pruned_by=twin.pruned_by,
-            weights=twin.weights,
-            weights_dropped=twin.weights_dropped,
+            trained=source.trained or 0.0,
+            status=source.status,
+            performance=source.performance,
+            history=source.history,
+            curve=source.curve_of(objective),
+            pruned_by=source.pruned_by,
+            weights=source.weights,
+            weights_dropped=source.weights_dropped,
             snapshot=self._recorder.run.inputs.stored.snapshot,
             fingerprint=decisions.fingerprint(trial),
-            delivery=delivery,
-            scored_epoch=twin.scored_epoch,
+            delivery=upload,
+            scored_epoch=source.scored_epoch,
         )
 
     def _refresh(self) -> list[str]:
@@ -141,60 +141,56 @@ class Reuse:
                     continue  # these trials are about to be archived, with the files that they read
                 plan = run.inputs.plans.get(step.name) if run.is_current(step.name) else None
                 trials = (*step.trials.values(), *step.set_aside.values())
-                for trial in (each for whole in trials for each in whole.trainings):
-                    donor = _Donor(
-                        folder,
-                        step.name,
-                        plan if trial.number in step.trials else None,
-                        trial,
-                        step.trainer_rules,
-                        run,
-                    )
+                for trial in (each for one in trials for each in one.trainings):
+                    its_plan = plan if trial.number in step.trials else None
+                    donor = _Donor(folder, step.name, its_plan, trial, step.trainer_rules, run)
                     self._donors.setdefault(trial.fingerprint, []).append(donor)
         return problems
 
 
-def _is_twin(donor: _Donor, trial: TrialState, decisions: StepDecisions) -> bool:
-    twin = donor.trial
+def _is_same_experiment(donor: _Donor, trial: TrialState, decisions: StepDecisions) -> bool:
+    source = donor.trial
     is_scored_otherwise = donor.trainer_rules != TRAINER_RULES
-    if twin.unhashed_code or (is_scored_otherwise and twin.work.depends_on_trainer_rules):
+    if source.unhashed_code or (is_scored_otherwise and source.work.depends_on_trainer_rules):
         return False
     # The origin tells apart two trainings of the same parent, whose weights may differ.
-    return twin.plan.origin == trial.plan.origin and bool(twin.weights or not trial.retraining)
+    return source.plan.origin == trial.plan.origin and bool(source.weights or not trial.retraining)
 
 
-def _rows_of_turn(
-    twin: TrialState, trial: TrialState, decisions: StepDecisions
+def _rows_to_rung(
+    source: TrialState, trial: TrialState, decisions: StepDecisions
 ) -> list[events.Metrics]:
     """The source's history from `trial`'s epoch to its next rung; empty if it would not pause."""
-    curve = twin.curve_of(decisions.state.objective)
+    curve = source.curve_of(decisions.state.objective)
     stop = next((epoch for epoch in curve if trial.until and epoch >= trial.until), None)
-    if stop is None or (twin.status == "finished" and stop == twin.epoch):
+    if stop is None or (source.status == "finished" and stop == source.epoch):
         return []
-    return [row for row in twin.history if min(trial.epoch, stop) <= row["epoch"] <= stop]
+    return [row for row in source.history if min(trial.epoch, stop) <= row["epoch"] <= stop]
 
 
 def _has_the_result(donor: _Donor, trial: TrialState, decisions: StepDecisions) -> bool:
-    twin, plan = donor.trial, decisions.plan
-    if twin.status != "pruned":
-        is_ranked = twin.status == "finished" and plan.objectives.keys() <= twin.performance.keys()
-        return is_ranked and scoring.is_scored_alike(plan, trial, twin)
-    if twin.pruned_by != planning.pruning_rule(plan) or not decisions.judges_reports:
+    source, plan = donor.trial, decisions.plan
+    if source.status != "pruned":
+        is_ranked = (
+            source.status == "finished" and plan.objectives.keys() <= source.performance.keys()
+        )
+        return is_ranked and scoring.is_scored_alike(plan, trial, source)
+    if source.pruned_by != planning.pruning_rule(plan) or not decisions.judges_reports:
         return False
     # Pruning depends on the other trials, so it holds only if the search or our pruner agrees.
     same_search = donor.plan and _search_of(donor.plan) == _search_of(plan)
-    return same_search or decisions.would_prune(trial, twin.curve)
+    return same_search or decisions.would_prune(trial, source.curve)
 
 
 def _search_of(plan: StepPlan) -> object:
     return plan.domains, plan.step.forbid, plan.step.try_first, plan.sampler, plan.trials
 
 
-def _copy(donor: _Donor, delivery: Upload, target: Path) -> None:
-    sizes = delivery.copy_from(donor.folder.trial(donor.step, donor.trial))
+def _copy(donor: _Donor, upload: Upload, target: Path) -> None:
+    sizes = upload.copy_from(donor.folder.trial(donor.step, donor.trial))
     weights = donor.trial.weights
     if weights and not any(is_part_of(name, weights) for name in sizes):
         raise FileNotFoundError(weights)
-    delivery.seal(sizes, target)
+    upload.seal(sizes, target)
     if weights:
-        delivery.place_early(weights, target)
+        upload.place_early(weights, target)

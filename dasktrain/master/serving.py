@@ -20,11 +20,10 @@ from dasktrain.master import provenance
 from dasktrain.master.attempts import Attempts
 from dasktrain.master.backups import Backups
 from dasktrain.master.config import MasterConfig
-from dasktrain.master.dispatching import Dispatching
+from dasktrain.master.dispatching import Dispatching, Rendezvous
 from dasktrain.master.file_server import FileServer
-from dasktrain.master.node_list import roster_of
+from dasktrain.master.node_list import describe_nodes
 from dasktrain.master.recorder import Recorder
-from dasktrain.master.rendezvous import Rendezvous
 from dasktrain.master.reuse import Reuse
 from dasktrain.master.rounds import Rounds
 from dasktrain.master.site import Site, open_site
@@ -61,7 +60,7 @@ class Master:
             self._run.inputs.pipeline.node_timeout, recorder.log if is_alone else recorder.say
         )
         self._provider = Provider(self._nodes, config.offer)
-        self._leftover_jobs = canceller_of_orphaned_jobs(recorder, config.options)
+        self._orphaned_jobs = canceller_of_orphaned_jobs(recorder, config.options)
         self._file_server = FileServer(recorder.folder, self._run.inputs)
         self._viewer, self._backups = Viewer(recorder), Backups(recorder)
         self._tracking = Tracking(recorder)
@@ -79,7 +78,7 @@ class Master:
     async def serve(self) -> None:
         """Run the pipeline. Raises `RunFailed` or `Interrupted` unless every step finishes."""
         config, recorder = self._config, self._recorder
-        link.route_dask_logs(_LedgerHandler(recorder))
+        link.route_dask_logs(_RecorderHandler(recorder))
         async with (
             start_network(recorder.fail) as network,
             open_site(network, recorder, config, self._nodes, self._answer) as site,
@@ -117,7 +116,7 @@ class Master:
             self._recorder.fail(why)
             return
         self._is_stopping = True
-        dispatcher.wind_down()
+        dispatcher.is_winding_down = True
         self._nodes.ask_to_save()
         self._start(self._fail_once_saved(why, dispatcher, grace))
 
@@ -133,7 +132,7 @@ class Master:
             await asyncio.sleep(_STOP_POLL_SECONDS)
         if late := dispatcher.running_trials:
             self._recorder.say(
-                f"{late} trial(s) had not saved after {grace:g} s, and will go on from an earlier "
+                f"{late} trial(s) had not saved after {grace:g} s, and will resume from an earlier "
                 "checkpoint; to give them longer, raise the pipeline's grace"
             )
         self._recorder.fail(why)
@@ -147,8 +146,8 @@ class Master:
             self._start(work)
         self._start(self._tracking.keep_sending())
         self._start(self._backups.keep_fresh())
-        if self._leftover_jobs is not None:
-            self._start(self._leftover_jobs.close())
+        if self._orphaned_jobs is not None:
+            self._start(self._orphaned_jobs.close())
         if config.offer:
             equipment = Equipment(
                 config.offer,
@@ -189,11 +188,9 @@ class Master:
             except Exception as error:
                 self._recorder.fail(error)
 
-        self._tasks.append(asyncio.create_task(guarded()))
-        self._tasks[-1].add_done_callback(
-            lambda _: work.close()
-        )  # in case it was cancelled at once
-        return self._tasks[-1]
+        self._tasks.append(task := asyncio.create_task(guarded()))
+        task.add_done_callback(lambda _: work.close())  # in case it is cancelled before it starts
+        return task
 
     async def _cancel_tasks(self) -> None:
         for task in self._tasks:
@@ -202,8 +199,8 @@ class Master:
 
     async def _give_nodes_back(self) -> None:
         await self._provider.close()
-        if self._leftover_jobs is not None:
-            await self._leftover_jobs.close()
+        if self._orphaned_jobs is not None:
+            await self._orphaned_jobs.close()
 
     async def _take_requests(self, steps: Steps) -> None:
         recorder = self._recorder
@@ -213,10 +210,10 @@ class Master:
             # After the run's end, `dasktrain set` waits for this master to exit, and works without
             # it.
             is_over = recorder.failure.done() or self._run.status != "running"
-            for request, letter in take_requests(
+            for request, sender in take_requests(
                 recorder.folder, recorder.say_once, only_stop=is_over
             ):
-                letter.reply(await self._do(request, steering))
+                sender.reply(await self._do(request, steering))
             await asyncio.sleep(_REQUEST_POLL_SECONDS)
 
     async def _do(self, request: Request, steering: Steering) -> Answer:
@@ -244,7 +241,7 @@ class Master:
             self._recorder.confirm_lock()  # an idle master must notice a lost lock too
             self._config.observer.show(self._recorder.folder, self._run)
             if self._dispatcher and self._run.status == "running":
-                node_list = roster_of(self._nodes, self._dispatcher)
+                node_list = describe_nodes(self._nodes, self._dispatcher)
                 if node_list != shown:
                     (shown := node_list).write(self._recorder.folder)
             await asyncio.sleep(_SHOW_SECONDS)
@@ -252,9 +249,8 @@ class Master:
     def _resolve(self, reference: str) -> Any:
         """Import a user's sampler or pruner, which is the only user code that the master runs."""
         stored = self._run.inputs.stored
-        ProjectCode(
-            self._recorder.folder.snapshot(stored.snapshot), Path(stored.project)
-        ).activate()
+        snapshot = self._recorder.folder.snapshot(stored.snapshot)
+        ProjectCode(snapshot, Path(stored.project)).activate()
         return resolve(reference)
 
     async def _end(self, problem: BaseException | None, site: Site) -> None:
@@ -266,13 +262,9 @@ class Master:
         with contextlib.suppress(OSError) if problem else contextlib.nullcontext():
             if self._steps:
                 self._steps.abandon(str(message))
-            recorder.record(
-                events.RunEnded(time=self._recorder.now(), status=status, message=message)
-            )
+            recorder.record(events.RunEnded(time=recorder.now(), status=status, message=message))
             if self._dispatcher:
-                NodeList(broken_gpus=self._dispatcher.gpu_ids.describe_broken()).write(
-                    recorder.folder
-                )
+                NodeList(broken_gpus=self._dispatcher.broken_gpus.describe()).write(recorder.folder)
             await recorder.synced()
             await self._viewer.finish()
         # After a signal the nodes stay, as a queue may be about to start this master again.
@@ -313,15 +305,6 @@ class Master:
                 return attempts.give_up(call)
             case wire.FileEdited() if attempts:
                 return attempts.file_edited(call)
-            case (
-                wire.UpdateAndClaim()
-                | wire.Begin()
-                | wire.Claim()
-                | wire.GiveUp()
-                | wire.GpusFailed()
-                | wire.FileEdited()
-            ):
-                return None  # from a slot of the master before this one
             case wire.Gather() | wire.Halt() | wire.AwaitHalt():
                 return await self._rendezvous.answer(call)
             case wire.Beat():
@@ -345,10 +328,11 @@ class Master:
                 return KeyPair().encrypt(self._config.variables.secrets, call.public_key)
             case wire.GetChunk():
                 return await asyncio.to_thread(self._file_server.chunk, call)
-        raise AssertionError(f"unknown call {call!r}")
+        assert attempts is None, f"unknown call {call!r}"
+        return None  # no step has begun, so the call is from a slot of an earlier master
 
 
-class _LedgerHandler(logging.Handler):
+class _RecorderHandler(logging.Handler):
     def __init__(self, recorder: Recorder) -> None:
         super().__init__()
         self._recorder = recorder

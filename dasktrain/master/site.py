@@ -73,8 +73,8 @@ async def open_site(
         scheduler = ForeignScheduler(options.scheduler, config.security)
         async with visiting(
             ExternalCluster(network, scheduler, nodes, forward, recorder.say)
-        ) as guest:
-            yield Site(guest, options, config.join)
+        ) as external:
+            yield Site(external, options, config.join)
         return
     # Workers on `hosts` come through their tunnels.
     is_private = options.mode == "run" or (options.hosts and not options.listen)

@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import Protocol
 
 from dasktrain.core.state.run_state import Inputs
-from dasktrain.core.steps.decisions import StepDecisions, stop_by_request
+from dasktrain.core.steps.decisions import StepDecisions
+from dasktrain.core.steps.endings import stop_by_request
 from dasktrain.errors import InputError
 from dasktrain.master.recorder import Recorder
 from dasktrain.spec.load.steering import what_was_set, with_keys_set
@@ -86,7 +87,7 @@ class Steering:
                 notes.append(f"{name} has begun {begun} trials, which all stay")
             elif self._has_concluded(name):
                 reopens = True
-                notes.append(f"{name} had ended, and goes on when the run is next continued")
+                notes.append(f"{name} had ended, and resumes when the run is next continued")
         lines = what_was_set(old.stored.pipeline, data)
         if not lines:
             return "\n".join([*notes, "Nothing has changed"])

@@ -7,11 +7,12 @@ import contextlib
 import math
 from dataclasses import dataclass
 
+from dasktrain.core.cause import cause
 from dasktrain.core.slots import Slot
 from dasktrain.core.state import events
 from dasktrain.core.state.trial_state import TrialState
-from dasktrain.core.steps import fusing
 from dasktrain.core.steps.decisions import StepDecisions
+from dasktrain.core.steps.diagnostics import unused_checkpoint
 from dasktrain.errors import RunFailed
 from dasktrain.master.assignments import Assigner
 from dasktrain.master.dispatching import Dispatching
@@ -21,9 +22,8 @@ from dasktrain.master.reuse import Reuse
 from dasktrain.nodes.provider import Need, Provider
 from dasktrain.project.snapshot import source_reader
 from dasktrain.search.algorithms import Resolve
-from dasktrain.spec.work import Work
 from dasktrain.store.models import repair
-from dasktrain.views.cause import cause
+from dasktrain.views.plans import in_words
 from dasktrain.worker.preloading import preload_for
 
 _POLL_SECONDS = 0.25
@@ -78,7 +78,7 @@ class StepRun:
         finally:
             self._stop()
         while self._dispatcher.has_slots(self.name):
-            await self._pause()
+            await self._sleep()
         return ending
 
     def wake(self) -> None:
@@ -98,7 +98,7 @@ class StepRun:
         The caller must hold `choosing`.
         """
         while not self.is_over and (trial := self.decisions.next_trial(slot, self._recorder.now())):
-            if not self._reuse or not await self._reuse.take_over(self.decisions, trial):
+            if not self._reuse or not await self._reuse.try_reuse(self.decisions, trial):
                 return trial if trial.status == "unstarted" else None
         return None
 
@@ -108,15 +108,15 @@ class StepRun:
         stored = self._recorder.run.inputs.stored
         sources = source_reader(self._recorder.folder.snapshot(stored.snapshot))
         preload = preload_for(self.decisions.plan, sources)
-        if warning := fusing.about_empty_places(self.decisions.plan, self.decisions.state):
+        if warning := self.decisions.sizing_warning():
             self._recorder.say(f"{self.name}: {warning}")
         self._dispatching.add_step(self.decisions, preload, self.wake)
         while ending is None:
             self._dispatching.arrange_soon()
             await asyncio.sleep(0)  # lets the dispatcher run, and resolve `gpus: auto`
             self._ask_for_nodes()
-            self._dispatching.give_turns(self.name)
-            await self._pause()
+            self._dispatching.wake_slots(self.name)
+            await self._sleep()
             ending = await self._conclude()
         return ending
 
@@ -144,16 +144,15 @@ class StepRun:
             if training in self._retrained:
                 raise RunFailed(f"{training.label}: {why}, for the second time")
             self._retrained.add(training)
-            self.decisions.start_over(training, why)
+            self.decisions.restart(training, why)
 
     def _ask_for_nodes(self) -> None:
         shortage: str | None = "waiting for a node to join"
-        if shape := self.decisions.shape:
+        if request := self.decisions.request:
             demand = self.decisions.demand(self._recorder.now())
             slots = math.inf if demand is None else demand
-            shortage = self._provider.want(
-                Need(self.name, self.decisions.plan.position, shape, slots)
-            )
+            need = Need(self.name, self.decisions.plan.position, request, slots)
+            shortage = self._provider.want(need)
         else:
             self._provider.want_any()
         if shortage:
@@ -165,7 +164,7 @@ class StepRun:
         self._provider.release(self.name)
         self.wake()
 
-    async def _pause(self) -> None:
+    async def _sleep(self) -> None:
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(_POLL_SECONDS):
                 await self._has_news.wait()
@@ -187,38 +186,36 @@ class StepRun:
                 tell = recorder.say if self._failed_trials <= _SHOWN_FAILURES else recorder.log
                 tell(f"{name} #{event.number} failed: {cause(message)}")
             case events.AttemptLost(loss="process" | "node") | events.AttemptLost(gpus=float()):
-                recorder.say(f"{name} {state.subject_of(event).label} will go on: {event.message}")
+                recorder.say(f"{name} {state.subject_of(event).label} will resume: {event.message}")
             case events.TrialReset():
-                recorder.say(f"{name} {state.subject_of(event).label} starts over: {event.message}")
-            case events.Reported(value=None) if _has_begun_again(state.subject_of(event)):
-                way = "call trial.restore() in a function, and give a command its resume"
-                recorder.say_once(
-                    f"{name}: a paused trial began again, not from its checkpoint; {way}"
-                )
-            case events.TrialPaused() if _has_paused_unsaved(trial := state.subject_of(event)):
-                recorder.say_once(f"{name}: {_unsaved_warning(trial.work)}")
+                recorder.say(f"{name} {state.subject_of(event).label} restarts: {event.message}")
+            case events.AttemptStarted():
+                trial, counter = state.subject_of(event), self.decisions.plan.step.progress
+                recorder.append_log(name, trial, _attempt_heading(trial, counter).encode())
+            case events.Reported(value=None) | events.TrialPaused():
+                if warning := unused_checkpoint(event, state.subject_of(event)):
+                    recorder.say_once(f"{name}: {warning}")
             case events.PausingEnded():
-                recorder.say(f"{name}: goes on without pausing, as {event.message}")
+                recorder.say(f"{name}: continues without pausing, as {event.message}")
             case events.GpusSettled(gpus=gpus):
                 auto = " (gpus: auto)" if self.decisions.plan.step.resources.gpus == "auto" else ""
                 share = "no GPU" if gpus == 0 else "1 GPU" if gpus == 1 else f"{gpus:g} GPUs"
                 recorder.say(f"{name}: each trial gets {share}{auto}")
 
 
-def _has_paused_unsaved(trial: TrialState) -> bool:
-    has_run = not trial.parts and trial.attempts and trial.attempts[-1].paused
-    return bool(has_run) and not trial.is_saved_at_its_rung
-
-
-def _has_begun_again(trial: TrialState) -> bool:
-    """Whether a trial has just reported its first epoch, despite a later checkpoint from a
-    pause."""
-    is_saved = (
-        trial.is_as_paused and trial.checkpoint and trial.checkpoint.position.epoch > trial.epoch
-    )
-    return bool(is_saved) and trial.epoch == next(iter(trial.curve), None)
-
-
-def _unsaved_warning(work: Work) -> str:
-    way = f". To save that work, {work.how_to_checkpoint}" if work.how_to_checkpoint else ""
-    return f"a trial paused at a rung without a checkpoint, so it repeats epochs if it goes on{way}"
+def _attempt_heading(trial: TrialState, counter: str | None) -> str:
+    """The line in the trial's log that separates its latest attempt from the one before."""
+    attempt = trial.attempts[-1]
+    if len(trial.attempts) == 1 and not attempt.other_slots:
+        return ""
+    hosts = in_words([attempt.host, *(host for host, _, _ in attempt.other_slots)])
+    origin = "the start"
+    if trial.checkpoint:
+        epoch, step = trial.checkpoint.position
+        origin = f"step {step}" if step else f"{counter or 'epoch'} {epoch}"
+    why = ", after a pause" if any(each.paused for each in trial.attempts[-2:-1]) else ""
+    line = f"--- attempt {len(trial.attempts)}{why}, on {hosts}, from {origin} ---\n"
+    if trial.checkpoint or len(trial.attempts) == 1:
+        return line
+    advice = trial.work.restart_advice
+    return f"{line}dasktrain: {advice}\n" if advice else line

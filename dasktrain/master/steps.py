@@ -6,8 +6,8 @@ import asyncio
 
 from dasktrain import disk
 from dasktrain.core import planning
+from dasktrain.core.cause import cause
 from dasktrain.core.state import events
-from dasktrain.core.steps.step_order import StepOrder
 from dasktrain.errors import RunFailed
 from dasktrain.master.backups import Backups
 from dasktrain.master.config import MasterConfig
@@ -15,7 +15,6 @@ from dasktrain.master.export import export_step
 from dasktrain.master.step_run import StepRun, StepServices
 from dasktrain.master.viewer import Viewer
 from dasktrain.spec.planning.plan import StepPlan
-from dasktrain.views.cause import cause
 from dasktrain.views.plans import describe_step
 from dasktrain.views.result_files import publish_models
 
@@ -26,16 +25,13 @@ class Steps:
     ) -> None:
         self.open: dict[str, StepRun] = {}
         """The steps that have been opened, and whose end has yet to be recorded."""
-        self._services, self._recorder, self._run = (
-            services,
-            services.recorder,
-            services.recorder.run,
-        )
+        self._services, self._recorder = services, services.recorder
+        self._run = services.recorder.run
         self._viewer, self._backups, self._config = viewer, backups, config
 
     async def run(self) -> None:
         """Run each step once it is ready. Raises `RunFailed` at the end if any has failed."""
-        order = StepOrder(self._run.inputs.plans)
+        order = planning.StepOrder(self._run.inputs.plans)
         under_way: dict[asyncio.Task[str | None], str] = {}
         try:
             while True:
@@ -48,8 +44,8 @@ class Steps:
                     name, failure = under_way.pop(task), task.result()
                     order.note_end(name, failure)
                     if failure and under_way:
-                        going_on = "the steps that do not wait for it go on"
-                        self._recorder.say(f"{name}: failed, and {going_on}: {cause(failure)}")
+                        others = "the steps that do not wait for it continue"
+                        self._recorder.say(f"{name}: failed, and {others}: {cause(failure)}")
         finally:
             for task in under_way:
                 task.cancel()
@@ -83,7 +79,7 @@ class Steps:
         recorder, name = self._recorder, plan.name
         if not self._run.steps[name].revision and recorder.folder.workers(name).exists():
             gone, archive = recorder.folder.step_reports(name), recorder.folder.archive(name)
-            recorder.say(f"{gone} is gone, so that step runs anew; its trials move to {archive}")
+            recorder.say(f"{gone} is gone, so that step runs again; its trials move to {archive}")
         planned = None
         if plan.parent_steps:
             planned = len(planning.children(self._run, plan, planning.parents_of(self._run, plan)))

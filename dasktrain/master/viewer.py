@@ -17,8 +17,8 @@ from dasktrain.views.tensorboard import TensorBoard
 
 Result = TypeVar("Result")
 
-_LEAST_PAUSE_SECONDS = 1.0
-_PAUSE_FOR_EACH_SECOND = 30
+_LEAST_SLEEP_SECONDS = 1.0
+_SLEEP_FOR_EACH_SECOND = 30
 """Seconds to sleep for each second of rendering. The result files thus take at most a thirtieth of
 the master's time, however large they grow, and so do TensorBoard's events."""
 _GRACE_SECONDS = 1.0
@@ -64,7 +64,7 @@ class Viewer:
 
         while True:
             cost = await asyncio.shield(once())
-            await asyncio.sleep(max(_LEAST_PAUSE_SECONDS, _PAUSE_FOR_EACH_SECOND * cost))
+            await asyncio.sleep(max(_LEAST_SLEEP_SECONDS, _SLEEP_FOR_EACH_SECOND * cost))
 
     async def finish(self) -> None:
         """Write all views a last time, however the run has ended."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
-from dasktrain.search.ladder import Ladder, MeanAtRung, ladder_of, mean_and_error
+from dasktrain.search.rung_schedule import MeanAtRung, RungSchedule, mean_and_error, schedule_for
 from dasktrain.search.standings import Score
 from dasktrain.search.view import Search, SearchTrial
 from dasktrain.spec.schema.algorithms import AshaSettings
@@ -26,21 +26,21 @@ class AshaPruner:
         """Lets `keep` trials finish in a search that was meant to pause, but had to disable it."""
 
     def prune(self, trial: SearchTrial, search: Search) -> bool:
-        ladder = ladder_of(self._settings, search._ranking, trial.curve)
-        if ladder.is_provisional and len(trial.curve) < _FEWEST_REPORTS:
+        schedule = schedule_for(self._settings, search._ranking, trial.curve)
+        if schedule.is_provisional and len(trial.curve) < _FEWEST_REPORTS:
             return False
         epochs = reversed(list(trial.curve))
         epoch, previous_epoch = next(epochs), next(epochs, 0)
-        rung = ladder.settings.first_rung
+        rung = schedule.settings.first_rung
         while rung <= epoch:
-            if rung > previous_epoch and self._loses(trial, search, ladder, rung):
+            if rung > previous_epoch and self._loses(trial, search, schedule, rung):
                 return True
             rung *= self._settings.reduction_factor
         return False
 
-    def _loses(self, trial: SearchTrial, search: Search, ladder: Ladder, rung: int) -> bool:
+    def _loses(self, trial: SearchTrial, search: Search, schedule: RungSchedule, rung: int) -> bool:
         sign = 1 if next(iter(search.objectives.values())) == "min" else -1
-        measure = (MeanAtRung if ladder.is_long else _CostAtRung)(rung, sign)
+        measure = (MeanAtRung if schedule.is_long else _CostAtRung)(rung, sign)
         if not math.isfinite(cost := sign * trial.curve[max(trial.curve)]):
             return True
         if isinstance(measure, MeanAtRung):
@@ -49,7 +49,7 @@ class AshaPruner:
         places = max(self._fewest_places, (len(rivals) + 1) // self._settings.reduction_factor)
         if rivals.count_better((cost,)) < places:
             return False
-        if not ladder.is_provisional:
+        if not schedule.is_provisional:
             return True
         ahead = (other for other in search.trials if (measure(other) or (math.inf,)) < (cost,))
         return sum(_leads_beyond_noise(other, trial, sign) for other in ahead) >= places

@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
 from dasktrain.search.gaussian_process import Array, Kernel, fit_kernel, predict
-from dasktrain.search.samplers import draw
-from dasktrain.search.unit_cube import UnitCube
+from dasktrain.search.samplers import draw, fraction_of, value_at
 from dasktrain.search.view import Search, SearchTrial
 from dasktrain.spec.schema.algorithms import GpSettings
-from dasktrain.spec.schema.space import Point
+from dasktrain.spec.schema.space import Domain, Point
 
 _MOST_MODELLED = 96
 """The most trials that the model is fitted on, since its cost is cubic in their number."""
@@ -27,6 +27,9 @@ _REFINED_SHARE = 0.9
 _NEARBY_CANDIDATES = 100
 _NEARBY_CENTRES = 5
 _NEARBY_SPREADS = (0.025, 0.5)
+_UNDER_ONE = math.nextafter(1, 0)
+_CHOICE_FEATURE = 0.25
+"""Scales one-hot features, so that two choices are as far apart as two random values of a range."""
 
 
 class GpSampler:
@@ -45,11 +48,11 @@ class GpSampler:
         judged = [trial for trial in search.trials if _is_judged(trial)]
         if len(judged) < self._settings.startup_trials or not search.space:
             return draw(search.space, search.seed, {})
-        cube, dice = UnitCube(search.space), np.random.default_rng(search.seed)
+        cube, rng = UnitCube(search.space), np.random.default_rng(search.seed)
         rows = self._rows_of(judged, cube)
-        features, ranks = cube.features(rows), _ranks(judged, search.objectives, dice)
+        features, ranks = cube.features(rows), _ranks(judged, search.objectives, rng)
         kernel = self._kernel(features, ranks)
-        candidates = cube.snapped(self._candidates(rows[np.argsort(ranks, kind="stable")], dice))
+        candidates = cube.snapped(self._candidates(rows[np.argsort(ranks, kind="stable")], rng))
         features, targets = _modelled(features, ranks)
         if pending := [t for t in search.trials if t.status == "running" and not _is_judged(t)]:
             # A trial with no value yet counts as average, which steers proposals away from it.
@@ -58,15 +61,15 @@ class GpSampler:
         means, deviations = predict(kernel, features, targets, cube.features(candidates))
         tried = {row.tobytes() for row in self._rows_of(search.trials, cube)}
         is_tried = [row.tobytes() in tried for row in candidates]
-        hopes = np.where(is_tried, np.inf, means - _OPTIMISM * deviations)
-        return cube.point_at(candidates[hopes.argmin()])
+        bounds = np.where(is_tried, np.inf, means - _OPTIMISM * deviations)
+        return cube.point_at(candidates[bounds.argmin()])
 
-    def _candidates(self, best_first: Array, dice: np.random.Generator) -> Array:
-        count = int(_log_uniform(_RANDOM_CANDIDATES, 1, dice)[0])
-        anywhere = dice.random((count, best_first.shape[1]))
-        if not self._settings.refine or dice.random() >= _REFINED_SHARE:
+    def _candidates(self, best_first: Array, rng: np.random.Generator) -> Array:
+        count = int(_log_uniform(_RANDOM_CANDIDATES, 1, rng)[0])
+        anywhere = rng.random((count, best_first.shape[1]))
+        if not self._settings.refine or rng.random() >= _REFINED_SHARE:
             return anywhere
-        return np.vstack([anywhere, _near(best_first[:_NEARBY_CENTRES], dice)])
+        return np.vstack([anywhere, _near(best_first[:_NEARBY_CENTRES], rng)])
 
     def _rows_of(self, trials: Sequence[SearchTrial], cube: UnitCube) -> Array:
         for trial in trials:
@@ -87,12 +90,52 @@ class GpSampler:
         return self._fitted[1]
 
 
+class UnitCube:
+    """A search space as rows: a fraction from 0 to 1 per key, or NaN where `when` excludes it."""
+
+    def __init__(self, domains: Mapping[str, Domain]) -> None:
+        self._domains = domains
+
+    def row_of(self, point: Mapping[str, Any]) -> list[float]:
+        domains = self._domains.items()
+        return [fraction_of(d, point[key]) if key in point else math.nan for key, d in domains]
+
+    def point_at(self, row: Array) -> Point:
+        fractions = zip(self._domains.items(), row.tolist(), strict=True)
+        return {key: value_at(d, at) for (key, d), at in fractions if not math.isnan(at)}
+
+    def snapped(self, fractions: Array) -> Array:
+        """Rows of valid points, from rows of any fractions: discrete keys and `when` are
+        applied."""
+        rows = np.clip(fractions, 0, _UNDER_ONE)
+        points: list[Point] = [{} for _ in rows]  # without continuous keys, which no `when` names
+        for column, (key, domain) in zip(rows.T, self._domains.items(), strict=True):
+            if domain.when:
+                column[[not domain.applies(point) for point in points]] = math.nan
+            if not domain.is_continuous:
+                for index in np.flatnonzero(~np.isnan(column)):
+                    points[index][key] = value = value_at(domain, float(column[index]))
+                    column[index] = fraction_of(domain, value)
+        return rows
+
+    def features(self, rows: Array) -> Array:
+        """The model's inputs: one feature for each range, and a one-hot encoding of each choice."""
+        features = []
+        for column, domain in zip(rows.T[:, :, None], self._domains.values(), strict=True):
+            if domain.choice is None:
+                features.append(np.where(np.isnan(column), 0.5, column))
+            else:
+                count = len(domain.choice)
+                features.append(_CHOICE_FEATURE * (np.floor(column * count) == np.arange(count)))
+        return np.hstack(features)
+
+
 def _is_judged(trial: SearchTrial) -> bool:
     return bool(trial.curve) or trial.status in ("finished", "error")
 
 
 def _ranks(
-    trials: Sequence[SearchTrial], objectives: Mapping[str, str], dice: np.random.Generator
+    trials: Sequence[SearchTrial], objectives: Mapping[str, str], rng: np.random.Generator
 ) -> Array:
     """Each trial's rank, from 0 for the best to 1. Several objectives get random weights."""
     ranks: list[Array] = []
@@ -104,7 +147,7 @@ def _ranks(
         ranks.append(np.where(finished, rank, ranks[0]) if ranks else rank)
     if len(ranks) == 1:
         return ranks[0]
-    weighted = np.array(ranks).T * dice.dirichlet(np.ones(len(ranks)))
+    weighted = np.array(ranks).T * rng.dirichlet(np.ones(len(ranks)))
     return _shares_ahead(weighted.max(axis=1) + 0.05 * weighted.sum(axis=1))
 
 
@@ -136,13 +179,13 @@ def _modelled(features: Array, ranks: Array) -> tuple[Array, Array]:
     return features, (targets - targets.mean()) / max(targets.std(), 1e-6)
 
 
-def _near(rows: Array, dice: np.random.Generator) -> Array:
-    centres = dice.choice(rows, _NEARBY_CANDIDATES)
-    spreads = _log_uniform(_NEARBY_SPREADS, len(centres), dice)[:, None]
-    nearby = centres + spreads * dice.normal(size=centres.shape)
+def _near(rows: Array, rng: np.random.Generator) -> Array:
+    centres = rng.choice(rows, _NEARBY_CANDIDATES)
+    spreads = _log_uniform(_NEARBY_SPREADS, len(centres), rng)[:, None]
+    nearby = centres + spreads * rng.normal(size=centres.shape)
     nearby = 1 - abs(1 - abs(nearby))  # what lies outside 0..1 is mirrored back
-    return np.asarray(np.where(np.isnan(nearby), dice.random(nearby.shape), nearby))
+    return np.asarray(np.where(np.isnan(nearby), rng.random(nearby.shape), nearby))
 
 
-def _log_uniform(ends: tuple[float, float], count: int, dice: np.random.Generator) -> Array:
-    return np.exp(dice.uniform(math.log(ends[0]), math.log(ends[1]), count))
+def _log_uniform(ends: tuple[float, float], count: int, rng: np.random.Generator) -> Array:
+    return np.exp(rng.uniform(math.log(ends[0]), math.log(ends[1]), count))

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from dasktrain.search.ladder import by_epoch, epoch_of, ladder_of, rung_after
+from dasktrain.search.rung_schedule import by_epoch, epoch_of, rung_after, schedule_for
 from dasktrain.search.rungs import Rung, rank_rungs
 from dasktrain.search.standings import Score, Standings
 from dasktrain.search.view import SearchTrial
@@ -17,18 +17,18 @@ from dasktrain.spec.schema.algorithms import AshaSettings
 
 _FINAL_SHARE = 0.35
 """The approximate share of an epoch budget that is reserved for the final phase."""
-_MOST_TRIALS_BEFORE_A_SCOUT = 128
+_MOST_TRIALS_BEFORE_A_FULL_ONE = 128
 """After this many trials, one runs to its end, so that no large budget goes on noisy first
 reports."""
 
 
 @dataclass(frozen=True, kw_only=True)
-class Standing:
+class SearchState:
     """A search between two promotions. Each curve ends where its last visible promotion did."""
 
     trials: Standings[SearchTrial]
     """The trials so far. Those whose promotion is not completed have the status `running`."""
-    heading_for: Mapping[int, int | None]
+    pauses_at: Mapping[int, int | None]
     """For each running trial, the epoch at which it will pause; `None` if it runs to its end."""
     direction: str
     """`min` or `max`."""
@@ -61,94 +61,97 @@ class Promoter:
     When an adaptive schedule drops its lowest rungs, the trials paused there advance to its first.
     """
 
-    def __init__(self, settings: AshaSettings, standing: Standing) -> None:
-        self.ladder = ladder = ladder_of(settings, standing.trials.ranking)
-        if standing.length and standing.length < ladder.furthest:
-            standing = dataclasses.replace(standing, length=ladder.furthest)
-        self._settings, self._standing = ladder.settings, standing
-        self._most_waiting = max(settings.max_paused, standing.keep)
+    def __init__(self, settings: AshaSettings, state: SearchState) -> None:
+        self.schedule = schedule = schedule_for(settings, state.trials.ranking)
+        if state.length and state.length < schedule.furthest:
+            state = dataclasses.replace(state, length=schedule.furthest)
+        self._settings, self._state = schedule.settings, state
+        self._most_waiting = max(settings.max_paused, state.keep)
         self._rungs = rank_rungs(
-            standing.trials,
+            state.trials,
             self._rung_epochs(),
-            standing.direction,
+            state.direction,
             self._most_waiting,
-            are_long=ladder.is_long,
+            are_long=schedule.is_long,
         )
-        earliest = next(iter(standing.trials.ranking(_first_report)), None)
-        self._report_interval = 1 if earliest is None else min(standing.trials[earliest].curve)
-        self._finishing = sum(until is None for until in standing.heading_for.values())
+        earliest = next(iter(state.trials.ranking(_first_report)), None)
+        self._report_interval = 1 if earliest is None else min(state.trials[earliest].curve)
+        self._finishing = sum(until is None for until in state.pauses_at.values())
 
     def next_promotion(self) -> Promotion | None:
         """The next promotion. `None` means to wait or, with no trial running, that all is done."""
-        if self._needs_a_scout and self._standing.heading_for:
+        if self._needs_a_full_trial and self._state.pauses_at:
             return None
-        scout = self._finish_leader() if self._needs_a_scout else None
-        return scout or self._heat() or self._final() or self._owed()
+        full = self._finish_leader() if self._needs_a_full_trial else None
+        return full or self._explore() or self._final() or self._required_by_keep()
 
     def needless(self) -> list[int]:
         """The paused trials to give up, so that only a few checkpoints wait on the disk."""
         waiting = {trial.number for rung in self._rungs for trial in rung.waiting}
         waiting.update(trial.number for trial in self._unjudged())
-        paused = self._standing.trials.ranking(_paused)
+        paused = self._state.trials.ranking(_paused)
         return [number for number in paused if number not in waiting]
 
     def _unjudged(self) -> Iterator[SearchTrial]:
         """The trials that are paused below the first rung of long trials, the furthest first."""
-        trials = self._standing.trials
+        trials = self._state.trials
         below = _PausedBelow(self._settings.first_rung)
-        return (trials[n] for n in (trials.ranking(below) if self.ladder.is_long else ()))
+        return (trials[n] for n in (trials.ranking(below) if self.schedule.is_long else ()))
 
     # The kinds of promotion
 
     @property
-    def _needs_a_scout(self) -> bool:
+    def _needs_a_full_trial(self) -> bool:
         """Whether to run the best trial to its end, to learn the length that a budget needs.
 
         The trial is chosen when all others have paused, and runs alone: the budget might never
         allow for a later one.
         """
-        standing = self._standing
-        if standing.budget is None or standing.length is not None:
+        state = self._state
+        if state.budget is None or state.length is not None:
             return False
-        if self.ladder.is_provisional and len(standing.trials) >= _MOST_TRIALS_BEFORE_A_SCOUT:
+        if self.schedule.is_provisional and len(state.trials) >= _MOST_TRIALS_BEFORE_A_FULL_ONE:
             return True
-        return standing.spent >= standing.budget / (standing.keep + 2)
+        return state.spent >= state.budget / (state.keep + 2)
 
-    def _heat(self) -> Promotion | None:
+    def _explore(self) -> Promotion | None:
         reserve = sum(self._final_costs())
-        return next((turn for turn in self._heats() if self._affords(turn, reserve)), None)
+        return next(
+            (promotion for promotion in self._exploring() if self._affords(promotion, reserve)),
+            None,
+        )
 
-    def _heats(self) -> Iterator[Promotion]:
+    def _exploring(self) -> Iterator[Promotion]:
         # An epoch given to an early leader is lost to the final phase, so a budget promotes half.
-        factor = self._settings.reduction_factor * (1 if self._standing.budget is None else 2)
+        factor = self._settings.reduction_factor * (1 if self._state.budget is None else 2)
         for rung in reversed(self._rungs):
             places = rung.arrived // factor
             if rung.passed < places and (trial := rung.first_waiting(places)):
                 yield self._promotion(trial)
         if unjudged := next(self._unjudged(), None):
             yield self._promotion(unjudged)
-        if self._standing.may_begin:
+        if self._state.may_begin:
             yield Promotion(None, self._until(0))
 
     def _final(self) -> Promotion | None:
-        standing, costs = self._standing, self._final_costs()
+        state, costs = self._state, self._final_costs()
         for index, rung in enumerate(self._rungs):
-            if any(until and until <= rung.epoch for until in standing.heading_for.values()):
+            if any(until and until <= rung.epoch for until in state.pauses_at.values()):
                 return None
             if trial := rung.first_waiting(self._places_in_final(rung)):
-                turn = self._promotion(trial)
-                if self._affords(turn, reserve=sum(costs[index + 1 :])):
-                    return turn
+                promotion = self._promotion(trial)
+                if self._affords(promotion, reserve=sum(costs[index + 1 :])):
+                    return promotion
         return None
 
-    def _owed(self) -> Promotion | None:
+    def _required_by_keep(self) -> Promotion | None:
         """A promotion that is needed for `keep` trials to finish, even if it exceeds the budget."""
-        standing = self._standing
-        if standing.may_begin and len(standing.trials) < standing.keep:
+        state = self._state
+        if state.may_begin and len(state.trials) < state.keep:
             return Promotion(None, self._until(0))
-        finished = len(standing.trials.ranking(_with_result))
-        will_pause = len(standing.heading_for) > self._finishing
-        if will_pause or finished + self._finishing >= standing.keep:
+        finished = len(state.trials.ranking(_with_result))
+        will_pause = len(state.pauses_at) > self._finishing
+        if will_pause or finished + self._finishing >= state.keep:
             return None
         return self._finish_leader()
 
@@ -158,18 +161,18 @@ class Promoter:
         return next((Promotion(leader.number, None) for leader in leaders), None)
 
     def _places_in_final(self, rung: Rung) -> int:
-        if self._standing.may_begin:  # the budget has ended exploring, and limits this phase too
+        if self._state.may_begin:  # the budget has ended exploring, and limits this phase too
             return rung.arrived
         share = math.ceil(rung.arrived / self._settings.reduction_factor)
-        return max(share, self._standing.keep)
+        return max(share, self._state.keep)
 
     # Epochs
 
     def _rung_epochs(self) -> list[int]:
         """The rungs' epochs, up to the trial length or, if that is unknown, the furthest trial."""
-        standing = self._standing
-        leaders = (standing.trials[number] for number in standing.trials.ranking(by_epoch))
-        end = standing.length or next(map(epoch_of, leaders), 0) + 1
+        state = self._state
+        leaders = (state.trials[number] for number in state.trials.ranking(by_epoch))
+        end = state.length or next(map(epoch_of, leaders), 0) + 1
         epochs = [self._settings.first_rung]
         while (above := rung_after(epochs[-1], self._settings)) < end:
             epochs.append(above)
@@ -179,12 +182,12 @@ class Promoter:
         return Promotion(trial.number, self._until(epoch_of(trial)))
 
     def _until(self, epoch: int) -> int | None:
-        rung, length = rung_after(epoch, self._settings), self._standing.length
+        rung, length = rung_after(epoch, self._settings), self._state.length
         return None if length and rung >= length else rung
 
     def _stop(self, until: int | None) -> int:
         """The epoch at which a trial really pauses. One that reports rarely overshoots `until`."""
-        length = self._standing.length
+        length = self._state.length
         if until is None:
             return length or 0
         interval = max(self._report_interval, 1)
@@ -193,28 +196,28 @@ class Promoter:
 
     # The budget
 
-    def _affords(self, turn: Promotion, reserve: float) -> bool:
-        standing = self._standing
-        if standing.budget is None:
+    def _affords(self, promotion: Promotion, reserve: float) -> bool:
+        state = self._state
+        if state.budget is None:
             return True
-        if standing.length is None:
-            reserve = standing.budget * standing.keep / (standing.keep + 1)
-        overruns = (self._stop(until) - until for until in standing.heading_for.values() if until)
-        start = 0 if turn.trial is None else epoch_of(standing.trials[turn.trial])
-        cost = max(self._stop(turn.until) - start, 1)
-        return standing.spent + sum(overruns) + cost + reserve <= standing.budget
+        if state.length is None:
+            reserve = state.budget * state.keep / (state.keep + 1)
+        overruns = (self._stop(until) - until for until in state.pauses_at.values() if until)
+        start = 0 if promotion.trial is None else epoch_of(state.trials[promotion.trial])
+        cost = max(self._stop(promotion.until) - start, 1)
+        return state.spent + sum(overruns) + cost + reserve <= state.budget
 
     def _final_costs(self) -> list[int]:
         """For each rung, the epochs reserved for promotions from it in the final phase."""
-        standing = self._standing
-        if standing.budget is None or standing.length is None:
+        state = self._state
+        if state.budget is None or state.length is None:
             return []
         costs, count = [], self._most_waiting
         for rung in self._rungs:
             each = self._stop(self._until(rung.epoch)) - self._stop(rung.epoch)
             if each:
-                share = _FINAL_SHARE * standing.budget / len(self._rungs)
-                count = max(min(count, round(share / each)), standing.keep)
+                share = _FINAL_SHARE * state.budget / len(self._rungs)
+                count = max(min(count, round(share / each)), state.keep)
             costs.append(count * each)
         return costs
 

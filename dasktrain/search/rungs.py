@@ -7,11 +7,11 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from dasktrain.search.ladder import MeanAtRung, epoch_of
+from dasktrain.search.rung_schedule import MeanAtRung, epoch_of
 from dasktrain.search.standings import Score, Standings
 from dasktrain.search.view import SearchTrial
 
-_AT_REST = ("paused", "pruned")
+_STOPPED = ("paused", "pruned")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -56,7 +56,7 @@ def rank_rungs(
                 epoch=epoch,
                 arrived=len(ranked),
                 waiting=waiting,
-                passed=len(ranked) - len(trials.ranking(_Resting(place))),
+                passed=len(ranked) - len(trials.ranking(_Stopped(place))),
                 ahead=ranked.count_better(place.claim(waiting[0])) if waiting else 0,
             )
         )
@@ -99,11 +99,11 @@ class _Arrived:
 
 
 @dataclass(frozen=True)
-class _Resting:
+class _Stopped:
     place: _Place
 
     def __call__(self, trial: SearchTrial) -> Score | None:
-        return () if trial.status in _AT_REST and self.place.holds(trial) else None
+        return () if trial.status in _STOPPED and self.place.holds(trial) else None
 
 
 @dataclass(frozen=True)

@@ -25,10 +25,10 @@ def representative_trials(search: Search) -> Sequence[SearchTrial]:
     trials = search.trials
     if len(trials) <= ALL_UP_TO:
         return trials
-    dice = random.Random(search.seed)
+    rng = random.Random(search.seed)
     older = len(trials) - _NEWEST
     # Draw one trial per equal interval. `random()` is the same in every version of Python.
-    places = {int((stretch + dice.random()) * older / _SAMPLED) for stretch in range(_SAMPLED)}
+    places = {int((interval + rng.random()) * older / _SAMPLED) for interval in range(_SAMPLED)}
     places.update(range(older, len(trials)))
     for number in (*_best(search), *search._ranking(_running)):
         places.add(bisect.bisect_left(trials, number, key=lambda trial: trial.number))
@@ -48,8 +48,8 @@ def _best_fronts(search: Search) -> list[int]:
     scored = ((costs(trial.performance, search.objectives), trial.number) for trial in finished)
     best: list[int] = []
     for front in fronts([Entry(each, number, "") for each, number in scored if each]):
-        room = min(_BEST - len(best), len(front))
-        best += [front[i * (len(front) - 1) // max(1, room - 1)].number for i in range(room)]
+        count = min(_BEST - len(best), len(front))
+        best += [front[i * (len(front) - 1) // max(1, count - 1)].number for i in range(count)]
         if len(best) == _BEST:
             break
     return best

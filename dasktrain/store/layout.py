@@ -127,8 +127,8 @@ class RunFolder:
         return self.root / "set_aside" / step / ("" if revision is None else str(revision))
 
     def trial(self, step: str, trial: TrialState) -> Path:
-        if trial.whole:
-            return self.trial(step, trial.whole) / str(trial.subtrial_name)
+        if trial.composite:
+            return self.trial(step, trial.composite) / str(trial.subtrial_name)
         if trial.archive is None:
             return self.root.joinpath(_WORKERS, step, str(trial.number))
         return self.archive(step, trial.archive) / str(trial.number)

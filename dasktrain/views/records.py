@@ -76,7 +76,7 @@ class Describer:
 
     def trial_status(self, name: str, trial: TrialState) -> Status:
         step = self.run.steps[name]
-        is_current = step.trials.get(trial.number) is (trial.whole or trial)
+        is_current = step.trials.get(trial.number) is (trial.composite or trial)
         if trial.has_ended or (is_current and trial.status == "paused"):
             return trial.status
         active = is_current and self.step_status(name) == "running"
@@ -149,7 +149,7 @@ class Describer:
                 "reused_from": trial.reused_from,
                 "environment": environment_of(trial),
                 "outdated": self.run.outdated(trial),
-                **({"fold": trial.plan.desc.get("fold")} if trial.whole else {}),
+                **({"fold": trial.plan.desc.get("fold")} if trial.composite else {}),
                 **({"parts": parts} if parts else {}),
             }
 

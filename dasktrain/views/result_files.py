@@ -11,11 +11,11 @@ from pathlib import Path
 from typing import Any
 
 from dasktrain import disk
+from dasktrain.core.cause import cause
 from dasktrain.core.state.run_state import Inputs, RunState
 from dasktrain.core.state.trial_state import TrialState
 from dasktrain.spec.load.yaml_file import to_yaml
 from dasktrain.store.layout import RunFolder
-from dasktrain.views.cause import cause
 from dasktrain.views.cells import as_cell
 from dasktrain.views.records import Describer, finite, to_json
 

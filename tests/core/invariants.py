@@ -21,7 +21,7 @@ class Invariants:
 
     def after_opening(self):
         self._assert_nothing_is_double_booked(
-            (slot.gang.step, slot.node.offer.host, slot.gpu_ids, slot.gang.shape.gpus)
+            (slot.gang.step, slot.node.offer.host, slot.gpu_ids, slot.gang.request.gpus)
             for slot in self._runners
         )
 
@@ -40,7 +40,7 @@ class Invariants:
             trial = self._run.steps[name].subject_of(event)
             assert 1 + len(event.other_slots) == self._spans.get(name, 1)
             least = trial.least_gpus
-            assert slot.gang.shape.gpus == max(least, self._run.steps[name].gpus)
+            assert slot.gang.request.gpus == max(least, self._run.steps[name].gpus)
             earlier = trial.attempts[:-1]
             assert all(attempt.end is not None for attempt in earlier), "it runs twice at once"
             self._assert_no_step_starves(name, event.time)
@@ -83,7 +83,7 @@ class Invariants:
     def _before(self, step):
         """The earlier steps that are asking for room."""
         plans = self._run.inputs.plans
-        asking = (name for name, decisions in self._open.items() if decisions.shape)
+        asking = (name for name, decisions in self._open.items() if decisions.request)
         return {name for name in asking if plans[name].position < plans[step].position}
 
     def _is_held_up_by(self, name, starter):
@@ -99,7 +99,7 @@ class Invariants:
     def _assert_no_step_starves(self, starter, now):
         served = {slot.gang.step for slot in self._runners}
         for name, decisions in self._open.items():
-            if name in served or decisions.demand(now) == 0 or not decisions.shape:
+            if name in served or decisions.demand(now) == 0 or not decisions.request:
                 self._overtaken[name].clear()
             elif self._is_held_up_by(name, starter):
                 slots = sum(

@@ -5,14 +5,14 @@ import itertools
 from types import SimpleNamespace
 
 from dasktrain.core import planning
-from dasktrain.core.schedule import instructions as orders
+from dasktrain.core.schedule import faults, outcomes, pool
 from dasktrain.core.schedule.dispatcher import Dispatcher
 from dasktrain.core.slots import NodeState, SlotState
 from dasktrain.core.state.checkpoint import Checkpoint
 from dasktrain.core.steps.decisions import StepDecisions
-from dasktrain.core.steps.step_order import StepOrder
+from dasktrain.core.steps.endings import ending_of
 from dasktrain.master.steering import Steering
-from dasktrain.protocol.wire import Outcome, Position
+from dasktrain.protocol.wire import Death, Outcome, Position
 from tests.core.invariants import Invariants
 
 EPOCHS = 4
@@ -59,7 +59,7 @@ class SimulatedMaster:
         self._last_event = None if crash_after is None else len(world.log) + crash_after
         self.run = world.state()
         self._dispatcher = Dispatcher(self._carry_out, lambda: world.now, f"m{len(world.log)}")
-        self._order = StepOrder(self.run.inputs.plans)
+        self._order = planning.StepOrder(self.run.inputs.plans)
         self._open, self._endings = {}, {}
         self._runners = {}
         """For each slot that is alive on its node: whether its claim is waiting for an answer."""
@@ -124,8 +124,8 @@ class SimulatedMaster:
 
         class Decisions(StepDecisions):
             @property
-            def shape(self):
-                return super().shape and dataclasses.replace(super().shape, nodes=span)
+            def request(self):
+                return super().request and dataclasses.replace(super().request, nodes=span)
 
         def emit(event):
             self._emit(name, event)
@@ -142,7 +142,7 @@ class SimulatedMaster:
             raise Crash
 
     def _carry_out(self, order):
-        if isinstance(order, orders.OpenSlot):
+        if isinstance(order, pool.OpenSlot):
             self._runners[order.slot] = False
             importing = self._import_seconds.get(order.slot.gang.step, 0)
             self._ready_at[order.slot] = self._world.now + importing
@@ -198,39 +198,56 @@ class SimulatedMaster:
         try:
             if outcome is None:
                 metrics = self._world.metrics(trial.plan.desc, epoch)
+                outcomes.note_report(self._dispatcher, lease)
                 decisions.report(trial, epoch, metrics, False, now)
         except ArithmeticError as error:
             outcome = Outcome(error=str(error))
         if outcome or trial.pruned_by:
-            ending = decisions.ending_of(trial, outcome or Outcome(), now)
-            self._dispatcher.note_progress(lease)
-            self._dispatcher.finish(lease, trial, ending)
+            self._end_attempt(lease, trial, outcome or Outcome())
         elif (is_due := trial.until and epoch >= trial.until) or epoch % 2 == 0:
             decisions.checkpoint(trial, Checkpoint("delivery", Position(epoch), {"a": str(epoch)}))
             if is_due:
-                self._dispatcher.pause(lease, trial, now)
+                self._end_attempt(lease, trial, Outcome(reason="paused"))
+
+    def _end_attempt(self, lease, trial, end):
+        """As `master/attempts.py` does it, but with no files to store."""
+        dispatcher, now = self._dispatcher, self._world.now
+        is_outcome = isinstance(end, Outcome)
+        if is_outcome and outcomes.settle_unfinished(dispatcher, lease, trial, end, now):
+            return
+        if not outcomes.settle_failure(dispatcher, lease, trial, end, now, self.others_have):
+            ending = ending_of(self._open[lease.gang.step].plan, trial, end, now)
+            outcomes.finish(dispatcher, lease, trial, ending)
+
+    def _end_lease(self, lease, end):
+        if len(lease.running) > 1:
+            outcomes.settle_group_failure(self._dispatcher, lease, end, self._world.now)
+        else:
+            self._end_attempt(lease, lease.running[0], end)
+
+    def others_have(self, module):
+        return False
 
     def _end(self, slot, problem):
-        self._dispatcher.slot_ended(slot, problem, self._world.now)
+        faults.slot_ended(self._dispatcher, slot, problem, self._world.now)
         del self._runners[slot]
 
     # Faults. Each returns whether it could strike.
 
     def _kill_runner(self, slot):
-        if lease := slot.gang.lease:
-            is_fused = len(lease.running) > 1 and lease.running[0].work.group_size > 1
-            tell = self._dispatcher.split if is_fused else self._dispatcher.process_died
-            tell(lease, "killed", self._world.now)
+        lease = slot.gang.lease
+        if strikes := lease and lease.running:
+            self._end_lease(lease, Death("killed"))
             assert self._dispatcher.lease(lease.token) is None
-        return lease
+        return strikes
 
     def _refuse_files(self, slot):
         if lease := slot.gang.lease:
-            self._dispatcher.files_refused(lease, "damaged", self._world.now)
+            self._dispatcher.take_back(lease, "node", "its files were refused", self._world.now)
         return lease
 
     def _lose_node(self, slot):
-        self._dispatcher.remove_node(slot.node, "lost", self._world.now)
+        faults.node_lost(self._dispatcher, slot.node, "lost", self._world.now)
         for other in [other for other in self._runners if other.node is slot.node]:
             del self._runners[other]
         self._join(slot.node.offer)
@@ -248,22 +265,23 @@ class SimulatedMaster:
 
     def _find_gpus_in_use(self, slot):
         if strikes := slot.state is SlotState.STARTING and slot.gpu_ids:
-            self._dispatcher.gpus_failed(slot, {slot.gpu_ids[0]: "x"}, "locked", self._world.now)
+            causes = {slot.gpu_ids[0]: "x"}
+            faults.gpus_failed(self._dispatcher, slot, causes, "locked", self._world.now)
         return strikes
 
     def _lack_memory(self, slot):
         lease = slot.gang.lease
         if (
             strikes := lease
-            and 0 < slot.gang.shape.gpus < 1
+            and 0 < slot.gang.request.gpus < 1
             and self._dispatcher.lease(lease.token)
         ):
-            self._dispatcher.out_of_memory(lease, self._world.now)
+            self._end_lease(lease, Outcome(error="RuntimeError: CUDA out of memory"))
         return strikes
 
     def _damage_checkpoint(self, slot):
         lease = slot.gang.lease
         saved = [t for t in lease.trials if t.checkpoint and t.status == "running"] if lease else []
         if saved:
-            self._dispatcher.checkpoint_damaged(lease, saved[0], "zeroed", self._world.now)
+            outcomes.restart(self._dispatcher, lease, saved[0], "zeroed", self._world.now)
         return saved

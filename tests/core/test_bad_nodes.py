@@ -13,13 +13,10 @@ class WithBadNodes(SimulatedMaster):
     """`fails(host, trial)` says whether a trial fails as it begins."""
 
     def _train(self, lease, trial):
-        now, decisions = self._world.now, self._open[lease.gang.step]
-        if not self.fails(lease.gang.slots[0].node.offer.host, trial):
-            self._dispatcher.note_report(lease)
+        if self.fails(lease.gang.slots[0].node.offer.host, trial):
+            self._end_attempt(lease, trial, Outcome(error="no such file"))
+        else:
             super()._train(lease, trial)
-        elif not self._dispatcher.retry_elsewhere(lease, trial, "no such file", now):
-            ending = decisions.ending_of(trial, Outcome(error="no such file"), now)
-            self._dispatcher.finish(lease, trial, ending)
 
 
 def run(hosts, fails, seed, trials=30, cores=(1, 2, 8)):

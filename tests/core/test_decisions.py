@@ -7,8 +7,9 @@ from dasktrain.core.slots import Gang, NodeState, ResourceRequest, Slot
 from dasktrain.core.state import events
 from dasktrain.core.state.checkpoint import Checkpoint, checkpoint_after, event_for
 from dasktrain.core.steps.decisions import StepDecisions
+from dasktrain.core.steps.endings import may_have_failed_by_resuming
 from dasktrain.errors import RunFailed
-from dasktrain.protocol.wire import Offer, Position
+from dasktrain.protocol.wire import Offer, Outcome, Position
 from tests.core.simulation import Simulation, bowl, pipeline, search
 
 
@@ -259,4 +260,6 @@ def test_a_timeout_after_a_pause_is_no_reason_to_restart():
     decisions.checkpoint(trial, saved(1))
     decisions.pause(trial, 0.0)
     assert started(decisions) is trial
-    assert [decisions.may_have_failed_by_resuming(trial, now) for now in (1, 10)] == [True, False]
+    plan, outcome = decisions.plan, Outcome(error="it failed")
+    assert may_have_failed_by_resuming(plan, trial, outcome, 1)
+    assert not may_have_failed_by_resuming(plan, trial, outcome, 10)

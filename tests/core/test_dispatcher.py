@@ -9,7 +9,7 @@ import pytest
 
 from dasktrain.core.schedule import dispatcher
 from dasktrain.core.state import events
-from dasktrain.core.steps import decisions
+from dasktrain.core.steps import endings
 from dasktrain.protocol.wire import Offer
 from tests.core.simulated_master import FAULTS
 from tests.core.simulation import Crash, Simulation, bowl, outcome, pipeline, search
@@ -64,7 +64,7 @@ def test_a_crash_after_any_event_of_steps_side_by_side_changes_nothing():
     ids=["one trial on one slot", "several trials on several nodes"],
 )
 def test_over_a_thousand_faults_give_the_undisturbed_result(leases, monkeypatch):
-    monkeypatch.setattr(decisions, "MAX_LOST_NODES", 99)  # at this rate, 10 in a row do happen
+    monkeypatch.setattr(endings, "MAX_LOST_NODES", 99)  # at this rate, 10 in a row do happen
     data, faults = mixed(16), dict.fromkeys(FAULTS, 0)
     expected = outcome(Simulation(data).run(nodes=FOUR_GPUS))
     for seed in range(50):

@@ -7,7 +7,7 @@ from collections import Counter
 import pytest
 
 from dasktrain.core.state import events
-from dasktrain.core.steps import decisions, fusing
+from dasktrain.core.steps import endings, fusing
 from dasktrain.errors import InputError
 from dasktrain.protocol.wire import Offer
 from tests.core.simulation import Crash, Simulation, inputs_of, outcome
@@ -55,7 +55,7 @@ STEPS = {
 
 @pytest.mark.parametrize("name", STEPS)
 def test_neither_slots_nor_faults_nor_crashes_change_a_fused_step(name, monkeypatch):
-    monkeypatch.setattr(decisions, "MAX_LOST_NODES", 99)
+    monkeypatch.setattr(endings, "MAX_LOST_NODES", 99)
     data = pipeline(STEPS[name] | {"retries": 99})
     calm = Simulation(data, curve)
     expected = outcome(calm.run())
@@ -103,10 +103,10 @@ def test_a_group_is_filled_while_its_own_step_waits_for_more_room():
 def test_a_step_is_warned_if_its_groups_cannot_be_half_full():
     def warning(step):
         run = Simulation(pipeline(step, fuse=16), curve).run()
-        return fusing.about_empty_places(run.inputs.plans[step["name"]], run.steps[step["name"]])
+        return fusing.sizing_warning(run.inputs.plans[step["name"]], run.steps[step["name"]])
 
     assert warning(search()) is warning(train(repeats=2, folds=4)) is None
-    assert "about 1 of its 16 fused places" in warning(train())
+    assert "about 1 of its 16 model slots" in warning(train())
     widths = warning(search(space={"model.width": {"int": [1, 8]}}))
     assert "about 3 of" in widths and widths.endswith("fewer values of model.width")
     assert "about 2 of" in warning(search(concurrency=2))

@@ -6,7 +6,7 @@ import random
 import pytest
 
 from dasktrain.core.state import events
-from dasktrain.protocol.wire import Offer
+from dasktrain.protocol.wire import Offer, Outcome
 from tests.core.simulated_master import SimulatedMaster
 from tests.core.simulation import Crash, Simulation, bowl, outcome, pipeline, search
 
@@ -17,14 +17,13 @@ class UnfaithfulMaster(SimulatedMaster):
     """The first trial that resumes at or beyond the epoch `world.unfaithful_from` is found out."""
 
     def _train(self, lease, trial):
-        decisions, now = self._open[lease.gang.step], self._world.now
-        has_resumed = trial.is_as_paused and trial.checkpoint
+        decisions = self._open[lease.gang.step]
+        has_resumed = trial.is_at_last_pause and trial.checkpoint
         is_found_out = decisions.state.pausing_has_ended or (
             trial.epoch >= self._world.unfaithful_from
         )
         if has_resumed and is_found_out:
-            decisions.end_pausing("it began again", now)
-            self._dispatcher.start_over(lease, trial, "it began again", now)
+            self._end_attempt(lease, trial, Outcome(restart="it began again", ends_pausing=True))
         else:
             super()._train(lease, trial)
 
@@ -78,7 +77,7 @@ def test_a_restarted_trial_is_not_judged_again_at_rungs_that_it_has_passed(prune
         run = simulation.run(1 + seed % 3, seed)
         assert [trial.epoch for trial in run.kept("search")] == [LENGTH]
         for trial in run.steps["search"].trials.values():
-            passed = max((max(turn.before, default=0) for turn in trial.turns), default=0)
+            passed = max((max(turn.before, default=0) for turn in trial.promotions), default=0)
             assert trial.reached > passed
 
 

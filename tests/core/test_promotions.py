@@ -10,7 +10,7 @@ import pytest
 from dasktrain.cli.summary import summary
 from dasktrain.core.state import events
 from dasktrain.core.state.run_state import RunState
-from dasktrain.core.steps.decisions import stop_by_request
+from dasktrain.core.steps.endings import stop_by_request
 from dasktrain.store.layout import RunFolder
 from dasktrain.views.plans import describe_step
 from dasktrain.views.records import Describer

@@ -47,7 +47,7 @@ def test_a_fold_that_lost_its_model_trains_again_alone_unless_the_code_changed(c
         run.steps["fit"].apply(event)
 
     decisions = StepDecisions(run, "fit", emit, {}.get, simulation.now)
-    decisions.start_over(decisions.state.trials[0].parts[0], "its model is gone")
+    decisions.restart(decisions.state.trials[0].parts[0], "its model is gone")
     (trial,) = simulation.run().kept("fit")
     assert [len(part.attempts) for part in trial.parts] == attempts
     assert (trial.performance, trial.weights_dropped) == (before, False)

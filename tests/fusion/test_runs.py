@@ -96,7 +96,7 @@ def test_the_bits_are_the_same_on_one_slot_or_two_and_after_any_kill(fused):
     fused.assert_no_process_is_left()
     run = start_and_hold(fused, cpus=1)
     run.runners()[0].kill()
-    run.until_it_says("fused trials failed, and goes on in halves: its process was killed")
+    run.until_it_says("trials failed, and is retried in halves: its process was killed")
     run.kill()
     fused.assert_no_process_is_left()
     fused.hold.unlink()
@@ -170,7 +170,7 @@ def test_an_error_of_the_whole_step_is_traced_to_its_trial(fused):
     keys = {"model": "net:probability", "data": "net:yes_or_no", "trainer": {"loss": "bce"}}
     pipeline(fused, {"name": "a", "type": "train", "units": units, "allow_failures": True, **keys})
 
-    assert "goes on in halves" in fused.run(cpus=1)
+    assert "is retried in halves" in fused.run(cpus=1)
 
     records = fused.open()["a"].records
     assert [each.status for each in records] == ["finished", "error", "finished"]

@@ -1,4 +1,4 @@
-"""A trial goes on from exactly the files of its last checkpoint, or starts over and says why."""
+"""A trial resumes from exactly the files of its last checkpoint, or restarts and says why."""
 
 import json
 
@@ -60,7 +60,7 @@ def test_a_damaged_checkpoint_is_named_and_its_trial_starts_over(functions, dama
     file = functions.out / "workers" / "fit" / "0" / "epochs.txt"
     file.write_text("7\n8\n") if damage == "has changed" else file.unlink()
     open_gates(functions, "go-3", "go-4")
-    assert f"starts over: its checkpoint is damaged: {file} {damage}" in functions.run()
+    assert f"restarts: its checkpoint is damaged: {file} {damage}" in functions.run()
     assert functions.open()["fit"].best.load_model().read_text().split() == list("1234")
 
 

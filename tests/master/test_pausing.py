@@ -93,7 +93,7 @@ def test_a_function_whose_last_epoch_is_a_rung_finishes(rungs, keys):
     pruner = {"type": "asha", "first_rung": 5, "pause": not keys}
     rungs.pipeline(search(pruner=pruner, reproducible=1, **keys))
     said = rungs.run()
-    assert "it failed as it went on from its pause: UnboundLocalError" in said
+    assert "it failed as it resumed from its pause: UnboundLocalError" in said
     step = rungs.open()["s"]
     assert step.best.hps == {"params.x": 0.25}
     assert "error" not in {record.status for record in step.records}

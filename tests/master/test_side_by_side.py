@@ -118,7 +118,7 @@ def test_a_failed_step_stops_only_those_that_wait_for_it_and_then_the_run_fails(
     good = train("counting", "good", params={"gated": True, "epochs": 1}, **alone)
     functions.pipeline(bad, train("quick", "behind"), good, train("quick", "last"))
     run = functions.start_run()
-    run.until_it_says("bad: failed, and the steps that do not wait for it go on")
+    run.until_it_says("bad: failed, and the steps that do not wait for it continue")
     open_gates(functions, "go-1")
     summary, _, error = run.ends(1).partition("Output: ")
     assert cause in error

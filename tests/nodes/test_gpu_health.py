@@ -121,7 +121,7 @@ def test_a_trial_that_lacks_memory_beside_others_gets_a_larger_share_and_fails_o
     said = functions.run("--gpu-ids", unique_ids(1)[0], cpus=4)
     found = {r.hps["params.x"]: (r.status, r.attempts) for r in functions.open()["search"].records}
     assert found == {x: ("finished", max(x, 1)) for x in range(-3, 4)} | {9: ("error", 3)}
-    assert "will go on: it ran out of memory with 0.5 of a GPU, and now gets a whole GPU" in said
+    assert "will resume: it ran out of memory with 0.5 of a GPU, and now gets a whole GPU" in said
     spans = [json.loads(path.read_text()) for path in functions.gates.glob("span-*")]
     assert max(sum(s for a, b, s in spans if a <= moment < b) for moment, _, _ in spans) == 1
 

@@ -6,7 +6,7 @@ import random
 
 import pytest
 
-from dasktrain.search.promotion import Promoter, Promotion, Standing
+from dasktrain.search.promotion import Promoter, Promotion, SearchState
 from dasktrain.search.standings import Standings
 from dasktrain.search.view import SearchTrial
 from dasktrain.spec.schema.algorithms import AshaSettings
@@ -44,20 +44,20 @@ class Race:
     settings: AshaSettings = dataclasses.field(default_factory=lambda: AshaSettings(pause=True))
 
     def __post_init__(self):
-        self.seen, self.heading_for, self.turns = [], {}, []
+        self.seen, self.pauses_at, self.turns = [], {}, []
         self.now = self.most_paused = 0
         self._ends_at = {}
 
     def run(self, ticks=math.inf):
-        self._give_turns()
-        while self.heading_for and self.now < ticks:
-            for number in self.heading_for:
+        self._promote_due()
+        while self.pauses_at and self.now < ticks:
+            for number in self.pauses_at:
                 if number not in self._ends_at and len(self._ends_at) < self.slots:
                     self._ends_at[number] = self.now + self._stop(number) - self.epoch(number)
             number = min(self._ends_at, key=self._ends_at.get)
             self.now = self._ends_at.pop(number)
             self._end_turn(number)
-            self._give_turns()
+            self._promote_due()
         return self
 
     def epoch(self, number):
@@ -74,11 +74,11 @@ class Race:
         length = self.length if self.knows_length or self.numbers("finished") else None
         promised = (
             max((until or length or 0) - self.epoch(number), 0)
-            for number, until in self.heading_for.items()
+            for number, until in self.pauses_at.items()
         )
-        standing = Standing(
+        standing = SearchState(
             trials=Standings(self.seen),
-            heading_for=dict(self.heading_for),
+            pauses_at=dict(self.pauses_at),
             direction=self.direction,
             keep=self.keep,
             may_begin=len(self.seen) < self.trials,
@@ -88,7 +88,7 @@ class Race:
         )
         return Promoter(self.settings, standing)
 
-    def _give_turns(self):
+    def _promote_due(self):
         while turn := (promoter := self.promoter()).next_promotion():
             if needless := promoter.needless():
                 for number in needless:
@@ -97,24 +97,24 @@ class Race:
             self.most_paused = max(self.most_paused, len(self.numbers("paused")))
             number = len(self.seen) if turn.trial is None else turn.trial
             if turn.trial is None:
-                if len(self.heading_for) >= self.slots:
+                if len(self.pauses_at) >= self.slots:
                     return
                 self.seen.append(SearchTrial(number=number, hps={}, status="paused", performance={}, curve={}))  # fmt: skip
             assert self.seen[number].status == "paused"
             assert turn.until is None or turn.until > self.epoch(number)
             self._set(number, status="running")
-            self.heading_for[number] = turn.until
+            self.pauses_at[number] = turn.until
             self.turns.append(turn)
 
     def _stop(self, number):
-        until = self.heading_for[number] or self.length
+        until = self.pauses_at[number] or self.length
         return min(math.ceil(until / self.interval) * self.interval, self.length)
 
     def _end_turn(self, number):
         stop = self._stop(number)
         curve = {e: self.value(number, e) for e in range(self.interval, stop + 1, self.interval)}
         self._set(number, status="finished" if stop == self.length else "paused", curve=curve)
-        del self.heading_for[number]
+        del self.pauses_at[number]
 
     def _set(self, number, **changes):
         self.seen[number] = dataclasses.replace(self.seen[number], **changes)
@@ -170,7 +170,7 @@ def test_a_plateau_neither_stops_every_trial_nor_promotes_every_one():
 def test_an_endless_search_finishes_trials_as_it_goes_and_fills_its_slots():
     race = Race(noisy, slots=8, length=20).run(ticks=40)
     assert race.numbers("finished")
-    assert len(race.heading_for) >= 8
+    assert len(race.pauses_at) >= 8
 
 
 def test_eight_slots_idle_only_for_the_final():

@@ -26,39 +26,44 @@ class Resources:
 
     def __init__(self, offer: Offer) -> None:
         self.cores = offer.cpus
-        self.gpu_ids = dict.fromkeys(offer.gpu_ids, WHOLE_GPU)
+        self.gpus = dict.fromkeys(offer.gpu_ids, WHOLE_GPU)
 
-    def holds(self, shape: ResourceRequest, gpu_ids: Iterable[str]) -> bool:
-        return self.cores >= shape.cpus and all(self.gpu_ids[gpu] >= shape.share for gpu in gpu_ids)
+    def holds(self, request: ResourceRequest, gpu_ids: Iterable[str]) -> bool:
+        return self.cores >= request.cpus and all(
+            self.gpus[gpu] >= request.share for gpu in gpu_ids
+        )
 
-    def gpus_with_capacity(self, shape: ResourceRequest) -> list[str]:
+    def gpus_with_capacity(self, request: ResourceRequest) -> list[str]:
         """The GPUs that fit the request, emptiest first, so that trials share only if they must."""
-        fitting = (gpu for gpu, left in self.gpu_ids.items() if left >= shape.share)
-        return sorted(fitting, key=lambda gpu: -self.gpu_ids[gpu])
+        fitting = (gpu for gpu, left in self.gpus.items() if left >= request.share)
+        return sorted(fitting, key=lambda gpu: -self.gpus[gpu])
 
-    def has_a_slot(self, shape: ResourceRequest) -> bool:
-        return self.cores >= shape.cpus and len(self.gpus_with_capacity(shape)) >= shape.gpu_ids
+    def has_a_slot(self, request: ResourceRequest) -> bool:
+        return (
+            self.cores >= request.cpus
+            and len(self.gpus_with_capacity(request)) >= request.gpu_count
+        )
 
-    def book(self, shape: ResourceRequest, gpu_ids: Iterable[str]) -> None:
-        self.cores -= shape.cpus
+    def book(self, request: ResourceRequest, gpu_ids: Iterable[str]) -> None:
+        self.cores -= request.cpus
         for gpu in gpu_ids:
-            self.gpu_ids[gpu] -= shape.share
+            self.gpus[gpu] -= request.share
 
-    def fill(self, shape: ResourceRequest, most: float) -> int:
+    def fill(self, request: ResourceRequest, most: float) -> int:
         """Book as many slots as fit, up to `most`, and return how many that was."""
         count = 0
-        while count < most and self.has_a_slot(shape):
-            self.book(shape, self.gpus_with_capacity(shape)[: shape.gpu_ids])
+        while count < most and self.has_a_slot(request):
+            self.book(request, self.gpus_with_capacity(request)[: request.gpu_count])
             count += 1
         return count
 
 
 @dataclass(frozen=True)
-class Bid:
+class Demand:
     """One step's demand for gangs with one resource request."""
 
     step: str
-    shape: ResourceRequest
+    request: ResourceRequest
     gangs: Sequence[Gang]
     """The step's open gangs for this request."""
     missing: float
@@ -74,43 +79,47 @@ class Place(NamedTuple):
 
 @dataclass
 class Placement:
-    to_open: list[tuple[Bid, list[Place]]] = field(default_factory=list)
+    to_open: list[tuple[Demand, list[Place]]] = field(default_factory=list)
     to_close: list[Gang] = field(default_factory=list)
     displaced: set[Gang] = field(default_factory=set)
     """The gangs that are to close once their running trials have ended."""
     has_reservations: bool = False
 
 
-def place(nodes: Iterable[NodeState], bids: Sequence[Bid], clock: float) -> Placement:
+def place(nodes: Iterable[NodeState], demands: Sequence[Demand], clock: float) -> Placement:
     """Decide which gangs to open and close now. `demands` has the highest priority first."""
     owners: dict[str, NodeState] = {}
-    rooms = {node: _Rooms(node, clock, owners) for node in nodes}
-    _note_gpus_of_others(rooms.values())
+    resources = {node: _NodeResources(node, clock, owners) for node in nodes}
+    _note_gpus_of_others(resources.values())
     placement = Placement()
-    for bid in bids:
-        for gang in sorted(bid.gangs, key=lambda gang: not gang.keeps_its_room):
-            if all(rooms[s.node].layout_holds(gang.shape, s.gpu_ids) for s in gang.slots):
+    for demand in demands:
+        for gang in sorted(demand.gangs, key=lambda gang: not gang.is_protected):
+            if all(resources[s.node].layout_holds(gang.request, s.gpu_ids) for s in gang.slots):
                 for slot in gang.slots:
-                    rooms[slot.node].book_in_layout(gang.shape, slot.gpu_ids)
-            elif gang.keeps_its_room:
+                    resources[slot.node].book_in_layout(gang.request, slot.gpu_ids)
+            elif gang.is_protected:
                 placement.displaced.add(gang)
             else:
                 placement.to_close.append(gang)
-        usable = [rooms[n] for n in rooms if n.serves(bid.step) and n not in bid.avoided]
+        usable = [
+            resources[n] for n in resources if n.serves(demand.step) and n not in demand.avoided
+        ]
         added = 0
-        while added < bid.missing and (places := _best_places(usable, bid.shape)):
-            is_free = all(rooms[node].free.holds(bid.shape, gpu_ids) for node, gpu_ids in places)
+        while added < demand.missing and (places := _best_places(usable, demand.request)):
+            is_free = all(
+                resources[node].free.holds(demand.request, gpu_ids) for node, gpu_ids in places
+            )
             for node, gpu_ids in places:
-                rooms[node].book_new(bid.shape, gpu_ids, opens=is_free)
+                resources[node].book_new(demand.request, gpu_ids, opens=is_free)
             if is_free:
-                placement.to_open.append((bid, places))
+                placement.to_open.append((demand, places))
             else:
                 placement.has_reservations = True
             added += 1
     return placement
 
 
-class _Rooms:
+class _NodeResources:
     """One node's cores and GPUs: in the layout, free now, and free soon."""
 
     def __init__(self, node: NodeState, clock: float, owners: dict[str, NodeState]) -> None:
@@ -128,81 +137,83 @@ class _Rooms:
         self._ruled_out = {gpu for gpu, (until, _) in node.busy_gpus.items() if clock < until}
         self._ruled_out.update(node.broken_gpus)
         for slot in node.slots:
-            self.free.book(slot.gang.shape, slot.gpu_ids)
-            if slot.gang.keeps_its_room:
-                self.soon_free.book(slot.gang.shape, slot.gpu_ids)
+            self.free.book(slot.gang.request, slot.gpu_ids)
+            if slot.gang.is_protected:
+                self.soon_free.book(slot.gang.request, slot.gpu_ids)
 
     def best_place(
-        self, shape: ResourceRequest, taken: Container[str]
+        self, request: ResourceRequest, taken: Container[str]
     ) -> tuple[tuple[int, ...], Place] | None:
         """The place in the layout that is nearest to being free, with a key to rank nodes by.
 
         `taken` has the names of the GPUs that the gang holds on its other nodes.
         """
-        if self.layout.cores < shape.cpus:
+        if self.layout.cores < request.cpus:
             return None
-        gpu_ids = [
-            gpu for gpu in self.layout.gpus_with_capacity(shape) if self._may_use(gpu, taken)
-        ]
-        if len(gpu_ids) < shape.gpu_ids:
+        fitting = self.layout.gpus_with_capacity(request)
+        gpu_ids = [gpu for gpu in fitting if self._may_use(gpu, taken)]
+        if len(gpu_ids) < request.gpu_count:
             return None
-        soon, free, share = self.soon_free, self.free, shape.share
-        gpu_ids.sort(key=lambda gpu: (soon.gpu_ids[gpu] < share, -free.gpu_ids[gpu]))
-        chosen = tuple(gpu_ids[: shape.gpu_ids])
-        room_left = free.cores // shape.cpus
+        soon, free, share = self.soon_free, self.free, request.share
+        gpu_ids.sort(key=lambda gpu: (soon.gpus[gpu] < share, -free.gpus[gpu]))
+        chosen = tuple(gpu_ids[: request.gpu_count])
+        spare = free.cores // request.cpus
         if chosen:
-            room_left = min(
-                room_left, sum(n // share for n in free.gpu_ids.values()) // len(chosen)
-            )
+            spare = min(spare, sum(n // share for n in free.gpus.values()) // len(chosen))
         distance = (
-            not free.holds(shape, chosen),
-            sum(soon.gpu_ids[gpu] < share for gpu in chosen),
-            max(0, shape.cpus - soon.cores),
-            -room_left,  # spreads a step over the nodes
+            not free.holds(request, chosen),
+            sum(soon.gpus[gpu] < share for gpu in chosen),
+            max(0, request.cpus - soon.cores),
+            -spare,  # spreads a step over the nodes
         )
         return distance, Place(self.node, chosen)
 
     def _may_use(self, gpu: str, taken: Container[str]) -> bool:
-        is_taken = self.node.name_of(gpu) in taken or self._is_anothers(gpu)
+        is_taken = self.node.name_of(gpu) in taken or self._has_other_owner(gpu)
         return gpu not in self._ruled_out and not is_taken
 
-    def _is_anothers(self, gpu: str) -> bool:
+    def _has_other_owner(self, gpu: str) -> bool:
         return self._owners.get(self.node.name_of(gpu), self.node) is not self.node
 
-    def layout_holds(self, shape: ResourceRequest, gpu_ids: Sequence[str]) -> bool:
-        return self.layout.holds(shape, gpu_ids) and not any(map(self._is_anothers, gpu_ids))
+    def layout_holds(self, request: ResourceRequest, gpu_ids: Sequence[str]) -> bool:
+        return self.layout.holds(request, gpu_ids) and not any(map(self._has_other_owner, gpu_ids))
 
-    def book_in_layout(self, shape: ResourceRequest, gpu_ids: Sequence[str]) -> None:
-        self.layout.book(shape, gpu_ids)
+    def book_in_layout(self, request: ResourceRequest, gpu_ids: Sequence[str]) -> None:
+        self.layout.book(request, gpu_ids)
         self._owners.update(dict.fromkeys(map(self.node.name_of, gpu_ids), self.node))
 
-    def book_new(self, shape: ResourceRequest, gpu_ids: Sequence[str], *, opens: bool) -> None:
-        self.book_in_layout(shape, gpu_ids)
-        self.soon_free.book(shape, gpu_ids)
+    def book_new(self, request: ResourceRequest, gpu_ids: Sequence[str], *, opens: bool) -> None:
+        self.book_in_layout(request, gpu_ids)
+        self.soon_free.book(request, gpu_ids)
         if opens:
-            self.free.book(shape, gpu_ids)
+            self.free.book(request, gpu_ids)
 
 
-def _note_gpus_of_others(nodes: Collection[_Rooms]) -> None:
+def _note_gpus_of_others(nodes: Collection[_NodeResources]) -> None:
     """Mark a GPU as taken for a node while a slot of another node is using that GPU."""
-    slots = [slot for rooms in nodes for slot in rooms.node.slots]
+    slots = [slot for resources in nodes for slot in resources.node.slots]
     holders = {slot.node.name_of(gpu): slot.node for slot in slots for gpu in slot.gpu_ids}
-    kept = {s.node.name_of(gpu) for s in slots if s.gang.keeps_its_room for gpu in s.gpu_ids}
-    for rooms in nodes:
-        for gpu in rooms.node.offer.gpu_ids:
-            if holders.get(name := rooms.node.name_of(gpu), rooms.node) is not rooms.node:
-                rooms.free.gpu_ids[gpu] = 0
-                rooms.soon_free.gpu_ids[gpu] = 0 if name in kept else WHOLE_GPU
+    kept = {s.node.name_of(gpu) for s in slots if s.gang.is_protected for gpu in s.gpu_ids}
+    for resources in nodes:
+        for gpu in resources.node.offer.gpu_ids:
+            if (
+                holders.get(name := resources.node.name_of(gpu), resources.node)
+                is not resources.node
+            ):
+                resources.free.gpus[gpu] = 0
+                resources.soon_free.gpus[gpu] = 0 if name in kept else WHOLE_GPU
 
 
-def _best_places(nodes: Iterable[_Rooms], shape: ResourceRequest) -> list[Place]:
+def _best_places(nodes: Iterable[_NodeResources], request: ResourceRequest) -> list[Place]:
     """A place on each of `request.nodes` nodes, or an empty list if there are too few."""
     candidates, places = list(nodes), list[Place]()
-    while len(places) < shape.nodes:
+    while len(places) < request.nodes:
         taken = {node.name_of(gpu) for node, gpu_ids in places for gpu in gpu_ids}
-        found = list(filter(None, (node.best_place(shape, taken) for node in candidates)))
-        if len(places) + len(found) < shape.nodes:
+        found = list(filter(None, (node.best_place(request, taken) for node in candidates)))
+        if len(places) + len(found) < request.nodes:
             return []
         places.append(min(found, key=lambda each: each[0])[1])
-        candidates = [rooms for rooms in candidates if rooms.node is not places[-1].node]
+        candidates = [
+            resources for resources in candidates if resources.node is not places[-1].node
+        ]
     return places

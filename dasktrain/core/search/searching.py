@@ -9,14 +9,14 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cached_property
 
 from dasktrain.core import planning
-from dasktrain.core.search.epochs import EpochCounter, budget_of, epochs_spent, whole_length
+from dasktrain.core.search.epochs import EpochCount, budget_of, epochs_spent, full_length
 from dasktrain.core.state import events
 from dasktrain.core.state.run_state import RunState, keep_rule
 from dasktrain.core.state.trial_state import TrialState
 from dasktrain.errors import RunFailed
 from dasktrain.search.algorithms import Resolve, make_pruner, make_sampler
-from dasktrain.search.ladder import rung_after
 from dasktrain.search.ranking import costs
+from dasktrain.search.rung_schedule import rung_after
 from dasktrain.search.samplers import draw
 from dasktrain.search.standings import Measure, Ranking, Standings
 from dasktrain.search.view import Pruner, Sampler, Search, SearchTrial
@@ -30,7 +30,7 @@ _SAMPLER_TRIES = 20
 draws."""
 _MAX_TRIES = 2000
 
-TurnEvent = events.TurnGiven | events.TrialEnded | events.WeightsDropped
+PromotionEvent = events.TurnGiven | events.TrialEnded | events.WeightsDropped
 
 
 class Searcher:
@@ -62,7 +62,8 @@ class Searcher:
         self._standings: Standings[SearchTrial] = Standings()
         self._standings_version = 0
         """The step's `version` when `_standings` was last updated."""
-        self._epochs = EpochCounter(self._step)
+        self._epochs = EpochCount()
+        self._epochs_version = 0
         for trial in self._by_index.values():
             self.note_end(trial)
 
@@ -150,17 +151,21 @@ class Searcher:
         """How many more trials fit into the `epoch_budget`, if each runs to its end."""
         if (budget := budget_of(self._plan)) is None:
             return None
-        lag, newest = self._plan.step.reproducible, self._first_free_index()
-        found = self._affordable_by(budget, newest - lag if lag else None)
+        lag, index = self._plan.step.reproducible, self._first_free_index()
+        found = self._affordable_by(budget, max(0, index - lag + 1) if lag else None)
         # Once all trials have ended, timing no longer matters, so all of them may be counted.
-        return (
-            self._affordable_by(budget, None) if found == 0 and not self._step.under_way else found
-        )
+        is_stuck = found == 0 and not self._step.under_way
+        return self._affordable_by(budget, None) if is_stuck else found
 
-    def _affordable_by(self, budget: float, newest: int | None) -> int | None:
-        """How many more trials fit, if those beyond the index `newest` count at full length."""
-        spent, longest, unended = self._epochs.totals(newest)
-        length = whole_length(self._plan, longest)
+    def _affordable_by(self, budget: float, end: int | None) -> int | None:
+        """How many more trials fit, if those from the index `end` on count at full length."""
+        for trial in self._step.changed_since(self._epochs_version):
+            has_result = trial.has_ended or trial.retraining
+            self._epochs.put(_index(trial), (trial.earlier_result or trial) if has_result else None)
+        self._epochs_version = self._step.version
+        spent, longest, counted = self._epochs.totals(end)
+        unended = len(self._step.trials) - counted
+        length = full_length(self._plan, longest)
         left = budget - spent - unended * (length or 1)
         if length is None and self._plan.rungs.adaptive:
             # Little is pruned until a trial has shown its length, so the first one runs alone.
@@ -189,11 +194,9 @@ class Searcher:
         return all(_index(trial) > index - lag for trial in unfinished)
 
     def propose(self, now: float) -> events.TrialPlanned | None:
-        if self.remaining(now) == 0 or not self._visible_trials_have_ended(
-            self._first_free_index()
-        ):
-            return None
-        return self._proposal()
+        if self.remaining(now) != 0 and self._visible_trials_have_ended(self._first_free_index()):
+            return self._proposal()
+        return None
 
     def _proposal(self) -> events.TrialPlanned | None:
         with self._blaming("sampler"):
@@ -245,7 +248,7 @@ class Searcher:
             if key in point
         }
 
-    def turn_events(self, now: float) -> Iterator[TurnEvent]:
+    def promotion_events(self, now: float) -> Iterator[PromotionEvent]:
         """Events that promote or prune the paused trials, and give new trials their first rung.
 
         Record each event before asking for the next. A pruner judges the mean of a trial's
@@ -253,18 +256,18 @@ class Searcher:
         """
         has_rungs = bool(self._plan.parts and self._plan.step.pruner) and not self._smoke
         for trial in sorted(self._step.paused.values(), key=_index):
-            judged = len(trial.turns[-1].before) if trial.turns else len(trial.curve)
+            judged = len(trial.promotions[-1].before) if trial.promotions else len(trial.curve)
             if trial.pruned_by or self.prunes_along(trial, trial.curve, judged):
                 yield self._pruning(trial, now)
             else:
                 until = self._next_rung(trial) if has_rungs else None
                 yield events.TurnGiven(number=trial.number, until=until)
         if has_rungs:
-            yield from self._first_turns()
+            yield from self._first_promotions()
 
-    def _first_turns(self) -> Iterator[events.TurnGiven]:
+    def _first_promotions(self) -> Iterator[events.TurnGiven]:
         for trial in sorted(self._step.under_way.values(), key=_index):
-            if not trial.turns and not trial.retraining:
+            if not trial.promotions and not trial.retraining:
                 yield events.TurnGiven(number=trial.number, until=self._first_until(trial))
 
     def _first_until(self, trial: TrialState) -> int | None:
@@ -314,8 +317,8 @@ class Searcher:
 
     def _passed(self, trial: TrialState) -> dict[int, float]:
         """The curve that a trial was promoted on, if it restarted because pausing was disabled."""
-        turns = trial.turns if self._step.pausing_has_ended else ()
-        return max((turn.before for turn in turns), key=len, default={})
+        promotions = trial.promotions if self._step.pausing_has_ended else ()
+        return max((promotion.before for promotion in promotions), key=len, default={})
 
     def _curve(self, trial: TrialState) -> dict[int, float]:
         """A trial's curve for the pruner. Values that earned a promotion survive a restart."""
@@ -382,7 +385,7 @@ class Searcher:
         return self._standings
 
     @contextlib.contextmanager
-    def _blaming(self, part: str) -> Iterator[None]:
+    def _blaming(self, which: str) -> Iterator[None]:
         """Turn an exception of the sampler or the pruner into a `RunFailed` that says which."""
         try:
             yield
@@ -391,7 +394,7 @@ class Searcher:
         except Exception as error:
             report = traceback.TracebackException.from_exception(error)
             report.stack[:] = [frame for frame in report.stack if frame.filename != __file__]
-            raise RunFailed(f"the {part} failed:\n{''.join(report.format()).rstrip()}") from error
+            raise RunFailed(f"the {which} failed:\n{''.join(report.format()).rstrip()}") from error
 
 
 def _index(trial: TrialState) -> int:

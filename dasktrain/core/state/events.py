@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, TypedDict
 
 from dasktrain.spec.planning.settling import Settled
 
@@ -33,6 +33,13 @@ class TrialEvent(Event):
 
     number: int
     part: int | None = None
+
+
+class TrialIds(TypedDict):
+    """The fields by which a `TrialEvent` names its trial or subtrial."""
+
+    number: int
+    part: int | None
 
 
 Emit = Callable[[Event], None]

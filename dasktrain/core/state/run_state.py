@@ -94,7 +94,7 @@ class RunState:
     def holds_results(self) -> bool:
         """Whether a trial has finished, or continuing the run would resume one."""
         return any(
-            trial.status == "finished" or (trial.can_go_on and not self._rests(step, trial))
+            trial.status == "finished" or (trial.can_resume and not self._stays_ended(step, trial))
             for step, trial in self._all_trials()
         )
 
@@ -102,13 +102,13 @@ class RunState:
     def holds_failed_work(self) -> bool:
         """Whether a failed or stopped trial has left work that an update could use."""
         trainings = (each for _, trial in self._all_trials() for each in trial.trainings)
-        return any(each.can_go_on or each.lacks_objective for each in trainings)
+        return any(each.can_resume or each.lacks_objective for each in trainings)
 
     def _all_trials(self) -> Iterator[tuple[str, TrialState]]:
         for name, step in self.steps.items():
             yield from ((name, t) for t in (*step.trials.values(), *step.set_aside.values()))
 
-    def _rests(self, step: str, trial: TrialState) -> bool:
+    def _stays_ended(self, step: str, trial: TrialState) -> bool:
         plan = self.inputs.plans.get(step)
         is_tolerated = plan is None or plan.step.type == "search" or plan.step.allow_failures
         return trial.has_ended and (is_tolerated or any(t.lacks_objective for t in trial.trainings))

@@ -43,7 +43,7 @@ class StepState:
     waiting: dict[tuple[int, int], TrialState] = field(default_factory=dict)
     """The trials and subtrials that need a slot, by `key`. `running` has those that have one."""
     running: dict[tuple[int, int], TrialState] = field(default_factory=dict)
-    turns_given: int = 0
+    promotions_given: int = 0
     version: int = 0
     """Goes up with every event, so that views render only the steps that have changed."""
     spent: float = 0.0
@@ -62,6 +62,9 @@ class StepState:
     def subject_of(self, event: events.TrialEvent) -> TrialState:
         trial = self.trials[event.number]
         return trial if event.part is None else trial.parts[event.part]
+
+    def unfinished(self) -> list[TrialState]:
+        return [*self.under_way.values(), *self.paused.values()]
 
     def changed_since(self, version: int) -> list[TrialState]:
         """The trials that have changed since the step had this `version`, the latest first."""
@@ -96,8 +99,8 @@ class StepState:
                 self._sort_by_status(self.trials[event.number])
             case events.TurnGiven():
                 trial = self.trials[event.number]
-                trial.take_turn(Promotion(self.turns_given, event.until, dict(trial.curve)))
-                self.turns_given += 1
+                trial.promote(Promotion(self.promotions_given, event.until, dict(trial.curve)))
+                self.promotions_given += 1
                 self._sort_by_status(trial)
             case _:
                 assert isinstance(event, events.TrialEvent)
@@ -151,8 +154,8 @@ class StepState:
             self.trainer_rules = event.trainer_rules
         for trial in with_parts:
             if event.revision != self.revision:  # the update may have changed the pruner
-                trial.turns = ()
-                if trial.whole and trial.whole.status != "paused":
+                trial.promotions = ()
+                if trial.composite and trial.composite.status != "paused":
                     trial.wake()
             if self.status == "error" and trial.weights_fate is WeightsFate.UNRECOVERED:
                 trial.weights_fate = WeightsFate.DROPPED  # continuing a failed step tries again
@@ -166,7 +169,7 @@ class StepState:
                 trial.follow_parts()
         for number in event.again:
             self.trials[number].reopen(None)
-            self.trials[number].turns = ()
+            self.trials[number].promotions = ()
         self.under_way, self.paused, self.waiting, self.running = {}, {}, {}, {}
         self._changed_at = {}
         for trial in self.trials.values():

@@ -35,16 +35,16 @@ class CompositeTrialState(TrialState):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        division, plan = self.division, self.plan
+        subtrials, plan = self.subtrials, self.plan
         plans = (
             dataclasses.replace(
                 plan,
-                desc=division.desc_of(part, plan.desc),
-                repeat=plan.repeat + division.repeat_of(part),
+                desc=subtrials.desc_of(part, plan.desc),
+                repeat=plan.repeat + subtrials.repeat_of(part),
                 folds=None,
                 seeds=1,
             )
-            for part in range(len(division))
+            for part in range(len(subtrials))
         )
         self.parts = tuple(TrialState(each, self, part) for part, each in enumerate(plans))
         self._summed_to: float = _BEFORE_ANY_EPOCH
@@ -56,8 +56,8 @@ class CompositeTrialState(TrialState):
         return self.weights is not None or any(part.holds_files for part in self.parts)
 
     @property
-    def can_go_on(self) -> bool:
-        return any(part.status == "finished" or part.can_go_on for part in self.parts)
+    def can_resume(self) -> bool:
+        return any(part.status == "finished" or part.can_resume for part in self.parts)
 
     def curve_of(self, metric: str | None) -> dict[int, float]:
         """A metric by epoch, averaged over the subtrials that report it."""
@@ -168,10 +168,10 @@ class CompositeTrialState(TrialState):
         for part in self.parts:
             part.accept_result()
 
-    def take_turn(self, turn: Promotion) -> None:
-        super().take_turn(turn)
+    def promote(self, promotion: Promotion) -> None:
+        super().promote(promotion)
         for part in self.parts:
-            if turn.until is None or part.reached < turn.until:
+            if promotion.until is None or part.reached < promotion.until:
                 part.wake()
         self._count_parts()
 

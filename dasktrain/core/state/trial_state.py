@@ -75,11 +75,11 @@ class Rivals(NamedTuple):
 @dataclass(slots=True, eq=False)
 class TrialState:
     plan: events.TrialPlanned
-    whole: TrialState | None = field(default=None, repr=False)
+    composite: TrialState | None = field(default=None, repr=False)
     part: int | None = None
     """A subtrial's index in `composite.parts`. Subtrials share the number of their trial."""
     parts: tuple[TrialState, ...] = ()
-    turns: tuple[Promotion, ...] = ()
+    promotions: tuple[Promotion, ...] = ()
     archive: int | None = None
     """The revision at which the trial was archived with its whole step, as by `--redo`."""
     status: Status = "unstarted"
@@ -120,7 +120,7 @@ class TrialState:
     group_limit: int | None = None
     """The largest group that the trial may join, lowered to find the trial that fails a group."""
     was_stopped_by_request: bool = False
-    is_as_paused: bool = False
+    is_at_last_pause: bool = False
     """Whether the trial has reported no new epoch since it last paused."""
     lacks_objective: bool = False
     """The trial has trained to its end, and failed only because an objective was missing."""
@@ -153,14 +153,18 @@ class TrialState:
         return self.plan.number, self.part or 0
 
     @property
-    def division(self) -> Subtrials:
+    def ids(self) -> events.TrialIds:
+        return {"number": self.plan.number, "part": self.part}
+
+    @property
+    def subtrials(self) -> Subtrials:
         return Subtrials(self.plan.folds, self.plan.seeds)
 
     @property
     def subtrial_name(self) -> str | None:
-        if self.whole is None or self.part is None:
+        if self.composite is None or self.part is None:
             return None
-        return self.whole.division.name_of(self.part)
+        return self.composite.subtrials.name_of(self.part)
 
     @property
     def label(self) -> str:
@@ -175,8 +179,8 @@ class TrialState:
     @property
     def until(self) -> int | None:
         """The rung at which the trial pauses next, or `None` if it runs to its end."""
-        trial = self.whole or self
-        return trial.turns[-1].until if trial.turns and not trial.retraining else None
+        trial = self.composite or self
+        return trial.promotions[-1].until if trial.promotions and not trial.retraining else None
 
     @property
     def reached(self) -> int:
@@ -192,7 +196,11 @@ class TrialState:
     def may_have_been_complete(self) -> bool:
         """Whether the trial may have paused after its last epoch, which user code may not
         expect."""
-        return self.is_as_paused and self.checkpoint is not None and not self.work.marks_last_report
+        return (
+            self.is_at_last_pause
+            and self.checkpoint is not None
+            and not self.work.marks_last_report
+        )
 
     @property
     def retraining(self) -> bool:
@@ -245,7 +253,7 @@ class TrialState:
         return self.status in ("error", "stopped") and not self.was_stopped_by_request
 
     @property
-    def can_go_on(self) -> bool:
+    def can_resume(self) -> bool:
         """Whether there is a checkpoint with any progress. The trainer's at epoch 0 has none."""
         if self.checkpoint is None:
             return False
@@ -280,7 +288,7 @@ class TrialState:
                 self.group_limit = event.group_limit or self.group_limit
             case events.TrialPaused():
                 self._end_attempt(event.time, paused=True)
-                self.status, self.message, self.is_as_paused = "paused", None, True
+                self.status, self.message, self.is_at_last_pause = "paused", None, True
             case events.TrialEnded() | events.TrialReused():
                 self._end(event)
             case events.WeightsDropped():
@@ -292,7 +300,7 @@ class TrialState:
                 self.checkpoint = self.weights = None
                 self.reopen(event.message)
                 if event.outdated:
-                    self.curve, self.turns, self.revision = {}, (), None
+                    self.curve, self.promotions, self.revision = {}, (), None
             case _:
                 raise AssertionError(f"{event} is not about a trial")
 
@@ -302,10 +310,10 @@ class TrialState:
             self.earlier_result, self.purpose = self._copy(), Purpose.RETRAIN
 
     def _copy(self) -> TrialState:
-        twin = copy.copy(self)
-        twin.history, twin.curve = list(self.history), dict(self.curve)
-        twin.parts = tuple(part._copy() for part in self.parts)
-        return twin
+        copied = copy.copy(self)
+        copied.history, copied.curve = list(self.history), dict(self.curve)
+        copied.parts = tuple(part._copy() for part in self.parts)
+        return copied
 
     def accept_result(self) -> None:
         """Mark as finished a trial that lacked an objective, now that the objectives have
@@ -314,9 +322,9 @@ class TrialState:
             self.version += 1
             self.status, self.message, self.lacks_objective = "finished", None, False
 
-    def take_turn(self, turn: Promotion) -> None:
+    def promote(self, promotion: Promotion) -> None:
         self.version += 1
-        self.turns += (turn,)
+        self.promotions += (promotion,)
         self.wake()
 
     def wake(self) -> None:
@@ -342,7 +350,7 @@ class TrialState:
         self.status, self.message, self.performance, self.end_time = "unstarted", why, {}, None
         self.deaths = self.lost_nodes = 0
         self.scored_epoch = None
-        self.was_stopped_by_request = self.is_as_paused = self.lacks_objective = False
+        self.was_stopped_by_request = self.is_at_last_pause = self.lacks_objective = False
         self.weights_fate, self.reused_from, self.pruned_by = WeightsFate.INTACT, None, None
         if self.checkpoint is None:
             self.history, self.environments = [], ()
@@ -369,7 +377,7 @@ class TrialState:
             self.history.append({"epoch": event.epoch})
         self.history[-1] = self.history[-1] | event.metrics
         if event.value is not None:
-            self.curve[event.epoch], self.is_as_paused = event.value, False
+            self.curve[event.epoch], self.is_at_last_pause = event.value, False
         self.pruned_by = self.pruned_by or event.pruned_by
 
     def _end(self, event: events.TrialEnded | events.TrialReused) -> None:
@@ -411,5 +419,5 @@ class TrialState:
         self.environments, self.scored_epoch = earlier.environments, earlier.scored_epoch
         self.snapshot, self.fingerprint = earlier.snapshot, earlier.fingerprint
         self.curve, self.revision, self.lacks_objective = earlier.curve, earlier.revision, False
-        for part, as_it_was in zip(self.parts, earlier.parts, strict=True):
-            part._restore_result(as_it_was)
+        for part, earlier_part in zip(self.parts, earlier.parts, strict=True):
+            part._restore_result(earlier_part)

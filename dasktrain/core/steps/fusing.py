@@ -17,9 +17,10 @@ GROUPS_AHEAD = 4
 """To fill a group, a search proposes trials until this many groups' worth are waiting."""
 
 
-def _places(plan: StepPlan, trial: TrialState) -> int:
-    places = plan.group_size_of(trial.work)
-    return min(places, trial.group_limit or places)
+def _capacity(plan: StepPlan, trial: TrialState) -> int:
+    """The most trials that a group with this trial may have."""
+    capacity = plan.group_size_of(trial.work)
+    return min(capacity, trial.group_limit or capacity)
 
 
 def _group_of(trial: TrialState) -> tuple[str, float]:
@@ -31,31 +32,30 @@ def seated(lease: Lease) -> list[TrialState]:
     return [trial for trial in lease.running if trial not in lease.leaving]
 
 
-def has_room(plan: StepPlan, lease: Lease) -> bool:
+def has_capacity(plan: StepPlan, lease: Lease) -> bool:
     group = seated(lease)
-    return all(len(group) < _places(plan, trial) for trial in group)
+    return all(len(group) < _capacity(plan, trial) for trial in group)
 
 
-def neighbours_for(
+def compatible_with(
     plan: StepPlan, lease: Lease, waiting: Iterable[TrialState]
 ) -> Iterator[TrialState]:
     group, size = _group_of(lease.trials[0]), len(seated(lease))
-    return (each for each in waiting if _group_of(each) == group and size < _places(plan, each))
+    return (each for each in waiting if _group_of(each) == group and size < _capacity(plan, each))
 
 
 def may_propose(plan: StepPlan, lease: Lease, state: StepState) -> bool:
     """Whether to propose more trials now. A model-based sampler waits for pending results."""
     learns = plan.sampler.type not in ("random", "grid") or plan.rungs.pause
-    return (
-        not (learns and lease.leaving) and len(state.waiting) < GROUPS_AHEAD * plan.max_group_size
-    )
+    has_enough = len(state.waiting) >= GROUPS_AHEAD * plan.max_group_size
+    return not (has_enough or (learns and lease.leaving))
 
 
 def slots_in_demand(plan: StepPlan, state: StepState, coming: int) -> int:
     """How many slots the running and waiting trials need, along with `coming` unplanned ones."""
 
     def kind_of(trial: TrialState) -> tuple[int, str, float]:
-        return _places(plan, trial), *_group_of(trial)
+        return _capacity(plan, trial), *_group_of(trial)
 
     counts = Counter(map(kind_of, (*state.running.values(), *state.waiting.values())))
     slots = defaultdict(set)
@@ -69,10 +69,10 @@ def slots_in_demand(plan: StepPlan, state: StepState, coming: int) -> int:
     )
 
 
-def about_empty_places(plan: StepPlan, state: StepState) -> str | None:
+def sizing_warning(plan: StepPlan, state: StepState) -> str | None:
     """A warning for a step whose groups cannot be even half full."""
-    step, places, parts = plan.step, plan.max_group_size, len(plan.parts) or 1
-    if places == 1:
+    step, capacity, parts = plan.step, plan.max_group_size, len(plan.parts) or 1
+    if capacity == 1:
         return None
     if step.type == "search":
         trials = (plan.trials or math.inf) * parts / groups_in_space(plan)
@@ -80,14 +80,13 @@ def about_empty_places(plan: StepPlan, state: StepState) -> str | None:
     else:
         trainings = (each for trial in state.trials.values() for each in trial.trainings)
         groups = Counter(each.work.group_key for each in trainings if each.work.group_size > 1)
-        most = max(groups.values(), default=places)
+        most = max(groups.values(), default=capacity)
     most = min(most, step.concurrency or most, (step.reproducible or most) * parts)
-    if most * 2 >= places:
+    if most * 2 >= capacity:
         return None
     keys = [key for key in plan.domains if shapes_the_group(key)]
+    advice = f", or search fewer values of {', '.join(keys)}" if keys else ""
     return (
-        f"about {math.ceil(most)} of its {places} fused places can be filled at a time, and an "
-        "empty place costs as much as a full one; lower trainer.fuse, which a step inherits"
-        + f", or search fewer values of {', '.join(keys)}"
-        * bool(keys)
+        f"about {math.ceil(most)} of its {capacity} model slots can be filled at a time, and an "
+        f"empty one costs as much as a full one; lower trainer.fuse, which a step inherits{advice}"
     )

@@ -46,30 +46,30 @@ def _of_one_report(plan: StepPlan, trial: TrialState, outcome: Outcome) -> Metri
     return trial.last_metrics | outcome.later_metrics
 
 
-def is_scored_alike(plan: StepPlan, trial: TrialState, twin: TrialState) -> bool:
+def is_scored_alike(plan: StepPlan, trial: TrialState, source: TrialState) -> bool:
     """Whether the finished `source` has the score and the model that `trial` would end with.
 
     The fingerprint does not settle this: `saved` and `last` share one, and so does a `best` that
     was paired with no model.
     """
-    has_model = bool(twin.weights or twin.weights_dropped)
+    has_model = bool(source.weights or source.weights_dropped)
     is_best = planning.scores_best_report(plan, trial.work)
-    if is_best and twin.scored_epoch is not None:
+    if is_best and source.scored_epoch is not None:
         return True
-    if not (has_model and (is_best or twin.plan.scores_saved != trial.plan.scores_saved)):
+    if not (has_model and (is_best or source.plan.scores_saved != trial.plan.scores_saved)):
         return True
-    if not twin.work.returns_metrics or twin.scored_epoch not in (None, twin.epoch):
+    if not source.work.returns_metrics or source.scored_epoch not in (None, source.epoch):
         return False
-    has_returned_metrics = not is_best and twin.performance != twin.last_metrics
-    return has_returned_metrics or len(twin.history) < 2 or _was_saved_at_its_end(plan, twin)
+    has_returned_metrics = not is_best and source.performance != source.last_metrics
+    return has_returned_metrics or len(source.history) < 2 or _was_saved_at_its_end(plan, source)
 
 
-def _was_saved_at_its_end(plan: StepPlan, twin: TrialState) -> bool:
+def _was_saved_at_its_end(plan: StepPlan, source: TrialState) -> bool:
     """Whether the model is surely the last epoch's. Had an earlier one been best, it might not
     be."""
-    saved, objective = twin.checkpoint, next(iter(plan.objectives.items()), None)
-    if saved is None or saved.position.epoch < twin.epoch - 1:
+    saved, objective = source.checkpoint, next(iter(plan.objectives.items()), None)
+    if saved is None or saved.position.epoch < source.epoch - 1:
         return False
     if any(name.startswith(MODEL) for name in saved.checksums or ()):
         return False
-    return objective is None or twin.best_metrics(*objective) == twin.last_metrics
+    return objective is None or source.best_metrics(*objective) == source.last_metrics

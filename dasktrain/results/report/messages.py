@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from dasktrain.views.cause import cause, without_numbers
+from dasktrain.core.cause import cause, without_numbers
 
 WHOLE_MESSAGES = 200
 """This many distinct messages get `_MESSAGE_LENGTH` characters; later ones `_SHORT_LENGTH`."""

@@ -17,7 +17,7 @@ _STANDARD_ERRORS = 1.5
 
 
 @dataclass(frozen=True)
-class Ladder:
+class RungSchedule:
     """The rungs that apply to one decision. Adapting only ever removes the lowest rungs."""
 
     settings: AshaSettings
@@ -30,22 +30,22 @@ class Ladder:
     """The highest epoch that a long trial has reached."""
 
 
-def ladder_of(
+def schedule_for(
     settings: AshaSettings,
     ranking: Callable[[Measure[SearchTrial]], Ranking],
     judged: Mapping[int, float] | None = None,
-) -> Ladder:
+) -> RungSchedule:
     """The rungs for the trials in `ranking`, plus the curve of the trial being `judged`."""
     if not settings.adaptive:
-        return Ladder(settings)
+        return RungSchedule(settings)
     judged = judged or {}
     is_provisional = not ranking(_finished)
     if max(_most(ranking(_reports)), len(judged)) <= MOST_EPOCHS_OF_A_SHORT_TRIAL:
-        return Ladder(settings, is_provisional=is_provisional)
+        return RungSchedule(settings, is_provisional=is_provisional)
     furthest = max(_most(ranking(by_epoch)), max(judged, default=0))
     first_rung = rung_after(math.ceil(furthest * _LEAST_SHARE) - 1, settings)
     placed = settings.model_copy(update={"first_rung": first_rung})
-    return Ladder(placed, is_long=True, is_provisional=is_provisional, furthest=furthest)
+    return RungSchedule(placed, is_long=True, is_provisional=is_provisional, furthest=furthest)
 
 
 def rung_after(epoch: int, settings: AshaSettings) -> int:

@@ -1,10 +1,11 @@
-"""Noticing that the repeats of a command or a function are one and the same training."""
+"""Noticing mistakes in the user's code that raise no error: ignored seeds and checkpoints."""
 
 from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterable
 
+from dasktrain.core.state import events
 from dasktrain.core.state.trial_state import TrialState
 from dasktrain.spec.planning.plan import StepPlan
 
@@ -30,3 +31,28 @@ def unused_seeds(plan: StepPlan, trainings: Iterable[TrialState]) -> str | None:
     if not repeated or any(len(set(each)) > 1 for each in repeated):
         return None
     return f"the repeats all scored exactly the same, and {problem}, or remove repeats"
+
+
+def unused_checkpoint(event: events.TrialEvent, trial: TrialState) -> str | None:
+    """A warning if this event shows that a paused trial saves or loads no checkpoint."""
+    if isinstance(event, events.Reported) and event.value is None and _has_begun_again(trial):
+        way = "call trial.restore() in a function, and give a command its resume"
+        return f"a paused trial began again, not from its checkpoint; {way}"
+    if isinstance(event, events.TrialPaused) and _has_paused_unsaved(trial):
+        problem = "a trial paused at a rung without a checkpoint, so it repeats epochs if promoted"
+        way = trial.work.how_to_checkpoint
+        return f"{problem}. To save that work, {way}" if way else problem
+    return None
+
+
+def _has_paused_unsaved(trial: TrialState) -> bool:
+    has_run = not trial.parts and trial.attempts and trial.attempts[-1].paused
+    return bool(has_run) and not trial.is_saved_at_its_rung
+
+
+def _has_begun_again(trial: TrialState) -> bool:
+    """Whether a trial has just reported its first epoch, despite a later checkpoint from a
+    pause."""
+    saved = trial.checkpoint
+    is_saved = trial.is_at_last_pause and saved and saved.position.epoch > trial.epoch
+    return bool(is_saved) and trial.epoch == next(iter(trial.curve), None)

@@ -1,6 +1,6 @@
 import pytest
 
-from dasktrain.views.cause import cause, without_numbers
+from dasktrain.core.cause import cause, without_numbers
 
 FRAMES = 'Traceback (most recent call last):\n  File "work.py", line 2, in train\n    step()\n'
 

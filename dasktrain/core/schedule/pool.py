@@ -1,0 +1,226 @@
+"""The nodes, slots and leases of a run, and the instructions by which the master learns of changes.
+
+None of this state is journaled: a new master starts with no slots.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+from dasktrain.core.schedule.blame import Blame, BrokenGpus
+from dasktrain.core.schedule.placement import Place
+from dasktrain.core.slots import Gang, Lease, NodeState, ResourceRequest, Slot, SlotState
+from dasktrain.core.state import events
+from dasktrain.core.state.trial_state import TrialState
+from dasktrain.core.steps.decisions import StepDecisions
+
+BACKOFF_SECONDS = 1.0
+"""The wait before a node whose slot has failed, or a GPU that was locked, is tried again."""
+THREAD_SECONDS = 2.0
+"""A slot that has waited this long behind other work on its worker is not counted on."""
+
+
+@dataclass(frozen=True)
+class OpenSlot:
+    """Have the slot's node start a runner, which will then claim trials."""
+
+    slot: Slot
+
+
+@dataclass(frozen=True)
+class CloseSlot:
+    """Give the slot no more trials, and call `faults.slot_ended` once it has ended."""
+
+    slot: Slot
+    kill: bool
+    """The runner is busy and has to be killed. An idle runner ends when its claim is refused."""
+
+
+@dataclass(frozen=True)
+class LeaseEnded:
+    """Discard the lease's uploads. Any later message with its token is stale."""
+
+    lease: Lease
+
+
+@dataclass(frozen=True)
+class Notice:
+    """Show a message to the user. The same notice may come many times."""
+
+    text: str
+    only_for_the_log: bool = False
+
+
+@dataclass(frozen=True)
+class AppendToLog:
+    """Add a line to a trial's own log."""
+
+    step: str
+    trial: TrialState
+    text: str
+
+
+Instruction = OpenSlot | CloseSlot | LeaseEnded | Notice | AppendToLog
+
+
+@dataclass(eq=False)
+class StepShare:
+    """A running step's share of the nodes, and its record of their failures."""
+
+    decisions: StepDecisions
+    gangs: list[Gang] = field(default_factory=list)
+    """The step's gangs, without the closing ones."""
+    request: ResourceRequest | None = None
+    """The resources that its trials needed at the last `Dispatcher.arrange`."""
+    is_over: bool = False
+    rounds_passed_over: float = 0.0
+    """The rounds of earlier, smaller trials that this step has waited through with no slot."""
+    retry_at: dict[NodeState, float] = field(default_factory=dict)
+    breakdowns: Counter[NodeState] = field(default_factory=Counter)
+    """How many of the step's slots have failed in a row, on each node."""
+    blame: Blame = field(default_factory=Blame)
+
+
+class SlotPool:
+    """Opens and closes slots and leases. `Dispatcher`, `outcomes` and `faults` decide when.
+
+    `now` is always the wall time, which events record. `clock` measures delays, and never jumps.
+    """
+
+    def __init__(
+        self, instruct: Callable[[Instruction], None], clock: Callable[[], float], master_id: str
+    ) -> None:
+        """`instruct` carries out an instruction, and must not call back into the pool.
+
+        `master_id` keeps the names of slots and leases apart from those of an earlier master.
+        """
+        self.instruct, self.clock = instruct, clock
+        self.nodes: list[NodeState] = []
+        self.slots: dict[str, Slot] = {}
+        self.steps: dict[str, StepShare] = {}
+        self.broken_gpus = BrokenGpus()
+        self.is_winding_down = False
+        """The run is stopping: no more trials start, and none is blamed for a lost attempt."""
+        self._names = (f"{master_id}-{number}" for number in itertools.count())
+        self._leases: dict[str, Lease] = {}
+        self._more_are_joining = False
+
+    @property
+    def running_trials(self) -> int:
+        return sum(len(lease.trials) for lease in self._leases.values())
+
+    def has_slots(self, step: str) -> bool:
+        return any(slot.gang.step == step for slot in self.slots.values())
+
+    # Nodes
+
+    def add_node(self, node: NodeState) -> None:
+        self.nodes.append(node)
+        self.broken_gpus.mark_on([node])
+        for gpu in node.offer.skipped_gpus:
+            self.instruct(Notice(f"{node.offer.host} does not offer {gpu}"))
+
+    def back_off(self, slot: Slot) -> None:
+        """Open no slot of this slot's step on its node for a moment."""
+        self.steps[slot.gang.step].retry_at[slot.node] = self.clock() + BACKOFF_SECONDS
+
+    def rule_out(self, node: NodeState, step: str, why: str) -> None:
+        if step not in node.unfit:
+            node.unfit[step] = why
+            self.instruct(Notice(f"{step}: {node.offer.host} takes no trials of this step: {why}"))
+
+    def suspend_suspects(self, step: StepShare) -> None:
+        """Withhold the step from its suspect nodes, as long as some other node can run it."""
+        name, suspects = step.decisions.plan.name, step.blame.suspended()
+        for node in self.nodes:
+            is_suspended = node in suspects and self.has_trusted_node(step, besides=node)
+            (node.suspended.add if is_suspended else node.suspended.discard)(name)
+
+    def has_trusted_node(self, step: StepShare, besides: NodeState) -> bool:
+        name, request = step.decisions.plan.name, step.decisions.request
+        return self._more_are_joining or any(
+            request and request.slots_on(node.working_offer) and not step.blame.is_suspect(node)
+            for node in self.nodes
+            if node is not besides and not node.is_draining and name not in node.unfit
+        )
+
+    # Slots
+
+    def open(self, name: str, request: ResourceRequest, places: Sequence[Place]) -> None:
+        step = self.steps[name]
+        clock, plan = self.clock(), step.decisions.plan
+        gang = Gang(
+            name,
+            request,
+            late_at=clock + plan.pipeline.node_timeout,
+            queued_at=clock + THREAD_SECONDS,
+            fresh_process=plan.step.resources.fresh_process,
+        )
+        step.gangs.append(gang)
+        gang.slots = [Slot(next(self._names), gang, node, gpu_ids) for node, gpu_ids in places]
+        for slot in gang.slots:
+            self.slots[slot.name] = slot
+            slot.node.slots.append(slot)
+            self.instruct(OpenSlot(slot))
+
+    def close(self, gang: Gang) -> None:
+        step = self.steps[gang.step]
+        if gang in step.gangs:
+            step.gangs.remove(gang)
+            gang.is_new = False
+            for slot in gang.slots:
+                is_busy, slot.state = slot.state is not SlotState.IDLE, SlotState.CLOSING
+                step.decisions.note_closed(slot.name)
+                self.instruct(CloseSlot(slot, kill=is_busy))
+            self._end_lease(gang)
+
+    # Leases
+
+    def lease(self, token: str) -> Lease | None:
+        """The lease with this token, for as long as it has a running trial."""
+        lease = self._leases.get(token)
+        return lease if lease and any(t.status == "running" for t in lease.trials) else None
+
+    def join(self, gang: Gang, trial: TrialState) -> None:
+        """Add a trial to the gang's lease, which begins now if the gang has none."""
+        if gang.lease is None:
+            gang.lease, gang.is_new = Lease(next(self._names), gang), False
+            self._leases[gang.lease.token] = gang.lease
+            for slot in gang.slots:
+                slot.state, slot.node.has_begun_a_trial = SlotState.LEASED, True
+        gang.lease.trials.append(trial)
+        gang.lease.starts += 1
+
+    def leave(self, lease: Lease, trial: TrialState) -> None:
+        """Remove a trial from its lease, which ends if that was the last one."""
+        lease.trials.remove(trial)
+        lease.leaving.discard(trial)
+        if not lease.trials:
+            self.release(lease.gang)
+
+    def take_back(self, lease: Lease, loss: events.Loss, why: str, now: float) -> None:
+        """End the lease, and record this kind of loss for each of its running trials."""
+        gang = lease.gang
+        if self.is_winding_down:
+            loss, why = "blameless", "the run stopped"
+        self.release(gang)
+        for trial in lease.trials:
+            if trial.status == "running":
+                self.steps[gang.step].decisions.lose(trial, loss, why, now)
+
+    def release(self, gang: Gang) -> None:
+        """End the gang's lease. A gang of several slots closes, which ends all of its processes."""
+        if len(gang.slots) > 1:
+            self.close(gang)
+        self._end_lease(gang)
+
+    def _end_lease(self, gang: Gang) -> None:
+        if lease := gang.lease:
+            gang.lease = None
+            del self._leases[lease.token]
+            for slot in gang.slots:
+                slot.state = SlotState.IDLE if slot.state is SlotState.LEASED else slot.state
+            self.instruct(LeaseEnded(lease))

@@ -1,0 +1,101 @@
+"""The event that ends a trial, from its outcome, a lost attempt or a request to stop."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+
+from dasktrain.core.state import events
+from dasktrain.core.state.events import Metrics, Status
+from dasktrain.core.state.trial_state import TrialState
+from dasktrain.core.steps.scoring import performance_of
+from dasktrain.protocol.wire import Outcome
+from dasktrain.spec.planning.plan import StepPlan
+
+MAX_LOST_NODES = 10
+"""A trial fails after losing this many nodes with no new checkpoint, since it may crash them."""
+
+
+def ending(
+    plan: StepPlan,
+    trial: TrialState,
+    now: float,
+    status: Status,
+    message: str | None = None,
+    performance: Metrics | None = None,
+) -> events.TrialEnded:
+    """An event that ends `trial`, which by default is scored by its reports so far."""
+    if performance is None:
+        performance = performance_of(plan, trial, Outcome())
+    return events.TrialEnded(
+        **trial.ids, time=now, status=status, performance=performance, message=message
+    )
+
+
+def ending_of(plan: StepPlan, trial: TrialState, outcome: Outcome, now: float) -> events.TrialEnded:
+    """The event that ends a trial whose work has returned or raised."""
+    metrics = performance_of(plan, trial, outcome)
+    missing = [metric for metric in plan.objectives if metric not in metrics]
+    if trial.pruned_by:
+        event = ending(plan, trial, now, "pruned")
+    elif outcome.error is not None:
+        event = ending(plan, trial, now, "error", outcome.error)
+    elif missing:
+        seen = ", ".join(sorted(metrics)) or "none (return them, or use trial.report)"
+        detail = outcome.where_it_looked or f"the metrics seen are: {seen}"
+        problem = f'the objective "{missing[0]}" is missing; {detail}'
+        event = ending(plan, trial, now, "error", problem, metrics)
+        event = dataclasses.replace(event, lacks_objective=True)
+    else:
+        not_finite = [m for m in plan.objectives if not math.isfinite(metrics[m])]
+        note = next((f"{m} is {metrics[m]}, so it cannot be kept" for m in not_finite), None)
+        event = ending(plan, trial, now, "finished", note, metrics)
+    # Under `allow_failures` the last files are the trial's result, and so take its folder.
+    is_final = event.lacks_objective or plan.step.allow_failures
+    if event.status == "error" and not is_final and trial.checkpoint and not trial.retraining:
+        return dataclasses.replace(event, beside_checkpoint=True)
+    return dataclasses.replace(
+        event,
+        weights=outcome.weights,
+        seeds_itself=outcome.seeds_itself,
+        scored_epoch=outcome.scored_epoch,
+    )
+
+
+def ending_after_loss(
+    plan: StepPlan, trial: TrialState, loss: events.Loss, message: str, now: float
+) -> events.TrialEnded | None:
+    """The event that ends a trial whose attempt was lost, or `None` if it gets another attempt."""
+    if trial.pruned_by:
+        return ending(plan, trial, now, "pruned")
+    if loss == "process" and trial.deaths >= plan.step.retries:
+        tries = f" (tried {trial.deaths + 1} times)" if trial.deaths else ""
+        return ending(plan, trial, now, "error", message + tries)
+    if loss == "node" and trial.lost_nodes + 1 >= MAX_LOST_NODES:
+        problem = f"lost {MAX_LOST_NODES} nodes in a row with no new checkpoint; last: {message}"
+        return ending(plan, trial, now, "error", problem)
+    return None
+
+
+def stop_by_request(trial: TrialState, now: float) -> events.TrialEnded:
+    """The event that ends one trial for `dasktrain stop`."""
+    return events.TrialEnded(
+        number=trial.number,
+        time=now,
+        status="stopped",
+        performance=trial.last_metrics,
+        message="stopped by `dasktrain stop`",
+        by_request=True,
+    )
+
+
+def has_timed_out(plan: StepPlan, trial: TrialState, now: float) -> bool:
+    return now - trial.attempts[-1].start >= (plan.step.timeout or math.inf)
+
+
+def may_have_failed_by_resuming(
+    plan: StepPlan, trial: TrialState, outcome: Outcome, now: float
+) -> bool:
+    """Whether an error may come from resuming after the last epoch, so that a restart helps."""
+    has_failed = bool(outcome.error) and not outcome.missing_module
+    return has_failed and trial.may_have_been_complete and not has_timed_out(plan, trial, now)
