@@ -103,8 +103,7 @@ class Attempts:
     async def assignment(
         self, trial: TrialState, slot: Slot, lease: Lease
     ) -> wire.Assignment | None:
-        """The trial's assignment; `None` if the attempt has ended. Await `Recorder.synced`
-        first."""
+        """A trial's assignment, or `None` if its attempt ends. Await `Recorder.synced` first."""
         try:
             return await self._steps[slot.gang.step].assigner.assign(trial, lease.token, slot)
         except DamagedCheckpoint as damage:

@@ -56,8 +56,7 @@ def take_environment(
 
 
 class SharedInputs:
-    """For `reuse`: checks that another run's trial used the same files and libraries as this
-    run."""
+    """For `reuse`: checks that another run's trial used this run's files and libraries."""
 
     def __init__(self, recorder: Recorder) -> None:
         self._recorder = recorder

@@ -162,8 +162,7 @@ class Recorder:
             self.say(f"{journal.path}: dropped a torn end of {journal.dropped} bytes")
 
     def append_log(self, step: str, trial: TrialState, text: bytes) -> None:
-        """Append to a trial's log directly, so that it is complete when the trial's end is
-        recorded."""
+        """Append to a trial's log at once, so that it is complete when its end is recorded."""
         self.confirm_lock()
         folder = self.folder.trial(step, trial)
         disk.make_folder(folder.parent, durable=True)

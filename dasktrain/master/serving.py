@@ -207,8 +207,7 @@ class Master:
         steering = Steering(recorder, steps.open, self._refuse_unservable)
         recorder.folder.requests.mkdir(exist_ok=True)  # created here, or another user might own it
         while True:
-            # After the run's end, `dasktrain set` waits for this master to exit, and works without
-            # it.
+            # After the run's end, `dasktrain set` waits for this master's exit, and works alone.
             is_over = recorder.failure.done() or self._run.status != "running"
             for request, sender in take_requests(
                 recorder.folder, recorder.say_once, only_stop=is_over

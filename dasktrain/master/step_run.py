@@ -52,8 +52,7 @@ class StepRun:
         self._failed_trials = 0
         run = self._recorder.run
         self._intact = {run.steps[name].trials[number] for number in run.steps[name].kept}
-        """The trials whose models need no check. Models published earlier are the user's to
-        change."""
+        """The trials whose models need no check, including those that were published before."""
         self._retrained: set[TrialState] = set()
         self.decisions = StepDecisions(
             run, name, self._emit, services.resolve, self._recorder.now()

@@ -27,8 +27,7 @@ class Contest:
         """With several objectives, the entries in groups of which none dominates another."""
 
     def add(self, entry: Entry) -> list[int]:
-        """Add a result. Removes the entries that can no longer be kept, and returns their
-        numbers."""
+        """Add a result, remove those that can no longer be kept, and return their numbers."""
         self.withdraw(entry.number)
         self._entries[entry.number] = entry
         if len(entry.costs) < 2:

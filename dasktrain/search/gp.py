@@ -78,8 +78,7 @@ class GpSampler:
         return np.array([self._rows[trial.number] for trial in trials])
 
     def _kernel(self, features: Array, ranks: Array) -> Kernel:
-        """The fitted kernel. Fitting is costly, so it is redone only as the trials grow by a
-        fifth."""
+        """The fitted kernel. Fitting is costly, so it waits until there are 20% more trials."""
         count = self._settings.startup_trials
         while (more := math.ceil(count * _REFIT_GROWTH)) <= len(ranks):
             count = more
@@ -105,8 +104,7 @@ class UnitCube:
         return {key: value_at(d, at) for (key, d), at in fractions if not math.isnan(at)}
 
     def snapped(self, fractions: Array) -> Array:
-        """Rows of valid points, from rows of any fractions: discrete keys and `when` are
-        applied."""
+        """Turn rows of any fractions into valid points, by applying discrete keys and `when`."""
         rows = np.clip(fractions, 0, _UNDER_ONE)
         points: list[Point] = [{} for _ in rows]  # without continuous keys, which no `when` names
         for column, (key, domain) in zip(rows.T, self._domains.items(), strict=True):

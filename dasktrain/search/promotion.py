@@ -18,8 +18,7 @@ from dasktrain.spec.schema.algorithms import AshaSettings
 _FINAL_SHARE = 0.35
 """The approximate share of an epoch budget that is reserved for the final phase."""
 _MOST_TRIALS_BEFORE_A_FULL_ONE = 128
-"""After this many trials, one runs to its end, so that no large budget goes on noisy first
-reports."""
+"""After this many trials, one runs to its end, so that the budget is not spent on noise."""
 
 
 @dataclass(frozen=True, kw_only=True)

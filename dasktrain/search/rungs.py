@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 from collections.abc import Sequence
@@ -10,8 +11,6 @@ from dataclasses import dataclass
 from dasktrain.search.rung_schedule import MeanAtRung, epoch_of
 from dasktrain.search.standings import Score, Standings
 from dasktrain.search.view import SearchTrial
-
-_STOPPED = ("paused", "pruned")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,24 +46,24 @@ def rank_rungs(
     for epoch, above in zip(epochs, [*epochs[1:], math.inf], strict=True):
         # A trial that stopped short of the first rung counts as being there, unless it is long.
         start = epoch if rungs or are_long else -math.inf
-        place = _Place(epoch, sign, start, end=above, by_mean=are_long)
-        ranked = trials.ranking(_Arrived(place))
-        best = itertools.islice(trials.ranking(_Waiting(place)), most_waiting)
+        place = _position(epoch, sign, start, end=above, by_mean=are_long)
+        ranked = trials.ranking(place.arrived)
+        best = itertools.islice(trials.ranking(place.waiting), most_waiting)
         waiting = [trials[number] for number in best]
         rungs.append(
             Rung(
                 epoch=epoch,
                 arrived=len(ranked),
                 waiting=waiting,
-                passed=len(ranked) - len(trials.ranking(_Stopped(place))),
-                ahead=ranked.count_better(place.claim(waiting[0])) if waiting else 0,
+                passed=len(ranked) - len(trials.ranking(place.stopped)),
+                ahead=ranked.count_better(place.judged_score(waiting[0])) if waiting else 0,
             )
         )
     return rungs
 
 
 @dataclass(frozen=True)
-class _Place:
+class _Position:
     """A rung, and the epochs at which a trial counts as being there: `start` <= epoch < `end`."""
 
     epoch: int
@@ -78,7 +77,7 @@ class _Place:
             return *(MeanAtRung(self.epoch, self.sign)(trial) or ()), trial.number
         return _cost_at(trial, self.epoch, self.sign), trial.number
 
-    def claim(self, trial: SearchTrial) -> Score:
+    def judged_score(self, trial: SearchTrial) -> Score:
         """The score that a waiting trial is judged by, which allows for a long trial's noise."""
         if self.by_mean:
             return MeanAtRung(self.epoch, self.sign).lower_bound(trial), trial.number
@@ -87,33 +86,22 @@ class _Place:
     def holds(self, trial: SearchTrial) -> bool:
         return bool(trial.curve) and self.start <= epoch_of(trial) < self.end
 
+    def arrived(self, trial: SearchTrial) -> Score | None:
+        is_done = self.by_mean and trial.status == "finished"
+        has_arrived = trial.curve and (is_done or epoch_of(trial) >= self.start)
+        return self.score(trial) if has_arrived else None
 
-@dataclass(frozen=True)
-class _Arrived:
-    place: _Place
+    def stopped(self, trial: SearchTrial) -> Score | None:
+        return () if trial.status in ("paused", "pruned") and self.holds(trial) else None
 
-    def __call__(self, trial: SearchTrial) -> Score | None:
-        is_done = self.place.by_mean and trial.status == "finished"
-        has_arrived = trial.curve and (is_done or epoch_of(trial) >= self.place.start)
-        return self.place.score(trial) if has_arrived else None
-
-
-@dataclass(frozen=True)
-class _Stopped:
-    place: _Place
-
-    def __call__(self, trial: SearchTrial) -> Score | None:
-        return () if trial.status in _STOPPED and self.place.holds(trial) else None
-
-
-@dataclass(frozen=True)
-class _Waiting:
-    place: _Place
-
-    def __call__(self, trial: SearchTrial) -> Score | None:
-        if trial.status != "paused" or not self.place.holds(trial):
+    def waiting(self, trial: SearchTrial) -> Score | None:
+        if trial.status != "paused" or not self.holds(trial):
             return None
-        return self.place.score(trial) if math.isfinite(trial.curve[epoch_of(trial)]) else None
+        return self.score(trial) if math.isfinite(trial.curve[epoch_of(trial)]) else None
+
+
+_position = functools.cache(_Position)
+"""Gives one object for equal arguments, so that its methods, as measures, share their rankings."""
 
 
 def _cost_at(trial: SearchTrial, rung: int, sign: int) -> float:

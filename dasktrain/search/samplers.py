@@ -63,8 +63,7 @@ class RandomSampler:
 
 
 class GridSampler:
-    """Proposes the first grid point not in `taken`, so extending a grid adds only its new
-    points."""
+    """Proposes the first grid point not in `taken`, so a larger grid adds only its new points."""
 
     def __init__(self, space: Space, taken: Container[str]) -> None:
         self._points = grid.points(space)

@@ -243,7 +243,9 @@ class SimulatedMaster:
 
     def _refuse_files(self, slot):
         if lease := slot.gang.lease:
-            self._dispatcher.take_back(lease, "node", "its files were refused", self._world.now)
+            self._dispatcher.take_back(
+                lease, "node", "its files were refused: damaged", self._world.now
+            )
         return lease
 
     def _lose_node(self, slot):
@@ -283,5 +285,11 @@ class SimulatedMaster:
         lease = slot.gang.lease
         saved = [t for t in lease.trials if t.checkpoint and t.status == "running"] if lease else []
         if saved:
-            outcomes.restart(self._dispatcher, lease, saved[0], "zeroed", self._world.now)
+            outcomes.restart(
+                self._dispatcher,
+                lease,
+                saved[0],
+                "its checkpoint is damaged: zeroed",
+                self._world.now,
+            )
         return saved

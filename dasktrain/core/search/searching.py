@@ -26,8 +26,7 @@ from dasktrain.spec.planning.subtrials import means_and_deviations
 from dasktrain.spec.schema.space import Point
 
 _SAMPLER_TRIES = 20
-"""After this many forbidden or repeated proposals, a built-in sampler is replaced by random
-draws."""
+"""After this many forbidden or repeated proposals of a built-in sampler, points are random."""
 _MAX_TRIES = 2000
 
 PromotionEvent = events.TurnGiven | events.TrialEnded | events.WeightsDropped
@@ -137,8 +136,7 @@ class Searcher:
             return 0
         limits = [left for left in (self._trials_left(), self._affordable()) if left is not None]
         if self._first_at_target is not None and (lag := self._plan.step.reproducible):
-            # Trials that cannot see the one that reached the target always run, whatever the
-            # timing.
+            # Trials that cannot see the trial at the target always run, whatever the timing.
             start, end = self._next_index, self._first_at_target + lag
             limits.append(end - start - sum(start <= index < end for index in self._by_index))
         return max(0, min(limits)) if limits else None

@@ -185,8 +185,7 @@ class TrialPlanned(Event):
     index: int | None = None
     """The trial's index in its search, which differs from `number` once trials are set aside."""
     identity: str
-    """A hash of the trial's place in the pipeline, from which its and its children's seeds
-    derive."""
+    """A hash of the trial's place in the pipeline. Its seed and its children's derive from this."""
     desc: dict[str, Any]
     hps: dict[str, Any]
     parent: dict[str, Any] | None = None
@@ -347,8 +346,7 @@ class WeightsDropped(TrialEvent):
 
 @dataclass(frozen=True, kw_only=True)
 class TrialReset(TrialEvent):
-    """The trial restarts from epoch 0: its weights are needed again, or its checkpoint is
-    invalid."""
+    """The trial restarts from epoch 0, to get its weights back or as its checkpoint is invalid."""
 
     message: str
     outdated: bool = False

@@ -186,8 +186,7 @@ class RunState:
         return event.restart or self.steps.keys() <= set(event.redo)
 
     def is_current(self, name: str) -> bool:
-        """Whether the step has been opened since the last update. Until then it has no kept
-        trials."""
+        """Whether the step was opened since the last update. Until then it keeps no trials."""
         return self.steps[name].revision == self.revision
 
     def is_finished(self, name: str) -> bool:

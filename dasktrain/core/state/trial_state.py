@@ -194,8 +194,7 @@ class TrialState:
 
     @property
     def may_have_been_complete(self) -> bool:
-        """Whether the trial may have paused after its last epoch, which user code may not
-        expect."""
+        """Whether the trial may have paused after its last epoch, which can break user code."""
         return (
             self.is_at_last_pause
             and self.checkpoint is not None
@@ -316,8 +315,7 @@ class TrialState:
         return copied
 
     def accept_result(self) -> None:
-        """Mark as finished a trial that lacked an objective, now that the objectives have
-        changed."""
+        """Finish a trial that lacked an objective, now that the objectives have changed."""
         if self.lacks_objective:
             self.version += 1
             self.status, self.message, self.lacks_objective = "finished", None, False
@@ -410,8 +408,7 @@ class TrialState:
         self.snapshot, self.fingerprint = event.snapshot, event.fingerprint
 
     def _restore_result(self, earlier: TrialState) -> None:
-        """Restore the trial's earlier result, still without weights, after retraining has
-        failed."""
+        """Restore the earlier result, still without weights, after retraining has failed."""
         self.status, self.weights_fate = "finished", WeightsFate.UNRECOVERED
         self.weights = self.checkpoint = None
         self.performance, self.history = earlier.performance, earlier.history

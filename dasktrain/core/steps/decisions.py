@@ -73,8 +73,7 @@ class StepDecisions:
         return self._run.inputs.plans[self.state.name]
 
     def _new_searcher(self) -> Searcher:
-        """The searcher for the step. A reproducible search keeps its schedule after
-        `end_pausing`."""
+        """The step's searcher. A reproducible search keeps its schedule after `end_pausing`."""
         pauses = self.plan.rungs.pause and not self._run.inputs.stored.smoke
         if self.state.pausing_has_ended and not self.plan.step.reproducible:
             pauses = False
@@ -94,8 +93,7 @@ class StepDecisions:
         return None if gpus is None else ResourceRequest(resources.cpus, gpus, resources.nodes)
 
     def larger_requests(self) -> dict[TrialState, ResourceRequest]:
-        """The unfinished trials that need more of a GPU than `request`, each with its own
-        request."""
+        """The unfinished trials that need more of a GPU than `request`, with what they need."""
         if not (self._short_of_memory and (request := self.request) and request.gpus):
             return {}
         self._short_of_memory = [trial for trial in self._short_of_memory if not trial.has_ended]
@@ -141,9 +139,7 @@ class StepDecisions:
             return None
         if slot and slot.gang.lease and self.plan.max_group_size > 1:
             return self._next_for_group(slot.gang.lease, now)
-        larger = {
-            t: request for t, request in self.larger_requests().items() if t.status == "unstarted"
-        }
+        larger = {t: need for t, need in self.larger_requests().items() if t.status == "unstarted"}
         if slot and slot.gang.request != self.request:
             return next((t for t, request in larger.items() if request == slot.gang.request), None)
         if spare <= len(larger):
@@ -351,8 +347,7 @@ class StepDecisions:
         return self._step_ending(now) if self.demand(now) == 0 else None
 
     def _step_ending(self, now: float) -> events.StepEnded | None:
-        """The end of a step with no trial left to run; `None` if a kept trial must retrain
-        first."""
+        """The end of a step with no trial left; `None` if a kept trial must retrain first."""
         trials = list(self.state.trials.values())
         kept = best_of(self.plan, trials)
         is_search = self._searcher is not None and not self._run.inputs.stored.smoke

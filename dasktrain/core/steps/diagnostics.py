@@ -51,8 +51,7 @@ def _has_paused_unsaved(trial: TrialState) -> bool:
 
 
 def _has_begun_again(trial: TrialState) -> bool:
-    """Whether a trial has just reported its first epoch, despite a later checkpoint from a
-    pause."""
+    """Whether a trial that paused with a checkpoint has just reported its first epoch again."""
     saved = trial.checkpoint
     is_saved = trial.is_at_last_pause and saved and saved.position.epoch > trial.epoch
     return bool(is_saved) and trial.epoch == next(iter(trial.curve), None)

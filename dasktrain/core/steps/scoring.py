@@ -65,8 +65,7 @@ def is_scored_alike(plan: StepPlan, trial: TrialState, source: TrialState) -> bo
 
 
 def _was_saved_at_its_end(plan: StepPlan, source: TrialState) -> bool:
-    """Whether the model is surely the last epoch's. Had an earlier one been best, it might not
-    be."""
+    """Whether the saved model is surely the last epoch's, and not an earlier, better one's."""
     saved, objective = source.checkpoint, next(iter(plan.objectives.items()), None)
     if saved is None or saved.position.epoch < source.epoch - 1:
         return False
