@@ -32,7 +32,7 @@ _SHOWN_FAILURES = 20
 
 @dataclass(frozen=True, kw_only=True)
 class StepServices:
-    """The parts of the master that all steps share."""
+    """The services of the master that all steps share."""
 
     recorder: Recorder
     dispatching: Dispatching

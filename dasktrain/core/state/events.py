@@ -287,7 +287,7 @@ class AttemptLost(TrialEvent):
     gpus: float | None = None
     """The share of a GPU that the trial needs from now on, after running out of memory."""
     group_limit: int | None = None
-    """How many trials its fused group may have from now on, as a larger one has failed."""
+    """The largest fused group that the trial may join from now on, as a larger one has failed."""
 
 
 @dataclass(frozen=True, kw_only=True)
