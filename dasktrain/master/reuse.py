@@ -63,11 +63,8 @@ class Reuse:
             for problem in await asyncio.to_thread(self._refresh):
                 self._recorder.say(f"reuse skips a run: {problem}")
             self._refreshed = time.monotonic()
-        fingerprint = decisions.fingerprint(trial)
-        donors = [
-            d for d in self._donors.get(fingerprint, ()) if _is_same_experiment(d, trial, decisions)
-        ]
-        step = decisions.plan.name
+        fingerprint, step = decisions.fingerprint(trial), decisions.plan.name
+        donors = [d for d in self._donors.get(fingerprint, ()) if _is_same_experiment(d, trial)]
         donors = [d for d in donors if await self._inputs.are_ours(d.run, d.step, d.trial, step)]
         for donor in donors:
             if rows := _rows_to_rung(donor.trial, trial, decisions):
@@ -148,7 +145,7 @@ class Reuse:
         return problems
 
 
-def _is_same_experiment(donor: _Donor, trial: TrialState, decisions: StepDecisions) -> bool:
+def _is_same_experiment(donor: _Donor, trial: TrialState) -> bool:
     source = donor.trial
     is_scored_otherwise = donor.trainer_rules != TRAINER_RULES
     if source.unhashed_code or (is_scored_otherwise and source.work.depends_on_trainer_rules):
@@ -171,9 +168,8 @@ def _rows_to_rung(
 def _has_the_result(donor: _Donor, trial: TrialState, decisions: StepDecisions) -> bool:
     source, plan = donor.trial, decisions.plan
     if source.status != "pruned":
-        is_ranked = (
-            source.status == "finished" and plan.objectives.keys() <= source.performance.keys()
-        )
+        has_scores = plan.objectives.keys() <= source.performance.keys()
+        is_ranked = source.status == "finished" and has_scores
         return is_ranked and scoring.is_scored_alike(plan, trial, source)
     if source.pruned_by != planning.pruning_rule(plan) or not decisions.judges_reports:
         return False

@@ -119,15 +119,10 @@ class Dispatcher(SlotPool):
         for demand, places in placement.to_open:
             self.open(demand.step, demand.request, places)
         for demand in demands:
-            if (
-                demand.missing > 0
-                and not self.steps[demand.step].gangs
-                and self._is_crowded_out(demand)
-            ):
-                self.steps[demand.step].decisions.note_displaced(now)
-                self.instruct(
-                    Notice(f"{demand.step}: waiting for cores or GPUs that other steps hold")
-                )
+            name, step = demand.step, self.steps[demand.step]
+            if demand.missing > 0 and not step.gangs and self._is_crowded_out(name, demand.request):
+                step.decisions.note_displaced(now)
+                self.instruct(Notice(f"{name}: waiting for cores or GPUs that other steps hold"))
 
     def _demands(self, now: float) -> Iterator[Demand]:
         """The demands by priority: one gang for each overdue step, and then all steps in order."""
@@ -157,17 +152,13 @@ class Dispatcher(SlotPool):
         total = step.decisions.demand(now)
         largest_first = sorted(larger.items(), key=lambda each: -each[0].gpus)
         rest = math.inf if total is None else total - larger.total()
-        for request, wanted in (*largest_first, (usual, rest)):
+        for need, wanted in (*largest_first, (usual, rest)):
             # A larger gang that is no longer needed counts as a usual one until it closes.
-            gangs = [
-                g for g in step.gangs if request == (g.request if g.request in larger else usual)
-            ]
-            yield request, gangs, wanted - sum(not gang.late_slots(clock) for gang in gangs)
+            gangs = [g for g in step.gangs if need == (g.request if g.request in larger else usual)]
+            yield need, gangs, wanted - sum(not gang.late_slots(clock) for gang in gangs)
 
-    def _is_crowded_out(self, demand: Demand) -> bool:
-        fitting = (
-            n for n in self.nodes if n.serves(demand.step) and demand.request.slots_on(n.offer)
-        )
+    def _is_crowded_out(self, step: str, request: ResourceRequest) -> bool:
+        fitting = (n for n in self.nodes if n.serves(step) and request.slots_on(n.offer))
         return any(slot.gang.lease for node in fitting for slot in node.slots)
 
     # A slot asks for a trial

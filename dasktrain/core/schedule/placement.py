@@ -89,28 +89,26 @@ class Placement:
 def place(nodes: Iterable[NodeState], demands: Sequence[Demand], clock: float) -> Placement:
     """Decide which gangs to open and close now. `demands` has the highest priority first."""
     owners: dict[str, NodeState] = {}
-    resources = {node: _NodeResources(node, clock, owners) for node in nodes}
-    _note_gpus_of_others(resources.values())
+    on_node = {node: _NodeResources(node, clock, owners) for node in nodes}
+    _note_gpus_of_others(on_node.values())
     placement = Placement()
     for demand in demands:
         for gang in sorted(demand.gangs, key=lambda gang: not gang.is_protected):
-            if all(resources[s.node].layout_holds(gang.request, s.gpu_ids) for s in gang.slots):
+            if all(on_node[s.node].layout_holds(gang.request, s.gpu_ids) for s in gang.slots):
                 for slot in gang.slots:
-                    resources[slot.node].book_in_layout(gang.request, slot.gpu_ids)
+                    on_node[slot.node].book_in_layout(gang.request, slot.gpu_ids)
             elif gang.is_protected:
                 placement.displaced.add(gang)
             else:
                 placement.to_close.append(gang)
-        usable = [
-            resources[n] for n in resources if n.serves(demand.step) and n not in demand.avoided
-        ]
+        usable = [on_node[n] for n in on_node if n.serves(demand.step) and n not in demand.avoided]
         added = 0
         while added < demand.missing and (places := _best_places(usable, demand.request)):
             is_free = all(
-                resources[node].free.holds(demand.request, gpu_ids) for node, gpu_ids in places
+                on_node[node].free.holds(demand.request, gpu_ids) for node, gpu_ids in places
             )
             for node, gpu_ids in places:
-                resources[node].book_new(demand.request, gpu_ids, opens=is_free)
+                on_node[node].book_new(demand.request, gpu_ids, opens=is_free)
             if is_free:
                 placement.to_open.append((demand, places))
             else:
@@ -213,7 +211,5 @@ def _best_places(nodes: Iterable[_NodeResources], request: ResourceRequest) -> l
         if len(places) + len(found) < request.nodes:
             return []
         places.append(min(found, key=lambda each: each[0])[1])
-        candidates = [
-            resources for resources in candidates if resources.node is not places[-1].node
-        ]
+        candidates = [each for each in candidates if each.node is not places[-1].node]
     return places

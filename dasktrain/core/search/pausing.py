@@ -114,9 +114,8 @@ class PausingSearcher(Searcher):
         if lag and min(busy, default=math.inf) <= given - lag:
             return None
         choice = self._choice_from(given - lag + 1 if lag else given, is_late)
-        return (
-            self._choice_from(given, is_late) if lag and not (choice.promotion or busy) else choice
-        )
+        is_stuck = lag and not (choice.promotion or busy)
+        return self._choice_from(given, is_late) if is_stuck else choice
 
     def _choice_from(self, position: int, is_late: bool) -> _Choice:
         """Choose as if the promotions from `position` on were still running."""

@@ -160,9 +160,8 @@ class CompositeTrialState(TrialState):
         if valid_to < last:
             for row in _mean_rows([part.history for part in self.parts], valid_to, last):
                 # Keep an unchanged row as the same object, since views compare rows by identity.
-                self.history.append(
-                    before[row["epoch"]] if row == before.get(row["epoch"]) else row
-                )
+                old = before.get(row["epoch"], row)
+                self.history.append(old if old == row else row)
 
     def accept_result(self) -> None:
         for part in self.parts:

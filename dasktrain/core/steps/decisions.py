@@ -348,10 +348,10 @@ class StepDecisions:
 
     def _step_ending(self, now: float) -> events.StepEnded | None:
         """The end of a step with no trial left; `None` if a kept trial must retrain first."""
-        trials = list(self.state.trials.values())
+        trials, searcher = list(self.state.trials.values()), self._searcher
         kept = best_of(self.plan, trials)
-        is_search = self._searcher is not None and not self._run.inputs.stored.smoke
-        if failure := conclusion.failure(trials, kept, is_search or self.plan.step.allow_failures):
+        tolerates = searcher is not None and not self._run.inputs.stored.smoke
+        if failure := conclusion.failure(trials, kept, tolerates or self.plan.step.allow_failures):
             return self.abandon("error", failure, now)
         if lacking := [trial for trial in kept if trial.weights_dropped]:
             why = "it is kept now, and its weights had been removed, so it trains again"
@@ -360,9 +360,7 @@ class StepDecisions:
             return None
         numbers = [trial.number for trial in kept]
         self._retention.drop_all_but(numbers)
-        note = (
-            self._searcher.why_it_ended(now) if self._searcher else unused_seeds(self.plan, trials)
-        )
+        note = searcher.why_it_ended(now) if searcher else unused_seeds(self.plan, trials)
         message = conclusion.summary(self.plan, trials, kept, note)
         return events.StepEnded(time=now, status="finished", message=message, kept=numbers)
 
