@@ -129,7 +129,7 @@ class ProgressMeter:
 
     def _partial_trials_done(self, step: StepState) -> float:
         """The sum of the running trials' completed fractions, including finished subtrials."""
-        trials = {trial.whole or trial for trial in step.running.values()}
+        trials = {trial.composite or trial for trial in step.running.values()}
         return sum(
             (self._fraction_done(each) if each in self._epochs else each.status != "unstarted")
             / len(trial.trainings)

@@ -20,11 +20,10 @@ from dasktrain.master import provenance
 from dasktrain.master.attempts import Attempts
 from dasktrain.master.backups import Backups
 from dasktrain.master.config import MasterConfig
-from dasktrain.master.dispatching import Dispatching
+from dasktrain.master.dispatching import Dispatching, Rendezvous
 from dasktrain.master.file_server import FileServer
-from dasktrain.master.node_list import roster_of
+from dasktrain.master.node_list import describe_nodes
 from dasktrain.master.recorder import Recorder
-from dasktrain.master.rendezvous import Rendezvous
 from dasktrain.master.reuse import Reuse
 from dasktrain.master.rounds import Rounds
 from dasktrain.master.site import Site, open_site
@@ -61,7 +60,7 @@ class Master:
             self._run.inputs.pipeline.node_timeout, recorder.log if is_alone else recorder.say
         )
         self._provider = Provider(self._nodes, config.offer)
-        self._leftover_jobs = canceller_of_orphaned_jobs(recorder, config.options)
+        self._orphaned_jobs = canceller_of_orphaned_jobs(recorder, config.options)
         self._file_server = FileServer(recorder.folder, self._run.inputs)
         self._viewer, self._backups = Viewer(recorder), Backups(recorder)
         self._tracking = Tracking(recorder)
@@ -74,12 +73,12 @@ class Master:
         self._tasks: list[asyncio.Task[None]] = []
         self._own_node: asyncio.Task[None] | None = None
         self._asked_to_stop = False
-        """Whether `dasktrain stop` has been called, as opposed to a signal."""
+        """Whether the stop came from `dasktrain stop` rather than from a signal."""
 
     async def serve(self) -> None:
-        """Raises `RunFailed` or `Interrupted` unless every step finishes."""
+        """Run the pipeline. Raises `RunFailed` or `Interrupted` unless every step finishes."""
         config, recorder = self._config, self._recorder
-        link.route_dask_logs(_LedgerHandler(recorder))
+        link.route_dask_logs(_RecorderHandler(recorder))
         async with (
             start_network(recorder.fail) as network,
             open_site(network, recorder, config, self._nodes, self._answer) as site,
@@ -117,7 +116,7 @@ class Master:
             self._recorder.fail(why)
             return
         self._is_stopping = True
-        dispatcher.wind_down()
+        dispatcher.is_winding_down = True
         self._nodes.ask_to_save()
         self._start(self._fail_once_saved(why, dispatcher, grace))
 
@@ -133,7 +132,7 @@ class Master:
             await asyncio.sleep(_STOP_POLL_SECONDS)
         if late := dispatcher.running_trials:
             self._recorder.say(
-                f"{late} trial(s) had not saved after {grace:g} s, and will go on from an earlier "
+                f"{late} trial(s) had not saved after {grace:g} s, and will resume from an earlier "
                 "checkpoint; to give them longer, raise the pipeline's grace"
             )
         self._recorder.fail(why)
@@ -147,8 +146,8 @@ class Master:
             self._start(work)
         self._start(self._tracking.keep_sending())
         self._start(self._backups.keep_fresh())
-        if self._leftover_jobs is not None:
-            self._start(self._leftover_jobs.close())
+        if self._orphaned_jobs is not None:
+            self._start(self._orphaned_jobs.close())
         if config.offer:
             equipment = Equipment(
                 config.offer,
@@ -181,7 +180,7 @@ class Master:
         return steps
 
     def _start(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
-        """Run `work` beside the rest. If it fails, so does the master."""
+        """Run `work` as a background task, whose failure fails the master."""
 
         async def guarded() -> None:
             try:
@@ -189,11 +188,9 @@ class Master:
             except Exception as error:
                 self._recorder.fail(error)
 
-        self._tasks.append(asyncio.create_task(guarded()))
-        self._tasks[-1].add_done_callback(
-            lambda _: work.close()
-        )  # in case it was cancelled at once
-        return self._tasks[-1]
+        self._tasks.append(task := asyncio.create_task(guarded()))
+        task.add_done_callback(lambda _: work.close())  # in case it is cancelled before it starts
+        return task
 
     async def _cancel_tasks(self) -> None:
         for task in self._tasks:
@@ -202,20 +199,20 @@ class Master:
 
     async def _give_nodes_back(self) -> None:
         await self._provider.close()
-        if self._leftover_jobs is not None:
-            await self._leftover_jobs.close()
+        if self._orphaned_jobs is not None:
+            await self._orphaned_jobs.close()
 
     async def _take_requests(self, steps: Steps) -> None:
         recorder = self._recorder
         steering = Steering(recorder, steps.open, self._refuse_unservable)
-        recorder.folder.requests.mkdir(exist_ok=True)  # or it might come to be another user's
+        recorder.folder.requests.mkdir(exist_ok=True)  # created here, or another user might own it
         while True:
-            # Once the run has ended, a change waits for this master's exit and is made without it.
+            # After the run's end, `dasktrain set` waits for this master's exit, and works alone.
             is_over = recorder.failure.done() or self._run.status != "running"
-            for request, letter in take_requests(
+            for request, sender in take_requests(
                 recorder.folder, recorder.say_once, only_stop=is_over
             ):
-                letter.reply(await self._do(request, steering))
+                sender.reply(await self._do(request, steering))
             await asyncio.sleep(_REQUEST_POLL_SECONDS)
 
     async def _do(self, request: Request, steering: Steering) -> Answer:
@@ -240,20 +237,19 @@ class Master:
     async def _show(self) -> None:
         shown = None
         while True:
-            self._recorder.confirm_lock()  # a master with nothing to write has to notice too
+            self._recorder.confirm_lock()  # an idle master must notice a lost lock too
             self._config.observer.show(self._recorder.folder, self._run)
             if self._dispatcher and self._run.status == "running":
-                node_list = roster_of(self._nodes, self._dispatcher)
+                node_list = describe_nodes(self._nodes, self._dispatcher)
                 if node_list != shown:
                     (shown := node_list).write(self._recorder.folder)
             await asyncio.sleep(_SHOW_SECONDS)
 
     def _resolve(self, reference: str) -> Any:
-        """A user's sampler or pruner is the only code of theirs that the master runs."""
+        """Import a user's sampler or pruner, which is the only user code that the master runs."""
         stored = self._run.inputs.stored
-        ProjectCode(
-            self._recorder.folder.snapshot(stored.snapshot), Path(stored.project)
-        ).activate()
+        snapshot = self._recorder.folder.snapshot(stored.snapshot)
+        ProjectCode(snapshot, Path(stored.project)).activate()
         return resolve(reference)
 
     async def _end(self, problem: BaseException | None, site: Site) -> None:
@@ -261,17 +257,13 @@ class Master:
         interrupted = isinstance(problem, Interrupted)
         status: events.Status = "stopped" if interrupted else "error" if problem else "finished"
         message = str(problem) if problem else None
-        # With a full disk this fails too. The first error is then the one to report.
+        # On a full disk, recording the end fails too. The first error is the one to report.
         with contextlib.suppress(OSError) if problem else contextlib.nullcontext():
             if self._steps:
                 self._steps.abandon(str(message))
-            recorder.record(
-                events.RunEnded(time=self._recorder.now(), status=status, message=message)
-            )
+            recorder.record(events.RunEnded(time=recorder.now(), status=status, message=message))
             if self._dispatcher:
-                NodeList(broken_gpus=self._dispatcher.gpu_ids.describe_broken()).write(
-                    recorder.folder
-                )
+                NodeList(broken_gpus=self._dispatcher.broken_gpus.describe()).write(recorder.folder)
             await recorder.synced()
             await self._viewer.finish()
         # After a signal the nodes stay, as a queue may be about to start this master again.
@@ -312,15 +304,6 @@ class Master:
                 return attempts.give_up(call)
             case wire.FileEdited() if attempts:
                 return attempts.file_edited(call)
-            case (
-                wire.UpdateAndClaim()
-                | wire.Begin()
-                | wire.Claim()
-                | wire.GiveUp()
-                | wire.GpusFailed()
-                | wire.FileEdited()
-            ):
-                return None  # from a slot of the master before this one
             case wire.Gather() | wire.Halt() | wire.AwaitHalt():
                 return await self._rendezvous.answer(call)
             case wire.Beat():
@@ -344,10 +327,11 @@ class Master:
                 return KeyPair().encrypt(self._config.variables.secrets, call.public_key)
             case wire.GetChunk():
                 return await asyncio.to_thread(self._file_server.chunk, call)
-        raise AssertionError(f"unknown call {call!r}")
+        assert attempts is None, f"unknown call {call!r}"
+        return None  # no step has begun, so the call is from a slot of an earlier master
 
 
-class _LedgerHandler(logging.Handler):
+class _RecorderHandler(logging.Handler):
     def __init__(self, recorder: Recorder) -> None:
         super().__init__()
         self._recorder = recorder

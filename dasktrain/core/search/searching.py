@@ -1,4 +1,4 @@
-"""A search's own decisions: the next point, which trials to prune, and when to stop."""
+"""A search's own decisions: the next hyperparameters, which trials to prune, and when to stop."""
 
 from __future__ import annotations
 
@@ -9,14 +9,14 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cached_property
 
 from dasktrain.core import planning
-from dasktrain.core.search.epochs import EpochCounter, budget_of, epochs_spent, whole_length
+from dasktrain.core.search.epochs import EpochCount, budget_of, epochs_spent, full_length
 from dasktrain.core.state import events
 from dasktrain.core.state.run_state import RunState, keep_rule
 from dasktrain.core.state.trial_state import TrialState
 from dasktrain.errors import RunFailed
 from dasktrain.search.algorithms import Resolve, make_pruner, make_sampler
-from dasktrain.search.ladder import rung_after
 from dasktrain.search.ranking import costs
+from dasktrain.search.rung_schedule import rung_after
 from dasktrain.search.samplers import draw
 from dasktrain.search.standings import Measure, Ranking, Standings
 from dasktrain.search.view import Pruner, Sampler, Search, SearchTrial
@@ -26,17 +26,17 @@ from dasktrain.spec.planning.subtrials import means_and_deviations
 from dasktrain.spec.schema.space import Point
 
 _SAMPLER_TRIES = 20
-"""After this many forbidden or repeated proposals, a built-in sampler gives way to random draws."""
+"""After this many forbidden or repeated proposals of a built-in sampler, points are random."""
 _MAX_TRIES = 2000
 
-TurnEvent = events.TurnGiven | events.TrialEnded | events.WeightsDropped
+PromotionEvent = events.TurnGiven | events.TrialEnded | events.WeightsDropped
 
 
 class Searcher:
-    """Asks the sampler and the pruner. All that it holds can be rebuilt from the step's state.
+    """Calls a search's sampler and pruner. Its state can be rebuilt from the step's events.
 
-    With `reproducible: N`, called `lag` here, the trial at index i sees exactly the trials up to
-    i - N, and so has to wait until those have ended. That makes results independent of timing.
+    With `reproducible: N`, called `lag` here, the trial at index i sees exactly the trials up to i
+    - N, and so has to wait until those have ended. That makes results independent of timing.
     """
 
     def __init__(self, run: RunState, plan: StepPlan, resolve: Resolve) -> None:
@@ -52,7 +52,7 @@ class Searcher:
             if not any(_agrees(point, trial.plan.hps) for trial in self._by_index.values())
         ]
         self._next_index = 0
-        """No index below this one is free."""
+        """All search indexes below this one are taken."""
         self._exhausted = False
         self._first_at_target: int | None = None
         """The lowest index of a trial that has reached the `target`."""
@@ -60,8 +60,9 @@ class Searcher:
         """For each epoch at which a trial has finished, the lowest index of such a trial."""
         self._standings: Standings[SearchTrial] = Standings()
         self._standings_version = 0
-        """The step's `version` when `_standings` last caught up with it."""
-        self._epochs = EpochCounter(self._step)
+        """The step's `version` when `_standings` was last updated."""
+        self._epochs = EpochCount()
+        self._epochs_version = 0
         for trial in self._by_index.values():
             self.note_end(trial)
 
@@ -106,13 +107,13 @@ class Searcher:
         return budget is not None and self._step.elapsed(now) >= budget
 
     def reason_to_stop(self, now: float) -> str | None:
-        """Why unfinished trials must stop now, if they must."""
+        """Why the unfinished trials must stop now, or `None` if they may continue."""
         if self.is_out_of_time(now):
             return self.why_it_ended(now)
         return None if self._plan.step.reproducible else self.target_message
 
     def why_it_ended(self, now: float) -> str | None:
-        """The budget or the target that ended the search, if one did."""
+        """A message about the budget or the target that ended the search, if one did."""
         if self.is_out_of_time(now):
             return f"the time budget of {self._plan.step.time_budget:g} s is spent"
         budget = self._plan.step.epoch_budget
@@ -135,7 +136,7 @@ class Searcher:
             return 0
         limits = [left for left in (self._trials_left(), self._affordable()) if left is not None]
         if self._first_at_target is not None and (lag := self._plan.step.reproducible):
-            # Trials that cannot see the one at the target always run, whatever the timing.
+            # Trials that cannot see the trial at the target always run, whatever the timing.
             start, end = self._next_index, self._first_at_target + lag
             limits.append(end - start - sum(start <= index < end for index in self._by_index))
         return max(0, min(limits)) if limits else None
@@ -145,20 +146,24 @@ class Searcher:
         return None if size is None else max(0, size - len(self._by_index))
 
     def _affordable(self) -> int | None:
-        """How many more trials the `epoch_budget` has room for, if each runs to its end."""
+        """How many more trials fit into the `epoch_budget`, if each runs to its end."""
         if (budget := budget_of(self._plan)) is None:
             return None
-        lag, newest = self._plan.step.reproducible, self._first_free_index()
-        found = self._affordable_by(budget, newest - lag if lag else None)
-        # Failing that, all trials may be seen once all have ended: no timing changes that state.
-        return (
-            self._affordable_by(budget, None) if found == 0 and not self._step.under_way else found
-        )
+        lag, index = self._plan.step.reproducible, self._first_free_index()
+        found = self._affordable_by(budget, max(0, index - lag + 1) if lag else None)
+        # Once all trials have ended, timing no longer matters, so all of them may be counted.
+        is_stuck = found == 0 and not self._step.under_way
+        return self._affordable_by(budget, None) if is_stuck else found
 
-    def _affordable_by(self, budget: float, newest: int | None) -> int | None:
-        """Trials beyond the index `newest` count in full, however they have ended."""
-        spent, longest, unended = self._epochs.totals(newest)
-        length = whole_length(self._plan, longest)
+    def _affordable_by(self, budget: float, end: int | None) -> int | None:
+        """How many more trials fit, if those from the index `end` on count at full length."""
+        for trial in self._step.changed_since(self._epochs_version):
+            has_result = trial.has_ended or trial.retraining
+            self._epochs.put(_index(trial), (trial.earlier_result or trial) if has_result else None)
+        self._epochs_version = self._step.version
+        spent, longest, counted = self._epochs.totals(end)
+        unended = len(self._step.trials) - counted
+        length = full_length(self._plan, longest)
         left = budget - spent - unended * (length or 1)
         if length is None and self._plan.rungs.adaptive:
             # Little is pruned until a trial has shown its length, so the first one runs alone.
@@ -169,7 +174,7 @@ class Searcher:
 
     def may_start(self, trial: TrialState, now: float) -> bool:
         lag, index = self._plan.step.reproducible, _index(trial)
-        # An update can leave a gap among the indexes that this trial has to see. Fill it first.
+        # An update can leave a gap among the indexes that this trial has to see. Fill that first.
         if lag and self._first_free_index() <= index - lag and self.remaining(now) != 0:
             return False
         return self._visible_trials_have_ended(index)
@@ -187,11 +192,9 @@ class Searcher:
         return all(_index(trial) > index - lag for trial in unfinished)
 
     def propose(self, now: float) -> events.TrialPlanned | None:
-        if self.remaining(now) == 0 or not self._visible_trials_have_ended(
-            self._first_free_index()
-        ):
-            return None
-        return self._proposal()
+        if self.remaining(now) != 0 and self._visible_trials_have_ended(self._first_free_index()):
+            return self._proposal()
+        return None
 
     def _proposal(self) -> events.TrialPlanned | None:
         with self._blaming("sampler"):
@@ -230,7 +233,7 @@ class Searcher:
         return fallback
 
     def _checked(self, proposed: Mapping[str, object]) -> Point:
-        """The proposal as plain data: a sampler may well answer with NumPy's numbers."""
+        """A sampler's proposal, validated and converted from NumPy's numbers to plain data."""
         point = {
             key: getattr(value, "tolist", lambda v=value: v)() for key, value in proposed.items()
         }
@@ -243,26 +246,26 @@ class Searcher:
             if key in point
         }
 
-    def turn_events(self, now: float) -> Iterator[TurnEvent]:
-        """What becomes of the paused trials, and of those that have no turn yet.
+    def promotion_events(self, now: float) -> Iterator[PromotionEvent]:
+        """Events that promote or prune the paused trials, and give new trials their first rung.
 
-        Record each event before asking for the next. A pruner judges the mean of a trial's parts,
-        so they wait for one another at its rungs.
+        Record each event before asking for the next. A pruner judges the mean of a trial's
+        subtrials, so they wait for one another at its rungs.
         """
         has_rungs = bool(self._plan.parts and self._plan.step.pruner) and not self._smoke
         for trial in sorted(self._step.paused.values(), key=_index):
-            judged = len(trial.turns[-1].before) if trial.turns else len(trial.curve)
+            judged = len(trial.promotions[-1].before) if trial.promotions else len(trial.curve)
             if trial.pruned_by or self.prunes_along(trial, trial.curve, judged):
                 yield self._pruning(trial, now)
             else:
                 until = self._next_rung(trial) if has_rungs else None
                 yield events.TurnGiven(number=trial.number, until=until)
         if has_rungs:
-            yield from self._first_turns()
+            yield from self._first_promotions()
 
-    def _first_turns(self) -> Iterator[events.TurnGiven]:
+    def _first_promotions(self) -> Iterator[events.TurnGiven]:
         for trial in sorted(self._step.under_way.values(), key=_index):
-            if not trial.turns and not trial.retraining:
+            if not trial.promotions and not trial.retraining:
                 yield events.TurnGiven(number=trial.number, until=self._first_until(trial))
 
     def _first_until(self, trial: TrialState) -> int | None:
@@ -273,7 +276,7 @@ class Searcher:
         return rung_after(rung, self._plan.rungs) if self._may_be_last(trial, rung) else rung
 
     def _may_be_last(self, trial: TrialState, epoch: int) -> bool:
-        """A function may not know which report is its last, but another's end shows that."""
+        """Whether `epoch` may be the trial's last, because another trial has finished there."""
         finished, lag = self._first_to_finish_at.get(epoch), self._plan.step.reproducible
         is_visible = finished is not None and (not lag or finished <= _index(trial) - lag)
         return is_visible and not trial.work.marks_last_report
@@ -290,7 +293,7 @@ class Searcher:
 
     @property
     def judges_reports(self) -> bool:
-        """Whether the pruner is asked at each report, and not between two turns."""
+        """Whether the pruner is asked at each report, rather than between two promotions."""
         return self._plan.step.pruner is not None and not self._plan.parts
 
     def prunes_along(self, trial: TrialState, curve: dict[int, float], judged: int = 0) -> bool:
@@ -311,19 +314,19 @@ class Searcher:
         return is_judged and self._prunes(trial, self._curve(trial) | {epoch: value})
 
     def _passed(self, trial: TrialState) -> dict[int, float]:
-        """The curve that a trial was promoted on, if the end of pausing has made it restart."""
-        turns = trial.turns if self._step.pausing_has_ended else ()
-        return max((turn.before for turn in turns), key=len, default={})
+        """The curve that a trial was promoted on, if it restarted because pausing was disabled."""
+        promotions = trial.promotions if self._step.pausing_has_ended else ()
+        return max((promotion.before for promotion in promotions), key=len, default={})
 
     def _curve(self, trial: TrialState) -> dict[int, float]:
-        """A restart takes back neither a verdict, nor the values that rivals are compared with."""
+        """A trial's curve for the pruner. Values that earned a promotion survive a restart."""
         if not (passed := self._passed(trial)):
             return trial.curve
         end = next(reversed(passed))
         return passed | {epoch: value for epoch, value in trial.curve.items() if epoch > end}
 
     def _is_judged(self, before: int, epoch: int) -> bool:
-        """ASHA is asked only at its rungs, since each question costs a copy of the curve."""
+        """Whether to ask the pruner. ASHA is asked only at rungs, as each call copies the curve."""
         if (pruner := self._plan.step.pruner) is None or self._smoke:
             return False
         return pruner.type != "asha" or rung_after(before, self._plan.rungs) <= epoch
@@ -354,7 +357,7 @@ class Searcher:
         return trial.has_ended and self._run.outdated(trial) is not None
 
     def _shown(self, trial: TrialState) -> SearchTrial:
-        """A trial of older code shows no curve, so it is at no rung, and prunes no other."""
+        """The trial as samplers see it. Outdated trials get no curve, so they prune no others."""
         return as_search_trial(trial, {} if self._is_outdated(trial) else self._curve(trial))
 
     def _rivals(self, index: int) -> Sequence[SearchTrial]:
@@ -380,8 +383,8 @@ class Searcher:
         return self._standings
 
     @contextlib.contextmanager
-    def _blaming(self, part: str) -> Iterator[None]:
-        """Turn an error of the sampler or the pruner into a failure of the step that names it."""
+    def _blaming(self, which: str) -> Iterator[None]:
+        """Turn an exception of the sampler or the pruner into a `RunFailed` that says which."""
         try:
             yield
         except RunFailed:
@@ -389,7 +392,7 @@ class Searcher:
         except Exception as error:
             report = traceback.TracebackException.from_exception(error)
             report.stack[:] = [frame for frame in report.stack if frame.filename != __file__]
-            raise RunFailed(f"the {part} failed:\n{''.join(report.format()).rstrip()}") from error
+            raise RunFailed(f"the {which} failed:\n{''.join(report.format()).rstrip()}") from error
 
 
 def _index(trial: TrialState) -> int:

@@ -1,4 +1,4 @@
-"""What the events say about one step."""
+"""The state of one step, as replaying its events gives it."""
 
 from __future__ import annotations
 
@@ -36,14 +36,14 @@ class StepState:
     set_aside: dict[int, TrialState] = field(default_factory=dict)
     """The trials that an update made obsolete. Another update may bring them back."""
     archived: list[TrialState] = field(default_factory=list)
-    """The trials of earlier generations, which never come back."""
+    """The trials archived by `--redo` or a restart, which never come back."""
     under_way: dict[int, TrialState] = field(default_factory=dict)
-    """The unstarted and the running ones of `trials`, as `paused` holds the paused ones."""
+    """The unstarted and the running ones of `trials`. `paused` has the paused ones."""
     paused: dict[int, TrialState] = field(default_factory=dict)
     waiting: dict[tuple[int, int], TrialState] = field(default_factory=dict)
-    """The trainings that need a slot, by their `key`, as `running` holds those that have one."""
+    """The trials and subtrials that need a slot, by `key`. `running` has those that have one."""
     running: dict[tuple[int, int], TrialState] = field(default_factory=dict)
-    turns_given: int = 0
+    promotions_given: int = 0
     version: int = 0
     """Goes up with every event, so that views render only the steps that have changed."""
     spent: float = 0.0
@@ -51,7 +51,7 @@ class StepState:
     last_time: float | None = None
     """The time of the step's latest event, or `None` while its clock is stopped."""
     _absent: frozenset[int] = field(default=frozenset(), repr=False)
-    """The numbers of `set_aside`, which all the `Rivals` since the last opening share."""
+    """The numbers in `set_aside`, as one object that all `Rivals` since the last opening share."""
     _changed_at: dict[int, int] = field(default_factory=dict, repr=False)
     """The `version` at which each of `trials` last changed, in the order of those versions."""
 
@@ -62,6 +62,9 @@ class StepState:
     def subject_of(self, event: events.TrialEvent) -> TrialState:
         trial = self.trials[event.number]
         return trial if event.part is None else trial.parts[event.part]
+
+    def unfinished(self) -> list[TrialState]:
+        return [*self.under_way.values(), *self.paused.values()]
 
     def changed_since(self, version: int) -> list[TrialState]:
         """The trials that have changed since the step had this `version`, the latest first."""
@@ -96,8 +99,8 @@ class StepState:
                 self._sort_by_status(self.trials[event.number])
             case events.TurnGiven():
                 trial = self.trials[event.number]
-                trial.take_turn(Promotion(self.turns_given, event.until, dict(trial.curve)))
-                self.turns_given += 1
+                trial.promote(Promotion(self.promotions_given, event.until, dict(trial.curve)))
+                self.promotions_given += 1
                 self._sort_by_status(trial)
             case _:
                 assert isinstance(event, events.TrialEvent)
@@ -110,7 +113,7 @@ class StepState:
             subject.revision = self.revision
         if vars(event).get("pruned_by"):
             trial.rivals = Rivals(self.next_number, self._absent)
-        # Others see a mean only at these moments, which do not depend on the parts' timing.
+        # Update the mean curve only now, so that it does not depend on the subtrials' timing.
         if subject.parts and trial.status in ("paused", "finished"):
             trial.curve = trial.curve_of(self.objective) | trial.curve
         self._sort_by_status(trial, subject)
@@ -122,7 +125,7 @@ class StepState:
         self.spent, self.last_time = self.elapsed(time), time
 
     def _sort_by_status(self, trial: TrialState, part: TrialState | None = None) -> None:
-        """Call it after every change to a trial, or to only one `part` of it."""
+        """Update the indexes by status. Call this after any change to a trial or its subtrial."""
         self._changed_at.pop(trial.number, None)
         self._changed_at[trial.number] = self.version
         _file(self.under_way, trial.number, trial, "unstarted", "running")
@@ -150,9 +153,9 @@ class StepState:
         if not any(trial.history or trial.performance for trial in with_parts):
             self.trainer_rules = event.trainer_rules
         for trial in with_parts:
-            if event.revision != self.revision:  # the pruner may be another
-                trial.turns = ()
-                if trial.whole and trial.whole.status != "paused":
+            if event.revision != self.revision:  # the update may have changed the pruner
+                trial.promotions = ()
+                if trial.composite and trial.composite.status != "paused":
                     trial.wake()
             if self.status == "error" and trial.weights_fate is WeightsFate.UNRECOVERED:
                 trial.weights_fate = WeightsFate.DROPPED  # continuing a failed step tries again
@@ -166,13 +169,13 @@ class StepState:
                 trial.follow_parts()
         for number in event.again:
             self.trials[number].reopen(None)
-            self.trials[number].turns = ()
+            self.trials[number].promotions = ()
         self.under_way, self.paused, self.waiting, self.running = {}, {}, {}, {}
         self._changed_at = {}
         for trial in self.trials.values():
             self._sort_by_status(trial)
         self.kept, self.last_time = [], None
-        self.pausing_has_ended &= event.revision == self.revision  # the script may be mended
+        self.pausing_has_ended &= event.revision == self.revision  # an update may have fixed it
         self.revision, self.status, self.message = event.revision, "running", None
         self.start_time, self.end_time = self.start_time or event.time, None
 

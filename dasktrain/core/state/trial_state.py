@@ -1,4 +1,4 @@
-"""What the events say about one trial. docs/internals.md has a diagram of its states."""
+"""The state of one trial, as replaying its events gives it. docs/internals.md has a diagram."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from dasktrain.spec.work import Work, work_of
 
 
 class Purpose(Enum):
-    """Why a trial that has not ended is to run. A budget or a target stops only a first run."""
+    """Why an unfinished trial has to run. A budget or a target stops only a first run."""
 
     FIRST_RUN = auto()
     RETRY = auto()
@@ -38,7 +38,7 @@ class WeightsFate(Enum):
 
 @dataclass(slots=True)
 class Attempt:
-    """One stretch of time in which a trial ran on one slot."""
+    """One interval in which a trial ran on one slot."""
 
     start: float
     host: str
@@ -50,23 +50,23 @@ class Attempt:
     progress: events.Progressed | None = None
     paused: bool = False
     ending: events.TrialEnded | None = None
-    """How the attempt ended its trial, if it did. The trial forgets that when it runs again."""
+    """The event with which the attempt ended its trial, kept even if the trial runs again."""
     other_slots: list[tuple[str, list[str], str]] = field(default_factory=list)
     """For a trial over several nodes: the host, devices and slot on each node but the first."""
 
 
 class Promotion(NamedTuple):
-    """A trial's leave to run as far as a rung."""
+    """Permission for a trial to run up to a rung."""
 
     position: int
-    """Among the turns of its step."""
+    """The promotion's index among all those of its step."""
     until: int | None
     before: dict[int, float]
-    """The trial's curve when it got the turn."""
+    """The trial's curve at the time of the promotion."""
 
 
 class Rivals(NamedTuple):
-    """The trials that a step had when it pruned one: the first `planned`, less the `absent`."""
+    """The trials that a pruned one was compared with: the first `planned`, except the `absent`."""
 
     planned: int
     absent: frozenset[int]
@@ -75,11 +75,11 @@ class Rivals(NamedTuple):
 @dataclass(slots=True, eq=False)
 class TrialState:
     plan: events.TrialPlanned
-    whole: TrialState | None = field(default=None, repr=False)
+    composite: TrialState | None = field(default=None, repr=False)
     part: int | None = None
-    """A part is one fold or seed of its `whole`, and has that trial's number."""
+    """A subtrial's index in `composite.parts`. Subtrials share the number of their trial."""
     parts: tuple[TrialState, ...] = ()
-    turns: tuple[Promotion, ...] = ()
+    promotions: tuple[Promotion, ...] = ()
     archive: int | None = None
     """The revision at which the trial was archived with its whole step, as by `--redo`."""
     status: Status = "unstarted"
@@ -87,12 +87,12 @@ class TrialState:
     message: str | None = None
     performance: Metrics = field(default_factory=dict)
     scored_epoch: int | None = None
-    """As in `TrialEnded`."""
+    """The epoch whose report `performance` comes from, if the kept model is paired with one."""
     history: list[Metrics] = field(default_factory=list)
-    """A row for each epoch. It rewinds to the checkpoint when an attempt starts."""
+    """A row of metrics for each epoch, rewound to the checkpoint when an attempt starts."""
     curve: dict[int, float] = field(default_factory=dict)
-    """The first objective by epoch, as the pruner saw it. Unlike `history` it never rewinds, so
-    that a resume cannot change what the pruner has decided."""
+    """The first objective by epoch, as the pruner saw it. Unlike `history`, the curve is never
+    rewound, so that a resume cannot change what the pruner has decided."""
     pruned_by: str | None = None
     """The hash of the pruning rule that stopped the trial."""
     rivals: Rivals | None = None
@@ -100,11 +100,11 @@ class TrialState:
     end_time: float | None = None
     checkpoint: Checkpoint | None = None
     delivery: str | None = None
-    """The last upload that took effect, which a new master may have to finish moving."""
+    """The name of the last recorded upload, which a new master may have to finish moving."""
     upload_is_beside: bool = False
-    """Whether `delivery` is a failed attempt's, and so goes beside the checkpoint, not over it."""
+    """Whether the last upload is a failed attempt's, and so must not replace the checkpoint."""
     weights: str | None = None
-    """The saved model's path within the trial's folder, for as long as it is there."""
+    """The saved model's path within the trial's folder; `None` once the model is deleted."""
     weights_sha256: str | None = None
     weights_fate: WeightsFate = WeightsFate.INTACT
     trained: float | None = None
@@ -114,26 +114,26 @@ class TrialState:
     deaths: int = 0
     """How often the trial's process has died, which counts against the step's `retries`."""
     lost_nodes: int = 0
-    """Nodes lost in a row since the last new checkpoint."""
+    """How many nodes the trial has lost in a row since its last new checkpoint."""
     least_gpus: float = 0
-    """The share of a GPU that it needs at least, since it has run out of memory with less."""
+    """The smallest share of a GPU that the trial may get, after running out of memory with less."""
     group_limit: int | None = None
-    """It is fused with fewer trials than the step allows, to find the one that fails them all."""
+    """The largest group that the trial may join, lowered to find the trial that fails a group."""
     was_stopped_by_request: bool = False
-    is_as_paused: bool = False
-    """It has got no further than where it last paused."""
+    is_at_last_pause: bool = False
+    """Whether the trial has reported no new epoch since it last paused."""
     lacks_objective: bool = False
     """The trial has trained to its end, and failed only because an objective was missing."""
     seeds_itself: bool = False
     revision: int | None = None
-    """The run's revision when the trial last ran. A trial with parts leaves this to them."""
+    """The run's revision when the trial last ran. A trial with subtrials leaves this to them."""
     snapshot: str | None = None
     fingerprint: str | None = None
     reused_from: str | None = None
     unhashed_code: str | None = None
-    """As in `TrialEnded`."""
+    """Only up to format 2: a source file that the trial ran, and that no hash covers."""
     environments: tuple[events.EnvironmentSeen, ...] = ()
-    """Those of the attempts whose work the trial's checkpoint or result holds."""
+    """The environments of the attempts that contributed to the checkpoint or the result."""
     version: int = 0
     """Goes up with every change, so that views render only the trials that have changed."""
 
@@ -153,34 +153,38 @@ class TrialState:
         return self.plan.number, self.part or 0
 
     @property
-    def division(self) -> Subtrials:
+    def ids(self) -> events.TrialIds:
+        return {"number": self.plan.number, "part": self.part}
+
+    @property
+    def subtrials(self) -> Subtrials:
         return Subtrials(self.plan.folds, self.plan.seeds)
 
     @property
     def subtrial_name(self) -> str | None:
-        if self.whole is None or self.part is None:
+        if self.composite is None or self.part is None:
             return None
-        return self.whole.division.name_of(self.part)
+        return self.composite.subtrials.name_of(self.part)
 
     @property
     def label(self) -> str:
-        """What messages call the trial, after its step's name."""
+        """The trial's name in messages, such as "#3 fold_1"."""
         return f"#{self.number} {self.subtrial_name or ''}".rstrip()
 
     @property
     def trainings(self) -> tuple[TrialState, ...]:
-        """What runs on slots: the trial's parts, or else the trial itself."""
+        """The units that run on slots: the trial's subtrials, or else the trial itself."""
         return self.parts or (self,)
 
     @property
     def until(self) -> int | None:
-        """The epoch from which on the trial's next report makes it pause."""
-        trial = self.whole or self
-        return trial.turns[-1].until if trial.turns and not trial.retraining else None
+        """The rung at which the trial pauses next, or `None` if it runs to its end."""
+        trial = self.composite or self
+        return trial.promotions[-1].until if trial.promotions and not trial.retraining else None
 
     @property
     def reached(self) -> int:
-        """The last epoch of the curve, which no restart takes back."""
+        """The last epoch of the curve, which a resume does not lower."""
         return next(reversed(self.curve), 0)
 
     @property
@@ -190,8 +194,12 @@ class TrialState:
 
     @property
     def may_have_been_complete(self) -> bool:
-        """Whether its pause may have come after its last epoch, which not all code expects."""
-        return self.is_as_paused and self.checkpoint is not None and not self.work.marks_last_report
+        """Whether the trial may have paused after its last epoch, which can break user code."""
+        return (
+            self.is_at_last_pause
+            and self.checkpoint is not None
+            and not self.work.marks_last_report
+        )
 
     @property
     def retraining(self) -> bool:
@@ -211,12 +219,12 @@ class TrialState:
 
     @property
     def axis(self) -> str:
-        """The column of the history along which it is shown."""
+        """The column of the history that displays use as the x axis."""
         return "step" if self.work.reports_steps else "epoch"
 
     @property
     def place(self) -> int:
-        """The `axis` of the last report."""
+        """The epoch or step of the last report, whichever `axis` names."""
         is_step = self.history and self.axis == "step"
         return int(self.history[-1]["step"]) if is_step else self.epoch
 
@@ -240,12 +248,12 @@ class TrialState:
 
     @property
     def may_run_again(self) -> bool:
-        """Whether the trial has ended in a way that a retry or an update takes back."""
+        """Whether the trial has failed or stopped, so that a retry or an update may reopen it."""
         return self.status in ("error", "stopped") and not self.was_stopped_by_request
 
     @property
-    def can_go_on(self) -> bool:
-        """Whether a checkpoint holds any work. The trainer's at epoch 0 has only the history."""
+    def can_resume(self) -> bool:
+        """Whether there is a checkpoint with any progress. The trainer's at epoch 0 has none."""
         if self.checkpoint is None:
             return False
         return any(self.checkpoint.position) or not self.work.checkpoint_files
@@ -279,7 +287,7 @@ class TrialState:
                 self.group_limit = event.group_limit or self.group_limit
             case events.TrialPaused():
                 self._end_attempt(event.time, paused=True)
-                self.status, self.message, self.is_as_paused = "paused", None, True
+                self.status, self.message, self.is_at_last_pause = "paused", None, True
             case events.TrialEnded() | events.TrialReused():
                 self._end(event)
             case events.WeightsDropped():
@@ -291,7 +299,7 @@ class TrialState:
                 self.checkpoint = self.weights = None
                 self.reopen(event.message)
                 if event.outdated:
-                    self.curve, self.turns, self.revision = {}, (), None
+                    self.curve, self.promotions, self.revision = {}, (), None
             case _:
                 raise AssertionError(f"{event} is not about a trial")
 
@@ -301,20 +309,20 @@ class TrialState:
             self.earlier_result, self.purpose = self._copy(), Purpose.RETRAIN
 
     def _copy(self) -> TrialState:
-        twin = copy.copy(self)
-        twin.history, twin.curve = list(self.history), dict(self.curve)
-        twin.parts = tuple(part._copy() for part in self.parts)
-        return twin
+        copied = copy.copy(self)
+        copied.history, copied.curve = list(self.history), dict(self.curve)
+        copied.parts = tuple(part._copy() for part in self.parts)
+        return copied
 
     def accept_result(self) -> None:
-        """The objectives have changed, so that what the trial has reported is a result."""
+        """Finish a trial that lacked an objective, now that the objectives have changed."""
         if self.lacks_objective:
             self.version += 1
             self.status, self.message, self.lacks_objective = "finished", None, False
 
-    def take_turn(self, turn: Promotion) -> None:
+    def promote(self, promotion: Promotion) -> None:
         self.version += 1
-        self.turns += (turn,)
+        self.promotions += (promotion,)
         self.wake()
 
     def wake(self) -> None:
@@ -327,20 +335,20 @@ class TrialState:
             self.attempts[-1].end, self.attempts[-1].paused = time, paused
 
     def lose(self, time: float, why: str) -> None:
-        """The running attempt is over, and the trial waits for another."""
+        """End the running attempt as lost, and leave the trial waiting for another."""
         self.version += 1
         self.status, self.message = "unstarted", why
         self.attempts[-1].end, self.attempts[-1].lost = time, why
 
     def reopen(self, why: str | None) -> None:
-        """The trial is to run again, from its checkpoint if it still has one."""
+        """Make the trial wait to run again, from its checkpoint if it still has one."""
         self.version += 1
         if self.status == "error":
             self.purpose = Purpose.RETRY
         self.status, self.message, self.performance, self.end_time = "unstarted", why, {}, None
         self.deaths = self.lost_nodes = 0
         self.scored_epoch = None
-        self.was_stopped_by_request = self.is_as_paused = self.lacks_objective = False
+        self.was_stopped_by_request = self.is_at_last_pause = self.lacks_objective = False
         self.weights_fate, self.reused_from, self.pruned_by = WeightsFate.INTACT, None, None
         if self.checkpoint is None:
             self.history, self.environments = [], ()
@@ -367,7 +375,7 @@ class TrialState:
             self.history.append({"epoch": event.epoch})
         self.history[-1] = self.history[-1] | event.metrics
         if event.value is not None:
-            self.curve[event.epoch], self.is_as_paused = event.value, False
+            self.curve[event.epoch], self.is_at_last_pause = event.value, False
         self.pruned_by = self.pruned_by or event.pruned_by
 
     def _end(self, event: events.TrialEnded | events.TrialReused) -> None:
@@ -400,7 +408,7 @@ class TrialState:
         self.snapshot, self.fingerprint = event.snapshot, event.fingerprint
 
     def _restore_result(self, earlier: TrialState) -> None:
-        """Retraining has failed. The trial keeps the result that it had, still without weights."""
+        """Restore the earlier result, still without weights, after retraining has failed."""
         self.status, self.weights_fate = "finished", WeightsFate.UNRECOVERED
         self.weights = self.checkpoint = None
         self.performance, self.history = earlier.performance, earlier.history
@@ -408,5 +416,5 @@ class TrialState:
         self.environments, self.scored_epoch = earlier.environments, earlier.scored_epoch
         self.snapshot, self.fingerprint = earlier.snapshot, earlier.fingerprint
         self.curve, self.revision, self.lacks_objective = earlier.curve, earlier.revision, False
-        for part, as_it_was in zip(self.parts, earlier.parts, strict=True):
-            part._restore_result(as_it_was)
+        for part, earlier_part in zip(self.parts, earlier.parts, strict=True):
+            part._restore_result(earlier_part)

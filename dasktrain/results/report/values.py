@@ -7,7 +7,7 @@ import math
 import re
 from typing import Any, NamedTuple
 
-from dasktrain.views.cause import cause
+from dasktrain.core.cause import cause
 
 WHOLE_MESSAGES = 200
 """This many distinct messages get `_MESSAGE_LENGTH` characters; later ones `_SHORT_LENGTH`."""

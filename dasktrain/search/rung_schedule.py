@@ -1,4 +1,4 @@
-"""Where ASHA's rungs are, and what they compare, given how long the trials have proved to be."""
+"""Where ASHA's rungs are and what they compare, adapted to how long the trials prove to be."""
 
 from __future__ import annotations
 
@@ -11,14 +11,14 @@ from dasktrain.search.view import SearchTrial
 from dasktrain.spec.schema.algorithms import MOST_EPOCHS_OF_A_SHORT_TRIAL, AshaSettings
 
 _LEAST_SHARE = 1 / 10
-"""A long trial is not judged before so much of it is done."""
+"""A long trial is not judged before this share of its epochs is done."""
 _STANDARD_ERRORS = 1.5
-"""A long trial passes a rung if its mean is within so many standard errors of passing."""
+"""A long trial passes a rung if its mean is within this many standard errors of passing."""
 
 
 @dataclass(frozen=True)
-class Ladder:
-    """The rungs of one decision. An adaptive ladder only ever loses its lowest rungs."""
+class RungSchedule:
+    """The rungs that apply to one decision. Adapting only ever removes the lowest rungs."""
 
     settings: AshaSettings
     """The step's settings, with the `first_rung` that applies now."""
@@ -30,22 +30,22 @@ class Ladder:
     """The highest epoch that a long trial has reached."""
 
 
-def ladder_of(
+def schedule_for(
     settings: AshaSettings,
     ranking: Callable[[Measure[SearchTrial]], Ranking],
     judged: Mapping[int, float] | None = None,
-) -> Ladder:
-    """The ladder for the trials that `ranking` sees, and the curve of one that it does not."""
+) -> RungSchedule:
+    """The rungs for the trials in `ranking`, plus the curve of the trial being `judged`."""
     if not settings.adaptive:
-        return Ladder(settings)
+        return RungSchedule(settings)
     judged = judged or {}
     is_provisional = not ranking(_finished)
     if max(_most(ranking(_reports)), len(judged)) <= MOST_EPOCHS_OF_A_SHORT_TRIAL:
-        return Ladder(settings, is_provisional=is_provisional)
+        return RungSchedule(settings, is_provisional=is_provisional)
     furthest = max(_most(ranking(by_epoch)), max(judged, default=0))
     first_rung = rung_after(math.ceil(furthest * _LEAST_SHARE) - 1, settings)
     placed = settings.model_copy(update={"first_rung": first_rung})
-    return Ladder(placed, is_long=True, is_provisional=is_provisional, furthest=furthest)
+    return RungSchedule(placed, is_long=True, is_provisional=is_provisional, furthest=furthest)
 
 
 def rung_after(epoch: int, settings: AshaSettings) -> int:
@@ -75,7 +75,7 @@ def _recent_costs(trial: SearchTrial, rung: int, sign: int) -> list[float]:
 
 @dataclass(frozen=True)
 class MeanAtRung:
-    """Ranks long trials. One that has finished in fewer reports is a rival at every later rung."""
+    """Scores a long trial by its mean before a rung. A finished trial counts at all later rungs."""
 
     rung: int
     sign: int
@@ -87,7 +87,7 @@ class MeanAtRung:
         return (mean_and_error(costs)[0] if costs else math.inf,)
 
     def lower_bound(self, trial: SearchTrial) -> float:
-        """The cost that `trial` may really have, given its noise. It is judged by this."""
+        """The lowest cost that `trial` may plausibly have, given its noise."""
         costs = _recent_costs(trial, self.rung, self.sign)
         mean, error = mean_and_error(costs) if costs else (math.inf, 0)
         return mean - _STANDARD_ERRORS * error
