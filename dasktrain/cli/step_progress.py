@@ -71,7 +71,7 @@ class ProgressMeter:
         if total and done > self._reused and not plan.rungs.pause:
             left = spent / (done - self._reused) * (total - done)
         if epochs := plan.step.epoch_budget:
-            unended = (*step.under_way.values(), *step.paused.values())
+            unended = (*step.in_progress.values(), *step.paused.values())
             taken = self._epochs_ended + sum(map(epochs_spent, unended))
             fraction = max(fraction, taken / epochs)
             left = spent / fraction - spent if fraction else None
@@ -107,7 +107,7 @@ class ProgressMeter:
         """Add the newly ended trials to the totals, and return the new failures."""
         if (step.version, run.master) == (self._version, self._master):
             return ()
-        ended = step.trials.keys() - step.under_way.keys() - step.paused.keys()
+        ended = step.trials.keys() - step.in_progress.keys() - step.paused.keys()
         # The totals are reset if an ended trial may run again: a new master retries failed trials,
         # and any trial may be retrained to get its deleted weights back.
         resets = run.master != self._master or not self._ended <= ended

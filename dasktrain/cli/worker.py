@@ -23,7 +23,7 @@ from dasktrain.worker.devices import make_offer, parse_ids
 from dasktrain.worker.node import Node
 from dasktrain.worker.runners import Runners, claim_file_descriptors
 from dasktrain.worker.scratch import Scratch
-from dasktrain.worker.service import Equipment
+from dasktrain.worker.service import NodeContext
 
 _TUNNEL_SECONDS = 10
 
@@ -65,7 +65,7 @@ def serve_node(
         # Dask's messages about a master that has gone look like a crash, so they go to a file.
         route_dask_logs(logging.FileHandler(space.root / "dask.log", delay=True))
         node = Node(
-            equipment=Equipment(offer, space, runners, _say),
+            node_context=NodeContext(offer, space, runners, _say),
             read_join=lambda: given or JoinFile.read(join_file),
             patience=min(wait, _TUNNEL_SECONDS) if follows_stdin else wait,
             address=address,
@@ -95,7 +95,9 @@ async def _until_signal(node: Node, follows_stdin: bool) -> None:
             os._exit(128 + number)  # the supervisors kill the trials, and the master notices
 
     numbers = [signal.SIGINT, signal.SIGTERM]
-    if node.equipment.offer.job:  # Grid Engine warns with SIGUSR1 that the wall time is nearly up
+    if (
+        node.node_context.offer.job
+    ):  # Grid Engine warns with SIGUSR1 that the wall time is nearly up
         numbers.append(signal.SIGUSR1)
     for number in numbers:
         asyncio.get_running_loop().add_signal_handler(number, on_signal, number)

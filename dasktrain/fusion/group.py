@@ -11,7 +11,7 @@ import torch
 
 from dasktrain import stop_signal
 from dasktrain.errors import Stopped
-from dasktrain.fusion.stack import Chore, run_together
+from dasktrain.fusion.stack import BlockRequest, run_together
 from dasktrain.fusion.trial import FusedTrial
 from dasktrain.isolation.sandbox import Sandbox
 from dasktrain.protocol.runner_messages import Regroup, RunnerSetup, RunTrial, SyncPoint
@@ -56,7 +56,7 @@ class FusedGroup:
         while self._trials:
             is_due = is_due or any(trial.has_urgent_news for trial in self._trials.values())
             pruned = self._sync() if is_due else ()
-            idle = {key: trial for key, trial in self._trials.items() if not trial.chores}
+            idle = {key: trial for key, trial in self._trials.items() if not trial.requests}
             if not idle:
                 return
             for key, trial in idle.items():
@@ -77,8 +77,8 @@ class FusedGroup:
         return regroup.pruned
 
     def _train_an_epoch(self) -> None:
-        while busy := [trial for trial in self._trials.values() if trial.chores]:
-            for position in do_next([trial.chores or [] for trial in busy]):
+        while busy := [trial for trial in self._trials.values() if trial.requests]:
+            for position in do_next([trial.requests or [] for trial in busy]):
                 busy[position].advance()
 
 
@@ -94,12 +94,12 @@ def switched_for_a_group(trainer: Trainer) -> Iterator[None]:
         torch.set_num_threads(threads)
 
 
-def do_next(wanted: Sequence[list[Chore]]) -> list[int]:
+def do_next(wanted: Sequence[list[BlockRequest]]) -> list[int]:
     """Compute the pending batches of some of the trials, and return those trials' indexes.
 
     Training comes first, so that a trial with fewer batches waits to be scored with the others.
     """
-    training = [position for position, chores in enumerate(wanted) if chores[0].step.trains]
+    training = [position for position, requests in enumerate(wanted) if requests[0].step.trains]
     chosen = training or list(range(len(wanted)))
     run_together([wanted[position] for position in chosen])
     return chosen

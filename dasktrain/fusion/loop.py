@@ -1,6 +1,6 @@
 """The training loop of a fused trial, which hands its batches to the group to be computed.
 
-The loop is a generator made of the plain `Loop`'s methods. It yields a list of chores, which the
+The loop is a generator made of the plain `Loop`'s methods. It yields a list of requests, which the
 group computes before resuming it, or `None` after an epoch, where `Pruned` may be thrown in.
 """
 
@@ -11,16 +11,16 @@ import time
 from collections.abc import Callable, Generator, Iterator, Mapping
 
 from dasktrain.data.nested import tensors_in
-from dasktrain.fusion.batching.program import current_draws
+from dasktrain.fusion.batching.program import current_rng_states
 from dasktrain.fusion.blocks import Block, read_blocks
 from dasktrain.fusion.model_slot import ModelSlot, Stacks, first_batch, is_due
 from dasktrain.fusion.refusal import unfusable
-from dasktrain.fusion.stack import Chore
+from dasktrain.fusion.stack import BlockRequest
 from dasktrain.fusion.tracing.outside_state import global_counts
 from dasktrain.fusion.updating import Numbers, numbers_of
 from dasktrain.project.code import ProjectCode
 from dasktrain.seeds import derive_seed, seed_all
-from dasktrain.training.evaluation import Scores
+from dasktrain.training.inference.evaluation import Scores
 from dasktrain.training.loading.batches import Batches
 from dasktrain.training.loading.passes import Pass
 from dasktrain.training.loop.loop import Interval, Loop
@@ -32,7 +32,7 @@ _MOST_STEPS = 256
 _MOST_VALUES = 1 << 18
 """Limits on the batches that a trial hands over at once, and on their inputs and outputs."""
 
-Coroutine = Generator[list[Chore] | None, None, dict[str, float]]
+Coroutine = Generator[list[BlockRequest] | None, None, dict[str, float]]
 """A fused trial's training, as this module's docstring describes. Returns the final metrics."""
 
 Written = Callable[[], Mapping[str, object]]
@@ -77,7 +77,7 @@ class FusedLoop(Loop):
             if self._slot:
                 self._slot.leave()
 
-    def _train_in_group(self) -> Iterator[list[Chore]]:
+    def _train_in_group(self) -> Iterator[list[BlockRequest]]:
         state, started = self._state, time.monotonic()
         stage, stepper = state.stage, state.stepper
         self._slot = self._slot or self._take_slot()
@@ -97,24 +97,24 @@ class FusedLoop(Loop):
 
         handing = self._hand_over(stage.batches, stepper.seed, stepper.tally, numbers)
         with contextlib.closing(handing):
-            for chores in handing:
-                yield chores
+            for requests in handing:
+                yield requests
                 stepper.check_loss()
-                self._log_losses(chores)
+                self._log_losses(requests)
         stepper.reader = Pass.that_is_over(stepper.counts.stretch_steps)
         state.totals.train_seconds += time.monotonic() - started
         state.totals.kind = stage.task.kind
 
-    def _log_losses(self, chores: list[Chore]) -> None:
-        """Log the steps of these finished chores that `log_every` selects."""
+    def _log_losses(self, requests: list[BlockRequest]) -> None:
+        """Log the steps of these finished requests that `log_every` selects."""
         stepper = self._state.stepper
         if every := self._state.stage.settings.log_every:
-            losses = [loss for chore in chores for loss in chore.found[0].tolist()]
+            losses = [loss for request in requests for loss in request.found[0].tolist()]
             for back, loss in enumerate(losses, 1 - len(losses)):
                 if (step := self._training.step + back) % every == 0:
                     stepper.log_loss(loss, step, stepper.counts.stretch_steps + back)
 
-    def _validate_in_group(self, interval: Interval) -> Iterator[list[Chore]]:
+    def _validate_in_group(self, interval: Interval) -> Iterator[list[BlockRequest]]:
         setup, stage, scores = self._setup, self._state.stage, Scores({}, {})
         started = time.monotonic()
         setup.model.eval()
@@ -148,16 +148,16 @@ class FusedLoop(Loop):
         seed: int,
         tally: Tally,
         numbers: Callable[[int], list[Numbers]] | None,
-    ) -> Generator[list[Chore]]:
+    ) -> Generator[list[BlockRequest]]:
         slot, device = self._slot, self._setup.replica.device
         assert slot is not None
         slot.put(trains=numbers is not None)
         training = self._training
         is_last = training.stopping or training.epoch == self._state.stage.settings.epochs
         for number, blocks in enumerate(self._blocks(batches, seed)):
-            draws = current_draws(device)
-            chores = [
-                Chore(
+            draws = current_rng_states(device)
+            requests = [
+                BlockRequest(
                     slot.step_for(block, trains=numbers is not None),
                     slot.index,
                     block,
@@ -166,16 +166,16 @@ class FusedLoop(Loop):
                 )
                 for block in blocks
             ]
-            chores[0].is_compared = not number and (is_last or is_due(training.epoch))
+            requests[0].is_compared = not number and (is_last or is_due(training.epoch))
             first_draws = dict(draws)
-            yield chores
-            if chores[0].is_compared:
-                slot.compare(chores[0], first_draws)
+            yield requests
+            if requests[0].is_compared:
+                slot.compare(requests[0], first_draws)
             seed_all(derive_seed(seed, number), device)  # other trials have used the RNGs
             for generator, state in draws.items():
                 generator.set_state(state)
-            slot.fetch([chore.step for chore in chores])
-            tally.add_blocks([(*chore.found, chore.block.rows) for chore in chores])
+            slot.fetch([request.step for request in requests])
+            tally.add_blocks([(*request.found, request.block.rows) for request in requests])
 
     def _blocks(self, batches: Batches, seed: int) -> Iterator[list[Block]]:
         steps = _MOST_VALUES // (self._values_in_a_row * batches.batch_size)

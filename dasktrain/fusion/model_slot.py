@@ -16,7 +16,7 @@ from dasktrain.fusion import torch_internals
 from dasktrain.fusion.batching.program import Draws
 from dasktrain.fusion.blocks import Block
 from dasktrain.fusion.refusal import unfusable
-from dasktrain.fusion.stack import Chore, Recorded, Stack, Step
+from dasktrain.fusion.stack import BlockRequest, Recorded, Stack, Step
 from dasktrain.fusion.tracing.recording import in_simple_operators, record
 from dasktrain.fusion.tracing.signature import plain_state, signature_of
 from dasktrain.fusion.tracing.trace import storage_bytes
@@ -90,28 +90,28 @@ class ModelSlot:
         steps.append(Step(self._stack, recorded, block, self.index))
         return steps[-1]
 
-    def compare(self, chore: Chore, draws: Draws) -> None:
+    def compare(self, request: BlockRequest, draws: Draws) -> None:
         """Refuse the trial if the fused step on the first batch differs from an unfused one.
 
         This must be called before `fetch`. `draws` are the RNG states from before the fused step.
         """
-        block, trains = chore.block, chore.step.trains
+        block, trains = request.block, request.step.trains
         with self._rolled_back(), in_simple_operators():
             for generator, state in draws.items():
                 generator.set_state(state)
             found, gradients = self._plain_step(block.batch_of(_first_inputs(block)), trains=trains)
             plain = [each.detach().clone() for each in tensors_in(found)]
-        fused = [each[0] for each in tensors_in(chore.found)]
+        fused = [each[0] for each in tensors_in(request.found)]
         dtype = torch.bfloat16 if self._stage.settings.precision == "bf16" else torch.float32
         tolerance = torch.finfo(dtype).eps ** 0.5
         parts: list[tuple[Any, Any]] = [(fused[:1], plain[:1]), (fused, plain)]
-        parts += [(chore.gradients, [x for x in gradients if x is not None])] if trains else []
+        parts += [(request.gradients, [x for x in gradients if x is not None])] if trains else []
         if all(_agree(*each, tolerance) for each in parts):
             return
         # Near a minimum the gradient is mostly rounding error, so only a large gap is proof.
         is_far = _is_beyond_rounding(fused, plain, tolerance)
         if is_far or not self._record(block, trains=trains).trace.does_the_same_as(
-            chore.step.trace
+            request.step.trace
         ):
             raise unfusable(
                 "a fused step differs from a plain one, so the model or the loss depends on "

@@ -31,7 +31,7 @@ class Recorded(NamedTuple):
 
 
 @dataclass(eq=False)
-class Chore:
+class BlockRequest:
     """One trial's request to train or score on a block of batches, and the results."""
 
     step: Step
@@ -108,30 +108,30 @@ class Step:
     def trains(self) -> bool:
         return bool(self._gradients)
 
-    def run(self, chores: Sequence[Chore]) -> None:
-        stack, longest = self._stack, max(chore.block.steps for chore in chores)
+    def run(self, requests: Sequence[BlockRequest]) -> None:
+        stack, longest = self._stack, max(request.block.steps for request in requests)
         if not self._queued or len(self._queued[0]) < longest:
-            self._allocate_queues(longest, chores[0].block)
-        for chore in chores:
-            for queue, tensor in zip(self._queued, chore.block.tensors, strict=True):
-                queue[: len(tensor), chore.slot] = tensor
-        ends = {chore.block.steps for chore in chores}
+            self._allocate_queues(longest, requests[0].block)
+        for request in requests:
+            for queue, tensor in zip(self._queued, request.block.tensors, strict=True):
+                queue[: len(tensor), request.slot] = tensor
+        ends = {request.block.steps for request in requests}
         for index in range(longest):
             if not index or index in ends:
-                active = [chore for chore in chores if chore.block.steps > index]
-                draws = {chore.slot: chore.draws for chore in active}
+                active = [request for request in requests if request.block.steps > index]
+                draws = {request.slot: request.draws for request in active}
                 idle = sorted(stack.taken - draws.keys())
             for batched, queue in zip(self._inputs, self._queued, strict=True):
                 batched.copy_(queue[index])
             self._compute(draws, idle, index)
-            for chore in () if index else (each for each in chores if each.is_compared):
-                chore.gradients = [batched[chore.slot].clone() for batched in self._gradients]
+            for request in () if index else (each for each in requests if each.is_compared):
+                request.gradients = [batched[request.slot].clone() for batched in self._gradients]
             if self._gradients:
                 torch_internals.copy_all(stack.updater.gradients, self._gradients)
-                stack.updater.step({chore.slot: chore.numbers[index] for chore in active})
-        for chore in chores:
-            own = [each[: chore.block.steps, chore.slot].clone() for each in self._collected]
-            chore.found = with_tensors(self._found, own)
+                stack.updater.step({request.slot: request.numbers[index] for request in active})
+        for request in requests:
+            own = [each[: request.block.steps, request.slot].clone() for each in self._collected]
+            request.found = with_tensors(self._found, own)
 
     def _compute(self, draws: dict[int, Draws], idle: list[int], index: int) -> None:
         """Run batch `index`, and restore the `idle` slots' buffers, such as batch norm's."""
@@ -152,9 +152,9 @@ class Step:
         self._collected = [batched.new_empty((steps, *batched.shape)) for batched in self._outputs]
 
 
-def run_together(queues: Sequence[Sequence[Chore]]) -> None:
+def run_together(queues: Sequence[Sequence[BlockRequest]]) -> None:
     """Run each trial's requests in order, batching those of different trials that share a step."""
     waiting = [list(queue) for queue in queues]
     while heads := [queue[0] for queue in waiting if queue]:
-        step = max(heads, key=lambda chore: chore.step.rows).step
+        step = max(heads, key=lambda request: request.step.rows).step
         step.run([queue.pop(0) for queue in waiting if queue and queue[0].step is step])

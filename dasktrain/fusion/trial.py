@@ -13,7 +13,7 @@ from typing import Any
 from dasktrain import disk, stop_signal
 from dasktrain.errors import Paused, Pruned, Stopped
 from dasktrain.fusion.loop import Coroutine, FusedLoop, Written
-from dasktrain.fusion.stack import Chore
+from dasktrain.fusion.stack import BlockRequest
 from dasktrain.isolation.sandbox import Sandbox, Stamp, stamp_of
 from dasktrain.protocol.gpu_errors import ABOUT_A_GPU
 from dasktrain.protocol.runner_messages import Commit, News, RunnerSetup, RunTrial
@@ -58,7 +58,7 @@ class FusedTrial(RunningTrial):
     ) -> None:
         self._outbox = _Outbox(channel)
         super().__init__(job, setup, self._outbox, cache)
-        self.chores: list[Chore] | None = None
+        self.requests: list[BlockRequest] | None = None
         """The batches that the trial waits for. `None` between epochs, and once it is over."""
         self.is_over = False
         self._training = training_of(self, functools.partial(_written, sandbox))
@@ -94,7 +94,9 @@ class FusedTrial(RunningTrial):
         """
         try:
             with contextlib.redirect_stdout(self._log), contextlib.redirect_stderr(self._log):
-                self.chores = self._training.throw(Pruned()) if is_pruned else next(self._training)
+                self.requests = (
+                    self._training.throw(Pruned()) if is_pruned else next(self._training)
+                )
             return
         except StopIteration as end:
             outcome: Outcome | None = Outcome(final_metrics(end.value, self.objectives))
@@ -108,7 +110,7 @@ class FusedTrial(RunningTrial):
             if ended.node_fault or is_from_a_gpu or stop_signal.has_come():
                 raise
             outcome = ended.outcome
-        self.chores, self.is_over, news = None, True, self._outbox.news
+        self.requests, self.is_over, news = None, True, self._outbox.news
         news.end = outcome and dataclasses.replace(outcome, weights=self.saved_model())
         if outcome and outcome.reason not in ("paused", "failed"):
             news.checkpoint = None  # the folder is sent with the end

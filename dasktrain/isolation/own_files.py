@@ -11,7 +11,7 @@ from pathlib import Path
 from dasktrain import disk
 from dasktrain.errors import TrialError
 from dasktrain.isolation.sandbox import Sandbox, Stamp, names_in, stamp_of
-from dasktrain.protocol import folder_shape
+from dasktrain.protocol import folder_layout
 from dasktrain.protocol.trial_files import OWN_FOLDER, PROJECT_FILES, is_part_of
 
 PARENT = "dasktrain-parent"
@@ -25,7 +25,7 @@ class OwnFiles:
 
     def restore(self) -> None:
         """Copy the files of the trial's checkpoint into its sandbox."""
-        contents = folder_shape.contents_of(self._kept, leave_out=OWN_FOLDER.__eq__)
+        contents = folder_layout.contents_of(self._kept, leave_out=OWN_FOLDER.__eq__)
         names = (*contents.empty_folders, *contents.links, *contents.files)
         for name in dict.fromkeys(names):
             target = Path(os.path.normpath(self._sandbox.folder / _renamed(name, PARENT, "..")))
@@ -47,7 +47,7 @@ class OwnFiles:
         for name in self._copied.keys() - files.keys():
             del self._copied[name]
             (self._kept / name).unlink(missing_ok=True)
-        folder_shape.flatten(self._kept)
+        folder_layout.flatten(self._kept)
         for name, (path, status) in written.items():
             target = self._kept / name
             with contextlib.suppress(FileNotFoundError):  # the trial has just removed it
@@ -69,8 +69,8 @@ class OwnFiles:
                 f"its folders are too deep, or cannot be listed: {error.strerror}"
             ) from None
         for name in written:
-            if name.count("/") > folder_shape.MAX_DEPTH:
-                raise TrialError(f"{name:.60}... is over {folder_shape.MAX_DEPTH} folders deep")
+            if name.count("/") > folder_layout.MAX_DEPTH:
+                raise TrialError(f"{name:.60}... is over {folder_layout.MAX_DEPTH} folders deep")
         return {
             _renamed(name, "..", PARENT): each
             for name, each in written.items()

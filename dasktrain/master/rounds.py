@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from dasktrain.core.schedule.dispatcher import Dispatcher
 from dasktrain.core.slots import Lease
 from dasktrain.core.state.trial_state import TrialState
-from dasktrain.core.steps.fusing import seated
+from dasktrain.core.steps.fusing import active_trials
 from dasktrain.errors import RunFailed
 from dasktrain.master.attempts import Attempts
 from dasktrain.master.recorder import Recorder
@@ -37,14 +37,14 @@ class Rounds:
         try:
             joining = await self._refill(lease, step) if call.takes_more else []
             has_saved = any(each.checkpoint is not None for each in call.updates)
-            if joining or has_saved or any(trial.pruned_by for trial in seated(lease)):
+            if joining or has_saved or any(trial.pruned_by for trial in active_trials(lease)):
                 await self._recorder.synced()
             slot = lease.gang.slots[0]
             assigned = [await self._attempts.assignment(each, slot, lease) for each in joining]
         except RunFailed as error:  # from a user's sampler, say
             step.fail(error)
             return wire.Lineup()
-        running = set(seated(lease)) if self._dispatcher.lease(call.token) else set()
+        running = set(active_trials(lease)) if self._dispatcher.lease(call.token) else set()
         staying = [trial for trial in earlier if trial in running and trial.key not in ended]
         return wire.Lineup(
             staying=tuple(trial.key for trial in staying),

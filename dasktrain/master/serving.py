@@ -43,7 +43,7 @@ from dasktrain.store.lock import LockLost
 from dasktrain.store.node_list import NodeList
 from dasktrain.store.requests import Answer, Request, take_requests
 from dasktrain.worker.node import Node
-from dasktrain.worker.service import Equipment
+from dasktrain.worker.service import NodeContext
 
 _SHOW_SECONDS = 0.25
 _REQUEST_POLL_SECONDS = 0.1
@@ -149,14 +149,14 @@ class Master:
         if self._orphaned_jobs is not None:
             self._start(self._orphaned_jobs.close())
         if config.offer:
-            equipment = Equipment(
+            node_context = NodeContext(
                 config.offer,
                 config.scratch,
                 config.runners,
                 say=lambda text: self._recorder.log(f"own node: {text}"),
                 is_in_the_master=True,
             )
-            node = Node(equipment=equipment, read_join=lambda: site.local_join, patience=None)
+            node = Node(node_context=node_context, read_join=lambda: site.local_join, patience=None)
             self._own_node = self._start(cluster.network.run(node.serve()))
         return self._start(steps.run())
 

@@ -32,24 +32,24 @@ class Steps:
     async def run(self) -> None:
         """Run each step once it is ready. Raises `RunFailed` at the end if any has failed."""
         order = planning.StepOrder(self._run.inputs.plans)
-        under_way: dict[asyncio.Task[str | None], str] = {}
+        in_progress: dict[asyncio.Task[str | None], str] = {}
         try:
             while True:
                 for plan in order.begin_ready():
-                    under_way[asyncio.create_task(self._run_and_export(plan.name))] = plan.name
-                if not under_way:
+                    in_progress[asyncio.create_task(self._run_and_export(plan.name))] = plan.name
+                if not in_progress:
                     break
-                ended, _ = await asyncio.wait(under_way, return_when=asyncio.FIRST_COMPLETED)
+                ended, _ = await asyncio.wait(in_progress, return_when=asyncio.FIRST_COMPLETED)
                 for task in ended:
-                    name, failure = under_way.pop(task), task.result()
+                    name, failure = in_progress.pop(task), task.result()
                     order.note_end(name, failure)
-                    if failure and under_way:
+                    if failure and in_progress:
                         others = "the steps that do not wait for it continue"
                         self._recorder.say(f"{name}: failed, and {others}: {cause(failure)}")
         finally:
-            for task in under_way:
+            for task in in_progress:
                 task.cancel()
-            await asyncio.gather(*under_way, return_exceptions=True)
+            await asyncio.gather(*in_progress, return_exceptions=True)
         if order.failures:
             raise RunFailed("\n".join(order.failures.values()))
 

@@ -212,7 +212,7 @@ class RunningTrial(Trial):
             if position is None or self._has_ended:
                 return
             if not self.rank:
-                self._models.write_account()
+                self._models.write_history()
                 self.commit_and_wait(position)
             if self.is_at_its_rung and may_pause:
                 self._reporter.pause()

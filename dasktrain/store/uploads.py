@@ -17,7 +17,7 @@ from dasktrain import disk
 from dasktrain.core.state.run_state import RunState
 from dasktrain.core.state.trial_state import TrialState
 from dasktrain.disk import walk
-from dasktrain.protocol import folder_shape
+from dasktrain.protocol import folder_layout
 from dasktrain.protocol.trial_files import FAILED_ATTEMPT, LOG, OWN_FOLDER, inside, is_part_of
 from dasktrain.protocol.wire import Chunk, FileSum
 from dasktrain.store.layout import RunFolder
@@ -109,9 +109,9 @@ class Upload:
                 disk.remove(failed)
             for name, _ in list(walk(target, but=listed | {LOG})):
                 (target / name).unlink()
-            folder_shape.flatten(target)
+            folder_layout.flatten(target)
             _move([name for name, _ in walk(self._files) if name in listed], self._files, target)
-            folder_shape.restore(target, for_a_trial=False)
+            folder_layout.restore(target, for_a_trial=False)
             self._manifest.unlink()
         disk.remove(self._root)
 

@@ -7,13 +7,12 @@ from typing import Any
 
 import torch
 
-from dasktrain.data.folds import UNUSED_VAL, Fold, Rows, divide
+from dasktrain.data.holdout import UNUSED_VAL, Fold, Rows, divide
 from dasktrain.data.roles import roles_in
 from dasktrain.errors import InputError, SettingError
 from dasktrain.spec.schema.data import BuiltinData, CsvData, builtin_data, check_builtin
 from dasktrain.spec.schema.settings import Component, is_reference, suggest
 from dasktrain.spec.schema.trainer import EVERY_SPLIT, Trainer
-from dasktrain.training import advice
 from dasktrain.training.callbacks import check_callback
 from dasktrain.training.components import (
     FUNCTION_ARGUMENTS,
@@ -27,6 +26,7 @@ from dasktrain.training.job import DEFAULT_OBJECTIVES
 from dasktrain.training.loading.loading import default_val_split
 from dasktrain.training.models import facts_asked_by, model_factory
 from dasktrain.training.optim.optimizers import check_optimizer
+from dasktrain.training.scoring import advice
 from dasktrain.training.scoring.goals import (
     all_goals,
     check_goal,

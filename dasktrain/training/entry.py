@@ -17,9 +17,9 @@ from dasktrain.spec.schema.data import builtin_data
 from dasktrain.spec.work import TrainerWork
 from dasktrain.training.checkpoint.copies import weights_of
 from dasktrain.training.devices import count_processes, set_up_replica, switched
-from dasktrain.training.evaluation import score
 from dasktrain.training.inference.averaging import Averager
 from dasktrain.training.inference.ensemble import choose
+from dasktrain.training.inference.evaluation import score
 from dasktrain.training.job import Job
 from dasktrain.training.loading.loading import load_data
 from dasktrain.training.loop.loop import Loop

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from dasktrain.data.folds import Fold
+from dasktrain.data.holdout import Fold
 from dasktrain.protocol.members import Member
 from dasktrain.protocol.wire import Assignment
 from dasktrain.seeds import derive_seed

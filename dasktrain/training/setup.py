@@ -14,7 +14,6 @@ from dasktrain.errors import TrialError
 from dasktrain.protocol.trial_files import MODEL_FILE
 from dasktrain.seeds import seed_all
 from dasktrain.spec.schema.trainer import Trainer
-from dasktrain.training import advice
 from dasktrain.training.checkpoint.files import CHECKPOINT, read_measured
 from dasktrain.training.devices import Replica
 from dasktrain.training.forward import BatchAxis, Forward, weight_dtype
@@ -31,6 +30,7 @@ from dasktrain.training.models import (
     model_factory,
     read_model_file,
 )
+from dasktrain.training.scoring import advice
 from dasktrain.training.scoring.goals import implied_task
 from dasktrain.training.scoring.losses import kind_of_loss
 from dasktrain.training.scoring.metrics import Metrics, Totals, binary_f1s

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from dasktrain.disk import restrict, set_time_and_mode, sha256_of
 from dasktrain.project.code import ProjectCode
-from dasktrain.protocol import folder_shape, wire
+from dasktrain.protocol import folder_layout, wire
 from dasktrain.protocol.link import Link, MasterError, python_version
 from dasktrain.protocol.trial_files import LOG, TRIALS_OWN_LOG, inside
 from dasktrain.protocol.variables import KeyPair, Variables
@@ -67,7 +67,7 @@ class Downloads:
             for file, path in places:
                 set_time_and_mode(path, file.mtime_ns, executable=file.executable)
                 restrict(path, file.audience)
-            folder_shape.restore(folder, for_a_trial=True)
+            folder_layout.restore(folder, for_a_trial=True)
 
         await asyncio.to_thread(finish)
 

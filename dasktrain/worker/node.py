@@ -15,7 +15,7 @@ from dasktrain.errors import InputError, RunFailed
 from dasktrain.protocol import wire
 from dasktrain.protocol.join_file import JoinFile
 from dasktrain.protocol.link import Link, MasterError, security, versions
-from dasktrain.worker.service import FAREWELL_SECONDS, Equipment, NodeService, OwnWorker
+from dasktrain.worker.service import FAREWELL_SECONDS, NodeContext, NodeService, OwnWorker
 
 _RETRY_SECONDS = 0.5
 _MAX_REFUSALS = 6
@@ -36,7 +36,7 @@ class _QuietWorker(OwnWorker):
 
 @dataclass(kw_only=True)
 class Node:
-    equipment: Equipment
+    node_context: NodeContext
     read_join: Callable[[], JoinFile]
     patience: float | None
     """Seconds to wait for an absent master. `None`, for the master's own node, is no limit."""
@@ -53,7 +53,7 @@ class Node:
 
     async def serve(self) -> None:
         """Run trials for the master, until the run ends or no longer needs this node."""
-        served, say = False, self.equipment.say
+        served, say = False, self.node_context.say
         while found := await self._find_master(served):
             served = True
             try:
@@ -76,7 +76,7 @@ class Node:
                 join = self.read_join()
                 # A worker that was started by hand and has not served yet keeps waiting, since the
                 # ended run may be about to be resumed.
-                if join.ended and (served or self.equipment.offer.job):
+                if join.ended and (served or self.node_context.offer.job):
                     return None
                 known = [join.address, *join.other_addresses]
                 return await _greet_any([self.address] if self.address else known, join), join
@@ -92,13 +92,13 @@ class Node:
                 if time.monotonic() > deadline:
                     raise RunFailed(f"no master after {patience:g} s: {why}") from None
                 if not told:
-                    self.equipment.say(f"waiting up to {patience:g} s for the master: {why}")
+                    self.node_context.say(f"waiting up to {patience:g} s for the master: {why}")
                     told = True
             await asyncio.sleep(_RETRY_SECONDS)
 
     async def _session(self, address: str, join: JoinFile) -> str:
         """Run a Dask worker, which the master's plugin turns into a node. Returns why it left."""
-        offer = self.equipment.offer
+        offer = self.node_context.offer
         worker = _QuietWorker(
             address,
             name=f"{offer.host}-{secrets.token_hex(4)}",
@@ -110,10 +110,10 @@ class Node:
             nthreads=offer.cpus,
             resources={"CPU": offer.cpus, "GPU": len(offer.gpu_ids) * wire.GPU_UNITS},
             memory_limit=0,
-            local_directory=str(self.equipment.scratch.root),
+            local_directory=str(self.node_context.scratch.root),
             heartbeat_interval="5s",
         )
-        worker.equipment = self.equipment
+        worker.node_context = self.node_context
         try:
             async with asyncio.timeout(3 * _CONNECT_SECONDS):
                 await worker

@@ -41,7 +41,7 @@ differ from a local one, and the trial would compute on one thread whatever its 
 
 
 @dataclass(frozen=True)
-class Equipment:
+class NodeContext:
     """A node's resources, scratch space and fork servers, which outlive the loss of a master."""
 
     offer: wire.Offer
@@ -55,13 +55,15 @@ class Session:
     """A node's membership in a run, from its `Hello` until it leaves or loses the master."""
 
     def __init__(
-        self, link: Link, equipment: Equipment, address: str, others_wait: Callable[[], bool]
+        self, link: Link, node_context: NodeContext, address: str, others_wait: Callable[[], bool]
     ) -> None:
         """`address` is the address by which the scheduler knows the Dask worker."""
-        self.slots = Slots(link, equipment.scratch, equipment.runners, equipment.say, others_wait)
-        self._link, self._context, self._address = link, equipment, address
+        self.slots = Slots(
+            link, node_context.scratch, node_context.runners, node_context.say, others_wait
+        )
+        self._link, self._context, self._address = link, node_context, address
         self._others_wait = others_wait
-        self._name = f"{equipment.offer.host}-{secrets.token_hex(4)}"
+        self._name = f"{node_context.offer.host}-{secrets.token_hex(4)}"
         self._closing: asyncio.Task[None] | None = None
 
     async def run(self) -> str:
@@ -69,15 +71,15 @@ class Session:
 
         Raises `OSError` or `MasterError` if the master is lost.
         """
-        link, equipment = self._link, self._context
+        link, node_context = self._link, self._context
         try:
             async with asyncio.timeout(_HELLO_SECONDS):
-                timeout = await link.call(wire.Hello(self._name, equipment.offer, self._address))
-            equipment.say(f"joined {link.address} with {equipment.offer}")
+                timeout = await link.call(wire.Hello(self._name, node_context.offer, self._address))
+            node_context.say(f"joined {link.address} with {node_context.offer}")
             while True:
                 # The master's own node has no timeout. If their shared process was suspended, as by
                 # Ctrl-Z, the master has not been lost.
-                async with asyncio.timeout(None if equipment.is_in_the_master else timeout):
+                async with asyncio.timeout(None if node_context.is_in_the_master else timeout):
                     instructions = await link.call(wire.Beat(self._name, self._others_wait()))
                 self.slots.revoke(instructions.revoked)
                 if instructions.save:
@@ -102,7 +104,7 @@ class Session:
 class OwnWorker(Worker):
     """A Dask worker that dasktrain itself has started, for one session."""
 
-    equipment: Equipment
+    node_context: NodeContext
 
 
 class NodeService:
@@ -112,7 +114,7 @@ class NodeService:
         self._closing: asyncio.Task[None] | None = None
         is_own = isinstance(worker, OwnWorker)
         try:
-            self._context = worker.equipment if isinstance(worker, OwnWorker) else self._set_up()
+            self._context = worker.node_context if isinstance(worker, OwnWorker) else self._set_up()
         except BaseException:
             self._cleanup.close()
             raise
@@ -150,7 +152,7 @@ class NodeService:
         waiting = (task for tasks in (state.ready, state.constrained) for task in tasks)
         return any(self._name not in str(task.key) for task in waiting)
 
-    def _set_up(self) -> Equipment:
+    def _set_up(self) -> NodeContext:
         """Set up an external cluster's worker, in a folder that Dask removes if the worker dies."""
         worker = self._worker
         environment = dict(os.environ)
@@ -163,7 +165,9 @@ class NodeService:
         self._cleanup.callback(disk.remove, Path(folder), ignore_errors=True)
         scratch = self._cleanup.enter_context(contextlib.closing(Scratch(Path(folder))))
         runners = self._cleanup.enter_context(contextlib.closing(Runners(scratch, environment)))
-        return Equipment(offer, scratch, runners, lambda text: _logger.info("dasktrain: %s", text))
+        return NodeContext(
+            offer, scratch, runners, lambda text: _logger.info("dasktrain: %s", text)
+        )
 
     async def _serve_and_rejoin(self) -> str:
         """Join again after each loss, for as long as the master is on the scheduler."""

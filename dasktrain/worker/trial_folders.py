@@ -7,7 +7,7 @@ from collections.abc import Awaitable, Callable, Collection
 from dataclasses import replace
 
 from dasktrain import disk
-from dasktrain.protocol import folder_shape, wire
+from dasktrain.protocol import folder_layout, wire
 from dasktrain.protocol.masking import Mask
 from dasktrain.protocol.trial_files import inside
 from dasktrain.worker.downloads import Downloads
@@ -37,7 +37,7 @@ class TrialFolders:
             self.parent.mkdir()
         if files := assignment.parent_files:
             await downloads.cached([(file, inside(self.parent, file.name)) for file in files])
-            folder_shape.restore(self.parent, for_a_trial=False)
+            folder_layout.restore(self.parent, for_a_trial=False)
 
     async def upload(
         self,

@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import IO
 
 from dasktrain.disk import audience, sha256_of, stamp_of
-from dasktrain.protocol import folder_shape
+from dasktrain.protocol import folder_layout
 from dasktrain.protocol.masking import Mask
 from dasktrain.protocol.trial_files import LOG, TRIALS_OWN_LOG, is_part_of
 from dasktrain.protocol.wire import CHUNK_BYTES, Chunk, FileRef, FileSum
@@ -71,7 +71,7 @@ class Uploads:
 
     def _changed_chunks(self, open_files: Collection[str]) -> Iterator[Chunk]:
         now = _file_system_time(self._folder.parent)
-        contents = folder_shape.describe(self._folder)
+        contents = folder_layout.describe(self._folder)
         _check_names(contents)
         self.external_links = contents.external_links
         sent, self.manifest = self.manifest, {}
@@ -175,7 +175,7 @@ def _file_system_time(folder: Path) -> int:
         return os.fstat(file.fileno()).st_ctime_ns
 
 
-def _check_names(contents: folder_shape.Contents) -> None:
+def _check_names(contents: folder_layout.Contents) -> None:
     names = [*contents.files, *contents.links, *contents.empty_folders]
     for name in names:
         if len(os.fsencode(name)) > _MAX_NAME_BYTES:

@@ -88,7 +88,7 @@ def test_trials_that_lost_their_checkpoints_before_the_length_was_known_can_stil
     (best,) = simulation.run().kept("search")
     assert best.plan.hps == {"params.x": 11}
     assert ("search", events.WeightsDropped(number=best.number)) in simulation.log
-    early = (step for step in each_moment(simulation) if not step.under_way)
+    early = (step for step in each_moment(simulation) if not step.in_progress)
     saved = ([t for t in step.paused.values() if t.checkpoint and t.reached == 1] for step in early)
     assert max(map(len, saved)) <= 3
 

@@ -109,7 +109,7 @@ def test_whatever_the_user_does_no_trial_or_verdict_mixes_two_versions(monkeypat
         if dice.random() < chance:
             key, step = dice.choice(["trials", "concurrency"]), dice.choice(["search", "fit"])
             state = project.state().steps[step]
-            number = dice.choice([*state.under_way, *state.paused] or [0])
+            number = dice.choice([*state.in_progress, *state.paused] or [0])
             requests = [
                 Request("stop_trial", (step, str(number))),
                 Request("set", (f"steps.search.{key}={dice.randint(1, 8)}",)),

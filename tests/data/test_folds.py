@@ -7,7 +7,7 @@ from collections import Counter
 import pytest
 import torch
 
-from dasktrain.data.folds import Fold, Rows, divide
+from dasktrain.data.holdout import Fold, Rows, divide
 from dasktrain.errors import InputError, Paused, TrialError
 from dasktrain.spec.schema.data import CsvData
 from tests.training.local_trial import LocalTrial

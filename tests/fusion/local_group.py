@@ -13,19 +13,19 @@ def run_group(trials, joins_at=None):
 
     A trial gets `performance`, or else `error`.
     """
-    cache, loops, chores = {}, {}, {}
+    cache, loops, requests = {}, {}, {}
     coming = dict(zip(trials, joins_at or [0] * len(trials), strict=True))
 
     def advance(trial):
         try:
-            chores[trial] = next(loops[trial])
+            requests[trial] = next(loops[trial])
             return
         except StopIteration as end:
             trial.performance = end.value
         except (TrialError, Pruned, Paused, Killed) as error:
             trial.error = error
         del loops[trial]
-        chores.pop(trial, None)
+        requests.pop(trial, None)
 
     with switched_for_a_group(TrainerWork(trials[0].desc).settings):
         epoch = 0
@@ -37,8 +37,8 @@ def run_group(trials, joins_at=None):
                 del coming[trial]
             for trial in list(loops):
                 advance(trial)
-            while busy := [trial for trial in loops if chores[trial]]:
-                for position in do_next([chores[trial] for trial in busy]):
+            while busy := [trial for trial in loops if requests[trial]]:
+                for position in do_next([requests[trial] for trial in busy]):
                     advance(busy[position])
             epoch += 1
     return trials

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from dasktrain.core.state.events import TrialPaused
-from dasktrain.data.folds import Fold
+from dasktrain.data.holdout import Fold
 from dasktrain.training.inference.averaging import Scope
 from dasktrain.training.inference.ensemble import greedy
 from tests.harness import result_of

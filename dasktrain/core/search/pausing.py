@@ -79,7 +79,7 @@ class PausingSearcher(Searcher):
         yield from self._first_promotions()
         while not self.reason_to_stop(now) and (choice := self._choose(now)):
             if choice.promotion is None:
-                over = not self._step.under_way
+                over = not self._step.in_progress
                 for trial in list(self._step.paused.values()) if over else ():
                     yield self._pruning(trial, now)
                 return
@@ -102,7 +102,7 @@ class PausingSearcher(Searcher):
     def _choose(self, now: float) -> _Choice | None:
         """The next promotion, or `None` while one that it has to see is still running."""
         step, is_late = self._step, self.is_out_of_time(now)
-        counts = (step.promotions_given, len(step.trials), len(step.under_way), len(step.paused))
+        counts = (step.promotions_given, len(step.trials), len(step.in_progress), len(step.paused))
         key = (counts, self._plan, self._exhausted, is_late)
         if key != self._choice[0]:
             self._choice = (key, self._choose_anew(is_late))
@@ -110,7 +110,7 @@ class PausingSearcher(Searcher):
 
     def _choose_anew(self, is_late: bool) -> _Choice | None:
         lag, given = self._plan.step.reproducible, self._step.promotions_given
-        busy = [t.promotions[-1].position for t in self._step.under_way.values() if t.promotions]
+        busy = [t.promotions[-1].position for t in self._step.in_progress.values() if t.promotions]
         if lag and min(busy, default=math.inf) <= given - lag:
             return None
         choice = self._choice_from(given - lag + 1 if lag else given, is_late)

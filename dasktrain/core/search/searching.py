@@ -152,7 +152,7 @@ class Searcher:
         lag, index = self._plan.step.reproducible, self._first_free_index()
         found = self._affordable_by(budget, max(0, index - lag + 1) if lag else None)
         # Once all trials have ended, timing no longer matters, so all of them may be counted.
-        is_stuck = found == 0 and not self._step.under_way
+        is_stuck = found == 0 and not self._step.in_progress
         return self._affordable_by(budget, None) if is_stuck else found
 
     def _affordable_by(self, budget: float, end: int | None) -> int | None:
@@ -188,7 +188,7 @@ class Searcher:
         lag = self._plan.step.reproducible
         if not lag:
             return True
-        unfinished = self._step.under_way.values()
+        unfinished = self._step.in_progress.values()
         return all(_index(trial) > index - lag for trial in unfinished)
 
     def propose(self, now: float) -> events.TrialPlanned | None:
@@ -264,7 +264,7 @@ class Searcher:
             yield from self._first_promotions()
 
     def _first_promotions(self) -> Iterator[events.TurnGiven]:
-        for trial in sorted(self._step.under_way.values(), key=_index):
+        for trial in sorted(self._step.in_progress.values(), key=_index):
             if not trial.promotions and not trial.retraining:
                 yield events.TurnGiven(number=trial.number, until=self._first_until(trial))
 

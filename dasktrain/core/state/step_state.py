@@ -37,7 +37,7 @@ class StepState:
     """The trials that an update made obsolete. Another update may bring them back."""
     archived: list[TrialState] = field(default_factory=list)
     """The trials archived by `--redo` or a restart, which never come back."""
-    under_way: dict[int, TrialState] = field(default_factory=dict)
+    in_progress: dict[int, TrialState] = field(default_factory=dict)
     """The unstarted and the running ones of `trials`. `paused` has the paused ones."""
     paused: dict[int, TrialState] = field(default_factory=dict)
     waiting: dict[tuple[int, int], TrialState] = field(default_factory=dict)
@@ -64,7 +64,7 @@ class StepState:
         return trial if event.part is None else trial.parts[event.part]
 
     def unfinished(self) -> list[TrialState]:
-        return [*self.under_way.values(), *self.paused.values()]
+        return [*self.in_progress.values(), *self.paused.values()]
 
     def changed_since(self, version: int) -> list[TrialState]:
         """The trials that have changed since the step had this `version`, the latest first."""
@@ -128,7 +128,7 @@ class StepState:
         """Update the indexes by status. Call this after any change to a trial or its subtrial."""
         self._changed_at.pop(trial.number, None)
         self._changed_at[trial.number] = self.version
-        _file(self.under_way, trial.number, trial, "unstarted", "running")
+        _file(self.in_progress, trial.number, trial, "unstarted", "running")
         _file(self.paused, trial.number, trial, "paused")
         for training in (part or trial).trainings:
             _file(self.waiting, training.key, training, "unstarted")
@@ -170,7 +170,7 @@ class StepState:
         for number in event.again:
             self.trials[number].reopen(None)
             self.trials[number].promotions = ()
-        self.under_way, self.paused, self.waiting, self.running = {}, {}, {}, {}
+        self.in_progress, self.paused, self.waiting, self.running = {}, {}, {}, {}
         self._changed_at = {}
         for trial in self.trials.values():
             self._sort_by_status(trial)

@@ -57,7 +57,7 @@ class StepDecisions:
         self._retention = Retention(run, self.state, emit)
         trainings = (each for trial in self.state.trials.values() for each in trial.trainings)
         self._short_of_memory = [each for each in trainings if each.least_gpus]
-        for trial in list(self.state.under_way.values()):
+        for trial in list(self.state.in_progress.values()):
             self._aggregate(trial, now)
         for trial in self.state.unfinished():
             if run.changes_since(trial):

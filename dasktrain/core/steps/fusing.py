@@ -27,19 +27,19 @@ def _group_of(trial: TrialState) -> tuple[str, float]:
     return trial.work.group_key, trial.least_gpus
 
 
-def seated(lease: Lease) -> list[TrialState]:
+def active_trials(lease: Lease) -> list[TrialState]:
     return [trial for trial in lease.running if trial not in lease.leaving]
 
 
 def has_capacity(plan: StepPlan, lease: Lease) -> bool:
-    group = seated(lease)
+    group = active_trials(lease)
     return all(len(group) < _capacity(plan, trial) for trial in group)
 
 
 def compatible_with(
     plan: StepPlan, lease: Lease, waiting: Iterable[TrialState]
 ) -> Iterator[TrialState]:
-    group, size = _group_of(lease.trials[0]), len(seated(lease))
+    group, size = _group_of(lease.trials[0]), len(active_trials(lease))
     return (each for each in waiting if _group_of(each) == group and size < _capacity(plan, each))
 
 

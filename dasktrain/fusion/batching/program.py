@@ -16,7 +16,7 @@ Draws = dict[torch.Generator, Tensor]
 """One trial's RNG state for each of torch's default generators."""
 
 
-def current_draws(device: torch.device) -> Draws:
+def current_rng_states(device: torch.device) -> Draws:
     generators = [torch.default_generator]
     if device.type == "cuda":
         generators.append(torch.cuda.default_generators[device.index])

@@ -75,7 +75,7 @@ class SavedModels:
         names = (f"{OWN_FOLDER}/{name}" for name in (os.listdir(own) if own.is_dir() else ()))
         return next((name for name in names if name.startswith(MODEL)), None)
 
-    def write_account(self) -> None:
+    def write_history(self) -> None:
         disk.write(self._folder / _HISTORY, json.dumps(self._history.plain()))
 
     def improves(self, metrics: Mapping[str, Any]) -> bool:

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from dasktrain.data.folds import UNUSED_VAL, Rows, divide
+from dasktrain.data.holdout import UNUSED_VAL, Rows, divide
 from dasktrain.data.source import DataSource, UnknownCells
 from dasktrain.data.splits import Arrays, Data, Split
 from dasktrain.data.tables.table import Table, plain_name

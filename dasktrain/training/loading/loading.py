@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from dasktrain.data.folds import UNUSED_VAL, Fold, hold_out_val
+from dasktrain.data.holdout import UNUSED_VAL, Fold, hold_out_val
 from dasktrain.data.splits import Data, Split, as_split, as_stages
 from dasktrain.errors import TrialError
 from dasktrain.seeds import seed_all

@@ -22,7 +22,7 @@ from dasktrain.training.checkpoint.files import (
     history_csv,
 )
 from dasktrain.training.checkpoint.saver import Files, Saver
-from dasktrain.training.evaluation import Scores, score
+from dasktrain.training.inference.evaluation import Scores, score
 from dasktrain.training.loop.pace import Pace
 from dasktrain.training.loop.schedule import steps_of_stages
 from dasktrain.training.loop.state import State

@@ -15,8 +15,6 @@ from dasktrain.data.splits import Batch
 from dasktrain.errors import TrialError
 from dasktrain.seeds import derive_seed, seed_all
 from dasktrain.spec.schema.trainer import Trainer
-from dasktrain.training.advice import LARGE_SPREAD, about_streams
-from dasktrain.training.attack import attacked, check_range, is_attacked
 from dasktrain.training.callbacks import Callbacks, StopEarly
 from dasktrain.training.forward import Forward, weight_dtype
 from dasktrain.training.loading.loading import validated_splits
@@ -24,6 +22,8 @@ from dasktrain.training.loop.schedule import Schedule
 from dasktrain.training.modes import single_row
 from dasktrain.training.optim.optimizers import build_optimizer, load_optimizer, needs_closure
 from dasktrain.training.optim.quick_adam import quick_step
+from dasktrain.training.scoring.advice import LARGE_SPREAD, about_streams
+from dasktrain.training.scoring.attack import attacked, check_range, is_attacked
 from dasktrain.training.scoring.goals import scheduler_goal, stopping_goal
 from dasktrain.training.scoring.metrics import Tally
 from dasktrain.training.setup import Setup

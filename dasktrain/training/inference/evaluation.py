@@ -10,8 +10,8 @@ import torch
 
 from dasktrain.data.nested import map_tensors
 from dasktrain.spec.schema.settings import Component
-from dasktrain.training.attack import attacked, check_range
 from dasktrain.training.loading.batches import Batches
+from dasktrain.training.scoring.attack import attacked, check_range
 from dasktrain.training.scoring.metrics import Metrics, Tally
 from dasktrain.training.scoring.task import Task
 from dasktrain.training.setup import Setup
