@@ -12,7 +12,8 @@ from dasktrain.core.state import events
 from dasktrain.core.state.run_state import Inputs, RunState
 from dasktrain.core.steps.decisions import StepDecisions
 from dasktrain.core.steps.endings import ending_of
-from dasktrain.protocol.wire import Offer, Outcome
+from dasktrain.protocol.attempt_types import Outcome
+from dasktrain.protocol.node_messages import Offer
 from dasktrain.spec.checks.validation import validate_plans
 from dasktrain.spec.document import Document
 from dasktrain.spec.load.resolving import resolve_pipeline

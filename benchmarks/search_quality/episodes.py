@@ -10,7 +10,7 @@ from benchmarks.search_quality.dasktrain_tuner import any_slot, open_search
 from benchmarks.tables import progress, table
 from dasktrain.core.state.trial_state import TrialState
 from dasktrain.core.steps.decisions import StepDecisions
-from dasktrain.protocol.wire import Outcome
+from dasktrain.protocol.attempt_types import Outcome
 
 _STEPS = 20_000
 _TRIALS = 16

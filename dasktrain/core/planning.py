@@ -14,7 +14,7 @@ from dasktrain.core.state.run_state import RunState
 from dasktrain.core.state.step_state import StepState
 from dasktrain.core.state.trial_state import TrialState
 from dasktrain.errors import RunFailed
-from dasktrain.protocol.wire import TRAINER_RULES
+from dasktrain.protocol.attempt_types import TRAINER_RULES
 from dasktrain.spec.pipeline import MeanOfLast
 from dasktrain.spec.plain import digest, same
 from dasktrain.spec.planning.limits import too_many_trials

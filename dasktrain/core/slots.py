@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 
 from dasktrain.core.state.trial_state import TrialState
-from dasktrain.protocol.wire import Offer, gpu_share
+from dasktrain.protocol.node_messages import Offer, gpu_share
 
 
 @dataclass(frozen=True)

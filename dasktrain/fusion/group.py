@@ -14,8 +14,8 @@ from dasktrain.errors import Stopped
 from dasktrain.fusion.stack import BlockRequest, run_together
 from dasktrain.fusion.trial import FusedTrial
 from dasktrain.isolation.sandbox import Sandbox
+from dasktrain.protocol.attempt_types import TrialKey
 from dasktrain.protocol.runner_messages import Regroup, RunnerSetup, RunTrial, SyncPoint
-from dasktrain.protocol.wire import TrialKey
 from dasktrain.runner.channel import WorkerChannel
 from dasktrain.spec.schema.trainer import Trainer
 from dasktrain.spec.work import TrainerWork

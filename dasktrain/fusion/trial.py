@@ -15,9 +15,9 @@ from dasktrain.errors import Paused, Pruned, Stopped
 from dasktrain.fusion.loop import Coroutine, FusedLoop, Written
 from dasktrain.fusion.stack import BlockRequest
 from dasktrain.isolation.sandbox import Sandbox, Stamp, stamp_of
+from dasktrain.protocol.attempt_types import Outcome, Position, Progress, Report
 from dasktrain.protocol.gpu_errors import ABOUT_A_GPU
 from dasktrain.protocol.runner_messages import Commit, News, RunnerSetup, RunTrial
-from dasktrain.protocol.wire import Outcome, Position, Progress, Report
 from dasktrain.runner.channel import WorkerChannel
 from dasktrain.runner.failures import failure
 from dasktrain.runner.reports import final_metrics

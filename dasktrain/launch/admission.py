@@ -19,8 +19,8 @@ from dasktrain.nodes import credentials
 from dasktrain.nodes.options import Options
 from dasktrain.project import data_files
 from dasktrain.project.command_files import SUFFIXES
+from dasktrain.protocol.attempt_types import TRAINER_RULES
 from dasktrain.protocol.join_file import join_address, split_address
-from dasktrain.protocol.wire import TRAINER_RULES
 from dasktrain.spec.document import Document
 from dasktrain.spec.load.resolving import resolve_pipeline
 from dasktrain.spec.load.steering import carried_over, checked_plans, what_was_set

@@ -29,8 +29,8 @@ from dasktrain.master.recorder import Recorder
 from dasktrain.nodes import credentials
 from dasktrain.nodes.options import Options
 from dasktrain.project.snapshot import source_reader
+from dasktrain.protocol.slot_messages import Preload
 from dasktrain.protocol.variables import Variables
-from dasktrain.protocol.wire import Preload
 from dasktrain.spec.checks.credentials import credential_variables
 from dasktrain.spec.load.steering import what_was_set
 from dasktrain.spec.planning.auto import describe_settled

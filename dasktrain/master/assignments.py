@@ -20,7 +20,8 @@ from dasktrain.disk import sha256_within, walk
 from dasktrain.errors import RunFailed
 from dasktrain.master.file_server import FileServer
 from dasktrain.master.recorder import Recorder
-from dasktrain.protocol import wire
+from dasktrain.protocol.attempt_types import Assignment, Candidate
+from dasktrain.protocol.file_messages import FileRef
 from dasktrain.protocol.trial_files import CHECKPOINT, FAILED_ATTEMPT, LOG, MODEL_FILE, is_part_of
 from dasktrain.protocol.trial_info import TrialInfo
 from dasktrain.spec.planning.plan import FolderModel, StepPlan
@@ -63,13 +64,13 @@ class Assigner:
     def _plan(self) -> StepPlan:
         return self._decisions.plan
 
-    async def assign(self, trial: TrialState, token: str, slot: Slot) -> wire.Assignment:
+    async def assign(self, trial: TrialState, token: str, slot: Slot) -> Assignment:
         """Build the assignment. Await `Recorder.synced` first, so that the checkpoint is in place.
 
         Raises `DamagedCheckpoint`, or `RunFailed` if the parent's files are gone or changed.
         """
         plan = self._plan
-        assignment = wire.Assignment(
+        assignment = Assignment(
             token=token,
             number=trial.number,
             desc=trial.plan.desc,
@@ -107,7 +108,7 @@ class Assigner:
             return assignment
         return await asyncio.to_thread(self._with_files, assignment, trial)
 
-    def _with_files(self, assignment: wire.Assignment, trial: TrialState) -> wire.Assignment:
+    def _with_files(self, assignment: Assignment, trial: TrialState) -> Assignment:
         if checkpoint := trial.checkpoint:
             files = self._files_of(checkpoint, trial)
             assignment = dataclasses.replace(assignment, files=files)
@@ -140,9 +141,7 @@ class Assigner:
             assignment, parent=record, parent_files=files, parent_weights=parent.weights
         )
 
-    def _with_candidates(
-        self, assignment: wire.Assignment, links: list[dict[str, Any]]
-    ) -> wire.Assignment:
+    def _with_candidates(self, assignment: Assignment, links: list[dict[str, Any]]) -> Assignment:
         candidates, files = [], []
         for position, link in enumerate(links):
             step, parent = link["step_name"], planning.linked(self._run, link)
@@ -152,14 +151,14 @@ class Assigner:
             offered = self._offer_model(folder, names, recorded_hashes(parent))
             files += [dataclasses.replace(file, name=f"{place}/{file.name}") for file in offered]
             desc = parent.plan.desc
-            candidates.append(wire.Candidate(step, parent.number, desc, place, parent.weights))
+            candidates.append(Candidate(step, parent.number, desc, place, parent.weights))
         return dataclasses.replace(
             assignment, candidates=tuple(candidates), parent_files=tuple(files)
         )
 
     def _offer_model(
         self, folder: Path, names: list[str], recorded: Iterable[tuple[str, str]]
-    ) -> tuple[wire.FileRef, ...]:
+    ) -> tuple[FileRef, ...]:
         """Offer a parent's files to nodes, after checking its models against `recorded` hashes."""
         try:
             files = self._file_server.offer(folder, names)
@@ -171,7 +170,7 @@ class Assigner:
                 raise RunFailed(changed_weights(folder / weights))
         return files
 
-    def _files_of(self, checkpoint: Checkpoint, trial: TrialState) -> tuple[wire.FileRef, ...]:
+    def _files_of(self, checkpoint: Checkpoint, trial: TrialState) -> tuple[FileRef, ...]:
         folder = self._folder.trial(self._plan.name, trial)
         if checkpoint.checksums is None:
             names = [name for name, _ in walk(folder) if not is_part_of(name, FAILED_ATTEMPT)]

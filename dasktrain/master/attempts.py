@@ -20,9 +20,11 @@ from dasktrain.master.dispatching import Dispatching
 from dasktrain.master.provenance import take_environment
 from dasktrain.master.recorder import Recorder
 from dasktrain.master.step_run import StepRun
-from dasktrain.protocol import wire
+from dasktrain.protocol.attempt_types import Assignment, Outcome
+from dasktrain.protocol.lease_messages import Decision, Update
+from dasktrain.protocol.slot_messages import Begin, Claim, FileEdited, GiveUp, GpusFailed
 
-_STALE = wire.Decision(stale=True)
+_STALE = Decision(stale=True)
 
 
 class Attempts:
@@ -43,10 +45,10 @@ class Attempts:
         self._dispatcher, self._inbox = dispatching.dispatcher, dispatching.inbox
         self._other_nodes_may_come = other_nodes_may_come
 
-    def begin(self, call: wire.Begin) -> bool:
+    def begin(self, call: Begin) -> bool:
         return self._dispatcher.begin(call.slot)
 
-    async def claim(self, call: wire.Claim) -> wire.Assignment | None:
+    async def claim(self, call: Claim) -> Assignment | None:
         """The slot's next assignment, once there is one, or `None` if the slot is closed."""
         slot = self._dispatcher.slots.get(call.slot)
         if slot and slot.state is not SlotState.CLOSING:
@@ -60,7 +62,7 @@ class Attempts:
         await self._recorder.synced()  # the slot's last update may have come with this claim
         return None
 
-    async def _next_assignment(self, slot: Slot, step: StepRun) -> wire.Assignment | None:
+    async def _next_assignment(self, slot: Slot, step: StepRun) -> Assignment | None:
         gang, has_waited = slot.gang, False
         while slot.state is not SlotState.CLOSING and len(gang.slots) > 1:
             if gang.lease:
@@ -91,18 +93,14 @@ class Attempts:
     def start(self, trial: TrialState, gang: Gang) -> None:
         self._dispatcher.start(gang, trial, self._recorder.now())
 
-    async def _only_assignment(
-        self, slot: Slot, lease: Lease, step: StepRun
-    ) -> wire.Assignment | None:
+    async def _only_assignment(self, slot: Slot, lease: Lease, step: StepRun) -> Assignment | None:
         if not lease.trials:  # the search has stopped the trial
             return None
         (trial,) = lease.trials
         await self._recorder.synced()
         return await self.assignment(trial, slot, lease)
 
-    async def assignment(
-        self, trial: TrialState, slot: Slot, lease: Lease
-    ) -> wire.Assignment | None:
+    async def assignment(self, trial: TrialState, slot: Slot, lease: Lease) -> Assignment | None:
         """A trial's assignment, or `None` if its attempt ends. Await `Recorder.synced` first."""
         try:
             return await self._steps[slot.gang.step].assigner.assign(trial, lease.token, slot)
@@ -120,7 +118,7 @@ class Attempts:
         is_leased = self._dispatcher.lease(lease.token) is not None and trial in lease.trials
         return is_leased and trial.status == "running"
 
-    async def update(self, call: wire.Update, *, sync: bool = True) -> wire.Decision:
+    async def update(self, call: Update, *, sync: bool = True) -> Decision:
         """Record an attempt's log, reports, checkpoint or end.
 
         With `sync`, a checkpoint or a pruning is on disk before the node hears of it.
@@ -136,7 +134,7 @@ class Attempts:
             if trials and call.end:
                 outcomes.settle_group_failure(self._dispatcher, lease, call.end, now())
                 step.wake()
-            return wire.Decision(stale=not trials)
+            return Decision(stale=not trials)
         (trial,) = trials
         if call.environment:
             take_environment(self._recorder, step.name, trial, call.environment)
@@ -155,10 +153,10 @@ class Attempts:
             return _STALE
         if sync and (call.checkpoint is not None or trial.pruned_by):
             await self._recorder.synced()
-        return wire.Decision(pruned=trial.pruned_by is not None)
+        return Decision(pruned=trial.pruned_by is not None)
 
     async def _take_files_and_end(
-        self, call: wire.Update, lease: Lease, trial: TrialState, step: StepRun
+        self, call: Update, lease: Lease, trial: TrialState, step: StepRun
     ) -> None:
         end, pool, now = call.end, self._dispatcher, self._recorder.now
         folder = self._recorder.folder.trial(step.name, trial)
@@ -166,7 +164,7 @@ class Attempts:
         has_files = bool(call.manifest or call.checkpoint or trial.delivery)
         ends_upload = has_files and call.manifest is not None
         ending = None
-        if isinstance(end, wire.Outcome):
+        if isinstance(end, Outcome):
             if outcomes.settle_unfinished(pool, lease, trial, end, now()):
                 self._dispatching.wake_slots(step.name)
                 return
@@ -177,7 +175,7 @@ class Attempts:
         try:
             if ends_upload or call.chunks:
                 await self._inbox.take(call, folder, is_last=ends_upload)
-            if isinstance(end, wire.Outcome) and self._is_running(lease, trial):
+            if isinstance(end, Outcome) and self._is_running(lease, trial):
                 ending = ending_of(step.decisions.plan, trial, end, now())
                 if ends_upload and ending.weights:
                     await self._inbox.place_weights(call, ending.weights, folder)
@@ -193,7 +191,7 @@ class Attempts:
             name = self._inbox.hand_over(call)
             step.decisions.checkpoint(trial, Checkpoint(name, call.checkpoint, checksums))
         elif end and not outcomes.settle_failure(pool, lease, trial, end, now(), self._others_have):
-            assert ending and isinstance(end, wire.Outcome)
+            assert ending and isinstance(end, Outcome)
             upload = self._inbox.hand_over(call) if ends_upload else None
             sha256 = sha256_within(checksums, ending.weights) if ending.weights else None
             ending = dataclasses.replace(ending, delivery=upload, weights_sha256=sha256)
@@ -206,7 +204,7 @@ class Attempts:
     def _others_have(self, module: str) -> bool:
         return self._other_nodes_may_come and _head_node_has(module)
 
-    def file_edited(self, call: wire.FileEdited) -> None:
+    def file_edited(self, call: FileEdited) -> None:
         """Stop the run because an input file has changed. All checkpoints predate the edit."""
         if call.slot in self._dispatcher.slots:
             stored = self._recorder.run.inputs.stored
@@ -221,10 +219,10 @@ class Attempts:
             )
             self._recorder.fail(RunFailed(problem))
 
-    def give_up(self, call: wire.GiveUp | wire.GpusFailed) -> None:
+    def give_up(self, call: GiveUp | GpusFailed) -> None:
         if slot := self._dispatcher.slots.get(call.slot):
             now = self._recorder.now()
-            if isinstance(call, wire.GpusFailed):
+            if isinstance(call, GpusFailed):
                 faults.gpus_failed(self._dispatcher, slot, call.causes, call.kind, now)
             elif call.may_pass:
                 faults.slot_failed(self._dispatcher, slot, call.cause, now)

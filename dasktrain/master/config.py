@@ -7,8 +7,8 @@ from typing import Protocol
 
 from dasktrain.core.state.run_state import RunState
 from dasktrain.nodes.options import Options
-from dasktrain.protocol import wire
 from dasktrain.protocol.join_file import JoinFile
+from dasktrain.protocol.node_messages import Offer
 from dasktrain.protocol.variables import Variables
 from dasktrain.store.layout import RunFolder
 from dasktrain.worker.runners import Runners
@@ -33,7 +33,7 @@ class MasterConfig:
     """The settings and resources that `launch` sets up for the master."""
 
     options: Options
-    offer: wire.Offer | None
+    offer: Offer | None
     """The master's own node, if it runs trials."""
     variables: Variables
     join: JoinFile

@@ -20,12 +20,13 @@ from dasktrain.master.recorder import Recorder
 from dasktrain.nodes.cluster import Cluster
 from dasktrain.nodes.membership import Membership
 from dasktrain.nodes.provider import Provider
-from dasktrain.protocol import wire
+from dasktrain.protocol.lease_messages import AwaitHalt, Gather, Halt
+from dasktrain.protocol.slot_messages import Preload, SlotRequest
 
 
 @dataclass(frozen=True)
 class _OpenStep:
-    preload: wire.Preload
+    preload: Preload
     wake: Callable[[], None]
     """Wakes the step's `StepRun` before its next poll."""
 
@@ -51,7 +52,7 @@ class Dispatching:
             self._node_joined(node)
 
     def add_step(
-        self, decisions: StepDecisions, preload: wire.Preload, wake: Callable[[], None]
+        self, decisions: StepDecisions, preload: Preload, wake: Callable[[], None]
     ) -> None:
         self._steps[decisions.plan.name] = _OpenStep(preload, wake)
         self.dispatcher.add_step(decisions)
@@ -102,7 +103,7 @@ class Dispatching:
 
     def _open(self, slot: Slot) -> None:
         plan, node = self._recorder.run.inputs.plans[slot.gang.step], self._nodes[slot.node.name]
-        order = wire.SlotRequest(
+        order = SlotRequest(
             slot=slot.name,
             cpus=slot.gang.request.cpus,
             gpus=slot.gang.request.gpus,
@@ -159,13 +160,13 @@ class Rendezvous:
         self._lease_of = lease_of
         self._exchanges: dict[str, _Exchange] = defaultdict(_Exchange)
 
-    async def answer(self, call: wire.Gather | wire.Halt | wire.AwaitHalt) -> Any:
+    async def answer(self, call: Gather | Halt | AwaitHalt) -> Any:
         if (lease := self._lease_of(call.token)) is None:
             return None
         exchange, nodes = self._exchanges[call.token], len(lease.gang.slots)
-        if isinstance(call, wire.Halt):
+        if isinstance(call, Halt):
             exchange.halted.set()
-        elif isinstance(call, wire.AwaitHalt):
+        elif isinstance(call, AwaitHalt):
             await exchange.halted.wait()
         else:
             values = exchange.values[call.topic]

@@ -21,8 +21,8 @@ from dasktrain.master.config import MasterConfig
 from dasktrain.master.recorder import Recorder
 from dasktrain.project.code import ProjectCode
 from dasktrain.protocol.runner_messages import RunnerSetup, SaveModule
+from dasktrain.protocol.slot_messages import Preload
 from dasktrain.protocol.trial_files import MODEL
-from dasktrain.protocol.wire import Preload
 from dasktrain.spec.pipeline import Export
 from dasktrain.spec.planning.plan import StepPlan
 from dasktrain.store.models import recorded_hashes

@@ -14,7 +14,7 @@ from dasktrain.disk import audience, sha256_of, stamp_of, walk
 from dasktrain.errors import RunFailed
 from dasktrain.project.code import OBJECTS
 from dasktrain.project.snapshot import upper_folders
-from dasktrain.protocol import wire
+from dasktrain.protocol.file_messages import CHUNK_BYTES, Bundle, FileRef, GetChunk
 from dasktrain.protocol.link import python_version
 from dasktrain.store.layout import RunFolder
 
@@ -30,13 +30,13 @@ class FileServer:
         self._paths: dict[str, set[Path]] = {}
 
     @cached_property
-    def bundle(self) -> wire.Bundle:
+    def bundle(self) -> Bundle:
         project = Path(self._stored.project)
         data = []
         for name, stamp in self._stored.files.items():
             size, mtime_ns, sha256 = stamp[:3]
             self._add(project / name, (size, mtime_ns), sha256)
-            data.append(wire.FileRef(name, size, sha256, mtime_ns))
+            data.append(FileRef(name, size, sha256, mtime_ns))
         code = self.offer(self._snapshot, [name for name, _ in walk(self._snapshot)])
         hashes = {file.name: file.sha256 for file in code}
         for name, sha256 in self._stored.sources.items():
@@ -52,7 +52,7 @@ class FileServer:
         folders = tuple(str(folder) for folder in inside if (self._snapshot / folder).is_dir())
         inode = project.stat().st_ino
         upper = upper_folders(project)
-        return wire.Bundle(
+        return Bundle(
             str(project),
             inode,
             code,
@@ -65,7 +65,7 @@ class FileServer:
             has_secrets=bool(self._pipeline.secrets),
         )
 
-    def offer(self, folder: Path, names: Iterable[str]) -> tuple[wire.FileRef, ...]:
+    def offer(self, folder: Path, names: Iterable[str]) -> tuple[FileRef, ...]:
         """Allow nodes to fetch these files, and return the references by which they can."""
         offered = []
         for name in names:
@@ -75,7 +75,7 @@ class FileServer:
                 self._add(path, stamp, sha256_of(path))
             sha256, executable = self._known[path][1], bool(status.st_mode & stat.S_IXUSR)
             offered.append(
-                wire.FileRef(
+                FileRef(
                     name, stamp[0], sha256, status.st_mtime_ns, executable, audience(status.st_mode)
                 )
             )
@@ -85,7 +85,7 @@ class FileServer:
         self._known[path] = (stamp, sha256)
         self._paths.setdefault(sha256, set()).add(path)
 
-    def chunk(self, call: wire.GetChunk) -> bytes:
+    def chunk(self, call: GetChunk) -> bytes:
         """One chunk of a file with the requested hash.
 
         If all such files were modified since, one is sent anyway: it may only have been touched,
@@ -95,7 +95,7 @@ class FileServer:
         for path in list(self._paths.get(call.sha256, ())):
             try:
                 with path.open("rb") as file:
-                    data = os.pread(file.fileno(), wire.CHUNK_BYTES, call.offset)
+                    data = os.pread(file.fileno(), CHUNK_BYTES, call.offset)
                     stamp, sha256 = self._known[path]
                     now = stamp_of(os.fstat(file.fileno()))[: len(stamp)]
                     if (stamp, sha256) == (now, call.sha256):

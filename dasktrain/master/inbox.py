@@ -7,7 +7,8 @@ import secrets
 from pathlib import Path
 
 from dasktrain.master.recorder import Recorder
-from dasktrain.protocol import wire
+from dasktrain.protocol.attempt_types import TrialKey
+from dasktrain.protocol.lease_messages import Update
 from dasktrain.protocol.trial_files import inside
 from dasktrain.store.uploads import Upload
 
@@ -17,10 +18,10 @@ class Inbox:
 
     def __init__(self, recorder: Recorder) -> None:
         self._recorder = recorder
-        self._uploads: dict[tuple[str, wire.TrialKey | None], Upload] = {}
+        self._uploads: dict[tuple[str, TrialKey | None], Upload] = {}
         self._being_written: set[str] = set()
 
-    async def take(self, update: wire.Update, target: Path, *, is_last: bool) -> None:
+    async def take(self, update: Update, target: Path, *, is_last: bool) -> None:
         """Store an update's chunks. With `is_last`, also check them against the manifest and sync.
 
         Raises `ValueError` if the files are not as they were announced.
@@ -45,13 +46,13 @@ class Inbox:
             if sender not in self._uploads:  # `discard` was called during the write
                 self._recorder.after_sync(upload.discard)
 
-    async def place_weights(self, update: wire.Update, weights: str, target: Path) -> None:
+    async def place_weights(self, update: Update, weights: str, target: Path) -> None:
         """Move the weights in place before the trial's end is recorded, so no record lacks them."""
         inside(target, weights)  # raises `ValueError` for a path that leaves the folder
         work = self._uploads[update.token, update.trial].place_early
         await asyncio.wrap_future(self._recorder.after_sync(work, weights, target))
 
-    def hand_over(self, update: wire.Update) -> str:
+    def hand_over(self, update: Update) -> str:
         """Release a complete upload, and return its name for the event that will record it."""
         return self._uploads.pop((update.token, update.trial)).name
 

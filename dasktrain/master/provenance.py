@@ -14,7 +14,7 @@ from dasktrain.core.state.trial_state import TrialState
 from dasktrain.master.recorder import Recorder
 from dasktrain.project.data_files import Stamp, stamp_if_there
 from dasktrain.project.libraries import Library, is_same_version, may_differ, version_here
-from dasktrain.protocol import wire
+from dasktrain.protocol.attempt_types import Environment
 
 
 def take_files(recorder: Recorder, files: Mapping[str, Stamp]) -> str | None:
@@ -48,7 +48,7 @@ def take_libraries(recorder: Recorder, step: str, libraries: tuple[Library, ...]
 
 
 def take_environment(
-    recorder: Recorder, step: str, trial: TrialState, environment: wire.Environment
+    recorder: Recorder, step: str, trial: TrialState, environment: Environment
 ) -> None:
     event = events.EnvironmentSeen(**trial.ids, **vars(environment))
     if trial.environments[-1:] != (event,):

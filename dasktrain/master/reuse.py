@@ -18,8 +18,8 @@ from dasktrain.core.steps.decisions import StepDecisions
 from dasktrain.errors import InputError
 from dasktrain.master.provenance import SharedInputs
 from dasktrain.master.recorder import Recorder
+from dasktrain.protocol.attempt_types import TRAINER_RULES
 from dasktrain.protocol.trial_files import is_part_of
-from dasktrain.protocol.wire import TRAINER_RULES
 from dasktrain.spec.planning.plan import StepPlan
 from dasktrain.store.layout import RunFolder
 from dasktrain.store.reading import RunReader, runs_in

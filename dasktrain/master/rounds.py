@@ -13,7 +13,7 @@ from dasktrain.errors import RunFailed
 from dasktrain.master.attempts import Attempts
 from dasktrain.master.recorder import Recorder
 from dasktrain.master.step_run import StepRun
-from dasktrain.protocol import wire
+from dasktrain.protocol.lease_messages import Lineup, Round, Update
 
 
 class Rounds:
@@ -27,9 +27,9 @@ class Rounds:
         self._recorder, self._dispatcher = recorder, dispatcher
         self._steps, self._attempts = steps, attempts
 
-    async def answer(self, call: wire.Round) -> wire.Lineup:
+    async def answer(self, call: Round) -> Lineup:
         if (lease := self._dispatcher.lease(call.token)) is None:
-            return wire.Lineup()
+            return Lineup()
         step, earlier = self._steps[lease.gang.step], lease.running
         await self._take(call.updates)
         ended = {each.trial for each in call.updates if each.end is not None}
@@ -43,10 +43,10 @@ class Rounds:
             assigned = [await self._attempts.assignment(each, slot, lease) for each in joining]
         except RunFailed as error:  # from a user's sampler, say
             step.fail(error)
-            return wire.Lineup()
+            return Lineup()
         running = set(active_trials(lease)) if self._dispatcher.lease(call.token) else set()
         staying = [trial for trial in earlier if trial in running and trial.key not in ended]
-        return wire.Lineup(
+        return Lineup(
             staying=tuple(trial.key for trial in staying),
             pruned=tuple(trial.key for trial in staying if trial.pruned_by),
             joining=tuple(
@@ -56,7 +56,7 @@ class Rounds:
             ),
         )
 
-    async def _take(self, updates: Sequence[wire.Update]) -> None:
+    async def _take(self, updates: Sequence[Update]) -> None:
         """Record the updates. Those with files run concurrently, to share their disk syncs."""
         with_files = []
         for update in updates:

@@ -37,7 +37,33 @@ from dasktrain.nodes.network import start_network
 from dasktrain.nodes.provider import Provider
 from dasktrain.nodes.providers import canceller_of_orphaned_jobs, make_provider, refuse_unservable
 from dasktrain.project.code import ProjectCode, resolve
-from dasktrain.protocol import link, wire
+from dasktrain.protocol import link
+from dasktrain.protocol.file_messages import (
+    FilesRead,
+    GetBundle,
+    GetChunk,
+    GetFilesRead,
+    GetSecrets,
+)
+from dasktrain.protocol.lease_messages import (
+    AwaitHalt,
+    Decision,
+    Gather,
+    Halt,
+    Lineup,
+    Round,
+    Update,
+)
+from dasktrain.protocol.node_messages import Beat, Call, Goodbye, Hello
+from dasktrain.protocol.slot_messages import (
+    Begin,
+    Claim,
+    FileEdited,
+    GiveUp,
+    GpusFailed,
+    Imported,
+    UpdateAndClaim,
+)
 from dasktrain.protocol.variables import KeyPair
 from dasktrain.store.lock import LockLost
 from dasktrain.store.node_list import NodeList
@@ -278,7 +304,7 @@ class Master:
             await self._backups.finish()
         await self._tracking.finish()
 
-    async def _answer(self, call: wire.Call[Any]) -> Any:
+    async def _answer(self, call: Call[Any]) -> Any:
         try:
             return await self._route(call)
         except Exception as error:
@@ -286,46 +312,46 @@ class Master:
             # Never answer: the node would take an error for a fault of its own.
             await asyncio.Event().wait()
 
-    async def _route(self, call: wire.Call[Any]) -> Any:
+    async def _route(self, call: Call[Any]) -> Any:
         attempts = self._attempts
         match call:
-            case wire.UpdateAndClaim() if attempts:
+            case UpdateAndClaim() if attempts:
                 await attempts.update(call.update, sync=False)
                 return await attempts.claim(call.claim)
-            case wire.Update():
-                return await attempts.update(call) if attempts else wire.Decision(stale=True)
-            case wire.Round():
-                return await self._rounds.answer(call) if self._rounds else wire.Lineup()
-            case wire.Begin() if attempts:
+            case Update():
+                return await attempts.update(call) if attempts else Decision(stale=True)
+            case Round():
+                return await self._rounds.answer(call) if self._rounds else Lineup()
+            case Begin() if attempts:
                 return attempts.begin(call)
-            case wire.Claim() if attempts:
+            case Claim() if attempts:
                 return await attempts.claim(call)
-            case wire.GiveUp() | wire.GpusFailed() if attempts:
+            case GiveUp() | GpusFailed() if attempts:
                 return attempts.give_up(call)
-            case wire.FileEdited() if attempts:
+            case FileEdited() if attempts:
                 return attempts.file_edited(call)
-            case wire.Gather() | wire.Halt() | wire.AwaitHalt():
+            case Gather() | Halt() | AwaitHalt():
                 return await self._rendezvous.answer(call)
-            case wire.Beat():
+            case Beat():
                 return await self._nodes.beat(call)
-            case wire.Hello():
+            case Hello():
                 return self._nodes.hello(call)
-            case wire.Goodbye():
+            case Goodbye():
                 return self._nodes.remove(call.node, "left")
-            case wire.Imported():
+            case Imported():
                 slot = self._dispatcher.slots.get(call.slot) if self._dispatcher else None
                 return slot and provenance.take_libraries(
                     self._recorder, slot.gang.step, call.libraries
                 )
-            case wire.FilesRead():
+            case FilesRead():
                 return provenance.take_files(self._recorder, call.files)
-            case wire.GetFilesRead():
+            case GetFilesRead():
                 return dict(self._run.files_read)
-            case wire.GetBundle():
+            case GetBundle():
                 return await asyncio.to_thread(lambda: self._file_server.bundle)
-            case wire.GetSecrets():
+            case GetSecrets():
                 return KeyPair().encrypt(self._config.variables.secrets, call.public_key)
-            case wire.GetChunk():
+            case GetChunk():
                 return await asyncio.to_thread(self._file_server.chunk, call)
         assert attempts is None, f"unknown call {call!r}"
         return None  # no step has begun, so the call is from a slot of an earlier master

@@ -11,7 +11,8 @@ from dasktrain import __version__
 from dasktrain.nodes.network import Network
 from dasktrain.nodes.shipped import Shipped
 from dasktrain.nodes.shipped.worker_plugin import NodePlugin, serve_slot
-from dasktrain.protocol import wire
+from dasktrain.protocol.node_messages import GPU_UNITS, Offer, per_gpu
+from dasktrain.protocol.slot_messages import SlotRequest
 
 
 def pickled_plugin(name: str) -> bytes:
@@ -30,10 +31,10 @@ class Cluster(ABC):
     plugin_name: str
 
     async def run_slot(
-        self, step: str, worker: str, offer: wire.Offer, request: wire.SlotRequest
+        self, step: str, worker: str, offer: Offer, request: SlotRequest
     ) -> str | None:
         """Submit a slot's future and wait for it to end. Returns its error as text, if any."""
-        units = len(request.gpu_ids) * wire.GPU_UNITS // wire.per_gpu(request.gpus)
+        units = len(request.gpu_ids) * GPU_UNITS // per_gpu(request.gpus)
         # An external worker declares no Dask resources, so it would never get a task with any.
         resources = None if offer.is_shared else {"CPU": request.cpus, "GPU": units}
 

@@ -30,7 +30,7 @@ from dasktrain.nodes.membership import Membership
 from dasktrain.nodes.network import Answer, Network
 from dasktrain.nodes.shipped import Shipped
 from dasktrain.nodes.shipped.proxy import CHANNELS, TICK_SECONDS, Proxy, channel_for
-from dasktrain.protocol import wire
+from dasktrain.protocol.node_messages import OWN_PLUGIN, Call, Hello
 
 _RECONNECT_SECONDS = 600
 """How long the master waits for a scheduler that it has lost."""
@@ -118,7 +118,7 @@ class ExternalCluster(Cluster):
 
     async def _serve(self) -> None:
         """Put the plugins into the cluster, and serve the nodes until the scheduler is lost."""
-        name = self.plugin_name = f"{wire.OWN_PLUGIN}_{secrets.token_hex(6)}"
+        name = self.plugin_name = f"{OWN_PLUGIN}_{secrets.token_hex(6)}"
         try:
             async with asyncio.timeout(max(self._nodes.timeout, _LEAVE_SECONDS)):
                 await self._install(name)
@@ -172,7 +172,7 @@ class ExternalCluster(Cluster):
             match received:
                 case ("call", number, message):
                     call = pickle.loads(message)
-                    if isinstance(call, wire.Hello):
+                    if isinstance(call, Hello):
                         self._workers.add(call.worker)
                     tasks.create_task(self._reply(number, call))
                 case ("joining", worker):
@@ -185,7 +185,7 @@ class ExternalCluster(Cluster):
                         self._workers.discard(worker)
                     self._in_main_thread(self._nodes.forget, worker)
 
-    async def _reply(self, number: int, call: wire.Call[object]) -> None:
+    async def _reply(self, number: int, call: Call[object]) -> None:
         answer = pickle.dumps(await self._answer(call))
         await self._comms[channel_for(answer)].write(("answer", number, answer))
 

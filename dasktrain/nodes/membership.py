@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 
 from dasktrain.core.slots import NodeState
 from dasktrain.nodes.cluster import Cluster
-from dasktrain.protocol import wire
+from dasktrain.protocol.node_messages import Beat, Hello, Instructions
 
 _WATCH_SECONDS = 0.2
 
@@ -72,7 +72,7 @@ class Membership:
             self.unusable[key] = entry
             self._say(f"{who} is not used: {why}")
 
-    def hello(self, call: wire.Hello) -> float:
+    def hello(self, call: Hello) -> float:
         for earlier in [node for node in self._nodes.values() if node.worker == call.worker]:
             self.remove(earlier.name, "was lost, and is back")
         node = self._nodes[call.node] = JoinedNode(call.node, call.offer, worker=call.worker)
@@ -83,17 +83,17 @@ class Membership:
         self.on_join(node)
         return self.timeout
 
-    async def beat(self, call: wire.Beat) -> wire.Instructions:
+    async def beat(self, call: Beat) -> Instructions:
         node = self._nodes.get(call.node)
         if node is not None and node.leave is None:
             node.last_heard, node.others_wait = time.monotonic(), call.others_wait
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(node.has_instructions.wait(), min(self.timeout / 5, 2))
         if node is None or call.node not in self._nodes:
-            return wire.Instructions(unknown=True)
+            return Instructions(unknown=True)
         node.has_instructions.clear()
         revoked, node.revoked = tuple(node.revoked), []
-        return wire.Instructions(revoked, node.leave, save=node.save)
+        return Instructions(revoked, node.leave, save=node.save)
 
     def revoke(self, name: str, slot: str) -> None:
         """Have a node kill what one of its slots runs."""

@@ -14,10 +14,10 @@ from collections.abc import AsyncIterator, Callable, Coroutine
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
-from dasktrain.protocol import wire
+from dasktrain.protocol.node_messages import Beat, Call, Instructions
 
 Result = TypeVar("Result")
-Answer = Callable[[wire.Call[Any]], Coroutine[Any, Any, Any]]
+Answer = Callable[[Call[Any]], Coroutine[Any, Any, Any]]
 
 _CLOSE_SECONDS = 3
 
@@ -54,19 +54,19 @@ class Network:
         """
         unanswered: dict[str, asyncio.Future[Any]] = {}
 
-        def ask(call: wire.Call[Any]) -> asyncio.Future[Any]:
+        def ask(call: Call[Any]) -> asyncio.Future[Any]:
             asked = asyncio.run_coroutine_threadsafe(answer(call), self._main_loop)
             return asyncio.wrap_future(asked)
 
-        async def forward(call: wire.Call[Any]) -> Any:
-            if not isinstance(call, wire.Beat):
+        async def forward(call: Call[Any]) -> Any:
+            if not isinstance(call, Beat):
                 return await ask(call)
             instructions = unanswered.pop(call.node, None) or ask(call)
             await asyncio.wait([instructions], timeout=node_timeout / 3)
             if instructions.done():
                 return instructions.result()
             unanswered[call.node] = instructions
-            return wire.Instructions()
+            return Instructions()
 
         return forward
 

@@ -13,7 +13,7 @@ from dasktrain.core.state.events import Event
 from dasktrain.core.state.run_state import RunState
 from dasktrain.errors import RunFailed
 from dasktrain.nodes.membership import Membership
-from dasktrain.protocol import wire
+from dasktrain.protocol.node_messages import Offer
 from dasktrain.store.layout import RunFolder
 
 Result = TypeVar("Result")
@@ -59,14 +59,12 @@ class Need:
 class Provider:
     """The provider for nodes that the user starts, and the base of those that start their own."""
 
-    def __init__(
-        self, nodes: Membership, own: wire.Offer | None, *, is_fixed: bool = False
-    ) -> None:
+    def __init__(self, nodes: Membership, own: Offer | None, *, is_fixed: bool = False) -> None:
         self._nodes, self._own = nodes, own
         self.is_fixed = is_fixed
         """Whether the master's own node is the only one that there will ever be, as under `run`."""
 
-    def expected(self) -> list[wire.Offer]:
+    def expected(self) -> list[Offer]:
         """The kinds of node that are known to come, whether or not one has joined yet."""
         return [self._own] if self._own else []
 

@@ -12,8 +12,8 @@ from dasktrain.errors import InputError
 from dasktrain.nodes.membership import Membership
 from dasktrain.nodes.options import Options
 from dasktrain.nodes.provider import Provider, RunAccess
-from dasktrain.protocol import wire
 from dasktrain.protocol.join_file import JoinFile
+from dasktrain.protocol.node_messages import Offer
 from dasktrain.spec.planning.plan import StepPlan
 
 if TYPE_CHECKING:
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 
 def make_provider(
-    master: RunAccess, nodes: Membership, own: wire.Offer | None, options: Options, join: JoinFile
+    master: RunAccess, nodes: Membership, own: Offer | None, options: Options, join: JoinFile
 ) -> Provider:
     """The provider that the flags and `queues` ask for. `join` has the master's local address."""
     queues, alone = master.run.inputs.pipeline.queues, options.mode == "run"
@@ -51,7 +51,7 @@ def canceller_of_orphaned_jobs(master: RunAccess, options: Options) -> Jobs | No
 
 
 def refuse_unservable(
-    plans: Mapping[StepPlan, float | None], own: wire.Offer | None, options: Options
+    plans: Mapping[StepPlan, float | None], own: Offer | None, options: Options
 ) -> None:
     """Raise `InputError` if the run could never get its nodes. Call it before writing anything.
 
@@ -70,7 +70,7 @@ def refuse_unservable(
         checked_system(queues).refuse_missing_commands()
 
 
-def _refuse_too_large(plan: StepPlan, settled: float | None, offer: wire.Offer) -> None:
+def _refuse_too_large(plan: StepPlan, settled: float | None, offer: Offer) -> None:
     if (nodes := plan.step.resources.nodes) > 1:
         raise InputError(
             f"steps.{plan.name}.resources.nodes: a trial needs {nodes} nodes, and `run` has only "

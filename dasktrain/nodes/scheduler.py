@@ -16,8 +16,9 @@ from dasktrain.errors import RunFailed
 from dasktrain.nodes.cluster import Cluster, pickled_plugin
 from dasktrain.nodes.credentials import EVERY_INTERFACE
 from dasktrain.nodes.network import Answer, Network
-from dasktrain.protocol import link, wire
+from dasktrain.protocol import link
 from dasktrain.protocol.join_file import JoinFile, join_address
+from dasktrain.protocol.node_messages import GREETING, OWN_PLUGIN
 
 
 class _Scheduler(Scheduler):
@@ -37,7 +38,7 @@ class OwnCluster(Cluster):
     client: Client
     address: str
     """The address at which this machine reaches the scheduler."""
-    plugin_name: str = wire.OWN_PLUGIN
+    plugin_name: str = OWN_PLUGIN
 
     @property
     def port(self) -> int:
@@ -79,7 +80,7 @@ async def start_cluster(
         return pickle.dumps(await answer(pickle.loads(message)))
 
     link.use_own_settings()
-    stack, name = contextlib.AsyncExitStack(), wire.OWN_PLUGIN
+    stack, name = contextlib.AsyncExitStack(), OWN_PLUGIN
 
     async def start() -> OwnCluster:
         security = link.security(join)
@@ -92,7 +93,7 @@ async def start_cluster(
             dashboard_address=None if dashboard is None else f"127.0.0.1:{dashboard}",
             local_directory=str(scratch),
         )
-        scheduler.handlers |= {wire.GREETING: link.versions, f"{name}_call": call}
+        scheduler.handlers |= {GREETING: link.versions, f"{name}_call": call}
         scheduler.handlers[f"{name}_refuse"] = lambda **_: None  # a refusing worker says why itself
         # Register the plugin before workers join, or the scheduler would have to connect to them.
         await scheduler.register_worker_plugin(None, pickled_plugin(name), name, idempotent=False)

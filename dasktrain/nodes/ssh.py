@@ -20,8 +20,8 @@ from dataclasses import dataclass
 from dasktrain.errors import RunFailed
 from dasktrain.nodes.membership import Membership
 from dasktrain.nodes.provider import Need, Provider, RunAccess
-from dasktrain.protocol import wire
 from dasktrain.protocol.join_file import JoinFile, split_address
+from dasktrain.protocol.node_messages import Offer
 
 _REMOTE_PORTS = range(20_000, 32_000)
 """The ports for a tunnel's remote end, below the ephemeral range. A taken port causes a retry."""
@@ -61,7 +61,7 @@ class SshProvider(Provider):
     def __init__(
         self,
         nodes: Membership,
-        own: wire.Offer | None,
+        own: Offer | None,
         master: RunAccess,
         hosts: Sequence[str],
         remote_command: str | None,

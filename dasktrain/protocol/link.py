@@ -14,8 +14,8 @@ from distributed.comm import Comm, connect
 from distributed.security import Security
 
 from dasktrain import __version__
-from dasktrain.protocol import wire
 from dasktrain.protocol.join_file import JoinFile, split_address
+from dasktrain.protocol.node_messages import OWN_PLUGIN, Call, Reply
 
 _OWN_SETTINGS: dict[str, Any] = {
     "distributed.scheduler.allowed-failures": 0,  # the master retries a lost trial, not Dask
@@ -82,7 +82,7 @@ class Link:
     """A pool of connections to one master. A failed or cancelled call closes its connection."""
 
     def __init__(
-        self, address: str, arguments: dict[str, Any], plugin_name: str = wire.OWN_PLUGIN
+        self, address: str, arguments: dict[str, Any], plugin_name: str = OWN_PLUGIN
     ) -> None:
         """`arguments` are those of Dask's `connect`, which hold the TLS settings."""
         self.address = address
@@ -123,11 +123,11 @@ class Link:
             raise MasterError(answer["exception_text"])
         return answer
 
-    async def call(self, message: wire.Call[wire.Reply]) -> wire.Reply:
+    async def call(self, message: Call[Reply]) -> Reply:
         answer = await self.ask(self._handler, message=pickle.dumps(message))
         if answer is None:
             raise MasterGone("the master has left the scheduler")
-        return cast("wire.Reply", pickle.loads(answer))
+        return cast("Reply", pickle.loads(answer))
 
     def close(self) -> None:
         for comm in self._open:

@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from dasktrain.project.code import ProjectCode
+from dasktrain.protocol.attempt_types import Assignment, Outcome, Position, Report, TrialKey
 from dasktrain.protocol.variables import Variables
-from dasktrain.protocol.wire import Assignment, Outcome, Position, Report, TrialKey
 
 LENGTH = struct.Struct("<I")
 

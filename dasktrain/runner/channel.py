@@ -9,8 +9,8 @@ from collections.abc import Callable
 from typing import Any, Protocol
 
 from dasktrain import stop_signal
+from dasktrain.protocol.attempt_types import Progress, Report
 from dasktrain.protocol.runner_messages import Commit, Listening, encode, receive
-from dasktrain.protocol.wire import Progress, Report
 
 
 class Channel(Protocol):

@@ -5,9 +5,9 @@ from __future__ import annotations
 import re
 import sys
 
+from dasktrain.protocol.attempt_types import Outcome
 from dasktrain.protocol.gpu_errors import FROM_A_GPU
 from dasktrain.protocol.runner_messages import Ended, RunnerSetup
-from dasktrain.protocol.wire import Outcome
 from dasktrain.runner import tracebacks
 
 

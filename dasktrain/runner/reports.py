@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import Any, NoReturn
 
 from dasktrain.errors import Paused, Pruned, TrialError
-from dasktrain.protocol.wire import Assignment, Report
+from dasktrain.protocol.attempt_types import Assignment, Report
 from dasktrain.runner.channel import Channel
 
 _MAX_WHOLE_METRIC = 3 * 10**38

@@ -16,10 +16,10 @@ from typing import Any
 
 from dasktrain.errors import EarlyEnd, Pruned, Stopped, TrialError
 from dasktrain.isolation.sandbox import Sandbox
+from dasktrain.protocol.attempt_types import Outcome, Position, Progress
 from dasktrain.protocol.members import Member, members_of
 from dasktrain.protocol.runner_messages import Commit, RunnerSetup, RunTrial
 from dasktrain.protocol.trial_files import OWN_FOLDER
-from dasktrain.protocol.wire import Outcome, Position, Progress
 from dasktrain.record import Record
 from dasktrain.runner import call_sites, linux
 from dasktrain.runner.channel import Channel

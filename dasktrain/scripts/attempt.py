@@ -15,8 +15,8 @@ from typing import Any
 
 from dasktrain import disk, stop_signal
 from dasktrain.errors import Paused, ProcessKilled, Pruned, Stopped, TrialError
+from dasktrain.protocol.attempt_types import Outcome
 from dasktrain.protocol.trial_files import EARLIER_MODELS
-from dasktrain.protocol.wire import Outcome
 from dasktrain.runner.running_trial import RunningTrial
 from dasktrain.scripts import params
 from dasktrain.scripts.hooks import installing

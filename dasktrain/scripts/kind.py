@@ -8,7 +8,7 @@ from pathlib import Path
 from dasktrain.errors import SettingError
 from dasktrain.project.code import ProjectCode
 from dasktrain.project.data_files import is_within
-from dasktrain.protocol.wire import Outcome
+from dasktrain.protocol.attempt_types import Outcome
 from dasktrain.runner.running_trial import RunningTrial
 from dasktrain.scripts import params
 from dasktrain.scripts.attempt import run_command

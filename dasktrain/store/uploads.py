@@ -18,8 +18,8 @@ from dasktrain.core.state.run_state import RunState
 from dasktrain.core.state.trial_state import TrialState
 from dasktrain.disk import walk
 from dasktrain.protocol import folder_layout
+from dasktrain.protocol.file_messages import Chunk, FileSum
 from dasktrain.protocol.trial_files import FAILED_ATTEMPT, LOG, OWN_FOLDER, inside, is_part_of
-from dasktrain.protocol.wire import Chunk, FileSum
 from dasktrain.store.layout import RunFolder
 from dasktrain.store.models import join, members_from_subtrials
 

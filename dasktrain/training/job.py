@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from dasktrain.data.holdout import Fold
+from dasktrain.protocol.attempt_types import Assignment
 from dasktrain.protocol.members import Member
-from dasktrain.protocol.wire import Assignment
 from dasktrain.seeds import derive_seed
 from dasktrain.spec.schema.data import data_paths
 from dasktrain.spec.schema.trainer import Trainer

@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from dasktrain.project.code import ProjectCode
+from dasktrain.protocol.attempt_types import Assignment, Position, Progress
 from dasktrain.protocol.members import Member
 from dasktrain.protocol.runner_messages import GangInfo
-from dasktrain.protocol.wire import Assignment, Position, Progress
 
 
 class Sink(Protocol):

@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from dasktrain.errors import InputError
-from dasktrain.protocol.wire import WHOLE_GPU, Offer, gpu_share
+from dasktrain.protocol.node_messages import WHOLE_GPU, Offer, gpu_share
 
 LOCKS = Path("/tmp")
 """The folder of the GPUs' lock files, which all workers of a machine have to share.

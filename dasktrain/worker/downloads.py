@@ -11,7 +11,15 @@ from pathlib import Path
 
 from dasktrain.disk import restrict, set_time_and_mode, sha256_of
 from dasktrain.project.code import ProjectCode
-from dasktrain.protocol import folder_layout, wire
+from dasktrain.protocol import folder_layout
+from dasktrain.protocol.file_messages import (
+    CHUNK_BYTES,
+    Bundle,
+    FileRef,
+    GetBundle,
+    GetChunk,
+    GetSecrets,
+)
 from dasktrain.protocol.link import Link, MasterError, python_version
 from dasktrain.protocol.trial_files import LOG, TRIALS_OWN_LOG, inside
 from dasktrain.protocol.variables import KeyPair, Variables
@@ -27,7 +35,7 @@ class Unfit(Exception):
 
 
 class _WrongHash(MasterError):
-    def __init__(self, file: wire.FileRef) -> None:
+    def __init__(self, file: FileRef) -> None:
         super().__init__(f"{file.name} has changed on the head node since the run began")
         self.file = file
 
@@ -57,7 +65,7 @@ class Downloads:
         self._scratch = scratch
         self._cached_fetches = asyncio.Lock()  # keeps two slots from fetching the same file
 
-    async def trial_folder(self, files: Sequence[wire.FileRef], folder: Path) -> None:
+    async def trial_folder(self, files: Sequence[FileRef], folder: Path) -> None:
         """Download a checkpoint's files, bypassing the cache because the trial will change them."""
         names = [LOG if file.name == TRIALS_OWN_LOG else file.name for file in files]
         places = [(file, inside(folder, name)) for file, name in zip(files, names, strict=True)]
@@ -71,7 +79,7 @@ class Downloads:
 
         await asyncio.to_thread(finish)
 
-    async def cached(self, files: Sequence[tuple[wire.FileRef, Path]]) -> None:
+    async def cached(self, files: Sequence[tuple[FileRef, Path]]) -> None:
         """Put each file at its path, from the cache or else by downloading and caching it."""
         async with self._cached_fetches:
             incoming = sum(file.size for file, _ in files)
@@ -83,7 +91,7 @@ class Downloads:
 
     async def project(self) -> NodeProject:
         """Fetch the run's code, and a local mirror of the project if no file system is shared."""
-        bundle = await self._link.call(wire.GetBundle())
+        bundle = await self._link.call(GetBundle())
         if bundle.python not in (None, python_version()):
             raise Unfit(
                 f"it has Python {python_version()}, and the pipeline's functions and classes "
@@ -117,9 +125,9 @@ class Downloads:
 
     async def _secrets(self) -> dict[str, str]:
         keys = KeyPair()
-        return keys.decrypt(await self._link.call(wire.GetSecrets(keys.public)))
+        return keys.decrypt(await self._link.call(GetSecrets(keys.public)))
 
-    async def _fetch(self, files: Sequence[tuple[wire.FileRef, Path]], *, cache: bool) -> None:
+    async def _fetch(self, files: Sequence[tuple[FileRef, Path]], *, cache: bool) -> None:
         queue = iter(files)
 
         async def work() -> None:
@@ -139,7 +147,7 @@ class Downloads:
             for worker in workers:
                 worker.cancel()
 
-    async def _download(self, file: wire.FileRef, target: Path) -> None:
+    async def _download(self, file: FileRef, target: Path) -> None:
         digest = hashlib.sha256()
         with target.open("wb") as stream:
 
@@ -147,15 +155,13 @@ class Downloads:
                 digest.update(chunk)
                 stream.write(chunk)
 
-            for offset in range(0, file.size, wire.CHUNK_BYTES):
-                await asyncio.to_thread(
-                    keep, await self._link.call(wire.GetChunk(file.sha256, offset))
-                )
+            for offset in range(0, file.size, CHUNK_BYTES):
+                await asyncio.to_thread(keep, await self._link.call(GetChunk(file.sha256, offset)))
         if digest.hexdigest() != file.sha256:
             raise _WrongHash(file)
 
 
-def _is_visible(file: wire.FileRef, project: Path, *, is_shared: bool) -> bool:
+def _is_visible(file: FileRef, project: Path, *, is_shared: bool) -> bool:
     path = os.path.join(project, file.name)
     try:
         status = os.stat(path)
@@ -167,14 +173,12 @@ def _is_visible(file: wire.FileRef, project: Path, *, is_shared: bool) -> bool:
         return False
 
 
-def _local_path(project: Path, file: wire.FileRef, mirror: Path | None) -> str:
+def _local_path(project: Path, file: FileRef, mirror: Path | None) -> str:
     """The local path of a file whose name is relative to the head node's project."""
     return f"{mirror or ''}{os.path.normpath(os.path.join(project, file.name))}"
 
 
-def _build_mirror(
-    bundle: wire.Bundle, unseen: set[wire.FileRef], mirror: Path
-) -> list[tuple[wire.FileRef, Path]]:
+def _build_mirror(bundle: Bundle, unseen: set[FileRef], mirror: Path) -> list[tuple[FileRef, Path]]:
     """Link the data that this node can see into the mirror. Returns what has to be fetched."""
     project = Path(bundle.project)
     (mirror / project.relative_to("/")).mkdir(parents=True)

@@ -15,7 +15,7 @@ import psutil
 from inotify_simple import INotify, flags
 
 from dasktrain.disk import Result, retried, sha256_of, stamp_of
-from dasktrain.protocol.wire import FileRef
+from dasktrain.protocol.file_messages import FileRef
 
 _FEW_FILES = 100
 """Up to this many files, calling `stat` on each costs less than watching them with inotify."""

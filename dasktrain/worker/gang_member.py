@@ -11,14 +11,15 @@ from typing import Any, NoReturn
 import psutil
 
 from dasktrain.errors import InputError
-from dasktrain.protocol import wire
+from dasktrain.protocol.attempt_types import Assignment, Death, Outcome
 from dasktrain.protocol.join_file import split_address
+from dasktrain.protocol.lease_messages import AwaitHalt, Gather, Halt
 from dasktrain.protocol.link import Link
 from dasktrain.protocol.runner_messages import GangInfo
 from dasktrain.worker.downloads import Unfit
 from dasktrain.worker.runners import Runner
 
-End = wire.Outcome | wire.Death
+End = Outcome | Death
 
 _LOOPBACK = "127.0.0.1"
 _PROBE_SECONDS = 5
@@ -32,7 +33,7 @@ class Stale(Exception):
 
 
 class GangMember:
-    def __init__(self, assignment: wire.Assignment, link: Link) -> None:
+    def __init__(self, assignment: Assignment, link: Link) -> None:
         self._assignment, self._link = assignment, link
         self._rank = assignment.node_rank
         self._was_halted = False
@@ -97,7 +98,7 @@ class GangMember:
 
     async def kill_on_halt(self, runner: Runner) -> None:
         """Kill the runner if it still runs `grace` seconds after another node ended the trial."""
-        await self._link.call(wire.AwaitHalt(self._assignment.token))
+        await self._link.call(AwaitHalt(self._assignment.token))
         await asyncio.sleep(self._assignment.grace)
         self._was_halted = True
         await runner.kill()
@@ -109,10 +110,10 @@ class GangMember:
         are never recorded: the master ends the lease first, and the trial resumes later.
         """
         own = None if self._was_halted else end
-        reason = own.reason if isinstance(own, wire.Outcome) else None
+        reason = own.reason if isinstance(own, Outcome) else None
         was_cut_short = not self._rank and reason in ("pruned", "paused")  # node 0 decides these
         if was_cut_short or _error_of(own):
-            await self._link.call(wire.Halt(self._assignment.token))
+            await self._link.call(Halt(self._assignment.token))
         ends: tuple[End | None, ...] = await self._gather("end", own)
         if self._rank:
             await self._wait_until_closed()
@@ -127,21 +128,19 @@ class GangMember:
         raise Stale
 
     async def _gather(self, topic: str, value: Any) -> tuple[Any, ...]:
-        values = await self._link.call(
-            wire.Gather(self._assignment.token, topic, self._rank, value)
-        )
+        values = await self._link.call(Gather(self._assignment.token, topic, self._rank, value))
         if values is None:
             raise Stale
         return values
 
 
 def _error_of(end: End | None) -> str | None:
-    return end.how if isinstance(end, wire.Death) else end.error if end else None
+    return end.how if isinstance(end, Death) else end.error if end else None
 
 
 def _distance_from_the_cause(end: End) -> tuple[bool, bool]:
     """A sort key that puts the root cause before errors that only follow from losing a peer."""
-    return bool(_LOSS_OF_A_PEER.search(_error_of(end) or "")), not isinstance(end, wire.Death)
+    return bool(_LOSS_OF_A_PEER.search(_error_of(end) or "")), not isinstance(end, Death)
 
 
 def _interfaces() -> dict[str, str]:

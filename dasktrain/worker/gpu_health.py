@@ -6,7 +6,7 @@ import contextlib
 import re
 from collections.abc import Mapping
 
-from dasktrain.protocol import wire
+from dasktrain.protocol.attempt_types import Death, Outcome
 from dasktrain.protocol.gpu_errors import (
     ABOUT_A_GPU,
     BUSY,
@@ -15,7 +15,9 @@ from dasktrain.protocol.gpu_errors import (
     SOFTWARE,
     line_with,
 )
+from dasktrain.protocol.node_messages import GpuFault
 from dasktrain.protocol.runner_messages import ProbeGpus, RunnerSetup
+from dasktrain.protocol.slot_messages import Preload
 from dasktrain.worker.downloads import Unfit
 from dasktrain.worker.runners import Runner, RunnerDied, Runners
 
@@ -26,7 +28,7 @@ _CRASH = re.compile(r"SIG(ABRT|BUS|SEGV)")
 class GpuTrouble(Exception):
     """Some of a slot's GPUs cannot be used. `causes` maps each one's id to the reason."""
 
-    def __init__(self, causes: Mapping[str, str], kind: wire.GpuFault) -> None:
+    def __init__(self, causes: Mapping[str, str], kind: GpuFault) -> None:
         super().__init__(causes)
         self.causes, self.kind = dict(causes), kind
 
@@ -38,15 +40,13 @@ async def check_gpus(runner: Runner) -> None:
         raise GpuTrouble(broken or busy, "broken" if broken else "busy")
 
 
-async def examine(
-    gpus: float, runners: Runners, setup: RunnerSetup, end: wire.Outcome | wire.Death
-) -> None:
+async def examine(gpus: float, runners: Runners, setup: RunnerSetup, end: Outcome | Death) -> None:
     """Raise `GpuTrouble` or `Unfit` if a GPU or the driver caused a trial's failure."""
-    text = end.how if isinstance(end, wire.Death) else end.error or ""
-    is_suspect = (_CRASH if isinstance(end, wire.Death) else ABOUT_A_GPU).search(text)
+    text = end.how if isinstance(end, Death) else end.error or ""
+    is_suspect = (_CRASH if isinstance(end, Death) else ABOUT_A_GPU).search(text)
     if not setup.devices or not is_suspect or (gpus < 1 and OUT_OF_MEMORY.search(text)):
         return  # after an out-of-memory error on a shared GPU, the master enlarges the share
-    runner, errors = await runners.start(setup, preload=wire.Preload.NOTHING), {}
+    runner, errors = await runners.start(setup, preload=Preload.NOTHING), {}
     try:
         with contextlib.suppress(RunnerDied):  # a dead probe proves nothing about the GPUs
             errors = await runner.ask(ProbeGpus())

@@ -12,9 +12,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from dasktrain.errors import InputError, RunFailed
-from dasktrain.protocol import wire
 from dasktrain.protocol.join_file import JoinFile
 from dasktrain.protocol.link import Link, MasterError, security, versions
+from dasktrain.protocol.node_messages import GPU_UNITS, GREETING, OWN_PLUGIN
 from dasktrain.worker.service import FAREWELL_SECONDS, NodeContext, NodeService, OwnWorker
 
 _RETRY_SECONDS = 0.5
@@ -108,7 +108,7 @@ class Node:
             # so each worker draws a random one.
             contact_address="tls://127.{}.{}.{}:1".format(*secrets.token_bytes(3)),
             nthreads=offer.cpus,
-            resources={"CPU": offer.cpus, "GPU": len(offer.gpu_ids) * wire.GPU_UNITS},
+            resources={"CPU": offer.cpus, "GPU": len(offer.gpu_ids) * GPU_UNITS},
             memory_limit=0,
             local_directory=str(self.node_context.scratch.root),
             heartbeat_interval="5s",
@@ -119,7 +119,7 @@ class Node:
                 await worker
             service = self._service = _service_of(worker)
             if service is None:
-                problem = getattr(worker.plugins.get(wire.OWN_PLUGIN), "problem", None)
+                problem = getattr(worker.plugins.get(OWN_PLUGIN), "problem", None)
                 if problem:
                     raise RunFailed(f"the master's plugin cannot start here: {problem}")
             else:
@@ -142,7 +142,7 @@ class Node:
 
 
 def _service_of(worker: OwnWorker) -> NodeService | None:
-    return getattr(worker.plugins.get(wire.OWN_PLUGIN), "service", None)
+    return getattr(worker.plugins.get(OWN_PLUGIN), "service", None)
 
 
 async def _close(worker: OwnWorker, service: NodeService | None) -> None:
@@ -180,7 +180,7 @@ async def _greet(address: str, join: JoinFile) -> None:
     try:
         async with asyncio.timeout(_CONNECT_SECONDS):
             await link.check_reachable()
-            theirs = await link.ask(wire.GREETING)
+            theirs = await link.ask(GREETING)
     except ssl.SSLCertVerificationError:
         raise InputError(
             f"the master at {address} has other credentials than this join file; "

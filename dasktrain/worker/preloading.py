@@ -7,7 +7,7 @@ import sys
 import warnings
 from collections.abc import Callable
 
-from dasktrain.protocol.wire import Preload
+from dasktrain.protocol.slot_messages import Preload
 from dasktrain.spec.planning.plan import StepPlan
 from dasktrain.spec.work import FunctionWork, TrainerWork, Work
 

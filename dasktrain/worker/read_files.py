@@ -19,7 +19,7 @@ from inotify_simple import Event, INotify, flags
 from dasktrain.errors import InputError
 from dasktrain.project.data_files import Stamp, is_within, listing_name, stamp
 from dasktrain.project.markers import FOREIGN_FOLDER_MARKERS, LOGS_AND_SCRIPTS
-from dasktrain.protocol import wire
+from dasktrain.protocol.file_messages import Bundle, FilesRead, GetFilesRead
 from dasktrain.protocol.link import Link
 from dasktrain.spec.checks.credentials import holds_only_credentials
 from dasktrain.threads import in_daemon_thread
@@ -83,7 +83,7 @@ class ReadFiles:
     edit to one that a trial holds open.
     """
 
-    def __init__(self, link: Link, project: Path, bundle: wire.Bundle) -> None:
+    def __init__(self, link: Link, project: Path, bundle: Bundle) -> None:
         self._link, self._project, self._head_project = link, project, Path(bundle.project)
         self._code = {file.name for file in bundle.code}
         self._named = {os.path.normpath(project / file.name) for file in bundle.data}
@@ -111,11 +111,11 @@ class ReadFiles:
             return
         async with self._lock:
             if self._recorded is None:
-                self._recorded = await self._link.call(wire.GetFilesRead())
+                self._recorded = await self._link.call(GetFilesRead())
             found: dict[str, Stamp] = {}
             await in_daemon_thread(lambda: found.update(self._look(reads, since, sweep=is_due)))
             new = {name: each for name, each in found.items() if name not in self._stamps}
-            if new and (differing := await self._link.call(wire.FilesRead(new))):
+            if new and (differing := await self._link.call(FilesRead(new))):
                 raise Edited(differing)
             self._stamps |= found
 

@@ -17,7 +17,9 @@ from dataclasses import replace
 
 from dasktrain import disk
 from dasktrain.isolation.patches.notes import EDITED
-from dasktrain.protocol import wire
+from dasktrain.protocol.attempt_types import Assignment, Death, Outcome, Progress, Report, TrialKey
+from dasktrain.protocol.file_messages import CHUNK_BYTES
+from dasktrain.protocol.lease_messages import Decision, Lineup, Round, Update
 from dasktrain.protocol.link import Link
 from dasktrain.protocol.runner_messages import (
     Commit,
@@ -47,7 +49,7 @@ _MAX_UNSENT_REPORTS = 500
 class Relay:
     def __init__(
         self,
-        assignment: wire.Assignment,
+        assignment: Assignment,
         runner: Runner,
         link: Link,
         scratch: Scratch,
@@ -66,12 +68,12 @@ class Relay:
         self._must_yield = must_yield
         self._is_alone = assignment.group_size == 1
         self._gang = GangMember(assignment, link) if assignment.nodes > 1 else None
-        self._trials: dict[wire.TrialKey, TrialFolders] = {}
+        self._trials: dict[TrialKey, TrialFolders] = {}
         self._leaving: list[TrialFolders] = []
         """The folders of trials that have ended at a sync point, until they are uploaded."""
-        self._sending_ends: asyncio.Task[wire.Lineup] | None = None
-        self._reports: list[wire.Report] = []
-        self._progress: wire.Progress | None = None
+        self._sending_ends: asyncio.Task[Lineup] | None = None
+        self._reports: list[Report] = []
+        self._progress: Progress | None = None
         self._send_lock = asyncio.Lock()
         self._listener: int | None = None
         """The pid of the process that takes SIGTERM as a request to save, while the trial runs."""
@@ -81,7 +83,7 @@ class Relay:
         self._overflows_before = scratch.overflows
         runner.usage.begin_trial()
 
-    async def run(self) -> wire.Update:
+    async def run(self) -> Update:
         """Run the lease's trials, and return the last update unsent, to go with the next claim.
 
         A runner that must not be reused has exited by the time this returns.
@@ -95,8 +97,8 @@ class Relay:
                     raise
                 await self._runner.kill()
                 problem = self._runner.log.mask.text(f"trial.folder cannot be saved: {error}")
-                end = await self._examine_scratch(wire.Outcome(error=problem))
-                update = wire.Update(self._token, end=end)
+                end = await self._examine_scratch(Outcome(error=problem))
+                update = Update(self._token, end=end)
             return await self._last_update(update)
         except BaseException:
             await self._runner.kill()
@@ -113,7 +115,7 @@ class Relay:
                 os.kill(self._listener, signal.SIGTERM)
         return self._is_asked_to_save or self._has_ended
 
-    async def _admit(self, assignment: wire.Assignment) -> RunTrial:
+    async def _admit(self, assignment: Assignment) -> RunTrial:
         """Add a trial to the group, and download its checkpoint and its parent's files."""
         folders = TrialFolders(assignment, self._scratch, self._runner.log.mask)
         self._trials[assignment.key] = folders
@@ -160,14 +162,14 @@ class Relay:
             if not deadline.expired():
                 raise
             await self._runner.kill()
-            return wire.Outcome(error=f"it passed its timeout of {seconds:g} s"), False
+            return Outcome(error=f"it passed its timeout of {seconds:g} s"), False
         except RunnerDied as died:
             is_by_signal = died.exit_code in (None, -signal.SIGTERM, -signal.SIGKILL)
             if is_by_signal and not self._is_asked_to_save:
                 # If the whole node is being shut down, this worker is signalled next. Wait for
                 # that signal, so that the death is not counted against the trial.
                 await asyncio.sleep(_SHUTDOWN_GRACE_SECONDS)
-            return wire.Death(str(died)), False
+            return Death(str(died)), False
         self._has_ended = True
         if ended.node_fault:
             raise Unfit(ended.node_fault)
@@ -183,17 +185,17 @@ class Relay:
     async def _listen(self, tasks: asyncio.TaskGroup) -> Ended:
         while True:
             match await self._runner.receive():
-                case wire.Report() as report:
+                case Report() as report:
                     self._reports.append(report)
                     awaits_decision = self.assignment.awaits_decision
                     if awaits_decision or len(self._reports) >= _MAX_UNSENT_REPORTS:
                         # Shield the call from the trial's timeout: the master may already have
                         # recorded the reports of a call that is cancelled.
-                        sending = tasks.create_task(self._send(wire.Update(self._token)))
+                        sending = tasks.create_task(self._send(Update(self._token)))
                         await asyncio.shield(sending)
                     if awaits_decision:
                         self._runner.send(self._is_pruned)
-                case wire.Progress() as progress:
+                case Progress() as progress:
                     self._progress = progress
                 case Commit() as commit:
                     tasks.create_task(self._commit(commit))
@@ -205,15 +207,15 @@ class Relay:
                     assert isinstance(ended, Ended)
                     return ended
 
-    async def _conclude(self, end: End | None, may_upload: bool) -> wire.Update:
+    async def _conclude(self, end: End | None, may_upload: bool) -> Update:
         """The update that ends the trials still running. Raises if the node is to blame."""
         if end is None:
-            return wire.Update(self._token)
-        if self._is_asked_to_save and isinstance(end, wire.Death):
+            return Update(self._token)
+        if self._is_asked_to_save and isinstance(end, Death):
             await self._flush_log()
             raise Stale  # no end is sent, so the death is not counted against the trials
         try:
-            if isinstance(end, wire.Outcome):
+            if isinstance(end, Outcome):
                 end = await self._examine_scratch(end)
             await self._examine_gpus(end)
         except (GpuTrouble, ScratchFull, Unfit):
@@ -223,15 +225,15 @@ class Relay:
             await self._flush_log()
             await self._check_files(before_saving=True)
             end = await self._gang.conclude(end)
-        update = wire.Update(self._token, end=end)
+        update = Update(self._token, end=end)
         if may_upload and _keeps_files(end):
             return await self._trials[self.assignment.key].upload(update, self._call)
         return update
 
-    async def _last_update(self, update: wire.Update) -> wire.Update:
+    async def _last_update(self, update: Update) -> Update:
         """Add the rest of the log and the unsent reports, which saves them a round trip."""
-        while len(log := self._runner.log.read()) == wire.CHUNK_BYTES:
-            await self._send(wire.Update(self._token, log))
+        while len(log := self._runner.log.read()) == CHUNK_BYTES:
+            await self._send(Update(self._token, log))
         if update.end:
             await self._check_files(before_saving=True)
         remaining = [*self._trials.values(), *self._leaving]
@@ -253,13 +255,13 @@ class Relay:
             wake.clear()
             await self._check_files(before_saving=False)
             while (log := self._runner.log.read()) or self._reports or self._progress:
-                await self._send(wire.Update(self._token, log))
-                if len(log) < wire.CHUNK_BYTES or is_over.is_set():
+                await self._send(Update(self._token, log))
+                if len(log) < CHUNK_BYTES or is_over.is_set():
                     break
 
     async def _commit(self, commit: Commit) -> None:
         # The upload does not take `_send_lock`, so that reports need not wait for a large file.
-        update = wire.Update(self._token, checkpoint=commit.position)
+        update = Update(self._token, checkpoint=commit.position)
         folders = self._trials[self.assignment.key]
         await self._send(await folders.upload(update, self._call, commit.open_files))
         self._runner.answer_commit()
@@ -290,21 +292,19 @@ class Relay:
         admitted = [await self._admit(assignment) for assignment in joining]
         return Regroup(lineup.staying, lineup.pruned, tuple(admitted))
 
-    async def _updates(self, news: Mapping[wire.TrialKey, News]) -> AsyncIterator[wire.Update]:
+    async def _updates(self, news: Mapping[TrialKey, News]) -> AsyncIterator[Update]:
         for key, each in news.items():
-            update = wire.Update(
+            update = Update(
                 self._token, each.log, tuple(each.reports), checkpoint=each.checkpoint, trial=key
             )
             if each.checkpoint is not None:
                 update = await self._trials[key].upload(update, self._call)
             yield update
 
-    async def _send_ends(
-        self, ends: Mapping[wire.TrialKey, wire.Outcome], takes_more: bool
-    ) -> wire.Lineup:
-        async def updates() -> AsyncIterator[wire.Update]:
+    async def _send_ends(self, ends: Mapping[TrialKey, Outcome], takes_more: bool) -> Lineup:
+        async def updates() -> AsyncIterator[Update]:
             for (key, end), folders in zip(ends.items(), self._leaving, strict=True):
-                update = wire.Update(self._token, end=end, trial=key)
+                update = Update(self._token, end=end, trial=key)
                 yield await folders.upload(update, self._call) if _keeps_files(end) else update
 
         lineup = await self._send_rounds(updates(), takes_more)
@@ -314,24 +314,24 @@ class Relay:
 
     async def _send_rounds(
         self,
-        updates: AsyncIterator[wire.Update],
+        updates: AsyncIterator[Update],
         takes_more: bool,
-        leaving: tuple[wire.TrialKey, ...] = (),
-    ) -> wire.Lineup:
+        leaving: tuple[TrialKey, ...] = (),
+    ) -> Lineup:
         """Send the updates in `Round`s of about `CHUNK_BYTES`. Only the last asks for trials."""
 
-        async def call(takes_more: bool, leaving: tuple[wire.TrialKey, ...]) -> wire.Lineup:
+        async def call(takes_more: bool, leaving: tuple[TrialKey, ...]) -> Lineup:
             await self._check_files(before_saving=any(each.manifest is not None for each in batch))
             sent = tuple(map(self._with_environment, batch))
-            return await self._link.call(wire.Round(self._token, sent, takes_more, leaving))
+            return await self._link.call(Round(self._token, sent, takes_more, leaving))
 
-        batch: list[wire.Update] = []
-        bytes_left = wire.CHUNK_BYTES
+        batch: list[Update] = []
+        bytes_left = CHUNK_BYTES
         async for update in updates:
             size = len(update.log) + sum(len(chunk.data) for chunk in update.chunks)
             if batch and size > bytes_left:
                 await call(False, ())
-                batch, bytes_left = [], wire.CHUNK_BYTES
+                batch, bytes_left = [], CHUNK_BYTES
             batch.append(update)
             bytes_left -= size
         return await call(takes_more, leaving)
@@ -341,9 +341,9 @@ class Relay:
     async def _flush_log(self) -> None:
         """Send the process's output. The master appends it to the log of every running trial."""
         while log := self._runner.log.read():
-            await self._send(wire.Update(self._token, log))
+            await self._send(Update(self._token, log))
 
-    async def _send(self, update: wire.Update) -> None:
+    async def _send(self, update: Update) -> None:
         """Send an update, together with the reports and progress that have come since the last."""
         async with self._send_lock:
             update = replace(update, reports=tuple(self._reports), progress=self._progress)
@@ -351,14 +351,14 @@ class Relay:
             await self._check_files(before_saving=update.checkpoint is not None)
             await self._call(self._with_environment(update))
 
-    async def _call(self, update: wire.Update) -> None:
+    async def _call(self, update: Update) -> None:
         call = self._link.call(update)
         decision = await (self._extending_deadline(call) if self._deadline else call)
         if decision.stale and self._is_alone:  # a group learns of stopped trials from its `Lineup`
             raise Stale
         self._is_pruned |= decision.pruned
 
-    async def _extending_deadline(self, call: Awaitable[wire.Decision]) -> wire.Decision:
+    async def _extending_deadline(self, call: Awaitable[Decision]) -> Decision:
         """Await the master, without counting a slow answer towards the trial's timeout."""
         answer, since = asyncio.ensure_future(call), time.monotonic()
         try:
@@ -381,13 +381,13 @@ class Relay:
             raise Edited(self._project.on_head_node(path))
         await self._runner.usage.check(before_saving=before_saving)
 
-    def _with_environment(self, update: wire.Update) -> wire.Update:
+    def _with_environment(self, update: Update) -> Update:
         """Add the library versions, as of the last `_check_files`, to a checkpoint or an end."""
         if update.checkpoint is None and update.end is None:
             return update
         return replace(update, environment=self._runner.usage.environment)
 
-    async def _examine_scratch(self, end: wire.Outcome, *keys: wire.TrialKey) -> wire.Outcome:
+    async def _examine_scratch(self, end: Outcome, *keys: TrialKey) -> Outcome:
         """Raise `ScratchFull` if others filled the disk for the given trials (by default, all).
 
         If these trials filled the disk themselves, the returned outcome's error says so.
@@ -401,4 +401,4 @@ class Relay:
 
 def _keeps_files(end: End) -> bool:
     """A paused trial has uploaded its checkpoint already, and a restarting one needs no files."""
-    return isinstance(end, wire.Outcome) and end.reason != "paused" and not end.restart
+    return isinstance(end, Outcome) and end.reason != "paused" and not end.restart

@@ -5,8 +5,8 @@ from __future__ import annotations
 import asyncio
 import os
 
+from dasktrain.protocol.file_messages import CHUNK_BYTES
 from dasktrain.protocol.masking import Mask, MaskedStream
-from dasktrain.protocol.wire import CHUNK_BYTES
 
 _MAX_BUFFER_BYTES = 2 * CHUNK_BYTES
 

@@ -24,8 +24,8 @@ from dasktrain.isolation import roots
 from dasktrain.isolation.patches.notes import read_notes, workspace_beside
 from dasktrain.protocol.masking import Mask
 from dasktrain.protocol.runner_messages import LENGTH, Ended, RunnerSetup, encode
+from dasktrain.protocol.slot_messages import Preload
 from dasktrain.protocol.variables import Variables
-from dasktrain.protocol.wire import Preload
 from dasktrain.worker.devices import has_rocm_torch
 from dasktrain.worker.runner_log import RunnerLog
 from dasktrain.worker.scratch import Scratch

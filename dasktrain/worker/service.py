@@ -20,8 +20,8 @@ from distributed import Worker
 from distributed.core import Status
 
 from dasktrain import disk
-from dasktrain.protocol import wire
 from dasktrain.protocol.link import Link, MasterError, MasterGone
+from dasktrain.protocol.node_messages import Beat, Goodbye, Hello, Offer
 from dasktrain.worker.devices import make_offer
 from dasktrain.worker.runners import Runners
 from dasktrain.worker.scratch import Scratch
@@ -44,7 +44,7 @@ differ from a local one, and the trial would compute on one thread whatever its 
 class NodeContext:
     """A node's resources, scratch space and fork servers, which outlive the loss of a master."""
 
-    offer: wire.Offer
+    offer: Offer
     scratch: Scratch
     runners: Runners
     say: Callable[[str], object]
@@ -74,13 +74,13 @@ class Session:
         link, node_context = self._link, self._context
         try:
             async with asyncio.timeout(_HELLO_SECONDS):
-                timeout = await link.call(wire.Hello(self._name, node_context.offer, self._address))
+                timeout = await link.call(Hello(self._name, node_context.offer, self._address))
             node_context.say(f"joined {link.address} with {node_context.offer}")
             while True:
                 # The master's own node has no timeout. If their shared process was suspended, as by
                 # Ctrl-Z, the master has not been lost.
                 async with asyncio.timeout(None if node_context.is_in_the_master else timeout):
-                    instructions = await link.call(wire.Beat(self._name, self._others_wait()))
+                    instructions = await link.call(Beat(self._name, self._others_wait()))
                 self.slots.revoke(instructions.revoked)
                 if instructions.save:
                     self.slots.ask_to_save()
@@ -91,7 +91,7 @@ class Session:
         except asyncio.CancelledError:
             await self.slots.end_trials()
             with contextlib.suppress(OSError, MasterError):  # the master notices the loss anyway
-                await asyncio.wait_for(link.call(wire.Goodbye(self._name)), FAREWELL_SECONDS)
+                await asyncio.wait_for(link.call(Goodbye(self._name)), FAREWELL_SECONDS)
             raise
 
     async def close(self) -> None:

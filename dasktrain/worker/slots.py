@@ -8,9 +8,17 @@ import time
 from collections.abc import Callable, Iterable
 
 from dasktrain import disk
-from dasktrain.protocol import wire
 from dasktrain.protocol.link import Link, MasterError
 from dasktrain.protocol.runner_messages import Probe, RunnerSetup
+from dasktrain.protocol.slot_messages import (
+    Begin,
+    Claim,
+    FileEdited,
+    GiveUp,
+    GpusFailed,
+    SlotRequest,
+    UpdateAndClaim,
+)
 from dasktrain.worker.devices import GpuLocks
 from dasktrain.worker.downloads import Downloads, NodeProject, Unfit
 from dasktrain.worker.file_watch import Edited
@@ -91,7 +99,7 @@ class Slots:
             if (task := self._slots.get(slot)) and not task.cancelling():
                 task.cancel()
 
-    async def serve(self, request: wire.SlotRequest) -> None:
+    async def serve(self, request: SlotRequest) -> None:
         if self._closed or request.slot in self._slots:
             return
         # The slot runs in a separate task, so that Dask does not see a revoked slot's cancellation.
@@ -101,8 +109,8 @@ class Slots:
         if not task.cancelled():
             task.result()
 
-    async def _run_slot(self, request: wire.SlotRequest) -> None:
-        if not await self._link.call(wire.Begin(request.slot)):
+    async def _run_slot(self, request: SlotRequest) -> None:
+        if not await self._link.call(Begin(request.slot)):
             return
         try:
             if in_use := self._gpu_locks.take(request.gpu_ids, request.gpus):
@@ -114,9 +122,9 @@ class Slots:
         except Stale:
             return
         except GpuTrouble as trouble:
-            await self._link.call(wire.GpusFailed(request.slot, trouble.causes, trouble.kind))
+            await self._link.call(GpusFailed(request.slot, trouble.causes, trouble.kind))
         except Edited as edited:
-            await self._link.call(wire.FileEdited(request.slot, str(edited)))
+            await self._link.call(FileEdited(request.slot, str(edited)))
         except (Unfit, ScratchFull, MasterError, OSError) as error:
             if isinstance(error, OSError) and (
                 isinstance(error, ConnectionError) or not error.errno
@@ -129,9 +137,9 @@ class Slots:
             if cause not in self._reported_causes:
                 self._reported_causes.add(cause)
                 self._say(f"this node cannot do the step: {cause}")
-            await self._link.call(wire.GiveUp(request.slot, cause, may_pass))
+            await self._link.call(GiveUp(request.slot, cause, may_pass))
 
-    async def _run_trials(self, request: wire.SlotRequest) -> None:
+    async def _run_trials(self, request: SlotRequest) -> None:
         if self._project is None or (self._project.done() and self._project.exception()):
             self._project = asyncio.create_task(self._downloads.project())
         project = await asyncio.shield(self._project)
@@ -139,7 +147,7 @@ class Slots:
             project.code, request.cpus, request.gpu_ids, project.mirror, variables=project.variables
         )
         settings = (setup, request.preload, request.fresh_process)
-        claim = wire.Claim(request.slot)
+        claim = Claim(request.slot)
         await self._retire_warm(keep=settings)
         runner = self._take_warm(settings)
         examine_gpus = functools.partial(examine, request.gpus, self._runners, setup)
@@ -178,7 +186,7 @@ class Slots:
                 if must_yield():
                     await self._link.call(update)
                     break
-                assignment = await self._link.call(wire.UpdateAndClaim(update, claim))
+                assignment = await self._link.call(UpdateAndClaim(update, claim))
             is_idle = runner.is_alive
         finally:
             if runner and is_idle and not request.gpu_ids:  # an idle runner would hold GPU memory
@@ -190,7 +198,7 @@ class Slots:
         self,
         runner: Runner | None,
         setup: RunnerSetup,
-        request: wire.SlotRequest,
+        request: SlotRequest,
         project: NodeProject,
     ) -> Runner:
         """A runner that has shown that it can import the step's code, and use its GPUs."""

@@ -7,7 +7,9 @@ from collections.abc import Awaitable, Callable, Collection
 from dataclasses import replace
 
 from dasktrain import disk
-from dasktrain.protocol import folder_layout, wire
+from dasktrain.protocol import folder_layout
+from dasktrain.protocol.attempt_types import Assignment
+from dasktrain.protocol.lease_messages import Update
 from dasktrain.protocol.masking import Mask
 from dasktrain.protocol.trial_files import inside
 from dasktrain.worker.downloads import Downloads
@@ -16,7 +18,7 @@ from dasktrain.worker.uploads import Uploads
 
 
 class TrialFolders:
-    def __init__(self, assignment: wire.Assignment, scratch: Scratch, mask: Mask) -> None:
+    def __init__(self, assignment: Assignment, scratch: Scratch, mask: Mask) -> None:
         self._assignment, self._mask = assignment, mask
         self.own, self.parent = scratch.new_path("trial"), scratch.new_path("parent")
         self.remarks: dict[str, None] = {}
@@ -41,10 +43,10 @@ class TrialFolders:
 
     async def upload(
         self,
-        update: wire.Update,
-        send: Callable[[wire.Update], Awaitable[object]],
+        update: Update,
+        send: Callable[[Update], Awaitable[object]],
         open_files: Collection[str] = (),
-    ) -> wire.Update:
+    ) -> Update:
         """Send the changed files. Returns `update`, with their last batch and the manifest."""
         if not self.own.exists():
             return replace(update, manifest={})
@@ -53,7 +55,7 @@ class TrialFolders:
             chunks, is_last = await asyncio.to_thread(next, batches)
             if is_last:
                 break
-            await send(wire.Update(update.token, chunks=chunks, trial=update.trial))
+            await send(Update(update.token, chunks=chunks, trial=update.trial))
         for name, target in self._uploads.external_links.items():
             line = f"the link {name} leaves trial.folder, so {target} is not saved with it"
             self.remarks[line] = None

@@ -17,9 +17,9 @@ from typing import IO
 
 from dasktrain.disk import audience, sha256_of, stamp_of
 from dasktrain.protocol import folder_layout
+from dasktrain.protocol.file_messages import CHUNK_BYTES, Chunk, FileRef, FileSum
 from dasktrain.protocol.masking import Mask
 from dasktrain.protocol.trial_files import LOG, TRIALS_OWN_LOG, is_part_of
-from dasktrain.protocol.wire import CHUNK_BYTES, Chunk, FileRef, FileSum
 
 _FAULTS_OF_THE_TRIAL = (errno.ELOOP, errno.EACCES, errno.ENAMETOOLONG, errno.ENOTDIR, errno.EEXIST)
 _MAX_NAME_BYTES = 2048

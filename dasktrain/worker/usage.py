@@ -24,8 +24,9 @@ from dasktrain.isolation.patches import observer
 from dasktrain.isolation.patches.notes import UNSTORED, read_notes
 from dasktrain.project.code import OBJECTS
 from dasktrain.project.libraries import Library, libraries_of
-from dasktrain.protocol import wire
+from dasktrain.protocol.attempt_types import Environment
 from dasktrain.protocol.link import Link
+from dasktrain.protocol.slot_messages import Imported, SlotRequest
 from dasktrain.spec.work import work_of
 from dasktrain.worker.downloads import NodeProject, Unfit
 from dasktrain.worker.read_files import KernelReads, Read
@@ -65,10 +66,10 @@ class Usage:
         self._in_descs: set[str] = set()
         self._runs_subprocess = self._has_run_git = False
         self._lock = asyncio.Lock()
-        self.environment: wire.Environment | None = None
+        self.environment: Environment | None = None
         """The current trial's Python and package versions, as of the last `check`."""
 
-    async def probed(self, request: wire.SlotRequest, project: NodeProject, link: Link) -> None:
+    async def probed(self, request: SlotRequest, project: NodeProject, link: Link) -> None:
         """Start tracking a runner that has just imported a step's code, and run a first `check`."""
         self._project, self._link = project, link
         works = list(map(work_of, request.descs))
@@ -111,7 +112,7 @@ class Usage:
             direct = self._direct()
             self.environment = self._environment(direct)
             if new := direct - self._declared:
-                if cause := await self._link.call(wire.Imported(self._slot, tuple(new))):
+                if cause := await self._link.call(Imported(self._slot, tuple(new))):
                     raise Unfit(cause)
                 self._declared |= new
             await self._project.reads.check(reads, listed, self._since, before_saving=before_saving)
@@ -131,13 +132,13 @@ class Usage:
                     binary.append(read)
         return binary
 
-    def _environment(self, direct: set[Library]) -> wire.Environment:
+    def _environment(self, direct: set[Library]) -> Environment:
         processes = self._of_the_trial()
         packages = {} if self._runs_subprocess else {"dasktrain": dasktrain.__version__}
         for each in processes:
             packages |= {n: v for found in each.libraries.values() for n, v, _ in found}
         python = processes[-1].python if processes else platform.python_version()
-        return wire.Environment(python, packages, sorted({library.name for library in direct}))
+        return Environment(python, packages, sorted({library.name for library in direct}))
 
     def _of_the_trial(self) -> list[_Process]:
         """The processes whose imports count. A subprocess inherits no imports from its runner."""

@@ -12,7 +12,7 @@ from dasktrain.core.state.checkpoint import Checkpoint
 from dasktrain.core.steps.decisions import StepDecisions
 from dasktrain.core.steps.endings import ending_of
 from dasktrain.master.steering import Steering
-from dasktrain.protocol.wire import Death, Outcome, Position
+from dasktrain.protocol.attempt_types import Death, Outcome, Position
 from tests.core.invariants import Invariants
 
 EPOCHS = 4

@@ -9,7 +9,7 @@ from dasktrain.core.state import events
 from dasktrain.core.state.run_state import Inputs, RunState
 from dasktrain.launch.admission import admit
 from dasktrain.launch.request import UpdateFlags
-from dasktrain.protocol.wire import Offer
+from dasktrain.protocol.node_messages import Offer
 from dasktrain.spec.checks.validation import validate_plans
 from dasktrain.spec.document import Document
 from dasktrain.spec.load.resolving import resolve_pipeline

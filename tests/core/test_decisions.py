@@ -9,7 +9,8 @@ from dasktrain.core.state.checkpoint import Checkpoint, checkpoint_after, event_
 from dasktrain.core.steps.decisions import StepDecisions
 from dasktrain.core.steps.endings import may_have_failed_by_resuming
 from dasktrain.errors import RunFailed
-from dasktrain.protocol.wire import Offer, Outcome, Position
+from dasktrain.protocol.attempt_types import Outcome, Position
+from dasktrain.protocol.node_messages import Offer
 from tests.core.simulation import Simulation, bowl, pipeline, search
 
 

@@ -10,7 +10,7 @@ import pytest
 from dasktrain.core.schedule import dispatcher
 from dasktrain.core.state import events
 from dasktrain.core.steps import endings
-from dasktrain.protocol.wire import Offer
+from dasktrain.protocol.node_messages import Offer
 from tests.core.simulated_master import FAULTS
 from tests.core.simulation import Crash, Simulation, bowl, outcome, pipeline, search
 

@@ -9,7 +9,7 @@ import pytest
 from dasktrain.core.state import events
 from dasktrain.core.steps import endings, fusing
 from dasktrain.errors import InputError
-from dasktrain.protocol.wire import Offer
+from dasktrain.protocol.node_messages import Offer
 from tests.core.simulation import Crash, Simulation, inputs_of, outcome
 
 RATES = {"trainer.optimizer.lr": {"loguniform": [0.001, 0.1]}}

@@ -6,7 +6,8 @@ import random
 import pytest
 
 from dasktrain.core.state import events
-from dasktrain.protocol.wire import Offer, Outcome
+from dasktrain.protocol.attempt_types import Outcome
+from dasktrain.protocol.node_messages import Offer
 from tests.core.simulated_master import SimulatedMaster
 from tests.core.simulation import Crash, Simulation, bowl, outcome, pipeline, search
 

@@ -8,7 +8,7 @@ from dasktrain.core.steps import scoring
 from dasktrain.errors import InputError
 from dasktrain.launch.loading import load
 from dasktrain.launch.preparing import prepare
-from dasktrain.protocol.wire import Outcome, Position
+from dasktrain.protocol.attempt_types import Outcome, Position
 from dasktrain.spec.planning.changes import changes
 from tests.core.simulation import Simulation
 

@@ -7,8 +7,10 @@ from pathlib import Path
 import psutil
 import pytest
 
-from dasktrain.protocol import wire
+from dasktrain.protocol.attempt_types import Outcome, Position, Report
+from dasktrain.protocol.file_messages import Chunk, FileSum
 from dasktrain.protocol.join_file import JoinFile
+from dasktrain.protocol.lease_messages import Update
 from dasktrain.protocol.link import Link
 from tests.harness import files_of, result_of
 from tests.nodes.faults import KINDS, run_with_faults
@@ -118,15 +120,15 @@ def test_an_update_with_a_token_that_does_not_hold_changes_nothing(functions):
     run = functions.start_run()
     run.until((functions.gates / "at-0-1").exists)
     before = functions.events("fit"), files_of(functions.out / "workers")
-    chunk = wire.Chunk("late.txt", 0, b"", 0)
-    report, end = wire.Report(1, {"loss": 0}), wire.Outcome({"loss": 0})
-    late = wire.Update(
+    chunk = Chunk("late.txt", 0, b"", 0)
+    report, end = Report(1, {"loss": 0}), Outcome({"loss": 0})
+    late = Update(
         "an old token",
         b"late",
         (report,),
         (chunk,),
-        {"late.txt": wire.FileSum(0, "", 0, False)},
-        wire.Position(1),
+        {"late.txt": FileSum(0, "", 0, False)},
+        Position(1),
         end,
     )
     assert asyncio.run(send(late)).stale

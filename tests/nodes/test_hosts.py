@@ -11,7 +11,7 @@ from dasktrain.errors import RunFailed
 from dasktrain.nodes import ssh
 from dasktrain.nodes.membership import Membership
 from dasktrain.nodes.provider import Need
-from dasktrain.protocol.wire import Hello, Offer
+from dasktrain.protocol.node_messages import Hello, Offer
 from tests.harness import require
 
 ONE_GPU = Need("fit", 0, ResourceRequest(1, 1), 4)

@@ -5,8 +5,8 @@ import shutil
 from types import SimpleNamespace
 
 from dasktrain.errors import Paused
+from dasktrain.protocol.attempt_types import Assignment
 from dasktrain.protocol.runner_messages import RunnerSetup, RunTrial
-from dasktrain.protocol.wire import Assignment
 from dasktrain.runner.running_trial import RunningTrial
 
 

@@ -1,6 +1,6 @@
 import json
 
-from dasktrain.protocol.wire import Outcome
+from dasktrain.protocol.attempt_types import Outcome
 from dasktrain.scripts.saving.history import History, dump_outcome, load_outcome, read_history
 
 STORED_BY_0_8_0 = {

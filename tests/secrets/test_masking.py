@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 from cryptography.fernet import InvalidToken
 
-from dasktrain.protocol import wire
+from dasktrain.protocol.attempt_types import Outcome, Report
 from dasktrain.protocol.masking import Mask, MaskedStream
 from dasktrain.protocol.runner_messages import Ended
 from dasktrain.protocol.variables import KeyPair
@@ -74,7 +74,7 @@ def test_other_spellings_single_lines_and_a_cut_value_are_masked():
 
 def test_a_short_value_is_masked_in_texts_and_in_files_only_after_its_name(tmp_path):
     mask = Mask({"PIN": "loss"}, {})
-    assert mask.message(wire.Report(1, {"loss": 1.0})).metrics == {"loss": 1.0}
+    assert mask.message(Report(1, {"loss": 1.0})).metrics == {"loss": 1.0}
     assert mask.text("KeyError: 'loss'") == "KeyError: '****'"
     (tmp_path / "dump").write_text('{"loss": 1}\nPIN=loss\n')
     assert uploaded(tmp_path, mask) == {"dump": b'{"loss": 1}\n********\n'}
@@ -82,13 +82,13 @@ def test_a_short_value_is_masked_in_texts_and_in_files_only_after_its_name(tmp_p
 
 def test_a_message_loses_the_value_and_so_does_an_inherited_credential():
     mask = Mask({"KEY": VALUE}, {"HF_TOKEN": "made-up-too", "HOME": "/home/someone"})
-    outcome = wire.Outcome({VALUE: 1.0}, error=f"401 {VALUE} made-up-too /home/someone")
+    outcome = Outcome({VALUE: 1.0}, error=f"401 {VALUE} made-up-too /home/someone")
     masked = mask.message(Ended(outcome, spent=True)).outcome
-    assert masked == wire.Outcome({STARS: 1.0}, error=f"401 {STARS} *********** /home/someone")
+    assert masked == Outcome({STARS: 1.0}, error=f"401 {STARS} *********** /home/someone")
 
 
 def test_a_secret_of_digits_is_no_metric():
-    report = Mask({"PIN": "12345678"}, {}).message(wire.Report(1, {"PIN": 12345678.0, "n": 5.0}))
+    report = Mask({"PIN": "12345678"}, {}).message(Report(1, {"PIN": 12345678.0, "n": 5.0}))
     assert str(report.metrics) == "{'PIN': nan, 'n': 5.0}"
 
 

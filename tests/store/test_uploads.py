@@ -3,7 +3,7 @@ import zlib
 
 import pytest
 
-from dasktrain.protocol.wire import Chunk
+from dasktrain.protocol.file_messages import Chunk
 from dasktrain.store.layout import RunFolder
 from dasktrain.store.uploads import Upload, recover
 from tests.core.simulation import Crash, Simulation, pipeline, search

@@ -11,7 +11,7 @@ from torch import nn
 
 from dasktrain.data.splits import Arrays
 from dasktrain.errors import InputError, TrialError
-from dasktrain.protocol.wire import Progress
+from dasktrain.protocol.attempt_types import Progress
 from dasktrain.spec.schema.hashed_settings import hashed_form
 from dasktrain.spec.schema.trainer import Trainer
 from dasktrain.training.loop import pace

@@ -8,7 +8,7 @@ import pytest
 from dasktrain.core.schedule.dispatcher import Dispatcher
 from dasktrain.core.slots import NodeState
 from dasktrain.errors import InputError
-from dasktrain.protocol.wire import Offer
+from dasktrain.protocol.node_messages import Offer
 from dasktrain.worker import devices
 from dasktrain.worker.devices import GpuLocks, make_offer, parse_ids
 from dasktrain.worker.scratch import Scratch

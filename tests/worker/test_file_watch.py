@@ -6,7 +6,7 @@ import os
 import pytest
 
 from dasktrain import disk
-from dasktrain.protocol.wire import FileRef
+from dasktrain.protocol.file_messages import FileRef
 from dasktrain.worker import downloads, file_watch
 from dasktrain.worker.file_watch import Edited, FileWatch
 from tests.harness import write_files_in

@@ -5,7 +5,7 @@ import re
 
 from dasktrain.project.code import ProjectCode
 from dasktrain.protocol.runner_messages import Probe, RunnerSetup
-from dasktrain.protocol.wire import Preload
+from dasktrain.protocol.slot_messages import Preload
 from dasktrain.worker.runners import Runners
 from dasktrain.worker.scratch import Scratch
 

@@ -1,6 +1,6 @@
 import pytest
 
-from dasktrain.protocol.wire import Preload
+from dasktrain.protocol.slot_messages import Preload
 from dasktrain.worker.preloading import preload_for
 from tests import steps
 from tests.core.simulation import inputs_of, pipeline, search

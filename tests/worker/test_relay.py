@@ -7,7 +7,8 @@ from unittest import mock
 
 import pytest
 
-from dasktrain.protocol import wire
+from dasktrain.protocol.attempt_types import Assignment, Death, Outcome, Position, Report
+from dasktrain.protocol.lease_messages import Decision, Lineup
 from dasktrain.protocol.masking import Mask
 from dasktrain.protocol.runner_messages import Commit, Ended, News, RunTrial, SyncPoint
 from dasktrain.worker.gang_member import Stale
@@ -16,13 +17,13 @@ from dasktrain.worker.runner_log import RunnerLog
 from dasktrain.worker.runners import RunnerDied
 from dasktrain.worker.scratch import Scratch
 
-DONE = wire.Outcome(performance={"loss": 1.0})
-REPORT = wire.Report(1, {"loss": 1.0})
+DONE = Outcome(performance={"loss": 1.0})
+REPORT = Report(1, {"loss": 1.0})
 FIRST, SECOND, THIRD = (1, 0), (2, 0), (3, 0)
 
 
 def assignment(key=FIRST, group_size=1):
-    return wire.Assignment(
+    return Assignment(
         token="lease",
         number=key[0],
         desc={},
@@ -96,8 +97,8 @@ def test_a_short_lone_trial_costs_no_call_of_its_own(tmp_path, files):
 
 
 def test_a_paused_trial_uploads_only_its_checkpoint(tmp_path):
-    script = [REPORT, Commit(wire.Position(1), ()), Ended(wire.Outcome(reason="paused"), False)]
-    (commit,), last = relayed(tmp_path, assignment(), script, [wire.Decision()], ["state"])
+    script = [REPORT, Commit(Position(1), ()), Ended(Outcome(reason="paused"), False)]
+    (commit,), last = relayed(tmp_path, assignment(), script, [Decision()], ["state"])
     assert (commit.reports, commit.checkpoint.epoch) == ((REPORT,), 1)
     assert list(commit.manifest) == ["state"]
     assert (last.end.reason, last.manifest) == ("paused", None)
@@ -105,17 +106,17 @@ def test_a_paused_trial_uploads_only_its_checkpoint(tmp_path):
 
 def test_a_lone_trial_is_dropped_once_its_lease_has_ended(tmp_path):
     with pytest.raises(Stale):
-        relayed(tmp_path, assignment(), [Commit(wire.Position(1), ())], [wire.Decision(stale=True)])
+        relayed(tmp_path, assignment(), [Commit(Position(1), ())], [Decision(stale=True)])
 
 
 def test_a_group_is_refilled_before_the_files_of_an_ended_trial_are_sent(tmp_path):
     script = [
         b"shared\n",
         SyncPoint({FIRST: News(end=DONE)}, takes_more=True),
-        Ended(wire.Outcome(), spent=False),
+        Ended(Outcome(), spent=False),
     ]
-    refill = wire.Lineup(joining=(assignment(SECOND, 2),))
-    answers = [wire.Decision(stale=True), refill, wire.Lineup()]
+    refill = Lineup(joining=(assignment(SECOND, 2),))
+    answers = [Decision(stale=True), refill, Lineup()]
     (log, leaving, ending), last = relayed(tmp_path, assignment(FIRST, 2), script, answers, ["m"])
     assert (log.log, log.trial, leaving.leaving) == (b"shared\n", None, (FIRST,))
     assert [(u.trial, u.end, list(u.manifest)) for u in ending.updates] == [(FIRST, DONE, ["m"])]
@@ -124,7 +125,7 @@ def test_a_group_is_refilled_before_the_files_of_an_ended_trial_are_sent(tmp_pat
 
 def test_the_death_of_a_group_is_no_one_trials_own(tmp_path):
     script = [SyncPoint({FIRST: News()}, takes_more=True), b"crash\n", RunnerDied(1)]
-    lineup = wire.Lineup(staying=(FIRST,), joining=(assignment(SECOND, 3), assignment(THIRD, 3)))
+    lineup = Lineup(staying=(FIRST,), joining=(assignment(SECOND, 3), assignment(THIRD, 3)))
     _, last = relayed(tmp_path, assignment(FIRST, 3), script, [lineup])
-    assert isinstance(last.end, wire.Death)
+    assert isinstance(last.end, Death)
     assert (last.log, last.is_shared, last.manifest) == (b"crash\n", True, None)

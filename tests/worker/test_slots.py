@@ -2,7 +2,7 @@
 
 import asyncio
 
-from dasktrain.protocol import wire
+from dasktrain.protocol.slot_messages import Begin, Preload, SlotRequest
 from dasktrain.worker import devices
 from dasktrain.worker.downloads import Downloads, NodeProject
 from dasktrain.worker.scratch import Scratch
@@ -37,7 +37,7 @@ class Stage:
         return SlowToClose(self, setup)
 
     async def call(self, claim):
-        if isinstance(claim, wire.Begin):
+        if isinstance(claim, Begin):
             return True
         if claim.slot == "late":
             self.has_claimed.set()
@@ -46,9 +46,7 @@ class Stage:
 
 
 def request(slot, gpu_ids=()):
-    return wire.SlotRequest(
-        slot, 1, len(gpu_ids), gpu_ids, False, wire.Preload.NOTHING, ({"slot": slot},)
-    )
+    return SlotRequest(slot, 1, len(gpu_ids), gpu_ids, False, Preload.NOTHING, ({"slot": slot},))
 
 
 def test_a_slot_with_a_gpu_never_gets_the_idle_runner_of_a_slot_without(tmp_path, monkeypatch):

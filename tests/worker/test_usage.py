@@ -9,8 +9,10 @@ import pytest
 
 from dasktrain.project.code import ProjectCode
 from dasktrain.project.libraries import Library
-from dasktrain.protocol import wire
+from dasktrain.protocol.attempt_types import Assignment
+from dasktrain.protocol.file_messages import Bundle, FileRef, FilesRead, GetFilesRead
 from dasktrain.protocol.runner_messages import Ended, Probe, RunnerSetup, RunTrial
+from dasktrain.protocol.slot_messages import Imported, Preload, SlotRequest
 from dasktrain.worker import usage
 from dasktrain.worker.downloads import NodeProject
 from dasktrain.worker.file_watch import Edited
@@ -60,19 +62,17 @@ class Node:
         write_files_in(self.folder, {"t.py": TRIAL, "at-import.txt": "1"})
 
     async def call(self, call):
-        self.files |= call.files if isinstance(call, wire.FilesRead) else {}
-        self.direct.update(call.libraries if isinstance(call, wire.Imported) else ())
-        return {} if isinstance(call, wire.GetFilesRead) else None
+        self.files |= call.files if isinstance(call, FilesRead) else {}
+        self.direct.update(call.libraries if isinstance(call, Imported) else ())
+        return {} if isinstance(call, GetFilesRead) else None
 
     @contextlib.asynccontextmanager
     async def started(self):
         code = ProjectCode(self._base / "code", self.folder, writable=("cache",))
-        stored = (wire.FileRef("t.py", 0, ""),)
-        bundle = wire.Bundle(str(self.folder), 0, stored, (), None, writable=code.writable)
+        stored = (FileRef("t.py", 0, ""),)
+        bundle = Bundle(str(self.folder), 0, stored, (), None, writable=code.writable)
         project = NodeProject(code, None, None, ReadFiles(self, self.folder, bundle))
-        order = wire.SlotRequest(
-            "s", 1, 0, (), False, wire.Preload.NOTHING, ({"function": "t:fit"},)
-        )
+        order = SlotRequest("s", 1, 0, (), False, Preload.NOTHING, ({"function": "t:fit"},))
         self._runner = await self._runners.start(RunnerSetup(code), preload=order.preload)
         try:
             assert await self._runner.ask(Probe(order.descs)) is None
@@ -85,7 +85,7 @@ class Node:
         """Returns the packages of its environment."""
         desc = {"function": "t:fit", "params": {"code": code}, "seed": 0, "data_seed": 0}
         keys = dict.fromkeys(("evaluates", "start_from_parent", "awaits_decision", "smoke"), False)
-        job = wire.Assignment("t", 0, desc, {}, timeout=None, **keys)
+        job = Assignment("t", 0, desc, {}, timeout=None, **keys)
         (folder := self._base / f"trial-{os.urandom(4).hex()}").mkdir()
         self._runner.usage.begin_trial()
         self._runner.send(RunTrial(job, folder, folder))

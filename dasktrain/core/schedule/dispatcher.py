@@ -11,7 +11,7 @@ from dasktrain.core.schedule.pool import Notice, SlotPool, StepShare
 from dasktrain.core.slots import Gang, Lease, ResourceRequest, Slot, SlotState
 from dasktrain.core.state.trial_state import TrialState
 from dasktrain.core.steps.decisions import StepDecisions
-from dasktrain.protocol.wire import Offer
+from dasktrain.protocol.node_messages import Offer
 
 ROUNDS_OF_PATIENCE = 4
 """A round is one trial on each slot of a step. A step with no slot is overdue once it has waited

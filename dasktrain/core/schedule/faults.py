@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from dasktrain.core.schedule.pool import BACKOFF_SECONDS, Notice, SlotPool
 from dasktrain.core.slots import NodeState, Slot, SlotState
 from dasktrain.core.state import events
-from dasktrain.protocol.wire import GpuFault
+from dasktrain.protocol.node_messages import GpuFault
 
 BUSY_GPU_SECONDS = 10.0
 """The wait for a GPU that another program uses. Each try costs a process that imports torch."""

@@ -17,8 +17,9 @@ from dasktrain.core.slots import Lease
 from dasktrain.core.state import events
 from dasktrain.core.state.trial_state import TrialState
 from dasktrain.core.steps import endings
+from dasktrain.protocol.attempt_types import Death, Outcome
 from dasktrain.protocol.gpu_errors import OUT_OF_MEMORY
-from dasktrain.protocol.wire import Death, Outcome, per_gpu
+from dasktrain.protocol.node_messages import per_gpu
 
 _NO_MODULE = re.compile(r"^ModuleNotFoundError: No module named '(\w+)'$")
 

@@ -18,7 +18,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from dasktrain.core.slots import Gang, NodeState, ResourceRequest
-from dasktrain.protocol.wire import WHOLE_GPU, Offer
+from dasktrain.protocol.node_messages import WHOLE_GPU, Offer
 
 
 class Resources:

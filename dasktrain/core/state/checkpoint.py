@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from dasktrain.core.state.events import CheckpointSaved
-from dasktrain.protocol.wire import Position
+from dasktrain.protocol.attempt_types import Position
 
 
 @dataclass(frozen=True, slots=True)

@@ -21,7 +21,8 @@ from dasktrain.core.steps.diagnostics import unused_seeds
 from dasktrain.core.steps.endings import ending, ending_after_loss
 from dasktrain.core.steps.lanes import Lanes
 from dasktrain.core.steps.retention import Retention
-from dasktrain.protocol.wire import Offer, Progress, per_gpu
+from dasktrain.protocol.attempt_types import Progress
+from dasktrain.protocol.node_messages import Offer, per_gpu
 from dasktrain.search.algorithms import Resolve
 from dasktrain.spec.planning.plan import StepPlan
 

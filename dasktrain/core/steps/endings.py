@@ -9,7 +9,7 @@ from dasktrain.core.state import events
 from dasktrain.core.state.events import Metrics, Status
 from dasktrain.core.state.trial_state import TrialState
 from dasktrain.core.steps.scoring import performance_of
-from dasktrain.protocol.wire import Outcome
+from dasktrain.protocol.attempt_types import Outcome
 from dasktrain.spec.planning.plan import StepPlan
 
 MAX_LOST_NODES = 10

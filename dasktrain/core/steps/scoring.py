@@ -7,8 +7,8 @@ import math
 from dasktrain.core import planning
 from dasktrain.core.state.events import Metrics
 from dasktrain.core.state.trial_state import TrialState
+from dasktrain.protocol.attempt_types import Outcome, ScoreRule
 from dasktrain.protocol.trial_files import MODEL
-from dasktrain.protocol.wire import Outcome, ScoreRule
 from dasktrain.spec.pipeline import MeanOfLast
 from dasktrain.spec.planning.plan import StepPlan
 

@@ -10,7 +10,7 @@ from typing import Generic, TypeVar
 
 from dasktrain.core.schedule.placement import Resources
 from dasktrain.nodes.provider import Need
-from dasktrain.protocol.wire import Offer
+from dasktrain.protocol.node_messages import Offer
 
 Job = TypeVar("Job")
 

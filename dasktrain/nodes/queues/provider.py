@@ -18,7 +18,7 @@ from dasktrain.nodes.queues import ordering
 from dasktrain.nodes.queues.jobs import Jobs, QueueJob
 from dasktrain.nodes.queues.ordering import Host
 from dasktrain.nodes.queues.system import State, job_script, system_named
-from dasktrain.protocol import wire
+from dasktrain.protocol.node_messages import Offer
 from dasktrain.spec.schema.queues import Partition, Queues
 
 _TICK_SECONDS = 0.2
@@ -47,7 +47,7 @@ class _JobUsage:
 
 class QueueProvider(Provider):
     def __init__(
-        self, nodes: Membership, own: wire.Offer | None, master: RunAccess, queues: Queues
+        self, nodes: Membership, own: Offer | None, master: RunAccess, queues: Queues
     ) -> None:
         super().__init__(nodes, own)
         self._master, self._initial_queues = master, queues
@@ -70,7 +70,7 @@ class QueueProvider(Provider):
         """The current settings: `dasktrain set` can change `jobs` and `wait` in a live run."""
         return self._master.run.inputs.pipeline.queues or self._initial_queues
 
-    def expected(self) -> list[wire.Offer]:
+    def expected(self) -> list[Offer]:
         return super().expected() + list(self._offers.values())
 
     def want(self, need: Need) -> str | None:
@@ -361,9 +361,9 @@ class QueueProvider(Provider):
         return next((one.cause for one in self._streaks(partition, need) if one.given_up), "")
 
 
-def _offer_of(partition: Partition) -> wire.Offer:
+def _offer_of(partition: Partition) -> Offer:
     """The offer that a job of this partition is expected to make when it joins."""
-    return wire.Offer(partition.name, partition.cores, tuple(map(str, range(partition.gpus))))
+    return Offer(partition.name, partition.cores, tuple(map(str, range(partition.gpus))))
 
 
 def _file_equals(file: Path, script: str) -> bool:

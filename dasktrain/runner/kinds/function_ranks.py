@@ -16,9 +16,9 @@ from dasktrain import disk, stop_signal
 from dasktrain.errors import EarlyEnd, Paused, Stopped, TrialError
 from dasktrain.isolation.patches.patching import wrap
 from dasktrain.project.code import resolve
+from dasktrain.protocol.attempt_types import Outcome, Progress, Report
 from dasktrain.protocol.runner_messages import Commit, RunnerSetup, RunTrial
 from dasktrain.protocol.trial_files import OWN_FOLDER
-from dasktrain.protocol.wire import Outcome, Progress, Report
 from dasktrain.ranks import Group, Rank, run_ranks
 from dasktrain.runner import forking, tracebacks
 from dasktrain.runner.randomness.random_state import Digests

@@ -19,7 +19,7 @@ import traceback
 from collections.abc import Callable
 from typing import NoReturn
 
-from dasktrain.protocol.wire import Preload
+from dasktrain.protocol.slot_messages import Preload
 from dasktrain.runner import linux
 from dasktrain.runner.process.serving import serve
 

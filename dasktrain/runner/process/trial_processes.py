@@ -26,8 +26,8 @@ from dasktrain.isolation.own_files import FunctionFiles
 from dasktrain.isolation.patches.notes import EDITED, add_note
 from dasktrain.isolation.read_watch import ReadWatch
 from dasktrain.isolation.sandbox import Sandbox
+from dasktrain.protocol.attempt_types import Outcome
 from dasktrain.protocol.runner_messages import Ended, Probe, RunnerSetup, RunTrial
-from dasktrain.protocol.wire import Outcome
 from dasktrain.runner import checks, forking, tracebacks
 from dasktrain.runner.channel import WorkerChannel
 from dasktrain.runner.failures import failure

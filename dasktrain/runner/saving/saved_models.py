@@ -20,8 +20,8 @@ from typing import Any, NamedTuple
 from dasktrain import disk
 from dasktrain.errors import TrialError
 from dasktrain.isolation.sandbox import Sandbox
+from dasktrain.protocol.attempt_types import Assignment, Outcome
 from dasktrain.protocol.trial_files import EARLIER_MODELS, MODEL, OWN_FOLDER, PROJECT_FILES
-from dasktrain.protocol.wire import Assignment, Outcome
 from dasktrain.runner import call_sites
 from dasktrain.runner.saving.model_history import Choice, ModelHistory, Save, Scored
 from dasktrain.runner.saving.optimizer_watch import OptimizerWatch, checksums_in

@@ -7,7 +7,7 @@ import time
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import TYPE_CHECKING, Any
 
-from dasktrain.protocol.wire import Position
+from dasktrain.protocol.attempt_types import Position
 from dasktrain.runner.saving import pairing
 from dasktrain.scripts.saving import resuming
 from dasktrain.scripts.saving.history import History

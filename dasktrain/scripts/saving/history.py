@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from dasktrain import disk
+from dasktrain.protocol.attempt_types import Outcome
 from dasktrain.protocol.trial_files import OWN_FOLDER
-from dasktrain.protocol.wire import Outcome
 from dasktrain.runner.saving.pairing import Scored
 from dasktrain.scripts.saving.saves import Save
 from dasktrain.scripts.scores.reports import Habits

@@ -15,7 +15,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from dasktrain import disk
-from dasktrain.protocol.wire import Position
+from dasktrain.protocol.attempt_types import Position
 from dasktrain.training.checkpoint.files import BEST, CHECKPOINT, HISTORY, SavedState
 from dasktrain.training.trial import Sink
 

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from dasktrain.errors import EarlyEnd
-from dasktrain.protocol.wire import EndReason
+from dasktrain.protocol.attempt_types import EndReason
 from dasktrain.training.callbacks import Training
 
 _FAILURE = "dasktrain/exit/failure"

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import NoReturn
 
 from dasktrain.errors import Paused, Pruned, Stopped, TrialError
-from dasktrain.protocol.wire import Position, Progress
+from dasktrain.protocol.attempt_types import Position, Progress
 from dasktrain.seeds import derive_seed, generators_kept, seed_all
 from dasktrain.training.checkpoint.files import (
     BEST,

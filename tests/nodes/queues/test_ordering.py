@@ -16,7 +16,7 @@ from dasktrain.nodes.queues.ordering import (
     job_to_displace,
     jobs_to_submit,
 )
-from dasktrain.protocol.wire import Offer
+from dasktrain.protocol.node_messages import Offer
 
 THREE_TO_ONE = {"gpu": PartitionOption(0.75, 2), "cpu": PartitionOption(0.25, 16)}
 

@@ -15,7 +15,7 @@ from dasktrain.nodes.membership import Membership
 from dasktrain.nodes.provider import Need
 from dasktrain.nodes.queues import jobs, provider, slurm
 from dasktrain.nodes.queues.system import ListedJob, QueueError
-from dasktrain.protocol import wire
+from dasktrain.protocol.node_messages import Hello, Offer
 from dasktrain.spec.schema.queues import Queues
 from dasktrain.store.layout import RunFolder
 
@@ -114,7 +114,7 @@ class World:
 
     def join(self, name):
         self.queue[name] = "running"
-        self.nodes.hello(wire.Hello(name, wire.Offer("host", 1, (), name), name))
+        self.nodes.hello(Hello(name, Offer("host", 1, (), name), name))
         (node,) = (node for node in self.nodes if node.name == name)
         node.slots.append("a slot")
         return node

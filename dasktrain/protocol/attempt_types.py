@@ -1,0 +1,153 @@
+"""One attempt at a trial: its assignment, its reports, and how it ended."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple
+
+from dasktrain.protocol.file_messages import FileRef
+from dasktrain.protocol.trial_info import TrialInfo
+
+TRAINER_RULES = 2
+"""The version of the trainer's scoring rules. A step records it, so that scores of different
+versions are never ranked together. In version 1, each loss was averaged by rows."""
+
+ScoreRule = Literal["saved", "best", "last", "mean"]
+"""Which report is a trial's score: the one at which the model was saved; the best, with the model
+of that moment; or the last, with the final model. `mean` is like `saved`, except that the master
+averages the reports up to that one."""
+
+EndReason = Literal["finished", "pruned", "paused", "stopped", "failed"]
+"""Why an attempt ended. A paused or stopped trial resumes later, from its last checkpoint."""
+
+TrialKey = tuple[int, int]
+"""A trial's number in its step, and the number of its subtrial, or 0 if it has none."""
+
+
+class Candidate(NamedTuple):
+    """A model that an ensemble may include, with its files in `folder` of `parent_files`."""
+
+    step_name: str
+    worker_id: int
+    desc: dict[str, Any]
+    folder: str
+    weights: str
+
+
+@dataclass(frozen=True)
+class Assignment:
+    """All that a node needs to run one attempt at a trial."""
+
+    token: str
+    """The lease's token. Dask may run a task twice, so only updates with the newest one count."""
+    number: int
+    desc: dict[str, Any]
+    objectives: dict[str, str]
+    evaluates: bool
+    start_from_parent: bool
+    timeout: float | None
+    awaits_decision: bool
+    """Whether the step has a pruner, so that each report waits for the master's `Decision`."""
+    smoke: bool
+    files: tuple[FileRef, ...] = ()
+    """The files of the trial's folder at its last checkpoint."""
+    parent: dict[str, Any] | None = None
+    parent_files: tuple[FileRef, ...] = ()
+    parent_weights: str | None = None
+    parent_group: str | None = None
+    """The `group` of the parent's folds, for a trial that has yet to split its rows."""
+    cut_short: bool = False
+    """Whether the work may be stopped after a few reports. Only ever set under --smoke."""
+    grace: float = 0
+    processes: int | None = None
+    nodes: int = 1
+    node_rank: int = 0
+    """This node's index among the trial's nodes. Only the reports and files of node 0 count."""
+    pause_at: int | None = None
+    """The rung: the trial pauses at its first report of the first objective from this epoch on."""
+    has_paused: bool = False
+    score: ScoreRule = "saved"
+    progress: str | None = None
+    """The reported counter that numbers the reports, in place of their epochs."""
+    is_searched: bool = False
+    """Whether a search ranks the trial, so that resuming must not change how it trains."""
+    is_repeated: bool = False
+    """Whether other subtrials differ from this one only in their seeds."""
+    candidates: tuple[Candidate, ...] = ()
+    """The records from which an ensemble chooses its members."""
+    layer: dict[str, Any] = field(default_factory=dict)
+    """The desc keys that an evaluating step sets itself, which hold for each of several models."""
+    info: TrialInfo = field(default_factory=TrialInfo)
+    key: TrialKey = (0, 0)
+    group_size: int = 1
+    """How many trials the lease may run at once. Above 1, `Round` brings the others."""
+
+
+@dataclass(frozen=True)
+class Report:
+    epoch: int
+    metrics: dict[str, float]
+    last: bool = False
+
+
+@dataclass(frozen=True)
+class Progress:
+    """How far the trainer has come, between two reports."""
+
+    step: int
+    steps: int | None
+    """The most optimizer steps that the trial will make, if that is known."""
+    seconds_left: float | None
+
+
+class Position(NamedTuple):
+    """How far a trial had come when it took a checkpoint."""
+
+    epoch: int
+    step: int = 0
+    """Optimizer steps since the trial began, where the work counts them."""
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """How an attempt ended (`reason`), and its results. An `error` makes the reason `failed`."""
+
+    performance: dict[str, float] | None = None
+    later_metrics: dict[str, float] = field(default_factory=dict)
+    """What a command printed after its last report."""
+    where_it_looked: str | None = None
+    """For a command that lacks an objective: how that was looked for, and what was there."""
+    what_it_read: str | None = None
+    """Under --smoke: the scores and files that were found in a command's output."""
+    error: str | None = None
+    weights: str | None = None
+    reason: EndReason = "finished"
+    missing_module: str | None = None
+    seeds_itself: bool = False
+    """Whether a function under `repeats` ignored its seed and set another, so repeats are equal."""
+    scored_epoch: int | None = None
+    """The epoch whose report belongs to the model in `weights`. `performance` has its metrics."""
+    restart: str | None = None
+    """Why the trial has to run again from its beginning, without its checkpoint."""
+    ends_pausing: bool = False
+    """Whether the cause of the `restart` holds for all of the step's trials, so none may pause."""
+
+    def __post_init__(self) -> None:
+        if self.error is not None:
+            object.__setattr__(self, "reason", "failed")
+
+
+@dataclass(frozen=True)
+class Environment:
+    """What an attempt has imported so far. The fields are those of the event `EnvironmentSeen`."""
+
+    python: str
+    packages: dict[str, str]
+    direct: list[str]
+
+
+@dataclass(frozen=True)
+class Death:
+    """The trial's process ended without an outcome."""
+
+    how: str
