@@ -129,11 +129,3 @@ def _selected_trials(
 def _warn_if_master_died(describer: Describer) -> None:
     if describer.status != describer.run.status:
         write_line("the master is gone; `dasktrain resume` continues", sys.stderr)
-
-
-def step_names(path: str | Path | None) -> list[str]:
-    """The run's step names for shell completion, or `[]` if the run cannot be read."""
-    try:
-        return list(RunReader(RunFolder.find(path or "")).read().inputs.plans)
-    except InputError:
-        return []

@@ -52,17 +52,18 @@ def write_predictions(
     if is_data:
         raise InputError(f"{output} is a data file of the run; give -o another path")
     refuse_as_output(output, "-o")
-    notes: list[str] = []
     name, total = f"{record.step_name} #{record.worker_id}", -1
     try:
         with (
             disk.replacing(output.resolve()) as partial,
             partial.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file,
+            record._predictor(probabilities=probabilities) as predictor,
         ):
             writer = csv.writer(file)
-            for line in _lines(record, os.fspath(rows), kept, probabilities, reading, notes):
+            for line in _lines(predictor, os.fspath(rows), kept, reading):
                 writer.writerow(line)
                 total += 1
+            notes = predictor.about_unknown_cells()
     except OSError as error:
         raise InputError(f"{error.filename or output}: {error.strerror}") from None
     except TrialError as error:
@@ -118,30 +119,21 @@ def _reading_keys(overrides: Sequence[str]) -> dict[str, Any]:
 
 
 def _lines(
-    record: Record,
-    path: str,
-    kept: Sequence[str],
-    probabilities: bool,
-    reading: dict[str, Any],
-    notes: list[str],
+    predictor: Any, path: str, kept: Sequence[str], reading: dict[str, Any]
 ) -> Iterator[list[str]]:
-    """Yield the CSV header, then one row per input row. Notes on unknown cells go to `notes`."""
-    with record._predictor(probabilities=probabilities) as predictor:
-        for number, chunk in enumerate(predictor.chunks_of(path, kept, reading)):
-            answers, class_probs = predictor.predict(chunk)
-            if class_probs and not isinstance(class_probs[0], dict):
-                raise InputError(
-                    "the model gives a sequence for each row; leave --probabilities out"
-                )
-            if not number:
-                own = [PREDICTION, *(f"probability_{name}" for name in next(iter(class_probs), ()))]
-                for name in chunk.written.keys() & own:
-                    raise InputError(f'--keep: the output has a column "{name}" of its own')
-                yield list(map(as_cell, [*chunk.written, *own]))
-            for row, answer in enumerate(answers):
-                yield [
-                    *(as_copied_cell(cells[row]) for cells in chunk.written.values()),
-                    json.dumps(answer) if isinstance(answer, list) else as_cell(answer),
-                    *map(repr, class_probs[row].values() if class_probs else ()),
-                ]
-        notes += predictor.about_unknown_cells()
+    """Yield the CSV header, then one row per input row."""
+    for number, chunk in enumerate(predictor.chunks_of(path, kept, reading)):
+        answers, class_probs = predictor.predict(chunk)
+        if class_probs and not isinstance(class_probs[0], dict):
+            raise InputError("the model gives a sequence for each row; leave --probabilities out")
+        if not number:
+            own = [PREDICTION, *(f"probability_{name}" for name in next(iter(class_probs), ()))]
+            for name in chunk.written.keys() & own:
+                raise InputError(f'--keep: the output has a column "{name}" of its own')
+            yield list(map(as_cell, [*chunk.written, *own]))
+        for row, answer in enumerate(answers):
+            yield [
+                *(as_copied_cell(cells[row]) for cells in chunk.written.values()),
+                json.dumps(answer) if isinstance(answer, list) else as_cell(answer),
+                *map(repr, class_probs[row].values() if class_probs else ()),
+            ]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from dasktrain.cli.step_progress import ProgressMeter, StepProgress
@@ -33,7 +33,10 @@ class Progress:
     ) -> None:
         self._announces_events = announces_events
         self._clock = clock
-        self._display: LiveDisplay | _PlainDisplay | None = None
+        self._display: LiveDisplay | None = None
+        self._is_plain = False
+        self._last: dict[str, tuple[float, float, object]] = {}
+        """For each step: its last plain line's time, the next interval, and the progress shown."""
         self._meters: dict[str, ProgressMeter] = {}
         self._statuses: dict[str, str] = {}
 
@@ -44,11 +47,11 @@ class Progress:
             write_line(text)
 
     def show(self, folder: RunFolder, run: RunState) -> None:
-        if self._display is None and can_redraw():
+        if not (self._display or self._is_plain) and can_redraw():
             from dasktrain.cli.live import LiveDisplay
 
             self._display = LiveDisplay()
-        self._display = self._display or _PlainDisplay()
+        self._is_plain = self._display is None
         now = self._clock()
         self._meters = {
             name: self._meters.get(name) or ProgressMeter(name) for name in run.inputs.plans
@@ -56,7 +59,21 @@ class Progress:
         steps = [meter.read(run, now) for meter in self._meters.values()]
         for step in steps if self._announces_events else ():
             self._announce(step)
-        self._display.draw(steps, now)
+        if self._display:
+            self._display.draw(steps, now)
+            return
+        for step in steps:
+            if step.status == "running":
+                self._print_if_due(step, now)
+
+    def _print_if_due(self, step: StepProgress, now: float) -> None:
+        """Print a plain line, for files and job logs, at growing intervals."""
+        first = (now, _FIRST_INTERVAL_SECONDS, None)
+        printed_at, interval, printed = self._last.setdefault(step.name, first)
+        progress = (step.ended, [(trial.key, how_far(trial, None)) for trial, _ in step.running])
+        if now - printed_at >= interval and progress != printed:
+            self._last[step.name] = (now, min(1.5 * interval, _MAX_INTERVAL_SECONDS), progress)
+            write_line(_one_line(step))
 
     def _announce(self, step: StepProgress) -> None:
         remaining = _MAX_ANNOUNCED_FAILURES - (step.failed - len(step.new_failures))
@@ -69,41 +86,12 @@ class Progress:
     def clear(self) -> None:
         if self._display:
             self._display.clear()
-        self._display = None
+        self._display, self._is_plain, self._last = None, False, {}
 
     def close(self, folder: RunFolder, run: RunState) -> None:
         self.clear()
         write_line("")
         print_summary(Describer(folder, run, alive=False))
-
-
-class _PlainDisplay:
-    """A display for files and job logs, which prints progress lines at growing intervals."""
-
-    def __init__(self) -> None:
-        self._last: dict[str, tuple[float, float, object]] = {}
-        """For each step: its last line's time, the next interval, and the progress shown."""
-
-    def say(self, text: str) -> None:
-        write_line(text)
-
-    def draw(self, steps: Sequence[StepProgress], now: float) -> None:
-        for step in steps:
-            if step.status != "running":
-                continue
-            printed_at, interval, printed_progress = self._last.setdefault(
-                step.name, (now, _FIRST_INTERVAL_SECONDS, None)
-            )
-            progress = (
-                step.ended,
-                [(trial.key, how_far(trial, None)) for trial, _ in step.running],
-            )
-            if now - printed_at >= interval and progress != printed_progress:
-                self._last[step.name] = (now, min(1.5 * interval, _MAX_INTERVAL_SECONDS), progress)
-                write_line(_one_line(step))
-
-    def clear(self) -> None:
-        return
 
 
 def _one_line(step: StepProgress) -> str:

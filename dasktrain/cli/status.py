@@ -22,12 +22,27 @@ from dasktrain.views.records import Describer, to_json
 _POLL_SECONDS = 0.25
 
 
-def print_status(path: Path, *, as_json: bool) -> None:
-    describer = describe(RunReader(RunFolder.find(path)))
+def print_status(path: Path, *, as_json: bool, watch: bool) -> None:
+    if watch and as_json:
+        raise InputError("--watch and --json do not go together; leave one out")
+    folder = RunFolder.find(path)
+    describer = _watch(folder) if watch else describe(RunReader(folder))
     if as_json:
         write_line(to_json(describer.everything()), is_result=True)
     else:
         print_summary(describer)
+
+
+def _watch(folder: RunFolder) -> Describer:
+    """Show the run's progress until its master exits, and return its last state."""
+    progress = Progress(announces_events=True)
+    try:
+        for describer in poll_run(folder):
+            if describer.alive:
+                progress.show(describer.folder, describer.run)
+    finally:
+        progress.clear()
+    return describer
 
 
 def poll_run(folder: RunFolder) -> Iterator[Describer]:
@@ -39,17 +54,6 @@ def poll_run(folder: RunFolder) -> Iterator[Describer]:
         yield describer
         time.sleep(_POLL_SECONDS)
     yield describer
-
-
-def watch_status(path: Path) -> None:
-    progress = Progress(announces_events=True)
-    try:
-        for describer in poll_run(RunFolder.find(path)):
-            if describer.alive:
-                progress.show(describer.folder, describer.run)
-    finally:
-        progress.clear()
-    print_summary(describer)
 
 
 def list_runs(folder: Path) -> None:

@@ -47,9 +47,7 @@ def steer(path: Path, request: Request) -> None:
     from dasktrain.launch.masterless import steer_stopped_run
 
     write_line(steer_stopped_run(folder, request))
-    write_line(
-        f"The run has no master; this applies to the next, as after `dasktrain resume {path}`"
-    )
+    write_line(f"The run is not running, so changes take effect at `dasktrain resume {path}`")
 
 
 def _is_alive(folder: RunFolder, holder: Holder) -> bool:

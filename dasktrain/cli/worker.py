@@ -95,9 +95,7 @@ async def _until_signal(node: Node, follows_stdin: bool) -> None:
             os._exit(128 + number)  # the supervisors kill the trials, and the master notices
 
     numbers = [signal.SIGINT, signal.SIGTERM]
-    if (
-        node.node_context.offer.job
-    ):  # Grid Engine warns with SIGUSR1 that the wall time is nearly up
+    if node.node_context.offer.job:  # Grid Engine warns of the wall time with SIGUSR1
         numbers.append(signal.SIGUSR1)
     for number in numbers:
         asyncio.get_running_loop().add_signal_handler(number, on_signal, number)

@@ -107,9 +107,11 @@ def divide(
         if isinstance(how, Fold):
             remaining, held_out = how.divide(size, data_seed, labels, groups)
         elif groups:
-            remaining, held_out = _hold_out_groups(
-                groups, labels, how, derive_seed(data_seed, name)
-            )
+            if len(set(groups)) < 2:
+                problem = "all rows are of one group, so none can be held out"
+                raise SettingError("data.group", problem)
+            buckets = _assign(size, [1 - how, how], derive_seed(data_seed, name), labels, groups)
+            remaining, held_out = _sides(buckets, 1)
         else:
             remaining, held_out = _hold_out_rows(size, labels, how, data_seed, name, stratify)
         rows |= {"train": [train[i] for i in remaining], name: [train[i] for i in held_out]}
@@ -205,9 +207,18 @@ def _hold_out_rows(
     if labels and stratify == "auto":
         taken = sum(min(max(1, round(n * share)), n - 1) for n in Counter(labels).values())
         labels = labels if taken and abs(taken - count * share) <= count * share / 2 + 2 else None
-    if labels:
-        return _hold_out_by_class(labels, share, data_seed, name)
-    return _hold_out(count, share, data_seed, name)
+    if not labels:
+        return _hold_out(count, share, data_seed, name)
+    classes: dict[Hashable, list[int]] = {}
+    for row, label in enumerate(labels):
+        classes.setdefault(label, []).append(row)
+    buckets = np.zeros(len(labels), int)
+    for number, rows in enumerate(classes.values()):  # a class of one row is never held out
+        _, chosen = _hold_out(len(rows), share, data_seed, f"{name} {number}")
+        buckets[[rows[i] for i in chosen]] = 1
+    if not buckets.any():
+        raise InputError(f"stratify: no class has two rows, so {name} would be empty")
+    return _sides(buckets, 1)
 
 
 def _hold_out(count: int, share: float, data_seed: int, name: str) -> tuple[list[int], list[int]]:
@@ -221,36 +232,9 @@ def _hold_out(count: int, share: float, data_seed: int, name: str) -> tuple[list
     return np.sort(order[taken:]).tolist(), np.sort(order[:taken]).tolist()
 
 
-def _hold_out_by_class(
-    labels: Sequence[Hashable], share: float, data_seed: int, name: str
-) -> tuple[list[int], list[int]]:
-    """Hold out the fraction `share` of each class. A class of a single row is never held out."""
-    classes: dict[Hashable, list[int]] = {}
-    for row, label in enumerate(labels):
-        classes.setdefault(label, []).append(row)
-    held_out: set[int] = set()
-    for number, rows in enumerate(classes.values()):
-        held_out.update(
-            rows[i] for i in _hold_out(len(rows), share, data_seed, f"{name} {number}")[1]
-        )
-    if not held_out:
-        raise InputError(f"stratify: no class has two rows, so {name} would be empty")
-    return [row for row in range(len(labels)) if row not in held_out], sorted(held_out)
-
-
-def _hold_out_groups(
-    groups: Sequence[Hashable], labels: Sequence[Hashable] | None, share: float, seed: int
-) -> tuple[list[int], list[int]]:
-    """Split row indices into (remaining, held out), keeping the rows of each group together."""
-    if len(set(groups)) < 2:
-        raise SettingError("data.group", "all rows are of one group, so none can be held out")
-    return _sides(_assign(len(groups), [1 - share, share], seed, labels, groups), 1)
-
-
 def _sides(buckets: Any, held_out: int) -> tuple[list[int], list[int]]:
-    return np.flatnonzero(buckets != held_out).tolist(), np.flatnonzero(
-        buckets == held_out
-    ).tolist()
+    is_held_out = buckets == held_out
+    return np.flatnonzero(~is_held_out).tolist(), np.flatnonzero(is_held_out).tolist()
 
 
 def _assign(

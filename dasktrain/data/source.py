@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -66,19 +65,14 @@ class DataSource(ABC, Generic[S]):
     def describe(self, learned: Learned) -> list[str]:
         """Lines for the trial's log that describe the learned preprocessing."""
 
-    def read_table(self, path: str | os.PathLike[str], wanted: Sequence[str]) -> Table:
+    def read_table(self, path: str, wanted: Sequence[str]) -> Table:
         (table,) = self.read_chunks(path, wanted)
         return table
 
     def read_chunks(
-        self,
-        path: str | os.PathLike[str],
-        wanted: Sequence[str],
-        size: int | None = None,
-        kept: Sequence[str] = (),
+        self, path: str, wanted: Sequence[str], size: int | None = None, kept: Sequence[str] = ()
     ) -> Iterator[Table]:
-        name = os.fspath(path)
-        return read_chunks(self.locate(name), name, wanted, self.settings, size, kept)
+        return read_chunks(self.locate(path), path, wanted, self.settings, size, kept)
 
 
 def one_column(name: str, cells: Sequence[str]) -> Table:

@@ -1,13 +1,19 @@
-"""The data type `csv`: numeric columns are standardised, categorical ones one-hot encoded."""
+"""The data type `csv`: numeric columns are standardised, categorical ones one-hot encoded.
+
+A date becomes its days since 1970, and its phases of the day, week and year.
+"""
 
 from __future__ import annotations
 
+import contextlib
+import math
 import os
 import re
 import unicodedata
 import warnings
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from datetime import datetime, timedelta
 from decimal import Decimal
 from typing import Any
 
@@ -15,7 +21,6 @@ import numpy as np
 import torch
 
 from dasktrain.data.source import DataSource, Learned, UnknownCells
-from dasktrain.data.tables.dates import cycles_in, on_circles, read_days
 from dasktrain.data.tables.numbers import BOOLEANS, NumberParser, is_id, read_lists
 from dasktrain.data.tables.table import Table, missing_of, plain_name
 from dasktrain.errors import InputError
@@ -26,6 +31,9 @@ _EMPTY_TO_PANDAS = {"none", "-nan", "#na", "#n/a n/a", "1.#ind", "-1.#ind", "1.#
 _BAD_NUMBER_ADVICE = "list the column under data.categorical or data.ignore"
 _NEW_NUMBER_ADVICE = "list it under data.missing to have it count as empty"
 _YES_OR_NO = BOOLEANS | {"yes": 1.0, "no": 0.0}
+_CYCLES = {"day": 1.0, "week": 7.0, "year": 365.2425}
+"""The length in days of each calendar cycle."""
+_ISO = re.compile(r"\d{4}-\d\d-\d\d")
 
 
 class Tabular(DataSource[CsvData]):
@@ -36,7 +44,7 @@ class Tabular(DataSource[CsvData]):
 
     def new_rows(self, rows: Any, learned: Learned) -> Table:
         if isinstance(rows, (str, os.PathLike)):
-            return self.read_table(rows, [column["name"] for column in learned["columns"]])
+            return self.read_table(os.fspath(rows), [each["name"] for each in learned["columns"]])
         is_frame = hasattr(rows, "to_dict")
         if is_frame:
             rows = rows.to_dict("records")
@@ -86,9 +94,9 @@ class Tabular(DataSource[CsvData]):
                 continue
             column: dict[str, Any] | None
             if name in dates:
-                days = read_days(table, name, dates[name])[train]
+                days = _read_days(table, name, dates[name])[train]
                 if column := _numeric_stats(days := days[~np.isnan(days)], len(train)):
-                    column |= {"format": dates[name], "cycles": cycles_in(days)}
+                    column |= {"format": dates[name], "cycles": _cycles_in(days)}
             elif name in table.lists:
                 column = _list_stats(read_lists(table, name, None)[train])
             elif name in categorical or not numbers.is_numeric(name):
@@ -133,7 +141,7 @@ class Tabular(DataSource[CsvData]):
                 continue
             values = self._values(table, column, numbers)
             if "cycles" in column:
-                parts.append(on_circles(values[:, 0], column["cycles"]))
+                parts.append(_on_circles(values[:, 0], column["cycles"]))
             parts.append(np.nan_to_num((values - column["mean"]) / column["std"]))
             if column["has_gaps"]:
                 parts.append(np.isnan(values).any(axis=1, keepdims=True))
@@ -167,7 +175,7 @@ class Tabular(DataSource[CsvData]):
             return read_lists(table, name, column["width"])
         if "cycles" in column:
             forms = {plain_name(key): form for key, form in self.settings.date_formats.items()}
-            return read_days(table, name, forms.get(name, column["format"]))[:, None]
+            return _read_days(table, name, forms.get(name, column["format"]))[:, None]
         return numbers.read(name, _NEW_NUMBER_ADVICE)[:, None]
 
     def describe(self, learned: Learned) -> list[str]:
@@ -254,3 +262,46 @@ def _as_cell(value: Any, mark: str) -> str:
         text = str(value) + "0" * (len(str(value).partition(".")[2]) == 3 and "e" not in str(value))
         return text.replace(".", mark)
     return "" if value is None else unicodedata.normalize("NFC", str(value).strip())
+
+
+def _read_days(table: Table, column: str, form: str | None) -> Any:
+    """A date column as days since 1970, ignoring time zones, with NaN for empty cells."""
+    if (key := (plain_name(column), "date", form)) not in table.parsed:
+        cells = table.column(column)
+        days = {cell: _days(table, column, cell, form) for cell in dict.fromkeys(cells)}
+        table.parsed[key] = np.array([days[cell] for cell in cells])
+    return table.parsed[key]
+
+
+def _days(table: Table, column: str, cell: str, form: str | None) -> float:
+    if table.is_missing(cell) or cell == "NaT":
+        return math.nan
+    moment = None
+    with contextlib.suppress(ValueError, re.error):  # re.error: the format repeats a field
+        moment = datetime.strptime(cell, form) if form else None
+    # Fall back to ISO 8601, which is unambiguous: a program that re-saves the table may write it.
+    if not form or (moment is None and _ISO.match(cell) and not form.startswith("%Y-")):
+        with contextlib.suppress(ValueError):
+            moment = datetime.fromisoformat(cell)
+    if moment is None:
+        example = "%d/%m/%Y %H:%M" if ":" in cell else "%d/%m/%Y"
+        fix = f'give its format, as in data.dates: {{{column}: "{example}"}}'
+        problem = f'does not fit "{form}"' if form else "is not written as 2024-12-31 23:59"
+        row = table.column(column).index(cell)
+        raise table.error(row, f'the date "{cell:.40}" in column "{column}" {problem}; {fix}')
+    return (moment.replace(tzinfo=None) - datetime(1970, 1, 1)) / timedelta(days=1)
+
+
+def _cycles_in(days: Any) -> list[str]:
+    """The calendar cycles worth encoding: the dates span the cycle, and vary within it."""
+    return [
+        name
+        for name, length in _CYCLES.items()
+        if (np.ptp(days) >= length or name == "day") and np.ptp(days % length) > 1e-6
+    ]
+
+
+def _on_circles(days: Any, cycles: list[str]) -> Any:
+    """Encode each cycle's phase as a sine and a cosine, so that 23:59 is close to 00:00."""
+    angles = 2 * np.pi * days[:, None] / np.array([_CYCLES[name] for name in cycles])
+    return np.nan_to_num(np.concatenate([np.sin(angles), np.cos(angles)], axis=1))

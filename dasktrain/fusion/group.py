@@ -3,23 +3,41 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
+import io
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
 
-from dasktrain import stop_signal
-from dasktrain.errors import Stopped
+from dasktrain import disk, stop_signal
+from dasktrain.errors import Paused, Pruned, Stopped
+from dasktrain.fusion.loop import Coroutine, FusedLoop, Written
 from dasktrain.fusion.stack import BlockRequest, run_together
-from dasktrain.fusion.trial import FusedTrial
-from dasktrain.isolation.sandbox import Sandbox
-from dasktrain.protocol.attempt_types import TrialKey
-from dasktrain.protocol.runner_messages import Regroup, RunnerSetup, RunTrial, SyncPoint
+from dasktrain.isolation.sandbox import Sandbox, Stamp, stamp_of
+from dasktrain.protocol.attempt_types import Outcome, Position, Progress, Report, TrialKey
+from dasktrain.protocol.gpu_errors import ABOUT_A_GPU
+from dasktrain.protocol.runner_messages import (
+    Commit,
+    News,
+    Regroup,
+    RunnerSetup,
+    RunTrial,
+    SyncPoint,
+)
 from dasktrain.runner.channel import WorkerChannel
+from dasktrain.runner.failures import failure
+from dasktrain.runner.reports import final_metrics
+from dasktrain.runner.running_trial import RunningTrial
 from dasktrain.spec.schema.trainer import Trainer
 from dasktrain.spec.work import TrainerWork
-from dasktrain.training.devices import switched
+from dasktrain.training.devices import set_up_replica, switched
+from dasktrain.training.entry import input_errors_as_trial_errors
+from dasktrain.training.job import Job
+from dasktrain.training.setup import Setup
+from dasktrain.training.trial import TrainerTrial
 
 _SYNC_SECONDS = 1.0
 """Reports that need no decision from the pruner are held back for this long."""
@@ -29,7 +47,7 @@ class FusedGroup:
     def __init__(
         self, setup: RunnerSetup, channel: WorkerChannel, cache: dict[str, Any], sandbox: Sandbox
     ) -> None:
-        self._setup, self._channel, self._cache, self._sandbox = setup, channel, cache, sandbox
+        self.setup, self.channel, self.cache, self._sandbox = setup, channel, cache, sandbox
         self._trials: dict[TrialKey, FusedTrial] = {}
         self._synced_at = -_SYNC_SECONDS
 
@@ -37,7 +55,7 @@ class FusedGroup:
         """Train until no trial is left. An exception from here is not one trial's fault."""
         try:
             with switched_for_a_group(TrainerWork(first.assignment.desc).settings):
-                self._add(first)
+                self._trials[first.assignment.key] = FusedTrial(first, self)
                 while self._trials:
                     self._between_epochs()
                     self._train_an_epoch()
@@ -47,9 +65,13 @@ class FusedGroup:
         if stop_signal.has_come():
             raise Stopped
 
-    def _add(self, job: RunTrial) -> None:
-        trial = FusedTrial(job, self._setup, self._channel, self._cache, self._sandbox)
-        self._trials[job.assignment.key] = trial
+    def written_files(self) -> dict[str, Stamp]:
+        """The files written in the sandbox, except hidden ones, which may be libraries' caches."""
+        return {
+            name: stamp_of(status)
+            for name, (_, status) in self._sandbox.written().items()
+            if not any(part.startswith(".") and part != ".." for part in name.split("/"))
+        }
 
     def _between_epochs(self) -> None:
         """Advance each trial to its next epoch's batches, and tell the master of those that end."""
@@ -67,20 +89,125 @@ class FusedGroup:
     def _sync(self) -> tuple[TrialKey, ...]:
         """Send the trials' news, drop and add trials as the master says, and return the pruned."""
         news = {key: trial.take_news() for key, trial in self._trials.items()}
-        self._channel.send(SyncPoint(news, takes_more=not stop_signal.has_come()))
-        regroup: Regroup = self._channel.receive()
+        self.channel.send(SyncPoint(news, takes_more=not stop_signal.has_come()))
+        regroup: Regroup = self.channel.receive()
         self._synced_at = time.monotonic()
         for key, trial in list(self._trials.items()):
             if trial.is_over or key not in regroup.staying:
                 self._trials.pop(key).drop()
         for job in regroup.joining:
-            self._add(job)
+            self._trials[job.assignment.key] = FusedTrial(job, self)
         return regroup.pruned
 
     def _train_an_epoch(self) -> None:
         while busy := [trial for trial in self._trials.values() if trial.requests]:
             for position in do_next([trial.requests or [] for trial in busy]):
                 busy[position].advance()
+
+
+class _Outbox:
+    """A `Channel` that buffers messages for the next sync point, and so never waits."""
+
+    def __init__(self, channel: WorkerChannel) -> None:
+        self.news = News()
+        self.listen, self.is_asked_to_stop = channel.listen, channel.is_asked_to_stop
+
+    def report(self, report: Report, awaits_decision: bool) -> bool:
+        self.news.reports.append(report)
+        return False
+
+    def commit(self, commit: Commit) -> None:
+        self.news.checkpoint = commit.position
+
+    def progress(self, progress: Progress) -> None:
+        raise AssertionError("a fused trial reports only at the ends of epochs")
+
+
+class FusedTrial(RunningTrial):
+    """One trial of a group. Its reports and log are buffered until the next sync point."""
+
+    def __init__(self, job: RunTrial, group: FusedGroup) -> None:
+        self._outbox = _Outbox(group.channel)
+        super().__init__(job, group.setup, self._outbox, group.cache)
+        self.requests: list[BlockRequest] | None = None
+        """The batches that the trial waits for. `None` between epochs, and once it is over."""
+        self.is_over = False
+        self._training = training_of(self, group.written_files)
+        self._log = io.TextIOWrapper(io.BytesIO(), "utf-8", "backslashreplace", write_through=True)
+
+    @property
+    def workspace(self) -> Path:
+        return super().workspace / self._folder.name
+
+    @property
+    def has_urgent_news(self) -> bool:
+        news = self._outbox.news
+        awaits_decision = bool(news.reports) and self.assignment.awaits_decision
+        return awaits_decision or self.is_over or news.checkpoint is not None
+
+    def take_news(self) -> News:
+        news, self._outbox.news = self._outbox.news, News()
+        self._log.buffer.seek(0)
+        news.log = self._log.buffer.read()
+        self._log.buffer.seek(0)
+        self._log.buffer.truncate()
+        return news
+
+    def commit(self, fill: Callable[[Path], Position | None]) -> None:
+        """Fill the folder at once, which is safe because uploads happen only at sync points."""
+        if (position := fill(self.folder)) is not None:
+            self._outbox.commit(Commit(position, ()))
+
+    def advance(self, *, is_pruned: bool = False) -> None:
+        """Run the trial's loop to its next `yield`. An exception fails only this trial.
+
+        Errors that may come from the node, or from another trial on the GPU, are raised instead.
+        """
+        try:
+            with contextlib.redirect_stdout(self._log), contextlib.redirect_stderr(self._log):
+                self.requests = (
+                    self._training.throw(Pruned()) if is_pruned else next(self._training)
+                )
+            return
+        except StopIteration as end:
+            outcome: Outcome | None = Outcome(final_metrics(end.value, self.objectives))
+        except (Pruned, Paused) as end:
+            outcome = Outcome(reason=end.reason)
+        except Stopped:
+            outcome = None
+        except (Exception, SystemExit) as error:
+            ended = failure(error, self.setup)
+            is_from_a_gpu = self.gpus and ABOUT_A_GPU.search(ended.outcome.error or "")
+            if ended.node_fault or is_from_a_gpu or stop_signal.has_come():
+                raise
+            outcome = ended.outcome
+        self.requests, self.is_over, news = None, True, self._outbox.news
+        news.end = outcome and dataclasses.replace(outcome, weights=self.saved_model())
+        if outcome and outcome.reason not in ("paused", "failed"):
+            news.checkpoint = None  # the folder is sent with the end
+
+    def drop(self) -> None:
+        """Close the trial's loop, which frees its model slot."""
+        self._training.close()
+
+
+def training_of(trial: TrainerTrial, written: Written) -> Coroutine:
+    """Train as `FusedLoop` describes, and return the metrics of the weights that were saved."""
+    with input_errors_as_trial_errors():
+        job = Job.of(trial)
+        try:
+            setup = Setup(job, set_up_replica(job), _data_cache(trial, job), evaluate=False)
+            return (yield from FusedLoop(setup, trial, written).coroutine())
+        finally:
+            disk.remove(trial.workspace)
+
+
+def _data_cache(trial: TrainerTrial, job: Job) -> dict[str, Any]:
+    """The cache for the job's fold. A cache holds one split, and a group may run all folds."""
+    if job.fold is None:
+        return trial.cache
+    caches: dict[int, dict[str, Any]] = trial.cache.setdefault("folds", {})
+    return caches.setdefault(job.fold.number, dict(next(iter(caches.values()), {})))
 
 
 @contextlib.contextmanager

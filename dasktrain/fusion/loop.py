@@ -11,14 +11,12 @@ import time
 from collections.abc import Callable, Generator, Iterator, Mapping
 
 from dasktrain.data.nested import tensors_in
-from dasktrain.fusion.batching.program import current_rng_states
-from dasktrain.fusion.blocks import Block, read_blocks
-from dasktrain.fusion.model_slot import ModelSlot, Stacks, first_batch, is_due
+from dasktrain.fusion.blocks import read_blocks
+from dasktrain.fusion.model_slot import ModelSlot, first_batch
 from dasktrain.fusion.refusal import unfusable
-from dasktrain.fusion.stack import BlockRequest
-from dasktrain.fusion.tracing.outside_state import global_counts
+from dasktrain.fusion.stack import BlockRequest, current_rng_states
+from dasktrain.fusion.tracing.signature import global_counts
 from dasktrain.fusion.updating import Numbers, numbers_of
-from dasktrain.project.code import ProjectCode
 from dasktrain.seeds import derive_seed, seed_all
 from dasktrain.training.inference.evaluation import Scores
 from dasktrain.training.loading.batches import Batches
@@ -26,7 +24,7 @@ from dasktrain.training.loading.passes import Pass
 from dasktrain.training.loop.loop import Interval, Loop
 from dasktrain.training.scoring.metrics import Tally
 from dasktrain.training.setup import Setup
-from dasktrain.training.trial import Sink
+from dasktrain.training.trial import TrainerTrial
 
 _MOST_STEPS = 256
 _MOST_VALUES = 1 << 18
@@ -40,17 +38,9 @@ Written = Callable[[], Mapping[str, object]]
 
 
 class FusedLoop(Loop):
-    def __init__(
-        self,
-        setup: Setup,
-        sink: Sink,
-        listen: Callable[[], None],
-        stacks: Stacks,
-        code: ProjectCode,
-        written: Written,
-    ) -> None:
-        super().__init__(setup, sink, listen)
-        self._stacks, self._code, self._written = stacks, code, written
+    def __init__(self, setup: Setup, trial: TrainerTrial, written: Written) -> None:
+        super().__init__(setup, trial, trial.listen)
+        self._trial, self._written = trial, written
         self._files: Mapping[str, object] = {}
         self._globals: dict[str, str] = {}
         self._slot: ModelSlot | None = None
@@ -123,7 +113,7 @@ class FusedLoop(Loop):
             yield from self._hand_over(batches, seed, tally, None)
             scores.add(split, tally, setup, stage.task)
         self._take_scores(interval, scores, time.monotonic() - started)
-        for name, value in global_counts(self._code).items():
+        for name, value in global_counts(self._trial.code).items():
             if self._globals.get(name, value) != value:
                 raise unfusable(f"training changes the global {name}, which a group's trials share")
         if self._state.epoch == 1:  # fail early, and not only at the end
@@ -152,9 +142,13 @@ class FusedLoop(Loop):
         slot, device = self._slot, self._setup.replica.device
         assert slot is not None
         slot.put(trains=numbers is not None)
-        training = self._training
-        is_last = training.stopping or training.epoch == self._state.stage.settings.epochs
-        for number, blocks in enumerate(self._blocks(batches, seed)):
+        epoch = self._state.epoch
+        is_last = self._training.stopping or epoch == self._state.stage.settings.epochs
+        # A fused step is compared with an unfused one at powers of 2 and multiples of 16, too.
+        is_compared = is_last or epoch.bit_count() == 1 or not epoch % 16
+        steps = _MOST_VALUES // (self._values_in_a_row * batches.batch_size)
+        steps = min(max(steps, 1), _MOST_STEPS)
+        for number, blocks in enumerate(read_blocks(batches, seed, steps, self._setup.max_batches)):
             draws = current_rng_states(device)
             requests = [
                 BlockRequest(
@@ -166,7 +160,7 @@ class FusedLoop(Loop):
                 )
                 for block in blocks
             ]
-            requests[0].is_compared = not number and (is_last or is_due(training.epoch))
+            requests[0].is_compared = is_compared and not number
             first_draws = dict(draws)
             yield requests
             if requests[0].is_compared:
@@ -177,10 +171,6 @@ class FusedLoop(Loop):
             slot.fetch([request.step for request in requests])
             tally.add_blocks([(*request.found, request.block.rows) for request in requests])
 
-    def _blocks(self, batches: Batches, seed: int) -> Iterator[list[Block]]:
-        steps = _MOST_VALUES // (self._values_in_a_row * batches.batch_size)
-        return read_blocks(batches, seed, min(max(steps, 1), _MOST_STEPS), self._setup.max_batches)
-
     def _take_slot(self) -> ModelSlot:
         setup, stage = self._setup, self._state.stage
         seed = self._job.seed_for_epoch(1)
@@ -188,6 +178,6 @@ class FusedLoop(Loop):
         found = first_batch(setup, stage, block)
         values = sum(each.numel() for each in tensors_in((block.tensors, found)))
         self._values_in_a_row = -(-values // block.rows)
-        slot = ModelSlot(setup, stage, self._stacks, block)
-        self._globals, self._files = global_counts(self._code), self._written()
+        slot = ModelSlot(setup, stage, self._trial.cache.setdefault("stacks", {}), block)
+        self._globals, self._files = global_counts(self._trial.code), self._written()
         return slot

@@ -13,10 +13,9 @@ from torch.nn.parameter import is_lazy
 from dasktrain.data.nested import map_tensors, tensors_in
 from dasktrain.data.splits import Batch
 from dasktrain.fusion import torch_internals
-from dasktrain.fusion.batching.program import Draws
 from dasktrain.fusion.blocks import Block
 from dasktrain.fusion.refusal import unfusable
-from dasktrain.fusion.stack import BlockRequest, Recorded, Stack, Step
+from dasktrain.fusion.stack import BlockRequest, Draws, Recorded, Stack, Step
 from dasktrain.fusion.tracing.recording import in_simple_operators, record
 from dasktrain.fusion.tracing.signature import plain_state, signature_of
 from dasktrain.fusion.tracing.trace import storage_bytes
@@ -45,19 +44,19 @@ class ModelSlot:
         _separate_recurrent_weights(setup.model)
         groups = [group["params"] for group in stage.optimizer.param_groups]
         decided = (TrainerWork(setup.job.desc).group_key, repr(stage.task.state_dict()))
-        signature = signature_of((setup.model, stage.task.criterion, stage.scale, groups, decided))
+        traced = (setup.model, stage.task.criterion, stage.scale, groups, decided)
+        signature, self._tensors = signature_of(traced)
         self._at_first = self._plain_state() if has_own_modes(setup.model) else None
-        self._tensors = signature.tensors
         self._storages = [storage_bytes(each) for each in self._tensors]
         self._numbers = {each.untyped_storage(): n for n, each in enumerate(self._tensors)}
         self._trained = [each for group in groups for each in group if each.requires_grad]
-        if signature.digest not in stacks:
+        if signature not in stacks:
             for digest in [digest for digest, stack in stacks.items() if not stack.taken]:
                 del stacks[digest]
             if stacks:
                 setup.log(_NOT_BATCHED)
-            stacks[signature.digest] = self._new_stack(groups, block)
-        self._stack = stack = stacks[signature.digest]
+            stacks[signature] = self._new_stack(groups, block)
+        self._stack = stack = stacks[signature]
         by_number = {self._number_of(each): each for each in self._trained}
         self._trained = [by_number[number] for number in stack.trained]
         self.index = min(set(range(stack.width)) - stack.taken)
@@ -220,11 +219,6 @@ def _scale_by_tensors(setup: Setup, stage: Stage) -> None:
     for head in setup.model.modules():
         if isinstance(head, Head) and head.mean is not None:
             head.mean, head.std = tensors(head.mean, head.std or 1.0)
-
-
-def is_due(epoch: int) -> bool:
-    """Whether to compare a fused with an unfused step: at powers of 2 and multiples of 16."""
-    return epoch.bit_count() == 1 or not epoch % 16
 
 
 def _agree(fused: Sequence[Tensor], plain: Sequence[Tensor], tolerance: float) -> bool:

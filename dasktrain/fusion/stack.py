@@ -5,17 +5,28 @@ from __future__ import annotations
 from collections import defaultdict, deque
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from dasktrain.fusion import torch_internals
-from dasktrain.fusion.batching.memory import new_rows
-from dasktrain.fusion.batching.program import Draws, Program
+from dasktrain.fusion.batching.memory import Memory, new_rows
+from dasktrain.fusion.batching.operators import Call, batched_calls, slot_by_slot
 from dasktrain.fusion.blocks import Block, with_tensors
 from dasktrain.fusion.tracing.trace import Trace, Value, storage_bytes
 from dasktrain.fusion.updating import Numbers, Updater
+
+Draws = dict[torch.Generator, Tensor]
+"""One trial's RNG state for each of torch's default generators."""
+
+
+def current_rng_states(device: torch.device) -> Draws:
+    generators = [torch.default_generator]
+    if device.type == "cuda":
+        generators.append(torch.cuda.default_generators[device.index])
+    return {each: each.get_state() for each in generators}
 
 
 class Recorded(NamedTuple):
@@ -86,7 +97,7 @@ class Step:
         self._stack, self._found, self.rows = stack, recorded.found, block.rows
         trace, before = recorded.trace, [rows.clone() for rows in stack.rows]
         try:
-            self._program = program = Program(trace, stack.width, stack.rows)
+            self._program = program = _Program(trace, stack.width, stack.rows)
         finally:
             for rows, saved in zip(stack.rows, before, strict=True):
                 rows.copy_(saved)
@@ -150,6 +161,49 @@ class Step:
             for each, batched in zip(block.tensors, self._inputs, strict=True)
         ]
         self._collected = [batched.new_empty((steps, *batched.shape)) for batched in self._outputs]
+
+
+class _Program:
+    """The batched calls of a trace. Building them overwrites the `given` model storages."""
+
+    def __init__(self, trace: Trace, width: int, given: Sequence[Tensor]) -> None:
+        self.memory = memory = Memory(width, trace.storages, given)
+        # Allocate the inputs first: they are filled before the step, so cannot reuse a storage.
+        for number in sorted(set(range(len(trace.storages))) - trace.made):
+            memory.rows(number)
+        self._active: dict[int, Draws] = {}
+        self._calls: list[Call] = []
+        for operation, dead in zip(trace.operations, trace.dead_storages(), strict=True):
+            if operation.is_random:
+                calls = slot_by_slot(operation, memory)
+                outputs = [memory.batched(value) for value in operation.outputs]
+                self._calls.append(partial(_draw, calls, outputs, self._active))
+            else:
+                self._calls += batched_calls(operation, memory)
+            for number in dead:
+                memory.release(number)
+        self.results = [None if each is None else memory.batched(each) for each in trace.results]
+
+    def run(self, active: dict[int, Draws]) -> None:
+        """Run one step in all slots. Only the `active` slots draw random numbers."""
+        self._active.clear()
+        self._active.update(active)
+        for call in self._calls:
+            call()
+
+
+def _draw(calls: Sequence[Call], outputs: Sequence[Tensor], active: dict[int, Draws]) -> None:
+    """Run a random operation once per active slot, each with its own trial's RNG state."""
+    for slot, draws in active.items():
+        for generator, state in draws.items():
+            generator.set_state(state)
+        calls[slot]()
+        for generator in draws:
+            draws[generator] = generator.get_state()
+    # Refill the inactive slots too, or dropout would rescale a stale mask at every step.
+    if others := [each for each in range(len(calls)) if each not in active]:
+        for batched in outputs:
+            batched[others] = batched[next(iter(active))].clone()
 
 
 def run_together(queues: Sequence[Sequence[BlockRequest]]) -> None:

@@ -87,7 +87,7 @@ class Steering:
                 notes.append(f"{name} has begun {begun} trials, which all stay")
             elif self._has_concluded(name):
                 reopens = True
-                notes.append(f"{name} had ended, and resumes when the run is next continued")
+                notes.append(f"{name} has already ended; `dasktrain resume` runs any added trials")
         lines = what_was_set(old.stored.pipeline, data)
         if not lines:
             return "\n".join([*notes, "Nothing has changed"])

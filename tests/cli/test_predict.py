@@ -12,7 +12,7 @@ import pandas as pd
 import pytest
 
 import dasktrain
-from dasktrain.cli.compare import print_comparison
+from dasktrain.cli.commands.results import compare
 from dasktrain.cli.predict import write_predictions
 from dasktrain.errors import InputError
 from dasktrain.training.inference import predicting
@@ -215,11 +215,11 @@ def test_compare_shows_scores_and_what_differs(done, tmp_path):
 
 def test_a_copy_of_a_run_differs_in_nothing_but_its_folder(done, tmp_path, capsys):
     copy = shutil.copytree(done.out, tmp_path / "copy")
-    print_comparison([done.out, copy], None)
+    compare([done.out, copy], None)
     said = capsys.readouterr().out
     assert (len(re.findall(r"that differ +none", said)), "data or split" in said) == (2, False)
     with pytest.raises(InputError, match="two or more runs, each once"):
-        print_comparison([copy, copy], None)
+        compare([copy, copy], None)
     runs = [dasktrain.open_run(each) for each in (done.out, copy)]
     assert (runs[1][NAME].best.run_name, runs[1][NAME].best.run_folder) == ("zoo", copy)
     for frames in ([run.dataframe() for run in runs], [run.history() for run in runs]):

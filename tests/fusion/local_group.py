@@ -1,8 +1,7 @@
 """Fused `LocalTrial`s in this process, with no runner and no master."""
 
 from dasktrain.errors import Paused, Pruned, TrialError
-from dasktrain.fusion.group import do_next, switched_for_a_group
-from dasktrain.fusion.trial import training_of
+from dasktrain.fusion.group import do_next, switched_for_a_group, training_of
 from dasktrain.spec.work import TrainerWork
 from dasktrain.training.checks import check_desc
 from tests.training.local_trial import Killed

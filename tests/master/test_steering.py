@@ -30,7 +30,7 @@ def test_a_stopped_trial_stays_so_through_a_kill_and_an_update_and_the_run_goes_
     assert psutil.wait_procs([runner], timeout=30)[1] == []
     started(functions, run, 2)
     run.kill()
-    assert "has no master" in functions.cli("stop", functions.out, "search", 2)
+    assert "is not running" in functions.cli("stop", functions.out, "search", 2)
     open_gates(functions, "go-1")
     assert "2 of 4 trials were stopped by `dasktrain stop`" in functions.run()
     functions.run("--update", "--set", "steps.search.trials=5", "--retry-failed")
@@ -117,7 +117,7 @@ def test_a_refusal_leaves_a_run_of_an_older_format_as_it_is(project):
 def test_a_finished_search_keeps_its_results_until_it_goes_on_with_more_trials(functions):
     functions.pipeline(search("counting", trials=1, keep="all"), train("reads_parent"))
     functions.run()
-    assert "goes on when" in functions.cli("set", functions.out, "steps.search.trials=3")
+    assert "has already ended" in functions.cli("set", functions.out, "steps.search.trials=3")
     assert len(functions.open()["fit"].kept) == 1
     assert "that `set` has added: dasktrain resume" in functions.cli("status", functions.out)
     functions.cli("resume", functions.out)

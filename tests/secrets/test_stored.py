@@ -6,7 +6,7 @@ import subprocess
 
 import pytest
 
-from dasktrain.cli.compare import print_comparison
+from dasktrain.cli.commands.results import compare
 from dasktrain.errors import InputError
 from dasktrain.launch.loading import load
 from dasktrain.launch.preparing import prepare
@@ -181,10 +181,10 @@ def test_compare_replaces_no_file_of_any_run(tmp_path, name):
     (tmp_path / "link").symlink_to("other/report.html")
     before = files_of(tmp_path)
     with pytest.raises(InputError, match="of the run"):
-        print_comparison(runs, tmp_path / "other" / name)
+        compare(runs, tmp_path / "other" / name)
     assert files_of(tmp_path) == before
     for _ in range(2):
-        print_comparison(runs, tmp_path / "other/comparison.html")
+        compare(runs, tmp_path / "other/comparison.html")
 
 
 def test_a_queue_is_given_no_secret_and_grid_engine_no_other_credential(tmp_path, monkeypatch):

@@ -11,7 +11,7 @@ from typing import Annotated
 import typer
 
 from dasktrain import __version__
-from dasktrain.cli.commands import authoring, monitoring, results, running
+from dasktrain.cli.commands import authoring, results, running
 from dasktrain.cli.terminal import write_line
 
 app = typer.Typer(
@@ -49,13 +49,13 @@ _COMMANDS: dict[str, Callable[..., None]] = {
     "worker": running.worker,
     "stop": running.stop,
     "set": running.set_keys,
-    "status": monitoring.status,
-    "logs": monitoring.logs,
+    "status": results.status,
+    "logs": results.logs,
     "report": results.report,
     "predict": results.predict,
     "compare": results.compare,
     "track": results.track,
-    "ls": monitoring.ls,
+    "ls": results.ls,
     "schema": authoring.schema,
 }
 for _name, _function in _COMMANDS.items():

@@ -7,6 +7,8 @@ from typing import Annotated
 
 import typer
 
+from dasktrain.errors import InputError
+
 PipelineArgument = Annotated[
     str, typer.Argument(metavar="PIPELINE", help="A YAML or JSON file, or module:name.")
 ]
@@ -20,9 +22,14 @@ Overrides = Annotated[
 
 
 def _complete_step(context: typer.Context, incomplete: str) -> list[str]:
-    from dasktrain.cli.logs import step_names
+    from dasktrain.store.layout import RunFolder
+    from dasktrain.store.reading import RunReader
 
-    return step_names(context.params["run_folder"])
+    try:
+        folder = RunFolder.find(context.params["run_folder"] or "")
+        return list(RunReader(folder).read().inputs.plans)
+    except InputError:
+        return []
 
 
 StepArgument = Annotated[

@@ -10,10 +10,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from dasktrain.cli.commands.arguments import (
-    Overrides,
-    PipelineArgument,
-)
+from dasktrain.cli.commands.arguments import Overrides, PipelineArgument
 from dasktrain.cli.terminal import write_line
 from dasktrain.errors import InputError
 

@@ -1,4 +1,4 @@
-"""The commands that use a run's results: `report`, `predict`, `compare` and `track`."""
+"""The commands that read runs: their progress, their logs and their results."""
 
 from __future__ import annotations
 
@@ -7,11 +7,45 @@ from typing import Annotated
 
 import typer
 
-from dasktrain.cli.commands.arguments import (
-    RunArgument,
-)
+from dasktrain.cli.commands.arguments import RunArgument, StepArgument, TrialArgument
 from dasktrain.cli.terminal import write_line
 from dasktrain.errors import DasktrainError, InputError
+
+_WIDEST_CELL = 60
+
+
+def status(
+    run_folder: RunArgument,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON, like reports.json.")] = False,
+    watch: Annotated[
+        bool, typer.Option("--watch", help="Keep refreshing until the master exits.")
+    ] = False,
+) -> None:
+    """Show a run's progress and best trials."""
+    from dasktrain.cli.status import print_status
+
+    print_status(run_folder, as_json=as_json, watch=watch)
+
+
+def logs(
+    run_folder: RunArgument,
+    step: StepArgument = None,
+    number: TrialArgument = None,
+    follow: Annotated[
+        bool, typer.Option("--follow", "-f", help="Keep printing as the log grows.")
+    ] = False,
+) -> None:
+    """Print the log of the master, of a step's trials, or of one trial."""
+    from dasktrain.cli.logs import print_logs
+
+    print_logs(run_folder, step, number, follow=follow)
+
+
+def ls(folder: Annotated[Path, typer.Argument(metavar="FOLDER")] = Path()) -> None:
+    """List the runs in a folder, and in its runs/."""
+    from dasktrain.cli.status import list_runs
+
+    list_runs(folder)
 
 
 def report(run_folder: RunArgument) -> None:
@@ -80,9 +114,39 @@ def compare(
     ] = None,
 ) -> None:
     """Show the best scores of runs side by side, and what differs between them."""
-    from dasktrain.cli.compare import print_comparison
+    from dasktrain import disk
+    from dasktrain.cli.summary import aligned
+    from dasktrain.results.comparing import Comparison
+    from dasktrain.results.comparison_page import page_of
+    from dasktrain.store.layout import refuse_as_output
 
-    print_comparison(run_folders, html)
+    comparison = Comparison.of(run_folders)
+    if html:
+        refuse_as_output(html, "--html")
+        if html.exists() and not html.is_file():
+            raise InputError(f"{html} is not a regular file; give --html a file's name")
+        if html.exists() and html.suffix.lower() not in ("", ".html", ".htm"):
+            raise InputError(f"{html} exists, and is not HTML; give --html another name")
+        try:
+            disk.write(html.resolve(), page_of(comparison))
+        except OSError as error:
+            raise InputError(f"{html}: {error.strerror}") from None
+    blank = [""] * len(comparison.labels)
+    table = [["", *comparison.labels]]
+    for section in comparison.sections():
+        table.append([section.title, "" if section.rows else section.if_empty, *blank[1:]])
+        for row in section.rows:
+            cells = (
+                _cut(cell) + (" *" if run in row.best else "") for run, cell in enumerate(row.cells)
+            )
+            table.append([f"  {_cut(row.name)}", *cells])
+    notes = ["* the best value of an objective", *([f"Wrote {html}"] if html else [])]
+    write_line("\n".join([*aligned(table), *notes]), is_result=True)
+
+
+def _cut(text: str) -> str:
+    half = _WIDEST_CELL // 2
+    return text if len(text) <= _WIDEST_CELL else f"{text[: half - 3]}...{text[-half:]}"
 
 
 def track(

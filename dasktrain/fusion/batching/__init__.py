@@ -1,1 +1,1 @@
-"""Running a trace for all models of a stack at once."""
+"""Running a trace's operations for all models of a stack at once."""

@@ -8,23 +8,33 @@ from __future__ import annotations
 
 import contextlib
 import warnings
-from collections.abc import Iterator, Sequence
-from functools import partial
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import cache, partial
 from typing import Any
 
 import torch
 from torch import Tag, Tensor
 
 from dasktrain.fusion import torch_internals
-from dasktrain.fusion.batching.calls import Call, CallRecorder, CannotBatch, call_into, copying_into
 from dasktrain.fusion.batching.memory import Memory
 from dasktrain.fusion.batching.shortcuts import SHORTCUTS, is_quicker_slot_by_slot
-from dasktrain.fusion.torch_internals import tree_leaves, tree_map_only
-from dasktrain.fusion.tracing.trace import Operation, Value, aten
+from dasktrain.fusion.torch_internals import (
+    TorchDispatchMode,
+    schema_of,
+    tree_leaves,
+    tree_map_only,
+)
+from dasktrain.fusion.tracing.trace import Operation, Value, aten, tensors_among, written_by
 
 _MOST_TESTS = 8
 _NUMBERS_TESTED = 1 << 16
 """A small operation is tested until this many outputs agree, as few could agree by chance."""
+
+Call = Callable[[], object]
+
+
+class _CannotBatch(Exception):
+    """The batching strategy that is being tried does not apply to the operation."""
 
 
 def batched_calls(operation: Operation, memory: Memory) -> list[Call]:
@@ -35,7 +45,7 @@ def batched_calls(operation: Operation, memory: Memory) -> list[Call]:
         _fill(operation, memory, torch.Generator().manual_seed(0), slots=1)  # strategies run it
         # Any error only rules out this strategy. The fallback makes exactly the call that the model
         # made, once per slot.
-        refusals = (CannotBatch, RuntimeError, TypeError, ValueError, IndexError, Warning)
+        refusals = (_CannotBatch, RuntimeError, TypeError, ValueError, IndexError, Warning)
         with contextlib.suppress(*refusals), warnings.catch_warnings(action="error"):
             if _passes(calls := strategy(operation, memory), operation, memory):
                 return calls
@@ -50,19 +60,19 @@ def slot_by_slot(operation: Operation, memory: Memory) -> list[Call]:
     def call(slot: int) -> Call:
         arguments, keywords = operation.bound(lambda value: slots[value][slot])
         results = [slots[value][slot] if value else None for value in operation.results]
-        return copying_into(results, operation.operator, arguments, keywords)
+        return _copying_into(results, operation.operator, arguments, keywords)
 
     return [call(slot) for slot in range(memory.width)]
 
 
 def _by_shortcut(operation: Operation, memory: Memory) -> list[Call]:
     if operation.operator not in SHORTCUTS:
-        raise CannotBatch
+        raise _CannotBatch
     arguments = tree_map_only((Value, Tensor), memory.batched, operation.arguments)
-    with (recorder := CallRecorder()):
+    with (recorder := _CallRecorder()):
         results = SHORTCUTS[operation.operator](*arguments, **operation.keywords)
     if results is None:
-        raise CannotBatch
+        raise _CannotBatch
     return recorder.calls + _store_results(results, recorder.new_storages, operation, memory)
 
 
@@ -70,7 +80,7 @@ def _directly(operation: Operation, memory: Memory) -> list[Call]:
     """Batch a copy, a matrix product or a pointwise operator with a single call."""
     operator, targets = operation.operator, operation.outputs
     if len(targets) != 1:
-        raise CannotBatch
+        raise _CannotBatch
     target, rank = memory.batched(targets[0]), len(targets[0].shape)
 
     def broadcastable(value: Value | Tensor) -> Tensor:
@@ -85,11 +95,11 @@ def _directly(operation: Operation, memory: Memory) -> list[Call]:
         factors = map(broadcastable, operation.arguments)
         return [partial(product, *factors, **operation.keywords, out=target)]
     if Tag.pointwise not in operator.tags:
-        raise CannotBatch
+        raise _CannotBatch
     arguments, keywords = operation.bound(broadcastable)
     if operator is aten.relu.default:  # relu's `out=` variant makes an extra copy
         return [partial(torch.clamp_min, *arguments, 0, out=target)]
-    return [call_into([None if operation.written else target], operator, arguments, keywords)]
+    return [_call_into([None if operation.written else target], operator, arguments, keywords)]
 
 
 def _through_vmap(operation: Operation, memory: Memory) -> list[Call]:
@@ -102,7 +112,7 @@ def _through_vmap(operation: Operation, memory: Memory) -> list[Call]:
         new = [each for each, value in zip(results, operation.results, strict=True) if value]
         return new or [tensors[0]]
 
-    with _without_a_fallback(), (recorder := CallRecorder()):
+    with _without_a_fallback(), (recorder := _CallRecorder()):
         # Batch norm updates its running statistics only if they are contiguous.
         given = {v: t.contiguous() if v in operation.written else t for v, t in batched.items()}
         results = torch.vmap(for_one)(list(given.values()))
@@ -184,3 +194,87 @@ def _is_close(found: Tensor, expected: Tensor) -> bool:
     scale = 1 + float(expected.nan_to_num(0, 0, 0).abs().max())
     tolerance = scale * torch.finfo(expected.dtype).eps ** 0.5
     return torch.allclose(found, expected, rtol=0, atol=tolerance, equal_nan=True)
+
+
+class _CallRecorder(TorchDispatchMode):
+    """A dispatch mode that records each operator as a call to replay on the same tensors."""
+
+    def __init__(self) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.calls: list[Call] = []
+        self.new_storages: set[Any] = set()
+
+    def __torch_dispatch__(
+        self, operator: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        if Tag.data_dependent_output in operator.tags:
+            raise _CannotBatch
+        kwargs = kwargs or {}
+        result = operator(*args, **kwargs)
+        # Keep aliases, because a later operator may change a tensor's shape in place.
+        args, kwargs, frozen = tree_map_only(Tensor, aten.alias.default, (args, kwargs, result))
+        inputs = {each.untyped_storage() for each in tensors_among(args, kwargs)}
+        new = [
+            each if isinstance(each, Tensor) and each.untyped_storage() not in inputs else None
+            for each in tree_leaves(frozen)
+        ]
+        self.new_storages.update(each.untyped_storage() for each in tensors_among(new))
+        has_effect = tensors_among(new) or written_by(operator, args, kwargs)
+        if has_effect and Tag.inplace_view not in operator.tags:
+            self.calls.append(_call_into(new, operator, args, kwargs))
+        return result
+
+
+def _call_into(
+    targets: Sequence[Tensor | None], operator: Any, args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> Call:
+    """A call of `operator` that writes its results to `targets`, without a copy if possible.
+
+    The call may be run once here, to test whether torch's faster function of the same name works.
+    """
+    name, results = operator.overloadpacket.__name__, tensors_among(targets)
+    if operator is aten.clone.default:
+        return partial(results[0].copy_, args[0])
+    variant, names = _out_variant(operator)
+    if results and not (variant and len(names) == len(results) == len(targets)):
+        return _copying_into(targets, operator, args, kwargs)
+    owner, out = torch_internals.functions if results else Tensor, dict[str, Any]()
+    if results:
+        out["out"] = results[0] if len(results) == 1 else tuple(results)
+    with contextlib.suppress(AttributeError, TypeError):
+        call = partial(getattr(owner, name), *args, **kwargs, **out)
+        call()
+        return call
+    if not results:
+        return partial(operator, *args, **kwargs)
+    return partial(variant, *args, **kwargs, **dict(zip(names, results, strict=True)))
+
+
+def _copying_into(
+    targets: Sequence[Tensor | None], operator: Any, args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> Call:
+    def call() -> None:
+        results = operator(*args, **kwargs)
+        for target, result in zip(
+            targets, [results] if isinstance(results, Tensor) else tree_leaves(results), strict=True
+        ):
+            if target is not None:
+                target.copy_(result)
+
+    return call if tensors_among(targets) else partial(operator, *args, **kwargs)
+
+
+@cache
+def _out_variant(operator: Any) -> tuple[Any, list[str]]:
+    """The operator's `out=` overload and the names of its output arguments, or `(None, [])`."""
+
+    def inputs(each: Any) -> list[tuple[str, str]]:
+        return [(p.name, str(p.type)) for p in schema_of(each).arguments if not p.is_out]
+
+    returns_tensors = all(str(each.type) == "Tensor" for each in schema_of(operator).returns)
+    for name in operator.overloadpacket.overloads() if returns_tensors else ():
+        variant = getattr(operator.overloadpacket, name)
+        names = [each.name for each in schema_of(variant).arguments if each.is_out]
+        if names and inputs(variant) == inputs(operator):
+            return variant, names
+    return None, []

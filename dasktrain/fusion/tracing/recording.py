@@ -18,7 +18,7 @@ from dasktrain import errors
 from dasktrain.fusion import torch_internals
 from dasktrain.fusion.refusal import unfusable
 from dasktrain.fusion.torch_internals import TorchDispatchMode, tree_leaves, tree_map_only
-from dasktrain.fusion.tracing.outside_state import outside_state
+from dasktrain.fusion.tracing.signature import outside_state
 from dasktrain.fusion.tracing.trace import (
     Operation,
     Trace,

@@ -7,14 +7,14 @@ holds the tensor itself.
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from dasktrain.fusion.torch_internals import schema_of, tree_leaves, tree_map
+from dasktrain.fusion.torch_internals import schema_of, tree_leaves, tree_map_only
 
 aten = torch.ops.aten
 
@@ -61,11 +61,8 @@ class Operation:
 
     def bound(self, tensor_for: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """The arguments and keywords, with `tensor_for(value)` in place of each value."""
-        both: tuple[tuple[Any, ...], dict[str, Any]] = tree_map(
-            lambda each: tensor_for(each) if isinstance(each, Value) else each,
-            (self.arguments, self.keywords),
-        )
-        return both
+        arguments, keywords = tree_map_only(Value, tensor_for, (self.arguments, self.keywords))
+        return arguments, keywords
 
 
 @dataclass
@@ -97,12 +94,8 @@ class Trace:
         return dead[::-1]
 
     def does_the_same_as(self, other: Trace) -> bool:
-        ours, theirs = list(self._leaves()), list(other._leaves())
+        ours, theirs = (tree_leaves(list(map(vars, each.operations))) for each in (self, other))
         return len(ours) == len(theirs) and all(map(_is_same, ours, theirs))
-
-    def _leaves(self) -> Iterator[Any]:
-        for operation in self.operations:
-            yield from tree_leaves(vars(operation))
 
 
 def _is_same(one: Any, other: Any) -> bool:
