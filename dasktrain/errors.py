@@ -64,7 +64,7 @@ class Interrupted(DasktrainError):
 
 
 class EarlyEnd(BaseException):
-    """Unwinds a trial that is to end before its work is done. `reason` is a `EndReason`.
+    """Unwinds a trial that is to end before its work is done. `reason` is an `EndReason`.
 
     The base is `BaseException`, so that an `except Exception` in the user's code lets it through.
     """

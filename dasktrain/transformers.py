@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import tempfile
 import weakref
 from collections.abc import Callable, Iterator, Mapping
@@ -19,6 +18,7 @@ from transformers.trainer_callback import ExportableState
 from transformers.trainer_utils import SaveStrategy
 
 from dasktrain.errors import Stopped, TrialError
+from dasktrain.isolation.patches.patching import wrap
 from dasktrain.protocol.trial_files import OWN_FOLDER
 from dasktrain.ranks import on_any_rank
 from dasktrain.runner.running_trial import RunningTrial
@@ -117,7 +117,8 @@ class TrialCallback(TrainerCallback):
 
     def _save_model(self, metrics: dict[str, Any] | None) -> None:
         with tempfile.TemporaryDirectory(dir=self._trial.folder.parent) as model:
-            _in_training_mode(self._trainer, self._trainer.save_model)(model)
+            with _in_training_mode(self._trainer):
+                self._trainer.save_model(model)
             self._trial.save_scored_model(model, metrics)
 
     @contextlib.contextmanager
@@ -142,7 +143,7 @@ class TrialCallback(TrainerCallback):
             (handler, "on_train_begin", begin),
         ]
         for name in ("save_model", *_LOADERS):
-            changes.append((trainer, name, _in_training_mode(trainer, getattr(trainer, name))))
+            changes.append((trainer, name, _in_training_mode(trainer)(getattr(trainer, name))))
         if self._was_over:  # the Trainer looks at its limits only after a step
             changes.append((trainer, "get_batch_samples", lambda *_, **__: ([], None)))
         with contextlib.ExitStack() as undo:
@@ -261,44 +262,37 @@ def _stateful(callbacks: list[Any]) -> dict[str, object]:
     return found
 
 
-def _in_training_mode(trainer: Trainer, method: Callable[..., Any]) -> Callable[..., Any]:
-    """Wrap `method` to run in `train()` mode: in `eval()`, LoRA layers merge their weights."""
-
-    def call(*arguments: Any, **keywords: Any) -> Any:
-        model = cast(torch.nn.Module, trainer.model)
-        modes = modes_of(model)
-        set_modes(model, {})
-        try:
-            return method(*arguments, **keywords)
-        finally:
-            set_modes(model, modes)
-
-    return call
+@contextlib.contextmanager
+def _in_training_mode(trainer: Trainer) -> Iterator[None]:
+    """Put the model in `train()` mode, because in `eval()` LoRA layers merge their weights."""
+    model = cast(torch.nn.Module, trainer.model)
+    modes = modes_of(model)
+    set_modes(model, {})
+    try:
+        yield
+    finally:
+        set_modes(model, modes)
 
 
 def _numbers(logs: Mapping[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in logs.items() if isinstance(value, Real)}
 
 
-def _resuming(train: Callable[..., Any]) -> Callable[..., Any]:
+def _train_as_a_trial(
+    train: Any, trainer: Trainer, resume_from_checkpoint: Any = None, *more: Any, **options: Any
+) -> Any:
     """Wrap `Trainer.train` so that it resumes through a `TrialCallback`, if the trainer has one.
 
     A callback is never handed its `Trainer`, and is first called when it is too late to resume.
     """
 
-    @functools.wraps(train)
-    def train_as_a_trial(
-        trainer: Trainer, resume_from_checkpoint: Any = None, *more: Any, **options: Any
-    ) -> Any:
-        def start_at(checkpoint: Any) -> Any:
-            return train(trainer, checkpoint, *more, **options)
+    def start_at(checkpoint: Any) -> Any:
+        return train(trainer, checkpoint, *more, **options)
 
-        for callback in trainer.callback_handler.callbacks:
-            if isinstance(callback, TrialCallback):
-                return callback._train(trainer, start_at, resume_from_checkpoint)
-        return start_at(resume_from_checkpoint)
-
-    return train_as_a_trial
+    for callback in trainer.callback_handler.callbacks:
+        if isinstance(callback, TrialCallback):
+            return callback._train(trainer, start_at, resume_from_checkpoint)
+    return start_at(resume_from_checkpoint)
 
 
-Trainer.train = _resuming(Trainer.train)  # type: ignore[method-assign]
+wrap(Trainer, "train", _train_as_a_trial)

@@ -73,7 +73,7 @@ class LinkSandbox(Sandbox):
         return True
 
     def _announce(self) -> None:
-        self._own.move_to(str(self.root))
+        self._own.folder = str(self.root)
         super()._announce()
 
     def _roots_for(self, name: str) -> list[Path]:

@@ -12,7 +12,7 @@ from dasktrain import disk
 from dasktrain.errors import TrialError
 from dasktrain.isolation.sandbox import Sandbox, Stamp, names_in, stamp_of
 from dasktrain.protocol import folder_layout
-from dasktrain.protocol.trial_files import OWN_FOLDER, PROJECT_FILES, is_part_of
+from dasktrain.protocol.trial_files import OWN_FOLDER, is_part_of
 
 PARENT = "dasktrain-parent"
 """The stored name of `..`: `../models/a.pt` is kept as `dasktrain-parent/models/a.pt`."""
@@ -61,6 +61,15 @@ class OwnFiles:
                     else:
                         target.symlink_to(self._destination(name, os.readlink(path)))
 
+    def keep_for_good(self) -> None:
+        """Move the files into the kept folder's parent, except those whose names are taken."""
+        self.keep(move=True)
+        for name in names_in(self._kept):
+            if not os.path.lexists(self._kept.parent / name):
+                (self._kept / name).replace(self._kept.parent / name)
+        if not names_in(self._kept):
+            disk.remove(self._kept)
+
     def _written(self) -> dict[str, tuple[str, os.stat_result]]:
         try:
             written = self._sandbox.written()
@@ -90,24 +99,3 @@ class OwnFiles:
 
 def _renamed(name: str, old: str, new: str) -> str:
     return "/".join(new if part == old else part for part in name.split("/"))
-
-
-class FunctionFiles(OwnFiles):
-    """A function's sandbox files, which are merged into `trial.folder` only when it finishes."""
-
-    def __init__(self, sandbox: Sandbox, trial_folder: Path) -> None:
-        super().__init__(sandbox, trial_folder / PROJECT_FILES)
-        self._trial_folder = trial_folder
-        self.restore()
-
-    def keep_for_good(self) -> None:
-        """Move the files into `trial.folder`.
-
-        A name that is taken there stays in `PROJECT_FILES`.
-        """
-        self.keep(move=True)
-        for name in names_in(self._kept):
-            if not os.path.lexists(self._trial_folder / name):
-                (self._kept / name).replace(self._trial_folder / name)
-        if not names_in(self._kept):
-            disk.remove(self._kept)

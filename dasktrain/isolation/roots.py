@@ -49,7 +49,8 @@ class Claim:
         """Lock the root. Raises `OSError` if it is in use, unless it is only a mount point."""
         make_home(root.parent)
         with _mutex(root.parent), contextlib.ExitStack() as opened:
-            opened.callback(os.close, lock := _open_lock(root))
+            lock = os.open(root.with_suffix(".lock"), os.O_RDWR | os.O_CREAT, 0o600)
+            opened.callback(os.close, lock)
             if _try_lock(lock, fcntl.LOCK_EX):
                 disk.remove(root)  # what a killed attempt has left
                 os.ftruncate(lock, 0)
@@ -88,10 +89,6 @@ def _mutex(home: Path) -> Iterator[None]:
     (folder := home / ".mutex").mkdir(exist_ok=True)
     with disk.locked(folder):
         yield
-
-
-def _open_lock(root: Path) -> int:
-    return os.open(root.with_suffix(".lock"), os.O_RDWR | os.O_CREAT, 0o600)
 
 
 def _try_lock(descriptor: int, kind: int) -> bool:

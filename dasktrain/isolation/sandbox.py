@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import hashlib
 import itertools
 import os
 import stat
@@ -16,11 +17,15 @@ from dasktrain.isolation import roots
 from dasktrain.isolation.patches.own_folder import announce_sandbox
 from dasktrain.project.code import OBJECTS, ProjectCode
 from dasktrain.project.markers import FOREIGN_FOLDER_MARKERS
+from dasktrain.protocol.runner_messages import RunTrial
+from dasktrain.protocol.trial_files import OWN_FOLDER
 
 SNAPSHOT_MTIME_NS = 10**18
 """The mtime of snapshot files: old, so that any write changes it, yet after zip's 1980."""
 _PROGRAMS = (b"#!", b"\x7fELF")
 """The first bytes of executable files, since a snapshot does not keep file modes."""
+_KINDS = (stat.S_IFREG, stat.S_IFLNK, stat.S_IFDIR)
+_ROOT = f"{OWN_FOLDER}/root"
 
 Stamp = tuple[int, int, int]
 Written = dict[str, tuple[str, os.stat_result]]
@@ -63,18 +68,32 @@ class Sandbox(ABC):
     def written(self) -> Written:
         """The files that have been created or changed since the last `reset`."""
 
-    def settle(self, earlier: Path | None, name: str) -> None:
+    def settle(self, job: RunTrial) -> None:
         """Move to the root of a trial's earlier attempts, so that `folder` keeps its path.
 
-        `earlier` is the root that the checkpoint was saved under, and `name` identifies the trial.
+        Only a trial's first node takes the checkpoint's root, since two nodes may share a machine.
         """
-        known = [earlier] if earlier and roots.is_root(earlier, self._scratch) else []
+        task, info, known = job.assignment, job.assignment.info, []
+        with contextlib.suppress(OSError):
+            earlier = Path(os.fsdecode((job.folder / _ROOT).read_bytes()))
+            if not job.gang.node_rank and roots.is_root(earlier, self._scratch):
+                known.append(earlier)
+        project = str(self.project.relative_to(self.top))
+        trial = (project, info.run_name, info.step_name, task.number, info.part, task.node_rank)
+        name = hashlib.sha256(ascii(trial).encode()).hexdigest()[:12]
         for root in (*known, *self._roots_for(name)):
             with contextlib.suppress(OSError):  # the root is in use, or on another file system
                 if root != self.root:
                     self._move(root)
                     self._stand_at(root)
                 break
+
+    def record_root(self, trial_folder: Path) -> None:
+        """Write `root` into the trial's folder, before each checkpoint is committed."""
+        file, root = trial_folder / _ROOT, os.fsencode(self.root)
+        if not file.is_file() or file.read_bytes() != root:
+            file.parent.mkdir(exist_ok=True)
+            disk.write(file, root)
 
     def leave(self) -> None:  # noqa: B027
         """Undo what `settle` has done beyond this process, once the trial is over."""
@@ -187,9 +206,6 @@ class Sandbox(ABC):
                 waiting += [(original / n, f"{path}/{n}") for n in names if n not in passed]
                 if not names and stat.S_IFMT(status.st_mode) in _KINDS:
                     yield original, path, status
-
-
-_KINDS = (stat.S_IFREG, stat.S_IFLNK, stat.S_IFDIR)
 
 
 def stamp_of(status: os.stat_result) -> Stamp:

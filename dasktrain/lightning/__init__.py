@@ -6,21 +6,23 @@ import functools
 import math
 import signal
 import time
+from collections.abc import Mapping
 from typing import Any, cast
 
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.strategies import Strategy
 from lightning.pytorch.utilities import rank_zero_only
 from torch.nn.parameter import is_lazy
 
 from dasktrain.errors import Stopped, TrialError
-from dasktrain.lightning.best import BestWeights
-from dasktrain.lightning.finders import Finders
 from dasktrain.lightning.private_names import check_trainer
-from dasktrain.lightning.resuming import ResumableFit
+from dasktrain.lightning.resuming import Finders, ResumableFit
+from dasktrain.protocol.trial_files import OWN_FOLDER
 from dasktrain.ranks import on_any_rank
 from dasktrain.runner.running_trial import RunningTrial
+from dasktrain.runner.saving.saved_models import save_state_dict
 from dasktrain.runner.trial import Trial
 
 __all__ = ["TrialCallback"]
@@ -49,7 +51,7 @@ class TrialCallback(Callback):
 
     _fit: ResumableFit
     _trainer: Trainer
-    _best: BestWeights
+    _best: _BestWeights
 
     def __init__(self, trial: Trial, checkpoint_seconds: float = 30) -> None:
         if not isinstance(checkpoint_seconds, int | float) or not checkpoint_seconds >= 0:
@@ -89,7 +91,7 @@ class TrialCallback(Callback):
         if saved is not None:
             self._metrics, self._validated = saved["metrics"], saved.get("validated")
             self._finders.restore(trainer, saved.get("found", {}))
-        self._best = BestWeights(self._trial, trainer, (saved or {}).get("best"))
+        self._best = _BestWeights(self._trial, trainer, (saved or {}).get("best"))
         hooks = (functools.partial(each, trainer) for each in (self._after_step, self._finish))
         self._fit = ResumableFit(trainer, self, saved, *hooks)
 
@@ -138,7 +140,8 @@ class TrialCallback(Callback):
             self._saves_what_is_validated, trainer.training = False, True
         if self._unreported_epoch is not None:
             self._report(trainer, with_checkpoint=False)
-        self._best.finish(module)
+        if self._best.is_wanted:  # these weights count if the function returns metrics of its own
+            self._trial.save_scored_model(module, None, is_spare=True)
 
     def _report(self, trainer: Trainer, *, with_checkpoint: bool) -> None:
         epoch, self._unreported_epoch = self._unreported_epoch, None
@@ -199,3 +202,48 @@ def _checksum(module: LightningModule) -> str:
 
 def _on_any_rank(trainer: Trainer, *flags: bool) -> list[bool]:
     return on_any_rank(*flags, world_size=trainer.world_size, device=trainer.strategy.root_device)
+
+
+class _BestWeights:
+    """Saves the weights of each report that is the best so far, by `score: best` or a monitor.
+
+    `cost` is the monitored metric's best value, which Lightning forgets when its folder moves.
+    """
+
+    def __init__(self, trial: RunningTrial, trainer: Trainer, cost: float | None) -> None:
+        self._trial, self._trainer = trial, trainer
+        self.cost = math.inf if cost is None else cost
+        self.has_saved = cost is not None and cost < math.inf
+        monitoring = (
+            (each.monitor, 1 if each.mode == "min" else -1)
+            for each in trainer.checkpoint_callbacks
+            if isinstance(each, ModelCheckpoint) and each.monitor and each.save_top_k
+        )
+        self._monitor = next(monitoring, None) if trial.assignment.score == "saved" else None
+        self.is_wanted = trial.assignment.score == "best" or self._monitor is not None
+        self._validated = trial.folder / OWN_FOLDER / "validated.pt"
+        """The weights of the epoch's last validation. The module's own may differ, after further
+        steps or because a callback swapped in averaged weights to validate."""
+
+    def note_validated(self, module: LightningModule) -> None:
+        if self.is_wanted and not self._trial.rank:
+            self._validated.parent.mkdir(exist_ok=True)
+            self._validated.unlink(missing_ok=True)  # other ranks have links to it
+            save_state_dict(module, self._validated)
+
+    def before_report(self, module: LightningModule, metrics: Mapping[str, float]) -> None:
+        if not self.is_wanted or self._trial.rank:
+            return
+        is_scored = self._validated.exists() or not self._trainer.enable_validation
+        if is_scored and self._improves(metrics):
+            weights = self._validated if self._validated.exists() else module
+            self._trial.save_scored_model(weights, metrics)
+            self.has_saved = True
+        self._validated.unlink(missing_ok=True)
+
+    def _improves(self, metrics: Mapping[str, float]) -> bool:
+        if self._monitor is None:
+            return self._trial.wants_model_of(metrics)
+        name, sign = self._monitor
+        earlier, self.cost = self.cost, min(self.cost, sign * metrics.get(name, math.nan))
+        return self.cost < earlier

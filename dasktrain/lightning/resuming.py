@@ -7,6 +7,8 @@ epoch like any other, and the epoch is then fast-forwarded to the saved step.
 
 from __future__ import annotations
 
+import copy
+import dataclasses
 import functools
 import io
 import tempfile
@@ -16,11 +18,15 @@ from typing import Any
 
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
-from lightning.pytorch.callbacks import Checkpoint, ProgressBar
+from lightning.pytorch.callbacks import BatchSizeFinder, Checkpoint, LearningRateFinder, ProgressBar
+from lightning.pytorch.utilities import move_data_to_device, parsing
+from torchmetrics import Metric
 
-from dasktrain.lightning import logged
 from dasktrain.lightning.loaders import Loaders
+from dasktrain.lightning.private_names import _Metadata, _ResultMetric, _Sync
 from dasktrain.runner.saving.attributes import Attributes
+
+_SUMS = ("value", "cumulated_batch_size")
 
 
 class ResumableFit:
@@ -69,7 +75,7 @@ class ResumableFit:
             file = path.read_bytes() if trainer.is_global_zero else b""
         own = {
             "loaders": self._loaders.state(),
-            "logged": logged.state_of(trainer),
+            "logged": _logged_state(trainer),
             "collected": self._attributes.state(),
             "learns": {name: each.requires_grad for name, each in module.named_parameters()},
             "should_stop": trainer.should_stop,
@@ -182,7 +188,7 @@ class ResumableFit:
         if self._own is not None:
             if self._own["collected"]:
                 self._attributes.restore(self._own["collected"], self._trainer.strategy.root_device)
-            logged.restore(self._trainer, self._own["logged"])
+            _restore_logged(self._trainer, self._own["logged"])
             self._trainer.should_stop = self._own["should_stop"]
             for name, each in self._trainer.lightning_module.named_parameters():
                 each.requires_grad_(self._own["learns"].get(name, each.requires_grad))
@@ -194,3 +200,88 @@ class ResumableFit:
         self._loaders.draw(draw_and_train)
         if self._trainer.global_step > before:
             self._after_step(self._loop.epoch_loop._should_check_val_fx(self._loop._data_fetcher))
+
+
+def _logged_state(trainer: Trainer) -> dict[str, Any]:
+    """What one rank has logged in the epoch so far, which Lightning's checkpoints leave out."""
+    results = trainer.fit_loop.epoch_loop._results
+    state = {
+        "latest": dict(trainer._logger_connector._callback_metrics),
+        "torchmetrics": {
+            name: {**module.metric_state, "_update_count": module.update_count}
+            for name, module in trainer.lightning_module.named_modules()
+            if isinstance(module, Metric)
+        },
+        "results": {
+            key: _result_state(result)
+            for key, result in results.valid_items()
+            if result.meta.sync.group is None  # a process group cannot be saved
+        },
+    }
+    return move_data_to_device(state, "cpu")  # type: ignore[no-any-return]
+
+
+def _restore_logged(trainer: Trainer, state: dict[str, Any]) -> None:
+    state = move_data_to_device(state, trainer.strategy.root_device)
+    trainer._logger_connector._callback_metrics.update(state["latest"])
+    modules = dict(trainer.lightning_module.named_modules())
+    for name in state["torchmetrics"].keys() & modules.keys():
+        for attribute, value in {**state["torchmetrics"][name], "_computed": None}.items():
+            # Copied, because the members of a MetricCollection may have shared their state.
+            setattr(modules[name], attribute, copy.deepcopy(value))
+    for key, saved in state["results"].items():
+        meta = _Metadata(**saved["meta"])
+        meta.sync = _Sync(fn=trainer.strategy.reduce, **saved["sync"])
+        result = _ResultMetric(meta, is_tensor=bool(saved["sums"]))
+        if not result.is_tensor:
+            if meta.metric_attribute not in modules:
+                continue  # the metric is outside the module, so its state was not saved
+            result.value = modules[meta.metric_attribute]
+        result.to(trainer.strategy.root_device)
+        vars(result).update(saved["sums"], _update_count=1)
+        trainer.fit_loop.epoch_loop._results[key] = result
+
+
+def _result_state(result: _ResultMetric) -> dict[str, Any]:
+    meta = {each.name: getattr(result.meta, each.name) for each in dataclasses.fields(result.meta)}
+    sync = meta.pop("_sync")  # `_sync` holds the strategy, which cannot be saved
+    names = [name for name in _SUMS if result.is_tensor and hasattr(result, name)]
+    return {
+        "meta": meta | {"reduce_fx": result.meta.reduce_fx.__name__},
+        "sync": {"_should": sync.should, "rank_zero_only": sync.rank_zero_only},
+        "sums": {name: getattr(result, name).detach() for name in names},
+    }
+
+
+class Finders:
+    """Saves the batch size and learning rate that a `Tuner` or a finder callback has chosen."""
+
+    def __init__(self) -> None:
+        self._names: set[str] = set()
+        """The attributes of the module that the finders set."""
+
+    def note(self, trainer: Trainer) -> bool:
+        """Record the finders' attributes, and return whether a `Tuner` runs this `fit`."""
+        for each in (finders := _finders(trainer)):
+            name = each._batch_arg_name if isinstance(each, BatchSizeFinder) else each._attr_name
+            self._names.update([name] if name else ["lr", "learning_rate"])
+        return any(each._early_exit for each in finders)
+
+    def state(self, trainer: Trainer) -> dict[str, Any]:
+        module = trainer.lightning_module
+        names = (name for name in self._names if parsing.lightning_hasattr(module, name))
+        return {name: parsing.lightning_getattr(module, name) for name in names}
+
+    def restore(self, trainer: Trainer, state: dict[str, Any]) -> None:
+        self._names.update(state)
+        for name, value in state.items():
+            parsing.lightning_setattr(trainer.lightning_module, name, value)
+        for each in _finders(trainer):
+            each.on_fit_start = lambda *_: None
+            if isinstance(each, BatchSizeFinder):
+                each.optimal_batch_size = state.get(each._batch_arg_name)
+
+
+def _finders(trainer: Trainer) -> list[Any]:
+    callbacks = trainer.callbacks  # type: ignore[attr-defined]
+    return [each for each in callbacks if isinstance(each, BatchSizeFinder | LearningRateFinder)]

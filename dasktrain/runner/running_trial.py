@@ -23,16 +23,9 @@ from dasktrain.protocol.trial_files import OWN_FOLDER
 from dasktrain.record import Record
 from dasktrain.runner import call_sites, linux
 from dasktrain.runner.channel import Channel
-from dasktrain.runner.randomness import random_state
-from dasktrain.runner.randomness.seeding import Seeder, SeedWatch
+from dasktrain.runner.randomness import FromRank0, Seeder, SeedWatch, restore_in_loop, save_states
 from dasktrain.runner.reports import Reporter, final_metrics, plain_metrics
-from dasktrain.runner.saving.function_checkpoint import (
-    read_epoch,
-    read_random_state,
-    read_state,
-    write_checkpoint,
-    write_random_state,
-)
+from dasktrain.runner.saving.function_checkpoint import read_epoch, read_state, write_checkpoint
 from dasktrain.runner.saving.saved_models import SavedModels
 from dasktrain.runner.trial import Trial
 
@@ -169,10 +162,8 @@ class RunningTrial(Trial):
     ) -> None:
         reporter = self._reporter
         with self._while_running("report"):
-            # A function that ignores its checkpoint restarts, and so do its epochs. A checkpoint
-            # of `True` only marks a save: such a function keeps its state elsewhere.
-            is_ignored = self.assignment.has_paused and not (reporter.count or self._has_looked)
-            if is_ignored and read_state(self._folder) is not True:
+            # A function that ignores its checkpoint restarts, and so do its epochs.
+            if self.assignment.has_paused and not (reporter.count or self._is_resuming()):
                 reporter.epoch = None
             plain = plain_metrics(metrics)
             epoch = reporter.epoch_of(plain, epoch)
@@ -196,7 +187,7 @@ class RunningTrial(Trial):
             position = Position(self._reporter.epoch or 0, operator.index(step))
             if not self.rank:
                 write_checkpoint(self.folder, position.epoch, state)
-                write_random_state(self.folder)
+                save_states(self.folder)
             if self._stop_waiting:
                 self._stop_waiting()
             # A function that resumes skips the rest of this iteration, so a model that it saves
@@ -217,12 +208,14 @@ class RunningTrial(Trial):
             if self.is_at_its_rung and may_pause:
                 self._reporter.pause()
 
-    def resume_random_numbers(self, from_rank_0: random_state.FromRank0 = lambda own: own) -> None:
+    def resume_random_numbers(self, from_rank_0: FromRank0 = lambda own: own) -> None:
         """Restore the saved RNG states once the function, called next, reads its checkpoint."""
-        if self.assignment.files and (saved := read_random_state(self._folder)):
-            random_state.restore_at_its_loop(
-                saved, lambda: self._has_looked or read_state(self._folder) is True, from_rank_0
-            )
+        if self.assignment.files:
+            restore_in_loop(self._folder, self._is_resuming, from_rank_0)
+
+    def _is_resuming(self) -> bool:
+        """Whether the function has seen its checkpoint, or marks with `True` a save of its own."""
+        return self._has_looked or read_state(self._folder) is True
 
     def call(self, function: Callable[[Trial], Any]) -> Outcome:
         """Call the user's function, and keep the saved model that matches the trial's score."""

@@ -52,7 +52,7 @@ def test_a_trial_sees_only_its_device_and_its_memory_is_freed(gpu):
 
 
 def test_the_probe_passes_a_gpu_and_fails_one_that_is_not_there():
-    code = "from dasktrain.runner.process.gpu_probe import *; print(*probe_cards(sys.argv[1:]))"
+    code = "from dasktrain.runner.checks import probe_gpus; print(*probe_gpus(sys.argv[1:]))"
     failed = subprocess.check_output([sys.executable, "-c", f"import sys; {code}", GPU, "99"])
     assert failed.split() == [b"99"]
 

@@ -72,17 +72,14 @@ class OwnFolder:
     """Copy-on-write for a folder that mirrors `original` with symlinks to parts of it."""
 
     def __init__(self, folder: str, original: str) -> None:
-        self._folder, self._original = folder, original.rstrip("/")
-        self._first = folder
-
-    def move_to(self, folder: str) -> None:
-        """Follow a rename of the folder, which has left a symlink at its first path."""
-        self._folder = folder
+        self._first, self._original = folder, original.rstrip("/")
+        self.folder = folder
+        """Where the folder is now. A rename leaves a symlink at its first path."""
 
     def stands_in(self, name: str) -> bool:
         """Whether `name`, a path within the folder, is a link to the same name in the original."""
         try:
-            return os.readlink(os.path.join(self._folder, name)) == f"{self._original}/{name}"
+            return os.readlink(os.path.join(self.folder, name)) == f"{self._original}/{name}"
         except OSError:  # the path is missing, or is no link
             return False
 
@@ -100,11 +97,11 @@ class OwnFolder:
             if content and self.stands_in(name) and os.path.isfile(path):
                 import shutil
 
-                copy, status = f"{self._folder}/{name}.{os.getpid()}", os.stat(path)
+                copy, status = f"{self.folder}/{name}.{os.getpid()}", os.stat(path)
                 shutil.copyfile(os.fsencode(path), os.fsencode(copy))
                 os.chmod(copy, status.st_mode & 0o777 | 0o600)  # a private file stays so
                 os.utime(copy, ns=(status.st_atime_ns, status.st_mtime_ns))
-                os.replace(copy, f"{self._folder}/{name}")
+                os.replace(copy, f"{self.folder}/{name}")
 
     def clear(self, path: str) -> None:
         """Unlink a symlinked file at `path`, which is about to be overwritten."""
@@ -117,16 +114,16 @@ class OwnFolder:
 
     def _name_of(self, path: str) -> str | None:
         full = os.path.abspath(path)
-        folders = (each for each in (self._folder, self._first) if full.startswith(f"{each}/"))
+        folders = (each for each in (self.folder, self._first) if full.startswith(f"{each}/"))
         return next((full[len(folder) + 1 :] for folder in folders), None)
 
     def _split(self, name: str) -> None:
-        place, original = f"{self._folder}/{name}", f"{self._original}/{name}"
+        place, original = f"{self.folder}/{name}", f"{self._original}/{name}"
         if not (self.stands_in(name) and os.path.isdir(original)):
             return
         import fcntl
 
-        lock = os.open(self._folder, os.O_RDONLY)
+        lock = os.open(self.folder, os.O_RDONLY)
         try:
             fcntl.flock(lock, fcntl.LOCK_EX)  # the trial's processes may all want this folder
             if self.stands_in(name):
@@ -169,9 +166,9 @@ class OwnFolder:
         """Keep `Path("outputs").resolve()` from following a link out of the sandbox."""
         real = original(path, *more, **options)
         if isinstance(real, str) and self._name_of(os.fspath(path)):
-            is_inside = f"{real}/".startswith(f"{self._folder}/")
+            is_inside = f"{real}/".startswith(f"{self.folder}/")
             if not is_inside and real.startswith(f"{self._original}/"):
-                return self._folder + real[len(self._original) :]
+                return self.folder + real[len(self._original) :]
         return real
 
     def _open(self, opener: Any, file: Any, *more: Any, **options: Any) -> Any:
@@ -191,5 +188,5 @@ def install_as_the_parent_does() -> None:
     root, top, upper, first_root = _sandbox()
     if _SANDBOX in os.environ and not upper:
         own = OwnFolder(first_root, top)
-        own.move_to(root)
+        own.folder = root
         own.install()

@@ -8,7 +8,7 @@ import importlib
 import inspect
 import itertools
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from dasktrain import disk
@@ -64,27 +64,23 @@ def entry(work: FunctionWork, *, evaluates: bool) -> Callable[[RunningTrial], An
     function = resolve(work.reference)
 
     def call(trial: RunningTrial) -> Any:
-        with _expecting_fold_to_be_read(trial):
-            if not trial.is_distributed:
-                trial.resume_random_numbers()
-                return trial.call(function)
+        """Call the function, and fail it if none of its attempts has read `trial.fold`."""
+        unread = trial.job.folder / FOLD_UNREAD
+        has_parents_fold = trial.parent is not None and trial.parent.fold is not None
+        if trial.folds and not (trial.assignment.files or trial.rank or has_parents_fold):
+            disk.write(unread, "")
+        if trial.is_distributed:
             from dasktrain.runner.kinds.function_ranks import call_in_ranks
 
-            return call_in_ranks(work.reference, trial)
+            outcome = call_in_ranks(work.reference, trial)
+        else:
+            trial.resume_random_numbers()
+            outcome = trial.call(function)
+        if unread.exists() and not (trial.rank or trial.early_end):
+            raise TrialError(
+                "the function never read trial.fold, so all folds would use the same rows; "
+                "divide them by trial.fold and trial.folds, or remove folds"
+            )
+        return outcome
 
     return call
-
-
-@contextlib.contextmanager
-def _expecting_fold_to_be_read(trial: RunningTrial) -> Iterator[None]:
-    """Fail a function that returns without having read `trial.fold`, in any of its attempts."""
-    unread = trial.job.folder / FOLD_UNREAD
-    has_parents_fold = trial.parent is not None and trial.parent.fold is not None
-    if trial.folds and not (trial.assignment.files or trial.rank or has_parents_fold):
-        disk.write(unread, "")
-    yield
-    if unread.exists() and not (trial.rank or trial.early_end):
-        raise TrialError(
-            "the function never read trial.fold, so all folds would use the same rows; "
-            "divide them by trial.fold and trial.folds, or remove folds"
-        )

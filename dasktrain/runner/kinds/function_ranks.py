@@ -21,8 +21,7 @@ from dasktrain.protocol.runner_messages import Commit, RunnerSetup, RunTrial
 from dasktrain.protocol.trial_files import OWN_FOLDER
 from dasktrain.ranks import Group, Rank, run_ranks
 from dasktrain.runner import forking, tracebacks
-from dasktrain.runner.randomness.random_state import Digests
-from dasktrain.runner.randomness.seeding import Seeder
+from dasktrain.runner.randomness import Digests, Seeder
 from dasktrain.runner.running_trial import RunningTrial
 
 _RANK_0_ENDED = "dasktrain/decision/end"

@@ -34,7 +34,6 @@ from dasktrain.protocol.runner_messages import (
 from dasktrain.ranks import hide_task_variables
 from dasktrain.runner import checks, forking, tracebacks
 from dasktrain.runner.channel import WorkerChannel
-from dasktrain.runner.process.gpu_probe import probe_gpus, set_mask
 from dasktrain.runner.process.trial_processes import TrialProcesses
 
 
@@ -48,10 +47,10 @@ def serve(connection: socket.socket, answers: socket.socket) -> NoReturn:
     channel = WorkerChannel(connection, answers)
     _, inotify, _, _ = socket.recv_fds(answers, 1, 1)
     with contextlib.suppress(EOFError, ConnectionError):
-        runner = _Runner(channel.receive(), channel, inotify)
-        with contextlib.closing(runner):
+        processes = _set_up(channel.receive(), channel, inotify)
+        with contextlib.closing(processes):
             while True:
-                channel.send(runner.do(channel.receive()))
+                channel.send(_answer(channel.receive(), processes))
     forking.exit_as_a_script(lambda: None)
 
 
@@ -70,52 +69,42 @@ def _unless_piped(sync: Callable[[Any], None], file: Any) -> None:
         sync(file)
 
 
-class _Runner:
-    def __init__(self, setup: RunnerSetup, channel: WorkerChannel, inotify: list[int]) -> None:
-        """`inotify` holds the descriptor for watching reads, if the worker could get one."""
-        set_mask(setup.devices)
-        hide_task_variables(but=setup.variables.env)
-        sandbox = _sandbox_for(setup)
-        self._setup = dataclasses.replace(
-            setup, code=dataclasses.replace(setup.code, sandbox=sandbox.folder)
-        )
-        imports = self._setup.code.activate()
-        if setup.notes:
-            guard = Guard(imports, str(setup.notes))
-            guard.install()
-            guard.pass_on()
-            loopback.install()
-        watch = None
-        if inotify and setup.notes:
-            watch = ReadWatch(inotify[0], sandbox.folder, sandbox.shared, setup.notes)
-        self._processes = TrialProcesses(self._setup, channel, sandbox, watch)
-
-    def do(self, request: object) -> object:
-        match request:
-            case RunTrial():
-                return self._processes.do(request)
-            case Probe():
-                problems = (self._processes.do(Probe((desc,))) for desc in request.descs)
-                return next(filter(None, problems), None)
-            case ProbeGpus():
-                return probe_gpus(self._setup.devices)
-            case CheckDesc() | CheckAlgorithm() | CheckEnsemble():
-                return checks.check(request, self._setup.code)
-            case SaveModule():
-                return _save_module(request)
-        raise AssertionError(f"unknown request {request!r}")
-
-    def close(self) -> None:
-        self._processes.close()
-
-
-def _sandbox_for(setup: RunnerSetup) -> Sandbox:
+def _set_up(setup: RunnerSetup, channel: WorkerChannel, inotify: list[int]) -> TrialProcesses:
+    """`inotify` holds the descriptor for watching reads, if the worker could get one."""
+    checks.set_mask(setup.devices)
+    hide_task_variables(but=setup.variables.env)
     assert setup.workspace is not None
     top = setup.mirror or Path("/")
     try:
-        return OverlaySandbox(setup.code, top, setup.workspace)
+        sandbox: Sandbox = OverlaySandbox(setup.code, top, setup.workspace)
     except OSError:
-        return LinkSandbox(setup.code, top, setup.workspace)
+        sandbox = LinkSandbox(setup.code, top, setup.workspace)
+    code = dataclasses.replace(setup.code, sandbox=sandbox.folder)
+    imports, watch = code.activate(), None
+    if setup.notes:
+        guard = Guard(imports, str(setup.notes))
+        guard.install()
+        guard.pass_on()
+        loopback.install()
+        if inotify:
+            watch = ReadWatch(inotify[0], sandbox.folder, sandbox.shared, setup.notes)
+    return TrialProcesses(dataclasses.replace(setup, code=code), channel, sandbox, watch)
+
+
+def _answer(request: object, processes: TrialProcesses) -> object:
+    match request:
+        case RunTrial():
+            return processes.do(request)
+        case Probe():
+            problems = (processes.do(Probe((desc,))) for desc in request.descs)
+            return next(filter(None, problems), None)
+        case ProbeGpus():
+            return checks.probe_gpus(processes.setup.devices)
+        case CheckDesc() | CheckAlgorithm() | CheckEnsemble():
+            return checks.check(request, processes.setup.code)
+        case SaveModule():
+            return _save_module(request)
+    raise AssertionError(f"unknown request {request!r}")
 
 
 def _save_module(request: SaveModule) -> str | None:

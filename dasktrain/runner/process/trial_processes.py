@@ -21,18 +21,17 @@ from typing import Any, NoReturn
 
 from dasktrain import stop_signal
 from dasktrain.errors import Paused, ProcessKilled, Pruned, Stopped, TrialError
-from dasktrain.isolation import trial_root
-from dasktrain.isolation.own_files import FunctionFiles
+from dasktrain.isolation.own_files import OwnFiles
 from dasktrain.isolation.patches.notes import EDITED, add_note
 from dasktrain.isolation.read_watch import ReadWatch
 from dasktrain.isolation.sandbox import Sandbox
 from dasktrain.protocol.attempt_types import Outcome
 from dasktrain.protocol.runner_messages import Ended, Probe, RunnerSetup, RunTrial
+from dasktrain.protocol.trial_files import PROJECT_FILES
 from dasktrain.runner import checks, forking, tracebacks
 from dasktrain.runner.channel import WorkerChannel
-from dasktrain.runner.failures import failure
 from dasktrain.runner.kinds import kind_of
-from dasktrain.runner.randomness.seeding import Seeder
+from dasktrain.runner.randomness import Seeder
 from dasktrain.runner.reports import final_metrics
 from dasktrain.runner.running_trial import RunningTrial
 from dasktrain.spec.work import work_of
@@ -56,7 +55,7 @@ class TrialProcesses:
     def __init__(
         self, setup: RunnerSetup, channel: WorkerChannel, sandbox: Sandbox, watch: ReadWatch | None
     ) -> None:
-        self._setup, self._channel, self._sandbox = setup, channel, sandbox
+        self.setup, self._channel, self._sandbox = setup, channel, sandbox
         self._watch = watch
         self._seeder = Seeder()
         self._cache: dict[str, Any] = {}
@@ -64,7 +63,7 @@ class TrialProcesses:
         self._child: forking.Child | None = None
         self._child_key: object = None
         self._obstacle: str | None = None
-        self._files: FunctionFiles | None = None
+        self._files: OwnFiles | None = None
 
     def do(self, request: Request) -> Any:
         """Pass the request to a child with the right modules and data, and return its answer."""
@@ -111,16 +110,12 @@ class TrialProcesses:
         if level is _Level.IMPORTS and is_new:
             self._seeder.seed(0)  # so that import-time random numbers are the same for all trials
         if isinstance(request, Probe):
-            return checks.probe(request.descs[0], self._setup)
-        job = request
+            return checks.probe(request.descs[0], self.setup)
+        job, is_alone = request, request.assignment.group_size == 1
         try:
             if level is _Level.IMPORTS:
                 checks.import_code(job.assignment.desc)
-            elif (
-                level is _Level.DATA
-                and job.assignment.group_size == 1
-                and (is_new or _has_data(job))
-            ):
+            elif level is _Level.DATA and (_has_data(job) or (is_new and is_alone)):
                 os.chdir(self._sandbox.folder)
                 self._seeder.seed(0)
                 kind_of(work_of(job.assignment.desc)).prepare(self._attempt(job))
@@ -137,24 +132,31 @@ class TrialProcesses:
             forking.log(f"{what} {self._obstacle}, so that is repeated for each trial{hint}")
         os.chdir(self._sandbox.folder)
         try:
-            ended = self._trial(job) if job.assignment.group_size == 1 else self._group(job)
+            if job.assignment.group_size == 1:
+                ended = self._trial(job)
+            else:
+                group = importlib.import_module("dasktrain.fusion.group")  # late: it imports torch
+                group.FusedGroup(self.setup, self._channel, self._cache, self._sandbox).run(job)
+                ended = Ended(Outcome(), spent=False)
         except BaseException as error:
             return self._failure(error)
         self._exit_if_forked(0)
         return ended
 
     def _attempt(self, job: RunTrial) -> RunningTrial:
-        return RunningTrial(job, self._setup, self._channel, self._cache, sandbox=self._sandbox)
+        return RunningTrial(job, self.setup, self._channel, self._cache, sandbox=self._sandbox)
 
     def _trial(self, job: RunTrial) -> Ended:
         work = work_of(job.assignment.desc)
-        trial_root.settle(self._sandbox, job)
+        self._sandbox.settle(job)
         attempt = self._attempt(job)
         if not work.is_subprocess:  # a subprocess's files are copied by its own monitor
-            self._files = FunctionFiles(self._sandbox, job.folder)
+            files = OwnFiles(self._sandbox, job.folder / PROJECT_FILES)
+            files.restore()
+            self._files = files
 
         def before_commit() -> None:
-            trial_root.record(self._sandbox, job)
+            self._sandbox.record_root(job.folder)
             if self._files:
                 self._files.keep()
 
@@ -180,11 +182,6 @@ class TrialProcesses:
             outcome = dataclasses.replace(outcome, reason=early_end.reason)
         return Ended(outcome, spent=False)
 
-    def _group(self, first: RunTrial) -> Ended:
-        group = importlib.import_module("dasktrain.fusion.group")  # late, as it imports torch
-        group.FusedGroup(self._setup, self._channel, self._cache, self._sandbox).run(first)
-        return Ended(Outcome(), spent=False)
-
     def _failure(self, error: BaseException) -> Ended:
         code = error.code if isinstance(error, SystemExit) else 1
         self._exit_if_forked(code if isinstance(code, int) else int(code is not None))
@@ -196,7 +193,7 @@ class TrialProcesses:
             said = tracebacks.describe(error)
             forking.log(f"while it was being stopped, the trial raised: {said}")
             return _STOPPED
-        return failure(error, self._setup)
+        return tracebacks.failure(error, self.setup)
 
     def _exit_if_forked(self, status: int) -> None:
         """Exit if the trial has forked this process, which must not answer for the trial."""
@@ -210,13 +207,13 @@ class TrialProcesses:
                 if self._files and not ended.killed_by:
                     self._files.keep_for_good()
             except (OSError, TrialError) as error:
-                last = failure(error, self._setup)
+                last = tracebacks.failure(error, self.setup)
             try:
                 self._sandbox.leave()
             except OSError:  # the trial has damaged its sandbox, so the runner is replaced
                 last = dataclasses.replace(last, spent=True)
             for path in self._sandbox.changed_in_project():
-                add_note(str(self._setup.notes), EDITED, str(path))
+                add_note(str(self.setup.notes), EDITED, str(path))
             parent.send((last, True))
 
         self.close()

@@ -1,7 +1,4 @@
-"""The checkpoint file of a function: two pickles, of its epoch and of the user's state.
-
-The states of the random generators are in a file beside it.
-"""
+"""The checkpoint file of a function: two pickles, of its epoch and of the user's state."""
 
 from __future__ import annotations
 
@@ -12,9 +9,6 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from dasktrain.protocol.trial_files import CHECKPOINT, OWN_FOLDER
-from dasktrain.runner.randomness import random_state
-
-_RANDOM_STATE = f"{OWN_FOLDER}/random.pkl"
 
 
 def write_checkpoint(folder: Path, epoch: int, state: Any) -> None:
@@ -24,18 +18,6 @@ def write_checkpoint(folder: Path, epoch: int, state: Any) -> None:
         pickle.dump(epoch, file)
         _dump(state, file)
     new.replace(folder / CHECKPOINT)
-
-
-def write_random_state(folder: Path) -> None:
-    new = folder / f"{_RANDOM_STATE}.new"  # other ranks have links to the file that it replaces
-    new.write_bytes(pickle.dumps(random_state.capture()))
-    new.replace(folder / _RANDOM_STATE)
-
-
-def read_random_state(folder: Path) -> random_state.RandomState | None:
-    file = folder / _RANDOM_STATE
-    fields = pickle.loads(file.read_bytes()) if file.exists() else None
-    return fields and random_state.RandomState(*fields)
 
 
 def read_epoch(folder: Path) -> int | None:

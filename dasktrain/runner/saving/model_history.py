@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from dasktrain.runner.saving import pairing
 from dasktrain.runner.saving.pairing import Objective
@@ -56,15 +56,6 @@ class ModelHistory:
     saves: list[Save] = field(default_factory=list)
     first_files: list[str] = field(default_factory=list)
     """The names of the files that the function had written by its first report."""
-
-    def plain(self) -> list[Any]:
-        return [[vars(r) for r in self.reports], [vars(s) for s in self.saves], self.first_files]
-
-    @classmethod
-    def from_plain(
-        cls, reports: list[Any], saves: list[Any], first_files: list[str]
-    ) -> ModelHistory:
-        return cls([Scored(**r) for r in reports], [Save(**s) for s in saves], first_files)
 
     @property
     def last_save(self) -> Save:

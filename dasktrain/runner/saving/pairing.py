@@ -38,6 +38,9 @@ class Scored:
     is_cut: bool = False
     """True if training resumed from this report, perhaps killed before its model was saved."""
 
+    def cost(self, criterion: Objective) -> float:
+        return cost_of(self.metrics, criterion)
+
 
 @dataclass
 class Saved:
@@ -86,14 +89,19 @@ def pairings(
     is_seen = not any(save.during for save in saves)
     regular, irregular = _by_order(scores, saves, is_over=is_over)
     others = _other_criteria(scores, objective)
+    optional = {index for index, score in enumerate(scores) if score.is_cut}
+    optional |= set() if is_over else {len(scores) - 1}
     # The first report may be of untrained weights, which are not saved.
-    tiers = ((regular, False), (regular + irregular, True))
+    tiers = ((regular, optional), (regular + irregular, optional | {0}))
     readings = itertools.product(tiers, ([objective], others))
-    for (candidates, skips_first), criteria in itertools.islice(readings, None if is_seen else 1):
-        policies = _Policies(
-            scores, criteria, is_over=is_over, skips_first=skips_first, is_seen=is_seen
-        )
-        if found := list(dict.fromkeys(filter(policies.explain, candidates))):
+    for (candidates, may_lack), criteria in itertools.islice(readings, None if is_seen else 1):
+        found = []
+        for each in dict.fromkeys(candidates):
+            saved = {index for index in each if index is not None}
+            policies = _policies(scores, criteria, sorted(saved), is_seen=is_seen)
+            if saved and any(due - may_lack <= saved <= allowed for due, allowed in policies):
+                found.append(each)
+        if found:
             return [each for each in found if _shares_loops(scores, saves, each)] or found
     is_scored_once = len(saves) == 1 or len(scores) == 1
     if is_over and is_scored_once and saves[-1].after + max(saves[-1].during, 1) == len(scores):
@@ -164,45 +172,26 @@ def _by_order(
     return regular, irregular
 
 
-class _Policies:
-    """The usual saving policies: at every report, at each improvement, or periodically."""
+def _policies(
+    scores: Sequence[Scored], criteria: Sequence[Objective], saved: list[int], *, is_seen: bool
+) -> Iterator[tuple[set[int], set[int]]]:
+    """For each usual saving policy, the reports that require a save, and those that allow one.
 
-    def __init__(
-        self,
-        scores: Sequence[Scored],
-        criteria: Sequence[Objective],
-        *,
-        is_over: bool,
-        skips_first: bool,
-        is_seen: bool,
-    ) -> None:
-        self._scores, self._criteria, self._is_seen = scores, criteria, is_seen
-        self._optional = {index for index, score in enumerate(scores) if score.is_cut}
-        self._optional |= {0} if skips_first else set()
-        self._optional |= set() if is_over else {len(scores) - 1}
-
-    def explain(self, pairing: Pairing) -> bool:
-        saved = {index for index in pairing if index is not None}
-        return bool(saved) and any(
-            due - self._optional <= saved <= allowed for due, allowed in self._all(sorted(saved))
-        )
-
-    def _all(self, saved: list[int]) -> Iterator[tuple[set[int], set[int]]]:
-        """For each policy, the reports that require a save, and those that allow one."""
-        scores = self._scores
-        everything = set(range(len(scores)))
-        yield everything, everything
-        for criterion, forgets in itertools.product(self._criteria, (False, True)):
-            yield improvements(scores, criterion, forgets=forgets)
-        if not self._is_seen:  # too many periods would fit by chance
-            return
-        epochs = [score.counters.get("epoch", score.counters.get("loop")) for score in scores]
-        if 1 < len(set(epochs)) < len(epochs) and None not in epochs:
-            ends = {i for i in everything if epochs[i : i + 1] != epochs[i + 1 : i + 2]}
-            yield ends, ends
-        elif len(saved) > 1 and saved[0] in (0, (period := saved[1] - saved[0]) - 1):
-            due = set(range(saved[0], len(scores), period))
-            yield due, due | {len(scores) - 1}
+    Code saves at every report, at each improvement, or periodically.
+    """
+    everything = set(range(len(scores)))
+    yield everything, everything
+    for criterion, forgets in itertools.product(criteria, (False, True)):
+        yield improvements(scores, criterion, forgets=forgets)
+    if not is_seen:  # too many periods would fit by chance
+        return
+    epochs = [score.counters.get("epoch", score.counters.get("loop")) for score in scores]
+    if 1 < len(set(epochs)) < len(epochs) and None not in epochs:
+        ends = {i for i in everything if epochs[i : i + 1] != epochs[i + 1 : i + 2]}
+        yield ends, ends
+    elif len(saved) > 1 and saved[0] in (0, (period := saved[1] - saved[0]) - 1):
+        due = set(range(saved[0], len(scores), period))
+        yield due, due | {len(scores) - 1}
 
 
 def improvements(
@@ -216,7 +205,7 @@ def improvements(
     for index, score in enumerate(scores):
         if forgets and index and score.attempt != scores[index - 1].attempt:
             best = math.inf
-        if (cost := cost_of(score.metrics, criterion)) <= best:
+        if (cost := score.cost(criterion)) <= best:
             as_good.add(index)
         if cost < best:
             better.add(index)
@@ -231,7 +220,7 @@ def cost_of(metrics: Mapping[str, float], criterion: Objective) -> float:
 
 
 def _best(scores: Sequence[Scored], among: Sequence[int], criterion: Objective) -> int:
-    return min(among, key=lambda index: (cost_of(scores[index].metrics, criterion), index))
+    return min(among, key=lambda index: (scores[index].cost(criterion), index))
 
 
 def choices(
@@ -280,9 +269,7 @@ def _last(scores: Sequence[Scored], saved: list[int], objective: Objective) -> l
     others = _other_criteria(scores, objective) if is_selective else []
     for criterion in filter(saves_improvements, (objective, *others)):
         lowest = _best(scores, saved, criterion)
-        if cost_of(scores[lowest].metrics, criterion) < cost_of(
-            scores[saved[-1]].metrics, criterion
-        ):
+        if scores[lowest].cost(criterion) < scores[saved[-1]].cost(criterion):
             # Code that has saved at every report may do so whatever the score.
             return [lowest] if is_selective else [lowest, saved[-1]]
         break
@@ -312,9 +299,7 @@ def choose(
     """
     everything, last = range(len(scores)), len(scores) - 1
     top = _best(scores, everything, objective)
-    is_last_the_best = cost_of(scores[top].metrics, objective) == cost_of(
-        scores[last].metrics, objective
-    )
+    is_last_the_best = scores[top].cost(objective) == scores[last].cost(objective)
     if all(save.after == len(scores) for save in saves) and not scores[max(last - 1, 0)].is_cut:
         if is_last_the_best or best == has_reloaded:
             return Kept(len(saves) - 1, top if best and has_reloaded else last)
@@ -342,9 +327,7 @@ def _lost_save(
     for index, score in enumerate(scores):
         if not score.is_cut:
             continue
-        is_better = cost_of(score.metrics, objective) < cost_of(
-            scores[kept.report].metrics, objective
-        )
+        is_better = score.cost(objective) < scores[kept.report].cost(objective)
         is_unsaved = not any(save.after + save.during == index + 1 for save in saves)
         may_be_untrained = index == kept.report and not score.phase
         if is_unsaved and (is_better or may_be_untrained or index == len(scores) - 1 > kept.report):

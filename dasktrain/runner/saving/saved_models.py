@@ -59,7 +59,9 @@ class SavedModels:
         self.watch = OptimizerWatch()
         self._history = ModelHistory()
         if assignment.files and (folder / _HISTORY).exists():
-            self._history = ModelHistory.from_plain(*json.loads((folder / _HISTORY).read_text()))
+            scored, saves, files = json.loads((folder / _HISTORY).read_text())
+            self._history = ModelHistory([Scored(**r) for r in scored], [Save(**s) for s in saves])
+            self._history.first_files = files
         reports = self._history.reports
         self._attempt = reports[-1].attempt + 1 if reports else 0
         self._began_at = 0 if reports else time.clock_gettime_ns(_CLOCK_OF_FILES)
@@ -76,7 +78,8 @@ class SavedModels:
         return next((name for name in names if name.startswith(MODEL)), None)
 
     def write_history(self) -> None:
-        disk.write(self._folder / _HISTORY, json.dumps(self._history.plain()))
+        fields = self._history.reports, self._history.saves, self._history.first_files
+        disk.write(self._folder / _HISTORY, json.dumps(fields, default=vars))
 
     def improves(self, metrics: Mapping[str, Any]) -> bool:
         """Whether a report of these metrics would be the best so far."""
@@ -293,11 +296,9 @@ class SavedModels:
             return []
         if self._reported and call_sites.precedes(self._reported.site, self._open[-1][1].site):
             return []
-        places = [
-            self._folder.resolve(),
-            *([self._sandbox.folder.resolve()] if self._sandbox else []),
-        ]
-        name = source.path.name if any(map(source.path.is_relative_to, places)) else None
+        places = [self._folder, self._sandbox.folder] if self._sandbox else [self._folder]
+        is_covered = any(source.path.is_relative_to(place.resolve()) for place in places)
+        name = source.path.name if is_covered else None
         positions = history.reports_of_file(name, source.written_at) or [-1]
         return [] if positions == [final.report] else positions
 

@@ -1,1 +1,0 @@
-"""Seeding and restoring the global random number generators of a trial."""
