@@ -20,8 +20,7 @@ from dasktrain.protocol.gpu_errors import ABOUT_A_GPU
 from dasktrain.protocol.runner_messages import Commit, News, RunnerSetup, RunTrial
 from dasktrain.runner.channel import WorkerChannel
 from dasktrain.runner.reports import final_metrics
-from dasktrain.runner.running_trial import RunningTrial
-from dasktrain.runner.tracebacks import failure
+from dasktrain.runner.running_trial import RunningTrial, failure
 from dasktrain.training.devices import set_up_replica
 from dasktrain.training.entry import input_errors_as_trial_errors
 from dasktrain.training.job import Job

@@ -91,8 +91,7 @@ class OverlaySandbox(Sandbox):
         stored = self._snapshot_files()
         on_the_way = {self.project / above for name in stored for above in Path(name).parents}
         for path in (*self._upper_entries(), *sorted(on_the_way)):
-            place = self._in(self._code, Path(realpath(path.parent), path.name))
-            if place is None or os.path.lexists(place):
+            if (place := self._in_code_layer(path)) is None or os.path.lexists(place):
                 continue
             if path.is_symlink():
                 self._bring_inside(path, place)
@@ -100,17 +99,16 @@ class OverlaySandbox(Sandbox):
                 # In a user namespace, the kernel cannot copy up a folder of another group.
                 place.mkdir(parents=True)
         for name in stored:
-            path = self.project / name
-            real = Path(realpath(path.parent), path.name)
-            if not any(map(real.is_relative_to, self._sources)):
+            if (place := self._in_code_layer(self.project / name)) is None:
                 raise OSError(f"an overlay cannot show the stored {name}")
-            disk.remove(place := self._code / real.relative_to(self.top))
+            disk.remove(place)
             self._copy_from_snapshot(name, place)
         self._link_beside(self._sources, self._code)
 
-    def _in(self, tree: Path, original: Path) -> Path | None:
-        is_shown = any(map(original.is_relative_to, self._sources))
-        return tree / original.relative_to(self.top) if is_shown else None
+    def _in_code_layer(self, path: Path) -> Path | None:
+        real = Path(realpath(path.parent), path.name)
+        is_shown = any(map(real.is_relative_to, self._sources))
+        return self._code / real.relative_to(self.top) if is_shown else None
 
     def _upper_entries(self) -> Iterator[Path]:
         waiting, left = deque([self.project]), _SEARCHED_ENTRIES

@@ -1,4 +1,4 @@
-"""The checks that need the user's code or torch, and so run in a runner."""
+"""The checks that need the user's code, torch or a GPU, and so run in a runner."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ from dasktrain.protocol.runner_messages import (
 )
 from dasktrain.runner import tracebacks
 from dasktrain.runner.kinds import kind_of
-from dasktrain.runner.signatures import check_call
+from dasktrain.runner.kinds.function import check_call
 from dasktrain.spec.work import work_of
 
 _METHODS = {"sampler": "propose", "pruner": "prune"}
@@ -76,15 +76,14 @@ def check(request: CheckDesc | CheckAlgorithm | CheckEnsemble, code: ProjectCode
                 raise SettingError(request.key, f"needs a method {_METHODS[request.key]}; add it")
             return Checked()
         work = work_of(request.desc)
-        for reference in kind_of(work).references(work):
+        kind = kind_of(work)
+        for reference in kind.references(work):
             _load(_key_of(reference, request.desc) or work.settings_key, reference, code)
-        kind_of(work).check_node(work, code, 0)
-        warnings = kind_of(work).check(
-            work, evaluates=request.evaluates, objectives=request.objectives
-        )
+        kind.check_node(work, code, 0)
+        warnings = kind.check(work, evaluates=request.evaluates, objectives=request.objectives)
     except SettingError as error:
         return Checked((error.key, error.problem), gpu_error=getattr(error, "gpu_error", None))
-    notes = [] if request.evaluates else kind_of(work).describe(work)
+    notes = [] if request.evaluates else kind.describe(work)
     return Checked(warnings=tuple(warnings), notes=tuple(notes))
 
 

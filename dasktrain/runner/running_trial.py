@@ -8,6 +8,8 @@ import dataclasses
 import functools
 import operator
 import os
+import re
+import sys
 import threading
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -17,11 +19,12 @@ from typing import Any
 from dasktrain.errors import EarlyEnd, Pruned, Stopped, TrialError
 from dasktrain.isolation.sandbox import Sandbox
 from dasktrain.protocol.attempt_types import Outcome, Position, Progress
+from dasktrain.protocol.gpu_errors import FROM_A_GPU
 from dasktrain.protocol.members import Member, members_of
-from dasktrain.protocol.runner_messages import Commit, RunnerSetup, RunTrial
+from dasktrain.protocol.runner_messages import Commit, Ended, RunnerSetup, RunTrial
 from dasktrain.protocol.trial_files import OWN_FOLDER
 from dasktrain.record import Record
-from dasktrain.runner import call_sites, linux
+from dasktrain.runner import call_sites, linux, tracebacks
 from dasktrain.runner.channel import Channel
 from dasktrain.runner.randomness import FromRank0, Seeder, SeedWatch, restore_in_loop, save_states
 from dasktrain.runner.reports import Reporter, final_metrics, plain_metrics
@@ -59,7 +62,11 @@ class RunningTrial(Trial):
         self.data_seed = assignment.desc["data_seed"]
         self.folds = assignment.desc.get("folds", {}).get("k")
         self.params = copy.deepcopy(assignment.desc.get("params", {}))
-        self.parent = _parent_record(job)
+        self.parent = None
+        if assignment.parent is not None:
+            weights = assignment.parent_weights
+            path = job.parent_folder / weights if weights else None
+            self.parent = Record(**assignment.parent, folder=job.parent_folder, weights_path=path)
 
         self.cpus, self.gpus = setup.cpus, len(setup.devices)
         self.processes, self.nodes = assignment.processes or 1, job.gang.nodes
@@ -300,14 +307,26 @@ class RunningTrial(Trial):
         return self._models.last()
 
 
-def _parent_record(job: RunTrial) -> Record | None:
-    if job.assignment.parent is None:
-        return None
-    weights = job.assignment.parent_weights
-    path = job.parent_folder / weights if weights else None
-    return Record(**job.assignment.parent, folder=job.parent_folder, weights_path=path)
-
-
 def _is_false(value: Any) -> bool:
     """Whether `value` is `False`, also as a NumPy or torch scalar: `checkpoint=loss < best`."""
     return value is False or (getattr(value, "shape", None) == () and value.item() is False)
+
+
+def failure(error: BaseException, setup: RunnerSetup) -> Ended:
+    """The end of a trial that has raised `error`."""
+    missing = error.name if isinstance(error, ModuleNotFoundError) else None
+    outcome = Outcome(error=tracebacks.describe(error), missing_module=missing)
+    return Ended(outcome, spent=True, node_fault=_node_fault(error, setup))
+
+
+def _node_fault(error: BaseException, setup: RunnerSetup) -> str | None:
+    """What is wrong with this node, if the node rather than the trial caused `error`."""
+    torch = sys.modules.get("torch")
+    if isinstance(error, ImportError | OSError) and "cannot open shared object file" in str(error):
+        return f"it lacks a library: {error}"
+    # Errors that a GPU itself raised are left to the worker, which probes the GPU.
+    wants_cuda = re.search("cuda|nvidia", text := str(error), re.IGNORECASE)
+    lacks_cuda = torch is not None and not torch.backends.cuda.is_built()
+    if setup.devices and wants_cuda and lacks_cuda and not FROM_A_GPU.search(text):
+        return f"torch cannot use its GPU: {error}"
+    return None

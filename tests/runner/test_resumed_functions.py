@@ -40,7 +40,7 @@ DRAWS = """
                 trial.report({"loss": trial.params["x"] / epoch}, checkpoint=epoch, last=epoch == 5)
 
     def sends_before_its_loop(trial):
-        sys.modules["dasktrain.runner.kinds.function_ranks"]._MEETING_SECONDS = 1
+        sys.modules["dasktrain.runner.kinds.function_ranks"]._RENDEZVOUS_SECONDS = 1
         first = (trial.restore() or 0) + 1
         if trial.rank == 0:
             torch.distributed.send(torch.ones(1), 1)

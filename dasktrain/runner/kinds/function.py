@@ -15,7 +15,6 @@ from dasktrain import disk
 from dasktrain.errors import SettingError, TrialError
 from dasktrain.project.code import ProjectCode, resolve
 from dasktrain.runner.running_trial import FOLD_UNREAD, RunningTrial
-from dasktrain.runner.signatures import check_call, refuse_shadowed_params
 from dasktrain.spec.work import FunctionWork
 
 _IMPORT_OPCODES = {
@@ -30,11 +29,42 @@ def references(work: FunctionWork) -> list[str]:
 
 def check(work: FunctionWork, *, evaluates: bool, objectives: Mapping[str, str]) -> list[str]:
     function = resolve(work.reference)
-    refuse_shadowed_params(function, work.desc.get("params", {}))
+    parameters = []
+    with contextlib.suppress(TypeError, ValueError):  # `check_call` deals with these
+        parameters = list(inspect.signature(function).parameters)
+    for name in parameters[1:]:
+        if name in work.desc.get("params", {}):  # the parameter would keep its default value
+            raise SettingError(
+                "function",
+                f"is called with the trial alone, so params.{name} never reaches its parameter "
+                f"{name}; remove the parameter, and read trial.params[{name!r}]",
+            )
     check_call("function", function, "with the trial as its one argument", (None,), {})
     if inspect.iscoroutinefunction(function) or inspect.isgeneratorfunction(function):
         raise SettingError("function", "must be a plain function; use trial.report")
     return []
+
+
+def check_call(
+    key: str, found: Any, how: str, positional: tuple[Any, ...], named: dict[str, Any]
+) -> None:
+    """Raise `SettingError` for `key` if `found` cannot be called with these arguments.
+
+    `how` describes the arguments in words, for the message.
+    """
+    if not callable(found):
+        raise SettingError(key, f"names a {type(found).__name__}; name a function or a class")
+    try:
+        signature = inspect.signature(found)
+    except ValueError:  # a callable written in C may have no signature to check
+        return
+    from dasktrain.spec.checks.switches import refuse_text_for_switches
+
+    refuse_text_for_switches(key, signature.parameters, named)
+    try:
+        signature.bind(*positional, **named)
+    except TypeError as error:
+        raise SettingError(key, f"cannot be called {how}: {error}") from None
 
 
 def describe(work: FunctionWork) -> list[str]:

@@ -33,7 +33,7 @@ from dasktrain.runner.channel import WorkerChannel
 from dasktrain.runner.kinds import kind_of
 from dasktrain.runner.randomness import Seeder
 from dasktrain.runner.reports import final_metrics
-from dasktrain.runner.running_trial import RunningTrial
+from dasktrain.runner.running_trial import RunningTrial, failure
 from dasktrain.spec.work import work_of
 
 Request = Probe | RunTrial
@@ -193,7 +193,7 @@ class TrialProcesses:
             said = tracebacks.describe(error)
             forking.log(f"while it was being stopped, the trial raised: {said}")
             return _STOPPED
-        return tracebacks.failure(error, self.setup)
+        return failure(error, self.setup)
 
     def _exit_if_forked(self, status: int) -> None:
         """Exit if the trial has forked this process, which must not answer for the trial."""
@@ -207,7 +207,7 @@ class TrialProcesses:
                 if self._files and not ended.killed_by:
                     self._files.keep_for_good()
             except (OSError, TrialError) as error:
-                last = tracebacks.failure(error, self.setup)
+                last = failure(error, self.setup)
             try:
                 self._sandbox.leave()
             except OSError:  # the trial has damaged its sandbox, so the runner is replaced

@@ -283,7 +283,7 @@ class SavedModels:
     def _reports_of_last_model(self) -> list[int]:
         """The reports that may have scored the last model, if it is older than its save.
 
-        -1 is none.
+        The position -1 means that the model is older than all reports.
         """
         history, final, source = self._history, self._history.saves[-1], self._source
         if final.stated is not None or final.is_spare or len(history.reports) < 2:
