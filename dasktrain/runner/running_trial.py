@@ -8,6 +8,8 @@ import dataclasses
 import functools
 import operator
 import os
+import re
+import sys
 import threading
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -17,22 +19,16 @@ from typing import Any
 from dasktrain.errors import EarlyEnd, Pruned, Stopped, TrialError
 from dasktrain.isolation.sandbox import Sandbox
 from dasktrain.protocol.attempt_types import Outcome, Position, Progress
+from dasktrain.protocol.gpu_errors import FROM_A_GPU
 from dasktrain.protocol.members import Member, members_of
-from dasktrain.protocol.runner_messages import Commit, RunnerSetup, RunTrial
+from dasktrain.protocol.runner_messages import Commit, Ended, RunnerSetup, RunTrial
 from dasktrain.protocol.trial_files import OWN_FOLDER
 from dasktrain.record import Record
-from dasktrain.runner import call_sites, linux
+from dasktrain.runner import call_sites, linux, tracebacks
 from dasktrain.runner.channel import Channel
-from dasktrain.runner.randomness import random_state
-from dasktrain.runner.randomness.seeding import Seeder, SeedWatch
+from dasktrain.runner.randomness import FromRank0, Seeder, SeedWatch, restore_in_loop, save_states
 from dasktrain.runner.reports import Reporter, final_metrics, plain_metrics
-from dasktrain.runner.saving.function_checkpoint import (
-    read_epoch,
-    read_random_state,
-    read_state,
-    write_checkpoint,
-    write_random_state,
-)
+from dasktrain.runner.saving.function_checkpoint import read_epoch, read_state, write_checkpoint
 from dasktrain.runner.saving.saved_models import SavedModels
 from dasktrain.runner.trial import Trial
 
@@ -66,7 +62,11 @@ class RunningTrial(Trial):
         self.data_seed = assignment.desc["data_seed"]
         self.folds = assignment.desc.get("folds", {}).get("k")
         self.params = copy.deepcopy(assignment.desc.get("params", {}))
-        self.parent = _parent_record(job)
+        self.parent = None
+        if assignment.parent is not None:
+            weights = assignment.parent_weights
+            path = job.parent_folder / weights if weights else None
+            self.parent = Record(**assignment.parent, folder=job.parent_folder, weights_path=path)
 
         self.cpus, self.gpus = setup.cpus, len(setup.devices)
         self.processes, self.nodes = assignment.processes or 1, job.gang.nodes
@@ -169,10 +169,8 @@ class RunningTrial(Trial):
     ) -> None:
         reporter = self._reporter
         with self._while_running("report"):
-            # A function that ignores its checkpoint restarts, and so do its epochs. A checkpoint
-            # of `True` only marks a save: such a function keeps its state elsewhere.
-            is_ignored = self.assignment.has_paused and not (reporter.count or self._has_looked)
-            if is_ignored and read_state(self._folder) is not True:
+            # A function that ignores its checkpoint restarts, and so do its epochs.
+            if self.assignment.has_paused and not (reporter.count or self._is_resuming()):
                 reporter.epoch = None
             plain = plain_metrics(metrics)
             epoch = reporter.epoch_of(plain, epoch)
@@ -196,7 +194,7 @@ class RunningTrial(Trial):
             position = Position(self._reporter.epoch or 0, operator.index(step))
             if not self.rank:
                 write_checkpoint(self.folder, position.epoch, state)
-                write_random_state(self.folder)
+                save_states(self.folder)
             if self._stop_waiting:
                 self._stop_waiting()
             # A function that resumes skips the rest of this iteration, so a model that it saves
@@ -217,12 +215,14 @@ class RunningTrial(Trial):
             if self.is_at_its_rung and may_pause:
                 self._reporter.pause()
 
-    def resume_random_numbers(self, from_rank_0: random_state.FromRank0 = lambda own: own) -> None:
+    def resume_random_numbers(self, from_rank_0: FromRank0 = lambda own: own) -> None:
         """Restore the saved RNG states once the function, called next, reads its checkpoint."""
-        if self.assignment.files and (saved := read_random_state(self._folder)):
-            random_state.restore_at_its_loop(
-                saved, lambda: self._has_looked or read_state(self._folder) is True, from_rank_0
-            )
+        if self.assignment.files:
+            restore_in_loop(self._folder, self._is_resuming, from_rank_0)
+
+    def _is_resuming(self) -> bool:
+        """Whether the function has seen its checkpoint, or marks with `True` a save of its own."""
+        return self._has_looked or read_state(self._folder) is True
 
     def call(self, function: Callable[[Trial], Any]) -> Outcome:
         """Call the user's function, and keep the saved model that matches the trial's score."""
@@ -307,14 +307,26 @@ class RunningTrial(Trial):
         return self._models.last()
 
 
-def _parent_record(job: RunTrial) -> Record | None:
-    if job.assignment.parent is None:
-        return None
-    weights = job.assignment.parent_weights
-    path = job.parent_folder / weights if weights else None
-    return Record(**job.assignment.parent, folder=job.parent_folder, weights_path=path)
-
-
 def _is_false(value: Any) -> bool:
     """Whether `value` is `False`, also as a NumPy or torch scalar: `checkpoint=loss < best`."""
     return value is False or (getattr(value, "shape", None) == () and value.item() is False)
+
+
+def failure(error: BaseException, setup: RunnerSetup) -> Ended:
+    """The end of a trial that has raised `error`."""
+    missing = error.name if isinstance(error, ModuleNotFoundError) else None
+    outcome = Outcome(error=tracebacks.describe(error), missing_module=missing)
+    return Ended(outcome, spent=True, node_fault=_node_fault(error, setup))
+
+
+def _node_fault(error: BaseException, setup: RunnerSetup) -> str | None:
+    """What is wrong with this node, if the node rather than the trial caused `error`."""
+    torch = sys.modules.get("torch")
+    if isinstance(error, ImportError | OSError) and "cannot open shared object file" in str(error):
+        return f"it lacks a library: {error}"
+    # Errors that a GPU itself raised are left to the worker, which probes the GPU.
+    wants_cuda = re.search("cuda|nvidia", text := str(error), re.IGNORECASE)
+    lacks_cuda = torch is not None and not torch.backends.cuda.is_built()
+    if setup.devices and wants_cuda and lacks_cuda and not FROM_A_GPU.search(text):
+        return f"torch cannot use its GPU: {error}"
+    return None
