@@ -28,7 +28,8 @@ class NodeList:
         if self == NodeList():
             folder.node_list.unlink(missing_ok=True)
         else:
-            disk.write(folder.node_list, json.dumps(asdict(self)))
+            data = {"nodes": list(map(asdict, self.nodes)), "broken_cards": self.broken_gpus}
+            disk.write(folder.node_list, json.dumps(data))
 
     @classmethod
     def read(cls, folder: RunFolder) -> NodeList:
@@ -36,4 +37,4 @@ class NodeList:
             data = json.loads(folder.node_list.read_text())
         except (FileNotFoundError, ValueError):  # a power cut may have emptied the file
             return cls()
-        return cls([NodeEntry(**entry) for entry in data["nodes"]], data["broken_gpus"])
+        return cls([NodeEntry(**entry) for entry in data["nodes"]], data["broken_cards"])
