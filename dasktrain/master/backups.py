@@ -8,7 +8,7 @@ from pathlib import Path
 
 from dasktrain import disk
 from dasktrain.master.recorder import Recorder
-from dasktrain.store.backup import Backup, Frozen
+from dasktrain.store.backup import Backup, Frozen, back_up
 from dasktrain.threads import in_daemon_thread
 
 _POLL_SECONDS = 0.25
@@ -60,15 +60,15 @@ class Backups:
 
     async def _copy(self, url: str) -> list[str]:
         recorder, run = self._recorder, self._recorder.run
-        backup = Backup(recorder.folder, url, Path(run.inputs.stored.project), repr(run.start_time))
+        place = (recorder.folder, url, Path(run.inputs.stored.project), repr(run.start_time))
         steps = list(run.steps)
         # A store that hangs must not keep an interrupted master from exiting.
         if run.status != "running":
-            return await in_daemon_thread(lambda: backup.copy(steps))
+            return await in_daemon_thread(lambda: back_up(Backup(*place), steps))
         frozen = Frozen(recorder.folder, {name for name in steps if not run.is_finished(name)})
         try:
             if error := await asyncio.wrap_future(recorder.after_sync(frozen.fill)):
                 raise error
-            return await in_daemon_thread(lambda: backup.copy(steps, frozen))
+            return await in_daemon_thread(lambda: back_up(Backup(*place), steps, frozen))
         finally:
             await asyncio.to_thread(disk.remove, frozen.folder.root, ignore_errors=True)

@@ -11,6 +11,7 @@ import posixpath
 import secrets
 import tempfile
 from collections.abc import Collection, Iterable, Mapping
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
@@ -82,114 +83,76 @@ class Frozen:
         return place
 
 
+def back_up(backup: Backup, steps: Iterable[str], frozen: Frozen | None = None) -> list[str]:
+    """Copy the run's own files and those of `steps`, which must be unchanging or `frozen`.
+
+    A file is sent if either copy has changed since it was last sent. Returns the files whose
+    names the target cannot hold.
+    """
+    there = backup.list_files()
+    sent = backup.claim(there)
+    sources, trees = _sources(backup.run, steps, frozen)
+    gone = [name for name in sent if name.startswith(trees) and name not in sources]
+    folders = {str(above) for name in sources for above in Path(name).parents} if gone else ()
+    for name in gone:  # a file that has become a folder, or the reverse, is in the way
+        if name in folders or not sources.keys().isdisjoint(map(str, Path(name).parents)):
+            backup.remove(name)
+    current, replaced, unfit = {}, [], []
+    for name, path in sources.items():
+        if not path.exists():
+            continue
+        status = path.stat()  # ctime is left out, since a new hard link changes it
+        current[name] = [status.st_size, status.st_mtime_ns, status.st_mode, status.st_ino]
+        if name in there and sent.get(name) == [current[name], there[name]]:
+            continue
+        if not backup.prepare(name, path):
+            unfit.append(name)
+        elif name in there or path.name == REPORTS:
+            replaced.append(name)
+        else:
+            backup.commit(name, path)
+    # Up to here the earlier backup is intact. The journals go last, so that no event names a
+    # file that is not there yet.
+    for name in sorted(replaced, key=lambda name: (name.endswith(REPORTS), name == REPORTS)):
+        backup.commit(name, sources[name])
+    there = backup.list_files()
+    for name in gone:
+        if name in there:
+            backup.remove(name)
+        del sent[name]
+    sent |= {name: [stamp, there.get(name)] for name, stamp in current.items()}
+    backup.write_manifest(sent)
+    return unfit
+
+
+def _sources(
+    live: RunFolder, steps: Iterable[str], frozen: Frozen | None
+) -> tuple[dict[str, Path], tuple[str, ...]]:
+    """The files to have in the backup, by their names, and the folders that they fill."""
+    trees = {live.relative(tree): tree for tree in (live.code, live.logs)}
+    for step in steps:
+        origin = frozen.folder if frozen and step in frozen.steps else live
+        trees |= {origin.relative(tree): tree for tree in _trees(origin, step)}
+    sources = {
+        f"{top}/{name}": tree / name
+        for top, tree in trees.items()
+        for name, _ in disk.walk(tree)
+        if not fnmatchcase(posixpath.basename(name), ".*.partial")
+    }
+    loose = (live.gitignore, live.pipeline, live.html_report, live.output / "reports.json")
+    sources |= {live.relative(path): path for path in loose if path.exists()}
+    sources[REPORTS] = (frozen.folder if frozen else live).reports
+    return sources, tuple(f"{top}/" for top in trees)
+
+
 class Backup:
-    """A run's backup. A file is sent if either copy has changed since it was last sent."""
-
-    def __init__(self, folder: RunFolder, url: str, project: Path, run_id: str) -> None:
-        self._folder = folder
-        self._url = url
-        self._project = project
-        self._run_id = run_id
-
-    def copy(self, steps: Iterable[str], frozen: Frozen | None = None) -> list[str]:
-        """Copy the run's own files and those of `steps`, which must be unchanging or `frozen`.
-
-        Returns the files whose names the target cannot hold.
-        """
-        target = _Target(*open_target(self._url, self._project), self._folder)
-        if target.is_local and Path(target.root).resolve() == self._folder.root:
-            raise InputError("this run folder is that backup itself; copy it, and resume the copy")
-        there = target.list_files()
-        sent = self._claim(target, there)
-        sources, trees = self._sources(steps, frozen)
-        gone = [name for name in sent if name.startswith(trees) and name not in sources]
-        folders = {str(above) for name in sources for above in Path(name).parents} if gone else ()
-        for name in gone:  # a file that has become a folder, or the reverse, is in the way
-            if name in folders or not sources.keys().isdisjoint(map(str, Path(name).parents)):
-                target.remove(name)
-        current, replaced, unfit = {}, [], []
-        for name, path in sources.items():
-            if not path.exists():
-                continue
-            status = path.stat()  # ctime is left out, since a new hard link changes it
-            current[name] = [status.st_size, status.st_mtime_ns, status.st_mode, status.st_ino]
-            if name in there and sent.get(name) == [current[name], there[name]]:
-                continue
-            if not target.prepare(name, path):
-                unfit.append(name)
-            elif name in there or path.name == REPORTS:
-                replaced.append(name)
-            else:
-                target.commit(name, path)
-        # Up to here the earlier backup is intact. The journals go last, so that no event names a
-        # file that is not there yet.
-        for name in sorted(replaced, key=lambda name: (name.endswith(REPORTS), name == REPORTS)):
-            target.commit(name, sources[name])
-        there = target.list_files()
-        for name in gone:
-            if name in there:
-                target.remove(name)
-            del sent[name]
-        sent |= {name: [stamp, there.get(name)] for name, stamp in current.items()}
-        self._write_manifest(target, sent)
-        return unfit
-
-    def _sources(
-        self, steps: Iterable[str], frozen: Frozen | None
-    ) -> tuple[dict[str, Path], tuple[str, ...]]:
-        """The files to have in the backup, by their names, and the folders that they fill."""
-        live = self._folder
-        trees = {live.relative(tree): tree for tree in (live.code, live.logs)}
-        for step in steps:
-            origin = frozen.folder if frozen and step in frozen.steps else live
-            trees |= {origin.relative(tree): tree for tree in _trees(origin, step)}
-        sources = {
-            f"{top}/{name}": tree / name
-            for top, tree in trees.items()
-            for name, _ in disk.walk(tree)
-            if not _is_partial(posixpath.basename(name))
-        }
-        loose = (live.gitignore, live.pipeline, live.html_report, live.output / "reports.json")
-        sources |= {live.relative(path): path for path in loose if path.exists()}
-        sources[REPORTS] = (frozen.folder if frozen else live).reports
-        return sources, tuple(f"{top}/" for top in trees)
-
-    def _claim(self, target: _Target, there: Mapping[str, object]) -> dict[str, list[Any]]:
-        """Check that the target is this run's or empty, and return the files already sent."""
-        if MANIFEST in there and (text := target.read(MANIFEST).strip(b"\0")):
-            earlier = json.loads(text)
-            if earlier["run"] != self._run_id:
-                raise InputError("it holds the backup of another run; give each run its own")
-            if earlier["home"] == str(self._folder.root):
-                return dict(earlier["files"])
-            if Path(earlier["home"], REPORTS).exists():
-                raise InputError(f"it belongs to {earlier['home']}, of which this run is a copy")
-            return {name: [] for name in earlier["files"]}
-        if MANIFEST in there:  # a power cut has emptied the manifest, so compare the journals
-            journal = target.read(REPORTS).rstrip(b"\0") if REPORTS in there else b""
-            if not self._folder.reports.read_bytes()[HEADER_BYTES:].startswith(
-                journal[HEADER_BYTES:]
-            ):
-                raise InputError("it holds the backup of another run; give each run its own")
-        elif not all(name.endswith(".partial") for name in there):
-            raise InputError("it holds other files; name an empty or a new folder")
-        self._write_manifest(target, {})
-        return {}
-
-    def _write_manifest(self, target: _Target, sent: dict[str, list[Any]]) -> None:
-        content = json.dumps({"run": self._run_id, "home": str(self._folder.root), "files": sent})
-        with tempfile.TemporaryDirectory() as scratch:
-            (file := Path(scratch, MANIFEST)).write_text(content)
-            target.prepare(MANIFEST, file)
-            target.commit(MANIFEST, file)
-
-
-class _Target:
     """A backup's folder, accessed without the fsspec calls that treat `*`, `?` and `[` as globs."""
 
-    def __init__(self, filesystem: Any, root: str, run: RunFolder) -> None:
+    def __init__(self, run: RunFolder, url: str, project: Path, run_id: str) -> None:
         from fsspec import AbstractFileSystem
 
+        self.run, self._run_id = run, run_id
+        filesystem, root = open_target(url, project)
         self._filesystem, self.root = filesystem, root.rstrip("/")
         self.is_local = "file" in filesystem.protocol
         self._is_object_store = (
@@ -197,6 +160,35 @@ class _Target:
         )
         """Whether the target is an object store, where an upload is atomic and a rename is not."""
         self._guards = disk.folders_only_above(run.reports, Path(root, REPORTS))
+        if self.is_local and Path(self.root).resolve() == run.root:
+            raise InputError("this run folder is that backup itself; copy it, and resume the copy")
+
+    def claim(self, there: Mapping[str, object]) -> dict[str, list[Any]]:
+        """Check that the target is this run's or empty, and return the files already sent."""
+        if MANIFEST in there and (text := self._read(MANIFEST).strip(b"\0")):
+            earlier = json.loads(text)
+            if earlier["run"] != self._run_id:
+                raise InputError("it holds the backup of another run; give each run its own")
+            if earlier["home"] == str(self.run.root):
+                return dict(earlier["files"])
+            if Path(earlier["home"], REPORTS).exists():
+                raise InputError(f"it belongs to {earlier['home']}, of which this run is a copy")
+            return {name: [] for name in earlier["files"]}
+        if MANIFEST in there:  # a power cut has emptied the manifest, so compare the journals
+            journal = self._read(REPORTS).rstrip(b"\0") if REPORTS in there else b""
+            if not self.run.reports.read_bytes()[HEADER_BYTES:].startswith(journal[HEADER_BYTES:]):
+                raise InputError("it holds the backup of another run; give each run its own")
+        elif not all(name.endswith(".partial") for name in there):
+            raise InputError("it holds other files; name an empty or a new folder")
+        self.write_manifest({})
+        return {}
+
+    def write_manifest(self, sent: dict[str, list[Any]]) -> None:
+        content = json.dumps({"run": self._run_id, "home": str(self.run.root), "files": sent})
+        with tempfile.TemporaryDirectory() as scratch:
+            (file := Path(scratch, MANIFEST)).write_text(content)
+            self.prepare(MANIFEST, file)
+            self.commit(MANIFEST, file)
 
     def list_files(self) -> dict[str, list[Any]]:
         """Each file that is there, with its size and whatever else shows that it has changed."""
@@ -214,9 +206,6 @@ class _Target:
                 version = about.get("ETag") or about.get("etag") or about.get("mtime")
                 found[path.removeprefix(f"{self.root}/")] = [about["size"], str(version)]
         return found
-
-    def read(self, name: str) -> bytes:
-        return bytes(self._filesystem.cat_file(f"{self.root}/{name}"))
 
     def remove(self, name: str) -> None:
         with contextlib.suppress(FileNotFoundError, NotADirectoryError, IsADirectoryError):
@@ -258,10 +247,9 @@ class _Target:
         else:
             self._filesystem.mv(partial, path)
 
+    def _read(self, name: str) -> bytes:
+        return bytes(self._filesystem.cat_file(f"{self.root}/{name}"))
+
     def _paths(self, name: str) -> tuple[str, str]:
         path, short = f"{self.root}/{name}", hashlib.sha256(os.fsencode(name)).hexdigest()[:16]
         return path, f"{posixpath.dirname(path)}/.{short}.partial"
-
-
-def _is_partial(name: str) -> bool:
-    return name.startswith(".") and name.endswith(".partial")

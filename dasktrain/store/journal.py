@@ -7,7 +7,7 @@ import os
 import pickle
 import struct
 import zlib
-from collections.abc import Sequence
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Literal, NoReturn
 
@@ -28,8 +28,7 @@ _PICKLE_START = bytes([0x80, _PROTOCOL])
 
 
 class DamagedReports(InputError):
-    intact: Sequence[Event] = ()
-    """The intact events before the damage, except those that an earlier read has returned."""
+    """A journal is damaged, or was written by a newer dasktrain."""
 
 
 def _header(kind: Kind) -> bytes:
@@ -88,47 +87,44 @@ class JournalReader:
 
     def read(self) -> list[Event]:
         """The events since the last call."""
+        return list(self.events())
+
+    def events(self) -> Iterator[Event]:
+        """Like `read`, but yields the intact events before it raises an error for any damage."""
         try:
             with self.path.open("rb") as file:
                 file.seek(self.offset)
                 data = file.read()
         except FileNotFoundError:
-            return []
+            return
         except OSError as error:
             raise InputError(f"{self.path}: cannot be read: {error.strerror}") from None
-        position = 0
-        if self.offset == 0:
+        start = self.offset
+        if start == 0:
             if len(data) < _HEADER.size and _header(self._kind).startswith(data):
-                return []
+                return
             self._check_header(data)
-            position = _HEADER.size
-        found = []
-        try:
-            while (content := _content_at(data, position)) is not None:
-                found.append(self._decode(content, position))
-                position += _FRAME.size + len(content)
-            if _event_follows(data, position):
-                raise self._damage(position, "a checksum is wrong, and intact events follow")
-        except DamagedReports as damage:
-            damage.intact = found
-            raise
-        finally:
-            self.offset += position
-        return found
+            self.offset = _HEADER.size
+        while (content := _content_at(data, self.offset - start)) is not None:
+            event = self._decode(content)
+            self.offset += _FRAME.size + len(content)
+            yield event
+        if _event_follows(data, self.offset - start):
+            raise self._damage("a checksum is wrong, and intact events follow")
 
     def _check_header(self, data: bytes) -> None:
         magic, kind, version = _HEADER.unpack(data[: _HEADER.size].ljust(_HEADER.size, b"\0"))
         if magic != _MAGIC or kind.rstrip(b"\0") != self._kind.encode():
-            raise self._damage(0, f"it does not begin as the .reports of a dasktrain {self._kind}")
+            raise self._damage(f"it does not begin as the .reports of a dasktrain {self._kind}")
         if version < 1:
-            raise self._damage(0, f"no dasktrain writes format version {version}")
+            raise self._damage(f"no dasktrain writes format version {version}")
         if version > FORMAT_VERSION:
             raise DamagedReports(
                 f"{self.path}: has format version {version}, and this dasktrain reads versions "
                 f"up to {FORMAT_VERSION}; install a newer dasktrain"
             )
 
-    def _decode(self, content: bytes, position: int) -> Event:
+    def _decode(self, content: bytes) -> Event:
         try:
             name, fields = _PlainUnpickler(io.BytesIO(content)).load()
             if name not in EVENTS:
@@ -137,11 +133,11 @@ class JournalReader:
                 )
             return EVENTS[name](**fields)
         except Exception as error:  # pickle documents no bound on what bad input raises
-            raise self._damage(position, str(error)) from error
+            raise self._damage(str(error)) from error
 
-    def _damage(self, position: int, what: str) -> DamagedReports:
+    def _damage(self, what: str) -> DamagedReports:
         return DamagedReports(
-            f"{self.path}: damaged at byte {self.offset + position}: {what}. "
+            f"{self.path}: damaged at byte {self.offset}: {what}. "
             "Nothing was changed; restore the file from a backup"
         )
 
@@ -164,9 +160,7 @@ class JournalWriter:
     def __init__(self, path: Path, kind: Kind, offset: int) -> None:
         if offset == 0:
             disk.write(path, _header(kind), durable=True)
-            disk.sync(
-                path.parent.parent
-            )  # a view may have made the journal's folder without a sync
+            disk.sync(path.parent.parent)  # a view may have made the folder without a sync
         self.path = path
         self._kind: Kind | None = kind if offset else None
         """The journal's kind while its header may still need an upgrade, and `None` afterwards."""

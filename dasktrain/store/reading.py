@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import Path
 
 from dasktrain.core.state.events import Event, PipelineStored
@@ -34,26 +34,16 @@ class RunReader:
             else:
                 _apply(self.state, event, self.folder.reports)
         for name, step in self.state.steps.items() if self.state else ():
+            path = self.folder.step_reports(name)
+            journal = self.step_journals.setdefault(name, JournalReader(path, "step"))
             try:
-                self._follow(step)
+                for event in journal.events():
+                    _apply(step, event, path)
             except InputError as error:
                 if not self._tolerant:
                     raise
                 self.problems[name] = str(error)
         return self.state
-
-    def _follow(self, step: StepState) -> None:
-        path = self.folder.step_reports(step.name)
-        damage = None
-        found: Sequence[Event]
-        try:
-            found = self.step_journals.setdefault(step.name, JournalReader(path, "step")).read()
-        except DamagedReports as error:
-            found, damage = error.intact, error
-        for event in found:
-            _apply(step, event, path)
-        if damage:
-            raise damage
 
     def read(self) -> RunState:
         state = self.refresh()

@@ -12,7 +12,7 @@ from werkzeug.serving import make_server
 
 from dasktrain import disk
 from dasktrain.core.state.events import CheckpointSaved
-from dasktrain.store.backup import Backup
+from dasktrain.store import backup
 from dasktrain.store.journal import JournalReader
 from dasktrain.store.layout import RunFolder
 from tests.harness import files_of, write_files_in
@@ -27,7 +27,7 @@ def run(tmp_path):
 
 
 def back_up(run, url):
-    return Backup(RunFolder(run), str(url), run.parent, "id").copy(["fit"])
+    return backup.back_up(backup.Backup(RunFolder(run), str(url), run.parent, "id"), ["fit"])
 
 
 def contents(folder):
