@@ -15,7 +15,7 @@ import sysconfig
 import time
 from collections import deque
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from dasktrain.errors import RunFailed
 from dasktrain.nodes.membership import Membership
@@ -94,13 +94,12 @@ class SshProvider(Provider):
         return shortage
 
     def _may_get_a_node(self, need: Need) -> bool:
-        connected = sum(host.is_connected for host in self._hosts)
+        remote = sum(node.offer != self._own for node in self._nodes)
         own = self._own if all(node.offer != self._own for node in self._nodes) else None
         return (
             self._nodes.are_joining
             or any(h.has_joined and not (h.is_connected or h.is_given_up) for h in self._hosts)
-            or connected
-            > sum(node.offer != self._own for node in self._nodes)  # a node was just lost
+            or sum(host.is_connected for host in self._hosts) > remote  # a node was just lost
             or bool(own and need.request.slots_on(own))
         )
 
@@ -121,11 +120,7 @@ class SshProvider(Provider):
         while not host.is_given_up:
             began = time.monotonic()
             connection = _Connection(host, self._nodes, self._master)
-            try:
-                await connection.serve(self._command, self._join)
-            finally:
-                host.is_connected = False
-                await connection.close()
+            await connection.serve(self._command, self._join)
             if self._master.failure.done() or self._master.run.status != "running":
                 return
             if connection.has_joined:
@@ -157,16 +152,17 @@ class SshProvider(Provider):
         self._nodes.note_unusable(host.name, host.name, problem)
 
 
+@dataclass
 class _Connection:
     """One ssh process, with its tunnel and its worker."""
 
-    def __init__(self, host: _Host, nodes: Membership, master: RunAccess) -> None:
-        self.has_joined = self.lacks_tunnel = False
-        self.status: int | None = None
-        self._host, self._nodes, self._master = host, nodes, master
-        self._output: deque[str] = deque(maxlen=3)
-        self._process: asyncio.subprocess.Process | None = None
-        self._tunnel = ""
+    _host: _Host
+    _nodes: Membership
+    _master: RunAccess
+    has_joined: bool = False
+    lacks_tunnel: bool = False
+    status: int | None = None
+    _output: deque[str] = field(default_factory=lambda: deque(maxlen=3))
 
     @property
     def last_output(self) -> str:
@@ -175,7 +171,7 @@ class _Connection:
     async def serve(self, command: str, join: JoinFile) -> None:
         """Run ssh and the worker, until the connection ends or its tunnel fails."""
         port, (local_host, local_port) = secrets.choice(_REMOTE_PORTS), split_address(join.address)
-        self._tunnel = f"127.0.0.1:{port}:[{local_host}]:{local_port}"
+        tunnel = f"127.0.0.1:{port}:[{local_host}]:{local_port}"
         options = {
             "BatchMode": "yes",
             "ConnectTimeout": _CONNECT_SECONDS,
@@ -192,10 +188,10 @@ class _Connection:
             "ForkAfterAuthentication": "no",
             "ControlMaster": "no",  # use a shared connection, but never create one
         }
-        process = self._process = await asyncio.create_subprocess_exec(
+        process = await asyncio.create_subprocess_exec(
             "ssh",
             *(f"-o{name}={value}" for name, value in options.items()),
-            *("-T", "-R", self._tunnel, "--", self._host.name),
+            *("-T", "-R", tunnel, "--", self._host.name),
             f"{command} - --address 127.0.0.1:{port}",
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
@@ -210,9 +206,11 @@ class _Connection:
             while process.returncode is None and not self.lacks_tunnel:
                 await asyncio.sleep(0.1)
             await asyncio.wait([reading], timeout=1)
+            self.status = process.returncode
         finally:
             reading.cancel()
-        self.status = process.returncode
+            self._host.is_connected = False
+            await self._close(process, tunnel)
 
     async def _read(self, output: asyncio.StreamReader, port: int) -> None:
         rest = b""
@@ -233,13 +231,8 @@ class _Connection:
         self._nodes.forget(host.name)
         self._output.clear()
 
-    async def close(self) -> None:
-        """End ssh and the worker.
-
-        The worker exits when its stdin closes, even if the master dies.
-        """
-        if (process := self._process) is None:
-            return
+    async def _close(self, process: asyncio.subprocess.Process, tunnel: str) -> None:
+        """End ssh and the worker. The worker exits on EOF, so it also ends if the master dies."""
         assert process.stdin
         process.stdin.close()
         with contextlib.suppress(TimeoutError):
@@ -247,14 +240,14 @@ class _Connection:
         with contextlib.suppress(ProcessLookupError):
             process.kill()
         if self.has_joined:
-            await self._close_a_shared_tunnel()
+            await self._close_a_shared_tunnel(tunnel)
 
-    async def _close_a_shared_tunnel(self) -> None:
+    async def _close_a_shared_tunnel(self, tunnel: str) -> None:
         """Cancel the tunnel on a shared (ControlMaster) connection, which outlives our ssh."""
         host = self._host.name
         if shared := re.search(r"(?m)^controlpath (.+)$", await _output_of_ssh("-G", "--", host)):
             # `-F none` keeps ssh from also cancelling the tunnels in the user's configuration.
-            cancel = ("-F", "none", "-S", shared[1], "-O", "cancel", "-R", self._tunnel)
+            cancel = ("-F", "none", "-S", shared[1], "-O", "cancel", "-R", tunnel)
             await _output_of_ssh(*cancel, "--", host)
 
 

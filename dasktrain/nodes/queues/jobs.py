@@ -14,6 +14,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TypeVar
 
+from dasktrain import disk
 from dasktrain.core.state import events
 from dasktrain.nodes.provider import RunAccess
 from dasktrain.nodes.queues.system import ListedJob, QueueError, State, system_named
@@ -61,6 +62,10 @@ class QueueJob:
     def is_leaving(self) -> bool:
         return self.unwanted is not None or self.state in ("ending", "ended")
 
+    async def with_log(self, what: str) -> str:
+        """A message that says `what` happened to the job, and quotes the end of its log."""
+        return f"{self} {what}\n{await asyncio.to_thread(_log_tail, self.log)}"
+
     def __str__(self) -> str:
         return f"job {self.record.job_id or self.record.name} in {self.queue}"
 
@@ -100,14 +105,14 @@ class Jobs:
         self.expect_change()
         return job
 
-    async def submit(self, name: str, script: str, system: str, partition: Partition) -> QueueJob:
+    async def submit(self, name: str, script: bytes, system: str, partition: Partition) -> QueueJob:
         """Record and submit a job. If the queue refuses it, `unwanted` holds the queue's error."""
         record = events.JobSubmitted(
             time=time.time(), name=name, system=system, queue=partition.name
         )
         self._master.record(record)
         job = self._add(record)
-        await asyncio.wrap_future(self._master.after_sync(_write, job.script, script))
+        await asyncio.wrap_future(self._master.after_sync(disk.write, job.script, script))
         if self._closing:
             return job
         try:
@@ -197,10 +202,6 @@ class Jobs:
             self._master.record(ended)
             self._master.log(f"{job} has ended: {message}")
 
-    async def describe_with_log(self, job: QueueJob, what: str) -> str:
-        """A message that says `what` happened to the job, and quotes the end of the job's log."""
-        return f"{job} {what}\n{await asyncio.to_thread(_log_tail, job.log)}"
-
     async def why_waiting(self, job: QueueJob) -> str:
         ask = system_named(job.record.system).why_waiting
         more = job.record.job_id and await self._call(ask, job.record.job_id)
@@ -220,7 +221,11 @@ class Jobs:
         self.track_earlier_jobs()
         for job in self:
             self.cancel(job, "the run has no more use for it")
-        await self._poll_until_ended()
+        await self.poll()
+        deadline = time.monotonic() + _CLOSE_SECONDS
+        while any(job.state != "ended" for job in self) and time.monotonic() < deadline:
+            await asyncio.sleep(0.25)
+            await self.poll()
         if left := [job for job in self if job.state not in ("ending", "ended")]:
             self._master.say(
                 f"could not cancel {', '.join(map(str, left))}: "
@@ -232,20 +237,8 @@ class Jobs:
                 if job.state == "ended":
                     self.forget(job, str(job.unwanted))
 
-    async def _poll_until_ended(self) -> None:
-        await self.poll()
-        deadline = time.monotonic() + _CLOSE_SECONDS
-        while any(job.state != "ended" for job in self) and time.monotonic() < deadline:
-            await asyncio.sleep(0.25)
-            await self.poll()
-
     async def _call(self, work: Callable[..., Result], *arguments: object) -> Result:
         return await asyncio.wrap_future(self._thread.submit(work, *arguments))
-
-
-def _write(path: Path, script: str) -> None:
-    path.parent.mkdir(exist_ok=True)
-    path.write_bytes(os.fsencode(script))
 
 
 def _log_tail(log: Path) -> str:

@@ -16,7 +16,7 @@ from dasktrain.nodes.membership import JoinedNode, Membership
 from dasktrain.nodes.provider import Need, Provider, RunAccess
 from dasktrain.nodes.queues import ordering
 from dasktrain.nodes.queues.jobs import Jobs, QueueJob
-from dasktrain.nodes.queues.ordering import Host
+from dasktrain.nodes.queues.ordering import FailureStreak, Host, PartitionOption
 from dasktrain.nodes.queues.system import State, job_script, system_named
 from dasktrain.protocol.node_messages import Offer
 from dasktrain.spec.schema.queues import Partition, Queues
@@ -56,9 +56,7 @@ class QueueProvider(Provider):
         self._offers = {name: _offer_of(partition) for name, partition in self._partitions.items()}
         self._jobs = Jobs(master)
         self._usage: dict[QueueJob, _JobUsage] = {}
-        self._failures: dict[tuple[str, str | None], ordering.FailureStreak] = defaultdict(
-            ordering.FailureStreak
-        )
+        self._failures: dict[tuple[str, str | None], FailureStreak] = defaultdict(FailureStreak)
         """Failures by partition and step, of jobs that were of no use to the step.
 
         Jobs that failed to start are counted under the step `None`.
@@ -149,7 +147,9 @@ class QueueProvider(Provider):
                 self._jobs.expect_change()
             if node and not usage.nodes:
                 self._failures[job.queue, None].clear()
-                self._notice_missing_gpus(job, node)
+                lack = self._missing_gpus(job, node)
+                if lack and not self._unmet_needs(job, node):  # otherwise `_check_node` says so
+                    self._master.say(f"{job} {lack}")
             if node:
                 usage.nodes.add(node)
                 usage.last_present = time.monotonic()
@@ -162,11 +162,6 @@ class QueueProvider(Provider):
         for node in self._nodes:
             if node.offer.job and node.offer.job not in wanted:
                 node.dismiss("its job has been given up")
-
-    def _notice_missing_gpus(self, job: QueueJob, node: JoinedNode) -> None:
-        lack = self._missing_gpus(job, node)
-        if lack and not self._unmet_needs(job, node):  # otherwise `_check_node` says so
-            self._master.say(f"{job} {lack}")
 
     def _missing_gpus(self, job: QueueJob, node: JoinedNode) -> str | None:
         asked, told = self._partitions[job.queue].gpus, len(node.offer.gpu_ids)
@@ -197,12 +192,13 @@ class QueueProvider(Provider):
             else:
                 self._jobs.cancel(job, "it was submitted with other settings")
 
-    def _script(self, name: str, partition: Partition) -> str:
+    def _script(self, name: str, partition: Partition) -> bytes:
         inputs, folder = self._master.run.inputs, self._master.folder
         project, wait, grace = Path(inputs.stored.project), self._queues.wait, inputs.pipeline.grace
-        return job_script(
+        script = job_script(
             self._system, partition, folder, name, project=project, wait=wait, grace=grace
         )
+        return os.fsencode(script)
 
     async def _submit_one_if_needed(self) -> bool:
         """Submit one job if a step needs it, and return whether one was submitted.
@@ -217,16 +213,15 @@ class QueueProvider(Provider):
         for need in sorted(needs, key=lambda need: ordering.is_served(need, hosts)):
             vacancies, options = self._queues.jobs - len(self._jobs), self._options(need)
             for name in ordering.jobs_to_submit(options, queues, shortfall[need.step], vacancies):
-                if not any(
-                    each.is_backing_off(time.monotonic()) for each in self._streaks(name, need)
-                ):
+                streaks = self._streaks(name, need)
+                if not any(streak.is_backing_off(time.monotonic()) for streak in streaks):
                     await self._submit(self._partitions[name])
                     return True
         return False
 
-    def _options(self, need: Need) -> dict[str, ordering.PartitionOption]:
+    def _options(self, need: Need) -> dict[str, PartitionOption]:
         return {
-            name: ordering.PartitionOption(
+            name: PartitionOption(
                 self._partitions[name].share or 1, need.request.slots_on(self._offers[name])
             )
             for name in self._fitting_partitions(need)
@@ -296,13 +291,11 @@ class QueueProvider(Provider):
             self._check_node(job, usage, usage.node)
         elif job.state == "running" and absent > _LOST_SECONDS:
             what = f"has run for {_LOST_SECONDS / 60:g} minutes without joining"
-            self._fail_job(job, None, await self._jobs.describe_with_log(job, what))
+            self._fail_job(job, None, await job.with_log(what))
         elif absent > _LATE_SECONDS and usage.late_in != job.state:
             usage.late_in = job.state
             if job.state == "running":
-                self._master.say(
-                    await self._jobs.describe_with_log(job, "runs, but has not joined")
-                )
+                self._master.say(await job.with_log("runs, but has not joined"))
             else:
                 self._master.say(f"{job} still waits: {await self._jobs.why_waiting(job)}")
 
@@ -310,12 +303,10 @@ class QueueProvider(Provider):
         state_text = f": {job.state_text}" if job.state_text else ""
         needs = [need for need in self._needs if job.queue in self._fitting_partitions(need)]
         if not usage.nodes:
-            cause = await self._jobs.describe_with_log(job, f"ended before it joined{state_text}")
+            cause = await job.with_log(f"ended before it joined{state_text}")
             self._fail_job(job, None, cause)
         elif needs and not any(node.has_begun_a_trial for node in usage.nodes):
-            cause = await self._jobs.describe_with_log(
-                job, f"ended before it began a trial{state_text}"
-            )
+            cause = await job.with_log(f"ended before it began a trial{state_text}")
             self._fail_job(job, needs[0].step, cause)
         else:
             self._master.say(f"{job} has ended{state_text}")
@@ -353,7 +344,7 @@ class QueueProvider(Provider):
         if counted and streak.given_up:
             self._master.say(f"no more jobs go to {job.queue}: {streak.count} tries have failed")
 
-    def _streaks(self, partition: str, need: Need) -> list[ordering.FailureStreak]:
+    def _streaks(self, partition: str, need: Need) -> list[FailureStreak]:
         return [self._failures[partition, step] for step in (None, need.step)]
 
     def _why_given_up(self, partition: str, need: Need) -> str:
@@ -366,8 +357,8 @@ def _offer_of(partition: Partition) -> Offer:
     return Offer(partition.name, partition.cores, tuple(map(str, range(partition.gpus))))
 
 
-def _file_equals(file: Path, script: str) -> bool:
+def _file_equals(file: Path, script: bytes) -> bool:
     try:
-        return file.read_bytes() == os.fsencode(script)
+        return file.read_bytes() == script
     except FileNotFoundError:
         return False
