@@ -15,7 +15,7 @@ from asyncio.subprocess import PIPE, Process
 
 from dasktrain.master.recorder import Recorder
 
-_SENDER = (sys.executable, "-P", "-u", "-m", "dasktrain.views.tracking.following")
+_SENDER = (sys.executable, "-P", "-u", "-m", "dasktrain.views.tracking.sender")
 _EXPERIMENT = "MLFLOW_EXPERIMENT_NAME"
 _POLL_SECONDS = 0.25
 _SECONDS_AT_THE_END = 10.0

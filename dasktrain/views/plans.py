@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable
 
 from dasktrain.spec.planning.dependencies import uses_after
 from dasktrain.spec.planning.plan import StepPlan
@@ -88,7 +88,3 @@ def _waits(plan: StepPlan) -> list[str]:
         return [] if parents else ["waits for no other step"]
     why = " (the step before it; set after to change that)" if plan.step.after is None else ""
     return [f"{'also ' if parents else ''}waits for {in_words(others)}{why}"]
-
-
-def describe_plans(plans: Mapping[str, StepPlan]) -> Iterator[str]:
-    return (f"  {describe_step(plan)}" for plan in plans.values())

@@ -70,7 +70,7 @@ class Views:
         self._versions: dict[str, object] = {}
         self._trials: dict[TrialState, _Rendered] = {}
         self._steps: dict[str, tuple[str, list[str]]] = {}
-        self._published: dict[Path, tuple[TrialState, int]] = {}
+        self._published: dict[Path, dict[TrialState, int]] = {}
 
     def render(self) -> Changes:
         changes, describer = Changes(), Describer(self._folder, self._run, alive=True)
@@ -110,29 +110,23 @@ class Views:
             changes.files[output / "set_aside.json"] = [to_json(list(map(record, aside)), indent=1)]
         elif (output / "set_aside.json").exists():
             changes.files[output / "set_aside.json"] = ["[]\n"]
+        self._render_kept(output, kept, changes)
+
+    def _render_kept(self, output: Path, kept: list[TrialState], changes: Changes) -> None:
+        written = self._published.get(output, {})
+        self._published[output] = {trial: trial.version for trial in kept}
         changes.current[output] = set()
         for trial in kept:
-            changes.current[output] |= self._render_kept(name, trial, changes)
-        self._published = {
-            path: source
-            for path, source in self._published.items()
-            if path.parent != output or path.name in changes.current[output]
-        }
-
-    def _render_kept(self, name: str, trial: TrialState, changes: Changes) -> set[str]:
-        parts = {
-            "desc": trial.plan.desc,
-            "hps": trial.plan.hps,
-            "performance": finite(trial.performance),
-        }
-        names = set()
-        for part, value in parts.items():
-            path = self._folder.step_output(name) / f"{part}_{trial.number}.json"
-            names.add(path.name)
-            if self._published.get(path) != (trial, trial.version):
-                self._published[path] = (trial, trial.version)
-                changes.files[path] = [to_json(value, indent=2, sort_keys=True), "\n"]
-        return names
+            parts = {
+                "desc": trial.plan.desc,
+                "hps": trial.plan.hps,
+                "performance": finite(trial.performance),
+            }
+            for part, value in parts.items():
+                path = output / f"{part}_{trial.number}.json"
+                changes.current[output].add(path.name)
+                if written.get(trial) != trial.version:
+                    changes.files[path] = [to_json(value, indent=2, sort_keys=True), "\n"]
 
     def _reports(self, names: list[str]) -> list[str]:
         lists = {"_steps_": [self._steps[name][0] for name in names]}
@@ -172,8 +166,8 @@ def _cells(record: dict[str, Any]) -> dict[tuple[int, str], str]:
         {name: record[name] for name in _LEADING_COLUMNS},
         record["performance"],
         record["hps"],
+        {name: record[name] for name in _TRAILING_COLUMNS},
     ]
-    groups.append({name: record[name] for name in _TRAILING_COLUMNS})
     if record["outdated"]:  # only a step that has such trials gets the column
         groups[-1]["outdated"] = record["outdated"]
     return {

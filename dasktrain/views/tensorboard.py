@@ -75,9 +75,7 @@ class Addition:
         # The state keeps no time for a report, so the rows are spaced evenly up to `until`.
         seconds_per_row = (self.until - self.since) / (len(self.rows) or 1)
         for count, row in enumerate(self.rows, 1):
-            metrics = {
-                name: value for name, value in row.items() if name not in ("epoch", self.axis)
-            }
+            metrics = {name: row[name] for name in row if name not in ("epoch", self.axis)}
             yield _scalars(self.since + count * seconds_per_row, int(row[self.axis]), metrics)
         if self.final is not None:
             final = {f"final/{name}": value for name, value in self.final.items()}
@@ -120,9 +118,8 @@ class TensorBoard:
                 0, attempts[0].start if attempts else until, holds_back_last_row
             )
         file.version, file.attempts = trial.version, len(attempts)
-        rows = trial.history[
-            file.rows : -1 if file.holds_back_last_row and not trial.has_ended else None
-        ]
+        end = -1 if file.holds_back_last_row and not trial.has_ended else None
+        rows = trial.history[file.rows : end]
         if file.end_time is not None or not (rows or trial.has_ended or file.rows == 0):
             return
         yield Addition(
@@ -148,12 +145,12 @@ class TensorBoard:
                 return
             file, beginning = addition.file, b""
             if file.name is None:
-                earlier = _own_files(addition.folder)
+                os.makedirs(addition.folder, exist_ok=True)
+                earlier = sorted(filter(_OWN_FILE.fullmatch, os.listdir(addition.folder)))
                 if earlier and _is_complete(f"{addition.folder}/{earlier[-1]}", addition):
                     continue
                 file.name = _start_new_file(addition.folder, earlier)
-                since = addition.since
-                beginning = _opening(since) + _hparams(since, addition.hps)
+                beginning = _opening(addition.since) + _hparams(addition.since, addition.hps)
             try:
                 self._append(f"{addition.folder}/{file.name}", beginning, addition.records())
             except FileNotFoundError:
@@ -169,17 +166,6 @@ class TensorBoard:
                 if time.monotonic() >= self.deadline:
                     return
                 file.write(record)
-
-
-def _own_files(folder: str) -> list[str]:
-    """The event files that dasktrain wrote in `folder`, oldest first. Creates a missing folder."""
-    try:
-        os.mkdir(folder)
-    except FileNotFoundError:
-        os.makedirs(folder)
-    except FileExistsError:
-        return sorted(filter(_OWN_FILE.fullmatch, os.listdir(folder)))
-    return []
 
 
 def _is_complete(path: str, addition: Addition) -> bool:

@@ -86,13 +86,13 @@ def check(pipeline: PipelineArgument, overrides: Overrides = None) -> None:
     from dasktrain.launch import launch
     from dasktrain.launch.loading import load
     from dasktrain.spec.planning.auto import describe_settled
-    from dasktrain.views.plans import describe_plans
+    from dasktrain.views.plans import describe_step
 
     candidate, findings = launch.check(load(pipeline, overrides or []))
     scripts = list(_job_scripts(candidate))
     write_line(f"{pipeline} is valid. It would run in {candidate.folder.root}:")
-    for line, plan in zip(describe_plans(candidate.plans), candidate.plans.values(), strict=True):
-        write_line(line)
+    for plan in candidate.plans.values():
+        write_line(f"  {describe_step(plan)}")
         if argv := next(filter(None, (work.example_line for work in plan.works)), None):
             write_line(f"    for example: {shlex.join(argv)}")
     settled = map(describe_settled, candidate.settled)

@@ -1,4 +1,4 @@
-"""Makes MLflow's runs match a run's entries.
+"""Makes MLflow's runs match a run's entries, within the documented limits of its REST API.
 
 The server alone knows what has been sent: each MLflow run has tags that say which entry it shows,
 and how many of its points. A sender can therefore be killed at any moment, and the next one
@@ -7,13 +7,16 @@ resumes.
 
 from __future__ import annotations
 
+import functools
 import hashlib
+import json
+import re
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
-from dasktrain.views.tracking import mlflow_limits as limits
+from dasktrain.spec.plain import digest
 from dasktrain.views.tracking.entries import RUN_KEY, Entry, Point
 from dasktrain.views.tracking.mlflow_client import (
     Metric,
@@ -23,6 +26,19 @@ from dasktrain.views.tracking.mlflow_client import (
     Run,
     RunTag,
 )
+
+Item = TypeVar("Item", bound=tuple[Any, ...])
+
+_MAX_PARAMS = 100
+_MAX_POINTS = 990
+"""The most points in a batch. MLflow allows 1,000 items, and a tag is sent with the points."""
+_MAX_KEY_BYTES = 250
+_MAX_VALUE_BYTES = 5000
+"""MLflow's limit for a tag's value. Its limit for a parameter is 6,000."""
+_MAX_BATCH_BYTES = 900_000
+"""The most bytes of points or parameters in a request. The rest of MLflow's 1 MB is for tags."""
+_BYTES_AROUND_AN_ITEM = 120
+_HASH_LETTERS = 8
 
 _IDENTITY = "dasktrain.sync.run"
 _KEY = "dasktrain.sync.key"
@@ -76,7 +92,7 @@ class _Remote:
 
 
 def _as_params(hps: dict[str, Any]) -> list[tuple[str, str]]:
-    return [(limits.key_for(name), limits.text_for(value)) for name, value in hps.items()]
+    return [(_key_for(name), _text_for(value)) for name, value in hps.items()]
 
 
 class _Mark:
@@ -141,7 +157,7 @@ class MlflowRuns:
             if remote.status in ("RUNNING", "SCHEDULED"):
                 self._client.set_terminated(remote.id, "KILLED")
             tags = {
-                "mlflow.runName": limits.name_for(f"{remote.tags['mlflow.runName']} (superseded)"),
+                "mlflow.runName": _name_for(f"{remote.tags['mlflow.runName']} (superseded)"),
                 "dasktrain.superseded": "true",
                 "dasktrain.kept": "false",
                 _IDENTITY: "superseded",  # so no sender finds it again
@@ -170,8 +186,8 @@ class MlflowRuns:
         self._show(entry, {"mlflow.parentRunId": self._remotes[RUN_KEY].id})
 
     def _show(self, entry: Entry, more_tags: dict[str, str]) -> None:
-        tags = {f"dasktrain.{name}": limits.text_for(text) for name, text in entry.tags.items()}
-        tags |= more_tags | {"mlflow.runName": limits.name_for(entry.name)}
+        tags = {f"dasktrain.{name}": _text_for(text) for name, text in entry.tags.items()}
+        tags |= more_tags | {"mlflow.runName": _name_for(entry.name)}
         remote = self._remotes.get(entry.key)
         if remote and remote.contradicts(entry):
             self._discard(remote)  # MLflow cannot remove single points
@@ -199,7 +215,7 @@ class MlflowRuns:
 
     def _send_hps(self, remote: _Remote, hps: dict[str, Any]) -> None:
         missing = [(key, text) for key, text in _as_params(hps) if key not in remote.params]
-        for batch in limits.batches(missing, limits.MAX_PARAMS):
+        for batch in _batches(missing, _MAX_PARAMS):
             self._client.log_batch(
                 remote.id, params=[Param(*param) for param in batch], synchronous=True
             )
@@ -214,9 +230,7 @@ class MlflowRuns:
             for key in remote.unsure_metrics
             for metric in self._client.get_metric_history(remote.id, key)
         }
-        for batch in limits.batches(
-            [(limits.key_for(point.metric), point) for point in new], limits.MAX_POINTS
-        ):
+        for batch in _batches([(_key_for(point.metric), point) for point in new], _MAX_POINTS):
             # Any sender gives a point the same time, so that MLflow's database drops a repeat.
             metrics = [
                 Metric(key, point.value, remote.start_ms, point.step)
@@ -238,3 +252,44 @@ class MlflowRuns:
         else:
             self._client.update_run(remote.id, status)
         remote.status, remote.end_ms = status, end_ms
+
+
+@functools.cache
+def _key_for(name: str) -> str:
+    """`name` if MLflow accepts it, and otherwise a sanitised form with a hash to keep it unique."""
+    plain = re.sub(r"[^\w./ -]", "_", name)
+    if any(not part or part.startswith("..") or part == "." for part in plain.split("/")):
+        plain = re.sub(r"[./]", "_", plain)
+    if name and plain == name and len(name.encode()) <= _MAX_KEY_BYTES:
+        return name
+    prefix = _cut(plain, _MAX_KEY_BYTES - _HASH_LETTERS - 1)
+    return f"{prefix}-{digest(ascii(name))[:_HASH_LETTERS]}"
+
+
+def _text_for(value: Any, limit: int = _MAX_VALUE_BYTES) -> str:
+    """A value as the text of a parameter or tag, cut to `limit` bytes with three dots."""
+    text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+    text = text.encode(errors="backslashreplace").decode().replace("\0", "\\0")
+    return text if len(text.encode()) <= limit else f"{_cut(text, limit - 3)}..."
+
+
+def _name_for(name: str) -> str:
+    return _text_for(name, _MAX_KEY_BYTES)
+
+
+def _cut(text: str, limit: int) -> str:
+    return text.encode()[:limit].decode(errors="ignore")
+
+
+def _batches(items: Sequence[Item], most: int) -> Iterator[list[Item]]:
+    batch: list[Item] = []
+    size = 0
+    for item in items:
+        cost = len(json.dumps(item)) + _BYTES_AROUND_AN_ITEM
+        if len(batch) == most or size + cost > _MAX_BATCH_BYTES:
+            yield batch
+            batch, size = [], 0
+        batch.append(item)
+        size += cost
+    if batch:
+        yield batch

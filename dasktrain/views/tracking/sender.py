@@ -1,4 +1,9 @@
-"""Reads a run's `.reports`, and sends MLflow what it lacks."""
+"""Reads a run's `.reports`, and sends MLflow what it lacks.
+
+The master runs this module with the run folder and URI, and shows the user each line that it
+prints. A line on its stdin means that the run has ended, and EOF that the master is gone. The exit
+status is 0 only if everything has been sent.
+"""
 
 from __future__ import annotations
 
@@ -8,7 +13,11 @@ import fcntl
 import itertools
 import os
 import secrets
+import sys
+import threading
+import time
 from collections.abc import Iterator
+from pathlib import Path
 
 from dasktrain import disk
 from dasktrain.core.state import events
@@ -23,6 +32,10 @@ from dasktrain.views.tracking.mlflow_client import MlflowException, explain
 from dasktrain.views.tracking.mlflow_runs import Added, Bookmark, MlflowRuns
 
 _CANNOT_LOCK = (errno.EACCES, errno.EROFS, errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP)
+_LEAST_WAIT_SECONDS = 2.0
+_LONGEST_RETRY_SECONDS = 30.0
+_WAIT_PER_CPU_SECOND = 5
+"""The seconds to wait for each second of CPU time used, which leaves the CPU to the trials."""
 
 
 class NotSent(DasktrainError):
@@ -119,3 +132,35 @@ class Sender:
                 disk.sync(journal.path)
                 self._synced[str(journal.path)] = journal.offset
         return sum(self._synced.values())
+
+
+def _watch_master(has_ended: threading.Event) -> None:
+    while os.read(sys.stdin.fileno(), 1):
+        has_ended.set()
+    os._exit(1)
+
+
+def main(folder: str, uri: str) -> int:
+    has_ended = threading.Event()
+    threading.Thread(target=_watch_master, args=(has_ended,), daemon=True).start()
+    sender, retry_seconds = Sender(RunFolder(Path(folder)), uri), 0.0
+    while True:
+        is_last, began = has_ended.is_set(), time.process_time()
+        try:
+            sender.finish() if is_last else sender.send()
+        except NotSent as error:
+            if not retry_seconds:
+                print(f"MLflow at {uri} cannot be updated, and the run is unharmed: {error}")
+            retry_seconds = min(2 * retry_seconds or _LEAST_WAIT_SECONDS, _LONGEST_RETRY_SECONDS)
+        else:
+            if retry_seconds:
+                print(f"MLflow at {uri} has caught up")
+            retry_seconds = 0.0
+        if is_last:
+            return 1 if retry_seconds else 0
+        rest = _WAIT_PER_CPU_SECOND * (time.process_time() - began)
+        has_ended.wait(max(_LEAST_WAIT_SECONDS, retry_seconds, rest))
+
+
+if __name__ == "__main__":
+    sys.exit(main(*sys.argv[1:]))
