@@ -5,7 +5,7 @@ import random
 from dasktrain.core import planning
 from dasktrain.core.state import events
 from dasktrain.core.state.run_state import RunState, best_of
-from dasktrain.results.report import write_report
+from dasktrain.results.report.page import write_report
 from dasktrain.store.layout import RunFolder
 from dasktrain.views.records import Describer
 

@@ -10,7 +10,7 @@ from typing import TypeVar
 
 from dasktrain import disk
 from dasktrain.master.recorder import Recorder
-from dasktrain.results.report import write_report
+from dasktrain.results.report.page import write_report
 from dasktrain.views.records import Describer
 from dasktrain.views.result_files import Views
 from dasktrain.views.tensorboard import TensorBoard

@@ -66,7 +66,9 @@ class Comparison:
             yield Section(f"step {step}", list(self._step_rows(step)))
         inputs = [each.run.inputs for each in self.runs]
         settings = _differing([dict(_leaves(result_settings(each.plans), "")) for each in inputs])
-        yield Section("settings that differ", _without_absent_steps(settings, self), "none")
+        yield Section(
+            "settings that differ", list(filter(self._differs_where_set, settings)), "none"
+        )
         files = [
             run.inputs.stored.sources
             | {name: stamp[2] for name, stamp in (run.files_read | run.inputs.stored.files).items()}
@@ -83,6 +85,14 @@ class Comparison:
         ]
         if rows := [row for row in _differing(versions) if ABSENT not in row.cells]:
             yield Section("libraries that differ", rows)
+
+    def _differs_where_set(self, row: Row) -> bool:
+        """False for a setting that differs only because a run lacks its whole step."""
+        steps = (step for step in self.steps if f"{row.name}.".startswith(f"steps.{step}."))
+        if (step := max(steps, key=len, default=None)) is None or row.name == f"steps.{step}":
+            return True
+        having = (step in each.run.inputs.plans for each in self.runs)
+        return len({cell for cell, has in zip(row.cells, having, strict=True) if has}) > 1
 
     def _rows_of(self, run: int, trial: TrialState) -> str:
         """A hash of the data, split and folds that a trial is scored on."""
@@ -159,16 +169,3 @@ def _leaves(value: Any, key: str) -> Iterator[tuple[str, str]]:
 def _differing(of_runs: Sequence[Mapping[str, str]]) -> list[Row]:
     rows = (Row(key, [each.get(key, ABSENT) for each in of_runs]) for key in names_in(of_runs))
     return [row for row in rows if len(set(row.cells)) > 1]
-
-
-def _without_absent_steps(rows: list[Row], comparison: Comparison) -> list[Row]:
-    """Drop the settings that differ only because a run lacks their whole step."""
-
-    def differs_where_it_exists(row: Row) -> bool:
-        steps = (s for s in comparison.steps if f"{row.name}.".startswith(f"steps.{s}."))
-        if (step := max(steps, key=len, default=None)) is None or row.name == f"steps.{step}":
-            return True
-        having = (step in each.run.inputs.plans for each in comparison.runs)
-        return len({cell for cell, has in zip(row.cells, having, strict=True) if has}) > 1
-
-    return list(filter(differs_where_it_exists, rows))

@@ -4,8 +4,7 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
-from dasktrain.results.report.contents import contents
-from dasktrain.results.report.curves import POINTS_OF_A_CURVE
+from dasktrain.results.report.contents import POINTS_OF_A_CURVE, contents
 from dasktrain.results.report.page import fill_template
 from dasktrain.results.report.values import WHOLE_MESSAGES
 from tests.harness import ROOT
@@ -40,7 +39,7 @@ def test_slots_that_follow_one_another_share_a_row(tmp_path):
 
 
 def test_long_histories_are_thinned_and_the_best_are_those_that_fit(tmp_path, monkeypatch):
-    monkeypatch.setattr("dasktrain.results.report.curves.POINTS_OF_A_STEP", 2000)
+    monkeypatch.setattr("dasktrain.results.report.contents.POINTS_OF_A_STEP", 2000)
     story = Story(tmp_path)
     story.open()
     for loss in range(30, 0, -1):

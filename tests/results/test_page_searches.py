@@ -4,8 +4,8 @@ import json
 import statistics
 
 from dasktrain.core.state import events
-from dasktrain.results.report import write_report
 from dasktrain.results.report.contents import candidates_of
+from dasktrain.results.report.page import write_report
 from dasktrain.store.layout import RunFolder
 from dasktrain.views.records import Describer
 from tests.core.simulation import Simulation, pipeline, search

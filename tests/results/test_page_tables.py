@@ -3,7 +3,8 @@
 import math
 
 from dasktrain.core.state import events
-from dasktrain.results.report import curves, write_report
+from dasktrain.results.report import contents
+from dasktrain.results.report.page import write_report
 from tests.results.browsing import column, open_trial, sort_by, traces
 from tests.story import SEARCH, Story
 from tests.views.test_outdated import mixed_run
@@ -129,7 +130,7 @@ def test_causes_that_differ_only_in_numbers_are_one_group(tmp_path, show):
 def test_the_dialog_explains_missing_curves_and_closes_only_from_outside(
     tmp_path, show, monkeypatch
 ):
-    monkeypatch.setattr(curves, "POINTS_OF_A_STEP", 4)
+    monkeypatch.setattr(contents, "POINTS_OF_A_STEP", 4)
     story = Story(tmp_path)
     story.open()
     for loss in (1, 2, 3):

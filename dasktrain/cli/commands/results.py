@@ -16,7 +16,7 @@ from dasktrain.errors import DasktrainError, InputError
 
 def report(run_folder: RunArgument) -> None:
     """Write RUN/report.html, one file that works offline."""
-    from dasktrain.results.report import write_report
+    from dasktrain.results.report.page import write_report
     from dasktrain.results.run import describe
     from dasktrain.store.layout import RunFolder
     from dasktrain.store.reading import RunReader

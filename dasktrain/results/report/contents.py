@@ -7,14 +7,16 @@ such as `constructor`.
 from __future__ import annotations
 
 import json
+import math
 import time
+from collections import defaultdict
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from dasktrain.core.state.events import Metrics
 from dasktrain.core.state.run_state import RunState
 from dasktrain.core.state.trial_state import TrialState
-from dasktrain.results.report.curves import curves_of
 from dasktrain.results.report.importance import LEAST_TRIALS, importances
 from dasktrain.results.report.timeline import timeline
 from dasktrain.results.report.values import MessageTable, plain_hp, plain_score
@@ -23,6 +25,9 @@ from dasktrain.spec.planning.plan import StepPlan
 from dasktrain.views.records import Describer, names_in, scores_of
 
 _MAX_DESCS_PER_STEP = 20
+POINTS_OF_A_CURVE = 250
+"""A curve with more points is thinned to about this many."""
+POINTS_OF_A_STEP = 150_000
 
 _FIELDS = (
     *("number", "status", "scores", "spreads", "hps", "epoch", "unit", "repeat", "group"),
@@ -63,7 +68,7 @@ def _step(
     metrics, has_spreads = _metrics(plan, list(step.trials.values()))
     keys = names_in([plan.step.space, *(trial.plan.hps for trial in trials)])
     axis = "step" if trials and all(trial.axis == "step" for trial in trials) else "epoch"
-    curve_metrics, curves = curves_of(trials, axis)
+    curve_metrics, curves = _curves(trials, axis)
     record, is_current = describer.recorder(plan.name), describer.run.is_current(plan.name)
     return {
         "name": plan.name,
@@ -204,6 +209,65 @@ def _groups_of_repeats(run: RunState) -> dict[TrialState, int]:
                 continue
             groups[trial] = numbers.setdefault((name, shared_source, trial.plan.unit), len(numbers))
     return groups
+
+
+class Curve(NamedTuple):
+    """One metric of one trial. Each point is a report, and `places` has its epoch or step."""
+
+    places: list[float]
+    values: list[float | str | None]
+    reported: int
+    """How many points the curve had before it was thinned."""
+
+
+def _curves(
+    trials: Iterable[TrialState], axis: str
+) -> tuple[list[str], dict[TrialState, list[Curve | None]]]:
+    """The metrics' names, and a curve of each for as many of the first `trials` as fit."""
+    found: dict[TrialState, dict[str, Curve]] = {}
+    points = 0
+    for trial in trials:
+        if points >= POINTS_OF_A_STEP:
+            break
+        if trial.history:
+            found[trial] = _curves_by_metric(trial, axis)
+            points += sum(len(curve.places) for curve in found[trial].values())
+    names = names_in(found.values())
+    return names, {trial: [curves.get(name) for name in names] for trial, curves in found.items()}
+
+
+def _curves_by_metric(trial: TrialState, axis: str) -> dict[str, Curve]:
+    places: dict[str, list[float]] = defaultdict(list)
+    values: dict[str, list[float]] = defaultdict(list)
+    for row in trial.history:
+        for name, value in row.items():
+            if name not in ("epoch", axis):
+                places[name].append(row[axis])
+                values[name].append(value)
+    return {name: _thinned(places[name], values[name]) for name in places}
+
+
+def _thinned(places: list[float], values: list[float]) -> Curve:
+    kept = range(len(values)) if len(values) <= POINTS_OF_A_CURVE else _extremes(values)
+    rounded = [plain_score(float(f"{values[i]:.6g}")) for i in kept]
+    return Curve([places[i] for i in kept], rounded, len(values))
+
+
+def _extremes(values: list[float]) -> list[int]:
+    """The indexes of both ends, and of each interval's min, max and first non-finite value.
+
+    Taking every nth value instead would hide a spike, or the epochs in which a trial diverged.
+    """
+    kept = {0, len(values) - 1}
+    length = math.ceil(2 * len(values) / POINTS_OF_A_CURVE)
+    for start in range(0, len(values), length):
+        interval = range(start, min(start + length, len(values)))
+        finite = [i for i in interval if math.isfinite(values[i])]
+        if finite:
+            kept |= {min(finite, key=values.__getitem__), max(finite, key=values.__getitem__)}
+        if len(finite) < len(interval):
+            kept.add(next(i for i in interval if not math.isfinite(values[i])))
+    return sorted(kept)
 
 
 class Candidate(NamedTuple):
