@@ -66,9 +66,8 @@ class Comparison:
             yield Section(f"step {step}", list(self._step_rows(step)))
         inputs = [each.run.inputs for each in self.runs]
         settings = _differing([dict(_leaves(result_settings(each.plans), "")) for each in inputs])
-        yield Section(
-            "settings that differ", list(filter(self._differs_where_set, settings)), "none"
-        )
+        settings = list(filter(self._differs_where_set, settings))
+        yield Section("settings that differ", settings, "none")
         files = [
             run.inputs.stored.sources
             | {name: stamp[2] for name, stamp in (run.files_read | run.inputs.stored.files).items()}

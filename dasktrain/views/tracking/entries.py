@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from dasktrain.core.state.events import Status
@@ -37,21 +37,6 @@ class Entry:
     has_all_points: bool = False
 
 
-@dataclass(frozen=True, kw_only=True)
-class EntryInputs:
-    """All that a trial's entry depends on, so that an unchanged entry need not be sent again."""
-
-    key: str
-    trial: TrialState
-    version: int
-    step: str
-    is_step_finished: bool
-    is_kept: bool
-    is_set_aside: bool
-    can_run: bool
-    outdated: str | None
-
-
 def run_entry(run: RunState, name: str, folder: str, *, is_alive: bool) -> Entry:
     status = "stopped" if run.status == "running" and not is_alive else run.status
     tags = {"status": status, "message": run.message or "", "folder": folder}
@@ -65,56 +50,57 @@ def run_entry(run: RunState, name: str, folder: str, *, is_alive: bool) -> Entry
     )
 
 
-def entry_inputs(run: RunState, *, is_alive: bool) -> Iterator[EntryInputs]:
-    """The inputs of the entry of each trial that has started, even if set aside or archived."""
+def changed_entries(run: RunState, seen: dict[str, object], *, is_alive: bool) -> Iterator[Entry]:
+    """The entry of each trial that has started, even if it is set aside or archived.
+
+    `seen` remembers the entries between calls, so that an unchanged one is left out.
+    """
     for name, step in run.steps.items():
-        is_planned, kept = name in run.inputs.plans, set(step.kept)
+        kept = set(step.kept)
         # A step that is redone numbers its trials from 0 again.
         uses: Counter[int] = Counter()
         for trial in (*step.archived, *step.set_aside.values(), *step.trials.values()):
             uses[trial.number] += 1
-            is_current = is_planned and step.trials.get(trial.number) is trial
-            if trial.attempts or trial.has_ended:
-                yield EntryInputs(
-                    key=f"{name}/{trial.number}/{uses[trial.number]}",
-                    trial=trial,
-                    version=trial.version,
-                    step=name,
-                    is_step_finished=step.status == "finished",
-                    is_kept=is_current and trial.number in kept,
-                    is_set_aside=not is_current,
-                    can_run=is_current and is_alive and run.status == "running",
-                    outdated=run.outdated(trial.earlier_result or trial),
-                )
+            if not (trial.attempts or trial.has_ended):
+                continue
+            key = f"{name}/{trial.number}/{uses[trial.number]}"
+            entry = _entry(run, name, trial, key, is_kept=trial.number in kept, is_alive=is_alive)
+            if seen.get(key) != (stamp := (entry, trial, trial.version)):
+                seen[key] = stamp
+                points = _points(trial.earlier_result or trial, is_settled=entry.has_all_points)
+                yield replace(entry, points=list(points))
 
 
-def trial_entry(inputs: EntryInputs) -> Entry:
+def _entry(
+    run: RunState, name: str, trial: TrialState, key: str, *, is_kept: bool, is_alive: bool
+) -> Entry:
+    """A trial's entry without its points, which are slow to list."""
+    step = run.steps[name]
+    is_current = name in run.inputs.plans and step.trials.get(trial.number) is trial
+    can_run = is_current and is_alive and run.status == "running"
     # A trial that retrains for its weights still has its result.
-    trial = inputs.trial.earlier_result or inputs.trial
-    status = trial.status
-    if not trial.has_ended and status != "paused" and not inputs.can_run:
-        status = "stopped"
+    trial = trial.earlier_result or trial
+    status = trial.status if trial.has_ended or trial.status == "paused" or can_run else "stopped"
     # Resuming a step that has not finished may retry a failed or stopped trial.
-    is_settled = status in ("finished", "pruned") or (trial.has_ended and inputs.is_step_finished)
+    is_settled = status in ("finished", "pruned") or (trial.has_ended and step.status == "finished")
     tags = {
-        "step": inputs.step,
+        "step": name,
         "number": str(trial.number),
         "status": status,
         "message": (trial.message or "").strip().rpartition("\n")[2],
-        "kept": str(inputs.is_kept).lower(),
-        "set_aside": str(inputs.is_set_aside).lower(),
+        "kept": str(is_current and is_kept).lower(),
+        "set_aside": str(not is_current).lower(),
         "reused_from": trial.reused_from or "",
-        "outdated": inputs.outdated or "",
+        "outdated": run.outdated(trial) or "",
     }
     return Entry(
-        key=inputs.key,
-        name=f"{inputs.step} #{trial.number}{' (set aside)' if inputs.is_set_aside else ''}",
+        key=key,
+        name=f"{name} #{trial.number}{'' if is_current else ' (set aside)'}",
         status=status,
         start_time=trial.attempts[0].start if trial.attempts else trial.end_time or 0,
         end_time=trial.end_time,
         tags=tags,
         hps=hps_with_unit(trial),
-        points=list(_points(trial, is_settled=is_settled)),
         has_all_points=is_settled,
     )
 

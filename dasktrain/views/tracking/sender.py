@@ -27,7 +27,7 @@ from dasktrain.store.journal import JournalReader
 from dasktrain.store.layout import RunFolder
 from dasktrain.store.lock import live_master
 from dasktrain.store.reading import RunReader
-from dasktrain.views.tracking.entries import EntryInputs, entry_inputs, run_entry, trial_entry
+from dasktrain.views.tracking.entries import changed_entries, run_entry
 from dasktrain.views.tracking.mlflow_client import MlflowException, explain
 from dasktrain.views.tracking.mlflow_runs import Added, Bookmark, MlflowRuns
 
@@ -59,7 +59,7 @@ class Sender:
         self.is_outdated = False
         """Whether MLflow has a later state of the run, because this folder is an older copy."""
         self._runs: MlflowRuns | None = None
-        self._shown: dict[str, EntryInputs] = {}
+        self._shown: dict[str, object] = {}
         self._synced: dict[str, int] = {}
 
     def send(self) -> None:
@@ -113,15 +113,13 @@ class Sender:
         root = self._folder.root
         runs.show_run(run_entry(run, root.name, str(root), is_alive=is_alive), bookmark)
         refusal = None
-        for inputs in entry_inputs(run, is_alive=is_alive):
-            if self._shown.get(inputs.key) != inputs:
-                try:
-                    runs.show_trial(trial_entry(inputs))
-                except MlflowException as error:
-                    if error.error_code != "INVALID_PARAMETER_VALUE":
-                        raise
-                    refusal = error  # one trial must not keep the others back
-                self._shown[inputs.key] = inputs
+        for entry in changed_entries(run, self._shown, is_alive=is_alive):
+            try:
+                runs.show_trial(entry)
+            except MlflowException as error:
+                if error.error_code != "INVALID_PARAMETER_VALUE":
+                    raise
+                refusal = error  # one trial must not keep the others back
         if refusal:
             raise refusal
 

@@ -4,13 +4,13 @@ import pytest
 
 from dasktrain.core.state import events
 from dasktrain.core.state.run_state import RunState
-from dasktrain.views.tracking.entries import entry_inputs, trial_entry
+from dasktrain.views.tracking.entries import changed_entries
 from tests.core.simulation import Crash, Simulation, pipeline, search
 from tests.story import Story
 
 
 def entries(run, is_alive=True):
-    return {each.key: trial_entry(each) for each in entry_inputs(run, is_alive=is_alive)}
+    return {entry.key: entry for entry in changed_entries(run, {}, is_alive=is_alive)}
 
 
 @pytest.mark.parametrize(
@@ -81,6 +81,15 @@ def test_only_a_master_makes_a_trial_run_and_one_that_has_not_begun_is_left_out(
     story.propose(x=0.6)
     for is_alive, status in ((True, "running"), (False, "stopped")):
         assert [entry.status for entry in entries(story.run, is_alive).values()] == [status]
+
+
+def test_an_entry_is_left_out_until_it_changes(story):
+    trial, seen = story.start(story.propose(x=0.5)), {}
+    counts = [len(list(changed_entries(story.run, seen, is_alive=True))) for _ in range(2)]
+    assert counts == [1, 0]
+    story.report(trial, 1, loss=1)
+    assert list(changed_entries(story.run, seen, is_alive=True))
+    assert list(changed_entries(story.run, seen, is_alive=False))
 
 
 def test_a_reused_trial_has_its_curve_and_says_where_it_is_from(story):
