@@ -37,7 +37,7 @@ def make_provider(
     if options.hosts:
         from dasktrain.nodes.ssh import SshProvider
 
-        return SshProvider(nodes, own, master, options.hosts, options.remote_command, join)
+        return SshProvider(nodes, own, master, options, join)
     return Provider(nodes, own, is_fixed=alone)
 
 

@@ -14,11 +14,11 @@ import subprocess
 import sysconfig
 import time
 from collections import deque
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from dasktrain.errors import RunFailed
 from dasktrain.nodes.membership import Membership
+from dasktrain.nodes.options import Options
 from dasktrain.nodes.provider import Need, Provider, RunAccess
 from dasktrain.protocol.join_file import JoinFile, split_address
 from dasktrain.protocol.node_messages import Offer
@@ -59,21 +59,15 @@ class _Host:
 
 class SshProvider(Provider):
     def __init__(
-        self,
-        nodes: Membership,
-        own: Offer | None,
-        master: RunAccess,
-        hosts: Sequence[str],
-        remote_command: str | None,
-        join: JoinFile,
+        self, nodes: Membership, own: Offer | None, run: RunAccess, options: Options, join: JoinFile
     ) -> None:
         """`join` has the master's local address, to which each host's tunnel leads."""
         super().__init__(nodes, own)
-        self._master, self._command = master, worker_command(remote_command)
-        self._hosts = [_Host(name) for name in hosts]
+        self._master, self._command = run, worker_command(options.remote_command)
+        self._hosts = [_Host(name) for name in options.hosts or ()]
         self._join, self._is_wanted = join, asyncio.Event()
-        for host in hosts:
-            nodes.expect(host, math.inf)
+        for host in self._hosts:
+            nodes.expect(host.name, math.inf)
 
     async def run(self) -> None:
         await self._is_wanted.wait()

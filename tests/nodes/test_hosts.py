@@ -10,6 +10,7 @@ from dasktrain.core.slots import ResourceRequest
 from dasktrain.errors import RunFailed
 from dasktrain.nodes import ssh
 from dasktrain.nodes.membership import Membership
+from dasktrain.nodes.options import Options
 from dasktrain.nodes.provider import Need
 from dasktrain.protocol.node_messages import Hello, Offer
 from tests.harness import require
@@ -20,7 +21,7 @@ ONE_GPU = Need("fit", 0, ResourceRequest(1, 1), 4)
 class Hosts:
     def __init__(self, *names, own=None):
         self.nodes = Membership(30, lambda text: None)
-        self.provider = ssh.SshProvider(self.nodes, own, None, names, None, None)
+        self.provider = ssh.SshProvider(self.nodes, own, None, Options(hosts=names), None)
         self._hosts = {host.name: host for host in self.provider._hosts}
         self.provider.want_any()
 

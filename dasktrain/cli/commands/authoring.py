@@ -106,13 +106,11 @@ def _job_scripts(candidate: Candidate) -> Iterator[str]:
         return
     from dasktrain.nodes.queues.system import checked_system, job_script
 
-    system, job = checked_system(queues), (candidate.folder, "dasktrain-JOB")
-    project = candidate.source.project
+    checked_system(queues)
+    job = (candidate.folder, "dasktrain-JOB", candidate.source.project, pipeline.grace)
     for name, partition in queues.resolved().items():
         yield f"\nThe script that `dasktrain master` submits to {name}:\n"
-        yield job_script(
-            system, partition, *job, project=project, wait=queues.wait, grace=pipeline.grace
-        ).rstrip()
+        yield job_script(queues, partition, *job).rstrip()
 
 
 def schema() -> None:

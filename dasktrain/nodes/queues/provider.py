@@ -17,7 +17,7 @@ from dasktrain.nodes.provider import Need, Provider, RunAccess
 from dasktrain.nodes.queues import ordering
 from dasktrain.nodes.queues.jobs import Jobs, QueueJob
 from dasktrain.nodes.queues.ordering import FailureStreak, Host, PartitionOption
-from dasktrain.nodes.queues.system import State, job_script, system_named
+from dasktrain.nodes.queues.system import State, job_script
 from dasktrain.protocol.node_messages import Offer
 from dasktrain.spec.schema.queues import Partition, Queues
 
@@ -51,7 +51,6 @@ class QueueProvider(Provider):
     ) -> None:
         super().__init__(nodes, own)
         self._master, self._initial_queues = master, queues
-        self._system = system_named(queues.system)
         self._partitions = queues.resolved()
         self._offers = {name: _offer_of(partition) for name, partition in self._partitions.items()}
         self._jobs = Jobs(master)
@@ -194,11 +193,8 @@ class QueueProvider(Provider):
 
     def _script(self, name: str, partition: Partition) -> bytes:
         inputs, folder = self._master.run.inputs, self._master.folder
-        project, wait, grace = Path(inputs.stored.project), self._queues.wait, inputs.pipeline.grace
-        script = job_script(
-            self._system, partition, folder, name, project=project, wait=wait, grace=grace
-        )
-        return os.fsencode(script)
+        project, grace = Path(inputs.stored.project), inputs.pipeline.grace
+        return os.fsencode(job_script(self._queues, partition, folder, name, project, grace))
 
     async def _submit_one_if_needed(self) -> bool:
         """Submit one job if a step needs it, and return whether one was submitted.

@@ -188,16 +188,10 @@ def checked_system(queues: Queues) -> System:
 
 
 def job_script(
-    system: System,
-    partition: Partition,
-    folder: RunFolder,
-    name: str,
-    *,
-    project: Path,
-    wait: float,
-    grace: float,
+    queues: Queues, partition: Partition, folder: RunFolder, name: str, project: Path, grace: float
 ) -> str:
     """The script of the worker job `name`, which names the join file and holds no credential."""
+    system = system_named(queues.system)
     warning = math.ceil(grace) if math.ceil(grace) < partition.seconds else 0
     lines = ["#!/bin/bash", system.header(name, partition, warning), ""]
     if partition.setup:
@@ -206,7 +200,7 @@ def job_script(
             lines += [line.rstrip(), f"dasktrain_check $? {shlex.quote(line.strip())}"]
         lines.append("")
     worker = [sys.executable, "-P", "-m", "dasktrain.cli.job", str(folder.join)]
-    options = f'--job {name} --wait {wait:g} --cpus "${{{system.cores_variable}:-1}}"'
+    options = f'--job {name} --wait {queues.wait:g} --cpus "${{{system.cores_variable}:-1}}"'
     if partition.gpus:
         variable = partition.gpu_variable
         gpu_ids = f"${{{variable}-}}" if variable else system.gpu_ids(partition)

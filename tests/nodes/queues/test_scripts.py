@@ -34,12 +34,11 @@ def test_job_scripts_are_the_golden_ones(name, kind, monkeypatch):
     monkeypatch.setattr(sys, "executable", "/my venv/bin/python")
     common = {"walltime": "01:00:00", "setup": ["source env.sh"], "gpu_resource": "a100"}
     keys = {"partitions": [FULL], **common} if kind == "full" else {"partitions": [{"name": "cpu"}]}
-    queues = Queues.model_validate({"system": name, **keys})
+    queues = Queues.model_validate({"system": name, "wait": 600, **keys})
+    checked_system(queues)
     (partition,) = queues.resolved().values()
     job = RunFolder(Path("/it's a $run")), "dasktrain-JOB"
-    script = job_script(
-        checked_system(queues), partition, *job, project=Path("/a b"), wait=600, grace=5
-    )
+    script = job_script(queues, partition, *job, Path("/a b"), grace=5)
     assert script == (Path(__file__).parent / "golden" / f"{name}-{kind}.sh").read_text()
 
 
