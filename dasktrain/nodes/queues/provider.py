@@ -194,7 +194,8 @@ class QueueProvider(Provider):
     def _script(self, name: str, partition: Partition) -> bytes:
         inputs, folder = self._master.run.inputs, self._master.folder
         project, grace = Path(inputs.stored.project), inputs.pipeline.grace
-        return os.fsencode(job_script(self._queues, partition, folder, name, project, grace))
+        queues = self._initial_queues.model_copy(update={"wait": self._queues.wait})
+        return os.fsencode(job_script(queues, partition, folder, name, project, grace))
 
     async def _submit_one_if_needed(self) -> bool:
         """Submit one job if a step needs it, and return whether one was submitted.
