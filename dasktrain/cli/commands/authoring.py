@@ -83,13 +83,13 @@ def check(pipeline: PipelineArgument, overrides: Overrides = None) -> None:
     from dasktrain.launch import launch
     from dasktrain.launch.loading import load
     from dasktrain.spec.planning.auto import describe_settled
-    from dasktrain.views.plans import describe_plans
+    from dasktrain.views.plans import describe_step
 
     candidate, findings = launch.check(load(pipeline, overrides or []))
     scripts = list(_job_scripts(candidate))
     write_line(f"{pipeline} is valid. It would run in {candidate.folder.root}:")
-    for line, plan in zip(describe_plans(candidate.plans), candidate.plans.values(), strict=True):
-        write_line(line)
+    for plan in candidate.plans.values():
+        write_line(f"  {describe_step(plan)}")
         if argv := next(filter(None, (work.example_line for work in plan.works)), None):
             write_line(f"    for example: {shlex.join(argv)}")
     settled = map(describe_settled, candidate.settled)
@@ -103,13 +103,11 @@ def _job_scripts(candidate: Candidate) -> Iterator[str]:
         return
     from dasktrain.nodes.queues.system import checked_system, job_script
 
-    system, job = checked_system(queues), (candidate.folder, "dasktrain-JOB")
-    project = candidate.source.project
+    checked_system(queues)
+    job = (candidate.folder, "dasktrain-JOB", candidate.source.project, pipeline.grace)
     for name, partition in queues.resolved().items():
         yield f"\nThe script that `dasktrain master` submits to {name}:\n"
-        yield job_script(
-            system, partition, *job, project=project, wait=queues.wait, grace=pipeline.grace
-        ).rstrip()
+        yield job_script(queues, partition, *job).rstrip()
 
 
 def schema() -> None:

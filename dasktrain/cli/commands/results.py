@@ -50,7 +50,7 @@ def ls(folder: Annotated[Path, typer.Argument(metavar="FOLDER")] = Path()) -> No
 
 def report(run_folder: RunArgument) -> None:
     """Write RUN/report.html, one file that works offline."""
-    from dasktrain.results.report import write_report
+    from dasktrain.results.report.page import write_report
     from dasktrain.results.run import describe
     from dasktrain.store.layout import RunFolder
     from dasktrain.store.reading import RunReader
