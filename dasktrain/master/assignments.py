@@ -20,10 +20,9 @@ from dasktrain.disk import sha256_within, walk
 from dasktrain.errors import RunFailed
 from dasktrain.master.file_server import FileServer
 from dasktrain.master.recorder import Recorder
-from dasktrain.protocol.attempt_types import Assignment, Candidate
+from dasktrain.protocol.attempt_types import Assignment, Candidate, TrialInfo
 from dasktrain.protocol.file_messages import FileRef
 from dasktrain.protocol.trial_files import CHECKPOINT, FAILED_ATTEMPT, LOG, MODEL_FILE, is_part_of
-from dasktrain.protocol.trial_info import TrialInfo
 from dasktrain.spec.planning.plan import FolderModel, StepPlan
 from dasktrain.store.models import files_for_children, recorded_hashes
 from dasktrain.views.records import Describer
@@ -60,16 +59,12 @@ class Assigner:
         describer = Describer(recorder.folder, recorder.run, alive=True)
         self._recorders = {step.name: describer.recorder(step.name) for step in plan.parent_steps}
 
-    @property
-    def _plan(self) -> StepPlan:
-        return self._decisions.plan
-
     async def assign(self, trial: TrialState, token: str, slot: Slot) -> Assignment:
         """Build the assignment. Await `Recorder.synced` first, so that the checkpoint is in place.
 
         Raises `DamagedCheckpoint`, or `RunFailed` if the parent's files are gone or changed.
         """
-        plan = self._plan
+        plan = self._decisions.plan
         assignment = Assignment(
             token=token,
             number=trial.number,
@@ -114,7 +109,8 @@ class Assigner:
             assignment = dataclasses.replace(assignment, files=files)
         if trial.plan.candidates:
             return self._with_candidates(assignment, trial.plan.candidates)
-        parent = planning.parent_of(self._run, self._plan, trial)
+        plan = self._decisions.plan
+        parent = planning.parent_of(self._run, plan, trial)
         if parent is None:
             return assignment
         record: dict[str, Any]
@@ -131,10 +127,10 @@ class Assigner:
             hashes = list(recorded_hashes(parent))
             record = self._recorders[parent_step](parent) | {"history": parent.history}
             record.pop("parts", None)
-            if not (self._plan.evaluates or trial.checkpoint):
+            if not (plan.evaluates or trial.checkpoint):
                 group = ((parent.composite or parent).plan.folds or {}).get("group")
                 assignment = dataclasses.replace(assignment, parent_group=group)
-        if not planning.gets_parent_files(self._plan, trial.work):
+        if not planning.gets_parent_files(plan, trial.work):
             return dataclasses.replace(assignment, parent=record)
         files = self._offer_model(folder, names, hashes)
         return dataclasses.replace(
@@ -149,7 +145,7 @@ class Assigner:
             folder, place = self._folder.trial(step, parent), str(position)
             names = [n for n, _ in walk(folder) if n == MODEL_FILE or is_part_of(n, parent.weights)]
             offered = self._offer_model(folder, names, recorded_hashes(parent))
-            files += [dataclasses.replace(file, name=f"{place}/{file.name}") for file in offered]
+            files += [file._replace(name=f"{place}/{file.name}") for file in offered]
             desc = parent.plan.desc
             candidates.append(Candidate(step, parent.number, desc, place, parent.weights))
         return dataclasses.replace(
@@ -171,7 +167,7 @@ class Assigner:
         return files
 
     def _files_of(self, checkpoint: Checkpoint, trial: TrialState) -> tuple[FileRef, ...]:
-        folder = self._folder.trial(self._plan.name, trial)
+        folder = self._folder.trial(self._decisions.plan.name, trial)
         if checkpoint.checksums is None:
             names = [name for name, _ in walk(folder) if not is_part_of(name, FAILED_ATTEMPT)]
             for name in {CHECKPOINT, *trial.work.checkpoint_files}.intersection(names):

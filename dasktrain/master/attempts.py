@@ -6,23 +6,32 @@ import asyncio
 import dataclasses
 import functools
 import importlib.util
-from collections.abc import Mapping
+from collections.abc import Sequence
+from typing import Any
 
 from dasktrain.core.schedule import faults, outcomes
-from dasktrain.core.slots import Gang, Lease, Slot, SlotState
+from dasktrain.core.slots import Lease, Slot, SlotState
 from dasktrain.core.state.checkpoint import Checkpoint
 from dasktrain.core.state.trial_state import TrialState
 from dasktrain.core.steps.endings import ending_of
+from dasktrain.core.steps.fusing import active_trials
 from dasktrain.disk import sha256_within
 from dasktrain.errors import RunFailed
 from dasktrain.master.assignments import DamagedCheckpoint
-from dasktrain.master.dispatching import Dispatching
-from dasktrain.master.provenance import take_environment
-from dasktrain.master.recorder import Recorder
-from dasktrain.master.step_run import StepRun
+from dasktrain.master.provenance import take_environment, take_libraries
+from dasktrain.master.steps import StepRun, Steps
 from dasktrain.protocol.attempt_types import Assignment, Outcome
-from dasktrain.protocol.lease_messages import Decision, Update
-from dasktrain.protocol.slot_messages import Begin, Claim, FileEdited, GiveUp, GpusFailed
+from dasktrain.protocol.lease_messages import (
+    AwaitHalt,
+    Decision,
+    Gather,
+    Halt,
+    Lineup,
+    Round,
+    Update,
+)
+from dasktrain.protocol.node_messages import Call
+from dasktrain.protocol.slot_messages import Begin, Claim, FileEdited, GiveUp, GpusFailed, Imported
 
 _STALE = Decision(stale=True)
 
@@ -33,23 +42,37 @@ class Attempts:
     An attempt may end during any `await`, as when its node is lost, so it is looked up again after.
     """
 
-    def __init__(
-        self,
-        recorder: Recorder,
-        dispatching: Dispatching,
-        steps: Mapping[str, StepRun],
-        *,
-        other_nodes_may_come: bool,
-    ) -> None:
-        self._recorder, self._dispatching, self._steps = recorder, dispatching, steps
-        self._dispatcher, self._inbox = dispatching.dispatcher, dispatching.inbox
-        self._other_nodes_may_come = other_nodes_may_come
+    def __init__(self, steps: Steps) -> None:
+        self._recorder, self._steps = steps.recorder, steps.open
+        self._dispatching = steps.dispatching
+        self._dispatcher, self._inbox = steps.dispatching.dispatcher, steps.dispatching.inbox
+        self._other_nodes_may_come = not steps.provider.is_fixed
 
-    def begin(self, call: Begin) -> bool:
-        return self._dispatcher.begin(call.slot)
+    async def answer(self, call: Call[Any]) -> Any:
+        match call:
+            case Claim():
+                return await self._claim(call)
+            case Update():
+                return await self._update(call)
+            case Round():
+                return await self._round(call)
+            case Begin():
+                return self._dispatcher.begin(call.slot)
+            case GiveUp() | GpusFailed():
+                return self._give_up(call)
+            case FileEdited():
+                return self._file_edited(call)
+            case Gather() | Halt() | AwaitHalt():
+                return await self._dispatching.rendezvous(call)
+            case Imported():
+                slot = self._dispatcher.slots.get(call.slot)
+                return slot and take_libraries(self._recorder, slot.gang.step, call.libraries)
+        raise AssertionError(f"unknown call {call!r}")
 
-    async def claim(self, call: Claim) -> Assignment | None:
+    async def _claim(self, call: Claim) -> Assignment | None:
         """The slot's next assignment, once there is one, or `None` if the slot is closed."""
+        if call.update:
+            await self._update(call.update, sync=False)
         slot = self._dispatcher.slots.get(call.slot)
         if slot and slot.state is not SlotState.CLOSING:
             step = self._steps[slot.gang.step]
@@ -66,7 +89,7 @@ class Attempts:
         gang, has_waited = slot.gang, False
         while slot.state is not SlotState.CLOSING and len(gang.slots) > 1:
             if gang.lease:
-                return await self._only_assignment(slot, gang.lease, step)
+                return await self._only_assignment(slot, gang.lease)
             if gang.is_idle and slot is gang.slots[0]:
                 break  # the first slot chooses the trial for the gang
             if gang.is_idle:
@@ -76,10 +99,10 @@ class Attempts:
             async with step.choosing:
                 trial = await step.next_trial(slot) if gang.is_idle else None
                 if trial and gang.is_idle:
-                    self.start(trial, gang)
+                    self._dispatcher.start(gang, trial, self._recorder.now())
             if trial and gang.lease:
                 self._dispatching.wake_slots(step.name)
-                if assignment := await self._only_assignment(slot, gang.lease, step):
+                if assignment := await self._only_assignment(slot, gang.lease):
                     return assignment
                 continue
             if not has_waited:  # the step may be over; only once, or the two would wake each other
@@ -90,17 +113,14 @@ class Attempts:
                 await self._dispatching.wait_until_woken(slot)
         return None
 
-    def start(self, trial: TrialState, gang: Gang) -> None:
-        self._dispatcher.start(gang, trial, self._recorder.now())
-
-    async def _only_assignment(self, slot: Slot, lease: Lease, step: StepRun) -> Assignment | None:
+    async def _only_assignment(self, slot: Slot, lease: Lease) -> Assignment | None:
         if not lease.trials:  # the search has stopped the trial
             return None
         (trial,) = lease.trials
         await self._recorder.synced()
-        return await self.assignment(trial, slot, lease)
+        return await self._assignment(trial, slot, lease)
 
-    async def assignment(self, trial: TrialState, slot: Slot, lease: Lease) -> Assignment | None:
+    async def _assignment(self, trial: TrialState, slot: Slot, lease: Lease) -> Assignment | None:
         """A trial's assignment, or `None` if its attempt ends. Await `Recorder.synced` first."""
         try:
             return await self._steps[slot.gang.step].assigner.assign(trial, lease.token, slot)
@@ -118,7 +138,7 @@ class Attempts:
         is_leased = self._dispatcher.lease(lease.token) is not None and trial in lease.trials
         return is_leased and trial.status == "running"
 
-    async def update(self, call: Update, *, sync: bool = True) -> Decision:
+    async def _update(self, call: Update, *, sync: bool = True) -> Decision:
         """Record an attempt's log, reports, checkpoint or end.
 
         With `sync`, a checkpoint or a pruning is on disk before the node hears of it.
@@ -201,10 +221,64 @@ class Attempts:
         if end and trial.status != "finished":
             step.wake()
 
+    async def _round(self, call: Round) -> Lineup:
+        """Answer a group at a sync point, with pruning decisions and new trials to refill it."""
+        if (lease := self._dispatcher.lease(call.token)) is None:
+            return Lineup()
+        step, earlier = self._steps[lease.gang.step], lease.running
+        await self._update_all(call.updates)
+        ended = {each.trial for each in call.updates if each.end is not None}
+        lease.leaving = {t for t in lease.running if t in lease.leaving or t.key in call.leaving}
+        try:
+            joining = await self._refill(lease, step) if call.takes_more else []
+            has_saved = any(each.checkpoint is not None for each in call.updates)
+            if joining or has_saved or any(trial.pruned_by for trial in active_trials(lease)):
+                await self._recorder.synced()
+            slot = lease.gang.slots[0]
+            assigned = [await self._assignment(each, slot, lease) for each in joining]
+        except RunFailed as error:  # from a user's sampler, say
+            step.fail(error)
+            return Lineup()
+        running = set(active_trials(lease)) if self._dispatcher.lease(call.token) else set()
+        staying = [trial for trial in earlier if trial in running and trial.key not in ended]
+        return Lineup(
+            staying=tuple(trial.key for trial in staying),
+            pruned=tuple(trial.key for trial in staying if trial.pruned_by),
+            joining=tuple(
+                each
+                for trial, each in zip(joining, assigned, strict=True)
+                if each and trial in running
+            ),
+        )
+
+    async def _update_all(self, updates: Sequence[Update]) -> None:
+        """Record the updates. Those with files run concurrently, to share their disk syncs."""
+        with_files = []
+        for update in updates:
+            if update.manifest is None and update.end is None:
+                await self._update(update, sync=False)
+            else:
+                with_files.append(update)
+        await asyncio.gather(*(self._update(each, sync=False) for each in with_files))
+
+    async def _refill(self, lease: Lease, step: StepRun) -> list[TrialState]:
+        joining, gang = [], lease.gang
+        async with step.choosing:
+            while self._dispatcher.may_refill(lease):
+                trial = await step.next_trial(gang.slots[0])
+                if trial is None or not self._dispatcher.may_refill(lease):
+                    break
+                self._dispatcher.start(gang, trial, self._recorder.now())
+                joining.append(trial)
+                await asyncio.sleep(0)  # let other calls in, as sampling many trials can be slow
+        if joining:
+            step.wake()  # the sampler may also have proposed trials that fit other groups
+        return joining
+
     def _others_have(self, module: str) -> bool:
         return self._other_nodes_may_come and _head_node_has(module)
 
-    def file_edited(self, call: FileEdited) -> None:
+    def _file_edited(self, call: FileEdited) -> None:
         """Stop the run because an input file has changed. All checkpoints predate the edit."""
         if call.slot in self._dispatcher.slots:
             stored = self._recorder.run.inputs.stored
@@ -219,7 +293,7 @@ class Attempts:
             )
             self._recorder.fail(RunFailed(problem))
 
-    def give_up(self, call: GiveUp | GpusFailed) -> None:
+    def _give_up(self, call: GiveUp | GpusFailed) -> None:
         if slot := self._dispatcher.slots.get(call.slot):
             now = self._recorder.now()
             if isinstance(call, GpusFailed):

@@ -13,7 +13,7 @@ from typing import Any
 
 from dasktrain.core.schedule import faults, pool
 from dasktrain.core.schedule.dispatcher import Dispatcher
-from dasktrain.core.slots import Lease, NodeState, Slot
+from dasktrain.core.slots import NodeState, Slot
 from dasktrain.core.steps.decisions import StepDecisions
 from dasktrain.master.inbox import Inbox
 from dasktrain.master.recorder import Recorder
@@ -24,13 +24,6 @@ from dasktrain.protocol.lease_messages import AwaitHalt, Gather, Halt
 from dasktrain.protocol.slot_messages import Preload, SlotRequest
 
 
-@dataclass(frozen=True)
-class _OpenStep:
-    preload: Preload
-    wake: Callable[[], None]
-    """Wakes the step's `StepRun` before its next poll."""
-
-
 class Dispatching:
     """Runs each slot as a Dask future, which claims one trial after another."""
 
@@ -39,10 +32,11 @@ class Dispatching:
     ) -> None:
         self.dispatcher = Dispatcher(self._carry_out, time.monotonic, secrets.token_hex(4))
         self.inbox = Inbox(recorder)
-        self.rendezvous = Rendezvous(self.dispatcher.lease)
+        self._exchanges: dict[str, _Exchange] = defaultdict(_Exchange)
         self._recorder, self._cluster = recorder, cluster
         self._nodes, self._provider = nodes, provider
-        self._steps: dict[str, _OpenStep] = {}
+        self._steps: dict[str, tuple[Preload, Callable[[], None]]] = {}
+        """By step, its preload and a function that wakes its `StepRun` before the next poll."""
         self._futures: dict[Slot, asyncio.Task[str | None]] = {}
         self._waiting: dict[str, dict[Slot, asyncio.Event]] = defaultdict(dict)
         """By step, the idle slots whose claims have yet to be answered."""
@@ -54,7 +48,7 @@ class Dispatching:
     def add_step(
         self, decisions: StepDecisions, preload: Preload, wake: Callable[[], None]
     ) -> None:
-        self._steps[decisions.plan.name] = _OpenStep(preload, wake)
+        self._steps[decisions.plan.name] = preload, wake
         self.dispatcher.add_step(decisions)
 
     def arrange_soon(self) -> None:
@@ -76,6 +70,25 @@ class Dispatching:
         if event := self._waiting[slot.gang.step].pop(slot, None):
             event.set()
 
+    async def rendezvous(self, call: Gather | Halt | AwaitHalt) -> Any:
+        """Pass values and halts between the nodes of one trial, which do not know each other."""
+        if (lease := self.dispatcher.lease(call.token)) is None:
+            return None
+        exchange, nodes = self._exchanges[call.token], len(lease.gang.slots)
+        if isinstance(call, Halt):
+            exchange.halted.set()
+        elif isinstance(call, AwaitHalt):
+            await exchange.halted.wait()
+        else:
+            values = exchange.values[call.topic]
+            values[call.node_rank] = call.value
+            if len(values) == nodes:
+                exchange.complete[call.topic].set()
+            await exchange.complete[call.topic].wait()
+            if self.dispatcher.lease(call.token):
+                return tuple(values[rank] for rank in range(nodes))
+        return None
+
     def _arrange(self) -> None:
         self._is_arranging = False
         with self._failing_the_master():
@@ -95,7 +108,9 @@ class Dispatching:
                 self.wake_slot(slot)
             case pool.LeaseEnded(lease):
                 self.inbox.discard(lease.token)
-                self.rendezvous.close(lease.token)
+                if exchange := self._exchanges.pop(lease.token, None):  # release waiting nodes
+                    for event in (exchange.halted, *exchange.complete.values()):
+                        event.set()
             case pool.Notice(text, only_for_the_log):
                 (self._recorder.log if only_for_the_log else self._recorder.say_once)(text)
             case pool.AppendToLog(step, trial, text):
@@ -103,27 +118,28 @@ class Dispatching:
 
     def _open(self, slot: Slot) -> None:
         plan, node = self._recorder.run.inputs.plans[slot.gang.step], self._nodes[slot.node.name]
-        order = SlotRequest(
+        preload, wake_step = self._steps[plan.name]
+        request = SlotRequest(
             slot=slot.name,
             cpus=slot.gang.request.cpus,
             gpus=slot.gang.request.gpus,
             gpu_ids=slot.gpu_ids,
             fresh_process=plan.step.resources.fresh_process,
-            preload=self._steps[plan.name].preload,
+            preload=preload,
             descs=tuple(dict(work.desc) for work in plan.distinct_code),
             probes_gpus=any(work.uses_torch for work in plan.distinct_code),
         )
-        running = self._cluster.run_slot(plan.name, node.worker, node.offer, order)
+        running = self._cluster.run_slot(plan.name, node.worker, node.offer, request)
         future = self._futures[slot] = asyncio.create_task(running)
-        future.add_done_callback(lambda _: self._future_ended(slot))
+        future.add_done_callback(lambda _: self._future_ended(slot, wake_step))
 
-    def _future_ended(self, slot: Slot) -> None:
+    def _future_ended(self, slot: Slot, wake_step: Callable[[], None]) -> None:
         future = self._futures.pop(slot)
         problem = None if future.cancelled() else future.exception() or future.result()
         with self._failing_the_master():
             why = str(problem) if problem else None
             faults.slot_ended(self.dispatcher, slot, why, self._recorder.now())
-        self._steps[slot.gang.step].wake()
+        wake_step()
         self.arrange_soon()
 
     def _node_joined(self, node: NodeState) -> None:
@@ -147,39 +163,9 @@ class Dispatching:
 
 @dataclass
 class _Exchange:
+    """What the nodes of one trial have told each other."""
+
     values: dict[str, dict[int, Any]] = field(default_factory=lambda: defaultdict(dict))
     """The value that each node has contributed, by topic."""
     complete: dict[str, asyncio.Event] = field(default_factory=lambda: defaultdict(asyncio.Event))
     halted: asyncio.Event = field(default_factory=asyncio.Event)
-
-
-class Rendezvous:
-    """Passes values and halts between the nodes of one trial, which do not know each other."""
-
-    def __init__(self, lease_of: Callable[[str], Lease | None]) -> None:
-        self._lease_of = lease_of
-        self._exchanges: dict[str, _Exchange] = defaultdict(_Exchange)
-
-    async def answer(self, call: Gather | Halt | AwaitHalt) -> Any:
-        if (lease := self._lease_of(call.token)) is None:
-            return None
-        exchange, nodes = self._exchanges[call.token], len(lease.gang.slots)
-        if isinstance(call, Halt):
-            exchange.halted.set()
-        elif isinstance(call, AwaitHalt):
-            await exchange.halted.wait()
-        else:
-            values = exchange.values[call.topic]
-            values[call.node_rank] = call.value
-            if len(values) == nodes:
-                exchange.complete[call.topic].set()
-            await exchange.complete[call.topic].wait()
-            if self._lease_of(call.token):
-                return tuple(values[rank] for rank in range(nodes))
-        return None
-
-    def close(self, token: str) -> None:
-        """Release the nodes that still wait, once their lease has ended."""
-        if exchange := self._exchanges.pop(token, None):
-            for event in (exchange.halted, *exchange.complete.values()):
-                event.set()

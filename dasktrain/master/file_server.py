@@ -25,7 +25,6 @@ class FileServer:
     def __init__(self, folder: RunFolder, inputs: Inputs) -> None:
         self._snapshot = folder.snapshot(inputs.stored.snapshot)
         self._stored, self._pipeline = inputs.stored, inputs.pipeline
-        self._writable = tuple(inputs.pipeline.writable)
         self._known: dict[Path, tuple[tuple[int, ...], str]] = {}
         self._paths: dict[str, set[Path]] = {}
 
@@ -60,7 +59,7 @@ class FileServer:
             python,
             folders,
             upper,
-            self._writable,
+            tuple(self._pipeline.writable),
             env=self._pipeline.env,
             has_secrets=bool(self._pipeline.secrets),
         )
@@ -74,11 +73,8 @@ class FileServer:
             if path not in self._known or self._known[path][0] != stamp:
                 self._add(path, stamp, sha256_of(path))
             sha256, executable = self._known[path][1], bool(status.st_mode & stat.S_IXUSR)
-            offered.append(
-                FileRef(
-                    name, stamp[0], sha256, status.st_mtime_ns, executable, audience(status.st_mode)
-                )
-            )
+            mtime_ns, mode = status.st_mtime_ns, audience(status.st_mode)
+            offered.append(FileRef(name, status.st_size, sha256, mtime_ns, executable, mode))
         return tuple(offered)
 
     def _add(self, path: Path, stamp: tuple[int, ...], sha256: str) -> None:

@@ -2,17 +2,12 @@
 
 from __future__ import annotations
 
-import asyncio
-import dataclasses
-import functools
 from collections.abc import Mapping
-from pathlib import Path
 
 from dasktrain.core.state import events
-from dasktrain.core.state.run_state import RunState
 from dasktrain.core.state.trial_state import TrialState
 from dasktrain.master.recorder import Recorder
-from dasktrain.project.data_files import Stamp, stamp_if_there
+from dasktrain.project.data_files import Stamp
 from dasktrain.project.libraries import Library, is_same_version, may_differ, version_here
 from dasktrain.protocol.attempt_types import Environment
 
@@ -53,63 +48,3 @@ def take_environment(
     event = events.EnvironmentSeen(**trial.ids, **vars(environment))
     if trial.environments[-1:] != (event,):
         recorder.record_in(step, event)
-
-
-class SharedInputs:
-    """For `reuse`: checks that another run's trial used this run's files and libraries."""
-
-    def __init__(self, recorder: Recorder) -> None:
-        self._recorder = recorder
-        self._here: dict[str, Stamp | None] = {}
-        """This project's stamp for each file that another run has read."""
-        self._has_same_files: dict[tuple[RunState, int, int], bool] = {}
-        self._adopted: set[tuple[RunState, int, int]] = set()
-        self._version_here = functools.cache(version_here)
-
-    async def are_ours(self, run: RunState, its_step: str, source: TrialState, step: str) -> bool:
-        ours, allowed = self._recorder.run, self._recorder.run.inputs.pipeline.may_differ
-        for seen in source.environments:
-            for name in (name for name in seen.direct if not may_differ(name, allowed)):
-                pin = ours.libraries.get(step, {}).get(name)
-                version = pin[0] if pin else self._version_here(name, _folder(run, its_step, name))
-                if not (version and is_same_version(version, seen.packages[name])):
-                    return False
-        files, key = self._files_of(run)
-        if key not in self._has_same_files:
-            self._has_same_files[key] = await asyncio.to_thread(self._has_the_same, files)
-        return self._has_same_files[key]
-
-    def adopt(
-        self, run: RunState, its_step: str, source: TrialState, step: str, trial: TrialState
-    ) -> None:
-        """Record a reused trial's inputs as this run's, so that a later change is noticed."""
-        files, key = self._files_of(run)
-        if key not in self._adopted:
-            self._adopted.add(key)
-            take_files(self._recorder, {name: now for name in files if (now := self._here[name])})
-        for seen in source.environments:
-            direct = (Library(n, seen.packages[n], _folder(run, its_step, n)) for n in seen.direct)
-            take_libraries(self._recorder, step, tuple(direct))
-            own = dataclasses.replace(seen, **trial.ids)
-            self._recorder.record_in(step, own)
-
-    def _files_of(self, run: RunState) -> tuple[Mapping[str, Stamp], tuple[RunState, int, int]]:
-        """The files that `run` read while it had this run's code and data, and a cache key."""
-        content = self._recorder.run.inputs.content
-        is_current = content == run.inputs.content
-        files = run.files_read if is_current else run.read_earlier.get(content, {})
-        return files, (run, run.revision, len(files))
-
-    def _has_the_same(self, files: Mapping[str, Stamp]) -> bool:
-        ours = self._recorder.run
-        project = Path(ours.inputs.stored.project)
-        for name, theirs in files.items():
-            if name not in self._here:
-                self._here[name] = ours.files_read.get(name) or stamp_if_there(project, name, files)
-            if (now := self._here[name]) is None or now[2] != theirs[2]:
-                return False
-        return True
-
-
-def _folder(run: RunState, step: str, library: str) -> str | None:
-    return run.libraries.get(step, {}).get(library, ("", None))[1]

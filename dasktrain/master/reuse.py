@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import asyncio
+import functools
 import os
 import secrets
 import time
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from dasktrain.core import planning
@@ -16,8 +18,10 @@ from dasktrain.core.state.trial_state import TrialState
 from dasktrain.core.steps import scoring
 from dasktrain.core.steps.decisions import StepDecisions
 from dasktrain.errors import InputError
-from dasktrain.master.provenance import SharedInputs
+from dasktrain.master.provenance import take_files, take_libraries
 from dasktrain.master.recorder import Recorder
+from dasktrain.project.data_files import Stamp, stamp_if_there
+from dasktrain.project.libraries import Library, is_same_version, may_differ, version_here
 from dasktrain.protocol.attempt_types import TRAINER_RULES
 from dasktrain.protocol.trial_files import is_part_of
 from dasktrain.spec.planning.plan import StepPlan
@@ -40,13 +44,16 @@ class _Donor:
     trainer_rules: int
     run: RunState
 
+    def folder_of(self, library: str) -> str | None:
+        return self.run.libraries.get(self.step, {}).get(library, ("", None))[1]
+
 
 class Reuse:
     """Finds reusable trials in the other runs' own journals, so that no index can go stale."""
 
     def __init__(self, recorder: Recorder) -> None:
         self._recorder = recorder
-        self._inputs = SharedInputs(recorder)
+        self._inputs = _SharedInputs(recorder)
         self._readers: dict[RunFolder, RunReader | None] = {}
         self._donors: dict[str | None, list[_Donor]] = {}
         self._refreshed = -float("inf")
@@ -65,11 +72,11 @@ class Reuse:
             self._refreshed = time.monotonic()
         fingerprint, step = decisions.fingerprint(trial), decisions.plan.name
         donors = [d for d in self._donors.get(fingerprint, ()) if _is_same_experiment(d, trial)]
-        donors = [d for d in donors if await self._inputs.are_ours(d.run, d.step, d.trial, step)]
+        donors = [d for d in donors if await self._inputs.are_ours(d, step)]
         for donor in donors:
             if rows := _rows_to_rung(donor.trial, trial, decisions):
                 if trial.status == "unstarted":  # it may have been stopped meanwhile
-                    self._inputs.adopt(donor.run, donor.step, donor.trial, step, trial)
+                    self._inputs.adopt(donor, step, trial)
                     self._replay_to_rung(rows, trial, decisions)
                 return True
         donors = [donor for donor in donors if _has_the_result(donor, trial, decisions)]
@@ -83,7 +90,7 @@ class Reuse:
                 await asyncio.to_thread(upload.discard)
                 continue
             if trial.status == "unstarted":  # a time budget may have ended it meanwhile
-                self._inputs.adopt(donor.run, donor.step, donor.trial, step, trial)
+                self._inputs.adopt(donor, step, trial)
                 decisions.end(trial, self._event(donor, trial, decisions, upload.name))
             return True
         return False
@@ -143,6 +150,59 @@ class Reuse:
                     donor = _Donor(folder, step.name, its_plan, trial, step.trainer_rules, run)
                     self._donors.setdefault(trial.fingerprint, []).append(donor)
         return problems
+
+
+class _SharedInputs:
+    """Checks that a donor used this run's files and libraries."""
+
+    def __init__(self, recorder: Recorder) -> None:
+        self._recorder = recorder
+        self._here: dict[str, Stamp | None] = {}
+        """This project's stamp for each file that another run has read."""
+        self._has_same_files: dict[tuple[RunState, int, int], bool] = {}
+        self._adopted: set[tuple[RunState, int, int]] = set()
+        self._version_here = functools.cache(version_here)
+
+    async def are_ours(self, donor: _Donor, step: str) -> bool:
+        ours, allowed = self._recorder.run, self._recorder.run.inputs.pipeline.may_differ
+        for seen in donor.trial.environments:
+            for name in (name for name in seen.direct if not may_differ(name, allowed)):
+                pin = ours.libraries.get(step, {}).get(name)
+                version = pin[0] if pin else self._version_here(name, donor.folder_of(name))
+                if not (version and is_same_version(version, seen.packages[name])):
+                    return False
+        files, key = self._files_of(donor.run)
+        if key not in self._has_same_files:
+            self._has_same_files[key] = await asyncio.to_thread(self._has_the_same, files)
+        return self._has_same_files[key]
+
+    def adopt(self, donor: _Donor, step: str, trial: TrialState) -> None:
+        """Record a reused trial's inputs as this run's, so that a later change is noticed."""
+        files, key = self._files_of(donor.run)
+        if key not in self._adopted:
+            self._adopted.add(key)
+            take_files(self._recorder, {name: now for name in files if (now := self._here[name])})
+        for seen in donor.trial.environments:
+            direct = (Library(n, seen.packages[n], donor.folder_of(n)) for n in seen.direct)
+            take_libraries(self._recorder, step, tuple(direct))
+            self._recorder.record_in(step, replace(seen, **trial.ids))
+
+    def _files_of(self, run: RunState) -> tuple[Mapping[str, Stamp], tuple[RunState, int, int]]:
+        """The files that `run` read while it had this run's code and data, and a cache key."""
+        content = self._recorder.run.inputs.content
+        is_current = content == run.inputs.content
+        files = run.files_read if is_current else run.read_earlier.get(content, {})
+        return files, (run, run.revision, len(files))
+
+    def _has_the_same(self, files: Mapping[str, Stamp]) -> bool:
+        ours = self._recorder.run
+        project = Path(ours.inputs.stored.project)
+        for name, theirs in files.items():
+            if name not in self._here:
+                self._here[name] = ours.files_read.get(name) or stamp_if_there(project, name, files)
+            if (now := self._here[name]) is None or now[2] != theirs[2]:
+                return False
+        return True
 
 
 def _is_same_experiment(donor: _Donor, trial: TrialState) -> bool:

@@ -9,7 +9,6 @@ import logging
 import socket
 import time
 from collections.abc import Coroutine
-from pathlib import Path
 from typing import Any
 
 from dasktrain.core.schedule.dispatcher import Dispatcher
@@ -20,23 +19,19 @@ from dasktrain.master import provenance
 from dasktrain.master.attempts import Attempts
 from dasktrain.master.backups import Backups
 from dasktrain.master.config import MasterConfig
-from dasktrain.master.dispatching import Dispatching, Rendezvous
+from dasktrain.master.dispatching import Dispatching
 from dasktrain.master.file_server import FileServer
 from dasktrain.master.node_list import describe_nodes
 from dasktrain.master.recorder import Recorder
 from dasktrain.master.reuse import Reuse
-from dasktrain.master.rounds import Rounds
 from dasktrain.master.site import Site, open_site
 from dasktrain.master.steering import Steering
-from dasktrain.master.step_run import StepServices
 from dasktrain.master.steps import Steps
 from dasktrain.master.tracking import Tracking
 from dasktrain.master.viewer import Viewer
 from dasktrain.nodes.membership import Membership
 from dasktrain.nodes.network import start_network
-from dasktrain.nodes.provider import Provider
 from dasktrain.nodes.providers import canceller_of_orphaned_jobs, make_provider, refuse_unservable
-from dasktrain.project.code import ProjectCode, resolve
 from dasktrain.protocol import link
 from dasktrain.protocol.file_messages import (
     FilesRead,
@@ -45,25 +40,8 @@ from dasktrain.protocol.file_messages import (
     GetFilesRead,
     GetSecrets,
 )
-from dasktrain.protocol.lease_messages import (
-    AwaitHalt,
-    Decision,
-    Gather,
-    Halt,
-    Lineup,
-    Round,
-    Update,
-)
+from dasktrain.protocol.lease_messages import Decision, Lineup, Round, Update
 from dasktrain.protocol.node_messages import Beat, Call, Goodbye, Hello
-from dasktrain.protocol.slot_messages import (
-    Begin,
-    Claim,
-    FileEdited,
-    GiveUp,
-    GpusFailed,
-    Imported,
-    UpdateAndClaim,
-)
 from dasktrain.protocol.variables import KeyPair
 from dasktrain.store.lock import LockLost
 from dasktrain.store.node_list import NodeList
@@ -85,17 +63,14 @@ class Master:
         self._nodes = Membership(
             self._run.inputs.pipeline.node_timeout, recorder.log if is_alone else recorder.say
         )
-        self._provider = Provider(self._nodes, config.offer)
         self._orphaned_jobs = canceller_of_orphaned_jobs(recorder, config.options)
         self._file_server = FileServer(recorder.folder, self._run.inputs)
         self._viewer, self._backups = Viewer(recorder), Backups(recorder)
         self._tracking = Tracking(recorder)
         self._steps: Steps | None = None
         self._attempts: Attempts | None = None
-        self._rounds: Rounds | None = None
         self._dispatcher: Dispatcher | None = None
         self._is_stopping = False
-        self._rendezvous = Rendezvous(lambda token: None)
         self._tasks: list[asyncio.Task[None]] = []
         self._own_node: asyncio.Task[None] | None = None
         self._asked_to_stop = False
@@ -128,7 +103,9 @@ class Master:
                 if not isinstance(problem, LockLost):
                     await self._end(problem, site)
             finally:
-                await self._cancel_tasks()
+                for task in self._tasks:
+                    task.cancel()
+                await asyncio.gather(*self._tasks, return_exceptions=True)
                 await self._give_nodes_back()
         if problem:
             raise problem
@@ -164,8 +141,18 @@ class Master:
         self._recorder.fail(why)
 
     def _begin(self, site: Site) -> asyncio.Task[None]:
-        cluster, config = site.cluster, self._config
-        steps = self._prepare_steps(site)
+        cluster, config, recorder = site.cluster, self._config, self._recorder
+        steps = self._steps = Steps(
+            recorder=recorder,
+            config=config,
+            dispatching=Dispatching(recorder, cluster, self._nodes, self._provider),
+            provider=self._provider,
+            file_server=self._file_server,
+            viewer=self._viewer,
+            backups=self._backups,
+            reuse=Reuse(recorder) if self._run.inputs.pipeline.reuse else None,
+        )
+        self._attempts, self._dispatcher = Attempts(steps), steps.dispatching.dispatcher
         for work in (self._nodes.watch(cluster), self._viewer.keep_fresh(), self._provider.run()):
             self._start(work)
         for work in (self._show(), self._take_requests(steps), cluster.watch()):
@@ -186,25 +173,6 @@ class Master:
             self._own_node = self._start(cluster.network.run(node.serve()))
         return self._start(steps.run())
 
-    def _prepare_steps(self, site: Site) -> Steps:
-        recorder, provider = self._recorder, self._provider
-        dispatching = Dispatching(recorder, site.cluster, self._nodes, provider)
-        self._rendezvous, self._dispatcher = dispatching.rendezvous, dispatching.dispatcher
-        services = StepServices(
-            recorder=recorder,
-            dispatching=dispatching,
-            provider=provider,
-            file_server=self._file_server,
-            reuse=Reuse(recorder) if self._run.inputs.pipeline.reuse else None,
-            resolve=self._resolve,
-        )
-        steps = self._steps = Steps(services, self._viewer, self._backups, self._config)
-        self._attempts = Attempts(
-            recorder, dispatching, steps.open, other_nodes_may_come=not provider.is_fixed
-        )
-        self._rounds = Rounds(recorder, dispatching.dispatcher, steps.open, self._attempts)
-        return steps
-
     def _start(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
         """Run `work` as a background task, whose failure fails the master."""
 
@@ -217,11 +185,6 @@ class Master:
         self._tasks.append(task := asyncio.create_task(guarded()))
         task.add_done_callback(lambda _: work.close())  # in case it is cancelled before it starts
         return task
-
-    async def _cancel_tasks(self) -> None:
-        for task in self._tasks:
-            task.cancel()
-        await asyncio.gather(*self._tasks, return_exceptions=True)
 
     async def _give_nodes_back(self) -> None:
         await self._provider.close()
@@ -271,13 +234,6 @@ class Master:
                     (shown := node_list).write(self._recorder.folder)
             await asyncio.sleep(_SHOW_SECONDS)
 
-    def _resolve(self, reference: str) -> Any:
-        """Import a user's sampler or pruner, which is the only user code that the master runs."""
-        stored = self._run.inputs.stored
-        snapshot = self._recorder.folder.snapshot(stored.snapshot)
-        ProjectCode(snapshot, Path(stored.project)).activate()
-        return resolve(reference)
-
     async def _end(self, problem: BaseException | None, site: Site) -> None:
         recorder = self._recorder
         interrupted = isinstance(problem, Interrupted)
@@ -313,36 +269,13 @@ class Master:
             await asyncio.Event().wait()
 
     async def _route(self, call: Call[Any]) -> Any:
-        attempts = self._attempts
         match call:
-            case UpdateAndClaim() if attempts:
-                await attempts.update(call.update, sync=False)
-                return await attempts.claim(call.claim)
-            case Update():
-                return await attempts.update(call) if attempts else Decision(stale=True)
-            case Round():
-                return await self._rounds.answer(call) if self._rounds else Lineup()
-            case Begin() if attempts:
-                return attempts.begin(call)
-            case Claim() if attempts:
-                return await attempts.claim(call)
-            case GiveUp() | GpusFailed() if attempts:
-                return attempts.give_up(call)
-            case FileEdited() if attempts:
-                return attempts.file_edited(call)
-            case Gather() | Halt() | AwaitHalt():
-                return await self._rendezvous.answer(call)
             case Beat():
                 return await self._nodes.beat(call)
             case Hello():
                 return self._nodes.hello(call)
             case Goodbye():
                 return self._nodes.remove(call.node, "left")
-            case Imported():
-                slot = self._dispatcher.slots.get(call.slot) if self._dispatcher else None
-                return slot and provenance.take_libraries(
-                    self._recorder, slot.gang.step, call.libraries
-                )
             case FilesRead():
                 return provenance.take_files(self._recorder, call.files)
             case GetFilesRead():
@@ -353,8 +286,12 @@ class Master:
                 return KeyPair().encrypt(self._config.variables.secrets, call.public_key)
             case GetChunk():
                 return await asyncio.to_thread(self._file_server.chunk, call)
-        assert attempts is None, f"unknown call {call!r}"
-        return None  # no step has begun, so the call is from a slot of an earlier master
+            case _ if self._attempts:
+                return await self._attempts.answer(call)
+        # No step has begun, so the call is from a slot of an earlier master.
+        if isinstance(call, Update):
+            return Decision(stale=True)
+        return Lineup() if isinstance(call, Round) else None
 
 
 class _RecorderHandler(logging.Handler):

@@ -22,28 +22,20 @@ from dasktrain.protocol.join_file import JoinFile, join_address, split_address
 
 @dataclass(frozen=True)
 class Site:
-    """The cluster of a run. The base class is an external one, whose workers need no join file."""
+    """The cluster of a run: its own, or an external one, whose workers need no join file."""
 
     cluster: Cluster
+    recorder: Recorder
     options: Options
     """The options as the run records them, with the port that was really bound."""
+    join: JoinFile
     local_join: JoinFile
     """The credentials, with the address at which this machine reaches the run's own scheduler."""
 
     def announce(self) -> None:
         """Tell the user how to add nodes."""
-
-    def announce_the_end(self) -> None:
-        """Tell the nodes that the run has ended, so that they do not wait for another master."""
-
-
-@dataclass(frozen=True)
-class _OwnSite(Site):
-    cluster: OwnCluster
-    recorder: Recorder
-    join: JoinFile
-
-    def announce(self) -> None:
+        if not isinstance(self.cluster, OwnCluster):
+            return
         recorder, options = self.recorder, self.options
         if options.mode == "master" and options.listen:
             has_others = options.hosts or recorder.run.inputs.pipeline.queues
@@ -58,9 +50,10 @@ class _OwnSite(Site):
             recorder.say(f"the Dask dashboard is at http://127.0.0.1:{port}/status")
 
     def announce_the_end(self) -> None:
-        credentials.write_join_file(
-            self.recorder.folder, dataclasses.replace(self.join, ended=True)
-        )
+        """Tell the nodes that the run has ended, so that they do not wait for another master."""
+        if isinstance(self.cluster, OwnCluster):
+            ended = dataclasses.replace(self.join, ended=True)
+            credentials.write_join_file(self.recorder.folder, ended)
 
 
 @contextlib.asynccontextmanager
@@ -73,7 +66,7 @@ async def open_site(
         async with contextlib.aclosing(
             ExternalCluster(network, scheduler, nodes, forward, recorder.say)
         ) as external:
-            yield Site(external, options, config.join)
+            yield Site(external, recorder, options, config.join, config.join)
         return
     # Workers on `hosts` come through their tunnels.
     is_private = options.mode == "run" or (options.hosts and not options.listen)
@@ -87,4 +80,4 @@ async def open_site(
         if not is_private:
             options = dataclasses.replace(options, listen=join_address(host, cluster.port))
         local_join = dataclasses.replace(join, address=cluster.address, other_addresses=[])
-        yield _OwnSite(cluster, options, local_join, recorder, join)
+        yield Site(cluster, recorder, options, join, local_join)

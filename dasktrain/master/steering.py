@@ -5,10 +5,9 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Protocol
+from typing import TYPE_CHECKING
 
 from dasktrain.core.state.run_state import Inputs
-from dasktrain.core.steps.decisions import StepDecisions
 from dasktrain.core.steps.endings import stop_by_request
 from dasktrain.errors import InputError
 from dasktrain.master.recorder import Recorder
@@ -18,22 +17,18 @@ from dasktrain.spec.schema.track import require_mlflow
 from dasktrain.store.backup import check_target
 from dasktrain.store.requests import Request
 
+if TYPE_CHECKING:  # without a live master, Dask is not imported
+    from dasktrain.master.steps import StepRun
+
 _READ_AT_THE_START = ("secrets", "node_timeout", "reuse", "queues", "writable")
 _READ_ALL_ALONG = ("queues.jobs: ", "queues.wait: ")
-
-
-class OpenStep(Protocol):
-    decisions: StepDecisions
-    is_over: bool
-
-    def wake(self) -> None: ...
 
 
 class Steering:
     def __init__(
         self,
         recorder: Recorder,
-        open_steps: Mapping[str, OpenStep] | None = None,
+        open_steps: Mapping[str, StepRun] | None = None,
         check: Callable[[Inputs], None] = lambda inputs: None,
     ) -> None:
         """A live master passes its steps, and a `check` that refuses what its nodes cannot run."""

@@ -6,7 +6,6 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
 from dasktrain.protocol.file_messages import FileRef
-from dasktrain.protocol.trial_info import TrialInfo
 
 TRAINER_RULES = 2
 """The version of the trainer's scoring rules. A step records it, so that scores of different
@@ -32,6 +31,28 @@ class Candidate(NamedTuple):
     desc: dict[str, Any]
     folder: str
     weights: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrialInfo:
+    """The facts about a trial that a callback reads as `training.trial`. The names are public.
+
+    The master fills them in (`master/assignments.py`), and they reach the callback unchanged.
+
+    Example:
+        def on_start(self, training):
+            print(training.trial.step_name, training.trial.number, training.trial.hps)
+    """
+
+    run_name: str = ""
+    """The name of the run's folder."""
+    step_name: str = ""
+    number: int = 0
+    hps: dict[str, Any] = field(default_factory=dict)
+    desc: dict[str, Any] = field(default_factory=dict)
+    fold: int | None = None
+    part: str | None = None
+    """Under `folds` or `repeats`: the name of the subtrial's folder, such as `fold_2`."""
 
 
 @dataclass(frozen=True)

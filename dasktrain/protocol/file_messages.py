@@ -13,9 +13,8 @@ if TYPE_CHECKING:
 CHUNK_BYTES = 4 * 1024 * 1024
 
 
-@dataclass(frozen=True)
-class FileRef:
-    """A file that a node can download from the master, by its hash."""
+class FileRef(NamedTuple):
+    """A file that a node can download from the master by its hash, or has uploaded."""
 
     name: str
     size: int
@@ -44,16 +43,6 @@ class Bundle:
     env: dict[str, str] = field(default_factory=dict, kw_only=True)
     has_secrets: bool = field(default=False, kw_only=True)
     writable: tuple[str, ...] = ()
-
-
-class FileSum(NamedTuple):
-    """A file's entry in the manifest of an upload. The fields mean the same as in `FileRef`."""
-
-    size: int
-    sha256: str
-    mtime_ns: int
-    executable: bool
-    audience: int = 0o777
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ from dasktrain.protocol.attempt_types import (
     Report,
     TrialKey,
 )
-from dasktrain.protocol.file_messages import Chunk, FileSum
+from dasktrain.protocol.file_messages import Chunk, FileRef
 from dasktrain.protocol.node_messages import Call
 
 
@@ -39,7 +39,7 @@ class Update(Call[Decision]):
     environment: Environment | None = None
     """The versions that the trial has imported. Sent only with a checkpoint or an end."""
     chunks: tuple[Chunk, ...] = ()
-    manifest: dict[str, FileSum] | None = None
+    manifest: dict[str, FileRef] | None = None
     """With a checkpoint or an outcome: every file that the trial's folder now holds."""
     checkpoint: Position | None = None
     end: Outcome | Death | None = None

@@ -50,14 +50,8 @@ class Claim(Call[Assignment | None]):
     """Waits for a slot's next trial. `None` means that the slot is no longer needed."""
 
     slot: str
-
-
-@dataclass(frozen=True)
-class UpdateAndClaim(Call[Assignment | None]):
-    """Ends one trial and claims the next, so that both take one round trip and one disk sync."""
-
-    update: Update
-    claim: Claim
+    update: Update | None = None
+    """The end of the previous trial, so that both take one round trip and one disk sync."""
 
 
 @dataclass(frozen=True)

@@ -18,7 +18,7 @@ from dasktrain.core.state.run_state import RunState
 from dasktrain.core.state.trial_state import TrialState
 from dasktrain.disk import walk
 from dasktrain.protocol import folder_layout
-from dasktrain.protocol.file_messages import Chunk, FileSum
+from dasktrain.protocol.file_messages import Chunk, FileRef
 from dasktrain.protocol.trial_files import FAILED_ATTEMPT, LOG, OWN_FOLDER, inside, is_part_of
 from dasktrain.store.layout import RunFolder
 from dasktrain.store.models import join, members_from_subtrials
@@ -49,7 +49,7 @@ class Upload:
                     raise ValueError(f"a chunk of {chunk.name} is missing at byte {file.tell()}")
                 file.write(chunk.data)
 
-    def set_times_and_modes(self, manifest: Mapping[str, FileSum]) -> None:
+    def set_times_and_modes(self, manifest: Mapping[str, FileRef]) -> None:
         for name, _ in walk(self._files):
             if file := manifest.get(name):
                 path = self._files / name

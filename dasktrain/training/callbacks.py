@@ -15,8 +15,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from dasktrain.errors import SettingError, TrialError
-from dasktrain.protocol.attempt_types import EndReason
-from dasktrain.protocol.trial_info import TrialInfo
+from dasktrain.protocol.attempt_types import EndReason, TrialInfo
 from dasktrain.spec.schema.settings import Component, suggest
 from dasktrain.spec.schema.trainer import EarlyStopping
 from dasktrain.training.components import check_arguments, find_reference

@@ -105,7 +105,6 @@ class _Events:
             return None
 
     def __init__(self, paths: set[str], folders: Iterable[str]) -> None:
-
         self._paths = paths
         self._inotify = INotify()
         self._folders: dict[int, list[str]] = {}

@@ -49,7 +49,7 @@ class Node:
     async def let_trials_save(self) -> None:
         """Let running trials save a checkpoint. Call this before cancelling `serve`."""
         if self._service:
-            await self._service.session.slots.let_trials_save()
+            await self._service.slots.let_trials_save()
 
     async def serve(self) -> None:
         """Run trials for the master, until the run ends or no longer needs this node."""

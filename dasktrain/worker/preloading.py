@@ -9,7 +9,7 @@ from collections.abc import Callable
 
 from dasktrain.protocol.slot_messages import Preload
 from dasktrain.spec.planning.plan import StepPlan
-from dasktrain.spec.work import FunctionWork, TrainerWork, Work
+from dasktrain.spec.work import Work
 
 ReadSource = Callable[[str], bytes | None]
 """A function that reads a file of the run's code snapshot, or returns `None` if it is missing."""
@@ -26,11 +26,10 @@ def preload_for(plan: StepPlan, read: ReadSource) -> Preload:
 
 
 def _preload(work: Work, read: ReadSource) -> Preload:
-    match work:
-        case TrainerWork():
-            return Preload.TRAINER
-        case FunctionWork() if _begins_with_torch(work.reference, read):
-            return Preload.TORCH
+    if work.uses_torch:  # dasktrain's own code imports it first, so the order is known
+        return Preload.TRAINER
+    if work.entry_module and _begins_with_torch(work.entry_module, read):
+        return Preload.TORCH
     return Preload.NOTHING
 
 
@@ -48,10 +47,9 @@ def _statements(source: bytes) -> list[ast.stmt]:
         return []
 
 
-def _begins_with_torch(reference: str, read: ReadSource) -> bool:
-    """Whether the top-level module of `reference` imports torch before it does anything else."""
-    first = reference.partition(":")[0].partition(".")[0]
-    for statement in _statements(_source(first, read) or b""):
+def _begins_with_torch(module: str, read: ReadSource) -> bool:
+    """Whether the top-level package of `module` imports torch before it does anything else."""
+    for statement in _statements(_source(module.partition(".")[0], read) or b""):
         match statement:
             case ast.Expr(value=ast.Constant()):
                 continue

@@ -112,8 +112,7 @@ class ReadFiles:
         async with self._lock:
             if self._recorded is None:
                 self._recorded = await self._link.call(GetFilesRead())
-            found: dict[str, Stamp] = {}
-            await in_daemon_thread(lambda: found.update(self._look(reads, since, sweep=is_due)))
+            found = await in_daemon_thread(lambda: self._look(reads, since, sweep=is_due))
             new = {name: each for name, each in found.items() if name not in self._stamps}
             if new and (differing := await self._link.call(FilesRead(new))):
                 raise Edited(differing)

@@ -13,7 +13,7 @@ import os
 import signal
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from dasktrain import disk
 from dasktrain.isolation.patches.notes import EDITED
@@ -36,8 +36,7 @@ from dasktrain.worker.gang_member import End, GangMember, Stale
 from dasktrain.worker.gpu_health import GpuTrouble
 from dasktrain.worker.runners import Runner, RunnerDied
 from dasktrain.worker.scratch import Scratch, ScratchFull
-from dasktrain.worker.trial_folders import TrialFolders
-from dasktrain.worker.uploads import UnsavableFolder
+from dasktrain.worker.uploads import TrialFolders, UnsavableFolder
 
 _EXIT_SECONDS = 10
 """How long a runner's threads and exit handlers may run after its last trial has ended."""
@@ -46,28 +45,23 @@ _STREAM_SECONDS = 0.25
 _MAX_UNSENT_REPORTS = 500
 
 
+@dataclass(eq=False)
 class Relay:
-    def __init__(
-        self,
-        assignment: Assignment,
-        runner: Runner,
-        link: Link,
-        scratch: Scratch,
-        downloads: Downloads,
-        project: NodeProject,
-        *,
-        fresh_process: bool,
-        examine_gpus: Callable[[End], Awaitable[None]],
-        must_yield: Callable[[], bool],
-    ) -> None:
-        """`must_yield` tells whether other Dask tasks need this slot's thread."""
-        self.assignment, self._token = assignment, assignment.token
-        self._runner, self._link, self._scratch = runner, link, scratch
-        self._downloads, self._project = downloads, project
-        self._fresh_process, self._examine_gpus = fresh_process, examine_gpus
-        self._must_yield = must_yield
-        self._is_alone = assignment.group_size == 1
-        self._gang = GangMember(assignment, link) if assignment.nodes > 1 else None
+    assignment: Assignment
+    runner: Runner
+    link: Link
+    scratch: Scratch
+    downloads: Downloads
+    project: NodeProject
+    fresh_process: bool
+    examine_gpus: Callable[[End], Awaitable[None]]
+    must_yield: Callable[[], bool]
+    """Tells whether other Dask tasks need this slot's thread."""
+
+    def __post_init__(self) -> None:
+        self._token = self.assignment.token
+        self._is_alone = self.assignment.group_size == 1
+        self._gang = GangMember(self.assignment, self.link) if self.assignment.nodes > 1 else None
         self._trials: dict[TrialKey, TrialFolders] = {}
         self._leaving: list[TrialFolders] = []
         """The folders of trials that have ended at a sync point, until they are uploaded."""
@@ -80,8 +74,8 @@ class Relay:
         self._is_asked_to_save = self._has_ended = self._is_pruned = False
         self._deadline: asyncio.Timeout | None = None
         self._extended_until = 0.0
-        self._overflows_before = scratch.overflows
-        runner.usage.begin_trial()
+        self._overflows_before = self.scratch.overflows
+        self.runner.usage.begin_trial()
 
     async def run(self) -> Update:
         """Run the lease's trials, and return the last update unsent, to go with the next claim.
@@ -95,13 +89,13 @@ class Relay:
             except (UnsavableFolder, OSError) as error:
                 if isinstance(error, OSError) and error.errno not in disk.FULL:
                     raise
-                await self._runner.kill()
-                problem = self._runner.log.mask.text(f"trial.folder cannot be saved: {error}")
+                await self.runner.kill()
+                problem = self.runner.log.mask.text(f"trial.folder cannot be saved: {error}")
                 end = await self._examine_scratch(Outcome(error=problem))
                 update = Update(self._token, end=end)
             return await self._last_update(update)
         except BaseException:
-            await self._runner.kill()
+            await self.runner.kill()
             raise
         finally:
             for folders in (*self._trials.values(), *self._leaving):
@@ -117,23 +111,23 @@ class Relay:
 
     async def _admit(self, assignment: Assignment) -> RunTrial:
         """Add a trial to the group, and download its checkpoint and its parent's files."""
-        folders = TrialFolders(assignment, self._scratch, self._runner.log.mask)
+        folders = TrialFolders(assignment, self.scratch, self.runner.log.mask)
         self._trials[assignment.key] = folders
-        await folders.fetch(self._downloads)
+        await folders.fetch(self.downloads)
         return RunTrial(assignment, folders.own, folders.parent)
 
     async def _supervise(self, first: RunTrial) -> tuple[End | None, bool]:
         """Returns how the runner's work ended, and whether the trial's folder is fit to upload."""
         if self._gang:
             first = replace(first, gang=await self._gang.rendezvous())
-        self._runner.send(first)
+        self.runner.send(first)
         wake, is_over = asyncio.Event(), asyncio.Event()
         try:
             async with asyncio.TaskGroup() as tasks:
                 if self._is_alone:
-                    self._runner.log.chunk_ready = wake
+                    self.runner.log.chunk_ready = wake
                     tasks.create_task(self._stream(wake, is_over))
-                halting = self._gang and tasks.create_task(self._gang.kill_on_halt(self._runner))
+                halting = self._gang and tasks.create_task(self._gang.kill_on_halt(self.runner))
                 result = await self._wait_for_end(tasks)
                 if halting:
                     halting.cancel()
@@ -142,7 +136,7 @@ class Relay:
         except BaseExceptionGroup as group:
             raise group.exceptions[0] from None
         finally:
-            self._runner.log.chunk_ready = None
+            self.runner.log.chunk_ready = None
         return result
 
     async def _wait_for_end(self, tasks: asyncio.TaskGroup) -> tuple[End | None, bool]:
@@ -156,12 +150,12 @@ class Relay:
                 finally:
                     self._deadline = self._listener = None
             if ended.killed_by:
-                await self._runner.kill()
+                await self.runner.kill()
                 raise RunnerDied(-ended.killed_by)
         except TimeoutError:
             if not deadline.expired():
                 raise
-            await self._runner.kill()
+            await self.runner.kill()
             return Outcome(error=f"it passed its timeout of {seconds:g} s"), False
         except RunnerDied as died:
             is_by_signal = died.exit_code in (None, -signal.SIGTERM, -signal.SIGKILL)
@@ -173,7 +167,7 @@ class Relay:
         self._has_ended = True
         if ended.node_fault:
             raise Unfit(ended.node_fault)
-        if (ended.spent or self._fresh_process) and not await self._runner.retire(_EXIT_SECONDS):
+        if (ended.spent or self.fresh_process) and not await self.runner.retire(_EXIT_SECONDS):
             line = f"its process was killed, as it had not exited {_EXIT_SECONDS} s after the trial"
             for folders in self._trials.values():
                 folders.remarks[line] = None
@@ -184,7 +178,7 @@ class Relay:
 
     async def _listen(self, tasks: asyncio.TaskGroup) -> Ended:
         while True:
-            match await self._runner.receive():
+            match await self.runner.receive():
                 case Report() as report:
                     self._reports.append(report)
                     awaits_decision = self.assignment.awaits_decision
@@ -194,13 +188,13 @@ class Relay:
                         sending = tasks.create_task(self._send(Update(self._token)))
                         await asyncio.shield(sending)
                     if awaits_decision:
-                        self._runner.send(self._is_pruned)
+                        self.runner.send(self._is_pruned)
                 case Progress() as progress:
                     self._progress = progress
                 case Commit() as commit:
                     tasks.create_task(self._commit(commit))
                 case SyncPoint() as point:
-                    self._runner.send(await self._regroup(point, tasks))
+                    self.runner.send(await self._regroup(point, tasks))
                 case Listening(pid):
                     self._listener = pid
                 case ended:
@@ -217,7 +211,7 @@ class Relay:
         try:
             if isinstance(end, Outcome):
                 end = await self._examine_scratch(end)
-            await self._examine_gpus(end)
+            await self.examine_gpus(end)
         except (GpuTrouble, ScratchFull, Unfit):
             await self._flush_log()
             raise
@@ -232,7 +226,7 @@ class Relay:
 
     async def _last_update(self, update: Update) -> Update:
         """Add the rest of the log and the unsent reports, which saves them a round trip."""
-        while len(log := self._runner.log.read()) == CHUNK_BYTES:
+        while len(log := self.runner.log.read()) == CHUNK_BYTES:
             await self._send(Update(self._token, log))
         if update.end:
             await self._check_files(before_saving=True)
@@ -254,7 +248,7 @@ class Relay:
                 return
             wake.clear()
             await self._check_files(before_saving=False)
-            while (log := self._runner.log.read()) or self._reports or self._progress:
+            while (log := self.runner.log.read()) or self._reports or self._progress:
                 await self._send(Update(self._token, log))
                 if len(log) < CHUNK_BYTES or is_over.is_set():
                     break
@@ -264,7 +258,7 @@ class Relay:
         update = Update(self._token, checkpoint=commit.position)
         folders = self._trials[self.assignment.key]
         await self._send(await folders.upload(update, self._call, commit.open_files))
-        self._runner.answer_commit()
+        self.runner.answer_commit()
 
     # Sync points, for a larger group
 
@@ -276,7 +270,7 @@ class Relay:
             for key, news in point.news.items()
             if news.end
         }
-        takes_more = point.takes_more and not (self._is_asked_to_save or self._must_yield())
+        takes_more = point.takes_more and not (self._is_asked_to_save or self.must_yield())
         if ends and self._sending_ends:
             await self._sending_ends
         lineup = await self._send_rounds(self._updates(point.news), takes_more, tuple(ends))
@@ -323,7 +317,7 @@ class Relay:
         async def call(takes_more: bool, leaving: tuple[TrialKey, ...]) -> Lineup:
             await self._check_files(before_saving=any(each.manifest is not None for each in batch))
             sent = tuple(map(self._with_environment, batch))
-            return await self._link.call(Round(self._token, sent, takes_more, leaving))
+            return await self.link.call(Round(self._token, sent, takes_more, leaving))
 
         batch: list[Update] = []
         bytes_left = CHUNK_BYTES
@@ -340,7 +334,7 @@ class Relay:
 
     async def _flush_log(self) -> None:
         """Send the process's output. The master appends it to the log of every running trial."""
-        while log := self._runner.log.read():
+        while log := self.runner.log.read():
             await self._send(Update(self._token, log))
 
     async def _send(self, update: Update) -> None:
@@ -352,7 +346,7 @@ class Relay:
             await self._call(self._with_environment(update))
 
     async def _call(self, update: Update) -> None:
-        call = self._link.call(update)
+        call = self.link.call(update)
         decision = await (self._extending_deadline(call) if self._deadline else call)
         if decision.stale and self._is_alone:  # a group learns of stopped trials from its `Lineup`
             raise Stale
@@ -376,16 +370,16 @@ class Relay:
 
         Raise `Unfit` if a trial has imported another version of a library than its step uses.
         """
-        await self._project.watch.check(before_saving=before_saving)
-        for path in self._runner.noted(EDITED):
-            raise Edited(self._project.on_head_node(path))
-        await self._runner.usage.check(before_saving=before_saving)
+        await self.project.watch.check(before_saving=before_saving)
+        for path in self.runner.noted(EDITED):
+            raise Edited(self.project.on_head_node(path))
+        await self.runner.usage.check(before_saving=before_saving)
 
     def _with_environment(self, update: Update) -> Update:
         """Add the library versions, as of the last `_check_files`, to a checkpoint or an end."""
         if update.checkpoint is None and update.end is None:
             return update
-        return replace(update, environment=self._runner.usage.environment)
+        return replace(update, environment=self.runner.usage.environment)
 
     async def _examine_scratch(self, end: Outcome, *keys: TrialKey) -> Outcome:
         """Raise `ScratchFull` if others filled the disk for the given trials (by default, all).
@@ -394,8 +388,8 @@ class Relay:
         """
         if end.error is None:
             return end
-        own = (*(self._trials[key].own for key in keys or self._trials), self._runner.workspace)
-        why = await asyncio.to_thread(self._scratch.examine, end.error, own, self._overflows_before)
+        own = (*(self._trials[key].own for key in keys or self._trials), self.runner.workspace)
+        why = await asyncio.to_thread(self.scratch.examine, end.error, own, self._overflows_before)
         return replace(end, error=f"{end.error.rstrip()}\n{why}") if why else end
 
 

@@ -1,4 +1,4 @@
-"""Starting runners, talking to them, and ending them."""
+"""Starting runners, talking to them, reading their output, and ending them."""
 
 from __future__ import annotations
 
@@ -22,16 +22,17 @@ from dasktrain import disk
 from dasktrain.errors import InputError
 from dasktrain.isolation import roots
 from dasktrain.isolation.patches.notes import read_notes, workspace_beside
-from dasktrain.protocol.masking import Mask
+from dasktrain.protocol.file_messages import CHUNK_BYTES
+from dasktrain.protocol.masking import Mask, MaskedStream
 from dasktrain.protocol.runner_messages import LENGTH, Ended, RunnerSetup, encode
 from dasktrain.protocol.slot_messages import Preload
 from dasktrain.protocol.variables import Variables
 from dasktrain.worker.devices import has_rocm_torch
-from dasktrain.worker.runner_log import RunnerLog
 from dasktrain.worker.scratch import Scratch
 from dasktrain.worker.usage import Usage
 
 _KILL_TIMEOUT_SECONDS = 120
+_MAX_BUFFER_BYTES = 2 * CHUNK_BYTES
 _LEAST_DESCRIPTORS, _AMPLE_DESCRIPTORS = 32, 10_240
 THREAD_VARIABLES = (
     *("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"),
@@ -75,6 +76,76 @@ class RunnerDied(Exception):
             how = f"was killed by {name}"
             how += ", perhaps for lack of memory" if exit_code == -signal.SIGKILL else ""
         super().__init__(f"its process {how}")
+
+
+class RunnerLog:
+    """The masked output of a runner and its children, read from a pipe to need no scratch space.
+
+    While the log is streamed, a runner that prints faster than the master receives is blocked. At
+    other times only the tail of the output is kept.
+    """
+
+    def __init__(self, mask: Mask) -> None:
+        self.mask, self._masking = mask, MaskedStream(mask)
+        self.is_between_trials = False
+        """Between trials, `read` also returns a tail that looks like the start of a secret."""
+        self._descriptor, self.writing_end = os.pipe()
+        os.set_blocking(self._descriptor, False)
+        self._buffer = bytearray()
+        self._loop = asyncio.get_running_loop()
+        self._is_listening = self._has_ended = False
+        self.chunk_ready: asyncio.Event | None = None
+        """While the relay streams the log: an event that is set once a full chunk is buffered."""
+        self._listen(True)
+
+    def read(self) -> bytes:
+        """Remove and return up to `CHUNK_BYTES` of the buffered output, without blocking."""
+        while len(self._buffer) < CHUNK_BYTES and self._take():
+            pass
+        if len(self._buffer) < CHUNK_BYTES and (self._has_ended or self.is_between_trials):
+            self._buffer += self._masking.flush()
+        part = bytes(self._buffer[:CHUNK_BYTES])
+        del self._buffer[:CHUNK_BYTES]
+        self._listen(not self._has_ended)
+        return part
+
+    def tail(self, size: int) -> str:
+        """Drain the output, and return its last `size` bytes for an error message."""
+        text = b""
+        while part := self.read():
+            text = (text + part)[-size:]
+        return text.decode(errors="replace")
+
+    def close(self) -> None:
+        self._listen(False)
+        self._has_ended = True
+        if self._descriptor >= 0:
+            os.close(self._descriptor)
+            self._descriptor = -1
+
+    def _take(self) -> bool:
+        try:
+            data = b"" if self._has_ended else os.read(self._descriptor, 1 << 16)
+        except BlockingIOError:
+            return False
+        self._buffer += self._masking.feed(data)
+        self._has_ended = not data
+        return bool(data)
+
+    def _on_output(self) -> None:
+        self._take()
+        if self.chunk_ready is None:
+            del self._buffer[:-_MAX_BUFFER_BYTES]
+        elif len(self._buffer) >= CHUNK_BYTES:
+            self.chunk_ready.set()
+        self._listen(not self._has_ended and len(self._buffer) <= _MAX_BUFFER_BYTES)
+
+    def _listen(self, wanted: bool) -> None:
+        if wanted and not self._is_listening:
+            self._loop.add_reader(self._descriptor, self._on_output)
+        elif self._is_listening and not wanted:
+            self._loop.remove_reader(self._descriptor)
+        self._is_listening = wanted
 
 
 class Runner:

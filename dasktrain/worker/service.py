@@ -51,56 +51,6 @@ class NodeContext:
     is_in_the_master: bool = False
 
 
-class Session:
-    """A node's membership in a run, from its `Hello` until it leaves or loses the master."""
-
-    def __init__(
-        self, link: Link, node_context: NodeContext, address: str, others_wait: Callable[[], bool]
-    ) -> None:
-        """`address` is the address by which the scheduler knows the Dask worker."""
-        self.slots = Slots(
-            link, node_context.scratch, node_context.runners, node_context.say, others_wait
-        )
-        self._link, self._context, self._address = link, node_context, address
-        self._others_wait = others_wait
-        self._name = f"{node_context.offer.host}-{secrets.token_hex(4)}"
-        self._closing: asyncio.Task[None] | None = None
-
-    async def run(self) -> str:
-        """Join the master and serve it until told to leave. Returns the master's reason.
-
-        Raises `OSError` or `MasterError` if the master is lost.
-        """
-        link, node_context = self._link, self._context
-        try:
-            async with asyncio.timeout(_HELLO_SECONDS):
-                timeout = await link.call(Hello(self._name, node_context.offer, self._address))
-            node_context.say(f"joined {link.address} with {node_context.offer}")
-            while True:
-                # The master's own node has no timeout. If their shared process was suspended, as by
-                # Ctrl-Z, the master has not been lost.
-                async with asyncio.timeout(None if node_context.is_in_the_master else timeout):
-                    instructions = await link.call(Beat(self._name, self._others_wait()))
-                self.slots.revoke(instructions.revoked)
-                if instructions.save:
-                    self.slots.ask_to_save()
-                if instructions.leave:
-                    return instructions.leave
-                if instructions.unknown:
-                    raise ConnectionError("it had declared this node lost")
-        except asyncio.CancelledError:
-            await self.slots.end_trials()
-            with contextlib.suppress(OSError, MasterError):  # the master notices the loss anyway
-                await asyncio.wait_for(link.call(Goodbye(self._name)), FAREWELL_SECONDS)
-            raise
-
-    async def close(self) -> None:
-        """End the session's slots and runners. The cleanup completes even if this is cancelled."""
-        self._closing = self._closing or asyncio.create_task(self.slots.close())
-        await asyncio.shield(self._closing)
-        self._link.close()
-
-
 class OwnWorker(Worker):
     """A Dask worker that dasktrain itself has started, for one session."""
 
@@ -108,6 +58,8 @@ class OwnWorker(Worker):
 
 
 class NodeService:
+    """Serves the master in sessions, each from a `Hello` until the node leaves or loses it."""
+
     def __init__(self, worker: Worker, plugin_name: str) -> None:
         self._worker, self._name = worker, plugin_name
         self._cleanup = contextlib.ExitStack()
@@ -118,15 +70,15 @@ class NodeService:
         except BaseException:
             self._cleanup.close()
             raise
-        self.session = self._new_session()
+        self._new_session()
         self.serving = asyncio.create_task(
-            self.session.run() if is_own else self._serve_and_rejoin()
+            self._run_session() if is_own else self._serve_and_rejoin()
         )
         """The task that serves the master: for one session in an `OwnWorker`, else for many."""
 
     async def serve(self, request: bytes) -> None:
         with contextlib.suppress(MasterGone):  # Dask must not count the task as failed
-            await self.session.slots.serve(pickle.loads(request))
+            await self.slots.serve(pickle.loads(request))
 
     async def close(self) -> None:
         self._closing = self._closing or asyncio.create_task(self._close())
@@ -134,17 +86,53 @@ class NodeService:
 
     async def _close(self) -> None:
         if self._context.offer.is_shared and self._worker.status is Status.closing:
-            await self.session.slots.let_trials_save()
+            await self.slots.let_trials_save()
         self.serving.cancel()
         await asyncio.wait([self.serving])
-        await self.session.close()
+        await self._end_session()
         await asyncio.to_thread(self._cleanup.close)
 
-    def _new_session(self) -> Session:
-        worker = self._worker
+    def _new_session(self) -> None:
+        worker, context = self._worker, self._context
         link = Link(worker.scheduler.address, worker.connection_args, self._name)
-        address = worker.contact_address or worker.address
-        return Session(link, self._context, address, self._others_wait)
+        self.slots = Slots(link, context.scratch, context.runners, context.say, self._others_wait)
+        self._ending: asyncio.Task[None] | None = None
+
+    async def _run_session(self) -> str:
+        """Join the master and serve it until told to leave. Returns the master's reason.
+
+        Raises `OSError` or `MasterError` if the master is lost.
+        """
+        link, node_context = self.slots.link, self._context
+        name = f"{node_context.offer.host}-{secrets.token_hex(4)}"
+        address = self._worker.contact_address or self._worker.address
+        try:
+            async with asyncio.timeout(_HELLO_SECONDS):
+                timeout = await link.call(Hello(name, node_context.offer, address))
+            node_context.say(f"joined {link.address} with {node_context.offer}")
+            while True:
+                # The master's own node has no timeout. If their shared process was suspended, as by
+                # Ctrl-Z, the master has not been lost.
+                async with asyncio.timeout(None if node_context.is_in_the_master else timeout):
+                    instructions = await link.call(Beat(name, self._others_wait()))
+                self.slots.revoke(instructions.revoked)
+                if instructions.save:
+                    self.slots.ask_to_save()
+                if instructions.leave:
+                    return instructions.leave
+                if instructions.unknown:
+                    raise ConnectionError("it had declared this node lost")
+        except asyncio.CancelledError:
+            await self.slots.end_trials()
+            with contextlib.suppress(OSError, MasterError):  # the master notices the loss anyway
+                await asyncio.wait_for(link.call(Goodbye(name)), FAREWELL_SECONDS)
+            raise
+
+    async def _end_session(self) -> None:
+        """End the session's slots and runners. The cleanup completes even if this is cancelled."""
+        self._ending = self._ending or asyncio.create_task(self.slots.close())
+        await asyncio.shield(self._ending)
+        self.slots.link.close()
 
     def _others_wait(self) -> bool:
         """Whether tasks that are not this run's wait for a thread of the worker."""
@@ -173,16 +161,16 @@ class NodeService:
         """Join again after each loss, for as long as the master is on the scheduler."""
         while True:
             try:
-                why = await self.session.run()
+                why = await self._run_session()
                 break
             except MasterGone as gone:
                 why = str(gone)
                 break
             except (OSError, MasterError) as error:
                 self._context.say(f"lost the master ({error!r}); its trials here were ended")
-            await self.session.close()
+            await self._end_session()
             await asyncio.sleep(_REJOIN_SECONDS)
-            self.session = self._new_session()
+            self._new_session()
         self._context.say(why)
         self._leaving = asyncio.create_task(self._leave())
         return why

@@ -6,6 +6,7 @@ import asyncio
 import functools
 import time
 from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 
 from dasktrain import disk
 from dasktrain.protocol.link import Link, MasterError
@@ -17,7 +18,6 @@ from dasktrain.protocol.slot_messages import (
     GiveUp,
     GpusFailed,
     SlotRequest,
-    UpdateAndClaim,
 )
 from dasktrain.worker.devices import GpuLocks
 from dasktrain.worker.downloads import Downloads, NodeProject, Unfit
@@ -35,24 +35,20 @@ _MIN_HOLD_SECONDS = 5
 """How long a slot keeps its Dask thread while other tasks wait. Yielding costs a new runner."""
 
 
+@dataclass(eq=False)
 class Slots:
     """Owns the node's devices and runners, for the length of one session."""
 
-    def __init__(
-        self,
-        link: Link,
-        scratch: Scratch,
-        runners: Runners,
-        say: Callable[[str], object],
-        others_wait: Callable[[], bool],
-    ) -> None:
-        self._others_wait = others_wait
-        self._link = link
-        self._scratch = scratch
-        self._runners = runners
-        self._say = say
+    link: Link
+    scratch: Scratch
+    runners: Runners
+    say: Callable[[str], object]
+    others_wait: Callable[[], bool]
+    """Tells whether tasks that are not the run's wait for a thread of the Dask worker."""
+
+    def __post_init__(self) -> None:
         self._gpu_locks = GpuLocks()
-        self._downloads = Downloads(link, scratch)
+        self._downloads = Downloads(self.link, self.scratch)
         self._project: asyncio.Task[NodeProject] | None = None
         self._slots: dict[str, asyncio.Task[None]] = {}
         self._relays: dict[str, Relay] = {}
@@ -74,9 +70,7 @@ class Slots:
         if grace:
             await asyncio.wait(list(self._slots.values()), timeout=grace)
         if late := sum(not self._slots[slot].cancelling() for slot in self._relays):
-            self._say(
-                f"{late} trial(s) had not saved after {grace:g} s; raise the pipeline's grace"
-            )
+            self.say(f"{late} trial(s) had not saved after {grace:g} s; raise the pipeline's grace")
 
     async def end_trials(self) -> None:
         self._closed = True
@@ -91,7 +85,7 @@ class Slots:
         await self.end_trials()
         if self._project and not self._project.cancelled() and not self._project.exception():
             self._project.result().watch.close()
-        for folder in self._scratch.root.glob("project-*"):
+        for folder in self.scratch.root.glob("project-*"):
             await asyncio.to_thread(disk.remove, folder, ignore_errors=True)
 
     def revoke(self, slots: Iterable[str]) -> None:
@@ -110,7 +104,7 @@ class Slots:
             task.result()
 
     async def _run_slot(self, request: SlotRequest) -> None:
-        if not await self._link.call(Begin(request.slot)):
+        if not await self.link.call(Begin(request.slot)):
             return
         try:
             if in_use := self._gpu_locks.take(request.gpu_ids, request.gpus):
@@ -122,9 +116,9 @@ class Slots:
         except Stale:
             return
         except GpuTrouble as trouble:
-            await self._link.call(GpusFailed(request.slot, trouble.causes, trouble.kind))
+            await self.link.call(GpusFailed(request.slot, trouble.causes, trouble.kind))
         except Edited as edited:
-            await self._link.call(FileEdited(request.slot, str(edited)))
+            await self.link.call(FileEdited(request.slot, str(edited)))
         except (Unfit, ScratchFull, MasterError, OSError) as error:
             if isinstance(error, OSError) and (
                 isinstance(error, ConnectionError) or not error.errno
@@ -132,12 +126,12 @@ class Slots:
                 raise  # the link to the master failed, which the node's heartbeat deals with
             cause, may_pass = str(error), isinstance(error, ScratchFull)
             if isinstance(error, OSError):
-                cause = f"{error.filename or self._scratch.root}: {error.strerror}"
+                cause = f"{error.filename or self.scratch.root}: {error.strerror}"
                 may_pass = error.errno in (*disk.FULL, *disk.TRANSIENT)
             if cause not in self._reported_causes:
                 self._reported_causes.add(cause)
-                self._say(f"this node cannot do the step: {cause}")
-            await self._link.call(GiveUp(request.slot, cause, may_pass))
+                self.say(f"this node cannot do the step: {cause}")
+            await self.link.call(GiveUp(request.slot, cause, may_pass))
 
     async def _run_trials(self, request: SlotRequest) -> None:
         if self._project is None or (self._project.done() and self._project.exception()):
@@ -147,18 +141,17 @@ class Slots:
             project.code, request.cpus, request.gpu_ids, project.mirror, variables=project.variables
         )
         settings = (setup, request.preload, request.fresh_process)
-        claim = Claim(request.slot)
         await self._retire_warm(keep=settings)
         runner = self._take_warm(settings)
-        examine_gpus = functools.partial(examine, request.gpus, self._runners, setup)
+        examine_gpus = functools.partial(examine, request.gpus, self.runners, setup)
         is_idle = False
         try:
             runner = await self._ready_runner(runner, setup, request, project)
-            assignment = await self._link.call(claim)
+            assignment = await self.link.call(Claim(request.slot))
             may_yield_from = time.monotonic() + _MIN_HOLD_SECONDS
 
             def must_yield() -> bool:
-                return time.monotonic() > may_yield_from and self._others_wait()
+                return time.monotonic() > may_yield_from and self.others_wait()
 
             while assignment is not None:
                 if not runner.is_alive:
@@ -166,8 +159,8 @@ class Slots:
                 relay = self._relays[request.slot] = Relay(
                     assignment,
                     runner,
-                    self._link,
-                    self._scratch,
+                    self.link,
+                    self.scratch,
                     self._downloads,
                     project,
                     fresh_process=request.fresh_process,
@@ -179,14 +172,14 @@ class Slots:
                 finally:
                     del self._relays[request.slot]
                 if self._closed:
-                    await self._link.call(update)
+                    await self.link.call(update)
                     return
                 if runner.is_stuck:
                     raise Unfit("a trial's process cannot be killed; is its GPU driver hanging?")
                 if must_yield():
-                    await self._link.call(update)
+                    await self.link.call(update)
                     break
-                assignment = await self._link.call(UpdateAndClaim(update, claim))
+                assignment = await self.link.call(Claim(request.slot, update))
             is_idle = runner.is_alive
         finally:
             if runner and is_idle and not request.gpu_ids:  # an idle runner would hold GPU memory
@@ -206,12 +199,12 @@ class Slots:
             if runner is None or not runner.is_alive:
                 if runner:
                     await runner.close()
-                runner = await self._runners.start(setup, preload=request.preload)
+                runner = await self.runners.start(setup, preload=request.preload)
             try:
                 if request.probes_gpus and request.gpu_ids:
                     await check_gpus(runner)
                 if (problem := await runner.ask(Probe(request.descs))) is None:
-                    await runner.usage.probed(request, project, self._link)
+                    await runner.usage.probed(request, project, self.link)
             except RunnerDied as died:
                 log = runner.log.tail(2000)
                 problem = f"{died} while it imported the step's code\n{log}".rstrip()

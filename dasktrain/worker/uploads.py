@@ -1,7 +1,8 @@
-"""Sending the files of a trial's folder that the master does not have yet."""
+"""A trial's own folder and its parent's on a node, and the upload of what has changed."""
 
 from __future__ import annotations
 
+import asyncio
 import contextlib
 import copy
 import errno
@@ -11,15 +12,21 @@ import stat
 import tempfile
 import zipfile
 import zlib
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Collection, Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import IO
 
+from dasktrain import disk
 from dasktrain.disk import audience, sha256_of, stamp_of
 from dasktrain.protocol import folder_layout
-from dasktrain.protocol.file_messages import CHUNK_BYTES, Chunk, FileRef, FileSum
+from dasktrain.protocol.attempt_types import Assignment
+from dasktrain.protocol.file_messages import CHUNK_BYTES, Chunk, FileRef
+from dasktrain.protocol.lease_messages import Update
 from dasktrain.protocol.masking import Mask
-from dasktrain.protocol.trial_files import LOG, TRIALS_OWN_LOG, is_part_of
+from dasktrain.protocol.trial_files import LOG, TRIALS_OWN_LOG, inside, is_part_of
+from dasktrain.worker.downloads import Downloads
+from dasktrain.worker.scratch import Scratch
 
 _FAULTS_OF_THE_TRIAL = (errno.ELOOP, errno.EACCES, errno.ENAMETOOLONG, errno.ENOTDIR, errno.EEXIST)
 _MAX_NAME_BYTES = 2048
@@ -30,25 +37,71 @@ class UnsavableFolder(Exception):
     """The trial has put something in its folder that cannot be saved. The message says what."""
 
 
+class TrialFolders:
+    def __init__(self, assignment: Assignment, scratch: Scratch, mask: Mask) -> None:
+        self._assignment, self._mask = assignment, mask
+        self.own, self.parent = scratch.new_path("trial"), scratch.new_path("parent")
+        self.remarks: dict[str, None] = {}
+        """The worker's messages for the end of the trial's log, as an ordered set."""
+        self._uploads = Uploads(self.own, mask)
+
+    @property
+    def closing_lines(self) -> bytes:
+        lines = "".join(f"dasktrain: {line}\n" for line in self.remarks)
+        return self._mask.log(lines.encode(errors="backslashreplace"))
+
+    async def fetch(self, downloads: Downloads) -> None:
+        assignment = self._assignment
+        if assignment.files:
+            await downloads.trial_folder(assignment.files, self.own)
+            self._uploads.manifest = {file.name: file for file in assignment.files}
+        if assignment.parent is not None or assignment.candidates:
+            self.parent.mkdir()
+        if files := assignment.parent_files:
+            await downloads.cached([(file, inside(self.parent, file.name)) for file in files])
+            folder_layout.restore(self.parent, for_a_trial=False)
+
+    async def upload(
+        self,
+        update: Update,
+        send: Callable[[Update], Awaitable[object]],
+        open_files: Collection[str] = (),
+    ) -> Update:
+        """Send the changed files. Returns `update`, with their last batch and the manifest."""
+        if not self.own.exists():
+            return replace(update, manifest={})
+        batches = self._uploads.batches(open_files)
+        while True:
+            chunks, is_last = await asyncio.to_thread(next, batches)
+            if is_last:
+                break
+            await send(Update(update.token, chunks=chunks, trial=update.trial))
+        for name, target in self._uploads.external_links.items():
+            line = f"the link {name} leaves trial.folder, so {target} is not saved with it"
+            self.remarks[line] = None
+        for name in sorted(self._uploads.masked):
+            self.remarks[f"{name} held a secret, and is stored with stars in its place"] = None
+        return replace(update, chunks=chunks, manifest=self._uploads.manifest)
+
+    async def remove(self) -> None:
+        """Delete both folders. `Scratch.close` removes whatever cannot be deleted now."""
+        for folder in (self.own, self.parent):
+            if folder.exists():
+                await asyncio.to_thread(disk.remove, folder, ignore_errors=True)
+
+
 class Uploads:
+    """Finds the files of a trial's folder that the master does not have yet."""
+
     def __init__(self, folder: Path, mask: Mask) -> None:
         self._folder, self._mask = folder, mask
         self.masked: set[str] = set()
         """The names of the files in which a secret was masked."""
         self._stamps: dict[str, tuple[int, ...]] = {}
         """The size and times of each uploaded file. A file without a stamp is compared by hash."""
-        self.manifest: dict[str, FileSum] = {}
-        """Every file of the folder, once `batches` has been read to its end."""
+        self.manifest: dict[str, FileRef] = {}
+        """The files that the master has, and so all of them once `batches` has been exhausted."""
         self.external_links: dict[str, str] = {}
-
-    def assume_sent(self, files: Sequence[FileRef]) -> None:
-        """Record that the master already has these files, so that they are sent only if changed."""
-        self.manifest = {
-            file.name: FileSum(
-                file.size, file.sha256, file.mtime_ns, file.executable, file.audience
-            )
-            for file in files
-        }
 
     def batches(self, open_files: Collection[str]) -> Iterator[tuple[tuple[Chunk, ...], bool]]:
         """Yield the changed files in batches of about `CHUNK_BYTES`, each with an is-last flag."""
@@ -101,7 +154,7 @@ class Uploads:
             digest.update(data)
             yield Chunk(stored, offset, data, zlib.crc32(data))
             offset += len(data)
-        self.manifest[stored] = _sum(status, offset, digest.hexdigest())
+        self.manifest[stored] = _entry(stored, status, offset, digest.hexdigest())
         if file.held_a_secret:
             self.masked.add(stored)
 
@@ -160,13 +213,14 @@ class _MaskedFile:
                 return
 
 
-def _sum(status: os.stat_result, size: int, sha256: str) -> FileSum:
+def _entry(name: str, status: os.stat_result, size: int, sha256: str) -> FileRef:
     executable = bool(status.st_mode & stat.S_IXUSR)
-    return FileSum(size, sha256, status.st_mtime_ns, executable, audience(status.st_mode))
+    return FileRef(name, size, sha256, status.st_mtime_ns, executable, audience(status.st_mode))
 
 
-def _still_is(known: FileSum, path: Path, status: os.stat_result) -> bool:
-    return known == _sum(status, status.st_size, known.sha256) and sha256_of(path) == known.sha256
+def _still_is(known: FileRef, path: Path, status: os.stat_result) -> bool:
+    now = _entry(known.name, status, status.st_size, known.sha256)
+    return known == now and sha256_of(path) == known.sha256
 
 
 def _file_system_time(folder: Path) -> int:

@@ -97,10 +97,8 @@ class Usage:
             unstored = read_notes(self._guard_notes, UNSTORED)
             reads = [Read(self._project.name_of(path), None) for path in unstored]
             listed: list[str] = []
-            events, notes = (
-                self.kernel.take(),
-                self._notes.read(),
-            )  # events first, or a watch is missed
+            events = self.kernel.take()  # before the notes, or a watch is missed
+            notes = self._notes.read()
             if all(note[0] in (observer.FORKED, observer.WATCHED) for note in notes):
                 self._take(notes, reads, listed)  # cheap notes need no thread
             else:

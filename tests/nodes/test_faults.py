@@ -8,7 +8,7 @@ import psutil
 import pytest
 
 from dasktrain.protocol.attempt_types import Outcome, Position, Report
-from dasktrain.protocol.file_messages import Chunk, FileSum
+from dasktrain.protocol.file_messages import Chunk, FileRef
 from dasktrain.protocol.join_file import JoinFile
 from dasktrain.protocol.lease_messages import Update
 from dasktrain.protocol.link import Link
@@ -126,10 +126,10 @@ def test_an_update_with_a_token_that_does_not_hold_changes_nothing(functions):
         "an old token",
         b"late",
         (report,),
-        (chunk,),
-        {"late.txt": FileSum(0, "", 0, False)},
-        Position(1),
-        end,
+        chunks=(chunk,),
+        manifest={"late.txt": FileRef("late.txt", 0, "")},
+        checkpoint=Position(1),
+        end=end,
     )
     assert asyncio.run(send(late)).stale
     assert (functions.events("fit"), files_of(functions.out / "workers")) == before

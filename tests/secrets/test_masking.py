@@ -30,7 +30,7 @@ def uploaded(folder, mask=MASK):
         assert chunk.offset == len(files.setdefault(chunk.name, b""))
         files[chunk.name] += chunk.data
     sums = {name: (len(data), hashlib.sha256(data).hexdigest()) for name, data in files.items()}
-    assert {name: tuple(file[:2]) for name, file in sender.manifest.items()} == sums
+    assert {name: (file.size, file.sha256) for name, file in sender.manifest.items()} == sums
     return files
 
 

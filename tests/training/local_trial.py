@@ -9,9 +9,8 @@ import torch
 
 from dasktrain.errors import Pruned
 from dasktrain.project.code import ProjectCode
-from dasktrain.protocol.attempt_types import Assignment
+from dasktrain.protocol.attempt_types import Assignment, TrialInfo
 from dasktrain.protocol.runner_messages import GangInfo
-from dasktrain.protocol.trial_info import TrialInfo
 from dasktrain.record import Record
 from dasktrain.runner.trial import Trial
 from dasktrain.training import entry

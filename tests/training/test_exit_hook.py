@@ -12,7 +12,7 @@ import torch
 
 from dasktrain import stop_signal
 from dasktrain.errors import Paused, Pruned, Stopped, TrialError
-from dasktrain.protocol.trial_info import TrialInfo
+from dasktrain.protocol.attempt_types import TrialInfo
 from tests.harness import ROOT
 
 

@@ -13,8 +13,7 @@ from dasktrain.protocol.masking import Mask
 from dasktrain.protocol.runner_messages import Commit, Ended, News, RunTrial, SyncPoint
 from dasktrain.worker.gang_member import Stale
 from dasktrain.worker.relay import Relay
-from dasktrain.worker.runner_log import RunnerLog
-from dasktrain.worker.runners import RunnerDied
+from dasktrain.worker.runners import RunnerDied, RunnerLog
 from dasktrain.worker.scratch import Scratch
 
 DONE = Outcome(performance={"loss": 1.0})

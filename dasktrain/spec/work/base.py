@@ -102,6 +102,11 @@ class Work(ABC):
         return references_in(self.desc)
 
     @property
+    def entry_module(self) -> str | None:
+        """The user's module that a runner imports first, if the work starts in user code."""
+        return None
+
+    @property
     def example_line(self) -> list[str]:
         """The argv of the work's subprocess, if it has one, with placeholders for local paths."""
         return []

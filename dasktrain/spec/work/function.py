@@ -35,6 +35,10 @@ class FunctionWork(Work):
         """The function's import name, or the name of its pickle."""
         return str(self.desc["function"])
 
+    @property
+    def entry_module(self) -> str:
+        return self.reference.partition(":")[0]
+
     def problems(self, step: Mapping[str, Any], *, evaluates: bool) -> Iterator[Problem]:
         from dasktrain.spec.schema.settings import is_reference
 
