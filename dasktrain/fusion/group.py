@@ -19,6 +19,7 @@ from dasktrain.protocol.runner_messages import Regroup, RunnerSetup, RunTrial, S
 from dasktrain.runner.channel import WorkerChannel
 from dasktrain.spec.schema.trainer import Trainer
 from dasktrain.spec.work import TrainerWork
+from dasktrain.training.devices import switched
 
 _SYNC_SECONDS = 1.0
 """Reports that need no decision from the pruner are held back for this long."""
