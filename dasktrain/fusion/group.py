@@ -28,9 +28,8 @@ from dasktrain.protocol.runner_messages import (
     SyncPoint,
 )
 from dasktrain.runner.channel import WorkerChannel
-from dasktrain.runner.failures import failure
 from dasktrain.runner.reports import final_metrics
-from dasktrain.runner.running_trial import RunningTrial
+from dasktrain.runner.running_trial import RunningTrial, failure
 from dasktrain.spec.schema.trainer import Trainer
 from dasktrain.spec.work import TrainerWork
 from dasktrain.training.devices import set_up_replica, switched
