@@ -14,13 +14,12 @@ _SHOWN_OPTIONS = 40
 
 
 def pipeline_text(script: Path, facts: ScriptFacts) -> str:
-    objective = facts.objective
     lines = [
         "steps:",
         "  - name: sweep",
         "    type: search",
         "    command:",
-        *(f"      {line}" for line in _command(script, facts, objective)),
+        *(f"      {line}" for line in _command(script, facts)),
         *(f"    {line}" for line in _space(facts)),
         *(f"    {line}" for line in _objectives(facts)),
         "    trials: 8",
@@ -38,7 +37,7 @@ def _argument(name: str, value: str, facts: ScriptFacts) -> str:
     return f"{name}={value}" if facts.uses_hydra else f"--{name}={value}"
 
 
-def _command(script: Path, facts: ScriptFacts, objective: str) -> Iterator[str]:
+def _command(script: Path, facts: ScriptFacts) -> Iterator[str]:
     interpreter = {".py": "torchrun" if facts.needs_ranks else "python", ".sh": "bash"}
     start = interpreter.get(script.suffix)
     line = shlex.join([start, str(script)] if start else [f"./{script}"])
@@ -51,7 +50,7 @@ def _command(script: Path, facts: ScriptFacts, objective: str) -> Iterator[str]:
     elif facts.takes_only_wandb_config:
         yield "args: wandb"
     if not facts.score_has_sign:
-        yield f"patterns: {{{objective}: '{facts.score} +(\\S+)'}}"
+        yield f"patterns: {{{facts.objective}: '{facts.score} +(\\S+)'}}"
     resume = '"--resume={checkpoint}"  # the script shows no such option; look for its own'
     if option := _named(facts.options, "resume.*|ckpt[_-]path|checkpoint|restore.*"):
         resume = json.dumps(_argument(option, "{checkpoint}", facts))
@@ -59,7 +58,7 @@ def _command(script: Path, facts: ScriptFacts, objective: str) -> Iterator[str]:
         resume = f"--{switch}"
     yield "# To resume after a kill and to keep the model, name the files that the script saves:"
     if facts.saved_files:
-        yield f"# (its source names {', '.join(facts.saved_files)}, perhaps within a folder)"
+        yield f"# (the script mentions {', '.join(facts.saved_files)}; add the folder, if any)"
     checkpoint = _named(facts.saved_files, r".*(last|ckpt|checkpoint).*")
     model = _named(facts.saved_files, r".*(best|model|final).*")
     yield f"# checkpoint: {checkpoint or model or 'last.pt'}"
