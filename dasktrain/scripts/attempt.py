@@ -20,10 +20,9 @@ from dasktrain.protocol.trial_files import EARLIER_MODELS
 from dasktrain.runner.running_trial import RunningTrial
 from dasktrain.scripts import params
 from dasktrain.scripts.hooks import installing
-from dasktrain.scripts.launchers import killing_signal
 from dasktrain.scripts.listener import Listener
 from dasktrain.scripts.monitor import Monitor
-from dasktrain.scripts.process import Process, variables_for
+from dasktrain.scripts.process import Process, killing_signal, variables_for
 from dasktrain.scripts.saving import resuming
 from dasktrain.scripts.saving.history import dump_outcome, load_outcome
 from dasktrain.scripts.saving.resuming import Restart

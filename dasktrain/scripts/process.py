@@ -1,9 +1,10 @@
-"""A command's process, with all that it starts."""
+"""A command's processes: starting them, stopping its ranks, and explaining how they ended."""
 
 from __future__ import annotations
 
 import contextlib
 import os
+import re
 import select
 import shutil
 import signal
@@ -20,7 +21,6 @@ from dasktrain.ranks import interface_variables, rank_variables, with_a_port
 from dasktrain.runner import linux
 from dasktrain.runner.running_trial import RunningTrial
 from dasktrain.scripts.hooks import installing, launchers
-from dasktrain.scripts.launchers import Ranks
 from dasktrain.spec.work import CommandWork
 
 HOOKS = "scripts.hooks.installing"
@@ -30,6 +30,8 @@ _BESIDE_DASKTRAIN = {
     "python3": [sys.executable],
     "torchrun": [sys.executable, "-P", "-m", "torch.distributed.run"],
 }
+_MULTIPROCESSING = re.compile(r"from multiprocessing\.\w+ import ")
+"""The start of the `python -c` code with which `multiprocessing` spawns a process."""
 
 
 def _search_path() -> str:
@@ -43,11 +45,13 @@ def variables_for(
     gang = with_a_port(trial.gang)
     processes = trial.job.assignment.processes or max(1, trial.gpus)
     imports = [str(folder / name) for name in trial.code.import_folders]
+    # dasktrain's `sitecustomize` has to stay ahead of any that the project has.
+    startup, *others = os.environ["PYTHONPATH"].split(os.pathsep)
     variables = {
         **os.environ,
         "PATH": _search_path(),
         "PWD": str(folder),
-        "PYTHONPATH": os.pathsep.join(_startup_first(imports)),
+        "PYTHONPATH": os.pathsep.join([startup, *imports, *others]),
         "DASKTRAIN_HOOKS": HOOKS,
         installing.OTHER_RANKS: str(other_ranks),
         launchers.GPUS: os.environ.get("CUDA_VISIBLE_DEVICES", ""),
@@ -67,12 +71,6 @@ def variables_for(
     elif gang.nodes > 1 and not work.uses_torchrun:
         variables |= rank_variables(gang, 1, 0) | {launchers.RANK_IS_THE_NODES: "1"}
     return variables
-
-
-def _startup_first(imports: list[str]) -> list[str]:
-    """`PYTHONPATH` with dasktrain's `sitecustomize` still ahead of any that the project has."""
-    first, *rest = os.environ["PYTHONPATH"].split(os.pathsep)
-    return [first, *imports, *rest]
 
 
 def missing_program(program: str, *folders: Path) -> str | None:
@@ -95,7 +93,9 @@ class Process:
     def __init__(
         self, words: Sequence[str], folder: Path, variables: Mapping[str, str], output: Path
     ) -> None:
-        self._ranks = Ranks(output.with_name("rank-notes"))
+        self._notes = str(output.with_name("rank-notes"))
+        """The file in which the hooks note the command's ranks and launchers."""
+        Path(self._notes).write_bytes(b"")
         self._status: int | None = None
         self._polling = threading.Lock()
         with output.open("wb") as pipe:
@@ -103,7 +103,7 @@ class Process:
                 self._process = subprocess.Popen(
                     [*_BESIDE_DASKTRAIN.get(words[0], words[:1]), *words[1:]],
                     cwd=folder,
-                    env={**variables, **self._ranks.variables},
+                    env={**variables, launchers.NOTES: self._notes},
                     stdin=subprocess.DEVNULL,
                     stdout=pipe,
                     stderr=pipe,
@@ -121,7 +121,7 @@ class Process:
         """The exit status, if any. It is negative if a signal killed the command or a rank."""
         with self._polling:
             if self._status is None and (status := self._process.poll()) is not None:
-                self._status = self._ranks.status_behind(status, list(_ended_orphans()))
+                self._status = self._status_behind(status)
             return self._status
 
     def wait_for(self, descriptors: Iterable[int], seconds: float) -> None:
@@ -142,9 +142,37 @@ class Process:
             with contextlib.suppress(psutil.NoSuchProcess):
                 process.send_signal(number)
 
+    def _status_behind(self, status: int) -> int:
+        """The command's exit status, or that of its failed rank if a signal hides the cause."""
+        orphans = list(_ended_orphans())
+        ranks, sent = dict(self._noted(launchers.RANK)), set(self._noted(launchers.SENT))
+        ends = (*self._noted(launchers.FAILED), *orphans)
+        failures = [end for pid, end in ends if end and pid in ranks and (pid, -end) not in sent]
+        if not status or not failures:
+            return status
+        # The other ranks fail soon after a kill, and may be noticed first.
+        cause = -signal.SIGKILL.value if -signal.SIGKILL in failures else failures[0]
+        # Lightning answers a rank's exception by killing itself.
+        return cause if cause < 0 or status == -signal.SIGKILL else status
+
     def ask_to_end(self) -> None:
-        """Send SIGTERM to the script, or to its ranks if it has a launcher."""
-        self._ranks.stop()
+        """Send SIGTERM to the ranks and scripts below this process, but to nothing that they need.
+
+        A launcher would pass the signal on, and kill its ranks after a time of its own. A script
+        whose loader workers or `tee` are ended fails before it can save.
+        """
+        ranks = set(dict(self._noted(launchers.RANK)))
+        waiting = {pid for pid, is_one in dict(self._noted(launchers.LAUNCHER)).items() if is_one}
+        chosen = list(_to_stop(psutil.Process(), ranks, waiting, is_handled=False))
+        with contextlib.suppress(OSError):  # the disk is full
+            for process in (psutil.Process(), *chosen):
+                launchers.add_note(self._notes, launchers.STOPPED, process.pid)
+        for process in chosen:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.terminate()
+
+    def _noted(self, kind: str) -> list[tuple[int, int]]:
+        return launchers.read_notes(self._notes, kind)
 
     def close(self) -> None:
         while self.descendants():
@@ -154,8 +182,67 @@ class Process:
             os.close(descriptor)
 
 
+def killing_signal(status: int, work: CommandWork, rank_status: int | None) -> int | None:
+    """The signal that killed the command, or killed a rank that the command launched.
+
+    `status` is `Process.status`, and `rank_status` is `Output.rank_status`.
+    """
+    if status > 0 and rank_status is not None:
+        status = rank_status
+    if work.uses_a_shell and status - 128 in list(signal.Signals):
+        return status - 128
+    programs = map(os.path.basename, work.words("run"))
+    if "deepspeed" in programs and 256 - status in list(signal.Signals)[1:]:  # 255 is exit(-1)
+        return 256 - status
+    return -status if status < 0 else None
+
+
 def _ended_orphans() -> Iterator[tuple[int, int]]:
     """Collect the adopted processes that have ended, and yield the id and status of each."""
     with contextlib.suppress(ChildProcessError):
         while (ended := os.waitpid(-1, os.WNOHANG))[0]:
             yield ended[0], os.waitstatus_to_exitcode(ended[1])
+
+
+def _to_stop(
+    parent: psutil.Process, ranks: set[int], launcher_ids: set[int], *, is_handled: bool
+) -> Iterator[psutil.Process]:
+    """The processes to send SIGTERM, parents first. `is_handled`: an ancestor has a handler."""
+    for process in parent.children():
+        with contextlib.suppress(psutil.NoSuchProcess, psutil.AccessDenied, FileNotFoundError):
+            if process.pid in launcher_ids and process.children():
+                yield from _to_stop(process, ranks, launcher_ids, is_handled=False)
+                continue
+            is_python = os.path.basename(process.exe()).startswith(("python", "pypy"))
+            listens = _catches_sigterm(process)
+            if process.pid not in ranks and is_python and _is_a_worker(process, parent):
+                is_chosen = False
+            elif is_handled:
+                is_chosen = is_python and listens
+            else:
+                is_chosen = is_python or listens or not _reads_a_pipe(process)
+            if is_chosen:
+                yield process
+            is_handled_below = is_handled or (is_chosen and is_python and listens)
+            yield from _to_stop(process, ranks, launcher_ids, is_handled=is_handled_below)
+
+
+def _is_a_worker(process: psutil.Process, parent: psutil.Process) -> bool:
+    """Whether a fork or `multiprocessing` has made the process, as for a loader or a pool."""
+    words = process.cmdline()
+    return words == parent.cmdline() or any(map(_MULTIPROCESSING.match, words))
+
+
+def _catches_sigterm(process: psutil.Process) -> bool:
+    with contextlib.suppress(OSError):  # the process has ended, or this is not Linux
+        status = Path(f"/proc/{process.pid}/status").read_bytes()
+        if caught := re.search(rb"^SigCgt:\s*(\w+)", status, re.MULTILINE):
+            return bool(int(caught[1], 16) >> (signal.SIGTERM - 1) & 1)
+    return False
+
+
+def _reads_a_pipe(process: psutil.Process) -> bool:
+    """Whether a process is a later stage of a shell pipeline, which ends after the script."""
+    with contextlib.suppress(OSError):
+        return os.readlink(f"/proc/{process.pid}/fd/0").startswith("pipe:")
+    return False

@@ -6,7 +6,8 @@ import psutil
 import pytest
 
 from dasktrain.scripts.hooks.launchers import own_mask
-from dasktrain.scripts.launchers import killing_signal, rank_status_in
+from dasktrain.scripts.process import killing_signal
+from dasktrain.scripts.scores.output import rank_status_in
 from dasktrain.spec.work import CommandWork
 from tests.nodes.test_gpus import unique_ids
 

@@ -2,7 +2,7 @@
 
 A launcher is a process that starts ranks and waits for them: torchrun, `accelerate launch`,
 `deepspeed`, or the caller of `torch.multiprocessing.spawn`. Each note has a kind, a process id and
-a number. `scripts/launchers.py` reads them.
+a number. `scripts/process.py` reads them.
 """
 
 from __future__ import annotations

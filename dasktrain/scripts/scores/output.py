@@ -10,9 +10,11 @@ import sys
 from collections import deque
 from pathlib import Path
 
-from dasktrain.scripts.launchers import rank_status_in
-from dasktrain.scripts.scores.values import LineReader, Values, plain
+from dasktrain.scripts.scores.values import LineReader, Values
 
+_ESCAPES = re.compile(r"\x1b(?:\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b]*(?:\x07|\x1b\\))|[\x00\x08]")
+"""Colours and moves of the cursor."""
+_TORCHRUN_FAILURE = re.compile(r"api\.py:\d+\] failed \(exitcode: (-?\d+)\)")
 _MAX_LINE = 100_000
 _SHOWN_LINES, _SHOWN_WIDTH = 30, 300
 _READS_AT_A_TIME = 4
@@ -56,6 +58,12 @@ def _shortened(line: str) -> str:
     return f"{start.rpartition(' ')[0]} ... {end.partition(' ')[2] or end}"
 
 
+def rank_status_in(line: str) -> int | None:
+    """The exit status of the failed rank, if `line` is where torchrun gives up."""
+    failure = _TORCHRUN_FAILURE.search(line)
+    return int(failure[1]) if failure else None
+
+
 class Output:
     def __init__(self, folder: Path, reader: LineReader | None) -> None:
         self.main, self.other_ranks = _Pipe(folder / "output"), _Pipe(folder / "other-ranks")
@@ -69,7 +77,7 @@ class Output:
         found = []
         for pipe in (self.other_ranks, self.main):
             for raw in pipe.lines(is_over=is_over):
-                line, is_redrawn = plain(raw[:-1]), raw.endswith("\r")
+                line, is_redrawn = _ESCAPES.sub("", raw[:-1]), raw.endswith("\r")
                 self._keep(line, is_redrawn)
                 if self._reader and pipe is self.main and line:
                     found.append(self._reader.read(line, is_redrawn=is_redrawn))

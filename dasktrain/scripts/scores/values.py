@@ -14,7 +14,6 @@ from typing import Any
 
 from dasktrain.spec.schema.command_line import flattened
 
-_ESCAPES = re.compile(r"\x1b(?:\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b]*(?:\x07|\x1b\\))|[\x00\x08]")
 _DIGITS = r"(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d*)?|\.\d+"
 _NUMBER = rf"[-+]?(?:(?:{_DIGITS})(?:e[-+]?\d+)?|nan|inf(?:inity)?)"
 # A value may be in quotes, or printed as a torch or NumPy scalar. A date, a time, a version or a
@@ -68,11 +67,6 @@ class Values:
     """The counter of the script's outermost loop."""
     phase: int | None = None
     """The `Scored.phase` in which a progress bar first showed this score."""
-
-
-def plain(line: str) -> str:
-    """The line without its colours and its moves of the cursor."""
-    return _ESCAPES.sub("", line)
 
 
 def number_in(value: Any) -> float | None:
