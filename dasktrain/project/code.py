@@ -48,7 +48,7 @@ class ProjectCode:
         os.chdir(folder)
         os.environ["PWD"] = str(folder)
         sys.path[:0] = [str(folder / name) for name in ("", *self.import_folders)]
-        return self._install()
+        return StoredImports(str(self.snapshot), str(self.project)).install()
 
     @contextlib.contextmanager
     def borrowed(self) -> Iterator[None]:
@@ -59,7 +59,7 @@ class ProjectCode:
         outdated = any(_differs(sys.modules[name], stored) for name, stored in loaded.items())
         hidden = _unload_packages(loaded) if outdated else {}
         sys.path.insert(0, str(self.project))
-        imports = self._install()
+        imports = StoredImports(str(self.snapshot), str(self.project)).install()
         _borrowed_stack.append(self)
         own = {name: os.environ[name] for name in self.env if name in os.environ}
         os.environ.update(self.env)
@@ -78,11 +78,6 @@ class ProjectCode:
             if outdated or any(map(self._shadows, new.values())):
                 _unload_packages(new)
             sys.modules.update(hidden)
-
-    def _install(self) -> StoredImports:
-        imports = StoredImports(str(self.snapshot), str(self.project))
-        imports.install()
-        return imports
 
     def _loaded(self) -> dict[str, Path]:
         """The stored file of each imported module that the snapshot has a version of."""

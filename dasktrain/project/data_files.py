@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import glob
 import os
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
@@ -24,15 +25,12 @@ def expand(project: Path, named: str) -> list[str]:
 
     The paths are absolute if `named` is, and otherwise relative to the project.
     """
-    path = project / os.path.expanduser(named)
+    pattern = os.path.expanduser(named)
+    path = project / pattern
     matches = [path]
     if not path.exists() and any(mark in named for mark in "*?["):
-        import glob
-
-        pattern = os.path.expanduser(named)
-        matches = [
-            project / found for found in glob.glob(pattern, root_dir=project, recursive=True)
-        ]
+        found = glob.glob(pattern, root_dir=project, recursive=True)
+        matches = [project / name for name in found]
     elif not path.exists():
         siblings = os.listdir(path.parent) if path.parent.is_dir() else []
         hint = (
@@ -47,7 +45,7 @@ def expand(project: Path, named: str) -> list[str]:
     ]
     if not files:
         raise InputError(f'"{named}" holds no file in {project}; correct it, or remove it')
-    if os.path.isabs(os.path.expanduser(named)):
+    if os.path.isabs(pattern):
         return sorted(os.path.normpath(file) for file in files)
     return sorted(os.path.relpath(file, project) for file in files)
 

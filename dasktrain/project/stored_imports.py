@@ -20,7 +20,7 @@ class StoredImports:
     def __init__(self, snapshot: str, project: str) -> None:
         self.snapshot, self.project = snapshot, project
 
-    def install(self) -> None:
+    def install(self) -> StoredImports:
         # Importing linecache and pkgutil takes longer than Python's own start, so it is skipped in
         # a sandbox, which has a real copy of the snapshot.
         places = (os.path.abspath(entry) + os.sep for entry in (*sys.path, ""))
@@ -31,6 +31,7 @@ class StoredImports:
             pkgutil.iter_importer_modules.register(_FolderFinder, _modules_in)  # type: ignore[attr-defined]
         sys.path_hooks.insert(0, self)
         sys.path_importer_cache.clear()
+        return self
 
     def remove(self) -> None:
         sys.path_hooks.remove(self)

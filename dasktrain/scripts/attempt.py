@@ -69,7 +69,7 @@ def run_command(work: CommandWork, trial: RunningTrial) -> Outcome:
 class _Attempt:
     def __init__(self, work: CommandWork, trial: RunningTrial) -> None:
         self._work, self._trial = work, trial
-        self._is_first_node = trial.gang.node_rank == 0
+        self._is_first_node = self._is_monitored = trial.gang.node_rank == 0
         assert trial.sandbox is not None
         self._workspace = Workspace(trial.sandbox, work.paths.values(), trial.folder)
         self._file = MetricsFile(trial.objectives) if "metrics_file" in work.paths else None
@@ -132,9 +132,8 @@ class _Attempt:
 
     def _variables(self) -> dict[str, str]:
         work, trial, workspace = self._work, self._trial, self._workspace
-        assert trial.sandbox is not None
         variables = variables_for(work, trial, workspace.folder, self._output.other_ranks.path)
-        variables |= params.hand_over(work, trial.sandbox, trial.workspace)
+        variables |= params.hand_over(work, workspace.sandbox, trial.workspace)
         saves = [work.paths[key] for key in ("checkpoint", "model") if key in work.paths]
         settings = {
             "folder": str(trial.workspace),
@@ -145,9 +144,9 @@ class _Attempt:
             "objective": next(iter(trial.objectives), None),
             "hint": self._reader.hint,
         }
-        return variables | (
-            {installing.SETTINGS: json.dumps(settings)} if self._is_first_node else {}
-        )
+        if self._is_first_node:
+            variables[installing.SETTINGS] = json.dumps(settings)
+        return variables
 
     # While the script runs
 
@@ -163,7 +162,9 @@ class _Attempt:
                     self._follow(process)
             except (Pruned, Paused, Restart, StoppedForSmoke):
                 process.signal_all(signal.SIGTERM)
-                self._wait_for_exit(process, self._trial.job.assignment.grace, is_monitored=False)
+                self._is_monitored = False
+                self._wait_for_exit(process, self._trial.job.assignment.grace)
+                self._output.read(is_over=True)
                 raise
             if stop_signal.has_come():
                 self._stop_gracefully(process)
@@ -175,16 +176,15 @@ class _Attempt:
             monitor.note_success()
         return process.status
 
-    def _follow(self, process: Process, *, is_monitored: bool = True) -> None:
+    def _follow(self, process: Process) -> None:
         pipes = [self._output.main.descriptor, self._output.other_ranks.descriptor]
         process.wait_for([*pipes, *self._listener.descriptors], _POLL_SECONDS)
-        is_monitored &= self._is_first_node
         for message in self._listener.messages():
-            if is_monitored:
+            if self._is_monitored:
                 self._take(message, process)
                 if self._smoke:
                     self._smoke.end_if_enough()
-        if not is_monitored:
+        if not self._is_monitored:
             self._output.read()
             return
         self._monitor.read()
@@ -249,11 +249,8 @@ class _Attempt:
 
     def _note_first_report(self) -> None:
         source = self._monitor.reports.habits.source
-        if (
-            source
-            and len(self._monitor.scores) > self._monitor.resumed_at
-            and not self._has_reported
-        ):
+        is_new = len(self._monitor.scores) > self._monitor.resumed_at
+        if source and is_new and not self._has_reported:
             self._has_reported = True
             params.confirm(self._work, self._trial)
             print(f"dasktrain: scores come from {SOURCES[source]}", file=sys.stderr)
@@ -271,17 +268,12 @@ class _Attempt:
                 self._monitor.seal_saves()
                 self._monitor.checkpointer.take_the_last(has_succeeded=process.status == 0)
 
-    def _wait_for_exit(
-        self, process: Process, seconds: float, *, is_monitored: bool = True
-    ) -> None:
+    def _wait_for_exit(self, process: Process, seconds: float) -> None:
         deadline = time.monotonic() + seconds
         while process.descendants() and time.monotonic() < deadline:
-            self._follow(process, is_monitored=is_monitored)
-        if not is_monitored:
-            self._output.read(is_over=True)
+            self._follow(process)
 
     def _read_remaining_output(self) -> None:
-        assert self._process is not None
         for message in self._listener.messages():
             if message["kind"] == "logs":
                 self._monitor.take([values_of_log(message)])
@@ -319,7 +311,7 @@ class _Attempt:
         return Outcome(
             reason="pruned",
             where_it_looked=self._where_it_looked(),
-            what_it_read=self._smoke_summary(),
+            what_it_read=self._smoke and self._smoke.summary(),
         )
 
     def _outcome(self, status: int) -> Outcome:
@@ -345,12 +337,9 @@ class _Attempt:
             scored_epoch=scored.epoch if scored else None,
             later_metrics=later,
             where_it_looked=looked,
-            what_it_read=self._smoke_summary(),
+            what_it_read=self._smoke and self._smoke.summary(),
         )
 
     def _where_it_looked(self) -> str | None:
         source, reports = self._file or self._reader, self._monitor.reports
         return explaining.search(self._work, self._trial.objectives, reports, source, self._output)
-
-    def _smoke_summary(self) -> str | None:
-        return self._smoke.summary() if self._smoke else None

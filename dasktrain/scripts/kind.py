@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
-from dasktrain.errors import SettingError
+from dasktrain.errors import Paused, Pruned, SettingError
 from dasktrain.project.code import ProjectCode
 from dasktrain.project.data_files import is_within
 from dasktrain.protocol.attempt_types import Outcome
@@ -56,7 +56,13 @@ def prepare(trial: RunningTrial) -> None:
 
 def entry(work: CommandWork, *, evaluates: bool) -> Callable[[RunningTrial], Outcome]:
     def run(trial: RunningTrial) -> Outcome:
-        with params.confirmed(work, trial):
-            return run_command(work, trial)
+        (trial.workspace / params.NOTES).unlink(missing_ok=True)
+        try:
+            outcome = run_command(work, trial)
+        except (Pruned, Paused):
+            params.confirm(work, trial)
+            raise
+        params.confirm(work, trial)
+        return outcome
 
     return run

@@ -4,25 +4,20 @@ from __future__ import annotations
 
 import contextlib
 import json
-import os
 import socket
 import struct
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from dasktrain.scripts.hooks.channel import SOCKET, socket_path
+from dasktrain.scripts.hooks.channel import SOCKET, with_socket_path
 
 
 class Listener:
     def __init__(self, folder: Path) -> None:
         (folder / SOCKET).unlink(missing_ok=True)
         self._server = socket.socket(socket.AF_UNIX)
-        descriptor = os.open(folder, os.O_PATH)
-        try:
-            self._server.bind(socket_path(descriptor))
-        finally:
-            os.close(descriptor)
+        with_socket_path(str(folder), self._server.bind)
         (folder / SOCKET).chmod(0o600)
         self._server.listen(socket.SOMAXCONN)
         self._server.setblocking(False)

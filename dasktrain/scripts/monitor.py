@@ -8,9 +8,9 @@ from __future__ import annotations
 import time
 from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from dasktrain.errors import Paused, TrialError
+from dasktrain.runner.running_trial import RunningTrial
 from dasktrain.runner.saving import pairing
 from dasktrain.runner.saving.pairing import Saved
 from dasktrain.scripts.saving import resuming
@@ -19,14 +19,10 @@ from dasktrain.scripts.saving.history import read_history
 from dasktrain.scripts.saving.models import Models
 from dasktrain.scripts.saving.resuming import Restart
 from dasktrain.scripts.saving.saves import OpenFiles, Saves
-from dasktrain.scripts.scores import explaining
 from dasktrain.scripts.scores.reports import Reports
 from dasktrain.scripts.scores.values import Values
 from dasktrain.scripts.workspace import Workspace
 from dasktrain.spec.work import CommandWork
-
-if TYPE_CHECKING:
-    from dasktrain.runner.running_trial import RunningTrial
 
 _LEAST_PATIENCE = 3
 """The least number of reports past its rung that a script gets to save a checkpoint and pause."""
@@ -217,7 +213,7 @@ class Monitor:
         """Take a checkpoint if one is ready, and pause if that is due."""
         checkpointer = self.checkpointer
         checkpointer.raise_if_upload_failed()
-        if checkpointer.is_stopping:
+        if checkpointer.stop:
             return
         is_complete = checkpointer.take(is_boundary, may_wait=may_wait or not is_quiet)
         is_up_to_date = is_complete and checkpointer.saved_reports == len(self.scores)
@@ -271,4 +267,10 @@ class Monitor:
             return kept
         if self.is_resumed:
             raise Restart(kept.cause, blames_script=False)
-        raise TrialError(explaining.doubt(kept.cause, is_best=self._assignment.score == "best"))
+        advice = "set score: best, last or {mean_of_last: N}, as fits"
+        if self._assignment.score == "best":
+            advice = "remove score: best"
+        raise TrialError(
+            f"no model can be kept, as {kept.cause}. Have the script print and flush the score of "
+            f"each model that it saves, or {advice}"
+        )

@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-import contextlib
 import json
 import os
 import re
 import stat
-from collections.abc import Iterator
 from pathlib import Path
 
-from dasktrain.errors import Paused, Pruned, SettingError, TrialError
+from dasktrain.errors import SettingError, TrialError
 from dasktrain.isolation.patches.notes import read_notes
 from dasktrain.isolation.sandbox import Sandbox
 from dasktrain.project.code import ProjectCode
@@ -21,7 +19,7 @@ from dasktrain.scripts.hooks import handover
 from dasktrain.spec.schema.config_file import with_params
 from dasktrain.spec.work import CommandWork
 
-_NOTES = "params.notes"
+NOTES = "params.notes"
 
 
 def check_config(work: CommandWork, code: ProjectCode) -> None:
@@ -64,10 +62,15 @@ def hand_over(work: CommandWork, sandbox: Sandbox, scratch: Path) -> dict[str, s
         _write_config(work, work.config, sandbox)
     uses_wandb = work.keys.get("args") == "wandb"
     if uses_wandb:
-        variables["WANDB_SWEEP_PARAM_PATH"] = str(_write_wandb_config(work, scratch))
+        import yaml
+
+        values = {name: {"value": value} for name, value in work.desc.get("params", {}).items()}
+        file = scratch / "wandb-params.yaml"
+        file.write_text(yaml.safe_dump({"wandb_version": 1, **values}, sort_keys=False))
+        variables["WANDB_SWEEP_PARAM_PATH"] = str(file)
     if work.options or work.config or uses_wandb:
         order = {
-            "notes": str(scratch / _NOTES),
+            "notes": str(scratch / NOTES),
             "runner": os.getpid(),
             "options": list(work.options),
             "switches": work.switches,
@@ -76,7 +79,7 @@ def hand_over(work: CommandWork, sandbox: Sandbox, scratch: Path) -> dict[str, s
             "config": work.config and str(sandbox.folder / work.config),
             "wandb": work.desc.get("params", {}) if uses_wandb else None,
         }
-        (scratch / _NOTES).write_bytes(b"")
+        (scratch / NOTES).write_bytes(b"")
         (file := scratch / "params.json").write_text(json.dumps(order))
         variables[handover.VARIABLE] = str(file)
     return variables
@@ -99,15 +102,6 @@ def _write_config(work: CommandWork, name: str, sandbox: Sandbox) -> None:
     file.write_bytes(content)
 
 
-def _write_wandb_config(work: CommandWork, scratch: Path) -> Path:
-    import yaml
-
-    values = {name: {"value": value} for name, value in work.desc.get("params", {}).items()}
-    file = scratch / "wandb-params.yaml"
-    file.write_text(yaml.safe_dump({"wandb_version": 1, **values}, sort_keys=False))
-    return file
-
-
 def _source(work: CommandWork, sandbox: Sandbox) -> str:
     """The text of the scripts that the command line names."""
     files = (sandbox.folder / word for word in work.words("run"))
@@ -126,19 +120,8 @@ def _unmentioned(work: CommandWork, sandbox: Sandbox) -> list[str]:
     return [name for name in work.omitted_switches if name not in quoted]
 
 
-@contextlib.contextmanager
-def confirmed(work: CommandWork, trial: RunningTrial) -> Iterator[None]:
-    """Fail an attempt that finishes or pauses, if its script has not taken its params."""
-    (trial.workspace / _NOTES).unlink(missing_ok=True)
-    try:
-        yield
-    except (Pruned, Paused):
-        confirm(work, trial)
-        raise
-    confirm(work, trial)
-
-
 def confirm(work: CommandWork, trial: RunningTrial) -> None:
+    """Fail an attempt whose script has not taken its params."""
     assert trial.sandbox is not None
     if trial.gang.node_rank == 0 and (problem := doubt(work, trial.sandbox, trial.workspace)):
         raise TrialError(problem)
@@ -146,7 +129,7 @@ def confirm(work: CommandWork, trial: RunningTrial) -> None:
 
 def doubt(work: CommandWork, sandbox: Sandbox, scratch: Path) -> str | None:
     """Why a script that has begun to train may not have the params that its record will name."""
-    if not (notes := scratch / _NOTES).exists():
+    if not (notes := scratch / NOTES).exists():
         return None
 
     def noted(kind: str) -> list[str]:

@@ -17,7 +17,7 @@ from dasktrain.runner import linux
 class Workspace:
     def __init__(self, sandbox: Sandbox, own_paths: Collection[str], kept: Path) -> None:
         """Restore the files in `kept`, and hide the project's own files that match `own_paths`."""
-        self._sandbox, self.folder, self.files = sandbox, sandbox.folder, OwnFiles(sandbox, kept)
+        self.sandbox, self.folder, self.files = sandbox, sandbox.folder, OwnFiles(sandbox, kept)
         sandbox.hide(own_paths)
         self.files.restore()
 
@@ -28,15 +28,15 @@ class Workspace:
             found = [exact] if exact.exists() else list(self.folder.glob(pattern))
         except FileNotFoundError:  # the script is removing an old checkpoint
             return []
-        return list(filter(self._sandbox.is_own, found))
+        return list(filter(self.sandbox.is_own, found))
 
     def name_of(self, path: Path) -> str:
         """The path from the trial's folder, of a file that the script has reached by any path."""
-        return os.path.relpath(self._sandbox.real_place(path.parent) / path.name, self.folder)
+        return os.path.relpath(self.sandbox.real_place(path.parent) / path.name, self.folder)
 
     def regex_for(self, patterns: Collection[str]) -> str | None:
         """A regex for the absolute paths at or within these globs, which may match a few more."""
-        roots = "|".join(re.escape(str(root)) for root in (self.folder, self._sandbox.project))
+        roots = "|".join(re.escape(str(root)) for root in (self.folder, self.sandbox.project))
         globs = (each.replace("**/", "*") + within for each in patterns for within in ("", "/*"))
         return f"(?:{roots})/(?:{'|'.join(map(_portable, globs))})\\Z" if patterns else None
 
@@ -51,10 +51,9 @@ class Workspace:
 
     def open_files(self, pid: int, among: Collection[Path]) -> list[str]:
         """The files in `among` that a process has open for writing, through any path."""
-        places = {self._sandbox.real_place(path): path for path in among}
+        places = {self.sandbox.real_place(path): path for path in among}
         opened = (
-            self._sandbox.real_place(Path("/", name))
-            for name in linux.open_files_in(Path("/"), pid)
+            self.sandbox.real_place(Path("/", name)) for name in linux.open_files_in(Path("/"), pid)
         )
         return [str(places[each].relative_to(self.folder)) for each in opened if each in places]
 

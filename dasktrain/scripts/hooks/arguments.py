@@ -33,9 +33,7 @@ def install() -> None:
     if handover.config:
         _watch_config(handover, handover.config)
     if handover.wandb is not None:
-        from .wandb_config import WandbConfig
-
-        when_imported("wandb", WandbConfig(handover).patch)
+        when_imported("wandb", handover.patch_wandb)
     parsers = _Parsers(handover)
     when_imported("argparse", parsers.patch_argparse)
     if handover.switches:

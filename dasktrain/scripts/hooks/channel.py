@@ -15,6 +15,7 @@ from .launchers import is_rank_0_by_environment
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from collections.abc import Callable
     from typing import Any
 
 SOCKET = "hooks.sock"
@@ -50,19 +51,19 @@ class Channel:
                 self._socket = None
 
     def _connect(self) -> Any:
-        folder = os.open(os.fsencode(self._folder), os.O_PATH)
-        try:
-            connection = _socket.socket(_socket.AF_UNIX, _socket.SOCK_STREAM)
-            connection.settimeout(None)
-            connection.connect(socket_path(folder))
-            return connection
-        finally:
-            os.close(folder)
+        connection = _socket.socket(_socket.AF_UNIX, _socket.SOCK_STREAM)
+        connection.settimeout(None)
+        with_socket_path(self._folder, connection.connect)
+        return connection
 
 
-def socket_path(folder: int) -> str:
-    """The socket's path through a folder's descriptor, since such a path is at most 107 bytes."""
-    return f"/proc/self/fd/{folder}/{SOCKET}"
+def with_socket_path(folder: str, use: Callable[[str], None]) -> None:
+    """Call `use` with a path through the folder's descriptor, as it may have at most 107 bytes."""
+    descriptor = os.open(os.fsencode(folder), os.O_PATH)
+    try:
+        use(f"/proc/self/fd/{descriptor}/{SOCKET}")
+    finally:
+        os.close(descriptor)
 
 
 def _is_rank_0() -> bool:

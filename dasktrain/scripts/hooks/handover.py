@@ -1,4 +1,4 @@
-"""The params that the hooks are to check in a script, and the notes in which they answer."""
+"""The params that the hooks hand over to a script, and the notes on whether it took them."""
 
 from __future__ import annotations
 
@@ -6,9 +6,11 @@ import os
 import sys
 
 from ...isolation.patches.notes import add_note
+from ...isolation.patches.patching import wrap
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from collections.abc import Iterator
     from typing import Any, NoReturn
 
 VARIABLE = "DASKTRAIN_PARAMS"
@@ -24,6 +26,7 @@ FACT = "f"
 BEGAN, PARSED, READ_CONFIG, READ_WANDB = "began", "parsed", "config", "wandb"
 
 _LAUNCHING_WORDS = ("-m", "--module", "--no-python", "--no_python")
+_WANDB_WRITERS = ("update", "setdefaults", "__setitem__", "__setattr__")
 
 
 class Handover:
@@ -61,6 +64,56 @@ class Handover:
         )
         launches = any(w.endswith((".py", ".sh")) or w in _LAUNCHING_WORDS for w in words)
         return not (is_installed and launches)
+
+    def patch_wandb(self, wandb: Any) -> None:
+        """Put the params into `wandb.config` in every mode, and note whether it is read."""
+
+        def init(original: Any, *args: Any, **keywords: Any) -> Any:
+            run = original(*args, **keywords)
+            given = keywords.get("config")
+            self._lock_wandb(run.config, wandb.helper.parse_config(given) if given else {})
+            self._watch_wandb(type(run.config))
+            return run
+
+        wrap(wandb, "init", init)
+
+    def _lock_wandb(self, config: Any, defaults: dict[str, Any]) -> None:
+        """Lock the params, since a disabled run lets a script overwrite them or lose defaults."""
+        import copy
+
+        if not hasattr(config, "merge_locked"):
+            self.refuse("args: wandb needs a newer wandb; upgrade it")
+        params = copy.deepcopy(self.wandb or {})
+        params.update({key: value for key, value in _leaves(params) if key in defaults})
+        nested = {key: defaults[key] for key in params if isinstance(defaults.get(key), dict)}
+        for values in (copy.deepcopy(nested), params):
+            config.merge_locked(values, user="sweep", _allow_val_change=True)
+
+    def _watch_wandb(self, kind: Any) -> None:
+        """Note reads of the config by watching `_items`, which every accessor uses."""
+
+        def get(config: Any, name: str) -> Any:
+            if name == "_items" and not self.has_noted(FACT, READ_WANDB):
+                frame, method = sys._getframe(1), ""
+                while frame.f_back and frame.f_globals.get("__name__") == kind.__module__:
+                    frame, method = frame.f_back, frame.f_code.co_name
+                caller = frame.f_globals.get("__name__", "")
+                is_from_script = not caller.startswith("wandb.") and caller != __name__
+                is_a_copy = frame.f_code.co_name == "config_static"
+                if (is_from_script and method not in _WANDB_WRITERS) or is_a_copy:
+                    self.note(FACT, READ_WANDB)
+            return object.__getattribute__(config, name)
+
+        kind.__getattribute__ = get
+
+
+def _leaves(params: dict[str, Any], above: str = "") -> Iterator[tuple[str, Any]]:
+    """Nested params by dotted name, for a script whose defaults have dotted keys."""
+    for key, value in params.items():
+        if isinstance(value, dict):
+            yield from _leaves(value, f"{above}{key}.")
+        else:
+            yield f"{above}{key}", value
 
 
 def abbreviation(name: str, option: str) -> str:

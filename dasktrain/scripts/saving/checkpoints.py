@@ -5,18 +5,16 @@ from __future__ import annotations
 import dataclasses
 import time
 from concurrent.futures import Future, ThreadPoolExecutor, wait
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from dasktrain.protocol.attempt_types import Position
+from dasktrain.runner.running_trial import RunningTrial
 from dasktrain.runner.saving import pairing
 from dasktrain.scripts.saving import resuming
 from dasktrain.scripts.saving.history import History
 from dasktrain.scripts.saving.models import Models
 from dasktrain.scripts.saving.saves import Save, Saves
 from dasktrain.scripts.scores.reports import Reports
-
-if TYPE_CHECKING:
-    from dasktrain.runner.running_trial import RunningTrial
 
 _FREE_WAIT_SECONDS, _SHARE_OF_WAITING = 2.0, 0.05
 """The total wait that uploads may cost a script: these seconds, plus this share of its runtime."""
@@ -41,13 +39,9 @@ class Checkpointer:
         self._committed: object = None
         self._upload: Future[None] | None = None
         self._began, self._waited = time.monotonic(), 0.0
-        self._stop: tuple[int, int, int] | None = None
+        self.stop: tuple[int, int, int] | None = None
         """The counts of reports, checkpoints and models when the script was asked to stop."""
         self._is_at_rest = True
-
-    @property
-    def is_stopping(self) -> bool:
-        return self._stop is not None
 
     def reports_in(self, save: Save) -> int | None:
         assert self._checkpoints is not None
@@ -147,7 +141,7 @@ class Checkpointer:
             return True
         start = time.monotonic()
         allowed = _FREE_WAIT_SECONDS + _SHARE_OF_WAITING * (start - self._began) - self._waited
-        is_needed = self._trial.is_at_its_rung or self._stop
+        is_needed = self._trial.is_at_its_rung or self.stop
         wait([self._upload], None if is_needed else max(allowed, 0) if may_wait else 0)
         self._waited += time.monotonic() - start
         return self._upload.done()
@@ -165,7 +159,7 @@ class Checkpointer:
         """Record what the script had saved and reported before it is sent SIGTERM."""
         self._is_at_rest = is_at_rest
         checkpoints, models = self._checkpoints, self._models
-        self._stop = (
+        self.stop = (
             len(self._scores),
             len(checkpoints.all) if checkpoints else 0,
             len(models.saves.all) if models else 0,
@@ -173,8 +167,8 @@ class Checkpointer:
 
     def take_the_last(self, *, has_succeeded: bool) -> None:
         """Commit what the script has saved in answer to SIGTERM, once it has exited."""
-        assert self._stop is not None
-        reports, checkpoints, models = self._stop
+        assert self.stop is not None
+        reports, checkpoints, models = self.stop
         saves = self._checkpoints
         if not (saves and saves.is_sealed):
             return

@@ -10,19 +10,16 @@ import time
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from dasktrain import disk
 from dasktrain.isolation.sandbox import names_in
 from dasktrain.protocol.trial_files import EARLIER_MODELS, MODEL
+from dasktrain.runner.running_trial import RunningTrial
 from dasktrain.runner.saving import pairing
 from dasktrain.runner.saving.pairing import Doubt, Kept, Scored
 from dasktrain.scripts.saving.history import History
 from dasktrain.scripts.saving.saves import Save, Saves
 from dasktrain.scripts.scores.reports import Reports
-
-if TYPE_CHECKING:
-    from dasktrain.runner.running_trial import RunningTrial
 
 _LATE_SHARE = 0.9
 """A script's only save counts as its final one if it comes after this share of its runtime."""

@@ -36,16 +36,6 @@ def missing_save(work: CommandWork, key: str, folder: Path) -> str:
     return f'the command saved no {key} at "{work.paths[key]}"; it made {made}'
 
 
-def doubt(cause: str, *, is_best: bool) -> str:
-    advice = (
-        "remove score: best" if is_best else "set score: best, last or {mean_of_last: N}, as fits"
-    )
-    return (
-        f"no model can be kept, as {cause}. Have the script print and flush the score of each "
-        f"model that it saves, or {advice}"
-    )
-
-
 def search(
     work: CommandWork,
     objectives: Collection[str],

@@ -46,6 +46,7 @@ _ANOTHER_RANK = re.compile(
     re.IGNORECASE,
 )
 _PROGRESS_BAR = re.compile(r"\d%\|[^|]*\||\d(?:it/s|s/it)\b")
+_PARSE_ERRORS = (ValueError, SyntaxError, TypeError, RecursionError, MemoryError)
 
 
 @dataclass
@@ -87,7 +88,7 @@ def values_of_row(
 ) -> Values:
     """The metrics in a row. A nested value is named by its key if unique, else by its path."""
     numbers = {path: number_in(value) for path, value in flattened(row)}
-    keys = {path: _own_key(path, row) for path in numbers}
+    keys = {path: path if path in row else path.rpartition(".")[2] for path in numbers}
     uses = Counter(keys.values())
     metrics = {
         path if path in objectives or uses[keys[path]] > 1 else keys[path]: number
@@ -104,17 +105,6 @@ def values_of_log(message: Mapping[str, Any]) -> Values:
     epoch, step = metrics.pop("epoch", None), message["step"]
     step = metrics.get("global_step", metrics.get("step")) if step is None else step
     return Values(metrics, epoch, step=step, source=message["source"], loop=message["loop"])
-
-
-def _own_key(path: str, row: Mapping[Any, Any]) -> str:
-    return path if path in row else path.rpartition(".")[2]
-
-
-def _joined(summary: str | None, split: str | None, word: str) -> str:
-    """A metric's name with its qualifiers, so "val loss" differs from "train loss"."""
-    if re.match(rf"(?:{_SPLIT})[_/.]", word, re.IGNORECASE):
-        split = None
-    return "_".join([*(each.lower() for each in (summary, split) if each), word])
 
 
 class LineReader:
@@ -178,9 +168,13 @@ class LineReader:
         return " ".join(word for word in words if word not in {*_CLOCK_WORDS, "nan", "inf"})
 
     def _name(self, found: re.Match[str]) -> str:
-        if found["word"] and found["name"] not in self._objectives:
-            return _joined(found["summary"], found["split"], found["word"])
-        return found["name"]
+        """A metric's name with its qualifiers, so "val loss" differs from "train loss"."""
+        summary, split, word = found.group("summary", "split", "word")
+        if not word or found["name"] in self._objectives:
+            return found["name"]
+        if re.match(rf"(?:{_SPLIT})[_/.]", word, re.IGNORECASE):
+            split = None
+        return "_".join([*(each.lower() for each in (summary, split) if each), word])
 
     def _usual_forms(self, line: str) -> dict[str, float]:
         texts: dict[str, set[str]] = {}
@@ -200,12 +194,7 @@ class LineReader:
             return None
         text = line[line.index("{") : line.rfind("}") + 1]
         for parse in (json.loads, ast.literal_eval):
-            with (
-                contextlib.suppress(
-                    ValueError, SyntaxError, TypeError, RecursionError, MemoryError
-                ),
-                warnings.catch_warnings(action="ignore"),
-            ):
+            with contextlib.suppress(*_PARSE_ERRORS), warnings.catch_warnings(action="ignore"):
                 if isinstance(row := parse(text), dict):
                     return values_of_row(row, self._objectives).metrics
         return None
