@@ -37,6 +37,8 @@ DIRECT = "direct"
 
 DASKTRAIN = os.path.abspath(os.path.join(__file__, "../../..")) + "/"
 _TRAINER = (f"{DASKTRAIN}training/", f"{DASKTRAIN}data/")
+_WRAPPERS = ("<frozen ", f"{DASKTRAIN}isolation/patches/patching.py", f"{DASKTRAIN}scripts/hooks/")
+"""Code that only passes on its caller's reads, as the hooks on `open` and `argparse` do."""
 STDLIB = os.path.dirname(os.__file__) + "/"
 _IMPORTERS = tuple(
     place + name for place in ("<frozen ", STDLIB) for name in ("importlib", "runpy", "pkgutil")
@@ -212,7 +214,7 @@ def _caller(also: tuple[str, ...]) -> str:
         frame = frame.f_back
     while frame:
         file = frame.f_code.co_filename
-        is_passed = file.startswith("<frozen ") or _is_standard(file)
+        is_passed = file.startswith(_WRAPPERS) or _is_standard(file)
         if not is_passed or file.startswith(also):
             return "" if file.startswith(_TRAINER) else file
         frame = frame.f_back
