@@ -109,6 +109,13 @@ def test_false_turns_an_option_off_in_other_parsers(run, name):
     assert run(OTHER_PARSERS[name], {"aug": False}) is False
 
 
+def test_fire_without_a_component_finds_the_scripts_functions(run):
+    if not importlib.util.find_spec("fire"):
+        pytest.skip("fire is not installed")
+    source = "import fire\ndef main(aug=True): print(json.dumps(aug))\nfire.Fire()"
+    assert run(source, {"aug": False}, run="python t.py main") is False
+
+
 def test_hugging_faces_parser_and_a_launchers_own_options(run):
     source = """
         import dataclasses, transformers
