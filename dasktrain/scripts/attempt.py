@@ -311,7 +311,7 @@ class _Attempt:
         return Outcome(
             reason="pruned",
             where_it_looked=self._where_it_looked(),
-            what_it_read=self._smoke and self._smoke.summary(),
+            what_it_read=self._smoke.summary() if self._smoke else None,
         )
 
     def _outcome(self, status: int) -> Outcome:
@@ -337,7 +337,7 @@ class _Attempt:
             scored_epoch=scored.epoch if scored else None,
             later_metrics=later,
             where_it_looked=looked,
-            what_it_read=self._smoke and self._smoke.summary(),
+            what_it_read=self._smoke.summary() if self._smoke else None,
         )
 
     def _where_it_looked(self) -> str | None:

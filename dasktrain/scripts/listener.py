@@ -53,9 +53,14 @@ class Listener:
             while True:
                 self._unread[self._server.accept()[0]] = b""
         for connection in list(self._unread):
-            is_open = self._receive(connection)
-            *lines, self._unread[connection] = self._unread[connection].split(b"\n")
-            if not is_open:
+            try:
+                data = connection.recv(1 << 20, socket.MSG_DONTWAIT)
+            except BlockingIOError:
+                continue
+            except ConnectionError:
+                data = b""
+            *lines, self._unread[connection] = (self._unread[connection] + data).split(b"\n")
+            if not data:
                 del self._unread[connection]
                 connection.close()
             for message in map(json.loads, lines):
@@ -66,16 +71,6 @@ class Listener:
                     self._writer = None
                 yield message
                 self.release()
-
-    def _receive(self, connection: socket.socket) -> bool:
-        try:
-            data = connection.recv(1 << 20, socket.MSG_DONTWAIT)
-        except BlockingIOError:
-            return True
-        except ConnectionError:
-            return False
-        self._unread[connection] += data
-        return bool(data)
 
     def release(self) -> None:
         connection, self._waiting = self._waiting, None

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 from pathlib import Path
 
 from dasktrain import disk
@@ -65,18 +65,11 @@ def search(
     else:
         lack = f'{where} lacks "{name}: NUMBER", "{name}=NUMBER" or a dict with that key'
         lack += "" if logger else ", and no logger got it"
-    return "\n".join(
-        [
-            f"{where} ends:" if lines else f"{where} is empty or missing",
-            *(f"  | {line}" for line in lines),
-            f"{lack}. The metrics seen are: {_by_source(sources)}. Correct objectives{advice}",
-        ]
-    )
-
-
-def _by_source(sources: Mapping[str, str]) -> str:
     groups = []
-    for source in dict.fromkeys(sources.values()):
-        names = [name for name in sources if sources[name] == source][:_SHOWN_NAMES]
-        groups.append(f"{', '.join(names)} (from {SOURCES[source]})")
-    return "; ".join(groups) or "none"
+    for each in dict.fromkeys(sources.values()):
+        names = [name for name in sources if sources[name] == each][:_SHOWN_NAMES]
+        groups.append(f"{', '.join(names)} (from {SOURCES[each]})")
+    heading = f"{where} ends:" if lines else f"{where} is empty or missing"
+    seen = "; ".join(groups) or "none"
+    summary = f"{lack}. The metrics seen are: {seen}. Correct objectives{advice}"
+    return "\n".join([heading, *(f"  | {line}" for line in lines), summary])
