@@ -4,25 +4,20 @@ from __future__ import annotations
 
 import contextlib
 import json
-import os
 import socket
 import struct
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from dasktrain.scripts.hooks.channel import SOCKET, socket_path
+from dasktrain.scripts.hooks.channel import SOCKET, with_socket_path
 
 
 class Listener:
     def __init__(self, folder: Path) -> None:
         (folder / SOCKET).unlink(missing_ok=True)
         self._server = socket.socket(socket.AF_UNIX)
-        descriptor = os.open(folder, os.O_PATH)
-        try:
-            self._server.bind(socket_path(descriptor))
-        finally:
-            os.close(descriptor)
+        with_socket_path(str(folder), self._server.bind)
         (folder / SOCKET).chmod(0o600)
         self._server.listen(socket.SOMAXCONN)
         self._server.setblocking(False)
@@ -58,9 +53,14 @@ class Listener:
             while True:
                 self._unread[self._server.accept()[0]] = b""
         for connection in list(self._unread):
-            is_open = self._receive(connection)
-            *lines, self._unread[connection] = self._unread[connection].split(b"\n")
-            if not is_open:
+            try:
+                data = connection.recv(1 << 20, socket.MSG_DONTWAIT)
+            except BlockingIOError:
+                continue
+            except ConnectionError:
+                data = b""
+            *lines, self._unread[connection] = (self._unread[connection] + data).split(b"\n")
+            if not data:
                 del self._unread[connection]
                 connection.close()
             for message in map(json.loads, lines):
@@ -71,16 +71,6 @@ class Listener:
                     self._writer = None
                 yield message
                 self.release()
-
-    def _receive(self, connection: socket.socket) -> bool:
-        try:
-            data = connection.recv(1 << 20, socket.MSG_DONTWAIT)
-        except BlockingIOError:
-            return True
-        except ConnectionError:
-            return False
-        self._unread[connection] += data
-        return bool(data)
 
     def release(self) -> None:
         connection, self._waiting = self._waiting, None
