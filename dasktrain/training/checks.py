@@ -53,7 +53,8 @@ def check_desc(
     trainer = Trainer.model_validate(desc.get("trainer", {}))
     objectives = objectives or DEFAULT_OBJECTIVES
     data = builtin_data(desc["data"])
-    splits = _splits_of(data) if data else None
+    test = ["test"] if data and data.test_split else []
+    splits = {"train", "val", *data.splits, *test} if data else None
     _check_trial_wide_settings(trainer)
     has_model_loss = any(stage.has_model_loss for stage in trainer.by_stage())
     if has_model_loss and Component.model_validate(desc["model"]).is_builtin:
@@ -215,10 +216,6 @@ def _component_names_in(value: Any) -> Iterator[str]:
                     yield from [part] if isinstance(part, str) else _component_names_in(part)
             elif "type" not in value:  # a component's other arguments are never imported
                 yield from _component_names_in(item)
-
-
-def _splits_of(data: BuiltinData) -> set[str]:
-    return {"train", "val", *data.splits, *(["test"] if data.test_split else [])}
 
 
 def _check_factories(desc: Mapping[str, Any]) -> None:

@@ -34,6 +34,14 @@ class Replica:
             torch.distributed.all_gather_object(values, value)
         return values
 
+    def share_buffers(self, model: torch.nn.Module) -> None:
+        """Give every process the buffers of rank 0. All processes must call it."""
+        for buffer in model.buffers() if self.processes > 1 else ():
+            dense = buffer.contiguous()  # NCCL sends nothing else
+            torch.distributed.broadcast(dense, src=0)
+            if dense is not buffer and not torch.equal(dense, buffer):
+                buffer.copy_(dense)
+
 
 def check_device(gpus: int) -> None:
     """Raise `TrialError` if GPUs are needed but torch has no CUDA. CUDA is not initialised."""
@@ -42,14 +50,6 @@ def check_device(gpus: int) -> None:
             f"{_given(gpus)}, but torch {torch.__version__} was built without CUDA; "
             "install a CUDA build, or set resources.gpus to 0"
         )
-
-
-def _check_gpu(gpus: int, index: int) -> None:
-    check_device(gpus)
-    try:
-        torch.ones(1, device=f"cuda:{index}").add_(1).item()
-    except RuntimeError as error:
-        raise TrialError(f"{_given(gpus)}, but torch cannot use them: {error}") from None
 
 
 def _given(gpus: int) -> str:
@@ -78,7 +78,11 @@ def set_up_replica(job: Job, rank: int = 0, processes: int = 1, gpu: int = 0) ->
     """Select this process's device. A broken GPU is an error; there is no fallback to the CPU."""
     if not uses_cuda(job):
         return Replica(torch.device("cpu"), rank, processes)
-    _check_gpu(job.gpus, gpu)
+    check_device(job.gpus)
+    try:
+        torch.ones(1, device=f"cuda:{gpu}").add_(1).item()
+    except RuntimeError as error:
+        raise TrialError(f"{_given(job.gpus)}, but torch cannot use them: {error}") from None
     torch.cuda.set_device(gpu)
     return Replica(torch.device("cuda", gpu), rank, processes)
 

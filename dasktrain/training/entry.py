@@ -4,26 +4,29 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import time
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any
+
+import torch
 
 from dasktrain import disk
 from dasktrain.errors import InputError, TrialError
 from dasktrain.protocol.members import Member, has_members, members_of, save_members
+from dasktrain.ranks import Group, Rank, run_ranks
 from dasktrain.spec.planning.layers import add_layer
 from dasktrain.spec.planning.subtrials import SUBTRIAL_KEYS
 from dasktrain.spec.schema.data import builtin_data
 from dasktrain.spec.work import TrainerWork
 from dasktrain.training.checkpoint.copies import weights_of
-from dasktrain.training.devices import count_processes, set_up_replica, switched
-from dasktrain.training.inference.averaging import Averager
-from dasktrain.training.inference.ensemble import choose
+from dasktrain.training.devices import count_processes, set_up_replica, switched, uses_cuda
+from dasktrain.training.inference.ensemble import Averager, choose
 from dasktrain.training.inference.evaluation import score
 from dasktrain.training.job import Job
 from dasktrain.training.loading.loading import load_data
 from dasktrain.training.loop.loop import Loop
-from dasktrain.training.loop.parallel import train_in_processes
 from dasktrain.training.models import read_model_file
 from dasktrain.training.scoring.goals import is_validated
 from dasktrain.training.scoring.metrics import as_number
@@ -52,13 +55,46 @@ def train(trial: TrainerTrial) -> dict[str, float]:
         job = Job.of(trial)
         try:
             if (processes := count_processes(job)) * trial.gang.nodes > 1:
-                return train_in_processes(job, processes, trial)
+                return _train_in_processes(job, processes, trial)
             with switched(job.trainer):
                 setup = Setup(job, set_up_replica(job), trial.cache, evaluate=False)
                 return Loop(setup, trial, trial.listen).run()
         finally:
             trial.finish_commits()
             disk.remove(job.scratch)
+
+
+def _train_in_processes(job: Job, processes: int, trial: TrainerTrial) -> dict[str, float]:
+    """Train with `processes` ranks on each of the trial's nodes, and return the final metrics."""
+    gpu_count = job.gpus if uses_cuda(job) else 0
+    group = Group(
+        gang=trial.gang, processes=processes, cpus=trial.cpus, gpu_count=gpu_count, code=trial.code
+    )
+    return run_ranks(group, functools.partial(_train_rank, job), trial)
+
+
+def _train_rank(job: Job, rank: Rank) -> dict[str, float]:
+    with switched(job.trainer):
+        replica = set_up_replica(job, rank.number, rank.group.world_size, gpu=rank.local)
+        sink = None if rank.number else _RunnerSink(rank, job.scratch)
+        return Loop(Setup(job, replica, {}, evaluate=False), sink, rank.listen).run()
+
+
+class _RunnerSink:
+    """Rank 0's `Sink`, which forwards each call to the runner's trial."""
+
+    def __init__(self, rank: Rank, scratch: Path) -> None:
+        self._call, self._scratch = rank.call, scratch
+
+    def __getattr__(self, method: str) -> Any:
+        return functools.partial(self._call, method)
+
+    def save_model(self, model: Any) -> None:
+        """Pass the model through a file, since a message would take several copies in memory."""
+        path = self._scratch / "model.pt"
+        with path.open("wb") as file:  # given a path, torch would store the file's name inside it
+            torch.save(model, file)
+        self._call("save_model", path)
 
 
 def evaluate(trial: TrainerTrial) -> dict[str, float]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
@@ -43,32 +44,26 @@ class BatchAxis:
         return outputs[None] if lacks_axis and not self._has_own_loss else outputs
 
 
+@dataclass(eq=False)
 class Forward:
-    """Calls `model`, or the `wrapper` that compiles or distributes it."""
+    """Calls `model` through `call`: the model itself, or what compiles or distributes it."""
 
-    def __init__(
-        self,
-        model: nn.Module,
-        precision: str,
-        device: torch.device,
-        batch_axis: BatchAxis,
-        wrapper: Callable[..., Any] | None = None,
-    ) -> None:
-        self.model, self.batch_axis = model, batch_axis
-        self._call = model if wrapper is None else wrapper
-        self._autocast = _AUTOCAST.get(precision)
-        self._device_type = device.type
+    model: nn.Module
+    call: Callable[..., Any]
+    precision: str
+    device: torch.device
+    batch_axis: BatchAxis
 
     def __call__(self, inputs: Any, rows: int, labels: Any = None) -> Any:
         """The model's outputs, with half-precision tensors cast to the float32 that losses need.
 
         `labels` are for a model that computes its own loss.
         """
-        call = self._call if labels is None else self._with_labels(labels)
-        if self._autocast is None:
+        call = self.call if labels is None else self._with_labels(labels)
+        if self.precision not in _AUTOCAST:
             outputs = self._apply(call, inputs)
         else:
-            with torch.autocast(self._device_type, self._autocast):
+            with torch.autocast(self.device.type, _AUTOCAST[self.precision]):
                 outputs = self._apply(call, inputs)
         return self.batch_axis.restore(map_tensors(_half_to_float32, outputs), rows)
 
@@ -80,9 +75,9 @@ class Forward:
         def call(*arguments: Any, **keywords: Any) -> Any:
             takes_another = not keywords and len(names) - takes_kwargs > len(arguments)
             if takes_another and not name:
-                return self._call(*arguments, labels)
+                return self.call(*arguments, labels)
             if name or takes_kwargs:
-                return self._call(*arguments, **keywords, **{name or "labels": labels})
+                return self.call(*arguments, **keywords, **{name or "labels": labels})
             raise TrialError(
                 "trainer.loss is model, but the model's forward takes no labels; name that "
                 f"parameter one of: {', '.join(TARGET_KEYS)}"

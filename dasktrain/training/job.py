@@ -33,7 +33,6 @@ class Job:
     objectives: Mapping[str, str]
     seed: int
     data_seed: int
-    cpus: int
     gpus: int
     folder: Path
     scratch: Path
@@ -43,10 +42,6 @@ class Job:
     parent_desc: Mapping[str, Any]
     parent_weights: Path | None
     parent_folder: Path | None
-
-    @property
-    def smoke(self) -> bool:
-        return self.assignment.smoke
 
     @property
     def fold(self) -> Fold | None:
@@ -70,7 +65,6 @@ class Job:
             objectives=dict(assignment.objectives or DEFAULT_OBJECTIVES),
             seed=trial.seed,
             data_seed=trial.data_seed,
-            cpus=trial.cpus,
             gpus=trial.gpus,
             folder=trial.folder,
             scratch=trial.workspace / "checkpoints",

@@ -111,7 +111,6 @@ def _distance(one: Any, other: Any) -> float:
 @contextlib.contextmanager
 def single_row(model: nn.Module, *, is_every_batch: bool) -> Iterator[None]:
     """Make batch norm use its running statistics for a batch of one row, which has no variance."""
-    switched: list[nn.Module] = []
 
     def use_running_statistics(norm: Any, inputs: tuple[Any, ...]) -> None:
         if not inputs or inputs[0].numel() != inputs[0].shape[1]:
@@ -126,17 +125,10 @@ def single_row(model: nn.Module, *, is_every_batch: bool) -> Iterator[None]:
                 "statistics; set trainer.loader.train.drop_last to true"
             )
         norm.training = False
-        switched.append(norm)
+        undo.callback(setattr, norm, "training", True)
 
-    hooks = [
-        each.register_forward_pre_hook(use_running_statistics)
-        for each in model.modules()
-        if is_batch_norm(each) and each.training and not isinstance(each, nn.SyncBatchNorm)
-    ]
-    try:
+    with contextlib.ExitStack() as undo:
+        for each in model.modules():
+            if is_batch_norm(each) and each.training and not isinstance(each, nn.SyncBatchNorm):
+                undo.enter_context(each.register_forward_pre_hook(use_running_statistics))
         yield
-    finally:
-        for hook in hooks:
-            hook.remove()
-        for norm in switched:
-            norm.training = True

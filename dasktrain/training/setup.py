@@ -20,8 +20,12 @@ from dasktrain.training.forward import BatchAxis, Forward, weight_dtype
 from dasktrain.training.job import Job
 from dasktrain.training.loading.batches import Batches
 from dasktrain.training.loading.facts import find_facts, rarer_class
-from dasktrain.training.loading.loading import inherited_from_desc, is_same_data, load_data
-from dasktrain.training.loading.trained_rows import evidence_of, refuse_trained_rows
+from dasktrain.training.loading.loading import (
+    evidence_of,
+    inherited_from_desc,
+    load_data,
+    refuse_trained_rows,
+)
 from dasktrain.training.models import (
     build_model,
     copy_vectors,
@@ -54,7 +58,7 @@ class Setup:
     ) -> None:
         self._is_quiet = quiet or bool(replica.rank)
         self.job, self.replica, self._trains = job, replica, not evaluate
-        self.max_batches = _SMOKE_BATCHES if job.smoke else None
+        self.max_batches = _SMOKE_BATCHES if job.assignment.smoke else None
         inherited = read_model_file(job.parent_folder) if job.parent_folder else {}
         if not inherited and "data" in job.parent_desc:
             inherited = inherited_from_desc(job)
@@ -62,8 +66,7 @@ class Setup:
         self.data = load_data(job, cache, inherited, evaluate=evaluate)
         self._trained_rows = inherited.get("trained_rows")
         if self._trained_rows:
-            is_same = is_same_data(job, inherited)
-            refuse_trained_rows(self.data, self._trained_rows, is_same_data=is_same)
+            refuse_trained_rows(job, self.data, inherited)
         self.data.measured.update(read_measured(job.folder / CHECKPOINT))
         for note in self.data.notes:
             self.log(f"data: {note}")
@@ -87,8 +90,8 @@ class Setup:
         as_trained = inherited if evaluate else {}
         self._class_axis = as_trained.get("class_axis")
         has_own_loss = any(s.loss and not kind_of_loss(s.loss) for s in job.trainer.by_stage())
-        batch_axis = BatchAxis(as_trained.get("output_ndims"), has_own_loss=has_own_loss)
-        self.forward = Forward(self.model, job.trainer.precision, replica.device, batch_axis)
+        axis = BatchAxis(as_trained.get("output_ndims"), has_own_loss=has_own_loss)
+        self.forward = Forward(self.model, self.model, job.trainer.precision, replica.device, axis)
         self.metrics = Metrics(
             job.trainer.metrics,
             self._classes_for_metrics(),
@@ -118,7 +121,9 @@ class Setup:
 
     def note_classes(self, split: str, totals: Totals, task: Task) -> None:
         """Warn once if a single-label split has no row of some class."""
-        is_whole = not self.job.smoke and totals.actual.total() == totals.sums["rows"] > 0
+        is_whole = (
+            not self.job.assignment.smoke and totals.actual.total() == totals.sums["rows"] > 0
+        )
         if is_whole and split not in self._splits_noted:
             self._splits_noted.add(split)
             self._labels_seen.update(totals.actual)
@@ -193,11 +198,6 @@ class Setup:
 
 
 def stats_json(stats: Mapping[str, Any]) -> bytes:
-    return json.dumps(_without_nan(stats), indent=2).encode()
-
-
-def _without_nan(value: Any) -> Any:
-    """`value` with each NaN replaced by `None`, since JSON has no NaN."""
-    if isinstance(value, Mapping):
-        return {key: _without_nan(item) for key, item in value.items()}
-    return None if value != value else value
+    """`stats` as strict JSON, which has `null` in place of NaN."""
+    strict = json.loads(json.dumps(stats), parse_constant=lambda name: None)
+    return json.dumps(strict, indent=2).encode()

@@ -9,8 +9,7 @@ import torch
 
 from dasktrain.core.state.events import TrialPaused
 from dasktrain.data.holdout import Fold
-from dasktrain.training.inference.averaging import Scope
-from dasktrain.training.inference.ensemble import greedy
+from dasktrain.training.inference.ensemble import Scope, greedy
 from tests.harness import result_of
 from tests.training.samples import write_table
 

@@ -14,7 +14,7 @@ from dasktrain.errors import InputError, TrialError
 from dasktrain.protocol.attempt_types import Progress
 from dasktrain.spec.schema.hashed_settings import hashed_form
 from dasktrain.spec.schema.trainer import Trainer
-from dasktrain.training.loop import pace
+from dasktrain.training.loop import loop
 from dasktrain.training.models import AveragePool
 from dasktrain.training.optim.optimizers import build_optimizer
 from tests.training.long_project import long
@@ -201,7 +201,7 @@ def test_epochs_that_bound_a_stage_with_max_steps_change_the_fingerprint():
 
 
 def test_progress_counts_the_steps_of_all_stages(trial, monkeypatch):
-    monkeypatch.setattr(pace, "_PROGRESS_SECONDS", (0, 0))
+    monkeypatch.setattr(loop, "_PROGRESS_SECONDS", (0, 0))
     done = trial(FIVE_STEPS | {"epochs": 2, "stages": [{"max_steps": 3}, {"accumulate": 2}]}).run()
     assert [(each.step, each.steps) for each in done.progress] == [(n, 9) for n in range(1, 10)]
     assert done.progress[-1].seconds_left == 0

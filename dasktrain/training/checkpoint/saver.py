@@ -7,11 +7,11 @@ upload thus holds no memory, and the next one sends the newest checkpoint.
 
 from __future__ import annotations
 
+import functools
 import json
 import os
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass
 from pathlib import Path
 
 from dasktrain import disk
@@ -25,28 +25,6 @@ LARGE_BYTES = 8 << 20
 """A state of this size is written by a thread, and does not stay in memory."""
 
 
-@dataclass(frozen=True)
-class _Ready:
-    """The checkpoint that waits for its upload. A rank sends this object to its runner."""
-
-    home: Path
-
-    def put(self, written: Path, position: Position) -> None:
-        with disk.locked(self.home):
-            _move_files(written, self.home / "ready")
-            (self.home / "position").write_text(json.dumps(position))
-
-    def __call__(self, folder: Path) -> Position | None:
-        """Move the checkpoint into `folder`, and return its position. `None` if none waits."""
-        with disk.locked(self.home):
-            if not (note := self.home / "position").exists():
-                return None
-            position = Position(*json.loads(note.read_text()))
-            _move_files(self.home / "ready", folder)
-            note.unlink()
-            return position
-
-
 class Saver:
     """Saves checkpoints, and keeps the best weights. Ranks without a `sink` only do the latter."""
 
@@ -55,7 +33,7 @@ class Saver:
         self._written = home / "writing"
         self._best: SavedState | None = None
         """The best weights, until they are on the disk."""
-        self._thread: ThreadPoolExecutor | None = None
+        self._thread = ThreadPoolExecutor(1)
         self._writing: Future[None] | None = None
 
     @property
@@ -64,23 +42,25 @@ class Saver:
 
     def keep_best(self, copy: Callable[[], SavedState]) -> None:
         """Keep `copy()` as the best weights. The previous copy is freed first, to save memory."""
-        self.wait()
-        self._best = None
+        self.forget_best()
         self._best = copy()
         if self._sink and self._best.size >= LARGE_BYTES:
-            self._in_thread(self._write_best)
+            self._writing = self._thread.submit(self._write_best)
 
     def forget_best(self) -> None:
         self.wait()
         self._best = None
 
-    def best(self) -> SavedState | None:
+    def best(self) -> SavedState:
         self.wait()
         if self._best or not (self._sink and self._home.exists()):
-            return self._best or SavedState.read(self._folder / BEST)
-        with disk.locked(self._home):
-            places = (each / BEST for each in (self._written, self._home / "ready", self._folder))
-            return next((SavedState.read(path) for path in places if path.exists()), None)
+            best = self._best or SavedState.read(self._folder / BEST)
+        else:
+            with disk.locked(self._home):
+                places = (self._written, self._home / "ready", self._folder)
+                best = next(filter(None, (SavedState.read(each / BEST) for each in places)), None)
+        assert best is not None
+        return best
 
     def commit(self, position: Position, copy: Callable[[], Files]) -> None:
         """Make these files, and the best weights, the trial's checkpoint."""
@@ -94,7 +74,7 @@ class Saver:
             self._send(self._written, position)
 
         if any(isinstance(x, SavedState) and x.size >= LARGE_BYTES for x in files.values()):
-            self._in_thread(write)
+            self._writing = self._thread.submit(write)
         else:
             write()
 
@@ -124,13 +104,8 @@ class Saver:
             writing.result()
 
     def close(self) -> None:
-        if self._thread:
-            self._thread.shutdown()
+        self._thread.shutdown()
         self.wait()
-
-    def _in_thread(self, write: Callable[[], None]) -> None:
-        self._thread = self._thread or ThreadPoolExecutor(1)
-        self._writing = self._thread.submit(write)
 
     def _write_best(self) -> None:
         if self._best:
@@ -139,9 +114,21 @@ class Saver:
 
     def _send(self, written: Path, position: Position) -> None:
         assert self._sink is not None
-        ready = _Ready(self._home)
-        ready.put(written, position)
-        self._sink.commit(ready)
+        with disk.locked(self._home):
+            _move_files(written, self._home / "ready")
+            (self._home / "position").write_text(json.dumps(position))
+        self._sink.commit(functools.partial(_take_ready, self._home))  # a rank pickles this
+
+
+def _take_ready(home: Path, folder: Path) -> Position | None:
+    """Move the checkpoint that waits in `home` to `folder`, and return its position, if any."""
+    with disk.locked(home):
+        if not (note := home / "position").exists():
+            return None
+        position = Position(*json.loads(note.read_text()))
+        _move_files(home / "ready", folder)
+        note.unlink()
+        return position
 
 
 def _write(files: Files, folder: Path) -> None:

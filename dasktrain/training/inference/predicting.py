@@ -27,8 +27,7 @@ from dasktrain.training.forward import BatchAxis, Forward, weight_dtype
 from dasktrain.training.loading.batches import Batches
 from dasktrain.training.models import load_model, read_model_file
 from dasktrain.training.scoring.losses import takes_whole_outputs
-from dasktrain.training.scoring.model_outputs import logits_of
-from dasktrain.training.scoring.task import default_predictions
+from dasktrain.training.scoring.task import default_predictions, logits_of
 
 _PLAIN_BATCH_ROWS = 1024
 _CHUNK_ROWS = 16_384
@@ -151,7 +150,7 @@ class _Model:
     def _run(self, split: Split, trainer: Trainer) -> Iterator[Any]:
         cpu, has_logits = torch.device("cpu"), not takes_whole_outputs(self.trainer.loss)
         axis = BatchAxis(self.about.get("output_ndims"), has_own_loss=self.about["task"] == "other")
-        forward = Forward(self._model, "fp32", cpu, axis)
+        forward = Forward(self._model, self._model, "fp32", cpu, axis)
         batches = Batches("val", split, trainer, Replica(cpu), weight_dtype(self._model))
         for batch in batches.read(None):
             outputs = forward(batch.inputs, batch.size)

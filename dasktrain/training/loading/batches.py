@@ -47,39 +47,29 @@ class Batches:
     ) -> None:
         self._has_grace = has_grace
         self._name, self._split, self._replica = name, split, replica
+        self.device, self.is_stream = replica.device, split.is_stream
         self._options = options = trainer.loader_of(name)
         self.batch_size = options.batch_size or trainer.batch_size
         self._dtypes = (dtype, torch.promote_types(dtype, torch.float32))
+        inputs, targets = trainer.transform, trainer.target_transform
         self._collate = _Collate(
             _function("loader.collate_fn", options.collate_fn),
-            _transform_of("transform", trainer.transform, name),
-            _transform_of("target_transform", trainer.target_transform, name),
+            _function("transform", inputs.get(name) or inputs.get(EVERY_SPLIT)),
+            _function("target_transform", targets.get(name) or targets.get(EVERY_SPLIT)),
             needs_targets=not trainer.has_model_loss,
         )
         self._batch_keys: list[tuple[int, list[int]]] = []
         self._loader: Iterable[Any] | None = None
         plain = self._collate.is_plain and not options.num_workers
         self._pinned = bool(options.pin_memory) and replica.device.type == "cuda"
-        in_memory = plain and not self._pinned and isinstance(split.source, Arrays)
-        self._arrays: Arrays | None = split.source.on(replica.device) if in_memory else None
+        self.is_in_memory = plain and not self._pinned and isinstance(split.source, Arrays)
+        self._arrays: Arrays | None = split.source.on(self.device) if self.is_in_memory else None
         needs_indexing = options.shuffle or options.sampler or options.persistent_workers
         if split.is_stream and needs_indexing:
             raise TrialError(
                 f"{name} is an IterableDataset, which cannot be shuffled, sampled "
                 "or read by persistent workers"
             )
-
-    @property
-    def device(self) -> torch.device:
-        return self._replica.device
-
-    @property
-    def is_stream(self) -> bool:
-        return self._split.is_stream
-
-    @property
-    def is_in_memory(self) -> bool:
-        return self._arrays is not None
 
     def take(self, rows: Tensor) -> Batch:
         """The given `rows` of an in-memory split, as one batch."""
@@ -104,7 +94,7 @@ class Batches:
             seed = 0
         else:
             seed_all(seed, replica.device)
-        plan = None if self._split.is_stream else self._plan_batches()
+        plan = None if self.is_stream else self._plan_batches()
         # All ranks have drawn the same row order. From here on, dropout and noise must differ.
         if replica.processes > 1:
             seed_all(derive_seed(seed, replica.rank), replica.device)
@@ -223,7 +213,7 @@ class Batches:
         return DataLoader(
             dataset,
             batch_size=None,
-            sampler=None if self._split.is_stream else self._batch_keys,
+            sampler=None if self.is_stream else self._batch_keys,
             collate_fn=_unchanged,
             pin_memory=self._pinned,
             # Without its own generator, the loader would draw from the global one, and so change
@@ -233,7 +223,7 @@ class Batches:
         )
 
     def _on_device(self, inputs: Any, targets: Any, rows: int, total: int) -> Batch:
-        device, (input_dtype, target_dtype) = self._replica.device, self._dtypes
+        device, (input_dtype, target_dtype) = self.device, self._dtypes
         if self._options.num_workers and device.type == "cpu":
             # Copy the targets out of shared memory: the metrics keep them for many batches, and
             # each tensor from a loader worker holds a file descriptor open.
@@ -259,10 +249,6 @@ def to_device(value: Any, device: torch.device, dtype: torch.dtype) -> Any:
     if value.dtype is not dtype and value.is_floating_point():
         value = value.to(dtype)
     return value if value.device == device else value.to(device, non_blocking=device.type != "cpu")
-
-
-def _transform_of(key: str, transforms: Mapping[str, Component], split: str) -> Function | None:
-    return _function(key, transforms.get(split) or transforms.get(EVERY_SPLIT))
 
 
 def _function(key: str, component: Component | None) -> Function | None:

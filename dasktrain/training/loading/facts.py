@@ -47,7 +47,7 @@ def _fact(name: str, job: Job, data: Data) -> Any:
         return None if data.facts.get(name) is None else _measure("spread", job, data)[name]
     if data.preprocessing and not (name == "classes" and job.trainer.target_transform):
         return data.facts.get(name)
-    source = _first_split(data).source
+    source = [*data.train, *data.others.values()][0].source
     if name in ("classes", "vocabulary") and not job.trainer.target_transform:
         listed = getattr(source, name, None)
         if listed is not None:
@@ -81,10 +81,6 @@ def _width(job: Job, data: Data) -> int:
     has_classes |= bool(loss and "ignore_index" in loss.arguments)
     is_sequence = targets["whole"] and (has_classes or job.trainer.class_axis)
     return 1 if is_sequence else int(targets["width"])
-
-
-def _first_split(data: Data) -> Any:
-    return [*data.train, *data.others.values()][0]
 
 
 def _measure(part: str, job: Job, data: Data) -> Any:

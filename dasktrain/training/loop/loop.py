@@ -7,10 +7,14 @@ import math
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import NoReturn
+from typing import Any, NoReturn
 
+import torch.distributed
+
+from dasktrain import stop_signal
 from dasktrain.errors import Paused, Pruned, Stopped, TrialError
 from dasktrain.protocol.attempt_types import Position, Progress
+from dasktrain.ranks import on_any_rank
 from dasktrain.seeds import derive_seed, generators_kept, seed_all
 from dasktrain.training.checkpoint.files import (
     BEST,
@@ -23,15 +27,16 @@ from dasktrain.training.checkpoint.files import (
 )
 from dasktrain.training.checkpoint.saver import Files, Saver
 from dasktrain.training.inference.evaluation import Scores, score
-from dasktrain.training.loop.pace import Pace
-from dasktrain.training.loop.schedule import steps_of_stages
+from dasktrain.training.loop.schedule import most_steps, steps_of_stages
 from dasktrain.training.loop.state import State
-from dasktrain.training.loop.wrapping import share_buffers
 from dasktrain.training.modes import modes_of, set_modes
 from dasktrain.training.scoring.goals import objective_goals
 from dasktrain.training.scoring.metrics import as_number
 from dasktrain.training.setup import Setup
 from dasktrain.training.trial import Sink
+
+_PROGRESS_SECONDS = (2.0, 60.0)
+"""The least and the most time between two progress messages, all of which the journal keeps."""
 
 
 @dataclass
@@ -69,7 +74,11 @@ class Loop:
                 raise TrialError(f"{BEST} is not from the same moment as {CHECKPOINT}")
         if state.is_in_interval or state.history:
             setup.log(f"continuing after {self._moment}")
-        self._pace = Pace(setup.replica, setup.job.trainer.checkpoint_seconds)
+        self._start_time = self._save_time = self._progress_time = time.monotonic()
+        self._group: Any = None
+        if setup.replica.processes > 1 and torch.distributed.get_backend() != "gloo":
+            # A gloo group, so that the all-reduce after each step does not wait for the GPU.
+            self._group = torch.distributed.new_group(backend="gloo")
         listen()
 
     def run(self) -> dict[str, float]:
@@ -128,22 +137,24 @@ class Loop:
             return False
         if self._training.stopping:
             if self._keeps_earlier_weights:
-                state.load_weights(self._best())
+                state.load_weights(self._saver.best())
             self._saver.forget_best()
             state.open_next_stage()
         state.begin_interval()
         return True
 
     def _train(self) -> None:
-        state, pace = self._state, self._pace
+        state, (least, most) = self._state, _PROGRESS_SECONDS
         is_timed = bool(self._job.trainer.checkpoint_seconds)
         before = time.monotonic()
         for _ in state.stepper.steps(state.callbacks.hooks("on_batch_end")):
             now = time.monotonic()
             state.totals.train_seconds, before = state.totals.train_seconds + now - before, now
-            if self._sink and pace.is_progress_due():
+            gap = min(max((now - self._start_time) / 10, least), most)
+            if self._sink and now - self._progress_time >= gap:
+                self._progress_time = now
                 self._sink.report_progress(self._progress())
-            is_due = is_timed and pace.is_checkpoint_due() and not self._has_met_obstacle
+            is_due = is_timed and self._is_checkpoint_due and not self._has_met_obstacle
             # The last step is followed by a checkpoint anyway, and a busy disk is not waited for.
             self._save_or_stop(
                 is_due=is_due and not (state.stepper.is_interval_over or self._saver.is_writing)
@@ -153,7 +164,8 @@ class Loop:
     def _progress(self) -> Progress:
         state, step = self._state, self._training.step
         counts = steps_of_stages(state.stages, self._setup.data.train)[self._training.stage :]
-        counts[0] = state.stepper.most_steps or counts[0]
+        if (reader := state.stepper.reader) and reader.length:  # also known with a user's sampler
+            counts[0] = most_steps(state.stage.settings, reader.length) or counts[0]
         if None in counts:
             return Progress(step, None, None)
         left = max(0, sum(filter(None, counts)) - state.stepper.counts.steps)
@@ -171,8 +183,7 @@ class Loop:
         setup, stage = self._setup, self._state.stage
         modes, started = modes_of(setup.model), time.monotonic()
         # Batch norm statistics differ between ranks. Score with rank 0's, which are saved.
-        if setup.replica.processes > 1:
-            share_buffers(setup.model)
+        setup.replica.share_buffers(setup.model)
         try:
             # Under `validate_steps` the epoch continues afterwards, with its own random numbers.
             with generators_kept(setup.replica.device):
@@ -219,11 +230,23 @@ class Loop:
         """Between two intervals: pause at the rung, stop if asked to, or save if that is due."""
         pause_at = self._job.assignment.pause_at or math.inf
         if interval.is_validated and self._state.epoch >= pause_at:
-            self._pause()
-        self._save_or_stop(is_due=self._pace.is_checkpoint_due())
+            self._save_and_wait("paused")
+            self._state.exit_hooks.call("paused")
+            self._setup.replica.gather(None)  # no rank exits until the checkpoint is stored
+            raise Paused
+        self._save_or_stop(is_due=self._is_checkpoint_due)
+
+    @property
+    def _is_checkpoint_due(self) -> bool:
+        return time.monotonic() - self._save_time >= self._job.trainer.checkpoint_seconds
+
+    def _agree(self, wants_checkpoint: bool) -> list[bool]:
+        """Whether any rank was asked to stop, and whether any wants a checkpoint. A collective."""
+        flags = stop_signal.has_come(), wants_checkpoint
+        return on_any_rank(*flags, world_size=self._setup.replica.processes, group=self._group)
 
     def _interrupt_if_asked(self) -> None:
-        if self._pace.agree(wants_checkpoint=False)[0]:
+        if self._agree(wants_checkpoint=False)[0]:
             raise _ValidationInterrupted
 
     def _keep_if_best(self, metrics: Row) -> None:
@@ -238,37 +261,26 @@ class Loop:
         is_earlier = 0 < self._state.best_epoch < len(self._state.history)
         return is_earlier and self._job.trainer.weights == "best"
 
-    def _best(self) -> SavedState:
-        best = self._saver.best()
-        assert best is not None
-        return best
-
     def _save_or_stop(self, *, is_due: bool) -> None:
         """Stop if any rank was asked to, or save if rank 0 finds it due. A collective."""
-        is_asked_to_stop, is_due = self._pace.agree(is_due and self._sink is not None)
+        is_asked_to_stop, is_due = self._agree(is_due and self._sink is not None)
         if is_asked_to_stop:
             self._stop()
         if is_due:
             self._save()
 
     def _stop(self) -> NoReturn:
+        self._save_and_wait("asked to stop; saved")
+        raise Stopped
+
+    def _save_and_wait(self, message: str) -> None:
+        """Take the attempt's last checkpoint, and log `message` once the master has it."""
         is_saved = self._save()
         if self._sink:
             self._saver.wait()
             self._sink.finish_commits()
             if is_saved:
-                self._setup.log(f"asked to stop; saved after {self._moment}")
-        raise Stopped
-
-    def _pause(self) -> NoReturn:
-        self._save()
-        if self._sink:
-            self._saver.wait()
-            self._sink.finish_commits()
-            self._setup.log(f"paused after {self._moment}")
-        self._state.exit_hooks.call("paused")
-        self._setup.replica.gather(None)  # no rank exits until the checkpoint is stored
-        raise Paused
+                self._setup.log(f"{message} after {self._moment}")
 
     def _save(self) -> bool:
         state = self._state
@@ -283,7 +295,7 @@ class Loop:
             self._saver.commit(
                 self._saved_at, lambda: {**self._small_files(), CHECKPOINT: state.copy(own_states)}
             )
-        self._pace.note_checkpoint()
+        self._save_time = time.monotonic()
         return True
 
     def _small_files(self) -> Files:
@@ -296,7 +308,7 @@ class Loop:
         self._saver.wait()
         if self._sink and keeps_checkpoints:
             self._saver.write_last({CHECKPOINT: state.copy(own_states, is_finished=True)})
-        kept = self._best() if self._keeps_earlier_weights else state.copy_weights()
+        kept = self._saver.best() if self._keeps_earlier_weights else state.copy_weights()
         setup.replica.gather(None)  # all ranks have read best.zip, which rank 0 may now remove
         not_metrics = ("epoch", "lr", *["step"] * self._has_step_column)
         performance = {k: value for k, value in kept.history[-1].items() if k not in not_metrics}

@@ -49,10 +49,11 @@ class Stage:
         self._setup, self._forward, self._ddp = setup, forward, ddp
         seed_all(derive_seed(job.seed, "stage", number), device)
         self.task = setup.task(settings)
-        self.val_batches = setup.batches(settings, validated_splits(data, number))
+        validated = validated_splits(data, number)
+        self.val_batches = setup.batches(settings, validated)
         rows = data.train[min(number, len(data.train) - 1)]
         self.batches = setup.batches(settings, {"train": rows})["train"]
-        splits = {"train": rows, **validated_splits(data, number)}
+        splits = {"train": rows, **validated}
         unsized = [name for name, each in splits.items() if not hasattr(each.source, "__len__")]
         for line in about_streams(settings, unsized):
             setup.log(line)
@@ -107,7 +108,24 @@ class Stage:
         """Make one optimizer step from a group of batches, and return their mean loss."""
         if self.settings.adversarial:
             group = [self._attacked_if_due(batch) for batch in group]
-        return self._step(group, tally)
+        if self._needs_closure:
+            # An optimizer such as LBFGS calls the closure many times in a step. Only the first call
+            # counts towards the metrics.
+            tallies = iter([tally])
+
+            def closure() -> Any:
+                loss = self._compute_gradients(group, next(tallies, None))
+                losses = self._setup.replica.gather(float(loss))
+                return loss.new_tensor(sum(losses) / len(losses))
+
+            return torch.as_tensor(self.optimizer.step(closure))
+        loss = self._compute_gradients(group, tally)
+        if self._scaler:
+            self._scaler.step(self.optimizer)
+            self._scaler.update()
+        else:
+            (self._quick_step or self.optimizer.step)()
+        return loss
 
     def losses(self, batch: Batch) -> tuple[Tensor, tuple[Tensor, Any, Any]]:
         """The loss to minimise, and the loss, outputs and targets from which metrics come."""
@@ -151,26 +169,6 @@ class Stage:
         if not is_attacked(attack, number):
             return batch
         return attacked(batch, attack, self._setup.forward, self.task)
-
-    def _step(self, group: list[Batch], tally: Tally) -> Tensor:
-        if self._needs_closure:
-            # An optimizer such as LBFGS calls the closure many times in a step. Only the first call
-            # counts towards the metrics.
-            tallies = iter([tally])
-
-            def closure() -> Any:
-                loss = self._compute_gradients(group, next(tallies, None))
-                losses = self._setup.replica.gather(float(loss))
-                return loss.new_tensor(sum(losses) / len(losses))
-
-            return torch.as_tensor(self.optimizer.step(closure))
-        loss = self._compute_gradients(group, tally)
-        if self._scaler:
-            self._scaler.step(self.optimizer)
-            self._scaler.update()
-        else:
-            (self._quick_step or self.optimizer.step)()
-        return loss
 
     def _compute_gradients(self, group: list[Batch], tally: Tally | None) -> Tensor:
         """Compute and clip the gradients of the group's mean loss, and return that loss.

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from copy import deepcopy
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 import torch
+from torch.nn.parallel import DistributedDataParallel
 
+from dasktrain.data.nested import map_tensors
 from dasktrain.errors import TrialError
 from dasktrain.seeds import (
     derive_seed,
@@ -16,13 +19,12 @@ from dasktrain.seeds import (
     seed_all,
     set_generator_states,
 )
-from dasktrain.training.callbacks import Callbacks, Training
+from dasktrain.training.callbacks import Callbacks, ExitHooks, Training
 from dasktrain.training.checkpoint.copies import Frozen, freeze, thaw
 from dasktrain.training.checkpoint.files import Row, SavedState
-from dasktrain.training.loop.exit_hooks import ExitHooks
+from dasktrain.training.forward import Forward
 from dasktrain.training.loop.stage import Stage
 from dasktrain.training.loop.stepper import Counts, Stepper
-from dasktrain.training.loop.wrapping import wrap_model
 from dasktrain.training.modes import FrozenParts, Modes, modes_of, set_modes, weights_in
 from dasktrain.training.setup import Setup
 
@@ -42,6 +44,8 @@ class Totals:
 
 
 class State:
+    """The open stage, the callbacks and the history of one rank."""
+
     stage: Stage
     stepper: Stepper
 
@@ -70,7 +74,7 @@ class State:
         if saved:
             self.load_weights(saved)
             set_modes(setup.model, self._modes_as_built)
-        self._forward, self._ddp = wrap_model(setup)
+        self._forward, self._ddp = _wrap_model(setup)
         self._open_stage(saved.state["stage"] if saved else 0, trial_epochs=0)
         self.callbacks.call("on_start", self.training)
         self._frozen_parts = FrozenParts(setup.model)
@@ -250,6 +254,37 @@ class State:
         if is_new:
             own["generators"] = own["stepper"]["tally"] = None
         return own
+
+
+def _wrap_model(setup: Setup) -> tuple[Forward, DistributedDataParallel | None]:
+    """The model as training calls it: through DistributedDataParallel, and compiled."""
+    trainer = setup.job.trainer
+    wrapper: Any = setup.model
+    ddp = None
+    if setup.replica.processes > 1:
+        # DDP only synchronises the parameters that are trainable when it is built. A callback
+        # may unfreeze others later, so those are unfrozen while DDP is built.
+        floats = (each for each in setup.model.parameters() if each.is_floating_point())
+        frozen = [each for each in floats if trainer.callbacks and not each.requires_grad]
+        for each in frozen:
+            each.requires_grad_(True)
+        # find_unused_parameters also stops DDP from rebuilding its gradient buckets after the
+        # first step, which would change the order of summation after a resume.
+        wrapper = ddp = DistributedDataParallel(wrapper, find_unused_parameters=True)
+        for each in frozen:
+            each.requires_grad_(False)
+    if trainer.compile:
+        # Otherwise the runner's earlier trials would use up torch's recompilation limit.
+        torch.compiler.reset()
+        wrapper = torch.compile(wrapper, **trainer.compile.model_dump())
+        if trainer.compile.mode:
+            wrapper = _with_cloned_outputs(wrapper)
+    return replace(setup.forward, call=wrapper), ddp
+
+
+def _with_cloned_outputs(model: Callable[..., Any]) -> Callable[..., Any]:
+    """Clone `model`'s outputs: a CUDA graph overwrites them while the metrics still hold them."""
+    return lambda *args, **kwargs: map_tensors(torch.clone, model(*args, **kwargs))
 
 
 def _has_cudnn_dropout(part: torch.nn.Module) -> bool:

@@ -17,7 +17,6 @@ from torch import Tensor
 from dasktrain.errors import TrialError
 from dasktrain.training.callbacks import Training
 from dasktrain.training.loading.passes import Pass, Position
-from dasktrain.training.loop.schedule import most_steps
 from dasktrain.training.loop.stage import Stage
 from dasktrain.training.scoring.metrics import Tally
 from dasktrain.training.setup import Setup
@@ -40,11 +39,13 @@ class Counts:
 
 
 class Stepper:
+    """Feeds a stage its batches, and counts its steps and epochs."""
+
     def __init__(self, stage: Stage, setup: Setup, training: Training, counts: Counts) -> None:
         self.counts = counts
         self._stage, self._setup, self._training = stage, setup, training
         self._settings = stage.settings
-        self._epochs = 1 if setup.job.smoke else stage.settings.epochs
+        self._epochs = 1 if setup.job.assignment.smoke else stage.settings.epochs
         self.reader: Pass | None = None
         self._stream_state: Any = None
         """A seekable stream's `state_dict` after the last epoch, which may count its epochs."""
@@ -69,12 +70,6 @@ class Stepper:
     def may_be_over(self) -> bool:
         """Whether the interval may have no further step. A stream does not say so in advance."""
         return self.is_interval_over or (self.reader is not None and self.reader.length is None)
-
-    @property
-    def most_steps(self) -> int | None:
-        """How many steps the stage makes at most, if the current epoch shows it."""
-        length = self.reader.length if self.reader else None
-        return most_steps(self._settings, length) if length else None
 
     def steps(self, after_step: Sequence[Callable[[Training], None]]) -> Iterator[None]:
         """Train to the end of the interval, yielding after each step."""

@@ -9,7 +9,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import cross_entropy
 
+from dasktrain.data.nested import tensors_in
 from dasktrain.data.splits import Batch
 from dasktrain.errors import TrialError
 from dasktrain.spec.schema.trainer import Trainer
@@ -22,12 +24,6 @@ from dasktrain.training.scoring.losses import (
     build_loss,
     takes_whole_outputs,
 )
-from dasktrain.training.scoring.model_outputs import (
-    labels_repeat_an_input,
-    logits_of,
-    loss_and_logits,
-    predicts_next_tokens,
-)
 
 _DEFAULT_LOSSES = {
     "classes": nn.CrossEntropyLoss,
@@ -37,6 +33,7 @@ _DEFAULT_LOSSES = {
 _PAIRWISE = (nn.CosineEmbeddingLoss, nn.MarginRankingLoss)
 _TRIPLET = (nn.TripletMarginLoss, nn.TripletMarginWithDistanceLoss)
 _INTERLEAVED = (nn.CTCLoss, nn.GaussianNLLLoss)
+_IGNORED_LABEL = -100
 _MOST_LISTED_CLASSES = 1000
 _CHOOSE_AXIS = "set trainer.class_axis to 1 if the classes come second, or to -1 if they come last"
 
@@ -100,13 +97,13 @@ class Task:
             if not (self._takes_whole_outputs or isinstance(outputs, Tensor)):
                 outputs = logits_of(outputs)
                 is_first = self.loss == self._first_loss
-                if is_first and labels_repeat_an_input(outputs, batch.targets, batch.inputs):
+                if is_first and _labels_repeat_an_input(outputs, batch.targets, batch.inputs):
                     raise TrialError(
                         "the labels repeat an input, so this loss would teach the model to copy "
                         "it. A causal language model shifts them itself: set trainer.loss to model"
                     )
             return self.loss(outputs, batch.targets), outputs, batch.targets
-        loss, logits = loss_and_logits(forward(batch.inputs, batch.size, batch.targets))
+        loss, logits = _loss_and_logits(forward(batch.inputs, batch.size, batch.targets))
         if self._is_shifted is None:
             self._read_first_logits(loss, logits, batch)
         if self._is_shifted:
@@ -133,7 +130,7 @@ class Task:
         if self.kind == "classes":
             is_last = logits.ndim > 2 and _fits(logits, batch.targets, -1)
             self.class_axis = self.class_axis or (-1 if is_last else 1)
-            self._is_shifted = predicts_next_tokens(loss, logits, batch.targets, batch.inputs)
+            self._is_shifted = _predicts_next_tokens(loss, logits, batch.targets, batch.inputs)
         self._count_classes(logits)
         self._set_reduction()
 
@@ -274,7 +271,7 @@ def _for_classes(
         return lambda out, targets: forward(out.movedim(axis, 1), targets.movedim(axis, 1))
     if not _fits(outputs, targets, axis):
         raise _mismatch(criterion, outputs, targets)
-    ignored_label = getattr(criterion, "ignore_index", -100)
+    ignored_label = getattr(criterion, "ignore_index", _IGNORED_LABEL)
     highest = int(targets.long().masked_fill(targets.long() == ignored_label, 0).max())
     if highest >= outputs.shape[axis]:
         raise TrialError(
@@ -331,3 +328,63 @@ def _describe(value: Any) -> str:
     if isinstance(value, Tensor):
         return f"of shape {list(value.shape)} ({str(value.dtype).removeprefix('torch.')})"
     return f"of type {type(value).__name__}"
+
+
+def logits_of(outputs: Any) -> Any:
+    """The outputs' `logits`, as a Hugging Face model has them, or else the outputs themselves."""
+    if isinstance(outputs, Tensor):
+        return outputs
+    logits = _part(outputs, "logits")
+    return outputs if logits is None else logits
+
+
+def _loss_and_logits(outputs: Any) -> tuple[Tensor, Any]:
+    """Take apart what a model returns under `loss: model`.
+
+    In a plain tuple, the loss is the first single number, and the logits the first other tensor.
+    """
+    loss, logits = _part(outputs, "loss"), logits_of(outputs)
+    if isinstance(outputs, Tensor) or type(outputs) in (tuple, list):
+        loss = next((each for each in tensors_in(outputs) if not each.ndim), None)
+        logits = next((each for each in tensors_in(outputs) if each.ndim), None)
+    if not isinstance(loss, Tensor) or loss.numel() != 1:
+        raise TrialError(
+            "trainer.loss is model, but the model's output has no loss that is one number. A "
+            "Hugging Face model computes one only if the batch has labels"
+        )
+    return loss.reshape(()), logits
+
+
+def _labels_repeat_an_input(logits: Any, labels: Any, inputs: Any) -> bool:
+    """Whether the labels are a sequence of tokens that the model is also given."""
+    if not _are_tensors(logits, labels):
+        return False
+    if labels.ndim != 2 or logits.shape[:-1] != labels.shape or labels.is_floating_point():
+        return False
+    is_ignored = labels == _IGNORED_LABEL
+    alike = (each for each in tensors_in(inputs) if each.shape == labels.shape)
+    # Require a label above 1, or an attention mask of ones could be mistaken for the labels.
+    return bool(((labels > 1) & ~is_ignored).any()) and any(
+        bool(((each == labels) | is_ignored).all()) for each in alike
+    )
+
+
+@torch.no_grad()
+def _predicts_next_tokens(loss: Tensor, logits: Tensor, labels: Tensor, inputs: Any) -> bool:
+    """Whether the model compares each position's logits with the label of the next position.
+
+    A causal language model does, and its labels repeat one of its inputs. A model that learns to
+    copy has such labels too, but its loss is that of the unshifted ones.
+    """
+    if not _labels_repeat_an_input(logits, labels, inputs):
+        return False
+
+    def is_the_loss(scores: Tensor, targets: Tensor) -> bool:
+        own = cross_entropy(scores.flatten(0, 1), targets.flatten().long())
+        return bool(torch.isclose(own, loss.to(own.dtype)))
+
+    return is_the_loss(logits[:, :-1], labels[:, 1:]) or not is_the_loss(logits, labels)
+
+
+def _part(outputs: Any, name: str) -> Any:
+    return outputs.get(name) if isinstance(outputs, Mapping) else getattr(outputs, name, None)
