@@ -23,7 +23,7 @@ from dasktrain.training.components import (
     parameters_of,
 )
 from dasktrain.training.job import DEFAULT_OBJECTIVES
-from dasktrain.training.loading.loading import default_val_split
+from dasktrain.training.loading.loading import val_share
 from dasktrain.training.models import facts_asked_by, model_factory
 from dasktrain.training.optim.optimizers import check_optimizer
 from dasktrain.training.scoring import advice
@@ -126,7 +126,7 @@ def _check_builtin_data(
         )
     if "data_seed" not in desc:
         return
-    splits = _divided(desc, data, trainer, objectives, preview.rows)
+    splits = _divided(desc, data, trainer, val_share(trainer, objectives), preview.rows)
     if classes and (labels := preview.rows.labels):
         is_stratified = data.stratify or trainer.stratify or has_folds
         fix = "a class needs a row, or a group, for each split"
@@ -150,13 +150,8 @@ def describe_data(desc: Mapping[str, Any]) -> list[str]:
 
 
 def _divided(
-    desc: Mapping[str, Any],
-    data: BuiltinData,
-    trainer: Trainer,
-    objectives: Mapping[str, str],
-    rows: Rows,
+    desc: Mapping[str, Any], data: BuiltinData, trainer: Trainer, share: float | None, rows: Rows
 ) -> dict[str, list[int]]:
-    share = trainer.val_split or default_val_split(trainer, objectives)
     val = Fold.of(desc) or (None if "val" in data.splits else share)
     with blaming("data", InputError):
         return divide(rows, data, val, desc["data_seed"], stratify_val=trainer.stratify)
@@ -174,14 +169,14 @@ def check_together(parents: Sequence[tuple[str, Mapping[str, Any], Mapping[str, 
     for step, desc, objectives in parents:
         trainer, data = Trainer.model_validate(desc["trainer"]), builtin_data(desc["data"])
         preview = data and check_files(data, implied_task(trainer, objectives), any_size=True)
+        share = val_share(trainer, objectives)
         traits: dict[str, Any] = {}
         if data and preview:
-            rows = _divided(desc, data, trainer, objectives, preview.rows)
+            rows = _divided(desc, data, trainer, share, preview.rows)
             traits["classes"] = preview.classes or "none, as its target is a number"
             held_out = (rows.get("val") or data.splits.get("val"), rows.get("test"))
             traits["folds or held-out rows"] = (preview.rows.size, *held_out)
         elif not data:
-            share = trainer.val_split or default_val_split(trainer, objectives)
             fold = Fold.of(desc)
             stratify = trainer.stratify if not fold or fold.stratify is None else fold.stratify
             traits["folds or validation rows"] = (None if fold else share, stratify)

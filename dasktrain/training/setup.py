@@ -121,9 +121,7 @@ class Setup:
 
     def note_classes(self, split: str, totals: Totals, task: Task) -> None:
         """Warn once if a single-label split has no row of some class."""
-        is_whole = (
-            not self.job.assignment.smoke and totals.actual.total() == totals.sums["rows"] > 0
-        )
+        is_whole = not self.max_batches and totals.actual.total() == totals.sums["rows"] > 0
         if is_whole and split not in self._splits_noted:
             self._splits_noted.add(split)
             self._labels_seen.update(totals.actual)

@@ -42,7 +42,7 @@ def load_data(
     if evaluate and inherited:
         _check_same_rows(job, inherited)
     elif not share:
-        share = default_val_split(job.trainer, job.objectives)
+        share = val_share(job.trainer, job.objectives)
     if fold := job.fold:
         share = None
     stratify = job.trainer.stratify is True or inherited.get("stratify") or job.trainer.stratify
@@ -112,7 +112,7 @@ def inherited_from_desc(job: Job) -> dict[str, Any]:
     """
     desc = job.parent_desc
     trainer = Trainer.model_validate(desc.get("trainer") or {})
-    share = trainer.val_split or default_val_split(trainer, DEFAULT_OBJECTIVES)
+    share = val_share(trainer, DEFAULT_OBJECTIVES)
     seed = desc.get("data_seed", job.data_seed)
     own_data, parent_data = builtin_data(job.desc["data"]), builtin_data(desc["data"])
     if own_data and parent_data:
@@ -137,9 +137,10 @@ def inherited_from_desc(job: Job) -> dict[str, Any]:
     }
 
 
-def default_val_split(trainer: Trainer, objectives: Mapping[str, str]) -> float | None:
+def val_share(trainer: Trainer, objectives: Mapping[str, str]) -> float | None:
+    """The share of the rows to hold out: `val_split`, or the default if a goal needs `val`."""
     needed = any(goal.metric.startswith("val_") for goal in all_goals(trainer, objectives))
-    return DEFAULT_VAL_SPLIT if needed else None
+    return trainer.val_split or (DEFAULT_VAL_SPLIT if needed else None)
 
 
 def validated_splits(data: Data, stage: int) -> dict[str, Split]:

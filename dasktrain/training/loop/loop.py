@@ -117,7 +117,7 @@ class Loop:
 
     @property
     def _is_over(self) -> bool:
-        return self._training.stopping and self._state.is_last_stage
+        return self._training.stopping and self._training.stage == len(self._state.stages) - 1
 
     @property
     def _position(self) -> Position:
@@ -312,13 +312,12 @@ class Loop:
         setup.replica.gather(None)  # all ranks have read best.zip, which rank 0 may now remove
         not_metrics = ("epoch", "lr", *["step"] * self._has_step_column)
         performance = {k: value for k, value in kept.history[-1].items() if k not in not_metrics}
-        if hooks := state.callbacks.hooks("on_end"):
+        if state.callbacks.hooks("on_end"):
             state.load_weights(kept)
             setup.model.eval()
             training.metrics = dict(performance)
             seed_all(derive_seed(self._job.seed, "end"), setup.replica.device)
-            for hook in hooks:
-                hook(training)
+            state.callbacks.call("on_end", training)
         if self._sink:
             stats = {
                 "performance": performance,

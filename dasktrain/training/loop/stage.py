@@ -23,7 +23,7 @@ from dasktrain.training.modes import single_row
 from dasktrain.training.optim.optimizers import build_optimizer, load_optimizer, needs_closure
 from dasktrain.training.optim.quick_adam import quick_step
 from dasktrain.training.scoring.advice import LARGE_SPREAD, about_streams
-from dasktrain.training.scoring.attack import attacked, check_range, is_attacked
+from dasktrain.training.scoring.attack import attacked, check_range
 from dasktrain.training.scoring.goals import scheduler_goal, stopping_goal
 from dasktrain.training.scoring.metrics import Tally
 from dasktrain.training.setup import Setup
@@ -166,7 +166,8 @@ class Stage:
         self._batches_done += 1
         if not number:
             check_range(batch, attack)
-        if not is_attacked(attack, number):
+        # Spread the attacked batches evenly, so that they make up the fraction `share`.
+        if int((number + 1) * attack.share) == int(number * attack.share):
             return batch
         return attacked(batch, attack, self._setup.forward, self.task)
 

@@ -90,10 +90,6 @@ class State:
         """The number of the current interval, from 1. Reports, logs and callbacks all use it."""
         return len(self.history) + self.is_in_interval
 
-    @property
-    def is_last_stage(self) -> bool:
-        return self.training.stage == len(self.stages) - 1
-
     def begin_interval(self) -> None:
         self.totals.stage_epochs += 1
         # Before the first epoch, a callback is as a new one would be, and may have no state yet.
@@ -197,11 +193,10 @@ class State:
         training, device = self.training, self._setup.replica.device
 
         def call() -> None:
-            if hooks := self.callbacks.hooks("on_epoch_start"):
+            if self.callbacks.hooks("on_epoch_start"):
                 with generators_kept(device):
                     seed_all(derive_seed(self._setup.job.seed, "hooks", training.epoch), device)
-                    for hook in hooks:
-                        hook(training)
+                    self.callbacks.call("on_epoch_start", training)
 
         self._frozen_parts.begin_epoch(call)
         self.callbacks.note_epoch_start()
@@ -234,9 +229,8 @@ class State:
         learns = shared.get("modes", {}).get("requires_grad", {})
         for name, parameter in model.named_parameters():
             parameter.requires_grad_(learns.get(name, parameter.requires_grad))
-        for parameter, gradient in zip(
-            model.parameters(), shared.get("gradients", ()), strict=False
-        ):
+        gradients = shared.get("gradients", ())
+        for parameter, gradient in zip(model.parameters(), gradients, strict=False):
             parameter.grad = gradient
         self.stepper.load_state_dict(own["stepper"])
         if own["generators"]:

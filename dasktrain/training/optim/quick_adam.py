@@ -53,13 +53,12 @@ def quick_step(optimizer: optim.Optimizer) -> Callable[[], None] | None:
     group, *others = optimizer.param_groups
     if kernel is None or others or not group["fused"] or group["amsgrad"]:
         return None
-    parameters = group["params"]
-    devices_and_dtypes = {(each.device, each.dtype) for each in parameters}
+    devices_and_dtypes = {(each.device, each.dtype) for each in group["params"]}
     if len(devices_and_dtypes) != 1 or (kind is optim.Adam and group.get("decoupled_weight_decay")):
         return None
     if not _matches_torch(kind, kernel, *devices_and_dtypes.pop()):
         return None
-    return _DirectStep(optimizer, parameters, kernel)
+    return _DirectStep(optimizer, kernel)
 
 
 @functools.cache
@@ -74,7 +73,7 @@ def _matches_torch(
     def after_steps(direct: bool) -> Tensor:
         weight = torch.linspace(-1, 2, 7).to(device, dtype).requires_grad_()
         optimizer = kind([weight], lr=0.1, betas=(0.5, 0.8), eps=0.01, weight_decay=0.3, fused=True)
-        step = _DirectStep(optimizer, [weight], kernel) if direct else optimizer.step
+        step = _DirectStep(optimizer, kernel) if direct else optimizer.step
         for _ in range(3):
             weight.grad = weight.detach().cos()
             step()
@@ -93,10 +92,9 @@ class _DirectStep:
     whenever a gradient is missing.
     """
 
-    def __init__(
-        self, optimizer: optim.Optimizer, parameters: list[Tensor], kernel: Callable[..., None]
-    ) -> None:
-        self._optimizer, self._parameters, self._kernel = optimizer, parameters, kernel
+    def __init__(self, optimizer: optim.Optimizer, kernel: Callable[..., None]) -> None:
+        self._optimizer, self._kernel = optimizer, kernel
+        self._parameters: list[Tensor] = optimizer.param_groups[0]["params"]
         self._step_counts: Tensor | None = None
 
     def __call__(self) -> None:

@@ -16,14 +16,6 @@ from dasktrain.training.modes import modes_of, set_modes
 from dasktrain.training.scoring.task import Task
 
 
-def is_attacked(settings: Adversarial, number: int) -> bool:
-    """Whether training attacks the batch `number`, counted from 0 within its stage.
-
-    The attacked batches are spread evenly, and make up the fraction `settings.share`.
-    """
-    return int((number + 1) * settings.share) > int(number * settings.share)
-
-
 def attacked(batch: Batch, settings: Adversarial, forward: Forward, task: Task) -> Batch:
     """`batch` with its inputs perturbed, by at most `eps` each, to raise the loss."""
     floats = [tensor for tensor in tensors_in(batch.inputs) if tensor.is_floating_point()]

@@ -153,31 +153,23 @@ class Metrics:
     ) -> None:
         """With `are_listed`, `classes` come from the data, so none of them is padding."""
         self._settings = settings
-        self.custom: dict[str, Callable[..., Any]] = {
-            name: build_function(f"trainer.metrics.{name}", metric)
-            for name, metric in (settings or {}).items()
-            if not metric.is_builtin
-        }
-        self.taking_outputs = {
-            name
-            for name, function in self.custom.items()
-            if next(iter(parameters_of(function) or ()), None) == "outputs"
-        }
-        self.adversarial_names = [
-            name for name, each in (settings or {}).items() if each.type == "adversarial_accuracy"
-        ]
+        self.custom: dict[str, Callable[..., Any]] = {}
+        self.taking_outputs: set[str] = set()
+        self.adversarial_names: list[str] = []
+        self._builtin: dict[str, Builtin] = {}
         # With three classes or more, f1 is an average even for a split that has only 0 and 1.
-        average = "macro" if are_listed and classes and len(classes) > 2 else None
-        self._builtin = {
-            name: Builtin(
-                each.type,
-                each.arguments.get("average", average),
-                positive_label(name, each, classes),
-                f1_class,
-            )
-            for name, each in (settings or {}).items()
-            if name not in self.custom and name not in self.adversarial_names
-        }
+        default_average = "macro" if are_listed and classes and len(classes) > 2 else None
+        for name, metric in (settings or {}).items():
+            if not metric.is_builtin:
+                self.custom[name] = build_function(f"trainer.metrics.{name}", metric)
+                if next(iter(parameters_of(self.custom[name]) or ()), None) == "outputs":
+                    self.taking_outputs.add(name)
+            elif metric.type == "adversarial_accuracy":
+                self.adversarial_names.append(name)
+            else:
+                average = metric.arguments.get("average", default_average)
+                positive = positive_label(name, metric, classes)
+                self._builtin[name] = Builtin(metric.type, average, positive, f1_class)
 
     def builtin(self, task: Task) -> dict[str, Builtin]:
         """The built-in metrics by name, except adversarial accuracy."""
