@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from collections.abc import Iterable
 
 from dasktrain.core.state.trial_state import TrialState
 from dasktrain.spec.planning.plan import StepPlan
@@ -45,30 +45,24 @@ def full_length(plan: StepPlan, longest: int) -> int | None:
     return longest or stated
 
 
-class Totals(NamedTuple):
-    spent: float
-    """The epochs of the counted trials."""
-    longest: int
-    """The epochs of the longest finished trial, or 0."""
-    counted: int
-
-
 class EpochCount:
-    """The epochs of a search's trials by index, updated one trial at a time."""
+    """The epochs of a search's trials, which are updated singly and summed by position."""
 
     def __init__(self) -> None:
         self._spent: list[float] = []
         self._lengths: list[int] = []
 
-    def put(self, index: int, trial: TrialState | None) -> None:
-        """Count a trial that has stopped running or, with `None`, leave this index out."""
+    def put(self, position: int, trial: TrialState | None) -> None:
+        """Count a trial that has stopped running or, with `None`, leave this position out."""
         for values in (self._spent, self._lengths):
-            values.extend([0] * (index + 1 - len(values)))
-        self._spent[index] = epochs_of(trial) if trial else 0
-        self._lengths[index] = (trial.epoch or 1) if trial and trial.status == "finished" else 0
+            values.extend([0] * (position + 1 - len(values)))
+        self._spent[position] = epochs_of(trial) if trial else 0
+        self._lengths[position] = (trial.epoch or 1) if trial and trial.status == "finished" else 0
 
-    def totals(self, end: int | None = None) -> Totals:
-        """The totals of all trials, or of those whose index is below `end`."""
+    def totals(self, hidden: Iterable[int] = ()) -> tuple[float, int, int]:
+        """The epochs spent, those of the longest finished trial, and how many trials count."""
         # Sum each time, since the rounding of a running total would depend on the order of events.
-        spent, lengths = self._spent[:end], self._lengths[:end]
-        return Totals(sum(spent), max(lengths, default=0), len(spent) - spent.count(0))
+        spent, lengths = list(self._spent), list(self._lengths)
+        for position in hidden:
+            spent[position] = lengths[position] = 0
+        return sum(spent), max(lengths, default=0), len(spent) - spent.count(0)

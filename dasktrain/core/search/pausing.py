@@ -121,9 +121,9 @@ class PausingSearcher(Searcher):
         """Choose as if the promotions from `position` on were still running."""
         plan, seen = self._plan, self._horizon
         seen.move_to(position, lowest=self._step.promotions_given - (plan.step.reproducible or 0))
-        totals = seen.epochs.totals()
-        length = full_length(plan, totals.longest)
-        spent = totals.spent + seen.promised(length)
+        spent, longest, _ = seen.epochs.totals()
+        length = full_length(plan, longest)
+        spent += seen.promised(length)
         state = SearchState(
             trials=seen.trials,
             pauses_at=seen.pauses_at,

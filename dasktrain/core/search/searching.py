@@ -150,18 +150,20 @@ class Searcher:
         if (budget := budget_of(self._plan)) is None:
             return None
         lag, index = self._plan.step.reproducible, self._first_free_index()
-        found = self._affordable_by(budget, max(0, index - lag + 1) if lag else None)
+        later = range(index - lag + 1, max(self._by_index, default=0) + 1) if lag else ()
+        hidden = [self._by_index[each].number for each in later if each in self._by_index]
+        found = self._affordable_by(budget, hidden)
         # Once all trials have ended, timing no longer matters, so all of them may be counted.
         is_stuck = found == 0 and not self._step.in_progress
-        return self._affordable_by(budget, None) if is_stuck else found
+        return self._affordable_by(budget, ()) if is_stuck else found
 
-    def _affordable_by(self, budget: float, end: int | None) -> int | None:
-        """How many more trials fit, if those from the index `end` on count at full length."""
+    def _affordable_by(self, budget: float, hidden: Sequence[int]) -> int | None:
+        """How many more trials fit, if those with the `hidden` numbers count at full length."""
         for trial in self._step.changed_since(self._epochs_version):
             has_result = trial.has_ended or trial.retraining
-            self._epochs.put(_index(trial), (trial.earlier_result or trial) if has_result else None)
+            self._epochs.put(trial.number, (trial.earlier_result or trial) if has_result else None)
         self._epochs_version = self._step.version
-        spent, longest, counted = self._epochs.totals(end)
+        spent, longest, counted = self._epochs.totals(hidden)
         unended = len(self._step.trials) - counted
         length = full_length(self._plan, longest)
         left = budget - spent - unended * (length or 1)
