@@ -4,24 +4,25 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Callable, Iterator, Sequence
-from functools import cached_property
+from collections.abc import Iterator
 from typing import NamedTuple
 
-from dasktrain.core.search.epochs import EpochCount, budget_of, full_length
-from dasktrain.core.search.searching import PromotionEvent, Searcher
+from dasktrain.core.search.epochs import budget_of, full_length
+from dasktrain.core.search.searching import PromotionEvent, Searcher, index_of
 from dasktrain.core.state import events
-from dasktrain.core.state.step_state import StepState
+from dasktrain.core.state.run_state import RunState
 from dasktrain.core.state.trial_state import TrialState
+from dasktrain.search.algorithms import Resolve
 from dasktrain.search.promotion import Promoter, Promotion, SearchState
-from dasktrain.search.standings import Measure, Ranking, Standings
+from dasktrain.search.standings import Standings
 from dasktrain.search.view import SearchTrial
+from dasktrain.spec.planning.plan import StepPlan
 
 
 class _Choice(NamedTuple):
     promotion: Promotion | None
     promoter: Promoter
-    """Reads the horizon, and so is valid only until the next choice is made."""
+    """Reads the searcher's standings, and so is valid only until the next choice is made."""
 
 
 class PausingSearcher(Searcher):
@@ -31,13 +32,13 @@ class PausingSearcher(Searcher):
     those. If they call for nothing, it waits for all promotions, and sees them all.
     """
 
-    _choice: tuple[object, _Choice | None] = (None, None)
-    """The last choice, cached with the key of the state that it was made from."""
-
-    @cached_property
-    def _horizon(self) -> _Horizon:
-        """The trial results that the last promotion decision saw."""
-        return _Horizon(self._step, self._shown, self._is_at_target)
+    def __init__(self, run: RunState, plan: StepPlan, resolve: Resolve) -> None:
+        super().__init__(run, plan, resolve)
+        self._choice: tuple[object, _Choice | None] = (None, None)
+        """The last choice, cached with the key of the state that it was made from."""
+        self._unsettled: dict[int, TrialState] = {}
+        """By index, the trials that may look different after the next `_look_from`."""
+        self._seen_at_target: set[int] = set()
 
     @property
     def judges_reports(self) -> bool:
@@ -65,11 +66,9 @@ class PausingSearcher(Searcher):
         planned = self._proposal()
         return planned and dataclasses.replace(planned, first_rung=promotion.until)
 
-    def _others(self, index: int) -> Sequence[SearchTrial]:
-        return self._horizon.trials.in_order()
-
-    def _ranking(self, index: int, measure: Measure[SearchTrial]) -> Ranking:
-        return self._horizon.trials.ranking(measure)
+    def _visible(self, index: int) -> tuple[Standings[SearchTrial], range]:
+        """Samplers see the trial results that the last promotion decision saw."""
+        return self._standings, range(0)
 
     def _first_until(self, trial: TrialState) -> int | None:
         """A trial's first rung. After an update or a retry, it may have passed some rungs."""
@@ -119,14 +118,16 @@ class PausingSearcher(Searcher):
 
     def _choice_from(self, position: int, is_late: bool) -> _Choice:
         """Choose as if the promotions from `position` on were still running."""
-        plan, seen = self._plan, self._horizon
-        seen.move_to(position, lowest=self._step.promotions_given - (plan.step.reproducible or 0))
-        spent, longest, _ = seen.epochs.totals()
+        plan, pauses_at = self._plan, self._look_from(position)
+        spent, longest, _ = self._epochs.totals()
         length = full_length(plan, longest)
-        spent += seen.promised(length)
+        spent += sum(  # the epochs that the running trials will have reached
+            max(until or length or 0, next(reversed(list(self._standings[index].curve)), 1))
+            for index, until in pauses_at.items()
+        )
         state = SearchState(
-            trials=seen.trials,
-            pauses_at=seen.pauses_at,
+            trials=self._standings,
+            pauses_at=pauses_at,
             direction=next(iter(plan.objectives.values())),
             keep=self._keep,
             may_begin=not (is_late or self._exhausted or self._trials_left() == 0),
@@ -135,61 +136,32 @@ class PausingSearcher(Searcher):
             spent=spent,
         )
         promoter = Promoter(plan.rungs, state)
-        return _Choice(None if seen.at_target else promoter.next_promotion(), promoter)
+        return _Choice(None if self._seen_at_target else promoter.next_promotion(), promoter)
 
-
-class _Horizon:
-    """A search's trials as a decision may see them: with the promotions up to some position."""
-
-    def __init__(
-        self,
-        step: StepState,
-        shown: Callable[[TrialState], SearchTrial],
-        is_at_target: Callable[[TrialState], bool],
-    ) -> None:
-        self._step, self._shown, self._is_at_target = step, shown, is_at_target
-        self._version = 0
-        self._unsettled: dict[int, TrialState] = {}
-        """By index, the trials that may look different after the next `move_to`."""
-        self.epochs = EpochCount()
-        self.trials: Standings[SearchTrial] = Standings()
-        self.pauses_at: dict[int, int | None] = {}
-        """For each trial that is seen as running, the epoch at which it will pause."""
-        self.at_target: set[int] = set()
-
-    def move_to(self, position: int, *, lowest: int) -> None:
+    def _look_from(self, position: int) -> dict[int, int | None]:
         """Show the promotions from `position` on as running, even if they are completed.
 
-        No later call may ask for a position below `lowest`.
+        Returns the epoch at which each trial that is shown as running will pause.
         """
-        for trial in self._step.changed_since(self._version):
-            assert trial.plan.index is not None
-            self._unsettled[trial.plan.index] = trial
-        self._version, self.pauses_at = self._step.version, {}
+        for trial in self._step.changed_since(self._standings_version):
+            self._unsettled[index_of(trial)] = trial
+        self._standings_version, pauses_at = self._step.version, {}
+        # No later choice looks from a position below this one.
+        lowest = self._step.promotions_given - (self._plan.step.reproducible or 0)
         for index, live in sorted(self._unsettled.items()):
             trial = live.earlier_result or live
-            self._show(index, trial, position)
-            if index not in self.pauses_at and all(t.position < lowest for t in trial.promotions):
+            unseen = [each for each in trial.promotions if each.position >= position]
+            if trial.status in ("unstarted", "running"):
+                unseen = unseen or list(trial.promotions[-1:])
+            shown = self._shown(trial)
+            if unseen:
+                before, pauses_at[index] = unseen[0].before, unseen[-1].until
+                shown = dataclasses.replace(shown, status="running", performance={}, curve=before)
+            elif all(each.position < lowest for each in trial.promotions):
                 del self._unsettled[index]
-
-    def promised(self, length: int | None) -> float:
-        """The epochs that the running trials will have reached, if a full trial has `length`."""
-        return sum(
-            max(until or length or 0, next(reversed(list(self.trials[index].curve)), 1))
-            for index, until in self.pauses_at.items()
-        )
-
-    def _show(self, index: int, trial: TrialState, position: int) -> None:
-        unseen = [promotion for promotion in trial.promotions if promotion.position >= position]
-        if trial.status in ("unstarted", "running"):
-            unseen = unseen or list(trial.promotions[-1:])
-        shown = self._shown(trial)
-        if unseen:
-            before = unseen[0].before
-            shown = dataclasses.replace(shown, status="running", performance={}, curve=before)
-            self.pauses_at[index] = unseen[-1].until
-        self.trials.put(shown)
-        self.epochs.put(index, None if unseen else trial)
-        self.at_target.discard(index)
-        if not unseen and self._is_at_target(trial):
-            self.at_target.add(index)
+            self._standings.put(shown)
+            self._epochs.put(index, None if unseen else trial)
+            self._seen_at_target.discard(index)
+            if not unseen and self._is_at_target(trial):
+                self._seen_at_target.add(index)
+        return pauses_at

@@ -35,8 +35,8 @@ PromotionEvent = events.TurnGiven | events.TrialEnded | events.WeightsDropped
 class Searcher:
     """Calls a search's sampler and pruner. Its state can be rebuilt from the step's events.
 
-    With `reproducible: N`, called `lag` here, the trial at index i sees exactly the trials up to i
-    - N, and so has to wait until those have ended. That makes results independent of timing.
+    With `reproducible: N`, called `lag` here, the trial at index i sees exactly the trials up to
+    i - N, and so has to wait until those have ended. That makes results independent of timing.
     """
 
     def __init__(self, run: RunState, plan: StepPlan, resolve: Resolve) -> None:
@@ -44,7 +44,7 @@ class Searcher:
         self._step = run.steps[plan.name]
         self._resolve = resolve
         self._smoke = run.inputs.stored.smoke
-        self._by_index = {_index(trial): trial for trial in self._step.trials.values()}
+        self._by_index = {index_of(trial): trial for trial in self._step.trials.values()}
         self._taken = {trial.point for trial in self._by_index.values()}
         self._untried = [
             point
@@ -88,10 +88,10 @@ class Searcher:
         trial = trial.earlier_result or trial
         shows_length = trial.status == "finished" and not trial.work.marks_last_report
         if shows_length and not self._is_outdated(trial):
-            earlier = self._first_to_finish_at.get(trial.epoch, _index(trial))
-            self._first_to_finish_at[trial.epoch] = min(earlier, _index(trial))
+            earlier = self._first_to_finish_at.get(trial.epoch, index_of(trial))
+            self._first_to_finish_at[trial.epoch] = min(earlier, index_of(trial))
         if self._is_at_target(trial):
-            hits = (_index(trial), self._first_at_target)
+            hits = (index_of(trial), self._first_at_target)
             self._first_at_target = min(hit for hit in hits if hit is not None)
 
     def _is_at_target(self, trial: TrialState) -> bool:
@@ -175,7 +175,7 @@ class Searcher:
         return max(int(left // length), 0 if self._by_index else 1)
 
     def may_start(self, trial: TrialState, now: float) -> bool:
-        lag, index = self._plan.step.reproducible, _index(trial)
+        lag, index = self._plan.step.reproducible, index_of(trial)
         # An update can leave a gap among the indexes that this trial has to see. Fill that first.
         if lag and self._first_free_index() <= index - lag and self.remaining(now) != 0:
             return False
@@ -188,10 +188,7 @@ class Searcher:
 
     def _visible_trials_have_ended(self, index: int) -> bool:
         lag = self._plan.step.reproducible
-        if not lag:
-            return True
-        unfinished = self._step.in_progress.values()
-        return all(_index(trial) > index - lag for trial in unfinished)
+        return not lag or all(index_of(t) > index - lag for t in self._step.in_progress.values())
 
     def propose(self, now: float) -> events.TrialPlanned | None:
         if self.remaining(now) != 0 and self._visible_trials_have_ended(self._first_free_index()):
@@ -207,7 +204,7 @@ class Searcher:
         return planning.search_trial(self._plan, self._step.next_number, self._next_index, point)
 
     def note_planned(self, trial: TrialState) -> None:
-        self._by_index[_index(trial)] = trial
+        self._by_index[index_of(trial)] = trial
         self._taken.add(trial.point)
         self._untried = [point for point in self._untried if not _agrees(point, trial.plan.hps)]
 
@@ -255,7 +252,7 @@ class Searcher:
         subtrials, so they wait for one another at its rungs.
         """
         has_rungs = bool(self._plan.parts and self._plan.step.pruner) and not self._smoke
-        for trial in sorted(self._step.paused.values(), key=_index):
+        for trial in sorted(self._step.paused.values(), key=index_of):
             judged = len(trial.promotions[-1].before) if trial.promotions else len(trial.curve)
             if trial.pruned_by or self.prunes_along(trial, trial.curve, judged):
                 yield self._pruning(trial, now)
@@ -266,7 +263,7 @@ class Searcher:
             yield from self._first_promotions()
 
     def _first_promotions(self) -> Iterator[events.TurnGiven]:
-        for trial in sorted(self._step.in_progress.values(), key=_index):
+        for trial in sorted(self._step.in_progress.values(), key=index_of):
             if not trial.promotions and not trial.retraining:
                 yield events.TurnGiven(number=trial.number, until=self._first_until(trial))
 
@@ -280,7 +277,7 @@ class Searcher:
     def _may_be_last(self, trial: TrialState, epoch: int) -> bool:
         """Whether `epoch` may be the trial's last, because another trial has finished there."""
         finished, lag = self._first_to_finish_at.get(epoch), self._plan.step.reproducible
-        is_visible = finished is not None and (not lag or finished <= _index(trial) - lag)
+        is_visible = finished is not None and (not lag or finished <= index_of(trial) - lag)
         return is_visible and not trial.work.marks_last_report
 
     def _pruning(self, trial: TrialState, now: float) -> events.TrialEnded:
@@ -334,7 +331,7 @@ class Searcher:
         return pruner.type != "asha" or rung_after(before, self._plan.rungs) <= epoch
 
     def _prunes(self, trial: TrialState, curve: dict[int, float]) -> bool:
-        epoch, index = next(reversed(curve)), _index(trial)
+        epoch, index = next(reversed(curve)), index_of(trial)
         if self._may_be_last(trial, epoch):
             return False
         judged = as_search_trial(trial, curve)
@@ -369,20 +366,21 @@ class Searcher:
         return [each for each in others if not self._is_outdated(self._by_index[each.number])]
 
     def _others(self, index: int) -> Sequence[SearchTrial]:
-        return self._current_standings().in_order(self._hidden_from(index))
+        standings, hidden = self._visible(index)
+        return standings.in_order(hidden)
 
     def _ranking(self, index: int, measure: Measure[SearchTrial]) -> Ranking:
-        return self._current_standings().ranking(measure, self._hidden_from(index))
+        standings, hidden = self._visible(index)
+        return standings.ranking(measure, hidden)
 
-    def _hidden_from(self, index: int) -> range:
-        lag = self._plan.step.reproducible
-        return range(index - lag + 1, sys.maxsize) if lag else range(index, index + 1)
-
-    def _current_standings(self) -> Standings[SearchTrial]:
+    def _visible(self, index: int) -> tuple[Standings[SearchTrial], range]:
+        """The current standings, and the indexes in them that the trial at `index` may not see."""
         for trial in reversed(self._step.changed_since(self._standings_version)):
             self._standings.put(self._shown(trial))
         self._standings_version = self._step.version
-        return self._standings
+        lag = self._plan.step.reproducible
+        hidden = range(index - lag + 1, sys.maxsize) if lag else range(index, index + 1)
+        return self._standings, hidden
 
     @contextlib.contextmanager
     def _blaming(self, which: str) -> Iterator[None]:
@@ -397,14 +395,14 @@ class Searcher:
             raise RunFailed(f"the {which} failed:\n{''.join(report.format()).rstrip()}") from error
 
 
-def _index(trial: TrialState) -> int:
+def index_of(trial: TrialState) -> int:
     assert trial.plan.index is not None
     return trial.plan.index
 
 
 def as_search_trial(trial: TrialState, curve: Mapping[int, float] | None = None) -> SearchTrial:
     return SearchTrial(
-        number=_index(trial),
+        number=index_of(trial),
         hps=trial.plan.hps,
         status="running" if trial.status == "unstarted" else trial.status,
         performance=trial.performance,

@@ -1,4 +1,4 @@
-"""The state of one trial, as replaying its events gives it. docs/internals.md has a diagram."""
+"""The state of one trial, as replaying its events gives it. ARCHITECTURE.md has a diagram."""
 
 from __future__ import annotations
 
