@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import itertools
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from dasktrain.search.rung_schedule import by_epoch, epoch_of, rung_after, schedule_for
-from dasktrain.search.rungs import Rung, rank_rungs
+from dasktrain.search.asha import MeanAtRung, by_epoch, epoch_of, rung_after, schedule_for
 from dasktrain.search.standings import Score, Standings
 from dasktrain.search.view import SearchTrial
 from dasktrain.spec.schema.algorithms import AshaSettings
@@ -50,6 +50,25 @@ class Promotion(NamedTuple):
     """The epoch at which the trial pauses next, or `None` if it runs to its end."""
 
 
+class Rung:
+    """The trials at one rung. Pruning a paused trial that is not `waiting` changes no field."""
+
+    def __init__(self, trials: Standings[SearchTrial], at: _Position, most_waiting: int) -> None:
+        ranked = trials.ranking(at.arrived)
+        self.epoch, self.arrived = at.epoch, len(ranked)
+        self.passed = len(ranked) - len(trials.ranking(at.stopped))
+        """How many of the arrived trials have been promoted from this rung."""
+        best = itertools.islice(trials.ranking(at.waiting), most_waiting)
+        self.waiting = [trials[number] for number in best]
+        """The best trials that are paused at this rung and have not diverged, best first."""
+        self.ahead = ranked.count_better(at.judged_score(self.waiting[0])) if self.waiting else 0
+        """How many arrived trials rank before the best waiting one. In a tie, the later loses."""
+
+    def first_waiting(self, places: int) -> SearchTrial | None:
+        """The best waiting trial, if it is among the top `places` of all that reached this rung."""
+        return self.waiting[0] if self.waiting and self.ahead < places else None
+
+
 class Promoter:
     """Chooses promotions from the search's state alone. Pruning `needless` changes no choice.
 
@@ -66,13 +85,7 @@ class Promoter:
             state = dataclasses.replace(state, length=schedule.furthest)
         self._settings, self._state = schedule.settings, state
         self._most_waiting = max(settings.max_paused, state.keep)
-        self._rungs = rank_rungs(
-            state.trials,
-            self._rung_epochs(),
-            state.direction,
-            self._most_waiting,
-            are_long=schedule.is_long,
-        )
+        self._rungs = [Rung(state.trials, each, self._most_waiting) for each in self._positions()]
         earliest = next(iter(state.trials.ranking(_first_report)), None)
         self._report_interval = 1 if earliest is None else min(state.trials[earliest].curve)
         self._finishing = sum(until is None for until in state.pauses_at.values())
@@ -167,15 +180,18 @@ class Promoter:
 
     # Epochs
 
-    def _rung_epochs(self) -> list[int]:
-        """The rungs' epochs, up to the trial length or, if that is unknown, the furthest trial."""
-        state = self._state
+    def _positions(self) -> Iterator[_Position]:
+        """The rungs, up to the trial length or, if that is unknown, the furthest trial."""
+        state, is_long = self._state, self.schedule.is_long
         leaders = (state.trials[number] for number in state.trials.ranking(by_epoch))
         end = state.length or next(map(epoch_of, leaders), 0) + 1
-        epochs = [self._settings.first_rung]
-        while (above := rung_after(epochs[-1], self._settings)) < end:
-            epochs.append(above)
-        return epochs
+        sign, epoch = 1 if state.direction == "min" else -1, self._settings.first_rung
+        # A trial that stopped short of the first rung counts as being there, unless it is long.
+        start = epoch if is_long else -math.inf
+        while (above := rung_after(epoch, self._settings)) < end:
+            yield _position(epoch, sign, start, above, is_long)
+            start = epoch = above
+        yield _position(epoch, sign, start, math.inf, is_long)
 
     def _promotion(self, trial: SearchTrial) -> Promotion:
         return Promotion(trial.number, self._until(epoch_of(trial)))
@@ -222,6 +238,60 @@ class Promoter:
 
 
 # Measures for `Standings.ranking`. Trials with equal scores are ranked by number.
+
+
+@dataclass(frozen=True)
+class _Position:
+    """A rung, and the epochs at which a trial counts as being there: `start` <= epoch < `end`."""
+
+    epoch: int
+    sign: int
+    start: float
+    end: float
+    by_mean: bool
+
+    def score(self, trial: SearchTrial) -> Score:
+        if self.by_mean:
+            return *(MeanAtRung(self.epoch, self.sign)(trial) or ()), trial.number
+        return _cost_at(trial, self.epoch, self.sign), trial.number
+
+    def judged_score(self, trial: SearchTrial) -> Score:
+        """The score that a waiting trial is judged by, which allows for a long trial's noise."""
+        if self.by_mean:
+            return MeanAtRung(self.epoch, self.sign).lower_bound(trial), trial.number
+        return self.score(trial)
+
+    def holds(self, trial: SearchTrial) -> bool:
+        return bool(trial.curve) and self.start <= epoch_of(trial) < self.end
+
+    def arrived(self, trial: SearchTrial) -> Score | None:
+        is_done = self.by_mean and trial.status == "finished"
+        has_arrived = trial.curve and (is_done or epoch_of(trial) >= self.start)
+        return self.score(trial) if has_arrived else None
+
+    def stopped(self, trial: SearchTrial) -> Score | None:
+        return () if trial.status in ("paused", "pruned") and self.holds(trial) else None
+
+    def waiting(self, trial: SearchTrial) -> Score | None:
+        if trial.status != "paused" or not self.holds(trial):
+            return None
+        return self.score(trial) if math.isfinite(trial.curve[epoch_of(trial)]) else None
+
+
+_position = functools.cache(_Position)
+"""Gives one object for equal arguments, so that its methods, as measures, share their rankings."""
+
+
+def _cost_at(trial: SearchTrial, rung: int, sign: int) -> float:
+    """The best value up to the first report at or after the rung, so one bad epoch does no harm."""
+    best = math.inf
+    for epoch, value in trial.curve.items():
+        is_finite = math.isfinite(value)
+        if is_finite and sign * value < best:
+            best = sign * value
+        if epoch >= rung:
+            return best if is_finite else math.inf
+    return best
 
 
 def _first_report(trial: SearchTrial) -> Score | None:

@@ -13,7 +13,7 @@ import pytest
 import dasktrain
 from dasktrain.core.search import epochs, searching
 from dasktrain.core.state import events
-from dasktrain.search import asha, contest, rungs, subset, tpe
+from dasktrain.search import asha, contest, rungs, tpe
 from dasktrain.search.view import Search, SearchTrial
 from dasktrain.spec.schema.algorithms import TpeSettings
 from tests.core.simulation import Crash, Simulation, bowl, outcome, pipeline, search
@@ -136,7 +136,7 @@ def test_tpe_goes_by_every_one_of_a_thousand_trials():
 @pytest.mark.parametrize("objectives", [{"loss": "min"}, {"loss": "max"}, TWO])
 def test_beyond_that_it_gets_the_best_the_running_the_newest_and_a_seeded_sample(objectives):
     view = past(5000, objectives)
-    chosen = [trial.number for trial in subset.representative_trials(view)]
+    chosen = [trial.number for trial in tpe.representative_trials(view)]
     assert chosen == sorted(set(chosen))
     assert len(chosen) <= 350
     finished = [trial for trial in view.trials if trial.status == "finished"]
@@ -144,7 +144,7 @@ def test_beyond_that_it_gets_the_best_the_running_the_newest_and_a_seeded_sample
     best = [finished[0], finished[-1]] if objectives == TWO else finished[:30]
     assert {*(t.number for t in best), *range(7, 5000, 100), *range(4970, 5000)} <= set(chosen)
     assert min(Counter(number // 1000 for number in chosen).values()) >= 48
-    reseeded = subset.representative_trials(dataclasses.replace(view, seed=2))
+    reseeded = tpe.representative_trials(dataclasses.replace(view, seed=2))
     assert [trial.number for trial in reseeded] != chosen
 
 
@@ -153,14 +153,14 @@ def test_a_search_that_goes_by_a_subset_is_the_same_after_crashes_on_other_slots
     monkeypatch, pruner
 ):
     for name, size in {"ALL_UP_TO": 20, "_BEST": 4, "_NEWEST": 3, "_SAMPLED": 8}.items():
-        monkeypatch.setattr(subset, name, size)
+        monkeypatch.setattr(tpe, name, size)
     data = pipeline(search(trials=60, sampler="tpe", pruner=pruner, reproducible=3))
     expected, crashing = outcome(Simulation(data).run()), Simulation(data)
     for seed in range(4):
         with pytest.raises(Crash):
             crashing.run(slots=3, seed=seed, crash_after=70)
     assert outcome(crashing.run(slots=2)) == expected
-    monkeypatch.setattr(subset, "ALL_UP_TO", 1000)
+    monkeypatch.setattr(tpe, "ALL_UP_TO", 1000)
     assert outcome(Simulation(data).run()) != expected
 
 

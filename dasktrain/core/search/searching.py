@@ -15,8 +15,8 @@ from dasktrain.core.state.run_state import RunState, keep_rule
 from dasktrain.core.state.trial_state import TrialState
 from dasktrain.errors import RunFailed
 from dasktrain.search.algorithms import Resolve, make_pruner, make_sampler
+from dasktrain.search.asha import rung_after
 from dasktrain.search.ranking import costs
-from dasktrain.search.rung_schedule import rung_after
 from dasktrain.search.samplers import draw
 from dasktrain.search.standings import Measure, Ranking, Standings
 from dasktrain.search.view import Pruner, Sampler, Search, SearchTrial
