@@ -4,9 +4,9 @@ from collections import Counter
 
 import pytest
 
+from dasktrain.core.steps.retention import Contest
 from dasktrain.search import ranking
 from dasktrain.search.asha import AshaPruner
-from dasktrain.search.contest import Contest
 from dasktrain.search.samplers import draw
 from dasktrain.search.view import Search, SearchTrial
 from dasktrain.spec.schema.algorithms import AshaSettings
