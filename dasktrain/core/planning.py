@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import itertools
 import math
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -80,7 +81,6 @@ def _from_folder(model: FolderModel) -> Parent:
 
 def _conditions(plan: StepPlan, work: Work) -> list[Any]:
     """The settings, besides the desc and the parent, that affect a trial's result."""
-    evaluates = plan.evaluates
     picks_best_epoch = work.picks_best_epoch and plan.step.type != "evaluate"
     objective = next(iter(plan.objectives.items()), None) if picks_best_epoch else None
     # Newer keys are included only when set, so that the fingerprints of stored runs do not change.
@@ -93,7 +93,7 @@ def _conditions(plan: StepPlan, work: Work) -> list[Any]:
         later["mean_of_last"] = [plan.step.score.mean_of_last, sorted(plan.objectives)]
     if plan.step.progress:
         later["progress"] = plan.step.progress
-    return [evaluates, plan.needs_parent_weights, objective, *sorted(later.items())]
+    return [plan.evaluates, plan.needs_parent_weights, objective, *sorted(later.items())]
 
 
 def scores_best_report(plan: StepPlan, work: Work) -> bool:
@@ -190,29 +190,28 @@ def _ensemble(plan: StepPlan, parents: Sequence[Parent]) -> events.TrialPlanned:
 
 
 def _children(plan: StepPlan, parents: Sequence[Parent]) -> Iterator[events.TrialPlanned]:
-    for parent in parents or (None,):
-        for unit in plan.step.units or (None,):
-            for repeat in range(plan.step.repeats):
-                identity = plan.child_identity(parent.identity if parent else None, unit, repeat)
-                desc = plan.child_desc(parent.desc if parent else None, unit, identity, repeat)
-                work = work_of(desc)
-                evaluated = parent if plan.step.type == "evaluate" else None
-                version = parent.version if parent and gets_parent_files(plan, work) else None
-                parts = plan.subtrials_of_child(work, parent.parts if parent else Subtrials())
-                yield events.TrialPlanned(
-                    number=-1,
-                    identity=identity,
-                    desc=desc,
-                    hps=plan.child_hps(parent.hps, parent.desc, desc, unit) if parent else {},
-                    parent=parent.link if parent else None,
-                    model=parent.model if parent else None,
-                    origin=digest(_conditions(plan, work), version),
-                    unit=unit.name if unit else parent.unit if parent else None,
-                    repeat=evaluated.repeat if evaluated else repeat,
-                    folds=parts.folds,
-                    seeds=parts.seeds,
-                    scores_saved=_scores_saved(plan, work),
-                )
+    units, repeats = plan.step.units or (None,), range(plan.step.repeats)
+    for parent, unit, repeat in itertools.product(parents or (None,), units, repeats):
+        identity = plan.child_identity(parent.identity if parent else None, unit, repeat)
+        desc = plan.child_desc(parent.desc if parent else None, unit, identity, repeat)
+        work = work_of(desc)
+        evaluated = parent if plan.step.type == "evaluate" else None
+        version = parent.version if parent and gets_parent_files(plan, work) else None
+        parts = plan.subtrials_of_child(work, parent.parts if parent else Subtrials())
+        yield events.TrialPlanned(
+            number=-1,
+            identity=identity,
+            desc=desc,
+            hps=plan.child_hps(parent.hps, parent.desc, desc, unit) if parent else {},
+            parent=parent.link if parent else None,
+            model=parent.model if parent else None,
+            origin=digest(_conditions(plan, work), version),
+            unit=unit.name if unit else parent.unit if parent else None,
+            repeat=evaluated.repeat if evaluated else repeat,
+            folds=parts.folds,
+            seeds=parts.seeds,
+            scores_saved=_scores_saved(plan, work),
+        )
 
 
 def search_size(run: RunState, plan: StepPlan) -> int | None:
@@ -226,17 +225,16 @@ def opening(
 ) -> events.StepOpened:
     """The event that opens a step, which says which trials are set aside and which run again."""
     step = run.steps[plan.name]
-    everything = dict(sorted((step.trials | step.set_aside).items()))
+    everything = step.trials | step.set_aside
     updated = step.revision != run.revision
-    objective = next(iter(plan.objectives), None)
+    opened = events.StepOpened(
+        time=now,
+        revision=run.revision,
+        objective=next(iter(plan.objectives), None),
+        trainer_rules=TRAINER_RULES,
+    )
     if everything and max(run.redone.get(plan.name, 0), run.restarted) > step.revision:
-        return events.StepOpened(
-            time=now,
-            revision=run.revision,
-            afresh=True,
-            objective=objective,
-            trainer_rules=TRAINER_RULES,
-        )
+        return dataclasses.replace(opened, afresh=True)
     # Current trials come first, so that they win over set-aside trials with the same identity.
     usable = [t for t in (*step.trials.values(), *step.set_aside.values()) if _can_rank(t, plan)]
     if plan.step.type == "search":
@@ -260,15 +258,7 @@ def opening(
     last_resort = "stopped" if any(t.status == "stopped" for t in trials) else "pruned"
     again = [trial.number for trial in trials if runs_again(trial)]
     aside = sorted(everything.keys() - wanted)
-    return events.StepOpened(
-        time=now,
-        revision=run.revision,
-        set_aside=aside,
-        again=again,
-        accepted=sorted(accepted),
-        objective=objective,
-        trainer_rules=TRAINER_RULES,
-    )
+    return dataclasses.replace(opened, set_aside=aside, again=again, accepted=sorted(accepted))
 
 
 def is_settled(run: RunState, plan: StepPlan) -> bool:
