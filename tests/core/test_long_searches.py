@@ -13,7 +13,8 @@ import pytest
 import dasktrain
 from dasktrain.core.search import epochs, searching
 from dasktrain.core.state import events
-from dasktrain.search import asha, contest, rungs, tpe
+from dasktrain.core.steps import retention
+from dasktrain.search import asha, promotion, tpe
 from dasktrain.search.view import Search, SearchTrial
 from dasktrain.spec.schema.algorithms import TpeSettings
 from tests.core.simulation import Crash, Simulation, bowl, outcome, pipeline, search
@@ -172,13 +173,13 @@ def trade_off(desc, epoch):
     ("owner", "name", "keys"),
     [
         (searching, "as_search_trial", {"pruner": "asha"}),
-        (rungs, "epoch_of", {"pruner": PAUSING}),
+        (promotion, "epoch_of", {"pruner": PAUSING}),
         (searching, "as_search_trial", {"pruner": PAUSING, "reproducible": 2}),
         (epochs, "epochs_of", {"epoch_budget": 10_000}),
         (asha._CostAtRung, "__call__", {"pruner": "asha"}),
         (asha._CostAtRung, "__call__", {"pruner": "asha", "reproducible": 2}),
-        (contest, "dominates", {"objectives": TWO}),
-        (contest, "dominates", {"objectives": TWO, "keep": 3}),
+        (retention, "dominates", {"objectives": TWO}),
+        (retention, "dominates", {"objectives": TWO, "keep": 3}),
     ],
 )
 def test_ten_times_the_trials_take_about_ten_times_the_operations(monkeypatch, owner, name, keys):

@@ -7,8 +7,7 @@ import statistics
 import numpy as np
 import pytest
 
-from dasktrain.search.gaussian_process import fit_kernel, predict
-from dasktrain.search.gp import GpSampler
+from dasktrain.search.gp import GpSampler, fit_kernel, predict
 from dasktrain.search.samplers import RandomSampler, draw, fraction_of, value_at
 from dasktrain.search.tpe import TpeSampler
 from dasktrain.search.view import Search, SearchTrial
