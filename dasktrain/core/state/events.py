@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, Literal, TypedDict
+from typing import Any, Literal, TypedDict, dataclass_transform
 
 from dasktrain.spec.planning.auto import Settled
 
@@ -22,12 +22,15 @@ Pin = tuple[str, str | None]
 """A library's version and folder, as `project/libraries.py` describes them."""
 
 
+@dataclass_transform(frozen_default=True, kw_only_default=True, field_specifiers=(field,))
 @dataclass(frozen=True)
 class Event:
-    """One fact about a run or a step."""
+    """One fact about a run or a step. Every subclass is a frozen, keyword-only dataclass."""
+
+    def __init_subclass__(cls) -> None:
+        dataclass(frozen=True, kw_only=True)(cls)
 
 
-@dataclass(frozen=True, kw_only=True)
 class TrialEvent(Event):
     """A fact about one trial of a step or, with `part`, about one subtrial (a fold or a seed)."""
 
@@ -49,7 +52,6 @@ Emit = Callable[[Event], None]
 # The run's own events
 
 
-@dataclass(frozen=True, kw_only=True)
 class PipelineStored(Event):
     """A run's pipeline, code and data files. One event holds them all, so updates are atomic."""
 
@@ -84,7 +86,6 @@ class PipelineStored(Event):
     """A hash of the accepted changes to files that trials had read, if there were any."""
 
 
-@dataclass(frozen=True, kw_only=True)
 class InputsSeen(Event):
     """Files that trials have read, and libraries that they import. `None` removes an entry."""
 
@@ -93,7 +94,6 @@ class InputsSeen(Event):
     """The library versions, by step and distribution."""
 
 
-@dataclass(frozen=True, kw_only=True)
 class MasterStarted(Event):
     time: float
     host: str
@@ -102,14 +102,12 @@ class MasterStarted(Event):
     options: dict[str, Any]
 
 
-@dataclass(frozen=True, kw_only=True)
 class RunEnded(Event):
     time: float
     status: Status
     message: str | None
 
 
-@dataclass(frozen=True, kw_only=True)
 class JobSubmitted(Event):
     """A queue job, recorded once before its submission and again with the id that it got."""
 
@@ -120,7 +118,6 @@ class JobSubmitted(Event):
     job_id: str | None = None
 
 
-@dataclass(frozen=True, kw_only=True)
 class JobEnded(Event):
     time: float
     name: str
@@ -130,7 +127,6 @@ class JobEnded(Event):
 # A step's events
 
 
-@dataclass(frozen=True, kw_only=True)
 class StepOpened(Event):
     """A master began to work on the step. Attempts that an earlier master left running are lost."""
 
@@ -151,35 +147,30 @@ class StepOpened(Event):
     """This master's `TRAINER_RULES`, which apply only if the step has no scores yet."""
 
 
-@dataclass(frozen=True, kw_only=True)
 class GpusSettled(Event):
     """How many GPUs each trial of the step gets, so that `gpus: auto` is the same on resume."""
 
     gpus: float
 
 
-@dataclass(frozen=True, kw_only=True)
 class PausingEnded(Event):
     """The step's trials do not resume faithfully, so their checkpoints from pauses are not used."""
 
     message: str
 
 
-@dataclass(frozen=True, kw_only=True)
 class StepDisplaced(Event):
     """Other steps took all the step's slots, so its `time_budget` pauses until its next attempt."""
 
     time: float
 
 
-@dataclass(frozen=True, kw_only=True)
 class ClockJumped(Event):
     """The wall clock was set, or the machine slept. The jump does not count as the step's time."""
 
     seconds: float
 
 
-@dataclass(frozen=True, kw_only=True)
 class TrialPlanned(Event):
     number: int
     index: int | None = None
@@ -207,7 +198,6 @@ class TrialPlanned(Event):
     """Whether `score` is `saved`. `origin` omits this, since `last` often gives the same result."""
 
 
-@dataclass(frozen=True, kw_only=True)
 class TurnGiven(TrialEvent):
     """A promotion in a search that pauses: the trial and its subtrials may run up to a rung."""
 
@@ -215,14 +205,12 @@ class TurnGiven(TrialEvent):
     """The trial pauses at its first report from this epoch on. With `None` it runs to its end."""
 
 
-@dataclass(frozen=True, kw_only=True)
 class TrialPaused(TrialEvent):
     """The trial has reached its rung, and waits there with its checkpoint but without a slot."""
 
     time: float
 
 
-@dataclass(frozen=True, kw_only=True)
 class AttemptStarted(TrialEvent):
     time: float
     host: str
@@ -234,7 +222,6 @@ class AttemptStarted(TrialEvent):
     """For a trial over several nodes: the host, devices and slot on each node but the first."""
 
 
-@dataclass(frozen=True, kw_only=True)
 class EnvironmentSeen(TrialEvent):
     """The packages that an attempt has imported, recorded before its checkpoint or result."""
 
@@ -245,7 +232,6 @@ class EnvironmentSeen(TrialEvent):
     """The distributions that the user's code imports directly."""
 
 
-@dataclass(frozen=True, kw_only=True)
 class Reported(TrialEvent):
     time: float
     epoch: int
@@ -256,7 +242,6 @@ class Reported(TrialEvent):
     """A hash of the pruner and the objective, if this report got the trial pruned."""
 
 
-@dataclass(frozen=True, kw_only=True)
 class Progressed(TrialEvent):
     """The progress of a long trial of the trainer, recorded only for display."""
 
@@ -266,7 +251,6 @@ class Progressed(TrialEvent):
     seconds_left: float | None
 
 
-@dataclass(frozen=True, kw_only=True)
 class CheckpointSaved(TrialEvent):
     epoch: int
     delivery: str
@@ -279,7 +263,6 @@ class CheckpointSaved(TrialEvent):
     """The files of the previous checkpoint that this one lacks."""
 
 
-@dataclass(frozen=True, kw_only=True)
 class AttemptLost(TrialEvent):
     time: float
     loss: Loss
@@ -290,7 +273,6 @@ class AttemptLost(TrialEvent):
     """The largest fused group that the trial may join from now on, as a larger one has failed."""
 
 
-@dataclass(frozen=True, kw_only=True)
 class TrialEnded(TrialEvent):
     time: float
     status: Status
@@ -317,7 +299,6 @@ class TrialEnded(TrialEvent):
     """The epoch whose report `performance` comes from, if the kept model is paired with one."""
 
 
-@dataclass(frozen=True, kw_only=True)
 class TrialReused(TrialEvent):
     """The trial's result and files were copied from another run, under `reuse`."""
 
@@ -339,12 +320,10 @@ class TrialReused(TrialEvent):
     scored_epoch: int | None = None
 
 
-@dataclass(frozen=True, kw_only=True)
 class WeightsDropped(TrialEvent):
     """An ended or paused trial's weights and checkpoint are deleted. Its result stays."""
 
 
-@dataclass(frozen=True, kw_only=True)
 class TrialReset(TrialEvent):
     """The trial restarts from epoch 0, to get its weights back or as its checkpoint is invalid."""
 
@@ -353,7 +332,6 @@ class TrialReset(TrialEvent):
     """The code or data has changed, so the trial's curve and finished subtrials are dropped too."""
 
 
-@dataclass(frozen=True, kw_only=True)
 class StepEnded(Event):
     time: float
     status: Status
