@@ -20,7 +20,7 @@ def describe_nodes(nodes: Membership, dispatcher: Dispatcher) -> NodeList:
         for node in sorted(nodes, key=lambda node: node.offer.label)
     ]
     others = [NodeEntry(who, notes=[why]) for who, why in nodes.unusable.values()]
-    return NodeList(joined + others, dispatcher.broken_gpus.describe())
+    return NodeList(joined + others, dispatcher.describe_broken_gpus())
 
 
 def _trials(node: NodeState) -> Iterator[str]:

@@ -289,7 +289,7 @@ class Master:
                 self._steps.abandon(str(message))
             recorder.record(events.RunEnded(time=recorder.now(), status=status, message=message))
             if self._dispatcher:
-                NodeList(broken_gpus=self._dispatcher.broken_gpus.describe()).write(recorder.folder)
+                NodeList(broken_gpus=self._dispatcher.describe_broken_gpus()).write(recorder.folder)
             await recorder.synced()
             await self._viewer.finish()
         # After a signal the nodes stay, as a queue may be about to start this master again.

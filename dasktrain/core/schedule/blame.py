@@ -1,4 +1,4 @@
-"""Telling faulty nodes and GPUs from faulty trials.
+"""Telling faulty nodes from faulty trials.
 
 A node that cannot run a step fails its trials at once, so it would take nearly all of them. A trial
 that fails on a suspect node is therefore retried on another, to see which is at fault.
@@ -7,7 +7,7 @@ that fails on a suspect node is therefore retried on another, to see which is at
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 
 from dasktrain.core.slots import NodeState
 from dasktrain.core.state.trial_state import TrialState
@@ -57,26 +57,3 @@ class Blame:
         for trial in [trial for trial in self._retried if trial.has_ended]:
             del self._retried[trial]
         return set(filter(self.is_suspect, (n for nodes in self._retried.values() for n in nodes)))
-
-
-class BrokenGpus:
-    """The GPUs that are ruled out, by name, since several nodes may offer the same GPU."""
-
-    def __init__(self) -> None:
-        self._found: dict[str, tuple[str, str]] = {}
-        """For each GPU's name, its label in messages and the cause."""
-
-    def add(self, node: NodeState, gpu: str, cause: str) -> bool:
-        """Rule a GPU out. Returns False if it was ruled out already."""
-        name = node.name_of(gpu)
-        is_new = name not in self._found
-        self._found.setdefault(name, (f"GPU {gpu} of {node.offer.host}", cause))
-        return is_new
-
-    def mark_on(self, nodes: Iterable[NodeState]) -> None:
-        for node in nodes:
-            found = {gpu: self._found.get(node.name_of(gpu)) for gpu in node.offer.gpu_ids}
-            node.broken_gpus = {gpu: entry[1] for gpu, entry in found.items() if entry}
-
-    def describe(self) -> list[str]:
-        return [f"{gpu} was ruled out: {cause}" for gpu, cause in self._found.values()]

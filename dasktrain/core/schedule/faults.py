@@ -26,9 +26,8 @@ def gpus_failed(
             state = f"in use by {cause}" if kind == "locked" else f"busy or full ({cause})"
             node.busy_gpus[gpu] = (pool.clock() + wait, state)
             pool.instruct(Notice(f"{slot.gang.step}: {host} waits for GPU {gpu}, which is {state}"))
-        elif pool.broken_gpus.add(node, gpu, cause):
-            pool.instruct(Notice(f"GPU {gpu} of {host} is ruled out for this run: {cause}"))
-    pool.broken_gpus.mark_on(pool.nodes)
+        else:
+            pool.rule_out_gpu(node, gpu, cause)
     what = "failed" if kind == "broken" else "was busy"
     _drop(pool, slot, "blameless", f"GPU {','.join(causes)} of {host} {what}", now)
 

@@ -194,10 +194,8 @@ def _note_gpus_of_others(nodes: Collection[_NodeResources]) -> None:
     kept = {s.node.name_of(gpu) for s in slots if s.gang.is_protected for gpu in s.gpu_ids}
     for resources in nodes:
         for gpu in resources.node.offer.gpu_ids:
-            if (
-                holders.get(name := resources.node.name_of(gpu), resources.node)
-                is not resources.node
-            ):
+            name = resources.node.name_of(gpu)
+            if holders.get(name, resources.node) is not resources.node:
                 resources.free.gpus[gpu] = 0
                 resources.soon_free.gpus[gpu] = 0 if name in kept else WHOLE_GPU
 

@@ -10,7 +10,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
-from dasktrain.core.schedule.blame import Blame, BrokenGpus
+from dasktrain.core.schedule.blame import Blame
 from dasktrain.core.schedule.placement import Place
 from dasktrain.core.slots import Gang, Lease, NodeState, ResourceRequest, Slot, SlotState
 from dasktrain.core.state import events
@@ -101,12 +101,13 @@ class SlotPool:
         self.nodes: list[NodeState] = []
         self.slots: dict[str, Slot] = {}
         self.steps: dict[str, StepShare] = {}
-        self.broken_gpus = BrokenGpus()
         self.is_winding_down = False
         """The run is stopping: no more trials start, and none is blamed for a lost attempt."""
         self._names = (f"{master_id}-{number}" for number in itertools.count())
         self._leases: dict[str, Lease] = {}
         self._more_are_joining = False
+        self._broken_gpus: dict[str, tuple[str, str]] = {}
+        """Each ruled-out GPU's label and the cause, by name, since several nodes may offer it."""
 
     @property
     def running_trials(self) -> int:
@@ -119,7 +120,7 @@ class SlotPool:
 
     def add_node(self, node: NodeState) -> None:
         self.nodes.append(node)
-        self.broken_gpus.mark_on([node])
+        self._mark_broken_gpus(node)
         for gpu in node.offer.skipped_gpus:
             self.instruct(Notice(f"{node.offer.host} does not offer {gpu}"))
 
@@ -131,6 +132,21 @@ class SlotPool:
         if step not in node.unfit:
             node.unfit[step] = why
             self.instruct(Notice(f"{step}: {node.offer.host} takes no trials of this step: {why}"))
+
+    def rule_out_gpu(self, node: NodeState, gpu: str, cause: str) -> None:
+        name, label = node.name_of(gpu), f"GPU {gpu} of {node.offer.host}"
+        if name not in self._broken_gpus:
+            self._broken_gpus[name] = (label, cause)
+            self.instruct(Notice(f"{label} is ruled out for this run: {cause}"))
+            for each in self.nodes:
+                self._mark_broken_gpus(each)
+
+    def _mark_broken_gpus(self, node: NodeState) -> None:
+        found = {gpu: self._broken_gpus.get(node.name_of(gpu)) for gpu in node.offer.gpu_ids}
+        node.broken_gpus = {gpu: entry[1] for gpu, entry in found.items() if entry}
+
+    def describe_broken_gpus(self) -> list[str]:
+        return [f"{gpu} was ruled out: {cause}" for gpu, cause in self._broken_gpus.values()]
 
     def suspend_suspects(self, step: StepShare) -> None:
         """Withhold the step from its suspect nodes, as long as some other node can run it."""
@@ -173,7 +189,7 @@ class SlotPool:
             gang.is_new = False
             for slot in gang.slots:
                 is_busy, slot.state = slot.state is not SlotState.IDLE, SlotState.CLOSING
-                step.decisions.note_closed(slot.name)
+                step.decisions.lanes.note_closed(slot.name)
                 self.instruct(CloseSlot(slot, kill=is_busy))
             self._end_lease(gang)
 

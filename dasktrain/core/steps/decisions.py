@@ -40,7 +40,7 @@ class StepDecisions:
         self.state = run.steps[name]
         self._run = run
         self._emit, self._resolve = emit, resolve
-        self._lanes = Lanes(self.plan, self.state)
+        self.lanes = Lanes(self.plan, self.state)
         self._searcher: Searcher | None = None
 
         parents = planning.parents_of(run, self.plan)
@@ -130,7 +130,7 @@ class StepDecisions:
         if more is not None and size > 1:
             limits.append(fusing.slots_in_demand(plan, self.state, more * parts))
         elif more is not None:
-            limits.append(self._lanes.width() + more * parts)
+            limits.append(self.lanes.width() + more * parts)
         return min((limit for limit in limits if limit is not None), default=None)
 
     def next_trial(self, slot: Slot | None, now: float) -> TrialState | None:
@@ -146,7 +146,7 @@ class StepDecisions:
         if spare <= len(larger):
             return None
         if self._searcher is None:
-            return self._lanes.next_trial(slot.name if slot else None, larger)
+            return self.lanes.next_trial(slot.name if slot else None, larger)
         if trial := self._first_waiting(self._searcher, larger, now):
             return trial
         self._propose(self._searcher, now)
@@ -185,9 +185,6 @@ class StepDecisions:
             else:
                 self._emit(event)
 
-    def note_closed(self, slot: str) -> None:
-        self._lanes.note_closed(slot)
-
     def fingerprint(self, trial: TrialState) -> str:
         return planning.fingerprint(self._run, self.plan, trial)
 
@@ -199,7 +196,7 @@ class StepDecisions:
             self.restart(trial, "its code does not resume faithfully")
         if self.state.pausing_has_ended and self.judges_reports and trial.until:
             self._emit(events.TurnGiven(number=trial.number, until=None))
-        self._lanes.note_start(trial, slot.name)
+        self.lanes.note_start(trial, slot.name)
         others = slot.gang.slots[1:]
         self._emit(
             events.AttemptStarted(
