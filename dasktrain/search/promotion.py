@@ -128,10 +128,7 @@ class Promoter:
 
     def _explore(self) -> Promotion | None:
         reserve = sum(self._final_costs())
-        return next(
-            (promotion for promotion in self._exploring() if self._affords(promotion, reserve)),
-            None,
-        )
+        return next((each for each in self._exploring() if self._affords(each, reserve)), None)
 
     def _exploring(self) -> Iterator[Promotion]:
         # An epoch given to an early leader is lost to the final phase, so a budget promotes half.

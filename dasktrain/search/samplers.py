@@ -21,13 +21,10 @@ def draw(domains: Mapping[str, Domain], seed: int, fixed: Mapping[str, Any]) -> 
     point: Point = {}
     for key, domain in domains.items():
         if domain.applies(point):
-            point[key] = fixed[key] if key in fixed else _draw_value(domain, f"{seed}:{key}")
+            # `random()` is the only method whose results Python keeps the same across versions.
+            fraction = random.Random(f"{seed}:{key}").random()
+            point[key] = fixed[key] if key in fixed else value_at(domain, fraction)
     return point
-
-
-def _draw_value(domain: Domain, seed: str) -> Any:
-    # `random()` is the only method whose results Python keeps the same across versions.
-    return value_at(domain, random.Random(seed).random())
 
 
 def value_at(domain: Domain, fraction: float) -> Any:

@@ -44,18 +44,14 @@ class Searcher:
         self._step = run.steps[plan.name]
         self._resolve = resolve
         self._smoke = run.inputs.stored.smoke
-        self._by_index = {index_of(trial): trial for trial in self._step.trials.values()}
-        self._taken = {trial.point for trial in self._by_index.values()}
-        self._untried = [
-            point
-            for point in plan.step.try_first
-            if not any(_agrees(point, trial.plan.hps) for trial in self._by_index.values())
-        ]
+        self._by_index: dict[int, TrialState] = {}
+        self._taken: set[str] = set()
+        self._untried = list(plan.step.try_first)
         self._next_index = 0
         """All search indexes below this one are taken."""
         self._exhausted = False
-        self._first_at_target: int | None = None
-        """The lowest index of a trial that has reached the `target`."""
+        self._at_target: set[int] = set()
+        """The indexes of the trials that have reached the `target`."""
         self._first_to_finish_at: dict[int, int] = {}
         """For each epoch at which a trial has finished, the lowest index of such a trial."""
         self._standings: Standings[SearchTrial] = Standings()
@@ -63,7 +59,8 @@ class Searcher:
         """The step's `version` when `_standings` was last updated."""
         self._epochs = EpochCount()
         self._epochs_version = 0
-        for trial in self._by_index.values():
+        for trial in self._step.trials.values():
+            self.note_planned(trial)
             self.note_end(trial)
 
     @property
@@ -91,8 +88,7 @@ class Searcher:
             earlier = self._first_to_finish_at.get(trial.epoch, index_of(trial))
             self._first_to_finish_at[trial.epoch] = min(earlier, index_of(trial))
         if self._is_at_target(trial):
-            hits = (index_of(trial), self._first_at_target)
-            self._first_at_target = min(hit for hit in hits if hit is not None)
+            self._at_target.add(index_of(trial))
 
     def _is_at_target(self, trial: TrialState) -> bool:
         target, objectives = self._plan.step.target, self._plan.objectives
@@ -125,9 +121,9 @@ class Searcher:
 
     @property
     def target_message(self) -> str | None:
-        if self._first_at_target is None:
+        if not self._at_target:
             return None
-        number = self._by_index[self._first_at_target].number
+        number = self._by_index[min(self._at_target)].number
         return f"trial {number} reached the target of {self._plan.step.target:g}"
 
     def remaining(self, now: float) -> int | None:
@@ -135,9 +131,9 @@ class Searcher:
         if self._exhausted or self.reason_to_stop(now):
             return 0
         limits = [left for left in (self._trials_left(), self._affordable()) if left is not None]
-        if self._first_at_target is not None and (lag := self._plan.step.reproducible):
+        if self._at_target and (lag := self._plan.step.reproducible):
             # Trials that cannot see the trial at the target always run, whatever the timing.
-            start, end = self._next_index, self._first_at_target + lag
+            start, end = self._next_index, min(self._at_target) + lag
             limits.append(end - start - sum(start <= index < end for index in self._by_index))
         return max(0, min(limits)) if limits else None
 

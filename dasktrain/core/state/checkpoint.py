@@ -18,12 +18,6 @@ class Checkpoint:
     checksums: Mapping[str, str] | None
     """The SHA-256 of each file; `None` if the checkpoint was stored in format 1."""
 
-    def is_progress_over(self, earlier: Checkpoint | None) -> bool:
-        """Whether this checkpoint differs from `earlier` in its position or its files."""
-        if earlier is None:
-            return True
-        return (self.position, self.checksums) != (earlier.position, earlier.checksums)
-
 
 def checkpoint_after(earlier: Checkpoint | None, event: CheckpointSaved) -> Checkpoint:
     checksums = None

@@ -7,6 +7,7 @@ import dataclasses
 import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from functools import partial
 from operator import itemgetter
 
 from dasktrain.core.state import events
@@ -18,10 +19,6 @@ from dasktrain.spec.planning.subtrials import means, means_and_deviations
 
 _EPOCH = itemgetter("epoch")
 _BEFORE_ANY_EPOCH = -1
-
-
-def state_for(plan: events.TrialPlanned) -> TrialState:
-    return CompositeTrialState(plan) if plan.folds or plan.seeds > 1 else TrialState(plan)
 
 
 class CompositeTrialState(TrialState):
@@ -93,14 +90,10 @@ class CompositeTrialState(TrialState):
 
     def _apply_to_all(self, event: events.Event) -> None:
         if isinstance(event, events.TrialEnded):
-            cut_off = events.TrialEnded(
-                number=event.number,
-                time=event.time,
-                status="pruned" if event.status == "pruned" else "stopped",
-                performance={},
-            )
+            status: Status = "pruned" if event.status == "pruned" else "stopped"
+            cut_off = partial(events.TrialEnded, number=self.number, time=event.time, status=status)
             for part in (part for part in self.parts if not part.has_ended):
-                part.apply(dataclasses.replace(cut_off, performance=part.last_metrics))
+                part.apply(cut_off(performance=part.last_metrics))
         elif isinstance(event, events.WeightsDropped):
             for part in self.parts:
                 part.apply(event)
@@ -185,26 +178,24 @@ class CompositeTrialState(TrialState):
         """The event that ends or pauses the trial, if its subtrials' states call for one."""
         if self.status not in ("unstarted", "running"):
             return None
+        ended = partial(events.TrialEnded, number=self.number, time=now)
         for part in self.parts if self._statuses["error"] else ():
             if part.status == "error" or part.weights_fate is WeightsFate.UNRECOVERED:
-                message = f"{part.subtrial_name}: {part.message}"
-                return events.TrialEnded(
-                    number=self.number, time=now, status="error", performance={}, message=message
-                )
+                return ended(status="error", performance={}, message=_message_of(part))
         if self._statuses["unstarted"] or self._statuses["running"]:
             return None
         if self._statuses["paused"]:
             return events.TrialPaused(number=self.number, time=now)
-        return events.TrialEnded(
-            number=self.number,
-            time=now,
+        return ended(
             status="finished",
             performance=means_and_deviations([part.performance for part in self.parts]),
-            message=next(
-                (f"{p.subtrial_name}: {p.message}" for p in self.parts if p.message), None
-            ),
+            message=next((_message_of(part) for part in self.parts if part.message), None),
             weights=MODEL if all(part.weights for part in self.parts) else None,
         )
+
+
+def _message_of(part: TrialState) -> str:
+    return f"{part.subtrial_name}: {part.message}"
 
 
 def _last_epoch(rows: Sequence[Metrics]) -> int:

@@ -193,15 +193,6 @@ class TrialState:
         return bool(saved and self.until and self.until <= self.reached <= saved.position.epoch)
 
     @property
-    def may_have_been_complete(self) -> bool:
-        """Whether the trial may have paused after its last epoch, which can break user code."""
-        return (
-            self.is_at_last_pause
-            and self.checkpoint is not None
-            and not self.work.marks_last_report
-        )
-
-    @property
     def retraining(self) -> bool:
         return self.purpose is Purpose.RETRAIN
 
@@ -274,10 +265,10 @@ class TrialState:
             case events.Progressed():
                 self.attempts[-1].progress = event
             case events.CheckpointSaved():
-                checkpoint = checkpoint_after(self.checkpoint, event)
-                if checkpoint.is_progress_over(self.checkpoint):
+                old, new = self.checkpoint, checkpoint_after(self.checkpoint, event)
+                if old is None or (old.position, old.checksums) != (new.position, new.checksums):
                     self.lost_nodes = 0
-                self.checkpoint = checkpoint
+                self.checkpoint = new
                 self.delivery, self.upload_is_beside = event.delivery, False
             case events.AttemptLost():
                 self.lose(event.time, event.message)

@@ -16,8 +16,8 @@ from dasktrain.core.state.events import Metrics, Status
 from dasktrain.core.state.run_state import RunState, best_of
 from dasktrain.core.state.subtrials import CompositeTrialState
 from dasktrain.core.state.trial_state import Purpose, TrialState
-from dasktrain.core.steps import conclusion, fusing
-from dasktrain.core.steps.diagnostics import unused_seeds
+from dasktrain.core.steps import fusing
+from dasktrain.core.steps.diagnostics import early_failure, step_failure, summary, unused_seeds
 from dasktrain.core.steps.endings import ending, ending_after_loss
 from dasktrain.core.steps.lanes import Lanes
 from dasktrain.core.steps.retention import Retention
@@ -136,7 +136,7 @@ class StepDecisions:
     def next_trial(self, slot: Slot | None, now: float) -> TrialState | None:
         """The trial that `slot` should run next, or add to its group, if one may start."""
         spare = (self.plan.step.concurrency or math.inf) - len(self.state.running)
-        if spare <= 0 or conclusion.early_failure(self.state):
+        if spare <= 0 or early_failure(self.state):
             return None
         if slot and slot.gang.lease and self.plan.max_group_size > 1:
             return self._next_for_group(slot.gang.lease, now)
@@ -334,7 +334,7 @@ class StepDecisions:
 
         Once the step is over, returns its `StepEnded` for the caller to record.
         """
-        if failure := conclusion.early_failure(self.state):
+        if failure := early_failure(self.state):
             return self.abandon("error", failure, now)
         reason = self._searcher.reason_to_stop(now) if self._searcher else None
         for trial in self.state.unfinished() if reason else ():
@@ -349,7 +349,7 @@ class StepDecisions:
         trials, searcher = list(self.state.trials.values()), self._searcher
         kept = best_of(self.plan, trials)
         tolerates = searcher is not None and not self._run.inputs.stored.smoke
-        if failure := conclusion.failure(trials, kept, tolerates or self.plan.step.allow_failures):
+        if failure := step_failure(trials, kept, tolerates or self.plan.step.allow_failures):
             return self.abandon("error", failure, now)
         if lacking := [trial for trial in kept if trial.weights_dropped]:
             why = "it is kept now, and its weights had been removed, so it trains again"
@@ -359,7 +359,7 @@ class StepDecisions:
         numbers = [trial.number for trial in kept]
         self._retention.drop_all_but(numbers)
         note = searcher.why_it_ended(now) if searcher else unused_seeds(self.plan, trials)
-        message = conclusion.summary(self.plan, trials, kept, note)
+        message = summary(self.plan, trials, kept, note)
         return events.StepEnded(time=now, status="finished", message=message, kept=numbers)
 
     def abandon(self, status: Status, message: str, now: float) -> events.StepEnded:

@@ -98,4 +98,6 @@ def may_have_failed_by_resuming(
 ) -> bool:
     """Whether an error may come from resuming after the last epoch, so that a restart helps."""
     has_failed = bool(outcome.error) and not outcome.missing_module
-    return has_failed and trial.may_have_been_complete and not has_timed_out(plan, trial, now)
+    is_resumed = trial.is_at_last_pause and trial.checkpoint is not None
+    may_have_been_complete = is_resumed and not trial.work.marks_last_report
+    return has_failed and may_have_been_complete and not has_timed_out(plan, trial, now)
