@@ -9,8 +9,7 @@ import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
-from dasktrain.search.standings import Measure, Ranking, Score
-from dasktrain.search.view import Search, SearchTrial
+from dasktrain.search.view import Measure, Ranking, Score, Search, SearchTrial
 from dasktrain.spec.schema.algorithms import MOST_EPOCHS_OF_A_SHORT_TRIAL, AshaSettings
 
 _LEAST_SHARE = 1 / 10
@@ -103,7 +102,7 @@ class RungSchedule:
 
 def schedule_for(
     settings: AshaSettings,
-    ranking: Callable[[Measure[SearchTrial]], Ranking],
+    ranking: Callable[[Measure], Ranking],
     judged: Mapping[int, float] | None = None,
 ) -> RungSchedule:
     """The rungs for the trials in `ranking`, plus the curve of the trial being `judged`."""

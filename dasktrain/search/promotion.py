@@ -11,8 +11,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from dasktrain.search.asha import MeanAtRung, by_epoch, epoch_of, rung_after, schedule_for
-from dasktrain.search.standings import Score, Standings
-from dasktrain.search.view import SearchTrial
+from dasktrain.search.view import Score, SearchTrial, Standings
 from dasktrain.spec.schema.algorithms import AshaSettings
 
 _FINAL_SHARE = 0.35
@@ -25,7 +24,7 @@ _MOST_TRIALS_BEFORE_A_FULL_ONE = 128
 class SearchState:
     """A search between two promotions. Each curve ends where its last visible promotion did."""
 
-    trials: Standings[SearchTrial]
+    trials: Standings
     """The trials so far. Those whose promotion is not completed have the status `running`."""
     pauses_at: Mapping[int, int | None]
     """For each running trial, the epoch at which it will pause; `None` if it runs to its end."""
@@ -53,7 +52,7 @@ class Promotion(NamedTuple):
 class Rung:
     """The trials at one rung. Pruning a paused trial that is not `waiting` changes no field."""
 
-    def __init__(self, trials: Standings[SearchTrial], at: _Position, most_waiting: int) -> None:
+    def __init__(self, trials: Standings, at: _Position, most_waiting: int) -> None:
         ranked = trials.ranking(at.arrived)
         self.epoch, self.arrived = at.epoch, len(ranked)
         self.passed = len(ranked) - len(trials.ranking(at.stopped))

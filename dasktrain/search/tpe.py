@@ -24,8 +24,7 @@ from optuna.study import StudyDirection
 from optuna.trial import FrozenTrial, TrialState
 
 from dasktrain.search.ranking import Entry, costs, fronts
-from dasktrain.search.standings import Score
-from dasktrain.search.view import Search, SearchTrial
+from dasktrain.search.view import Score, Search, SearchTrial
 from dasktrain.spec.plain import same
 from dasktrain.spec.schema.algorithms import TpeSettings
 from dasktrain.spec.schema.space import Domain, Point

@@ -7,8 +7,7 @@ import random
 import pytest
 
 from dasktrain.search.promotion import Promoter, Promotion, SearchState
-from dasktrain.search.standings import Standings
-from dasktrain.search.view import SearchTrial
+from dasktrain.search.view import SearchTrial, Standings
 from dasktrain.spec.schema.algorithms import AshaSettings
 
 

@@ -14,8 +14,7 @@ from dasktrain.core.state.run_state import RunState
 from dasktrain.core.state.trial_state import TrialState
 from dasktrain.search.algorithms import Resolve
 from dasktrain.search.promotion import Promoter, Promotion, SearchState
-from dasktrain.search.standings import Standings
-from dasktrain.search.view import SearchTrial
+from dasktrain.search.view import Standings
 from dasktrain.spec.planning.plan import StepPlan
 
 
@@ -66,7 +65,7 @@ class PausingSearcher(Searcher):
         planned = self._proposal()
         return planned and dataclasses.replace(planned, first_rung=promotion.until)
 
-    def _visible(self, index: int) -> tuple[Standings[SearchTrial], range]:
+    def _visible(self, index: int) -> tuple[Standings, range]:
         """Samplers see the trial results that the last promotion decision saw."""
         return self._standings, range(0)
 

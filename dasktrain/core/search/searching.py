@@ -18,8 +18,7 @@ from dasktrain.search.algorithms import Resolve, make_pruner, make_sampler
 from dasktrain.search.asha import rung_after
 from dasktrain.search.ranking import costs
 from dasktrain.search.samplers import draw
-from dasktrain.search.standings import Measure, Ranking, Standings
-from dasktrain.search.view import Pruner, Sampler, Search, SearchTrial
+from dasktrain.search.view import Measure, Pruner, Ranking, Sampler, Search, SearchTrial, Standings
 from dasktrain.spec.plain import same, seed_from, value_key
 from dasktrain.spec.planning.plan import StepPlan
 from dasktrain.spec.planning.subtrials import means_and_deviations
@@ -54,7 +53,7 @@ class Searcher:
         """The indexes of the trials that have reached the `target`."""
         self._first_to_finish_at: dict[int, int] = {}
         """For each epoch at which a trial has finished, the lowest index of such a trial."""
-        self._standings: Standings[SearchTrial] = Standings()
+        self._standings: Standings = Standings()
         self._standings_version = 0
         """The step's `version` when `_standings` was last updated."""
         self._epochs = EpochCount()
@@ -365,11 +364,11 @@ class Searcher:
         standings, hidden = self._visible(index)
         return standings.in_order(hidden)
 
-    def _ranking(self, index: int, measure: Measure[SearchTrial]) -> Ranking:
+    def _ranking(self, index: int, measure: Measure) -> Ranking:
         standings, hidden = self._visible(index)
         return standings.ranking(measure, hidden)
 
-    def _visible(self, index: int) -> tuple[Standings[SearchTrial], range]:
+    def _visible(self, index: int) -> tuple[Standings, range]:
         """The current standings, and the indexes in them that the trial at `index` may not see."""
         for trial in reversed(self._step.changed_since(self._standings_version)):
             self._standings.put(self._shown(trial))
