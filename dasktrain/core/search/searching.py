@@ -53,7 +53,7 @@ class Searcher:
         """The indexes of the trials that have reached the `target`."""
         self._first_to_finish_at: dict[int, int] = {}
         """For each epoch at which a trial has finished, the lowest index of such a trial."""
-        self._standings: Standings = Standings()
+        self._standings = Standings()
         self._standings_version = 0
         """The step's `version` when `_standings` was last updated."""
         self._epochs = EpochCount()
