@@ -6,11 +6,10 @@ None of this state is journaled: a new master starts with no slots.
 from __future__ import annotations
 
 import itertools
-from collections import Counter
-from collections.abc import Callable, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 
-from dasktrain.core.schedule.blame import Blame, BrokenGpus
 from dasktrain.core.schedule.placement import Place
 from dasktrain.core.slots import Gang, Lease, NodeState, ResourceRequest, Slot, SlotState
 from dasktrain.core.state import events
@@ -21,6 +20,10 @@ BACKOFF_SECONDS = 1.0
 """The wait before a node whose slot has failed, or a GPU that was locked, is tried again."""
 THREAD_SECONDS = 2.0
 """A slot that has waited this long behind other work on its worker is not counted on."""
+ERRORS_IN_A_ROW = 3
+"""Errors in a row that make a node suspect. One is enough until a trial has reported there."""
+CONVICTIONS = 2
+"""A node is ruled out once this many trials have failed only there. A single one may be flaky."""
 
 
 @dataclass(frozen=True)
@@ -66,6 +69,51 @@ class AppendToLog:
 Instruction = OpenSlot | CloseSlot | LeaseEnded | Notice | AppendToLog
 
 
+class Blame:
+    """One step's record of which nodes have run its trials, and on which they have failed.
+
+    A node that cannot run a step fails its trials at once, so it would take nearly all of them. A
+    trial that fails on a suspect node is therefore retried on another, to see which is at fault.
+    """
+
+    def __init__(self) -> None:
+        self.has_worked: set[NodeState] = set()
+        self._errors: Counter[NodeState] = Counter()
+        self._convictions: Counter[NodeState] = Counter()
+        self._retried: dict[TrialState, dict[NodeState, str]] = defaultdict(dict)
+        """The trials that are being retried elsewhere, each with its error on each node so far."""
+
+    def is_suspect(self, node: NodeState) -> bool:
+        return self._errors[node] >= (ERRORS_IN_A_ROW if node in self.has_worked else 1)
+
+    def note_error(self, node: NodeState, trial: TrialState, cause: str, *, can_move: bool) -> bool:
+        """Count an error. Returns True if the trial is to be retried on another node."""
+        is_confirmed = trial in self._retried and node in self.has_worked
+        if is_confirmed and not self.is_suspect(node):
+            self._errors -= Counter(self._retried.pop(trial).keys())
+            return False
+        self._errors[node] += 1
+        if can_move and self.is_suspect(node):
+            self._retried[trial][node] = cause
+            return True
+        self._retried.pop(trial, None)
+        return False
+
+    def note_success(self, node: NodeState, trial: TrialState) -> dict[NodeState, str]:
+        """Count a success. Returns the nodes that it proves faulty, with the error on each."""
+        self.has_worked.add(node)
+        errors = self._retried.pop(trial, {})
+        self._convictions.update(errors.keys())
+        del self._errors[node], self._convictions[node]
+        return {each: why for each, why in errors.items() if self._convictions[each] >= CONVICTIONS}
+
+    def suspended(self) -> Collection[NodeState]:
+        """The suspect nodes on which a trial has failed whose retry elsewhere is still pending."""
+        for trial in [trial for trial in self._retried if trial.has_ended]:
+            del self._retried[trial]
+        return set(filter(self.is_suspect, (n for nodes in self._retried.values() for n in nodes)))
+
+
 @dataclass(eq=False)
 class StepShare:
     """A running step's share of the nodes, and its record of their failures."""
@@ -101,12 +149,13 @@ class SlotPool:
         self.nodes: list[NodeState] = []
         self.slots: dict[str, Slot] = {}
         self.steps: dict[str, StepShare] = {}
-        self.broken_gpus = BrokenGpus()
         self.is_winding_down = False
         """The run is stopping: no more trials start, and none is blamed for a lost attempt."""
         self._names = (f"{master_id}-{number}" for number in itertools.count())
         self._leases: dict[str, Lease] = {}
         self._more_are_joining = False
+        self._broken_gpus: dict[str, tuple[str, str]] = {}
+        """Each ruled-out GPU's label and the cause, by name, since several nodes may offer it."""
 
     @property
     def running_trials(self) -> int:
@@ -119,7 +168,7 @@ class SlotPool:
 
     def add_node(self, node: NodeState) -> None:
         self.nodes.append(node)
-        self.broken_gpus.mark_on([node])
+        self._mark_broken_gpus(node)
         for gpu in node.offer.skipped_gpus:
             self.instruct(Notice(f"{node.offer.host} does not offer {gpu}"))
 
@@ -131,6 +180,21 @@ class SlotPool:
         if step not in node.unfit:
             node.unfit[step] = why
             self.instruct(Notice(f"{step}: {node.offer.host} takes no trials of this step: {why}"))
+
+    def rule_out_gpu(self, node: NodeState, gpu: str, cause: str) -> None:
+        name, label = node.name_of(gpu), f"GPU {gpu} of {node.offer.host}"
+        if name not in self._broken_gpus:
+            self._broken_gpus[name] = (label, cause)
+            self.instruct(Notice(f"{label} is ruled out for this run: {cause}"))
+            for each in self.nodes:
+                self._mark_broken_gpus(each)
+
+    def _mark_broken_gpus(self, node: NodeState) -> None:
+        found = {gpu: self._broken_gpus.get(node.name_of(gpu)) for gpu in node.offer.gpu_ids}
+        node.broken_gpus = {gpu: entry[1] for gpu, entry in found.items() if entry}
+
+    def describe_broken_gpus(self) -> list[str]:
+        return [f"{gpu} was ruled out: {cause}" for gpu, cause in self._broken_gpus.values()]
 
     def suspend_suspects(self, step: StepShare) -> None:
         """Withhold the step from its suspect nodes, as long as some other node can run it."""
@@ -173,7 +237,7 @@ class SlotPool:
             gang.is_new = False
             for slot in gang.slots:
                 is_busy, slot.state = slot.state is not SlotState.IDLE, SlotState.CLOSING
-                step.decisions.note_closed(slot.name)
+                step.decisions.lanes.note_closed(slot.name)
                 self.instruct(CloseSlot(slot, kill=is_busy))
             self._end_lease(gang)
 

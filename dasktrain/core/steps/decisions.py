@@ -16,8 +16,8 @@ from dasktrain.core.state.events import Metrics, Status
 from dasktrain.core.state.run_state import RunState, best_of
 from dasktrain.core.state.subtrials import CompositeTrialState
 from dasktrain.core.state.trial_state import Purpose, TrialState
-from dasktrain.core.steps import conclusion, fusing
-from dasktrain.core.steps.diagnostics import unused_seeds
+from dasktrain.core.steps import fusing
+from dasktrain.core.steps.diagnostics import early_failure, step_failure, summary, unused_seeds
 from dasktrain.core.steps.endings import ending, ending_after_loss
 from dasktrain.core.steps.lanes import Lanes
 from dasktrain.core.steps.retention import Retention
@@ -40,7 +40,7 @@ class StepDecisions:
         self.state = run.steps[name]
         self._run = run
         self._emit, self._resolve = emit, resolve
-        self._lanes = Lanes(self.plan, self.state)
+        self.lanes = Lanes(self.plan, self.state)
         self._searcher: Searcher | None = None
 
         parents = planning.parents_of(run, self.plan)
@@ -130,13 +130,13 @@ class StepDecisions:
         if more is not None and size > 1:
             limits.append(fusing.slots_in_demand(plan, self.state, more * parts))
         elif more is not None:
-            limits.append(self._lanes.width() + more * parts)
+            limits.append(self.lanes.width() + more * parts)
         return min((limit for limit in limits if limit is not None), default=None)
 
     def next_trial(self, slot: Slot | None, now: float) -> TrialState | None:
         """The trial that `slot` should run next, or add to its group, if one may start."""
         spare = (self.plan.step.concurrency or math.inf) - len(self.state.running)
-        if spare <= 0 or conclusion.early_failure(self.state):
+        if spare <= 0 or early_failure(self.state):
             return None
         if slot and slot.gang.lease and self.plan.max_group_size > 1:
             return self._next_for_group(slot.gang.lease, now)
@@ -146,7 +146,7 @@ class StepDecisions:
         if spare <= len(larger):
             return None
         if self._searcher is None:
-            return self._lanes.next_trial(slot.name if slot else None, larger)
+            return self.lanes.next_trial(slot.name if slot else None, larger)
         if trial := self._first_waiting(self._searcher, larger, now):
             return trial
         self._propose(self._searcher, now)
@@ -185,9 +185,6 @@ class StepDecisions:
             else:
                 self._emit(event)
 
-    def note_closed(self, slot: str) -> None:
-        self._lanes.note_closed(slot)
-
     def fingerprint(self, trial: TrialState) -> str:
         return planning.fingerprint(self._run, self.plan, trial)
 
@@ -199,7 +196,7 @@ class StepDecisions:
             self.restart(trial, "its code does not resume faithfully")
         if self.state.pausing_has_ended and self.judges_reports and trial.until:
             self._emit(events.TurnGiven(number=trial.number, until=None))
-        self._lanes.note_start(trial, slot.name)
+        self.lanes.note_start(trial, slot.name)
         others = slot.gang.slots[1:]
         self._emit(
             events.AttemptStarted(
@@ -337,7 +334,7 @@ class StepDecisions:
 
         Once the step is over, returns its `StepEnded` for the caller to record.
         """
-        if failure := conclusion.early_failure(self.state):
+        if failure := early_failure(self.state):
             return self.abandon("error", failure, now)
         reason = self._searcher.reason_to_stop(now) if self._searcher else None
         for trial in self.state.unfinished() if reason else ():
@@ -352,7 +349,7 @@ class StepDecisions:
         trials, searcher = list(self.state.trials.values()), self._searcher
         kept = best_of(self.plan, trials)
         tolerates = searcher is not None and not self._run.inputs.stored.smoke
-        if failure := conclusion.failure(trials, kept, tolerates or self.plan.step.allow_failures):
+        if failure := step_failure(trials, kept, tolerates or self.plan.step.allow_failures):
             return self.abandon("error", failure, now)
         if lacking := [trial for trial in kept if trial.weights_dropped]:
             why = "it is kept now, and its weights had been removed, so it trains again"
@@ -362,7 +359,7 @@ class StepDecisions:
         numbers = [trial.number for trial in kept]
         self._retention.drop_all_but(numbers)
         note = searcher.why_it_ended(now) if searcher else unused_seeds(self.plan, trials)
-        message = conclusion.summary(self.plan, trials, kept, note)
+        message = summary(self.plan, trials, kept, note)
         return events.StepEnded(time=now, status="finished", message=message, kept=numbers)
 
     def abandon(self, status: Status, message: str, now: float) -> events.StepEnded:
