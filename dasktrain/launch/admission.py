@@ -255,9 +255,8 @@ def _refusal(
 ) -> str:
     found = settings + content
     more = [f"and {len(found) - _SHOWN} more"] if len(found) > _SHOWN else []
-    remedies = {
-        f"dasktrain resume {shlex.quote(str(folder.root))}": "resume the run as it was started"
-    }
+    resume = f"dasktrain resume {shlex.quote(str(folder.root))}"
+    remedies = {resume: "resume with the run's stored pipeline and code, ignoring your edits"}
     if not same_data:  # a run keeps its code, but not its data or libraries
         what = "libraries and data" if drift.libraries else "data files"
         remedies = {f"put the {what} back as they were": "and give the same command again"}
@@ -281,7 +280,7 @@ def _refusal(
         [
             f"{folder.root} holds results of a run that differs from this one:",
             *(f"  {line}" for line in (*found[:_SHOWN], *more)),
-            "Nothing was changed. Your options:",
+            "The run folder has not been modified. To continue, choose one of these:",
             *(f"  {way}\n      {what}" for way, what in remedies.items()),
         ]
     )

@@ -84,7 +84,7 @@ class Steps:
         if plan.parent_steps:
             planned = len(planning.children(self._run, plan, planning.parents_of(self._run, plan)))
         is_smoke = self._run.inputs.stored.smoke
-        recorder.say(f"{name}: trying it" if is_smoke else describe_step(plan, planned))
+        recorder.say(f"{name}: smoke test started" if is_smoke else describe_step(plan, planned))
         step = self.open[name] = StepRun(name, self._services)
         self._viewer.include(name)
         recorder.after_sync(publish_models, recorder.folder, name, [])  # removes outdated models

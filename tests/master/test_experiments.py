@@ -121,6 +121,7 @@ def test_smoke_tries_every_step_briefly_and_leaves_nothing(functions):
     endless = search("counting", trials=1000, params={"epochs": 10**9})
     functions.pipeline(endless, train("misbehaves", params={"x": "says text"}, repeats=50))
     said = functions.run("--smoke", status=1)
+    assert ": smoke test started" in said
     assert "trials: 2 finished" in said
     assert "nothing to keep (2 error)" in said
     assert not functions.out.parent.exists()
