@@ -77,7 +77,7 @@ def with_set_keys(new: Inputs, run: RunState | None, document: Document) -> Inpu
     label = f"{document.label}, with the keys that `dasktrain set` has changed"
     steered = Document(label, data)
     resolve_pipeline(steered, data["name"])
-    checked_plans(data, {name: plan.folder for name, plan in new.plans.items()}, steered)
+    checked_plans(data, new.plans, steered)
     return Inputs(dataclasses.replace(new.stored, pipeline=data, written=written))
 
 
@@ -152,9 +152,7 @@ def admit(
     if (settings and not (flags.update or redoes)) or (
         content and not (flags.keep_results or redoes)
     ):
-        same_data = _hashes(old.stored) == _hashes(new.stored) and not drift.lines
-        firsts = [name for name, plan in new.plans.items() if not plan.waits_for]
-        raise InputError(_refusal(folder, settings, content, firsts, same_data, drift))
+        raise InputError(_refusal(folder, old, new, settings, drift))
     _refuse_mixed_scores(run, new, flags, settings)
     if settings or content or redoes or flags.retry_failed or old.stored.reopens:
         update = dataclasses.replace(
@@ -245,25 +243,22 @@ def _differences(before: Mapping[str, object], after: Mapping[str, object]) -> I
             yield f"{name} {how}"
 
 
-def _refusal(
-    folder: RunFolder,
-    settings: list[str],
-    content: list[str],
-    firsts: list[str],
-    same_data: bool,
-    drift: Drift,
-) -> str:
+def _refusal(folder: RunFolder, old: Inputs, new: Inputs, settings: list[str], drift: Drift) -> str:
+    """The error for a changed run: the differences, and each way of proceeding that applies."""
+    content = content_changes(old, new, drift)
     found = settings + content
     more = [f"and {len(found) - _SHOWN} more"] if len(found) > _SHOWN else []
     resume = f"dasktrain resume {shlex.quote(str(folder.root))}"
     remedies = {resume: "resume with the run's stored pipeline and code, ignoring your edits"}
-    if not same_data:  # a run keeps its code, but not its data or libraries
+    # A run keeps its code, but not its data or libraries.
+    if drift.lines or _hashes(old.stored) != _hashes(new.stored):
         what = "libraries and data" if drift.libraries else "data files"
         remedies = {f"put the {what} back as they were": "and give the same command again"}
     if content:
         remedies["--update --keep-results" if settings else "--keep-results"] = (
             "keep finished trials, though other code or data made them"
         )
+        firsts = [name for name, plan in new.plans.items() if not plan.waits_for]
         remedies[" ".join(f"--redo {shlex.quote(name)}" for name in firsts)] = "do every step again"
     else:
         remedies["--update"] = "keep the trials that still apply, and run the rest"

@@ -33,83 +33,72 @@ class Findings:
     """Informational messages, which `dasktrain check` prints but a run does not."""
 
 
-class CodeCheck:
-    """A check of the user's code, which runs in the background between `begin` and `finish`."""
+async def begin_check(
+    candidate: Candidate, scratch: Scratch, runners: Runners, gpu_ids: tuple[str, ...]
+) -> Runner:
+    """Start the check in a runner, with a GPU if a trial might get one, as imports may need it."""
+    snapshot = scratch.new_path("checked")
+    candidate.snapshot.write(snapshot, sync=False)
+    plans = list(candidate.plans.values())
+    preload = min(preload_for(plan, candidate.snapshot.sources.get) for plan in plans)
+    cpus = plans[0].step.resources.cpus  # so that the first step reuses the fork server
+    devices = gpu_ids[:1] if any(plan.step.resources.gpus != 0 for plan in plans) else ()
+    code = ProjectCode(snapshot, candidate.source.project, (), tuple(plans[0].pipeline.writable))
+    setup = RunnerSetup(code, cpus, devices, variables=Variables.of(plans[0].pipeline))
+    runner = await runners.start(setup, preload=preload)
+    for message, _, _ in _checks(candidate):
+        runner.send(message)
+    return runner
 
-    def __init__(self, candidate: Candidate, scratch: Scratch, runners: Runners) -> None:
-        self._candidate = candidate
-        self._scratch = scratch
-        self._runners = runners
-        self._runner: Runner | None = None
-        self._defers_gpu_imports = False
 
-    async def begin(self, gpu_ids: tuple[str, ...], *, expects_other_nodes: bool) -> None:
-        """Start the checking process, with a GPU if a trial might get one, as imports may need it.
+async def finish_check(candidate: Candidate, runner: Runner, *, gpus_elsewhere: bool) -> Findings:
+    """Wait for the check, and return its warnings. The first problem raises `InputError`.
 
-        If this machine has no GPU and other nodes are expected, such imports are checked there.
-        """
-        self._defers_gpu_imports = expects_other_nodes and not gpu_ids
-        snapshot = self._scratch.new_path("checked")
-        self._candidate.snapshot.write(snapshot, sync=False)
-        plans = list(self._candidate.plans.values())
-        preload = min(preload_for(plan, self._candidate.snapshot.sources.get) for plan in plans)
-        cpus = plans[0].step.resources.cpus  # so that the first step reuses the fork server
-        devices = gpu_ids[:1] if any(plan.step.resources.gpus != 0 for plan in plans) else ()
-        setup = RunnerSetup(
-            ProjectCode(
-                snapshot, self._candidate.source.project, (), tuple(plans[0].pipeline.writable)
-            ),
-            cpus,
-            devices,
-            variables=Variables.of(plans[0].pipeline),
-        )
-        self._runner = await self._runners.start(setup, preload=preload)
-        for message, _, _ in self._checks():
-            self._runner.send(message)
-
-    async def finish(self) -> Findings:
-        """Wait for the check, and return its warnings. The first problem raises `InputError`."""
-        assert self._runner is not None
-        steps_by_warning: dict[str, dict[str, None]] = {}
-        notes: dict[str, None] = {}
-        try:
-            for _, plan, position in self._checks():
-                try:
-                    found: Checked = await self._runner.receive()
-                except RunnerDied as died:
-                    said = f"{died}\n{self._runner.log.tail(3000)}".rstrip()
-                    found = Checked(("type", f"while this step's code was imported, {said}"))
-                if found.gpu_error and self._defers_gpu_imports and plan.step.resources.gpus != 0:
-                    why = f"its code needs a GPU to be imported ({found.gpu_error})"
-                    found = Checked(warnings=(f"{why}, so each node checks it instead",))
-                if found.problem:
-                    path = _path(plan, position, found.problem[0])
-                    raise self._candidate.source.document.error(path, found.problem[1])
-                notes |= dict.fromkeys(found.notes)
-                for warning in found.warnings:
-                    steps_by_warning.setdefault(warning, {})[plan.name] = None
-        finally:
-            await self._runner.close()
-        for plan in self._candidate.plans.values():
-            for warning in advice_on(plan):
+    `gpus_elsewhere` says that this machine has no GPU and that other nodes are expected. Imports
+    that need a GPU are then left for those nodes to check.
+    """
+    steps_by_warning: dict[str, dict[str, None]] = {}
+    notes: dict[str, None] = {}
+    try:
+        for _, plan, position in _checks(candidate):
+            try:
+                found: Checked = await runner.receive()
+            except RunnerDied as died:
+                said = f"{died}\n{runner.log.tail(3000)}".rstrip()
+                found = Checked(("type", f"while this step's code was imported, {said}"))
+            if found.gpu_error and gpus_elsewhere and plan.step.resources.gpus != 0:
+                why = f"its code needs a GPU to be imported ({found.gpu_error})"
+                found = Checked(warnings=(f"{why}, so each node checks it instead",))
+            if found.problem:
+                path = _path(plan, position, found.problem[0])
+                raise candidate.source.document.error(path, found.problem[1])
+            notes |= dict.fromkeys(found.notes)
+            for warning in found.warnings:
                 steps_by_warning.setdefault(warning, {})[plan.name] = None
-        warnings = [f"{', '.join(steps)}: {text}" for text, steps in steps_by_warning.items()]
-        return Findings(tuple(warnings), tuple(notes))
+    finally:
+        await runner.close()
+    for plan in candidate.plans.values():
+        for warning in advice_on(plan):
+            steps_by_warning.setdefault(warning, {})[plan.name] = None
+    warnings = [f"{', '.join(steps)}: {text}" for text, steps in steps_by_warning.items()]
+    return Findings(tuple(warnings), tuple(notes))
 
-    def _checks(self) -> Iterator[tuple[object, StepPlan, int | None]]:
-        for plan in self._candidate.plans.values():
-            for position, example in enumerate(plan.examples):
-                yield CheckDesc(example.desc, plan.evaluates, plan.objectives), plan, position
-            if plan.step.type == "ensemble":
-                parents = tuple(
-                    (step.name, example.trained_as.desc_of(0, example.desc), _trained_by(step))
-                    for step in plan.parent_steps
-                    for example in step.examples
-                )
-                yield CheckEnsemble(parents), plan, None
-            for key, component in (("sampler", plan.step.sampler), ("pruner", plan.step.pruner)):
-                if component and not component.is_builtin:
-                    yield CheckAlgorithm(key, component.type, component.arguments), plan, None
+
+def _checks(candidate: Candidate) -> Iterator[tuple[object, StepPlan, int | None]]:
+    """Each message for the runner, with its step and the index of the example that it checks."""
+    for plan in candidate.plans.values():
+        for position, example in enumerate(plan.examples):
+            yield CheckDesc(example.desc, plan.evaluates, plan.objectives), plan, position
+        if plan.step.type == "ensemble":
+            parents = tuple(
+                (step.name, example.trained_as.desc_of(0, example.desc), _trained_by(step))
+                for step in plan.parent_steps
+                for example in step.examples
+            )
+            yield CheckEnsemble(parents), plan, None
+        for key, component in (("sampler", plan.step.sampler), ("pruner", plan.step.pruner)):
+            if component and not component.is_builtin:
+                yield CheckAlgorithm(key, component.type, component.arguments), plan, None
 
 
 def _trained_by(plan: StepPlan) -> dict[str, str]:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import contextlib
 import errno
 import gc
 import logging
@@ -11,7 +10,7 @@ import os
 import shlex
 import signal
 import time
-from collections.abc import Iterator
+from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -20,7 +19,7 @@ from dasktrain.core.state.events import PipelineStored
 from dasktrain.core.state.run_state import Inputs, RunState
 from dasktrain.errors import InputError, Interrupted, RunFailed
 from dasktrain.launch import admission, forecast
-from dasktrain.launch.checking import CodeCheck, Findings
+from dasktrain.launch.checking import Findings, begin_check, finish_check
 from dasktrain.launch.drift import Drift
 from dasktrain.launch.preparing import Candidate, prepare
 from dasktrain.launch.request import PipelineSource, Request
@@ -52,20 +51,14 @@ if TYPE_CHECKING:
 _BUSY_EXIT_SECONDS = 5
 
 
-@contextlib.contextmanager
-def _scratch_and_runners() -> Iterator[tuple[Scratch, Runners]]:
-    with contextlib.closing(Scratch()) as scratch, contextlib.closing(Runners(scratch)) as runners:
-        yield scratch, runners
-
-
 def check(source: PipelineSource) -> tuple[Candidate, Findings]:
     """Perform all of a run's start-up checks without running a trial. Raises `InputError`."""
 
     async def in_runner() -> Findings:
-        with _scratch_and_runners() as (scratch, runners):
-            code_check = CodeCheck(candidate, scratch, runners)
-            await code_check.begin(offered_gpus(None), expects_other_nodes=True)
-            return await code_check.finish()
+        with closing(Scratch()) as scratch, closing(Runners(scratch)) as runners:
+            gpu_ids = offered_gpus(None)
+            runner = await begin_check(candidate, scratch, runners, gpu_ids)
+            return await finish_check(candidate, runner, gpus_elsewhere=not gpu_ids)
 
     candidate = prepare(source, None)
     if candidate.inputs({}).pipeline.track:
@@ -77,7 +70,7 @@ def launch(request: Request, observer: Observer) -> RunFolder:
     """Run a master in this process, to the end. Raises a `DasktrainError` unless it finishes."""
     claim_file_descriptors()
     gc.disable()  # start-up makes little garbage; `_Launch._run` enables it again
-    with _scratch_and_runners() as (scratch, runners):
+    with closing(Scratch()) as scratch, closing(Runners(scratch)) as runners:
         return asyncio.run(_Launch(request, observer, scratch, runners).run())
 
 
@@ -98,7 +91,7 @@ class _Launch:
         candidate = prepare(self._request.source, out) if self._request.source else None
         folder = candidate.folder if candidate else RunFolder.find(out or "")
         try:
-            with contextlib.ExitStack() as stack:
+            with ExitStack() as stack:
                 await self._run(candidate, folder, stack)
         except asyncio.CancelledError:
             if self._interrupted is None:
@@ -126,20 +119,14 @@ class _Launch:
         signal.alarm(0)
         self._interrupted = _interruption(number)
         recorder = self._recorder
-        if (
-            self._master
-            and recorder
-            and recorder.run.status == "running"
-            and not recorder.failure.done()
-        ):
+        is_running = recorder and recorder.run.status == "running" and not recorder.failure.done()
+        if self._master and is_running:
             # Only a second SIGINT hurries the stop: batch systems often send SIGTERM twice.
             self._master.stop(self._interrupted, hurry_if_stopping=number == signal.SIGINT)
         else:
             task.cancel()
 
-    async def _run(
-        self, candidate: Candidate | None, folder: RunFolder, stack: contextlib.ExitStack
-    ) -> None:
+    async def _run(self, candidate: Candidate | None, folder: RunFolder, stack: ExitStack) -> None:
         """Validate, store and serve the run. `candidate` is `None` for `dasktrain resume`."""
         # Admit: compare the request with the run that the folder holds, if it holds one.
         admission.refuse_foreign(folder)
@@ -149,7 +136,7 @@ class _Launch:
             lock = _locked(folder, stack)
         run = reader.refresh()
         if candidate:
-            candidate = candidate.as_settled_in(run)
+            candidate = candidate.as_settled_in(run) if run else candidate
             known = run.inputs.stored.files if run else {}
             inputs = candidate.inputs(known, smoke=self._request.smoke)
             inputs = admission.with_set_keys(inputs, run, candidate.source.document)
@@ -167,14 +154,12 @@ class _Launch:
 
         # Check: try new code in a runner, and see that the steps can get their nodes.
         self._catch_signals()
-        code_check = None
+        checker = None
         if candidate and change:
-            code_check = CodeCheck(candidate, self._scratch, self._runners)
-            await code_check.begin(gpu_ids, expects_other_nodes=options.mode == "master")
+            checker = await begin_check(candidate, self._scratch, self._runners, gpu_ids)
         elif options.runs_trials and unfinished:
-            self._start_fork_server(
-                next(iter(unfinished)), folder.snapshot(inputs.stored.snapshot), gpu_ids
-            )
+            snapshot = folder.snapshot(inputs.stored.snapshot)
+            self._start_fork_server(next(iter(unfinished)), snapshot, gpu_ids)
         # Dask takes a while to import, and meanwhile the runner imports the user's code.
         from dasktrain.master.serving import Master
         from dasktrain.nodes.providers import refuse_unservable
@@ -184,7 +169,10 @@ class _Launch:
         # Objects loaded so far live until exit, so the garbage collector can skip them.
         gc.freeze()
         gc.enable()
-        findings = await code_check.finish() if code_check else Findings()
+        findings = Findings()
+        if candidate and checker:
+            gpus_elsewhere = options.mode == "master" and not gpu_ids
+            findings = await finish_check(candidate, checker, gpus_elsewhere=gpus_elsewhere)
         refuse_unservable(unfinished, offer, options)
         if options.scheduler:
             await self._check_scheduler(options.scheduler)
@@ -198,9 +186,8 @@ class _Launch:
         before = run.inputs if run else None
         lock.beat()  # raises if another master has taken over since the journals were read
         journal = _store(reader, run, candidate, change)
-        recorder = self._recorder = stack.enter_context(
-            contextlib.closing(Recorder(reader, journal, lock, self._observer.say))
-        )
+        recorder = self._recorder = Recorder(reader, journal, lock, self._observer.say)
+        stack.callback(recorder.close)
         if (accepted := drift.event_for(recorder.run)) is not None:
             recorder.record(accepted)
         self._announce(recorder, before, drift)
@@ -334,7 +321,7 @@ def _store(
     return journal
 
 
-def _locked(folder: RunFolder, stack: contextlib.ExitStack) -> RunLock:
+def _locked(folder: RunFolder, stack: ExitStack) -> RunLock:
     lock = RunLock(folder)
     stack.callback(lock.release)
     return lock

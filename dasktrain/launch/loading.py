@@ -31,9 +31,7 @@ def load(pipeline: str | os.PathLike[str], overrides: Iterable[str] = ()) -> Pip
     else:
         project = path.absolute().parent.resolve()
         name = project.name if path.stem == "pipeline" else path.stem
-        source = PipelineSource(
-            document=read_file(path), project=project, default_name=name, file=path.absolute()
-        )
+        source = PipelineSource(read_file(path), project, name, file=path.absolute())
     return with_overrides(source, overrides)
 
 
@@ -51,9 +49,7 @@ def from_python(pipeline: object, project: Path, label: str, name: str) -> Pipel
         raise InputError(f"{label} is a {type(keys).__name__}; give a dasktrain.Pipeline or a dict")
     freezer = Freezer(project)
     document = freezer.freeze(keys, label)
-    return PipelineSource(
-        document=document, project=project, default_name=name, objects=freezer.pickles
-    )
+    return PipelineSource(document, project, name, objects=freezer.pickles)
 
 
 def _from_module(reference: str) -> PipelineSource:

@@ -25,7 +25,7 @@ from dasktrain.spec.planning.auto import Settled, settled
 from dasktrain.spec.planning.dependencies import RUN_FOLDER, parent_names
 from dasktrain.spec.planning.plan import FolderModel, StepPlan, plan_steps
 from dasktrain.spec.schema.settings import KeyPath, suggest
-from dasktrain.spec.schema.trainer_defaults import FOR_NEW_RUNS, TrainerDefaults
+from dasktrain.spec.schema.trainer_defaults import FOR_NEW_RUNS
 from dasktrain.store.layout import RunFolder
 from dasktrain.store.models_folder import read_models
 
@@ -39,36 +39,37 @@ class Candidate:
     folder: RunFolder
     plans: dict[str, StepPlan]
     snapshot: Snapshot
-    unsettled: dict[str, Any]
-    """The pipeline's data before any `sampler: auto` or `pruner: auto` was resolved."""
-    settled: list[Settled]
+    settled: Sequence[Settled] = ()
+    unsettled: Candidate | None = None
+    """The candidate as it was before `sampler: auto`, `pruner: auto` and defaults were resolved."""
 
     def as_settled_in(self, run: RunState | None) -> Candidate:
-        """A copy that resolves `auto` and the stored defaults as the existing `run` did."""
-        if run is None:
-            return self
-        folders = {name: plan.folder for name, plan in self.plans.items()}
-        is_bound = run.holds_results and _uses_trainer(run.inputs.plans)
-        defaults = run.inputs.pipeline.trainer_defaults if is_bound else FOR_NEW_RUNS
-        scored_by_last = [
-            name
-            for name, plan in run.inputs.plans.items()
-            if run.holds_results and _lacks_score(plan)
-        ]
-        data, plans, choices = _settled(
-            self.unsettled, folders, run.inputs.stored.settled, defaults, scored_by_last
-        )
-        return dataclasses.replace(self, data=data, plans=plans, settled=choices)
+        """A copy with `auto` and the stored defaults resolved as in `run`, or as for a new run."""
+        written = self.unsettled or self
+        plans = written.plans
+        data, choices = settled(written.data, plans, run.inputs.stored.settled if run else ())
+        defaults, unscored = FOR_NEW_RUNS, _lacking_score(plans)
+        if run and run.holds_results:  # its results bind it to the defaults that it began with
+            unscored -= _lacking_score(run.inputs.plans)
+            if _uses_trainer(run.inputs.plans):
+                defaults = run.inputs.pipeline.trainer_defaults
+        if uses_trainer := _uses_trainer(plans):
+            data["trainer_defaults"] = defaults.model_dump() | data.get("trainer_defaults", {})
+        for step in data["steps"]:
+            if step["name"] in unscored:
+                step["score"] = "saved"
+        if choices or uses_trainer or unscored:
+            folders = {name: plan.folder for name, plan in plans.items()}
+            plans = plan_steps(PipelineSpec.model_validate(data), folders)
+        return dataclasses.replace(self, data=data, plans=plans, settled=choices, unsettled=written)
 
     def inputs(self, known: Mapping[str, data_files.Stamp], *, smoke: bool = False) -> Inputs:
         """The inputs that the run would store. Files are hashed unless unchanged since `known`."""
         files = {}
         for path, named in named_paths(self.plans):
-            try:
+            with self.source.document.blaming(path):
                 for name in data_files.expand(self.source.project, named):
                     files[name] = data_files.stamp(self.source.project, name, known)
-            except InputError as error:
-                raise self.source.document.error(path, str(error)) from None
         stored = PipelineStored(
             time=0.0,
             revision=1,
@@ -84,7 +85,7 @@ class Candidate:
             },
             smoke=smoke,
             commit=_git_commit(self.source.project),
-            settled=self.settled,
+            settled=list(self.settled),
         )
         return Inputs(stored)
 
@@ -126,17 +127,18 @@ def prepare(source: PipelineSource, out: Path | None) -> Candidate:
     folders: dict[str, list[FolderModel]] = {}
     for position, step in enumerate(pipeline.steps):
         if step.models_folder and not parent_names(pipeline, position):
-            try:
+            with document.blaming(("steps", position, "models_folder")):
                 path = folder.locate(step.models_folder, project)
                 if path.is_relative_to(folder.output):
                     raise InputError(_own_output(pipeline, position))
                 folders[step.name] = read_models(path, project)
-            except InputError as error:
-                raise document.error(("steps", position, "models_folder"), str(error)) from None
     plans = plan_steps(pipeline, folders)
     validate_plans(plans, document)
     if pipeline.backup:
-        _check_backup(source, pipeline.backup, folder)
+        from dasktrain.store.backup import check_target
+
+        with document.blaming(("backup",)):
+            check_target(pipeline.backup, project, folder)
     script = source.script
     if script and f'"{script.stem}:' in str(data).replace("'", '"'):
         script = None  # the script is imported by name, so the snapshot must include it
@@ -150,8 +152,7 @@ def prepare(source: PipelineSource, out: Path | None) -> Candidate:
     others = ExtraFiles(project, programs) if programs else None
     snapshot = Snapshot.take(project, source.objects, script, others, pipeline.writable)
     _refuse_secrets_in(snapshot, pipeline.secrets)
-    final, plans, choices = _settled(data, folders, (), FOR_NEW_RUNS, (), plans)
-    return Candidate(source, final, folder, plans, snapshot, data, choices)
+    return Candidate(source, data, folder, plans, snapshot).as_settled_in(None)
 
 
 def _refuse_secrets_in(snapshot: Snapshot, secrets: Sequence[str]) -> None:
@@ -165,34 +166,10 @@ def _refuse_secrets_in(snapshot: Snapshot, secrets: Sequence[str]) -> None:
                 )
 
 
-def _settled(
-    data: dict[str, Any],
-    folders: Mapping[str, Sequence[FolderModel]],
-    earlier: Sequence[Settled],
-    defaults: TrainerDefaults,
-    scored_by_last: Sequence[str],
-    plans: dict[str, StepPlan] | None = None,
-) -> tuple[dict[str, Any], dict[str, StepPlan], list[Settled]]:
-    """Resolve `auto` and write the current defaults into `data`, for the run to store.
-
-    Returns the new data, its plans and the choices made for `auto`. Passing the `plans` of `data`
-    avoids computing them again.
-    """
-    plans = plans or plan_steps(PipelineSpec.model_validate(data), folders)
-    data, choices = settled(data, plans, earlier)
-    if uses_trainer := _uses_trainer(plans):
-        data["trainer_defaults"] = defaults.model_dump() | data.get("trainer_defaults", {})
-    unscored = [n for n, plan in plans.items() if _lacks_score(plan) and n not in scored_by_last]
-    data["steps"] = [s | {"score": "saved"} if s["name"] in unscored else s for s in data["steps"]]
-    if choices or uses_trainer or unscored:
-        plans = plan_steps(PipelineSpec.model_validate(data), folders)
-    return data, plans, choices
-
-
-def _lacks_score(plan: StepPlan) -> bool:
-    """Whether a step needs a default for `score`, which steps of the trainer never do."""
-    is_trainers = all(work.picks_best_epoch for work in plan.works)
-    return "score" not in plan.step.model_fields_set and not is_trainers
+def _lacking_score(plans: Mapping[str, StepPlan]) -> set[str]:
+    """The steps that need a default for `score`, which steps of the trainer never do."""
+    unset = (plan for plan in plans.values() if "score" not in plan.step.model_fields_set)
+    return {plan.name for plan in unset if not all(work.picks_best_epoch for work in plan.works)}
 
 
 def _uses_trainer(plans: Mapping[str, StepPlan]) -> bool:
@@ -206,12 +183,3 @@ def _own_output(pipeline: PipelineSpec, position: int) -> str:
     earlier = [f"{RUN_FOLDER}/output/{step.name}" for step in pipeline.steps[:position]]
     written = pipeline.steps[position].models_folder
     return f'"{written}" is not the folder of an earlier step; {suggest(written, earlier)}'
-
-
-def _check_backup(source: PipelineSource, url: str, folder: RunFolder) -> None:
-    from dasktrain.store.backup import check_target
-
-    try:
-        check_target(url, source.project, folder)
-    except InputError as error:
-        raise source.document.error(("backup",), str(error)) from None

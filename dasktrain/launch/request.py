@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +12,7 @@ from dasktrain.spec.document import Document
 from dasktrain.worker.devices import parse_ids
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class PipelineSource:
     """A pipeline as its user wrote it, with its project folder."""
 
@@ -51,37 +51,13 @@ class Request:
     """The pickled TLS settings of the user's Dask client. The run does not store them."""
 
     @classmethod
-    def from_flags(
-        cls,
-        source: PipelineSource | None,
-        *,
-        out: Path | None,
-        project: Path | None = None,
-        smoke: bool = False,
-        security: bytes | None = None,
-        update: bool = False,
-        keep_results: bool,
-        redo: Iterable[str] | None,
-        retry_failed: bool,
-        **options: Any,
-    ) -> Request:
-        """Parse the command line's flags. `options` are the fields of `Options`, as written."""
+    def from_flags(cls, source: PipelineSource | None, **given: Any) -> Request:
+        """Parse the command line's flags: the fields of `Request`, `Options` and `UpdateFlags`."""
         parsers = {"gpu_ids": parse_ids, "scheduler": parse_scheduler, "hosts": parse_hosts}
         for name, parse in parsers.items():
-            if options.get(name) is not None:
-                options[name] = parse(options[name])
-        flags = UpdateFlags(
-            update=update,
-            keep_results=keep_results,
-            redo=tuple(redo or ()),
-            retry_failed=retry_failed,
-        )
-        return cls(
-            source=source,
-            out=out,
-            project=project,
-            options=Options(**options),
-            flags=flags,
-            smoke=smoke,
-            security=security,
-        )
+            if given.get(name) is not None:
+                given[name] = parse(given[name])
+        given["redo"] = tuple(given["redo"] or ())
+        options = {f.name: given.pop(f.name) for f in fields(Options) if f.name in given}
+        flags = {f.name: given.pop(f.name) for f in fields(UpdateFlags) if f.name in given}
+        return cls(source=source, options=Options(**options), flags=UpdateFlags(**flags), **given)

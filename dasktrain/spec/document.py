@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -26,6 +27,14 @@ class Document:
     def errors(self, problems: Iterable[tuple[KeyPath, str]]) -> InputError:
         lines = (self._line(self._blamed_path(path), problem) for path, problem in problems)
         return InputError("\n".join(dict.fromkeys(lines)))
+
+    @contextmanager
+    def blaming(self, path: KeyPath) -> Iterator[None]:
+        """Report an `InputError` from within the block as a problem of the key at `path`."""
+        try:
+            yield
+        except InputError as error:
+            raise self.error(path, str(error)) from None
 
     def depth(self, path: KeyPath) -> int:
         """The number of leading components of `path` that exist in the pipeline's data."""

@@ -91,7 +91,10 @@ def test_a_new_step_runs_alone():
 
 def test_changed_code_needs_a_choice_and_each_record_names_its_code():
     simulation, _ = finished(search(trials=2))
-    with pytest.raises(InputError, match=r"(?s)m\.py has changed.*--keep-results.*--redo search"):
+    with pytest.raises(
+        InputError,
+        match=r"(?s)m\.py has changed.*not been modified.*stored pipeline and code.*--keep-results.*--redo search",
+    ):
         simulation.update(pipeline(search(trials=3)), code="two", update=True)
     simulation.update(pipeline(search(trials=3)), code="two", update=True, keep_results=True)
     trials = simulation.run().steps["search"].trials.values()

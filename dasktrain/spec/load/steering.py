@@ -13,7 +13,7 @@ from dasktrain.spec.load.resolving import resolve_pipeline
 from dasktrain.spec.pipeline import PipelineSpec, Step
 from dasktrain.spec.plain import MISSING, same
 from dasktrain.spec.planning.changes import changes, differences
-from dasktrain.spec.planning.plan import FolderModel, StepPlan, plan_steps
+from dasktrain.spec.planning.plan import StepPlan, plan_steps
 
 Data = dict[str, Any]
 _KEYS_FOR_STEPS = {"defaults", *(Step.model_fields.keys() - PipelineSpec.model_fields.keys())}
@@ -30,7 +30,7 @@ def with_keys_set(stored: Data, plans: Mapping[str, StepPlan], assignments: Sequ
             raise InputError(f"{assignment}: set it for each step, as in {in_a_step}")
     document = apply_overrides(Document("the pipeline", stored), assignments, "set")
     data = resolve_pipeline(document, stored["name"])
-    new = checked_plans(data, {name: plan.folder for name, plan in plans.items()}, document)
+    new = checked_plans(data, plans, document)
     budgets = tuple(f"steps.{name}.trials: " for name in plans)
     if refused := [line for line in changes(plans, new) if not line.startswith(budgets)]:
         raise InputError(
@@ -40,11 +40,10 @@ def with_keys_set(stored: Data, plans: Mapping[str, StepPlan], assignments: Sequ
     return data
 
 
-def checked_plans(
-    data: Data, folders: Mapping[str, Sequence[FolderModel]], document: Document
-) -> dict[str, StepPlan]:
-    plans = plan_steps(PipelineSpec.model_validate(data), folders)
-    validate_plans(plans, document)
+def checked_plans(data: Data, old: Mapping[str, StepPlan], source: Document) -> dict[str, StepPlan]:
+    """Plan and validate `data`, with the `models_folder` contents that the `old` plans have."""
+    plans = plan_steps(PipelineSpec.model_validate(data), {n: p.folder for n, p in old.items()})
+    validate_plans(plans, source)
     return plans
 
 
