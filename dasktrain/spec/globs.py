@@ -20,11 +20,7 @@ def _matched_length(parts: Sequence[str], pattern: Sequence[str]) -> int | None:
         for skipped in range(len(parts)):
             if (length := _matched_length(parts[skipped:], pattern[1:])) is not None:
                 return skipped + length
-    elif parts and _fits(parts[0], pattern[0]):
+    elif parts and (parts[0] == pattern[0] or fnmatchcase(parts[0], pattern[0])):
         length = _matched_length(parts[1:], pattern[1:])
         return None if length is None else length + 1
     return None
-
-
-def _fits(part: str, pattern: str) -> bool:
-    return part == pattern or fnmatchcase(part, pattern)

@@ -96,6 +96,10 @@ def _ref(name: str) -> Schema:
     return {"$ref": f"#/definitions/{name}"}
 
 
+def _if_type(kind: str, then: Schema) -> Schema:
+    return {"if": {"required": ["type"], "properties": {"type": {"const": kind}}}, "then": then}
+
+
 def _or_null(schema: Schema) -> Schema:
     default = {"default": schema["default"]} if schema.get("default") is not None else {}
     rest = {key: value for key, value in schema.items() if key != "default"}
@@ -116,13 +120,7 @@ def _allow_short_forms(group: Schema, key: str, *short_forms: Schema) -> None:
 def _component(built_in: Mapping[str, type[Settings]], others: Iterable[str] = ()) -> Schema:
     """The schema of a component. A built-in type's arguments are checked; the user's are not."""
     name = {"anyOf": [{"enum": [*built_in, *others]}, _REFERENCE]}
-    arguments = [
-        {
-            "if": {"required": ["type"], "properties": {"type": {"const": kind}}},
-            "then": _ref(model.__name__),
-        }
-        for kind, model in built_in.items()
-    ]
+    arguments = [_if_type(kind, _ref(model.__name__)) for kind, model in built_in.items()]
     return {"anyOf": [name, {"type": "object", "properties": {"type": name}, "allOf": arguments}]}
 
 
@@ -177,9 +175,6 @@ def _adapt_steps(definitions: dict[str, Schema]) -> None:
     _allow_short_forms(step, "folds", {"type": "integer", "minimum": 2})
     definitions["Defaults"] = {key: value for key, value in step.items() if key != "required"}
     step["allOf"] = [
-        {
-            "if": {"required": ["type"], "properties": {"type": {"const": kind}}},
-            "then": {"properties": dict.fromkeys(sorted(TYPED_KEYS - own), _NULL)},
-        }
+        _if_type(kind, {"properties": dict.fromkeys(sorted(TYPED_KEYS - own), _NULL)})
         for kind, own in KEYS_OF_TYPE.items()
     ]

@@ -117,23 +117,18 @@ class Pickled:
             yield repr(value)
         elif type(value) in (bytes, memoryview):
             yield from (f"bytes[{len(value)}]", value)
-        elif id(value) in seen or id(value) in enclosing:
-            yield (
-                f"met {seen[id(value)][0]}"
-                if id(value) in seen
-                else f"up {enclosing.index(id(value))}"
-            )
+        elif id(value) in seen:
+            yield f"met {seen[id(value)][0]}"
+        elif id(value) in enclosing:
+            yield f"up {enclosing.index(id(value))}"
         elif isinstance(value, types.ModuleType):
             yield value.__name__
             if self._note_if_by_value(value):
                 seen[id(value)] = (len(seen), value)
                 yield Path(str(value.__file__)).read_bytes()
                 for module in filter(None, map(_module_of, list(vars(value).values()))):
-                    yield from (
-                        self._describe(module, seen, enclosing)
-                        if self._note_if_by_value(module)
-                        else ()
-                    )
+                    if self._note_if_by_value(module):
+                        yield from self._describe(module, seen, enclosing)
         elif name := import_name(value, self._project):
             yield name
         elif type(value) in (set, frozenset):

@@ -25,6 +25,7 @@ from dasktrain.spec.schema.settings import (
     Positive,
     Settings,
     Text,
+    must_be,
     refuse,
     suggest,
 )
@@ -200,13 +201,16 @@ def _step_names(names: Any) -> Any:
 
 
 StepNames = Annotated[list[str] | None, BeforeValidator(_step_names)]
+_COUNT_OR_ALL = must_be(
+    "a whole number from 1, or all", lambda keep: keep == "all" or (type(keep) is int and keep >= 1)
+)
 
 
 class Step(Defaults):
     name: FolderName
     type: Literal["search", "train", "evaluate", "ensemble"]
     after: StepNames = None
-    keep: int | Literal["all"] | None = None
+    keep: Annotated[int | Literal["all"] | None, _COUNT_OR_ALL] = None
     resources: Resources = Field(default_factory=Resources)
     score: Literal["saved", "best", "last"] | MeanOfLast = "last"
     """The report that scores a trial. `last` is for old stored runs; new runs store `saved`."""
@@ -235,13 +239,6 @@ class Step(Defaults):
     folds: Folds | None = None
     init: Literal["fresh", "parent"] = "fresh"
     units: Annotated[list[Unit], Field(min_length=1)] | None = None
-
-    @field_validator("keep", mode="before")
-    @classmethod
-    def _number_or_all(cls, keep: Any) -> Any:
-        if keep == "all" or (type(keep) is int and keep >= 1):
-            return keep
-        raise ValueError(f"must be a whole number from 1, or all, not {keep!r}")
 
     @field_validator("score", mode="before")
     @classmethod
@@ -329,19 +326,11 @@ class PipelineSpec(Settings):
     queues: Queues | None = None
 
     @model_validator(mode="after")
-    def _distinct_steps(self) -> Self:
+    def _keys_fit_together(self) -> Self:
         # Some file systems take "Train" and "train" for one folder.
         _refuse_duplicates([step.name.casefold() for step in self.steps], "steps")
-        return self
-
-    @model_validator(mode="after")
-    def _no_secret_in_env(self) -> Self:
         for name in sorted(self.env.keys() & self.secrets):
             raise refuse("is in secrets too; keep one of them", "env", name)
-        return self
-
-    @model_validator(mode="after")
-    def _grace_leaves_time_to_train(self) -> Self:
         if self.queues and self.grace > _DEFAULT_GRACE:
             for name, partition in self.queues.resolved().items():
                 if self.grace >= partition.seconds:

@@ -11,8 +11,12 @@ from typing import Any
 
 from dasktrain.errors import InputError, SettingError
 from dasktrain.project.code import resolve
-from dasktrain.spec.checks.switches import refuse_text_for_switches
-from dasktrain.spec.schema.settings import Component, is_reference, suggest
+from dasktrain.spec.schema.settings import (
+    Component,
+    is_reference,
+    refuse_text_for_switches,
+    suggest,
+)
 
 FUNCTION_ARGUMENTS = ("lr_lambda", "scale_fn", "distance_function")
 """Arguments of torch's classes that take a function, which a pipeline gives by import name."""

@@ -12,7 +12,8 @@ from dasktrain.spec.document import Document
 from dasktrain.spec.plain import MISSING, look_up
 from dasktrain.spec.planning.auto import AUTO
 from dasktrain.spec.planning.dependencies import dependency_problems
-from dasktrain.spec.planning.limits import grid_problems, size_problems
+from dasktrain.spec.planning.grid import MAX_FORBIDDEN, MAX_GRID
+from dasktrain.spec.planning.limits import size_problems
 from dasktrain.spec.planning.plan import DESC_CHOICE, Example, StepPlan
 from dasktrain.spec.schema.algorithms import PRUNERS, SAMPLERS
 from dasktrain.spec.schema.settings import Component, KeyPath, Problems, Settings, explain, suggest
@@ -112,7 +113,11 @@ def _search(plan: StepPlan) -> Problems:
         for key, domain in step.space.items():
             if domain.is_continuous:
                 yield ("space", key), "a grid cannot cover a continuous range; use choice or a step"
-        yield from grid_problems(plan)
+        if plan.size is None and plan.space.is_finite:
+            passed = f"the grid would skip more than {MAX_FORBIDDEN:,} forbidden points"
+            yield ("forbid",), f"{passed}, which is the limit; narrow the space instead"
+        elif plan.size and plan.size > MAX_GRID and not step.trials:
+            yield ("space",), f"the grid has over {MAX_GRID:,} points; shrink it, or set trials"
     elif not (step.trials or step.time_budget or step.epoch_budget) and step.target is None:
         ends = "a grid, a time_budget, an epoch_budget or a target"
         yield ("trials",), f"is required, unless {ends} ends the search"

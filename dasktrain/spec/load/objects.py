@@ -28,18 +28,16 @@ class Freezer:
         self._project = project
 
     def freeze(self, data: Any, label: str) -> Document:
-        try:
-            return Document(label, self._plain(data, ()))
-        except _UnusableValue as error:
-            raise Document(label, data).error(*error.args) from None
+        self._error = Document(label, data).error  # locates a bad value in the original data
+        return Document(label, self._plain(data, ()))
 
     def _plain(self, value: Any, path: KeyPath) -> Any:
         if len(path) > MAX_DEPTH:
-            raise _UnusableValue(path[:3], f"is nested more than {MAX_DEPTH} levels deep")
+            raise self._error(path[:3], f"is nested more than {MAX_DEPTH} levels deep")
         if type(value).__module__ == "numpy" and hasattr(value, "tolist"):
             value = value.tolist()
         if isinstance(value, float) and not math.isfinite(value):
-            raise _UnusableValue(path, "must be a finite number, as JSON has no other")
+            raise self._error(path, "must be a finite number, as JSON has no other")
         if value is None or type(value) in (bool, int, float, str):
             return value
         if isinstance(value, os.PathLike):
@@ -47,21 +45,21 @@ class Freezer:
         if isinstance(value, Mapping):
             for key in value:
                 if type(key) is not str:
-                    raise _UnusableValue(path, f"the key {key!r} must be text")
+                    raise self._error(path, f"the key {key!r} must be text")
             return {key: self._plain(item, (*path, key)) for key, item in value.items()}
         if isinstance(value, list | tuple | range):
             return [self._plain(item, (*path, i)) for i, item in enumerate(value)]
         if hasattr(value, "state_dict") and not isinstance(value, type):
-            raise _UnusableValue(path, "each trial builds its own; give the class, or a function")
+            raise self._error(path, "each trial builds its own; give the class, or a function")
         if callable(value):
             return self._name(value, path)
         kind = type(value).__name__
-        raise _UnusableValue(path, f"a {kind} is not plain data; give a function that returns it")
+        raise self._error(path, f"a {kind} is not plain data; give a function that returns it")
 
     def _name(self, value: Any, path: KeyPath) -> str:
         if _is_argument(path):
             problem = "arguments are plain data; give a name as text, and look it up in your code"
-            raise _UnusableValue(path, problem)
+            raise self._error(path, problem)
         if name := import_name(value, self._project):
             return name
         if self._names_only:  # the globals that the callable uses may not be defined yet
@@ -72,12 +70,8 @@ class Freezer:
                 self.pickles[pickled.reference] = pickled.content()
         except Exception as error:  # pickling runs the object's own code, which may raise anything
             problem = f"cannot be pickled ({error}); make what it refers to inside it"
-            raise _UnusableValue(path, f"{short_name(value)} {problem}") from error
+            raise self._error(path, f"{short_name(value)} {problem}") from None
         return pickled.reference
-
-
-class _UnusableValue(Exception):
-    """A value that a pipeline cannot hold. The arguments are its key path and a message."""
 
 
 def _is_argument(path: KeyPath) -> bool:

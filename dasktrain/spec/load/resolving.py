@@ -7,7 +7,6 @@ from typing import Any
 from pydantic import ValidationError
 
 from dasktrain.spec.checks.credentials import refuse_credentials
-from dasktrain.spec.checks.switches import refuse_bare_switches
 from dasktrain.spec.document import Document
 from dasktrain.spec.pipeline import (
     KEYS_OF_TYPE,
@@ -34,7 +33,7 @@ def resolve_pipeline(document: Document, default_name: str) -> dict[str, Any]:
     if not isinstance(document.data, dict):
         found = "is empty" if document.data is None else "must be a mapping"
         raise document.error((), f"{found}; a pipeline needs at least `steps`")
-    refuse_bare_switches(document)
+    _refuse_bare_switches(document)
     known = PipelineSpec.model_fields
     written = {k: v for k, v in document.data.items() if v is not None or k not in known}
     # A key that starts with "x-" only holds anchors for the rest of the file.
@@ -61,6 +60,18 @@ def resolve_pipeline(document: Document, default_name: str) -> dict[str, Any]:
     except ValidationError as error:
         raise document.errors(explain(error, data)) from None
     return data
+
+
+def _refuse_bare_switches(document: Document) -> None:
+    """Reject an unquoted `yes`, `no`, `on` or `off` in `params`, which have no declared types."""
+    problems = []
+    for path, word in document.bare_switches.items():
+        is_param = any(str(part).partition(".")[0] == "params" for part in path)
+        if is_param and path[0] in ("steps", "defaults"):
+            meant = "true" if word.lower() in ("yes", "on") else "false"
+            problems.append((path, f"write {meant}, or quote '{word}' if it is text"))
+    if problems:
+        raise document.errors(problems)
 
 
 def _applies(key: str, kind: Any) -> bool:

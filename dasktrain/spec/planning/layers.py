@@ -50,18 +50,15 @@ def add_sampled(desc: Mapping[str, Any], hps: Mapping[str, Any]) -> dict[str, An
                 child = container[subscript] = {} if child is None else {"type": child}
             container = child
         subscript, weak = _key_and_value(container, last, key)
-        if hps[key] is None and not plain and isinstance(container, dict):
+        is_named = isinstance(container, dict)
+        if hps[key] is None and not plain and is_named:
             container.pop(subscript, None)
-        elif is_argument and leading and _is_text_and_mapping(weak, hps[key], container):
+        elif is_argument and leading and is_named and {type(weak), type(hps[key])} == {str, dict}:
+            # One is text and the other a mapping, so both may have to be kept.
             container.update(work_of(merged).merge_params(container, {last: hps[key]}))
         else:
             container[subscript] = merge(weak, hps[key], plain=plain, sampled=True)
     return merged
-
-
-def _is_text_and_mapping(weak: Any, sampled: Any, container: Any) -> bool:
-    """Whether one value is text and the other a mapping, as in `model=small model.lr=0.1`."""
-    return isinstance(container, dict) and {type(weak), type(sampled)} == {str, dict}
 
 
 def _key_and_value(container: Any, part: str, key: str) -> tuple[Any, Any]:

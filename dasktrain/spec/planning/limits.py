@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from dasktrain.spec.plain import canonical
-from dasktrain.spec.planning.grid import MAX_FORBIDDEN, MAX_GRID
 from dasktrain.spec.planning.plan import StepPlan
 from dasktrain.spec.schema.settings import Problems
 
@@ -29,70 +28,23 @@ def size_problems(plan: StepPlan) -> Problems:
     """The size limits that a step exceeds. Earlier steps must have passed this check already."""
     step, trials = plan.step, 0
     if step.type == "search":
+        what = "choices"
         variants = 1 + sum(
             len(domain.choice or (domain.low, domain.high)) for domain in plan.domains.values()
         )
     else:
+        what = "units, times its parents' choices and units,"
         inherited = sum(len(parent.examples) for parent in plan.parent_steps) or len(plan.folder)
         variants = max(1, inherited) * len(step.units or (None,))
-        parents = _parents(plan)
-        if problem := too_many_trials(parents, plan):
+        if problem := too_many_trials(plan.expected_parents, plan):
             yield ("repeats",) if step.repeats > 1 else (), problem
             return
-        trials = parents * _trials_for_a_parent(plan) * (len(plan.parts) or 1)
+        trials = plan.expected_parents * plan.children_per_parent * (len(plan.parts) or 1)
     if variants > MAX_VARIANTS:
-        what = (
-            "choices" if step.type == "search" else "units, times its parents' choices and units,"
-        )
         yield (), f"its {what} make {variants:,} variants; the limit is {MAX_VARIANTS:,}"
     elif (size := max(trials, variants) * _desc_bytes(plan)) > MAX_SETTINGS_BYTES:
-        limit = f"the limit is {MAX_SETTINGS_BYTES // 10**6} MB"
-        yield (
-            (),
-            f"its trials' settings take {size // 10**6:,} MB; {limit}. Put large ones in files",
-        )
-
-
-def grid_problems(plan: StepPlan) -> Problems:
-    """The size limits that a grid search exceeds. The search space must already be valid."""
-    if plan.sampler.type != "grid" or not plan.space.is_finite:
-        return
-    if plan.size is None:
-        passed = f"the grid would skip more than {MAX_FORBIDDEN:,} forbidden points"
-        yield ("forbid",), f"{passed}, which is the limit; narrow the space instead"
-    elif plan.size > MAX_GRID and not plan.step.trials:
-        yield ("space",), f"the grid has over {MAX_GRID:,} points; shrink it, or set trials"
-
-
-def _trials_for_a_parent(plan: StepPlan) -> int:
-    return len(plan.step.units or (None,)) * plan.step.repeats
-
-
-def _parents(plan: StepPlan) -> int:
-    """The number of parent trials that the step will have if none fails, as far as is known."""
-    kept: dict[str, int] = {}
-    for each in _with_ancestors(plan):
-        parents = sum(kept[parent.name] for parent in each.parent_steps) or len(each.folder) or 1
-        if each.step.type == "search":
-            trials, keep = each.trials or 1, each.step.keep or 1
-            # With a budget, a target or a pruner, a search may finish as few as one trial.
-            budget = each.step.time_budget or each.step.epoch_budget
-            if budget or each.step.target is not None or each.step.pruner:
-                trials = 1
-        else:
-            trials = 1 if each.step.type == "ensemble" else parents * _trials_for_a_parent(each)
-            keep = each.step.keep or "all"
-        kept[each.name] = trials if isinstance(keep, str) else min(trials, keep)
-    return parents
-
-
-def _with_ancestors(plan: StepPlan) -> list[StepPlan]:
-    found, waiting = {plan}, [plan]
-    while waiting:
-        new = set(waiting.pop().parent_steps) - found
-        found |= new
-        waiting += new
-    return sorted(found, key=lambda each: each.position)
+        limit = f"the limit is {MAX_SETTINGS_BYTES // 10**6} MB. Put large ones in files"
+        yield (), f"its trials' settings take {size // 10**6:,} MB; {limit}"
 
 
 def _desc_bytes(plan: StepPlan) -> int:

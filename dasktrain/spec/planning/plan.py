@@ -14,8 +14,7 @@ from dasktrain.spec.planning.dependencies import awaited_names, parent_names
 from dasktrain.spec.planning.layers import add_layer, add_sampled
 from dasktrain.spec.planning.subtrials import SUBTRIAL_KEYS, Subtrials
 from dasktrain.spec.schema.algorithms import AshaSettings
-from dasktrain.spec.schema.data import with_group
-from dasktrain.spec.schema.settings import Component
+from dasktrain.spec.schema.settings import Component, is_reference
 from dasktrain.spec.schema.space import Domain, Space
 from dasktrain.spec.schema.trainer_defaults import type_of
 from dasktrain.spec.work import Work, work_of
@@ -181,6 +180,28 @@ class StepPlan:
             return min(self.size, self.step.trials or self.size)
         return self.step.trials
 
+    @property
+    def children_per_parent(self) -> int:
+        return len(self.step.units or (None,)) * self.step.repeats
+
+    @cached_property
+    def expected_parents(self) -> int:
+        """The number of parent trials that the step will have if none fails, as far as is known."""
+        return sum(plan._expected_kept() for plan in self.parent_steps) or len(self.folder) or 1
+
+    def _expected_kept(self) -> int:
+        step = self.step
+        if step.type == "search":
+            # With a budget, a target or a pruner, a search may finish as few as one trial.
+            budget = step.time_budget or step.epoch_budget
+            trials = 1 if budget or step.target is not None or step.pruner else self.trials or 1
+        elif step.type == "ensemble":
+            trials = 1
+        else:
+            trials = self.expected_parents * self.children_per_parent
+        keep = step.keep or (1 if step.type == "search" else "all")
+        return trials if isinstance(keep, str) else min(trials, keep)
+
     @cached_property
     def _data_seed(self) -> int:
         return seed_from(self.pipeline.seed, "data")
@@ -206,11 +227,11 @@ class StepPlan:
         )
 
     def _with_group(self, desc: dict[str, Any]) -> dict[str, Any]:
-        """Copy `folds.group` to `data.group`, so that later steps hold out the same test rows."""
-        group = self.step.folds and self.step.folds.group
-        return (
-            desc | {"data": with_group(desc["data"], group)} if group and "data" in desc else desc
-        )
+        """Copy `folds.group` into built-in data, so later steps hold out the same test rows."""
+        group, data = self.step.folds and self.step.folds.group, desc.get("data")
+        if group and isinstance(data, dict) and not is_reference(type_of(data)):
+            return desc | {"data": {"group": group, **data}}
+        return desc
 
     def child_identity(self, parent: str | None, unit: Unit | None, repeat: int) -> str:
         return digest(self.name, parent, unit.name if unit else None, repeat)

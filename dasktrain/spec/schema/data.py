@@ -18,11 +18,15 @@ from dasktrain.spec.schema.settings import (
     Text,
     explain,
     is_reference,
+    must_be,
     refuse,
     suggest,
 )
 
-Stratify = Annotated[bool | Literal["auto"], BeforeValidator(lambda value: _stratify(value))]
+Stratify = Annotated[
+    bool | Literal["auto"],
+    must_be("true, false or auto", lambda value: isinstance(value, bool) or value == "auto"),
+]
 """The type of `stratify`. `auto` stratifies classification data when it can, and never fails."""
 
 Column = Annotated[Text, BeforeValidator(lambda x: str(x) if type(x) is int else x)]
@@ -32,12 +36,6 @@ Cell = Annotated[str, BeforeValidator(lambda x: str(x) if type(x) in (int, float
 READING_KEYS = ("sep", "decimal", "encoding", "header", "quoting", "missing", "drop_unnamed")
 """The data keys that describe a table's file format, as opposed to what is learned from it."""
 _TABLE_SUFFIXES = (".csv", ".tsv", ".txt", ".parquet")
-
-
-def _stratify(value: Any) -> Any:
-    if not isinstance(value, bool) and value != "auto":
-        raise refuse(f"must be true, false or auto, not {value!r}")
-    return value
 
 
 class BuiltinData(Settings):
@@ -249,9 +247,3 @@ def _validated(key: str, settings: type[_S], value: Any) -> _S:
     except ValidationError as error:
         path, problem = next(explain(error, value))
         raise SettingError(".".join(map(str, (key, *path))), problem) from None
-
-
-def with_group(data: Any, group: str) -> Any:
-    """Add a default `group` column to built-in data settings. User-defined data is unchanged."""
-    is_builtin = isinstance(data, dict) and not is_reference(str(data.get("type")))
-    return {"group": group, **data} if is_builtin else data

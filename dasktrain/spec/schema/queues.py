@@ -4,22 +4,17 @@ from __future__ import annotations
 
 import math
 import re
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from dasktrain.spec.schema.settings import Count, Settings, Text, refuse
+from dasktrain.spec.schema.settings import Count, Settings, Text, must_be, refuse
 
 _SHARE_TOLERANCE = 0.011  # so that thirds can be written as 0.33
 
 
 def _matching(pattern: str, wanted: str) -> BeforeValidator:
-    def check(value: Any) -> Any:
-        if not isinstance(value, str) or not re.fullmatch(pattern, value, re.ASCII):
-            raise ValueError(f"must be {wanted}, not {value!r}")
-        return value
-
-    return BeforeValidator(check)
+    return must_be(wanted, lambda v: isinstance(v, str) and re.fullmatch(pattern, v, re.ASCII))
 
 
 Name = Annotated[str, _matching(r"[\w*][\w.,:@*+-]*", "a name, with no spaces or quotes")]

@@ -3,11 +3,15 @@
 from __future__ import annotations
 
 import difflib
-from collections.abc import Iterable, Iterator, Mapping
+import inspect
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Annotated, Any
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 from pydantic_core import ErrorDetails, PydanticCustomError
+
+from dasktrain.errors import SettingError
 
 KeyPath = tuple[str | int, ...]
 Problems = Iterator[tuple[KeyPath, str]]
@@ -15,6 +19,8 @@ Problems = Iterator[tuple[KeyPath, str]]
 Count = Annotated[int, Field(ge=1)]
 Positive = Annotated[float, Field(gt=0)]
 Text = Annotated[str, Field(min_length=1)]
+
+_BOOLEAN_WORDS = {"yes", "no", "y", "n", "on", "off", "true", "false"}
 
 
 def suggest(word: object, known: Iterable[str]) -> str:
@@ -28,6 +34,17 @@ def suggest(word: object, known: Iterable[str]) -> str:
 def refuse(problem: str, *below: str | int) -> PydanticCustomError:
     """A validation error for the key at path `below`, relative to the value being validated."""
     return PydanticCustomError("refused", "{problem}", {"problem": problem, "below": below})
+
+
+def must_be(wanted: str, accepts: Callable[[Any], object]) -> BeforeValidator:
+    """A validator with one message for any bad value, where pydantic has one per union member."""
+
+    def check(value: Any) -> Any:
+        if not accepts(value):
+            raise refuse(f"must be {wanted}, not {value!r}")
+        return value
+
+    return BeforeValidator(check)
 
 
 class Settings(BaseModel):
@@ -88,6 +105,25 @@ def references_in(value: object) -> list[str]:
         items = value.values() if isinstance(value, dict) else value
         return [name for item in items for name in references_in(item)]
     return [value] if isinstance(value, str) and is_reference(value) else []
+
+
+def refuse_text_for_switches(
+    key: str, parameters: Mapping[str, inspect.Parameter], arguments: Mapping[str, Any]
+) -> None:
+    """Raise `SettingError` for a string in `arguments` where the callee expects a boolean.
+
+    A parameter annotated as `bool` takes no string. One that only has a boolean default rejects
+    just words such as `no`, which YAML 1.2 reads as a string, and which is therefore truthy.
+    """
+    for name, value in arguments.items():
+        if not isinstance(value, str) or name not in parameters:
+            continue
+        parameter = parameters[name]
+        types = set(re.findall(r"\w+", str(parameter.annotation)))
+        only_bool = types - {"class", "typing", "Optional", "Union", "None"} == {"bool"}
+        may_be_bool = isinstance(parameter.default, bool) and types.isdisjoint({"str", "Literal"})
+        if only_bool or (may_be_bool and value.lower() in _BOOLEAN_WORDS):
+            raise SettingError(f"{key}.{name}", f"must be true or false, not the text {value!r}")
 
 
 def problems_in(value: Any, settings: type[Settings], key: str) -> list[tuple[str, str]]:

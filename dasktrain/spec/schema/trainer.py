@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, ValidationError, field_validator, model_validator
+from pydantic import BeforeValidator, Field, ValidationError, field_validator, model_validator
 
 from dasktrain.spec.plain import merge
 from dasktrain.spec.schema.data import Stratify
@@ -112,6 +112,28 @@ _ORDER_KEYS = ("shuffle", "drop_last", "sampler")
 _WORKER_KEYS = ("worker_init_fn", "prefetch_factor", "persistent_workers", "timeout")
 
 
+def _component_by_split(value: Any) -> Any:
+    if isinstance(value, str) or (isinstance(value, Mapping) and "type" in value):
+        return {EVERY_SPLIT: value}
+    return value
+
+
+def _loader_by_split(value: Any) -> Any:
+    if not isinstance(value, Mapping):
+        return value
+    splits = {key: entry for key, entry in value.items() if key not in Loader.model_fields}
+    for key, entry in splits.items():
+        if entry is not None and not isinstance(entry, Mapping):
+            raise refuse(f"unknown key; {suggest(key, Loader.model_fields)}", key)
+    if shared := {key: entry for key, entry in value.items() if key not in splits}:
+        splits[EVERY_SPLIT] = {**(splits.get(EVERY_SPLIT) or {}), **shared}
+    return splits
+
+
+Transforms = Annotated[dict[str, Component], BeforeValidator(_component_by_split)]
+Loaders = Annotated[dict[str, Loader], BeforeValidator(_loader_by_split)]
+
+
 class Trainer(Settings):
     """The built-in trainer's settings, all optional. docs/reference/trainer.md describes each."""
 
@@ -135,9 +157,9 @@ class Trainer(Settings):
     scale_targets: bool = False
     val_split: Annotated[float, Field(gt=0, lt=1)] | None = None
     stratify: Stratify = False
-    loader: dict[str, Loader] = Field(default_factory=dict)
-    transform: dict[str, Component] = Field(default_factory=dict)
-    target_transform: dict[str, Component] = Field(default_factory=dict)
+    loader: Loaders = Field(default_factory=dict)
+    transform: Transforms = Field(default_factory=dict)
+    target_transform: Transforms = Field(default_factory=dict)
     early_stopping: EarlyStopping | None = None
     weights: Literal["best", "last"] = "best"
     adversarial: Adversarial | None = None
@@ -199,13 +221,9 @@ class Trainer(Settings):
         shared |= {"epochs": self.epochs} if self.epochs else {}
         shared["optimizer"] = self.optimizer.model_dump()
         changes = dict(changes)
-        for key, spell_out in (
-            ("loader", _loader_by_split),
-            ("transform", _component_by_split),
-            ("target_transform", _component_by_split),
-        ):
-            if key in changes:
-                changes[key] = spell_out(changes[key])
+        for key in changes.keys() & {"loader", "transform", "target_transform"}:
+            by_split = _loader_by_split if key == "loader" else _component_by_split
+            changes[key] = by_split(changes[key])
         if changes.get("scheduler", ...) is None:
             shared.pop("scheduler_interval", None)
         return Trainer.model_validate(merge(shared, changes))
@@ -274,16 +292,6 @@ class Trainer(Settings):
         if value and "loss" in value:
             raise refuse('"loss" is always reported; remove it, or choose another name', "loss")
         return value
-
-    @field_validator("transform", "target_transform", mode="before")
-    @classmethod
-    def _transform_by_split(cls, value: Any) -> Any:
-        return _component_by_split(value)
-
-    @field_validator("loader", mode="before")
-    @classmethod
-    def _arguments_by_split(cls, value: Any) -> Any:
-        return _loader_by_split(value)
 
     @field_validator("compile", mode="before")
     @classmethod
@@ -358,21 +366,3 @@ class Trainer(Settings):
         for key in _WORKER_KEYS:
             if getattr(own, key) and not any(each.num_workers for each in affected_loaders):
                 raise refuse("has no effect without num_workers", *place, key)
-
-
-def _component_by_split(value: Any) -> Any:
-    if isinstance(value, str) or (isinstance(value, Mapping) and "type" in value):
-        return {EVERY_SPLIT: value}
-    return value
-
-
-def _loader_by_split(value: Any) -> Any:
-    if not isinstance(value, Mapping):
-        return value
-    splits = {key: entry for key, entry in value.items() if key not in Loader.model_fields}
-    for key, entry in splits.items():
-        if entry is not None and not isinstance(entry, Mapping):
-            raise refuse(f"unknown key; {suggest(key, Loader.model_fields)}", key)
-    if shared := {key: entry for key, entry in value.items() if key not in splits}:
-        splits[EVERY_SPLIT] = {**(splits.get(EVERY_SPLIT) or {}), **shared}
-    return splits

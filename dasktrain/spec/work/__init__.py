@@ -10,10 +10,10 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from dasktrain.spec.work.base import Work
-from dasktrain.spec.work.command import CommandWork
-from dasktrain.spec.work.function import FunctionWork
-from dasktrain.spec.work.trainer import TrainerWork
+from dasktrain.spec.work.base import Work as Work
+from dasktrain.spec.work.command import CommandWork as CommandWork
+from dasktrain.spec.work.function import FunctionWork as FunctionWork
+from dasktrain.spec.work.trainer import TrainerWork as TrainerWork
 
 KINDS: tuple[type[Work], ...] = (TrainerWork, FunctionWork, CommandWork)
 WORK_KEYS = tuple(dict.fromkeys(key for kind in KINDS for key in kind.own_keys()))
@@ -42,17 +42,3 @@ def hashed_desc(desc: Mapping[str, Any]) -> Mapping[str, Any]:
     for kind in KINDS:  # a search may put a `function` beside the trainer's keys
         desc = kind(desc).hashed()
     return desc
-
-
-__all__ = [
-    "DESC_KEYS",
-    "KINDS",
-    "WORK_KEYS",
-    "CommandWork",
-    "FunctionWork",
-    "TrainerWork",
-    "Work",
-    "hashed_desc",
-    "kind_named_by",
-    "work_of",
-]

@@ -16,19 +16,16 @@ class FunctionWork(Work):
     searchable = "params.<name>"
     returns_metrics = True
     how_to_checkpoint = "call trial.report(metrics, checkpoint=state) and trial.restore()"
+    restart_advice = (
+        "there is no checkpoint, so trial.folder is empty again. Its files are saved by "
+        "trial.report(metrics, checkpoint=True)"
+    )
 
     @classmethod
     def key_type(cls, key: str) -> Any:
         from dasktrain.spec.schema.settings import Text
 
         return Text | None if key == "function" else super().key_type(key)
-
-    @property
-    def restart_advice(self) -> str:
-        return (
-            "there is no checkpoint, so trial.folder is empty again. Its files are saved by "
-            "trial.report(metrics, checkpoint=True)"
-        )
 
     @property
     def reference(self) -> str:
