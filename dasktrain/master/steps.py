@@ -111,7 +111,7 @@ class Steps:
         if plan.parent_steps:
             planned = len(planning.children(run, plan, planning.parents_of(run, plan)))
         is_smoke = run.inputs.stored.smoke
-        recorder.say(f"{name}: trying it" if is_smoke else describe_step(plan, planned))
+        recorder.say(f"{name}: smoke test started" if is_smoke else describe_step(plan, planned))
         step = self.open[name] = StepRun(name, self)
         self.viewer.include(name)
         recorder.after_sync(publish_models, recorder.folder, name, [])  # removes outdated models
