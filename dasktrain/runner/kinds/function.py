@@ -58,7 +58,7 @@ def check_call(
         signature = inspect.signature(found)
     except ValueError:  # a callable written in C may have no signature to check
         return
-    from dasktrain.spec.checks.switches import refuse_text_for_switches
+    from dasktrain.spec.schema.settings import refuse_text_for_switches
 
     refuse_text_for_switches(key, signature.parameters, named)
     try:
