@@ -15,8 +15,7 @@ from dasktrain.core.state.run_state import Inputs, RunState
 from dasktrain.errors import InputError
 from dasktrain.launch.request import PipelineSource
 from dasktrain.project import data_files
-from dasktrain.project.command_files import ExtraFiles
-from dasktrain.project.snapshot import Snapshot
+from dasktrain.project.snapshot import ExtraFiles, Snapshot
 from dasktrain.protocol.masking import Mask
 from dasktrain.spec.checks.validation import blame, validate_plans
 from dasktrain.spec.load.resolving import resolve_pipeline

@@ -23,6 +23,8 @@ IMPORTING = "DASKTRAIN_IMPORTING"
 """The variable that is set while the user's modules are imported, so that they start no run."""
 OBJECTS = ".objects"
 """The folder of a snapshot that holds pickled functions and classes, one file for each."""
+MAX_FILE_BYTES = 1024 * 1024
+"""The size above which a command's script or configuration file counts as data."""
 _borrowed_stack: list[ProjectCode] = []
 """The snapshots whose `borrowed` block is open, innermost last."""
 

@@ -48,9 +48,8 @@ def version_here(name: str, folder: str | None) -> str | None:
 
 
 def _find(name: str, folder: str | None) -> metadata.Distribution | None:
-    return next(
-        iter(metadata.distributions(name=name, path=[folder] if folder else sys.path)), None
-    )
+    found = metadata.distributions(name=name, path=[folder] if folder else sys.path)
+    return next(iter(found), None)
 
 
 def libraries_of(package: str) -> list[tuple[str, Library]]:

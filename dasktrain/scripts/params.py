@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import json
 import os
 import re
@@ -11,12 +12,12 @@ from pathlib import Path
 from dasktrain.errors import SettingError, TrialError
 from dasktrain.isolation.patches.notes import read_notes
 from dasktrain.isolation.sandbox import Sandbox
-from dasktrain.project.code import ProjectCode
-from dasktrain.project.command_files import MAX_FILE_BYTES
+from dasktrain.project.code import MAX_FILE_BYTES, ProjectCode
 from dasktrain.project.data_files import is_within
 from dasktrain.runner.running_trial import RunningTrial
 from dasktrain.scripts.hooks import handover
 from dasktrain.spec.schema.config_file import with_params
+from dasktrain.spec.schema.settings import suggest
 from dasktrain.spec.work import CommandWork
 
 NOTES = "params.notes"
@@ -43,8 +44,6 @@ def check_config(work: CommandWork, code: ProjectCode) -> None:
 
 def missing_file(name: str, code: ProjectCode) -> str:
     """The error message for a file that the project lacks, with a suggestion from the snapshot."""
-    from dasktrain.spec.schema.settings import suggest
-
     stored = code.snapshot.rglob(f"*{Path(name).suffix}")
     known = [str(path.relative_to(code.snapshot)) for path in stored][:50]
     return f'there is no "{name}" in {code.project}; {suggest(name, known)}'
@@ -131,10 +130,7 @@ def doubt(work: CommandWork, sandbox: Sandbox, scratch: Path) -> str | None:
     """Why a script that has begun to train may not have the params that its record will name."""
     if not (notes := scratch / NOTES).exists():
         return None
-
-    def noted(kind: str) -> list[str]:
-        return read_notes(str(notes), kind)
-
+    noted = functools.partial(read_notes, str(notes))
     taken, facts = noted(handover.TAKEN), noted(handover.FACT)
     for refusal in noted(handover.REFUSED):  # a shell script may have ignored the exit status
         return refusal
