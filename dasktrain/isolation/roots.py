@@ -15,13 +15,13 @@ import fcntl
 import os
 import re
 import stat
-from collections.abc import Iterator
 from pathlib import Path
 
 from dasktrain import disk
 
 _COMMON_HOME = "/tmp/dasktrain-views-"
 _NAME = re.compile(r"\w{1,64}")
+_HOST = os.fsencode(os.uname().nodename)
 
 
 def homes(scratch: Path) -> tuple[Path, Path]:
@@ -54,7 +54,7 @@ class Claim:
             if _try_lock(lock, fcntl.LOCK_EX):
                 disk.remove(root)  # what a killed attempt has left
                 os.ftruncate(lock, 0)
-                os.write(lock, _host())
+                os.write(lock, _HOST)
             elif not is_mount_point:
                 raise OSError(errno.EBUSY, "another sandbox is using it", str(root))
             if is_mount_point:
@@ -79,16 +79,14 @@ def sweep(scratch: Path) -> None:
 
 def _remove_if_unused(file: Path) -> None:
     with contextlib.suppress(OSError), file.open("r+b") as lock:
-        if _try_lock(lock.fileno(), fcntl.LOCK_EX) and lock.read() in (_host(), b""):
+        if _try_lock(lock.fileno(), fcntl.LOCK_EX) and lock.read() in (_HOST, b""):
             disk.remove(file.with_suffix(""))
             file.unlink()
 
 
-@contextlib.contextmanager
-def _mutex(home: Path) -> Iterator[None]:
+def _mutex(home: Path) -> contextlib.AbstractContextManager[None]:
     (folder := home / ".mutex").mkdir(exist_ok=True)
-    with disk.locked(folder):
-        yield
+    return disk.locked(folder)
 
 
 def _try_lock(descriptor: int, kind: int) -> bool:
@@ -97,7 +95,3 @@ def _try_lock(descriptor: int, kind: int) -> bool:
     except OSError:
         return False
     return True
-
-
-def _host() -> bytes:
-    return os.fsencode(os.uname().nodename)

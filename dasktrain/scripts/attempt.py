@@ -342,4 +342,4 @@ class _Attempt:
 
     def _where_it_looked(self) -> str | None:
         source, reports = self._file or self._reader, self._monitor.reports
-        return explaining.search(self._work, self._trial.objectives, reports, source, self._output)
+        return explaining.search(self._work, reports, source, self._output)

@@ -105,6 +105,5 @@ def install_as_the_parent_does() -> None:
     """Install the guard that `Guard.pass_on` describes, unless its run is over."""
     parts = os.environ.get(_VARIABLE, "").split("\n")
     if len(parts) == 3 and os.path.isdir(parts[0]):
-        imports = StoredImports(parts[0], parts[1])
-        imports.install()
+        imports = StoredImports(parts[0], parts[1]).install()
         Guard(imports, parts[2]).install()

@@ -29,21 +29,20 @@ def install() -> None:
     import json
 
     with open(file) as opened:
-        handover = Handover(json.load(opened))
+        handover = _ParserHandover(json.load(opened))
     if handover.config:
         _watch_config(handover, handover.config)
     if handover.wandb is not None:
         when_imported("wandb", handover.patch_wandb)
-    parsers = _Parsers(handover)
-    when_imported("argparse", parsers.patch_argparse)
+    when_imported("argparse", handover.patch_argparse)
     if handover.switches:
-        when_imported("optparse", parsers.patch_optparse)
-        when_imported("click.core", parsers.patch_click)
-        when_imported("typer._click.core", parsers.patch_click)
-        when_imported("absl.flags", parsers.patch_absl)
-        when_imported("tyro", parsers.patch_tyro)
-        when_imported("fire", parsers.patch_fire)
-        when_imported("jsonargparse", parsers.patch_jsonargparse)
+        when_imported("optparse", handover.patch_optparse)
+        when_imported("click.core", handover.patch_click)
+        when_imported("typer._click.core", handover.patch_click)
+        when_imported("absl.flags", handover.patch_absl)
+        when_imported("tyro", handover.patch_tyro)
+        when_imported("fire", handover.patch_fire)
+        when_imported("jsonargparse", handover.patch_jsonargparse)
 
 
 def _watch_config(handover: Handover, config: str) -> None:
@@ -65,15 +64,14 @@ def _watch_config(handover: Handover, config: str) -> None:
     sys.addaudithook(audit)
 
 
-class _Parsers:
-    def __init__(self, handover: Handover) -> None:
-        self._handover = handover
+class _ParserHandover(Handover):
+    """A `Handover` with a patch for each parser library."""
 
     def _wrap(self, owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
         """Wrap a parser's function, except in a launcher, whose options are not the script's."""
 
         def in_the_script(original: Any, *args: Any, **keywords: Any) -> Any:
-            if not self._handover.is_the_script():
+            if not self.is_the_script():
                 return original(*args, **keywords)
             return wrapper(original, *args, **keywords)
 
@@ -87,11 +85,11 @@ class _Parsers:
         read: Callable[[Any, str], Any],
     ) -> Any:
         """Parse with each switch respelled for this parser. `read` gets a value from the result."""
-        handover, settings, words = self._handover, {}, list(words)
-        handover.note(notes.FACT, notes.PARSED)
-        for name, wanted in handover.switches.items():
+        settings, words = {}, list(words)
+        self.note(notes.FACT, notes.PARSED)
+        for name, wanted in self.switches.items():
             place = place_of(words, name, wanted)
-            if place is None and name not in handover.omitted:
+            if place is None and name not in self.omitted:
                 continue  # an earlier parser has consumed the switch
             place = place or slice(0, 0)
             if setting := setting_for(options, name, wanted, words[place]):
@@ -100,18 +98,16 @@ class _Parsers:
         result = parse(words)
         for name, setting in settings.items():
             if not setting.holds(parsed := read(result, setting.dest)):
-                handover.refuse(
-                    f"params.{name} is {str(handover.switches[name]).lower()}, but the script has "
+                self.refuse(
+                    f"params.{name} is {str(self.switches[name]).lower()}, but the script has "
                     f"parsed {setting.dest}={parsed!r}, and no option of it changes that. Change "
                     "what sets it (a default, a config file or a word of command.run), or give the "
                     "param the value that the script expects"
                 )
-            handover.note(notes.TAKEN, name)
+            self.note(notes.TAKEN, name)
         return result
 
     def patch_argparse(self, argparse: Any) -> None:
-        handover = self._handover
-
         def parse_known(original: Any, parser: Any, args: Any = None, namespace: Any = None) -> Any:
             words = sys.argv[1:] if args is None else list(args)
             self._set_wandb_defaults(parser)
@@ -127,13 +123,13 @@ class _Parsers:
         def parse_all(original: Any, parser: Any, args: Any = None, namespace: Any = None) -> Any:
             words = sys.argv[1:] if args is None else list(args)
             for name, option in self._abbreviations(parser, words).values():
-                handover.refuse(notes.abbreviation(name, option))
+                self.refuse(notes.abbreviation(name, option))
             parsed = original(parser, None if args is None else words, namespace)
             # no later parser can take the remaining switches
-            if args is None and handover.is_the_command:
-                for name in handover.unmentioned:
-                    if not handover.has_noted(notes.TAKEN, name):
-                        handover.refuse(notes.unknown_switch(name))
+            if args is None and self.is_the_command:
+                for name in self.unmentioned:
+                    if not self.has_noted(notes.TAKEN, name):
+                        self.refuse(notes.unknown_switch(name))
             return parsed
 
         self._wrap(argparse.ArgumentParser, "parse_known_args", parse_known)
@@ -142,7 +138,7 @@ class _Parsers:
 
     def _abbreviations(self, parser: Any, words: list[str]) -> dict[int, tuple[str, str]]:
         """The positions of arguments that argparse would take as abbreviations of other options."""
-        handover, known, found = self._handover, set(_option_words(parser)), {}
+        known, found = set(_option_words(parser)), {}
         last = None
         for at, word in enumerate(words):
             option = word.partition("=")[0]
@@ -152,25 +148,25 @@ class _Parsers:
                     found[at] = last
                 continue
             last = None
-            if name not in handover.options:
+            if name not in self.options:
                 continue
             longer = sorted(o for o in parser._option_string_actions if o.startswith(option))
-            is_dest = name in handover.switches and any(a.dest == name for a in parser._actions)
+            is_dest = name in self.switches and any(a.dest == name for a in parser._actions)
             if option in known:
-                handover.note(notes.TAKEN, name)
+                self.note(notes.TAKEN, name)
             elif longer and parser.allow_abbrev and not is_dest:
                 found[at] = name, longer[0]
-                last = None if "=" in word or name in handover.switches else found[at]
-                handover.note(notes.ABBREVIATED, f"{name} {longer[0]}")
+                last = None if "=" in word or name in self.switches else found[at]
+                self.note(notes.ABBREVIATED, f"{name} {longer[0]}")
         return found
 
     def _set_wandb_defaults(self, parser: Any) -> None:
         """Make the W&B params the parser's defaults, as scripts often read the namespace."""
-        for name, value in (self._handover.wandb or {}).items():
+        for name, value in (self.wandb or {}).items():
             for action in parser._actions:
                 if action.option_strings and action.dest == snake_case(name):
                     action.default, action.required = value, False
-                    self._handover.note(notes.TAKEN, name)
+                    self.note(notes.TAKEN, name)
 
     def patch_optparse(self, optparse: Any) -> None:
         import functools
@@ -229,34 +225,34 @@ class _Parsers:
     # false, and fails on an unknown argument.
 
     def _spelled(self, words: Iterable[str], spell: Callable[[str, bool], str]) -> list[str]:
-        handover, spelled = self._handover, list(words)
-        for name, wanted in handover.switches.items():
+        spelled = list(words)
+        for name, wanted in self.switches.items():
             place = place_of(spelled, name, wanted)
-            if place is None and name in handover.omitted:
+            if place is None and name in self.omitted:
                 end = spelled.index("--") if "--" in spelled else len(spelled)
                 place = slice(end, end)
             if place is not None:
                 spelled[place] = [spell(name, wanted)]
-                handover.note(notes.TAKEN, name)
+                self.note(notes.TAKEN, name)
         return spelled
 
     def patch_tyro(self, tyro: Any) -> None:
         def cli(original: Any, *args: Any, **keywords: Any) -> Any:
             words = sys.argv[1:] if keywords.get("args") is None else list(keywords["args"])
             added = {}
-            for name in self._handover.omitted:
+            for name in self.omitted:
                 above, dot, last = name.rpartition(".")
                 added[f"--{above}{dot}no-{last}"] = name
             keywords["args"] = [*words, *added]
             # `tyro.cli` may itself call the function that trains
             if not keywords.get("return_unknown_args"):
                 for name in added.values():
-                    self._handover.note(notes.TAKEN, name)
+                    self.note(notes.TAKEN, name)
                 return original(*args, **keywords)
-            self._handover.note(notes.FACT, notes.PARSED)
+            self.note(notes.FACT, notes.PARSED)
             parsed, rest = original(*args, **keywords)
             for word in added.keys() - set(rest):
-                self._handover.note(notes.TAKEN, added[word])
+                self.note(notes.TAKEN, added[word])
             return parsed, [word for word in rest if word not in added]
 
         self._wrap(tyro, "cli", cli)
@@ -271,7 +267,7 @@ class _Parsers:
             if not isinstance(command, str):
                 words = sys.argv[1:] if command is None else command
                 command = self._spelled(words, lambda name, wanted: f"--{name}={wanted}")
-            self._handover.note(notes.FACT, notes.PARSED)
+            self.note(notes.FACT, notes.PARSED)
             return original(component, command, *a, **k)
 
         self._wrap(fire, "Fire", run)

@@ -1,4 +1,4 @@
-"""Where a script's checkpoint leaves off, and whether the script has resumed from there."""
+"""Whether a script has resumed from where its checkpoint leaves off."""
 
 from __future__ import annotations
 
@@ -7,7 +7,6 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from dasktrain.runner.saving.pairing import Scored
-from dasktrain.scripts.saving.saves import Save
 
 _COUNTERS = ("progress", "epoch", "step", "loop", "heading")
 """The counters that show where a script has resumed, the most trusted first."""
@@ -34,35 +33,6 @@ NO_COUNTER = Fault(
     miscounts=False,
 )
 FRESH_OPTIMIZER = Fault("the script resumes without its optimizer's state", miscounts=False)
-
-
-def reports_in(
-    save: Save, saves: Sequence[Save], scores: Sequence[Scored], phase: int
-) -> int | None:
-    """How many reports a checkpoint holds, once that is known. `resume_fault` checks the answer."""
-    after = save.after
-    if save.during:
-        return after + 1 if save.during == 1 else None
-    if not phase:
-        leads = _leads(save, saves, scores)
-        is_known = leads is not None and after + leads <= len(scores)
-        return after + bool(leads) if is_known else None
-    if after and scores[after - 1].phase == save.phase:
-        return after
-    if after < len(scores):
-        return after + (scores[after].phase == save.phase)
-    return after if 0 < save.phase < phase else None
-
-
-def _leads(save: Save, saves: Sequence[Save], scores: Sequence[Scored]) -> bool | None:
-    """Whether the script saves such files before their report, judged by its first epoch."""
-    alike = (each for each in saves if each.sizes.keys() & save.sizes.keys())
-    places = [each.after + each.during for each in itertools.islice(alike, 2)]
-    epochs = (s.counters.get("epoch", s.counters.get("loop", i)) for i, s in enumerate(scores))
-    length = next((len(list(run)) for _, run in itertools.groupby(epochs)), 1)
-    if length > 1 and length == len(scores) and len(places) == 1:
-        return None  # the epoch has several validations, and more may come
-    return places[0] == 0 or (places[0] == length - 1 and length not in places)
 
 
 def resume_fault(scores: Sequence[Scored]) -> Fault | None:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Collection
 from pathlib import Path
 
 from dasktrain import disk
@@ -37,15 +36,11 @@ def missing_save(work: CommandWork, key: str, folder: Path) -> str:
 
 
 def search(
-    work: CommandWork,
-    objectives: Collection[str],
-    reports: Reports,
-    source: MetricsFile | LineReader,
-    output: Output,
+    work: CommandWork, reports: Reports, source: MetricsFile | LineReader, output: Output
 ) -> str | None:
     """The message for an objective that never came. Summaries show only its last line."""
     sources, logger = reports.habits.sources, work.keys.get("logger")
-    name = next((name for name in objectives if name not in sources), None)
+    name = next((name for name in reports.objectives if name not in sources), None)
     if name is None:
         return None
     where, lines = "the output", output.ending(_SHOWN_LINES)

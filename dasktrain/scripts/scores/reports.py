@@ -52,19 +52,16 @@ class Habits:
     """True if reports are counted, since the script's epochs were fractions or out of range."""
 
 
+@dataclass(eq=False)
 class Reports:
-    def __init__(
-        self,
-        objectives: Collection[str],
-        *,
-        progress: str | None = None,
-        scores: list[Scored] | None = None,
-        habits: Habits | None = None,
-        phase: int = 0,
-    ) -> None:
-        self._objectives, self._progress = objectives, progress
-        self._objective = next(iter(objectives), None)
-        self.scores, self.habits, self.phase = scores or [], habits or Habits(), phase
+    objectives: Collection[str]
+    progress: str | None = None
+    scores: list[Scored] = field(default_factory=list)
+    habits: Habits = field(default_factory=Habits)
+    phase: int = 0
+
+    def __post_init__(self) -> None:
+        self._objective = next(iter(self.objectives), None)
         self.attempt = self.scores[-1].attempt + 1 if self.scores else 0
         self.later: dict[str, float] = {}
         """The values since the last report that are no part of it."""
@@ -75,7 +72,7 @@ class Reports:
         self.has_optimizer = self.has_loaded = False
         """`has_loaded` is true if weights were loaded since the last report or optimizer step."""
         self.loads_between_reports = self.has_scored_a_load = False
-        self._first_phase, self._banner = phase, dict[str, float]()
+        self._first_phase, self._banner = self.phase, dict[str, float]()
         """What the script printed before its first optimizer step, such as a model's summary."""
         self._heading: float | None = None
         """The last epoch that a line without the objective has named."""
@@ -189,7 +186,7 @@ class Reports:
             last.last |= values.is_last
             if values.source == habits.source:
                 last.counters = self._counters(values) | last.counters
-            others = {n: v for n, v in values.metrics.items() if n not in self._objectives}
+            others = {n: v for n, v in values.metrics.items() if n not in self.objectives}
             self._take_others(replace(values, metrics=others), is_of_last=True)
 
     def _is_another_metric(self, values: Values, kind: str) -> bool:
@@ -226,13 +223,13 @@ class Reports:
         )
 
     def _counters(self, values: Values) -> dict[str, float]:
-        progress = self._progress and self._progress_in(values)
+        progress = self.progress and self._progress_in(values)
         found = {"progress": progress, "epoch": values.epoch, "step": values.step}
         found |= {"loop": values.loop, "heading": self._heading}
         return {name: count for name, count in found.items() if isinstance(count, int | float)}
 
     def _progress_in(self, values: Values) -> float | None:
-        name = self._progress or ""
+        name = self.progress or ""
         stated = values.epoch if name == "epoch" else values.step if name in _STEP_NAMES else None
         count = values.metrics.get(name, stated)
         return (self.habits.latest | self.later).get(name) if count is None else count
@@ -257,13 +254,13 @@ class Reports:
 
     def _number(self, values: Values, counters: dict[str, float]) -> int:
         habits, previous = self.habits, self.scores[-1].epoch if self.scores else 0
-        if self._progress:
+        if self.progress:
             count = counters.get("progress", math.nan)
             if not (previous if self._has_reported else 0) <= count <= _MAX_EPOCH:
                 found = f"is {count:g} after {previous}" if count == count else "was not given"
                 seen = ", ".join(dict.fromkeys([*values.metrics, *habits.latest, "step"]))
                 raise TrialError(
-                    f'progress: "{self._progress}" {found}; name a counter among {seen}'
+                    f'progress: "{self.progress}" {found}; name a counter among {seen}'
                 )
             return int(count)
         is_at_step_0 = values.step == 0 and values.source in ("output", "file")
@@ -312,7 +309,7 @@ class Reports:
     def _admits(self, name: str, values: Values) -> bool:
         """Whether to record a metric. If two sources give one name, the objective's source wins."""
         sources = self.habits.sources
-        if name not in sources and len(sources) >= MAX_METRICS and name not in self._objectives:
+        if name not in sources and len(sources) >= MAX_METRICS and name not in self.objectives:
             return False
         if sources.get(name) == self.habits.source != values.source and name in sources:
             return False
