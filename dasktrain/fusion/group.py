@@ -15,7 +15,7 @@ import torch
 from dasktrain import disk, stop_signal
 from dasktrain.errors import Paused, Pruned, Stopped
 from dasktrain.fusion.loop import Coroutine, FusedLoop, Written
-from dasktrain.fusion.stack import BlockRequest, run_together
+from dasktrain.fusion.stack import BlockRequest
 from dasktrain.isolation.sandbox import Sandbox, Stamp, stamp_of
 from dasktrain.protocol.attempt_types import Outcome, Position, Progress, Report, TrialKey
 from dasktrain.protocol.gpu_errors import ABOUT_A_GPU
@@ -228,5 +228,9 @@ def do_next(wanted: Sequence[list[BlockRequest]]) -> list[int]:
     """
     training = [position for position, requests in enumerate(wanted) if requests[0].step.trains]
     chosen = training or list(range(len(wanted)))
-    run_together([wanted[position] for position in chosen])
+    # Each trial's requests run in order, together with other trials' that share their step.
+    waiting = [list(wanted[position]) for position in chosen]
+    while heads := [queue[0] for queue in waiting if queue]:
+        step = max(heads, key=lambda request: request.step.rows).step
+        step.run([queue.pop(0) for queue in waiting if queue and queue[0].step is step])
     return chosen

@@ -96,28 +96,26 @@ class Step:
         self.trace = recorded.trace
         self._stack, self._found, self.rows = stack, recorded.found, block.rows
         trace, before = recorded.trace, [rows.clone() for rows in stack.rows]
+        memory = Memory(stack.width, trace.storages, stack.rows)
+        self._active: dict[int, Draws] = {}
+        """The RNG states of the slots that have a batch. The calls hold this very dict."""
         try:
-            self._program = program = _Program(trace, stack.width, stack.rows)
+            self._calls = _compile(trace, memory, self._active)
         finally:
             for rows, saved in zip(stack.rows, before, strict=True):
                 rows.copy_(saved)
         self._inputs = [
-            program.memory.batched(
-                Value.of(each[0].clone(memory_format=torch.contiguous_format), n)
-            )
+            memory.batched(Value.of(each[0].clone(memory_format=torch.contiguous_format), n))
             for n, each in enumerate(block.tensors, len(stack.rows))
         ]
-        results = [each for each in program.results if each is not None]
+        results = [memory.batched(each) for each in trace.results if each is not None]
         self._outputs, self._gradients = results[: recorded.size], results[recorded.size :]
+        self.trains = bool(self._gradients)
         self.written = sorted(number for number in trace.written if number < len(stack.rows))
         """The indices of the model's tensors that the forward pass changes in place."""
         self._queued: list[Tensor] = []
         self._collected: list[Tensor] = []
         """Buffers for a block's inputs and outputs, indexed by batch and then by slot."""
-
-    @property
-    def trains(self) -> bool:
-        return bool(self._gradients)
 
     def run(self, requests: Sequence[BlockRequest]) -> None:
         stack, longest = self._stack, max(request.block.steps for request in requests)
@@ -130,25 +128,27 @@ class Step:
         for index in range(longest):
             if not index or index in ends:
                 active = [request for request in requests if request.block.steps > index]
-                draws = {request.slot: request.draws for request in active}
-                idle = sorted(stack.taken - draws.keys())
+                self._active.clear()
+                self._active.update({request.slot: request.draws for request in active})
+                idle = sorted(stack.taken - self._active.keys())
             for batched, queue in zip(self._inputs, self._queued, strict=True):
                 batched.copy_(queue[index])
-            self._compute(draws, idle, index)
+            self._compute(idle, index)
             for request in () if index else (each for each in requests if each.is_compared):
                 request.gradients = [batched[request.slot].clone() for batched in self._gradients]
-            if self._gradients:
+            if self.trains:
                 torch_internals.copy_all(stack.updater.gradients, self._gradients)
                 stack.updater.step({request.slot: request.numbers[index] for request in active})
         for request in requests:
             own = [each[: request.block.steps, request.slot].clone() for each in self._collected]
             request.found = with_tensors(self._found, own)
 
-    def _compute(self, draws: dict[int, Draws], idle: list[int], index: int) -> None:
+    def _compute(self, idle: list[int], index: int) -> None:
         """Run batch `index`, and restore the `idle` slots' buffers, such as batch norm's."""
         changing = [self._stack.rows[number] for number in self.written] if idle else []
         before = [rows[idle] for rows in changing]
-        self._program.run(draws)
+        for call in self._calls:
+            call()
         for collected, batched in zip(self._collected, self._outputs, strict=True):
             collected[index] = batched
         for rows, saved in zip(changing, before, strict=True):
@@ -163,33 +163,24 @@ class Step:
         self._collected = [batched.new_empty((steps, *batched.shape)) for batched in self._outputs]
 
 
-class _Program:
-    """The batched calls of a trace. Building them overwrites the `given` model storages."""
+def _compile(trace: Trace, memory: Memory, active: dict[int, Draws]) -> list[Call]:
+    """The batched calls of a trace. Building them overwrites the models' storages.
 
-    def __init__(self, trace: Trace, width: int, given: Sequence[Tensor]) -> None:
-        self.memory = memory = Memory(width, trace.storages, given)
-        # Allocate the inputs first: they are filled before the step, so cannot reuse a storage.
-        for number in sorted(set(range(len(trace.storages))) - trace.made):
-            memory.rows(number)
-        self._active: dict[int, Draws] = {}
-        self._calls: list[Call] = []
-        for operation, dead in zip(trace.operations, trace.dead_storages(), strict=True):
-            if operation.is_random:
-                calls = slot_by_slot(operation, memory)
-                outputs = [memory.batched(value) for value in operation.outputs]
-                self._calls.append(partial(_draw, calls, outputs, self._active))
-            else:
-                self._calls += batched_calls(operation, memory)
-            for number in dead:
-                memory.release(number)
-        self.results = [None if each is None else memory.batched(each) for each in trace.results]
-
-    def run(self, active: dict[int, Draws]) -> None:
-        """Run one step in all slots. Only the `active` slots draw random numbers."""
-        self._active.clear()
-        self._active.update(active)
-        for call in self._calls:
-            call()
+    The calls compute all slots, and draw random numbers for those that `active` holds by then.
+    """
+    # Allocate the inputs first: they are filled before the step, so cannot reuse a storage.
+    for number in sorted(set(range(len(trace.storages))) - trace.made):
+        memory.rows(number)
+    calls: list[Call] = []
+    for operation, dead in zip(trace.operations, trace.dead_storages(), strict=True):
+        if operation.is_random:
+            outputs = [memory.batched(value) for value in operation.outputs]
+            calls.append(partial(_draw, slot_by_slot(operation, memory), outputs, active))
+        else:
+            calls += batched_calls(operation, memory)
+        for number in dead:
+            memory.release(number)
+    return calls
 
 
 def _draw(calls: Sequence[Call], outputs: Sequence[Tensor], active: dict[int, Draws]) -> None:
@@ -204,11 +195,3 @@ def _draw(calls: Sequence[Call], outputs: Sequence[Tensor], active: dict[int, Dr
     if others := [each for each in range(len(calls)) if each not in active]:
         for batched in outputs:
             batched[others] = batched[next(iter(active))].clone()
-
-
-def run_together(queues: Sequence[Sequence[BlockRequest]]) -> None:
-    """Run each trial's requests in order, batching those of different trials that share a step."""
-    waiting = [list(queue) for queue in queues]
-    while heads := [queue[0] for queue in waiting if queue]:
-        step = max(heads, key=lambda request: request.step.rows).step
-        step.run([queue.pop(0) for queue in waiting if queue and queue[0].step is step])

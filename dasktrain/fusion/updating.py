@@ -78,19 +78,17 @@ class Updater:
         self._clips: set[str] = set()
         everything = (weights, gradients, *self._states.values())
         self._arguments = [
-            [
-                self._kernel_arguments(
-                    [[rows[slot, span].view(dtype)] for rows in everything], slot
-                )
-                for span in group_spans
-            ]
+            [self._kernel_arguments(everything, slot, span) for span in group_spans]
             for slot in range(width)
         ]
 
     def _by_parameter(self, rows: Tensor) -> list[Tensor]:
         return [in_rows(rows[:, s], v) for s, v in zip(self._spans, self._values, strict=True)]
 
-    def _kernel_arguments(self, lists: list[list[Tensor]], slot: int) -> list[list[Tensor]]:
+    def _kernel_arguments(
+        self, parts: Sequence[Tensor], slot: int, span: slice
+    ) -> list[list[Tensor]]:
+        lists = [[rows[slot, span].view(self._all_gradients.dtype)] for rows in parts]
         return lists if self._is_sgd else [*[*lists, []][:5], [self._counts[slot]]]
 
     def adopt(

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cache, partial
 from typing import Any
 
@@ -112,7 +112,10 @@ def _through_vmap(operation: Operation, memory: Memory) -> list[Call]:
         new = [each for each, value in zip(results, operation.results, strict=True) if value]
         return new or [tensors[0]]
 
-    with _without_a_fallback(), (recorder := _CallRecorder()):
+    with contextlib.ExitStack() as undo, (recorder := _CallRecorder()):
+        # Make `vmap` raise for an operator without a batching rule, instead of looping and warning.
+        undo.callback(torch_internals.set_vmap_fallback, torch_internals.has_vmap_fallback())
+        torch_internals.set_vmap_fallback(False)
         # Batch norm updates its running statistics only if they are contiguous.
         given = {v: t.contiguous() if v in operation.written else t for v, t in batched.items()}
         results = torch.vmap(for_one)(list(given.values()))
@@ -120,17 +123,6 @@ def _through_vmap(operation: Operation, memory: Memory) -> list[Call]:
         partial(batched[v].copy_, given[v]) for v in batched if given[v] is not batched[v]
     ]
     return recorder.calls + back + _store_results(results, recorder.new_storages, operation, memory)
-
-
-@contextlib.contextmanager
-def _without_a_fallback() -> Iterator[None]:
-    """Make `vmap` raise for an operator without a batching rule, instead of looping and warning."""
-    was_enabled = torch_internals.has_vmap_fallback()
-    torch_internals.set_vmap_fallback(False)
-    try:
-        yield
-    finally:
-        torch_internals.set_vmap_fallback(was_enabled)
 
 
 def _store_results(

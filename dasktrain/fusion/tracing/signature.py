@@ -43,16 +43,14 @@ def _plain_digest(value: object) -> bytes:
 
 def plain_state(model: nn.Module, loss: object) -> dict[str, object]:
     """Digests, by description, of the Python state that a forward pass must not change."""
-    values = {
-        f"{path}.{name}".lstrip("."): value
+    own = {
+        f"{path}.{name}".lstrip("."): _plain_digest(value)
         for path, module in model.named_modules()
         for name, value in vars(module).items()
         if name not in torch_internals.MODULE_REGISTRIES
     }
-    named = {f"the model's attribute {name}": value for name, value in values.items()}
-    state: dict[str, object] = {
-        name: _plain_digest(value) for name, value in (named | {"the loss": loss}).items()
-    }
+    state: dict[str, object] = {f"the model's attribute {name}": own[name] for name in own}
+    state["the loss"] = _plain_digest(loss)
     for name, tensor in (*model.named_parameters(), *model.named_buffers()):
         state[f"{name} for another tensor, and not in place"] = (tensor.untyped_storage(),)
     return state
