@@ -8,6 +8,7 @@ import functools
 import inspect
 import itertools
 import sys
+import traceback
 from collections.abc import Callable, Collection, Iterator, Mapping
 from types import CodeType, FrameType, FunctionType, MethodType, ModuleType
 from typing import Any
@@ -32,12 +33,8 @@ def callers() -> Iterator[FrameType]:
     def is_ours(frame: FrameType) -> bool:
         return frame.f_code.co_filename.startswith(PACKAGE)
 
-    def stack(frame: FrameType | None) -> Iterator[FrameType]:
-        while frame:
-            yield frame
-            frame = frame.f_back
-
-    frames = itertools.dropwhile(is_ours, stack(sys._getframe()))
+    stack = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+    frames = itertools.dropwhile(is_ours, stack)
     return itertools.takewhile(lambda frame: not is_ours(frame), frames)
 
 

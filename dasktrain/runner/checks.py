@@ -8,7 +8,7 @@ import signal
 import sys
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
 from dasktrain.errors import InputError, SettingError
 from dasktrain.isolation.patches.own_folder import without_sandbox
@@ -21,7 +21,7 @@ from dasktrain.protocol.runner_messages import (
     CheckEnsemble,
     RunnerSetup,
 )
-from dasktrain.runner import tracebacks
+from dasktrain.runner import forking, tracebacks
 from dasktrain.runner.kinds import kind_of
 from dasktrain.runner.kinds.function import check_call
 from dasktrain.spec.work import work_of
@@ -161,14 +161,14 @@ def probe_gpus(gpu_ids: Sequence[str]) -> dict[str, str]:
     for gpu in gpu_ids:
         reading, writing = os.pipe()
         if (child := os.fork()) == 0:
-            _try_in_child(gpu, writing)
+            forking.exit_after(_try_in_child, gpu, writing)
         os.close(writing)
         children[gpu] = (child, reading)
     errors = {gpu: _error_of(child, reading) for gpu, (child, reading) in children.items()}
     return {gpu: error for gpu, error in errors.items() if error}
 
 
-def _try_in_child(gpu: str, answer: int) -> NoReturn:
+def _try_in_child(gpu: str, answer: int) -> None:
     import torch
 
     try:
@@ -179,8 +179,6 @@ def _try_in_child(gpu: str, answer: int) -> NoReturn:
         torch.ones(1, device="cuda:0").add_(1).item()
     except Exception as error:
         os.write(answer, (str(error) or repr(error)).encode(errors="replace"))
-    finally:
-        os._exit(0)
 
 
 def _error_of(child: int, answer: int) -> str:

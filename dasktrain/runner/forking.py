@@ -33,23 +33,21 @@ _LIBRARY_EXITS = (("multiprocessing.util", "_exit_function"), ("logging", "shutd
 class Child:
     """A forked process, which answers requests through the connection that `serve` is given."""
 
-    def __init__(self, serve: Callable[[Connection], object]) -> None:
+    def __init__(self, serve: Callable[[Connection], NoReturn]) -> None:
         self._connection, theirs = Pipe()
         flush()
         gc.freeze()  # or the child's first garbage collection would copy the shared memory pages
         self._pid = os.fork()
         if self._pid == 0:
-            try:
-                self._connection.close()
-                linux.adopt_orphans()
-                atexit._clear()
-                _reopen_files()
-                serve(theirs)
-            except BaseException:
-                traceback.print_exc()
-            finally:
-                os._exit(1)
+            exit_after(self._become_child, serve, theirs)
         theirs.close()
+
+    def _become_child(self, serve: Callable[[Connection], NoReturn], parent: Connection) -> None:
+        self._connection.close()
+        linux.adopt_orphans()
+        atexit._clear()
+        _reopen_files()
+        serve(parent)
 
     def ask(self, request: object) -> Any:
         """Send a request and return the answer. If the child dies, so does this process."""
@@ -75,6 +73,17 @@ class Child:
         with contextlib.suppress(ChildProcessError):
             os.waitpid(self._pid, 0)
         linux.kill_children()
+
+
+def exit_after(function: Callable[..., object], *arguments: object) -> NoReturn:
+    """Call `function` and exit, since a forked process must never return into its parent's code."""
+    try:
+        function(*arguments)
+        os._exit(0)
+    except BaseException:
+        traceback.print_exc()
+    finally:
+        os._exit(1)
 
 
 def _die(exit_code: int) -> NoReturn:
@@ -160,21 +169,14 @@ def exit_as_a_script(finally_call: Callable[[], object]) -> NoReturn:
     """
     once = threading.Lock()
 
-    def finish(*, is_late: bool) -> NoReturn:
+    def finish(*, is_late: bool = False) -> None:
         once.acquire()
-        try:
-            if is_late:
-                log(
-                    f"its process was killed, as it had not exited {EXIT_SECONDS} s after the trial"
-                )
-            linux.kill_children()
-            finally_call()
-        except BaseException:
-            traceback.print_exc()
-            os._exit(1)
-        os._exit(0)
+        if is_late:
+            log(f"its process was killed, as it had not exited {EXIT_SECONDS} s after the trial")
+        linux.kill_children()
+        finally_call()
 
-    watchdog = threading.Timer(EXIT_SECONDS, finish, kwargs={"is_late": True})
+    watchdog = threading.Timer(EXIT_SECONDS, exit_after, [lambda: finish(is_late=True)])
     watchdog.daemon = True
     watchdog.start()
     with contextlib.suppress(BaseException):
@@ -185,7 +187,7 @@ def exit_as_a_script(finally_call: Callable[[], object]) -> NoReturn:
                 getattr(sys.modules[module], name)()
     flush()
     _close_files()
-    finish(is_late=False)
+    exit_after(finish)
 
 
 def _close_files() -> None:

@@ -15,12 +15,10 @@ import select
 import signal
 import socket
 import sys
-import traceback
-from collections.abc import Callable
 from typing import NoReturn
 
 from dasktrain.protocol.slot_messages import Preload
-from dasktrain.runner import linux
+from dasktrain.runner import forking, linux
 from dasktrain.runner.process.serving import serve
 
 
@@ -38,7 +36,7 @@ def main(control_descriptor: int, preload: int) -> NoReturn:
             os._exit(0)
         if os.fork() == 0:
             control.close()
-            _exit_after(_run_supervisor, *descriptors)
+            forking.exit_after(_run_supervisor, *descriptors)
         for descriptor in descriptors:
             os.close(descriptor)
 
@@ -54,16 +52,6 @@ def _preload(what: Preload) -> None:
 
             import dasktrain.runner.kinds.trainer  # noqa: F401
     gc.enable()
-
-
-def _exit_after(function: Callable[..., None], *descriptors: int) -> NoReturn:
-    """Call `function` and exit, since a forked process must never return into its parent's code."""
-    try:
-        function(*descriptors)
-    except BaseException:
-        traceback.print_exc()
-        os._exit(1)
-    os._exit(0)
 
 
 def _run_supervisor(lifeline: int, channel: int, answers: int, log: int) -> None:
@@ -82,7 +70,7 @@ def _run_supervisor(lifeline: int, channel: int, answers: int, log: int) -> None
     if runner == 0:
         os.close(lifeline)
         os.close(supervisor_end)
-        _exit_after(_become_runner, tether, channel, answers)
+        forking.exit_after(_become_runner, tether, channel, answers)
     for descriptor in (tether, channel, answers):
         os.close(descriptor)
     _await_end(runner, lifeline)

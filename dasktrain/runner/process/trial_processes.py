@@ -218,8 +218,7 @@ class TrialProcesses:
 
         self.close()
         if ended.killed_by:  # the attempt is discarded, so skip the exit handlers
-            answer()
-            os._exit(0)
+            forking.exit_after(answer)
         forking.exit_as_a_script(answer)
 
 

@@ -6,7 +6,7 @@ import sys
 import time
 import weakref
 import zlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -53,19 +53,13 @@ def checksums_in(file: Path) -> set[int]:
     """The checksums of the tensors in a file of `torch.save`. Any other file has none."""
     import torch
 
+    from dasktrain.data.nested import tensors_in
+
     try:
         saved = torch.load(file, "cpu", weights_only=True, mmap=True)
     except Exception:  # torch documents no bound on what another kind of file raises
         return set()
-    return set(map(_checksum, _tensors_in(saved)))
-
-
-def _tensors_in(value: Any) -> Iterator[Any]:
-    if isinstance(value, Mapping | list | tuple):
-        for each in value.values() if isinstance(value, Mapping) else value:
-            yield from _tensors_in(each)
-    elif _is_plain(value):
-        yield value
+    return {_checksum(each) for each in tensors_in(saved) if _is_plain(each)}
 
 
 def _is_plain(value: Any) -> bool:
