@@ -102,13 +102,10 @@ class Comparison:
 
     def _step_rows(self, step: str) -> Iterator[Row]:
         plans = [each.run.inputs.plans.get(step) for each in self.runs]
-        summaries = [
-            each.step(step) if plan else None for each, plan in zip(self.runs, plans, strict=True)
-        ]
+        summaries = [each.step(step) if step in each.run.inputs.plans else {} for each in self.runs]
+        for name, key in (("status", "status"), ("trials", "num_models"), ("epochs", "num_epochs")):
+            yield Row(name, [str(each.get(key, ABSENT)) for each in summaries])
         bests = self.best_of(step)
-        yield Row("status", [each["status"] if each else ABSENT for each in summaries])
-        yield Row("trials", [str(each["num_models"]) if each else ABSENT for each in summaries])
-        yield Row("epochs", [str(each["num_epochs"]) if each else ABSENT for each in summaries])
         # A step without objectives ranks nothing, so its first trial is no better than the others.
         are_ranked = (bool(plan and plan.objectives) for plan in plans)
         yield Row("best", list(map(_title, self.runs, bests, are_ranked)))

@@ -113,11 +113,10 @@ class StepResult:
         Example:
             losses = [each.performance["val_loss"] for each in step.unit("small")]
         """
-        found = [record for record in self.records if record.unit == name]
-        if not found:
-            known = {record.unit for record in self.records if record.unit}
-            raise KeyError(f'{self.name} has no unit "{name}"; {suggest(name, known)}')
-        return found
+        units = self.units()
+        if name not in units:
+            raise KeyError(f'{self.name} has no unit "{name}"; {suggest(name, units)}')
+        return units[name]
 
     def units(self, containing: str = "") -> dict[str, list[Record]]:
         """The records of each unit whose name has `containing` in it, by unit name.
@@ -151,10 +150,7 @@ class StepResult:
     def __repr__(self) -> str:
         return f"<StepResult {self.name}: {self.status}, {len(self.records)} records>"
 
-    def _repr_html_(self) -> str:
-        return self._table(rows=40)
-
-    def _table(self, rows: int) -> str:
+    def _repr_html_(self, rows: int = 40) -> str:
         """An HTML table of up to `rows` records, starting with the kept ones, best first."""
         heading = f"<b>{html.escape(self.name)}</b>: {self.status}, {len(self.records)} records"
         if not self.records:
@@ -181,22 +177,20 @@ class StepResult:
     def _record(
         self, trial: TrialState, fields_of: Callable[[TrialState], dict[str, Any]]
     ) -> Record:
-        folder, stored = self._describer.folder, self._describer.run.inputs.stored
+        folder, inputs = self._describer.folder, self._describer.run.inputs
         fields = fields_of(trial)
         fields["parts"] = [self._record(part, fields_of) for part in trial.parts]
         weights = folder.weights(self.name, trial)
         listed = folder.root / fields["weights_file"] if weights else None
-        snapshot = folder.snapshot(trial.snapshot or stored.snapshot)
+        snapshot = folder.snapshot(trial.snapshot or inputs.stored.snapshot)
         return Record(
             **fields,
             history=trial.history,
-            run_name=self._describer.run.inputs.pipeline.name,
+            run_name=inputs.pipeline.name,
             run_folder=folder.root,
             folder=folder.trial(self.name, trial),
             weights_path=listed if listed and listed.exists() else weights,
-            _code=ProjectCode(
-                snapshot, Path(stored.project), env=self._describer.run.inputs.pipeline.env
-            ),
+            _code=ProjectCode(snapshot, Path(inputs.stored.project), env=inputs.pipeline.env),
         )
 
 
@@ -254,7 +248,7 @@ class Run(Mapping[str, StepResult]):
 
     def _repr_html_(self) -> str:
         heading = f"<p><b>{html.escape(self.name)}</b>: {self.status}</p>"
-        return heading + "".join(step._table(rows=10) for step in self.values())
+        return heading + "".join(step._repr_html_(rows=10) for step in self.values())
 
 
 def _frame(rows: list[tuple[Record, dict[str, Any]]], if_empty: Sequence[str]) -> pandas.DataFrame:

@@ -104,8 +104,6 @@ class Views:
             return
         changes.files[output / "reports.json"] = self._reports([name])
         changes.files[output / "trials.csv"] = _trials_csv(rendered)
-        rows = [("worker_id", "performance", "desc"), *map(_output_row, kept)]
-        changes.files[output / "output.csv"] = [_csv_row(row) for row in rows]
         if aside := [*step.archived, *step.set_aside.values()]:
             changes.files[output / "set_aside.json"] = [to_json(list(map(record, aside)), indent=1)]
         elif (output / "set_aside.json").exists():
@@ -116,12 +114,13 @@ class Views:
         written = self._published.get(output, {})
         self._published[output] = {trial: trial.version for trial in kept}
         changes.current[output] = set()
+        rows = [_csv_row(("worker_id", "performance", "desc"))]
+        changes.files[output / "output.csv"] = rows
         for trial in kept:
-            parts = {
-                "desc": trial.plan.desc,
-                "hps": trial.plan.hps,
-                "performance": finite(trial.performance),
-            }
+            performance, desc = finite(trial.performance), trial.plan.desc
+            cells = (to_json(value, sort_keys=True) for value in (performance, desc))
+            rows.append(_csv_row((str(trial.number), *cells)))
+            parts = {"desc": desc, "hps": trial.plan.hps, "performance": performance}
             for part, value in parts.items():
                 path = output / f"{part}_{trial.number}.json"
                 changes.current[output].add(path.name)
@@ -149,11 +148,6 @@ def publish_models(folder: RunFolder, name: str, kept: Iterable[TrialState]) -> 
     for model, weights in models.items():
         if weights and model and not (model.exists() and model.samefile(weights)):
             disk.link_or_copy(weights, model)
-
-
-def _output_row(trial: TrialState) -> tuple[str, str, str]:
-    performance, desc = finite(trial.performance), trial.plan.desc
-    return str(trial.number), to_json(performance, sort_keys=True), to_json(desc, sort_keys=True)
 
 
 def _cells(record: dict[str, Any]) -> dict[tuple[int, str], str]:

@@ -150,7 +150,7 @@ class TensorBoard:
                 if earlier and _is_complete(f"{addition.folder}/{earlier[-1]}", addition):
                     continue
                 file.name = _start_new_file(addition.folder, earlier)
-                beginning = _opening(addition.since) + _hparams(addition.since, addition.hps)
+                beginning = _beginning(addition.since, addition.hps)
             try:
                 self._append(f"{addition.folder}/{file.name}", beginning, addition.records())
             except FileNotFoundError:
@@ -189,13 +189,6 @@ def _start_new_file(folder: str, earlier: list[str]) -> str:
     return f"{_PREFIX}{stamp:016}.dasktrain"
 
 
-def _opening(wall_time: float) -> bytes:
-    """A file's first records, which tell a reader to forget the trial's earlier files."""
-    version = Event(wall_time=wall_time, file_version="brain.Event:2")
-    start = Event(wall_time=wall_time, session_log=SessionLog(status=SessionLog.START))
-    return _record(version) + _record(start)
-
-
 def _scalars(wall_time: float, step: int, values: Mapping[str, float]) -> bytes:
     event = Event(wall_time=wall_time, step=step)
     for tag, value in values.items():
@@ -203,10 +196,13 @@ def _scalars(wall_time: float, step: int, values: Mapping[str, float]) -> bytes:
     return _record(event)
 
 
-def _hparams(wall_time: float, values: Mapping[str, Any]) -> bytes:
+def _beginning(wall_time: float, hps: Mapping[str, Any]) -> bytes:
+    """A file's first records, which make a reader forget the trial's earlier files, and its hps."""
+    version = Event(wall_time=wall_time, file_version="brain.Event:2")
+    start = Event(wall_time=wall_time, session_log=SessionLog(status=SessionLog.START))
     data = HParamsPluginData()
     data.session_start_info.start_time_secs = wall_time
-    for key, value in values.items():
+    for key, value in hps.items():
         entry = data.session_start_info.hparams[_utf_8(key)]
         if isinstance(value, bool):
             entry.bool_value = value
@@ -215,7 +211,8 @@ def _hparams(wall_time: float, values: Mapping[str, Any]) -> bytes:
         else:
             text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
             entry.string_value = _utf_8(text)
-    return _hparams_record(wall_time, metadata.SESSION_START_INFO_TAG, data)
+    hparams = _hparams_record(wall_time, metadata.SESSION_START_INFO_TAG, data)
+    return _record(version) + _record(start) + hparams
 
 
 def _ending(wall_time: float, *, failed: bool) -> bytes:

@@ -9,7 +9,6 @@ from __future__ import annotations
 import json
 import math
 import time
-from collections import defaultdict
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -230,27 +229,19 @@ def _curves(
         if points >= POINTS_OF_A_STEP:
             break
         if trial.history:
-            found[trial] = _curves_by_metric(trial, axis)
+            metrics = (name for name in names_in(trial.history) if name not in ("epoch", axis))
+            found[trial] = {metric: _curve(trial.history, metric, axis) for metric in metrics}
             points += sum(len(curve.places) for curve in found[trial].values())
     names = names_in(found.values())
     return names, {trial: [curves.get(name) for name in names] for trial, curves in found.items()}
 
 
-def _curves_by_metric(trial: TrialState, axis: str) -> dict[str, Curve]:
-    places: dict[str, list[float]] = defaultdict(list)
-    values: dict[str, list[float]] = defaultdict(list)
-    for row in trial.history:
-        for name, value in row.items():
-            if name not in ("epoch", axis):
-                places[name].append(row[axis])
-                values[name].append(value)
-    return {name: _thinned(places[name], values[name]) for name in places}
-
-
-def _thinned(places: list[float], values: list[float]) -> Curve:
+def _curve(history: list[Metrics], metric: str, axis: str) -> Curve:
+    rows = [row for row in history if metric in row]
+    values = [row[metric] for row in rows]
     kept = range(len(values)) if len(values) <= POINTS_OF_A_CURVE else _extremes(values)
     rounded = [plain_score(float(f"{values[i]:.6g}")) for i in kept]
-    return Curve([places[i] for i in kept], rounded, len(values))
+    return Curve([rows[i][axis] for i in kept], rounded, len(values))
 
 
 def _extremes(values: list[float]) -> list[int]:

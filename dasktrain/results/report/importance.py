@@ -8,7 +8,6 @@ second where scikit-learn is installed, and the master would pay that at the end
 
 from __future__ import annotations
 
-import itertools
 import math
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Sequence
@@ -88,8 +87,7 @@ def _merit(plan: StepPlan, trial: TrialState, metric: str) -> Merit | None:
 def _ranks(values: Sequence[Any]) -> list[float]:
     """Each value's rank, between 0 and 1. Equal values share their mean rank."""
     ranks, below = {}, 0
-    for value, equal in itertools.groupby(sorted(values)):
-        count = len(list(equal))
+    for value, count in sorted(Counter(values).items()):
         ranks[value] = (below + count / 2) / len(values)
         below += count
     return [ranks[value] for value in values]

@@ -75,6 +75,8 @@ def _bars(
             is_current = step.trials.get(trial.number) is trial
             for training, attempt in ((t, a) for t in trial.trainings for a in t.attempts):
                 status = describer.trial_status(name, training)
+                ending = attempt.ending
+                failure = ending.message if ending and ending.status == "error" else None
                 start = round(attempt.start - run_start, 4)
                 bar = Bar(
                     start=start,
@@ -83,14 +85,10 @@ def _bars(
                     number=trial.number,
                     part=training.subtrial_name,
                     outcome=_outcome(attempt, training, status) if is_current else "set aside",
-                    message=messages.index_of(attempt.lost or _failure(attempt)),
+                    message=messages.index_of(attempt.lost or failure),
                     nodes=[slot[:2] for slot in _slots(attempt)] if attempt.other_slots else [],
                 )
                 yield attempt, bar
-
-
-def _failure(attempt: Attempt) -> str | None:
-    return attempt.ending.message if attempt.ending and attempt.ending.status == "error" else None
 
 
 def _outcome(attempt: Attempt, training: TrialState, status: str) -> str:

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from dasktrain.core.state.events import Status
 from dasktrain.core.state.run_state import RunState
 from dasktrain.core.state.trial_state import TrialState
-from dasktrain.views.records import hps_with_unit
+from dasktrain.views.records import Describer, hps_with_unit
 
 RUN_KEY = "run"
 
@@ -37,12 +37,12 @@ class Entry:
     has_all_points: bool = False
 
 
-def run_entry(run: RunState, name: str, folder: str, *, is_alive: bool) -> Entry:
-    status = "stopped" if run.status == "running" and not is_alive else run.status
-    tags = {"status": status, "message": run.message or "", "folder": folder}
+def run_entry(describer: Describer) -> Entry:
+    run, root, status = describer.run, describer.folder.root, describer.status
+    tags = {"status": status, "message": run.message or "", "folder": str(root)}
     return Entry(
         key=RUN_KEY,
-        name=name,
+        name=root.name,
         status=status,
         start_time=run.start_time or 0,
         end_time=run.end_time,

@@ -2,7 +2,7 @@
 
 The server alone knows what has been sent: each MLflow run has tags that say which entry it shows,
 and how many of its points. A sender can therefore be killed at any moment, and the next one
-resumes.
+resumes. No master imports this module, as it sets environment variables.
 """
 
 from __future__ import annotations
@@ -10,25 +10,32 @@ from __future__ import annotations
 import functools
 import hashlib
 import json
+import os
 import re
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 
+os.environ |= {
+    "MLFLOW_DISABLE_TELEMETRY": "true",
+    "DO_NOT_TRACK": "true",
+    "MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT": "true",
+    # A request whose answer is lost may have made a run, so only the sender may repeat one.
+    "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "0",
+}
+os.environ.setdefault("MLFLOW_HTTP_REQUEST_TIMEOUT", "30")
+
+from mlflow import MlflowClient
+from mlflow.entities import Metric, Param, Run, RunTag
+from mlflow.exceptions import MlflowException
+
 from dasktrain.spec.plain import digest
 from dasktrain.views.tracking.entries import RUN_KEY, Entry, Point
-from dasktrain.views.tracking.mlflow_client import (
-    Metric,
-    MlflowClient,
-    MlflowException,
-    Param,
-    Run,
-    RunTag,
-)
 
 Item = TypeVar("Item", bound=tuple[Any, ...])
 
+ERRORS = (MlflowException, ValueError)  # ValueError: the answer is not JSON
 _MAX_PARAMS = 100
 _MAX_POINTS = 990
 """The most points in a batch. MLflow allows 1,000 items, and a tag is sent with the points."""
@@ -39,6 +46,8 @@ _MAX_BATCH_BYTES = 900_000
 """The most bytes of points or parameters in a request. The rest of MLflow's 1 MB is for tags."""
 _BYTES_AROUND_AN_ITEM = 120
 _HASH_LETTERS = 8
+_CREDENTIALS = ("MLFLOW_TRACKING_PASSWORD", "MLFLOW_TRACKING_TOKEN")
+_MAX_ERROR_LETTERS = 300
 
 _IDENTITY = "dasktrain.sync.run"
 _KEY = "dasktrain.sync.key"
@@ -182,8 +191,17 @@ class MlflowRuns:
     def show_run(self, entry: Entry, bookmark: Bookmark) -> None:
         self._show(entry, {_READ: " ".join(map(str, bookmark))})
 
-    def show_trial(self, entry: Entry) -> None:
-        self._show(entry, {"mlflow.parentRunId": self._remotes[RUN_KEY].id})
+    def show_trials(self, entries: Iterable[Entry]) -> None:
+        refusal = None
+        for entry in entries:
+            try:
+                self._show(entry, {"mlflow.parentRunId": self._remotes[RUN_KEY].id})
+            except MlflowException as error:
+                if error.error_code != "INVALID_PARAMETER_VALUE":
+                    raise
+                refusal = error  # one trial must not keep the others back
+        if refusal:
+            raise refusal
 
     def _show(self, entry: Entry, more_tags: dict[str, str]) -> None:
         tags = {f"dasktrain.{name}": _text_for(text) for name, text in entry.tags.items()}
@@ -252,6 +270,17 @@ class MlflowRuns:
         else:
             self._client.update_run(remote.id, status)
         remote.status, remote.end_ms = status, end_ms
+
+
+def explain(error: BaseException) -> str:
+    """One line on why a request has failed, without the credentials that it may quote."""
+    while cause := error.__cause__ or error.__context__:
+        error = cause
+    text = str(error) or type(error).__name__
+    for name in _CREDENTIALS:
+        for word in os.environ.get(name, "").split():
+            text = text.replace(word, "***").replace(repr(word)[1:-1], "***")
+    return " ".join(text.split())[:_MAX_ERROR_LETTERS]
 
 
 @functools.cache

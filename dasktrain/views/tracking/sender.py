@@ -27,9 +27,9 @@ from dasktrain.store.journal import JournalReader
 from dasktrain.store.layout import RunFolder
 from dasktrain.store.lock import live_master
 from dasktrain.store.reading import RunReader
+from dasktrain.views.records import Describer
 from dasktrain.views.tracking.entries import changed_entries, run_entry
-from dasktrain.views.tracking.mlflow_client import MlflowException, explain
-from dasktrain.views.tracking.mlflow_runs import Added, Bookmark, MlflowRuns
+from dasktrain.views.tracking.mlflow_runs import ERRORS, Added, Bookmark, MlflowRuns, explain
 
 _CANNOT_LOCK = (errno.EACCES, errno.EROFS, errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP)
 _LEAST_WAIT_SECONDS = 2.0
@@ -71,9 +71,9 @@ class Sender:
                     self._shown = {}
                     runs = MlflowRuns(self._uri, self.experiment, self._identity, self.added)
                 self._send(runs)
-            except (MlflowException, ValueError) as error:  # ValueError: the answer is not JSON
-                if isinstance(error, DasktrainError):
-                    raise
+            except DasktrainError:
+                raise
+            except ERRORS as error:
                 raise NotSent(explain(error)) from None
             self._runs = runs
 
@@ -110,18 +110,8 @@ class Sender:
         self.is_outdated = runs.is_ahead_of(bookmark)
         if self.is_outdated:
             return
-        root = self._folder.root
-        runs.show_run(run_entry(run, root.name, str(root), is_alive=is_alive), bookmark)
-        refusal = None
-        for entry in changed_entries(run, self._shown, is_alive=is_alive):
-            try:
-                runs.show_trial(entry)
-            except MlflowException as error:
-                if error.error_code != "INVALID_PARAMETER_VALUE":
-                    raise
-                refusal = error  # one trial must not keep the others back
-        if refusal:
-            raise refusal
+        runs.show_run(run_entry(Describer(self._folder, run, is_alive)), bookmark)
+        runs.show_trials(changed_entries(run, self._shown, is_alive=is_alive))
 
     def _sync_journals(self) -> int:
         """Sync the journals as far as they have been read, and return that size in bytes."""
