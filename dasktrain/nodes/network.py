@@ -9,12 +9,12 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import errno
-import threading
 from collections.abc import AsyncIterator, Callable, Coroutine
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
 from dasktrain.protocol.node_messages import Beat, Call, Instructions
+from dasktrain.threads import in_daemon_thread
 
 Result = TypeVar("Result")
 Answer = Callable[[Call[Any]], Coroutine[Any, Any, Any]]
@@ -75,7 +75,7 @@ class Network:
 async def start_network(fail: Callable[[OSError], None]) -> AsyncIterator[Network]:
     """Start the network thread. If file descriptors run out, the main thread calls `fail`."""
     main_loop, loop = asyncio.get_running_loop(), asyncio.new_event_loop()
-    stop, stopped = asyncio.Event(), Future[None]()
+    stop = asyncio.Event()
 
     def on_error(_: object, context: dict[str, Any]) -> None:
         error = context.get("exception")
@@ -88,12 +88,11 @@ async def start_network(fail: Callable[[OSError], None]) -> AsyncIterator[Networ
         with asyncio.Runner(loop_factory=lambda: loop) as runner:
             asyncio.set_event_loop(loop)
             runner.run(stop.wait())
-        stopped.set_result(None)
 
     loop.set_exception_handler(on_error)
-    threading.Thread(target=serve, name="network", daemon=True).start()
+    stopped = in_daemon_thread(serve)
     try:
         yield Network(loop)
     finally:
         loop.call_soon_threadsafe(stop.set)
-        await asyncio.wait([asyncio.wrap_future(stopped)], timeout=_CLOSE_SECONDS)
+        await asyncio.wait([stopped], timeout=_CLOSE_SECONDS)

@@ -46,10 +46,10 @@ class Options:
         refuse_credential_in(
             "--hosts", [f"ssh://{h.removeprefix('ssh://')}" for h in self.hosts or ()]
         )
-        for flag in self.flags_for_an_own_cluster if self.scheduler else ():
+        if self.scheduler and (flags := self.flags_for_an_own_cluster):
             raise InputError(
-                f"{flag} does not go with --scheduler or a client: the cluster's workers are the "
-                "only nodes, and offer what they were started with"
+                f"{flags[0]} does not go with --scheduler or a client: the cluster's workers are "
+                "the only nodes, and offer what they were started with"
             )
         if self.remote_command is not None and not (self.hosts and self.remote_command.strip()):
             raise InputError("--remote-command is the command that runs dasktrain on --hosts")

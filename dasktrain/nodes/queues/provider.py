@@ -181,11 +181,12 @@ class QueueProvider(Provider):
         for job in sorted(self._jobs, key=lambda job: job.state != "running"):
             self._usage[job] = _JobUsage()
             partition = self._partitions.get(job.queue)
+            script = job.script.read_bytes() if job.script.exists() else None
             if job.is_leaving:
                 self._jobs.cancel(job, "there was no master")
             elif not vacancies:
                 self._jobs.cancel(job, "queues.jobs allows no more")
-            elif partition and _file_equals(job.script, self._script(job.record.name, partition)):
+            elif partition and script == self._script(job.record.name, partition):
                 vacancies -= 1
                 self._master.log(f"taking over {job}")
             else:
@@ -352,10 +353,3 @@ class QueueProvider(Provider):
 def _offer_of(partition: Partition) -> Offer:
     """The offer that a job of this partition is expected to make when it joins."""
     return Offer(partition.name, partition.cores, tuple(map(str, range(partition.gpus))))
-
-
-def _file_equals(file: Path, script: bytes) -> bool:
-    try:
-        return file.read_bytes() == script
-    except FileNotFoundError:
-        return False

@@ -35,11 +35,11 @@ def channel_for(message: bytes) -> int:
 class Proxy(SchedulerPlugin):
     def __init__(self, name: str, worker_plugin: bytes, timeout: float) -> None:
         self.name, self._worker_plugin, self._timeout = name, worker_plugin, timeout
-        self._outboxes: list[asyncio.Queue[tuple[Any, ...]]] = []
+        self._outboxes = [asyncio.Queue[tuple[Any, ...]]() for _ in range(CHANNELS)]
         self._comms: list[Comm] = []
         self._calls: dict[int, asyncio.Future[bytes | None]] = {}
         self._numbers = itertools.count()
-        self._tasks: set[asyncio.Task[None]] = set()
+        self._tasks: set[asyncio.Task[object]] = set()
         self._closing: asyncio.Task[None] | None = None
         self._silent_ticks = 0
         self._handlers: dict[str, Callable[..., Any]] = {
@@ -51,7 +51,6 @@ class Proxy(SchedulerPlugin):
 
     async def start(self, scheduler: Scheduler) -> None:
         self._scheduler = scheduler
-        self._outboxes = [asyncio.Queue() for _ in range(CHANNELS)]
         scheduler.handlers.update(self._handlers)
         # Like `register_worker_plugin`, except that no worker has to wait for another.
         scheduler.worker_plugins[self.name] = self._worker_plugin
@@ -70,7 +69,7 @@ class Proxy(SchedulerPlugin):
     async def before_close(self) -> None:
         self._begin_to_close()
 
-    def _start(self, work: Coroutine[Any, Any, None]) -> None:
+    def _start(self, work: Coroutine[Any, Any, object]) -> None:
         task = asyncio.create_task(work)
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
@@ -142,10 +141,7 @@ class Proxy(SchedulerPlugin):
         scheduler.handlers[f"{self.name}_call"] = lambda message: None
         # A worker that is too busy to answer, or out of reach, removes the plugin by itself.
         removal = {"op": "plugin-remove", "name": self.name}
-        self._start(self._broadcast(removal))
+        self._start(scheduler.broadcast(msg=removal, on_error="ignore"))
         await asyncio.wait(self._tasks, timeout=_REMOVAL_SECONDS)
         for name in self._handlers:
             del scheduler.handlers[name]
-
-    async def _broadcast(self, message: dict[str, str]) -> None:
-        await self._scheduler.broadcast(msg=message, on_error="ignore")
