@@ -14,7 +14,6 @@ from dasktrain.core import planning
 from dasktrain.core.slots import Slot
 from dasktrain.core.state.checkpoint import Checkpoint
 from dasktrain.core.state.trial_state import TrialState
-from dasktrain.core.steps import scoring
 from dasktrain.core.steps.decisions import StepDecisions
 from dasktrain.disk import sha256_within, walk
 from dasktrain.errors import RunFailed
@@ -23,6 +22,7 @@ from dasktrain.master.recorder import Recorder
 from dasktrain.protocol.attempt_types import Assignment, Candidate, TrialInfo
 from dasktrain.protocol.file_messages import FileRef
 from dasktrain.protocol.trial_files import CHECKPOINT, FAILED_ATTEMPT, LOG, MODEL_FILE, is_part_of
+from dasktrain.spec.pipeline import MeanOfLast
 from dasktrain.spec.planning.plan import FolderModel, StepPlan
 from dasktrain.store.models import files_for_children, recorded_hashes
 from dasktrain.views.records import Describer
@@ -82,7 +82,7 @@ class Assigner:
             node_rank=slot.gang.slots.index(slot),
             pause_at=trial.until,
             has_paused=any(attempt.paused for attempt in trial.attempts),
-            score=scoring.rule_of(plan),
+            score="mean" if isinstance(plan.step.score, MeanOfLast) else plan.step.score,
             progress=plan.step.progress,
             is_searched=plan.step.type == "search",
             is_repeated=plan.step.repeats > 1,

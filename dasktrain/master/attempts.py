@@ -11,6 +11,7 @@ from typing import Any
 
 from dasktrain.core.schedule import faults, outcomes
 from dasktrain.core.slots import Lease, Slot, SlotState
+from dasktrain.core.state import events
 from dasktrain.core.state.checkpoint import Checkpoint
 from dasktrain.core.state.trial_state import TrialState
 from dasktrain.core.steps.endings import ending_of
@@ -18,7 +19,7 @@ from dasktrain.core.steps.fusing import active_trials
 from dasktrain.disk import sha256_within
 from dasktrain.errors import RunFailed
 from dasktrain.master.assignments import DamagedCheckpoint
-from dasktrain.master.provenance import take_environment, take_libraries
+from dasktrain.master.provenance import take_libraries
 from dasktrain.master.steps import StepRun, Steps
 from dasktrain.protocol.attempt_types import Assignment, Outcome
 from dasktrain.protocol.lease_messages import (
@@ -157,7 +158,9 @@ class Attempts:
             return Decision(stale=not trials)
         (trial,) = trials
         if call.environment:
-            take_environment(self._recorder, step.name, trial, call.environment)
+            seen = events.EnvironmentSeen(**trial.ids, **vars(call.environment))
+            if trial.environments[-1:] != (seen,):
+                self._recorder.record_in(step.name, seen)
         if call.reports or call.progress:
             outcomes.note_report(self._dispatcher, lease)
         try:

@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import asyncio
-import contextlib
 import secrets
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -91,7 +90,7 @@ class Dispatching:
 
     def _arrange(self) -> None:
         self._is_arranging = False
-        with self._failing_the_master():
+        with self._recorder.failing_on_error():
             self.dispatcher.arrange(
                 self._recorder.now(), self._provider.expected(), joining=self._nodes.are_joining
             )
@@ -136,7 +135,7 @@ class Dispatching:
     def _future_ended(self, slot: Slot, wake_step: Callable[[], None]) -> None:
         future = self._futures.pop(slot)
         problem = None if future.cancelled() else future.exception() or future.result()
-        with self._failing_the_master():
+        with self._recorder.failing_on_error():
             why = str(problem) if problem else None
             faults.slot_ended(self.dispatcher, slot, why, self._recorder.now())
         wake_step()
@@ -151,14 +150,6 @@ class Dispatching:
             self._futures[slot].cancel()
         if node in self.dispatcher.nodes:
             faults.node_lost(self.dispatcher, node, why, self._recorder.now())
-
-    @contextlib.contextmanager
-    def _failing_the_master(self) -> Iterator[None]:
-        """Fail the master on an error in a callback, which the event loop would only log."""
-        try:
-            yield
-        except Exception as error:
-            self._recorder.fail(error)
 
 
 @dataclass

@@ -5,11 +5,9 @@ from __future__ import annotations
 from collections.abc import Mapping
 
 from dasktrain.core.state import events
-from dasktrain.core.state.trial_state import TrialState
 from dasktrain.master.recorder import Recorder
 from dasktrain.project.data_files import Stamp
 from dasktrain.project.libraries import Library, is_same_version, may_differ, version_here
-from dasktrain.protocol.attempt_types import Environment
 
 
 def take_files(recorder: Recorder, files: Mapping[str, Stamp]) -> str | None:
@@ -40,11 +38,3 @@ def take_libraries(recorder: Recorder, step: str, libraries: tuple[Library, ...]
                 ways += ", or start the run again with --keep-results"
             return f"it has {name} {version}, and the step uses {pinned}; {ways}"
     return None
-
-
-def take_environment(
-    recorder: Recorder, step: str, trial: TrialState, environment: Environment
-) -> None:
-    event = events.EnvironmentSeen(**trial.ids, **vars(environment))
-    if trial.environments[-1:] != (event,):
-        recorder.record_in(step, event)

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import dataclasses
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from datetime import datetime
 from typing import Any, TypeVar, cast
@@ -67,6 +68,14 @@ class Recorder:
     def fail(self, error: BaseException) -> None:
         if not self.failure.done():
             self.failure.set_result(error)
+
+    @contextlib.contextmanager
+    def failing_on_error(self) -> Iterator[None]:
+        """Fail the master on an error in a callback or task, which asyncio would only log."""
+        try:
+            yield
+        except Exception as error:
+            self.fail(error)
 
     def say(self, text: str) -> None:
         self._tell(self._mask.text(text))

@@ -41,7 +41,6 @@ class _Donor:
     plan: StepPlan | None
     """The plan of the trial's step; `None` if that run's pipeline may no longer describe it."""
     trial: TrialState
-    trainer_rules: int
     run: RunState
 
     def folder_of(self, library: str) -> str | None:
@@ -147,7 +146,7 @@ class Reuse:
                 trials = (*step.trials.values(), *step.set_aside.values())
                 for trial in (each for one in trials for each in one.trainings):
                     its_plan = plan if trial.number in step.trials else None
-                    donor = _Donor(folder, step.name, its_plan, trial, step.trainer_rules, run)
+                    donor = _Donor(folder, step.name, its_plan, trial, run)
                     self._donors.setdefault(trial.fingerprint, []).append(donor)
         return problems
 
@@ -207,7 +206,7 @@ class _SharedInputs:
 
 def _is_same_experiment(donor: _Donor, trial: TrialState) -> bool:
     source = donor.trial
-    is_scored_otherwise = donor.trainer_rules != TRAINER_RULES
+    is_scored_otherwise = donor.run.steps[donor.step].trainer_rules != TRAINER_RULES
     if source.unhashed_code or (is_scored_otherwise and source.work.depends_on_trainer_rules):
         return False
     # The origin tells apart two trainings of the same parent, whose weights may differ.

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-import dataclasses
 import logging
+import shlex
 import socket
 import time
-from collections.abc import Coroutine
+from collections.abc import AsyncIterator, Coroutine
+from dataclasses import asdict, replace
 from typing import Any
 
 from dasktrain.core.schedule.dispatcher import Dispatcher
@@ -24,14 +25,17 @@ from dasktrain.master.file_server import FileServer
 from dasktrain.master.node_list import describe_nodes
 from dasktrain.master.recorder import Recorder
 from dasktrain.master.reuse import Reuse
-from dasktrain.master.site import Site, open_site
 from dasktrain.master.steering import Steering
 from dasktrain.master.steps import Steps
 from dasktrain.master.tracking import Tracking
 from dasktrain.master.viewer import Viewer
+from dasktrain.nodes import credentials
+from dasktrain.nodes.cluster import Cluster
+from dasktrain.nodes.external_cluster import ExternalCluster, ExternalScheduler
 from dasktrain.nodes.membership import Membership
-from dasktrain.nodes.network import start_network
+from dasktrain.nodes.network import Network, start_network
 from dasktrain.nodes.providers import canceller_of_orphaned_jobs, make_provider, refuse_unservable
+from dasktrain.nodes.scheduler import OwnCluster, start_cluster
 from dasktrain.protocol import link
 from dasktrain.protocol.file_messages import (
     FilesRead,
@@ -40,6 +44,7 @@ from dasktrain.protocol.file_messages import (
     GetFilesRead,
     GetSecrets,
 )
+from dasktrain.protocol.join_file import join_address, split_address
 from dasktrain.protocol.lease_messages import Decision, Lineup, Round, Update
 from dasktrain.protocol.node_messages import Beat, Call, Goodbye, Hello
 from dasktrain.protocol.variables import KeyPair
@@ -59,6 +64,10 @@ class Master:
     def __init__(self, recorder: Recorder, config: MasterConfig) -> None:
         self._recorder, self._config = recorder, config
         self._run = recorder.run
+        self._recorded_options = config.options
+        """The options as the run records them, with the port that was really bound."""
+        self._join = self._local_join = config.join
+        """The join file for other machines, and the one for nodes on this machine."""
         is_alone = config.options.mode == "run"
         self._nodes = Membership(
             self._run.inputs.pipeline.node_timeout, recorder.log if is_alone else recorder.say
@@ -67,7 +76,6 @@ class Master:
         self._file_server = FileServer(recorder.folder, self._run.inputs)
         self._viewer, self._backups = Viewer(recorder), Backups(recorder)
         self._tracking = Tracking(recorder)
-        self._steps: Steps | None = None
         self._attempts: Attempts | None = None
         self._dispatcher: Dispatcher | None = None
         self._is_stopping = False
@@ -80,28 +88,27 @@ class Master:
         """Run the pipeline. Raises `RunFailed` or `Interrupted` unless every step finishes."""
         config, recorder = self._config, self._recorder
         link.route_dask_logs(_RecorderHandler(recorder))
-        async with (
-            start_network(recorder.fail) as network,
-            open_site(network, recorder, config, self._nodes, self._answer) as site,
-        ):
+        async with start_network(recorder.fail) as network, self._open_cluster(network) as cluster:
             self._provider = make_provider(
-                recorder, self._nodes, config.offer, config.options, site.local_join
+                recorder, self._nodes, config.offer, config.options, self._local_join
             )
             started = events.MasterStarted(
                 time=recorder.now(),
                 host=socket.gethostname(),
                 home=recorder.folder.root.stat().st_ino,
-                options=dataclasses.asdict(site.options),
+                options=asdict(self._recorded_options),
             )
             recorder.record(started)
-            site.announce()
+            if isinstance(cluster, OwnCluster):
+                self._announce(cluster)
             try:
-                steps = self._begin(site)
-                recorder.failure.add_done_callback(lambda _: steps.cancel())
-                await asyncio.wait([steps])
+                steps = self._begin(cluster)
+                running = self._start(steps.run())
+                recorder.failure.add_done_callback(lambda _: running.cancel())
+                await asyncio.wait([running])
                 problem = recorder.failure.result() if recorder.failure.done() else None
                 if not isinstance(problem, LockLost):
-                    await self._end(problem, site)
+                    await self._end(problem, steps, cluster)
             finally:
                 for task in self._tasks:
                     task.cancel()
@@ -140,9 +147,49 @@ class Master:
             )
         self._recorder.fail(why)
 
-    def _begin(self, site: Site) -> asyncio.Task[None]:
-        cluster, config, recorder = site.cluster, self._config, self._recorder
-        steps = self._steps = Steps(
+    @contextlib.asynccontextmanager
+    async def _open_cluster(self, network: Network) -> AsyncIterator[Cluster]:
+        """Start the run's own cluster, or connect to an external one, which needs no join file."""
+        config, options = self._config, self._config.options
+        forward = network.forwarding(self._answer, self._nodes.timeout)
+        if options.scheduler:
+            scheduler = ExternalScheduler(options.scheduler, config.security)
+            external = ExternalCluster(network, scheduler, self._nodes, forward, self._recorder.say)
+            async with contextlib.aclosing(external):
+                yield external
+            return
+        # Workers on `hosts` come through their tunnels.
+        is_private = options.mode == "run" or (options.hosts and not options.listen)
+        host, port = split_address("127.0.0.1:0" if is_private else options.listen or ":0")
+        scratch, dashboard = config.scratch.root, options.dashboard
+        async with start_cluster(
+            network, host, port, config.join, forward, scratch=scratch, dashboard=dashboard
+        ) as cluster:
+            self._join = credentials.advertise(config.join, host, cluster.port)
+            credentials.write_join_file(self._recorder.folder, self._join)
+            self._local_join = replace(self._join, address=cluster.address, other_addresses=[])
+            if not is_private:
+                self._recorded_options = replace(options, listen=join_address(host, cluster.port))
+            yield cluster
+
+    def _announce(self, cluster: OwnCluster) -> None:
+        """Tell the user how to add nodes."""
+        recorder, options = self._recorder, self._recorded_options
+        if options.mode == "master" and options.listen:
+            has_others = options.hosts or recorder.run.inputs.pipeline.queues
+            lead = "To add a node by hand" if has_others else "On each node"
+            recorder.say(
+                f"listening at {self._join.address}. {lead}, run this (with the path of a copy, "
+                "where the node cannot see the join file):\n"
+                f"  dasktrain worker {shlex.quote(str(recorder.folder.join))}"
+            )
+        if options.dashboard is not None:
+            port = cluster.scheduler.service_ports["dashboard"]
+            recorder.say(f"the Dask dashboard is at http://127.0.0.1:{port}/status")
+
+    def _begin(self, cluster: Cluster) -> Steps:
+        config, recorder = self._config, self._recorder
+        steps = Steps(
             recorder=recorder,
             config=config,
             dispatching=Dispatching(recorder, cluster, self._nodes, self._provider),
@@ -155,7 +202,7 @@ class Master:
         self._attempts, self._dispatcher = Attempts(steps), steps.dispatching.dispatcher
         for work in (self._nodes.watch(cluster), self._viewer.keep_fresh(), self._provider.run()):
             self._start(work)
-        for work in (self._show(), self._take_requests(steps), cluster.watch()):
+        for work in (self._show(self._dispatcher), self._take_requests(steps), cluster.watch()):
             self._start(work)
         self._start(self._tracking.keep_sending())
         self._start(self._backups.keep_fresh())
@@ -169,18 +216,18 @@ class Master:
                 say=lambda text: self._recorder.log(f"own node: {text}"),
                 is_in_the_master=True,
             )
-            node = Node(node_context=node_context, read_join=lambda: site.local_join, patience=None)
+            node = Node(
+                node_context=node_context, read_join=lambda: self._local_join, patience=None
+            )
             self._own_node = self._start(cluster.network.run(node.serve()))
-        return self._start(steps.run())
+        return steps
 
     def _start(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
         """Run `work` as a background task, whose failure fails the master."""
 
         async def guarded() -> None:
-            try:
+            with self._recorder.failing_on_error():
                 await work
-            except Exception as error:
-                self._recorder.fail(error)
 
         self._tasks.append(task := asyncio.create_task(guarded()))
         task.add_done_callback(lambda _: work.close())  # in case it is cancelled before it starts
@@ -223,36 +270,35 @@ class Master:
         plans = {inputs.plans[name]: run.steps[name].gpus for name in unfinished}
         refuse_unservable(plans, self._config.offer, self._config.options)
 
-    async def _show(self) -> None:
+    async def _show(self, dispatcher: Dispatcher) -> None:
         shown = None
         while True:
             self._recorder.confirm_lock()  # an idle master must notice a lost lock too
             self._config.observer.show(self._recorder.folder, self._run)
-            if self._dispatcher and self._run.status == "running":
-                node_list = describe_nodes(self._nodes, self._dispatcher)
+            if self._run.status == "running":
+                node_list = describe_nodes(self._nodes, dispatcher)
                 if node_list != shown:
                     (shown := node_list).write(self._recorder.folder)
             await asyncio.sleep(_SHOW_SECONDS)
 
-    async def _end(self, problem: BaseException | None, site: Site) -> None:
-        recorder = self._recorder
+    async def _end(self, problem: BaseException | None, steps: Steps, cluster: Cluster) -> None:
+        recorder, dispatcher = self._recorder, steps.dispatching.dispatcher
         interrupted = isinstance(problem, Interrupted)
         status: events.Status = "stopped" if interrupted else "error" if problem else "finished"
         message = str(problem) if problem else None
         # On a full disk, recording the end fails too. The first error is the one to report.
         with contextlib.suppress(OSError) if problem else contextlib.nullcontext():
-            if self._steps:
-                self._steps.abandon(str(message))
+            steps.abandon(str(message))
             recorder.record(events.RunEnded(time=recorder.now(), status=status, message=message))
-            if self._dispatcher:
-                NodeList(broken_gpus=self._dispatcher.describe_broken_gpus()).write(recorder.folder)
+            NodeList(broken_gpus=dispatcher.describe_broken_gpus()).write(recorder.folder)
             await recorder.synced()
             await self._viewer.finish()
         # After a signal the nodes stay, as a queue may be about to start this master again.
         if not interrupted or self._asked_to_stop:
             with contextlib.suppress(OSError) if problem else contextlib.nullcontext():
-                site.announce_the_end()
-            await self._nodes.dismiss_all(f"the run has ended ({status})", site.cluster)
+                if isinstance(cluster, OwnCluster):  # or its nodes would wait for another master
+                    credentials.write_join_file(recorder.folder, replace(self._join, ended=True))
+            await self._nodes.dismiss_all(f"the run has ended ({status})", cluster)
             if self._own_node:  # let it close, as Dask cannot cope with a cancelled close
                 await asyncio.wait([self._own_node], timeout=3)
             await self._give_nodes_back()
@@ -261,12 +307,10 @@ class Master:
         await self._tracking.finish()
 
     async def _answer(self, call: Call[Any]) -> Any:
-        try:
+        with self._recorder.failing_on_error():
             return await self._route(call)
-        except Exception as error:
-            self._recorder.fail(error)
-            # Never answer: the node would take an error for a fault of its own.
-            await asyncio.Event().wait()
+        # Never answer after an error: the node would take it for a fault of its own.
+        return await asyncio.Event().wait()
 
     async def _route(self, call: Call[Any]) -> Any:
         match call:

@@ -44,23 +44,16 @@ class Viewer:
 
     async def keep_fresh(self) -> None:
         """Refresh the views until cancelled."""
-        loops = [
-            asyncio.create_task(self._repeat(work)) for work in (self.refresh, self._write_events)
-        ]
         try:
-            await asyncio.gather(*loops)
+            await asyncio.gather(self._repeat(self.refresh), self._repeat(self._write_events))
         finally:
             self._board.deadline = 0  # a thread that still writes events must not delay the exit
-            for loop in loops:
-                loop.cancel()
 
     async def _repeat(self, work: Callable[[], Awaitable[float]]) -> None:
         async def once() -> float:
-            try:
+            with self._recorder.failing_on_error():  # after a cancellation, nobody awaits this task
                 return await work()
-            except Exception as error:  # after a cancellation, nobody awaits this task
-                self._recorder.fail(error)
-                return 0
+            return 0
 
         while True:
             cost = await asyncio.shield(once())

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import errno
 import os
 import stat
@@ -41,7 +42,10 @@ class FileWatch:
     def __init__(self, files: Mapping[str, FileRef], fetched: Container[FileRef]) -> None:
         """Blocks, so construct it in a thread. The hashes of `fetched` have just been verified."""
         self._files = files
-        self._events = _Events.start(files) if len(files) > _FEW_FILES else None
+        self._events = None
+        if len(files) > _FEW_FILES:
+            with contextlib.suppress(OSError):  # sweeps alone find every change too
+                self._events = _Events(files)
         self._stamps: dict[str, tuple[int, ...]] = {}
         self._edited: str | None = None
         self._sweeping = asyncio.Lock()
@@ -92,20 +96,12 @@ class FileWatch:
 class _Events:
     """Inotify events for some files, and for the folders and symlinks that lead to them."""
 
-    @classmethod
-    def start(cls, files: Iterable[str]) -> _Events | None:
-        """Returns `None` where inotify could miss changes, as on a network file system."""
-        paths = _with_parents_and_link_targets(files)
-        folders = {os.path.dirname(path) for path in paths}
+    def __init__(self, files: Iterable[str]) -> None:
+        """Raises `OSError` if a folder is gone or remote, or the user has too many watches."""
+        self._paths = _with_parents_and_link_targets(files)
+        folders = {os.path.dirname(path) for path in self._paths}
         if sys.platform != "linux" or not _are_local(folders):
-            return None
-        try:
-            return cls(paths, folders)
-        except OSError:  # the user's limit on watches has been reached
-            return None
-
-    def __init__(self, paths: set[str], folders: Iterable[str]) -> None:
-        self._paths = paths
+            raise OSError("inotify could miss changes here, as on a network file system")
         self._inotify = INotify()
         self._folders: dict[int, list[str]] = {}
         mask = flags.MODIFY | flags.CLOSE_WRITE | flags.DELETE | flags.MOVED_FROM | flags.MOVED_TO
@@ -141,12 +137,9 @@ def _with_parents_and_link_targets(files: Iterable[str]) -> set[str]:
 
 
 def _are_local(folders: Iterable[str]) -> bool:
-    try:
-        mounts = [m for m in psutil.disk_partitions(all=True) if m.fstype in _LOCAL_FILE_SYSTEMS]
-        local = {os.stat(m.mountpoint).st_dev for m in mounts if os.path.exists(m.mountpoint)}
-        return {os.stat(folder).st_dev for folder in folders} <= local
-    except OSError:  # a folder is gone, which the first sweep reports
-        return False
+    mounts = [m for m in psutil.disk_partitions(all=True) if m.fstype in _LOCAL_FILE_SYSTEMS]
+    local = {os.stat(m.mountpoint).st_dev for m in mounts if os.path.exists(m.mountpoint)}
+    return {os.stat(folder).st_dev for folder in folders} <= local
 
 
 def _stamp(path: str) -> tuple[int, ...] | None:

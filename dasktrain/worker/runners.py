@@ -148,24 +148,23 @@ class RunnerLog:
         self._is_listening = wanted
 
 
+@dataclasses.dataclass(eq=False)
 class Runner:
     """The worker's end of one runner process."""
 
-    def __init__(
-        self, lifeline: socket.socket, answers: socket.socket, log: RunnerLog, notes: Path
-    ) -> None:
-        self._lifeline = lifeline
-        self._answers = answers
-        self._notes = notes
-        self.workspace = Path(workspace_beside(str(notes)))
-        self.log = log
-        self.usage = Usage(str(notes))
+    log: RunnerLog
+    _reader: asyncio.StreamReader
+    _writer: asyncio.StreamWriter
+    _lifeline: socket.socket
+    _answers: socket.socket
+    _notes: Path
+
+    def __post_init__(self) -> None:
+        self.workspace = Path(workspace_beside(str(self._notes)))
+        self.usage = Usage(str(self._notes))
         self.is_stuck = False
         """Whether the process has outlived even SIGKILL."""
         self._exit: asyncio.Task[int | None] | None = None
-
-    async def connect(self, channel: socket.socket) -> None:
-        self._reader, self._writer = await asyncio.open_unix_connection(sock=channel)
 
     def send(self, message: object) -> None:
         self.log.is_between_trials = False
@@ -324,10 +323,10 @@ class Runners:
         os.close(log.writing_end)
         for end in theirs:
             end.close()
-        runner = Runner(lifeline, answers, log, notes)
+        reader, writer = await asyncio.open_unix_connection(sock=channel)
+        runner = Runner(log, reader, writer, lifeline, answers, notes)
         with contextlib.suppress(ConnectionError):
             socket.send_fds(answers, [b"i"], runner.usage.kernel.descriptors)
-        await runner.connect(channel)
         # The fork server resolved relative PYTHONPATH entries against the worker's directory.
         # Add them again, relative to the project.
         paths = setup.variables.env.get("PYTHONPATH", "").split(os.pathsep)

@@ -7,15 +7,10 @@ import math
 from dasktrain.core import planning
 from dasktrain.core.state.events import Metrics
 from dasktrain.core.state.trial_state import TrialState
-from dasktrain.protocol.attempt_types import Outcome, ScoreRule
+from dasktrain.protocol.attempt_types import Outcome
 from dasktrain.protocol.trial_files import MODEL
 from dasktrain.spec.pipeline import MeanOfLast
 from dasktrain.spec.planning.plan import StepPlan
-
-
-def rule_of(plan: StepPlan) -> ScoreRule:
-    """The rule by which the runner chooses the model to keep."""
-    return "mean" if isinstance(plan.step.score, MeanOfLast) else plan.step.score
 
 
 def performance_of(plan: StepPlan, trial: TrialState, outcome: Outcome) -> Metrics:
