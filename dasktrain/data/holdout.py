@@ -41,13 +41,6 @@ class Fold(NamedTuple):
         needs_every_class: bool = True,
     ) -> tuple[list[int], list[int]]:
         """Split the indices of `count` rows into (train, val), stratified by any `labels`."""
-        self._check(count, labels if needs_every_class else None, groups)
-        buckets = _assign(count, [1.0] * self.k, derive_seed(data_seed, "folds"), labels, groups)
-        return _sides(buckets, self.number)
-
-    def _check(
-        self, count: int, labels: Sequence[Hashable] | None, groups: Sequence[Hashable] | None
-    ) -> None:
         if (units := count if groups is None else len(set(groups))) < self.k:
             what = "rows" if groups is None else "groups"
             problem = f"there are {self.k}, but only {units} {what} outside test"
@@ -57,12 +50,14 @@ class Fold(NamedTuple):
             pairs = dict.fromkeys(zip(labels, groups, strict=True))
             what, classes = "group(s)", Counter(label for label, _ in pairs)
         for label, units in classes.items():
-            if units < self.k:
+            if needs_every_class and units < self.k:
                 raise SettingError(
                     "folds",
                     f'there are {self.k}, but the class "{label}" has only {units} {what} '
                     "outside test; use fewer folds, or set folds.stratify to false",
                 )
+        buckets = _assign(count, [1.0] * self.k, derive_seed(data_seed, "folds"), labels, groups)
+        return _sides(buckets, self.number)
 
 
 class Rows(NamedTuple):
@@ -204,32 +199,25 @@ def _hold_out_rows(
     With `auto`, `labels` are ignored if the classes are so small that holding out a row of each
     would miss the fraction `share` by far.
     """
+
+    def how_many(rows: int) -> int:
+        """Each side gets at least one row, but a class of one row is never held out."""
+        return min(max(1, round(rows * share)), rows - 1)
+
     if labels and stratify == "auto":
-        taken = sum(min(max(1, round(n * share)), n - 1) for n in Counter(labels).values())
+        taken = sum(map(how_many, Counter(labels).values()))
         labels = labels if taken and abs(taken - count * share) <= count * share / 2 + 2 else None
-    if not labels:
-        return _hold_out(count, share, data_seed, name)
-    classes: dict[Hashable, list[int]] = {}
-    for row, label in enumerate(labels):
-        classes.setdefault(label, []).append(row)
-    buckets = np.zeros(len(labels), int)
-    for number, rows in enumerate(classes.values()):  # a class of one row is never held out
-        _, chosen = _hold_out(len(rows), share, data_seed, f"{name} {number}")
-        buckets[[rows[i] for i in chosen]] = 1
+    classes = _numbered(labels) if labels else np.zeros(count, int)
+    by_class = np.split(np.argsort(classes, kind="stable"), np.bincount(classes).cumsum()[:-1])
+    buckets = np.zeros(count, int)
+    for number, rows in enumerate(by_class):
+        seed = derive_seed(data_seed, f"{name} {number}" if labels else name)
+        # NumPy promises that RandomState never changes, so every node draws the same rows.
+        shuffled = np.random.RandomState(seed % 2**32).permutation(rows)
+        buckets[shuffled[: how_many(len(rows))]] = 1
     if not buckets.any():
         raise InputError(f"stratify: no class has two rows, so {name} would be empty")
     return _sides(buckets, 1)
-
-
-def _hold_out(count: int, share: float, data_seed: int, name: str) -> tuple[list[int], list[int]]:
-    """Split the indices of `count` rows at random into (remaining, held out).
-
-    The fraction `share` is held out for the split `name`, and each side gets at least one row.
-    """
-    # NumPy promises that RandomState never changes, so every node draws the same rows.
-    order = np.random.RandomState(derive_seed(data_seed, name) % 2**32).permutation(count)
-    taken = min(max(1, round(count * share)), count - 1)
-    return np.sort(order[taken:]).tolist(), np.sort(order[:taken]).tolist()
 
 
 def _sides(buckets: Any, held_out: int) -> tuple[list[int], list[int]]:

@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import functools
 import re
-from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
 from dasktrain.data.tables.numbers import NumberParser, is_id
-from dasktrain.data.tables.table import Table, plain_name
+from dasktrain.data.tables.table import plain_name
 from dasktrain.data.tabular import Tabular
 from dasktrain.errors import InputError
 from dasktrain.spec.schema.data import CsvData
@@ -64,15 +63,11 @@ def _roles(as_json: str, path: Path, changed_at: int) -> Roles:
         if not settings.drop_ids
         and is_id(name, numbers.read(name, ""), is_only_input=len(learned["columns"]) == 1)
     ]
-    warnings += _about_dates(table, words)
-    return Roles([*lines, *source.describe(learned)], warnings)
-
-
-def _about_dates(table: Table, words: list[str]) -> Iterator[str]:
     for name in words:
         cells = [cell.lower() for cell in table.column(name) if not table.is_missing(cell)]
         if 2 * sum(bool(_DATE.fullmatch(cell)) for cell in cells) > len(cells):
-            problem = (
-                f'the column "{name}" of {table.name} looks like dates or times, read as words'
+            warnings.append(
+                f'the column "{name}" of {table.name} looks like dates or times, read as words; '
+                "to make numbers of them, list it under data.dates"
             )
-            yield f"{problem}; to make numbers of them, list it under data.dates"
+    return Roles([*lines, *source.describe(learned)], warnings)

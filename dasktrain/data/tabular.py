@@ -95,8 +95,8 @@ class Tabular(DataSource[CsvData]):
             column: dict[str, Any] | None
             if name in dates:
                 days = _read_days(table, name, dates[name])[train]
-                if column := _numeric_stats(days := days[~np.isnan(days)], len(train)):
-                    column |= {"format": dates[name], "cycles": _cycles_in(days)}
+                if column := _numeric_stats(days):
+                    column |= {"format": dates[name], "cycles": _cycles_in(days[~np.isnan(days)])}
             elif name in table.lists:
                 column = _list_stats(read_lists(table, name, None)[train])
             elif name in categorical or not numbers.is_numeric(name):
@@ -112,8 +112,7 @@ class Tabular(DataSource[CsvData]):
                 if settings.drop_ids and is_id(name, values, is_only_input=is_only_input):
                     ids.append(name)
                     continue
-                values = values[train]
-                column = _numeric_stats(values[~np.isnan(values)], len(values))
+                column = _numeric_stats(values[train])
             if column:
                 columns.append({"name": name, **column})
             else:
@@ -230,7 +229,7 @@ def _meaning(word: str) -> Decimal | None:
 
 
 def _list_stats(values: Any) -> dict[str, Any] | None:
-    each = [_numeric_stats(index[~np.isnan(index)], len(index)) for index in values.T]
+    each = [_numeric_stats(index) for index in values.T]
     if not any(each):
         return None
     stats = [one or {"mean": 0.0, "std": 1.0, "has_gaps": True} for one in each]
@@ -238,12 +237,12 @@ def _list_stats(values: Any) -> dict[str, Any] | None:
     return found | {"width": len(stats), "has_gaps": any(one["has_gaps"] for one in stats)}
 
 
-def _numeric_stats(values: Any, rows: int) -> dict[str, Any] | None:
-    if not len(values):
+def _numeric_stats(cells: Any) -> dict[str, Any] | None:
+    if not len(values := cells[~np.isnan(cells)]):
         return None
     varies = values.min() < values.max()  # not std > 0: rounding can make that 1e-17
     std = float(values.std()) if varies else 1.0
-    return {"mean": float(values.mean()), "std": std, "has_gaps": len(values) < rows}
+    return {"mean": float(values.mean()), "std": std, "has_gaps": len(values) < len(cells)}
 
 
 def _category(table: Table, cell: str) -> str:

@@ -34,9 +34,8 @@ from dasktrain.spec.schema.trainer import Trainer
 from dasktrain.spec.work import TrainerWork
 from dasktrain.training.devices import set_up_replica, switched
 from dasktrain.training.entry import input_errors_as_trial_errors
-from dasktrain.training.job import Job
+from dasktrain.training.job import Job, TrainerTrial
 from dasktrain.training.setup import Setup
-from dasktrain.training.trial import TrainerTrial
 
 _SYNC_SECONDS = 1.0
 """Reports that need no decision from the pruner are held back for this long."""

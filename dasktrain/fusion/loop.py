@@ -19,12 +19,12 @@ from dasktrain.fusion.tracing.signature import global_counts
 from dasktrain.fusion.updating import Numbers, numbers_of
 from dasktrain.seeds import derive_seed, seed_all
 from dasktrain.training.inference.evaluation import Scores
+from dasktrain.training.job import TrainerTrial
 from dasktrain.training.loading.batches import Batches
 from dasktrain.training.loading.passes import Pass
 from dasktrain.training.loop.loop import Interval, Loop
 from dasktrain.training.scoring.metrics import Tally
 from dasktrain.training.setup import Setup
-from dasktrain.training.trial import TrainerTrial
 
 _MOST_STEPS = 256
 _MOST_VALUES = 1 << 18

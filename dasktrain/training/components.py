@@ -154,13 +154,11 @@ def check_function(key: str, component: Component, positional: int) -> None:
 
 def build_function(key: str, component: Component) -> Callable[..., Any]:
     """The user's function with its arguments bound, or what their class or factory makes."""
-    target, arguments = find_reference(key, component.type), component.arguments
-    if is_factory(target, arguments):
-        target = target(**arguments)
-        if not callable(target):
-            made = type(target).__name__
-            raise SettingError(key, f'"{component.type}" made a {made}, which cannot be called')
-    elif arguments:
-        target = functools.partial(target, **arguments)
-    function: Callable[..., Any] = target
-    return function
+    target: Callable[..., Any] = find_reference(key, component.type)
+    if not is_factory(target, arguments := component.arguments):
+        return functools.partial(target, **arguments) if arguments else target
+    made: object = target(**arguments)
+    if not callable(made):
+        kind = type(made).__name__
+        raise SettingError(key, f'"{component.type}" made a {kind}, which cannot be called')
+    return made

@@ -24,14 +24,13 @@ from dasktrain.training.checkpoint.copies import weights_of
 from dasktrain.training.devices import count_processes, set_up_replica, switched, uses_cuda
 from dasktrain.training.inference.ensemble import Averager, choose
 from dasktrain.training.inference.evaluation import score
-from dasktrain.training.job import Job
+from dasktrain.training.job import Job, TrainerTrial
 from dasktrain.training.loading.loading import load_data
 from dasktrain.training.loop.loop import Loop
 from dasktrain.training.models import read_model_file
 from dasktrain.training.scoring.goals import is_validated
 from dasktrain.training.scoring.metrics import as_number
 from dasktrain.training.setup import STATS_FILE, Setup, stats_json
-from dasktrain.training.trial import TrainerTrial
 
 _NO_SPLIT = "data: there is no split but train, so nothing can be evaluated"
 

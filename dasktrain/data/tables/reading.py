@@ -1,4 +1,4 @@
-"""Reading a table: finding its separator and its header, and checking its rows.
+"""Reading a table from a file or a folder of part files: its separator, header and rows.
 
 Anything ambiguous is an error that names the key which settles it, never a guess.
 """
@@ -9,13 +9,13 @@ import csv
 import itertools
 import re
 import sys
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
+from urllib.parse import unquote
 
 from dasktrain.data.tables.files import opened, read_lines
-from dasktrain.data.tables.folders import joined, read_parts, with_columns
 from dasktrain.data.tables.parquet import read_parquet
 from dasktrain.data.tables.table import NoRows, Table, missing_of, plain_name, tidy
 from dasktrain.errors import InputError
@@ -24,6 +24,7 @@ from dasktrain.spec.schema.settings import suggest
 
 _SEPARATORS = (",", ";", "\t", "|")
 _HEAD_ROWS = 100
+_COUNTER = re.compile(r"[0-9a-f-]{32,}|\d+")
 _SUMMARY = re.compile(r"((grand |sub)?totals?|sum|mean|average):?", re.IGNORECASE)
 _NO_QUOTING = "if quotes are plain characters in this file, set data.quoting to false"
 _UNNAMED = "to leave out cells under no name, set data.drop_unnamed to true"
@@ -60,11 +61,11 @@ def read_chunks(
         else:
             own = [each for each in wanted if plain_name(each) not in map(plain_name, given)]
             chunks = _Reader(file, its_name, own, settings).chunks(size, kept)
-        return (with_columns(chunk, given, [*map(plain_name, kept)]) for chunk in chunks)
+        return (_with_columns(chunk, given, [*map(plain_name, kept)]) for chunk in chunks)
 
-    chunks = read_parts(path, name, read_file) if path.is_dir() else read_file(path, name, {})
+    chunks = _read_parts(path, name, read_file) if path.is_dir() else read_file(path, name, {})
     if path.is_dir() and size is None:
-        chunks = iter([joined(name, list(chunks))])
+        chunks = iter([_joined(name, list(chunks))])
     marks: dict[str, str] = {}
     assumed: dict[str, str] = {}
     for chunk in chunks:
@@ -73,6 +74,77 @@ def read_chunks(
         yield replace(
             chunk, missing=missing_of(settings.missing), marks=marks, assumed_marks=assumed
         )
+
+
+def _read_parts(
+    folder: Path, name: str, read: Callable[[Path, str, dict[str, str]], Iterator[Table]]
+) -> Iterator[Table]:
+    """Yield the chunks of each part file in `folder`, as Dask or Spark writes it, in numeric order.
+
+    `read` gets a file, its name, and the partition columns of its path, as in `year=2024/`.
+    """
+    first: Table | None = None
+    for part in _parts_in(folder, name):
+        pairs = (each.partition("=") for each in part.parent.parts if "=" in each)
+        given = {
+            key: "" if value == "__HIVE_DEFAULT_PARTITION__" else unquote(value)
+            for key, _, value in pairs
+        }
+        try:
+            for chunk in read(folder / part, f"{name.rstrip('/')}/{part}", given):
+                first = first or replace(chunk, columns={key: [] for key in chunk.columns})
+                for column in sorted(chunk.columns.keys() ^ first.columns.keys()):
+                    raise InputError(f'only one of {first.name} and {chunk.name} has "{column}"')
+                yield chunk
+        except NoRows:
+            continue
+    if first is None:
+        raise InputError(f"{name} has no rows")
+
+
+def _with_columns(chunk: Table, given: dict[str, str], kept: list[str]) -> Table:
+    """`chunk` with a constant column for each of `given` that it lacks."""
+    new = {
+        k: [cell] * len(chunk) for k, cell in given.items() if plain_name(k) not in chunk.columns
+    }
+    return replace(
+        chunk,
+        columns=chunk.columns | {plain_name(key): cells for key, cells in new.items()},
+        written=chunk.written | {k: cells for k, cells in new.items() if plain_name(k) in kept},
+    )
+
+
+def _joined(name: str, chunks: list[Table]) -> Table:
+    def chained(field: str) -> dict[str, list[str]]:
+        keys = dict.fromkeys(key for chunk in chunks for key in getattr(chunk, field))
+        return {
+            key: [x for p in chunks for x in getattr(p, field).get(key) or [None] * len(p)]
+            for key in keys
+        }
+
+    return replace(
+        chunks[0],
+        name=name,
+        columns=chained("columns"),
+        written=chained("written"),
+        lists=chained("lists"),
+        lines=[line for chunk in chunks for line in chunk.lines],
+        files=[chunk.name for chunk in chunks for _ in chunk.lines],
+    )
+
+
+def _parts_in(folder: Path, name: str) -> list[Path]:
+    files = (file.relative_to(folder) for file in folder.rglob("*") if file.is_file())
+    parts = [file for file in files if not any(x.startswith((".", "_")) for x in file.parts)]
+    parts.sort(key=lambda part: re.sub(r"\d+", lambda digits: digits[0].zfill(20), str(part)))
+    patterns = {_COUNTER.sub("", re.sub("=[^/]*", "", str(part))): part for part in parts}
+    if len(patterns) > 1:
+        one, other, *_ = patterns.values()
+        raise InputError(
+            f"{name} is a folder, but {one} and {other} are not parts of one table, whose names "
+            "differ only in their numbers; name one file"
+        )
+    return parts
 
 
 class _Reader:

@@ -17,7 +17,7 @@ from pathlib import Path
 from dasktrain import disk
 from dasktrain.protocol.attempt_types import Position
 from dasktrain.training.checkpoint.files import BEST, CHECKPOINT, HISTORY, SavedState
-from dasktrain.training.trial import Sink
+from dasktrain.training.job import Sink
 
 Files = Mapping[str, SavedState | bytes]
 

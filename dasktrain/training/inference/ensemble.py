@@ -22,14 +22,13 @@ from dasktrain.protocol.members import Member, scaled
 from dasktrain.spec.planning.subtrials import means_and_deviations
 from dasktrain.spec.work import TrainerWork
 from dasktrain.training.devices import set_up_replica
-from dasktrain.training.job import Job
+from dasktrain.training.job import Job, TrainerTrial
 from dasktrain.training.models import read_model_file
 from dasktrain.training.scoring.goals import is_validated, objective_goals
 from dasktrain.training.scoring.losses import LOSSES, kind_of_loss
 from dasktrain.training.scoring.metrics import Metrics, Tally, Totals, as_number
 from dasktrain.training.scoring.task import Task
 from dasktrain.training.setup import Setup
-from dasktrain.training.trial import TrainerTrial
 
 PICKS = 25
 _ROUNDING = 1e-6
@@ -78,15 +77,17 @@ class Averager:
         """For each group of models, the mean of their outputs, weighted by their shares."""
         found: list[Outputs] = [{} for _ in groups]
         work = [(member, index) for index, group in enumerate(groups) for member in group]
-        for member, index in sorted(work, key=lambda each: _data_of(each[0])):
+        # Models with the same data run one after another, so that it is loaded once.
+        work.sort(key=lambda w: (w[0].fold or 0, json.dumps(w[0].desc["data"], sort_keys=True)))
+        for member, index in work:
             sums = found[index]
             for scope, batches in self._run(member):
                 peers = (each for each in groups[index] if scope.fold in (None, each.fold))
                 weight = member.share / sum(each.share for each in peers)
                 if scope in sums:
-                    sums[scope] = _mixed([sums[scope], batches], [1, weight])
+                    sums[scope] = weighted_sum([sums[scope], batches], [1, weight])
                 else:
-                    sums[scope] = _mixed([batches], [weight])
+                    sums[scope] = weighted_sum([batches], [weight])
         return found
 
     def scores(self, outputs: Outputs) -> dict[str, float]:
@@ -221,16 +222,7 @@ def _candidates(parents: Mapping[tuple[str, int], list[Member]]) -> dict[str, li
 
 
 def _mix(several: Sequence[Outputs], weights: Sequence[float]) -> Outputs:
-    return {scope: _mixed([each[scope] for each in several], weights) for scope in several[0]}
-
-
-def _mixed(several: Sequence[list[Any]], weights: Sequence[float]) -> list[Any]:
-    return [weighted_sum(batch, weights) for batch in zip(*several, strict=True)]
-
-
-def _data_of(member: Member) -> tuple[int, str]:
-    """A sort key that puts models with the same data together, so that it is loaded once."""
-    return member.fold or 0, json.dumps(member.desc["data"], sort_keys=True)
+    return {scope: weighted_sum([each[scope] for each in several], weights) for scope in several[0]}
 
 
 def _meaning(member: Member) -> dict[str, Any]:

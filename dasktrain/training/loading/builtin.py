@@ -59,7 +59,12 @@ def load_builtin(
     if learned:
         _check_unchanged(source, learned)
     else:
-        learned = _learn(source, table, rows["train"], task)
+        learned = {
+            "settings": _preprocessing_settings(source),
+            "target": learn_target(table, rows["train"], settings, task),
+            "inputs": source.learn(table, rows["train"]),
+            **({"header": list(table.columns)} if settings.header is False else {}),
+        }
 
     def encoded(subset: Table) -> Split:
         inputs = source.encode(subset, learned["inputs"])
@@ -219,17 +224,6 @@ def _read(source: DataSource[Any], path: str, notes: list[str]) -> Table:
         if word := next(filter(table.is_missing, words), None):
             notes[-1] += f'. "{word}" {_COUNTS_AS_EMPTY}'
     return kept
-
-
-def _learn(
-    source: DataSource[Any], table: Table, train: list[int], task: str | None
-) -> dict[str, Any]:
-    return {
-        "settings": _preprocessing_settings(source),
-        "target": learn_target(table, train, source.settings, task),
-        "inputs": source.learn(table, train),
-        **({"header": list(table.columns)} if source.settings.header is False else {}),
-    }
 
 
 def _preprocessing_settings(source: DataSource[Any]) -> dict[str, Any]:

@@ -27,13 +27,13 @@ from dasktrain.training.checkpoint.files import (
 )
 from dasktrain.training.checkpoint.saver import Files, Saver
 from dasktrain.training.inference.evaluation import Scores, score
+from dasktrain.training.job import Sink
 from dasktrain.training.loop.schedule import most_steps, steps_of_stages
 from dasktrain.training.loop.state import State
 from dasktrain.training.modes import modes_of, set_modes
 from dasktrain.training.scoring.goals import objective_goals
 from dasktrain.training.scoring.metrics import as_number
 from dasktrain.training.setup import Setup
-from dasktrain.training.trial import Sink
 
 _PROGRESS_SECONDS = (2.0, 60.0)
 """The least and the most time between two progress messages, all of which the journal keeps."""

@@ -341,13 +341,10 @@ class Tally:
             predicted_values, target_values = (
                 each.round().astype(int) for each in (predicted_values, target_values)
             )
-            totals = self.totals
-            for counter, labels in (
-                (totals.actual, target_values),
-                (totals.predicted, predicted_values),
-                (totals.correct, target_values[target_values == predicted_values]),
-            ):
-                counter.update(_occurrences(labels))
+            self.totals.actual.update(_occurrences(target_values))
+            self.totals.predicted.update(_occurrences(predicted_values))
+            hits = target_values[target_values == predicted_values]
+            self.totals.correct.update(_occurrences(hits))
 
 
 def _occurrences(labels: np.ndarray) -> dict[int, int]:

@@ -25,7 +25,7 @@ from dasktrain.training.scoring.losses import (
     takes_whole_outputs,
 )
 
-_DEFAULT_LOSSES = {
+_DEFAULT_LOSSES: dict[Kind, type[nn.Module]] = {
     "classes": nn.CrossEntropyLoss,
     "binary": nn.BCEWithLogitsLoss,
     "regression": nn.MSELoss,
@@ -118,7 +118,7 @@ class Task:
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.kind, self.class_axis = state["kind"], state["class_axis"]
         self.class_count, self._is_shifted = state["class_count"], state["is_shifted"]
-        self._set_reduction()
+        self.reduction = Reduction(self._loss_or_default())
 
     def predictions(self, outputs: Any) -> Any:
         if self._predict:
@@ -132,30 +132,26 @@ class Task:
             self.class_axis = self.class_axis or (-1 if is_last else 1)
             self._is_shifted = _predicts_next_tokens(loss, logits, batch.targets, batch.inputs)
         self._count_classes(logits)
-        self._set_reduction()
+        self.reduction = Reduction(self._loss_or_default())
 
     def _count_classes(self, outputs: Any) -> None:
         if self.predicts_classes and not self.has_custom_predict:
             has_scores = self.kind == "classes" and getattr(outputs, "ndim", 0) > 1
             self.class_count = outputs.shape[self.class_axis] if has_scores else 2
 
-    def _set_reduction(self) -> None:
-        """Set `reduction`. A model's own loss is assumed to reduce like its kind's default."""
-        criterion = self.criterion
-        if criterion is None and self.kind in _DEFAULT_LOSSES:
-            criterion = _DEFAULT_LOSSES[self.kind]()
-        self.reduction = Reduction(criterion)
+    def _loss_or_default(self) -> Callable[..., Any] | None:
+        """The loss, or the kind's default. A model's own loss is assumed to reduce like that."""
+        if self.criterion is None and self.kind in _DEFAULT_LOSSES:
+            return _DEFAULT_LOSSES[self.kind]()
+        return self.criterion
 
     def _first_loss(self, outputs: Any, targets: Any) -> Tensor:
         self.kind = KINDS.get(type(self.criterion)) or self._kind_by_shape(outputs, targets)
-        criterion = self.criterion
-        if criterion is None:
-            if self.kind == "other":
-                raise TrialError(
-                    f"no default loss fits outputs {_describe(outputs)} and targets "
-                    f"{_describe(targets)}; set trainer.loss"
-                )
-            criterion = _DEFAULT_LOSSES[self.kind]()
+        if (criterion := self._loss_or_default()) is None:
+            raise TrialError(
+                f"no default loss fits outputs {_describe(outputs)} and targets "
+                f"{_describe(targets)}; set trainer.loss"
+            )
         if self.kind == "classes" and _are_tensors(outputs, targets):
             self.class_axis = self.class_axis or self._find_class_axis(outputs, targets)
         elif self._is_axis_given:
@@ -164,7 +160,7 @@ class Task:
                 f"each class of targets {_describe(targets)}"
             )
         self._count_classes(outputs)
-        self._set_reduction()
+        self.reduction = Reduction(criterion)
         self.loss = _adapted(criterion, outputs, targets, self.class_axis or 1)
         loss = self.loss(outputs, targets)
         if not isinstance(loss, Tensor) or loss.ndim:
