@@ -19,8 +19,8 @@ from dasktrain.core.state.events import PipelineStored
 from dasktrain.core.state.run_state import Inputs, RunState
 from dasktrain.errors import InputError, Interrupted, RunFailed
 from dasktrain.launch import admission, forecast
+from dasktrain.launch.admission import Drift
 from dasktrain.launch.checking import Findings, begin_check, finish_check
-from dasktrain.launch.drift import Drift
 from dasktrain.launch.preparing import Candidate, prepare
 from dasktrain.launch.request import PipelineSource, Request
 from dasktrain.master.config import MasterConfig, Observer

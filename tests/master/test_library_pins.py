@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 
 from dasktrain.core.state.run_state import RunState
-from dasktrain.launch.drift import Drift
+from dasktrain.launch.admission import Drift
 from dasktrain.launch.request import UpdateFlags
 from dasktrain.master.provenance import take_libraries
 from dasktrain.project.libraries import Library
