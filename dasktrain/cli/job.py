@@ -52,10 +52,8 @@ def main() -> None:
             given.join_file,
             cpus=given.cpus,
             gpu_ids=",".join(gpu_ids(given.cards, given.gpus, given.names)),
-            scratch=None,
             cache_size="20GB",
             wait=given.wait,
-            address=None,
             job=given.job,
         )
     except Interrupted as stopped:  # as at the wall time, which the queue should not log as failed

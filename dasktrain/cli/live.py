@@ -49,7 +49,7 @@ class LiveDisplay:
         line = Text(encodable(printable(text), sys.stdout))
         self._write(functools.partial(self._console.print, line, soft_wrap=True))
 
-    def draw(self, steps: Sequence[StepProgress], now: float) -> None:
+    def draw(self, steps: Sequence[StepProgress]) -> None:
         while self._writes and self._writes[0].done():
             self._writes.pop(0).result()
         if self._writes:
@@ -80,19 +80,19 @@ class LiveDisplay:
         height = self._console.height
         if 2 * len(steps) + 4 > height:
             steps = [step for step in steps if step.status == "running"]
-        width = min(max((cell_len(step.name) for step in steps), default=0), _NAME_WIDTH)
+        width = min(max((cell_len(step.plan.name) for step in steps), default=0), _NAME_WIDTH)
         busy_steps = sum(bool(step.running) for step in steps) or 1
         rows_per_step = max(1, min(height - 2 * len(steps) - 2, _MAX_RUNNING_ROWS) // busy_steps)
         for step in steps:
             yield self._heading(step, width)
             if step.best:
-                scores = scores_of(step.best.performance, step.objectives)
+                scores = scores_of(step.best.performance, step.plan.objectives)
                 line = _line(f"  best #{step.best.number}  {scores}  ")
                 yield line.append_text(_line(pairs(step.best.plan.hps), "dim"))
             yield from (_line(f"  {row}") for row in running_trials(step, rows_per_step))
 
     def _heading(self, step: StepProgress, width: int) -> Text:
-        line = _line("").append_text(_line(step.name, "bold"))
+        line = _line("").append_text(_line(step.plan.name, "bold"))
         line.truncate(width, pad=True)
         if step.status == "unstarted":
             return line.append("  unstarted", "dim")

@@ -60,7 +60,7 @@ class Progress:
         for step in steps if self._announces_events else ():
             self._announce(step)
         if self._display:
-            self._display.draw(steps, now)
+            self._display.draw(steps)
             return
         for step in steps:
             if step.status == "running":
@@ -69,19 +69,20 @@ class Progress:
     def _print_if_due(self, step: StepProgress, now: float) -> None:
         """Print a plain line, for files and job logs, at growing intervals."""
         first = (now, _FIRST_INTERVAL_SECONDS, None)
-        printed_at, interval, printed = self._last.setdefault(step.name, first)
+        printed_at, interval, printed = self._last.setdefault(step.plan.name, first)
         progress = (step.ended, [(trial.key, how_far(trial, None)) for trial, _ in step.running])
         if now - printed_at >= interval and progress != printed:
-            self._last[step.name] = (now, min(1.5 * interval, _MAX_INTERVAL_SECONDS), progress)
+            self._last[step.plan.name] = (now, min(1.5 * interval, _MAX_INTERVAL_SECONDS), progress)
             write_line(_one_line(step))
 
     def _announce(self, step: StepProgress) -> None:
+        name = step.plan.name
         remaining = _MAX_ANNOUNCED_FAILURES - (step.failed - len(step.new_failures))
         for trial in step.new_failures[: max(remaining, 0)]:
-            self.say(f"{step.name} {failure(trial)}")
-        if step.status != self._statuses.get(step.name, "unstarted"):
-            self._statuses[step.name] = step.status
-            self.say(f"{step.name}: {step.status}")
+            self.say(f"{name} {failure(trial)}")
+        if step.status != self._statuses.get(name, "unstarted"):
+            self._statuses[name] = step.status
+            self.say(f"{name}: {step.status}")
 
     def clear(self) -> None:
         if self._display:
@@ -97,9 +98,9 @@ class Progress:
 def _one_line(step: StepProgress) -> str:
     parts = [f"{count_done(step)} trials", f"{len(step.running)} running"]
     if len(step.running) == 1:
-        parts[1] += f" ({how_far(step.running[0][0], None, step.counter)})"
+        parts[1] += f" ({how_far(step.running[0][0], None, step.plan.step.progress)})"
     parts += [f"{step.paused} paused" if step.paused else ""]
     parts += [f"{step.failed} failed" if step.failed else "", time_left(step)]
     if step.best:
-        parts.append(f"best {scores_of(step.best.performance, step.objectives)}")
-    return f"{step.name}: {', '.join(filter(None, parts))}"
+        parts.append(f"best {scores_of(step.best.performance, step.plan.objectives)}")
+    return f"{step.plan.name}: {', '.join(filter(None, parts))}"

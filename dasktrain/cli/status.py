@@ -20,6 +20,7 @@ from dasktrain.store.reading import RunReader
 from dasktrain.views.records import Describer, to_json
 
 _POLL_SECONDS = 0.25
+_HEADINGS = ("RUN", "STATUS", "STARTED", "STEPS", "TRIALS", "BEST")
 
 
 def print_status(path: Path, *, as_json: bool, watch: bool) -> None:
@@ -57,14 +58,11 @@ def poll_run(folder: RunFolder) -> Iterator[Describer]:
 
 
 def list_runs(folder: Path) -> None:
-    rows = [
-        ("RUN", "STATUS", "STARTED", "STEPS", "TRIALS", "BEST"),
-        *map(_row, run_folders(folder)),
-    ]
-    if len(rows) == 1:
+    rows = list(map(_row, run_folders(folder)))
+    if not rows:
         write_line(f"There are no runs in {folder.resolve()}")
         return
-    for line in aligned(rows):
+    for line in aligned([_HEADINGS, *rows]):
         write_line(line, is_result=True)
 
 

@@ -5,7 +5,6 @@ The meter runs on the master's event loop, so it examines each ended trial only 
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from dataclasses import dataclass
 
 from dasktrain.core.planning import SMOKE_TRIALS
@@ -18,11 +17,8 @@ from dasktrain.spec.planning.plan import StepPlan
 
 @dataclass(frozen=True, kw_only=True)
 class StepProgress:
-    name: str
+    plan: StepPlan
     status: str
-    objectives: Mapping[str, str]
-    counter: str | None = None
-    """The name of the counter shown instead of epochs, from the step's `progress` key."""
     ended: int = 0
     paused: int = 0
     failed: int = 0
@@ -57,7 +53,7 @@ class ProgressMeter:
     def read(self, run: RunState, now: float) -> StepProgress:
         plan, step = run.inputs.plans[self._name], run.steps[self._name]
         if not run.is_current(self._name):
-            return StepProgress(name=self._name, status="unstarted", objectives=plan.objectives)
+            return StepProgress(plan=plan, status="unstarted")
         failures = self._catch_up(run, plan, step)
         self._epochs = {
             trial: self._epochs[trial] if trial in self._epochs else _epochs_of(plan, trial)
@@ -86,10 +82,8 @@ class ProgressMeter:
         if step.status == "finished":
             fraction, best = 1.0, step.kept[0] if step.kept and plan.objectives else None
         return StepProgress(
-            counter=plan.step.progress,
-            name=self._name,
+            plan=plan,
             status=step.status,
-            objectives=plan.objectives,
             ended=len(self._ended),
             paused=len(step.paused),
             failed=self._failed,

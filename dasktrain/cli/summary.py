@@ -31,11 +31,9 @@ def duration(seconds: float) -> str:
     if seconds < 60:
         return f"{seconds:.1f} s"
     minutes = int(seconds // 60)
-    return (
-        f"{minutes} min {seconds % 60 // 1:.0f} s"
-        if minutes < 60
-        else f"{minutes // 60} h {minutes % 60} min"
-    )
+    if minutes < 60:
+        return f"{minutes} min {seconds % 60 // 1:.0f} s"
+    return f"{minutes // 60} h {minutes % 60} min"
 
 
 def pairs(values: Mapping[str, Any]) -> str:
@@ -98,8 +96,8 @@ def running_trials(progress: StepProgress, max_lines: int) -> Iterator[str]:
                 f"{trial.label} {trial.plan.unit or ''}".rstrip(),
                 attempt.host.partition(".")[0],
                 f"GPU {gpu_ids}" if gpu_ids else "CPU",
-                how_far(trial, epochs, progress.counter),
-                scores_of(trial.last_metrics, progress.objectives),
+                how_far(trial, epochs, progress.plan.step.progress),
+                scores_of(trial.last_metrics, progress.plan.objectives),
             )
         )
     yield from aligned(rows)

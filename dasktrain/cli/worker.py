@@ -33,10 +33,10 @@ def serve_node(
     *,
     cpus: int | None,
     gpu_ids: str | None,
-    scratch: Path | None,
     cache_size: str,
     wait: float,
-    address: str | None,
+    scratch: Path | None = None,
+    address: str | None = None,
     job: str | None = None,
 ) -> None:
     """Run a worker node for the run that `join_file` describes.

@@ -5,7 +5,6 @@ Each command imports its dependencies only when it is called, so that `--help` s
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Annotated
 
 import typer
@@ -40,23 +39,19 @@ def _options(
     return
 
 
-_COMMANDS: dict[str, Callable[..., None]] = {
-    "init": authoring.init,
-    "check": authoring.check,
-    "run": running.run,
-    "master": running.master,
-    "resume": running.resume,
-    "worker": running.worker,
-    "stop": running.stop,
-    "set": running.set_keys,
-    "status": results.status,
-    "logs": results.logs,
-    "report": results.report,
-    "predict": results.predict,
-    "compare": results.compare,
-    "track": results.track,
-    "ls": results.ls,
-    "schema": authoring.schema,
-}
-for _name, _function in _COMMANDS.items():
-    app.command(_name)(_function)
+app.command("init")(authoring.init)
+app.command("check")(authoring.check)
+app.command("run")(running.run)
+app.command("master")(running.master)
+app.command("resume")(running.resume)
+app.command("worker")(running.worker)
+app.command("stop")(running.stop)
+app.command("set")(running.set_keys)
+app.command("status")(results.status)
+app.command("logs")(results.logs)
+app.command("report")(results.report)
+app.command("predict")(results.predict)
+app.command("compare")(results.compare)
+app.command("track")(results.track)
+app.command("ls")(results.ls)
+app.command("schema")(authoring.schema)
