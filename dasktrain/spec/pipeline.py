@@ -179,10 +179,6 @@ class Unit(Layer):
     lane: str | int | None = None
 
 
-def _bare_folder(value: Any) -> Any:
-    return {"folder": value} if isinstance(value, str) else value
-
-
 def _refuse_bare_values(space: Any) -> Any:
     for key, domain in space.items() if isinstance(space, dict) else ():
         if not isinstance(domain, dict):
@@ -201,6 +197,8 @@ def _step_names(names: Any) -> Any:
 
 
 StepNames = Annotated[list[str] | None, BeforeValidator(_step_names)]
+_BARE_FOLDER = BeforeValidator(lambda value: {"folder": value} if isinstance(value, str) else value)
+_NONE_BY_NAME = BeforeValidator(lambda name: None if name in ("none", {"type": "none"}) else name)
 _COUNT_OR_ALL = must_be(
     "a whole number from 1, or all", lambda keep: keep == "all" or (type(keep) is int and keep >= 1)
 )
@@ -220,12 +218,12 @@ class Step(Defaults):
     timeout: Positive | None = None
     retries: Annotated[int, Field(ge=0)] = 1
     allow_failures: bool = False
-    export: Annotated[Export | None, BeforeValidator(_bare_folder)] = None
+    export: Annotated[Export | None, _BARE_FOLDER] = None
 
     space: Annotated[dict[str, Domain], BeforeValidator(_refuse_bare_values)] = {}
     trials: Count | None = None
     sampler: Component | None = None
-    pruner: Component | None = None
+    pruner: Annotated[Component | None, _NONE_BY_NAME] = None
     forbid: list[dict[str, Any]] = []
     try_first: list[dict[str, Any]] = []
     time_budget: Positive | None = None
@@ -249,11 +247,6 @@ class Step(Defaults):
         raise ValueError(
             f"must be saved, best, last or {{mean_of_last: N}} with a whole N from 1, not {score!r}"
         )
-
-    @field_validator("pruner", mode="before")
-    @classmethod
-    def _none_by_name(cls, pruner: Any) -> Any:
-        return None if pruner in ("none", {"type": "none"}) else pruner
 
     @model_validator(mode="after")
     def _keys_fit_together(self) -> Self:

@@ -147,11 +147,8 @@ class _Reader:
         if kind not in _KNOWN:
             raise self._error(node, path, f"the tag {kind} is not supported; write plain data")
         self.places.setdefault(path, self._place(node))
-        if (
-            isinstance(node, ScalarNode)
-            and node.value.lower() in _YAML_1_1_BOOLEANS
-            and not node.style
-        ):
+        is_unquoted = isinstance(node, ScalarNode) and not node.style
+        if is_unquoted and node.value.lower() in _YAML_1_1_BOOLEANS:
             self.bare_switches[path] = node.value
         if isinstance(node, MappingNode) and path and isinstance(path[-1], int):
             self._names.update((path, v.value) for k, v in node.value if k.value == "name")

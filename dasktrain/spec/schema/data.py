@@ -32,6 +32,8 @@ Stratify = Annotated[
 Column = Annotated[Text, BeforeValidator(lambda x: str(x) if type(x) is int else x)]
 """A column's name. In a table without a header, columns are named by their index."""
 Cell = Annotated[str, BeforeValidator(lambda x: str(x) if type(x) in (int, float) else x)]
+_TAB_BY_NAME = BeforeValidator(lambda sep: "\t" if sep in ("tab", "\\t") else sep)
+_SQUARE = BeforeValidator(lambda size: [size, size] if isinstance(size, int) else size)
 
 READING_KEYS = ("sep", "decimal", "encoding", "header", "quoting", "missing", "drop_unnamed")
 """The data keys that describe a table's file format, as opposed to what is learned from it."""
@@ -49,7 +51,7 @@ class BuiltinData(Settings):
     target: Column = "label"
     task: Literal["classification", "regression"] | None = None
     drop_unlabelled: bool = False
-    sep: Annotated[str, Field(min_length=1, max_length=1)] | None = None
+    sep: Annotated[str, Field(min_length=1, max_length=1), _TAB_BY_NAME] | None = None
     decimal: Literal[".", ","] | None = None
     encoding: str | None = None
     header: bool | Annotated[list[Column], Field(min_length=1)] = True
@@ -61,11 +63,6 @@ class BuiltinData(Settings):
     def paths(self) -> list[tuple[str, str]]:
         """A (key, path) pair for every file and folder that is read."""
         return [("path", self.path), *((f"splits.{name}", at) for name, at in self.splits.items())]
-
-    @field_validator("sep", mode="before")
-    @classmethod
-    def _tab_by_name(cls, value: Any) -> Any:
-        return "\t" if value in ("tab", "\\t") else value
 
     @field_validator("encoding")
     @classmethod
@@ -132,16 +129,11 @@ class FileData(BuiltinData):
 
 
 class ImagesData(FileData):
-    size: Annotated[list[Count], Field(min_length=2, max_length=2)] | None = None
+    size: Annotated[list[Count], Field(min_length=2, max_length=2), _SQUARE] | None = None
     channels: Literal[1, 3] | None = None
 
     def root_of(self, manifest: str) -> str | None:
         return self.root or posixpath.dirname(posixpath.normpath(manifest)) or None
-
-    @field_validator("size", mode="before")
-    @classmethod
-    def _square(cls, value: Any) -> Any:
-        return [value, value] if isinstance(value, int) else value
 
     @model_validator(mode="after")
     def _root_is_not_the_project(self) -> Self:

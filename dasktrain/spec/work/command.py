@@ -155,11 +155,9 @@ class CommandWork(Work):
         options = self.unnamed_params if self.style in ("flags", "values") else {}
         line = "\0".join(self.words("run"))
         for name, param in re.findall(r"(?<![^\0])--([\w.-]+)[=\0]\{([^{}]+)\}(?![^\0])", line):
-            if (
-                param.startswith("params.")
-                and _as_boolean(look_up(self._values, param)) is not None
-            ):
-                options[name] = look_up(self._values, param)
+            value = look_up(self._values, param)
+            if param.startswith("params.") and _as_boolean(value) is not None:
+                options[name] = value
         return options
 
     @property
