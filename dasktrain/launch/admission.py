@@ -11,8 +11,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from dasktrain import disk
+from dasktrain.core import planning
 from dasktrain.core.state.events import InputsSeen, PipelineStored
-from dasktrain.core.state.run_state import Inputs, RunState
+from dasktrain.core.state.run_state import Inputs, RunState, best_of
+from dasktrain.core.state.trial_state import TrialState
 from dasktrain.errors import InputError
 from dasktrain.launch.preparing import named_paths
 from dasktrain.launch.request import Request, UpdateFlags
@@ -31,6 +33,7 @@ from dasktrain.spec.planning.changes import changes
 from dasktrain.spec.planning.plan import StepPlan
 from dasktrain.spec.schema.settings import suggest
 from dasktrain.store.layout import RunFolder
+from dasktrain.views.plans import count
 
 _SHOWN = 20
 _NEW_CODE = tuple(f"{suffix} is new" for suffix in (".py", *SUFFIXES))
@@ -347,3 +350,42 @@ def _refusal(folder: RunFolder, old: Inputs, new: Inputs, settings: list[str], d
             *(f"  {way}\n      {what}" for way, what in remedies.items()),
         ]
     )
+
+
+def describe_update(run: RunState) -> Iterator[str]:
+    """Yield a summary line per step, after the new pipeline is stored but before any step opens."""
+    foreseen: dict[str, list[TrialState]] = {}
+    for name, plan in run.inputs.plans.items():
+        step = run.steps[name]
+        everything = step.trials | step.set_aside
+        redone = run.redone.get(name, 0) > step.revision
+        if not everything or redone:
+            aside = f"sets aside {count(len(step.trials), 'trial')}, and " if everything else ""
+            yield f"  {name}: {aside}runs from the start"
+            continue
+        if any(parent.name not in foreseen for parent in plan.parent_steps):
+            parent_steps = " or ".join(parent.name for parent in plan.parent_steps)
+            yield f"  {name}: keeps the trials whose parents are still kept by {parent_steps}"
+            continue
+        parents = planning.parents_of(run, plan, foreseen.__getitem__)
+        opened = planning.opening(run, plan, parents, 0.0)
+        gone = set(opened.set_aside)
+        staying = [trial for number, trial in everything.items() if number not in gone]
+        done = [trial for trial in staying if trial.has_ended and trial.number not in opened.again]
+        is_search = plan.step.type == "search"
+        total = plan.trials if is_search else len(planning.children(run, plan, parents))
+        more = "more" if total is None else count(total - len(done), "trial")
+        budget = plan.step.time_budget or plan.step.epoch_budget
+        if total != len(done) and (budget or plan.step.target is not None):
+            more += " if its budget and target allow"
+        leaving = len(gone & step.trials.keys())
+        line = f"  {name}: keeps {count(len(done), 'trial')}, sets aside {leaving}, runs {more}"
+        if total == len(done):
+            kept = best_of(plan, done)
+            if lacking := sum(trial.weights_dropped for trial in kept):
+                line += f", retrains {lacking} whose weights had been removed"
+            elif kept:
+                foreseen[name] = kept
+            if is_search and plan.sampler.type != "grid":
+                line += " (to try new points, raise trials)"
+        yield line

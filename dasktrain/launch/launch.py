@@ -18,7 +18,7 @@ from dasktrain import disk
 from dasktrain.core.state.events import PipelineStored
 from dasktrain.core.state.run_state import Inputs, RunState
 from dasktrain.errors import InputError, Interrupted, RunFailed
-from dasktrain.launch import admission, forecast
+from dasktrain.launch import admission
 from dasktrain.launch.admission import Drift
 from dasktrain.launch.checking import Findings, begin_check, finish_check
 from dasktrain.launch.preparing import Candidate, prepare
@@ -249,7 +249,8 @@ class _Launch:
             redo = ", with the redo that it had begun" if self._request.flags.redo else ""
             recorder.say(f"Continuing {name} in {where}{redo}")
         else:
-            recorder.say("\n".join([f"Updating {name} in {where}", *forecast.describe_update(run)]))
+            forecast = admission.describe_update(run)
+            recorder.say("\n".join([f"Updating {name} in {where}", *forecast]))
             changed = admission.content_changes(before, run.inputs, drift)
             kept = [step for step in run.inputs.plans if run.redone.get(step) != run.revision]
             if changed and kept:

@@ -2,7 +2,7 @@ import pytest
 
 from dasktrain.core.state.events import Reported
 from dasktrain.errors import InputError
-from dasktrain.launch.forecast import describe_update
+from dasktrain.launch.admission import describe_update
 from tests.core.simulation import Crash, Simulation, bowl, outcome, pipeline, search
 from tests.core.test_decisions import fails_for, grid
 
