@@ -131,7 +131,6 @@ def _loader_by_split(value: Any) -> Any:
 
 
 Transforms = Annotated[dict[str, Component], BeforeValidator(_component_by_split)]
-Loaders = Annotated[dict[str, Loader], BeforeValidator(_loader_by_split)]
 
 
 class Trainer(Settings):
@@ -157,7 +156,7 @@ class Trainer(Settings):
     scale_targets: bool = False
     val_split: Annotated[float, Field(gt=0, lt=1)] | None = None
     stratify: Stratify = False
-    loader: Loaders = Field(default_factory=dict)
+    loader: dict[str, Loader] = Field(default_factory=dict)
     transform: Transforms = Field(default_factory=dict)
     target_transform: Transforms = Field(default_factory=dict)
     early_stopping: EarlyStopping | None = None
@@ -292,6 +291,11 @@ class Trainer(Settings):
         if value and "loss" in value:
             raise refuse('"loss" is always reported; remove it, or choose another name', "loss")
         return value
+
+    @field_validator("loader", mode="before")
+    @classmethod
+    def _arguments_by_split(cls, value: Any) -> Any:
+        return _loader_by_split(value)
 
     @field_validator("compile", mode="before")
     @classmethod
