@@ -75,10 +75,10 @@ def precedes(first: Site, second: Site) -> bool:
 
 
 def after_the_save(action: Callable[[bool], None]) -> Callable[[], None] | None:
-    """If the rest of the caller's iteration may call `save_model`, call `action` at its end.
+    """Defer `action` until the user's loop ends this iteration, if `save_model` may come first.
 
-    `action` is told whether the loop continues, and may then raise an exception into it. Returns a
-    function that cancels the call, or `None` if no save can follow.
+    `action` is told whether the loop continues, and if so may raise to stop it. Returns a function
+    that cancels the call, or `None`, with nothing deferred, if no save can follow.
     """
     saver: tuple[FrameType, range | None] | None = None
     for frame in callers():

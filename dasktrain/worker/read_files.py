@@ -77,10 +77,10 @@ class KernelReads:
 
 
 class ReadFiles:
-    """Hashes each file once, declares it to the master, and raises `Edited` once it has changed.
+    """Detects edits to the project files that trials read, and raises `Edited` for them.
 
-    Every read is compared with the hashed file. Periodic sweeps over all the files also find an
-    edit to one that a trial holds open.
+    A file's hash goes to the master at its first read. The file is checked again at each later
+    read, and periodically, in case a trial holds it open.
     """
 
     def __init__(self, link: Link, project: Path, bundle: Bundle) -> None:

@@ -47,10 +47,10 @@ def _of_one_report(plan: StepPlan, trial: TrialState, outcome: Outcome) -> Metri
 
 
 def is_scored_alike(plan: StepPlan, trial: TrialState, source: TrialState) -> bool:
-    """Whether the finished `source` has the score and the model that `trial` would end with.
+    """Whether `trial` would end with the score and model of `source`, and so may reuse them.
 
-    The fingerprint does not settle this: `saved` and `last` share one, and so does a `best` that
-    was paired with no model.
+    Equal fingerprints are not enough: `score: saved` and `score: last` hash alike, and under
+    `score: best` the model of `source` may not be the one from its best report.
     """
     has_model = bool(source.weights or source.weights_dropped)
     is_best = planning.scores_best_report(plan, trial.work)

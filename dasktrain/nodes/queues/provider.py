@@ -118,7 +118,7 @@ class QueueProvider(Provider):
 
     @property
     def _needs(self) -> list[Need]:
-        """The steps' needs, earliest step first. Empty between steps, as during an export."""
+        """The slots that each running step could use, in pipeline order. Empty between steps."""
         return [] if self._is_over else sorted(self._wanted.values(), key=lambda n: n.position)
 
     # Nodes and jobs

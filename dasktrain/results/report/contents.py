@@ -223,7 +223,7 @@ class Curve(NamedTuple):
 def _curves(
     trials: Iterable[TrialState], axis: str
 ) -> tuple[list[str], dict[TrialState, list[Curve | None]]]:
-    """The metrics' names, and a curve of each for as many of the first `trials` as fit."""
+    """The metrics' names, and each trial's curves, until they total `POINTS_OF_A_STEP` points."""
     found: dict[TrialState, dict[str, Curve]] = {}
     points = 0
     for trial in trials:

@@ -175,9 +175,9 @@ def _by_order(
 def _policies(
     scores: Sequence[Scored], criteria: Sequence[Objective], saved: list[int], *, is_seen: bool
 ) -> Iterator[tuple[set[int], set[int]]]:
-    """For each usual saving policy, the reports that require a save, and those that allow one.
+    """For each usual saving policy, the indexes of the reports at which it must and may save.
 
-    Code saves at every report, at each improvement, or periodically.
+    A pairing is plausible if it fits one: saving at each report, on improvement, or periodically.
     """
     everything = set(range(len(scores)))
     yield everything, everything

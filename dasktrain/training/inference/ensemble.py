@@ -64,7 +64,7 @@ class Averager:
     def __init__(
         self, job: Job, trial: TrainerTrial, reference: Member, wanted: Callable[[str], bool]
     ) -> None:
-        """Every model is run on the `wanted` splits, with the batch size of `reference`."""
+        """`wanted` picks splits by name. All models use the batch size of the model `reference`."""
         self._job, self._trial, self._reference, self._wanted = job, trial, reference, wanted
         self._replica = set_up_replica(job)
         self._batching = TrainerWork(reference.desc).settings.by_stage()[-1]
