@@ -21,8 +21,8 @@ from dasktrain.launch.request import Request, UpdateFlags
 from dasktrain.nodes import credentials
 from dasktrain.nodes.options import Options
 from dasktrain.project import data_files
-from dasktrain.project.snapshot import SUFFIXES
 from dasktrain.project.libraries import is_same_version, may_differ, version_here
+from dasktrain.project.snapshot import SUFFIXES
 from dasktrain.protocol.attempt_types import TRAINER_RULES
 from dasktrain.protocol.join_file import join_address, split_address
 from dasktrain.spec.document import Document
