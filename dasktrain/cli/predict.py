@@ -76,7 +76,7 @@ def write_predictions(
 
 
 def _with_flag(message: str) -> str:
-    """Add to an error message the `--set` flag that applies the data key which it recommends."""
+    """Extend an error message that recommends a `data` key with the matching `--set` flag."""
     if found := re.search(r"data\.dates: \{.*\}$", message):
         return message.replace(found[0], f"--set {shlex.quote(found[0].replace(': ', '=', 1))}")
     found = re.search(rf"\bdata\.({'|'.join(READING_KEYS)})\b", message)

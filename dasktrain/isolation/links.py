@@ -38,7 +38,7 @@ _MAX_FOLDER_ENTRIES = 100
 _MAX_ENTRIES = 500
 _MAX_WATCHED_IN_A_FOLDER = 1000
 _CODE = (".py", ".sh")
-"""Suffixes of code. Code outside the snapshot is always linked, so that the guard notices it."""
+"""Suffixes of code files, which are linked, not copied, so `Guard` sees any not in the snapshot."""
 
 
 class LinkSandbox(Sandbox):
@@ -91,7 +91,7 @@ class LinkSandbox(Sandbox):
             unless_moved.pop_all()
 
     def leave(self) -> None:
-        """Move the sandbox back to its first root, where the parent process expects it."""
+        """Move the sandbox back to its original path, where the parent process expects it."""
         if self.root != self._first_root:
             os.unlink(os.fsencode(self._first_root))
             os.rename(os.fsencode(self.root), os.fsencode(self._first_root))
@@ -145,14 +145,14 @@ class LinkSandbox(Sandbox):
                         self._linked[original] = self._stamps_at(original)
 
     def _names_to_copy(self, folder: Path, most: int) -> list[str] | None:
-        """The names in a folder of the project, or `None` if the folder is to be linked."""
+        """The entries of a project folder to mirror one by one, or `None` to symlink it whole."""
         if self.place_of(folder).is_dir():
             return names_in(folder)
         names = names_in(folder, _MAX_FOLDER_ENTRIES + 1)
         return None if is_foreign(folder) or len(names) > min(most, _MAX_FOLDER_ENTRIES) else names
 
     def _stamps_at(self, original: Path) -> dict[str, Stamp]:
-        """The stamps of a linked file, or of the files directly in a linked folder."""
+        """The size, mtime and inode of a linked file, or of each file in a linked folder."""
         names = names_in(original, _MAX_WATCHED_IN_A_FOLDER) if original.is_dir() else [""]
         files = filter(Path.is_file, (original / name for name in names))
         watched = (file for file in files if file.suffix not in LOGS_AND_SCRIPTS)

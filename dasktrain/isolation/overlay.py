@@ -170,7 +170,7 @@ class OverlaySandbox(Sandbox):
         }
 
     def _as_named(self, original: Path) -> Path:
-        """The path through a symlink of the project by which the trial has reached `original`."""
+        """Map the real path `original` back to its path through a project symlink, if any."""
         for each in (original, *original.parents) if self._link_names else ():
             if each in self._link_names:
                 return self._link_names[each] / original.relative_to(each)

@@ -41,7 +41,7 @@ class OwnFiles:
             self._copied = {n: stamp_of(status) for n, (_, status) in written if n in files}
 
     def keep(self, *, move: bool = False) -> None:
-        """Make the kept folder hold the trial's files as they are now. Only changes are copied."""
+        """Sync the files that the trial has written to the `kept` folder, copying only changes."""
         written = self._written()
         files = {name: each for name, each in written.items() if stat.S_ISREG(each[1].st_mode)}
         for name in self._copied.keys() - files.keys():
@@ -62,7 +62,7 @@ class OwnFiles:
                         target.symlink_to(self._destination(name, os.readlink(path)))
 
     def keep_for_good(self) -> None:
-        """Move the files into the kept folder's parent, except those whose names are taken."""
+        """Move the trial's files to the parent of the `kept` folder, skipping names in use."""
         self.keep(move=True)
         for name in names_in(self._kept):
             if not os.path.lexists(self._kept.parent / name):

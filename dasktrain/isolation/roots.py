@@ -46,7 +46,7 @@ class Claim:
     """A lock on a sandbox root, held until `release` or the end of this process and its forks."""
 
     def __init__(self, root: Path, *, is_mount_point: bool) -> None:
-        """Lock the root. Raises `OSError` if it is in use, unless it is only a mount point."""
+        """Lock `root`. Raises `OSError` if it is in use, except that a mount point is shared."""
         make_home(root.parent)
         with _mutex(root.parent), contextlib.ExitStack() as opened:
             lock = os.open(root.with_suffix(".lock"), os.O_RDWR | os.O_CREAT, 0o600)

@@ -29,7 +29,7 @@ _ROOT = f"{OWN_FOLDER}/root"
 
 Stamp = tuple[int, int, int]
 Written = dict[str, tuple[str, os.stat_result]]
-"""Files, links and empty folders by path from the project, each with its real path and stat."""
+"""The real path and stat of each written file, link or empty folder, by project-relative path."""
 
 
 class Sandbox(ABC):
@@ -69,7 +69,7 @@ class Sandbox(ABC):
         """The files that have been created or changed since the last `reset`."""
 
     def settle(self, job: RunTrial) -> None:
-        """Move to the root of a trial's earlier attempts, so that `folder` keeps its path.
+        """Move the sandbox to where the trial's earlier attempts ran, so `folder` keeps its path.
 
         Only a trial's first node takes the checkpoint's root, since two nodes may share a machine.
         """
@@ -96,10 +96,10 @@ class Sandbox(ABC):
             disk.write(file, root)
 
     def leave(self) -> None:  # noqa: B027
-        """Undo what `settle` has done beyond this process, once the trial is over."""
+        """Release the root that `settle` moved the sandbox to, once the trial is over."""
 
     def _roots_for(self, name: str) -> list[Path]:
-        """The roots for a trial that has none yet, best first."""
+        """Candidate sandbox paths for a trial's first attempt, in order of preference."""
         return []
 
     @abstractmethod
@@ -107,7 +107,6 @@ class Sandbox(ABC):
         """Make the sandbox appear at `root`, or raise `OSError`."""
 
     def _announce(self) -> None:
-        """Tell this process, and those that it starts, where the sandbox is."""
         announce_sandbox(str(self.root), str(self.top), self._upper, str(self._first_root))
 
     def _stand_at(self, root: Path) -> None:
@@ -123,7 +122,7 @@ class Sandbox(ABC):
         return self.root / path.relative_to(self._first_root) if is_old else path
 
     def detach(self, path: Path) -> None:  # noqa: B027
-        """Prepare for `path` to be created or removed by any program, sparing the project."""
+        """Replace symlinks above `path`, so creating or removing it cannot change the project."""
 
     def changed_in_project(self) -> list[Path]:
         """The project's files that a trial may have changed, where the kernel cannot prevent it."""
@@ -150,7 +149,7 @@ class Sandbox(ABC):
         return real.is_relative_to(self.root) and not any(map(real.is_relative_to, shared))
 
     def hide(self, patterns: Iterable[str]) -> None:
-        """Remove what these paths or globs match.
+        """Remove the sandbox's files that match these paths or globs.
 
         A folder that is named exactly is only emptied.
         """
@@ -181,7 +180,7 @@ class Sandbox(ABC):
         disk.set_time_and_mode(target, SNAPSHOT_MTIME_NS, executable=is_program)
 
     def _link_beside(self, originals: Iterable[Path], root: Path) -> None:
-        """Make the folders that lead to `originals`, with links for their other entries."""
+        """Mirror the ancestors of `originals` under `root`, and symlink their other entries."""
         made = {each for path in originals for each in (path, *path.parents)}
         for folder in sorted(each for each in made if each.is_relative_to(self.top)):
             (place := root / folder.relative_to(self.top)).mkdir(exist_ok=True)

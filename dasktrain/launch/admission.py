@@ -280,7 +280,6 @@ def _is_interrupted_redo(flags: UpdateFlags, run: RunState) -> bool:
 
 
 def _with_dependents(names: Collection[str], plans: Mapping[str, StepPlan]) -> list[str]:
-    """The steps in `names`, and all steps that depend on them directly or indirectly."""
     found: list[str] = []
     for name, plan in plans.items():
         if name in names or any(awaited in found for awaited in plan.waits_for):

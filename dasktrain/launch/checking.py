@@ -85,7 +85,7 @@ async def finish_check(candidate: Candidate, runner: Runner, *, gpus_elsewhere: 
 
 
 def _checks(candidate: Candidate) -> Iterator[tuple[object, StepPlan, int | None]]:
-    """Each message for the runner, with its step and the index of the example that it checks."""
+    """Yield each check request for the runner, with its step and its example's index, if any."""
     for plan in candidate.plans.values():
         for position, example in enumerate(plan.examples):
             yield CheckDesc(example.desc, plan.evaluates, plan.objectives), plan, position

@@ -166,7 +166,7 @@ def _refuse_secrets_in(snapshot: Snapshot, secrets: Sequence[str]) -> None:
 
 
 def _lacking_score(plans: Mapping[str, StepPlan]) -> set[str]:
-    """The steps that need a default for `score`, which steps of the trainer never do."""
+    """The names of the function and command steps that do not set `score`."""
     unset = (plan for plan in plans.values() if "score" not in plan.step.model_fields_set)
     return {plan.name for plan in unset if not all(work.picks_best_epoch for work in plan.works)}
 

@@ -26,12 +26,12 @@ OBJECTS = ".objects"
 MAX_FILE_BYTES = 1024 * 1024
 """The size above which a command's script or configuration file counts as data."""
 _borrowed_stack: list[ProjectCode] = []
-"""The snapshots whose `borrowed` block is open, innermost last."""
+"""The `ProjectCode` objects whose `borrowed()` context is active, innermost last."""
 
 
 @dataclass(frozen=True)
 class ProjectCode:
-    """A snapshot, and the folder that its files appear to be in."""
+    """A code snapshot, and the project folder that its modules' `__file__` paths point into."""
 
     snapshot: Path
     project: Path
@@ -54,7 +54,7 @@ class ProjectCode:
 
     @contextlib.contextmanager
     def borrowed(self) -> Iterator[None]:
-        """Import from the snapshot within a `with` block only, as the user's own process needs."""
+        """Import from the snapshot only within a `with` block, for use in the user's process."""
         # The project's modules refer to each other, so if any loaded module differs from the
         # snapshot, all of them are hidden until the block ends.
         loaded = self._loaded()
@@ -161,7 +161,7 @@ def _stored_object(reference: str) -> Path:
 
 
 def _unchanged_in_main(reference: str, project: Path) -> Any:
-    """The script's or notebook's own object of this name, if its hash still fits `reference`."""
+    """The object in `__main__` that `reference` (`name@hash`) names, if its hash is unchanged."""
     from dasktrain.spec.pickling import Pickled
 
     own = getattr(sys.modules["__main__"], reference.partition("@")[0], None)

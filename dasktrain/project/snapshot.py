@@ -32,7 +32,7 @@ SUFFIXES = (
 )
 """The suffixes of a command's scripts and configuration files."""
 MAX_JSON_FILES = 100
-"""The JSON files in a folder with more of them count as data, and not as configuration."""
+"""If a folder has more JSON files than this, they count as data, and not as configuration."""
 
 _LOG_FOLDERS = {"wandb", "mlruns", "lightning_logs", "multirun", "node_modules"}
 _OUTPUT_MARKERS = (".hydra", "trainer_state.json")

@@ -28,7 +28,7 @@ class Row(NamedTuple):
     cells: list[str]
     """The row's text for each run."""
     best: frozenset[int] = frozenset()
-    """The runs that have the best value, if the row is an objective of theirs."""
+    """The indexes of the runs with the best value, if the row's metric is their objective."""
 
 
 class Section(NamedTuple):
@@ -86,7 +86,7 @@ class Comparison:
             yield Section("libraries that differ", rows)
 
     def _differs_where_set(self, row: Row) -> bool:
-        """False for a setting that differs only because a run lacks its whole step."""
+        """Whether a setting still differs when the runs that lack its step are ignored."""
         steps = (step for step in self.steps if f"{row.name}.".startswith(f"steps.{step}."))
         if (step := max(steps, key=len, default=None)) is None or row.name == f"steps.{step}":
             return True

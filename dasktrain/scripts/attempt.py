@@ -39,9 +39,9 @@ _POLL_SECONDS = 0.05
 _IDLE_PER_SCAN_SECOND = 20
 """Idle time between scans of the saved files, per second of scanning, which bounds the CPU use."""
 _QUIET_SECONDS = {True: 0.05, None: 0.25, False: math.inf}
-"""How long a save must stay unchanged to count as finished, by whether its writer is alive.
+"""Seconds without change after which a save is finished, keyed by `Listener.is_writer_alive`.
 
-A kill closes a file too, and takes a moment to show if no process has announced the save.
+A killed writer closes its file too. If the writer is unknown, a kill takes a moment to detect.
 """
 _REPORTS_BEFORE_WARNING = 4
 _RELAY_SECONDS = 0.1
@@ -82,7 +82,7 @@ class _Attempt:
         self._process: Process | None = None
         self._is_over = False
         self._loop: int | None = None
-        """The loop index of the line that the script has announced, and may have printed by now."""
+        """The script's outer loop counter when it last announced that it would print a score."""
         self._read()  # an earlier attempt has reported the rows that came with the checkpoint
         self._monitor = Monitor(work, trial, self._workspace, self._read, self._open_files)
         self._smoke = SmokeTest(work, trial, self._monitor) if trial.smoke else None
@@ -223,7 +223,7 @@ class _Attempt:
                 monitor.note_fault(resuming.FRESH_OPTIMIZER)
 
     def _relayed(self, process: Process, is_direct: bool) -> list[Values]:
-        """Wait for a line that the script printed into a pipe, unless such lines never arrive."""
+        """Wait briefly for a score line delayed by a pipe such as `tee`, unless 3 waits failed."""
         if is_direct or self._lost_lines > 2:
             return []
         process.wait_for([self._output.main.descriptor], _RELAY_SECONDS)

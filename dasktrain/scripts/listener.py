@@ -44,9 +44,9 @@ class Listener:
         return None if self._writer is None else self._writer in self._unread
 
     def messages(self) -> Iterator[dict[str, Any]]:
-        """The new messages.
+        """Yield the new messages from the script's processes.
 
-        Each sender waits until the next one is asked for, or until `release`.
+        A waiting sender stays blocked until the next message is requested or `release` is called.
         """
         self.release()
         with contextlib.suppress(BlockingIOError):

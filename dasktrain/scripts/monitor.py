@@ -25,11 +25,11 @@ from dasktrain.scripts.workspace import Workspace
 from dasktrain.spec.work import CommandWork
 
 _LEAST_PATIENCE = 3
-"""The least number of reports past its rung that a script gets to save a checkpoint and pause."""
+"""The minimum number of reports past its rung that a script may take to checkpoint and pause."""
 
 
 class Monitor:
-    """Handles a script's events. Methods raise `Restart`, `Pruned` or `Paused` to end it."""
+    """Handles a script's events. Raises `Restart`, `Pruned` or `Paused` to end the script."""
 
     def __init__(
         self,
@@ -65,12 +65,12 @@ class Monitor:
         self._sent_epoch: int | None = None
         self.resumed_at = len(self.scores)
         self._before_scan = len(self.scores)
-        """How many reports are known to precede any change that the next scan finds."""
+        """The report count at the last scan or score. File changes found later come after these."""
         self._loop: int | None = None
         self.is_between_saves = False
 
     def begin(self) -> None:
-        """Send the reports that an earlier attempt has held back."""
+        """Send the reports that an earlier attempt withheld because they were past its rung."""
         self._send()
         if self._trial.is_at_its_rung and (self.holds_reports or not self.stored.outcome):
             raise Paused
@@ -178,7 +178,7 @@ class Monitor:
     # Saves
 
     def read(self) -> None:
-        """Read what the script has printed, and scan its files if that held a report."""
+        """Read the script's new output, and scan its saved files if the output had a new report."""
         before = len(self.scores)
         self.take(self._read())
         if len(self.scores) > before:
@@ -199,7 +199,7 @@ class Monitor:
             self.models.note_scan(has_changed=any(each is self.models.saves for each, _ in changed))
 
     def _seal(self, *watched: Saves) -> None:
-        """Mark each last save as finished, unless it is still being written. A model is copied."""
+        """Mark each latest save as finished, unless it is still being written. Back up a model."""
         for saves in watched:
             if not saves.is_sealed and saves.is_at_rest(self._open_files):
                 saves.is_sealed = True
@@ -210,7 +210,6 @@ class Monitor:
     def _checkpoint_or_pause(
         self, *, is_boundary: bool = False, is_quiet: bool = False, may_wait: bool = False
     ) -> None:
-        """Take a checkpoint if one is ready, and pause if that is due."""
         checkpointer = self.checkpointer
         checkpointer.raise_if_upload_failed()
         if checkpointer.stop:
@@ -243,7 +242,7 @@ class Monitor:
         self.checkpointer.note_stop(is_at_rest=is_at_rest)
 
     def note_success(self) -> None:
-        """Check the resume of a script that has exited with status 0."""
+        """After exit status 0, raise `Restart` unless a resumed script continued correctly."""
         self.seal_saves()
         self.check_resumes()
         if self.is_resumed and self.stored.is_whole and len(self.scores) == self.resumed_at:

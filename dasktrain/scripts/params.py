@@ -109,9 +109,9 @@ def _source(work: CommandWork, sandbox: Sandbox) -> str:
 
 
 def _unmentioned(work: CommandWork, sandbox: Sandbox) -> list[str]:
-    """The false params that a parser must have an option for, as the script's text lacks them.
+    """The params that are `False`, and whose `--name` appears nowhere in the script's source.
 
-    A step that reads its parent's model inherits params which its own script may well lack.
+    The script's parser must define them. Steps that read a parent's model are exempt.
     """
     if work.gets_parent_files or not work.omitted_switches:
         return []
@@ -120,14 +120,14 @@ def _unmentioned(work: CommandWork, sandbox: Sandbox) -> list[str]:
 
 
 def confirm(work: CommandWork, trial: RunningTrial) -> None:
-    """Fail an attempt whose script has not taken its params."""
+    """Raise `TrialError` if the script seems not to have read the trial's params."""
     assert trial.sandbox is not None
     if trial.gang.node_rank == 0 and (problem := doubt(work, trial.sandbox, trial.workspace)):
         raise TrialError(problem)
 
 
 def doubt(work: CommandWork, sandbox: Sandbox, scratch: Path) -> str | None:
-    """Why a script that has begun to train may not have the params that its record will name."""
+    """An error message if the running script seems not to have read its params, else `None`."""
     if not (notes := scratch / NOTES).exists():
         return None
     noted = functools.partial(read_notes, str(notes))

@@ -143,7 +143,7 @@ class Process:
                 process.send_signal(number)
 
     def _status_behind(self, status: int) -> int:
-        """The command's exit status, or that of its failed rank if a signal hides the cause."""
+        """The command's exit status, or that of the failed rank if a signal was involved."""
         orphans = list(_ended_orphans())
         ranks, sent = dict(self._noted(launchers.RANK)), set(self._noted(launchers.SENT))
         ends = (*self._noted(launchers.FAILED), *orphans)
@@ -156,7 +156,7 @@ class Process:
         return cause if cause < 0 or status == -signal.SIGKILL else status
 
     def ask_to_end(self) -> None:
-        """Send SIGTERM to the ranks and scripts below this process, but to nothing that they need.
+        """Send SIGTERM to the command's ranks and scripts, but not to launchers or helpers.
 
         A launcher would pass the signal on, and kill its ranks after a time of its own. A script
         whose loader workers or `tee` are ended fails before it can save.
@@ -207,7 +207,7 @@ def _ended_orphans() -> Iterator[tuple[int, int]]:
 def _to_stop(
     parent: psutil.Process, ranks: set[int], launcher_ids: set[int], *, is_handled: bool
 ) -> Iterator[psutil.Process]:
-    """The processes to send SIGTERM, parents first. `is_handled`: an ancestor has a handler."""
+    """The processes to SIGTERM, parents first. `is_handled` means that an ancestor catches it."""
     for process in parent.children():
         with contextlib.suppress(psutil.NoSuchProcess, psutil.AccessDenied, FileNotFoundError):
             if process.pid in launcher_ids and process.children():

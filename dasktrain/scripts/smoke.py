@@ -22,7 +22,7 @@ class SmokeTest:
         self._tests_saving = trial.id == 0 and trial.nodes == 1
 
     def end_if_enough(self) -> None:
-        """Raise `StoppedForSmoke` to test the resume, or `Pruned` once all has been shown."""
+        """Raise `StoppedForSmoke` to test the resume, or `Pruned` once there are enough reports."""
         monitor, scores = self._monitor, self._monitor.scores
         if not scores or scores[-1].last:
             return

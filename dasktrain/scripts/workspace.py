@@ -22,7 +22,7 @@ class Workspace:
         self.files.restore()
 
     def matches(self, pattern: str) -> list[Path]:
-        """The trial's own files and folders that a path or a glob names."""
+        """The files and folders that match a path or a glob, except those shared between trials."""
         try:
             exact = self.folder / pattern
             found = [exact] if exact.exists() else list(self.folder.glob(pattern))
@@ -31,7 +31,7 @@ class Workspace:
         return list(filter(self.sandbox.is_own, found))
 
     def name_of(self, path: Path) -> str:
-        """The path from the trial's folder, of a file that the script has reached by any path."""
+        """`path`, with symlinked folders resolved, relative to the trial's working directory."""
         return os.path.relpath(self.sandbox.real_place(path.parent) / path.name, self.folder)
 
     def regex_for(self, patterns: Collection[str]) -> str | None:
@@ -41,7 +41,7 @@ class Workspace:
         return f"(?:{roots})/(?:{'|'.join(map(_portable, globs))})\\Z" if patterns else None
 
     def newest(self, pattern: str) -> Path | None:
-        """The most recently written match, for when the history of saves names none."""
+        """The most recently written file or folder that matches `pattern`, if any."""
         times = {}
         for path in self.matches(pattern):
             if files := files_at(path):
@@ -65,7 +65,7 @@ def _portable(glob: str) -> str:
 
 
 def files_at(path: Path) -> dict[Path, Stamp]:
-    """The file at `path`, or those within the folder there."""
+    """The size, mtime and inode of the file at `path`, or of each file in that folder."""
     try:
         status = path.stat()
     except FileNotFoundError:

@@ -102,7 +102,7 @@ class Guard:
 
 
 def install_as_the_parent_does() -> None:
-    """Install the guard that `Guard.pass_on` describes, unless its run is over."""
+    """Install a `Guard` in a child process, if its parent passed one on and the snapshot exists."""
     parts = os.environ.get(_VARIABLE, "").split("\n")
     if len(parts) == 3 and os.path.isdir(parts[0]):
         imports = StoredImports(parts[0], parts[1]).install()

@@ -32,13 +32,13 @@ LISTED = "l"
 WATCHED = "w"
 """inotify watches were added. The note's path is JSON that maps each watch to its file name."""
 GIT = "g"
-"""git was started, as loggers do, so reads of tracked files need not be the trial's."""
+"""git was started, as by a logger, so reads of tracked files may be git's and not the trial's."""
 DIRECT = "direct"
 
 DASKTRAIN = os.path.abspath(os.path.join(__file__, "../../..")) + "/"
 _TRAINER = (f"{DASKTRAIN}training/", f"{DASKTRAIN}data/")
 _WRAPPERS = ("<frozen ", f"{DASKTRAIN}isolation/patches/patching.py", f"{DASKTRAIN}scripts/hooks/")
-"""Code that only passes on its caller's reads, as the hooks on `open` and `argparse` do."""
+"""Files whose reads are attributed to their caller, such as the hooks on `open` and `argparse`."""
 STDLIB = os.path.dirname(os.__file__) + "/"
 _IMPORTERS = tuple(
     place + name for place in ("<frozen ", STDLIB) for name in ("importlib", "runpy", "pkgutil")

@@ -1,4 +1,4 @@
-"""What each Python process of a trial knows of its sandbox.
+"""Mapping sandbox paths to real paths, in each Python process of a trial.
 
 In a sandbox of symlinks, `OwnFolder` keeps the process from writing through them.
 """
@@ -59,7 +59,7 @@ def without_sandbox(text: str) -> str:
 
 
 def original_of(path: str) -> str | None:
-    """The real file that `path` shows, or `None` if the trial has a file of its own there."""
+    """The real file behind the sandbox path `path`, or `None` if the sandbox has its own copy."""
     root, top, upper, _ = _sandbox()
     real = realpath(path)
     original = without_sandbox(real)
@@ -74,7 +74,7 @@ class OwnFolder:
     def __init__(self, folder: str, original: str) -> None:
         self._first, self._original = folder, original.rstrip("/")
         self.folder = folder
-        """Where the folder is now. A rename leaves a symlink at its first path."""
+        """The mirror's current path. After a rename, its original path is a symlink to this."""
 
     def stands_in(self, name: str) -> bool:
         """Whether `name`, a path within the folder, is a link to the same name in the original."""
@@ -137,7 +137,7 @@ class OwnFolder:
             os.close(lock)
 
     def install(self) -> None:
-        """Replace the links to each path that this process changes. Paths as bytes are exempt."""
+        """Hook file writes so that they replace symlinks first. `bytes` paths bypass the hook."""
 
         def audit(event: str, arguments: tuple[Any, ...]) -> None:
             if event == "open":
@@ -172,7 +172,7 @@ class OwnFolder:
         return real
 
     def _open(self, opener: Any, file: Any, *more: Any, **options: Any) -> Any:
-        """`torch.save` opens its file in compiled code, which raises no audit event."""
+        """Unlink a symlink before `torch.save` writes to it, since that raises no audit event."""
         if path := _as_path(file):
             self.clear(path)
         return opener(file, *more, **options)

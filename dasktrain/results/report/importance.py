@@ -26,7 +26,7 @@ _STANDARD_ERRORS = 3
 """An effect is significant (`is_clear`) if it lies this many standard errors above chance."""
 
 Merit = tuple[int, int, float]
-"""A trial's sort key, lower being better: how it ended, minus its epochs if pruned, its cost."""
+"""A trial's sort key, lower being better: (status rank, -epochs if pruned, score to minimize)."""
 _FINISHED, _CUT_SHORT, _FAILED = range(3)
 
 
@@ -109,7 +109,7 @@ def _bins(key: str, domain: Domain, trials: Iterable[TrialState]) -> list[Hashab
 
 
 def _effects(bins: dict[str, list[Hashable]], ranks: list[float]) -> list[Effect]:
-    """Take out the strongest parameter's effect, then the strongest on what is left, and so on.
+    """Estimate the effects stepwise: fit the strongest parameter, and repeat on the residuals.
 
     A sampler narrows all parameters at once, so an irrelevant one correlates with a relevant one.
     Judged alone, it would get credit for the other's effect.
@@ -133,7 +133,7 @@ def _effects(bins: dict[str, list[Hashable]], ranks: list[float]) -> list[Effect
 class _Fit(NamedTuple):
     means: dict[Hashable, float]
     explained: float
-    """The sum of squares that the means explain, less what random bins would."""
+    """The between-bin sum of squares, minus the amount expected by chance."""
     is_clear: bool
 
 

@@ -1,4 +1,4 @@
-"""Which attempt ran where, and when."""
+"""The data of the report's timeline: when, and on which host and devices, each attempt ran."""
 
 from __future__ import annotations
 

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from dasktrain.core.cause import cause
 
 WHOLE_MESSAGES = 200
-"""This many distinct messages get `_MESSAGE_LENGTH` characters; later ones `_SHORT_LENGTH`."""
+"""The number of distinct messages cut to `_MESSAGE_LENGTH`. Later ones get `_SHORT_LENGTH`."""
 _MESSAGE_LENGTH = 20_000
 _SHORT_LENGTH = 300
 _NUMBER = re.compile(
@@ -31,7 +31,7 @@ def plain_hp(value: Any) -> float | str:
 
 
 def without_numbers(line: str) -> str:
-    """Text that is equal for causes that differ only in numbers, sizes or memory addresses."""
+    """Mask the numbers, sizes and addresses in an error line, so that similar errors are equal."""
     return _NUMBER.sub("0", line)
 
 

@@ -1,4 +1,4 @@
-"""Patching argument parsers, so that a script gets the boolean params that its record names.
+"""Patching argument parsers, so that a script parses its boolean params as the trial sets them.
 
 No one spelling turns an option off in every parser. Each parser that the script runs therefore gets
 these params (the *switches*) in its own spelling, and the parsed values are checked. The script
@@ -161,7 +161,7 @@ class _ParserHandover(Handover):
         return found
 
     def _set_wandb_defaults(self, parser: Any) -> None:
-        """Make the W&B params the parser's defaults, as scripts often read the namespace."""
+        """Set the W&B params as argparse defaults, as scripts often read `args`, not the config."""
         for name, value in (self.wandb or {}).items():
             for action in parser._actions:
                 if action.option_strings and action.dest == snake_case(name):

@@ -58,7 +58,7 @@ class Channel:
 
 
 def with_socket_path(folder: str, use: Callable[[str], None]) -> None:
-    """Call `use` with a path through the folder's descriptor, as it may have at most 107 bytes."""
+    """Call `use` with a short `/proc/self/fd` path to the socket, to fit the 107-byte limit."""
     descriptor = os.open(os.fsencode(folder), os.O_PATH)
     try:
         use(f"/proc/self/fd/{descriptor}/{SOCKET}")

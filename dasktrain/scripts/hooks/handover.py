@@ -1,4 +1,4 @@
-"""The params that the hooks hand over to a script, and the notes on whether it took them."""
+"""Passing a trial's params to its script, and recording whether the script has read them."""
 
 from __future__ import annotations
 
@@ -17,9 +17,9 @@ VARIABLE = "DASKTRAIN_PARAMS"
 """The environment variable that names the JSON file with a `Handover`'s fields."""
 
 TAKEN = "t"
-"""The kind of note that names a param for which a parser has an option."""
+"""The note kind for a param that one of the script's parsers has an option for."""
 ABBREVIATED = "a"
-"""The kind of note that names a param, and the longer option that argparse would take it for."""
+"""The note kind for a param that argparse would parse as an abbreviation of a longer option."""
 REFUSED = "r"
 FACT = "f"
 """The kind of note whose text is `BEGAN`, `PARSED`, `READ_CONFIG` or `READ_WANDB`."""
@@ -78,7 +78,7 @@ class Handover:
         wrap(wandb, "init", init)
 
     def _lock_wandb(self, config: Any, defaults: dict[str, Any]) -> None:
-        """Lock the params, since a disabled run lets a script overwrite them or lose defaults."""
+        """Lock the params in `wandb.config`, or disabled mode allows edits and loses defaults."""
         import copy
 
         if not hasattr(config, "merge_locked"):

@@ -10,7 +10,7 @@ from . import arguments, launchers
 OTHER_RANKS = "DASKTRAIN_COMMAND"
 """The environment variable that names the pipe for the output of ranks other than 0."""
 SETTINGS = "DASKTRAIN_SCRIPT"
-"""The environment variable that says, as JSON, what to watch. Only a trial's first node has it."""
+"""The environment variable with the hooks' settings as JSON, set only on a trial's first node."""
 
 
 def install() -> None:

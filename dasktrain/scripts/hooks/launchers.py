@@ -23,17 +23,17 @@ NOTES = "DASKTRAIN_RANK_NOTES"
 GPUS = "DASKTRAIN_GPUS"
 """The environment variable that lists the trial's GPUs, even if `CUDA_VISIBLE_DEVICES` changes."""
 RANK_IS_THE_NODES = "DASKTRAIN_RANK_IS_THE_NODES"
-"""The variable that is set while `RANK` only numbers the trial's nodes, as no launcher has run."""
+"""The environment variable set while `RANK` is the node's rank, before any launcher runs."""
 
 LAUNCHER = "l"
-"""The note of a launcher. Its number is 1 while it waits for its ranks, and 0 afterwards."""
+"""The note kind for a launcher. Its number is 1 while it waits for its ranks, and then 0."""
 RANK = "r"
 FAILED = "f"
-"""The note of a failed process. Its number is the exit status, which is negative for a signal."""
+"""The note kind for a failed process. Its number is the exit status, negative for a signal."""
 SENT = "s"
-"""The note of a process that its launcher has signalled. Its number is the signal."""
+"""The note kind for a process that its launcher has signalled. Its number is the signal."""
 STOPPED = "t"
-"""The note of a process that the runner sends SIGTERM, to stop the command."""
+"""The note kind for a process to which the runner sends SIGTERM, to stop the command."""
 
 _MASK = "CUDA_VISIBLE_DEVICES"
 _SIGTERM = 15
@@ -123,7 +123,7 @@ def _waitpid(waitpid: Any, pid: int, options: int) -> Any:
 
 
 def _kill(kill: Any, pid: int, number: int) -> None:
-    """Wrap `os.kill`, so that in a stop a rank gets one SIGTERM and its full `grace` to save."""
+    """Wrap `os.kill`, so a stopped trial's ranks get one SIGTERM and all of `grace` to save."""
     own = os.getpid()
     if number and pid != own and (stopped := _stopped()):
         if _launcher == own:
@@ -198,7 +198,7 @@ def _patch_spawn(module: Any) -> None:
 
 
 def _stop_launching() -> None:
-    """End the launcher role, and deliver a withheld SIGTERM so a stop is not taken for success."""
+    """Unmark this process as a launcher. In a stopped trial, SIGTERM it so it won't exit 0."""
     global _launcher
     _launcher = 0
     _note(LAUNCHER, os.getpid(), 0)
@@ -210,7 +210,7 @@ def _stop_launching() -> None:
 
 
 def _patch_lightning_environment(module: Any) -> None:
-    """Lightning takes any `LOCAL_RANK` to mean that the node's other ranks have been started."""
+    """Make Lightning start its own ranks, which it would skip since dasktrain sets `LOCAL_RANK`."""
     original = module.LightningEnvironment.creates_processes_externally
     module.LightningEnvironment.creates_processes_externally = property(
         lambda self: RANK_IS_THE_NODES not in os.environ and original.fget(self)
@@ -248,7 +248,7 @@ def _nodes() -> int:
 
 
 def _port() -> int:
-    """The port that the trial's nodes have agreed on, or on one node a new one for each launch."""
+    """The rendezvous port: the agreed one for a multi-node trial, or else a free one."""
     if _nodes() > 1:
         return int(os.environ["PET_MASTER_PORT"])
     import socket
@@ -273,7 +273,7 @@ def _patch_accelerate(module: Any) -> None:
     """Make accelerate use the trial's GPUs, nodes and port, whatever its saved config says."""
 
     def prepare_one(prepare: Any, args: Any) -> Any:
-        """Override `args`, which has the options of the command line and of the saved config."""
+        """Overwrite the GPU ids, address and port in accelerate's `args` with the trial's."""
         _become_launcher()
         if args.num_machines not in (1, _nodes()):
             _refuse(
@@ -322,13 +322,13 @@ def _patch_deepspeed(module: Any) -> None:
         return args
 
     def encode(original: Any, slots: dict[str, list[Any]]) -> Any:
-        """Pass the trial's GPU ids as the slots, which become `CUDA_VISIBLE_DEVICES`."""
+        """Replace deepspeed's GPU ids, which become `CUDA_VISIBLE_DEVICES`, with the trial's."""
         for each in slots.values():
             _need_gpus("deepspeed", len(each), "--num_gpus")
         return original({host: _gpus()[: len(each)] for host, each in slots.items()})
 
     def main(original: Any, *arguments: Any, **options: Any) -> None:
-        """Exit with 1 if deepspeed's second stage is killed, where deepspeed would exit with 0."""
+        """Exit with 1 if `deepspeed.launcher.launch` is killed. deepspeed would exit with 0."""
         earlier = len(read_notes(_notes, FAILED))
         original(*arguments, **options)
         launchers = dict(read_notes(_notes, LAUNCHER))

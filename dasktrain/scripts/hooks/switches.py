@@ -19,7 +19,7 @@ UNSET: Any = object()
 
 
 class Option:
-    """One spelling of an option. A flag stores `const`; any other has `convert` for its value."""
+    """A parser's option string. A flag stores `const`; other options `convert` their value."""
 
     def __init__(
         self,
@@ -61,7 +61,7 @@ def place_of(words: list[str], name: str, wanted: bool) -> slice | None:
 
 
 def setting_for(options: list[Option], name: str, wanted: bool, given: list[str]) -> Setting | None:
-    """How to set a boolean param, now passed as `given`.
+    """The arguments that set the boolean option `name` to `wanted`, replacing those in `given`.
 
     `None` if the parser has no such option.
     """
@@ -94,7 +94,7 @@ def _by_value(option: Option, wanted: bool, given: list[str]) -> Setting:
     default = option.default
 
     def meaning(value: Any) -> bool:
-        """A value's truth. With a bool default, the script would take the text "false" as true."""
+        """Whether the script takes `value` as true. With a bool default, "false" is truthy."""
         is_spelled = isinstance(value, str) and not isinstance(default, bool)
         return _MEANINGS.get(value, bool(value)) if is_spelled else bool(value)
 

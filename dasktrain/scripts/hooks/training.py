@@ -19,7 +19,7 @@ _HAS_OWN_LOCALS = 1  # inspect.CO_OPTIMIZED
 
 
 def watch_training(channel: Channel) -> None:
-    """Report optimizer steps and loaded weights, which show which score a saved model has."""
+    """Tell the runner of optimizer steps and weight loads, so it can match saves to scores."""
 
     def load(original: Any, *arguments: Any, **keywords: Any) -> Any:
         channel.tell("loads")
@@ -61,7 +61,7 @@ def _watch_optimizers(channel: Channel, module: Any) -> None:
 
 
 def holds_other_weights(saved: Any) -> bool:
-    """Whether the last weight matrix of the state dicts in `saved` equals no live parameter."""
+    """Whether `saved` holds weights other than the live model's, judging by its last matrix."""
     import gc
 
     if not isinstance(saved, dict):

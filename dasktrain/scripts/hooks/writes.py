@@ -51,7 +51,7 @@ def watch_saves(channel: Channel, pattern: str) -> None:
         when_imported(module, lambda imported: wrap(imported, name, announced))
 
     def save(original: Any, obj: Any, f: Any, *arguments: Any, **keywords: Any) -> Any:
-        """Report `torch.save` of a copy of earlier weights as if the script had loaded them."""
+        """Wrap `torch.save`. Saving weights other than the live model's is reported as a load."""
         if len(compared) < _COMPARED_FILES and matches(f) and os.fspath(f) not in compared:
             compared.add(os.fspath(f))
             if holds_other_weights(obj):

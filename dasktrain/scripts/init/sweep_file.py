@@ -35,7 +35,7 @@ _STYLES = {
     "${args_append_hydra}": ("hydra", "+{}="),
     "${args_override_hydra}": ("hydra", "++{}="),
 }
-"""For each W&B macro: the value of `command.args`, and what an agent writes before a value."""
+"""For each W&B command macro: its `command.args` style, and the prefix of each argument's value."""
 _RANGES = (
     *("uniform", "int_uniform", "q_uniform", "log_uniform", "log_uniform_values"),
     *("inv_log_uniform", "inv_log_uniform_values", "q_log_uniform", "q_log_uniform_values"),
@@ -162,7 +162,7 @@ class _Sweep:
         yield from ("command:", f"  run: {_flow(line)}", f"  args: {style}")
 
     def _needs_wandb(self, words: list[str]) -> bool:
-        """Whether the script relies on `wandb.config`, which an agent sets besides arguments."""
+        """Whether the script needs `wandb.config`, since its parser lacks some swept parameters."""
         scripts = (self._project / word for word in words if word.endswith(".py"))
         facts = next((facts_of(each) for each in scripts if each.is_file()), ScriptFacts())
         names = {name.partition(".")[0] for name in self._domains}
@@ -170,7 +170,7 @@ class _Sweep:
         return facts.reads_wandb_config and not is_parsed
 
     def _arguments(self, macro: str, following: list[str]) -> list[str]:
-        """Placeholders for what `args` would not write as the agent does, such as a list."""
+        """Placeholders for the params, such as lists, that `args` formats unlike a W&B agent."""
         style, before = _STYLES[macro]
         for domain in self._domains.values() if style != "hydra" else ():
             if None in domain.get("choice", ()):  # the agent writes Python's word for it
@@ -196,7 +196,7 @@ class _Sweep:
         return any(isinstance(v, list | dict) for v in self._domains[name].get("choice", ()))
 
     def _space(self) -> Iterator[str]:
-        """The `params` and `space` lines.
+        """Yield the pipeline's YAML lines for `params` (the constants) and `space` (the rest).
 
         A null stays in `space`, as in `params` it unsets a key.
         """

@@ -17,12 +17,12 @@ from dasktrain.scripts.saving.saves import Save, Saves
 from dasktrain.scripts.scores.reports import Reports
 
 _FREE_WAIT_SECONDS, _SHARE_OF_WAITING = 2.0, 0.05
-"""The total wait that uploads may cost a script: these seconds, plus this share of its runtime."""
+"""The most time a script may be blocked on uploads: these seconds, plus this share of runtime."""
 
 
 @dataclasses.dataclass(eq=False)
 class Checkpointer:
-    """Commits a script's saves to the master, each with the history up to its report."""
+    """Uploads a script's checkpoints to the master, each with the reports that it covers."""
 
     trial: RunningTrial
     stored: History
@@ -42,7 +42,7 @@ class Checkpointer:
         self._is_at_rest = True
 
     def reports_in(self, save: Save) -> int | None:
-        """How many reports a checkpoint holds, once known. `resume_fault` checks the answer."""
+        """Infer how many reports `save` covers, or `None`. `resume_fault` verifies it later."""
         scores, phase, after = self._scores, self.reports.phase, save.after
         if save.during:
             return after + 1 if save.during == 1 else None
@@ -57,7 +57,7 @@ class Checkpointer:
         return after if 0 < save.phase < phase else None
 
     def _leads(self, save: Save) -> bool | None:
-        """Whether the script saves such files before their report, judged by its first epoch."""
+        """Whether the script writes this kind of save before it reports, judging by epoch one."""
         assert self.checkpoints is not None
         saves, scores = self.checkpoints.all, self._scores
         alike = (each for each in saves if each.sizes.keys() & save.sizes.keys())
@@ -69,7 +69,7 @@ class Checkpointer:
         return places[0] == 0 or (places[0] == length - 1 and length not in places)
 
     def take(self, is_boundary: bool, *, may_wait: bool) -> bool:
-        """Commit the last save if it is ready. Returns whether its report has no more to save."""
+        """Upload the last save if it is ready. Returns whether its epoch has no more saves due."""
         saves = self.checkpoints
         if not (saves and saves.changed_at and saves.is_sealed):
             return False
@@ -90,7 +90,7 @@ class Checkpointer:
         return is_closed or (is_usual and (owed is False or (has_no_habit and count > 1)))
 
     def _is_owed(self, save: Save) -> bool | None:
-        """Whether a save or a metric of the last report is still to come. `None` if unknown."""
+        """Whether the last report still awaits a file or a metric. `None` if unknown."""
         assert self.checkpoints is not None
         last, previous = self._scores[-1], self._scores[-2:][0]
         before = (s for s in self.checkpoints.all[-3:] if s.after == save.after and s is not save)
@@ -123,7 +123,7 @@ class Checkpointer:
         return True
 
     def _models_up_to(self, count: int, checkpoint: Save) -> list[Save] | None:
-        """The model's saves that a checkpoint holds, or `None` if that is not known."""
+        """The model saves to include in a checkpoint of `count` reports, or `None` if unknown."""
         if not (self.models and self.models.is_paired):
             return []
         saves = self.models.saves.all
@@ -157,7 +157,7 @@ class Checkpointer:
         self.saved_reports = len(history.scores)
 
     def _is_uploaded(self, may_wait: bool) -> bool:
-        """Whether the last upload is over, after any wait. The folder must not change before."""
+        """Wait as allowed, and return whether the upload is done, so the folder may change."""
         if self._upload is None:
             return True
         start = time.monotonic()

@@ -59,14 +59,14 @@ def read_history(folder: Path) -> History:
 
 
 def dump_outcome(outcome: Outcome) -> dict[str, Any]:
-    """An outcome in its stored form, which has `paused` where `Outcome` has `reason`."""
+    """Convert an `Outcome` to its stored dict, in which a bool `paused` replaces `reason`."""
     fields = dataclasses.asdict(outcome)
     fields["paused"] = fields.pop("reason") == "paused"
     return fields
 
 
 def load_outcome(stored: dict[str, Any]) -> Outcome:
-    """The outcome of a script that ran to its end, and so was never stored as paused."""
+    """Rebuild an `Outcome` from its stored dict. `paused` is ignored, as the script finished."""
     return Outcome(**{name: value for name, value in stored.items() if name != "paused"})
 
 

@@ -1,4 +1,4 @@
-"""A script's models: copies of those that it replaces, and the one that its trial keeps."""
+"""Backing up the models that a script overwrites, and choosing the one that its trial keeps."""
 
 from __future__ import annotations
 
@@ -39,7 +39,7 @@ class Models:
         self.on_disk = stored.model_on_disk
         """The number of the save that the script's own files currently hold."""
         self._began = self._unsaved_at = time.monotonic()
-        """`_unsaved_at` is when the script was last seen to have saved no model yet."""
+        """The attempt's start time, and the time of the last scan that found no saved model."""
         self._counts_at_the_save: Counter[str] = Counter()
         disk.remove(store)
         store.mkdir()
@@ -78,7 +78,7 @@ class Models:
             disk.remove(self._store / name)
 
     def add_to_checkpoint(self, scores: Sequence[Scored], saves: Sequence[Save]) -> None:
-        """Link earlier models into the checkpoint, which has the script's own files already."""
+        """Hard-link into the checkpoint the overwritten models that may still be chosen."""
         names = set(map(str, self._worth_keeping(scores, saves) - {self.on_disk}))
         for name in set(names_in(self._earlier)) - names:
             disk.remove(self._earlier / name)
@@ -91,7 +91,7 @@ class Models:
         return {saves[index].number for index in found}
 
     def is_owed(self) -> bool | None:
-        """Whether a model for the last report is still to come. `None` if unknown."""
+        """Whether the script has yet to save the model of its last report. `None` if unknown."""
         scores, saves = self._reports.scores, self.saves.with_weights
         count = len(scores)
         if not saves:
@@ -110,7 +110,7 @@ class Models:
     # Once the script has finished
 
     def keep_the_scored(self) -> Scored | Doubt:
-        """Make a save the trial's model, and return the report that scored it."""
+        """Keep the save chosen by the step's `score` rule. Returns its report, or a `Doubt`."""
         kept = self._choose()
         if isinstance(kept, Doubt):
             return kept

@@ -78,7 +78,7 @@ def _fault_at(scores: Sequence[Scored], index: int) -> Fault | None:
 
 class _Rhythm(NamedTuple):
     strides: list[float]
-    """The increments of a counter within attempts."""
+    """The increments of a counter, such as the epoch, not counting those across a resume."""
     length: int
     """The number of reports for which the counter keeps one value."""
 
@@ -99,7 +99,7 @@ def _rhythm(scores: Sequence[Scored], name: str) -> _Rhythm:
 
 
 def _run_before(scores: Sequence[Scored], index: int, name: str, usual: int) -> int:
-    """How many reports share the counter of the one before `index`. `usual` if more may come."""
+    """Count the reports with report `index - 1`'s value of `name`, or `usual` if more may come."""
     count = scores[index - 1].counters[name]
     if scores[-1].counters.get(name) == count or not scores[index - 1].epoch:
         return usual

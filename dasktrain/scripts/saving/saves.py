@@ -22,7 +22,7 @@ from dasktrain.spec.globs import match_of
 _LOG = re.compile(r"\.(out|csv|tsv|jsonl|wandb)$|tfevents|(^|[_.-])(logs?|stdout|stderr)([_.-]|$)")
 _LEAST_SHARE_OF_SIZE = 0.75
 _TICK_SECONDS = 0.011
-"""File times move in steps of up to 10 ms, so an earlier rewrite might look like no change."""
+"""The wait before a file is rewritten, so that its mtime (in steps of up to 10 ms) changes."""
 
 OpenFiles = Callable[[Collection[Path]], list[str]]
 """A function that returns those of the given files that the script has open for writing."""
@@ -68,7 +68,7 @@ class Saves:
         return _kind_of(save.match) not in save.sizes
 
     def _scan(self) -> dict[str, Stamp]:
-        """The stamps of the matching files, without logs in a folder, which are always open."""
+        """The size, mtime and inode of each matching file, except logs, which are always open."""
         folder, found = self.workspace.folder, {}
         for match in self.workspace.matches(self.pattern):
             for path, stamp in files_at(match).items():
@@ -87,7 +87,7 @@ class Saves:
         return {name: stamp for name, stamp in self._stamps.items() if before.get(name) != stamp}
 
     def record(self, changes: dict[str, Stamp], place: Saved) -> None:
-        """Add the changes to the last save, or begin another with them."""
+        """Add the changed files to the last save, or start a new save with them."""
         newest = max(changes, key=lambda name: (changes[name][1], len(name), name))
         match = match_of(newest, self.pattern) or newest
         if not self._continues(changes, place, match):
@@ -141,7 +141,7 @@ class Saves:
         return self._scan().items() <= self._stamps.items()
 
     def looks_complete(self) -> bool:
-        """Whether the last save is about as large as the one before, or is a first, named file."""
+        """Whether the last save is nearly the size of the one before, or a first, exact match."""
         last, usual = self.all[-1], [each for each in self.with_weights if each is not self.all[-1]]
         if not usual:
             return not self._is_folder(last) and Path(last.match).name == Path(self.pattern).name

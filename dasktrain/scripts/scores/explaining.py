@@ -1,4 +1,4 @@
-"""Telling the user what was looked for in a command's output and files, and what was there."""
+"""Error messages for a command that failed, or whose score or saved files were not found."""
 
 from __future__ import annotations
 
@@ -38,7 +38,7 @@ def missing_save(work: CommandWork, key: str, folder: Path) -> str:
 def search(
     work: CommandWork, reports: Reports, source: MetricsFile | LineReader, output: Output
 ) -> str | None:
-    """The message for an objective that never came. Summaries show only its last line."""
+    """The error message for an objective that was never reported. Summaries show its last line."""
     sources, logger = reports.habits.sources, work.keys.get("logger")
     name = next((name for name in reports.objectives if name not in sources), None)
     if name is None:

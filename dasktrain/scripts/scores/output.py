@@ -59,7 +59,7 @@ def _shortened(line: str) -> str:
 
 
 def rank_status_in(line: str) -> int | None:
-    """The exit status of the failed rank, if `line` is where torchrun gives up."""
+    """The exit status of the failed rank, if `line` is torchrun's failure message."""
     failure = _TORCHRUN_FAILURE.search(line)
     return int(failure[1]) if failure else None
 
@@ -70,10 +70,10 @@ class Output:
         self._reader = reader
         self._last_lines: deque[str] = deque(maxlen=_SHOWN_LINES)
         self.rank_status: int | None = None
-        """The exit status of the rank that made torchrun give up."""
+        """The exit status of the failed rank, as torchrun's failure message gives it."""
 
     def read(self, *, is_over: bool = False) -> list[Values]:
-        """The values of each new line."""
+        """Log the new output lines, and return the metrics parsed from each of rank 0's."""
         found = []
         for pipe in (self.other_ranks, self.main):
             for raw in pipe.lines(is_over=is_over):

@@ -31,9 +31,9 @@ class Habits:
     """What has been learned of how a script prints or logs its metrics. Checkpoints store it."""
 
     source: str | None = None
-    """The source that first gave the first objective."""
+    """Where the first objective was first read: a key of `SOURCES`, such as `output` or `wandb`."""
     sources: dict[str, str] = field(default_factory=dict)
-    """The source of each metric."""
+    """The key in `SOURCES` from which each metric is read, by metric name."""
     latest: dict[str, float] = field(default_factory=dict)
     """The latest values of the metrics that the script gives before the objective."""
     trailing: list[str] = field(default_factory=list)
@@ -41,15 +41,15 @@ class Habits:
     undecided: dict[str, float] = field(default_factory=dict)
     """New metrics since the last report. They join that report, unless the script ends first."""
     kinds: dict[str, str] = field(default_factory=dict)
-    """The kinds of line or call that have given the last report's score, each with its text."""
+    """The text of each line that gave the last score, keyed by its kind (source and wording)."""
     echoes: list[str] = field(default_factory=list)
-    """The kinds of line or call that have only repeated a score from another kind."""
+    """The kinds of line (see `kinds`) that have given the same score as another kind."""
     clash: list[str] = field(default_factory=list)
-    """A kind of line, its text, and the text of another line that gave a conflicting score."""
+    """Two lines with conflicting scores, if any: [the usual kind, its text, the other's text]."""
     offset: int = 0
     """1 if the script counts its epochs from 0."""
     is_counting: bool = False
-    """True if reports are counted, since the script's epochs were fractions or out of range."""
+    """Whether reports are numbered 1, 2, ..., as the script's epochs are fractional or invalid."""
 
 
 @dataclass(eq=False)
@@ -64,16 +64,16 @@ class Reports:
         self._objective = next(iter(self.objectives), None)
         self.attempt = self.scores[-1].attempt + 1 if self.scores else 0
         self.later: dict[str, float] = {}
-        """The values since the last report that are no part of it."""
+        """The metrics read since the last report that do not belong to it."""
         self.counts: Counter[str] = Counter()
         """How often each metric has been read."""
         self.repeats = 0
-        """How often the script has scored the checkpoint that it resumed from."""
+        """How often the resumed script has repeated the score of its checkpoint."""
         self.has_optimizer = self.has_loaded = False
-        """`has_loaded` is true if weights were loaded since the last report or optimizer step."""
+        """Whether an optimizer exists; whether weights were loaded since the last report/step."""
         self.loads_between_reports = self.has_scored_a_load = False
         self._first_phase, self._banner = self.phase, dict[str, float]()
-        """What the script printed before its first optimizer step, such as a model's summary."""
+        """The initial `phase`, and numbers printed before training, as in a model summary."""
         self._heading: float | None = None
         """The last epoch that a line without the objective has named."""
         self._held: Values | None = None
@@ -110,7 +110,6 @@ class Reports:
 
     @property
     def _has_reported(self) -> bool:
-        """Whether the script has made a report in this attempt."""
         return bool(self.scores) and self.scores[-1].attempt == self.attempt
 
     def _makes_a_report(self, values: Values) -> bool:
@@ -162,7 +161,7 @@ class Reports:
         return _is_same_score(values.metrics[name], score.metrics.get(name, math.inf))
 
     def _is_echo(self, values: Values, kind: str) -> bool:
-        """Whether the line only repeats a score: from another rank, a logger, or a remark."""
+        """Whether the line only repeats an earlier score, as another rank or a logger may."""
         if not self.scores:
             return False
         last, movement = self.scores[-1], self._movement(values)
@@ -190,7 +189,7 @@ class Reports:
             self._take_others(replace(values, metrics=others), is_of_last=True)
 
     def _is_another_metric(self, values: Values, kind: str) -> bool:
-        """Whether the line has the objective's name, and means something else.
+        """Whether the line uses the objective's name for another metric, such as a test score.
 
         Raises if two kinds of line alternate, since either may be the intended one.
         """

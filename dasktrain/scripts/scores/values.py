@@ -58,16 +58,16 @@ class Values:
     step: float | None = None
     source: str = "output"
     text: str = ""
-    """The line, if it gives the first objective."""
+    """The text of the printed line, if it contains the first objective."""
     wording: str = ""
-    """The words before the first objective, which tell two kinds of line apart."""
+    """The words before the first objective in the line, which identify the print statement."""
     is_bar: bool = False
     """True for a progress bar, which shows a score long after it was computed."""
     may_change: bool = False
     loop: int | None = None
     """The counter of the script's outermost loop."""
     phase: int | None = None
-    """The `Scored.phase` in which a progress bar first showed this score."""
+    """The training phase (`Scored.phase`) in which a progress bar first showed this score."""
 
 
 def number_in(value: Any) -> float | None:
@@ -114,7 +114,7 @@ class LineReader:
         self.reads_usual_forms = not (patterns and set(objectives) <= patterns.keys())
         self._first = next(iter(objectives), "")
         self.ambiguous: set[str] = set()
-        """The objectives that one line has given with several values, none of which is read."""
+        """The objectives that were skipped because a single line had several values for them."""
         # An objective is found even if its name is no single word.
         known = "".join(
             f"{re.escape(name)}|" for name in objectives if not re.fullmatch(_NAME, name)

@@ -14,7 +14,7 @@ MAX_SUBTRIALS = 1000
 
 
 def example_problems(plan: StepPlan, example: Example) -> Problems:
-    """Conflicts between a step's keys and a valid trial that has or inherits several models."""
+    """Yield the step's keys that cannot work with the folds, seeds or ensemble of `example`."""
     yield from _subtrial_problems(plan, example.work)
     export, parent = plan.step.export, example.parent
     if export and export.format == "module" and example.has_members:

@@ -75,7 +75,7 @@ class Freezer:
 
 
 def _is_argument(path: KeyPath) -> bool:
-    """Whether the value at `path` is passed to the user's code unchanged.
+    """Whether the value at `path` is an argument for the user's code, such as one in `params`.
 
     A callable is refused there, since the user's code would get its name instead of the object.
     """

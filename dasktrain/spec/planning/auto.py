@@ -67,7 +67,7 @@ def describe_settled(choice: Settled) -> str:
 
 
 def best_rungs(works: Sequence[Work]) -> dict[str, Any]:
-    """ASHA's rung arguments: from the trials' epochs if known in advance, or else adaptive."""
+    """The ASHA arguments for `pruner: auto`. Rungs are adaptive if the epoch count is unknown."""
     if any(work.epochs is None for work in works):
         return {"adaptive": True}
     epochs = min(1 if work.may_end_early else work.epochs or 1 for work in works)

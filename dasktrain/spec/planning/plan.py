@@ -50,17 +50,17 @@ class Example:
 
     desc: dict[str, Any]
     unit: int | None = None
-    """The index of the step's unit that the desc was made for."""
+    """The index, in the step's `units`, of the unit that this example represents."""
     space_key: str | None = None
-    """The key of the search space whose value the desc was made to try."""
+    """The search space key whose value this example tests, if any."""
     parent_step: str | None = None
     """The name of the step from which the example inherits its settings."""
     parent: Example | None = None
     """The parent step's example from which this example inherits, if any."""
     subtrials: Subtrials = field(default_factory=Subtrials)
-    """The subtrials that such a trial runs as. If there are any, `desc` is that of the first."""
+    """The example's subtrials (folds and seeds). If it has any, `desc` is the first one's."""
     trained_as: Subtrials = field(default_factory=Subtrials)
-    """The subtrials in which the trial's models were trained: the parent's, for an evaluation."""
+    """The subtrials that trained the example's models. An evaluate step has its parent's."""
     is_ensemble: bool = False
 
     @property
@@ -125,7 +125,7 @@ class StepPlan:
 
     @cached_property
     def rungs(self) -> AshaSettings:
-        """The ASHA settings that say where trials pause, or the defaults with another pruner."""
+        """The step's ASHA settings, which define the rungs. Defaults if the pruner is not ASHA."""
         pruner = self.step.pruner
         return AshaSettings(**(pruner.arguments if pruner and pruner.type == "asha" else {}))
 
@@ -302,7 +302,7 @@ class StepPlan:
 
     @cached_property
     def distinct_code(self) -> list[Work]:
-        """One example's work for each distinct set of user code that the step's trials can run."""
+        """One `Work` for each distinct set of user code that the step's trials can run."""
         return list({(work.kind, *work.code): work for work in self.works}.values())
 
     def _all_examples(self) -> Iterator[Example]:

@@ -9,7 +9,7 @@ from pydantic import Field
 from dasktrain.spec.schema.settings import Count, Settings
 
 MOST_EPOCHS_OF_A_SHORT_TRIAL = 64
-"""With `pruner: auto`, trials of up to this many epochs (or reports) are judged from the first."""
+"""The most epochs (or reports) a trial may have for `pruner: auto` to prune from epoch 1."""
 
 
 class NoArguments(Settings):

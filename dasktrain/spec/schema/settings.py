@@ -37,7 +37,7 @@ def refuse(problem: str, *below: str | int) -> PydanticCustomError:
 
 
 def must_be(wanted: str, accepts: Callable[[Any], object]) -> BeforeValidator:
-    """A validator with one message for any bad value, where pydantic has one per union member."""
+    """A validator with one "must be ..." error, instead of pydantic's one per union member."""
 
     def check(value: Any) -> Any:
         if not accepts(value):

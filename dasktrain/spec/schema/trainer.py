@@ -200,7 +200,7 @@ class Trainer(Settings):
         return self.loader_of(split).batch_size or self.batch_size
 
     def loader_of(self, split: str) -> Loader:
-        """The loader arguments of `split`: its own, over those given for every split.
+        """The `DataLoader` arguments for `split`. Its own settings override the shared ones.
 
         Only `train` inherits `shuffle`, `drop_last` and `sampler`.
         """

@@ -176,7 +176,7 @@ class Work(ABC):
 
     @property
     def data_split(self) -> tuple[object, ...] | None:
-        """The data's source, then each setting that splits it. `None` if user code splits it."""
+        """The data source and the settings that define its splits. `None` if user code splits."""
         return None
 
     @property

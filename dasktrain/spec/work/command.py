@@ -140,7 +140,7 @@ class CommandWork(Work):
 
     @property
     def unnamed_params(self) -> dict[str, Any]:
-        """The params that no placeholder in `run` or `config` passes."""
+        """The params that are not used by a `{params...}` placeholder in `run` or `config`."""
         named = [*self._placeholders("run"), *placeholders_in(self.keys.get("config", ""))]
         passed = {
             name
