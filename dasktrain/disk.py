@@ -130,7 +130,7 @@ def stamp_of(status: os.stat_result) -> tuple[int, ...]:
 
 
 def set_time_and_mode(path: Path, mtime_ns: int, *, executable: bool) -> None:
-    """Give a copy the time and the mode of its original. Scripts find their newest file by time."""
+    """Set a file's mtime and executable bit. Scripts find their newest file by its mtime."""
     with contextlib.suppress(PermissionError):  # a file system that stores neither
         os.utime(path, ns=(mtime_ns, mtime_ns))
         if executable:
@@ -138,7 +138,7 @@ def set_time_and_mode(path: Path, mtime_ns: int, *, executable: bool) -> None:
 
 
 def audience(mode: int, needed: int = stat.S_IROTH) -> int:
-    """The permission bits of those to whom `mode` grants `needed`: all, the group or the owner."""
+    """0o777, 0o770 or 0o700, by whether `mode` grants `needed` to others, the group or neither."""
     return 0o777 if mode & needed else 0o770 if mode & needed << 3 else 0o700
 
 
@@ -160,7 +160,7 @@ def restrict_like(copy: Path, source: Path, folders: Iterable[Path] = ()) -> Non
 
 
 def folders_only_above(source: Path, copy: Path) -> list[Path]:
-    """The ancestors of `source` whose permissions do not protect `copy` too."""
+    """The ancestors of `source` that are not ancestors of `copy`, and so do not protect it."""
     return list(set(source.resolve().parents) - set(copy.resolve().parents))
 
 
@@ -288,7 +288,7 @@ def sha256_of(path: Path) -> str:
 
 
 def sha256_within(hashes: Mapping[str, str], name: str) -> str:
-    """What `sha256_of` gives for the file or folder `name`, from the hashes of files by path."""
+    """The `sha256_of` the file or folder `name`, computed from `hashes` of files by path."""
     if name in hashes:
         return hashes[name]
     inner = (path for path in hashes if path.startswith(f"{name}/"))
@@ -312,7 +312,7 @@ def _folders(top: str) -> Iterator[tuple[str, list[str]]]:
 
 
 def bytes_in(folder: Path) -> int:
-    """The space that removing `folder` would free, so no link or hard link counts."""
+    """The space that removing `folder` would free. Files with other hard links do not count."""
     total = 0
     for parent, names in _folders(os.fspath(folder)):
         for name in names:

@@ -73,7 +73,7 @@ class EarlyEnd(BaseException):
 
 
 class Pruned(EarlyEnd):
-    """The pruner has ended the trial for good, or `--smoke` has seen enough of it."""
+    """The trial was ended for good by the pruner, or by `--smoke` after its first few reports."""
 
     reason = "pruned"
 

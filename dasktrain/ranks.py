@@ -88,7 +88,7 @@ class Rank:
         return self.group.gang.node_rank * self.group.processes + self.local
 
     def call(self, method: str, *arguments: object, **keywords: object) -> Any:
-        """Call a method of the object that `run_ranks` serves, and raise its `EarlyEnd` here."""
+        """Call a method of the runner's object in `run_ranks`. An `EarlyEnd` is re-raised here."""
         with self._calling:
             _send(self.connection, "call", method, arguments, keywords)
             result = pickle.loads(self.connection.recv_bytes())
@@ -97,7 +97,7 @@ class Rank:
         return result
 
     def listen(self) -> None:
-        """Listen for the stop signal, and have the runner do so and pass it on to this rank."""
+        """Handle SIGTERM as a request to stop, and have the runner forward its own to this rank."""
         if stop_signal.listen():
             self.call("listen")
 

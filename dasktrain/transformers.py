@@ -73,10 +73,10 @@ class TrialCallback(TrainerCallback):
         self._is_save_deferred = False
         self._is_stopping = False
         self._was_over = False
-        """Whether the trial's checkpoint was saved after the last step, or an early stop."""
+        """Whether the trial's checkpoint was saved after training had ended or stopped early."""
 
     def _train(self, trainer: Trainer, train: Callable[..., Any], start: Any) -> Any:
-        """Call `train` from the trial's checkpoint, or else from the user's one, `start`."""
+        """Call `train`, resuming from the trial's checkpoint, or else from the user's `start`."""
         arguments, trial, self._trainer = trainer.args, self._trial, trainer
         if trial.world_size > 1 and any(getattr(trainer, each, False) for each in _SHARDED):
             raise TrialError(_SHARDS_MESSAGE)
@@ -252,7 +252,7 @@ class TrialCallback(TrainerCallback):
 
 
 def _stateful(callbacks: list[Any]) -> dict[str, object]:
-    """The user's callbacks, and those of the library that have a state, as early stopping does."""
+    """The callbacks to checkpoint, by name: the user's, and the library's that have a state."""
     found: dict[str, object] = {}
     for each in callbacks:
         is_users = not type(each).__module__.startswith("transformers.")

@@ -61,7 +61,7 @@ class Fold(NamedTuple):
 
 
 class Rows(NamedTuple):
-    """The input of a split: the row count, and each row's class and group if they exist."""
+    """The rows to be split: their count, and each one's class and group if they exist."""
 
     size: int
     labels: Sequence[Hashable] | None
@@ -201,7 +201,7 @@ def _hold_out_rows(
     """
 
     def how_many(rows: int) -> int:
-        """Each side gets at least one row, but a class of one row is never held out."""
+        """How many of `rows` to hold out: at least one, but never all, so 0 for a single row."""
         return min(max(1, round(rows * share)), rows - 1)
 
     if labels and stratify == "auto":

@@ -148,7 +148,7 @@ class Data:
     """A cache of the facts that took a pass over the data, for the runner's next trials."""
 
     def scored(self, stage: int) -> dict[str, Split]:
-        """All splits of the stage with this index except `train`, by name."""
+        """The splits that stage number `stage` is scored on, by name: all except `train`."""
         if not self.held_out:
             return self.others
         return {"val": self.held_out[min(stage, len(self.held_out) - 1)], **self.others}

@@ -41,7 +41,7 @@ def with_tensors(structure: Any, tensors: Sequence[Tensor]) -> Any:
 def read_blocks(
     batches: Batches, seed: int, most_steps: int, limit: int | None
 ) -> Iterator[list[Block]]:
-    """Yield the first `limit` batches of a pass, as blocks, `most_steps` batches at a time."""
+    """Yield a pass's first `limit` batches as lists of blocks, `most_steps` batches per list."""
     if batches.is_stream:
         raise unfusable("the data is an IterableDataset, whose trials would not stay in sync")
     if not batches.is_in_memory:

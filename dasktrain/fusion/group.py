@@ -72,7 +72,7 @@ class FusedGroup:
         }
 
     def _between_epochs(self) -> None:
-        """Advance each trial to its next epoch's batches, and tell the master of those that end."""
+        """Run each trial until it requests more batches, and tell the master of those that end."""
         is_due = time.monotonic() - self._synced_at >= _SYNC_SECONDS
         while self._trials:
             is_due = is_due or any(trial.has_urgent_news for trial in self._trials.values())
@@ -85,7 +85,7 @@ class FusedGroup:
             is_due = False
 
     def _sync(self) -> tuple[TrialKey, ...]:
-        """Send the trials' news, drop and add trials as the master says, and return the pruned."""
+        """Report to the master, drop and add trials as it says, and return the pruned trials."""
         news = {key: trial.take_news() for key, trial in self._trials.items()}
         self.channel.send(SyncPoint(news, takes_more=not stop_signal.has_come()))
         regroup: Regroup = self.channel.receive()
@@ -128,7 +128,7 @@ class FusedTrial(RunningTrial):
         self._outbox = _Outbox(group.channel)
         super().__init__(job, group.setup, self._outbox, group.cache)
         self.requests: list[BlockRequest] | None = None
-        """The batches that the trial waits for. `None` between epochs, and once it is over."""
+        """The trial's pending requests to compute batches. `None` between epochs and at the end."""
         self.is_over = False
         self._training = training_of(self, group.written_files)
         self._log = io.TextIOWrapper(io.BytesIO(), "utf-8", "backslashreplace", write_through=True)
@@ -190,7 +190,7 @@ class FusedTrial(RunningTrial):
 
 
 def training_of(trial: TrainerTrial, written: Written) -> Coroutine:
-    """Train as `FusedLoop` describes, and return the metrics of the weights that were saved."""
+    """A generator that trains `trial` by `FusedLoop`, and returns the saved weights' metrics."""
     with input_errors_as_trial_errors():
         job = Job.of(trial)
         try:
@@ -201,7 +201,7 @@ def training_of(trial: TrainerTrial, written: Written) -> Coroutine:
 
 
 def _data_cache(trial: TrainerTrial, job: Job) -> dict[str, Any]:
-    """The cache for the job's fold. A cache holds one split, and a group may run all folds."""
+    """The data cache of the job's fold. Each fold has its own, as a group may run all of them."""
     if job.fold is None:
         return trial.cache
     caches: dict[int, dict[str, Any]] = trial.cache.setdefault("folds", {})

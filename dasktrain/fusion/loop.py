@@ -28,10 +28,10 @@ from dasktrain.training.setup import Setup
 
 _MOST_STEPS = 256
 _MOST_VALUES = 1 << 18
-"""Limits on the batches that a trial hands over at once, and on their inputs and outputs."""
+"""Limits on what a trial submits at once: the batches, and their input and output values."""
 
 Coroutine = Generator[list[BlockRequest] | None, None, dict[str, float]]
-"""A fused trial's training, as this module's docstring describes. Returns the final metrics."""
+"""A fused trial's training: yields requests, or `None` after an epoch. Returns its metrics."""
 
 Written = Callable[[], Mapping[str, object]]
 """Lists the files that the group wrote in its sandbox, each with a stamp of its last write."""

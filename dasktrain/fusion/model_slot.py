@@ -68,7 +68,7 @@ class ModelSlot:
         self._stack.vacate(self.index)
 
     def put(self, *, trains: bool) -> None:
-        """Copy the model into the stack. Repeat after `train()` or `eval()`, which may edit it."""
+        """Copy the model into the stack. Repeat after `train()` or `eval()`: both may edit it."""
         torch_internals.copy_all(self._rows, self._storages)
         if trains and self._at_first:
             for name, value in self._plain_state().items():

@@ -77,7 +77,7 @@ class Stack:
         self._first_model = [storage_bytes(each).clone() for each in tensors]
         self.taken: set[int] = set()
         self.steps: dict[Hashable, deque[Step]] = defaultdict(lambda: deque(maxlen=width))
-        """The steps by batch shape, one for each value of the buffers that Python code reads."""
+        """Compiled steps by batch shape: one for each value of any buffers that Python reads."""
         for slot in range(width):
             self.vacate(slot)
 
@@ -98,7 +98,7 @@ class Step:
         trace, before = recorded.trace, [rows.clone() for rows in stack.rows]
         memory = Memory(stack.width, trace.storages, stack.rows)
         self._active: dict[int, Draws] = {}
-        """The RNG states of the slots that have a batch. The calls hold this very dict."""
+        """The RNG states of the slots that have a batch. The compiled calls share this dict."""
         try:
             self._calls = _compile(trace, memory, self._active)
         finally:
@@ -155,7 +155,7 @@ class Step:
             rows[idle] = saved
 
     def _allocate_queues(self, steps: int, block: Block) -> None:
-        """Allocate the buffers, with a real batch in every slot: the model may reject zeros."""
+        """Allocate a block's buffers. Each slot gets a real batch: the model may reject zeros."""
         self._queued = [
             each[0].expand(steps, *batched.shape).clone(memory_format=torch.contiguous_format)
             for each, batched in zip(block.tensors, self._inputs, strict=True)
@@ -166,7 +166,7 @@ class Step:
 def _compile(trace: Trace, memory: Memory, active: dict[int, Draws]) -> list[Call]:
     """The batched calls of a trace. Building them overwrites the models' storages.
 
-    The calls compute all slots, and draw random numbers for those that `active` holds by then.
+    The calls compute all slots, and draw random numbers for the slots in `active` when they run.
     """
     # Allocate the inputs first: they are filled before the step, so cannot reuse a storage.
     for number in sorted(set(range(len(trace.storages))) - trace.made):

@@ -33,7 +33,7 @@ class Loaders:
         self._first_draws: dict[int, tuple[int, dict[str, Any]]] = {}
         """For each loader, the batch at which it last started, and the RNG states before that."""
         self._has_own_iterator = False
-        """Whether the epoch has made its iterator. The first epoch reuses `setup_data`'s."""
+        """Whether this epoch has made a new iterator. The first reuses that of `setup_data`."""
 
     def state(self) -> dict[str, Any]:
         fetcher, iterator = self._loop._data_fetcher, self._iterator
@@ -67,7 +67,7 @@ class Loaders:
         make_iterator()
 
     def draw(self, draw_and_train: Callable[[], None]) -> None:
-        """Train on a batch, and record the RNG states if a loader reshuffles for it."""
+        """Call `draw_and_train` for one batch, and record the RNG states if a loader reshuffles."""
         iterator, is_first = self._iterator, not self._first_draws
         if not is_first and len(iterator.iterators) == 1:
             draw_and_train()

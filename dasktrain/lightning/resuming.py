@@ -261,7 +261,7 @@ class Finders:
         """The attributes of the module that the finders set."""
 
     def note(self, trainer: Trainer) -> bool:
-        """Record the finders' attributes, and return whether a `Tuner` runs this `fit`."""
+        """Note which attributes the finders set, and return whether a `Tuner` runs this `fit`."""
         for each in (finders := _finders(trainer)):
             name = each._batch_arg_name if isinstance(each, BatchSizeFinder) else each._attr_name
             self._names.update([name] if name else ["lr", "learning_rate"])

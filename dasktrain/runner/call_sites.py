@@ -58,7 +58,7 @@ def _loops_around(code: CodeType, offset: int) -> set[range]:
 
 
 def precedes(first: Site, second: Site) -> bool:
-    """Whether one iteration of a loop of the user's makes both calls, in this order."""
+    """Whether the call `first` comes before `second` within one iteration of a user's loop."""
     is_in_a_loop = False
     for (code, one), (other_code, other) in zip(first, second, strict=False):
         if code is not other_code:

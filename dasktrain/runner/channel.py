@@ -14,7 +14,7 @@ from dasktrain.protocol.runner_messages import Commit, Listening, encode, receiv
 
 
 class Channel(Protocol):
-    """All that a trial sends. Each implementation leads to the runner's one `WorkerChannel`."""
+    """A trial's way to send messages. Every implementation forwards to the one `WorkerChannel`."""
 
     def report(self, report: Report, awaits_decision: bool) -> bool:
         """Send a report, and return whether the trial has been pruned."""

@@ -88,7 +88,7 @@ def check(request: CheckDesc | CheckAlgorithm | CheckEnsemble, code: ProjectCode
 
 
 def _key_of(reference: str, value: Any) -> str | None:
-    """The dotted key in `value` of `reference`, or of the component whose `type` it is."""
+    """The dotted path in `value` to the import name `reference`, or to a component of that type."""
     items = value.items() if isinstance(value, dict) else enumerate(value)
     for key, item in items:
         if item == reference or (isinstance(item, dict) and item.get("type") == reference):

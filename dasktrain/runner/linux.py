@@ -58,7 +58,7 @@ def reap_children() -> bool:
 
 
 def exit_descriptors(pid: int) -> list[int]:
-    """A descriptor that becomes readable when the process ends, where the kernel has those."""
+    """A list with the pidfd of `pid`, readable once it ends. Empty if the kernel has no pidfds."""
     with contextlib.suppress(AttributeError, OSError):
         return [os.pidfd_open(pid)]
     return []

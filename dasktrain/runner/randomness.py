@@ -44,7 +44,7 @@ _STATES = f"{OWN_FOLDER}/random.pkl"
 
 Digests = dict[str, str]
 FromRank0 = Callable[[Digests | None], Digests | None]
-"""A broadcast: takes this process's digests, and returns rank 0's."""
+"""A broadcast function that takes this rank's RNG digests, and returns those of rank 0."""
 
 
 def _in_use() -> list[str]:
@@ -111,7 +111,7 @@ class Seeder:
 
 
 class SeedWatch:
-    """Finds out whether a trial seeds a generator itself, and draws nothing from its given seed."""
+    """Detects a trial that reseeds a generator without ever using the seed that it was given."""
 
     def __init__(self) -> None:
         self._as_seeded: dict[str, str] = {}
@@ -153,7 +153,7 @@ def save_states(folder: Path) -> None:
 def _capture() -> tuple[tuple[str, str], range, dict[str, Any]] | None:
     """The function and lines of the user's loop that has led to this call, and the RNG states.
 
-    Lightning's and Hugging Face's loops are a library's, and their callbacks restore more.
+    `None` in a library's loop: the Lightning and Hugging Face callbacks restore their own state.
     """
     for frame in callers():
         if is_library_code(frame.f_code):

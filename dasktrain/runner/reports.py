@@ -27,7 +27,7 @@ class Reporter:
         self.is_at_its_rung = False
         """Whether the trial has made the report after which it is to save and pause."""
         self.ending: type[Pruned | Paused] | None = None
-        """The exception that has been raised, in case the user's code has caught it."""
+        """`Pruned` or `Paused`, once it has been raised. Kept because user code may catch it."""
 
     def epoch_of(self, metrics: Mapping[str, float], epoch: int | None) -> int:
         """The number of the next report: its `progress` counter, `epoch`, or the last one + 1."""

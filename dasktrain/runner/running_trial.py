@@ -1,4 +1,4 @@
-"""The trial as a runner holds it: the one context that every kind of work is handed."""
+"""`RunningTrial`: the object through which a function, a command or the trainer runs a trial."""
 
 from __future__ import annotations
 
@@ -86,9 +86,9 @@ class RunningTrial(Trial):
         """A checkpoint that is written, and waits for the `save_model` that may follow it."""
         self._stop_waiting: Callable[[], None] | None = None
         self._has_seen_stop = False
-        """Whether the function has found `stopping` true, so that what it returns is no result."""
+        """Whether the function has seen `stopping` true. Its return value is then ignored."""
         self._has_looked = False
-        """Whether the function can have seen its checkpoint, through `restore` or `folder`."""
+        """Whether the function has used `restore` or `folder`, so may have read its checkpoint."""
         self._committer: ThreadPoolExecutor | None = None
         self._commits: list[Future[None]] = []
         self._has_ended = False
@@ -97,7 +97,7 @@ class RunningTrial(Trial):
 
     @property
     def early_end(self) -> type[EarlyEnd] | None:
-        """Why the attempt is incomplete even if its function returns, or `None`."""
+        """The `EarlyEnd` that ends this attempt even if its function returns, or `None`."""
         return Stopped if self._has_seen_stop else self._reporter.ending
 
     @property
@@ -216,12 +216,12 @@ class RunningTrial(Trial):
                 self._reporter.pause()
 
     def resume_random_numbers(self, from_rank_0: FromRank0 = lambda own: own) -> None:
-        """Restore the saved RNG states once the function, called next, reads its checkpoint."""
+        """Arrange to restore the saved RNG states after the function reads its checkpoint."""
         if self.assignment.files:
             restore_in_loop(self._folder, self._is_resuming, from_rank_0)
 
     def _is_resuming(self) -> bool:
-        """Whether the function has seen its checkpoint, or marks with `True` a save of its own."""
+        """Whether the function has read its checkpoint, or that checkpoint is just `True`."""
         return self._has_looked or read_state(self._folder) is True
 
     def call(self, function: Callable[[Trial], Any]) -> Outcome:
@@ -313,14 +313,13 @@ def _is_false(value: Any) -> bool:
 
 
 def failure(error: BaseException, setup: RunnerSetup) -> Ended:
-    """The end of a trial that has raised `error`."""
+    """The `Ended` message for a trial that has raised `error`."""
     missing = error.name if isinstance(error, ModuleNotFoundError) else None
     outcome = Outcome(error=tracebacks.describe(error), missing_module=missing)
     return Ended(outcome, spent=True, node_fault=_node_fault(error, setup))
 
 
 def _node_fault(error: BaseException, setup: RunnerSetup) -> str | None:
-    """What is wrong with this node, if the node rather than the trial caused `error`."""
     torch = sys.modules.get("torch")
     if isinstance(error, ImportError | OSError) and "cannot open shared object file" in str(error):
         return f"it lacks a library: {error}"

@@ -32,7 +32,7 @@ _FAILURE = "dasktrain/exit/failure"
 _HOOKS_CALLED = "dasktrain/exit/called"
 _POLL_SECONDS = 0.1
 _TIMEOUT = datetime.timedelta(seconds=60)
-"""How long a rank that has failed waits for rank 0's hooks."""
+"""How long a failed rank waits for rank 0 to call the `on_exit` hooks."""
 
 
 @dataclass(kw_only=True, slots=True)
@@ -49,7 +49,7 @@ class Training:
     model: nn.Module
     rank: int
     trial: TrialInfo | None = None
-    """The facts about the trial. Only `None` where a user's test of a callback leaves it out."""
+    """The trial's step name, number, hps and so on. `None` only in a user's test of a callback."""
     optimizer: Optimizer | None = None
     stage: int = 0
     epoch: int = 0
@@ -64,7 +64,7 @@ class Training:
     """For `on_exit`: the exception's type and text, if the attempt has failed."""
 
     def stop(self) -> None:
-        """End this stage when the epoch is over, or at the next of `validate_steps`."""
+        """End this stage after the current epoch, or at the next validation by `validate_steps`."""
         self.stopping = True
 
     def save_file(self, name: str, content: str | bytes) -> None:
@@ -102,7 +102,7 @@ class Callbacks:
             function(training)
 
     def state_dict(self, having: str = "state_dict") -> dict[str, Any]:
-        """The state of each callback that has one, and also has the method `having`."""
+        """The `state_dict()` of each callback, by name, if it also has a method named `having`."""
         return {
             name: each.state_dict()
             for name, each in self._callbacks.items()

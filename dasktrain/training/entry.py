@@ -36,7 +36,7 @@ _NO_SPLIT = "data: there is no split but train, so nothing can be evaluated"
 
 
 def load_ahead(trial: TrainerTrial, *, evaluates: bool) -> None:
-    """Fill the cache that `Setup` takes its data from, for a trial of one process and one model."""
+    """Preload the data into `trial.cache`, unless the trial has several processes or models."""
     with input_errors_as_trial_errors():
         job = Job.of(trial)
         has_several = trial.candidates or (job.parent_weights and has_members(job.parent_weights))
@@ -115,7 +115,7 @@ def evaluate(trial: TrainerTrial) -> dict[str, float]:
 
 
 def _with_layer(member: Member, layer: dict[str, Any]) -> Member:
-    """The member with the step's keys added, and without its subtrial keys if its data differs."""
+    """`member` with `layer` merged into its desc, and no subtrial keys if that changes its data."""
     desc = add_layer(member.desc, layer)
     sources = [getattr(builtin_data(d["data"]), "path", d["data"]) for d in (desc, member.desc)]
     dropped = () if sources[0] == sources[1] else SUBTRIAL_KEYS

@@ -46,7 +46,7 @@ class BatchAxis:
 
 @dataclass(eq=False)
 class Forward:
-    """Calls `model` through `call`: the model itself, or what compiles or distributes it."""
+    """Runs `model` through `call`, which is the model or its compiled or DDP wrapper."""
 
     model: nn.Module
     call: Callable[..., Any]

@@ -39,12 +39,12 @@ class Sink(Protocol):
         """
 
     def finish_commits(self) -> None:
-        """Wait until the last commit is safe with the master."""
+        """Wait until the master has stored the last checkpoint."""
 
     def report_progress(self, progress: Progress) -> None: ...
 
     def save_model(self, model: Any) -> None:
-        """Finish the commits, and keep a state dict, or a file of one, as the trial's model."""
+        """Wait for checkpoint uploads, then save a state dict or its file as the trial's model."""
 
 
 class ParentRecord(Protocol):
@@ -93,7 +93,7 @@ class TrainerTrial(Sink, Protocol):
         """A folder for temporary files, on the same file system as `folder`."""
 
     def listen(self) -> None:
-        """Make SIGTERM a request to stop, seen through `stop_signal`. Until then it kills."""
+        """Make SIGTERM set `stop_signal`. Before this call, SIGTERM kills the process."""
 
     def locate(self, path: str) -> Path:
         """The location on this node of a path from the settings of built-in data."""
@@ -130,7 +130,7 @@ class Job:
         return derive_seed(self.seed, "epoch", epoch)
 
     def seed_for_scoring(self, split: str) -> int:
-        """The seed for scoring a split: the same in all trials and epochs, for equal transforms."""
+        """The seed for scoring a split. All trials and epochs share it, so transforms match."""
         return derive_seed(self.data_seed, "score", split)
 
     @classmethod

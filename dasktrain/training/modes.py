@@ -22,7 +22,7 @@ Modes = Mapping[str, bool]
 
 
 class FrozenParts:
-    """Keeps the submodules that the user put in eval mode there, while their weights are frozen.
+    """Keeps a submodule in eval mode if the user put it in that mode and its weights are frozen.
 
     A pretrained model often arrives wholly in eval mode, so eval mode alone freezes nothing.
     """
@@ -35,7 +35,7 @@ class FrozenParts:
         }
 
     def begin_epoch(self, call_hooks: Callable[[], None]) -> None:
-        """Put unfrozen modules in training mode, and follow any freezing by `call_hooks`."""
+        """Set train mode except on frozen modules, and follow what `call_hooks` (un)freezes."""
         self._model.train()
         frozen = self._frozen()
         self._switch(dict.fromkeys(frozen, False))

@@ -111,7 +111,7 @@ class Setup:
         return classes
 
     def _classes_for_metrics(self) -> list[Any] | None:
-        """The class names, looked up in the data if a metric needs them and the model did not."""
+        """The class names. They are read from the data if only a metric's `positive` needs them."""
         named = (
             each.arguments.get("positive") for each in (self.job.trainer.metrics or {}).values()
         )

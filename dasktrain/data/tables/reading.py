@@ -103,7 +103,7 @@ def _read_parts(
 
 
 def _with_columns(chunk: Table, given: dict[str, str], kept: list[str]) -> Table:
-    """`chunk` with a constant column for each of `given` that it lacks."""
+    """`chunk` plus a constant column for each name and value in `given` that it lacks."""
     new = {
         k: [cell] * len(chunk) for k, cell in given.items() if plain_name(k) not in chunk.columns
     }
@@ -384,5 +384,4 @@ class _Reader:
 
 
 def _trimmed(cells: list[str]) -> list[str]:
-    """`cells` without the empty ones at the end."""
     return cells[: max(index for index, cell in enumerate(cells) if cell) + 1]

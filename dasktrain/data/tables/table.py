@@ -38,7 +38,7 @@ class Table:
     written: dict[str, list[str]] = field(default_factory=dict)
     """The verbatim cells of the columns that `predict` keeps, by their original names."""
     marks: dict[str, str] = field(default_factory=dict)
-    """The decimal mark of each column whose cells prove it, shared by a file's chunks."""
+    """The decimal mark of each column where a cell is unambiguous. A file's chunks share it."""
     assumed_marks: dict[str, str] = field(default_factory=dict)
     """The decimal mark assumed for each other column, so that all chunks are parsed alike."""
     typed: frozenset[str] = frozenset()

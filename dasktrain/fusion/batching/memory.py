@@ -52,7 +52,7 @@ class Memory:
         return self._rows[number]
 
     def release(self, number: int) -> None:
-        """Free the storage `number` for a later operation, which reuses it while cached."""
+        """Free storage `number`, so a later operation can reuse it while it is in the CPU cache."""
         self._free[self._sizes[number]].append(self.rows(number))
 
     def batched(self, value: Value | Tensor) -> Tensor:

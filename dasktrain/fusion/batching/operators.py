@@ -128,7 +128,7 @@ def _through_vmap(operation: Operation, memory: Memory) -> list[Call]:
 def _store_results(
     results: Sequence[Tensor], new: set[Any], operation: Operation, memory: Memory
 ) -> list[Call]:
-    """Calls that copy `results` to their storages. A `new` storage is adopted if it fits."""
+    """Calls that copy `results` into `memory`. A fitting storage in `new` is adopted instead."""
     calls: list[Call] = []
     for value, result in zip(filter(None, operation.results), results, strict=False):
         if result.untyped_storage() in new and memory.adopt(value, result):

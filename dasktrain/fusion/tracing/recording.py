@@ -100,7 +100,7 @@ class _Recorder(TorchDispatchMode):
         self._given = len(given)
         self._varying = {each.untyped_storage() for each in varying}
         self._sources = {storage: {number} for storage, number in self._numbers.items()}
-        """For each storage that is the same in every batch, the given storages it depends on."""
+        """For each storage that no batch changes, the numbers of the inputs that it depends on."""
         self._stale, self._device = stale, given[-1].device
         self._draws = self._torchs_generators()
 

@@ -37,12 +37,12 @@ def signature_of(value: object) -> tuple[bytes, list[Tensor]]:
 
 
 def _plain_digest(value: object) -> bytes:
-    """A digest of all but the tensors in `value`."""
+    """A hash of `value` that ignores its tensors."""
     return _Pickler(describes_tensors=False).digest_of(value)
 
 
 def plain_state(model: nn.Module, loss: object) -> dict[str, object]:
-    """Digests, by description, of the Python state that a forward pass must not change."""
+    """Hashes of the Python state that a forward pass must not change, by their name in errors."""
     own = {
         f"{path}.{name}".lstrip("."): _plain_digest(value)
         for path, module in model.named_modules()
@@ -105,7 +105,7 @@ def _without_numbers(hooks: Any) -> Any:
 
 
 def outside_state(run: Callable[[], object]) -> dict[tuple[CodeType, str], object]:
-    """Digest every variable that the user's functions can reach when `run` first calls them."""
+    """Call `run`, and hash each variable that a user's function can reach on its first call."""
     state: dict[tuple[CodeType, str], object] = {}
     seen: set[CodeType] = set()
 

@@ -72,7 +72,7 @@ class Trace:
     """The size in bytes and the device of each storage. The trace's inputs come first."""
     results: list[Value | Tensor | None] = field(default_factory=list)
     read: dict[int, str] = field(default_factory=dict)
-    """The line at which Python code read each input storage. The trace depends on its value."""
+    """For each input storage whose value Python read, the source line. The trace depends on it."""
 
     @property
     def written(self) -> set[int]:

@@ -27,10 +27,10 @@ class Kind(Protocol):
         """Extra lines for `dasktrain check` to print about valid work that trains."""
 
     def check_node(self, work: Work, code: ProjectCode, gpu_count: int) -> None:
-        """Raise an exception if this node lacks what the work needs, or its GPUs are of no use."""
+        """Raise if this node lacks what the work needs, or if the work cannot use its GPUs."""
 
     def prepare(self, trial: RunningTrial) -> None:
-        """Do what trials with the same `data` and `data_seed` can share, before they are forked."""
+        """Do the set-up that trials with equal `data` and `data_seed` share, before they fork."""
 
     def entry(self, work: Work, *, evaluates: bool) -> Callable[[RunningTrial], Any]:
         """The function that does a trial, and returns its metrics, `None`, or an `Outcome`."""

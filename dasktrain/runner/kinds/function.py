@@ -94,7 +94,7 @@ def entry(work: FunctionWork, *, evaluates: bool) -> Callable[[RunningTrial], An
     function = resolve(work.reference)
 
     def call(trial: RunningTrial) -> Any:
-        """Call the function, and fail it if none of its attempts has read `trial.fold`."""
+        """Call the function. Under `folds`, fail if none of its attempts has read `trial.fold`."""
         unread = trial.job.folder / FOLD_UNREAD
         has_parents_fold = trial.parent is not None and trial.parent.fold is not None
         if trial.folds and not (trial.assignment.files or trial.rank or has_parents_fold):

@@ -126,7 +126,7 @@ class _RankChannel:
         return awaits_decision and bool(self._wait_for(key))
 
     def from_rank_0(self, own: Digests | None) -> Digests | None:
-        """Rank 0's RNG digests, or `None` on all ranks if rank 0 is late, as when it is blocked."""
+        """Rank 0's RNG digests, or `None` on all ranks if rank 0 does not send them in time."""
         if self._rank.number:
             self._wait_for(_GENERATORS, _RENDEZVOUS_SECONDS)
         offer = json.dumps(None if self._rank.number else own)

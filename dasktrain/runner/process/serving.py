@@ -64,13 +64,13 @@ def _log_stream(descriptor: int, name: str) -> io.TextIOWrapper:
 
 
 def _unless_piped(sync: Callable[[Any], None], file: Any) -> None:
-    """Loggers sync their stream, as they may when it goes to a file. The log is a pipe."""
+    """Call `sync` (`os.fsync`) except on a pipe: loggers sync their stream, and the log is one."""
     if not stat.S_ISFIFO(os.fstat(file if isinstance(file, int) else file.fileno()).st_mode):
         sync(file)
 
 
 def _set_up(setup: RunnerSetup, channel: WorkerChannel, inotify: list[int]) -> TrialProcesses:
-    """`inotify` holds the descriptor for watching reads, if the worker could get one."""
+    """Set up the GPUs, sandbox and imports. `inotify` is empty, or a descriptor to watch reads."""
     checks.set_mask(setup.devices)
     hide_task_variables(but=setup.variables.env)
     assert setup.workspace is not None

@@ -50,7 +50,7 @@ class _Level(enum.IntEnum):
 
 
 class TrialProcesses:
-    """One link in the chain of processes. Each process has a copy, with its own level and child."""
+    """One process in the chain from runner to trial. Each has a copy, with its level and child."""
 
     def __init__(
         self, setup: RunnerSetup, channel: WorkerChannel, sandbox: Sandbox, watch: ReadWatch | None
@@ -230,7 +230,7 @@ def _receive(parent: Connection) -> Request | None:
 
 
 def _key_of(request: Request, level: _Level) -> object:
-    """What has to be equal for two requests to share the process of a level."""
+    """A key that is equal for requests that can share the forked process at `level`."""
     desc = request.descs[0] if isinstance(request, Probe) else request.assignment.desc
     if level is _Level.IMPORTS:
         modules = (reference.partition(":")[0] for reference in checks.references_of(desc))

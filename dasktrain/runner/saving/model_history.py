@@ -14,7 +14,7 @@ _TICK_NANOSECONDS = 10_000_000
 
 @dataclass
 class Scored:
-    """A report that has the first objective."""
+    """A report that includes the step's first objective."""
 
     epoch: int
     metrics: dict[str, float]
@@ -94,7 +94,7 @@ class ModelHistory:
     def _paired_or_in_order(
         self, saves: list[Save]
     ) -> tuple[list[pairing.Scored], list[pairing.Saved], list[Save]]:
-        """The history in `pairing`'s types, where a save shares a phase with its known report."""
+        """The reports and saves as `pairing` takes them. A known pair gets the same `phase`."""
         end, last = len(self.reports), self.last_save
         saves = [save for save in saves if not (save.is_spare or save.is_unscored)]
         within = [save for save in saves if save.gap < end]

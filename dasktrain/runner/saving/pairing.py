@@ -36,7 +36,7 @@ class Scored:
     """The training code's own counters, such as its epoch and its step."""
     last: bool = False
     is_cut: bool = False
-    """True if training resumed from this report, perhaps killed before its model was saved."""
+    """True if training resumed from this report, so a kill may have lost the model saved for it."""
 
     def cost(self, criterion: Objective) -> float:
         return cost_of(self.metrics, criterion)
@@ -252,7 +252,7 @@ def choices(
 
 
 def _last(scores: Sequence[Scored], saved: list[int], objective: Objective) -> list[int]:
-    """The last of the `saved` reports, unless a resume made the code forget an earlier best."""
+    """The last report in `saved`, or an earlier best one that the code forgot at a resume."""
     pairs = enumerate(itertools.pairwise(scores), 1)
     resumes = {index for index, (one, other) in pairs if one.attempt != other.attempt}
     if not resumes:

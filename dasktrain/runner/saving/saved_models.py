@@ -69,7 +69,7 @@ class SavedModels:
         self._reported: _Moment | None = None
         self._reports = 0
         self._open = [(s, _Moment(0, [])) for s in self._history.saves if s.report == len(reports)]
-        """The saves since the last report, which the next report may yet claim."""
+        """The saves since the last report, which may yet be paired with the next report."""
         self._source: _Source | None = None
 
     def last(self) -> str | None:
@@ -87,10 +87,7 @@ class SavedModels:
         return cost < math.inf and all(cost < each.cost for each in self._history.reports)
 
     def note_report(self, epoch: int, metrics: dict[str, float]) -> None:
-        """Add a report to the history.
-
-        Reports without the objective count only until one has it.
-        """
+        """Add a report to the history. Once one has the objective, skip those that lack it."""
         self.watch.start()
         history, reports = self._history, self._history.reports
         if self._row[0] is None and reports and epoch <= reports[-1].epoch:
@@ -281,7 +278,7 @@ class SavedModels:
         return list(found.values())
 
     def _reports_of_last_model(self) -> list[int]:
-        """The reports that may have scored the last model, if it is older than its save.
+        """The reports that may have scored the last model, if its weights predate the save call.
 
         The position -1 means that the model is older than all reports.
         """

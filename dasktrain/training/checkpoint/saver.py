@@ -26,7 +26,7 @@ LARGE_BYTES = 8 << 20
 
 
 class Saver:
-    """Saves checkpoints, and keeps the best weights. Ranks without a `sink` only do the latter."""
+    """Saves checkpoints and keeps the best weights. Without a `sink`, it only keeps the weights."""
 
     def __init__(self, sink: Sink | None, home: Path, folder: Path) -> None:
         self._sink, self._home, self._folder = sink, home, folder
@@ -79,7 +79,7 @@ class Saver:
             write()
 
     def commit_history(self, position: Position, history: bytes) -> None:
-        """Add a longer history to the checkpoint of `position`, which otherwise stays as it is."""
+        """Update only the history file of the checkpoint that was taken at `position`."""
         self.wait()
         _write({HISTORY: history}, self._home / "history")
         self._send(self._home / "history", position)
@@ -121,7 +121,7 @@ class Saver:
 
 
 def _take_ready(home: Path, folder: Path) -> Position | None:
-    """Move the checkpoint that waits in `home` to `folder`, and return its position, if any."""
+    """Move any checkpoint in `home/ready` to `folder`, and return its position in the training."""
     with disk.locked(home):
         if not (note := home / "position").exists():
             return None

@@ -74,7 +74,7 @@ class Averager:
         """For each split, the per-class counts from the latest call of `scores`."""
 
     def outputs_of(self, groups: Sequence[Sequence[Member]]) -> list[Outputs]:
-        """For each group of models, the mean of their outputs, weighted by their shares."""
+        """For each group of models, the mean of their outputs, weighted by `Member.share`."""
         found: list[Outputs] = [{} for _ in groups]
         work = [(member, index) for index, group in enumerate(groups) for member in group]
         # Models with the same data run one after another, so that it is loaded once.

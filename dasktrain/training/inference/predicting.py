@@ -74,7 +74,7 @@ class Predictor:
         return named, [_by_class(row, classes) for row in chances]
 
     def about_unknown_cells(self, *, may_refuse: bool = True) -> list[str]:
-        """Warnings about cells unseen in training. A column with only such cells is refused."""
+        """Warnings about cells unseen in training. Raises if a column has only such cells."""
         columns: dict[str, UnknownCells] = {}
         for counts in (each for model in self._models for each in model.unknown.values()):
             rival = columns.get(counts.name, counts)

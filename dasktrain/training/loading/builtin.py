@@ -159,7 +159,7 @@ def _groups(table: Table, settings: BuiltinData) -> list[str] | None:
 
 @dataclass(frozen=True)
 class Preview:
-    """The target's classes or spread, and the rows, from reading `data.path` before the run."""
+    """A summary of `data.path` before the run: its rows, and its target's classes or std."""
 
     rows: Rows
     classes: list[Any] | None

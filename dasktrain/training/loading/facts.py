@@ -63,7 +63,7 @@ def _fact(name: str, job: Job, data: Data) -> Any:
 
 
 def rarer_class(job: Job, data: Data) -> int:
-    """The binary class with fewer rows outside `test`, or 1 for a tie or for more classes."""
+    """The binary class that is rarer outside `test`. 1 for a tie, or for more than two classes."""
     return int(_measure("rarer", job, data))
 
 

@@ -138,7 +138,7 @@ def inherited_from_desc(job: Job) -> dict[str, Any]:
 
 
 def val_share(trainer: Trainer, objectives: Mapping[str, str]) -> float | None:
-    """The share of the rows to hold out: `val_split`, or the default if a goal needs `val`."""
+    """The fraction to hold out: `val_split`, or a default if a `val_*` metric is watched."""
     needed = any(goal.metric.startswith("val_") for goal in all_goals(trainer, objectives))
     return trainer.val_split or (DEFAULT_VAL_SPLIT if needed else None)
 
@@ -174,7 +174,7 @@ def _is_same_data(job: Job, inherited: Mapping[str, Any]) -> bool:
 
 
 def _check_same_rows(job: Job, inherited: Mapping[str, Any]) -> None:
-    """Refuse another split of the parent's data: it would score the weights on training rows."""
+    """Refuse a new split of the parent's data, which would score the weights on training rows."""
     if not _is_same_data(job, inherited):
         return
     own_data, parent_data = builtin_data(job.desc["data"]), builtin_data(inherited["data"])
@@ -272,13 +272,13 @@ def refuse_trained_rows(job: Job, data: Data, inherited: Mapping[str, Any]) -> N
 
 
 def _is_replaced(split: Split, evidence: Mapping[str, Any]) -> bool:
-    """Whether the data has none of the fingerprinted rows, so that indices are meaningless."""
+    """Whether the data has none of the parent's sampled rows, so row indices cannot be compared."""
     sample = evidence["sample"]
     return bool(sample) and not np.isin(sample, _hashes(Split(split.source))).any()
 
 
 def _has_sampled_rows(split: Split, evidence: Mapping[str, Any], is_same_data: bool) -> bool:
-    """Whether the split has clearly more fingerprinted rows than chance would explain."""
+    """Whether the split has clearly more of the parent's training rows than chance explains."""
     if not (sample := evidence["sample"]):
         return False
     hashes = _hashes(split)

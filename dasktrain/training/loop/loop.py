@@ -36,7 +36,7 @@ from dasktrain.training.scoring.metrics import as_number
 from dasktrain.training.setup import Setup
 
 _PROGRESS_SECONDS = (2.0, 60.0)
-"""The least and the most time between two progress messages, all of which the journal keeps."""
+"""The shortest and longest time between progress messages. Each one adds to the journal."""
 
 
 @dataclass
@@ -227,7 +227,7 @@ class Loop:
             )
 
     def _checkpoint(self, interval: Interval) -> None:
-        """Between two intervals: pause at the rung, stop if asked to, or save if that is due."""
+        """After an interval: pause at a rung, stop if asked to, or save if a checkpoint is due."""
         pause_at = self._job.assignment.pause_at or math.inf
         if interval.is_validated and self._state.epoch >= pause_at:
             self._save_and_wait("paused")
@@ -241,7 +241,7 @@ class Loop:
         return time.monotonic() - self._save_time >= self._job.trainer.checkpoint_seconds
 
     def _agree(self, wants_checkpoint: bool) -> list[bool]:
-        """Whether any rank was asked to stop, and whether any wants a checkpoint. A collective."""
+        """Whether any rank was asked to stop, and whether any wants to save. An all-reduce."""
         flags = stop_signal.has_come(), wants_checkpoint
         return on_any_rank(*flags, world_size=self._setup.replica.processes, group=self._group)
 
@@ -262,7 +262,7 @@ class Loop:
         return is_earlier and self._job.trainer.weights == "best"
 
     def _save_or_stop(self, *, is_due: bool) -> None:
-        """Stop if any rank was asked to, or save if rank 0 finds it due. A collective."""
+        """Stop if any rank was asked to, or save if `is_due` on rank 0. All ranks must call it."""
         is_asked_to_stop, is_due = self._agree(is_due and self._sink is not None)
         if is_asked_to_stop:
             self._stop()

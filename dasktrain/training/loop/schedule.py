@@ -70,7 +70,7 @@ class Schedule:
             self._warm_up(1)
 
     def acts_after(self, steps: int) -> bool:
-        """Whether `after_step` may change the optimizer at any later step."""
+        """Whether `after_step` may still change the optimizer once `steps` steps have been made."""
         return steps < self._warm_steps or self._interval == "batch"
 
     def after_step(self, steps: int) -> None:

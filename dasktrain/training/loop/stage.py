@@ -97,7 +97,7 @@ class Stage:
 
     @functools.cached_property
     def _quick_step(self) -> Callable[[], object] | None:
-        """The quick step, unless a user's callback or scheduler might change the optimizer."""
+        """A faster `optimizer.step`, or `None` if user code might change the optimizer."""
         settings = self.settings
         custom_scheduler = settings.scheduler and not settings.scheduler.is_builtin
         if settings.callbacks or custom_scheduler or not settings.optimizer.is_builtin:
@@ -128,7 +128,7 @@ class Stage:
         return loss
 
     def losses(self, batch: Batch) -> tuple[Tensor, tuple[Tensor, Any, Any]]:
-        """The loss to minimise, and the loss, outputs and targets from which metrics come."""
+        """The loss to minimise, and the unscaled (loss, outputs, targets) for the metrics."""
         if batch.size > 1:
             found = self.task.run(self._forward, batch)
         else:

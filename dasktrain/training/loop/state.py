@@ -44,7 +44,7 @@ class Totals:
 
 
 class State:
-    """The open stage, the callbacks and the history of one rank."""
+    """One rank's training state: the current stage, the callbacks and the history."""
 
     stage: Stage
     stepper: Stepper
@@ -132,7 +132,7 @@ class State:
         )
 
     def load_weights(self, saved: SavedState) -> None:
-        """Put the model in the modes that the weights were taken in, and load them."""
+        """Restore the submodules' train or eval modes from `saved`, then load its weights."""
         modes = saved.state.get("training")
         if modes is None and "shared" in saved.state:  # a checkpoint of format 2
             modes = thaw(saved.state["shared"]).get("modes", {}).get("training")

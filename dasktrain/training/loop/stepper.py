@@ -48,7 +48,7 @@ class Stepper:
         self._epochs = 1 if setup.job.assignment.smoke else stage.settings.epochs
         self.reader: Pass | None = None
         self._stream_state: Any = None
-        """A seekable stream's `state_dict` after the last epoch, which may count its epochs."""
+        """A seekable stream's `state_dict` after the last epoch. It may hold an epoch counter."""
         self.tally = Tally(stage.task, setup.metrics)
 
     @property
@@ -68,7 +68,7 @@ class Stepper:
 
     @property
     def may_be_over(self) -> bool:
-        """Whether the interval may have no further step. A stream does not say so in advance."""
+        """Whether the interval is over, or could be: a stream's end is not known in advance."""
         return self.is_interval_over or (self.reader is not None and self.reader.length is None)
 
     def steps(self, after_step: Sequence[Callable[[Training], None]]) -> Iterator[None]:

@@ -48,7 +48,7 @@ def about_large_targets(trainer: Trainer, spread: float | None) -> Iterator[str]
 
 
 def about_streams(stage: Trainer, without_length: Collection[str]) -> Iterator[str]:
-    """Warn about each split without a length of what happens if the stream is endless."""
+    """A warning for each split without a length, saying what happens if its stream is endless."""
     for split in without_length:
         start = f"data: {split} has no length; if it has no end,"
         if split != "train":

@@ -151,7 +151,7 @@ class Metrics:
         are_listed: bool = False,
         f1_class: int = 1,
     ) -> None:
-        """With `are_listed`, `classes` come from the data, so none of them is padding."""
+        """`are_listed` means that `classes` are the data's own, and not padded with extra ones."""
         self._settings = settings
         self.custom: dict[str, Callable[..., Any]] = {}
         self.taking_outputs: set[str] = set()
@@ -196,7 +196,7 @@ class Tally:
         self._fill = 0
         """The number of output values held. At `_MAX_HELD_VALUES`, the batches are summed."""
         self._held: list[tuple[Any, Any, int]] = []
-        """The outputs, targets and row count of each batch that has no divisor yet."""
+        """The (outputs, targets, row count) of each batch that is not yet counted in the totals."""
         self._nested_values = 0
 
     def add(self, loss: Tensor, outputs: Any, targets: Any, rows: int) -> None:

@@ -1,4 +1,4 @@
-"""What the model's outputs mean: how they meet the loss, and how they become predictions."""
+"""Adapting a model's outputs to the loss, and turning them into predictions."""
 
 from __future__ import annotations
 
@@ -140,7 +140,7 @@ class Task:
             self.class_count = outputs.shape[self.class_axis] if has_scores else 2
 
     def _loss_or_default(self) -> Callable[..., Any] | None:
-        """The loss, or the kind's default. A model's own loss is assumed to reduce like that."""
+        """The loss, or the task's default, whose reduction is also assumed for `loss: model`."""
         if self.criterion is None and self.kind in _DEFAULT_LOSSES:
             return _DEFAULT_LOSSES[self.kind]()
         return self.criterion
