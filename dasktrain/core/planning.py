@@ -160,7 +160,7 @@ def search_trial(plan: StepPlan, number: int, index: int, hps: Any) -> events.Tr
 
 
 def children(run: RunState, plan: StepPlan, parents: Sequence[Parent]) -> list[events.TrialPlanned]:
-    """The unnumbered trials of a step other than a search: one per parent, unit and repeat."""
+    """A non-search step's trials, not yet numbered: one per parent, entry of `units` and repeat."""
     if plan.step.type == "ensemble":
         return [_ensemble(plan, parents)]
     if problem := too_many_trials(len(parents) or 1, plan):
@@ -278,7 +278,7 @@ def _can_rank(trial: TrialState, plan: StepPlan) -> bool:
 
 
 def _has_result(trial: TrialState, plan: StepPlan) -> bool:
-    """Whether a trial that failed for lack of an objective has all the current objectives."""
+    """Whether a trial that failed over a missing metric has all the step's current objectives."""
     return trial.lacks_objective and plan.objectives.keys() <= trial.performance.keys()
 
 

@@ -47,7 +47,7 @@ class NodeState:
     unfit: dict[str, str] = field(default_factory=dict)
     """The steps that the node is ruled out for, each with the cause."""
     suspended: set[str] = field(default_factory=set)
-    """The steps withheld from the node until a trial that failed here has run elsewhere."""
+    """The steps that the node gets no trials of until one that failed here is rerun elsewhere."""
     busy_gpus: dict[str, tuple[float, str]] = field(default_factory=dict)
     """GPUs in use by other programs, each with the time to try it again and the cause."""
     broken_gpus: dict[str, str] = field(default_factory=dict)
@@ -97,7 +97,7 @@ class Slot:
     has_begun: bool = False
     """Whether the slot's future has got a thread of the node's Dask worker."""
     problem: str | None = None
-    """The transient fault for which the node has given the slot up."""
+    """The transient fault that made the node abandon the slot."""
 
     @property
     def waits_for_a_thread(self) -> bool:
@@ -113,7 +113,7 @@ class Gang:
     late_at: float
     """The time after which the step may open another gang, if this one is still starting."""
     queued_at: float
-    """Like `late_at`, for a gang that still waits for a thread that other Dask tasks hold."""
+    """Like `late_at`, but for a gang whose Dask tasks are still queued behind other tasks."""
     fresh_process: bool
     slots: list[Slot] = field(default_factory=list)
     lease: Lease | None = None
@@ -139,7 +139,7 @@ class Gang:
         return self.lease is not None or self.is_new
 
     def is_in_the_way_of(self, request: ResourceRequest) -> bool:
-        """Whether the gang holds GPUs, or scarce cores, of a node that `request` would fit on."""
+        """Whether the gang holds GPUs or cores that `request` needs, on a node that it fits."""
         return any(
             (slot.gpu_ids and request.gpu_count) or slot.node.free_cores < request.cpus
             for slot in self.slots
@@ -157,7 +157,7 @@ class Lease:
     trials: list[TrialState] = field(default_factory=list)
     starts: int = 0
     leaving: set[TrialState] = field(default_factory=set)
-    """The trials that have left their group, and whose results are still being uploaded."""
+    """The trials that have left their fused group, and whose results are still being uploaded."""
 
     @property
     def running(self) -> list[TrialState]:

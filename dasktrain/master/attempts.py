@@ -309,7 +309,7 @@ class Attempts:
 
 @functools.cache
 def _head_node_has(module: str) -> bool:
-    """Whether the head node has a module. If not, the trial that imports it is at fault."""
+    """Whether the master can find `module`. If not, an import error is the trial's own fault."""
     try:
         return "." not in module and importlib.util.find_spec(module) is not None
     except ValueError:

@@ -35,7 +35,6 @@ class Dispatching:
         self._recorder, self._cluster = recorder, cluster
         self._nodes, self._provider = nodes, provider
         self._steps: dict[str, tuple[Preload, Callable[[], None]]] = {}
-        """By step, its preload and a function that wakes its `StepRun` before the next poll."""
         self._futures: dict[Slot, asyncio.Task[str | None]] = {}
         self._waiting: dict[str, dict[Slot, asyncio.Event]] = defaultdict(dict)
         """By step, the idle slots whose claims have yet to be answered."""
@@ -57,11 +56,11 @@ class Dispatching:
             asyncio.get_running_loop().call_soon(self._arrange)
 
     async def wait_until_woken(self, slot: Slot) -> None:
-        """Wait until the slot's step may have a trial for it, or the slot is closing."""
+        """Block an idle slot's claim until its step may have a trial, or the slot is closing."""
         await self._waiting[slot.gang.step].setdefault(slot, asyncio.Event()).wait()
 
     def wake_slots(self, step: str) -> None:
-        """Have the step's idle slots ask for a trial again."""
+        """Wake the step's slots from `wait_until_woken`, so that they check for a new trial."""
         for event in self._waiting.pop(step, {}).values():
             event.set()
 
@@ -70,7 +69,7 @@ class Dispatching:
             event.set()
 
     async def rendezvous(self, call: Gather | Halt | AwaitHalt) -> Any:
-        """Pass values and halts between the nodes of one trial, which do not know each other."""
+        """Relay a `Gather`, `Halt` or `AwaitHalt` between the nodes of a multi-node trial."""
         if (lease := self.dispatcher.lease(call.token)) is None:
             return None
         exchange, nodes = self._exchanges[call.token], len(lease.gang.slots)

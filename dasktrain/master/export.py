@@ -85,9 +85,9 @@ async def export_step(
 
 
 def _in_order(run: RunState, plan: StepPlan) -> list[tuple[int, TrialState]]:
-    """The kept trials, each with its position in `export.ids`.
+    """The kept trials, each with its index into `export.ids`.
 
-    Where all trials are kept, a failed one holds its position, so that no other's id shifts.
+    Under `keep: all` a failed trial keeps its index, so that the other trials' ids do not shift.
     """
     kept = sorted(run.kept(plan.name), key=lambda trial: trial.number)
     if plan.step.type == "search" or keep_rule(plan) != "all":

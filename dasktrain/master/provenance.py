@@ -1,4 +1,4 @@
-"""Keeping a run to one version of each file that trials read, and a step to one of each library."""
+"""Checks that a run reads one version of each file, and a step imports one of each library."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from dasktrain.project.libraries import Library, is_same_version, may_differ, ve
 
 
 def take_files(recorder: Recorder, files: Mapping[str, Stamp]) -> str | None:
-    """Record these files as read, or return the name of one whose content has changed."""
+    """Record that trials have read `files`, or return the name of one whose hash has changed."""
     known = recorder.run.files_read
     for name in files.keys() & known.keys():
         if files[name][2] != known[name][2]:
@@ -22,7 +22,7 @@ def take_files(recorder: Recorder, files: Mapping[str, Stamp]) -> str | None:
 
 
 def take_libraries(recorder: Recorder, step: str, libraries: tuple[Library, ...]) -> str | None:
-    """Pin the libraries that are new to the step. Returns why the node is unfit, if it is.
+    """Pin the libraries that are new to the step. Returns a message if a node's version differs.
 
     The head node's version is pinned, or else the first node's.
     """

@@ -97,7 +97,7 @@ class Reuse:
     def _replay_to_rung(
         self, rows: list[events.Metrics], trial: TrialState, decisions: StepDecisions
     ) -> None:
-        """Replay a donor's reports, and pause. Promoted beyond all donors, the trial will train."""
+        """Replay a donor's reports, and pause. The trial trains only past all donors' last rung."""
         for row in rows:
             metrics = {name: value for name, value in row.items() if name != "epoch"}
             decisions.report(trial, int(row["epoch"]), metrics, False, self._recorder.now())
@@ -216,7 +216,7 @@ def _is_same_experiment(donor: _Donor, trial: TrialState) -> bool:
 def _rows_to_rung(
     source: TrialState, trial: TrialState, decisions: StepDecisions
 ) -> list[events.Metrics]:
-    """The source's history from `trial`'s epoch to its next rung; empty if it would not pause."""
+    """`source`'s history rows up to `trial`'s next rung; empty if `trial` would not pause there."""
     curve = source.curve_of(decisions.state.objective)
     stop = next((epoch for epoch in curve if trial.until and epoch >= trial.until), None)
     if stop is None or (source.status == "finished" and stop == source.epoch):

@@ -113,7 +113,7 @@ class Steering:
         return self._run.is_finished(name) or (name in self._open and self._open[name].is_over)
 
     def _when(self, line: str) -> str:
-        """A note to append to a changed setting, if it takes effect only at the next start."""
+        """A suffix for a line of `set`'s output, if that change takes effect only on a restart."""
         waits = line.startswith(_READ_AT_THE_START) and not line.startswith(_READ_ALL_ALONG)
         for name in self._run.inputs.plans:
             waits |= line.startswith(f"steps.{name}.after")

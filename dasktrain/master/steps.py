@@ -148,7 +148,7 @@ class StepRun:
         self._failed_trials = 0
         run = self._recorder.run
         self._intact = {run.steps[name].trials[number] for number in run.steps[name].kept}
-        """The trials whose models need no check, including those that were published before."""
+        """The trials whose model files were verified already, or were kept when the step began."""
         self._retrained: set[TrialState] = set()
         self.decisions = StepDecisions(run, name, self._emit, self._resolve, self._recorder.now())
         self.assigner = Assigner(self._recorder, self.decisions, steps.file_server)
@@ -182,11 +182,11 @@ class StepRun:
         self._stop()
 
     def abandon(self, message: str) -> events.StepEnded:
-        """End the step as "stopped". With "error", a resume would retry its failed trials."""
+        """End the step as "stopped", not "error", so that a resume retries no failed trials."""
         return self.decisions.abandon("stopped", message, self._recorder.now())
 
     async def next_trial(self, slot: Slot | None) -> TrialState | None:
-        """The next trial that needs a slot; trials that `reuse` can supply are ended on the way.
+        """The next trial that needs a slot. Trials that `reuse` copies from other runs are skipped.
 
         The caller must hold `choosing`.
         """

@@ -36,9 +36,8 @@ class Viewer:
         self._unsynced: set[Path] = set()
 
     def include(self, step: str) -> None:
-        """Write the step's TensorBoard events from now on.
-
-        Before a step is opened it may still be redone, which deletes its folder of events.
+        """Start writing the step's TensorBoard events. Call this once the step is opened: until
+        then it may be redone, which deletes its folder of events.
         """
         self._included.add(step)
 
@@ -74,7 +73,7 @@ class Viewer:
             await asyncio.gather(self._write_events(), asyncio.to_thread(self._sync))
 
     def _sync(self) -> None:
-        """Sync the views to disk. Before the run's end that is needless: resuming rewrites them."""
+        """Fsync the result files. Needed only at the run's end, since resuming rewrites them."""
         files = [path for path in list(self._unsynced) if path.exists()]
         disk.sync(*files, *{path.parent for path in files})
 

@@ -63,7 +63,7 @@ class Cluster(ABC):
 
     @abstractmethod
     def is_connected(self, worker: str) -> bool:
-        """Whether the scheduler still has the worker that has joined with this address."""
+        """Whether the Dask worker at this address is still connected to the scheduler."""
 
     @abstractmethod
     async def drop(self, worker: str) -> None:

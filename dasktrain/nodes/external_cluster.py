@@ -33,7 +33,6 @@ from dasktrain.nodes.shipped.proxy import CHANNELS, TICK_SECONDS, Proxy, channel
 from dasktrain.protocol.node_messages import OWN_PLUGIN, Call, Hello
 
 _RECONNECT_SECONDS = 600
-"""How long the master waits for a scheduler that it has lost."""
 _LEAVE_SECONDS = 15
 _CLOSE_SECONDS = 2
 _TRY_SECONDS = 2.0
@@ -73,7 +72,7 @@ class ExternalCluster(Cluster):
         return worker in self._workers
 
     async def drop(self, worker: str) -> None:
-        """Leave the external worker connected: it rejoins the run after its next heartbeat."""
+        """Do nothing: an external worker stays connected, and rejoins after its next heartbeat."""
 
     async def watch(self) -> None:
         await self.network.run(self._watch())

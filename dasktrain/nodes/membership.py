@@ -39,7 +39,7 @@ class Membership:
         self.on_loss: Callable[[JoinedNode, str], None] = lambda node, why: None
         self.timeout = timeout
         self.unusable: dict[str, tuple[str, str]] = {}
-        """The name and problem of each worker, host or scheduler that gives no node, by address."""
+        """By address, the name of each unusable worker, host or scheduler, and what is wrong."""
         self.joining: dict[str, float] = {}
         """The deadline of each worker or host that is about to join, by address."""
         self._nodes: dict[str, JoinedNode] = {}

@@ -65,7 +65,7 @@ class Provider:
         """Whether the master's own node is the only one that there will ever be, as under `run`."""
 
     def expected(self) -> list[Offer]:
-        """The kinds of node that are known to come, whether or not one has joined yet."""
+        """The resources of each kind of node that the run will get, even if none has joined yet."""
         return [self._own] if self._own else []
 
     def want(self, need: Need) -> str | None:

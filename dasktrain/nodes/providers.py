@@ -42,7 +42,7 @@ def make_provider(
 
 
 def canceller_of_orphaned_jobs(master: RunAccess, options: Options) -> Jobs | None:
-    """The queue jobs of an earlier master, if this master uses no queue and must cancel them."""
+    """A `Jobs` to cancel an earlier master's queue jobs, if this master submits none itself."""
     if not master.run.jobs or (master.run.inputs.pipeline.queues and options.submits_jobs):
         return None
     from dasktrain.nodes.queues.jobs import Jobs

@@ -12,9 +12,9 @@ TRAINER_RULES = 2
 versions are never ranked together. In version 1, each loss was averaged by rows."""
 
 ScoreRule = Literal["saved", "best", "last", "mean"]
-"""Which report is a trial's score: the one at which the model was saved; the best, with the model
-of that moment; or the last, with the final model. `mean` is like `saved`, except that the master
-averages the reports up to that one."""
+"""Which report scores a trial. `saved`: the one at which the model was saved. `best`: the best
+one, with the model of that moment. `last`: the last, with the final model. `mean`: like `saved`,
+but the master averages the reports up to that one."""
 
 EndReason = Literal["finished", "pruned", "paused", "stopped", "failed"]
 """Why an attempt ended. A paused or stopped trial resumes later, from its last checkpoint."""
@@ -24,7 +24,7 @@ TrialKey = tuple[int, int]
 
 
 class Candidate(NamedTuple):
-    """A model that an ensemble may include, with its files in `folder` of `parent_files`."""
+    """A model that an ensemble may include. `folder` is its prefix in `Assignment.parent_files`."""
 
     step_name: str
     worker_id: int
@@ -76,9 +76,9 @@ class Assignment:
     parent_files: tuple[FileRef, ...] = ()
     parent_weights: str | None = None
     parent_group: str | None = None
-    """The `group` of the parent's folds, for a trial that has yet to split its rows."""
+    """The parent's `folds.group`, so that the trainer can refuse a val split that cuts a group."""
     cut_short: bool = False
-    """Whether the work may be stopped after a few reports. Only ever set under --smoke."""
+    """Whether the trial may be stopped after a few reports. Only ever set under --smoke."""
     grace: float = 0
     processes: int | None = None
     nodes: int = 1
@@ -89,7 +89,7 @@ class Assignment:
     has_paused: bool = False
     score: ScoreRule = "saved"
     progress: str | None = None
-    """The reported counter that numbers the reports, in place of their epochs."""
+    """The metric, such as `global_step`, whose value numbers the reports in place of epochs."""
     is_searched: bool = False
     """Whether a search ranks the trial, so that resuming must not change how it trains."""
     is_repeated: bool = False
@@ -97,11 +97,11 @@ class Assignment:
     candidates: tuple[Candidate, ...] = ()
     """The records from which an ensemble chooses its members."""
     layer: dict[str, Any] = field(default_factory=dict)
-    """The desc keys that an evaluating step sets itself, which hold for each of several models."""
+    """The desc overrides of an evaluate step, applied to each member of a multi-model parent."""
     info: TrialInfo = field(default_factory=TrialInfo)
     key: TrialKey = (0, 0)
     group_size: int = 1
-    """How many trials the lease may run at once. Above 1, `Round` brings the others."""
+    """How many fused trials the lease may run at once. The others come in answers to `Round`."""
 
 
 @dataclass(frozen=True)
@@ -137,7 +137,7 @@ class Outcome:
     later_metrics: dict[str, float] = field(default_factory=dict)
     """What a command printed after its last report."""
     where_it_looked: str | None = None
-    """For a command that lacks an objective: how that was looked for, and what was there."""
+    """If a command reported no objective: where scores were sought, and what was found there."""
     what_it_read: str | None = None
     """Under --smoke: the scores and files that were found in a command's output."""
     error: str | None = None
@@ -151,7 +151,7 @@ class Outcome:
     restart: str | None = None
     """Why the trial has to run again from its beginning, without its checkpoint."""
     ends_pausing: bool = False
-    """Whether the cause of the `restart` holds for all of the step's trials, so none may pause."""
+    """Whether the cause of `restart` affects all of the step's trials, which disables `pause`."""
 
     def __post_init__(self) -> None:
         if self.error is not None:

@@ -22,7 +22,7 @@ class FileRef(NamedTuple):
     mtime_ns: int = 0
     executable: bool = False
     audience: int = 0o777
-    """The permission bits that a copy may have."""
+    """A mask of permission bits, so that a copy is no more widely readable than the original."""
 
 
 @dataclass(frozen=True)
@@ -75,7 +75,7 @@ class GetChunk(Call[bytes]):
 
 @dataclass(frozen=True)
 class FilesRead(Call[str | None]):
-    """Trials have read these files. Answered with any whose hash differs from the run's."""
+    """Reports files that trials have read. Answered with the name of one that changed, if any."""
 
     files: dict[str, Stamp]
 

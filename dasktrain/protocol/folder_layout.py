@@ -24,7 +24,7 @@ MAX_DEPTH = 200
 @dataclass
 class Contents:
     files: dict[str, os.stat_result] = field(default_factory=dict)
-    """The files by relative path, including links to files in the folder, which copies resolve."""
+    """The files by relative path. A symlink to a file in the folder counts as a regular file."""
     links: dict[str, str] = field(default_factory=dict)
     """The target of each link: absolute if the link leaves the folder, otherwise relative."""
     empty_folders: list[str] = field(default_factory=list)

@@ -46,7 +46,7 @@ class Update(Call[Decision]):
     trial: TrialKey | None = None
     """The trial of a group that the update concerns. `None` means all of the lease's trials."""
     is_shared: bool = False
-    """Whether `end` hit a process with several trials, even if some have been stopped since."""
+    """Whether the process that `end` describes ran several trials, even if some were stopped."""
 
 
 @dataclass(frozen=True)

@@ -44,7 +44,7 @@ class MasterError(Exception):
 
 
 class MasterGone(ConnectionError):
-    """The scheduler is still there, and the master has left it."""
+    """The external Dask scheduler is reachable, but the run's master has disconnected from it."""
 
 
 def use_own_settings() -> None:

@@ -55,7 +55,7 @@ class Mask:
         return _starred(onto or content, _spans(content, self._in_texts, exact=False))
 
     def text(self, text: str) -> str:
-        """Mask a string. One without spaces may name a file or a metric, and is masked as data."""
+        """Mask a string. One without spaces may be a file or metric name, so `data` masks it."""
         raw = text.encode(errors="surrogatepass")
         masked = self.log(raw) if " " in text else self.data(raw)
         return text if masked == raw else masked.decode(errors="replace")

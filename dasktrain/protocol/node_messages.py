@@ -45,7 +45,7 @@ class Offer:
     gpu_names: tuple[str, ...] = ()
     """For each of `gpu_ids`, a name that is the same in all workers that offer that GPU."""
     skipped_gpus: tuple[str, ...] = ()
-    """The GPUs that the driver counts and refuses, each with the cause."""
+    """The GPUs that the driver lists but cannot open, each with the error."""
 
     @property
     def is_shared(self) -> bool:
@@ -104,7 +104,7 @@ class Hello(Call[float]):
 
 @dataclass(frozen=True)
 class Beat(Call[Instructions]):
-    """A heartbeat, which the master answers when it has instructions or the next one is due."""
+    """A long-polling heartbeat: the master answers once it has instructions or the next is due."""
 
     node: str
     others_wait: bool = False

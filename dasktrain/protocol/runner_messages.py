@@ -43,7 +43,7 @@ class RunnerSetup:
     variables: Variables = field(default_factory=Variables, kw_only=True)
     """The pipeline's `env` and `secrets`. The fork server sets them before any library loads."""
     notes: Path | None = None
-    """The file where the runner's `Guard` logs. `Runners.start` sets this and `workspace`."""
+    """The file in which the sandbox's `Guard` logs. `Runners.start` sets this and `workspace`."""
     workspace: Path | None = None
     """A path for the runner's own files, which are removed when it has ended."""
 
@@ -83,10 +83,7 @@ class CheckAlgorithm:
 
 @dataclass(frozen=True)
 class CheckEnsemble:
-    """Asks whether the models of these steps, descs and objectives can be combined.
-
-    Answered like `CheckDesc`.
-    """
+    """Asks whether the parents' models can be ensembled. Answered like `CheckDesc`."""
 
     parents: tuple[tuple[str, dict[str, Any], dict[str, str]], ...]
 
@@ -151,7 +148,7 @@ class News:
 
 @dataclass(frozen=True)
 class SyncPoint:
-    """A group of trials waits between two epochs, with its folders untouched, for `Regroup`."""
+    """Sent by a fused group between epochs. The group leaves its folders alone until `Regroup`."""
 
     news: dict[TrialKey, News]
     takes_more: bool
@@ -195,4 +192,4 @@ class Ended:
     node_fault: str | None = None
     """What is wrong with this node, if the node caused the trial's failure."""
     killed_by: int | None = None
-    """The signal that ended one of the trial's processes. The outcome then does not count."""
+    """The signal that killed one of the trial's processes, in which case the outcome is ignored."""

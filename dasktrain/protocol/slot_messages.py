@@ -51,7 +51,7 @@ class Claim(Call[Assignment | None]):
 
     slot: str
     update: Update | None = None
-    """The end of the previous trial, so that both take one round trip and one disk sync."""
+    """The previous trial's last update, sent along to save a round trip and a disk sync."""
 
 
 @dataclass(frozen=True)
@@ -61,7 +61,7 @@ class GiveUp(Call[None]):
     slot: str
     cause: str
     may_pass: bool = False
-    """Whether the node is worth trying again, as when another trial has filled its scratch."""
+    """Whether the problem may be transient, as when another trial has filled the scratch disk."""
 
 
 @dataclass(frozen=True)

@@ -12,13 +12,13 @@ CHECKPOINT = f"{OWN_FOLDER}/checkpoint.pkl"
 MODEL = f"{OWN_FOLDER}/model"
 """The path of the saved model, without its suffix."""
 EARLIER_MODELS = f"{OWN_FOLDER}/earlier"
-"""In a checkpoint: copies of models that the work has since replaced, and that may yet be kept."""
+"""A checkpoint's folder for copies of overwritten models, one of which may yet be the one kept."""
 MODEL_FILE = "model.json"
 """The trainer's description of the data that a model was built for, and of the preprocessing."""
 PROJECT_FILES = "dasktrain-project"
-"""The folder for what a function has written in its sandbox of the project, until it ends."""
+"""The folder that holds, until a function trial ends, the files that it wrote in its sandbox."""
 FAILED_ATTEMPT = "dasktrain-failed-attempt"
-"""The folder for files that a failed attempt wrote after the checkpoint that its retry uses."""
+"""The folder for a failed attempt's files, kept apart from the checkpoint that its retry uses."""
 
 
 def inside(folder: Path, name: str) -> Path:

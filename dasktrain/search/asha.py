@@ -29,7 +29,7 @@ class AshaPruner:
     def __init__(self, settings: AshaSettings, keep: int = 1) -> None:
         self._settings = settings
         self._fewest_places = keep if settings.pause else 1
-        """Lets `keep` trials finish in a search that was meant to pause, but had to disable it."""
+        """The fewest trials that pass a rung: `keep` if `pause` was set but has been disabled."""
 
     def prune(self, trial: SearchTrial, search: Search) -> bool:
         schedule = schedule_for(self._settings, search._ranking, trial.curve)
@@ -130,7 +130,7 @@ def epoch_of(trial: SearchTrial) -> int:
 
 
 def _recent_costs(trial: SearchTrial, rung: int, sign: int) -> list[float]:
-    """The costs in the second half of the way to `rung`, or to the trial's end if that is sooner.
+    """The costs from epoch `rung` / 2 to `rung`. A trial's last epoch stands in for a later `rung`.
 
     The list ends with the first report at or after the rung, and is empty if that is not finite.
     """

@@ -21,11 +21,11 @@ _MOST_MODELLED = 96
 """The most trials that the model is fitted on, since its cost is cubic in their number."""
 _REFIT_GROWTH = 1.2
 _RANK_OFFSET = 0.1
-"""Added to ranks before the logarithm, or the best trial would draw all proposals to itself."""
+"""Added to ranks before the logarithm, so that proposals do not all cluster at the best trial."""
 _OPTIMISM = 2
 """The acquisition function is the predicted mean minus this many standard deviations."""
 _RANDOM_CANDIDATES = (16, 512)
-"""The range of the candidate count, which varies to explore and to get past a forbidden optimum."""
+"""Bounds for the number of candidates, which is random to explore and avoid a forbidden optimum."""
 _REFINED_SHARE = 0.9
 _NEARBY_CANDIDATES = 100
 _NEARBY_CENTRES = 5
@@ -176,7 +176,7 @@ def _shares_ahead(costs: Array) -> Array:
 
 
 def _modelled(features: Array, ranks: Array) -> tuple[Array, Array]:
-    """The model's features and targets: of all the best trials, and an even sample of the rest."""
+    """The GP's training data. Beyond `_MOST_MODELLED`: the best trials, and a sample of others."""
     if len(ranks) > _MOST_MODELLED:
         best = _MOST_MODELLED // 2
         places = np.append(range(best), np.linspace(best, len(ranks) - 1, best).astype(int))

@@ -17,12 +17,12 @@ from dasktrain.spec.schema.algorithms import AshaSettings
 _FINAL_SHARE = 0.35
 """The approximate share of an epoch budget that is reserved for the final phase."""
 _MOST_TRIALS_BEFORE_A_FULL_ONE = 128
-"""After this many trials, one runs to its end, so that the budget is not spent on noise."""
+"""With a budget, one trial runs in full after this many, so that epochs are not spent on noise."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class SearchState:
-    """A search between two promotions. Each curve ends where its last visible promotion did."""
+    """A search's state when a promotion is chosen. Curves include only completed promotions."""
 
     trials: Standings
     """The trials so far. Those whose promotion is not completed have the status `running`."""
@@ -33,7 +33,7 @@ class SearchState:
     keep: int
     """How many trials have to finish."""
     may_begin: bool
-    """Whether `trials`, the sampler and the `time_budget` allow another trial."""
+    """Whether the step's `trials` limit, its sampler and its `time_budget` allow a new trial."""
     length: int | None
     """The epochs of a full trial. Except for the trainer, unknown until a trial has finished."""
     budget: float | None
@@ -61,7 +61,7 @@ class Rung:
         self.waiting = [trials[number] for number in best]
         """The best trials that are paused at this rung and have not diverged, best first."""
         self.ahead = ranked.count_better(at.judged_score(self.waiting[0])) if self.waiting else 0
-        """How many arrived trials rank before the best waiting one. In a tie, the later loses."""
+        """How many trials at this rung rank above `waiting[0]`. A tie goes to the earlier trial."""
 
     def first_waiting(self, places: int) -> SearchTrial | None:
         """The best waiting trial, if it is among the top `places` of all that reached this rung."""
@@ -97,14 +97,14 @@ class Promoter:
         return full or self._explore() or self._final() or self._required_by_keep()
 
     def needless(self) -> list[int]:
-        """The paused trials to give up, so that only a few checkpoints wait on the disk."""
+        """The numbers of the paused trials to prune, so that few checkpoints stay on disk."""
         waiting = {trial.number for rung in self._rungs for trial in rung.waiting}
         waiting.update(trial.number for trial in self._unjudged())
         paused = self._state.trials.ranking(_paused)
         return [number for number in paused if number not in waiting]
 
     def _unjudged(self) -> Iterator[SearchTrial]:
-        """The trials that are paused below the first rung of long trials, the furthest first."""
+        """The trials paused below a first rung that was raised for long trials, furthest first."""
         trials = self._state.trials
         below = _PausedBelow(self._settings.first_rung)
         return (trials[n] for n in (trials.ranking(below) if self.schedule.is_long else ()))
@@ -113,7 +113,7 @@ class Promoter:
 
     @property
     def _needs_a_full_trial(self) -> bool:
-        """Whether to run the best trial to its end, to learn the length that a budget needs.
+        """Whether to run the best trial to its end, since `epoch_budget` needs a trial's length.
 
         The trial is chosen when all others have paused, and runs alone: the budget might never
         allow for a later one.
@@ -197,7 +197,7 @@ class Promoter:
         return None if length and rung >= length else rung
 
     def _stop(self, until: int | None) -> int:
-        """The epoch at which a trial really pauses. One that reports rarely overshoots `until`."""
+        """The epoch at which a trial really pauses: its first report at or after `until`."""
         length = self._state.length
         if until is None:
             return length or 0
@@ -275,7 +275,7 @@ class _Position:
 
 
 _position = functools.cache(_Position)
-"""Gives one object for equal arguments, so that its methods, as measures, share their rankings."""
+"""A cached constructor. `Standings` caches rankings by measure, and these methods are measures."""
 
 
 def _cost_at(trial: SearchTrial, rung: int, sign: int) -> float:
@@ -307,6 +307,6 @@ def _paused(trial: SearchTrial) -> Score | None:
 
 
 def _with_result(trial: SearchTrial) -> Score | None:
-    """The trials that have finished, and have not diverged on their way."""
+    """A `Measure` that selects the finished trials whose last reported value is finite."""
     last = trial.curve.get(epoch_of(trial), 0.0)
     return () if trial.status == "finished" and math.isfinite(last) else None

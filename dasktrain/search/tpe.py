@@ -41,7 +41,7 @@ class TpeSampler:
     def __init__(self, settings: TpeSettings) -> None:
         self._settings = settings
         self._converted: dict[int, tuple[SearchTrial, FrozenTrial | None]] = {}
-        """Each trial as it was when it was last converted, and the result."""
+        """A cache of conversions to Optuna's trials: by number, the input and its result."""
         optuna.logging.set_verbosity(optuna.logging.ERROR)
 
     def propose(self, search: Search) -> Point:
@@ -176,7 +176,7 @@ def _best(search: Search) -> list[int]:
 
 
 def _best_fronts(search: Search) -> list[int]:
-    """The trials of the best Pareto fronts. One that does not fit is thinned, keeping its ends."""
+    """The trial numbers of the best Pareto fronts. The last is subsampled, keeping its ends."""
     finished = (trial for trial in search.trials if trial.status == "finished")
     scored = ((costs(trial.performance, search.objectives), trial.number) for trial in finished)
     best: list[int] = []

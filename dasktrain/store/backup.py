@@ -22,7 +22,7 @@ from dasktrain.store.journal import HEADER_BYTES
 from dasktrain.store.layout import RunFolder
 
 MANIFEST = ".backup.json"
-"""The file that names a backup's run, and has the stamps of each file and of its copy."""
+"""A backup's index: which run it holds, and each file's metadata when it was last copied."""
 _LONGEST_KEY = 1024
 """The most bytes in a key of S3 or another object store."""
 
@@ -53,8 +53,8 @@ def _trees(folder: RunFolder, step: str) -> list[Path]:
 class Frozen:
     """A consistent copy of the unfinished steps, made of hard links and the journals so far.
 
-    Create it between two events. Call `fill` after the file work of the earlier events, and before
-    that of the later ones.
+    Create it between two events. Call `fill` after the file operations of the earlier events, and
+    before those of the later ones.
     """
 
     def __init__(self, folder: RunFolder, steps: Collection[str]) -> None:
@@ -128,7 +128,7 @@ def back_up(backup: Backup, steps: Iterable[str], frozen: Frozen | None = None) 
 def _sources(
     live: RunFolder, steps: Iterable[str], frozen: Frozen | None
 ) -> tuple[dict[str, Path], tuple[str, ...]]:
-    """The files to have in the backup, by their names, and the folders that they fill."""
+    """The local files to back up, by name in the backup, and their top folders' prefixes."""
     trees = {live.relative(tree): tree for tree in (live.code, live.logs)}
     for step in steps:
         origin = frozen.folder if frozen and step in frozen.steps else live

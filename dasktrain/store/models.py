@@ -27,7 +27,7 @@ def members_from_subtrials(folder: RunFolder, step: str, trial: TrialState) -> l
 
 
 def join(members: list[Member], target: Path) -> None:
-    """Save the subtrials' models as their trial's model. `repair` deals with a missing one."""
+    """Save the subtrials' models as one. Does nothing if any is missing: `repair` handles that."""
     if all(member.weights.exists() for member in members):
         save_members(members, target)
 

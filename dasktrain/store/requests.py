@@ -64,7 +64,7 @@ class RequestFile:
 def take_requests(
     folder: RunFolder, say: Callable[[str], None], *, only_stop: bool
 ) -> Iterator[tuple[Request, RequestFile]]:
-    """The requests for this process. Each request is removed, whoever it was for."""
+    """Yield the requests addressed to this master, and delete them along with any stale ones."""
     for path in sorted(folder.requests.glob("*.request")):
         try:
             # A power cut may have emptied a request, which was then for an earlier master.

@@ -42,7 +42,7 @@ def _kept(plan: StepPlan) -> int | None:
 
 
 def _may_lack_parents(plan: StepPlan) -> bool:
-    """Whether a pruner may leave an earlier search fewer trials than it would keep."""
+    """Whether pruning in an earlier search may leave this step fewer parents than `keep` says."""
     parents = plan.parent_steps if plan.step.type != "ensemble" else ()
     return any((p.step.pruner and _kept(p) != 1) or _may_lack_parents(p) for p in parents)
 

@@ -47,7 +47,7 @@ class Changes:
 
     files: dict[Path, Sequence[str]] = field(default_factory=dict)
     current: dict[Path, set[str]] = field(default_factory=dict)
-    """For each step folder, the kept records' files. Those of other records are removed."""
+    """For each step folder, the record files to keep. Any other record files there are deleted."""
 
     def write(self) -> None:
         for path, parts in self.files.items():

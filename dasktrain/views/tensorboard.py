@@ -39,7 +39,7 @@ class _File:
     attempts: int
     time: float
     holds_back_last_row: bool = False
-    """Whether a row is written only once the next exists, for a trial that re-reports an epoch."""
+    """Whether to delay each row until the next exists, because the trial re-reports epochs."""
     version: int = -1
     rows: int = 0
     last_row: Metrics | None = None
@@ -197,7 +197,7 @@ def _scalars(wall_time: float, step: int, values: Mapping[str, float]) -> bytes:
 
 
 def _beginning(wall_time: float, hps: Mapping[str, Any]) -> bytes:
-    """A file's first records, which make a reader forget the trial's earlier files, and its hps."""
+    """An event file's header: a session start, which purges the trial's old events, and its hps."""
     version = Event(wall_time=wall_time, file_version="brain.Event:2")
     start = Event(wall_time=wall_time, session_log=SessionLog(status=SessionLog.START))
     data = HParamsPluginData()

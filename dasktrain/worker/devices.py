@@ -156,7 +156,7 @@ def has_rocm_torch() -> bool:
 
 
 def _amd_gpus(environment: Mapping[str, str]) -> list[str]:
-    """Machine-wide names of the GPUs that HIP numbers, which `ROCR_VISIBLE_DEVICES` narrows."""
+    """Machine-wide names of the AMD GPUs that HIP sees, honoring `ROCR_VISIBLE_DEVICES`."""
     if (mask := environment.get("ROCR_VISIBLE_DEVICES")) is not None:
         return re.findall(r"GPU-\w+|(?<![\w-])\d+", mask)
     usable = 0

@@ -179,7 +179,7 @@ def _local_path(project: Path, file: FileRef, mirror: Path | None) -> str:
 
 
 def _build_mirror(bundle: Bundle, unseen: set[FileRef], mirror: Path) -> list[tuple[FileRef, Path]]:
-    """Link the data that this node can see into the mirror. Returns what has to be fetched."""
+    """Symlink the locally visible data into `mirror`. Returns the files that need downloading."""
     project = Path(bundle.project)
     (mirror / project.relative_to("/")).mkdir(parents=True)
     for name in bundle.folders:

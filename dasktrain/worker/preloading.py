@@ -1,4 +1,4 @@
-"""What the fork server may import before forking a step's runners, unnoticed by user code."""
+"""Which modules the fork server may import for a step's runners without affecting user code."""
 
 from __future__ import annotations
 
@@ -15,10 +15,8 @@ ReadSource = Callable[[str], bytes | None]
 """A function that reads a file of the run's code snapshot, or returns `None` if it is missing."""
 
 _ORDER_INDEPENDENT = {*sys.stdlib_module_names, "dasktrain", "numpy"}
-"""Modules that may as well be imported after torch, although the user imports them before it.
-
-Any other module might set an environment variable that torch reads, or need to come first.
-"""
+"""Modules that the user may import before torch without preventing the preloading of torch.
+Any other module might set an environment variable that torch reads, or need to come first."""
 
 
 def preload_for(plan: StepPlan, read: ReadSource) -> Preload:

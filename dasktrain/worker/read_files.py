@@ -1,4 +1,4 @@
-"""The project's files that a node's trials have read, though the pipeline does not name them."""
+"""Tracking the project files that trials read, beyond the data files that the pipeline names."""
 
 from __future__ import annotations
 
@@ -48,7 +48,7 @@ class KernelReads:
         self.descriptors = [self._inotify.fileno()] if self._inotify else []
         self._watches: dict[int, str] = {}
         self._settled: set[tuple[int, str]] = set()
-        """The files that the current trial has read or written, whichever came first."""
+        """The files that the current trial has touched. Only a file's first event counts."""
 
     def add_watches(self, names: Mapping[str, str]) -> None:
         self._watches |= {int(watch): name for watch, name in names.items()}
@@ -157,7 +157,7 @@ class ReadFiles:
         return os.path.normpath(self._project / name) not in self._named
 
     def _restamped(self, names: Collection[str]) -> Iterator[tuple[str, Stamp]]:
-        """The stamps of those files that are new or were touched."""
+        """The size, times and hash of each file that is new or touched. Raises `Edited`."""
         for name in names:
             known = self._stamps.get(name)
             try:
@@ -174,7 +174,7 @@ class ReadFiles:
                 yield name, now
 
     def _root_of(self, name: str) -> Path:
-        """Code outside the project is in no mirror, so its name starts at the real project."""
+        """The folder that `name` is relative to. Files outside the project are not mirrored."""
         return self._head_project if name.startswith("../") else self._project
 
     def _is_foreign_folder(self, name: str) -> bool:

@@ -102,7 +102,7 @@ class Relay:
                 await folders.remove()
 
     def ask_to_save(self) -> bool:
-        """Ask the trials to save and stop. Returns whether the relay has anything left to send."""
+        """Ask the trials to save and stop. Returns whether to wait for a checkpoint or a result."""
         if self._listener and self.assignment.grace and not self._is_asked_to_save:
             self._is_asked_to_save = True
             with contextlib.suppress(ProcessLookupError):
@@ -202,7 +202,7 @@ class Relay:
                     return ended
 
     async def _conclude(self, end: End | None, may_upload: bool) -> Update:
-        """The update that ends the trials still running. Raises if the node is to blame."""
+        """The `Update` that reports the running trials' end. Raises if the node is at fault."""
         if end is None:
             return Update(self._token)
         if self._is_asked_to_save and isinstance(end, Death):
@@ -225,7 +225,7 @@ class Relay:
         return update
 
     async def _last_update(self, update: Update) -> Update:
-        """Add the rest of the log and the unsent reports, which saves them a round trip."""
+        """Add the remaining log and reports to the lease's last update, to save a round trip."""
         while len(log := self.runner.log.read()) == CHUNK_BYTES:
             await self._send(Update(self._token, log))
         if update.end:
@@ -263,7 +263,7 @@ class Relay:
     # Sync points, for a larger group
 
     async def _regroup(self, point: SyncPoint, tasks: asyncio.TaskGroup) -> Regroup:
-        """Send a group's news to the master, and fetch the trials that replace ended ones."""
+        """At a sync point, send a fused group's updates and fetch replacements for ended trials."""
         await self._flush_log()
         ends = {
             key: await self._examine_scratch(news.end, key)
@@ -382,7 +382,7 @@ class Relay:
         return replace(update, environment=self.runner.usage.environment)
 
     async def _examine_scratch(self, end: Outcome, *keys: TrialKey) -> Outcome:
-        """Raise `ScratchFull` if others filled the disk for the given trials (by default, all).
+        """Raise `ScratchFull` if others filled the disk and so failed the trials (default: all).
 
         If these trials filled the disk themselves, the returned outcome's error says so.
         """
@@ -394,5 +394,5 @@ class Relay:
 
 
 def _keeps_files(end: End) -> bool:
-    """A paused trial has uploaded its checkpoint already, and a restarting one needs no files."""
+    """Whether to upload the last files. A paused trial has done so, and a restart needs none."""
     return isinstance(end, Outcome) and end.reason != "paused" and not end.restart

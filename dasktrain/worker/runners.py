@@ -88,7 +88,7 @@ class RunnerLog:
     def __init__(self, mask: Mask) -> None:
         self.mask, self._masking = mask, MaskedStream(mask)
         self.is_between_trials = False
-        """Between trials, `read` also returns a tail that looks like the start of a secret."""
+        """Whether no trial runs, so that `read` need not hold back a possible start of a secret."""
         self._descriptor, self.writing_end = os.pipe()
         os.set_blocking(self._descriptor, False)
         self._buffer = bytearray()

@@ -58,7 +58,7 @@ class OwnWorker(Worker):
 
 
 class NodeService:
-    """Serves the master in sessions, each from a `Hello` until the node leaves or loses it."""
+    """Runs a node in sessions, each from `Hello` until the node leaves or loses the master."""
 
     def __init__(self, worker: Worker, plugin_name: str) -> None:
         self._worker, self._name = worker, plugin_name
@@ -158,7 +158,7 @@ class NodeService:
         )
 
     async def _serve_and_rejoin(self) -> str:
-        """Join again after each loss, for as long as the master is on the scheduler."""
+        """Run sessions, rejoining after lost connections, until dismissed or the master is gone."""
         while True:
             try:
                 why = await self._run_session()

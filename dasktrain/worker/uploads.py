@@ -1,4 +1,4 @@
-"""A trial's own folder and its parent's on a node, and the upload of what has changed."""
+"""A node's local folders for a trial and its parent, and the upload of changed files."""
 
 from __future__ import annotations
 
@@ -100,7 +100,7 @@ class Uploads:
         self._stamps: dict[str, tuple[int, ...]] = {}
         """The size and times of each uploaded file. A file without a stamp is compared by hash."""
         self.manifest: dict[str, FileRef] = {}
-        """The files that the master has, and so all of them once `batches` has been exhausted."""
+        """The files that the master has: the whole folder, once `batches` is exhausted."""
         self.external_links: dict[str, str] = {}
 
     def batches(self, open_files: Collection[str]) -> Iterator[tuple[tuple[Chunk, ...], bool]]:

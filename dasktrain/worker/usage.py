@@ -46,7 +46,7 @@ class _Process:
     libraries: dict[str, list[Library]] = field(default_factory=dict)
     """The imported distributions, by the name of the module that was imported."""
     asked_for: set[str] = field(default_factory=set)
-    """The modules that the user's code names in import statements, whether or not those ran."""
+    """The modules that the user's code names in import statements, executed or not."""
 
 
 class Usage:
@@ -139,7 +139,7 @@ class Usage:
         return Environment(python, packages, sorted({library.name for library in direct}))
 
     def _of_the_trial(self) -> list[_Process]:
-        """The processes whose imports count. A subprocess inherits no imports from its runner."""
+        """The processes whose imports count for the trial: not the runner's, for a subprocess."""
         processes = self._processes.items()
         return [p for pid, p in processes if not (self._runs_subprocess and self._is_runners(pid))]
 
@@ -190,12 +190,12 @@ class Usage:
 
 
 class _Notes:
-    """Follows the file that the observers append to, and rotates it when it grows large."""
+    """Tails the file in which trial processes log imports and reads, and rotates it when large."""
 
     def __init__(self, path: Path) -> None:
         self._path = path
         self._files: dict[BinaryIO, bytes] = {}
-        """Each open file, with its incomplete last note. A rotated one stays for late writers."""
+        """Each open log with its incomplete last entry. Rotated logs stay open for late writers."""
         self._current: BinaryIO | None = None
 
     def read(self) -> list[str]:

@@ -14,8 +14,8 @@ from dasktrain.core.steps.decisions import StepDecisions
 from dasktrain.protocol.node_messages import Offer
 
 ROUNDS_OF_PATIENCE = 4
-"""A round is one trial on each slot of a step. A step with no slot is overdue once it has waited
-through this many rounds of earlier steps with smaller trials. It then gets one slot first."""
+"""Prevents starvation: a step with no slot gets one first once smaller trials of earlier steps have
+blocked it for this many rounds. A round is one trial on each slot of the blocking step."""
 
 
 class Dispatcher(SlotPool):
@@ -24,7 +24,7 @@ class Dispatcher(SlotPool):
     _is_contested = False
     """Whether a step may be waiting for resources that another step holds."""
     _displaced: Container[Gang] = ()
-    """The gangs that are to make way for another step once their trials have ended."""
+    """The gangs to close after their running trials, to free resources for another step."""
 
     def add_step(self, decisions: StepDecisions) -> None:
         steps = [*self.steps.values(), StepShare(decisions)]
@@ -100,7 +100,7 @@ class Dispatcher(SlotPool):
                 self.close(gang)
 
     def _is_barred(self, gang: Gang) -> bool:
-        """Whether the gang may start no trial: the run stops, or its resources no longer suit."""
+        """Whether the gang must start no trial: the run is stopping, or its slots are now unfit."""
         decisions = self.steps[gang.step].decisions
         return (
             self.is_winding_down
@@ -125,7 +125,7 @@ class Dispatcher(SlotPool):
                 self.instruct(Notice(f"{name}: waiting for cores or GPUs that other steps hold"))
 
     def _demands(self, now: float) -> Iterator[Demand]:
-        """The demands by priority: one gang for each overdue step, and then all steps in order."""
+        """The demands by priority: one gang for each starved step, then all steps in order."""
         clock, overdue, usual = self.clock(), [], []
         for step in self._running_steps():
             name = step.decisions.plan.name
@@ -142,7 +142,7 @@ class Dispatcher(SlotPool):
     def _wants(
         self, step: StepShare, now: float
     ) -> Iterator[tuple[ResourceRequest, list[Gang], float]]:
-        """Each request of the step, largest first, with its gangs and how many it is short of."""
+        """Yield (resource request, open gangs, number of gangs missing), largest request first."""
         if (usual := step.decisions.request) is None:
             return
         trials = Counter(step.decisions.larger_requests().values())
@@ -164,7 +164,7 @@ class Dispatcher(SlotPool):
     # A slot asks for a trial
 
     def begin(self, name: str) -> bool:
-        """Note that a slot's future has got a thread. Returns whether the slot is still wanted."""
+        """Note that a slot's Dask task has started. Returns whether the slot is still wanted."""
         if slot := self.slots.get(name):
             slot.has_begun = True
         return slot is not None and slot.state is not SlotState.CLOSING
@@ -193,14 +193,14 @@ class Dispatcher(SlotPool):
         self._note_passing_over(step, gang, 1 / step.decisions.plan.group_size_of(trial.work))
 
     def may_refill(self, lease: Lease) -> bool:
-        """Whether more trials may join a lease. If not, it drains, so that its slot can close."""
+        """Whether new trials may join a fused group. If not, it drains so that its slot closes."""
         gang = lease.gang
         is_first_filling = lease.starts < self.steps[gang.step].decisions.plan.max_group_size
         must_go = self._is_barred(gang) or (gang in self._displaced and not is_first_filling)
         return self.lease(lease.token) is not None and not must_go
 
     def _note_passing_over(self, starter: StepShare, gang: Gang, share: float) -> None:
-        """Count a new trial of `starter` towards the wait of the larger steps that it blocks.
+        """Add a new trial of `starter` to the starvation count of later steps with larger trials.
 
         Steps before `starter` need no such count, since they can reserve its resources.
         """
@@ -214,7 +214,7 @@ class Dispatcher(SlotPool):
                 self._is_contested |= step.rounds_passed_over >= ROUNDS_OF_PATIENCE
 
     def found_nothing(self, gang: Gang, now: float) -> None:
-        """Close an idle gang that its step has no trial for, unless later trials will need it."""
+        """Handle a gang for which its step has no trial: close it, unless later trials need it."""
         gang.is_new = False
         wants = self._wants(self.steps[gang.step], now)
         if self._is_barred(gang) or any(gang in gangs and short < 0 for _, gangs, short in wants):

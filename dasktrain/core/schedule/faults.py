@@ -12,7 +12,7 @@ from dasktrain.protocol.node_messages import GpuFault
 BUSY_GPU_SECONDS = 10.0
 """The wait for a GPU that another program uses. Each try costs a process that imports torch."""
 MAX_BREAKDOWNS = 5
-"""Failed slots in a row, beyond one for each of its cores, that rule a node out for a step."""
+"""A node is excluded from a step once this number plus its core count of slots fail in a row."""
 
 
 def gpus_failed(

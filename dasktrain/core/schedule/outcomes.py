@@ -53,9 +53,9 @@ def settle_group_failure(pool: SlotPool, lease: Lease, end: Outcome | Death, now
 def settle_unfinished(
     pool: SlotPool, lease: Lease, trial: TrialState, outcome: Outcome, now: float
 ) -> bool:
-    """Pause, restart or enlarge the trial, if its outcome calls for that. Returns whether it does.
+    """Pause or restart the trial, or retry it with more GPU memory. False if none of these applies.
 
-    The attempt's last files are then not needed.
+    If one does, the attempt's last files are not needed.
     """
     if _retry_with_more_memory(pool, lease, outcome, now):
         return True
@@ -115,7 +115,7 @@ def finish(pool: SlotPool, lease: Lease, trial: TrialState, ending: events.Trial
 
 
 def restart(pool: SlotPool, lease: Lease, trial: TrialState, why: str, now: float) -> None:
-    """End the trial's attempt without blame, and have the trial run again from epoch 0."""
+    """End the attempt without using up a retry, and run the trial again from epoch 0."""
     decisions = pool.steps[lease.gang.step].decisions
     pool.leave(lease, trial)
     decisions.lose(trial, "blameless", why, now)
@@ -137,7 +137,7 @@ def _retry_with_more_memory(pool: SlotPool, lease: Lease, end: Outcome | Death, 
 def _retry_elsewhere(
     pool: SlotPool, lease: Lease, trial: TrialState, error: str | None, now: float
 ) -> bool:
-    """Move a failed trial to another node, if its own may be at fault. Returns whether it moves."""
+    """Retry a failed trial on another node if this node may be at fault. True if it is retried."""
     step, node = pool.steps[lease.gang.step], lease.gang.slots[0].node
     if not error or trial.pruned_by or len(lease.gang.slots) > 1:
         return False

@@ -142,7 +142,7 @@ class _NodeResources:
     def best_place(
         self, request: ResourceRequest, taken: Container[str]
     ) -> tuple[tuple[int, ...], Place] | None:
-        """The place in the layout that is nearest to being free, with a key to rank nodes by.
+        """The node's unbooked GPUs and cores that will be free soonest, and a key to rank nodes.
 
         `taken` has the names of the GPUs that the gang holds on its other nodes.
         """
@@ -188,7 +188,7 @@ class _NodeResources:
 
 
 def _note_gpus_of_others(nodes: Collection[_NodeResources]) -> None:
-    """Mark a GPU as taken for a node while a slot of another node is using that GPU."""
+    """Where several nodes offer the same GPU, mark it as taken on all but the node that uses it."""
     slots = [slot for resources in nodes for slot in resources.node.slots]
     holders = {slot.node.name_of(gpu): slot.node for slot in slots for gpu in slot.gpu_ids}
     kept = {s.node.name_of(gpu) for s in slots if s.gang.is_protected for gpu in s.gpu_ids}
@@ -201,7 +201,7 @@ def _note_gpus_of_others(nodes: Collection[_NodeResources]) -> None:
 
 
 def _best_places(nodes: Iterable[_NodeResources], request: ResourceRequest) -> list[Place]:
-    """A place on each of `request.nodes` nodes, or an empty list if there are too few."""
+    """A node and GPUs for each of the trial's `request.nodes` slots; empty if too few nodes fit."""
     candidates, places = list(nodes), list[Place]()
     while len(places) < request.nodes:
         taken = {node.name_of(gpu) for node, gpu_ids in places for gpu in gpu_ids}

@@ -19,16 +19,16 @@ from dasktrain.core.steps.decisions import StepDecisions
 BACKOFF_SECONDS = 1.0
 """The wait before a node whose slot has failed, or a GPU that was locked, is tried again."""
 THREAD_SECONDS = 2.0
-"""A slot that has waited this long behind other work on its worker is not counted on."""
+"""After a slot has queued this long behind other Dask tasks, its step may open another slot."""
 ERRORS_IN_A_ROW = 3
-"""Errors in a row that make a node suspect. One is enough until a trial has reported there."""
+"""Consecutive trial errors that make a node suspect; one is enough if no trial reported there."""
 CONVICTIONS = 2
 """A node is ruled out once this many trials have failed only there. A single one may be flaky."""
 
 
 @dataclass(frozen=True)
 class OpenSlot:
-    """Have the slot's node start a runner, which will then claim trials."""
+    """Instructs the slot's node to start a runner, which will then claim trials."""
 
     slot: Slot
 
@@ -108,7 +108,7 @@ class Blame:
         return {each: why for each, why in errors.items() if self._convictions[each] >= CONVICTIONS}
 
     def suspended(self) -> Collection[NodeState]:
-        """The suspect nodes on which a trial has failed whose retry elsewhere is still pending."""
+        """The suspect nodes that get no trials until one that failed there is rerun elsewhere."""
         for trial in [trial for trial in self._retried if trial.has_ended]:
             del self._retried[trial]
         return set(filter(self.is_suspect, (n for nodes in self._retried.values() for n in nodes)))
@@ -122,10 +122,10 @@ class StepShare:
     gangs: list[Gang] = field(default_factory=list)
     """The step's gangs, without the closing ones."""
     request: ResourceRequest | None = None
-    """The resources that its trials needed at the last `Dispatcher.arrange`."""
+    """The step's resource request per trial, as of the last `Dispatcher.arrange`."""
     is_over: bool = False
     rounds_passed_over: float = 0.0
-    """The rounds of earlier, smaller trials that this step has waited through with no slot."""
+    """How long earlier steps have starved this one of slots, in rounds (`ROUNDS_OF_PATIENCE`)."""
     retry_at: dict[NodeState, float] = field(default_factory=dict)
     breakdowns: Counter[NodeState] = field(default_factory=Counter)
     """How many of the step's slots have failed in a row, on each node."""
@@ -197,7 +197,7 @@ class SlotPool:
         return [f"{gpu} was ruled out: {cause}" for gpu, cause in self._broken_gpus.values()]
 
     def suspend_suspects(self, step: StepShare) -> None:
-        """Withhold the step from its suspect nodes, as long as some other node can run it."""
+        """Give suspect nodes none of the step's trials, as long as another node can run them."""
         name, suspects = step.decisions.plan.name, step.blame.suspended()
         for node in self.nodes:
             is_suspended = node in suspects and self.has_trusted_node(step, besides=node)
@@ -266,7 +266,7 @@ class SlotPool:
             self.release(lease.gang)
 
     def take_back(self, lease: Lease, loss: events.Loss, why: str, now: float) -> None:
-        """End the lease, and record this kind of loss for each of its running trials."""
+        """End the lease, and record the attempts of its running trials as lost, of kind `loss`."""
         gang = lease.gang
         if self.is_winding_down:
             loss, why = "blameless", "the run stopped"
@@ -276,7 +276,7 @@ class SlotPool:
                 self.steps[gang.step].decisions.lose(trial, loss, why, now)
 
     def release(self, gang: Gang) -> None:
-        """End the gang's lease. A gang of several slots closes, which ends all of its processes."""
+        """End the gang's lease. A multi-node gang also closes, which ends all of its processes."""
         if len(gang.slots) > 1:
             self.close(gang)
         self._end_lease(gang)

@@ -46,21 +46,21 @@ def full_length(plan: StepPlan, longest: int) -> int | None:
 
 
 class EpochCount:
-    """The epochs of a search's trials, which are updated singly and summed by position."""
+    """The epochs that each trial of a search has trained, keyed by its number or index."""
 
     def __init__(self) -> None:
         self._spent: list[float] = []
         self._lengths: list[int] = []
 
     def put(self, position: int, trial: TrialState | None) -> None:
-        """Count a trial that has stopped running or, with `None`, leave this position out."""
+        """Store the epochs of a trial that is not running at `position`; `None` clears them."""
         for values in (self._spent, self._lengths):
             values.extend([0] * (position + 1 - len(values)))
         self._spent[position] = epochs_of(trial) if trial else 0
         self._lengths[position] = (trial.epoch or 1) if trial and trial.status == "finished" else 0
 
     def totals(self, hidden: Iterable[int] = ()) -> tuple[float, int, int]:
-        """The epochs spent, those of the longest finished trial, and how many trials count."""
+        """(total epochs, longest finished trial's epochs, trials counted), without `hidden`."""
         # Sum each time, since the rounding of a running total would depend on the order of events.
         spent, lengths = list(self._spent), list(self._lengths)
         for position in hidden:

@@ -25,10 +25,10 @@ class _Choice(NamedTuple):
 
 
 class PausingSearcher(Searcher):
-    """Chooses promotions from completed ones only, never from a running trial's progress.
+    """A searcher that decides promotions from completed ones, never from running trials' progress.
 
     With `reproducible: K`, promotion n waits for the promotions up to n - K, and sees exactly
-    those. If they call for nothing, it waits for all promotions, and sees them all.
+    those. If they justify no promotion, it waits for all promotions, and sees them all.
     """
 
     def __init__(self, run: RunState, plan: StepPlan, resolve: Resolve) -> None:
@@ -36,7 +36,7 @@ class PausingSearcher(Searcher):
         self._choice: tuple[object, _Choice | None] = (None, None)
         """The last choice, cached with the key of the state that it was made from."""
         self._unsettled: dict[int, TrialState] = {}
-        """By index, the trials that may look different after the next `_look_from`."""
+        """By search index, the trials whose standings the next `_look_from` has to recompute."""
         self._seen_at_target: set[int] = set()
 
     @property
@@ -70,7 +70,7 @@ class PausingSearcher(Searcher):
         return self._standings, range(0)
 
     def _first_until(self, trial: TrialState) -> int | None:
-        """A trial's first rung. After an update or a retry, it may have passed some rungs."""
+        """The rung at which a trial first pauses. After an update or retry, it may be higher."""
         return self._next_rung(trial) if trial.attempts else trial.plan.first_rung
 
     def promotion_events(self, now: float) -> Iterator[PromotionEvent]:
@@ -98,7 +98,7 @@ class PausingSearcher(Searcher):
                 yield events.TurnGiven(number=number, until=choice.promotion.until)
 
     def _choose(self, now: float) -> _Choice | None:
-        """The next promotion, or `None` while one that it has to see is still running."""
+        """The next promotion, or `None` while an earlier one that it depends on is running."""
         step, is_late = self._step, self.is_out_of_time(now)
         counts = (step.promotions_given, len(step.trials), len(step.in_progress), len(step.paused))
         key = (counts, self._plan, self._exhausted, is_late)
@@ -116,7 +116,7 @@ class PausingSearcher(Searcher):
         return self._choice_from(given, is_late) if is_stuck else choice
 
     def _choice_from(self, position: int, is_late: bool) -> _Choice:
-        """Choose as if the promotions from `position` on were still running."""
+        """Choose the next promotion as if those numbered `position` and up were still running."""
         plan, pauses_at = self._plan, self._look_from(position)
         spent, longest, _ = self._epochs.totals()
         length = full_length(plan, longest)
@@ -138,7 +138,7 @@ class PausingSearcher(Searcher):
         return _Choice(None if self._seen_at_target else promoter.next_promotion(), promoter)
 
     def _look_from(self, position: int) -> dict[int, int | None]:
-        """Show the promotions from `position` on as running, even if they are completed.
+        """Update the standings as if the promotions numbered `position` and up were still running.
 
         Returns the epoch at which each trial that is shown as running will pause.
         """

@@ -50,7 +50,6 @@ class Searcher:
         """All search indexes below this one are taken."""
         self._exhausted = False
         self._at_target: set[int] = set()
-        """The indexes of the trials that have reached the `target`."""
         self._first_to_finish_at: dict[int, int] = {}
         """For each epoch at which a trial has finished, the lowest index of such a trial."""
         self._standings = Standings()
@@ -77,7 +76,7 @@ class Searcher:
 
     @property
     def _keep(self) -> int:
-        """How many trials a search that pauses has to finish."""
+        """The fewest trials that must finish under `pause`: `keep` if that is a number, else 1."""
         return keep if isinstance(keep := keep_rule(self._plan), int) else 1
 
     def note_end(self, trial: TrialState) -> None:
@@ -153,7 +152,7 @@ class Searcher:
         return self._affordable_by(budget, ()) if is_stuck else found
 
     def _affordable_by(self, budget: float, hidden: Sequence[int]) -> int | None:
-        """How many more trials fit, if those with the `hidden` numbers count at full length."""
+        """How many more trials fit into `budget`, counting `hidden` trials at their full length."""
         for trial in self._step.changed_since(self._epochs_version):
             has_result = trial.has_ended or trial.retraining
             self._epochs.put(trial.number, (trial.earlier_result or trial) if has_result else None)
@@ -291,7 +290,7 @@ class Searcher:
         return self._plan.step.pruner is not None and not self._plan.parts
 
     def prunes_along(self, trial: TrialState, curve: dict[int, float], judged: int = 0) -> bool:
-        """Whether the pruner stops `trial` at any but the first `judged` points of `curve`."""
+        """Whether the pruner stops `trial` at any point of `curve`, skipping the first `judged`."""
         points = list(curve.items())
         epochs = [0, *curve]
         return any(

@@ -67,11 +67,11 @@ class PipelineStored(Event):
     files: dict[str, Stamp]
     """The named data files."""
     folders: dict[str, list[dict[str, Any]]]
-    """What each step's `models_folder` held."""
+    """By step, the models that were found in its `models_folder`."""
     redo: list[str] = field(default_factory=list)
     """The steps that `--redo` named, and those that wait for them."""
     restart: bool = False
-    """The run held no results, so every step restarts."""
+    """Whether every step restarts from scratch, because the run had no results yet."""
     retry_failed: bool = False
     smoke: bool = False
     written: dict[str, Any] | None = None
@@ -79,7 +79,7 @@ class PipelineStored(Event):
     reopens: bool = False
     """Whether `dasktrain set` has added trials to a finished search, which needs a new revision."""
     settled: list[Settled] = field(default_factory=list)
-    """The samplers and pruners of `pipeline` that were written as `auto`."""
+    """The choices made for the samplers and pruners that the user wrote as `auto`."""
     commit: str | None = None
     """The git commit that the project had checked out."""
     edits: str | None = None
@@ -154,13 +154,13 @@ class GpusSettled(Event):
 
 
 class PausingEnded(Event):
-    """The step's trials do not resume faithfully, so their checkpoints from pauses are not used."""
+    """The step has disabled `pause`, as its trials resume wrongly. Pause checkpoints go unused."""
 
     message: str
 
 
 class StepDisplaced(Event):
-    """Other steps took all the step's slots, so its `time_budget` pauses until its next attempt."""
+    """Other steps took all the step's slots. Its `time_budget` clock stops until a trial starts."""
 
     time: float
 
@@ -284,7 +284,7 @@ class TrialEnded(TrialEvent):
     """The saved model's hash, as `disk.sha256_of` gives it. Format 1 has none."""
     delivery: str | None = None
     beside_checkpoint: bool = False
-    """The trial failed and keeps its checkpoint, so the upload goes to a separate folder."""
+    """Whether a failed trial's last files go to a separate folder, to preserve its checkpoint."""
     unhashed_code: str | None = None
     """Only up to format 2: a source file that the trial ran, and that no hash covers."""
     by_request: bool = False
@@ -325,7 +325,7 @@ class WeightsDropped(TrialEvent):
 
 
 class TrialReset(TrialEvent):
-    """The trial restarts from epoch 0, to get its weights back or as its checkpoint is invalid."""
+    """The trial restarts from epoch 0, as its weights are gone or its checkpoint is invalid."""
 
     message: str
     outdated: bool = False

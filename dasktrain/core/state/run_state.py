@@ -72,7 +72,7 @@ class RunState:
     files_read: dict[str, events.Stamp] = field(default_factory=dict)
     """The files that trials have read, other than the snapshot's and the named ones."""
     read_earlier: dict[str, dict[str, events.Stamp]] = field(default_factory=dict)
-    """The final `files_read` under each earlier value of `Inputs.content`."""
+    """For each earlier version of the code and data (`Inputs.content`), its final `files_read`."""
     libraries: dict[str, dict[str, events.Pin]] = field(default_factory=dict)
     """By step, the version of each distribution that its code imports."""
     has_new_libraries: bool = False
@@ -100,7 +100,7 @@ class RunState:
 
     @property
     def holds_failed_work(self) -> bool:
-        """Whether a failed or stopped trial has left work that an update could use."""
+        """Whether any trial has a checkpoint to resume, or failed only for a missing metric."""
         trainings = (each for _, trial in self._all_trials() for each in trial.trainings)
         return any(each.can_resume or each.lacks_objective for each in trainings)
 
@@ -182,7 +182,7 @@ class RunState:
             self.libraries.pop(name, None)
 
     def begins_anew_with(self, event: events.PipelineStored) -> bool:
-        """Whether this update discards all trials so far."""
+        """Whether applying `event` discards all of the run's trials so far."""
         return event.restart or self.steps.keys() <= set(event.redo)
 
     def is_current(self, name: str) -> bool:

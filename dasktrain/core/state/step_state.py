@@ -51,7 +51,7 @@ class StepState:
     last_time: float | None = None
     """The time of the step's latest event, or `None` while its clock is stopped."""
     _absent: frozenset[int] = field(default=frozenset(), repr=False)
-    """The numbers in `set_aside`, as one object that all `Rivals` since the last opening share."""
+    """The numbers in `set_aside`, frozen at `StepOpened` so that all `Rivals` share one set."""
     _changed_at: dict[int, int] = field(default_factory=dict, repr=False)
     """The `version` at which each of `trials` last changed, in the order of those versions."""
 

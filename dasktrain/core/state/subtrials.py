@@ -207,7 +207,7 @@ def _last_epoch(rows: Sequence[Metrics]) -> int:
 
 
 def _mean_rows(histories: Sequence[list[Metrics]], after: float, last: float) -> Iterator[Metrics]:
-    """The mean row for each epoch beyond `after`, up to `last`, that any history has.
+    """The mean metrics of `histories`, for each epoch in (`after`, `last`] that any of them has.
 
     A history that lacks the epoch contributes its next row, as a trial does at a rung. A history
     that has ended before, as by early stopping, contributes its last row.

@@ -17,13 +17,13 @@ from dasktrain.spec.work import Work, work_of
 
 
 class Purpose(Enum):
-    """Why an unfinished trial has to run. A budget or a target stops only a first run."""
+    """Why an unfinished trial has to run. Budgets and targets never stop a retry or a retrain."""
 
     FIRST_RUN = auto()
     RETRY = auto()
     """The trial failed, and runs again on resume or under `--retry-failed`."""
     RETRAIN = auto()
-    """The trial had finished and lost its weights, but is among the kept and so needs them."""
+    """The trial had finished and its weights were deleted, but the step now keeps it."""
 
 
 class WeightsFate(Enum):
@@ -66,7 +66,7 @@ class Promotion(NamedTuple):
 
 
 class Rivals(NamedTuple):
-    """The trials that a pruned one was compared with: the first `planned`, except the `absent`."""
+    """The trials that a pruned trial was compared with: numbers below `planned`, less `absent`."""
 
     planned: int
     absent: frozenset[int]
@@ -126,7 +126,7 @@ class TrialState:
     """The trial has trained to its end, and failed only because an objective was missing."""
     seeds_itself: bool = False
     revision: int | None = None
-    """The run's revision when the trial last ran. A trial with subtrials leaves this to them."""
+    """The run's revision when the trial last ran. A composite trial stores it in its subtrials."""
     snapshot: str | None = None
     fingerprint: str | None = None
     reused_from: str | None = None
@@ -244,7 +244,7 @@ class TrialState:
 
     @property
     def can_resume(self) -> bool:
-        """Whether there is a checkpoint with any progress. The trainer's at epoch 0 has none."""
+        """Whether a checkpoint holds progress. The trainer's epoch-0 checkpoint does not."""
         if self.checkpoint is None:
             return False
         return any(self.checkpoint.position) or not self.work.checkpoint_files

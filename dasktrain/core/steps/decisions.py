@@ -74,7 +74,7 @@ class StepDecisions:
         return self._run.inputs.plans[self.state.name]
 
     def _new_searcher(self) -> Searcher:
-        """The step's searcher. A reproducible search keeps its schedule after `end_pausing`."""
+        """The step's searcher. A reproducible one stays a `PausingSearcher` after `end_pausing`."""
         pauses = self.plan.rungs.pause and not self._run.inputs.stored.smoke
         if self.state.pausing_has_ended and not self.plan.step.reproducible:
             pauses = False
@@ -94,7 +94,7 @@ class StepDecisions:
         return None if gpus is None else ResourceRequest(resources.cpus, gpus, resources.nodes)
 
     def larger_requests(self) -> dict[TrialState, ResourceRequest]:
-        """The unfinished trials that need more of a GPU than `request`, with what they need."""
+        """A larger resource request for each trial that ran out of memory on its share of a GPU."""
         if not (self._short_of_memory and (request := self.request) and request.gpus):
             return {}
         self._short_of_memory = [trial for trial in self._short_of_memory if not trial.has_ended]
@@ -261,7 +261,7 @@ class StepDecisions:
         self._promote_due(now)
 
     def end_pausing(self, why: str, now: float) -> None:
-        """Continue as plain ASHA. Paused trials that pass their rungs restart from epoch 0."""
+        """Disable `pause` and continue as plain ASHA. Promoted trials restart from epoch 0."""
         if self._searcher and self.plan.step.pruner and not self.state.pausing_has_ended:
             self._emit(events.PausingEnded(message=why))
             self._searcher = self._new_searcher()
@@ -297,7 +297,7 @@ class StepDecisions:
             )
 
     def enlarge(self, trial: TrialState, had: float, now: float) -> None:
-        """Retry a trial with a larger share of a GPU, after it ran out of memory with `had`."""
+        """Retry a trial with a larger share of a GPU, after it ran out of memory on share `had`."""
         gpus = 1 / (per_gpu(had) // 2 or 1)
         more = "a whole GPU" if gpus == 1 else f"{gpus:.2g}"
         message = f"it ran out of memory with {had:.2g} of a GPU, and now gets {more}"
@@ -318,7 +318,7 @@ class StepDecisions:
             self._retention.note_end(trial)
 
     def _aggregate(self, trial: TrialState | None, now: float) -> None:
-        """Pause or end a trial whose subtrials have all done so, or one of which has failed."""
+        """Pause or end a composite trial once all its subtrials have, or as soon as one fails."""
         if isinstance(trial, CompositeTrialState) and (event := trial.next_event(now)):
             if not isinstance(event, events.TrialEnded):
                 self._emit(event)
@@ -345,7 +345,7 @@ class StepDecisions:
         return self._step_ending(now) if self.demand(now) == 0 else None
 
     def _step_ending(self, now: float) -> events.StepEnded | None:
-        """The end of a step with no trial left; `None` if a kept trial must retrain first."""
+        """The `StepEnded` once no trial is left; `None` if a kept trial must retrain first."""
         trials, searcher = list(self.state.trials.values()), self._searcher
         kept = best_of(self.plan, trials)
         tolerates = searcher is not None and not self._run.inputs.stored.smoke
@@ -363,7 +363,7 @@ class StepDecisions:
         return events.StepEnded(time=now, status="finished", message=message, kept=numbers)
 
     def abandon(self, status: Status, message: str, now: float) -> events.StepEnded:
-        """Take back the running trials, and return the event that ends the step unfinished."""
+        """Record the running attempts as lost, and return a `StepEnded` that keeps no trials."""
         for trial in list(self.state.running.values()):
             self.lose(trial, "blameless", "the run stopped", now)
         return events.StepEnded(time=now, status=status, message=message, kept=[])

@@ -17,7 +17,7 @@ FIRST_FAILURES = 5
 
 
 def early_failure(step: StepState) -> str | None:
-    """Why a step is given up before it has run all its trials, if it is."""
+    """An error message if the step's first `FIRST_FAILURES` trials have all failed, else `None`."""
     first = list(itertools.islice(step.trials.values(), FIRST_FAILURES))
     if len(first) == FIRST_FAILURES and all(trial.status == "error" for trial in first):
         return _because_of(first[0], f"its first {FIRST_FAILURES} trials all failed")
@@ -27,7 +27,7 @@ def early_failure(step: StepState) -> str | None:
 def step_failure(
     trials: list[TrialState], kept: list[TrialState], allow_failures: bool
 ) -> str | None:
-    """Why a step whose trials have all ended has failed, if it has."""
+    """The error message of a step whose trials have all ended, or `None` if the step succeeded."""
     failed = [trial for trial in trials if trial.status == "error"]
     if not kept:
         counts = sorted(Counter(trial.status for trial in trials).items())
@@ -65,7 +65,7 @@ def _because_of(trial: TrialState | None, what: str) -> str:
 
 
 def unused_seeds(plan: StepPlan, trainings: Iterable[TrialState]) -> str | None:
-    """A message if all repeats scored the same because the work ignores its seed.
+    """A message if all repeats scored the same because the user's code ignores the trial's seed.
 
     Such code sets a seed of its own. Code that sets no seed differs from run to run, and passes.
     """

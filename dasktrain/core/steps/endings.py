@@ -24,7 +24,7 @@ def ending(
     message: str | None = None,
     performance: Metrics | None = None,
 ) -> events.TrialEnded:
-    """An event that ends `trial`, which by default is scored by its reports so far."""
+    """A `TrialEnded` for `trial`. By default `performance` is computed from its reports so far."""
     if performance is None:
         performance = performance_of(plan, trial, Outcome())
     return events.TrialEnded(
@@ -96,7 +96,7 @@ def has_timed_out(plan: StepPlan, trial: TrialState, now: float) -> bool:
 def may_have_failed_by_resuming(
     plan: StepPlan, trial: TrialState, outcome: Outcome, now: float
 ) -> bool:
-    """Whether an error may come from resuming after the last epoch, so that a restart helps."""
+    """Whether a trial may have failed by resuming with no epoch left, so that a restart helps."""
     has_failed = bool(outcome.error) and not outcome.missing_module
     is_resumed = trial.is_at_last_pause and trial.checkpoint is not None
     may_have_been_complete = is_resumed and not trial.work.marks_last_report

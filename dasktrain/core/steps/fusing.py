@@ -51,7 +51,7 @@ def may_propose(plan: StepPlan, lease: Lease, state: StepState) -> bool:
 
 
 def slots_in_demand(plan: StepPlan, state: StepState, coming: int) -> int:
-    """How many slots the running and waiting trials need, along with `coming` unplanned ones."""
+    """The slots needed by the running and waiting trials, and by `coming` future trials."""
 
     def kind_of(trial: TrialState) -> tuple[int, str, float]:
         return _capacity(plan, trial), *_group_of(trial)

@@ -1,4 +1,4 @@
-"""The order in which a train or evaluate step runs its trials, given its units' `lane` keys."""
+"""The order of a train or evaluate step's trials. `units` with the same `lane` run one by one."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from dasktrain.spec.planning.plan import StepPlan
 
 
 class Lanes:
-    """Runs the trials of each lane in order, and on one slot for as long as that slot is open."""
+    """Runs the trials that share a `lane` key in order, and on one slot while that slot is open."""
 
     def __init__(self, plan: StepPlan, state: StepState) -> None:
         self._state = state

@@ -32,7 +32,7 @@ class Retention:
         self._run, self._state, self._emit = run, state, emit
         keep = keep_rule(run.inputs.plans[state.name])
         self._contest = None if keep == "all" else Contest(keep)
-        """The ended trials that still hold files, and may yet drop out of the kept ones."""
+        """The results that may yet be among the best `keep`; `None` under `keep: all`."""
         self._version = state.version
         for trial in [trial for trial in state.trials.values() if trial.has_ended]:
             self.note_end(trial)

@@ -21,7 +21,7 @@ _MAX_BACKOFF_SECONDS = 300.0
 
 @dataclass(frozen=True)
 class PartitionOption:
-    """A queue partition's share of the jobs, and how many slots each job gives one step."""
+    """A queue partition's target share of the jobs, and the slots that one job gives a step."""
 
     share: float
     slots: int
@@ -31,7 +31,7 @@ class PartitionOption:
 def jobs_to_submit(
     options: Mapping[str, PartitionOption], present: Iterable[str], missing: float, limit: int
 ) -> list[str]:
-    """The partition of each job to submit: enough for `missing` slots, but at most `limit` jobs.
+    """A partition name for each job to submit: enough for `missing` slots, at most `limit` jobs.
 
     `present` has the partition of each job that already exists.
     """
@@ -72,7 +72,7 @@ class Allocation(Generic[Job]):
     missing: dict[str, float] = field(default_factory=dict)
     """For each step, the slots that no host has resources for."""
     awaited: set[Job] = field(default_factory=set)
-    """The jobs that a step needs but cannot use yet, as they or their gang have yet to start."""
+    """The jobs that a step needs but cannot use until they, or their trial's other jobs, start."""
 
 
 def allocate(
@@ -101,7 +101,7 @@ def _allocate_gangs(
     most_jobs: float,
     allocation: Allocation[Job],
 ) -> None:
-    """Allocate several hosts to each multi-node trial, unless `most_jobs` rules its gang out."""
+    """Allocate hosts to each multi-node trial, unless that would need over `most_jobs` jobs."""
     request, trials, lacking = need.request, 0, 0
     while trials < need.slots and not lacking:
         available = [host for host, free in resources.items() if free.has_a_slot(request)]

@@ -32,13 +32,13 @@ _LOST_SECONDS = 1800.0
 
 @dataclass
 class _JobUsage:
-    """The nodes that a job has joined as, and when it was last present and needed."""
+    """A queue job's nodes, and when the job was last connected and last needed by a step."""
 
     node: JoinedNode | None = None
     nodes: set[JoinedNode] = field(default_factory=set)
     """Every node the job has joined as. A worker that loses its master rejoins under a new name."""
     failed_steps: set[str] = field(default_factory=set)
-    """The steps that the job's partition should suit, but that its node turned out unable to do."""
+    """The steps that the job's node cannot run, although its partition's resources should do."""
     last_present: float = -math.inf
     last_needed: float = field(default_factory=time.monotonic)
     late_in: State | None = None
@@ -138,7 +138,6 @@ class QueueProvider(Provider):
         return hosts + [Host(self._offers[job.queue], job, False) for job in awaited]
 
     def _match_nodes(self) -> None:
-        """Pair each job with the node that it has joined as, if any."""
         nodes = {node.offer.job: node for node in self._nodes if node.offer.job}
         for job, usage in self._usage.items():
             node = None if job.unwanted else nodes.get(job.record.name)
@@ -312,7 +311,7 @@ class QueueProvider(Provider):
                 streak.clear()
 
     def _unmet_needs(self, job: QueueJob, node: JoinedNode) -> list[Need]:
-        """The needs that a job of this partition should meet, but that this job's node does not."""
+        """The steps' needs that the job's partition should meet, but its actual node does not."""
         return [
             need
             for need in self._needs
@@ -351,5 +350,5 @@ class QueueProvider(Provider):
 
 
 def _offer_of(partition: Partition) -> Offer:
-    """The offer that a job of this partition is expected to make when it joins."""
+    """The cores and GPUs that a job of this partition is expected to offer as a node."""
     return Offer(partition.name, partition.cores, tuple(map(str, range(partition.gpus))))

@@ -33,7 +33,7 @@ class Entry:
     tags: dict[str, str]
     hps: dict[str, Any] = field(default_factory=dict)
     points: list[Point] = field(default_factory=list)
-    """The metric values that no resume can change. Later ones are appended."""
+    """The metric values that are final, even if the trial resumes. The list grows at its end."""
     has_all_points: bool = False
 
 

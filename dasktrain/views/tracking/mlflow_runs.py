@@ -105,7 +105,7 @@ def _as_params(hps: dict[str, Any]) -> list[tuple[str, str]]:
 
 
 class _Mark:
-    """The value of `_POINTS` for the points that have been added."""
+    """A running count and hash of metric points. Its `str` is the value of the `_POINTS` tag."""
 
     def __init__(self, points: Sequence[Point]) -> None:
         self._count, self._hash = 0, hashlib.sha256()
@@ -123,7 +123,7 @@ class Bookmark(NamedTuple):
     """How far a sender has read `.reports`."""
 
     master_time: int
-    """When the last master started, which reveals a folder that was restored and resumed."""
+    """When the last master started. A later time with shorter journals means a resumed backup."""
     journal_bytes: int
 
 

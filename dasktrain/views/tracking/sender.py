@@ -39,7 +39,7 @@ _WAIT_PER_CPU_SECOND = 5
 
 
 class NotSent(DasktrainError):
-    """The server is out of reach, or has refused something. A later try loses nothing."""
+    """The MLflow server is unreachable or has refused a request. Retrying later loses no data."""
 
 
 class Sender:
@@ -54,7 +54,7 @@ class Sender:
         self._identity = digest(first.time, first.project, moves)
         """The run's id in MLflow. A copy of the folder shares it until the copy is resumed."""
         self.experiment = os.environ.get("MLFLOW_EXPERIMENT_NAME") or first.pipeline["name"]
-        """The MLflow experiment: by default the pipeline's first name, which survives a rename."""
+        """The MLflow experiment: by default the pipeline's original name, even after a rename."""
         self.added = Added()
         self.is_outdated = False
         """Whether MLflow has a later state of the run, because this folder is an older copy."""
@@ -79,7 +79,7 @@ class Sender:
 
     @contextlib.contextmanager
     def _locked(self) -> Iterator[bool]:
-        """Lock out the run's other senders. Yields whether one of them held the lock last."""
+        """Lock out the run's other sender processes. Yields whether another held the lock last."""
         with contextlib.ExitStack() as stack:
             try:
                 descriptor = os.open(self._folder.track_lock, os.O_RDWR | os.O_CREAT, 0o666)
