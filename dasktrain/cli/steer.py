@@ -44,7 +44,7 @@ def steer(path: Path, request: Request) -> None:
                 raise InputError(answer.text)
             write_line(answer.text)
             return
-    from dasktrain.launch.masterless import steer_stopped_run
+    from dasktrain.master.steering import steer_stopped_run
 
     write_line(steer_stopped_run(folder, request))
     write_line(f"The run is not running, so changes take effect at `dasktrain resume {path}`")

@@ -26,8 +26,8 @@ from dasktrain.project.snapshot import SUFFIXES
 from dasktrain.protocol.attempt_types import TRAINER_RULES
 from dasktrain.protocol.join_file import join_address, split_address
 from dasktrain.spec.document import Document
+from dasktrain.spec.load.overrides import carried_over, checked_plans, what_was_set
 from dasktrain.spec.load.resolving import resolve_pipeline
-from dasktrain.spec.load.steering import carried_over, checked_plans, what_was_set
 from dasktrain.spec.plain import digest
 from dasktrain.spec.planning.changes import changes
 from dasktrain.spec.planning.plan import StepPlan

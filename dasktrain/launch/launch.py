@@ -31,7 +31,7 @@ from dasktrain.project.snapshot import source_reader
 from dasktrain.protocol.slot_messages import Preload
 from dasktrain.protocol.variables import Variables
 from dasktrain.spec.checks.credentials import credential_variables
-from dasktrain.spec.load.steering import what_was_set
+from dasktrain.spec.load.overrides import what_was_set
 from dasktrain.spec.planning.auto import describe_settled
 from dasktrain.spec.planning.plan import StepPlan
 from dasktrain.spec.schema.track import require_mlflow

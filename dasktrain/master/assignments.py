@@ -17,8 +17,8 @@ from dasktrain.core.state.trial_state import TrialState
 from dasktrain.core.steps.decisions import StepDecisions
 from dasktrain.disk import sha256_within, walk
 from dasktrain.errors import RunFailed
-from dasktrain.master.file_server import FileServer
 from dasktrain.master.recorder import Recorder
+from dasktrain.master.transfers import FileServer
 from dasktrain.protocol.attempt_types import Assignment, Candidate, TrialInfo
 from dasktrain.protocol.file_messages import FileRef
 from dasktrain.protocol.trial_files import CHECKPOINT, FAILED_ATTEMPT, LOG, MODEL_FILE, is_part_of

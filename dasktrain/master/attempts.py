@@ -22,17 +22,22 @@ from dasktrain.master.assignments import DamagedCheckpoint
 from dasktrain.master.provenance import take_libraries
 from dasktrain.master.steps import StepRun, Steps
 from dasktrain.protocol.attempt_types import Assignment, Outcome
-from dasktrain.protocol.lease_messages import (
+from dasktrain.protocol.node_messages import Call
+from dasktrain.protocol.slot_messages import (
     AwaitHalt,
+    Begin,
+    Claim,
     Decision,
+    FileEdited,
     Gather,
+    GiveUp,
+    GpusFailed,
     Halt,
+    Imported,
     Lineup,
     Round,
     Update,
 )
-from dasktrain.protocol.node_messages import Call
-from dasktrain.protocol.slot_messages import Begin, Claim, FileEdited, GiveUp, GpusFailed, Imported
 
 _STALE = Decision(stale=True)
 

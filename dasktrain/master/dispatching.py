@@ -14,13 +14,12 @@ from dasktrain.core.schedule import faults, pool
 from dasktrain.core.schedule.dispatcher import Dispatcher
 from dasktrain.core.slots import NodeState, Slot
 from dasktrain.core.steps.decisions import StepDecisions
-from dasktrain.master.inbox import Inbox
 from dasktrain.master.recorder import Recorder
+from dasktrain.master.transfers import Inbox
 from dasktrain.nodes.cluster import Cluster
 from dasktrain.nodes.membership import Membership
 from dasktrain.nodes.provider import Provider
-from dasktrain.protocol.lease_messages import AwaitHalt, Gather, Halt
-from dasktrain.protocol.slot_messages import Preload, SlotRequest
+from dasktrain.protocol.slot_messages import AwaitHalt, Gather, Halt, Preload, SlotRequest
 
 
 class Dispatching:

@@ -15,7 +15,7 @@ from dasktrain.core import planning
 from dasktrain.core.state import events
 from dasktrain.core.state.run_state import RunState
 from dasktrain.core.state.trial_state import TrialState
-from dasktrain.core.steps import scoring
+from dasktrain.core.steps import endings
 from dasktrain.core.steps.decisions import StepDecisions
 from dasktrain.errors import InputError
 from dasktrain.master.provenance import take_files, take_libraries
@@ -229,7 +229,7 @@ def _has_the_result(donor: _Donor, trial: TrialState, decisions: StepDecisions) 
     if source.status != "pruned":
         has_scores = plan.objectives.keys() <= source.performance.keys()
         is_ranked = source.status == "finished" and has_scores
-        return is_ranked and scoring.is_scored_alike(plan, trial, source)
+        return is_ranked and endings.is_scored_alike(plan, trial, source)
     if source.pruned_by != planning.pruning_rule(plan) or not decisions.judges_reports:
         return False
     # Pruning depends on the other trials, so it holds only if the search or our pruner agrees.

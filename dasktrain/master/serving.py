@@ -21,13 +21,13 @@ from dasktrain.master.attempts import Attempts
 from dasktrain.master.backups import Backups
 from dasktrain.master.config import MasterConfig
 from dasktrain.master.dispatching import Dispatching
-from dasktrain.master.file_server import FileServer
 from dasktrain.master.node_list import describe_nodes
 from dasktrain.master.recorder import Recorder
 from dasktrain.master.reuse import Reuse
 from dasktrain.master.steering import Steering
 from dasktrain.master.steps import Steps
 from dasktrain.master.tracking import Tracking
+from dasktrain.master.transfers import FileServer
 from dasktrain.master.viewer import Viewer
 from dasktrain.nodes import credentials
 from dasktrain.nodes.cluster import Cluster
@@ -45,8 +45,8 @@ from dasktrain.protocol.file_messages import (
     GetSecrets,
 )
 from dasktrain.protocol.join_file import join_address, split_address
-from dasktrain.protocol.lease_messages import Decision, Lineup, Round, Update
 from dasktrain.protocol.node_messages import Beat, Call, Goodbye, Hello
+from dasktrain.protocol.slot_messages import Decision, Lineup, Round, Update
 from dasktrain.protocol.variables import KeyPair
 from dasktrain.store.lock import LockLost
 from dasktrain.store.node_list import NodeList

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import asyncio
+import contextlib
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -9,13 +11,18 @@ from typing import TYPE_CHECKING
 
 from dasktrain.core.state.run_state import Inputs
 from dasktrain.core.steps.endings import stop_by_request
-from dasktrain.errors import InputError
+from dasktrain.errors import InputError, RunFailed
 from dasktrain.master.recorder import Recorder
-from dasktrain.spec.load.steering import what_was_set, with_keys_set
+from dasktrain.spec.load.overrides import what_was_set, with_keys_set
 from dasktrain.spec.schema.settings import suggest
 from dasktrain.spec.schema.track import require_mlflow
 from dasktrain.store.backup import check_target
+from dasktrain.store.journal import JournalWriter
+from dasktrain.store.layout import RunFolder
+from dasktrain.store.lock import RunLock
+from dasktrain.store.reading import RunReader
 from dasktrain.store.requests import Request
+from dasktrain.views.result_files import Views
 
 if TYPE_CHECKING:  # without a live master, Dask is not imported
     from dasktrain.master.steps import StepRun
@@ -119,3 +126,27 @@ class Steering:
             waits |= line.startswith(f"steps.{name}.after")
             waits |= line.startswith(f"steps.{name}.export") and self._run.is_finished(name)
         return ", from the master's next start" if waits and self._is_live else ""
+
+
+def steer_stopped_run(folder: RunFolder, request: Request) -> str:
+    """Apply a request to a stopped run, and return the message for the user."""
+    reader = RunReader(folder)
+    reader.read()  # a damaged folder is refused before it is locked
+    try:
+        return asyncio.run(_steer(reader, request))
+    except OSError as error:
+        raise RunFailed(f"{error.filename or folder.root}: {error.strerror or error}") from None
+
+
+async def _steer(reader: RunReader, request: Request) -> str:
+    with contextlib.ExitStack() as stack:
+        lock = RunLock(reader.folder)
+        stack.callback(lock.release)
+        run = reader.read()
+        journal = JournalWriter(reader.folder.reports, "run", reader.run_journal.offset)
+        recorder = stack.enter_context(contextlib.closing(Recorder(reader, journal, lock, print)))
+        message = Steering(recorder).do(request)
+        recorder.log(message)
+        await recorder.synced()
+        Views(reader.folder, run).render().write()
+        return message

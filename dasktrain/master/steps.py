@@ -23,9 +23,9 @@ from dasktrain.master.backups import Backups
 from dasktrain.master.config import MasterConfig
 from dasktrain.master.dispatching import Dispatching
 from dasktrain.master.export import export_step
-from dasktrain.master.file_server import FileServer
 from dasktrain.master.recorder import Recorder
 from dasktrain.master.reuse import Reuse
+from dasktrain.master.transfers import FileServer
 from dasktrain.master.viewer import Viewer
 from dasktrain.nodes.provider import Need, Provider
 from dasktrain.project.code import ProjectCode, resolve

@@ -23,9 +23,8 @@ from dasktrain.scripts.hooks import installing
 from dasktrain.scripts.listener import Listener
 from dasktrain.scripts.monitor import Monitor
 from dasktrain.scripts.process import Process, killing_signal, variables_for
-from dasktrain.scripts.saving import resuming
-from dasktrain.scripts.saving.history import dump_outcome, load_outcome
-from dasktrain.scripts.saving.resuming import Restart
+from dasktrain.scripts.saving import history
+from dasktrain.scripts.saving.history import Restart, dump_outcome, load_outcome
 from dasktrain.scripts.scores import explaining
 from dasktrain.scripts.scores.metrics_file import MetricsFile
 from dasktrain.scripts.scores.output import Output
@@ -220,7 +219,7 @@ class _Attempt:
             case "optimizer":
                 monitor.reports.has_optimizer = True
             case "fresh_optimizer":
-                monitor.note_fault(resuming.FRESH_OPTIMIZER)
+                monitor.note_fault(history.FRESH_OPTIMIZER)
 
     def _relayed(self, process: Process, is_direct: bool) -> list[Values]:
         """Wait briefly for a score line delayed by a pipe such as `tee`, unless 3 waits failed."""

@@ -13,11 +13,10 @@ from dasktrain.errors import Paused, TrialError
 from dasktrain.runner.running_trial import RunningTrial
 from dasktrain.runner.saving import pairing
 from dasktrain.runner.saving.pairing import Saved
-from dasktrain.scripts.saving import resuming
+from dasktrain.scripts.saving import history
 from dasktrain.scripts.saving.checkpoints import Checkpointer
-from dasktrain.scripts.saving.history import read_history
+from dasktrain.scripts.saving.history import Restart, read_history
 from dasktrain.scripts.saving.models import Models
-from dasktrain.scripts.saving.resuming import Restart
 from dasktrain.scripts.saving.saves import OpenFiles, Saves
 from dasktrain.scripts.scores.reports import Reports
 from dasktrain.scripts.scores.values import Values
@@ -76,7 +75,7 @@ class Monitor:
             raise Paused
         is_checked = self.stored.is_whole and not self.stored.outcome
         if is_checked and self.scores and not self.scores[-1].counters:
-            self.note_fault(resuming.NO_COUNTER)
+            self.note_fault(history.NO_COUNTER)
         if self.models and self.models.is_paired:
             self.models.copy_the_last()
 
@@ -136,7 +135,7 @@ class Monitor:
         self.seal_saves()
         self.reports.has_loaded = True
 
-    def note_fault(self, fault: resuming.Fault | None) -> None:
+    def note_fault(self, fault: history.Fault | None) -> None:
         is_fit = self._assignment.is_searched and not self._assignment.smoke
         if fault and self.is_resumed and (fault.miscounts or is_fit):
             raise Restart(fault.cause, blames_script=True)
@@ -162,7 +161,7 @@ class Monitor:
 
     def check_resumes(self) -> None:
         if self.stored.is_whole and self.is_resumed:
-            self.note_fault(resuming.resume_fault(self.scores))
+            self.note_fault(history.resume_fault(self.scores))
 
     def _send(self) -> None:
         if self.stored.sent and self.scores[self.stored.sent - 1].metrics != self._as_sent:

@@ -20,7 +20,7 @@ from dasktrain.spec.planning.layers import add_layer
 from dasktrain.spec.planning.subtrials import SUBTRIAL_KEYS
 from dasktrain.spec.schema.data import builtin_data
 from dasktrain.spec.work import TrainerWork
-from dasktrain.training.checkpoint.copies import weights_of
+from dasktrain.training.checkpoint.files import weights_of
 from dasktrain.training.devices import count_processes, set_up_replica, switched, uses_cuda
 from dasktrain.training.inference.ensemble import Averager, choose
 from dasktrain.training.inference.evaluation import score

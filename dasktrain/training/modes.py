@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from dasktrain.errors import TrialError
 from dasktrain.seeds import generators_kept
-from dasktrain.training.checkpoint.copies import weights_of
+from dasktrain.training.checkpoint.files import weights_of
 from dasktrain.training.torch_internals import is_batch_norm
 
 Modes = Mapping[str, bool]

@@ -13,9 +13,9 @@ import psutil
 from dasktrain.errors import InputError
 from dasktrain.protocol.attempt_types import Assignment, Death, Outcome
 from dasktrain.protocol.join_file import split_address
-from dasktrain.protocol.lease_messages import AwaitHalt, Gather, Halt
 from dasktrain.protocol.link import Link
 from dasktrain.protocol.runner_messages import GangInfo
+from dasktrain.protocol.slot_messages import AwaitHalt, Gather, Halt
 from dasktrain.worker.downloads import Unfit
 from dasktrain.worker.runners import Runner
 

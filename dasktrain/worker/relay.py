@@ -19,7 +19,6 @@ from dasktrain import disk
 from dasktrain.isolation.patches.notes import EDITED
 from dasktrain.protocol.attempt_types import Assignment, Death, Outcome, Progress, Report, TrialKey
 from dasktrain.protocol.file_messages import CHUNK_BYTES
-from dasktrain.protocol.lease_messages import Decision, Lineup, Round, Update
 from dasktrain.protocol.link import Link
 from dasktrain.protocol.runner_messages import (
     Commit,
@@ -30,6 +29,7 @@ from dasktrain.protocol.runner_messages import (
     RunTrial,
     SyncPoint,
 )
+from dasktrain.protocol.slot_messages import Decision, Lineup, Round, Update
 from dasktrain.worker.downloads import Downloads, NodeProject, Unfit
 from dasktrain.worker.file_watch import Edited
 from dasktrain.worker.gang_member import End, GangMember, Stale

@@ -22,8 +22,8 @@ from dasktrain.disk import audience, sha256_of, stamp_of
 from dasktrain.protocol import folder_layout
 from dasktrain.protocol.attempt_types import Assignment
 from dasktrain.protocol.file_messages import CHUNK_BYTES, Chunk, FileRef
-from dasktrain.protocol.lease_messages import Update
 from dasktrain.protocol.masking import Mask
+from dasktrain.protocol.slot_messages import Update
 from dasktrain.protocol.trial_files import LOG, TRIALS_OWN_LOG, inside, is_part_of
 from dasktrain.worker.downloads import Downloads
 from dasktrain.worker.scratch import Scratch

@@ -4,7 +4,7 @@ import pytest
 import yaml
 
 from dasktrain.core.state.checkpoint import Checkpoint
-from dasktrain.core.steps import scoring
+from dasktrain.core.steps import endings
 from dasktrain.errors import InputError
 from dasktrain.launch.loading import load
 from dasktrain.launch.preparing import prepare
@@ -36,7 +36,7 @@ def test_mean_of_last_averages_the_objectives_only(count, mean, at_its_model):
     _, plan, trial = trained(score={"mean_of_last": count})
     assert trial.performance == {"loss": mean, "at": 4}
     paired = Outcome({"loss": 1, "at": 2}, scored_epoch=2)
-    assert scoring.performance_of(plan, trial, paired) == {"loss": at_its_model, "at": 2}
+    assert endings.performance_of(plan, trial, paired) == {"loss": at_its_model, "at": 2}
 
 
 @pytest.mark.parametrize(
@@ -81,6 +81,6 @@ def test_an_update_never_ranks_scores_of_two_rules_together(keys):
 def test_an_unpaired_record_is_reused_only_if_its_score_is_its_models(losses, files, is_alike, ours, theirs):  # fmt: skip
     (_, plan, trial), twin = trained(losses, score=ours), trained(losses, score=theirs)[2]
     twin.weights, twin.checkpoint = ".dasktrain/model.pt", Checkpoint("", Position(4), files)
-    assert scoring.is_scored_alike(plan, trial, twin) == is_alike
+    assert endings.is_scored_alike(plan, trial, twin) == is_alike
     twin.weights = None
-    assert scoring.is_scored_alike(plan, trial, twin)
+    assert endings.is_scored_alike(plan, trial, twin)

@@ -10,8 +10,8 @@ import pytest
 from dasktrain.protocol.attempt_types import Outcome, Position, Report
 from dasktrain.protocol.file_messages import Chunk, FileRef
 from dasktrain.protocol.join_file import JoinFile
-from dasktrain.protocol.lease_messages import Update
 from dasktrain.protocol.link import Link
+from dasktrain.protocol.slot_messages import Update
 from tests.harness import files_of, result_of
 from tests.nodes.faults import KINDS, run_with_faults
 from tests.nodes.tunnel import Tunnel

@@ -12,7 +12,7 @@ from types import SimpleNamespace
 from dasktrain.errors import Paused
 from dasktrain.isolation.sandbox import Sandbox
 from dasktrain.scripts.monitor import Monitor
-from dasktrain.scripts.saving.resuming import Restart
+from dasktrain.scripts.saving.history import Restart
 from dasktrain.scripts.scores.values import LineReader, Values
 from dasktrain.scripts.workspace import Workspace
 from dasktrain.spec.work import CommandWork

@@ -13,7 +13,7 @@ import torch
 
 from dasktrain.errors import TrialError
 from dasktrain.training.checkpoint import files as checkpoint
-from dasktrain.training.checkpoint.copies import thaw
+from dasktrain.training.checkpoint.files import thaw
 from tests.training.local_trial import Killed
 from tests.training.project import own
 

@@ -8,9 +8,9 @@ from unittest import mock
 import pytest
 
 from dasktrain.protocol.attempt_types import Assignment, Death, Outcome, Position, Report
-from dasktrain.protocol.lease_messages import Decision, Lineup
 from dasktrain.protocol.masking import Mask
 from dasktrain.protocol.runner_messages import Commit, Ended, News, RunTrial, SyncPoint
+from dasktrain.protocol.slot_messages import Decision, Lineup
 from dasktrain.worker.gang_member import Stale
 from dasktrain.worker.relay import Relay
 from dasktrain.worker.runners import RunnerDied, RunnerLog

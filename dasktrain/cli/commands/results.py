@@ -116,8 +116,7 @@ def compare(
     """Show the best scores of runs side by side, and what differs between them."""
     from dasktrain import disk
     from dasktrain.cli.summary import aligned
-    from dasktrain.results.comparing import Comparison
-    from dasktrain.results.comparison_page import page_of
+    from dasktrain.results.comparing import Comparison, page_of
     from dasktrain.store.layout import refuse_as_output
 
     comparison = Comparison.of(run_folders)

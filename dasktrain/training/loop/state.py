@@ -20,8 +20,7 @@ from dasktrain.seeds import (
     set_generator_states,
 )
 from dasktrain.training.callbacks import Callbacks, ExitHooks, Training
-from dasktrain.training.checkpoint.copies import Frozen, freeze, thaw
-from dasktrain.training.checkpoint.files import Row, SavedState
+from dasktrain.training.checkpoint.files import Frozen, Row, SavedState, freeze, thaw
 from dasktrain.training.forward import Forward
 from dasktrain.training.loop.stage import Stage
 from dasktrain.training.loop.stepper import Counts, Stepper
