@@ -110,7 +110,7 @@ def run_at_once(search: StepDecisions, loss_of: Callable[[Mapping[str, float]], 
     assert trial is not None
     search.start(trial, any_slot(), _NOW)
     loss = loss_of(trial.plan.desc["params"])
-    search.end(trial, search.ending_of(trial, Outcome(performance={"val_loss": loss}), _NOW))
+    search.end(trial, ending_of(search.plan, trial, Outcome(performance={"val_loss": loss}), _NOW))
     return loss
 
 

@@ -10,6 +10,7 @@ from benchmarks.search_quality.dasktrain_tuner import any_slot, open_search
 from benchmarks.tables import progress, table
 from dasktrain.core.state.trial_state import TrialState
 from dasktrain.core.steps.decisions import StepDecisions
+from dasktrain.core.steps.endings import ending_of
 from dasktrain.protocol.attempt_types import Outcome
 
 _STEPS = 20_000
@@ -53,7 +54,7 @@ def _take(search: StepDecisions, trial: TrialState, length: int | None) -> None:
         search.report(trial, trial.epoch + 1, {"return": length}, False, 0)
     if length is None or trial.pruned_by:
         score = statistics.fmean(row["return"] for row in trial.history[-_SCORED_EPISODES:])
-        search.end(trial, search.ending_of(trial, Outcome(performance={"return": score}), 0))
+        search.end(trial, ending_of(search.plan, trial, Outcome(performance={"return": score}), 0))
     elif trial.until and trial.epoch >= trial.until:
         search.pause(trial, 0)
 

@@ -194,9 +194,13 @@ def test_two_ranks_survive_the_kill_of_one_and_a_stop_exactly(project, gates):
     assert calm[-1].endswith(str([each.tolist() for each in best.load_model().values()]))
 
 
-def test_each_way_to_use_lightning_goes_on_exactly(project):
+@pytest.mark.parametrize("third", range(3))
+def test_each_way_to_use_lightning_resumes_exactly(project, third):
+    """All cases in one process would outlast the harness's patience on a busy machine."""
+    from tests.api.lightning_cases import CHECKS
+
     argv = [sys.executable, "-m", "tests.api.lightning_cases", project.base / "cases"]
-    project.spawn(argv, cwd=ROOT).ends()
+    project.spawn([*argv, *list(CHECKS)[third::3]], cwd=ROOT).ends()
 
 
 @pytest.mark.parametrize("seconds", [-1, None, "30", float("nan")])
