@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-system oldest lint bench
+.PHONY: demo test test-system oldest lint bench bytecode
 
 # The digits example, from the start.
 demo: .venv/.has-examples
@@ -9,11 +9,11 @@ demo: .venv/.has-examples
 	$(BIN)/dasktrain run examples/digits/pipeline.yaml --out examples/digits/runs/demo
 
 # The quick tier: all that needs no cluster, and a few whole runs.
-test: .venv/.has-test
+test: .venv/.has-test bytecode
 	$(BIN)/python -m pytest -n auto --maxprocesses 8 --dist worksteal -m "not system" $(ARGS)
 
 # The rest. More processes than cores, as many of these mostly wait for a queue or a timeout.
-test-system: .venv/.has-test .venv/.mlflow-server
+test-system: .venv/.has-test .venv/.mlflow-server bytecode
 	$(BIN)/python -m pytest -n 4 --dist worksteal -m system $(ARGS)
 
 # MLflow's server needs an older pyarrow than the tests, so it has an environment of its own.
@@ -37,10 +37,12 @@ lint: .venv/.has-lint .venv/.has-test
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-# pip has compiled the peers, which it does not do for an editable install.
-bench: .venv/.has-bench
-	$(BIN)/python -m compileall -q dasktrain
+bench: .venv/.has-bench bytecode
 	$(BIN)/python -m benchmarks.speed $(ARGS)
+
+# pip compiles no editable install. Under PYTHONDONTWRITEBYTECODE, each process would do it again.
+bytecode: | $(BIN)/python
+	$(BIN)/python -m compileall -q dasktrain
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
