@@ -15,7 +15,7 @@ WORK = """
     import os, time, torch, trials
 
     def fails_on(trial):
-        if trial.params["GPU"] in ("any", os.environ["CUDA_VISIBLE_DEVICES"]):
+        if trial.params["gpu"] in ("any", os.environ["CUDA_VISIBLE_DEVICES"]):
             trials.note("failed")
             raise RuntimeError(trial.params["error"])
         trials.wait_for("failed")
@@ -28,7 +28,7 @@ if "dasktrain.runner.process.fork_server" in " ".join(sys.orig_argv):
     import torch
     gates, ones = pathlib.Path(os.environ["GATES"]), torch.ones
 
-    def ones_on_a_card(*size, device=None, **more):
+    def ones_on_a_gpu(*size, device=None, **more):
         if str(device).startswith("cuda"):
             (gates / f"probe-{os.getpid()}").touch()
             fault, device = gates / os.environ["CUDA_VISIBLE_DEVICES"], None
@@ -39,13 +39,13 @@ if "dasktrain.runner.process.fork_server" in " ".join(sys.orig_argv):
                 raise RuntimeError(error)
         return ones(*size, device=device, **more)
 
-    torch.ones, torch.backends.cuda.is_built = ones_on_a_card, lambda: True
+    torch.ones, torch.backends.cuda.is_built = ones_on_a_gpu, lambda: True
 """
 
 
 def failing(project, gpu, error, **keys):
     project.write("work.py", WORK)
-    step = search("", trials=10, retries=0, params={"card": gpu, "error": error})
+    step = search("", trials=10, retries=0, params={"gpu": gpu, "error": error})
     project.pipeline(step | {"function": "work:fails_on"} | keys)
 
 
