@@ -129,9 +129,12 @@ class TrialCallback(TrainerCallback):
 
         def begin(*given: Any, **named: Any) -> Any:
             control = call_hooks(*given, **named)
-            self._attributes = Attributes(_stateful(handler.callbacks))
-            if "attributes" in saved:
-                self._attributes.restore(saved["attributes"], arguments.device)
+            layers = cast(torch.nn.Module, trainer.model).named_modules(prefix="model")
+            owners = _stateful(handler.callbacks) | dict(layers)
+            with _in_training_mode(trainer):
+                self._attributes = Attributes(owners, left_out=vars(torch.nn.Module()))
+                if "attributes" in saved:
+                    self._attributes.restore(saved["attributes"], arguments.device)
             return control
 
         changes: list[tuple[object, str, object]] = [
@@ -226,10 +229,12 @@ class TrialCallback(TrainerCallback):
     def on_save(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any
     ) -> None:
+        with _in_training_mode(self._trainer):  # the mode in which the weights were saved
+            attributes = self._attributes.state()
         saved = {
             "folder": f"checkpoint-{state.global_step}",
             "logged": self._logged,
-            "attributes": self._attributes.state(),
+            "attributes": attributes,
             "is_over": control.should_training_stop,
         }
         if self._trial.world_size > 1:

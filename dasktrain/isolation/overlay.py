@@ -178,7 +178,7 @@ class OverlaySandbox(Sandbox):
 
     def _is_unchanged(self, original: Path, status: os.stat_result) -> bool:
         name = original.relative_to(self.project) if self._is_inside(original) else original
-        is_stored = not name.is_absolute() and (self._snapshot / name).is_file()
+        is_stored = not name.is_absolute() and (self.snapshot / name).is_file()
         if is_stored and status.st_mtime_ns == SNAPSHOT_MTIME_NS:
             return True
         return is_unchanged(status, name, self._real_project)

@@ -45,7 +45,7 @@ class Sandbox(ABC):
         self.project, self.top, self.root = Path(realpath(code.project)), top, root
         self.folder = self.place_of(self.project)
         self._first_root, self._scratch = root, scratch
-        self._snapshot = code.snapshot
+        self.snapshot = code.snapshot
         self._upper = ""
         """An overlay's folder of written files."""
         self._writable = [self.project / name for name in code.writable]
@@ -170,10 +170,10 @@ class Sandbox(ABC):
         return path.is_relative_to(self.project)
 
     def _snapshot_files(self) -> list[str]:
-        return [name for name, _ in disk.walk(self._snapshot) if not name.startswith(f"{OBJECTS}/")]
+        return [name for name, _ in disk.walk(self.snapshot) if not name.startswith(f"{OBJECTS}/")]
 
     def _copy_from_snapshot(self, name: str, target: Path) -> None:
-        content = (self._snapshot / name).read_bytes()
+        content = (self.snapshot / name).read_bytes()
         target.parent.mkdir(parents=True, exist_ok=True)
         target.write_bytes(content)
         is_program = content.startswith(_PROGRAMS) or os.access(self.project / name, os.X_OK)

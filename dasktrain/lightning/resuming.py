@@ -20,7 +20,7 @@ import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import BatchSizeFinder, Checkpoint, LearningRateFinder, ProgressBar
 from lightning.pytorch.utilities import move_data_to_device, parsing
-from torchmetrics import Metric
+from torchmetrics import Metric, MetricCollection
 
 from dasktrain.lightning.loaders import Loaders
 from dasktrain.lightning.private_names import _Metadata, _ResultMetric, _Sync
@@ -120,7 +120,11 @@ class ResumableFit:
 
     def _begin_training(self, call_hooks: Callable[[], None]) -> None:
         call_hooks()
-        owners: dict[str, object] = {"module": self._trainer.lightning_module}
+        owners: dict[str, object] = {
+            name: each
+            for name, each in self._trainer.lightning_module.named_modules(prefix="module")
+            if not isinstance(each, Metric | MetricCollection)  # see `_logged_state`
+        }
         for number, each in enumerate(self._trainer.callbacks):  # type: ignore[attr-defined]
             is_users = type(each).__module__.partition(".")[0] != "lightning"
             if is_users and not isinstance(each, Checkpoint | ProgressBar | type(self._owner)):

@@ -156,11 +156,25 @@ def doubt(work: CommandWork, sandbox: Sandbox, scratch: Path) -> str | None:
             f"the script never opened its copy of {work.config}, so it did not get the params; "
             "name the file that it reads in command.config, and have it read by a relative path"
         )
-    if work.keys.get("args") == "wandb" and not work.config and handover.READ_WANDB not in facts:
+    if work.keys.get("args") == "wandb" and not work.config:
         missed = [name for name in work.unnamed_params if name not in taken]
-        if missed:
+        return _unread_from_wandb(missed, handover.READ_WANDB in facts, sandbox) if missed else None
+    return None
+
+
+def _unread_from_wandb(missed: list[str], has_read_config: bool, sandbox: Sandbox) -> str | None:
+    """An error message for `missed` params, unless the code names them and so may yet read them."""
+    if not has_read_config:
+        return (
+            f"the script never read wandb.config, so it did not get {', '.join(missed)}; "
+            "if it takes them as options, write args: values"
+        )
+    source = "\n".join(file.read_text(errors="replace") for file in sandbox.snapshot.rglob("*.py"))
+    for name in missed:
+        if not re.search(rf"\b{re.escape(name.rpartition('.')[2])}\b", source):
             return (
-                f"the script never read wandb.config, so it did not get {', '.join(missed)}; "
-                "if it takes them as options, write args: values"
+                f"params.{name} has no effect: the script did not read it from wandb.config, and "
+                "no Python file of the project names it; correct the name or remove it. If the "
+                "script passes it on unnamed, add it to the defaults in wandb.init(config=...)"
             )
     return None

@@ -19,6 +19,23 @@ from dasktrain.runner.trial import Trial
 _STOPPED = 75
 
 
+class Annealed(torch.nn.Module):
+    """A layer with state that no `state_dict` has: a falling temperature and a growing cache."""
+
+    def __init__(self):
+        super().__init__()
+        self.temperature, self.cached = 2.0, 0
+
+    def forward(self, x):
+        if not self.training:
+            return x
+        self.temperature *= 0.9
+        cache = torch.cat([self.cache, torch.ones(1)]) if self.cached else torch.ones(1)
+        self.register_buffer("cache", cache, persistent=False)
+        self.cached += 1
+        return x * self.temperature + self.cache.sum() / 100
+
+
 class FileTrial(Trial):
     """It keeps all in `folder`, and hears SIGTERM as a real trial does."""
 

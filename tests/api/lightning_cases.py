@@ -17,7 +17,7 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from dasktrain.errors import TrialError
 from dasktrain.lightning import TrialCallback
-from tests.api.attempts import FileTrial, run_to_the_end
+from tests.api.attempts import Annealed, FileTrial, run_to_the_end
 
 
 class Rows(Dataset):
@@ -135,6 +135,12 @@ class Manual(Net):
 
     def log(self, *arguments, **keywords):
         super().log(*arguments, **keywords | {"batch_size": 2})
+
+
+class Annealing(Net):
+    def __init__(self, *arguments):
+        super().__init__(*arguments)
+        self.layers.append(Annealed())
 
 
 class Sized(Net):
@@ -256,6 +262,7 @@ CASES = {
     "after the tuner": (["1.2"], {"tunes": tunes_once}),
     "a tuner in each attempt": (["0.2", "validating 1"], {"tunes": tunes_the_size, "module": Sized}),
     "finders": (["0.2", "1.4"], {"others": finders, "module": Sized}),
+    "a layer with state": (["0.2", "validating 1"], {"module": Annealing}),
     "a ckpt_path": (["1.2"], {"start": pretrained}),
     "a callback of one's own": (["1.0"], {"others": lambda: [Patient()]}),
 }  # fmt: skip

@@ -17,7 +17,7 @@ from transformers import (
 
 from dasktrain.errors import TrialError
 from dasktrain.transformers import TrialCallback
-from tests.api.attempts import FileTrial, run_to_the_end
+from tests.api.attempts import Annealed, FileTrial, run_to_the_end
 from tests.fusion.zoo import Merging
 
 
@@ -79,7 +79,7 @@ def stops(folder, name):
 class Adapted(torch.nn.Module):
     def __init__(self):
         super().__init__()
-        self.layer = Merging()
+        self.layer = torch.nn.Sequential(Annealed(), Merging())
 
     def forward(self, x, labels):
         return {"loss": torch.nn.functional.cross_entropy(self.layer(x), labels)}

@@ -23,7 +23,7 @@ SPELLED = "type=lambda text: {'true': True, 'false': False}[text]"
 @pytest.fixture
 def run(tmp_path):
     """Returns the first line that the script prints, as JSON, or else why the trial would fail."""
-    sandbox = SimpleNamespace(folder=tmp_path, detach=id, is_own=bool)
+    sandbox = SimpleNamespace(folder=tmp_path, snapshot=tmp_path, detach=id, is_own=bool)
 
     def run(source, params, env=(), **keys):
         (tmp_path / "t.py").write_text("import json, sys\n" + textwrap.dedent(source))
@@ -187,6 +187,27 @@ def test_a_script_that_only_writes_wandb_config_is_refused(run):
     source = "import wandb; wandb.init(config={'lr': 1}); wandb.config.n = 1; wandb.log({'a': 1})"
     env = {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false"}
     assert "never read wandb.config" in run(source + shown(0), {"lr": 2}, env, args="wandb")
+
+
+@pytest.mark.parametrize(
+    ("defaults", "reads", "params", "unread"),
+    [
+        ("{'lr': 1}", "print(c, file=sys.stderr); c.lr", {"lrr": 2}, "lrr"),
+        ("None", "c.get('lr', 1)", {"lrr": 2}, "lrr"),
+        ("{'lr': 1}", "dict(c)['lr']", {"lr": 2, "lrr": 2}, "lrr"),
+        ("{'optim': {'eps': 1}}", "c.optim['eps']", {"optim": {"epss": 2}}, "optim.epss"),
+        ("None", "c.opt == 'sgd' and c.momentum", {"opt": "adam", "momentum": 2}, None),
+        ("None", "c['size' + '1'], c.get('size' + '2')", {"size1": 2, "size2": 2}, None),
+        ("{'lr': 1}", "dict(**c.optim)", {"optim": {"eps": 2}}, None),
+        ("None", "dict(**c)", {"depth": 2, "optim": {"eps": 2}}, None),
+    ],
+)
+def test_a_wandb_param_that_is_neither_read_nor_named_is_refused(
+    run, defaults, reads, params, unread
+):
+    source = f"import wandb; c = wandb.init(config={defaults}).config; {reads}{shown(0)}"
+    got = run(source, params, {"WANDB_MODE": "disabled"}, args="wandb")
+    assert got.startswith(f"params.{unread} has no effect") if unread else got == 0
 
 
 def test_a_run_records_only_the_false_that_took_effect(project):

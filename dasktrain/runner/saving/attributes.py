@@ -1,7 +1,8 @@
 """The plain data that training has changed in the attributes of a user's objects.
 
-Callbacks keep their patience in an attribute, and modules the outputs of an epoch's steps. No
-framework's checkpoint has these, so a trial that pauses would train differently.
+Callbacks keep their patience in an attribute, modules the outputs of an epoch's steps, and layers
+an annealed temperature. No framework's checkpoint has these, so a trial that pauses would train
+differently.
 """
 
 from __future__ import annotations
@@ -19,12 +20,13 @@ from torch.utils.weak import WeakIdRef
 _SEQUENCES = (list, tuple, set, deque)
 _MAPPINGS = (dict, defaultdict, OrderedDict, Counter)
 _IN_PLACE = "in place"
+_BUFFER = "buffer "
 
 
 class Attributes:
     """Tracks the attributes of `owners`. Create it as training begins, before any restore."""
 
-    def __init__(self, owners: Mapping[str, object], left_out: Collection[str] = ()) -> None:
+    def __init__(self, owners: Mapping[str, Any], left_out: Collection[str] = ()) -> None:
         self._owners, self._left_out = owners, left_out
         self._at_first = self._data()
         self._marks = {key: _mark(value) for key, value in self._at_first.items()}
@@ -51,17 +53,31 @@ class Attributes:
         in_place = values.pop(_IN_PLACE, ())
         for (key, name), value in values.items():
             self._marks.pop((key, name), None)
-            if key in self._owners:
-                own = vars(self._owners[key])
-                own[name] = _filled(own.get(name), value) if (key, name) in in_place else value
+            if (owner := self._owners.get(key)) is None:
+                continue
+            restored = _filled(_held(owner).get(name), value) if (key, name) in in_place else value
+            if name.startswith(_BUFFER):
+                owner.register_buffer(name.removeprefix(_BUFFER), restored, persistent=False)
+            else:
+                vars(owner)[name] = restored
 
     def _data(self) -> dict[tuple[str, str], Any]:
         return {
             (key, name): value
             for key, owner in self._owners.items()
-            for name, value in vars(owner).items()
+            for name, value in _held(owner).items()
             if name not in self._left_out and _is_data(value)
         }
+
+
+def _held(owner: Any) -> dict[str, Any]:
+    """An object's attributes, and a module's buffers that its `state_dict` leaves out.
+
+    A layer's cache is often such a buffer, with its length in an attribute, so both are needed.
+    """
+    held = vars(owner)
+    buffers = held.get("_non_persistent_buffers_set", ())
+    return held | {_BUFFER + name: getattr(owner, name, None) for name in buffers}
 
 
 def _filled(target: Any, value: Any) -> Any:

@@ -17,7 +17,7 @@ VARIABLE = "DASKTRAIN_PARAMS"
 """The environment variable that names the JSON file with a `Handover`'s fields."""
 
 TAKEN = "t"
-"""The note kind for a param that one of the script's parsers has an option for."""
+"""The note kind for a param that the script has an option for, or has read from `wandb.config`."""
 ABBREVIATED = "a"
 """The note kind for a param that argparse would parse as an abbreviation of a longer option."""
 REFUSED = "r"
@@ -66,13 +66,14 @@ class Handover:
         return not (is_installed and launches)
 
     def patch_wandb(self, wandb: Any) -> None:
-        """Put the params into `wandb.config` in every mode, and note whether it is read."""
+        """Put the params into `wandb.config` in every mode, and note which of them are read."""
 
         def init(original: Any, *args: Any, **keywords: Any) -> Any:
             run = original(*args, **keywords)
             given = keywords.get("config")
-            self._lock_wandb(run.config, wandb.helper.parse_config(given) if given else {})
-            self._watch_wandb(type(run.config))
+            defaults = wandb.helper.parse_config(given) if given else {}
+            self._lock_wandb(run.config, defaults)
+            self._watch_wandb(type(run.config), {name for name, _ in _leaves(defaults)})
             return run
 
         wrap(wandb, "init", init)
@@ -89,22 +90,40 @@ class Handover:
         for values in (copy.deepcopy(nested), params):
             config.merge_locked(values, user="sweep", _allow_val_change=True)
 
-    def _watch_wandb(self, kind: Any) -> None:
+    def _watch_wandb(self, kind: Any, declared: set[str]) -> None:
         """Note reads of the config by watching `_items`, which every accessor uses."""
+        is_copied = False
 
         def get(config: Any, name: str) -> Any:
-            if name == "_items" and not self.has_noted(FACT, READ_WANDB):
-                frame, method = sys._getframe(1), ""
+            nonlocal is_copied
+            if name == "_items" and not is_copied:
+                frame, method, arguments = sys._getframe(1), "", {}
                 while frame.f_back and frame.f_globals.get("__name__") == kind.__module__:
-                    frame, method = frame.f_back, frame.f_code.co_name
+                    frame, method, arguments = frame.f_back, frame.f_code.co_name, frame.f_locals
                 caller = frame.f_globals.get("__name__", "")
                 is_from_script = not caller.startswith("wandb.") and caller != __name__
-                is_a_copy = frame.f_code.co_name == "config_static"
-                if (is_from_script and method not in _WANDB_WRITERS) or is_a_copy:
+                is_static = frame.f_code.co_name == "config_static"
+                if (is_from_script and method not in _WANDB_WRITERS) or is_static:
                     self.note(FACT, READ_WANDB)
+                    key = arguments.get("key", arguments.get("args", [""])[0])
+                    if method != "__repr__":
+                        self._note_wandb_read(str(key), declared)
+                        is_copied = key == ""
             return object.__getattribute__(config, name)
 
         kind.__getattribute__ = get
+
+    def _note_wandb_read(self, key: str, declared: set[str]) -> None:
+        """Note the params that the script got by reading `key`, or the whole config if it is empty.
+
+        Reads from a copy or a nested mapping cannot be seen. There, the script is taken to read
+        the keys that it `declared` as defaults, or every key if it declared none.
+        """
+        above = key and f"{key}."
+        has_defaults = any(name.startswith(above) for name in declared)
+        for name, _ in _leaves(self.wandb or {}):
+            if name == key or (name.startswith(above) and (name in declared or not has_defaults)):
+                self.note(TAKEN, name)
 
 
 def _leaves(params: dict[str, Any], above: str = "") -> Iterator[tuple[str, Any]]:
