@@ -22,8 +22,8 @@ from dasktrain.isolation.patches.patching import wrap
 from dasktrain.protocol.trial_files import OWN_FOLDER
 from dasktrain.ranks import on_any_rank
 from dasktrain.runner.running_trial import RunningTrial
-from dasktrain.runner.saving.attributes import Attributes
 from dasktrain.runner.trial import Trial
+from dasktrain.training.checkpoint.attributes import Attributes
 from dasktrain.training.modes import modes_of, set_modes
 
 __all__ = ["TrialCallback"]
@@ -132,7 +132,7 @@ class TrialCallback(TrainerCallback):
             layers = cast(torch.nn.Module, trainer.model).named_modules(prefix="model")
             owners = _stateful(handler.callbacks) | dict(layers)
             with _in_training_mode(trainer):
-                self._attributes = Attributes(owners, left_out=vars(torch.nn.Module()))
+                self._attributes = Attributes(owners)
                 if "attributes" in saved:
                     self._attributes.restore(saved["attributes"], arguments.device)
             return control

@@ -24,7 +24,7 @@ from torchmetrics import Metric, MetricCollection
 
 from dasktrain.lightning.loaders import Loaders
 from dasktrain.lightning.private_names import _Metadata, _ResultMetric, _Sync
-from dasktrain.runner.saving.attributes import Attributes
+from dasktrain.training.checkpoint.attributes import Attributes
 
 _SUMS = ("value", "cumulated_batch_size")
 

@@ -74,10 +74,16 @@ def has_own_modes(model: nn.Module) -> bool:
     return any((each.train, each.eval) != (nn.Module.train, nn.Module.eval) for each in kinds)
 
 
-def weights_in(model: nn.Module, modes: Modes) -> dict[str, Any]:
-    """A copy of the state dict that the model would have in `modes`. The model is unchanged."""
+def weights_in(
+    model: nn.Module, modes: Modes, meanwhile: Callable[[], None] = lambda: None
+) -> dict[str, Any]:
+    """A copy of the state dict that the model would have in `modes`. The model is unchanged.
+
+    `meanwhile` is called once, while the model's attributes are those of `modes`.
+    """
     weights, before = weights_of(model), modes_of(model)
     if not has_own_modes(model) or all(modes.get(name, True) == x for name, x in before.items()):
+        meanwhile()
         return weights
     numbers = [
         (vars(part), {name: x for name, x in vars(part).items() if isinstance(x, int | float)})
@@ -85,6 +91,7 @@ def weights_in(model: nn.Module, modes: Modes) -> dict[str, Any]:
     ]
     with generators_kept():
         set_modes(model, modes)
+        meanwhile()
         differs = any(_distance(x, weights.get(name)) for name, x in model.state_dict().items())
         switched = weights_of(model) if differs else weights
         set_modes(model, before)

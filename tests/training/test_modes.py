@@ -9,6 +9,7 @@ from torch import nn
 from dasktrain import stop_signal
 from dasktrain.errors import Stopped
 from dasktrain.training.models import load_model
+from tests.api.attempts import Annealed
 from tests.fusion.local_group import run_group
 from tests.fusion.zoo import Merging, points
 from tests.training.local_trial import Killed
@@ -80,6 +81,18 @@ def test_a_resumed_trial_has_the_same_bits(make, more):
     whole = make(**more, checkpoint_seconds=3600).run()
     resumed = make(**more, checkpoint_seconds=1e-9).run_with_kills_at_steps([2, 3, 4, 6])
     assert_identical(resumed, whole)
+
+
+def annealed():
+    return nn.Sequential(Annealed(), Merging())
+
+
+@pytest.mark.parametrize("seconds", [0, 1e-9], ids=["between epochs", "inside an epoch"])
+def test_a_resumed_trial_keeps_the_attributes_of_its_layers(trial, seconds):
+    settings = BASE | {"checkpoint_seconds": seconds}
+    whole, broken = (trial(settings, model=f"{__name__}:annealed", data=DATA) for _ in range(2))
+    resumed = broken.run_with_kills_at_steps([3, 6] if seconds == 0 else [2, 4])
+    assert_identical(resumed, whole.run())
 
 
 def test_a_fused_trial_resumes_with_the_same_bits(make):

@@ -20,6 +20,7 @@ from dasktrain.seeds import (
     set_generator_states,
 )
 from dasktrain.training.callbacks import Callbacks, ExitHooks, Training
+from dasktrain.training.checkpoint.attributes import Attributes
 from dasktrain.training.checkpoint.files import Frozen, Row, SavedState, freeze, thaw
 from dasktrain.training.forward import Forward
 from dasktrain.training.loop.stage import Stage
@@ -77,6 +78,7 @@ class State:
         self._open_stage(saved.state["stage"] if saved else 0, trial_epochs=0)
         self.callbacks.call("on_start", self.training)
         self._frozen_parts = FrozenParts(setup.model)
+        self._attributes = Attributes(dict(setup.model.named_modules()))
         if saved:
             self._restore(saved)
 
@@ -125,10 +127,13 @@ class State:
 
     def _copy_in(self, modes: Modes, **state: Any) -> SavedState:
         state |= {"classes": self.totals.classes, "training": dict(modes)}
-        setup = self._setup
-        return SavedState(
-            weights_in(setup.model, modes), list(self.history), state, dict(setup.data.measured)
-        )
+
+        def copy_attributes() -> None:
+            if "shared" in state:  # only a checkpoint needs them
+                state["attributes"] = freeze(self._attributes.state_dict())
+
+        weights = weights_in(self._setup.model, modes, copy_attributes)
+        return SavedState(weights, list(self.history), state, dict(self._setup.data.measured))
 
     def load_weights(self, saved: SavedState) -> None:
         """Restore the submodules' train or eval modes from `saved`, then load its weights."""
@@ -215,6 +220,8 @@ class State:
             self.callbacks.load_state_dict(callbacks)
             self._call_start_hooks()
             self.load_weights(saved)
+        if "attributes" in saved.state:
+            self._attributes.load_state_dict(thaw(saved.state["attributes"], device))
         if "shared" in saved.state:
             shared, own = thaw(saved.state["shared"], device), self._own_state(saved.state["own"])
         else:

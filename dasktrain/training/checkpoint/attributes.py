@@ -10,7 +10,7 @@ from __future__ import annotations
 import hashlib
 import io
 from collections import Counter, OrderedDict, defaultdict, deque
-from collections.abc import Collection, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -26,8 +26,8 @@ _BUFFER = "buffer "
 class Attributes:
     """Tracks the attributes of `owners`. Create it as training begins, before any restore."""
 
-    def __init__(self, owners: Mapping[str, Any], left_out: Collection[str] = ()) -> None:
-        self._owners, self._left_out = owners, left_out
+    def __init__(self, owners: Mapping[str, Any], left_out: Iterable[str] = ()) -> None:
+        self._owners, self._left_out = owners, {*vars(torch.nn.Module()), *left_out}
         self._at_first = self._data()
         self._marks = {key: _mark(value) for key, value in self._at_first.items()}
 
@@ -38,18 +38,22 @@ class Attributes:
         return {key: value for key, value in data.items() if key not in self._marks}
 
     def state(self) -> bytes:
-        changed = self.note_changes()
-        kept = [key for key, value in changed.items() if self._at_first.get(key, changed) is value]
-        torch.save(changed | {_IN_PLACE: kept}, file := io.BytesIO())
+        torch.save(self.state_dict(), file := io.BytesIO())
         return file.getvalue()
 
     def restore(self, state: bytes, device: torch.device) -> None:
-        """Restore the attributes. One changed in place is filled in place, as it may be shared."""
-
         def place(storage: Any, location: str) -> Any:
             return storage if location == "cpu" else storage.to(device=device)
 
-        values = torch.load(io.BytesIO(state), place, weights_only=False)
+        self.load_state_dict(torch.load(io.BytesIO(state), place, weights_only=False))
+
+    def state_dict(self) -> dict[Any, Any]:
+        changed = self.note_changes()
+        kept = [key for key, value in changed.items() if self._at_first.get(key, changed) is value]
+        return changed | {_IN_PLACE: kept}
+
+    def load_state_dict(self, values: dict[Any, Any]) -> None:
+        """Restore the attributes. One changed in place is filled in place, as it may be shared."""
         in_place = values.pop(_IN_PLACE, ())
         for (key, name), value in values.items():
             self._marks.pop((key, name), None)
@@ -75,7 +79,7 @@ def _held(owner: Any) -> dict[str, Any]:
 
     A layer's cache is often such a buffer, with its length in an attribute, so both are needed.
     """
-    held = vars(owner)
+    held: dict[str, Any] = vars(owner)
     buffers = held.get("_non_persistent_buffers_set", ())
     return held | {_BUFFER + name: getattr(owner, name, None) for name in buffers}
 
